@@ -1,0 +1,54 @@
+# Every target sets up what it needs in .venv. Only Python 3.11+ and make are required.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+SOURCES := pyproject.toml setup.py constraints.txt $(shell find proto server -name '*.[ch]')
+
+.PHONY: demo test test-numpy test-slow lint format stubs clean
+
+demo: $(VENV)/demo.installed
+	$(BIN)/apex-replay demo
+
+test: $(VENV)/dev.installed
+	$(BIN)/pytest
+
+test-numpy: $(VENV)/dev.installed
+	APEX_REPLAY_KERNELS=numpy $(BIN)/pytest -m 'core and not slow'
+
+test-slow: $(VENV)/dev.installed
+	$(BIN)/pytest -m slow
+
+lint: $(VENV)/dev.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/dev.installed
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+# Stubs from a newer generator do not import on protobuf 4.25. This one needs Python 3.11 or 3.12.
+stubs: .venv-stubs/installed
+	cd proto && ../.venv-stubs/bin/python -W ignore -m grpc_tools.protoc -I. \
+		--python_out=. --pyi_out=. --grpc_python_out=. apex_replay_proto/v1/replay.proto
+
+clean:
+	rm -rf $(VENV) .venv-stubs build dist *.egg-info
+	find proto server -name '*.so' -delete
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"apex-replay needs Python 3.11 or later; name one, as in make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/%.installed: $(SOURCES) | $(BIN)/python
+	@echo "Installing apex-replay[$*] into $(VENV)"
+	@$(INSTALL) --constraint constraints.txt --editable '.[$*]'
+	@touch $@
+
+.venv-stubs/installed:
+	$(PYTHON) -m venv .venv-stubs
+	.venv-stubs/bin/python -m pip install --quiet grpcio-tools==1.62.3 'setuptools<80'
+	@touch $@

@@ -1,0 +1,174 @@
+"""Blocks: self-contained runs of items, as they travel and as they are stored.
+
+replay.proto defines the format. Nothing here trusts a block: `Layout` checks its shape, and
+`check` its contents.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from apex_replay_proto import kernels, limits
+from apex_replay_proto.arrays import Buffer, Bytes, Ints, from_bytes
+from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.schema import Schema
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+REFERENCE_BYTES = 4
+
+
+class Split(NamedTuple):
+    """A pooled field, seen as bytes [rows][outer][parts][inner]: rows * parts frames."""
+
+    field: int
+    rows: int = 1
+    outer: int = 1
+    parts: int = 1
+
+
+Splits = tuple[Split, ...]
+
+
+class Block(NamedTuple):
+    items: int
+    records: Buffer
+    pool: Buffer = b""
+    splits: Splits = ()
+    positions: Buffer = b""
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.records) + len(self.pool)
+
+    def to_proto(self) -> pb.Block:
+        return pb.Block(
+            pool=bytes(self.pool),
+            records=bytes(self.records),
+            count=self.items,
+            splits=[pb.Split(**split._asdict()) for split in self.splits],
+            positions=bytes(self.positions),
+        )
+
+    @classmethod
+    def from_proto(cls, block: pb.Block) -> Block:
+        splits = tuple(Split(s.field, s.rows, s.outer, s.parts) for s in block.splits)
+        return cls(block.count, block.records, block.pool, splits, block.positions)
+
+
+class Layout:
+    """Where each field of a schema lies in the records of a block with these splits."""
+
+    def __init__(self, schema: Schema, splits: Splits) -> None:
+        self.splits = splits
+        self.pooled = [split.field for split in splits]
+        if self.pooled != sorted(set(self.pooled) & set(range(len(schema.fields)))):
+            raise InvalidInput(
+                f"splits name the fields {self.pooled[:20]}, but must name each at most once, in "
+                f"order, of the schema's {len(schema.fields)}"
+            )
+        self.offsets: dict[int, int] = {}
+        self.references_at = 0
+        for field, size in enumerate(schema.field_bytes):
+            if field not in self.pooled:
+                self.offsets[field] = self.references_at
+                self.references_at += size
+        self.references = sum(split.rows * split.parts for split in splits)
+        if self.references > limits.FRAMES_PER_ITEM:
+            raise InvalidInput(
+                f"splits cut an item into {self.references} frames; "
+                f"the limit is {limits.FRAMES_PER_ITEM}"
+            )
+        self.record_bytes = self.references_at + self.references * REFERENCE_BYTES
+        # One row a split: rows, outer, parts, inner.
+        self.shapes: Ints = np.array(
+            [(*split[1:], _inner(schema, split)) for split in splits], np.int64
+        ).reshape(-1, 4)
+
+
+def _inner(schema: Schema, split: Split) -> int:
+    size, pieces = schema.field_bytes[split.field], split.rows * split.outer * split.parts
+    if not size or not pieces or size % pieces:
+        raise InvalidInput(
+            f"{split} does not divide the {size} bytes of {schema.fields[split.field].name}"
+        )
+    return size // pieces
+
+
+@functools.lru_cache(maxsize=256)
+def layout_of(schema: Schema, splits: Splits) -> Layout:
+    return Layout(schema, splits)
+
+
+def _checked_layout(schema: Schema, block: Block) -> Layout:
+    layout = layout_of(schema, block.splits)
+    if block.items < 1 or len(block.records) != block.items * layout.record_bytes:
+        raise InvalidInput(
+            f"a block has count {block.items} and {len(block.records)} bytes of records, but "
+            f"needs at least one record, of {layout.record_bytes} bytes each"
+        )
+    return layout
+
+
+def check(schema: Schema, block: Block) -> None:
+    """Refuses a block unless each of its items decodes."""
+    layout = _checked_layout(schema, block)
+    try:
+        kernels.active.check_frames(block.pool, block.records, layout.record_bytes, layout.shapes)
+    except ValueError as error:
+        raise InvalidInput(f"a block's pool is malformed: {error}") from None
+
+
+def decode(schema: Schema, block: Block, columns: Sequence[Bytes], rows: Ints) -> None:
+    """Writes item i of the block to row rows[i] of each field's column of bytes."""
+    layout = _checked_layout(schema, block)
+    try:
+        kernels.active.spread(
+            block.records,
+            layout.record_bytes,
+            [(offset, columns[field]) for field, offset in layout.offsets.items()],
+            rows,
+        )
+        if layout.pooled:
+            pooled = [columns[field] for field in layout.pooled]
+            kernels.active.decode_frames(
+                block.pool, block.records, layout.record_bytes, layout.shapes, pooled, rows
+            )
+    except ValueError as error:
+        raise InvalidInput(f"a block is malformed: {error}") from None
+
+
+class Placer:
+    """Says where the items of a call's blocks belong among its `items` items."""
+
+    def __init__(self, items: int) -> None:
+        self._items = items
+        self._done = 0
+
+    @property
+    def is_complete(self) -> bool:
+        return self._done == self._items
+
+    def place(self, block: Block) -> Ints:
+        start, self._done = self._done, self._done + block.items
+        if self._done <= self._items:
+            if not block.positions:
+                return np.arange(start, self._done)
+            positions = from_bytes("positions", block.positions, np.uint32, block.items)
+            if positions.max() < self._items:
+                return positions.astype(np.int64)
+        raise InvalidInput(f"a block reaches past the {self._items} items that were asked for")
+
+
+def to_plain(schema: Schema, blocks: Iterable[Block], items: int) -> Block:
+    """The `items` items of these blocks, as one plain block."""
+    columns, placer = (
+        [np.empty((items, size), np.uint8) for size in schema.field_bytes],
+        Placer(items),
+    )
+    for block in blocks:
+        decode(schema, block, columns, placer.place(block))
+    return Block(items, np.concatenate(columns, axis=1).tobytes())

@@ -1,0 +1,151 @@
+"""Turns columns of items into blocks, deciding what stays in the records and what is pooled."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from apex_replay_proto import limits
+from apex_replay_proto.arrays import Array, Bytes, Ints, byte_rows, typed_rows
+from apex_replay_proto.blocks import Block, Split, layout_of
+from apex_replay_proto.pool import Pool, image_stride
+from apex_replay_proto.schema import Schema
+from apex_replay_proto.stacks import StackFinder
+
+# Below these sizes, a frame's header and references would cost about what pooling saves.
+_MIN_SHARED_BYTES = 33
+_MIN_UNSHARED_BYTES = 512
+# A block aims at the first size before compression. It grows, up to the second, to hold enough
+# items that the observations which it shares with its neighbours are a small part of it.
+_BLOCK_BYTES = 2 << 20
+_MAX_BLOCK_BYTES = 32 << 20
+_ENOUGH_ITEMS = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Arrays that several items share, in order of time: array i is at table[rows[i], at:]."""
+
+    table: Bytes
+    at: int
+    rows: Ints
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    @property
+    def array_bytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape)
+
+
+class Pick(NamedTuple):
+    """A column of a source's arrays. `which` is (items,), or (items, steps) for sequences."""
+
+    source: Source
+    which: Ints
+
+    def arrays(self) -> Array:
+        source = self.source
+        columns = source.table[:, source.at : source.at + source.array_bytes]
+        rows = source.rows[self.which.reshape(-1)]
+        # take() is the faster, but would first copy all of a strided table.
+        picked = columns.take(rows, axis=0) if columns.flags.c_contiguous else columns[rows]
+        return typed_rows(picked, source.dtype, source.shape).reshape(
+            self.which.shape + source.shape
+        )
+
+
+Column = Array | Pick
+
+
+def rows_of(column: Column, rows: slice | Ints) -> Column:
+    return Pick(column.source, column.which[rows]) if isinstance(column, Pick) else column[rows]
+
+
+def arrays_of(column: Column) -> Array:
+    return column.arrays() if isinstance(column, Pick) else column
+
+
+class Encoder:
+    """Encodes the items of one schema. It remembers which of their fields are frame stacks."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+        self._finders: dict[tuple[int, tuple[int, ...]], StackFinder] = {}
+        self._groups = _field_groups(schema)
+
+    def blocks(self, columns: Sequence[Column], items: int, max_items: int) -> Iterator[Block]:
+        """Blocks of like size, in order, out of one column for each field of the schema."""
+        sources = {column.source for column in columns if isinstance(column, Pick)}
+        size = sum(len(source.rows) * source.array_bytes for source in sources)
+        size += sum(column.nbytes for column in columns if not isinstance(column, Pick))
+        item_bytes = max(size // items, 1)
+        fitting = max(_BLOCK_BYTES, min(_ENOUGH_ITEMS * item_bytes, _MAX_BLOCK_BYTES)) // item_bytes
+        count = -(-items // max(min(fitting, max_items), 1))
+        for number in range(count):
+            rows = slice(items * number // count, items * (number + 1) // count)
+            yield self._block([rows_of(column, rows) for column in columns], rows.stop - rows.start)
+
+    def _block(self, columns: list[Column], items: int) -> Block:
+        for group in self._groups:
+            _share(columns, group)
+        pooled: dict[Source, dict[int, Ints]] = {}
+        for field, column in enumerate(columns):
+            if isinstance(column, Pick) and column.source.array_bytes >= _MIN_SHARED_BYTES:
+                pooled.setdefault(column.source, {})[field] = column.which.reshape(items, -1)
+        arrays = sum(index.shape[1] for picks in pooled.values() for index in picks.values())
+        max_parts = limits.FRAMES_PER_ITEM // max(arrays, 1)
+        pool, references = Pool(), dict[Split, Ints]()
+        for source, picks in pooled.items() if max_parts else ():
+            references |= self._pool(pool, source, picks, max_parts)
+
+        splits = tuple(sorted(references))
+        layout = layout_of(self.schema, splits)
+        pieces = [byte_rows(arrays_of(columns[field])) for field in layout.offsets]
+        pieces += [byte_rows(references[split].astype(np.uint32)) for split in splits]
+        return Block(items, np.concatenate(pieces, axis=1).tobytes(), pool.tobytes(), splits)
+
+    def _pool(
+        self, pool: Pool, source: Source, picks: dict[int, Ints], max_parts: int
+    ) -> dict[Split, Ints]:
+        used = np.unique(np.concatenate([index.reshape(-1) for index in picks.values()]))
+        data, offsets = source.table.reshape(-1), source.rows[used] * source.table.shape[1]
+        offsets += source.at
+        key = (min(picks), source.shape)
+        if key not in self._finders:
+            self._finders[key] = StackFinder(source.shape, source.dtype.itemsize, max_parts)
+        cut = self._finders[key].cut(data, offsets)
+        stride = image_stride(cut.frame_shape, source.dtype)
+        stacks = pool.add(*cut.frames(data, offsets), cut.frame_bytes, stride)
+        stacks = stacks.reshape(-1, cut.parts)
+        return {
+            Split(field, index.shape[1], cut.outer, cut.parts): stacks[used.searchsorted(index)]
+            for field, index in picks.items()
+        }
+
+
+def _field_groups(schema: Schema) -> list[list[int]]:
+    """The fields worth pooling, each with its "next_" twin if it has one."""
+    groups: dict[object, list[int]] = {}
+    for index, (path, dtype, shape) in enumerate(schema.fields):
+        stem = tuple(step.removeprefix("next_") if isinstance(step, str) else step for step in path)
+        groups.setdefault((stem, dtype, shape), []).append(index)
+    return [
+        sorted(group, key=lambda index: len(schema.fields[index].name))
+        for group in groups.values()
+        if schema.field_bytes[group[0]]
+        >= (_MIN_SHARED_BYTES if len(group) > 1 else _MIN_UNSHARED_BYTES)
+    ]
+
+
+def _share(columns: list[Column], group: list[int]) -> None:
+    """Makes the group's plain columns picks from one source, where equal frames will meet."""
+    arrays = [column for field in group if not isinstance(column := columns[field], Pick)]
+    if len(arrays) < len(group):
+        return
+    joined = np.stack(arrays, axis=1) if len(group) > 1 else arrays[0]
+    table = byte_rows(joined).reshape(len(joined) * len(group), -1)
+    source = Source(table, 0, np.arange(len(table)), joined.dtype, arrays[0].shape[1:])
+    for place, field in enumerate(group):
+        columns[field] = Pick(source, source.rows[place :: len(group)])

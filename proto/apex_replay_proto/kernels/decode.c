@@ -1,0 +1,288 @@
+/* The reader's side: checking a block, and decoding its items into columns. */
+#include "frames.h"
+
+/* Frames are decoded into a buffer with this much to spare, so that copies can be of fixed size. */
+enum { SLACK = 64 };
+
+#define WRONG_SIZE "a reference leads to no frame of its field's size"
+#define WRONG_KEY "a frame has a wrong key frame"
+#define LONG_CHAIN "a chain of frames is too long"
+
+/* Adds the bytes that extend an LZ4 length of 15. Returns -1 if the input ends first. */
+static inline int64_t lz4_length(int64_t length, const uint8_t **in, const uint8_t *end) {
+    for (int more = length == 15; more; more = *(*in)++ == 255) {
+        if (*in == end) return -1;
+        length += **in;
+    }
+    return length;
+}
+
+static Problem decode_lz4(Frame frame, uint8_t *start) {
+    const uint8_t *in = frame.body, *in_end = in + frame.length;
+    uint8_t *out = start, *out_end = start + frame.size;
+    while (in < in_end) {
+        unsigned token = *in++;
+        int64_t literals = lz4_length(token >> 4, &in, in_end);
+        if (literals < 0 || literals > in_end - in || literals > out_end - out) break;
+        if (literals <= 16 && in_end - in >= 16) memcpy(out, in, 16);
+        else memcpy(out, in, literals);
+        in += literals, out += literals;
+        if (in == in_end && out == out_end) return NULL;
+        /* The format keeps matches 12 bytes from the end, and ends in 5 literals. */
+        if (in_end - in < 2 || out_end - out < 12) break;
+        int64_t distance = in[0] | in[1] << 8;
+        in += 2;
+        int64_t length = lz4_length(token & 15, &in, in_end) + 4;
+        if (length < 4 || !distance || distance > out - start || length > out_end - out - 5) break;
+        const uint8_t *from = out - distance;
+        if (distance >= 16) {
+            memcpy(out, from, 16);
+            memcpy(out + 16, from + 16, 16);
+            for (int64_t i = 32; i < length; i += 16) memcpy(out + i, from + i, 16);
+        } else if (distance == 1) {
+            memset(out, *from, length);
+        } else {
+            for (int64_t i = 0; i < length; i++) out[i] = from[i];
+        }
+        out += length;
+    }
+    return "an LZ4 frame is malformed";
+}
+
+/* The lowest 8 * width bits, spread over eight bytes. */
+static inline uint64_t widen(uint64_t v, int width) {
+    uint64_t four = ((uint64_t)1 << 4 * width) - 1;
+    uint64_t two = (((uint64_t)1 << 2 * width) - 1) * 0x0000000100000001u;
+    uint64_t one = (((uint64_t)1 << width) - 1) * 0x0001000100010001u;
+    v = (v & four) | (v >> 4 * width & four) << 32;
+    v = (v & two) | (v >> 2 * width & two) << 16;
+    return (v & one) | (v >> width & one) << 8;
+}
+
+static inline void add_row(uint8_t *restrict row, const uint8_t *restrict above, int64_t size) {
+    for (int64_t i = 0; i < size; i++) row[i] += above[i];
+}
+
+static Problem decode_packed(Frame frame, uint8_t *out) {
+    Problem malformed = "a packed frame is malformed";
+    int64_t pairs = (frame.size + 2 * GROUP - 1) / (2 * GROUP);
+    if (frame.length < 4 + pairs) return malformed;
+    int64_t stride = load32(frame.body);
+    if (stride < GROUP || stride > frame.size) return malformed;
+    const uint8_t *widths = frame.body + 4, *bits = widths + pairs, *end = frame.body + frame.length;
+    for (int64_t group = 0; group < 2 * pairs; group++) {
+        int width = widths[group / 2] >> 4 * (group % 2) & 15;
+        if (width > 8 || 2 * width > end - bits) return malformed;
+        uint8_t last[GROUP];
+        const uint8_t *from = bits;
+        if (end - bits < GROUP) from = memcpy(memset(last, 0, GROUP), bits, 2 * width);
+        store64(out + group * GROUP, widen(load64(from), width));
+        store64(out + group * GROUP + 8, widen(load64(from + width), width));
+        bits += 2 * width;
+    }
+    if (bits != end) return malformed;
+    int64_t size = frame.size;
+    for (int64_t i = 0; i < size; i++) out[i] = (uint8_t)(out[i] >> 1 ^ -(out[i] & 1));
+    for (int64_t at = stride; at < size; at += stride)
+        add_row(out + at, out + at - stride, size - at < stride ? size - at : stride);
+    return NULL;
+}
+
+static Problem apply_delta(Frame frame, uint8_t *out) {
+    int64_t count = frame.length / (1 + WORD), words = (frame.size + WORD - 1) / WORD, at = -1;
+    if (frame.length % (1 + WORD)) return "a delta frame is malformed";
+    for (int64_t i = 0; i < count; i++) {
+        at += frame.body[i] + 1;
+        if (at >= words) return "a delta frame is malformed";
+        memcpy(out + at * WORD, frame.body + count + i * WORD, WORD);
+    }
+    return NULL;
+}
+
+/* The frame decoded last. It is in `buffer`, unless it is raw and can be read where it lies. */
+typedef struct {
+    uint8_t *buffer;
+    const uint8_t *frame;
+    int64_t offset, next, key, size, chain;
+} Cursor;
+
+/* Decodes the frame at cursor->next, which must fit the buffer. */
+static Problem advance(Cursor *cursor, Frame frame) {
+    int64_t offset = cursor->next;
+    const uint8_t *before = cursor->frame;
+    if (frame.kind != DELTA) cursor->key = offset, cursor->size = frame.size, cursor->chain = 0;
+    else if (!before || frame.back != offset - cursor->key || frame.size != cursor->size)
+        return WRONG_KEY;
+    if (++cursor->chain > MAX_CHAIN) return LONG_CHAIN;
+    cursor->offset = offset, cursor->next = offset + HEADER + frame.length;
+    cursor->frame = frame.kind == RAW ? frame.body : cursor->buffer;
+    switch (frame.kind) {
+    case RAW: return frame.length == frame.size ? NULL : "a raw frame has a wrong length";
+    case LZ4: return decode_lz4(frame, cursor->buffer);
+    case PACKED: return decode_packed(frame, cursor->buffer);
+    default:
+        if (before != cursor->buffer) memcpy(cursor->buffer, before, frame.size);
+        return apply_delta(frame, cursor->buffer);
+    }
+}
+
+/* Decodes the frame at `target`, going on from the last one if that is earlier in its chain. */
+static Problem seek(Cursor *cursor, Span pool, int64_t target, int64_t size) {
+    Frame frame;
+    Problem problem = read_frame(pool, target, &frame);
+    if (problem) return problem;
+    if (frame.size != size) return WRONG_SIZE;
+    int64_t key = target - frame.back;
+    if (!cursor->frame || cursor->key != key || cursor->offset > target)
+        *cursor = (Cursor){.buffer = cursor->buffer, .offset = -1, .next = key};
+    while (cursor->offset != target) {
+        if ((problem = read_frame(pool, cursor->next, &frame))) return problem;
+        if (frame.back != cursor->next - key) return WRONG_KEY;
+        if (frame.size != size) return WRONG_SIZE;
+        if ((problem = advance(cursor, frame))) return problem;
+    }
+    return NULL;
+}
+
+static inline int64_t frame_bytes(Shape s) { return s.outer * s.inner; }
+static inline int64_t stack_bytes(Shape s) { return s.parts * frame_bytes(s); }
+static inline int is_woven(Shape s) { return s.outer > 1 && s.parts > 1; }
+
+static inline const uint8_t *references_of(Records records, int64_t index) {
+    return records.data + (index + 1) * records.size - 4 * records.references;
+}
+
+static uint8_t *frame_buffer(Records records) {
+    int64_t largest = 0;
+    for (int64_t f = 0; f < records.fields; f++)
+        if (frame_bytes(records.shapes[f]) > largest) largest = frame_bytes(records.shapes[f]);
+    return malloc(largest + SLACK);
+}
+
+/* Decodes every frame, and marks where each starts. */
+static Problem check_pool(Span pool, Records records, Cursor *cursor, uint8_t *starts) {
+    while (cursor->next < pool.size) {
+        Frame frame;
+        Problem problem = read_frame(pool, cursor->next, &frame);
+        if (problem) return problem;
+        int64_t f = 0;
+        while (f < records.fields && frame_bytes(records.shapes[f]) != frame.size) f++;
+        if (f == records.fields) return "a frame has the size of no field";
+        starts[cursor->next / 8] |= 1 << cursor->next % 8;
+        if ((problem = advance(cursor, frame))) return problem;
+    }
+    return NULL;
+}
+
+static Problem check_references(Span pool, Records records, const uint8_t *starts) {
+    for (int64_t i = 0; i < records.count; i++) {
+        const uint8_t *reference = references_of(records, i);
+        for (const Shape *s = records.shapes; s < records.shapes + records.fields; s++)
+            for (int64_t j = 0; j < s->rows * s->parts; j++, reference += 4) {
+                int64_t at = load32(reference);
+                if (at >= pool.size || !(starts[at / 8] >> at % 8 & 1)) return WRONG_SIZE;
+                if (load32(pool.data + at + 4) != frame_bytes(*s)) return WRONG_SIZE;
+            }
+    }
+    return NULL;
+}
+
+Problem check_frames(Span pool, Records records) {
+    Cursor cursor = {.buffer = frame_buffer(records)};
+    uint8_t *starts = calloc(pool.size / 8 + 1, 1);
+    Problem problem = cursor.buffer && starts ? check_pool(pool, records, &cursor, starts) : NO_MEMORY;
+    if (!problem) problem = check_references(pool, records, starts);
+    free(cursor.buffer), free(starts);
+    return problem;
+}
+
+static inline void weave_as(const uint8_t *restrict planes, int64_t outer, int64_t parts,
+                            int64_t inner, uint8_t *restrict woven) {
+    for (int64_t o = 0; o < outer; o++)
+        for (int64_t p = 0; p < parts; p++)
+            for (int64_t i = 0; i < inner; i++)
+                woven[(o * parts + p) * inner + i] = planes[(p * outer + o) * inner + i];
+}
+
+static void weave(const uint8_t *planes, Shape s, uint8_t *woven) {
+    /* With constants, the compiler vectorises or unrolls the usual cases. */
+    if (s.inner == 1 && s.parts == 4) weave_as(planes, s.outer, 4, 1, woven);
+    else if (s.inner == 1) weave_as(planes, s.outer, s.parts, 1, woven);
+    else if (s.inner == 3) weave_as(planes, s.outer, s.parts, 3, woven);
+    else if (s.inner == 4) weave_as(planes, s.outer, s.parts, 4, woven);
+    else weave_as(planes, s.outer, s.parts, s.inner, woven);
+}
+
+/* Where a reference's frame goes: to base + row * row_bytes. */
+typedef struct { uint8_t *base; int64_t row_bytes, size; } Target;
+
+/* Frames go straight to their column, but those of woven fields to `planes` first. */
+static void aim(Records records, const Span *columns, uint8_t *planes, Target *target) {
+    for (int64_t f = 0; f < records.fields; f++) {
+        Shape s = records.shapes[f];
+        int64_t size = frame_bytes(s), field_bytes = s.rows * stack_bytes(s);
+        for (int64_t at = 0; at < field_bytes; at += size)
+            *target++ = is_woven(s) ? (Target){planes + at, 0, size}
+                                    : (Target){columns[f].data + at, field_bytes, size};
+        if (is_woven(s)) planes += field_bytes;
+    }
+}
+
+static void weave_item(Records records, const uint8_t *planes, const Span *columns, int64_t row) {
+    for (int64_t f = 0; f < records.fields; f++) {
+        Shape s = records.shapes[f];
+        for (int64_t r = 0; is_woven(s) && r < s.rows; r++, planes += stack_bytes(s))
+            weave(planes, s, columns[f].data + (row * s.rows + r) * stack_bytes(s));
+    }
+}
+
+Problem decode_frames(Span pool, Records records, const Span *columns, const int64_t *rows) {
+    int64_t woven_bytes = 0, row_count = INT64_MAX;
+    for (int64_t f = 0; f < records.fields; f++) {
+        int64_t field_bytes = records.shapes[f].rows * stack_bytes(records.shapes[f]);
+        if (is_woven(records.shapes[f])) woven_bytes += field_bytes;
+        if (columns[f].size / field_bytes < row_count) row_count = columns[f].size / field_bytes;
+    }
+    Cursor cursor = {.buffer = frame_buffer(records)};
+    uint8_t *planes = malloc(woven_bytes + 1);
+    uint64_t *order = malloc((records.references + 1) * sizeof(uint64_t));
+    Target *targets = malloc((records.references + 1) * sizeof(Target));
+    Problem problem = cursor.buffer && planes && order && targets ? NULL : NO_MEMORY;
+    if (!problem) aim(records, columns, planes, targets);
+    for (int64_t i = 0; i < records.count && !problem; i++) {
+        int64_t row = rows[i];
+        if (row < 0 || row >= row_count) problem = "a row is out of range";
+        /* In order of offset, each chain is decoded once for all the fields that share it. */
+        sort_references(references_of(records, i), records.references, order);
+        for (int64_t j = 0; j < records.references && !problem; j++) {
+            Target to = targets[(uint32_t)order[j]];
+            problem = seek(&cursor, pool, (int64_t)(order[j] >> 32), to.size);
+            if (!problem) memcpy(to.base + row * to.row_bytes, cursor.frame, to.size);
+        }
+        if (woven_bytes && !problem) weave_item(records, planes, columns, row);
+    }
+    free(cursor.buffer), free(planes), free(order), free(targets);
+    return problem;
+}
+
+static inline Problem spread_as(Records records, int64_t offset, int64_t width, uint8_t *column,
+                                int64_t column_rows, const int64_t *rows) {
+    for (int64_t i = 0; i < records.count; i++) {
+        int64_t row = rows[i];
+        if (row < 0 || row >= column_rows) return "a row is out of range";
+        memcpy(column + row * width, records.data + i * records.size + offset, width);
+    }
+    return NULL;
+}
+
+Problem spread(Records records, int64_t offset, int64_t width, Span column, int64_t column_rows,
+               const int64_t *rows) {
+    if (offset < 0 || offset > records.size - width) return "a field is outside the record";
+    switch (width) { /* A copy of constant size is a single move. */
+    case 1: return spread_as(records, offset, 1, column.data, column_rows, rows);
+    case 4: return spread_as(records, offset, 4, column.data, column_rows, rows);
+    case 8: return spread_as(records, offset, 8, column.data, column_rows, rows);
+    case 16: return spread_as(records, offset, 16, column.data, column_rows, rows);
+    default: return spread_as(records, offset, width, column.data, column_rows, rows);
+    }
+}

@@ -1,0 +1,148 @@
+/* The writer's side: finding equal frames, and making delta and packed frames. */
+#include "frames.h"
+
+static uint64_t hash_bytes(const uint8_t *data, int64_t size) {
+    const uint64_t odd = 0x9E3779B97F4A7C15u;
+    uint64_t lanes[4] = {1, 2, 3, 4}, hash = 0;
+    int64_t at = 0;
+    for (; at + 32 <= size; at += 32)
+        for (int i = 0; i < 4; i++) {
+            uint64_t mixed = (lanes[i] ^ load64(data + at + 8 * i)) * odd;
+            lanes[i] = mixed << 29 | mixed >> 35;
+        }
+    for (; at < size; at++) hash = (hash ^ data[at]) * odd;
+    for (int i = 0; i < 4; i++) hash = ((hash ^ hash >> 32) ^ lanes[i]) * odd;
+    return hash ^ hash >> 32;
+}
+
+Problem first_equal(Span data, const int64_t *offsets, int64_t count, int64_t size, int64_t *out) {
+    typedef struct { uint64_t hash; const uint8_t *frame; int64_t index; } Entry;
+    uint64_t mask = 15;
+    while (mask < 2 * (uint64_t)count) mask = mask << 1 | 1;
+    Entry *table = calloc(mask + 1, sizeof(Entry));
+    if (!table) return NO_MEMORY;
+    int64_t i = 0;
+    for (; i < count; i++) {
+        int64_t offset = offsets[i];
+        if (!holds(data, offset, size)) break;
+        const uint8_t *frame = data.data + offset;
+        uint64_t hash = hash_bytes(frame, size), at = hash & mask;
+        while (table[at].frame && (table[at].hash != hash || memcmp(table[at].frame, frame, size)))
+            at = (at + 1) & mask;
+        if (!table[at].frame) table[at] = (Entry){hash, frame, i};
+        out[i] = table[at].index;
+    }
+    free(table);
+    return i < count ? "an offset is out of range" : NULL;
+}
+
+static inline void unweave_as(const uint8_t *restrict woven, int64_t outer, int64_t parts,
+                              int64_t inner, uint8_t *restrict planes) {
+    for (int64_t o = 0; o < outer; o++)
+        for (int64_t p = 0; p < parts; p++)
+            for (int64_t i = 0; i < inner; i++)
+                planes[(p * outer + o) * inner + i] = woven[(o * parts + p) * inner + i];
+}
+
+void unweave(const uint8_t *woven, Shape s, uint8_t *planes) {
+    /* With constants, the compiler vectorises or unrolls the usual cases. */
+    if (s.inner == 1 && s.parts == 4) unweave_as(woven, s.outer, 4, 1, planes);
+    else if (s.inner == 1) unweave_as(woven, s.outer, s.parts, 1, planes);
+    else if (s.inner == 3) unweave_as(woven, s.outer, s.parts, 3, planes);
+    else if (s.inner == 4) unweave_as(woven, s.outer, s.parts, 4, planes);
+    else unweave_as(woven, s.outer, s.parts, s.inner, planes);
+}
+
+/* Word `index` of a frame that is padded with zeros. */
+static inline uint32_t word_at(const uint8_t *frame, int64_t size, int64_t index) {
+    int64_t at = index * WORD;
+    if (at + WORD <= size) return load32(frame + at);
+    uint32_t word = 0;
+    memcpy(&word, frame + at, size - at);
+    return word;
+}
+
+/* Lists the changed words. Returns their number, or -1 if that is above `most`. */
+static int64_t find_changes(const uint8_t *before, const uint8_t *frame, int64_t size, int64_t most,
+                            uint8_t *gaps, uint8_t *words) {
+    int64_t count = 0, next = 0;
+    for (int64_t start = 0; start < size; start += 32) {
+        int64_t end = start + 32 <= size ? start + 32 : size;
+        if (end - start == 32) {
+            uint64_t differs = 0;
+            for (int i = 0; i < 32; i += 8)
+                differs |= load64(before + start + i) ^ load64(frame + start + i);
+            if (!differs) continue;
+        }
+        for (int64_t word = start / WORD; word * WORD < end; word++) {
+            if (word_at(before, size, word) == word_at(frame, size, word)) continue;
+            while (next <= word) {
+                if (count == most) return -1;
+                int64_t gap = word - next < MAX_GAP ? word - next : MAX_GAP;
+                gaps[count] = (uint8_t)gap;
+                store32(words + WORD * count++, word_at(frame, size, next + gap));
+                next += gap + 1;
+            }
+        }
+    }
+    return count;
+}
+
+Problem encode_deltas(Span data, const int64_t *offsets, int64_t count, int64_t size,
+                      int64_t key_bytes, uint8_t *out, int64_t *ends, int64_t *encoded) {
+    int64_t most = (key_bytes - HEADER - 1) / (1 + WORD), end = key_bytes;
+    const uint8_t *before = NULL;
+    for (int64_t i = 0; i < count; i++) {
+        int64_t offset = offsets[i];
+        if (!holds(data, offset, size)) return "an offset is out of range";
+        const uint8_t *frame = data.data + offset;
+        if (before) {
+            uint8_t *gaps = out + HEADER;
+            int64_t changes = find_changes(before, frame, size, most, gaps, gaps + most);
+            if (changes < 0) break;
+            memmove(gaps + changes, gaps + most, WORD * changes);
+            int64_t length = (1 + WORD) * changes;
+            store32(out, (uint32_t)DELTA << KIND_SHIFT | (uint32_t)length);
+            store32(out + 4, (uint32_t)size);
+            store32(out + 8, (uint32_t)end);
+            out += HEADER + length;
+            ends[(*encoded)++] = end += HEADER + length;
+        }
+        before = frame;
+    }
+    return NULL;
+}
+
+/* Eight bytes of `width` bits each, moved together into the lowest 8 * width bits. */
+static inline uint64_t squeeze(uint64_t v, int width) {
+    v = (v & 0x00FF00FF00FF00FFu) | (v >> 8 & 0x00FF00FF00FF00FFu) << width;
+    v = (v & 0x0000FFFF0000FFFFu) | (v >> 16 & 0x0000FFFF0000FFFFu) << 2 * width;
+    return (v & 0xFFFFFFFFu) | (v >> 32) << 4 * width;
+}
+
+int64_t pack(Span frame, int64_t stride, uint8_t *out) {
+    int64_t pairs = (frame.size + 2 * GROUP - 1) / (2 * GROUP);
+    uint8_t *widths = out + 4, *bits = widths + pairs;
+    store32(out, (uint32_t)stride);
+    memset(widths, 0, pairs);
+    for (int64_t group = 0; group < 2 * pairs; group++) {
+        int64_t at = group * GROUP;
+        uint8_t values[GROUP];
+        if (at >= stride && at + GROUP <= frame.size)
+            for (int i = 0; i < GROUP; i++)
+                values[i] = frame.data[at + i] - frame.data[at + i - stride];
+        else
+            for (int64_t i = 0, j = at; i < GROUP; i++, j++)
+                values[i] = j < frame.size ? frame.data[j] - (j < stride ? 0 : frame.data[j - stride]) : 0;
+        for (int i = 0; i < GROUP; i++) values[i] = (uint8_t)(values[i] << 1 ^ -(values[i] >> 7));
+        uint64_t low = load64(values), high = load64(values + 8), any = low | high;
+        any |= any >> 32, any |= any >> 16, any |= any >> 8;
+        int width = 0;
+        for (int bit = 0; bit < 8; bit++) width += (any & 0xFF) >> bit != 0;
+        widths[group / 2] |= (uint8_t)(width << 4 * (group % 2));
+        store64(bits, squeeze(low, width));
+        store64(bits + width, squeeze(high, width));
+        bits += 2 * width;
+    }
+    return bits - out;
+}

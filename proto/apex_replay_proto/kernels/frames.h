@@ -1,0 +1,64 @@
+/* The block kernels. twin.py specifies each of them; every index and length is checked. */
+#ifndef APEX_REPLAY_FRAMES_H
+#define APEX_REPLAY_FRAMES_H
+
+#include "buffers.h"
+
+enum { RAW, LZ4, PACKED, DELTA };
+enum { HEADER = 12, KIND_SHIFT = 29, MAX_CHAIN = 64, WORD = 4, MAX_GAP = 255, GROUP = 16 };
+
+typedef struct { uint8_t *data; int64_t size; } Span;
+typedef struct { int64_t rows, outer, parts, inner; } Shape;
+typedef struct { int64_t segment, record, pool, pool_size; } Place;
+typedef struct { int64_t kind, length, size, back; const uint8_t *body; } Frame;
+
+/* A block's records, each ending in `references` references to the frames of `fields` fields. */
+typedef struct {
+    const uint8_t *data;
+    int64_t count, size, references, fields;
+    const Shape *shapes;
+} Records;
+
+static inline uint32_t load32(const uint8_t *at) { uint32_t v; memcpy(&v, at, 4); return v; }
+static inline uint64_t load64(const uint8_t *at) { uint64_t v; memcpy(&v, at, 8); return v; }
+static inline void store32(uint8_t *at, uint32_t v) { memcpy(at, &v, 4); }
+static inline void store64(uint8_t *at, uint64_t v) { memcpy(at, &v, 8); }
+
+static inline int holds(Span span, int64_t offset, int64_t size) {
+    return size >= 0 && offset >= 0 && offset <= span.size - size;
+}
+
+static inline Problem read_frame(Span pool, int64_t offset, Frame *frame) {
+    if (!holds(pool, offset, HEADER)) return "a frame runs past the end of the pool";
+    const uint8_t *at = pool.data + offset;
+    uint32_t word = load32(at);
+    *frame = (Frame){word >> KIND_SHIFT, word % (1u << KIND_SHIFT), load32(at + 4), load32(at + 8),
+                     at + HEADER};
+    if (!holds(pool, offset + HEADER, frame->length)) return "a frame runs past the end of the pool";
+    if (frame->kind > DELTA) return "a frame is of an unknown kind";
+    if (frame->back > offset || (frame->back > 0) != (frame->kind == DELTA))
+        return "a frame has a wrong key frame";
+    return NULL;
+}
+
+/* Fills order[i] with offset << 32 | index of each of a record's references, in rising order. */
+void sort_references(const uint8_t *references, int64_t count, uint64_t *order);
+
+Problem first_equal(Span data, const int64_t *offsets, int64_t count, int64_t size, int64_t *out);
+void unweave(const uint8_t *woven, Shape shape, uint8_t *planes);
+/* `out` has room for count * key_bytes. */
+Problem encode_deltas(Span data, const int64_t *offsets, int64_t count, int64_t size,
+                      int64_t key_bytes, uint8_t *out, int64_t *ends, int64_t *encoded);
+#define PACKED_BOUND(size) ((size) + (size) / (2 * GROUP) + 4 * GROUP)
+int64_t pack(Span frame, int64_t stride, uint8_t *out);
+
+Problem check_frames(Span pool, Records records);
+Problem decode_frames(Span pool, Records records, const Span *columns, const int64_t *rows);
+Problem spread(Records records, int64_t offset, int64_t width, Span column, int64_t column_rows,
+               const int64_t *rows);
+
+/* Reads `from`: the record of each item, then the pool of each. Updates *count to what fitted. */
+Problem gather(const Span *from, int64_t *count, int64_t record_bytes, int64_t references,
+               uint8_t *records, Span pool, int64_t *used);
+
+#endif

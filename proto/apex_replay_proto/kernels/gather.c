@@ -1,0 +1,75 @@
+/* The server's side: copying stored items, still encoded, into a new block. */
+#include "frames.h"
+
+/* How many items ahead memory is asked for, so that cache misses overlap. */
+enum { AHEAD = 16 };
+
+static int compare(const void *a, const void *b) {
+    uint64_t x = *(const uint64_t *)a, y = *(const uint64_t *)b;
+    return (x > y) - (x < y);
+}
+
+void sort_references(const uint8_t *references, int64_t count, uint64_t *order) {
+    for (int64_t i = 0; i < count; i++) order[i] = (uint64_t)load32(references + 4 * i) << 32 | i;
+    if (count > 32) {
+        qsort(order, count, sizeof(uint64_t), compare);
+        return;
+    }
+    for (int64_t i = 1, j; i < count; i++) {
+        uint64_t value = order[i];
+        for (j = i; j > 0 && order[j - 1] > value; j--) order[j] = order[j - 1];
+        order[j] = value;
+    }
+}
+
+/* Appends the chains that one record needs to `pool`, and points its references there.
+ * Returns the new use of the pool in *used, or -1 if there is no room. */
+static Problem move_chains(Span source, uint8_t *references, int64_t count, uint64_t *order,
+                           Span pool, int64_t *used) {
+    sort_references(references, count, order);
+    int64_t key = -1, copied_to = 0, shift = 0;
+    for (int64_t j = 0; j < count; j++) {
+        int64_t offset = (int64_t)(order[j] >> 32);
+        Frame frame;
+        Problem problem = read_frame(source, offset, &frame);
+        if (problem) return problem;
+        if (offset - frame.back != key) key = copied_to = offset - frame.back, shift = *used - key;
+        int64_t more = offset + HEADER + frame.length - copied_to;
+        if (more > 0) {
+            if (!holds(pool, *used, more)) return *used = -1, NULL;
+            memcpy(pool.data + *used, source.data + copied_to, more);
+            *used += more, copied_to += more;
+        }
+        store32(references + 4 * (uint32_t)order[j], (uint32_t)(offset + shift));
+    }
+    return NULL;
+}
+
+Problem gather(const Span *from, int64_t *count, int64_t record_bytes, int64_t references,
+               uint8_t *records, Span pool, int64_t *used) {
+    int64_t wanted = *count;
+    for (int64_t i = 0; i < wanted; i++) {
+        if (i + AHEAD < wanted) {
+            PREFETCH(from[i + AHEAD].data);
+            PREFETCH(from[i + AHEAD].data + record_bytes - 1);
+        }
+        memcpy(records + i * record_bytes, from[i].data, record_bytes);
+    }
+    if (!references) return NULL;
+    uint64_t *order = malloc(references * sizeof(uint64_t));
+    Problem problem = order ? NULL : NO_MEMORY;
+    const Span *pools = from + wanted;
+    for (*count = 0; *count < wanted && !problem; ++*count) {
+        int64_t i = *count, now_used = *used;
+        uint8_t *own = records + (i + 1) * record_bytes - 4 * references;
+        for (int64_t j = 0; i + 1 < wanted && j < references && j < AHEAD; j++) {
+            int64_t offset = load32(own + record_bytes + 4 * j);
+            if (offset < pools[i + 1].size) PREFETCH(pools[i + 1].data + offset);
+        }
+        problem = move_chains(pools[i], own, references, order, pool, &now_used);
+        if (now_used < 0) break;
+        *used = now_used;
+    }
+    free(order);
+    return problem;
+}

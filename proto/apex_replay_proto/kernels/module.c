@@ -1,0 +1,264 @@
+/* Python's way into the block kernels, with the signatures of twin.py. */
+#include "frames.h"
+
+#define WRONG_LENGTHS "the arguments' lengths do not agree"
+/* No field is larger, so no product of a shape overflows. */
+#define MAX_FIELD_BYTES ((int64_t)1 << KIND_SHIFT)
+
+static Span span(Py_buffer buffer) { return (Span){buffer.buf, buffer.len}; }
+
+static int is_sound(Shape s) {
+    int64_t sides[] = {s.rows, s.outer, s.parts, s.inner}, size = 1;
+    for (int i = 0; i < 4; i++)
+        if (sides[i] < 1 || sides[i] > MAX_FIELD_BYTES || (size *= sides[i]) > MAX_FIELD_BYTES)
+            return 0;
+    return 1;
+}
+
+static Problem read_records(Py_buffer data, int64_t size, const Py_buffer *shapes, Records *records) {
+    if (size < 1 || data.len % size) return WRONG_LENGTHS;
+    *records = (Records){data.buf, data.len / size, size, 0, 0, NULL};
+    if (shapes) records->fields = COUNT(*shapes) / 4, records->shapes = shapes->buf;
+    for (int64_t f = 0; f < records->fields; f++) {
+        if (!is_sound(records->shapes[f])) return "a shape is out of range";
+        records->references += records->shapes[f].rows * records->shapes[f].parts;
+    }
+    return 4 * records->references > size ? WRONG_LENGTHS : NULL;
+}
+
+/* The buffers of a sequence's objects, each taken when first needed and held until `let_go`. */
+typedef struct { PyObject *objects; Py_buffer **views; int64_t count; int flags; } Held;
+
+static Problem hold(Held *held, PyObject *objects, int flags) {
+    int64_t count = PySequence_Size(objects);
+    *held = (Held){objects, count < 0 ? NULL : calloc(count + 1, sizeof(void *)), count, flags};
+    return held->views ? NULL : NO_MEMORY;
+}
+
+static Problem take(Held *held, int64_t index, Span *out) {
+    if (index < 0 || index >= held->count) return "no such segment";
+    if (!held->views[index]) {
+        PyObject *object = PySequence_GetItem(held->objects, index);
+        Py_buffer *view = malloc(sizeof(Py_buffer));
+        int failed = !object || !view || PyObject_GetBuffer(object, view, held->flags) < 0;
+        Py_XDECREF(object);
+        if (failed) return free(view), NO_MEMORY;
+        held->views[index] = view;
+    }
+    *out = span(*held->views[index]);
+    return NULL;
+}
+
+static void let_go(Held *held) {
+    for (int64_t i = 0; held->views && i < held->count; i++)
+        if (held->views[i]) PyBuffer_Release(held->views[i]), free(held->views[i]);
+    free(held->views);
+}
+
+static PyObject *py_first_equal(PyObject *self, PyObject *args) {
+    Py_buffer data, offsets, out;
+    long long size;
+    if (!PyArg_ParseTuple(args, "y*y*Lw*", &data, &offsets, &size, &out)) return NULL;
+    Problem problem = out.len == offsets.len ? NULL : WRONG_LENGTHS;
+    if (!problem)
+        RUN((double)COUNT(offsets) * size > LONG_WORK_BYTES,
+            problem = first_equal(span(data), offsets.buf, COUNT(offsets), size, out.buf));
+    RELEASE(&data, &offsets, &out);
+    return none_or_raise(problem);
+}
+
+static PyObject *py_rows_equal(PyObject *self, PyObject *args) {
+    Py_buffer rows, table, index, out;
+    if (!PyArg_ParseTuple(args, "y*y*y*w*", &rows, &table, &index, &out)) return NULL;
+    int64_t count = COUNT(index), size = count ? rows.len / count : 0;
+    Problem problem = out.len == count ? NULL : WRONG_LENGTHS;
+    for (int64_t i = 0; i < count && !problem; i++) {
+        int64_t row = ((int64_t *)index.buf)[i];
+        if (row < 0 || (size && row >= table.len / size)) problem = "a row is out of range";
+        else ((uint8_t *)out.buf)[i] =
+                !memcmp((uint8_t *)rows.buf + i * size, (uint8_t *)table.buf + row * size, size);
+    }
+    RELEASE(&rows, &table, &index, &out);
+    return none_or_raise(problem);
+}
+
+static Problem unweave_all(Span data, const int64_t *offsets, int64_t count, Shape s, Span out) {
+    if (!is_sound(s)) return "a shape is out of range";
+    int64_t size = s.outer * s.parts * s.inner;
+    if (out.size / size != count) return WRONG_LENGTHS;
+    for (int64_t i = 0; i < count; i++) {
+        int64_t offset = offsets[i];
+        if (!holds(data, offset, size)) return "an offset is out of range";
+        unweave(data.data + offset, s, out.data + i * size);
+    }
+    return NULL;
+}
+
+static PyObject *py_unweave(PyObject *self, PyObject *args) {
+    Py_buffer data, offsets, out;
+    long long outer, parts, inner;
+    if (!PyArg_ParseTuple(args, "y*y*LLLw*", &data, &offsets, &outer, &parts, &inner, &out))
+        return NULL;
+    Shape shape = {1, outer, parts, inner};
+    Problem problem;
+    RUN(out.len > LONG_WORK_BYTES,
+        problem = unweave_all(span(data), offsets.buf, COUNT(offsets), shape, span(out)));
+    RELEASE(&data, &offsets, &out);
+    return none_or_raise(problem);
+}
+
+static PyObject *py_encode_deltas(PyObject *self, PyObject *args) {
+    Py_buffer data, offsets, ends;
+    long long size, key_bytes;
+    if (!PyArg_ParseTuple(args, "y*y*LLw*", &data, &offsets, &size, &key_bytes, &ends)) return NULL;
+    int64_t count = COUNT(offsets), encoded = 0;
+    int sound = count <= MAX_CHAIN && COUNT(ends) >= count - 1 && key_bytes > HEADER &&
+                key_bytes < MAX_FIELD_BYTES;
+    uint8_t *out = sound ? malloc(count * key_bytes + 1) : NULL;
+    Problem problem = !sound ? WRONG_LENGTHS : out ? NULL : NO_MEMORY;
+    if (!problem)
+        RUN((double)count * size > LONG_WORK_BYTES,
+            problem = encode_deltas(span(data), offsets.buf, count, size, key_bytes, out, ends.buf,
+                                    &encoded));
+    Py_ssize_t length = encoded ? ((int64_t *)ends.buf)[encoded - 1] - key_bytes : 0;
+    PyObject *result =
+        problem ? raise_problem(problem) : Py_BuildValue("y#L", out, length, (long long)encoded);
+    free(out);
+    RELEASE(&data, &offsets, &ends);
+    return result;
+}
+
+static PyObject *py_pack(PyObject *self, PyObject *args) {
+    Py_buffer frame;
+    long long stride;
+    if (!PyArg_ParseTuple(args, "y*L", &frame, &stride)) return NULL;
+    uint8_t *out = malloc(PACKED_BOUND(frame.len));
+    Problem problem = stride < GROUP || stride > frame.len ? "the stride is out of range"
+                      : out                                ? NULL
+                                                           : NO_MEMORY;
+    int64_t length = 0;
+    if (!problem) RUN(frame.len > LONG_WORK_BYTES, length = pack(span(frame), stride, out));
+    PyObject *result = problem ? raise_problem(problem) : PyBytes_FromStringAndSize((char *)out, length);
+    free(out);
+    RELEASE(&frame);
+    return result;
+}
+
+static PyObject *py_check_frames(PyObject *self, PyObject *args) {
+    Py_buffer pool, data, shapes;
+    long long record_bytes;
+    if (!PyArg_ParseTuple(args, "y*y*Ly*", &pool, &data, &record_bytes, &shapes)) return NULL;
+    Records records;
+    Problem problem = read_records(data, record_bytes, &shapes, &records);
+    if (!problem) RUN(pool.len > LONG_WORK_BYTES, problem = check_frames(span(pool), records));
+    RELEASE(&pool, &data, &shapes);
+    return none_or_raise(problem);
+}
+
+static PyObject *py_decode_frames(PyObject *self, PyObject *args) {
+    Py_buffer pool, data, shapes, rows;
+    long long record_bytes;
+    PyObject *objects;
+    if (!PyArg_ParseTuple(args, "y*y*Ly*Oy*", &pool, &data, &record_bytes, &shapes, &objects, &rows))
+        return NULL;
+    Held held;
+    Records records;
+    Span *columns = NULL;
+    Problem problem = hold(&held, objects, PyBUF_WRITABLE);
+    if (!problem) problem = read_records(data, record_bytes, &shapes, &records);
+    if (!problem && COUNT(rows) != records.count) problem = "there must be one row for each record";
+    if (!problem && held.count != records.fields) problem = WRONG_LENGTHS;
+    if (!problem && !(columns = calloc(held.count + 1, sizeof(Span)))) problem = NO_MEMORY;
+    double work = 0;
+    for (int64_t f = 0; f < held.count && !problem; f++) {
+        Shape s = records.shapes[f];
+        work += (double)records.count * s.rows * s.outer * s.parts * s.inner;
+        problem = take(&held, f, &columns[f]);
+    }
+    if (!problem)
+        RUN(work > LONG_WORK_BYTES, problem = decode_frames(span(pool), records, columns, rows.buf));
+    free(columns), let_go(&held);
+    RELEASE(&pool, &data, &shapes, &rows);
+    return none_or_raise(problem);
+}
+
+static Problem spread_pair(Records records, PyObject *pair, const int64_t *rows) {
+    long long offset;
+    PyObject *object;
+    Py_buffer column;
+    if (!pair || !PyArg_ParseTuple(pair, "LO", &offset, &object) ||
+        PyObject_GetBuffer(object, &column, PyBUF_WRITABLE | PyBUF_ND) < 0)
+        return WRONG_LENGTHS;
+    Problem problem = column.ndim == 2 && column.itemsize == 1 ? NULL : WRONG_LENGTHS;
+    if (!problem)
+        RUN((double)records.count * column.shape[1] > LONG_WORK_BYTES,
+            problem = spread(records, offset, column.shape[1], span(column), column.shape[0], rows));
+    RELEASE(&column);
+    return problem;
+}
+
+static PyObject *py_spread(PyObject *self, PyObject *args) {
+    Py_buffer data, rows;
+    long long record_bytes;
+    PyObject *pairs;
+    if (!PyArg_ParseTuple(args, "y*LOy*", &data, &record_bytes, &pairs, &rows)) return NULL;
+    Records records;
+    Py_ssize_t count = PySequence_Size(pairs);
+    Problem problem = count < 0 ? WRONG_LENGTHS : read_records(data, record_bytes, NULL, &records);
+    if (!problem && COUNT(rows) != records.count) problem = "there must be one row for each record";
+    for (Py_ssize_t i = 0; i < count && !problem; i++) {
+        PyObject *pair = PySequence_GetItem(pairs, i);
+        problem = spread_pair(records, pair, rows.buf);
+        Py_XDECREF(pair);
+    }
+    RELEASE(&data, &rows);
+    return none_or_raise(problem);
+}
+
+static PyObject *py_gather(PyObject *self, PyObject *args) {
+    PyObject *segments;
+    Py_buffer places, records, pool;
+    long long record_bytes, references;
+    if (!PyArg_ParseTuple(args, "Oy*LLw*w*", &segments, &places, &record_bytes, &references,
+                          &records, &pool))
+        return NULL;
+    Held held;
+    int64_t count = COUNT(places) / 4, used = 0;
+    Problem problem = hold(&held, segments, PyBUF_SIMPLE);
+    if (record_bytes < 1 || references < 0 || references > record_bytes / 4 || pool.len > UINT32_MAX)
+        problem = WRONG_LENGTHS;
+    else if (count > records.len / record_bytes) count = records.len / record_bytes;
+    Span *from = problem ? NULL : malloc((2 * count + 1) * sizeof(Span));
+    if (!problem && !from) problem = NO_MEMORY;
+    for (int64_t i = 0; i < count && !problem; i++) {
+        Place place = ((Place *)places.buf)[i];
+        Span segment;
+        if ((problem = take(&held, place.segment, &segment))) break;
+        if (!holds(segment, place.record, record_bytes) ||
+            (references && !holds(segment, place.pool, place.pool_size))) {
+            problem = "an offset is out of range";
+            break;
+        }
+        from[i] = (Span){segment.data + place.record, record_bytes};
+        if (references) from[count + i] = (Span){segment.data + place.pool, place.pool_size};
+    }
+    if (!problem)
+        RUN(references || count * record_bytes > LONG_WORK_BYTES,
+            problem = gather(from, &count, record_bytes, references, records.buf, span(pool), &used));
+    free(from), let_go(&held);
+    RELEASE(&places, &records, &pool);
+    return problem ? raise_problem(problem) : Py_BuildValue("LL", (long long)count, (long long)used);
+}
+
+#define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
+
+static PyMethodDef methods[] = {
+    METHOD(first_equal),   METHOD(rows_equal), METHOD(unweave),
+    METHOD(encode_deltas), METHOD(pack),       METHOD(check_frames),
+    METHOD(decode_frames), METHOD(spread),     METHOD(gather),
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) { return named_c(PyModule_Create(&definition)); }

@@ -1,0 +1,18 @@
+"""The ceilings that clients and servers both enforce. docs/reference.md lists them for users."""
+
+MESSAGE_BYTES = 512 << 20
+ITEM_BYTES = 256 << 20
+PARAMS_BYTES = 4 << 30
+FIELDS = 1024
+PARAMS_NODES = 100_000
+NEST_DEPTH = 16
+DIMENSIONS = 16
+NAME_LENGTH = 512
+# Items in one insert request, keys in one update, draws in one sample request.
+REQUEST_ITEMS = 1 << 20
+FRAMES_PER_ITEM = 1 << 16
+SHARDS = 255
+# Above any float32, and low enough that no sum of masses overflows a float64.
+PRIORITY = 1e60
+ALPHA = 4.0
+PARAMS_WAIT_S = 60.0

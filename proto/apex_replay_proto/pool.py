@@ -1,0 +1,104 @@
+"""Builds a block's pool: each distinct frame once, in the smallest encoding that decodes fast.
+
+A chain is a key frame (raw, LZ4 or packed), then frames that hold only the words that changed.
+"""
+
+import math
+
+import lz4.block
+import numpy as np
+
+from apex_replay_proto import kernels
+from apex_replay_proto.arrays import Bytes, Ints
+from apex_replay_proto.kernels.twin import HEADER, KIND_SHIFT, LZ4, PACKED, RAW
+from apex_replay_proto.stacks import first_equal
+
+# An item is sent with its chains from their start, so these bound its size on the wire.
+_CHAIN_FRAMES = 16
+_CHAIN_KEY_SIZES = 3
+_MIN_COMPRESSED_BYTES = 128
+# An encoding must save a tenth to be worth its time.
+_WORTHWHILE = 0.9
+_MIN_STRIDE = 16
+
+
+def image_stride(frame_shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> int:
+    """The bytes from a pixel to the one below it, or 0 if the frame is no 8-bit image."""
+    size = math.prod(frame_shape)
+    strides = (math.prod(frame_shape[axis:]) for axis in reversed(range(len(frame_shape))))
+    return next((s for s in strides if _MIN_STRIDE <= s < size and dtype == np.uint8), 0)
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._pieces: list[bytes | memoryview] = []
+        self._size = 0
+
+    def add(self, data: Bytes, offsets: Ints, size: int, stride: int) -> Ints:
+        """Takes the frames of `size` bytes at `offsets` in `data`, and returns their references."""
+        first = first_equal(data, offsets, size)
+        is_new = first == np.arange(len(first))
+        distinct = offsets[is_new]
+        if _compresses(data, distinct, size, stride):
+            references = self._add_chains(data, distinct, size, stride)
+        else:
+            references = self._add_raw(data, distinct, size)
+        return references.take((np.cumsum(is_new) - 1)[first])
+
+    def tobytes(self) -> bytes:
+        return b"".join(self._pieces)
+
+    def _append(self, piece: bytes | memoryview) -> None:
+        self._pieces.append(piece)
+        self._size += len(piece)
+
+    def _add_raw(self, data: Bytes, offsets: Ints, size: int) -> Ints:
+        frames = np.empty((len(offsets), HEADER.size + size), np.uint8)
+        frames[:, : HEADER.size] = memoryview(HEADER.pack(RAW << KIND_SHIFT | size, size, 0))
+        frames[:, HEADER.size :] = np.lib.stride_tricks.sliding_window_view(data, size)[offsets]
+        references = np.arange(self._size, self._size + frames.size, frames.shape[1])
+        self._append(frames.reshape(-1).data)
+        return references
+
+    def _add_chains(self, data: Bytes, offsets: Ints, size: int, stride: int) -> Ints:
+        references = np.empty(len(offsets), np.int64)
+        ends = np.empty(_CHAIN_FRAMES, np.int64)
+        index, reach = 0, _CHAIN_FRAMES
+        while index < len(offsets):
+            key = _key_frame(data[offsets[index] :][:size], stride)
+            deltas, count = kernels.active.encode_deltas(
+                data, offsets[index : index + reach], size, len(key), ends[1:]
+            )
+            ends[0] = len(key)
+            frames = int(ends[: count + 1].searchsorted(_CHAIN_KEY_SIZES * len(key), "right"))
+            references[index] = self._size
+            references[index + 1 : index + frames] = self._size + ends[: frames - 1]
+            self._append(key + deltas[: ends[frames - 1] - len(key)])
+            # Deltas past the cut were wasted, so the next chain reaches little further than this.
+            index, reach = index + frames, min(2 * frames + 2, _CHAIN_FRAMES)
+        return references
+
+
+def _key_frame(frame: Bytes, stride: int) -> bytes:
+    kind, body = LZ4, lz4.block.compress(frame, store_size=False)
+    # LZ4 finds repeats, which a camera's noise destroys; neighbouring pixels are still alike.
+    if stride and len(body) > len(frame) // 2:
+        packed = kernels.active.pack(frame, stride)
+        if len(packed) < len(body):
+            kind, body = PACKED, packed
+    if len(body) > _WORTHWHILE * len(frame):
+        kind, body = RAW, frame.tobytes()
+    return HEADER.pack(kind << KIND_SHIFT | len(body), len(frame), 0) + bytes(body)
+
+
+def _compresses(data: Bytes, offsets: Ints, size: int, stride: int) -> bool:
+    """Tries a few frames, so that noise costs no work per frame."""
+    if size < _MIN_COMPRESSED_BYTES:
+        return False
+    limit, ends = int(_WORTHWHILE * size), np.empty(1, np.int64)
+    for index in {0, len(offsets) // 3, 2 * len(offsets) // 3}:
+        if len(_key_frame(data[offsets[index] :][:size], stride)) < limit:
+            return True
+        if kernels.active.encode_deltas(data, offsets[index : index + 2], size, limit, ends)[1]:
+            return True
+    return False

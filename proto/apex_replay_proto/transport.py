@@ -1,0 +1,42 @@
+"""The gRPC options of both ends. They stand together because they must agree."""
+
+from apex_replay_proto import limits
+
+SERVICE = "apex_replay.v1.Replay"
+HEALTH_SERVICE = "grpc.health.v1.Health"
+DEFAULT_TABLE = "replay"
+# Params travel in chunks of this size, and items in responses of about this size.
+CHUNK_BYTES = 2 << 20
+
+_BOTH = [
+    ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+CLIENT_OPTIONS = [
+    *_BOTH,
+    # A frozen or cut-off shard is noticed within the sum of the interval and the ping timeout.
+    ("grpc.keepalive_time_ms", 3000),
+    ("grpc.keepalive_timeout_ms", 6000),
+    ("grpc.http2.ping_timeout_ms", 6000),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    # Otherwise channels share one connection and its back-off.
+    ("grpc.use_local_subchannel_pool", 1),
+    # http_proxy would apply even to loopback. The variable grpc_proxy opts in.
+    ("grpc.enable_http_proxy", 0),
+    # A retry after the shard has read a request would apply it twice; the clients decide.
+    ("grpc.enable_retries", 0),
+    # Responses are read by the calling thread, not handed over by a thread made for the call.
+    ("SingleThreadedUnaryStream", 1),
+]
+
+SERVER_OPTIONS = [
+    *_BOTH,
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    # Otherwise a second server shares a port in use, and gets half of the connections.
+    ("grpc.so_reuseport", 0),
+]
