@@ -1,0 +1,17 @@
+"""The replay service. `Server` runs one from inside a Python program."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from apex_replay_server._server import Server
+
+__all__ = ["Server"]
+
+
+def __getattr__(name: str) -> Any:
+    # Every shard process imports this package, and needs neither the supervisor nor its options.
+    if name == "Server":
+        from apex_replay_server._server import Server
+
+        return Server
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

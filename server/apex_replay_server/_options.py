@@ -1,0 +1,142 @@
+"""Gathers options from keywords or flags, the environment and a TOML file, in that order of rank.
+
+A `[tables.NAME]` section overrides the file's top level for that table. Keywords, flags and the
+environment apply to every table, and override both.
+"""
+
+import codecs
+import logging
+import os
+import re
+import tomllib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from apex_replay_proto import transport
+from apex_replay_proto.errors import InvalidInput
+from apex_replay_server._settings import ServiceSettings, TableSettings
+from apex_replay_server._spelling import nearest, option_name
+
+log = logging.getLogger("apex_replay_server")
+
+ENVIRONMENT_PREFIX = "APEX_REPLAY_"
+_TABLE_OPTIONS = frozenset(TableSettings.model_fields)
+_OPTIONS = _TABLE_OPTIONS | frozenset(ServiceSettings.model_fields)
+# Variables that other parts of apex-replay read, or that Kubernetes sets for a Service whose name
+# starts with "apex-replay".
+_OTHER_VARIABLES = re.compile(r"kernels|(.*_)?(service_(host|port.*)|port_\d+_(tcp|udp).*)")
+_TABLE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Options(NamedTuple):
+    service: ServiceSettings
+    tables: dict[str, TableSettings]
+
+
+class _Value(NamedTuple):
+    value: Any
+    origin: str  # for messages, such as " (in replay.toml)"
+
+
+Layer = dict[str, _Value]
+
+
+def load(keywords: Mapping[str, Any], environment: Mapping[str, str]) -> Options:
+    given = {name: value for name, value in keywords.items() if value is not None}
+    above = _from_environment(environment) | _layer(given, _OPTIONS | {"config", "tables"}, "")
+    below = _from_file(above.pop("config").value) if "config" in above else {}
+    sections = _sections(below.pop("tables", None))
+    for name, section in _sections(above.pop("tables", None)).items():
+        sections[name] = sections.get(name, {}) | section
+    service = _validate(ServiceSettings, below | above, "")
+    tables = {}
+    for name, section in (sections or {transport.DEFAULT_TABLE: {}}).items():
+        where = f"table {name!r}: " if sections else ""
+        # A section given as a keyword is more specific than the keywords beside it.
+        own = {option: value for option, value in section.items() if not value.origin}
+        tables[name] = _validate(TableSettings, below | section | above | own, where)
+        try:
+            tables[name].check_shards(service.shard_count)
+        except ValueError as error:
+            raise InvalidInput(f"{where}{error}") from None
+    return Options(service, tables)
+
+
+def _layer(values: Mapping[str, Any], known: Collection[str], origin: str) -> Layer:
+    layer: Layer = {}
+    for spelled, value in values.items():
+        name = option_name(str(spelled))
+        if name not in known:
+            raise InvalidInput(f"{spelled!r}{origin} is not an option here; {nearest(name, known)}")
+        if name in layer:
+            raise InvalidInput(f"{name}{origin} is given twice, in different spellings")
+        layer[name] = _Value(value, origin)
+    return layer
+
+
+def _from_environment(environment: Mapping[str, str]) -> Layer:
+    layer: Layer = {}
+    for variable, value in environment.items():
+        name = option_name(variable[len(ENVIRONMENT_PREFIX) :])
+        ours = variable.upper().startswith(ENVIRONMENT_PREFIX)
+        if not ours or not value.strip() or value.startswith("tcp://"):
+            continue
+        if name in _OPTIONS or name == "config":
+            layer[name] = _Value(value, f" (from {variable})")
+        elif not _OTHER_VARIABLES.fullmatch(name):
+            # Not an error, since other programs may set variables with this prefix.
+            log.warning("%r is ignored, being no option; %s", variable, nearest(name, _OPTIONS))
+    return layer
+
+
+def _from_file(path: object) -> Layer:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidInput(f"config is {path!r}, but must be the path of a TOML file")
+    try:
+        data = Path(path).expanduser().read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        values = tomllib.loads(re.sub(r"\r\n?", "\n", text))
+    except OSError as error:
+        raise InvalidInput(f"cannot read the config file {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise InvalidInput(f"the config file {path} is not UTF-8 text; save it as that") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidInput(
+            f"the config file {path} is not TOML: {error}. "
+            'Text needs quotes, as in capacity = "2M".'
+        ) from None
+    return _layer(values, _OPTIONS | {"tables"}, f" (in {path})")
+
+
+def _sections(tables: _Value | None) -> dict[str, Layer]:
+    if tables is None:
+        return {}
+    value, origin = tables
+    if not isinstance(value, Mapping) or not all(isinstance(s, Mapping) for s in value.values()):
+        raise InvalidInput(f"tables{origin} must hold the options of each table, as [tables.NAME]")
+    for name in value:
+        if not isinstance(name, str) or not _TABLE_NAME.fullmatch(name):
+            raise InvalidInput(
+                f"the table name {name!r}{origin} must be 1 to 64 letters, digits, '_', '-' or '.'"
+            )
+    return {name: _layer(section, _TABLE_OPTIONS, origin) for name, section in value.items()}
+
+
+def _validate(model: type[Model], layer: Layer, where: str) -> Model:
+    values = {name: given.value for name, given in layer.items() if name in model.model_fields}
+    try:
+        return model(**values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        rule = problem["msg"].removeprefix("Value error, ")
+        if problem["loc"]:
+            name = str(problem["loc"][0])
+            rule = re.sub(r"^(Input|String|List) should", "must", rule)
+            rule = f"{name}{layer[name].origin} is {layer[name].value!r}: {rule}"
+        raise InvalidInput(where + rule) from None

@@ -1,0 +1,76 @@
+"""The parent's handle on one shard's process."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from typing import Any
+
+from apex_replay_proto.errors import Unavailable
+
+_START_TIMEOUT_S = 60.0
+_STOP_TIMEOUT_S = 5.0
+# glibc otherwise returns the buffers of large messages to the system, and every new one then pays
+# for its page faults. Other allocators ignore these.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(8 << 20), "MALLOC_TRIM_THRESHOLD_": str(16 << 20)}
+
+
+class ShardProcess:
+    """A fresh interpreter, never a fork, which gRPC does not survive."""
+
+    def __init__(self, plan: dict[str, Any]) -> None:
+        self.plan = plan
+        environment = {**_ALLOCATOR, **os.environ, "OPENBLAS_NUM_THREADS": "1"}
+        # The parent's path finds this package however it got there; -P keeps the working folder,
+        # where a stray random.py could lie, off the front of it.
+        code = (
+            f"import sys; sys.path += {[str(entry) for entry in sys.path]!r}; "
+            "from apex_replay_server._shard import main; main()"
+        )
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", code],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            env=environment,
+            start_new_session=True,  # Ctrl-C goes to the parent, which decides
+        )
+        self.pid = self._process.pid
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(json.dumps({**plan, "parent": os.getpid()}).encode() + b"\n")
+
+    def wait_until_ready(self) -> None:
+        assert self._process.stdout is not None
+        watchdog = threading.Timer(_START_TIMEOUT_S, self._process.kill)
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            answer = self._process.stdout.readline().decode(errors="replace").strip()
+        finally:
+            watchdog.cancel()
+        if answer != "ready":
+            reason = answer or f"it ended with status {self._process.wait()}"
+            raise Unavailable(f"the shard on {self.plan['address']} did not start: {reason}")
+
+    def exit_status(self) -> int | None:
+        return self._process.poll()
+
+    def ask_to_stop(self) -> None:
+        assert self._process.stdin is not None
+        if not self._process.stdin.closed:
+            with contextlib.suppress(OSError):
+                self._process.stdin.write(b"\n")
+            self._process.stdin.close()
+
+    def stop(self) -> None:
+        assert self._process.stdout is not None
+        self.ask_to_stop()
+        try:
+            self._process.wait(_STOP_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._process.stdout.close()

@@ -1,0 +1,134 @@
+"""Connects the service's methods to gRPC: parsing, status codes and the health check.
+
+Requests are parsed here rather than by grpcio, which would report a malformed one as its own fault.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from apex_replay_proto import transport
+from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server._service import NotFound, Service
+
+Context = grpc.aio.ServicerContext[bytes, bytes]
+Request = TypeVar("Request", bound=Message)
+# gRPC replaces longer details with an error about their size.
+_MAX_DETAILS = 1500
+
+
+class _Call:
+    """One call: its requests, parsed, and its way of failing."""
+
+    def __init__(self, service: Service, kind: type[Message], context: Context) -> None:
+        self._service, self._kind, self._context = service, kind, context
+        self._table: str | None = None
+
+    def parse(self, data: bytes) -> Any:
+        try:
+            request = self._kind.FromString(data)
+        except (DecodeError, UnicodeDecodeError):
+            raise InvalidInput(f"the message is not a valid {self._kind.__name__}") from None
+        if self._table is None:
+            self._table = getattr(request, "table", None)
+        return request
+
+    def __aiter__(self) -> "_Call":
+        return self
+
+    async def __anext__(self) -> Any:
+        data = await self._context.read()
+        if not isinstance(data, bytes):
+            raise StopAsyncIteration
+        return self.parse(data)
+
+    async def run(self, work: Callable[["_Call"], Awaitable[bytes | None]]) -> bytes | None:
+        try:
+            return await work(self)
+        except InvalidInput as error:
+            if self._table is not None:
+                self._service.count_refusal(self._table)
+            missing = isinstance(error, NotFound)
+            code = grpc.StatusCode.NOT_FOUND if missing else grpc.StatusCode.INVALID_ARGUMENT
+            details = str(error).encode()[:_MAX_DETAILS].decode(errors="ignore")
+            await self._context.abort(code, details)
+
+    async def send(self, responses: Any) -> None:
+        if isinstance(responses, AsyncIterator):
+            async for response in responses:
+                await self._context.write(response)
+        else:
+            for response in responses:
+                await self._context.write(response)
+
+
+def handlers(service: Service) -> list[grpc.GenericRpcHandler]:
+    def route(
+        register: Callable[..., Any],
+        kind: type[Message],
+        work: Callable[[_Call, Any], Awaitable[bytes | None]],
+    ) -> Any:
+        async def handle(request: Any, context: Context) -> bytes | None:
+            return await _Call(service, kind, context).run(lambda call: work(call, request))
+
+        return register(handle)
+
+    def unary(kind: type[Request], method: Callable[[Request], Message]) -> Any:
+        async def work(call: _Call, data: bytes) -> bytes:
+            return method(call.parse(data)).SerializeToString()
+
+        return route(grpc.unary_unary_rpc_method_handler, kind, work)
+
+    def streaming(kind: type[Request], method: Callable[[Request], Any]) -> Any:
+        async def work(call: _Call, data: bytes) -> None:
+            await call.send(method(call.parse(data)))
+
+        return route(grpc.unary_stream_rpc_method_handler, kind, work)
+
+    async def insert(call: _Call, _: Any) -> None:
+        await call.send(service.insert(call))
+
+    async def publish(call: _Call, _: Any) -> bytes:
+        return (await service.publish_params(call)).SerializeToString()
+
+    replay = {
+        "Describe": unary(pb.DescribeRequest, service.describe),
+        "Register": unary(pb.RegisterRequest, service.register),
+        "Insert": route(grpc.stream_stream_rpc_method_handler, pb.InsertRequest, insert),
+        "Sample": streaming(pb.SampleRequest, service.sample),
+        "Update": unary(pb.UpdateRequest, service.update),
+        "Get": streaming(pb.GetRequest, service.get),
+        "Trim": unary(pb.TrimRequest, service.trim),
+        "Clear": unary(pb.ClearRequest, service.clear),
+        "PublishParams": route(
+            grpc.stream_unary_rpc_method_handler, pb.PublishParamsRequest, publish
+        ),
+        "FetchParams": streaming(pb.FetchParamsRequest, service.fetch_params),
+    }
+    health = {
+        "Check": unary(pb.HealthCheckRequest, _check_health),
+        "Watch": streaming(pb.HealthCheckRequest, _watch_health),
+    }
+    return [
+        grpc.method_handlers_generic_handler(transport.SERVICE, replay),
+        grpc.method_handlers_generic_handler(transport.HEALTH_SERVICE, health),
+    ]
+
+
+def _check_health(request: pb.HealthCheckRequest) -> pb.HealthCheckResponse:
+    if request.service not in ("", transport.SERVICE):
+        raise NotFound(f"there is no service {request.service[:100]!r}")
+    return pb.HealthCheckResponse(status=pb.HealthCheckResponse.SERVING)
+
+
+async def _watch_health(request: pb.HealthCheckRequest) -> AsyncIterator[bytes]:
+    try:
+        response = _check_health(request)
+    except NotFound:
+        response = pb.HealthCheckResponse(status=pb.HealthCheckResponse.SERVICE_UNKNOWN)
+    yield response.SerializeToString()
+    await asyncio.Event().wait()  # a shard serves for as long as it lives

@@ -1,0 +1,131 @@
+"""Every option of the service: its type, default, help and rules. The flags are made from these."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from apex_replay_proto import address, limits
+from apex_replay_server import _spelling
+from apex_replay_server.memory.samplers import SAMPLERS
+
+
+def _not_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(_spelling.count)]
+Number = Annotated[float, BeforeValidator(_not_bool)]
+_MAX_COUNT = 10**12
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, str_strip_whitespace=True
+    )
+
+
+class ServiceSettings(_Settings):
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    port: Count = Field(
+        address.DEFAULT_PORT,
+        le=65535,
+        description="The first shard's port; shard i listens on port + i. 0 takes any free ones.",
+    )
+    shards: Count = Field(1, ge=1, le=limits.SHARDS, description="Processes on this machine.")
+    peers: list[str] = Field(
+        [],
+        max_length=limits.SHARDS,
+        description="Every shard of a cluster as clients reach it, in order: A,B,C.",
+    )
+    shard_index: Count | None = Field(None, description="Which of the peers this is, from 0.")
+    seed: Count | None = Field(None, description="Makes the draws repeatable.")
+
+    @property
+    def shard_count(self) -> int:
+        return len(self.peers) or self.shards
+
+    @field_validator("host")
+    @classmethod
+    def _read_host(cls, host: str) -> str:
+        if host.count(":") == 1:
+            raise ValueError("must be a name or an IP address; the port is an option of its own")
+        return host.removeprefix("[").removesuffix("]")
+
+    @field_validator("peers", mode="before")
+    @classmethod
+    def _read_peers(cls, value: Any) -> list[str]:
+        peers = [str(peer) for peer in address.parse(value)] if value else []
+        if len(set(peers)) < len(peers):
+            raise ValueError("must name each shard once")
+        return peers
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.peers) != (self.shard_index is not None):
+            raise ValueError("peers and shard_index go together: give both or neither")
+        if self.peers and self.shards != 1:
+            raise ValueError("peers makes this one shard of a cluster, so shards must be 1")
+        if (self.shard_index or 0) >= self.shard_count:
+            raise ValueError(
+                f"shard_index is {self.shard_index}, but {len(self.peers)} peers are numbered "
+                f"0 to {len(self.peers) - 1}"
+            )
+        if self.port + self.shards - 1 > 65535:
+            raise ValueError(f"{self.shards} shards from port {self.port} would pass port 65535")
+        return self
+
+
+class TableSettings(_Settings):
+    capacity: Count = Field(
+        2_000_000, ge=1, le=_MAX_COUNT, description="Items that a trim keeps, over all shards."
+    )
+    hard_capacity: Count | None = Field(
+        None,
+        le=2 * _MAX_COUNT,
+        description="An insert that passes this trims at once.  [default: 1.25 x capacity]",
+    )
+    min_size: Count = Field(1, description="No draws while the table holds fewer items.")
+    trim_every: Count = Field(
+        100, le=_MAX_COUNT, description="Batches sampled between trims; 0 is never."
+    )
+    sampler: str = Field("proportional", description=f"One of: {', '.join(SAMPLERS)}.")
+    alpha: Number = Field(0.6, ge=0, le=limits.ALPHA, description="mass = priority ** alpha.")
+    epsilon: Number = Field(
+        1e-6, ge=0, le=limits.PRIORITY, description="priority = abs(TD error) + epsilon."
+    )
+    priority_clip: Number | None = Field(None, gt=0, description="The highest priority.")
+
+    @field_validator("sampler")
+    @classmethod
+    def _read_sampler(cls, name: str) -> str:
+        if name.lower() not in SAMPLERS:
+            raise ValueError(f"is no sampler; {_spelling.nearest(name.lower(), SAMPLERS)}")
+        return name.lower()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.hard_capacity is not None and self.hard_capacity < self.capacity:
+            raise ValueError(
+                f"hard_capacity is {self.hard_capacity:,}, but must be at least the capacity, "
+                f"{self.capacity:,}"
+            )
+        if self.min_size > self.capacity:
+            raise ValueError(
+                f"min_size is {self.min_size:,}, but a trim leaves only the capacity, "
+                f"{self.capacity:,}, and draws would stop; lower min_size or raise capacity"
+            )
+        return self
+
+    def check_shards(self, count: int) -> None:
+        if self.capacity < count:
+            raise ValueError(f"capacity is {self.capacity}, too few for {count} shards to share")
+
+    def resolved(self) -> dict[str, Any]:
+        """The fields of the protocol's TableSettings."""
+        defaults = {"hard_capacity": self.capacity * 5 // 4}
+        return defaults | self.model_dump(exclude_none=True)
+
+    def summary(self) -> str:
+        return ", ".join(f"{name} {value}" for name, value in sorted(self.resolved().items()))

@@ -1,0 +1,90 @@
+"""The main program of a shard's process.
+
+It reads its plan as one line of JSON on standard input, and answers with one line on standard
+output: "ready", or why it cannot start. It stops when standard input closes or its parent is gone.
+"""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from typing import Any
+
+import grpc
+import numpy as np
+
+from apex_replay_proto import keys, transport
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server import _routes
+from apex_replay_server._service import Service
+from apex_replay_server.memory.table import Shard, Table
+
+_PARENT_CHECK_S = 0.5
+_STOP_GRACE_S = 0.1
+
+
+def _tables(plan: dict[str, Any]) -> dict[str, Table]:
+    shard = Shard(plan["identity"]["shard_index"], plan["identity"]["shard_count"])
+    tables = {}
+    for name, settings in plan["tables"].items():
+        seed = None if plan["seed"] is None else [plan["seed"], shard.number, *name.encode()]
+        try:
+            tables[name] = Table(
+                pb.TableSettings(**settings),
+                shard,
+                keys.first_serial(name, time.time()),
+                np.random.default_rng(seed),
+            )
+        except (OSError, MemoryError):
+            raise RuntimeError(
+                f"table {name!r}: this machine cannot reserve the memory for a hard_capacity of "
+                f"{settings['hard_capacity']:,}; lower the capacity"
+            ) from None
+    return tables
+
+
+async def _serve(plan: dict[str, Any]) -> None:
+    server = grpc.aio.server(options=transport.SERVER_OPTIONS)
+    try:
+        service = Service(_tables(plan), pb.DescribeResponse(**plan["identity"]))
+        server.add_generic_rpc_handlers(_routes.handlers(service))
+        server.add_insecure_port(plan["address"])
+    except RuntimeError as error:
+        print(" ".join(str(error).split()), flush=True)
+        return
+    await server.start()
+
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+
+    def stop_soon(*_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(stop.set)
+
+    def watch_input() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        stop_soon()
+
+    signal.signal(signal.SIGTERM, stop_soon)
+    threading.Thread(target=watch_input, daemon=True).start()
+    print("ready", flush=True)
+    # A process forked from the parent holds the pipe open, so its closing is not enough.
+    while not stop.is_set() and (sys.platform == "win32" or os.getppid() == plan["parent"]):
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(stop.wait(), _PARENT_CHECK_S)
+    await server.stop(_STOP_GRACE_S)
+
+
+def main() -> None:
+    line = sys.stdin.readline()
+    if line:
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        asyncio.run(_serve(json.loads(line)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""A tree over slots that knows the sum and minimum of their masses, and their highest priority.
+
+It cannot drift: a parent is always recomputed from its children, never adjusted.
+"""
+
+import numpy as np
+
+from apex_replay_proto.arrays import Floats, Ints
+from apex_replay_server.memory import kernels, pages
+from apex_replay_server.memory.kernels.twin import FAN_OUT
+
+
+class Tree:
+    def __init__(self, slots: int) -> None:
+        starts, nodes = [0], max(slots, 2)
+        while nodes > 1:
+            nodes = -(-nodes // FAN_OUT)
+            starts.append(starts[-1] + nodes * FAN_OUT)
+        self._starts = np.array(starts, np.int64)
+        self._root = starts[-1]
+        self._sums: Floats = pages.zeros(self._root + FAN_OUT, np.float64)
+        self._mins: Floats = pages.zeros(self._root + FAN_OUT, np.float64)
+        self._maxs: Floats = pages.zeros(self._root + FAN_OUT, np.float64)
+
+    @property
+    def mass(self) -> float:
+        return float(self._sums[self._root])
+
+    @property
+    def min_mass(self) -> float:
+        """The smallest mass above 0, or 0 if there is none."""
+        return float(self._mins[self._root])
+
+    @property
+    def max_priority(self) -> float:
+        return float(self._maxs[self._root])
+
+    def masses(self, slots: Ints) -> Floats:
+        return self._sums.take(slots)
+
+    def priorities(self, slots: Ints) -> Floats:
+        return self._maxs.take(slots)
+
+    def set(self, slots: Ints, masses: Floats, priorities: Floats) -> None:
+        """Of equal slots, the last wins."""
+        kernels.active.tree_set(
+            self._sums, self._mins, self._maxs, self._starts, slots, masses, priorities
+        )
+
+    def find(self, targets: Floats) -> Ints:
+        """The slots at these points of the running sum of masses; never one of mass 0."""
+        slots = np.empty(len(targets), np.int64)
+        kernels.active.tree_find(self._sums, self._starts, targets, slots)
+        return slots
