@@ -1,0 +1,38 @@
+"""Clients of an apex-replay service: actors write to it, and learners sample from it."""
+
+from apex_replay._actor import Actor
+from apex_replay._batch import Batch
+from apex_replay._client import Client
+from apex_replay._info import ShardInfo, TableInfo
+from apex_replay._learner import Learner
+from apex_replay._params import Params
+from apex_replay._schedules import Linear
+from apex_replay._sequence_actor import SequenceActor
+from apex_replay._sequences import sequence_priority
+from apex_replay_proto import VERSION as __version__
+from apex_replay_proto.errors import (
+    AccessDenied,
+    InvalidInput,
+    ReplayError,
+    ReplayTimeout,
+    Unavailable,
+)
+
+__all__ = [
+    "AccessDenied",
+    "Actor",
+    "Batch",
+    "Client",
+    "InvalidInput",
+    "Learner",
+    "Linear",
+    "Params",
+    "ReplayError",
+    "ReplayTimeout",
+    "SequenceActor",
+    "ShardInfo",
+    "TableInfo",
+    "Unavailable",
+    "__version__",
+    "sequence_priority",
+]

@@ -1,0 +1,137 @@
+"""The actor's client, for n-step transitions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from apex_replay import _q_values
+from apex_replay._base_actor import MAX_WINDOW, BaseActor
+from apex_replay._convert import finite_column, flag, real_array, real_option, whole_option
+from apex_replay._nstep import NStep
+from apex_replay._recorder import PriorityFn
+from apex_replay_proto.arrays import Array, Floats
+from apex_replay_proto.errors import InvalidInput
+
+
+class Actor(BaseActor):
+    """Turns steps into n-step transitions with priorities, and sends them in the background.
+
+        with Actor("localhost:50051", n_step=3, gamma=0.99) as actor:
+            actor.add(obs, action, reward, next_obs, terminated, truncated, q_values=q)
+
+    The item that starts at step t covers k <= n_step steps, fewer only at an episode's end:
+
+        reward   = sum(gamma**i * r[t+i] for i in range(k))
+        discount = gamma**k, or 0 if the episode terminated there
+        next_obs = obs[t+k]
+
+    So the target is always `reward + discount * V(next_obs)`, and T steps give T items. An item
+    also has `obs`, `action`, `terminated` and `truncated` (how its window ended), and any `extras`.
+
+    Args:
+        address, table, timeout: as for Client.
+        n_step: the most steps in an item.
+        gamma: the discount of one step.
+        num_envs: the size of a vector environment. `add` then takes what its `step` returned.
+        autoreset: that environment's mode: "next_step", "same_step" or "disabled".
+        priority_fn: gives initial priorities to items that have no other. It gets a dict like a
+            batch's data, for some hundreds of items, in the thread that calls `add` or `flush`.
+        keep_q_values: also stores `q_values` and `next_q_values` with each item.
+    """
+
+    def __init__(
+        self,
+        address: str | Sequence[str],
+        *,
+        n_step: int = 3,
+        gamma: float = 0.99,
+        num_envs: int | None = None,
+        autoreset: Any = None,
+        priority_fn: PriorityFn | None = None,
+        keep_q_values: bool = False,
+        table: str = "replay",
+        timeout: float | None = 60.0,
+    ) -> None:
+        maker = NStep(
+            whole_option("n_step", n_step, 1, MAX_WINDOW), real_option("gamma", gamma, 0, 1)
+        )
+        self._keep_q_values = flag("keep_q_values", keep_q_values)
+        super().__init__(address, maker, num_envs, autoreset, priority_fn, table, timeout)
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = False,
+        *,
+        q_values: Any = None,
+        next_q_values: Any = None,
+        priority: Any = None,
+        discount: Any = 1.0,
+        extras: Any = None,
+        info: Any = None,
+    ) -> None:
+        """Copies one step. It waits while the queue is full; if it raises, the step was not taken.
+
+        If `obs` is not the previous `next_obs`, the episode before it ends as truncated.
+
+        Args:
+            q_values: Q(obs) for every action, or for the action chosen alone. The initial priority
+                is then reward + discount * max(Q[t+k]) - Q[t][action].
+            next_q_values: Q(next_obs). Without it, that comes from the next step's `q_values`; and
+                where there is none, the episode's last Q stands in.
+            priority: the initial priority of the item that starts here. It beats `q_values`.
+            discount: the environment's own, from 0 to 1. It multiplies this step's gamma.
+            extras: any nest of arrays, stored with the item that starts here.
+            info: the info of a vector environment's step.
+        """
+        self._check()
+        envs = self._rows(info)
+        carried = {"action": action}
+        if extras is not None:
+            carried["extras"] = extras
+        if self._keep_q_values:
+            carried |= _kept(q_values, next_q_values)
+        chosen: Floats | float
+        best: Floats | float
+        next_best: Floats | float
+        chosen = best = next_best = math.nan
+        if envs is None:
+            if q_values is not None:
+                chosen, best = _q_values.of_one("q_values", q_values, action)
+            if next_q_values is not None:
+                next_best = _q_values.of_one("next_q_values", next_q_values, None)[1]
+        else:
+            if q_values is not None:
+                chosen, best = _q_values.of_many("q_values", q_values, action, len(envs))
+            if next_q_values is not None:
+                next_best = _q_values.of_many("next_q_values", next_q_values, None, len(envs))[1]
+        if type(discount) is not float or not 0 <= discount <= 1:
+            discount = _discounts(discount, None if envs is None else len(envs))
+        numbers = (discount, chosen, best, next_best)
+        self._add(
+            (obs, next_obs, carried, reward, terminated, truncated, priority, numbers), envs, info
+        )
+
+
+def _kept(q_values: Any, next_q_values: Any) -> dict[str, Array]:
+    if q_values is None:
+        raise InvalidInput("q_values is missing, but keep_q_values stores it with every step")
+    values = real_array("q_values", q_values)
+    if values.dtype.kind != "f":  # a first Q of integer 0 must not fix an integer dtype
+        values = values.astype(np.float64)
+    # Where it is not given, the log ignores whatever stands in its place.
+    return {"q_values": values, "next_q_values": values if next_q_values is None else next_q_values}
+
+
+def _discounts(discount: Any, envs: int | None) -> Floats | float:
+    column = finite_column("discount", discount, envs or 1, broadcast=True)
+    outside = (column < 0) | (column > 1)
+    if outside.any():
+        raise InvalidInput(f"discount is {column[outside.argmax()]}, but must be from 0 to 1")
+    return column if envs else float(column[0])

@@ -1,0 +1,104 @@
+"""What every client has: a table to talk to, a timeout, and a way to end."""
+
+import atexit
+import logging
+import weakref
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Self
+
+from apex_replay._cluster import Cluster
+from apex_replay._convert import finite_number
+from apex_replay._waiting import Deadline, log
+from apex_replay_proto import address as addresses
+from apex_replay_proto.errors import InvalidInput, ReplayError
+
+# How long a client may still send once its program is on its way out.
+_LEAVING_S = 2.0
+
+_open_clients: "weakref.WeakSet[BaseClient]" = weakref.WeakSet()
+
+
+class BaseClient:
+    def __init__(self, address: str | Sequence[str], table: str, timeout: float | None) -> None:
+        if not isinstance(table, str) or not table.isprintable() or not table:
+            raise InvalidInput(f"table is {table!r}, but must be a name such as 'replay'")
+        if timeout is not None and timeout != float("inf"):
+            timeout = finite_number("timeout", timeout)
+            if timeout <= 0:
+                raise InvalidInput(f"timeout is {timeout}, but must be above 0, or None for ever")
+        self._cluster = Cluster(addresses.parse(address), table)
+        self._timeout_s = timeout
+        self._failure: BaseException | None = None
+        self._is_closed = False
+        _open_clients.add(self)
+
+    def close(self) -> None:
+        """Sends what is still waiting, then ends all calls and threads. A second call does nothing.
+
+        The client is closed even if this raises.
+        """
+        self._close(self._deadline())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        if kind is None:
+            self.close()
+        else:
+            # An Unavailable has just shown that waiting is useless, and Ctrl-C asks for none.
+            patient = issubclass(kind, Exception) and not issubclass(kind, ConnectionError)
+            self._close_quietly(self._deadline() if patient else Deadline(_LEAVING_S))
+
+    def _deadline(self) -> Deadline:
+        return Deadline(self._timeout_s)
+
+    def _fail(self, error: BaseException) -> None:
+        """Keeps a failure in the background for the next call to raise."""
+        self._failure = self._failure or error
+
+    def _check(self) -> None:
+        if self._is_closed:
+            raise InvalidInput(f"this {type(self).__name__} is closed; make a new one")
+        if self._failure is not None:
+            failure, self._failure = self._failure, None
+            raise failure
+
+    def _finish(self, deadline: Deadline) -> None:
+        """Sends what is still waiting."""
+
+    def _stop(self) -> None:
+        """Wakes the client's threads, which then see that it is closed."""
+
+    def _close(self, deadline: Deadline) -> None:
+        if self._is_closed:
+            return
+        try:
+            if not self._cluster.is_forked:
+                self._finish(deadline)
+                self._check()
+        finally:
+            self._is_closed = True
+            _open_clients.discard(self)
+            if not self._cluster.is_forked:
+                self._cluster.close()
+                self._stop()
+
+    def _close_quietly(self, deadline: Deadline) -> None:
+        """For when an error from closing would hide the one that matters."""
+        try:
+            self._close(deadline)
+        except Exception as error:
+            detail = not isinstance(error, ReplayError) and log.isEnabledFor(logging.DEBUG)
+            log.warning("closing a %s failed: %s", type(self).__name__, error, exc_info=detail)
+
+
+@atexit.register
+def _close_forgotten() -> None:
+    """A thread still inside gRPC when the interpreter ends could crash it."""
+    deadline = Deadline(_LEAVING_S)
+    for client in list(_open_clients):
+        client._close_quietly(deadline)

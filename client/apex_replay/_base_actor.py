@@ -1,0 +1,227 @@
+"""What Actor and SequenceActor share around their Recorder: when to seal, and sending."""
+
+import math
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from apex_replay import _autoreset, _nests
+from apex_replay._base import BaseClient
+from apex_replay._convert import flag_column, whole_option
+from apex_replay._params import Params, Watcher
+from apex_replay._recorder import ItemMaker, PriorityFn, Recorder
+from apex_replay._waiting import Deadline, start_thread
+from apex_replay._writer import Parcel, Writer
+from apex_replay_proto.arrays import Ints
+from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
+from apex_replay_proto.schema import Nest, Schema
+
+MAX_WINDOW = 10_000
+_MAX_ENVS = 1 << 16
+_TICK_S = 0.1
+# The first step waits this long for the table's schema, to be refused at once if it does not fit.
+_FIRST_LOOK_S = 2.0
+# Discount, and no Q-values: the numbers of a step that has nothing to say about them.
+PLAIN_NUMBERS = (1.0, math.nan, math.nan, math.nan)
+
+
+class BaseActor(BaseClient):
+    def __init__(
+        self,
+        address: str | Sequence[str],
+        maker: ItemMaker,
+        num_envs: int | None,
+        autoreset: Any,
+        priority_fn: PriorityFn | None,
+        table: str,
+        timeout: float | None,
+    ) -> None:
+        if priority_fn is not None and not callable(priority_fn):
+            raise InvalidInput(f"priority_fn is {priority_fn!r:.60}, but must be a function")
+        if num_envs is None and autoreset is not None:
+            raise InvalidInput("autoreset describes a vector environment, so it needs num_envs")
+        self._envs = 1 if num_envs is None else whole_option("num_envs", num_envs, 1, _MAX_ENVS)
+        self._autoreset = None if num_envs is None else _autoreset.Autoreset(self._envs, autoreset)
+        super().__init__(address, table, timeout)
+        self._maker, self._priority_fn = maker, priority_fn
+        self._writer = Writer(self._cluster, self._timeout_s, self._refused)
+        self._watcher = Watcher(self._cluster, self._fail)
+        self._lock = threading.Lock()  # guards the recorder
+        self._recorder: Recorder | None = None
+        self._refused_schema: Schema | None = None
+        self._is_due = False
+        self._waiting_since = 0.0
+        self._ticker: threading.Thread | None = None
+        self._closing = threading.Event()
+
+    @classmethod
+    def for_env(cls, address: str | Sequence[str], env: Any, **options: Any) -> Self:
+        """An actor with the num_envs and autoreset of a Gymnasium environment, vector or not."""
+        return cls(address, **(_autoreset.options_of(env) | options))
+
+    @property
+    def possible_duplicates(self) -> int:
+        """Items sent to a second shard because the first went silent, and may have kept them."""
+        return self._writer.possible_duplicates
+
+    def end_episode(self, mask: Any = None) -> None:
+        """Says that the caller is about to reset: open episodes end here, as truncated.
+
+        `mask` has one bool for each environment, and picks some of them.
+        """
+        self._check()
+        self._end_episodes(True if mask is None else mask)
+
+    def flush(self) -> None:
+        """Waits until every finished item is stored. Unfinished ones keep waiting for steps."""
+        self._check()
+        self._flush(self._deadline())
+        self._check()
+
+    def poll_params(self) -> Params | None:
+        """The latest published params, if they have not been returned before. Never waits.
+
+        The first call starts fetching them in the background, and returns None.
+        """
+        self._check()
+        return self._watcher.poll()
+
+    def _rows(self, info: Any) -> Ints | None:
+        """The environment of each row of a step; None for a single environment."""
+        return None if self._autoreset is None else self._autoreset.envs(info)
+
+    def _add(
+        self,
+        step: tuple[Any, Any, Mapping[str, Any], Any, Any, Any, Any, Any],
+        envs: Ints | None,
+        info: Any,
+    ) -> None:
+        """`step` is the arguments of `Recorder.add_one`."""
+        with self._lock:
+            recorder = self._recorder
+            if recorder is None or recorder.schema is self._refused_schema:
+                recorder = self._new_recorder(step[0], step[2], envs)
+            elif self._is_due or recorder.is_full():
+                # Before the step is taken, so that a failure here leaves it untaken.
+                self._seal(recorder, False, self._deadline())
+            if envs is None or self._autoreset is None:
+                recorder.add_one(*step)
+            else:
+                recorder.add_many(*step, self._autoreset, envs, info)
+            self._recorder = recorder
+
+    def _new_recorder(self, obs: Any, carried: Mapping[str, Any], envs: Ints | None) -> Recorder:
+        def nest_of(name: str, value: Any) -> Nest:
+            if envs is None:
+                return _nests.flatten(value, (name,))[0]
+            return _nests.flatten_rows(value, (name,), len(envs))[0]
+
+        nests = {name: nest_of(name, value) for name, value in carried.items()}
+        if "next_q_values" in nests:
+            nests["next_q_values"] = nests["q_values"]
+        recorder = Recorder(
+            self._maker, self._envs, nest_of("obs", obs), nests, self._table_schema()
+        )
+        self._ticker = self._ticker or start_thread("seal", self._tick)
+        self._waiting_since = time.monotonic()
+        return recorder
+
+    def _table_schema(self) -> Schema | None:
+        deadline = Deadline(self._deadline().remaining_s(_FIRST_LOOK_S))
+        try:
+            if self._cluster.links:
+                self._cluster.check_open()
+                self._cluster.describe(self._cluster.live(), deadline)
+            else:
+                self._cluster.try_to_find(deadline)
+        except ReplayTimeout:
+            return None
+        return self._cluster.schema
+
+    def _seal(self, recorder: Recorder, is_flush: bool, deadline: Deadline) -> None:
+        self._cluster.check_open()
+        self._writer.wait(lambda: self._writer.has_room() or self._failure, deadline)
+        self._check()
+        for parcel in recorder.seal(is_flush, self._writer.block_items, self._priority_fn):
+            self._writer.submit(parcel)
+        self._is_due, self._waiting_since = False, time.monotonic()
+
+    def _end_episodes(self, mask: Any) -> None:
+        envs = np.flatnonzero(flag_column("mask", mask, self._envs))
+        with self._lock:
+            if self._recorder is not None:
+                self._recorder.log.cut(envs)
+            if self._autoreset is not None:
+                self._autoreset.were_reset(envs)
+
+    def _flush(self, deadline: Deadline) -> None:
+        with self._lock:
+            recorder = self._recorder
+            if recorder is not None and recorder.schema is not self._refused_schema:
+                self._seal(recorder, True, deadline)
+        self._writer.wait(lambda: self._writer.is_empty() or self._failure, deadline)
+
+    def _refused(self, parcel: Parcel) -> None:
+        error = parcel.error
+        if isinstance(error, InvalidInput):
+            if parcel.schema is self._refused_schema:
+                return
+            # The steps in hand are of the same schema, so the actor starts afresh.
+            self._refused_schema = parcel.schema
+            error = InvalidInput(
+                f"the service refused this actor's steps, which are dropped: {error}"
+            )
+        if error is not None:
+            self._fail(error)
+
+    def _tick(self) -> None:
+        """Finds the service if it was not there at first, and sends steps that would go stale."""
+        while not self._closing.wait(_TICK_S):
+            try:
+                if not self._cluster.links and self._failure is None:
+                    self._cluster.try_to_find(Deadline(None))
+                self._writer.deal()
+                self._seal_if_ripe()
+            except Unavailable:
+                continue
+            except Exception as error:
+                self._fail(error)
+
+    def _seal_if_ripe(self) -> None:
+        recorder = self._recorder
+        if recorder is None or recorder.schema is self._refused_schema or self._failure:
+            return
+        if not recorder.has_news():
+            self._waiting_since = time.monotonic()
+        if (
+            not recorder.is_ripe(time.monotonic() - self._waiting_since)
+            or not self._writer.has_room()
+        ):
+            return
+        # priority_fn is the user's code, and only ever runs in the user's thread.
+        self._is_due = True
+        if self._priority_fn is None and self._lock.acquire(blocking=False):
+            try:
+                if recorder is self._recorder:
+                    self._seal(recorder, False, Deadline(None))
+            finally:
+                self._lock.release()
+
+    def _finish(self, deadline: Deadline) -> None:
+        # An earlier failure must not keep the remaining steps from being sent.
+        earlier, self._failure = self._failure, None
+        try:
+            self._end_episodes(True)
+            self._flush(deadline)
+        except ReplayError:
+            if earlier is None:
+                raise
+        self._failure = earlier or self._failure
+
+    def _stop(self) -> None:
+        self._closing.set()
+        self._writer.stop()
+        self._watcher.stop()

@@ -1,0 +1,67 @@
+"""What a learner gets."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_OWN_NAMES = ("key", "weight", "probability", "priority", "data")
+
+
+class Batch:
+    """Sampled items, one row each. Fields of `data` are also attributes and items: `batch.obs`.
+
+    Every array is C-contiguous and writable, and never changes while anything refers to it.
+
+    Attributes:
+        key: (B,) int64. Names the items for `update`. Keep it in NumPy: JAX cuts it to 32 bits.
+        weight: (B,) float32. The importance-sampling weights.
+        probability: (B,) float64. The chance with which one draw gave each item.
+        priority: (B,) float64. Each item's priority when it was drawn.
+        data: the items' fields, nested as they went in.
+    """
+
+    __slots__ = (*_OWN_NAMES, "__weakref__")
+    __iter__ = None  # or Python would try batch[0], batch[1], ...
+
+    def __init__(
+        self,
+        key: NDArray[np.int64],
+        weight: NDArray[np.float32],
+        probability: NDArray[np.float64],
+        priority: NDArray[np.float64],
+        data: dict[str, Any],
+    ) -> None:
+        self.key = key
+        self.weight = weight
+        self.probability = probability
+        self.priority = priority
+        self.data = data
+
+    def __len__(self) -> int:
+        return len(self.key)
+
+    def __contains__(self, name: str) -> bool:
+        return name in _OWN_NAMES or name in self.data
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise KeyError(self._no_such(name))
+        return getattr(self, name) if name in _OWN_NAMES else self.data[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OWN_NAMES:  # not set yet, as in a copy under construction
+            raise AttributeError(name)
+        try:
+            return self.data[name]
+        except KeyError:
+            raise AttributeError(self._no_such(name)) from None
+
+    def __dir__(self) -> list[str]:
+        return [*_OWN_NAMES, *self.data]
+
+    def __repr__(self) -> str:
+        return f"Batch({len(self)} items with {', '.join(self.data)})"
+
+    def _no_such(self, name: str) -> str:
+        return f"the batch has no field {name!r}; it has {', '.join(dir(self))}"

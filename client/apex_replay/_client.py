@@ -1,0 +1,218 @@
+"""The plain client."""
+
+import functools
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from apex_replay import _nests, _params
+from apex_replay._base import BaseClient
+from apex_replay._batch import Batch
+from apex_replay._columns import Columns
+from apex_replay._convert import finite_column, key_column, real_option
+from apex_replay._info import TableInfo, table_info
+from apex_replay._link import Link
+from apex_replay._params import Params
+from apex_replay._rounds import MAX_BETA, POLL_S, Round, Sampler, Spec
+from apex_replay._updates import Updates
+from apex_replay._waiting import Deadline
+from apex_replay._writer import Parcel, Writer
+from apex_replay_proto import keys as key_rules
+from apex_replay_proto import limits, wire
+from apex_replay_proto import priorities as priority_rule
+from apex_replay_proto.arrays import Array, Floats, Ints
+from apex_replay_proto.encoder import Encoder
+from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.schema import Nest, Schema
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+
+class Client(BaseClient):
+    """Inserts, samples and updates any data. Each call returns once the service has applied it.
+
+    Args:
+        address: any one shard, as "host:port"; or every shard, separated by commas.
+        table: the table's name.
+        timeout: the seconds that one call may wait, or None for ever.
+
+    A client may be made before its service starts, and shared between threads.
+    """
+
+    def __init__(
+        self, address: str | Sequence[str], *, table: str = "replay", timeout: float | None = 60.0
+    ) -> None:
+        super().__init__(address, table, timeout)
+        self._writer = Writer(self._cluster, self._timeout_s)
+        self._sampler = Sampler(self._cluster)
+        self._encoder: Encoder | None = None
+
+    def insert(self, data: Mapping[str, Any], priorities: Any = None) -> NDArray[np.int64]:
+        """Stores items, and returns their keys.
+
+        Args:
+            data: a dict, which may nest dicts and tuples, of arrays with one row for each item.
+                A table's first insert fixes their names, dtypes and shapes. Later ones are cast to
+                those dtypes if no value changes by it.
+            priorities: one for each item, or one for all, taken as TD errors are. With None, the
+                items get the highest priority in the table.
+        """
+        deadline = self._begin()
+        if not isinstance(data, Mapping) or not data:
+            raise InvalidInput(f"data is {data!r:.60}, but must be a dict of arrays")
+        nest, arrays = _nests.flatten_rows(data, (), None)
+        schema, items = Schema(nest), len(arrays[0]) if arrays else 0
+        for field, array in zip(schema.fields, arrays, strict=True):
+            if field.path == ("reward",) and array.dtype.kind == "f":
+                priority_rule.check("reward", array, float(np.finfo(array.dtype).max))
+        given = np.full(items, np.nan)
+        if priorities is not None:
+            given = finite_column("priorities", priorities, items, broadcast=True)
+        if not items:
+            return np.empty(0, np.int64)
+        encoder, arrays = self._fit(schema, nest, arrays, priorities is None, deadline)
+        return self._send(encoder, arrays, given, deadline)
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        beta: float = 0.4,
+        normalize: str = "batch",
+        stratified: bool = True,
+    ) -> Batch:
+        """Draws a batch, once the table holds min_size items. The arguments are as for Learner."""
+        deadline = self._begin()
+        spec = Spec.checked(batch_size, normalize, stratified)
+        beta = real_option("beta", beta, 0, MAX_BETA)
+        since = time.monotonic()
+        while True:
+            links = self._cluster.wait_for_live(deadline)
+            batches = int(self._sampler.can_plan(links, since))
+            round_ = Round(self._sampler, links, spec, batches, {}, deadline.at_least(1.0))
+            round_.hear()
+            if drawn := round_.receive():
+                return drawn[0].weighted(beta)
+            if batches or not self._sampler.is_ready(links):
+                deadline.pause(POLL_S, self._sampler.obstacle)
+                since = time.monotonic()
+
+    def update(self, keys: Any, td_errors: Any) -> int:
+        """Sets the priorities of `keys` (or a Batch). Returns how many distinct keys were live."""
+        deadline = self._begin()
+        self._cluster.find(deadline)
+        links, live = self._cluster.links, 0
+        for part in Updates.checked(keys, td_errors, len(links)).in_requests():
+            requests = {
+                link: pb.UpdateRequest(table=self._cluster.table, updates=own.to_proto())
+                for link, own in part.by_shard(links).items()
+            }
+            live += sum(a.live for a in self._cluster.call_all("Update", requests, deadline))
+        return live
+
+    def get(self, keys: Any) -> dict[str, Any]:
+        """The items with these keys, in this order. A key that is gone is InvalidInput."""
+        deadline = self._begin()
+        wanted = key_column(keys)
+        self._cluster.describe_live(deadline)
+        key_rules.check(wanted, range(len(self._cluster.links)))
+        if (schema := self._cluster.schema) is None:
+            raise InvalidInput(f"table {self._cluster.table!r} is empty, so every key is gone")
+        columns = Columns(schema, len(wanted), self._sampler.recycler)
+        shards = key_rules.shards_of(wanted)
+        for link in self._cluster.links:
+            own = np.flatnonzero(shards == link.index)
+            for start in range(0, len(own), limits.REQUEST_ITEMS):
+                rows = own[start : start + limits.REQUEST_ITEMS]
+                read = functools.partial(self._read, link, wanted[rows], columns, rows, deadline)
+                self._cluster.persist(link, read, deadline)
+        return columns.data()
+
+    def trim(self) -> int:
+        """Removes the oldest items down to the capacity, and returns their number."""
+        request = pb.TrimRequest(table=self._cluster.table)
+        return sum(answer.removed for answer in self._call_every_shard("Trim", request))
+
+    def clear(self) -> None:
+        """Removes every item and the schema, and sets the counters to 0. Params stay."""
+        self._call_every_shard("Clear", pb.ClearRequest(table=self._cluster.table))
+        self._cluster.schema = None
+
+    def fetch_params(self) -> Params | None:
+        """The latest params that a learner published, or None if there are none."""
+        return _params.fetch_latest(self._cluster, self._begin())
+
+    def info(self) -> TableInfo:
+        """Sizes and counters, in total and by shard. It does not wait for a shard that is down."""
+        deadline, cluster = self._begin(), self._cluster
+        cluster.find(deadline)
+        while not (answered := cluster.describe([s for s in cluster.links if s.is_up], deadline)):
+            deadline.pause(POLL_S, cluster.obstacle)
+        return table_info(cluster, answered)
+
+    def _begin(self) -> Deadline:
+        self._check()
+        return self._deadline()
+
+    def _stop(self) -> None:
+        self._writer.stop()
+
+    def _call_every_shard(self, method: str, request: Any) -> list[Any]:
+        deadline = self._begin()
+        self._cluster.find(deadline)
+        return self._cluster.call_all(method, dict.fromkeys(self._cluster.links, request), deadline)
+
+    def _fit(
+        self, schema: Schema, nest: Nest, arrays: list[Array], needs_stats: bool, deadline: Deadline
+    ) -> tuple[Encoder, list[Array]]:
+        """Casts the arrays to the table's schema, if it has one."""
+        links, known = self._cluster.wait_for_live(deadline), self._cluster.schema
+        if known is None or known.id != schema.id or (needs_stats and len(links) > 1):
+            self._cluster.describe_live(deadline)
+            schema = self._cluster.schema or schema
+            arrays = _nests.conform(nest, arrays, schema.nest, (), "the table")
+        encoder = self._encoder
+        if encoder is None or encoder.schema.id != schema.id:
+            encoder = self._encoder = Encoder(schema)
+        return encoder, arrays
+
+    def _send(
+        self, encoder: Encoder, arrays: list[Array], priorities: Floats, deadline: Deadline
+    ) -> Ints:
+        parcels: list[Parcel] = []
+        items, start = len(priorities), 0
+        try:
+            for block in encoder.blocks(arrays, items, self._writer.block_items(items)):
+                self._writer.wait(self._writer.has_room, deadline)
+                parcels.append(Parcel(encoder.schema, block, priorities[start:][: block.items]))
+                self._writer.submit(parcels[-1])
+                start += block.items
+            found = []
+            for parcel in parcels:
+                self._writer.wait(parcel.is_settled, deadline)
+                if parcel.error:
+                    raise parcel.error
+                found.append(parcel.first_key + key_rules.STEP * np.arange(parcel.block.items))
+            return np.concatenate(found)
+        finally:
+            for parcel in parcels:
+                parcel.is_abandoned = True
+
+    def _read(
+        self, link: Link, keys: Ints, columns: Columns, rows: Ints, deadline: Deadline
+    ) -> None:
+        def blocks() -> Any:
+            for message in call:
+                received, rest = wire.read(message, pb.GetResponse)
+                if rest.HasField("schema"):
+                    columns.schema.check_same(Schema.from_proto(rest.schema))
+                yield from received
+
+        request = pb.GetRequest(table=self._cluster.table, keys=keys.tobytes())
+        call = link.start("Get", request, deadline.for_grpc())
+        try:
+            columns.fill(blocks(), len(rows), rows)
+        finally:
+            call.cancel()

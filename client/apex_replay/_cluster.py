@@ -1,0 +1,291 @@
+"""A client's view of one table of a service: its shards, which are up, and what they last said.
+
+A shard is down from a failed call until it answers again, which a thread of its own waits for.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+from apex_replay import _discovery
+from apex_replay._link import Link
+from apex_replay._waiting import Deadline, Obstacle, log, start_thread
+from apex_replay_proto.address import Address
+from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
+from apex_replay_proto.schema import Schema
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+# How long a shard has to say who it is before it counts as down.
+_DESCRIBE_S = 5.0
+_RETRY_PAUSE_S = 0.05
+# Waits wake this often: for Ctrl-C on Windows, and for changes that nobody announces.
+_WAKE_S = 0.1
+
+
+class Cluster:
+    def __init__(self, given: list[Address], table: str) -> None:
+        self.table = table
+        self.links: list[Link] = []  # by shard index; empty until the service has been found
+        self.schema: Schema | None = None  # as last heard
+        self.is_closed = False
+        self._given = given
+        self._opened: dict[Address, Link] = {}
+        self._owner: int | None = None
+        self._reference = pb.DescribeResponse()
+        self._problem = "it has not been tried"
+        self._has_seen_all = False
+        self._finding = threading.Lock()
+        self._changed = threading.Condition()
+
+    @property
+    def settings(self) -> pb.TableSettings:
+        return self._reference.settings
+
+    @property
+    def is_forked(self) -> bool:
+        return self._owner not in (None, os.getpid())
+
+    def live(self) -> list[Link]:
+        """The shards to use now.
+
+        There are none until each shard of a `serve --shards` has answered once: one that never
+        does is behind an unpublished port, and to go on would silently leave out its items.
+        """
+        links = [link for link in self.links if link.is_up]
+        self._has_seen_all |= 0 < len(links) == len(self.links)
+        return links if self._has_seen_all or not self._reference.service_id else []
+
+    def wait(
+        self,
+        changed: threading.Condition,
+        is_done: Callable[[], object],
+        obstacle: Obstacle,
+        deadline: Deadline,
+    ) -> None:
+        """Waits until `is_done()`, or raises if time runs out or the client is closed."""
+        with changed:
+            while not is_done():
+                self.check_open()
+                deadline.check(obstacle)
+                changed.wait(deadline.remaining_s(_WAKE_S))
+
+    def wait_for_live(self, deadline: Deadline) -> list[Link]:
+        self.find(deadline)
+        with self._changed:
+            self.wait(self._changed, self.live, self.obstacle, deadline)
+            return self.live()
+
+    def wait_for_all(self, links: Collection[Link], deadline: Deadline) -> None:
+        def down() -> Link | None:
+            return next((link for link in links if not link.is_up), None)
+
+        self.wait(self._changed, lambda: not down(), lambda: self.obstacle(down()), deadline)
+
+    def obstacle(self, link: Link | None = None) -> ReplayError:
+        """Why `link`, or else the service, cannot be reached."""
+        link = link or next((link for link in self.links if not link.is_up), None)
+        problem = link.problem if link else self._problem
+        if link and self._reference.service_id and not self._has_seen_all:
+            problem = f"{_discovery.missing_port(link, len(self.links))}. {problem}"
+        where = ",".join(map(str, self._given))
+        return Unavailable(f"waiting for the service at {where}: {problem}")
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise Unavailable("the client is closed")
+        if self.is_forked:
+            raise InvalidInput(
+                "this client connected before the process forked, which gRPC does not survive; "
+                "make it in the process that uses it, and start processes with 'spawn'"
+            )
+
+    def find(self, deadline: Deadline) -> None:
+        """Waits until the service has been found, though some of its shards may be down."""
+        while not self.try_to_find(deadline):
+            deadline.pause(_RETRY_PAUSE_S, self.obstacle)
+
+    def try_to_find(self, deadline: Deadline) -> bool:
+        self.check_open()
+        if not self.links and self._finding.acquire(timeout=deadline.remaining_s(_DESCRIBE_S)):
+            try:
+                if not self.links:
+                    self._discover(deadline)
+            finally:
+                self._finding.release()
+        return bool(self.links)
+
+    def heard(self, link: Link, stats: pb.Stats) -> None:
+        if stats.instance_id != link.stats.instance_id:
+            # A restart may have brought other settings, or another shard, to this address.
+            self.mark_down(link, "it restarted")
+        link.stats, link.heard_at = stats, time.monotonic()
+
+    def mark_down(self, link: Link, problem: object) -> None:
+        with self._changed:
+            link.problem = str(problem)
+            if not link.is_up or self.is_closed:
+                return
+            link.is_up = False
+        log.warning("shard %d is down: %s", link.index, problem)
+        start_thread("probe", self._probe, link)
+
+    def describe(self, links: Iterable[Link], deadline: Deadline) -> list[Link]:
+        """Refreshes what is known of these shards, and returns those that answered."""
+        request = pb.DescribeRequest(table=self.table)
+        answers = self.call_each("Describe", dict.fromkeys(links, request), deadline)
+        for link, description in answers.items():
+            self._take_description(link, description)
+        nodes = [answer.schema for answer in answers.values() if answer.HasField("schema")]
+        if not nodes:
+            self.schema = None
+        elif self.schema is None or self.schema.proto != nodes[0]:
+            self.schema = Schema.from_proto(nodes[0])
+        return list(answers)
+
+    def describe_live(self, deadline: Deadline) -> list[Link]:
+        while not (links := self.describe(self.wait_for_live(deadline), deadline)):
+            deadline.check(self.obstacle)
+        return links
+
+    def register(self, schema: Schema, deadline: Deadline) -> None:
+        """Fixes the schema on the live shards, from the lowest, unless one has another."""
+        links = self.describe_live(deadline)
+        for link in links:
+            if link.stats.schema_id not in (0, schema.id) and link.description.HasField("schema"):
+                Schema.from_proto(link.description.schema).check_same(schema)
+        request = pb.RegisterRequest(table=self.table, schema=schema.proto)
+        for link in links:
+            self.call_each("Register", {link: request}, deadline)
+        self.schema = schema
+
+    def call_each(
+        self, method: str, requests: Mapping[Link, Any], deadline: Deadline
+    ) -> dict[Link, Any]:
+        """Makes the calls side by side. A shard that fails is marked down, and left out."""
+        calls = {
+            link: link.start(method, request, deadline.for_grpc())
+            for link, request in requests.items()
+        }
+        answers = {}
+        try:
+            for link, call in calls.items():
+                try:
+                    answers[link] = call.result()
+                except Unavailable as error:
+                    self.mark_down(link, error)
+        finally:
+            for call in calls.values():
+                call.cancel()
+        return answers
+
+    def call_all(self, method: str, requests: Mapping[Link, Any], deadline: Deadline) -> list[Any]:
+        """Makes calls that are safe to repeat, waiting for any shard that is down."""
+        answers: dict[Link, Any] = {}
+        while left := {link: r for link, r in requests.items() if link not in answers}:
+            self.wait_for_all(left, deadline)
+            answers |= self.call_each(method, left, deadline)
+        for link, answer in answers.items():
+            self.heard(link, answer.stats)
+        return list(answers.values())
+
+    def persist(self, link: Link, attempt: Callable[[], Any], deadline: Deadline) -> Any:
+        """Repeats `attempt`, which calls this shard, until the shard is there for it."""
+        while True:
+            self.wait_for_all([link], deadline)
+            try:
+                return attempt()
+            except Unavailable as error:
+                self.mark_down(link, error)
+
+    def close(self) -> None:
+        with self._changed:
+            self.is_closed = True
+            self._changed.notify_all()
+        for link in list(self._opened.values()) if not self.is_forked else ():
+            link.close()
+
+    def _open(self, address: Address) -> Link:
+        with self._changed:
+            self.check_open()
+            self._owner = os.getpid()
+            return self._opened.get(address) or self._opened.setdefault(address, Link(address))
+
+    def _discover(self, deadline: Deadline) -> None:
+        asked = [self._open(address) for address in self._given]
+        answered = self._ask(asked, deadline)
+        if not answered:
+            self._problem = "; ".join(link.problem for link in asked)
+            return
+        reference = answered[0].description
+        addresses = _discovery.shard_addresses(self._given, answered[0].address, reference)
+        links = [self._open(address) for address in addresses]
+        answered += self._ask([link for link in links if link not in asked], deadline)
+        if addresses is self._given:
+            links = _discovery.in_order(links)
+        for index, link in enumerate(links):
+            link.index = index
+        for link in answered:
+            link.index = link.index if link in links else link.description.shard_index
+            _discovery.check_member(link, link.description, reference, same_run=True)
+        self._reference = reference
+        for link in links:
+            if link in answered:
+                link.stats, link.is_up = link.description.stats, True
+                if link.description.HasField("schema") and self.schema is None:
+                    self.schema = Schema.from_proto(link.description.schema)
+            else:
+                if not reference.service_id:
+                    log.warning("shard %d is down: %s", link.index, link.problem)
+                start_thread("probe", self._probe, link)
+        self.links = links
+
+    def _ask(self, links: list[Link], deadline: Deadline) -> list[Link]:
+        request, timeout_s = pb.DescribeRequest(table=self.table), deadline.remaining_s(_DESCRIBE_S)
+        calls = [link.start("Describe", request, timeout_s) for link in links]
+        answered = []
+        for link, call in zip(links, calls, strict=True):
+            try:
+                link.description = call.result()
+                answered.append(link)
+            except Unavailable as error:
+                link.problem = str(error)
+            except ReplayTimeout:
+                link.problem = link.problem or f"{link.address} does not answer"
+        return answered
+
+    def _take_description(self, link: Link, description: pb.DescribeResponse) -> None:
+        with self._changed:
+            if description.stats.instance_id != link.description.stats.instance_id:
+                # A service restarted as a whole may have new settings, which then hold.
+                others = [o for o in self.links if o is not link and o.is_up]
+                reference = others[0].description if others else description
+                if description.shard_count != len(self.links):
+                    reference = self._reference
+                _discovery.check_member(link, description, reference, not self._has_seen_all)
+                self._reference = reference
+                if link.description.shard_count:
+                    log.warning("shard %d restarted, and its earlier items are gone", link.index)
+            link.description, link.stats = description, description.stats
+            link.heard_at = time.monotonic()
+
+    def _probe(self, link: Link) -> None:
+        request = pb.DescribeRequest(table=self.table)
+        while not self.is_closed:
+            try:
+                description = link.start("Describe", request, _DESCRIBE_S, wait=True).result()
+                self._take_description(link, description)
+            except ReplayTimeout:
+                continue
+            except ReplayError as error:
+                if isinstance(error, InvalidInput) and str(error) != link.problem:
+                    log.warning("shard %d stays down: %s", link.index, error)
+                link.problem = str(error)
+                time.sleep(4 * _RETRY_PAUSE_S)
+                continue
+            log.info("shard %d is up", link.index)
+            with self._changed:
+                link.is_up = True
+                self._changed.notify_all()
+            return

@@ -1,0 +1,81 @@
+"""The arrays that blocks are decoded into."""
+
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from apex_replay_proto import blocks
+from apex_replay_proto.arrays import Array, Bytes, Ints, typed_rows
+from apex_replay_proto.blocks import Block, Placer
+from apex_replay_proto.errors import Unavailable
+from apex_replay_proto.schema import Schema
+
+_RECYCLED_FROM_BYTES = 256 << 10
+_SPARE_BYTES = 256 << 20
+_SPARES = 32
+
+
+class Recycler:
+    """Hands out memory again once nothing refers to it.
+
+    Fresh memory costs a page fault for every page, which takes longer than decoding into it.
+    """
+
+    def __init__(self) -> None:
+        self._spares: deque[Bytes] = deque()
+
+    def empty(self, rows: int, width: int) -> Bytes:
+        size = rows * width
+        if size < _RECYCLED_FROM_BYTES:
+            return np.empty((rows, width), np.uint8)
+        memory = self._spare(size)
+        # Views take the first array in their line that has no array as its base for their own
+        # base. That is this one, so it lives exactly as long as any view or tensor of it does.
+        array = np.frombuffer(memory.data, np.uint8, size)
+        weakref.finalize(array, self._keep, memory).atexit = False
+        return array.reshape(rows, width)
+
+    def _spare(self, size: int) -> Bytes:
+        # No lock: `_keep` may run in any thread at any time, and a deque's ends are atomic.
+        for _ in range(len(self._spares)):
+            try:
+                memory = self._spares.pop()
+            except IndexError:
+                break
+            if size <= len(memory) < 2 * size:
+                return memory
+            if len(self._spares) < _SPARES // 2:
+                self._spares.appendleft(memory)
+        return np.empty(size, np.uint8)
+
+    def _keep(self, memory: Bytes) -> None:
+        if len(self._spares) < min(_SPARES, max(_SPARE_BYTES // len(memory), 2)):
+            self._spares.append(memory)
+
+
+class Columns:
+    def __init__(self, schema: Schema, items: int, recycler: Recycler) -> None:
+        self.schema = schema
+        self._bytes = [recycler.empty(items, size) for size in schema.field_bytes]
+        self._arrays: list[Array] = [
+            typed_rows(column, field.dtype, field.shape)
+            for column, field in zip(self._bytes, schema.fields, strict=True)
+        ]
+
+    def fill(self, received: Iterable[Block], items: int, rows: Ints | None) -> None:
+        """Decodes the `items` items of one call into these rows, or else into the first ones."""
+        placer = Placer(items)
+        for block in received:
+            positions = placer.place(block)
+            blocks.decode(
+                self.schema, block, self._bytes, positions if rows is None else rows[positions]
+            )
+        if not placer.is_complete:
+            raise Unavailable("the shard ended its answer before the last item")
+
+    def data(self, rows: slice = slice(None)) -> dict[str, Any]:
+        data: dict[str, Any] = self.schema.nest.build(iter([a[rows] for a in self._arrays]))
+        return data

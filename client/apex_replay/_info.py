@@ -1,0 +1,94 @@
+"""What `Client.info` returns."""
+
+from dataclasses import dataclass
+
+from apex_replay._cluster import Cluster
+from apex_replay._link import Link
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Counts:
+    size: int
+    size_bytes: int
+    inserted: int
+    sampled: int
+    trimmed: int
+    stale_updates: int
+    refusals: int
+    sampled_age_s: float
+    mass: float
+    max_priority: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardInfo(_Counts):
+    """One shard's part of a table: see TableInfo. The numbers of a shard that is down are 0.
+
+    Attributes:
+        address: where this client reaches it.
+        up: whether it answered.
+        kernels: "c", or "numpy" if it runs on the slower ones.
+        resident_bytes: the memory of its process, for all tables.
+        cpu_s: the processor time that its process has used.
+    """
+
+    address: str
+    up: bool
+    kernels: str
+    resident_bytes: int
+    cpu_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableInfo(_Counts):
+    """A table, over the shards that are up. Counters count from the start or the last clear().
+
+    Attributes:
+        size: the live items.
+        size_bytes: their stored size, after sharing and compression.
+        capacity: the size that a trim leaves.
+        min_size: the size from which batches are drawn.
+        ready: whether that size is reached.
+        inserted, sampled, trimmed: counts of items.
+        stale_updates: keys in updates whose items were gone.
+        refusals: requests that were refused as invalid.
+        sampled_age_s: the sum, over sampled items, of their age when drawn.
+        mass: the total mass of the live items.
+        max_priority: their highest priority, or 0 if there are none.
+        shards: each shard's part.
+    """
+
+    capacity: int
+    min_size: int
+    ready: bool
+    shards: tuple[ShardInfo, ...]
+
+
+_COUNTS = tuple(_Counts.__dataclass_fields__)
+
+
+def table_info(cluster: Cluster, answered: list[Link]) -> TableInfo:
+    shards = []
+    for link in cluster.links:
+        said = link.description if link in answered else pb.DescribeResponse()
+        shards.append(
+            ShardInfo(
+                address=str(link.address),
+                up=link in answered,
+                kernels=said.kernels,
+                resident_bytes=said.resident_bytes,
+                cpu_s=said.cpu_s,
+                **{name: getattr(said.stats, name) for name in _COUNTS},
+            )
+        )
+    totals = {name: sum(getattr(shard, name) for shard in shards) for name in _COUNTS}
+    totals["max_priority"] = max(shard.max_priority for shard in shards)
+    settings = cluster.settings
+    return TableInfo(
+        capacity=settings.capacity,
+        min_size=settings.min_size,
+        ready=totals["size"] >= max(settings.min_size, 1),
+        shards=tuple(shards),
+        **totals,
+    )

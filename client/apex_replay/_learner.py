@@ -1,0 +1,120 @@
+"""The learner's client."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from apex_replay._base import BaseClient
+from apex_replay._batch import Batch
+from apex_replay._convert import real_option, whole_option
+from apex_replay._fetcher import MAX_PREFETCH, Fetcher
+from apex_replay._params import Publisher
+from apex_replay._rounds import MAX_BETA, Spec
+from apex_replay._updates import Updates
+from apex_replay._waiting import Deadline
+
+
+class Learner(BaseClient):
+    """Draws weighted batches ahead of time, and sends TD errors and params in the background.
+
+        with Learner("localhost:50051", batch_size=512) as learner:
+            for batch in learner:
+                learner.update(batch, train(batch))
+
+    An item is drawn with probability mass / total mass over all shards, and its weight is
+    (N * probability) ** -beta, N being the table's size.
+
+    Args:
+        address, table, timeout: as for Client.
+        batch_size: the items in a batch.
+        beta: a number, or a function of the number of batches delivered so far, such as Linear.
+        normalize: divides the weights by the largest in the "batch", by the largest that any item
+            in the "memory" could get, or by "none".
+        stratified: draws one item from each of batch_size equal parts of the mass, rather than
+            every item independently. Both give an item the same expected count.
+        prefetch: the most batches drawn ahead; 0 draws each on demand. A batch does not reflect
+            updates made after it was drawn. None keeps about 10 ms of training ahead: 2 batches
+            for a step of 5 ms or more, and at most 32.
+    """
+
+    def __init__(
+        self,
+        address: str | Sequence[str],
+        *,
+        batch_size: int = 512,
+        beta: float | Callable[[int], float] = 0.4,
+        normalize: str = "batch",
+        stratified: bool = True,
+        prefetch: int | None = None,
+        table: str = "replay",
+        timeout: float | None = 60.0,
+    ) -> None:
+        spec = Spec.checked(batch_size, normalize, stratified)
+        if prefetch is not None:
+            prefetch = whole_option("prefetch", prefetch, 0, MAX_PREFETCH)
+        self._beta = beta if callable(beta) else real_option("beta", beta, 0, MAX_BETA)
+        super().__init__(address, table, timeout)
+        self._delivered = 0
+        self._fetcher = Fetcher(self._cluster, spec, prefetch, self._fail)
+        self._publisher = Publisher(self._cluster, self._fail)
+
+    @property
+    def dropped_updates(self) -> int:
+        """The number of keys whose updates were dropped because their shard was down."""
+        return self._fetcher.dropped_updates
+
+    def sample(self) -> Batch:
+        """The next batch. It waits up to `timeout` for the table to reach its min_size."""
+        return self._next(is_patient=False)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        """The next batch. It waits for min_size without limit, as long as the service answers."""
+        return self._next(is_patient=True)
+
+    def update(self, batch_or_keys: Any, td_errors: Any) -> None:
+        """Sets priorities to abs(td_errors) + epsilon. Checks at once, sends in the background.
+
+        `td_errors` is (B,) or (B, 1). Keys whose items are gone are skipped.
+        """
+        self._check()
+        updates = Updates.checked(batch_or_keys, td_errors, len(self._cluster.links))
+        if len(updates.keys):
+            self._fetcher.update(updates, self._deadline)
+
+    def publish(self, params: Any) -> None:
+        """Copies a nest of arrays, and sends it in the background. The latest wins."""
+        self._check()
+        self._publisher.publish(params)
+
+    def flush(self) -> None:
+        """Waits until every update and publish so far is applied."""
+        self._check()
+        self._flush(self._deadline())
+        self._check()
+
+    def _check(self) -> None:
+        super()._check()
+        self._cluster.check_open()
+
+    def _next(self, is_patient: bool) -> Batch:
+        self._check()
+        beta = self._beta
+        if callable(beta):
+            beta = real_option(f"beta({self._delivered})", beta(self._delivered), 0, MAX_BETA)
+        drawn = self._fetcher.take(self._deadline(), self._check, is_patient)
+        self._delivered += 1
+        return drawn.weighted(beta)
+
+    def _flush(self, deadline: Deadline) -> None:
+        self._fetcher.flush(deadline)
+        self._publisher.flush(deadline)
+
+    def _finish(self, deadline: Deadline) -> None:
+        self._fetcher.stop_sampling()
+        self._flush(deadline)
+
+    def _stop(self) -> None:
+        self._fetcher.stop()
+        self._publisher.stop()

@@ -1,0 +1,119 @@
+"""The channel to one shard. No other module opens one."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+
+from apex_replay_proto import transport
+from apex_replay_proto.address import Address
+from apex_replay_proto.errors import (
+    AccessDenied,
+    InvalidInput,
+    ReplayError,
+    ReplayTimeout,
+    Unavailable,
+)
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+_Code = grpc.StatusCode
+_ERRORS: dict[grpc.StatusCode, type[ReplayError]] = {
+    _Code.INVALID_ARGUMENT: InvalidInput,
+    _Code.NOT_FOUND: InvalidInput,
+    _Code.RESOURCE_EXHAUSTED: InvalidInput,
+    _Code.UNAUTHENTICATED: AccessDenied,
+    _Code.PERMISSION_DENIED: AccessDenied,
+    _Code.DEADLINE_EXCEEDED: ReplayTimeout,
+    _Code.UNAVAILABLE: Unavailable,
+    _Code.CANCELLED: Unavailable,
+    _Code.UNIMPLEMENTED: Unavailable,
+}
+_METHODS = pb.DESCRIPTOR.services_by_name["Replay"].methods_by_name
+_STREAMED_REQUESTS = ("Insert", "PublishParams")
+_STREAMED_RESPONSES = ("Insert", "Sample", "Get", "FetchParams")
+
+
+class Call:
+    """A call in flight. Its failures are raised as ReplayErrors; Unavailable may be retried."""
+
+    def __init__(self, link: "Link", method: str, call: Any) -> None:
+        self._link, self._method, self._call = link, method, call
+
+    def result(self) -> Any:
+        try:
+            return self._call.result()
+        except grpc.RpcError as error:
+            raise self._translate(error) from None
+        except grpc.FutureCancelledError:
+            raise Unavailable(f"the call to {self._link.address} was cancelled") from None
+        finally:
+            self.cancel()
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return next(self._call)
+        except grpc.RpcError as error:
+            raise self._translate(error) from None
+        except ValueError:  # grpcio's word for a channel that was closed meanwhile
+            raise Unavailable("the client is closed") from None
+
+    def is_over(self) -> bool:
+        return bool(self._call.done())
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+    def _translate(self, error: grpc.RpcError) -> ReplayError:
+        kind, where = _ERRORS.get(error.code(), ReplayError), self._link.address
+        if kind in (InvalidInput, AccessDenied):
+            return kind(error.details())
+        if kind is ReplayTimeout:
+            return kind(f"gave up waiting for the shard at {where} to answer {self._method}")
+        if error.code() == _Code.UNIMPLEMENTED:
+            return kind(f"{where} speaks gRPC, but has no apex-replay call {self._method}")
+        return kind(f"{where}: {error.details()}")
+
+
+class Link:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.index = 0
+        self.is_up = False
+        self.problem = ""
+        self.description = pb.DescribeResponse()
+        self.stats = pb.Stats()
+        self.heard_at = 0.0
+        options = dict(transport.CLIENT_OPTIONS)
+        options["grpc.enable_http_proxy"] = int(bool(os.environ.get("grpc_proxy")))  # noqa: SIM112
+        # Without the scheme, a host called "unix" or "dns" would be taken for one.
+        self._channel = grpc.insecure_channel(f"dns:///{address}", list(options.items()))
+        self._stubs: dict[str, Any] = {}
+
+    def start(self, method: str, request: Any, timeout_s: float | None, wait: bool = False) -> Call:
+        """Starts a call. With `wait`, it waits for a connection rather than fail for want of one.
+
+        Sample and Get answer with serialized messages, for `wire.read`.
+        """
+        try:
+            stub = self._stubs.get(method) or self._stubs.setdefault(method, self._stub(method))
+            begin = stub if method in _STREAMED_RESPONSES else stub.future
+            return Call(self, method, begin(request, timeout=timeout_s, wait_for_ready=wait))
+        except ValueError:
+            raise Unavailable("the client is closed") from None
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _stub(self, method: str) -> Any:
+        sends = "stream" if method in _STREAMED_REQUESTS else "unary"
+        receives = "stream" if method in _STREAMED_RESPONSES else "unary"
+        response = getattr(pb, _METHODS[method].output_type.name)
+        return getattr(self._channel, f"{sends}_{receives}")(
+            f"/{transport.SERVICE}/{method}",
+            request_serializer=lambda request: request.SerializeToString(),
+            response_deserializer=None if method in ("Sample", "Get") else response.FromString,
+        )

@@ -1,0 +1,160 @@
+"""Takes users' nests of dicts and tuples apart into arrays, and fits them to a known nest."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from apex_replay._convert import exact_cast, to_array
+from apex_replay_proto import limits
+from apex_replay_proto.arrays import Array, Bytes, byte_rows, typed_rows
+from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.schema import (
+    ARRAY,
+    DICT,
+    DTYPES,
+    LIST,
+    NONE,
+    TUPLE,
+    Field,
+    Nest,
+    Path,
+    difference,
+    path_name,
+)
+
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def flatten(value: Any, path: Path, as_params: bool = False) -> tuple[Nest, list[Array]]:
+    """A nest and its arrays.
+
+    In an item, a dict is sorted by name and a list is an array. In params, a dict keeps its order,
+    a list is a container unless it holds only numbers, and None may stand anywhere.
+    """
+    arrays: list[Array] = []
+
+    def visit(value: Any, path: Path) -> Nest:
+        if len(path) > limits.NEST_DEPTH:
+            raise InvalidInput(f"{path_name(path)} is nested over {limits.NEST_DEPTH} levels deep")
+        if isinstance(value, Mapping):
+            names = _names(value, path, as_params)
+            return Nest(DICT, tuple(visit(value[name], (*path, name)) for name in names), names)
+        if isinstance(value, tuple) or (as_params and _is_container_list(value)):
+            children = tuple(visit(child, (*path, index)) for index, child in enumerate(value))
+            return Nest(TUPLE if isinstance(value, tuple) else LIST, children)
+        if as_params and value is None:
+            return Nest(NONE)
+        arrays.append(to_array(path_name(path), value))
+        return Nest(ARRAY, dtype=_DTYPE_NAMES[arrays[-1].dtype], shape=arrays[-1].shape)
+
+    return visit(value, path), arrays
+
+
+def _names(mapping: Mapping[Any, Any], path: Path, in_order: bool) -> tuple[str, ...]:
+    for name in mapping:
+        if not isinstance(name, str) or len(name) > limits.NAME_LENGTH or not _encodes(name):
+            raise InvalidInput(
+                f"{path_name(path) or 'data'} has the key {name!r:.60}, but keys must be text of "
+                f"at most {limits.NAME_LENGTH} characters"
+            )
+    return tuple(mapping if in_order else sorted(mapping))
+
+
+def _encodes(name: str) -> bool:
+    return name.isascii() or name.encode(errors="replace").decode() == name
+
+
+def _is_container_list(value: Any) -> bool:
+    return isinstance(value, list) and not (
+        value and all(isinstance(element, int | float | complex) for element in value)
+    )
+
+
+def flatten_rows(value: Any, path: Path, rows: int | None) -> tuple[Nest, list[Array]]:
+    """The nest of one row, and arrays that all have the same number of rows.
+
+    If that number is given, a scalar stands for every row.
+    """
+    nest, arrays = flatten(value, path)
+    fields, rule = nest.fields(path), f"{rows} rows, one for each environment"
+    if rows is not None:
+        arrays = [array if array.ndim else np.full(rows, array) for array in arrays]
+    elif arrays and arrays[0].ndim:
+        rows, rule = len(arrays[0]), f"{len(arrays[0])} rows, as {fields[0].name} has"
+    else:
+        rule = "one row for each item"
+    for field, array in zip(fields, arrays, strict=True):
+        if array.shape[:1] != (rows,):
+            raise InvalidInput(f"{field.name} has shape {array.shape}, but must have {rule}")
+    return nest.map(lambda _, leaf: leaf._replace(shape=leaf.shape[1:])), arrays
+
+
+def conform(nest: Nest, arrays: list[Array], wanted: Nest, path: Path, owner: str) -> list[Array]:
+    """Casts the arrays of `nest` to the dtypes of `wanted`, which must be alike in all else."""
+    if nest == wanted:
+        return arrays
+    fields = wanted.fields(path)
+    if with_dtypes(nest, path, fields) != wanted:
+        raise InvalidInput(difference(fields, nest.fields(path), owner))
+    return [
+        exact_cast(field.name, array, field.dtype, owner)
+        for field, array in zip(fields, arrays, strict=True)
+    ]
+
+
+def with_dtypes(nest: Nest, path: Path, fields: list[Field]) -> Nest:
+    """`nest`, with the dtypes of those `fields` that lie at the same paths."""
+    dtypes = {field.path: _DTYPE_NAMES[field.dtype] for field in fields}
+    return nest.map(lambda at, leaf: leaf._replace(dtype=dtypes.get(at, leaf.dtype)), path)
+
+
+class Packer:
+    """Packs values of one nest into rows of bytes: its arrays, back to back."""
+
+    _OWNER = "this actor's first step"
+
+    def __init__(self, nest: Nest) -> None:
+        self.nest = nest
+        self.fields = nest.fields()
+        self.starts = np.cumsum([0] + [field.size_bytes for field in self.fields]).tolist()
+        self.row_bytes: int = self.starts[-1]
+        # A lone array that needs no cast is by far the most common value, and skips the walk.
+        self._dtype = self.fields[0].dtype if nest.kind == ARRAY else None
+        self._shape = nest.shape if nest.kind == ARRAY else None
+        self._is_int64 = self._shape == () and nest.dtype == "int64"
+
+    def one(self, name: str, value: Any) -> bytes:
+        kind = type(value)
+        if kind is np.ndarray and value.shape == self._shape and value.dtype == self._dtype:
+            packed: bytes = value.tobytes()
+            return packed
+        if self._is_int64 and (kind is np.int64 or (kind is int and -(2**63) <= value < 2**63)):
+            return int(value).to_bytes(8, "little", signed=True)
+        arrays = conform(*flatten(value, (name,)), self.nest, (name,), self._OWNER)
+        return b"".join(array.tobytes() for array in arrays)
+
+    def many(self, name: str, value: Any, rows: int) -> Bytes:
+        """The result may share memory with `value`."""
+        if (
+            type(value) is np.ndarray
+            and value.shape[1:] == self._shape
+            and value.shape[:1] == (rows,)
+            and value.dtype == self._dtype
+        ):
+            return byte_rows(value)
+        arrays = conform(*flatten_rows(value, (name,), rows), self.nest, (name,), self._OWNER)
+        if len(arrays) == 1:
+            return byte_rows(arrays[0])
+        return np.concatenate([np.empty((rows, 0), np.uint8), *map(byte_rows, arrays)], axis=1)
+
+    def arrays(self, rows: Bytes) -> list[Array]:
+        """The inverse of `many`."""
+        return [
+            typed_rows(
+                np.ascontiguousarray(rows[:, start : start + field.size_bytes]),
+                field.dtype,
+                field.shape,
+            )
+            for start, field in zip(self.starts, self.fields, strict=False)
+        ]

@@ -1,0 +1,219 @@
+"""A round of sampling: one request to every live shard, with updates, for some batches."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from apex_replay import _plan
+from apex_replay._batch import Batch
+from apex_replay._cluster import Cluster
+from apex_replay._columns import Columns, Recycler
+from apex_replay._convert import choice_option, flag, whole_option
+from apex_replay._link import Call, Link
+from apex_replay._waiting import Deadline
+from apex_replay_proto import limits, wire
+from apex_replay_proto.arrays import Floats, Ints, from_bytes
+from apex_replay_proto.blocks import Block
+from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
+from apex_replay_proto.schema import Schema
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+# The pause between looks at a table that is not ready.
+POLL_S = 0.02
+MAX_BETA = 16.0
+
+
+class Spec(NamedTuple):
+    batch_size: int
+    normalize: str
+    stratified: bool
+
+    @classmethod
+    def checked(cls, batch_size: Any, normalize: Any, stratified: Any) -> "Spec":
+        return cls(
+            whole_option("batch_size", batch_size, 1, limits.REQUEST_ITEMS),
+            choice_option("normalize", normalize, _plan.NORMALIZATIONS),
+            flag("stratified", stratified),
+        )
+
+
+class Drawn(NamedTuple):
+    """A batch that lacks only its weights, since beta is not known until it is delivered."""
+
+    key: Ints
+    relative_probability: Floats
+    probability: Floats
+    priority: Floats
+    data: dict[str, Any]
+
+    def weighted(self, beta: float) -> Batch:
+        weight = _plan.weights(self.relative_probability, beta)
+        return Batch(self.key, weight, self.probability, self.priority, self.data)
+
+
+class Sampler:
+    """What a client's rounds share."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.recycler = Recycler()
+        self.rng = np.random.default_rng()
+
+    def can_plan(self, links: list[Link], since: float) -> bool:
+        """Whether these shards have said, since that time, that there is enough to draw from."""
+        if len(self.cluster.links) == 1:
+            return True  # there is nothing to split, and the shard itself keeps min_size
+        return all(link.heard_at >= since for link in links) and self.is_ready(links)
+
+    def is_ready(self, links: list[Link]) -> bool:
+        return sum(link.stats.size for link in links) >= max(self.cluster.settings.min_size, 1)
+
+    def obstacle(self) -> ReplayError:
+        links, wanted = self.cluster.live(), max(self.cluster.settings.min_size, 1)
+        if not links:
+            return self.cluster.obstacle()
+        if self.is_ready(links):
+            return ReplayTimeout("waiting for the service to send a batch")
+        down = len(self.cluster.links) - len(links)
+        return ReplayTimeout(
+            f"waiting for table {self.cluster.table!r} to reach its min_size of {wanted:,} items; "
+            f"it has {sum(link.stats.size for link in links):,}"
+            + (f", not counting {down} shards that are down" if down else "")
+        )
+
+
+class _Answer(NamedTuple):
+    head: pb.SampleResponse
+    blocks: list[Block]
+
+
+class Round:
+    """Making one sends its requests. `hear`, then `receive`, read the answers."""
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        links: list[Link],
+        spec: Spec,
+        batches: int,
+        updates: dict[Link, pb.Updates],
+        deadline: Deadline,
+    ) -> None:
+        """With 0 batches, a round only applies the updates and refreshes the shards' stats."""
+        self.batches = batches
+        self.links = links
+        self.unheard = list(links)
+        self._sampler, self._cluster, self._spec = sampler, sampler.cluster, spec
+        self._schema = self._cluster.schema
+        self._answers: list[_Answer] = []
+        if len(links) > 1 and batches:
+            stats = [link.stats for link in links]
+            self._plan = _plan.plan(stats, spec.batch_size, batches, spec.stratified, sampler.rng)
+        else:
+            counts = np.full((batches, len(links)), spec.batch_size)
+            self._plan = _plan.Plan(np.ones(1), counts, is_massless=True)
+        self._calls: dict[Link, Call] = {}
+        for link, own in zip(links, self._plan.counts.T.tolist(), strict=True):
+            request = pb.SampleRequest(
+                table=self._cluster.table,
+                updates=updates.get(link),
+                counts=own,
+                independent=not spec.stratified,
+                allow_massless=self._plan.is_massless,
+                known_schema_id=self._schema.id if self._schema else 0,
+            )
+            self._calls[link] = link.start("Sample", request, deadline.for_grpc())
+
+    def hear(self) -> None:
+        """Reads each shard's first response. Those that gave none stay in `unheard`."""
+        try:
+            for link, call in self._calls.items():
+                try:
+                    blocks, head = wire.read(next(call), pb.SampleResponse)
+                except (Unavailable, StopIteration) as error:
+                    self._cluster.mark_down(link, error)
+                    continue
+                self.unheard.remove(link)
+                self._answers.append(_Answer(head, blocks))
+                # A copy, since a part of a message keeps all of it in memory.
+                self._cluster.heard(link, pb.Stats.FromString(head.stats.SerializeToString()))
+        except BaseException:
+            self.cancel()
+            raise
+
+    def receive(self) -> list[Drawn]:
+        """The batches; or none, if the shards changed so much that the plan could not be kept."""
+        try:
+            if self.batches and self.was_kept():
+                return self._assemble()
+            for link in self._calls if not self.batches else ():
+                list(self._blocks(link, []))  # a call read to its end needs no cancelling
+        except Unavailable:
+            pass
+        finally:
+            self.cancel()
+        return []
+
+    def cancel(self) -> None:
+        for call in self._calls.values():
+            call.cancel()
+
+    def was_kept(self) -> bool:
+        heads = [answer.head for answer in self._answers]
+        if self.unheard or not all(
+            head.drawn and link.is_up for head, link in zip(heads, self._calls, strict=True)
+        ):
+            return False
+        if sum(head.stats.size for head in heads) < self._cluster.settings.min_size:
+            return False
+        # Items of no mass may only be drawn while there are no others.
+        drew = [h for h, own in zip(heads, self._plan.counts.T, strict=True) if own.any()]
+        return all(h.stats.mass for h in drew) or not any(h.stats.mass for h in heads)
+
+    def _assemble(self) -> list[Drawn]:
+        size, plan = self._spec.batch_size, self._plan
+        total = self.batches * size
+        counts = plan.counts.sum(axis=0).tolist()
+        columns = Columns(self._schema_of(counts), total, self._sampler.recycler)
+        key, probability, priority = np.empty(total, np.int64), np.empty(total), np.empty(total)
+        # A lone shard has shuffled its own.
+        rows = _plan.destinations(plan.counts, self._sampler.rng) if len(counts) > 1 else None
+        for shard, (link, (head, first)) in enumerate(zip(self._calls, self._answers, strict=True)):
+            count = counts[shard]
+            columns.fill(self._blocks(link, first), count, rows[shard] if rows else None)
+            if count:
+                own = rows[shard] if rows else slice(None)
+                masses = from_bytes("masses", head.masses, np.float64, count)
+                key[own] = from_bytes("keys", head.keys, np.int64, count)
+                priority[own] = from_bytes("priorities", head.priorities, np.float64, count)
+                probability[own] = _plan.probabilities(plan.shares[shard], masses, head.stats)
+        stats = [answer.head.stats for answer in self._answers]
+        relative = _plan.relative_probabilities(
+            probability.reshape(-1, size), self._spec.normalize, plan.shares, stats
+        )
+        parts = (slice(start, start + size) for start in range(0, total, size))
+        return [
+            Drawn(key[part], own, probability[part], priority[part], columns.data(part))
+            for part, own in zip(parts, relative, strict=True)
+        ]
+
+    def _schema_of(self, counts: list[int]) -> Schema:
+        heads = [answer.head for answer, n in zip(self._answers, counts, strict=True) if n]
+        if len({head.stats.schema_id for head in heads}) > 1:
+            raise InvalidInput(
+                f"the shards of table {self._cluster.table!r} hold items of different schemas, as "
+                "after a clear() that did not reach all of them; clear() it again"
+            )
+        if self._schema is None or self._schema.id != heads[0].stats.schema_id:
+            self._cluster.schema = self._schema = Schema.from_proto(heads[0].schema)
+        return self._schema
+
+    def _blocks(self, link: Link, first: list[Block]) -> Iterator[Block]:
+        yield from first
+        try:
+            for message in self._calls[link]:
+                yield from wire.read(message, pb.SampleResponse)[0]
+        except Unavailable as error:
+            self._cluster.mark_down(link, error)
+            raise

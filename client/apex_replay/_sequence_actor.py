@@ -1,0 +1,77 @@
+"""The actor's client, for sequences."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from apex_replay._base_actor import MAX_WINDOW, PLAIN_NUMBERS, BaseActor
+from apex_replay._convert import whole_option
+from apex_replay._recorder import PriorityFn
+from apex_replay._sequences import Sequences
+
+
+class SequenceActor(BaseActor):
+    """Turns steps into overlapping sequences for a recurrent agent, as in R2D2.
+
+    A sequence covers the steps [s - burn_in, s + length) of one episode, for s = 0, period,
+    2 * period, ... Its `action`, `reward`, `terminated`, `truncated`, `extras` and `mask` have one
+    row for each step, and `obs` has one more. Steps outside the episode are zero, with `mask`
+    false. `state` is the one given with its first real step.
+
+    Args:
+        length: the steps to train on.
+        period: the steps from the start of one sequence to that of the next.
+        burn_in: the steps before those, for warming up the state.
+        address, num_envs, autoreset, priority_fn, table, timeout: as for Actor.
+    """
+
+    def __init__(
+        self,
+        address: str | Sequence[str],
+        *,
+        length: int = 80,
+        period: int = 40,
+        burn_in: int = 0,
+        num_envs: int | None = None,
+        autoreset: Any = None,
+        priority_fn: PriorityFn | None = None,
+        table: str = "replay",
+        timeout: float | None = 60.0,
+    ) -> None:
+        maker = Sequences(
+            whole_option("length", length, 1, MAX_WINDOW),
+            whole_option("period", period, 1, MAX_WINDOW),
+            whole_option("burn_in", burn_in, 0, MAX_WINDOW),
+        )
+        super().__init__(address, maker, num_envs, autoreset, priority_fn, table, timeout)
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = False,
+        *,
+        state: Any = None,
+        priority: Any = None,
+        extras: Any = None,
+        info: Any = None,
+    ) -> None:
+        """Copies one step, as `Actor.add` does.
+
+        Args:
+            state: the recurrent state with which the agent met `obs`; any nest of arrays.
+            priority: this step's TD error. Those of a sequence's steps after the burn-in are mixed
+                by `sequence_priority`.
+            extras: any nest of arrays, stored for each step.
+            info: the info of a vector environment's step.
+        """
+        self._check()
+        carried = {"action": action}
+        if extras is not None:
+            carried["extras"] = extras
+        if state is not None:
+            carried["state"] = state
+        step = (obs, next_obs, carried, reward, terminated, truncated, priority, PLAIN_NUMBERS)
+        self._add(step, self._rows(info), info)
