@@ -1,0 +1,1 @@
+"""The apex-replay command."""

@@ -1,0 +1,3 @@
+from apex_replay_cli.main import main
+
+main()

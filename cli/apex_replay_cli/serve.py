@@ -1,0 +1,44 @@
+"""apex-replay serve."""
+
+import logging
+import signal
+import time
+from typing import Any
+
+import click
+
+from apex_replay_server._server import Server
+from apex_replay_server._settings import ServiceSettings, TableSettings
+
+
+def _flags() -> list[click.Parameter]:
+    """A flag for each option. Its text goes on unread, to be checked as any other source's is."""
+    flags: list[click.Parameter] = []
+    for name, field in (ServiceSettings.model_fields | TableSettings.model_fields).items():
+        default = f"  [default: {field.default}]" if field.default not in (None, []) else ""
+        flag = f"--{name.replace('_', '-')}"
+        flags.append(click.Option([flag], metavar="VALUE", help=f"{field.description}{default}"))
+    return [*flags, click.Option(["--config"], metavar="FILE", help="A TOML file of options.")]
+
+
+@click.command("serve", params=_flags())
+def command(**options: Any) -> None:
+    """Runs the service until SIGTERM or Ctrl-C.
+
+    Each option is also APEX_REPLAY_<NAME> in the environment and a key in the config file. A flag
+    beats the environment, which beats the file. Counts may be written as 2M, 50k or 2e6.
+    """
+    logging.getLogger("apex_replay_server").setLevel(logging.INFO)
+
+    def stop(*_: object) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        raise SystemExit(0)
+
+    # Set before the shards start: as a container's first process, Python ignores SIGTERM.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    with Server(**options) as server:
+        click.echo(f"listening on {server._listening}")
+        while True:
+            time.sleep(1)

@@ -1,0 +1,139 @@
+"""apex-replay status."""
+
+import dataclasses
+import json
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+import apex_replay as ar
+from apex_replay_cli import units
+
+Report = dict[str, Any]
+
+_INTERVAL_S = 1.0
+_COUNT = "{:,.0f}".format
+_ROWS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
+    ("items", "size", _COUNT),
+    ("stored", "size_bytes", units.size),
+    ("inserted", "inserted", _COUNT),
+    ("  a second", "inserted_per_s", _COUNT),
+    ("sampled", "sampled", _COUNT),
+    ("  a second", "sampled_per_s", _COUNT),
+    ("replay ratio", "replay_ratio", "{:.2f}".format),
+    ("sample age", "sample_age_s", units.duration),
+    ("max priority", "max_priority", "{:.4g}".format),
+    ("trimmed", "trimmed", _COUNT),
+    ("stale updates", "stale_updates", _COUNT),
+    ("refusals", "refusals", _COUNT),
+    ("process memory", "resident_bytes", units.size),
+    ("kernels", "kernels", str),
+)
+_SHARDS_SIDE_BY_SIDE = 4
+
+
+@click.command("status")
+@click.argument("address")
+@click.option("--table", default="replay", show_default=True, help="The table to show.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, a line a second.")
+@click.option("--watch", is_flag=True, help="Keep showing it until Ctrl-C.")
+@click.option("--timeout", default=5.0, show_default=True, help="Seconds to wait for the service.")
+def command(address: str, table: str, as_json: bool, watch: bool, timeout: float) -> None:
+    """Shows a table's sizes, rates and counters, by shard and in total.
+
+    Rates and the sample age are over the last second. The replay ratio is all items sampled over
+    all inserted. Without --watch, the exit status is 1 if a shard is down.
+    """
+    with ar.Client(address, table=table, timeout=timeout) as client:
+        reports = _reports(client, table, is_watching=watch)
+        if not watch:
+            report = next(reports)
+            click.echo(json.dumps(report, indent=2)) if as_json else Console().print(_view(report))
+            raise SystemExit(0 if all(shard["up"] for shard in report["shards"]) else 1)
+        if as_json or not Console().is_terminal:
+            for report in reports:
+                click.echo(json.dumps(report)) if as_json else Console().print(_view(report))
+        with Live(auto_refresh=False) as live:
+            for report in reports:
+                live.update(_view(report), refresh=True)
+
+
+def _reports(client: ar.Client, table: str, is_watching: bool) -> Iterator[Report]:
+    before, before_at = client.info(), time.monotonic()
+    while True:
+        time.sleep(_INTERVAL_S)
+        try:
+            now, now_at = client.info(), time.monotonic()
+        except (ar.Unavailable, ar.ReplayTimeout) as error:
+            if not is_watching:
+                raise
+            yield {"table": table, "error": str(error)}
+            continue
+        yield {"table": table} | summarize(before, now, now_at - before_at)
+        before, before_at = now, now_at
+
+
+def summarize(before: ar.TableInfo, now: ar.TableInfo, seconds: float) -> Report:
+    """`now`, with the rates since `before`."""
+    changes = [_change(*pair) for pair in zip(before.shards, now.shards, strict=True)]
+    total = tuple(sum(column) for column in zip(*changes, strict=True))
+    report = dataclasses.asdict(now)
+    for part, (inserted, sampled, age_s) in zip(
+        [*report["shards"], report], [*changes, total], strict=True
+    ):
+        part["inserted_per_s"], part["sampled_per_s"] = inserted / seconds, sampled / seconds
+        part["replay_ratio"] = part["sampled"] / part["inserted"] if part["inserted"] else None
+        part["sample_age_s"] = age_s / sampled if sampled else None
+        del part["sampled_age_s"]
+    report["resident_bytes"] = sum(shard.resident_bytes for shard in now.shards)
+    return report
+
+
+def _change(before: ar.ShardInfo, now: ar.ShardInfo) -> tuple[float, ...]:
+    change = (
+        now.inserted - before.inserted,
+        now.sampled - before.sampled,
+        now.sampled_age_s - before.sampled_age_s,
+    )
+    # After a fault or a clear() the counters are not comparable.
+    return change if before.up and min(change) >= 0 else (0, 0, 0)
+
+
+def _view(report: Report) -> Group:
+    # Text is never read as markup, whatever a name or an address holds.
+    if "error" in report:
+        return Group(Text(f"table {report['table']}: {report['error']}", "red"))
+    state = "ready" if report["ready"] else f"waiting for its min_size of {report['min_size']:,}"
+    heading = (
+        f"table {report['table']}: {report['size']:,} items of a capacity of "
+        f"{report['capacity']:,}, {state}"
+    )
+    columns = [("total", report)] + [
+        (f"shard {index}", shard) for index, shard in enumerate(report["shards"])
+    ]
+    step = _SHARDS_SIDE_BY_SIDE + 1
+    return Group(
+        Text(heading, "bold"),
+        *(_grid(columns[start : start + step]) for start in range(0, len(columns), step)),
+        *(
+            Text(f"{name} is at {part['address']}" + ("" if part["up"] else ", and DOWN"))
+            for name, part in columns[1:]
+        ),
+    )
+
+
+def _grid(columns: list[tuple[str, Report]]) -> Table:
+    grid = Table("", box=None, pad_edge=False)
+    for name, part in columns:
+        style = "bold" if part.get("up", True) else "red"
+        grid.add_column(name, justify="right", header_style=style, overflow="fold")
+    for label, key, spell in _ROWS:
+        values = [part.get(key) if part.get("up", True) else None for _, part in columns]
+        grid.add_row(label, *(Text("-" if value is None else spell(value)) for value in values))
+    return grid
