@@ -1,0 +1,110 @@
+"""A container engine for the image's tests, and a base image that needs no registry."""
+
+import contextlib
+import hashlib
+import json
+import os
+import secrets
+import shutil
+import ssl
+import tempfile
+from pathlib import Path
+
+from building import attempt, need, run
+
+from support import missing
+
+_PODMAN_SETTINGS = """
+[containers]
+# podman's defaults exceed the hard limits of some machines.
+default_ulimits = ["nofile=4096:4096", "nproc=4096:4096"]
+# This network changes none of the host's interfaces or firewall rules.
+netns = "slirp4netns"
+
+[engine]
+# crun refuses a kernel that mixes cgroup v1 and v2.
+runtime = "runc"
+"""
+
+# Debian 12 has Python 3.11. As in the official slim image, there are headers but no compiler.
+_SUITE = "bookworm"
+_PACKAGES = "python3,python3-venv,libpython3-dev,ca-certificates"
+
+
+class Engine:
+    """docker if its daemon answers, else podman. It never pulls an image."""
+
+    def __init__(self, folder):
+        self._environment, self._build_flags = {}, []
+        if shutil.which("docker") and attempt("docker", "info", timeout_s=60).returncode == 0:
+            self.name = "docker"
+            return
+        if not shutil.which("podman"):
+            missing("a running Docker engine, or podman")
+        need("runc", "slirp4netns")
+        self.name = "podman"
+        (folder / "containers.conf").write_text(_PODMAN_SETTINGS)
+        self._environment = {"CONTAINERS_CONF": str(folder / "containers.conf")}
+        # The default format, OCI, has no place for a HEALTHCHECK.
+        self._build_flags = ["--format=docker", "--pull=never"]
+
+    def run(self, *arguments):
+        return run(self.name, *arguments, env=self._environment)
+
+    def attempt(self, *arguments):
+        return attempt(self.name, *arguments, env=self._environment)
+
+    def has(self, image):
+        return self.attempt("image", "inspect", image).returncode == 0
+
+    def inspect(self, name):
+        return json.loads(self.run("inspect", name))[0]
+
+    def build(self, sources, base, tag):
+        flags = [*self._build_flags, "--network=host", "--force-rm", f"--tag={tag}"]
+        flags += [f"--file={sources}/docker/Dockerfile", f"--build-arg=BASE_IMAGE={base}"]
+        if os.environ.get("PIP_INDEX_URL"):
+            flags.append("--build-arg=PIP_INDEX_URL")
+        return self.attempt("build", *flags, sources)
+
+    @contextlib.contextmanager
+    def disposable(self, base):
+        """A labelled copy of `base`. Stages built on it inherit the label, and go when it does."""
+        token = secrets.token_hex(6)
+        tag, label = f"localhost/apex-replay-test-base:{token}", f"apex-replay-test={token}"
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "Dockerfile").write_text(f"FROM {base}\nLABEL {label}\n")
+            self.run("build", *self._build_flags, f"--tag={tag}", folder)
+        try:
+            yield tag
+        finally:
+            self.run("image", "prune", "--force", f"--filter=label={label}")
+            self.run("rmi", tag)
+
+
+def stand_in_base(engine):
+    """A minimal Debian with Python, which trusts what this machine trusts. Kept for later runs."""
+    bundle = os.environ.get("PIP_CERT") or ssl.get_default_verify_paths().cafile
+    trusted = Path(bundle).read_bytes() if bundle else b""
+    digest = hashlib.sha256(f"{_SUITE} {_PACKAGES}".encode() + trusted).hexdigest()
+    tag = f"localhost/apex-replay-stand-in-base:{digest[:12]}"
+    if engine.has(tag):
+        return tag
+    need("debootstrap", "apt-get", "tar")
+    if os.geteuid() != 0:
+        missing("root to run debootstrap, or a local Python image named in BASE_IMAGE")
+    with tempfile.TemporaryDirectory() as folder:
+        root, archive = Path(folder, "root"), Path(folder, "root.tar")
+        run("debootstrap", "--variant=minbase", f"--include={_PACKAGES}", _SUITE, root, *_mirror())
+        if trusted:
+            (root / "etc/ssl/host.pem").write_bytes(trusted)
+            (root / "etc/pip.conf").write_text("[global]\ncert = /etc/ssl/host.pem\n")
+        run("tar", "--create", "--exclude=*.deb", "--file", archive, "--directory", root, ".")
+        engine.run("import", "--change=ENV PATH=/usr/sbin:/usr/bin:/sbin:/bin", archive, tag)
+    return tag
+
+
+def _mirror():
+    """The Debian mirror that apt uses here, if any. Without one, debootstrap has its default."""
+    listed = run("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian")
+    return listed.split()[:1]
