@@ -34,7 +34,7 @@ TARGET_EVERY = 25
 CHECK_EVERY = 100
 CHECK_EPISODES = 20
 # Far above the goal, so that a lucky check does not end training with a policy that misses it.
-STOP_RETURN = 300
+STOP_RETURN = 400
 
 FINAL_EPISODES = 100
 GOAL_RETURN = 195
