@@ -111,7 +111,8 @@ class Autoreset:
         if len(envs) == len(self._all) or not is_first.any():
             return np.zeros(len(envs), np.bool_)
         if "elapsed_step" in info:  # envpool
-            return is_first & np.logical_not(info["elapsed_step"])
+            is_first &= np.logical_not(info["elapsed_step"])
+            return is_first
         if "episode_frame_number" in info:  # ale-py, which pads a new stack with zeros
             stacks = to_array("next_obs", next_obs)
             is_new = ~obs.any(axis=1)

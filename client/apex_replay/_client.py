@@ -1,6 +1,5 @@
 """The plain client."""
 
-import functools
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,20 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from apex_replay import _nests, _params
+from apex_replay import _nests, _params, _reading
 from apex_replay._base import BaseClient
 from apex_replay._batch import Batch
-from apex_replay._columns import Columns
 from apex_replay._convert import finite_column, key_column, real_option
 from apex_replay._info import TableInfo, table_info
-from apex_replay._link import Link
 from apex_replay._params import Params
 from apex_replay._rounds import MAX_BETA, POLL_S, Round, Sampler, Spec
 from apex_replay._updates import Updates
 from apex_replay._waiting import Deadline
 from apex_replay._writer import Parcel, Writer
 from apex_replay_proto import keys as key_rules
-from apex_replay_proto import limits, wire
 from apex_replay_proto import priorities as priority_rule
 from apex_replay_proto.arrays import Array, Floats, Ints
 from apex_replay_proto.encoder import Encoder
@@ -115,20 +111,7 @@ class Client(BaseClient):
     def get(self, keys: Any) -> dict[str, Any]:
         """The items with these keys, in this order. A key that is gone is InvalidInput."""
         deadline = self._begin()
-        wanted = key_column(keys)
-        self._cluster.describe_live(deadline)
-        key_rules.check(wanted, range(len(self._cluster.links)))
-        if (schema := self._cluster.schema) is None:
-            raise InvalidInput(f"table {self._cluster.table!r} is empty, so every key is gone")
-        columns = Columns(schema, len(wanted), self._sampler.recycler)
-        shards = key_rules.shards_of(wanted)
-        for link in self._cluster.links:
-            own = np.flatnonzero(shards == link.index)
-            for start in range(0, len(own), limits.REQUEST_ITEMS):
-                rows = own[start : start + limits.REQUEST_ITEMS]
-                read = functools.partial(self._read, link, wanted[rows], columns, rows, deadline)
-                self._cluster.persist(link, read, deadline)
-        return columns.data()
+        return _reading.get(self._cluster, key_column(keys), self._sampler.recycler, deadline)
 
     def trim(self) -> int:
         """Removes the oldest items down to the capacity, and returns their number."""
@@ -199,20 +182,3 @@ class Client(BaseClient):
         finally:
             for parcel in parcels:
                 parcel.is_abandoned = True
-
-    def _read(
-        self, link: Link, keys: Ints, columns: Columns, rows: Ints, deadline: Deadline
-    ) -> None:
-        def blocks() -> Any:
-            for message in call:
-                received, rest = wire.read(message, pb.GetResponse)
-                if rest.HasField("schema"):
-                    columns.schema.check_same(Schema.from_proto(rest.schema))
-                yield from received
-
-        request = pb.GetRequest(table=self._cluster.table, keys=keys.tobytes())
-        call = link.start("Get", request, deadline.for_grpc())
-        try:
-            columns.fill(blocks(), len(rows), rows)
-        finally:
-            call.cancel()

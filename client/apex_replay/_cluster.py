@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from apex_replay import _discovery
 from apex_replay._link import Link
@@ -22,6 +22,8 @@ _DESCRIBE_S = 5.0
 _RETRY_PAUSE_S = 0.05
 # Waits wake this often: for Ctrl-C on Windows, and for changes that nobody announces.
 _WAKE_S = 0.1
+
+Result = TypeVar("Result")
 
 
 class Cluster:
@@ -190,7 +192,7 @@ class Cluster:
             self.heard(link, answer.stats)
         return list(answers.values())
 
-    def persist(self, link: Link, attempt: Callable[[], Any], deadline: Deadline) -> Any:
+    def persist(self, link: Link, attempt: Callable[[], Result], deadline: Deadline) -> Result:
         """Repeats `attempt`, which calls this shard, until the shard is there for it."""
         while True:
             self.wait_for_all([link], deadline)

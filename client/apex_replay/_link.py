@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import grpc
 
@@ -31,7 +31,8 @@ _ERRORS: dict[grpc.StatusCode, type[ReplayError]] = {
 }
 _METHODS = pb.DESCRIPTOR.services_by_name["Replay"].methods_by_name
 _STREAMED_REQUESTS = ("Insert", "PublishParams")
-_STREAMED_RESPONSES = ("Insert", "Sample", "Get", "FetchParams")
+_WITH_BLOCKS = ("Sample", "Get", "Scan")
+_STREAMED_RESPONSES = (*_WITH_BLOCKS, "Insert", "FetchParams")
 
 
 class Call:
@@ -60,6 +61,12 @@ class Call:
             raise self._translate(error) from None
         except ValueError:  # grpcio's word for a channel that was closed meanwhile
             raise Unavailable("the client is closed") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
 
     def is_over(self) -> bool:
         return bool(self._call.done())
@@ -96,7 +103,7 @@ class Link:
     def start(self, method: str, request: Any, timeout_s: float | None, wait: bool = False) -> Call:
         """Starts a call. With `wait`, it waits for a connection rather than fail for want of one.
 
-        Sample and Get answer with serialized messages, for `wire.read`.
+        Calls that carry blocks answer with serialized messages, for `wire.read`.
         """
         try:
             stub = self._stubs.get(method) or self._stubs.setdefault(method, self._stub(method))
@@ -115,5 +122,5 @@ class Link:
         return getattr(self._channel, f"{sends}_{receives}")(
             f"/{transport.SERVICE}/{method}",
             request_serializer=lambda request: request.SerializeToString(),
-            response_deserializer=None if method in ("Sample", "Get") else response.FromString,
+            response_deserializer=None if method in _WITH_BLOCKS else response.FromString,
         )

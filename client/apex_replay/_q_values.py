@@ -19,6 +19,11 @@ _LIMIT = float(np.finfo(np.float32).max)
 
 def of_one(name: str, q_values: Any, action: Any) -> tuple[float, float]:
     """For one environment. With an action of None, the best is the chosen."""
+    if (
+        isinstance(q_values, (float, np.float32))
+        and -_LIMIT <= (value := float(q_values)) <= _LIMIT
+    ):
+        return value, value
     if type(q_values) is np.ndarray and q_values.ndim == 1 and q_values.dtype.kind == "f":
         values = q_values.tolist()
         is_index = isinstance(action, (int, np.integer)) and 0 <= action < len(values)

@@ -11,6 +11,7 @@ from apex_replay._cluster import Cluster
 from apex_replay._columns import Columns, Recycler
 from apex_replay._convert import choice_option, flag, whole_option
 from apex_replay._link import Call, Link
+from apex_replay._reading import blocks_of
 from apex_replay._waiting import Deadline
 from apex_replay_proto import limits, wire
 from apex_replay_proto.arrays import Floats, Ints, from_bytes
@@ -210,10 +211,8 @@ class Round:
         return self._schema
 
     def _blocks(self, link: Link, first: list[Block]) -> Iterator[Block]:
-        yield from first
         try:
-            for message in self._calls[link]:
-                yield from wire.read(message, pb.SampleResponse)[0]
+            yield from blocks_of(self._calls[link], pb.SampleResponse, first)
         except Unavailable as error:
             self._cluster.mark_down(link, error)
             raise

@@ -29,8 +29,8 @@ def first_serial(table: str, now_s: float) -> int:
     return _LOWEST_SERIAL + (zlib.crc32(table.encode()) << 20) + int(elapsed_s * _SERIALS_PER_S)
 
 
-def make(serials: Ints, shard_index: int) -> Ints:
-    return (serials << 8) | (shard_index + 1)
+def make(serial: int, shard_index: int) -> int:
+    return serial * STEP + shard_index + 1
 
 
 def serials_of(keys: Ints) -> Ints:

@@ -43,7 +43,8 @@ class Pool:
             references = self._add_chains(data, distinct, size, stride)
         else:
             references = self._add_raw(data, distinct, size)
-        return references.take((np.cumsum(is_new) - 1)[first])
+        rank: Ints = np.cumsum(is_new) - 1
+        return references[rank[first]]
 
     def tobytes(self) -> bytes:
         return b"".join(self._pieces)

@@ -102,6 +102,7 @@ def handlers(service: Service) -> list[grpc.GenericRpcHandler]:
         "Sample": streaming(pb.SampleRequest, service.sample),
         "Update": unary(pb.UpdateRequest, service.update),
         "Get": streaming(pb.GetRequest, service.get),
+        "Scan": streaming(pb.ScanRequest, service.scan),
         "Trim": unary(pb.TrimRequest, service.trim),
         "Clear": unary(pb.ClearRequest, service.clear),
         "PublishParams": route(

@@ -22,7 +22,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server._params import ParamsBoard
 from apex_replay_server.memory import kernels as tree_kernels
 from apex_replay_server.memory.store import Located, Scratch
-from apex_replay_server.memory.table import Table
+from apex_replay_server.memory.table import Found, Table
 
 _REMEMBERED_WRITERS = 1 << 16
 _MAX_BATCHES = 4096
@@ -117,9 +117,12 @@ class Service:
 
     def get(self, request: pb.GetRequest) -> Iterator[bytes]:
         table = self._served(request.table).table
-        items = table.locate(_keys(request.keys))
-        head = pb.GetResponse(schema=table.schema.proto if table.schema else None)
-        return self._responses(table.schema, items, request.plain, head.SerializeToString())
+        return self._read(table, table.get(_keys(request.keys)), request.plain)
+
+    def scan(self, request: pb.ScanRequest) -> Iterator[bytes]:
+        table = self._served(request.table).table
+        _check_count("max_items", request.max_items, "items", limits.REQUEST_ITEMS)
+        return self._read(table, table.scan(request.from_key, request.max_items), request.plain)
 
     def trim(self, request: pb.TrimRequest) -> pb.TrimResponse:
         served = self._served(request.table)
@@ -212,6 +215,14 @@ class Service:
             if len(writers) > _REMEMBERED_WRITERS:
                 writers.popitem(last=False)
         return first_key
+
+    def _read(self, table: Table, found: Found, plain: bool) -> Iterator[bytes]:
+        head = pb.GetResponse(
+            schema=table.schema.proto if table.schema else None,
+            keys=found.keys.tobytes(),
+            priorities=found.priorities.tobytes(),
+        )
+        return self._responses(table.schema, found.items, plain, head.SerializeToString())
 
     def _responses(
         self, schema: Schema | None, items: Located | None, plain: bool, head: bytes

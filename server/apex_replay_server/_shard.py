@@ -77,6 +77,9 @@ async def _serve(plan: dict[str, Any]) -> None:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(stop.wait(), _PARENT_CHECK_S)
     await server.stop(_STOP_GRACE_S)
+    # Calls that the stop cut off end by themselves. grpcio prints a traceback for any that doesn't.
+    if calls := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(calls, timeout=1)
 
 
 def main() -> None:

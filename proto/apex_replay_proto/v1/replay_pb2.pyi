@@ -263,12 +263,28 @@ class GetRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ..., keys: _Optional[bytes] = ..., plain: bool = ...) -> None: ...
 
 class GetResponse(_message.Message):
-    __slots__ = ("blocks", "schema")
+    __slots__ = ("blocks", "schema", "keys", "priorities")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITIES_FIELD_NUMBER: _ClassVar[int]
     blocks: _containers.RepeatedCompositeFieldContainer[Block]
     schema: Node
-    def __init__(self, blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., schema: _Optional[_Union[Node, _Mapping]] = ...) -> None: ...
+    keys: bytes
+    priorities: bytes
+    def __init__(self, blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ...) -> None: ...
+
+class ScanRequest(_message.Message):
+    __slots__ = ("table", "from_key", "max_items", "plain")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    FROM_KEY_FIELD_NUMBER: _ClassVar[int]
+    MAX_ITEMS_FIELD_NUMBER: _ClassVar[int]
+    PLAIN_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    from_key: int
+    max_items: int
+    plain: bool
+    def __init__(self, table: _Optional[str] = ..., from_key: _Optional[int] = ..., max_items: _Optional[int] = ..., plain: bool = ...) -> None: ...
 
 class TrimRequest(_message.Message):
     __slots__ = ("table",)

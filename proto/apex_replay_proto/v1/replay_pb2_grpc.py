@@ -44,6 +44,11 @@ class ReplayStub(object):
                 request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.GetRequest.SerializeToString,
                 response_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.GetResponse.FromString,
                 )
+        self.Scan = channel.unary_stream(
+                '/apex_replay.v1.Replay/Scan',
+                request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.ScanRequest.SerializeToString,
+                response_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.GetResponse.FromString,
+                )
         self.Trim = channel.unary_unary(
                 '/apex_replay.v1.Replay/Trim',
                 request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.TrimRequest.SerializeToString,
@@ -140,6 +145,14 @@ class ReplayServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Scan(self, request, context):
+        """Reads the oldest live items whose keys are from_key or higher, with their keys and priorities,
+        as Get does. There are none if it has come to the end. Never waits, changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Trim(self, request, context):
         """Removes the oldest items down to this shard's share of capacity. Never waits; safe to repeat.
         """
@@ -203,6 +216,11 @@ def add_ReplayServicer_to_server(servicer, server):
             'Get': grpc.unary_stream_rpc_method_handler(
                     servicer.Get,
                     request_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.GetRequest.FromString,
+                    response_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.GetResponse.SerializeToString,
+            ),
+            'Scan': grpc.unary_stream_rpc_method_handler(
+                    servicer.Scan,
+                    request_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.ScanRequest.FromString,
                     response_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.GetResponse.SerializeToString,
             ),
             'Trim': grpc.unary_unary_rpc_method_handler(
@@ -333,6 +351,23 @@ class Replay(object):
             metadata=None):
         return grpc.experimental.unary_stream(request, target, '/apex_replay.v1.Replay/Get',
             apex__replay__proto_dot_v1_dot_replay__pb2.GetRequest.SerializeToString,
+            apex__replay__proto_dot_v1_dot_replay__pb2.GetResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Scan(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/apex_replay.v1.Replay/Scan',
+            apex__replay__proto_dot_v1_dot_replay__pb2.ScanRequest.SerializeToString,
             apex__replay__proto_dot_v1_dot_replay__pb2.GetResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

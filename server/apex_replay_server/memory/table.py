@@ -31,7 +31,7 @@ class Shard(NamedTuple):
         return total // self.of + (self.number < total % self.of)
 
 
-class Draw(NamedTuple):
+class Found(NamedTuple):
     keys: Ints
     priorities: Floats
     masses: Floats
@@ -111,7 +111,7 @@ class Table:
             numbers = np.arange(max(store.end, store.first), end)
             store.append(block, blocks.layout_of(self.schema, block.splits), now_s)
             self._set(numbers, priorities[numbers - first_number])
-        return int(self._keys(np.array([first_number]))[0])
+        return self._key(first_number)
 
     def update(self, item_keys: Ints, td_errors: Floats) -> Bools:
         """Sets priorities, and says which of the keys were live."""
@@ -128,7 +128,7 @@ class Table:
             return len(self._store) >= max(self.settings.min_size, 1)
         return self._tree.mass > 0 or (allow_massless and len(self._store) > 0)
 
-    def draw(self, counts: Ints, independent: bool, now_s: float) -> Draw:
+    def draw(self, counts: Ints, independent: bool, now_s: float) -> Found:
         """Draws counts[i] items for batch i. Unless they are all 0, `can_draw` must hold."""
         store, tree = self._store, self._tree
         points = self._points(counts, independent)
@@ -139,10 +139,12 @@ class Table:
             numbers = np.minimum((points * len(store)).astype(np.int64), len(store) - 1)
             numbers += store.first
             slots = store.slots_of(numbers)
-        items = store.locate(numbers)
+        found = self._found(numbers, slots)
         self._sampled += len(numbers)
-        self._sampled_age_s += float((int(now_s * 1e6) - items.born_us).sum(dtype=np.float64)) / 1e6
-        return Draw(self._keys(numbers), tree.priorities(slots), tree.masses(slots), items)
+        self._sampled_age_s += (
+            float((int(now_s * 1e6) - found.items.born_us).sum(dtype=np.float64)) / 1e6
+        )
+        return found
 
     def count_batches(self, batches: int) -> None:
         """Counts sampled batches, and trims if a multiple of trim_every is passed."""
@@ -151,14 +153,21 @@ class Table:
         if every and self._batches // every > before // every:
             self.trim()
 
-    def locate(self, item_keys: Ints) -> Located:
+    def get(self, item_keys: Ints) -> Found:
         numbers, live = self._numbers(item_keys)
         if not live.all():
             raise InvalidInput(
                 f"the item with key {item_keys[live.argmin()]} is gone: it was trimmed or cleared, "
                 "or it belongs to another table or to the time before a restart"
             )
-        return self._store.locate(numbers)
+        return self._found(numbers, self._store.slots_of(numbers))
+
+    def scan(self, from_key: int, max_items: int) -> Found:
+        """The oldest items whose keys are at least `from_key`."""
+        skipped = -((self._key(0) - from_key) // keys.STEP)
+        start = min(max(skipped, self._store.first), self._store.end)
+        numbers = np.arange(start, min(start + max_items, self._store.end))
+        return self._found(numbers, self._store.slots_of(numbers))
 
     def trim(self) -> int:
         removed = max(len(self._store) - self._capacity, 0)
@@ -200,8 +209,16 @@ class Table:
                 start += count
         return points
 
-    def _keys(self, numbers: Ints) -> Ints:
-        return keys.make(numbers + self._first_serial, self._shard.number)
+    def _key(self, number: int) -> int:
+        return keys.make(self._first_serial + number, self._shard.number)
+
+    def _found(self, numbers: Ints, slots: Ints) -> Found:
+        return Found(
+            self._key(0) + keys.STEP * numbers,
+            self._tree.priorities(slots),
+            self._tree.masses(slots),
+            self._store.locate(numbers),
+        )
 
     def _numbers(self, item_keys: Ints) -> tuple[Ints, Bools]:
         keys.check(item_keys, range(self._shard.number, self._shard.number + 1))
