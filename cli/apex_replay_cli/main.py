@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import signal
 from typing import Any
 
 import click
@@ -18,6 +19,16 @@ def _spelled_freely(token: str) -> str:
     return token.lower().replace("_", "-")
 
 
+def _on_stop_signals(handler: Any) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
+
+
+def _stop_serving(*_: object) -> None:
+    _on_stop_signals(signal.SIG_IGN)
+    raise SystemExit(0)
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
@@ -25,6 +36,9 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
+        if cmd_name == "serve":
+            # Before the slow imports: as a container's first process, Python ignores SIGTERM.
+            _on_stop_signals(_stop_serving)
         command: click.Command = importlib.import_module(f"apex_replay_cli.{cmd_name}").command
         return command
 
@@ -32,9 +46,8 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except ReplayError as error:
-            failure = click.ClickException(str(error))
-            failure.exit_code = 2 if isinstance(error, InvalidInput) else 1
-            raise failure from None
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(2 if isinstance(error, InvalidInput) else 1)
         except KeyboardInterrupt:
             ctx.exit(_INTERRUPTED)
 

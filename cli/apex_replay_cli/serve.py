@@ -1,7 +1,6 @@
 """apex-replay serve."""
 
 import logging
-import signal
 import time
 from typing import Any
 
@@ -29,15 +28,6 @@ def command(**options: Any) -> None:
     beats the environment, which beats the file. Counts may be written as 2M, 50k or 2e6.
     """
     logging.getLogger("apex_replay_server").setLevel(logging.INFO)
-
-    def stop(*_: object) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)
-        raise SystemExit(0)
-
-    # Set before the shards start: as a container's first process, Python ignores SIGTERM.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
     with Server(**options) as server:
         click.echo(f"listening on {server._listening}")
         while True:

@@ -1,0 +1,137 @@
+"""The load test's options, its service and its output."""
+
+import contextlib
+import json
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+import apex_replay as ar
+from apex_replay_cli import units
+from apex_replay_cli.loadtest import run, workloads
+from apex_replay_cli.workers import exit_on_sigterm
+from apex_replay_server import _spelling
+from apex_replay_server._server import Server
+
+_LINE_EVERY_S = 2.0
+_TIMEOUT_S = 20.0
+
+
+def _items(_: click.Context, __: click.Parameter, value: str) -> int:
+    try:
+        return max(_spelling.count(value), 1)
+    except ValueError as error:
+        raise click.BadParameter(f"{value!r} {error}") from None
+
+
+@click.command("loadtest", context_settings={"show_default": True})
+@click.argument("address", required=False)
+@click.option(
+    "--workload",
+    type=click.Choice(workloads.WORKLOADS, case_sensitive=False),
+    default="tiny",
+    help="Observations of 4 floats, of 376 floats of noise, or of 4 x 84 x 84 MsPacman frames.",
+)
+@click.option("--actors", type=click.IntRange(0, 1024), default=1, help="Processes that write.")
+@click.option("--learners", type=click.IntRange(0, 256), default=1, help="Processes that sample.")
+@click.option("--seconds", type=click.FloatRange(0.1, 1e6), default=10.0, help="Time to measure.")
+@click.option("--items", default="100k", callback=_items, help="Items stored before that.")
+@click.option("--batch-size", type=click.IntRange(1, 1 << 16), default=512, help="Items a batch.")
+@click.option("--check/--no-check", default=True, help="Compare each item with what was written.")
+@click.option("--shards", type=click.IntRange(1), help="Of its own service.  [default: 1]")
+@click.option("--table", default="replay", help="The table to use.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def command(
+    address: str | None,
+    workload: str,
+    shards: int | None,
+    table: str,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Measures throughput, waits and memory, with actors and learners running flat out.
+
+    With no ADDRESS it starts a service of its own, with a capacity of --items. On yours it needs
+    an empty table, and leaves it empty. The exit status is 1 if any item was wrong or lost.
+    """
+    if address and shards:
+        raise click.UsageError("--shards is for the test's own service, so give no ADDRESS with it")
+    exit_on_sigterm()
+    load = run.Load(**options)
+    with contextlib.ExitStack() as stack:
+        if address is None:
+            own = Server(
+                host="127.0.0.1",
+                port=0,
+                shards=shards or 1,
+                tables={table: {"capacity": load.items}},
+            )
+            address = stack.enter_context(own).address
+        client = stack.enter_context(ar.Client(address, table=table, timeout=_TIMEOUT_S))
+        _check_empty(client.info(), table)
+        progress = stack.enter_context(_progress())
+        progress("recording", 0, f"episodes of the {workload} workload")
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="apex-replay-")))
+        workloads.record(workload).save(folder)
+        stack.callback(client.clear)
+        measured = run.LoadTest(client, address, table, folder, progress).run(load)
+    report = {"workload": workload, **load._asdict(), **measured}
+    click.echo(json.dumps(report, indent=2) if as_json else _text(report))
+    if report["wrong_items"] or report["unaccounted_items"]:
+        raise SystemExit(1)
+
+
+def _check_empty(info: ar.TableInfo, table: str) -> None:
+    if down := [shard.address for shard in info.shards if not shard.up]:
+        raise ar.Unavailable(f"the load test needs every shard, but {down[0]} does not answer")
+    if info.size:
+        raise ar.InvalidInput(
+            f"table {table!r} holds {info.size:,} items, and the load test would mix its own in "
+            "and then clear them all; name an empty table with --table"
+        )
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[run.Progress]:
+    """A bar on a terminal, and a line now and then elsewhere; both on standard error."""
+    console, shown_at = Console(stderr=True), {"": 0.0}
+    columns = (TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[figures]}"))
+    bar = Progress(*columns, console=console, transient=True, refresh_per_second=4)
+    task = bar.add_task("", total=1, figures="")
+
+    def show(phase: str, share: float, figures: str) -> None:
+        if console.is_terminal:
+            bar.update(task, description=phase, completed=share, figures=figures)
+        elif phase not in shown_at or time.monotonic() > shown_at[phase] + _LINE_EVERY_S:
+            shown_at[phase] = time.monotonic()
+            click.echo(f"{phase} {min(share, 1):4.0%}  {figures}", err=True)
+
+    with bar if console.is_terminal else contextlib.nullcontext():
+        yield show
+
+
+def _text(report: run.Report) -> str:
+    def rate(name: str, waits: dict[str, float] | None) -> str:
+        spelled = ", ".join(f"{key} {units.duration(s)}" for key, s in (waits or {}).items())
+        return f"{report[name]:,.0f} items/s" + (f"; each call takes {spelled}" if waits else "")
+
+    resident = report["resident_bytes"]
+    lines = {
+        "load": "{workload} items, {shards} shards, {actors} actors, {learners} learners with "
+        "batches of {batch_size}, {seconds:.1f} s".format(**report),
+        "add": rate("inserted_per_s", report["add_wait_s"]),
+        "sample": rate("sampled_per_s", report["sample_wait_s"]),
+        "memory": f"{report['resident_bytes_per_item']:,.0f} B an item resident, "
+        f"{report['stored_bytes_per_item']:,.0f} B of it data, at {report['filled_items']:,} items",
+        "server": f"{report['server_cores']:.2f} cores, {units.size(min(resident))} to "
+        f"{units.size(max(resident))} resident, {' and '.join(report['kernels'])} kernels",
+        "check": "{checked_items:,} items compared with what was written: {wrong_items:,} wrong, "
+        "{unaccounted_items:,} lost".format(**report),
+    }
+    return "\n".join(f"{name:8}{line}" for name, line in lines.items())
