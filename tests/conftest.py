@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 import apex_replay as ar
 from apex_replay_server import Server
+from support import emptied
 
 settings.register_profile(
     "seeded",
@@ -24,30 +25,32 @@ def serve():
         yield lambda **options: stack.enter_context(Server(**{"port": 0, **options}))
 
 
+# With alpha 1 and epsilon 0, a priority is its mass and the value that was given.
+_PLAIN = {"port": 0, "alpha": 1, "epsilon": 0, "capacity": 300_000}
+
+
 @pytest.fixture(scope="session")
-def _shared_servers():
-    # With alpha 1 and epsilon 0, a priority is its mass and the value that was given.
-    options = {"port": 0, "alpha": 1, "epsilon": 0, "capacity": 300_000}
-    with Server(**options) as one, Server(shards=3, **options) as three:
-        yield one, three
+def shared_server():
+    with Server(**_PLAIN) as server:
+        yield server
 
 
-def _emptied(server):
-    with ar.Client(server.address) as client:
-        client.clear()
-    return server.address
+@pytest.fixture(scope="session")
+def shared_sharded_server():
+    with Server(shards=3, **_PLAIN) as server:
+        yield server
 
 
 @pytest.fixture
-def address(_shared_servers):
+def address(shared_server):
     """An empty table on one shard, with alpha 1 and epsilon 0."""
-    return _emptied(_shared_servers[0])
+    return emptied(shared_server)
 
 
 @pytest.fixture
-def sharded_address(_shared_servers):
+def sharded_address(shared_sharded_server):
     """An empty table on three shards, with alpha 1 and epsilon 0."""
-    return _emptied(_shared_servers[1])
+    return emptied(shared_sharded_server)
 
 
 @pytest.fixture

@@ -1,15 +1,22 @@
 """What several test files need."""
 
 import contextlib
+import importlib
 import os
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+
+import apex_replay as ar
+from apex_replay._reading import Page, scan
+from apex_replay._recorder import Recorder
+from apex_replay._waiting import Deadline
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "apex_replay_cli"]
@@ -84,3 +91,66 @@ def map_nest(function, *nests):
     if isinstance(first, tuple):
         return tuple(map_nest(function, *parts) for parts in zip(*nests, strict=True))
     return function(*nests)
+
+
+def contents(address):
+    """Everything in a table, shard after shard and oldest first: keys, priorities and data."""
+    with ar.Client(address, timeout=20) as client:
+        size, cluster = client.info().size, client._cluster
+        pages = [
+            scan(cluster, link, cluster.schema, 0, size, Deadline(60)) for link in cluster.links
+        ]
+    return Page(
+        *(map_nest(lambda *a: np.concatenate(a), *parts) for parts in zip(*pages, strict=True))
+    )
+
+
+def rows(nest, index):
+    return map_nest(lambda array: array[index], nest)
+
+
+def stacked(items):
+    return map_nest(lambda *values: np.stack([np.asarray(value) for value in values]), *items)
+
+
+def native(kernels):
+    """The C kernels of a package of kernels."""
+    try:
+        return importlib.import_module(f"{kernels.__name__}._native")
+    except ImportError:
+        return missing("the C kernels, which a C compiler builds")
+
+
+def emptied(server):
+    with ar.Client(server.address) as client:
+        client.clear()
+    return server.address
+
+
+def sealing_every(steps):
+    """Makes actors seal their steps into blocks this often, so that block edges fall everywhere."""
+    return mock.patch.object(Recorder, "is_full", lambda self: self.log.fresh >= steps)
+
+
+def shard_of(keys):
+    return keys % 256 - 1
+
+
+def assert_law(counts, probabilities):
+    """A chi-square test that a right sampler fails once in a million runs."""
+    from scipy import stats  # slow to import, and spawned environments import this module
+
+    counts, probabilities = np.asarray(counts), np.asarray(probabilities)
+    assert not counts[probabilities == 0].any()
+    wanted = probabilities[probabilities > 0] * counts.sum()
+    assert wanted.min() >= 5, "too few draws for this test"
+    assert stats.chisquare(counts[probabilities > 0], wanted).pvalue > 1e-6
+
+
+def unchanging(info):
+    """The parts of a TableInfo that a refused call must leave alone."""
+    return info.size, info.size_bytes, info.inserted, info.trimmed, info.mass, info.stale_updates
+
+
+def shard_pids(server):
+    return [shard.pid for shard in server._shards]

@@ -11,7 +11,6 @@ import tempfile
 from pathlib import Path
 
 from building import attempt, need, run
-
 from support import missing
 
 _PODMAN_SETTINGS = """

@@ -11,10 +11,10 @@ import time
 import warnings
 
 import pytest
-from building import MAIN_JOB, copy_sources, run
-from containers import Engine, stand_in_base
 
 from apex_replay_server._ports import find_free
+from building import MAIN_JOB, copy_sources, run
+from containers import Engine, stand_in_base
 from support import eventually, free_port, missing
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]

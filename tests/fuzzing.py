@@ -1,0 +1,125 @@
+"""Feeds damaged blocks to the parser and the kernels. Run as a script, it goes on for a time.
+
+Whatever the damage: nothing but InvalidInput is raised, C and NumPy agree on whether the block is
+sound, and a sound one decodes to the same items under both, before and after a gather.
+"""
+
+import contextlib
+import functools
+import sys
+import time
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+import images
+from apex_replay._nests import flatten_rows
+from apex_replay_proto import blocks, kernels, wire
+from apex_replay_proto.encoder import Encoder
+from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.kernels import twin
+from apex_replay_proto.schema import Schema
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.memory.store import Scratch, Store
+
+
+@contextlib.contextmanager
+def using(module):
+    before, kernels.active = kernels.active, module
+    try:
+        yield
+    finally:
+        kernels.active = before
+
+
+@functools.cache
+def samples():
+    """Schemas and serialized responses, which have every kind of frame between them."""
+    rng, found = np.random.default_rng(0), []
+    for make, shape in ((images.game, (15, 17)), (images.camera, (9, 21)), (images.noise, (8, 8))):
+        for axis in (0, -1):
+            obs = images.stacks(make(rng, 9, shape), 3, functools.partial(np.stack, axis=axis))
+            data = {"obs": obs[:-1], "next_obs": obs[1:], "id": np.arange(len(obs) - 1)}
+            nest, columns = flatten_rows(data, (), None)
+            schema = Schema(nest)
+            found.append((schema, wire.write(Encoder(schema).blocks(columns, len(obs) - 1, 99))))
+    return found
+
+
+def damaged(rng, message):
+    data = bytearray(message)
+    for _ in range(rng.choice([1, 1, 1, 2, 8])):
+        # The ends hold the headers, references and splits.
+        near_an_end = rng.integers(-150, 60) % len(data)
+        at = near_an_end if rng.random() < 0.4 else rng.integers(len(data))
+        match rng.integers(10):
+            case 0 | 1 | 2:
+                data[at] ^= 1 << rng.integers(8)
+            case 3 | 4:
+                data[at] = (data[at] + rng.choice([-1, 1])) % 256
+            case 5 | 6:
+                data[at] = rng.choice([0, 15, 127, 240, 255])
+            case 7 | 8:
+                source = rng.integers(len(data))
+                piece = data[source : source + min(rng.choice([4, 12]), len(data) - at)]
+                data[at : at + len(piece)] = piece
+            case 9:
+                del data[at : at + rng.integers(1, 5)]
+    return bytes(data)
+
+
+def decoded(schema, block):
+    """The block's items, or None if it is refused."""
+    # Copies of the exact size, so that a sanitizer sees any read past their ends.
+    block = block._replace(
+        pool=np.frombuffer(block.pool, np.uint8).copy().data,
+        records=np.frombuffer(block.records, np.uint8).copy().data,
+        positions=b"",
+    )
+    try:
+        blocks.check(schema, block)
+    except InvalidInput:
+        # A learner does not check first, and must come to no harm either.
+        with contextlib.suppress(InvalidInput):
+            blocks.to_plain(schema, [block], min(block.items, 99))
+        return None
+    items = blocks.to_plain(schema, [block], block.items).records
+    store = Store(block.items)
+    store.append(block, blocks.layout_of(schema, block.splits), 0)
+    gathered = store.locate(np.arange(block.items)).blocks(SCRATCH)
+    assert blocks.to_plain(schema, gathered, block.items).records == items
+    return items
+
+
+SCRATCH = Scratch()
+
+
+def try_one(seed, modules):
+    """Whether the damaged block was still sound."""
+    rng = np.random.default_rng(seed)
+    schema, message = samples()[rng.integers(len(samples()))]
+    message = damaged(rng, message)
+    try:
+        parsed = [blocks.Block.from_proto(b) for b in pb.SampleResponse.FromString(message).blocks]
+    except DecodeError:
+        parsed = None
+    try:
+        received = wire.read(message, pb.SampleResponse)[0]
+    except DecodeError:
+        received = None
+    assert received == parsed, seed
+    outcomes = []
+    for module in modules:
+        with using(module):
+            outcomes.append([decoded(schema, block) for block in received or []])
+    assert all(outcome == outcomes[0] for outcome in outcomes), seed
+    return any(outcomes[0])
+
+
+if __name__ == "__main__":
+    assert kernels.active.NAME == "c"
+    stop_at, tried, sound = time.monotonic() + float(sys.argv[1]), 0, 0
+    while time.monotonic() < stop_at:
+        sound += try_one(tried, [kernels.active, twin] if tried % 16 == 0 else [kernels.active])
+        tried += 1
+    print(f"{tried} blocks tried, {sound} of them sound, with {kernels.active.__file__}")

@@ -1,0 +1,106 @@
+"""Gives real PyTorch and JAX tensors to every call that takes arrays. Run by test_frameworks.py."""
+
+import gc
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+import apex_replay as ar
+from apex_replay_server import Server
+
+warnings.simplefilter("error", UserWarning)  # PyTorch warns of arrays that are not writable
+
+
+def needing_grad(values, dtype):
+    return torch.tensor(values, dtype=getattr(torch, dtype), requires_grad=True) * 1
+
+
+def strided(values, dtype):
+    return torch.stack([torch.tensor(values, dtype=getattr(torch, dtype))] * 2, dim=-1)[..., 0]
+
+
+def refusal(call, *arguments):
+    try:
+        call(*arguments)
+    except ar.InvalidInput as error:
+        return str(error)
+    raise AssertionError(f"{call} took {arguments}")
+
+
+def check_inputs(address, client, floats, integers, dtype):
+    client.clear()
+    with ar.Actor(address, n_step=1, gamma=0.5, keep_q_values=True) as actor:
+        for t in range(2):
+            actor.add(
+                {"x": floats([t, 0.5], dtype)},
+                integers(1),
+                floats(2.0, dtype),
+                {"x": floats([t + 1, 0.5], dtype)},
+                integers(t) == 1,
+                q_values=floats([8.0, 1.0 + t], dtype),
+                extras=[floats(0.25, dtype), floats(0.75, dtype)],
+            )
+    with ar.Learner(address, batch_size=5, prefetch=0) as learner:
+        batch = learner.sample()
+        assert (batch.priority == 5).all()  # 2 + 8 / 2 - 1; the last item's error is 0
+        assert batch.obs["x"].dtype == ("float32" if dtype == "bfloat16" else dtype)
+        assert batch.next_obs["x"][0].tolist() == [1, 0.5]
+        assert (batch.extras[0].tolist(), batch.next_q_values[0].tolist()) == ([0.25, 0.75], [8, 2])
+        learner.update(batch, floats([[-3.0]] * 5, dtype))
+        learner.publish({"layers": [floats([1.5], dtype)]})
+    assert client.info().mass == 3
+    assert client.fetch_params().data["layers"][0].tolist() == [1.5]
+
+    client.clear()
+    with ar.Actor(address, num_envs=2, autoreset="disabled") as actor:
+        obs, q_values = floats([[0.0], [1.0]], dtype), floats([[1.0, 2.0], [4.0, 8.0]], dtype)
+        actor.add(obs, integers([1, 0]), 0, obs + 1, integers([1, 1]) > 0, q_values=q_values)
+    keys = client.insert(client.sample(1).data, floats([16.0], dtype))
+    assert client.info().mass == 2 + 4 + 16
+    assert client.update(torch.from_numpy(keys), floats([32.0], dtype)) == 1
+    assert ar.sequence_priority(floats([[1.0, 3.0]], dtype), integers([[1, 1]]), 0.5) == [2.5]
+
+
+def check_outputs(client):
+    client.clear()
+    client.insert({"obs": np.arange(64, dtype=np.float32).repeat(8192).reshape(64, -1)})
+    batches = [client.sample(32) for _ in range(3)]
+    copies = [batch.obs.copy() for batch in batches]
+    held = [torch.from_numpy(batches[0].obs), jax.device_put(batches[1].obs)]
+    held.append(torch.from_dlpack(batches[2].obs))
+    keys = batches[0].key
+    del batches
+    gc.collect()
+    for _ in range(20):
+        client.sample(32)
+    assert all((np.asarray(t) == copy).all() for t, copy in zip(held, copies, strict=True))
+
+    assert "keys are int32" in refusal(client.update, jnp.asarray(keys), np.ones(32))
+    assert "keys are float32" in refusal(client.update, torch.from_numpy(keys).float(), np.ones(32))
+    assert "td_errors cannot be read" in refusal(
+        jax.jit(lambda e: client.update(keys, e)), jnp.ones(32)
+    )
+    assert "td_errors[0] is nan" in refusal(client.update, keys, torch.zeros(32) / 0)
+
+    network = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
+    with ar.Learner(client.info().shards[0].address) as learner:
+        learner.publish(network.state_dict())
+    state = {name: torch.from_numpy(array) for name, array in client.fetch_params().data.items()}
+    torch.testing.assert_close(state, dict(network.state_dict()), rtol=0, atol=0)
+
+
+def main():
+    with Server(port=0, alpha=1, epsilon=0) as server, ar.Client(server.address) as client:
+        for dtype in ("float32", "float16", "bfloat16"):
+            check_inputs(server.address, client, needing_grad, torch.tensor, dtype)
+            check_inputs(server.address, client, strided, torch.tensor, dtype)
+            check_inputs(server.address, client, jnp.array, jnp.array, dtype)
+        check_outputs(client)
+    print("all checks passed")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""The C kernels, built with AddressSanitizer and UndefinedBehaviorSanitizer."""
+
+import os
+import re
+import sys
+
+import pytest
+
+from building import copy_sources, need, run
+from support import missing
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+
+SANITIZE = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+FUZZ_SECONDS = float(os.environ.get("FUZZ_SECONDS", 20))
+
+
+@pytest.fixture(scope="module")
+def sanitized(tmp_path_factory):
+    """Runs Python on a copy of the sources whose kernels are built with the sanitizers."""
+    need("gcc")
+    runtime = run("gcc", "-print-file-name=libasan.so")
+    if not os.path.isabs(runtime):
+        missing("gcc's AddressSanitizer runtime")
+    sources = copy_sources(tmp_path_factory.mktemp("sanitized"))
+    target, flags = sources / "installed", {"CC": "gcc", "CFLAGS": SANITIZE, "LDFLAGS": SANITIZE}
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, sources, env=flags)
+    built = list(target.rglob("_native*.so"))
+    assert len(built) == 2
+    assert all(b"__asan_report" in library.read_bytes() for library in built)
+    environment = {
+        "PYTHONPATH": str(target),
+        "APEX_REPLAY_KERNELS": "c",
+        "LD_PRELOAD": f"{runtime} {run('gcc', '-print-file-name=libstdc++.so')}",
+        "ASAN_OPTIONS": "detect_leaks=0",  # Python itself frees little at exit
+        "PYTHONMALLOC": "malloc",
+    }
+    return lambda *arguments: run(
+        sys.executable, *arguments, env=environment, cwd=sources, timeout_s=FUZZ_SECONDS + 600
+    )
+
+
+def test_fuzzed_blocks_touch_no_memory_but_their_own(sanitized):
+    report = sanitized("tests/fuzzing.py", FUZZ_SECONDS)
+    print(report)
+    tried, sound = map(int, re.findall(r"\d+", report)[:2])
+    assert 0 < sound < tried
+    assert "/installed/" in report
+
+
+def test_the_kernels_own_tests_are_clean(sanitized):
+    tests = [f"tests/test_{name}.py" for name in ("tree", "codec", "table")]
+    assert " passed" in sanitized("-m", "pytest", "-q", *tests)

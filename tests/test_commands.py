@@ -1,0 +1,89 @@
+"""status and loadtest."""
+
+import json
+import signal
+
+import numpy as np
+import pytest
+
+import apex_replay as ar
+from apex_replay_cli.loadtest import workloads
+from support import COMMAND, eventually, free_port, run_command, running
+
+
+def test_status_shows_each_shard_and_the_total(sharded_client, sharded_address):
+    sharded_client.insert({"x": np.arange(1200)}, 2)
+    sharded_client.sample(600)
+    report = json.loads(run_command("status", sharded_address, "--json").stdout)
+    assert (report["size"], report["replay_ratio"], report["inserted_per_s"]) == (1200, 0.5, 0)
+    assert [(shard["size"], shard["up"]) for shard in report["shards"]] == [(400, True)] * 3
+    lines = run_command("status", sharded_address).stdout.splitlines()
+    assert lines[0] == "table replay: 1,200 items of a capacity of 300,000, ready"
+    assert lines[2].split() == ["items", "1,200", "400", "400", "400"]
+
+
+def test_status_watches_rates_until_ctrl_c(client, address):
+    client.insert({"x": [1]})
+    with running([*COMMAND, "status", address, "--json", "--watch"]) as process:
+        assert json.loads(process.stdout.readline())["sample_age_s"] is None
+        client.sample(100)
+        report = json.loads(process.stdout.readline())
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=10)[1] == ""
+    assert 0 < report["sampled_per_s"] <= 100
+    assert 1 < report["sample_age_s"] < 60
+
+
+def test_status_of_no_service_is_an_error():
+    result = run_command("status", f"127.0.0.1:{free_port()}", "--timeout", "0.3")
+    assert result.returncode == 1
+    assert result.stderr.startswith("Error: gave up after 0.3 s waiting for the service")
+
+
+@pytest.mark.parametrize("workload", ["tiny", "vector", "atari"])
+def test_the_load_test_checks_what_it_receives(workload):
+    options = ["--items", "3k", "--seconds", "1.5", "--shards", "2", "--batch-size", "64"]
+    result = run_command("loadtest", "--workload", workload, "--json", *options)
+    assert result.returncode == 0, result.stderr
+    assert "running" in result.stderr
+    report = json.loads(result.stdout)
+    assert (report["wrong_items"], report["unaccounted_items"], report["shards"]) == (0, 0, 2)
+    assert report["checked_items"] > 0
+    assert report["inserted_per_s"] > 0
+    assert 0 < report["sample_wait_s"]["p50"] <= report["sample_wait_s"]["p99"]
+
+
+def test_the_load_test_uses_only_an_empty_table_and_leaves_it_empty(client, address):
+    client.insert({"mine": [1]})
+    result = run_command("loadtest", address)
+    assert (result.returncode, client.info().size) == (2, 1)
+    assert "holds 1 items" in result.stderr
+    client.clear()
+    with running([*COMMAND, "loadtest", address, "--items", "1k", "--seconds", "60"]) as process:
+        eventually(lambda: client.info().sampled, 60)
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate(timeout=20)[1]
+    assert client.info().size == 0
+    client.insert({"mine": [1]})
+
+
+def test_the_load_test_fails_on_a_wrong_item(client, address):
+    with running([*COMMAND, "loadtest", address, "--items", "1k", "--seconds", "3"]) as process:
+        eventually(lambda: client.info().size, 60)
+        client.insert(client.sample(50).data | {"reward": np.full(50, 99.0)}, 1e9)
+        output = process.communicate(timeout=60)[0]
+    assert process.returncode == 1
+    assert "written: 0 wrong" not in output
+    assert " wrong, " in output
+
+
+def test_the_checker_sees_a_change_in_any_field(client, address):
+    tape = workloads.record("tiny")
+    with ar.Actor(address, n_step=workloads.N_STEP, gamma=workloads.GAMMA) as actor:
+        for step in tape.episodes()[0]:
+            actor.add(*step)
+    checker, batch = workloads.Checker(tape), client.sample(20)
+    assert checker.wrong_items(batch) == 0
+    for row, array in enumerate(batch.data.values()):
+        array[row : row + 1].view(np.uint8).flat[-1] ^= 1 if array.dtype == bool else 0x40
+        assert checker.wrong_items(batch) == row + 1

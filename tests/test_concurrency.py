@@ -1,0 +1,89 @@
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+import apex_replay as ar
+from support import contents, shard_pids
+
+
+def test_400_actor_streams_are_all_served_and_info_answers(serve):
+    server = serve()
+    with contextlib.ExitStack() as stack, ar.Client(server.address, timeout=20) as client:
+        actors = [stack.enter_context(ar.Actor(server.address, n_step=1)) for _ in range(400)]
+        barrier = threading.Barrier(401, timeout=120)
+
+        def act(number):
+            for time in range(20):
+                actors[number].add(time, number, 0, time + 1, time == 19)
+                if time == 9:
+                    actors[number].flush()
+                    barrier.wait()
+                    barrier.wait()
+            actors[number].flush()
+
+        with ThreadPoolExecutor(400) as pool:
+            done = pool.map(act, range(400))
+            barrier.wait()
+            streams = [lane._stream for actor in actors for lane in actor._writer._lanes.values()]
+            is_open = [stream is not None and not stream.call.is_over() for stream in streams]
+            size = client.info().size
+            files = psutil.Process(shard_pids(server)[0]).num_fds()
+            barrier.wait()
+            list(done)
+        assert (sum(is_open), size) == (400, 4000)
+        assert files > 400  # each stream has a connection of its own
+    stored = contents(server.address).data
+    assert sorted(stored["action"] * 20 + stored["obs"]) == list(range(8000))
+
+
+def items(ids):
+    image = (ids[:, None] // 7 + np.arange(700) // 50).astype(np.uint8)
+    return {"id": ids, "obs": image, "next_obs": image + 1, "twice": 2.0 * ids}
+
+
+def priorities(ids):
+    return np.where(ids % 5 == 0, 0, 10.0 ** (ids % 13))
+
+
+@pytest.mark.core
+def test_no_item_is_torn_under_concurrent_clients(serve):
+    address = serve(shards=2, capacity=400, trim_every=2, epsilon=0, min_size=50).address
+    is_writing = threading.Event()
+    is_writing.set()
+
+    def write(first):
+        ids = np.arange(first, first + 6000).reshape(-1, 60)
+        return [(shared.insert(items(row), priorities(row)), row) for row in ids]
+
+    def learn():
+        seen = {}
+        with ar.Learner(address, batch_size=64) as learner:
+            while is_writing.is_set() or not seen:
+                batch = learner.sample()
+                for name, column in items(batch.id).items():
+                    assert (batch[name] == column).all()
+                assert (batch.priority == priorities(batch.id)).all()
+                assert batch.priority.all()
+                learner.update(batch, priorities(batch.id))
+                seen |= zip(batch.key.tolist(), batch.id.tolist(), strict=True)
+                shared.trim()
+        return seen
+
+    with ar.Client(address) as shared, ThreadPoolExecutor(5) as pool:
+        learners = [pool.submit(learn) for _ in range(2)]
+        try:
+            written = [pair for pairs in pool.map(write, [0, 6000, 12_000]) for pair in pairs]
+        finally:
+            is_writing.clear()
+        id_of = dict(
+            zip(
+                *(np.concatenate(part).tolist() for part in zip(*written, strict=True)), strict=True
+            )
+        )
+        assert len(id_of) == shared.info().inserted == 18_000
+        for learner in learners:
+            assert learner.result().items() <= id_of.items()

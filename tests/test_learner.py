@@ -1,0 +1,109 @@
+import itertools
+import logging
+import threading
+
+import numpy as np
+import pytest
+
+import apex_replay as ar
+from apex_replay import _waiting
+from support import contents, eventually, free_port
+
+pytestmark = pytest.mark.core
+
+
+def test_beta_follows_the_batches_delivered_not_those_prefetched(client, address):
+    client.insert({"id": [0, 1]}, [1, 3])
+    with ar.Learner(address, batch_size=4, beta=ar.Linear(0.5, 1, 2), prefetch=16) as learner:
+        smallest = [batch.weight.min() for batch in itertools.islice(learner, 4)]
+    np.testing.assert_allclose(smallest, 3.0 ** -np.array([0.5, 0.75, 1, 1]), rtol=1e-6)
+
+
+def test_updates_are_copied_and_applied_in_order(sharded_client, sharded_address):
+    keys, errors = sharded_client.insert({"id": np.arange(9)}), np.zeros((9, 1), np.float32)
+    with ar.Learner(sharded_address, batch_size=4) as learner:
+        for turn in range(1, 300):
+            learner.sample()
+            errors[:, 0] = turn + np.arange(9)
+            learner.update(keys, errors)
+            errors[:] = -1
+        learner.flush()
+        stored = contents(sharded_address)
+        assert (stored.priorities == 299 + stored.data["id"]).all()
+        learner.update(keys, np.ones(9))
+        eventually(lambda: sharded_client.info().mass == 9)  # with no flush and no sample
+        learner.update(keys, np.full(9, 2))
+    assert sharded_client.info().mass == 18
+
+
+def test_with_no_prefetch_each_batch_reflects_every_update(sharded_client, sharded_address):
+    keys = sharded_client.insert({"id": np.arange(6)})
+    with ar.Learner(sharded_address, batch_size=6, prefetch=0) as learner:
+        for turn in range(40):
+            masses = 1.0 + (np.arange(6) + turn) % 6
+            (learner if turn % 2 else sharded_client).update(keys, masses)
+            batch = learner.sample()
+            np.testing.assert_allclose(batch.probability, masses[batch.id] / 21, rtol=1e-12)
+    assert sharded_client.info().sampled == 40 * 6
+
+
+@pytest.mark.parametrize(("prefetch", "most"), [(1, 1), (7, 7), (None, 32)])
+def test_prefetch_is_bounded(client, address, prefetch, most):
+    keys = client.insert({"id": np.arange(9)})
+    with ar.Learner(address, batch_size=1, prefetch=prefetch) as learner:
+        for _ in range(500):
+            learner.sample()
+        eventually(lambda: client.info().sampled > 500)
+        for _ in range(3):  # each is a chance for the thread to draw more
+            learner.update(keys, np.ones(9))
+            learner.flush()
+        assert client.info().sampled <= 500 + most
+
+
+def test_sample_times_out_but_iterating_waits_and_says_why(serve, caplog, monkeypatch):
+    monkeypatch.setattr(_waiting, "_FIRST_NOTICE_S", 1.5)
+    address, batches = serve(shards=2, min_size=5).address, []
+    with ar.Client(address) as client, ar.Learner(address, batch_size=3, timeout=1) as learner:
+        client.insert({"id": np.arange(4)})
+        with pytest.raises(ar.ReplayTimeout, match="1 s waiting for table 'replay' to reach"):
+            learner.sample()
+        thread = threading.Thread(target=lambda: batches.append(next(learner)))
+        with caplog.at_level(logging.WARNING, "apex_replay"):
+            thread.start()
+            eventually(lambda: "min_size of 5 items; it has 4" in caplog.text)
+        client.insert({"id": [4]})
+        thread.join()
+    assert len(batches[0]) == 3
+
+
+def test_iterating_gives_up_on_an_unreachable_service():
+    with ar.Learner(f"127.0.0.1:{free_port()}", timeout=0.5) as learner:
+        with pytest.raises(ar.Unavailable, match="waiting for the service"):
+            next(learner)
+
+
+def test_a_learner_follows_a_table_that_is_cleared_and_refilled(sharded_client, sharded_address):
+    sharded_client.insert({"old": np.arange(9)})
+    with ar.Learner(sharded_address, batch_size=4) as learner:
+        batch = learner.sample()
+        sharded_client.clear()
+        sharded_client.insert({"new": np.ones((9, 2))})
+        learner.update(batch, np.full(4, 50))
+        assert eventually(lambda: "new" in learner.sample())
+    assert sharded_client.info().mass == 9
+
+
+def test_closing_wakes_a_thread_that_waits(address):
+    learner, errors = ar.Learner(address, timeout=None), []
+
+    def wait():
+        with pytest.raises(ar.ReplayError, match="closed") as caught:
+            learner.sample()
+        errors.append(caught.value)
+
+    thread = threading.Thread(target=wait)
+    thread.start()
+    eventually(lambda: learner._cluster.links)
+    learner.close()
+    thread.join()
+    assert len(errors) == 1

@@ -1,0 +1,153 @@
+import logging
+import re
+
+import pytest
+
+from apex_replay import InvalidInput
+from apex_replay_proto import address
+from apex_replay_server._options import load
+
+
+def table(keywords=(), environment=(), name="replay"):
+    return load(dict(keywords), dict(environment)).tables[name].resolved()
+
+
+def test_the_defaults():
+    assert load({}, {}).service.model_dump(include={"host", "port", "shards"}) == {
+        "host": "127.0.0.1",
+        "port": 50051,
+        "shards": 1,
+    }
+    wanted = {"capacity": 2_000_000, "hard_capacity": 2_500_000, "min_size": 1, "trim_every": 100}
+    wanted |= {"sampler": "proportional", "alpha": 0.6, "epsilon": 1e-6}
+    assert table().items() >= wanted.items()
+    assert "priority_clip" not in table()
+
+
+def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path):
+    path = tmp_path / "replay.toml"
+    path.write_text(
+        "capacity = 10\nalpha = 0.1\nmin-size = 1\ntrim_every = 0\n[tables.replay]\nalpha = 0.2\nmin_size = 2"
+    )
+    environment = {
+        "APEX_REPLAY_CONFIG": str(path),
+        "APEX_REPLAY_CAPACITY": "20",
+        "APEX_REPLAY_ALPHA": "0.3",
+    }
+    found = table({"capacity": "30", "alpha": None}, environment)
+    assert [found[name] for name in ("capacity", "alpha", "min_size", "trim_every")] == [
+        30,
+        0.3,
+        2,
+        0,
+    ]
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        "2000000",
+        "2_000_000",
+        "2,000,000",
+        "2e6",
+        "2E+6",
+        "2M",
+        "2m",
+        " 2 M ",
+        "2000k",
+        "0.002G",
+        2e6,
+    ],
+)
+def test_counts_as_people_type_them(count):
+    assert table({"capacity": count})["capacity"] == 2_000_000
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("Replay-0.svc", "replay-0.svc:50051"),
+        (" GRPC://10.0.0.1:7/ ", "10.0.0.1:7"),
+        ("[::1]:7", "[::1]:7"),
+        ("[::1]", "[::1]:50051"),
+        ("a:1, grpc://b:2,", "a:1,b:2"),
+    ],
+)
+def test_addresses_as_people_type_them(text, wanted):
+    assert ",".join(map(str, address.parse(text))) == wanted
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_files_as_people_save_them(tmp_path, encoding, newline):
+    text = '# café\nShards = 2\n[Tables.Demos]\nMIN-SIZE = "5K"\nsampler = "Proportional"\n'
+    (tmp_path / "a b.toml").write_text(text, encoding, newline=newline)
+    options = load({"config": tmp_path / "a b.toml"}, {})
+    assert (options.service.shards, list(options.tables)) == (2, ["Demos"])
+    assert options.tables["Demos"].min_size == 5000
+
+
+def test_variables_that_kubernetes_injects_are_ignored(caplog):
+    environment = {
+        "APEX_REPLAY_PORT": "tcp://10.0.0.1:50051",
+        "APEX_REPLAY_SERVICE_HOST": "10.0.0.1",
+        "APEX_REPLAY_PORT_50051_TCP_ADDR": "10.0.0.1",
+        "APEX_REPLAY_HEADLESS_SERVICE_PORT_GRPC": "50051",
+        "APEX_REPLAY_SEED": "",
+        "APEX_REPLAY_CAPCITY": "5",
+    }
+    with caplog.at_level(logging.WARNING):
+        assert load({}, environment) == load({}, {})
+    assert [record.getMessage() for record in caplog.records] == [
+        "'APEX_REPLAY_CAPCITY' is ignored, being no option; did you mean 'capacity'?"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"capcity": 5}, "'capcity' is not an option here; did you mean 'capacity'?"),
+        ({"capacity": "2,5M"}, "capacity is '2,5M': must be a whole number"),
+        ({"capacity": "1.5"}, "capacity is '1.5': must be a whole number"),
+        ({"capacity": True}, "capacity is True"),
+        ({"capacity": float("nan")}, "capacity is nan"),
+        ({"capacity": 0}, "capacity is 0: must be greater than or equal to 1"),
+        ({"capacity": 2, "shards": 3}, "too few for 3 shards"),
+        ({"capacity": 10, "hard_capacity": 9}, "hard_capacity is 9"),
+        ({"capacity": 10, "min_size": 11}, "min_size is 11"),
+        ({"min_size": 1, "min-size": 2}, "given twice"),
+        ({"alpha": "0,6"}, "alpha is '0,6': must be a valid number"),
+        ({"alpha": "nan"}, "alpha is 'nan': must be a finite number"),
+        ({"epsilon": -1}, "epsilon is -1"),
+        ({"priority_clip": 0}, "priority_clip is 0"),
+        ({"sampler": "proportinal"}, "did you mean 'proportional'?"),
+        ({"host": "localhost:5"}, "the port is an option of its own"),
+        ({"port": 65535, "shards": 2}, "would pass port 65535"),
+        ({"peers": "a,b"}, "peers and shard_index go together"),
+        ({"peers": "a,a", "shard_index": 0}, "each shard once"),
+        ({"peers": "a,b", "shard_index": 2}, "numbered 0 to 1"),
+        ({"peers": "a,b", "shard_index": 0, "shards": 2}, "shards must be 1"),
+        ({"tables": {"../x": {}}}, "the table name '../x'"),
+        ({"tables": {"x": {"port": 1}}}, "'port' is not an option here"),
+        ({"tables": {"x": {"alpha": 9}}}, "table 'x': alpha is 9"),
+        ({"config": "missing.toml"}, "cannot read the config file missing.toml: No such file"),
+    ],
+)
+def test_a_wrong_option_is_named(keywords, message):
+    with pytest.raises(InvalidInput, match=re.escape(message)):
+        load(keywords, {})
+
+
+def test_an_error_says_where_the_value_came_from(tmp_path):
+    with pytest.raises(InvalidInput, match=r"shards \(from APEX_REPLAY_SHARDS\) is 'two'"):
+        load({}, {"APEX_REPLAY_SHARDS": "two"})
+    path = tmp_path / "replay.toml"
+    for content, message in {
+        b"aplha = 1": r"'aplha' \(in .*replay.toml\).*did you mean 'alpha'",
+        b"alpha = 1\ncapacity = 2M": "not TOML.*line 2.*needs quotes",
+        b"# caf\xe9": "not UTF-8",
+        b"tables = 1": r"as \[tables.NAME\]",
+    }.items():
+        path.write_bytes(content)
+        with pytest.raises(InvalidInput, match=message):
+            load({"config": path}, {})

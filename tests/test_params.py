@@ -1,0 +1,80 @@
+import collections
+
+import grpc
+import numpy as np
+
+import apex_replay as ar
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_proto.v1 import replay_pb2_grpc
+from support import assert_same, eventually, free_port
+
+
+def test_params_come_back_as_a_writable_copy_in_their_order(serve):
+    address, weights = serve(shards=2).address, np.arange(6, dtype=np.float32).reshape(2, 3)
+    state = collections.OrderedDict(
+        z=[weights.T, np.zeros(0)], a=({"step": 2**60 + 1}, None), sizes=[1, 2], on=True
+    )
+    with ar.Client(address) as client, ar.Learner(address) as learner:
+        assert client.fetch_params() is None
+        learner.publish(state)
+        weights[:] = -1
+        learner.flush()
+        data = client.fetch_params().data
+    assert list(data) == ["z", "a", "sizes", "on"]
+    assert isinstance(data["z"], list)
+    assert_same(tuple(data["z"]), (np.float32([[0, 3], [1, 4], [2, 5]]), np.zeros(0)))
+    assert data["z"][0].flags.writeable
+    assert data["a"] == ({"step": 2**60 + 1}, None)
+    assert_same((data["sizes"], data["on"]), (np.array([1, 2]), np.True_))
+
+
+def test_an_actor_gets_each_version_at_most_once_and_the_latest_wins(serve):
+    address, seen = serve(shards=2).address, []
+
+    def has_seen(number):
+        if params := actor.poll_params():
+            seen.append((params.version, int(params.data)))
+        return seen and seen[-1][1] == number
+
+    with ar.Actor(address) as actor, ar.Learner(address) as learner:
+        assert actor.poll_params() is None
+        for number in range(200):
+            learner.publish(np.array(number))
+            has_seen(number)
+        eventually(lambda: has_seen(199))
+        assert actor.poll_params() is None
+    for column in zip(*seen, strict=True):
+        assert list(column) == sorted(set(column))
+
+
+def test_nothing_is_sent_when_params_are_unchanged(serve):
+    address = serve().address
+    with ar.Learner(address) as learner:
+        learner.publish({"w": np.ones(3)})
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        fetch = replay_pb2_grpc.ReplayStub(channel).FetchParams
+        (response,) = fetch(pb.FetchParamsRequest())
+        assert not list(fetch(pb.FetchParamsRequest(newer_than=response.version, wait_s=0.05)))
+
+
+def test_versions_rise_across_clear_and_restart(serve):
+    port, versions = free_port(), []
+    address = f"127.0.0.1:{port}"
+    with ar.Actor(address) as actor, ar.Learner(address) as learner, ar.Client(address) as client:
+        for _ in range(2):
+            with serve(port=port):
+                for _ in range(2):
+                    learner.publish(np.ones(1))
+                    learner.flush()
+                    versions.append(eventually(actor.poll_params).version)
+                    client.clear()
+                    assert client.fetch_params().version == versions[-1]
+    assert versions == sorted(set(versions))
+
+
+def test_200_megabytes(serve):
+    address = serve().address
+    params = {"big": np.arange(25_000_000), "odd": np.arange(1_000_003, dtype=np.int16)}
+    with ar.Learner(address) as learner, ar.Actor(address) as actor:
+        learner.publish(params)
+        assert_same(eventually(actor.poll_params, 60).data, params)

@@ -1,0 +1,189 @@
+"""The service as a client in another language meets it: through the generated stubs alone."""
+
+import grpc
+import numpy as np
+import pytest
+
+import images
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_proto.v1 import replay_pb2_grpc
+from support import unchanging
+
+pytestmark = pytest.mark.core
+RECORD = np.dtype([("id", "<i8"), ("obs", "<f4", (2,))])
+ID, OBS = pb.Node(name="id", dtype="int64"), pb.Node(name="obs", dtype="float32", shape=[2])
+METHODS = list(pb.DESCRIPTOR.services_by_name["Replay"].methods)
+
+
+def item(*children):
+    return pb.Node(kind=pb.Node.DICT, children=children)
+
+
+def floats(*values):
+    return np.array(values, "<f8").tobytes()
+
+
+@pytest.fixture
+def channel(address):
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        yield channel
+
+
+@pytest.fixture
+def stub(channel):
+    return replay_pb2_grpc.ReplayStub(channel)
+
+
+@pytest.fixture
+def insert(stub):
+    """Makes requests that insert two items."""
+    schema_id = stub.Register(pb.RegisterRequest(schema=item(ID, OBS))).schema_id
+    records = np.array([(7, [1, 2]), (8, [3, 4])], RECORD).tobytes()
+    good = {"schema_id": schema_id, "blocks": [pb.Block(count=2, records=records)]}
+    return lambda **changes: pb.InsertRequest(**(good | changes))
+
+
+def test_insert_sample_and_update(stub, insert, client):
+    (stored,) = stub.Insert(iter([insert(priorities=floats(1, -3))]))
+    (drawn,) = stub.Sample(pb.SampleRequest(counts=[4], plain=True))
+    items, keys = np.frombuffer(drawn.blocks[0].records, RECORD), np.frombuffer(drawn.keys, "<i8")
+    assert sorted(items["id"]) == [7, 8, 8, 8]
+    assert (keys == stored.first_key + 256 * (items["id"] - 7)).all()
+    assert (np.frombuffer(drawn.masses) / drawn.stats.mass == (items["id"] - 6.5) / 2).all()
+    updates = pb.Updates(keys=drawn.keys, td_errors=floats(5, 5, 5, 5))
+    assert stub.Update(pb.UpdateRequest(updates=updates)).live == 2
+    assert client.get([stored.first_key])["obs"].tolist() == [[1, 2]]
+    assert client.info().mass == 10
+
+
+def test_plain_blocks_need_no_codec(stub, client):
+    obs = images.stacks(images.game(np.random.default_rng(0), 40), 4, np.stack)
+    keys = client.insert({"obs": obs})
+    responses = stub.Get(pb.GetRequest(keys=keys.repeat(9).tobytes(), plain=True))
+    records = [block.records for response in responses for block in response.blocks]
+    assert len(records) > 1
+    assert b"".join(records) == obs.repeat(9, axis=0).tobytes()
+
+
+def test_a_repeat_is_recognised_on_a_new_stream(stub, insert, client):
+    (first,) = stub.Insert(iter([insert(writer_id=5, sequence=2)]))
+    again, later, earlier = stub.Insert(insert(writer_id=5, sequence=n) for n in (2, 3, 1))
+    assert again.first_key == first.first_key == later.first_key - 512
+    assert "sequence is 1" in earlier.refusal
+    assert client.info().size == 4
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"priorities": floats(1, np.nan)}, "priorities[1] is nan"),
+        ({"priorities": floats(1)}, "priorities has 8 bytes"),
+        ({"has_priority": b"\1"}, "has_priority has 1 bytes"),
+        ({"max_priority_elsewhere": np.inf}, "max_priority_elsewhere is inf"),
+        ({"blocks": []}, "no items"),
+        ({"blocks": [pb.Block(count=2, records=bytes(31))]}, "31 bytes of records"),
+        ({"blocks": [pb.Block(count=2**32 - 1)]}, "the limit is"),
+        ({"blocks": [pb.Block(count=1, records=bytes(16), pool=b"x")]}, "pool is malformed"),
+        ({"blocks": [pb.Block(count=1, splits=[pb.Split(field=2)])]}, "splits name the fields"),
+        ({"blocks": [pb.Block(count=1, splits=[pb.Split(field=1)])]}, "does not divide"),
+        (
+            {
+                "blocks": [
+                    pb.Block(
+                        count=1,
+                        records=bytes(12),
+                        splits=[{"field": 1, "rows": 1, "outer": 1, "parts": 1}],
+                    )
+                ]
+            },
+            "leads to no frame",
+        ),
+    ],
+)
+def test_a_refused_insert_leaves_the_stream_open(stub, insert, client, changes, message):
+    refused, stored = stub.Insert(iter([insert(**changes), insert()]))
+    assert message in refused.refusal
+    assert (refused.stats.size, refused.stats.refusals, stored.stats.size) == (0, 1, 2)
+    assert set(client.sample(8).id) == {7, 8}
+
+
+def test_an_insert_needs_its_schema_registered(stub, insert):
+    assert next(stub.Insert(iter([insert(schema_id=1)]))).unregistered
+
+
+def call(channel, method, message):
+    stream = channel.stream_stream(f"/apex_replay.v1.Replay/{method}")
+    return list(stream(iter([message]), timeout=20))
+
+
+def nested(levels):
+    return item(nested(levels - 1) if levels else ID)
+
+
+KEY = (2**61 + 1).to_bytes(8, "little")
+REQUESTS = [
+    *(
+        (method.name, b"\xff\xff\xff", f"not a valid {method.input_type.name}")
+        for method in METHODS
+    ),
+    ("Describe", b"\x0a\x01\xff", "not a valid DescribeRequest"),
+    ("Register", pb.RegisterRequest(), "dtype ''"),
+    ("Register", pb.RegisterRequest(schema=ID), "must be a dict"),
+    ("Register", pb.RegisterRequest(schema=item(OBS, ID)), "must be sorted"),
+    ("Register", pb.RegisterRequest(schema=item(ID, ID)), "two children of one name"),
+    ("Register", pb.RegisterRequest(schema=item(pb.Node(dtype="object"))), "dtype 'object'"),
+    ("Register", pb.RegisterRequest(schema=item(pb.Node(dtype="é" * 9999))), "dtype 'éé"),
+    ("Register", pb.RegisterRequest(schema=item(pb.Node(kind=9))), "unknown kind"),
+    ("Register", pb.RegisterRequest(schema=item(pb.Node(dtype="bool", shape=[2**63, 0]))), "large"),
+    ("Register", pb.RegisterRequest(schema=nested(30)), "levels deep"),
+    ("Register", pb.RegisterRequest(schema=item(ID)), "obs is missing"),
+    ("Sample", pb.SampleRequest(counts=[2**32 - 1]), "the limit is"),
+    ("Sample", pb.SampleRequest(counts=[0] * 5000), "5,000 batches"),
+    ("Sample", pb.SampleRequest(counts=[1], updates={"keys": b"abc"}), "keys has 3 bytes"),
+    ("Update", pb.UpdateRequest(updates={"keys": KEY}), "td_errors has 0 bytes"),
+    ("Update", pb.UpdateRequest(updates={"keys": KEY, "td_errors": floats(np.inf)}), "is inf"),
+    ("Update", pb.UpdateRequest(updates={"keys": bytes(8), "td_errors": floats(1)}), "too small"),
+    ("Get", pb.GetRequest(keys=KEY), "is gone"),
+    ("Scan", pb.ScanRequest(max_items=2**31), "the limit is"),
+    ("PublishParams", pb.PublishParamsRequest(chunk=b"x"), "nest is missing"),
+    ("PublishParams", pb.PublishParamsRequest(chunk=b"x", nest=ID), "hold 1 bytes"),
+    ("PublishParams", pb.PublishParamsRequest(nest=ID, above_version=2**64 - 1), "no version"),
+    ("FetchParams", pb.FetchParamsRequest(wait_s=np.nan), "wait_s is nan"),
+]
+
+
+@pytest.mark.parametrize(("method", "message", "details"), REQUESTS, ids=[r[2] for r in REQUESTS])
+def test_a_malformed_request_is_invalid_argument(
+    channel, stub, insert, client, method, message, details
+):
+    list(stub.Insert(iter([insert()])))
+    before = unchanging(client.info())
+    with pytest.raises(grpc.RpcError) as caught:
+        call(
+            channel, method, message if isinstance(message, bytes) else message.SerializeToString()
+        )
+    assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert details in caught.value.details()
+    assert unchanging(client.info()) == before
+    assert len(client.sample(2)) == 2
+
+
+@pytest.mark.parametrize("method", METHODS, ids=lambda method: method.name)
+def test_an_unknown_table_is_not_found(channel, method):
+    request = getattr(pb, method.input_type.name)(table="nope")
+    if method.name == "PublishParams":
+        request.nest.CopyFrom(ID)
+    with pytest.raises(grpc.RpcError) as caught:
+        call(channel, method.name, request.SerializeToString())
+    assert caught.value.code() == grpc.StatusCode.NOT_FOUND
+
+
+def test_the_standard_health_check_answers(channel):
+    check, serving = channel.unary_unary("/grpc.health.v1.Health/Check"), b"\x08\x01"
+    assert check(b"") == check(b"\x0a\x15apex_replay.v1.Replay") == serving
+    with pytest.raises(grpc.RpcError) as caught:
+        check(b"\x0a\x05other")
+    assert caught.value.code() == grpc.StatusCode.NOT_FOUND
+    watch = channel.unary_stream("/grpc.health.v1.Health/Watch")(b"")
+    assert next(watch) == serving
+    watch.cancel()

@@ -1,0 +1,201 @@
+"""One shard's table against an obvious model, with no gRPC."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from apex_replay._nests import flatten_rows
+from apex_replay_proto import blocks, keys
+from apex_replay_proto.encoder import Encoder
+from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.schema import Schema
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server._settings import TableSettings
+from apex_replay_server.memory import store
+from apex_replay_server.memory.table import Shard, Table
+
+pytestmark = pytest.mark.core
+
+
+def columns_of(ids, width):
+    return {"id": ids, "obs": (ids[:, None] + np.arange(width)).astype(np.uint8)}
+
+
+class Driver:
+    """A real table that takes and gives ids, and checks each item's bytes on the way out."""
+
+    def __init__(self, width=3, **options):
+        self.settings = pb.TableSettings(**TableSettings(**options).resolved())
+        self.table = Table(
+            self.settings, Shard(0, 1), keys.first_serial("replay", 0), np.random.default_rng(0)
+        )
+        self.width, self.scratch = width, store.Scratch()
+        self.schema = Schema(flatten_rows(columns_of(np.arange(1), width), (), None)[0])
+
+    def insert(self, ids, values):
+        self.table.register(self.schema)
+        columns = list(columns_of(ids, self.width).values())
+        new = list(Encoder(self.schema).blocks(columns, len(ids), len(ids)))
+        if ids[0] % 2:  # so that the table holds two layouts
+            new = [blocks.to_plain(self.schema, new, len(ids))]
+        first = self.table.insert(new, np.nan_to_num(values), ~np.isnan(values), None, 0)
+        return first + keys.STEP * np.arange(len(ids))
+
+    def ids(self, found):
+        if not len(found.keys):
+            return []
+        plain = blocks.to_plain(self.schema, found.items.blocks(self.scratch), len(found.keys))
+        items = np.frombuffer(plain.records, [("id", "i8"), ("obs", "u1", (self.width,))])
+        assert (items["obs"] == columns_of(items["id"], self.width)["obs"]).all()
+        return items["id"].tolist()
+
+
+class Model:
+    def __init__(self, settings):
+        self.settings, self.items, self.batches = settings, {}, 0  # key: [id, priority]
+        self.clip = settings.priority_clip or math.inf
+
+    def priority(self, value):
+        return min(abs(value) + self.settings.epsilon, self.clip)
+
+    def mass(self, priority):
+        return priority**self.settings.alpha if priority else 0.0
+
+    def insert(self, new_keys, ids, values):
+        default = max((p for _, p in self.items.values()), default=min(1, self.clip))
+        for key, id_, value in zip(new_keys.tolist(), ids.tolist(), values.tolist(), strict=True):
+            self.items[key] = [id_, default if math.isnan(value) else self.priority(value)]
+        if len(self.items) > self.settings.hard_capacity:
+            self.trim()
+
+    def update(self, some_keys, values):
+        for key, value in zip(some_keys.tolist(), values.tolist(), strict=True):
+            if key in self.items:
+                self.items[key][1] = self.priority(value)
+
+    def count_batch(self):
+        self.batches += 1
+        if self.settings.trim_every and self.batches % self.settings.trim_every == 0:
+            self.trim()
+
+    def trim(self):
+        doomed = list(self.items)[: max(len(self.items) - self.settings.capacity, 0)]
+        for key in doomed:
+            del self.items[key]
+        return len(doomed)
+
+
+@given(
+    seed=st.integers(0, 2**32),
+    capacity=st.integers(1, 120),
+    slack=st.sampled_from([0, 1, 40]),
+    alpha=st.sampled_from([0, 0.6, 1, 2]),
+    epsilon=st.sampled_from([0, 1e-6]),
+    clip=st.sampled_from([None, 0.5, 1e6]),
+    trim_every=st.sampled_from([0, 3]),
+    width=st.sampled_from([3, 600]),
+)
+def test_the_table_agrees_with_the_model(
+    seed, capacity, slack, alpha, epsilon, clip, trim_every, width
+):
+    rng = np.random.default_rng(seed)
+    real = Driver(
+        width,
+        capacity=capacity,
+        hard_capacity=capacity + slack,
+        alpha=alpha,
+        epsilon=epsilon,
+        priority_clip=clip,
+        trim_every=trim_every,
+    )
+    table, model, given_out = real.table, Model(real.settings), []
+
+    def values(count):
+        zeros = rng.choice([0, 0.3, 1])
+        return (
+            10.0 ** rng.uniform(-12, 12, count) * rng.choice([-1, 1]) * (rng.random(count) >= zeros)
+        )
+
+    for operation in rng.choice(5, 60, p=[0.3, 0.3, 0.3, 0.08, 0.02]):
+        if operation == 0:
+            ids = len(given_out) + np.arange(rng.choice([1, 7, 50, 200]))
+            new = np.where(rng.random(len(ids)) < 0.2, np.nan, values(len(ids)))
+            new_keys = real.insert(ids, new)
+            assert new_keys[0] > max(given_out, default=0)
+            given_out += new_keys.tolist()
+            model.insert(new_keys, ids, new)
+        elif operation == 1 and given_out:
+            some, new, before = rng.choice(given_out[-300:], 40), values(40), table.stats()
+            assert table.update(some, new).tolist() == [key in model.items for key in some]
+            stale = table.stats().stale_updates - before.stale_updates
+            assert stale == len(set(some.tolist()) - model.items.keys())
+            model.update(some, new)
+        elif operation == 2 and model.items:
+            drawn = table.draw(np.array([33]), independent=rng.random() < 0.5, now_s=0)
+            wanted = [model.items[key] for key in drawn.keys.tolist()]
+            assert drawn.priorities.tolist() == [priority for _, priority in wanted]
+            assert drawn.masses == pytest.approx([model.mass(p) for _, p in wanted], 1e-14, 0)
+            assert drawn.masses.all() or not any(p for _, p in model.items.values())
+            table.count_batches(1)
+            model.count_batch()
+            assert real.ids(drawn) == [id_ for id_, _ in wanted]  # also if that trimmed them
+        elif operation == 3:
+            assert table.trim() == model.trim()
+        elif operation == 4:
+            table.clear()
+            model = Model(real.settings)
+
+        stats, everything = table.stats(), table.scan(0, 1000)
+        priorities = [priority for _, priority in model.items.values()]
+        masses = [model.mass(priority) for priority in priorities]
+        assert everything.keys.tolist() == list(model.items)
+        assert real.ids(everything) == [id_ for id_, _ in model.items.values()]
+        assert everything.priorities.tolist() == priorities
+        assert stats.size == len(masses) == stats.inserted - stats.trimmed
+        assert stats.mass == pytest.approx(math.fsum(masses), 1e-13, 0)
+        assert stats.min_mass == pytest.approx(min(filter(None, masses), default=0), 1e-14, 0)
+        assert stats.max_priority == max(priorities, default=0)
+
+
+def test_memory_is_returned_over_many_turnovers(monkeypatch):
+    monkeypatch.setattr(store, "_MIN_SEGMENT_BYTES", 4096)
+    real, held = Driver(capacity=3000, hard_capacity=3000), []
+    for start in range(0, 90_000, 10):
+        real.insert(np.arange(start, start + 10), np.ones(10))
+        held.append(sum(map(len, real.table.scan(0, 1).items.segments)))
+    assert real.table.stats().size_bytes == 3000 * 11
+    assert max(held) <= 3000 * 11 + 3 * 4096
+    assert real.ids(real.table.scan(0, 3000)) == list(range(87_000, 90_000))
+
+
+def test_block_numbers_may_wrap():
+    real = Driver(capacity=50)
+    real.table._store._row_base = 2**32 - 3
+    for start in range(0, 40, 5):
+        real.insert(np.arange(start, start + 5), np.ones(5))
+    assert real.ids(real.table.scan(0, 50)) == list(range(40))
+
+
+def test_a_scan_goes_on_from_any_key():
+    real = Driver()
+    given_out = real.insert(np.arange(10), np.ones(10)).tolist()
+    assert real.ids(real.table.scan(given_out[3], 2)) == [3, 4]
+    assert real.ids(real.table.scan(given_out[3] + 1, 2)) == [4, 5]
+    assert real.ids(real.table.scan(2**63 - 1, 2)) == []
+
+
+def test_a_bad_block_after_a_good_one_stores_neither():
+    real = Driver()
+    real.insert(np.arange(3), np.ones(3))
+    before = real.table.stats()
+    new = [blocks.Block(1, bytes(11)), blocks.Block(1, bytes(10))]
+    with pytest.raises(InvalidInput, match="10 bytes of records"):
+        real.table.insert(new, np.ones(2), np.ones(2, bool), None, 0)
+    assert real.table.stats() == before
+
+
+def test_shares_of_capacity_add_up():
+    assert [Shard(number, 3).share(101) for number in range(3)] == [34, 34, 33]
