@@ -85,7 +85,7 @@ def test_large_integers_survive_or_are_refused(address):
         actor.add(big, 2**64 - 1, 0, -big, False, extras={"time": 0.5})
         with pytest.raises(ar.InvalidInput, match=f"extras.time is int64.*float64.*{big}"):
             actor.add(-big, 0, 0, 0, False, extras={"time": big})
-        with pytest.raises(ar.InvalidInput, match="action is int64.*uint64.*-1"):
+        with pytest.raises(ar.InvalidInput, match=r"action is int64.*uint64.*-1"):
             actor.add(-big, -1, 0, 0, False, extras={"time": 1})
     data = contents(address).data
     assert [data[name].tolist() for name in ("obs", "action", "next_obs")] == [

@@ -27,7 +27,8 @@ def test_the_defaults():
 def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path):
     path = tmp_path / "replay.toml"
     path.write_text(
-        "capacity = 10\nalpha = 0.1\nmin-size = 1\ntrim_every = 0\n[tables.replay]\nalpha = 0.2\nmin_size = 2"
+        "capacity = 10\nalpha = 0.1\nmin-size = 1\ntrim_every = 0\n"
+        "[tables.replay]\nalpha = 0.2\nmin_size = 2"
     )
     environment = {
         "APEX_REPLAY_CONFIG": str(path),

@@ -1,92 +1,94 @@
-"""Worker processes that report their failures, and never outlive their parent."""
+"""Actor and learner processes, from the parent's side and from their own.
 
-import contextlib
-import multiprocessing
+A worker reports in lines of JSON on its standard output. Nothing is ever written to its standard
+input, which therefore ends exactly when the parent does, however that dies.
+"""
+
+import json
 import os
 import signal
+import subprocess
+import sys
 import threading
-from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
+from collections.abc import Callable
 from typing import Any, Self
 
-from apex_replay import ReplayError
+import apex_replay as ar
 
-# A fork of a process that has used gRPC may hang.
-_CONTEXT = multiprocessing.get_context("spawn")
-_ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-_TERMINATED = 143
+_ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
+)
 
 
-class Workers:
-    """A context manager, which kills the workers that still run at its end."""
+class Worker:
+    """Runs a module of apex_replay_cli in a fresh interpreter, as gRPC does not survive a fork."""
 
-    def __init__(self) -> None:
-        self._workers: list[tuple[BaseProcess, Connection]] = []
+    def __init__(self, name: str, module: str, **arguments: Any) -> None:
+        self.name = name
+        self.latest: dict[str, float] = {}  # of each figure that it has reported
+        self._process = subprocess.Popen(
+            # -P keeps the working folder, where a stray random.py could lie, off the path.
+            [sys.executable, "-P", "-m", f"{__package__}.{module}", json.dumps(arguments)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | _ONE_THREAD,
+            start_new_session=True,  # Ctrl-C goes to the parent, which decides
+        )
+        self._reader = threading.Thread(target=self._read, name=name, daemon=True)
+        self._reader.start()
 
-    def start(self, name: str, work: Callable[..., None], *args: Any) -> None:
-        receiver, sender = _CONTEXT.Pipe(duplex=False)
-        process = _CONTEXT.Process(target=_run, args=(sender, work, args), name=name, daemon=True)
-        with _inherited_settings():
-            process.start()
-            self._workers.append((process, receiver))
-        sender.close()
-
-    def any_running(self) -> bool:
-        """Raises if a worker has failed."""
-        statuses = [process.exitcode for process, _ in self._workers]
-        for (process, receiver), status in zip(self._workers, statuses, strict=True):
-            if status:
-                reason = f"it ended with status {status}"
-                with contextlib.suppress(EOFError):
-                    reason = receiver.recv_bytes().decode()
-                raise ReplayError(f"{process.name} failed: {reason}")
-        return None in statuses
+    def is_running(self) -> bool:
+        """Raises if it has failed."""
+        status = self._process.poll()
+        if status:
+            how = f"signal {-status}" if status < 0 else f"exit status {status}"
+            raise ar.ReplayError(f"{self.name} died ({how})")
+        return status is None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for process, _receiver in self._workers:
-            process.kill()
-        for process, receiver in self._workers:
-            process.join()
-            receiver.close()
+        with self._process:  # closes the pipes, and waits
+            self._process.kill()  # it holds nothing worth saving
+            self._reader.join()
+
+    def _read(self) -> None:
+        assert self._process.stdout is not None
+        for line in self._process.stdout:
+            if line.startswith(b"{"):  # an imported library may print, too
+                self.latest = self.latest | json.loads(line)
 
 
-def exit_on_sigterm() -> None:
-    """Makes SIGTERM unwind the stack as Ctrl-C does, so that clean-ups run."""
+def unwind_on_signals() -> None:
+    """Makes Ctrl-C and SIGTERM run the parent's clean-ups, which a second one cannot cut short."""
 
-    def leave(*_: object) -> None:
-        raise SystemExit(_TERMINATED)
+    def stop(number: int, _: object) -> None:
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, signal.SIG_IGN)
+        raise SystemExit(128 + number)
 
-    signal.signal(signal.SIGTERM, leave)
-
-
-@contextlib.contextmanager
-def _inherited_settings() -> Iterator[None]:
-    """A worker has these from birth: one BLAS thread, and Ctrl-C left to its parent."""
-    added = {name: value for name, value in _ONE_THREAD.items() if name not in os.environ}
-    os.environ.update(added)
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        for name in added:
-            del os.environ[name]
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
 
 
-def _run(sender: Connection, work: Callable[..., None], args: tuple[Any, ...]) -> None:
-    def follow_parent() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent is not None
-        parent.join()
+def work(job: Callable[..., None]) -> None:
+    """A worker's main function: calls `job` with the arguments given to its Worker."""
+
+    def end_with_parent() -> None:
+        os.read(sys.stdin.fileno(), 1)
         os._exit(1)
 
-    threading.Thread(target=follow_parent, daemon=True).start()
+    threading.Thread(target=end_with_parent, daemon=True).start()
     try:
-        work(*args)
-    except ReplayError as error:
-        sender.send_bytes(str(error)[:2000].encode())
-        raise SystemExit(1) from None
+        job(**json.loads(sys.argv[1]))
+    except ar.ReplayError as error:
+        sys.exit(f"Error: {error}")
+
+
+def report(**figures: float) -> None:
+    try:
+        # One short write is atomic, so a worker that is killed leaves no half of a line.
+        os.write(sys.stdout.fileno(), f"{json.dumps(figures)}\n".encode())
+    except BrokenPipeError:
+        os._exit(1)

@@ -48,6 +48,11 @@ def _tables(plan: dict[str, Any]) -> dict[str, Table]:
     return tables
 
 
+def _tell_parent(line: str) -> None:
+    with contextlib.suppress(BrokenPipeError):  # it is gone, and this shard is about to follow
+        os.write(sys.stdout.fileno(), f"{line}\n".encode())
+
+
 async def _serve(plan: dict[str, Any]) -> None:
     server = grpc.aio.server(options=transport.SERVER_OPTIONS)
     try:
@@ -55,7 +60,7 @@ async def _serve(plan: dict[str, Any]) -> None:
         server.add_generic_rpc_handlers(_routes.handlers(service))
         server.add_insecure_port(plan["address"])
     except RuntimeError as error:
-        print(" ".join(str(error).split()), flush=True)
+        _tell_parent(" ".join(str(error).split()))
         return
     await server.start()
 
@@ -71,7 +76,7 @@ async def _serve(plan: dict[str, Any]) -> None:
 
     signal.signal(signal.SIGTERM, stop_soon)
     threading.Thread(target=watch_input, daemon=True).start()
-    print("ready", flush=True)
+    _tell_parent("ready")
     # A process forked from the parent holds the pipe open, so its closing is not enough.
     while not stop.is_set() and (sys.platform == "win32" or os.getppid() == plan["parent"]):
         with contextlib.suppress(TimeoutError):

@@ -1,9 +1,10 @@
 """apex-replay demo: Ape-X DQN on CartPole, in NumPy."""
 
 import importlib.util
-import signal
 
 import click
+
+from apex_replay_cli.workers import unwind_on_signals
 
 
 @click.command("demo")
@@ -36,14 +37,7 @@ def command(seed: int, time_limit_s: int) -> None:
             'In the apex-replay source folder, run: pip install ".[demo]"'
         )
 
-    def stop(number: int, _: object) -> None:
-        for each in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(each, signal.SIG_IGN)
-        raise SystemExit(128 + number)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
-
+    unwind_on_signals()
     # Imported here, because `apex-replay --help` imports this module and must not need Gymnasium.
     from apex_replay_cli.demo.run import run
 

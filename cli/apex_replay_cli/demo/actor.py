@@ -9,7 +9,8 @@ import gymnasium as gym
 import numpy as np
 
 import apex_replay as ar
-from apex_replay_cli.demo import network, settings, workers
+from apex_replay_cli import workers
+from apex_replay_cli.demo import network, settings
 from apex_replay_cli.demo.settings import Stream
 
 _RECENT_EPISODES = 10

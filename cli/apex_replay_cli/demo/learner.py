@@ -5,7 +5,8 @@ import copy
 import numpy as np
 
 import apex_replay as ar
-from apex_replay_cli.demo import network, settings, workers
+from apex_replay_cli import workers
+from apex_replay_cli.demo import network, settings
 from apex_replay_cli.demo.evaluation import greedy_returns
 from apex_replay_cli.demo.settings import Stream
 

@@ -1,7 +1,6 @@
 """One run of the demo: starts the service and the workers, watches them, and judges the result."""
 
 import contextlib
-import os
 import time
 
 import click
@@ -10,7 +9,8 @@ import apex_replay as ar
 from apex_replay_cli.demo import network, settings
 from apex_replay_cli.demo.evaluation import greedy_returns
 from apex_replay_cli.demo.progress import Progress, display
-from apex_replay_cli.demo.workers import Worker
+from apex_replay_cli.own_service import own_service
+from apex_replay_cli.workers import Worker
 from apex_replay_server import Server
 
 _WATCH_INTERVAL_S = 0.2
@@ -43,9 +43,13 @@ def _train(seed: int, time_limit_s: float) -> network.Params:
     with contextlib.ExitStack() as stack:
         address = stack.enter_context(_service()).address
         client = stack.enter_context(ar.Client(address))
-        learner = stack.enter_context(Worker("the learner", "learner", address=address, seed=seed))
+        learner = stack.enter_context(
+            Worker("the learner", "demo.learner", address=address, seed=seed)
+        )
         actors = [
-            stack.enter_context(Worker(f"actor {i}", "actor", address=address, seed=seed, index=i))
+            stack.enter_context(
+                Worker(f"actor {i}", "demo.actor", address=address, seed=seed, index=i)
+            )
             for i in range(settings.ACTORS)
         ]
         _watch(client, learner, actors, time_limit_s)
@@ -57,12 +61,7 @@ def _train(seed: int, time_limit_s: float) -> network.Params:
 
 
 def _service() -> Server:
-    # A Server reads these, but they describe the user's own service, which the demo must not touch.
-    for name in list(os.environ):
-        if name.upper().startswith("APEX_REPLAY_") and name != "APEX_REPLAY_KERNELS":
-            del os.environ[name]
-    return Server(
-        port=0,
+    return own_service(
         shards=settings.SHARDS,
         capacity=settings.CAPACITY,
         min_size=settings.MIN_SIZE,
@@ -75,16 +74,14 @@ def _watch(client: ar.Client, learner: Worker, actors: list[Worker], time_limit_
     started_at = time.monotonic()
     with display() as show:
         while True:
-            has_finished = learner.exit_status() == 0
+            has_finished = not learner.is_running()
             elapsed_s = time.monotonic() - started_at
             reports = [actor.latest for actor in actors]
             show(Progress(elapsed_s, has_finished, client.info(), learner.latest, reports))
             if has_finished:
                 return
-            for worker in (learner, *actors):
-                if status := worker.exit_status():
-                    how = f"signal {-status}" if status < 0 else f"exit status {status}"
-                    raise click.ClickException(f"{worker.name} died ({how}), so the demo stopped.")
+            for actor in actors:
+                actor.is_running()
             if elapsed_s >= time_limit_s:
                 raise click.ClickException(
                     f"gave up after {time_limit_s} s and {learner.latest.get('updates', 0):,} "

@@ -15,9 +15,9 @@ from rich.progress import BarColumn, Progress, TextColumn
 import apex_replay as ar
 from apex_replay_cli import units
 from apex_replay_cli.loadtest import run, workloads
-from apex_replay_cli.workers import exit_on_sigterm
+from apex_replay_cli.own_service import own_service
+from apex_replay_cli.workers import unwind_on_signals
 from apex_replay_server import _spelling
-from apex_replay_server._server import Server
 
 _LINE_EVERY_S = 2.0
 _TIMEOUT_S = 20.0
@@ -62,16 +62,11 @@ def command(
     """
     if address and shards:
         raise click.UsageError("--shards is for the test's own service, so give no ADDRESS with it")
-    exit_on_sigterm()
+    unwind_on_signals()
     load = run.Load(**options)
     with contextlib.ExitStack() as stack:
         if address is None:
-            own = Server(
-                host="127.0.0.1",
-                port=0,
-                shards=shards or 1,
-                tables={table: {"capacity": load.items}},
-            )
+            own = own_service(shards=shards, tables={table: {"capacity": load.items}})
             address = stack.enter_context(own).address
         client = stack.enter_context(ar.Client(address, table=table, timeout=_TIMEOUT_S))
         _check_empty(client.info(), table)

@@ -1,17 +1,17 @@
 """The phases of a load test: fill the table, then measure actors and learners on it."""
 
+import itertools
 import math
 import os
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import apex_replay as ar
-from apex_replay_cli.loadtest import roles
-from apex_replay_cli.loadtest.roles import Clock, Job
 from apex_replay_cli.loadtest.tally import Tally
-from apex_replay_cli.workers import Workers
+from apex_replay_cli.workers import Worker
 
 Report = dict[str, Any]
 # Takes the phase, the share of it that is done, and a few figures.
@@ -31,12 +31,22 @@ class Load(NamedTuple):
     check: bool
 
 
+class _Crew(NamedTuple):
+    tally: Tally
+    workers: list[Worker]
+
+    def is_running(self) -> bool:
+        """Whether any is. Every one is asked, so that a failure of any is raised."""
+        return sum(worker.is_running() for worker in self.workers) > 0
+
+
 class LoadTest:
     def __init__(
-        self, client: ar.Client, address: str, table: str, tape: Path, progress: Progress
+        self, client: ar.Client, address: str, table: str, folder: Path, progress: Progress
     ) -> None:
         self._client, self._progress = client, progress
-        self._where = (address, table, tape)
+        self._where = {"address": address, "table": table}
+        self._folder, self._crews = folder, itertools.count()
 
     def run(self, load: Load) -> Report:
         empty = self._client.info()
@@ -52,60 +62,62 @@ class LoadTest:
             **self._measure(load),
         }
 
+    def _crew(self, stack: ExitStack, role: str, size: int, **options: Any) -> _Crew:
+        tally = Tally.create(self._folder / f"tally-{next(self._crews)}.npy", size)
+        options |= {"role": role, "tally": tally.path, "folder": str(self._folder), **self._where}
+        workers = (
+            Worker(f"{role} {n}", "loadtest.roles", number=n, **options) for n in range(size)
+        )
+        crew = _Crew(tally, [stack.enter_context(worker) for worker in workers])
+        while crew.is_running() and not tally.is_ready:
+            self._progress("starting", 0, f"{size} {role} processes")
+            time.sleep(_LOOK_S)
+        return crew
+
     def _fill(self, items: int) -> None:
-        fillers = min(max((os.cpu_count() or 1) // 2, 2), _MAX_FILLERS)
-        job = Job(*self._where, Clock(), Tally(fillers))
-        job.clock.start()
-        with Workers() as workers:
-            for number in range(fillers):
-                workers.start(f"actor {number}", roles.act, job, number, items / fillers)
-            while workers.any_running():
-                self._progress("filling", job.tally.items / items, f"{job.tally.items:,} items")
+        size = min(max((os.cpu_count() or 1) // 2, 2), _MAX_FILLERS)
+        with ExitStack() as stack:
+            actors = self._crew(stack, "actor", size, at_least=items / size)
+            actors.tally.start()
+            while actors.is_running():
+                written = actors.tally.items
+                self._progress("filling", written / items, f"{written:,} items")
                 time.sleep(_LOOK_S)
 
     def _measure(self, load: Load) -> Report:
-        clock = Clock()
-        acting = Job(*self._where, clock, Tally(load.actors))
-        learning = Job(*self._where, clock, Tally(load.learners))
-        with Workers() as workers:
-            for number in range(load.actors):
-                workers.start(f"actor {number}", roles.act, acting, number, math.inf)
-            for number in range(load.learners):
-                arguments = (learning, number, load.batch_size, load.check)
-                workers.start(f"learner {number}", roles.learn, *arguments)
-            while workers.any_running() and not (acting.tally.is_ready and learning.tally.is_ready):
-                self._progress("starting", 0, f"{load.actors} actors, {load.learners} learners")
-                time.sleep(_LOOK_S)
+        with ExitStack() as stack:
+            actors = self._crew(stack, "actor", load.actors, at_least=math.inf)
+            options = {"batch_size": load.batch_size, "check": load.check}
+            learners = self._crew(stack, "learner", load.learners, **options)
+            crews = (actors, learners)
             before, started = self._client.info(), time.monotonic()
             resident = [_resident(before)]
-            clock.start()
-            while workers.any_running() and (seconds := time.monotonic() - started) < load.seconds:
-                rates = [
-                    f"{job.tally.items / max(seconds, 1e-3):,.0f}" for job in (acting, learning)
-                ]
-                self._progress(
-                    "running", seconds / load.seconds, "{} in/s, {} out/s".format(*rates)
-                )
+            for crew in crews:
+                crew.tally.start()
+            while (seconds := time.monotonic() - started) < load.seconds:
+                rates = [crew.is_running() and crew.tally.items / max(seconds, 1) for crew in crews]
+                figures = "{:,.0f} items/s in, {:,.0f} out".format(*rates)
+                self._progress("running", seconds / load.seconds, figures)
                 if seconds >= len(resident) * _MEMORY_LOOK_S:
                     resident.append(_resident(self._client.info()))
                 time.sleep(min(5 * _LOOK_S, load.seconds - seconds))
             # Only what was acknowledged or delivered by now counts.
-            after, sampled = self._client.info(), learning.tally.items
+            after, sampled = self._client.info(), learners.tally.items
             seconds = time.monotonic() - started
-            clock.stop()
-            while workers.any_running():
+            for crew in crews:
+                crew.tally.stop()
+            while actors.is_running() or learners.is_running():
                 time.sleep(_LOOK_S)
+        stored = self._client.info().inserted - before.inserted
         return {
             "seconds": seconds,
             "inserted_per_s": (after.inserted - before.inserted) / seconds,
             "sampled_per_s": sampled / seconds,
-            "add_wait_s": acting.tally.wait_percentiles_s(),
-            "sample_wait_s": learning.tally.wait_percentiles_s(),
-            "checked_items": learning.tally.items if load.check else 0,
-            "wrong_items": learning.tally.wrong_items,
-            "unaccounted_items": acting.tally.items
-            - self._client.info().inserted
-            + before.inserted,
+            "add_wait_s": actors.tally.wait_percentiles_s(),
+            "sample_wait_s": learners.tally.wait_percentiles_s(),
+            "checked_items": learners.tally.items if load.check else 0,
+            "wrong_items": learners.tally.wrong_items,
+            "unaccounted_items": actors.tally.items - stored,
             "server_cores": (_cpu_s(after) - _cpu_s(before)) / seconds,
             "resident_bytes": [*resident, _resident(after)],
         }

@@ -1,7 +1,7 @@
-"""What the load test's processes count, in memory that they share with their parent."""
+"""What the load test's processes share, in files that all of them map."""
 
-import ctypes
-import multiprocessing
+import time
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,19 +10,21 @@ from apex_replay_proto.arrays import Ints
 
 # Waits are counted in bins 2% wide, from 0.1 us to 1000 s.
 _BIN_EDGES_S = np.geomspace(1e-7, 1e3, 1164)
-_ITEMS, _WRONG, _IS_READY, _BINS = range(4)
+_ITEMS, _WRONG, _PHASE, _BINS = range(4)
+_STARTING, _READY, _RUNNING, _OVER = range(4)
 
 
 class Tally:
-    """A row of counters for each process, which only that process writes."""
+    """A row for each process of one role: its counts, and its phase, by which it is steered."""
 
-    def __init__(self, processes: int) -> None:
-        self._shape = (processes, _BINS + len(_BIN_EDGES_S) + 1)
-        self._memory = multiprocessing.RawArray(ctypes.c_int64, processes * self._shape[1])
+    def __init__(self, path: Path | str) -> None:
+        self.path = str(path)
+        self._rows: Ints = np.asarray(np.load(path, mmap_mode="r+"))
 
-    @property
-    def _rows(self) -> Ints:
-        return np.frombuffer(memoryview(self._memory), np.int64).reshape(self._shape)
+    @classmethod
+    def create(cls, path: Path, processes: int) -> "Tally":
+        np.save(path, np.zeros((processes, _BINS + len(_BIN_EDGES_S) + 1), np.int64))
+        return cls(path)
 
     @property
     def items(self) -> int:
@@ -34,10 +36,21 @@ class Tally:
 
     @property
     def is_ready(self) -> bool:
-        return bool(self._rows[:, _IS_READY].all())
+        return bool((self._rows[:, _PHASE] == _READY).all())
 
-    def set_ready(self, process: int) -> None:
-        self._rows[process, _IS_READY] = 1
+    def start(self) -> None:
+        self._rows[:, _PHASE] = _RUNNING
+
+    def stop(self) -> None:
+        self._rows[:, _PHASE] = _OVER
+
+    def wait_for_start(self, process: int) -> None:
+        self._rows[process, _PHASE] = _READY
+        while self._rows[process, _PHASE] == _READY:
+            time.sleep(0.005)
+
+    def is_running(self, process: int) -> bool:
+        return bool(self._rows[process, _PHASE] == _RUNNING)
 
     def add(self, process: int, items: int, waits_s: ArrayLike, wrong_items: int = 0) -> None:
         row = self._rows[process]
