@@ -82,8 +82,11 @@ class Pool:
 
 def _key_frame(frame: Bytes, stride: int) -> bytes:
     kind, body = LZ4, lz4.block.compress(frame, store_size=False)
-    # LZ4 finds repeats, which a camera's noise destroys; neighbouring pixels are still alike.
-    if stride and len(body) > len(frame) // 2:
+    if stride and len(body) <= len(frame) // 2:
+        # A frame is decoded many times, and fewer, longer matches decode faster.
+        body = lz4.block.compress(frame, "high_compression", compression=3, store_size=False)
+    elif stride:
+        # LZ4 finds repeats, which a camera's noise destroys; neighbouring pixels are still alike.
         packed = kernels.active.pack(frame, stride)
         if len(packed) < len(body):
             kind, body = PACKED, packed

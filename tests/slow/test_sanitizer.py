@@ -12,6 +12,8 @@ from support import missing
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 SANITIZE = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+# Newer compilers refuse some of what this one warns of, and an optional build fails silently.
+CFLAGS = f"{SANITIZE} -Wall -Werror"
 FUZZ_SECONDS = float(os.environ.get("FUZZ_SECONDS", 20))
 
 
@@ -23,7 +25,7 @@ def sanitized(tmp_path_factory):
     if not os.path.isabs(runtime):
         missing("gcc's AddressSanitizer runtime")
     sources = copy_sources(tmp_path_factory.mktemp("sanitized"))
-    target, flags = sources / "installed", {"CC": "gcc", "CFLAGS": SANITIZE, "LDFLAGS": SANITIZE}
+    target, flags = sources / "installed", {"CC": "gcc", "CFLAGS": CFLAGS, "LDFLAGS": SANITIZE}
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, sources, env=flags)
     built = list(target.rglob("_native*.so"))
     assert len(built) == 2

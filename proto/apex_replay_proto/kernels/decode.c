@@ -1,8 +1,13 @@
 /* The reader's side: checking a block, and decoding its items into columns. */
 #include "frames.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 /* Frames are decoded into a buffer with this much to spare, so that copies can be of fixed size. */
 enum { SLACK = 64 };
+enum { UNCACHED_BYTES = 4 << 20 };
 
 #define WRONG_SIZE "a reference leads to no frame of its field's size"
 #define WRONG_KEY "a frame has a wrong key frame"
@@ -10,6 +15,11 @@ enum { SLACK = 64 };
 
 /* Adds the bytes that extend an LZ4 length of 15. Returns -1 if the input ends first. */
 static inline int64_t lz4_length(int64_t length, const uint8_t **in, const uint8_t *end) {
+    if (*in < end && **in != 255) { /* Nearly always, and with no branch on the length. */
+        int64_t is_extended = length == 15, extension = **in;
+        *in += is_extended;
+        return length + (extension & -is_extended);
+    }
     for (int more = length == 15; more; more = *(*in)++ == 255) {
         if (*in == end) return -1;
         length += **in;
@@ -17,33 +27,55 @@ static inline int64_t lz4_length(int64_t length, const uint8_t **in, const uint8
     return length;
 }
 
+/* Loads before it stores, so the two may overlap. */
+static inline void move16(uint8_t *to, const uint8_t *from) {
+    uint8_t bytes[16];
+    memcpy(bytes, from, 16);
+    memcpy(to, bytes, 16);
+}
+
+/* Repeats the `distance` bytes before `out`. It may write up to 32 bytes too many. */
+static inline void copy_match(uint8_t *out, int64_t distance, int64_t length) {
+    const uint8_t *from = out - distance;
+    uint8_t *end = out + length;
+    if ((distance < 16) & (distance < length)) {
+        if (distance == 1) {
+            uint8_t value = *from;
+            for (; out < end; out += 32) memset(out, value, 32);
+            return;
+        }
+        for (; out - from < 16 && out < end; out += out - from) move16(out, from);
+        if (out >= end) return;
+    }
+    do {
+        move16(out, from), move16(out + 16, from + 16);
+        out += 32, from += 32;
+    } while (out < end);
+}
+
 static Problem decode_lz4(Frame frame, uint8_t *start) {
     const uint8_t *in = frame.body, *in_end = in + frame.length;
     uint8_t *out = start, *out_end = start + frame.size;
     while (in < in_end) {
         unsigned token = *in++;
-        int64_t literals = lz4_length(token >> 4, &in, in_end);
-        if (literals < 0 || literals > in_end - in || literals > out_end - out) break;
-        if (literals <= 16 && in_end - in >= 16) memcpy(out, in, 16);
-        else memcpy(out, in, literals);
-        in += literals, out += literals;
-        if (in == in_end && out == out_end) return NULL;
+        int64_t literals = token >> 4;
         /* The format keeps matches 12 bytes from the end, and ends in 5 literals. */
-        if (in_end - in < 2 || out_end - out < 12) break;
+        if (literals < 15 && in_end - in >= 16 && out_end - out >= literals + 12) {
+            move16(out, in);
+            in += literals, out += literals;
+        } else {
+            literals = lz4_length(literals, &in, in_end);
+            if (literals < 0 || literals > in_end - in || literals > out_end - out) break;
+            memcpy(out, in, literals);
+            in += literals, out += literals;
+            if (in == in_end && out == out_end) return NULL;
+            if (in_end - in < 2 || out_end - out < 12) break;
+        }
         int64_t distance = in[0] | in[1] << 8;
         in += 2;
         int64_t length = lz4_length(token & 15, &in, in_end) + 4;
         if (length < 4 || !distance || distance > out - start || length > out_end - out - 5) break;
-        const uint8_t *from = out - distance;
-        if (distance >= 16) {
-            memcpy(out, from, 16);
-            memcpy(out + 16, from + 16, 16);
-            for (int64_t i = 32; i < length; i += 16) memcpy(out + i, from + i, 16);
-        } else if (distance == 1) {
-            memset(out, *from, length);
-        } else {
-            for (int64_t i = 0; i < length; i++) out[i] = from[i];
-        }
+        copy_match(out, distance, length);
         out += length;
     }
     return "an LZ4 frame is malformed";
@@ -91,10 +123,11 @@ static Problem decode_packed(Frame frame, uint8_t *out) {
 static Problem apply_delta(Frame frame, uint8_t *out) {
     int64_t count = frame.length / (1 + WORD), words = (frame.size + WORD - 1) / WORD, at = -1;
     if (frame.length % (1 + WORD)) return "a delta frame is malformed";
+    const uint8_t *gaps = frame.body, *changed = gaps + count;
     for (int64_t i = 0; i < count; i++) {
-        at += frame.body[i] + 1;
+        at += gaps[i] + 1;
         if (at >= words) return "a delta frame is malformed";
-        memcpy(out + at * WORD, frame.body + count + i * WORD, WORD);
+        memcpy(out + at * WORD, changed + i * WORD, WORD);
     }
     return NULL;
 }
@@ -213,6 +246,21 @@ static void weave(const uint8_t *planes, Shape s, uint8_t *woven) {
     else weave_as(planes, s.outer, s.parts, s.inner, woven);
 }
 
+/* A batch larger than the cache is written past it, which saves reading every line first. */
+static inline void copy_out(uint8_t *to, const uint8_t *from, int64_t size, int is_uncached) {
+    int64_t at = 0;
+#ifdef __SSE2__
+    if (is_uncached && size >= 1024) {
+        at = (int64_t)(-(uintptr_t)to % 64);
+        memcpy(to, from, at);
+        for (; at + 64 <= size; at += 64)
+            for (int i = 0; i < 64; i += 16)
+                _mm_stream_si128((__m128i *)(to + at + i), _mm_loadu_si128((__m128i *)(from + at + i)));
+    }
+#endif
+    memcpy(to + at, from + at, size - at);
+}
+
 /* Where a reference's frame goes: to base + row * row_bytes. */
 typedef struct { uint8_t *base; int64_t row_bytes, size; } Target;
 
@@ -238,8 +286,10 @@ static void weave_item(Records records, const uint8_t *planes, const Span *colum
 
 Problem decode_frames(Span pool, Records records, const Span *columns, const int64_t *rows) {
     int64_t woven_bytes = 0, row_count = INT64_MAX;
+    int is_large = 0;
     for (int64_t f = 0; f < records.fields; f++) {
         int64_t field_bytes = records.shapes[f].rows * stack_bytes(records.shapes[f]);
+        is_large |= columns[f].size >= UNCACHED_BYTES;
         if (is_woven(records.shapes[f])) woven_bytes += field_bytes;
         if (columns[f].size / field_bytes < row_count) row_count = columns[f].size / field_bytes;
     }
@@ -257,10 +307,13 @@ Problem decode_frames(Span pool, Records records, const Span *columns, const int
         for (int64_t j = 0; j < records.references && !problem; j++) {
             Target to = targets[(uint32_t)order[j]];
             problem = seek(&cursor, pool, (int64_t)(order[j] >> 32), to.size);
-            if (!problem) memcpy(to.base + row * to.row_bytes, cursor.frame, to.size);
+            if (!problem) copy_out(to.base + row * to.row_bytes, cursor.frame, to.size, is_large && to.row_bytes);
         }
         if (woven_bytes && !problem) weave_item(records, planes, columns, row);
     }
+#ifdef __SSE2__
+    _mm_sfence(); /* Other threads must see the streamed stores. */
+#endif
     free(cursor.buffer), free(planes), free(order), free(targets);
     return problem;
 }
