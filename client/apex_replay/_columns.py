@@ -16,6 +16,7 @@ from apex_replay_proto.schema import Schema
 _RECYCLED_FROM_BYTES = 256 << 10
 _SPARE_BYTES = 256 << 20
 _SPARES = 32
+_MALLOC_HINT_BYTES = 30 << 20
 
 
 class Recycler:
@@ -26,6 +27,9 @@ class Recycler:
 
     def __init__(self) -> None:
         self._spares: deque[Bytes] = deque()
+        # gRPC's buffers come from malloc. glibc keeps freed memory of up to the largest size that
+        # it has seen freed, so this spares those their page faults too.
+        np.empty(_MALLOC_HINT_BYTES, np.uint8)
 
     def empty(self, rows: int, width: int) -> Bytes:
         size = rows * width

@@ -1,7 +1,7 @@
-"""A learner's background thread: it keeps batches coming, and takes updates along.
+"""A learner's background threads: they keep batches coming, and take updates along.
 
-It has one request unanswered at a time, so each shard applies updates in the order given. The next
-request goes out before the last answer is decoded, so that the shards and this thread overlap.
+They take turns to ask, so that one request is unanswered at a time and each shard applies updates
+in the order given. While one decodes its answer, the next is asking.
 """
 
 import math
@@ -19,11 +19,12 @@ from apex_replay_proto import limits
 from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
 
 MAX_PREFETCH = 1024
+_THREADS = 2
 # Left to itself, prefetch covers this much of the learner's own time, within these bounds.
 _AHEAD_S = 0.01
 _MIN_AHEAD, _MAX_AHEAD = 2, 32
-_AHEAD_BYTES = 64 << 20
-_ROUND_BYTES = 8 << 20
+_AHEAD_BYTES = 128 << 20
+_ROUND_BYTES = 64 << 20
 # Updates wait this long for a request for batches to take them, and then go alone.
 _UPDATE_DELAY_S = 0.02
 _QUEUED_UPDATES = 1 << 18
@@ -44,7 +45,8 @@ class Fetcher:
         self._on_failure = on_failure
         self._sampler = Sampler(cluster)
         self._changed = threading.Condition()
-        self._thread: threading.Thread | None = None
+        self._turn = threading.Lock()
+        self._threads: list[threading.Thread] = []
         self._ready: deque[Drawn] = deque()
         self._coming = 0  # batches asked for and not yet ready
         self._takers = 0
@@ -104,7 +106,9 @@ class Fetcher:
             self._changed.notify_all()
 
     def _wake(self) -> None:
-        self._thread = self._thread or start_thread("sample", self._run)
+        self._threads = self._threads or [
+            start_thread("sample", self._run) for _ in range(_THREADS)
+        ]
         self._changed.notify_all()
 
     def _queue(self, parts: list[Updates]) -> None:
@@ -144,51 +148,63 @@ class Fetcher:
         self._per_round = max(most, 1)
 
     def _run(self) -> None:
-        coming: Round | None = None
         while not self._cluster.is_closed:
+            asked, current, drawn = 0, None, []
             try:
-                current, coming = coming or self._start(wait=True), None
-                if current:
-                    self._hear(current)
-                    coming = self._start(wait=False) if current.was_kept() else None
-                    self._deliver(current, current.receive())
+                with self._turn:
+                    if links := self._wait_for_work():
+                        asked = self._reserve(links)
+                        current = self._ask(links, asked)
+                drawn = current.receive() if current else []
             except Exception as error:
-                if coming:
-                    coming.cancel()
-                coming = None
                 self._recover(error)
+            self._deliver(asked, drawn)
 
-    def _start(self, wait: bool) -> Round | None:
+    def _wait_for_work(self) -> list[Link]:
+        """Returns the live shards, if there are any, once something is to be sent."""
         with self._changed:
             self._resize()
-            if wait:
-                self._wait_for_work()
-            elif not self._batches_due():
-                return None
+            while not self._cluster.is_closed:
+                look_at = self._next_look_at if self._batches_due() else math.inf
+                if (wait_s := min(self._updates_due_at, look_at) - time.monotonic()) <= 0:
+                    break
+                self._changed.wait(wait_s if wait_s < math.inf else None)
         try:
-            links = self._cluster.live() or self._cluster.wait_for_live(Deadline(1.0))
+            return self._cluster.live() or self._cluster.wait_for_live(Deadline(1.0))
         except Unavailable:
-            return None  # whoever waits for this thread keeps the time, and names the cause
+            return []  # whoever waits for these threads keeps the time, and names the cause
+
+    def _reserve(self, links: list[Link]) -> int:
+        """The number of batches to ask for."""
         with self._changed:
-            now = time.monotonic()
             # Unless prefetch was asked for, a batch follows the masses as they are when it is.
-            since = now - _FRESH_S if self._depth else self._wanted_since
+            since = time.monotonic() - _FRESH_S if self._depth else self._wanted_since
             batches = self._batches_due() if self._sampler.can_plan(links, since) else 0
             self._coming += batches
-            updates = self._board(links)
-        sent = {link: part.to_proto() for link, part in updates.items()}
-        return Round(self._sampler, links, self._spec, batches, sent, Deadline(None))
+            return batches
 
-    def _wait_for_work(self) -> None:
-        while not self._cluster.is_closed:
-            due_at = min(
-                self._updates_due_at, self._next_look_at if self._batches_due() else math.inf
-            )
-            if (wait_s := due_at - time.monotonic()) <= 0:
-                return
-            self._changed.wait(wait_s if wait_s < math.inf else None)
+    def _ask(self, links: list[Link], batches: int) -> Round | None:
+        again: list[Updates] = []
+        try:
+            with self._changed:
+                self._board(links)
+            updates = {link: part.to_proto() for link, part in self._riding.items()}
+            current = Round(self._sampler, links, self._spec, batches, updates, Deadline(None))
+            current.hear()
+            # They are sent again if their shard is back in time, or while no shard is up.
+            again = [self._riding[link] for link in current.unheard if link in self._riding]
+        except Exception as error:
+            self._recover(error)  # before a flush can see that the updates have gone
+            return None
+        finally:
+            self._land(again)
+        if len(current.unheard) < len(links):
+            self._answered_at = time.monotonic()
+        if not (current.was_kept() if batches else self._sampler.is_ready(links)):
+            self._next_look_at = time.monotonic() + POLL_S
+        return current
 
-    def _board(self, links: list[Link]) -> dict[Link, Updates]:
+    def _board(self, links: list[Link]) -> None:
         """Takes as many queued updates as one request holds."""
         parts, keys = [], 0
         while self._updates and keys + len(self._updates[0].keys) <= limits.REQUEST_ITEMS:
@@ -207,32 +223,23 @@ class Fetcher:
                         "dropping priority updates for shard %d while it is down", link.index
                     )
                 self.dropped_updates += len(part.keys)
-        self._changed.notify_all()
-        return self._riding
 
-    def _hear(self, current: Round) -> None:
-        current.hear()
+    def _land(self, again: list[Updates]) -> None:
         with self._changed:
-            if len(current.unheard) < len(current.links):
-                self._answered_at = time.monotonic()
-            # They are tried again if their shard is back in time, or while no shard is up.
-            again = [self._riding[link] for link in current.unheard if link in self._riding]
             if again:
                 self._updates.extendleft(again)
                 self._queued_keys += sum(len(part.keys) for part in again)
                 self._updates_due_at = 0.0
-            if self._riding:
-                self._riding = {}
-                self._changed.notify_all()
+            self._riding = {}
+            self._changed.notify_all()
 
-    def _deliver(self, current: Round, drawn: list[Drawn]) -> None:
-        with self._changed:
-            self._coming -= current.batches
-            if drawn and (self._depth or self._takers):
-                self._ready += drawn
+    def _deliver(self, asked: int, drawn: list[Drawn]) -> None:
+        if asked:
+            with self._changed:
+                self._coming -= asked
+                if self._depth or self._takers:
+                    self._ready += drawn
                 self._changed.notify_all()
-            elif current.batches or not self._sampler.is_ready(current.links):
-                self._next_look_at = time.monotonic() + POLL_S
 
     def _recover(self, error: Exception) -> None:
         """Hands an error to the learner, and draws no more until it asks again."""
@@ -242,5 +249,5 @@ class Fetcher:
             if not self._cluster.links:  # the service was found to be the wrong one
                 self._updates.clear()
                 self._queued_keys, self._updates_due_at = 0, math.inf
-            self._coming, self._riding, self._is_sampling = 0, {}, False
+            self._is_sampling = False
             self._changed.notify_all()

@@ -103,7 +103,6 @@ class Round:
     ) -> None:
         """With 0 batches, a round only applies the updates and refreshes the shards' stats."""
         self.batches = batches
-        self.links = links
         self.unheard = list(links)
         self._sampler, self._cluster, self._spec = sampler, sampler.cluster, spec
         self._schema = self._cluster.schema
