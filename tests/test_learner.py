@@ -47,7 +47,7 @@ def test_with_no_prefetch_each_batch_reflects_every_update(sharded_client, shard
     assert sharded_client.info().sampled == 40 * 6
 
 
-@pytest.mark.parametrize(("prefetch", "most"), [(1, 1), (7, 7), (None, 32)])
+@pytest.mark.parametrize(("prefetch", "most"), [(1, 1), (7, 7), (None, 64)])
 def test_prefetch_is_bounded(client, address, prefetch, most):
     keys = client.insert({"id": np.arange(9)})
     with ar.Learner(address, batch_size=1, prefetch=prefetch) as learner:

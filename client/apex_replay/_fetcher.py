@@ -22,7 +22,7 @@ MAX_PREFETCH = 1024
 _THREADS = 2
 # Left to itself, prefetch covers this much of the learner's own time, within these bounds.
 _AHEAD_S = 0.01
-_MIN_AHEAD, _MAX_AHEAD = 2, 32
+_MIN_AHEAD, _MAX_AHEAD = 2, 64
 _AHEAD_BYTES = 128 << 20
 _ROUND_BYTES = 64 << 20
 # Updates wait this long for a request for batches to take them, and then go alone.

@@ -33,7 +33,7 @@ class Learner(BaseClient):
             every item independently. Both give an item the same expected count.
         prefetch: the most batches drawn ahead; 0 draws each on demand. A batch does not reflect
             updates made after it was drawn. None keeps about 10 ms of training ahead: 2 batches
-            for a step of 5 ms or more, and at most 32.
+            for a step of 5 ms or more, and at most 64.
     """
 
     def __init__(

@@ -19,9 +19,11 @@ class Updates(NamedTuple):
     @classmethod
     def checked(cls, batch_or_keys: Any, td_errors: Any, shards: int) -> "Updates":
         """Copies of the arguments. `shards` is 0 while their number is not known."""
-        is_batch = isinstance(batch_or_keys, Batch)
-        given = key_column(batch_or_keys.key if is_batch else batch_or_keys)
-        keys.check(given, range(shards or limits.SHARDS))
+        if isinstance(batch_or_keys, Batch):
+            given = key_column(batch_or_keys.key)  # these came from the service
+        else:
+            given = key_column(batch_or_keys)
+            keys.check(given, range(shards or limits.SHARDS))
         return cls(given, finite_column("td_errors", td_errors, len(given)))
 
     @classmethod

@@ -3,6 +3,8 @@
 
 /* How many items ahead memory is asked for, so that cache misses overlap. */
 enum { AHEAD = 16 };
+/* Of a long chain, the processor's own prefetching takes over after this much. */
+enum { PREFETCH_BYTES = 6 << 10, LINE = 64 };
 
 static int compare(const void *a, const void *b) {
     uint64_t x = *(const uint64_t *)a, y = *(const uint64_t *)b;
@@ -45,6 +47,19 @@ static Problem move_chains(Span source, uint8_t *references, int64_t count, uint
     return NULL;
 }
 
+static inline void prefetch_header(Span source, const uint8_t *reference) {
+    if (holds(source, load32(reference), HEADER)) PREFETCH(source.data + load32(reference));
+}
+
+/* An item's frames mostly lie in or right after the chain of its first one. */
+static inline void prefetch_chain(Span source, const uint8_t *reference) {
+    Frame frame;
+    if (read_frame(source, load32(reference), &frame)) return;
+    int64_t key = load32(reference) - frame.back, size = frame.back + 8 * (HEADER + frame.length);
+    if (size > PREFETCH_BYTES) size = PREFETCH_BYTES;
+    for (int64_t at = key; at < key + size && at < source.size; at += LINE) PREFETCH(source.data + at);
+}
+
 Problem gather(const Span *from, int64_t *count, int64_t record_bytes, int64_t references,
                uint8_t *records, Span pool, int64_t *used) {
     int64_t wanted = *count;
@@ -62,10 +77,8 @@ Problem gather(const Span *from, int64_t *count, int64_t record_bytes, int64_t r
     for (*count = 0; *count < wanted && !problem; ++*count) {
         int64_t i = *count, now_used = *used;
         uint8_t *own = records + (i + 1) * record_bytes - 4 * references;
-        for (int64_t j = 0; i + 1 < wanted && j < references && j < AHEAD; j++) {
-            int64_t offset = load32(own + record_bytes + 4 * j);
-            if (offset < pools[i + 1].size) PREFETCH(pools[i + 1].data + offset);
-        }
+        if (i + 2 < wanted) prefetch_header(pools[i + 2], own + 2 * record_bytes);
+        if (i + 1 < wanted) prefetch_chain(pools[i + 1], own + record_bytes);
         problem = move_chains(pools[i], own, references, order, pool, &now_used);
         if (now_used < 0) break;
         *used = now_used;
