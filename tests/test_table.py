@@ -15,7 +15,7 @@ from apex_replay_proto.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server._settings import TableSettings
 from apex_replay_server.memory import store
-from apex_replay_server.memory.table import Shard, Table
+from apex_replay_server.memory.table import Incoming, Shard, Table, Wanted
 
 pytestmark = pytest.mark.core
 
@@ -27,10 +27,14 @@ def columns_of(ids, width):
 class Driver:
     """A real table that takes and gives ids, and checks each item's bytes on the way out."""
 
-    def __init__(self, width=3, **options):
+    def __init__(self, width=3, max_bytes=2**40, **options):
         self.settings = pb.TableSettings(**TableSettings(**options).resolved())
         self.table = Table(
-            self.settings, Shard(0, 1), keys.first_serial("replay", 0), np.random.default_rng(0)
+            self.settings,
+            Shard(0, 1),
+            max_bytes,
+            keys.first_serial("replay", 0),
+            np.random.default_rng(0),
         )
         self.width, self.scratch = width, store.Scratch()
         self.schema = Schema(flatten_rows(columns_of(np.arange(1), width), (), None)[0])
@@ -41,7 +45,7 @@ class Driver:
         new = list(Encoder(self.schema).blocks(columns, len(ids), len(ids)))
         if ids[0] % 2:  # so that the table holds two layouts
             new = [blocks.to_plain(self.schema, new, len(ids))]
-        first = self.table.insert(new, np.nan_to_num(values), ~np.isnan(values), None, 0)
+        first = self.table.insert(Incoming(new, np.nan_to_num(values), ~np.isnan(values)), 0)
         return first + keys.STEP * np.arange(len(ids))
 
     def ids(self, found):
@@ -134,7 +138,7 @@ def test_the_table_agrees_with_the_model(
             assert stale == len(set(some.tolist()) - model.items.keys())
             model.update(some, new)
         elif operation == 2 and model.items:
-            drawn = table.draw(np.array([33]), independent=rng.random() < 0.5, now_s=0)
+            (drawn,) = table.draw(Wanted(np.array([33]), independent=rng.random() < 0.5), 0)
             wanted = [model.items[key] for key in drawn.keys.tolist()]
             assert drawn.priorities.tolist() == [priority for _, priority in wanted]
             assert drawn.masses == pytest.approx([model.mass(p) for _, p in wanted], 1e-14, 0)
@@ -193,7 +197,7 @@ def test_a_bad_block_after_a_good_one_stores_neither():
     before = real.table.stats()
     new = [blocks.Block(1, bytes(11)), blocks.Block(1, bytes(10))]
     with pytest.raises(InvalidInput, match="10 bytes of records"):
-        real.table.insert(new, np.ones(2), np.ones(2, bool), None, 0)
+        real.table.insert(Incoming(new, np.ones(2), np.ones(2, bool)), 0)
     assert real.table.stats() == before
 
 

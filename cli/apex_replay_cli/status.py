@@ -109,7 +109,7 @@ def _view(report: Report) -> Group:
     # Text is never read as markup, whatever a name or an address holds.
     if "error" in report:
         return Group(Text(f"table {report['table']}: {report['error']}", "red"))
-    state = "ready" if report["ready"] else f"waiting for its min_size of {report['min_size']:,}"
+    state = "ready" if report["ready"] else f"below min_size {report['min_size']:,}"
     heading = (
         f"table {report['table']}: {report['size']:,} items of a capacity of "
         f"{report['capacity']:,}, {state}"
@@ -120,12 +120,22 @@ def _view(report: Report) -> Group:
     step = _SHARDS_SIDE_BY_SIDE + 1
     return Group(
         Text(heading, "bold"),
+        Text(_pace(report)),
         *(_grid(columns[start : start + step]) for start in range(0, len(columns), step)),
         *(
             Text(f"{name} is at {part['address']}" + ("" if part["up"] else ", and DOWN"))
             for name, part in columns[1:]
         ),
     )
+
+
+def _pace(report: Report) -> str:
+    ratio = report["samples_per_insert"]
+    return (f"keeping {ratio:g} samples per insert; " if ratio else "") + {
+        "actors": "actors are waiting for learners",
+        "learners": "learners are waiting for actors",
+        None: "neither side is waiting",
+    }[report["waiting"]]
 
 
 def _grid(columns: list[tuple[str, Report]]) -> Table:

@@ -11,10 +11,12 @@ import numpy as np
 from apex_replay import _autoreset, _nests
 from apex_replay._base import BaseClient
 from apex_replay._convert import flag_column, whole_option
+from apex_replay._lane import Parcel
 from apex_replay._params import Params, Watcher
+from apex_replay._party import WRITER, Party
 from apex_replay._recorder import ItemMaker, PriorityFn, Recorder
 from apex_replay._waiting import Deadline, start_thread
-from apex_replay._writer import Parcel, Writer
+from apex_replay._writer import Writer
 from apex_replay_proto.arrays import Ints
 from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
 from apex_replay_proto.schema import Nest, Schema
@@ -47,12 +49,14 @@ class BaseActor(BaseClient):
         self._autoreset = None if num_envs is None else _autoreset.Autoreset(self._envs, autoreset)
         super().__init__(address, table, timeout)
         self._maker, self._priority_fn = maker, priority_fn
-        self._writer = Writer(self._cluster, self._timeout_s, self._refused)
+        self._party = Party(self._cluster, WRITER, self._hurry)
+        self._party.thread = threading.get_ident()
+        self._writer = Writer(self._cluster, self._timeout_s, self._party, self._refused)
         self._watcher = Watcher(self._cluster, self._fail)
         self._lock = threading.Lock()  # guards the recorder
         self._recorder: Recorder | None = None
         self._refused_schema: Schema | None = None
-        self._is_due = False
+        self._is_due = self._is_leaving = False
         self._waiting_since = 0.0
         self._ticker: threading.Thread | None = None
         self._closing = threading.Event()
@@ -100,6 +104,7 @@ class BaseActor(BaseClient):
         info: Any,
     ) -> None:
         """`step` is the arguments of `Recorder.add_one`."""
+        self._party.thread = threading.get_ident()
         with self._lock:
             recorder = self._recorder
             if recorder is None or recorder.schema is self._refused_schema:
@@ -125,6 +130,7 @@ class BaseActor(BaseClient):
         recorder = Recorder(
             self._maker, self._envs, nest_of("obs", obs), nests, self._table_schema()
         )
+        recorder.hold_at_most(self._writer.grain)
         self._ticker = self._ticker or start_thread("seal", self._tick)
         self._waiting_since = time.monotonic()
         return recorder
@@ -143,10 +149,13 @@ class BaseActor(BaseClient):
 
     def _seal(self, recorder: Recorder, is_flush: bool, deadline: Deadline) -> None:
         self._cluster.check_open()
-        self._writer.wait(lambda: self._writer.has_room() or self._failure, deadline)
+        self._writer.wait(
+            lambda: self._writer.has_room() or self._failure, deadline, not self._is_leaving
+        )
         self._check()
         for parcel in recorder.seal(is_flush, self._writer.block_items, self._priority_fn):
             self._writer.submit(parcel)
+        recorder.hold_at_most(self._writer.grain)
         self._is_due, self._waiting_since = False, time.monotonic()
 
     def _end_episodes(self, mask: Any) -> None:
@@ -162,7 +171,18 @@ class BaseActor(BaseClient):
             recorder = self._recorder
             if recorder is not None and recorder.schema is not self._refused_schema:
                 self._seal(recorder, True, deadline)
-        self._writer.wait(lambda: self._writer.is_empty() or self._failure, deadline)
+        self._writer.wait(
+            lambda: self._writer.is_empty() or self._failure, deadline, not self._is_leaving
+        )
+
+    def _hurry(self) -> bool:
+        """For when this actor's own thread waits for a batch. True if items are on their way."""
+        with self._lock:
+            recorder = self._recorder
+            is_usable = recorder is not None and recorder.schema is not self._refused_schema
+            if recorder and is_usable and recorder.has_news() and self._writer.has_room():
+                self._seal(recorder, False, self._deadline())
+        return not self._writer.is_empty()
 
     def _refused(self, parcel: Parcel) -> None:
         error = parcel.error
@@ -211,6 +231,8 @@ class BaseActor(BaseClient):
                 self._lock.release()
 
     def _finish(self, deadline: Deadline) -> None:
+        # The learners may be gone, and what is left counts as in flight, so the ratio lets it in.
+        self._is_leaving, self._writer.keeps_ratio = True, False
         # An earlier failure must not keep the remaining steps from being sent.
         earlier, self._failure = self._failure, None
         try:

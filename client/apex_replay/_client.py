@@ -1,5 +1,6 @@
 """The plain client."""
 
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,16 +13,17 @@ from apex_replay._base import BaseClient
 from apex_replay._batch import Batch
 from apex_replay._convert import finite_column, key_column, real_option
 from apex_replay._info import TableInfo, table_info
+from apex_replay._lane import Parcel
 from apex_replay._params import Params
-from apex_replay._rounds import MAX_BETA, POLL_S, Round, Sampler, Spec
+from apex_replay._party import WRITER, Party
+from apex_replay._rounds import Drawn, Round, give_back
+from apex_replay._sampler import MAX_BETA, POLL_S, Sampler, Spec
 from apex_replay._updates import Updates
-from apex_replay._waiting import Deadline
-from apex_replay._writer import Parcel, Writer
+from apex_replay._waiting import Deadline, poll_pause_s
+from apex_replay._writer import Writer
 from apex_replay_proto import keys as key_rules
-from apex_replay_proto import priorities as priority_rule
 from apex_replay_proto.arrays import Array, Floats, Ints
 from apex_replay_proto.encoder import Encoder
-from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.schema import Nest, Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -41,7 +43,9 @@ class Client(BaseClient):
         self, address: str | Sequence[str], *, table: str = "replay", timeout: float | None = 60.0
     ) -> None:
         super().__init__(address, table, timeout)
-        self._writer = Writer(self._cluster, self._timeout_s)
+        self._party = Party(self._cluster, WRITER)
+        self._writer = Writer(self._cluster, self._timeout_s, self._party)
+        self._reading = threading.Lock()  # a queue's reader has one call at a time
         self._sampler = Sampler(self._cluster)
         self._encoder: Encoder | None = None
 
@@ -55,21 +59,7 @@ class Client(BaseClient):
             priorities: one for each item, or one for all, taken as TD errors are. With None, the
                 items get the highest priority in the table.
         """
-        deadline = self._begin()
-        if not isinstance(data, Mapping) or not data:
-            raise InvalidInput(f"data is {data!r:.60}, but must be a dict of arrays")
-        nest, arrays = _nests.flatten_rows(data, (), None)
-        schema, items = Schema(nest), len(arrays[0]) if arrays else 0
-        for field, array in zip(schema.fields, arrays, strict=True):
-            if field.path == ("reward",) and array.dtype.kind == "f":
-                priority_rule.check("reward", array, float(np.finfo(array.dtype).max))
-        given = np.full(items, np.nan)
-        if priorities is not None:
-            given = finite_column("priorities", priorities, items, broadcast=True)
-        if not items:
-            return np.empty(0, np.int64)
-        encoder, arrays = self._fit(schema, nest, arrays, priorities is None, deadline)
-        return self._send(encoder, arrays, given, deadline)
+        return self._insert(data, priorities, are_final=False)
 
     def sample(
         self,
@@ -78,22 +68,21 @@ class Client(BaseClient):
         beta: float = 0.4,
         normalize: str = "batch",
         stratified: bool = True,
+        replace: bool = True,
     ) -> Batch:
         """Draws a batch, once the table holds min_size items. The arguments are as for Learner."""
         deadline = self._begin()
-        spec = Spec.checked(batch_size, normalize, stratified)
+        spec = Spec.checked(batch_size, normalize, stratified, replace)
         beta = real_option("beta", beta, 0, MAX_BETA)
-        since = time.monotonic()
-        while True:
-            links = self._cluster.wait_for_live(deadline)
-            batches = int(self._sampler.can_plan(links, since))
-            round_ = Round(self._sampler, links, spec, batches, {}, deadline.at_least(1.0))
-            round_.hear()
-            if drawn := round_.receive():
-                return drawn[0].weighted(beta)
-            if batches or not self._sampler.is_ready(links):
-                deadline.pause(POLL_S, self._sampler.obstacle)
-                since = time.monotonic()
+        self._cluster.find(deadline)
+        self._sampler.party.thread = threading.get_ident()
+        if not self._cluster.is_queue:
+            return self._draw(spec, deadline).weighted(beta)
+        with self._reading:
+            batch = self._draw(spec, deadline).weighted(beta)
+            reader = self._sampler.reader
+            reader.used = reader.kept = reader.used + len(batch)
+            return batch
 
     def update(self, keys: Any, td_errors: Any) -> int:
         """Sets the priorities of `keys` (or a Batch). Returns how many distinct keys were live."""
@@ -139,6 +128,26 @@ class Client(BaseClient):
         self._check()
         return self._deadline()
 
+    def _draw(self, spec: Spec, deadline: Deadline) -> Drawn:
+        sampler = self._sampler
+        started_at = since = time.monotonic()
+        while True:
+            links = self._cluster.wait_for_live(deadline)
+            batches, patience = sampler.batches(links, spec, 1, since), deadline.at_least(1.0)
+            current = Round(sampler, links, spec, batches, {}, patience, since > started_at)
+            current.hear()
+            if drawn := current.receive():
+                return drawn[0]
+            if batches or sampler.is_held(links, spec):
+                sampler.check_not_alone(spec, started_at)
+                pause_s = poll_pause_s(time.monotonic() - started_at, POLL_S)
+                deadline.pause(pause_s, lambda: sampler.obstacle(spec))
+                since = time.monotonic()
+
+    def _finish(self, deadline: Deadline) -> None:
+        if self._reading.acquire(blocking=False):
+            give_back(self._sampler, deadline)
+
     def _stop(self) -> None:
         self._writer.stop()
 
@@ -146,6 +155,18 @@ class Client(BaseClient):
         deadline = self._begin()
         self._cluster.find(deadline)
         return self._cluster.call_all(method, dict.fromkeys(self._cluster.links, request), deadline)
+
+    def _insert(self, data: Mapping[str, Any], priorities: Any, are_final: bool) -> Ints:
+        deadline = self._begin()
+        nest, arrays = _nests.flatten_items(data)
+        schema, items = Schema(nest), len(arrays[0]) if arrays else 0
+        given = np.full(items, np.nan)
+        if priorities is not None:
+            given = finite_column("priorities", priorities, items, broadcast=True)
+        if not items:
+            return np.empty(0, np.int64)
+        encoder, arrays = self._fit(schema, nest, arrays, priorities is None, deadline)
+        return self._send(encoder, arrays, given, are_final, deadline)
 
     def _fit(
         self, schema: Schema, nest: Nest, arrays: list[Array], needs_stats: bool, deadline: Deadline
@@ -162,14 +183,22 @@ class Client(BaseClient):
         return encoder, arrays
 
     def _send(
-        self, encoder: Encoder, arrays: list[Array], priorities: Floats, deadline: Deadline
+        self,
+        encoder: Encoder,
+        arrays: list[Array],
+        priorities: Floats,
+        are_final: bool,
+        deadline: Deadline,
     ) -> Ints:
+        self._party.thread = threading.get_ident()
         parcels: list[Parcel] = []
         items, start = len(priorities), 0
         try:
             for block in encoder.blocks(arrays, items, self._writer.block_items(items)):
                 self._writer.wait(self._writer.has_room, deadline)
-                parcels.append(Parcel(encoder.schema, block, priorities[start:][: block.items]))
+                parcels.append(
+                    Parcel(encoder.schema, block, priorities[start:][: block.items], are_final)
+                )
                 self._writer.submit(parcels[-1])
                 start += block.items
             found = []

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from apex_replay import _discovery
 from apex_replay._link import Link
 from apex_replay._waiting import Deadline, Obstacle, log, start_thread
+from apex_replay_proto import transport
 from apex_replay_proto.address import Address
 from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
 from apex_replay_proto.schema import Schema
@@ -32,7 +33,7 @@ class Cluster:
         self.links: list[Link] = []  # by shard index; empty until the service has been found
         self.schema: Schema | None = None  # as last heard
         self.is_closed = False
-        self._given = given
+        self.given = given
         self._opened: dict[Address, Link] = {}
         self._owner: int | None = None
         self._reference = pb.DescribeResponse()
@@ -44,6 +45,15 @@ class Cluster:
     @property
     def settings(self) -> pb.TableSettings:
         return self._reference.settings
+
+    @property
+    def is_queue(self) -> bool:
+        return self.settings.sampler == transport.QUEUE
+
+    @property
+    def is_paced(self) -> bool:
+        """Whether writers and readers may have to wait for each other."""
+        return self.is_queue or self.settings.samples_per_insert > 0
 
     @property
     def is_forked(self) -> bool:
@@ -91,7 +101,7 @@ class Cluster:
         problem = link.problem if link else self._problem
         if link and self._reference.service_id and not self._has_seen_all:
             problem = f"{_discovery.missing_port(link, len(self.links))}. {problem}"
-        where = ",".join(map(str, self._given))
+        where = ",".join(map(str, self.given))
         return Unavailable(f"waiting for the service at {where}: {problem}")
 
     def check_open(self) -> None:
@@ -215,16 +225,16 @@ class Cluster:
             return self._opened.get(address) or self._opened.setdefault(address, Link(address))
 
     def _discover(self, deadline: Deadline) -> None:
-        asked = [self._open(address) for address in self._given]
+        asked = [self._open(address) for address in self.given]
         answered = self._ask(asked, deadline)
         if not answered:
             self._problem = "; ".join(link.problem for link in asked)
             return
         reference = answered[0].description
-        addresses = _discovery.shard_addresses(self._given, answered[0].address, reference)
+        addresses = _discovery.shard_addresses(self.given, answered[0].address, reference)
         links = [self._open(address) for address in addresses]
         answered += self._ask([link for link in links if link not in asked], deadline)
-        if addresses is self._given:
+        if addresses is self.given:
             links = _discovery.in_order(links)
         for index, link in enumerate(links):
             link.index = index

@@ -4,6 +4,7 @@ They take turns to ask, so that one request is unanswered at a time and each sha
 in the order given. While one decodes its answer, the next is asking.
 """
 
+import functools
 import math
 import threading
 import time
@@ -12,9 +13,10 @@ from collections.abc import Callable
 
 from apex_replay._cluster import Cluster
 from apex_replay._link import Link
-from apex_replay._rounds import POLL_S, Drawn, Round, Sampler, Spec
+from apex_replay._rounds import Drawn, Round, give_back
+from apex_replay._sampler import POLL_S, Sampler, Spec
 from apex_replay._updates import Updates
-from apex_replay._waiting import Deadline, log, start_thread
+from apex_replay._waiting import Deadline, log, poll_pause_s, start_thread
 from apex_replay_proto import limits
 from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
 
@@ -30,6 +32,7 @@ _UPDATE_DELAY_S = 0.02
 _QUEUED_UPDATES = 1 << 18
 # Masses that were heard longer ago than this are heard again before a batch is split by them.
 _FRESH_S = 0.25
+_WAKE_S = 0.05
 
 
 class Fetcher:
@@ -44,13 +47,15 @@ class Fetcher:
         self._cluster, self._spec, self._prefetch = cluster, spec, prefetch
         self._on_failure = on_failure
         self._sampler = Sampler(cluster)
+        self._sampler.party.thread = threading.get_ident()
         self._changed = threading.Condition()
         self._turn = threading.Lock()
         self._threads: list[threading.Thread] = []
         self._ready: deque[Drawn] = deque()
         self._coming = 0  # batches asked for and not yet ready
-        self._takers = 0
-        self._is_sampling = False
+        self._takers: set[int] = set()  # the threads that wait for a batch
+        self._is_sampling = self._is_finished = False
+        self._held_since = math.inf
         self._wanted_since = self._taken_at = self._answered_at = self._next_look_at = 0.0
         self._training_s = _AHEAD_S  # a running mean of the learner's time between batches
         self._depth = self._per_round = 1
@@ -59,32 +64,17 @@ class Fetcher:
         self._queued_keys = 0
         self._updates_due_at = math.inf
 
-    def take(self, deadline: Deadline, check: Callable[[], None], is_patient: bool) -> Drawn:
+    def take(
+        self, deadline: Callable[[], Deadline], check: Callable[[], None], is_patient: bool
+    ) -> Drawn:
         """The next batch. A patient caller's deadline only runs while the service is silent."""
-
-        def is_done() -> bool:
-            check()
-            if is_patient:
-                deadline.renew(self._answered_at)
-            return bool(self._ready)
-
-        with self._changed:
-            now = time.monotonic()
-            if self._taken_at:
-                self._training_s += (min(now - self._taken_at, _AHEAD_S) - self._training_s) / 4
-            if not self._ready:
-                self._takers += 1
-                self._is_sampling, self._wanted_since = True, now
-                self._wake()
-                try:
-                    self._cluster.wait(self._changed, is_done, self._sampler.obstacle, deadline)
-                finally:
-                    self._takers -= 1
-            drawn = self._ready.popleft()
-            if self._batches_due():
-                self._changed.notify_all()
-            self._taken_at = time.monotonic()
-            return drawn
+        now = time.monotonic()
+        self._sampler.party.thread = threading.get_ident()
+        if self._taken_at:
+            self._training_s += (min(now - self._taken_at, _AHEAD_S) - self._training_s) / 4
+        drawn = self._take_ready(0) or self._wait_for_batch(deadline(), check, is_patient)
+        self._taken_at = time.monotonic()
+        return drawn
 
     def update(self, updates: Updates, deadline: Callable[[], Deadline]) -> None:
         with self._changed:
@@ -96,14 +86,56 @@ class Fetcher:
         with self._changed:
             self._hurry(lambda: not self._updates and not self._riding, deadline)
 
-    def stop_sampling(self) -> None:
+    def finish(self, deadline: Deadline) -> None:
+        """Draws no more, applies the updates, and gives a queue its unused batches back."""
         with self._changed:
-            self._is_sampling = False
+            self._is_sampling, self._is_finished = False, True
+        self.flush(deadline)
+        if self._cluster.is_queue and self._threads:
+            obstacle = functools.partial(self._sampler.obstacle, self._spec)
+            self._cluster.wait(self._changed, lambda: not self._coming, obstacle, deadline)
+            self._ready.clear()
+            give_back(self._sampler, deadline)
 
     def stop(self) -> None:
         with self._changed:
             self._ready.clear()
             self._changed.notify_all()
+
+    def _take_ready(self, wait_s: float) -> Drawn | None:
+        with self._changed:
+            if not self._ready and wait_s:
+                self._changed.wait(wait_s)
+            if not self._ready:
+                return None
+            drawn = self._ready.popleft()
+            self._sampler.reader.used += self._spec.batch_size
+            if wait_s:
+                self._takers.discard(threading.get_ident())
+            if self._batches_due():
+                self._changed.notify_all()
+            return drawn
+
+    def _wait_for_batch(
+        self, deadline: Deadline, check: Callable[[], None], is_patient: bool
+    ) -> Drawn:
+        started_at = time.monotonic()
+        try:
+            with self._changed:
+                check()
+                self._takers.add(threading.get_ident())
+                self._is_sampling, self._wanted_since = not self._is_finished, started_at
+                self._wake()
+            while True:
+                self._sampler.check_not_alone(self._spec, started_at)
+                if drawn := self._take_ready(deadline.remaining_s(_WAKE_S) or 1e-6):
+                    return drawn
+                check()
+                if is_patient:
+                    deadline.renew(self._answered_at)
+                deadline.check(lambda: self._sampler.obstacle(self._spec))
+        finally:
+            self._takers.discard(threading.get_ident())
 
     def _wake(self) -> None:
         self._threads = self._threads or [
@@ -133,7 +165,7 @@ class Fetcher:
         """How many batches to ask for now. It pays to wait until a whole round has room."""
         if not self._is_sampling:
             return 0
-        room = max(self._depth, self._takers) - len(self._ready) - self._coming
+        room = max(self._depth, len(self._takers)) - len(self._ready) - self._coming
         return min(room, self._per_round) if room >= min(self._per_round, self._depth or 1) else 0
 
     def _resize(self) -> None:
@@ -145,25 +177,44 @@ class Fetcher:
         else:
             self._depth = self._prefetch
         most = min(self._depth // 2, _ROUND_BYTES // batch_bytes, limits.REQUEST_ITEMS // size)
-        self._per_round = max(most, 1)
+        # A queue gives all that is asked for or nothing.
+        self._per_round = 1 if self._cluster.is_queue else max(most, 1)
 
     def _run(self) -> None:
         while not self._cluster.is_closed:
-            asked, current, drawn = 0, None, []
-            try:
-                with self._turn:
-                    if links := self._wait_for_work():
-                        asked = self._reserve(links)
-                        current = self._ask(links, asked)
-                drawn = current.receive() if current else []
-            except Exception as error:
-                self._recover(error)
-            self._deliver(asked, drawn)
+            with self._turn:
+                asked = self._ask_when_due()
+                if self._cluster.is_queue:  # its batches must come in order, and all be counted
+                    self._deliver(*asked)
+                    continue
+            self._deliver(*asked)
+
+    def _ask_when_due(self) -> tuple[int, Round | None]:
+        """The batches asked for, and the round, unless it has failed."""
+        batches, again = 0, list[Updates]()
+        try:
+            if not (links := self._wait_for_work()):
+                return 0, None
+            with self._changed:
+                self._resize()
+                # With no prefetch, a batch follows the masses as they are when it is wanted.
+                since = time.monotonic() - _FRESH_S if self._depth else self._wanted_since
+                batches = self._sampler.batches(links, self._spec, self._batches_due(), since)
+                self._coming += batches
+                self._board(links)
+            current = self._ask(links, batches)
+            # They are sent again if their shard is back in time, or while no shard is up.
+            again = [self._riding[link] for link in current.unheard if link in self._riding]
+            return batches, current
+        except Exception as error:
+            self._recover(error)  # before a flush can see that the updates have gone
+            return batches, None
+        finally:
+            self._land(again)
 
     def _wait_for_work(self) -> list[Link]:
         """Returns the live shards, if there are any, once something is to be sent."""
         with self._changed:
-            self._resize()
             while not self._cluster.is_closed:
                 look_at = self._next_look_at if self._batches_due() else math.inf
                 if (wait_s := min(self._updates_due_at, look_at) - time.monotonic()) <= 0:
@@ -174,34 +225,21 @@ class Fetcher:
         except Unavailable:
             return []  # whoever waits for these threads keeps the time, and names the cause
 
-    def _reserve(self, links: list[Link]) -> int:
-        """The number of batches to ask for."""
-        with self._changed:
-            # Unless prefetch was asked for, a batch follows the masses as they are when it is.
-            since = time.monotonic() - _FRESH_S if self._depth else self._wanted_since
-            batches = self._batches_due() if self._sampler.can_plan(links, since) else 0
-            self._coming += batches
-            return batches
-
-    def _ask(self, links: list[Link], batches: int) -> Round | None:
-        again: list[Updates] = []
-        try:
-            with self._changed:
-                self._board(links)
-            updates = {link: part.to_proto() for link, part in self._riding.items()}
-            current = Round(self._sampler, links, self._spec, batches, updates, Deadline(None))
-            current.hear()
-            # They are sent again if their shard is back in time, or while no shard is up.
-            again = [self._riding[link] for link in current.unheard if link in self._riding]
-        except Exception as error:
-            self._recover(error)  # before a flush can see that the updates have gone
-            return None
-        finally:
-            self._land(again)
+    def _ask(self, links: list[Link], batches: int) -> Round:
+        updates = {link: part.to_proto() for link, part in self._riding.items()}
+        is_waiting = bool(self._takers)
+        current = Round(
+            self._sampler, links, self._spec, batches, updates, Deadline(None), is_waiting
+        )
+        current.hear()
         if len(current.unheard) < len(links):
             self._answered_at = time.monotonic()
-        if not (current.was_kept() if batches else self._sampler.is_ready(links)):
-            self._next_look_at = time.monotonic() + POLL_S
+        if current.was_kept() if batches else not self._sampler.is_held(links, self._spec):
+            self._held_since = math.inf
+        else:
+            now = time.monotonic()
+            self._held_since = min(self._held_since, now)
+            self._next_look_at = now + poll_pause_s(now - self._held_since, POLL_S)
         return current
 
     def _board(self, links: list[Link]) -> None:
@@ -233,12 +271,18 @@ class Fetcher:
             self._riding = {}
             self._changed.notify_all()
 
-    def _deliver(self, asked: int, drawn: list[Drawn]) -> None:
+    def _deliver(self, asked: int, current: Round | None) -> None:
+        drawn = []
+        try:
+            drawn = current.receive() if current else []
+        except Exception as error:
+            self._recover(error)
         if asked:
             with self._changed:
                 self._coming -= asked
                 if self._depth or self._takers:
                     self._ready += drawn
+                    self._sampler.reader.kept += len(drawn) * self._spec.batch_size
                 self._changed.notify_all()
 
     def _recover(self, error: Exception) -> None:

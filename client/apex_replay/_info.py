@@ -1,7 +1,9 @@
 """What `Client.info` returns."""
 
 from dataclasses import dataclass
+from typing import Literal
 
+from apex_replay import _ratio
 from apex_replay._cluster import Cluster
 from apex_replay._link import Link
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -50,6 +52,8 @@ class TableInfo(_Counts):
         capacity: the size that a trim leaves.
         min_size: the size from which batches are drawn.
         ready: whether that size is reached.
+        samples_per_insert: the ratio that the table keeps, if any.
+        waiting: the side that is waiting for the other, if any.
         inserted, sampled, trimmed: counts of items.
         stale_updates: keys in updates whose items were gone.
         refusals: requests that were refused as invalid.
@@ -62,6 +66,8 @@ class TableInfo(_Counts):
     capacity: int
     min_size: int
     ready: bool
+    samples_per_insert: float | None
+    waiting: Literal["actors", "learners"] | None
     shards: tuple[ShardInfo, ...]
 
 
@@ -89,6 +95,21 @@ def table_info(cluster: Cluster, answered: list[Link]) -> TableInfo:
         capacity=settings.capacity,
         min_size=settings.min_size,
         ready=totals["size"] >= max(settings.min_size, 1),
+        samples_per_insert=settings.samples_per_insert or None,
+        waiting=_waiting(settings, [link.description.stats for link in answered]),
         shards=tuple(shards),
         **totals,
     )
+
+
+def _waiting(
+    settings: pb.TableSettings, stats: list[pb.Stats]
+) -> Literal["actors", "learners"] | None:
+    # What a shard last saw may be over by now; under a ratio, only the side ahead can be waiting.
+    totals = _ratio.Totals.of(stats)
+    lead = _ratio.lead(settings, totals) if settings.samples_per_insert else None
+    if any(shard.writers_wait for shard in stats) and (lead is None or lead > 0):
+        return "actors"
+    if any(shard.readers_wait for shard in stats) and (lead is None or lead < 0):
+        return "learners"
+    return None

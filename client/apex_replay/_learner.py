@@ -8,7 +8,7 @@ from apex_replay._batch import Batch
 from apex_replay._convert import real_option, whole_option
 from apex_replay._fetcher import MAX_PREFETCH, Fetcher
 from apex_replay._params import Publisher
-from apex_replay._rounds import MAX_BETA, Spec
+from apex_replay._sampler import MAX_BETA, Spec
 from apex_replay._updates import Updates
 from apex_replay._waiting import Deadline
 
@@ -31,6 +31,8 @@ class Learner(BaseClient):
             in the "memory" could get, or by "none".
         stratified: draws one item from each of batch_size equal parts of the mass, rather than
             every item independently. Both give an item the same expected count.
+        replace: False gives no item twice in a batch, and waits for batch_size items. It needs
+            the sampler "uniform" and no terminal bias.
         prefetch: the most batches drawn ahead; 0 draws each on demand. A batch does not reflect
             updates made after it was drawn. None keeps about 10 ms of training ahead: 2 batches
             for a step of 5 ms or more, and at most 64.
@@ -44,11 +46,12 @@ class Learner(BaseClient):
         beta: float | Callable[[int], float] = 0.4,
         normalize: str = "batch",
         stratified: bool = True,
+        replace: bool = True,
         prefetch: int | None = None,
         table: str = "replay",
         timeout: float | None = 60.0,
     ) -> None:
-        spec = Spec.checked(batch_size, normalize, stratified)
+        spec = Spec.checked(batch_size, normalize, stratified, replace)
         if prefetch is not None:
             prefetch = whole_option("prefetch", prefetch, 0, MAX_PREFETCH)
         self._beta = beta if callable(beta) else real_option("beta", beta, 0, MAX_BETA)
@@ -63,14 +66,14 @@ class Learner(BaseClient):
         return self._fetcher.dropped_updates
 
     def sample(self) -> Batch:
-        """The next batch. It waits up to `timeout` for the table to reach its min_size."""
+        """The next batch. It waits up to `timeout` for min_size or the ratio."""
         return self._next(is_patient=False)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Batch:
-        """The next batch. It waits for min_size without limit, as long as the service answers."""
+        """The next batch. It waits for min_size or the ratio for as long as the service answers."""
         return self._next(is_patient=True)
 
     def update(self, batch_or_keys: Any, td_errors: Any) -> None:
@@ -91,7 +94,9 @@ class Learner(BaseClient):
     def flush(self) -> None:
         """Waits until every update and publish so far is applied."""
         self._check()
-        self._flush(self._deadline())
+        deadline = self._deadline()
+        self._fetcher.flush(deadline)
+        self._publisher.flush(deadline)
         self._check()
 
     def _check(self) -> None:
@@ -103,17 +108,13 @@ class Learner(BaseClient):
         beta = self._beta
         if callable(beta):
             beta = real_option(f"beta({self._delivered})", beta(self._delivered), 0, MAX_BETA)
-        drawn = self._fetcher.take(self._deadline(), self._check, is_patient)
+        drawn = self._fetcher.take(self._deadline, self._check, is_patient)
         self._delivered += 1
         return drawn.weighted(beta)
 
-    def _flush(self, deadline: Deadline) -> None:
-        self._fetcher.flush(deadline)
-        self._publisher.flush(deadline)
-
     def _finish(self, deadline: Deadline) -> None:
-        self._fetcher.stop_sampling()
-        self._flush(deadline)
+        self._fetcher.finish(deadline)
+        self._publisher.flush(deadline)
 
     def _stop(self) -> None:
         self._fetcher.stop()

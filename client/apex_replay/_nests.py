@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from apex_replay._convert import exact_cast, to_array
-from apex_replay_proto import limits
+from apex_replay_proto import limits, priorities
 from apex_replay_proto.arrays import Array, Bytes, byte_rows, typed_rows
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.schema import (
@@ -88,6 +88,17 @@ def flatten_rows(value: Any, path: Path, rows: int | None) -> tuple[Nest, list[A
         if array.shape[:1] != (rows,):
             raise InvalidInput(f"{field.name} has shape {array.shape}, but must have {rule}")
     return nest.map(lambda _, leaf: leaf._replace(shape=leaf.shape[1:])), arrays
+
+
+def flatten_items(data: Any) -> tuple[Nest, list[Array]]:
+    """`flatten_rows` for the items of an insert, whose rewards must be finite."""
+    if not isinstance(data, Mapping) or not data:
+        raise InvalidInput(f"data is {data!r:.60}, but must be a dict of arrays")
+    nest, arrays = flatten_rows(data, (), None)
+    for field, array in zip(nest.fields(), arrays, strict=True):
+        if field.path == ("reward",) and array.dtype.kind == "f":
+            priorities.check("reward", array, float(np.finfo(array.dtype).max))
+    return nest, arrays
 
 
 def conform(nest: Nest, arrays: list[Array], wanted: Nest, path: Path, owner: str) -> list[Array]:

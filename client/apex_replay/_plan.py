@@ -9,6 +9,7 @@ from apex_replay_proto.arrays import Array, Floats, Ints
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 NORMALIZATIONS = ("batch", "memory", "none")
+_MAX_HYPERGEOMETRIC = 10**9  # NumPy's limit
 
 
 class Plan(NamedTuple):
@@ -22,6 +23,7 @@ def plan(
     batch_size: int,
     batches: int,
     stratified: bool,
+    replace: bool,
     rng: np.random.Generator,
 ) -> Plan:
     """Splits batches over shards, of which at least one has items, in proportion to mass."""
@@ -33,7 +35,10 @@ def plan(
     counts = np.zeros((batches, len(stats)), np.int64)
     # Shards with no share are left out, so that no rounding error can give them an item.
     used = np.flatnonzero(shares)
-    if stratified:
+    sizes = [stats[shard].size for shard in used.tolist()]
+    if not replace and not stratified and sum(sizes) < _MAX_HYPERGEOMETRIC:
+        counts[:, used] = rng.multivariate_hypergeometric(sizes, batch_size, batches)
+    elif stratified or not replace:
         # Systematic rounding: one random offset for all, so each count has its exact expectation.
         edges = np.floor(shares[used].cumsum() * batch_size + rng.random((batches, 1)))
         edges = np.minimum(edges, batch_size)

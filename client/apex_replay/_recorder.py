@@ -12,9 +12,10 @@ import numpy as np
 from apex_replay import _nests
 from apex_replay._autoreset import Autoreset
 from apex_replay._convert import finite_column, finite_number, flag, flag_column
+from apex_replay._lane import Parcel
 from apex_replay._nstep import Items
 from apex_replay._steplog import StepLog, Steps, Window
-from apex_replay._writer import MAX_BLOCK_ITEMS, Parcel
+from apex_replay._writer import MAX_BLOCK_ITEMS
 from apex_replay_proto.arrays import Floats, Ints
 from apex_replay_proto.encoder import Encoder, arrays_of, rows_of
 from apex_replay_proto.errors import InvalidInput
@@ -73,12 +74,16 @@ class Recorder:
         self._enough = int(envs * _ENOUGH_STEPS * stretch)
         wanted = max(min(_SEAL_BYTES // step_bytes, MAX_BLOCK_ITEMS), self._enough)
         self._room = max(min(wanted, _MAX_SEAL_BYTES // step_bytes), 1)
+        self._seal_at = self._room
         is_small = obs_bytes <= _SMALL_OBS_BYTES
         self._wait_s = 0.0 if is_small else min(_LARGE_OBS_WAIT_S * stretch, _MAX_WAIT_S)
         self.log = StepLog(obs, carried, envs, maker.window, self._room)
 
     def is_full(self) -> bool:
-        return self.log.fresh >= self._room
+        return self.log.fresh >= self._seal_at
+
+    def hold_at_most(self, items: int) -> None:
+        self._seal_at = min(self._room, items * self._maker.window.period)
 
     def has_news(self) -> bool:
         return self.log.fresh > 0 or self.log.has_cut

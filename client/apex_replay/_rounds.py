@@ -7,36 +7,17 @@ import numpy as np
 
 from apex_replay import _plan
 from apex_replay._batch import Batch
-from apex_replay._cluster import Cluster
-from apex_replay._columns import Columns, Recycler
-from apex_replay._convert import choice_option, flag, whole_option
+from apex_replay._columns import Columns
 from apex_replay._link import Call, Link
 from apex_replay._reading import blocks_of
+from apex_replay._sampler import Sampler, Spec
 from apex_replay._waiting import Deadline
-from apex_replay_proto import limits, wire
+from apex_replay_proto import wire
 from apex_replay_proto.arrays import Floats, Ints, from_bytes
 from apex_replay_proto.blocks import Block
-from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
+from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
-
-# The pause between looks at a table that is not ready.
-POLL_S = 0.02
-MAX_BETA = 16.0
-
-
-class Spec(NamedTuple):
-    batch_size: int
-    normalize: str
-    stratified: bool
-
-    @classmethod
-    def checked(cls, batch_size: Any, normalize: Any, stratified: Any) -> "Spec":
-        return cls(
-            whole_option("batch_size", batch_size, 1, limits.REQUEST_ITEMS),
-            choice_option("normalize", normalize, _plan.NORMALIZATIONS),
-            flag("stratified", stratified),
-        )
 
 
 class Drawn(NamedTuple):
@@ -51,37 +32,6 @@ class Drawn(NamedTuple):
     def weighted(self, beta: float) -> Batch:
         weight = _plan.weights(self.relative_probability, beta)
         return Batch(self.key, weight, self.probability, self.priority, self.data)
-
-
-class Sampler:
-    """What a client's rounds share."""
-
-    def __init__(self, cluster: Cluster) -> None:
-        self.cluster = cluster
-        self.recycler = Recycler()
-        self.rng = np.random.default_rng()
-
-    def can_plan(self, links: list[Link], since: float) -> bool:
-        """Whether these shards have said, since that time, that there is enough to draw from."""
-        if len(self.cluster.links) == 1:
-            return True  # there is nothing to split, and the shard itself keeps min_size
-        return all(link.heard_at >= since for link in links) and self.is_ready(links)
-
-    def is_ready(self, links: list[Link]) -> bool:
-        return sum(link.stats.size for link in links) >= max(self.cluster.settings.min_size, 1)
-
-    def obstacle(self) -> ReplayError:
-        links, wanted = self.cluster.live(), max(self.cluster.settings.min_size, 1)
-        if not links:
-            return self.cluster.obstacle()
-        if self.is_ready(links):
-            return ReplayTimeout("waiting for the service to send a batch")
-        down = len(self.cluster.links) - len(links)
-        return ReplayTimeout(
-            f"waiting for table {self.cluster.table!r} to reach its min_size of {wanted:,} items; "
-            f"it has {sum(link.stats.size for link in links):,}"
-            + (f", not counting {down} shards that are down" if down else "")
-        )
 
 
 class _Answer(NamedTuple):
@@ -100,6 +50,7 @@ class Round:
         batches: int,
         updates: dict[Link, pb.Updates],
         deadline: Deadline,
+        is_waiting: bool,
     ) -> None:
         """With 0 batches, a round only applies the updates and refreshes the shards' stats."""
         self.batches = batches
@@ -109,11 +60,15 @@ class Round:
         self._answers: list[_Answer] = []
         if len(links) > 1 and batches:
             stats = [link.stats for link in links]
-            self._plan = _plan.plan(stats, spec.batch_size, batches, spec.stratified, sampler.rng)
+            self._plan = _plan.plan(
+                stats, spec.batch_size, batches, spec.stratified, spec.replace, sampler.rng
+            )
         else:
             counts = np.full((batches, len(links)), spec.batch_size)
             self._plan = _plan.Plan(np.ones(1), counts, is_massless=True)
         self._calls: dict[Link, Call] = {}
+        sampler.party.count(0)
+        is_waiting &= not batches
         for link, own in zip(links, self._plan.counts.T.tolist(), strict=True):
             request = pb.SampleRequest(
                 table=self._cluster.table,
@@ -122,6 +77,9 @@ class Round:
                 independent=not spec.stratified,
                 allow_massless=self._plan.is_massless,
                 known_schema_id=self._schema.id if self._schema else 0,
+                distinct=not spec.replace,
+                reader=sampler.reader if self._cluster.is_queue else None,
+                reader_waits=is_waiting and sampler.is_held(links, spec),
             )
             self._calls[link] = link.start("Sample", request, deadline.for_grpc())
 
@@ -135,6 +93,7 @@ class Round:
                     self._cluster.mark_down(link, error)
                     continue
                 self.unheard.remove(link)
+                self._sampler.party.count(len(head.keys) // 8)
                 self._answers.append(_Answer(head, blocks))
                 # A copy, since a part of a message keeps all of it in memory.
                 self._cluster.heard(link, pb.Stats.FromString(head.stats.SerializeToString()))
@@ -165,6 +124,8 @@ class Round:
             head.drawn and link.is_up for head, link in zip(heads, self._calls, strict=True)
         ):
             return False
+        if len(self._cluster.links) == 1:
+            return True
         if sum(head.stats.size for head in heads) < self._cluster.settings.min_size:
             return False
         # Items of no mass may only be drawn while there are no others.
@@ -176,7 +137,7 @@ class Round:
         total = self.batches * size
         counts = plan.counts.sum(axis=0).tolist()
         columns = Columns(self._schema_of(counts), total, self._sampler.recycler)
-        key, probability, priority = np.empty(total, np.int64), np.empty(total), np.empty(total)
+        key, probability, priority = np.empty(total, np.int64), np.ones(total), np.empty(total)
         # A lone shard has shuffled its own.
         rows = _plan.destinations(plan.counts, self._sampler.rng) if len(counts) > 1 else None
         for shard, (link, (head, first)) in enumerate(zip(self._calls, self._answers, strict=True)):
@@ -187,11 +148,15 @@ class Round:
                 masses = from_bytes("masses", head.masses, np.float64, count)
                 key[own] = from_bytes("keys", head.keys, np.int64, count)
                 priority[own] = from_bytes("priorities", head.priorities, np.float64, count)
-                probability[own] = _plan.probabilities(plan.shares[shard], masses, head.stats)
+                if not self._cluster.is_queue:  # where nothing is left to chance
+                    probability[own] = _plan.probabilities(plan.shares[shard], masses, head.stats)
         stats = [answer.head.stats for answer in self._answers]
-        relative = _plan.relative_probabilities(
-            probability.reshape(-1, size), self._spec.normalize, plan.shares, stats
-        )
+        if self._cluster.is_queue:
+            relative = np.ones((self.batches, size))
+        else:
+            relative = _plan.relative_probabilities(
+                probability.reshape(-1, size), self._spec.normalize, plan.shares, stats
+            )
         parts = (slice(start, start + size) for start in range(0, total, size))
         return [
             Drawn(key[part], own, probability[part], priority[part], columns.data(part))
@@ -215,3 +180,15 @@ class Round:
         except Unavailable as error:
             self._cluster.mark_down(link, error)
             raise
+
+
+def give_back(sampler: Sampler, deadline: Deadline) -> None:
+    """Returns to a queue whatever this client has fetched and its user has not had."""
+    cluster = sampler.cluster
+    if cluster.is_queue and sampler.party.thread:
+        sampler.reader.kept = sampler.reader.used
+        request = pb.SampleRequest(table=cluster.table, reader=sampler.reader)
+        (link,) = cluster.links
+        cluster.persist(
+            link, lambda: list(link.start("Sample", request, deadline.for_grpc())), deadline
+        )

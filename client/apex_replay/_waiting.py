@@ -54,6 +54,11 @@ class Deadline:
         time.sleep(self.remaining_s(seconds))
 
 
+def poll_pause_s(waited_s: float, longest_s: float) -> float:
+    """Short while the other side is likely to be just about done, and longer as it is not."""
+    return min(max(waited_s / 4, 0.001), longest_s)
+
+
 def start_thread(name: str, target: Callable[..., None], *args: object) -> threading.Thread:
     """A daemon, so that a script that forgets close() still exits."""
     thread = threading.Thread(target=target, args=args, name=f"apex-replay {name}", daemon=True)

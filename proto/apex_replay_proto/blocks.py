@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from apex_replay_proto import kernels, limits
-from apex_replay_proto.arrays import Buffer, Bytes, Ints, from_bytes
+from apex_replay_proto.arrays import Array, Buffer, Bytes, Ints, from_bytes, typed_rows
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -139,6 +139,16 @@ def decode(schema: Schema, block: Block, columns: Sequence[Bytes], rows: Ints) -
             )
     except ValueError as error:
         raise InvalidInput(f"a block is malformed: {error}") from None
+
+
+def field_of(schema: Schema, block: Block, field: int) -> Array:
+    """One field of a checked block's items."""
+    if field in layout_of(schema, block.splits).pooled:
+        block = to_plain(schema, [block], block.items)
+    start = layout_of(schema, block.splits).offsets[field]
+    records = np.frombuffer(block.records, np.uint8).reshape(block.items, -1)
+    column = records[:, start : start + schema.field_bytes[field]].copy()
+    return typed_rows(column, *schema.fields[field][1:])
 
 
 class Placer:

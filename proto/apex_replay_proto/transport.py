@@ -5,6 +5,7 @@ from apex_replay_proto import limits
 SERVICE = "apex_replay.v1.Replay"
 HEALTH_SERVICE = "grpc.health.v1.Health"
 DEFAULT_TABLE = "replay"
+QUEUE = "fifo"  # the sampler that makes a table a queue
 # Params travel in chunks of this size, and items in responses of about this size.
 CHUNK_BYTES = 2 << 20
 

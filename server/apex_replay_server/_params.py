@@ -1,11 +1,10 @@
 """A table's latest params, and the wait for newer ones."""
 
-import asyncio
-import contextlib
 import time
 from typing import NamedTuple
 
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server._signal import Signal
 
 
 class Params(NamedTuple):
@@ -17,19 +16,15 @@ class Params(NamedTuple):
 class ParamsBoard:
     def __init__(self) -> None:
         self.latest = Params(0, pb.Node(), [])
-        self._changed = asyncio.Event()
+        self._published = Signal()
 
     def publish(self, nest: pb.Node, chunks: list[bytes], above_version: int) -> int:
         # The clock makes versions rise across restarts, with nothing stored.
         version = max(time.time_ns() // 1000, self.latest.version + 1, above_version + 1)
         self.latest = Params(version, nest, chunks)
-        self._changed.set()
-        self._changed = asyncio.Event()
+        self._published.announce()
         return version
 
     async def newer_than(self, version: int, wait_s: float) -> Params | None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(wait_s):
-                while self.latest.version <= version:
-                    await self._changed.wait()
-        return self.latest if self.latest.version > version else None
+        is_newer = await self._published.until(lambda: self.latest.version > version, wait_s)
+        return self.latest if is_newer else None

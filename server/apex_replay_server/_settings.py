@@ -1,10 +1,11 @@
 """Every option of the service: its type, default, help and rules. The flags are made from these."""
 
+import math
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from apex_replay_proto import address, limits
+from apex_replay_proto import address, limits, transport
 from apex_replay_server import _spelling
 from apex_replay_server.memory.samplers import SAMPLERS
 
@@ -16,6 +17,7 @@ def _not_bool(value: object) -> object:
 
 
 Count = Annotated[int, BeforeValidator(_spelling.count)]
+Size = Annotated[int, BeforeValidator(_spelling.size)]
 Number = Annotated[float, BeforeValidator(_not_bool)]
 _MAX_COUNT = 10**12
 
@@ -86,6 +88,11 @@ class TableSettings(_Settings):
         le=2 * _MAX_COUNT,
         description="An insert that passes this trims at once.  [default: 1.25 x capacity]",
     )
+    max_bytes: Size | None = Field(
+        None,
+        ge=1,
+        description="Past this, the oldest items go too.  [default: most of the memory]",
+    )
     min_size: Count = Field(1, description="No draws while the table holds fewer items.")
     trim_every: Count = Field(
         100, le=_MAX_COUNT, description="Batches sampled between trims; 0 is never."
@@ -96,6 +103,15 @@ class TableSettings(_Settings):
         1e-6, ge=0, le=limits.PRIORITY, description="priority = abs(TD error) + epsilon."
     )
     priority_clip: Number | None = Field(None, gt=0, description="The highest priority.")
+    terminal_bias: Number = Field(
+        0, ge=0, le=1e12, description="Terminal items have 1 + this times the mass."
+    )
+    samples_per_insert: Number | None = Field(
+        None, gt=0, le=1e9, description="The ratio to keep; the side that is ahead waits."
+    )
+    ratio_tolerance: Count | None = Field(
+        None, le=2**62, description="How far, in sampled items, either side may get ahead."
+    )
 
     @field_validator("sampler")
     @classmethod
@@ -116,16 +132,37 @@ class TableSettings(_Settings):
                 f"min_size is {self.min_size:,}, but a trim leaves only the capacity, "
                 f"{self.capacity:,}, and draws would stop; lower min_size or raise capacity"
             )
+        if self.sampler == transport.QUEUE and (self.terminal_bias or self.samples_per_insert):
+            raise ValueError(
+                "a fifo table gives each item once, so it takes no terminal_bias and no "
+                "samples_per_insert"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_ratio(self) -> Self:
+        ratio, tolerance = self.samples_per_insert, self.ratio_tolerance
+        if tolerance is not None and ratio is None:
+            raise ValueError("ratio_tolerance needs samples_per_insert")
+        if tolerance is not None and ratio is not None and tolerance < max(ratio, 1):
+            raise ValueError(
+                f"ratio_tolerance is {tolerance}, so neither one insert nor one draw might fit in "
+                f"it, and both sides could wait; make it at least {math.ceil(max(ratio, 1))}"
+            )
         return self
 
     def check_shards(self, count: int) -> None:
+        if self.sampler == transport.QUEUE and count > 1:
+            raise ValueError(f"a fifo table keeps one order, so it needs 1 shard, not {count}")
         if self.capacity < count:
             raise ValueError(f"capacity is {self.capacity}, too few for {count} shards to share")
 
     def resolved(self) -> dict[str, Any]:
         """The fields of the protocol's TableSettings."""
         defaults = {"hard_capacity": self.capacity * 5 // 4}
-        return defaults | self.model_dump(exclude_none=True)
+        if ratio := self.samples_per_insert:
+            defaults["ratio_tolerance"] = int(max(ratio * max(self.min_size / 10, 256), 2048))
+        return defaults | self.model_dump(exclude_none=True, exclude={"max_bytes"})
 
     def summary(self) -> str:
         return ", ".join(f"{name} {value}" for name, value in sorted(self.resolved().items()))

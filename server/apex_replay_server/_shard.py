@@ -22,6 +22,7 @@ from apex_replay_proto import keys, transport
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server import _routes
 from apex_replay_server._service import Service
+from apex_replay_server.memory.queue import Queue
 from apex_replay_server.memory.table import Shard, Table
 
 _PARENT_CHECK_S = 0.5
@@ -34,9 +35,11 @@ def _tables(plan: dict[str, Any]) -> dict[str, Table]:
     for name, settings in plan["tables"].items():
         seed = None if plan["seed"] is None else [plan["seed"], shard.number, *name.encode()]
         try:
-            tables[name] = Table(
+            kind = Queue if settings["sampler"] == transport.QUEUE else Table
+            tables[name] = kind(
                 pb.TableSettings(**settings),
                 shard,
+                plan["max_bytes"][name],
                 keys.first_serial(name, time.time()),
                 np.random.default_rng(seed),
             )

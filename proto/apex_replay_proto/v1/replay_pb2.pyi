@@ -59,7 +59,7 @@ class Split(_message.Message):
     def __init__(self, field: _Optional[int] = ..., rows: _Optional[int] = ..., outer: _Optional[int] = ..., parts: _Optional[int] = ...) -> None: ...
 
 class TableSettings(_message.Message):
-    __slots__ = ("capacity", "hard_capacity", "min_size", "trim_every", "sampler", "alpha", "epsilon", "priority_clip")
+    __slots__ = ("capacity", "hard_capacity", "min_size", "trim_every", "sampler", "alpha", "epsilon", "priority_clip", "terminal_bias", "samples_per_insert", "ratio_tolerance")
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     HARD_CAPACITY_FIELD_NUMBER: _ClassVar[int]
     MIN_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -68,6 +68,9 @@ class TableSettings(_message.Message):
     ALPHA_FIELD_NUMBER: _ClassVar[int]
     EPSILON_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_CLIP_FIELD_NUMBER: _ClassVar[int]
+    TERMINAL_BIAS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_PER_INSERT_FIELD_NUMBER: _ClassVar[int]
+    RATIO_TOLERANCE_FIELD_NUMBER: _ClassVar[int]
     capacity: int
     hard_capacity: int
     min_size: int
@@ -76,10 +79,13 @@ class TableSettings(_message.Message):
     alpha: float
     epsilon: float
     priority_clip: float
-    def __init__(self, capacity: _Optional[int] = ..., hard_capacity: _Optional[int] = ..., min_size: _Optional[int] = ..., trim_every: _Optional[int] = ..., sampler: _Optional[str] = ..., alpha: _Optional[float] = ..., epsilon: _Optional[float] = ..., priority_clip: _Optional[float] = ...) -> None: ...
+    terminal_bias: float
+    samples_per_insert: float
+    ratio_tolerance: int
+    def __init__(self, capacity: _Optional[int] = ..., hard_capacity: _Optional[int] = ..., min_size: _Optional[int] = ..., trim_every: _Optional[int] = ..., sampler: _Optional[str] = ..., alpha: _Optional[float] = ..., epsilon: _Optional[float] = ..., priority_clip: _Optional[float] = ..., terminal_bias: _Optional[float] = ..., samples_per_insert: _Optional[float] = ..., ratio_tolerance: _Optional[int] = ...) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("shard_index", "instance_id", "size", "mass", "min_mass", "max_priority", "size_bytes", "inserted", "sampled", "trimmed", "stale_updates", "refusals", "sampled_age_s", "params_version", "schema_id")
+    __slots__ = ("shard_index", "instance_id", "size", "mass", "min_mass", "max_priority", "size_bytes", "inserted", "sampled", "trimmed", "stale_updates", "refusals", "sampled_age_s", "params_version", "schema_id", "writers_wait", "readers_wait")
     SHARD_INDEX_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -95,6 +101,8 @@ class Stats(_message.Message):
     SAMPLED_AGE_S_FIELD_NUMBER: _ClassVar[int]
     PARAMS_VERSION_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_ID_FIELD_NUMBER: _ClassVar[int]
+    WRITERS_WAIT_FIELD_NUMBER: _ClassVar[int]
+    READERS_WAIT_FIELD_NUMBER: _ClassVar[int]
     shard_index: int
     instance_id: int
     size: int
@@ -110,7 +118,19 @@ class Stats(_message.Message):
     sampled_age_s: float
     params_version: int
     schema_id: int
-    def __init__(self, shard_index: _Optional[int] = ..., instance_id: _Optional[int] = ..., size: _Optional[int] = ..., mass: _Optional[float] = ..., min_mass: _Optional[float] = ..., max_priority: _Optional[float] = ..., size_bytes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., sampled_age_s: _Optional[float] = ..., params_version: _Optional[int] = ..., schema_id: _Optional[int] = ...) -> None: ...
+    writers_wait: bool
+    readers_wait: bool
+    def __init__(self, shard_index: _Optional[int] = ..., instance_id: _Optional[int] = ..., size: _Optional[int] = ..., mass: _Optional[float] = ..., min_mass: _Optional[float] = ..., max_priority: _Optional[float] = ..., size_bytes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., sampled_age_s: _Optional[float] = ..., params_version: _Optional[int] = ..., schema_id: _Optional[int] = ..., writers_wait: bool = ..., readers_wait: bool = ...) -> None: ...
+
+class Reader(_message.Message):
+    __slots__ = ("id", "used", "kept")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    USED_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    used: int
+    kept: int
+    def __init__(self, id: _Optional[int] = ..., used: _Optional[int] = ..., kept: _Optional[int] = ...) -> None: ...
 
 class Updates(_message.Message):
     __slots__ = ("keys", "td_errors")
@@ -167,7 +187,7 @@ class RegisterResponse(_message.Message):
     def __init__(self, schema_id: _Optional[int] = ...) -> None: ...
 
 class InsertRequest(_message.Message):
-    __slots__ = ("table", "writer_id", "sequence", "schema_id", "blocks", "priorities", "has_priority", "max_priority_elsewhere")
+    __slots__ = ("table", "writer_id", "sequence", "schema_id", "blocks", "priorities", "has_priority", "max_priority_elsewhere", "priorities_are_final")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     WRITER_ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
@@ -176,6 +196,7 @@ class InsertRequest(_message.Message):
     PRIORITIES_FIELD_NUMBER: _ClassVar[int]
     HAS_PRIORITY_FIELD_NUMBER: _ClassVar[int]
     MAX_PRIORITY_ELSEWHERE_FIELD_NUMBER: _ClassVar[int]
+    PRIORITIES_ARE_FINAL_FIELD_NUMBER: _ClassVar[int]
     table: str
     writer_id: int
     sequence: int
@@ -184,24 +205,27 @@ class InsertRequest(_message.Message):
     priorities: bytes
     has_priority: bytes
     max_priority_elsewhere: float
-    def __init__(self, table: _Optional[str] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ..., schema_id: _Optional[int] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., priorities: _Optional[bytes] = ..., has_priority: _Optional[bytes] = ..., max_priority_elsewhere: _Optional[float] = ...) -> None: ...
+    priorities_are_final: bool
+    def __init__(self, table: _Optional[str] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ..., schema_id: _Optional[int] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., priorities: _Optional[bytes] = ..., has_priority: _Optional[bytes] = ..., max_priority_elsewhere: _Optional[float] = ..., priorities_are_final: bool = ...) -> None: ...
 
 class InsertResponse(_message.Message):
-    __slots__ = ("sequence", "first_key", "refusal", "unregistered", "stats")
+    __slots__ = ("sequence", "first_key", "refusal", "unregistered", "full", "stats")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     UNREGISTERED_FIELD_NUMBER: _ClassVar[int]
+    FULL_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     first_key: int
     refusal: str
     unregistered: bool
+    full: bool
     stats: Stats
-    def __init__(self, sequence: _Optional[int] = ..., first_key: _Optional[int] = ..., refusal: _Optional[str] = ..., unregistered: bool = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
+    def __init__(self, sequence: _Optional[int] = ..., first_key: _Optional[int] = ..., refusal: _Optional[str] = ..., unregistered: bool = ..., full: bool = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
-    __slots__ = ("table", "updates", "counts", "independent", "allow_massless", "plain", "known_schema_id")
+    __slots__ = ("table", "updates", "counts", "independent", "allow_massless", "plain", "known_schema_id", "distinct", "reader", "writer_waits", "reader_waits")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
@@ -209,6 +233,10 @@ class SampleRequest(_message.Message):
     ALLOW_MASSLESS_FIELD_NUMBER: _ClassVar[int]
     PLAIN_FIELD_NUMBER: _ClassVar[int]
     KNOWN_SCHEMA_ID_FIELD_NUMBER: _ClassVar[int]
+    DISTINCT_FIELD_NUMBER: _ClassVar[int]
+    READER_FIELD_NUMBER: _ClassVar[int]
+    WRITER_WAITS_FIELD_NUMBER: _ClassVar[int]
+    READER_WAITS_FIELD_NUMBER: _ClassVar[int]
     table: str
     updates: Updates
     counts: _containers.RepeatedScalarFieldContainer[int]
@@ -216,7 +244,11 @@ class SampleRequest(_message.Message):
     allow_massless: bool
     plain: bool
     known_schema_id: int
-    def __init__(self, table: _Optional[str] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ..., counts: _Optional[_Iterable[int]] = ..., independent: bool = ..., allow_massless: bool = ..., plain: bool = ..., known_schema_id: _Optional[int] = ...) -> None: ...
+    distinct: bool
+    reader: Reader
+    writer_waits: bool
+    reader_waits: bool
+    def __init__(self, table: _Optional[str] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ..., counts: _Optional[_Iterable[int]] = ..., independent: bool = ..., allow_massless: bool = ..., plain: bool = ..., known_schema_id: _Optional[int] = ..., distinct: bool = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., writer_waits: bool = ..., reader_waits: bool = ...) -> None: ...
 
 class SampleResponse(_message.Message):
     __slots__ = ("blocks", "stats", "drawn", "schema", "keys", "priorities", "masses")

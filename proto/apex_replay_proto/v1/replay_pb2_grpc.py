@@ -100,7 +100,8 @@ class ReplayServicer(object):
         """Stores items. Each request gets exactly one response, in order, and the items are in the table
         when it is sent. A refused request changes nothing and leaves the stream open; only a message
         that does not parse, or an unknown table, ends the stream with a status. Being over capacity
-        is no reason to wait or to refuse: the oldest items are trimmed instead.
+        is no reason to wait or to refuse: the oldest items are trimmed instead. Only a queue makes an
+        insert wait, for up to a second, and then answers `full`.
 
         If the stream breaks, send the unanswered request again, unchanged, to the same shard. The
         shard remembers each writer's last stored sequence number, and answers a repeat as it did the
@@ -125,6 +126,15 @@ class ReplayServicer(object):
         share[s] / stats.size where stats.mass is 0).
         4. weight = (sum(size) * probability) ^ -beta. Shuffle the rows of all shards together.
         If any shard answers with `drawn` false, discard the whole batch and plan again.
+
+        RATIO. Shards only count; clients keep samples_per_insert, on totals over the shards that
+        answer. With lead = samples_per_insert * (inserted - min_size) - sampled, a reader may draw n
+        items if lead >= 0 or lead - n >= -ratio_tolerance. A writer may insert n if lead <= 0, or
+        lead + n * samples_per_insert <= ratio_tolerance, or sum(size) < min_size. A request with no
+        counts fetches the Stats for this.
+
+        QUEUE. With the sampler "fifo", a draw takes the oldest items, in order, and removes them. A
+        repeat then takes others, unless the request has a `reader`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -147,7 +157,7 @@ class ReplayServicer(object):
 
     def Scan(self, request, context):
         """Reads the oldest live items whose keys are from_key or higher, with their keys and priorities,
-        as Get does. There are none if it has come to the end. Never waits, changes nothing.
+        as Get does. It may send fewer than max_items, but none only at the end. Never waits, changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -42,9 +42,18 @@ class Located(NamedTuple):
     layout_numbers: Ints
     born_us: Ints
 
-    def blocks(self, scratch: Scratch, rows: slice = slice(None)) -> Iterator[Block]:
+    def rows(self, rows: slice) -> "Located":
+        return Located(
+            self.segments,
+            self.layouts,
+            self.places[rows],
+            self.layout_numbers[rows],
+            self.born_us[rows],
+        )
+
+    def blocks(self, scratch: Scratch, first_position: int = 0) -> Iterator[Block]:
         """These items as blocks of bounded size. Each is valid until `scratch` is used again."""
-        places, numbers = self.places[rows], self.layout_numbers[rows]
+        places, numbers = self.places, self.layout_numbers
         if not len(places):
             return
         if len(self.layouts) == 1 or (numbers == numbers[0]).all():
@@ -53,7 +62,7 @@ class Located(NamedTuple):
         for number in np.unique(numbers).tolist():
             positions, done = np.flatnonzero(numbers == number), 0
             for block in self._gather(places[positions], self.layouts[number], scratch):
-                own = positions[done : done + block.items].astype(np.uint32)
+                own = (first_position + positions[done : done + block.items]).astype(np.uint32)
                 done += block.items
                 yield block._replace(positions=own.tobytes())
 
@@ -139,9 +148,7 @@ class Store:
             gone = int(self._rows_of(np.array([number]))[0]) - self._head
         else:
             return
-        dropped = live[:gone]
-        self.size_bytes -= int((dropped[:, _POOL] + dropped[:, _POOL_BYTES]).sum())
-        self.size_bytes += int(dropped[:, _RECORDS].sum())
+        self.size_bytes -= _size_bytes(live[:gone])
         self._head += gone
         freed = len(self._segments)
         if gone < len(live):
@@ -149,6 +156,15 @@ class Store:
         elif len(self._segments):
             freed -= 1  # the last one has room to be used
         self._segments, self._first_segment = self._segments[freed:], self._first_segment + freed
+
+    def first_within(self, size_bytes: int, extra_bytes_an_item: int) -> int:
+        """The number from which the newest blocks fit this size. The last block always does."""
+        row, first, size = self._head, self.first, self.size_bytes
+        while size + (self.end - first) * extra_bytes_an_item > size_bytes and row + 1 < self._tail:
+            size -= _size_bytes(self._blocks[row : row + 1])
+            row += 1
+            first = int(self._blocks[row, _FIRST])
+        return first
 
     def locate(self, numbers: Ints) -> Located:
         """`numbers` must be live."""
@@ -173,3 +189,8 @@ class Store:
         segment[start : start + len(block.records)] = block.records
         segment[start + len(block.records) : start + size] = block.pool
         return start
+
+
+def _size_bytes(blocks: Ints) -> int:
+    """A block's pool follows its records."""
+    return int((blocks[:, _POOL] + blocks[:, _POOL_BYTES] - blocks[:, _RECORDS]).sum())

@@ -15,10 +15,13 @@ from apex_replay_proto.blocks import Block
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.memory import pages
 from apex_replay_server.memory.samplers import SAMPLERS
 from apex_replay_server.memory.store import Located, Store
 from apex_replay_server.memory.tree import Tree
 
+# What an item takes beside its block: its leaves and their share of the tree, and its block number.
+INDEX_BYTES = 24
 _MAX_LAYOUTS = 1024
 _TRIM_CHUNK_ITEMS = 1 << 15
 
@@ -37,31 +40,77 @@ class Found(NamedTuple):
     masses: Floats
     items: Located
 
+    def rows(self, rows: slice) -> "Found":
+        return Found(
+            self.keys[rows], self.priorities[rows], self.masses[rows], self.items.rows(rows)
+        )
+
+
+class Incoming(NamedTuple):
+    """The items of one insert. The arrays have an entry for each."""
+
+    blocks: Sequence[Block]
+    priorities: Floats
+    has_priority: Bools
+    max_priority_elsewhere: float | None = None
+    priorities_are_final: bool = False
+
+
+class Wanted(NamedTuple):
+    """The draws of one request: counts[i] items for batch i."""
+
+    counts: Ints
+    independent: bool = False
+    distinct: bool = False
+    allow_massless: bool = False
+    reader: pb.Reader | None = None
+
 
 class Table:
     def __init__(
-        self, settings: pb.TableSettings, shard: Shard, first_serial: int, rng: np.random.Generator
+        self,
+        settings: pb.TableSettings,
+        shard: Shard,
+        max_bytes: int,
+        first_serial: int,
+        rng: np.random.Generator,
     ) -> None:
+        """`max_bytes` is this shard's own, unlike the capacities in `settings`."""
         self.settings = settings
+        self.max_bytes = max_bytes
         self._shard = shard
         self._capacity = shard.share(settings.capacity)
-        self._hard_capacity = shard.share(settings.hard_capacity)
+        self._hard_capacity = self._slots()
         self._clip = settings.priority_clip if settings.HasField("priority_clip") else np.inf
         self._rng = rng
         self._start(first_serial)
 
+    def _slots(self) -> int:
+        return self._shard.share(self.settings.hard_capacity)
+
     def _start(self, first_serial: int) -> None:
         self.schema: Schema | None = None
-        self.refusals = 0
+        self.refusals = self.dropped_for_bytes = 0
         self._first_serial = first_serial
-        self._sampler = SAMPLERS[self.settings.sampler](self.settings)
         self._store = Store(self._hard_capacity)
         self._tree = Tree(self._hard_capacity)
+        self._is_terminal = pages.zeros(self._hard_capacity, np.bool_)
+        self._sampler = SAMPLERS[self.settings.sampler](self.settings, self)
         self._sampled = self._stale_updates = self._batches = 0
         self._sampled_age_s = 0.0
 
     def clear(self) -> None:
         self._start(self._first_serial + self._store.end)
+
+    @property
+    def live(self) -> range:
+        return range(self._store.first, self._store.end)
+
+    def priorities_of(self, numbers: Ints) -> Floats:
+        return self._tree.priorities(self._store.slots_of(numbers))
+
+    def set_masses(self, numbers: Ints, masses: Floats) -> None:
+        self._set(numbers, self.priorities_of(numbers), masses)
 
     def stats(self) -> pb.Stats:
         return pb.Stats(
@@ -81,36 +130,44 @@ class Table:
         )
 
     def register(self, schema: Schema) -> None:
+        if self.settings.terminal_bias and _terminated_field(schema) is None:
+            raise InvalidInput("the table has a terminal_bias, so items need a field 'terminated'")
         self.schema = self.schema or schema
         self.schema.check_same(schema)
 
-    def insert(
-        self,
-        new: Sequence[Block],
-        given: Floats,
-        is_given: Bools,
-        max_priority_elsewhere: float | None,
-        now_s: float,
-    ) -> int:
-        """Stores the blocks and returns the first key. Both arrays have one entry an item."""
+    def has_room_after(self, key: int | None) -> bool:
+        """Whether the item with this key is within the capacity; with None, whether a new one is.
+
+        Only a queue ever says no.
+        """
+        return True
+
+    def insert(self, new: Incoming, now_s: float) -> int:
+        """Stores the items, and returns the first key."""
         assert self.schema is not None
-        priority_rule.check("priorities", given)
-        for block in new:
+        priority_rule.check("priorities", new.priorities)
+        for block in new.blocks:
             blocks.check(self.schema, block)
-        splits = {layout.splits for layout in self._store.layouts} | {b.splits for b in new}
+        splits = {known.splits for known in self._store.layouts} | {b.splits for b in new.blocks}
         if len(splits) > _MAX_LAYOUTS:
             raise InvalidInput(f"a table takes at most {_MAX_LAYOUTS} different sets of splits")
-        default = self._default_priority(max_priority_elsewhere)
-        priorities = np.where(is_given, self._priorities(given), default)
+        given = self._priorities(new.priorities, new.priorities_are_final)
+        priorities = np.where(new.has_priority, given, self._default(new.max_priority_elsewhere))
 
         store, first_number = self._store, self._store.end
-        for block in new:
+        for block in new.blocks:
             end = store.end + block.items
             if end - store.first > self._hard_capacity:
                 self._drop_before(end - self._capacity)
             numbers = np.arange(max(store.end, store.first), end)
             store.append(block, blocks.layout_of(self.schema, block.splits), now_s)
+            if self.settings.terminal_bias:
+                flags = blocks.field_of(self.schema, block, _terminated_field(self.schema) or 0)
+                kept = flags.reshape(block.items, -1)[-len(numbers) :]
+                self._is_terminal[store.slots_of(numbers)] = kept.any(axis=1)
             self._set(numbers, priorities[numbers - first_number])
+        self._keep_within_bytes()
+        self._sampler.maintain(0, len(priorities))
         return self._key(first_number)
 
     def update(self, item_keys: Ints, td_errors: Floats) -> Bools:
@@ -120,31 +177,35 @@ class Table:
         if not live.all():
             self._stale_updates += len(np.unique(item_keys[~live]))
             numbers, td_errors = numbers[live], td_errors[live]
-        self._set(numbers, self._priorities(td_errors))
+        self._set(numbers, self._priorities(td_errors, are_final=False))
+        self._sampler.maintain(0, 0)
         return live
 
-    def can_draw(self, allow_massless: bool) -> bool:
-        if self._shard.of == 1:
-            return len(self._store) >= max(self.settings.min_size, 1)
-        return self._tree.mass > 0 or (allow_massless and len(self._store) > 0)
+    def check_wanted(self, wanted: Wanted) -> None:
+        """Refuses draws that this table could never make."""
+        settings = self.settings
+        if wanted.distinct and (settings.sampler != "uniform" or settings.terminal_bias):
+            raise InvalidInput(
+                "replace=False needs equal masses: the sampler 'uniform' and no terminal_bias. "
+                f"This table has {settings.sampler!r} and {settings.terminal_bias:g}."
+            )
 
-    def draw(self, counts: Ints, independent: bool, now_s: float) -> Found:
-        """Draws counts[i] items for batch i. Unless they are all 0, `can_draw` must hold."""
+    def draw(self, wanted: Wanted, now_s: float) -> list[Found] | None:
+        """The items, in one or more parts; or None if the table cannot give them just now."""
         store, tree = self._store, self._tree
-        points = self._points(counts, independent)
-        if tree.mass > 0:
-            slots = tree.find(points * tree.mass)
+        if not wanted.counts.any():
+            return []
+        is_alone = self._shard.of == 1
+        needed = max(is_alone * self.settings.min_size, wanted.distinct * wanted.counts.max(), 1)
+        if len(store) < needed or not (tree.mass or wanted.allow_massless or is_alone):
+            return None
+        if tree.mass and not wanted.distinct:
+            slots = tree.find(self._points(wanted) * tree.mass)
             numbers = store.numbers_of(slots)
         else:
-            numbers = np.minimum((points * len(store)).astype(np.int64), len(store) - 1)
-            numbers += store.first
+            numbers = store.first + self._uniform(wanted)
             slots = store.slots_of(numbers)
-        found = self._found(numbers, slots)
-        self._sampled += len(numbers)
-        self._sampled_age_s += (
-            float((int(now_s * 1e6) - found.items.born_us).sum(dtype=np.float64)) / 1e6
-        )
-        return found
+        return [self._count(self._found(numbers, slots), now_s)]
 
     def count_batches(self, batches: int) -> None:
         """Counts sampled batches, and trims if a multiple of trim_every is passed."""
@@ -152,6 +213,7 @@ class Table:
         self._batches += batches
         if every and self._batches // every > before // every:
             self.trim()
+        self._sampler.maintain(batches, 0)
 
     def get(self, item_keys: Ints) -> Found:
         numbers, live = self._numbers(item_keys)
@@ -172,6 +234,7 @@ class Table:
     def trim(self) -> int:
         removed = max(len(self._store) - self._capacity, 0)
         self._drop_before(self._store.first + removed)
+        self._sampler.maintain(0, 0)
         return removed
 
     def _drop_before(self, number: int) -> None:
@@ -182,14 +245,25 @@ class Table:
             self._tree.set(slots, nothing, nothing)
         self._store.drop_before(number)
 
-    def _set(self, numbers: Ints, priorities: Floats) -> None:
-        self._tree.set(self._store.slots_of(numbers), self._sampler.masses(priorities), priorities)
+    def _keep_within_bytes(self) -> None:
+        first = self._store.first_within(self.max_bytes, INDEX_BYTES)
+        if first > self._store.first:
+            self.dropped_for_bytes += first - self._store.first
+            self._drop_before(first)
 
-    def _priorities(self, values: Floats) -> Floats:
-        priorities: Floats = np.minimum(np.abs(values) + self.settings.epsilon, self._clip)
+    def _set(self, numbers: Ints, priorities: Floats, masses: Floats | None = None) -> None:
+        slots = self._store.slots_of(numbers)
+        masses = self._sampler.masses(priorities) if masses is None else masses
+        if bias := self.settings.terminal_bias:
+            masses = masses * (1 + bias * self._is_terminal.take(slots))
+        self._tree.set(slots, masses, priorities)
+
+    def _priorities(self, values: Floats, are_final: bool) -> Floats:
+        epsilon = 0.0 if are_final else self.settings.epsilon
+        priorities: Floats = np.minimum(np.abs(values) + epsilon, self._clip)
         return priorities
 
-    def _default_priority(self, elsewhere: float | None) -> float:
+    def _default(self, elsewhere: float | None) -> float:
         known = [self._tree.max_priority] if len(self._store) else []
         if elsewhere is not None:
             if not 0 <= elsewhere <= 2 * limits.PRIORITY:
@@ -197,17 +271,26 @@ class Table:
             known.append(abs(elsewhere))
         return min(max(known, default=1.0), self._clip)
 
-    def _points(self, counts: Ints, independent: bool) -> Floats:
+    def _points(self, wanted: Wanted) -> Floats:
         """Points in [0, 1]: independent, or one in each of a batch's equal strata, shuffled."""
-        points = self._rng.random(int(counts.sum()))
-        if not independent:
-            start = 0
-            for count in counts[counts > 0].tolist():
-                batch = points[start : start + count]
-                batch += self._rng.permutation(count)
-                batch /= count
-                start += count
+        points, start = self._rng.random(int(wanted.counts.sum())), 0
+        for count in () if wanted.independent else wanted.counts[wanted.counts > 0].tolist():
+            batch = points[start : start + count]
+            batch += self._rng.permutation(count)
+            batch /= count
+            start += count
         return points
+
+    def _uniform(self, wanted: Wanted) -> Ints:
+        size = len(self._store)
+        if wanted.distinct:
+            return np.concatenate([self._rng.choice(size, n, replace=False) for n in wanted.counts])
+        return np.minimum((self._points(wanted) * size).astype(np.int64), size - 1)
+
+    def _count(self, drawn: Found, now_s: float) -> Found:
+        self._sampled += len(drawn.keys)
+        self._sampled_age_s += float((now_s * 1e6 - drawn.items.born_us).sum()) / 1e6
+        return drawn
 
     def _key(self, number: int) -> int:
         return keys.make(self._first_serial + number, self._shard.number)
@@ -224,3 +307,8 @@ class Table:
         keys.check(item_keys, range(self._shard.number, self._shard.number + 1))
         numbers = keys.serials_of(item_keys) - self._first_serial
         return numbers, (numbers >= self._store.first) & (numbers < self._store.end)
+
+
+def _terminated_field(schema: Schema) -> int | None:
+    paths = [field.path for field in schema.fields]
+    return paths.index(("terminated",)) if ("terminated",) in paths else None

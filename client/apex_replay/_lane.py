@@ -1,0 +1,207 @@
+"""A writer's lane to one shard: a thread with an insert stream and one request in flight.
+
+A block that has been sent stays with its shard, which alone can recognise a repeat.
+"""
+
+import queue
+import secrets
+from collections import deque
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from apex_replay._link import Call, Link
+from apex_replay._waiting import Deadline, log, start_thread
+from apex_replay_proto import keys, transport
+from apex_replay_proto.arrays import Floats
+from apex_replay_proto.blocks import Block
+from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_proto.schema import Schema
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+if TYPE_CHECKING:
+    from apex_replay._writer import Writer
+
+_REQUEST_BLOCKS = 64
+# A lane with nothing to send ends, so that a dropped client holds no thread for ever.
+_IDLE_S = 30.0
+_POLL_S = 0.05
+
+
+@dataclass(eq=False)
+class Parcel:
+    """A block on its way. A priority of NaN stands for none."""
+
+    schema: Schema
+    block: Block
+    priorities: Floats
+    are_priorities_final: bool = False
+    first_key: int = 0  # until it is stored
+    error: BaseException | None = None
+    is_abandoned: bool = False
+
+    def is_like(self, other: "Parcel") -> bool:
+        """Whether the two can share a request."""
+        same_kind = self.are_priorities_final == other.are_priorities_final
+        return same_kind and self.schema.id == other.schema.id
+
+    def is_settled(self) -> bool:
+        return bool(self.first_key or self.error)
+
+
+class Lane:
+    def __init__(self, writer: "Writer", link: Link, load: int) -> None:
+        self.load = load
+        self.tiebreak = secrets.randbits(32)
+        self._writer, self._cluster, self._link = writer, writer.cluster, link
+        self._waiting: deque[Parcel] = deque()
+        self._is_running = False
+        self._id = secrets.randbits(64) or 1
+        self._sequence = 0
+        self._stream: _Stream | None = None
+
+    def give(self, parcel: Parcel) -> None:
+        self.load += parcel.block.items
+        self._waiting.append(parcel)
+        if not self._is_running:
+            self._is_running = True
+            start_thread("insert", self._run)
+
+    def _run(self) -> None:
+        while parcels := self._take():
+            try:
+                if not self._deliver(parcels):
+                    self._give_up(parcels)
+                    continue
+            except Exception as error:
+                for parcel in parcels:
+                    parcel.error = error
+            self._writer.settle(parcels)
+
+    def _take(self) -> list[Parcel]:
+        with self._writer.changed:
+            self._writer.changed.wait_for(lambda: self._waiting or self._cluster.is_closed, _IDLE_S)
+            if not self._waiting or self._cluster.is_closed:
+                self._is_running = False
+                self._hang_up()
+                return []
+            parcels = [self._waiting.popleft()]
+            size = parcels[0].block.size_bytes
+            while self._waiting and len(parcels) < _REQUEST_BLOCKS:
+                size += self._waiting[0].block.size_bytes
+                if size > transport.CHUNK_BYTES or not parcels[0].is_like(self._waiting[0]):
+                    break
+                parcels.append(self._waiting.popleft())
+            return parcels
+
+    def _give_up(self, parcels: list[Parcel]) -> None:
+        """Hands these, and all that waits here, back to be dealt to live shards."""
+        with self._writer.changed:
+            parcels = [*parcels, *self._waiting]
+            self._waiting.clear()
+            self.load -= sum(parcel.block.items for parcel in parcels)
+            self._writer.take_back(parcels)
+
+    def _deliver(self, parcels: list[Parcel]) -> bool:
+        """Sets the parcels' keys, unless their sender has given up. False if the shard is down."""
+        request: pb.InsertRequest | None = None
+        unanswered: Deadline | None = None  # set while the shard may have stored the request
+        while wanted := [parcel for parcel in parcels if not parcel.is_abandoned]:
+            self._cluster.check_open()
+            if not self._link.is_up:
+                if unanswered is None or self._wait_out(unanswered, wanted):
+                    return False
+                continue
+            try:
+                if not (stream := self._open_stream()):
+                    continue
+                if unanswered is None:
+                    request, sent = self._request(wanted), wanted
+                    unanswered = Deadline(self._writer.timeout_s)
+                response = stream.exchange(request)
+            except Unavailable as error:
+                self._hang_up()
+                self._cluster.mark_down(self._link, error)
+                continue
+            self._cluster.heard(self._link, response.stats)
+            if response.full:
+                self._writer.note_held()
+                continue
+            unanswered = None
+            if response.HasField("refusal"):
+                raise InvalidInput(response.refusal)
+            if response.unregistered:
+                self._cluster.register(parcels[0].schema, Deadline(None))
+                continue
+            key = response.first_key
+            for parcel in sent:
+                parcel.first_key, key = key, key + parcel.block.items * keys.STEP
+            break
+        return True
+
+    def _wait_out(self, unanswered: Deadline, parcels: list[Parcel]) -> bool:
+        """Waits a moment for the shard. True if it is time to try another, at a risk."""
+        self._give_up([])
+        if not unanswered.remaining_s() and self._cluster.live():
+            items = sum(parcel.block.items for parcel in parcels)
+            self._writer.possible_duplicates += items
+            log.warning(
+                "shard %d did not acknowledge %d items in time; they go to another shard, and are "
+                "duplicates if it kept them",
+                *(self._link.index, items),
+            )
+            return True
+        with self._writer.changed:
+            self._writer.changed.wait(_POLL_S)
+        return False
+
+    def _open_stream(self) -> "_Stream | None":
+        if self._stream is None or self._stream.call.is_over():
+            self._hang_up()
+            # Asking first keeps a block that is only meant for a dead shard free to go elsewhere.
+            if self._cluster.describe([self._link], Deadline(None)):
+                self._stream = _Stream(self._link)
+        return self._stream
+
+    def _hang_up(self) -> None:
+        if self._stream:
+            self._stream.close()
+        self._stream = None
+
+    def _request(self, parcels: list[Parcel]) -> pb.InsertRequest:
+        self._sequence += 1
+        request = pb.InsertRequest(
+            table=self._cluster.table,
+            writer_id=self._id,
+            sequence=self._sequence,
+            schema_id=parcels[0].schema.id,
+            priorities_are_final=parcels[0].are_priorities_final,
+            blocks=[parcel.block.to_proto() for parcel in parcels],
+        )
+        priorities = np.concatenate([parcel.priorities for parcel in parcels])
+        missing = np.isnan(priorities)
+        request.priorities = np.where(missing, 0.0, priorities).tobytes()
+        if missing.any():
+            request.has_priority = (~missing).tobytes()
+            others = [link.stats for link in self._cluster.live() if link is not self._link]
+            if highest := [stats.max_priority for stats in others if stats.size]:
+                request.max_priority_elsewhere = max(highest)
+        return request
+
+
+class _Stream:
+    def __init__(self, link: Link) -> None:
+        self._requests: queue.SimpleQueue[pb.InsertRequest | None] = queue.SimpleQueue()
+        self.call: Call = link.start("Insert", iter(self._requests.get, None), None)
+
+    def exchange(self, request: pb.InsertRequest | None) -> pb.InsertResponse:
+        self._requests.put(request)
+        response: pb.InsertResponse | None = next(self.call, None)
+        if response is None:
+            raise Unavailable("the shard ended the insert stream")
+        return response
+
+    def close(self) -> None:
+        self._requests.put(None)
+        self.call.cancel()

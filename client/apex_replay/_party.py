@@ -1,0 +1,91 @@
+"""Notices when a thread waits for itself.
+
+Under a ratio or on a queue, a loop that both adds and samples may wait on one side for the other,
+which only it could move. That is taken to be so when every client of the other side in this process
+was last used by the waiting thread, and no other process has moved that side since this one came.
+"""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable
+
+from apex_replay._cluster import Cluster
+from apex_replay_proto.errors import ReplayTimeout
+
+WRITER, READER = "inserted", "sampled"
+# Time for a client that was just handed to another thread, or for a process that is starting.
+_GRACE_S = 3.0
+
+
+class _Ledger:
+    """This process's clients of one table."""
+
+    def __init__(self) -> None:
+        self.parties: weakref.WeakSet[Party] = weakref.WeakSet()
+        self.at_first: dict[str, int] = {}  # each side's total when this process first saw it
+        self.moved = {WRITER: 0, READER: 0}
+
+
+_ledgers: "weakref.WeakValueDictionary[object, _Ledger]" = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+class Party:
+    """One client, as a writer or as a reader."""
+
+    def __init__(
+        self, cluster: Cluster, side: str, hurry: Callable[[], bool] | None = None
+    ) -> None:
+        """`hurry` sends what the client is holding back, and says whether any is on its way."""
+        self.thread: int | None = None  # that used it last; None until it counts as of its side
+        self._cluster, self._side, self._hurry = cluster, side, hurry
+        with _lock:
+            self._ledger = _ledgers.setdefault((*cluster.given, cluster.table), _Ledger())
+            self._ledger.parties.add(self)
+
+    def count(self, items: int) -> None:
+        """Notes items that this client is about to insert or draw; negative, if it did not."""
+        with _lock:
+            self._note_first()
+            self._ledger.moved[self._side] += items
+
+    def hurry_others(self) -> bool:
+        """Has this thread's own writers send what they hold, since it is about to wait for that."""
+        hurries = [
+            party._hurry for party in self._opposite() if party.thread == threading.get_ident()
+        ]
+        return sum(hurry() for hurry in hurries if hurry) > 0
+
+    def check_not_alone(self, waiting_since: float, reason: Callable[[], object]) -> None:
+        """Raises if a wait for the other side can never end."""
+        is_coming = self.hurry_others()
+        if is_coming or time.monotonic() < waiting_since + _GRACE_S:
+            return
+        side = READER if self._side == WRITER else WRITER
+        with _lock:
+            self._note_first()
+            by_others = self._total(side) - self._ledger.at_first[side] - self._ledger.moved[side]
+        if by_others <= 0 and {party.thread for party in self._opposite()} == {
+            threading.get_ident()
+        }:
+            verb = "samples" if side == READER else "adds"
+            raise ReplayTimeout(
+                f"this wait can never end, since only this thread {verb}, and it is {reason()}. "
+                "Add and sample in the table's proportion, or in separate threads."
+            )
+
+    def _opposite(self) -> list["Party"]:
+        with _lock:
+            return [
+                party
+                for party in self._ledger.parties
+                if party._side != self._side and party.thread and not party._cluster.is_closed
+            ]
+
+    def _note_first(self) -> None:
+        if not self._ledger.at_first and self._cluster.links:
+            self._ledger.at_first = {side: self._total(side) for side in (WRITER, READER)}
+
+    def _total(self, side: str) -> int:
+        return sum(getattr(link.stats, side) for link in self._cluster.links)

@@ -1,0 +1,114 @@
+"""What a client's rounds of sampling share, and the rules for when one may draw."""
+
+import secrets
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from apex_replay import _plan, _ratio
+from apex_replay._cluster import Cluster
+from apex_replay._columns import Recycler
+from apex_replay._convert import choice_option, flag, whole_option
+from apex_replay._link import Link
+from apex_replay._party import READER, Party
+from apex_replay._ratio import Totals
+from apex_replay_proto import limits
+from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+# The longest pause between looks at a table that cannot be drawn from.
+POLL_S = 0.02
+MAX_BETA = 16.0
+
+
+class Spec(NamedTuple):
+    batch_size: int
+    normalize: str
+    stratified: bool
+    replace: bool
+
+    @classmethod
+    def checked(cls, batch_size: Any, normalize: Any, stratified: Any, replace: Any) -> "Spec":
+        return cls(
+            whole_option("batch_size", batch_size, 1, limits.REQUEST_ITEMS),
+            choice_option("normalize", normalize, _plan.NORMALIZATIONS),
+            flag("stratified", stratified),
+            flag("replace", replace),
+        )
+
+
+class Sampler:
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.party = Party(cluster, READER)
+        self.recycler = Recycler()
+        self.rng = np.random.default_rng()
+        # For a queue: the items that the user has had, and those plus the ones ready for them.
+        self.reader = pb.Reader(id=secrets.randbits(64))
+
+    def batches(self, links: list[Link], spec: Spec, wanted: int, since: float) -> int:
+        """How many of the wanted batches to ask for. Masses heard before `since` are too old."""
+        settings = self.cluster.settings
+        if wanted:
+            self._check(spec)
+        if len(self.cluster.links) == 1 and not settings.samples_per_insert:
+            return wanted  # there is nothing to split, and the shard itself knows if it has enough
+        if any(link.heard_at < since for link in links):
+            return 0
+        return min(wanted, self._allowed(links, spec))
+
+    def is_held(self, links: list[Link], spec: Spec) -> bool:
+        """Whether, as last heard, drawing has to wait for inserts."""
+        return not self._allowed(links, spec)
+
+    def needed_items(self, spec: Spec) -> int:
+        is_distinct = self.cluster.is_queue or not spec.replace
+        return max(self.cluster.settings.min_size, spec.batch_size * is_distinct, 1)
+
+    def obstacle(self, spec: Spec) -> ReplayError:
+        cluster, links = self.cluster, self.cluster.live()
+        if not links:
+            return cluster.obstacle()
+        if not self.is_held(links, spec):
+            return ReplayTimeout("waiting for the service to send a batch")
+        totals, needed = Totals.of(link.stats for link in links), self.needed_items(spec)
+        if totals.size >= needed:
+            why = _ratio.describe(cluster.settings, totals)
+            return ReplayTimeout(f"waiting for actors to add to table {cluster.table!r}: {why}")
+        what = "its min_size" if needed == max(cluster.settings.min_size, 1) else "the batch_size"
+        down = len(cluster.links) - len(links)
+        return ReplayTimeout(
+            f"waiting for table {cluster.table!r} to reach {what} of {needed:,} items; it has "
+            f"{totals.size:,}" + (f", not counting {down} shards that are down" if down else "")
+        )
+
+    def check_not_alone(self, spec: Spec, waiting_since: float) -> None:
+        """Raises if this thread waits for inserts that only it could make."""
+        links = self.cluster.live()
+        if self.cluster.is_paced and links and self.is_held(links, spec):
+            self.party.check_not_alone(waiting_since, lambda: self.obstacle(spec))
+
+    def _allowed(self, links: list[Link], spec: Spec) -> int:
+        settings, totals = self.cluster.settings, Totals.of(link.stats for link in links)
+        if totals.size < self.needed_items(spec):
+            return 0
+        if settings.samples_per_insert:
+            return _ratio.batches_allowed(settings, totals, spec.batch_size)
+        return limits.REQUEST_ITEMS
+
+    def _check(self, spec: Spec) -> None:
+        """Refuses batches that the table's settings could leave waiting for ever."""
+        settings, size = self.cluster.settings, spec.batch_size
+        ratio, tolerance = settings.samples_per_insert, settings.ratio_tolerance
+        if ratio and size + ratio > 2 * tolerance:
+            raise InvalidInput(
+                f"batch_size is {size}, but with a ratio_tolerance of {tolerance} neither a batch "
+                "nor an insert might fit, and both sides could wait; raise ratio_tolerance to at "
+                "least half of batch_size + samples_per_insert"
+            )
+        name, sure = ("min_size", settings.min_size) if ratio else ("capacity", settings.capacity)
+        if not spec.replace and size > max(sure, 1):
+            raise InvalidInput(
+                f"replace=False waits for a batch_size of {size} items, but the table is only sure "
+                f"to reach its {name} of {sure}"
+            )
