@@ -1,6 +1,7 @@
 """The apex-replay command: its subcommands, and how it reports errors."""
 
 import importlib
+import keyword
 import logging
 import signal
 from typing import Any
@@ -11,7 +12,7 @@ from apex_replay_proto import VERSION
 from apex_replay_proto.errors import InvalidInput, ReplayError
 
 # Each is the `command` of the module of its name, imported only when it is used.
-_COMMANDS = ("serve", "status", "loadtest", "demo")
+_COMMANDS = ("serve", "status", "export", "import", "loadtest", "demo")
 _INTERRUPTED = 130
 
 
@@ -39,7 +40,8 @@ class _Commands(click.Group):
         if cmd_name == "serve":
             # Before the slow imports: as a container's first process, Python ignores SIGTERM.
             _on_stop_signals(_stop_serving)
-        command: click.Command = importlib.import_module(f"apex_replay_cli.{cmd_name}").command
+        module = cmd_name + "_" * keyword.iskeyword(cmd_name)
+        command: click.Command = importlib.import_module(f"apex_replay_cli.{module}").command
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -1,6 +1,7 @@
 """What Actor and SequenceActor share around their Recorder: when to seal, and sending."""
 
 import math
+import secrets
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 from apex_replay import _autoreset, _nests
 from apex_replay._base import BaseClient
 from apex_replay._convert import flag_column, whole_option
+from apex_replay._interrupts import uninterrupted
 from apex_replay._lane import Parcel
 from apex_replay._params import Params, Watcher
 from apex_replay._party import WRITER, Party
@@ -51,7 +53,12 @@ class BaseActor(BaseClient):
         self._maker, self._priority_fn = maker, priority_fn
         self._party = Party(self._cluster, WRITER, self._hurry)
         self._party.thread = threading.get_ident()
-        self._writer = Writer(self._cluster, self._timeout_s, self._party, self._refused)
+        first_lane = secrets.randbelow(
+            1 << 32
+        )  # or actors that start together fill one shard first
+        self._writer = Writer(
+            self._cluster, self._timeout_s, self._party, first_lane, self._refused
+        )
         self._watcher = Watcher(self._cluster, self._fail)
         self._lock = threading.Lock()  # guards the recorder
         self._recorder: Recorder | None = None
@@ -153,8 +160,11 @@ class BaseActor(BaseClient):
             lambda: self._writer.has_room() or self._failure, deadline, not self._is_leaving
         )
         self._check()
-        for parcel in recorder.seal(is_flush, self._writer.block_items, self._priority_fn):
-            self._writer.submit(parcel)
+        parcels, forget = recorder.seal(is_flush, self._writer.block_items, self._priority_fn)
+        with uninterrupted():
+            forget()
+            for parcel in parcels:
+                self._writer.submit(parcel)
         recorder.hold_at_most(self._writer.grain)
         self._is_due, self._waiting_since = False, time.monotonic()
 

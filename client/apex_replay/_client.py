@@ -98,9 +98,14 @@ class Client(BaseClient):
         return live
 
     def get(self, keys: Any) -> dict[str, Any]:
-        """The items with these keys, in this order. A key that is gone is InvalidInput."""
+        """The items with these keys (or a Batch's), in order. One that is gone is InvalidInput."""
         deadline = self._begin()
-        return _reading.get(self._cluster, key_column(keys), self._sampler.recycler, deadline)
+        return _reading.get(
+            self._cluster,
+            key_column(keys.key if isinstance(keys, Batch) else keys),
+            self._sampler.recycler,
+            deadline,
+        )
 
     def trim(self) -> int:
         """Removes the oldest items down to the capacity, and returns their number."""
@@ -130,11 +135,11 @@ class Client(BaseClient):
 
     def _draw(self, spec: Spec, deadline: Deadline) -> Drawn:
         sampler = self._sampler
-        started_at = since = time.monotonic()
+        started_at, has_heard = time.monotonic(), False
         while True:
             links = self._cluster.wait_for_live(deadline)
-            batches, patience = sampler.batches(links, spec, 1, since), deadline.at_least(1.0)
-            current = Round(sampler, links, spec, batches, {}, patience, since > started_at)
+            batches, patience = sampler.batches(links, spec, 1, has_heard), deadline.at_least(1.0)
+            current = Round(sampler, links, spec, batches, {}, patience, has_heard)
             current.hear()
             if drawn := current.receive():
                 return drawn[0]
@@ -142,7 +147,7 @@ class Client(BaseClient):
                 sampler.check_not_alone(spec, started_at)
                 pause_s = poll_pause_s(time.monotonic() - started_at, POLL_S)
                 deadline.pause(pause_s, lambda: sampler.obstacle(spec))
-                since = time.monotonic()
+            has_heard = True
 
     def _finish(self, deadline: Deadline) -> None:
         if self._reading.acquire(blocking=False):
@@ -192,9 +197,9 @@ class Client(BaseClient):
     ) -> Ints:
         self._party.thread = threading.get_ident()
         parcels: list[Parcel] = []
-        items, start = len(priorities), 0
+        items, start, most = len(priorities), 0, self._writer.block_items(len(priorities))
         try:
-            for block in encoder.blocks(arrays, items, self._writer.block_items(items)):
+            for block in encoder.blocks(arrays, items, most, len(self._cluster.live())):
                 self._writer.wait(self._writer.has_room, deadline)
                 parcels.append(
                     Parcel(encoder.schema, block, priorities[start:][: block.items], are_final)

@@ -66,7 +66,6 @@ class Cluster:
         does is behind an unpublished port, and to go on would silently leave out its items.
         """
         links = [link for link in self.links if link.is_up]
-        self._has_seen_all |= 0 < len(links) == len(self.links)
         return links if self._has_seen_all or not self._reference.service_id else []
 
     def wait(
@@ -132,7 +131,7 @@ class Cluster:
         if stats.instance_id != link.stats.instance_id:
             # A restart may have brought other settings, or another shard, to this address.
             self.mark_down(link, "it restarted")
-        link.stats, link.heard_at = stats, time.monotonic()
+        link.stats = stats
 
     def mark_down(self, link: Link, problem: object) -> None:
         with self._changed:
@@ -247,11 +246,12 @@ class Cluster:
                 link.stats, link.is_up = link.description.stats, True
                 if link.description.HasField("schema") and self.schema is None:
                     self.schema = Schema.from_proto(link.description.schema)
-            else:
-                if not reference.service_id:
-                    log.warning("shard %d is down: %s", link.index, link.problem)
-                start_thread("probe", self._probe, link)
+            elif not reference.service_id:
+                log.warning("shard %d is down: %s", link.index, link.problem)
+        self._has_seen_all = all(link.is_up for link in links)
         self.links = links
+        for link in set(links) - set(answered):
+            start_thread("probe", self._probe, link)
 
     def _ask(self, links: list[Link], deadline: Deadline) -> list[Link]:
         request, timeout_s = pb.DescribeRequest(table=self.table), deadline.remaining_s(_DESCRIBE_S)
@@ -280,7 +280,6 @@ class Cluster:
                 if link.description.shard_count:
                     log.warning("shard %d restarted, and its earlier items are gone", link.index)
             link.description, link.stats = description, description.stats
-            link.heard_at = time.monotonic()
 
     def _probe(self, link: Link) -> None:
         request = pb.DescribeRequest(table=self.table)
@@ -299,5 +298,6 @@ class Cluster:
             log.info("shard %d is up", link.index)
             with self._changed:
                 link.is_up = True
+                self._has_seen_all |= all(other.is_up for other in self.links)
                 self._changed.notify_all()
             return

@@ -15,8 +15,8 @@ from apex_replay._cluster import Cluster
 from apex_replay._link import Link
 from apex_replay._rounds import Drawn, Round, give_back
 from apex_replay._sampler import POLL_S, Sampler, Spec
-from apex_replay._updates import Updates
-from apex_replay._waiting import Deadline, log, poll_pause_s, start_thread
+from apex_replay._updates import UpdateQueue, Updates
+from apex_replay._waiting import Deadline, poll_pause_s, start_thread
 from apex_replay_proto import limits
 from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
 
@@ -27,12 +27,10 @@ _AHEAD_S = 0.01
 _MIN_AHEAD, _MAX_AHEAD = 2, 64
 _AHEAD_BYTES = 128 << 20
 _ROUND_BYTES = 64 << 20
-# Updates wait this long for a request for batches to take them, and then go alone.
-_UPDATE_DELAY_S = 0.02
-_QUEUED_UPDATES = 1 << 18
 # Masses that were heard longer ago than this are heard again before a batch is split by them.
 _FRESH_S = 0.25
 _WAKE_S = 0.05
+_PAUSE_S = 0.5
 
 
 class Fetcher:
@@ -43,7 +41,7 @@ class Fetcher:
         prefetch: int | None,
         on_failure: Callable[[Exception], None],
     ) -> None:
-        self.dropped_updates = 0
+        self.updates = UpdateQueue()
         self._cluster, self._spec, self._prefetch = cluster, spec, prefetch
         self._on_failure = on_failure
         self._sampler = Sampler(cluster)
@@ -59,10 +57,7 @@ class Fetcher:
         self._wanted_since = self._taken_at = self._answered_at = self._next_look_at = 0.0
         self._training_s = _AHEAD_S  # a running mean of the learner's time between batches
         self._depth = self._per_round = 1
-        self._updates: deque[Updates] = deque()
-        self._riding: dict[Link, Updates] = {}  # in the unanswered request
-        self._queued_keys = 0
-        self._updates_due_at = math.inf
+        self._asked_at = 0.0  # of the last request that was answered
 
     def take(
         self, deadline: Callable[[], Deadline], check: Callable[[], None], is_patient: bool
@@ -72,19 +67,24 @@ class Fetcher:
         self._sampler.party.thread = threading.get_ident()
         if self._taken_at:
             self._training_s += (min(now - self._taken_at, _AHEAD_S) - self._training_s) / 4
+            if now > self._taken_at + _PAUSE_S:
+                self._drop_surplus()
         drawn = self._take_ready(0) or self._wait_for_batch(deadline(), check, is_patient)
         self._taken_at = time.monotonic()
         return drawn
 
     def update(self, updates: Updates, deadline: Callable[[], Deadline]) -> None:
         with self._changed:
-            if self._queued_keys >= _QUEUED_UPDATES:
-                self._hurry(lambda: self._queued_keys < _QUEUED_UPDATES, deadline())
-            self._queue(updates.in_requests())
+            if not self.updates.has_room():
+                self._hurry(self.updates.has_room, deadline())
+            is_first = self.updates.due_at == math.inf
+            self.updates.put(updates)
+            if is_first:
+                self._wake()
 
     def flush(self, deadline: Deadline) -> None:
         with self._changed:
-            self._hurry(lambda: not self._updates and not self._riding, deadline)
+            self._hurry(self.updates.is_empty, deadline)
 
     def finish(self, deadline: Deadline) -> None:
         """Draws no more, applies the updates, and gives a queue its unused batches back."""
@@ -101,6 +101,15 @@ class Fetcher:
         with self._changed:
             self._ready.clear()
             self._changed.notify_all()
+
+    def _drop_surplus(self) -> None:
+        """Batches that were fetched for a fast loop are stale once it has paused."""
+        if self._prefetch is None and not self._cluster.is_paced:
+            with self._changed:
+                while len(self._ready) > _MIN_AHEAD:
+                    self._ready.popleft()
+                self._training_s = _AHEAD_S
+                self._resize()
 
     def _take_ready(self, wait_s: float) -> Drawn | None:
         with self._changed:
@@ -138,17 +147,9 @@ class Fetcher:
             self._takers.discard(threading.get_ident())
 
     def _wake(self) -> None:
-        self._threads = self._threads or [
-            start_thread("sample", self._run) for _ in range(_THREADS)
-        ]
+        while len(self._threads) < _THREADS:
+            self._threads.append(start_thread("sample", self._run))
         self._changed.notify_all()
-
-    def _queue(self, parts: list[Updates]) -> None:
-        self._updates += parts
-        self._queued_keys += sum(len(part.keys) for part in parts)
-        if self._updates_due_at == math.inf:
-            self._updates_due_at = time.monotonic() + _UPDATE_DELAY_S
-            self._wake()
 
     def _hurry(self, is_done: Callable[[], bool], deadline: Deadline) -> None:
         def obstacle() -> ReplayError:
@@ -156,8 +157,8 @@ class Fetcher:
                 return ReplayTimeout("waiting for the service to apply priority updates")
             return self._cluster.obstacle()
 
-        if self._updates:
-            self._updates_due_at = 0.0
+        if not is_done():
+            self.updates.hurry()
             self._wake()
         self._cluster.wait(self._changed, is_done, obstacle, deadline)
 
@@ -191,33 +192,46 @@ class Fetcher:
 
     def _ask_when_due(self) -> tuple[int, Round | None]:
         """The batches asked for, and the round, unless it has failed."""
-        batches, again = 0, list[Updates]()
+        batches, unheard = 0, list[Link]()
         try:
             if not (links := self._wait_for_work()):
                 return 0, None
             with self._changed:
+                asked_at = time.monotonic()
                 self._resize()
-                # With no prefetch, a batch follows the masses as they are when it is wanted.
-                since = time.monotonic() - _FRESH_S if self._depth else self._wanted_since
-                batches = self._sampler.batches(links, self._spec, self._batches_due(), since)
+                # With no prefetch, a batch follows the masses as they are once it is wanted.
+                is_recent = asked_at < self._answered_at + _FRESH_S
+                is_fresh = is_recent if self._depth else self._asked_at > self._wanted_since
+                batches = self._sampler.batches(links, self._spec, self._batches_due(), is_fresh)
                 self._coming += batches
-                self._board(links)
-            current = self._ask(links, batches)
-            # They are sent again if their shard is back in time, or while no shard is up.
-            again = [self._riding[link] for link in current.unheard if link in self._riding]
+                updates = self.updates.board(self._cluster.links, links)
+            is_waiting = bool(self._takers)
+            current = Round(
+                self._sampler, links, self._spec, batches, updates, Deadline(None), is_waiting
+            )
+            current.hear()
+            unheard = current.unheard
+            if len(unheard) < len(links):
+                self._asked_at, self._answered_at = asked_at, time.monotonic()
+            is_held = (
+                not current.was_kept() if batches else self._sampler.is_held(links, self._spec)
+            )
+            self._look_again(is_held)
             return batches, current
         except Exception as error:
             self._recover(error)  # before a flush can see that the updates have gone
             return batches, None
         finally:
-            self._land(again)
+            with self._changed:
+                self.updates.land(unheard)
+                self._changed.notify_all()
 
     def _wait_for_work(self) -> list[Link]:
         """Returns the live shards, if there are any, once something is to be sent."""
         with self._changed:
             while not self._cluster.is_closed:
                 look_at = self._next_look_at if self._batches_due() else math.inf
-                if (wait_s := min(self._updates_due_at, look_at) - time.monotonic()) <= 0:
+                if (wait_s := min(self.updates.due_at, look_at) - time.monotonic()) <= 0:
                     break
                 self._changed.wait(wait_s if wait_s < math.inf else None)
         try:
@@ -225,51 +239,10 @@ class Fetcher:
         except Unavailable:
             return []  # whoever waits for these threads keeps the time, and names the cause
 
-    def _ask(self, links: list[Link], batches: int) -> Round:
-        updates = {link: part.to_proto() for link, part in self._riding.items()}
-        is_waiting = bool(self._takers)
-        current = Round(
-            self._sampler, links, self._spec, batches, updates, Deadline(None), is_waiting
-        )
-        current.hear()
-        if len(current.unheard) < len(links):
-            self._answered_at = time.monotonic()
-        if current.was_kept() if batches else not self._sampler.is_held(links, self._spec):
-            self._held_since = math.inf
-        else:
-            now = time.monotonic()
-            self._held_since = min(self._held_since, now)
-            self._next_look_at = now + poll_pause_s(now - self._held_since, POLL_S)
-        return current
-
-    def _board(self, links: list[Link]) -> None:
-        """Takes as many queued updates as one request holds."""
-        parts, keys = [], 0
-        while self._updates and keys + len(self._updates[0].keys) <= limits.REQUEST_ITEMS:
-            parts.append(self._updates.popleft())
-            keys += len(parts[-1].keys)
-        self._queued_keys -= keys
-        self._updates_due_at = 0.0 if self._updates else math.inf
-        for link, part in (
-            Updates.joined(parts).by_shard(self._cluster.links) if parts else {}
-        ).items():
-            if link in links:
-                self._riding[link] = part
-            else:
-                if not self.dropped_updates:
-                    log.warning(
-                        "dropping priority updates for shard %d while it is down", link.index
-                    )
-                self.dropped_updates += len(part.keys)
-
-    def _land(self, again: list[Updates]) -> None:
-        with self._changed:
-            if again:
-                self._updates.extendleft(again)
-                self._queued_keys += sum(len(part.keys) for part in again)
-                self._updates_due_at = 0.0
-            self._riding = {}
-            self._changed.notify_all()
+    def _look_again(self, is_held: bool) -> None:
+        now = time.monotonic()
+        self._held_since = min(self._held_since, now) if is_held else math.inf
+        self._next_look_at = now + poll_pause_s(now - self._held_since, POLL_S) if is_held else 0.0
 
     def _deliver(self, asked: int, current: Round | None) -> None:
         drawn = []
@@ -291,7 +264,6 @@ class Fetcher:
             if not self._cluster.is_closed:
                 self._on_failure(error)
             if not self._cluster.links:  # the service was found to be the wrong one
-                self._updates.clear()
-                self._queued_keys, self._updates_due_at = 0, math.inf
+                self.updates.clear()
             self._is_sampling = False
             self._changed.notify_all()

@@ -51,9 +51,9 @@ class Parcel:
 
 
 class Lane:
-    def __init__(self, writer: "Writer", link: Link, load: int) -> None:
+    def __init__(self, writer: "Writer", link: Link, load: int, turn: int) -> None:
         self.load = load
-        self.tiebreak = secrets.randbits(32)
+        self.turn = turn
         self._writer, self._cluster, self._link = writer, writer.cluster, link
         self._waiting: deque[Parcel] = deque()
         self._is_running = False

@@ -63,7 +63,7 @@ class Learner(BaseClient):
     @property
     def dropped_updates(self) -> int:
         """The number of keys whose updates were dropped because their shard was down."""
-        return self._fetcher.dropped_updates
+        return self._fetcher.updates.dropped
 
     def sample(self) -> Batch:
         """The next batch. It waits up to `timeout` for min_size or the ratio."""

@@ -93,7 +93,6 @@ class Link:
         self.problem = ""
         self.description = pb.DescribeResponse()
         self.stats = pb.Stats()
-        self.heard_at = 0.0
         options = dict(transport.CLIENT_OPTIONS)
         options["grpc.enable_http_proxy"] = int(bool(os.environ.get("grpc_proxy")))  # noqa: SIM112
         # Without the scheme, a host called "unix" or "dns" would be taken for one.

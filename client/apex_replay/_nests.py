@@ -51,14 +51,16 @@ def flatten(value: Any, path: Path, as_params: bool = False) -> tuple[Nest, list
     return visit(value, path), arrays
 
 
-def _names(mapping: Mapping[Any, Any], path: Path, in_order: bool) -> tuple[str, ...]:
+def _names(mapping: Mapping[Any, Any], path: Path, as_params: bool) -> tuple[str | int, ...]:
     for name in mapping:
+        if as_params and type(name) is int and abs(name) < 2**63:  # as in an optimizer's state
+            continue
         if not isinstance(name, str) or len(name) > limits.NAME_LENGTH or not _encodes(name):
             raise InvalidInput(
                 f"{path_name(path) or 'data'} has the key {name!r:.60}, but keys must be text of "
                 f"at most {limits.NAME_LENGTH} characters"
             )
-    return tuple(mapping if in_order else sorted(mapping))
+    return tuple(mapping if as_params else sorted(mapping))
 
 
 def _encodes(name: str) -> bool:

@@ -19,6 +19,8 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 
 # One request waits this long for news before the watcher looks at the other shards again.
 _WATCH_S = 5.0
+# How often a publisher looks whether its params have gone with their shard.
+_KEEP_S = 0.5
 _MIN_REFETCH_S, _MAX_REFETCH_S = 0.02, 10.0
 
 
@@ -96,6 +98,7 @@ class Publisher:
         self._cluster, self._on_failure = cluster, on_failure
         self._changed = threading.Condition()
         self._unsent: _Packed | None = None
+        self._sent: tuple[_Packed, Link, int] | None = None  # and to which run of which shard
         self._thread: threading.Thread | None = None
 
     def publish(self, params: Any) -> None:
@@ -118,12 +121,12 @@ class Publisher:
         return self._cluster.obstacle()
 
     def _run(self) -> None:
-        while True:
+        while not self._cluster.is_closed:
             with self._changed:
-                self._changed.wait_for(lambda: self._unsent or self._cluster.is_closed)
-                packed = self._unsent
-            if packed is None or self._cluster.is_closed:
-                return
+                self._changed.wait_for(lambda: self._unsent or self._cluster.is_closed, _KEEP_S)
+                packed = self._unsent = self._unsent or self._lost()
+            if packed is None:
+                continue
             try:
                 if not self._send(packed):
                     continue
@@ -136,9 +139,7 @@ class Publisher:
 
     def _send(self, packed: _Packed) -> bool:
         cluster, deadline = self._cluster, Deadline(None)
-        links = cluster.wait_for_live(deadline)
-        if len(links) > 1:
-            links = cluster.describe_live(deadline)
+        links = cluster.describe_live(deadline)
 
         def requests() -> Iterator[pb.PublishParamsRequest]:
             yield pb.PublishParamsRequest(
@@ -151,7 +152,20 @@ class Publisher:
                 chunk = packed.data[start : start + transport.CHUNK_BYTES]
                 yield pb.PublishParamsRequest(chunk=chunk)
 
-        return bool(cluster.call_each("PublishParams", {links[0]: requests()}, deadline))
+        if not cluster.call_each("PublishParams", {links[0]: requests()}, deadline):
+            return False
+        self._sent = (packed, links[0], links[0].stats.instance_id)
+        return True
+
+    def _lost(self) -> _Packed | None:
+        """The params last sent, if their shard has gone since and another can take them."""
+        if self._sent is None or not self._cluster.live():
+            return None
+        packed, link, instance_id = self._sent
+        if link.is_up and link.stats.instance_id == instance_id:
+            return None
+        self._sent = None
+        return packed
 
 
 class Watcher:

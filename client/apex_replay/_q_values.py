@@ -31,7 +31,11 @@ def of_one(name: str, q_values: Any, action: Any) -> tuple[float, float]:
             chosen, best = values[action], max(values)
             if chosen >= -_LIMIT and best <= _LIMIT:
                 return chosen, best
-    chosen, best = _of_rows(name, real_array(name, q_values)[None], action, "one environment")
+    array = real_array(name, q_values)
+    is_batch_of_one = array.ndim == 2 and len(array) == 1  # as from network(obs[None])
+    chosen, best = _of_rows(
+        name, array if is_batch_of_one else array[None], action, "one environment"
+    )
     return float(chosen[0]), float(best[0])
 
 

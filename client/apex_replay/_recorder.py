@@ -11,6 +11,7 @@ import numpy as np
 
 from apex_replay import _nests
 from apex_replay._autoreset import Autoreset
+from apex_replay._breaks import Breaks
 from apex_replay._convert import finite_column, finite_number, flag, flag_column
 from apex_replay._lane import Parcel
 from apex_replay._nstep import Items
@@ -77,6 +78,7 @@ class Recorder:
         self._seal_at = self._room
         is_small = obs_bytes <= _SMALL_OBS_BYTES
         self._wait_s = 0.0 if is_small else min(_LARGE_OBS_WAIT_S * stretch, _MAX_WAIT_S)
+        self._breaks, self._last_next_obs = Breaks(), None
         self.log = StepLog(obs, carried, envs, maker.window, self._room)
 
     def is_full(self) -> bool:
@@ -107,8 +109,13 @@ class Recorder:
         log = self.log
         if carried.keys() != log.carried.keys():
             self._refuse_names(carried)
+        obs_bytes = log.obs.one("obs", obs)
+        follows = same, is_open = log.follows_one(obs_bytes)
+        if is_open and not same:
+            self._breaks.check(obs, next_obs, self._last_next_obs, log.total, 1)
         log.add_one(
-            log.obs.one("obs", obs),
+            follows,
+            obs_bytes,
             log.obs.one("next_obs", next_obs),
             {name: packer.one(name, carried[name]) for name, packer in log.carried.items()},
             (
@@ -119,6 +126,7 @@ class Recorder:
             terminated is not False and flag("terminated", terminated),
             truncated is not False and flag("truncated", truncated),
         )
+        self._last_next_obs = next_obs
 
     def add_many(
         self,
@@ -148,6 +156,8 @@ class Recorder:
         terminated = flag_column("terminated", terminated, count)
         truncated = flag_column("truncated", truncated, count)
         ended, follows = terminated | truncated, log.follows(envs, obs_rows)
+        if breaks := int(np.count_nonzero(follows[1] & ~follows[0])):
+            self._breaks.check(obs, next_obs, self._last_next_obs, log.total, breaks)
         is_reset = autoreset.resets(envs, follows, reward, ended, info)
         is_reset |= autoreset.first_resets(envs, obs_rows, next_obs, info)
         next_rows = autoreset.last_observations(next_rows, ended, info, log.obs)
@@ -159,16 +169,17 @@ class Recorder:
             envs, follows, is_reset, obs_rows, next_rows, rows, numbers, terminated, truncated
         )
         autoreset.took(envs, ended)
+        self._last_next_obs = next_obs
 
     def seal(
         self, is_flush: bool, block_items: Callable[[int, int], int], priority_fn: PriorityFn | None
-    ) -> list[Parcel]:
-        """Takes the finished items out of the log. If `priority_fn` raises, they stay in it."""
+    ) -> tuple[list[Parcel], Callable[[], None]]:
+        """The finished items, and a function that takes them out of the log once they are safe."""
         steps, parcels = self.log.steps(), []
         starts = steps.finished(is_flush)
         if len(starts):
             fields, priorities = self._maker.items(steps, starts, list(self.log.carried))
-            columns = [column for name in self.schema.nest.names for column in fields[name]]
+            columns = [column for name in self.schema.nest.names for column in fields[str(name)]]
             done = 0
             most = block_items(len(starts), _ENOUGH_STEPS)
             for block in self._encoder.blocks(columns, len(starts), most):
@@ -179,8 +190,7 @@ class Recorder:
                     found = finite_column("the result of priority_fn", priority_fn(data), len(own))
                     own = np.where(np.isnan(own), found, own)
                 parcels.append(Parcel(self.schema, block, own))
-        self.log.forget(steps, starts)
-        return parcels
+        return parcels, lambda: self.log.forget(steps, starts)
 
     def _refuse_names(self, carried: Mapping[str, Any]) -> None:
         name = min(carried.keys() ^ self.log.carried.keys())

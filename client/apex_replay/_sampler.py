@@ -46,16 +46,14 @@ class Sampler:
         # For a queue: the items that the user has had, and those plus the ones ready for them.
         self.reader = pb.Reader(id=secrets.randbits(64))
 
-    def batches(self, links: list[Link], spec: Spec, wanted: int, since: float) -> int:
-        """How many of the wanted batches to ask for. Masses heard before `since` are too old."""
+    def batches(self, links: list[Link], spec: Spec, wanted: int, is_fresh: bool) -> int:
+        """How many of the wanted batches to ask for. None, unless what was last heard is fresh."""
         settings = self.cluster.settings
         if wanted:
             self._check(spec)
         if len(self.cluster.links) == 1 and not settings.samples_per_insert:
             return wanted  # there is nothing to split, and the shard itself knows if it has enough
-        if any(link.heard_at < since for link in links):
-            return 0
-        return min(wanted, self._allowed(links, spec))
+        return min(wanted, self._allowed(links, spec)) if is_fresh else 0
 
     def is_held(self, links: list[Link], spec: Spec) -> bool:
         """Whether, as last heard, drawing has to wait for inserts."""

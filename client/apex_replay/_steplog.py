@@ -1,6 +1,9 @@
 """An actor's recent steps, from any number of environments. No I/O.
 
 Adding a step only copies it. Items are made later, for many steps at once, out of `Steps`.
+
+A step is written to free rows, and then made part of the log by assignments with no call between
+them. Python runs signal handlers only at calls and loops, so Ctrl-C cannot leave half a step.
 """
 
 import struct
@@ -52,6 +55,7 @@ class StepLog:
         self.carried = {name: Packer(nest) for name, nest in carried.items()}
         self.window = window
         self.fresh = 0  # steps since the last `forget`
+        self._forgotten = 0  # steps before that
         self.has_cut = False  # since then, too
         size = room + envs * (window.length + window.before + 1)
         self._count, self._obs_count = 0, 1
@@ -72,8 +76,17 @@ class StepLog:
         self._obs_bytes = self._obs_table.reshape(-1).data
         self._table_bytes = {name: table.reshape(-1).data for name, table in self._tables.items()}
 
+    @property
+    def total(self) -> int:
+        return self._forgotten + self.fresh
+
+    def follows_one(self, obs: bytes) -> tuple[bool, bool]:
+        """`follows`, for the only environment."""
+        return obs == self._last_bytes, self._cells[0][0] != _NO_STEP
+
     def add_one(
         self,
+        follows: tuple[bool, bool],
         obs: bytes,
         next_obs: bytes,
         carried: Mapping[str, bytes],
@@ -82,26 +95,25 @@ class StepLog:
         truncated: bool,
     ) -> None:
         """Adds a step of the only environment."""
-        last_step, last_obs, time = self._cells
+        (same, is_open), (last_step, last_obs, times) = follows, self._cells
         at, row, size = self._count, self._obs_count, len(obs)
-        if obs == self._last_bytes:
-            obs_row = last_obs[0]
-        else:
-            self.cut(np.zeros(1, np.int64))
+        obs_row, time = last_obs[0], times[0] + 1 if same and is_open else 0
+        if not same:
+            if is_open:
+                self.cut(np.zeros(1, np.int64))
             self._obs_bytes[row * size : (row + 1) * size] = obs
             obs_row, row = row, row + 1
         self._obs_bytes[row * size : (row + 1) * size] = next_obs
         for name, value in carried.items():
             self._table_bytes[name][at * len(value) : (at + 1) * len(value)] = value
-        time[0] = 0 if last_step[0] == _NO_STEP else time[0] + 1
         _ONE_STEP.pack_into(
             self._step_bytes,
             at * _STEP.itemsize,
             *numbers,
-            *(time[0], 0, obs_row, row, terminated, truncated, False),
+            *(time, 0, obs_row, row, terminated, truncated, False),
         )
         last_step[0] = _NO_STEP if terminated or truncated else at
-        last_obs[0], self._last_bytes = row, next_obs
+        last_obs[0], times[0], self._last_bytes = row, time, next_obs
         self._count, self._obs_count = at + 1, row + 1
         self.fresh += 1
 
@@ -139,13 +151,14 @@ class StepLog:
         steps = self._steps[here]
         for name, column in zip(NUMBERS, numbers, strict=True):
             steps[name] = column
-        steps["time"] = self._time[envs] = (self._time[envs] + 1) * (same & is_open)
+        steps["time"] = times = (self._time[envs] + 1) * (same & is_open)
         steps["env"] = np.where(is_reset, -1, envs)
         steps["obs"] = obs_rows
-        steps["next_obs"] = self._last_obs[envs] = np.arange(row, row + count)
+        steps["next_obs"] = next_rows = np.arange(row, row + count)
         steps["terminated"], steps["truncated"], steps["is_sent"] = terminated, truncated, False
         is_over = terminated | truncated | is_reset
-        self._last_step[envs] = np.where(is_over, _NO_STEP, np.arange(here.start, here.stop))
+        last_steps = np.where(is_over, _NO_STEP, np.arange(here.start, here.stop))
+        self._last_step[envs], self._last_obs[envs], self._time[envs] = last_steps, next_rows, times
         self._count, self._obs_count = here.stop, row + count
         self.fresh += count
 
@@ -153,9 +166,8 @@ class StepLog:
         """Ends the open episodes of these environments, as truncated."""
         last = self._last_step[envs]
         last = last[last != _NO_STEP]
-        self._steps["truncated"][last] = True
         self.has_cut |= len(last) > 0
-        self._last_step[envs] = _NO_STEP
+        self._steps["truncated"][last], self._last_step[envs] = True, _NO_STEP
 
     def steps(self) -> "Steps":
         env = self._steps["env"][: self._count]
@@ -181,7 +193,7 @@ class StepLog:
         is_last = steps.remaining[keep] == 1
         self._last_step[rows["env"][is_last]] = np.flatnonzero(is_last)
         self._count, self._obs_count = len(rows), len(used)
-        self.fresh, self.has_cut = 0, False
+        self._forgotten, self.fresh, self.has_cut = self.total, 0, False
 
 
 class Steps:

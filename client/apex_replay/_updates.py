@@ -1,5 +1,8 @@
-"""Priority updates: checked, then sorted by shard."""
+"""Priority updates: checked, queued, and sorted by shard."""
 
+import math
+import time
+from collections import deque
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,9 +10,14 @@ import numpy as np
 from apex_replay._batch import Batch
 from apex_replay._convert import finite_column, key_column
 from apex_replay._link import Link
+from apex_replay._waiting import log
 from apex_replay_proto import keys, limits
 from apex_replay_proto.arrays import Floats, Ints
 from apex_replay_proto.v1 import replay_pb2 as pb
+
+# Updates wait this long for a request for batches to take them, and then go alone.
+_DELAY_S = 0.02
+_QUEUED_KEYS = 1 << 18
 
 
 class Updates(NamedTuple):
@@ -52,3 +60,60 @@ class Updates(NamedTuple):
 
     def to_proto(self) -> pb.Updates:
         return pb.Updates(keys=self.keys.tobytes(), td_errors=self.td_errors.tobytes())
+
+
+class UpdateQueue:
+    """A learner's updates on their way, in order. Its owner does the locking and the sending."""
+
+    def __init__(self) -> None:
+        self.dropped = 0
+        self.due_at = math.inf  # when to send them, if no request for batches has taken them
+        self._waiting: deque[Updates] = deque()
+        self._waiting_keys = 0
+        self._riding: dict[Link, Updates] = {}  # in the unanswered request
+
+    def has_room(self) -> bool:
+        return self._waiting_keys < _QUEUED_KEYS
+
+    def is_empty(self) -> bool:
+        return not self._waiting and not self._riding
+
+    def put(self, updates: Updates) -> None:
+        self._waiting += updates.in_requests()
+        self._waiting_keys += len(updates.keys)
+        if self.due_at == math.inf:
+            self.due_at = time.monotonic() + _DELAY_S
+
+    def hurry(self) -> None:
+        self.due_at = 0.0 if self._waiting else math.inf
+
+    def board(self, links: list[Link], live: list[Link]) -> dict[Link, pb.Updates]:
+        """As many as one request holds. Those for a shard that is not live are dropped."""
+        parts, count = [], 0
+        while self._waiting and count + len(self._waiting[0].keys) <= limits.REQUEST_ITEMS:
+            parts.append(self._waiting.popleft())
+            count += len(parts[-1].keys)
+        self._recount()
+        shares = Updates.joined(parts).by_shard(links) if parts else {}
+        self._riding = {link: share for link, share in shares.items() if link in live}
+        for link in shares.keys() - live:
+            if not self.dropped:
+                log.warning("dropping priority updates for shard %d while it is down", link.index)
+            self.dropped += len(shares[link].keys)
+        return {link: share.to_proto() for link, share in self._riding.items()}
+
+    def land(self, unheard: list[Link]) -> None:
+        """Those of shards that did not answer wait again, in case they are back in time."""
+        again = [self._riding[link] for link in unheard if link in self._riding]
+        self._riding = {}
+        if again:
+            self._waiting.extendleft(again)
+            self._recount()
+
+    def clear(self) -> None:
+        self._waiting.clear()
+        self._recount()
+
+    def _recount(self) -> None:
+        self._waiting_keys = sum(len(part.keys) for part in self._waiting)
+        self.hurry()

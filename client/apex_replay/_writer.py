@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from apex_replay import _ratio
 from apex_replay._cluster import Cluster
+from apex_replay._interrupts import uninterrupted
 from apex_replay._lane import Lane, Parcel
 from apex_replay._link import Link
 from apex_replay._party import Party
@@ -32,12 +33,14 @@ class Writer:
         cluster: Cluster,
         timeout_s: float | None,
         party: Party,
+        first_lane: int = 0,
         on_failure: Callable[[Parcel], None] = lambda _: None,
     ) -> None:
         self.cluster, self.timeout_s = cluster, timeout_s
         self.changed = threading.Condition()
         self.possible_duplicates = 0
         self.keeps_ratio = True
+        self._first_lane = first_lane  # of those that have had equally many items
         self._party, self._on_failure = party, on_failure
         self._lanes: dict[Link, Lane] = {}
         self._undealt: deque[Parcel] = deque()
@@ -86,7 +89,7 @@ class Writer:
 
     def submit(self, parcel: Parcel) -> None:
         """Never waits: callers wait for room before they make their parcels."""
-        with self.changed:
+        with uninterrupted(), self.changed:
             self._items += parcel.block.items
             self._bytes += parcel.block.size_bytes
             self._undealt.append(parcel)
@@ -115,10 +118,12 @@ class Writer:
             if not self._undealt or not self.cluster.live():
                 return
             if not (self.cluster.settings.samples_per_insert and self.keeps_ratio):
-                self._give(len(self._undealt))
+                with uninterrupted():
+                    self._give(len(self._undealt))
             elif not self._is_pacing:
-                self._is_pacing = True
-                start_thread("ratio", self._pace)
+                with uninterrupted():
+                    self._is_pacing = True
+                    start_thread("ratio", self._pace)
 
     def take_back(self, parcels: list[Parcel]) -> None:
         with self.changed:
@@ -149,7 +154,7 @@ class Writer:
             lanes = self._lanes_of(links)
             for _ in range(parcels):
                 self._party.count(self._undealt[0].block.items)
-                lane = min(lanes, key=lambda lane: (lane.load, lane.tiebreak))
+                lane = min(lanes, key=lambda lane: (lane.load, lane.turn))
                 lane.give(self._undealt.popleft())
             self.changed.notify_all()
 
@@ -209,7 +214,9 @@ class Writer:
             block = self.block_items(MAX_BLOCK_ITEMS * len(links))
             for link in self.cluster.links:
                 ahead = min(max(link.stats.inserted - fewest, 0), block)
-                self._lanes[link] = Lane(self, link, ahead)
+                self._lanes[link] = Lane(
+                    self, link, ahead, (link.index - self._first_lane) % len(self.cluster.links)
+                )
         lanes = [self._lanes[link] for link in links]
         # A shard that is back from a fault gets its share from now on, not all that it missed.
         level = max(lane.load for lane in lanes) - 2 * MAX_BLOCK_ITEMS

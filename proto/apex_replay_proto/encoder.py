@@ -75,17 +75,24 @@ class Encoder:
         self._finders: dict[tuple[int, tuple[int, ...]], StackFinder] = {}
         self._groups = _field_groups(schema)
 
-    def blocks(self, columns: Sequence[Column], items: int, max_items: int) -> Iterator[Block]:
-        """Blocks of like size, in order, out of one column for each field of the schema."""
+    def blocks(
+        self, columns: Sequence[Column], items: int, max_items: int, shards: int = 1
+    ) -> Iterator[Block]:
+        """Blocks of like size, in order, out of one column for each field of the schema.
+
+        Dealt in turn to so many `shards`, they give each the same number of items, to within one.
+        """
         sources = {column.source for column in columns if isinstance(column, Pick)}
         size = sum(len(source.rows) * source.array_bytes for source in sources)
         size += sum(column.nbytes for column in columns if not isinstance(column, Pick))
         item_bytes = max(size // items, 1)
         fitting = max(_BLOCK_BYTES, min(_ENOUGH_ITEMS * item_bytes, _MAX_BLOCK_BYTES)) // item_bytes
         count = -(-items // max(min(fitting, max_items), 1))
+        count = min(count + -count % max(shards, 1), items)
+        smallest, larger = divmod(items, count)
         for number in range(count):
-            rows = slice(items * number // count, items * (number + 1) // count)
-            yield self._block([rows_of(column, rows) for column in columns], rows.stop - rows.start)
+            start, size = number * smallest + min(number, larger), smallest + (number < larger)
+            yield self._block([rows_of(c, slice(start, start + size)) for c in columns], size)
 
     def _block(self, columns: list[Column], items: int) -> Block:
         for group in self._groups:

@@ -58,7 +58,7 @@ class Nest(NamedTuple):
 
     kind: pb.Node.Kind
     children: tuple[Nest, ...] = ()
-    names: tuple[str, ...] = ()
+    names: tuple[str | int, ...] = ()
     dtype: str = ""
     shape: tuple[int, ...] = ()
 
@@ -93,12 +93,12 @@ class Nest(NamedTuple):
     def _steps(self) -> Iterable[tuple[str | int, Nest]]:
         return zip(self.names or range(len(self.children)), self.children, strict=True)
 
-    def to_proto(self, name: str = "") -> pb.Node:
+    def to_proto(self, key: str | int = "") -> pb.Node:
         names = self.names or [""] * len(self.children)
-        children = [child.to_proto(key) for key, child in zip(names, self.children, strict=True)]
-        return pb.Node(
-            kind=self.kind, name=name, children=children, dtype=self.dtype, shape=self.shape
-        )
+        children = [child.to_proto(name) for name, child in zip(names, self.children, strict=True)]
+        node = pb.Node(kind=self.kind, children=children, dtype=self.dtype, shape=self.shape)
+        setattr(node, "name" if isinstance(key, str) else "number", key)
+        return node
 
 
 def dict_nest(children: dict[str, Nest]) -> Nest:
@@ -124,10 +124,10 @@ def nest_from_proto(root: pb.Node, path: Path, max_nodes: int) -> Nest:
             return _read_array(node, where)
         if node.kind == NONE:
             return Nest(NONE)
-        names = tuple(child.name for child in node.children) if node.kind == DICT else ()
+        names = tuple(map(_key, node.children)) if node.kind == DICT else ()
         if len(set(names)) != len(names):
             raise InvalidInput(f"{where} has two children of one name")
-        if any(len(name) > limits.NAME_LENGTH for name in names):
+        if any(len(str(name)) > limits.NAME_LENGTH for name in names):
             raise InvalidInput(f"{where} has a name of more than {limits.NAME_LENGTH} characters")
         children = (
             read(child, (*path, names[i] if names else i), depth + 1)
@@ -136,6 +136,10 @@ def nest_from_proto(root: pb.Node, path: Path, max_nodes: int) -> Nest:
         return Nest(node.kind, tuple(children), names)
 
     return read(root, path, 0)
+
+
+def _key(node: pb.Node) -> str | int:
+    return node.number if node.HasField("number") else node.name
 
 
 def _read_array(node: pb.Node, where: str) -> Nest:
@@ -186,8 +190,8 @@ class Schema:
 
 
 def _check_containers(nest: Nest) -> None:
-    if nest.kind in (LIST, NONE):
-        raise InvalidInput("an item may only nest in dicts and tuples")
+    if nest.kind in (LIST, NONE) or not all(isinstance(name, str) for name in nest.names):
+        raise InvalidInput("an item may only nest in tuples, and in dicts whose keys are text")
     if list(nest.names) != sorted(nest.names):
         raise InvalidInput(f"the names in a schema must be sorted, unlike {list(nest.names)}")
     for child in nest.children:

@@ -3,23 +3,19 @@
 import contextlib
 import json
 import tempfile
-import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
 
 import apex_replay as ar
 from apex_replay_cli import units
 from apex_replay_cli.loadtest import run, workloads
 from apex_replay_cli.own_service import own_service
+from apex_replay_cli.progress import showing
 from apex_replay_cli.workers import unwind_on_signals
 from apex_replay_server import _spelling
 
-_LINE_EVERY_S = 2.0
 _TIMEOUT_S = 20.0
 
 
@@ -70,7 +66,7 @@ def command(
             address = stack.enter_context(own).address
         client = stack.enter_context(ar.Client(address, table=table, timeout=_TIMEOUT_S))
         _check_empty(client.info(), table)
-        progress = stack.enter_context(_progress())
+        progress = stack.enter_context(showing())
         progress("recording", 0, f"episodes of the {workload} workload")
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="apex-replay-")))
         workloads.record(workload).save(folder)
@@ -90,25 +86,6 @@ def _check_empty(info: ar.TableInfo, table: str) -> None:
             f"table {table!r} holds {info.size:,} items, and the load test would mix its own in "
             "and then clear them all; name an empty table with --table"
         )
-
-
-@contextlib.contextmanager
-def _progress() -> Iterator[run.Progress]:
-    """A bar on a terminal, and a line now and then elsewhere; both on standard error."""
-    console, shown_at = Console(stderr=True), {"": 0.0}
-    columns = (TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[figures]}"))
-    bar = Progress(*columns, console=console, transient=True, refresh_per_second=4)
-    task = bar.add_task("", total=1, figures="")
-
-    def show(phase: str, share: float, figures: str) -> None:
-        if console.is_terminal:
-            bar.update(task, description=phase, completed=share, figures=figures)
-        elif phase not in shown_at or time.monotonic() > shown_at[phase] + _LINE_EVERY_S:
-            shown_at[phase] = time.monotonic()
-            click.echo(f"{phase} {min(share, 1):4.0%}  {figures}", err=True)
-
-    with bar if console.is_terminal else contextlib.nullcontext():
-        yield show
 
 
 def _text(report: run.Report) -> str:

@@ -4,18 +4,16 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import apex_replay as ar
 from apex_replay_cli.loadtest.tally import Tally
+from apex_replay_cli.progress import Progress
 from apex_replay_cli.workers import Worker
 
 Report = dict[str, Any]
-# Takes the phase, the share of it that is done, and a few figures.
-Progress = Callable[[str, float, str], None]
 
 _LOOK_S = 0.02
 _MEMORY_LOOK_S = 1.0

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Node(_message.Message):
-    __slots__ = ("kind", "name", "children", "dtype", "shape")
+    __slots__ = ("kind", "name", "children", "dtype", "shape", "number")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         ARRAY: _ClassVar[Node.Kind]
@@ -25,12 +25,14 @@ class Node(_message.Message):
     CHILDREN_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
     kind: Node.Kind
     name: str
     children: _containers.RepeatedCompositeFieldContainer[Node]
     dtype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, kind: _Optional[_Union[Node.Kind, str]] = ..., name: _Optional[str] = ..., children: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+    number: int
+    def __init__(self, kind: _Optional[_Union[Node.Kind, str]] = ..., name: _Optional[str] = ..., children: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., number: _Optional[int] = ...) -> None: ...
 
 class Block(_message.Message):
     __slots__ = ("pool", "records", "count", "splits", "positions")

@@ -1,0 +1,47 @@
+"""apex-replay export."""
+
+from pathlib import Path
+
+import click
+
+import apex_replay as ar
+from apex_replay._transfer import Export
+from apex_replay_cli import units
+from apex_replay_cli.npz import writer
+from apex_replay_cli.npz.layout import FileLayout
+from apex_replay_cli.progress import showing
+from apex_replay_cli.workers import unwind_on_signals
+
+
+@click.command("export")
+@click.argument("address")
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--table", default="replay", show_default=True, help="The table to export.")
+@click.option("--force", is_flag=True, help="Replace FILE if it exists.")
+@click.option("--timeout", default=20.0, show_default=True, help="Seconds to wait for the service.")
+def command(address: str, file: Path, table: str, force: bool, timeout: float) -> None:
+    """Writes a table's items and priorities, oldest first, to an .npz file.
+
+    The table is not changed, and may be in use: items that are trimmed meanwhile are left out.
+    """
+    if file.exists() and not force:
+        raise ar.InvalidInput(f"{file} exists; add --force to replace it")
+    unwind_on_signals()
+    with ar.Client(address, table=table, timeout=timeout) as client, showing() as progress:
+        export, written = Export(client), 0.0
+
+        def advance(share: float) -> None:
+            nonlocal written
+            written += share
+            progress("writing", written, "")
+
+        pages = export.pages(
+            lambda done: progress("reading", done / export.size, f"{done:,} items")
+        )
+        try:
+            items = writer.write(file, FileLayout.for_export(export.schema), pages, advance)
+        except ar.ReplayError:
+            raise
+        except OSError as error:
+            raise click.ClickException(f"cannot write {file}: {error.strerror}") from None
+    click.echo(f"exported {items:,} items to {file} ({units.size(file.stat().st_size)})")

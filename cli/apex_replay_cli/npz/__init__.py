@@ -1,0 +1,1 @@
+"""Tables as NumPy .npz files, read and written a page at a time."""

@@ -1,0 +1,70 @@
+"""Writes an .npz from pages of rows.
+
+A zip file holds one array after the other, and a header needs the number of rows. So the pages are
+first spooled, compressed, beside the file. The file appears whole or not at all.
+"""
+
+import secrets
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import IO
+
+import lz4.block
+import numpy as np
+from numpy.lib import format as npy
+
+from apex_replay_cli.npz.layout import MANIFEST, FileLayout
+from apex_replay_proto.arrays import Array, byte_rows
+from apex_replay_proto.schema import DTYPES, Field
+
+# An array that LZ4 shrinks to less than this is worth deflating.
+_COMPRESSIBLE = 0.7
+
+
+def write(
+    path: Path, layout: FileLayout, pages: Iterable[list[Array]], advance: Callable[[float], None]
+) -> int:
+    """Each page has the fields, then the priorities. Returns the number of items.
+
+    `advance` is told each share of the writing that is done, after the last page.
+    """
+    fields = [*layout.schema.fields, Field((), DTYPES["float64"], ())]
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    items, pieces = 0, [list[tuple[int, int]]() for _ in fields]
+    try:
+        with tempfile.TemporaryFile(dir=path.parent) as spool:
+            for page in pages:
+                items += len(page[0])
+                for own, array in zip(pieces, page, strict=True):
+                    if array.size:
+                        own.append(
+                            (spool.tell(), spool.write(lz4.block.compress(byte_rows(array))))
+                        )
+            total = spool.tell()
+            with zipfile.ZipFile(partial, "x", compresslevel=1) as archive:
+                for name, field, own in zip(
+                    [*layout.columns, layout.priority], fields, pieces, strict=True
+                ):
+                    is_small = (
+                        sum(size for _, size in own) < _COMPRESSIBLE * items * field.size_bytes
+                    )
+                    archive.compression = zipfile.ZIP_DEFLATED if is_small else zipfile.ZIP_STORED
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        _write_header(member, field, items)
+                        for start, size in own:
+                            spool.seek(start)
+                            member.write(lz4.block.decompress(spool.read(size)))
+                            advance(size / total)
+                with archive.open(f"{MANIFEST}.npy", "w") as member:
+                    npy.write_array(member, np.frombuffer(layout.manifest(), np.uint8))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    return items
+
+
+def _write_header(member: IO[bytes], field: Field, items: int) -> None:
+    header = {"descr": field.dtype.str, "fortran_order": False, "shape": (items, *field.shape)}
+    npy.write_array_header_1_0(member, header)

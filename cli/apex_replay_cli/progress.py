@@ -1,0 +1,37 @@
+"""Progress of a long command."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+import click
+from rich import progress as bars
+from rich.console import Console
+
+# Takes the phase, the share of it that is done, and a few figures.
+Progress = Callable[[str, float, str], None]
+
+_LINE_EVERY_S = 2.0
+
+
+@contextlib.contextmanager
+def showing() -> Iterator[Progress]:
+    """A bar on a terminal, and a line now and then elsewhere; both on standard error."""
+    console, shown_at = Console(stderr=True), {"": 0.0}
+    columns = (
+        bars.TextColumn("{task.description}"),
+        bars.BarColumn(),
+        bars.TextColumn("{task.fields[figures]}"),
+    )
+    bar = bars.Progress(*columns, console=console, transient=True, refresh_per_second=4)
+    task = bar.add_task("", total=1, figures="")
+
+    def show(phase: str, share: float, figures: str) -> None:
+        if console.is_terminal:
+            bar.update(task, description=phase, completed=share, figures=figures)
+        elif phase not in shown_at or time.monotonic() > shown_at[phase] + _LINE_EVERY_S:
+            shown_at[phase] = time.monotonic()
+            click.echo(f"{phase} {min(share, 1):4.0%}  {figures}", err=True)
+
+    with bar if console.is_terminal else contextlib.nullcontext():
+        yield show

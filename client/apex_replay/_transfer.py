@@ -1,0 +1,82 @@
+"""A whole table's way out of and into a service, a page at a time, for the commands."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from apex_replay import _nests, _reading
+from apex_replay._client import Client
+from apex_replay._convert import finite_column
+from apex_replay._link import Link
+from apex_replay_proto import keys
+from apex_replay_proto.arrays import Array
+from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_proto.schema import Schema
+
+_PAGE_BYTES = 16 << 20
+_PAGE_ITEMS = 1 << 16
+# With several shards, pages are the grain of order in a file.
+_PAGES_A_SHARD = 64
+
+
+def page_items(schema: Schema) -> int:
+    return max(min(_PAGE_BYTES // schema.item_bytes, _PAGE_ITEMS), 1)
+
+
+class Export:
+    """The items that are in a table now. It needs every shard, since a part would pass for all."""
+
+    def __init__(self, client: Client) -> None:
+        self._client, cluster, deadline = client, client._cluster, client._deadline()
+        cluster.find(deadline)
+        answered: list[Link] = []
+        while len(answered) < len(cluster.links):
+            cluster.wait_for_all(cluster.links, deadline)
+            answered = cluster.describe(cluster.links, deadline)
+        self._stats = {link: link.stats for link in answered}
+        self.size = sum(stats.size for stats in self._stats.values())
+        if cluster.schema is None or not self.size:
+            raise InvalidInput(f"table {cluster.table!r} is empty, so there is nothing to export")
+        self.schema = cluster.schema
+
+    def pages(self, report: Callable[[int], None]) -> Iterator[list[Array]]:
+        """Each has the fields, then the priorities. `report` is told the items so far."""
+        cluster, done = self._client._cluster, 0
+        left = {link: stats.size for link, stats in self._stats.items() if stats.size}
+        from_key, step = dict.fromkeys(left, 0), page_items(self.schema)
+        if len(left) > 1:
+            step = min(step, max(left.values()) // _PAGES_A_SHARD + 1)
+        while left:
+            link = max(left, key=lambda link: left[link] / self._stats[link].size)
+            count, deadline = min(step, left[link]), self._client._deadline()
+            page = _reading.scan(cluster, link, self.schema, from_key[link], count, deadline)
+            if link.stats.instance_id != self._stats[link].instance_id:
+                raise Unavailable(
+                    f"shard {link.index} restarted during the export, and lost its items"
+                )
+            left[link] -= len(page.keys)
+            if not left[link] or not len(page.keys):
+                del left[link]
+            if len(page.keys):
+                from_key[link], done = int(page.keys[-1]) + keys.STEP, done + len(page.keys)
+                yield [*_nests.flatten(page.data, ())[1], page.priorities]
+                report(done)
+
+
+class Import:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        client._writer.keeps_ratio = False  # there may be no learner yet
+        client._cluster.describe_live(client._deadline())
+        self._schema = client._cluster.schema
+
+    def check(self, data: dict[str, Any], priorities: Array | None, are_final: bool) -> None:
+        """Raises whatever `insert` would for this page's sake."""
+        nest, arrays = _nests.flatten_items(data)
+        if self._schema is not None:
+            _nests.conform(nest, arrays, self._schema.nest, (), "the table")
+        if priorities is not None:
+            finite_column("priorities", priorities, len(arrays[0]))
+
+    def insert(self, data: dict[str, Any], priorities: Array | None, are_final: bool) -> None:
+        """Final priorities are those that a table had, to which epsilon is not added again."""
+        self._client._insert(data, priorities, are_final)
