@@ -96,13 +96,15 @@ def map_nest(function, *nests):
 def contents(address):
     """Everything in a table, shard after shard and oldest first: keys, priorities and data."""
     with ar.Client(address, timeout=20) as client:
-        size, cluster = client.info().size, client._cluster
-        pages = [
-            scan(cluster, link, cluster.schema, 0, size, Deadline(60)) for link in cluster.links
-        ]
-    return Page(
-        *(map_nest(lambda *a: np.concatenate(a), *parts) for parts in zip(*pages, strict=True))
-    )
+        size, cluster, pages = client.info().size, client._cluster, []
+        for link in cluster.links:
+            from_key = 0
+            while len(
+                (page := scan(cluster, link, cluster.schema, from_key, size, Deadline(60))).keys
+            ):
+                pages.append(page)
+                from_key = page.keys[-1] + 1
+    return Page(*(map_nest(lambda *a: np.concatenate(a), *p) for p in zip(*pages, strict=True)))
 
 
 def rows(nest, index):
@@ -154,3 +156,10 @@ def unchanging(info):
 
 def shard_pids(server):
     return [shard.pid for shard in server._shards]
+
+
+def add_counting(actor, steps, start=0, episode=10**9, **each):
+    """Adds steps whose observations count up. Keywords are functions of the step's number."""
+    for t in range(start, start + steps):
+        options = {name: value(t) for name, value in each.items()}
+        actor.add(t, t % 2, 1.0, t + 1, t % episode == episode - 1, **options)

@@ -80,6 +80,22 @@ def test_every_shard_trims_on_the_same_batch(serve):
     assert live_ids(server)[-90:] == list(range(110, 200))
 
 
+def test_past_max_bytes_the_oldest_go_with_a_warning(serve, capfd):
+    server = serve(shards=2, max_bytes="100kB")
+    with ar.Client(server.address) as client:
+        for start in range(0, 10_000, 100):
+            client.insert(ids(start, start + 100))
+    assert live_ids(server) == list(range(6900, 10_000))  # at 8 bytes each, and 24 of index
+    assert capfd.readouterr().err.count("share of max_bytes") == 2
+
+
+@pytest.mark.parametrize(("shards", "capacity"), [(3, 1000), (4, 100_003)])
+def test_an_insert_of_the_capacity_survives_a_trim_whole(serve, shards, capacity):
+    with ar.Client(serve(shards=shards, capacity=capacity).address) as client:
+        client.insert(ids(0, capacity))
+        assert client.trim() == 0
+
+
 def test_many_small_writers_fill_the_shards_evenly(sharded_address, sharded_client):
     for number in range(30):
         with ar.Client(sharded_address) as writer:

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -36,7 +37,7 @@ class Tunnel:
         self._target, self._sockets = (host, int(target)), []
         self._listener = socket.create_server(("127.0.0.1", port))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self.is_losing_answers = False
+        self.is_losing_answers, self.delay_s = False, 0
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self):
@@ -51,6 +52,7 @@ class Tunnel:
         with contextlib.suppress(OSError), source:
             while data := source.recv(65536):
                 if not (is_answer and self.is_losing_answers):
+                    time.sleep(self.delay_s)
                     sink.sendall(data)
 
     def cut(self):
@@ -123,6 +125,26 @@ def test_a_port_that_is_not_published_is_named(serve):
         assert [shard.up for shard in client.info().shards] == [True, False]
         with ar.Client([inner[1], first.address]) as listed:
             assert sorted(shard_of(listed.insert({"x": [1, 2]}))) == [0, 1]
+
+
+def test_one_slow_shard_does_not_starve_a_learner(serve):
+    with ar.Client(serve(shards=2).address) as direct:
+        direct.insert({"x": [1, 2]})
+        near, far = (shard.address for shard in direct.info().shards)
+    with contextlib.closing(Tunnel(far)) as tunnel:
+        tunnel.delay_s = 0.15
+        with ar.Learner([near, tunnel.address], batch_size=2, timeout=20) as learner:
+            assert sorted(learner.sample().x) == [1, 2]
+
+
+def test_a_client_that_only_watches_follows_a_restart_of_the_whole_service(serve):
+    first = serve(shards=2)
+    with ar.Client(first.address) as client:
+        client.info()
+        first.close()
+        serve(shards=2, port=first.address.split(":")[1], capacity=50)
+        eventually(lambda: [shard.up for shard in client.info().shards] == [True, True])
+        assert client.info().capacity == 50
 
 
 def test_a_shard_of_another_service_is_refused(serve):

@@ -1,12 +1,13 @@
 import itertools
 import logging
 import threading
+import time
 
 import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay import _waiting
+from apex_replay import _fetcher, _waiting
 from support import contents, eventually, free_port
 
 pytestmark = pytest.mark.core
@@ -58,6 +59,31 @@ def test_prefetch_is_bounded(client, address, prefetch, most):
             learner.update(keys, np.ones(9))
             learner.flush()
         assert client.info().sampled <= 500 + most
+
+
+def test_with_no_prefetch_an_earlier_update_in_flight_does_not_pass_for_the_last(
+    sharded_client, sharded_address
+):
+    keys = sharded_client.insert({"id": np.arange(3)})
+    with ar.Learner(sharded_address, batch_size=100, prefetch=0) as learner:
+        for turn in range(20):
+            learner.update(keys, [1, 1, 1])
+            time.sleep(0.02 + turn * 1e-4)  # as that one leaves; this test passes for any pause
+            learner.update(keys, [98, 1, 1])
+            assert np.bincount(learner.sample().id).tolist() == [98, 1, 1]
+
+
+def test_batches_fetched_for_a_fast_loop_are_dropped_after_a_pause(client, address, monkeypatch):
+    keys = client.insert({"id": [0, 1]}, [1, 0])
+    with ar.Learner(address, batch_size=1) as learner:
+        eventually(
+            lambda: [learner.sample() for _ in range(50)] and len(learner._fetcher._ready) > 8
+        )
+        eventually(lambda: not learner._fetcher._coming and not learner._fetcher._batches_due())
+        learner.update(keys, [0, 1])
+        learner.flush()
+        monkeypatch.setattr(_fetcher, "_PAUSE_S", 0)
+        assert [learner.sample().id[0] for _ in range(3)][-1] == 1
 
 
 def test_sample_times_out_but_iterating_waits_and_says_why(serve, caplog, monkeypatch):

@@ -5,6 +5,7 @@ import pytest
 
 from apex_replay import InvalidInput
 from apex_replay_proto import address
+from apex_replay_server._memory_limit import memory_limit_bytes
 from apex_replay_server._options import load
 
 
@@ -88,6 +89,44 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
     assert options.tables["Demos"].min_size == 5000
 
 
+@pytest.mark.parametrize(
+    ("size", "wanted"),
+    [
+        ("8GiB", 2**33),
+        ("8gi", 2**33),
+        ("8G", 8e9),
+        ("8 GB", 8e9),
+        ("1.5kb", 1500),
+        ("1e9", 1e9),
+        (7, 7),
+    ],
+)
+def test_sizes_as_people_type_them(size, wanted):
+    assert load({"Max-Bytes": size}, {}).tables["replay"].max_bytes == wanted
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/pod/box", {"pod/memory.max": "5000\n", "pod/box/memory.max": "max\n"}),
+        ("0::/unseen/from/inside", {"memory.max": "5000"}),
+        (
+            "3:cpu:/\n4:memory:/box",
+            {
+                "memory/box/memory.limit_in_bytes": "5000",
+                "memory/memory.limit_in_bytes": str(2**63),
+            },
+        ),
+    ],
+)
+def test_the_memory_limit_follows_the_container(tmp_path, membership, files):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert memory_limit_bytes(tmp_path) == 5000
+
+
 def test_variables_that_kubernetes_injects_are_ignored(caplog):
     environment = {
         "APEX_REPLAY_PORT": "tcp://10.0.0.1:50051",
@@ -131,6 +170,12 @@ def test_variables_that_kubernetes_injects_are_ignored(caplog):
         ({"tables": {"../x": {}}}, "the table name '../x'"),
         ({"tables": {"x": {"port": 1}}}, "'port' is not an option here"),
         ({"tables": {"x": {"alpha": 9}}}, "table 'x': alpha is 9"),
+        ({"max_bytes": "8 gigs"}, "max_bytes is '8 gigs': must be a number of bytes"),
+        ({"capacity": "2MB"}, "capacity is '2MB'"),
+        ({"sampler": "fifo", "shards": 2}, "needs 1 shard, not 2"),
+        ({"sampler": "fifo", "samples_per_insert": 1}, "gives each item once"),
+        ({"ratio_tolerance": 5}, "needs samples_per_insert"),
+        ({"samples_per_insert": 8, "ratio_tolerance": 7}, "both sides could wait"),
         ({"config": "missing.toml"}, "cannot read the config file missing.toml: No such file"),
     ],
 )

@@ -1,4 +1,6 @@
 import collections
+import os
+import signal
 
 import grpc
 import numpy as np
@@ -6,7 +8,7 @@ import numpy as np
 import apex_replay as ar
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1 import replay_pb2_grpc
-from support import assert_same, eventually, free_port
+from support import assert_same, eventually, free_port, shard_pids
 
 
 def test_params_come_back_as_a_writable_copy_in_their_order(serve):
@@ -70,6 +72,25 @@ def test_versions_rise_across_clear_and_restart(serve):
                     client.clear()
                     assert client.fetch_params().version == versions[-1]
     assert versions == sorted(set(versions))
+
+
+def test_params_outlive_their_shard_while_their_learner_runs(serve):
+    server = serve(shards=2)
+    with ar.Client(server.address) as client, ar.Learner(server.address, batch_size=1) as learner:
+        client.insert({"x": [1, 2]})
+        learner.publish({"state": {0: np.ones(2)}})
+        learner.flush()
+        first = client.fetch_params()
+        os.kill(shard_pids(server)[0], signal.SIGKILL)
+        again = eventually(
+            lambda: (
+                learner.sample()
+                and (p := client.fetch_params())
+                and p.version > first.version
+                and p
+            )
+        )
+    assert again.data["state"][0].tolist() == [1, 1]
 
 
 def test_200_megabytes(serve):

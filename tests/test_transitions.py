@@ -1,5 +1,8 @@
 """What an Actor of one environment stores."""
 
+import itertools
+import signal
+import sys
 import threading
 
 import gymnasium as gym
@@ -184,6 +187,42 @@ def test_with_no_priority_items_take_the_highest(client, address):
             count(actor, 0, [0], priority=[priority])
             actor.flush()
     assert contents(address).priorities.tolist() == [1, 9, 9]
+
+
+def test_q_values_may_be_a_batch_of_one(address):
+    with ar.Actor(address, n_step=1) as actor:
+        actor.add(0, 1, 1, 1, True, q_values=np.array([[9.0, 4.0]]))
+    assert contents(address).priorities.tolist() == [3]
+
+
+def test_ctrl_c_at_any_moment_leaves_every_step_whole(shared_sharded_server):
+    """Interrupts at each call in turn, which is where Python runs signal handlers."""
+    for moment in itertools.count(1, 7):
+        address, calls, taken = emptied(shared_sharded_server), itertools.count(), 0
+
+        def interrupt(frame, event, _, calls=calls, moment=moment):
+            if (
+                event != "c_call"
+                and "apex_replay" in frame.f_code.co_filename
+                and next(calls) == moment
+            ):
+                signal.raise_signal(signal.SIGINT)
+
+        with sealing_every(4), ar.Actor(address, gamma=1, timeout=20) as actor:
+            try:
+                for taken in range(7):
+                    sys.setprofile(interrupt if taken else None)
+                    actor.add(np.full(9, taken), taken, 1, np.full(9, taken + 1), False)
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.setprofile(None)
+        data = contents(address).data
+        assert sorted(data["action"]) in (list(range(taken)), list(range(taken + 1)))
+        assert (data["obs"] == data["action"][:, None]).all()
+        assert (data["action"] + data["reward"] == data["next_obs"].T).all()
+    assert moment > 300
 
 
 def test_an_action_ruled_out_by_minus_infinity(address):

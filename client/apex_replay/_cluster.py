@@ -147,11 +147,14 @@ class Cluster:
         request = pb.DescribeRequest(table=self.table)
         answers = self.call_each("Describe", dict.fromkeys(links, request), deadline)
         for link, description in answers.items():
-            self._take_description(link, description)
+            self.heard(link, description.stats)
+            if description.stats.instance_id == link.description.stats.instance_id:
+                link.description = description
+        answers = {link: answer for link, answer in answers.items() if link.is_up}
         nodes = [answer.schema for answer in answers.values() if answer.HasField("schema")]
-        if not nodes:
+        if answers and not nodes:
             self.schema = None
-        elif self.schema is None or self.schema.proto != nodes[0]:
+        elif nodes and (self.schema is None or self.schema.proto != nodes[0]):
             self.schema = Schema.from_proto(nodes[0])
         return list(answers)
 
@@ -267,7 +270,7 @@ class Cluster:
                 link.problem = link.problem or f"{link.address} does not answer"
         return answered
 
-    def _take_description(self, link: Link, description: pb.DescribeResponse) -> None:
+    def _welcome_back(self, link: Link, description: pb.DescribeResponse) -> None:
         with self._changed:
             if description.stats.instance_id != link.description.stats.instance_id:
                 # A service restarted as a whole may have new settings, which then hold.
@@ -286,7 +289,7 @@ class Cluster:
         while not self.is_closed:
             try:
                 description = link.start("Describe", request, _DESCRIBE_S, wait=True).result()
-                self._take_description(link, description)
+                self._welcome_back(link, description)
             except ReplayTimeout:
                 continue
             except ReplayError as error:

@@ -33,22 +33,24 @@ def flatten(value: Any, path: Path, as_params: bool = False) -> tuple[Nest, list
     a list is a container unless it holds only numbers, and None may stand anywhere.
     """
     arrays: list[Array] = []
+    return _visit(value, path, as_params, arrays), arrays
 
-    def visit(value: Any, path: Path) -> Nest:
-        if len(path) > limits.NEST_DEPTH:
-            raise InvalidInput(f"{path_name(path)} is nested over {limits.NEST_DEPTH} levels deep")
-        if isinstance(value, Mapping):
-            names = _names(value, path, as_params)
-            return Nest(DICT, tuple(visit(value[name], (*path, name)) for name in names), names)
-        if isinstance(value, tuple) or (as_params and _is_container_list(value)):
-            children = tuple(visit(child, (*path, index)) for index, child in enumerate(value))
-            return Nest(TUPLE if isinstance(value, tuple) else LIST, children)
-        if as_params and value is None:
-            return Nest(NONE)
-        arrays.append(to_array(path_name(path), value))
-        return Nest(ARRAY, dtype=_DTYPE_NAMES[arrays[-1].dtype], shape=arrays[-1].shape)
 
-    return visit(value, path), arrays
+def _visit(value: Any, path: Path, as_params: bool, arrays: list[Array]) -> Nest:
+    # Not a closure: one that calls itself is a cycle, and would keep the arrays until a collection.
+    if len(path) > limits.NEST_DEPTH:
+        raise InvalidInput(f"{path_name(path)} is nested over {limits.NEST_DEPTH} levels deep")
+    if isinstance(value, Mapping):
+        names = _names(value, path, as_params)
+        children = (_visit(value[name], (*path, name), as_params, arrays) for name in names)
+        return Nest(DICT, tuple(children), names)
+    if isinstance(value, tuple) or (as_params and _is_container_list(value)):
+        children = (_visit(each, (*path, i), as_params, arrays) for i, each in enumerate(value))
+        return Nest(TUPLE if isinstance(value, tuple) else LIST, tuple(children))
+    if as_params and value is None:
+        return Nest(NONE)
+    arrays.append(to_array(path_name(path), value))
+    return Nest(ARRAY, dtype=_DTYPE_NAMES[arrays[-1].dtype], shape=arrays[-1].shape)
 
 
 def _names(mapping: Mapping[Any, Any], path: Path, as_params: bool) -> tuple[str | int, ...]:

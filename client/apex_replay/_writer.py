@@ -23,8 +23,6 @@ QUEUE_BYTES = 64 << 20
 MAX_BLOCK_ITEMS = 4096
 # Hundreds of actors may be asking at once whether the ratio lets them go on.
 _LONGEST_POLL_S = 0.5
-# While it is held, a writer hears from a live service at least this often.
-_LONGEST_ANSWER_S = 1.0
 
 
 class Writer:
@@ -98,16 +96,17 @@ class Writer:
     def wait(
         self, is_done: Callable[[], object], deadline: Deadline, is_patient: bool = False
     ) -> None:
-        """A patient caller's deadline does not run while readers hold the writer back."""
+        """A patient caller's deadline does not run while a table whose readers set the pace is up."""
         started_at = time.monotonic()
 
         def check() -> object:
             self.deal()
-            if (done := is_done()) or not self.is_held():
+            if done := is_done():
                 return done
-            if is_patient:
-                deadline.renew(self._held_at + _LONGEST_ANSWER_S)
-            self._party.check_not_alone(max(started_at, self._held_since), self._obstacle)
+            if is_patient and self.cluster.is_paced and self.cluster.live():
+                deadline.renew(time.monotonic())
+            if self.is_held():
+                self._party.check_not_alone(max(started_at, self._held_since), self._obstacle)
             return False
 
         self.cluster.wait(self.changed, check, self._obstacle, deadline)
@@ -227,7 +226,7 @@ class Writer:
     def _obstacle(self) -> ReplayError:
         cluster, unsent = self.cluster, f"{self._items:,} items not acknowledged"
         links = cluster.live()
-        if links and self.is_held():
+        if links and (self.is_held() or cluster.is_queue):
             why = f"the queue is full, at {cluster.settings.capacity:,} items"
             if not cluster.is_queue:
                 why = _ratio.describe(cluster.settings, Totals.of(link.stats for link in links))

@@ -1,0 +1,226 @@
+"""The samples-per-insert ratio."""
+
+import json
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import apex_replay as ar
+from apex_replay import _party, _ratio
+from apex_replay._ratio import Totals
+from apex_replay_proto.v1 import replay_pb2 as pb
+from support import add_counting, contents, eventually, run_command, running, shard_of
+
+
+class Simulation:
+    """Clients that read the shards' counters one at a time, in any order of events."""
+
+    def __init__(self, rng, table, shards):
+        self.rng, self.table = rng, table
+        self.inserted, self.sampled = np.zeros(shards, int), np.zeros(shards, int)
+        self.shares = rng.dirichlet(np.full(shards, 0.1))  # nearly all mass is on one shard
+
+    def totals(self):
+        return Totals(self.inserted.sum(), self.inserted.sum(), self.sampled.sum())
+
+    def may_go(self, is_writer, totals, items):
+        if is_writer:
+            return _ratio.may_insert(self.table, totals, items)
+        is_ready = totals.size >= max(self.table.min_size, 1)
+        return is_ready and _ratio.batches_allowed(self.table, totals, items) > 0
+
+    def client(self, is_writer, items):
+        while True:
+            inserted = sampled = 0
+            for shard in self.rng.permutation(len(self.shares)):
+                inserted, sampled = inserted + self.inserted[shard], sampled + self.sampled[shard]
+                yield
+            if not self.may_go(is_writer, Totals(inserted, inserted, sampled), items):
+                continue
+            if is_writer:
+                self.inserted[self.rng.integers(len(self.shares))] += items
+            else:
+                for shard, count in enumerate(self.rng.multinomial(items, self.shares)):
+                    self.sampled[shard] += count
+                    yield
+
+
+@settings(max_examples=80)
+@given(
+    seed=st.integers(0, 2**32),
+    ratio=st.sampled_from([0.1, 1, 2.5, 8, 64]),
+    slack=st.sampled_from([1, 5, 100]),
+    min_size=st.sampled_from([0, 1, 100]),
+    shards=st.integers(1, 5),
+    blocks=st.lists(st.integers(1, 40), min_size=1, max_size=4),
+    batches=st.lists(st.integers(1, 64), min_size=1, max_size=3),
+)
+def test_in_simulation_it_holds_and_never_deadlocks(
+    seed, ratio, slack, min_size, shards, blocks, batches
+):
+    rng, tolerance = np.random.default_rng(seed), int(np.ceil(max(ratio, 1) * slack))
+    table = pb.TableSettings(samples_per_insert=ratio, ratio_tolerance=tolerance, min_size=min_size)
+    world = Simulation(rng, table, shards)
+    roles = [(True, items) for items in blocks] + [(False, items) for items in batches]
+    clients = [world.client(*role) for role in roles]
+    for _ in range(6):  # at first one side is much the faster, then another
+        for index in rng.choice(len(clients), 400, p=rng.dirichlet(np.full(len(clients), 0.5))):
+            next(clients[index])
+            totals = world.totals()
+            lead = _ratio.lead(table, totals)
+            assert lead <= tolerance + ratio * sum(blocks)
+            assert not totals.sampled or lead >= -tolerance - sum(batches)
+            assert any(world.may_go(is_writer, totals, items) for is_writer, items in roles)
+    before = world.totals()
+    for client in clients * (3 * shards + 1):
+        next(client)
+    assert world.totals() != before
+
+
+@pytest.mark.parametrize("slow_side", ["actors", "learners"])
+def test_it_holds_over_shards_of_very_unequal_mass(serve, slow_side):
+    address = serve(
+        shards=3, min_size=300, samples_per_insert=4, ratio_tolerance=400, alpha=1
+    ).address
+    is_over, leads, waiting = threading.Event(), [], set()
+
+    def act(_):
+        with ar.Actor(address, n_step=1) as actor:
+            for start in range(0, 10**6, 10):
+                add_counting(actor, 10, start=start, priority=lambda _: 1e-3)
+                if is_over.wait(0.05 * (slow_side == "actors")):
+                    return
+
+    def learn(_):
+        with ar.Learner(address, batch_size=50, prefetch=2, timeout=1) as learner:
+            while not all(actor.done() for actor in actors):
+                try:
+                    batch = learner.sample()
+                except ar.ReplayTimeout:
+                    continue
+                learner.update(batch, np.where(shard_of(batch.key) == 0, 1e3, 1e-3))
+                is_over.wait(0.02 * (slow_side == "learners"))
+
+    def has_run_long():
+        # Counters only rise, so between two readings the lead lay between these bounds.
+        first, second = client.info(), client.info()
+        if first.sampled:
+            leads.append(
+                [4 * (a.inserted - 300) - b.sampled for a, b in ((first, second), (second, first))]
+            )
+            waiting.add(second.waiting)
+        return second.sampled > 8000 and second
+
+    with ThreadPoolExecutor(5) as pool, ar.Client(address) as client:
+        actors = [pool.submit(act, number) for number in range(3)]
+        learners = pool.map(learn, range(2))
+        try:
+            info = eventually(has_run_long, 100)
+        finally:
+            is_over.set()
+        list(learners), [actor.result() for actor in actors]
+    assert info.shards[0].sampled > 0.95 * info.sampled
+    # In flight: for an actor, the 100 items that take the lead from 0 to the tolerance, or a batch.
+    assert max(low for low, _ in leads) <= 400 + 3 * 4 * 100
+    assert min(high for _, high in leads) >= -400 - 2 * 50
+    assert {"actors": "learners", "learners": "actors"}[slow_side] in waiting
+
+
+@pytest.mark.parametrize("priority_fn", [None, lambda data: data["reward"]])
+def test_one_loop_in_proportion_runs_even_at_the_tightest_tolerance(serve, priority_fn):
+    address = serve(min_size=4, samples_per_insert=8, ratio_tolerance=8).address
+    with (
+        ar.Actor(address, n_step=1, priority_fn=priority_fn) as actor,
+        ar.Learner(address, batch_size=8) as learner,
+    ):
+        add_counting(actor, 4)
+        for t in range(4, 104):
+            add_counting(actor, 1, start=t)
+            assert learner.sample().obs.max() <= t
+    assert len(contents(address).keys) == 104
+
+
+@pytest.mark.parametrize(
+    ("adds", "message"),
+    [(1, "only this thread adds.*waiting for actors"), (50, "only this thread samples")],
+)
+def test_one_loop_out_of_proportion_is_told_that_its_wait_can_never_end(
+    serve, monkeypatch, adds, message
+):
+    monkeypatch.setattr(_party, "_GRACE_S", 0.3)
+    address, taken = (
+        serve(shards=2, min_size=10, samples_per_insert=2, ratio_tolerance=40).address,
+        0,
+    )
+    with ar.Actor(address, timeout=None) as actor, ar.Learner(address, batch_size=8) as learner:
+        with pytest.raises(ar.ReplayTimeout, match=f"can never end, since {message}"):  # noqa: PT012
+            for turn in range(1000):
+                for _ in range(adds if turn else 20):
+                    add_counting(actor, 1, start=taken)
+                    taken += 1
+                next(learner)
+    assert sorted(contents(address).data["obs"]) == list(range(taken))
+
+
+def test_a_wait_that_another_process_can_end_is_no_error(serve, monkeypatch):
+    monkeypatch.setattr(_party, "_GRACE_S", 0.1)
+    address = serve(samples_per_insert=1, ratio_tolerance=8).address
+    script = f"""if True:
+        import time, apex_replay as ar
+        with ar.Actor({address!r}, n_step=1) as actor:
+            for t in range(4):
+                actor.add(t, 0, 0, t + 1, True)
+                actor.flush()
+                print(flush=True)
+                time.sleep(0.5)
+    """
+    with (
+        ar.Actor(address, n_step=1) as actor,
+        ar.Learner(address, batch_size=1, prefetch=0) as learner,
+    ):
+        add_counting(actor, 1, episode=1)
+        actor.flush()
+        with running([sys.executable, "-c", script]) as other:
+            other.stdout.readline()
+            assert sum(len(learner.sample()) for _ in range(12)) == 12
+
+
+def test_status_says_which_side_waits_and_a_held_actor_outlasts_its_timeout(serve):
+    address = serve(samples_per_insert=1, ratio_tolerance=20).address
+    with ar.Actor(address, timeout=0.3) as actor, ThreadPoolExecutor(1) as pool:
+        adding = pool.submit(add_counting, actor, 200, episode=200)
+        assert (
+            "keeping 1 samples per insert; actors are waiting"
+            in run_command("status", address).stdout
+        )
+        with ar.Learner(address, batch_size=10) as learner:
+            for _ in range(21):
+                learner.sample()
+            adding.result()
+            waiting = pool.submit(next, learner)
+            report = json.loads(run_command("status", address, "--json").stdout)
+            assert (report["waiting"], report["inserted"], report["sampled"]) == (
+                "learners",
+                200,
+                210,
+            )
+            add_counting(actor, 5, episode=5)
+            assert len(waiting.result()) == 10
+
+
+def test_a_client_that_is_held_times_out_with_the_reason(serve):
+    with ar.Client(serve(samples_per_insert=1, ratio_tolerance=4).address, timeout=1) as client:
+        with pytest.raises(ar.ReplayTimeout, match=r"waiting for learners.*ratio_tolerance 4"):
+            client.insert({"x": np.arange(50)})
+        with pytest.raises(ar.InvalidInput, match="both sides could wait"):
+            client.sample(8)
+        client.sample(4)
+        with pytest.raises(ar.ReplayTimeout, match="waiting for actors"):  # noqa: PT012
+            for _ in range(3):
+                client.sample(4)
+        assert client.info().inserted <= 5

@@ -1,0 +1,230 @@
+"""Runs the code of docs/recipes.md and the README, and checks its numbers against the formulas."""
+
+import contextlib
+import itertools
+import re
+import subprocess
+import sys
+import threading
+import types
+
+import numpy as np
+import pytest
+
+import apex_replay as ar
+from support import ROOT, add_counting, assert_law, contents, eventually, run_command
+
+PAGE = (ROOT / "docs/recipes.md").read_text()
+PREAMBLE, *SECTIONS = re.split(r"^## ", PAGE, flags=re.MULTILINE)
+RECIPES = {section.split("\n")[0]: section for section in SECTIONS if "```python" in section}
+
+
+def code(text, language):
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL))
+
+
+@pytest.fixture
+def recipe(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(title):
+        (tmp_path / "replay.toml").write_text(code(RECIPES[title], "toml"))
+        made = {}
+        exec(code(PREAMBLE + RECIPES[title], "python"), made)
+        for value in made.values():
+            if hasattr(value, "close") and not isinstance(value, type):
+                stack.callback(value.close)
+        return types.SimpleNamespace(**made)
+
+    with contextlib.ExitStack() as stack:
+        yield run
+
+
+def test_every_recipe_has_a_test():
+    source = (ROOT / "tests/test_recipes.py").read_text()
+    assert set(re.findall(r'= recipe\("(.*)"\)', source)) == set(RECIPES)
+
+
+def assert_formulas(batch, masses, beta, normalize="batch"):
+    """`masses` are those of all items, in order of their obs."""
+    ids = batch.obs if batch.obs.ndim == 1 else batch.state
+    probability = np.asarray(masses) / np.sum(masses)
+    weights = (len(masses) * probability) ** -beta
+    largest = weights.max() if normalize == "memory" else weights[ids].max()
+    np.testing.assert_allclose(batch.probability, probability[ids], rtol=1e-9)
+    np.testing.assert_allclose(batch.weight, weights[ids] / largest, rtol=1e-6)
+
+
+def draws(learner, batches):
+    return np.concatenate([batch.obs for batch in itertools.islice(learner, batches)])
+
+
+def test_plain_dqn_ring(recipe):
+    made = recipe("Plain DQN ring")
+    add_counting(made.actor, 999)
+    made.actor.flush()
+    assert not made.client.info().ready
+    add_counting(made.actor, 1, start=999, priority=lambda _: 1e9)
+    made.actor.flush()
+    assert made.client.info().ready
+    drawn = draws(made.learner, 1000)
+    assert_law(np.bincount(drawn), np.full(1000, 1e-3))
+    assert all(len(set(batch)) == 32 for batch in drawn.reshape(-1, 32).tolist())
+    assert_formulas(made.learner.sample(), np.ones(1000), beta=0.4)
+    add_counting(made.actor, 99_007, start=1000)
+    made.actor.flush()
+    assert contents(made.server.address).data["obs"].tolist() == list(range(7, 100_007))
+    made.client.clear()
+    assert (made.client.info().size, made.client.info().ready) == (0, False)
+
+
+def test_classic_per(recipe):
+    made = recipe("Classic PER")
+    add_counting(made.actor, 50)
+    made.actor.flush()
+    priorities, rng = np.ones(50), np.random.default_rng(0)
+    for number in range(610):
+        batch = made.learner.sample()
+        assert_formulas(batch, priorities**0.6, min(0.4 + 0.001 * number, 1), "memory")
+        wanted = 32 * priorities**0.6 / (priorities**0.6).sum()
+        assert (np.abs(np.bincount(batch.obs, minlength=len(wanted)) - wanted) < 2).all()
+        errors = rng.normal(0, 0.7 if number < 300 else 0.1, len(priorities))[batch.obs]
+        made.learner.update(batch, errors)
+        priorities[batch.obs] = np.minimum(np.abs(errors) + 1e-4, 1)
+        if number % 100 == 99:
+            made.learner.flush()
+            add_counting(made.actor, 1, start=len(priorities))
+            made.actor.flush()
+            priorities = np.append(priorities, priorities.max())
+
+
+def test_mushroom_per(recipe):
+    made = recipe("PER as MushroomRL has it")
+    add_counting(made.actor, 500, priority=lambda t: -t)
+    made.actor.flush()
+    assert made.client.info().max_priority == 499.01
+    for number in range(20):
+        masses = (np.arange(500) + 0.01) ** 0.6
+        assert_formulas(made.learner.sample(), masses, 1 - 0.6 * 0.99**number)
+
+
+def test_rank_based_per(recipe):
+    made, ranks = recipe("Rank-based PER"), np.random.default_rng(0).permutation(200) + 1.0
+    add_counting(made.actor, 200, priority=lambda t: 0.9 ** ranks[t])
+    made.actor.flush()
+    assert_formulas(made.learner.sample(), ranks**-0.7, beta=0.5)
+    assert_law(np.bincount(draws(made.learner, 500)), ranks**-0.7 / (ranks**-0.7).sum())
+
+
+def test_ape_x(recipe):
+    made, q = recipe("Ape-X"), np.random.default_rng(0).normal(size=(50_010, 2))
+    add_counting(made.actor, 49_990, episode=10, q_values=q.__getitem__)
+    made.actor.flush()
+    assert not made.client.info().ready
+    add_counting(made.actor, 10, start=49_990, episode=10, q_values=q.__getitem__)
+    made.actor.flush()
+    t = np.arange(50_000)
+    k = np.minimum(10 - t % 10, 3)
+    reward, discount = (1 - 0.99**k) / 0.01, np.where(t % 10 + k == 10, 0, 0.99**k)
+    errors = reward + discount * q[t + k].max(axis=1) - q[t, t % 2]
+    batch = made.learner.sample()
+    assert_formulas(batch, (np.abs(errors) + 1e-6) ** 0.6, beta=0.4)
+    assert (batch.q_values == q[batch.obs]).all()
+    assert (batch.next_q_values == q[batch.next_obs] * ~batch.terminated[:, None]).all()
+
+    def overfill():
+        made.client.insert(
+            {n: np.resize(a, (2_000_000, *a.shape[1:])) for n, a in batch.data.items()}
+        )
+
+    overfill()
+    assert made.client.info().size == 2_050_000
+    draws(made.learner, 100)
+    assert made.client.info().size <= 2_000_000
+    made.learner.close()
+    made.client.insert(batch.data)
+    assert 0 < made.client.trim() <= 512
+
+
+def test_game_over_bias(recipe):
+    made = recipe("Game-over bias")
+    add_counting(made.actor, 100, episode=10)
+    made.actor.flush()
+    masses = np.where(np.arange(100) % 10 == 9, 5, 1)
+    assert len(contents(made.server.address).keys) == 100
+    assert_formulas(made.learner.sample(), masses, beta=0)
+    assert_law(np.bincount(draws(made.learner, 500)), masses / 140)
+
+
+def test_r2d2(recipe):
+    made, errors = recipe("R2D2"), np.random.default_rng(0).normal(size=400)
+    add_counting(made.actor, 400, episode=400, priority=errors.__getitem__, state=lambda t: t)
+    made.actor.flush()
+    parts = [np.abs(errors[s : s + 80]) for s in range(0, 400, 40)]
+    masses = np.array([0.9 * part.max() + 0.1 * part.mean() + 1e-6 for part in parts]) ** 0.9
+    batch = made.learner.sample()
+    starts = batch.obs[:, 40]
+    assert (batch.obs.shape, batch.mask.shape) == ((64, 121), (64, 120))
+    assert (batch.state == np.maximum(starts - 40, 0)).all()
+    batch.data["state"] = starts // 40
+    assert_formulas(batch, masses, beta=0.6)
+    made.learner.update(batch, ar.sequence_priority(np.full((64, 80), -2), batch.mask[:, 40:]))
+    made.learner.flush()
+    np.testing.assert_allclose(contents(made.server.address).priorities, 2 + 1e-6)
+
+
+def test_on_policy_queue(recipe):
+    made = recipe("On-policy queue (IMPALA)")
+    acting = threading.Thread(target=add_counting, args=(made.actor, 20 * 400 + 1))
+    acting.start()
+    with ar.Client(made.server.address) as client:
+        eventually(lambda: client.info().waiting == "actors")
+        assert (client.info().size, acting.is_alive()) == (64, True)
+    batches = list(itertools.islice(made.learner, 50))
+    acting.join()
+    assert np.concatenate([batch.obs[:, :-1] for batch in batches]).ravel().tolist() == list(
+        range(8000)
+    )
+    assert all((batch.weight == 1).all() for batch in batches)
+
+
+def test_demonstrations_plus_experience(recipe):
+    made = recipe("Demonstrations plus experience")
+    np.savez("demos.npz", obs=np.arange(20), priority=np.arange(20))
+    assert (
+        run_command("import", made.server.address, "demos.npz", "--table", "demos").returncode == 0
+    )
+    add_counting(made.actor, 100, episode=50, priority=lambda t: t)
+    made.actor.flush()
+    assert_formulas(made.demos.sample(), (np.arange(20) + 1.0) ** 0.4, beta=0.4)
+    assert_formulas(made.learner.sample(), (np.arange(100) + 0.001) ** 0.4, beta=0.4)
+
+
+def test_a_fixed_ratio_in_one_loop(recipe):
+    made = recipe("A fixed replay ratio")
+    add_counting(made.actor, 1003)
+    for start in range(1003, 5003, 8):
+        add_counting(made.actor, 8, start=start)
+        made.learner.sample()
+    with ar.Client(made.server.address) as client:
+        info = client.info()
+    assert info.sampled >= 16_000
+    assert abs(4 * (info.inserted - 1000) - info.sampled) <= 400
+
+
+def test_the_readmes_example(serve):
+    address = serve(shards=2, min_size="1k").address
+    script = code((ROOT / "README.md").read_text(), "python").replace("localhost:50051", address)
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+    with ar.Client(address) as client:
+        assert (client.info().size, client.info().sampled >= 51_200) == (2000, True)
+
+
+def test_blind_cliffwalk_is_learnt_sooner_with_priorities():
+    script = [sys.executable, ROOT / "examples/blind_cliffwalk.py", "--states", "7", "--seeds", "3"]
+    last_line = subprocess.check_output(script, text=True, timeout=150).splitlines()[-1]
+    n, transitions, uniform, proportional, rank = (
+        int(x.replace(",", "")) for x in last_line.split()
+    )
+    assert transitions == 2 ** (n + 1) - 2
+    assert max(proportional, rank) < uniform
