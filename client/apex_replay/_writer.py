@@ -96,7 +96,7 @@ class Writer:
     def wait(
         self, is_done: Callable[[], object], deadline: Deadline, is_patient: bool = False
     ) -> None:
-        """A patient caller's deadline does not run while a table whose readers set the pace is up."""
+        """A patient caller's deadline does not run while a queue or a table with a ratio is up."""
         started_at = time.monotonic()
 
         def check() -> object:
