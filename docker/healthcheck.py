@@ -6,6 +6,7 @@ every few seconds, so it imports neither NumPy nor protobuf.
 
 import contextlib
 import sys
+from collections.abc import Iterator
 
 import grpc
 import psutil
@@ -26,20 +27,24 @@ def shards() -> list[psutil.Process]:
     ]
 
 
-def address_of(shard: psutil.Process) -> str | None:
+def addresses_of(shard: psutil.Process) -> Iterator[str]:
     with contextlib.suppress(psutil.NoSuchProcess):
         for connection in shard.net_connections("tcp"):
             if connection.status == psutil.CONN_LISTEN:
                 host, port = connection.laddr
                 host = "127.0.0.1" if host in ANY_HOST else host
-                return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    return None
+                yield f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def problem_with(shard: psutil.Process) -> str | None:
-    address = address_of(shard)
-    if address is None:
-        return f"the shard in process {shard.pid} is not listening"
+    """A shard with TLS also listens on a plain port, so one good answer is enough."""
+    problem: str | None = f"the shard in process {shard.pid} is not listening"
+    for address in addresses_of(shard):
+        problem = problem and problem_at(address)
+    return problem
+
+
+def problem_at(address: str) -> str | None:
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         try:
             answer = channel.unary_unary(CHECK)(b"", timeout=TIMEOUT_S)

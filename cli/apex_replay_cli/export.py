@@ -7,6 +7,7 @@ import click
 import apex_replay as ar
 from apex_replay._transfer import Export
 from apex_replay_cli import units
+from apex_replay_cli.connection import Connection, connection_flags
 from apex_replay_cli.npz import writer
 from apex_replay_cli.npz.layout import FileLayout
 from apex_replay_cli.progress import showing
@@ -16,10 +17,9 @@ from apex_replay_cli.workers import unwind_on_signals
 @click.command("export")
 @click.argument("address")
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--table", default="replay", show_default=True, help="The table to export.")
 @click.option("--force", is_flag=True, help="Replace FILE if it exists.")
-@click.option("--timeout", default=20.0, show_default=True, help="Seconds to wait for the service.")
-def command(address: str, file: Path, table: str, force: bool, timeout: float) -> None:
+@connection_flags(timeout_s=20.0)
+def command(address: str, file: Path, connection: Connection, force: bool) -> None:
     """Writes a table's items and priorities, oldest first, to an .npz file.
 
     The table is not changed, and may be in use: items that are trimmed meanwhile are left out.
@@ -27,7 +27,7 @@ def command(address: str, file: Path, table: str, force: bool, timeout: float) -
     if file.exists() and not force:
         raise ar.InvalidInput(f"{file} exists; add --force to replace it")
     unwind_on_signals()
-    with ar.Client(address, table=table, timeout=timeout) as client, showing() as progress:
+    with ar.Client(address, **connection.keywords()) as client, showing() as progress:
         export, written = Export(client), 0.0
 
         def advance(share: float) -> None:

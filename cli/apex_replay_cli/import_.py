@@ -6,6 +6,7 @@ import click
 
 import apex_replay as ar
 from apex_replay._transfer import Import, page_items
+from apex_replay_cli.connection import Connection, connection_flags
 from apex_replay_cli.npz.reader import reading
 from apex_replay_cli.progress import showing
 
@@ -13,24 +14,22 @@ from apex_replay_cli.progress import showing
 @click.command("import")
 @click.argument("address")
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--table", default="replay", show_default=True, help="The table to add to.")
 @click.option("--priority", metavar="NAME", help="The array of priorities.  [default: priority]")
 @click.option("--skip", metavar="NAME", multiple=True, help="An array to leave out; repeatable.")
-@click.option("--timeout", default=20.0, show_default=True, help="Seconds to wait for the service.")
+@connection_flags(timeout_s=20.0)
 def command(
     address: str,
     file: Path,
-    table: str,
+    connection: Connection,
     priority: str | None,
     skip: tuple[str, ...],
-    timeout: float,
 ) -> None:
     """Adds the items of an .npz file to a table: an export, or any arrays with a row for each item.
 
     An array named obs/camera becomes the field obs.camera. The whole file is checked first, so a
     bad one changes nothing.
     """
-    with ar.Client(address, table=table, timeout=timeout) as client, showing() as progress:
+    with ar.Client(address, **connection.keywords()) as client, showing() as progress:
         target, before = Import(client), client.info()
         for phase, take in (("checking", target.check), ("inserting", target.insert)):
             with reading(file, priority, skip) as reader:

@@ -14,6 +14,7 @@ from rich.text import Text
 
 import apex_replay as ar
 from apex_replay_cli import units
+from apex_replay_cli.connection import Connection, connection_flags
 
 Report = dict[str, Any]
 
@@ -40,18 +41,17 @@ _SHARDS_SIDE_BY_SIDE = 4
 
 @click.command("status")
 @click.argument("address")
-@click.option("--table", default="replay", show_default=True, help="The table to show.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, a line a second.")
 @click.option("--watch", is_flag=True, help="Keep showing it until Ctrl-C.")
-@click.option("--timeout", default=5.0, show_default=True, help="Seconds to wait for the service.")
-def command(address: str, table: str, as_json: bool, watch: bool, timeout: float) -> None:
+@connection_flags(timeout_s=5.0)
+def command(address: str, connection: Connection, as_json: bool, watch: bool) -> None:
     """Shows a table's sizes, rates and counters, by shard and in total.
 
     Rates and the sample age are over the last second. The replay ratio is all items sampled over
     all inserted. Without --watch, the exit status is 1 if a shard is down.
     """
-    with ar.Client(address, table=table, timeout=timeout) as client:
-        reports = _reports(client, table, is_watching=watch)
+    with ar.Client(address, **connection.keywords()) as client:
+        reports = _reports(client, connection.table, is_watching=watch)
         if not watch:
             report = next(reports)
             click.echo(json.dumps(report, indent=2)) if as_json else Console().print(_view(report))

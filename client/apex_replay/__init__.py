@@ -1,5 +1,6 @@
 """Clients of an apex-replay service: actors write to it, and learners sample from it."""
 
+from apex_replay._access import TLS
 from apex_replay._actor import Actor
 from apex_replay._batch import Batch
 from apex_replay._client import Client
@@ -19,6 +20,7 @@ from apex_replay_proto.errors import (
 )
 
 __all__ = [
+    "TLS",
     "AccessDenied",
     "Actor",
     "Batch",

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from apex_replay import _q_values
+from apex_replay._access import TLS, File
 from apex_replay._base_actor import MAX_WINDOW, BaseActor
 from apex_replay._convert import finite_column, flag, real_array, real_option, whole_option
 from apex_replay._nstep import NStep
@@ -31,7 +32,7 @@ class Actor(BaseActor):
     also has `obs`, `action`, `terminated` and `truncated` (how its window ended), and any `extras`.
 
     Args:
-        address, table, timeout: as for Client.
+        address, table, token, tls, timeout: as for Client.
         n_step: the most steps in an item.
         gamma: the discount of one step.
         num_envs: the size of a vector environment. `add` then takes what its `step` returned.
@@ -52,13 +53,17 @@ class Actor(BaseActor):
         priority_fn: PriorityFn | None = None,
         keep_q_values: bool = False,
         table: str = "replay",
+        token: str | None = None,
+        tls: TLS | File | bool | None = None,
         timeout: float | None = 60.0,
     ) -> None:
         maker = NStep(
             whole_option("n_step", n_step, 1, MAX_WINDOW), real_option("gamma", gamma, 0, 1)
         )
         self._keep_q_values = flag("keep_q_values", keep_q_values)
-        super().__init__(address, maker, num_envs, autoreset, priority_fn, table, timeout)
+        super().__init__(
+            address, maker, num_envs, autoreset, priority_fn, table, token, tls, timeout
+        )
 
     def add(
         self,

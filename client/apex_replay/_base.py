@@ -1,12 +1,15 @@
 """What every client has: a table to talk to, a timeout, and a way to end."""
 
 import atexit
+import functools
 import logging
+import os
 import weakref
 from collections.abc import Sequence
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
+from apex_replay._access import Access
 from apex_replay._cluster import Cluster
 from apex_replay._convert import finite_number
 from apex_replay._waiting import Deadline, log
@@ -20,14 +23,23 @@ _open_clients: "weakref.WeakSet[BaseClient]" = weakref.WeakSet()
 
 
 class BaseClient:
-    def __init__(self, address: str | Sequence[str], table: str, timeout: float | None) -> None:
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **keywords: Any) -> Self:
+        client = super().__new__(cls)
+        client._arguments = (args, keywords)
+        return client
+
+    def __init__(
+        self, address: str | Sequence[str], table: str, token: Any, tls: Any, timeout: float | None
+    ) -> None:
         if not isinstance(table, str) or not table.isprintable() or not table:
             raise InvalidInput(f"table is {table!r}, but must be a name such as 'replay'")
         if timeout is not None and timeout != float("inf"):
             timeout = finite_number("timeout", timeout)
             if timeout <= 0:
                 raise InvalidInput(f"timeout is {timeout}, but must be above 0, or None for ever")
-        self._cluster = Cluster(addresses.parse(address), table)
+        self._cluster = Cluster(addresses.parse(address), table, Access(token, tls))
         self._timeout_s = timeout
         self._failure: BaseException | None = None
         self._is_closed = False
@@ -39,6 +51,11 @@ class BaseClient:
         The client is closed even if this raises.
         """
         self._close(self._deadline())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, as for a spawned worker, is a new client with the same arguments."""
+        args, keywords = self._arguments
+        return functools.partial(type(self), **keywords), args
 
     def __enter__(self) -> Self:
         return self
@@ -63,6 +80,8 @@ class BaseClient:
     def _check(self) -> None:
         if self._is_closed:
             raise InvalidInput(f"this {type(self).__name__} is closed; make a new one")
+        if self._cluster.is_forked:
+            self._cluster.check_open()
         if self._failure is not None:
             failure, self._failure = self._failure, None
             raise failure
@@ -94,6 +113,15 @@ class BaseClient:
         except Exception as error:
             detail = not isinstance(error, ReplayError) and log.isEnabledFor(logging.DEBUG)
             log.warning("closing a %s failed: %s", type(self).__name__, error, exc_info=detail)
+
+
+def _note_fork() -> None:
+    for client in _open_clients:
+        client._cluster.note_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 @atexit.register

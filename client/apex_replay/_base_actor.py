@@ -41,6 +41,8 @@ class BaseActor(BaseClient):
         autoreset: Any,
         priority_fn: PriorityFn | None,
         table: str,
+        token: Any,
+        tls: Any,
         timeout: float | None,
     ) -> None:
         if priority_fn is not None and not callable(priority_fn):
@@ -49,7 +51,7 @@ class BaseActor(BaseClient):
             raise InvalidInput("autoreset describes a vector environment, so it needs num_envs")
         self._envs = 1 if num_envs is None else whole_option("num_envs", num_envs, 1, _MAX_ENVS)
         self._autoreset = None if num_envs is None else _autoreset.Autoreset(self._envs, autoreset)
-        super().__init__(address, table, timeout)
+        super().__init__(address, table, token, tls, timeout)
         self._maker, self._priority_fn = maker, priority_fn
         self._party = Party(self._cluster, WRITER, self._hurry)
         self._party.thread = threading.get_ident()

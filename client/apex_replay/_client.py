@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from apex_replay import _nests, _params, _reading
+from apex_replay._access import TLS, File
 from apex_replay._base import BaseClient
 from apex_replay._batch import Batch
 from apex_replay._convert import finite_column, key_column, real_option
@@ -34,15 +35,24 @@ class Client(BaseClient):
     Args:
         address: any one shard, as "host:port"; or every shard, separated by commas.
         table: the table's name.
+        token: the service's token, if it has one. None reads APEX_REPLAY_TOKEN.
+        tls: for a service with a certificate: a TLS, the file of the authority to trust, or True
+            to trust the public ones.
         timeout: the seconds that one call may wait, or None for ever.
 
     A client may be made before its service starts, and shared between threads.
     """
 
     def __init__(
-        self, address: str | Sequence[str], *, table: str = "replay", timeout: float | None = 60.0
+        self,
+        address: str | Sequence[str],
+        *,
+        table: str = "replay",
+        token: str | None = None,
+        tls: TLS | File | bool | None = None,
+        timeout: float | None = 60.0,
     ) -> None:
-        super().__init__(address, table, timeout)
+        super().__init__(address, table, token, tls, timeout)
         self._party = Party(self._cluster, WRITER)
         self._writer = Writer(self._cluster, self._timeout_s, self._party)
         self._reading = threading.Lock()  # a queue's reader has one call at a time

@@ -3,13 +3,13 @@
 A shard is down from a failed call until it answers again, which a thread of its own waits for.
 """
 
-import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 from apex_replay import _discovery
+from apex_replay._access import Access
 from apex_replay._link import Link
 from apex_replay._waiting import Deadline, Obstacle, log, start_thread
 from apex_replay_proto import transport
@@ -28,14 +28,14 @@ Result = TypeVar("Result")
 
 
 class Cluster:
-    def __init__(self, given: list[Address], table: str) -> None:
+    def __init__(self, given: list[Address], table: str, access: Access) -> None:
         self.table = table
         self.links: list[Link] = []  # by shard index; empty until the service has been found
         self.schema: Schema | None = None  # as last heard
-        self.is_closed = False
+        self.is_closed = self.is_forked = False
         self.given = given
         self._opened: dict[Address, Link] = {}
-        self._owner: int | None = None
+        self._access = access
         self._reference = pb.DescribeResponse()
         self._problem = "it has not been tried"
         self._has_seen_all = False
@@ -55,9 +55,9 @@ class Cluster:
         """Whether writers and readers may have to wait for each other."""
         return self.is_queue or self.settings.samples_per_insert > 0
 
-    @property
-    def is_forked(self) -> bool:
-        return self._owner not in (None, os.getpid())
+    def note_fork(self) -> None:
+        """In a forked child. A client that has not connected yet is as good as new."""
+        self.is_forked = bool(self._opened)
 
     def live(self) -> list[Link]:
         """The shards to use now.
@@ -223,8 +223,9 @@ class Cluster:
     def _open(self, address: Address) -> Link:
         with self._changed:
             self.check_open()
-            self._owner = os.getpid()
-            return self._opened.get(address) or self._opened.setdefault(address, Link(address))
+            return self._opened.get(address) or self._opened.setdefault(
+                address, Link(address, self._access)
+            )
 
     def _discover(self, deadline: Deadline) -> None:
         asked = [self._open(address) for address in self.given]

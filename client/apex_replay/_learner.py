@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+from apex_replay._access import TLS, File
 from apex_replay._base import BaseClient
 from apex_replay._batch import Batch
 from apex_replay._convert import real_option, whole_option
@@ -24,7 +25,7 @@ class Learner(BaseClient):
     (N * probability) ** -beta, N being the table's size.
 
     Args:
-        address, table, timeout: as for Client.
+        address, table, token, tls, timeout: as for Client.
         batch_size: the items in a batch.
         beta: a number, or a function of the number of batches delivered so far, such as Linear.
         normalize: divides the weights by the largest in the "batch", by the largest that any item
@@ -49,13 +50,15 @@ class Learner(BaseClient):
         replace: bool = True,
         prefetch: int | None = None,
         table: str = "replay",
+        token: str | None = None,
+        tls: TLS | File | bool | None = None,
         timeout: float | None = 60.0,
     ) -> None:
         spec = Spec.checked(batch_size, normalize, stratified, replace)
         if prefetch is not None:
             prefetch = whole_option("prefetch", prefetch, 0, MAX_PREFETCH)
         self._beta = beta if callable(beta) else real_option("beta", beta, 0, MAX_BETA)
-        super().__init__(address, table, timeout)
+        super().__init__(address, table, token, tls, timeout)
         self._delivered = 0
         self._fetcher = Fetcher(self._cluster, spec, prefetch, self._fail)
         self._publisher = Publisher(self._cluster, self._fail)
@@ -98,10 +101,6 @@ class Learner(BaseClient):
         self._fetcher.flush(deadline)
         self._publisher.flush(deadline)
         self._check()
-
-    def _check(self) -> None:
-        super()._check()
-        self._cluster.check_open()
 
     def _next(self, is_patient: bool) -> Batch:
         self._check()

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import grpc
 
+from apex_replay._access import Access
 from apex_replay_proto import transport
 from apex_replay_proto.address import Address
 from apex_replay_proto.errors import (
@@ -82,12 +83,19 @@ class Call:
             return kind(f"gave up waiting for the shard at {where} to answer {self._method}")
         if error.code() == _Code.UNIMPLEMENTED:
             return kind(f"{where} speaks gRPC, but has no apex-replay call {self._method}")
-        return kind(f"{where}: {error.details()}")
+        details = error.details() or ""
+        # This is all that a plain client sees of a TLS handshake.
+        is_hung_up = "connect to all" in details and "refused" not in details
+        hint = (
+            " (if it uses TLS, pass tls=)" if is_hung_up and not self._link.access.uses_tls else ""
+        )
+        return kind(f"{where}: {details}{hint}")
 
 
 class Link:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, access: Access) -> None:
         self.address = address
+        self.access = access
         self.index = 0
         self.is_up = False
         self.problem = ""
@@ -96,7 +104,7 @@ class Link:
         options = dict(transport.CLIENT_OPTIONS)
         options["grpc.enable_http_proxy"] = int(bool(os.environ.get("grpc_proxy")))  # noqa: SIM112
         # Without the scheme, a host called "unix" or "dns" would be taken for one.
-        self._channel = grpc.insecure_channel(f"dns:///{address}", list(options.items()))
+        self._channel = access.channel(f"dns:///{address}", options)
         self._stubs: dict[str, Any] = {}
 
     def start(self, method: str, request: Any, timeout_s: float | None, wait: bool = False) -> Call:
@@ -107,7 +115,8 @@ class Link:
         try:
             stub = self._stubs.get(method) or self._stubs.setdefault(method, self._stub(method))
             begin = stub if method in _STREAMED_RESPONSES else stub.future
-            return Call(self, method, begin(request, timeout=timeout_s, wait_for_ready=wait))
+            call = begin(request, timeout_s, self.access.metadata, wait_for_ready=wait)
+            return Call(self, method, call)
         except ValueError:
             raise Unavailable("the client is closed") from None
 

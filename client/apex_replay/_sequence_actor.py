@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from apex_replay._access import TLS, File
 from apex_replay._base_actor import MAX_WINDOW, PLAIN_NUMBERS, BaseActor
 from apex_replay._convert import whole_option
 from apex_replay._recorder import PriorityFn
@@ -21,7 +22,7 @@ class SequenceActor(BaseActor):
         length: the steps to train on.
         period: the steps from the start of one sequence to that of the next.
         burn_in: the steps before those, for warming up the state.
-        address, num_envs, autoreset, priority_fn, table, timeout: as for Actor.
+        address, num_envs, autoreset, priority_fn, table, token, tls, timeout: as for Actor.
     """
 
     def __init__(
@@ -35,6 +36,8 @@ class SequenceActor(BaseActor):
         autoreset: Any = None,
         priority_fn: PriorityFn | None = None,
         table: str = "replay",
+        token: str | None = None,
+        tls: TLS | File | bool | None = None,
         timeout: float | None = 60.0,
     ) -> None:
         maker = Sequences(
@@ -42,7 +45,9 @@ class SequenceActor(BaseActor):
             whole_option("period", period, 1, MAX_WINDOW),
             whole_option("burn_in", burn_in, 0, MAX_WINDOW),
         )
-        super().__init__(address, maker, num_envs, autoreset, priority_fn, table, timeout)
+        super().__init__(
+            address, maker, num_envs, autoreset, priority_fn, table, token, tls, timeout
+        )
 
     def add(
         self,

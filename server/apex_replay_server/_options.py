@@ -4,18 +4,15 @@ A `[tables.NAME]` section overrides the file's top level for that table. Keyword
 environment apply to every table, and override both.
 """
 
-import codecs
 import logging
-import os
 import re
 import tomllib
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from apex_replay_proto import transport
+from apex_replay_proto import files, transport
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_server._settings import ServiceSettings, TableSettings
 from apex_replay_server._spelling import nearest, option_name
@@ -27,7 +24,7 @@ _TABLE_OPTIONS = frozenset(TableSettings.model_fields)
 _OPTIONS = _TABLE_OPTIONS | frozenset(ServiceSettings.model_fields)
 # Variables that other parts of apex-replay read, or that Kubernetes sets for a Service whose name
 # starts with "apex-replay".
-_OTHER_VARIABLES = re.compile(r"kernels|(.*_)?(service_(host|port.*)|port_\d+_(tcp|udp).*)")
+_OTHER_VARIABLES = re.compile(r"kernels|token|(.*_)?(service_(host|port.*)|port_\d+_(tcp|udp).*)")
 _TABLE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -95,17 +92,8 @@ def _from_environment(environment: Mapping[str, str]) -> Layer:
 
 
 def _from_file(path: object) -> Layer:
-    if not isinstance(path, str | os.PathLike):
-        raise InvalidInput(f"config is {path!r}, but must be the path of a TOML file")
     try:
-        data = Path(path).expanduser().read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-        values = tomllib.loads(re.sub(r"\r\n?", "\n", text))
-    except OSError as error:
-        raise InvalidInput(f"cannot read the config file {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise InvalidInput(f"the config file {path} is not UTF-8 text; save it as that") from None
+        values = tomllib.loads(files.read_text("config file", path))
     except tomllib.TOMLDecodeError as error:
         raise InvalidInput(
             f"the config file {path} is not TOML: {error}. "

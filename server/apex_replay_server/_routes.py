@@ -66,7 +66,9 @@ class _Call:
                 await self._context.write(response)
 
 
-def handlers(service: Service) -> list[grpc.GenericRpcHandler]:
+def handlers(service: Service) -> tuple[grpc.GenericRpcHandler, grpc.GenericRpcHandler]:
+    """Those of the replay service, and those of the health check."""
+
     def route(
         register: Callable[..., Any],
         kind: type[Message],
@@ -114,10 +116,10 @@ def handlers(service: Service) -> list[grpc.GenericRpcHandler]:
         "Check": unary(pb.HealthCheckRequest, _check_health),
         "Watch": streaming(pb.HealthCheckRequest, _watch_health),
     }
-    return [
+    return (
         grpc.method_handlers_generic_handler(transport.SERVICE, replay),
         grpc.method_handlers_generic_handler(transport.HEALTH_SERVICE, health),
-    ]
+    )
 
 
 def _check_health(request: pb.HealthCheckRequest) -> pb.HealthCheckResponse:

@@ -10,7 +10,7 @@ from typing import Any, Self
 from apex_replay_proto import kernels
 from apex_replay_proto.address import Address
 from apex_replay_proto.errors import Unavailable
-from apex_replay_server import _ports
+from apex_replay_server import _access, _ports
 from apex_replay_server._memory_limit import memory_limit_bytes
 from apex_replay_server._options import Options, load
 from apex_replay_server._process import ShardProcess
@@ -53,6 +53,8 @@ class Server:
 
     def __init__(self, **serve_options: Any) -> None:
         options = load(serve_options, os.environ)
+        self._secrets = _access.secrets_of(options.service)
+        _access.warn_if_open(options.service)
         self._shards: list[ShardProcess] = []
         self._stopping = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="apex-replay shards", daemon=True)
@@ -113,6 +115,7 @@ class Server:
                 "address": str(Address(service.host, port + offset)),
                 "identity": identity,
                 "max_bytes": max_bytes,
+                "secrets": self._secrets,
                 "seed": service.seed,
                 "tables": {name: table.resolved() for name, table in options.tables.items()},
             }

@@ -1,6 +1,7 @@
 """Every option of the service: its type, default, help and rules. The flags are made from these."""
 
 import math
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
@@ -42,6 +43,12 @@ class ServiceSettings(_Settings):
         description="Every shard of a cluster as clients reach it, in order: A,B,C.",
     )
     shard_index: Count | None = Field(None, description="Which of the peers this is, from 0.")
+    token_file: Path | None = Field(None, description="A file with the token that calls need.")
+    tls_cert: Path | None = Field(None, description="The service's certificate; turns TLS on.")
+    tls_key: Path | None = Field(None, description="Its private key.")
+    tls_client_ca: Path | None = Field(
+        None, description="Take only clients with a certificate from this authority."
+    )
     seed: Count | None = Field(None, description="Makes the draws repeatable.")
 
     @property

@@ -21,6 +21,7 @@ import numpy as np
 from apex_replay_proto import keys, transport
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server import _routes
+from apex_replay_server._guard import TokenGuard
 from apex_replay_server._service import Service
 from apex_replay_server.memory.queue import Queue
 from apex_replay_server.memory.table import Shard, Table
@@ -56,16 +57,37 @@ def _tell_parent(line: str) -> None:
         os.write(sys.stdout.fileno(), f"{line}\n".encode())
 
 
-async def _serve(plan: dict[str, Any]) -> None:
-    server = grpc.aio.server(options=transport.SERVER_OPTIONS)
-    try:
-        service = Service(_tables(plan), pb.DescribeResponse(**plan["identity"]))
-        server.add_generic_rpc_handlers(_routes.handlers(service))
+def _servers(plan: dict[str, Any]) -> list[grpc.aio.Server]:
+    token, identity, client_ca = (plan["secrets"][n] for n in ("token", "identity", "client_ca"))
+    replay, health = _routes.handlers(
+        Service(_tables(plan), pb.DescribeResponse(**plan["identity"]))
+    )
+    guards = [TokenGuard(token)] if token else []
+    server = grpc.aio.server(
+        handlers=[replay, health], interceptors=guards, options=transport.SERVER_OPTIONS
+    )
+    if not identity:
         server.add_insecure_port(plan["address"])
+        return [server]
+    key, cert = identity
+    tls = grpc.ssl_server_credentials(
+        [(key.encode(), cert.encode())], client_ca.encode() if client_ca else None, bool(client_ca)
+    )
+    server.add_secure_port(plan["address"], tls)
+    # The image's health check has no certificate to trust or to show.
+    for_probes = grpc.aio.server(handlers=[health])
+    for_probes.add_insecure_port("127.0.0.1:0")
+    return [server, for_probes]
+
+
+async def _serve(plan: dict[str, Any]) -> None:
+    try:
+        servers = _servers(plan)
     except RuntimeError as error:
         _tell_parent(" ".join(str(error).split()))
         return
-    await server.start()
+    for server in servers:
+        await server.start()
 
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
 
@@ -84,7 +106,8 @@ async def _serve(plan: dict[str, Any]) -> None:
     while not stop.is_set() and (sys.platform == "win32" or os.getppid() == plan["parent"]):
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(stop.wait(), _PARENT_CHECK_S)
-    await server.stop(_STOP_GRACE_S)
+    for server in servers:
+        await server.stop(_STOP_GRACE_S)
     # Calls that the stop cut off end by themselves. grpcio prints a traceback for any that doesn't.
     if calls := asyncio.all_tasks() - {asyncio.current_task()}:
         await asyncio.wait(calls, timeout=1)

@@ -10,13 +10,12 @@ import click
 
 import apex_replay as ar
 from apex_replay_cli import units
+from apex_replay_cli.connection import Connection, connection_flags
 from apex_replay_cli.loadtest import run, workloads
 from apex_replay_cli.own_service import own_service
 from apex_replay_cli.progress import showing
 from apex_replay_cli.workers import unwind_on_signals
 from apex_replay_server import _spelling
-
-_TIMEOUT_S = 20.0
 
 
 def _items(_: click.Context, __: click.Parameter, value: str) -> int:
@@ -41,13 +40,13 @@ def _items(_: click.Context, __: click.Parameter, value: str) -> int:
 @click.option("--batch-size", type=click.IntRange(1, 1 << 16), default=512, help="Items a batch.")
 @click.option("--check/--no-check", default=True, help="Compare each item with what was written.")
 @click.option("--shards", type=click.IntRange(1), help="Of its own service.  [default: 1]")
-@click.option("--table", default="replay", help="The table to use.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+@connection_flags(timeout_s=60.0)
 def command(
     address: str | None,
     workload: str,
     shards: int | None,
-    table: str,
+    connection: Connection,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -59,19 +58,19 @@ def command(
     if address and shards:
         raise click.UsageError("--shards is for the test's own service, so give no ADDRESS with it")
     unwind_on_signals()
-    load = run.Load(**options)
+    load, table = run.Load(**options), connection.table
     with contextlib.ExitStack() as stack:
         if address is None:
             own = own_service(shards=shards, tables={table: {"capacity": load.items}})
             address = stack.enter_context(own).address
-        client = stack.enter_context(ar.Client(address, table=table, timeout=_TIMEOUT_S))
+        client = stack.enter_context(ar.Client(address, **connection.keywords()))
         _check_empty(client.info(), table)
         progress = stack.enter_context(showing())
         progress("recording", 0, f"episodes of the {workload} workload")
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="apex-replay-")))
         workloads.record(workload).save(folder)
         stack.callback(client.clear)
-        measured = run.LoadTest(client, address, table, folder, progress).run(load)
+        measured = run.LoadTest(client, address, connection, folder, progress).run(load)
     report = {"workload": workload, **load._asdict(), **measured}
     click.echo(json.dumps(report, indent=2) if as_json else _text(report))
     if report["wrong_items"] or report["unaccounted_items"]:

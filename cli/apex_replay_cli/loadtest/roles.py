@@ -9,6 +9,7 @@ import numpy as np
 
 import apex_replay as ar
 from apex_replay_cli import workers
+from apex_replay_cli.connection import Connection
 from apex_replay_cli.loadtest.tally import Tally
 from apex_replay_cli.loadtest.workloads import GAMMA, N_STEP, Checker, Tape
 
@@ -55,7 +56,8 @@ def learn(
             tally.add(number, len(waits_s) * batch_size, waits_s, wrong_items)
 
 
-def _play(role: str, folder: str, tally: str, **options: Any) -> None:
+def _play(role: str, folder: str, tally: str, connection: list[Any], **options: Any) -> None:
+    options |= Connection(*connection).keywords()
     (act if role == "actor" else learn)(Tape.load(Path(folder)), Tally(tally), **options)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import apex_replay as ar
+from apex_replay_cli.connection import Connection
 from apex_replay_cli.loadtest.tally import Tally
 from apex_replay_cli.progress import Progress
 from apex_replay_cli.workers import Worker
@@ -40,10 +41,15 @@ class _Crew(NamedTuple):
 
 class LoadTest:
     def __init__(
-        self, client: ar.Client, address: str, table: str, folder: Path, progress: Progress
+        self,
+        client: ar.Client,
+        address: str,
+        connection: Connection,
+        folder: Path,
+        progress: Progress,
     ) -> None:
         self._client, self._progress = client, progress
-        self._where = {"address": address, "table": table}
+        self._where = {"address": address, "connection": connection}
         self._folder, self._crews = folder, itertools.count()
 
     def run(self, load: Load) -> Report:

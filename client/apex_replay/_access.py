@@ -1,0 +1,60 @@
+"""A client's credentials."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from apex_replay_proto import credentials
+from apex_replay_proto.errors import InvalidInput
+
+File = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TLS:
+    """How to reach a service that has a certificate. Files are in PEM form.
+
+    Attributes:
+        ca: the authority that signed the service's certificate. None trusts the public ones.
+        cert, key: this client's own, for a service that has a tls_client_ca.
+        server_name: the name to expect in the service's certificate, if not the host dialled.
+    """
+
+    ca: File | None = None
+    cert: File | None = None
+    key: File | None = None
+    server_name: str | None = None
+
+
+class Access:
+    def __init__(self, token: Any, tls: Any) -> None:
+        """`tls` is a TLS, the path of its `ca`, or True for the public authorities."""
+        name = "token"
+        if token is None:
+            name = credentials.TOKEN_VARIABLE
+            token = os.environ.get(name, "").strip() or None
+        self.metadata: tuple[tuple[str, str], ...] | None = None
+        if token is not None:
+            self.metadata = ((credentials.HEADER, credentials.bearer(name, token)),)
+
+        if isinstance(tls, str | os.PathLike):
+            tls = TLS(ca=tls)
+        elif tls is True:
+            tls = TLS()
+        elif tls is not None and tls is not False and not isinstance(tls, TLS):
+            raise InvalidInput(f"tls is {tls!r:.60}, but must be True, a file's path, or a TLS")
+        self.uses_tls = bool(tls)
+        self._server_name = tls.server_name if tls else None
+        self._ca = credentials.read_authority("tls.ca", tls.ca) if tls and tls.ca else None
+        self._identity = credentials.read_identity("tls.", tls.cert, tls.key) if tls else None
+
+    def channel(self, target: str, options: dict[str, Any]) -> grpc.Channel:
+        if not self.uses_tls:
+            return grpc.insecure_channel(target, list(options.items()))
+        if self._server_name:
+            options = options | {"grpc.ssl_target_name_override": self._server_name}
+        key, cert = (pem.encode() for pem in self._identity) if self._identity else (None, None)
+        trust = grpc.ssl_channel_credentials(self._ca.encode() if self._ca else None, key, cert)
+        return grpc.secure_channel(target, trust, list(options.items()))

@@ -1,0 +1,36 @@
+"""Refuses calls that lack the service's token, before any of their messages is read."""
+
+import hashlib
+import hmac
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from apex_replay_proto import credentials, transport
+
+
+def _digest(value: str | bytes) -> bytes:
+    # Digests have one length, so that the comparison's time does not tell the token's.
+    return hashlib.sha256(value if isinstance(value, bytes) else value.encode()).digest()
+
+
+async def _refuse(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+    await context.abort(
+        grpc.StatusCode.UNAUTHENTICATED,
+        f"the token is missing or wrong; pass token=, or set {credentials.TOKEN_VARIABLE}",
+    )
+
+
+class TokenGuard(grpc.aio.ServerInterceptor):
+    def __init__(self, token: str) -> None:
+        self._expected = _digest(credentials.bearer("token", token))
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
+    ) -> Any:
+        given = dict(handler_call_details.invocation_metadata).get(credentials.HEADER, "")
+        is_health = handler_call_details.method.startswith(f"/{transport.HEALTH_SERVICE}/")
+        if hmac.compare_digest(_digest(given), self._expected) or is_health:
+            return await continuation(handler_call_details)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
