@@ -128,3 +128,35 @@ def test_a_thread_that_fills_its_own_queue_is_told(serve, monkeypatch):
         with pytest.raises(ar.ReplayTimeout, match=r"can never end.*queue is full"):
             add_counting(actor, 100)
         assert learner.sample().obs.tolist() == list(range(8))
+
+
+def test_one_thread_may_add_and_sample_in_exact_turns(serve):
+    address = serve(sampler="fifo", capacity=8).address
+    with ar.Actor(address, n_step=1) as actor, ar.Learner(address, batch_size=8) as learner:
+        for start in range(0, 80, 8):
+            add_counting(actor, 8, start=start)
+            assert learner.sample().obs.tolist() == list(range(start, start + 8))
+
+
+def test_a_batch_fills_even_if_it_weighs_more_than_max_bytes(serve):
+    address = serve(sampler="fifo", capacity=64, max_bytes=100).address
+    with ar.Client(address, timeout=20) as client, ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(lambda: [client.insert(ids(i, i + 1)) for i in range(32)])
+        assert client.sample(32).id.tolist() == list(range(32))
+        writing.result()
+
+
+def test_an_actor_that_closes_waits_for_a_slow_learner(serve):
+    address, is_closed = serve(sampler="fifo", capacity=16).address, threading.Event()
+
+    def learn():
+        for _ in range(24):
+            is_closed.wait(0.4)
+            yield client.sample(1).obs[0]
+
+    with ar.Client(address) as client, ThreadPoolExecutor(1) as pool:
+        with ar.Actor(address, n_step=8, timeout=2) as actor:
+            add_counting(actor, 24)
+            seen = pool.submit(list, learn())
+        is_closed.set()
+        assert seen.result() == list(range(24))

@@ -1,6 +1,7 @@
 """The samples-per-insert ratio."""
 
 import json
+import pickle
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -224,3 +225,17 @@ def test_a_client_that_is_held_times_out_with_the_reason(serve):
             for _ in range(3):
                 client.sample(4)
         assert client.info().inserted <= 5
+
+
+@pytest.mark.parametrize("hand_over", ["thread", "process"])
+def test_an_actor_made_here_for_a_worker_is_waited_for(serve, monkeypatch, hand_over):
+    monkeypatch.setattr(_party, "_GRACE_S", 0.1)
+    address = serve(samples_per_insert=1).address
+    with ar.Actor(address) as actor, ar.Learner(address, timeout=1) as learner:
+        worker = threading.Timer(60, actor.flush)
+        worker.start() if hand_over == "thread" else pickle.dumps(actor)
+        with pytest.raises(ar.ReplayTimeout, match=r"^gave up after 1 s"):
+            learner.sample()
+        worker.cancel()
+        if worker.is_alive():
+            worker.join()

@@ -84,7 +84,8 @@ def test_draws_without_replacement(serve, shards, stratified):
     [
         ({}, "needs equal masses.*'proportional'"),
         ({"sampler": "uniform", "terminal_bias": 1, "shards": 2}, "needs equal masses"),
-        ({"sampler": "uniform", "capacity": 3}, "capacity of 3"),
+        ({"sampler": "uniform", "capacity": 3}, "by its capacity.*reach 3"),
+        ({"sampler": "uniform", "samples_per_insert": 4, "ratio_tolerance": 8}, "reach 2"),
     ],
 )
 def test_no_replacement_is_refused_where_it_cannot_be_had(serve, options, message):
@@ -139,6 +140,18 @@ def test_a_large_table_is_reranked_within_the_stated_batches_while_it_changes():
     np.testing.assert_allclose(live.masses, true_masses(live.priorities), rtol=1e-12)
 
 
+def test_between_refreshes_a_new_top_priority_goes_ahead_of_a_flood_of_equal_ones():
+    real = Driver(sampler="rank", alpha=0.7, epsilon=0)
+    keys = real.insert(np.arange(50_000), np.random.default_rng(0).random(50_000))
+    real.table.update(keys[:1], np.array([9000.0]))
+    real.table.count_batches(200)
+    real.table.update(keys[:1], np.zeros(1))
+    flood = real.insert(np.arange(2000), np.ones(2000))
+    real.table.update(keys[1:3], np.array([500.0, 1000.0]))
+    assert (real.table.get(keys[1:3]).masses ** (-1 / 0.7) < 3.1).all()
+    assert real.table.get(flood).masses.sum() < (np.arange(1, 2001) ** -0.7).sum()
+
+
 def test_the_same_seed_gives_the_same_batches_under_every_sampler(serve):
     tables = {name: {"sampler": name} for name in ("uniform", "rank", "proportional")}
 
@@ -146,6 +159,7 @@ def test_the_same_seed_gives_the_same_batches_under_every_sampler(serve):
         address, seen = serve(seed=seed, capacity=15_000, trim_every=5, tables=tables).address, []
         for table in tables:
             with ar.Client(address, table=table) as client:
+                client.insert({"id": np.arange(60_000)}, np.arange(60_000) % 89)
                 for start in range(0, 24_000, 2000):
                     client.insert({"id": np.arange(start, start + 2000)}, np.arange(2000) % 97)
                     batch = client.sample(32, replace=table != "uniform")

@@ -9,6 +9,7 @@ import pytest
 
 import apex_replay as ar
 import images
+from apex_replay._transfer import Export
 from support import COMMAND, assert_same, contents, rows, run_command
 
 
@@ -130,6 +131,23 @@ def test_an_export_that_cannot_be_made_says_why(client, address, tmp_path):
     client.insert({"x": [1]})
     assert "No such file" in run_command("export", address, tmp_path / "no/d.npz").stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_an_export_is_of_the_items_at_its_start_or_fails(serve):
+    with ar.Client(serve(capacity=100_000, hard_capacity=100_000).address) as client:
+        client.insert({"id": np.arange(100_000)})
+        pages = Export(client).pages(lambda _: None)
+        first = next(pages)[0]
+        client.insert({"id": np.full(70_000, -1)})
+        assert [*first, *(i for page in pages for i in page[0])] == [
+            *range(65_536),
+            *range(70_000, 100_000),
+        ]
+        pages = Export(client).pages(lambda _: None)
+        next(pages)
+        client.clear()
+        with pytest.raises(ar.ReplayError, match="cleared or restarted during the export"):
+            next(pages)
 
 
 def peak_bytes(*arguments):

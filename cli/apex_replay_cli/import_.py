@@ -40,6 +40,11 @@ def command(
                     except ar.InvalidInput as error:
                         where = f"counting from row {done:,}, " if done else ""
                         raise ar.InvalidInput(f"{where}{error}") from None
+                    except (ar.ReplayTimeout, ar.Unavailable) as error:
+                        raise type(error)(
+                            f"{error}. The first {done:,} items are imported, and perhaps some of "
+                            f"the next {items:,}."
+                        ) from None
                     done += items
                     progress(phase, done / reader.items, f"{done:,} items")
     source = f"the priorities in {layout.priority!r}" if layout.priority else "the highest priority"

@@ -54,6 +54,7 @@ class BaseClient:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, as for a spawned worker, is a new client with the same arguments."""
+        self._hand_over()
         args, keywords = self._arguments
         return functools.partial(type(self), **keywords), args
 
@@ -88,6 +89,9 @@ class BaseClient:
 
     def _finish(self, deadline: Deadline) -> None:
         """Sends what is still waiting."""
+
+    def _hand_over(self) -> None:
+        """Notes that a copy, rather than this client, may be the one to do its work."""
 
     def _stop(self) -> None:
         """Wakes the client's threads, which then see that it is closed."""

@@ -54,7 +54,7 @@ class BaseActor(BaseClient):
         super().__init__(address, table, token, tls, timeout)
         self._maker, self._priority_fn = maker, priority_fn
         self._party = Party(self._cluster, WRITER, self._hurry)
-        self._party.thread = threading.get_ident()
+        self._party.is_expected = True
         first_lane = secrets.randbelow(
             1 << 32
         )  # or actors that start together fill one shard first
@@ -187,13 +187,18 @@ class BaseActor(BaseClient):
             lambda: self._writer.is_empty() or self._failure, deadline, not self._is_leaving
         )
 
-    def _hurry(self) -> bool:
+    def _hurry(self, is_flush: bool) -> bool:
         """For when this actor's own thread waits for a batch. True if items are on their way."""
         with self._lock:
             recorder = self._recorder
             is_usable = recorder is not None and recorder.schema is not self._refused_schema
-            if recorder and is_usable and recorder.has_news() and self._writer.has_room():
-                self._seal(recorder, False, self._deadline())
+            if (
+                recorder
+                and is_usable
+                and (is_flush or recorder.has_news())
+                and self._writer.has_room()
+            ):
+                self._seal(recorder, is_flush, self._deadline())
         return not self._writer.is_empty()
 
     def _refused(self, parcel: Parcel) -> None:
@@ -254,6 +259,9 @@ class BaseActor(BaseClient):
             if earlier is None:
                 raise
         self._failure = earlier or self._failure
+
+    def _hand_over(self) -> None:
+        self._party.is_expected = False
 
     def _stop(self) -> None:
         self._closing.set()

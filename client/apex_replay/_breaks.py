@@ -16,7 +16,8 @@ class Breaks:
 
     def check(self, obs: Any, next_obs: Any, last_next_obs: Any, steps: int, breaks: int) -> None:
         """For a step that breaks off some open episodes. `steps` is the number before it."""
-        nests = (flatten(value, ("obs",))[1] for value in (obs, next_obs, last_next_obs))
+        values = (("obs", obs), ("next_obs", next_obs), ("next_obs", last_next_obs))
+        nests = (flatten(value, (name,))[1] for name, value in values)
         for arrays in zip(*nests, strict=False):
             if arrays[0].size and len({array.ctypes.data for array in arrays}) == 1:
                 raise InvalidInput(

@@ -45,7 +45,8 @@ class Fetcher:
         self._cluster, self._spec, self._prefetch = cluster, spec, prefetch
         self._on_failure = on_failure
         self._sampler = Sampler(cluster)
-        self._sampler.party.thread = threading.get_ident()
+        self.party = self._sampler.party
+        self.party.is_expected = True
         self._changed = threading.Condition()
         self._turn = threading.Lock()
         self._threads: list[threading.Thread] = []
@@ -64,7 +65,7 @@ class Fetcher:
     ) -> Drawn:
         """The next batch. A patient caller's deadline only runs while the service is silent."""
         now = time.monotonic()
-        self._sampler.party.thread = threading.get_ident()
+        self.party.thread = threading.get_ident()
         if self._taken_at:
             self._training_s += (min(now - self._taken_at, _AHEAD_S) - self._training_s) / 4
             if now > self._taken_at + _PAUSE_S:

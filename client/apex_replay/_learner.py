@@ -115,6 +115,9 @@ class Learner(BaseClient):
         self._fetcher.finish(deadline)
         self._publisher.flush(deadline)
 
+    def _hand_over(self) -> None:
+        self._fetcher.party.is_expected = False
+
     def _stop(self) -> None:
         self._fetcher.stop()
         self._publisher.stop()

@@ -16,6 +16,7 @@ from apex_replay_proto.errors import ReplayTimeout
 WRITER, READER = "inserted", "sampled"
 # Time for a client that was just handed to another thread, or for a process that is starting.
 _GRACE_S = 3.0
+_FLUSH_AFTER_S = 0.1
 
 
 class _Ledger:
@@ -35,10 +36,11 @@ class Party:
     """One client, as a writer or as a reader."""
 
     def __init__(
-        self, cluster: Cluster, side: str, hurry: Callable[[], bool] | None = None
+        self, cluster: Cluster, side: str, hurry: Callable[[bool], bool] | None = None
     ) -> None:
-        """`hurry` sends what the client is holding back, and says whether any is on its way."""
-        self.thread: int | None = None  # that used it last; None until it counts as of its side
+        """`hurry` sends what the client holds back, or flushes, and says if any is under way."""
+        self.thread: int | None = None  # that used it last
+        self.is_expected = False  # whether it counts as of its side before it is used
         self._cluster, self._side, self._hurry = cluster, side, hurry
         with _lock:
             self._ledger = _ledgers.setdefault((*cluster.given, cluster.table), _Ledger())
@@ -50,25 +52,23 @@ class Party:
             self._note_first()
             self._ledger.moved[self._side] += items
 
-    def hurry_others(self) -> bool:
-        """Has this thread's own writers send what they hold, since it is about to wait for that."""
-        hurries = [
-            party._hurry for party in self._opposite() if party.thread == threading.get_ident()
-        ]
-        return sum(hurry() for hurry in hurries if hurry) > 0
-
     def check_not_alone(self, waiting_since: float, reason: Callable[[], object]) -> None:
         """Raises if a wait for the other side can never end."""
-        is_coming = self.hurry_others()
-        if is_coming or time.monotonic() < waiting_since + _GRACE_S:
+        me, waited_s = threading.get_ident(), time.monotonic() - waiting_since
+        opposite = self._opposite()
+        # This thread's own writers first send what they hold. A flush costs an item its bootstrap
+        # value, so that comes last, except on a queue, where priorities mean nothing.
+        is_flush = self._cluster.is_queue or waited_s > _FLUSH_AFTER_S
+        sending = [p._hurry(is_flush) for p in opposite if p._hurry and p.thread == me]
+        if any(sending) or waited_s < _GRACE_S:
             return
         side = READER if self._side == WRITER else WRITER
         with _lock:
             self._note_first()
             by_others = self._total(side) - self._ledger.at_first[side] - self._ledger.moved[side]
-        if by_others <= 0 and {party.thread for party in self._opposite()} == {
-            threading.get_ident()
-        }:
+        # One that has not been used yet may be meant for any other thread that there is.
+        unused = None if _has_other_threads() else me
+        if not by_others and {party.thread or unused for party in opposite} == {me}:
             verb = "samples" if side == READER else "adds"
             raise ReplayTimeout(
                 f"this wait can never end, since only this thread {verb}, and it is {reason()}. "
@@ -80,7 +80,9 @@ class Party:
             return [
                 party
                 for party in self._ledger.parties
-                if party._side != self._side and party.thread and not party._cluster.is_closed
+                if party._side != self._side
+                and (party.thread or party.is_expected)
+                and not party._cluster.is_closed
             ]
 
     def _note_first(self) -> None:
@@ -89,3 +91,15 @@ class Party:
 
     def _total(self, side: str) -> int:
         return sum(getattr(link.stats, side) for link in self._cluster.links)
+
+
+def _has_other_threads() -> bool:
+    """Whether the program has threads of its own beside this one. In doubt, it has."""
+
+    def is_ours(thread: threading.Thread) -> bool:
+        module = getattr(getattr(thread, "_target", None), "__module__", None) or ""
+        return module.startswith(("apex_replay", "grpc."))
+
+    return any(
+        t is not threading.current_thread() and not is_ours(t) for t in threading.enumerate()
+    )

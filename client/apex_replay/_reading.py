@@ -61,6 +61,7 @@ def scan(
         request = pb.ScanRequest(table=cluster.table, from_key=from_key, max_items=items)
         with link.start("Scan", request, deadline.for_grpc()) as call:
             head, blocks = _opened(call, schema)
+            cluster.heard(link, head.stats)
             keys = from_bytes("keys", head.keys, np.int64)
             columns = Columns(schema, len(keys), Recycler())
             columns.fill(blocks, len(keys), None)

@@ -104,9 +104,11 @@ class Sampler:
                 "nor an insert might fit, and both sides could wait; raise ratio_tolerance to at "
                 "least half of batch_size + samples_per_insert"
             )
-        name, sure = ("min_size", settings.min_size) if ratio else ("capacity", settings.capacity)
+        name, sure = "capacity", settings.capacity
+        if ratio and (unheld := settings.min_size + int(tolerance / ratio / 2)) < sure:
+            name, sure = "min_size and ratio_tolerance", unheld
         if not spec.replace and size > max(sure, 1):
             raise InvalidInput(
-                f"replace=False waits for a batch_size of {size} items, but the table is only sure "
-                f"to reach its {name} of {sure}"
+                f"replace=False waits for a batch_size of {size} items, but by its {name} the "
+                f"table is only sure to reach {sure}"
             )

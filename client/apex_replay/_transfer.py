@@ -9,8 +9,9 @@ from apex_replay._convert import finite_column
 from apex_replay._link import Link
 from apex_replay_proto import keys
 from apex_replay_proto.arrays import Array
-from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_proto.errors import InvalidInput, ReplayError
 from apex_replay_proto.schema import Schema
+from apex_replay_proto.v1 import replay_pb2 as pb
 
 _PAGE_BYTES = 16 << 20
 _PAGE_ITEMS = 1 << 16
@@ -49,17 +50,20 @@ class Export:
             link = max(left, key=lambda link: left[link] / self._stats[link].size)
             count, deadline = min(step, left[link]), self._client._deadline()
             page = _reading.scan(cluster, link, self.schema, from_key[link], count, deadline)
-            if link.stats.instance_id != self._stats[link].instance_id:
-                raise Unavailable(
-                    f"shard {link.index} restarted during the export, and lost its items"
-                )
-            left[link] -= len(page.keys)
-            if not left[link] or not len(page.keys):
+            if _first_key(link.stats) != _first_key(self._stats[link]):
+                raise ReplayError(f"shard {link.index} was cleared or restarted during the export")
+            count = int(page.keys.searchsorted(self._stats[link].next_key))  # not those added since
+            left[link] -= count
+            if not left[link] or not count:
                 del left[link]
-            if len(page.keys):
-                from_key[link], done = int(page.keys[-1]) + keys.STEP, done + len(page.keys)
-                yield [*_nests.flatten(page.data, ())[1], page.priorities]
+            if count:
+                from_key[link], done = int(page.keys[count - 1]) + keys.STEP, done + count
+                yield [a[:count] for a in (*_nests.flatten(page.data, ())[1], page.priorities)]
                 report(done)
+
+
+def _first_key(stats: pb.Stats) -> int:
+    return stats.next_key - keys.STEP * stats.inserted
 
 
 class Import:

@@ -96,14 +96,20 @@ class Writer:
     def wait(
         self, is_done: Callable[[], object], deadline: Deadline, is_patient: bool = False
     ) -> None:
-        """A patient caller's deadline does not run while a queue or a table with a ratio is up."""
-        started_at = time.monotonic()
+        """A patient caller's deadline does not run while a queue or a table with a ratio is up.
+
+        Any caller's starts afresh whenever a queue is seen to be drawn from.
+        """
+        started_at, sampled = time.monotonic(), sum(s.stats.sampled for s in self.cluster.links)
 
         def check() -> object:
+            nonlocal sampled
             self.deal()
             if done := is_done():
                 return done
-            if is_patient and self.cluster.is_paced and self.cluster.live():
+            before, sampled = sampled, sum(link.stats.sampled for link in self.cluster.links)
+            is_draining = self.cluster.is_queue and sampled > before
+            if is_draining or (is_patient and self.cluster.is_paced and self.cluster.live()):
                 deadline.renew(time.monotonic())
             if self.is_held():
                 self._party.check_not_alone(max(started_at, self._held_since), self._obstacle)
@@ -227,7 +233,7 @@ class Writer:
         cluster, unsent = self.cluster, f"{self._items:,} items not acknowledged"
         links = cluster.live()
         if links and (self.is_held() or cluster.is_queue):
-            why = f"the queue is full, at {cluster.settings.capacity:,} items"
+            why = f"the queue is full, at {links[0].stats.size:,} items, with {unsent}"
             if not cluster.is_queue:
                 why = _ratio.describe(cluster.settings, Totals.of(link.stats for link in links))
             return ReplayTimeout(f"waiting for learners to sample table {cluster.table!r}: {why}")

@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import os
 from typing import Any
 
 from apex_replay_proto import credentials
@@ -25,6 +26,8 @@ def secrets_of(service: ServiceSettings) -> dict[str, Any]:
 
 
 def warn_if_open(service: ServiceSettings) -> None:
+    if os.environ.get(credentials.TOKEN_VARIABLE) and not service.token_file:
+        log.warning("%s is for clients; the service needs a token_file", credentials.TOKEN_VARIABLE)
     try:
         is_loopback = ipaddress.ip_address(service.host).is_loopback
     except ValueError:

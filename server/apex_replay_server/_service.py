@@ -82,7 +82,7 @@ class Service:
             head.keys = b"".join(part.keys.data for part in parts)
             head.priorities = b"".join(part.priorities.data for part in parts)
             head.masses = b"".join(part.masses.data for part in parts)
-            served.room.announce()
+        served.room.announce()
         if table.schema and table.schema.id != request.known_schema_id:
             head.schema.CopyFrom(table.schema.proto)
         if head.drawn:
@@ -95,13 +95,15 @@ class Service:
         return pb.UpdateResponse(live=len(np.unique(keys[live])), stats=served.stats())
 
     def get(self, request: pb.GetRequest) -> Iterator[bytes]:
-        table = self._served(request.table).table
-        return self._read(table, table.get(_keys(request.keys)), request.plain)
+        served = self._served(request.table)
+        return self._read(served, served.table.get(_keys(request.keys)), request.plain)
 
     def scan(self, request: pb.ScanRequest) -> Iterator[bytes]:
-        table = self._served(request.table).table
+        served = self._served(request.table)
         check_count("max_items", request.max_items, "items", limits.REQUEST_ITEMS)
-        return self._read(table, table.scan(request.from_key, request.max_items), request.plain)
+        return self._read(
+            served, served.table.scan(request.from_key, request.max_items), request.plain
+        )
 
     def trim(self, request: pb.TrimRequest) -> pb.TrimResponse:
         served = self._served(request.table)
@@ -160,9 +162,11 @@ class Service:
             )
         return served
 
-    def _read(self, table: Table, found: Found, plain: bool) -> Iterator[bytes]:
+    def _read(self, served: Served, found: Found, plain: bool) -> Iterator[bytes]:
+        table = served.table
         head = pb.GetResponse(
             schema=table.schema.proto if table.schema else None,
+            stats=served.stats(),
             keys=found.keys.tobytes(),
             priorities=found.priorities.tobytes(),
         )

@@ -61,8 +61,8 @@ class FileLayout(NamedTuple):
             found, is_whole = [], False
         if not is_whole or found != [(field.dtype.name, field.shape) for field in schema.fields]:
             raise InvalidInput(
-                f"its arrays are not those that its manifest lists; if you changed them, add "
-                f"--skip {MANIFEST} to import them as plain columns"
+                f"its arrays are not those that its manifest lists; if you changed or skip any, "
+                f"add --skip {MANIFEST} to import them as plain columns"
             )
         return layout
 

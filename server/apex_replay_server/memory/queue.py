@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from apex_replay_proto import limits
+from apex_replay_proto import keys, limits
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.table import INDEX_BYTES, Found, Table, Wanted
@@ -36,6 +36,7 @@ class Queue(Table):
     def _start(self, first_serial: int) -> None:
         super()._start(first_serial)
         self._returned: list[Found] = []  # older than all that is stored, and in order
+        self._needed = 0  # items, by the last draw
         self._loans: OrderedDict[int, _Loan] = OrderedDict()
 
     def stats(self) -> pb.Stats:
@@ -43,6 +44,7 @@ class Queue(Table):
         hidden = max(len(self._store) - self._capacity, 0)
         stats.size += _size(self._returned) - hidden
         stats.inserted -= hidden
+        stats.next_key -= keys.STEP * hidden
         stats.mass, stats.min_mass, stats.trimmed = stats.size, min(stats.size, 1), 0
         return stats
 
@@ -51,7 +53,8 @@ class Queue(Table):
         if key is not None:
             return key < self._key(store.first + self._capacity)
         is_heavy = store.size_bytes + INDEX_BYTES * len(store) > self.max_bytes
-        return len(store) < self._capacity and not is_heavy
+        # A batch must be able to fill, whatever it weighs.
+        return len(store) < self._capacity and (not is_heavy or len(store) < self._needed)
 
     def check_wanted(self, wanted: Wanted) -> None:
         if wanted.counts.sum() > self._capacity:
@@ -67,7 +70,8 @@ class Queue(Table):
         count, store = int(wanted.counts.sum()), self._store
         if not count:
             return []
-        if _size(self._returned) + len(store) < max(count, self.settings.min_size):
+        self._needed = max(count, self.settings.min_size)
+        if _size(self._returned) + len(store) < self._needed:
             return None
         parts, self._returned = _split(self._returned, count)
         if missing := count - _size(parts):

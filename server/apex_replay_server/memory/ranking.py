@@ -1,21 +1,67 @@
-"""A stable sort that can be paused: no slice of it handles more than some thousands of values.
-
-It is a sample sort. Runs are sorted one by one; regular samples of them give the edges of buckets;
-then each bucket is gathered from all the runs and sorted.
-"""
+"""Ranks of values, lowest first: exactly, by a sort that can be paused, and roughly in between."""
 
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from apex_replay_proto.arrays import Floats, Ints
+from apex_replay_proto.arrays import Array, Floats, Ints
 
 RUN = 1 << 14
 _SAMPLES_A_RUN = 32
+_TRACKED_VALUES = 4096
+
+
+class Ranking:
+    """The result of a sort, which ranks the values that come after it.
+
+    Newcomers that land between the same two sorted values queue up there, or a flood of equal ones
+    would all have one rank. The lowest, where rank matters most, queue in order of value, and the
+    rest in order of arrival.
+    """
+
+    def __init__(self, ordered: Floats) -> None:
+        self._ordered = ordered
+        self._crowds = np.zeros(len(ordered) + 1, np.int64)
+        self._lowest: Floats = np.zeros(0)  # distinct newcomers
+        self._counts: Array = np.zeros(0)
+
+    def ranks(self, values: Floats, size: int) -> Floats:
+        """From 1, among `size` values that are spread as the sorted ones were."""
+        order = values.argsort()
+        rising, ordered = values[order], self._ordered
+        places = ordered.searchsorted(rising)
+        in_this_call = np.arange(len(places)) - places.searchsorted(places)
+        behind = self._crowds[places] + in_this_call
+        self._crowds[places] = behind + 1
+
+        is_full = len(self._lowest) == _TRACKED_VALUES
+        low = slice(int(rising.searchsorted(self._lowest[-1], "right")) if is_full else None)
+        if len(rising[low]):
+            floors = np.full(len(rising[low]), -np.inf)
+            floors[places[low] > 0] = ordered[places[low][places[low] > 0] - 1]
+            ahead = self._count_up_to(rising[low]) - self._count_up_to(floors)
+            behind[low] = ahead + in_this_call[low]
+            self._track(rising[low])
+        ranks = np.empty(len(order))
+        ranks[order] = places * (size / max(len(ordered), 1)) + behind + 1
+        return ranks
+
+    def _count_up_to(self, values: Floats) -> Floats:
+        running: Floats = np.append(0, self._counts.cumsum())
+        return running[self._lowest.searchsorted(values, "right")]
+
+    def _track(self, values: Floats) -> None:
+        lowest, which = np.unique(np.append(self._lowest, values), return_inverse=True)
+        counts = np.bincount(which, np.append(self._counts, np.ones(len(values))))
+        self._lowest, self._counts = lowest[:_TRACKED_VALUES], counts[:_TRACKED_VALUES]
 
 
 def in_slices(count: int, read: Callable[[Ints], Floats]) -> Iterator[tuple[int, Ints, Floats]]:
     """Sorts the values `read(rows)` of rows 0 to count - 1, reading each once.
+
+    It is a stable sample sort, no slice of which handles more than some thousands of values. Runs
+    are sorted one by one; regular samples of them give the edges of buckets; then each bucket is
+    gathered from all the runs and sorted.
 
     Yields the work done, and the next rows and values in order; early slices have none.
     """

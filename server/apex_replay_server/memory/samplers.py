@@ -57,8 +57,7 @@ class Rank(Sampler):
 
     def __init__(self, settings: pb.TableSettings, items: Items) -> None:
         super().__init__(settings, items)
-        self._ranked: Floats = np.zeros(0)  # the last ranking's priorities, negated, so rising
-        self._crowds = np.zeros(1, np.int64)  # how many have been ranked at each place since
+        self._ranking = ranking.Ranking(np.zeros(0))  # of priorities negated, so that they rise
         self._ranked_items: range | None = range(0)  # None once a priority has changed
         self._refresh: Iterator[int] | None = None
         self._credit = 0
@@ -67,15 +66,7 @@ class Rank(Sampler):
         if not len(priorities):
             return priorities
         self._ranked_items = None
-        order = (-priorities).argsort()
-        places = self._ranked.searchsorted(-priorities[order])
-        # Those that land on one place queue up there, or a flood of new items at the highest
-        # priority would all have rank 1.
-        behind = self._crowds[places] + np.arange(len(places)) - places.searchsorted(places)
-        self._crowds[places] = behind + 1
-        ranks = np.empty(len(order))
-        ranks[order] = places * (len(self._items.live) / max(len(self._ranked), 1)) + behind + 1
-        return ranks**-self._alpha
+        return self._ranking.ranks(-priorities, len(self._items.live)) ** -self._alpha
 
     def maintain(self, batches: int, inserted: int) -> None:
         is_current = self._ranked_items == self._items.live
@@ -111,7 +102,7 @@ class Rank(Sampler):
             items.set_masses(numbers[holds], ranks[holds] ** -self._alpha)
             done += len(rows)
             yield work
-        self._ranked, self._crowds = ranked, np.zeros(len(ranked) + 1, np.int64)
+        self._ranking = ranking.Ranking(ranked)
 
 
 SAMPLERS: dict[str, type[Sampler]] = {

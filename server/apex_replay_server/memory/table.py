@@ -121,6 +121,7 @@ class Table:
             max_priority=self._tree.max_priority,
             size_bytes=self._store.size_bytes,
             inserted=self._store.end,
+            next_key=self._key(self._store.end),
             sampled=self._sampled,
             trimmed=self._store.first,
             stale_updates=self._stale_updates,
@@ -151,23 +152,18 @@ class Table:
         splits = {known.splits for known in self._store.layouts} | {b.splits for b in new.blocks}
         if len(splits) > _MAX_LAYOUTS:
             raise InvalidInput(f"a table takes at most {_MAX_LAYOUTS} different sets of splits")
+        elsewhere = new.max_priority_elsewhere
+        if elsewhere is not None and not 0 <= elsewhere <= 2 * limits.PRIORITY:
+            raise InvalidInput(f"max_priority_elsewhere is {elsewhere}, which is no priority")
         given = self._priorities(new.priorities, new.priorities_are_final)
-        priorities = np.where(new.has_priority, given, self._default(new.max_priority_elsewhere))
-
-        store, first_number = self._store, self._store.end
+        # Block by block, so that the result does not depend on which blocks share a request.
+        first_number = self._store.end
         for block in new.blocks:
-            end = store.end + block.items
-            if end - store.first > self._hard_capacity:
-                self._drop_before(end - self._capacity)
-            numbers = np.arange(max(store.end, store.first), end)
-            store.append(block, blocks.layout_of(self.schema, block.splits), now_s)
-            if self.settings.terminal_bias:
-                flags = blocks.field_of(self.schema, block, _terminated_field(self.schema) or 0)
-                kept = flags.reshape(block.items, -1)[-len(numbers) :]
-                self._is_terminal[store.slots_of(numbers)] = kept.any(axis=1)
-            self._set(numbers, priorities[numbers - first_number])
-        self._keep_within_bytes()
-        self._sampler.maintain(0, len(priorities))
+            rows = slice(
+                self._store.end - first_number, self._store.end - first_number + block.items
+            )
+            priorities = np.where(new.has_priority[rows], given[rows], self._default(elsewhere))
+            self._append(self.schema, block, priorities, now_s)
         return self._key(first_number)
 
     def update(self, item_keys: Ints, td_errors: Floats) -> Bools:
@@ -237,6 +233,20 @@ class Table:
         self._sampler.maintain(0, 0)
         return removed
 
+    def _append(self, schema: Schema, block: Block, priorities: Floats, now_s: float) -> None:
+        store, end = self._store, self._store.end + block.items
+        if end - store.first > self._hard_capacity:
+            self._drop_before(end - self._capacity)
+        numbers = np.arange(max(store.end, store.first), end)
+        kept = slice(block.items - len(numbers), None)
+        store.append(block, blocks.layout_of(schema, block.splits), now_s)
+        if self.settings.terminal_bias:
+            flags = blocks.field_of(schema, block, _terminated_field(schema) or 0)
+            self._is_terminal[store.slots_of(numbers)] = flags.reshape(block.items, -1)[kept].any(1)
+        self._set(numbers, priorities[kept])
+        self._keep_within_bytes()
+        self._sampler.maintain(0, block.items)
+
     def _drop_before(self, number: int) -> None:
         stop = min(number, self._store.end)
         for start in range(self._store.first, stop, _TRIM_CHUNK_ITEMS):
@@ -266,8 +276,6 @@ class Table:
     def _default(self, elsewhere: float | None) -> float:
         known = [self._tree.max_priority] if len(self._store) else []
         if elsewhere is not None:
-            if not 0 <= elsewhere <= 2 * limits.PRIORITY:
-                raise InvalidInput(f"max_priority_elsewhere is {elsewhere}, which is no priority")
             known.append(abs(elsewhere))
         return min(max(known, default=1.0), self._clip)
 
