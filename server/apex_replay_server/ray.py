@@ -1,0 +1,209 @@
+"""The service on a Ray cluster. Ray places and restarts the shards; items still go over gRPC.
+
+Clients know a shard by its address, so it must come back where it was. A placement group only
+chooses the nodes. Each shard is then tied to its node's address, which outlasts the node.
+"""
+
+import atexit
+import contextlib
+import math
+import os
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+from apex_replay_proto.address import Address
+from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
+from apex_replay_server import _ports, _scatter
+from apex_replay_server._options import load
+from apex_replay_server._server import Server, log
+
+try:
+    import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+except ModuleNotFoundError as error:
+    if error.name != "ray":
+        raise
+    raise ModuleNotFoundError(
+        "apex_replay_server.ray needs Ray: install apex-replay with its `ray` extra", name="ray"
+    ) from None
+
+__all__ = ["RayServer"]
+
+_RESTART_PAUSE_S = 1.0
+# Every node has 1 of the resource "node:ADDRESS", and a little of it ties an actor to the node.
+_TIE = 0.001
+
+
+class RayServer:
+    """A replay service with its shards spread over a Ray cluster. It serves once this returns.
+
+    It takes the options of `apex-replay serve` as keywords. The environment and the `config` file
+    are read here, and every other file on the shards' nodes. No shard outlives this process.
+
+        with RayServer(shards=4, capacity="8M") as server:
+            actors = [act.remote(server.address) for _ in range(64)]
+
+    `resources` is what Ray reserves for each shard, as in a bundle; the default is {"CPU": 1}.
+    `timeout` is the seconds that starting, or stopping, may take; None waits for ever.
+
+    Raises InvalidInput for a wrong option, and Unavailable if a shard cannot be placed or started.
+    """
+
+    def __init__(
+        self,
+        *,
+        resources: Mapping[str, float] | None = None,
+        timeout: float | None = 300.0,
+        **serve_options: Any,
+    ) -> None:
+        options = load(serve_options, os.environ)
+        _scatter.check(options)
+        bundle = _bundle({"CPU": 1} if resources is None else resources)
+        if timeout is not None and not _is_positive(timeout):
+            raise InvalidInput(f"timeout is {timeout!r}, but must be seconds above 0, or None")
+        self._timeout_s = timeout
+        self._shards: list[Any] = []
+        self._owner = os.getpid()
+        deadline = _Deadline(timeout, time.monotonic())
+        try:
+            with _reserving(bundle, options.service.shards, deadline) as nodes:
+                self._peers = _scatter.peers(options, nodes)
+                for index, peer in enumerate(self._peers):
+                    keywords = _scatter.keywords(options, self._peers, index)
+                    self._shards.append(_launch(keywords, peer, bundle))
+            for index, shard in enumerate(self._shards):
+                who = f"shard {index} on {self._peers[index]}"
+                if problem := deadline.get(shard.problem.remote(), who):
+                    raise type(problem)(f"{who}: {problem}")
+        except BaseException:
+            self._kill_shards()
+            raise
+        atexit.register(self.close)
+
+    @property
+    def address(self) -> str:
+        """What a client dials. It names every shard, so it works while any one is up."""
+        return ",".join(map(str, self._peers))
+
+    def close(self) -> None:
+        """Stops the shards as `Server.close` does, and gives their resources back to Ray."""
+        if os.getpid() != self._owner:
+            return
+        atexit.unregister(self.close)
+        try:
+            # After ray.shutdown() the shards are gone, and a call would start another cluster.
+            if self._shards and ray.is_initialized():
+                stops = [shard.close.remote() for shard in self._shards]
+                ray.wait(stops, num_returns=len(stops), timeout=self._timeout_s)
+        finally:
+            self._kill_shards()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _kill_shards(self) -> None:
+        shards, self._shards = self._shards, []
+        for shard in shards if ray.is_initialized() else ():
+            ray.kill(shard)
+
+
+class _Deadline(NamedTuple):
+    timeout_s: float | None
+    began: float
+
+    def remaining_s(self) -> float | None:
+        if self.timeout_s is None:
+            return None
+        return max(self.began + self.timeout_s - time.monotonic(), 0)
+
+    def get(self, reference: Any, who: str) -> Any:
+        try:
+            return ray.get(reference, timeout=self.remaining_s())
+        except ray.exceptions.GetTimeoutError:
+            raise Unavailable(f"{who} did not start within {self.timeout_s:g} s") from None
+        except ray.exceptions.RayError as error:
+            raise Unavailable(
+                f"{who} did not start; every node needs this version of apex-replay. {error}"
+            ) from None
+
+
+def _is_positive(value: object) -> bool:
+    return isinstance(value, int | float) and 0 < value < math.inf
+
+
+def _bundle(resources: object) -> dict[str, float]:
+    if isinstance(resources, Mapping) and resources and all(map(_is_positive, resources.values())):
+        return dict(resources)
+    raise InvalidInput(
+        f"resources is {resources!r}, but must give amounts above 0, as in {{'CPU': 0.5}}"
+    )
+
+
+@contextlib.contextmanager
+def _reserving(
+    bundle: dict[str, float], count: int, deadline: _Deadline
+) -> Iterator[list[_scatter.Node]]:
+    """A node for each shard. Its resources are held until the shard is in line for them."""
+    group = ray.util.placement_group([bundle] * count, strategy="SPREAD")
+    try:
+        if not ray.wait([group.ready()], timeout=deadline.remaining_s())[0]:
+            free = {name: ray.available_resources().get(name, 0) for name in bundle}
+            raise Unavailable(
+                f"Ray found no room for {count} shards of {bundle} each within "
+                f"{deadline.timeout_s:g} s; the cluster has {free} free. Add nodes, or lower "
+                "shards or resources."
+            )
+        survey = ray.remote(num_cpus=0)(_survey)
+        places = [PlacementGroupSchedulingStrategy(group, index) for index in range(count)]
+        surveys = [survey.options(scheduling_strategy=place).remote(count) for place in places]
+        yield [deadline.get(each, "a shard") for each in surveys]
+    finally:
+        ray.util.remove_placement_group(group)
+
+
+def _survey(count: int) -> _scatter.Node:
+    host = ray.util.get_node_ip_address()
+    return _scatter.Node(host, _ports.find_free(host, count))
+
+
+def _launch(keywords: dict[str, Any], address: Address, bundle: dict[str, float]) -> Any:
+    custom = {**bundle, f"node:{address.host}": _TIE}
+    actor = ray.remote(
+        num_cpus=custom.pop("CPU", 0),
+        num_gpus=custom.pop("GPU", 0),
+        memory=custom.pop("memory", None),
+        resources=custom,
+        max_restarts=-1,
+        # Under Ray Tune, an actor would otherwise have to fit in the trial's placement group.
+        scheduling_strategy="DEFAULT",
+    )
+    return actor(_Shard).remote(keywords)
+
+
+class _Shard:
+    """The Ray actor. Its Server restarts the shard's process, and Ray restarts the actor."""
+
+    def __init__(self, keywords: dict[str, Any]) -> None:
+        self._problem: ReplayError | None = None
+        while True:
+            try:
+                self._server = Server(**_scatter.with_memory_shared(keywords))
+                return
+            except ReplayError as error:
+                if not ray.get_runtime_context().was_current_actor_reconstructed:
+                    self._problem = error
+                    return
+                # The last process may still hold the port or the data, and Ray never restarts an
+                # actor whose constructor raised.
+                log.error("%s", error)
+                time.sleep(_RESTART_PAUSE_S)
+
+    def problem(self) -> ReplayError | None:
+        return self._problem
+
+    def close(self) -> None:
+        self._server.close()
