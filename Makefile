@@ -32,7 +32,7 @@ format: $(VENV)/dev.installed
 # Stubs from a newer generator do not import on protobuf 4.25. This one needs Python 3.11 or 3.12.
 stubs: .venv-stubs/installed
 	cd proto && ../.venv-stubs/bin/python -W ignore -m grpc_tools.protoc -I. \
-		--python_out=. --pyi_out=. --grpc_python_out=. apex_replay_proto/v1/replay.proto
+		--python_out=. --pyi_out=. --grpc_python_out=. apex_replay_proto/v1/*.proto
 
 clean:
 	rm -rf $(VENV) .venv-stubs build dist *.egg-info

@@ -68,6 +68,61 @@ def damaged(rng, message):
     return bytes(data)
 
 
+_ODD_NUMBERS = [0, 1, 2, 3, 255, 257, 4097, 2**20 + 1, 2**31, 2**32 - 1, 2**60 + 1, 2**62]
+_ODD_NUMBERS += [2**63 - 255, 2**63 - 1, 2**64 - 1, -1, -(2**63)]
+_ODD_FLOATS = [0.0, -0.0, -1.0, 1e-320, 1e61, 1e308, float("inf"), float("nan")]
+
+
+def with_odd_values(rng, message):
+    """Sets one or two fields of a protobuf message, at any depth, to values from the edges."""
+    for _ in range(rng.integers(1, 3)):
+        with contextlib.suppress(ValueError):  # the value does not fit the field
+            _set_one(rng, message)
+    return message
+
+
+def _set_one(rng, message):
+    fields = [field for field, _ in message.ListFields()] if rng.random() < 0.7 else []
+    fields = fields or list(message.DESCRIPTOR.fields)
+    field = fields[rng.integers(len(fields))]
+    value = getattr(message, field.name)
+    is_list = hasattr(value, "append")
+    if rng.random() < 0.1:
+        message.ClearField(field.name)
+    elif field.message_type and not is_list:
+        _set_one(rng, value)
+    elif field.message_type:
+        _set_one(
+            rng, value[rng.integers(len(value))] if value and rng.random() < 0.8 else value.add()
+        )
+    elif is_list:
+        value.append(_odd(rng, value[0] if value else 0))
+    else:
+        setattr(message, field.name, _odd(rng, value))
+
+
+def _odd(rng, like):
+    def pick(values):
+        return values[rng.integers(len(values))]
+
+    if isinstance(like, bytes):
+        word = pick([np.array(pick(_ODD_FLOATS)), np.array(pick(_ODD_NUMBERS) % 2**64, np.uint64)])
+        return pick(
+            [
+                like[:-1],
+                like[:-8],
+                like * 2,
+                word.tobytes() + like[8:],
+                damaged(rng, like + b"a" * 9),
+            ]
+        )
+    if isinstance(like, str):
+        return pick(["", "*", "replay", "../x", "\0", "é" * 3000, "object", "float32"])
+    if isinstance(like, bool):
+        return not like
+    return pick(_ODD_FLOATS if isinstance(like, float) else [*_ODD_NUMBERS, like + 1, like - 256])
+
+
 def decoded(schema, block):
     """The block's items, or None if it is refused."""
     # Copies of the exact size, so that a sanitizer sees any read past their ends.

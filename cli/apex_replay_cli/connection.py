@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import click
 
 import apex_replay as ar
-from apex_replay_proto import credentials
+from apex_replay_proto import credentials, transport
 
 
 class Connection(NamedTuple):
@@ -35,7 +35,9 @@ class Connection(NamedTuple):
         }
 
 
-def connection_flags(timeout_s: float) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def connection_flags(
+    timeout_s: float, has_table: bool = True
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Gives a command the argument `connection`."""
     flags = [
         click.option("--table", default="replay", show_default=True, help="The table's name."),
@@ -51,11 +53,12 @@ def connection_flags(timeout_s: float) -> Callable[[Callable[..., None]], Callab
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def run(**options: Any) -> None:
+            options.setdefault("table", transport.ANY_TABLE)
             connection = Connection(*(options.pop(name) for name in Connection._fields))
             command(connection=connection, **options)
 
         decorated: Callable[..., None] = run
-        for flag in reversed(flags):
+        for flag in reversed(flags if has_table else flags[1:]):
             decorated = flag(decorated)
         return decorated
 

@@ -12,7 +12,7 @@ from apex_replay_proto import VERSION
 from apex_replay_proto.errors import InvalidInput, ReplayError
 
 # Each is the `command` of the module of its name, imported only when it is used.
-_COMMANDS = ("serve", "status", "export", "import", "loadtest", "demo")
+_COMMANDS = ("serve", "status", "snapshot", "verify", "export", "import", "loadtest", "demo")
 _INTERRUPTED = 130
 
 

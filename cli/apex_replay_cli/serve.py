@@ -16,7 +16,12 @@ def _flags() -> list[click.Parameter]:
     for name, field in (ServiceSettings.model_fields | TableSettings.model_fields).items():
         default = f"  [default: {field.default}]" if field.default not in (None, []) else ""
         flag = f"--{name.replace('_', '-')}"
-        flags.append(click.Option([flag], metavar="VALUE", help=f"{field.description}{default}"))
+        if field.annotation is bool:
+            flags.append(click.Option([flag], is_flag=True, help=field.description))
+        else:
+            flags.append(
+                click.Option([flag], metavar="VALUE", help=f"{field.description}{default}")
+            )
     return [*flags, click.Option(["--config"], metavar="FILE", help="A TOML file of options.")]
 
 
@@ -28,7 +33,7 @@ def command(**options: Any) -> None:
     beats the environment, which beats the file. Counts may be written as 2M, 50k or 2e6.
     """
     logging.getLogger("apex_replay_server").setLevel(logging.INFO)
-    with Server(**options) as server:
+    with Server(**{name: v for name, v in options.items() if v is not False}) as server:
         click.echo(f"listening on {server._listening}")
         while True:
             time.sleep(1)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from apex_replay import _discovery
 from apex_replay._access import Access
 from apex_replay._link import Link
+from apex_replay._redial import describe_when_back
 from apex_replay._waiting import Deadline, Obstacle, log, start_thread
 from apex_replay_proto import transport
 from apex_replay_proto.address import Address
@@ -20,7 +21,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 
 # How long a shard has to say who it is before it counts as down.
 _DESCRIBE_S = 5.0
-_RETRY_PAUSE_S = 0.05
+_RETRY_PAUSE_S, _REDIAL_S = 0.05, 1.0
 # Waits wake this often: for Ctrl-C on Windows, and for changes that nobody announces.
 _WAKE_S = 0.1
 
@@ -39,6 +40,7 @@ class Cluster:
         self._reference = pb.DescribeResponse()
         self._problem = "it has not been tried"
         self._has_seen_all = False
+        self._dialled_at = time.monotonic()
         self._finding = threading.Lock()
         self._changed = threading.Condition()
 
@@ -232,6 +234,13 @@ class Cluster:
         answered = self._ask(asked, deadline)
         if not answered:
             self._problem = "; ".join(link.problem for link in asked)
+            if time.monotonic() > self._dialled_at + _REDIAL_S:  # see _redial.py
+                self._dialled_at = time.monotonic()
+                with self._changed:
+                    for address in set(self.given):
+                        self._opened[address].close()
+                        self.check_open()
+                        self._opened[address] = Link(address, self._access)
             return
         reference = answered[0].description
         addresses = _discovery.shard_addresses(self.given, answered[0].address, reference)
@@ -282,17 +291,17 @@ class Cluster:
                 _discovery.check_member(link, description, reference, not self._has_seen_all)
                 self._reference = reference
                 if link.description.shard_count:
-                    log.warning("shard %d restarted, and its earlier items are gone", link.index)
+                    fate = "its earlier items are gone"
+                    if description.has_data_dir:
+                        fate = f"has {description.stats.size:,} items from its data directory"
+                    log.warning("shard %d restarted, and %s", link.index, fate)
             link.description, link.stats = description, description.stats
 
     def _probe(self, link: Link) -> None:
-        request = pb.DescribeRequest(table=self.table)
         while not self.is_closed:
             try:
-                description = link.start("Describe", request, _DESCRIBE_S, wait=True).result()
+                description = describe_when_back(link, self.table, lambda: not self.is_closed)
                 self._welcome_back(link, description)
-            except ReplayTimeout:
-                continue
             except ReplayError as error:
                 if isinstance(error, InvalidInput) and str(error) != link.problem:
                     log.warning("shard %d stays down: %s", link.index, error)
@@ -304,4 +313,6 @@ class Cluster:
                 link.is_up = True
                 self._has_seen_all |= all(other.is_up for other in self.links)
                 self._changed.notify_all()
-            return
+            break
+        if self.is_closed:
+            link.close()  # it may have taken a new channel since

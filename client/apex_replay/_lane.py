@@ -5,6 +5,7 @@ A block that has been sent stays with its shard, which alone can recognise a rep
 
 import queue
 import secrets
+import time
 from collections import deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from apex_replay._link import Call, Link
-from apex_replay._waiting import Deadline, log, start_thread
+from apex_replay._waiting import Deadline, log, poll_pause_s, start_thread
 from apex_replay_proto import keys, transport
 from apex_replay_proto.arrays import Floats
 from apex_replay_proto.blocks import Block
@@ -26,7 +27,9 @@ if TYPE_CHECKING:
 _REQUEST_BLOCKS = 64
 # A lane with nothing to send ends, so that a dropped client holds no thread for ever.
 _IDLE_S = 30.0
-_POLL_S = 0.05
+_POLL_S, _LONGEST_PAUSE_S = 0.05, 0.5
+# A shard that cannot write its disk is given nothing for this long, if another can.
+_AVOID_S = 2.0
 
 
 @dataclass(eq=False)
@@ -54,12 +57,17 @@ class Lane:
     def __init__(self, writer: "Writer", link: Link, load: int, turn: int) -> None:
         self.load = load
         self.turn = turn
+        self.disk_problem = ""
+        self._avoided_until = 0.0
         self._writer, self._cluster, self._link = writer, writer.cluster, link
         self._waiting: deque[Parcel] = deque()
         self._is_running = False
         self._id = secrets.randbits(64) or 1
         self._sequence = 0
         self._stream: _Stream | None = None
+
+    def is_writable(self) -> bool:
+        return self._link.is_up and time.monotonic() >= self._avoided_until
 
     def give(self, parcel: Parcel) -> None:
         self.load += parcel.block.items
@@ -104,9 +112,11 @@ class Lane:
             self._writer.take_back(parcels)
 
     def _deliver(self, parcels: list[Parcel]) -> bool:
-        """Sets the parcels' keys, unless their sender has given up. False if the shard is down."""
+        """Sets the parcels' keys, unless their sender has given up. False to try another shard."""
         request: pb.InsertRequest | None = None
         unanswered: Deadline | None = None  # set while the shard may have stored the request
+        is_in_doubt = False  # whether a copy of it may yet arrive over a stream that broke
+        began_at = time.monotonic()
         while wanted := [parcel for parcel in parcels if not parcel.is_abandoned]:
             self._cluster.check_open()
             if not self._link.is_up:
@@ -123,22 +133,41 @@ class Lane:
             except Unavailable as error:
                 self._hang_up()
                 self._cluster.mark_down(self._link, error)
+                is_in_doubt = unanswered is not None
                 continue
             self._cluster.heard(self._link, response.stats)
-            if response.full:
-                self._writer.note_held()
+            unanswered.renew(time.monotonic())
+            if self._is_put_off(response, time.monotonic() - began_at):
+                if response.unwritten and not is_in_doubt and self._writer.has_writable_lane():
+                    return False
                 continue
-            unanswered = None
+            unanswered, is_in_doubt = None, False
             if response.HasField("refusal"):
                 raise InvalidInput(response.refusal)
             if response.unregistered:
                 self._cluster.register(parcels[0].schema, Deadline(None))
                 continue
-            key = response.first_key
+            key, self.disk_problem = response.first_key, ""
             for parcel in sent:
                 parcel.first_key, key = key, key + parcel.block.items * keys.STEP
             break
         return True
+
+    def _is_put_off(self, response: pb.InsertResponse, waited_s: float) -> bool:
+        """Whether the shard wants the request again later. If so, this has paused."""
+        if response.unwritten:
+            if not self.disk_problem:
+                log.warning("shard %d %s", self._link.index, response.unwritten)
+            self.disk_problem = f"shard {self._link.index} {response.unwritten}"
+            self._avoided_until = time.monotonic() + _AVOID_S
+            time.sleep(poll_pause_s(waited_s, _LONGEST_PAUSE_S))
+        elif response.busy:  # the id spreads the writers out
+            time.sleep(
+                (0.5 + self._id / 2**64) * poll_pause_s(_POLL_S + waited_s, _LONGEST_PAUSE_S)
+            )
+        elif response.full:
+            self._writer.note_held()
+        return bool(response.unwritten or response.busy or response.full)
 
     def _wait_out(self, unanswered: Deadline, parcels: list[Parcel]) -> bool:
         """Waits a moment for the shard. True if it is time to try another, at a risk."""

@@ -1,7 +1,7 @@
 """The channel to one shard. No other module opens one."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import grpc
@@ -33,7 +33,7 @@ _ERRORS: dict[grpc.StatusCode, type[ReplayError]] = {
 _METHODS = pb.DESCRIPTOR.services_by_name["Replay"].methods_by_name
 _STREAMED_REQUESTS = ("Insert", "PublishParams")
 _WITH_BLOCKS = ("Sample", "Get", "Scan")
-_STREAMED_RESPONSES = (*_WITH_BLOCKS, "Insert", "FetchParams")
+_STREAMED_RESPONSES = (*_WITH_BLOCKS, "Insert", "FetchParams", "Snapshot")
 
 
 class Call:
@@ -71,6 +71,9 @@ class Call:
 
     def is_over(self) -> bool:
         return bool(self._call.done())
+
+    def when_over(self, callback: Callable[[], object]) -> None:
+        self._call.add_done_callback(lambda _: callback())
 
     def cancel(self) -> None:
         self._call.cancel()
@@ -113,12 +116,18 @@ class Link:
         Calls that carry blocks answer with serialized messages, for `wire.read`.
         """
         try:
-            stub = self._stubs.get(method) or self._stubs.setdefault(method, self._stub(method))
+            stubs = self._stubs
+            stub = stubs.get(method) or stubs.setdefault(method, self._stub(method))
             begin = stub if method in _STREAMED_RESPONSES else stub.future
             call = begin(request, timeout_s, self.access.metadata, wait_for_ready=wait)
             return Call(self, method, call)
         except ValueError:
             raise Unavailable("the client is closed") from None
+
+    def take_channel(self, other: "Link") -> None:
+        """Swaps channels with another link to the same address."""
+        self._channel, other._channel = other._channel, self._channel
+        self._stubs, other._stubs = {}, {}
 
     def close(self) -> None:
         self._channel.close()

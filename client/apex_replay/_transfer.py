@@ -1,4 +1,4 @@
-"""A whole table's way out of and into a service, a page at a time, for the commands."""
+"""Whole tables' way out of and into a service, a page at a time, for the commands."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -64,6 +64,28 @@ class Export:
 
 def _first_key(stats: pb.Stats) -> int:
     return stats.next_key - keys.STEP * stats.inserted
+
+
+class Snapshot:
+    """All of a service's tables, as records for a data directory. It needs every shard."""
+
+    def __init__(self, client: Client) -> None:
+        self._client, cluster, deadline = client, client._cluster, client._deadline()
+        cluster.find(deadline)
+        cluster.wait_for_all(cluster.links, deadline)
+        self.shards = len(cluster.links)
+        self.tables = sorted(cluster.links[0].description.tables)
+        self.size_bytes = 0
+        for table in self.tables:
+            requests = dict.fromkeys(cluster.links, pb.DescribeRequest(table=table))
+            for answer in cluster.call_all("Describe", requests, deadline):
+                self.size_bytes += answer.stats.size_bytes + 8 * answer.stats.size
+
+    def records(self, shard_index: int, table: str) -> Iterator[bytes]:
+        link = self._client._cluster.links[shard_index]
+        with link.start("Snapshot", pb.SnapshotRequest(table=table), None) as call:
+            for response in call:
+                yield from response.records
 
 
 class Import:

@@ -81,6 +81,9 @@ class Writer:
         """Whether it is waiting for the table's readers."""
         return self._held_at > 0 and self._items > 0
 
+    def has_writable_lane(self) -> bool:
+        return any(lane.is_writable() for lane in self._lanes.values())
+
     def note_held(self) -> None:
         now = time.monotonic()
         self._held_since, self._held_at = self._held_since if self._held_at > 0 else now, now
@@ -109,7 +112,8 @@ class Writer:
                 return done
             before, sampled = sampled, sum(link.stats.sampled for link in self.cluster.links)
             is_draining = self.cluster.is_queue and sampled > before
-            if is_draining or (is_patient and self.cluster.is_paced and self.cluster.live()):
+            is_paced = self.cluster.is_paced and self.cluster.live() and not self._disk_problem()
+            if is_draining or (is_patient and is_paced):
                 deadline.renew(time.monotonic())
             if self.is_held():
                 self._party.check_not_alone(max(started_at, self._held_since), self._obstacle)
@@ -157,6 +161,7 @@ class Writer:
         """Each goes to the live shard that has had the fewest items."""
         if links := self.cluster.live():
             lanes = self._lanes_of(links)
+            lanes = [lane for lane in lanes if lane.is_writable()] or lanes
             for _ in range(parcels):
                 self._party.count(self._undealt[0].block.items)
                 lane = min(lanes, key=lambda lane: (lane.load, lane.turn))
@@ -229,9 +234,16 @@ class Writer:
             lane.load = max(lane.load, level)
         return lanes
 
+    def _disk_problem(self) -> str:
+        """Why no shard takes items, if their disks are the reason."""
+        lanes = [self._lanes[link] for link in self.cluster.live() if link in self._lanes]
+        return lanes[0].disk_problem if lanes and all(e.disk_problem for e in lanes) else ""
+
     def _obstacle(self) -> ReplayError:
         cluster, unsent = self.cluster, f"{self._items:,} items not acknowledged"
         links = cluster.live()
+        if problem := self._disk_problem():
+            return Unavailable(f"with {unsent}, since {problem}")
         if links and (self.is_held() or cluster.is_queue):
             why = f"the queue is full, at {links[0].stats.size:,} items, with {unsent}"
             if not cluster.is_queue:

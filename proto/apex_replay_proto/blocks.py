@@ -113,13 +113,22 @@ def _checked_layout(schema: Schema, block: Block) -> Layout:
     return layout
 
 
-def check(schema: Schema, block: Block) -> None:
-    """Refuses a block unless each of its items decodes."""
-    layout = _checked_layout(schema, block)
-    try:
-        kernels.active.check_frames(block.pool, block.records, layout.record_bytes, layout.shapes)
-    except ValueError as error:
-        raise InvalidInput(f"a block's pool is malformed: {error}") from None
+def check(schema: Schema, *blocks: Block) -> None:
+    """Refuses blocks unless each of their items decodes, and to no more than the limit."""
+    budget = limits.DECODED_BYTES
+    for block in blocks:
+        layout = _checked_layout(schema, block)
+        if block.items * schema.item_bytes > limits.DECODED_BYTES:
+            raise InvalidInput(
+                f"a block decodes to {block.items * schema.item_bytes:,} bytes; the limit is "
+                f"{limits.DECODED_BYTES:,}, so put fewer items in it"
+            )
+        try:
+            budget = kernels.active.check_frames(
+                block.pool, block.records, layout.record_bytes, layout.shapes, budget
+            )
+        except ValueError as error:
+            raise InvalidInput(f"a block's pool is malformed: {error}") from None
 
 
 def decode(schema: Schema, block: Block, columns: Sequence[Bytes], rows: Ints) -> None:

@@ -87,6 +87,7 @@ class Encoder:
         size += sum(column.nbytes for column in columns if not isinstance(column, Pick))
         item_bytes = max(size // items, 1)
         fitting = max(_BLOCK_BYTES, min(_ENOUGH_ITEMS * item_bytes, _MAX_BLOCK_BYTES)) // item_bytes
+        fitting = min(fitting, limits.DECODED_BYTES // self.schema.item_bytes)
         count = -(-items // max(min(fitting, max_items), 1))
         count = min(count + -count % max(shards, 1), items)
         smallest, larger = divmod(items, count)

@@ -33,10 +33,6 @@ def make(serial: int, shard_index: int) -> int:
     return serial * STEP + shard_index + 1
 
 
-def serials_of(keys: Ints) -> Ints:
-    return keys >> 8
-
-
 def shards_of(keys: Ints) -> Ints:
     return (keys & 0xFF) - 1
 

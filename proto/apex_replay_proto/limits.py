@@ -11,6 +11,11 @@ NAME_LENGTH = 512
 # Items in one insert request, keys in one update, draws in one sample request.
 REQUEST_ITEMS = 1 << 20
 FRAMES_PER_ITEM = 1 << 16
+# The items of one block once decoded; and likewise the key frames of one insert request.
+DECODED_BYTES = 2 << 30
+REMEMBERED_WRITERS = 1 << 16
+CONNECTIONS = 4096
+CALLS_PER_CONNECTION = 64
 SHARDS = 255
 # Above any float32, and low enough that no sum of masses overflows a float64.
 PRIORITY = 1e60

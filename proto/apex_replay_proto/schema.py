@@ -173,7 +173,8 @@ class Schema:
             )
         _check_containers(nest)
         self.proto = nest.to_proto()
-        digest = hashlib.blake2b(self.proto.SerializeToString(), digest_size=8).digest()
+        self.serialized = self.proto.SerializeToString()
+        digest = hashlib.blake2b(self.serialized, digest_size=8).digest()
         self.id = int.from_bytes(digest, "little") or 1
 
     @classmethod

@@ -5,6 +5,7 @@ from apex_replay_proto import limits
 SERVICE = "apex_replay.v1.Replay"
 HEALTH_SERVICE = "grpc.health.v1.Health"
 DEFAULT_TABLE = "replay"
+ANY_TABLE = "*"  # to Describe, for a caller that knows no name
 QUEUE = "fifo"  # the sampler that makes a table a queue
 # Params travel in chunks of this size, and items in responses of about this size.
 CHUNK_BYTES = 2 << 20
@@ -36,6 +37,7 @@ CLIENT_OPTIONS = [
 
 SERVER_OPTIONS = [
     *_BOTH,
+    ("grpc.max_concurrent_streams", limits.CALLS_PER_CONNECTION),
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     # Otherwise a second server shares a port in use, and gets half of the connections.

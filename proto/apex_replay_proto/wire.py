@@ -10,8 +10,9 @@ from typing import TypeVar
 from apex_replay_proto.arrays import Buffer
 from apex_replay_proto.blocks import Block
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_proto.v1.storage_pb2 import Record
 
-Response = TypeVar("Response", pb.SampleResponse, pb.GetResponse)
+Response = TypeVar("Response", pb.SampleResponse, pb.GetResponse, Record)
 
 # The tags of length-delimited fields 1 and 2.
 _BLOCKS = _POOL = 0x0A

@@ -43,6 +43,11 @@ class _Value(NamedTuple):
 Layer = dict[str, _Value]
 
 
+def is_table_name(name: object) -> bool:
+    """Such a name is also safe in a path."""
+    return isinstance(name, str) and bool(_TABLE_NAME.fullmatch(name))
+
+
 def load(keywords: Mapping[str, Any], environment: Mapping[str, str]) -> Options:
     given = {name: value for name, value in keywords.items() if value is not None}
     above = _from_environment(environment) | _layer(given, _OPTIONS | {"config", "tables"}, "")
@@ -61,6 +66,8 @@ def load(keywords: Mapping[str, Any], environment: Mapping[str, str]) -> Options
             tables[name].check_shards(service.shard_count)
         except ValueError as error:
             raise InvalidInput(f"{where}{error}") from None
+    if service.data_dir and len({name.lower().rstrip(".") for name in tables}) < len(tables):
+        raise InvalidInput(f"some file systems cannot tell the table names {list(tables)} apart")
     return Options(service, tables)
 
 
@@ -109,7 +116,7 @@ def _sections(tables: _Value | None) -> dict[str, Layer]:
     if not isinstance(value, Mapping) or not all(isinstance(s, Mapping) for s in value.values()):
         raise InvalidInput(f"tables{origin} must hold the options of each table, as [tables.NAME]")
     for name in value:
-        if not isinstance(name, str) or not _TABLE_NAME.fullmatch(name):
+        if not is_table_name(name):
             raise InvalidInput(
                 f"the table name {name!r}{origin} must be 1 to 64 letters, digits, '_', '-' or '.'"
             )

@@ -12,6 +12,10 @@ class Params(NamedTuple):
     nest: pb.Node
     chunks: list[bytes]
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(map(len, self.chunks))
+
 
 class ParamsBoard:
     def __init__(self) -> None:

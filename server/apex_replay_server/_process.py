@@ -2,19 +2,26 @@
 
 import contextlib
 import json
+import logging
 import os
 import subprocess
 import sys
 import threading
 from typing import Any
 
-from apex_replay_proto.errors import Unavailable
+from apex_replay_proto.errors import InvalidInput, Unavailable
 
-_START_TIMEOUT_S = 60.0
-_STOP_TIMEOUT_S = 5.0
+log = logging.getLogger("apex_replay_server")
+
+_SILENCE_S = 60.0  # the longest, while it starts
+_STOP_TIMEOUT_S, _SAVING_TIMEOUT_S = 5.0, 60.0
 # glibc otherwise returns the buffers of large messages to the system, and every new one then pays
 # for its page faults. Other allocators ignore these.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+
+
+class PortTaken(Unavailable):
+    pass
 
 
 class ShardProcess:
@@ -43,34 +50,44 @@ class ShardProcess:
             self._process.stdin.write(json.dumps({**plan, "parent": os.getpid()}).encode() + b"\n")
 
     def wait_until_ready(self) -> None:
-        assert self._process.stdout is not None
-        watchdog = threading.Timer(_START_TIMEOUT_S, self._process.kill)
-        watchdog.daemon = True
-        watchdog.start()
-        try:
-            answer = self._process.stdout.readline().decode(errors="replace").strip()
-        finally:
-            watchdog.cancel()
-        if answer != "ready":
-            reason = answer or f"it ended with status {self._process.wait()}"
-            raise Unavailable(f"the shard on {self.plan['address']} did not start: {reason}")
+        while "level" in (said := self._next_message()):
+            log.log(said["level"], "%s", said["text"])
+        if said.get("is_input"):
+            raise InvalidInput(said["error"])
+        if "ready" not in said:
+            reason = said.get("error") or f"it ended with status {self._process.wait()}"
+            kind = PortTaken if said.get("is_port") else Unavailable
+            raise kind(f"the shard on {self.plan['address']} did not start: {reason}")
 
     def exit_status(self) -> int | None:
         return self._process.poll()
 
     def ask_to_stop(self) -> None:
         assert self._process.stdin is not None
-        if not self._process.stdin.closed:
-            with contextlib.suppress(OSError):
-                self._process.stdin.write(b"\n")
-            self._process.stdin.close()
+        with contextlib.suppress(OSError, ValueError):  # it has gone, or been asked before
+            self._process.stdin.write(b"\n")
+        self._process.stdin.close()
 
     def stop(self) -> None:
         assert self._process.stdout is not None
         self.ask_to_stop()
         try:
-            self._process.wait(_STOP_TIMEOUT_S)
+            self._process.wait(_SAVING_TIMEOUT_S if self.plan["data_dir"] else _STOP_TIMEOUT_S)
         except subprocess.TimeoutExpired:
+            log.error("the shard on %s did not stop, and is killed", self.plan["address"])
             self._process.kill()
             self._process.wait()
         self._process.stdout.close()
+
+    def _next_message(self) -> dict[str, Any]:
+        """Empty once the process has ended."""
+        assert self._process.stdout is not None
+        watchdog = threading.Timer(_SILENCE_S, self._process.kill)
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            line = next((line for line in self._process.stdout if line.startswith(b'{"')), b"{}")
+        finally:
+            watchdog.cancel()
+        message: dict[str, Any] = json.loads(line)
+        return message

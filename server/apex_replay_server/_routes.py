@@ -4,14 +4,15 @@ Requests are parsed here rather than by grpcio, which would report a malformed o
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from apex_replay_proto import transport
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto import limits, transport
+from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server._service import NotFound, Service
 
@@ -19,6 +20,8 @@ Context = grpc.aio.ServicerContext[bytes, bytes]
 Request = TypeVar("Request", bound=Message)
 # gRPC replaces longer details with an error about their size.
 _MAX_DETAILS = 1500
+# A response that is not read holds on to items that have been trimmed, so it is given up.
+STALL_S, _SLOWEST_BYTES_PER_S = 10.0, 1e6
 
 
 class _Call:
@@ -54,16 +57,37 @@ class _Call:
                 self._service.count_refusal(self._table)
             missing = isinstance(error, NotFound)
             code = grpc.StatusCode.NOT_FOUND if missing else grpc.StatusCode.INVALID_ARGUMENT
-            details = str(error).encode()[:_MAX_DETAILS].decode(errors="ignore")
-            await self._context.abort(code, details)
+            details = str(error)
+        except Unavailable as error:
+            code, details = grpc.StatusCode.UNAVAILABLE, str(error)
+        # Only now, when the error no longer holds what the call held: this too waits for a reader.
+        with contextlib.suppress(grpc.aio.InternalError):
+            await self._context.abort(code, details.encode()[:_MAX_DETAILS].decode(errors="ignore"))
+        raise asyncio.CancelledError  # the caller has gone, and grpcio would log any other error
 
-    async def send(self, responses: Any) -> None:
-        if isinstance(responses, AsyncIterator):
-            async for response in responses:
-                await self._context.write(response)
+    async def send(self, responses: Any, patience_s: float = STALL_S) -> None:
+        if isinstance(responses, AsyncGenerator):
+            async with contextlib.aclosing(responses):
+                async for response in responses:
+                    await self._write(response, patience_s)
         else:
-            for response in responses:
+            with contextlib.closing(responses):
+                for response in responses:
+                    await self._write(response, patience_s)
+
+    async def _write(self, response: bytes, patience_s: float) -> None:
+        try:
+            async with asyncio.timeout(patience_s + len(response) / _SLOWEST_BYTES_PER_S):
                 await self._context.write(response)
+        except TimeoutError:
+            raise Unavailable("the caller stopped reading, so the shard ended its answer") from None
+
+
+class _SizedCall(_Call):
+    """Gives each request with its size in bytes."""
+
+    def parse(self, data: bytes) -> Any:
+        return super().parse(data), len(data)
 
 
 def handlers(service: Service) -> tuple[grpc.GenericRpcHandler, grpc.GenericRpcHandler]:
@@ -73,9 +97,10 @@ def handlers(service: Service) -> tuple[grpc.GenericRpcHandler, grpc.GenericRpcH
         register: Callable[..., Any],
         kind: type[Message],
         work: Callable[[_Call, Any], Awaitable[bytes | None]],
+        make: type[_Call] = _Call,
     ) -> Any:
         async def handle(request: Any, context: Context) -> bytes | None:
-            return await _Call(service, kind, context).run(lambda call: work(call, request))
+            return await make(service, kind, context).run(lambda call: work(call, request))
 
         return register(handle)
 
@@ -85,9 +110,11 @@ def handlers(service: Service) -> tuple[grpc.GenericRpcHandler, grpc.GenericRpcH
 
         return route(grpc.unary_unary_rpc_method_handler, kind, work)
 
-    def streaming(kind: type[Request], method: Callable[[Request], Any]) -> Any:
+    def streaming(
+        kind: type[Request], method: Callable[[Request], Any], patience_s: float = STALL_S
+    ) -> Any:
         async def work(call: _Call, data: bytes) -> None:
-            await call.send(method(call.parse(data)))
+            await call.send(method(call.parse(data)), patience_s)
 
         return route(grpc.unary_stream_rpc_method_handler, kind, work)
 
@@ -100,7 +127,9 @@ def handlers(service: Service) -> tuple[grpc.GenericRpcHandler, grpc.GenericRpcH
     replay = {
         "Describe": unary(pb.DescribeRequest, service.describe),
         "Register": unary(pb.RegisterRequest, service.register),
-        "Insert": route(grpc.stream_stream_rpc_method_handler, pb.InsertRequest, insert),
+        "Insert": route(
+            grpc.stream_stream_rpc_method_handler, pb.InsertRequest, insert, _SizedCall
+        ),
         "Sample": streaming(pb.SampleRequest, service.sample),
         "Update": unary(pb.UpdateRequest, service.update),
         "Get": streaming(pb.GetRequest, service.get),
@@ -110,7 +139,8 @@ def handlers(service: Service) -> tuple[grpc.GenericRpcHandler, grpc.GenericRpcH
         "PublishParams": route(
             grpc.stream_unary_rpc_method_handler, pb.PublishParamsRequest, publish
         ),
-        "FetchParams": streaming(pb.FetchParamsRequest, service.fetch_params),
+        "FetchParams": streaming(pb.FetchParamsRequest, service.fetch_params, limits.PARAMS_WAIT_S),
+        "Snapshot": streaming(pb.SnapshotRequest, service.snapshot),
     }
     health = {
         "Check": unary(pb.HealthCheckRequest, _check_health),

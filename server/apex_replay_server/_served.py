@@ -1,28 +1,30 @@
-"""A table as it is served: with its writers' progress, its params, and who waits for it."""
+"""A table as it is served: with its journal, if it has one, and who waits for it."""
 
+import contextlib
+import functools
 import logging
 import math
 import time
-from collections import OrderedDict
 
 import numpy as np
 
 from apex_replay_proto import keys, limits, transport
-from apex_replay_proto.arrays import from_bytes
+from apex_replay_proto.arrays import Bools, Floats, Ints, from_bytes
 from apex_replay_proto.blocks import Block
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server._params import ParamsBoard
+from apex_replay_server._fit import FitWarnings
 from apex_replay_server._signal import Signal
-from apex_replay_server.memory.table import Incoming, Table
+from apex_replay_server.memory.table import Incoming
+from apex_replay_server.storage.contents import Contents
+from apex_replay_server.storage.journal import Journal
 
 log = logging.getLogger("apex_replay_server")
 
-_REMEMBERED_WRITERS = 1 << 16
 _MAX_BLOCKS = 4096
 _WAIT_FOR_ROOM_S = 1.0
 _STILL_WAITING_S = 2.0
-_WARNING_GAP_S = 600.0
+_WARNING_GAP_S = 60.0
 
 
 def check_count(name: str, count: int, unit: str, limit: int) -> None:
@@ -31,21 +33,23 @@ def check_count(name: str, count: int, unit: str, limit: int) -> None:
 
 
 class Served:
-    def __init__(self, name: str, table: Table, instance_id: int) -> None:
-        self.table = table
-        self.params = ParamsBoard()
+    def __init__(
+        self, name: str, contents: Contents, journal: Journal | None, instance_id: int
+    ) -> None:
+        self.contents, self.table, self.params = contents, contents.table, contents.params
         self.room = Signal()
         self.writer_waited_at = self.reader_waited_at = -math.inf
-        self._name, self._instance_id = name, instance_id
-        # By writer id, the sequence number and first key of its last stored request; oldest first.
-        self._writers: OrderedDict[int, tuple[int, int]] = OrderedDict()
-        self._warned_at = -math.inf
+        self._name, self._journal, self._instance_id = name, journal, instance_id
+        self._fit = FitWarnings(name, self.table, journal)
+        self._disk_problem, self._warned_at = "", -math.inf
 
     def stats(self) -> pb.Stats:
         stats, since = self.table.stats(), time.monotonic() - _STILL_WAITING_S
         stats.instance_id, stats.params_version = self._instance_id, self.params.latest.version
         stats.writers_wait = self.writer_waited_at > since
         stats.readers_wait = self.reader_waited_at > since
+        if self._journal:
+            stats.disk_bytes, stats.disk_problem = self._journal.size_bytes, self._disk_problem
         return stats
 
     async def insert(self, request: pb.InsertRequest) -> pb.InsertResponse:
@@ -55,8 +59,48 @@ class Served:
         except InvalidInput as error:
             self.table.refusals += 1
             response.refusal = str(error)
+        except OSError as error:
+            response.unwritten = self._note_problem(error)
         response.stats.CopyFrom(self.stats())
         return response
+
+    def update(self, item_keys: Ints, td_errors: Floats) -> Bools:
+        live = self.table.update(item_keys, td_errors)
+        if self._journal:
+            self._journal.note_priorities(item_keys)
+        return live
+
+    def trim(self) -> int:
+        removed = self.table.trim()
+        self._commit()
+        return removed
+
+    def clear(self) -> None:
+        self.table.clear()
+        self.room.announce()
+        if self._journal:
+            self._journal.note_clear()
+        self._commit()
+
+    def try_to_commit(self) -> None:
+        """For changes that follow from others, which a disk at fault must not hold up."""
+        with contextlib.suppress(Unavailable):
+            self._commit()
+
+    def _commit(self) -> None:
+        try:
+            if self._journal:
+                self._journal.commit()
+        except OSError as error:
+            raise Unavailable(self._note_problem(error)) from None
+
+    def _note_problem(self, error: OSError) -> str:
+        self._disk_problem = f"cannot write to the data directory: {error.strerror}"
+        if self._journal and time.monotonic() > self._warned_at + _WARNING_GAP_S:
+            self._warned_at = time.monotonic()
+            where = self._journal.folder.path
+            log.error("cannot write to %s: %s; inserts wait for it", where, error.strerror)
+        return self._disk_problem
 
     async def _insert(self, request: pb.InsertRequest, response: pb.InsertResponse) -> None:
         table = self.table
@@ -82,32 +126,20 @@ class Served:
         return await self.room.until(lambda: self.table.has_room_after(key), _WAIT_FOR_ROOM_S)
 
     def _stored_as(self, request: pb.InsertRequest) -> int | None:
-        """The first key that the request got, if it has been here before."""
-        sequence, first_key = self._writers.get(request.writer_id, (-1, None))
-        if request.sequence < sequence:
-            raise InvalidInput(f"sequence is {request.sequence}, but {sequence} came before it")
-        return first_key if request.sequence == sequence else None
+        return self.contents.writers.stored_as(request.writer_id, request.sequence)
 
     def _store(self, request: pb.InsertRequest) -> int:
-        table, dropped = self.table, self.table.dropped_for_bytes
-        if not request.writer_id and table.settings.sampler == transport.QUEUE:
+        writer_id, sequence = request.writer_id, request.sequence
+        if not writer_id and self.table.settings.sampler == transport.QUEUE:
             raise InvalidInput("writer_id is 0, but a queue must recognise a request sent again")
-        first_key = table.insert(_incoming(request), time.time())
-        if request.writer_id:
-            self._writers[request.writer_id] = (request.sequence, first_key)
-            self._writers.move_to_end(request.writer_id)
-            if len(self._writers) > _REMEMBERED_WRITERS:
-                self._writers.popitem(last=False)
-        if (
-            table.dropped_for_bytes > dropped
-            and time.monotonic() > self._warned_at + _WARNING_GAP_S
-        ):
-            self._warned_at = time.monotonic()
-            log.warning(
-                "table %r: this shard's share of max_bytes, %s B, holds only %s items, so the "
-                "oldest are dropped before the capacity is reached",
-                *(self._name, f"{table.max_bytes:,}", f"{len(table.live):,}"),
-            )
+        new, now_s, keep = _incoming(request), time.time(), None
+        if self._journal:
+            keep = functools.partial(self._journal.append, new, writer_id, sequence, now_s)
+        first_key = self.table.insert(new, now_s, keep)
+        self.contents.writers.note(writer_id, sequence, first_key)
+        self._disk_problem = ""
+        self.try_to_commit()
+        self._fit.look()
         return first_key
 
 
@@ -118,6 +150,8 @@ def _incoming(request: pb.InsertRequest) -> Incoming:
     if not items:
         raise InvalidInput("blocks hold no items")
     check_count("blocks", items, "items", limits.REQUEST_ITEMS)
+    if any(block.positions for block in blocks):
+        raise InvalidInput("a block has positions, which are for responses only")
     given, is_given = np.zeros(items), np.zeros(items, bool)
     if data := request.priorities:
         given, is_given = from_bytes("priorities", data, np.float64, items), ~is_given

@@ -1,6 +1,7 @@
 """The service on this machine: starts its shards, restarts one that dies, and stops them."""
 
 import atexit
+import contextlib
 import logging
 import os
 import secrets
@@ -9,16 +10,20 @@ from typing import Any, Self
 
 from apex_replay_proto import kernels
 from apex_replay_proto.address import Address
-from apex_replay_proto.errors import Unavailable
+from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_server import _access, _ports
 from apex_replay_server._memory_limit import memory_limit_bytes
 from apex_replay_server._options import Options, load
-from apex_replay_server._process import ShardProcess
+from apex_replay_server._process import PortTaken, ShardProcess
+from apex_replay_server._settings import ServiceSettings
+from apex_replay_server.storage import directory
+from apex_replay_server.storage.files import Damaged
+from apex_replay_server.storage.folder import Folder
 
 log = logging.getLogger("apex_replay_server")
 
 _WATCH_INTERVAL_S = 0.2
-_RESTART_PAUSE_S = 2.0
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0  # between starts that fail
 # Another program may take a free port between our finding it and the shard's binding it.
 _FREE_PORT_TRIES = 3
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -39,6 +44,22 @@ def _shard_max_bytes(options: Options) -> dict[str, int]:
     return {name: given.get(name, each) for name in options.tables}
 
 
+def _prepare_data_dir(service: ServiceSettings) -> None:
+    if not service.data_dir:
+        return
+    indices = [(service.shard_index or 0) + offset for offset in range(service.shards)]
+    try:
+        service.data_dir.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(OSError):  # its parent need not be ours to read
+            Folder(service.data_dir.parent).sync_names()
+        directory.prepare(Folder(service.data_dir), indices, service.shard_count, service.salvage)
+    except Damaged as error:
+        raise InvalidInput(str(error)) from None
+    except OSError as error:
+        cause = "it is a file" if service.data_dir.is_file() else error.strerror
+        raise Unavailable(f"cannot use {service.data_dir} as the data_dir: {cause}") from None
+
+
 class Server:
     """A replay service, with each shard in a process of its own. It serves once this returns.
 
@@ -48,7 +69,8 @@ class Server:
         with Server(port=0, shards=2, capacity="2M") as server:
             client = apex_replay.Client(server.address)
 
-    Raises InvalidInput for a wrong option, and Unavailable if a shard cannot start.
+    Raises InvalidInput for a wrong option or a damaged data directory, and Unavailable if a shard
+    cannot start.
     """
 
     def __init__(self, **serve_options: Any) -> None:
@@ -57,7 +79,7 @@ class Server:
         _access.warn_if_open(options.service)
         self._shards: list[ShardProcess] = []
         self._stopping = threading.Event()
-        self._watcher = threading.Thread(target=self._watch, name="apex-replay shards", daemon=True)
+        self._restarting = threading.Lock()
         self._owner = os.getpid()
         tries = 1 if options.service.port else _FREE_PORT_TRIES
         for attempt in range(1, tries + 1):
@@ -66,10 +88,15 @@ class Server:
                 break
             except BaseException as error:
                 self._stop_shards()
-                if attempt == tries or not isinstance(error, Unavailable):
+                if attempt == tries or not isinstance(error, PortTaken):
                     raise
         atexit.register(self.close)
-        self._watcher.start()
+        self._watchers = [
+            threading.Thread(target=self._watch, args=[i], name="apex-replay shard", daemon=True)
+            for i in range(len(self._shards))
+        ]
+        for watcher in self._watchers:
+            watcher.start()
         for name, table in options.tables.items():
             log.info("table %r: %s", name, table.summary())
         if kernels.active.NAME == "c":
@@ -84,12 +111,16 @@ class Server:
         return str(Address(_LOOPBACK_FOR.get(host, host), port))
 
     def close(self) -> None:
-        """Stops the shards. Their items are gone."""
+        """Stops the shards. Their items are gone, unless there is a data_dir."""
         if os.getpid() != self._owner:
             return  # in a forked child, the shards are still the parent's
         atexit.unregister(self.close)
-        self._stopping.set()
-        self._watcher.join()
+        with self._restarting:
+            self._stopping.set()
+            for shard in self._shards:
+                shard.ask_to_stop()
+        for watcher in self._watchers:
+            watcher.join()
         self._stop_shards()
 
     def __enter__(self) -> Self:
@@ -102,6 +133,7 @@ class Server:
         service = options.service
         port = service.port or _ports.find_free(service.host, service.shards)
         _ports.check_free(service.host, port, service.shards)
+        _prepare_data_dir(service)
         max_bytes = _shard_max_bytes(options)
         service_id = 0 if service.peers else secrets.randbits(64) or 1
         for offset in range(service.shards):
@@ -113,8 +145,10 @@ class Server:
             }
             plan = {
                 "address": str(Address(service.host, port + offset)),
+                "data_dir": service.data_dir and str(service.data_dir),
                 "identity": identity,
                 "max_bytes": max_bytes,
+                "salvage": service.salvage,
                 "secrets": self._secrets,
                 "seed": service.seed,
                 "tables": {name: table.resolved() for name, table in options.tables.items()},
@@ -125,22 +159,32 @@ class Server:
             log.info("shard on %s is process %d", shard.plan["address"], shard.pid)
         return Address(service.host, port)
 
-    def _watch(self) -> None:
-        while not self._stopping.wait(_WATCH_INTERVAL_S):
-            for index, shard in enumerate(self._shards):
-                status = shard.exit_status()
-                if status is None or self._stopping.is_set():
-                    continue
-                address = shard.plan["address"]
-                log.error("shard on %s ended with status %d; restarting it, empty", address, status)
-                shard.stop()
-                try:
+    def _watch(self, index: int) -> None:
+        pause_s = _WATCH_INTERVAL_S
+        while not self._stopping.wait(pause_s):
+            shard = self._shards[index]
+            if (status := shard.exit_status()) is None:
+                continue
+            try:
+                with self._restarting:
+                    if self._stopping.is_set():
+                        return
+                    address, how = (
+                        shard.plan["address"],
+                        "" if shard.plan["data_dir"] else ", empty",
+                    )
+                    log.error(
+                        "shard on %s ended with status %d; restarting it%s", address, status, how
+                    )
+                    shard.stop()
                     self._shards[index] = shard = ShardProcess(shard.plan)
-                    shard.wait_until_ready()
-                    log.info("shard on %s is process %d", address, shard.pid)
-                except OSError as error:
+                shard.wait_until_ready()
+                log.info("shard on %s is process %d", address, shard.pid)
+                pause_s = _WATCH_INTERVAL_S
+            except (ReplayError, OSError) as error:
+                if not self._stopping.is_set():
                     log.error("%s", error)
-                    self._stopping.wait(_RESTART_PAUSE_S)
+                pause_s = min(max(2 * pause_s, _FIRST_PAUSE_S), _LONGEST_PAUSE_S)
 
     def _stop_shards(self) -> None:
         for shard in self._shards:

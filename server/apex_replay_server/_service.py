@@ -4,10 +4,10 @@ All of it runs on one thread, and no call awaits between checking its request an
 table. So a request is applied whole or not at all, even if its caller goes away.
 """
 
+import asyncio
 import math
-import secrets
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 
 import numpy as np
 import psutil
@@ -15,15 +15,19 @@ import psutil
 from apex_replay_proto import VERSION, blocks, kernels, limits, transport, wire
 from apex_replay_proto.arrays import Bools, Ints, from_bytes
 from apex_replay_proto.blocks import Block
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.schema import Schema, nest_from_proto
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server._served import Served, check_count
+from apex_replay_server._turnstile import Turnstile
 from apex_replay_server.memory import kernels as tree_kernels
 from apex_replay_server.memory.store import Located, Scratch
-from apex_replay_server.memory.table import Found, Table, Wanted
+from apex_replay_server.memory.table import Found, Wanted
 
 _MAX_BATCHES = 4096
+_SMALL_CHUNK_BYTES = 4096
+_MAX_SNAPSHOTS = 2
+_SNAPSHOT_RECORDS = 64  # in a response
 
 
 class NotFound(InvalidInput):
@@ -31,15 +35,16 @@ class NotFound(InvalidInput):
 
 
 class Service:
-    def __init__(self, tables: dict[str, Table], identity: pb.DescribeResponse) -> None:
-        instance_id = secrets.randbits(64)
-        self._tables = {name: Served(name, table, instance_id) for name, table in tables.items()}
-        self._identity = identity
+    def __init__(self, tables: dict[str, Served], identity: pb.DescribeResponse) -> None:
+        self._tables, self._identity = tables, identity
+        self._turnstile = Turnstile()
+        self._snapshots = self._arriving_params_bytes = 0
         self._scratch = Scratch()
         self._process = psutil.Process()
 
     def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
-        served = self._served(request.table)
+        is_any = request.table == transport.ANY_TABLE
+        served = self._served(min(self._tables) if is_any else request.table)
         all_c = kernels.active.NAME == tree_kernels.active.NAME == "c"
         response = pb.DescribeResponse(
             settings=served.table.settings,
@@ -58,9 +63,19 @@ class Service:
         table.register(schema)
         return pb.RegisterResponse(schema_id=schema.id)
 
-    async def insert(self, requests: AsyncIterator[pb.InsertRequest]) -> AsyncIterator[bytes]:
-        async for request in requests:
-            response = await self._served(request.table).insert(request)
+    async def insert(
+        self, requests: AsyncIterator[tuple[pb.InsertRequest, int]]
+    ) -> AsyncGenerator[bytes, None]:
+        """Each request comes with its size in bytes."""
+        async for request, size_bytes in requests:
+            served = self._served(request.table)
+            if self._turnstile.is_crowded:
+                response = pb.InsertResponse(
+                    sequence=request.sequence, busy=True, stats=served.stats()
+                )
+            else:
+                async with self._turnstile.passing(size_bytes):
+                    response = await served.insert(request)
             del request  # an idle stream must not hold its last blocks
             yield response.SerializeToString()
 
@@ -69,7 +84,7 @@ class Service:
         table, wanted = served.table, _wanted(request)
         table.check_wanted(wanted)
         if request.HasField("updates"):
-            _update(table, request.updates)
+            _update(served, request.updates)
         parts = table.draw(wanted, time.time())
         if request.writer_waits:
             served.writer_waited_at = time.monotonic()
@@ -87,11 +102,12 @@ class Service:
             head.schema.CopyFrom(table.schema.proto)
         if head.drawn:
             table.count_batches(len(wanted.counts))
+        served.try_to_commit()
         return self._responses(table.schema, parts or [], request.plain, head.SerializeToString())
 
     def update(self, request: pb.UpdateRequest) -> pb.UpdateResponse:
         served = self._served(request.table)
-        keys, live = _update(served.table, request.updates)
+        keys, live = _update(served, request.updates)
         return pb.UpdateResponse(live=len(np.unique(keys[live])), stats=served.stats())
 
     def get(self, request: pb.GetRequest) -> Iterator[bytes]:
@@ -107,12 +123,11 @@ class Service:
 
     def trim(self, request: pb.TrimRequest) -> pb.TrimResponse:
         served = self._served(request.table)
-        return pb.TrimResponse(removed=served.table.trim(), stats=served.stats())
+        return pb.TrimResponse(removed=served.trim(), stats=served.stats())
 
     def clear(self, request: pb.ClearRequest) -> pb.ClearResponse:
         served = self._served(request.table)
-        served.table.clear()
-        served.room.announce()
+        served.clear()
         return pb.ClearResponse(stats=served.stats())
 
     async def publish_params(
@@ -127,18 +142,17 @@ class Service:
         nest = nest_from_proto(first.nest, ("params",), limits.PARAMS_NODES)
         wanted = sum(array.size_bytes for array in nest.fields())
         check_count("params", wanted, "bytes", limits.PARAMS_BYTES)
-        chunks = [first.chunk]
-        size = len(chunks[0])
-        while size <= wanted and (request := await anext(requests, None)) is not None:
-            if chunk := request.chunk:
-                chunks.append(chunk)
-                size += len(chunk)
-        if size != wanted:
-            raise InvalidInput(f"the chunks hold {size} bytes, but the nest needs {wanted}")
+        if self._arriving_params_bytes + wanted > limits.PARAMS_BYTES:
+            raise Unavailable("too many params are arriving at once; try again")
+        self._arriving_params_bytes += wanted
+        try:
+            chunks = await _chunks(first, requests, wanted)
+        finally:
+            self._arriving_params_bytes -= wanted
         version = served.params.publish(nest.to_proto(), chunks, first.above_version)
         return pb.PublishParamsResponse(version=version)
 
-    async def fetch_params(self, request: pb.FetchParamsRequest) -> AsyncIterator[bytes]:
+    async def fetch_params(self, request: pb.FetchParamsRequest) -> AsyncGenerator[bytes, None]:
         board = self._served(request.table).params
         if not 0 <= request.wait_s <= limits.PARAMS_WAIT_S:
             raise InvalidInput(f"wait_s is {request.wait_s}, not 0 to {limits.PARAMS_WAIT_S:g}")
@@ -148,6 +162,23 @@ class Service:
             yield head.SerializeToString()
             for chunk in rest:
                 yield pb.FetchParamsResponse(chunk=chunk).SerializeToString()
+
+    async def snapshot(self, request: pb.SnapshotRequest) -> AsyncGenerator[bytes, None]:
+        served = self._served(request.table)
+        if self._snapshots >= _MAX_SNAPSHOTS:
+            raise Unavailable(f"{_MAX_SNAPSHOTS} snapshots are under way, which is the limit")
+        self._snapshots += 1
+        try:
+            group, size = [], 0
+            for record in served.contents.records():
+                group.append(record)
+                size += len(record)
+                if size >= transport.CHUNK_BYTES or len(group) == _SNAPSHOT_RECORDS:
+                    yield pb.SnapshotResponse(records=group).SerializeToString()
+                    group, size = [], 0
+            yield pb.SnapshotResponse(records=group).SerializeToString()
+        finally:
+            self._snapshots -= 1
 
     def count_refusal(self, table: str) -> None:
         if served := self._tables.get(table or transport.DEFAULT_TABLE):
@@ -193,6 +224,28 @@ class Service:
             yield blocks.to_plain(schema, some.blocks(self._scratch), len(some.places))
 
 
+async def _chunks(
+    first: pb.PublishParamsRequest, rest: AsyncIterator[pb.PublishParamsRequest], wanted: int
+) -> list[bytes]:
+    chunks = [first.chunk]
+    size = len(chunks[0])
+    try:
+        while size <= wanted:
+            async with asyncio.timeout(limits.PARAMS_WAIT_S):
+                if (request := await anext(rest, None)) is None:
+                    break
+            size += len(chunk := request.chunk)
+            if len(chunks[-1]) + len(chunk) <= _SMALL_CHUNK_BYTES:
+                chunks[-1] += chunk
+            elif chunk:
+                chunks.append(chunk)
+    except TimeoutError:
+        raise Unavailable("the caller stopped sending halfway through its params") from None
+    if size != wanted:
+        raise InvalidInput(f"the chunks hold {size} bytes, but the nest needs {wanted}")
+    return chunks
+
+
 def _wanted(request: pb.SampleRequest) -> Wanted:
     check_count("counts", len(request.counts), "batches", _MAX_BATCHES)
     counts = np.array(list(request.counts), np.int64)
@@ -207,7 +260,7 @@ def _keys(data: bytes) -> Ints:
     return keys
 
 
-def _update(table: Table, updates: pb.Updates) -> tuple[Ints, Bools]:
+def _update(served: Served, updates: pb.Updates) -> tuple[Ints, Bools]:
     keys = _keys(updates.keys)
     td_errors = from_bytes("td_errors", updates.td_errors, np.float64, len(keys))
-    return keys, table.update(keys, td_errors)
+    return keys, served.update(keys, td_errors)

@@ -1,6 +1,7 @@
 """Every option of the service: its type, default, help and rules. The flags are made from these."""
 
 import math
+import os
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -43,6 +44,10 @@ class ServiceSettings(_Settings):
         description="Every shard of a cluster as clients reach it, in order: A,B,C.",
     )
     shard_index: Count | None = Field(None, description="Which of the peers this is, from 0.")
+    data_dir: Path | None = Field(
+        None, description="A folder that keeps the tables across restarts.  [default: memory only]"
+    )
+    salvage: bool = Field(False, description="Keep what is intact of a damaged data directory.")
     token_file: Path | None = Field(None, description="A file with the token that calls need.")
     tls_cert: Path | None = Field(None, description="The service's certificate; turns TLS on.")
     tls_key: Path | None = Field(None, description="Its private key.")
@@ -62,6 +67,13 @@ class ServiceSettings(_Settings):
             raise ValueError("must be a name or an IP address; the port is an option of its own")
         return host.removeprefix("[").removesuffix("]")
 
+    @field_validator("data_dir", mode="before")
+    @classmethod
+    def _read_data_dir(cls, value: Any) -> Path:
+        if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
+            raise ValueError("must be the path of a folder")
+        return Path(os.path.abspath(os.path.expanduser(value)))
+
     @field_validator("peers", mode="before")
     @classmethod
     def _read_peers(cls, value: Any) -> list[str]:
@@ -74,6 +86,8 @@ class ServiceSettings(_Settings):
     def _check(self) -> Self:
         if bool(self.peers) != (self.shard_index is not None):
             raise ValueError("peers and shard_index go together: give both or neither")
+        if self.salvage and not self.data_dir:
+            raise ValueError("salvage needs a data_dir")
         if self.peers and self.shards != 1:
             raise ValueError("peers makes this one shard of a cluster, so shards must be 1")
         if (self.shard_index or 0) >= self.shard_count:

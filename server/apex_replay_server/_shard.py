@@ -1,7 +1,8 @@
 """The main program of a shard's process.
 
-It reads its plan as one line of JSON on standard input, and answers with one line on standard
-output: "ready", or why it cannot start. It stops when standard input closes or its parent is gone.
+It reads its plan as one line of JSON on standard input. While it starts, it writes lines of JSON to
+standard output: what it logs, and at last that it is ready or why it cannot be. It stops when
+standard input closes or its parent is gone.
 """
 
 import asyncio
@@ -13,101 +14,99 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import grpc
-import numpy as np
-
-from apex_replay_proto import keys, transport
+from apex_replay_proto.errors import InvalidInput, ReplayError
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server import _routes
-from apex_replay_server._guard import TokenGuard
+from apex_replay_server._listening import listeners
+from apex_replay_server._saving import keep_saved
 from apex_replay_server._service import Service
-from apex_replay_server.memory.queue import Queue
-from apex_replay_server.memory.table import Shard, Table
+from apex_replay_server._tables import open_tables
 
-_PARENT_CHECK_S = 0.5
+log = logging.getLogger("apex_replay_server")
+
+_PARENT_CHECK_S = 0.2
 _STOP_GRACE_S = 0.1
 
 
-def _tables(plan: dict[str, Any]) -> dict[str, Table]:
-    shard = Shard(plan["identity"]["shard_index"], plan["identity"]["shard_count"])
-    tables = {}
-    for name, settings in plan["tables"].items():
-        seed = None if plan["seed"] is None else [plan["seed"], shard.number, *name.encode()]
-        try:
-            kind = Queue if settings["sampler"] == transport.QUEUE else Table
-            tables[name] = kind(
-                pb.TableSettings(**settings),
-                shard,
-                plan["max_bytes"][name],
-                keys.first_serial(name, time.time()),
-                np.random.default_rng(seed),
-            )
-        except (OSError, MemoryError):
-            raise RuntimeError(
-                f"table {name!r}: this machine cannot reserve the memory for a hard_capacity of "
-                f"{settings['hard_capacity']:,}; lower the capacity"
-            ) from None
-    return tables
-
-
-def _tell_parent(line: str) -> None:
+def _tell_parent(**message: object) -> None:
     with contextlib.suppress(BrokenPipeError):  # it is gone, and this shard is about to follow
-        os.write(sys.stdout.fileno(), f"{line}\n".encode())
+        sys.stdout.buffer.write(json.dumps(message).encode() + b"\n")
+        sys.stdout.buffer.flush()
 
 
-def _servers(plan: dict[str, Any]) -> list[grpc.aio.Server]:
-    token, identity, client_ca = (plan["secrets"][n] for n in ("token", "identity", "client_ca"))
-    replay, health = _routes.handlers(
-        Service(_tables(plan), pb.DescribeResponse(**plan["identity"]))
-    )
-    guards = [TokenGuard(token)] if token else []
-    server = grpc.aio.server(
-        handlers=[replay, health], interceptors=guards, options=transport.SERVER_OPTIONS
-    )
-    if not identity:
-        server.add_insecure_port(plan["address"])
-        return [server]
-    key, cert = identity
-    tls = grpc.ssl_server_credentials(
-        [(key.encode(), cert.encode())], client_ca.encode() if client_ca else None, bool(client_ca)
-    )
-    server.add_secure_port(plan["address"], tls)
-    # The image's health check has no certificate to trust or to show.
-    for_probes = grpc.aio.server(handlers=[health])
-    for_probes.add_insecure_port("127.0.0.1:0")
-    return [server, for_probes]
+class _ToParent(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _tell_parent(level=record.levelno, text=record.getMessage())
 
 
-async def _serve(plan: dict[str, Any]) -> None:
+@contextlib.contextmanager
+def _logging_to_parent() -> Iterator[None]:
+    log.addHandler(handler := _ToParent())
+    log.setLevel(logging.INFO)
+    log.propagate = False
     try:
-        servers = _servers(plan)
-    except RuntimeError as error:
-        _tell_parent(" ".join(str(error).split()))
-        return
-    for server in servers:
-        await server.start()
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(logging.NOTSET)
+        log.propagate = True
 
-    stop, loop = asyncio.Event(), asyncio.get_running_loop()
 
-    def stop_soon(*_: object) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(stop.set)
-
+def _call_when_unwanted(parent: int, stop: Callable[[], None]) -> None:
     def watch_input() -> None:
         os.read(sys.stdin.fileno(), 1)
-        stop_soon()
+        stop()
 
-    signal.signal(signal.SIGTERM, stop_soon)
-    threading.Thread(target=watch_input, daemon=True).start()
-    _tell_parent("ready")
-    # A process forked from the parent holds the pipe open, so its closing is not enough.
-    while not stop.is_set() and (sys.platform == "win32" or os.getppid() == plan["parent"]):
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(stop.wait(), _PARENT_CHECK_S)
+    def watch_parent() -> None:
+        # A process forked from the parent holds the pipe open, so its closing is not enough.
+        while sys.platform == "win32" or os.getppid() == parent:
+            time.sleep(_PARENT_CHECK_S)
+        stop()
+
+    signal.signal(signal.SIGTERM, lambda *_: stop())
+    for watch in (watch_input, watch_parent):
+        threading.Thread(target=watch, daemon=True).start()
+
+
+async def _serve(plan: dict[str, Any], stack: contextlib.ExitStack) -> None:
+    loop, unwanted, has_started = asyncio.get_running_loop(), asyncio.Event(), False
+
+    def stop() -> None:
+        if not has_started:
+            os._exit(0)  # a restore may be long, and is safe to cut off anywhere
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(unwanted.set)
+
+    _call_when_unwanted(plan["parent"], stop)
+    try:
+        with _logging_to_parent():
+            tables, journals = open_tables(plan, stack)
+        identity = pb.DescribeResponse(
+            tables=list(tables), has_data_dir=bool(journals), **plan["identity"]
+        )
+        servers = listeners(Service(tables, identity), plan["address"], **plan["secrets"])
+    except (ReplayError, RuntimeError) as error:
+        _tell_parent(
+            error=" ".join(str(error).split()),
+            is_input=isinstance(error, InvalidInput),
+            is_port=isinstance(error, RuntimeError),
+        )
+        return
+    has_started, stopped = True, asyncio.Event()
+    for server in servers:
+        await server.start()
+    savers = [asyncio.create_task(keep_saved(journal, stopped)) for journal in journals]
+    _tell_parent(ready=True)
+    # A saver ends early only by a bug, and to go on without it would hide that.
+    await asyncio.wait(
+        [asyncio.create_task(unwanted.wait()), *savers], return_when=asyncio.FIRST_COMPLETED
+    )
     for server in servers:
         await server.stop(_STOP_GRACE_S)
+    stopped.set()
+    await asyncio.gather(*savers)
     # Calls that the stop cut off end by themselves. grpcio prints a traceback for any that doesn't.
     if calls := asyncio.all_tasks() - {asyncio.current_task()}:
         await asyncio.wait(calls, timeout=1)
@@ -117,7 +116,8 @@ def main() -> None:
     line = sys.stdin.readline()
     if line:
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-        asyncio.run(_serve(json.loads(line)))
+        with contextlib.ExitStack() as stack:
+            asyncio.run(_serve(json.loads(line), stack))
 
 
 if __name__ == "__main__":

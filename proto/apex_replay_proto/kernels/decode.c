@@ -193,7 +193,8 @@ static uint8_t *frame_buffer(Records records) {
 }
 
 /* Decodes every frame, and marks where each starts. */
-static Problem check_pool(Span pool, Records records, Cursor *cursor, uint8_t *starts) {
+static Problem check_pool(Span pool, Records records, Cursor *cursor, uint8_t *starts,
+                          int64_t *budget) {
     while (cursor->next < pool.size) {
         Frame frame;
         Problem problem = read_frame(pool, cursor->next, &frame);
@@ -201,6 +202,8 @@ static Problem check_pool(Span pool, Records records, Cursor *cursor, uint8_t *s
         int64_t f = 0;
         while (f < records.fields && frame_bytes(records.shapes[f]) != frame.size) f++;
         if (f == records.fields) return "a frame has the size of no field";
+        if (frame.kind != DELTA && (*budget -= frame.size) < 0)
+            return "its key frames decode to more than the limit";
         starts[cursor->next / 8] |= 1 << cursor->next % 8;
         if ((problem = advance(cursor, frame))) return problem;
     }
@@ -220,10 +223,11 @@ static Problem check_references(Span pool, Records records, const uint8_t *start
     return NULL;
 }
 
-Problem check_frames(Span pool, Records records) {
+Problem check_frames(Span pool, Records records, int64_t *budget) {
     Cursor cursor = {.buffer = frame_buffer(records)};
     uint8_t *starts = calloc(pool.size / 8 + 1, 1);
-    Problem problem = cursor.buffer && starts ? check_pool(pool, records, &cursor, starts) : NO_MEMORY;
+    Problem problem = cursor.buffer && starts ? NULL : NO_MEMORY;
+    if (!problem) problem = check_pool(pool, records, &cursor, starts, budget);
     if (!problem) problem = check_references(pool, records, starts);
     free(cursor.buffer), free(starts);
     return problem;

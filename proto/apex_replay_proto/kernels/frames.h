@@ -52,7 +52,7 @@ Problem encode_deltas(Span data, const int64_t *offsets, int64_t count, int64_t 
 #define PACKED_BOUND(size) ((size) + (size) / (2 * GROUP) + 4 * GROUP)
 int64_t pack(Span frame, int64_t stride, uint8_t *out);
 
-Problem check_frames(Span pool, Records records);
+Problem check_frames(Span pool, Records records, int64_t *budget);
 Problem decode_frames(Span pool, Records records, const Span *columns, const int64_t *rows);
 Problem spread(Records records, int64_t offset, int64_t width, Span column, int64_t column_rows,
                const int64_t *rows);

@@ -146,13 +146,14 @@ static PyObject *py_pack(PyObject *self, PyObject *args) {
 
 static PyObject *py_check_frames(PyObject *self, PyObject *args) {
     Py_buffer pool, data, shapes;
-    long long record_bytes;
-    if (!PyArg_ParseTuple(args, "y*y*Ly*", &pool, &data, &record_bytes, &shapes)) return NULL;
+    long long record_bytes, given;
+    if (!PyArg_ParseTuple(args, "y*y*Ly*L", &pool, &data, &record_bytes, &shapes, &given)) return NULL;
     Records records;
+    int64_t budget = given;
     Problem problem = read_records(data, record_bytes, &shapes, &records);
-    if (!problem) RUN(pool.len > LONG_WORK_BYTES, problem = check_frames(span(pool), records));
+    if (!problem) RUN(pool.len > LONG_WORK_BYTES, problem = check_frames(span(pool), records, &budget));
     RELEASE(&pool, &data, &shapes);
-    return none_or_raise(problem);
+    return problem ? none_or_raise(problem) : PyLong_FromLongLong(budget);
 }
 
 static PyObject *py_decode_frames(PyObject *self, PyObject *args) {

@@ -198,8 +198,13 @@ def _references(records: Buffer, record_bytes: int, shapes: Ints) -> tuple[Ints,
     return tail.copy().view(np.uint32).astype(np.int64), sizes
 
 
-def check_frames(pool: Buffer, records: Buffer, record_bytes: int, shapes: Ints) -> None:
-    """Raises unless every frame decodes and every reference leads to a frame of its size."""
+def check_frames(
+    pool: Buffer, records: Buffer, record_bytes: int, shapes: Ints, budget: int
+) -> int:
+    """Raises unless every frame decodes and every reference leads to a frame of its size.
+
+    The key frames may decode to `budget` bytes. Returns what is left of that.
+    """
     data, (references, wanted) = _bytes(pool), _references(records, record_bytes, shapes)
     sizes, allowed = dict[int, int](), set(wanted.tolist())
     offset = key = chain = 0
@@ -207,6 +212,8 @@ def check_frames(pool: Buffer, records: Buffer, record_bytes: int, shapes: Ints)
     while offset < len(data):
         kind, size, back, body = _header(data, offset)
         _require(size in allowed, "a frame has the size of no field")
+        budget -= 0 if kind == DELTA else size
+        _require(budget >= 0, "its key frames decode to more than the limit")
         key, chain = (key, chain + 1) if kind == DELTA else (offset, 1)
         follows = back == offset - key and (kind != DELTA or size == len(frame))
         _require(follows, "a frame has a wrong key frame")
@@ -218,6 +225,7 @@ def check_frames(pool: Buffer, records: Buffer, record_bytes: int, shapes: Ints)
     for column, size in zip(references.T.tolist(), wanted.tolist(), strict=True):
         fine = all(sizes.get(reference) == size for reference in column)
         _require(fine, "a reference leads to no frame of its field's size")
+    return budget
 
 
 def decode_frames(
@@ -276,7 +284,7 @@ def spread(
 
 
 def gather(
-    segments: Sequence[mmap],
+    segments: Sequence[mmap | bytes],
     places: Ints,
     record_bytes: int,
     references: int,

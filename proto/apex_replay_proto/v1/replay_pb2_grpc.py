@@ -69,6 +69,11 @@ class ReplayStub(object):
                 request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.FetchParamsRequest.SerializeToString,
                 response_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.FetchParamsResponse.FromString,
                 )
+        self.Snapshot = channel.unary_stream(
+                '/apex_replay.v1.Replay/Snapshot',
+                request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.SnapshotRequest.SerializeToString,
+                response_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.SnapshotResponse.FromString,
+                )
 
 
 class ReplayServicer(object):
@@ -97,11 +102,12 @@ class ReplayServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Insert(self, request_iterator, context):
-        """Stores items. Each request gets exactly one response, in order, and the items are in the table
-        when it is sent. A refused request changes nothing and leaves the stream open; only a message
-        that does not parse, or an unknown table, ends the stream with a status. Being over capacity
-        is no reason to wait or to refuse: the oldest items are trimmed instead. Only a queue makes an
-        insert wait, for up to a second, and then answers `full`.
+        """Stores items. Each request gets exactly one response, in order, and the items are in the table,
+        and in the data directory if there is one, when it is sent. A refused request changes nothing
+        and leaves the stream open; only a message that does not parse, or an unknown table, ends the
+        stream with a status. Being over capacity is no reason to wait or to refuse: the oldest items
+        are trimmed instead. Only a queue makes an insert wait, for up to a second, and then answers
+        `full`.
 
         If the stream breaks, send the unanswered request again, unchanged, to the same shard. The
         shard remembers each writer's last stored sequence number, and answers a repeat as it did the
@@ -157,7 +163,8 @@ class ReplayServicer(object):
 
     def Scan(self, request, context):
         """Reads the oldest live items whose keys are from_key or higher, with their keys and priorities,
-        as Get does. It may send fewer than max_items, but none only at the end. Never waits, changes nothing.
+        as Get does. It may send fewer than max_items, but none only at the end. Never waits, changes
+        nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -190,6 +197,14 @@ class ReplayServicer(object):
         """Sends this shard's params if they are newer than the caller's, waiting up to wait_s for that.
         Otherwise the stream ends with no message. All chunks are of one version. Ask the shard with
         the highest Stats.params_version. Changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Snapshot(self, request, context):
+        """Sends all that this shard has of the table, as it is at the start of the call. The copy is
+        whole only if the call ends with OK. Never waits, changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -252,6 +267,11 @@ def add_ReplayServicer_to_server(servicer, server):
                     servicer.FetchParams,
                     request_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.FetchParamsRequest.FromString,
                     response_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.FetchParamsResponse.SerializeToString,
+            ),
+            'Snapshot': grpc.unary_stream_rpc_method_handler(
+                    servicer.Snapshot,
+                    request_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.SnapshotRequest.FromString,
+                    response_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.SnapshotResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -447,5 +467,22 @@ class Replay(object):
         return grpc.experimental.unary_stream(request, target, '/apex_replay.v1.Replay/FetchParams',
             apex__replay__proto_dot_v1_dot_replay__pb2.FetchParamsRequest.SerializeToString,
             apex__replay__proto_dot_v1_dot_replay__pb2.FetchParamsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Snapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/apex_replay.v1.Replay/Snapshot',
+            apex__replay__proto_dot_v1_dot_replay__pb2.SnapshotRequest.SerializeToString,
+            apex__replay__proto_dot_v1_dot_replay__pb2.SnapshotResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

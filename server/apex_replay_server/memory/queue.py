@@ -13,9 +13,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from apex_replay_proto import keys, limits
+from apex_replay_proto import limits
+from apex_replay_proto.arrays import from_bytes
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_proto.v1.storage_pb2 import Loans
 from apex_replay_server.memory.table import INDEX_BYTES, Found, Table, Wanted
 
 _REMEMBERED_READERS = 256
@@ -31,35 +33,35 @@ class _Loan:
 
 class Queue(Table):
     def _slots(self) -> int:
-        return self._capacity + limits.REQUEST_ITEMS
+        return self.capacity + limits.REQUEST_ITEMS
 
-    def _start(self, first_serial: int) -> None:
-        super()._start(first_serial)
+    def _start(self, first_key: int) -> None:
+        super()._start(first_key)
         self._returned: list[Found] = []  # older than all that is stored, and in order
         self._needed = 0  # items, by the last draw
         self._loans: OrderedDict[int, _Loan] = OrderedDict()
 
     def stats(self) -> pb.Stats:
         stats = super().stats()
-        hidden = max(len(self._store) - self._capacity, 0)
+        hidden = max(len(self._store) - self.capacity, 0)
         stats.size += _size(self._returned) - hidden
         stats.inserted -= hidden
-        stats.next_key -= keys.STEP * hidden
+        stats.next_key = self._numbering.key(stats.inserted)
         stats.mass, stats.min_mass, stats.trimmed = stats.size, min(stats.size, 1), 0
         return stats
 
     def has_room_after(self, key: int | None) -> bool:
         store = self._store
         if key is not None:
-            return key < self._key(store.first + self._capacity)
+            return key < self._numbering.key(store.first + self.capacity)
         is_heavy = store.size_bytes + INDEX_BYTES * len(store) > self.max_bytes
         # A batch must be able to fill, whatever it weighs.
-        return len(store) < self._capacity and (not is_heavy or len(store) < self._needed)
+        return len(store) < self.capacity and (not is_heavy or len(store) < self._needed)
 
     def check_wanted(self, wanted: Wanted) -> None:
-        if wanted.counts.sum() > self._capacity:
+        if wanted.counts.sum() > self.capacity:
             raise InvalidInput(
-                f"batch_size is {wanted.counts.sum()}, but the queue holds only {self._capacity} "
+                f"batch_size is {wanted.counts.sum()}, but the queue holds only {self.capacity} "
                 "items, so the batch could never be filled"
             )
         if wanted.reader and wanted.reader.used > wanted.reader.kept:
@@ -91,6 +93,33 @@ class Queue(Table):
     def trim(self) -> int:
         return 0
 
+    def lent(self) -> list[Found]:
+        """The items that have been drawn, and that are back or may come back."""
+        return self._returned + [part for loan in self._loans.values() for part in loan.parts]
+
+    def loans(self) -> Loans:
+        return Loans(
+            returned_spans=_spans(self._returned),
+            loans=[
+                Loans.Loan(reader_id=reader_id, start=loan.start, spans=_spans(loan.parts))
+                for reader_id, loan in self._loans.items()
+                if loan.parts
+            ],
+        )
+
+    def restore_loans(self, loans: Loans, lent: Found) -> None:
+        """`lent` has, in order of key, at least the items that `loans` names."""
+
+        def parts(data: bytes) -> list[Found]:
+            spans = from_bytes("spans", data, np.int64).reshape(-1, 2)
+            starts = lent.keys.searchsorted(spans[:, 0])
+            stops = lent.keys.searchsorted(spans[:, 1], "right")
+            return [lent.rows(slice(a, b)) for a, b in zip(starts, stops, strict=True) if a < b]
+
+        self._returned = parts(loans.returned_spans)
+        for loan in loans.loans:
+            self._loans[loan.reader_id] = _Loan(loan.start, parts(loan.spans))
+
     def _keep_within_bytes(self) -> None:
         """A queue waits instead."""
 
@@ -100,7 +129,7 @@ class Queue(Table):
         kept, back = _split(loan.parts, max(reader.kept - loan.start, 0))
         loan = _Loan(reader.kept, _split(kept, max(reader.used - loan.start, 0))[1])
         loan.start -= _size(loan.parts)
-        self._sampled -= _size(back)
+        self._sampled = max(self._sampled - _size(back), 0)
         self._returned = sorted(self._returned + back, key=lambda part: int(part.keys[0]))
         self._loans[reader.id] = loan
         if len(self._loans) > _REMEMBERED_READERS:
@@ -110,6 +139,10 @@ class Queue(Table):
 
 def _size(parts: list[Found]) -> int:
     return sum(len(part.keys) for part in parts)
+
+
+def _spans(parts: list[Found]) -> bytes:
+    return np.array([(part.keys[0], part.keys[-1]) for part in parts], np.int64).tobytes()
 
 
 def _split(parts: list[Found], count: int) -> tuple[list[Found], list[Found]]:

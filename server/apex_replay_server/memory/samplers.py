@@ -35,6 +35,9 @@ class Sampler:
     def maintain(self, batches: int, inserted: int) -> None:
         """Called after every change and every draw, with what has happened. It may set masses."""
 
+    def catch_up(self) -> None:
+        """Does at once whatever `maintain` has left for later."""
+
 
 class Proportional(Sampler):
     def masses(self, priorities: Floats) -> Floats:
@@ -73,9 +76,7 @@ class Rank(Sampler):
         if is_current and self._refresh is None:
             return
         if len(self._items.live) <= self._ALWAYS_EXACT_ITEMS:
-            self._refresh, self._credit = None, 0
-            for _ in self._rank_all():
-                pass
+            self.catch_up()
             return
         self._refresh = refresh = self._refresh or self._rank_all()
         self._credit += batches * self._WORK_A_BATCH + inserted * self._WORK_AN_INSERT
@@ -84,6 +85,11 @@ class Rank(Sampler):
                 self._refresh, self._credit = None, 0
             else:
                 self._credit -= work
+
+    def catch_up(self) -> None:
+        self._refresh, self._credit = None, 0
+        for _ in self._rank_all():
+            pass
 
     def _rank_all(self) -> Iterator[int]:
         """Yields the work of each slice."""

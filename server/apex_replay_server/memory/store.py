@@ -5,7 +5,7 @@ a segment is freed when its last item is dropped. What is written to a segment n
 items that have been located stay readable after they are dropped.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from mmap import mmap
 from typing import NamedTuple
 
@@ -36,13 +36,32 @@ class Scratch:
 class Located(NamedTuple):
     """Where some items lie. It keeps their segments alive."""
 
-    segments: tuple[mmap, ...]
+    segments: tuple[mmap | bytes, ...]
     layouts: tuple[Layout, ...]
     places: Ints
     layout_numbers: Ints
     born_us: Ints
 
-    def rows(self, rows: slice) -> "Located":
+    @classmethod
+    def apart(cls, blocks: Sequence[tuple[Block, Layout, float]]) -> "Located":
+        """The items of blocks that are in no store. Each comes with its time of birth."""
+        layouts = {layout.splits: layout for _, layout, _ in blocks}
+        rows = np.zeros((sum(block.items for block, _, _ in blocks), 8), np.int64)
+        done = 0
+        for segment, (block, layout, born_s) in enumerate(blocks):
+            own, done = rows[done : done + block.items], done + block.items
+            own[:, :_FIRST] = segment, 0, len(block.records), len(block.pool)
+            own[:, _RECORDS] = np.arange(block.items) * layout.record_bytes
+            own[:, _LAYOUT:] = list(layouts).index(layout.splits), int(born_s * 1e6)
+        return cls(
+            tuple(b"".join([block.records, block.pool]) for block, _, _ in blocks),
+            tuple(layouts.values()),
+            np.ascontiguousarray(rows[:, :_FIRST]),
+            rows[:, _LAYOUT],
+            rows[:, _BORN_US],
+        )
+
+    def rows(self, rows: slice | Ints) -> "Located":
         return Located(
             self.segments,
             self.layouts,
@@ -82,9 +101,9 @@ class Located(NamedTuple):
 
 
 class Store:
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, first: int = 0) -> None:
         """At most `slots` items may be live at once."""
-        self.first = self.end = 0  # the live items are first <= number < end
+        self.first = self.end = first  # the live items are first <= number < end
         self.size_bytes = 0
         self.layouts: tuple[Layout, ...] = ()
         self._segments: tuple[mmap, ...] = ()
@@ -173,6 +192,26 @@ class Store:
         places[:, _SEGMENT] -= self._first_segment
         places[:, _RECORDS] += (numbers - rows[:, _FIRST]) * rows[:, _RECORD_BYTES]
         return Located(self._segments, self.layouts, places, rows[:, _LAYOUT], rows[:, _BORN_US])
+
+    def blocks_now(self) -> Iterator[tuple[int, Block, float]]:
+        """The blocks that are live at this call, each with its first number and time of birth."""
+        rows, layouts = self._blocks[self._head : self._tail], self.layouts
+        segments = dict(enumerate(self._segments, self._first_segment))
+
+        def read() -> Iterator[tuple[int, Block, float]]:
+            for row in rows:
+                segment, records, pool, pool_bytes, first, size, layout, born_us = row.tolist()
+                segments.pop(segment - 1, None)  # so that it can be freed, if it was dropped
+                data = memoryview(segments[segment])
+                block = Block(
+                    (pool - records) // size,
+                    data[records:pool],
+                    data[pool : pool + pool_bytes],
+                    layouts[layout].splits,
+                )
+                yield first, block, born_us / 1e6
+
+        return read()
 
     def _rows_of(self, numbers: Ints) -> Ints:
         blocks = self._block_of.take(self.slots_of(numbers))

@@ -3,7 +3,7 @@
 Every method checks its whole input before it changes anything.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,9 @@ from apex_replay_proto.blocks import Block
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.memory import pages
+from apex_replay_server.memory.numbering import Numbering
 from apex_replay_server.memory.samplers import SAMPLERS
 from apex_replay_server.memory.store import Located, Store
 from apex_replay_server.memory.tree import Tree
@@ -40,7 +42,7 @@ class Found(NamedTuple):
     masses: Floats
     items: Located
 
-    def rows(self, rows: slice) -> "Found":
+    def rows(self, rows: slice | Ints) -> "Found":
         return Found(
             self.keys[rows], self.priorities[rows], self.masses[rows], self.items.rows(rows)
         )
@@ -54,6 +56,16 @@ class Incoming(NamedTuple):
     has_priority: Bools
     max_priority_elsewhere: float | None = None
     priorities_are_final: bool = False
+
+
+class Stored(NamedTuple):
+    """One block, with all else that is known of its items."""
+
+    block: Block
+    priorities: Floats
+    first_key: int
+    first_number: int
+    born_s: float
 
 
 class Wanted(NamedTuple):
@@ -78,20 +90,20 @@ class Table:
         """`max_bytes` is this shard's own, unlike the capacities in `settings`."""
         self.settings = settings
         self.max_bytes = max_bytes
+        self.capacity = shard.share(settings.capacity)
         self._shard = shard
-        self._capacity = shard.share(settings.capacity)
         self._hard_capacity = self._slots()
         self._clip = settings.priority_clip if settings.HasField("priority_clip") else np.inf
         self._rng = rng
-        self._start(first_serial)
+        self._start(keys.make(first_serial, shard.number))
 
     def _slots(self) -> int:
         return self._shard.share(self.settings.hard_capacity)
 
-    def _start(self, first_serial: int) -> None:
+    def _start(self, first_key: int) -> None:
         self.schema: Schema | None = None
         self.refusals = self.dropped_for_bytes = 0
-        self._first_serial = first_serial
+        self._numbering = Numbering(0, first_key)
         self._store = Store(self._hard_capacity)
         self._tree = Tree(self._hard_capacity)
         self._is_terminal = pages.zeros(self._hard_capacity, np.bool_)
@@ -100,11 +112,31 @@ class Table:
         self._sampled_age_s = 0.0
 
     def clear(self) -> None:
-        self._start(self._first_serial + self._store.end)
+        self._start(self.next_key)
 
     @property
     def live(self) -> range:
         return range(self._store.first, self._store.end)
+
+    @property
+    def first_key(self) -> int:
+        return self._numbering.key(self._store.first)
+
+    @property
+    def next_key(self) -> int:
+        return self._numbering.key(self._store.end)
+
+    @property
+    def size_bytes(self) -> int:
+        return self._store.size_bytes
+
+    def keys_of(self, numbers: Ints) -> Ints:
+        return self._numbering.keys(numbers)
+
+    def live_among(self, item_keys: Ints) -> Ints:
+        """The numbers of those that are live."""
+        numbers, live = self._numbers(item_keys)
+        return numbers[live]
 
     def priorities_of(self, numbers: Ints) -> Floats:
         return self._tree.priorities(self._store.slots_of(numbers))
@@ -121,7 +153,7 @@ class Table:
             max_priority=self._tree.max_priority,
             size_bytes=self._store.size_bytes,
             inserted=self._store.end,
-            next_key=self._key(self._store.end),
+            next_key=self.next_key,
             sampled=self._sampled,
             trimmed=self._store.first,
             stale_updates=self._stale_updates,
@@ -143,12 +175,16 @@ class Table:
         """
         return True
 
-    def insert(self, new: Incoming, now_s: float) -> int:
-        """Stores the items, and returns the first key."""
+    def insert(
+        self, new: Incoming, now_s: float, keep: Callable[[Floats], None] | None = None
+    ) -> int:
+        """Stores the items, and returns the first key.
+
+        `keep` is given their priorities once all is checked. If it raises, nothing is stored.
+        """
         assert self.schema is not None
         priority_rule.check("priorities", new.priorities)
-        for block in new.blocks:
-            blocks.check(self.schema, block)
+        blocks.check(self.schema, *new.blocks)
         splits = {known.splits for known in self._store.layouts} | {b.splits for b in new.blocks}
         if len(splits) > _MAX_LAYOUTS:
             raise InvalidInput(f"a table takes at most {_MAX_LAYOUTS} different sets of splits")
@@ -156,15 +192,17 @@ class Table:
         if elsewhere is not None and not 0 <= elsewhere <= 2 * limits.PRIORITY:
             raise InvalidInput(f"max_priority_elsewhere is {elsewhere}, which is no priority")
         given = self._priorities(new.priorities, new.priorities_are_final)
+        if keep:
+            keep(np.where(new.has_priority, given, self._default(elsewhere)))
         # Block by block, so that the result does not depend on which blocks share a request.
-        first_number = self._store.end
+        first_number, first_key = self._store.end, self.next_key
         for block in new.blocks:
             rows = slice(
                 self._store.end - first_number, self._store.end - first_number + block.items
             )
             priorities = np.where(new.has_priority[rows], given[rows], self._default(elsewhere))
             self._append(self.schema, block, priorities, now_s)
-        return self._key(first_number)
+        return first_key
 
     def update(self, item_keys: Ints, td_errors: Floats) -> Bools:
         """Sets priorities, and says which of the keys were live."""
@@ -222,21 +260,75 @@ class Table:
 
     def scan(self, from_key: int, max_items: int) -> Found:
         """The oldest items whose keys are at least `from_key`."""
-        skipped = -((self._key(0) - from_key) // keys.STEP)
-        start = min(max(skipped, self._store.first), self._store.end)
+        start = min(max(self._numbering.first_from(from_key), self._store.first), self._store.end)
         numbers = np.arange(start, min(start + max_items, self._store.end))
         return self._found(numbers, self._store.slots_of(numbers))
 
     def trim(self) -> int:
-        removed = max(len(self._store) - self._capacity, 0)
+        removed = max(len(self._store) - self.capacity, 0)
         self._drop_before(self._store.first + removed)
         self._sampler.maintain(0, 0)
         return removed
 
+    def head(self) -> Head:
+        """All that a restart needs, beside the items."""
+        return Head(
+            first_key=self.first_key,
+            next_key=self.next_key,
+            inserted=self._store.end,
+            sampled=self._sampled,
+            stale_updates=self._stale_updates,
+            refusals=self.refusals,
+            sampled_age_s=self._sampled_age_s,
+            batches=self._batches,
+            capacity=self.capacity,
+        )
+
+    def stored_now(self) -> Iterator[Stored]:
+        """The blocks that are live at this call. The first may begin with items that are gone."""
+        store, numbering, first = self._store, self._numbering.copy(), self._store.first
+        priorities = self._tree.priorities_from(
+            first % self._hard_capacity, len(store), self._hard_capacity
+        )
+
+        def stored(number: int, block: Block, born_s: float) -> Stored:
+            own = priorities[max(number - first, 0) : number + block.items - first]
+            own = np.concatenate([np.zeros(block.items - len(own)), own])
+            return Stored(block, own, numbering.key(number), number, born_s)
+
+        return (stored(*each) for each in store.blocks_now())
+
+    def restore(self, schema: Schema, stored: Stored, from_key: int) -> None:
+        """Takes back a checked block, oldest first, less its items below `from_key`."""
+        if not self._store.end:
+            self._start_at(stored.first_number, stored.first_key)
+        self._numbering.jump(self._store.end, stored.first_key)
+        if stored.first_key < from_key:
+            self._drop_before(self._numbering.first_from(from_key))
+        priorities = np.minimum(stored.priorities, self._clip)
+        self._append(schema, stored.block, priorities, stored.born_s)
+
+    def restore_priorities(self, item_keys: Ints, priorities: Floats) -> None:
+        numbers, live = self._numbers(item_keys)
+        self._set(numbers[live], np.minimum(priorities[live], self._clip))
+
+    def resume(self, head: Head, next_key: int) -> None:
+        """Ends a restore. New items get keys from `next_key`."""
+        if not self._store.end:
+            self._start_at(head.inserted, next_key)
+        self._numbering.jump(self._store.end, next_key)
+        self._sampled, self._stale_updates = head.sampled, head.stale_updates
+        self.refusals, self._batches = head.refusals, head.batches
+        self._sampled_age_s = head.sampled_age_s
+        self._sampler.catch_up()
+
+    def _start_at(self, number: int, key: int) -> None:
+        self._store, self._numbering = Store(self._hard_capacity, number), Numbering(number, key)
+
     def _append(self, schema: Schema, block: Block, priorities: Floats, now_s: float) -> None:
         store, end = self._store, self._store.end + block.items
         if end - store.first > self._hard_capacity:
-            self._drop_before(end - self._capacity)
+            self._drop_before(end - self.capacity)
         numbers = np.arange(max(store.end, store.first), end)
         kept = slice(block.items - len(numbers), None)
         store.append(block, blocks.layout_of(schema, block.splits), now_s)
@@ -254,6 +346,7 @@ class Table:
             nothing = np.zeros(len(slots))
             self._tree.set(slots, nothing, nothing)
         self._store.drop_before(number)
+        self._numbering.forget_before(stop)
 
     def _keep_within_bytes(self) -> None:
         first = self._store.first_within(self.max_bytes, INDEX_BYTES)
@@ -300,12 +393,9 @@ class Table:
         self._sampled_age_s += float((now_s * 1e6 - drawn.items.born_us).sum()) / 1e6
         return drawn
 
-    def _key(self, number: int) -> int:
-        return keys.make(self._first_serial + number, self._shard.number)
-
     def _found(self, numbers: Ints, slots: Ints) -> Found:
         return Found(
-            self._key(0) + keys.STEP * numbers,
+            self._numbering.keys(numbers),
             self._tree.priorities(slots),
             self._tree.masses(slots),
             self._store.locate(numbers),
@@ -313,7 +403,7 @@ class Table:
 
     def _numbers(self, item_keys: Ints) -> tuple[Ints, Bools]:
         keys.check(item_keys, range(self._shard.number, self._shard.number + 1))
-        numbers = keys.serials_of(item_keys) - self._first_serial
+        numbers = self._numbering.numbers(item_keys)
         return numbers, (numbers >= self._store.first) & (numbers < self._store.end)
 
 

@@ -41,6 +41,11 @@ class Tree:
     def priorities(self, slots: Ints) -> Floats:
         return self._maxs.take(slots)
 
+    def priorities_from(self, slot: int, count: int, slots: int) -> Floats:
+        """Those of `count` slots in a row, in a ring of `slots`."""
+        wrapped = max(slot + count - slots, 0)
+        return np.concatenate([self._maxs[slot : slot + count - wrapped], self._maxs[:wrapped]])
+
     def set(self, slots: Ints, masses: Floats, priorities: Floats) -> None:
         """Of equal slots, the last wins."""
         kernels.active.tree_set(

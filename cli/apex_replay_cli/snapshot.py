@@ -1,0 +1,77 @@
+"""apex-replay snapshot."""
+
+import contextlib
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import click
+
+import apex_replay as ar
+from apex_replay._transfer import Snapshot
+from apex_replay_cli import units
+from apex_replay_cli.connection import Connection, connection_flags
+from apex_replay_cli.progress import showing
+from apex_replay_cli.workers import unwind_on_signals
+from apex_replay_server._options import is_table_name
+from apex_replay_server.storage import directory, manifest
+from apex_replay_server.storage.copying import write_table
+from apex_replay_server.storage.folder import Folder
+
+
+@click.command("snapshot")
+@click.argument("address")
+@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+@connection_flags(timeout_s=20.0, has_table=False)
+def command(address: str, folder: Path, connection: Connection) -> None:
+    """Copies every table of a running service to DIR on this machine, for use as a --data-dir.
+
+    The service needs no data directory of its own, and goes on serving. Each shard's part of a
+    table is copied as it was at one moment.
+    """
+    unwind_on_signals()
+    folder = folder.expanduser()
+    with ar.Client(address, **connection.keywords()) as client, showing() as progress:
+        snapshot, done = Snapshot(client), 0
+
+        def advance(size_bytes: int) -> None:
+            nonlocal done
+            done += size_bytes
+            progress("copying", done / max(snapshot.size_bytes, 1), units.size(done))
+
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if set(Folder(folder).names()) - {"lost+found"}:
+                raise ar.InvalidInput(f"{folder} is not empty; name a new folder")
+            _write(Folder(folder), snapshot, advance)
+        except ar.ReplayError:
+            raise
+        except OSError as error:
+            raise click.ClickException(f"cannot write to {folder}: {error.strerror}") from None
+    tables = ", ".join(snapshot.tables)
+    click.echo(f"copied {tables} to {folder} ({units.size(done)})")
+    click.echo(f"to use it: apex-replay serve --shards {snapshot.shards} --data-dir {folder}")
+
+
+def _write(root: Folder, snapshot: Snapshot, advance: Callable[[int], None]) -> None:
+    def records(index: int, table: str) -> Iterator[bytes]:
+        for record in snapshot.records(index, table):
+            advance(len(record))
+            yield record
+
+    if not all(map(is_table_name, snapshot.tables)):
+        raise ar.ReplayError(f"the service's tables {snapshot.tables} cannot name folders")
+    names = [directory.shard_name(index, snapshot.shards) for index in range(snapshot.shards)]
+    with contextlib.ExitStack() as undo:
+        for index, name in enumerate(names):
+            shard = root.make_folder(directory.NEW_PREFIX + name)
+            undo.callback(shutil.rmtree, shard.path, ignore_errors=True)
+            for table in snapshot.tables:
+                own = shard.make_folder(directory.TABLE_PREFIX + table)
+                write_table(own, records(index, table))
+            manifest.write(shard, snapshot.tables)
+        undo.pop_all()
+    root.sync_names()
+    for name in names:
+        root.rename(directory.NEW_PREFIX + name, name)
+    root.sync_names()

@@ -1,0 +1,138 @@
+from apex_replay_proto.v1 import replay_pb2 as _replay_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Record(_message.Message):
+    __slots__ = ("blocks", "number", "head", "items", "priorities", "writers", "lent", "loans", "params")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITIES_FIELD_NUMBER: _ClassVar[int]
+    WRITERS_FIELD_NUMBER: _ClassVar[int]
+    LENT_FIELD_NUMBER: _ClassVar[int]
+    LOANS_FIELD_NUMBER: _ClassVar[int]
+    PARAMS_FIELD_NUMBER: _ClassVar[int]
+    blocks: _containers.RepeatedCompositeFieldContainer[_replay_pb2.Block]
+    number: int
+    head: Head
+    items: Items
+    priorities: Priorities
+    writers: Writers
+    lent: Lent
+    loans: Loans
+    params: _replay_pb2.FetchParamsResponse
+    def __init__(self, blocks: _Optional[_Iterable[_Union[_replay_pb2.Block, _Mapping]]] = ..., number: _Optional[int] = ..., head: _Optional[_Union[Head, _Mapping]] = ..., items: _Optional[_Union[Items, _Mapping]] = ..., priorities: _Optional[_Union[Priorities, _Mapping]] = ..., writers: _Optional[_Union[Writers, _Mapping]] = ..., lent: _Optional[_Union[Lent, _Mapping]] = ..., loans: _Optional[_Union[Loans, _Mapping]] = ..., params: _Optional[_Union[_replay_pb2.FetchParamsResponse, _Mapping]] = ...) -> None: ...
+
+class Head(_message.Message):
+    __slots__ = ("first_key", "cleared_key", "next_key", "inserted", "sampled", "stale_updates", "refusals", "sampled_age_s", "batches", "capacity", "start", "written", "synced", "boot_id", "state_number", "state_bytes", "has_params")
+    FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
+    CLEARED_KEY_FIELD_NUMBER: _ClassVar[int]
+    NEXT_KEY_FIELD_NUMBER: _ClassVar[int]
+    INSERTED_FIELD_NUMBER: _ClassVar[int]
+    SAMPLED_FIELD_NUMBER: _ClassVar[int]
+    STALE_UPDATES_FIELD_NUMBER: _ClassVar[int]
+    REFUSALS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLED_AGE_S_FIELD_NUMBER: _ClassVar[int]
+    BATCHES_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    SYNCED_FIELD_NUMBER: _ClassVar[int]
+    BOOT_ID_FIELD_NUMBER: _ClassVar[int]
+    STATE_NUMBER_FIELD_NUMBER: _ClassVar[int]
+    STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HAS_PARAMS_FIELD_NUMBER: _ClassVar[int]
+    first_key: int
+    cleared_key: int
+    next_key: int
+    inserted: int
+    sampled: int
+    stale_updates: int
+    refusals: int
+    sampled_age_s: float
+    batches: int
+    capacity: int
+    start: Position
+    written: Position
+    synced: Position
+    boot_id: int
+    state_number: int
+    state_bytes: int
+    has_params: bool
+    def __init__(self, first_key: _Optional[int] = ..., cleared_key: _Optional[int] = ..., next_key: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., sampled_age_s: _Optional[float] = ..., batches: _Optional[int] = ..., capacity: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., written: _Optional[_Union[Position, _Mapping]] = ..., synced: _Optional[_Union[Position, _Mapping]] = ..., boot_id: _Optional[int] = ..., state_number: _Optional[int] = ..., state_bytes: _Optional[int] = ..., has_params: bool = ...) -> None: ...
+
+class Position(_message.Message):
+    __slots__ = ("segment", "record")
+    SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    segment: int
+    record: int
+    def __init__(self, segment: _Optional[int] = ..., record: _Optional[int] = ...) -> None: ...
+
+class Items(_message.Message):
+    __slots__ = ("schema", "cleared_key", "first_key", "inserted", "priorities", "born_s", "writer_id", "sequence")
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    CLEARED_KEY_FIELD_NUMBER: _ClassVar[int]
+    FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
+    INSERTED_FIELD_NUMBER: _ClassVar[int]
+    PRIORITIES_FIELD_NUMBER: _ClassVar[int]
+    BORN_S_FIELD_NUMBER: _ClassVar[int]
+    WRITER_ID_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    schema: bytes
+    cleared_key: int
+    first_key: int
+    inserted: int
+    priorities: bytes
+    born_s: float
+    writer_id: int
+    sequence: int
+    def __init__(self, schema: _Optional[bytes] = ..., cleared_key: _Optional[int] = ..., first_key: _Optional[int] = ..., inserted: _Optional[int] = ..., priorities: _Optional[bytes] = ..., born_s: _Optional[float] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ...) -> None: ...
+
+class Priorities(_message.Message):
+    __slots__ = ("keys", "priorities")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITIES_FIELD_NUMBER: _ClassVar[int]
+    keys: bytes
+    priorities: bytes
+    def __init__(self, keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ...) -> None: ...
+
+class Writers(_message.Message):
+    __slots__ = ("progress",)
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    progress: bytes
+    def __init__(self, progress: _Optional[bytes] = ...) -> None: ...
+
+class Lent(_message.Message):
+    __slots__ = ("schema", "keys", "priorities", "born_s")
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITIES_FIELD_NUMBER: _ClassVar[int]
+    BORN_S_FIELD_NUMBER: _ClassVar[int]
+    schema: bytes
+    keys: bytes
+    priorities: bytes
+    born_s: float
+    def __init__(self, schema: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., born_s: _Optional[float] = ...) -> None: ...
+
+class Loans(_message.Message):
+    __slots__ = ("returned_spans", "loans")
+    class Loan(_message.Message):
+        __slots__ = ("reader_id", "start", "spans")
+        READER_ID_FIELD_NUMBER: _ClassVar[int]
+        START_FIELD_NUMBER: _ClassVar[int]
+        SPANS_FIELD_NUMBER: _ClassVar[int]
+        reader_id: int
+        start: int
+        spans: bytes
+        def __init__(self, reader_id: _Optional[int] = ..., start: _Optional[int] = ..., spans: _Optional[bytes] = ...) -> None: ...
+    RETURNED_SPANS_FIELD_NUMBER: _ClassVar[int]
+    LOANS_FIELD_NUMBER: _ClassVar[int]
+    returned_spans: bytes
+    loans: _containers.RepeatedCompositeFieldContainer[Loans.Loan]
+    def __init__(self, returned_spans: _Optional[bytes] = ..., loans: _Optional[_Iterable[_Union[Loans.Loan, _Mapping]]] = ...) -> None: ...

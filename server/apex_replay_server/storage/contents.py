@@ -1,0 +1,83 @@
+"""All that a shard keeps of a table, and the records that stand for it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from apex_replay_proto.arrays import from_bytes
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_proto.v1.storage_pb2 import Items, Lent, Record
+from apex_replay_proto.v1.storage_pb2 import Writers as WritersRecord
+from apex_replay_server._params import Params, ParamsBoard
+from apex_replay_server.memory.queue import Queue
+from apex_replay_server.memory.store import Scratch
+from apex_replay_server.memory.table import Found, Stored, Table
+from apex_replay_server.memory.writers import Writers
+from apex_replay_server.storage.files import serialized
+
+
+@dataclass(frozen=True)
+class Contents:
+    table: Table
+    writers: Writers = field(default_factory=Writers)
+    params: ParamsBoard = field(default_factory=ParamsBoard)
+
+    def records(self) -> Iterator[bytes]:
+        """Everything as it is at this call, however slowly it is then read."""
+        schema = self.table.schema.serialized if self.table.schema else b""
+        parts = (
+            [serialized(Record(head=self.table.head()))],
+            (_items_record(schema, stored) for stored in self.table.stored_now()),
+            [self.writers_record()],
+            self.lent_records(),
+            params_records(self.params.latest),
+        )
+        return (record for part in parts for record in part)
+
+    def writers_record(self, only: set[int] | None = None) -> bytes:
+        return serialized(Record(writers=WritersRecord(progress=self.writers.progress(only))))
+
+    def lent_records(self) -> Iterator[bytes]:
+        """A queue's items that may come back, and who has them, as they are at this call."""
+        if not isinstance(self.table, Queue) or self.table.schema is None:
+            return iter(())
+        loans = serialized(Record(loans=self.table.loans()))
+        return _lent_records(self.table.schema.serialized, self.table.lent(), loans)
+
+
+def params_records(params: Params) -> Iterator[bytes]:
+    for index, chunk in enumerate(params.chunks):
+        part = pb.FetchParamsResponse(chunk=chunk)
+        if not index:
+            part.MergeFrom(pb.FetchParamsResponse(version=params.version, nest=params.nest))
+        yield serialized(Record(params=part))
+
+
+def _items_record(schema: bytes, stored: Stored) -> bytes:
+    items = Items(
+        schema=schema,
+        first_key=stored.first_key,
+        inserted=stored.first_number,
+        priorities=stored.priorities.tobytes(),
+        born_s=stored.born_s,
+    )
+    return serialized(Record(items=items), [stored.block])
+
+
+def _lent_records(schema: bytes, parts: list[Found], loans: bytes) -> Iterator[bytes]:
+    scratch = Scratch()
+    for part in parts:
+        done = 0
+        for block in part.items.blocks(scratch):
+            rows = from_bytes("positions", block.positions, np.uint32).astype(np.int64)
+            own = part.rows(rows if len(rows) else slice(done, done + block.items))
+            done += block.items
+            lent = Lent(
+                schema=schema,
+                keys=own.keys.tobytes(),
+                priorities=own.priorities.tobytes(),
+                born_s=float(own.items.born_us.mean()) / 1e6,
+            )
+            yield serialized(Record(lent=lent), [block._replace(positions=b"")])
+    yield loans

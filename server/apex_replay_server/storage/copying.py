@@ -1,0 +1,40 @@
+"""Makes a table's folder out of the records of `Contents.records`."""
+
+from collections.abc import Iterable
+
+from apex_replay_proto import wire
+from apex_replay_proto.v1.storage_pb2 import Head, Record
+from apex_replay_server.storage import files
+from apex_replay_server.storage.folder import Folder
+from apex_replay_server.storage.log import Log, Segment
+
+_STATE_NUMBER = 1
+
+
+def write_table(folder: Folder, records: Iterable[bytes]) -> None:
+    """Fills an empty folder, and syncs it. It has a head only once it is whole."""
+    log, head = Log(folder, [Segment(0, 0)], 0), Head()
+    state = files.numbered(files.STATE, _STATE_NUMBER)
+    sizes = {state: 0}
+    folder.create(log.segments[0].name)
+    folder.create(state)
+    for body in records:
+        blocks, record = wire.read(body, Record)
+        kind = record.WhichOneof("kind")
+        if kind == "head":
+            head = record.head
+        elif kind == "items":
+            record.ClearField("blocks")
+            log.append(record, blocks)
+        else:
+            name = files.PARAMS if kind == "params" else state
+            if name not in sizes:
+                folder.create(name)
+            sizes[name] = folder.write(name, sizes.get(name, 0), *files.framed(body))
+    for name in [*sizes, *(segment.name for segment in log.segments)]:
+        folder.sync_file(name)
+    folder.sync_names()
+    head.MergeFrom(Head(start=log.start, written=log.end, synced=log.end))
+    head.state_number, head.state_bytes = _STATE_NUMBER, sizes[state]
+    head.has_params = files.PARAMS in sizes
+    files.replace(folder, files.HEAD, [files.head_sector(head)])

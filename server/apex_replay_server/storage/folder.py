@@ -1,0 +1,80 @@
+"""Every way in which storage touches a disk. Tests put a simulated one in its place.
+
+No file is held open, so a write to one that has been deleted fails rather than vanishes.
+"""
+
+import contextlib
+import hashlib
+import os
+import shutil
+from pathlib import Path
+from typing import BinaryIO
+
+import psutil
+
+
+def boot_id() -> int:
+    """Changes when the machine restarts, and so may have lost what it had not synced."""
+    name = str(psutil.boot_time())
+    with contextlib.suppress(OSError):
+        name = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "little")
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def child(self, name: str) -> "Folder":
+        return Folder(self.path / name)
+
+    def names(self) -> list[str]:
+        return sorted(os.listdir(self.path))
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self.path).free
+
+    def open(self, name: str) -> BinaryIO:
+        return open(self.path / name, "rb")
+
+    def create(self, name: str) -> None:
+        """An empty file, in place of any of that name."""
+        open(self.path / name, "wb").close()
+
+    def write(self, name: str, offset: int, *pieces: bytes) -> int:
+        """Returns the offset after the last piece."""
+        with open(os.path.join(self.path, name), "r+b", buffering=0) as file:
+            file.seek(offset)
+            for piece in pieces:
+                left, offset = memoryview(piece), offset + len(piece)
+                while left:
+                    left = left[file.write(left) :]
+        return offset
+
+    def truncate(self, name: str, size: int) -> None:
+        os.truncate(self.path / name, size)
+
+    def sync_file(self, name: str) -> None:
+        with open(self.path / name, "r+b", buffering=0) as file:
+            os.fsync(file.fileno())
+
+    def sync_names(self) -> None:
+        if os.name == "posix":
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def rename(self, name: str, new_name: str) -> None:
+        os.replace(self.path / name, self.path / new_name)
+
+    def remove(self, name: str) -> None:
+        (self.path / name).unlink(missing_ok=True)
+
+    def make_folder(self, name: str) -> "Folder":
+        """An empty folder, in place of any of that name."""
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(self.path / name)
+        (self.path / name).mkdir()
+        return self.child(name)

@@ -1,0 +1,88 @@
+"""A table's log: numbered records, added at the end of a row of files and removed at its front."""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from apex_replay_proto.blocks import Block
+from apex_replay_proto.v1.storage_pb2 import Position, Record
+from apex_replay_server.storage import files
+from apex_replay_server.storage.folder import Folder
+
+# A segment is this part of the log, so that little is kept for the sake of a few items.
+_SEGMENTS = 16
+MIN_SEGMENT_BYTES, _MAX_SEGMENT_BYTES = 1 << 20, 256 << 20
+
+
+@dataclass
+class Segment:
+    number: int
+    first_record: int
+    size_bytes: int = 0
+    next_key: int = 0  # above the keys of its items; 0 while it has none
+
+    @property
+    def name(self) -> str:
+        return files.numbered(files.LOG, self.number)
+
+
+class Log:
+    def __init__(self, folder: Folder, segments: list[Segment], next_record: int) -> None:
+        self.segments = segments
+        self.size_bytes = sum(segment.size_bytes for segment in segments)
+        self._folder, self._next_record = folder, next_record
+        self._has_scraps = False  # of a write that failed
+
+    @property
+    def start(self) -> Position:
+        return Position(segment=self.segments[0].number, record=self.segments[0].first_record)
+
+    @property
+    def end(self) -> Position:
+        return Position(segment=self.segments[-1].number, record=self._next_record)
+
+    def append(self, record: Record, blocks: Iterable[Block] = (), next_key: int = 0) -> None:
+        """If it raises, the log is as it was."""
+        wanted = min(max(self.size_bytes // _SEGMENTS, MIN_SEGMENT_BYTES), _MAX_SEGMENT_BYTES)
+        if self.segments[-1].size_bytes >= wanted:
+            self.begin_segment()
+        self._remove_scraps()
+        record.number, last = self._next_record, self.segments[-1]
+        frame = files.framed(files.serialized(record, blocks))
+        try:
+            end = self._folder.write(last.name, last.size_bytes, *frame)
+        except OSError:
+            self._has_scraps = True
+            with contextlib.suppress(OSError):
+                self._remove_scraps()
+            raise
+        self.size_bytes += end - last.size_bytes
+        last.size_bytes, last.next_key = end, max(last.next_key, next_key)
+        self._next_record += 1
+
+    def begin_segment(self) -> None:
+        self._remove_scraps()
+        segment = Segment(self.segments[-1].number + 1, self._next_record)
+        self._folder.create(segment.name)
+        self.segments.append(segment)
+
+    def spent(self, below_key: int, cleared_key: int) -> int:
+        """How many segments at the front hold no item from this key on.
+
+        The last insert stays until a clear, since it holds the schema.
+        """
+        newest = max(segment.next_key for segment in self.segments)
+        for count, segment in enumerate(self.segments[:-1]):
+            if segment.next_key > below_key or segment.next_key == newest > cleared_key:
+                return count
+        return len(self.segments) - 1
+
+    def forget(self, count: int) -> None:
+        """The caller removes their files, once the head no longer names them."""
+        self.size_bytes -= sum(segment.size_bytes for segment in self.segments[:count])
+        del self.segments[:count]
+
+    def _remove_scraps(self) -> None:
+        if self._has_scraps:
+            self._folder.truncate(self.segments[-1].name, self.segments[-1].size_bytes)
+            self._has_scraps = False

@@ -1,0 +1,147 @@
+"""Opens a shard's folder: restores its tables, and repairs, refuses or salvages as is due."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Mapping
+
+from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.v1.storage_pb2 import Head
+from apex_replay_server.storage import files, manifest
+from apex_replay_server.storage.contents import Contents
+from apex_replay_server.storage.copying import write_table
+from apex_replay_server.storage.directory import NEW_PREFIX, TABLE_PREFIX, table_folder, table_names
+from apex_replay_server.storage.files import UNFINISHED, Damage, Damaged
+from apex_replay_server.storage.folder import Folder
+from apex_replay_server.storage.journal import Journal, remove_spent
+from apex_replay_server.storage.log import Log
+from apex_replay_server.storage.reader import Reader
+from apex_replay_server.storage.restore import restore
+
+log = logging.getLogger("apex_replay_server")
+
+_DAMAGE_LOGGED = 20
+
+
+class Opening:
+    def __init__(
+        self,
+        folder: Folder,
+        shard_index: int,
+        boot_id: int,
+        salvage: bool,
+        on_bytes: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        self._folder, self._shard_index, self._boot_id = folder, shard_index, boot_id
+        self._salvage, self._on_bytes = salvage, on_bytes
+        self._damages = 0
+
+    def open(
+        self, tables: Mapping[str, Callable[[], Contents]]
+    ) -> dict[str, tuple[Contents, Journal]]:
+        """`tables` make empty ones."""
+        folder, listed = self._folder, manifest.read(self._folder)
+        if isinstance(listed, Damage):
+            self._on_damage(listed)
+            if manifest.NAME in folder.names():
+                self._set_aside(manifest.NAME)
+        stored = set(table_names(folder)) | set(() if isinstance(listed, Damage) else listed)
+        for name in sorted(stored - set(tables)):
+            log.warning("%s is left alone, since no table %r is set up", self._path(name), name)
+        opened = {name: self._open(name, make, name in stored) for name, make in tables.items()}
+        if listed != sorted(stored | set(tables)):
+            manifest.write(folder, stored | set(tables))
+        return opened
+
+    def _open(
+        self, table: str, make: Callable[[], Contents], is_stored: bool
+    ) -> tuple[Contents, Journal]:
+        name = TABLE_PREFIX + table
+        found = table_folder(self._folder, table)
+        if found is None:
+            if is_stored:
+                self._on_damage(Damage(self._folder.path / name, "is missing"))
+            self._write(name, make())
+        elif found != name:
+            self._rename(found, name)
+        folder, contents, self._damages = self._folder.child(name), make(), 0
+        reader = Reader(folder, self._shard_index, self._boot_id, self._on_damage, self._on_bytes)
+        try:
+            restored = restore(reader, contents)
+        except InvalidInput as error:
+            raise InvalidInput(f"table {table!r}: {error}") from None
+        size = contents.table.stats().size
+        if restored.dropped:
+            log.warning(
+                "%s: the oldest %s items are dropped, for want of capacity or max_bytes",
+                *(folder.path, f"{restored.dropped:,}"),
+            )
+        if self._damages:
+            self._write(name, contents)
+            log.warning("%s: salvaged %s items", folder.path, f"{size:,}")
+            del contents
+            return self._open(table, make, is_stored=True)
+        if size:
+            log.info("%s: restored %s items", folder.path, f"{size:,}")
+        table_log, head = self._repair(folder, reader, contents.table.next_key)
+        head.cleared_key = restored.cleared_key
+        return contents, Journal(folder, contents, table_log, head)
+
+    def _repair(self, folder: Folder, reader: Reader, next_key: int) -> tuple[Log, Head]:
+        """Cuts off what follows the log's last sound record, and syncs the rest."""
+        head, last = Head(), reader.segments[-1]
+        head.CopyFrom(reader.head)
+        if reader.torn:
+            log.warning("%s ends in a torn write, which is cut off", folder.path / reader.torn)
+        if (lost := head.written.record - reader.next_record) > 0:
+            log.warning("%s: its last %d writes went with the machine's restart", folder.path, lost)
+        for number in reversed(files.numbers_in(folder, files.LOG)):
+            if number > last.number:
+                folder.remove(files.numbered(files.LOG, number))
+        folder.remove(files.PARAMS + UNFINISHED)
+        folder.sync_names()
+        folder.truncate(last.name, last.size_bytes)
+        for segment in reader.segments:
+            if segment.number >= head.synced.segment:
+                folder.sync_file(segment.name)
+        table_log = Log(folder, reader.segments, reader.next_record)
+        head.written.CopyFrom(table_log.end)
+        head.synced.CopyFrom(table_log.end)
+        head.boot_id, head.next_key = self._boot_id, next_key
+        files.write_head(folder, head)
+        folder.sync_file(files.HEAD)
+        remove_spent(folder, head)
+        return table_log, head
+
+    def _write(self, name: str, contents: Contents) -> None:
+        """Puts a new folder in the table's place."""
+
+        def records() -> Iterator[bytes]:
+            for record in contents.records():
+                self._on_bytes(0)
+                yield record
+
+        write_table(self._folder.make_folder(NEW_PREFIX + name), records())
+        self._folder.sync_names()
+        if name in self._folder.names():
+            self._set_aside(name)
+        self._rename(NEW_PREFIX + name, name)
+
+    def _set_aside(self, name: str) -> None:
+        taken = self._folder.names()
+        aside = next(n for i in itertools.count(1) if (n := f"damaged-{i}-{name}") not in taken)
+        self._rename(name, aside)
+        log.warning("what was damaged is kept as %s, for you to delete", self._folder.path / aside)
+
+    def _rename(self, name: str, new_name: str) -> None:
+        self._folder.rename(name, new_name)
+        self._folder.sync_names()
+
+    def _path(self, table: str) -> object:
+        return self._folder.path / (TABLE_PREFIX + table)
+
+    def _on_damage(self, damage: Damage) -> None:
+        if not self._salvage:
+            raise Damaged(damage)
+        self._damages += 1
+        if self._damages <= _DAMAGE_LOGGED:
+            log.warning("salvaging: %s", damage)

@@ -1,0 +1,203 @@
+"""Reads a table's folder, and tells a torn last write from damage. It changes nothing.
+
+The head says how many records the log is sure to hold: all that were written, if the machine has
+not restarted since, and otherwise those that were synced. A fault among those is damage. One after
+them is where the log ends.
+"""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator
+
+from apex_replay_proto import keys, limits
+from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.schema import nest_from_proto
+from apex_replay_proto.v1.storage_pb2 import Head, Items, Position
+from apex_replay_server._params import Params
+from apex_replay_server.storage import files, records
+from apex_replay_server.storage.files import Damage, Frame
+from apex_replay_server.storage.folder import Folder
+from apex_replay_server.storage.log import Segment
+from apex_replay_server.storage.records import Parsed
+
+
+class Reader:
+    """Call `log`, `state` and `params`, in that order. They yield only what is sound."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        shard_index: int,
+        boot_id: int,
+        on_damage: Callable[[Damage], None],
+        on_bytes: Callable[[int], None],
+    ) -> None:
+        self.segments: list[Segment] = []
+        self.torn: str | None = None  # the file in which the log ends early
+        self.next_key = 0
+        self._folder, self._shard_index = folder, shard_index
+        self._on_damage, self._on_bytes = on_damage, on_bytes
+        self._last_items = Items()
+        head = self._read_head()
+        self.has_head, self.head = head is not None, head or Head()
+        self.next_record = self.head.start.record
+        self._is_in_step = self.has_head  # whether next_record is known
+        self._sure = self.head.written if self.head.boot_id == boot_id else self.head.synced
+        if not self.has_head:
+            self._sure = Position(record=2**63)
+
+    def log(self) -> Iterator[Parsed]:
+        present = [
+            n for n in files.numbers_in(self._folder, files.LOG) if n >= self.head.start.segment
+        ]
+        wanted = self.head.start.segment if self.has_head else min(present, default=0)
+        for number in present:
+            if number > wanted:
+                self._missing(wanted, number)
+            if self.torn:
+                return
+            self.segments.append(Segment(number, self.next_record))
+            yield from self._read_segment(self.segments[-1])
+            wanted = number + 1
+        if self.torn or not self.has_head:
+            return
+        if wanted <= self._sure.segment:
+            self._missing(wanted, self._sure.segment + 1)
+        elif self._is_in_step and self.next_record < self._sure.record:
+            self._damaged(self.segments[-1].name, "is cut short")
+
+    def state(self) -> Iterator[Parsed]:
+        number, size = self.head.state_number, self.head.state_bytes if self.has_head else None
+        if not self.has_head:
+            number = max(files.numbers_in(self._folder, files.STATE), default=0)
+        if number:
+            kinds = ("priorities", "writers", "lent", "loans")
+            yield from self._read_file(files.numbered(files.STATE, number), kinds, size)
+
+    def params(self) -> Params | None:
+        if not self.head.has_params and files.PARAMS not in self._folder.names():
+            return None
+        found = [parsed.record.params for parsed in self._read_file(files.PARAMS, ("params",))]
+        if not found:
+            return None
+        params = Params(found[0].version, found[0].nest, [part.chunk for part in found])
+        try:
+            fields = nest_from_proto(params.nest, ("params",), limits.PARAMS_NODES).fields()
+            if sum(map(len, params.chunks)) != sum(field.size_bytes for field in fields):
+                raise InvalidInput("it lacks some of its arrays' bytes")
+            if not 0 < params.version < 2**63:
+                raise InvalidInput("its version is out of range")
+        except InvalidInput as error:
+            self._damaged(files.PARAMS, f"is damaged: {error}")
+            return None
+        return params
+
+    def _read_head(self) -> Head | None:
+        try:
+            with self._folder.open(files.HEAD) as file:
+                frame = next(files.frames(file, files.HEAD_BYTES), None)
+                file.seek(frame.end if frame else 0)
+                padding = file.read(files.HEAD_BYTES)
+            if frame is None:
+                self._damaged(files.HEAD, "is empty")
+            elif frame.body and padding != bytes(files.HEAD_BYTES - frame.end):
+                self._damaged(files.HEAD, f"does not end in zeros at {files.HEAD_BYTES} bytes")
+            else:
+                return self._parse(frame, ("head",)).record.head
+        except InvalidInput as error:
+            self._damaged(files.HEAD, str(error))
+        except OSError as error:
+            self._unreadable(files.HEAD, error)
+        return None
+
+    def _read_file(
+        self, name: str, kinds: Collection[str], size: int | None = None
+    ) -> Iterator[Parsed]:
+        end = 0
+        for frame in self._frames(name, size):
+            end = frame.end
+            try:
+                parsed = self._parse(frame, kinds)
+            except InvalidInput as error:
+                self._damaged(name, str(error))
+                continue
+            yield parsed
+        if name in self._folder.names() and end < (1 if size is None else size):
+            self._damaged(name, "is cut short" if end else "is empty")
+
+    def _read_segment(self, segment: Segment) -> Iterator[Parsed]:
+        for frame in self._frames(segment.name):
+            try:
+                parsed = self._parse(frame, ("items", "loans"))
+                self._check_order(parsed, frame)
+            except InvalidInput as error:
+                if self.next_record >= self._sure.record:
+                    self.torn = segment.name
+                    return
+                self._damaged(segment.name, str(error))
+                self._is_in_step = False
+                continue
+            if self._is_in_step and parsed.record.number != self.next_record:
+                if self.next_record >= self._sure.record:
+                    self.torn = segment.name
+                    return
+                self._skipped(segment, frame)
+            self.next_record, self._is_in_step = parsed.record.number + 1, True
+            segment.size_bytes = frame.end
+            if parsed.kind == "items":
+                items = parsed.record.items
+                self._last_items = Items(schema=items.schema, cleared_key=items.cleared_key)
+                segment.next_key = self.next_key = items.first_key + keys.STEP * parsed.items
+            yield parsed
+
+    def _check_order(self, parsed: Parsed, frame: Frame) -> None:
+        items, last = parsed.record.items, self._last_items
+        if parsed.kind == "items" and not (
+            items.first_key >= self.next_key
+            and items.cleared_key >= last.cleared_key
+            and (items.cleared_key > last.cleared_key or last.schema in (b"", items.schema))
+        ):
+            raise InvalidInput(f"has a record at byte {frame.offset:,} that is out of place")
+
+    def _skipped(self, segment: Segment, frame: Frame) -> None:
+        if frame.offset or len(self.segments) == 1:
+            self._damaged(segment.name, f"lacks records before byte {frame.offset:,}")
+        else:
+            before = self.segments[-2]
+            self._damaged(before.name, "is cut short" if before.size_bytes else "is empty")
+
+    def _missing(self, first: int, stop: int) -> None:
+        if self.has_head and first > self._sure.segment:
+            self.torn = files.numbered(files.LOG, stop)
+            return
+        more = f", and so are the {stop - first - 1} after it" if stop > first + 1 else ""
+        self._damaged(files.numbered(files.LOG, first), f"is missing{more}")
+        self._is_in_step = False
+
+    def _frames(self, name: str, size: int | None = None) -> Iterator[Frame]:
+        """A run of frames that are not sound counts as one."""
+        try:
+            with self._folder.open(name) as file:
+                found = files.frames(file, size)
+                for is_sound, run in itertools.groupby(found, lambda frame: bool(frame.body)):
+                    for frame in run if is_sound else [next(run)]:
+                        self._on_bytes(frame.end - frame.offset)
+                        yield frame
+        except OSError as error:
+            self._unreadable(name, error)
+
+    def _parse(self, frame: Frame, kinds: Collection[str]) -> Parsed:
+        if frame.body is None:
+            raise InvalidInput(f"is cut short or fails its checksum at byte {frame.offset:,}")
+        try:
+            return records.parse(frame.body, kinds, self._shard_index)
+        except InvalidInput as error:
+            raise InvalidInput(f"has a bad record at byte {frame.offset:,}: {error}") from None
+
+    def _unreadable(self, name: str, error: OSError) -> None:
+        if isinstance(error, PermissionError):
+            raise error  # no damage, and nothing to salvage
+        is_missing = isinstance(error, FileNotFoundError)
+        self._damaged(name, "is missing" if is_missing else f"cannot be read: {error.strerror}")
+
+    def _damaged(self, name: str, problem: str) -> None:
+        self._on_damage(Damage(self._folder.path / name, problem))

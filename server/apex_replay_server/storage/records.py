@@ -1,0 +1,125 @@
+"""Parses and checks records. A checksum shows that one is as written, not that it makes sense."""
+
+import functools
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from apex_replay_proto import blocks, keys, limits, wire
+from apex_replay_proto.arrays import Floats, Ints, from_bytes
+from apex_replay_proto.blocks import Block
+from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.schema import Schema
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_proto.v1.storage_pb2 import Head, Record
+
+# Leaves room to add to any counter or key within an int64.
+_MAX_NUMBER = 2**63 - 2**56
+_MAX_TIME_S = 2.0**40
+
+
+class Parsed(NamedTuple):
+    record: Record
+    blocks: list[Block]
+
+    @property
+    def kind(self) -> str:
+        return self.record.WhichOneof("kind") or ""
+
+    @property
+    def items(self) -> int:
+        return sum(block.items for block in self.blocks)
+
+
+def parse(body: bytes, kinds: Collection[str], shard_index: int) -> Parsed:
+    """Raises InvalidInput unless it is a sound record of one of these kinds."""
+    try:
+        found, record = wire.read(body, Record)
+        parsed = Parsed(record, found)
+        _require(parsed.kind in kinds, "it is of the wrong kind")
+        _check(parsed, range(shard_index, shard_index + 1))
+    except (DecodeError, UnicodeDecodeError):
+        raise InvalidInput("it does not parse") from None
+    return parsed
+
+
+@functools.lru_cache(maxsize=4)
+def schema_of(data: bytes) -> Schema:
+    return Schema.from_proto(pb.Node.FromString(data))
+
+
+def keys_of(data: bytes, count: int | None = None) -> Ints:
+    return from_bytes("keys", data, np.int64, count)
+
+
+def priorities_of(data: bytes, count: int) -> Floats:
+    return from_bytes("priorities", data, np.float64, count)
+
+
+def _check(parsed: Parsed, shard: range) -> None:
+    record = parsed.record
+    match parsed.kind:
+        case "head":
+            _check_head(record.head, shard)
+        case "items":
+            items = record.items
+            _check_blocks(parsed, items.schema, items.priorities, items.born_s)
+            _check_keys(np.array([items.first_key]), shard)
+            _require(0 <= items.cleared_key <= items.first_key, "it comes before its clear")
+            _require(items.inserted < _MAX_NUMBER, "its counter is out of range")
+        case "lent":
+            lent = record.lent
+            _check_blocks(parsed, lent.schema, lent.priorities, lent.born_s)
+            _check_keys(keys_of(lent.keys, parsed.items), shard)
+        case "priorities":
+            _check_keys(found := keys_of(record.priorities.keys), shard)
+            _check_priorities(record.priorities.priorities, len(found))
+        case "writers":
+            _require(len(record.writers.progress) % 24 == 0, "it has part of a writer")
+            _check_keys(keys_of(record.writers.progress)[2::3], shard)
+        case "loans":
+            spans = [record.loans.returned_spans, *(loan.spans for loan in record.loans.loans)]
+            _require(all(len(each) % 16 == 0 for each in spans), "it has part of a span")
+
+
+def _check_head(head: Head, shard: range) -> None:
+    _check_keys(np.array([head.first_key, head.next_key]), shard)
+    counters = (head.inserted, head.sampled, head.stale_updates, head.refusals, head.batches)
+    places = (head.start, head.synced, head.written)
+    segments, records = [p.segment for p in places], [p.record for p in places]
+    _require(
+        0 <= head.cleared_key <= head.first_key <= head.next_key
+        and max(*counters, *records) < _MAX_NUMBER
+        and max(*segments, head.state_number) < 10**17
+        and np.isfinite(head.sampled_age_s)
+        and (segments, records) == (sorted(segments), sorted(records)),
+        "its numbers contradict each other",
+    )
+
+
+def _check_blocks(parsed: Parsed, schema: bytes, priorities: bytes, born_s: float) -> None:
+    _require(0 < parsed.items <= limits.REQUEST_ITEMS, "its number of items is out of range")
+    _require(0 <= born_s < _MAX_TIME_S, "its time is out of range")
+    _check_priorities(priorities, parsed.items)
+    blocks.check(schema_of(schema), *parsed.blocks)
+
+
+def _check_keys(found: Ints, shard: range) -> None:
+    try:
+        keys.check(found, shard)
+    except InvalidInput:
+        raise InvalidInput("it has keys that are not this shard's") from None
+    _require((found < _MAX_NUMBER).all(), "a key is out of range")
+
+
+def _check_priorities(data: bytes, count: int) -> None:
+    values = priorities_of(data, count)
+    fine = ~np.signbit(values) & (values <= 2 * limits.PRIORITY)
+    _require(fine.all(), "a priority is out of range")
+
+
+def _require(holds: object, problem: str) -> None:
+    if not holds:
+        raise InvalidInput(problem)

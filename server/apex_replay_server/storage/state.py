@@ -1,0 +1,102 @@
+"""A table's state file: what has changed about its items and writers since they were logged.
+
+Changes are appended. Once they outweigh what they describe, a new file starts with all of it.
+"""
+
+import itertools
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from apex_replay_proto.arrays import Ints
+from apex_replay_proto.v1.storage_pb2 import Priorities, Record
+from apex_replay_server.storage import files
+from apex_replay_server.storage.contents import Contents
+from apex_replay_server.storage.folder import Folder
+
+# Runs a function that may block, with its arguments, while the shard goes on serving.
+Aside = Callable[..., Awaitable[Any]]
+
+# What is looked up between two turns of the shard's other work.
+_CHUNK_ITEMS = 1 << 15
+_ITEM_BYTES, _WRITER_BYTES = 16, 24
+MIN_REWRITE_BYTES = 1 << 18
+
+
+class State:
+    def __init__(self, folder: Folder, contents: Contents, number: int, size_bytes: int) -> None:
+        self.number, self.size_bytes = number, size_bytes  # as far as it is synced
+        self.needs_rewrite = False
+        self._folder, self._contents, self._table = folder, contents, contents.table
+        self._keys: list[Ints] = []
+        self._key_count = 0
+        self._writers: set[int] = set()
+
+    @property
+    def whole_bytes(self) -> int:
+        """About what a new file would take."""
+        return _ITEM_BYTES * len(self._table.live) + _WRITER_BYTES * len(self._contents.writers)
+
+    def note_priorities(self, keys: Ints) -> None:
+        self._key_count += len(keys)
+        self.needs_rewrite |= self._key_count > len(self._table.live)
+        if len(keys) and not self.needs_rewrite:
+            self._keys.append(keys)
+
+    def note_writer(self, writer_id: int) -> None:
+        self._writers.add(writer_id)
+        if len(self._writers) > len(self._contents.writers):  # some are forgotten already
+            self._writers, self.needs_rewrite = set(), True
+
+    def take_changes(self) -> tuple[bool, Iterator[bytes]] | None:
+        """Whether they start a new file, and their records. Priorities are read as those are."""
+        is_new = self.needs_rewrite or self.size_bytes > 3 * self.whole_bytes + MIN_REWRITE_BYTES
+        keys, writers = self._keys, self._writers
+        self._keys, self._key_count, self._writers, self.needs_rewrite = [], 0, set(), False
+        if not (is_new or keys or writers):
+            return None
+        first = [self._contents.writers_record(None if is_new else writers)]
+        if not is_new and self.number:
+            return False, itertools.chain(first, map(self._priorities, self._changed(keys)))
+        priorities = map(self._priorities, self._all() if is_new else self._changed(keys))
+        return True, itertools.chain(first, self._contents.lent_records(), priorities)
+
+    async def write(self, is_new: bool, records: Iterator[bytes], aside: Aside) -> None:
+        folder, number = self._folder, self.number + is_new
+        name, size = files.numbered(files.STATE, number), 0 if is_new else self.size_bytes
+        try:
+            if is_new:
+                await aside(folder.create, name)
+            for record in records:
+                size = await aside(folder.write, name, size, *files.framed(record))
+            await aside(folder.sync_file, name)
+            if is_new:
+                await aside(folder.sync_names)
+        except OSError:
+            if is_new:
+                await aside(folder.remove, name)
+            raise
+        self.number, self.size_bytes = number, size
+
+    def _all(self) -> Iterator[Ints]:
+        table, live = self._table, self._table.live
+        for start in range(live.start, live.stop, _CHUNK_ITEMS):
+            yield np.arange(
+                max(start, table.live.start), min(start + _CHUNK_ITEMS, table.live.stop)
+            )
+
+    def _changed(self, keys: list[Ints]) -> Iterator[Ints]:
+        group, count = [], 0
+        for part in (k[i : i + _CHUNK_ITEMS] for k in keys for i in range(0, len(k), _CHUNK_ITEMS)):
+            group.append(part)
+            if (count := count + len(part)) >= _CHUNK_ITEMS:
+                yield self._table.live_among(np.concatenate(group))
+                group, count = [], 0
+        if group:
+            yield self._table.live_among(np.concatenate(group))
+
+    def _priorities(self, numbers: Ints) -> bytes:
+        keys, values = self._table.keys_of(numbers), self._table.priorities_of(numbers)
+        priorities = Priorities(keys=keys.tobytes(), priorities=values.tobytes())
+        return files.serialized(Record(priorities=priorities))

@@ -1,0 +1,166 @@
+"""Clients that stop reading, come in crowds, or ask for too much."""
+
+import contextlib
+import queue
+import struct
+import threading
+
+import grpc
+import lz4.block
+import numpy as np
+import psutil
+import pytest
+
+import apex_replay as ar
+from apex_replay._nests import flatten_rows
+from apex_replay_proto import limits, transport
+from apex_replay_proto.schema import Schema
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
+from support import COMMAND, contents, eventually, running, shard_pids, unchanging
+
+ITEM_BYTES = 10_000
+
+
+def noise(count, seed=0):
+    return {"obs": np.random.default_rng(seed).integers(0, 256, (count, ITEM_BYTES), np.uint8)}
+
+
+@contextlib.contextmanager
+def connected(address):
+    options = [*transport.CLIENT_OPTIONS[:-1], ("grpc.http2.bdp_probe", 0)]
+    with grpc.insecure_channel(address, options) as channel:
+        yield ReplayStub(channel)
+
+
+def register(stub, data):
+    schema = Schema(flatten_rows(data, (), None)[0])
+    stub.Register(pb.RegisterRequest(schema=schema.proto))
+    return schema
+
+
+@pytest.mark.slow
+def test_readers_that_stop_reading_hold_nothing_for_long(serve, capfd):
+    server = serve(capacity=4000, hard_capacity=4000)
+    shard, data = psutil.Process(shard_pids(server)[0]), noise(4000)
+    with ar.Client(server.address) as client, connected(server.address) as stub:
+        client.insert(data)
+        client.insert(data)
+        before, stalled = shard.memory_info().rss, []
+        for _ in range(8):  # each of these was drawn from 40 MB that are then replaced
+            stalled.append(stub.Sample(pb.SampleRequest(counts=[3000])))
+            next(stalled[-1])
+            client.insert(data)
+            assert len(client.sample(64)) == 64
+        assert shard.memory_info().rss > before + 200e6
+        eventually(lambda: shard.memory_info().rss < before + 100e6, timeout_s=40)
+        with pytest.raises(grpc.RpcError) as caught:
+            list(stalled[0])
+        assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
+        assert "stopped reading" in caught.value.details()
+    server.close()
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_a_flood_is_put_off_and_a_learner_goes_on(serve):
+    """Each writer is one of 100 with 2 MB always in flight."""
+    server, data = serve(capacity=2000, hard_capacity=2000), noise(200)
+    outcomes, is_over = queue.SimpleQueue(), threading.Event()
+
+    def flood(stub, request):
+        asked = queue.SimpleQueue()
+        asked.put(request)
+        for response in stub.Insert(iter(asked.get, None)):
+            outcomes.put(response.WhichOneof("outcome"))
+            asked.put(None if is_over.is_set() else request)
+
+    with contextlib.ExitStack() as stack:
+        stubs = [stack.enter_context(connected(server.address)) for _ in range(4)]
+        block = pb.Block(records=data["obs"].tobytes(), count=200)
+        request = pb.InsertRequest(schema_id=register(stubs[0], data).id, blocks=[block])
+        writers = [threading.Thread(target=flood, args=(stubs[i % 4], request)) for i in range(100)]
+        for writer in writers:
+            writer.start()
+        try:
+            with ar.Learner(server.address, batch_size=32, prefetch=0) as learner:
+                for _ in range(20):
+                    learner.sample()
+        finally:
+            is_over.set()
+            for writer in writers:
+                writer.join()
+    seen = [outcomes.get() for _ in range(outcomes.qsize())]
+    assert set(seen) <= {"first_key", "busy"}
+    with ar.Client(server.address) as client:
+        assert client.info().inserted == 200 * seen.count("first_key")
+
+
+def test_writers_that_are_put_off_lose_and_repeat_nothing(serve):
+    # Requests that wait for room in a queue are a crowd too, and one that comes for certain.
+    address, data = serve(sampler="fifo", capacity=200).address, noise(200)
+    with contextlib.ExitStack() as stack:
+        client = stack.enter_context(ar.Client(address))
+        stub = stack.enter_context(connected(address))
+        client.insert(data)
+        block = pb.Block(records=data["obs"].tobytes() * 20, count=4000)
+        schema_id = register(stub, data).id
+        calls = [
+            stub.Insert(
+                iter([pb.InsertRequest(writer_id=n, schema_id=schema_id, blocks=[block])] * 3)
+            )
+            for n in (1, 2, 3)
+        ]
+        late = threading.Thread(
+            target=stack.enter_context(ar.Client(address)).insert, args=[noise(9, 1)]
+        )
+        late.start()
+        assert {r.WhichOneof("outcome") for call in calls for r in call} == {"full", "busy"}
+        client.sample(200)
+        late.join()
+    assert (contents(address).data["obs"] == noise(9, 1)["obs"]).all()
+
+
+def test_connections_beyond_the_limit_are_turned_away_and_the_rest_served():
+    script = 'ulimit -n 150 && exec "$@"'  # which leaves 75 for connections
+    with running(["sh", "-c", script, "sh", *COMMAND, "serve", "--port", 0]) as process:
+        address, answered = process.stdout.readline().split()[-1], 0
+        with contextlib.ExitStack() as stack:
+            client = stack.enter_context(ar.Client(address))
+            client.insert({"id": [1]})
+            for _ in range(100):
+                with contextlib.suppress(grpc.RpcError):
+                    stack.enter_context(connected(address)).Describe(pb.DescribeRequest(), 5)
+                    answered += 1
+            assert answered == 74
+            assert client.sample(1).id == [1]
+        with ar.Client(address) as client:
+            assert client.info().size == 1
+
+
+def test_a_small_block_that_decodes_to_a_huge_one_is_refused(address, client):
+    size = 16 << 20
+    body = lz4.block.compress(bytes(size), store_size=False)
+    frame = struct.pack("<III", 1 << 29 | len(body), size, 0) + body
+    split, many = pb.Split(rows=1, outer=1, parts=1), limits.DECODED_BYTES // size + 1
+    with connected(address) as stub:
+        schema = register(stub, {"obs": np.zeros((1, size), np.uint8)})
+        before = unchanging(client.info())
+        for blocks, rule in (
+            ([pb.Block(pool=frame, records=bytes(4 * many), count=many, splits=[split])], "fewer"),
+            (
+                [pb.Block(pool=frame, records=bytes(4), count=1, splits=[split])] * many,
+                "key frames",
+            ),
+        ):
+            (response,) = stub.Insert(iter([pb.InsertRequest(schema_id=schema.id, blocks=blocks)]))
+            assert rule in response.refusal
+    assert unchanging(client.info()) == before
+
+
+def test_the_first_insert_warns_of_a_capacity_that_cannot_fit(serve, capfd):
+    with ar.Client(serve(max_bytes="100M", capacity="9k").address) as client:
+        client.insert(noise(5))
+    assert "will not fit" not in capfd.readouterr().err
+    with ar.Client(serve(max_bytes="100M", capacity="11k").address) as client:
+        client.insert(noise(5))
+    assert "max_bytes has room for about 9,9" in capfd.readouterr().err

@@ -1,0 +1,255 @@
+"""Storage under seeded runs that are crashed at every write, sync and rename.
+
+At each such step the disk is copied twice, as a kill and as a loss of power would leave it, and a
+shard is started from each copy. Now and then the run itself goes on from one, so that starts are
+crashed too. CRASH_SEEDS sets the number of runs.
+"""
+
+import collections
+import contextlib
+import itertools
+import os
+import random
+
+import numpy as np
+import pytest
+
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.memory import pages
+from apex_replay_server.storage import log, state
+from simulated_disk import Disk
+from stored_shard import StoredShard, insert_request
+
+SEEDS = range(int(os.environ.get("CRASH_SEEDS", 2)))
+RING, SOFT = {"capacity": 12, "hard_capacity": 12}, {"capacity": 12, "hard_capacity": 18}
+
+
+@pytest.fixture(autouse=True)
+def small_files(monkeypatch):
+    monkeypatch.setattr(log, "MIN_SEGMENT_BYTES", 1200)
+    monkeypatch.setattr(state, "MIN_REWRITE_BYTES", 100)
+    monkeypatch.setattr(pages.mmap, "MADV_HUGEPAGE", pages.mmap.MADV_NORMAL, raising=False)
+
+
+class Crashes:
+    """A shard, and the disks that a crash at each step since the last look would have left."""
+
+    def __init__(self, seed, options):
+        self.rng, self.options = random.Random(seed), options
+        self.counts, self._left = collections.Counter(), []
+        self.ids = itertools.count(1)
+        self.start(Disk())
+
+    def start(self, disk):
+        def step(what):
+            self.counts[what] += 1
+            self._left.append((disk.killed(), disk.unpowered(self.rng)))
+
+        self.disk, disk.on_step = disk, step
+        self.shard = StoredShard(disk, **self.options)
+
+    def restarts(self):
+        """Shards started after a kill and after a loss of power, at each step and just now."""
+        self.disk.on_step("rest")
+        left, self._left = self._left, []
+        for pair in left:
+            yield tuple(StoredShard(disk, **self.options) for disk in pair)
+
+    def new_request(self, most, writer_id):
+        ids = [next(self.ids) for _ in range(self.rng.randint(1, most))]
+        return ids, insert_request(ids, ids, writer_id, sequence=ids[0])
+
+
+class TableRun(Crashes):
+    def __init__(self, seed, options):
+        self.items = {}  # as acknowledged
+        self.given_keys = {}
+        self.saved = set()  # the ids that were live at the start of the last whole save
+        self.allowed = {}  # by id: its priority at that time, and every one since
+        self.version = self.saved_version = 0
+        super().__init__(seed, options)
+        self.check()
+
+    def check(self, request=None):
+        before, after = self.items, self.shard.items()
+        for each, (key, priority) in after.items():
+            assert self.given_keys.setdefault(each, key) == key
+            self.allowed.setdefault(each, set()).add(priority)
+        highest_key = max(self.given_keys.values(), default=0)
+        unseen = set(request[0]) if request else set()  # even those trimmed at once
+        for killed, unpowered in self.restarts():
+            found = self.sound_items(killed, unseen)
+            assert before.keys() & after.keys() <= found.keys() <= {*before, *after, *unseen}
+            assert killed.table.next_key > highest_key
+            if request and not self.disk.is_full:  # its writer had no answer, and sends it again
+                assert killed.insert(request[1]).first_key
+                assert after.keys() <= killed.items().keys()
+                assert killed.table.live.stop == self.shard.table.live.stop
+            found = self.sound_items(unpowered, unseen)
+            # Trims may be lost too, and a later one then falls elsewhere beyond the capacity.
+            newest = set(list(after)[-self.options["capacity"] :])
+            assert self.saved & newest <= found.keys() <= self.allowed.keys() | unseen
+            assert unpowered.table.next_key > highest_key
+        self.items = after
+        self.counts[f"size {len(after)}"] += 1
+
+    def sound_items(self, shard, unseen):
+        found = shard.items()
+        assert list(found) == sorted(found)
+        for each, (key, priority) in found.items():
+            assert each in unseen or key == self.given_keys[each]
+            assert each in unseen or priority in self.allowed[each]
+        assert shard.table.stats().mass == sum(priority for _, priority in found.values())
+        assert self.saved_version <= shard.served.params.latest.version <= self.version
+        return found
+
+    def change(self):
+        rng, shard, request = self.rng, self.shard, None
+        match rng.choices(range(6), [10, 4, 2, 2, 0.6, 1])[0]:
+            case 0:
+                request = self.new_request(rng.choice([2, 5, 5, 15]), rng.randint(1, 3))
+                assert bool(shard.insert(request[1]).unwritten) == self.disk.is_full
+                if self.disk.is_full:
+                    assert shard.items() == self.items
+            case 1:
+                some = np.array([key for key, _ in self.items.values()][:: rng.randint(1, 5)], int)
+                shard.served.update(some, np.array([float(rng.randint(0, 99)) for _ in some]))
+            case 2:
+                shard.served.trim()
+            case 3:
+                shard.draw(2)
+            case 4:
+                shard.served.clear()
+            case 5:
+                nest = pb.Node(dtype="uint8", shape=[4])
+                self.version = shard.served.params.publish(nest, [b"ab", b"cd"], 0)
+        self.check(request)
+
+    def save(self):
+        at_start, version, since = self.items, self.version, collections.defaultdict(set)
+
+        async def aside(work, *arguments):
+            self.check()
+            if self.rng.random() < 0.15:
+                self.change()
+                for each, (_, priority) in self.items.items():
+                    since[each].add(priority)
+            return work(*arguments)
+
+        with contextlib.suppress(OSError) if self.disk.is_full else contextlib.nullcontext():
+            self.shard.save(aside)
+        self.check()
+        if not self.disk.is_full:
+            self.saved, self.saved_version = set(at_start), version
+            self.allowed = {each: {priority} for each, (_, priority) in at_start.items()}
+            for each, priorities in since.items():
+                self.allowed.setdefault(each, set()).update(priorities)
+            self.check()
+
+    def crash(self):
+        is_kill = self.rng.random() < 0.5
+        self.start(self.disk.killed() if is_kill else self.disk.unpowered(self.rng))
+        self.items = self.shard.items()
+        self.saved &= self.items.keys()
+        self.version = self.shard.served.params.latest.version
+        self.check()
+
+
+@pytest.mark.parametrize("options", [RING, SOFT | {"trim_every": 2}], ids=["ring", "soft"])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_what_was_acknowledged_is_there_exactly_once(seed, options):
+    run = TableRun(seed, options)
+    # Every run passes the fill levels that matter: empty, exactly full, and wrapped.
+    for size in (12, 1):
+        ids = [next(run.ids) for _ in range(size)]
+        run.shard.insert(request := insert_request(ids, ids, 1, ids[0]))
+        run.check((ids, request))
+    for turn in range(60):
+        run.disk.is_full = turn % 20 >= 17
+        run.rng.choices([run.change, run.save, run.crash], [10, 3, not run.disk.is_full])[0]()
+    assert all(run.counts[what] for what in ("write", "sync", "rename", "size 0", "size 12"))
+    print(f"\ncrash points: {sum(n for what, n in run.counts.items() if 'size' not in what)}")
+
+
+class QueueRun(Crashes):
+    """Two readers fetch ahead, use some of it, and give some back."""
+
+    def __init__(self, seed):
+        super().__init__(seed, {"sampler": "fifo", "capacity": 1000})
+        self.readers = [pb.Reader(id=1), pb.Reader(id=2)]
+        self.held = [[], []]
+        self.unused = set()
+
+    def check(self, request=None):
+        for killed, unpowered in self.restarts():
+            if request:
+                killed.insert(request)
+            assert sorted(self.drained(killed)) == sorted(self.unused)
+            # Items may be delivered again or be lost, but never twice from now on, nor changed.
+            left = self.drained(unpowered)
+            assert len(set(left)) == len(left)
+
+    def drained(self, shard):
+        for reader in self.readers:
+            shard.draw(0, pb.Reader(id=reader.id, used=reader.used, kept=reader.used))
+        return shard.draw(shard.table.stats().size)
+
+    def change(self):
+        # The second reader is seldom heard, so that it holds items from far back.
+        number, request = int(self.rng.random() < 0.1), None
+        reader, held = self.readers[number], self.held[number]
+        match self.rng.choices(range(4), [3, 5, 4, 1])[0]:
+            case 0:
+                ids, request = self.new_request(8, 1)
+                self.shard.insert(request)
+                self.unused |= set(ids)
+            case 1:
+                held += self.shard.draw(3, reader)
+                reader.kept = reader.used + len(held)
+            case 2:
+                self.unused -= set(held[:4])
+                reader.used += len(held[:4])
+                del held[:4]
+            case 3:
+                reader.kept = reader.used
+                self.shard.draw(0, reader)
+                held.clear()
+        self.check(request)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_queue_delivers_each_item_once_whenever_it_is_killed(seed):
+    run = QueueRun(seed)
+    for turn in range(100):
+        run.change()
+        if turn % 7 == 0:
+            run.shard.save()
+            run.check()
+        if turn % 31 == 30:
+            run.start(run.disk.killed())
+    assert run.counts["remove"]
+    print(f"\ncrash points: {run.counts.total()}")
+
+
+def test_a_reader_that_never_returns_does_not_keep_the_log_from_shrinking():
+    shard = StoredShard(disk := Disk(), sampler="fifo", capacity=100)
+    shard.insert(insert_request([1, 2, 3], [1, 1, 1], 1, 1))
+    assert shard.draw(3, pb.Reader(id=9)) == [1, 2, 3]
+    for each in range(10, 400):
+        shard.insert(insert_request([each], [1], 1, each))
+        shard.draw(1)
+        shard.save()
+    assert disk.root.size() < 6000
+    shard = StoredShard(disk.killed(), sampler="fifo", capacity=100)
+    assert shard.draw(3, pb.Reader(id=9)) == [1, 2, 3]
+
+
+def test_after_a_failed_sync_nothing_more_is_acknowledged():
+    shard = StoredShard(disk := Disk(), **RING)
+    shard.insert(insert_request([1], [1]))
+    disk.failing_syncs = True
+    with pytest.raises(OSError, match="Input/output"):
+        shard.save()
+    disk.failing_syncs = False
+    assert "Input/output error in a sync" in shard.insert(insert_request([2], [1])).unwritten
+    assert shard.draw(2) == [1, 1]
