@@ -4,8 +4,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SOURCES := pyproject.toml setup.py constraints.txt $(shell find proto server -name '*.[ch]')
+PROGRAMS := .venv-programs
+export PATH := $(CURDIR)/$(PROGRAMS)/bin:$(PATH)
 
-.PHONY: demo test test-numpy test-slow lint format stubs clean
+.PHONY: demo test test-numpy test-slow programs lint format stubs clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/apex-replay demo
@@ -18,6 +20,9 @@ test-numpy: $(VENV)/dev.installed
 
 test-slow: $(VENV)/dev.installed
 	$(BIN)/pytest -m slow
+
+# What the slow tests need and Debian lacks. Only this target needs micromamba.
+programs: $(PROGRAMS)/installed
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check
@@ -35,7 +40,7 @@ stubs: .venv-stubs/installed
 		--python_out=. --pyi_out=. --grpc_python_out=. apex_replay_proto/v1/*.proto
 
 clean:
-	rm -rf $(VENV) .venv-stubs build dist *.egg-info
+	rm -rf $(VENV) $(PROGRAMS) .venv-stubs build dist *.egg-info
 	find proto server -name '*.so' -delete
 
 $(BIN)/python:
@@ -46,6 +51,11 @@ $(BIN)/python:
 $(VENV)/%.installed: $(SOURCES) | $(BIN)/python
 	@echo "Installing apex-replay[$*] into $(VENV)"
 	@$(INSTALL) --constraint constraints.txt --editable '.[$*]'
+	@touch $@
+
+$(PROGRAMS)/installed:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(PROGRAMS) --channel conda-forge \
+		docker-compose etcd kubernetes-client=1.34 kubernetes-server=1.34 prometheus
 	@touch $@
 
 .venv-stubs/installed:
