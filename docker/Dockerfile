@@ -19,7 +19,11 @@ RUN cp /src/docker/healthcheck.py /opt/apex-replay/ && chmod -R a+rX /opt/apex-r
 
 FROM ${BASE_IMAGE}
 COPY --from=build /opt/apex-replay /opt/apex-replay
+# A new volume takes this owner. Group 0 is for a platform that assigns the user.
+RUN install --directory --owner=10001 --group=0 --mode=775 /data
+VOLUME /data
 ENV PATH=/opt/apex-replay/bin:$PATH \
+    APEX_REPLAY_DATA_DIR=/data \
     APEX_REPLAY_HOST=0.0.0.0 \
     APEX_REPLAY_KERNELS=c
 # Numeric, so that Kubernetes can verify runAsNonRoot.

@@ -1,6 +1,7 @@
 """A container engine for the image's tests, and a base image that needs no registry."""
 
 import contextlib
+import copy
 import hashlib
 import json
 import os
@@ -8,10 +9,11 @@ import secrets
 import shutil
 import ssl
 import tempfile
+import threading
 from pathlib import Path
 
 from building import attempt, need, run
-from support import missing
+from support import eventually, missing, running
 
 _PODMAN_SETTINGS = """
 [containers]
@@ -25,6 +27,17 @@ netns = "slirp4netns"
 runtime = "runc"
 """
 
+# podman runs one DNS server for all its networks, noted in this folder. A namespace needs its own.
+_NAMESPACE = [
+    *("unshare", "--net", "--mount", "--propagation=slave", "sh", "-ec"),
+    """
+    mount --mkdir --types tmpfs networks /run/containers/networks
+    ip link set lo up
+    echo up
+    exec sleep infinity
+    """,
+]
+
 # Debian 12 has Python 3.11. As in the official slim image, there are headers but no compiler.
 _SUITE = "bookworm"
 _PACKAGES = "python3,python3-venv,libpython3-dev,ca-certificates"
@@ -34,7 +47,7 @@ class Engine:
     """docker if its daemon answers, else podman. It never pulls an image."""
 
     def __init__(self, folder):
-        self._environment, self._build_flags = {}, []
+        self._environment, self._build_flags, self._host = {}, [], []
         if shutil.which("docker") and attempt("docker", "info", timeout_s=60).returncode == 0:
             self.name = "docker"
             return
@@ -48,10 +61,14 @@ class Engine:
         self._build_flags = ["--format=docker", "--pull=never"]
 
     def run(self, *arguments):
-        return run(self.name, *arguments, env=self._environment)
+        return run(*self._host, self.name, *arguments, env=self._environment)
 
     def attempt(self, *arguments):
-        return attempt(self.name, *arguments, env=self._environment)
+        return attempt(*self._host, self.name, *arguments, env=self._environment)
+
+    def on_host(self, *command, **options):
+        """Runs a command where the published ports are."""
+        return run(*self._host, *command, **options)
 
     def has(self, image):
         return self.attempt("image", "inspect", image).returncode == 0
@@ -67,6 +84,64 @@ class Engine:
         return self.attempt("build", *flags, sources)
 
     @contextlib.contextmanager
+    def start(self, image, flags=(), command=()):
+        name = f"apex-replay-test-{secrets.token_hex(6)}"
+        try:
+            self.run("run", "--detach", "--pull=never", "--name", name, *flags, image, *command)
+            yield Container(self, name)
+        finally:
+            self.attempt("kill", name)
+            self.attempt("rm", "--force", "--volumes", name)
+
+    @contextlib.contextmanager
+    def with_networks(self):
+        """An engine that may make bridges. podman gets a network namespace to keep them in."""
+        if self.name == "docker":
+            yield self
+            return
+        need("unshare", "nsenter", "ip", "iptables")
+        if os.geteuid() != 0:
+            missing("root, to give podman a network namespace")
+        with running(_NAMESPACE) as holder:
+            assert holder.stdout.readline() == "up\n", holder.stderr.read()
+            engine = copy.copy(self)
+            engine._host = ["nsenter", f"--target={holder.pid}", "--net", "--mount"]
+            yield engine
+
+    @contextlib.contextmanager
+    def api(self):
+        """The environment in which docker-compose finds this engine."""
+        if self.name == "docker":
+            yield {}
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            socket = Path(folder, "api")
+            service = ["podman", "--log-level=fatal", "system", "service", "--time=0"]
+            environment = os.environ | self._environment
+            with running([*self._host, *service, f"unix://{socket}"], env=environment):
+                eventually(socket.exists)
+                yield {"DOCKER_HOST": f"unix://{socket}"}
+
+    @contextlib.contextmanager
+    def checking_health(self, prefix):
+        """Runs new containers' health checks, which podman schedules only under systemd."""
+        ended = threading.Event()
+
+        def check():
+            new = [f"--filter=name={prefix}", "--filter=health=starting"]
+            while self.name == "podman" and not ended.wait(1):
+                for container in self.attempt("ps", "--quiet", *new).stdout.split():
+                    self.attempt("healthcheck", "run", container)
+
+        thread = threading.Thread(target=check)
+        thread.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
+
+    @contextlib.contextmanager
     def disposable(self, base):
         """A labelled copy of `base`. Stages built on it inherit the label, and go when it does."""
         token = secrets.token_hex(6)
@@ -79,6 +154,32 @@ class Engine:
         finally:
             self.run("image", "prune", "--force", f"--filter=label={label}")
             self.run("rmi", tag)
+
+
+class Container:
+    def __init__(self, engine, name):
+        self.engine, self.name = engine, name
+
+    def wait_until_listening(self):
+        def said():
+            logs = self.engine.attempt("logs", self.name)
+            assert self.engine.inspect(self.name)["State"]["Running"], logs.stderr
+            return logs.stdout.strip()
+
+        return eventually(said, timeout_s=60)
+
+    def address(self):
+        (network,) = self.engine.inspect(self.name)["NetworkSettings"]["Networks"].values()
+        return network["IPAddress"]
+
+    def python(self, code):
+        return self.engine.run("exec", self.name, "python", "-c", code)
+
+    def check_health(self):
+        """Runs the image's HEALTHCHECK by hand: podman schedules it only under systemd."""
+        kind, *command = self.engine.inspect(self.name)["Config"]["Healthcheck"]["Test"]
+        assert kind == "CMD"
+        return self.engine.attempt("exec", self.name, *command)
 
 
 def stand_in_base(engine):

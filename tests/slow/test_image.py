@@ -1,90 +1,33 @@
-"""Builds docker/Dockerfile and uses the image from the host, over ports published on loopback.
+"""Builds docker/Dockerfile and uses the image from the host, over ports published on loopback."""
 
-The base is the local image named in BASE_IMAGE, or else a stand-in made with debootstrap.
-"""
-
+import contextlib
 import json
-import os
 import secrets
 import sys
 import time
-import warnings
 
+import numpy as np
 import pytest
 
+import apex_replay as ar
 from apex_replay_server._ports import find_free
-from building import MAIN_JOB, copy_sources, run
-from containers import Engine, stand_in_base
-from support import eventually, free_port, missing
+from building import MAIN_JOB, copy_sources, need, run
+from support import assert_same, contents, free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
-@pytest.fixture(scope="module")
-def engine(tmp_path_factory):
-    return Engine(tmp_path_factory.mktemp("engine"))
-
-
-@pytest.fixture(scope="module")
-def base(engine):
-    name = os.environ.get("BASE_IMAGE")
-    if not name:
-        warnings.warn(
-            f"NOT TESTED: the official Python base image. {engine.name} builds on a stand-in; "
-            "pull a base and name it in BASE_IMAGE to use that.",
-            stacklevel=1,
-        )
-        name = stand_in_base(engine)
-    if not engine.has(name):
-        missing(f"the image {name}; pull it first")
-    with engine.disposable(name) as tag:
-        yield tag
-
-
-@pytest.fixture(scope="module")
-def image(engine, base, tmp_path_factory):
-    tag = f"localhost/apex-replay-test:{secrets.token_hex(6)}"
-    built = engine.build(copy_sources(tmp_path_factory.mktemp("sources")), base, tag)
-    assert built.returncode == 0, built.stdout[-4000:] + built.stderr[-4000:]
-    yield tag
-    engine.run("rmi", tag)
-
-
-class Container:
-    def __init__(self, engine, name):
-        self.engine, self.name = engine, name
-
-    def wait_until_listening(self):
-        def said():
-            logs = self.engine.attempt("logs", self.name)
-            assert self.engine.inspect(self.name)["State"]["Running"], logs.stderr
-            return logs.stdout.strip()
-
-        return eventually(said, timeout_s=60)
-
-    def python(self, code):
-        return self.engine.run("exec", self.name, "python", "-c", code)
-
-    def check_health(self):
-        """Runs the image's HEALTHCHECK by hand: podman schedules it only under systemd."""
-        kind, *command = self.engine.inspect(self.name)["Config"]["Healthcheck"]["Test"]
-        assert kind == "CMD"
-        return self.engine.attempt("exec", self.name, *command)
+@pytest.fixture
+def start(engine, image):
+    with contextlib.ExitStack() as stack:
+        yield lambda *flags, command=(): stack.enter_context(engine.start(image, flags, command))
 
 
 @pytest.fixture
-def start(engine, image):
-    names = []
-
-    def start(*flags, command=()):
-        names.append(f"apex-replay-test-{secrets.token_hex(6)}")
-        engine.run("run", "--detach", "--pull=never", "--name", names[-1], *flags, image, *command)
-        return Container(engine, names[-1])
-
-    yield start
-    for name in names:
-        engine.attempt("kill", name)
-        engine.attempt("rm", "--force", name)
+def volume(engine):
+    name = f"apex-replay-test-{secrets.token_hex(6)}"
+    yield name
+    engine.run("volume", "rm", name)
 
 
 def main_job(address):
@@ -120,6 +63,72 @@ def test_two_shards_are_found_on_remapped_ports_in_a_locked_down_container(start
     assert len(sizes) == 2
     assert min(sizes) > 0
     assert container.check_health().stdout == "shards serving: 2\n"
+
+
+def test_the_items_outlast_a_stop_a_kill_and_the_container(engine, volume, start):
+    address = f"127.0.0.1:{free_port()}"
+    flags = [f"--publish={address}:50051", f"--volume={volume}:/data"]
+    container = start(*flags)
+    container.wait_until_listening()
+    main_job(address)
+    before = tuple(contents(address))
+
+    engine.run("stop", container.name)
+    assert engine.inspect(container.name)["State"]["ExitCode"] == 0
+    engine.run("start", container.name)
+    assert_same(tuple(contents(address)), before)
+
+    engine.run("kill", container.name)
+    engine.run("rm", "--force", container.name)
+    start(*flags).wait_until_listening()
+    assert_same(tuple(contents(address)), before)
+
+
+@pytest.mark.parametrize(
+    ("flag", "folders"),
+    [("--user=12345:0", ["shard-0-of-1"]), ("--env=APEX_REPLAY_DATA_DIR=", [])],
+    ids=["an assigned user can write it", "an empty variable turns it off"],
+)
+def test_the_data_folder(start, flag, folders):
+    container = start(flag)
+    container.wait_until_listening()
+    assert container.python("import glob; print(glob.glob('shard-*', root_dir='/data'))") == (
+        str(folders)
+    )
+
+
+def test_it_survives_twice_its_memory_limit_in_items(engine, start):
+    port = free_port()
+    container = start(f"--publish=127.0.0.1:{port}:50051", "--memory=400m", "--memory-swap=400m")
+    container.wait_until_listening()
+    noise = np.random.default_rng(0).random((1000, 1000))
+    with ar.Client(f"127.0.0.1:{port}") as client:
+        for round_ in range(100):
+            newest = client.insert({"x": noise + round_})
+        info = client.info()
+        assert info.inserted == 100_000
+        assert 100e6 < info.size_bytes < 400e6
+        assert_same(client.get(newest), {"x": noise + round_})
+    log = engine.attempt("logs", container.name).stderr
+    assert "share of max_bytes" in log
+    assert "restarting" not in log
+
+
+def test_the_health_check_passes_with_tls_and_a_token(start, tmp_path):
+    need("openssl")
+    run(
+        *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"),
+        *("-out", tmp_path / "cert", "-keyout", tmp_path / "key"),
+    )
+    (tmp_path / "token").write_text("secret")
+    for path in (tmp_path, *tmp_path.iterdir()):
+        path.chmod(0o755)
+    files = ["--tls-cert=/s/cert", "--tls-key=/s/key", "--tls-client-ca=/s/cert"]
+    container = start(
+        f"--volume={tmp_path}:/s:ro,z", command=["serve", "--token-file=/s/token", *files]
+    )
+    container.wait_until_listening()
+    assert container.check_health().stdout == "shards serving: 1\n"
 
 
 @pytest.mark.parametrize("source", ["flag", "environment", "file"])
