@@ -59,7 +59,8 @@ def test_readers_that_stop_reading_hold_nothing_for_long(serve, capfd):
         assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
         assert "stopped reading" in caught.value.details()
     server.close()
-    assert "Traceback" not in capfd.readouterr().err
+    log = capfd.readouterr().err
+    assert "Traceback" not in log, log
 
 
 def test_a_flood_is_put_off_and_a_learner_goes_on(serve):

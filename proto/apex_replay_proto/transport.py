@@ -19,9 +19,10 @@ _BOTH = [
 CLIENT_OPTIONS = [
     *_BOTH,
     # A frozen or cut-off shard is noticed within the sum of the interval and the ping timeout.
-    ("grpc.keepalive_time_ms", 3000),
-    ("grpc.keepalive_timeout_ms", 6000),
-    ("grpc.http2.ping_timeout_ms", 6000),
+    # Any longer, and TCP's own retries would be more than 2 s apart when the shard came back.
+    ("grpc.keepalive_time_ms", 1500),
+    ("grpc.keepalive_timeout_ms", 3000),
+    ("grpc.http2.ping_timeout_ms", 3000),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.dns_min_time_between_resolutions_ms", 1000),

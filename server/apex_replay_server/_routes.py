@@ -81,6 +81,8 @@ class _Call:
                 await self._context.write(response)
         except TimeoutError:
             raise Unavailable("the caller stopped reading, so the shard ended its answer") from None
+        except grpc.aio.InternalError:
+            raise asyncio.CancelledError from None  # as in `run`
 
 
 class _SizedCall(_Call):

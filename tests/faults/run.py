@@ -1,0 +1,167 @@
+"""Actors and learners over 3 shards, under kills, suspensions and partitions: run.py FAULTS [SEED].
+
+Every process has a network namespace of its own. At the end, what the shards hold is compared with
+what was acknowledged. It prints the result as JSON, and exits with 1 if anything was wrong.
+It needs Linux, iproute2 and unshare.
+"""
+
+import collections
+import itertools
+import json
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import roles
+from network import Host, isolate
+
+COMMAND = [sys.executable, "-m", "apex_replay_cli"]
+KINDS = ("kill", "suspension", "partition")
+# Faults of these lengths end before clients notice, about then, and well after.
+LENGTHS_S = (0.2, 0.5, 1.5, 3.1, 6.0)
+
+
+def wait_for(condition, what):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+
+
+class Member:
+    """A process on its host."""
+
+    def __init__(self, host, command):
+        self.host, self._command = host, command
+        self.start()
+
+    def start(self):
+        self.process = self.host.start(self._command(), stdout=subprocess.PIPE, stderr=LOG)
+
+    def send(self, number):
+        assert self.process.poll() is None, f"{self.host.name} ended by itself"
+        own = psutil.Process(self.process.pid)
+        for process in [own, *own.children()]:
+            process.send_signal(number)
+
+    def suffer(self, kind):
+        if kind == "partition":
+            self.host.set_cut_off(True)
+        else:
+            self.send(signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
+
+    def recover(self, kind):
+        if kind == "partition":
+            self.host.set_cut_off(False)
+        elif kind == "suspension":
+            self.send(signal.SIGCONT)
+        else:
+            self.process.communicate()
+            self.start()
+            self.wait_until_started()
+
+    def wait_until_started(self):
+        if "shard" in self.host.name:
+            assert self.process.stdout.readline().startswith(b"listening on"), self.host.name
+
+
+class Run:
+    def __init__(self, folder):
+        self.folder, numbers = folder, itertools.count()
+        self.ledger = np.memmap(folder / "ledger", roles.LEDGER, "w+", shape=())[()]
+        hosts = [Host(f"shard{index}", index) for index in range(3)]
+        self.peers = ",".join(f"{host.address}:50051" for host in hosts)
+
+        def shard(index):
+            options = ["--host", hosts[index].address, "--capacity", "100M", "--peers", self.peers]
+            options += ["--shard-index", index, "--data-dir", folder / f"data{index}"]
+            return Member(hosts[index], lambda: [*COMMAND, "serve", *options])
+
+        def client(number, role):
+            command = [sys.executable, roles.__file__, role, self.peers, folder / "ledger"]
+            return Member(Host(f"{role}{number}", 3 + number), lambda: [*command, next(numbers)])
+
+        self.shards = [shard(index) for index in range(3)]
+        for member in self.shards:
+            member.wait_until_started()
+        self.witness, *self.clients = map(client, range(4), ["witness", "act", "act", "learn"])
+        wait_for(self.ledger["seen_at"].all, "the first items")
+        self.faults, self.noticed_s, self.back_s = collections.Counter(), [], []
+
+    def fault(self, rng, turn):
+        """Strikes a shard, and at times all of them, or a client as well."""
+        kind, length_s = KINDS[turn % 3], LENGTHS_S[-1] if turn in (1, 2) else rng.choice(LENGTHS_S)
+        indices = range(3) if turn % 10 == 9 else [rng.randrange(3)]
+        struck = [(self.shards[index], kind) for index in indices]
+        if turn % 2:
+            struck.insert(0, (rng.choice(self.clients), rng.choice(KINDS)))
+        time.sleep(rng.uniform(0.2, 0.8))
+        began_at = time.monotonic()
+        for member, what in struck:
+            member.suffer(what)
+            self.faults[what] += 1
+        time.sleep(min(length_s, 0.5) if kind == "kill" else length_s)
+        if kind != "kill" and length_s == LENGTHS_S[-1]:
+            wait_for(lambda: self.ledger["down_at"][indices].min() > began_at, "its notice")
+            self.noticed_s.append(self.ledger["down_at"][indices].max() - began_at)
+        for member, what in struck:
+            member.recover(what)
+        back_at = time.monotonic()
+        wait_for(lambda: self.ledger["seen_at"][indices].min() > back_at, f"the end of a {kind}")
+        self.back_s.append(time.monotonic() - back_at)
+
+    def reckon(self):
+        acknowledged = self.ledger["acknowledged"]
+        before = acknowledged.copy()
+        wait_for(lambda: (acknowledged > before).sum() >= 2, "both actors to be at work")
+        for member in [self.witness, *self.clients]:
+            member.suffer("kill")
+            member.process.communicate()
+        subprocess.run(
+            [*COMMAND, "export", self.peers, self.folder / "all.npz"],
+            check=True,
+            stdout=LOG,
+            stderr=LOG,
+        )
+        with np.load(self.folder / "all.npz") as file:
+            data = dict(file)
+        ids = data["action"]
+        wanted = [
+            n * roles.STEPS_AN_ACTOR + np.arange(steps) for n, steps in enumerate(acknowledged)
+        ]
+        return {
+            "faults": dict(self.faults),
+            "acknowledged": int(acknowledged.sum()),
+            "stored": len(ids),
+            "sampled_and_checked": int(self.ledger["checked"].sum()),
+            "lost": len(np.setdiff1d(np.concatenate(wanted), ids)),
+            "duplicated": len(ids) - len(np.unique(ids)),
+            "corrupt": roles.corrupt(data) + int(self.ledger["corrupt"].sum()),
+            "longest_to_notice_s": round(max(self.noticed_s, default=0), 2),
+            "median_back_at_work_s": round(np.median(self.back_s), 2),
+            "longest_back_at_work_s": round(max(self.back_s), 2),
+        }
+
+
+if __name__ == "__main__":
+    isolate()
+    faults, rng = int(sys.argv[1]), random.Random(int(sys.argv[2]) if sys.argv[2:] else 0)
+    with tempfile.TemporaryDirectory() as name, open(Path(name, "log"), "w+") as LOG:
+        try:
+            run, turns = Run(Path(name)), itertools.count()
+            while run.faults.total() < faults:
+                run.fault(rng, next(turns))
+                print(f"\r{run.faults.total()} of {faults} faults", end="", file=sys.stderr)
+            result = run.reckon()
+            assert "Traceback" not in Path(LOG.name).read_text()
+        except BaseException:
+            print(Path(LOG.name).read_text()[-5000:], file=sys.stderr)
+            raise
+    print("\n" + json.dumps(result, indent=2))
+    sys.exit(any(result[name] for name in ("lost", "duplicated", "corrupt")))
