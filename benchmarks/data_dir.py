@@ -35,12 +35,12 @@ def insert_rate(workload, data_dir):
 def bulk_rate(_, data_dir):
     """A client that sends faster than any actor can."""
     data = {"obs": np.random.default_rng(0).standard_normal((20_000, 376), np.float32)}
-    with Server(port=0, capacity="100k", data_dir=data_dir) as server:
-        with ar.Client(server.address) as client:
-            started = time.perf_counter()
-            while (seconds := time.perf_counter() - started) < 5:
-                client.insert(data)
-            return client.info().inserted / seconds
+    server = Server(port=0, capacity="100k", data_dir=data_dir)
+    with server, ar.Client(server.address) as client:
+        started = time.perf_counter()
+        while (seconds := time.perf_counter() - started) < 5:
+            client.insert(data)
+        return client.info().inserted / seconds
 
 
 def inserts():
