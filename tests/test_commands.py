@@ -18,8 +18,8 @@ def test_status_shows_each_shard_and_the_total(sharded_client, sharded_address):
     assert (report["size"], report["replay_ratio"], report["inserted_per_s"]) == (1200, 0.5, 0)
     assert [(shard["size"], shard["up"]) for shard in report["shards"]] == [(400, True)] * 3
     lines = run_command("status", sharded_address).stdout.splitlines()
-    assert lines[0] == "table replay: 1,200 items of a capacity of 300,000, ready"
-    assert lines[3].split() == ["items", "1,200", "400", "400", "400"]
+    assert lines[1] == "table replay: 1,200 items of a capacity of 300,000, ready"
+    assert ["items", "1,200", "400", "400", "400"] in [line.split() for line in lines]
 
 
 def test_status_watches_rates_until_ctrl_c(client, address):

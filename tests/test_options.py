@@ -6,7 +6,7 @@ import pytest
 from apex_replay import InvalidInput
 from apex_replay_proto import address
 from apex_replay_server._memory_limit import memory_limit_bytes
-from apex_replay_server._options import load
+from apex_replay_server._options import load, warn_of_strays
 
 
 def table(keywords=(), environment=(), name="replay"):
@@ -138,6 +138,7 @@ def test_variables_that_kubernetes_injects_are_ignored(caplog):
     }
     with caplog.at_level(logging.WARNING):
         assert load({}, environment) == load({}, {})
+        warn_of_strays(environment)
     assert [record.getMessage() for record in caplog.records] == [
         "'APEX_REPLAY_CAPCITY' is ignored, being no option; did you mean 'capacity'?"
     ]

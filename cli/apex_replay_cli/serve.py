@@ -1,13 +1,26 @@
 """apex-replay serve."""
 
 import logging
+import os
 import time
 from typing import Any
 
 import click
 
+from apex_replay_proto.errors import InvalidInput, ReplayError
+from apex_replay_server import _logs
+from apex_replay_server._options import Options, load
 from apex_replay_server._server import Server
 from apex_replay_server._settings import ServiceSettings, TableSettings
+
+log = logging.getLogger("apex_replay_server")
+
+
+class _Foreground(Server):
+    """Takes its options already read, since they say how to log its start."""
+
+    def __init__(self, options: Options) -> None:
+        self._open(options)
 
 
 def _flags() -> list[click.Parameter]:
@@ -26,14 +39,23 @@ def _flags() -> list[click.Parameter]:
 
 
 @click.command("serve", params=_flags())
-def command(**options: Any) -> None:
+def command(**flags: Any) -> None:
     """Runs the service until SIGTERM or Ctrl-C.
 
     Each option is also APEX_REPLAY_<NAME> in the environment and a key in the config file. A flag
     beats the environment, which beats the file. Counts may be written as 2M, 50k or 2e6.
     """
-    logging.getLogger("apex_replay_server").setLevel(logging.INFO)
-    with Server(**{name: v for name, v in options.items() if v is not False}) as server:
+    options = load({name: v for name, v in flags.items() if v is not False}, os.environ)
+    _logs.configure(options.service.log_format)
+    log.setLevel(logging.INFO)
+    try:
+        server = _Foreground(options)
+    except ReplayError as error:
+        if options.service.log_format == "text":
+            raise
+        log.error("%s", error)
+        raise SystemExit(2 if isinstance(error, InvalidInput) else 1) from None
+    with server:
         click.echo(f"listening on {server._listening}")
         while True:
             time.sleep(1)

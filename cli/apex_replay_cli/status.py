@@ -1,5 +1,6 @@
 """apex-replay status."""
 
+import contextlib
 import dataclasses
 import json
 import time
@@ -13,16 +14,19 @@ from rich.table import Table
 from rich.text import Text
 
 import apex_replay as ar
-from apex_replay_cli import units
+from apex_replay_cli import essentials, units
 from apex_replay_cli.connection import Connection, connection_flags
+from apex_replay_cli.essentials import Watch
 
 Report = dict[str, Any]
+_Row = tuple[str, str, Callable[[Any], str]]
 
 _INTERVAL_S = 1.0
 _COUNT = "{:,.0f}".format
-_ROWS: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
+_ROWS: tuple[_Row, ...] = (
     ("items", "size", _COUNT),
     ("stored", "size_bytes", units.size),
+    ("on disk", "disk_bytes", units.size),
     ("inserted", "inserted", _COUNT),
     ("  a second", "inserted_per_s", _COUNT),
     ("sampled", "sampled", _COUNT),
@@ -45,27 +49,31 @@ _SHARDS_SIDE_BY_SIDE = 4
 @click.option("--watch", is_flag=True, help="Keep showing it until Ctrl-C.")
 @connection_flags(timeout_s=5.0)
 def command(address: str, connection: Connection, as_json: bool, watch: bool) -> None:
-    """Shows a table's sizes, rates and counters, by shard and in total.
+    """Shows whether a table is healthy, and its sizes, rates and counters by shard and in total.
 
-    Rates and the sample age are over the last second. The replay ratio is all items sampled over
-    all inserted. Without --watch, the exit status is 1 if a shard is down.
+    Rates and the mean sample age are over the last second. The replay ratio is all items sampled
+    over all inserted. Without --watch, the exit status is 1 if a shard is down.
     """
     with ar.Client(address, **connection.keywords()) as client:
         reports = _reports(client, connection.table, is_watching=watch)
         if not watch:
             report = next(reports)
-            click.echo(json.dumps(report, indent=2)) if as_json else Console().print(_view(report))
+            click.echo(_json(report, indent=2)) if as_json else Console().print(_view(report))
             raise SystemExit(0 if all(shard["up"] for shard in report["shards"]) else 1)
         if as_json or not Console().is_terminal:
             for report in reports:
-                click.echo(json.dumps(report)) if as_json else Console().print(_view(report))
+                click.echo(_json(report)) if as_json else Console().print(_view(report))
         with Live(auto_refresh=False) as live:
             for report in reports:
-                live.update(_view(report), refresh=True)
+                live.update(_view(report, is_short=True), refresh=True)
 
 
 def _reports(client: ar.Client, table: str, is_watching: bool) -> Iterator[Report]:
+    # Finding a frozen shard uses up a whole timeout, and the others should still be shown.
+    with contextlib.suppress(ar.ReplayTimeout):
+        client.info()
     before, before_at = client.info(), time.monotonic()
+    watch = Watch(client)
     while True:
         time.sleep(_INTERVAL_S)
         try:
@@ -75,7 +83,7 @@ def _reports(client: ar.Client, table: str, is_watching: bool) -> Iterator[Repor
                 raise
             yield {"table": table, "error": str(error)}
             continue
-        yield {"table": table} | summarize(before, now, now_at - before_at)
+        yield {"table": table} | summarize(before, now, now_at - before_at) | watch.essentials()
         before, before_at = now, now_at
 
 
@@ -105,7 +113,13 @@ def _change(before: ar.ShardInfo, now: ar.ShardInfo) -> tuple[float, ...]:
     return change if before.up and min(change) >= 0 else (0, 0, 0)
 
 
-def _view(report: Report) -> Group:
+def _json(report: Report, indent: int | None = None) -> str:
+    public = {name: value for name, value in report.items() if not name.startswith("_")}
+    return json.dumps(public, indent=indent)
+
+
+def _view(report: Report, is_short: bool = False) -> Group:
+    """The short one is for a screen that is drawn over, and may be 24 lines high."""
     # Text is never read as markup, whatever a name or an address holds.
     if "error" in report:
         return Group(Text(f"table {report['table']}: {report['error']}", "red"))
@@ -117,14 +131,19 @@ def _view(report: Report) -> Group:
     columns = [("total", report)] + [
         (f"shard {index}", shard) for index, shard in enumerate(report["shards"])
     ]
+    rows = [row for row in _ROWS if row[1] != "disk_bytes" or report.get("disk_bytes")]
     step = _SHARDS_SIDE_BY_SIDE + 1
     return Group(
+        *essentials.verdict(report),
         Text(heading, "bold"),
         Text(_pace(report)),
-        *(_grid(columns[start : start + step]) for start in range(0, len(columns), step)),
+        essentials.facts(report),
+        essentials.pictures(report),
+        *(_grid(columns[start : start + step], rows) for start in range(0, len(columns), step)),
         *(
             Text(f"{name} is at {part['address']}" + ("" if part["up"] else ", and DOWN"))
             for name, part in columns[1:]
+            if not (is_short and part["up"])
         ),
     )
 
@@ -138,12 +157,12 @@ def _pace(report: Report) -> str:
     }[report["waiting"]]
 
 
-def _grid(columns: list[tuple[str, Report]]) -> Table:
+def _grid(columns: list[tuple[str, Report]], rows: list[_Row]) -> Table:
     grid = Table("", box=None, pad_edge=False)
     for name, part in columns:
         style = "bold" if part.get("up", True) else "red"
         grid.add_column(name, justify="right", header_style=style, overflow="fold")
-    for label, key, spell in _ROWS:
+    for label, key, spell in rows:
         values = [part.get(key) if part.get("up", True) else None for _, part in columns]
         grid.add_row(label, *(Text("-" if value is None else spell(value)) for value in values))
     return grid

@@ -3,6 +3,9 @@
 A shard is down from a failed call until it answers again, which a thread of its own waits for.
 """
 
+import os
+import secrets
+import socket
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -28,6 +31,11 @@ _WAKE_S = 0.1
 Result = TypeVar("Result")
 
 
+def _new_sender() -> pb.Sender:
+    name = f"{socket.gethostname()}:{os.getpid()}".encode(errors="replace").decode()
+    return pb.Sender(id=secrets.randbits(64) or 1, name=name)
+
+
 class Cluster:
     def __init__(self, given: list[Address], table: str, access: Access) -> None:
         self.table = table
@@ -35,6 +43,7 @@ class Cluster:
         self.schema: Schema | None = None  # as last heard
         self.is_closed = self.is_forked = False
         self.given = given
+        self.sender = _new_sender()
         self._opened: dict[Address, Link] = {}
         self._access = access
         self._reference = pb.DescribeResponse()
@@ -60,6 +69,7 @@ class Cluster:
     def note_fork(self) -> None:
         """In a forked child. A client that has not connected yet is as good as new."""
         self.is_forked = bool(self._opened)
+        self.sender = _new_sender()
 
     def live(self) -> list[Link]:
         """The shards to use now.

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from apex_replay import _ratio
 from apex_replay._cluster import Cluster
 from apex_replay._link import Link
+from apex_replay_proto import pace
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 
@@ -13,6 +13,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 class _Counts:
     size: int
     size_bytes: int
+    disk_bytes: int
     inserted: int
     sampled: int
     trimmed: int
@@ -33,6 +34,7 @@ class ShardInfo(_Counts):
         kernels: "c", or "numpy" if it runs on the slower ones.
         resident_bytes: the memory of its process, for all tables.
         cpu_s: the processor time that its process has used.
+        disk_problem: why it could not write its last insert to its data directory, or "".
     """
 
     address: str
@@ -40,6 +42,7 @@ class ShardInfo(_Counts):
     kernels: str
     resident_bytes: int
     cpu_s: float
+    disk_problem: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +52,7 @@ class TableInfo(_Counts):
     Attributes:
         size: the live items.
         size_bytes: their stored size, after sharing and compression.
+        disk_bytes: what they take in the data directory, or 0 if there is none.
         capacity: the size that a trim leaves.
         min_size: the size from which batches are drawn.
         ready: whether that size is reached.
@@ -85,6 +89,7 @@ def table_info(cluster: Cluster, answered: list[Link]) -> TableInfo:
                 kernels=said.kernels,
                 resident_bytes=said.resident_bytes,
                 cpu_s=said.cpu_s,
+                disk_problem=said.stats.disk_problem,
                 **{name: getattr(said.stats, name) for name in _COUNTS},
             )
         )
@@ -96,20 +101,7 @@ def table_info(cluster: Cluster, answered: list[Link]) -> TableInfo:
         min_size=settings.min_size,
         ready=totals["size"] >= max(settings.min_size, 1),
         samples_per_insert=settings.samples_per_insert or None,
-        waiting=_waiting(settings, [link.description.stats for link in answered]),
+        waiting=pace.waiting(settings, [link.description.stats for link in answered]),
         shards=tuple(shards),
         **totals,
     )
-
-
-def _waiting(
-    settings: pb.TableSettings, stats: list[pb.Stats]
-) -> Literal["actors", "learners"] | None:
-    # What a shard last saw may be over by now; under a ratio, only the side ahead can be waiting.
-    totals = _ratio.Totals.of(stats)
-    lead = _ratio.lead(settings, totals) if settings.samples_per_insert else None
-    if any(shard.writers_wait for shard in stats) and (lead is None or lead > 0):
-        return "actors"
-    if any(shard.readers_wait for shard in stats) and (lead is None or lead < 0):
-        return "learners"
-    return None

@@ -204,6 +204,7 @@ class Lane:
             table=self._cluster.table,
             writer_id=self._id,
             sequence=self._sequence,
+            sender=self._cluster.sender,
             schema_id=parcels[0].schema.id,
             priorities_are_final=parcels[0].are_priorities_final,
             blocks=[parcel.block.to_proto() for parcel in parcels],

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import grpc
+from google.protobuf.message_factory import GetMessageClass
 
 from apex_replay._access import Access
 from apex_replay_proto import transport
@@ -16,6 +17,7 @@ from apex_replay_proto.errors import (
     ReplayTimeout,
     Unavailable,
 )
+from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 _Code = grpc.StatusCode
@@ -30,7 +32,10 @@ _ERRORS: dict[grpc.StatusCode, type[ReplayError]] = {
     _Code.CANCELLED: Unavailable,
     _Code.UNIMPLEMENTED: Unavailable,
 }
-_METHODS = pb.DESCRIPTOR.services_by_name["Replay"].methods_by_name
+_METHODS = {
+    **pb.DESCRIPTOR.services_by_name["Replay"].methods_by_name,
+    **monitor_pb2.DESCRIPTOR.services_by_name["Monitor"].methods_by_name,
+}
 _STREAMED_REQUESTS = ("Insert", "PublishParams")
 _WITH_BLOCKS = ("Sample", "Get", "Scan")
 _STREAMED_RESPONSES = (*_WITH_BLOCKS, "Insert", "FetchParams", "Snapshot")
@@ -135,9 +140,9 @@ class Link:
     def _stub(self, method: str) -> Any:
         sends = "stream" if method in _STREAMED_REQUESTS else "unary"
         receives = "stream" if method in _STREAMED_RESPONSES else "unary"
-        response = getattr(pb, _METHODS[method].output_type.name)
+        response = GetMessageClass(_METHODS[method].output_type)
         return getattr(self._channel, f"{sends}_{receives}")(
-            f"/{transport.SERVICE}/{method}",
+            f"/{_METHODS[method].containing_service.full_name}/{method}",
             request_serializer=lambda request: request.SerializeToString(),
             response_deserializer=None if method in _WITH_BLOCKS else response.FromString,
         )

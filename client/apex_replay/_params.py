@@ -188,6 +188,8 @@ class Watcher:
                 self._is_running = True
                 start_thread("params", self._run)
             params, self._untaken = self._untaken, None
+            if params:
+                self._cluster.sender.params_version = params.version
             self._changed.notify_all()
             return params
 

@@ -9,6 +9,7 @@ side that is ahead. So the two never both wait.
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from apex_replay_proto import pace
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 
@@ -24,8 +25,7 @@ class Totals(NamedTuple):
 
 
 def lead(settings: pb.TableSettings, totals: Totals) -> float:
-    """How many samples the inserts are ahead."""
-    return settings.samples_per_insert * (totals.inserted - settings.min_size) - totals.sampled
+    return pace.lead(settings, totals.inserted, totals.sampled)
 
 
 def may_insert(settings: pb.TableSettings, totals: Totals, items: int, before: int = 0) -> bool:

@@ -202,7 +202,9 @@ class Writer:
 
     def _fetch_totals(self) -> Totals | None:
         cluster, heard = self.cluster, []
-        request = pb.SampleRequest(table=cluster.table, writer_waits=self.is_held())
+        request = pb.SampleRequest(
+            table=cluster.table, writer_waits=self.is_held(), sender=cluster.sender
+        )
         request.known_schema_id = cluster.schema.id if cluster.schema else 0
         try:
             calls = {link: link.start("Sample", request, None) for link in cluster.live()}

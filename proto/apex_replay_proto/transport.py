@@ -3,6 +3,7 @@
 from apex_replay_proto import limits
 
 SERVICE = "apex_replay.v1.Replay"
+MONITOR_SERVICE = "apex_replay.v1.Monitor"
 HEALTH_SERVICE = "grpc.health.v1.Health"
 DEFAULT_TABLE = "replay"
 ANY_TABLE = "*"  # to Describe, for a caller that knows no name

@@ -3,6 +3,7 @@
 import ipaddress
 import logging
 import os
+import secrets
 from typing import Any
 
 from apex_replay_proto import credentials
@@ -22,6 +23,10 @@ def secrets_of(service: ServiceSettings) -> dict[str, Any]:
         "token": credentials.read_token(service.token_file) if service.token_file else None,
         "identity": identity,
         "client_ca": credentials.read_authority("tls_client_ca", client_ca) if client_ca else None,
+        # The parent has no certificate to show its shards, so the page asks them with this.
+        "watcher_token": secrets.token_hex()
+        if identity and service.http_port is not None
+        else None,
     }
 
 

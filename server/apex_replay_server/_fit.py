@@ -32,6 +32,7 @@ class FitWarnings:
                 "table %r: this shard's share of max_bytes, %s B, holds only %s items, so the "
                 "oldest are dropped before the capacity is reached",
                 *(self._name, f"{table.max_bytes:,}", f"{len(table.live):,}"),
+                extra={"table": self._name},
             )
 
     def _foresee(self) -> None:
@@ -53,4 +54,5 @@ class FitWarnings:
                     f"{rooms[where] // each:,}",
                     f"{table.capacity:,}",
                 ),
+                extra={"table": self._name},
             )

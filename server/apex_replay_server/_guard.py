@@ -22,15 +22,23 @@ async def _refuse(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> Non
     )
 
 
-class TokenGuard(grpc.aio.ServerInterceptor):
+class Token:
     def __init__(self, token: str) -> None:
         self._expected = _digest(credentials.bearer("token", token))
+
+    def is_in(self, header: str | bytes) -> bool:
+        return hmac.compare_digest(_digest(header), self._expected)
+
+
+class TokenGuard(grpc.aio.ServerInterceptor):
+    def __init__(self, token: str) -> None:
+        self._token = Token(token)
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
         given = dict(handler_call_details.invocation_metadata).get(credentials.HEADER, "")
         is_health = handler_call_details.method.startswith(f"/{transport.HEALTH_SERVICE}/")
-        if hmac.compare_digest(_digest(given), self._expected) or is_health:
+        if self._token.is_in(given) or is_health:
             return await continuation(handler_call_details)
         return grpc.stream_stream_rpc_method_handler(_refuse)

@@ -19,11 +19,15 @@ def listeners(
     token: str | None,
     identity: tuple[str, str] | None,
     client_ca: str | None,
-) -> list[grpc.aio.Server]:
-    """Raises RuntimeError if the address cannot be bound."""
-    replay, health = _routes.handlers(service)
+    watcher_token: str | None,
+) -> tuple[list[grpc.aio.Server], str]:
+    """The servers, and with TLS, the address of the plain one on loopback.
+
+    Raises RuntimeError if `address` cannot be bound.
+    """
+    replay, monitor, health = _routes.handlers(service)
     server = grpc.aio.server(
-        handlers=[replay, health],
+        handlers=[replay, monitor, health],
         interceptors=[TokenGuard(token)] if token else [],
         options=[
             *transport.SERVER_OPTIONS,
@@ -32,16 +36,19 @@ def listeners(
     )
     if not identity:
         server.add_insecure_port(address)
-        return [server]
+        return [server], ""
     key, cert = identity
     tls = grpc.ssl_server_credentials(
         [(key.encode(), cert.encode())], client_ca.encode() if client_ca else None, bool(client_ca)
     )
     server.add_secure_port(address, tls)
-    # The image's health check has no certificate to trust or to show.
-    for_probes = grpc.aio.server(handlers=[health])
-    for_probes.add_insecure_port("127.0.0.1:0")
-    return [server, for_probes]
+    # The image's health check and the parent's page have no certificate to trust or to show.
+    plain = grpc.aio.server(
+        handlers=[monitor, health] if watcher_token else [health],
+        interceptors=[TokenGuard(watcher_token)] if watcher_token else [],
+    )
+    port = plain.add_insecure_port("127.0.0.1:0")
+    return [server, plain], f"127.0.0.1:{port}"
 
 
 def _connections() -> int:

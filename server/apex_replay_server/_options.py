@@ -7,7 +7,7 @@ environment apply to every table, and override both.
 import logging
 import re
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -83,19 +83,27 @@ def _layer(values: Mapping[str, Any], known: Collection[str], origin: str) -> La
     return layer
 
 
+def _variables(environment: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
+    """Each variable with our prefix, the option that it would set, and its value."""
+    for variable, value in environment.items():
+        ours = variable.upper().startswith(ENVIRONMENT_PREFIX)
+        if ours and value.strip() and not value.startswith("tcp://"):
+            yield variable, option_name(variable[len(ENVIRONMENT_PREFIX) :]), value
+
+
 def _from_environment(environment: Mapping[str, str]) -> Layer:
     layer: Layer = {}
-    for variable, value in environment.items():
-        name = option_name(variable[len(ENVIRONMENT_PREFIX) :])
-        ours = variable.upper().startswith(ENVIRONMENT_PREFIX)
-        if not ours or not value.strip() or value.startswith("tcp://"):
-            continue
+    for variable, name, value in _variables(environment):
         if name in _OPTIONS or name == "config":
             layer[name] = _Value(value, f" (from {variable})")
-        elif not _OTHER_VARIABLES.fullmatch(name):
-            # Not an error, since other programs may set variables with this prefix.
-            log.warning("%r is ignored, being no option; %s", variable, nearest(name, _OPTIONS))
     return layer
+
+
+def warn_of_strays(environment: Mapping[str, str]) -> None:
+    """Not an error, since other programs may set variables with our prefix."""
+    for variable, name, _ in _variables(environment):
+        if name not in _OPTIONS | {"config"} and not _OTHER_VARIABLES.fullmatch(name):
+            log.warning("%r is ignored, being no option; %s", variable, nearest(name, _OPTIONS))
 
 
 def _from_file(path: object) -> Layer:

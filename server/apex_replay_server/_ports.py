@@ -39,6 +39,20 @@ def find_free(host: str, count: int) -> int:
     raise Unavailable(f"found no {count} consecutive free ports on {host}")
 
 
+def listen_for_http(host: str, port: int) -> socket.socket:
+    try:
+        # Of a name's addresses, IPv4 is the one that every caller tries.
+        family, _, _, _, target = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        is_any = host == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(target, family=family, dualstack_ipv6=is_any)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise Unavailable(
+            f"cannot listen on {Address(host, port)} for HTTP: {reason}. Choose another http_port, "
+            "or 0 for any free one."
+        ) from None
+
+
 def _bind(address: Address) -> int:
     family, kind, _, _, target = socket.getaddrinfo(address.host, 0, type=socket.SOCK_STREAM)[0]
     with socket.socket(family, kind) as probe:

@@ -29,6 +29,8 @@ class ShardProcess:
 
     def __init__(self, plan: dict[str, Any]) -> None:
         self.plan = plan
+        self.plain_address = ""  # with TLS, once it is ready
+        self.log_fields = {"shard": plan["identity"]["shard_index"]}
         environment = {**_ALLOCATOR, **os.environ, "OPENBLAS_NUM_THREADS": "1"}
         # The parent's path finds this package however it got there; -P keeps the working folder,
         # where a stray random.py could lie, off the front of it.
@@ -51,13 +53,14 @@ class ShardProcess:
 
     def wait_until_ready(self) -> None:
         while "level" in (said := self._next_message()):
-            log.log(said["level"], "%s", said["text"])
+            log.log(said["level"], "%s", said["text"], extra=self.log_fields)
         if said.get("is_input"):
             raise InvalidInput(said["error"])
         if "ready" not in said:
             reason = said.get("error") or f"it ended with status {self._process.wait()}"
             kind = PortTaken if said.get("is_port") else Unavailable
             raise kind(f"the shard on {self.plan['address']} did not start: {reason}")
+        self.plain_address = said["plain_address"]
 
     def exit_status(self) -> int | None:
         return self._process.poll()

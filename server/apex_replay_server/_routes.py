@@ -13,8 +13,10 @@ from google.protobuf.message import DecodeError, Message
 
 from apex_replay_proto import limits, transport
 from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server._service import NotFound, Service
+from apex_replay_server.monitor.observer import Observer
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 Request = TypeVar("Request", bound=Message)
@@ -92,8 +94,8 @@ class _SizedCall(_Call):
         return super().parse(data), len(data)
 
 
-def handlers(service: Service) -> tuple[grpc.GenericRpcHandler, grpc.GenericRpcHandler]:
-    """Those of the replay service, and those of the health check."""
+def handlers(service: Service) -> tuple[grpc.GenericRpcHandler, ...]:
+    """Those of the replay service, of the monitor, and of the health check."""
 
     def route(
         register: Callable[..., Any],
@@ -144,12 +146,14 @@ def handlers(service: Service) -> tuple[grpc.GenericRpcHandler, grpc.GenericRpcH
         "FetchParams": streaming(pb.FetchParamsRequest, service.fetch_params, limits.PARAMS_WAIT_S),
         "Snapshot": streaming(pb.SnapshotRequest, service.snapshot),
     }
+    monitor = {"Observe": unary(monitor_pb2.ObserveRequest, Observer(service).observe)}
     health = {
         "Check": unary(pb.HealthCheckRequest, _check_health),
         "Watch": streaming(pb.HealthCheckRequest, _watch_health),
     }
     return (
         grpc.method_handlers_generic_handler(transport.SERVICE, replay),
+        grpc.method_handlers_generic_handler(transport.MONITOR_SERVICE, monitor),
         grpc.method_handlers_generic_handler(transport.HEALTH_SERVICE, health),
     )
 

@@ -16,6 +16,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server._fit import FitWarnings
 from apex_replay_server._signal import Signal
 from apex_replay_server.memory.table import Incoming
+from apex_replay_server.monitor.traffic import Traffic
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.journal import Journal
 
@@ -38,6 +39,7 @@ class Served:
     ) -> None:
         self.contents, self.table, self.params = contents, contents.table, contents.params
         self.room = Signal()
+        self.traffic = Traffic()
         self.writer_waited_at = self.reader_waited_at = -math.inf
         self._name, self._journal, self._instance_id = name, journal, instance_id
         self._fit = FitWarnings(name, self.table, journal)
@@ -54,6 +56,7 @@ class Served:
 
     async def insert(self, request: pb.InsertRequest) -> pb.InsertResponse:
         response = pb.InsertResponse(sequence=request.sequence)
+        self.traffic.note_actor(request.sender)
         try:
             await self._insert(request, response)
         except InvalidInput as error:
@@ -137,6 +140,7 @@ class Served:
             keep = functools.partial(self._journal.append, new, writer_id, sequence, now_s)
         first_key = self.table.insert(new, now_s, keep)
         self.contents.writers.note(writer_id, sequence, first_key)
+        self.traffic.note_insert()
         self._disk_problem = ""
         self.try_to_commit()
         self._fit.look()

@@ -2,10 +2,13 @@
 
 import atexit
 import contextlib
+import functools
 import logging
 import os
 import secrets
+import socket
 import threading
+from collections.abc import Callable
 from typing import Any, Self
 
 from apex_replay_proto import kernels
@@ -13,7 +16,7 @@ from apex_replay_proto.address import Address
 from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_server import _access, _ports
 from apex_replay_server._memory_limit import memory_limit_bytes
-from apex_replay_server._options import Options, load
+from apex_replay_server._options import Options, load, warn_of_strays
 from apex_replay_server._process import PortTaken, ShardProcess
 from apex_replay_server._settings import ServiceSettings
 from apex_replay_server.storage import directory
@@ -74,22 +77,28 @@ class Server:
     """
 
     def __init__(self, **serve_options: Any) -> None:
-        options = load(serve_options, os.environ)
+        self._open(load(serve_options, os.environ))
+
+    def _open(self, options: Options) -> None:
+        warn_of_strays(os.environ)
         self._secrets = _access.secrets_of(options.service)
         _access.warn_if_open(options.service)
         self._shards: list[ShardProcess] = []
         self._stopping = threading.Event()
         self._restarting = threading.Lock()
         self._owner = os.getpid()
-        tries = 1 if options.service.port else _FREE_PORT_TRIES
-        for attempt in range(1, tries + 1):
-            try:
-                self._listening = self._start(options)
-                break
-            except BaseException as error:
-                self._stop_shards()
-                if attempt == tries or not isinstance(error, PortTaken):
-                    raise
+        self._http_url: str | None = None
+        service = options.service
+        with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as http:
+            on_failure.callback(self._stop_shards)
+            bound = None
+            if service.http_port is not None:  # first, so that a port in use fails at once
+                bound = http.enter_context(_ports.listen_for_http(service.host, service.http_port))
+            self._listening = self._start_trying(options)
+            if bound:
+                http.callback(self._start_site(bound, options))
+            self._http = http.pop_all()
+            on_failure.pop_all()
         atexit.register(self.close)
         self._watchers = [
             threading.Thread(target=self._watch, args=[i], name="apex-replay shard", daemon=True)
@@ -110,11 +119,17 @@ class Server:
         host, port = self._listening
         return str(Address(_LOOPBACK_FOR.get(host, host), port))
 
+    @property
+    def http_url(self) -> str | None:
+        """Where a browser on this machine finds the status page, if there is an http_port."""
+        return self._http_url
+
     def close(self) -> None:
         """Stops the shards. Their items are gone, unless there is a data_dir."""
         if os.getpid() != self._owner:
             return  # in a forked child, the shards are still the parent's
         atexit.unregister(self.close)
+        self._http.close()
         with self._restarting:
             self._stopping.set()
             for shard in self._shards:
@@ -128,6 +143,34 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _start_trying(self, options: Options) -> Address:
+        for _ in range(0 if options.service.port else _FREE_PORT_TRIES - 1):
+            try:
+                return self._start(options)
+            except PortTaken:
+                self._stop_shards()
+        return self._start(options)
+
+    def _start_site(self, bound: socket.socket, options: Options) -> Callable[[], None]:
+        """Returns what stops it."""
+        from apex_replay_server.web.site import Site  # only this needs gRPC in the parent
+
+        host, port = self._listening
+        host = _LOOPBACK_FOR.get(host, host)
+
+        def route(offset: int) -> str:
+            return self._shards[offset].plain_address or str(Address(host, port + offset))
+
+        local = [
+            (Address(self._listening.host, port + offset), functools.partial(route, offset))
+            for offset in range(len(self._shards))
+        ]
+        site = Site(bound, options, self._secrets, local)
+        scheme = "https" if options.service.tls_cert else "http"
+        self._http_url = f"{scheme}://{Address(host, bound.getsockname()[1])}"
+        log.info("the status page is at %s, and the metrics at /metrics", self._http_url)
+        return site.close
 
     def _start(self, options: Options) -> Address:
         service = options.service
@@ -147,6 +190,7 @@ class Server:
                 "address": str(Address(service.host, port + offset)),
                 "data_dir": service.data_dir and str(service.data_dir),
                 "identity": identity,
+                "log_format": service.log_format,
                 "max_bytes": max_bytes,
                 "salvage": service.salvage,
                 "secrets": self._secrets,
@@ -174,7 +218,9 @@ class Server:
                         "" if shard.plan["data_dir"] else ", empty",
                     )
                     log.error(
-                        "shard on %s ended with status %d; restarting it%s", address, status, how
+                        "shard on %s ended with status %d; restarting it%s",
+                        *(address, status, how),
+                        extra=shard.log_fields,
                     )
                     shard.stop()
                     self._shards[index] = shard = ShardProcess(shard.plan)

@@ -36,7 +36,7 @@ class NotFound(InvalidInput):
 
 class Service:
     def __init__(self, tables: dict[str, Served], identity: pb.DescribeResponse) -> None:
-        self._tables, self._identity = tables, identity
+        self.tables, self._identity = tables, identity
         self._turnstile = Turnstile()
         self._snapshots = self._arriving_params_bytes = 0
         self._scratch = Scratch()
@@ -44,7 +44,7 @@ class Service:
 
     def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
         is_any = request.table == transport.ANY_TABLE
-        served = self._served(min(self._tables) if is_any else request.table)
+        served = self.served(min(self.tables) if is_any else request.table)
         all_c = kernels.active.NAME == tree_kernels.active.NAME == "c"
         response = pb.DescribeResponse(
             settings=served.table.settings,
@@ -59,7 +59,7 @@ class Service:
         return response
 
     def register(self, request: pb.RegisterRequest) -> pb.RegisterResponse:
-        table, schema = self._served(request.table).table, Schema.from_proto(request.schema)
+        table, schema = self.served(request.table).table, Schema.from_proto(request.schema)
         table.register(schema)
         return pb.RegisterResponse(schema_id=schema.id)
 
@@ -67,26 +67,35 @@ class Service:
         self, requests: AsyncIterator[tuple[pb.InsertRequest, int]]
     ) -> AsyncGenerator[bytes, None]:
         """Each request comes with its size in bytes."""
-        async for request, size_bytes in requests:
-            served = self._served(request.table)
-            if self._turnstile.is_crowded:
-                response = pb.InsertResponse(
-                    sequence=request.sequence, busy=True, stats=served.stats()
-                )
-            else:
-                async with self._turnstile.passing(size_bytes):
-                    response = await served.insert(request)
-            del request  # an idle stream must not hold its last blocks
-            yield response.SerializeToString()
+        served, actor = None, 0
+        try:
+            async for request, size_bytes in requests:
+                served, actor = self.served(request.table), request.sender.id
+                if self._turnstile.is_crowded:
+                    response = pb.InsertResponse(
+                        sequence=request.sequence, busy=True, stats=served.stats()
+                    )
+                else:
+                    async with self._turnstile.passing(size_bytes):
+                        response = await served.insert(request)
+                del request  # an idle stream must not hold its last blocks
+                yield response.SerializeToString()
+        finally:
+            if served:
+                served.traffic.forget_actor(actor)
 
     def sample(self, request: pb.SampleRequest) -> Iterator[bytes]:
-        served = self._served(request.table)
+        served = self.served(request.table)
         table, wanted = served.table, _wanted(request)
         table.check_wanted(wanted)
         if request.HasField("updates"):
             _update(served, request.updates)
-        parts = table.draw(wanted, time.time())
+        now_s = time.time()
+        parts = table.draw(wanted, now_s)
+        for part in parts or ():
+            served.traffic.note_draw(part.items.born_us, now_s)
         if request.writer_waits:
+            served.traffic.note_actor(request.sender)
             served.writer_waited_at = time.monotonic()
         if request.reader_waits or parts is None:
             served.reader_waited_at = time.monotonic()
@@ -106,27 +115,27 @@ class Service:
         return self._responses(table.schema, parts or [], request.plain, head.SerializeToString())
 
     def update(self, request: pb.UpdateRequest) -> pb.UpdateResponse:
-        served = self._served(request.table)
+        served = self.served(request.table)
         keys, live = _update(served, request.updates)
         return pb.UpdateResponse(live=len(np.unique(keys[live])), stats=served.stats())
 
     def get(self, request: pb.GetRequest) -> Iterator[bytes]:
-        served = self._served(request.table)
+        served = self.served(request.table)
         return self._read(served, served.table.get(_keys(request.keys)), request.plain)
 
     def scan(self, request: pb.ScanRequest) -> Iterator[bytes]:
-        served = self._served(request.table)
+        served = self.served(request.table)
         check_count("max_items", request.max_items, "items", limits.REQUEST_ITEMS)
         return self._read(
             served, served.table.scan(request.from_key, request.max_items), request.plain
         )
 
     def trim(self, request: pb.TrimRequest) -> pb.TrimResponse:
-        served = self._served(request.table)
+        served = self.served(request.table)
         return pb.TrimResponse(removed=served.trim(), stats=served.stats())
 
     def clear(self, request: pb.ClearRequest) -> pb.ClearResponse:
-        served = self._served(request.table)
+        served = self.served(request.table)
         served.clear()
         return pb.ClearResponse(stats=served.stats())
 
@@ -136,7 +145,7 @@ class Service:
         first = await anext(requests, None)
         if first is None or not first.HasField("nest"):
             raise InvalidInput("nest is missing from the first request")
-        served = self._served(first.table)
+        served = self.served(first.table)
         if first.above_version >= 2**62:
             raise InvalidInput(f"above_version is {first.above_version}, which is no version")
         nest = nest_from_proto(first.nest, ("params",), limits.PARAMS_NODES)
@@ -153,7 +162,7 @@ class Service:
         return pb.PublishParamsResponse(version=version)
 
     async def fetch_params(self, request: pb.FetchParamsRequest) -> AsyncGenerator[bytes, None]:
-        board = self._served(request.table).params
+        board = self.served(request.table).params
         if not 0 <= request.wait_s <= limits.PARAMS_WAIT_S:
             raise InvalidInput(f"wait_s is {request.wait_s}, not 0 to {limits.PARAMS_WAIT_S:g}")
         if params := await board.newer_than(request.newer_than, request.wait_s):
@@ -164,7 +173,7 @@ class Service:
                 yield pb.FetchParamsResponse(chunk=chunk).SerializeToString()
 
     async def snapshot(self, request: pb.SnapshotRequest) -> AsyncGenerator[bytes, None]:
-        served = self._served(request.table)
+        served = self.served(request.table)
         if self._snapshots >= _MAX_SNAPSHOTS:
             raise Unavailable(f"{_MAX_SNAPSHOTS} snapshots are under way, which is the limit")
         self._snapshots += 1
@@ -181,15 +190,15 @@ class Service:
             self._snapshots -= 1
 
     def count_refusal(self, table: str) -> None:
-        if served := self._tables.get(table or transport.DEFAULT_TABLE):
+        if served := self.tables.get(table or transport.DEFAULT_TABLE):
             served.table.refusals += 1
 
-    def _served(self, name: str) -> Served:
-        served = self._tables.get(name or transport.DEFAULT_TABLE)
+    def served(self, name: str) -> Served:
+        served = self.tables.get(name or transport.DEFAULT_TABLE)
         if served is None:
             raise NotFound(
                 f"there is no table {name[:100] or transport.DEFAULT_TABLE!r}; this service has "
-                + ", ".join(map(repr, self._tables))
+                + ", ".join(map(repr, self.tables))
             )
         return served
 

@@ -2,13 +2,14 @@
 
 import math
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from apex_replay_proto import address, limits, transport
-from apex_replay_server import _spelling
+from apex_replay_server import _logs, _spelling
 from apex_replay_server.memory.samplers import SAMPLERS
 
 
@@ -54,6 +55,13 @@ class ServiceSettings(_Settings):
     tls_client_ca: Path | None = Field(
         None, description="Take only clients with a certificate from this authority."
     )
+    http_port: Count | None = Field(
+        None, le=65535, description="Serves the status page and /metrics. 0 takes any free one."
+    )
+    http_hosts: list[str] = Field(
+        [], description="More host names under which that port answers with no token or TLS: A,B."
+    )
+    log_format: str = Field("text", description=f"One of: {', '.join(_logs.FORMATS)}.")
     seed: Count | None = Field(None, description="Makes the draws repeatable.")
 
     @property
@@ -82,6 +90,22 @@ class ServiceSettings(_Settings):
             raise ValueError("must name each shard once")
         return peers
 
+    @field_validator("http_hosts", mode="before")
+    @classmethod
+    def _read_http_hosts(cls, value: Any) -> list[str]:
+        given = value if isinstance(value, list | tuple) else str(value).split(",")
+        names = [name for each in given if (name := str(each).strip())]
+        if not all(re.fullmatch(r"[\w.-]+", name, re.ASCII) for name in names):
+            raise ValueError("must be host names, with no scheme, port or wildcard")
+        return names
+
+    @field_validator("log_format")
+    @classmethod
+    def _read_log_format(cls, name: str) -> str:
+        if name.lower() not in _logs.FORMATS:
+            raise ValueError(f"is no format; {_spelling.nearest(name.lower(), _logs.FORMATS)}")
+        return name.lower()
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if bool(self.peers) != (self.shard_index is not None):
@@ -97,6 +121,8 @@ class ServiceSettings(_Settings):
             )
         if self.port + self.shards - 1 > 65535:
             raise ValueError(f"{self.shards} shards from port {self.port} would pass port 65535")
+        if self.port and self.http_port in range(self.port, self.port + self.shards):
+            raise ValueError(f"http_port is {self.http_port}, which a shard takes; choose another")
         return self
 
 

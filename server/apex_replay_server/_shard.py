@@ -19,6 +19,7 @@ from typing import Any
 
 from apex_replay_proto.errors import InvalidInput, ReplayError
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server import _logs
 from apex_replay_server._listening import listeners
 from apex_replay_server._saving import keep_saved
 from apex_replay_server._service import Service
@@ -86,7 +87,7 @@ async def _serve(plan: dict[str, Any], stack: contextlib.ExitStack) -> None:
         identity = pb.DescribeResponse(
             tables=list(tables), has_data_dir=bool(journals), **plan["identity"]
         )
-        servers = listeners(Service(tables, identity), plan["address"], **plan["secrets"])
+        servers, plain = listeners(Service(tables, identity), plan["address"], **plan["secrets"])
     except (ReplayError, RuntimeError) as error:
         _tell_parent(
             error=" ".join(str(error).split()),
@@ -98,7 +99,7 @@ async def _serve(plan: dict[str, Any], stack: contextlib.ExitStack) -> None:
     for server in servers:
         await server.start()
     savers = [asyncio.create_task(keep_saved(journal, stopped)) for journal in journals]
-    _tell_parent(ready=True)
+    _tell_parent(ready=True, plain_address=plain)
     # A saver ends early only by a bug, and to go on without it would hide that.
     await asyncio.wait(
         [asyncio.create_task(unwanted.wait()), *savers], return_when=asyncio.FIRST_COMPLETED
@@ -115,9 +116,10 @@ async def _serve(plan: dict[str, Any], stack: contextlib.ExitStack) -> None:
 def main() -> None:
     line = sys.stdin.readline()
     if line:
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        plan = json.loads(line)
+        _logs.configure(plan["log_format"], shard=plan["identity"]["shard_index"])
         with contextlib.ExitStack() as stack:
-            asyncio.run(_serve(json.loads(line), stack))
+            asyncio.run(_serve(plan, stack))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from support import ROOT, missing
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 PACKAGES = ("apex_replay", "apex_replay_cli", "apex_replay_proto", "apex_replay_server")
+PROTOCOLS = ("replay", "storage", "monitor")
+PAGE = "apex_replay_server/web/page"
 
 
 @pytest.fixture(scope="module")
@@ -37,8 +39,9 @@ def test_one_wheel_holds_the_packages_their_types_the_protocol_and_the_kernels(w
         for path in package.rglob("*.py")
     }
     assert names == modules | {f"{package}/py.typed" for package in PACKAGES} | {
-        "apex_replay_proto/v1/replay.proto",
-        "apex_replay_proto/v1/replay_pb2.pyi",
+        *(f"apex_replay_proto/v1/{name}.proto" for name in PROTOCOLS),
+        *(f"apex_replay_proto/v1/{name}_pb2.pyi" for name in PROTOCOLS),
+        *(f"{PAGE}/{file.name}" for file in (ROOT / "server" / PAGE).iterdir()),
         "apex_replay_proto/kernels/_native.abi3.so",
         "apex_replay_server/memory/kernels/_native.abi3.so",
     }

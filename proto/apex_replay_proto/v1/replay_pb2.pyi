@@ -140,6 +140,16 @@ class Reader(_message.Message):
     kept: int
     def __init__(self, id: _Optional[int] = ..., used: _Optional[int] = ..., kept: _Optional[int] = ...) -> None: ...
 
+class Sender(_message.Message):
+    __slots__ = ("id", "name", "params_version")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PARAMS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    name: str
+    params_version: int
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., params_version: _Optional[int] = ...) -> None: ...
+
 class Updates(_message.Message):
     __slots__ = ("keys", "td_errors")
     KEYS_FIELD_NUMBER: _ClassVar[int]
@@ -199,7 +209,7 @@ class RegisterResponse(_message.Message):
     def __init__(self, schema_id: _Optional[int] = ...) -> None: ...
 
 class InsertRequest(_message.Message):
-    __slots__ = ("table", "writer_id", "sequence", "schema_id", "blocks", "priorities", "has_priority", "max_priority_elsewhere", "priorities_are_final")
+    __slots__ = ("table", "writer_id", "sequence", "schema_id", "blocks", "priorities", "has_priority", "max_priority_elsewhere", "priorities_are_final", "sender")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     WRITER_ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
@@ -209,6 +219,7 @@ class InsertRequest(_message.Message):
     HAS_PRIORITY_FIELD_NUMBER: _ClassVar[int]
     MAX_PRIORITY_ELSEWHERE_FIELD_NUMBER: _ClassVar[int]
     PRIORITIES_ARE_FINAL_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
     table: str
     writer_id: int
     sequence: int
@@ -218,7 +229,8 @@ class InsertRequest(_message.Message):
     has_priority: bytes
     max_priority_elsewhere: float
     priorities_are_final: bool
-    def __init__(self, table: _Optional[str] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ..., schema_id: _Optional[int] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., priorities: _Optional[bytes] = ..., has_priority: _Optional[bytes] = ..., max_priority_elsewhere: _Optional[float] = ..., priorities_are_final: bool = ...) -> None: ...
+    sender: Sender
+    def __init__(self, table: _Optional[str] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ..., schema_id: _Optional[int] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., priorities: _Optional[bytes] = ..., has_priority: _Optional[bytes] = ..., max_priority_elsewhere: _Optional[float] = ..., priorities_are_final: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ...) -> None: ...
 
 class InsertResponse(_message.Message):
     __slots__ = ("sequence", "first_key", "refusal", "unregistered", "full", "busy", "unwritten", "stats")
@@ -241,7 +253,7 @@ class InsertResponse(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., first_key: _Optional[int] = ..., refusal: _Optional[str] = ..., unregistered: bool = ..., full: bool = ..., busy: bool = ..., unwritten: _Optional[str] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
-    __slots__ = ("table", "updates", "counts", "independent", "allow_massless", "plain", "known_schema_id", "distinct", "reader", "writer_waits", "reader_waits")
+    __slots__ = ("table", "updates", "counts", "independent", "allow_massless", "plain", "known_schema_id", "distinct", "reader", "writer_waits", "reader_waits", "sender")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
@@ -253,6 +265,7 @@ class SampleRequest(_message.Message):
     READER_FIELD_NUMBER: _ClassVar[int]
     WRITER_WAITS_FIELD_NUMBER: _ClassVar[int]
     READER_WAITS_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
     table: str
     updates: Updates
     counts: _containers.RepeatedScalarFieldContainer[int]
@@ -264,7 +277,8 @@ class SampleRequest(_message.Message):
     reader: Reader
     writer_waits: bool
     reader_waits: bool
-    def __init__(self, table: _Optional[str] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ..., counts: _Optional[_Iterable[int]] = ..., independent: bool = ..., allow_massless: bool = ..., plain: bool = ..., known_schema_id: _Optional[int] = ..., distinct: bool = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., writer_waits: bool = ..., reader_waits: bool = ...) -> None: ...
+    sender: Sender
+    def __init__(self, table: _Optional[str] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ..., counts: _Optional[_Iterable[int]] = ..., independent: bool = ..., allow_massless: bool = ..., plain: bool = ..., known_schema_id: _Optional[int] = ..., distinct: bool = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., writer_waits: bool = ..., reader_waits: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ...) -> None: ...
 
 class SampleResponse(_message.Message):
     __slots__ = ("blocks", "stats", "drawn", "schema", "keys", "priorities", "masses")

@@ -264,6 +264,16 @@ class Table:
         numbers = np.arange(start, min(start + max_items, self._store.end))
         return self._found(numbers, self._store.slots_of(numbers))
 
+    def highest(self, count: int) -> Found:
+        """Up to `count` items of the highest priorities above 0, highest first."""
+        slots = self._tree.highest(count)
+        return self._found(self._store.numbers_of(slots), slots)
+
+    def leaves_before(self, stop: int, most: int) -> tuple[Floats, Floats]:
+        """Views of the priorities and masses of 1 to `most` live items, ending with stop - 1."""
+        end = int(self._store.slots_of(np.array([stop - 1]))[0]) + 1
+        return self._tree.leaves(slice(end - min(most, end, stop - self._store.first), end))
+
     def trim(self) -> int:
         removed = max(len(self._store) - self.capacity, 0)
         self._drop_before(self._store.first + removed)

@@ -46,6 +46,20 @@ class Tree:
         wrapped = max(slot + count - slots, 0)
         return np.concatenate([self._maxs[slot : slot + count - wrapped], self._maxs[:wrapped]])
 
+    def leaves(self, slots: slice) -> tuple[Floats, Floats]:
+        """Views of the priorities and the masses."""
+        return self._maxs[slots], self._sums[slots]
+
+    def highest(self, count: int) -> Ints:
+        """The slots of up to `count` highest priorities above 0, highest first."""
+        nodes = np.zeros(1, np.int64)
+        # They lie under the `count` highest nodes of each level.
+        for start in self._starts[-2::-1].tolist():
+            nodes = (nodes[:, None] * FAN_OUT + np.arange(FAN_OUT)).reshape(-1)
+            nodes = nodes[self._maxs[start + nodes] > 0]
+            nodes = nodes[(-self._maxs[start + nodes]).argsort(kind="stable")[:count]]
+        return nodes
+
     def set(self, slots: Ints, masses: Floats, priorities: Floats) -> None:
         """Of equal slots, the last wins."""
         kernels.active.tree_set(

@@ -1,0 +1,29 @@
+"""Which side of a table is ahead, and which waits, from what its shards count."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+Side = Literal["actors", "learners"]
+
+
+def lead(settings: pb.TableSettings, inserted: int, sampled: int) -> float:
+    """How many samples the inserts are ahead."""
+    return settings.samples_per_insert * (inserted - settings.min_size) - sampled
+
+
+def total_lead(settings: pb.TableSettings, stats: Sequence[pb.Stats]) -> float | None:
+    if not settings.samples_per_insert:
+        return None
+    return lead(settings, sum(s.inserted for s in stats), sum(s.sampled for s in stats))
+
+
+def waiting(settings: pb.TableSettings, stats: Sequence[pb.Stats]) -> Side | None:
+    # What a shard last saw may be over by now; under a ratio, only the side ahead can be waiting.
+    ahead = total_lead(settings, stats)
+    if any(shard.writers_wait for shard in stats) and (ahead is None or ahead > 0):
+        return "actors"
+    if any(shard.readers_wait for shard in stats) and (ahead is None or ahead < 0):
+        return "learners"
+    return None

@@ -1,0 +1,231 @@
+// Each function shows one part of the service's state.
+
+import * as charts from "./charts.js";
+import { bar, find, html, show } from "./dom.js";
+import * as units from "./units.js";
+
+const LISTED_ACTORS = 5;
+const SIDES = { actors: "Actors", learners: "Learners" };
+const AGE_MARKS = [1e-3, 0.01, 0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86400, 7 * 86400];
+const PRIORITY_MARKS = Array.from({ length: 121 }, (_, power) => Number(`1e${power - 60}`));
+
+const small = (words) => html("small", {}, words);
+const sum = (values) => values.reduce((a, b) => a + b, 0);
+
+function card(selector, figure, note) {
+  show(`${selector} .figure`, ...figure);
+  show(`${selector} .note`, note);
+}
+
+export function verdict([first, ...others]) {
+  find("#verdict").dataset.level = first.level;
+  show("#title", first.title);
+  show("#detail", first.detail);
+  const item = ({ level, title, detail }) =>
+    html("li", { "data-level": level }, html("b", {}, `${title}.`), " ", detail);
+  show("#findings", ...others.map(item));
+  document.title = `${first.title} · apex-replay`;
+}
+
+export function fill({ report, settings, shards }) {
+  const { capacity, sampler, alpha } = settings;
+  show("#size", units.whole(report.size));
+  show("#capacity", `of ${units.count(capacity)} items`);
+  show("#fill-bar", bar(report.size / capacity));
+  const stored = units.size(sum(shards.map((shard) => shard.size_bytes)));
+  const exponent = ["proportional", "rank"].includes(sampler) ? `, alpha ${alpha}` : "";
+  show("#sampler", `${stored} stored · ${sampler}${exponent}`);
+}
+
+// The series as points. Each also has its `near` past, ten seconds or so, which rates are over.
+export function timeline({ series, time_s, step_s }, span) {
+  const points = series.start_s.map((from, index) => ({
+    ...Object.fromEntries(Object.entries(series).map(([name, values]) => [name, values[index]])),
+    from,
+    to: Math.min(from + step_s, time_s),
+  }));
+  points.forEach((point, index) => {
+    const before = points[index - 1];
+    if (before && point.from - before.to <= 10) point.from = before.to; // a slow answer is no gap
+    const near = points.slice(0, index + 1).filter((other) => other.to > point.to - 10);
+    point.near = (name) => sum(near.map((other) => other[name]));
+  });
+  // A young service fills a shorter axis.
+  const age = time_s - (points[0]?.from ?? time_s);
+  const shown = [0.2, 0.4, 0.6].map((share) => share * span).find((seconds) => seconds >= age);
+  return { points, from: time_s - (shown ?? span), to: time_s };
+}
+
+export function rates({ report, settings }, time) {
+  for (const [selector, name] of [["#inserts", "inserted"], ["#samples", "sampled"]]) {
+    const figure = [units.count(report[`${name}_per_s`]), small("items a second")];
+    card(selector, figure, `${units.count(report[name])} in all`);
+    charts.line(selector, time, (point) => point.near(name) / point.near("seconds"), units.count);
+  }
+  const target = settings.samples_per_insert;
+  const overall = `${units.count(report.sampled / report.inserted || 0)} in all`;
+  card(
+    "#ratio",
+    [units.count(report.sampled_per_s / report.inserted_per_s), small("samples per insert")],
+    target ? `${overall}, held to ${units.real(target)}` : overall,
+  );
+  const ratio = (point) => point.near("sampled") / point.near("inserted");
+  charts.line("#ratio", time, ratio, units.count, target);
+}
+
+export function waiting({ report, settings }, time) {
+  const { lead } = report;
+  let note = "No ratio is kept";
+  if (settings.sampler === "fifo") note = "A queue holds back the faster side";
+  else if (report.size < settings.min_size) {
+    note = `Draws start at ${units.plural(settings.min_size, "item")}`;
+  } else if (lead !== null) {
+    const [ahead, most] = [Math.abs(lead), settings.ratio_tolerance].map(units.count);
+    note = `${SIDES[lead > 0 ? "actors" : "learners"]} lead by ${ahead} samples; limit ${most}`;
+  }
+  const share = small(`${units.percent(report.held_share)} of the time`);
+  card("#waiting", report.held ? [SIDES[report.held], share] : ["Nobody"], note);
+  const lane = (side, other) => ({
+    name: `${SIDES[side]} wait for ${other}`,
+    tone: side,
+    top: 1,
+    valueOf: (point) => point[`${side}_waited_s`] / point.seconds,
+    spell: (share) => `${side} ${units.percent(share)}`,
+  });
+  charts.lanes("#waiting", time, [lane("actors", "learners"), lane("learners", "actors")]);
+}
+
+export function priorities({ report, settings, bins }) {
+  const effective = report.effective_sample_size;
+  const share = units.percent(effective / report.surveyed_items);
+  card(
+    "#priorities",
+    [units.count(effective), small("effective sample size")],
+    effective ? `Draws are as varied as uniform ones from ${share} of the items` : "",
+  );
+  const draws = Object.keys(report.mass_bins).length ? report.mass_bins : report.item_bins;
+  const series = [
+    { name: "items", kind: "faint plain", totals: report.item_bins },
+    { name: "draws", kind: "solid learners", totals: draws },
+  ];
+  const empty = report.size ? "Counting" : "No items";
+  const nothing = settings.sampler === "fifo" ? "A queue ignores priorities" : empty;
+  charts.histogram("#priorities", series, bins, units.real, PRIORITY_MARKS, nothing);
+}
+
+export function ages({ report, bins }) {
+  const { age_p50_s: median, age_p99_s: most } = report;
+  const note = most === null ? "" : `99% under ${units.duration(most)}, in the last minute`;
+  card("#ages", [units.duration(median), small("median")], note);
+  // The youngest thousandth would take up half of a logarithmic axis.
+  const rising = Object.entries(report.age_bins).sort(([a], [b]) => a - b);
+  let skipped = sum(Object.values(report.age_bins)) / 1000;
+  const totals = Object.fromEntries(rising.filter(([, draws]) => (skipped -= draws) < 0));
+  const series = [{ name: "draws", kind: "solid", totals }];
+  charts.histogram("#ages", series, bins, units.duration, AGE_MARKS, "No draws in the last minute");
+}
+
+export function waste({ report }, time) {
+  const { stale_updates: stale, refusals, sampled } = report.recent;
+  const share = stale && sampled ? `; ${units.percent(stale / sampled)} of draws` : "";
+  card(
+    "#waste",
+    [units.count(stale), small("stale"), units.count(refusals), small("refused")],
+    `In the last minute${share}`,
+  );
+  const lane = (name, key, tone, word) => ({
+    name,
+    tone,
+    valueOf: (point) => point[key],
+    spell: (value) => `${units.whole(value)} ${word}`,
+  });
+  charts.lanes("#waste", time, [
+    lane("Updates of items that were gone", "stale_updates", "plain", "stale"),
+    lane("Requests refused", "refusals", "warning", "refused"),
+  ]);
+}
+
+export function shards({ shards, settings }) {
+  const mass = sum(shards.map((shard) => shard.mass));
+  const gauge = (value, most, spell, tone) => [
+    spell(value),
+    small(`of ${spell(most)}`),
+    bar(value / most, tone),
+  ];
+  const columns = [
+    ["Items", "", (s) => gauge(s.size, settings.capacity / shards.length, units.count, "actors")],
+    ["Stored", "", (s) => gauge(s.size_bytes, s.max_bytes, units.size, "plain")],
+    ["Share of draws", "", (s) => [units.percent(s.mass / mass), bar(s.mass / mass, "learners")]],
+    ["In/s", "number", (s) => [units.count(s.inserted_per_s)]],
+    ["Out/s", "number", (s) => [units.count(s.sampled_per_s)]],
+    ["Process", "number", (s) => [units.size(s.resident_bytes)]],
+    ["CPU", "number", (s) => [units.percent(s.cores), s.kernels === "c" ? "" : small("NumPy")]],
+  ];
+  if (shards.some((shard) => shard.disk_bytes || shard.disk_problem)) {
+    const failing = () => html("span", { class: "problem" }, "Failing");
+    const disk = (s) => [s.disk_problem ? failing() : units.size(s.disk_bytes)];
+    columns.push(["Disk", "number", disk]);
+  }
+  const heads = columns.map(([name, kind]) => html("th", { class: kind }, name));
+  show("#shards thead", html("tr", {}, html("th", {}, "Shard"), ...heads));
+  const row = (shard, index) => {
+    const cells = shard.problem
+      ? [html("td", { class: "problem", colspan: columns.length }, `Down: ${shard.problem}`)]
+      : columns.map(([, kind, cell]) => html("td", { class: kind }, ...cell(shard)));
+    const name = html("td", {}, html("b", {}, `${index}`), small(shard.address));
+    return html("tr", {}, name, ...cells);
+  };
+  show("#shards tbody", ...shards.map(row));
+}
+
+export function actors({ report }) {
+  const latest = report.params_age_s;
+  card(
+    "#actors",
+    [units.whole(report.actor_count), small("connected")],
+    latest === null ? "No params published" : `Latest params are ${units.duration(latest)} old`,
+  );
+  const listed = report.actors.slice(0, LISTED_ACTORS);
+  const oldest = Math.max(10, ...listed.map((actor) => actor.params_age_s));
+  const rows = listed.map(({ name, silent_s, params_age_s: age, is_behind }) => {
+    const words = [age === null ? "no params" : `params ${units.duration(age)} old`];
+    if (silent_s >= 10) words.push(`silent ${units.duration(silent_s)}`);
+    return html(
+      "li",
+      { class: is_behind ? "warning" : "" },
+      html("span", { title: name }, name || "unnamed"),
+      html("span", {}, words.join(", ")),
+      age === null ? "" : bar(age / oldest),
+    );
+  });
+  const more = report.actor_count - listed.length;
+  if (more) rows.push(html("li", { class: "more" }, `and ${units.whole(more)} more, none older`));
+  show("#actors ul", ...rows);
+}
+
+export function topItems({ top_items: items, settings }) {
+  find("#top").hidden = settings.sampler === "fifo";
+  if (find("#top ol").matches(":hover") && items?.length) return; // someone is reading it
+  const field = items?.find((item) => item.image_field)?.image_field;
+  let note = items ? "None yet" : "Looking";
+  if (items?.length) note = field ? `With the frames of ${field}, the last one large` : "";
+  show("#top .note", note);
+  show("#top ol", ...(items ?? []).map(topItem));
+}
+
+function topItem({ key, shard, priority, age_s, frames, values }) {
+  const image = (src, index) => html("img", { src, alt: `Frame ${index + 1} of ${frames.length}` });
+  const pairs = values.map(([name, value]) =>
+    html("div", {}, html("dt", { title: name }, name), html("dd", {}, value)),
+  );
+  return html(
+    "li",
+    {},
+    frames.length ? image(frames.at(-1), frames.length - 1) : "",
+    frames.length > 1 ? html("div", { class: "stack" }, ...frames.map(image)) : "",
+    html("h3", {}, units.real(priority)),
+    html("p", {}, `${units.duration(age_s)} old · shard ${shard}`),
+    html("p", { class: "key", title: "Its key" }, key),
+    pairs.length ? html("dl", {}, ...pairs) : "",
+  );
+}

@@ -1,0 +1,89 @@
+"""Asks shards what they see."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import grpc
+
+from apex_replay_proto import credentials, transport
+from apex_replay_proto.v1 import monitor_pb2
+
+_TIMEOUT_S = 3.0
+_DETAILS_LENGTH = 300
+_OPTIONS = [option for option in transport.CLIENT_OPTIONS if option[0].startswith("grpc.")]
+
+Answer = monitor_pb2.ObserveResponse | str  # or why there is none
+
+
+class Probe:
+    def __init__(
+        self,
+        address: str,
+        route: Callable[[], str],
+        token: str | None,
+        tls: grpc.ChannelCredentials | None = None,
+    ) -> None:
+        """`address` is the one that users know. `route` gives the one to dial, which may change."""
+        self.address = address
+        self._route, self._tls = route, tls
+        self._metadata = ((credentials.HEADER, credentials.bearer("", token)),) if token else None
+        self._dialled = ""
+        self._channel: grpc.Channel | None = None
+        self._call: Any = None
+
+    def start(self, request: monitor_pb2.ObserveRequest) -> None:
+        if (route := self._route()) != self._dialled:
+            self.close()
+        if self._channel is None:
+            self._dialled, target = route, f"dns:///{route}"
+            if self._tls:
+                self._channel = grpc.secure_channel(target, self._tls, _OPTIONS)
+            else:
+                self._channel = grpc.insecure_channel(target, _OPTIONS)
+        observe = self._channel.unary_unary(
+            f"/{transport.MONITOR_SERVICE}/Observe",
+            monitor_pb2.ObserveRequest.SerializeToString,
+            monitor_pb2.ObserveResponse.FromString,
+        )
+        self._call = observe.future(request, _TIMEOUT_S, self._metadata)
+
+    def finish(self) -> Answer:
+        try:
+            answer: monitor_pb2.ObserveResponse = self._call.result()
+        except grpc.FutureCancelledError:
+            return "the service is stopping"
+        except grpc.RpcError as error:
+            # A channel whose name was not found would wait ever longer before it looked again.
+            self.close()
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                return f"it was silent for {_TIMEOUT_S:g} s"
+            details = error.details() or error.code().name
+            return (
+                "the connection was refused" if "refused" in details else details[:_DETAILS_LENGTH]
+            )
+        return answer
+
+    def cancel(self) -> None:
+        """From any thread."""
+        if self._call is not None:
+            self._call.cancel()
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+        self._channel = None
+
+
+def ask(probes: Sequence[Probe], request: monitor_pb2.ObserveRequest) -> list[Answer]:
+    for probe in probes:
+        probe.start(request)
+    return [probe.finish() for probe in probes]
+
+
+def tls_for_peers(secrets: dict[str, Any]) -> grpc.ChannelCredentials | None:
+    """Shows this shard's certificate, and trusts its chain and the clients' authority."""
+    if not secrets["identity"]:
+        return None
+    key, cert = secrets["identity"]
+    trusted = f"{cert}\n{secrets['client_ca'] or ''}"
+    return grpc.ssl_channel_credentials(trusted.encode(), key.encode(), cert.encode())

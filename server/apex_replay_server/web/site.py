@@ -1,0 +1,90 @@
+"""The HTTP port: its routes, its start and its end."""
+
+import contextlib
+import socket
+from collections.abc import Callable, Sequence
+from importlib import resources
+from pathlib import PurePosixPath
+from typing import Any
+from urllib.parse import parse_qsl
+
+from apex_replay_proto.address import Address
+from apex_replay_proto.v1 import replay_pb2
+from apex_replay_server._options import Options
+from apex_replay_server.monitor.history import SPANS_S
+from apex_replay_server.web import gate, metrics, probes
+from apex_replay_server.web.board import Board
+from apex_replay_server.web.listener import Listener, Request, Response
+from apex_replay_server.web.probes import Probe
+
+_TYPES = {
+    ".html": "text/html; charset=utf-8",
+    ".css": "text/css; charset=utf-8",
+    ".js": "text/javascript; charset=utf-8",
+    ".svg": "image/svg+xml",
+}
+
+
+class Site:
+    def __init__(
+        self,
+        bound: socket.socket,
+        options: Options,
+        secrets: dict[str, Any],
+        local: Sequence[tuple[Address, Callable[[], str]]],
+    ) -> None:
+        """`local` has, for each of this machine's shards, its address and its way for watchers."""
+        service = options.service
+        self._gate, self._files = gate.Gate(service, secrets["token"]), _files()
+        tls = gate.tls_of(service, secrets)
+        token = secrets["watcher_token"] or secrets["token"]
+        shards = [Probe(str(address), route, token) for address, route in local]
+        first = service.shard_index or 0
+        if service.peers:
+            (own,), trust = shards, probes.tls_for_peers(secrets)
+            shards = [Probe(peer, peer.__str__, secrets["token"], trust) for peer in service.peers]
+            own.address, shards[first] = service.peers[first], own
+        tables = {
+            name: replay_pb2.TableSettings(**table.resolved())
+            for name, table in options.tables.items()
+        }
+        with contextlib.ExitStack() as stack:
+            self._board = Board(tables, shards, range(first, first + len(local)))
+            stack.callback(self._board.close)
+            stack.callback(Listener(bound, tls, self._answer).close)
+            self._closing = stack.pop_all()
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def _answer(self, request: Request) -> Response:
+        if refusal := self._gate.refusal(request):
+            return refusal
+        if request.method not in ("GET", "HEAD"):
+            return Response.refusal(405, "This port is read-only.", ("Allow", "GET, HEAD"))
+        path, _, query = request.target.partition("?")
+        if path == "/metrics":
+            return Response(200, self._board.metrics(), metrics.CONTENT_TYPE)
+        if path == "/page/state":
+            return self._state(dict(parse_qsl(query)))
+        return self._files.get(path) or Response.refusal(404, "This port has / and /metrics.")
+
+    def _state(self, query: dict[str, str]) -> Response:
+        tables, spans = self._board.tables, {str(span): span for span in SPANS_S}
+        table, span = query.get("table", tables[0]), query.get("span_s", str(SPANS_S[0]))
+        if table not in tables:
+            return Response.refusal(404, f"There is no such table; there are {', '.join(tables)}.")
+        if span not in spans:
+            return Response.refusal(400, f"span_s must be one of {', '.join(spans)}.")
+        return Response(200, self._board.state(table, spans[span]), "application/json")
+
+
+def _files() -> dict[str, Response]:
+    """By path. No request ever names a file on disk."""
+    files = {
+        f"/page/{file.name}": Response(200, file.read_bytes(), kind)
+        for file in (resources.files(__package__) / "page").iterdir()
+        if (kind := _TYPES.get(PurePosixPath(file.name).suffix))
+    }
+    files["/"] = files.pop("/page/index.html")
+    return files

@@ -1,0 +1,156 @@
+"""The status page in a real headless Chromium."""
+
+import os
+import shutil
+from unittest import mock
+from urllib.parse import quote
+
+import numpy as np
+import psutil
+import pytest
+from selenium import webdriver
+
+import apex_replay as ar
+from building import need
+from support import eventually, shard_pids
+from watching import TOKEN, token_file
+
+pytestmark = pytest.mark.slow
+
+FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
+    --disable-component-update --disable-sync --disable-dev-shm-usage --no-proxy-server"""
+MARKUP = "<img src=x onerror=alert(1)>"
+PIXELS = """
+    const image = document.querySelector(arguments[0]);
+    const [width, height] = [image.naturalWidth, image.naturalHeight];
+    const context = new OffscreenCanvas(width, height).getContext("2d");
+    context.drawImage(image, 0, 0);
+    return [...context.getImageData(0, 0, width, height).data];
+"""
+
+
+class Browser:
+    def __init__(self, driver):
+        self.driver, self.run = driver, driver.execute_script
+
+    def each(self, selector, expression="e.textContent"):
+        script = f"return [...document.querySelectorAll(arguments[0])].map((e) => {expression})"
+        return self.run(script, selector)
+
+    def wait_for(self, selector, words):
+        eventually(lambda: any(words in text for text in self.each(selector)))
+
+    def emulate(self, width, scheme):
+        size = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
+        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+        features = [{"name": "prefers-color-scheme", "value": scheme}]
+        self.driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
+
+    def errors(self):
+        return [entry["message"] for entry in self.driver.get_log("browser")]
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    need("chromium")
+    need("chromedriver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
+    for flag in FLAGS.split() + ["--no-sandbox"] * is_root:
+        options.add_argument(flag)
+    options.add_argument("--host-resolver-rules=MAP rebound.test 127.0.0.1")
+    options.set_capability("goog:loggingPrefs", {"browser": "WARNING"})
+    with (
+        mock.patch.dict(os.environ, SE_OFFLINE="true", no_proxy="*"),
+        webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver,
+    ):
+        yield Browser(driver)
+
+
+@pytest.fixture
+def browser(chromium):
+    chromium.driver.get("about:blank")
+    chromium.errors()
+    chromium.emulate(1300, "light")
+    return chromium
+
+
+def test_the_page_follows_a_run_from_empty_to_gone(browser, serve):
+    server = serve(shards=2, http_port=0, alpha=1, epsilon=0, tables={"replay": {}, "colour": {}})
+    browser.driver.get(server.http_url)
+    browser.wait_for("h1", "No items yet")
+
+    rng = np.random.default_rng(0)
+    obs, colour = (
+        rng.integers(256, size=s, dtype="u1") for s in [(400, 4, 20, 30), (1, 16, 17, 3)]
+    )
+    priorities = np.repeat([1.0, 9.0], [300, 100])
+    priorities[350] = 9.25
+    with ar.Client(server.address) as client, ar.Client(server.address, table="colour") as other:
+        client._cluster.sender.name = MARKUP
+        keys = client.insert({"obs": obs, MARKUP: np.arange(400)}, priorities)
+        other.insert({"camera": colour})
+        client.sample(1200)
+        browser.wait_for("#ratio .note", "3 in all")
+        browser.wait_for("#actors li", MARKUP)
+    assert browser.each("h1, #size, #inserts .note") == ["Healthy", "400", "400 in all"]
+    # 1200.25 ** 2 / (300 + 99 * 81 + 9.25 ** 2) is 171.4. The last 100 have 75% of the mass.
+    assert browser.each("#priorities .figure") == ["171effective sample size"]
+    items, draws = (
+        browser.each(f"#priorities rect.{kind}", "e.height.baseVal.value")
+        for kind in ("faint", "solid")
+    )
+    assert (items[0] / items[1], draws[1] / draws[0]) == pytest.approx((3, 3), rel=0.01)
+    assert browser.each("#ages rect")
+    assert len(browser.each(".chart .line")) >= 3
+
+    browser.wait_for("#top li:first-child .key", str(keys[350]))
+    assert browser.each("#top li:first-child :is(h3, dt, dd)") == ["9.25", MARKUP, "350"]
+    assert not browser.each("img[src=x]")
+    eventually(lambda: all(browser.each("#top img", "e.complete")))
+    assert browser.run(PIXELS, "#top li > img")[::4] == obs[350, -1].ravel().tolist()
+
+    shades = []
+    for width, scheme in [(360, "dark"), (800, "light")]:
+        browser.emulate(width, scheme)
+        eventually(lambda: browser.run("return document.body.scrollWidth <= innerWidth"))
+        shades += browser.each("body", "getComputedStyle(e).backgroundColor.match(/\\d+/)[0]")
+    assert int(shades[0]) < 64 < 192 < int(shades[1])
+
+    browser.each("#tables a:last-child", "e.click()")
+    browser.wait_for("#top .note", "camera")
+    eventually(lambda: all(browser.each("#top img", "e.complete")))
+    shown = np.reshape(browser.run(PIXELS, "#top li > img"), (16, 17, 4))
+    np.testing.assert_array_equal(shown[..., :3], colour[0])
+    browser.each("#spans a:last-child", "e.click()")
+    browser.wait_for("#inserts .chart", "h ago")
+    assert browser.each("#tables [aria-current=true]") == ["colour"]
+
+    shard = psutil.Process(shard_pids(server)[1])
+    shard.suspend()
+    try:
+        browser.wait_for("h1", "Shard 1 is down")
+        assert browser.each("#shards tr:last-child .problem")
+    finally:
+        shard.resume()
+    browser.wait_for("h1", "No learner yet")
+    assert browser.errors() == []  # which also shows that it asked for nothing from outside
+    server.close()
+    browser.wait_for("h1", "The service does not answer")
+
+
+def test_a_browser_gets_in_with_the_token_as_its_password(browser, serve, tmp_path):
+    url = serve(http_port=0, token_file=token_file(tmp_path)).http_url
+    browser.driver.get(url.replace("//", "//me:wrong@"))
+    assert not browser.each("#verdict")
+    browser.driver.get(url.replace("//", f"//me:{quote(TOKEN)}@"))
+    browser.wait_for("h1", "No items yet")
+
+
+def test_a_site_that_rebinds_its_name_reads_nothing(browser, serve):
+    browser.driver.get(
+        serve(http_port=0).http_url.replace("127.0.0.1", "rebound.test") + "/metrics"
+    )
+    (text,) = browser.each("body")
+    assert text.startswith("The service does not know this host name")
