@@ -68,6 +68,7 @@ def test_the_page_the_metrics_and_status_give_the_figures_of_the_formulas(server
     effective = (priorities**0.5).sum() ** 2 / priorities.sum()
     item_bins = Counter(math.ceil(4 * math.log2(priority)) for priority in priorities)
 
+    state_when(server, lambda state: state["report"]["sampled"] == 1000)
     state = state_when(server, lambda state: state["report"]["recent"]["refusals"])
     report = state["report"]
     assert titles(state) == ["1 request refused in the last minute"]

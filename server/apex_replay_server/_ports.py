@@ -47,9 +47,10 @@ def listen_for_http(host: str, port: int) -> socket.socket:
         return socket.create_server(target, family=family, dualstack_ipv6=is_any)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        is_port = error.errno in (errno.EADDRINUSE, errno.EACCES)
+        other = "http_port, or 0 for any free one" if is_port else "host"
         raise Unavailable(
-            f"cannot listen on {Address(host, port)} for HTTP: {reason}. Choose another http_port, "
-            "or 0 for any free one."
+            f"cannot listen on {Address(host, port)} for HTTP: {reason}. Choose another {other}."
         ) from None
 
 
