@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-SOURCES := pyproject.toml setup.py constraints.txt $(shell find proto server -name '*.[ch]')
+SOURCES := pyproject.toml setup.py constraints.txt $(shell find proto server client -name '*.[ch]')
 PROGRAMS := .venv-programs
 export PATH := $(CURDIR)/$(PROGRAMS)/bin:$(PATH)
 
@@ -41,7 +41,7 @@ stubs: .venv-stubs/installed
 
 clean:
 	rm -rf $(VENV) $(PROGRAMS) .venv-stubs build dist *.egg-info
-	find proto server -name '*.so' -delete
+	find proto server client -name '*.so' -delete
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

@@ -131,7 +131,11 @@ def emptied(server):
 
 def sealing_every(steps):
     """Makes actors seal their steps into blocks this often, so that block edges fall everywhere."""
-    return mock.patch.object(Recorder, "is_full", lambda self: self.log.fresh >= steps)
+
+    def hold_at_most(recorder, _):
+        recorder.seal_at = min(recorder._room, steps)
+
+    return mock.patch.object(Recorder, "hold_at_most", hold_at_most)
 
 
 def shard_of(keys):

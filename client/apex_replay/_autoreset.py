@@ -36,6 +36,11 @@ def options_of(env: Any) -> dict[str, Any]:
     return {"num_envs": envs, "autoreset": mode}
 
 
+def is_silent(info: Any) -> bool:
+    """Whether a step's info has nothing to say about how its rows are to be read."""
+    return type(info) is dict and "env_id" not in info and "final_obs" not in info
+
+
 class Autoreset:
     def __init__(self, envs: int, mode: Any) -> None:
         if mode is None:
@@ -47,6 +52,11 @@ class Autoreset:
         self._all = np.arange(envs)
         self._has_ended = np.zeros(envs, np.bool_)  # on its last row
         self._has_row = np.zeros(envs, np.bool_)
+
+    @property
+    def flags(self) -> tuple[Bools, Bools]:
+        """For the shortcut, which sets them as `took` does."""
+        return self._has_ended, self._has_row
 
     def envs(self, info: Any) -> Ints:
         """The environment of each row."""

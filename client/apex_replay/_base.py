@@ -131,6 +131,7 @@ if hasattr(os, "register_at_fork"):
 @atexit.register
 def _close_forgotten() -> None:
     """A thread still inside gRPC when the interpreter ends could crash it."""
-    deadline = Deadline(_LEAVING_S)
+    # Those that cannot reach their service share one wait, and take none from the others.
+    shared = Deadline(_LEAVING_S)
     for client in list(_open_clients):
-        client._close_quietly(deadline)
+        client._close_quietly(Deadline(_LEAVING_S) if client._cluster.live() else shared)

@@ -55,9 +55,8 @@ class BaseActor(BaseClient):
         self._maker, self._priority_fn = maker, priority_fn
         self._party = Party(self._cluster, WRITER, self._hurry)
         self._party.is_expected = True
-        first_lane = secrets.randbelow(
-            1 << 32
-        )  # or actors that start together fill one shard first
+        # At random, or actors that start together would fill one shard first.
+        first_lane = secrets.randbelow(1 << 32)
         self._writer = Writer(
             self._cluster, self._timeout_s, self._party, first_lane, self._refused
         )
@@ -102,6 +101,22 @@ class BaseActor(BaseClient):
         self._check()
         return self._watcher.poll()
 
+    def _add_ordinary(self, step: tuple[Any, ...], info: Any) -> bool:
+        """Takes the step if the shortcut does. `step` is the arguments of that but the last."""
+        if info is not None and self._autoreset and not _autoreset.is_silent(info):
+            return False
+        with self._lock:
+            recorder = self._recorder
+            if (
+                recorder is None
+                or self._is_due
+                or recorder.schema is self._refused_schema
+                or not recorder.shortcut(*step, recorder.seal_at)
+            ):
+                return False
+            recorder.last_next_obs, self._party.thread = step[3], threading.get_ident()
+        return True
+
     def _rows(self, info: Any) -> Ints | None:
         """The environment of each row of a step; None for a single environment."""
         return None if self._autoreset is None else self._autoreset.envs(info)
@@ -137,7 +152,12 @@ class BaseActor(BaseClient):
         if "next_q_values" in nests:
             nests["next_q_values"] = nests["q_values"]
         recorder = Recorder(
-            self._maker, self._envs, nest_of("obs", obs), nests, self._table_schema()
+            self._maker,
+            self._envs,
+            nest_of("obs", obs),
+            nests,
+            self._table_schema(),
+            self._autoreset,
         )
         recorder.hold_at_most(self._writer.grain)
         self._ticker = self._ticker or start_thread("seal", self._tick)

@@ -135,6 +135,7 @@ class Client(BaseClient):
         """Sizes and counters, in total and by shard. It does not wait for a shard that is down."""
         deadline, cluster = self._begin(), self._cluster
         cluster.find(deadline)
+        deadline = deadline.at_least(1.0)  # a frozen shard may have taken all the time
         while not (answered := cluster.describe([s for s in cluster.links if s.is_up], deadline)):
             deadline.pause(POLL_S, cluster.obstacle)
         return table_info(cluster, answered)

@@ -15,6 +15,7 @@ from apex_replay._breaks import Breaks
 from apex_replay._convert import finite_column, finite_number, flag, flag_column
 from apex_replay._lane import Parcel
 from apex_replay._nstep import Items
+from apex_replay._shortcut import shortcut_into
 from apex_replay._steplog import StepLog, Steps, Window
 from apex_replay._writer import MAX_BLOCK_ITEMS
 from apex_replay_proto.arrays import Floats, Ints
@@ -53,6 +54,7 @@ class Recorder:
         obs: Nest,
         carried: Mapping[str, Nest],
         table: Schema | None,
+        autoreset: Autoreset | None,
     ) -> None:
         """Takes the nests of the first step, in the dtypes of the `table` if it has a schema."""
         if table is not None:
@@ -75,17 +77,18 @@ class Recorder:
         self._enough = int(envs * _ENOUGH_STEPS * stretch)
         wanted = max(min(_SEAL_BYTES // step_bytes, MAX_BLOCK_ITEMS), self._enough)
         self._room = max(min(wanted, _MAX_SEAL_BYTES // step_bytes), 1)
-        self._seal_at = self._room
+        self.seal_at = self._room
         is_small = obs_bytes <= _SMALL_OBS_BYTES
         self._wait_s = 0.0 if is_small else min(_LARGE_OBS_WAIT_S * stretch, _MAX_WAIT_S)
-        self._breaks, self._last_next_obs = Breaks(), None
+        self._breaks, self.last_next_obs = Breaks(), None
         self.log = StepLog(obs, carried, envs, maker.window, self._room)
+        self.shortcut = shortcut_into(self.log, autoreset, self._reward_limit)
 
     def is_full(self) -> bool:
-        return self.log.fresh >= self._seal_at
+        return self.log.fresh >= self.seal_at
 
     def hold_at_most(self, items: int) -> None:
-        self._seal_at = min(self._room, items * self._maker.window.period)
+        self.seal_at = min(self._room, items * self._maker.window.period)
 
     def has_news(self) -> bool:
         return self.log.fresh > 0 or self.log.has_cut
@@ -112,7 +115,7 @@ class Recorder:
         obs_bytes = log.obs.one("obs", obs)
         follows = same, is_open = log.follows_one(obs_bytes)
         if is_open and not same:
-            self._breaks.check(obs, next_obs, self._last_next_obs, log.total, 1)
+            self._breaks.check(obs, next_obs, self.last_next_obs, log.total, 1)
         log.add_one(
             follows,
             obs_bytes,
@@ -126,7 +129,7 @@ class Recorder:
             terminated is not False and flag("terminated", terminated),
             truncated is not False and flag("truncated", truncated),
         )
-        self._last_next_obs = next_obs
+        self.last_next_obs = next_obs
 
     def add_many(
         self,
@@ -157,7 +160,7 @@ class Recorder:
         truncated = flag_column("truncated", truncated, count)
         ended, follows = terminated | truncated, log.follows(envs, obs_rows)
         if breaks := int(np.count_nonzero(follows[1] & ~follows[0])):
-            self._breaks.check(obs, next_obs, self._last_next_obs, log.total, breaks)
+            self._breaks.check(obs, next_obs, self.last_next_obs, log.total, breaks)
         is_reset = autoreset.resets(envs, follows, reward, ended, info)
         is_reset |= autoreset.first_resets(envs, obs_rows, next_obs, info)
         next_rows = autoreset.last_observations(next_rows, ended, info, log.obs)
@@ -169,7 +172,7 @@ class Recorder:
             envs, follows, is_reset, obs_rows, next_rows, rows, numbers, terminated, truncated
         )
         autoreset.took(envs, ended)
-        self._last_next_obs = next_obs
+        self.last_next_obs = next_obs
 
     def seal(
         self, is_flush: bool, block_items: Callable[[int, int], int], priority_fn: PriorityFn | None

@@ -36,6 +36,8 @@ _STEP = np.dtype(
 _ONE_STEP = struct.Struct("<6dq3i3?")
 _ZERO_OBS = 0
 _NO_STEP = -1
+# What the log counts: its rows of steps and of observations, and its fresh steps.
+_STEPS, _OBSERVATIONS, _FRESH = range(3)
 
 
 class Window(NamedTuple):
@@ -54,11 +56,10 @@ class StepLog:
         self.obs = Packer(obs)
         self.carried = {name: Packer(nest) for name, nest in carried.items()}
         self.window = window
-        self.fresh = 0  # steps since the last `forget`
-        self._forgotten = 0  # steps before that
-        self.has_cut = False  # since then, too
+        self._forgotten = 0  # steps before the last `forget`
+        self.has_cut = False  # since then
         size = room + envs * (window.length + window.before + 1)
-        self._count, self._obs_count = 0, 1
+        self._counts = np.array([0, 1, 0], np.int64).data
         self._steps = np.zeros(size, _STEP)
         self._obs_table = np.zeros((2 * size + envs + 1, self.obs.row_bytes), np.uint8)
         self._tables = {
@@ -70,19 +71,29 @@ class StepLog:
         self._last_obs = np.full(envs, _ZERO_OBS)
         self._time = np.zeros(envs, np.int64)
         # One environment's steps are written through these, at a fraction of NumPy's cost.
-        self._last_bytes: bytes | None = None
         self._cells = (self._last_step.data, self._last_obs.data, self._time.data)
         self._step_bytes = self._steps.view(np.uint8).data
         self._obs_bytes = self._obs_table.reshape(-1).data
         self._table_bytes = {name: table.reshape(-1).data for name, table in self._tables.items()}
 
     @property
+    def fresh(self) -> int:
+        """The steps since the last `forget`."""
+        return self._counts[_FRESH]
+
+    @property
     def total(self) -> int:
         return self._forgotten + self.fresh
 
+    def tables(self) -> tuple[Any, ...]:
+        """What the shortcut writes to. None of them is ever replaced."""
+        rows = (self._steps, self._obs_table, self._tables["action"])
+        return (*rows, self._last_step, self._last_obs, self._time, self._counts)
+
     def follows_one(self, obs: bytes) -> tuple[bool, bool]:
         """`follows`, for the only environment."""
-        return obs == self._last_bytes, self._cells[0][0] != _NO_STEP
+        at = self._cells[1][0] * len(obs)
+        return obs.startswith(self._obs_bytes[at : at + len(obs)]), self._cells[0][0] != _NO_STEP
 
     def add_one(
         self,
@@ -96,7 +107,8 @@ class StepLog:
     ) -> None:
         """Adds a step of the only environment."""
         (same, is_open), (last_step, last_obs, times) = follows, self._cells
-        at, row, size = self._count, self._obs_count, len(obs)
+        counts = self._counts
+        at, row, size = counts[_STEPS], counts[_OBSERVATIONS], len(obs)
         obs_row, time = last_obs[0], times[0] + 1 if same and is_open else 0
         if not same:
             if is_open:
@@ -113,9 +125,9 @@ class StepLog:
             *(time, 0, obs_row, row, terminated, truncated, False),
         )
         last_step[0] = _NO_STEP if terminated or truncated else at
-        last_obs[0], times[0], self._last_bytes = row, time, next_obs
-        self._count, self._obs_count = at + 1, row + 1
-        self.fresh += 1
+        last_obs[0], times[0] = row, time
+        counts[_STEPS], counts[_OBSERVATIONS] = at + 1, row + 1
+        counts[_FRESH] += 1
 
     def follows(self, envs: Ints, obs: Bytes) -> tuple[Bools, Bools]:
         """For each row: whether obs is its environment's last next_obs, and its episode is open."""
@@ -136,8 +148,8 @@ class StepLog:
         truncated: Bools,
     ) -> None:
         """Adds a step of each of `envs`. Rows that are resets give no item."""
-        (same, is_open), count, row = follows, len(envs), self._obs_count
-        here = slice(self._count, self._count + count)
+        (same, is_open), count, counts = follows, len(envs), self._counts
+        here, row = slice(counts[_STEPS], counts[_STEPS] + count), counts[_OBSERVATIONS]
         obs_rows = self._last_obs[envs]
         if not same.all():
             new = np.flatnonzero(~same)
@@ -159,8 +171,8 @@ class StepLog:
         is_over = terminated | truncated | is_reset
         last_steps = np.where(is_over, _NO_STEP, np.arange(here.start, here.stop))
         self._last_step[envs], self._last_obs[envs], self._time[envs] = last_steps, next_rows, times
-        self._count, self._obs_count = here.stop, row + count
-        self.fresh += count
+        counts[_STEPS], counts[_OBSERVATIONS] = here.stop, row + count
+        counts[_FRESH] += count
 
     def cut(self, envs: Ints) -> None:
         """Ends the open episodes of these environments, as truncated."""
@@ -170,7 +182,7 @@ class StepLog:
         self._steps["truncated"][last], self._last_step[envs] = True, _NO_STEP
 
     def steps(self) -> "Steps":
-        env = self._steps["env"][: self._count]
+        env = self._steps["env"][: self._counts[_STEPS]]
         # Small integers are sorted by radix, in linear time.
         order = env.astype(np.min_scalar_type(-len(self._time))).argsort(kind="stable")
         order = order[np.count_nonzero(env < 0) :]
@@ -192,8 +204,8 @@ class StepLog:
         self._steps[: len(rows)] = rows
         is_last = steps.remaining[keep] == 1
         self._last_step[rows["env"][is_last]] = np.flatnonzero(is_last)
-        self._count, self._obs_count = len(rows), len(used)
-        self._forgotten, self.fresh, self.has_cut = self.total, 0, False
+        self._counts[_STEPS], self._counts[_OBSERVATIONS] = len(rows), len(used)
+        self._forgotten, self._counts[_FRESH], self.has_cut = self.total, 0, False
 
 
 class Steps:

@@ -28,7 +28,7 @@ def sanitized(tmp_path_factory):
     target, flags = sources / "installed", {"CC": "gcc", "CFLAGS": CFLAGS, "LDFLAGS": SANITIZE}
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, sources, env=flags)
     built = list(target.rglob("_native*.so"))
-    assert len(built) == 2
+    assert len(built) == 3
     assert all(b"__asan_report" in library.read_bytes() for library in built)
     environment = {
         "PYTHONPATH": str(target),
@@ -51,5 +51,5 @@ def test_fuzzed_blocks_touch_no_memory_but_their_own(sanitized):
 
 
 def test_the_kernels_own_tests_are_clean(sanitized):
-    tests = [f"tests/test_{name}.py" for name in ("tree", "codec", "table")]
+    tests = [f"tests/test_{name}.py" for name in ("tree", "codec", "table", "shortcut")]
     assert " passed" in sanitized("-m", "pytest", "-q", *tests)

@@ -16,21 +16,27 @@ static uint64_t hash_bytes(const uint8_t *data, int64_t size) {
 }
 
 Problem first_equal(Span data, const int64_t *offsets, int64_t count, int64_t size, int64_t *out) {
-    typedef struct { uint64_t hash; const uint8_t *frame; int64_t index; } Entry;
+    typedef struct { uint64_t hash; const uint8_t *frame; int64_t index, last; } Entry;
     uint64_t mask = 15;
     while (mask < 2 * (uint64_t)count) mask = mask << 1 | 1;
     Entry *table = calloc(mask + 1, sizeof(Entry));
     if (!table) return NO_MEMORY;
-    int64_t i = 0;
+    int64_t i = 0, back = 0;
     for (; i < count; i++) {
         int64_t offset = offsets[i];
         if (!holds(data, offset, size)) break;
         const uint8_t *frame = data.data + offset;
+        /* In a row of stacks, most frames repeat at one distance, and comparing beats hashing. */
+        if (back && !memcmp(data.data + offsets[i - back], frame, size)) {
+            out[i] = out[i - back];
+            continue;
+        }
         uint64_t hash = hash_bytes(frame, size), at = hash & mask;
         while (table[at].frame && (table[at].hash != hash || memcmp(table[at].frame, frame, size)))
             at = (at + 1) & mask;
-        if (!table[at].frame) table[at] = (Entry){hash, frame, i};
-        out[i] = table[at].index;
+        if (!table[at].frame) table[at] = (Entry){hash, frame, i, i};
+        if (i - table[at].last > 1 && (!back || i - table[at].last < back)) back = i - table[at].last;
+        out[i] = table[at].index, table[at].last = i;
     }
     free(table);
     return i < count ? "an offset is out of range" : NULL;

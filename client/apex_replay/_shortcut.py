@@ -1,0 +1,47 @@
+"""The way of an ordinary step into the log, in C. `Actor.add` in Python is its specification.
+
+A step is ordinary if its observation and action are each one NumPy array in C order (or a whole
+number), of the first step's dtype; its other arguments are valid numbers or arrays; it has no
+extras; and it neither breaks off an episode nor needs `info`.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from apex_replay._autoreset import MODES, Autoreset
+from apex_replay._steplog import StepLog
+from apex_replay_proto import kernels, limits
+from apex_replay_proto.schema import ARRAY
+
+# Takes the arguments of `Actor.add` up to `discount`, and the number of fresh steps at which the
+# log is full. False means that nothing has changed.
+Shortcut = Callable[..., bool]
+
+
+def never(*_: Any) -> bool:
+    return False
+
+
+def adder(*_: Any) -> Shortcut:
+    """With no C, no step is ordinary."""
+    return never
+
+
+def shortcut_into(log: StepLog, autoreset: Autoreset | None, reward_limit: float) -> Shortcut:
+    if list(log.carried) != ["action"]:
+        return never
+    nests = (log.obs.nest, log.carried["action"].nest)
+    if any(nest.kind != ARRAY or nest.dtype.startswith("complex") for nest in nests):
+        return never
+    flags = autoreset.flags if autoreset else (np.zeros(1, np.bool_), np.zeros(1, np.bool_))
+    shortcut: Shortcut = kernels.choose("apex_replay", sys.modules[__name__]).adder(
+        (*log.tables(), *flags),
+        *(np.empty(nest.shape, nest.dtype) for nest in nests),
+        *(np.ndarray, np.generic),
+        1 + MODES.index(autoreset.mode) if autoreset else 0,
+        *(reward_limit, limits.PRIORITY),
+    )
+    return shortcut
