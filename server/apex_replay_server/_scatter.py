@@ -17,6 +17,8 @@ class Node(NamedTuple):
 def check(options: Options) -> None:
     if options.service.peers:
         raise InvalidInput("peers and shard_index are set for each shard here; give only shards")
+    if options.service.http_port == 0:
+        raise InvalidInput("http_port is 0, but here shard i takes http_port + i; give a number")
 
 
 def peers(options: Options, nodes: list[Node]) -> list[Address]:
@@ -31,7 +33,9 @@ def keywords(options: Options, peers: list[Address], index: int) -> dict[str, An
     given = options.service.model_dump(exclude_unset=True)
     # A worker's folder is not the caller's.
     paths = {n: v.expanduser().absolute() for n, v in given.items() if isinstance(v, Path)}
+    http_port = options.service.http_port
     return (given | paths) | {
+        "http_port": http_port and http_port + index,
         "host": given.get("host", peers[index].host),
         "port": peers[index].port,
         "shards": 1,

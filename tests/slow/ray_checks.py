@@ -4,6 +4,7 @@ test_ray.py runs this file where Ray is installed, in a network namespace with o
 """
 
 import contextlib
+import http.client
 import re
 import socket
 import subprocess
@@ -88,26 +89,31 @@ def fill(client):
 def test_shards_are_spread_over_the_nodes_and_serve_a_ray_worker(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("replay.toml").write_text('capacity = "30k"')
-    with RayServer(shards=3, config="replay.toml") as server:
+    with RayServer(shards=3, config="replay.toml", http_port=8080) as server:
         assert server.address == "127.0.0.2:50051,127.0.0.3:50052,127.0.0.4:50053"
         eventually(lambda: ray.available_resources()["CPU"] == 3)
         job = ray.remote(runtime_env={"env_vars": {"PYTHONPATH": str(Path(__file__).parent)}})
         ray.get(job(main_job.main).remote(server.address))
         with ar.Client("127.0.0.3:50052") as client:
             info = client.info()
+        page = http.client.HTTPConnection(HOSTS[2], 8082, timeout=20)
+        page.request("GET", "/metrics")
+        assert b'apex_replay_size_items{shard="2"' in page.getresponse().read()
     assert (info.size, info.capacity) == (1000, 30_000)
     assert ",".join(shard.address for shard in info.shards) == server.address
     assert min(shard.size for shard in info.shards) > 0
 
 
-def test_a_shard_returns_after_the_loss_of_its_process_its_actor_or_its_node(cluster):
-    with RayServer(shards=3, port=0) as server, ar.Client(server.address) as client:
+def test_a_shard_returns_after_the_loss_of_its_process_its_actor_or_its_node(cluster, tmp_path):
+    options = {"shards": 3, "port": 0, "data_dir": tmp_path}
+    with RayServer(**options) as server, ar.Client(server.address) as client:
         address = server.address.split(",")[1]
-        fill(client)
+        keys = fill(client)
 
         def assert_back(lost):
             eventually(lambda: process_on(address) not in (None, lost))
             eventually(lambda: all(shards_up(client)))
+            assert client.get(keys)["x"].tolist() == list(range(300))
 
         (lost := process_on(address)).kill()
         assert_back(lost)
@@ -125,7 +131,12 @@ def test_a_shard_returns_after_the_loss_of_its_process_its_actor_or_its_node(clu
         assert len(client.sample(64).key) == 64
         cluster.add_node(node_ip_address=HOSTS[1], **NODE)
         assert_back(lost)
-        fill(client)
+        client.update(keys, np.full(300, 7.0))
+
+    # Only a clean stop is sure to keep the latest priorities.
+    with RayServer(**options) as server, ar.Client(server.address) as client:
+        assert client.info().size == 300
+        assert client.sample(64).priority == pytest.approx(7.0)
 
 
 def test_resources_choose_the_node_whose_memory_its_shards_share(tmp_path, monkeypatch):
@@ -159,6 +170,7 @@ def test_a_shard_that_cannot_start_is_named_and_the_others_stop():
         ({"shards": 2, "sampler": "fifo"}, "needs 1 shard"),
         ({"peers": "a,b", "shard_index": 0}, "give only shards"),
         ({"resources": {"CPU": 0}}, "amounts above 0"),
+        ({"http_port": 0}, "give a number"),
         ({"resources": 2}, "amounts above 0"),
         ({"timeout": "soon"}, "timeout is 'soon'"),
         ({"token_file": "/absent"}, "shard 0 on .*/absent"),
