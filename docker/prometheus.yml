@@ -5,4 +5,4 @@ global:
 scrape_configs:
   - job_name: apex-replay
     static_configs:
-      - targets: ["shard-0:8080", "shard-1:8080", "shard-2:8080"]
+      - targets: ["replay:8080"]

@@ -41,6 +41,7 @@ spec:
             - --config=/etc/apex-replay/config/replay.toml
             - --token-file=/etc/apex-replay/secret/token
             - --data-dir=/data
+            - --http-port=8080
             - --shard-index=$(POD_INDEX)
             - --peers
             - >-

@@ -70,6 +70,12 @@ class Engine:
         """Runs a command where the published ports are."""
         return run(*self._host, *command, **options)
 
+    def fetch(self, url, *flags):
+        """The body of a page, as the host gets it. Empty if that fails."""
+        need("curl")
+        curl = ["curl", "--fail", "--noproxy", "*", "--max-time", "20"]
+        return attempt(*self._host, *curl, *flags, url).stdout
+
     def has(self, image):
         return self.attempt("image", "inspect", image).returncode == 0
 

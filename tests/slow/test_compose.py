@@ -8,12 +8,11 @@ import sys
 import pytest
 
 from building import MAIN_JOB, need, run
-from support import ROOT
+from support import ROOT, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 FILE = ROOT / "docker/compose.yaml"
-SHARDS = ["shard-0", "shard-1", "shard-2"]
 
 
 class Project:
@@ -25,8 +24,8 @@ class Project:
     def compose(self, *arguments):
         return run("docker-compose", *self._flags, *arguments, env=self._environment, timeout_s=120)
 
-    def up(self):
-        self.compose("up", "--detach", "--wait", "--no-build")
+    def up(self, *services):
+        self.compose("up", "--detach", "--wait", "--no-build", *services)
 
     def python(self, *arguments):
         return json.loads(self.engine.on_host(sys.executable, *arguments))
@@ -45,10 +44,10 @@ def project(engine, base, image, tmp_path_factory):
         "volumes": [f"{shutil.which('prometheus')}:/prometheus:ro"],
     }
     override = tmp_path_factory.mktemp("compose") / "override.json"
-    override.write_text(json.dumps({"services": {"prometheus": prometheus}}))
-    settings = {"REPLAY_IMAGE": image, "APEX_REPLAY_CAPACITY": "30k"}
+    services = {"replay": {"image": image}, "loadtest": {"image": image}, "prometheus": prometheus}
+    override.write_text(json.dumps({"services": services}))
     with engine.with_networks() as engine, engine.api() as api:
-        project = Project(engine, api | settings, override)
+        project = Project(engine, api | {"APEX_REPLAY_CAPACITY": "30k"}, override)
         try:
             with engine.checking_health(project.name):
                 project.up()
@@ -60,17 +59,17 @@ def project(engine, base, image, tmp_path_factory):
 def test_only_the_shards_start_unasked_and_every_port_is_on_loopback():
     need("docker-compose")
     config = ["docker-compose", f"--file={FILE}"]
-    assert sorted(run(*config, "config", "--services").split()) == SHARDS
+    assert run(*config, "config", "--services") == "replay"
     services = json.loads(run(*config, "--profile=*", "config", "--format=json"))["services"]
-    assert sorted(services) == ["loadtest", "prometheus", *SHARDS]
+    assert sorted(services) == ["loadtest", "prometheus", "replay"]
     ports = [port for service in services.values() for port in service.get("ports", ())]
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
-    build = services["shard-0"]["build"]
+    build = services["replay"]["build"]
     assert (build["context"], build["dockerfile"]) == (str(ROOT), "docker/Dockerfile")
 
 
 def test_the_load_test_reaches_every_shard_from_its_container(project):
-    flags = ["--seconds=1", "--items=10k", "--json"]
+    flags = ["--workload=vector", "--seconds=1", "--items=10k", "--json"]
     report = json.loads(project.compose("run", "--rm", "--no-TTY", "loadtest", *flags))
     assert report["shards"] == 3
     assert report["checked_items"] > 0
@@ -85,3 +84,17 @@ def test_the_host_finds_every_shard_from_one_and_the_items_outlast_the_container
     project.compose("down")
     project.up()
     assert [shard["size"] for shard in project.status()["shards"]] == sizes
+
+
+def test_the_host_sees_the_page_and_prometheus_scrapes_every_shard(project):
+    assert "<html" in project.engine.fetch("http://localhost:8080/")
+    project.up("prometheus")
+    wanted = {str(i): str(shard["size"]) for i, shard in enumerate(project.status()["shards"])}
+
+    def scraped():
+        url = "http://localhost:9090/api/v1/query?query=apex_replay_size_items"
+        answer = project.engine.fetch(url)
+        series = json.loads(answer)["data"]["result"] if answer else []
+        return {each["metric"]["shard"]: each["value"][1] for each in series}
+
+    eventually(lambda: scraped() == wanted, timeout_s=60)

@@ -39,56 +39,79 @@ def plane(tmp_path_factory):
         yield plane
 
 
+@pytest.fixture(scope="module")
+def node(plane, engine, image, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("node")
+    with engine.with_networks() as engine:
+        with Node(engine, image, folder, lambda *what: get(plane, *what)) as node:
+            yield node
+
+
+@pytest.fixture(scope="module")
+def containers(plane, node):
+    started = [node.start(get(plane, "pod", name)) for name in PODS]
+    for container in started:
+        container.wait_until_listening()
+    return started
+
+
+@pytest.fixture(scope="module")
+def written(node, containers, image):
+    """The size of each shard after the main job, which runs as a pod beside them would."""
+    flags = [f"--network={node.network}", f"--env=APEX_REPLAY_TOKEN={TOKEN}", "--entrypoint=python"]
+    job = ["-c", MAIN_JOB.read_text(), "apex-replay-0.apex-replay"]
+    return json.loads(node.engine.run("run", "--rm", *flags, image, *job))
+
+
 def get(plane, *what):
     return json.loads(plane.kubectl("get", *what, "--output=json"))
 
 
-def names(plane, kind):
-    return [item["metadata"]["name"] for item in get(plane, kind)["items"]]
+def names(plane, *what):
+    return [item["metadata"]["name"] for item in get(plane, *what)["items"]]
 
 
 def test_a_restricted_namespace_takes_the_pods_and_each_has_a_claim(plane):
-    assert names(plane, "pvc") == [f"data-{pod}" for pod in PODS]
+    claims = names(plane, "pvc", "--selector=app.kubernetes.io/name=apex-replay")
+    assert claims == [f"data-{pod}" for pod in PODS]
     assert "violates PodSecurity" in plane.attempt("run", "unrestricted", "--image=none").stderr
 
 
-def test_the_pods_serve_and_a_deleted_one_returns_with_its_items(plane, engine, image, tmp_path):
-    with (
-        engine.with_networks() as engine,
-        Node(engine, image, tmp_path, lambda *what: get(plane, *what)) as node,
-    ):
+def test_the_main_job_reaches_every_pod_from_one(written):
+    assert len(written) == 3
+    assert min(written) > 0
 
-        def client(*command):
-            flags = [f"--network={node.network}", f"--env=APEX_REPLAY_TOKEN={TOKEN}"]
-            return engine.run("run", "--rm", *flags, "--entrypoint=python", image, *command)
 
-        def sizes(address):
-            status = json.loads(client("-m", "apex_replay_cli", "status", address, "--json"))
-            return [shard["size"] for shard in status["shards"]]
+def test_the_probes_need_no_token_and_clients_do(plane, node, containers):
+    (spec,) = get(plane, "pod", PODS[2])["spec"]["containers"]
+    probes = ("startupProbe", "readinessProbe", "livenessProbe")
+    (port,) = {spec[probe]["grpc"]["port"] for probe in probes}
+    answer = node.engine.on_host(sys.executable, "-c", PROBE, f"{containers[2].address()}:{port}")
+    assert answer == "0801"  # SERVING
+    refused = node.engine.attempt("exec", containers[2].name, "apex-replay", "status", "localhost")
+    assert refused.returncode != 0
+    assert "token" in refused.stderr
 
-        pods = [get(plane, "pod", name) for name in PODS]
-        containers = [node.start(pod) for pod in pods]
-        for container in containers:
-            container.wait_until_listening()
-        written = json.loads(client("-c", MAIN_JOB.read_text(), "apex-replay-0.apex-replay"))
-        assert len(written) == 3
-        assert min(written) > 0
 
-        # A probe goes to the pod's address, with no token. Nothing else may.
-        host = containers[2].address()
-        (spec,) = pods[2]["spec"]["containers"]
-        probes = ("startupProbe", "readinessProbe", "livenessProbe")
-        (port,) = {spec[probe]["grpc"]["port"] for probe in probes}
-        assert engine.on_host(sys.executable, "-c", PROBE, f"{host}:{port}") == "0801"  # SERVING
-        refused = engine.attempt("exec", containers[2].name, "apex-replay", "status", "localhost")
-        assert refused.returncode != 0
-        assert "token" in refused.stderr
+def test_the_metrics_need_the_token(plane, node, containers, written):
+    (spec,) = get(plane, "pod", PODS[2])["spec"]["containers"]
+    port = next(port["containerPort"] for port in spec["ports"] if port["name"] == "http")
+    url = f"http://{containers[2].address()}:{port}/metrics"
+    assert not node.engine.fetch(url)
+    line = f'apex_replay_size_items{{shard="2",table="replay"}} {written[2]}'
+    eventually(lambda: line in node.engine.fetch(url, "--oauth2-bearer", TOKEN))
 
-        plane.kubectl("delete", "pod", PODS[1], "--wait=false")
-        engine.run("stop", containers[1].name)
-        assert engine.inspect(containers[1].name)["State"]["ExitCode"] == 0
-        eventually(lambda: names(plane, "pods") == PODS)
-        successor = get(plane, "pod", PODS[1])
-        assert successor["metadata"]["uid"] != pods[1]["metadata"]["uid"]
-        node.start(successor).wait_until_listening()
-        assert sizes("apex-replay-2.apex-replay") == written
+
+def test_a_deleted_pod_returns_with_its_items(plane, node, containers, written):
+    deleted = get(plane, "pod", PODS[1])
+    plane.kubectl("delete", "pod", PODS[1], "--wait=false")
+    node.engine.run("stop", containers[1].name)
+    assert node.engine.inspect(containers[1].name)["State"]["ExitCode"] == 0
+    eventually(lambda: names(plane, "pods") == PODS)
+    successor = get(plane, "pod", PODS[1])
+    assert successor["metadata"]["uid"] != deleted["metadata"]["uid"]
+    node.start(successor).wait_until_listening()
+
+    command = "apex-replay status localhost --json --token-file /etc/apex-replay/secret/token"
+    status = json.loads(node.engine.run("exec", containers[0].name, *command.split()))
+    assert [shard["size"] for shard in status["shards"]] == written
