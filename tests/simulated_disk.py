@@ -81,7 +81,7 @@ class Disk:
     def __init__(self, root=None, boot_id=1):
         self.root, self.boot_id = root or Directory(), boot_id
         self.on_step = lambda what: None  # called before every change and sync, and within writes
-        self.is_full = False
+        self.is_full, self.frees_reserve = False, True
         self.failing_syncs = False
 
     def killed(self):
@@ -110,6 +110,9 @@ class SimulatedFolder:
 
     def names(self):
         return sorted(self.directory.entries)
+
+    def has_folder(self, name):
+        return isinstance(self.directory.entries.get(name), Directory)
 
     def free_bytes(self):
         return 2**40  # so that writes meet a full disk unwarned, as when another program fills it
@@ -162,6 +165,7 @@ class SimulatedFolder:
     def remove(self, name):
         if name in self.directory.entries:
             self._disk.on_step("remove")
+            self._disk.is_full &= not (name == "reserve" and self._disk.frees_reserve)
             self.directory.change({name: None})
 
     def make_folder(self, name):

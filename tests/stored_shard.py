@@ -14,7 +14,7 @@ from apex_replay_server.memory.store import Scratch
 from apex_replay_server.memory.table import Shard, Table, Wanted
 from apex_replay_server.storage import directory
 from apex_replay_server.storage.contents import Contents
-from apex_replay_server.storage.opening import Opening
+from apex_replay_server.storage.opening import Opening, Recipe
 
 SCRATCH = Scratch()
 WIDTH = 520  # enough to be pooled
@@ -77,7 +77,7 @@ class StoredShard:
 
         directory.prepare(disk.folder(), [0], 1, salvage)
         opening = Opening(disk.folder().child("shard-0-of-1"), 0, disk.boot_id, salvage)
-        contents, self.journal = opening.open({"replay": make})["replay"]
+        contents, self.journal = opening.open({"replay": Recipe(make, options)})["replay"]
         self.served, self.table = Served("replay", contents, self.journal, 1), contents.table
 
     def insert(self, request):
@@ -88,7 +88,7 @@ class StoredShard:
         wanted = Wanted(np.array([count] if count else [], np.int64), reader=reader)
         parts = self.table.draw(wanted, 0) or []
         self.table.count_batches(1)
-        self.served.try_to_commit()
+        self.served.commit() if reader else self.served.try_to_commit()
         return [each for part in parts for each in ids_of(part)]
 
     def save(self, aside=at_once):

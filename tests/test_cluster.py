@@ -29,6 +29,14 @@ def peers(serve):
     return addresses, start
 
 
+def test_a_peer_is_kept_by_its_own_address_rather_than_a_shared_name(peers):
+    addresses, start = peers
+    for index in range(3):
+        start(index)
+    with ar.Client(addresses[1].replace("127.0.0.1", "localhost")) as client:
+        assert [shard.address for shard in client.info().shards] == addresses
+
+
 class Tunnel:
     """Forwards a port. It can lose what the server sends, and then cut its connections."""
 

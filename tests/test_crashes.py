@@ -14,9 +14,10 @@ import random
 import numpy as np
 import pytest
 
+import apex_replay as ar
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory import pages
-from apex_replay_server.storage import log, state
+from apex_replay_server.storage import journal, log, state
 from simulated_disk import Disk
 from stored_shard import StoredShard, insert_request
 
@@ -27,6 +28,7 @@ RING, SOFT = {"capacity": 12, "hard_capacity": 12}, {"capacity": 12, "hard_capac
 @pytest.fixture(autouse=True)
 def small_files(monkeypatch):
     monkeypatch.setattr(log, "MIN_SEGMENT_BYTES", 1200)
+    monkeypatch.setattr(journal, "RESERVE_BYTES", 100)
     monkeypatch.setattr(state, "MIN_REWRITE_BYTES", 100)
     monkeypatch.setattr(pages.mmap, "MADV_HUGEPAGE", pages.mmap.MADV_NORMAL, raising=False)
 
@@ -242,6 +244,23 @@ def test_a_reader_that_never_returns_does_not_keep_the_log_from_shrinking():
     assert disk.root.size() < 6000
     shard = StoredShard(disk.killed(), sampler="fifo", capacity=100)
     assert shard.draw(3, pb.Reader(id=9)) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("frees_reserve", [True, False])
+def test_a_queue_on_a_full_disk_neither_repeats_nor_loses(frees_reserve):
+    options, reader, seen = {"sampler": "fifo", "capacity": 100}, pb.Reader(id=1), []
+    shard = StoredShard(disk := Disk(), **options)
+    shard.insert(insert_request(range(1, 10), range(9), 1, 1))
+    disk.is_full, disk.frees_reserve = True, frees_reserve
+    for _ in range(2):
+        with contextlib.suppress(ar.Unavailable):
+            seen += shard.draw(3, reader)
+        reader.used = reader.kept = len(seen)
+        with contextlib.suppress(OSError):
+            shard.save()
+    assert len(seen) == 6 * frees_reserve
+    shard = StoredShard(disk.killed(), **options)
+    assert seen + shard.draw(9 - len(seen), reader) == list(range(1, 10))
 
 
 def test_after_a_failed_sync_nothing_more_is_acknowledged():

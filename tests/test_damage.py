@@ -15,7 +15,7 @@ import apex_replay as ar
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Record
 from apex_replay_server import Server
-from apex_replay_server.storage import files, log
+from apex_replay_server.storage import files, log, manifest
 from apex_replay_server.storage.files import Damaged
 from apex_replay_server.storage.verifying import Findings, verify_shard
 from fuzzing import damaged, with_odd_values
@@ -67,7 +67,7 @@ def harms(data):
     ends = [frame.end for frame in files.frames(io.BytesIO(data))]
     for size in {1, len(data) // 2, len(data) - 2, *ends[:-1]}:
         yield f"cut at {size}", data[:size]
-    for at in {0, 5, 9, *range(13, len(data) - 1, 97), len(data) - 2}:
+    for at in {0, 5, 9, 11, *range(13, len(data) - 1, 97), len(data) - 2}:
         yield f"flipped at {at}", data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
 
 
@@ -100,6 +100,14 @@ def test_any_harm_to_any_file_is_named_and_left_as_it_is(name):
             kept = everything(disk.root)[SHARD]
             aside = kept.get("damaged-1-manifest.json", kept.get(f"damaged-1-{TABLE}"))
             assert aside in (data, before[SHARD][TABLE]), harm
+
+
+@pytest.mark.parametrize("name", NAMES[1:])
+def test_a_file_of_another_table_is_named(name):
+    disk, other = filled()[0], filled()[0]
+    entries(disk, name)[name] = entries(other, name)[name]
+    with pytest.raises(Damaged, match="another table or copy"):
+        StoredShard(disk)
 
 
 def test_a_salvage_can_be_killed_at_any_step():
@@ -150,8 +158,8 @@ def test_the_commands_name_damage_and_salvage_on_a_real_disk(tmp_path):
 
 
 def test_a_newer_format_is_refused_even_by_a_salvage():
-    disk, _ = filled()
-    entries(disk, "manifest.json")["manifest.json"] = File(json.dumps({"format": 2}).encode())
+    disk, newer = filled()[0], {"format": 2, "checksum": manifest.checksum({"format": 2})}
+    entries(disk, "manifest.json")["manifest.json"] = File(json.dumps(newer).encode())
     before = everything(disk.root)
     with pytest.raises(ar.InvalidInput, match=r"manifest\.json has format 2.*upgrade"):
         StoredShard(disk, salvage=True)
@@ -160,13 +168,14 @@ def test_a_newer_format_is_refused_even_by_a_salvage():
 
 def with_a_sound_checksum(rng, name, data):
     """One of the file's records is changed, as a bug in a writer might."""
-    bodies = [frame.body for frame in files.frames(io.BytesIO(data)) if frame.body]
+    found = [frame for frame in files.frames(io.BytesIO(data)) if frame.body]
+    bodies = [frame.body for frame in found]
     at = rng.integers(len(bodies))
     if rng.random() < 0.3:
         bodies[at] = damaged(rng, bodies[at])
     else:
         bodies[at] = with_odd_values(rng, Record.FromString(bodies[at])).SerializeToString()
-    data = b"".join(piece for body in bodies for piece in files.framed(body))
+    data = b"".join(piece for body in bodies for piece in files.framed(found[0].table_id, body))
     return data.ljust(files.HEAD_BYTES, b"\0") if name == "head" else data
 
 
@@ -174,7 +183,9 @@ def with_a_sound_checksum(rng, name, data):
 @pytest.mark.parametrize("options", [{}, {"sampler": "fifo"}], ids=["table", "queue"])
 def test_the_reader_withstands_any_file(options):
     (whole, items), refused = filled(**options), 0
-    names = [name for name, file in entries(whole, "head").items() if file.data]
+    names = [
+        name for name, file in entries(whole, "head").items() if file.data and name != "reserve"
+    ]
     for seed in range(ROUNDS):
         rng, disk, is_forged = np.random.default_rng(seed), whole.killed(), seed % 3 > 0
         name = rng.choice(names)
@@ -190,6 +201,9 @@ def test_the_reader_withstands_any_file(options):
             assert found, seed
             assert everything(disk.root) == before, seed
             shard, refused = StoredShard(disk, salvage=True, **options), refused + 1
+        except ar.InvalidInput:  # for the settings that a forged head claims
+            assert (name, is_forged) == ("head", True)
+            continue
         shard.table.scan(0, 100)
         shard.served.stats()
         shard.save()

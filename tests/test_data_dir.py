@@ -147,6 +147,39 @@ def test_a_table_that_is_not_set_up_is_left_alone(tmp_path, caplog):
         assert "no table 'replay' is set up" in caplog.text
     with served(tmp_path) as (_, client):
         assert client.info().size == 5
+    shutil.rmtree(tmp_path / "shard-0-of-1/table-other")
+    (tmp_path / "shard-0-of-1/table-replay.tar").touch()
+    Server(port=0, data_dir=tmp_path).close()
+    assert run_command("verify", tmp_path).returncode == 0
+
+
+def test_no_default_and_no_change_of_kind_drops_stored_items(tmp_path):
+    with served(tmp_path, capacity="3M") as (_, client):
+        client.insert({"flag": np.zeros(2_000_100, bool)})
+    with pytest.raises(ar.InvalidInput, match=r"no room for 100 .* --capacity 3000000"):
+        Server(port=0, data_dir=tmp_path)
+    with pytest.raises(ar.InvalidInput, match="stored with the sampler 'proportional'"):
+        Server(port=0, data_dir=tmp_path, capacity="3M", sampler="fifo")
+    with served(tmp_path, capacity="3M") as (_, client):
+        assert client.info().size == 2_000_100
+
+
+def test_a_new_ratio_holds_from_the_restart_on(tmp_path):
+    options = {"shards": 2, "min_size": 10, "ratio_tolerance": 100}
+    with served(tmp_path, samples_per_insert=8, **options) as (_, client):
+        for start in range(0, 200, 10):
+            client.insert(items(start, start + 10))
+            client.sample(80)
+    for _ in range(2):
+        with served(tmp_path, samples_per_insert=2, **options) as (server, client):
+            for start in range(0, 100, 10):
+                client.insert(items(start, start + 10))
+                client.sample(20)
+    with served(tmp_path, samples_per_insert=2, **options) as (server, _):
+        with ar.Client(server.address, timeout=1) as client:
+            client.sample(100)
+            with pytest.raises(ar.ReplayTimeout, match="waiting for actors"):
+                client.sample(1)
 
 
 def test_a_queue_keeps_what_its_learner_has_not_used(tmp_path):
@@ -180,7 +213,13 @@ def test_a_directory_in_use_or_of_another_shard_count_is_refused(tmp_path):
     with pytest.raises(ar.InvalidInput, match="give its parent"):
         Server(port=0, data_dir=tmp_path / "shard-0-of-2")
     shutil.rmtree(tmp_path / "shard-1-of-2")
-    with pytest.raises(ar.InvalidInput, match="shard-1-of-2 is missing"):
+    for options in ({"shards": 2}, {"peers": "a,b", "shard_index": 1}):
+        with pytest.raises(ar.InvalidInput, match="shard-1-of-2 is missing"):
+            Server(port=0, data_dir=tmp_path, **options)
+    assert "shard-1-of-2 is missing" in run_command("verify", tmp_path).stdout
+    Server(port=0, data_dir=tmp_path / "other", shards=2).close()
+    (tmp_path / "other/shard-1-of-2").rename(tmp_path / "shard-1-of-2")
+    with pytest.raises(ar.InvalidInput, match="of another service than shard-0-of-2"):
         Server(port=0, data_dir=tmp_path, shards=2)
     with served(tmp_path, shards=2, salvage=True) as (_, client):
         assert client.info().size == 5

@@ -1,6 +1,7 @@
 """apex-replay snapshot."""
 
 import contextlib
+import shlex
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -50,7 +51,8 @@ def command(address: str, folder: Path, connection: Connection) -> None:
             raise click.ClickException(f"cannot write to {folder}: {error.strerror}") from None
     tables = ", ".join(snapshot.tables)
     click.echo(f"copied {tables} to {folder} ({units.size(done)})")
-    click.echo(f"to use it: apex-replay serve --shards {snapshot.shards} --data-dir {folder}")
+    flags = f"--shards {snapshot.shards} --data-dir {shlex.quote(str(folder))}"
+    click.echo(f"to use it: apex-replay serve {flags}, and the table options that it had")
 
 
 def _write(root: Folder, snapshot: Snapshot, advance: Callable[[int], None]) -> None:
@@ -62,6 +64,7 @@ def _write(root: Folder, snapshot: Snapshot, advance: Callable[[int], None]) -> 
     if not all(map(is_table_name, snapshot.tables)):
         raise ar.ReplayError(f"the service's tables {snapshot.tables} cannot name folders")
     names = [directory.shard_name(index, snapshot.shards) for index in range(snapshot.shards)]
+    service = directory.new_service()
     with contextlib.ExitStack() as undo:
         for index, name in enumerate(names):
             shard = root.make_folder(directory.NEW_PREFIX + name)
@@ -69,9 +72,6 @@ def _write(root: Folder, snapshot: Snapshot, advance: Callable[[int], None]) -> 
             for table in snapshot.tables:
                 own = shard.make_folder(directory.TABLE_PREFIX + table)
                 write_table(own, records(index, table))
-            manifest.write(shard, snapshot.tables)
+            manifest.write(shard, manifest.Manifest(service, snapshot.tables))
         undo.pop_all()
-    root.sync_names()
-    for name in names:
-        root.rename(directory.NEW_PREFIX + name, name)
-    root.sync_names()
+    directory.put_in_place(root, names)

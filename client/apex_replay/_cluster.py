@@ -258,6 +258,12 @@ class Cluster:
         answered += self._ask([link for link in links if link not in asked], deadline)
         if addresses is self.given:
             links = _discovery.in_order(links)
+        else:
+            # The name dialled may stand for any shard, so a peer's own is better if it works.
+            own = links[reference.shard_index]
+            if own.description.stats.instance_id != reference.stats.instance_id:
+                links[reference.shard_index] = answered[0]
+                answered = [link for link in answered if link is not own]
         for index, link in enumerate(links):
             link.index = index
         for link in answered:

@@ -14,9 +14,7 @@ def shard_addresses(
     if len(given) == first.shard_count:
         return given
     if first.peers:
-        found = address.parse(list(first.peers))
-        found[first.shard_index] = answered
-        return found
+        return address.parse(list(first.peers))
     base = answered.port - first.shard_index
     if not 1 <= base <= 65536 - first.shard_count:
         raise InvalidInput(

@@ -58,6 +58,7 @@ class Lane:
         self.load = load
         self.turn = turn
         self.disk_problem = ""
+        self.is_stuck = False  # with blocks that the shard's disk does not take
         self._avoided_until = 0.0
         self._writer, self._cluster, self._link = writer, writer.cluster, link
         self._waiting: deque[Parcel] = deque()
@@ -85,6 +86,8 @@ class Lane:
             except Exception as error:
                 for parcel in parcels:
                     parcel.error = error
+            finally:
+                self.is_stuck = False
             self._writer.settle(parcels)
 
     def _take(self) -> list[Parcel]:
@@ -115,7 +118,7 @@ class Lane:
         """Sets the parcels' keys, unless their sender has given up. False to try another shard."""
         request: pb.InsertRequest | None = None
         unanswered: Deadline | None = None  # set while the shard may have stored the request
-        is_in_doubt = False  # whether a copy of it may yet arrive over a stream that broke
+        doubted = None  # the run of the shard at which a copy may yet arrive, over a broken stream
         began_at = time.monotonic()
         while wanted := [parcel for parcel in parcels if not parcel.is_abandoned]:
             self._cluster.check_open()
@@ -133,15 +136,18 @@ class Lane:
             except Unavailable as error:
                 self._hang_up()
                 self._cluster.mark_down(self._link, error)
-                is_in_doubt = unanswered is not None
+                doubted = unanswered and self._link.stats.instance_id
                 continue
             self._cluster.heard(self._link, response.stats)
-            unanswered.renew(time.monotonic())
+            if not response.unwritten:
+                unanswered.renew(time.monotonic())
             if self._is_put_off(response, time.monotonic() - began_at):
-                if response.unwritten and not is_in_doubt and self._writer.has_writable_lane():
+                can_move = response.unwritten and self._writer.has_writable_lane()
+                is_sure = doubted != response.stats.instance_id
+                if can_move and (is_sure or self._wait_out(unanswered, wanted)):
                     return False
                 continue
-            unanswered, is_in_doubt = None, False
+            unanswered = doubted = None
             if response.HasField("refusal"):
                 raise InvalidInput(response.refusal)
             if response.unregistered:
@@ -159,7 +165,7 @@ class Lane:
             if not self.disk_problem:
                 log.warning("shard %d %s", self._link.index, response.unwritten)
             self.disk_problem = f"shard {self._link.index} {response.unwritten}"
-            self._avoided_until = time.monotonic() + _AVOID_S
+            self._avoided_until, self.is_stuck = time.monotonic() + _AVOID_S, True
             time.sleep(poll_pause_s(waited_s, _LONGEST_PAUSE_S))
         elif response.busy:  # the id spreads the writers out
             time.sleep(

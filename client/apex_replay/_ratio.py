@@ -17,15 +17,16 @@ class Totals(NamedTuple):
     size: int
     inserted: int
     sampled: int
+    lead_offset: float = 0.0
 
     @classmethod
     def of(cls, stats: Iterable[pb.Stats]) -> "Totals":
-        rows = [(shard.size, shard.inserted, shard.sampled) for shard in stats]
-        return cls(*(sum(row[column] for row in rows) for column in range(3)))
+        rows = [(shard.size, shard.inserted, shard.sampled, shard.lead_offset) for shard in stats]
+        return cls(*map(sum, zip(*rows, strict=True))) if rows else cls(0, 0, 0)
 
 
 def lead(settings: pb.TableSettings, totals: Totals) -> float:
-    return pace.lead(settings, totals.inserted, totals.sampled)
+    return pace.lead(settings, totals.inserted, totals.sampled) + totals.lead_offset
 
 
 def may_insert(settings: pb.TableSettings, totals: Totals, items: int, before: int = 0) -> bool:

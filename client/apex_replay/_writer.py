@@ -237,9 +237,9 @@ class Writer:
         return lanes
 
     def _disk_problem(self) -> str:
-        """Why no shard takes items, if their disks are the reason."""
-        lanes = [self._lanes[link] for link in self.cluster.live() if link in self._lanes]
-        return lanes[0].disk_problem if lanes and all(e.disk_problem for e in lanes) else ""
+        """Why items are waiting, if a shard's disk is the reason."""
+        lanes = [lane for link, lane in self._lanes.items() if link.is_up and lane.is_stuck]
+        return lanes[0].disk_problem if lanes else ""
 
     def _obstacle(self) -> ReplayError:
         cluster, unsent = self.cluster, f"{self._items:,} items not acknowledged"

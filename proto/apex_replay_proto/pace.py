@@ -16,7 +16,8 @@ def lead(settings: pb.TableSettings, inserted: int, sampled: int) -> float:
 def total_lead(settings: pb.TableSettings, stats: Sequence[pb.Stats]) -> float | None:
     if not settings.samples_per_insert:
         return None
-    return lead(settings, sum(s.inserted for s in stats), sum(s.sampled for s in stats))
+    ahead = lead(settings, sum(s.inserted for s in stats), sum(s.sampled for s in stats))
+    return ahead + sum(s.lead_offset for s in stats)
 
 
 def waiting(settings: pb.TableSettings, stats: Sequence[pb.Stats]) -> Side | None:

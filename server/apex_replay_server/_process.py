@@ -13,6 +13,7 @@ from apex_replay_proto.errors import InvalidInput, Unavailable
 
 log = logging.getLogger("apex_replay_server")
 
+UNSAVED = 3  # the exit status of a shard whose last save failed
 _SILENCE_S = 60.0  # the longest, while it starts
 _STOP_TIMEOUT_S, _SAVING_TIMEOUT_S = 5.0, 60.0
 # glibc otherwise returns the buffers of large messages to the system, and every new one then pays

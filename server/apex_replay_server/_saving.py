@@ -16,14 +16,13 @@ _EVERY_S = 1.0
 _PARAMS_EVERY_S = 5.0
 
 
-async def keep_saved(journal: Journal, stopped: asyncio.Event) -> None:
-    """Returns after a save that began once `stopped` was set."""
+async def keep_saved(journal: Journal, stopped: asyncio.Event) -> bool:
+    """Ends with a save that began once `stopped` was set, and says whether that worked."""
     await asyncio.gather(
         _repeat(journal, journal.save, _EVERY_S, stopped),
         _repeat(journal, journal.save_params, _PARAMS_EVERY_S, stopped),
     )
-    await _attempt(journal, journal.save_params, "")
-    await _attempt(journal, journal.save, "")
+    return not any([await _attempt(journal, s, "") for s in (journal.save_params, journal.save)])
 
 
 async def _repeat(

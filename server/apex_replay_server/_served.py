@@ -75,7 +75,7 @@ class Served:
 
     def trim(self) -> int:
         removed = self.table.trim()
-        self._commit()
+        self.commit()
         return removed
 
     def clear(self) -> None:
@@ -83,14 +83,14 @@ class Served:
         self.room.announce()
         if self._journal:
             self._journal.note_clear()
-        self._commit()
+        self.commit()
 
     def try_to_commit(self) -> None:
         """For changes that follow from others, which a disk at fault must not hold up."""
         with contextlib.suppress(Unavailable):
-            self._commit()
+            self.commit()
 
-    def _commit(self) -> None:
+    def commit(self) -> None:
         try:
             if self._journal:
                 self._journal.commit()

@@ -17,7 +17,7 @@ from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_server import _access, _ports
 from apex_replay_server._memory_limit import memory_limit_bytes
 from apex_replay_server._options import Options, load, warn_of_strays
-from apex_replay_server._process import PortTaken, ShardProcess
+from apex_replay_server._process import UNSAVED, PortTaken, ShardProcess
 from apex_replay_server._settings import ServiceSettings
 from apex_replay_server.storage import directory
 from apex_replay_server.storage.files import Damaged
@@ -125,7 +125,10 @@ class Server:
         return self._http_url
 
     def close(self) -> None:
-        """Stops the shards. Their items are gone, unless there is a data_dir."""
+        """Stops the shards. Their items are gone, unless there is a data_dir.
+
+        Raises Unavailable if the last save to that failed.
+        """
         if os.getpid() != self._owner:
             return  # in a forked child, the shards are still the parent's
         atexit.unregister(self.close)
@@ -136,7 +139,12 @@ class Server:
                 shard.ask_to_stop()
         for watcher in self._watchers:
             watcher.join()
+        shards = list(self._shards)
         self._stop_shards()
+        if any(shard.exit_status() == UNSAVED for shard in shards):
+            raise Unavailable(
+                "the last save failed, so the data directory may have older priorities and params"
+            )
 
     def __enter__(self) -> Self:
         return self
@@ -189,6 +197,7 @@ class Server:
             plan = {
                 "address": str(Address(service.host, port + offset)),
                 "data_dir": service.data_dir and str(service.data_dir),
+                "given": {name: list(t.model_fields_set) for name, t in options.tables.items()},
                 "identity": identity,
                 "log_format": service.log_format,
                 "max_bytes": max_bytes,
@@ -223,7 +232,7 @@ class Server:
                         extra=shard.log_fields,
                     )
                     shard.stop()
-                    self._shards[index] = shard = ShardProcess(shard.plan)
+                    self._shards[index] = shard = ShardProcess(shard.plan | {"salvage": False})
                 shard.wait_until_ready()
                 log.info("shard on %s is process %d", address, shard.pid)
                 pause_s = _WATCH_INTERVAL_S

@@ -71,12 +71,12 @@ class Service:
         try:
             async for request, size_bytes in requests:
                 served, actor = self.served(request.table), request.sender.id
-                if self._turnstile.is_crowded:
+                if self._turnstile.is_crowded(served):
                     response = pb.InsertResponse(
                         sequence=request.sequence, busy=True, stats=served.stats()
                     )
                 else:
-                    async with self._turnstile.passing(size_bytes):
+                    async with self._turnstile.passing(served, size_bytes):
                         response = await served.insert(request)
                 del request  # an idle stream must not hold its last blocks
                 yield response.SerializeToString()
@@ -111,6 +111,8 @@ class Service:
             head.schema.CopyFrom(table.schema.proto)
         if head.drawn:
             table.count_batches(len(wanted.counts))
+        if wanted.reader and table.settings.sampler == transport.QUEUE:
+            served.commit()  # if this fails, the reader keeps nothing, and the items go back
         served.try_to_commit()
         return self._responses(table.schema, parts or [], request.plain, head.SerializeToString())
 

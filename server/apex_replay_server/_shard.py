@@ -21,6 +21,7 @@ from apex_replay_proto.errors import InvalidInput, ReplayError
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server import _logs
 from apex_replay_server._listening import listeners
+from apex_replay_server._process import UNSAVED
 from apex_replay_server._saving import keep_saved
 from apex_replay_server._service import Service
 from apex_replay_server._tables import open_tables
@@ -71,7 +72,8 @@ def _call_when_unwanted(parent: int, stop: Callable[[], None]) -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
-async def _serve(plan: dict[str, Any], stack: contextlib.ExitStack) -> None:
+async def _serve(plan: dict[str, Any], stack: contextlib.ExitStack) -> int:
+    """Returns the exit status."""
     loop, unwanted, has_started = asyncio.get_running_loop(), asyncio.Event(), False
 
     def stop() -> None:
@@ -94,7 +96,7 @@ async def _serve(plan: dict[str, Any], stack: contextlib.ExitStack) -> None:
             is_input=isinstance(error, InvalidInput),
             is_port=isinstance(error, RuntimeError),
         )
-        return
+        return 1
     has_started, stopped = True, asyncio.Event()
     for server in servers:
         await server.start()
@@ -107,10 +109,11 @@ async def _serve(plan: dict[str, Any], stack: contextlib.ExitStack) -> None:
     for server in servers:
         await server.stop(_STOP_GRACE_S)
     stopped.set()
-    await asyncio.gather(*savers)
+    are_saved = await asyncio.gather(*savers)
     # Calls that the stop cut off end by themselves. grpcio prints a traceback for any that doesn't.
     if calls := asyncio.all_tasks() - {asyncio.current_task()}:
         await asyncio.wait(calls, timeout=1)
+    return 0 if all(are_saved) else UNSAVED
 
 
 def main() -> None:
@@ -119,7 +122,7 @@ def main() -> None:
         plan = json.loads(line)
         _logs.configure(plan["log_format"], shard=plan["identity"]["shard_index"])
         with contextlib.ExitStack() as stack:
-            asyncio.run(_serve(plan, stack))
+            sys.exit(asyncio.run(_serve(plan, stack)))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.files import Damaged
 from apex_replay_server.storage.folder import Folder, boot_id
 from apex_replay_server.storage.journal import Journal
-from apex_replay_server.storage.opening import Opening
+from apex_replay_server.storage.opening import Opening, Recipe
 
 log = logging.getLogger("apex_replay_server")
 
@@ -41,7 +41,7 @@ def open_tables(
     try:
         stack.enter_context(directory.locked(path))
         opening = Opening(Folder(path), shard.number, boot_id(), plan["salvage"], _Progress(path))
-        opened = opening.open(makers)
+        opened = opening.open({n: Recipe(make, plan["given"][n]) for n, make in makers.items()})
     except Damaged as error:
         raise InvalidInput(str(error)) from None
     except ReplayError:

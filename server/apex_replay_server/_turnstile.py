@@ -6,6 +6,7 @@ learner's call would wait for an insert from every actor.
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import AsyncIterator
 
 WAITING_BYTES = 64 << 20
@@ -14,19 +15,19 @@ WAITING_BYTES = 64 << 20
 class Turnstile:
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
-        self._bytes = 0
+        # By table, since the inserts of a full queue wait for long.
+        self._bytes: Counter[object] = Counter()
 
-    @property
-    def is_crowded(self) -> bool:
-        return self._bytes > WAITING_BYTES
+    def is_crowded(self, table: object) -> bool:
+        return self._bytes[table] > WAITING_BYTES
 
     @contextlib.asynccontextmanager
-    async def passing(self, size_bytes: int) -> AsyncIterator[None]:
+    async def passing(self, table: object, size_bytes: int) -> AsyncIterator[None]:
         """The bytes count until the end of the block."""
-        self._bytes += size_bytes
+        self._bytes[table] += size_bytes
         try:
             async with self._turn:
                 await asyncio.sleep(0)
             yield
         finally:
-            self._bytes -= size_bytes
+            self._bytes[table] -= size_bytes

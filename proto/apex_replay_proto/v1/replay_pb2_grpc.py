@@ -134,10 +134,10 @@ class ReplayServicer(object):
         If any shard answers with `drawn` false, discard the whole batch and plan again.
 
         RATIO. Shards only count; clients keep samples_per_insert, on totals over the shards that
-        answer. With lead = samples_per_insert * (inserted - min_size) - sampled, a reader may draw n
-        items if lead >= 0 or lead - n >= -ratio_tolerance. A writer may insert n if lead <= 0, or
-        lead + n * samples_per_insert <= ratio_tolerance, or sum(size) < min_size. A request with no
-        counts fetches the Stats for this.
+        answer. With lead = samples_per_insert * (inserted - min_size) - sampled + lead_offset, a
+        reader may draw n items if lead >= 0 or lead - n >= -ratio_tolerance. A writer may insert n if
+        lead <= 0, or lead + n * samples_per_insert <= ratio_tolerance, or sum(size) < min_size. A
+        request with no counts fetches the Stats for this.
 
         QUEUE. With the sampler "fifo", a draw takes the oldest items, in order, and removes them. A
         repeat then takes others, unless the request has a `reader`.

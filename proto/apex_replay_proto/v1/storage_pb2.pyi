@@ -29,7 +29,7 @@ class Record(_message.Message):
     def __init__(self, blocks: _Optional[_Iterable[_Union[_replay_pb2.Block, _Mapping]]] = ..., number: _Optional[int] = ..., head: _Optional[_Union[Head, _Mapping]] = ..., items: _Optional[_Union[Items, _Mapping]] = ..., priorities: _Optional[_Union[Priorities, _Mapping]] = ..., writers: _Optional[_Union[Writers, _Mapping]] = ..., lent: _Optional[_Union[Lent, _Mapping]] = ..., loans: _Optional[_Union[Loans, _Mapping]] = ..., params: _Optional[_Union[_replay_pb2.FetchParamsResponse, _Mapping]] = ...) -> None: ...
 
 class Head(_message.Message):
-    __slots__ = ("first_key", "cleared_key", "next_key", "inserted", "sampled", "stale_updates", "refusals", "sampled_age_s", "batches", "capacity", "start", "written", "synced", "boot_id", "state_number", "state_bytes", "has_params")
+    __slots__ = ("first_key", "cleared_key", "next_key", "inserted", "sampled", "stale_updates", "refusals", "sampled_age_s", "batches", "lead_offset", "settings", "max_bytes", "table_id", "start", "written", "synced", "boot_id", "state_number", "state_bytes", "has_params")
     FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
     CLEARED_KEY_FIELD_NUMBER: _ClassVar[int]
     NEXT_KEY_FIELD_NUMBER: _ClassVar[int]
@@ -39,7 +39,10 @@ class Head(_message.Message):
     REFUSALS_FIELD_NUMBER: _ClassVar[int]
     SAMPLED_AGE_S_FIELD_NUMBER: _ClassVar[int]
     BATCHES_FIELD_NUMBER: _ClassVar[int]
-    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    LEAD_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TABLE_ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
     SYNCED_FIELD_NUMBER: _ClassVar[int]
@@ -56,7 +59,10 @@ class Head(_message.Message):
     refusals: int
     sampled_age_s: float
     batches: int
-    capacity: int
+    lead_offset: float
+    settings: _replay_pb2.TableSettings
+    max_bytes: int
+    table_id: int
     start: Position
     written: Position
     synced: Position
@@ -64,7 +70,7 @@ class Head(_message.Message):
     state_number: int
     state_bytes: int
     has_params: bool
-    def __init__(self, first_key: _Optional[int] = ..., cleared_key: _Optional[int] = ..., next_key: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., sampled_age_s: _Optional[float] = ..., batches: _Optional[int] = ..., capacity: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., written: _Optional[_Union[Position, _Mapping]] = ..., synced: _Optional[_Union[Position, _Mapping]] = ..., boot_id: _Optional[int] = ..., state_number: _Optional[int] = ..., state_bytes: _Optional[int] = ..., has_params: bool = ...) -> None: ...
+    def __init__(self, first_key: _Optional[int] = ..., cleared_key: _Optional[int] = ..., next_key: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., sampled_age_s: _Optional[float] = ..., batches: _Optional[int] = ..., lead_offset: _Optional[float] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ..., max_bytes: _Optional[int] = ..., table_id: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., written: _Optional[_Union[Position, _Mapping]] = ..., synced: _Optional[_Union[Position, _Mapping]] = ..., boot_id: _Optional[int] = ..., state_number: _Optional[int] = ..., state_bytes: _Optional[int] = ..., has_params: bool = ...) -> None: ...
 
 class Position(_message.Message):
     __slots__ = ("segment", "record")
@@ -121,7 +127,7 @@ class Lent(_message.Message):
     def __init__(self, schema: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., born_s: _Optional[float] = ...) -> None: ...
 
 class Loans(_message.Message):
-    __slots__ = ("returned_spans", "loans")
+    __slots__ = ("returned_spans", "loans", "returned")
     class Loan(_message.Message):
         __slots__ = ("reader_id", "start", "spans")
         READER_ID_FIELD_NUMBER: _ClassVar[int]
@@ -133,6 +139,8 @@ class Loans(_message.Message):
         def __init__(self, reader_id: _Optional[int] = ..., start: _Optional[int] = ..., spans: _Optional[bytes] = ...) -> None: ...
     RETURNED_SPANS_FIELD_NUMBER: _ClassVar[int]
     LOANS_FIELD_NUMBER: _ClassVar[int]
+    RETURNED_FIELD_NUMBER: _ClassVar[int]
     returned_spans: bytes
     loans: _containers.RepeatedCompositeFieldContainer[Loans.Loan]
-    def __init__(self, returned_spans: _Optional[bytes] = ..., loans: _Optional[_Iterable[_Union[Loans.Loan, _Mapping]]] = ...) -> None: ...
+    returned: int
+    def __init__(self, returned_spans: _Optional[bytes] = ..., loans: _Optional[_Iterable[_Union[Loans.Loan, _Mapping]]] = ..., returned: _Optional[int] = ...) -> None: ...

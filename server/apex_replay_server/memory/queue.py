@@ -99,6 +99,7 @@ class Queue(Table):
 
     def loans(self) -> Loans:
         return Loans(
+            returned=_size(self._returned),
             returned_spans=_spans(self._returned),
             loans=[
                 Loans.Loan(reader_id=reader_id, start=loan.start, spans=_spans(loan.parts))

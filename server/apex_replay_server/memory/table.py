@@ -91,14 +91,14 @@ class Table:
         self.settings = settings
         self.max_bytes = max_bytes
         self.capacity = shard.share(settings.capacity)
-        self._shard = shard
+        self.shard = shard
         self._hard_capacity = self._slots()
         self._clip = settings.priority_clip if settings.HasField("priority_clip") else np.inf
         self._rng = rng
         self._start(keys.make(first_serial, shard.number))
 
     def _slots(self) -> int:
-        return self._shard.share(self.settings.hard_capacity)
+        return self.shard.share(self.settings.hard_capacity)
 
     def _start(self, first_key: int) -> None:
         self.schema: Schema | None = None
@@ -109,7 +109,7 @@ class Table:
         self._is_terminal = pages.zeros(self._hard_capacity, np.bool_)
         self._sampler = SAMPLERS[self.settings.sampler](self.settings, self)
         self._sampled = self._stale_updates = self._batches = 0
-        self._sampled_age_s = 0.0
+        self._sampled_age_s = self.lead_offset = 0.0
 
     def clear(self) -> None:
         self._start(self.next_key)
@@ -146,7 +146,7 @@ class Table:
 
     def stats(self) -> pb.Stats:
         return pb.Stats(
-            shard_index=self._shard.number,
+            shard_index=self.shard.number,
             size=len(self._store),
             mass=self._tree.mass,
             min_mass=self._tree.min_mass,
@@ -159,6 +159,7 @@ class Table:
             stale_updates=self._stale_updates,
             refusals=self.refusals,
             sampled_age_s=self._sampled_age_s,
+            lead_offset=self.lead_offset,
             schema_id=self.schema.id if self.schema else 0,
         )
 
@@ -229,7 +230,7 @@ class Table:
         store, tree = self._store, self._tree
         if not wanted.counts.any():
             return []
-        is_alone = self._shard.of == 1
+        is_alone = self.shard.of == 1
         needed = max(is_alone * self.settings.min_size, wanted.distinct * wanted.counts.max(), 1)
         if len(store) < needed or not (tree.mass or wanted.allow_massless or is_alone):
             return None
@@ -291,7 +292,9 @@ class Table:
             refusals=self.refusals,
             sampled_age_s=self._sampled_age_s,
             batches=self._batches,
-            capacity=self.capacity,
+            lead_offset=self.lead_offset,
+            settings=self.settings,
+            max_bytes=self.max_bytes,
         )
 
     def stored_now(self) -> Iterator[Stored]:
@@ -412,7 +415,7 @@ class Table:
         )
 
     def _numbers(self, item_keys: Ints) -> tuple[Ints, Bools]:
-        keys.check(item_keys, range(self._shard.number, self._shard.number + 1))
+        keys.check(item_keys, range(self.shard.number, self.shard.number + 1))
         numbers = self._numbering.numbers(item_keys)
         return numbers, (numbers >= self._store.first) & (numbers < self._store.end)
 

@@ -1,5 +1,6 @@
 """Makes a table's folder out of the records of `Contents.records`."""
 
+import secrets
 from collections.abc import Iterable
 
 from apex_replay_proto import wire
@@ -13,7 +14,8 @@ _STATE_NUMBER = 1
 
 def write_table(folder: Folder, records: Iterable[bytes]) -> None:
     """Fills an empty folder, and syncs it. It has a head only once it is whole."""
-    log, head = Log(folder, [Segment(0, 0)], 0), Head()
+    table_id = secrets.randbits(64)
+    log, head = Log(folder, table_id, [Segment(0, 0)], 0), Head()
     state = files.numbered(files.STATE, _STATE_NUMBER)
     sizes = {state: 0}
     folder.create(log.segments[0].name)
@@ -30,11 +32,11 @@ def write_table(folder: Folder, records: Iterable[bytes]) -> None:
             name = files.PARAMS if kind == "params" else state
             if name not in sizes:
                 folder.create(name)
-            sizes[name] = folder.write(name, sizes.get(name, 0), *files.framed(body))
+            sizes[name] = folder.write(name, sizes.get(name, 0), *files.framed(table_id, body))
     for name in [*sizes, *(segment.name for segment in log.segments)]:
         folder.sync_file(name)
     folder.sync_names()
-    head.MergeFrom(Head(start=log.start, written=log.end, synced=log.end))
+    head.MergeFrom(Head(table_id=table_id, start=log.start, written=log.end, synced=log.end))
     head.state_number, head.state_bytes = _STATE_NUMBER, sizes[state]
     head.has_params = files.PARAMS in sizes
     files.replace(folder, files.HEAD, [files.head_sector(head)])

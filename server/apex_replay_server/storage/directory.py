@@ -6,6 +6,7 @@ A folder is made under another name and renamed once it is whole, so one that is
 import contextlib
 import logging
 import re
+import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -15,12 +16,15 @@ from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_server.storage import files, manifest
 from apex_replay_server.storage.files import Damage, Damaged
 from apex_replay_server.storage.folder import Folder
+from apex_replay_server.storage.manifest import Manifest
 
 log = logging.getLogger("apex_replay_server")
 
 TABLE_PREFIX, NEW_PREFIX = "table-", "new-"
+# An empty file beside a shard's folder shows when that has gone.
+_MARK_PREFIX = "has-"
 _SHARD = re.compile(r"shard-(0|[1-9][0-9]{0,2})-of-([1-9][0-9]{0,2})")
-_LOCK = "lock"
+LOCK = "lock"
 # A shard whose parent was killed takes a moment to notice, and to save.
 _LOCK_WAIT_S = 3.0
 
@@ -30,9 +34,9 @@ def shard_name(index: int, count: int) -> str:
 
 
 def shards_in(root: Folder) -> list[tuple[int, int]]:
-    """The index and the count of each."""
-    matches = (_SHARD.fullmatch(name) for name in root.names())
-    return sorted((int(match[1]), int(match[2])) for match in matches if match)
+    """The index and the count of each that is there, or that should be."""
+    matches = (_SHARD.fullmatch(name.removeprefix(_MARK_PREFIX)) for name in root.names())
+    return sorted({(int(match[1]), int(match[2])) for match in matches if match})
 
 
 def size_bytes(shard: Path) -> int:
@@ -40,7 +44,8 @@ def size_bytes(shard: Path) -> int:
 
 
 def table_names(shard: Folder) -> list[str]:
-    return [n.removeprefix(TABLE_PREFIX) for n in shard.names() if n.startswith(TABLE_PREFIX)]
+    names = (n for n in shard.names() if n.startswith(TABLE_PREFIX) and shard.has_folder(n))
+    return [name.removeprefix(TABLE_PREFIX) for name in names]
 
 
 def table_folder(shard: Folder, table: str) -> str | None:
@@ -52,41 +57,72 @@ def table_folder(shard: Folder, table: str) -> str | None:
     return NEW_PREFIX + name if is_whole else None
 
 
+def check_finished(root: Folder) -> None:
+    for name in () if shards_in(root) else root.names():
+        if name.startswith(f"{NEW_PREFIX}shard-") and table_names(root.child(name)):
+            raise InvalidInput(f"{root.path} holds a snapshot that was never finished")
+
+
+def strangers(root: Folder, names: Sequence[str]) -> list[Damage]:
+    """Those of these shards' folders that come from another service than the first."""
+    found = {name: manifest.read(root.child(name)) for name in names if root.has_folder(name)}
+    services = {n: m.service for n, m in found.items() if isinstance(m, Manifest) and m.service}
+    first = next(iter(services), "")
+    others = (name for name, service in services.items() if service != services[first])
+    return [Damage(root.path / name, f"is of another service than {first}") for name in others]
+
+
 def prepare(root: Folder, indices: Sequence[int], count: int, salvage: bool) -> None:
     """Sees that these shards have folders, unless the directory is another service's."""
-    present, names = shards_in(root), root.names()
+    check_finished(root)
+    known, names = shards_in(root), root.names()
     if manifest.NAME in names and table_names(root):
         raise InvalidInput(f"{root.path} is one shard's folder; give its parent as the data_dir")
-    if other := next((found for _, found in present if found != count), None):
+    if other := next((found for _, found in known if found != count), None):
         raise InvalidInput(
             f"{root.path} holds the data of {other} shards, not {count}. Start with {other}, or "
             "with another data_dir. To change the number, `export` the tables and `import` them."
         )
-    absent = [name for index in indices if (name := shard_name(index, count)) not in names]
+    own = [shard_name(index, count) for index in indices]
+    absent, damages = [name for name in own if name not in names], strangers(root, own)
     for name in absent:
-        if NEW_PREFIX + name in names or not present:
-            continue
-        damage = Damage(root.path / name, "is missing")
-        if len(indices) == count and not salvage:
+        # Peers may share a directory, and each makes its own folder when it first starts.
+        is_expected = _MARK_PREFIX + name in names or (known and len(own) == count)
+        if is_expected and NEW_PREFIX + name not in names:
+            damages.append(Damage(root.path / name, "is missing"))
+    for damage in damages:
+        if not salvage:
             raise Damaged(damage)
-        # Peers may share a directory, or each have its own.
-        log.warning("%s, though other shards' data is there; starting it empty", damage)
+        log.warning("salvaging: %s", damage)
+    service = new_service() if len(absent) == count else ""
     for name in absent:
         new = NEW_PREFIX + name
-        if new not in names or not table_names(root.child(new)):  # else it is a snapshot's
-            manifest.write(root.make_folder(new), [])
-        elif not present:
-            raise InvalidInput(f"{root.path} holds a snapshot that was never finished")
-    root.sync_names()
-    for name in absent:
-        root.rename(NEW_PREFIX + name, name)
+        if new not in names or manifest.NAME not in root.child(new).names() or not known:
+            manifest.write(root.make_folder(new), Manifest(service, []))
+    put_in_place(root, own)
+
+
+def new_service() -> str:
+    return secrets.token_hex(8)
+
+
+def put_in_place(root: Folder, shards: Sequence[str]) -> None:
+    """Gives these shards' folders their names and marks, if they lack them."""
+    names = root.names()
+    if not all({name, _MARK_PREFIX + name} <= set(names) for name in shards):
+        root.sync_names()
+        for name in sorted(set(shards) - set(names)):
+            root.rename(NEW_PREFIX + name, name)
+            root.sync_names()
+        for name in shards:
+            root.create(_MARK_PREFIX + name)
         root.sync_names()
 
 
 @contextlib.contextmanager
 def locked(shard: Path) -> Iterator[None]:
     """The lock goes with the process, however that ends."""
-    lock = filelock.FileLock(shard / _LOCK)
+    lock = filelock.FileLock(shard / LOCK)
     try:
         lock.acquire(timeout=_LOCK_WAIT_S)
     except filelock.Timeout:

@@ -14,12 +14,13 @@ from apex_replay_proto.v1.storage_pb2 import Head, Record
 from apex_replay_server.storage.folder import Folder
 
 HEAD, PARAMS, LOG, STATE = "head", "params", "log", "state"
+RESERVE = "reserve"
 UNFINISHED = ".new"
 # One sector, so that a disk replaces it whole or not at all.
 HEAD_BYTES = 512
 
 _MAGIC = b"ARec"
-_FRAME = struct.Struct("<4sII")  # the magic, and the body's length and CRC-32
+_FRAME = struct.Struct("<4sIIQ")  # the magic, the body's length, a CRC-32 of the rest, a table_id
 _SEARCH_BYTES = 1 << 20
 
 
@@ -45,6 +46,7 @@ class Frame(NamedTuple):
     offset: int
     end: int
     body: bytes | None  # None for a stretch of the file that is no sound frame
+    table_id: int = 0
 
 
 def numbered(kind: str, number: int) -> str:
@@ -61,12 +63,14 @@ def serialized(record: Record, blocks: Iterable[Block] = ()) -> bytes:
     return wire.write(blocks, record.SerializeToString())
 
 
-def framed(body: bytes) -> tuple[bytes, bytes]:
-    return _FRAME.pack(_MAGIC, len(body), zlib.crc32(body)), body
+def framed(table_id: int, body: bytes) -> tuple[bytes, bytes]:
+    return _FRAME.pack(_MAGIC, len(body), _checksum(table_id, body), table_id), body
 
 
 def head_sector(head: Head) -> bytes:
-    return b"".join(framed(Record(head=head).SerializeToString())).ljust(HEAD_BYTES, b"\0")
+    return b"".join(framed(head.table_id, Record(head=head).SerializeToString())).ljust(
+        HEAD_BYTES, b"\0"
+    )
 
 
 def write_head(folder: Folder, head: Head) -> None:
@@ -94,24 +98,26 @@ def frames(file: BinaryIO, at_most: int | None = None) -> Iterator[Frame]:
     offset, size = 0, file.seek(0, os.SEEK_END)
     size = size if at_most is None else min(size, at_most)
     while offset < size:
-        if (body := _body_at(file, offset, size)) is None:
-            frame = Frame(offset, _next_magic(file, offset + 1, size), None)
-        else:
-            frame = Frame(offset, offset + _FRAME.size + len(body), body)
+        frame = _frame_at(file, offset, size)
+        frame = frame or Frame(offset, _next_magic(file, offset + 1, size), None)
         yield frame
         offset = frame.end
 
 
-def _body_at(file: BinaryIO, offset: int, size: int) -> bytes | None:
+def _checksum(table_id: int, body: bytes) -> int:
+    return zlib.crc32(body, zlib.crc32(table_id.to_bytes(8, "little")))
+
+
+def _frame_at(file: BinaryIO, offset: int, size: int) -> Frame | None:
     file.seek(offset)
     if len(header := file.read(_FRAME.size)) < _FRAME.size:
         return None
-    magic, length, checksum = _FRAME.unpack(header)
-    # No record is empty, so a magic followed by zeros, whose checksum would hold, is no frame.
-    if magic != _MAGIC or not 0 < length <= size - offset - _FRAME.size:
+    magic, length, checksum, table_id = _FRAME.unpack(header)
+    end = offset + _FRAME.size + length
+    if magic != _MAGIC or not length or end > size:
         return None
     body = file.read(length)
-    return body if zlib.crc32(body) == checksum else None
+    return Frame(offset, end, body, table_id) if _checksum(table_id, body) == checksum else None
 
 
 def _next_magic(file: BinaryIO, offset: int, size: int) -> int:

@@ -31,6 +31,9 @@ class Folder:
     def names(self) -> list[str]:
         return sorted(os.listdir(self.path))
 
+    def has_folder(self, name: str) -> bool:
+        return (self.path / name).is_dir()
+
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.path).free
 

@@ -7,6 +7,7 @@ head never names anything as synced before it is, and nothing is removed that a 
 
 import contextlib
 import errno
+import os
 from collections.abc import Iterator
 
 import numpy as np
@@ -24,6 +25,8 @@ from apex_replay_server.storage.state import Aside, State
 
 # Inserts leave this much of the disk free, beside room for the state and the params.
 SPARE_BYTES = 1 << 20
+# A queue must log its draws even when others have filled the disk, so it holds this much back.
+RESERVE_BYTES = 1 << 19
 
 
 class Journal:
@@ -31,11 +34,13 @@ class Journal:
         """`head` has this run's boot_id, and names a state file and params that exist."""
         self.folder = folder
         self._contents, self._table, self._log = contents, contents.table, log
-        self._state = State(folder, contents, head.state_number, head.state_bytes)
+        self._state = State(folder, contents, head)
         self._boot_id, self._cleared_key = head.boot_id, head.cleared_key
         self._synced: Position = head.synced
         self._written_head = self._synced_head = Head()
         self._loans: Loans | None = None  # as last logged
+        self._first_key = self._table.first_key  # as far as the loans have been logged
+        self._has_reserve = False
         latest = contents.params.latest
         self._params_version, self._params_bytes = latest.version, latest.size_bytes
         self._failed_sync: OSError | None = None
@@ -56,6 +61,10 @@ class Journal:
         needed += self._contents.params.latest.size_bytes + SPARE_BYTES
         if self.folder.free_bytes() < needed:
             raise OSError(errno.ENOSPC, "the disk is full")
+        if isinstance(table, Queue) and not self._has_reserve:
+            self.folder.create(files.RESERVE)
+            self.folder.write(files.RESERVE, 0, os.urandom(RESERVE_BYTES))
+            self._has_reserve = True
         items = Items(
             schema=table.schema.serialized,
             cleared_key=self._cleared_key,
@@ -78,17 +87,18 @@ class Journal:
         self._state.note_priorities(item_keys)
 
     def note_clear(self) -> None:
-        self._cleared_key, self._state.needs_rewrite = self._table.next_key, True
+        self._cleared_key = self._first_key = self._table.next_key
+        self._state.needs_rewrite = True
 
     def commit(self) -> None:
         """Writes which items are live, if that has changed."""
         table, written = self._table, self._written_head
         try:
             if isinstance(table, Queue) and (loans := table.loans()) != self._loans:
-                self._log.append(Record(loans=loans))
-                self._loans = loans
+                self._log_loans(loans)
+            self._first_key = table.first_key
         finally:
-            now = (table.first_key, self._cleared_key, self._log.end)
+            now = (self._first_key, self._cleared_key, self._log.end)
             if now != (written.first_key, written.cleared_key, written.written):
                 self._write_head()
 
@@ -97,16 +107,21 @@ class Journal:
         if self._failed_sync:
             raise self._failed_sync
         log, table, failure = self._log, self._table, None
+        try:
+            self.commit()
+        except OSError as error:
+            failure = error
         if 0 < log.segments[-1].next_key <= self._cleared_key:
             with contextlib.suppress(OSError):
                 log.begin_segment()
         # The state may only speak of requests that are synced, so it is taken before the sync.
-        end, spent = log.end, log.spent(table.first_key, self._cleared_key)
+        end, spent = log.end, log.spent(self._first_key, self._cleared_key)
         lent = table.lent() if isinstance(table, Queue) else []
-        oldest_key = min([table.first_key, *(int(part.keys[0]) for part in lent)])
+        oldest_key = min([self._first_key, *(int(part.keys[0]) for part in lent)])
         spent_anyway = log.spent(oldest_key, self._cleared_key)
         self._state.needs_rewrite |= spent > 0 and isinstance(table, Queue)
-        changes = self._state.take_changes()
+        # Nor may it speak of loans that the log does not know.
+        changes, spent = (None, 0) if failure and lent else (self._state.take_changes(), spent)
         await self._sync_log(end, aside)
         try:
             if changes:
@@ -126,9 +141,20 @@ class Journal:
         """One at a time."""
         params = self._contents.params.latest
         if params.version != self._params_version:
-            pieces: Iterator[bytes] = (p for r in params_records(params) for p in files.framed(r))
+            pieces: Iterator[bytes] = (
+                p for r in params_records(params) for p in files.framed(self._log.table_id, r)
+            )
             await aside(files.replace, self.folder, files.PARAMS, pieces)
             self._params_version, self._params_bytes = params.version, params.size_bytes
+
+    def _log_loans(self, loans: Loans) -> None:
+        try:
+            self._log.append(Record(loans=loans))
+        except OSError:
+            self._has_reserve = False
+            self.folder.remove(files.RESERVE)
+            self._log.append(Record(loans=loans))
+        self._loans = loans
 
     async def _sync_log(self, end: Position, aside: Aside) -> None:
         if end == self._synced:
@@ -147,6 +173,7 @@ class Journal:
 
     def _head(self) -> Head:
         head = self._table.head()
+        head.first_key = self._first_key
         head.MergeFrom(
             Head(
                 cleared_key=self._cleared_key,
@@ -154,6 +181,7 @@ class Journal:
                 written=self._log.end,
                 synced=self._synced,
                 boot_id=self._boot_id,
+                table_id=self._log.table_id,
                 state_number=self._state.number,
                 state_bytes=self._state.size_bytes,
                 has_params=bool(self._params_version),

@@ -27,8 +27,10 @@ class Segment:
 
 
 class Log:
-    def __init__(self, folder: Folder, segments: list[Segment], next_record: int) -> None:
-        self.segments = segments
+    def __init__(
+        self, folder: Folder, table_id: int, segments: list[Segment], next_record: int
+    ) -> None:
+        self.table_id, self.segments = table_id, segments
         self.size_bytes = sum(segment.size_bytes for segment in segments)
         self._folder, self._next_record = folder, next_record
         self._has_scraps = False  # of a write that failed
@@ -48,7 +50,7 @@ class Log:
             self.begin_segment()
         self._remove_scraps()
         record.number, last = self._next_record, self.segments[-1]
-        frame = files.framed(files.serialized(record, blocks))
+        frame = files.framed(self.table_id, files.serialized(record, blocks))
         try:
             end = self._folder.write(last.name, last.size_bytes, *frame)
         except OSError:

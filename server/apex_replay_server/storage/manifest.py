@@ -1,8 +1,8 @@
-"""A shard's manifest: the format of its folder, and the tables in it."""
+"""A shard's manifest: the format of its folder, whose it is, and the tables in it."""
 
 import json
 import zlib
-from collections.abc import Iterable
+from typing import NamedTuple
 
 from apex_replay_proto import VERSION
 from apex_replay_proto.errors import InvalidInput
@@ -15,12 +15,19 @@ NAME = "manifest.json"
 _MAX_BYTES = 1 << 20
 
 
-def write(folder: Folder, tables: Iterable[str]) -> None:
-    files.replace(folder, NAME, [json.dumps(_manifest(sorted(tables))).encode() + b"\n"])
+class Manifest(NamedTuple):
+    service: str  # alike in the shards that were made together; empty for one made alone
+    tables: list[str]
 
 
-def read(folder: Folder) -> list[str] | Damage:
-    """The tables' names. A newer format is an error, since nothing can be salvaged from it."""
+def write(folder: Folder, manifest: Manifest) -> None:
+    content = {"format": FORMAT, **manifest._asdict()}
+    text = json.dumps({**content, "checksum": checksum(content)})
+    files.replace(folder, NAME, [text.encode() + b"\n"])
+
+
+def read(folder: Folder) -> Manifest | Damage:
+    """A newer format is an error, since nothing can be salvaged from it."""
     path = folder.path / NAME
     try:
         with folder.open(NAME) as file:
@@ -31,17 +38,20 @@ def read(folder: Folder) -> list[str] | Damage:
     except (ValueError, RecursionError):
         return Damage(path, "is not JSON" if data else "is empty")
     found = found if isinstance(found, dict) else {}
-    if isinstance(found.get("format"), int) and found["format"] > FORMAT:
+    version, service, tables = (found.get(name) for name in ("format", *Manifest._fields))
+    if found.pop("checksum", None) != checksum(found):
+        claim = "" if version == FORMAT else f", and says format {version!r:.20} for {FORMAT}"
+        return Damage(path, f"fails its checksum{claim}")
+    if version != FORMAT:
         raise InvalidInput(
-            f"{path} has format {found['format']}, but apex-replay {VERSION} reads only up to "
+            f"{path} has format {version!r:.20}, but apex-replay {VERSION} reads only up to "
             f"format {FORMAT}; upgrade it"
         )
-    tables = found.get("tables")
-    if not isinstance(tables, list) or found != _manifest(list(map(str, tables))):
-        return Damage(path, "fails its checksum")
-    return tables
+    if not isinstance(service, str) or not isinstance(tables, list):
+        return Damage(path, "lacks its service or its tables")
+    return Manifest(service, list(map(str, tables)))
 
 
-def _manifest(tables: list[str]) -> dict[str, object]:
-    checksum = zlib.crc32(",".join(tables).encode(errors="replace"))
-    return {"format": FORMAT, "tables": tables, "checksum": checksum}
+def checksum(content: dict[str, object]) -> int:
+    """Every format keeps this rule, so that a newer one can be told from a flipped bit."""
+    return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())

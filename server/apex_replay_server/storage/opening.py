@@ -2,11 +2,12 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import NamedTuple
 
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head
-from apex_replay_server.storage import files, manifest
+from apex_replay_server.storage import changes, files, manifest
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.copying import write_table
 from apex_replay_server.storage.directory import NEW_PREFIX, TABLE_PREFIX, table_folder, table_names
@@ -14,12 +15,18 @@ from apex_replay_server.storage.files import UNFINISHED, Damage, Damaged
 from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.journal import Journal, remove_spent
 from apex_replay_server.storage.log import Log
+from apex_replay_server.storage.manifest import Manifest
 from apex_replay_server.storage.reader import Reader
 from apex_replay_server.storage.restore import restore
 
 log = logging.getLogger("apex_replay_server")
 
 _DAMAGE_LOGGED = 20
+
+
+class Recipe(NamedTuple):
+    make: Callable[[], Contents]  # an empty table
+    given: Collection[str]  # its options that are not defaults
 
 
 class Opening:
@@ -35,40 +42,43 @@ class Opening:
         self._salvage, self._on_bytes = salvage, on_bytes
         self._damages = 0
 
-    def open(
-        self, tables: Mapping[str, Callable[[], Contents]]
-    ) -> dict[str, tuple[Contents, Journal]]:
-        """`tables` make empty ones."""
-        folder, listed = self._folder, manifest.read(self._folder)
-        if isinstance(listed, Damage):
-            self._on_damage(listed)
+    def open(self, tables: Mapping[str, Recipe]) -> dict[str, tuple[Contents, Journal]]:
+        folder, found = self._folder, manifest.read(self._folder)
+        if isinstance(found, Damage):
+            self._on_damage(found)
             if manifest.NAME in folder.names():
-                self._set_aside(manifest.NAME)
-        stored = set(table_names(folder)) | set(() if isinstance(listed, Damage) else listed)
-        for name in sorted(stored - set(tables)):
-            log.warning("%s is left alone, since no table %r is set up", self._path(name), name)
-        opened = {name: self._open(name, make, name in stored) for name, make in tables.items()}
-        if listed != sorted(stored | set(tables)):
-            manifest.write(folder, stored | set(tables))
+                _set_aside(folder, "damaged", manifest.NAME)
+        listed = Manifest("", []) if isinstance(found, Damage) else found
+        others = set(table_names(folder)) - set(tables)
+        for name in sorted(others):
+            path = folder.path / (TABLE_PREFIX + name)
+            log.warning("%s is left alone, since no table %r is set up", path, name)
+        opened = {
+            name: self._open(name, how, name in listed.tables) for name, how in tables.items()
+        }
+        # To remove the folder of a table that is no longer set up is the way to be rid of it.
+        wanted = listed._replace(tables=sorted({*tables, *others.intersection(listed.tables)}))
+        if found != wanted:
+            manifest.write(folder, wanted)
         return opened
 
-    def _open(
-        self, table: str, make: Callable[[], Contents], is_stored: bool
-    ) -> tuple[Contents, Journal]:
+    def _open(self, table: str, recipe: Recipe, is_stored: bool) -> tuple[Contents, Journal]:
         name = TABLE_PREFIX + table
         found = table_folder(self._folder, table)
         if found is None:
             if is_stored:
                 self._on_damage(Damage(self._folder.path / name, "is missing"))
-            self._write(name, make())
+            self._write(name, recipe.make())
         elif found != name:
             self._rename(found, name)
-        folder, contents, self._damages = self._folder.child(name), make(), 0
+        folder, contents, self._damages = self._folder.child(name), recipe.make(), 0
         reader = Reader(folder, self._shard_index, self._boot_id, self._on_damage, self._on_bytes)
         try:
             restored = restore(reader, contents)
+            if restored.dropped:
+                changes.check_drop(contents.table, reader.head, restored.dropped, recipe.given)
         except InvalidInput as error:
-            raise InvalidInput(f"table {table!r}: {error}") from None
+            raise InvalidInput(f"{folder.path}: {error}") from None
         size = contents.table.stats().size
         if restored.dropped:
             log.warning(
@@ -79,7 +89,7 @@ class Opening:
             self._write(name, contents)
             log.warning("%s: salvaged %s items", folder.path, f"{size:,}")
             del contents
-            return self._open(table, make, is_stored=True)
+            return self._open(table, recipe, is_stored=True)
         if size:
             log.info("%s: restored %s items", folder.path, f"{size:,}")
         table_log, head = self._repair(folder, reader, contents.table.next_key)
@@ -96,14 +106,14 @@ class Opening:
             log.warning("%s: its last %d writes went with the machine's restart", folder.path, lost)
         for number in reversed(files.numbers_in(folder, files.LOG)):
             if number > last.number:
-                folder.remove(files.numbered(files.LOG, number))
+                _set_aside(folder, "torn", files.numbered(files.LOG, number))
         folder.remove(files.PARAMS + UNFINISHED)
         folder.sync_names()
         folder.truncate(last.name, last.size_bytes)
         for segment in reader.segments:
             if segment.number >= head.synced.segment:
                 folder.sync_file(segment.name)
-        table_log = Log(folder, reader.segments, reader.next_record)
+        table_log = Log(folder, head.table_id, reader.segments, reader.next_record)
         head.written.CopyFrom(table_log.end)
         head.synced.CopyFrom(table_log.end)
         head.boot_id, head.next_key = self._boot_id, next_key
@@ -123,21 +133,12 @@ class Opening:
         write_table(self._folder.make_folder(NEW_PREFIX + name), records())
         self._folder.sync_names()
         if name in self._folder.names():
-            self._set_aside(name)
+            _set_aside(self._folder, "damaged", name)
         self._rename(NEW_PREFIX + name, name)
-
-    def _set_aside(self, name: str) -> None:
-        taken = self._folder.names()
-        aside = next(n for i in itertools.count(1) if (n := f"damaged-{i}-{name}") not in taken)
-        self._rename(name, aside)
-        log.warning("what was damaged is kept as %s, for you to delete", self._folder.path / aside)
 
     def _rename(self, name: str, new_name: str) -> None:
         self._folder.rename(name, new_name)
         self._folder.sync_names()
-
-    def _path(self, table: str) -> object:
-        return self._folder.path / (TABLE_PREFIX + table)
 
     def _on_damage(self, damage: Damage) -> None:
         if not self._salvage:
@@ -145,3 +146,11 @@ class Opening:
         self._damages += 1
         if self._damages <= _DAMAGE_LOGGED:
             log.warning("salvaging: %s", damage)
+
+
+def _set_aside(folder: Folder, why: str, name: str) -> None:
+    taken = folder.names()
+    aside = next(n for i in itertools.count(1) if (n := f"{why}-{i}-{name}") not in taken)
+    folder.rename(name, aside)
+    folder.sync_names()
+    log.warning("what was %s is kept as %s, for you to delete", why, folder.path / aside)

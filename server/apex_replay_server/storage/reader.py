@@ -37,6 +37,7 @@ class Reader:
         self._folder, self._shard_index = folder, shard_index
         self._on_damage, self._on_bytes = on_damage, on_bytes
         self._last_items = Items()
+        self._table_id: int | None = None
         head = self._read_head()
         self.has_head, self.head = head is not None, head or Head()
         self.next_record = self.head.start.record
@@ -102,7 +103,9 @@ class Reader:
             elif frame.body and padding != bytes(files.HEAD_BYTES - frame.end):
                 self._damaged(files.HEAD, f"does not end in zeros at {files.HEAD_BYTES} bytes")
             else:
-                return self._parse(frame, ("head",)).record.head
+                head = self._parse(frame, ("head",)).record.head
+                head.table_id = frame.table_id
+                return head
         except InvalidInput as error:
             self._damaged(files.HEAD, str(error))
         except OSError as error:
@@ -130,7 +133,7 @@ class Reader:
                 parsed = self._parse(frame, ("items", "loans"))
                 self._check_order(parsed, frame)
             except InvalidInput as error:
-                if self.next_record >= self._sure.record:
+                if self.next_record >= self._sure.record and not self._is_foreign(frame):
                     self.torn = segment.name
                     return
                 self._damaged(segment.name, str(error))
@@ -188,10 +191,18 @@ class Reader:
     def _parse(self, frame: Frame, kinds: Collection[str]) -> Parsed:
         if frame.body is None:
             raise InvalidInput(f"is cut short or fails its checksum at byte {frame.offset:,}")
+        if self._is_foreign(frame):
+            raise InvalidInput(
+                "was not written with this folder's head, but for another table or copy"
+            )
+        self._table_id = frame.table_id
         try:
             return records.parse(frame.body, kinds, self._shard_index)
         except InvalidInput as error:
             raise InvalidInput(f"has a bad record at byte {frame.offset:,}: {error}") from None
+
+    def _is_foreign(self, frame: Frame) -> bool:
+        return bool(frame.body) and self._table_id not in (None, frame.table_id)
 
     def _unreadable(self, name: str, error: OSError) -> None:
         if isinstance(error, PermissionError):

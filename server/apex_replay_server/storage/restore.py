@@ -11,7 +11,7 @@ from apex_replay_proto.v1.storage_pb2 import Head, Loans
 from apex_replay_server.memory.queue import Queue
 from apex_replay_server.memory.store import Located
 from apex_replay_server.memory.table import Found, Stored
-from apex_replay_server.storage import records
+from apex_replay_server.storage import changes, records
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.reader import Reader
 from apex_replay_server.storage.records import Parsed
@@ -35,6 +35,7 @@ class _Departed(NamedTuple):
 
 
 def restore(reader: Reader, contents: Contents) -> Restored:
+    changes.check_kind(contents.table, reader.head)
     return _Restoring(reader.head, contents).run(reader)
 
 
@@ -56,12 +57,13 @@ class _Restoring:
         for parsed in reader.state():
             self._take_state(parsed)
         self._loans = logged_loans or self._loans
-        if table.capacity < reader.head.capacity:
+        if table.settings.capacity < reader.head.settings.capacity:
             table.trim()
-        elif reader.next_key > reader.head.next_key and not table.dropped_for_bytes:
+        if reader.has_head and not changes.has_less_room(table, reader.head):
             self._offered = len(table.live)  # the last insert trimmed, and the head missed it
         used = max(reader.head.next_key, reader.next_key)
         table.resume(self._head, by_clock if by_clock > used else used + _KEYS_SKIPPED)
+        table.lead_offset = changes.lead_offset(table, self._head)
         self._take_loans()
         if params := reader.params():
             self._contents.params.latest = params
@@ -72,6 +74,7 @@ class _Restoring:
         self._contents.writers.note(items.writer_id, items.sequence, items.first_key)
         if items.cleared_key > self._head.cleared_key:  # a clear that the head missed
             self._head = Head(first_key=items.cleared_key, cleared_key=items.cleared_key)
+            self._head.settings.CopyFrom(table.settings)
             self._offered, self._departed = 0, []
             table.clear()
         if items.first_key < self._head.cleared_key:

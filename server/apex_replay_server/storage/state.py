@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from apex_replay_proto.arrays import Ints
-from apex_replay_proto.v1.storage_pb2 import Priorities, Record
+from apex_replay_proto.v1.storage_pb2 import Head, Priorities, Record
 from apex_replay_server.storage import files
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.folder import Folder
@@ -25,9 +25,11 @@ MIN_REWRITE_BYTES = 1 << 18
 
 
 class State:
-    def __init__(self, folder: Folder, contents: Contents, number: int, size_bytes: int) -> None:
-        self.number, self.size_bytes = number, size_bytes  # as far as it is synced
-        self.needs_rewrite = False
+    def __init__(self, folder: Folder, contents: Contents, head: Head) -> None:
+        self.number, self.size_bytes = head.state_number, head.state_bytes  # as far as it is synced
+        # A new clip has changed priorities that no update will mention.
+        self.needs_rewrite = head.settings.priority_clip != contents.table.settings.priority_clip
+        self._table_id = head.table_id
         self._folder, self._contents, self._table = folder, contents, contents.table
         self._keys: list[Ints] = []
         self._key_count = 0
@@ -69,7 +71,7 @@ class State:
             if is_new:
                 await aside(folder.create, name)
             for record in records:
-                size = await aside(folder.write, name, size, *files.framed(record))
+                size = await aside(folder.write, name, size, *files.framed(self._table_id, record))
             await aside(folder.sync_file, name)
             if is_new:
                 await aside(folder.sync_names)

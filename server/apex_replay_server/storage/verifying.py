@@ -21,24 +21,25 @@ class Findings:
 
 
 def verify(root: Folder, boot_id: int, on_bytes: Callable[[int], None]) -> Findings:
+    directory.check_finished(root)
     shards, findings = directory.shards_in(root), Findings()
     if not shards:
         raise InvalidInput(f"{root.path} is no data directory: it has no folder shard-I-of-N")
-    count = shards[0][1]
-    for index in range(count):
-        if (index, count) not in shards:
-            path = root.path / directory.shard_name(index, count)
-            if len(shards) > 1:
-                findings.damage.append(Damage(path, "is missing"))
-            else:
-                findings.notes.append(f"{path} is not here, which is right for one of --peers")
-    for index, own_count in shards:
-        shard = root.child(directory.shard_name(index, own_count))
+    count, names = shards[0][1], [directory.shard_name(*shard) for shard in shards]
+    findings.damage += directory.strangers(root, names)
+    if len(shards) < count:
+        findings.notes.append(f"this has only {len(shards)} of {count} shards, as for --peers")
+    for (index, own_count), name in zip(shards, names, strict=True):
+        shard = root.child(name)
         if own_count != count:
             findings.damage.append(Damage(shard.path, f"does not belong with {count} shards"))
+        if not root.has_folder(name):
+            findings.damage.append(Damage(shard.path, "is missing"))
+            continue
         with contextlib.ExitStack() as stack:
             try:
-                stack.enter_context(directory.locked(shard.path))
+                if directory.LOCK in shard.names():
+                    stack.enter_context(directory.locked(shard.path))
             except OSError as error:
                 if error.errno not in (errno.EROFS, errno.EACCES):
                     raise
@@ -49,10 +50,9 @@ def verify(root: Folder, boot_id: int, on_bytes: Callable[[int], None]) -> Findi
 def verify_shard(
     shard: Folder, index: int, boot_id: int, on_bytes: Callable[[int], None], findings: Findings
 ) -> None:
-    listed = manifest.read(shard)
-    if isinstance(listed, Damage):
-        findings.damage.append(listed)
-        listed = []
+    if isinstance(found := manifest.read(shard), Damage):
+        findings.damage.append(found)
+    listed = [] if isinstance(found, Damage) else found.tables
     for table in sorted({*listed, *directory.table_names(shard)}):
         findings.items.setdefault(table, 0)
         if (name := directory.table_folder(shard, table)) is None:
@@ -61,8 +61,6 @@ def verify_shard(
             continue
         reader = Reader(shard.child(name), index, boot_id, findings.damage.append, on_bytes)
         findings.items[table] += _live_items(reader)
-        for _ in reader.state():
-            pass
         reader.params()
         if reader.torn:
             path = shard.path / name / reader.torn
@@ -70,12 +68,15 @@ def verify_shard(
 
 
 def _live_items(reader: Reader) -> int:
-    count, cleared_key = 0, reader.head.cleared_key
+    count, cleared_key, returned = 0, reader.head.cleared_key, list[int]()
     for parsed in reader.log():
-        if parsed.kind == "items":
+        if parsed.kind == "loans":
+            returned = [parsed.record.loans.returned]
+        else:
             items = parsed.record.items
             if items.cleared_key > cleared_key:
                 count, cleared_key = 0, items.cleared_key
             gone = max((reader.head.first_key - items.first_key) // keys.STEP, 0)
             count += max(parsed.items - gone, 0)
-    return count
+    saved = [parsed.record.loans.returned for parsed in reader.state() if parsed.kind == "loans"]
+    return count + sum(returned or saved[-1:])

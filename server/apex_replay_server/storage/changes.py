@@ -1,0 +1,48 @@
+"""What it means for a stored table to be opened with other settings than it had."""
+
+from collections.abc import Collection
+
+from apex_replay_proto import pace, transport
+from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.v1.storage_pb2 import Head
+from apex_replay_server.memory.table import Table
+
+
+def check_kind(table: Table, head: Head) -> None:
+    was, now = head.settings.sampler, table.settings.sampler
+    if head.inserted and (was == transport.QUEUE) != (now == transport.QUEUE):
+        raise InvalidInput(
+            f"it was stored with the sampler {was!r}, and cannot be opened with {now!r}. Start it "
+            "as it was, and then `export` or clear() it."
+        )
+
+
+def check_drop(table: Table, head: Head, dropped: int, given: Collection[str]) -> None:
+    """Stored items go only for an option that was `given`, never for a default."""
+    option, was = "capacity", head.settings.capacity
+    if table.dropped_for_bytes:
+        option, was = "max_bytes", head.max_bytes * table.shard.of
+    if table.settings.sampler == transport.QUEUE:
+        raise InvalidInput(f"a queue drops nothing, and this one needs its capacity of {was:,}")
+    if option not in given and not (option == "capacity" and "hard_capacity" in given):
+        raise InvalidInput(
+            f"the default {option} has no room for {dropped:,} of this shard's stored items. They "
+            f"were stored with --{option.replace('_', '-')} {was}; give that, or a smaller one to "
+            "drop the oldest for good."
+        )
+
+
+def has_less_room(table: Table, head: Head) -> bool:
+    was, now = head.settings, table.settings
+    is_lighter = bool(table.dropped_for_bytes) and table.max_bytes < head.max_bytes
+    return is_lighter or now.capacity < was.capacity or now.hard_capacity < was.hard_capacity
+
+
+def lead_offset(table: Table, head: Head) -> float:
+    """A new ratio holds from now on, or one side would wait for a whole run to be made up."""
+    was, now, inserted = head.settings, table.settings, table.live.stop
+    if (was.samples_per_insert, was.min_size) == (now.samples_per_insert, now.min_size):
+        return head.lead_offset
+    # The lead counts min_size once for all shards, so each takes its share of it here.
+    own = inserted + now.min_size - table.shard.share(now.min_size)
+    return -pace.lead(now, own, head.sampled) if now.samples_per_insert and inserted else 0.0
