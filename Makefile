@@ -7,7 +7,7 @@ SOURCES := pyproject.toml setup.py constraints.txt $(shell find proto server cli
 PROGRAMS := .venv-programs
 export PATH := $(CURDIR)/$(PROGRAMS)/bin:$(PATH)
 
-.PHONY: demo test test-numpy test-slow programs lint format stubs clean
+.PHONY: profile demo test test-numpy test-slow programs lint format stubs clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/apex-replay demo
@@ -23,6 +23,10 @@ test-slow: $(VENV)/dev.installed
 
 # What the slow tests need and Debian lacks. Only this target needs micromamba.
 programs: $(PROGRAMS)/installed
+
+# Flame graphs of a learner and its shard, in build/profile. WORKLOAD is tiny, vector or atari.
+profile: $(VENV)/profile.installed
+	$(BIN)/python benchmarks/profiles.py $(WORKLOAD)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check

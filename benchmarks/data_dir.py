@@ -16,6 +16,7 @@ import psutil
 import apex_replay as ar
 from apex_replay_cli.loadtest import workloads
 from apex_replay_server import Server
+from common import play, spread_ms
 
 ITEMS = 2_000_000
 
@@ -55,15 +56,6 @@ def inserts():
         print(f"({ratios[0]:.0%} to {ratios[2]:.0%})")
 
 
-def fill_with_atari(address):
-    episodes = workloads.record("atari").episodes()
-    with ar.Actor(address) as actor:
-        for _ in range(ITEMS // sum(map(len, episodes)) + 1):
-            for episode in episodes:
-                for step in episode:
-                    actor.add(*step, priority=1.0)
-
-
 def waits(address, seconds=20):
     """Of calls that insert, sample and update in turn, and so give every save work to do."""
     rng, found = np.random.default_rng(0), []
@@ -80,8 +72,7 @@ def waits(address, seconds=20):
                 called_at = time.perf_counter()
                 call()
                 found.append(time.perf_counter() - called_at)
-    p50, p99, longest = np.percentile(found, [50, 99, 100]) * 1e3
-    return f"{len(found):,} calls, p50 {p50:.1f} ms, p99 {p99:.1f} ms, longest {longest:.1f} ms"
+    return f"{len(found):,} calls, {spread_ms(found)}"
 
 
 def peak_bytes(pid):
@@ -94,7 +85,7 @@ def saves_and_restart():
     options = {"port": 0, "capacity": ITEMS, "trim_every": 0}
     with scratch() as folder:
         with Server(data_dir=folder, **options) as server:
-            fill_with_atari(server.address)
+            play(server.address, workloads.record("atari"), ITEMS)
             print("waits while saving:", waits(server.address))
             (shard,) = psutil.Process().children()
             resident = shard.memory_info().rss

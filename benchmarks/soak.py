@@ -17,14 +17,7 @@ import apex_replay as ar
 from apex_replay_cli.loadtest.workloads import Checker, Tape, record
 from apex_replay_server import Server
 from apex_replay_server.storage.directory import size_bytes
-
-
-def paced(per_s):
-    started = time.monotonic()
-    for count in itertools.count():
-        if (early_s := started + count / per_s - time.monotonic()) > 0.005:
-            time.sleep(early_s)
-        yield
+from common import paced
 
 
 def act(address, folder):

@@ -50,6 +50,7 @@ def test_no_request_crashes_hangs_or_half_applies(serve, tmp_path, capfd, sample
     )
     pids, keys = shard_pids(server), None
     methods = [method.name for method in pb.DESCRIPTOR.services_by_name["Replay"].methods]
+    methods.remove("Share")  # its request has no fields, and it lasts until it is cancelled
     channel = grpc.insecure_channel(server.address, transport.CLIENT_OPTIONS)
     with channel, ar.Client(server.address) as client:
 

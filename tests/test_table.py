@@ -203,3 +203,12 @@ def test_a_bad_block_after_a_good_one_stores_neither():
 
 def test_shares_of_capacity_add_up():
     assert [Shard(number, 3).share(101) for number in range(3)] == [34, 34, 33]
+
+
+def test_large_trims_leave_exactly_the_live_mass_around_the_ring():
+    real = Driver(capacity=20_000, hard_capacity=33_000, alpha=1, epsilon=0)
+    for start in range(0, 130_000, 13_000):
+        real.insert(np.arange(start, start + 13_000), np.arange(start, start + 13_000) + 1.0)
+        real.table.trim()
+        live, stats = real.table.live, real.table.stats()
+        assert (stats.mass, stats.min_mass) == (sum(live) + len(live), live.start + 1)

@@ -77,3 +77,18 @@ def test_c_and_numpy_agree_to_the_bit(slots, seed):
             found = tree.find(rng.uniform(0, 1.01, 300) * tree.mass)
         results.append([a.tobytes() for a in (found, tree._sums, tree._mins, tree._maxs)])
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("slots", [1, 7, 8, 64, 65, 5000])
+def test_clearing_a_range_is_setting_each_of_its_slots_to_0(slots):
+    rng, (cleared, plain) = np.random.default_rng(slots), (Tree(slots), Tree(slots))
+    for _ in range(50):
+        some = rng.integers(slots, size=slots)
+        values = rng.random((2, slots)) * (rng.random(slots) < 0.8)
+        start, last = sorted(rng.integers(slots, size=2).tolist())
+        for tree in (cleared, plain):
+            tree.set(some, *values)
+        cleared.clear(start, last + 1)
+        plain.set(np.arange(start, last + 1), *np.zeros((2, last + 1 - start)))
+        for name in ("_sums", "_mins", "_maxs"):
+            assert getattr(cleared, name).tobytes() == getattr(plain, name).tobytes()

@@ -15,6 +15,7 @@ from apex_replay._cluster import Cluster
 from apex_replay._link import Link
 from apex_replay._rounds import Drawn, Round, give_back
 from apex_replay._sampler import POLL_S, Sampler, Spec
+from apex_replay._shares import Shares
 from apex_replay._updates import UpdateQueue, Updates
 from apex_replay._waiting import Deadline, poll_pause_s, start_thread
 from apex_replay_proto import limits
@@ -25,8 +26,8 @@ _THREADS = 2
 # Left to itself, prefetch covers this much of the learner's own time, within these bounds.
 _AHEAD_S = 0.01
 _MIN_AHEAD, _MAX_AHEAD = 2, 64
-_AHEAD_BYTES = 128 << 20
-_ROUND_BYTES = 64 << 20
+_AHEAD_BYTES = 96 << 20
+_ROUND_BYTES = 24 << 20  # so that it fits in a share, even where nothing is compressed
 # Masses that were heard longer ago than this are heard again before a batch is split by them.
 _FRESH_S = 0.25
 _WAKE_S = 0.05
@@ -39,11 +40,12 @@ class Fetcher:
         cluster: Cluster,
         spec: Spec,
         prefetch: int | None,
+        shared_memory: bool,
         on_failure: Callable[[Exception], None],
     ) -> None:
         self.updates = UpdateQueue()
         self._cluster, self._spec, self._prefetch = cluster, spec, prefetch
-        self._on_failure = on_failure
+        self._shared_memory, self._on_failure = shared_memory, on_failure
         self._sampler = Sampler(cluster)
         self.party = self._sampler.party
         self.party.is_expected = True
@@ -183,15 +185,16 @@ class Fetcher:
         self._per_round = 1 if self._cluster.is_queue else max(most, 1)
 
     def _run(self) -> None:
+        shares = Shares(self._shared_memory)
         while not self._cluster.is_closed:
             with self._turn:
-                asked = self._ask_when_due()
+                asked = self._ask_when_due(shares)
                 if self._cluster.is_queue:  # its batches must come in order, and all be counted
                     self._deliver(*asked)
                     continue
             self._deliver(*asked)
 
-    def _ask_when_due(self) -> tuple[int, Round | None]:
+    def _ask_when_due(self, shares: Shares) -> tuple[int, Round | None]:
         """The batches asked for, and the round, unless it has failed."""
         batches, unheard = 0, list[Link]()
         try:
@@ -208,7 +211,14 @@ class Fetcher:
                 updates = self.updates.board(self._cluster.links, links)
             is_waiting = bool(self._takers)
             current = Round(
-                self._sampler, links, self._spec, batches, updates, Deadline(None), is_waiting
+                self._sampler,
+                links,
+                self._spec,
+                batches,
+                updates,
+                Deadline(None),
+                is_waiting,
+                shares,
             )
             current.hear()
             unheard = current.unheard

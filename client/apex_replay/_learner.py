@@ -6,7 +6,7 @@ from typing import Any, Self
 from apex_replay._access import TLS, File
 from apex_replay._base import BaseClient
 from apex_replay._batch import Batch
-from apex_replay._convert import real_option, whole_option
+from apex_replay._convert import flag, real_option, whole_option
 from apex_replay._fetcher import MAX_PREFETCH, Fetcher
 from apex_replay._params import Publisher
 from apex_replay._sampler import MAX_BETA, Spec
@@ -37,6 +37,8 @@ class Learner(BaseClient):
         prefetch: the most batches drawn ahead; 0 draws each on demand. A batch does not reflect
             updates made after it was drawn. None keeps about 10 ms of training ahead: 2 batches
             for a step of 5 ms or more, and at most 64.
+        shared_memory: takes items through shared memory from shards that run on this Linux machine
+            as this user, and over gRPC from any others. False takes them all over gRPC.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Learner(BaseClient):
         stratified: bool = True,
         replace: bool = True,
         prefetch: int | None = None,
+        shared_memory: bool = True,
         table: str = "replay",
         token: str | None = None,
         tls: TLS | File | bool | None = None,
@@ -58,9 +61,10 @@ class Learner(BaseClient):
         if prefetch is not None:
             prefetch = whole_option("prefetch", prefetch, 0, MAX_PREFETCH)
         self._beta = beta if callable(beta) else real_option("beta", beta, 0, MAX_BETA)
+        shared_memory = flag("shared_memory", shared_memory)
         super().__init__(address, table, token, tls, timeout)
         self._delivered = 0
-        self._fetcher = Fetcher(self._cluster, spec, prefetch, self._fail)
+        self._fetcher = Fetcher(self._cluster, spec, prefetch, shared_memory, self._fail)
         self._publisher = Publisher(self._cluster, self._fail)
 
     @property

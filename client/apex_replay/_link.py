@@ -38,7 +38,7 @@ _METHODS = {
 }
 _STREAMED_REQUESTS = ("Insert", "PublishParams")
 _WITH_BLOCKS = ("Sample", "Get", "Scan")
-_STREAMED_RESPONSES = (*_WITH_BLOCKS, "Insert", "FetchParams", "Snapshot")
+_STREAMED_RESPONSES = (*_WITH_BLOCKS, "Insert", "FetchParams", "Snapshot", "Share")
 
 
 class Call:

@@ -11,6 +11,7 @@ from apex_replay._columns import Columns
 from apex_replay._link import Call, Link
 from apex_replay._reading import blocks_of
 from apex_replay._sampler import Sampler, Spec
+from apex_replay._shares import Shares
 from apex_replay._waiting import Deadline
 from apex_replay_proto import wire
 from apex_replay_proto.arrays import Floats, Ints, from_bytes
@@ -51,12 +52,13 @@ class Round:
         updates: dict[Link, pb.Updates],
         deadline: Deadline,
         is_waiting: bool,
+        shares: Shares | None = None,
     ) -> None:
         """With 0 batches, a round only applies the updates and refreshes the shards' stats."""
         self.batches = batches
         self.unheard = list(links)
         self._sampler, self._cluster, self._spec = sampler, sampler.cluster, spec
-        self._schema = self._cluster.schema
+        self._schema, self._shares = self._cluster.schema, shares or Shares(is_enabled=False)
         self._answers: list[_Answer] = []
         if len(links) > 1 and batches:
             stats = [link.stats for link in links]
@@ -80,6 +82,7 @@ class Round:
                 distinct=not spec.replace,
                 reader=sampler.reader if self._cluster.is_queue else None,
                 reader_waits=is_waiting and sampler.is_held(links, spec),
+                share_id=self._shares.id_for(link) if any(own) else 0,
             )
             self._calls[link] = link.start("Sample", request, deadline.for_grpc())
 
@@ -94,12 +97,15 @@ class Round:
                     continue
                 self.unheard.remove(link)
                 self._sampler.party.count(len(head.keys) // 8)
-                self._answers.append(_Answer(head, blocks))
+                self._answers.append(_Answer(head, blocks + self._shares.blocks(link, head)))
                 # A copy, since a part of a message keeps all of it in memory.
                 self._cluster.heard(link, pb.Stats.FromString(head.stats.SerializeToString()))
         except BaseException:
             self.cancel()
             raise
+        finally:
+            for link in self.unheard:
+                self._shares.drop(link)
 
     def receive(self) -> list[Drawn]:
         """The batches; or none, if the shards changed so much that the plan could not be kept."""

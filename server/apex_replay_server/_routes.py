@@ -135,6 +135,7 @@ def handlers(service: Service) -> tuple[grpc.GenericRpcHandler, ...]:
             grpc.stream_stream_rpc_method_handler, pb.InsertRequest, insert, _SizedCall
         ),
         "Sample": streaming(pb.SampleRequest, service.sample),
+        "Share": streaming(pb.ShareRequest, service.share),
         "Update": unary(pb.UpdateRequest, service.update),
         "Get": streaming(pb.GetRequest, service.get),
         "Scan": streaming(pb.ScanRequest, service.scan),

@@ -19,6 +19,7 @@ from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.schema import Schema, nest_from_proto
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server._served import Served, check_count
+from apex_replay_server._shares import Shares
 from apex_replay_server._turnstile import Turnstile
 from apex_replay_server.memory import kernels as tree_kernels
 from apex_replay_server.memory.store import Located, Scratch
@@ -37,7 +38,7 @@ class NotFound(InvalidInput):
 class Service:
     def __init__(self, tables: dict[str, Served], identity: pb.DescribeResponse) -> None:
         self.tables, self._identity = tables, identity
-        self._turnstile = Turnstile()
+        self._turnstile, self._shares = Turnstile(), Shares()
         self._snapshots = self._arriving_params_bytes = 0
         self._scratch = Scratch()
         self._process = psutil.Process()
@@ -106,6 +107,8 @@ class Service:
             head.keys = b"".join(part.keys.data for part in parts)
             head.priorities = b"".join(part.priorities.data for part in parts)
             head.masses = b"".join(part.masses.data for part in parts)
+        if parts and not request.plain:
+            self._shares.put(request.share_id, parts, head)
         served.room.announce()
         if table.schema and table.schema.id != request.known_schema_id:
             head.schema.CopyFrom(table.schema.proto)
@@ -114,7 +117,14 @@ class Service:
         if wanted.reader and table.settings.sampler == transport.QUEUE:
             served.commit()  # if this fails, the reader keeps nothing, and the items go back
         served.try_to_commit()
-        return self._responses(table.schema, parts or [], request.plain, head.SerializeToString())
+        unshared = [] if head.shared else parts or []
+        return self._responses(table.schema, unshared, request.plain, head.SerializeToString())
+
+    async def share(self, _: pb.ShareRequest) -> AsyncGenerator[bytes, None]:
+        with self._shares.lend() as offer:
+            if offer:
+                yield offer.SerializeToString()
+                await asyncio.Event().wait()
 
     def update(self, request: pb.UpdateRequest) -> pb.UpdateResponse:
         served = self.served(request.table)

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+
 import roles
 from network import Host, isolate
 

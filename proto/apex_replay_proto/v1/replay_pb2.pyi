@@ -255,7 +255,7 @@ class InsertResponse(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., first_key: _Optional[int] = ..., refusal: _Optional[str] = ..., unregistered: bool = ..., full: bool = ..., busy: bool = ..., unwritten: _Optional[str] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
-    __slots__ = ("table", "updates", "counts", "independent", "allow_massless", "plain", "known_schema_id", "distinct", "reader", "writer_waits", "reader_waits", "sender")
+    __slots__ = ("table", "updates", "counts", "independent", "allow_massless", "plain", "known_schema_id", "distinct", "reader", "writer_waits", "reader_waits", "sender", "share_id")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
@@ -268,6 +268,7 @@ class SampleRequest(_message.Message):
     WRITER_WAITS_FIELD_NUMBER: _ClassVar[int]
     READER_WAITS_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
+    SHARE_ID_FIELD_NUMBER: _ClassVar[int]
     table: str
     updates: Updates
     counts: _containers.RepeatedScalarFieldContainer[int]
@@ -280,10 +281,11 @@ class SampleRequest(_message.Message):
     writer_waits: bool
     reader_waits: bool
     sender: Sender
-    def __init__(self, table: _Optional[str] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ..., counts: _Optional[_Iterable[int]] = ..., independent: bool = ..., allow_massless: bool = ..., plain: bool = ..., known_schema_id: _Optional[int] = ..., distinct: bool = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., writer_waits: bool = ..., reader_waits: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ...) -> None: ...
+    share_id: int
+    def __init__(self, table: _Optional[str] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ..., counts: _Optional[_Iterable[int]] = ..., independent: bool = ..., allow_massless: bool = ..., plain: bool = ..., known_schema_id: _Optional[int] = ..., distinct: bool = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., writer_waits: bool = ..., reader_waits: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ..., share_id: _Optional[int] = ...) -> None: ...
 
 class SampleResponse(_message.Message):
-    __slots__ = ("blocks", "stats", "drawn", "schema", "keys", "priorities", "masses")
+    __slots__ = ("blocks", "stats", "drawn", "schema", "keys", "priorities", "masses", "shared", "is_share_too_small")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
     DRAWN_FIELD_NUMBER: _ClassVar[int]
@@ -291,6 +293,8 @@ class SampleResponse(_message.Message):
     KEYS_FIELD_NUMBER: _ClassVar[int]
     PRIORITIES_FIELD_NUMBER: _ClassVar[int]
     MASSES_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    IS_SHARE_TOO_SMALL_FIELD_NUMBER: _ClassVar[int]
     blocks: _containers.RepeatedCompositeFieldContainer[Block]
     stats: Stats
     drawn: bool
@@ -298,7 +302,37 @@ class SampleResponse(_message.Message):
     keys: bytes
     priorities: bytes
     masses: bytes
-    def __init__(self, blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., drawn: bool = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., masses: _Optional[bytes] = ...) -> None: ...
+    shared: _containers.RepeatedCompositeFieldContainer[SharedBlock]
+    is_share_too_small: bool
+    def __init__(self, blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., drawn: bool = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., masses: _Optional[bytes] = ..., shared: _Optional[_Iterable[_Union[SharedBlock, _Mapping]]] = ..., is_share_too_small: bool = ...) -> None: ...
+
+class ShareRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ShareResponse(_message.Message):
+    __slots__ = ("id", "pid", "fd", "secret")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    FD_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    pid: int
+    fd: int
+    secret: bytes
+    def __init__(self, id: _Optional[int] = ..., pid: _Optional[int] = ..., fd: _Optional[int] = ..., secret: _Optional[bytes] = ...) -> None: ...
+
+class SharedBlock(_message.Message):
+    __slots__ = ("block", "records_at", "pool_at", "end")
+    BLOCK_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_AT_FIELD_NUMBER: _ClassVar[int]
+    POOL_AT_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    block: Block
+    records_at: int
+    pool_at: int
+    end: int
+    def __init__(self, block: _Optional[_Union[Block, _Mapping]] = ..., records_at: _Optional[int] = ..., pool_at: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class UpdateRequest(_message.Message):
     __slots__ = ("table", "updates")

@@ -34,6 +34,11 @@ class ReplayStub(object):
                 request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.SampleRequest.SerializeToString,
                 response_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.SampleResponse.FromString,
                 )
+        self.Share = channel.unary_stream(
+                '/apex_replay.v1.Replay/Share',
+                request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.ShareRequest.SerializeToString,
+                response_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.ShareResponse.FromString,
+                )
         self.Update = channel.unary_unary(
                 '/apex_replay.v1.Replay/Update',
                 request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.UpdateRequest.SerializeToString,
@@ -146,6 +151,18 @@ class ReplayServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Share(self, request, context):
+        """Lends memory in which Sample can leave items for a caller on the shard's own machine. It sends
+        one response, or none if it has nothing to lend. The loan lasts until the caller cancels.
+
+        Map /proc/PID/fd/FD, which only the shard's user can, and check that it starts with `secret`.
+        If either fails, cancel and do without. Name a share in one Sample at a time, and read its
+        items before the next. After a Sample that was not answered, never read that share again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Update(self, request, context):
         """Sets priorities. Keys that are gone are skipped and counted. Never waits; safe to repeat.
         """
@@ -232,6 +249,11 @@ def add_ReplayServicer_to_server(servicer, server):
                     servicer.Sample,
                     request_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.SampleRequest.FromString,
                     response_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.SampleResponse.SerializeToString,
+            ),
+            'Share': grpc.unary_stream_rpc_method_handler(
+                    servicer.Share,
+                    request_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.ShareRequest.FromString,
+                    response_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.ShareResponse.SerializeToString,
             ),
             'Update': grpc.unary_unary_rpc_method_handler(
                     servicer.Update,
@@ -348,6 +370,23 @@ class Replay(object):
         return grpc.experimental.unary_stream(request, target, '/apex_replay.v1.Replay/Sample',
             apex__replay__proto_dot_v1_dot_replay__pb2.SampleRequest.SerializeToString,
             apex__replay__proto_dot_v1_dot_replay__pb2.SampleResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Share(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/apex_replay.v1.Replay/Share',
+            apex__replay__proto_dot_v1_dot_replay__pb2.ShareRequest.SerializeToString,
+            apex__replay__proto_dot_v1_dot_replay__pb2.ShareResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

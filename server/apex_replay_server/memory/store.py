@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from apex_replay_proto import kernels, transport
-from apex_replay_proto.arrays import Ints
+from apex_replay_proto.arrays import Array, Bytes, Ints
 from apex_replay_proto.blocks import Block, Layout
 from apex_replay_server.memory import pages
 
@@ -70,34 +70,59 @@ class Located(NamedTuple):
             self.born_us[rows],
         )
 
-    def blocks(self, scratch: Scratch, first_position: int = 0) -> Iterator[Block]:
-        """These items as blocks of bounded size. Each is valid until `scratch` is used again."""
+    def groups(self, first_position: int = 0) -> Iterator["Group"]:
         places, numbers = self.places, self.layout_numbers
         if not len(places):
             return
         if len(self.layouts) == 1 or (numbers == numbers[0]).all():
-            yield from self._gather(places, self.layouts[numbers[0]], scratch)
+            yield Group(self.segments, self.layouts[numbers[0]], places, np.zeros(0, np.uint32))
             return
         for number in np.unique(numbers).tolist():
-            positions, done = np.flatnonzero(numbers == number), 0
-            for block in self._gather(places[positions], self.layouts[number], scratch):
-                own = (first_position + positions[done : done + block.items]).astype(np.uint32)
-                done += block.items
-                yield block._replace(positions=own.tobytes())
+            rows = np.flatnonzero(numbers == number)
+            positions = (first_position + rows).astype(np.uint32)
+            yield Group(self.segments, self.layouts[number], places[rows], positions)
 
-    def _gather(self, places: Ints, layout: Layout, scratch: Scratch) -> Iterator[Block]:
-        size, records, pool = layout.record_bytes, scratch.records, scratch.pool
-        while len(places):
-            items, used = kernels.active.gather(
-                self.segments, places, size, layout.references, records, pool
-            )
-            if items:
-                places = places[items:]
-                yield Block(items, records[: items * size].data, pool[:used].data, layout.splits)
-            elif len(records) < size:
-                records = np.empty(size, np.uint8)
-            else:
-                pool = np.empty(2 * len(pool), np.uint8)
+    def blocks(self, scratch: Scratch, first_position: int = 0) -> Iterator[Block]:
+        """These items as blocks of bounded size. Each is valid until `scratch` is used again."""
+        for group in self.groups(first_position):
+            records, pool = scratch.records, scratch.pool
+            while len(group.places):
+                if (block := group.gathered(records, pool)).items:
+                    rest = slice(block.items, None)
+                    group = group._replace(
+                        places=group.places[rest], positions=group.positions[rest]
+                    )
+                    yield block
+                elif len(records) < group.layout.record_bytes:
+                    records = np.empty(group.layout.record_bytes, np.uint8)
+                else:
+                    pool = np.empty(2 * len(pool), np.uint8)
+
+
+class Group(NamedTuple):
+    """Located items of one layout. With no positions, they are all of them, in order."""
+
+    segments: tuple[mmap | bytes, ...]
+    layout: Layout
+    places: Ints
+    positions: Array
+
+    def gathered(self, records: Bytes, pool: Bytes) -> Block:
+        """As many as fit."""
+        layout, size = self.layout, self.layout.record_bytes
+        items, used = kernels.active.gather(
+            self.segments, self.places, size, layout.references, records, pool
+        )
+        positions = self.positions[:items].tobytes()
+        return Block(
+            items, records[: items * size].data, pool[:used].data, layout.splits, positions
+        )
+
+    def gathered_into(self, space: Bytes) -> Block | None:
+        """All of them, records first, if they fit."""
+        pool_at = len(self.places) * self.layout.record_bytes
+        block = self.gathered(space[:pool_at], space[pool_at:])
+        return block if block.items == len(self.places) else None
 
 
 class Store:

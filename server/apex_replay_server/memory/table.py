@@ -25,7 +25,7 @@ from apex_replay_server.memory.tree import Tree
 # What an item takes beside its block: its leaves and their share of the tree, and its block number.
 INDEX_BYTES = 24
 _MAX_LAYOUTS = 1024
-_TRIM_CHUNK_ITEMS = 1 << 15
+_LARGE_TRIM_ITEMS = 1 << 13
 
 
 class Shard(NamedTuple):
@@ -354,10 +354,14 @@ class Table:
 
     def _drop_before(self, number: int) -> None:
         stop = min(number, self._store.end)
-        for start in range(self._store.first, stop, _TRIM_CHUNK_ITEMS):
-            slots = self._store.slots_of(np.arange(start, min(start + _TRIM_CHUNK_ITEMS, stop)))
-            nothing = np.zeros(len(slots))
-            self._tree.set(slots, nothing, nothing)
+        count, slot = stop - self._store.first, self._store.first % self._hard_capacity
+        if count > _LARGE_TRIM_ITEMS:
+            self._tree.clear(slot, min(slot + count, self._hard_capacity))
+            if slot + count > self._hard_capacity:
+                self._tree.clear(0, slot + count - self._hard_capacity)
+        elif count > 0:
+            slots = self._store.slots_of(np.arange(self._store.first, stop))
+            self._tree.set(slots, np.zeros(count), np.zeros(count))
         self._store.drop_before(number)
         self._numbering.forget_before(stop)
 

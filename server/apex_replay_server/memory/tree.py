@@ -3,6 +3,8 @@
 It cannot drift: a parent is always recomputed from its children, never adjusted.
 """
 
+from itertools import pairwise
+
 import numpy as np
 
 from apex_replay_proto.arrays import Floats, Ints
@@ -65,6 +67,21 @@ class Tree:
         kernels.active.tree_set(
             self._sums, self._mins, self._maxs, self._starts, slots, masses, priorities
         )
+
+    def clear(self, start: int, stop: int) -> None:
+        """Sets these slots' masses and priorities to 0, at the speed of writing memory."""
+        first, last = start, stop - 1  # the nodes at each level that have any of the slots
+        self._sums[start:stop] = self._maxs[start:stop] = 0
+        for below, above in pairwise(self._starts.tolist()):
+            first, last = first // FAN_OUT, last // FAN_OUT
+            inner = slice(above + first + 1, above + last)
+            self._sums[inner] = self._mins[inner] = self._maxs[inner] = 0
+            for node in {first, last}:
+                children = slice(below + node * FAN_OUT, below + (node + 1) * FAN_OUT)
+                smallest = (self._mins if below else self._sums)[children].tolist()
+                self._sums[above + node] = self._sums[children].cumsum()[-1]  # the kernels' order
+                self._mins[above + node] = min(filter(None, smallest), default=0)
+                self._maxs[above + node] = self._maxs[children].max()
 
     def find(self, targets: Floats) -> Ints:
         """The slots at these points of the running sum of masses; never one of mass 0."""

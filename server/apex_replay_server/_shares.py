@@ -1,0 +1,68 @@
+"""Memory that a shard shares with learners on its machine, to hand them items without copies.
+
+It has no name in any file system. Only a process of the same user can open it, through /proc, and
+it goes when the last process that has it does.
+"""
+
+import contextlib
+import mmap
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+
+from apex_replay_proto import limits, transport
+from apex_replay_proto.arrays import Bytes
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.memory.table import Found
+
+_ITEMS_AT = 64  # after the secret
+
+
+class Shares:
+    def __init__(self) -> None:
+        self._spaces: dict[int, Bytes] = {}
+
+    @contextlib.contextmanager
+    def lend(self) -> Iterator[pb.ShareResponse | None]:
+        """None if no more can be had."""
+        if sys.platform != "linux" or len(self._spaces) >= limits.SHARES:
+            yield None
+            return
+        offer = pb.ShareResponse(
+            id=secrets.randbits(64) or 1, pid=os.getpid(), secret=secrets.token_bytes(16)
+        )
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError, AttributeError):  # some builds lack memfd_create
+                offer.fd = os.memfd_create(transport.SHARE_NAME)
+                stack.callback(os.close, offer.fd)
+                os.ftruncate(offer.fd, limits.SHARE_BYTES)
+                memory = mmap.mmap(offer.fd, limits.SHARE_BYTES)
+                memory[: len(offer.secret)] = offer.secret
+                self._spaces[offer.id] = np.frombuffer(memory, np.uint8)
+                stack.callback(self._spaces.pop, offer.id)
+            yield offer if offer.id in self._spaces else None
+
+    def put(self, share_id: int, parts: list[Found], head: pb.SampleResponse) -> None:
+        """Sets `head.shared`, if there is such a share and all of the items fit in it."""
+        if (space := self._spaces.get(share_id)) is None:
+            return
+        at, done, shared = _ITEMS_AT, 0, []
+        for items in (part.items for part in parts):
+            for group in items.groups(done):
+                if (block := group.gathered_into(space[at:])) is None:
+                    head.is_share_too_small = True
+                    return
+                shared.append(
+                    pb.SharedBlock(
+                        block=block._replace(records=b"", pool=b"").to_proto(),
+                        records_at=at,
+                        pool_at=at + len(block.records),
+                        end=at + block.size_bytes,
+                    )
+                )
+                at += block.size_bytes
+            done += len(items.places)
+        head.shared.extend(shared)
