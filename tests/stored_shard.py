@@ -9,9 +9,10 @@ from apex_replay_proto.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server._served import Served
 from apex_replay_server._settings import TableSettings
+from apex_replay_server.memory.items import Wanted
 from apex_replay_server.memory.queue import Queue
 from apex_replay_server.memory.store import Scratch
-from apex_replay_server.memory.table import Shard, Table, Wanted
+from apex_replay_server.memory.table import Shard, Table
 from apex_replay_server.storage import directory
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.opening import Opening, Recipe

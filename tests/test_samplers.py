@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import apex_replay as ar
 from apex_replay_server.memory import ranking
-from apex_replay_server.memory.table import Wanted
+from apex_replay_server.memory.items import Wanted
 from support import assert_law, shard_of
 from test_table import Driver
 

@@ -15,7 +15,8 @@ from apex_replay_proto.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server._settings import TableSettings
 from apex_replay_server.memory import store
-from apex_replay_server.memory.table import Incoming, Shard, Table, Wanted
+from apex_replay_server.memory.items import Incoming, Wanted
+from apex_replay_server.memory.table import Shard, Table
 
 pytestmark = pytest.mark.core
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from apex_replay_proto.address import Address
 from apex_replay_proto.errors import InvalidInput
+from apex_replay_server._memory_limit import shard_max_bytes
 from apex_replay_server._options import Options, load
-from apex_replay_server._server import _shard_max_bytes
 
 
 class Node(NamedTuple):
@@ -50,7 +50,7 @@ def with_memory_shared(keywords: dict[str, Any]) -> dict[str, Any]:
     service, tables = load(keywords, {})
     hosts = [peer.rpartition(":")[0] for peer in service.peers]
     together = service.model_copy(update={"shards": hosts.count(hosts[keywords["shard_index"]])})
-    shares = _shard_max_bytes(Options(together, tables))
+    shares = shard_max_bytes(Options(together, tables))
     return keywords | {
         "tables": {
             name: table | {"max_bytes": table["max_bytes"] or shares[name] * len(hosts)}

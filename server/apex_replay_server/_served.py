@@ -15,7 +15,7 @@ from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server._fit import FitWarnings
 from apex_replay_server._signal import Signal
-from apex_replay_server.memory.table import Incoming
+from apex_replay_server.memory.items import Incoming
 from apex_replay_server.monitor.traffic import Traffic
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.journal import Journal

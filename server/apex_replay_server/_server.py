@@ -15,7 +15,7 @@ from apex_replay_proto import kernels
 from apex_replay_proto.address import Address
 from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_server import _access, _ports
-from apex_replay_server._memory_limit import memory_limit_bytes
+from apex_replay_server._memory_limit import shard_max_bytes
 from apex_replay_server._options import Options, load, warn_of_strays
 from apex_replay_server._process import UNSAVED, PortTaken, ShardProcess
 from apex_replay_server._settings import ServiceSettings
@@ -30,21 +30,6 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0  # between starts that fail
 # Another program may take a free port between our finding it and the shard's binding it.
 _FREE_PORT_TRIES = 3
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-# What a shard takes beside its tables, and the share of the rest that they may fill by default.
-_SHARD_BYTES = 150_000_000
-_TABLES_SHARE = 0.8
-
-
-def _shard_max_bytes(options: Options) -> dict[str, int]:
-    """Each table's max_bytes for one shard. Those that set none share what the others leave."""
-    service = options.service
-    given = {
-        n: t.max_bytes // service.shard_count for n, t in options.tables.items() if t.max_bytes
-    }
-    limit = memory_limit_bytes() / service.shards
-    free = max(_TABLES_SHARE * (limit - _SHARD_BYTES) - sum(given.values()), limit / 10)
-    each = int(free / max(len(options.tables) - len(given), 1))
-    return {name: given.get(name, each) for name in options.tables}
 
 
 def _prepare_data_dir(service: ServiceSettings) -> None:
@@ -185,7 +170,7 @@ class Server:
         port = service.port or _ports.find_free(service.host, service.shards)
         _ports.check_free(service.host, port, service.shards)
         _prepare_data_dir(service)
-        max_bytes = _shard_max_bytes(options)
+        max_bytes = shard_max_bytes(options)
         service_id = 0 if service.peers else secrets.randbits(64) or 1
         for offset in range(service.shards):
             identity = {

@@ -22,8 +22,8 @@ from apex_replay_server._served import Served, check_count
 from apex_replay_server._shares import Shares
 from apex_replay_server._turnstile import Turnstile
 from apex_replay_server.memory import kernels as tree_kernels
+from apex_replay_server.memory.items import Found, Wanted
 from apex_replay_server.memory.store import Located, Scratch
-from apex_replay_server.memory.table import Found, Wanted
 
 _MAX_BATCHES = 4096
 _SMALL_CHUNK_BYTES = 4096

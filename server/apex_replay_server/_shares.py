@@ -16,7 +16,7 @@ import numpy as np
 from apex_replay_proto import limits, transport
 from apex_replay_proto.arrays import Bytes
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.memory.table import Found
+from apex_replay_server.memory.items import Found
 
 _ITEMS_AT = 64  # after the secret
 

@@ -18,7 +18,8 @@ from apex_replay_proto.arrays import from_bytes
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Loans
-from apex_replay_server.memory.table import INDEX_BYTES, Found, Table, Wanted
+from apex_replay_server.memory.items import Found, Wanted
+from apex_replay_server.memory.table import INDEX_BYTES, Table
 
 _REMEMBERED_READERS = 256
 

@@ -3,7 +3,7 @@
 Every method checks its whole input before it changes anything.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +17,10 @@ from apex_replay_proto.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.memory import pages
+from apex_replay_server.memory.items import Found, Incoming, Stored, Wanted
 from apex_replay_server.memory.numbering import Numbering
 from apex_replay_server.memory.samplers import SAMPLERS
-from apex_replay_server.memory.store import Located, Store
+from apex_replay_server.memory.store import Store
 from apex_replay_server.memory.tree import Tree
 
 # What an item takes beside its block: its leaves and their share of the tree, and its block number.
@@ -34,48 +35,6 @@ class Shard(NamedTuple):
 
     def share(self, total: int) -> int:
         return total // self.of + (self.number < total % self.of)
-
-
-class Found(NamedTuple):
-    keys: Ints
-    priorities: Floats
-    masses: Floats
-    items: Located
-
-    def rows(self, rows: slice | Ints) -> "Found":
-        return Found(
-            self.keys[rows], self.priorities[rows], self.masses[rows], self.items.rows(rows)
-        )
-
-
-class Incoming(NamedTuple):
-    """The items of one insert. The arrays have an entry for each."""
-
-    blocks: Sequence[Block]
-    priorities: Floats
-    has_priority: Bools
-    max_priority_elsewhere: float | None = None
-    priorities_are_final: bool = False
-
-
-class Stored(NamedTuple):
-    """One block, with all else that is known of its items."""
-
-    block: Block
-    priorities: Floats
-    first_key: int
-    first_number: int
-    born_s: float
-
-
-class Wanted(NamedTuple):
-    """The draws of one request: counts[i] items for batch i."""
-
-    counts: Ints
-    independent: bool = False
-    distinct: bool = False
-    allow_massless: bool = False
-    reader: pb.Reader | None = None
 
 
 class Table:

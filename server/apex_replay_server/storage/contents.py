@@ -10,9 +10,10 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Items, Lent, Record
 from apex_replay_proto.v1.storage_pb2 import Writers as WritersRecord
 from apex_replay_server._params import Params, ParamsBoard
+from apex_replay_server.memory.items import Found, Stored
 from apex_replay_server.memory.queue import Queue
 from apex_replay_server.memory.store import Scratch
-from apex_replay_server.memory.table import Found, Stored, Table
+from apex_replay_server.memory.table import Table
 from apex_replay_server.memory.writers import Writers
 from apex_replay_server.storage.files import serialized
 

@@ -15,8 +15,8 @@ import numpy as np
 from apex_replay_proto import keys
 from apex_replay_proto.arrays import Floats, Ints
 from apex_replay_proto.v1.storage_pb2 import Head, Items, Loans, Position, Record
+from apex_replay_server.memory.items import Incoming
 from apex_replay_server.memory.queue import Queue
-from apex_replay_server.memory.table import Incoming
 from apex_replay_server.storage import files
 from apex_replay_server.storage.contents import Contents, params_records
 from apex_replay_server.storage.folder import Folder

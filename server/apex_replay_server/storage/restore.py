@@ -8,9 +8,9 @@ from apex_replay_proto import blocks, keys
 from apex_replay_proto.arrays import Floats, Ints, from_bytes
 from apex_replay_proto.blocks import Block
 from apex_replay_proto.v1.storage_pb2 import Head, Loans
+from apex_replay_server.memory.items import Found, Stored
 from apex_replay_server.memory.queue import Queue
 from apex_replay_server.memory.store import Located
-from apex_replay_server.memory.table import Found, Stored
 from apex_replay_server.storage import changes, records
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.reader import Reader

@@ -1,0 +1,51 @@
+"""What goes into a table, and what comes out of it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from apex_replay_proto.arrays import Bools, Floats, Ints
+from apex_replay_proto.blocks import Block
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.memory.store import Located
+
+
+class Found(NamedTuple):
+    keys: Ints
+    priorities: Floats
+    masses: Floats
+    items: Located
+
+    def rows(self, rows: slice | Ints) -> "Found":
+        return Found(
+            self.keys[rows], self.priorities[rows], self.masses[rows], self.items.rows(rows)
+        )
+
+
+class Incoming(NamedTuple):
+    """The items of one insert. The arrays have an entry for each."""
+
+    blocks: Sequence[Block]
+    priorities: Floats
+    has_priority: Bools
+    max_priority_elsewhere: float | None = None
+    priorities_are_final: bool = False
+
+
+class Stored(NamedTuple):
+    """One block, with all else that is known of its items."""
+
+    block: Block
+    priorities: Floats
+    first_key: int
+    first_number: int
+    born_s: float
+
+
+class Wanted(NamedTuple):
+    """The draws of one request: counts[i] items for batch i."""
+
+    counts: Ints
+    independent: bool = False
+    distinct: bool = False
+    allow_massless: bool = False
+    reader: pb.Reader | None = None
