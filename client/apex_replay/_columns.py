@@ -62,7 +62,7 @@ class Recycler:
 
 class Columns:
     def __init__(self, schema: Schema, items: int, recycler: Recycler) -> None:
-        self.schema = schema
+        self.schema, self.received_bytes = schema, 0
         self._bytes = [recycler.empty(items, size) for size in schema.field_bytes]
         self._arrays: list[Array] = [
             typed_rows(column, field.dtype, field.shape)
@@ -74,6 +74,7 @@ class Columns:
         placer = Placer(items)
         for block in received:
             positions = placer.place(block)
+            self.received_bytes += block.size_bytes
             blocks.decode(
                 self.schema, block, self._bytes, positions if rows is None else rows[positions]
             )

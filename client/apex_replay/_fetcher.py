@@ -26,8 +26,8 @@ _THREADS = 2
 # Left to itself, prefetch covers this much of the learner's own time, within these bounds.
 _AHEAD_S = 0.01
 _MIN_AHEAD, _MAX_AHEAD = 2, 64
-_AHEAD_BYTES = 96 << 20
-_ROUND_BYTES = 24 << 20  # so that it fits in a share, even where nothing is compressed
+_AHEAD_BYTES = 128 << 20
+_ROUND_BYTES = 12 << 20  # as sent: well within a share, and within the processor's cache
 # Masses that were heard longer ago than this are heard again before a batch is split by them.
 _FRESH_S = 0.25
 _WAKE_S = 0.05
@@ -180,7 +180,8 @@ class Fetcher:
             self._depth = int(min(max(depth, _MIN_AHEAD), _MAX_AHEAD))
         else:
             self._depth = self._prefetch
-        most = min(self._depth // 2, _ROUND_BYTES // batch_bytes, limits.REQUEST_ITEMS // size)
+        sent_bytes = size * self._sampler.sent_item_bytes or batch_bytes
+        most = min(self._depth // 2, _ROUND_BYTES // sent_bytes, limits.REQUEST_ITEMS // size)
         # A queue gives all that is asked for or nothing.
         self._per_round = 1 if self._cluster.is_queue else max(most, 1)
 

@@ -156,6 +156,7 @@ class Round:
                 priority[own] = from_bytes("priorities", head.priorities, np.float64, count)
                 if not self._cluster.is_queue:  # where nothing is left to chance
                     probability[own] = _plan.probabilities(plan.shares[shard], masses, head.stats)
+        self._sampler.sent_item_bytes = columns.received_bytes // total
         stats = [answer.head.stats for answer in self._answers]
         if self._cluster.is_queue:
             relative = np.ones((self.batches, size))

@@ -42,6 +42,7 @@ class Sampler:
         self.cluster = cluster
         self.party = Party(cluster, READER)
         self.recycler = Recycler()
+        self.sent_item_bytes = 0  # in the last round
         self.rng = np.random.default_rng()
         # For a queue: the items that the user has had, and those plus the ones ready for them.
         self.reader = pb.Reader(id=secrets.randbits(64))

@@ -41,7 +41,9 @@ def keywords(options: Options, peers: list[Address], index: int) -> dict[str, An
         "shards": 1,
         "peers": [str(peer) for peer in peers],
         "shard_index": index,
-        "tables": {name: table.model_dump() for name, table in options.tables.items()},
+        "tables": {
+            name: table.model_dump(exclude_unset=True) for name, table in options.tables.items()
+        },
     }
 
 
@@ -53,7 +55,7 @@ def with_memory_shared(keywords: dict[str, Any]) -> dict[str, Any]:
     shares = shard_max_bytes(Options(together, tables))
     return keywords | {
         "tables": {
-            name: table | {"max_bytes": table["max_bytes"] or shares[name] * len(hosts)}
+            name: table | {"max_bytes": table.get("max_bytes") or shares[name] * len(hosts)}
             for name, table in keywords["tables"].items()
         }
     }

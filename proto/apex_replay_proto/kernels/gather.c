@@ -51,13 +51,20 @@ static inline void prefetch_header(Span source, const uint8_t *reference) {
     if (holds(source, load32(reference), HEADER)) PREFETCH(source.data + load32(reference));
 }
 
-/* An item's frames mostly lie in or right after the chain of its first one. */
-static inline void prefetch_chain(Span source, const uint8_t *reference) {
-    Frame frame;
-    if (read_frame(source, load32(reference), &frame)) return;
-    int64_t key = load32(reference) - frame.back, size = frame.back + 8 * (HEADER + frame.length);
+static inline void prefetch_bytes(Span source, int64_t start, int64_t size) {
     if (size > PREFETCH_BYTES) size = PREFETCH_BYTES;
-    for (int64_t at = key; at < key + size && at < source.size; at += LINE) PREFETCH(source.data + at);
+    for (int64_t at = start; at < start + size && at < source.size; at += LINE) PREFETCH(source.data + at);
+}
+
+/* An item's frames mostly lie in or right after the chain of its first one. Raw ones of the same
+ * size lie anywhere, so the last is fetched too. */
+static inline void prefetch_frames(Span source, const uint8_t *references, int64_t count) {
+    Frame frame;
+    int64_t first = load32(references), last = load32(references + 4 * (count - 1));
+    if (read_frame(source, first, &frame)) return;
+    int64_t size = HEADER + frame.length;
+    prefetch_bytes(source, first - frame.back, frame.kind == RAW ? size : frame.back + 8 * size);
+    if (frame.kind == RAW) prefetch_bytes(source, last, size);
 }
 
 Problem gather(const Span *from, int64_t *count, int64_t record_bytes, int64_t references,
@@ -77,8 +84,8 @@ Problem gather(const Span *from, int64_t *count, int64_t record_bytes, int64_t r
     for (*count = 0; *count < wanted && !problem; ++*count) {
         int64_t i = *count, now_used = *used;
         uint8_t *own = records + (i + 1) * record_bytes - 4 * references;
-        if (i + 2 < wanted) prefetch_header(pools[i + 2], own + 2 * record_bytes);
-        if (i + 1 < wanted) prefetch_chain(pools[i + 1], own + record_bytes);
+        if (i + 4 < wanted) prefetch_header(pools[i + 4], own + 4 * record_bytes);
+        if (i + 1 < wanted) prefetch_frames(pools[i + 1], own + record_bytes, references);
         problem = move_chains(pools[i], own, references, order, pool, &now_used);
         if (now_used < 0) break;
         *used = now_used;
