@@ -1,0 +1,68 @@
+"""What is compared with what."""
+
+import contextlib
+import json
+from ctypes.util import find_library
+from typing import Any, NamedTuple
+
+OURS, BASELINE = "apex-replay", "reverb"
+# Peers in process keep every Atari item raw, at 49 kB.
+ITEMS = {"tiny": 100_000, "vector": 100_000, "atari": 50_000}
+TITLES = {
+    "learner": "Learner loop",
+    "actor": "One actor, one environment",
+    "actor64": "One actor, 64 environments",
+}
+# The cases that run, and for each the least ratio to Reverb that this project aims for.
+TARGETS = {
+    "learner": {"tiny": 15, "vector": 3, "atari": 4},
+    "actor": {"tiny": 4, "vector": 3, "atari": 1.5},
+    "actor64": {"tiny": 30},
+}
+
+
+class System(NamedTuple):
+    kind: str  # "ours", "peer" or "floor"
+    module: str  # in systems/
+    cases: tuple[str, ...] = tuple(TITLES)
+    venv: str | None = None  # None is this project's own
+    options: dict[str, Any] | None = None
+    environment: dict[str, str] | None = None
+
+
+# glibc otherwise gives large buffers back, and every batch pays for page faults.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+# Peers are faster still on tcmalloc. apex-replay does not get it, since it runs on its defaults.
+_TCMALLOC = find_library("tcmalloc_minimal")
+_FOR_PEERS = {"LD_PRELOAD": _TCMALLOC} if _TCMALLOC else _KEEP_MEMORY
+_LEARNER = ("learner",)
+
+# Another route is another line of the kind "ours", with options for the Learner or with variables.
+SYSTEMS = {
+    OURS: System("ours", "ours"),
+    BASELINE: System("peer", "reverb", venv="reverb", environment=_FOR_PEERS),
+    "cpprb": System("peer", "cpprb", _LEARNER, "cpprb", environment=_FOR_PEERS),
+    "torchrl": System("peer", "torchrl", _LEARNER, "torchrl", environment=_FOR_PEERS),
+    # It watches apex-replay for the sizes of messages, so give it the network route's options.
+    "bare-grpcio": System("floor", "bare_grpcio", environment=_KEEP_MEMORY),
+    "memory-write": System("floor", "memory_write", _LEARNER),
+}
+
+
+def system(name: str) -> System:
+    """`reverb:workers=1,in_flight=512` is Reverb with two settings changed.
+
+    A setting in capitals is an environment variable.
+    """
+    base, _, changes = name.partition(":")
+    found = SYSTEMS[base]
+    options, environment = dict(found.options or {}), dict(found.environment or {})
+    for change in filter(None, changes.split(",")):
+        key, value = change.split("=", 1)
+        if key.isupper():
+            environment[key] = value
+            continue
+        with contextlib.suppress(ValueError):
+            value = json.loads(value)
+        options[key] = value
+    return found._replace(options=options, environment=environment)

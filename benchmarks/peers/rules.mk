@@ -1,0 +1,18 @@
+# `make bench BENCH='--workloads tiny --repeats 5'`; BENCH=--help lists the flags. Linux only.
+# Install tcmalloc first (Debian: libtcmalloc-minimal4), or the peers are not at their best.
+PEER_VENVS ?= .
+PEERS ?= reverb cpprb torchrl
+# Reverb needs Python 3.11.
+PEER_PYTHON ?= $(PYTHON)
+BENCH ?=
+
+.PHONY: bench
+
+# Reverb listens on every interface, so the run gets a network of its own, with loopback only.
+bench: $(VENV)/atari.installed $(VENV)/examples.installed $(PEERS:%=$(PEER_VENVS)/.venv-%/peer.installed)
+	unshare --map-root-user --net $(BIN)/python -m benchmarks.peers --venvs $(PEER_VENVS) $(BENCH)
+
+$(PEER_VENVS)/.venv-%/peer.installed: benchmarks/peers/requirements/%.txt
+	$(PEER_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	@touch $@
