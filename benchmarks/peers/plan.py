@@ -40,10 +40,10 @@ _LEARNER = ("learner",)
 # Another route is another line of the kind "ours", with options for the Learner or with variables.
 SYSTEMS = {
     OURS: System("ours", "ours"),
+    f"{OURS}-grpc": System("ours", "ours", _LEARNER, options={"shared_memory": False}),
     BASELINE: System("peer", "reverb", venv="reverb", environment=_FOR_PEERS),
     "cpprb": System("peer", "cpprb", _LEARNER, "cpprb", environment=_FOR_PEERS),
     "torchrl": System("peer", "torchrl", _LEARNER, "torchrl", environment=_FOR_PEERS),
-    # It watches apex-replay for the sizes of messages, so give it the network route's options.
     "bare-grpcio": System("floor", "bare_grpcio", environment=_KEEP_MEMORY),
     "memory-write": System("floor", "memory_write", _LEARNER),
 }

@@ -30,7 +30,7 @@ def markdown(results: dict[str, Any]) -> str:
         "Ratios to Reverb": _ratios(contests),
         "Where apex-replay loses": _losses(contests),
         "Floors, in items a second": _by_system(contests, ("floor",), _floor),
-        "Resident bytes an item": _by_system(
+        "Resident bytes an item, with peers laid out for speed": _by_system(
             contests, ("ours", "peer"), lambda row: f"{row['bytes_per_item']:,.0f}"
         ),
     }

@@ -84,8 +84,10 @@ class RoundTrips(Case):
             self._unanswered -= 1
 
     def _watch_apex_replay(self) -> tuple[int, Counter]:
-        counts = Counter()
-        with _counting(counts), ours.CASES[self.job.case](self.job) as case:
+        counts, job = Counter(), self.job
+        if job.case == "learner":
+            job = job._replace(options=job.options | {"shared_memory": False})
+        with _counting(counts), ours.CASES[job.case](job) as case:
             case.prepare()
             case.run(_WATCH_S / 2)
             counts.clear()
