@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Many tests wait for other processes, so two at a time is about twice as fast.
+JOBS ?= --numprocesses 2 --dist loadfile
 SOURCES := pyproject.toml setup.py constraints.txt $(shell find proto server client -name '*.[ch]')
 PROGRAMS := .venv-programs
 export PATH := $(CURDIR)/$(PROGRAMS)/bin:$(PATH)
@@ -13,10 +15,10 @@ demo: $(VENV)/demo.installed
 	$(BIN)/apex-replay demo
 
 test: $(VENV)/dev.installed
-	$(BIN)/pytest
+	$(BIN)/pytest $(JOBS)
 
 test-numpy: $(VENV)/dev.installed
-	APEX_REPLAY_KERNELS=numpy $(BIN)/pytest -m 'core and not slow'
+	APEX_REPLAY_KERNELS=numpy $(BIN)/pytest $(JOBS) -m 'core and not slow'
 
 test-slow: $(VENV)/dev.installed
 	$(BIN)/pytest -m slow
@@ -27,6 +29,8 @@ programs: $(PROGRAMS)/installed
 # Flame graphs of a learner and its shard, in build/profile. WORKLOAD is tiny, vector or atari.
 profile: $(VENV)/profile.installed
 	$(BIN)/python benchmarks/profiles.py $(WORKLOAD)
+
+include benchmarks/peers/rules.mk
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check

@@ -7,7 +7,7 @@ from apex_replay_proto import blocks, keys
 from apex_replay_proto.encoder import Encoder
 from apex_replay_proto.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server._served import Served
+from apex_replay_server._served import Insert, Served
 from apex_replay_server._settings import TableSettings
 from apex_replay_server.memory.items import Wanted
 from apex_replay_server.memory.queue import Queue
@@ -83,7 +83,7 @@ class StoredShard:
 
     def insert(self, request):
         self.table.register(SCHEMA)
-        return finish(self.served.insert(request))
+        return finish(self.served.insert(Insert(request)))
 
     def draw(self, count, reader=None):
         wanted = Wanted(np.array([count] if count else [], np.int64), reader=reader)

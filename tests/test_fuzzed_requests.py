@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_proto import transport
+from apex_replay_proto import transport, wire
+from apex_replay_proto.blocks import Block
 from apex_replay_proto.v1 import replay_pb2 as pb
 from fuzzing import damaged, with_odd_values
 from stored_shard import SCHEMA, columns_of, insert_request
@@ -20,6 +21,13 @@ from support import run_command, shard_pids
 
 ROUNDS = 10 * int(os.environ.get("FUZZ_ROUNDS", 50))
 REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND)
+
+
+def as_our_clients_send(request):
+    blocks = [Block.from_proto(block) for block in getattr(request, "blocks", ())]
+    if blocks:
+        request.ClearField("blocks")
+    return wire.write(blocks, request.SerializeToString(), wire.INSERTED_BLOCKS)
 
 
 def sound_requests(keys, sequence):
@@ -77,7 +85,7 @@ def test_no_request_crashes_hangs_or_half_applies(serve, tmp_path, capfd, sample
                     request.wait_s = 0.001
                 data = request.SerializeToString()
             else:
-                data = damaged(rng, request.SerializeToString())
+                data = damaged(rng, as_our_clients_send(request))
             try:
                 answers = call(method, data)
                 is_refused = (

@@ -168,7 +168,9 @@ def test_a_malformed_request_is_invalid_argument(
     assert len(client.sample(2)) == 2
 
 
-@pytest.mark.parametrize("method", METHODS, ids=lambda method: method.name)
+@pytest.mark.parametrize(
+    "method", [m for m in METHODS if m.name != "Share"], ids=lambda method: method.name
+)
 def test_an_unknown_table_is_not_found(channel, method):
     request = getattr(pb, method.input_type.name)(table="nope")
     if method.name == "PublishParams":

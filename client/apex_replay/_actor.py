@@ -96,9 +96,20 @@ class Actor(BaseActor):
             info: the info of a vector environment's step.
         """
         self._check()
-        step = (obs, action, reward, next_obs, terminated, truncated)
         if extras is None and self._add_ordinary(
-            (*step, q_values, next_q_values, priority, discount), info
+            (
+                obs,
+                action,
+                reward,
+                next_obs,
+                terminated,
+                truncated,
+                q_values,
+                next_q_values,
+                priority,
+                discount,
+            ),
+            info,
         ):
             return
         envs = self._rows(info)

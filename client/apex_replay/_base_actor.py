@@ -102,19 +102,21 @@ class BaseActor(BaseClient):
         return self._watcher.poll()
 
     def _add_ordinary(self, step: tuple[Any, ...], info: Any) -> bool:
-        """Takes the step if the shortcut does. `step` is the arguments of that but the last."""
+        """Takes the step if the shortcut does. `step` is its arguments."""
         if info is not None and self._autoreset and not _autoreset.is_silent(info):
             return False
         with self._lock:
             recorder = self._recorder
-            if (
-                recorder is None
-                or self._is_due
-                or recorder.schema is self._refused_schema
-                or not recorder.shortcut(*step, recorder.seal_at)
-            ):
+            if recorder is None or recorder.schema is self._refused_schema:
                 return False
-            recorder.last_next_obs, self._party.thread = step[3], threading.get_ident()
+            self._party.thread = threading.get_ident()
+            if self._is_due or not recorder.shortcut(recorder.seal_at, step):
+                if not (self._is_due or recorder.is_full()):
+                    return False
+                self._seal(recorder, False, self._deadline())
+                if not recorder.shortcut(recorder.seal_at, step):
+                    return False
+            recorder.last_next_obs = step[3]
         return True
 
     def _rows(self, info: Any) -> Ints | None:

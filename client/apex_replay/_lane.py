@@ -14,7 +14,7 @@ import numpy as np
 
 from apex_replay._link import Call, Link
 from apex_replay._waiting import Deadline, log, poll_pause_s, start_thread
-from apex_replay_proto import keys, transport
+from apex_replay_proto import keys, transport, wire
 from apex_replay_proto.arrays import Floats
 from apex_replay_proto.blocks import Block
 from apex_replay_proto.errors import InvalidInput, Unavailable
@@ -116,7 +116,7 @@ class Lane:
 
     def _deliver(self, parcels: list[Parcel]) -> bool:
         """Sets the parcels' keys, unless their sender has given up. False to try another shard."""
-        request: pb.InsertRequest | None = None
+        request: bytes | None = None
         unanswered: Deadline | None = None  # set while the shard may have stored the request
         doubted = None  # the run of the shard at which a copy may yet arrive, over a broken stream
         began_at = time.monotonic()
@@ -204,7 +204,7 @@ class Lane:
             self._stream.close()
         self._stream = None
 
-    def _request(self, parcels: list[Parcel]) -> pb.InsertRequest:
+    def _request(self, parcels: list[Parcel]) -> bytes:
         self._sequence += 1
         request = pb.InsertRequest(
             table=self._cluster.table,
@@ -213,7 +213,6 @@ class Lane:
             sender=self._cluster.sender,
             schema_id=parcels[0].schema.id,
             priorities_are_final=parcels[0].are_priorities_final,
-            blocks=[parcel.block.to_proto() for parcel in parcels],
         )
         priorities = np.concatenate([parcel.priorities for parcel in parcels])
         missing = np.isnan(priorities)
@@ -223,15 +222,16 @@ class Lane:
             others = [link.stats for link in self._cluster.live() if link is not self._link]
             if highest := [stats.max_priority for stats in others if stats.size]:
                 request.max_priority_elsewhere = max(highest)
-        return request
+        blocks = (parcel.block for parcel in parcels)
+        return wire.write(blocks, request.SerializeToString(), wire.INSERTED_BLOCKS)
 
 
 class _Stream:
     def __init__(self, link: Link) -> None:
-        self._requests: queue.SimpleQueue[pb.InsertRequest | None] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self.call: Call = link.start("Insert", iter(self._requests.get, None), None)
 
-    def exchange(self, request: pb.InsertRequest | None) -> pb.InsertResponse:
+    def exchange(self, request: bytes | None) -> pb.InsertResponse:
         self._requests.put(request)
         response: pb.InsertResponse | None = next(self.call, None)
         if response is None:

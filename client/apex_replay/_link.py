@@ -118,7 +118,7 @@ class Link:
     def start(self, method: str, request: Any, timeout_s: float | None, wait: bool = False) -> Call:
         """Starts a call. With `wait`, it waits for a connection rather than fail for want of one.
 
-        Calls that carry blocks answer with serialized messages, for `wire.read`.
+        Calls that carry blocks take or give those messages serialized: see `wire`.
         """
         try:
             stubs = self._stubs
@@ -143,6 +143,6 @@ class Link:
         response = GetMessageClass(_METHODS[method].output_type)
         return getattr(self._channel, f"{sends}_{receives}")(
             f"/{_METHODS[method].containing_service.full_name}/{method}",
-            request_serializer=lambda request: request.SerializeToString(),
+            request_serializer=None if method == "Insert" else lambda r: r.SerializeToString(),
             response_deserializer=None if method in _WITH_BLOCKS else response.FromString,
         )

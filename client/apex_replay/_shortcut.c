@@ -14,7 +14,7 @@ enum { STEPS, OBSERVATIONS, FRESH, COUNTS };
 enum { TABLE_STEPS, TABLE_OBS, TABLE_ACTIONS, LAST_STEP, LAST_OBS, TIME, TABLE_COUNTS, HAS_ENDED,
        HAS_ROW, BUFFERS };
 enum { OBS, ACTION, REWARD, NEXT_OBS, TERMINATED, TRUNCATED, Q_VALUES, NEXT_Q_VALUES, PRIORITY,
-       DISCOUNT, SEAL_AT, ARGUMENTS };
+       DISCOUNT, ARGUMENTS };
 
 /* _steplog._STEP */
 typedef struct {
@@ -148,7 +148,7 @@ static int read_numbers(const Log *log, const Value *in, PyObject *const *args, 
 }
 
 /* Until the counts move at the very end, it writes only to rows that are free. */
-static int add(const Log *log, const Value *in, PyObject *const *args) {
+static int add(const Log *log, const Value *in, PyObject *const *args, int64_t seal_at) {
     const Py_buffer *buffers = log->buffers;
     int64_t *counts = buffers[TABLE_COUNTS].buf, *last_step = buffers[LAST_STEP].buf;
     int64_t *last_obs = buffers[LAST_OBS].buf, *times = buffers[TIME].buf;
@@ -158,7 +158,7 @@ static int add(const Log *log, const Value *in, PyObject *const *args) {
     const uint8_t *obs = rows_like(log, &in[OBS], &log->obs_like);
     const uint8_t *next_obs = rows_like(log, &in[NEXT_OBS], &log->obs_like);
     const uint8_t *actions = rows_like(log, &in[ACTION], &log->action_like);
-    if (!obs || !next_obs || !actions || counts[FRESH] >= in[SEAL_AT].integer || at < 0 || row < 0 ||
+    if (!obs || !next_obs || !actions || counts[FRESH] >= seal_at || at < 0 || row < 0 ||
         (at + envs) * (int64_t)sizeof(Step) > buffers[TABLE_STEPS].len ||
         (at + envs) * action_size > buffers[TABLE_ACTIONS].len ||
         (row + 2 * envs) * size > buffers[TABLE_OBS].len)
@@ -194,16 +194,20 @@ static int add(const Log *log, const Value *in, PyObject *const *args) {
     return 1;
 }
 
-static PyObject *py_add(PyObject *capsule, PyObject *const *args, Py_ssize_t count) {
+static PyObject *py_add(PyObject *capsule, PyObject *const *given, Py_ssize_t count) {
     const Log *log = PyCapsule_GetPointer(capsule, NULL);
-    if (count != ARGUMENTS) return raise_problem("the number of arguments is wrong");
+    if (count != 2 || PyTuple_Size(given[1]) != ARGUMENTS) return raise_problem("the step is wrong");
+    int64_t seal_at = PyLong_AsLongLong(given[0]);
+    if (PyErr_Occurred()) return NULL;
+    PyObject *args[ARGUMENTS];
     Value in[ARGUMENTS];
     int fine = 1;
     for (int i = 0; i < ARGUMENTS; i++) {
+        args[i] = PyTuple_GetItem(given[1], i);
         in[i].view.obj = NULL, in[i].kind = 0, in[i].number = NAN, in[i].integer = 0;
         fine = fine && (args[i] == Py_None || take(log, args[i], &in[i]));
     }
-    fine = fine && add(log, in, args);
+    fine = fine && add(log, in, args, seal_at);
     for (int i = 0; i < ARGUMENTS; i++) PyBuffer_Release(&in[i].view);
     return PyBool_FromLong(fine);
 }

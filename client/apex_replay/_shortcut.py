@@ -16,9 +16,9 @@ from apex_replay._steplog import StepLog
 from apex_replay_proto import kernels, limits
 from apex_replay_proto.schema import ARRAY
 
-# Takes the arguments of `Actor.add` up to `discount`, and the number of fresh steps at which the
-# log is full. False means that nothing has changed.
-Shortcut = Callable[..., bool]
+# Takes the number of fresh steps at which the log is full, and the arguments of `Actor.add` up to
+# `discount`. False means that nothing has changed.
+Shortcut = Callable[[int, tuple[Any, ...]], bool]
 
 
 def never(*_: Any) -> bool:

@@ -64,9 +64,10 @@ class Pool:
     def _add_chains(self, data: Bytes, offsets: Ints, size: int, stride: int) -> Ints:
         references = np.empty(len(offsets), np.int64)
         ends = np.empty(_CHAIN_FRAMES, np.int64)
-        index, reach = 0, _CHAIN_FRAMES
+        index, reach, is_flat = 0, _CHAIN_FRAMES, False
         while index < len(offsets):
-            key = _key_frame(data[offsets[index] :][:size], stride)
+            key = _key_frame(data[offsets[index] :][:size], stride, is_flat)
+            is_flat = len(key) < size // 3
             deltas, count = kernels.active.encode_deltas(
                 data, offsets[index : index + reach], size, len(key), ends[1:]
             )
@@ -80,12 +81,13 @@ class Pool:
         return references
 
 
-def _key_frame(frame: Bytes, stride: int) -> bytes:
-    kind, body = LZ4, lz4.block.compress(frame, store_size=False)
+def _key_frame(frame: Bytes, stride: int, is_flat: bool = False) -> bytes:
+    """`is_flat` says that the last one compressed well, which spares this one the first try."""
+    kind, body = LZ4, b"" if is_flat and stride else lz4.block.compress(frame, store_size=False)
     if stride and len(body) <= len(frame) // 2:
         # A frame is decoded many times, and fewer, longer matches decode faster.
         body = lz4.block.compress(frame, "high_compression", compression=3, store_size=False)
-    elif stride:
+    if stride and len(body) > len(frame) // 2:
         # LZ4 finds repeats, which a camera's noise destroys; neighbouring pixels are still alike.
         packed = kernels.active.pack(frame, stride)
         if len(packed) < len(body):

@@ -1,4 +1,4 @@
-"""Responses that carry blocks, written and read without protobuf copying their bulk.
+"""Messages that carry blocks, written and read without protobuf copying their bulk.
 
 protobuf copies a bytes field when it is set, serialized, parsed and read. So the bulk fields are
 framed here, as ordinary protobuf fields at the front of their message, and protobuf does the rest.
@@ -13,14 +13,17 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Record
 
 Response = TypeVar("Response", pb.SampleResponse, pb.GetResponse, Record)
+Carrier = TypeVar("Carrier", pb.SampleResponse, pb.GetResponse, Record, pb.InsertRequest)
 
-# The tags of length-delimited fields 1 and 2.
+# The tags of length-delimited fields 1, 2 and 5.
 _BLOCKS = _POOL = 0x0A
 _RECORDS = 0x12
+INSERTED_BLOCKS = 0x2A
+_MAX_LEADING = 4096
 
 
-def write(blocks: Iterable[Block], rest: bytes = b"") -> bytes:
-    """A serialized response: `blocks` as its field 1, then the serialized `rest` of it."""
+def write(blocks: Iterable[Block], rest: bytes = b"", tag: int = _BLOCKS) -> bytes:
+    """A serialized message: `blocks`, then the serialized `rest` of it."""
     pieces: list[Buffer] = []
     for block in blocks:
         parts: list[Buffer] = [
@@ -28,25 +31,33 @@ def write(blocks: Iterable[Block], rest: bytes = b"") -> bytes:
             *(_header(_RECORDS, len(block.records)), block.records),
             block._replace(pool=b"", records=b"").to_proto().SerializeToString(),
         ]
-        pieces += [_header(_BLOCKS, sum(map(len, parts))), *parts]
+        pieces += [_header(tag, sum(map(len, parts))), *parts]
     return b"".join([*pieces, rest])
 
 
 def read(message: bytes, kind: type[Response]) -> tuple[list[Block], Response]:
     """The blocks of a serialized response, as views of it, and the rest of it."""
-    blocks = []
-    body, rest = _leading_field(memoryview(message), _BLOCKS)
-    while body is not None:
+    blocks, response = read_leading(message, kind)
+    # protobuf allows any order of fields, so some blocks may have come later.
+    return blocks + [Block.from_proto(block) for block in response.blocks], response
+
+
+def read_leading(
+    message: bytes, kind: type[Carrier], tag: int = _BLOCKS
+) -> tuple[list[Block], Carrier]:
+    """The blocks at the front of a message, as views of it, and all that follows them."""
+    blocks, rest = list[Block](), memoryview(message)
+    while len(blocks) < _MAX_LEADING:
+        body, rest = _leading_field(rest, tag)
+        if body is None:
+            break
         pool, body = _leading_field(body, _POOL)
         records, body = _leading_field(body, _RECORDS)
         block = Block.from_proto(pb.Block.FromString(bytes(body)))
         blocks.append(
             block._replace(pool=block.pool or pool or b"", records=block.records or records or b"")
         )
-        body, rest = _leading_field(rest, _BLOCKS)
-    response = kind.FromString(bytes(rest))
-    # protobuf allows any order of fields, so some blocks may have come later.
-    return blocks + [Block.from_proto(block) for block in response.blocks], response
+    return blocks, kind.FromString(bytes(rest))
 
 
 def _header(tag: int, length: int) -> bytes:

@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from apex_replay_proto import limits, transport
+from apex_replay_proto import limits, transport, wire
 from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server._served import Insert
 from apex_replay_server._service import NotFound, Service
 from apex_replay_server.monitor.observer import Observer
 
@@ -35,12 +36,15 @@ class _Call:
 
     def parse(self, data: bytes) -> Any:
         try:
-            request = self._kind.FromString(data)
+            request = self._read(data)
         except (DecodeError, UnicodeDecodeError):
             raise InvalidInput(f"the message is not a valid {self._kind.__name__}") from None
         if self._table is None:
             self._table = getattr(request, "table", None)
         return request
+
+    def _read(self, data: bytes) -> Any:
+        return self._kind.FromString(data)
 
     def __aiter__(self) -> "_Call":
         return self
@@ -87,11 +91,10 @@ class _Call:
             raise asyncio.CancelledError from None  # as in `run`
 
 
-class _SizedCall(_Call):
-    """Gives each request with its size in bytes."""
-
-    def parse(self, data: bytes) -> Any:
-        return super().parse(data), len(data)
+class _InsertCall(_Call):
+    def _read(self, data: bytes) -> Insert:
+        leading, request = wire.read_leading(data, pb.InsertRequest, wire.INSERTED_BLOCKS)
+        return Insert(request, leading, len(data))
 
 
 def handlers(service: Service) -> tuple[grpc.GenericRpcHandler, ...]:
@@ -132,7 +135,7 @@ def handlers(service: Service) -> tuple[grpc.GenericRpcHandler, ...]:
         "Describe": unary(pb.DescribeRequest, service.describe),
         "Register": unary(pb.RegisterRequest, service.register),
         "Insert": route(
-            grpc.stream_stream_rpc_method_handler, pb.InsertRequest, insert, _SizedCall
+            grpc.stream_stream_rpc_method_handler, pb.InsertRequest, insert, _InsertCall
         ),
         "Sample": streaming(pb.SampleRequest, service.sample),
         "Share": streaming(pb.ShareRequest, service.share),

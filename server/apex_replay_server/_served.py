@@ -5,6 +5,8 @@ import functools
 import logging
 import math
 import time
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,6 +35,22 @@ def check_count(name: str, count: int, unit: str, limit: int) -> None:
         raise InvalidInput(f"{name}: {count:,} {unit} in one request; the limit is {limit:,}")
 
 
+class Insert(NamedTuple):
+    """A request, whose first blocks were taken off it without a copy."""
+
+    request: pb.InsertRequest
+    leading: Sequence[Block] = ()
+    size_bytes: int = 0
+
+    @property
+    def table(self) -> str:
+        return self.request.table
+
+    def blocks(self) -> list[Block]:
+        check_count("blocks", len(self.leading) + len(self.request.blocks), "blocks", _MAX_BLOCKS)
+        return [*self.leading, *map(Block.from_proto, self.request.blocks)]
+
+
 class Served:
     def __init__(
         self, name: str, contents: Contents, journal: Journal | None, instance_id: int
@@ -54,11 +72,12 @@ class Served:
             stats.disk_bytes, stats.disk_problem = self._journal.size_bytes, self._disk_problem
         return stats
 
-    async def insert(self, request: pb.InsertRequest) -> pb.InsertResponse:
+    async def insert(self, insert: Insert) -> pb.InsertResponse:
+        request = insert.request
         response = pb.InsertResponse(sequence=request.sequence)
         self.traffic.note_actor(request.sender)
         try:
-            await self._insert(request, response)
+            await self._insert(request, insert.blocks(), response)
         except InvalidInput as error:
             self.table.refusals += 1
             response.refusal = str(error)
@@ -105,7 +124,9 @@ class Served:
             log.error("cannot write to %s: %s; inserts wait for it", where, error.strerror)
         return self._disk_problem
 
-    async def _insert(self, request: pb.InsertRequest, response: pb.InsertResponse) -> None:
+    async def _insert(
+        self, request: pb.InsertRequest, blocks: list[Block], response: pb.InsertResponse
+    ) -> None:
         table = self.table
         # A repeat may arrive on a new stream while this waits, so it is looked for again after.
         if self._stored_as(request) is None and not await self._room_after(None):
@@ -115,8 +136,8 @@ class Served:
             if table.schema is None or request.schema_id != table.schema.id:
                 response.unregistered = True
                 return
-            first_key = self._store(request)
-        items = sum(block.count for block in request.blocks)
+            first_key = self._store(request, blocks)
+        items = sum(block.items for block in blocks)
         if await self._room_after(first_key + keys.STEP * (items - 1)):
             response.first_key, self.writer_waited_at = first_key, -math.inf
         else:
@@ -131,11 +152,11 @@ class Served:
     def _stored_as(self, request: pb.InsertRequest) -> int | None:
         return self.contents.writers.stored_as(request.writer_id, request.sequence)
 
-    def _store(self, request: pb.InsertRequest) -> int:
+    def _store(self, request: pb.InsertRequest, blocks: list[Block]) -> int:
         writer_id, sequence = request.writer_id, request.sequence
         if not writer_id and self.table.settings.sampler == transport.QUEUE:
             raise InvalidInput("writer_id is 0, but a queue must recognise a request sent again")
-        new, now_s, keep = _incoming(request), time.time(), None
+        new, now_s, keep = _incoming(request, blocks), time.time(), None
         if self._journal:
             keep = functools.partial(self._journal.append, new, writer_id, sequence, now_s)
         first_key = self.table.insert(new, now_s, keep)
@@ -147,9 +168,7 @@ class Served:
         return first_key
 
 
-def _incoming(request: pb.InsertRequest) -> Incoming:
-    check_count("blocks", len(request.blocks), "blocks", _MAX_BLOCKS)
-    blocks = [Block.from_proto(block) for block in request.blocks]
+def _incoming(request: pb.InsertRequest, blocks: list[Block]) -> Incoming:
     items = sum(block.items for block in blocks)
     if not items:
         raise InvalidInput("blocks hold no items")

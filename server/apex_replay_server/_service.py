@@ -18,7 +18,7 @@ from apex_replay_proto.blocks import Block
 from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.schema import Schema, nest_from_proto
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server._served import Served, check_count
+from apex_replay_server._served import Insert, Served, check_count
 from apex_replay_server._shares import Shares
 from apex_replay_server._turnstile import Turnstile
 from apex_replay_server.memory import kernels as tree_kernels
@@ -64,22 +64,19 @@ class Service:
         table.register(schema)
         return pb.RegisterResponse(schema_id=schema.id)
 
-    async def insert(
-        self, requests: AsyncIterator[tuple[pb.InsertRequest, int]]
-    ) -> AsyncGenerator[bytes, None]:
-        """Each request comes with its size in bytes."""
+    async def insert(self, inserts: AsyncIterator[Insert]) -> AsyncGenerator[bytes, None]:
         served, actor = None, 0
         try:
-            async for request, size_bytes in requests:
-                served, actor = self.served(request.table), request.sender.id
+            async for insert in inserts:
+                served, actor = self.served(insert.table), insert.request.sender.id
                 if self._turnstile.is_crowded(served):
                     response = pb.InsertResponse(
-                        sequence=request.sequence, busy=True, stats=served.stats()
+                        sequence=insert.request.sequence, busy=True, stats=served.stats()
                     )
                 else:
-                    async with self._turnstile.passing(served, size_bytes):
-                        response = await served.insert(request)
-                del request  # an idle stream must not hold its last blocks
+                    async with self._turnstile.passing(served, insert.size_bytes):
+                        response = await served.insert(insert)
+                del insert  # an idle stream must not hold its last blocks
                 yield response.SerializeToString()
         finally:
             if served:
