@@ -13,7 +13,7 @@ MARK = 1e6  # priorities above this tell the step that set them
 
 def train(address, step_s, steps, **options):
     """The waits, and by how many steps each batch's priorities lag the latest update."""
-    waits_s, lags, weights = [], [], np.ones((200, 200))
+    waits_s, lags, weights = [], [], np.ones(20_000)
     with ar.Learner(address, **options) as learner:
         for step in range(steps):
             asked_at = time.perf_counter()
@@ -21,7 +21,7 @@ def train(address, step_s, steps, **options):
             waits_s.append(time.perf_counter() - asked_at)
             lags.append(step - 1 - round(batch.priority.max() - MARK))
             while time.perf_counter() < asked_at + waits_s[-1] + step_s:
-                weights @ weights  # releases the GIL, as a framework's step does
+                np.sin(weights)  # keeps one core busy and releases the GIL, as a framework does
             learner.update(batch, np.full(len(batch), MARK + step))
     return waits_s[50:], np.array(lags[50:])
 

@@ -76,6 +76,12 @@ class Fetcher:
         self._taken_at = time.monotonic()
         return drawn
 
+    def refill(self) -> None:
+        """Call it last after `take`: a thread that wakes takes the GIL at its first chance."""
+        with self._changed:
+            if self._batches_due():
+                self._changed.notify_all()
+
     def update(self, updates: Updates, deadline: Callable[[], Deadline]) -> None:
         with self._changed:
             if not self.updates.has_room():
@@ -124,8 +130,6 @@ class Fetcher:
             self._sampler.reader.used += self._spec.batch_size
             if wait_s:
                 self._takers.discard(threading.get_ident())
-            if self._batches_due():
-                self._changed.notify_all()
             return drawn
 
     def _wait_for_batch(

@@ -113,7 +113,9 @@ class Learner(BaseClient):
             beta = real_option(f"beta({self._delivered})", beta(self._delivered), 0, MAX_BETA)
         drawn = self._fetcher.take(self._deadline, self._check, is_patient)
         self._delivered += 1
-        return drawn.weighted(beta)
+        batch = drawn.weighted(beta)
+        self._fetcher.refill()
+        return batch
 
     def _finish(self, deadline: Deadline) -> None:
         self._fetcher.finish(deadline)

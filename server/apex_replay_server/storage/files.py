@@ -3,10 +3,11 @@
 import os
 import re
 import struct
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
+
+from zlib_ng.zlib_ng import crc32  # zlib's own takes 20 times as long
 
 from apex_replay_proto import wire
 from apex_replay_proto.blocks import Block
@@ -105,7 +106,7 @@ def frames(file: BinaryIO, at_most: int | None = None) -> Iterator[Frame]:
 
 
 def _checksum(table_id: int, body: bytes) -> int:
-    return zlib.crc32(body, zlib.crc32(table_id.to_bytes(8, "little")))
+    return crc32(body, crc32(table_id.to_bytes(8, "little")))
 
 
 def _frame_at(file: BinaryIO, offset: int, size: int) -> Frame | None:
