@@ -21,7 +21,7 @@ def camera(noise: float) -> np.ndarray:
 
 def measure(noise: float) -> str:
     frames = camera(noise)
-    with Server(port=0) as server, ar.Client(server.address) as client:
+    with Server(port=0, capacity=STEPS) as server, ar.Client(server.address) as client:
         with ar.Actor(server.address) as actor:
             for t in range(STEPS):
                 actor.add(frames[t], t, 0.0, frames[t + 1], False)

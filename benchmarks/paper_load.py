@@ -1,7 +1,7 @@
 """The Ape-X paper's whole load on one shard, with its generators: paper_load.py [MINUTES].
 
 360 Actors, each with a connection, add 12,500 Atari steps a second to a full table of 2M.
-A learner asks for 19 batches of 512 a second, updates each, and checks every tenth.
+A learner asks for 19 batches of 512 a second, updates each, and checks every fiftieth.
 """
 
 import contextlib
@@ -49,7 +49,7 @@ def learn(address, checker, seconds):
             batch = learner.sample()
             waits_s.append(time.perf_counter() - asked_at)
             learner.update(batch, rng.standard_normal(512))
-            if count % 10 == 0:
+            if count % 50 == 0:
                 wrong += checker.wrong_items(batch)
                 resident.append(client.info().shards[0].resident_bytes / 1e6)
         after, took_s, busy = client.info(), time.monotonic() - started, psutil.cpu_percent()

@@ -25,7 +25,8 @@ from apex_replay_proto.schema import Nest, Schema
 
 MAX_WINDOW = 10_000
 _MAX_ENVS = 1 << 16
-_TICK_S = 0.1
+# Steps that may wait for seconds are looked at seldom, as a process may have hundreds of actors.
+_TICK_S, _SLOW_TICK_S = 0.1, 0.5
 # The first step waits this long for the table's schema, to be refused at once if it does not fit.
 _FIRST_LOOK_S = 2.0
 # Discount, and no Q-values: the numbers of a step that has nothing to say about them.
@@ -238,7 +239,7 @@ class BaseActor(BaseClient):
 
     def _tick(self) -> None:
         """Finds the service if it was not there at first, and sends steps that would go stale."""
-        while not self._closing.wait(_TICK_S):
+        while not self._closing.wait(self._tick_s()):
             try:
                 if not self._cluster.links and self._failure is None:
                     self._cluster.try_to_find(Deadline(None))
@@ -248,6 +249,10 @@ class BaseActor(BaseClient):
                 continue
             except Exception as error:
                 self._fail(error)
+
+    def _tick_s(self) -> float:
+        can_wait = self._cluster.links and self._recorder and self._recorder.wait_s
+        return _SLOW_TICK_S if can_wait and not self._cluster.is_paced else _TICK_S
 
     def _seal_if_ripe(self) -> None:
         recorder = self._recorder

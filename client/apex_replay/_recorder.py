@@ -79,7 +79,7 @@ class Recorder:
         self._room = max(min(wanted, _MAX_SEAL_BYTES // step_bytes), 1)
         self.seal_at = self._room
         is_small = obs_bytes <= _SMALL_OBS_BYTES
-        self._wait_s = 0.0 if is_small else min(_LARGE_OBS_WAIT_S * stretch, _MAX_WAIT_S)
+        self.wait_s = 0.0 if is_small else min(_LARGE_OBS_WAIT_S * stretch, _MAX_WAIT_S)
         self._breaks, self.last_next_obs = Breaks(), None
         self.log = StepLog(obs, carried, envs, maker.window, self._room)
         self.shortcut = shortcut_into(self.log, autoreset, self._reward_limit)
@@ -95,7 +95,7 @@ class Recorder:
 
     def is_ripe(self, waited_s: float) -> bool:
         """Whether the steps that have waited this long are better sent than kept."""
-        return self.has_news() and (waited_s >= self._wait_s or self.log.fresh >= self._enough)
+        return self.has_news() and (waited_s >= self.wait_s or self.log.fresh >= self._enough)
 
     def add_one(
         self,
