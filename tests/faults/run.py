@@ -43,10 +43,13 @@ class Member:
         self.start()
 
     def start(self):
-        self.process = self.host.start(self._command(), stdout=subprocess.PIPE, stderr=LOG)
+        # A group that loses its shell while a member is suspended gets SIGHUP, so each has its own.
+        self.process = self.host.start(
+            self._command(), stdout=subprocess.PIPE, stderr=LOG, start_new_session=True
+        )
 
     def send(self, number):
-        assert self.process.poll() is None, f"{self.host.name} ended by itself"
+        assert self.process.poll() is None, f"{self.host.name} ended: {self.process.returncode}"
         own = psutil.Process(self.process.pid)
         for process in [own, *own.children()]:
             process.send_signal(number)
