@@ -1,6 +1,5 @@
 """apex-replay status."""
 
-import contextlib
 import dataclasses
 import json
 import time
@@ -69,9 +68,6 @@ def command(address: str, connection: Connection, as_json: bool, watch: bool) ->
 
 
 def _reports(client: ar.Client, table: str, is_watching: bool) -> Iterator[Report]:
-    # Finding a frozen shard uses up a whole timeout, and the others should still be shown.
-    with contextlib.suppress(ar.ReplayTimeout):
-        client.info()
     before, before_at = client.info(), time.monotonic()
     watch = Watch(client)
     while True:

@@ -50,7 +50,7 @@ class Export:
             link = max(left, key=lambda link: left[link] / self._stats[link].size)
             count, deadline = min(step, left[link]), self._client._deadline()
             page = _reading.scan(cluster, link, self.schema, from_key[link], count, deadline)
-            if _first_key(link.stats) != _first_key(self._stats[link]):
+            if keys.era_of(link.stats) != keys.era_of(self._stats[link]):
                 raise ReplayError(f"shard {link.index} was cleared or restarted during the export")
             count = int(page.keys.searchsorted(self._stats[link].next_key))  # not those added since
             left[link] -= count
@@ -60,10 +60,6 @@ class Export:
                 from_key[link], done = int(page.keys[count - 1]) + keys.STEP, done + count
                 yield [a[:count] for a in (*_nests.flatten(page.data, ())[1], page.priorities)]
                 report(done)
-
-
-def _first_key(stats: pb.Stats) -> int:
-    return stats.next_key - keys.STEP * stats.inserted
 
 
 class Snapshot:

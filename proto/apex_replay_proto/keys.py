@@ -11,6 +11,7 @@ import numpy as np
 
 from apex_replay_proto.arrays import Ints
 from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.v1 import replay_pb2 as pb
 
 STEP = 256
 _LOWEST_SERIAL = 1 << 52
@@ -31,6 +32,11 @@ def first_serial(table: str, now_s: float) -> int:
 
 def make(serial: int, shard_index: int) -> int:
     return serial * STEP + shard_index + 1
+
+
+def era_of(stats: pb.Stats) -> int:
+    """It changes only at a clear or a restart."""
+    return stats.next_key - STEP * stats.inserted
 
 
 def shards_of(keys: Ints) -> Ints:

@@ -113,7 +113,8 @@ class Service:
             table.count_batches(len(wanted.counts))
         if wanted.reader and table.settings.sampler == transport.QUEUE:
             served.commit()  # if this fails, the reader keeps nothing, and the items go back
-        served.try_to_commit()
+        else:
+            served.try_to_commit()
         unshared = [] if head.shared else parts or []
         return self._responses(table.schema, unshared, request.plain, head.SerializeToString())
 

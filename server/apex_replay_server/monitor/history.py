@@ -122,11 +122,6 @@ class History:
             points.append((start, so_far + step.total))
 
 
-def era_of(stats: replay_pb2.Stats) -> int:
-    """It changes only at a clear or a restart."""
-    return stats.next_key - keys.STEP * stats.inserted
-
-
 def _is_same_process(before: Look, now: Look) -> bool:
     is_up = not (before.problem or now.problem)
     return is_up and before.seen.stats.instance_id == now.seen.stats.instance_id
@@ -136,7 +131,7 @@ def _change(before: Look, now: Look, seconds: float) -> Change:
     if not _is_same_process(before, now):
         return Change(seconds)
     old, new = before.seen, now.seen
-    if era_of(old.stats) != era_of(new.stats):  # a clear has set the counters to 0
+    if keys.era_of(old.stats) != keys.era_of(new.stats):  # a clear has set the counters to 0
         old = monitor_pb2.Observation()
     return Change(
         seconds,

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from apex_replay_proto import transport
+from apex_replay_proto.keys import era_of
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server._served import Served, check_count
 from apex_replay_server.memory.store import Scratch
 from apex_replay_server.memory.table import Table
-from apex_replay_server.monitor.history import era_of
 from apex_replay_server.monitor.survey import Surveyor
 
 if TYPE_CHECKING:

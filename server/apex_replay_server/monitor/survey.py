@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from apex_replay_proto.keys import era_of
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_server.memory.table import Table
 from apex_replay_server.monitor import bins
-from apex_replay_server.monitor.history import era_of
 
 SLICE_ITEMS = 1 << 15
 _BETWEEN_SLICES_S = 0.002
