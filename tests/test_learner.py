@@ -2,12 +2,14 @@ import itertools
 import logging
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
 
 import apex_replay as ar
 from apex_replay import _fetcher, _waiting
+from apex_replay._columns import Recycler
 from support import contents, eventually, free_port
 
 pytestmark = pytest.mark.core
@@ -133,3 +135,15 @@ def test_closing_wakes_a_thread_that_waits(address):
     learner.close()
     thread.join()
     assert len(errors) == 1
+
+
+def test_memory_is_recycled_whatever_sizes_came_before():
+    recycler, size = Recycler(), 55 << 20  # never written, so it takes no memory
+    earlier = [recycler.empty(1, size // 4) for _ in range(40)]
+    del earlier
+    arrays = [recycler.empty(1, size) for _ in range(8)]
+    owners = [weakref.ref(array.base.base.obj) for array in arrays]
+    del arrays
+    again = [recycler.empty(1, size) for _ in range(8)]
+    assert {id(array.base.base.obj) for array in again} == {id(owner()) for owner in owners}
+    assert sum(map(len, recycler._spares.values())) <= 512 << 20

@@ -1,7 +1,6 @@
 """The arrays that blocks are decoded into."""
 
 import weakref
-from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,7 +13,8 @@ from apex_replay_proto.errors import Unavailable
 from apex_replay_proto.schema import Schema
 
 _RECYCLED_FROM_BYTES = 256 << 10
-_SPARE_BYTES = 256 << 20
+# Enough for all that a learner has fetched ahead, or some of it would be fresh every time.
+_SPARE_BYTES = 512 << 20
 _SPARES = 32
 _MALLOC_HINT_BYTES = 30 << 20
 
@@ -26,7 +26,7 @@ class Recycler:
     """
 
     def __init__(self) -> None:
-        self._spares: deque[Bytes] = deque()
+        self._spares: dict[int, Bytes] = {}  # by id, the longest unused first
         # gRPC's buffers come from malloc. glibc keeps freed memory of up to the largest size that
         # it has seen freed, so this spares those their page faults too.
         np.empty(_MALLOC_HINT_BYTES, np.uint8)
@@ -43,21 +43,20 @@ class Recycler:
         return array.reshape(rows, width)
 
     def _spare(self, size: int) -> Bytes:
-        # No lock: `_keep` may run in any thread at any time, and a deque's ends are atomic.
-        for _ in range(len(self._spares)):
-            try:
-                memory = self._spares.pop()
-            except IndexError:
-                break
-            if size <= len(memory) < 2 * size:
+        # No lock: `_keep` may run in any thread at any time, and a dict's methods are atomic.
+        for name, memory in reversed(self._spares.copy().items()):
+            if size <= len(memory) < 2 * size and self._spares.pop(name, None) is not None:
                 return memory
-            if len(self._spares) < _SPARES // 2:
-                self._spares.appendleft(memory)
         return np.empty(size, np.uint8)
 
     def _keep(self, memory: Bytes) -> None:
-        if len(self._spares) < min(_SPARES, max(_SPARE_BYTES // len(memory), 2)):
-            self._spares.append(memory)
+        """The longest unused make room, or sizes that are no longer wanted would stay for ever."""
+        self._spares[id(memory)] = memory
+        size = 0
+        for newer, (name, spare) in enumerate(reversed(self._spares.copy().items())):
+            size += len(spare)
+            if newer >= _SPARES or (size > _SPARE_BYTES and newer >= 2):
+                self._spares.pop(name, None)
 
 
 class Columns:

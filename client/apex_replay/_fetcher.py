@@ -26,7 +26,7 @@ _THREADS = 2
 # Left to itself, prefetch covers this much of the learner's own time, within these bounds.
 _AHEAD_S = 0.01
 _MIN_AHEAD, _MAX_AHEAD = 2, 64
-_AHEAD_BYTES = 128 << 20
+_AHEAD_BYTES = 256 << 20
 _ROUND_BYTES = 12 << 20  # as sent: well within a share, and within the processor's cache
 # Masses that were heard longer ago than this are heard again before a batch is split by them.
 _FRESH_S = 0.25
