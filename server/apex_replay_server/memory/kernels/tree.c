@@ -5,6 +5,8 @@
 #include "buffers.h"
 
 enum { FAN_OUT = 8, AHEAD = 12, LONG_WORK_ITEMS = 1 << 15 };
+/* Where a level has this many targets a group, each group is added up once for all of them. */
+enum { SHARERS = 4 };
 
 #define WRONG_LENGTHS "the arguments' lengths do not agree"
 
@@ -95,25 +97,34 @@ static Problem set(Tree tree, const int64_t *slots, const double *masses, const 
     return NULL;
 }
 
-static Problem find(Tree tree, double *targets, int64_t count, int64_t *nodes) {
+/* running[c] is the sum of the children before child c. */
+static inline const double *run_up(const double *children, double *running) {
+    running[0] = 0;
+    for (int c = 0; c < FAN_OUT; c++) running[c + 1] = running[c] + children[c];
+    return running;
+}
+
+/* `known` has room for the running sums of count / SHARERS groups. */
+static Problem find(Tree tree, double *targets, int64_t count, int64_t *nodes, double *known) {
     memset(nodes, 0, count * sizeof(int64_t));
     for (int64_t level = tree.levels - 2; level >= 0; level--) {
         const double *values = tree.sums + tree.starts[level];
         int64_t groups = (tree.starts[level + 1] - tree.starts[level]) / FAN_OUT;
+        int are_known = groups <= count / SHARERS;
+        for (int64_t group = 0; are_known && group < groups; group++)
+            run_up(values + group * FAN_OUT, known + group * (FAN_OUT + 1));
         for (int64_t i = 0; i < count; i++) {
-            if (i + AHEAD < count) PREFETCH(values + nodes[i + AHEAD] * FAN_OUT);
+            if (!are_known && i + AHEAD < count) PREFETCH(values + nodes[i + AHEAD] * FAN_OUT);
             int64_t node = nodes[i];
             if (node < 0 || node >= groups) return "the tree has mass in its padding";
             const double *children = values + node * FAN_OUT;
-            double running[FAN_OUT + 1] = {0}, target = targets[i];
-            int child = 0;
-            for (int c = 0; c < FAN_OUT; c++) {
-                running[c + 1] = running[c] + children[c];
-                child += running[c + 1] <= target;
-            }
-            if (child == FAN_OUT)
-                do child--;
-                while (child > 0 && !(children[child] > 0));
+            double own[FAN_OUT + 1], target = targets[i];
+            const double *running = are_known ? known + node * (FAN_OUT + 1) : run_up(children, own);
+            int child = (running[4] <= target) * 4;
+            child += (running[child + 2] <= target) * 2;
+            child += running[child + 1] <= target;
+            if (running[FAN_OUT] <= target)
+                while (child > 0 && !(children[child] > 0)) child--;
             targets[i] = target - running[child];
             nodes[i] = node * FAN_OUT + child;
         }
@@ -144,12 +155,13 @@ static PyObject *py_tree_find(PyObject *self, PyObject *args) {
     Py_buffer sums, starts, targets, slots;
     if (!PyArg_ParseTuple(args, "y*y*y*w*", &sums, &starts, &targets, &slots)) return NULL;
     Tree tree = {sums.buf, NULL, NULL, starts.buf, COUNT(starts)};
-    double *remaining = malloc(targets.len + 1);
+    double *remaining = malloc((COUNT(targets) + COUNT(targets) / SHARERS * (FAN_OUT + 1) + 1) * 8);
     Problem problem = remaining ? check_levels(starts, COUNT(sums)) : NO_MEMORY;
     if (slots.len != targets.len) problem = WRONG_LENGTHS;
     if (!problem) {
-        memcpy(remaining, targets.buf, targets.len);
-        RUN(COUNT(slots) > LONG_WORK_ITEMS, problem = find(tree, remaining, COUNT(slots), slots.buf));
+        memcpy(remaining, targets.buf, 8 * COUNT(targets));
+        RUN(COUNT(slots) > LONG_WORK_ITEMS,
+            problem = find(tree, remaining, COUNT(slots), slots.buf, remaining + COUNT(slots)));
     }
     free(remaining);
     RELEASE(&sums, &starts, &targets, &slots);
