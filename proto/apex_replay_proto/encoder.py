@@ -17,8 +17,9 @@ from apex_replay_proto.stacks import StackFinder
 # Below these sizes, a frame's header and references would cost about what pooling saves.
 _MIN_SHARED_BYTES = 33
 _MIN_UNSHARED_BYTES = 512
-# A block aims at the first size before compression. It grows, up to the second, to hold enough
-# items that the observations which it shares with its neighbours are a small part of it.
+# A block aims at the first size, if it compresses as the last did. It grows to hold enough items
+# that the observations which it shares with its neighbours are a small part of it. The second size
+# is its limit before compression.
 _BLOCK_BYTES = 2 << 20
 _MAX_BLOCK_BYTES = 32 << 20
 _ENOUGH_ITEMS = 128
@@ -74,6 +75,7 @@ class Encoder:
         self.schema = schema
         self._finders: dict[tuple[int, tuple[int, ...]], StackFinder] = {}
         self._groups = _field_groups(schema)
+        self._compression = 1.0  # of the last block: its size before, over its size after
 
     def blocks(
         self, columns: Sequence[Column], items: int, max_items: int, shards: int = 1
@@ -86,14 +88,17 @@ class Encoder:
         size = sum(len(source.rows) * source.array_bytes for source in sources)
         size += sum(column.nbytes for column in columns if not isinstance(column, Pick))
         item_bytes = max(size // items, 1)
-        fitting = max(_BLOCK_BYTES, min(_ENOUGH_ITEMS * item_bytes, _MAX_BLOCK_BYTES)) // item_bytes
+        aim = max(int(_BLOCK_BYTES * self._compression), _ENOUGH_ITEMS * item_bytes)
+        fitting = min(aim, _MAX_BLOCK_BYTES) // item_bytes
         fitting = min(fitting, limits.DECODED_BYTES // self.schema.item_bytes)
         count = -(-items // max(min(fitting, max_items), 1))
         count = min(count + -count % max(shards, 1), items)
         smallest, larger = divmod(items, count)
         for number in range(count):
             start, size = number * smallest + min(number, larger), smallest + (number < larger)
-            yield self._block([rows_of(c, slice(start, start + size)) for c in columns], size)
+            block = self._block([rows_of(c, slice(start, start + size)) for c in columns], size)
+            self._compression = max(size * item_bytes / block.size_bytes, 1.0)
+            yield block
 
     def _block(self, columns: list[Column], items: int) -> Block:
         for group in self._groups:

@@ -14,8 +14,8 @@ from apex_replay_proto.kernels.twin import HEADER, KIND_SHIFT, LZ4, PACKED, RAW
 from apex_replay_proto.stacks import first_equal
 
 # An item is sent with its chains from their start, so these bound its size on the wire.
-_CHAIN_FRAMES = 16
-_CHAIN_KEY_SIZES = 3
+_CHAIN_FRAMES = 24
+_CHAIN_KEY_SIZES = 4
 _MIN_COMPRESSED_BYTES = 128
 # An encoding must save a tenth to be worth its time.
 _WORTHWHILE = 0.9
@@ -86,7 +86,7 @@ def _key_frame(frame: Bytes, stride: int, is_flat: bool = False) -> bytes:
     kind, body = LZ4, b"" if is_flat and stride else lz4.block.compress(frame, store_size=False)
     if stride and len(body) <= len(frame) // 2:
         # A frame is decoded many times, and fewer, longer matches decode faster.
-        body = lz4.block.compress(frame, "high_compression", compression=3, store_size=False)
+        body = lz4.block.compress(frame, "high_compression", compression=2, store_size=False)
     if stride and len(body) > len(frame) // 2:
         # LZ4 finds repeats, which a camera's noise destroys; neighbouring pixels are still alike.
         packed = kernels.active.pack(frame, stride)

@@ -1,10 +1,6 @@
 /* The reader's side: checking a block, and decoding its items into columns. */
 #include "frames.h"
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
 /* Frames are decoded into a buffer with this much to spare, so that copies can be of fixed size. */
 enum { SLACK = 64 };
 enum { UNCACHED_BYTES = 4 << 20 };

@@ -1,6 +1,8 @@
 /* The writer's side: finding equal frames, and making delta and packed frames. */
 #include "frames.h"
 
+enum { STRETCH = 32 * WORD };
+
 static uint64_t hash_bytes(const uint8_t *data, int64_t size) {
     const uint64_t odd = 0x9E3779B97F4A7C15u;
     uint64_t lanes[4] = {1, 2, 3, 4}, hash = 0;
@@ -68,20 +70,44 @@ static inline uint32_t word_at(const uint8_t *frame, int64_t size, int64_t index
     return word;
 }
 
+/* Bit i says that word i of these STRETCH bytes has changed. */
+static inline uint32_t changed_words(const uint8_t *before, const uint8_t *frame, int64_t size) {
+    uint32_t changed = 0;
+#ifdef __SSE2__
+    if (size >= STRETCH) {
+        for (int i = 0; i < STRETCH / 16; i++) {
+            __m128i same = _mm_cmpeq_epi32(_mm_loadu_si128((const __m128i *)before + i),
+                                           _mm_loadu_si128((const __m128i *)frame + i));
+            changed |= (uint32_t)_mm_movemask_ps(_mm_castsi128_ps(same)) << 4 * i;
+        }
+        return ~changed;
+    }
+#endif
+    if (size > STRETCH) size = STRETCH;
+    if (!memcmp(before, frame, size)) return 0;
+    for (int i = 0; i * WORD < size; i++)
+        changed |= (uint32_t)(word_at(before, size, i) != word_at(frame, size, i)) << i;
+    return changed;
+}
+
+static inline int lowest_bit(uint32_t bits) {
+#ifdef __GNUC__
+    return __builtin_ctz(bits);
+#else
+    int bit = 0;
+    while (!(bits >> bit & 1)) bit++;
+    return bit;
+#endif
+}
+
 /* Lists the changed words. Returns their number, or -1 if that is above `most`. */
 static int64_t find_changes(const uint8_t *before, const uint8_t *frame, int64_t size, int64_t most,
                             uint8_t *gaps, uint8_t *words) {
     int64_t count = 0, next = 0;
-    for (int64_t start = 0; start < size; start += 32) {
-        int64_t end = start + 32 <= size ? start + 32 : size;
-        if (end - start == 32) {
-            uint64_t differs = 0;
-            for (int i = 0; i < 32; i += 8)
-                differs |= load64(before + start + i) ^ load64(frame + start + i);
-            if (!differs) continue;
-        }
-        for (int64_t word = start / WORD; word * WORD < end; word++) {
-            if (word_at(before, size, word) == word_at(frame, size, word)) continue;
+    for (int64_t start = 0; start < size; start += STRETCH) {
+        uint32_t changed = changed_words(before + start, frame + start, size - start);
+        for (; changed; changed &= changed - 1) {
+            int64_t word = start / WORD + lowest_bit(changed);
             while (next <= word) {
                 if (count == most) return -1;
                 int64_t gap = word - next < MAX_GAP ? word - next : MAX_GAP;
