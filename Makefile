@@ -7,6 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 JOBS ?= --numprocesses 2 --dist loadfile
 SOURCES := pyproject.toml setup.py constraints.txt $(shell find proto server client -name '*.[ch]')
 PROGRAMS := .venv-programs
+PROTOC := ../.venv-stubs/bin/python -W ignore -m grpc_tools.protoc -I. --python_out=. --pyi_out=.
 export PATH := $(CURDIR)/$(PROGRAMS)/bin:$(PATH)
 
 .PHONY: profile demo test test-numpy test-slow programs lint format stubs clean
@@ -44,8 +45,8 @@ format: $(VENV)/dev.installed
 
 # Stubs from a newer generator do not import on protobuf 4.25. This one needs Python 3.11 or 3.12.
 stubs: .venv-stubs/installed
-	cd proto && ../.venv-stubs/bin/python -W ignore -m grpc_tools.protoc -I. \
-		--python_out=. --pyi_out=. --grpc_python_out=. apex_replay_proto/v1/*.proto
+	cd proto && $(PROTOC) --grpc_python_out=. apex_replay_proto/v1/*.proto
+	cd proto && $(PROTOC) apex_replay_proto/standard/*.proto
 
 clean:
 	rm -rf $(VENV) $(PROGRAMS) .venv-stubs build dist *.egg-info
@@ -61,9 +62,9 @@ $(VENV)/%.installed: $(SOURCES) | $(BIN)/python
 	@$(INSTALL) --constraint constraints.txt --editable '.[$*]'
 	@touch $@
 
-$(PROGRAMS)/installed:
+$(PROGRAMS)/installed: Makefile
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(PROGRAMS) --channel conda-forge \
-		docker-compose etcd kubernetes-client=1.34 kubernetes-server=1.34 prometheus
+		docker-compose etcd grpcurl kubernetes-client=1.34 kubernetes-server=1.34 prometheus
 	@touch $@
 
 .venv-stubs/installed:

@@ -25,9 +25,9 @@ def listeners(
 
     Raises RuntimeError if `address` cannot be bound.
     """
-    replay, monitor, health = _routes.handlers(service)
+    handlers = _routes.handlers(service)
     server = grpc.aio.server(
-        handlers=[replay, monitor, health],
+        handlers=list(handlers.values()),
         interceptors=[TokenGuard(token)] if token else [],
         options=[
             *transport.SERVER_OPTIONS,
@@ -43,6 +43,7 @@ def listeners(
     )
     server.add_secure_port(address, tls)
     # The image's health check and the parent's page have no certificate to trust or to show.
+    monitor, health = handlers[transport.MONITOR_SERVICE], handlers[transport.HEALTH_SERVICE]
     plain = grpc.aio.server(
         handlers=[monitor, health] if watcher_token else [health],
         interceptors=[TokenGuard(watcher_token)] if watcher_token else [],

@@ -13,8 +13,11 @@ from google.protobuf.message import DecodeError, Message
 
 from apex_replay_proto import limits, transport, wire
 from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_proto.standard.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from apex_replay_proto.standard.reflection_pb2 import ServerReflectionRequest
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server import _reflection
 from apex_replay_server._served import Insert
 from apex_replay_server._service import NotFound, Service
 from apex_replay_server.monitor.observer import Observer
@@ -97,46 +100,60 @@ class _InsertCall(_Call):
         return Insert(request, leading, len(data))
 
 
-def handlers(service: Service) -> tuple[grpc.GenericRpcHandler, ...]:
-    """Those of the replay service, of the monitor, and of the health check."""
+class _Handlers:
+    """Makes gRPC's handler for each kind of method."""
 
-    def route(
-        register: Callable[..., Any],
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def unary(self, kind: type[Request], method: Callable[[Request], Message]) -> Any:
+        async def work(call: _Call, data: bytes) -> bytes:
+            return method(call.parse(data)).SerializeToString()
+
+        return grpc.unary_unary_rpc_method_handler(self._handle(kind, work))
+
+    def streaming(
+        self, kind: type[Request], method: Callable[[Request], Any], patience_s: float = STALL_S
+    ) -> Any:
+        async def work(call: _Call, data: bytes) -> None:
+            await call.send(method(call.parse(data)), patience_s)
+
+        return grpc.unary_stream_rpc_method_handler(self._handle(kind, work))
+
+    def gathering(self, kind: type[Message], method: Callable[[_Call], Awaitable[Message]]) -> Any:
+        async def work(call: _Call, _: Any) -> bytes:
+            return (await method(call)).SerializeToString()
+
+        return grpc.stream_unary_rpc_method_handler(self._handle(kind, work))
+
+    def two_way(
+        self, kind: type[Message], method: Callable[[_Call], Any], make: type[_Call] = _Call
+    ) -> Any:
+        async def work(call: _Call, _: Any) -> None:
+            await call.send(method(call))
+
+        return grpc.stream_stream_rpc_method_handler(self._handle(kind, work, make))
+
+    def _handle(
+        self,
         kind: type[Message],
         work: Callable[[_Call, Any], Awaitable[bytes | None]],
         make: type[_Call] = _Call,
     ) -> Any:
         async def handle(request: Any, context: Context) -> bytes | None:
-            return await make(service, kind, context).run(lambda call: work(call, request))
+            return await make(self._service, kind, context).run(lambda call: work(call, request))
 
-        return register(handle)
+        return handle
 
-    def unary(kind: type[Request], method: Callable[[Request], Message]) -> Any:
-        async def work(call: _Call, data: bytes) -> bytes:
-            return method(call.parse(data)).SerializeToString()
 
-        return route(grpc.unary_unary_rpc_method_handler, kind, work)
-
-    def streaming(
-        kind: type[Request], method: Callable[[Request], Any], patience_s: float = STALL_S
-    ) -> Any:
-        async def work(call: _Call, data: bytes) -> None:
-            await call.send(method(call.parse(data)), patience_s)
-
-        return route(grpc.unary_stream_rpc_method_handler, kind, work)
-
-    async def insert(call: _Call, _: Any) -> None:
-        await call.send(service.insert(call))
-
-    async def publish(call: _Call, _: Any) -> bytes:
-        return (await service.publish_params(call)).SerializeToString()
-
+def handlers(service: Service) -> dict[str, grpc.GenericRpcHandler]:
+    """By the name of their gRPC service."""
+    make = _Handlers(service)
+    unary, streaming = make.unary, make.streaming
     replay = {
         "Describe": unary(pb.DescribeRequest, service.describe),
         "Register": unary(pb.RegisterRequest, service.register),
-        "Insert": route(
-            grpc.stream_stream_rpc_method_handler, pb.InsertRequest, insert, _InsertCall
-        ),
+        "Insert": make.two_way(pb.InsertRequest, service.insert, _InsertCall),
         "Sample": streaming(pb.SampleRequest, service.sample),
         "Share": streaming(pb.ShareRequest, service.share),
         "Update": unary(pb.UpdateRequest, service.update),
@@ -144,34 +161,35 @@ def handlers(service: Service) -> tuple[grpc.GenericRpcHandler, ...]:
         "Scan": streaming(pb.ScanRequest, service.scan),
         "Trim": unary(pb.TrimRequest, service.trim),
         "Clear": unary(pb.ClearRequest, service.clear),
-        "PublishParams": route(
-            grpc.stream_unary_rpc_method_handler, pb.PublishParamsRequest, publish
-        ),
+        "PublishParams": make.gathering(pb.PublishParamsRequest, service.publish_params),
         "FetchParams": streaming(pb.FetchParamsRequest, service.fetch_params, limits.PARAMS_WAIT_S),
         "Snapshot": streaming(pb.SnapshotRequest, service.snapshot),
     }
     monitor = {"Observe": unary(monitor_pb2.ObserveRequest, Observer(service).observe)}
     health = {
-        "Check": unary(pb.HealthCheckRequest, _check_health),
-        "Watch": streaming(pb.HealthCheckRequest, _watch_health),
+        "Check": unary(HealthCheckRequest, _check_health),
+        "Watch": streaming(HealthCheckRequest, _watch_health),
     }
-    return (
-        grpc.method_handlers_generic_handler(transport.SERVICE, replay),
-        grpc.method_handlers_generic_handler(transport.MONITOR_SERVICE, monitor),
-        grpc.method_handlers_generic_handler(transport.HEALTH_SERVICE, health),
-    )
+    reflect = {"ServerReflectionInfo": make.two_way(ServerReflectionRequest, _reflection.reflect)}
+    methods = {
+        transport.SERVICE: replay,
+        transport.MONITOR_SERVICE: monitor,
+        transport.HEALTH_SERVICE: health,
+        **dict.fromkeys(_reflection.SERVICES, reflect),
+    }
+    return {name: grpc.method_handlers_generic_handler(name, own) for name, own in methods.items()}
 
 
-def _check_health(request: pb.HealthCheckRequest) -> pb.HealthCheckResponse:
+def _check_health(request: HealthCheckRequest) -> HealthCheckResponse:
     if request.service not in ("", transport.SERVICE):
         raise NotFound(f"there is no service {request.service[:100]!r}")
-    return pb.HealthCheckResponse(status=pb.HealthCheckResponse.SERVING)
+    return HealthCheckResponse(status=HealthCheckResponse.SERVING)
 
 
-async def _watch_health(request: pb.HealthCheckRequest) -> AsyncIterator[bytes]:
+async def _watch_health(request: HealthCheckRequest) -> AsyncIterator[bytes]:
     try:
         response = _check_health(request)
     except NotFound:
-        response = pb.HealthCheckResponse(status=pb.HealthCheckResponse.SERVICE_UNKNOWN)
+        response = HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
     yield response.SerializeToString()
     await asyncio.Event().wait()  # a shard serves for as long as it lives

@@ -14,7 +14,7 @@ from support import ROOT, missing
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 PACKAGES = ("apex_replay", "apex_replay_cli", "apex_replay_proto", "apex_replay_server")
-PROTOCOLS = ("replay", "storage", "monitor")
+PROTOCOLS = ("v1/replay", "v1/storage", "v1/monitor", "standard/health", "standard/reflection")
 PAGE = "apex_replay_server/web/page"
 
 
@@ -39,8 +39,8 @@ def test_one_wheel_holds_the_packages_their_types_the_protocol_and_the_kernels(w
         for path in package.rglob("*.py")
     }
     assert names == modules | {f"{package}/py.typed" for package in PACKAGES} | {
-        *(f"apex_replay_proto/v1/{name}.proto" for name in PROTOCOLS),
-        *(f"apex_replay_proto/v1/{name}_pb2.pyi" for name in PROTOCOLS),
+        *(f"apex_replay_proto/{name}.proto" for name in PROTOCOLS),
+        *(f"apex_replay_proto/{name}_pb2.pyi" for name in PROTOCOLS),
         *(f"{PAGE}/{file.name}" for file in (ROOT / "server" / PAGE).iterdir()),
         "apex_replay/_native.abi3.so",
         "apex_replay_proto/kernels/_native.abi3.so",
