@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-import venv
 
 from building import MAIN_JOB, run, users_environment
 from support import ROOT, running
@@ -14,14 +13,14 @@ CONSTRAINTS = ROOT / "constraints.txt"
 class Installation:
     """A fresh virtual environment, used from a folder that is outside any checkout."""
 
-    def __init__(self, folder, *requirements, env=None):
-        self._folder, self._bin = folder, folder / "venv/bin"
-        venv.create(folder / "venv", symlinks=True)
-        pip = [sys.executable, "-m", "pip", "--python", self._bin / "python"]
+    def __init__(self, folder, *requirements, env=None, python=sys.executable):
+        self._folder, self.bin = folder, folder / "venv/bin"
+        run(python, "-m", "venv", "--without-pip", folder / "venv")
+        pip = [sys.executable, "-m", "pip", "--python", self.bin / "python"]
         run(*pip, "install", "--no-compile", *requirements, env=env, cwd=folder)
 
-    def python(self, *arguments):
-        return run(self._bin / "python", "-I", *arguments, cwd=self._folder)
+    def python(self, *arguments, env=None):
+        return run(self.bin / "python", "-I", *arguments, cwd=self._folder, env=env)
 
     def protobuf_version(self):
         """As reported once the committed stubs have loaded, with no warning about their age."""
@@ -33,7 +32,7 @@ class Installation:
 
     def run_main_job(self):
         """Runs the job and `status` against `serve`, and returns the service's log."""
-        command = self._bin / "apex-replay"
+        command = self.bin / "apex-replay"
         serve = [command, "serve", "--port", "0", "--shards", "2"]
         with running(serve, cwd=self._folder, env=users_environment()) as service:
             line = service.stdout.readline()
