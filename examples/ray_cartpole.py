@@ -11,7 +11,6 @@ A random policy gets about 22.
 
 import argparse
 import sys
-import time
 
 import gymnasium as gym
 import numpy as np
@@ -38,8 +37,7 @@ def act(address: str, exploration_rate: float) -> None:
     rng, env = np.random.default_rng(), gym.make("CartPole-v1")
     obs, _ = env.reset()
     with ar.Actor(address, n_step=3, gamma=GAMMA) as actor:
-        while not (params := actor.poll_params()):
-            time.sleep(0.01)
+        params = actor.wait_for_params()
         while True:
             q = params.data["q"][cell(obs)]
             action = int(rng.integers(2) if rng.random() < exploration_rate else q.argmax())

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay._reading import Page, scan
+from apex_replay._lookup import Page, scan
 from apex_replay._recorder import Recorder
 from apex_replay._waiting import Deadline
 

@@ -147,3 +147,13 @@ def test_memory_is_recycled_whatever_sizes_came_before():
     again = [recycler.empty(1, size) for _ in range(8)]
     assert {id(array.base.base.obj) for array in again} == {id(owner()) for owner in owners}
     assert sum(map(len, recycler._spares.values())) <= 512 << 20
+
+
+def test_a_function_reaches_the_data_and_the_weights_but_not_the_keys(client):
+    client.insert({"obs": {"a": ([1], [[2, 3]])}, "apply": [4]})
+    batch = client.sample(1)
+    listed = batch.apply(np.ndarray.tolist)
+    assert listed.data == {"apply": [4], "obs": {"a": ([1], [[2, 3]])}}
+    assert (listed.weight, listed["apply"]) == ([1.0], [4])
+    assert listed.key is batch.key
+    assert isinstance(batch.weight, np.ndarray)

@@ -1,9 +1,11 @@
 import collections
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
+import pytest
 
 import apex_replay as ar
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -99,3 +101,28 @@ def test_200_megabytes(serve):
     with ar.Learner(address) as learner, ar.Actor(address) as actor:
         learner.publish(params)
         assert_same(eventually(actor.poll_params, 60).data, params)
+
+
+def test_an_actor_can_wait_for_params(serve):
+    address = serve(shards=2).address
+    with ar.Actor(address, timeout=1) as hasty, ar.Actor(address) as actor:
+        with pytest.raises(ar.ReplayTimeout, match="a learner to publish params to table 'replay'"):
+            hasty.wait_for_params()
+        with ar.Learner(address) as learner, ThreadPoolExecutor(1) as pool:
+            for number in range(3):
+                waited = pool.submit(actor.wait_for_params)
+                learner.publish(number)
+                assert waited.result(20).data == number
+            assert actor.poll_params() is None
+            eventually(lambda: (params := hasty.poll_params()) and params.data == 2)
+            with pytest.raises(ar.ReplayTimeout, match="to publish newer params"):
+                hasty.wait_for_params()
+
+
+def test_a_wait_for_params_names_what_else_is_wrong(serve):
+    with ar.Actor(serve().address, table="other") as actor:
+        with pytest.raises(ar.InvalidInput, match="no table 'other'"):
+            actor.wait_for_params()
+    with ar.Actor(f"127.0.0.1:{free_port()}", timeout=0.5) as actor:
+        with pytest.raises(ar.Unavailable, match=r"127\.0\.0\.1"):
+            actor.wait_for_params()

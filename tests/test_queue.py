@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -160,3 +162,23 @@ def test_an_actor_that_closes_waits_for_a_slow_learner(serve):
             seen = pool.submit(list, learn())
         is_closed.set()
         assert seen.result() == list(range(24))
+
+
+def test_forked_copies_of_a_learner_are_readers_of_their_own(serve):
+    address = serve(sampler="fifo", capacity=100).address
+    with ar.Client(address) as client:
+        client.insert(ids(0, 12))
+    script = f"""if True:
+        import os, apex_replay as ar
+        learner = ar.Learner({address!r}, batch_size=2, prefetch=0, timeout=5)
+        for _ in range(3):
+            if not os.fork():
+                with learner:
+                    print(*learner.sample().id, *learner.sample().id, flush=True)
+                os._exit(0)
+            os.wait()
+    """
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60)
+    assert printed.split() == [*map(str, range(12))]
+    with ar.Client(address) as client:
+        assert client.info().size == 0

@@ -93,6 +93,10 @@ class BaseClient:
     def _hand_over(self) -> None:
         """Notes that a copy, rather than this client, may be the one to do its work."""
 
+    def _note_fork(self) -> None:
+        """In a forked child, which may use a client that has not connected yet."""
+        self._cluster.note_fork()
+
     def _stop(self) -> None:
         """Wakes the client's threads, which then see that it is closed."""
 
@@ -121,7 +125,7 @@ class BaseClient:
 
 def _note_fork() -> None:
     for client in _open_clients:
-        client._cluster.note_fork()
+        client._note_fork()
 
 
 if hasattr(os, "register_at_fork"):

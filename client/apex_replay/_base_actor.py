@@ -102,21 +102,23 @@ class BaseActor(BaseClient):
         self._check()
         return self._watcher.poll()
 
+    def wait_for_params(self) -> Params:
+        """As `poll_params`, but waits up to `timeout` until there are some to return."""
+        deadline = self._deadline()
+        while not (params := self.poll_params()):
+            self._watcher.wait(lambda: self._watcher.has_news() or self._failure, deadline)
+        return params
+
     def _add_ordinary(self, step: tuple[Any, ...], info: Any) -> bool:
         """Takes the step if the shortcut does. `step` is its arguments."""
         if info is not None and self._autoreset and not _autoreset.is_silent(info):
             return False
         with self._lock:
-            recorder = self._recorder
-            if recorder is None or recorder.schema is self._refused_schema:
+            recorder = self._usable_recorder()
+            # A full log is left to `_add`, which seals it.
+            if not recorder or self._is_due or not recorder.shortcut(recorder.seal_at, step):
                 return False
             self._party.thread = threading.get_ident()
-            if self._is_due or not recorder.shortcut(recorder.seal_at, step):
-                if not (self._is_due or recorder.is_full()):
-                    return False
-                self._seal(recorder, False, self._deadline())
-                if not recorder.shortcut(recorder.seal_at, step):
-                    return False
             recorder.last_next_obs = step[3]
         return True
 
@@ -133,8 +135,7 @@ class BaseActor(BaseClient):
         """`step` is the arguments of `Recorder.add_one`."""
         self._party.thread = threading.get_ident()
         with self._lock:
-            recorder = self._recorder
-            if recorder is None or recorder.schema is self._refused_schema:
+            if not (recorder := self._usable_recorder()):
                 recorder = self._new_recorder(step[0], step[2], envs)
             elif self._is_due or recorder.is_full():
                 # Before the step is taken, so that a failure here leaves it untaken.
@@ -144,6 +145,11 @@ class BaseActor(BaseClient):
             else:
                 recorder.add_many(*step, self._autoreset, envs, info)
             self._recorder = recorder
+
+    def _usable_recorder(self) -> Recorder | None:
+        """None before the first step, and after the service has refused the steps' schema."""
+        recorder = self._recorder
+        return recorder if recorder and recorder.schema is not self._refused_schema else None
 
     def _new_recorder(self, obs: Any, carried: Mapping[str, Any], envs: Ints | None) -> Recorder:
         def nest_of(name: str, value: Any) -> Nest:
@@ -203,8 +209,7 @@ class BaseActor(BaseClient):
 
     def _flush(self, deadline: Deadline) -> None:
         with self._lock:
-            recorder = self._recorder
-            if recorder is not None and recorder.schema is not self._refused_schema:
+            if recorder := self._usable_recorder():
                 self._seal(recorder, True, deadline)
         self._writer.wait(
             lambda: self._writer.is_empty() or self._failure, deadline, not self._is_leaving
@@ -213,14 +218,8 @@ class BaseActor(BaseClient):
     def _hurry(self, is_flush: bool) -> bool:
         """For when this actor's own thread waits for a batch. True if items are on their way."""
         with self._lock:
-            recorder = self._recorder
-            is_usable = recorder is not None and recorder.schema is not self._refused_schema
-            if (
-                recorder
-                and is_usable
-                and (is_flush or recorder.has_news())
-                and self._writer.has_room()
-            ):
+            recorder = self._usable_recorder()
+            if recorder and (is_flush or recorder.has_news()) and self._writer.has_room():
                 self._seal(recorder, is_flush, self._deadline())
         return not self._writer.is_empty()
 
@@ -255,8 +254,7 @@ class BaseActor(BaseClient):
         return _SLOW_TICK_S if can_wait and not self._cluster.is_paced else _TICK_S
 
     def _seal_if_ripe(self) -> None:
-        recorder = self._recorder
-        if recorder is None or recorder.schema is self._refused_schema or self._failure:
+        if not (recorder := self._usable_recorder()) or self._failure:
             return
         if not recorder.has_news():
             self._waiting_since = time.monotonic()

@@ -1,9 +1,12 @@
 """What a learner gets."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from apex_replay._tensors import map_arrays, torch_mover
 
 _OWN_NAMES = ("key", "weight", "probability", "priority", "data")
 
@@ -11,7 +14,8 @@ _OWN_NAMES = ("key", "weight", "probability", "priority", "data")
 class Batch:
     """Sampled items, one row each. Fields of `data` are also attributes and items: `batch.obs`.
 
-    Every array is C-contiguous and writable, and never changes while anything refers to it.
+    Every array is C-contiguous and writable, and never changes while anything refers to it. A field
+    that has the name of a method is only an item: `batch["to"]`.
 
     Attributes:
         key: (B,) int64. Names the items for `update`. Keep it in NumPy: JAX cuts it to 32 bits.
@@ -27,7 +31,7 @@ class Batch:
     def __init__(
         self,
         key: NDArray[np.int64],
-        weight: NDArray[np.float32],
+        weight: Any,
         probability: NDArray[np.float64],
         priority: NDArray[np.float64],
         data: dict[str, Any],
@@ -37,6 +41,25 @@ class Batch:
         self.probability = probability
         self.priority = priority
         self.data = data
+
+    def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
+        """This batch with `data` and `weight` as PyTorch tensors on `device`, in their own dtypes.
+
+        On the CPU they share its memory. The rest stays in NumPy, so `update` takes either batch.
+        """
+        return self.apply(torch_mover(device, non_blocking))
+
+    def apply(self, function: Callable[[Any], Any]) -> "Batch":
+        """This batch with `function` applied to `weight` and to each array of `data`.
+
+        The rest stays in NumPy, so that `batch.apply(jax.device_put)` leaves the keys whole.
+        """
+        data = map_arrays(function, self.data)
+        return Batch(self.key, function(self.weight), self.probability, self.priority, data)
+
+    def pin_memory(self) -> "Batch":
+        """As `to("cpu")`, in page-locked memory. A DataLoader with `pin_memory=True` calls it."""
+        return self.to("cpu").apply(lambda tensor: tensor.pin_memory())
 
     def __len__(self) -> int:
         return len(self.key)
@@ -58,10 +81,10 @@ class Batch:
             raise AttributeError(self._no_such(name)) from None
 
     def __dir__(self) -> list[str]:
-        return [*_OWN_NAMES, *self.data]
+        return [*_OWN_NAMES, "apply", "pin_memory", "to", *self.data]
 
     def __repr__(self) -> str:
         return f"Batch({len(self)} items with {', '.join(self.data)})"
 
     def _no_such(self, name: str) -> str:
-        return f"the batch has no field {name!r}; it has {', '.join(dir(self))}"
+        return f"the batch has no field {name!r}; it has {', '.join([*self.data, *_OWN_NAMES])}"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from apex_replay import _nests, _params, _reading
+from apex_replay import _lookup, _nests, _params
 from apex_replay._access import TLS, File
 from apex_replay._base import BaseClient
 from apex_replay._batch import Batch
@@ -17,8 +17,8 @@ from apex_replay._info import TableInfo, table_info
 from apex_replay._lane import Parcel
 from apex_replay._params import Params
 from apex_replay._party import WRITER, Party
+from apex_replay._reader import MAX_BETA, POLL_S, Reader, Spec
 from apex_replay._rounds import Drawn, Round, give_back
-from apex_replay._sampler import MAX_BETA, POLL_S, Sampler, Spec
 from apex_replay._updates import Updates
 from apex_replay._waiting import Deadline, poll_pause_s
 from apex_replay._writer import Writer
@@ -55,8 +55,8 @@ class Client(BaseClient):
         super().__init__(address, table, token, tls, timeout)
         self._party = Party(self._cluster, WRITER)
         self._writer = Writer(self._cluster, self._timeout_s, self._party)
-        self._reading = threading.Lock()  # a queue's reader has one call at a time
-        self._sampler = Sampler(self._cluster)
+        self._queue_turn = threading.Lock()  # a queue's reader has one call at a time
+        self._reader = Reader(self._cluster)
         self._encoder: Encoder | None = None
 
     def insert(self, data: Mapping[str, Any], priorities: Any = None) -> NDArray[np.int64]:
@@ -85,13 +85,13 @@ class Client(BaseClient):
         spec = Spec.checked(batch_size, normalize, stratified, replace)
         beta = real_option("beta", beta, 0, MAX_BETA)
         self._cluster.find(deadline)
-        self._sampler.party.thread = threading.get_ident()
+        self._reader.party.thread = threading.get_ident()
         if not self._cluster.is_queue:
             return self._draw(spec, deadline).weighted(beta)
-        with self._reading:
+        with self._queue_turn:
             batch = self._draw(spec, deadline).weighted(beta)
-            reader = self._sampler.reader
-            reader.used = reader.kept = reader.used + len(batch)
+            progress = self._reader.progress
+            progress.used = progress.kept = progress.used + len(batch)
             return batch
 
     def update(self, keys: Any, td_errors: Any) -> int:
@@ -110,10 +110,10 @@ class Client(BaseClient):
     def get(self, keys: Any) -> dict[str, Any]:
         """The items with these keys (or a Batch's), in order. One that is gone is InvalidInput."""
         deadline = self._begin()
-        return _reading.get(
+        return _lookup.get(
             self._cluster,
             key_column(keys.key if isinstance(keys, Batch) else keys),
-            self._sampler.recycler,
+            self._reader.recycler,
             deadline,
         )
 
@@ -145,24 +145,28 @@ class Client(BaseClient):
         return self._deadline()
 
     def _draw(self, spec: Spec, deadline: Deadline) -> Drawn:
-        sampler = self._sampler
+        reader = self._reader
         started_at, has_heard = time.monotonic(), False
         while True:
             links = self._cluster.wait_for_live(deadline)
-            batches, patience = sampler.batches(links, spec, 1, has_heard), deadline.at_least(1.0)
-            current = Round(sampler, links, spec, batches, {}, patience, has_heard)
+            batches, patience = reader.batches(links, spec, 1, has_heard), deadline.at_least(1.0)
+            current = Round(reader, links, spec, batches, {}, patience, has_heard)
             current.hear()
             if drawn := current.receive():
                 return drawn[0]
-            if batches or sampler.is_held(links, spec):
-                sampler.check_not_alone(spec, started_at)
+            if batches or reader.is_held(links, spec):
+                reader.check_not_alone(spec, started_at)
                 pause_s = poll_pause_s(time.monotonic() - started_at, POLL_S)
-                deadline.pause(pause_s, lambda: sampler.obstacle(spec))
+                deadline.pause(pause_s, lambda: reader.obstacle(spec))
             has_heard = True
 
     def _finish(self, deadline: Deadline) -> None:
-        if self._reading.acquire(blocking=False):
-            give_back(self._sampler, deadline)
+        if self._queue_turn.acquire(blocking=False):
+            give_back(self._reader, deadline)
+
+    def _note_fork(self) -> None:
+        super()._note_fork()
+        self._reader.renew()
 
     def _stop(self) -> None:
         self._writer.stop()

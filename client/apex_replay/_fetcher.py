@@ -13,8 +13,8 @@ from collections.abc import Callable
 
 from apex_replay._cluster import Cluster
 from apex_replay._link import Link
+from apex_replay._reader import POLL_S, Reader, Spec
 from apex_replay._rounds import Drawn, Round, give_back
-from apex_replay._sampler import POLL_S, Sampler, Spec
 from apex_replay._shares import Shares
 from apex_replay._updates import UpdateQueue, Updates
 from apex_replay._waiting import Deadline, poll_pause_s, start_thread
@@ -46,9 +46,8 @@ class Fetcher:
         self.updates = UpdateQueue()
         self._cluster, self._spec, self._prefetch = cluster, spec, prefetch
         self._shared_memory, self._on_failure = shared_memory, on_failure
-        self._sampler = Sampler(cluster)
-        self.party = self._sampler.party
-        self.party.is_expected = True
+        self.reader = Reader(cluster)
+        self.reader.party.is_expected = True
         self._changed = threading.Condition()
         self._turn = threading.Lock()
         self._threads: list[threading.Thread] = []
@@ -67,7 +66,7 @@ class Fetcher:
     ) -> Drawn:
         """The next batch. A patient caller's deadline only runs while the service is silent."""
         now = time.monotonic()
-        self.party.thread = threading.get_ident()
+        self.reader.party.thread = threading.get_ident()
         if self._taken_at:
             self._training_s += (min(now - self._taken_at, _AHEAD_S) - self._training_s) / 4
             if now > self._taken_at + _PAUSE_S:
@@ -101,10 +100,10 @@ class Fetcher:
             self._is_sampling, self._is_finished = False, True
         self.flush(deadline)
         if self._cluster.is_queue and self._threads:
-            obstacle = functools.partial(self._sampler.obstacle, self._spec)
+            obstacle = functools.partial(self.reader.obstacle, self._spec)
             self._cluster.wait(self._changed, lambda: not self._coming, obstacle, deadline)
             self._ready.clear()
-            give_back(self._sampler, deadline)
+            give_back(self.reader, deadline)
 
     def stop(self) -> None:
         with self._changed:
@@ -127,7 +126,7 @@ class Fetcher:
             if not self._ready:
                 return None
             drawn = self._ready.popleft()
-            self._sampler.reader.used += self._spec.batch_size
+            self.reader.progress.used += self._spec.batch_size
             if wait_s:
                 self._takers.discard(threading.get_ident())
             return drawn
@@ -143,13 +142,13 @@ class Fetcher:
                 self._is_sampling, self._wanted_since = not self._is_finished, started_at
                 self._wake()
             while True:
-                self._sampler.check_not_alone(self._spec, started_at)
+                self.reader.check_not_alone(self._spec, started_at)
                 if drawn := self._take_ready(deadline.remaining_s(_WAKE_S) or 1e-6):
                     return drawn
                 check()
                 if is_patient:
                     deadline.renew(self._answered_at)
-                deadline.check(lambda: self._sampler.obstacle(self._spec))
+                deadline.check(lambda: self.reader.obstacle(self._spec))
         finally:
             self._takers.discard(threading.get_ident())
 
@@ -184,7 +183,7 @@ class Fetcher:
             self._depth = int(min(max(depth, _MIN_AHEAD), _MAX_AHEAD))
         else:
             self._depth = self._prefetch
-        sent_bytes = size * self._sampler.sent_item_bytes or batch_bytes
+        sent_bytes = size * self.reader.sent_item_bytes or batch_bytes
         most = min(self._depth // 2, _ROUND_BYTES // sent_bytes, limits.REQUEST_ITEMS // size)
         # A queue gives all that is asked for or nothing.
         self._per_round = 1 if self._cluster.is_queue else max(most, 1)
@@ -211,12 +210,12 @@ class Fetcher:
                 # With no prefetch, a batch follows the masses as they are once it is wanted.
                 is_recent = asked_at < self._answered_at + _FRESH_S
                 is_fresh = is_recent if self._depth else self._asked_at > self._wanted_since
-                batches = self._sampler.batches(links, self._spec, self._batches_due(), is_fresh)
+                batches = self.reader.batches(links, self._spec, self._batches_due(), is_fresh)
                 self._coming += batches
                 updates = self.updates.board(self._cluster.links, links)
             is_waiting = bool(self._takers)
             current = Round(
-                self._sampler,
+                self.reader,
                 links,
                 self._spec,
                 batches,
@@ -229,9 +228,7 @@ class Fetcher:
             unheard = current.unheard
             if len(unheard) < len(links):
                 self._asked_at, self._answered_at = asked_at, time.monotonic()
-            is_held = (
-                not current.was_kept() if batches else self._sampler.is_held(links, self._spec)
-            )
+            is_held = not current.was_kept() if batches else self.reader.is_held(links, self._spec)
             self._look_again(is_held)
             return batches, current
         except Exception as error:
@@ -271,7 +268,7 @@ class Fetcher:
                 self._coming -= asked
                 if self._depth or self._takers:
                     self._ready += drawn
-                    self._sampler.reader.kept += len(drawn) * self._spec.batch_size
+                    self.reader.progress.kept += len(drawn) * self._spec.batch_size
                 self._changed.notify_all()
 
     def _recover(self, error: Exception) -> None:

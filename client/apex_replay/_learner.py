@@ -9,7 +9,8 @@ from apex_replay._batch import Batch
 from apex_replay._convert import flag, real_option, whole_option
 from apex_replay._fetcher import MAX_PREFETCH, Fetcher
 from apex_replay._params import Publisher
-from apex_replay._sampler import MAX_BETA, Spec
+from apex_replay._reader import MAX_BETA, Spec
+from apex_replay._tensors import register_as_dataset
 from apex_replay._updates import Updates
 from apex_replay._waiting import Deadline
 
@@ -20,6 +21,8 @@ class Learner(BaseClient):
         with Learner("localhost:50051", batch_size=512) as learner:
             for batch in learner:
                 learner.update(batch, train(batch))
+
+    It is also a PyTorch IterableDataset of whole batches: `DataLoader(learner, batch_size=None)`.
 
     An item is drawn with probability mass / total mass over all shards, and its weight is
     (N * probability) ** -beta, N being the table's size.
@@ -72,6 +75,12 @@ class Learner(BaseClient):
         """The number of keys whose updates were dropped because their shard was down."""
         return self._fetcher.updates.dropped
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Self]:
+        # DataLoader asks by isinstance, which reads this. By then PyTorch is sure to be imported.
+        register_as_dataset(Learner)
+        return type(self)
+
     def sample(self) -> Batch:
         """The next batch. It waits up to `timeout` for min_size or the ratio."""
         return self._next(is_patient=False)
@@ -122,7 +131,11 @@ class Learner(BaseClient):
         self._publisher.flush(deadline)
 
     def _hand_over(self) -> None:
-        self._fetcher.party.is_expected = False
+        self._fetcher.reader.party.is_expected = False
+
+    def _note_fork(self) -> None:
+        super()._note_fork()
+        self._fetcher.reader.renew()
 
     def _stop(self) -> None:
         self._fetcher.stop()

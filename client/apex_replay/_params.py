@@ -11,6 +11,7 @@ import numpy as np
 from apex_replay._cluster import Cluster
 from apex_replay._link import Link
 from apex_replay._nests import flatten
+from apex_replay._tensors import map_arrays, torch_mover
 from apex_replay._waiting import Deadline, start_thread
 from apex_replay_proto import limits, transport
 from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
@@ -35,6 +36,10 @@ class Params:
 
     version: int
     data: Any = field(repr=False)
+
+    def to(self, device: Any) -> "Params":
+        """These params as PyTorch tensors: `network.load_state_dict(params.to("cpu").data)`."""
+        return Params(self.version, map_arrays(torch_mover(device, False), self.data))
 
 
 class _Packed(NamedTuple):
@@ -193,9 +198,24 @@ class Watcher:
             self._changed.notify_all()
             return params
 
+    def has_news(self) -> bool:
+        return self._untaken is not None
+
+    def wait(self, is_done: Callable[[], object], deadline: Deadline) -> None:
+        """`is_done` is asked again whenever params have come."""
+        self._cluster.wait(self._changed, is_done, self._obstacle, deadline)
+
     def stop(self) -> None:
         with self._changed:
             self._changed.notify_all()
+
+    def _obstacle(self) -> ReplayError:
+        if not self._cluster.live():
+            return self._cluster.obstacle()
+        what = "newer params" if self._version else "params"
+        return ReplayTimeout(
+            f"waiting for a learner to publish {what} to table {self._cluster.table!r}"
+        )
 
     def _run(self) -> None:
         link = None
@@ -218,6 +238,7 @@ class Watcher:
             return None
         with self._changed:
             self._untaken, self._version = params, params.version
+            self._changed.notify_all()
             # Untaken params are replaced ever more rarely, so an actor that polls seldom gets
             # fresh ones without downloading every version.
             idle_s = time.monotonic() - self._polled_at

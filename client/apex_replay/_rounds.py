@@ -9,8 +9,8 @@ from apex_replay import _plan
 from apex_replay._batch import Batch
 from apex_replay._columns import Columns
 from apex_replay._link import Call, Link
-from apex_replay._reading import blocks_of
-from apex_replay._sampler import Sampler, Spec
+from apex_replay._lookup import blocks_of
+from apex_replay._reader import Reader, Spec
 from apex_replay._shares import Shares
 from apex_replay._waiting import Deadline
 from apex_replay_proto import wire
@@ -45,7 +45,7 @@ class Round:
 
     def __init__(
         self,
-        sampler: Sampler,
+        reader: Reader,
         links: list[Link],
         spec: Spec,
         batches: int,
@@ -57,19 +57,19 @@ class Round:
         """With 0 batches, a round only applies the updates and refreshes the shards' stats."""
         self.batches = batches
         self.unheard = list(links)
-        self._sampler, self._cluster, self._spec = sampler, sampler.cluster, spec
+        self._reader, self._cluster, self._spec = reader, reader.cluster, spec
         self._schema, self._shares = self._cluster.schema, shares or Shares(is_enabled=False)
         self._answers: list[_Answer] = []
         if len(links) > 1 and batches:
             stats = [link.stats for link in links]
             self._plan = _plan.plan(
-                stats, spec.batch_size, batches, spec.stratified, spec.replace, sampler.rng
+                stats, spec.batch_size, batches, spec.stratified, spec.replace, reader.rng
             )
         else:
             counts = np.full((batches, len(links)), spec.batch_size)
             self._plan = _plan.Plan(np.ones(1), counts, is_massless=True)
         self._calls: dict[Link, Call] = {}
-        sampler.party.count(0)
+        reader.party.count(0)
         is_waiting &= not batches
         for link, own in zip(links, self._plan.counts.T.tolist(), strict=True):
             request = pb.SampleRequest(
@@ -80,8 +80,8 @@ class Round:
                 allow_massless=self._plan.is_massless,
                 known_schema_id=self._schema.id if self._schema else 0,
                 distinct=not spec.replace,
-                reader=sampler.reader if self._cluster.is_queue else None,
-                reader_waits=is_waiting and sampler.is_held(links, spec),
+                reader=reader.progress if self._cluster.is_queue else None,
+                reader_waits=is_waiting and reader.is_held(links, spec),
                 share_id=self._shares.id_for(link) if any(own) else 0,
             )
             self._calls[link] = link.start("Sample", request, deadline.for_grpc())
@@ -96,7 +96,7 @@ class Round:
                     self._cluster.mark_down(link, error)
                     continue
                 self.unheard.remove(link)
-                self._sampler.party.count(len(head.keys) // 8)
+                self._reader.party.count(len(head.keys) // 8)
                 self._answers.append(_Answer(head, blocks + self._shares.blocks(link, head)))
                 # A copy, since a part of a message keeps all of it in memory.
                 self._cluster.heard(link, pb.Stats.FromString(head.stats.SerializeToString()))
@@ -142,10 +142,10 @@ class Round:
         size, plan = self._spec.batch_size, self._plan
         total = self.batches * size
         counts = plan.counts.sum(axis=0).tolist()
-        columns = Columns(self._schema_of(counts), total, self._sampler.recycler)
+        columns = Columns(self._schema_of(counts), total, self._reader.recycler)
         key, probability, priority = np.empty(total, np.int64), np.ones(total), np.empty(total)
         # A lone shard has shuffled its own.
-        rows = _plan.destinations(plan.counts, self._sampler.rng) if len(counts) > 1 else None
+        rows = _plan.destinations(plan.counts, self._reader.rng) if len(counts) > 1 else None
         for shard, (link, (head, first)) in enumerate(zip(self._calls, self._answers, strict=True)):
             count = counts[shard]
             columns.fill(self._blocks(link, first), count, rows[shard] if rows else None)
@@ -156,7 +156,7 @@ class Round:
                 priority[own] = from_bytes("priorities", head.priorities, np.float64, count)
                 if not self._cluster.is_queue:  # where nothing is left to chance
                     probability[own] = _plan.probabilities(plan.shares[shard], masses, head.stats)
-        self._sampler.sent_item_bytes = columns.received_bytes // total
+        self._reader.sent_item_bytes = columns.received_bytes // total
         stats = [answer.head.stats for answer in self._answers]
         if self._cluster.is_queue:
             relative = np.ones((self.batches, size))
@@ -189,12 +189,12 @@ class Round:
             raise
 
 
-def give_back(sampler: Sampler, deadline: Deadline) -> None:
+def give_back(reader: Reader, deadline: Deadline) -> None:
     """Returns to a queue whatever this client has fetched and its user has not had."""
-    cluster = sampler.cluster
-    if cluster.is_queue and sampler.party.thread:
-        sampler.reader.kept = sampler.reader.used
-        request = pb.SampleRequest(table=cluster.table, reader=sampler.reader)
+    cluster = reader.cluster
+    if cluster.is_queue and reader.party.thread:
+        reader.progress.kept = reader.progress.used
+        request = pb.SampleRequest(table=cluster.table, reader=reader.progress)
         (link,) = cluster.links
         cluster.persist(
             link, lambda: list(link.start("Sample", request, deadline.for_grpc())), deadline

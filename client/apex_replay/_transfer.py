@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from apex_replay import _nests, _reading
+from apex_replay import _lookup, _nests
 from apex_replay._client import Client
 from apex_replay._convert import finite_column
 from apex_replay._link import Link
@@ -49,7 +49,7 @@ class Export:
         while left:
             link = max(left, key=lambda link: left[link] / self._stats[link].size)
             count, deadline = min(step, left[link]), self._client._deadline()
-            page = _reading.scan(cluster, link, self.schema, from_key[link], count, deadline)
+            page = _lookup.scan(cluster, link, self.schema, from_key[link], count, deadline)
             if keys.era_of(link.stats) != keys.era_of(self._stats[link]):
                 raise ReplayError(f"shard {link.index} was cleared or restarted during the export")
             count = int(page.keys.searchsorted(self._stats[link].next_key))  # not those added since

@@ -2,6 +2,7 @@
 
 import gc
 import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -88,8 +89,34 @@ def check_outputs(client):
     network = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
     with ar.Learner(client.info().shards[0].address) as learner:
         learner.publish(network.state_dict())
-    state = {name: torch.from_numpy(array) for name, array in client.fetch_params().data.items()}
+    state = client.fetch_params().to("cpu").data
     torch.testing.assert_close(state, dict(network.state_dict()), rtol=0, atol=0)
+
+
+def check_moves(client):
+    client.clear()
+    obs = {"camera": np.arange(24, dtype=np.uint8).reshape(2, 3, 4), "arm": (np.ones(2), [5, 6])}
+    client.insert({"obs": obs, "to": [True, False]}, [1, 3])
+    batch = client.sample(4)
+    for device in ("cpu", "meta", torch.device("meta")):
+        moved = batch.to("cpu").to(device, non_blocking=True)
+        tensors = [moved.obs["camera"], *moved.obs["arm"], moved["to"], moved.weight]
+        assert {tensor.device for tensor in tensors} == {torch.device(device)}
+        dtypes = [torch.uint8, torch.float64, torch.int64, torch.bool, torch.float32]
+        assert [tensor.dtype for tensor in tensors] == dtypes
+        assert moved.key is batch.key
+        assert client.update(moved, batch.priority) == 2
+    assert batch.to("cpu").obs["camera"].data_ptr() == batch.obs["camera"].ctypes.data
+
+    # Pinning needs an accelerator. This shows only that PyTorch's way to it reaches every tensor.
+    with mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor.to("meta")):
+        pinned = torch.utils.data._utils.pin_memory.pin_memory(batch)
+    assert all(tensor.is_meta for tensor in (pinned.weight, pinned["to"], *pinned.obs["arm"]))
+
+    moved = batch.apply(jax.device_put)
+    assert isinstance(moved.obs["camera"], jax.Array)
+    assert client.update(moved, jax.jit(lambda data: data["obs"]["arm"][1])(moved.data)) == 2
+    assert client.info().mass == 5 + 6
 
 
 def main():
@@ -99,6 +126,7 @@ def main():
             check_inputs(server.address, client, strided, torch.tensor, dtype)
             check_inputs(server.address, client, jnp.array, jnp.array, dtype)
         check_outputs(client)
+        check_moves(client)
     print("all checks passed")
 
 

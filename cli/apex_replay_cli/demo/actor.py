@@ -2,7 +2,6 @@
 
 import itertools
 import statistics
-import time
 from collections import deque
 
 import gymnasium as gym
@@ -14,7 +13,6 @@ from apex_replay_cli.demo import network, settings
 from apex_replay_cli.demo.settings import Stream
 
 _RECENT_EPISODES = 10
-_PAUSE_S = 0.01
 
 
 def act(address: str, seed: int, index: int) -> None:
@@ -28,12 +26,11 @@ def act(address: str, seed: int, index: int) -> None:
     with ar.Actor(address, n_step=settings.N_STEP, gamma=settings.GAMMA) as actor:
         for step in itertools.count(1):
             # CartPole is so cheap that actors running freely would take the learner's processor.
-            while (published := actor.poll_params()) or step > allowed_steps:
-                if published:
-                    params, updates = published.data["network"], int(published.data["updates"])
-                    allowed_steps = settings.FIRST_STEPS + settings.STEPS_PER_UPDATE * updates
-                else:
-                    time.sleep(_PAUSE_S)
+            while published := (
+                actor.wait_for_params() if step > allowed_steps else actor.poll_params()
+            ):
+                params, updates = published.data["network"], int(published.data["updates"])
+                allowed_steps = settings.FIRST_STEPS + settings.STEPS_PER_UPDATE * updates
 
             q = network.q_values(params, obs)
             explores = rng.random() < exploration_rate

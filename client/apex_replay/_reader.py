@@ -1,4 +1,4 @@
-"""What a client's rounds of sampling share, and the rules for when one may draw."""
+"""A client as a reader: what its rounds of sampling share, and when one may draw."""
 
 import secrets
 from typing import Any, NamedTuple
@@ -37,15 +37,19 @@ class Spec(NamedTuple):
         )
 
 
-class Sampler:
+class Reader:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.party = Party(cluster, READER)
         self.recycler = Recycler()
         self.sent_item_bytes = 0  # in the last round
+        self.renew()
+
+    def renew(self) -> None:
+        """Takes random numbers of its own, as each forked copy must."""
         self.rng = np.random.default_rng()
         # For a queue: the items that the user has had, and those plus the ones ready for them.
-        self.reader = pb.Reader(id=secrets.randbits(64))
+        self.progress = pb.Reader(id=secrets.randbits(64))
 
     def batches(self, links: list[Link], spec: Spec, wanted: int, is_fresh: bool) -> int:
         """How many of the wanted batches to ask for. None, unless what was last heard is fresh."""

@@ -1,0 +1,26 @@
+"""The way from our arrays to a framework's. Neither PyTorch nor JAX is a dependency."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def map_arrays(function: Callable[[Any], Any], nest: Any) -> Any:
+    """`nest` is one that came from the service, so its containers are of the plain types."""
+    if isinstance(nest, dict):
+        return {name: map_arrays(function, child) for name, child in nest.items()}
+    if isinstance(nest, tuple | list):
+        return type(nest)(map_arrays(function, child) for child in nest)
+    return None if nest is None else function(nest)
+
+
+def torch_mover(device: Any, non_blocking: bool) -> Callable[[Any], Any]:
+    torch = importlib.import_module("torch")
+    return lambda array: torch.as_tensor(array).to(device=device, non_blocking=non_blocking)
+
+
+def register_as_dataset(kind: type) -> None:
+    """If PyTorch has been imported, tells it that a DataLoader can iterate over these."""
+    if dataset := getattr(sys.modules.get("torch.utils.data"), "IterableDataset", None):
+        dataset.register(kind)
