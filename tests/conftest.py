@@ -1,11 +1,13 @@
 import contextlib
+import shutil
+import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import apex_replay as ar
 from apex_replay_server import Server
-from support import emptied
+from support import emptied, missing
 
 settings.register_profile(
     "seeded",
@@ -63,3 +65,18 @@ def client(address):
 def sharded_client(sharded_address):
     with ar.Client(sharded_address, timeout=20) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def pems(tmp_path_factory):
+    """Certificates that sign themselves, by name, and their keys."""
+    if not shutil.which("openssl"):
+        missing("openssl")
+    folder, made = tmp_path_factory.mktemp("pems"), {}
+    for name in ("server", "client", "stranger"):
+        made[name] = {"cert": folder / f"{name}.pem", "key": folder / f"{name}.key"}
+        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
+        names = ["-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name}.test,IP:127.0.0.1"]
+        files = ["-out", made[name]["cert"], "-keyout", made[name]["key"]]
+        subprocess.run([*command.split(), *names, *files], check=True, capture_output=True)
+    return made

@@ -3,8 +3,6 @@
 import logging
 import multiprocessing
 import pickle
-import shutil
-import subprocess
 
 import grpc
 import psutil
@@ -14,7 +12,7 @@ import apex_replay as ar
 from apex_replay_server import Server
 from apex_replay_server._access import warn_if_open
 from apex_replay_server._options import load
-from support import COMMAND, contents, eventually, missing, run_command, running, shard_pids
+from support import COMMAND, contents, eventually, run_command, running, shard_pids
 from test_protocol import METHODS
 
 TOKEN = "correct horse battery"
@@ -25,21 +23,6 @@ NO_PROXY = [("grpc.enable_http_proxy", 0)]
 def token_file(tmp_path):
     (tmp_path / "token").write_text(f"{TOKEN}\r\n", "utf-8-sig")
     return tmp_path / "token"
-
-
-@pytest.fixture(scope="module")
-def pems(tmp_path_factory):
-    """Certificates that sign themselves, by name, and their keys."""
-    if not shutil.which("openssl"):
-        missing("openssl")
-    folder, made = tmp_path_factory.mktemp("pems"), {}
-    for name in ("server", "client", "stranger"):
-        made[name] = {"cert": folder / f"{name}.pem", "key": folder / f"{name}.key"}
-        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
-        names = ["-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name}.test,IP:127.0.0.1"]
-        files = ["-out", made[name]["cert"], "-keyout", made[name]["key"]]
-        subprocess.run([*command.split(), *names, *files], check=True, capture_output=True)
-    return made
 
 
 def main_job(address, **access):

@@ -1,4 +1,4 @@
-"""Runs the code of docs/recipes.md and the README, and checks its numbers against the formulas."""
+"""Runs the code of docs/recipes.md, and checks its numbers against the formulas."""
 
 import contextlib
 import itertools
@@ -12,15 +12,12 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
+from pages import code
 from support import ROOT, add_counting, assert_law, contents, eventually, run_command
 
 PAGE = (ROOT / "docs/recipes.md").read_text()
 PREAMBLE, *SECTIONS = re.split(r"^## ", PAGE, flags=re.MULTILINE)
 RECIPES = {section.split("\n")[0]: section for section in SECTIONS if "```python" in section}
-
-
-def code(text, language):
-    return "\n".join(re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL))
 
 
 @pytest.fixture
@@ -210,14 +207,6 @@ def test_a_fixed_ratio_in_one_loop(recipe):
         info = client.info()
     assert info.sampled >= 16_000
     assert abs(4 * (info.inserted - 1000) - info.sampled) <= 400
-
-
-def test_the_readmes_example(serve):
-    address = serve(shards=2, min_size="1k").address
-    script = code((ROOT / "README.md").read_text(), "python").replace("localhost:50051", address)
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
-    with ar.Client(address) as client:
-        assert (client.info().size, client.info().sampled >= 51_200) == (2000, True)
 
 
 def test_blind_cliffwalk_is_learnt_sooner_with_priorities():

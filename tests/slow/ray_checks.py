@@ -22,6 +22,7 @@ import apex_replay as ar
 import main_job
 from apex_replay_server._memory_limit import memory_limit_bytes
 from apex_replay_server.ray import RayServer
+from pages import script_of
 
 HOSTS = ["127.0.0.2", "127.0.0.3", "127.0.0.4"]
 NODE = {"num_cpus": 2, "resources": {"TPU": 0}}
@@ -200,6 +201,13 @@ def test_no_shard_outlives_a_driver_that_is_killed(cluster, monkeypatch):
         shard = process_on(job.stdout.readline())
         assert shard in shard_processes()
     eventually(lambda: shard not in shard_processes())
+
+
+def test_the_code_of_the_manual(cluster, monkeypatch):
+    with driver(cluster, monkeypatch, "-c", script_of("docs/cluster.md")) as job:
+        output, _ = job.communicate()
+    assert job.returncode == 0, output
+    assert re.search(r"^127\.0\.0\.\d:\d+,127\.0\.0\.\d:\d+ 0$", output, re.MULTILINE)
 
 
 def test_the_example_learns(cluster, monkeypatch):

@@ -1,16 +1,88 @@
-"""PyTorch and JAX are no dependencies, so they are tested in an environment of their own."""
+"""PyTorch and JAX are no dependencies, so they and their examples get their own environment."""
 
+import os
+import re
+import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from building import copy_sources
+import apex_replay as ar
+from building import copy_sources, users_environment
 from installation import CONSTRAINTS, Installation
+from pages import script_of
+from support import ROOT, contents, running
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
+DQN, TD3 = ROOT / "examples/apex_dqn.py", ROOT / "examples/jax_td3.py"
 
-def test_tensors_of_the_real_frameworks(tmp_path):
-    sources = copy_sources(tmp_path / "sources")
-    installed = Installation(tmp_path, "-c", CONSTRAINTS, sources, "torch==2.13.0", "jax==0.10.2")
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("frameworks")
+    sources = copy_sources(folder / "sources")
+    frameworks = ("torch==2.13.0", "jax==0.10.2", "optax==0.2.9")
+    return Installation(folder, "-c", CONSTRAINTS, f"{sources}[atari]", *frameworks)
+
+
+def column(output, name):
+    return [float(value) for value in re.findall(rf"\b{name} (\S+)", output)]
+
+
+def test_tensors_of_the_real_frameworks(installed):
     assert installed.python(Path(__file__).with_name("framework_job.py")) == "all checks passed"
+
+
+def test_a_learner_feeds_a_data_loader(installed, sharded_client, sharded_address):
+    sharded_client.insert({"id": np.arange(64)}, 1)
+    job = Path(__file__).with_name("loader_job.py")
+    assert installed.python(job, sharded_address) == "all checks passed"
+    assert sharded_client.info().max_priority == 1.25
+
+
+def test_the_agent_of_the_manual_learns(installed, serve):
+    address = serve(shards=2, min_size="1k").address
+    installed.python("-c", script_of("docs/agents.md", address))
+    with ar.Client(address) as client:
+        assert client.fetch_params().data["0.weight"].shape == (64, 4)
+    # Each end is in 3 windows. Random play ends every 22 steps.
+    data = contents(address).data
+    assert len(data["reward"]) / ((data["terminated"] | data["truncated"]).sum() / 3) > 50
+
+
+def test_dqn_learns_acrobot_across_a_kill(installed, tmp_path):
+    arguments = [DQN, "--run-dir", tmp_path, "--updates", 3000, "--capacity", "1M"]
+    with running(
+        [installed.executable, *arguments], env=users_environment(), start_new_session=True
+    ) as first:
+        before = "".join(first.stdout.readline() for _ in range(6))
+        os.killpg(first.pid, signal.SIGKILL)
+    assert column(before, "updates") == [*range(250, 1501, 250)], first.stderr.read()
+
+    after = installed.python(*arguments)
+    assert column(after, "updates") == [*range(1750, 3001, 250)]
+    assert column(after, "steps")[0] > column(before, "steps")[-1]
+    assert max(column(after, "return")) > -150
+    with np.load(tmp_path / "model.npz") as saved:
+        assert saved["updates"] == saved["adam/0/step"] == 3000
+
+
+def test_dqn_runs_on_atari(installed, serve):
+    address = serve(min_size=500, samples_per_insert=1).address
+    small = ["--updates", 10, "--batch-size", 32, "--envs", 2, "--evaluation-episodes", 1]
+    output = installed.python(DQN, "--env", "ALE/Pong-v5", "--address", address, *small)
+    assert column(output, "updates") == [10]
+    assert -21 <= column(output, "return")[0] < 0
+    with ar.Client(address) as client:
+        batch, info = client.sample(32), client.info()
+    assert (batch.obs.shape, batch.obs.dtype) == ((32, 4, 84, 84), np.uint8)
+    assert np.ptp(batch.priority) > 0
+    assert info.size_bytes / info.size < 1000
+
+
+def test_td3_learns_pendulum(installed):
+    returns = column(installed.python(TD3), "return")
+    assert returns[0] < -600
+    assert max(returns[-3:]) > -250

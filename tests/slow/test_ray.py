@@ -1,32 +1,21 @@
 """Ray is no dependency, so it is tested in an environment of its own. See ray_checks.py."""
 
 import importlib
-import os
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from building import attempt, copy_sources, need, run
+from building import copy_sources, run
 from installation import CONSTRAINTS, Installation
-from support import missing
+from isolation import isolated
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-# Ray calls the clouds' metadata services, so it gets a network with only loopback. It gets a
-# process namespace too, so that nothing outlives the test.
-ISOLATED = [
-    *("unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"),
-    *(["--map-root-user"] if os.geteuid() else []),
-    *("sh", "-c", 'ip link set lo up && "$@"', "sh"),
-]
-
 
 def test_the_launcher_and_its_example_on_a_ray_cluster(tmp_path):
-    need("unshare", "ip")
-    if attempt(*ISOLATED, "true").returncode != 0:
-        missing("the right to make namespaces")
+    prefix = isolated()  # Ray calls the clouds' metadata services
     sources = copy_sources(tmp_path / "sources")
     Installation(tmp_path, "-c", CONSTRAINTS, f"{sources}[ray,demo]", "pytest", "pytest-timeout")
     # Ray's sockets need a short path.
@@ -35,7 +24,7 @@ def test_the_launcher_and_its_example_on_a_ray_cluster(tmp_path):
         # With this file there, Ray does not try to learn which cloud it is in.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         checks = ["-m", "pytest", "--noconftest", "--tb=short", "tests/slow/ray_checks.py"]
-        print(run(*ISOLATED, tmp_path / "venv/bin/python", *checks, env=settings, cwd=sources))
+        print(run(*prefix, tmp_path / "venv/bin/python", *checks, env=settings, cwd=sources))
 
 
 def test_without_ray_the_error_names_the_extra(monkeypatch):

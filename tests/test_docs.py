@@ -1,0 +1,154 @@
+"""The manual is true: its code runs, its signatures are the real ones, and its links lead there."""
+
+import dataclasses
+import functools
+import inspect
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import apex_replay as ar
+from pages import ADDRESS, PAGES, code, script_of
+from support import COMMAND, ROOT, free_port, run_command, running
+
+# The pages whose Python is run elsewhere, since it needs more than this environment has.
+ELSEWHERE = {
+    "docs/agents.md": "tests/slow/test_frameworks.py",
+    "docs/cluster.md": "tests/slow/ray_checks.py",
+    "docs/recipes.md": "tests/test_recipes.py",
+}
+REFERENCE = (ROOT / "docs/reference.md").read_text()
+
+
+def run_script(script):
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=90
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def test_every_page_with_python_has_a_test():
+    for page in PAGES:
+        if code(page.read_text(), "python"):
+            name = page.relative_to(ROOT).as_posix()
+            source = (ROOT / ELSEWHERE.get(name, "tests/test_docs.py")).read_text()
+            assert re.search(rf'(script_of\(|ROOT / )"{name}"', source), name
+
+
+def test_the_readme(serve):
+    address = serve(shards=2, min_size="1k").address
+    run_script(script_of("README.md", address))
+    with ar.Client(address) as client:
+        assert (client.info().size, client.info().sampled >= 51_200) == (2000, True)
+
+
+def test_the_guide():
+    sizes = "print(*(ar.Client(address, table=t).info().size for t in ('replay', 'sequences')))"
+    *_, other, last = run_script(script_of("docs/guide.md") + sizes).rsplit("\n", 3)[:-1]
+    transitions, sequences = map(int, last.split())
+    assert other.endswith("} 9")
+    assert 1200 < transitions < 1300  # of 500 + 800 rows, those that only reset give none
+    assert 500 / 40 <= sequences < 100
+
+
+def test_the_settings_that_stand_in_for_the_peers():
+    first, second = script_of("docs/moving.md").rsplit("server = ", 1)
+    draw = """
+ar.Client(server.address).insert({"id": [0, 1]}, [1, 32])
+batch = learner.sample()
+print(batch.weight[batch.id == 1][0])
+"""
+    weights = run_script(f"{first}{draw}server = {second}{draw}").split()
+    # Masses of 1 and 32 ** 0.6 = 8, under a beta of 0.4.
+    np.testing.assert_allclose([*map(float, weights)], 8**-0.4, rtol=1e-4)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch, pems):
+    """The working folder, with the files that the pages name."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "token").write_text("correct horse battery\n")
+    for name, part in {"replay.pem": "cert", "authority.pem": "cert", "replay.key": "key"}.items():
+        shutil.copy(pems["server"][part], name)
+    return tmp_path
+
+
+def test_the_way_in_with_a_token_and_tls(serve, folder):
+    address = serve(token_file="token", tls_cert="replay.pem", tls_key="replay.key").address
+    assert run_script(script_of("docs/operations.md", address)) == "0\n"
+
+
+def commands_on(page):
+    lines = code(page.read_text(), "sh").splitlines()
+    return [line.removeprefix("apex-replay ") for line in lines if line.startswith("apex-replay ")]
+
+
+@pytest.mark.parametrize("page", [*filter(commands_on, PAGES)], ids=lambda page: page.name)
+def test_the_commands(page, serve, folder):
+    """On loopback and free ports, but otherwise as they stand."""
+    address = serve(shards=2, tables={"replay": {}, "demos": {}}).address
+    with ar.Client(address) as client:
+        client.insert({"id": np.arange(77)})
+    for line in commands_on(page):
+        port = free_port()
+        peers = f"127.0.0.1:{port},127.0.0.1:{free_port()} --port {port}"
+        line = re.sub(r"a:50051\S*", peers, line).replace("0.0.0.0", "127.0.0.1")
+        line = re.sub(ADDRESS, address, line).replace("8080", "0")
+        words = shlex.split(line, comments=True)
+        if words[0] == "serve":
+            with running([*COMMAND, "serve", "--port", 0, *words[1:]]) as service:
+                assert service.stdout.readline().startswith("listening on"), service.stderr.read()
+                service.terminate()
+                assert service.wait(30) == 0
+        elif "--watch" in words:
+            with running([*COMMAND, *words]) as watcher:
+                assert any("77" in shown for shown in watcher.stdout)
+        else:
+            done = run_command(*words)
+            assert done.returncode == 0, done.stderr
+            assert "77" in done.stdout or words[0] == "snapshot"  # the verify after it counts
+
+
+def test_the_reference_has_every_public_name_with_its_signature():
+    shown = dict(re.findall(r"^\| `([A-Za-z_.]+)(\(.*?\))?` \|", REFERENCE, re.MULTILINE))
+    for name in set(ar.__all__) - {"__version__", "ReplayError"}:
+        assert name in shown
+        kind = getattr(ar, name)
+        if dataclasses.is_dataclass(kind):
+            for field in dataclasses.fields(kind):
+                assert re.search(rf"[`( ]{field.name}[`,=)]", REFERENCE)
+    for kind in (ar.Actor, ar.Learner, ar.Client, ar.Batch, ar.Params):
+        members = (n for n, m in inspect.getmembers(kind) if not inspect.ismemberdescriptor(m))
+        for member in {name for name in members if not name.startswith("_")} - {"close"}:
+            assert f"{kind.__name__}.{member}" in shown
+    for name, arguments in shown.items():
+        if arguments and name.split(".")[0] in ar.__all__:
+            assert arguments == signature_of(functools.reduce(getattr, name.split("."), ar)), name
+
+
+def signature_of(function):
+    """With no annotations, and none of the keywords that every client has."""
+    parameters = inspect.signature(function.__init__ if inspect.isclass(function) else function)
+    bare = [
+        parameter.replace(annotation=parameter.empty)
+        for name, parameter in parameters.parameters.items()
+        if name not in ("self", "table", "token", "tls", "timeout")
+    ]
+    return str(inspect.Signature(bare))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for target in re.findall(r"\]\((?!https?:)(.*?)\)", page.read_text()):
+        file, _, anchor = target.partition("#")
+        path = page.parent / file if file else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings}
