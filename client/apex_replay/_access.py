@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from apex_replay_proto import credentials
+from apex_replay_proto import channels, credentials
 from apex_replay_proto.errors import InvalidInput
 
 File = str | os.PathLike[str]
@@ -50,11 +50,8 @@ class Access:
         self._ca = credentials.read_authority("tls.ca", tls.ca) if tls and tls.ca else None
         self._identity = credentials.read_identity("tls.", tls.cert, tls.key) if tls else None
 
-    def channel(self, target: str, options: dict[str, Any]) -> grpc.Channel:
-        if not self.uses_tls:
-            return grpc.insecure_channel(target, list(options.items()))
+    def channel(self, address: str, options: dict[str, Any]) -> grpc.Channel:
         if self._server_name:
             options = options | {"grpc.ssl_target_name_override": self._server_name}
-        key, cert = (pem.encode() for pem in self._identity) if self._identity else (None, None)
-        trust = grpc.ssl_channel_credentials(self._ca.encode() if self._ca else None, key, cert)
-        return grpc.secure_channel(target, trust, list(options.items()))
+        tls = channels.tls(self._ca, self._identity) if self.uses_tls else None
+        return channels.dial(address, tls, options)

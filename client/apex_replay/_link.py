@@ -8,7 +8,6 @@ import grpc
 from google.protobuf.message_factory import GetMessageClass
 
 from apex_replay._access import Access
-from apex_replay_proto import transport
 from apex_replay_proto.address import Address
 from apex_replay_proto.errors import (
     AccessDenied,
@@ -109,10 +108,8 @@ class Link:
         self.problem = ""
         self.description = pb.DescribeResponse()
         self.stats = pb.Stats()
-        options = dict(transport.CLIENT_OPTIONS)
-        options["grpc.enable_http_proxy"] = int(bool(os.environ.get("grpc_proxy")))  # noqa: SIM112
-        # Without the scheme, a host called "unix" or "dns" would be taken for one.
-        self._channel = access.channel(f"dns:///{address}", options)
+        uses_proxy = bool(os.environ.get("grpc_proxy"))  # noqa: SIM112
+        self._channel = access.channel(str(address), {"grpc.enable_http_proxy": int(uses_proxy)})
         self._stubs: dict[str, Any] = {}
 
     def start(self, method: str, request: Any, timeout_s: float | None, wait: bool = False) -> Call:

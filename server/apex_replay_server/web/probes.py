@@ -5,12 +5,11 @@ from typing import Any
 
 import grpc
 
-from apex_replay_proto import credentials, transport
+from apex_replay_proto import channels, credentials, transport
 from apex_replay_proto.v1 import monitor_pb2
 
 _TIMEOUT_S = 3.0
 _DETAILS_LENGTH = 300
-_OPTIONS = [option for option in transport.CLIENT_OPTIONS if option[0].startswith("grpc.")]
 
 Answer = monitor_pb2.ObserveResponse | str  # or why there is none
 
@@ -35,11 +34,7 @@ class Probe:
         if (route := self._route()) != self._dialled:
             self.close()
         if self._channel is None:
-            self._dialled, target = route, f"dns:///{route}"
-            if self._tls:
-                self._channel = grpc.secure_channel(target, self._tls, _OPTIONS)
-            else:
-                self._channel = grpc.insecure_channel(target, _OPTIONS)
+            self._dialled, self._channel = route, channels.dial(route, self._tls, {})
         observe = self._channel.unary_unary(
             f"/{transport.MONITOR_SERVICE}/Observe",
             monitor_pb2.ObserveRequest.SerializeToString,
@@ -82,8 +77,6 @@ def ask(probes: Sequence[Probe], request: monitor_pb2.ObserveRequest) -> list[An
 
 def tls_for_peers(secrets: dict[str, Any]) -> grpc.ChannelCredentials | None:
     """Shows this shard's certificate, and trusts its chain and the clients' authority."""
-    if not secrets["identity"]:
+    if not (identity := secrets["identity"]):
         return None
-    key, cert = secrets["identity"]
-    trusted = f"{cert}\n{secrets['client_ca'] or ''}"
-    return grpc.ssl_channel_credentials(trusted.encode(), key.encode(), cert.encode())
+    return channels.tls(f"{identity[1]}\n{secrets['client_ca'] or ''}", identity)
