@@ -18,9 +18,9 @@ from apex_replay_proto.standard.reflection_pb2 import ServerReflectionRequest
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server import _reflection
+from apex_replay_server._observer import Observer
 from apex_replay_server._served import Insert
 from apex_replay_server._service import NotFound, Service
-from apex_replay_server.monitor.observer import Observer
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 Request = TypeVar("Request", bound=Message)

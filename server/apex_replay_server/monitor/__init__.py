@@ -1,4 +1,4 @@
-"""Watching the service. A shard keeps `traffic` and a `survey`, and answers with `observer`.
+"""Internal. Watching the service, for which a shard keeps `traffic` and a `survey`.
 
-Whoever watches keeps the answers in a `history`, and makes a `report` and a `health` verdict.
+Whoever watches keeps their figures in a `history`, and makes a `report` and a `health` verdict.
 """

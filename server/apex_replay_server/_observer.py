@@ -2,18 +2,15 @@
 
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from apex_replay_proto import transport
 from apex_replay_proto.keys import era_of
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server._served import Served, check_count
+from apex_replay_server._service import Service
 from apex_replay_server.memory.store import Scratch
 from apex_replay_server.memory.table import Table
 from apex_replay_server.monitor.survey import Surveyor
-
-if TYPE_CHECKING:
-    from apex_replay_server._service import Service
 
 _SURVEYS_SHARE_OF_TIME = 0.01
 _MAX_TOP_ITEMS = 16
@@ -21,7 +18,7 @@ _TOP_ITEMS_BYTES = 4 << 20
 
 
 class Observer:
-    def __init__(self, service: "Service") -> None:
+    def __init__(self, service: Service) -> None:
         self._service = service
         share = _SURVEYS_SHARE_OF_TIME / len(service.tables)
         self._surveyors = {
