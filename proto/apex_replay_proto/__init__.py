@@ -1,6 +1,7 @@
-"""What clients and servers share: the wire protocol, schemas, blocks and errors.
+"""Internal. What clients and servers share: the wire protocol, schemas, blocks and errors.
 
-Only the stubs in `apex_replay_proto.v1` are public.
+Any of its Python may change in any release. The .proto files in `v1` are public, and so are the
+errors, under their names in `apex_replay`.
 """
 
 VERSION = "0.1.0"

@@ -1,4 +1,7 @@
-"""The replay service. `Server` runs one from inside a Python program."""
+"""The replay service. `Server` runs one from inside a Python program.
+
+That and `ray.RayServer` are all that is public. The rest may change in any release.
+"""
 
 from typing import TYPE_CHECKING, Any
 

@@ -1,1 +1,1 @@
-"""Version 1 of the protocol: replay.proto, and the stubs that `make stubs` makes of it."""
+"""Version 1 of the protocol. The .proto files are public; their stubs here are internal."""

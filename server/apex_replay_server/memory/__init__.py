@@ -1,1 +1,1 @@
-"""The replay memory of one shard. It has no gRPC, threads, files or clock."""
+"""Internal. The replay memory of one shard. It has no gRPC, threads, files or clock."""
