@@ -172,6 +172,8 @@ def test_variables_that_kubernetes_injects_are_ignored(caplog):
         ({"tables": {"x": {"port": 1}}}, "'port' is not an option here"),
         ({"tables": {"x": {"alpha": 9}}}, "table 'x': alpha is 9"),
         ({"max_bytes": "8 gigs"}, "max_bytes is '8 gigs': must be a number of bytes"),
+        ({"max_bytes": "1e30"}, "max_bytes is '1e30': must be less than"),
+        ({"config": "~replay.toml"}, "cannot read the config file ~replay.toml: No such file"),
         ({"capacity": "2MB"}, "capacity is '2MB'"),
         ({"sampler": "fifo", "shards": 2}, "needs 1 shard, not 2"),
         ({"sampler": "fifo", "samples_per_insert": 1}, "gives each item once"),

@@ -73,7 +73,11 @@ def test_a_port_in_use_is_named(serve):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--capcity", "5"], "--capacity"), (["--alpha", "high"], "alpha is 'high'")],
+    [
+        (["--capcity", "5"], "--capacity"),
+        (["--alpha", "high"], "alpha is 'high'"),
+        (["--host", "127.0.0..1"], "host is '127.0.0..1'"),
+    ],
 )
 def test_a_mistyped_flag_is_named(arguments, message):
     result = run_command("serve", "--port", "0", *arguments)

@@ -1,6 +1,7 @@
 """apex-replay snapshot."""
 
 import contextlib
+import os
 import shlex
 import shutil
 from collections.abc import Callable, Iterator
@@ -31,7 +32,7 @@ def command(address: str, folder: Path, connection: Connection) -> None:
     table is copied as it was at one moment.
     """
     unwind_on_signals()
-    folder = folder.expanduser()
+    folder = Path(os.path.expanduser(folder))
     with ar.Client(address, **connection.keywords()) as client, showing() as progress:
         snapshot, done = Snapshot(client), 0
 

@@ -15,7 +15,7 @@ def read_text(what: str, path: object) -> str:
     if "\n" in str(path):  # likely a key, which must not be shown
         raise InvalidInput(f"the {what} must be given by its path, not by its contents")
     try:
-        data = Path(path).expanduser().read_bytes()
+        data = Path(os.path.expanduser(path)).read_bytes()
         is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return re.sub(r"\r\n?", "\n", data.decode("utf-16" if is_utf16 else "utf-8-sig"))
     except OSError as error:

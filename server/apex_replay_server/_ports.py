@@ -1,11 +1,13 @@
-"""Finds and checks the ports that shards will listen on."""
+"""Finds and checks the ports that the service will listen on."""
 
+import contextlib
 import errno
 import os
 import socket
+from collections.abc import Iterator
 
 from apex_replay_proto.address import Address
-from apex_replay_proto.errors import Unavailable
+from apex_replay_proto.errors import InvalidInput, Unavailable
 
 _TRIES = 100
 
@@ -14,16 +16,8 @@ def check_free(host: str, port: int, count: int) -> None:
     """Raises unless `count` ports from `port` can be bound. gRPC would not say why it failed."""
     for index in range(count):
         address = Address(host, port + index)
-        try:
+        with _explained(address, f" for shard {index}" if count > 1 else "", "port"):
             _bind(address)
-        except OSError as error:
-            advice = "Choose another host."
-            if error.errno in (errno.EADDRINUSE, errno.EACCES):
-                advice = "Choose another port, or port 0 for any free one."
-            whose = f" for shard {index}" if count > 1 else ""
-            raise Unavailable(
-                f"cannot listen on {address}{whose}: {error.strerror}. {advice}"
-            ) from None
 
 
 def find_free(host: str, count: int) -> int:
@@ -40,17 +34,26 @@ def find_free(host: str, count: int) -> int:
 
 
 def listen_for_http(host: str, port: int) -> socket.socket:
-    try:
+    with _explained(Address(host, port), " for HTTP", "http_port"):
         # Of a name's addresses, IPv4 is the one that every caller tries.
         family, _, _, _, target = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
         is_any = host == "::" and socket.has_dualstack_ipv6()
         return socket.create_server(target, family=family, dualstack_ipv6=is_any)
+
+
+@contextlib.contextmanager
+def _explained(address: Address, purpose: str, port_option: str) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError:  # how Python refuses a name with an empty or overlong part
+        raise InvalidInput(f"host is {address.host!r}: must be a name or an IP address") from None
     except OSError as error:
+        # create_server adds the address to strerror. A failed look-up has an errno below 0.
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         is_port = error.errno in (errno.EADDRINUSE, errno.EACCES)
-        other = "http_port, or 0 for any free one" if is_port else "host"
+        other = f"{port_option}, or 0 for any free one" if is_port else "host"
         raise Unavailable(
-            f"cannot listen on {Address(host, port)} for HTTP: {reason}. Choose another {other}."
+            f"cannot listen on {address}{purpose}: {reason}. Choose another {other}."
         ) from None
 
 

@@ -1,5 +1,6 @@
 """Turns the options of a whole service into those of each shard, on the machines chosen for it."""
 
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,8 +32,11 @@ def peers(options: Options, nodes: list[Node]) -> list[Address]:
 def keywords(options: Options, peers: list[Address], index: int) -> dict[str, Any]:
     """For the Server of one shard."""
     given = options.service.model_dump(exclude_unset=True)
-    # A worker's folder is not the caller's.
-    paths = {n: v.expanduser().absolute() for n, v in given.items() if isinstance(v, Path)}
+    paths = {  # a worker's folder is not the caller's
+        name: Path(os.path.expanduser(value)).absolute()
+        for name, value in given.items()
+        if isinstance(value, Path)
+    }
     http_port = options.service.http_port
     return (given | paths) | {
         "http_port": http_port and http_port + index,

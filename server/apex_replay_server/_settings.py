@@ -138,6 +138,7 @@ class TableSettings(_Settings):
     max_bytes: Size | None = Field(
         None,
         ge=1,
+        le=2**62,
         description="Past this, the oldest items go too.  [default: most of the memory]",
     )
     min_size: Count = Field(1, description="No draws while the table holds fewer items.")
