@@ -37,10 +37,10 @@ def open_tables(
     instance_id = secrets.randbits(64)
     if not plan["data_dir"]:
         return {name: Served(name, make(), None, instance_id) for name, make in makers.items()}, []
-    path = Path(plan["data_dir"], directory.shard_name(*shard))
+    path = Path(plan["data_dir"], directory.shard_name(shard.index, shard.count))
     try:
         stack.enter_context(directory.locked(path))
-        opening = Opening(Folder(path), shard.number, boot_id(), plan["salvage"], _Progress(path))
+        opening = Opening(Folder(path), shard.index, boot_id(), plan["salvage"], _Progress(path))
         opened = opening.open({n: Recipe(make, plan["given"][n]) for n, make in makers.items()})
     except Damaged as error:
         raise InvalidInput(str(error)) from None
@@ -55,7 +55,7 @@ def open_tables(
 def _empty(plan: dict[str, Any], shard: Shard, name: str) -> Contents:
     settings = pb.TableSettings(**plan["tables"][name])
     kind = Queue if settings.sampler == transport.QUEUE else Table
-    seed = None if plan["seed"] is None else [plan["seed"], shard.number, *name.encode()]
+    seed = None if plan["seed"] is None else [plan["seed"], shard.index, *name.encode()]
     serial, rng = keys.first_serial(name, time.time()), np.random.default_rng(seed)
     try:
         return Contents(kind(settings, shard, plan["max_bytes"][name], serial, rng))

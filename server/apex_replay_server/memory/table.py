@@ -4,7 +4,7 @@ Every method checks its whole input before it changes anything.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -29,12 +29,13 @@ _MAX_LAYOUTS = 1024
 _LARGE_TRIM_ITEMS = 1 << 13
 
 
-class Shard(NamedTuple):
-    number: int
-    of: int
+@dataclass(frozen=True)
+class Shard:
+    index: int
+    count: int
 
     def share(self, total: int) -> int:
-        return total // self.of + (self.number < total % self.of)
+        return total // self.count + (self.index < total % self.count)
 
 
 class Table:
@@ -54,7 +55,7 @@ class Table:
         self._hard_capacity = self._slots()
         self._clip = settings.priority_clip if settings.HasField("priority_clip") else np.inf
         self._rng = rng
-        self._start(keys.make(first_serial, shard.number))
+        self._start(keys.make(first_serial, shard.index))
 
     def _slots(self) -> int:
         return self.shard.share(self.settings.hard_capacity)
@@ -105,7 +106,7 @@ class Table:
 
     def stats(self) -> pb.Stats:
         return pb.Stats(
-            shard_index=self.shard.number,
+            shard_index=self.shard.index,
             size=len(self._store),
             mass=self._tree.mass,
             min_mass=self._tree.min_mass,
@@ -155,11 +156,9 @@ class Table:
         if keep:
             keep(np.where(new.has_priority, given, self._default(elsewhere)))
         # Block by block, so that the result does not depend on which blocks share a request.
-        first_number, first_key = self._store.end, self.next_key
+        first_key, done = self.next_key, 0
         for block in new.blocks:
-            rows = slice(
-                self._store.end - first_number, self._store.end - first_number + block.items
-            )
+            rows, done = slice(done, done + block.items), done + block.items
             priorities = np.where(new.has_priority[rows], given[rows], self._default(elsewhere))
             self._append(self.schema, block, priorities, now_s)
         return first_key
@@ -189,7 +188,7 @@ class Table:
         store, tree = self._store, self._tree
         if not wanted.counts.any():
             return []
-        is_alone = self.shard.of == 1
+        is_alone = self.shard.count == 1
         needed = max(is_alone * self.settings.min_size, wanted.distinct * wanted.counts.max(), 1)
         if len(store) < needed or not (tree.mass or wanted.allow_massless or is_alone):
             return None
@@ -259,9 +258,8 @@ class Table:
     def stored_now(self) -> Iterator[Stored]:
         """The blocks that are live at this call. The first may begin with items that are gone."""
         store, numbering, first = self._store, self._numbering.copy(), self._store.first
-        priorities = self._tree.priorities_from(
-            first % self._hard_capacity, len(store), self._hard_capacity
-        )
+        runs = self._oldest_slots(len(store))
+        priorities = np.concatenate([self._tree.leaves(run)[0] for run in runs])
 
         def stored(number: int, block: Block, born_s: float) -> Stored:
             own = priorities[max(number - first, 0) : number + block.items - first]
@@ -313,16 +311,22 @@ class Table:
 
     def _drop_before(self, number: int) -> None:
         stop = min(number, self._store.end)
-        count, slot = stop - self._store.first, self._store.first % self._hard_capacity
+        count = stop - self._store.first
         if count > _LARGE_TRIM_ITEMS:
-            self._tree.clear(slot, min(slot + count, self._hard_capacity))
-            if slot + count > self._hard_capacity:
-                self._tree.clear(0, slot + count - self._hard_capacity)
+            for run in self._oldest_slots(count):
+                self._tree.clear(run.start, run.stop)
         elif count > 0:
             slots = self._store.slots_of(np.arange(self._store.first, stop))
             self._tree.set(slots, np.zeros(count), np.zeros(count))
         self._store.drop_before(number)
         self._numbering.forget_before(stop)
+
+    def _oldest_slots(self, count: int) -> list[slice]:
+        """Those of the `count` oldest items: one run, or two where the ring wraps."""
+        start, slots = self._store.first % self._hard_capacity, self._hard_capacity
+        if start + count <= slots:
+            return [slice(start, start + count)]
+        return [slice(start, slots), slice(0, start + count - slots)]
 
     def _keep_within_bytes(self) -> None:
         first = self._store.first_within(self.max_bytes, INDEX_BYTES)
@@ -378,7 +382,7 @@ class Table:
         )
 
     def _numbers(self, item_keys: Ints) -> tuple[Ints, Bools]:
-        keys.check(item_keys, range(self.shard.number, self.shard.number + 1))
+        keys.check(item_keys, range(self.shard.index, self.shard.index + 1))
         numbers = self._numbering.numbers(item_keys)
         return numbers, (numbers >= self._store.first) & (numbers < self._store.end)
 

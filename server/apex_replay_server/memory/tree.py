@@ -43,11 +43,6 @@ class Tree:
     def priorities(self, slots: Ints) -> Floats:
         return self._maxs.take(slots)
 
-    def priorities_from(self, slot: int, count: int, slots: int) -> Floats:
-        """Those of `count` slots in a row, in a ring of `slots`."""
-        wrapped = max(slot + count - slots, 0)
-        return np.concatenate([self._maxs[slot : slot + count - wrapped], self._maxs[:wrapped]])
-
     def leaves(self, slots: slice) -> tuple[Floats, Floats]:
         """Views of the priorities and the masses."""
         return self._maxs[slots], self._sums[slots]

@@ -21,7 +21,7 @@ def check_drop(table: Table, head: Head, dropped: int, given: Collection[str]) -
     """Stored items go only for an option that was `given`, never for a default."""
     option, was = "capacity", head.settings.capacity
     if table.dropped_for_bytes:
-        option, was = "max_bytes", head.max_bytes * table.shard.of
+        option, was = "max_bytes", head.max_bytes * table.shard.count
     if table.settings.sampler == transport.QUEUE:
         raise InvalidInput(f"a queue drops nothing, and this one needs its capacity of {was:,}")
     if option not in given and not (option == "capacity" and "hard_capacity" in given):

@@ -36,7 +36,7 @@ class _Part(NamedTuple):
 
     @property
     def labels(self) -> list[str]:
-        return [self.seen.table, str(self.shard.number)]
+        return [self.seen.table, str(self.shard.index)]
 
     # Prometheus takes any fall of a counter for a fall to 0. But counts that are restored after a
     # crash may have gone back a little, and so does a queue's `sampled` when items are given back.
