@@ -9,18 +9,11 @@ import click
 
 from apex_replay_proto.errors import InvalidInput, ReplayError
 from apex_replay_server import _logs
-from apex_replay_server._options import Options, load
+from apex_replay_server._options import load
 from apex_replay_server._server import Server
 from apex_replay_server._settings import ServiceSettings, TableSettings
 
 log = logging.getLogger("apex_replay_server")
-
-
-class _Foreground(Server):
-    """Takes its options already read, since they say how to log its start."""
-
-    def __init__(self, options: Options) -> None:
-        self._open(options)
 
 
 def _flags() -> list[click.Parameter]:
@@ -49,7 +42,7 @@ def command(**flags: Any) -> None:
     _logs.configure(options.service.log_format)
     log.setLevel(logging.INFO)
     try:
-        server = _Foreground(options)
+        server = Server._of(options)
     except ReplayError as error:
         if options.service.log_format == "text":
             raise

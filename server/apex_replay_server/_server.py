@@ -5,23 +5,18 @@ import contextlib
 import functools
 import logging
 import os
-import secrets
 import socket
 import threading
 from collections.abc import Callable
 from typing import Any, Self
 
-from apex_replay_proto import kernels
 from apex_replay_proto.address import Address
-from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
-from apex_replay_server import _access, _ports
-from apex_replay_server._memory_limit import shard_max_bytes
+from apex_replay_proto.errors import ReplayError, Unavailable
+from apex_replay_server import _access, _data_dir, _ports
 from apex_replay_server._options import Options, load, warn_of_strays
+from apex_replay_server._plans import plans
 from apex_replay_server._process import UNSAVED, PortTaken, ShardProcess
-from apex_replay_server._settings import ServiceSettings
-from apex_replay_server.storage import directory
-from apex_replay_server.storage.files import Damaged
-from apex_replay_server.storage.folder import Folder
+from apex_replay_server.memory import kernels
 
 log = logging.getLogger("apex_replay_server")
 
@@ -30,22 +25,6 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0  # between starts that fail
 # Another program may take a free port between our finding it and the shard's binding it.
 _FREE_PORT_TRIES = 3
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-
-
-def _prepare_data_dir(service: ServiceSettings) -> None:
-    if not service.data_dir:
-        return
-    indices = [(service.shard_index or 0) + offset for offset in range(service.shards)]
-    try:
-        service.data_dir.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(OSError):  # its parent need not be ours to read
-            Folder(service.data_dir.parent).sync_names()
-        directory.prepare(Folder(service.data_dir), indices, service.shard_count, service.salvage)
-    except Damaged as error:
-        raise InvalidInput(str(error)) from None
-    except OSError as error:
-        cause = "it is a file" if service.data_dir.is_file() else error.strerror
-        raise Unavailable(f"cannot use {service.data_dir} as the data_dir: {cause}") from None
 
 
 class Server:
@@ -63,6 +42,13 @@ class Server:
 
     def __init__(self, **serve_options: Any) -> None:
         self._open(load(serve_options, os.environ))
+
+    @classmethod
+    def _of(cls, options: Options) -> Self:
+        """For a caller that has read the options itself."""
+        server = cls.__new__(cls)
+        server._open(options)
+        return server
 
     def _open(self, options: Options) -> None:
         warn_of_strays(os.environ)
@@ -84,16 +70,16 @@ class Server:
                 http.callback(self._start_site(bound, options))
             self._http = http.pop_all()
             on_failure.pop_all()
-        atexit.register(self.close)
         self._watchers = [
             threading.Thread(target=self._watch, args=[i], name="apex-replay shard", daemon=True)
             for i in range(len(self._shards))
         ]
         for watcher in self._watchers:
             watcher.start()
+        atexit.register(self.close)
         for name, table in options.tables.items():
             log.info("table %r: %s", name, table.summary())
-        if kernels.active.NAME == "c":
+        if kernels.IN_USE == "c":
             log.info("using the C kernels")
         else:
             log.warning("using the NumPy kernels, which are slower; a C compiler builds fast ones")
@@ -169,28 +155,8 @@ class Server:
         service = options.service
         port = service.port or _ports.find_free(service.host, service.shards)
         _ports.check_free(service.host, port, service.shards)
-        _prepare_data_dir(service)
-        max_bytes = shard_max_bytes(options)
-        service_id = 0 if service.peers else secrets.randbits(64) or 1
-        for offset in range(service.shards):
-            identity = {
-                "shard_index": (service.shard_index or 0) + offset,
-                "shard_count": service.shard_count,
-                "peers": service.peers,
-                "service_id": service_id,
-            }
-            plan = {
-                "address": str(Address(service.host, port + offset)),
-                "data_dir": service.data_dir and str(service.data_dir),
-                "given": {name: list(t.model_fields_set) for name, t in options.tables.items()},
-                "identity": identity,
-                "log_format": service.log_format,
-                "max_bytes": max_bytes,
-                "salvage": service.salvage,
-                "secrets": self._secrets,
-                "seed": service.seed,
-                "tables": {name: table.resolved() for name, table in options.tables.items()},
-            }
+        _data_dir.prepare(service)
+        for plan in plans(options, port, self._secrets):
             self._shards.append(ShardProcess(plan))
         for shard in self._shards:
             shard.wait_until_ready()
@@ -207,13 +173,10 @@ class Server:
                 with self._restarting:
                     if self._stopping.is_set():
                         return
-                    address, how = (
-                        shard.plan["address"],
-                        "" if shard.plan["data_dir"] else ", empty",
-                    )
+                    address = shard.plan["address"]
                     log.error(
                         "shard on %s ended with status %d; restarting it%s",
-                        *(address, status, how),
+                        *(address, status, "" if shard.plan["data_dir"] else ", empty"),
                         extra=shard.log_fields,
                     )
                     shard.stop()

@@ -68,6 +68,12 @@ class ServiceSettings(_Settings):
     def shard_count(self) -> int:
         return len(self.peers) or self.shards
 
+    @property
+    def own_indices(self) -> range:
+        """Of the shards that this server starts."""
+        first = self.shard_index or 0
+        return range(first, first + self.shards)
+
     @field_validator("host")
     @classmethod
     def _read_host(cls, host: str) -> str:

@@ -39,17 +39,16 @@ class Site:
         tls = gate.tls_of(service, secrets)
         token = secrets["watcher_token"] or secrets["token"]
         shards = [Probe(str(address), route, token) for address, route in local]
-        first = service.shard_index or 0
         if service.peers:
-            (own,), trust = shards, probes.tls_for_peers(secrets)
+            (own,), (index,), trust = shards, service.own_indices, probes.tls_for_peers(secrets)
             shards = [Probe(peer, peer.__str__, secrets["token"], trust) for peer in service.peers]
-            own.address, shards[first] = service.peers[first], own
+            own.address, shards[index] = service.peers[index], own
         tables = {
             name: replay_pb2.TableSettings(**table.resolved())
             for name, table in options.tables.items()
         }
         with contextlib.ExitStack() as stack:
-            self._board = Board(tables, shards, range(first, first + len(local)))
+            self._board = Board(tables, shards, service.own_indices)
             stack.callback(self._board.close)
             stack.callback(Listener(bound, tls, self._answer).close)
             self._closing = stack.pop_all()

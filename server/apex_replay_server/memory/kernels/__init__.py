@@ -2,10 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from apex_replay_proto.kernels import choose
+from apex_replay_proto import kernels as block_kernels
 from apex_replay_server.memory.kernels import twin
 
 if TYPE_CHECKING:
     active = twin
 else:
-    active = choose(__name__, twin)
+    active = block_kernels.choose(__name__, twin)
+
+# What a service says of itself: "c" only if these and the blocks' kernels both are.
+IN_USE = active.NAME if active.NAME == block_kernels.active.NAME else twin.NAME
