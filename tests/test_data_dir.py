@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_server import Server
+from apex_replay_proto.address import Address
+from apex_replay_server import Server, _memory_limit, _scatter
+from apex_replay_server._options import load
 from support import (
     COMMAND,
     add_counting,
@@ -156,12 +158,47 @@ def test_a_table_that_is_not_set_up_is_left_alone(tmp_path, caplog):
 def test_no_default_and_no_change_of_kind_drops_stored_items(tmp_path):
     with served(tmp_path, capacity="3M") as (_, client):
         client.insert({"flag": np.zeros(2_000_100, bool)})
-    with pytest.raises(ar.InvalidInput, match=r"no room for 100 .* --capacity 3000000"):
-        Server(port=0, data_dir=tmp_path)
+    for other_option in ({}, {"hard_capacity": "4M"}):
+        with pytest.raises(ar.InvalidInput, match=r"no room for 100 .* --capacity 3000000"):
+            Server(port=0, data_dir=tmp_path, **other_option)
     with pytest.raises(ar.InvalidInput, match="stored with the sampler 'proportional'"):
         Server(port=0, data_dir=tmp_path, capacity="3M", sampler="fifo")
     with served(tmp_path, capacity="3M") as (_, client):
         assert client.info().size == 2_000_100
+
+
+def test_a_default_hard_capacity_drops_no_stored_items(tmp_path):
+    with served(tmp_path, capacity=100, hard_capacity=500) as (_, client):
+        client.insert(items(0, 300))
+    with pytest.raises(ar.InvalidInput, match=r"no room for 200 .* --hard-capacity 500"):
+        Server(port=0, data_dir=tmp_path, capacity=100)
+
+
+def as_under_ray(is_restart=False, **options):
+    """What a Ray actor starts for a service of one shard."""
+    keywords = _scatter.keywords(load(options, {}), [Address("127.0.0.1", free_port())], 0)
+    return Server._of(_scatter.own_options(keywords, is_restart))
+
+
+def test_a_smaller_machine_drops_no_stored_items(tmp_path, monkeypatch):
+    with served(tmp_path) as (_, client):
+        for start in range(0, 1000, 100):
+            client.insert(items(start, start + 100))
+    monkeypatch.setattr(_memory_limit, "memory_limit_bytes", lambda: 500_000)
+    with pytest.raises(ar.InvalidInput, match="the default max_bytes has no room"):
+        Server(port=0, data_dir=tmp_path, tables={"replay": {"max_bytes": None}})
+    monkeypatch.setenv("APEX_REPLAY_MAX_BYTES", "50k")  # a node's own, which the caller never gave
+    with pytest.raises(ar.InvalidInput, match="the default max_bytes has no room"):
+        as_under_ray(data_dir=tmp_path)
+    with as_under_ray(data_dir=tmp_path, max_bytes="1M") as server:
+        assert len(contents(server.address).keys) == 1000
+
+
+def test_a_shard_that_ray_restarts_does_not_salvage(tmp_path):
+    as_under_ray(data_dir=tmp_path, salvage=True).close()
+    (tmp_path / "shard-0-of-1/table-replay/head").unlink()
+    with pytest.raises(ar.InvalidInput, match="head is missing"):
+        as_under_ray(is_restart=True, data_dir=tmp_path, salvage=True)
 
 
 def test_a_new_ratio_holds_from_the_restart_on(tmp_path):

@@ -41,7 +41,7 @@ def shard_max_bytes(options: Options) -> dict[str, int]:
     given = {
         n: t.max_bytes // service.shard_count for n, t in options.tables.items() if t.max_bytes
     }
-    limit = memory_limit_bytes() / service.shards
+    limit = memory_limit_bytes() / (service.shards + options.neighbours)
     free = max(_TABLES_SHARE * (limit - _SHARD_BYTES) - sum(given.values()), limit / 10)
     each = int(free / max(len(options.tables) - len(given), 1))
     return {name: given.get(name, each) for name in options.tables}

@@ -33,6 +33,7 @@ Model = TypeVar("Model", bound=BaseModel)
 class Options(NamedTuple):
     service: ServiceSettings
     tables: dict[str, TableSettings]
+    neighbours: int = 0  # other servers' shards, with which this one's share the memory
 
 
 class _Value(NamedTuple):

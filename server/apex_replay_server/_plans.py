@@ -18,7 +18,7 @@ def plans(options: Options, first_port: int, secrets: dict[str, Any]) -> list[di
     }
     common = {
         "data_dir": service.data_dir and str(service.data_dir),
-        "given": {name: list(table.model_fields_set) for name, table in tables.items()},
+        "given": {name: table.given() for name, table in tables.items()},
         "log_format": service.log_format,
         "max_bytes": shard_max_bytes(options),
         "salvage": service.salvage,

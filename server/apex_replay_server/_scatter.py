@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from apex_replay_proto import address
 from apex_replay_proto.address import Address
 from apex_replay_proto.errors import InvalidInput
-from apex_replay_server._memory_limit import shard_max_bytes
 from apex_replay_server._options import Options, load
 
 
@@ -30,7 +30,7 @@ def peers(options: Options, nodes: list[Node]) -> list[Address]:
 
 
 def keywords(options: Options, peers: list[Address], index: int) -> dict[str, Any]:
-    """For the Server of one shard."""
+    """For one shard, to be read by `own_options`."""
     given = options.service.model_dump(exclude_unset=True)
     paths = {  # a worker's folder is not the caller's
         name: Path(os.path.expanduser(value)).absolute()
@@ -51,15 +51,8 @@ def keywords(options: Options, peers: list[Address], index: int) -> dict[str, An
     }
 
 
-def with_memory_shared(keywords: dict[str, Any]) -> dict[str, Any]:
-    """On the shard's machine. Left alone, each Server there would plan on all of the memory."""
-    service, tables = load(keywords, {})
-    hosts = [peer.rpartition(":")[0] for peer in service.peers]
-    together = service.model_copy(update={"shards": hosts.count(hosts[keywords["shard_index"]])})
-    shares = shard_max_bytes(Options(together, tables))
-    return keywords | {
-        "tables": {
-            name: table | {"max_bytes": table.get("max_bytes") or shares[name] * len(hosts)}
-            for name, table in keywords["tables"].items()
-        }
-    }
+def own_options(keywords: dict[str, Any], is_restart: bool) -> Options:
+    """On the shard's machine, whose environment has no say. Only a first start may salvage."""
+    options = load(keywords | ({"salvage": False} if is_restart else {}), {})
+    hosts = [peer.host for peer in address.parse(options.service.peers)]
+    return options._replace(neighbours=hosts.count(hosts[keywords["shard_index"]]) - 1)

@@ -211,6 +211,10 @@ class TableSettings(_Settings):
         if self.capacity < count:
             raise ValueError(f"capacity is {self.capacity}, too few for {count} shards to share")
 
+    def given(self) -> list[str]:
+        """The options that are not left to their defaults."""
+        return list(self.model_dump(exclude_unset=True, exclude_none=True))
+
     def resolved(self) -> dict[str, Any]:
         """The fields of the protocol's TableSettings."""
         defaults = {"hard_capacity": self.capacity * 5 // 4}

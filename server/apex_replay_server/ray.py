@@ -6,6 +6,7 @@ chooses the nodes. Each shard is then tied to its node's address, which outlasts
 
 import atexit
 import contextlib
+import logging
 import math
 import os
 import time
@@ -16,7 +17,7 @@ from apex_replay_proto.address import Address
 from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_server import _ports, _scatter
 from apex_replay_server._options import load
-from apex_replay_server._server import Server, log
+from apex_replay_server._server import Server
 
 try:
     import ray
@@ -29,6 +30,8 @@ except ModuleNotFoundError as error:
     ) from None
 
 __all__ = ["RayServer"]
+
+_log = logging.getLogger("apex_replay_server")
 
 _RESTART_PAUSE_S = 1.0
 # Every node has 1 of the resource "node:ADDRESS", and a little of it ties an actor to the node.
@@ -189,17 +192,18 @@ class _Shard:
 
     def __init__(self, keywords: dict[str, Any]) -> None:
         self._problem: ReplayError | None = None
+        is_restart = ray.get_runtime_context().was_current_actor_reconstructed
         while True:
             try:
-                self._server = Server(**_scatter.with_memory_shared(keywords))
+                self._server = Server._of(_scatter.own_options(keywords, is_restart))
                 return
             except ReplayError as error:
-                if not ray.get_runtime_context().was_current_actor_reconstructed:
+                if not is_restart:
                     self._problem = error
                     return
                 # The last process may still hold the port or the data, and Ray never restarts an
                 # actor whose constructor raised.
-                log.error("%s", error)
+                _log.error("%s", error)
                 time.sleep(_RESTART_PAUSE_S)
 
     def problem(self) -> ReplayError | None:

@@ -18,18 +18,30 @@ def check_kind(table: Table, head: Head) -> None:
 
 
 def check_drop(table: Table, head: Head, dropped: int, given: Collection[str]) -> None:
-    """Stored items go only for an option that was `given`, never for a default."""
-    option, was = "capacity", head.settings.capacity
-    if table.dropped_for_bytes:
-        option, was = "max_bytes", head.max_bytes * table.shard.count
+    """Stored items go only for options that were `given`, never for a default."""
     if table.settings.sampler == transport.QUEUE:
-        raise InvalidInput(f"a queue drops nothing, and this one needs its capacity of {was:,}")
-    if option not in given and not (option == "capacity" and "hard_capacity" in given):
         raise InvalidInput(
-            f"the default {option} has no room for {dropped:,} of this shard's stored items. They "
-            f"were stored with --{option.replace('_', '-')} {was}; give that, or a smaller one to "
-            "drop the oldest for good."
+            f"a queue drops nothing, and this one needs its capacity of {head.settings.capacity:,}"
         )
+    for option, was in _causes_of_drop(table, head).items():
+        if option not in given:
+            raise InvalidInput(
+                f"the default {option} has no room for {dropped:,} of this shard's stored items. "
+                f"They were stored with --{option.replace('_', '-')} {was}; give that, or a "
+                "smaller one to drop the oldest for good."
+            )
+
+
+def _causes_of_drop(table: Table, head: Head) -> dict[str, int]:
+    """The options that left no room, each with the value that it had."""
+    was, now = head.settings, table.settings
+    causes = {"max_bytes": head.max_bytes * table.shard.count} if table.dropped_for_bytes else {}
+    if not causes or len(table.live) >= table.capacity:
+        if now.capacity < was.capacity:
+            causes["capacity"] = was.capacity
+        elif now.hard_capacity < was.hard_capacity:
+            causes["hard_capacity"] = was.hard_capacity
+    return causes or {"capacity": was.capacity}
 
 
 def has_less_room(table: Table, head: Head) -> bool:
