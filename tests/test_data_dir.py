@@ -1,6 +1,7 @@
 """A real service with a data directory: stopped, killed, changed, copied and out of room."""
 
 import contextlib
+import json
 import logging
 import os
 import shutil
@@ -335,6 +336,20 @@ def test_a_full_disk_takes_no_more_and_leaves_sampling_working(tmp_path):
         log = process.communicate(timeout=30)[1]
     assert "the capacity will not fit" in log
     assert "the disk is full; inserts wait" in log
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+def test_a_stop_whose_last_save_fails_exits_with_1(tmp_path, log_format):
+    flags = ["--port", 0, "--data-dir", tmp_path, "--log-format", log_format]
+    with running([*COMMAND, "serve", *flags]) as process:
+        with ar.Client(process.stdout.readline().split()[-1]) as client:
+            keys = client.insert(items(0, 10))
+            (tmp_path / "shard-0-of-1").rename(tmp_path / "moved")
+            client.update(keys, np.ones(10))
+        process.terminate()
+        last = process.communicate(timeout=30)[1].splitlines()[-1]
+    assert process.returncode == 1
+    assert "the last save failed" in (json.loads(last)["message"] if log_format == "json" else last)
 
 
 def test_writers_leave_a_full_shard_for_one_with_room(serve, tmp_path):

@@ -6,12 +6,11 @@ import click
 
 import apex_replay as ar
 from apex_replay._transfer import Export
-from apex_replay_cli import units
+from apex_replay_cli import exits, units
 from apex_replay_cli.connection import Connection, connection_flags
 from apex_replay_cli.npz import writer
 from apex_replay_cli.npz.layout import FileLayout
 from apex_replay_cli.progress import showing
-from apex_replay_cli.workers import unwind_on_signals
 
 
 @click.command("export")
@@ -26,7 +25,7 @@ def command(address: str, file: Path, connection: Connection, force: bool) -> No
     """
     if file.exists() and not force:
         raise ar.InvalidInput(f"{file} exists; add --force to replace it")
-    unwind_on_signals()
+    exits.unwind_on_signals()
     with ar.Client(address, **connection.keywords()) as client, showing() as progress:
         export, written = Export(client), 0.0
 

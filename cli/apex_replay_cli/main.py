@@ -3,13 +3,13 @@
 import importlib
 import keyword
 import logging
-import signal
 from typing import Any
 
 import click
 
+from apex_replay_cli import exits
 from apex_replay_proto import VERSION
-from apex_replay_proto.errors import InvalidInput, ReplayError
+from apex_replay_proto.errors import ReplayError
 
 # Each is the `command` of the module of its name, imported only when it is used.
 _COMMANDS = ("serve", "status", "snapshot", "verify", "export", "import", "loadtest", "demo")
@@ -18,16 +18,6 @@ _INTERRUPTED = 130
 
 def _spelled_freely(token: str) -> str:
     return token.lower().replace("_", "-")
-
-
-def _on_stop_signals(handler: Any) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, handler)
-
-
-def _stop_serving(*_: object) -> None:
-    _on_stop_signals(signal.SIG_IGN)
-    raise SystemExit(0)
 
 
 class _Commands(click.Group):
@@ -39,7 +29,7 @@ class _Commands(click.Group):
             return None
         if cmd_name == "serve":
             # Before the slow imports: as a container's first process, Python ignores SIGTERM.
-            _on_stop_signals(_stop_serving)
+            exits.unwind_on_signals(status=0)
         module = cmd_name + "_" * keyword.iskeyword(cmd_name)
         command: click.Command = importlib.import_module(f"apex_replay_cli.{module}").command
         return command
@@ -49,7 +39,7 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except ReplayError as error:
             click.echo(f"Error: {error}", err=True)
-            ctx.exit(2 if isinstance(error, InvalidInput) else 1)
+            ctx.exit(exits.status_of(error))
         except KeyboardInterrupt:
             ctx.exit(_INTERRUPTED)
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from apex_replay_proto.errors import InvalidInput, ReplayError
+from apex_replay_cli import exits
+from apex_replay_proto.errors import ReplayError
 from apex_replay_server import _logs
 from apex_replay_server._options import load
 from apex_replay_server._server import Server
@@ -21,13 +22,11 @@ def _flags() -> list[click.Parameter]:
     flags: list[click.Parameter] = []
     for name, field in (ServiceSettings.model_fields | TableSettings.model_fields).items():
         default = f"  [default: {field.default}]" if field.default not in (None, []) else ""
-        flag = f"--{name.replace('_', '-')}"
+        flag, meaning = f"--{name.replace('_', '-')}", f"{field.description}{default}"
         if field.annotation is bool:
             flags.append(click.Option([flag], is_flag=True, help=field.description))
         else:
-            flags.append(
-                click.Option([flag], metavar="VALUE", help=f"{field.description}{default}")
-            )
+            flags.append(click.Option([flag], metavar="VALUE", help=meaning))
     return [*flags, click.Option(["--config"], metavar="FILE", help="A TOML file of options.")]
 
 
@@ -42,13 +41,12 @@ def command(**flags: Any) -> None:
     _logs.configure(options.service.log_format)
     log.setLevel(logging.INFO)
     try:
-        server = Server._of(options)
+        with Server._of(options) as server:
+            click.echo(f"listening on {server._listening}")
+            while True:
+                time.sleep(1)
     except ReplayError as error:
         if options.service.log_format == "text":
             raise
         log.error("%s", error)
-        raise SystemExit(2 if isinstance(error, InvalidInput) else 1) from None
-    with server:
-        click.echo(f"listening on {server._listening}")
-        while True:
-            time.sleep(1)
+        raise SystemExit(exits.status_of(error)) from None

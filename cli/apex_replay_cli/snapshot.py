@@ -11,10 +11,9 @@ import click
 
 import apex_replay as ar
 from apex_replay._transfer import Snapshot
-from apex_replay_cli import units
+from apex_replay_cli import exits, units
 from apex_replay_cli.connection import Connection, connection_flags
 from apex_replay_cli.progress import showing
-from apex_replay_cli.workers import unwind_on_signals
 from apex_replay_server._options import is_table_name
 from apex_replay_server.storage import directory, manifest
 from apex_replay_server.storage.copying import write_table
@@ -31,7 +30,7 @@ def command(address: str, folder: Path, connection: Connection) -> None:
     The service needs no data directory of its own, and goes on serving. Each shard's part of a
     table is copied as it was at one moment.
     """
-    unwind_on_signals()
+    exits.unwind_on_signals()
     folder = Path(os.path.expanduser(folder))
     with ar.Client(address, **connection.keywords()) as client, showing() as progress:
         snapshot, done = Snapshot(client), 0

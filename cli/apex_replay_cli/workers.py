@@ -6,7 +6,6 @@ input, which therefore ends exactly when the parent does, however that dies.
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -58,18 +57,6 @@ class Worker:
         for line in self._process.stdout:
             if line.startswith(b"{"):  # an imported library may print, too
                 self.latest = self.latest | json.loads(line)
-
-
-def unwind_on_signals() -> None:
-    """Makes Ctrl-C and SIGTERM run the parent's clean-ups, which a second one cannot cut short."""
-
-    def stop(number: int, _: object) -> None:
-        for each in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(each, signal.SIG_IGN)
-        raise SystemExit(128 + number)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
 
 
 def work(job: Callable[..., None]) -> None:

@@ -76,9 +76,8 @@ class RayServer:
                     keywords = _scatter.keywords(options, self._peers, index)
                     self._shards.append(_launch(keywords, peer, bundle))
             for index, shard in enumerate(self._shards):
-                who = f"shard {index} on {self._peers[index]}"
-                if problem := deadline.get(shard.problem.remote(), who):
-                    raise type(problem)(f"{who}: {problem}")
+                if problem := deadline.get(shard.problem.remote(), self._name(index)):
+                    raise type(problem)(f"{self._name(index)}: {problem}")
         except BaseException:
             self._kill_shards()
             raise
@@ -90,15 +89,17 @@ class RayServer:
         return ",".join(map(str, self._peers))
 
     def close(self) -> None:
-        """Stops the shards as `Server.close` does, and gives their resources back to Ray."""
+        """Stops the shards, and gives their resources back to Ray.
+
+        Raises Unavailable if a shard's last save to the data_dir failed.
+        """
         if os.getpid() != self._owner:
             return
         atexit.unregister(self.close)
         try:
             # After ray.shutdown() the shards are gone, and a call would start another cluster.
             if self._shards and ray.is_initialized():
-                stops = [shard.close.remote() for shard in self._shards]
-                ray.wait(stops, num_returns=len(stops), timeout=self._timeout_s)
+                self._stop_shards()
         finally:
             self._kill_shards()
 
@@ -107,6 +108,17 @@ class RayServer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _stop_shards(self) -> None:
+        stops = [shard.close.remote() for shard in self._shards]
+        done, _ = ray.wait(stops, num_returns=len(stops), timeout=self._timeout_s)
+        for index, stop in enumerate(stops):
+            with contextlib.suppress(ray.exceptions.RayError):  # it was down already
+                if stop in done and (problem := ray.get(stop)):
+                    raise type(problem)(f"{self._name(index)}: {problem}")
+
+    def _name(self, index: int) -> str:
+        return f"shard {index} on {self._peers[index]}"
 
     def _kill_shards(self) -> None:
         shards, self._shards = self._shards, []
@@ -209,5 +221,9 @@ class _Shard:
     def problem(self) -> ReplayError | None:
         return self._problem
 
-    def close(self) -> None:
-        self._server.close()
+    def close(self) -> ReplayError | None:
+        try:
+            self._server.close()
+        except ReplayError as error:
+            return error
+        return None

@@ -151,6 +151,18 @@ def test_resources_choose_the_node_whose_memory_its_shards_share(tmp_path, monke
             assert shards_up(client) == [True, True]
         plan = server._shards[0].__ray_call__.remote(lambda actor: actor._server._shards[0].plan)
         assert 0.25 < ray.get(plan)["max_bytes"]["replay"] / memory_limit_bytes() < 0.4
+        assert ray.get(plan)["given"] == {"replay": []}
+        assert [name for name in dir(server) if name[0] != "_"] == ["address", "close"]
+
+
+def test_a_failed_last_save_is_raised(tmp_path):
+    server = RayServer(port=0, data_dir=tmp_path)
+    with ar.Client(server.address) as client:
+        keys = fill(client)
+        (tmp_path / "shard-0-of-1").rename(tmp_path / "moved")
+        client.update(keys, np.ones(300))
+    with pytest.raises(ar.Unavailable, match=r"^shard 0 on .*: the last save failed"):
+        server.close()
 
 
 def test_a_cluster_with_no_room_is_refused_with_what_it_has():

@@ -4,7 +4,7 @@ import importlib.util
 
 import click
 
-from apex_replay_cli.workers import unwind_on_signals
+from apex_replay_cli import exits
 
 
 @click.command("demo")
@@ -37,7 +37,7 @@ def command(seed: int, time_limit_s: int) -> None:
             'In the apex-replay source folder, run: pip install ".[demo]"'
         )
 
-    unwind_on_signals()
+    exits.unwind_on_signals()
     # Imported here, because `apex-replay --help` imports this module and must not need Gymnasium.
     from apex_replay_cli.demo.run import run
 

@@ -9,12 +9,11 @@ from typing import Any
 import click
 
 import apex_replay as ar
-from apex_replay_cli import units
+from apex_replay_cli import exits, units
 from apex_replay_cli.connection import Connection, connection_flags
 from apex_replay_cli.loadtest import run, workloads
 from apex_replay_cli.own_service import own_service
 from apex_replay_cli.progress import showing
-from apex_replay_cli.workers import unwind_on_signals
 from apex_replay_server import _spelling
 
 
@@ -57,7 +56,7 @@ def command(
     """
     if address and shards:
         raise click.UsageError("--shards is for the test's own service, so give no ADDRESS with it")
-    unwind_on_signals()
+    exits.unwind_on_signals()
     load, table = run.Load(**options), connection.table
     with contextlib.ExitStack() as stack:
         if address is None:

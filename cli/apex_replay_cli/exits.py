@@ -1,0 +1,41 @@
+"""How a command ends early: by an error or by a signal."""
+
+import contextlib
+import signal
+from collections.abc import Iterator
+
+import click
+
+from apex_replay_proto.errors import InvalidInput, ReplayError
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def status_of(error: ReplayError) -> int:
+    return 2 if isinstance(error, InvalidInput) else 1
+
+
+def unwind_on_signals(status: int | None = None) -> None:
+    """Makes Ctrl-C and SIGTERM run the clean-ups, which a second one cannot cut short.
+
+    The exit status is `status`, or else the shell's for that signal.
+    """
+
+    def stop(number: int, _: object) -> None:
+        for each in _STOP_SIGNALS:
+            signal.signal(each, signal.SIG_IGN)
+        raise SystemExit(128 + number if status is None else status)
+
+    for number in _STOP_SIGNALS:
+        signal.signal(number, stop)
+
+
+@contextlib.contextmanager
+def on_disk_error(action: str) -> Iterator[None]:
+    """Ends the command with "cannot ACTION: why"."""
+    try:
+        yield
+    except ReplayError:  # some are OSErrors too
+        raise
+    except OSError as error:
+        raise click.ClickException(f"cannot {action}: {error.strerror}") from None
