@@ -3,6 +3,7 @@
 import contextlib
 import signal
 from collections.abc import Iterator
+from pathlib import Path
 
 import click
 
@@ -31,11 +32,12 @@ def unwind_on_signals(status: int | None = None) -> None:
 
 
 @contextlib.contextmanager
-def on_disk_error(action: str) -> Iterator[None]:
-    """Ends the command with "cannot ACTION: why"."""
+def on_disk_error(verb: str, path: Path | None = None) -> Iterator[None]:
+    """Ends the command with the reason. It names `path`, or else the file at fault."""
     try:
         yield
     except ReplayError:  # some are OSErrors too
         raise
     except OSError as error:
-        raise click.ClickException(f"cannot {action}: {error.strerror}") from None
+        where = path or error.filename
+        raise click.ClickException(f"cannot {verb} {where}: {error.strerror}") from None

@@ -1,5 +1,6 @@
 """apex-replay export."""
 
+import os
 from pathlib import Path
 
 import click
@@ -23,24 +24,13 @@ def command(address: str, file: Path, connection: Connection, force: bool) -> No
 
     The table is not changed, and may be in use: items that are trimmed meanwhile are left out.
     """
-    if file.exists() and not force:
+    if os.path.exists(file) and not force:
         raise ar.InvalidInput(f"{file} exists; add --force to replace it")
     exits.unwind_on_signals()
     with ar.Client(address, **connection.keywords()) as client, showing() as progress:
-        export, written = Export(client), 0.0
-
-        def advance(share: float) -> None:
-            nonlocal written
-            written += share
-            progress("writing", written, "")
-
-        pages = export.pages(
-            lambda done: progress("reading", done / export.size, f"{done:,} items")
-        )
-        try:
-            items = writer.write(file, FileLayout.for_export(export.schema), pages, advance)
-        except ar.ReplayError:
-            raise
-        except OSError as error:
-            raise click.ClickException(f"cannot write {file}: {error.strerror}") from None
+        export = Export(client)
+        layout = FileLayout.for_export(export.schema)
+        pages = export.pages(lambda n: progress("reading", n / export.size, f"{n:,} items"))
+        with exits.on_disk_error("write", file):
+            items = writer.write(file, layout, pages, lambda share: progress("writing", share, ""))
     click.echo(f"exported {items:,} items to {file} ({units.size(file.stat().st_size)})")

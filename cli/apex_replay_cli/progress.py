@@ -8,16 +8,30 @@ import click
 from rich import progress as bars
 from rich.console import Console
 
+from apex_replay_cli import units
+
 # Takes the phase, the share of it that is done, and a few figures.
 Progress = Callable[[str, float, str], None]
 
 _LINE_EVERY_S = 2.0
 
 
+class ByteCounter:
+    """Call it with the size of each piece of a phase that is done."""
+
+    def __init__(self, progress: Progress, phase: str, total_bytes: int) -> None:
+        self.done_bytes = 0
+        self._progress, self._phase, self._total_bytes = progress, phase, max(total_bytes, 1)
+
+    def __call__(self, size_bytes: int) -> None:
+        self.done_bytes = done = self.done_bytes + size_bytes
+        self._progress(self._phase, done / self._total_bytes, units.size(done))
+
+
 @contextlib.contextmanager
 def showing() -> Iterator[Progress]:
     """A bar on a terminal, and a line now and then elsewhere; both on standard error."""
-    console, shown_at = Console(stderr=True), {"": 0.0}
+    console, shown_at = Console(stderr=True), dict[str, float]()
     columns = (
         bars.TextColumn("{task.description}"),
         bars.BarColumn(),

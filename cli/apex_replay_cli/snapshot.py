@@ -13,7 +13,7 @@ import apex_replay as ar
 from apex_replay._transfer import Snapshot
 from apex_replay_cli import exits, units
 from apex_replay_cli.connection import Connection, connection_flags
-from apex_replay_cli.progress import showing
+from apex_replay_cli.progress import ByteCounter, showing
 from apex_replay_server._options import is_table_name
 from apex_replay_server.storage import directory, manifest
 from apex_replay_server.storage.copying import write_table
@@ -33,32 +33,23 @@ def command(address: str, folder: Path, connection: Connection) -> None:
     exits.unwind_on_signals()
     folder = Path(os.path.expanduser(folder))
     with ar.Client(address, **connection.keywords()) as client, showing() as progress:
-        snapshot, done = Snapshot(client), 0
-
-        def advance(size_bytes: int) -> None:
-            nonlocal done
-            done += size_bytes
-            progress("copying", done / max(snapshot.size_bytes, 1), units.size(done))
-
-        try:
+        snapshot = Snapshot(client)
+        copied = ByteCounter(progress, "copying", snapshot.size_bytes)
+        with exits.on_disk_error("write to", folder):
             folder.mkdir(parents=True, exist_ok=True)
             if set(Folder(folder).names()) - {"lost+found"}:
                 raise ar.InvalidInput(f"{folder} is not empty; name a new folder")
-            _write(Folder(folder), snapshot, advance)
-        except ar.ReplayError:
-            raise
-        except OSError as error:
-            raise click.ClickException(f"cannot write to {folder}: {error.strerror}") from None
+            _write(Folder(folder), snapshot, copied)
     tables = ", ".join(snapshot.tables)
-    click.echo(f"copied {tables} to {folder} ({units.size(done)})")
+    click.echo(f"copied {tables} to {folder} ({units.size(copied.done_bytes)})")
     flags = f"--shards {snapshot.shards} --data-dir {shlex.quote(str(folder))}"
     click.echo(f"to use it: apex-replay serve {flags}, and the table options that it had")
 
 
-def _write(root: Folder, snapshot: Snapshot, advance: Callable[[int], None]) -> None:
+def _write(root: Folder, snapshot: Snapshot, on_bytes: Callable[[int], None]) -> None:
     def records(index: int, table: str) -> Iterator[bytes]:
         for record in snapshot.records(index, table):
-            advance(len(record))
+            on_bytes(len(record))
             yield record
 
     if not all(map(is_table_name, snapshot.tables)):

@@ -16,7 +16,7 @@ from numpy.lib import format as npy
 
 from apex_replay_cli.npz.layout import MANIFEST, FileLayout
 from apex_replay_proto.arrays import Array
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.errors import InvalidInput, ReplayError
 from apex_replay_proto.schema import ARRAY, DTYPES, Nest
 
 _MAX_MANIFEST_BYTES = 16 << 20
@@ -41,6 +41,7 @@ class _Column:
         if not shape or min(shape) < 0:
             raise InvalidInput(f"{name!r} has shape {shape}, not a row for each item; {way_out}")
         self.rows, self.row = shape[0], Nest(ARRAY, dtype=self._dtype.name, shape=shape[1:])
+        self._row_bytes = self._dtype.itemsize * math.prod(self.row.shape)
         self._is_by_column = is_fortran and len(shape) > 1 and math.prod(shape) > 0
         self._mapped: Array | None = None
         self._done = 0
@@ -50,7 +51,7 @@ class _Column:
         if self._is_by_column:
             self._mapped = self._map() if self._mapped is None else self._mapped
             return np.array(self._mapped[start : self._done], order="C")
-        size = rows * self._dtype.itemsize * math.prod(self.row.shape)
+        size = rows * self._row_bytes
         data = self._stream.read(size)
         # Reading to the end is also what makes zipfile compare the checksum.
         if len(data) < size or (self._done == self.rows and self._stream.read(1)):
@@ -61,7 +62,7 @@ class _Column:
         """In Fortran order a row is spread over the whole array, so it is unpacked to disk."""
         spool = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(self._stream, spool)
-        if spool.tell() != self.rows * self._dtype.itemsize * math.prod(self.row.shape):
+        if spool.tell() != self.rows * self._row_bytes:
             raise InvalidInput(f"{self._name!r} is not as long as its header says")
         spool.flush()
         return np.memmap(spool, self._dtype, "r", shape=(self.rows, *self.row.shape), order="F")
@@ -124,7 +125,7 @@ def reading(path: Path, priority: str | None, skip: Collection[str]) -> Iterator
         raise InvalidInput(
             f"cannot import {path}: it is damaged, or no .npz file ({error})"
         ) from None
+    except ReplayError:  # the service's, though some are OSErrors too
+        raise
     except OSError as error:
-        if isinstance(error, ConnectionError | TimeoutError):
-            raise
         raise InvalidInput(f"cannot import {path}: {error.strerror or error}") from None

@@ -22,47 +22,62 @@ from apex_replay_proto.schema import DTYPES, Field
 # An array that LZ4 shrinks to less than this is worth deflating.
 _COMPRESSIBLE = 0.7
 
+# Where each compressed piece of one array starts in the spool, and its size.
+_Pieces = list[tuple[int, int]]
+
 
 def write(
-    path: Path, layout: FileLayout, pages: Iterable[list[Array]], advance: Callable[[float], None]
+    path: Path, layout: FileLayout, pages: Iterable[list[Array]], report: Callable[[float], None]
 ) -> int:
     """Each page has the fields, then the priorities. Returns the number of items.
 
-    `advance` is told each share of the writing that is done, after the last page.
+    After the last page, `report` is told the share of the file that is written so far.
     """
-    fields = [*layout.schema.fields, Field((), DTYPES["float64"], ())]
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-    items, pieces = 0, [list[tuple[int, int]]() for _ in fields]
     try:
         with tempfile.TemporaryFile(dir=path.parent) as spool:
-            for page in pages:
-                items += len(page[0])
-                for own, array in zip(pieces, page, strict=True):
-                    if array.size:
-                        own.append(
-                            (spool.tell(), spool.write(lz4.block.compress(byte_rows(array))))
-                        )
-            total = spool.tell()
+            items, pieces = _spool(pages, len(layout.columns) + 1, spool)
             with zipfile.ZipFile(partial, "x", compresslevel=1) as archive:
-                for name, field, own in zip(
-                    [*layout.columns, layout.priority], fields, pieces, strict=True
-                ):
-                    is_small = (
-                        sum(size for _, size in own) < _COMPRESSIBLE * items * field.size_bytes
-                    )
-                    archive.compression = zipfile.ZIP_DEFLATED if is_small else zipfile.ZIP_STORED
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        _write_header(member, field, items)
-                        for start, size in own:
-                            spool.seek(start)
-                            member.write(lz4.block.decompress(spool.read(size)))
-                            advance(size / total)
-                with archive.open(f"{MANIFEST}.npy", "w") as member:
-                    npy.write_array(member, np.frombuffer(layout.manifest(), np.uint8))
+                _fill(archive, layout, items, pieces, spool, report)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
     return items
+
+
+def _spool(
+    pages: Iterable[list[Array]], arrays: int, spool: IO[bytes]
+) -> tuple[int, list[_Pieces]]:
+    items, pieces = 0, [_Pieces() for _ in range(arrays)]
+    for page in pages:
+        items += len(page[0])
+        for own, array in zip(pieces, page, strict=True):
+            if array.size:
+                own.append((spool.tell(), spool.write(lz4.block.compress(byte_rows(array)))))
+    return items, pieces
+
+
+def _fill(
+    archive: zipfile.ZipFile,
+    layout: FileLayout,
+    items: int,
+    pieces: list[_Pieces],
+    spool: IO[bytes],
+    report: Callable[[float], None],
+) -> None:
+    fields = [*layout.schema.fields, Field((), DTYPES["float64"], ())]
+    done, total = 0, spool.tell()
+    for name, field, own in zip([*layout.columns, layout.priority], fields, pieces, strict=True):
+        is_small = sum(size for _, size in own) < _COMPRESSIBLE * items * field.size_bytes
+        archive.compression = zipfile.ZIP_DEFLATED if is_small else zipfile.ZIP_STORED
+        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+            _write_header(member, field, items)
+            for start, size in own:
+                spool.seek(start)
+                member.write(lz4.block.decompress(spool.read(size)))
+                report((done := done + size) / total)
+    with archive.open(f"{MANIFEST}.npy", "w") as member:
+        npy.write_array(member, np.frombuffer(layout.manifest(), np.uint8))
 
 
 def _write_header(member: IO[bytes], field: Field, items: int) -> None:
