@@ -47,7 +47,7 @@ def test_the_load_test_checks_what_it_receives(workload):
     assert result.returncode == 0, result.stderr
     assert "running" in result.stderr
     report = json.loads(result.stdout)
-    assert (report["wrong_items"], report["unaccounted_items"], report["shards"]) == (0, 0, 2)
+    assert (report["wrong_items"], report["lost_items"], report["shards"]) == (0, 0, 2)
     assert report["checked_items"] > 0
     assert report["inserted_per_s"] > 0
     assert 0 < report["sample_wait_s"]["p50"] <= report["sample_wait_s"]["p99"]
@@ -65,6 +65,14 @@ def test_the_load_test_uses_only_an_empty_table_and_leaves_it_empty(client, addr
         assert "Traceback" not in process.communicate(timeout=20)[1]
     assert client.info().size == 0
     client.insert({"mine": [1]})
+
+
+def test_the_load_test_refuses_a_table_that_would_hold_its_actors(serve):
+    tables = {"paced": {"samples_per_insert": 1}, "queue": {"sampler": "fifo", "capacity": 100}}
+    address = serve(tables=tables).address
+    for table in tables:
+        result = run_command("loadtest", address, "--table", table, timeout_s=30)
+        assert (result.returncode, "would wait for ever" in result.stderr) == (2, True)
 
 
 def test_the_load_test_fails_on_a_wrong_item(client, address):

@@ -63,7 +63,7 @@ def command(
             own = own_service(shards=shards, tables={table: {"capacity": load.items}})
             address = stack.enter_context(own).address
         client = stack.enter_context(ar.Client(address, **connection.keywords()))
-        _check_empty(client.info(), table)
+        _check_usable(client, table)
         progress = stack.enter_context(showing())
         progress("recording", 0, f"episodes of the {workload} workload")
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="apex-replay-")))
@@ -72,17 +72,23 @@ def command(
         measured = run.LoadTest(client, address, connection, folder, progress).run(load)
     report = {"workload": workload, **load._asdict(), **measured}
     click.echo(json.dumps(report, indent=2) if as_json else _text(report))
-    if report["wrong_items"] or report["unaccounted_items"]:
+    if report["wrong_items"] or report["lost_items"]:
         raise SystemExit(1)
 
 
-def _check_empty(info: ar.TableInfo, table: str) -> None:
+def _check_usable(client: ar.Client, table: str) -> None:
+    info = client.info()
     if down := [shard.address for shard in info.shards if not shard.up]:
         raise ar.Unavailable(f"the load test needs every shard, but {down[0]} does not answer")
     if info.size:
         raise ar.InvalidInput(
             f"table {table!r} holds {info.size:,} items, and the load test would mix its own in "
             "and then clear them all; name an empty table with --table"
+        )
+    if client._cluster.is_paced:
+        raise ar.InvalidInput(
+            f"table {table!r} is a queue or keeps a replay ratio, so the load test, which fills it "
+            "before any learner starts, would wait for ever; name another table with --table"
         )
 
 
@@ -102,6 +108,6 @@ def _text(report: run.Report) -> str:
         "server": f"{report['server_cores']:.2f} cores, {units.size(min(resident))} to "
         f"{units.size(max(resident))} resident, {' and '.join(report['kernels'])} kernels",
         "check": "{checked_items:,} items compared with what was written: {wrong_items:,} wrong, "
-        "{unaccounted_items:,} lost".format(**report),
+        "{lost_items:,} lost".format(**report),
     }
     return "\n".join(f"{name:8}{line}" for name, line in lines.items())

@@ -121,7 +121,7 @@ class LoadTest:
             "sample_wait_s": learners.tally.wait_percentiles_s(),
             "checked_items": learners.tally.items if load.check else 0,
             "wrong_items": learners.tally.wrong_items,
-            "unaccounted_items": actors.tally.items - stored,
+            "lost_items": actors.tally.items - stored,
             "server_cores": (_cpu_s(after) - _cpu_s(before)) / seconds,
             "resident_bytes": [*resident, _resident(after)],
         }
