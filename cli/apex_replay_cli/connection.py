@@ -40,7 +40,9 @@ def connection_flags(
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Gives a command the argument `connection`."""
     flags = [
-        click.option("--table", default="replay", show_default=True, help="The table's name."),
+        click.option(
+            "--table", default=transport.DEFAULT_TABLE, show_default=True, help="The table's name."
+        ),
         click.option("--timeout", default=timeout_s, show_default=True, help="Seconds to wait."),
         click.option("--token-file", metavar="FILE", help=f"Or set {credentials.TOKEN_VARIABLE}."),
         click.option("--tls", is_flag=True, help="Use TLS; implied by the flags below."),

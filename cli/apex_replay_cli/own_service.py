@@ -3,13 +3,14 @@
 import os
 from typing import Any
 
+from apex_replay_proto import kernels
+from apex_replay_server import Server
 from apex_replay_server._options import ENVIRONMENT_PREFIX
-from apex_replay_server._server import Server
 
 
 def own_service(**options: Any) -> Server:
     # A Server reads these, but they describe the user's service, which must be left alone.
     for name in list(os.environ):
-        if name.upper().startswith(ENVIRONMENT_PREFIX) and name != "APEX_REPLAY_KERNELS":
+        if name.upper().startswith(ENVIRONMENT_PREFIX) and name != kernels.VARIABLE:
             del os.environ[name]
     return Server(port=0, **options)

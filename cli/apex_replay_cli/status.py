@@ -55,16 +55,18 @@ def command(address: str, connection: Connection, as_json: bool, watch: bool) ->
     """
     with ar.Client(address, **connection.keywords()) as client:
         reports = _reports(client, connection.table, is_watching=watch)
-        if not watch:
-            report = next(reports)
-            click.echo(_json(report, indent=2)) if as_json else Console().print(_view(report))
-            raise SystemExit(0 if all(shard["up"] for shard in report["shards"]) else 1)
-        if as_json or not Console().is_terminal:
-            for report in reports:
-                click.echo(_json(report)) if as_json else Console().print(_view(report))
-        with Live(auto_refresh=False) as live:
-            for report in reports:
-                live.update(_view(report, is_short=True), refresh=True)
+        console = Console()
+        if watch and console.is_terminal and not as_json:
+            with Live(console=console, auto_refresh=False) as live:
+                for report in reports:
+                    live.update(_view(report, is_short=True), refresh=True)
+        for report in reports:
+            if as_json:
+                click.echo(_json(report, indent=None if watch else 2))
+            else:
+                console.print(_view(report))
+            if not watch:
+                raise SystemExit(0 if all(shard["up"] for shard in report["shards"]) else 1)
 
 
 def _reports(client: ar.Client, table: str, is_watching: bool) -> Iterator[Report]:
@@ -79,11 +81,11 @@ def _reports(client: ar.Client, table: str, is_watching: bool) -> Iterator[Repor
                 raise
             yield {"table": table, "error": str(error)}
             continue
-        yield {"table": table} | summarize(before, now, now_at - before_at) | watch.essentials()
+        yield {"table": table} | _summary(before, now, now_at - before_at) | watch.essentials()
         before, before_at = now, now_at
 
 
-def summarize(before: ar.TableInfo, now: ar.TableInfo, seconds: float) -> Report:
+def _summary(before: ar.TableInfo, now: ar.TableInfo, seconds: float) -> Report:
     """`now`, with the rates since `before`."""
     changes = [_change(*pair) for pair in zip(before.shards, now.shards, strict=True)]
     total = tuple(sum(column) for column in zip(*changes, strict=True))
@@ -109,7 +111,7 @@ def _change(before: ar.ShardInfo, now: ar.ShardInfo) -> tuple[float, ...]:
     return change if before.up and min(change) >= 0 else (0, 0, 0)
 
 
-def _json(report: Report, indent: int | None = None) -> str:
+def _json(report: Report, indent: int | None) -> str:
     public = {name: value for name, value in report.items() if not name.startswith("_")}
     return json.dumps(public, indent=indent)
 

@@ -184,10 +184,8 @@ class Placer:
 
 def to_plain(schema: Schema, blocks: Iterable[Block], items: int) -> Block:
     """The `items` items of these blocks, as one plain block."""
-    columns, placer = (
-        [np.empty((items, size), np.uint8) for size in schema.field_bytes],
-        Placer(items),
-    )
+    columns = [np.empty((items, size), np.uint8) for size in schema.field_bytes]
+    placer = Placer(items)
     for block in blocks:
         decode(schema, block, columns, placer.place(block))
     return Block(items, np.concatenate(columns, axis=1).tobytes())

@@ -43,16 +43,10 @@ class FitWarnings:
             with contextlib.suppress(OSError):
                 rooms["the disk"] = journal.folder.free_bytes() + journal.size_bytes
         where = min(rooms, key=rooms.__getitem__)
-        if rooms[where] < each * table.capacity:
+        if (fitting := rooms[where] // each) < table.capacity:
             log.warning(
                 "table %r: the capacity will not fit. At %s B an item so far, %s has room for "
                 "about %s of this shard's %s.",
-                *(
-                    self._name,
-                    f"{each:,}",
-                    where,
-                    f"{rooms[where] // each:,}",
-                    f"{table.capacity:,}",
-                ),
+                *(self._name, f"{each:,}", where, f"{fitting:,}", f"{table.capacity:,}"),
                 extra={"table": self._name},
             )

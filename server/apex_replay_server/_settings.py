@@ -108,9 +108,7 @@ class ServiceSettings(_Settings):
     @field_validator("log_format")
     @classmethod
     def _read_log_format(cls, name: str) -> str:
-        if name.lower() not in _logs.FORMATS:
-            raise ValueError(f"is no format; {_spelling.nearest(name.lower(), _logs.FORMATS)}")
-        return name.lower()
+        return _spelling.choice(name, _logs.FORMATS, "format")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -170,9 +168,7 @@ class TableSettings(_Settings):
     @field_validator("sampler")
     @classmethod
     def _read_sampler(cls, name: str) -> str:
-        if name.lower() not in SAMPLERS:
-            raise ValueError(f"is no sampler; {_spelling.nearest(name.lower(), SAMPLERS)}")
-        return name.lower()
+        return _spelling.choice(name, SAMPLERS, "sampler")
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -3,7 +3,7 @@
 import difflib
 import numbers
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from decimal import Decimal
 
 _AMOUNT = re.compile(
@@ -51,6 +51,12 @@ def _amount(value: object, units: dict[str, int]) -> Decimal | None:
         amount = Decimal(str(value))
         return amount if amount.is_finite() and amount >= 0 else None
     return None
+
+
+def choice(text: str, known: Collection[str], noun: str) -> str:
+    if text.lower() not in known:
+        raise ValueError(f"is no {noun}; {nearest(text.lower(), known)}")
+    return text.lower()
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING
 
 from apex_replay_proto.kernels import twin
 
+VARIABLE = "APEX_REPLAY_KERNELS"
+
 
 def choose(package: str, twin: ModuleType) -> ModuleType:
     """A package's C kernels, or `twin` if they are missing or APEX_REPLAY_KERNELS is "numpy"."""
-    wanted = os.environ.get("APEX_REPLAY_KERNELS", "").strip().lower()
+    wanted = os.environ.get(VARIABLE, "").strip().lower()
     if wanted not in ("", "c", "numpy"):
-        raise ImportError(f"APEX_REPLAY_KERNELS is {wanted!r}, but must be 'c' or 'numpy'")
+        raise ImportError(f"{VARIABLE} is {wanted!r}, but must be 'c' or 'numpy'")
     if wanted == "numpy":
         return twin
     try:
@@ -20,7 +22,7 @@ def choose(package: str, twin: ModuleType) -> ModuleType:
     except ImportError as error:
         if wanted == "c":
             raise ImportError(
-                "APEX_REPLAY_KERNELS is 'c', but the C kernels were not built; "
+                f"{VARIABLE} is 'c', but the C kernels were not built; "
                 "install apex-replay again with a C compiler on the PATH"
             ) from error
         return twin

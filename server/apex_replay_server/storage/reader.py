@@ -83,7 +83,7 @@ class Reader:
         params = Params(found[0].version, found[0].nest, [part.chunk for part in found])
         try:
             fields = nest_from_proto(params.nest, ("params",), limits.PARAMS_NODES).fields()
-            if sum(map(len, params.chunks)) != sum(field.size_bytes for field in fields):
+            if params.size_bytes != sum(field.size_bytes for field in fields):
                 raise InvalidInput("it lacks some of its arrays' bytes")
             if not 0 < params.version < 2**63:
                 raise InvalidInput("its version is out of range")
