@@ -1,6 +1,7 @@
 """Clients that stop reading, come in crowds, or ask for too much."""
 
 import contextlib
+import os
 import queue
 import struct
 import threading
@@ -136,6 +137,56 @@ def test_connections_beyond_the_limit_are_turned_away_and_the_rest_served():
             assert client.sample(1).id == [1]
         with ar.Client(address) as client:
             assert client.info().size == 1
+
+
+def test_calls_beyond_a_connections_limit_wait_for_one_to_end(address):
+    with connected(address) as stub, connected(address) as other:
+        stub.Describe(pb.DescribeRequest())
+        hold = pb.FetchParamsRequest(newer_than=2**62, wait_s=60)
+        held = [stub.FetchParams(hold) for _ in range(63)]
+        assert stub.Describe(pb.DescribeRequest(), 10).shard_count == 1
+        held.append(stub.FetchParams(hold))
+        waiting = stub.Describe.future(pb.DescribeRequest(), 20)
+        assert other.Describe(pb.DescribeRequest(), 10).shard_count == 1
+        with pytest.raises(grpc.FutureTimeoutError):
+            waiting.result(0.5)
+        held.pop().cancel()
+        assert waiting.result().shard_count == 1
+
+
+def test_a_third_snapshot_is_refused_until_one_has_ended(address, client):
+    client.insert(noise(2000))  # more than a connection holds unread
+    with connected(address) as stub:
+        under_way = [stub.Snapshot(pb.SnapshotRequest()) for _ in range(2)]
+        for snapshot in under_way:
+            next(snapshot)
+        with pytest.raises(grpc.RpcError, match="2 snapshots are under way") as caught:
+            next(stub.Snapshot(pb.SnapshotRequest()))
+        assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
+        list(under_way[0])
+        assert (
+            sum(part.ByteSize() for part in stub.Snapshot(pb.SnapshotRequest())) > 2000 * ITEM_BYTES
+        )
+
+
+def test_params_that_stall_halfway_are_given_up(serve, tmp_path, monkeypatch):
+    hurry = "from apex_replay_proto import limits; limits.PARAMS_WAIT_S = 0.3"
+    (tmp_path / "sitecustomize.py").write_text(hurry)  # which the shard runs as it starts
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+
+    def params(size_bytes):
+        nest = pb.Node(kind=pb.Node.ARRAY, dtype="uint8", shape=[size_bytes])
+        return pb.PublishParamsRequest(nest=nest, chunk=b"ab")
+
+    requests = queue.SimpleQueue()
+    requests.put(params(limits.PARAMS_BYTES))  # all the room that there is for arriving params
+    with connected(serve().address) as stub:
+        with pytest.raises(grpc.RpcError, match="stopped sending halfway") as caught:
+            stub.PublishParams(iter(requests.get, None), 10)
+        requests.put(None)
+        assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
+        assert not list(stub.FetchParams(pb.FetchParamsRequest()))
+        assert stub.PublishParams(iter([params(2)])).version
 
 
 def test_a_small_block_that_decodes_to_a_huge_one_is_refused(address, client):
