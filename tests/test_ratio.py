@@ -6,6 +6,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -15,6 +16,8 @@ import apex_replay as ar
 from apex_replay import _party, _ratio
 from apex_replay._ratio import Totals
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
+from apex_replay_server._precedence import Precedence
 from support import add_counting, contents, eventually, run_command, running, shard_of
 
 
@@ -239,3 +242,46 @@ def test_an_actor_made_here_for_a_worker_is_waited_for(serve, monkeypatch, hand_
         worker.cancel()
         if worker.is_alive():
             worker.join()
+
+
+def test_precedence_goes_to_the_longest_wait_until_it_gets_on_or_goes():
+    precedence = Precedence()
+    asks = [  # the writer, its wait, the time, and whether it must yield
+        (1, 0.0, 10.0, False),
+        (2, 0.1, 10.1, False),
+        (1, 0.0, 10.2, True),
+        (1, 0.1, 10.3, True),
+        (3, 5.0, 10.4, False),
+        (2, 0.5, 10.5, True),
+        (2, 1.5, 11.5, False),  # 3 has been silent for over a second
+        (1, 1.4, 11.6, True),
+    ]
+    assert [precedence.must_yield(*ask[:3]) for ask in asks] == [ask[3] for ask in asks]
+    precedence.got_on(1)
+    assert precedence.must_yield(1, 1.5, 11.7)
+    precedence.got_on(2)
+    assert not precedence.must_yield(1, 1.6, 11.8)
+
+
+def test_a_writer_leaves_room_for_one_that_has_waited_longer_and_then_has_its_own_turn(serve):
+    address = serve(samples_per_insert=1, ratio_tolerance=20).address  # so blocks have 10 items
+    with (
+        grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel,
+        ThreadPoolExecutor(1) as pool,
+        ar.Client(address) as writer,
+    ):
+
+        def other_asks(waited_s):
+            request = pb.SampleRequest(sender=pb.Sender(id=1), writer_waited_s=waited_s)
+            (response,) = ReplayStub(channel).Sample(request)
+            return response
+
+        assert not other_asks(100).writer_yields
+        inserting = pool.submit(writer.insert, {"id": np.arange(30)})
+        eventually(lambda: other_asks(100).stats.writers_wait)
+        assert other_asks(100).stats.inserted == 10  # though the tolerance has room for 20
+
+        eventually(lambda: other_asks(0).stats.inserted == 20)
+        eventually(lambda: other_asks(0).writer_yields)
+        writer.sample(30)
+        assert len(inserting.result(20)) == 30

@@ -29,13 +29,19 @@ def lead(settings: pb.TableSettings, totals: Totals) -> float:
     return pace.lead(settings, totals.inserted, totals.sampled) + totals.lead_offset
 
 
-def may_insert(settings: pb.TableSettings, totals: Totals, items: int, before: int = 0) -> bool:
-    """Whether `items` may go in, after `before` others that the totals do not count yet."""
+def may_insert(
+    settings: pb.TableSettings, totals: Totals, items: int, before: int = 0, yields: bool = False
+) -> bool:
+    """Whether `items` may go in, after `before` others that the totals do not count yet.
+
+    A writer that `yields` leaves the room above a lead of 0 to one that has waited longer.
+    """
     # After the loss of a shard, the learners may be waiting for min_size whatever the lead is.
     if totals.size + before < max(settings.min_size, 1):
         return True
     now = lead(settings, totals) + settings.samples_per_insert * before
-    return now <= 0 or now + settings.samples_per_insert * items <= settings.ratio_tolerance
+    fits = now + settings.samples_per_insert * items <= settings.ratio_tolerance
+    return now <= 0 or (fits and not yields)
 
 
 def batches_allowed(settings: pb.TableSettings, totals: Totals, batch_size: int) -> int:

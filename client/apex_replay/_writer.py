@@ -181,16 +181,9 @@ class Writer:
                 if not self._undealt or self.cluster.is_closed:
                     self._is_pacing = False
                     return
-            totals = self._fetch_totals()
+            totals, yields = self._fetch_totals()
             with self.changed:
-                allowed = before = 0
-                for parcel in self._undealt:
-                    items = parcel.block.items * (not parcel.is_abandoned)
-                    if items and not (
-                        totals and _ratio.may_insert(self.cluster.settings, totals, items, before)
-                    ):
-                        break
-                    allowed, before = allowed + 1, before + items
+                allowed = self._parcels_allowed(totals, yields) if totals else 0
                 self._give(allowed)
                 if not totals:
                     self.changed.wait(_LONGEST_POLL_S)
@@ -200,24 +193,37 @@ class Writer:
                         poll_pause_s(self._held_at - self._held_since, _LONGEST_POLL_S)
                     )
 
-    def _fetch_totals(self) -> Totals | None:
-        cluster, heard = self.cluster, []
-        request = pb.SampleRequest(
-            table=cluster.table, writer_waits=self.is_held(), sender=cluster.sender
-        )
+    def _parcels_allowed(self, totals: Totals, yields: bool) -> int:
+        before = 0
+        for allowed, parcel in enumerate(self._undealt):
+            if not parcel.is_abandoned:
+                items = parcel.block.items
+                if not _ratio.may_insert(self.cluster.settings, totals, items, before, yields):
+                    return allowed
+                before += items
+        return len(self._undealt)
+
+    def _fetch_totals(self) -> tuple[Totals | None, bool]:
+        """None if no shard answered; and whether another writer has waited longer."""
+        cluster, heard = self.cluster, list[pb.SampleResponse]()
+        request = pb.SampleRequest(table=cluster.table, sender=cluster.sender)
         request.known_schema_id = cluster.schema.id if cluster.schema else 0
+        if self.is_held():
+            request.writer_waits = True
+            request.writer_waited_s = time.monotonic() - self._held_since
         try:
             calls = {link: link.start("Sample", request, None) for link in cluster.live()}
         except Unavailable:
-            return None
+            return None, False
         for link, call in calls.items():
             try:
                 (message,) = call
-                heard.append(wire.read(message, pb.SampleResponse)[1].stats)
-                cluster.heard(link, heard[-1])
+                heard.append(wire.read(message, pb.SampleResponse)[1])
+                cluster.heard(link, heard[-1].stats)
             except ReplayError as error:
                 cluster.mark_down(link, error)
-        return Totals.of(heard) if heard else None
+        totals = Totals.of(response.stats for response in heard) if heard else None
+        return totals, all(response.writer_yields for response in heard)
 
     def _lanes_of(self, links: list[Link]) -> list[Lane]:
         if not self._lanes:

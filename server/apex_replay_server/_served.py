@@ -16,6 +16,7 @@ from apex_replay_proto.blocks import Block
 from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server._fit import FitWarnings
+from apex_replay_server._precedence import Precedence
 from apex_replay_server._signal import Signal
 from apex_replay_server.memory.items import Incoming
 from apex_replay_server.monitor.traffic import Traffic
@@ -57,7 +58,7 @@ class Served:
     ) -> None:
         self.contents, self.table, self.params = contents, contents.table, contents.params
         self.room = Signal()
-        self.traffic = Traffic()
+        self.traffic, self.precedence = Traffic(), Precedence()
         self.writer_waited_at = self.reader_waited_at = -math.inf
         self._name, self._journal, self._instance_id = name, journal, instance_id
         self._fit = FitWarnings(name, self.table, journal)
@@ -76,6 +77,7 @@ class Served:
         request = insert.request
         response = pb.InsertResponse(sequence=request.sequence)
         self.traffic.note_actor(request.sender)
+        self.precedence.got_on(request.sender.id)
         try:
             await self._insert(request, insert.blocks(), response)
         except InvalidInput as error:

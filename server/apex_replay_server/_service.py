@@ -100,6 +100,9 @@ class Service:
         elif len(wanted.counts):
             served.reader_waited_at = -math.inf
         head = pb.SampleResponse(drawn=parts is not None, stats=served.stats())
+        if writer := request.sender.id:
+            waited_s = request.writer_waited_s
+            head.writer_yields = served.precedence.must_yield(writer, waited_s, time.monotonic())
         if parts:
             head.keys = b"".join(part.keys.data for part in parts)
             head.priorities = b"".join(part.priorities.data for part in parts)

@@ -142,7 +142,8 @@ class ReplayServicer(object):
         answer. With lead = samples_per_insert * (inserted - min_size) - sampled + lead_offset, a
         reader may draw n items if lead >= 0 or lead - n >= -ratio_tolerance. A writer may insert n if
         lead <= 0, or lead + n * samples_per_insert <= ratio_tolerance, or sum(size) < min_size. A
-        request with no counts fetches the Stats for this.
+        request with no counts fetches the Stats for this. So that no writer starves, one that every
+        shard answers with writer_yields leaves out the second of its three cases.
 
         QUEUE. With the sampler "fifo", a draw takes the oldest items, in order, and removes them. A
         repeat then takes others, unless the request has a `reader`.
