@@ -72,7 +72,7 @@ def test_the_load_test_refuses_a_table_that_would_hold_its_actors(serve):
     address = serve(tables=tables).address
     for table in tables:
         result = run_command("loadtest", address, "--table", table, timeout_s=30)
-        assert (result.returncode, "would wait for ever" in result.stderr) == (2, True)
+        assert (result.returncode, "would stall" in result.stderr) == (2, True)
 
 
 def test_the_load_test_fails_on_a_wrong_item(client, address):

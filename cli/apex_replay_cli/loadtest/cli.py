@@ -88,7 +88,7 @@ def _check_usable(client: ar.Client, table: str) -> None:
     if client._cluster.is_paced:
         raise ar.InvalidInput(
             f"table {table!r} is a queue or keeps a replay ratio, so the load test, which fills it "
-            "before any learner starts, would wait for ever; name another table with --table"
+            "before any learner starts, would stall; name another table with --table"
         )
 
 
