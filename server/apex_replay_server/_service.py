@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 import numpy as np
 import psutil
 
-from apex_replay_proto import VERSION, blocks, kernels, limits, transport, wire
+from apex_replay_proto import VERSION, blocks, limits, transport, wire
 from apex_replay_proto.arrays import Bools, Ints, from_bytes
 from apex_replay_proto.blocks import Block
 from apex_replay_proto.errors import InvalidInput, Unavailable
@@ -21,7 +21,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server._served import Insert, Served, check_count
 from apex_replay_server._shares import Shares
 from apex_replay_server._turnstile import Turnstile
-from apex_replay_server.memory import kernels as tree_kernels
+from apex_replay_server.memory import kernels
 from apex_replay_server.memory.items import Found, Wanted
 from apex_replay_server.memory.store import Located, Scratch
 
@@ -46,13 +46,12 @@ class Service:
     def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
         is_any = request.table == transport.ANY_TABLE
         served = self.served(min(self.tables) if is_any else request.table)
-        all_c = kernels.active.NAME == tree_kernels.active.NAME == "c"
         response = pb.DescribeResponse(
             settings=served.table.settings,
             schema=served.table.schema.proto if served.table.schema else None,
             stats=served.stats(),
             version=VERSION,
-            kernels="c" if all_c else "numpy",
+            kernels=kernels.IN_USE,
             resident_bytes=self._process.memory_info().rss,
             cpu_s=time.process_time(),
         )
