@@ -32,14 +32,15 @@ from torch import nn
 import apex_replay as ar
 from apex_replay_server import Server
 
-N_STEP, GAMMA, BETA = 3, 0.99, 0.4
+GAMMA, BETA = 0.99, 0.4
 MAX_GRADIENT_NORM = 40
 # Each is also a flag. What happens "every" so often is counted in updates.
 FLAT = {
-    "updates": 6000,
+    "updates": 4000,
+    "n_step": 3,
     "batch_size": 256,
     "learning_rate": 1e-3,
-    "target_every": 100,
+    "target_every": 25,
     "publish_every": 20,
     "evaluate_every": 250,
     "evaluation_episodes": 10,
@@ -113,7 +114,7 @@ def act(address: str, options: argparse.Namespace, index: int, first_update: int
     # The paper's rates of exploration, from 0.4 down to 0.4 ** 8, over all of the environments.
     rates = 0.4 ** np.linspace(1, 8, options.actors * options.envs).reshape(options.actors, -1)
 
-    with ar.Actor.for_env(address, envs, n_step=N_STEP, gamma=GAMMA) as actor:
+    with ar.Actor.for_env(address, envs, n_step=options.n_step, gamma=GAMMA) as actor:
         params = actor.wait_for_params()
         obs, _ = envs.reset(seed=int(rng.integers(2**30)))
         watch = Stopwatch(f"actor {index}")
