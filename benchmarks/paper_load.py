@@ -23,7 +23,7 @@ from common import paced, play, spread_ms
 ITEMS, ACTORS, STEPS_PER_S, BATCHES_PER_S, PROCESSES = 2_000_000, 360, 12_500, 19, 2
 
 
-def act(address, folder, ready):
+def act(address, folder, ready, added):
     tape, rng = Tape.load(folder), np.random.default_rng()
     play(address, tape, ITEMS // PROCESSES)
     steps, count = list(itertools.chain(*tape.episodes())), ACTORS // PROCESSES
@@ -37,13 +37,15 @@ def act(address, folder, ready):
     for number, _ in zip(itertools.cycle(range(count)), paced(STEPS_PER_S / PROCESSES)):
         actors[number].add(*steps[places[number] % len(steps)], q_values=1.0)
         places[number] += 1
+        added.value += 1
 
 
-def learn(address, checker, seconds):
+def learn(address, checker, seconds, added):
     rng, waits_s, resident, wrong = np.random.default_rng(0), [], [], 0
     with ar.Learner(address) as learner, ar.Client(address) as client:
         learner.sample()
         before, started, _ = client.info(), time.monotonic(), psutil.cpu_percent()
+        steps = -sum(own.value for own in added)
         for count, _ in zip(range(seconds * BATCHES_PER_S), paced(BATCHES_PER_S), strict=False):
             asked_at = time.perf_counter()
             batch = learner.sample()
@@ -52,8 +54,10 @@ def learn(address, checker, seconds):
             if count % 50 == 0:
                 wrong += checker.wrong_items(batch)
                 resident.append(client.info().shards[0].resident_bytes / 1e6)
+        steps += sum(own.value for own in added)
         after, took_s, busy = client.info(), time.monotonic() - started, psutil.cpu_percent()
     cores = (after.shards[0].cpu_s - before.shards[0].cpu_s) / took_s
+    print(f"{steps / took_s:,.0f} steps/s added", end=", ")
     print(f"{(after.inserted - before.inserted) / took_s:,.0f} inserts/s", end=", ")
     print(f"{len(waits_s) / took_s:.1f} batches/s, {after.trimmed:,} trimmed, {wrong} wrong")
     print(f"wait for a batch: {spread_ms(waits_s)}")
@@ -68,11 +72,12 @@ def main(minutes):
         (tape := record("atari")).save(folder)
         address = stack.enter_context(Server(port=0, capacity=ITEMS)).address
         ready = spawn.Barrier(PROCESSES + 1)
-        for _ in range(PROCESSES):
-            (process := spawn.Process(target=act, args=(address, folder, ready))).start()
+        added = [spawn.RawValue("q") for _ in range(PROCESSES)]
+        for own in added:
+            (process := spawn.Process(target=act, args=(address, folder, ready, own))).start()
             stack.callback(process.kill)
         ready.wait(600)
-        learn(address, Checker(tape), round(60 * minutes))
+        learn(address, Checker(tape), round(60 * minutes), added)
 
 
 if __name__ == "__main__":

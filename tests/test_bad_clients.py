@@ -5,6 +5,7 @@ import os
 import queue
 import struct
 import threading
+import time
 
 import grpc
 import lz4.block
@@ -178,12 +179,20 @@ def test_params_that_stall_halfway_are_given_up(serve, tmp_path, monkeypatch):
         nest = pb.Node(kind=pb.Node.ARRAY, dtype="uint8", shape=[size_bytes])
         return pb.PublishParamsRequest(nest=nest, chunk=b"ab")
 
+    def dripping():
+        yield params(1000)
+        for _ in range(998):
+            time.sleep(0.05)
+            yield pb.PublishParamsRequest(chunk=b"c")
+
     requests = queue.SimpleQueue()
     requests.put(params(limits.PARAMS_BYTES))  # all the room that there is for arriving params
     with connected(serve().address) as stub:
         with pytest.raises(grpc.RpcError, match="stopped sending halfway") as caught:
             stub.PublishParams(iter(requests.get, None), 10)
         requests.put(None)
+        with pytest.raises(grpc.RpcError, match="stopped sending halfway"):
+            stub.PublishParams(dripping(), 10)
         assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
         assert not list(stub.FetchParams(pb.FetchParamsRequest()))
         assert stub.PublishParams(iter([params(2)])).version

@@ -172,6 +172,7 @@ def test_a_learner_checks_updates_at_once(client, address):
             ((batch, [1]), "must have 2 values"),
             ((batch.key.astype(np.int32), [1, 1]), "keys are int32"),
             ((batch.key + 1, [1, 1]), "belongs to shard 1"),
+            ((ar.Batch(batch.key + 1, None, None, None, {}), [1, 1]), "belongs to shard 1"),
         ]:
             with pytest.raises(ar.InvalidInput, match=message):
                 learner.update(*arguments)

@@ -38,3 +38,7 @@ __all__ = [
     "__version__",
     "sequence_priority",
 ]
+
+# Tracebacks then show the names that users can import.
+for _error in (AccessDenied, InvalidInput, ReplayError, ReplayTimeout, Unavailable):
+    _error.__module__ = __name__

@@ -13,8 +13,8 @@ from apex_replay import _autoreset, _nests
 from apex_replay._base import BaseClient
 from apex_replay._convert import flag_column, whole_option
 from apex_replay._interrupts import uninterrupted
-from apex_replay._lane import Parcel
 from apex_replay._params import Params, Watcher
+from apex_replay._parcel import Parcel
 from apex_replay._party import WRITER, Party
 from apex_replay._recorder import ItemMaker, PriorityFn, Recorder
 from apex_replay._waiting import Deadline, start_thread

@@ -14,8 +14,8 @@ from apex_replay._base import BaseClient
 from apex_replay._batch import Batch
 from apex_replay._convert import finite_column, key_column, real_option
 from apex_replay._info import TableInfo, table_info
-from apex_replay._lane import Parcel
 from apex_replay._params import Params
+from apex_replay._parcel import Parcel
 from apex_replay._party import WRITER, Party
 from apex_replay._reader import MAX_BETA, POLL_S, Reader, Spec
 from apex_replay._rounds import Drawn, Round, give_back

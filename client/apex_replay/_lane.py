@@ -5,24 +5,20 @@ A block that has been sent stays with its shard, which alone can recognise a rep
 
 import queue
 import secrets
+import threading
 import time
 from collections import deque
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
+from apex_replay._cluster import Cluster
 from apex_replay._link import Call, Link
+from apex_replay._parcel import Parcel
 from apex_replay._waiting import Deadline, log, poll_pause_s, start_thread
 from apex_replay_proto import keys, transport, wire
-from apex_replay_proto.arrays import Floats
-from apex_replay_proto.blocks import Block
 from apex_replay_proto.errors import InvalidInput, Unavailable
-from apex_replay_proto.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
-
-if TYPE_CHECKING:
-    from apex_replay._writer import Writer
 
 _REQUEST_BLOCKS = 64
 # A lane with nothing to send ends, so that a dropped client holds no thread for ever.
@@ -32,29 +28,25 @@ _POLL_S, _LONGEST_PAUSE_S = 0.05, 0.5
 _AVOID_S = 2.0
 
 
-@dataclass(eq=False)
-class Parcel:
-    """A block on its way. A priority of NaN stands for none."""
+class Owner(Protocol):
+    """A Writer, as its lanes see it."""
 
-    schema: Schema
-    block: Block
-    priorities: Floats
-    are_priorities_final: bool = False
-    first_key: int = 0  # until it is stored
-    error: BaseException | None = None
-    is_abandoned: bool = False
+    cluster: Cluster
+    timeout_s: float | None
+    changed: threading.Condition
+    possible_duplicates: int
 
-    def is_like(self, other: "Parcel") -> bool:
-        """Whether the two can share a request."""
-        same_kind = self.are_priorities_final == other.are_priorities_final
-        return same_kind and self.schema.id == other.schema.id
+    def settle(self, parcels: list[Parcel]) -> None: ...
 
-    def is_settled(self) -> bool:
-        return bool(self.first_key or self.error)
+    def take_back(self, parcels: list[Parcel]) -> None: ...
+
+    def has_writable_lane(self) -> bool: ...
+
+    def note_held(self) -> None: ...
 
 
 class Lane:
-    def __init__(self, writer: "Writer", link: Link, load: int, turn: int) -> None:
+    def __init__(self, writer: Owner, link: Link, load: int, turn: int) -> None:
         self.load = load
         self.turn = turn
         self.disk_problem = ""

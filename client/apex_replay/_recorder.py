@@ -13,11 +13,10 @@ from apex_replay import _nests
 from apex_replay._autoreset import Autoreset
 from apex_replay._breaks import Breaks
 from apex_replay._convert import finite_column, finite_number, flag, flag_column
-from apex_replay._lane import Parcel
 from apex_replay._nstep import Items
+from apex_replay._parcel import MAX_BLOCK_ITEMS, Parcel
 from apex_replay._shortcut import shortcut_into
 from apex_replay._steplog import StepLog, Steps, Window
-from apex_replay._writer import MAX_BLOCK_ITEMS
 from apex_replay_proto.arrays import Floats, Ints
 from apex_replay_proto.encoder import Encoder, arrays_of, rows_of
 from apex_replay_proto.errors import InvalidInput

@@ -29,7 +29,7 @@ def sequence_priority(td_errors: Any, mask: Any, eta: float = 0.9) -> NDArray[np
         eta: from 0 to 1.
 
     Returns:
-        (B,) float64.
+        (B,) float64, or one number for one sequence.
     """
     eta = real_option("eta", eta, 0, 1)
     errors, is_real = real_array("td_errors", td_errors), real_array("mask", mask) != 0

@@ -27,11 +27,8 @@ class Updates(NamedTuple):
     @classmethod
     def checked(cls, batch_or_keys: Any, td_errors: Any, shards: int) -> "Updates":
         """Copies of the arguments. `shards` is 0 while their number is not known."""
-        if isinstance(batch_or_keys, Batch):
-            given = key_column(batch_or_keys.key)  # these came from the service
-        else:
-            given = key_column(batch_or_keys)
-            keys.check(given, range(shards or limits.SHARDS))
+        given = key_column(batch_or_keys.key if isinstance(batch_or_keys, Batch) else batch_or_keys)
+        keys.check(given, range(shards or limits.SHARDS))
         return cls(given, finite_column("td_errors", td_errors, len(given)))
 
     @classmethod
@@ -94,13 +91,13 @@ class UpdateQueue:
             parts.append(self._waiting.popleft())
             count += len(parts[-1].keys)
         self._recount()
-        shares = Updates.joined(parts).by_shard(links) if parts else {}
-        self._riding = {link: share for link, share in shares.items() if link in live}
-        for link in shares.keys() - live:
+        by_shard = Updates.joined(parts).by_shard(links) if parts else {}
+        self._riding = {link: own for link, own in by_shard.items() if link in live}
+        for link in by_shard.keys() - live:
             if not self.dropped:
                 log.warning("dropping priority updates for shard %d while it is down", link.index)
-            self.dropped += len(shares[link].keys)
-        return {link: share.to_proto() for link, share in self._riding.items()}
+            self.dropped += len(by_shard[link].keys)
+        return {link: own.to_proto() for link, own in self._riding.items()}
 
     def land(self, unheard: list[Link]) -> None:
         """Those of shards that did not answer wait again, in case they are back in time."""

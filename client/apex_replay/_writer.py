@@ -9,8 +9,9 @@ from collections.abc import Callable
 from apex_replay import _ratio
 from apex_replay._cluster import Cluster
 from apex_replay._interrupts import uninterrupted
-from apex_replay._lane import Lane, Parcel
+from apex_replay._lane import Lane
 from apex_replay._link import Link
+from apex_replay._parcel import MAX_BLOCK_ITEMS, Parcel
 from apex_replay._party import Party
 from apex_replay._ratio import Totals
 from apex_replay._waiting import Deadline, poll_pause_s, start_thread
@@ -20,7 +21,6 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 
 QUEUE_ITEMS = 1 << 15
 QUEUE_BYTES = 64 << 20
-MAX_BLOCK_ITEMS = 4096
 # Hundreds of actors may be asking at once whether the ratio lets them go on.
 _LONGEST_POLL_S = 0.5
 

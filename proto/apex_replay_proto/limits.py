@@ -22,3 +22,5 @@ SHARDS = 255
 PRIORITY = 1e60
 ALPHA = 4.0
 PARAMS_WAIT_S = 60.0
+# A caller that sends or reads more slowly than this counts as stalled.
+SLOWEST_BYTES_PER_S = 1e6

@@ -27,7 +27,7 @@ Request = TypeVar("Request", bound=Message)
 # gRPC replaces longer details with an error about their size.
 _MAX_DETAILS = 1500
 # A response that is not read holds on to items that have been trimmed, so it is given up.
-STALL_S, _SLOWEST_BYTES_PER_S = 10.0, 1e6
+_STALL_S = 10.0
 
 
 class _Call:
@@ -74,7 +74,7 @@ class _Call:
             await self._context.abort(code, details.encode()[:_MAX_DETAILS].decode(errors="ignore"))
         raise asyncio.CancelledError  # the caller has gone, and grpcio would log any other error
 
-    async def send(self, responses: Any, patience_s: float = STALL_S) -> None:
+    async def send(self, responses: Any, patience_s: float = _STALL_S) -> None:
         if isinstance(responses, AsyncGenerator):
             async with contextlib.aclosing(responses):
                 async for response in responses:
@@ -86,7 +86,7 @@ class _Call:
 
     async def _write(self, response: bytes, patience_s: float) -> None:
         try:
-            async with asyncio.timeout(patience_s + len(response) / _SLOWEST_BYTES_PER_S):
+            async with asyncio.timeout(patience_s + len(response) / limits.SLOWEST_BYTES_PER_S):
                 await self._context.write(response)
         except TimeoutError:
             raise Unavailable("the caller stopped reading, so the shard ended its answer") from None
@@ -113,7 +113,7 @@ class _Handlers:
         return grpc.unary_unary_rpc_method_handler(self._handle(kind, work))
 
     def streaming(
-        self, kind: type[Request], method: Callable[[Request], Any], patience_s: float = STALL_S
+        self, kind: type[Request], method: Callable[[Request], Any], patience_s: float = _STALL_S
     ) -> Any:
         async def work(call: _Call, data: bytes) -> None:
             await call.send(method(call.parse(data)), patience_s)

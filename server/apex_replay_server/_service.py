@@ -249,10 +249,11 @@ async def _chunks(
     first: pb.PublishParamsRequest, rest: AsyncIterator[pb.PublishParamsRequest], wanted: int
 ) -> list[bytes]:
     chunks = [first.chunk]
-    size = len(chunks[0])
+    size, started = len(chunks[0]), time.monotonic()
     try:
         while size <= wanted:
-            async with asyncio.timeout(limits.PARAMS_WAIT_S):
+            behind_s = max(time.monotonic() - started - size / limits.SLOWEST_BYTES_PER_S, 0)
+            async with asyncio.timeout(limits.PARAMS_WAIT_S - behind_s):
                 if (request := await anext(rest, None)) is None:
                     break
             size += len(chunk := request.chunk)
