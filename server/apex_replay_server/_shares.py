@@ -5,6 +5,7 @@ it goes when the last process that has it does.
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
 import secrets
@@ -19,6 +20,15 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.items import Found
 
 _ITEMS_AT = 64  # after the secret
+_MFD_CLOEXEC = 1
+
+
+def _memfd_create(name: str) -> int:
+    """Conda's builds of Python, among others, have no os.memfd_create."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return descriptor
 
 
 class Shares:
@@ -35,8 +45,8 @@ class Shares:
             id=secrets.randbits(64) or 1, pid=os.getpid(), secret=secrets.token_bytes(16)
         )
         with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError, AttributeError):  # some builds lack memfd_create
-                offer.fd = os.memfd_create(transport.SHARE_NAME)
+            with contextlib.suppress(OSError, AttributeError):  # an old C library lacks it too
+                offer.fd = _memfd_create(transport.SHARE_NAME)
                 stack.callback(os.close, offer.fd)
                 os.ftruncate(offer.fd, limits.SHARE_BYTES)
                 memory = mmap.mmap(offer.fd, limits.SHARE_BYTES)
