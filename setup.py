@@ -6,6 +6,8 @@ from setuptools import Extension, setup
 
 FRAMES = "proto/apex_replay_proto/kernels"
 TREE = "server/apex_replay_server/memory/kernels"
+# MSVC knows `restrict` only when it is told the standard.
+FLAGS = ["/std:c11"] if sys.platform == "win32" else ["-O3", "-g0"]
 
 
 def kernels(name: str, sources: list[str]) -> Extension:
@@ -15,7 +17,7 @@ def kernels(name: str, sources: list[str]) -> Extension:
         depends=[f"{FRAMES}/buffers.h", f"{FRAMES}/frames.h"],
         include_dirs=[FRAMES],
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
-        extra_compile_args=[] if sys.platform == "win32" else ["-O3", "-g0"],
+        extra_compile_args=FLAGS,
         py_limited_api=True,
         optional=True,
     )

@@ -8,8 +8,16 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* MSVC names the processor rather than its features. */
+#if defined(__SSE2__) || defined(_M_X64)
+#define HAS_SSE2
+#include <emmintrin.h>
+#endif
+
 #if defined(__GNUC__)
 #define PREFETCH(address) __builtin_prefetch(address)
+#elif defined(HAS_SSE2)
+#define PREFETCH(address) _mm_prefetch((const char *)(address), _MM_HINT_T0)
 #else
 #define PREFETCH(address) ((void)0)
 #endif

@@ -249,9 +249,9 @@ static void weave(const uint8_t *planes, Shape s, uint8_t *woven) {
 /* A batch larger than the cache is written past it, which saves reading every line first. */
 static inline void copy_out(uint8_t *to, const uint8_t *from, int64_t size, int is_uncached) {
     int64_t at = 0;
-#ifdef __SSE2__
+#ifdef HAS_SSE2
     if (is_uncached && size >= 1024) {
-        at = (int64_t)(-(uintptr_t)to % 64);
+        at = (int64_t)((0 - (uintptr_t)to) % 64);
         memcpy(to, from, at);
         for (; at + 64 <= size; at += 64)
             for (int i = 0; i < 64; i += 16)
@@ -311,7 +311,7 @@ Problem decode_frames(Span pool, Records records, const Span *columns, const int
         }
         if (woven_bytes && !problem) weave_item(records, planes, columns, row);
     }
-#ifdef __SSE2__
+#ifdef HAS_SSE2
     _mm_sfence(); /* Other threads must see the streamed stores. */
 #endif
     free(cursor.buffer), free(planes), free(order), free(targets);

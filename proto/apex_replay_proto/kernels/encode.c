@@ -73,7 +73,7 @@ static inline uint32_t word_at(const uint8_t *frame, int64_t size, int64_t index
 /* Bit i says that word i of these STRETCH bytes has changed. */
 static inline uint32_t changed_words(const uint8_t *before, const uint8_t *frame, int64_t size) {
     uint32_t changed = 0;
-#ifdef __SSE2__
+#ifdef HAS_SSE2
     if (size >= STRETCH) {
         for (int i = 0; i < STRETCH / 16; i++) {
             __m128i same = _mm_cmpeq_epi32(_mm_loadu_si128((const __m128i *)before + i),

@@ -4,10 +4,6 @@
 
 #include "buffers.h"
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
 enum { RAW, LZ4, PACKED, DELTA };
 enum { HEADER = 12, KIND_SHIFT = 29, MAX_CHAIN = 64, WORD = 4, MAX_GAP = 255, GROUP = 16 };
 
