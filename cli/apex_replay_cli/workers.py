@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import apex_replay as ar
+from apex_replay_server._process import DETACHED, take_input
 
 _ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
@@ -31,7 +32,7 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | _ONE_THREAD,
-            start_new_session=True,  # Ctrl-C goes to the parent, which decides
+            **DETACHED,
         )
         self._reader = threading.Thread(target=self._read, name=name, daemon=True)
         self._reader.start()
@@ -61,9 +62,10 @@ class Worker:
 
 def work(job: Callable[..., None]) -> None:
     """A worker's main function: calls `job` with the arguments given to its Worker."""
+    pipe = take_input()
 
     def end_with_parent() -> None:
-        os.read(sys.stdin.fileno(), 1)
+        os.read(pipe, 1)
         os._exit(1)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
@@ -77,5 +79,5 @@ def report(**figures: float) -> None:
     try:
         # One short write is atomic, so a worker that is killed leaves no half of a line.
         os.write(sys.stdout.fileno(), f"{json.dumps(figures)}\n".encode())
-    except BrokenPipeError:
+    except OSError:  # the parent has gone
         os._exit(1)

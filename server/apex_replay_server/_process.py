@@ -19,6 +19,21 @@ _STOP_TIMEOUT_S, _SAVING_TIMEOUT_S = 5.0, 60.0
 # glibc otherwise returns the buffers of large messages to the system, and every new one then pays
 # for its page faults. Other allocators ignore these.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+# Options of Popen with which Ctrl-C goes only to the parent, which decides.
+DETACHED: dict[str, Any] = {"start_new_session": True}
+if sys.platform == "win32":
+    DETACHED = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+
+
+def take_input() -> int:
+    """Moves a child's standard input to a descriptor of its own, for a thread to wait on.
+
+    On Windows, a library that is being loaded hangs while standard input is being read.
+    """
+    pipe = os.dup(sys.stdin.fileno())
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), sys.stdin.fileno())
+    return pipe
 
 
 class PortTaken(Unavailable):
@@ -45,11 +60,11 @@ class ShardProcess:
             stdout=subprocess.PIPE,
             bufsize=0,
             env=environment,
-            start_new_session=True,  # Ctrl-C goes to the parent, which decides
+            **DETACHED,
         )
         self.pid = self._process.pid
         assert self._process.stdin is not None
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(OSError):  # it has gone, which wait_until_ready will say
             self._process.stdin.write(json.dumps({**plan, "parent": os.getpid()}).encode() + b"\n")
 
     def wait_until_ready(self) -> None:

@@ -21,7 +21,7 @@ from apex_replay_proto.errors import InvalidInput, ReplayError
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server import _logs
 from apex_replay_server._listening import listeners
-from apex_replay_server._process import UNSAVED
+from apex_replay_server._process import UNSAVED, take_input
 from apex_replay_server._saving import keep_saved
 from apex_replay_server._service import Service
 from apex_replay_server._tables import open_tables
@@ -33,7 +33,7 @@ _STOP_GRACE_S = 0.1
 
 
 def _tell_parent(**message: object) -> None:
-    with contextlib.suppress(BrokenPipeError):  # it is gone, and this shard is about to follow
+    with contextlib.suppress(OSError):  # it is gone, and this shard is about to follow
         sys.stdout.buffer.write(json.dumps(message).encode() + b"\n")
         sys.stdout.buffer.flush()
 
@@ -57,8 +57,10 @@ def _logging_to_parent() -> Iterator[None]:
 
 
 def _call_when_unwanted(parent: int, stop: Callable[[], None]) -> None:
+    pipe = take_input()
+
     def watch_input() -> None:
-        os.read(sys.stdin.fileno(), 1)
+        os.read(pipe, 1)
         stop()
 
     def watch_parent() -> None:
