@@ -4,9 +4,11 @@ No file is held open, so a write to one that has been deleted fails rather than 
 """
 
 import contextlib
+import errno
 import hashlib
 import os
 import shutil
+import sys
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,11 +16,27 @@ import psutil
 
 
 def boot_id() -> int:
-    """Changes when the machine restarts, and so may have lost what it had not synced."""
+    """Changes when the machine restarts, and so may have lost what it had not synced.
+
+    Except on Linux it may also change with the clock, which only makes a reader more forgiving.
+    """
     name = str(psutil.boot_time())
     with contextlib.suppress(OSError):
         name = Path("/proc/sys/kernel/random/boot_id").read_text()
     return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "little")
+
+
+def _sync(descriptor: int) -> None:
+    if sys.platform == "darwin":  # where fsync leaves the data in the drive's cache
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):  # a network share
+                raise
+    os.fsync(descriptor)
 
 
 class Folder:
@@ -59,13 +77,13 @@ class Folder:
 
     def sync_file(self, name: str) -> None:
         with open(self.path / name, "r+b", buffering=0) as file:
-            os.fsync(file.fileno())
+            _sync(file.fileno())
 
     def sync_names(self) -> None:
         if os.name == "posix":
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
-                os.fsync(descriptor)
+                _sync(descriptor)
             finally:
                 os.close(descriptor)
 
