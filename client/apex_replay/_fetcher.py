@@ -59,7 +59,9 @@ class Fetcher:
         self._wanted_since = self._taken_at = self._answered_at = self._next_look_at = 0.0
         self._training_s = _AHEAD_S  # a running mean of the learner's time between batches
         self._depth = self._per_round = 1
-        self._asked_at = 0.0  # of the last request that was answered
+        # Of the last request that was answered. Like _wanted_since it is read from perf_counter,
+        # since their order matters, and on Windows the monotonic clock may tick only every 16 ms.
+        self._asked_at = 0.0
 
     def take(
         self, deadline: Callable[[], Deadline], check: Callable[[], None], is_patient: bool
@@ -139,7 +141,7 @@ class Fetcher:
             with self._changed:
                 check()
                 self._takers.add(threading.get_ident())
-                self._is_sampling, self._wanted_since = not self._is_finished, started_at
+                self._is_sampling, self._wanted_since = not self._is_finished, time.perf_counter()
                 self._wake()
             while True:
                 self.reader.check_not_alone(self._spec, started_at)
@@ -205,10 +207,10 @@ class Fetcher:
             if not (links := self._wait_for_work()):
                 return 0, None
             with self._changed:
-                asked_at = time.monotonic()
+                asked_at = time.perf_counter()
                 self._resize()
                 # With no prefetch, a batch follows the masses as they are once it is wanted.
-                is_recent = asked_at < self._answered_at + _FRESH_S
+                is_recent = time.monotonic() < self._answered_at + _FRESH_S
                 is_fresh = is_recent if self._depth else self._asked_at > self._wanted_since
                 batches = self.reader.batches(links, self._spec, self._batches_due(), is_fresh)
                 self._coming += batches

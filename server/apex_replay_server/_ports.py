@@ -48,8 +48,7 @@ def _explained(address: Address, purpose: str, port_option: str) -> Iterator[Non
     except UnicodeError:  # how Python refuses a name with an empty or overlong part
         raise InvalidInput(f"host is {address.host!r}: must be a name or an IP address") from None
     except OSError as error:
-        # create_server adds the address to strerror. A failed look-up has an errno below 0.
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        reason = str(error.strerror).partition(" (while")[0]  # create_server adds the address
         is_port = error.errno in (errno.EADDRINUSE, errno.EACCES)
         other = f"{port_option}, or 0 for any free one" if is_port else "host"
         raise Unavailable(

@@ -66,7 +66,9 @@ def command(
         _check_usable(client, table)
         progress = stack.enter_context(showing())
         progress("recording", 0, f"episodes of the {workload} workload")
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="apex-replay-")))
+        # Windows does not remove a file that is still mapped, as it is while an error is raised.
+        scratch = tempfile.TemporaryDirectory(prefix="apex-replay-", ignore_cleanup_errors=True)
+        folder = Path(stack.enter_context(scratch))
         workloads.record(workload).save(folder)
         stack.callback(client.clear)
         measured = run.LoadTest(client, address, connection, folder, progress).run(load)
