@@ -7,6 +7,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 JOBS ?= --numprocesses 2 --dist loadfile
 SOURCES := pyproject.toml setup.py constraints.txt $(shell find proto server client -name '*.[ch]')
 PROGRAMS := .venv-programs
+# The last that the classifiers in pyproject.toml name.
+NEWEST_PYTHON := 3.15
 PROTOC := ../.venv-stubs/bin/python -W ignore -m grpc_tools.protoc -I. --python_out=. --pyi_out=.
 export PATH := $(CURDIR)/$(PROGRAMS)/bin:$(PATH)
 
@@ -37,6 +39,8 @@ lint: $(VENV)/dev.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 	$(BIN)/lint-imports
 
 format: $(VENV)/dev.installed
@@ -65,6 +69,9 @@ $(VENV)/%.installed: $(SOURCES) | $(BIN)/python
 $(PROGRAMS)/installed: Makefile
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(PROGRAMS) --channel conda-forge \
 		docker-compose etcd grpcurl kubernetes-client=1.34 kubernetes-server=1.34 prometheus
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(PROGRAMS)/python --channel conda-forge \
+		'python=$(NEWEST_PYTHON).*=*_cp$(subst .,,$(NEWEST_PYTHON))'
+	ln -sf ../python/bin/python3 $(PROGRAMS)/bin/python$(NEWEST_PYTHON)
 	@touch $@
 
 .venv-stubs/installed:

@@ -16,7 +16,7 @@ class Installation:
     def __init__(self, folder, *requirements, env=None, python=sys.executable):
         self._folder, self.bin = folder, folder / "venv/bin"
         run(python, "-m", "venv", "--without-pip", folder / "venv")
-        pip = [sys.executable, "-m", "pip", "--python", self.bin / "python"]
+        pip = [python, "-m", "pip", "--python", self.bin / "python"]
         run(*pip, "install", "--no-compile", *requirements, env=env, cwd=folder)
 
     def python(self, *arguments, env=None):

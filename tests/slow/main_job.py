@@ -1,16 +1,20 @@
-"""An Actor writes, a Learner samples and updates, and params come back: main_job.py ADDRESS.
+"""An Actor writes, a Learner samples and updates, and params come back: main_job.py [ADDRESS].
 
 It needs an empty table with the default options, and only apex-replay installed. It prints the
-size of each shard as JSON.
+size of each shard as JSON. With no address it embeds a Server with a data directory, and goes on to
+check that a stop and a kill both keep the table.
 """
 
 import json
 import sys
+import tempfile
 import time
 
 import numpy as np
+import psutil
 
 import apex_replay as ar
+from apex_replay_server import Server
 
 EPISODES, STEPS, N_STEP, GAMMA = 20, 50, 3, 0.5
 FRAMES = np.random.default_rng(0).integers(0, 4, (STEPS + 4, 32, 32), dtype=np.uint8)
@@ -62,5 +66,27 @@ def main(address):
         print(json.dumps([shard.size for shard in client.info().shards]))
 
 
+def check_kept(address):
+    with ar.Client(address, timeout=30) as client:
+        info = client.info()
+        assert (info.size, [shard.up for shard in info.shards]) == (EPISODES * STEPS, [True] * 2)
+        np.testing.assert_allclose(info.max_priority, 7.0, rtol=1e-5)
+        assert client.fetch_params().data["weights"].shape == (2, 3)
+        check(client.sample(64))
+
+
+def main_embedded():
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"port": 0, "shards": 2, "data_dir": folder}
+        with Server(**options) as server:
+            main(server.address)
+        with Server(**options) as server:
+            check_kept(server.address)
+            for shard in psutil.Process().children():
+                shard.kill()
+        with Server(**options) as server:
+            check_kept(server.address)
+
+
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1]) if sys.argv[1:] else main_embedded()

@@ -1,5 +1,6 @@
 """Installs apex-replay as users do, each way in a fresh environment, and runs the main job."""
 
+import json
 import re
 import sys
 import tomllib
@@ -7,7 +8,7 @@ import zipfile
 
 import pytest
 
-from building import copy_sources, need, run
+from building import MAIN_JOB, attempt, copy_sources, need, run
 from installation import CONSTRAINTS, Installation, numbers
 from support import ROOT, missing
 
@@ -15,6 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 PACKAGES = ("apex_replay", "apex_replay_cli", "apex_replay_proto", "apex_replay_server")
 PROTOCOLS = ("v1/replay", "v1/storage", "v1/monitor", "standard/health", "standard/reflection")
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 PAGE = "apex_replay_server/web/page"
 
 
@@ -23,7 +25,9 @@ def wheel(tmp_path_factory):
     need("cc")
     sources = copy_sources(tmp_path_factory.mktemp("sources"))
     # With no flags, this builds the sdist and then the wheel from it.
-    run(sys.executable, "-m", "build", cwd=sources)
+    built = attempt(sys.executable, "-m", "build", cwd=sources, env={"PYTHONDONTWRITEBYTECODE": ""})
+    assert built.returncode == 0, built.stdout[-4000:] + built.stderr[-4000:]
+    assert not re.findall(r"(?im)^.*warning.*", built.stdout + built.stderr)
     (wheel,) = sources.glob("dist/*.whl")
     return wheel
 
@@ -55,11 +59,21 @@ def test_the_wheel_runs_on_the_newest_dependencies(wheel, tmp_path):
     assert "using the C kernels" in installation.run_main_job()
 
 
+def test_the_wheel_runs_on_the_newest_python(wheel, tmp_path):
+    newest = max(re.findall(r"Python :: (3\.\d+)", str(PROJECT["classifiers"])), key=numbers)
+    need(f"python{newest}")
+    installation = Installation(tmp_path, wheel, python=f"python{newest}")
+    assert installation.python("--version").startswith(f"Python {newest}.")
+    assert "using the C kernels" in installation.run_main_job()
+    # As the workflow runs it on the wheels of every platform.
+    embedded = installation.python(MAIN_JOB, env={"APEX_REPLAY_KERNELS": "c"})
+    assert sum(json.loads(embedded)) == 1000
+
+
 def test_the_wheel_runs_on_the_oldest_dependencies(wheel, tmp_path):
     if sys.version_info >= (3, 12):
         missing("Python 3.11, for which the oldest dependencies were built")
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    oldest = [requirement.replace(">=", "==") for requirement in project["dependencies"]]
+    oldest = [requirement.replace(">=", "==") for requirement in PROJECT["dependencies"]]
     installation = Installation(tmp_path, wheel, *oldest)
     assert installation.protobuf_version()[:2] == (4, 25)
     assert "using the C kernels" in installation.run_main_job()
