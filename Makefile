@@ -12,7 +12,7 @@ NEWEST_PYTHON := 3.15
 PROTOC := ../.venv-stubs/bin/python -W ignore -m grpc_tools.protoc -I. --python_out=. --pyi_out=.
 export PATH := $(CURDIR)/$(PROGRAMS)/bin:$(PATH)
 
-.PHONY: profile demo test test-numpy test-slow programs lint format stubs clean
+.PHONY: profile demo test test-numpy test-slow programs lint format stubs public-names clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/apex-replay demo
@@ -51,6 +51,10 @@ format: $(VENV)/dev.installed
 stubs: .venv-stubs/installed
 	cd proto && $(PROTOC) --grpc_python_out=. apex_replay_proto/v1/*.proto
 	cd proto && $(PROTOC) apex_replay_proto/standard/*.proto
+
+# Pins what has become public. It only adds lines; see tests/test_public_names.py.
+public-names: $(VENV)/dev.installed
+	$(BIN)/python tests/test_public_names.py
 
 clean:
 	rm -rf $(VENV) $(PROGRAMS) .venv-stubs build dist *.egg-info

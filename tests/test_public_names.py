@@ -1,0 +1,169 @@
+"""Pins all that is public, one fact a line, in public_names.txt.
+
+`make public-names` adds new facts to that file. It removes none, so it cannot hide a break.
+"""
+
+import http.client
+import inspect
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import click
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
+
+import apex_replay
+import apex_replay_server
+from apex_replay_cli.main import main
+from apex_replay_proto.v1 import monitor_pb2, replay_pb2
+from apex_replay_server._logs import FORMATS
+from apex_replay_server._settings import SAMPLERS, ServiceSettings, TableSettings
+
+PINNED = Path(__file__).with_name("public_names.txt")
+SPECIAL = {
+    f"__{n}__"
+    for n in ["call", "contains", "enter", "exit", "getattr", "getitem", "iter", "len", "next"]
+}
+# Only the library makes these, so a new field of theirs is no new required argument.
+REPORTS = (apex_replay.ShardInfo, apex_replay.TableInfo)
+ROUTES = ("/", "/metrics")
+RAY_MODULES = ("ray", "ray.util", "ray.util.scheduling_strategies")
+
+
+def python_facts():
+    # Only its signatures are read, so Ray need not be installed.
+    with mock.patch.dict(sys.modules, dict.fromkeys(RAY_MODULES, mock.MagicMock())):
+        ray = runpy.run_module("apex_replay_server.ray")
+    exports = {f"apex_replay_server.ray.{name}": ray[name] for name in ray["__all__"]}
+    for module in (apex_replay, apex_replay_server):
+        exports |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
+    for name, value in exports.items():
+        if inspect.isclass(value):
+            yield from class_facts(name, value)
+        else:
+            yield from call_facts(name, value) if callable(value) else [f"{name} is a value"]
+
+
+def class_facts(name, kind):
+    if issubclass(kind, BaseException):
+        yield from (f"{name} derives from {base.__name__}" for base in kind.__mro__[1:-1])
+        return
+    if kind not in REPORTS:
+        yield from call_facts(name, kind.__init__, has_self=True)
+    for member in {*dir(kind), *getattr(kind, "__dataclass_fields__", ())}:
+        path, value = f"{name}.{member}", inspect.getattr_static(kind, member, None)
+        if member.startswith("_"):
+            if member in SPECIAL and value:
+                yield f"{name} has {member}"
+        elif inspect.isfunction(value):
+            yield from call_facts(path, value, has_self=True)
+        elif isinstance(value, classmethod | staticmethod):
+            yield f"{path} needs no instance"
+            yield from call_facts(path, getattr(kind, member))
+        else:
+            yield f"{path} is an attribute"
+
+
+def call_facts(name, function, has_self=False):
+    """A new optional parameter only adds facts; a new required one changes the first."""
+    parameters = list(inspect.signature(function).parameters.values())[has_self:]
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    required = [p.name for p in named if p.default is p.empty]
+    yield f"{name}() requires {', '.join(sorted(required)) or 'nothing'}"
+    for position, parameter in enumerate(parameters):
+        yield f"{name}() takes {parameter.replace(annotation=parameter.empty)}"
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            yield f"{name}() has {parameter.name} at position {position}"
+
+
+def command_facts():
+    context = click.Context(main)
+    with mock.patch("signal.signal"):  # `serve` takes the signals as soon as it is looked up
+        commands = {name: main.get_command(context, name) for name in main.list_commands(context)}
+    for name, command in {"": main, **commands}.items():
+        name, parameters = f"command apex-replay {name}".strip(), command.params
+        required = [p.opts[0] for p in parameters if p.required]
+        yield f"{name} requires {', '.join(sorted(required)) or 'nothing'}"
+        arguments = [p for p in parameters if isinstance(p, click.Argument)]
+        yield from (f"{name} has {p.name} at position {i}" for i, p in enumerate(arguments))
+        for option in (p.to_info_dict() for p in parameters if p not in arguments):
+            value = "" if option["is_flag"] else " VALUE"
+            default = f", default {option['default']}" if option["default"] is not None else ""
+            for flag in option["secondary_opts"]:
+                yield f"{name} takes {flag}"
+            for flag in option["opts"]:
+                yield f"{name} takes {flag}{value}{default}"
+                yield from (f"{name} takes {flag} {c}" for c in option["type"].get("choices", ()))
+
+
+def option_facts():
+    for scope, settings in (("service", ServiceSettings), ("table", TableSettings)):
+        for name, field in settings.model_fields.items():
+            yield f"option {name} is the {scope}'s, default {field.default!r}"
+    yield from (f"option sampler takes {name}" for name in SAMPLERS)
+    yield from (f"option log_format takes {name}" for name in FORMATS)
+
+
+def protocol_facts():
+    for module in (replay_pb2, monitor_pb2):
+        file = FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
+        for service in file.service:
+            for call in service.method:
+                request = "stream " * call.client_streaming + call.input_type[1:]
+                response = "stream " * call.server_streaming + call.output_type[1:]
+                name = f"{file.package}.{service.name}/{call.name}"
+                yield f"rpc {name}({request}) returns ({response})"
+        yield from type_facts(file.package, file.message_type, file.enum_type)
+
+
+def type_facts(scope, messages, enums):
+    for enum in enums:
+        yield from (f"enum {scope}.{enum.name}.{v.name} = {v.number}" for v in enum.value)
+    for message in messages:
+        name = f"{scope}.{message.name}"
+        yield f"message {name}"
+        for field in message.field:
+            kind = field.type_name[1:] or FieldDescriptorProto.Type.Name(field.type)[5:].lower()
+            if field.label == field.LABEL_REPEATED:
+                kind = f"repeated {kind}"
+            elif field.proto3_optional:
+                kind = f"optional {kind}"
+            elif field.HasField("oneof_index"):
+                kind = f"{kind}, one of {message.oneof_decl[field.oneof_index].name}"
+            yield f"message {name}.{field.name} = {field.number}: {kind}"
+        yield from type_facts(name, message.nested_type, message.enum_type)
+
+
+def http_facts():
+    with apex_replay_server.Server(port=0, http_port=0) as server:
+        address = server.http_url.removeprefix("http://")
+        for route in ROUTES:
+            connection = http.client.HTTPConnection(address, timeout=20)
+            connection.request("GET", route)
+            with connection.getresponse() as response:
+                kind = response.headers.get_content_type()
+                yield f"http GET {route} gives {response.status} {kind}"
+
+
+def facts():
+    return {*python_facts(), *command_facts(), *option_facts(), *protocol_facts(), *http_facts()}
+
+
+def pinned():
+    return set(PINNED.read_text().splitlines())
+
+
+def listed(lines):
+    return "".join(f"{line}\n" for line in sorted(lines))
+
+
+def test_the_public_surface_is_the_pinned_one():
+    now = facts()
+    broken, new = listed(pinned() - now), listed(now - pinned())
+    assert not broken, f"Users rely on these, which no longer hold:\n{broken}\nNew:\n{new}"
+    assert not new, f"Make these private, or pin them for good with `make public-names`:\n{new}"
+
+
+if __name__ == "__main__":
+    PINNED.write_text(listed(pinned() | facts()))
