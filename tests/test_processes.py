@@ -130,6 +130,21 @@ def test_an_endless_wait_says_why_and_ctrl_c_ends_it(address, wait):
         assert "KeyboardInterrupt" in process.communicate(timeout=10)[1]
 
 
+def test_ctrl_c_just_as_a_wait_lets_go_of_its_lock_is_still_ctrl_c():
+    def interrupt(_, event, function):
+        if event == "c_return" and function.__name__ == "_release_save":
+            raise KeyboardInterrupt
+
+    actor = ar.Actor(f"127.0.0.1:{free_port()}", timeout=1)
+    actor.add(0, 0, 0, 1, True)
+    sys.setprofile(interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt), actor:
+            actor.flush()
+    finally:
+        sys.setprofile(None)
+
+
 def test_use_after_a_fork_is_a_clear_error(address):
     script = f"""if True:
         import os, apex_replay as ar

@@ -15,7 +15,7 @@ from apex_replay import _discovery
 from apex_replay._access import Access
 from apex_replay._link import Link
 from apex_replay._redial import describe_when_back
-from apex_replay._waiting import Deadline, Obstacle, log, start_thread
+from apex_replay._waiting import Condition, Deadline, Obstacle, log, start_thread
 from apex_replay_proto import transport
 from apex_replay_proto.address import Address
 from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
@@ -51,7 +51,7 @@ class Cluster:
         self._has_seen_all = False
         self._dialled_at = time.monotonic()
         self._finding = threading.Lock()
-        self._changed = threading.Condition()
+        self._changed = Condition()
 
     @property
     def settings(self) -> pb.TableSettings:
@@ -82,7 +82,7 @@ class Cluster:
 
     def wait(
         self,
-        changed: threading.Condition,
+        changed: Condition,
         is_done: Callable[[], object],
         obstacle: Obstacle,
         deadline: Deadline,

@@ -17,7 +17,7 @@ from apex_replay._reader import POLL_S, Reader, Spec
 from apex_replay._rounds import Drawn, Round, give_back
 from apex_replay._shares import Shares
 from apex_replay._updates import UpdateQueue, Updates
-from apex_replay._waiting import Deadline, poll_pause_s, start_thread
+from apex_replay._waiting import Condition, Deadline, poll_pause_s, start_thread
 from apex_replay_proto import limits
 from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
 
@@ -48,7 +48,7 @@ class Fetcher:
         self._shared_memory, self._on_failure = shared_memory, on_failure
         self.reader = Reader(cluster)
         self.reader.party.is_expected = True
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._turn = threading.Lock()
         self._threads: list[threading.Thread] = []
         self._ready: deque[Drawn] = deque()

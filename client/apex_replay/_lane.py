@@ -5,7 +5,6 @@ A block that has been sent stays with its shard, which alone can recognise a rep
 
 import queue
 import secrets
-import threading
 import time
 from collections import deque
 from typing import Protocol
@@ -15,7 +14,7 @@ import numpy as np
 from apex_replay._cluster import Cluster
 from apex_replay._link import Call, Link
 from apex_replay._parcel import Parcel
-from apex_replay._waiting import Deadline, log, poll_pause_s, start_thread
+from apex_replay._waiting import Condition, Deadline, log, poll_pause_s, start_thread
 from apex_replay_proto import keys, transport, wire
 from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -33,7 +32,7 @@ class Owner(Protocol):
 
     cluster: Cluster
     timeout_s: float | None
-    changed: threading.Condition
+    changed: Condition
     possible_duplicates: int
 
     def settle(self, parcels: list[Parcel]) -> None: ...

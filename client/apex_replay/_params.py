@@ -12,7 +12,7 @@ from apex_replay._cluster import Cluster
 from apex_replay._link import Link
 from apex_replay._nests import flatten
 from apex_replay._tensors import map_arrays, torch_mover
-from apex_replay._waiting import Deadline, start_thread
+from apex_replay._waiting import Condition, Deadline, start_thread
 from apex_replay_proto import limits, transport
 from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
 from apex_replay_proto.schema import nest_from_proto
@@ -101,7 +101,7 @@ class Publisher:
 
     def __init__(self, cluster: Cluster, on_failure: Callable[[Exception], None]) -> None:
         self._cluster, self._on_failure = cluster, on_failure
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._unsent: _Packed | None = None
         self._sent: tuple[_Packed, Link, int] | None = None  # and to which run of which shard
         self._thread: threading.Thread | None = None
@@ -178,7 +178,7 @@ class Watcher:
 
     def __init__(self, cluster: Cluster, on_failure: Callable[[Exception], None]) -> None:
         self._cluster, self._on_failure = cluster, on_failure
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._untaken: Params | None = None
         self._version = 0
         self._polled_at = 0.0

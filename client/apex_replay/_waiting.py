@@ -16,6 +16,20 @@ _MAX_NOTICE_GAP_S = 300.0
 Obstacle = Callable[[], ReplayError]
 
 
+class Condition(threading.Condition):
+    """Ctrl-C can end `wait` just after it has let go of the lock, and before it would take it back.
+
+    The standard class then puts a RuntimeError in the place of the KeyboardInterrupt.
+    """
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            self.release()
+        except RuntimeError:
+            if kind is None:
+                raise
+
+
 class Deadline:
     """`obstacle` arguments make the error to raise if time runs out; its text is what is logged."""
 

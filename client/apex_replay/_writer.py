@@ -1,7 +1,6 @@
 """Delivers blocks to the shards: evenly, in order on each, once, and no faster than the ratio."""
 
 import math
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from apex_replay._link import Link
 from apex_replay._parcel import MAX_BLOCK_ITEMS, Parcel
 from apex_replay._party import Party
 from apex_replay._ratio import Totals
-from apex_replay._waiting import Deadline, poll_pause_s, start_thread
+from apex_replay._waiting import Condition, Deadline, poll_pause_s, start_thread
 from apex_replay_proto import wire
 from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -35,7 +34,7 @@ class Writer:
         on_failure: Callable[[Parcel], None] = lambda _: None,
     ) -> None:
         self.cluster, self.timeout_s = cluster, timeout_s
-        self.changed = threading.Condition()
+        self.changed = Condition()
         self.possible_duplicates = 0
         self.keeps_ratio = True
         self._first_lane = first_lane  # of those that have had equally many items
