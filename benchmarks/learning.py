@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 
 EXAMPLE = Path(__file__).parent.parent / "examples/apex_dqn.py"
 KILLS_AT, GOOD_RETURN, LAST = (500, 1000, 1500), -100, 4
+FIRST_SEED = 100  # the example's settings were chosen on lower ones
 WAYS = {
     "prioritized": ("proportional", ()),
     "uniform": ("uniform", ()),
@@ -51,7 +52,7 @@ def run(sampler, kills_at, seed):
 def report(name, runs):
     updates, returns = runs[0, :, 0], runs[..., 2]
     first = [min(updates[own >= GOOD_RETURN], default=np.inf) for own in returns]
-    print(f"{name}: first at {GOOD_RETURN} after {sorted(first)} updates;", end=" ")
+    print(f"{name}: first at {GOOD_RETURN} after {np.sort(first)} updates;", end=" ")
     print(f"mean of the last {LAST} evaluations {np.sort(returns[:, -LAST:].mean(1)).round()};")
     print(f"  median {np.median(runs[:, -1, 1]):,.0f} steps, {np.median(runs[:, -1, 3]):.0f} s")
 
@@ -73,9 +74,11 @@ def plot(results, path):
 
 
 if __name__ == "__main__":
-    seeds, results = range(int(sys.argv[1]) if sys.argv[1:] else 5), {}
+    seeds, results = int(sys.argv[1]) if sys.argv[1:] else 5, {}
     for name, way in WAYS.items():
-        results[name] = np.array([run(*way, seed) for seed in seeds])
+        results[name] = np.array(
+            [run(*way, seed) for seed in range(FIRST_SEED, FIRST_SEED + seeds)]
+        )
         report(name, results[name])
     if sys.argv[2:]:
         plot(results, sys.argv[2])

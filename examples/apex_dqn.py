@@ -39,7 +39,7 @@ FLAT = {
     "updates": 4000,
     "n_step": 3,
     "batch_size": 256,
-    "learning_rate": 1e-3,
+    "learning_rate": 4e-4,
     "target_every": 25,
     "publish_every": 20,
     "evaluate_every": 250,
