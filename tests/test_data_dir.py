@@ -36,7 +36,15 @@ def items(start, stop, width=100):
 
 
 def counters(info):
-    names = ("size", "inserted", "sampled", "trimmed", "stale_updates", "mass", "sampled_age_s")
+    names = (
+        "size",
+        "inserted",
+        "sampled",
+        "trimmed",
+        "stale_updates",
+        "mass",
+        "total_sample_age_s",
+    )
     return [getattr(info, name) for name in names]
 
 

@@ -84,7 +84,7 @@ def test_the_page_the_metrics_and_status_give_the_figures_of_the_formulas(server
         assert own["effective_sample_size"] == pytest.approx(masses.sum() ** 2 / (masses**2).sum())
         assert (own["size_items"], own["capacity_items"]) == (len(masses), 1_000_000)
         assert own["sampled_items_total"] == own["sample_age_seconds_count"] == shard.sampled
-        assert own["sample_age_seconds_sum"] == pytest.approx(shard.sampled_age_s, abs=0.01)
+        assert own["sample_age_seconds_sum"] == pytest.approx(shard.total_sample_age_s, abs=0.01)
         for edge in 2.0 ** np.arange(-4, 18):
             below = metrics["sample_age_seconds_bucket", str(edge), str(index), "replay"]
             assert youngest_s <= edge < oldest_s or below == (edge >= oldest_s) * shard.sampled

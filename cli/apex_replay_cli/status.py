@@ -96,7 +96,7 @@ def _summary(before: ar.TableInfo, now: ar.TableInfo, seconds: float) -> Report:
         part["inserted_per_s"], part["sampled_per_s"] = inserted / seconds, sampled / seconds
         part["replay_ratio"] = part["sampled"] / part["inserted"] if part["inserted"] else None
         part["sample_age_s"] = age_s / sampled if sampled else None
-        del part["sampled_age_s"]
+        del part["total_sample_age_s"]
     report["resident_bytes"] = sum(shard.resident_bytes for shard in now.shards)
     return report
 
@@ -105,7 +105,7 @@ def _change(before: ar.ShardInfo, now: ar.ShardInfo) -> tuple[float, ...]:
     change = (
         now.inserted - before.inserted,
         now.sampled - before.sampled,
-        now.sampled_age_s - before.sampled_age_s,
+        now.total_sample_age_s - before.total_sample_age_s,
     )
     # After a fault or a clear() the counters are not comparable.
     return change if before.up and min(change) >= 0 else (0, 0, 0)

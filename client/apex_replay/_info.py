@@ -19,7 +19,7 @@ class _Counts:
     trimmed: int
     stale_updates: int
     refusals: int
-    sampled_age_s: float
+    total_sample_age_s: float
     mass: float
     max_priority: float
 
@@ -61,7 +61,7 @@ class TableInfo(_Counts):
         inserted, sampled, trimmed: counts of items.
         stale_updates: keys in updates whose items were gone.
         refusals: requests that were refused as invalid.
-        sampled_age_s: the sum, over sampled items, of their age when drawn.
+        total_sample_age_s: the sum, over sampled items, of their age when drawn.
         mass: the total mass of the live items.
         max_priority: their highest priority, or 0 if there are none.
         shards: each shard's part.

@@ -69,7 +69,7 @@ class Table:
         self._is_terminal = pages.zeros(self._hard_capacity, np.bool_)
         self._sampler = SAMPLERS[self.settings.sampler](self.settings, self)
         self._sampled = self._stale_updates = self._batches = 0
-        self._sampled_age_s = self.lead_offset = 0.0
+        self._total_sample_age_s = self.lead_offset = 0.0
 
     def clear(self) -> None:
         self._start(self.next_key)
@@ -118,7 +118,7 @@ class Table:
             trimmed=self._store.first,
             stale_updates=self._stale_updates,
             refusals=self.refusals,
-            sampled_age_s=self._sampled_age_s,
+            total_sample_age_s=self._total_sample_age_s,
             lead_offset=self.lead_offset,
             schema_id=self.schema.id if self.schema else 0,
         )
@@ -248,7 +248,7 @@ class Table:
             sampled=self._sampled,
             stale_updates=self._stale_updates,
             refusals=self.refusals,
-            sampled_age_s=self._sampled_age_s,
+            total_sample_age_s=self._total_sample_age_s,
             batches=self._batches,
             lead_offset=self.lead_offset,
             settings=self.settings,
@@ -289,7 +289,7 @@ class Table:
         self._numbering.jump(self._store.end, next_key)
         self._sampled, self._stale_updates = head.sampled, head.stale_updates
         self.refusals, self._batches = head.refusals, head.batches
-        self._sampled_age_s = head.sampled_age_s
+        self._total_sample_age_s = head.total_sample_age_s
         self._sampler.catch_up()
 
     def _start_at(self, number: int, key: int) -> None:
@@ -370,7 +370,7 @@ class Table:
 
     def _count(self, drawn: Found, now_s: float) -> Found:
         self._sampled += len(drawn.keys)
-        self._sampled_age_s += float((now_s * 1e6 - drawn.items.born_us).sum()) / 1e6
+        self._total_sample_age_s += float((now_s * 1e6 - drawn.items.born_us).sum()) / 1e6
         return drawn
 
     def _found(self, numbers: Ints, slots: Ints) -> Found:

@@ -41,7 +41,7 @@ class Change:
     seconds: float = 0
     inserted: float = 0
     sampled: float = 0
-    sampled_age_s: float = 0
+    total_sample_age_s: float = 0
     stale_updates: float = 0
     refusals: float = 0
     dropped_for_bytes: float = 0
@@ -58,7 +58,7 @@ class Change:
 
 
 _AMOUNTS = [each.name for each in fields(Change)]
-_COUNTERS = ("inserted", "sampled", "sampled_age_s", "stale_updates", "refusals")
+_COUNTERS = ("inserted", "sampled", "total_sample_age_s", "stale_updates", "refusals")
 
 
 @dataclass

@@ -93,7 +93,7 @@ def _check_head(head: Head, shard: range) -> None:
         0 <= head.cleared_key <= head.first_key <= head.next_key
         and max(*counters, *records) < _MAX_NUMBER
         and max(*segments, head.state_number) < 10**17
-        and np.isfinite([head.sampled_age_s, head.lead_offset]).all()
+        and np.isfinite([head.total_sample_age_s, head.lead_offset]).all()
         and (segments, records) == (sorted(segments), sorted(records)),
         "its numbers contradict each other",
     )
