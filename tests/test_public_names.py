@@ -3,22 +3,27 @@
 `make public-names` adds new facts to that file. It removes none, so it cannot hide a break.
 """
 
-import http.client
 import inspect
+import json
 import runpy
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
 import click
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
+from prometheus_client.parser import text_string_to_metric_families
 
 import apex_replay
 import apex_replay_server
 from apex_replay_cli.main import main
-from apex_replay_proto.v1 import monitor_pb2, replay_pb2
+from apex_replay_proto import credentials, kernels
+from apex_replay_proto.v1 import monitor_pb2, replay_pb2, replay_pb2_grpc, storage_pb2
 from apex_replay_server._logs import FORMATS
 from apex_replay_server._settings import SAMPLERS, ServiceSettings, TableSettings
+from support import eventually, run_command
+from watching import get
 
 PINNED = Path(__file__).with_name("public_names.txt")
 SPECIAL = {
@@ -103,10 +108,12 @@ def option_facts():
             yield f"option {name} is the {scope}'s, default {field.default!r}"
     yield from (f"option sampler takes {name}" for name in SAMPLERS)
     yield from (f"option log_format takes {name}" for name in FORMATS)
+    yield from (f"variable {name}" for name in (credentials.TOKEN_VARIABLE, kernels.VARIABLE))
 
 
 def protocol_facts():
-    for module in (replay_pb2, monitor_pb2):
+    yield f"stub {replay_pb2_grpc.__name__}.{replay_pb2_grpc.ReplayStub.__name__}"
+    for module in (replay_pb2, monitor_pb2, storage_pb2):
         file = FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
         for service in file.service:
             for call in service.method:
@@ -135,19 +142,49 @@ def type_facts(scope, messages, enums):
         yield from type_facts(name, message.nested_type, message.enum_type)
 
 
-def http_facts():
-    with apex_replay_server.Server(port=0, http_port=0) as server:
-        address = server.http_url.removeprefix("http://")
+def output_facts(folder):
+    """What programs read from a service at work, and from the commands."""
+    with apex_replay_server.Server(port=0, http_port=0, data_dir=folder) as server:
+        with apex_replay.Learner(server.address) as learner:
+            learner.publish({"w": [1]})
+        with apex_replay.Actor(server.address, n_step=1) as actor:
+            actor.wait_for_params()
+            actor.add([0.0], 0, 1.0, [1.0], True)
+            actor.flush()
+            yield from eventually(lambda: metric_facts(server.http_url))
         for route in ROUTES:
-            connection = http.client.HTTPConnection(address, timeout=20)
-            connection.request("GET", route)
-            with connection.getresponse() as response:
-                kind = response.headers.get_content_type()
-                yield f"http GET {route} gives {response.status} {kind}"
+            page = get(server.http_url, route)
+            yield f"http GET {route} gives {page.status} {page.headers.get_content_type()}"
+        for words in (["status", server.address], ["loadtest", "--items=1k", "--seconds=0.5"]):
+            report = json.loads(run_command(*words, "--json").stdout)
+            yield from (f"command apex-replay {words[0]} --json has {k}" for k in keys_of(report))
+
+
+def metric_facts(url):
+    """None until every metric has a value."""
+    families = [*text_string_to_metric_families(get(url, "/metrics").body.decode())]
+    if all(family.samples for family in families):
+        return [
+            f"metric {sample.name} is a {family.type} with the label {label}"
+            for family in families
+            for sample in family.samples
+            for label in sample.labels
+        ]
+    return None
+
+
+def keys_of(value):
+    if isinstance(value, list):
+        yield from (key for part in value for key in keys_of(part))
+    elif isinstance(value, dict):
+        for name, part in value.items():
+            yield from (name, *(f"{name}.{key}" for key in keys_of(part)))
 
 
 def facts():
-    return {*python_facts(), *command_facts(), *option_facts(), *protocol_facts(), *http_facts()}
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = set(output_facts(folder))
+    return {*python_facts(), *command_facts(), *option_facts(), *protocol_facts(), *outputs}
 
 
 def pinned():

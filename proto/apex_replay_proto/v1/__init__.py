@@ -1,1 +1,1 @@
-"""Version 1 of the protocol. The .proto files are public; their stubs here are internal."""
+"""Version 1 of the protocol. Of its stubs, `replay_pb2` and `replay_pb2_grpc` are public."""
