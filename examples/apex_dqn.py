@@ -6,7 +6,7 @@
 
 Actor processes each step a vector environment, exploring at rates of their own. This process
 learns, and publishes its network to them. Run it again with the same --run-dir, after Ctrl-C or a
-kill, and it goes on from its last checkpoint, with the replay memory as it was.
+kill, and it goes on from its last checkpoint, with its options and its replay memory as they were.
 
 Each line of output is a checkpoint: `updates` so far, the actors' `steps`, and the greedy policy's
 mean `return`. On Acrobot, random play gets -500 and a good policy about -85. Standard error gets
@@ -18,10 +18,14 @@ import collections
 import contextlib
 import copy
 import importlib
+import json
 import multiprocessing
+import os
 import signal
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import gymnasium as gym
@@ -99,17 +103,24 @@ class Stopwatch:
             self.seconds.clear()
 
 
-def make_envs(name: str, count: int) -> gym.vector.VectorEnv:
+def make_envs(name: str, count: int, is_training: bool) -> gym.vector.VectorEnv:
     if name.startswith("ALE/"):
         importlib.import_module("ale_py")  # its vector environment scales and stacks the frames
+        return gym.make_vec(name, count, reward_clipping=is_training)
     return gym.make_vec(name, count)
 
 
+def end_with_the_learner() -> None:
+    multiprocessing.parent_process().join()
+    os._exit(1)
+
+
 def act(address: str, options: argparse.Namespace, index: int, first_update: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the learner ends its actors
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the learner
+    threading.Thread(target=end_with_the_learner, daemon=True).start()
     torch.set_num_threads(1)
     rng = np.random.default_rng([options.seed, index, first_update])
-    envs = make_envs(options.env, options.envs)
+    envs = make_envs(options.env, options.envs, is_training=True)
     network = DuelingNetwork(envs)
     # The paper's rates of exploration, from 0.4 down to 0.4 ** 8, over all of the environments.
     rates = 0.4 ** np.linspace(1, 8, options.actors * options.envs).reshape(options.actors, -1)
@@ -189,6 +200,14 @@ def greedy_return(network: DuelingNetwork, envs: gym.vector.VectorEnv, seed: int
     return returns.mean()
 
 
+def batches(learner: ar.Learner, actors: int) -> Iterator[ar.Batch]:
+    """As iterating over the learner, which would wait for ever for actors that have died."""
+    while len(multiprocessing.active_children()) == actors:
+        with contextlib.suppress(ar.ReplayTimeout):
+            yield learner.sample()
+    sys.exit("an actor has died")
+
+
 def learn(
     address: str, agent: Agent, envs: gym.vector.VectorEnv, options: argparse.Namespace
 ) -> None:
@@ -196,7 +215,7 @@ def learn(
     with learner, ar.Client(address) as client:
         learner.publish(agent.network.state_dict())
         watch = Stopwatch("learner")
-        for batch in learner:
+        for batch in batches(learner, options.actors):
             watch.lap("sample")
             td_errors = agent.train(batch.to(options.device))
             watch.lap("train")
@@ -231,15 +250,25 @@ def parse_options() -> argparse.Namespace:
     for name, value in FLAT.items():
         flag, defaults = "--" + name.replace("_", "-"), f"{value}; for Atari, {ATARI[name]}"
         parser.add_argument(flag, type=type(value), help=defaults)
-    parser.set_defaults(**ATARI if parser.parse_args().env.startswith("ALE/") else FLAT)
+    given = parser.parse_args()
+    parser.set_defaults(**ATARI if given.env.startswith("ALE/") else FLAT)
+    if given.run_dir and (given.run_dir / "options.json").exists():
+        parser.set_defaults(**json.loads((given.run_dir / "options.json").read_text()))
     return parser.parse_args()
+
+
+def save_options(options: argparse.Namespace) -> None:
+    """They are the next run's defaults. Else a smaller capacity could trim what it resumes with."""
+    kept = {k: v for k, v in vars(options).items() if k not in ("run_dir", "address", "device")}
+    (unfinished := options.run_dir / "options.new.json").write_text(json.dumps(kept, indent=2))
+    unfinished.replace(options.run_dir / "options.json")
 
 
 def main() -> None:
     options = parse_options()
     torch.set_num_threads(1)  # the actors and the service need the other cores
     torch.manual_seed(options.seed)
-    envs = make_envs(options.env, options.evaluation_episodes)
+    envs = make_envs(options.env, options.evaluation_episodes, is_training=False)
     agent = Agent(envs, options)
     if options.run_dir:
         options.run_dir.mkdir(parents=True, exist_ok=True)
@@ -254,6 +283,8 @@ def main() -> None:
             table = {name: getattr(options, name) for name in names}
             data_dir = options.run_dir and options.run_dir / "replay"
             address = stack.enter_context(Server(port=0, data_dir=data_dir, **table)).address
+        if options.run_dir:
+            save_options(options)
         print(f"watch it with: apex-replay status {address} --watch", file=sys.stderr)
         spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
         for index in range(options.actors):

@@ -133,8 +133,9 @@ def learn(learner, updates, seed):
     envs = gym.make_vec(ENV, EVALUATION_EPISODES)
 
     learner.publish(online)
-    for update, batch in enumerate(itertools.islice(learner, updates), start=1):
-        batch = batch.apply(jax.device_put)  # but not the keys, which JAX would cut to 32 bits
+    for update in range(1, updates + 1):
+        # This leaves out the keys, which JAX would cut to 32 bits.
+        batch = learner.sample().apply(jax.device_put)
         state, td_errors = train_critics(state, batch.data, batch.weight)
         if update % POLICY_EVERY == 0:
             state = train_policy(state, batch.obs)

@@ -1,11 +1,10 @@
 """PyTorch and JAX are no dependencies, so they and their examples get their own environment."""
 
-import os
 import re
-import signal
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import apex_replay as ar
@@ -52,21 +51,36 @@ def test_the_agent_of_the_manual_learns(installed, serve):
     assert len(data["reward"]) / ((data["terminated"] | data["truncated"]).sum() / 3) > 50
 
 
+def actors_of(learner):
+    children = psutil.Process(learner.pid).children()
+    return [child for child in children if "--multiprocessing-fork" in child.cmdline()]
+
+
 def test_dqn_learns_acrobot_across_a_kill(installed, tmp_path):
-    arguments = [DQN, "--run-dir", tmp_path, "--updates", 3000, "--capacity", "1M"]
+    command = [installed.bin / "python", DQN, "--run-dir", tmp_path]
     with running(
-        [installed.executable, *arguments], env=users_environment(), start_new_session=True
+        [*command, "--updates", 3000, "--capacity", "1M"], env=users_environment()
     ) as first:
         before = "".join(first.stdout.readline() for _ in range(6))
-        os.killpg(first.pid, signal.SIGKILL)
-    assert column(before, "updates") == [*range(250, 1501, 250)], first.stderr.read()
+        assert column(before, "updates") == [*range(250, 1501, 250)], first.stderr.read()
+        assert len(actors_of(first)) == 2
+        first.kill()
+        first.communicate(timeout=30)  # its actors and its shard hold these pipes until they end
 
-    after = installed.python(*arguments)
+    after = installed.python(*command[1:])  # with the first run's options
     assert column(after, "updates") == [*range(1750, 3001, 250)]
     assert column(after, "steps")[0] > column(before, "steps")[-1]
     assert max(column(after, "return")) > -150
     with np.load(tmp_path / "model.npz") as saved:
         assert saved["updates"] == saved["adam/0/step"] == 3000
+
+
+def test_dqn_stops_when_an_actor_dies(installed):
+    with running([installed.bin / "python", DQN], env=users_environment()) as learner:
+        assert learner.stdout.readline().startswith("updates 250")
+        actors_of(learner)[0].kill()
+        assert "an actor has died" in learner.communicate(timeout=90)[1]
+    assert learner.returncode == 1
 
 
 def test_dqn_runs_on_atari(installed, serve):
