@@ -1,7 +1,7 @@
 # Build from the repository's root:  docker build -f docker/Dockerfile -t apex-replay .
 
 # Any image with apt and Python 3.11 or later, with its venv module and C headers.
-ARG BASE_IMAGE=docker.io/library/python:3.11-slim-bookworm
+ARG BASE_IMAGE=python:3.11-slim-bookworm
 
 FROM ${BASE_IMAGE} AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev

@@ -92,7 +92,7 @@ def commands_on(page):
 @pytest.mark.parametrize("page", [*filter(commands_on, PAGES)], ids=lambda page: page.name)
 def test_the_commands(page, serve, folder):
     """On loopback and free ports, but otherwise as they stand."""
-    address = serve(shards=2, tables={"replay": {}, "demos": {}}).address
+    address = serve(shards=2).address
     with ar.Client(address) as client:
         client.insert({"id": np.arange(77)})
     for line in commands_on(page):
