@@ -155,7 +155,7 @@ def output_facts(folder):
         for route in ROUTES:
             page = get(server.http_url, route)
             yield f"http GET {route} gives {page.status} {page.headers.get_content_type()}"
-        for words in (["status", server.address], ["loadtest", "--items=1k", "--seconds=0.5"]):
+        for words in (["status", server.address], ["loadtest", "--items=1k", "--seconds=1"]):
             report = json.loads(run_command(*words, "--json").stdout)
             yield from (f"command apex-replay {words[0]} --json has {k}" for k in keys_of(report))
 
