@@ -39,6 +39,17 @@ def test_updates_are_copied_and_applied_in_order(sharded_client, sharded_address
     assert sharded_client.info().mass == 18
 
 
+@pytest.mark.parametrize("pause_s", [0, 0.03, 0.7])
+def test_an_update_goes_by_itself_however_long_after_its_batch(client, address, pause_s):
+    keys = client.insert({"id": np.arange(4)})
+    with ar.Learner(address, batch_size=4, prefetch=2) as learner:
+        for priority in (2, 3, 4):
+            learner.sample()
+            time.sleep(pause_s)
+            learner.update(keys, np.full(4, priority))
+            eventually(lambda mass=4 * priority: client.info().mass == mass)
+
+
 def test_with_no_prefetch_each_batch_reflects_every_update(sharded_client, sharded_address):
     keys = sharded_client.insert({"id": np.arange(6)})
     with ar.Learner(sharded_address, batch_size=6, prefetch=0) as learner:

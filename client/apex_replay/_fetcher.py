@@ -16,7 +16,7 @@ from apex_replay._link import Link
 from apex_replay._reader import POLL_S, Reader, Spec
 from apex_replay._rounds import Drawn, Round, give_back
 from apex_replay._shares import Shares
-from apex_replay._updates import UpdateQueue, Updates
+from apex_replay._updates import DELAY_S, UpdateQueue, Updates
 from apex_replay._waiting import Condition, Deadline, poll_pause_s, start_thread
 from apex_replay_proto import limits
 from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
@@ -56,6 +56,7 @@ class Fetcher:
         self._takers: set[int] = set()  # the threads that wait for a batch
         self._is_sampling = self._is_finished = False
         self._held_since = math.inf
+        self._wakes_at = math.inf  # when the thread whose turn it is will look for work unasked
         self._wanted_since = self._taken_at = self._answered_at = self._next_look_at = 0.0
         self._training_s = _AHEAD_S  # a running mean of the learner's time between batches
         self._depth = self._per_round = 1
@@ -87,9 +88,8 @@ class Fetcher:
         with self._changed:
             if not self.updates.has_room():
                 self._hurry(self.updates.has_room, deadline())
-            is_first = self.updates.due_at == math.inf
             self.updates.put(updates)
-            if is_first:
+            if self.updates.due_at < self._wakes_at:
                 self._wake()
 
     def flush(self, deadline: Deadline) -> None:
@@ -246,9 +246,13 @@ class Fetcher:
         with self._changed:
             while not self._cluster.is_closed:
                 look_at = self._next_look_at if self._batches_due() else math.inf
-                if (wait_s := min(self.updates.due_at, look_at) - time.monotonic()) <= 0:
+                self._wakes_at = min(self.updates.due_at, look_at)
+                if self._wakes_at <= (now := time.monotonic()):
                     break
-                self._changed.wait(wait_s if wait_s < math.inf else None)
+                if now < self._taken_at + _PAUSE_S:
+                    # So that `update` need not wake us: we would take the GIL in the next `sample`.
+                    self._wakes_at = min(self._wakes_at, now + DELAY_S)
+                self._changed.wait(self._wakes_at - now if self._wakes_at < math.inf else None)
         try:
             return self._cluster.live() or self._cluster.wait_for_live(Deadline(1.0))
         except Unavailable:

@@ -16,7 +16,7 @@ from apex_replay_proto.arrays import Floats, Ints
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # Updates wait this long for a request for batches to take them, and then go alone.
-_DELAY_S = 0.02
+DELAY_S = 0.02
 _QUEUED_KEYS = 1 << 18
 
 
@@ -79,7 +79,7 @@ class UpdateQueue:
         self._waiting += updates.in_requests()
         self._waiting_keys += len(updates.keys)
         if self.due_at == math.inf:
-            self.due_at = time.monotonic() + _DELAY_S
+            self.due_at = time.monotonic() + DELAY_S
 
     def hurry(self) -> None:
         self.due_at = 0.0 if self._waiting else math.inf
