@@ -115,6 +115,19 @@ def test_sample_times_out_but_iterating_waits_and_says_why(serve, caplog, monkey
     assert len(batches[0]) == 3
 
 
+@pytest.mark.parametrize(("quiet_s", "notices"), [(60, 1), (0, 3)])
+def test_a_client_that_waits_again_and_again_says_so_rarely(
+    address, caplog, monkeypatch, quiet_s, notices
+):
+    monkeypatch.setattr(_waiting, "_FIRST_NOTICE_S", 0.3)
+    monkeypatch.setattr(_waiting, "_QUIET_S", quiet_s)
+    with ar.Learner(address, timeout=0.8) as learner:
+        for _ in range(3):
+            with pytest.raises(ar.ReplayTimeout):
+                learner.sample()
+    assert caplog.text.count("so far waiting") == notices
+
+
 def test_iterating_gives_up_on_an_unreachable_service():
     with ar.Learner(f"127.0.0.1:{free_port()}", timeout=0.5) as learner:
         with pytest.raises(ar.Unavailable, match="waiting for the service"):

@@ -12,7 +12,7 @@ from typing import Any, Self
 from apex_replay._access import Access
 from apex_replay._cluster import Cluster
 from apex_replay._convert import finite_number
-from apex_replay._waiting import Deadline, log
+from apex_replay._waiting import Deadline, Notices, log
 from apex_replay_proto import address as addresses
 from apex_replay_proto.errors import InvalidInput, ReplayError
 
@@ -40,7 +40,7 @@ class BaseClient:
             if timeout <= 0:
                 raise InvalidInput(f"timeout is {timeout}, but must be above 0, or None for ever")
         self._cluster = Cluster(addresses.parse(address), table, Access(token, tls))
-        self._timeout_s = timeout
+        self._timeout_s, self._notices = timeout, Notices()
         self._failure: BaseException | None = None
         self._is_closed = False
         _open_clients.add(self)
@@ -72,7 +72,7 @@ class BaseClient:
             self._close_quietly(self._deadline() if patient else Deadline(_LEAVING_S))
 
     def _deadline(self) -> Deadline:
-        return Deadline(self._timeout_s)
+        return Deadline(self._timeout_s, self._notices)
 
     def _fail(self, error: BaseException) -> None:
         """Keeps a failure in the background for the next call to raise."""

@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from apex_replay_proto.errors import ReplayError
 
@@ -12,6 +13,7 @@ log = logging.getLogger("apex_replay")
 
 _FIRST_NOTICE_S = 3.0
 _MAX_NOTICE_GAP_S = 300.0
+_QUIET_S = 60.0
 
 Obstacle = Callable[[], ReplayError]
 
@@ -30,13 +32,21 @@ class Condition(threading.Condition):
                 raise
 
 
+@dataclass
+class Notices:
+    """Shared by a client's waits, so that one that waits again and again does not flood the log."""
+
+    quiet_until: float = 0.0
+
+
 class Deadline:
     """`obstacle` arguments make the error to raise if time runs out; its text is what is logged."""
 
-    def __init__(self, timeout_s: float | None) -> None:
+    def __init__(self, timeout_s: float | None, notices: Notices | None = None) -> None:
         self._timeout_s = math.inf if timeout_s is None else timeout_s
         self._started = self._renewed = time.monotonic()
-        self._notice_after_s = _FIRST_NOTICE_S
+        self._notices = notices or Notices()
+        self._notice_after_s = max(_FIRST_NOTICE_S, self._notices.quiet_until - self._started)
 
     def renew(self, at: float) -> None:
         """Counts the timeout from this reading of the monotonic clock, if it is later."""
@@ -61,6 +71,7 @@ class Deadline:
         waited_s = time.monotonic() - self._started
         if waited_s >= self._notice_after_s:
             self._notice_after_s = waited_s + min(2 * waited_s, _MAX_NOTICE_GAP_S)
+            self._notices.quiet_until = time.monotonic() + _QUIET_S
             log.warning("%.0f s so far %s", waited_s, obstacle())
 
     def pause(self, seconds: float, obstacle: Obstacle) -> None:
