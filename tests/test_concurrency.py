@@ -7,7 +7,9 @@ import psutil
 import pytest
 
 import apex_replay as ar
-from support import contents, shard_pids
+from apex_replay import _base_actor
+from apex_replay._recorder import Recorder
+from support import add_counting, contents, eventually, shard_pids
 
 
 def test_400_actor_streams_are_all_served_and_info_answers(serve):
@@ -50,6 +52,27 @@ def priorities(ids):
 
 
 @pytest.mark.core
+def test_the_actors_of_a_process_take_turns_to_seal_in_the_background(client, address, monkeypatch):
+    seal, sealing, company = Recorder.seal, set(), []
+
+    def slow_seal(recorder, *arguments):
+        if threading.current_thread() is not threading.main_thread():
+            sealing.add(recorder)
+            threading.Event().wait(0.05)
+            company.append(len(sealing) - 1)
+            sealing.remove(recorder)
+        return seal(recorder, *arguments)
+
+    monkeypatch.setattr(Recorder, "seal", slow_seal)
+    monkeypatch.setattr(_base_actor, "_SLOW_TICK_S", 20.0)
+    with contextlib.ExitStack() as stack:
+        for _ in range(20):
+            add_counting(stack.enter_context(ar.Actor(address, n_step=1)), 5, episode=5)
+        eventually(lambda: client.info().size == 100)
+    assert len(company) >= 20
+    assert not any(company)
+
+
 def test_no_item_is_torn_under_concurrent_clients(serve):
     address = serve(shards=2, capacity=400, trim_every=2, epsilon=0, min_size=50).address
     is_writing = threading.Event()

@@ -1,10 +1,11 @@
 """What Actor and SequenceActor share around their Recorder: when to seal, and sending."""
 
+import contextlib
 import math
 import secrets
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -31,6 +32,20 @@ _TICK_S, _SLOW_TICK_S = 0.1, 0.5
 _FIRST_LOOK_S = 2.0
 # Discount, and no Q-values: the numbers of a step that has nothing to say about them.
 PLAIN_NUMBERS = (1.0, math.nan, math.nan, math.nan)
+# Background threads take turns to seal, though none waits long for its turn. A hundred at once
+# would spend their time passing the GIL around, while holding up the callers of `add`.
+_sealing = threading.Lock()
+
+
+@contextlib.contextmanager
+def _held(lock: threading.Lock, timeout_s: float) -> Iterator[bool]:
+    """Yields whether the lock was got in time."""
+    is_held = lock.acquire(timeout=timeout_s)
+    try:
+        yield is_held
+    finally:
+        if is_held:
+            lock.release()
 
 
 class BaseActor(BaseClient):
@@ -265,12 +280,11 @@ class BaseActor(BaseClient):
             return
         # priority_fn is the user's code, and only ever runs in the user's thread.
         self._is_due = True
-        if self._priority_fn is None and self._lock.acquire(blocking=False):
-            try:
-                if recorder is self._recorder:
-                    self._seal(recorder, False, Deadline(None))
-            finally:
-                self._lock.release()
+        if self._priority_fn is not None:
+            return
+        with _held(_sealing, _SLOW_TICK_S), _held(self._lock, 0) as is_held:
+            if is_held and self._is_due and recorder is self._recorder:
+                self._seal(recorder, False, Deadline(None))
 
     def _finish(self, deadline: Deadline) -> None:
         # The learners may be gone, and what is left counts as in flight, so the ratio lets it in.
