@@ -129,11 +129,12 @@ class BaseActor(BaseClient):
         if info is not None and self._autoreset and not _autoreset.is_silent(info):
             return False
         with self._lock:
-            recorder = self._usable_recorder()
-            # A full log is left to `_add`, which seals it.
-            if not recorder or self._is_due or not recorder.shortcut(recorder.seal_at, step):
+            if not (recorder := self._usable_recorder()):
                 return False
             self._party.thread = threading.get_ident()
+            if self._is_due or not recorder.shortcut(recorder.seal_at, step):
+                if not self._make_room(recorder) or not recorder.shortcut(recorder.seal_at, step):
+                    return False
             recorder.last_next_obs = step[3]
         return True
 
@@ -152,14 +153,19 @@ class BaseActor(BaseClient):
         with self._lock:
             if not (recorder := self._usable_recorder()):
                 recorder = self._new_recorder(step[0], step[2], envs)
-            elif self._is_due or recorder.is_full():
-                # Before the step is taken, so that a failure here leaves it untaken.
-                self._seal(recorder, False, self._deadline())
+            else:
+                self._make_room(recorder)
             if envs is None or self._autoreset is None:
                 recorder.add_one(*step)
             else:
                 recorder.add_many(*step, self._autoreset, envs, info)
             self._recorder = recorder
+
+    def _make_room(self, recorder: Recorder) -> bool:
+        """Seals, if it is time to. Before a step is taken, so that a failure leaves it untaken."""
+        if is_time := self._is_due or recorder.is_full():
+            self._seal(recorder, False, self._deadline())
+        return is_time
 
     def _usable_recorder(self) -> Recorder | None:
         """None before the first step, and after the service has refused the steps' schema."""

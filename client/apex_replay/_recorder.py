@@ -29,6 +29,8 @@ _MAX_SEAL_BYTES = 256 << 20
 _ENOUGH_STEPS = 128
 # Observations up to this size are cheap to repeat, so they need not wait for enough steps.
 _SMALL_OBS_BYTES = 256
+# A seal and its request have a fixed cost, which so many small steps make a small part of theirs.
+_SMALL_STEPS = 4 * MAX_BLOCK_ITEMS
 _LARGE_OBS_WAIT_S = 3.0
 _MAX_WAIT_S = 15.0
 
@@ -74,10 +76,11 @@ class Recorder:
         )
         stretch = max(4 * (maker.window.length + maker.window.before) / _ENOUGH_STEPS, 1)
         self._enough = int(envs * _ENOUGH_STEPS * stretch)
-        wanted = max(min(_SEAL_BYTES // step_bytes, MAX_BLOCK_ITEMS), self._enough)
+        is_small = obs_bytes <= _SMALL_OBS_BYTES
+        most = _SMALL_STEPS if is_small else MAX_BLOCK_ITEMS
+        wanted = max(min(_SEAL_BYTES // step_bytes, most), self._enough)
         self._room = max(min(wanted, _MAX_SEAL_BYTES // step_bytes), 1)
         self.seal_at = self._room
-        is_small = obs_bytes <= _SMALL_OBS_BYTES
         self.wait_s = 0.0 if is_small else min(_LARGE_OBS_WAIT_S * stretch, _MAX_WAIT_S)
         self._breaks, self.last_next_obs = Breaks(), None
         self.log = StepLog(obs, carried, envs, maker.window, self._room)
