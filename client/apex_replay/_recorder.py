@@ -24,7 +24,8 @@ from apex_replay_proto.schema import Nest, Schema, dict_nest
 
 # Steps are sealed into blocks when they fill the first size and there are enough of them from each
 # environment that few observations are repeated between blocks; in any case at the second size.
-_SEAL_BYTES = 16 << 20
+# The first is just under two blocks. Most actors never fill it, since age seals their steps sooner.
+_SEAL_BYTES = 60 << 20
 _MAX_SEAL_BYTES = 256 << 20
 _ENOUGH_STEPS = 128
 # Observations up to this size are cheap to repeat, so they need not wait for enough steps.
