@@ -132,9 +132,11 @@ class BaseActor(BaseClient):
             if not (recorder := self._usable_recorder()):
                 return False
             self._party.thread = threading.get_ident()
-            if self._is_due or not recorder.shortcut(recorder.seal_at, step):
-                if not self._make_room(recorder) or not recorder.shortcut(recorder.seal_at, step):
-                    return False
+            is_taken = not self._is_due and recorder.shortcut(recorder.seal_at, step)
+            if not is_taken and self._make_room(recorder):
+                is_taken = recorder.shortcut(recorder.seal_at, step)
+            if not is_taken:
+                return False
             recorder.last_next_obs = step[3]
         return True
 
