@@ -95,3 +95,5 @@ def test_the_checker_sees_a_change_in_any_field(client, address):
     for row, array in enumerate(batch.data.values()):
         array[row : row + 1].view(np.uint8).flat[-1] ^= 1 if array.dtype == bool else 0x40
         assert checker.wrong_items(batch) == row + 1
+    batch.reward.view(np.uint32)[-1] = 0x7FA00000  # a signalling NaN
+    assert checker.wrong_items(batch) == len(batch.data) + 1

@@ -137,7 +137,8 @@ class Checker:
         for name, flags in self._flags.items():
             is_right &= data[name] == flags.take(steps)
         for name, numbers in self._numbers.items():
-            is_right &= np.abs(data[name] - numbers.take(steps)) < 1e-6
+            with np.errstate(invalid="ignore"):  # damage may have made a signalling NaN
+                is_right &= np.abs(data[name] - numbers.take(steps)) < 1e-6
         for name, frames_of in self._frames_of.items():
             wanted = frames_of.take(steps, axis=0).reshape(-1)
             same = np.empty(len(wanted), np.bool_)
