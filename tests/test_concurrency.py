@@ -51,7 +51,6 @@ def priorities(ids):
     return np.where(ids % 5 == 0, 0, 10.0 ** (ids % 13))
 
 
-@pytest.mark.core
 def test_the_actors_of_a_process_take_turns_to_seal_in_the_background(client, address, monkeypatch):
     seal, sealing, company = Recorder.seal, set(), []
 
@@ -73,6 +72,7 @@ def test_the_actors_of_a_process_take_turns_to_seal_in_the_background(client, ad
     assert not any(company)
 
 
+@pytest.mark.core
 def test_no_item_is_torn_under_concurrent_clients(serve):
     address = serve(shards=2, capacity=400, trim_every=2, epsilon=0, min_size=50).address
     is_writing = threading.Event()
