@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import apex_replay as ar
 from apex_replay_server import Server
-from support import emptied, missing
+from support import emptied, free_port, missing
 
 settings.register_profile(
     "seeded",
@@ -25,6 +25,21 @@ def serve():
     """Starts services of the test's own, on free ports."""
     with contextlib.ExitStack() as stack:
         yield lambda **options: stack.enter_context(Server(**{"port": 0, **options}))
+
+
+@pytest.fixture
+def peers(serve):
+    """The addresses of a cluster of three, and a function that starts one of them."""
+    ports = set()
+    while len(ports) < 3:
+        ports.add(free_port())
+    addresses = [f"127.0.0.1:{port}" for port in ports]
+
+    def start(index, **options):
+        options = {"alpha": 1, "epsilon": 0, "peers": ",".join(addresses)} | options
+        return serve(port=addresses[index].split(":")[1], shard_index=index, **options)
+
+    return addresses, start
 
 
 # With alpha 1 and epsilon 0, a priority is its mass and the value that was given.

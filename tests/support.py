@@ -84,6 +84,13 @@ def assert_same(got, expected, path="data"):
             pytest.fail(f"{path} is equal, but not in its bytes")
 
 
+def key_order(nest):
+    """Equal for two nests whose dicts have their keys in the same order."""
+    if isinstance(nest, dict):
+        return [(name, key_order(child)) for name, child in nest.items()]
+    return tuple(map(key_order, nest)) if isinstance(nest, tuple) else None
+
+
 def map_nest(function, *nests):
     first = nests[0]
     if isinstance(first, dict):

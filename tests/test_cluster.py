@@ -3,30 +3,13 @@
 import contextlib
 import os
 import signal
-import socket
-import threading
-import time
 
 import numpy as np
 import pytest
 
 import apex_replay as ar
 from support import contents, eventually, free_port, shard_of, shard_pids
-
-
-@pytest.fixture
-def peers(serve):
-    """The addresses of a cluster of three, and a function that starts one of them."""
-    ports = set()
-    while len(ports) < 3:
-        ports.add(free_port())
-    addresses = [f"127.0.0.1:{port}" for port in ports]
-
-    def start(index, **options):
-        options = {"alpha": 1, "epsilon": 0, "peers": ",".join(addresses)} | options
-        return serve(port=addresses[index].split(":")[1], shard_index=index, **options)
-
-    return addresses, start
+from tunnel import Tunnel
 
 
 def test_a_peer_is_kept_by_its_own_address_rather_than_a_shared_name(peers):
@@ -35,45 +18,6 @@ def test_a_peer_is_kept_by_its_own_address_rather_than_a_shared_name(peers):
         start(index)
     with ar.Client(addresses[1].replace("127.0.0.1", "localhost")) as client:
         assert [shard.address for shard in client.info().shards] == addresses
-
-
-class Tunnel:
-    """Forwards a port. It can lose what the server sends, and then cut its connections."""
-
-    def __init__(self, address, port=0):
-        host, target = address.split(":")
-        self._target, self._sockets = (host, int(target)), []
-        self._listener = socket.create_server(("127.0.0.1", port))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self.is_losing_answers, self.delay_s = False, 0
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                near, far = self._listener.accept()[0], socket.create_connection(self._target)
-                self._sockets += [near, far]
-                for pair in ((near, far, False), (far, near, True)):
-                    threading.Thread(target=self._pump, args=pair, daemon=True).start()
-
-    def _pump(self, source, sink, is_answer):
-        with contextlib.suppress(OSError), source:
-            while data := source.recv(65536):
-                if not (is_answer and self.is_losing_answers):
-                    time.sleep(self.delay_s)
-                    sink.sendall(data)
-
-    def cut(self):
-        cut, self._sockets = self._sockets, []
-        for each in cut:
-            with contextlib.suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
-        self.is_losing_answers = False
-
-    def close(self):
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-        self.cut()
 
 
 def add_items(actor, ids):

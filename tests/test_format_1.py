@@ -26,6 +26,7 @@ def test_it_opens_whole(serve, tmp_path):
     with np.load(FIXTURES / "format-1.npz") as file:
         wanted = dict(file)
     found = contents(address)
+    assert list(found.data) == sorted(found.data)
     assert_same({"key": found.keys, "priority": found.priorities, **found.data}, wanted)
     with ar.Client(address) as client:
         info = client.info()

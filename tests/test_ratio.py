@@ -1,6 +1,7 @@
 """The samples-per-insert ratio."""
 
 import json
+import math
 import pickle
 import sys
 import threading
@@ -18,6 +19,7 @@ from apex_replay._ratio import Totals
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
 from apex_replay_server._precedence import Precedence
+from apex_replay_server.memory.table import Shard
 from support import add_counting, contents, eventually, run_command, running, shard_of
 
 
@@ -91,13 +93,16 @@ def test_it_holds_over_shards_of_very_unequal_mass(serve, slow_side):
     address = serve(
         shards=3, min_size=300, samples_per_insert=4, ratio_tolerance=400, alpha=1
     ).address
-    is_over, leads, waiting = threading.Event(), [], set()
+    is_over, is_paused, leads = threading.Event(), threading.Event(), []
+
+    def pause(side, seconds):
+        return is_over.wait(None if is_paused.is_set() else seconds) if side == slow_side else False
 
     def act(_):
         with ar.Actor(address, n_step=1) as actor:
             for start in range(0, 10**6, 10):
                 add_counting(actor, 10, start=start, priority=lambda _: 1e-3)
-                if is_over.wait(0.05 * (slow_side == "actors")):
+                if pause("actors", 0.05) or is_over.is_set():
                     return
 
     def learn(_):
@@ -108,7 +113,7 @@ def test_it_holds_over_shards_of_very_unequal_mass(serve, slow_side):
                 except ar.ReplayTimeout:
                     continue
                 learner.update(batch, np.where(shard_of(batch.key) == 0, 1e3, 1e-3))
-                is_over.wait(0.02 * (slow_side == "learners"))
+                pause("learners", 0.02)
 
     def has_run_long():
         # Counters only rise, so between two readings the lead lay between these bounds.
@@ -117,7 +122,6 @@ def test_it_holds_over_shards_of_very_unequal_mass(serve, slow_side):
             leads.append(
                 [4 * (a.inserted - 300) - b.sampled for a, b in ((first, second), (second, first))]
             )
-            waiting.add(second.waiting)
         return second.sampled > 8000 and second
 
     with ThreadPoolExecutor(5) as pool, ar.Client(address) as client:
@@ -125,6 +129,8 @@ def test_it_holds_over_shards_of_very_unequal_mass(serve, slow_side):
         learners = pool.map(learn, range(2))
         try:
             info = eventually(has_run_long, 100)
+            is_paused.set()
+            eventually(lambda: client.info().waiting not in (None, slow_side))
         finally:
             is_over.set()
         list(learners), [actor.result() for actor in actors]
@@ -132,7 +138,6 @@ def test_it_holds_over_shards_of_very_unequal_mass(serve, slow_side):
     # In flight: for an actor, the 100 items that take the lead from 0 to the tolerance, or a batch.
     assert max(low for low, _ in leads) <= 400 + 3 * 4 * 100
     assert min(high for _, high in leads) >= -400 - 2 * 50
-    assert {"actors": "learners", "learners": "actors"}[slow_side] in waiting
 
 
 @pytest.mark.parametrize("priority_fn", [None, lambda data: data["reward"]])
@@ -194,7 +199,8 @@ def test_a_wait_that_another_process_can_end_is_no_error(serve, monkeypatch):
             assert sum(len(learner.sample()) for _ in range(12)) == 12
 
 
-def test_status_says_which_side_waits_and_a_held_actor_outlasts_its_timeout(serve):
+def test_status_says_which_side_waits_and_a_held_actor_outlasts_its_timeout(serve, monkeypatch):
+    monkeypatch.setattr(_party, "_GRACE_S", math.inf)  # `status` may take any time to start
     address = serve(samples_per_insert=1, ratio_tolerance=20).address
     with ar.Actor(address, timeout=0.3) as actor, ThreadPoolExecutor(1) as pool:
         adding = pool.submit(add_counting, actor, 200, episode=200)
@@ -285,3 +291,50 @@ def test_a_writer_leaves_room_for_one_that_has_waited_longer_and_then_has_its_ow
         eventually(lambda: other_asks(0).writer_yields)
         writer.sample(30)
         assert len(inserting.result(20)) == 30
+
+
+@settings(max_examples=12)
+@given(seed=st.integers(0, 2**32), shards=st.integers(2, 5), ratio=st.sampled_from([0.5, 4]))
+def test_in_simulation_no_shard_takes_much_of_the_lead_away_or_brings_it(seed, shards, ratio):
+    rng = np.random.default_rng(seed)
+    table = pb.TableSettings(samples_per_insert=ratio, ratio_tolerance=40, min_size=1001)
+    stats = [pb.Stats() for _ in range(shards)]
+    shares = [Shard(index, shards).share(1001) for index in range(shards)]
+
+    def totals(live):
+        return Totals.of(table, [stats[index] for index in live])
+
+    def run(live):
+        masses, before = rng.dirichlet(np.full(len(live), 0.2)), totals(live)
+        for turn in range(600):
+            if _ratio.may_insert(table, totals(live), 10):
+                stats[live[turn % len(live)]].inserted += 10
+                stats[live[turn % len(live)]].size += 10
+            if totals(live).size < 1001 or not _ratio.batches_allowed(table, totals(live), 16):
+                continue
+            lead, charges = (
+                _ratio.lead(table, totals(live)),
+                _ratio.charges(table, [stats[i] for i in live], 16),
+            )
+            for index, count, charge in zip(
+                live, rng.multinomial(16, masses), charges, strict=True
+            ):
+                shard = stats[index]  # as replay.proto says
+                shard.sampled += count
+                shard.lead_offset += count - charge.charged
+                if not shard.HasField("min_size_share"):
+                    shard.min_size_share = shares[index]
+                    shard.lead_offset += ratio * (shares[index] - charge.warm_up)
+            assert _ratio.lead(table, totals(live)) == lead - 16
+        assert totals(live).sampled > before.sampled + 1000
+
+    live = list(range(rng.integers(2), shards))  # one may be away from the start
+    run(live)
+    for _ in range(3):
+        away = int(rng.integers(shards))
+        run(list(range(shards)))
+        assert abs(_ratio.lead(table, totals(live := list({*range(shards)} - {away})))) <= 3 * 40
+        run(live)
+        if rng.random() < 0.5:
+            stats[away] = pb.Stats()
+        assert abs(_ratio.lead(table, totals(range(shards)))) <= 3 * 40

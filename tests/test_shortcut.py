@@ -8,6 +8,7 @@ import pytest
 
 import apex_replay as ar
 from apex_replay import _recorder, _shortcut
+from apex_replay._autoreset import DeclaredMode
 from apex_replay._base_actor import BaseActor
 from support import native
 
@@ -15,9 +16,9 @@ ODD = [None, np.nan, -np.inf, 1e39, 1e61, -1, 2, 7, 2**70, 0.5, True, "1", [1], 
 ODD += [np.datetime64(1, "s"), np.uint8(1), np.ones(2), np.ones((3, 1)), np.ones((3, 4, 1)), 1j]
 
 
-def steps(rng, mode):
+def steps(rng, mode, envs):
     """Mostly what an environment would give, in many spellings, and now and then something else."""
-    rows = (3,) if mode else ()
+    rows = (envs,) if envs else ()
     values = np.random.default_rng(rng.randrange(2**32))
 
     def spelled(array, *dtypes):
@@ -27,7 +28,7 @@ def steps(rng, mode):
     obs, ended = np.zeros((*rows, 2), np.float32), np.zeros(rows, bool)
     while True:
         resets = ended & (mode == "next_step")
-        if (ended.any() and mode in (None, "disabled")) or rng.random() < 0.02:
+        if (ended.any() and mode == "disabled") or rng.random() < 0.02:
             obs = np.where(ended[..., None] | (rng.random() < 0.2), obs + 1, obs)
         next_obs = values.integers(3, size=obs.shape).astype(np.float32)
         flags = (values.random((2, *rows)) < 0.1) & ~resets
@@ -74,8 +75,9 @@ def outcome(actor, step):
     )
 
 
-@pytest.mark.parametrize("mode", [None, "next_step", "same_step", "disabled"])
-def test_both_ways_give_the_same_log_or_the_same_error(mode, monkeypatch):
+@pytest.mark.parametrize("envs", [None, 3])
+@pytest.mark.parametrize("mode", ["next_step", "same_step", "disabled", DeclaredMode("next_step")])
+def test_both_ways_give_the_same_log_or_the_same_error(mode, envs, monkeypatch):
     adder, taken = native(ar).adder, []
     monkeypatch.setattr(BaseActor, "_table_schema", lambda _: None)
     monkeypatch.setattr(BaseActor, "_tick", lambda _: None)
@@ -87,12 +89,12 @@ def test_both_ways_give_the_same_log_or_the_same_error(mode, monkeypatch):
 
     monkeypatch.setattr(_shortcut.kernels, "choose", lambda *_: mock.Mock(adder=counting))
     for seed in range(25):
-        options = {"num_envs": 3, "autoreset": mode} if mode else {}
+        options = {"num_envs": envs, "autoreset": mode}
         with (
             ar.Actor("127.0.0.1:1", **options) as fast,
             ar.Actor("127.0.0.1:1", **options) as plain,
         ):
-            source, was_taken = steps(random.Random(seed), mode), None
+            source, was_taken = steps(random.Random(seed), getattr(mode, "name", mode), envs), None
             for _ in range(50):
                 step = source.send(was_taken)
                 with mock.patch.object(_recorder, "shortcut_into", return_value=_shortcut.never):

@@ -36,7 +36,8 @@ class Actor(BaseActor):
         n_step: the most steps in an item.
         gamma: the discount of one step.
         num_envs: the size of a vector environment. `add` then takes what its `step` returned.
-        autoreset: that environment's mode: "next_step", "same_step" or "disabled".
+        autoreset: how the environment resets itself: "next_step", "same_step" or "disabled". A
+            vector environment needs it; a single one is taken to be reset by its caller.
         priority_fn: gives initial priorities to items that have no other. It gets a dict like a
             batch's data, for some hundreds of items, in the thread that calls `add` or `flush`.
         keep_q_values: also stores `q_values` and `next_q_values` with each item.
@@ -93,7 +94,7 @@ class Actor(BaseActor):
             priority: the initial priority of the item that starts here. It beats `q_values`.
             discount: the environment's own, from 0 to 1. It multiplies this step's gamma.
             extras: any nest of arrays, stored with the item that starts here.
-            info: the info of a vector environment's step.
+            info: the step's info, for a vector environment or one that resets itself.
         """
         self._check()
         if extras is None and self._add_ordinary(
@@ -112,7 +113,8 @@ class Actor(BaseActor):
             info,
         ):
             return
-        envs = self._rows(info)
+        step_info = self._read_info(info)
+        rows = self._rows(step_info)
         carried = {"action": action}
         if extras is not None:
             carried["extras"] = extras
@@ -122,21 +124,21 @@ class Actor(BaseActor):
         best: Floats | float
         next_best: Floats | float
         chosen = best = next_best = math.nan
-        if envs is None:
+        if rows is None:
             if q_values is not None:
                 chosen, best = _q_values.of_one("q_values", q_values, action)
             if next_q_values is not None:
                 next_best = _q_values.of_one("next_q_values", next_q_values, None)[1]
         else:
             if q_values is not None:
-                chosen, best = _q_values.of_many("q_values", q_values, action, len(envs))
+                chosen, best = _q_values.of_many("q_values", q_values, action, rows)
             if next_q_values is not None:
-                next_best = _q_values.of_many("next_q_values", next_q_values, None, len(envs))[1]
+                next_best = _q_values.of_many("next_q_values", next_q_values, None, rows)[1]
         if type(discount) is not float or not 0 <= discount <= 1:
-            discount = _discounts(discount, None if envs is None else len(envs))
+            discount = _discounts(discount, rows)
         numbers = (discount, chosen, best, next_best)
         self._add(
-            (obs, next_obs, carried, reward, terminated, truncated, priority, numbers), envs, info
+            (obs, next_obs, carried, reward, terminated, truncated, priority, numbers), step_info
         )
 
 

@@ -3,6 +3,8 @@
 import atexit
 import functools
 import logging
+import math
+import numbers
 import os
 import weakref
 from collections.abc import Sequence
@@ -35,7 +37,7 @@ class BaseClient:
     ) -> None:
         if not isinstance(table, str) or not table.isprintable() or not table:
             raise InvalidInput(f"table is {table!r}, but must be a name such as 'replay'")
-        if timeout is not None and timeout != float("inf"):
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout == math.inf):
             timeout = finite_number("timeout", timeout)
             if timeout <= 0:
                 raise InvalidInput(f"timeout is {timeout}, but must be above 0, or None for ever")

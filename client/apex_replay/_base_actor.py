@@ -10,17 +10,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from apex_replay import _autoreset, _nests
+from apex_replay import _env_options, _nests, _step_info
+from apex_replay._autoreset import Autoreset
 from apex_replay._base import BaseClient
-from apex_replay._convert import flag_column, whole_option
+from apex_replay._convert import flag, flag_column, whole_option
 from apex_replay._interrupts import uninterrupted
 from apex_replay._params import Params, Watcher
 from apex_replay._parcel import Parcel
 from apex_replay._party import WRITER, Party
 from apex_replay._recorder import ItemMaker, PriorityFn, Recorder
+from apex_replay._step_info import StepInfo
 from apex_replay._waiting import Deadline, start_thread
 from apex_replay._writer import Writer
-from apex_replay_proto.arrays import Ints
 from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
 from apex_replay_proto.schema import Nest, Schema
 
@@ -48,6 +49,21 @@ def _held(lock: threading.Lock, timeout_s: float) -> Iterator[bool]:
             lock.release()
 
 
+def _autoreset_of(envs: int | None, mode: Any) -> Autoreset | None:
+    """None for a single environment that its caller resets."""
+    if envs is None and mode is None:
+        return None
+    autoreset = Autoreset(envs, mode)
+    return None if envs is None and autoreset.mode == "disabled" else autoreset
+
+
+def _needs_autoreset(autoreset: Autoreset, terminated: Any, truncated: Any) -> bool:
+    """Within an episode, a single environment's steps are the same in every mode."""
+    if autoreset.is_vector or autoreset.is_after_end():
+        return True
+    return flag("terminated", terminated) or flag("truncated", truncated)
+
+
 class BaseActor(BaseClient):
     def __init__(
         self,
@@ -63,10 +79,10 @@ class BaseActor(BaseClient):
     ) -> None:
         if priority_fn is not None and not callable(priority_fn):
             raise InvalidInput(f"priority_fn is {priority_fn!r:.60}, but must be a function")
-        if num_envs is None and autoreset is not None:
-            raise InvalidInput("autoreset describes a vector environment, so it needs num_envs")
-        self._envs = 1 if num_envs is None else whole_option("num_envs", num_envs, 1, _MAX_ENVS)
-        self._autoreset = None if num_envs is None else _autoreset.Autoreset(self._envs, autoreset)
+        if num_envs is not None:
+            num_envs = whole_option("num_envs", num_envs, 1, _MAX_ENVS)
+        self._envs, self._is_vector = num_envs or 1, num_envs is not None
+        self._autoreset = _autoreset_of(num_envs, autoreset)
         super().__init__(address, table, token, tls, timeout)
         self._maker, self._priority_fn = maker, priority_fn
         self._party = Party(self._cluster, WRITER, self._hurry)
@@ -88,7 +104,7 @@ class BaseActor(BaseClient):
     @classmethod
     def for_env(cls, address: str | Sequence[str], env: Any, **options: Any) -> Self:
         """An actor with the num_envs and autoreset of a Gymnasium environment, vector or not."""
-        return cls(address, **(_autoreset.options_of(env) | options))
+        return cls(address, **_env_options.options_for(env, options))
 
     @property
     def possible_duplicates(self) -> int:
@@ -126,7 +142,7 @@ class BaseActor(BaseClient):
 
     def _add_ordinary(self, step: tuple[Any, ...], info: Any) -> bool:
         """Takes the step if the shortcut does. `step` is its arguments."""
-        if info is not None and self._autoreset and not _autoreset.is_silent(info):
+        if info is not None and self._autoreset and not _step_info.is_silent(info):
             return False
         with self._lock:
             if not (recorder := self._usable_recorder()):
@@ -140,27 +156,30 @@ class BaseActor(BaseClient):
             recorder.last_next_obs = step[3]
         return True
 
-    def _rows(self, info: Any) -> Ints | None:
-        """The environment of each row of a step; None for a single environment."""
-        return None if self._autoreset is None else self._autoreset.envs(info)
+    def _read_info(self, info: Any) -> StepInfo | None:
+        """None for a single environment that its caller resets, whose info has no bearing."""
+        return None if self._autoreset is None else self._autoreset.read(info)
+
+    def _rows(self, info: StepInfo | None) -> int | None:
+        """The number of rows of a step; None for a single environment."""
+        return len(info.envs) if info and self._is_vector else None
 
     def _add(
         self,
         step: tuple[Any, Any, Mapping[str, Any], Any, Any, Any, Any, Any],
-        envs: Ints | None,
-        info: Any,
+        info: StepInfo | None,
     ) -> None:
         """`step` is the arguments of `Recorder.add_one`."""
         self._party.thread = threading.get_ident()
         with self._lock:
             if not (recorder := self._usable_recorder()):
-                recorder = self._new_recorder(step[0], step[2], envs)
+                recorder = self._new_recorder(step[0], step[2], self._rows(info))
             else:
                 self._make_room(recorder)
-            if envs is None or self._autoreset is None:
-                recorder.add_one(*step)
+            if self._autoreset and info and _needs_autoreset(self._autoreset, *step[4:6]):
+                recorder.add_many(*step, self._autoreset, info)
             else:
-                recorder.add_many(*step, self._autoreset, envs, info)
+                recorder.add_one(*step)
             self._recorder = recorder
 
     def _make_room(self, recorder: Recorder) -> bool:
@@ -174,11 +193,11 @@ class BaseActor(BaseClient):
         recorder = self._recorder
         return recorder if recorder and recorder.schema is not self._refused_schema else None
 
-    def _new_recorder(self, obs: Any, carried: Mapping[str, Any], envs: Ints | None) -> Recorder:
+    def _new_recorder(self, obs: Any, carried: Mapping[str, Any], rows: int | None) -> Recorder:
         def nest_of(name: str, value: Any) -> Nest:
-            if envs is None:
+            if rows is None:
                 return _nests.flatten(value, (name,))[0]
-            return _nests.flatten_rows(value, (name,), len(envs))[0]
+            return _nests.flatten_rows(value, (name,), rows)[0]
 
         nests = {name: nest_of(name, value) for name, value in carried.items()}
         if "next_q_values" in nests:
@@ -190,6 +209,7 @@ class BaseActor(BaseClient):
             nests,
             self._table_schema(),
             self._autoreset,
+            self._cluster.warn,
         )
         recorder.hold_at_most(self._writer.grain)
         self._ticker = self._ticker or start_thread("seal", self._tick)

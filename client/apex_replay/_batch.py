@@ -1,12 +1,14 @@
 """What a learner gets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from apex_replay._tensors import map_arrays, torch_mover
+from apex_replay._warn_once import Warn
+from apex_replay_proto.errors import InvalidInput
 
 _OWN_NAMES = ("key", "weight", "probability", "priority", "data")
 
@@ -15,7 +17,8 @@ class Batch:
     """Sampled items, one row each. Fields of `data` are also attributes and items: `batch.obs`.
 
     Every array is C-contiguous and writable, and never changes while anything refers to it. A field
-    that has the name of a method is only an item: `batch["to"]`.
+    that has the name of a method is only an item: `batch["to"]`. One that has the name of an
+    attribute below is only in `data`: `batch.data["weight"]`.
 
     Attributes:
         key: (B,) int64. Names the items for `update`. Keep it in NumPy: JAX cuts it to 32 bits.
@@ -25,7 +28,7 @@ class Batch:
         data: the items' fields, nested as they went in.
     """
 
-    __slots__ = (*_OWN_NAMES, "__weakref__")
+    __slots__ = (*_OWN_NAMES, "_drawn_from", "__weakref__")
     __iter__ = None  # or Python would try batch[0], batch[1], ...
 
     def __init__(
@@ -41,11 +44,13 @@ class Batch:
         self.probability = probability
         self.priority = priority
         self.data = data
+        self._drawn_from: str | None = None  # the table's name
 
     def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
         """This batch with `data` and `weight` as PyTorch tensors on `device`, in their own dtypes.
 
         On the CPU they share its memory. The rest stays in NumPy, so `update` takes either batch.
+        `non_blocking` applies to CUDA devices alone.
         """
         return self.apply(torch_mover(device, non_blocking))
 
@@ -55,7 +60,9 @@ class Batch:
         The rest stays in NumPy, so that `batch.apply(jax.device_put)` leaves the keys whole.
         """
         data = map_arrays(function, self.data)
-        return Batch(self.key, function(self.weight), self.probability, self.priority, data)
+        batch = Batch(self.key, function(self.weight), self.probability, self.priority, data)
+        batch._drawn_from = self._drawn_from
+        return batch
 
     def pin_memory(self) -> "Batch":
         """As `to("cpu")`, in page-locked memory. A DataLoader with `pin_memory=True` calls it."""
@@ -73,6 +80,8 @@ class Batch:
         return getattr(self, name) if name in _OWN_NAMES else self.data[name]
 
     def __getattr__(self, name: str) -> Any:
+        if name == "_drawn_from":  # a subclass or an older pickle may not have set it
+            return None
         if name in _OWN_NAMES:  # not set yet, as in a copy under construction
             raise AttributeError(name)
         try:
@@ -88,3 +97,26 @@ class Batch:
 
     def _no_such(self, name: str) -> str:
         return f"the batch has no field {name!r}; it has {', '.join([*self.data, *_OWN_NAMES])}"
+
+
+def keys_in(batch_or_keys: Any, table: str) -> Any:
+    """The keys of a batch, which must be from `table`; or else the argument itself."""
+    if not isinstance(batch_or_keys, Batch):
+        return batch_or_keys
+    if (drawn_from := batch_or_keys._drawn_from) not in (None, table):
+        raise InvalidInput(
+            f"the batch was drawn from table {drawn_from!r}, but this client is for table "
+            f"{table!r}; use a client with table={drawn_from!r}"
+        )
+    return batch_or_keys.key
+
+
+def warn_of_hidden_fields(names: Collection[str | int], warn: Warn) -> None:
+    """`names` are those at the top of a table's items."""
+    if hidden := [name for name in _OWN_NAMES if name in names]:
+        spellings = ", ".join(f'batch.data["{name}"]' for name in hidden)
+        warn(
+            f"hidden {hidden}",
+            f"the items have a field {hidden[0]!r}, but batch.{hidden[0]} and "
+            f'batch["{hidden[0]}"] give the batch\'s own {hidden[0]}; read yours as {spellings}',
+        )

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from apex_replay import _lookup, _nests, _params
 from apex_replay._access import TLS, File
 from apex_replay._base import BaseClient
-from apex_replay._batch import Batch
+from apex_replay._batch import Batch, keys_in, warn_of_hidden_fields
 from apex_replay._convert import finite_column, key_column, real_option
 from apex_replay._info import TableInfo, table_info
 from apex_replay._params import Params
@@ -65,7 +65,7 @@ class Client(BaseClient):
         Args:
             data: a dict, which may nest dicts and tuples, of arrays with one row for each item.
                 A table's first insert fixes their names, dtypes and shapes. Later ones are cast to
-                those dtypes if no value changes by it.
+                those dtypes, if that at most rounds a float.
             priorities: one for each item, or one for all, taken as TD errors are. With None, the
                 items get the highest priority in the table.
         """
@@ -87,9 +87,9 @@ class Client(BaseClient):
         self._cluster.find(deadline)
         self._reader.party.thread = threading.get_ident()
         if not self._cluster.is_queue:
-            return self._draw(spec, deadline).weighted(beta)
+            return self._draw(spec, deadline).weighted(beta, self._cluster)
         with self._queue_turn:
-            batch = self._draw(spec, deadline).weighted(beta)
+            batch = self._draw(spec, deadline).weighted(beta, self._cluster)
             progress = self._reader.progress
             progress.used = progress.kept = progress.used + len(batch)
             return batch
@@ -99,7 +99,7 @@ class Client(BaseClient):
         deadline = self._begin()
         self._cluster.find(deadline)
         links, live = self._cluster.links, 0
-        for part in Updates.checked(keys, td_errors, len(links)).in_requests():
+        for part in Updates.checked(keys, td_errors, self._cluster.table, len(links)).in_requests():
             requests = {
                 link: pb.UpdateRequest(table=self._cluster.table, updates=own.to_proto())
                 for link, own in part.by_shard(links).items()
@@ -112,7 +112,7 @@ class Client(BaseClient):
         deadline = self._begin()
         return _lookup.get(
             self._cluster,
-            key_column(keys.key if isinstance(keys, Batch) else keys),
+            key_column(keys_in(keys, self._cluster.table)),
             self._reader.recycler,
             deadline,
         )
@@ -196,10 +196,11 @@ class Client(BaseClient):
         if known is None or known.id != schema.id or (needs_stats and len(links) > 1):
             self._cluster.describe_live(deadline)
             schema = self._cluster.schema or schema
-            arrays = _nests.conform(nest, arrays, schema.nest, (), "the table")
+            arrays = _nests.conform(nest, arrays, schema.nest, (), "the table", self._cluster.warn)
         encoder = self._encoder
-        if encoder is None or encoder.schema.id != schema.id:
+        if encoder is None or encoder.schema.nest != schema.nest:
             encoder = self._encoder = Encoder(schema)
+            warn_of_hidden_fields(schema.nest.names, self._cluster.warn)
         return encoder, arrays
 
     def _send(

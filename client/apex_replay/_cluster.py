@@ -16,6 +16,7 @@ from apex_replay._access import Access
 from apex_replay._link import Link
 from apex_replay._redial import describe_when_back
 from apex_replay._waiting import Condition, Deadline, Obstacle, log, start_thread
+from apex_replay._warn_once import WarnOnce
 from apex_replay_proto import transport
 from apex_replay_proto.address import Address
 from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
@@ -24,6 +25,8 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 
 # How long a shard has to say who it is before it counts as down.
 _DESCRIBE_S = 5.0
+# As much for one that has just answered as a new run, after which the probe takes over.
+_AFTER_RESTART_S = 1.0
 _RETRY_PAUSE_S, _REDIAL_S = 0.05, 1.0
 # Waits wake this often: for Ctrl-C on Windows, and for changes that nobody announces.
 _WAKE_S = 0.1
@@ -36,6 +39,10 @@ def _new_sender() -> pb.Sender:
     return pb.Sender(id=secrets.randbits(64) or 1, name=name)
 
 
+def _has_restarted(link: Link, said: pb.DescribeResponse | None) -> bool:
+    return said is not None and said.stats.instance_id != link.description.stats.instance_id
+
+
 class Cluster:
     def __init__(self, given: list[Address], table: str, access: Access) -> None:
         self.table = table
@@ -44,11 +51,12 @@ class Cluster:
         self.is_closed = self.is_forked = False
         self.given = given
         self.sender = _new_sender()
+        self.warn = WarnOnce()
         self._opened: dict[Address, Link] = {}
         self._access = access
         self._reference = pb.DescribeResponse()
         self._problem = "it has not been tried"
-        self._has_seen_all = False
+        self._has_seen_all = self._has_guessed_ports = False
         self._dialled_at = time.monotonic()
         self._finding = threading.Lock()
         self._changed = Condition()
@@ -74,11 +82,11 @@ class Cluster:
     def live(self) -> list[Link]:
         """The shards to use now.
 
-        There are none until each shard of a `serve --shards` has answered once: one that never
-        does is behind an unpublished port, and to go on would silently leave out its items.
+        If their ports were guessed from one address, there are none until each has answered once:
+        one that never does is behind an unpublished port, and to go on would leave out its items.
         """
         links = [link for link in self.links if link.is_up]
-        return links if self._has_seen_all or not self._reference.service_id else []
+        return links if self._has_seen_all or not self._has_guessed_ports else []
 
     def wait(
         self,
@@ -110,7 +118,7 @@ class Cluster:
         """Why `link`, or else the service, cannot be reached."""
         link = link or next((link for link in self.links if not link.is_up), None)
         problem = link.problem if link else self._problem
-        if link and self._reference.service_id and not self._has_seen_all:
+        if link and self._has_guessed_ports and not self._has_seen_all:
             problem = f"{_discovery.missing_port(link, len(self.links))}. {problem}"
         where = ",".join(map(str, self.given))
         return Unavailable(f"waiting for the service at {where}: {problem}")
@@ -140,10 +148,15 @@ class Cluster:
         return bool(self.links)
 
     def heard(self, link: Link, stats: pb.Stats) -> None:
-        if stats.instance_id != link.stats.instance_id:
-            # A restart may have brought other settings, or another shard, to this address.
-            self.mark_down(link, "it restarted")
-        link.stats = stats
+        if stats.instance_id == link.stats.instance_id:
+            link.stats = stats
+            return
+        # A restart may have brought other settings, or another shard, to this address.
+        try:
+            self.describe([each for each in self.links if each.is_up], Deadline(_AFTER_RESTART_S))
+        except ReplayError:
+            if stats.instance_id != link.stats.instance_id:
+                self.mark_down(link, "it restarted")
 
     def mark_down(self, link: Link, problem: object) -> None:
         with self._changed:
@@ -151,6 +164,7 @@ class Cluster:
             if not link.is_up or self.is_closed:
                 return
             link.is_up = False
+        link.note_failure(problem)
         log.warning("shard %d is down: %s", link.index, problem)
         start_thread("probe", self._probe, link)
 
@@ -159,15 +173,17 @@ class Cluster:
         request = pb.DescribeRequest(table=self.table)
         answers = self.call_each("Describe", dict.fromkeys(links, request), deadline)
         for link, description in answers.items():
-            self.heard(link, description.stats)
-            if description.stats.instance_id == link.description.stats.instance_id:
-                link.description = description
+            try:
+                self._accept(link, description, answers)
+            except InvalidInput as error:
+                self.mark_down(link, error)
         answers = {link: answer for link, answer in answers.items() if link.is_up}
-        nodes = [answer.schema for answer in answers.values() if answer.HasField("schema")]
-        if answers and not nodes:
+        if first := next((a for a in answers.values() if a.HasField("schema")), None):
+            if self.schema is None or self.schema.id != first.stats.schema_id:
+                self.schema = Schema.from_proto(first.schema)
+            self.schema = self.schema.with_key_order(first.key_order)
+        elif answers:
             self.schema = None
-        elif nodes and (self.schema is None or self.schema.proto != nodes[0]):
-            self.schema = Schema.from_proto(nodes[0])
         return list(answers)
 
     def describe_live(self, deadline: Deadline) -> list[Link]:
@@ -178,13 +194,15 @@ class Cluster:
     def register(self, schema: Schema, deadline: Deadline) -> None:
         """Fixes the schema on the live shards, from the lowest, unless one has another."""
         links = self.describe_live(deadline)
+        fixed = [link.description for link in links if link.description.HasField("schema")]
+        for description in fixed:
+            Schema.from_proto(description.schema).check_same(schema)
+        key_order = fixed[0].key_order if fixed else schema.key_order
         for link in links:
-            if link.stats.schema_id not in (0, schema.id) and link.description.HasField("schema"):
-                Schema.from_proto(link.description.schema).check_same(schema)
-        request = pb.RegisterRequest(table=self.table, schema=schema.proto)
-        for link in links:
-            self.call_each("Register", {link: request}, deadline)
-        self.schema = schema
+            request = pb.RegisterRequest(table=self.table, schema=schema.proto, key_order=key_order)
+            for answer in self.call_each("Register", {link: request}, deadline).values():
+                key_order = answer.key_order
+        self.schema = schema.with_key_order(key_order)
 
     def call_each(
         self, method: str, requests: Mapping[Link, Any], deadline: Deadline
@@ -270,12 +288,13 @@ class Cluster:
             link.index = link.index if link in links else link.description.shard_index
             _discovery.check_member(link, link.description, reference, same_run=True)
         self._reference = reference
+        self._has_guessed_ports = bool(reference.service_id) and addresses is not self.given
         for link in links:
             if link in answered:
                 link.stats, link.is_up = link.description.stats, True
-                if link.description.HasField("schema") and self.schema is None:
-                    self.schema = Schema.from_proto(link.description.schema)
-            elif not reference.service_id:
+                if (said := link.description).HasField("schema") and self.schema is None:
+                    self.schema = Schema.from_proto(said.schema, said.key_order)
+            elif not self._has_guessed_ports:
                 log.warning("shard %d is down: %s", link.index, link.problem)
         self._has_seen_all = all(link.is_up for link in links)
         self.links = links
@@ -283,7 +302,9 @@ class Cluster:
             start_thread("probe", self._probe, link)
 
     def _ask(self, links: list[Link], deadline: Deadline) -> list[Link]:
-        request, timeout_s = pb.DescribeRequest(table=self.table), deadline.remaining_s(_DESCRIBE_S)
+        # A frozen shard must leave the caller some time with the others.
+        timeout_s = min(deadline.remaining_s() / (2 if len(links) > 1 else 1), _DESCRIBE_S)
+        request = pb.DescribeRequest(table=self.table)
         calls = [link.start("Describe", request, timeout_s) for link in links]
         answered = []
         for link, call in zip(links, calls, strict=True):
@@ -296,12 +317,19 @@ class Cluster:
                 link.problem = link.problem or f"{link.address} does not answer"
         return answered
 
-    def _welcome_back(self, link: Link, description: pb.DescribeResponse) -> None:
+    def _accept(
+        self, link: Link, description: pb.DescribeResponse, news: Mapping[Link, pb.DescribeResponse]
+    ) -> None:
+        """Takes what a shard says of itself, or raises if it has restarted as the wrong one.
+
+        `news` is what other shards have said in the same moment.
+        """
         with self._changed:
-            if description.stats.instance_id != link.description.stats.instance_id:
+            if _has_restarted(link, description):
                 # A service restarted as a whole may have new settings, which then hold.
-                others = [o for o in self.links if o is not link and o.is_up]
-                reference = others[0].description if others else description
+                others = (o for o in self.links if o is not link and o.is_up)
+                said = (o.description for o in others if not _has_restarted(o, news.get(o)))
+                reference = next(said, description)
                 if description.shard_count != len(self.links):
                     reference = self._reference
                 _discovery.check_member(link, description, reference, not self._has_seen_all)
@@ -317,7 +345,7 @@ class Cluster:
         while not self.is_closed:
             try:
                 description = describe_when_back(link, self.table, lambda: not self.is_closed)
-                self._welcome_back(link, description)
+                self._accept(link, description, {})
             except ReplayError as error:
                 if isinstance(error, InvalidInput) and str(error) != link.problem:
                     log.warning("shard %d stays down: %s", link.index, error)
@@ -325,6 +353,7 @@ class Cluster:
                 time.sleep(4 * _RETRY_PAUSE_S)
                 continue
             log.info("shard %d is up", link.index)
+            link.note_return()
             with self._changed:
                 link.is_up = True
                 self._has_seen_all |= all(other.is_up for other in self.links)

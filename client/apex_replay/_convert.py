@@ -1,13 +1,13 @@
-"""Turns what users pass into NumPy arrays, or says what is wrong with it. Nothing loses data."""
+"""Turns what users pass into NumPy arrays, or says what is wrong with it."""
 
 import math
 import numbers
-import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
+from apex_replay._warn_once import Warn
 from apex_replay_proto import limits, priorities
 from apex_replay_proto.arrays import Array, Bools, Floats, Ints
 from apex_replay_proto.errors import InvalidInput
@@ -25,7 +25,7 @@ def to_array(name: str, value: Any) -> Array:
         array = _as_array(name, value)
     except InvalidInput:
         raise
-    except (TypeError, ValueError, RuntimeError) as error:
+    except Exception as error:  # the value's own code has run, and may raise anything
         raise InvalidInput(f"{name} cannot be read as an array: {error}") from error
     if array.dtype.name.startswith(_NARROW_FLOATS):
         return array.astype(np.float32)
@@ -38,7 +38,17 @@ def to_array(name: str, value: Any) -> Array:
     return array.astype(DTYPES[array.dtype.name], copy=False)
 
 
+def to_dict(name: str, value: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Reads by `keys()`, since a TensorDict iterates over its rows."""
+    try:
+        return value if type(value) is dict else dict(value)
+    except Exception as error:
+        raise InvalidInput(f"{name} cannot be read as a dict: {error}") from error
+
+
 def _as_array(name: str, value: Any) -> Array:
+    if isinstance(value, Mapping):
+        raise InvalidInput(f"{name} is {value!r:.60}, but must be a number or an array")
     if hasattr(value, "detach"):  # PyTorch, which may need grad or be on a device
         narrow = str(value.dtype).removeprefix("torch.").startswith(_NARROW_FLOATS)
         return np.asarray((value.float() if narrow else value).numpy(force=True))
@@ -55,22 +65,39 @@ def _as_array(name: str, value: Any) -> Array:
     return array
 
 
-def exact_cast(name: str, array: Array, dtype: np.dtype[Any], owner: str) -> Array:
-    """`array` as `dtype`, if every value survives that. `owner` is whoever has that dtype."""
+def cast(name: str, array: Array, dtype: np.dtype[Any], owner: str, warn: Warn) -> Array:
+    """`array` as `dtype`, which is that of `owner`.
+
+    A float may be rounded to a narrower float, with a warning. Any other change is refused.
+    """
     if array.dtype == dtype:
         return array
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        cast = array.astype(dtype)
-        back = cast.astype(array.dtype)
-    # A negative integer survives a trip through an unsigned type, but not the stay there.
-    kept = (back == array) & ((cast.real < 0) == (array.real < 0))
-    kept |= np.isnan(array) & np.isnan(cast)
+    with np.errstate(all="ignore"):
+        result = _as_type(array, dtype)
+        back = _as_type(result, array.dtype)
+    # A negative integer comes back whole from an unsigned type, but is another number there.
+    kept = (back == array) & ((result.real < 0) == (array.real < 0))
+    kept |= np.isnan(array) & np.isnan(result)
+    if kept.all():
+        return result
+    if array.dtype.kind in "fc" and dtype.kind in "fc":
+        kept |= np.isfinite(result) & ((dtype.kind == "c") | (array.imag == 0))
     if not kept.all():
         raise InvalidInput(
             f"{name} is {array.dtype}, but {owner} has {dtype}, which cannot hold its value "
-            f"{array.flat[int(kept.argmin())]}; cast it yourself if the loss is harmless"
+            f"{array.flat[int(kept.argmin())]}. Give {name} a dtype that holds all of its values "
+            "from the table's first insert on."
         )
-    return cast
+    warn(
+        f"rounding {name.removeprefix('next_')}",
+        f"{name} is {array.dtype}, but {owner} has {dtype}, so its values are rounded to that",
+    )
+    return result
+
+
+def _as_type(array: Array, dtype: np.dtype[Any]) -> Array:
+    """`astype`, without NumPy's warning about an imaginary part."""
+    return (array if dtype.kind == "c" else array.real).astype(dtype)
 
 
 def real_array(name: str, value: Any) -> Array:

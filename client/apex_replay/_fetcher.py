@@ -31,6 +31,7 @@ _ROUND_BYTES = 12 << 20  # as sent: well within a share, and within the processo
 # Masses that were heard longer ago than this are heard again before a batch is split by them.
 _FRESH_S = 0.25
 _WAKE_S = 0.05
+_FIND_S = 4.0  # for one attempt
 _PAUSE_S = 0.5
 
 
@@ -254,9 +255,12 @@ class Fetcher:
                     self._wakes_at = min(self._wakes_at, now + DELAY_S)
                 self._changed.wait(self._wakes_at - now if self._wakes_at < math.inf else None)
         try:
-            return self._cluster.live() or self._cluster.wait_for_live(Deadline(1.0))
+            if self._cluster.try_to_find(Deadline(_FIND_S)):
+                return self._cluster.live() or self._cluster.wait_for_live(Deadline(1.0))
+            time.sleep(_WAKE_S)
         except Unavailable:
-            return []  # whoever waits for these threads keeps the time, and names the cause
+            pass
+        return []  # whoever waits for these threads keeps the time, and names the cause
 
     def _look_again(self, is_held: bool) -> None:
         now = time.monotonic()

@@ -48,6 +48,7 @@ class Lane:
     def __init__(self, writer: Owner, link: Link, load: int, turn: int) -> None:
         self.load = load
         self.turn = turn
+        self.sending = 0  # the items of the request in hand
         self.disk_problem = ""
         self.is_stuck = False  # with blocks that the shard's disk does not take
         self._avoided_until = 0.0
@@ -70,6 +71,7 @@ class Lane:
 
     def _run(self) -> None:
         while parcels := self._take():
+            self.sending = sum(parcel.block.items for parcel in parcels)
             try:
                 if not self._deliver(parcels):
                     self._give_up(parcels)
@@ -78,7 +80,7 @@ class Lane:
                 for parcel in parcels:
                     parcel.error = error
             finally:
-                self.is_stuck = False
+                self.is_stuck, self.sending = False, 0
             self._writer.settle(parcels)
 
     def _take(self) -> list[Parcel]:

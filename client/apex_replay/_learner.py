@@ -98,7 +98,9 @@ class Learner(BaseClient):
         `td_errors` is (B,) or (B, 1). Keys whose items are gone are skipped.
         """
         self._check()
-        updates = Updates.checked(batch_or_keys, td_errors, len(self._cluster.links))
+        updates = Updates.checked(
+            batch_or_keys, td_errors, self._cluster.table, len(self._cluster.links)
+        )
         if len(updates.keys):
             self._fetcher.update(updates, self._deadline)
 
@@ -122,7 +124,7 @@ class Learner(BaseClient):
             beta = real_option(f"beta({self._delivered})", beta(self._delivered), 0, MAX_BETA)
         drawn = self._fetcher.take(self._deadline, self._check, is_patient)
         self._delivered += 1
-        batch = drawn.weighted(beta)
+        batch = drawn.weighted(beta, self._cluster)
         self._fetcher.refill()
         return batch
 

@@ -1,6 +1,7 @@
 """The channel to one shard. No other module opens one."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -8,6 +9,9 @@ import grpc
 from google.protobuf.message_factory import GetMessageClass
 
 from apex_replay._access import Access
+from apex_replay._ping_timeout import PingTimeout
+from apex_replay._waiting import log
+from apex_replay_proto import transport
 from apex_replay_proto.address import Address
 from apex_replay_proto.errors import (
     AccessDenied,
@@ -38,6 +42,10 @@ _METHODS = {
 _STREAMED_REQUESTS = ("Insert", "PublishParams")
 _WITH_BLOCKS = ("Sample", "Get", "Scan")
 _STREAMED_RESPONSES = (*_WITH_BLOCKS, "Insert", "FetchParams", "Snapshot", "Share")
+
+
+class _PingTimedOut(Unavailable):
+    pass
 
 
 class Call:
@@ -91,16 +99,23 @@ class Call:
         if error.code() == _Code.UNIMPLEMENTED:
             return kind(f"{where} speaks gRPC, but has no apex-replay call {self._method}")
         details = error.details() or ""
-        # This is all that a plain client sees of a TLS handshake.
-        is_hung_up = "connect to all" in details and "refused" not in details
-        hint = (
-            " (if it uses TLS, pass tls=)" if is_hung_up and not self._link.access.uses_tls else ""
-        )
-        return kind(f"{where}: {details}{hint}")
+        # gRPC has one code for all faults of a connection, so only its text tells them apart.
+        if "ping timeout" in details.replace("_", " "):
+            kind = _PingTimedOut
+        return kind(f"{where}: {details}{self._hint(details)}")
+
+    def _hint(self, details: str) -> str:
+        """A shard hangs up alike at its limit and, if it uses TLS, on a client that does not."""
+        other_causes = ("refused", "timed out", "unreachable", "No route", "CERTIFICATE")
+        if "connect to all" not in details or any(cause in details for cause in other_causes):
+            return ""
+        is_tls_right = self._link.access.uses_tls or self._link.description.shard_count
+        tls = "" if is_tls_right else "; or else it uses TLS, and this client needs tls="
+        return f" (it may be at its limit of connections, which its log would say{tls})"
 
 
 class Link:
-    def __init__(self, address: Address, access: Access) -> None:
+    def __init__(self, address: Address, access: Access, ping: PingTimeout | None = None) -> None:
         self.address = address
         self.access = access
         self.index = 0
@@ -108,8 +123,10 @@ class Link:
         self.problem = ""
         self.description = pb.DescribeResponse()
         self.stats = pb.Stats()
-        uses_proxy = bool(os.environ.get("grpc_proxy"))  # noqa: SIM112
-        self._channel = access.channel(str(address), {"grpc.enable_http_proxy": int(uses_proxy)})
+        self._ping = ping or PingTimeout()
+        options = transport.ping_options(self._ping.seconds)
+        options["grpc.enable_http_proxy"] = int(bool(os.environ.get("grpc_proxy")))  # noqa: SIM112
+        self._channel = access.channel(str(address), options)
         self._stubs: dict[str, Any] = {}
 
     def start(self, method: str, request: Any, timeout_s: float | None, wait: bool = False) -> Call:
@@ -125,6 +142,24 @@ class Link:
             return Call(self, method, call)
         except ValueError:
             raise Unavailable("the client is closed") from None
+
+    def twin(self) -> "Link":
+        """A link to the same shard, with a new channel."""
+        twin = Link(self.address, self.access, self._ping)
+        twin.description = self.description
+        return twin
+
+    def note_failure(self, problem: object) -> None:
+        self._ping.note_failure(isinstance(problem, _PingTimedOut), time.monotonic())
+
+    def note_return(self) -> None:
+        if self._ping.note_return(time.monotonic()):
+            log.warning(
+                "the link to shard %d is slow, so it now has %g s to answer a ping",
+                *(self.index, self._ping.seconds),
+            )
+            self.take_channel(twin := self.twin())
+            twin.close()
 
     def take_channel(self, other: "Link") -> None:
         """Swaps channels with another link to the same address."""

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from apex_replay._convert import exact_cast, to_array
+from apex_replay._convert import cast, to_array, to_dict
+from apex_replay._warn_once import Warn
 from apex_replay_proto import limits, priorities
 from apex_replay_proto.arrays import Array, Bytes, byte_rows, typed_rows
 from apex_replay_proto.errors import InvalidInput
@@ -29,8 +30,8 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 def flatten(value: Any, path: Path, as_params: bool = False) -> tuple[Nest, list[Array]]:
     """A nest and its arrays.
 
-    In an item, a dict is sorted by name and a list is an array. In params, a dict keeps its order,
-    a list is a container unless it holds only numbers, and None may stand anywhere.
+    In an item, a dict's arrays are sorted by name, and a list is an array. In params, they stay in
+    order, a list is a container unless it holds only numbers, and None may stand anywhere.
     """
     arrays: list[Array] = []
     return _visit(value, path, as_params, arrays), arrays
@@ -41,9 +42,12 @@ def _visit(value: Any, path: Path, as_params: bool, arrays: list[Array]) -> Nest
     if len(path) > limits.NEST_DEPTH:
         raise InvalidInput(f"{path_name(path)} is nested over {limits.NEST_DEPTH} levels deep")
     if isinstance(value, Mapping):
-        names = _names(value, path, as_params)
+        value = to_dict(path_name(path) or "data", value)
+        given = _names(value, path, as_params)
+        names = given if as_params else tuple(sorted(given))
         children = (_visit(value[name], (*path, name), as_params, arrays) for name in names)
-        return Nest(DICT, tuple(children), names)
+        order = () if given == names else tuple(map(names.index, given))
+        return Nest(DICT, tuple(children), names, order=order)
     if isinstance(value, tuple) or (as_params and _is_container_list(value)):
         children = (_visit(each, (*path, i), as_params, arrays) for i, each in enumerate(value))
         return Nest(TUPLE if isinstance(value, tuple) else LIST, tuple(children))
@@ -53,7 +57,16 @@ def _visit(value: Any, path: Path, as_params: bool, arrays: list[Array]) -> Nest
     return Nest(ARRAY, dtype=_DTYPE_NAMES[arrays[-1].dtype], shape=arrays[-1].shape)
 
 
-def _names(mapping: Mapping[Any, Any], path: Path, as_params: bool) -> tuple[str | int, ...]:
+def leaves(value: Any) -> list[Any]:
+    """The unconverted parts of an item's value that `flatten` has accepted, in the same order."""
+    if isinstance(value, Mapping):
+        value = tuple(child for _, child in sorted(to_dict("obs", value).items()))
+    if isinstance(value, tuple):
+        return [leaf for child in value for leaf in leaves(child)]
+    return [value]
+
+
+def _names(mapping: dict[Any, Any], path: Path, as_params: bool) -> tuple[str | int, ...]:
     for name in mapping:
         if as_params and type(name) is int and abs(name) < 2**63:  # as in an optimizer's state
             continue
@@ -62,7 +75,7 @@ def _names(mapping: Mapping[Any, Any], path: Path, as_params: bool) -> tuple[str
                 f"{path_name(path) or 'data'} has the key {name!r:.60}, but keys must be text of "
                 f"at most {limits.NAME_LENGTH} characters"
             )
-    return tuple(mapping if as_params else sorted(mapping))
+    return tuple(mapping)
 
 
 def _encodes(name: str) -> bool:
@@ -96,7 +109,7 @@ def flatten_rows(value: Any, path: Path, rows: int | None) -> tuple[Nest, list[A
 
 def flatten_items(data: Any) -> tuple[Nest, list[Array]]:
     """`flatten_rows` for the items of an insert, whose rewards must be finite."""
-    if not isinstance(data, Mapping) or not data:
+    if not isinstance(data, Mapping) or not to_dict("data", data):
         raise InvalidInput(f"data is {data!r:.60}, but must be a dict of arrays")
     nest, arrays = flatten_rows(data, (), None)
     for field, array in zip(nest.fields(), arrays, strict=True):
@@ -105,15 +118,17 @@ def flatten_items(data: Any) -> tuple[Nest, list[Array]]:
     return nest, arrays
 
 
-def conform(nest: Nest, arrays: list[Array], wanted: Nest, path: Path, owner: str) -> list[Array]:
-    """Casts the arrays of `nest` to the dtypes of `wanted`, which must be alike in all else."""
+def conform(
+    nest: Nest, arrays: list[Array], wanted: Nest, path: Path, owner: str, warn: Warn
+) -> list[Array]:
+    """Casts the arrays of `nest` to the dtypes of `wanted`, which may also differ in key order."""
     if nest == wanted:
         return arrays
     fields = wanted.fields(path)
-    if with_dtypes(nest, path, fields) != wanted:
+    if with_dtypes(nest, path, fields).with_key_order(()) != wanted.with_key_order(()):
         raise InvalidInput(difference(fields, nest.fields(path), owner))
     return [
-        exact_cast(field.name, array, field.dtype, owner)
+        cast(field.name, array, field.dtype, owner, warn)
         for field, array in zip(fields, arrays, strict=True)
     ]
 
@@ -129,8 +144,8 @@ class Packer:
 
     _OWNER = "this actor's first step"
 
-    def __init__(self, nest: Nest) -> None:
-        self.nest = nest
+    def __init__(self, nest: Nest, warn: Warn) -> None:
+        self.nest, self._warn = nest, warn
         self.fields = nest.fields()
         self.starts = np.cumsum([0] + [field.size_bytes for field in self.fields]).tolist()
         self.row_bytes: int = self.starts[-1]
@@ -146,7 +161,7 @@ class Packer:
             return packed
         if self._is_int64 and (kind is np.int64 or (kind is int and -(2**63) <= value < 2**63)):
             return int(value).to_bytes(8, "little", signed=True)
-        arrays = conform(*flatten(value, (name,)), self.nest, (name,), self._OWNER)
+        arrays = conform(*flatten(value, (name,)), self.nest, (name,), self._OWNER, self._warn)
         return b"".join(array.tobytes() for array in arrays)
 
     def many(self, name: str, value: Any, rows: int) -> Bytes:
@@ -158,7 +173,8 @@ class Packer:
             and value.dtype == self._dtype
         ):
             return byte_rows(value)
-        arrays = conform(*flatten_rows(value, (name,), rows), self.nest, (name,), self._OWNER)
+        nest, arrays = flatten_rows(value, (name,), rows)
+        arrays = conform(nest, arrays, self.nest, (name,), self._OWNER, self._warn)
         if len(arrays) == 1:
             return byte_rows(arrays[0])
         return np.concatenate([np.empty((rows, 0), np.uint8), *map(byte_rows, arrays)], axis=1)

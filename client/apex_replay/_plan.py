@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from apex_replay._warn_once import Warn
 from apex_replay_proto.arrays import Array, Floats, Ints
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 NORMALIZATIONS = ("batch", "memory", "none")
+_MAX_WEIGHT = float(np.finfo(np.float32).max)
 _MAX_HYPERGEOMETRIC = 10**9  # NumPy's limit
 
 
@@ -86,5 +88,14 @@ def relative_probabilities(
         return probability / least
 
 
-def weights(relative_probability: Floats, beta: float) -> Array:
+def weights(relative_probability: Floats, beta: float, warn: Warn) -> Array:
+    """Always finite: an infinite weight times a TD error of 0 would make the whole loss NaN."""
+    if beta and relative_probability.min() < _MAX_WEIGHT ** (-1 / beta):
+        warn(
+            "weights",
+            f"some weights are too large for float32, and are cut to {_MAX_WEIGHT:.3g}; lower "
+            "alpha or beta, or use normalize='batch'",
+        )
+        with np.errstate(over="ignore", divide="ignore"):
+            return np.minimum(relative_probability**-beta, _MAX_WEIGHT).astype(np.float32)
     return (relative_probability**-beta).astype(np.float32)

@@ -5,6 +5,7 @@ of the action chosen.
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -66,7 +67,7 @@ def _of_rows(name: str, values: Array, action: Any, whose: str) -> tuple[Floats,
 
 def _indices(name: str, action: Any, values: Array) -> Array:
     envs, actions = values.shape
-    index = np.zeros(0) if isinstance(action, dict | tuple) else to_array("action", action)
+    index = np.zeros(0) if isinstance(action, Mapping | tuple) else to_array("action", action)
     if index.dtype.kind not in "iub" or index.size not in (1, envs):
         raise InvalidInput(
             f"{name} has {actions} values, one for each action, so action must be one integer. For "

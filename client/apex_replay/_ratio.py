@@ -4,9 +4,13 @@
 
 Each side may go on while the lead stays within the tolerance, and in any case while it is not the
 side that is ahead. So the two never both wait.
+
+Each shard holds a part of the lead, and takes it along when it leaves. Readers keep the parts
+level, so that the others' total is then about what it was.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from apex_replay_proto import pace
@@ -20,9 +24,20 @@ class Totals(NamedTuple):
     lead_offset: float = 0.0
 
     @classmethod
-    def of(cls, stats: Iterable[pb.Stats]) -> "Totals":
-        rows = [(shard.size, shard.inserted, shard.sampled, shard.lead_offset) for shard in stats]
-        return cls(*map(sum, zip(*rows, strict=True))) if rows else cls(0, 0, 0)
+    def of(cls, settings: pb.TableSettings, stats: Sequence[pb.Stats]) -> "Totals":
+        return cls(
+            sum(shard.size for shard in stats),
+            sum(shard.inserted for shard in stats),
+            sum(shard.sampled for shard in stats),
+            pace.total_offset(settings, stats) if settings.samples_per_insert else 0.0,
+        )
+
+
+class Charge(NamedTuple):
+    """The fields of one shard's SampleRequest that keep its part of the lead level."""
+
+    charged: int | None = None
+    warm_up: int | None = None
 
 
 def lead(settings: pb.TableSettings, totals: Totals) -> float:
@@ -49,14 +64,38 @@ def batches_allowed(settings: pb.TableSettings, totals: Totals, batch_size: int)
     return max(int((now + settings.ratio_tolerance) // batch_size), int(now >= 0))
 
 
+def charges(settings: pb.TableSettings, stats: Sequence[pb.Stats], items: int) -> list[Charge]:
+    """For a draw of `items` in all from these shards, whichever of them it takes them from."""
+    count, ratio = len(stats), settings.samples_per_insert
+    has_begun = any(shard.HasField("min_size_share") for shard in stats)
+    total = 0 if has_begun else settings.min_size
+    warm_ups = [total // count + (index < total % count) for index in range(count)]
+    leads = [
+        ratio * (shard.inserted - shard.min_size_share - warm_up)
+        - shard.sampled
+        + shard.lead_offset
+        for shard, warm_up in zip(stats, warm_ups, strict=True)
+    ]
+    return list(map(Charge, _from_the_highest(leads, items), warm_ups))
+
+
+def _from_the_highest(leads: list[float], items: int) -> list[int]:
+    """Whole numbers that sum to `items`, and that bring the highest leads down to one level."""
+    ordered = sorted(leads, reverse=True)
+    level = max((total - items) / n for n, total in enumerate(accumulate(ordered), 1))
+    edges = [min(round(edge), items) for edge in accumulate(max(x - level, 0) for x in leads)]
+    return [stop - start for start, stop in pairwise([0, *edges[:-1], items])]
+
+
 def block_items(settings: pb.TableSettings) -> int:
     """The size of a block that takes up a quarter of the range of the lead."""
     return max(int(settings.ratio_tolerance / settings.samples_per_insert / 2), 1)
 
 
-def describe(settings: pb.TableSettings, totals: Totals) -> str:
+def describe(settings: pb.TableSettings, totals: Totals, live: int, shards: int) -> str:
+    absent = f", not counting {shards - live} of {shards} shards, which cannot be reached"
     return (
         f"{totals.sampled:,} items are sampled and {totals.inserted:,} inserted, with "
         f"samples_per_insert {settings.samples_per_insert:g}, min_size {settings.min_size:,} and "
-        f"ratio_tolerance {settings.ratio_tolerance:,}"
+        f"ratio_tolerance {settings.ratio_tolerance:,}{absent if live < shards else ''}"
     )

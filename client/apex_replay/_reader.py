@@ -74,9 +74,10 @@ class Reader:
             return cluster.obstacle()
         if not self.is_held(links, spec):
             return ReplayTimeout("waiting for the service to send a batch")
-        totals, needed = Totals.of(link.stats for link in links), self.needed_items(spec)
+        totals = Totals.of(cluster.settings, [link.stats for link in links])
+        needed = self.needed_items(spec)
         if totals.size >= needed:
-            why = _ratio.describe(cluster.settings, totals)
+            why = _ratio.describe(cluster.settings, totals, len(links), len(cluster.links))
             return ReplayTimeout(f"waiting for actors to add to table {cluster.table!r}: {why}")
         what = "its min_size" if needed == max(cluster.settings.min_size, 1) else "the batch_size"
         down = len(cluster.links) - len(links)
@@ -92,7 +93,8 @@ class Reader:
             self.party.check_not_alone(waiting_since, lambda: self.obstacle(spec))
 
     def _allowed(self, links: list[Link], spec: Spec) -> int:
-        settings, totals = self.cluster.settings, Totals.of(link.stats for link in links)
+        settings = self.cluster.settings
+        totals = Totals.of(settings, [link.stats for link in links])
         if totals.size < self.needed_items(spec):
             return 0
         if settings.samples_per_insert:

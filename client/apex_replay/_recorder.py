@@ -10,14 +10,17 @@ from typing import Any, Protocol
 import numpy as np
 
 from apex_replay import _nests
-from apex_replay._autoreset import Autoreset
+from apex_replay._autoreset import Autoreset, check_not_timed_out
 from apex_replay._breaks import Breaks
 from apex_replay._convert import finite_column, finite_number, flag, flag_column
+from apex_replay._nests import Packer
 from apex_replay._nstep import Items
 from apex_replay._parcel import MAX_BLOCK_ITEMS, Parcel
 from apex_replay._shortcut import shortcut_into
+from apex_replay._step_info import StepInfo
 from apex_replay._steplog import StepLog, Steps, Window
-from apex_replay_proto.arrays import Floats, Ints
+from apex_replay._warn_once import Warn, never_warn
+from apex_replay_proto.arrays import Bytes, Floats, Ints
 from apex_replay_proto.encoder import Encoder, arrays_of, rows_of
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.schema import Nest, Schema, dict_nest
@@ -57,6 +60,7 @@ class Recorder:
         carried: Mapping[str, Nest],
         table: Schema | None,
         autoreset: Autoreset | None,
+        warn: Warn,
     ) -> None:
         """Takes the nests of the first step, in the dtypes of the `table` if it has a schema."""
         if table is not None:
@@ -83,8 +87,11 @@ class Recorder:
         self._room = max(min(wanted, _MAX_SEAL_BYTES // step_bytes), 1)
         self.seal_at = self._room
         self.wait_s = 0.0 if is_small else min(_LARGE_OBS_WAIT_S * stretch, _MAX_WAIT_S)
-        self._breaks, self.last_next_obs = Breaks(), None
-        self.log = StepLog(obs, carried, envs, maker.window, self._room)
+        packers = {name: Packer(nest, warn) for name, nest in carried.items()}
+        self.log = StepLog(Packer(obs, warn), packers, envs, maker.window, self._room)
+        self._breaks, self.last_next_obs = Breaks(self.log.obs, warn), None
+        # Gymnasium casts every observation to the dtype of its space, except an episode's last.
+        self._final_obs = Packer(obs, never_warn)
         self.shortcut = shortcut_into(self.log, autoreset, self._reward_limit)
 
     def is_full(self) -> bool:
@@ -118,7 +125,7 @@ class Recorder:
         obs_bytes = log.obs.one("obs", obs)
         follows = same, is_open = log.follows_one(obs_bytes)
         if is_open and not same:
-            self._breaks.check(obs, next_obs, self.last_next_obs, log.total, 1)
+            self._check_breaks(obs, next_obs, _as_row(obs_bytes), np.zeros(1, np.int64))
         log.add_one(
             follows,
             obs_bytes,
@@ -145,28 +152,33 @@ class Recorder:
         priority: Any,
         numbers: tuple[Floats | float, ...],
         autoreset: Autoreset,
-        envs: Ints,
-        info: Any,
+        info: StepInfo,
     ) -> None:
-        log, count = self.log, len(envs)
+        """As `add_one`, with a row for each of `info.envs`, read as the autoreset mode says."""
+        log, envs, count = self.log, info.envs, len(info.envs)
+
+        def packed(packer: Packer, name: str, value: Any) -> Bytes:
+            if autoreset.is_vector:
+                return packer.many(name, value, count)
+            return _as_row(packer.one(name, value))
+
         if carried.keys() != log.carried.keys():
             self._refuse_names(carried)
-        obs_rows = log.obs.many("obs", obs, count)
-        next_rows = log.obs.many("next_obs", next_obs, count)
-        rows = {
-            name: packer.many(name, carried[name], count) for name, packer in log.carried.items()
-        }
+        obs_rows = packed(log.obs, "obs", obs)
+        next_rows = packed(log.obs, "next_obs", next_obs)
+        rows = {name: packed(packer, name, carried[name]) for name, packer in log.carried.items()}
         reward = finite_column("reward", reward, count, self._reward_limit, broadcast=True)
         if priority is not None:
             priority = finite_column("priority", priority, count, broadcast=True)
         terminated = flag_column("terminated", terminated, count)
         truncated = flag_column("truncated", truncated, count)
         ended, follows = terminated | truncated, log.follows(envs, obs_rows)
-        if breaks := int(np.count_nonzero(follows[1] & ~follows[0])):
-            self._breaks.check(obs, next_obs, self.last_next_obs, log.total, breaks)
-        is_reset = autoreset.resets(envs, follows, reward, ended, info)
-        is_reset |= autoreset.first_resets(envs, obs_rows, next_obs, info)
-        next_rows = autoreset.last_observations(next_rows, ended, info, log.obs)
+        if (is_break := follows[1] & ~follows[0]).any():
+            self._check_breaks(obs, next_obs, obs_rows[is_break], envs[is_break])
+        check_not_timed_out(terminated, info)
+        next_rows = autoreset.last_observations(next_rows, ended, info, self._final_obs)
+        is_reset = autoreset.resets(envs, follows, reward, ended)
+        is_reset |= autoreset.first_resets(info, obs_rows, next_obs)
         if autoreset.mode == "same_step":
             # In an ending row, the caller's next_obs and its Q-values are the next episode's.
             numbers = (*numbers[:-1], np.where(ended, np.nan, numbers[-1]))
@@ -198,6 +210,10 @@ class Recorder:
                 parcels.append(Parcel(self.schema, block, own))
         return parcels, lambda: self.log.forget(steps, starts)
 
+    def _check_breaks(self, obs: Any, next_obs: Any, obs_rows: Bytes, envs: Ints) -> None:
+        differs = obs_rows != self.log.last_next_obs(envs)
+        self._breaks.check((obs, next_obs, self.last_next_obs), differs, self.log.total)
+
     def _refuse_names(self, carried: Mapping[str, Any]) -> None:
         name = min(carried.keys() ^ self.log.carried.keys())
         first, now = ("no", "is given") if name in carried else ("some", "is missing")
@@ -205,3 +221,7 @@ class Recorder:
             f"{name} {now}, but this actor's first step had {first} {name}; every item of a table "
             "has the same fields, so give it with every step or with none"
         )
+
+
+def _as_row(packed: bytes) -> Bytes:
+    return np.frombuffer(packed, np.uint8)[None]

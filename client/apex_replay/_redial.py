@@ -52,7 +52,7 @@ def describe_when_back(
                     end(attempt)
             if time.monotonic() >= next_at:
                 next_at = time.monotonic() + _NEW_CHANNEL_EVERY_S
-                begin(Link(link.address, link.access))
+                begin(link.twin())
         raise Unavailable("the client is closed")
     finally:
         for attempt in list(attempts):

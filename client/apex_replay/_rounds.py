@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex_replay import _plan
-from apex_replay._batch import Batch
+from apex_replay import _plan, _ratio
+from apex_replay._batch import Batch, warn_of_hidden_fields
+from apex_replay._cluster import Cluster
 from apex_replay._columns import Columns
 from apex_replay._link import Call, Link
 from apex_replay._lookup import blocks_of
@@ -30,9 +31,11 @@ class Drawn(NamedTuple):
     priority: Floats
     data: dict[str, Any]
 
-    def weighted(self, beta: float) -> Batch:
-        weight = _plan.weights(self.relative_probability, beta)
-        return Batch(self.key, weight, self.probability, self.priority, self.data)
+    def weighted(self, beta: float, cluster: Cluster) -> Batch:
+        weight = _plan.weights(self.relative_probability, beta, cluster.warn)
+        batch = Batch(self.key, weight, self.probability, self.priority, self.data)
+        batch._drawn_from = cluster.table
+        return batch
 
 
 class _Answer(NamedTuple):
@@ -60,8 +63,12 @@ class Round:
         self._reader, self._cluster, self._spec = reader, reader.cluster, spec
         self._schema, self._shares = self._cluster.schema, shares or Shares(is_enabled=False)
         self._answers: list[_Answer] = []
+        stats, settings = [link.stats for link in links], self._cluster.settings
+        self._planned_for = [shard.instance_id for shard in stats]
+        charges = [_ratio.Charge()] * len(links)
+        if batches and settings.samples_per_insert and len(self._cluster.links) > 1:
+            charges = _ratio.charges(settings, stats, batches * spec.batch_size)
         if len(links) > 1 and batches:
-            stats = [link.stats for link in links]
             self._plan = _plan.plan(
                 stats, spec.batch_size, batches, spec.stratified, spec.replace, reader.rng
             )
@@ -71,7 +78,7 @@ class Round:
         self._calls: dict[Link, Call] = {}
         reader.party.count(0)
         is_waiting &= not batches
-        for link, own in zip(links, self._plan.counts.T.tolist(), strict=True):
+        for link, own, charge in zip(links, self._plan.counts.T.tolist(), charges, strict=True):
             request = pb.SampleRequest(
                 table=self._cluster.table,
                 updates=updates.get(link),
@@ -83,6 +90,8 @@ class Round:
                 reader=reader.progress if self._cluster.is_queue else None,
                 reader_waits=is_waiting and reader.is_held(links, spec),
                 share_id=self._shares.id_for(link) if any(own) else 0,
+                charged=charge.charged,
+                warm_up=charge.warm_up,
             )
             self._calls[link] = link.start("Sample", request, deadline.for_grpc())
 
@@ -129,6 +138,8 @@ class Round:
         if self.unheard or not all(
             head.drawn and link.is_up for head, link in zip(heads, self._calls, strict=True)
         ):
+            return False
+        if [head.stats.instance_id for head in heads] != self._planned_for:  # one has restarted
             return False
         if len(self._cluster.links) == 1:
             return True
@@ -177,9 +188,16 @@ class Round:
                 f"the shards of table {self._cluster.table!r} hold items of different schemas, as "
                 "after a clear() that did not reach all of them; clear() it again"
             )
-        if self._schema is None or self._schema.id != heads[0].stats.schema_id:
-            self._cluster.schema = self._schema = Schema.from_proto(heads[0].schema)
-        return self._schema
+        schema, schema_id = self._schema, heads[0].stats.schema_id
+        if schema is None or schema.id != schema_id:
+            schema = Schema.from_proto(heads[0].schema)
+        # From the lowest shard that has the schema, whichever shards this batch is drawn from.
+        lowest = next(head for head, _ in self._answers if head.stats.schema_id == schema_id)
+        schema = schema.with_key_order(lowest.key_order)
+        if schema is not self._schema:
+            self._cluster.schema = schema
+        warn_of_hidden_fields(schema.nest.names, self._cluster.warn)
+        return schema
 
     def _blocks(self, link: Link, first: list[Block]) -> Iterator[Block]:
         try:

@@ -70,7 +70,7 @@ class SequenceActor(BaseActor):
             priority: this step's TD error. Those of a sequence's steps after the burn-in are mixed
                 by `sequence_priority`.
             extras: any nest of arrays, stored for each step.
-            info: the info of a vector environment's step.
+            info: the step's info, for a vector environment or one that resets itself.
         """
         self._check()
         carried = {"action": action}
@@ -79,4 +79,4 @@ class SequenceActor(BaseActor):
         if state is not None:
             carried["state"] = state
         step = (obs, next_obs, carried, reward, terminated, truncated, priority, PLAIN_NUMBERS)
-        self._add(step, self._rows(info), info)
+        self._add(step, self._read_info(info))

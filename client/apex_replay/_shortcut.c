@@ -7,7 +7,7 @@
 
 #include "buffers.h"
 
-enum { SINGLE, NEXT_STEP, SAME_STEP, DISABLED };
+enum { NO_AUTORESET, NEXT_STEP, SAME_STEP, DISABLED };
 enum { NO_STEP = -1 };
 /* The entries of StepLog.counts. */
 enum { STEPS, OBSERVATIONS, FRESH, COUNTS };
@@ -28,6 +28,7 @@ typedef struct {
     Py_buffer buffers[BUFFERS], obs_like, action_like; /* the last two have one row's type and shape */
     PyObject *array_type, *scalar_type;
     int64_t mode, envs;
+    int is_vector, is_declared; /* as in _autoreset.Autoreset */
     double reward_limit, priority_limit;
 } Log;
 
@@ -61,14 +62,14 @@ static int is_python(const Value *value) { return !value->view.obj; }
 
 /* Whether it has a row for each environment, each with these axes. */
 static int has_rows(const Log *log, const Value *value, int axes, const Py_ssize_t *shape) {
-    int first = log->mode != SINGLE;
+    int first = log->is_vector;
     if (is_python(value) || value->view.ndim != first + axes) return 0;
     if (first && value->view.shape[0] != log->envs) return 0;
     return !axes || !memcmp(value->view.shape + first, shape, axes * sizeof *shape);
 }
 
 static const uint8_t *rows_like(const Log *log, const Value *value, const Py_buffer *like) {
-    if (value->kind == 'N' && log->mode == SINGLE && !like->ndim && kind_of(like) == 'q')
+    if (value->kind == 'N' && !log->is_vector && !like->ndim && kind_of(like) == 'q')
         return (const uint8_t *)&value->integer;
     int is_like = value->kind == kind_of(like) && has_rows(log, value, like->ndim, like->shape);
     return is_like ? value->view.buf : NULL;
@@ -172,7 +173,8 @@ static int add(const Log *log, const Value *in, PyObject *const *args, int64_t s
         int is_same = !memcmp(obs + env * size, table + last_obs[env] * size, size);
         int is_open = last_step[env] != NO_STEP, ends = step->terminated || step->truncated;
         int is_reset = log->mode == NEXT_STEP && has_ended[env];
-        if ((is_open && !is_same) || (is_reset && (!is_same || ends || step->reward != 0)) ||
+        int has_reward = step->reward != 0 && !log->is_declared;
+        if ((is_open && !is_same) || (is_reset && (!is_same || ends || has_reward)) ||
             (log->mode == SAME_STEP && ends) || (log->mode == DISABLED && has_ended[env] && is_same))
             return 0;
         step->time = is_open ? times[env] + 1 : 0;
@@ -189,7 +191,7 @@ static int add(const Log *log, const Value *in, PyObject *const *args, int64_t s
         last_obs[env] = step->next_obs = (int32_t)(row + env);
         times[env] = step->time;
     }
-    memset(buffers[HAS_ROW].buf, 1, envs);
+    memset(buffers[HAS_ROW].buf, log->is_vector, envs);
     counts[STEPS] = at + envs, counts[OBSERVATIONS] = row + envs, counts[FRESH] += envs;
     return 1;
 }
@@ -234,7 +236,7 @@ static Problem hold(Log *log, PyObject *tables, PyObject *obs_like, PyObject *ac
     int agree = COUNT(b[LAST_OBS]) == log->envs && COUNT(b[TIME]) == log->envs &&
                 b[HAS_ENDED].len == log->envs && b[HAS_ROW].len == log->envs &&
                 COUNT(b[TABLE_COUNTS]) == COUNTS && b[TABLE_STEPS].itemsize == sizeof(Step) &&
-                (log->mode != SINGLE || log->envs == 1);
+                (log->is_vector || log->envs == 1);
     return agree ? NULL : "the tables' lengths do not agree";
 }
 
@@ -243,15 +245,17 @@ static PyMethodDef add_method = {"add", (PyCFunction)(void (*)(void))py_add, MET
 static PyObject *py_adder(PyObject *self, PyObject *args) {
     PyObject *tables, *obs_like, *action_like, *array_type, *scalar_type;
     long long mode;
+    int is_vector, is_declared;
     double reward_limit, priority_limit;
-    if (!PyArg_ParseTuple(args, "O!OOO!O!Ldd", &PyTuple_Type, &tables, &obs_like, &action_like,
+    if (!PyArg_ParseTuple(args, "O!OOO!O!Lppdd", &PyTuple_Type, &tables, &obs_like, &action_like,
                           &PyType_Type, &array_type, &PyType_Type, &scalar_type, &mode,
-                          &reward_limit, &priority_limit))
+                          &is_vector, &is_declared, &reward_limit, &priority_limit))
         return NULL;
     Log *log = calloc(1, sizeof(Log));
     if (!log) return raise_problem(NO_MEMORY);
     log->array_type = Py_NewRef(array_type), log->scalar_type = Py_NewRef(scalar_type);
-    log->mode = mode, log->reward_limit = reward_limit, log->priority_limit = priority_limit;
+    log->mode = mode, log->is_vector = is_vector, log->is_declared = is_declared;
+    log->reward_limit = reward_limit, log->priority_limit = priority_limit;
     Problem problem = hold(log, tables, obs_like, action_like);
     PyObject *capsule = problem ? NULL : PyCapsule_New(log, NULL, close_capsule);
     if (!capsule) return let_go(log), raise_problem(problem ? problem : NO_MEMORY);

@@ -42,6 +42,7 @@ def shortcut_into(log: StepLog, autoreset: Autoreset | None, reward_limit: float
         *(np.empty(nest.shape, nest.dtype) for nest in nests),
         *(np.ndarray, np.generic),
         1 + MODES.index(autoreset.mode) if autoreset else 0,
+        *((autoreset.is_vector, autoreset.is_declared) if autoreset else (False, False)),
         *(reward_limit, limits.PRIORITY),
     )
     return shortcut

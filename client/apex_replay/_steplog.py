@@ -16,7 +16,6 @@ from apex_replay._nests import Packer
 from apex_replay_proto import kernels
 from apex_replay_proto.arrays import Array, Bools, Bytes, Floats, Ints
 from apex_replay_proto.encoder import Column, Pick, Source
-from apex_replay_proto.schema import Nest
 
 # Of these, a NaN stands for one that was not given.
 NUMBERS = ("reward", "priority", "discount", "q_chosen", "q_best", "next_q_best")
@@ -50,11 +49,10 @@ class Window(NamedTuple):
 
 class StepLog:
     def __init__(
-        self, obs: Nest, carried: Mapping[str, Nest], envs: int, window: Window, room: int
+        self, obs: Packer, carried: Mapping[str, Packer], envs: int, window: Window, room: int
     ) -> None:
         """`carried` are the step's other nests. There is `room` for so many steps between seals."""
-        self.obs = Packer(obs)
-        self.carried = {name: Packer(nest) for name, nest in carried.items()}
+        self.obs, self.carried = obs, carried
         self.window = window
         self._forgotten = 0  # steps before the last `forget`
         self.has_cut = False  # since then
@@ -134,6 +132,9 @@ class StepLog:
         same = np.empty(len(envs), np.bool_)
         kernels.active.rows_equal(obs, self._obs_table, self._last_obs[envs], same)
         return same, self._last_step[envs] != _NO_STEP
+
+    def last_next_obs(self, envs: Ints) -> Bytes:
+        return self._obs_table.take(self._last_obs[envs], axis=0)
 
     def add_many(
         self,

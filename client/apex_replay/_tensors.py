@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from apex_replay_proto.errors import InvalidInput
+
 
 def map_arrays(function: Callable[[Any], Any], nest: Any) -> Any:
     """`nest` is one that came from the service, so its containers are of the plain types."""
@@ -17,6 +19,13 @@ def map_arrays(function: Callable[[Any], Any], nest: Any) -> Any:
 
 def torch_mover(device: Any, non_blocking: bool) -> Callable[[Any], Any]:
     torch = importlib.import_module("torch")
+    try:
+        kind = None if device is None else torch.device(device).type
+    except (TypeError, RuntimeError) as error:
+        raise InvalidInput(f"device is {device!r:.60}, which PyTorch refuses: {error}") from error
+    # A batch's memory is used again once it is dropped. CUDA has read it, or holds on to it, when
+    # `to` returns. Apple's "mps" reads it later without holding on to it, and others may too.
+    non_blocking = non_blocking and kind == "cuda"
     return lambda array: torch.as_tensor(array).to(device=device, non_blocking=non_blocking)
 
 

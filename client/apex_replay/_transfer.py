@@ -95,7 +95,9 @@ class Import:
         """Raises whatever `insert` would for this page's sake."""
         nest, arrays = _nests.flatten_items(data)
         if self._schema is not None:
-            _nests.conform(nest, arrays, self._schema.nest, (), "the table")
+            _nests.conform(
+                nest, arrays, self._schema.nest, (), "the table", self._client._cluster.warn
+            )
         if priorities is not None:
             finite_column("priorities", priorities, len(arrays[0]))
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex_replay._batch import Batch
+from apex_replay._batch import keys_in
 from apex_replay._convert import finite_column, key_column
 from apex_replay._link import Link
 from apex_replay._waiting import log
@@ -25,9 +25,9 @@ class Updates(NamedTuple):
     td_errors: Floats
 
     @classmethod
-    def checked(cls, batch_or_keys: Any, td_errors: Any, shards: int) -> "Updates":
+    def checked(cls, batch_or_keys: Any, td_errors: Any, table: str, shards: int) -> "Updates":
         """Copies of the arguments. `shards` is 0 while their number is not known."""
-        given = key_column(batch_or_keys.key if isinstance(batch_or_keys, Batch) else batch_or_keys)
+        given = key_column(keys_in(batch_or_keys, table))
         keys.check(given, range(shards or limits.SHARDS))
         return cls(given, finite_column("td_errors", td_errors, len(given)))
 

@@ -71,7 +71,7 @@ class Writer:
         return min(max(-(-items // shards), at_least), part, most)
 
     def has_room(self) -> bool:
-        return self._items < self.grain and self._bytes < QUEUE_BYTES
+        return self._items - self._stranded_items() < self.grain and self._bytes < QUEUE_BYTES
 
     def is_empty(self) -> bool:
         return not self._items
@@ -156,6 +156,13 @@ class Writer:
         with self.changed:
             self.changed.notify_all()
 
+    def _stranded_items(self) -> int:
+        """Those that wait for a shard that is down. They must not hold up the others."""
+        links = self.cluster.links
+        if all(link.is_up for link in links) or not any(link.is_up for link in links):
+            return 0
+        return sum(lane.sending for link, lane in list(self._lanes.items()) if not link.is_up)
+
     def _give(self, parcels: int) -> None:
         """Each goes to the live shard that has had the fewest items."""
         if links := self.cluster.live():
@@ -171,7 +178,8 @@ class Writer:
         """Deals as the ratio allows, on totals that count all that was dealt before."""
 
         def all_dealt_is_settled() -> bool:
-            return self._items == sum(parcel.block.items for parcel in self._undealt)
+            undealt = sum(parcel.block.items for parcel in self._undealt)
+            return self._items <= undealt + self._stranded_items()
 
         while True:
             with self.changed:
@@ -221,7 +229,9 @@ class Writer:
                 cluster.heard(link, heard[-1].stats)
             except ReplayError as error:
                 cluster.mark_down(link, error)
-        totals = Totals.of(response.stats for response in heard) if heard else None
+        totals = (
+            Totals.of(cluster.settings, [response.stats for response in heard]) if heard else None
+        )
         return totals, all(response.writer_yields for response in heard)
 
     def _lanes_of(self, links: list[Link]) -> list[Lane]:
@@ -254,7 +264,8 @@ class Writer:
         if links and (self.is_held() or cluster.is_queue):
             why = f"the queue is full, at {links[0].stats.size:,} items, with {unsent}"
             if not cluster.is_queue:
-                why = _ratio.describe(cluster.settings, Totals.of(link.stats for link in links))
+                totals = Totals.of(cluster.settings, [link.stats for link in links])
+                why = _ratio.describe(cluster.settings, totals, len(links), len(cluster.links))
             return ReplayTimeout(f"waiting for learners to sample table {cluster.table!r}: {why}")
         if len(links) < max(len(cluster.links), 1):
             return Unavailable(f"with {unsent}, {cluster.obstacle()}")

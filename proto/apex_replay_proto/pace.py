@@ -17,7 +17,18 @@ def total_lead(settings: pb.TableSettings, stats: Sequence[pb.Stats]) -> float |
     if not settings.samples_per_insert:
         return None
     ahead = lead(settings, sum(s.inserted for s in stats), sum(s.sampled for s in stats))
-    return ahead + sum(s.lead_offset for s in stats)
+    return ahead + total_offset(settings, stats)
+
+
+def total_offset(settings: pb.TableSettings, stats: Sequence[pb.Stats]) -> float:
+    """What to add to the `lead` of these shards' totals.
+
+    Once sampling has begun, a shard that is absent takes its share of min_size with it, and one
+    that has come back empty owes none.
+    """
+    shares = [shard.min_size_share for shard in stats if shard.HasField("min_size_share")]
+    not_owed = settings.min_size - sum(shares) if shares else 0
+    return sum(shard.lead_offset for shard in stats) + settings.samples_per_insert * not_owed
 
 
 def waiting(settings: pb.TableSettings, stats: Sequence[pb.Stats]) -> Side | None:

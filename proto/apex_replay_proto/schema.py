@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,13 +55,18 @@ class Field(NamedTuple):
 
 
 class Nest(NamedTuple):
-    """The containers of a nest, and the dtype and shape of each array in it."""
+    """The containers of a nest, and the dtype and shape of each array in it.
+
+    In an item, a dict's `names` are sorted. `order` then has the indices of its children in the
+    order that users see, or is empty if that is the same.
+    """
 
     kind: pb.Node.Kind
     children: tuple[Nest, ...] = ()
     names: tuple[str | int, ...] = ()
     dtype: str = ""
     shape: tuple[int, ...] = ()
+    order: tuple[int, ...] = ()
 
     def fields(self, path: Path = ()) -> list[Field]:
         """The arrays, depth first."""
@@ -73,6 +79,8 @@ class Nest(NamedTuple):
         if self.kind == ARRAY:
             return next(arrays)
         values = [next(arrays) if c.kind == ARRAY else c.build(arrays) for c in self.children]
+        if self.order:
+            return {self.names[index]: values[index] for index in self.order}
         if self.kind == DICT:
             return dict(zip(self.names, values, strict=True))
         if self.kind == NONE:
@@ -89,6 +97,29 @@ class Nest(NamedTuple):
     def with_rows(self, count: int) -> Nest:
         """This nest with a leading axis on every array."""
         return self.map(lambda _, leaf: leaf._replace(shape=(count, *leaf.shape)))
+
+    def dicts(self) -> Iterator[Nest]:
+        """The dicts, parents first and depth first."""
+        if self.kind == DICT:
+            yield self
+        for child in self.children:
+            if child.kind != ARRAY:
+                yield from child.dicts()
+
+    def with_key_order(self, key_order: Sequence[int]) -> Nest:
+        """This nest with a key_order of the protocol. An empty one sorts every dict."""
+        if key_order and len(key_order) != (keys := sum(len(d.names) for d in self.dicts())):
+            raise InvalidInput(f"key_order has {len(key_order)} entries, but there are {keys} keys")
+        return self._ordered(iter(key_order))
+
+    def _ordered(self, key_order: Iterator[int]) -> Nest:
+        if self.kind == ARRAY:
+            return self
+        order = tuple(itertools.islice(key_order, len(self.names)))
+        if sorted(order) != (indices := list(range(len(order)))):
+            raise InvalidInput("key_order must have the index of each child of a dict once")
+        children = tuple(child._ordered(key_order) for child in self.children)
+        return self._replace(children=children, order=() if list(order) == indices else order)
 
     def _steps(self) -> Iterable[tuple[str | int, Nest]]:
         return zip(self.names or range(len(self.children)), self.children, strict=True)
@@ -154,7 +185,10 @@ def _read_array(node: pb.Node, where: str) -> Nest:
 
 
 class Schema:
-    """A nest that can describe a table's items: a dict, with sorted names, within the limits."""
+    """A nest that can describe a table's items: a dict, with sorted names, within the limits.
+
+    `proto` and `id` leave out the order of the dicts' keys, which is `key_order`.
+    """
 
     def __init__(self, nest: Nest) -> None:
         if nest.kind != DICT:
@@ -176,10 +210,19 @@ class Schema:
         self.serialized = self.proto.SerializeToString()
         digest = hashlib.blake2b(self.serialized, digest_size=8).digest()
         self.id = int.from_bytes(digest, "little") or 1
+        self.key_order: list[int] = []
+        if any(each.order for each in nest.dicts()):
+            self.key_order = [i for d in nest.dicts() for i in d.order or range(len(d.names))]
 
     @classmethod
-    def from_proto(cls, node: pb.Node) -> Schema:
-        return cls(nest_from_proto(node, ("schema",), limits.FIELDS * limits.NEST_DEPTH))
+    def from_proto(cls, node: pb.Node, key_order: Sequence[int] = ()) -> Schema:
+        nest = nest_from_proto(node, ("schema",), limits.FIELDS * limits.NEST_DEPTH)
+        return cls(nest.with_key_order(key_order))
+
+    def with_key_order(self, key_order: Sequence[int]) -> Schema:
+        if list(key_order) == self.key_order:
+            return self
+        return Schema(self.nest.with_key_order(key_order))
 
     def check_same(self, other: Schema) -> None:
         """Refuses `other`, naming how it differs from this, the table's schema."""

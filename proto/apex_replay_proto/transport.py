@@ -11,6 +11,8 @@ SHARE_NAME = "apex-replay"
 QUEUE = "fifo"  # the sampler that makes a table a queue
 # Params travel in chunks of this size, and items in responses of about this size.
 CHUNK_BYTES = 2 << 20
+# A client starts with this, and waits longer on a link that proves slow.
+PING_TIMEOUT_S = 3.0
 
 _BOTH = [
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
@@ -18,13 +20,18 @@ _BOTH = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
+
+def ping_options(timeout_s: float) -> dict[str, int]:
+    names = ("grpc.keepalive_timeout_ms", "grpc.http2.ping_timeout_ms")
+    return dict.fromkeys(names, round(1000 * timeout_s))
+
+
 CLIENT_OPTIONS = [
     *_BOTH,
     # A frozen or cut-off shard is noticed within the sum of the interval and the ping timeout.
     # Any longer, and TCP's own retries would be more than 2 s apart when the shard came back.
     ("grpc.keepalive_time_ms", 1500),
-    ("grpc.keepalive_timeout_ms", 3000),
-    ("grpc.http2.ping_timeout_ms", 3000),
+    *ping_options(PING_TIMEOUT_S).items(),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.dns_min_time_between_resolutions_ms", 1000),

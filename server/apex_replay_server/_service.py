@@ -24,6 +24,7 @@ from apex_replay_server._turnstile import Turnstile
 from apex_replay_server.memory import kernels
 from apex_replay_server.memory.items import Found, Wanted
 from apex_replay_server.memory.store import Located, Scratch
+from apex_replay_server.memory.table import Table
 
 _MAX_BATCHES = 4096
 _SMALL_CHUNK_BYTES = 4096
@@ -49,6 +50,7 @@ class Service:
         response = pb.DescribeResponse(
             settings=served.table.settings,
             schema=served.table.schema.proto if served.table.schema else None,
+            key_order=served.table.key_order,
             stats=served.stats(),
             version=VERSION,
             kernels=kernels.IN_USE,
@@ -59,9 +61,10 @@ class Service:
         return response
 
     def register(self, request: pb.RegisterRequest) -> pb.RegisterResponse:
-        table, schema = self.served(request.table).table, Schema.from_proto(request.schema)
+        table = self.served(request.table).table
+        schema = Schema.from_proto(request.schema, request.key_order)
         table.register(schema)
-        return pb.RegisterResponse(schema_id=schema.id)
+        return pb.RegisterResponse(schema_id=schema.id, key_order=table.key_order)
 
     async def insert(self, inserts: AsyncIterator[Insert]) -> AsyncGenerator[bytes, None]:
         served, actor = None, 0
@@ -85,10 +88,13 @@ class Service:
         served = self.served(request.table)
         table, wanted = served.table, _wanted(request)
         table.check_wanted(wanted)
+        check_count("warm_up", request.warm_up, "items", table.settings.min_size)
         if request.HasField("updates"):
             _update(served, request.updates)
         now_s = time.time()
         parts = table.draw(wanted, now_s)
+        if parts is not None and len(wanted.counts):
+            _charge(table, request)
         for part in parts or ():
             served.traffic.note_draw(part.items.born_us, now_s)
         if request.writer_waits:
@@ -98,7 +104,9 @@ class Service:
             served.reader_waited_at = time.monotonic()
         elif len(wanted.counts):
             served.reader_waited_at = -math.inf
-        head = pb.SampleResponse(drawn=parts is not None, stats=served.stats())
+        head = pb.SampleResponse(
+            drawn=parts is not None, stats=served.stats(), key_order=table.key_order
+        )
         if writer := request.sender.id:
             waited_s = request.writer_waited_s
             head.writer_yields = served.precedence.must_yield(writer, waited_s, time.monotonic())
@@ -218,6 +226,7 @@ class Service:
         table = served.table
         head = pb.GetResponse(
             schema=table.schema.proto if table.schema else None,
+            key_order=table.key_order,
             stats=served.stats(),
             keys=found.keys.tobytes(),
             priorities=found.priorities.tobytes(),
@@ -274,6 +283,11 @@ def _wanted(request: pb.SampleRequest) -> Wanted:
     check_count("counts", int(counts.sum()), "items", limits.REQUEST_ITEMS)
     reader = request.reader if request.HasField("reader") else None
     return Wanted(counts, request.independent, request.distinct, request.allow_massless, reader)
+
+
+def _charge(table: Table, request: pb.SampleRequest) -> None:
+    moved = sum(request.counts) - request.charged if request.HasField("charged") else 0
+    table.charge(moved, request.warm_up if request.HasField("warm_up") else None)
 
 
 def _keys(data: bytes) -> Ints:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from tensordict import TensorDict
 
 import apex_replay as ar
 from apex_replay_server import Server
@@ -119,6 +120,51 @@ def check_moves(client):
     assert client.info().mass == 5 + 6
 
 
+def check_tensordicts(address, client, device):
+    def observation(time):
+        arm = TensorDict(z=torch.full((2, 3), time), batch_size=[2])
+        return TensorDict(speed=torch.full((2,), time), arm=arm, batch_size=[2], device=device)
+
+    client.clear()
+    with ar.Actor(address, num_envs=2, autoreset="same_step") as actor:
+        info = TensorDict(final_observation=observation(2.0), batch_size=[2])
+        actor.add(observation(1.0), observation(5.0), 0, observation(0.0), True, info=info)
+    batch = client.sample(2)
+    assert list(batch.obs) == ["speed", "arm"]
+    assert batch.next_obs["arm"]["z"].tolist() == [[2] * 3] * 2
+    client.clear()
+    assert client.get(client.insert(observation(3.0)))["speed"].tolist() == [3, 3]
+    assert "must be a number" in refusal(client.insert, observation(3.0), observation(3.0))
+    with ar.Learner(address) as learner:
+        learner.publish(TensorDict.from_module(torch.nn.Linear(3, 2, device=device)))
+    assert client.fetch_params().data["weight"].shape == (2, 3)
+
+
+def check_overwriting(address, client, device):
+    for dtype in (torch.float32, torch.bfloat16):
+        client.clear()
+        buffer, goal = torch.zeros((2, 2, 3), dtype=dtype, device=device)
+        with ar.Actor(address, num_envs=2, autoreset="next_step") as actor:
+            for time in (1, 2, 7):  # with a reset before the last
+                obs, next_obs = ({"x": buffer + t, "goal": goal} for t in (time, time + 1))
+                actor.add(obs, 0, 0, next_obs, False)
+            actor.add(next_obs, 0, 0, {"x": buffer[:], "goal": goal}, False)
+            buffer += 1
+            obs, next_obs = ({"x": buffer[:], "goal": goal} for _ in range(2))
+            assert "obs.x are one array" in refusal(actor.add, obs, 0, 0, next_obs, False)
+
+
+def check_moves_outlast_their_batches(client):
+    """While the GPU is busy, the batches are dropped and their memory is used again."""
+    client.clear()
+    ids = np.arange(256, dtype=np.float32)
+    client.insert({"id": ids, "obs": ids[:, None].repeat(16384, axis=1)})
+    for prepare in (lambda batch: batch, ar.Batch.pin_memory):
+        torch.cuda._sleep(1_000_000_000)
+        moved = [prepare(client.sample(64)).to("cuda", non_blocking=True) for _ in range(50)]
+        assert all((batch.obs == batch.id[:, None]).all() for batch in moved)
+
+
 def main():
     with Server(port=0, alpha=1, epsilon=0) as server, ar.Client(server.address) as client:
         for dtype in ("float32", "float16", "bfloat16"):
@@ -127,6 +173,12 @@ def main():
             check_inputs(server.address, client, jnp.array, jnp.array, dtype)
         check_outputs(client)
         check_moves(client)
+        assert "device is 'gpu'" in refusal(client.sample(1).to, "gpu")
+        for device in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]:
+            check_tensordicts(server.address, client, device)
+            check_overwriting(server.address, client, device)
+        if torch.cuda.is_available():
+            check_moves_outlast_their_batches(client)
     print("all checks passed")
 
 

@@ -101,6 +101,10 @@ class ReplayServicer(object):
 
         Register with the shards in order of index, from the lowest that answers. Of two writers that
         race with different schemas, the loser is then refused before it has fixed any shard.
+
+        The first Register also fixes key_order; a later one may differ in it, and changes nothing. So
+        that all shards agree, send the key_order of the lowest shard that has this schema already,
+        and then pass on the one that each response gives.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -139,11 +143,18 @@ class ReplayServicer(object):
         If any shard answers with `drawn` false, discard the whole batch and plan again.
 
         RATIO. Shards only count; clients keep samples_per_insert, on totals over the shards that
-        answer. With lead = samples_per_insert * (inserted - min_size) - sampled + lead_offset, a
+        answer. With lead = samples_per_insert * (inserted - warm_up) - sampled + lead_offset, a
         reader may draw n items if lead >= 0 or lead - n >= -ratio_tolerance. A writer may insert n if
         lead <= 0, or lead + n * samples_per_insert <= ratio_tolerance, or sum(size) < min_size. A
         request with no counts fetches the Stats for this. So that no writer starves, one that every
-        shard answers with writer_yields leaves out the second of its three cases.
+        shard answers with writer_yields leaves out the second of its three cases. warm_up is the sum
+        of the shards' min_size_share, or min_size while none of them has one.
+
+        Two optional parts of a draw keep that lead about the same when a shard leaves or comes back.
+        `charged` moves lead between the shards, so that none comes to hold a large part of it: charge
+        the items of all shards to those whose own lead is highest. `warm_up` says which inserts were
+        the table's first min_size: if no shard that answers has a min_size_share, divide min_size
+        among them; otherwise give 0, since a shard without one has joined a table that is running.
 
         QUEUE. With the sampler "fifo", a draw takes the oldest items, in order, and removes them. A
         repeat then takes others, unless the request has a `reader`.

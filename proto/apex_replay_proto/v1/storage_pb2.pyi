@@ -81,7 +81,7 @@ class Position(_message.Message):
     def __init__(self, segment: _Optional[int] = ..., record: _Optional[int] = ...) -> None: ...
 
 class Items(_message.Message):
-    __slots__ = ("schema", "cleared_key", "first_key", "inserted", "priorities", "born_s", "writer_id", "sequence")
+    __slots__ = ("schema", "cleared_key", "first_key", "inserted", "priorities", "born_s", "writer_id", "sequence", "key_order")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     CLEARED_KEY_FIELD_NUMBER: _ClassVar[int]
     FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +90,7 @@ class Items(_message.Message):
     BORN_S_FIELD_NUMBER: _ClassVar[int]
     WRITER_ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    KEY_ORDER_FIELD_NUMBER: _ClassVar[int]
     schema: bytes
     cleared_key: int
     first_key: int
@@ -98,7 +99,8 @@ class Items(_message.Message):
     born_s: float
     writer_id: int
     sequence: int
-    def __init__(self, schema: _Optional[bytes] = ..., cleared_key: _Optional[int] = ..., first_key: _Optional[int] = ..., inserted: _Optional[int] = ..., priorities: _Optional[bytes] = ..., born_s: _Optional[float] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ...) -> None: ...
+    key_order: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, schema: _Optional[bytes] = ..., cleared_key: _Optional[int] = ..., first_key: _Optional[int] = ..., inserted: _Optional[int] = ..., priorities: _Optional[bytes] = ..., born_s: _Optional[float] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ..., key_order: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Priorities(_message.Message):
     __slots__ = ("keys", "priorities")
@@ -115,16 +117,18 @@ class Writers(_message.Message):
     def __init__(self, progress: _Optional[bytes] = ...) -> None: ...
 
 class Lent(_message.Message):
-    __slots__ = ("schema", "keys", "priorities", "born_s")
+    __slots__ = ("schema", "keys", "priorities", "born_s", "key_order")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     PRIORITIES_FIELD_NUMBER: _ClassVar[int]
     BORN_S_FIELD_NUMBER: _ClassVar[int]
+    KEY_ORDER_FIELD_NUMBER: _ClassVar[int]
     schema: bytes
     keys: bytes
     priorities: bytes
     born_s: float
-    def __init__(self, schema: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., born_s: _Optional[float] = ...) -> None: ...
+    key_order: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, schema: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., born_s: _Optional[float] = ..., key_order: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Loans(_message.Message):
     __slots__ = ("returned_spans", "loans", "returned")

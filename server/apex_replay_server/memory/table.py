@@ -70,6 +70,7 @@ class Table:
         self._sampler = SAMPLERS[self.settings.sampler](self.settings, self)
         self._sampled = self._stale_updates = self._batches = 0
         self._total_sample_age_s = self.lead_offset = 0.0
+        self._min_size_share: int | None = None
 
     def clear(self) -> None:
         self._start(self.next_key)
@@ -89,6 +90,10 @@ class Table:
     @property
     def size_bytes(self) -> int:
         return self._store.size_bytes
+
+    @property
+    def key_order(self) -> list[int]:
+        return self.schema.key_order if self.schema else []
 
     def keys_of(self, numbers: Ints) -> Ints:
         return self._numbering.keys(numbers)
@@ -120,6 +125,7 @@ class Table:
             refusals=self.refusals,
             total_sample_age_s=self._total_sample_age_s,
             lead_offset=self.lead_offset,
+            min_size_share=self._min_size_share,
             schema_id=self.schema.id if self.schema else 0,
         )
 
@@ -199,6 +205,17 @@ class Table:
             numbers = store.first + self._uniform(wanted)
             slots = store.slots_of(numbers)
         return [self._count(self._found(numbers, slots), now_s)]
+
+    def charge(self, moved: int, warm_up: int | None) -> None:
+        """Notes a draw under a ratio, of which `moved` items are charged to other shards.
+
+        See RATIO in replay.proto.
+        """
+        if ratio := self.settings.samples_per_insert:
+            self.lead_offset += moved
+            if self._min_size_share is None:
+                self._min_size_share = share = self.shard.share(self.settings.min_size)
+                self.lead_offset += 0 if warm_up is None else ratio * (share - warm_up)
 
     def count_batches(self, batches: int) -> None:
         """Counts sampled batches, and trims if a multiple of trim_every is passed."""
@@ -290,6 +307,8 @@ class Table:
         self._sampled, self._stale_updates = head.sampled, head.stale_updates
         self.refusals, self._batches = head.refusals, head.batches
         self._total_sample_age_s = head.total_sample_age_s
+        if head.batches:
+            self.charge(0, None)
         self._sampler.catch_up()
 
     def _start_at(self, number: int, key: int) -> None:

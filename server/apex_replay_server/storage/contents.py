@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from apex_replay_proto.arrays import from_bytes
+from apex_replay_proto.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Items, Lent, Record
 from apex_replay_proto.v1.storage_pb2 import Writers as WritersRecord
@@ -26,10 +27,10 @@ class Contents:
 
     def records(self) -> Iterator[bytes]:
         """Everything as it is at this call, however slowly it is then read."""
-        schema = self.table.schema.serialized if self.table.schema else b""
+        schema = self.table.schema
         parts = (
             [serialized(Record(head=self.table.head()))],
-            (_items_record(schema, stored) for stored in self.table.stored_now()),
+            (_items_record(schema, stored) for stored in self.table.stored_now() if schema),
             [self.writers_record()],
             self.lent_records(),
             params_records(self.params.latest),
@@ -44,7 +45,7 @@ class Contents:
         if not isinstance(self.table, Queue) or self.table.schema is None:
             return iter(())
         loans = serialized(Record(loans=self.table.loans()))
-        return _lent_records(self.table.schema.serialized, self.table.lent(), loans)
+        return _lent_records(self.table.schema, self.table.lent(), loans)
 
 
 def params_records(params: Params) -> Iterator[bytes]:
@@ -55,9 +56,10 @@ def params_records(params: Params) -> Iterator[bytes]:
         yield serialized(Record(params=part))
 
 
-def _items_record(schema: bytes, stored: Stored) -> bytes:
+def _items_record(schema: Schema, stored: Stored) -> bytes:
     items = Items(
-        schema=schema,
+        schema=schema.serialized,
+        key_order=schema.key_order,
         first_key=stored.first_key,
         inserted=stored.first_number,
         priorities=stored.priorities.tobytes(),
@@ -66,7 +68,7 @@ def _items_record(schema: bytes, stored: Stored) -> bytes:
     return serialized(Record(items=items), [stored.block])
 
 
-def _lent_records(schema: bytes, parts: list[Found], loans: bytes) -> Iterator[bytes]:
+def _lent_records(schema: Schema, parts: list[Found], loans: bytes) -> Iterator[bytes]:
     scratch = Scratch()
     for part in parts:
         done = 0
@@ -75,7 +77,8 @@ def _lent_records(schema: bytes, parts: list[Found], loans: bytes) -> Iterator[b
             own = part.rows(rows if len(rows) else slice(done, done + block.items))
             done += block.items
             lent = Lent(
-                schema=schema,
+                schema=schema.serialized,
+                key_order=schema.key_order,
                 keys=own.keys.tobytes(),
                 priorities=own.priorities.tobytes(),
                 born_s=float(own.items.born_us.mean()) / 1e6,

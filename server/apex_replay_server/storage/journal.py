@@ -67,6 +67,7 @@ class Journal:
             self._has_reserve = True
         items = Items(
             schema=table.schema.serialized,
+            key_order=table.schema.key_order,
             cleared_key=self._cleared_key,
             first_key=table.next_key,
             inserted=table.live.stop,

@@ -13,7 +13,7 @@ from apex_replay_proto.blocks import Block
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_proto.v1.storage_pb2 import Head, Record
+from apex_replay_proto.v1.storage_pb2 import Head, Items, Lent, Record
 
 # Leaves room to add to any counter or key within an int64.
 _MAX_NUMBER = 2**63 - 2**56
@@ -45,9 +45,13 @@ def parse(body: bytes, kinds: Collection[str], shard_index: int) -> Parsed:
     return parsed
 
 
+def schema_of(record: Items | Lent) -> Schema:
+    return _schema(record.schema, tuple(record.key_order))
+
+
 @functools.lru_cache(maxsize=4)
-def schema_of(data: bytes) -> Schema:
-    return Schema.from_proto(pb.Node.FromString(data))
+def _schema(data: bytes, key_order: tuple[int, ...]) -> Schema:
+    return Schema.from_proto(pb.Node.FromString(data), key_order)
 
 
 def keys_of(data: bytes, count: int | None = None) -> Ints:
@@ -65,13 +69,13 @@ def _check(parsed: Parsed, shard: range) -> None:
             _check_head(record.head, shard)
         case "items":
             items = record.items
-            _check_blocks(parsed, items.schema, items.priorities, items.born_s)
+            _check_blocks(parsed, items)
             _check_keys(np.array([items.first_key]), shard)
             _require(0 <= items.cleared_key <= items.first_key, "it comes before its clear")
             _require(items.inserted < _MAX_NUMBER, "its counter is out of range")
         case "lent":
             lent = record.lent
-            _check_blocks(parsed, lent.schema, lent.priorities, lent.born_s)
+            _check_blocks(parsed, lent)
             _check_keys(keys_of(lent.keys, parsed.items), shard)
         case "priorities":
             _check_keys(found := keys_of(record.priorities.keys), shard)
@@ -99,11 +103,11 @@ def _check_head(head: Head, shard: range) -> None:
     )
 
 
-def _check_blocks(parsed: Parsed, schema: bytes, priorities: bytes, born_s: float) -> None:
+def _check_blocks(parsed: Parsed, record: Items | Lent) -> None:
     _require(0 < parsed.items <= limits.REQUEST_ITEMS, "its number of items is out of range")
-    _require(0 <= born_s < _MAX_TIME_S, "its time is out of range")
-    _check_priorities(priorities, parsed.items)
-    blocks.check(schema_of(schema), *parsed.blocks)
+    _require(0 <= record.born_s < _MAX_TIME_S, "its time is out of range")
+    _check_priorities(record.priorities, parsed.items)
+    blocks.check(schema_of(record), *parsed.blocks)
 
 
 def _check_keys(found: Ints, shard: range) -> None:

@@ -79,7 +79,7 @@ class _Restoring:
             table.clear()
         if items.first_key < self._head.cleared_key:
             return
-        table.register(schema := records.schema_of(items.schema))
+        table.register(schema := records.schema_of(items))
         priorities, done = records.priorities_of(items.priorities, parsed.items), 0
         for block in parsed.blocks:
             key, own = items.first_key + keys.STEP * done, priorities[done : done + block.items]
@@ -112,7 +112,7 @@ class _Restoring:
         lent, done = parsed.record.lent, 0
         found = records.keys_of(lent.keys)
         if found[0] >= self._head.cleared_key and isinstance(self._table, Queue):
-            self._table.register(records.schema_of(lent.schema))
+            self._table.register(records.schema_of(lent))
             priorities = records.priorities_of(lent.priorities, len(found))
             for block in parsed.blocks:
                 rows, done = slice(done, done + block.items), done + block.items
