@@ -1,10 +1,12 @@
 import logging
+import os
 import re
 
 import pytest
 
 from apex_replay import InvalidInput
 from apex_replay_proto import address
+from apex_replay_server import Server
 from apex_replay_server._memory_limit import memory_limit_bytes
 from apex_replay_server._options import load, warn_of_strays
 
@@ -117,6 +119,17 @@ def test_sizes_as_people_type_them(size, wanted):
                 "memory/memory.limit_in_bytes": str(2**63),
             },
         ),
+        ("0::/box", {"box/memory.max": "max\n", "box/memory.high": "5000\n"}),
+        ("0::/pod/box", {"pod/memory.high": "5000\n", "pod/box/memory.max": "6000\n"}),
+        ("0::/box", {"box/memory.max": "5000\n", "box/memory.high": "max\n"}),
+        (
+            "4:memory:/ecs/task/box",
+            {
+                "memory/memory.limit_in_bytes": "9223372036854771712\n",
+                "memory/memory.stat": "rss 7\nhierarchical_memory_limit 5000\n"
+                "hierarchical_memsw_limit 9000\ntotal_rss 7\n",
+            },
+        ),
     ],
 )
 def test_the_memory_limit_follows_the_container(tmp_path, membership, files):
@@ -200,3 +213,57 @@ def test_an_error_says_where_the_value_came_from(tmp_path):
         path.write_bytes(content)
         with pytest.raises(InvalidInput, match=message):
             load({"config": path}, {})
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("capacity = 2M", "Text needs quotes, as in"),
+        ("host = 0.0.0.0", "Text needs quotes, as in"),
+        ("peers = [a, b]", "Text needs quotes, as in"),
+        (r"data_dir = C:\runs", "single ones keep a path's backslashes"),
+        (r'data_dir = "C:\Users\me"', "a backslash starts an escape"),
+        ('sampler = "rank', "The closing quote is missing"),
+        ("sampler = \u201crank\u201d", "Quotes must be straight ones"),
+        ('peers = ["a",', "A quote or a bracket is never closed"),
+        ("salvage = True", "true and false in lower case"),
+        ("seed = None", "To keep an option's default"),
+        ("seed =", "Give the option a value"),
+        ("epsilon = .5", "Write a number as"),
+        ("capacity = 2,000,000", "Write a number as"),
+        ("capacity: 5", "with no colon"),
+        ('{"capacity": 5}', "not in JSON"),
+        ("; a note", "A comment starts with #"),
+        ("alpha = 2", "Give each option and each [section] once"),
+        ("[tables.demos", "at the end of a table declaration"),
+    ],
+)
+def test_a_mistake_in_toml_gets_the_advice_that_fits_it(tmp_path, line, advice, newline):
+    (tmp_path / "replay.toml").write_text(f"alpha = 1\n{line}", "utf-8", newline=newline)
+    with pytest.raises(InvalidInput, match=f"is not TOML.*{re.escape(advice)}") as caught:
+        load({"config": tmp_path / "replay.toml"}, {})
+    assert ("Text needs quotes, as in" in str(caught.value)) == ("Text needs" in advice)
+
+
+@pytest.mark.parametrize("option", ["data_dir", "token_file", "tls_cert", "tls_client_ca"])
+@pytest.mark.parametrize("path", [r"runs\replay", r"runs\new", r"runs\tests", r"runs\first"])
+def test_a_backslash_that_became_an_escape_is_named(tmp_path, monkeypatch, pems, option, path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "replay.toml").write_text(f'{option} = "{path}"')
+    others = {"tls_cert": pems["server"]["cert"], "tls_key": pems["server"]["key"]}
+    others.pop(option, None)
+    with pytest.raises(InvalidInput, match=f"{option.replace('_', '.')}.*starts an escape"):
+        Server(port=0, config="replay.toml", **others)
+    assert os.listdir() == ["replay.toml"]
+
+
+def test_a_data_dir_from_a_script_with_windows_line_ends_is_refused():
+    with pytest.raises(InvalidInput, match=r"APEX_REPLAY_DATA_DIR.*Windows line ends"):
+        load({}, {"APEX_REPLAY_DATA_DIR": "replay\r"})
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows allows no such name")
+def test_a_data_dir_that_exists_may_have_a_control_character(tmp_path):
+    (folder := tmp_path / "runs\replay").mkdir()
+    assert load({"data_dir": folder}, {}).service.data_dir == folder

@@ -1,6 +1,7 @@
 """How much memory this process may use, and its tables' shares of that."""
 
 import contextlib
+import re
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -10,6 +11,12 @@ from apex_replay_server._options import Options
 # What a shard takes beside its tables, and the share of the rest that they may fill by default.
 _SHARD_BYTES = 150_000_000
 _TABLES_SHARE = 0.8
+# Past memory.high the kernel does not kill a process, but slows it almost to a halt.
+_V2_FILES = ("memory.max", "memory.high")
+# memory.stat has the limit of parents that a container cannot see, such as its task's on ECS.
+_V1_FILES = ("memory.limit_in_bytes", "memory.stat")
+# A number alone, or that line of memory.stat. A file with no limit says "max".
+_LIMIT = re.compile(r"^(?:hierarchical_memory_limit )?([0-9]+)$", re.MULTILINE)
 
 
 def memory_limit_bytes(root: Path = Path("/")) -> int:
@@ -22,16 +29,16 @@ def memory_limit_bytes(root: Path = Path("/")) -> int:
     for membership in memberships:
         _, controllers, group = membership.split(":", 2)
         if not controllers:
-            folder, name = root / "sys/fs/cgroup", "memory.max"
+            folder, names = root / "sys/fs/cgroup", _V2_FILES
         elif "memory" in controllers.split(","):
-            folder, name = root / "sys/fs/cgroup/memory", "memory.limit_in_bytes"
+            folder, names = root / "sys/fs/cgroup/memory", _V1_FILES
         else:
             continue
         own = PurePosixPath(group.lstrip("/"))
         for each in (own, *own.parents):
-            # A container sees only some of these, and "max" means that there is no limit.
-            with contextlib.suppress(OSError, ValueError):
-                limits.append(int((folder / each / name).read_text()))
+            for name in names:
+                with contextlib.suppress(OSError):  # a container sees only some of these
+                    limits += map(int, _LIMIT.findall((folder / each / name).read_text()))
     return min(limits)
 
 

@@ -6,14 +6,14 @@ environment apply to every table, and override both.
 
 import logging
 import re
-import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from apex_replay_proto import files, transport
+from apex_replay_proto import transport
 from apex_replay_proto.errors import InvalidInput
+from apex_replay_server import _config_file
 from apex_replay_server._settings import ServiceSettings, TableSettings
 from apex_replay_server._spelling import nearest, option_name
 
@@ -108,14 +108,7 @@ def warn_of_strays(environment: Mapping[str, str]) -> None:
 
 
 def _from_file(path: object) -> Layer:
-    try:
-        values = tomllib.loads(files.read_text("config file", path))
-    except tomllib.TOMLDecodeError as error:
-        raise InvalidInput(
-            f"the config file {path} is not TOML: {error}. "
-            'Text needs quotes, as in capacity = "2M".'
-        ) from None
-    return _layer(values, _OPTIONS | {"tables"}, f" (in {path})")
+    return _layer(_config_file.read(path), _OPTIONS | {"tables"}, f" (in {path})")
 
 
 def _sections(tables: _Value | None) -> dict[str, Layer]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from apex_replay_proto import address, limits, transport
+from apex_replay_proto import address, files, limits, transport
 from apex_replay_server import _logs, _spelling
 from apex_replay_server.memory.samplers import SAMPLERS
 
@@ -86,6 +86,8 @@ class ServiceSettings(_Settings):
     def _read_data_dir(cls, value: Any) -> Path:
         if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
             raise ValueError("must be the path of a folder")
+        if mistake := files.escape_in(value):
+            raise ValueError(mistake)
         return Path(os.path.abspath(os.path.expanduser(value)))
 
     @field_validator("peers", mode="before")

@@ -1,0 +1,52 @@
+"""Reads the TOML config file, and explains the usual mistakes in one."""
+
+import re
+import tomllib
+from typing import Any
+
+from apex_replay_proto import files
+from apex_replay_proto.errors import InvalidInput
+
+_KEY = r"\s*[\w.-]+\s*"
+# What a refused line may start with, and the advice for it. The first match counts.
+_ADVICE = {
+    r"\s*(;|//)": "A comment starts with #",
+    rf"{_KEY}:": "An option is written as name = value, with no colon",
+    r"\s*\{": "An option is written as name = value, and not in JSON",
+    rf"{_KEY}=\s*(#.*)?$": "Give the option a value, or take the line out",
+    rf"{_KEY}=[^#]*[\u2018\u2019\u201c-\u201e]": 'Quotes must be straight ones, as in "2M"',
+    rf'{_KEY}=\s*\[?\s*"[^"]*\\': files.BACKSLASH_ADVICE,
+    rf"""{_KEY}=\s*("[^"]*|'[^']*)$""": "The closing quote is missing",
+    rf"{_KEY}=\s*(True|False|TRUE|FALSE)\b": "Write true and false in lower case",
+    rf"{_KEY}=\s*(None|null)\b": "To keep an option's default, take the line out",
+    rf"{_KEY}=\s*[+-]?([\d.]*,[\d,.]*|\.\d+|\d+\.|0\d+)\s*(#.*)?$": (
+        "Write a number as 0.6, 2000000 or 2_000_000"
+    ),
+    rf"{_KEY}=\s*[^\s#]+\\": "Text needs quotes, and single ones keep a path's backslashes",
+    rf"""{_KEY}=\s*\[?\s*[^\s"'\[\]{{#]""": 'Text needs quotes, as in capacity = "2M"',
+}
+
+
+def read(path: object) -> dict[str, Any]:
+    # With a last line end, tomllib names the line of a mistake on the last line too.
+    text = files.read_text("config file", path) + "\n"
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        advice = _advice(text, str(error))
+        raise InvalidInput(
+            f"the config file {path} is not TOML: {error}" + (f". {advice}." if advice else "")
+        ) from None
+
+
+def _advice(text: str, error: str) -> str | None:
+    """The line itself is never shown, since a token file may have been given by mistake."""
+    if not (place := re.search(r"\(at line (\d+),", error)):
+        return "A quote or a bracket is never closed"
+    line = text.split("\n")[int(place[1]) - 1]
+    try:
+        tomllib.loads(line)
+    except tomllib.TOMLDecodeError:
+        return next((advice for start, advice in _ADVICE.items() if re.match(start, line)), None)
+    # The line is sound by itself, so it clashes with an earlier one.
+    return "Give each option and each [section] once" if error.startswith("Cannot") else None
