@@ -1,0 +1,75 @@
+"""The start-up check accepts just the keys with which gRPC completes a handshake."""
+
+import subprocess
+
+import pytest
+
+import apex_replay as ar
+from apex_replay_server import Server
+
+CURVE = "ec -pkeyopt ec_paramgen_curve:"
+P_256 = f"{CURVE}P-256"
+
+
+@pytest.fixture
+def certify(tmp_path, pems):
+    """Makes a certificate and its key. `pems` has seen to it that there is an openssl."""
+
+    def make(name, key_type, signer=None):
+        made = {"cert": tmp_path / f"{name}.pem", "key": tmp_path / f"{name}.key"}
+        command = f"openssl req -x509 -newkey {key_type} -nodes -days 2 -subj /CN={name}".split()
+        command += ["-addext", "subjectAltName=IP:127.0.0.1"]
+        command += ["-out", made["cert"], "-keyout", made["key"]]
+        command += ["-CA", signer["cert"], "-CAkey", signer["key"]] if signer else []
+        subprocess.run(command, check=True, capture_output=True)
+        return made
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("key_type", "cause"),
+    [
+        ("ed25519", "of type Ed25519"),
+        ("ed448", "of type Ed448"),
+        (f"{CURVE}P-521", "of type ECDSA P-521"),
+        (f"{CURVE}P-224", "of type ECDSA P-224"),
+        (f"{CURVE}secp256k1", "of type ECDSA secp256k1"),
+        (f"{P_256} -pkeyopt ec_param_enc:explicit", "explicit curve parameters"),
+        ("rsa-pss -pkeyopt rsa_keygen_bits:2048", "of type RSA-PSS"),
+        ("rsa:1024", "too short a key"),
+    ],
+)
+def test_a_key_that_cannot_be_used_is_refused_by_name(certify, key_type, cause):
+    own = certify("own", key_type)
+    message = rf"own\.pem .*{cause}.*Make one with RSA"
+    with pytest.raises(ar.InvalidInput, match=message):
+        Server(port=0, tls_cert=own["cert"], tls_key=own["key"])
+    with pytest.raises(ar.InvalidInput, match=message):
+        ar.Client("localhost", tls=ar.TLS(**own))
+
+
+@pytest.mark.parametrize(
+    ("key_type", "authority_key_type"),
+    [("rsa:2048", "ed25519"), (P_256, f"{CURVE}P-521"), (f"{CURVE}P-384", f"{CURVE}P-224")],
+)
+def test_the_keys_that_are_accepted_work_on_both_sides(
+    serve, certify, tmp_path, key_type, authority_key_type
+):
+    authority = certify("authority", authority_key_type)
+    own = certify("own", key_type, authority)
+    chain, bundle = tmp_path / "chain.pem", tmp_path / "bundle.pem"
+    chain.write_text(own["cert"].read_text() + authority["cert"].read_text(), newline="\r\n")
+    unusable = certify("other", "ed448")["cert"]
+    bundle.write_text(f"{unusable.read_text()}# ours\n{authority['cert'].read_text()}")
+    address = serve(tls_cert=chain, tls_key=own["key"], tls_client_ca=bundle).address
+    with ar.Client(address, tls=ar.TLS(ca=bundle, **own)) as client:
+        assert len(client.insert({"x": [1]})) == 1
+
+
+def test_an_authority_whose_signatures_cannot_be_checked_is_refused_by_name(certify, pems):
+    authority, own = certify("authority", "ed448")["cert"], pems["server"]
+    with pytest.raises(ar.InvalidInput, match=r"tls_client_ca file .* of type Ed448"):
+        Server(port=0, tls_cert=own["cert"], tls_key=own["key"], tls_client_ca=authority)
+    with pytest.raises(ar.InvalidInput, match=r"tls\.ca file .* of type Ed448"):
+        ar.Client("localhost", tls=authority)
