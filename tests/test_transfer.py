@@ -11,6 +11,7 @@ import apex_replay as ar
 import images
 from apex_replay._transfer import Export
 from support import COMMAND, assert_same, contents, rows, run_command
+from waiting import wait_for_all_shards
 
 
 def succeed(*arguments):
@@ -29,6 +30,7 @@ def test_an_export_imports_with_items_and_priorities_unchanged(serve, tmp_path):
     }
     source, target = serve(shards=3, epsilon=0.5).address, serve(epsilon=0.25).address
     with ar.Client(source) as client:
+        wait_for_all_shards(client)
         for start in range(0, 900, 30):
             client.insert(rows(data, slice(start, start + 30)), np.arange(start, start + 30))
     result = succeed("export", source, path)
@@ -96,7 +98,7 @@ LATE = np.append(np.zeros(99_999), np.nan)
 FILES = {
     "has dtype object": lambda p: np.savez(p, x=np.array([Trap(p.with_name("sprung"))])),
     "has dtype <U1": lambda p: np.savez(p, x=["a"]),
-    "--skip 'gamma'": lambda p: np.savez(p, x=[1], gamma=0.9),
+    "only single values": lambda p: np.savez(p, gamma=0.9),
     "'y' has 1 rows, but 'x' has 2": lambda p: np.savez(p, x=[1, 2], y=[1]),
     "counting from row 65,536, priorities[34463] is nan": lambda p: np.savez(
         p, x=np.zeros(100_000, int), priority=LATE

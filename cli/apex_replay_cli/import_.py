@@ -1,55 +1,97 @@
 """apex-replay import."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
 import apex_replay as ar
-from apex_replay._transfer import Import, page_items
+from apex_replay._transfer import Import
 from apex_replay_cli.connection import Connection, connection_flags
-from apex_replay_cli.npz.reader import reading
-from apex_replay_cli.progress import showing
+from apex_replay_cli.npz.dataset import Dataset
+from apex_replay_cli.npz.selection import listed
+from apex_replay_cli.progress import Progress, showing
+from apex_replay_proto.arrays import Array
 
 
 @click.command("import")
 @click.argument("address")
-@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("file", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("--priority", metavar="NAME", help="The array of priorities.  [default: priority]")
-@click.option("--skip", metavar="NAME", multiple=True, help="An array to leave out; repeatable.")
+@click.option(
+    "--skip",
+    metavar="NAME",
+    multiple=True,
+    help="Leave out this array, or else all whose names start with NAME; repeatable.",
+)
+@click.option(
+    "--rename",
+    metavar="OLD=NEW",
+    multiple=True,
+    help="Give an array, or the group OLD/..., another name; repeatable.",
+)
 @connection_flags(timeout_s=20.0)
 def command(
     address: str,
-    file: Path,
+    file: tuple[Path, ...],
     connection: Connection,
     priority: str | None,
     skip: tuple[str, ...],
+    rename: tuple[str, ...],
 ) -> None:
-    """Adds the items of an .npz file to a table: an export, or any arrays with a row for each item.
+    """Adds the items of .npz files to a table: exports, or any arrays with a row for each item.
 
-    An array named obs/camera becomes the field obs.camera. The whole file is checked first, so a
-    bad one changes nothing.
+    A FILE may be a folder, whose .npz files go in by name: episode_2 before episode_10. An array
+    named obs/camera becomes the field obs.camera. Entries with no rows, such as gamma=0.99, are
+    left out. All files are checked first, so a bad one changes nothing.
     """
+    dataset = Dataset(file, priority, skip, rename)
+    if dataset.without_rows:
+        click.echo(f"left out, having no rows: {listed(dataset.without_rows)}", err=True)
+    if not set(skip).issuperset(dataset.skipped):
+        click.echo(f"left out by --skip: {listed(dataset.skipped)}", err=True)
     with ar.Client(address, **connection.keywords()) as client, showing() as progress:
         target, before = Import(client), client.info()
-        for phase, take in (("checking", target.check), ("inserting", target.insert)):
-            with reading(file, priority, skip) as reader:
-                layout, done = reader.layout, 0
-                for items, data, priorities in reader.pages(page_items(layout.schema)):
-                    try:
-                        take(data, priorities, layout.is_exported)
-                    except ar.InvalidInput as error:
-                        where = f"counting from row {done:,}, " if done else ""
-                        raise ar.InvalidInput(f"{where}{error}") from None
-                    except (ar.ReplayTimeout, ar.Unavailable) as error:
-                        raise type(error)(
-                            f"{error}. The first {done:,} items are imported, and perhaps some of "
-                            f"the next {items:,}."
-                        ) from None
-                    done += items
-                    progress(phase, done / reader.items, f"{done:,} items")
-    source = f"the priorities in {layout.priority!r}" if layout.priority else "the highest priority"
-    click.echo(f"imported {done:,} items, with {source}")
-    if before.size + done > before.capacity:
+        dataset.read(_Phase("checking", target.check, dataset.items, progress))
+        inserting = _Phase("inserting", target.insert, dataset.items, progress)
+        try:
+            dataset.read(inserting)
+        except (ar.InvalidInput, ar.ReplayTimeout, ar.Unavailable) as error:
+            raise type(error)(f"{str(error).removesuffix('.')}. {inserting.outcome()}") from None
+    sources = " or ".join(
+        f"the priorities in {name!r}" if name else "the highest priority"
+        for name in dataset.priorities or [None]
+    )
+    files = f" from {len(dataset.files):,} files" if len(dataset.files) > 1 else ""
+    click.echo(f"imported {inserting.done:,} items{files}, with {sources}")
+    if before.size + inserting.done > before.capacity:
         click.echo(
             f"Warning: trims keep only the newest {before.capacity:,}, the capacity", err=True
         )
+
+
+class _Phase:
+    """One pass over the files. Call it with each page, which it gives to `take` and counts."""
+
+    def __init__(
+        self,
+        name: str,
+        take: Callable[[dict[str, Any], Array | None, bool], None],
+        total: int,
+        progress: Progress,
+    ) -> None:
+        self._name, self._take, self._total, self._progress = name, take, total, progress
+        self.done = self._in_flight = 0
+
+    def __call__(
+        self, items: int, data: dict[str, Any], priorities: Array | None, are_final: bool
+    ) -> None:
+        self._in_flight = items
+        self._take(data, priorities, are_final)
+        self.done, self._in_flight = self.done + items, 0
+        self._progress(self._name, self.done / self._total, f"{self.done:,} items")
+
+    def outcome(self) -> str:
+        doubtful = f", and perhaps some of the next {self._in_flight:,}" if self._in_flight else ""
+        return f"The first {self.done:,} items are imported{doubtful}."

@@ -24,7 +24,7 @@ _VERSION = 1
 
 class FileLayout(NamedTuple):
     schema: Schema
-    columns: list[str]
+    columns: list[str]  # of an export, in the order of the schema's fields; else in the file's
     priority: str | None
     is_exported: bool
 
@@ -61,28 +61,43 @@ class FileLayout(NamedTuple):
             found, is_whole = [], False
         if not is_whole or found != [(field.dtype.name, field.shape) for field in schema.fields]:
             raise InvalidInput(
-                f"its arrays are not those that its manifest lists; if you changed or skip any, "
-                f"add --skip {MANIFEST} to import them as plain columns"
+                f"its arrays are not those that its manifest lists; if you changed, skip or "
+                f"rename any, add --skip {MANIFEST} to import them as plain columns"
             )
         return layout
 
     @classmethod
     def from_names(cls, arrays: Mapping[str, Nest], priority: str | None) -> "FileLayout":
         if priority is not None and priority not in arrays:
-            raise InvalidInput(f"it has no array {priority!r}, only {', '.join(map(repr, arrays))}")
+            raise InvalidInput(
+                f"it has no array {priority!r} with a row for each item, only "
+                f"{', '.join(map(repr, arrays))}"
+            )
         priority = priority or (PRIORITY if PRIORITY in arrays else None)
-        root: dict[str, Any] = {}
-        for name in sorted(arrays.keys() - {priority}):
-            *folders, last = name.split("/")
-            node = root
-            for folder in folders:
-                node = node.setdefault(folder, {})
-                if not isinstance(node, dict):
-                    raise InvalidInput(f"{name!r} lies inside {folder!r}, which is an array itself")
-            node[last] = arrays[name]
-        nest = _nest(root)
-        columns = ["/".join(map(str, field.path)) for field in nest.fields()]
-        return cls(Schema(nest), columns, priority, is_exported=False)
+        columns = [name for name in arrays if name != priority]
+        schema = Schema(_nest(_grouped({name: arrays[name] for name in columns})))
+        return cls(schema, columns, priority, is_exported=False)
+
+    def nested(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """The items' data, from the file's arrays by name."""
+        if not self.is_exported:
+            return _grouped({name: arrays[name] for name in self.columns})
+        data: dict[str, Any] = self.schema.nest.build(arrays[name] for name in self.columns)
+        return data
+
+
+def _grouped(values: Mapping[str, Any]) -> dict[str, Any]:
+    """{"obs/camera": x} becomes {"obs": {"camera": x}}. Keys keep their order, at every depth."""
+    root: dict[str, Any] = {}
+    for name, value in values.items():
+        *groups, last = name.split("/")
+        node = root
+        for depth, group in enumerate(groups, 1):
+            if (outer := "/".join(groups[:depth])) in values:
+                raise InvalidInput(f"{name!r} lies inside {outer!r}, which is an array itself")
+            node = node.setdefault(group, {})
+        node[last] = value
+    return root
 
 
 def _nest(node: dict[str, Any] | Nest) -> Nest:

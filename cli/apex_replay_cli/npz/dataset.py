@@ -1,0 +1,129 @@
+"""The files of one import, read as one run of items with the same fields, dtypes and key order."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from apex_replay._transfer import page_items
+from apex_replay_cli.npz.layout import FileLayout
+from apex_replay_cli.npz.reader import array_names, naming, reading
+from apex_replay_cli.npz.selection import select
+from apex_replay_proto.arrays import Array
+from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.schema import Nest, Schema, difference, path_name
+from apex_replay_proto.schema import Path as FieldPath
+
+# Takes a page's number of items, its data, its priorities, and whether those are a table's own.
+Consumer = Callable[[int, dict[str, Any], Array | None, bool], None]
+
+
+class Dataset:
+    """Making one checks the files' headers. Only one file is open at a time.
+
+    Attributes:
+        skipped, without_rows: the entries that are left out, by their names in the files.
+        priorities: the arrays that hold them, and None if a file has none.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        priority: str | None,
+        skip: Iterable[str],
+        rename: Iterable[str],
+    ) -> None:
+        self.files = _files(paths)
+        names = dict.fromkeys(name for file in self.files for name in array_names(file))
+        self._new_names = select(names, skip, rename)
+        self._priority = priority and self._new_names.get(priority, priority)
+        self.skipped = [name for name in names if name not in self._new_names]
+        self.without_rows: dict[str, None] = {}
+        self.priorities: dict[str | None, None] = {}
+        self.items = 0
+        self._first: tuple[Path, FileLayout] | None = None
+        self._dtypes: dict[FieldPath, np.dtype[Any]] = {}
+        for file in self.files:
+            with reading(file, self._new_names, self._priority) as reader:
+                self.without_rows |= dict.fromkeys(reader.without_rows)
+                self.items += reader.items
+                if reader.items:
+                    self._add(file, reader.layout)
+
+    def _add(self, file: Path, layout: FileLayout) -> None:
+        self._first = first_file, first = self._first or (file, layout)
+        if _without_dtypes(layout.schema) != _without_dtypes(first.schema):
+            dtypes = {field.path: field.dtype for field in first.schema.fields}
+            fields = [f._replace(dtype=dtypes.get(f.path, f.dtype)) for f in layout.schema.fields]
+            cause = difference(first.schema.fields, fields, str(first_file))
+            raise InvalidInput(f"{cause}. The files of one import must have the same fields.")
+        # An episode whose rewards were all 0 may have been saved with integers.
+        for path, dtype, _ in layout.schema.fields:
+            self._dtypes[path] = np.promote_types(self._dtypes.get(path, dtype), dtype)
+        self.priorities[layout.priority] = None
+
+    def read(self, consume: Consumer) -> None:
+        """Passes on every page. An InvalidInput of `consume` is given the file and the row."""
+        if self._first is None:
+            return
+        _, first = self._first
+        template = first.nested(dict.fromkeys(first.columns))
+        for file in self.files:
+            with reading(file, self._new_names, self._priority) as reader:
+                layout, row = reader.layout, 0
+                for items, data, priorities in reader.pages(page_items(layout.schema)):
+                    try:
+                        consume(items, self._like(template, data), priorities, layout.is_exported)
+                    except InvalidInput as error:
+                        where = f"counting from row {row:,}, " if row else ""
+                        raise InvalidInput(f"{where}{error}") from None
+                    row += items
+
+    def _like(self, template: Any, data: Any, path: FieldPath = ()) -> Any:
+        """`data` with its keys in the order of `template`'s, and in the files' common dtypes."""
+        if isinstance(template, dict):
+            return {key: self._like(template[key], data[key], (*path, key)) for key in template}
+        if isinstance(template, tuple):
+            return tuple(self._like(part, data[i], (*path, i)) for i, part in enumerate(template))
+        dtype = self._dtypes[path]
+        if data.dtype.kind in "iu" and dtype.kind in "fc" and data.size:
+            largest = max(int(data.max()), -int(data.min()))
+            if largest > 2 ** (np.finfo(dtype).nmant + 1):
+                raise InvalidInput(
+                    f"{path_name(path)} has integers too large for {dtype}, which the other files "
+                    "make it; save it with one dtype in all of them"
+                )
+        return data.astype(dtype, copy=False)
+
+
+def _without_dtypes(schema: Schema) -> Nest:
+    return schema.nest.map(lambda _, array: array._replace(dtype=""))
+
+
+def _files(paths: Iterable[Path]) -> list[Path]:
+    files: dict[str, Path] = {}
+    for path in paths:
+        with naming(path):
+            found = _in_folder(path) if path.is_dir() else [path]
+        for file in found:
+            if (real_path := os.path.realpath(file)) in files:
+                raise InvalidInput(f"{file} is given twice, which would double its items")
+            files[real_path] = file
+    return list(files.values())
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    # Hidden files are left out, since macOS puts a ._NAME.npz beside each file on some disks.
+    files = [f for f in folder.iterdir() if f.suffix.lower() == ".npz" and f.name[0] != "."]
+    if not files:
+        raise InvalidInput("the folder has no .npz files, and folders within it are not searched")
+    return sorted(files, key=_natural_order)
+
+
+def _natural_order(file: Path) -> tuple[list[str | int], str]:
+    """Puts episode_2 before episode_10."""
+    parts = re.split(r"([0-9]+)", file.stem.lower())
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], file.name
