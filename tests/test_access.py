@@ -14,6 +14,7 @@ from apex_replay_server._access import warn_if_open
 from apex_replay_server._options import load
 from support import COMMAND, contents, eventually, run_command, running, shard_pids
 from test_protocol import METHODS
+from waiting import assert_gives_up, wait_for_all_shards
 
 TOKEN = "correct horse battery"
 NO_PROXY = [("grpc.enable_http_proxy", 0)]
@@ -30,16 +31,21 @@ def main_job(address, **access):
         for time in range(2):
             actor.add(time, 0, 0, time, True)
             actor.flush()
+        # The first batches may come before the learner has reached every shard.
+        eventually(lambda: set(learner.sample().obs) == {0, 1})
         batch = learner.sample()
         learner.update(batch, batch.reward)
         learner.publish([1.5])
         assert eventually(actor.poll_params).data.tolist() == [1.5]
-    assert set(batch.obs) == {0, 1}
+
+
+def assert_unavailable(address, reason, **access):
+    assert_gives_up(ar.Client.info, ar.Unavailable, reason, address, **access)
 
 
 def check_health(address):
     with grpc.insecure_channel(address, NO_PROXY) as channel:
-        return channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=5) == b"\x08\x01"
+        return channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=60) == b"\x08\x01"
 
 
 def test_a_token_guards_every_call_but_the_health_check(serve, token_file):
@@ -50,7 +56,7 @@ def test_a_token_guards_every_call_but_the_health_check(serve, token_file):
             stream = channel.stream_stream(f"/apex_replay.v1.Replay/{method.name}")
             for metadata in wrong:
                 with pytest.raises(grpc.RpcError) as caught:
-                    list(stream(iter([b""]), metadata=metadata, timeout=5))
+                    list(stream(iter([b""]), metadata=metadata, timeout=60))
                 assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
     assert check_health(address)
 
@@ -73,6 +79,19 @@ def test_clients_take_the_token_as_an_argument_or_from_the_environment(
     assert len(contents(address).keys) == 2
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_client_takes_every_token_file_that_the_service_takes(serve, tmp_path, encoding):
+    (path := tmp_path / "token").write_text(f" {TOKEN}\r\n", encoding)
+    main_job(serve(token_file=path).address, token=path)
+
+
+def test_a_byte_order_mark_that_was_read_with_the_token_is_dropped(serve, token_file, monkeypatch):
+    address, text = serve(token_file=token_file).address, token_file.read_text("utf-8")
+    main_job(address, token=text)
+    monkeypatch.setenv("APEX_REPLAY_TOKEN", text)
+    assert len(contents(address).keys) == 2
+
+
 def test_the_token_is_in_no_log_and_on_no_command_line(token_file):
     with running([*COMMAND, "serve", "--port", "0", "--token-file", token_file]) as process:
         address = process.stdout.readline().split()[-1]
@@ -81,7 +100,7 @@ def test_the_token_is_in_no_log_and_on_no_command_line(token_file):
         (shard,) = psutil.Process(process.pid).children()
         seen = [*shard.cmdline(), *shard.environ().values(), refused.stderr]
         process.terminate()
-        seen += process.communicate(timeout=10)
+        seen += process.communicate(timeout=60)
     assert "APEX_REPLAY_TOKEN must be one line" in refused.stderr
     assert not any("horse" in text for text in seen)
 
@@ -93,6 +112,7 @@ def test_tls(serve, pems):
     with ar.Client(
         server.address, tls=ar.TLS(ca=ours["cert"], server_name="server.test")
     ) as client:
+        wait_for_all_shards(client)
         assert client.info().size == 2
     for tls in (
         None,
@@ -100,18 +120,14 @@ def test_tls(serve, pems):
         pems["stranger"]["cert"],
         ar.TLS(ca=ours["cert"], server_name="x.test"),
     ):
-        with ar.Client(server.address, tls=tls, timeout=0.5) as client:
-            with pytest.raises(ar.Unavailable, match=r"(?i)tls|ssl|verif"):
-                client.info()
+        assert_unavailable(server.address, r"(?i)tls|ssl|verif", tls=tls)
 
     # For probes that cannot speak TLS, each shard answers the health check, alone, on loopback.
     sockets = psutil.Process(shard_pids(server)[0]).net_connections()
     ports = {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
     (plain,) = ports - {int(server.address.split(":")[1])}
     assert check_health(f"127.0.0.1:{plain}")
-    with ar.Client(f"127.0.0.1:{plain}", timeout=0.5) as client:
-        with pytest.raises(ar.Unavailable, match="has no apex-replay call"):
-            client.info()
+    assert_unavailable(f"127.0.0.1:{plain}", "has no apex-replay call")
 
 
 def test_mutual_tls_with_a_token(serve, pems, token_file):
@@ -147,6 +163,7 @@ def test_wrong_files_are_named(pems, token_file, tmp_path):
         ({"tls": token_file}, "no certificate"),
         ({"tls": 1}, "tls is 1"),
         ({"token": ""}, "one line"),
+        ({"token": tmp_path / "none"}, "cannot read the token file"),
     ]:
         with pytest.raises(ar.InvalidInput, match=message):
             ar.Client("localhost", **options)

@@ -30,9 +30,14 @@ class TLS:
 
 class Access:
     def __init__(self, token: Any, tls: Any) -> None:
-        """`tls` is a TLS, the path of its `ca`, or True for the public authorities."""
+        """`token` is the token, or the Path of its file.
+
+        `tls` is a TLS, the path of its `ca`, or True for the public authorities.
+        """
         name = "token"
-        if token is None:
+        if isinstance(token, os.PathLike):
+            token = credentials.read_token(token)
+        elif token is None:
             name = credentials.TOKEN_VARIABLE
             token = os.environ.get(name, "").strip() or None
         self.metadata: tuple[tuple[str, str], ...] | None = None
