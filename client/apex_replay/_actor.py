@@ -53,7 +53,7 @@ class Actor(BaseActor):
         priority_fn: PriorityFn | None = None,
         keep_q_values: bool = False,
         table: str = "replay",
-        token: str | None = None,
+        token: str | File | None = None,
         tls: TLS | File | bool | None = None,
         timeout: float | None = 60.0,
     ) -> None:

@@ -35,7 +35,7 @@ class Client(BaseClient):
     Args:
         address: any one shard, as "host:port"; or every shard, separated by commas.
         table: the table's name.
-        token: the service's token, if it has one. None reads APEX_REPLAY_TOKEN.
+        token: the service's token, or the Path of its file. None reads APEX_REPLAY_TOKEN.
         tls: for a service with a certificate: a TLS, the file of the authority to trust, or True
             to trust the public ones.
         timeout: the seconds that one call may wait, or None for ever.
@@ -48,7 +48,7 @@ class Client(BaseClient):
         address: str | Sequence[str],
         *,
         table: str = "replay",
-        token: str | None = None,
+        token: str | File | None = None,
         tls: TLS | File | bool | None = None,
         timeout: float | None = 60.0,
     ) -> None:

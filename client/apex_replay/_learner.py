@@ -56,7 +56,7 @@ class Learner(BaseClient):
         prefetch: int | None = None,
         shared_memory: bool = True,
         table: str = "replay",
-        token: str | None = None,
+        token: str | File | None = None,
         tls: TLS | File | bool | None = None,
         timeout: float | None = 60.0,
     ) -> None:

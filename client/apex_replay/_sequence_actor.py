@@ -36,7 +36,7 @@ class SequenceActor(BaseActor):
         autoreset: Any = None,
         priority_fn: PriorityFn | None = None,
         table: str = "replay",
-        token: str | None = None,
+        token: str | File | None = None,
         tls: TLS | File | bool | None = None,
         timeout: float | None = 60.0,
     ) -> None:
