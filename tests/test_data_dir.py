@@ -7,6 +7,8 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -27,6 +29,7 @@ from support import (
     running,
     shard_pids,
 )
+from waiting import assert_gives_up, wait_for_all_shards
 
 
 def items(start, stop, width=100):
@@ -52,7 +55,15 @@ def counters(info):
 def served(folder, **options):
     with Server(**{"port": 0, "data_dir": folder, **options}) as server:
         with ar.Client(server.address, timeout=30) as client:
+            wait_for_all_shards(client)
             yield server, client
+
+
+def kill_shard(server, index=0):
+    """Returns once another process has taken its place."""
+    pid = shard_pids(server)[index]
+    os.kill(pid, signal.SIGKILL)
+    eventually(lambda: shard_pids(server)[index] != pid)
 
 
 def size_on_disk(folder):
@@ -91,14 +102,12 @@ def test_inserts_trims_and_clears_survive_a_kill_at_once(tmp_path, caplog):
     with served(tmp_path, capacity=100, hard_capacity=1000) as (server, client):
 
         def after_a_kill():
-            (pid,) = shard_pids(server)
-            os.kill(pid, signal.SIGKILL)
-            eventually(lambda: shard_pids(server) != [pid])
+            kill_shard(server)
             return client.info()
 
         keys = client.insert(items(0, 150), 2.0)
         assert after_a_kill().size == 150
-        assert "shard 0 restarted, and has 150 items from its data directory" in caplog.text
+        eventually(lambda: "restarted, and has 150 items from its data directory" in caplog.text)
         client.trim()
         assert after_a_kill().size == 100
         assert client.get(keys[50:])["id"].tolist() == list(range(50, 150))
@@ -117,7 +126,7 @@ def test_priorities_are_saved_in_the_background(tmp_path):
         head = (table / "head").read_bytes()
         client.sample(1)  # a counter moves, so the next save writes the head again
         eventually(lambda: (table / "head").read_bytes() != head)
-        os.kill(shard_pids(server)[0], signal.SIGKILL)
+        kill_shard(server)
         assert contents(server.address).priorities.tolist() == list(range(100))
 
 
@@ -125,11 +134,10 @@ def test_an_actor_stores_each_step_once_through_kills(tmp_path):
     with served(tmp_path, shards=2) as (server, _), ar.Actor(server.address, n_step=1) as actor:
         for turn in range(3):
             add_counting(actor, 20_000, start=20_000 * turn)
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(shard_pids(server)[turn % 2], signal.SIGKILL)
+            kill_shard(server, turn % 2)
         actor.close()
         with ar.Client(server.address) as client:
-            eventually(lambda: all(shard.up for shard in client.info().shards))
+            wait_for_all_shards(client)
         assert sorted(contents(server.address).data["obs"]) == list(range(60_000))
         assert not actor.possible_duplicates
 
@@ -221,11 +229,10 @@ def test_a_new_ratio_holds_from_the_restart_on(tmp_path):
             for start in range(0, 100, 10):
                 client.insert(items(start, start + 10))
                 client.sample(20)
-    with served(tmp_path, samples_per_insert=2, **options) as (server, _):
-        with ar.Client(server.address, timeout=1) as client:
-            client.sample(100)
-            with pytest.raises(ar.ReplayTimeout, match="waiting for actors"):
-                client.sample(1)
+    with served(tmp_path, samples_per_insert=2, **options) as (server, client):
+        client.sample(100)
+        reason = "waiting for actors"
+        assert_gives_up(lambda other: other.sample(1), ar.ReplayTimeout, reason, server.address)
 
 
 def test_a_queue_keeps_what_its_learner_has_not_used(tmp_path):
@@ -323,13 +330,21 @@ def on_a_small_disk(folder, *options):
 
 
 def test_a_full_disk_takes_no_more_and_leaves_sampling_working(tmp_path):
-    with on_a_small_disk(tmp_path, "--port", 0) as (address, process):
-        with ar.Client(address, timeout=2) as client:
-            stored = 0
-            with pytest.raises(ar.Unavailable, match="data directory: the disk is full"):  # noqa: PT012
-                for stored in range(0, 10_000, 500):
-                    client.insert(items(stored, stored + 500, width=1000))
-            assert 0 < client.info().size == stored
+    block, acknowledged, is_cleared = items(0, 500, width=1000), [], threading.Event()
+
+    def fill(address):
+        with ar.Client(address) as writer:
+            while not is_cleared.is_set():
+                acknowledged.extend(writer.insert(block))
+
+    with ThreadPoolExecutor() as pool, on_a_small_disk(tmp_path, "--port", 0) as (address, process):
+        filling = pool.submit(fill, address)
+        for text in ("the capacity will not fit", "the disk is full; inserts wait"):
+            assert any(text in line for line in process.stderr)
+        reason = "data directory: the disk is full"
+        assert_gives_up(lambda other: other.insert(block), ar.Unavailable, reason, address)
+        with ar.Client(address) as client:
+            eventually(lambda: 0 < client.info().size == len(acknowledged))
             # Another program takes the rest.
             filler = f"/proc/{process.pid}/root{tmp_path}/filler"
             with contextlib.suppress(OSError), open(filler, "wb", buffering=0) as file:
@@ -337,13 +352,10 @@ def test_a_full_disk_takes_no_more_and_leaves_sampling_working(tmp_path):
                     file.write(bytes(4096))
             batch = client.sample(64)
             assert client.update(batch, np.ones(64))
+            is_cleared.set()
             client.clear()
-            client._timeout_s = 30
-            client.insert(items(0, 500, width=1000))
-        process.terminate()
-        log = process.communicate(timeout=30)[1]
-    assert "the capacity will not fit" in log
-    assert "the disk is full; inserts wait" in log
+            filling.result()
+            assert client.info().size == 500  # of the insert that was waiting
 
 
 @pytest.mark.parametrize("log_format", ["text", "json"])
@@ -366,6 +378,7 @@ def test_writers_leave_a_full_shard_for_one_with_room(serve, tmp_path):
     serve(port=ports[1], peers=peers, shard_index=1)
     with on_a_small_disk(tmp_path, "--port", ports[0], "--peers", peers, "--shard-index", 0):
         with ar.Client(peers) as client:
+            wait_for_all_shards(client)
             for start in range(0, 20_000, 500):
                 client.insert(items(start, start + 500, width=1000))
             assert 0 < client.info().shards[0].size < 8000

@@ -4,9 +4,12 @@ A folder is made under another name and renamed once it is whole, so one that is
 """
 
 import contextlib
+import errno
 import logging
 import re
 import secrets
+import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -121,16 +124,47 @@ def put_in_place(root: Folder, shards: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def locked(shard: Path) -> Iterator[None]:
-    """The lock goes with the process, however that ends."""
-    lock = filelock.FileLock(shard / LOCK)
+    """The lock goes with the process, however that ends, if the file system has flock.
+
+    If it has not, the lock is a marker file, which a killed process leaves behind.
+    """
+    path, has_flock = shard / LOCK, _has_flock(shard)
+    lock = filelock.FileLock(path) if has_flock else filelock.SoftFileLock(path)
     try:
         lock.acquire(timeout=_LOCK_WAIT_S)
     except filelock.Timeout:
+        if has_flock:
+            raise Unavailable(
+                f"{shard} is in use by a running service. Stop that one, or use another directory; "
+                "`apex-replay snapshot` copies a running service's data."
+            ) from None
         raise Unavailable(
-            f"{shard} is in use by a running service. Stop that one, or use another directory; "
-            "`apex-replay snapshot` copies a running service's data."
+            f"{shard} is marked as in use, by a service that is running or was killed: its file "
+            "system has no flock, which would tell. If no service on any machine is using it, "
+            f"delete {path} and start again. On Lustre, the mount option flock avoids this."
         ) from None
+    except OSError as error:
+        # No marker stands in here: the fault may be passing, while another machine holds the lock.
+        if error.errno == errno.ENOLCK:
+            raise Unavailable(
+                f"cannot lock {path}: {error.strerror}. On NFS, start the lock service "
+                "(rpc.statd) or mount with version 4; or else use a directory on another disk."
+            ) from None
+        raise
     try:
         yield
     finally:
         lock.release()
+
+
+def _has_flock(folder: Path) -> bool:
+    """Whether the folder's file system has locks. Any other fault is left for the real lock."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            with tempfile.TemporaryFile(dir=folder) as probe:
+                fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return error.errno not in (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+    return True

@@ -14,6 +14,9 @@ from typing import BinaryIO
 
 import psutil
 
+# How file systems such as CIFS and VirtualBox's shares say that they sync only files.
+_CANNOT_SYNC_FOLDERS = (errno.EINVAL, errno.EBADF, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+
 
 def boot_id() -> int:
     """Changes when the machine restarts, and so may have lost what it had not synced.
@@ -84,6 +87,9 @@ class Folder:
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
                 _sync(descriptor)
+            except OSError as error:
+                if error.errno not in _CANNOT_SYNC_FOLDERS:
+                    raise
             finally:
                 os.close(descriptor)
 
