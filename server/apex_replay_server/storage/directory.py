@@ -128,7 +128,14 @@ def locked(shard: Path) -> Iterator[None]:
 
     If it has not, the lock is a marker file, which a killed process leaves behind.
     """
-    path, has_flock = shard / LOCK, _has_flock(shard)
+    path, fault = shard / LOCK, _flock_fault(shard)
+    # No marker stands in here: the fault may pass, and another machine may hold the real lock.
+    if fault == errno.ENOLCK:
+        raise Unavailable(
+            f"cannot lock {path}: no locks are available. On NFS, start the lock service "
+            "(rpc.statd) or mount with version 4; or else use a directory on another disk."
+        )
+    has_flock = fault not in (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
     lock = filelock.FileLock(path) if has_flock else filelock.SoftFileLock(path)
     try:
         lock.acquire(timeout=_LOCK_WAIT_S)
@@ -143,22 +150,14 @@ def locked(shard: Path) -> Iterator[None]:
             "system has no flock, which would tell. If no service on any machine is using it, "
             f"delete {path} and start again. On Lustre, the mount option flock avoids this."
         ) from None
-    except OSError as error:
-        # No marker stands in here: the fault may be passing, while another machine holds the lock.
-        if error.errno == errno.ENOLCK:
-            raise Unavailable(
-                f"cannot lock {path}: {error.strerror}. On NFS, start the lock service "
-                "(rpc.statd) or mount with version 4; or else use a directory on another disk."
-            ) from None
-        raise
     try:
         yield
     finally:
         lock.release()
 
 
-def _has_flock(folder: Path) -> bool:
-    """Whether the folder's file system has locks. Any other fault is left for the real lock."""
+def _flock_fault(folder: Path) -> int | None:
+    """The errno of locking a new file here. Some versions of filelock take any for contention."""
     if sys.platform != "win32":
         import fcntl
 
@@ -166,5 +165,5 @@ def _has_flock(folder: Path) -> bool:
             with tempfile.TemporaryFile(dir=folder) as probe:
                 fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            return error.errno not in (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
-    return True
+            return error.errno
+    return None
