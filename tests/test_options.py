@@ -234,6 +234,7 @@ def test_an_error_says_where_the_value_came_from(tmp_path):
         ("capacity = 2,000,000", "Write a number as"),
         ("capacity: 5", "with no colon"),
         ('{"capacity": 5}', "not in JSON"),
+        ("capacity =\xa05", "no-break or other special spaces"),
         ("; a note", "A comment starts with #"),
         ("alpha = 2", "Give each option and each [section] once"),
         ("[tables.demos", "at the end of a table declaration"),

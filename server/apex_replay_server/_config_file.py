@@ -10,6 +10,7 @@ from apex_replay_proto.errors import InvalidInput
 _KEY = r"\s*[\w.-]+\s*"
 # What a refused line may start with, and the advice for it. The first match counts.
 _ADVICE = {
+    r"[^#]*[\xa0\u2000-\u200b\u202f]": "Replace that line's no-break or other special spaces",
     r"\s*(;|//)": "A comment starts with #",
     rf"{_KEY}:": "An option is written as name = value, with no colon",
     r"\s*\{": "An option is written as name = value, and not in JSON",
