@@ -98,6 +98,14 @@ class Nest(NamedTuple):
         """This nest with a leading axis on every array."""
         return self.map(lambda _, leaf: leaf._replace(shape=(count, *leaf.shape)))
 
+    def paths_in_key_order(self, path: Path = ()) -> list[Path]:
+        """Those of the arrays, as users see them."""
+        if self.kind == ARRAY:
+            return [path]
+        steps = list(self._steps())
+        ordered = [steps[index] for index in self.order] or steps
+        return [at for step, child in ordered for at in child.paths_in_key_order((*path, step))]
+
     def dicts(self) -> Iterator[Nest]:
         """The dicts, parents first and depth first."""
         if self.kind == DICT:

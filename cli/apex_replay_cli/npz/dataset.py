@@ -100,7 +100,7 @@ class Dataset:
 
 
 def _without_dtypes(schema: Schema) -> Nest:
-    return schema.nest.map(lambda _, array: array._replace(dtype=""))
+    return schema.nest.with_key_order(()).map(lambda _, array: array._replace(dtype=""))
 
 
 def _files(paths: Iterable[Path]) -> list[Path]:

@@ -3,7 +3,8 @@
 Any .npz of columns will do: "obs/camera" is the field obs.camera, and "priority" holds priorities.
 An exported file also has a manifest, since names alone cannot tell a tuple from a dict. It is UTF-8
 JSON in an array of bytes: {"version": 1, "schema": the protocol's Node, "columns": the array of
-each field in order, "priority": the array of priorities}.
+each field in order, "priority": the array of priorities, and, unless the dicts are sorted,
+"key_order": as in the protocol}.
 """
 
 import json
@@ -41,7 +42,13 @@ class FileLayout(NamedTuple):
 
     def manifest(self) -> bytes:
         schema = json_format.MessageToDict(self.schema.proto)
-        fields = {"schema": schema, "columns": self.columns, "priority": self.priority}
+        fields: dict[str, Any] = {
+            "schema": schema,
+            "columns": self.columns,
+            "priority": self.priority,
+        }
+        if self.schema.key_order:
+            fields["key_order"] = self.schema.key_order
         return json.dumps({"version": _VERSION, **fields}).encode()
 
     @classmethod
@@ -51,7 +58,8 @@ class FileLayout(NamedTuple):
             manifest = json.loads(data)
             if manifest["version"] > _VERSION:
                 raise InvalidInput("a later apex-replay wrote it; upgrade this one")
-            schema = Schema.from_proto(json_format.ParseDict(manifest["schema"], pb.Node()))
+            node = json_format.ParseDict(manifest["schema"], pb.Node())
+            schema = Schema.from_proto(node, manifest.get("key_order", ()))
             layout = cls(schema, manifest["columns"], manifest["priority"], is_exported=True)
             found = [(arrays[name].dtype, arrays[name].shape) for name in layout.columns]
             is_whole = arrays.keys() == {*layout.columns, layout.priority}

@@ -67,7 +67,10 @@ def _fill(
 ) -> None:
     fields = [*layout.schema.fields, Field((), DTYPES["float64"], ())]
     done, total = 0, spool.tell()
-    for name, field, own in zip([*layout.columns, layout.priority], fields, pieces, strict=True):
+    arrays = zip([*layout.columns, layout.priority], fields, pieces, strict=True)
+    by_path = {field.path: (name, field, own) for name, field, own in arrays}
+    for path in (*layout.schema.nest.paths_in_key_order(), ()):
+        name, field, own = by_path[path]
         is_small = sum(size for _, size in own) < _COMPRESSIBLE * items * field.size_bytes
         archive.compression = zipfile.ZIP_DEFLATED if is_small else zipfile.ZIP_STORED
         with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
