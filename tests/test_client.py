@@ -8,6 +8,7 @@ import pytest
 
 import apex_replay as ar
 from support import assert_same, contents, free_port, rows, shard_of
+from waiting import assert_times_out
 
 pytestmark = pytest.mark.core
 
@@ -145,10 +146,9 @@ def test_an_item_with_no_priority_takes_the_highest_of_any_shard(sharded_client,
 @pytest.mark.parametrize("shards", [1, 3])
 def test_no_draws_below_min_size(serve, shards):
     server = serve(shards=shards, min_size=10)
-    with ar.Client(server.address, timeout=1) as client:
+    with ar.Client(server.address) as client:
         client.insert(ids(0, 9))
-        with pytest.raises(ar.ReplayTimeout, match="min_size of 10 items; it has 9"):
-            client.sample(1)
+        assert_times_out(client, lambda: client.sample(1), "min_size of 10 items; it has 9")
         assert (client.info().ready, client.info().sampled) == (False, 0)
         client.insert(ids(9, 10))
         assert len(client.sample(32)) == 32

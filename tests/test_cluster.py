@@ -10,6 +10,7 @@ import pytest
 import apex_replay as ar
 from support import contents, eventually, free_port, shard_of, shard_pids
 from tunnel import Tunnel
+from waiting import assert_times_out
 
 
 def test_a_peer_is_kept_by_its_own_address_rather_than_a_shared_name(peers):
@@ -71,9 +72,13 @@ def test_a_port_that_is_not_published_is_named(serve):
         inner = [shard.address for shard in direct.info().shards]
     first = Tunnel(inner[0])
     port = int(first.address.split(":")[1]) + 1
-    with contextlib.closing(first), ar.Client(first.address, timeout=1) as client:
-        with pytest.raises(ar.Unavailable, match=f"shard 1 of 2.*publish port {port}"):
-            client.insert({"x": [1, 2]})
+    with contextlib.closing(first), ar.Client(first.address) as client:
+        assert_times_out(
+            client,
+            lambda: client.insert({"x": [1, 2]}),
+            f"shard 1 of 2.*publish port {port}",
+            ar.Unavailable,
+        )
         assert [shard.up for shard in client.info().shards] == [True, False]
         with ar.Client([inner[1], first.address]) as listed:
             assert sorted(shard_of(listed.insert({"x": [1, 2]}))) == [0, 1]
@@ -130,13 +135,12 @@ def test_a_shard_that_is_killed_is_restarted_empty(serve):
 
 def test_a_frozen_shard_is_a_timeout_and_the_client_stays_usable(serve):
     server = serve()
-    with ar.Client(server.address, timeout=1) as client:
+    with ar.Client(server.address) as client:
         client.insert({"x": [1]})
         os.kill(shard_pids(server)[0], signal.SIGSTOP)
         try:
             for call in (client.info, lambda: client.sample(1), lambda: client.insert({"x": [2]})):
-                with pytest.raises(ar.ReplayTimeout, match="waiting for"):
-                    call()
+                assert_times_out(client, call, "waiting for")
         finally:
             os.kill(shard_pids(server)[0], signal.SIGCONT)
         assert client.get(client.insert({"x": [3]}))["x"].tolist() == [3]

@@ -11,6 +11,7 @@ import apex_replay as ar
 from apex_replay import _fetcher, _waiting
 from apex_replay._columns import Recycler
 from support import contents, eventually, free_port
+from waiting import assert_times_out
 
 pytestmark = pytest.mark.core
 
@@ -100,12 +101,11 @@ def test_batches_fetched_for_a_fast_loop_are_dropped_after_a_pause(client, addre
 
 
 def test_sample_times_out_but_iterating_waits_and_says_why(serve, caplog, monkeypatch):
-    monkeypatch.setattr(_waiting, "_FIRST_NOTICE_S", 1.5)
+    monkeypatch.setattr(_waiting, "_FIRST_NOTICE_S", 2.5)
     address, batches = serve(shards=2, min_size=5).address, []
-    with ar.Client(address) as client, ar.Learner(address, batch_size=3, timeout=1) as learner:
+    with ar.Client(address) as client, ar.Learner(address, batch_size=3, timeout=2) as learner:
         client.insert({"id": np.arange(4)})
-        with pytest.raises(ar.ReplayTimeout, match="1 s waiting for table 'replay' to reach"):
-            learner.sample()
+        assert_times_out(learner, learner.sample, "s waiting for table 'replay' to reach")
         thread = threading.Thread(target=lambda: batches.append(next(learner)))
         with caplog.at_level(logging.WARNING, "apex_replay"):
             thread.start()

@@ -11,6 +11,7 @@ import apex_replay as ar
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1 import replay_pb2_grpc
 from support import assert_same, eventually, free_port, shard_pids
+from waiting import assert_times_out
 
 
 def test_params_come_back_as_a_writable_copy_in_their_order(serve):
@@ -105,9 +106,10 @@ def test_200_megabytes(serve):
 
 def test_an_actor_can_wait_for_params(serve):
     address = serve(shards=2).address
-    with ar.Actor(address, timeout=1) as hasty, ar.Actor(address) as actor:
-        with pytest.raises(ar.ReplayTimeout, match="a learner to publish params to table 'replay'"):
-            hasty.wait_for_params()
+    with ar.Actor(address) as hasty, ar.Actor(address) as actor:
+        assert_times_out(
+            hasty, lambda: hasty.wait_for_params(), "a learner to publish params to table 'replay'"
+        )
         with ar.Learner(address) as learner, ThreadPoolExecutor(1) as pool:
             for number in range(3):
                 waited = pool.submit(actor.wait_for_params)
@@ -115,8 +117,7 @@ def test_an_actor_can_wait_for_params(serve):
                 assert waited.result(20).data == number
             assert actor.poll_params() is None
             eventually(lambda: (params := hasty.poll_params()) and params.data == 2)
-            with pytest.raises(ar.ReplayTimeout, match="to publish newer params"):
-                hasty.wait_for_params()
+            assert_times_out(hasty, lambda: hasty.wait_for_params(), "to publish newer params")
 
 
 def test_a_wait_for_params_names_what_else_is_wrong(serve):

@@ -13,7 +13,8 @@ import pytest
 import apex_replay as ar
 from apex_replay import _party
 from support import add_counting, contents, eventually
-from test_cluster import Tunnel
+from tunnel import Tunnel
+from waiting import assert_times_out
 
 pytestmark = pytest.mark.core
 
@@ -23,14 +24,13 @@ def ids(start, stop):
 
 
 def test_items_come_once_in_order_and_are_removed(serve):
-    with ar.Client(serve(sampler="fifo", capacity=10).address, timeout=1) as client:
+    with ar.Client(serve(sampler="fifo", capacity=10).address) as client:
         keys = client.insert(ids(0, 7), np.arange(7))
         batch = client.sample(4, beta=1, normalize="none")
         assert (batch.id.tolist(), batch.key.tolist()) == ([0, 1, 2, 3], keys[:4].tolist())
         assert set(batch.weight) == set(batch.probability) == {1}
         assert (client.update(batch, np.ones(4)), client.trim(), client.info().size) == (0, 0, 3)
-        with pytest.raises(ar.ReplayTimeout, match="the batch_size of 4 items; it has 3"):
-            client.sample(4)
+        assert_times_out(client, lambda: client.sample(4), "the batch_size of 4 items; it has 3")
         with pytest.raises(ar.InvalidInput, match="holds only 10"):
             client.sample(11)
         assert client.sample(3).id.tolist() == [4, 5, 6]
@@ -81,12 +81,13 @@ def test_a_batch_lost_on_the_way_is_delivered_again(serve):
     address = serve(sampler="fifo").address
     with contextlib.closing(Tunnel(address)) as tunnel, ar.Client(address) as direct:
         direct.insert(ids(0, 9))
-        with ar.Client(tunnel.address, timeout=1) as client:
+        with ar.Client(tunnel.address) as client, ThreadPoolExecutor(1) as pool:
             assert client.sample(2).id.tolist() == [0, 1]
             tunnel.is_losing_answers = True
-            with pytest.raises(ar.ReplayTimeout):
-                client.sample(3)
-            assert direct.info().size == 4
+            client._timeout_s = 1
+            lost = pool.submit(client.sample, 3)
+            eventually(lambda: direct.info().size == 4)
+            assert isinstance(lost.exception(), ar.ReplayTimeout)
             tunnel.cut()
             client._timeout_s = 20
             assert client.sample(4).id.tolist() == [2, 3, 4, 5]
@@ -119,6 +120,7 @@ def test_a_full_queue_holds_an_actor_past_its_timeout(serve):
         thread.start()
         thread.join(2.5)
         assert thread.is_alive()
+        actor._timeout_s = 20
         assert np.concatenate([client.sample(8).obs for _ in range(5)]).tolist() == list(range(40))
         thread.join()
 

@@ -21,6 +21,7 @@ from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
 from apex_replay_server._precedence import Precedence
 from apex_replay_server.memory.table import Shard
 from support import add_counting, contents, eventually, run_command, running, shard_of
+from waiting import assert_times_out
 
 
 class Simulation:
@@ -219,20 +220,22 @@ def test_status_says_which_side_waits_and_a_held_actor_outlasts_its_timeout(serv
                 200,
                 210,
             )
+            actor._timeout_s = 20
             add_counting(actor, 5, episode=5)
             assert len(waiting.result()) == 10
 
 
 def test_a_client_that_is_held_times_out_with_the_reason(serve):
-    with ar.Client(serve(samples_per_insert=1, ratio_tolerance=4).address, timeout=1) as client:
-        with pytest.raises(ar.ReplayTimeout, match=r"waiting for learners.*ratio_tolerance 4"):
-            client.insert({"x": np.arange(50)})
+    with ar.Client(serve(samples_per_insert=1, ratio_tolerance=4).address) as client:
+        assert_times_out(
+            client,
+            lambda: client.insert({"x": np.arange(50)}),
+            r"waiting for learners.*ratio_tolerance 4",
+        )
         with pytest.raises(ar.InvalidInput, match="both sides could wait"):
             client.sample(8)
         client.sample(4)
-        with pytest.raises(ar.ReplayTimeout, match="waiting for actors"):  # noqa: PT012
-            for _ in range(3):
-                client.sample(4)
+        assert_times_out(client, lambda: [client.sample(4) for _ in range(3)], "waiting for actors")
         assert client.info().inserted <= 5
 
 

@@ -12,6 +12,7 @@ from apex_replay_server.memory import ranking
 from apex_replay_server.memory.items import Wanted
 from support import assert_law, shard_of
 from test_table import Driver
+from waiting import assert_times_out
 
 pytestmark = pytest.mark.core
 
@@ -63,10 +64,11 @@ def test_a_sequence_is_terminal_if_any_of_its_steps_is(serve):
 @pytest.mark.parametrize("shards", [1, 3])
 def test_draws_without_replacement(serve, shards, stratified):
     address = serve(shards=shards, sampler="uniform").address
-    with ar.Client(address, timeout=1) as client:
+    with ar.Client(address) as client:
         client.insert({"id": np.arange(6)}, 0)
-        with pytest.raises(ar.ReplayTimeout, match="the batch_size of 7 items; it has 6"):
-            client.sample(7, replace=False)
+        assert_times_out(
+            client, lambda: client.sample(7, replace=False), "the batch_size of 7 items; it has 6"
+        )
         client.insert({"id": [6]})
         batch = client.sample(7, replace=False, stratified=stratified, normalize="none")
     assert sorted(batch.id) == list(range(7))

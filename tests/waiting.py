@@ -1,6 +1,7 @@
 """Waits on a service that hold however busy the machine is."""
 
 import re
+from unittest import mock
 
 import pytest
 
@@ -14,12 +15,21 @@ def wait_for_all_shards(client):
     eventually(lambda: all(shard.up for shard in client.info().shards))
 
 
-def assert_gives_up(call, kind, reason, address, **options):
-    """`call(client)` never succeeds, and given time to hear the reason, fails with that."""
+def assert_times_out(client, call, reason, kind=ar.ReplayTimeout):
+    """`call()` never succeeds, and given time to hear the reason, fails with that. Returns its text.
+
+    Only this call gets a short timeout, so the client's other calls may take their time.
+    """
     for timeout_s in _TIMEOUTS_S:
-        with ar.Client(address, timeout=timeout_s, **options) as client:
+        with mock.patch.object(client, "_timeout_s", timeout_s):
             with pytest.raises((ar.ReplayTimeout, ar.Unavailable)) as caught:
-                call(client)
+                call()
         if isinstance(caught.value, kind) and re.search(reason, str(caught.value)):
-            return
+            return str(caught.value)
     pytest.fail(f"no {kind.__name__} said {reason!r}; the last error was {caught.value!r}")
+
+
+def assert_gives_up(call, kind, reason, address, **options):
+    """As `assert_times_out`, for `call(client)` with a client of its own."""
+    with ar.Client(address, **options) as client:
+        assert_times_out(client, lambda: call(client), reason, kind)
