@@ -10,6 +10,12 @@ from apex_replay_proto.address import Address
 from apex_replay_proto.errors import InvalidInput, Unavailable
 
 _TRIES = 100
+# For these hosts gRPC listens on both IPv4 and IPv6, whatever the system's resolver says.
+_BOTH_FAMILIES = {
+    "0.0.0.0": ("0.0.0.0", "::"),
+    "::": ("0.0.0.0", "::"),
+    "localhost": ("127.0.0.1", "::1"),
+}
 
 
 def check_free(host: str, port: int, count: int) -> None:
@@ -33,12 +39,43 @@ def find_free(host: str, count: int) -> int:
     raise Unavailable(f"found no {count} consecutive free ports on {host}")
 
 
-def listen_for_http(host: str, port: int) -> socket.socket:
+@contextlib.contextmanager
+def listen_for_http(host: str, port: int) -> Iterator[list[socket.socket]]:
+    """Listens on one port, at the addresses where gRPC listens for this host."""
     with _explained(Address(host, port), " for HTTP", "http_port"):
-        # Of a name's addresses, IPv4 is the one that every caller tries.
-        family, _, _, _, target = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-        is_any = host == "::" and socket.has_dualstack_ipv6()
-        return socket.create_server(target, family=family, dualstack_ipv6=is_any)
+        for tries_left in reversed(range(1 if port else _TRIES)):
+            try:
+                bound = _listen_on_all(host, port)
+                break
+            except OSError as error:
+                # The port that was free at the first address may be taken at another.
+                if error.errno != errno.EADDRINUSE or not tries_left:
+                    raise
+    try:
+        yield bound
+    finally:
+        for each in bound:
+            each.close()
+
+
+def _listen_on_all(host: str, port: int) -> list[socket.socket]:
+    names = _BOTH_FAMILIES.get(host.lower(), (host,))
+    found = {a for name in names for a in socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM)}
+    bound, absent = [], []
+    with contextlib.ExitStack() as on_failure:
+        for family, _, _, _, target in sorted(found):
+            try:
+                bound.append(socket.create_server((target[0], port, *target[2:]), family=family))
+            except OSError as error:
+                if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                    raise
+                absent.append(error)  # such as IPv6, where it is turned off
+            else:
+                port = on_failure.enter_context(bound[-1]).getsockname()[1]
+        if not bound:
+            raise absent[0]
+        on_failure.pop_all()
+    return bound
 
 
 @contextlib.contextmanager

@@ -7,8 +7,7 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from apex_replay_proto.address import Address
 from apex_replay_proto.errors import ReplayError, Unavailable
@@ -17,6 +16,9 @@ from apex_replay_server._options import Options, load, warn_of_strays
 from apex_replay_server._plans import plans
 from apex_replay_server._process import UNSAVED, PortTaken, ShardProcess
 from apex_replay_server.memory import kernels
+
+if TYPE_CHECKING:
+    from apex_replay_server.web.site import Site
 
 log = logging.getLogger("apex_replay_server")
 
@@ -67,7 +69,8 @@ class Server:
                 bound = http.enter_context(_ports.listen_for_http(service.host, service.http_port))
             self._listening = self._start_trying(options)
             if bound:
-                http.callback(self._start_site(bound, options))
+                self._site = self._start_site(bound, options)
+                http.callback(self._site.close)
             self._http = http.pop_all()
             on_failure.pop_all()
         self._watchers = [
@@ -131,8 +134,7 @@ class Server:
                 self._stop_shards()
         return self._start(options)
 
-    def _start_site(self, bound: socket.socket, options: Options) -> Callable[[], None]:
-        """Returns what stops it."""
+    def _start_site(self, bound: list[socket.socket], options: Options) -> "Site":
         from apex_replay_server.web.site import Site  # only this needs gRPC in the parent
 
         host, port = self._listening
@@ -147,9 +149,9 @@ class Server:
         ]
         site = Site(bound, options, self._secrets, local)
         scheme = "https" if options.service.tls_cert else "http"
-        self._http_url = f"{scheme}://{Address(host, bound.getsockname()[1])}"
+        self._http_url = f"{scheme}://{Address(host, bound[0].getsockname()[1])}"
         log.info("the status page is at %s, and the metrics at /metrics", self._http_url)
-        return site.close
+        return site
 
     def _start(self, options: Options) -> Address:
         service = options.service

@@ -10,7 +10,7 @@ import logging
 import socket
 import ssl
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -58,14 +58,14 @@ _ALWAYS = (
 class Listener:
     def __init__(
         self,
-        bound: socket.socket,
+        bound: Sequence[socket.socket],
         tls: ssl.SSLContext | None,
         answer: Callable[[Request], Response],
     ) -> None:
-        self._socket, self._tls, self._answer = bound, tls, answer
+        self._sockets, self._tls, self._answer = bound, tls, answer
         self._open: dict[asyncio.Task[None], None] = {}  # oldest first
         self._loop = asyncio.new_event_loop()
-        self._accepting = self._loop.create_task(self._accept())
+        self._accepting = self._loop.create_task(self._accept_on_all())
         self._thread = threading.Thread(target=self._run, name="apex-replay http", daemon=True)
         self._thread.start()
 
@@ -83,12 +83,17 @@ class Listener:
                     task.cancel()
                 self._loop.run_until_complete(asyncio.wait(left))
 
-    async def _accept(self) -> None:
-        self._socket.setblocking(False)
+    async def _accept_on_all(self) -> None:
+        pausing = asyncio.Lock()  # so that the limit on the rate is for all the sockets together
+        await asyncio.gather(*(self._accept(bound, pausing) for bound in self._sockets))
+
+    async def _accept(self, bound: socket.socket, pausing: asyncio.Lock) -> None:
+        bound.setblocking(False)
         while True:
-            await asyncio.sleep(_BETWEEN_ACCEPTS_S)
+            async with pausing:
+                await asyncio.sleep(_BETWEEN_ACCEPTS_S)
             try:
-                accepted, _ = await self._loop.sock_accept(self._socket)
+                accepted, _ = await self._loop.sock_accept(bound)
             except OSError:  # the caller has gone, or there are no descriptors to spare
                 continue
             if len(self._open) >= MAX_CONNECTIONS:
