@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import errno
 import shutil
 import socket
 import ssl
@@ -13,7 +14,8 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_server import Server
+from apex_replay_proto.address import Address
+from apex_replay_server import Server, _ports
 from apex_replay_server.web import listener
 from support import free_port, missing
 from watching import TOKEN, get, state_when, titles, token_file
@@ -88,7 +90,7 @@ def test_another_sites_name_for_this_port_is_refused(server):
     assert "Access-Control-Allow-Origin" not in foreign.headers
 
 
-def test_the_token_guards_every_route(serve, tmp_path, caplog):
+def test_the_token_guards_all_that_the_service_knows(serve, tmp_path, caplog):
     caplog.set_level("DEBUG")
     server = serve(http_port=0, token_file=token_file(tmp_path))
 
@@ -97,15 +99,70 @@ def test_the_token_guards_every_route(serve, tmp_path, caplog):
 
     right = [f"Bearer {TOKEN}", f"bearer {TOKEN}", basic(f":{TOKEN}"), basic(f"anyone:{TOKEN}")]
     wrong = ["", TOKEN, f"Bearer {TOKEN}x", "Bearer \xe9", basic(TOKEN), "Basic =a", f"X {TOKEN}"]
-    for route in ROUTES:
+    for route in ("/", "/metrics", "/page/state", "/page/state?span_s=3600"):
         assert {get(server.http_url, route, Authorization=given).status for given in right} == {200}
         assert {get(server.http_url, route, Authorization=given).status for given in wrong} == {401}
     assert get(server.http_url, "/").headers["WWW-Authenticate"].startswith("Basic ")
-    assert titles(state_when(server, bool, Host="any.example", **BEARER)) == ["No items yet"]
+    assert titles(state_when(server, Host="any.example", **BEARER)) == ["No items yet"]
     with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel:
         with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
             channel.unary_unary("/apex_replay.v1.Monitor/Observe")(b"", timeout=5)
     assert "horse" not in caplog.text
+
+
+def test_without_the_token_a_browser_gets_only_what_every_service_sends(server, serve, tmp_path):
+    url = serve(http_port=0, token_file=token_file(tmp_path), tables={"private": {}}).http_url
+    page = get(url, "/", Accept="text/html,*/*")
+    assert (page.status, page.body) == (401, get(server.http_url, "/").body)
+    assert get(url, "/page/token.js").body == get(server.http_url, "/page/token.js").body
+    # A Basic challenge would open the browser's own password box over the form.
+    asked = get(url, "/page/state", **{"X-Requested-With": "fetch"})
+    assert {each.headers["WWW-Authenticate"].split()[0] for each in (page, asked)} == {"Bearer"}
+    for path in ("/page/state?table=x", "/page/state?/page/page.js", "/page/page.js/../state"):
+        refused = get(url, path, Accept="text/html")
+        assert refused.status == 401
+        assert b"private" not in refused.body
+
+
+def can_listen_on_ipv6():
+    with contextlib.suppress(OSError), socket.create_server(("::1", 0), family=socket.AF_INET6):
+        return True
+    return False
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "localhost", "127.0.0.1", "::1"])
+def test_http_listens_wherever_grpc_does(serve, tmp_path, host):
+    if not can_listen_on_ipv6():
+        pytest.skip("this machine has no IPv6")
+    server = serve(host=host, http_port=0, token_file=token_file(tmp_path))
+    grpc_port, http_port = urlsplit(f"//{server.address}").port, urlsplit(server.http_url).port
+
+    def accepts(address, port):
+        with contextlib.suppress(ConnectionRefusedError), socket.create_connection((address, port)):
+            return True
+        return False
+
+    served = [address for address in ("127.0.0.1", "::1") if accepts(address, grpc_port)]
+    assert len(served) >= 1 + (host in ("0.0.0.0", "::"))
+    assert [address for address in ("127.0.0.1", "::1") if accepts(address, http_port)] == served
+    for address in served:
+        assert get(f"http://{Address(address, http_port)}", "/metrics", **BEARER).status == 200
+
+
+def test_without_ipv6_the_wildcard_is_ipv4_alone(monkeypatch):
+    create_server = socket.create_server
+
+    def ipv4_only(address, family):
+        if family == socket.AF_INET6:
+            raise OSError(errno.EAFNOSUPPORT, "Address family not supported by protocol")
+        return create_server(address, family=family)
+
+    monkeypatch.setattr(socket, "create_server", ipv4_only)
+    with _ports.listen_for_http("0.0.0.0", 0) as bound:
+        assert [each.family for each in bound] == [socket.AF_INET]
+    with pytest.raises(ar.Unavailable, match=r"not supported by protocol\. Choose another host"):
+        with _ports.listen_for_http("::1", 0):
+            pass
 
 
 def test_http_is_no_way_round_client_certificates(serve, pems, caplog):
@@ -116,7 +173,7 @@ def test_http_is_no_way_round_client_certificates(serve, pems, caplog):
         with pytest.raises((ssl.SSLError, ConnectionError)):
             get(server.http_url, "/metrics", tls=tls)
     access = {"tls": browser_tls(pems, "client")}
-    assert titles(state_when(server, bool, **access)) == ["No items yet"]
+    assert titles(state_when(server, **access)) == ["No items yet"]
 
     # The plain port on which the parent asks its shard is closed to everyone else.
     (shard,) = server._shards
@@ -147,7 +204,7 @@ def test_the_page_shows_the_peers_and_the_metrics_do_not(serve, pems, tmp_path, 
         servers.append(serve(port=ports[index], shard_index=index, http_port=0, **options))
     with ar.Client(servers[0].address, token=TOKEN, tls=tls) as client:
         client.insert({"x": np.arange(100)})
-    state = state_when(servers[1], bool, **access)
+    state = state_when(servers[1], **access)
     assert [(shard["size"], shard["problem"]) for shard in state["shards"]] == [(50, "")] * 2
     metrics = get(servers[1].http_url, "/metrics", **access).body.decode()
     assert 'apex_replay_size_items{shard="1",table="replay"} 50.0' in metrics

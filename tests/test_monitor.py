@@ -1,24 +1,21 @@
-"""The figures and the verdict that watchers get, against their formulas, with no service."""
+"""The figures that watchers get, against their formulas, with no service."""
 
 import math
 from collections import Counter
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
-from apex_replay_server._settings import TableSettings
-from apex_replay_server.monitor import bins, health, survey
-from apex_replay_server.monitor.history import POINTS, Change, History, Look
+from apex_replay_server.monitor import bins, survey
+from apex_replay_server.monitor.history import POINTS, Change
+from apex_replay_server.monitor.rates import Rate
 from apex_replay_server.monitor.report import effective_sample_size, report_of
 from apex_replay_server.monitor.traffic import Traffic
 from apex_replay_server.web import pictures
+from looks import DOWN, NOW_S, look, watched
 from test_table import Driver
-
-NOW_S = 1_800_000_000
-CLOCK = "apex_replay_server.monitor.traffic.time"
 
 
 def bin_of(value):
@@ -90,37 +87,59 @@ def test_every_age_is_counted_whatever_the_size_of_the_draw():
 
 
 def test_actors_are_bounded_and_the_silent_forgotten():
-    traffic, before, after = Traffic(), monitor_pb2.Observation(), monitor_pb2.Observation()
-    with mock.patch(CLOCK, SimpleNamespace(monotonic=lambda: 0)):
-        for actor in range(1, 70_000):
-            traffic.note_actor(replay_pb2.Sender(id=actor, name="x" * 200))
-        traffic.tell(before)
-    with mock.patch(CLOCK, SimpleNamespace(monotonic=lambda: 61)):
-        traffic.tell(after)
+    now_s, before, after = 0, monitor_pb2.Observation(), monitor_pb2.Observation()
+    traffic = Traffic(clock=lambda: now_s)
+    for actor in range(1, 70_000):
+        traffic.note_actor(replay_pb2.Sender(id=actor, name="x" * 200))
+    traffic.tell(before)
+    now_s = 61
+    traffic.tell(after)
     assert (before.actor_count, len(before.actors), after.actor_count) == (65_536, 1024, 0)
     assert before.actors[0].sender == replay_pb2.Sender(id=69_999, name="x" * 80)
 
 
-def look(second, inserted=0, sampled=0, era=0, stats=(), **seen):
-    counts = {"size": 5000, "inserted": inserted, "sampled": sampled, **dict(stats)}
-    seen = {"since_insert_s": 0, "since_sample_s": 0.1} | seen
-    observation = monitor_pb2.Observation(
-        stats=replay_pb2.Stats(next_key=256 * (era + inserted), **counts), **seen
+def rates_read(arrivals, times):
+    """The rate at each of `times`, from `arrivals`, which are pairs of a time and a count."""
+    rate, found = Rate(0), []
+    for at, items in sorted([*arrivals, *((at, math.inf) for at in times)]):
+        if items == math.inf:
+            found.append(rate.per_s(at))
+        else:
+            rate.note(items, at)
+    return found
+
+
+@pytest.mark.parametrize("block", [1, 50, 150, 450, 900])
+def test_a_steady_rate_reads_the_same_whatever_the_size_of_its_blocks(block):
+    arrivals = [(at, block) for at in np.arange(1, 6000 // block) * block / 100]
+    times = np.arange(20, 50, 0.37)
+    assert rates_read(arrivals, times) == pytest.approx([100] * len(times))
+
+
+def test_a_rate_falls_to_0_within_10_s_and_does_not_average_over_a_pause():
+    arrivals = [(at, 100) for at in [*range(1, 21), *range(100, 120)]]
+    # At 26 s the window has the 4 blocks after the one at 16 s, and the next was due at 21 s.
+    assert rates_read(arrivals, [20, 26, 29.9, 30, 99, 104, 110]) == pytest.approx(
+        [100, 400 / 9, 100 / 9.9, 0, 0, 500 / 10, 100]
     )
-    return Look("host:1", monitor_pb2.ObserveResponse(time_s=NOW_S + second), observation)
 
 
-DOWN = Look.of("host:2", "the connection was refused", "replay")
+def test_a_young_shard_s_rate_is_over_its_life():
+    assert rates_read([(0.1, 30), (4, 50)], [0.2, 4, 8]) == [30, 20, 10]
 
 
-def watched(looks_at, seconds=70, **options):
-    history = History(replay_pb2.TableSettings(**TableSettings(**options).resolved()))
-    for second in range(seconds + 1):
-        history.add(looks_at(second), NOW_S + second)
-    return history
+def test_the_totals_leave_out_what_was_restored_and_outlast_a_clear():
+    def stats(count):
+        return replay_pb2.Stats(inserted=count, trimmed=count, stale_updates=count, refusals=count)
+
+    traffic, seen = Traffic(), monitor_pb2.Observation(stats=stats(3))
+    traffic.note_start(stats(100))
+    traffic.note_clear(stats(120))
+    traffic.tell(seen)
+    assert [value for _, value in seen.totals.ListFields()] == [23] * 4
 
 
-def test_rates_pass_over_a_clear_an_outage_and_a_restart():
+def test_rates_from_counters_alone_pass_over_a_clear_an_outage_and_a_restart():
     def looks_at(t):
         cleared = look(t, 10 * t, 40 * t) if t < 65 else look(t, 10 * (t - 64), 40 * (t - 64), 999)
         restarted = DOWN if t == 67 else look(t, 3 * t, stats={"instance_id": int(t > 67)})
@@ -136,71 +155,6 @@ def test_history_is_bounded_and_loses_no_count():
     assert (len(history.recent), len(history.points[300])) == (60, POINTS)
     assert sum((change for _, change in history.points[3600]), Change()).inserted == 7000
     assert report_of(history).age_bins == {1: 60}
-
-
-def actor(second, age_s):
-    return {"sender": {"id": age_s, "params_version": (NOW_S + second - age_s) * 10**6}}
-
-
-def publishing(second, *ages_s):
-    latest = {"params_version": (NOW_S + second) * 10**6}
-    return look(second, stats=latest, actors=[actor(second, age_s) for age_s in ages_s])
-
-
-def skewed(effective):
-    return {"item_bins": {0: 5000}, "mass_bins": {0: 1}, "squared_mass": 1 / effective}
-
-
-WAITING, HELD = {"readers_wait": True}, {"writers_wait": True}
-VERDICTS = [
-    ("healthy", "Healthy", lambda t: [look(t, t, t)], {}),
-    ("healthy", "Healthy", lambda t: [look(t, since_insert_s=None)], {}),
-    ("healthy", "Healthy", lambda t: [look(t, since_insert_s=29, survey=skewed(51))], {}),
-    ("healthy", "Healthy", lambda t: [look(t, survey=skewed(5))], {"sampler": "rank"}),
-    ("healthy", "Healthy", lambda t: [look(t, t, 100 * t, stats={"stale_updates": 9 * t})], {}),
-    ("healthy", "Healthy", lambda t: [publishing(t, 1, 59)], {}),
-    ("idle", "No items yet", lambda t: [look(t, stats={"size": 0}, since_insert_s=None)], {}),
-    ("idle", "Filling", lambda t: [look(t, t, since_sample_s=None)], {"min_size": 9000}),
-    ("idle", "No learner yet", lambda t: [look(t, t, since_sample_s=None)], {}),
-    ("idle", "Idle", lambda t: [look(t, since_insert_s=99, since_sample_s=99)], {}),
-    ("warning", "Nothing inserted for 31 s", lambda t: [look(t, since_insert_s=31)], {}),
-    (
-        "warning",
-        "Nothing inserted for 3 min",
-        lambda t: [look(t, stats=WAITING, since_insert_s=180, since_sample_s=None)],
-        {"min_size": 9000},
-    ),
-    ("warning", "Nothing sampled for 31 s", lambda t: [look(t, since_sample_s=31)], {}),
-    (
-        "warning",
-        "Nothing sampled for 40 s",
-        lambda t: [look(t, 9, stats=HELD, since_insert_s=40, since_sample_s=None)],
-        {"samples_per_insert": 1},
-    ),
-    ("warning", "1 of 2 actors on old params", lambda t: [publishing(t, 1, 62)], {}),
-    ("warning", "1 request refused", lambda t: [look(t, stats={"refusals": int(t > 20)})], {}),
-    ("healthy", "Healthy", lambda t: [look(t, stats={"refusals": int(t > 5)})], {}),
-    (
-        "warning",
-        "Many updates come too late",
-        lambda t: [look(t, t, 100 * t, stats={"stale_updates": 11 * t})],
-        {},
-    ),
-    ("warning", "Memory is full", lambda t: [look(t, dropped_for_bytes=t)], {}),
-    ("warning", "A few items get most", lambda t: [look(t, survey=skewed(49))], {}),
-    ("warning", "The shards are uneven", lambda t: [look(t), look(t, stats={"size": 20_000})], {}),
-    ("warning", "Shard 0 restarted 9 s", lambda t: [look(t, stats={"instance_id": t // 61})], {}),
-    ("failing", "Shard 0 cannot write", lambda t: [look(t, stats={"disk_problem": "full"})], {}),
-    ("failing", "Shard 1 is down", lambda t: [look(t, since_sample_s=31), DOWN], {}),
-    ("failing", "2 of 2 shards are down", lambda t: [DOWN, DOWN], {}),
-]
-
-
-@pytest.mark.parametrize(("level", "title", "looks_at", "options"), VERDICTS)
-def test_the_verdict(level, title, looks_at, options):
-    history = watched(looks_at, **options)
-    verdict = health.findings(history, report_of(history))[0]
-    assert (verdict.level, verdict.title[: len(title)]) == (level, title)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shlex
 import signal
 import time
 from collections import Counter
@@ -29,7 +30,7 @@ from support import (
     shard_pids,
 )
 from test_data_dir import on_a_small_disk
-from watching import get, metrics_when, state_when, titles
+from watching import TOKEN, get, metrics_when, state_when, titles, token_file
 
 TABLES = {
     "replay": {},
@@ -77,7 +78,7 @@ def test_the_page_the_metrics_and_status_give_the_figures_of_the_formulas(server
     assert youngest_s * 2**-0.25 <= report["age_p50_s"] <= oldest_s * 2**0.25
     assert sum(report["age_bins"].values()) == sum(state["series"]["sampled"]) == 1000
 
-    metrics = metrics_when(server, bool)
+    metrics = metrics_when(server)
     for index, shard in enumerate(shards):
         own = {key[0]: value for key, value in metrics.items() if key[1:] == (str(index), "replay")}
         masses = priorities[keys % 256 == index + 1] ** 0.5
@@ -112,7 +113,7 @@ def test_actors_are_listed_once_with_the_params_that_they_took(server):
             add_counting(actor, 100, episode=100)
             actor.flush()
         state = state_when(server, lambda state: state["report"]["inserted"] == 600, "params")
-        report, metrics = state["report"], metrics_when(server, bool)
+        report, metrics = state["report"], metrics_when(server)
         first, second = report["actors"]
         assert report["actor_count"] == metrics["actors", "1", "params"] == 2
         assert first["name"].endswith(f":{os.getpid()}")
@@ -168,15 +169,17 @@ def test_looking_changes_no_seeded_draw(serve):
 
 def test_a_queue_is_watched_and_its_counter_never_falls(serve):
     server = serve(sampler="fifo", capacity=100, http_port=0)
+    counter = "sampled_items_total", "0", "replay"
     with ar.Client(server.address) as client:
         client.insert({"id": np.arange(50)})
         with ar.Learner(server.address, batch_size=10) as learner:
             learner.sample()
-            eventually(lambda: client.info().sampled > 10)
-        assert client.info().sampled == 10
-    metrics = metrics_when(server, lambda metrics: metrics["size_items", "0", "replay"] == 40)
-    assert metrics["sampled_items_total", "0", "replay"] > 10
-    assert titles(state_when(server, bool)) == ["Healthy"]
+            prefetched = metrics_when(server, lambda metrics: metrics[counter] > 10)[counter]
+        eventually(lambda: client.info().sampled == 10)  # the learner has given the rest back
+    metrics = metrics_when(server)
+    assert metrics["size_items", "0", "replay"] == 40
+    assert metrics[counter] >= prefetched
+    assert titles(state_when(server)) in (["Healthy"], ["Idle"])  # by how long ago that was
 
 
 def test_every_metric_is_in_the_manual(server):
@@ -189,16 +192,18 @@ def test_every_metric_is_in_the_manual(server):
 
 def test_a_frozen_shard_is_down_and_the_other_is_still_shown(server):
     shard = psutil.Process(shard_pids(server)[1])
+    page = SimpleNamespace(http_url=server.http_url)  # each refresh would wait for the shard
     shard.suspend()
     try:
-        status = run_command("status", server.address, "--timeout", "1")
-        metrics = metrics_when(server, lambda metrics: not metrics["shard_up", "1"])
-        assert titles(state_when(server, bool))[0] == "Shard 1 is down"
+        status = run_command("status", server.address)
+        metrics = metrics_when(page, lambda found: found["shard_up", "0"] > found["shard_up", "1"])
+        state = state_when(page, lambda state: titles(state)[0] == "Shard 1 is down")
     finally:
         shard.resume()
     assert (status.returncode, status.stdout.split(".")[0]) == (1, "Shard 1 is down")
     assert [key for key in metrics if "1" in key] == [("shard_up", "1")]
-    assert metrics["shard_up", "0"] == 1
+    assert "items on 1 of 2 shards" in status.stdout
+    assert state["report"]["shards_up"] == 1
     metrics_when(server, lambda metrics: metrics["shard_up", "1"])
 
 
@@ -237,19 +242,98 @@ def test_counters_start_anew_where_a_data_directory_restores_them(serve, tmp_pat
         client.insert({"x": np.arange(3)})
     assert metrics["inserted_items_total", "0", "replay"] == 20
     assert metrics["sampled_items_total", "0", "replay"] == 0
-    metrics_when(server, lambda found: found["inserted_items_total", "0", "replay"] == 3)
+    assert metrics_when(server)["inserted_items_total", "0", "replay"] == 23
+
+
+def test_no_counter_falls_at_a_clear(serve):
+    server = serve(capacity=10, http_port=0)
+    with ar.Client(server.address) as client:
+        keys = client.insert({"x": np.arange(10)})
+        client.insert({"x": np.arange(4)})
+        client.trim()
+        client.sample(7)
+        client.update(keys[:2], [1, 1])
+        with pytest.raises(ar.InvalidInput):
+            client.get([keys[-1] + 256 * 100])
+        before = metrics_when(server)
+        client.clear()
+        after = metrics_when(server)
+    counters = [key for key in before if key[0].endswith(("_total", "_count", "_sum", "_bucket"))]
+    assert [key for key in counters if after[key] < before[key]] == []
+    names = ("inserted_items", "sampled_items", "trimmed_items", "stale_updates", "refusals")
+    assert [after[f"{name}_total", "0", "replay"] for name in names] == [14, 7, 4, 2, 1]
+    assert after["size_items", "0", "replay"] == 0
+
+
+@pytest.mark.parametrize("has_data_dir", [False, True])
+def test_the_page_says_what_restarts_did_to_the_items(serve, tmp_path, has_data_dir):
+    server = serve(shards=2, http_port=0, data_dir=tmp_path if has_data_dir else None)
+    with ar.Client(server.address) as client:
+        client.insert({"x": np.arange(100)})
+    state_when(server, lambda state: state["report"]["size"] == 100)
+    for pid in shard_pids(server):
+        psutil.Process(pid).kill()
+    state = state_when(server, lambda state: titles(state)[0].startswith("Shards 0 and 1 restart"))
+    outcome = "restored 100 items" if has_data_dir else "came back empty"
+    assert f"100 items when last seen before, and {outcome}" in state["findings"][0]["detail"]
+
+
+def test_status_gives_the_recent_replay_ratio_beside_that_of_all_time(serve, tmp_path):
+    with Server(port=0, data_dir=tmp_path) as first, ar.Client(first.address) as client:
+        client.insert({"x": np.arange(100_000)})
+    address = serve(data_dir=tmp_path).address
+    with ar.Client(address) as client:
+        with running([*COMMAND, "status", address, "--json", "--watch"]) as process:
+
+            def look():
+                client.insert({"x": np.arange(10)})
+                client.sample(40)
+                report = json.loads(process.stdout.readline())
+                return report["recent_replay_ratio"] == pytest.approx(4, rel=0.1) and report
+
+            report = eventually(look, 60)
+    assert report["replay_ratio"] == report["sampled"] / report["inserted"] < 0.1
+    assert report["shards"][0]["inserted_per_s"] == report["inserted_per_s"] > 0
+
+
+def test_the_advice_for_an_empty_table_runs_as_it_is_shown(serve, tmp_path):
+    tables = {"replay": {"sampler": "fifo"}, "other": {}}
+    server = serve(http_port=0, token_file=token_file(tmp_path), tables=tables)
+    access = {"Authorization": f"Bearer {TOKEN}"}
+    assert len(state_when(server, **access)["first_steps"]) == 1  # the load test takes no queue
+    (_, program), (_, command) = state_when(server, table="other", **access)["first_steps"]
+    where = [server.address, "--table", "other", "--token-file", token_file(tmp_path)]
+    shown = " ".join(run_command("status", *where).stdout.split())
+    assert all(" ".join(code.split()) in shown for code in (program, command))
+
+    _, *words = shlex.split(command.replace("TOKEN_FILE", str(token_file(tmp_path))))
+    result = run_command(*words, "--items", "1k", "--seconds", "0.2")
+    assert result.returncode == 0, result.stderr
+    step = {"obs": 0, "action": 1, "reward": 2, "next_obs": 3, "terminated": True}
+    exec(program, {"apex_replay": ar, "TOKEN": TOKEN, "truncated": False, **step})
+    state = state_when(server, table="other", **access)
+    assert (state["report"]["size"], state["first_steps"]) == (1, [])
+
+
+def test_an_item_is_shown_with_its_obs_first(serve):
+    server = serve(http_port=0)
+    with ar.Client(server.address) as client:
+        obs = {"goal": [[0.5, 2]], "joints": np.arange(17.0)[None]}
+        client.insert({"obs": obs} | {f"field{index}": [index] for index in range(12)})
+    (item,) = state_when(server, lambda state: state["top_items"])["top_items"]
+    assert [value for _, value in item["values"][:3]] == ["0.5 2", "0 1 2 3 … of 17", "0"]
 
 
 def test_a_full_disk_is_the_verdict(tmp_path):
     port = free_port()
     with on_a_small_disk(tmp_path, "--port", 0, "--http-port", port) as (address, _):
-        with ar.Client(address, timeout=0.5) as client:
-            with pytest.raises(ar.Unavailable):
-                client.insert({"x": np.random.default_rng(0).random((10_000, 200))})
-            assert "the disk is full" in client.info().shards[0].disk_problem
         server = SimpleNamespace(http_url=f"http://127.0.0.1:{port}")
-        metrics_when(server, lambda found: found["disk_failing", "0", "replay"])
-        assert titles(state_when(server, bool))[0] == "Shard 0 cannot write to disk"
+        with ThreadPoolExecutor(1) as pool, ar.Client(address) as client:
+            # The insert waits for room on the disk until the client is closed.
+            pool.submit(client.insert, {"x": np.random.default_rng(0).random((10_000, 200))})
+            metrics_when(server, lambda found: found["disk_failing", "0", "replay"])
+            assert "the disk is full" in client.info().shards[0].disk_problem
+        assert titles(state_when(server))[0] == "Shard 0 cannot write to disk"
         lines = run_command("status", address).stdout.splitlines()
     assert lines[0].startswith("Shard 0 cannot write to disk.")
     assert any(line.startswith("on disk") for line in lines)

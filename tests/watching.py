@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from apex_replay_server import Server
 from support import eventually
 
 TOKEN = "correct: horse battery"
@@ -36,20 +37,28 @@ def get(url, path, method="GET", tls=None, **headers):
         connection.close()
 
 
-def state_when(server, holds, table="replay", **access):
-    """The page's state, once it passes a test."""
+def refresh(server):
+    """Has a service in this process ask its shards now, so that no answer is from before."""
+    if isinstance(server, Server):
+        server._site.refresh()
+
+
+def state_when(server, holds=bool, table="replay", **access):
+    """The page's state, from now on, once it passes a test."""
 
     def look():
+        refresh(server)
         state = json.loads(get(server.http_url, f"/page/state?table={table}", **access).body)
         return state and holds(state) and state
 
     return eventually(look)
 
 
-def metrics_when(server, holds):
+def metrics_when(server, holds=bool):
     """By name and label values, such as ("size_items", "0", "replay"), once they pass a test."""
 
     def look():
+        refresh(server)
         families = text_string_to_metric_families(get(server.http_url, "/metrics").body.decode())
         found = {
             (sample.name.removeprefix("apex_replay_"), *sample.labels.values()): sample.value

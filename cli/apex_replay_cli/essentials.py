@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
+import textwrap
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,9 +15,9 @@ from rich.text import Text
 import apex_replay as ar
 from apex_replay_cli import units
 from apex_replay_proto.v1 import monitor_pb2
-from apex_replay_server.monitor import bins, health
+from apex_replay_server.monitor import advice, bins, health
 from apex_replay_server.monitor.history import History, Look
-from apex_replay_server.monitor.report import report_of
+from apex_replay_server.monitor.report import rates_by_shard, report_of
 
 _TIMEOUT_S = 3.0
 _BARS = " ▁▂▃▄▅▆▇█"
@@ -24,18 +26,22 @@ _STYLES = {"failing": "red", "warning": "yellow", "idle": "blue", "healthy": "gr
 
 
 class Watch:
-    def __init__(self, client: ar.Client) -> None:
+    def __init__(self, client: ar.Client, address: str, needs: advice.Needs) -> None:
         """The client must have found its service."""
-        self._cluster = client._cluster
+        self._cluster, self._address, self._needs = client._cluster, address, needs
         self._history = History(self._cluster.settings)
+        self._recent_rates = deque[tuple[float, float]](maxlen=_WIDTH)  # inserts and samples
         self._look()
 
     def essentials(self) -> dict[str, Any]:
         history = self._look()
         report = report_of(history)
         findings = health.findings(history, report)
-        steps = [step.total for step in history.last(_WIDTH)]
+        self._recent_rates.append((report.inserted_per_s or 0, report.sampled_per_s or 0))
         ages_s = [actor.params_age_s for actor in report.actors if actor.params_age_s is not None]
+        start = advice.first_steps(
+            self._address, self._cluster.table, history.settings, self._needs
+        )
         return {
             "health": findings[0].level,
             "findings": [dataclasses.asdict(finding) for finding in findings],
@@ -47,8 +53,10 @@ class Watch:
             "oldest_actor_params_age_s": max(ages_s, default=None),
             "priority_histogram": _histogram(report.item_bins),
             "sample_age_histogram": _histogram(report.age_bins),
-            "_inserted_per_s": [step.inserted / step.seconds for step in steps],
-            "_sampled_per_s": [step.sampled / step.seconds for step in steps],
+            "_first_steps": start if findings[0].title == health.NO_ITEMS else [],
+            "_rates_by_shard": [each or monitor_pb2.Rates() for each in rates_by_shard(history)],
+            "_inserted_per_s": [inserted for inserted, _ in self._recent_rates],
+            "_sampled_per_s": [sampled for _, sampled in self._recent_rates],
         }
 
     def _look(self) -> History:
@@ -78,6 +86,8 @@ def verdict(report: dict[str, Any]) -> Iterator[Text]:
     for finding in report["findings"]:
         title = (f"{finding['title']}.", f"bold {_STYLES[finding['level']]}")
         yield Text.assemble(title, " ", _printable(finding["detail"].strip()))
+    for purpose, code in report["_first_steps"]:
+        yield Text.assemble(f"{purpose}:\n", (textwrap.indent(code, "  "), "cyan"))
 
 
 def pictures(report: dict[str, Any]) -> Table:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,6 +17,9 @@ import apex_replay as ar
 from apex_replay_cli import essentials, units
 from apex_replay_cli.connection import Connection, connection_flags
 from apex_replay_cli.essentials import Watch
+from apex_replay_proto import credentials
+from apex_replay_proto.v1.monitor_pb2 import Rates
+from apex_replay_server.monitor.advice import Needs
 
 Report = dict[str, Any]
 _Row = tuple[str, str, Callable[[Any], str]]
@@ -27,10 +31,11 @@ _ROWS: tuple[_Row, ...] = (
     ("stored", "size_bytes", units.size),
     ("on disk", "disk_bytes", units.size),
     ("inserted", "inserted", _COUNT),
-    ("  a second", "inserted_per_s", _COUNT),
+    ("  a second, last 10 s", "inserted_per_s", _COUNT),
     ("sampled", "sampled", _COUNT),
-    ("  a second", "sampled_per_s", _COUNT),
-    ("replay ratio", "replay_ratio", "{:.2f}".format),
+    ("  a second, last 10 s", "sampled_per_s", _COUNT),
+    ("replay ratio, all time", "replay_ratio", "{:.2f}".format),
+    ("  last 10 s", "recent_replay_ratio", "{:.2f}".format),
     ("sample age", "sample_age_s", units.duration),
     ("max priority", "max_priority", "{:.4g}".format),
     ("trimmed", "trimmed", _COUNT),
@@ -50,11 +55,15 @@ _SHARDS_SIDE_BY_SIDE = 4
 def command(address: str, connection: Connection, as_json: bool, watch: bool) -> None:
     """Shows whether a table is healthy, and its sizes, rates and counters by shard and in total.
 
-    Rates and the mean sample age are over the last second. The replay ratio is all items sampled
-    over all inserted. Without --watch, the exit status is 1 if a shard is down.
+    Rates are means over the last 10 s, and the sample age is the mean of the last second. The
+    replay ratio is given both for all items so far and for those 10 s. Without --watch, the exit
+    status is 1 if a shard is down.
     """
-    with ar.Client(address, **connection.keywords()) as client:
-        reports = _reports(client, connection.table, is_watching=watch)
+    keywords = connection.keywords()
+    has_token = bool(connection.token_file or os.environ.get(credentials.TOKEN_VARIABLE))
+    needs = Needs(has_token, keywords["tls"] is not None, connection.tls_cert is not None)
+    with ar.Client(address, **keywords) as client:
+        reports = _reports(client, address, connection.table, needs, is_watching=watch)
         console = Console()
         if watch and console.is_terminal and not as_json:
             with Live(console=console, auto_refresh=False) as live:
@@ -69,31 +78,38 @@ def command(address: str, connection: Connection, as_json: bool, watch: bool) ->
                 raise SystemExit(0 if all(shard["up"] for shard in report["shards"]) else 1)
 
 
-def _reports(client: ar.Client, table: str, is_watching: bool) -> Iterator[Report]:
-    before, before_at = client.info(), time.monotonic()
-    watch = Watch(client)
+def _reports(
+    client: ar.Client, address: str, table: str, needs: Needs, is_watching: bool
+) -> Iterator[Report]:
+    before = client.info()
+    watch = Watch(client, address, needs)
     while True:
         time.sleep(_INTERVAL_S)
         try:
-            now, now_at = client.info(), time.monotonic()
+            now = client.info()
         except (ar.Unavailable, ar.ReplayTimeout) as error:
             if not is_watching:
                 raise
             yield {"table": table, "error": str(error)}
             continue
-        yield {"table": table} | _summary(before, now, now_at - before_at) | watch.essentials()
-        before, before_at = now, now_at
+        seen = watch.essentials()
+        yield {"table": table} | _summary(before, now, seen["_rates_by_shard"]) | seen
+        before = now
 
 
-def _summary(before: ar.TableInfo, now: ar.TableInfo, seconds: float) -> Report:
-    """`now`, with the rates since `before`."""
-    changes = [_change(*pair) for pair in zip(before.shards, now.shards, strict=True)]
+def _summary(before: ar.TableInfo, now: ar.TableInfo, rates: list[Rates]) -> Report:
+    """`now`, with each shard's rates, and the mean sample age since `before`."""
+    changes = [
+        (rate.inserted_per_s, rate.sampled_per_s, *_draws(old, new))
+        for rate, old, new in zip(rates, before.shards, now.shards, strict=True)
+    ]
     total = tuple(sum(column) for column in zip(*changes, strict=True))
     report = dataclasses.asdict(now)
-    for part, (inserted, sampled, age_s) in zip(
+    for part, (inserted_per_s, sampled_per_s, sampled, age_s) in zip(
         [*report["shards"], report], [*changes, total], strict=True
     ):
-        part["inserted_per_s"], part["sampled_per_s"] = inserted / seconds, sampled / seconds
+        part["inserted_per_s"], part["sampled_per_s"] = inserted_per_s, sampled_per_s
+        part["recent_replay_ratio"] = sampled_per_s / inserted_per_s if inserted_per_s else None
         part["replay_ratio"] = part["sampled"] / part["inserted"] if part["inserted"] else None
         part["sample_age_s"] = age_s / sampled if sampled else None
         del part["total_sample_age_s"]
@@ -101,14 +117,11 @@ def _summary(before: ar.TableInfo, now: ar.TableInfo, seconds: float) -> Report:
     return report
 
 
-def _change(before: ar.ShardInfo, now: ar.ShardInfo) -> tuple[float, ...]:
-    change = (
-        now.inserted - before.inserted,
-        now.sampled - before.sampled,
-        now.total_sample_age_s - before.total_sample_age_s,
-    )
+def _draws(before: ar.ShardInfo, now: ar.ShardInfo) -> tuple[float, float]:
+    """How many items were drawn in between, and the sum of their ages."""
+    change = now.sampled - before.sampled, now.total_sample_age_s - before.total_sample_age_s
     # After a fault or a clear() the counters are not comparable.
-    return change if before.up and min(change) >= 0 else (0, 0, 0)
+    return change if before.up and min(change) >= 0 else (0, 0)
 
 
 def _json(report: Report, indent: int | None) -> str:
@@ -122,11 +135,14 @@ def _view(report: Report, is_short: bool = False) -> Group:
     if "error" in report:
         return Group(Text(f"table {report['table']}: {report['error']}", "red"))
     state = "ready" if report["ready"] else f"below min_size {report['min_size']:,}"
-    heading = (
-        f"table {report['table']}: {report['size']:,} items of a capacity of "
-        f"{report['capacity']:,}, {state}"
+    up, shards = sum(shard["up"] for shard in report["shards"]), len(report["shards"])
+    where = (
+        f"of a capacity of {report['capacity']:,}"
+        if up == shards
+        else f"on {up} of {shards} shards"
     )
-    columns = [("total", report)] + [
+    heading = f"table {report['table']}: {report['size']:,} items {where}, {state}"
+    columns = [("total" if up == shards else "shards up", report)] + [
         (f"shard {index}", shard) for index, shard in enumerate(report["shards"])
     ]
     rows = [row for row in _ROWS if row[1] != "disk_bytes" or report.get("disk_bytes")]

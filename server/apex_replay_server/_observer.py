@@ -25,6 +25,8 @@ class Observer:
             served: Surveyor(served.table, share) for served in service.tables.values()
         }
         self._at_start = {served: served.stats() for served in service.tables.values()}
+        for served, restored in self._at_start.items():
+            served.traffic.note_start(restored)
         self._scratch = Scratch()
         self._started_at = time.monotonic()
 
@@ -41,6 +43,7 @@ class Observer:
             kernels=shard.kernels,
             resident_bytes=shard.resident_bytes,
             cpu_s=shard.cpu_s,
+            has_data_dir=shard.has_data_dir,
         )
         for name, served in tables.items():
             self._tell(response.tables.add(table=name), served, request.top_items)
@@ -51,6 +54,7 @@ class Observer:
         seen.stats.CopyFrom(served.stats())
         if era_of(self._at_start[served]) == era_of(seen.stats):
             seen.at_start.CopyFrom(self._at_start[served])
+        seen.restored_items = self._at_start[served].size
         seen.max_bytes, seen.dropped_for_bytes = table.max_bytes, table.dropped_for_bytes
         served.traffic.tell(seen)
         if table.settings.sampler == transport.QUEUE:

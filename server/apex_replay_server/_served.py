@@ -100,6 +100,7 @@ class Served:
         return removed
 
     def clear(self) -> None:
+        self.traffic.note_clear(self.table.stats())
         self.table.clear()
         self.room.announce()
         if self._journal:
@@ -163,7 +164,7 @@ class Served:
             keep = functools.partial(self._journal.append, new, writer_id, sequence, now_s)
         first_key = self.table.insert(new, now_s, keep)
         self.contents.writers.note(writer_id, sequence, first_key)
-        self.traffic.note_insert()
+        self.traffic.note_insert(len(new.priorities))
         self._disk_problem = ""
         self.try_to_commit()
         self._fit.look()

@@ -15,7 +15,7 @@ class ObserveRequest(_message.Message):
     def __init__(self, tables: _Optional[_Iterable[str]] = ..., top_items: _Optional[int] = ...) -> None: ...
 
 class ObserveResponse(_message.Message):
-    __slots__ = ("tables", "time_s", "uptime_s", "version", "kernels", "resident_bytes", "cpu_s")
+    __slots__ = ("tables", "time_s", "uptime_s", "version", "kernels", "resident_bytes", "cpu_s", "has_data_dir")
     TABLES_FIELD_NUMBER: _ClassVar[int]
     TIME_S_FIELD_NUMBER: _ClassVar[int]
     UPTIME_S_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +23,7 @@ class ObserveResponse(_message.Message):
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     CPU_S_FIELD_NUMBER: _ClassVar[int]
+    HAS_DATA_DIR_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.RepeatedCompositeFieldContainer[Observation]
     time_s: float
     uptime_s: float
@@ -30,10 +31,11 @@ class ObserveResponse(_message.Message):
     kernels: str
     resident_bytes: int
     cpu_s: float
-    def __init__(self, tables: _Optional[_Iterable[_Union[Observation, _Mapping]]] = ..., time_s: _Optional[float] = ..., uptime_s: _Optional[float] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ...) -> None: ...
+    has_data_dir: bool
+    def __init__(self, tables: _Optional[_Iterable[_Union[Observation, _Mapping]]] = ..., time_s: _Optional[float] = ..., uptime_s: _Optional[float] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., has_data_dir: bool = ...) -> None: ...
 
 class Observation(_message.Message):
-    __slots__ = ("table", "stats", "max_bytes", "dropped_for_bytes", "since_insert_s", "since_sample_s", "age_bins", "age_sum_s", "survey", "actor_count", "actors", "top_items", "schema", "at_start")
+    __slots__ = ("table", "stats", "max_bytes", "dropped_for_bytes", "since_insert_s", "since_sample_s", "age_bins", "age_sum_s", "survey", "actor_count", "actors", "top_items", "schema", "at_start", "restored_items", "totals", "rates")
     class AgeBinsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +57,9 @@ class Observation(_message.Message):
     TOP_ITEMS_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     AT_START_FIELD_NUMBER: _ClassVar[int]
+    RESTORED_ITEMS_FIELD_NUMBER: _ClassVar[int]
+    TOTALS_FIELD_NUMBER: _ClassVar[int]
+    RATES_FIELD_NUMBER: _ClassVar[int]
     table: str
     stats: _replay_pb2.Stats
     max_bytes: int
@@ -69,7 +74,30 @@ class Observation(_message.Message):
     top_items: _containers.RepeatedCompositeFieldContainer[TopItem]
     schema: _replay_pb2.Node
     at_start: _replay_pb2.Stats
-    def __init__(self, table: _Optional[str] = ..., stats: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., max_bytes: _Optional[int] = ..., dropped_for_bytes: _Optional[int] = ..., since_insert_s: _Optional[float] = ..., since_sample_s: _Optional[float] = ..., age_bins: _Optional[_Mapping[int, int]] = ..., age_sum_s: _Optional[float] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., actor_count: _Optional[int] = ..., actors: _Optional[_Iterable[_Union[SeenActor, _Mapping]]] = ..., top_items: _Optional[_Iterable[_Union[TopItem, _Mapping]]] = ..., schema: _Optional[_Union[_replay_pb2.Node, _Mapping]] = ..., at_start: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ...) -> None: ...
+    restored_items: int
+    totals: Totals
+    rates: Rates
+    def __init__(self, table: _Optional[str] = ..., stats: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., max_bytes: _Optional[int] = ..., dropped_for_bytes: _Optional[int] = ..., since_insert_s: _Optional[float] = ..., since_sample_s: _Optional[float] = ..., age_bins: _Optional[_Mapping[int, int]] = ..., age_sum_s: _Optional[float] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., actor_count: _Optional[int] = ..., actors: _Optional[_Iterable[_Union[SeenActor, _Mapping]]] = ..., top_items: _Optional[_Iterable[_Union[TopItem, _Mapping]]] = ..., schema: _Optional[_Union[_replay_pb2.Node, _Mapping]] = ..., at_start: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., restored_items: _Optional[int] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., rates: _Optional[_Union[Rates, _Mapping]] = ...) -> None: ...
+
+class Totals(_message.Message):
+    __slots__ = ("inserted", "trimmed", "stale_updates", "refusals")
+    INSERTED_FIELD_NUMBER: _ClassVar[int]
+    TRIMMED_FIELD_NUMBER: _ClassVar[int]
+    STALE_UPDATES_FIELD_NUMBER: _ClassVar[int]
+    REFUSALS_FIELD_NUMBER: _ClassVar[int]
+    inserted: int
+    trimmed: int
+    stale_updates: int
+    refusals: int
+    def __init__(self, inserted: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ...) -> None: ...
+
+class Rates(_message.Message):
+    __slots__ = ("inserted_per_s", "sampled_per_s")
+    INSERTED_PER_S_FIELD_NUMBER: _ClassVar[int]
+    SAMPLED_PER_S_FIELD_NUMBER: _ClassVar[int]
+    inserted_per_s: float
+    sampled_per_s: float
+    def __init__(self, inserted_per_s: _Optional[float] = ..., sampled_per_s: _Optional[float] = ...) -> None: ...
 
 class Survey(_message.Message):
     __slots__ = ("item_bins", "mass_bins", "squared_mass")

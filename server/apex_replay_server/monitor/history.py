@@ -34,6 +34,13 @@ class Look(NamedTuple):
         return cls(address, monitor_pb2.ObserveResponse(), monitor_pb2.Observation(), answer)
 
 
+class Restart(NamedTuple):
+    at: float
+    has_data_dir: bool
+    size_before: int  # at the shard's last answer
+    restored_items: int
+
+
 @dataclass
 class Change:
     """What happened in some seconds."""
@@ -78,16 +85,15 @@ class History:
         self.looks: Sequence[Look] = ()
         self.looked_at = -math.inf
         self.recent: deque[Step] = deque()
-        self.restarted_at: dict[int, float] = {}  # by shard
+        self.restarts: dict[int, Restart] = {}  # the latest, by shard
+        self.last_stats: dict[int, replay_pb2.Stats] = {}  # by shard, from its last answer
         # By span: each point's start, and what happened from then on.
         self.points = {span: deque[tuple[float, Change]](maxlen=POINTS) for span in SPANS_S}
-        self._instances: dict[int, int] = {}
 
     def add(self, looks: Sequence[Look], now_s: float) -> None:
         for index, look in enumerate(looks):
-            instance = look.seen.stats.instance_id
-            if not look.problem and self._instances.setdefault(index, instance) != instance:
-                self._instances[index], self.restarted_at[index] = instance, now_s
+            if not look.problem:
+                self._note_answer(index, look, now_s)
         if 0 < now_s - self.looked_at <= LONGEST_GAP_S:
             self._keep(self._step(looks, now_s))
         while self.recent and self.recent[0].ended_at <= now_s - RECENT_S:
@@ -96,6 +102,19 @@ class History:
 
     def last(self, seconds: float) -> list[Step]:
         return [step for step in self.recent if step.ended_at > self.looked_at - seconds]
+
+    def _note_answer(self, index: int, look: Look, now_s: float) -> None:
+        stats = replay_pb2.Stats()
+        stats.CopyFrom(look.seen.stats)  # a part would keep the whole answer in memory
+        before, self.last_stats[index] = self.last_stats.get(index, stats), stats
+        if before.instance_id != stats.instance_id:
+            # Shards of version 0.1.0 send neither has_data_dir nor restored_items.
+            self.restarts[index] = Restart(
+                now_s - look.shard.uptime_s,
+                look.shard.has_data_dir or stats.disk_bytes > 0,
+                before.size,
+                look.seen.restored_items or look.seen.at_start.size,
+            )
 
     def _step(self, looks: Sequence[Look], now_s: float) -> Step:
         seconds = now_s - self.looked_at

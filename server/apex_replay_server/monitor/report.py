@@ -9,9 +9,7 @@ from apex_replay_proto import pace
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_server.monitor import bins
 from apex_replay_server.monitor.history import RECENT_S, Change, History, Look
-
-# Rates are means over this time, since actors and learners work in bursts.
-RATE_S = 10.0
+from apex_replay_server.monitor.rates import WINDOW_S
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,7 @@ class Actor:
 class Report:
     """Sums are over the shards that answer. None stands for what is not known."""
 
+    shards_up: int
     size: int
     inserted: int
     sampled: int
@@ -55,7 +54,7 @@ def report_of(history: History) -> Report:
     looks = [look for look in history.looks if not look.problem]
     seen = [look.seen for look in looks]
     stats = [each.stats for each in seen]
-    now = sum((step.total for step in history.last(RATE_S)), Change())
+    now = sum((step.total for step in history.last(WINDOW_S)), Change())
     age_bins = dict(sum((step.age_bins for step in history.recent), Counter[int]()))
     surveys = [each.survey for each in seen] if all(s.HasField("survey") for s in seen) else []
     item_bins, mass_bins = Counter[int](), dict[int, float]()
@@ -66,12 +65,14 @@ def report_of(history: History) -> Report:
     actors, waiting = _actors(history, looks), pace.waiting(history.settings, stats)
     held_s = max(now.actors_waited_s, now.learners_waited_s)
     held: pace.Side = "actors" if held_s == now.actors_waited_s else "learners"
+    rates = [each for each in rates_by_shard(history) if each is not None]
     return Report(
+        shards_up=len(looks),
         size=sum(each.size for each in stats),
         inserted=sum(each.inserted for each in stats),
         sampled=sum(each.sampled for each in stats),
-        inserted_per_s=now.per_s(now.inserted),
-        sampled_per_s=now.per_s(now.sampled),
+        inserted_per_s=sum(each.inserted_per_s for each in rates) if rates else None,
+        sampled_per_s=sum(each.sampled_per_s for each in rates) if rates else None,
         since_insert_s=min(
             (s.since_insert_s for s in seen if s.HasField("since_insert_s")), default=None
         ),
@@ -94,6 +95,20 @@ def report_of(history: History) -> Report:
         actor_count=max([len(actors), *(each.actor_count for each in seen)]),
         actors=actors,
     )
+
+
+def rates_by_shard(history: History) -> list[monitor_pb2.Rates | None]:
+    """None for a shard that is down."""
+    steps, found = history.last(WINDOW_S), list[monitor_pb2.Rates | None]()
+    for index, look in enumerate(history.looks):
+        rates = look.seen.rates
+        if not look.seen.HasField("rates"):  # a shard of version 0.1.0 only counts
+            now = sum((step.shards[index] for step in steps), Change())
+            rates = monitor_pb2.Rates(
+                inserted_per_s=now.per_s(now.inserted), sampled_per_s=now.per_s(now.sampled)
+            )
+        found.append(None if look.problem else rates)
+    return found
 
 
 def effective_sample_size(surveys: Sequence[monitor_pb2.Survey]) -> float | None:

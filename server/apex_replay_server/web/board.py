@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
+from apex_replay_server.monitor.advice import Needs
 from apex_replay_server.monitor.history import LONGEST_GAP_S, History, Look
 from apex_replay_server.web import metrics, probes, state
 from apex_replay_server.web.probes import Answer, Probe
@@ -27,10 +28,11 @@ class Board:
         tables: Mapping[str, replay_pb2.TableSettings],
         shards: Sequence[Probe],
         local: Collection[int],
+        needs: Needs,
     ) -> None:
         """`shards` are all of the service's, and `local` the indices of this machine's."""
         self._histories = {name: History(settings) for name, settings in tables.items()}
-        self._shards, self._local = shards, local
+        self._shards, self._local, self._needs = shards, local, needs
         self._answers: dict[int, Answer] = {}
         self._top_items: dict[str, list[dict[str, Any]]] = {}
         # These two hold what has been made of the last answers.
@@ -38,8 +40,9 @@ class Board:
         self._bodies: dict[object, bytes] = {}
         self._viewed_at = self._pictured_at = -math.inf
         self._lock = threading.Lock()
+        self._asking = threading.Lock()  # a probe has one call under way at a time
         self._stopping = threading.Event()
-        self._refresh()
+        self.refresh()
         self._thread = threading.Thread(target=self._run, name="apex-replay board", daemon=True)
         self._thread.start()
 
@@ -60,12 +63,17 @@ class Board:
             if time.time() - self._histories[table].looked_at > LONGEST_GAP_S:
                 return b"null"  # the peers are about to be asked
             self._views = self._views or {n: state.View.of(h) for n, h in self._histories.items()}
-            shown = state.of(self._views, table, span_s)
+            shown = state.of(self._views, table, span_s, self._needs)
             shown["top_items"] = self._top_items.get(table)
             return json.dumps(shown, separators=(",", ":"), allow_nan=False).encode()
 
         self._viewed_at = time.monotonic()
         return self._once((table, span_s), make)
+
+    def refresh(self) -> None:
+        """Asks the shards now. Once it returns, no answer is older than this call."""
+        with self._asking:
+            self._ask()
 
     def close(self) -> None:
         self._stopping.set()
@@ -84,11 +92,11 @@ class Board:
     def _run(self) -> None:
         while not self._stopping.wait(_INTERVAL_S - time.time() % _INTERVAL_S):
             try:
-                self._refresh()
+                self.refresh()
             except Exception:
                 log.exception("the status page failed to read the shards")
 
-    def _refresh(self) -> None:
+    def _ask(self) -> None:
         now = time.monotonic()
         wants_all = now < self._viewed_at + _ASK_PEERS_FOR_S
         asked = list(range(len(self._shards)) if wants_all else self._local)

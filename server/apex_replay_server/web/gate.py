@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import ssl
+from collections.abc import Mapping
 from typing import Any
 
 from apex_replay_proto import address
@@ -14,6 +15,9 @@ from apex_replay_server._settings import ServiceSettings
 from apex_replay_server.web.listener import Request, Response
 
 _HOST = re.compile(r"(?:\[(?P<ipv6>[^]]+)\]|(?P<name>[^:]+?)\.?)(?::[0-9]*)?")
+_BASIC = ("WWW-Authenticate", 'Basic realm="apex-replay: the password is the token"')
+# A browser answers a Basic challenge with a password box of its own, and leaves this to the page.
+_BEARER = ("WWW-Authenticate", 'Bearer realm="apex-replay"')
 
 
 def tls_of(service: ServiceSettings, secrets: dict[str, Any]) -> ssl.SSLContext | None:
@@ -28,8 +32,12 @@ def tls_of(service: ServiceSettings, secrets: dict[str, Any]) -> ssl.SSLContext 
 
 
 class Gate:
-    def __init__(self, service: ServiceSettings, token: str | None) -> None:
+    def __init__(
+        self, service: ServiceSettings, token: str | None, files: Mapping[str, Response]
+    ) -> None:
+        """`files` are the page's own, by path. They are the same for every service."""
         self._token = Token(token) if token else None
+        self._files = files
         self._has_tls = bool(service.tls_cert)
         peers = [peer.host for peer in address.parse(service.peers)] if service.peers else []
         names = ["localhost", socket.gethostname(), service.host, *peers, *service.http_hosts]
@@ -39,11 +47,7 @@ class Gate:
         if self._token:
             if self._token.is_in(_as_bearer(request.headers.get("authorization", ""))):
                 return None
-            return Response.refusal(
-                401,
-                "This needs the service's token: as a bearer token, or as any user's password.",
-                ("WWW-Authenticate", 'Basic realm="apex-replay: the password is the token"'),
-            )
+            return self._refusal_without_token(request)
         # Another site can point its own name at this port, and its scripts may then read it. It
         # has no token to send, and no certificate for that name is served here.
         if self._has_tls or self._is_ours(request.headers.get("host", "localhost")):
@@ -52,6 +56,19 @@ class Gate:
             421,
             "The service does not know this host name. Use its IP address, add the name to "
             "--http-hosts, or give the service a --token-file.",
+        )
+
+    def _refusal_without_token(self, request: Request) -> Response | None:
+        """A browser gets the empty page and its files, so that the page can ask for the token."""
+        path = request.target.partition("?")[0]
+        if path != "/" and path in self._files:
+            return None
+        if path == "/" and "text/html" in request.headers.get("accept", ""):
+            return self._files[path]._replace(status=401, headers=(_BEARER,))
+        return Response.refusal(
+            401,
+            "This needs the service's token: as a bearer token, or as any user's password.",
+            _BEARER if "x-requested-with" in request.headers else _BASIC,
         )
 
     def _is_ours(self, host: str) -> bool:
@@ -65,7 +82,7 @@ class Gate:
 
 
 def _as_bearer(header: str) -> bytes:
-    """A browser cannot send a bearer token, but it can ask its user for a password."""
+    """The token may also come as the password of any user."""
     scheme, _, value = header.encode("latin-1").partition(b" ")
     if scheme.lower() == b"basic":
         try:

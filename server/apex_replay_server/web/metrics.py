@@ -38,11 +38,8 @@ class _Part(NamedTuple):
     def labels(self) -> list[str]:
         return [self.seen.table, str(self.shard.index)]
 
-    # Prometheus takes any fall of a counter for a fall to 0. But counts that are restored after a
-    # crash may have gone back a little, and so does a queue's `sampled` when items are given back.
-    def count(self, name: str) -> int:
-        return int(getattr(self.stats, name) - getattr(self.seen.at_start, name))
-
+    # Prometheus takes any fall of a counter for a fall to 0. So no counter comes from Stats,
+    # whose counts fall at a clear, after a crash, and when a queue's items are given back.
     def sampled(self) -> int:
         return sum(self.seen.age_bins.values())
 
@@ -64,11 +61,14 @@ _OF_TABLES: dict[str, tuple[str, Callable[[_Part], float | None]]] = {
     "max_bytes": ("The shard's share; past it the oldest items go.", lambda p: p.seen.max_bytes),
     "disk_bytes": ("Size of the files in the data directory.", lambda p: p.stats.disk_bytes),
     "disk_failing": ("1 while inserts cannot be written.", lambda p: bool(p.stats.disk_problem)),
-    "inserted_items_total": ("Items inserted.", lambda p: p.count("inserted")),
+    "inserted_items_total": ("Items inserted.", lambda p: p.seen.totals.inserted),
     "sampled_items_total": ("Items drawn.", _Part.sampled),
-    "trimmed_items_total": ("Items removed to make room.", lambda p: p.count("trimmed")),
-    "stale_updates_total": ("Updates of items that were gone.", lambda p: p.count("stale_updates")),
-    "refusals_total": ("Requests refused as invalid.", lambda p: p.count("refusals")),
+    "trimmed_items_total": ("Items removed to make room.", lambda p: p.seen.totals.trimmed),
+    "stale_updates_total": (
+        "Updates of items that were gone.",
+        lambda p: p.seen.totals.stale_updates,
+    ),
+    "refusals_total": ("Requests refused as invalid.", lambda p: p.seen.totals.refusals),
     "actors_waiting": ("1 if a writer had to wait just now.", lambda p: p.stats.writers_wait),
     "learners_waiting": ("1 if a reader had to wait just now.", lambda p: p.stats.readers_wait),
     "mass": ("Sum of the live items' masses.", lambda p: p.stats.mass),

@@ -1,6 +1,7 @@
 """The HTTP port: its routes, its start and its end."""
 
 import contextlib
+import json
 import socket
 from collections.abc import Callable, Sequence
 from importlib import resources
@@ -11,6 +12,7 @@ from urllib.parse import parse_qsl
 from apex_replay_proto.address import Address
 from apex_replay_proto.v1 import replay_pb2
 from apex_replay_server._options import Options
+from apex_replay_server.monitor.advice import Needs
 from apex_replay_server.monitor.history import SPANS_S
 from apex_replay_server.web import gate, metrics, probes
 from apex_replay_server.web.board import Board
@@ -28,14 +30,15 @@ _TYPES = {
 class Site:
     def __init__(
         self,
-        bound: socket.socket,
+        bound: Sequence[socket.socket],
         options: Options,
         secrets: dict[str, Any],
         local: Sequence[tuple[Address, Callable[[], str]]],
     ) -> None:
         """`local` has, for each of this machine's shards, its address and its way for watchers."""
         service = options.service
-        self._gate, self._files = gate.Gate(service, secrets["token"]), _files()
+        self._files = _files()
+        self._gate = gate.Gate(service, secrets["token"], self._files)
         tls = gate.tls_of(service, secrets)
         token = secrets["watcher_token"] or secrets["token"]
         shards = [Probe(str(address), route, token) for address, route in local]
@@ -47,11 +50,15 @@ class Site:
             name: replay_pb2.TableSettings(**table.resolved())
             for name, table in options.tables.items()
         }
+        needs = Needs(*(bool(secrets[name]) for name in ("token", "identity", "client_ca")))
         with contextlib.ExitStack() as stack:
-            self._board = Board(tables, shards, service.own_indices)
+            self._board = Board(tables, shards, service.own_indices, needs)
             stack.callback(self._board.close)
             stack.callback(Listener(bound, tls, self._answer).close)
             self._closing = stack.pop_all()
+
+    def refresh(self) -> None:
+        self._board.refresh()
 
     def close(self) -> None:
         self._closing.close()
@@ -72,7 +79,7 @@ class Site:
         tables, spans = self._board.tables, {str(span): span for span in SPANS_S}
         table, span = query.get("table", tables[0]), query.get("span_s", str(SPANS_S[0]))
         if table not in tables:
-            return Response.refusal(404, f"There is no such table; there are {', '.join(tables)}.")
+            return Response(404, json.dumps({"tables": tables}).encode(), "application/json")
         if span not in spans:
             return Response.refusal(400, f"span_s must be one of {', '.join(spans)}.")
         return Response(200, self._board.state(table, spans[span]), "application/json")

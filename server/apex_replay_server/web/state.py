@@ -11,14 +11,16 @@ from apex_replay_proto.arrays import Array, typed_rows
 from apex_replay_proto.blocks import Block
 from apex_replay_proto.schema import Schema
 from apex_replay_proto.v1 import monitor_pb2
-from apex_replay_server.monitor import bins, health
+from apex_replay_server.monitor import advice, bins, health
 from apex_replay_server.monitor.history import POINTS, Change, History, Look
-from apex_replay_server.monitor.report import RATE_S, Report, report_of
+from apex_replay_server.monitor.rates import WINDOW_S
+from apex_replay_server.monitor.report import Report, rates_by_shard, report_of
 from apex_replay_server.web import pictures
 
 TOP_ITEMS = 8
 _LISTED_ACTORS = 512
-_SHOWN_FIELDS = 6
+_SHOWN_FIELDS = 10
+_SHOWN_OBS_FIELDS = 4
 _SHOWN_VALUES = 4
 _SETTINGS = ("capacity", "min_size", "sampler", "alpha", "samples_per_insert", "ratio_tolerance")
 _STATS = ("size", "size_bytes", "mass", "disk_bytes", "disk_problem")
@@ -35,8 +37,10 @@ class View(NamedTuple):
         return cls(history, report, health.findings(history, report))
 
 
-def of(views: Mapping[str, View], table: str, span_s: int) -> dict[str, Any]:
+def of(views: Mapping[str, View], table: str, span_s: int, needs: advice.Needs) -> dict[str, Any]:
     history, report, findings = views[table]
+    # One address leads a client to all the shards.
+    first_steps = advice.first_steps(history.looks[0].address, table, history.settings, needs)
     report = dataclasses.replace(report, actors=report.actors[:_LISTED_ACTORS])
     points = [
         (at, change) for at, change in history.points[span_s] if at > history.looked_at - span_s
@@ -50,8 +54,9 @@ def of(views: Mapping[str, View], table: str, span_s: int) -> dict[str, Any]:
         "tables": [{"name": name, "level": view.findings[0].level} for name, view in views.items()],
         "settings": {name: getattr(history.settings, name) for name in _SETTINGS},
         "findings": [dataclasses.asdict(finding) for finding in findings],
+        "first_steps": first_steps if findings[0].title == health.NO_ITEMS else [],
         "report": dataclasses.asdict(report),
-        "shards": [_shard(history, index) for index in range(len(history.looks))],
+        "shards": [_shard(history, *each) for each in enumerate(rates_by_shard(history))],
         "bins": {"per_doubling": bins.PER_DOUBLING, "lowest": bins.LOWEST},
         "series": {
             "start_s": [at for at, _ in points],
@@ -63,17 +68,17 @@ def of(views: Mapping[str, View], table: str, span_s: int) -> dict[str, Any]:
     }
 
 
-def _shard(history: History, index: int) -> dict[str, Any]:
+def _shard(history: History, index: int, rates: monitor_pb2.Rates | None) -> dict[str, Any]:
     address, shard, seen, problem = history.looks[index]
-    now = sum((step.shards[index] for step in history.last(RATE_S)), Change())
+    now = sum((step.shards[index] for step in history.last(WINDOW_S)), Change())
     return {
         "address": address,
         "problem": problem,
         "max_bytes": seen.max_bytes,
         "resident_bytes": shard.resident_bytes,
         "kernels": shard.kernels,
-        "inserted_per_s": now.per_s(now.inserted),
-        "sampled_per_s": now.per_s(now.sampled),
+        "inserted_per_s": rates and rates.inserted_per_s,
+        "sampled_per_s": rates and rates.sampled_per_s,
         "cores": now.per_s(now.cpu_s),
         **{name: getattr(seen.stats, name) for name in _STATS},
     }
@@ -89,8 +94,10 @@ def _item(item: monitor_pb2.TopItem, seen: monitor_pb2.Observation) -> dict[str,
     fields = _decoded(item, Schema.from_proto(seen.schema)) if item.HasField("block") else {}
     images = {name: frames for name in fields if (frames := pictures.frames_of(fields[name]))}
     shown = min(images, key=lambda name: not name.startswith("obs"), default=None)
-    small = [name for name, array in fields.items() if 0 < array.size <= _SHOWN_VALUES]
-    small.sort(key=lambda name: fields[name].size)
+    listed = [name for name, array in fields.items() if array.size and name not in images]
+    listed.sort(key=lambda name: fields[name].size)
+    obs = [name for name in listed if name.startswith("obs")][:_SHOWN_OBS_FIELDS]
+    listed = obs + [name for name in listed if name not in obs]
     return {
         "key": str(item.key),  # a JavaScript number would round it
         "shard": seen.stats.shard_index,
@@ -98,7 +105,7 @@ def _item(item: monitor_pb2.TopItem, seen: monitor_pb2.Observation) -> dict[str,
         "age_s": item.age_s,
         "image_field": shown,
         "frames": [] if shown is None else [pictures.data_url(frame) for frame in images[shown]],
-        "values": [(name, _spelled(fields[name])) for name in small[:_SHOWN_FIELDS]],
+        "values": [(name, _spelled(fields[name])) for name in listed[:_SHOWN_FIELDS]],
     }
 
 
@@ -112,7 +119,7 @@ def _decoded(item: monitor_pb2.TopItem, schema: Schema) -> dict[str, Array]:
 
 
 def _spelled(array: Array) -> str:
-    values = np.ravel(array).tolist()
-    return " ".join(
-        f"{v:.3g}" if isinstance(v, float | complex) else str(v).lower() for v in values
-    )
+    """Its first values, and how many there are if that is not all."""
+    values = np.ravel(array)[:_SHOWN_VALUES].tolist()
+    words = [f"{v:.3g}" if isinstance(v, float | complex) else str(v).lower() for v in values]
+    return " ".join(words) + (f" … of {array.size:,}" if array.size > len(values) else "")

@@ -27,11 +27,28 @@ export function verdict([first, ...others]) {
   document.title = `${first.title} · apex-replay`;
 }
 
-export function fill({ report, settings, shards }) {
+function firstSteps({ first_steps: steps, shards: [{ address }] }) {
+  // A shard that listens on every address is reached under the same name as this page.
+  const reachable = address.replace(/^(0\.0\.0\.0|\[::\])(?=:)/, location.hostname);
+  const parts = steps.flatMap(([purpose, code]) => [
+    html("dt", {}, purpose),
+    html("dd", {}, html("pre", {}, code.replace(address, reachable))),
+  ]);
+  show("#first-steps", ...parts);
+}
+
+// What a sum over the shards leaves out, as words to follow it.
+function coverage({ report, shards }) {
+  return report.shards_up < shards.length ? `on ${report.shards_up} of ${shards.length} shards` : "";
+}
+
+function fill(state) {
+  const { report, settings, shards } = state;
   const { capacity, sampler, alpha } = settings;
   show("#size", units.whole(report.size));
-  show("#capacity", `of ${units.count(capacity)} items`);
-  show("#fill-bar", bar(report.size / capacity));
+  const partly = coverage(state);
+  show("#capacity", partly ? `items ${partly}` : `of ${units.count(capacity)} items`);
+  show("#fill-bar", bar(report.size / ((capacity * report.shards_up) / shards.length)));
   const stored = units.size(sum(shards.map((shard) => shard.size_bytes)));
   const exponent = ["proportional", "rank"].includes(sampler) ? `, alpha ${alpha}` : "";
   show("#sampler", `${stored} stored · ${sampler}${exponent}`);
@@ -56,14 +73,16 @@ export function timeline({ series, time_s, step_s }, span) {
   return { points, from: time_s - (shown ?? span), to: time_s };
 }
 
-export function rates({ report, settings }, time) {
+function rates(state, time) {
+  const { report, settings } = state;
+  const inAll = (value) => `${units.count(value)} in all ${coverage(state)}`.trim();
   for (const [selector, name] of [["#inserts", "inserted"], ["#samples", "sampled"]]) {
     const figure = [units.count(report[`${name}_per_s`]), small("items a second")];
-    card(selector, figure, `${units.count(report[name])} in all`);
+    card(selector, figure, `Last 10 s · ${inAll(report[name])}`);
     charts.line(selector, time, (point) => point.near(name) / point.near("seconds"), units.count);
   }
   const target = settings.samples_per_insert;
-  const overall = `${units.count(report.sampled / report.inserted || 0)} in all`;
+  const overall = `Last 10 s · ${inAll(report.sampled / report.inserted)}`;
   card(
     "#ratio",
     [units.count(report.sampled_per_s / report.inserted_per_s), small("samples per insert")],
@@ -73,7 +92,7 @@ export function rates({ report, settings }, time) {
   charts.line("#ratio", time, ratio, units.count, target);
 }
 
-export function waiting({ report, settings }, time) {
+function waiting({ report, settings }, time) {
   const { lead } = report;
   let note = "No ratio is kept";
   if (settings.sampler === "fifo") note = "A queue holds back the faster side";
@@ -95,7 +114,7 @@ export function waiting({ report, settings }, time) {
   charts.lanes("#waiting", time, [lane("actors", "learners"), lane("learners", "actors")]);
 }
 
-export function priorities({ report, settings, bins }) {
+function priorities({ report, settings, bins }) {
   const effective = report.effective_sample_size;
   const share = units.percent(effective / report.surveyed_items);
   card(
@@ -113,7 +132,7 @@ export function priorities({ report, settings, bins }) {
   charts.histogram("#priorities", series, bins, units.real, PRIORITY_MARKS, nothing);
 }
 
-export function ages({ report, bins }) {
+function ages({ report, bins }) {
   const { age_p50_s: median, age_p99_s: most } = report;
   const note = most === null ? "" : `99% under ${units.duration(most)}, in the last minute`;
   card("#ages", [units.duration(median), small("median")], note);
@@ -125,7 +144,7 @@ export function ages({ report, bins }) {
   charts.histogram("#ages", series, bins, units.duration, AGE_MARKS, "No draws in the last minute");
 }
 
-export function waste({ report }, time) {
+function waste({ report }, time) {
   const { stale_updates: stale, refusals, sampled } = report.recent;
   const share = stale && sampled ? `; ${units.percent(stale / sampled)} of draws` : "";
   card(
@@ -145,7 +164,7 @@ export function waste({ report }, time) {
   ]);
 }
 
-export function shards({ shards, settings }) {
+function shards({ shards, settings }) {
   const mass = sum(shards.map((shard) => shard.mass));
   const gauge = (value, most, spell, tone) => [
     spell(value),
@@ -170,15 +189,17 @@ export function shards({ shards, settings }) {
   show("#shards thead", html("tr", {}, html("th", {}, "Shard"), ...heads));
   const row = (shard, index) => {
     const cells = shard.problem
-      ? [html("td", { class: "problem", colspan: columns.length }, `Down: ${shard.problem}`)]
-      : columns.map(([, kind, cell]) => html("td", { class: kind }, ...cell(shard)));
-    const name = html("td", {}, html("b", {}, `${index}`), small(shard.address));
+      ? [html("td", { class: "problem whole", colspan: columns.length }, `Down: ${shard.problem}`)]
+      : columns.map(([name, kind, cell]) =>
+          html("td", { class: kind, "data-label": name }, ...cell(shard)),
+        );
+    const name = html("td", { class: "whole" }, html("b", {}, `${index}`), small(shard.address));
     return html("tr", {}, name, ...cells);
   };
   show("#shards tbody", ...shards.map(row));
 }
 
-export function actors({ report }) {
+function actors({ report }) {
   const latest = report.params_age_s;
   card(
     "#actors",
@@ -203,9 +224,20 @@ export function actors({ report }) {
   show("#actors ul", ...rows);
 }
 
-export function topItems({ top_items: items, settings }) {
+// The items stay still under a mouse, so that one can be read. A tap leaves :hover on, so a finger
+// does not count.
+let isMouse = false;
+for (const kind of ["pointermove", "pointerdown"]) {
+  addEventListener(kind, (event) => (isMouse = event.pointerType === "mouse"));
+}
+
+function topItems({ top_items: items, settings, table }) {
+  const list = find("#top ol");
   find("#top").hidden = settings.sampler === "fifo";
-  if (find("#top ol").matches(":hover") && items?.length) return; // someone is reading it
+  const isPaused = isMouse && list.matches(":hover") && list.dataset.table === table;
+  show("#top .legend", isPaused ? "Paused while you point at it" : "");
+  if (isPaused) return;
+  list.dataset.table = table;
   const field = items?.find((item) => item.image_field)?.image_field;
   let note = items ? "None yet" : "Looking";
   if (items?.length) note = field ? `With the frames of ${field}, the last one large` : "";
@@ -229,3 +261,7 @@ function topItem({ key, shard, priority, age_s, frames, values }) {
     pairs.length ? html("dl", {}, ...pairs) : "",
   );
 }
+
+export const ALL = [
+  firstSteps, fill, rates, waiting, priorities, ages, waste, shards, actors, topItems,
+];

@@ -1,17 +1,25 @@
 // Asks for the state once a second, and shows it. The table and the span are in the address.
 
 import * as cards from "./cards.js";
-import { html, show } from "./dom.js";
+import { find, html, show } from "./dom.js";
+import * as token from "./token.js";
 import * as units from "./units.js";
 
 const INTERVAL_MS = 1000;
 const TIMEOUT_MS = 8000;
+const SPANS = [...document.querySelectorAll("#spans a")];
+const FILLED_IN = ["#tables", "#fill", "#first-steps", ".cards", "#footer"];
+const BLANKS = FILLED_IN.map((selector) => [selector, find(selector).cloneNode(true)]);
 
 let latest = null;
 let timer = null;
 let asked = 0;
 
-const choice = () => new URLSearchParams(location.hash.slice(1));
+function choice() {
+  const chosen = new URLSearchParams(location.hash.slice(1));
+  if (!SPANS.some((link) => link.dataset.span === chosen.get("span_s"))) chosen.delete("span_s");
+  return chosen;
+}
 
 function linkTo(name, value) {
   const next = choice();
@@ -26,45 +34,77 @@ function render() {
     return html("a", { href: linkTo("table", name), ...marks }, name);
   };
   show("#tables", ...latest.tables.map(tab));
-  for (const link of document.querySelectorAll("#spans a")) {
+  for (const link of SPANS) {
     link.href = linkTo("span_s", link.dataset.span);
     link.setAttribute("aria-current", Number(link.dataset.span) === latest.span_s);
   }
   const time = cards.timeline(latest, latest.span_s);
-  const { fill, rates, waiting, priorities, ages, waste, shards, actors, topItems } = cards;
-  for (const part of [fill, rates, waiting, priorities, ages, waste, shards, actors, topItems]) {
-    part(latest, time);
-  }
+  for (const part of cards.ALL) part(latest, time);
   show("#footer", `apex-replay ${latest.version} · as of ${units.clock(latest.time_s)}`);
+}
+
+// Takes everything that the service said out of the document.
+function forget() {
+  latest = null;
+  for (const [selector, blank] of BLANKS) show(selector, ...blank.cloneNode(true).childNodes);
+}
+
+function showState(state) {
+  latest = state;
+  // With no shard to ask, the table's figures are unknown, and not 0.
+  document.body.dataset.state = state.report.shards_up ? "live" : "silent";
+  cards.verdict(state.findings);
+  render();
+}
+
+function showSignIn() {
+  forget();
+  show("#other-tables");
+  document.body.dataset.state = "locked";
+  cards.verdict([token.noteRefused()]);
+}
+
+function showMissing(tables) {
+  forget();
+  document.body.dataset.state = "missing";
+  const detail = `The service has no table named “${choice().get("table")}”. It has these:`;
+  cards.verdict([{ level: "warning", title: "No such table", detail }]);
+  const link = (name) => html("li", {}, html("a", { href: linkTo("table", name) }, name));
+  show("#other-tables", ...tables.map(link));
+}
+
+function showFailure(refusal) {
+  document.body.dataset.state = latest ? "lost" : "starting";
+  if (latest) show("#stale", `Not live: these figures are from ${units.clock(latest.time_s)}`);
+  const title = refusal ? "The service refuses this page" : "The service does not answer";
+  cards.verdict([{ level: "failing", title, detail: refusal ?? "Still trying." }]);
 }
 
 async function ask() {
   // Not relative to the document, whose address may hold a password, which fetch refuses.
   const url = new URL(`page/state?${choice()}`, location.origin + location.pathname);
-  const response = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) });
-  return response.ok ? { state: await response.json() } : { refusal: await response.text() };
+  const signal = AbortSignal.timeout(TIMEOUT_MS);
+  const response = await fetch(url, { signal, headers: token.headers() });
+  const { status, headers } = response;
+  const isJson = status === 200 || headers.get("Content-Type")?.startsWith("application/json");
+  return isJson ? { status, json: await response.json() } : { status, text: await response.text() };
 }
 
 async function refresh() {
   clearTimeout(timer);
   const turn = ++asked;
-  const { state, refusal } = await ask().catch(() => ({}));
+  const { status, json, text } = await ask().catch(() => ({}));
   if (turn !== asked) return;
+  if (status === 401) return showSignIn();
   if (!document.hidden) timer = setTimeout(refresh, INTERVAL_MS);
-  if (state) {
-    latest = state;
-    document.body.dataset.state = "live";
-    cards.verdict(state.findings);
-    render();
-  } else if (state === undefined) {
-    if (latest) document.body.dataset.state = "lost";
-    const since = latest ? ` The figures below are from ${units.clock(latest.time_s)}.` : "";
-    const title = refusal ? "The service refuses this page" : "The service does not answer";
-    cards.verdict([{ level: "failing", title, detail: (refusal ?? "Still trying.") + since }]);
-  }
+  if (json === undefined) return showFailure(text);
+  token.noteAccepted();
+  if (status === 404) showMissing(json.tables);
+  else if (json) showState(json); // null until the service has asked its peers
 }
 
 addEventListener("hashchange", refresh);
 addEventListener("resize", render);
 document.addEventListener("visibilitychange", refresh);
+token.onEntered(refresh);
 refresh();

@@ -1,0 +1,145 @@
+"""The verdict that the page and `status` lead with, with no service."""
+
+import pytest
+
+from apex_replay_server.monitor import health
+from apex_replay_server.monitor.report import report_of
+from looks import DOWN, NOW_S, look, watched
+
+
+def shard(second, *counts, since_insert_s=0, since_sample_s=0.1, **others):
+    """As on a real shard, a side's rate is 0 once it has been quiet for 10 s."""
+    quiet = {"since_insert_s": since_insert_s, "since_sample_s": since_sample_s}
+    inserts, samples = (100 * (each is not None and each < 10) for each in quiet.values())
+    rates = {"inserted_per_s": inserts, "sampled_per_s": samples}
+    return look(second, *counts, rates=rates, **quiet, **others)
+
+
+def findings(looks_at, **options):
+    history = watched(looks_at, **options)
+    return health.findings(history, report_of(history))
+
+
+def words(looks_at, **options):
+    return [f"{each.title}. {each.detail}" for each in findings(looks_at, **options)]
+
+
+def actor(second, age_s):
+    return {"sender": {"id": age_s, "params_version": (NOW_S + second - age_s) * 10**6}}
+
+
+def publishing(second, *ages_s):
+    latest = {"params_version": (NOW_S + second) * 10**6}
+    return shard(second, stats=latest, actors=[actor(second, age_s) for age_s in ages_s])
+
+
+def skewed(effective):
+    return {"item_bins": {0: 5000}, "mass_bins": {0: 1}, "squared_mass": 1 / effective}
+
+
+WAITING, HELD = {"readers_wait": True}, {"writers_wait": True}
+VERDICTS = [
+    ("healthy", "Healthy", lambda t: [shard(t, t, t)], {}),
+    ("healthy", "Healthy", lambda t: [shard(t, since_insert_s=None)], {}),
+    ("healthy", "Healthy", lambda t: [shard(t, since_insert_s=29, survey=skewed(51))], {}),
+    ("healthy", "Healthy", lambda t: [shard(t, survey=skewed(5))], {"sampler": "rank"}),
+    ("healthy", "Healthy", lambda t: [shard(t, t, 100 * t, stats={"stale_updates": 9 * t})], {}),
+    ("healthy", "Healthy", lambda t: [publishing(t, 1, 59)], {}),
+    ("idle", "No items yet", lambda t: [shard(t, stats={"size": 0}, since_insert_s=None)], {}),
+    ("idle", "Filling", lambda t: [shard(t, t, since_sample_s=None)], {"min_size": 9000}),
+    ("idle", "Filling", lambda t: [shard(t, t, stats=WAITING, since_sample_s=None)], {}),
+    ("idle", "No learner yet", lambda t: [shard(t, t, since_sample_s=None)], {}),
+    ("idle", "Idle", lambda t: [shard(t, since_insert_s=99, since_sample_s=99)], {}),
+    ("warning", "Nothing inserted for 31 s", lambda t: [shard(t, since_insert_s=31)], {}),
+    (
+        "warning",
+        "Nothing inserted for 3 min",
+        lambda t: [shard(t, stats=WAITING, since_insert_s=180, since_sample_s=None)],
+        {"min_size": 9000},
+    ),
+    ("warning", "Nothing sampled for 31 s", lambda t: [shard(t, since_sample_s=31)], {}),
+    (
+        "warning",
+        "Nothing sampled for 40 s",
+        lambda t: [shard(t, 9, stats=HELD, since_insert_s=40, since_sample_s=None)],
+        {"samples_per_insert": 1},
+    ),
+    ("warning", "1 of 2 actors on old params", lambda t: [publishing(t, 1, 62)], {}),
+    ("warning", "1 request refused", lambda t: [shard(t, stats={"refusals": int(t > 20)})], {}),
+    ("healthy", "Healthy", lambda t: [shard(t, stats={"refusals": int(t > 5)})], {}),
+    (
+        "warning",
+        "Many updates come too late",
+        lambda t: [shard(t, t, 100 * t, stats={"stale_updates": 11 * t})],
+        {},
+    ),
+    ("warning", "Memory is full", lambda t: [shard(t, dropped_for_bytes=t)], {}),
+    ("warning", "A few items get most", lambda t: [shard(t, survey=skewed(49))], {}),
+    (
+        "warning",
+        "The shards are uneven",
+        lambda t: [shard(t), shard(t, stats={"size": 20_000})],
+        {},
+    ),
+    ("warning", "Shard 0 restarted 9 s", lambda t: [shard(t, stats={"instance_id": t // 61})], {}),
+    ("failing", "Shard 0 cannot write", lambda t: [shard(t, stats={"disk_problem": "full"})], {}),
+    ("failing", "Shard 1 is down", lambda t: [shard(t, since_sample_s=31), DOWN], {}),
+    ("failing", "2 of 2 shards are down", lambda t: [DOWN, DOWN], {}),
+]
+
+
+@pytest.mark.parametrize(("level", "title", "looks_at", "options"), VERDICTS)
+def test_the_verdict(level, title, looks_at, options):
+    verdict = findings(looks_at, **options)[0]
+    assert (verdict.level, verdict.title[: len(title)]) == (level, title)
+
+
+@pytest.mark.parametrize(
+    ("no_insert_s", "no_sample_s", "expected"),
+    [
+        (9, 9, "Healthy. Items are flowing in and out. Neither side waits."),
+        (11, 9, "Healthy. Learners are drawing stored items. The last insert was 11 s ago."),
+        (9, 12, "Healthy. Items are arriving. The last draw was 12 s ago."),
+        (
+            11,
+            12,
+            "Idle. Nothing is being inserted or sampled. The last insert was 11 s ago. The last "
+            "draw was 12 s ago.",
+        ),
+    ],
+)
+def test_a_side_whose_rate_is_0_is_not_said_to_work(no_insert_s, no_sample_s, expected):
+    quiet = {"since_insert_s": no_insert_s, "since_sample_s": no_sample_s}
+    assert words(lambda t: [shard(t, **quiet)]) == [expected]
+
+
+def test_a_silent_shard_is_told_with_what_it_held():
+    assert words(lambda t: [shard(t), DOWN if t > 60 else shard(t, stats={"size": 4321})]) == [
+        "Shard 1 is down. No answer from host:2: the connection was refused. Shard 1 held 4,321 "
+        "items when last heard from. The figures cover only the other 1 shard."
+    ]
+
+
+def test_every_restarted_shard_is_named_with_what_became_of_its_items():
+    def restarted(t, at, restored):
+        facts = {"has_data_dir": restored is not None, "uptime_s": max(t - at, 0)}
+        stats = {"instance_id": int(t >= at), "size": 5000 if t < at else restored or 0}
+        return shard(t, stats=stats, shard=facts, restored_items=restored)
+
+    rows = [(40, None), (99, None), (50, None), (60, 4990)]
+    assert words(lambda t: [restarted(t, *row) for row in rows]) == [
+        "Shards 0 and 2 restarted, the last 20 s ago. They held 10,000 items when last seen "
+        "before, and came back empty, since there is no data_dir. The service's log says more.",
+        "Shard 3 restarted 10 s ago. It held 5,000 items when last seen before, and restored "
+        "4,990 items from the data directory. The service's log says more.",
+    ]
+
+
+def test_a_queue_gets_advice_that_fits_a_queue():
+    def looks_at(t):
+        return [shard(t, t, 100 * t, stats={"stale_updates": 100 * t}, since_insert_s=31)]
+
+    stalled, updated = words(looks_at, sampler="fifo")
+    assert stalled.endswith("the learners are emptying the queue.")
+    assert updated.startswith("Updates to a queue have no effect")
+    assert "capacity" not in updated
