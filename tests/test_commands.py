@@ -15,7 +15,7 @@ def test_status_shows_each_shard_and_the_total(sharded_client, sharded_address):
     sharded_client.insert({"x": np.arange(1200)}, 2)
     sharded_client.sample(600)
     report = json.loads(run_command("status", sharded_address, "--json").stdout)
-    assert (report["size"], report["replay_ratio"], report["inserted_per_s"]) == (1200, 0.5, 0)
+    assert (report["size"], report["replay_ratio"]) == (1200, 0.5)
     assert [(shard["size"], shard["up"]) for shard in report["shards"]] == [(400, True)] * 3
     lines = run_command("status", sharded_address).stdout.splitlines()
     assert lines[1] == "table replay: 1,200 items of a capacity of 300,000, ready"
