@@ -116,7 +116,7 @@ def test_a_side_whose_rate_is_0_is_not_said_to_work(no_insert_s, no_sample_s, ex
 def test_a_silent_shard_is_told_with_what_it_held():
     assert words(lambda t: [shard(t), DOWN if t > 60 else shard(t, stats={"size": 4321})]) == [
         "Shard 1 is down. No answer from host:2: the connection was refused. Shard 1 held 4,321 "
-        "items when last heard from. The figures cover only the other 1 shard."
+        "items when last heard from. The figures are of the shards that answer."
     ]
 
 

@@ -1,5 +1,6 @@
 """The status page in a real headless Chromium."""
 
+import contextlib
 import os
 import shutil
 from unittest import mock
@@ -9,10 +10,12 @@ import numpy as np
 import psutil
 import pytest
 from selenium import webdriver
+from selenium.webdriver.common.actions.action_builder import ActionBuilder
+from selenium.webdriver.common.actions.pointer_input import PointerInput
 
 import apex_replay as ar
 from building import need
-from support import eventually, shard_pids
+from support import eventually, free_port, shard_pids
 from watching import TOKEN, token_file
 
 pytestmark = pytest.mark.slow
@@ -27,6 +30,19 @@ PIXELS = """
     context.drawImage(image, 0, 0);
     return [...context.getImageData(0, 0, width, height).data];
 """
+CONTRASTS = """
+    const luminance = (colour) => {
+        const linear = colour.match(/\\d+/g).map((each) => ((each / 255 + 0.055) / 1.055) ** 2.4);
+        return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2] + 0.05;
+    };
+    return [...document.querySelectorAll(".card :is(h2, .figure, .note)")].map((text) => {
+        let opacity = 1;
+        for (let e = text; e; e = e.parentElement) opacity *= getComputedStyle(e).opacity;
+        const paper = luminance(getComputedStyle(text.closest(".card")).backgroundColor);
+        const ink = opacity * luminance(getComputedStyle(text).color) + (1 - opacity) * paper;
+        return Math.max(ink / paper, paper / ink);
+    });
+"""
 
 
 class Browser:
@@ -39,6 +55,19 @@ class Browser:
 
     def wait_for(self, selector, words):
         eventually(lambda: any(words in text for text in self.each(selector)))
+
+    def shown(self, selector):
+        """The text that a user can see there."""
+        return "".join(self.each(selector, "e.checkVisibility() ? e.innerText : ''"))
+
+    def enter(self, token):
+        self.driver.find_element("id", "token").send_keys(token + "\n")
+
+    def point_at(self, selector, kind):
+        pointer = ActionBuilder(self.driver, PointerInput(kind, kind), duration=0)
+        self.each(selector, "e.scrollIntoView()")
+        pointer.pointer_action.move_to(self.driver.find_element("css selector", selector)).click()
+        pointer.perform()
 
     def emulate(self, width, scheme):
         size = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
@@ -76,10 +105,20 @@ def browser(chromium):
     return chromium
 
 
+@contextlib.contextmanager
+def suspended(pid):
+    psutil.Process(pid).suspend()
+    try:
+        yield
+    finally:
+        psutil.Process(pid).resume()
+
+
 def test_the_page_follows_a_run_from_empty_to_gone(browser, serve):
     server = serve(shards=2, http_port=0, alpha=1, epsilon=0, tables={"replay": {}, "colour": {}})
     browser.driver.get(server.http_url)
     browser.wait_for("h1", "No items yet")
+    assert f"apex-replay loadtest {server.address}" in browser.shown("#first-steps")
 
     rng = np.random.default_rng(0)
     obs, colour = (
@@ -94,9 +133,10 @@ def test_the_page_follows_a_run_from_empty_to_gone(browser, serve):
         client.sample(1200)
         browser.wait_for("#ratio .note", "3 in all")
         browser.wait_for("#actors li", MARKUP)
-    assert browser.each("h1, #size, #inserts .note") == ["Healthy", "400", "400 in all"]
+    assert browser.each("#size, #inserts .note") == ["400", "In the last 10 s; 400 in all"]
+    assert not browser.shown("#first-steps")
     # 1200.25 ** 2 / (300 + 99 * 81 + 9.25 ** 2) is 171.4. The last 100 have 75% of the mass.
-    assert browser.each("#priorities .figure") == ["171effective sample size"]
+    browser.wait_for("#priorities .figure", "171effective sample size")
     items, draws = (
         browser.each(f"#priorities rect.{kind}", "e.height.baseVal.value")
         for kind in ("faint", "solid")
@@ -115,6 +155,7 @@ def test_the_page_follows_a_run_from_empty_to_gone(browser, serve):
     for width, scheme in [(360, "dark"), (800, "light")]:
         browser.emulate(width, scheme)
         eventually(lambda: browser.run("return document.body.scrollWidth <= innerWidth"))
+        assert browser.each("#shards .scroll", "e.scrollWidth - e.clientWidth") == [0]
         shades += browser.each("body", "getComputedStyle(e).backgroundColor.match(/\\d+/)[0]")
     assert int(shades[0]) < 64 < 192 < int(shades[1])
 
@@ -127,25 +168,86 @@ def test_the_page_follows_a_run_from_empty_to_gone(browser, serve):
     browser.wait_for("#inserts .chart", "h ago")
     assert browser.each("#tables [aria-current=true]") == ["colour"]
 
-    shard = psutil.Process(shard_pids(server)[1])
-    shard.suspend()
-    try:
+    first, second = shard_pids(server)
+    with suspended(second):
         browser.wait_for("h1", "Shard 1 is down")
         assert browser.each("#shards tr:last-child .problem")
-    finally:
-        shard.resume()
-    browser.wait_for("h1", "No learner yet")
+        assert browser.shown("#capacity") == "items on 1 of 2 shards"
+        with suspended(first):
+            browser.wait_for("h1", "2 of 2 shards are down")
+            assert browser.shown("#fill, .figure") == ""
+            assert "held 1 item when last heard from" in browser.shown("#detail")
+    browser.wait_for("h1", "Idle")
     assert browser.errors() == []  # which also shows that it asked for nothing from outside
     server.close()
     browser.wait_for("h1", "The service does not answer")
+    assert browser.shown("#stale").startswith("Not live: these figures are from")
+    for scheme in ("light", "dark"):
+        browser.emulate(360, scheme)
+        assert min(browser.run(CONTRASTS)) >= 4.5  # WCAG's level AA
+
+
+def test_the_form_asks_for_the_token_and_says_when_it_is_wrong_or_has_changed(
+    browser, serve, tmp_path
+):
+    options = {"http_port": free_port(), "token_file": token_file(tmp_path)}
+    options["tables"] = {"private": {}}
+    server = serve(**options)
+    with ar.Client(server.address, token=TOKEN, table="private") as client:
+        client.insert({"x": np.arange(777)})
+    browser.driver.get(server.http_url)
+    for wrong in ("horse", "h\u014drse"):
+        browser.driver.refresh()
+        browser.wait_for("h1", "This page needs the token")
+        browser.enter(wrong)
+        browser.wait_for("h1", "That token is wrong")
+    assert "private" not in browser.driver.page_source
+    browser.enter(f" {TOKEN} ")
+    browser.wait_for("#size", "777")
+    assert not browser.shown("#sign-in")
+    browser.driver.refresh()
+    browser.wait_for("#size", "777")
+    assert "horse" not in browser.driver.current_url
+
+    server.close()
+    options["token_file"].write_text("another")
+    serve(**options)
+    browser.wait_for("h1", "The token has changed")
+    assert not any(word in browser.driver.page_source for word in ("private", ">777<"))
+    browser.enter("another")
+    browser.wait_for("h1", "No items yet")
+    assert browser.shown("#size") == "0"
 
 
 def test_a_browser_gets_in_with_the_token_as_its_password(browser, serve, tmp_path):
     url = serve(http_port=0, token_file=token_file(tmp_path)).http_url
     browser.driver.get(url.replace("//", "//me:wrong@"))
-    assert not browser.each("#verdict")
+    browser.wait_for("h1", "That token is wrong")
     browser.driver.get(url.replace("//", f"//me:{quote(TOKEN)}@"))
     browser.wait_for("h1", "No items yet")
+
+
+def test_a_bookmark_of_a_table_that_is_gone_leads_to_the_others(browser, serve):
+    url = serve(http_port=0, tables={"one": {}, "two": {}}).http_url
+    browser.driver.get(f"{url}/#table={quote(MARKUP)}&span_s=7")
+    browser.wait_for("#detail", f"no table named \u201c{MARKUP}\u201d")
+    browser.driver.find_element("link text", "two").click()
+    browser.wait_for("#tables [aria-current=true]", "two")
+    assert not browser.shown("#other-tables")
+
+
+def test_a_mouse_pauses_the_highest_priorities_and_says_so_but_a_tap_does_not(browser, serve):
+    server = serve(http_port=0, epsilon=0)
+    with ar.Client(server.address) as client:
+        client.insert({"obs": np.zeros((1, 20, 20), "u1")}, 1)
+        browser.driver.get(server.http_url)
+        browser.wait_for("#top h3", "1")
+        browser.point_at("#top img", "mouse")
+        browser.wait_for("#top .legend", "Paused")
+        browser.point_at("#top img", "touch")
+        client.insert({"obs": np.zeros((1, 20, 20), "u1")}, 7)
+        browser.wait_for("#top h3", "7")
+    assert not browser.shown("#top .legend")
 
 
 def test_a_site_that_rebinds_its_name_reads_nothing(browser, serve):

@@ -51,11 +51,12 @@ def test_prometheus_scrapes_every_shard_with_the_token(serve, tmp_path):
             client.sample(3000)
             eventually(lambda: query("sum(apex_replay_sampled_items_total)") == [3000])
             queries = dict(re.findall(r"^\| ([^|`]+) \| `(.*apex_replay_.*)` \|$", MANUAL, re.M))
+            # A shard counts its priorities anew only now and then.
+            effective = [pytest.approx(priorities.sum() ** 2 / (priorities**2).sum())]
+            eventually(lambda: query(queries["Effective sample size"]) == effective)
             found = {name: eventually(lambda q=each: query(q)) for name, each in queries.items()}
             assert query("sum(apex_replay_size_items)") == [1000]
         finally:
             prometheus.kill()
     assert len(found) == 5
-    effective = priorities.sum() ** 2 / (priorities**2).sum()
-    assert found["Effective sample size"] == [pytest.approx(effective)]
     assert found["Replay ratio"] == [pytest.approx(3, rel=0.01)]

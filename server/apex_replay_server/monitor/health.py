@@ -41,12 +41,13 @@ def _outage(history: History) -> Iterator[Finding]:
     if not (down := [index for index, look in enumerate(looks) if look.problem]):
         return
     first = looks[down[0]]
-    sentences = [f"No answer from {first.address}: {first.problem.rstrip('.')}."]
+    reason = first.problem.removeprefix(f"{first.address}: ").rstrip(".")
+    sentences = [f"No answer from {first.address}: {reason}."]
     if known := [index for index in down if index in history.last_stats]:
         held = _some(sum(history.last_stats[index].size for index in known), "item")
         sentences.append(f"{_shards(known)} held {held} when last heard from.")
-    if up := len(looks) - len(down):
-        sentences.append(f"The figures cover only the other {_some(up, 'shard')}.")
+    if len(down) < len(looks):
+        sentences.append("The figures are of the shards that answer.")
     title = f"{len(down)} of {len(looks)} shards are" if down[1:] else f"Shard {down[0]} is"
     yield Finding("failing", f"{title} down", " ".join(sentences))
 

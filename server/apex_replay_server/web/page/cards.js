@@ -38,8 +38,8 @@ function firstSteps({ first_steps: steps, shards: [{ address }] }) {
 }
 
 // What a sum over the shards leaves out, as words to follow it.
-function coverage({ report, shards }) {
-  return report.shards_up < shards.length ? `on ${report.shards_up} of ${shards.length} shards` : "";
+function coverage({ report: { shards_up: up }, shards }) {
+  return up < shards.length ? `on ${up} of ${shards.length} shards` : "";
 }
 
 function fill(state) {
@@ -75,14 +75,17 @@ export function timeline({ series, time_s, step_s }, span) {
 
 function rates(state, time) {
   const { report, settings } = state;
-  const inAll = (value) => `${units.count(value)} in all ${coverage(state)}`.trim();
+  const note = (overall) =>
+    Number.isFinite(overall)
+      ? `In the last 10 s; ${units.count(overall)} in all ${coverage(state)}`.trim()
+      : "In the last 10 s";
   for (const [selector, name] of [["#inserts", "inserted"], ["#samples", "sampled"]]) {
     const figure = [units.count(report[`${name}_per_s`]), small("items a second")];
-    card(selector, figure, `Last 10 s · ${inAll(report[name])}`);
+    card(selector, figure, note(report[name]));
     charts.line(selector, time, (point) => point.near(name) / point.near("seconds"), units.count);
   }
   const target = settings.samples_per_insert;
-  const overall = `Last 10 s · ${inAll(report.sampled / report.inserted)}`;
+  const overall = note(report.sampled / report.inserted);
   card(
     "#ratio",
     [units.count(report.sampled_per_s / report.inserted_per_s), small("samples per insert")],

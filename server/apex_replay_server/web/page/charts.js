@@ -11,6 +11,7 @@ const pointers = new WeakMap();
 function chart(selector, draw) {
   const box = find(`${selector} .chart`);
   const [width, height] = [box.clientWidth, box.clientHeight];
+  if (!width) return; // its card is hidden
   const { shapes, tell } = draw(width, height - BOTTOM);
   const point = () => {
     box.querySelectorAll(".tip, .cursor").forEach((old) => old.remove());

@@ -51,8 +51,9 @@ function forget() {
 
 function showState(state) {
   latest = state;
-  // With no shard to ask, the table's figures are unknown, and not 0.
-  document.body.dataset.state = state.report.shards_up ? "live" : "silent";
+  document.body.dataset.state = "live";
+  // When no shard answers, the table's figures are unknown, and not 0.
+  document.body.classList.toggle("all-down", !state.report.shards_up);
   cards.verdict(state.findings);
   render();
 }
@@ -95,7 +96,7 @@ async function refresh() {
   const turn = ++asked;
   const { status, json, text } = await ask().catch(() => ({}));
   if (turn !== asked) return;
-  if (status === 401) return showSignIn();
+  if (status === 401) return token.takeFromAddress() ? refresh() : showSignIn();
   if (!document.hidden) timer = setTimeout(refresh, INTERVAL_MS);
   if (json === undefined) return showFailure(text);
   token.noteAccepted();

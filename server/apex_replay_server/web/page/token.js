@@ -4,9 +4,9 @@ import { find } from "./dom.js";
 
 const KEY = "apex-replay token";
 const WORDS = {
-  none: ["idle", "This page needs the token", "It is in the service's --token-file."],
-  wrong: ["failing", "That token is wrong", "Copy it again from the service's --token-file."],
-  changed: ["warning", "The token has changed", "Enter the new one from the service's --token-file."],
+  none: ["idle", "This page needs the token", "It is in the service's token file."],
+  wrong: ["failing", "That token is wrong", "Copy it again from the service's token file."],
+  changed: ["warning", "The token has changed", "Enter the new one from the service's token file."],
 };
 
 // A browser may forbid storage. The token then lasts until the page is loaded again.
@@ -18,14 +18,20 @@ function withStorage(use) {
   }
 }
 
-function passwordInAddress() {
-  const { password } = new URL(document.URL);
-  return new URLSearchParams(`p=${password.replace(/[+&]/g, encodeURIComponent)}`).get("p");
-}
-
-let token = passwordInAddress() || withStorage((storage) => storage.getItem(KEY));
+let token = withStorage((storage) => storage.getItem(KEY));
 // What a refusal of the next request would mean.
-let refusalMeans = passwordInAddress() ? "wrong" : token ? "changed" : "none";
+let refusalMeans = token ? "changed" : "none";
+let untriedPassword = new URL(document.URL).password;
+
+// Takes the password in the page's address as the token, once, and says whether there was one. It
+// is for after a refusal, since the password may be meant for a proxy.
+export function takeFromAddress() {
+  if (!untriedPassword) return false;
+  // Unlike decodeURIComponent, this accepts a stray percent sign.
+  const query = new URLSearchParams(`p=${untriedPassword.replace(/[+&]/g, encodeURIComponent)}`);
+  [token, refusalMeans, untriedPassword] = [query.get("p"), "wrong", ""];
+  return true;
+}
 
 export function headers() {
   // With this header the service refuses in a way that does not open the browser's password box.
