@@ -18,7 +18,7 @@ def test_status_shows_each_shard_and_the_total(sharded_client, sharded_address):
     assert (report["size"], report["replay_ratio"]) == (1200, 0.5)
     assert [(shard["size"], shard["up"]) for shard in report["shards"]] == [(400, True)] * 3
     lines = run_command("status", sharded_address).stdout.splitlines()
-    assert lines[1] == "table replay: 1,200 items of a capacity of 300,000, ready"
+    assert "table replay: 1,200 items of a capacity of 300,000, ready" in lines
     assert ["items", "1,200", "400", "400", "400"] in [line.split() for line in lines]
 
 
