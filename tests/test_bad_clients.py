@@ -140,6 +140,30 @@ def test_connections_beyond_the_limit_are_turned_away_and_the_rest_served():
             assert client.info().size == 1
 
 
+@pytest.mark.parametrize("has_tls", [False, True])
+def test_a_shard_warns_once_that_it_is_at_its_limit_of_connections(has_tls, pems, tmp_path):
+    hurry = "from apex_replay_server import _connection_limit as it; it._CHECK_INTERVAL_S = 0.01"
+    (tmp_path / "sitecustomize.py").write_text(hurry)  # which the shard runs as it starts
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    cert, key, log = pems["server"]["cert"], pems["server"]["key"], tmp_path / "log"
+    flags = ["--tls-cert", cert, "--tls-key", key] if has_tls else []
+    script = f'ulimit -n 60 && exec "$@" 2> {log}'  # which leaves 30 for connections
+    command = ["sh", "-c", script, "sh", *COMMAND, "serve", "--port", 0, *flags]
+    with running(command, env=os.environ | {"PYTHONPATH": path}) as process:
+        address = process.stdout.readline().split()[-1]
+        with contextlib.ExitStack() as stack:
+            for _ in range(30):
+                assert "connections" not in log.read_text()
+                client = stack.enter_context(ar.Client(address, tls=cert if has_tls else None))
+                client.info()
+            eventually(lambda: "connections" in log.read_text(), timeout_s=60)
+            for _ in range(200):  # time for many more checks
+                client.info()
+    (line,) = (line for line in log.read_text().splitlines() if "connections" in line)
+    assert f"WARNING the shard on {address} is at its limit of 30 connections" in line
+    assert "(ulimit -Hn) of 4224, it would take 4,096" in line
+
+
 def test_calls_beyond_a_connections_limit_wait_for_one_to_end(address):
     with connected(address) as stub, connected(address) as other:
         stub.Describe(pb.DescribeRequest())

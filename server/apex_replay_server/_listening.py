@@ -1,16 +1,12 @@
 """A shard's gRPC servers: their ports, credentials and limits."""
 
-import sys
-
 import grpc
 
-from apex_replay_proto import limits, transport
+from apex_replay_proto import transport
 from apex_replay_server import _routes
+from apex_replay_server._connection_limit import allow_connections, warn_at_limit
 from apex_replay_server._guard import TokenGuard
 from apex_replay_server._service import Service
-
-# File descriptors that connections leave for the data directory and the libraries.
-_OTHER_FILES = 128
 
 
 def listeners(
@@ -25,45 +21,30 @@ def listeners(
 
     Raises RuntimeError if `address` cannot be bound.
     """
-    handlers = _routes.handlers(service)
+    handlers, connections = _routes.handlers(service), allow_connections()
     server = grpc.aio.server(
         handlers=list(handlers.values()),
         interceptors=[TokenGuard(token)] if token else [],
         options=[
             *transport.SERVER_OPTIONS,
-            ("grpc.max_allowed_incoming_connections", _connections()),
+            ("grpc.max_allowed_incoming_connections", connections),
         ],
     )
     if not identity:
-        server.add_insecure_port(address)
+        port = server.add_insecure_port(address)
+        warn_at_limit(address, port, connections)
         return [server], ""
     key, cert = identity
     tls = grpc.ssl_server_credentials(
         [(key.encode(), cert.encode())], client_ca.encode() if client_ca else None, bool(client_ca)
     )
-    server.add_secure_port(address, tls)
+    port = server.add_secure_port(address, tls)
+    warn_at_limit(address, port, connections)
     # The image's health check and the parent's page have no certificate to trust or to show.
     monitor, health = handlers[transport.MONITOR_SERVICE], handlers[transport.HEALTH_SERVICE]
     plain = grpc.aio.server(
         handlers=[monitor, health] if watcher_token else [health],
         interceptors=[TokenGuard(watcher_token)] if watcher_token else [],
     )
-    port = plain.add_insecure_port("127.0.0.1:0")
-    return [server, plain], f"127.0.0.1:{port}"
-
-
-def _connections() -> int:
-    """The most to accept, once the limit on open files is raised for them as far as it can be."""
-    if sys.platform == "win32":
-        return limits.CONNECTIONS
-    import resource
-
-    wanted = limits.CONNECTIONS + _OTHER_FILES
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-    if soft != resource.RLIM_INFINITY and soft < allowed:
-        try:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
-        except (OSError, ValueError):
-            allowed = soft
-    return max(allowed - _OTHER_FILES, allowed // 2)
+    plain_port = plain.add_insecure_port("127.0.0.1:0")
+    return [server, plain], f"127.0.0.1:{plain_port}"
