@@ -42,6 +42,7 @@ def shard_max_bytes(options: Options) -> dict[str, int]:
         n: t.max_bytes // service.shard_count for n, t in options.tables.items() if t.max_bytes
     }
     limit = memory_limit_bytes() / (service.shards + options.neighbours)
+    limit = min(limit, options.shard_memory_bytes or limit)
     free = max(_TABLES_SHARE * (limit - _SHARD_BYTES) - sum(given.values()), limit / 10)
     each = int(free / max(len(options.tables) - len(given), 1))
     return {name: given.get(name, each) for name in options.tables}

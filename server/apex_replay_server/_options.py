@@ -34,6 +34,7 @@ class Options(NamedTuple):
     service: ServiceSettings
     tables: dict[str, TableSettings]
     neighbours: int = 0  # other servers' shards, with which this one's share the memory
+    shard_memory_bytes: int | None = None  # what a launcher has reserved for each shard
 
 
 class _Value(NamedTuple):
