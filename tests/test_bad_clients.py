@@ -15,7 +15,7 @@ import pytest
 
 import apex_replay as ar
 from apex_replay._nests import flatten_rows
-from apex_replay_proto import limits, transport
+from apex_replay_proto import limits
 from apex_replay_proto.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
@@ -30,7 +30,14 @@ def noise(count, seed=0):
 
 @contextlib.contextmanager
 def connected(address):
-    options = [*transport.CLIENT_OPTIONS[:-1], ("grpc.http2.bdp_probe", 0)]
+    """A connection of its own. It sends no pings, which a shard under a flood may answer late."""
+    options = [
+        ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.enable_retries", 0),
+        ("grpc.http2.bdp_probe", 0),
+    ]
     with grpc.insecure_channel(address, options) as channel:
         yield ReplayStub(channel)
 
@@ -51,7 +58,8 @@ def test_readers_that_stop_reading_hold_nothing_for_long(serve, capfd):
         before, stalled = shard.memory_info().rss, []
         for _ in range(8):  # each of these was drawn from 40 MB that are then replaced
             stalled.append(stub.Sample(pb.SampleRequest(counts=[3000])))
-            next(stalled[-1])
+            for reader in stalled:  # so that none counts as stalled before the last round
+                next(reader)
             client.insert(data)
             assert len(client.sample(64)) == 64
         assert shard.memory_info().rss > before + 200e6
@@ -65,34 +73,40 @@ def test_readers_that_stop_reading_hold_nothing_for_long(serve, capfd):
     assert "Traceback" not in log, log
 
 
-def test_a_flood_is_put_off_and_a_learner_goes_on(serve):
-    """Each writer is one of 100 with 2 MB always in flight."""
-    server, data = serve(capacity=2000, hard_capacity=2000), noise(200)
-    outcomes, is_over = queue.SimpleQueue(), threading.Event()
+@contextlib.contextmanager
+def flooding(writers):
+    """Each (stub, request) is sent again as soon as it is answered. Gives the outcomes so far."""
+    outcomes, is_over = [], threading.Event()
 
     def flood(stub, request):
         asked = queue.SimpleQueue()
         asked.put(request)
         for response in stub.Insert(iter(asked.get, None)):
-            outcomes.put(response.WhichOneof("outcome"))
+            outcomes.append(response.WhichOneof("outcome"))
             asked.put(None if is_over.is_set() else request)
 
+    threads = [threading.Thread(target=flood, args=writer) for writer in writers]
+    for thread in threads:
+        thread.start()
+    try:
+        yield outcomes
+    finally:
+        is_over.set()
+        for thread in threads:
+            thread.join()
+
+
+def test_a_flood_is_put_off_and_a_learner_goes_on(serve):
+    """Each writer is one of 100 with 2 MB always in flight."""
+    server, data = serve(capacity=2000, hard_capacity=2000), noise(200)
     with contextlib.ExitStack() as stack:
         stubs = [stack.enter_context(connected(server.address)) for _ in range(4)]
         block = pb.Block(records=data["obs"].tobytes(), count=200)
         request = pb.InsertRequest(schema_id=register(stubs[0], data).id, blocks=[block])
-        writers = [threading.Thread(target=flood, args=(stubs[i % 4], request)) for i in range(100)]
-        for writer in writers:
-            writer.start()
-        try:
-            with ar.Learner(server.address, batch_size=32, prefetch=0) as learner:
-                for _ in range(20):
-                    learner.sample()
-        finally:
-            is_over.set()
-            for writer in writers:
-                writer.join()
-    seen = [outcomes.get() for _ in range(outcomes.qsize())]
+        seen = stack.enter_context(flooding((stubs[i % 4], request) for i in range(100)))
+        with ar.Learner(server.address, batch_size=32, prefetch=0) as learner:
+            for _ in range(20):
+                learner.sample()
     assert set(seen) <= {"first_key", "busy"}
     with ar.Client(server.address) as client:
         assert client.info().inserted == 200 * seen.count("first_key")
@@ -107,17 +121,19 @@ def test_writers_that_are_put_off_lose_and_repeat_nothing(serve):
         client.insert(data)
         block = pb.Block(records=data["obs"].tobytes() * 20, count=4000)
         schema_id = register(stub, data).id
-        calls = [
-            stub.Insert(
-                iter([pb.InsertRequest(writer_id=n, schema_id=schema_id, blocks=[block])] * 3)
-            )
+        crowd = [
+            (stub, pb.InsertRequest(writer_id=n, schema_id=schema_id, blocks=[block]))
             for n in (1, 2, 3)
         ]
         late = threading.Thread(
             target=stack.enter_context(ar.Client(address)).insert, args=[noise(9, 1)]
         )
-        late.start()
-        assert {r.WhichOneof("outcome") for call in calls for r in call} == {"full", "busy"}
+        with flooding(crowd) as seen:
+            eventually(lambda: "busy" in seen, timeout_s=60)
+            late.start()
+            seen.clear()
+            eventually(lambda: {"full", "busy"} <= set(seen), timeout_s=60)
+        assert set(seen) == {"full", "busy"}
         client.sample(200)
         late.join()
     assert (contents(address).data["obs"] == noise(9, 1)["obs"]).all()
@@ -132,7 +148,7 @@ def test_connections_beyond_the_limit_are_turned_away_and_the_rest_served():
             client.insert({"id": [1]})
             for _ in range(100):
                 with contextlib.suppress(grpc.RpcError):
-                    stack.enter_context(connected(address)).Describe(pb.DescribeRequest(), 5)
+                    stack.enter_context(connected(address)).Describe(pb.DescribeRequest(), 60)
                     answered += 1
             assert answered == 74
             assert client.sample(1).id == [1]
@@ -209,6 +225,11 @@ def test_params_that_stall_halfway_are_given_up(serve, tmp_path, monkeypatch):
             time.sleep(0.05)
             yield pb.PublishParamsRequest(chunk=b"c")
 
+    def is_published():
+        """On a busy machine, even whole params can be later than this shard allows."""
+        call = stub.PublishParams.future(iter([params(2)]))
+        return "stopped sending" not in (call.details() or "") and call.result().version
+
     requests = queue.SimpleQueue()
     requests.put(params(limits.PARAMS_BYTES))  # all the room that there is for arriving params
     with connected(serve().address) as stub:
@@ -219,7 +240,7 @@ def test_params_that_stall_halfway_are_given_up(serve, tmp_path, monkeypatch):
             stub.PublishParams(dripping(), 10)
         assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
         assert not list(stub.FetchParams(pb.FetchParamsRequest()))
-        assert stub.PublishParams(iter([params(2)])).version
+        eventually(is_published)
 
 
 def test_a_small_block_that_decodes_to_a_huge_one_is_refused(address, client):

@@ -73,7 +73,7 @@ def test_the_online_network_chooses_the_action_and_the_target_network_values_it(
 @pytest.mark.timeout(400)
 def test_it_learns_cartpole_whatever_service_the_environment_describes():
     environment = os.environ | {"APEX_REPLAY_CONFIG": "absent.toml"}
-    done = run_command("demo", "--seed", 1, timeout_s=360, env=environment)
+    done = run_command("demo", "--seed", 1, "--time-limit", 340, timeout_s=380, env=environment)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
     final = re.search(r"Final greedy mean return: ([\d.]+) over 100 fresh episodes", done.stdout)
     assert 195 <= float(final[1]) <= 500

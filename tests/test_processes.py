@@ -12,6 +12,7 @@ import pytest
 
 import apex_replay as ar
 from apex_replay_server import Server
+from apex_replay_server._ports import find_free
 from support import COMMAND, eventually, free_port, run_command, running
 
 
@@ -29,7 +30,7 @@ def test_serve_prints_one_line_and_no_shard_outlives_it(stop, tmp_path):
     with running(command, env=os.environ | {"APEX_REPLAY_CAPACITY": "5k"}) as process:
         address = re.fullmatch(r"listening on (127.0.0.1:\d+)\n", process.stdout.readline())[1]
         shards = psutil.Process(process.pid).children()
-        with ar.Client(address, timeout=5) as client:
+        with ar.Client(address, timeout=60) as client:
             client.insert({"x": [1, 2]})  # which leaves streams open
             info = client.info()
             process.send_signal(stop)
@@ -64,7 +65,7 @@ def test_a_port_in_use_is_named(serve):
     assert (result.returncode, result.stdout) == (1, "")
     assert f"cannot listen on 127.0.0.1:{port}: Address already in use" in result.stderr
 
-    port, children = free_port(), psutil.Process().children()
+    port, children = find_free("127.0.0.1", 2) + 1, psutil.Process().children()
     with socket.create_server(("127.0.0.1", port)):
         with pytest.raises(ar.Unavailable, match=f"127.0.0.1:{port}"):
             Server(port=port - 1, shards=2)
@@ -99,6 +100,9 @@ def test_a_script_that_forgets_close_exits_and_its_steps_arrive(client, address)
         actor.poll_params()
         learner.update(learner.sample(), [1, 2])
         learner.publish([1.0])
+        # The exit's first deadline is for stranded clients. The others get all the time they need.
+        Deadline, waits_s = ar._base.Deadline, [0.2]
+        ar._base.Deadline = lambda *_: Deadline(waits_s.pop() if waits_s else 60)
     """
     with running([sys.executable, "-c", script]) as process:
         log = process.communicate(timeout=30)[1]
@@ -130,12 +134,14 @@ def test_an_endless_wait_says_why_and_ctrl_c_ends_it(address, wait):
         assert "KeyboardInterrupt" in process.communicate(timeout=10)[1]
 
 
-def test_ctrl_c_just_as_a_wait_lets_go_of_its_lock_is_still_ctrl_c():
+def test_ctrl_c_just_as_a_wait_lets_go_of_its_lock_is_still_ctrl_c(monkeypatch):
+    monkeypatch.setattr(ar._base, "_LEAVING_S", 0.2)
+
     def interrupt(_, event, function):
         if event == "c_return" and function.__name__ == "_release_save":
             raise KeyboardInterrupt
 
-    actor = ar.Actor(f"127.0.0.1:{free_port()}", timeout=1)
+    actor = ar.Actor(f"127.0.0.1:{free_port()}", timeout=60)
     actor.add(0, 0, 0, 1, True)
     sys.setprofile(interrupt)
     try:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import secrets
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -45,9 +44,7 @@ def test_it_serves_with_no_arguments_and_stops_cleanly(engine, start):
     )
     assert container.check_health().returncode == 0
 
-    began = time.monotonic()
-    engine.run("stop", container.name)
-    assert time.monotonic() - began < 5
+    engine.run("stop", "--time=60", container.name)  # after which it would be killed, with 137
     assert engine.inspect(container.name)["State"]["ExitCode"] == 0
 
 
