@@ -1,13 +1,18 @@
 """status and loadtest."""
 
 import json
+import os
+import re
 import signal
+import sys
+import tempfile
 
+import click
 import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_cli.loadtest import workloads
+from apex_replay_cli.loadtest import scratch, workloads
 from support import COMMAND, eventually, free_port, run_command, running
 
 
@@ -27,7 +32,8 @@ def test_status_watches_rates_until_ctrl_c(client, address):
     with running([*COMMAND, "status", address, "--json", "--watch"]) as process:
         assert json.loads(process.stdout.readline())["sample_age_s"] is None
         client.sample(100)
-        report = json.loads(process.stdout.readline())
+        reports = map(json.loads, process.stdout)
+        report = next(report for report in reports if report["sample_age_s"] is not None)
         process.send_signal(signal.SIGINT)
         assert process.communicate(timeout=10)[1] == ""
     assert 0 < report["sampled_per_s"] <= 100
@@ -42,7 +48,7 @@ def test_status_of_no_service_is_an_error():
 
 @pytest.mark.parametrize("workload", ["tiny", "vector", "atari"])
 def test_the_load_test_checks_what_it_receives(workload):
-    options = ["--items", "3k", "--seconds", "1.5", "--shards", "2", "--batch-size", "64"]
+    options = ["--items", "3k", "--seconds", "0.1", "--shards", "2", "--batch-size", "64"]
     result = run_command("loadtest", "--workload", workload, "--json", *options)
     assert result.returncode == 0, result.stderr
     assert "running" in result.stderr
@@ -59,7 +65,7 @@ def test_the_load_test_uses_only_an_empty_table_and_leaves_it_empty(client, addr
     assert (result.returncode, client.info().size) == (2, 1)
     assert "holds 1 items" in result.stderr
     client.clear()
-    with running([*COMMAND, "loadtest", address, "--items", "1k", "--seconds", "60"]) as process:
+    with running([*COMMAND, "loadtest", address, "--items", "1k", "--seconds", "1e6"]) as process:
         eventually(lambda: client.info().sampled, 60)
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.communicate(timeout=20)[1]
@@ -75,14 +81,43 @@ def test_the_load_test_refuses_a_table_that_would_hold_its_actors(serve):
         assert (result.returncode, "would stall" in result.stderr) == (2, True)
 
 
-def test_the_load_test_fails_on_a_wrong_item(client, address):
-    with running([*COMMAND, "loadtest", address, "--items", "1k", "--seconds", "3"]) as process:
-        eventually(lambda: client.info().size, 60)
-        client.insert(client.sample(50).data | {"reward": np.full(50, 99.0)}, 1e9)
-        output = process.communicate(timeout=60)[0]
+def test_the_load_test_fails_on_a_wrong_item():
+    script = """if True:
+        from apex_replay_cli.loadtest.run import LoadTest
+        measure = LoadTest._measure
+        def plant_and_measure(self, load):
+            data = self._client.sample(50).data
+            self._client.insert(data | {"reward": data["reward"] + 99}, 1e9)
+            return measure(self, load)
+        LoadTest._measure = plant_and_measure
+        import apex_replay_cli.__main__
+    """
+    flags = ["--items", "1k", "--seconds", "0.1", "--actors", "0"]
+    with running([sys.executable, "-c", script, "loadtest", *flags]) as process:
+        output, errors = process.communicate(timeout=120)
     assert process.returncode == 1
-    assert "written: 0 wrong" not in output
-    assert " wrong, " in output
+    assert re.search(r"written: [1-9][\d,]* wrong, 0 lost", output), errors
+
+
+def test_the_load_test_names_a_folder_that_cannot_hold_its_files(tmp_path):
+    limited = ["sh", "-c", 'ulimit -f 8 && exec "$@"', "sh", *COMMAND]  # files of a few kB at most
+    with running([*limited, "loadtest"], env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
+        errors = process.communicate(timeout=120)[1]
+    assert process.returncode == 1
+    assert re.search(rf"Error: cannot write in {tmp_path}: .*Set TMPDIR", errors)
+    assert "Traceback" not in errors
+    assert not list(tmp_path.iterdir())
+
+
+def test_with_no_temporary_directory_the_load_test_tries_shared_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    monkeypatch.setattr(scratch, "_SHARED_MEMORY", str(tmp_path))
+    with scratch.folder() as folder:
+        assert list(tmp_path.iterdir()) == [folder]
+    tmp_path.rmdir()
+    with pytest.raises(click.ClickException, match=r"no temporary directory .* --tmpfs /tmp"):
+        with scratch.folder():
+            pass
 
 
 def test_the_checker_sees_a_change_in_any_field(client, address):

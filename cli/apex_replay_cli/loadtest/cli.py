@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import click
@@ -11,7 +9,7 @@ import click
 import apex_replay as ar
 from apex_replay_cli import exits, units
 from apex_replay_cli.connection import Connection, connection_flags
-from apex_replay_cli.loadtest import run, workloads
+from apex_replay_cli.loadtest import run, scratch, workloads
 from apex_replay_cli.own_service import own_service
 from apex_replay_cli.progress import showing
 from apex_replay_server import _spelling
@@ -52,13 +50,15 @@ def command(
     """Measures throughput, waits and memory, with actors and learners running flat out.
 
     With no ADDRESS it starts a service of its own, with a capacity of --items. On yours it needs
-    an empty table, and leaves it empty. The exit status is 1 if any item was wrong or lost.
+    an empty table, and leaves it empty. It runs past --seconds if by then nothing was inserted or
+    sampled. The exit status is 1 if any item was wrong or lost.
     """
     if address and shards:
         raise click.UsageError("--shards is for the test's own service, so give no ADDRESS with it")
     exits.unwind_on_signals()
     load, table = run.Load(**options), connection.table
     with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(scratch.folder())
         if address is None:
             own = own_service(shards=shards, tables={table: {"capacity": load.items}})
             address = stack.enter_context(own).address
@@ -66,10 +66,9 @@ def command(
         _check_usable(client, table)
         progress = stack.enter_context(showing())
         progress("recording", 0, f"episodes of the {workload} workload")
-        # Windows does not remove a file that is still mapped, as it is while an error is raised.
-        scratch = tempfile.TemporaryDirectory(prefix="apex-replay-", ignore_cleanup_errors=True)
-        folder = Path(stack.enter_context(scratch))
-        workloads.record(workload).save(folder)
+        tape = workloads.record(workload)
+        with scratch.writing(folder):
+            tape.save(folder)
         stack.callback(client.clear)
         measured = run.LoadTest(client, address, connection, folder, progress).run(load)
     report = {"workload": workload, **load._asdict(), **measured}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import apex_replay as ar
 from apex_replay_cli.connection import Connection
+from apex_replay_cli.loadtest import scratch
 from apex_replay_cli.loadtest.tally import Tally
 from apex_replay_cli.progress import Progress
 from apex_replay_cli.workers import Worker
@@ -67,7 +68,8 @@ class LoadTest:
         }
 
     def _crew(self, stack: ExitStack, role: str, size: int, **options: Any) -> _Crew:
-        tally = Tally.create(self._folder / f"tally-{next(self._crews)}.npy", size)
+        with scratch.writing(self._folder):
+            tally = Tally.create(self._folder / f"tally-{next(self._crews)}.npy", size)
         options |= {"role": role, "tally": tally.path, "folder": str(self._folder), **self._where}
         workers = (
             Worker(f"{role} {n}", "loadtest.roles", number=n, **options) for n in range(size)
@@ -98,13 +100,20 @@ class LoadTest:
             resident = [_resident(before)]
             for crew in crews:
                 crew.tally.start()
-            while (seconds := time.monotonic() - started) < load.seconds:
+
+            def has_rates() -> bool:
+                """A run that ended before the first insert or batch would report a rate of 0."""
+                if load.learners and not learners.tally.items:
+                    return False
+                return not load.actors or self._client.info().inserted != before.inserted
+
+            while (seconds := time.monotonic() - started) < load.seconds or not has_rates():
                 rates = [crew.is_running() and crew.tally.items / max(seconds, 1) for crew in crews]
                 figures = "{:,.0f} items/s in, {:,.0f} out".format(*rates)
-                self._progress("running", seconds / load.seconds, figures)
+                self._progress("running", min(seconds / load.seconds, 1), figures)
                 if seconds >= len(resident) * _MEMORY_LOOK_S:
                     resident.append(_resident(self._client.info()))
-                time.sleep(min(5 * _LOOK_S, load.seconds - seconds))
+                time.sleep(min(5 * _LOOK_S, max(load.seconds - seconds, _LOOK_S)))
             # Only what was acknowledged or delivered by now counts.
             after, sampled = self._client.info(), learners.tally.items
             seconds = time.monotonic() - started
