@@ -2,6 +2,11 @@
 
 Clients know a shard by its address, so it must come back where it was. A placement group only
 chooses the nodes. Each shard is then tied to its node's address, which outlasts the node.
+
+Ray gives a dead actor's resources to a queued task at once, and the actor then waits for them,
+perhaps for ever. So a shard's actor asks for nothing but its node, and a second, idle actor holds
+the shard's resources. A placement group could hold them too, but it would outlive a Ray worker that
+made a RayServer and was killed.
 """
 
 import atexit
@@ -10,13 +15,14 @@ import logging
 import math
 import os
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from apex_replay_proto.address import Address
 from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_server import _ports, _scatter
-from apex_replay_server._options import load
+from apex_replay_server._options import Options, load
 from apex_replay_server._server import Server
 
 try:
@@ -36,6 +42,10 @@ _log = logging.getLogger("apex_replay_server")
 _RESTART_PAUSE_S = 1.0
 # Every node has 1 of the resource "node:ADDRESS", and a little of it ties an actor to the node.
 _TIE = 0.001
+# Of the memory that is reserved for a shard, what its two Ray actors take.
+_ACTORS_BYTES = 200_000_000
+# Below this, the actors and the shard's process would leave next to nothing for the tables.
+_LEAST_MEMORY_BYTES = 500_000_000
 
 
 class RayServer:
@@ -48,6 +58,7 @@ class RayServer:
             actors = [act.remote(server.address) for _ in range(64)]
 
     `resources` is what Ray reserves for each shard, as in a bundle; the default is {"CPU": 1}.
+    With "memory", in bytes, the default `max_bytes` keeps the shard within that.
     `timeout` is the seconds that starting, or stopping, may take; None waits for ever.
 
     Raises InvalidInput for a wrong option, and Unavailable if a shard cannot be placed or started.
@@ -67,6 +78,8 @@ class RayServer:
             raise InvalidInput(f"timeout is {timeout!r}, but must be seconds above 0, or None")
         self._timeout_s = timeout
         self._shards: list[Any] = []
+        self._reservations: list[Any] = []
+        memory_bytes = _shard_memory_bytes(bundle, options)
         self._owner = os.getpid()
         deadline = _Deadline(timeout, time.monotonic())
         try:
@@ -74,8 +87,10 @@ class RayServer:
                 self._peers = _scatter.peers(options, nodes)
                 for index, peer in enumerate(self._peers):
                     keywords = _scatter.keywords(options, self._peers, index)
-                    self._shards.append(_launch(keywords, peer, bundle))
+                    self._reservations.append(_launch(_Reservation, peer, bundle))
+                    self._shards.append(_launch(_Shard, peer, {}, keywords, memory_bytes))
             for index, shard in enumerate(self._shards):
+                deadline.get(self._reservations[index].confirm.remote(), self._name(index))
                 if problem := deadline.get(shard.problem.remote(), self._name(index)):
                     raise type(problem)(f"{self._name(index)}: {problem}")
         except BaseException:
@@ -121,9 +136,9 @@ class RayServer:
         return f"shard {index} on {self._peers[index]}"
 
     def _kill_shards(self) -> None:
-        shards, self._shards = self._shards, []
-        for shard in shards if ray.is_initialized() else ():
-            ray.kill(shard)
+        actors, self._shards, self._reservations = self._shards + self._reservations, [], []
+        for actor in actors if ray.is_initialized() else ():
+            ray.kill(actor)
 
 
 class _Deadline(NamedTuple):
@@ -158,11 +173,32 @@ def _bundle(resources: object) -> dict[str, float]:
     )
 
 
+def _shard_memory_bytes(bundle: dict[str, float], options: Options) -> int | None:
+    """What a shard's process may take of the memory that Ray reserves, which Ray never enforces."""
+    if "memory" not in bundle:
+        return None
+    reserved = max(int(bundle["memory"]), _LEAST_MEMORY_BYTES)
+    if reserved > bundle["memory"]:
+        _log.warning(
+            "resources: memory is %s, which is in bytes and too little for a shard. Each may take "
+            "%s B; reserve at least that.",
+            *(f"{bundle['memory']:,.0f}", f"{reserved:,}"),
+        )
+    given = sum(table.max_bytes or 0 for table in options.tables.values()) // options.service.shards
+    if given > reserved:
+        _log.warning(
+            "max_bytes gives each shard %s B, more than the memory in resources, %s B. Ray may "
+            "then overfill a node and kill the shard; reserve more, or lower max_bytes.",
+            *(f"{given:,}", f"{bundle['memory']:,.0f}"),
+        )
+    return reserved - _ACTORS_BYTES
+
+
 @contextlib.contextmanager
 def _reserving(
     bundle: dict[str, float], count: int, deadline: _Deadline
 ) -> Iterator[list[_scatter.Node]]:
-    """A node for each shard. Its resources are held until the shard is in line for them."""
+    """A node for each shard. Its resources are held until a _Reservation is queued for them."""
     group = ray.util.placement_group([bundle] * count, strategy="SPREAD")
     try:
         if not ray.wait([group.ready()], timeout=deadline.remaining_s())[0]:
@@ -185,7 +221,8 @@ def _survey(count: int) -> _scatter.Node:
     return _scatter.Node(host, _ports.find_free(host, count))
 
 
-def _launch(keywords: dict[str, Any], address: Address, bundle: dict[str, float]) -> Any:
+def _launch(kind: type, address: Address, bundle: dict[str, float], *arguments: Any) -> Any:
+    """An actor on the node of `address`, which Ray restarts there."""
     custom = {**bundle, f"node:{address.host}": _TIE}
     actor = ray.remote(
         num_cpus=custom.pop("CPU", 0),
@@ -196,18 +233,28 @@ def _launch(keywords: dict[str, Any], address: Address, bundle: dict[str, float]
         # Under Ray Tune, an actor would otherwise have to fit in the trial's placement group.
         scheduling_strategy="DEFAULT",
     )
-    return actor(_Shard).remote(keywords)
+    return actor(kind).remote(*arguments)
+
+
+class _Reservation:
+    """The Ray actor that holds a shard's resources, also while the shard's actor is down."""
+
+    def confirm(self) -> None:
+        """Returns once Ray has granted them."""
 
 
 class _Shard:
     """The Ray actor. Its Server restarts the shard's process, and Ray restarts the actor."""
 
-    def __init__(self, keywords: dict[str, Any]) -> None:
+    def __init__(self, keywords: dict[str, Any], memory_bytes: int | None) -> None:
         self._problem: ReplayError | None = None
-        is_restart = ray.get_runtime_context().was_current_actor_reconstructed
+        # Ray's own property calls what Ray has deprecated, and would warn in the user's log.
+        with warnings.catch_warnings(action="ignore"):
+            is_restart = ray.get_runtime_context().was_current_actor_reconstructed
         while True:
             try:
-                self._server = Server._of(_scatter.own_options(keywords, is_restart))
+                options = _scatter.own_options(keywords, is_restart)
+                self._server = Server._of(options._replace(shard_memory_bytes=memory_bytes))
                 return
             except ReplayError as error:
                 if not is_restart:

@@ -5,6 +5,7 @@ test_ray.py runs this file where Ray is installed, in a network namespace with o
 
 import contextlib
 import http.client
+import os
 import re
 import socket
 import subprocess
@@ -140,6 +141,79 @@ def test_a_shard_returns_after_the_loss_of_its_process_its_actor_or_its_node(clu
         assert client.sample(64).priority == pytest.approx(7.0)
 
 
+@contextlib.contextmanager
+def more_endless_tasks_than_cpus():
+    tasks = [ray.remote(lambda: time.sleep(600)).remote() for _ in range(10)]
+    try:
+        eventually(lambda: not ray.available_resources().get("CPU"))
+        yield
+    finally:
+        for task in tasks:
+            ray.cancel(task, force=True)
+
+
+def test_a_shard_returns_though_queued_tasks_take_every_cpu_that_comes_free(cluster):
+    with RayServer(shards=3, port=0) as server, more_endless_tasks_than_cpus():
+        address = server.address.split(",")[1]
+        lost = process_on(address)
+        lost.parent().kill()
+        eventually(lambda: process_on(address) not in (None, lost))
+
+        lost = process_on(address)
+        node = next(node for node in cluster.worker_nodes if node.node_ip_address == HOSTS[1])
+        cluster.remove_node(node, allow_graceful=False)
+        cluster.add_node(node_ip_address=HOSTS[1], **NODE)
+        eventually(lambda: process_on(address) not in (None, lost))
+        with ar.Client(server.address) as client:
+            eventually(lambda: all(shards_up(client)))
+
+
+def plan_of(server):
+    plan = server._shards[0].__ray_call__.remote(lambda actor: actor._server._shards[0].plan)
+    return ray.get(plan)
+
+
+def test_the_tables_keep_within_the_memory_that_is_reserved():
+    free = ray.cluster_resources()["memory"]
+    with RayServer(port=0, resources={"memory": 600e6}) as server:
+        eventually(lambda: ray.available_resources()["memory"] == free - 600e6)
+        noise = np.random.default_rng(0).random((1000, 1000))
+        with ar.Client(server.address) as client:
+            for round_ in range(100):  # 800 MB
+                client.insert({"x": noise + round_})
+            info = client.info()
+        assert info.inserted == 100_000
+        assert info.size_bytes > 100e6
+        actors = [*server._shards, *server._reservations]
+        pids = ray.get([actor.__ray_call__.remote(lambda _: os.getpid()) for actor in actors])
+        actors_bytes = sum(psutil.Process(pid).memory_full_info().uss for pid in pids)
+        assert info.shards[0].resident_bytes + actors_bytes < 600e6
+
+
+def test_too_little_memory_and_too_large_a_max_bytes_are_warned_of(caplog):
+    tables = {"large": {"max_bytes": "1G"}, "other": {}}
+    with RayServer(port=0, resources={"memory": 8}, tables=tables) as server:
+        assert plan_of(server)["max_bytes"]["large"] == 10**9
+        assert plan_of(server)["max_bytes"]["other"] > 10e6
+    assert "memory is 8, which is in bytes" in caplog.text
+    assert "max_bytes gives each shard 1,000,000,000 B" in caplog.text
+
+
+def test_a_ray_actor_that_is_killed_leaves_no_shard_and_nothing_reserved():
+    @ray.remote(num_cpus=0)
+    class Owner:
+        def start(self):
+            self.server = RayServer(port=0)
+            return self.server.address
+
+    owner = Owner.remote()
+    shard = process_on(ray.get(owner.start.remote()))
+    eventually(lambda: ray.available_resources()["CPU"] == 5)
+    ray.kill(owner)
+    eventually(lambda: shard not in shard_processes())
+    eventually(lambda: ray.available_resources()["CPU"] == 6)
+
+
 def test_resources_choose_the_node_whose_memory_its_shards_share(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("token").write_text("secret")
@@ -149,9 +223,8 @@ def test_resources_choose_the_node_whose_memory_its_shards_share(tmp_path, monke
             client.info()
         with ar.Client(server.address, token="secret") as client:
             assert shards_up(client) == [True, True]
-        plan = server._shards[0].__ray_call__.remote(lambda actor: actor._server._shards[0].plan)
-        assert 0.25 < ray.get(plan)["max_bytes"]["replay"] / memory_limit_bytes() < 0.4
-        assert ray.get(plan)["given"] == {"replay": []}
+        assert 0.25 < plan_of(server)["max_bytes"]["replay"] / memory_limit_bytes() < 0.4
+        assert plan_of(server)["given"] == {"replay": []}
         assert [name for name in dir(server) if name[0] != "_"] == ["address", "close"]
 
 
