@@ -180,6 +180,23 @@ def test_a_shard_warns_once_that_it_is_at_its_limit_of_connections(has_tls, pems
     assert "(ulimit -Hn) of 4224, it would take 4,096" in line
 
 
+@pytest.mark.slow
+def test_an_idle_client_keeps_its_connection_through_many_pings(serve):
+    address = serve().address
+    port = int(address.rpartition(":")[2])
+
+    def connections():
+        sockets = psutil.Process().net_connections("tcp")
+        return {each.laddr for each in sockets if each.raddr[1:] == (port,)}
+
+    with ar.Client(address) as client:
+        client.info()
+        first = connections()
+        time.sleep(8)  # it is the idle time that is tested; grpcio 1.78 disconnects within 5 s
+        assert connections() == first
+    assert len(first) == 1
+
+
 def test_calls_beyond_a_connections_limit_wait_for_one_to_end(address):
     with connected(address) as stub, connected(address) as other:
         stub.Describe(pb.DescribeRequest())

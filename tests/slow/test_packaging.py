@@ -73,10 +73,15 @@ def test_the_wheel_runs_on_the_newest_python(wheel, tmp_path):
 def test_the_wheel_runs_on_the_oldest_dependencies(wheel, tmp_path):
     if sys.version_info >= (3, 12):
         missing("Python 3.11, for which the oldest dependencies were built")
-    oldest = [requirement.replace(">=", "==") for requirement in PROJECT["dependencies"]]
-    installation = Installation(tmp_path, wheel, *oldest)
+    floors = [*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["atari"]]
+    oldest = [requirement.replace(">=", "==") for requirement in floors]
+    installation = Installation(tmp_path, wheel, *oldest, "hypothesis", "pytest", "pytest-timeout")
     assert installation.protobuf_version()[:2] == (4, 25)
     assert "using the C kernels" in installation.run_main_job()
+    # What one short job does not reach. The floors of grpcio, psutil and ale-py rest on these.
+    tests = [ROOT / "tests/test_atari.py", ROOT / "tests/test_bad_clients.py"]
+    chosen = ["-m", "slow or not slow", "-k", "atari or idle_client or connections"]
+    installation.python("-m", "pytest", "-p", "no:cacheprovider", *chosen, *tests)
 
 
 def test_an_install_from_a_git_url_runs(tmp_path):
