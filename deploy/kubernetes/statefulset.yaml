@@ -5,7 +5,7 @@ metadata:
   labels:
     app.kubernetes.io/name: apex-replay
 spec:
-  replicas: 3  # one for each of the peers below
+  replicas: 3  # one for each of the peers below; see docs/cluster.md before changing it
   serviceName: apex-replay
   podManagementPolicy: Parallel
   selector:
@@ -85,9 +85,12 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: data, mountPath: /data}
+            - {name: tmp, mountPath: /tmp}
             - {name: config, mountPath: /etc/apex-replay/config, readOnly: true}
             - {name: secret, mountPath: /etc/apex-replay/secret, readOnly: true}
       volumes:
+        - name: tmp  # for commands run with `kubectl exec`, and the files of export and import
+          emptyDir: {}
         - name: config
           configMap: {name: apex-replay}
         - name: secret

@@ -76,6 +76,13 @@ class Engine:
         curl = ["curl", "--fail", "--noproxy", "*", "--max-time", "20"]
         return attempt(*self._host, *curl, *flags, url).stdout
 
+    def read_only(self):
+        """The flags for a read-only root as Docker and Kubernetes make it, with no /tmp."""
+        if self.name == "docker":
+            return ["--read-only"]
+        # Later versions of podman would make /dev/shm read-only too.
+        return ["--read-only", "--read-only-tmpfs=false", "--tmpfs=/dev/shm:size=64m,mode=1777"]
+
     def has(self, image):
         return self.attempt("image", "inspect", image).returncode == 0
 

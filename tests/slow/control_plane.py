@@ -11,7 +11,15 @@ import subprocess
 from building import attempt, need, run
 from support import eventually, free_port
 
-_CONTROLLERS = "statefulset-controller,serviceaccount-controller"
+_CONTROLLERS = ",".join(
+    f"{name}-controller"
+    for name in (
+        "garbage-collector",
+        "persistentvolumeclaim-protection",
+        "serviceaccount",
+        "statefulset",
+    )
+)
 
 
 class ControlPlane:

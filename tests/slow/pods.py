@@ -41,7 +41,7 @@ class Node:
             f"--network-alias={name}",
             f"--network-alias={name}.{pod['metadata']['namespace']}.svc",
             f"--user={user['runAsUser']}:{user['runAsGroup']}",
-            f"--read-only={rights['readOnlyRootFilesystem']}",
+            *(self.engine.read_only() if rights["readOnlyRootFilesystem"] else ()),
             f"--memory={container['resources']['limits']['memory'].removesuffix('i')}",
             f"--stop-timeout={spec['terminationGracePeriodSeconds']}",
             *(f"--cap-drop={capability}" for capability in rights["capabilities"]["drop"]),
@@ -58,6 +58,11 @@ class Node:
             name = f"{self.network}-{self._get('pvc', claim['claimName'])['metadata']['uid']}"
             self._claims.add(name)
             return name
+        if "emptyDir" in volume:
+            folder = self._folder / secrets.token_hex(6)
+            folder.mkdir()
+            folder.chmod(0o777)
+            return folder
         if "secret" in volume:
             encoded = self._get("secret", volume["secret"]["secretName"])["data"]
             files = {name: base64.b64decode(text).decode() for name, text in encoded.items()}

@@ -48,11 +48,11 @@ def test_it_serves_with_no_arguments_and_stops_cleanly(engine, start):
     assert engine.inspect(container.name)["State"]["ExitCode"] == 0
 
 
-def test_two_shards_are_found_on_remapped_ports_in_a_locked_down_container(start):
+def test_two_shards_are_found_on_remapped_ports_in_a_locked_down_container(engine, start):
     port = find_free("127.0.0.1", 2)
     container = start(
         f"--publish=127.0.0.1:{port}-{port + 1}:50051-50052",
-        *("--read-only", "--cap-drop=ALL", "--memory=1g"),
+        *(*engine.read_only(), "--cap-drop=ALL", "--memory=1g"),
         command=["serve", "--shards", "2"],
     )
     container.wait_until_listening()
@@ -60,6 +60,16 @@ def test_two_shards_are_found_on_remapped_ports_in_a_locked_down_container(start
     assert len(sizes) == 2
     assert min(sizes) > 0
     assert container.check_health().stdout == "shards serving: 2\n"
+
+
+def test_the_load_test_runs_with_no_temporary_directory(engine, start):
+    container = start(*engine.read_only())
+    container.wait_until_listening()
+    assert engine.attempt("exec", container.name, "mktemp").returncode != 0
+    flags = ["--workload=vector", "--seconds=0.1", "--items=1k", "--json"]
+    report = json.loads(engine.run("exec", container.name, "apex-replay", "loadtest", *flags))
+    assert report["checked_items"] > 0
+    assert container.python("import os; print(os.listdir('/dev/shm'))") == "[]"
 
 
 def test_the_items_outlast_a_stop_a_kill_and_the_container(engine, volume, start):

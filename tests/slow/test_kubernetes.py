@@ -1,19 +1,25 @@
 """Applies deploy/kubernetes to a real control plane, and runs the pods that it makes."""
 
 import json
+import re
 import secrets
+import shlex
 import shutil
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 
-from building import MAIN_JOB
+from building import MAIN_JOB, run
 from control_plane import control_plane
+from pages import code
 from pods import Node
 from support import ROOT, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
+MANIFESTS = "deploy/kubernetes"
 NAMESPACE = "training"
 PODS = ["apex-replay-0", "apex-replay-1", "apex-replay-2"]
 TOKEN = secrets.token_hex(32)
@@ -25,11 +31,15 @@ print(check(b"", timeout=10).hex())
 
 
 @pytest.fixture(scope="module")
-def plane(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("kubernetes")
-    manifests = shutil.copytree(ROOT / "deploy/kubernetes", folder / "manifests")
-    (manifests / "token").write_text(f"{TOKEN}\n")
-    with control_plane(folder) as plane:
+def manifests(tmp_path_factory):
+    folder = shutil.copytree(ROOT / MANIFESTS, tmp_path_factory.mktemp("clone") / MANIFESTS)
+    (folder / "token").write_text(f"{TOKEN}\n")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def plane(manifests, tmp_path_factory):
+    with control_plane(tmp_path_factory.mktemp("kubernetes")) as plane:
         plane.kubectl("create", "namespace", NAMESPACE)
         plane.kubectl("config", "set-context", "--current", f"--namespace={NAMESPACE}")
         strict = "pod-security.kubernetes.io/enforce=restricted"
@@ -71,6 +81,12 @@ def names(plane, *what):
     return [item["metadata"]["name"] for item in get(plane, *what)["items"]]
 
 
+def sizes(container):
+    command = "apex-replay status localhost --json --token-file /etc/apex-replay/secret/token"
+    status = json.loads(container.engine.run("exec", container.name, *command.split()))
+    return [shard["size"] for shard in status["shards"]]
+
+
 def test_a_restricted_namespace_takes_the_pods_and_each_has_a_claim(plane):
     claims = names(plane, "pvc", "--selector=app.kubernetes.io/name=apex-replay")
     assert claims == [f"data-{pod}" for pod in PODS]
@@ -110,8 +126,70 @@ def test_a_deleted_pod_returns_with_its_items(plane, node, containers, written):
     eventually(lambda: names(plane, "pods") == PODS)
     successor = get(plane, "pod", PODS[1])
     assert successor["metadata"]["uid"] != deleted["metadata"]["uid"]
-    node.start(successor).wait_until_listening()
+    containers[1] = node.start(successor)
+    containers[1].wait_until_listening()
+    assert sizes(containers[0]) == written
 
-    command = "apex-replay status localhost --json --token-file /etc/apex-replay/secret/token"
-    status = json.loads(node.engine.run("exec", containers[0].name, *command.split()))
-    assert [shard["size"] for shard in status["shards"]] == written
+
+def test_the_manuals_steps_change_the_number_of_shards(
+    plane, node, containers, written, manifests, monkeypatch
+):
+    """It leaves two pods, so it comes last. It does the kubelet's part of each step itself."""
+    monkeypatch.chdir(manifests.parents[1])
+    running = dict(zip(PODS, containers, strict=True))
+    for name in PODS:  # only a pod that has a node holds on to its claim
+        binding = {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": name}}
+        Path("binding.json").write_text(json.dumps(binding | {"target": {"name": "node"}}))
+        plane.kubectl("create", "--filename=binding.json")
+
+    def located(path):
+        pod, _, inside = path.rpartition(":")
+        return f"{running[pod].name}:{inside}" if pod else Path(path).absolute()
+
+    def end_deleted_pods():
+        for pod in get(plane, "pods")["items"]:
+            if "deletionTimestamp" in pod["metadata"]:
+                node.engine.run("rm", "--force", running.pop(pod["metadata"]["name"]).name)
+                plane.kubectl("delete", "pod", pod["metadata"]["name"], "--force")
+        return not running
+
+    def take(step):
+        match shlex.split(step, comments=True):
+            case []:  # the comment that says what to edit
+                file = manifests / "statefulset.yaml"
+                text = file.read_text().replace("replicas: 3", "replicas: 2")
+                file.write_text(re.sub(r",\s+apex-replay-2\S+", "", text))
+            case ["kubectl", "exec", pod, "--", *command]:
+                node.engine.run("exec", running[pod].name, *command)
+            case ["kubectl", "cp", *_, source, target]:
+                node.engine.run("cp", located(source), located(target))
+            case ["kubectl", "delete", "-k", folder]:
+                plane.kubectl("delete", "-k", folder)
+                eventually(end_deleted_pods, timeout_s=120)
+            case ["kubectl", "delete", *what]:  # which waits for as long as a pod has the claim
+                plane.kubectl("delete", *what, "--timeout=60s")
+            case ["kubectl", "rollout", "status", _]:
+                eventually(lambda: names(plane, "pods") == PODS[:2], timeout_s=60)
+                running.update({name: node.start(get(plane, "pod", name)) for name in PODS[:2]})
+                for container in running.values():
+                    container.wait_until_listening()
+            case ["kubectl", *arguments]:
+                plane.kubectl(*arguments)
+            case ["python3", *arguments]:
+                run(sys.executable, *arguments)
+            case _:
+                pytest.fail(f"no way to run {step!r}")
+
+    def items():
+        with np.load("run.npz") as file:
+            return sorted(zip(file["action"], map(bytes, file["obs"]), strict=True))
+
+    section = (ROOT / "docs/cluster.md").read_text().split("### Changing the number of shards")[1]
+    steps = code(section.split("\n## ")[0], "sh").replace("\\\n", "").splitlines()
+    for step in steps:
+        take(step)
+    before, after = items(), sizes(running[PODS[0]])
+    assert (len(after), sum(after), len(before)) == (2, sum(written), sum(written))
+    for step in steps[:2]:  # which export again
+        take(step)
+    assert items() == before
