@@ -9,7 +9,7 @@ from ale_py.vector_env import AtariVectorEnv
 import apex_replay as ar
 from reference import Step, assert_stored, expected, sequences, transitions
 from support import assert_same, rows, sealing_every
-from test_vector import MODES, Tape, play
+from taping import MODES, Tape, play
 
 gym.register_envs(ale_py)
 SHORT = {"max_num_frames_per_episode": 200}

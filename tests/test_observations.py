@@ -86,7 +86,7 @@ def test_an_obs_that_the_environment_has_overwritten_is_refused(address):
         with ar.Actor(address, **options) as actor:
             actor.add(obs.copy(), 0, 0, obs, False)
             obs += 1
-            with pytest.raises(ar.InvalidInput, match="copy obs before calling step"):
+            with pytest.raises(ar.InvalidInput, match=r"copy obs .* before calling step"):
                 actor.add(obs, 0, 0, obs, False)
 
 

@@ -336,7 +336,8 @@ def test_in_simulation_no_shard_takes_much_of_the_lead_away_or_brings_it(seed, s
     for _ in range(3):
         away = int(rng.integers(shards))
         run(list(range(shards)))
-        assert abs(_ratio.lead(table, totals(live := list({*range(shards)} - {away})))) <= 3 * 40
+        live = list({*range(shards)} - {away})
+        assert abs(_ratio.lead(table, totals(live))) <= 3 * 40
         run(live)
         if rng.random() < 0.5:
             stats[away] = pb.Stats()

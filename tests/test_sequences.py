@@ -7,7 +7,7 @@ import apex_replay as ar
 import images
 from reference import Step, assert_stored, sequences
 from support import contents, emptied, sealing_every
-from test_vector import MODES, play, vector_env
+from taping import MODES, play, vector_env
 
 pytestmark = pytest.mark.core
 

@@ -16,7 +16,7 @@ def wait_for_all_shards(client):
 
 
 def assert_times_out(client, call, reason, kind=ar.ReplayTimeout):
-    """`call()` never succeeds, and given time to hear the reason, fails with that. Returns its text.
+    """`call()` never succeeds, and given time to hear the reason, fails with it. Returns the text.
 
     Only this call gets a short timeout, so the client's other calls may take their time.
     """

@@ -34,7 +34,8 @@ class Breaks:
             self._warn(
                 "breaks",
                 "on most steps obs differs from the previous next_obs, so each is stored as an "
-                "episode of its own; give both in the same form, and each environment its own actor",
+                "episode of its own; give both in the same form, and each environment its own "
+                "actor",
             )
 
     def _check_not_overwritten(self, values: tuple[Any, Any, Any], differs: Bools) -> None:
