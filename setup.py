@@ -4,7 +4,7 @@ import sys
 
 from setuptools import Extension, setup
 
-FRAMES = "proto/apex_replay_proto/kernels"
+FRAMES = "proto/apex_replay_proto/codec/kernels"
 TREE = "server/apex_replay_server/memory/kernels"
 # MSVC knows `restrict` only when it is told the standard.
 FLAGS = ["/std:c11"] if sys.platform == "win32" else ["-O3", "-g0"]
@@ -26,7 +26,7 @@ def kernels(name: str, sources: list[str]) -> Extension:
 setup(
     ext_modules=[
         kernels(
-            "apex_replay_proto.kernels._native",
+            "apex_replay_proto.codec.kernels._native",
             [f"{FRAMES}/{part}.c" for part in ("module", "encode", "decode", "gather")],
         ),
         kernels("apex_replay_server.memory.kernels._native", [f"{TREE}/tree.c"]),

@@ -14,11 +14,12 @@ from google.protobuf.message import DecodeError
 
 import images
 from apex_replay._nests import flatten_rows
-from apex_replay_proto import blocks, kernels, wire
-from apex_replay_proto.encoder import Encoder
+from apex_replay_proto.codec import blocks, kernels
+from apex_replay_proto.codec.encoder import Encoder
+from apex_replay_proto.codec.kernels import twin
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.kernels import twin
-from apex_replay_proto.schema import Schema
+from apex_replay_proto.net import framing
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.store import Scratch, Store
 
@@ -42,7 +43,7 @@ def samples():
             data = {"obs": obs[:-1], "next_obs": obs[1:], "id": np.arange(len(obs) - 1)}
             nest, columns = flatten_rows(data, (), None)
             schema = Schema(nest)
-            found.append((schema, wire.write(Encoder(schema).blocks(columns, len(obs) - 1, 99))))
+            found.append((schema, framing.write(Encoder(schema).blocks(columns, len(obs) - 1, 99))))
     return found
 
 
@@ -159,7 +160,7 @@ def try_one(seed, modules):
     except DecodeError:
         parsed = None
     try:
-        received = wire.read(message, pb.SampleResponse)[0]
+        received = framing.read(message, pb.SampleResponse)[0]
     except DecodeError:
         received = None
     assert received == parsed, seed

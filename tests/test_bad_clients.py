@@ -16,7 +16,7 @@ import pytest
 import apex_replay as ar
 from apex_replay._nests import flatten_rows
 from apex_replay_proto import limits
-from apex_replay_proto.schema import Schema
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
 from support import COMMAND, contents, eventually, running, shard_pids, unchanging

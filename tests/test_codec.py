@@ -12,12 +12,13 @@ import fuzzing
 import images
 from apex_replay._columns import Columns, Recycler
 from apex_replay._nests import flatten_rows
-from apex_replay_proto import blocks, kernels, wire
-from apex_replay_proto.blocks import Block, Split
-from apex_replay_proto.encoder import Encoder
+from apex_replay_proto.codec import blocks, kernels
+from apex_replay_proto.codec.blocks import Block, Split
+from apex_replay_proto.codec.encoder import Encoder
+from apex_replay_proto.codec.kernels import twin
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.kernels import twin
-from apex_replay_proto.schema import Schema
+from apex_replay_proto.net import framing
 from apex_replay_proto.v1 import replay_pb2 as pb
 from support import assert_same, map_nest, native
 
@@ -34,7 +35,7 @@ def round_trip(obs, n_step=3):
     for block in encoded:
         blocks.check(schema, block)
     columns = Columns(schema, items, Recycler())
-    columns.fill(wire.read(wire.write(encoded), pb.SampleResponse)[0], items, None)
+    columns.fill(framing.read(framing.write(encoded), pb.SampleResponse)[0], items, None)
     assert_same(columns.data(), data)
     return encoded
 
@@ -192,9 +193,9 @@ def test_damaged_blocks_are_refused_or_decode_alike():
 
 def test_responses_are_ordinary_protobuf():
     sent = [Block(2, b"abcd", b"x" * 300, (Split(1, 2, 3, 4),), bytes(8)), Block(1, b"ef")]
-    message = wire.write(sent, pb.SampleResponse(drawn=True).SerializeToString())
+    message = framing.write(sent, pb.SampleResponse(drawn=True).SerializeToString())
     assert pb.SampleResponse.FromString(message) == pb.SampleResponse(
         blocks=[block.to_proto() for block in sent], drawn=True
     )
-    backwards = pb.SampleResponse(drawn=True).SerializeToString() + wire.write(sent)
-    assert wire.read(backwards, pb.SampleResponse)[0] == sent
+    backwards = pb.SampleResponse(drawn=True).SerializeToString() + framing.write(sent)
+    assert framing.read(backwards, pb.SampleResponse)[0] == sent

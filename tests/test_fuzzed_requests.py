@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_proto import transport, wire
-from apex_replay_proto.blocks import Block
+from apex_replay_proto import names
+from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.net import framing, grpc_options
 from apex_replay_proto.v1 import replay_pb2 as pb
 from fuzzing import damaged, with_odd_values
 from stored_shard import SCHEMA, columns_of, insert_request
@@ -27,7 +28,7 @@ def as_our_clients_send(request):
     blocks = [Block.from_proto(block) for block in getattr(request, "blocks", ())]
     if blocks:
         request.ClearField("blocks")
-    return wire.write(blocks, request.SerializeToString(), wire.INSERTED_BLOCKS)
+    return framing.write(blocks, request.SerializeToString(), framing.INSERTED_BLOCKS)
 
 
 def sound_requests(keys, sequence):
@@ -59,11 +60,11 @@ def test_no_request_crashes_hangs_or_half_applies(serve, tmp_path, capfd, sample
     pids, keys = shard_pids(server), None
     methods = [method.name for method in pb.DESCRIPTOR.services_by_name["Replay"].methods]
     methods.remove("Share")  # its request has no fields, and it lasts until it is cancelled
-    channel = grpc.insecure_channel(server.address, transport.CLIENT_OPTIONS)
+    channel = grpc.insecure_channel(server.address, grpc_options.CLIENT_OPTIONS)
     with channel, ar.Client(server.address) as client:
 
         def call(method, data):
-            stub = channel.stream_stream(f"/{transport.SERVICE}/{method}")
+            stub = channel.stream_stream(f"/{names.SERVICE}/{method}")
             return list(stub(iter([data]), timeout=30))
 
         def state():

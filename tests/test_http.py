@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_proto.address import Address
+from apex_replay_proto.net.address import Address
 from apex_replay_server import Server, _ports
 from apex_replay_server.web import listener
 from support import free_port, missing

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from apex_replay import InvalidInput
-from apex_replay_proto import address
+from apex_replay_proto.net import address
 from apex_replay_server import Server
 from apex_replay_server._memory_limit import memory_limit_bytes
 from apex_replay_server._options import load, warn_of_strays

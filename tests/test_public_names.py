@@ -18,7 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import apex_replay
 import apex_replay_server
 from apex_replay_cli.main import main
-from apex_replay_proto import credentials, kernels
+from apex_replay_proto.codec import kernels
+from apex_replay_proto.net import credentials
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2, replay_pb2_grpc, storage_pb2
 from apex_replay_server._logs import FORMATS
 from apex_replay_server._settings import SAMPLERS, ServiceSettings, TableSettings

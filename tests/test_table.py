@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from apex_replay._nests import flatten_rows
-from apex_replay_proto import blocks, keys
-from apex_replay_proto.encoder import Encoder
+from apex_replay_proto import keys
+from apex_replay_proto.codec import blocks
+from apex_replay_proto.codec.encoder import Encoder
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server._settings import TableSettings
 from apex_replay_server.memory import store

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import click
 
 import apex_replay as ar
-from apex_replay_proto import credentials, transport
+from apex_replay_proto import names
+from apex_replay_proto.net import credentials
 
 
 class Connection(NamedTuple):
@@ -41,7 +42,7 @@ def connection_flags(
     """Gives a command the argument `connection`."""
     flags = [
         click.option(
-            "--table", default=transport.DEFAULT_TABLE, show_default=True, help="The table's name."
+            "--table", default=names.DEFAULT_TABLE, show_default=True, help="The table's name."
         ),
         click.option("--timeout", default=timeout_s, show_default=True, help="Seconds to wait."),
         click.option("--token-file", metavar="FILE", help=f"Or set {credentials.TOKEN_VARIABLE}."),
@@ -55,7 +56,7 @@ def connection_flags(
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def run(**options: Any) -> None:
-            options.setdefault("table", transport.ANY_TABLE)
+            options.setdefault("table", names.ANY_TABLE)
             connection = Connection(*(options.pop(name) for name in Connection._fields))
             command(connection=connection, **options)
 

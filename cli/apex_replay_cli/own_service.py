@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from apex_replay_proto import kernels
+from apex_replay_proto.codec import kernels
 from apex_replay_server import Server
 from apex_replay_server._options import ENVIRONMENT_PREFIX
 

@@ -17,7 +17,7 @@ import apex_replay as ar
 from apex_replay_cli import essentials, units
 from apex_replay_cli.connection import Connection, connection_flags
 from apex_replay_cli.essentials import Watch
-from apex_replay_proto import credentials
+from apex_replay_proto.net import credentials
 from apex_replay_proto.v1.monitor_pb2 import Rates
 from apex_replay_server.monitor.advice import Needs
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import grpc
 
-from apex_replay_proto import channels, credentials
 from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.net import channels, credentials
 
 File = str | os.PathLike[str]
 

@@ -15,8 +15,8 @@ from apex_replay._access import Access
 from apex_replay._cluster import Cluster
 from apex_replay._convert import finite_number
 from apex_replay._waiting import Deadline, Notices, log
-from apex_replay_proto import address as addresses
 from apex_replay_proto.errors import InvalidInput, ReplayError
+from apex_replay_proto.net import address as addresses
 
 # How long a client may still send once its program is on its way out.
 _LEAVING_S = 2.0

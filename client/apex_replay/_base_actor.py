@@ -22,8 +22,8 @@ from apex_replay._recorder import ItemMaker, PriorityFn, Recorder
 from apex_replay._step_info import StepInfo
 from apex_replay._waiting import Deadline, start_thread
 from apex_replay._writer import Writer
+from apex_replay_proto.codec.schema import Nest, Schema
 from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
-from apex_replay_proto.schema import Nest, Schema
 
 MAX_WINDOW = 10_000
 _MAX_ENVS = 1 << 16

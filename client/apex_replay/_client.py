@@ -24,8 +24,8 @@ from apex_replay._waiting import Deadline, poll_pause_s
 from apex_replay._writer import Writer
 from apex_replay_proto import keys as key_rules
 from apex_replay_proto.arrays import Array, Floats, Ints
-from apex_replay_proto.encoder import Encoder
-from apex_replay_proto.schema import Nest, Schema
+from apex_replay_proto.codec.encoder import Encoder
+from apex_replay_proto.codec.schema import Nest, Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 

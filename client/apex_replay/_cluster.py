@@ -17,10 +17,10 @@ from apex_replay._link import Link
 from apex_replay._redial import describe_when_back
 from apex_replay._waiting import Condition, Deadline, Obstacle, log, start_thread
 from apex_replay._warn_once import WarnOnce
-from apex_replay_proto import transport
-from apex_replay_proto.address import Address
+from apex_replay_proto import names
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
-from apex_replay_proto.schema import Schema
+from apex_replay_proto.net.address import Address
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # How long a shard has to say who it is before it counts as down.
@@ -67,7 +67,7 @@ class Cluster:
 
     @property
     def is_queue(self) -> bool:
-        return self.settings.sampler == transport.QUEUE
+        return self.settings.sampler == names.QUEUE
 
     @property
     def is_paced(self) -> bool:

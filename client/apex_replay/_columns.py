@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from apex_replay_proto import blocks
 from apex_replay_proto.arrays import Array, Bytes, Ints, typed_rows
-from apex_replay_proto.blocks import Block, Placer
+from apex_replay_proto.codec import blocks
+from apex_replay_proto.codec.blocks import Block, Placer
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import Unavailable
-from apex_replay_proto.schema import Schema
 
 _RECYCLED_FROM_BYTES = 256 << 10
 # Enough for all that a learner has fetched ahead, or some of it would be fresh every time.

@@ -10,8 +10,8 @@ import numpy as np
 from apex_replay._warn_once import Warn
 from apex_replay_proto import limits, priorities
 from apex_replay_proto.arrays import Array, Bools, Floats, Ints
+from apex_replay_proto.codec.schema import DTYPES
 from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.schema import DTYPES
 
 _DTYPES = frozenset(DTYPES.values())
 _NARROW_FLOATS = ("bfloat16", "float8")

@@ -1,9 +1,9 @@
 """Finds a service's shards from the address of any one, and checks that they belong together."""
 
 from apex_replay._link import Link
-from apex_replay_proto import address
-from apex_replay_proto.address import Address
 from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.net import address
+from apex_replay_proto.net.address import Address
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 

@@ -15,8 +15,9 @@ from apex_replay._cluster import Cluster
 from apex_replay._link import Call, Link
 from apex_replay._parcel import Parcel
 from apex_replay._waiting import Condition, Deadline, log, poll_pause_s, start_thread
-from apex_replay_proto import keys, transport, wire
+from apex_replay_proto import keys, limits
 from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_proto.net import framing
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 _REQUEST_BLOCKS = 64
@@ -94,7 +95,7 @@ class Lane:
             size = parcels[0].block.size_bytes
             while self._waiting and len(parcels) < _REQUEST_BLOCKS:
                 size += self._waiting[0].block.size_bytes
-                if size > transport.CHUNK_BYTES or not parcels[0].is_like(self._waiting[0]):
+                if size > limits.CHUNK_BYTES or not parcels[0].is_like(self._waiting[0]):
                     break
                 parcels.append(self._waiting.popleft())
             return parcels
@@ -216,7 +217,7 @@ class Lane:
             if highest := [stats.max_priority for stats in others if stats.size]:
                 request.max_priority_elsewhere = max(highest)
         blocks = (parcel.block for parcel in parcels)
-        return wire.write(blocks, request.SerializeToString(), wire.INSERTED_BLOCKS)
+        return framing.write(blocks, request.SerializeToString(), framing.INSERTED_BLOCKS)
 
 
 class _Stream:

@@ -11,8 +11,6 @@ from google.protobuf.message_factory import GetMessageClass
 from apex_replay._access import Access
 from apex_replay._ping_timeout import PingTimeout
 from apex_replay._waiting import log
-from apex_replay_proto import transport
-from apex_replay_proto.address import Address
 from apex_replay_proto.errors import (
     AccessDenied,
     InvalidInput,
@@ -20,6 +18,8 @@ from apex_replay_proto.errors import (
     ReplayTimeout,
     Unavailable,
 )
+from apex_replay_proto.net import grpc_options
+from apex_replay_proto.net.address import Address
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -124,7 +124,7 @@ class Link:
         self.description = pb.DescribeResponse()
         self.stats = pb.Stats()
         self._ping = ping or PingTimeout()
-        options = transport.ping_options(self._ping.seconds)
+        options = grpc_options.ping_options(self._ping.seconds)
         options["grpc.enable_http_proxy"] = int(bool(os.environ.get("grpc_proxy")))  # noqa: SIM112
         self._channel = access.channel(str(address), options)
         self._stubs: dict[str, Any] = {}

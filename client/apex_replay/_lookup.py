@@ -11,11 +11,12 @@ from apex_replay._columns import Columns, Recycler
 from apex_replay._link import Call, Link
 from apex_replay._waiting import Deadline
 from apex_replay_proto import keys as key_rules
-from apex_replay_proto import limits, wire
+from apex_replay_proto import limits
 from apex_replay_proto.arrays import Floats, Ints, from_bytes
-from apex_replay_proto.blocks import Block
+from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput, Unavailable
-from apex_replay_proto.schema import Schema
+from apex_replay_proto.net import framing
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 
@@ -25,11 +26,11 @@ class Page(NamedTuple):
     data: dict[str, Any]
 
 
-def blocks_of(call: Call, kind: type[wire.Response], first: list[Block]) -> Iterator[Block]:
+def blocks_of(call: Call, kind: type[framing.Response], first: list[Block]) -> Iterator[Block]:
     """The blocks of a call's first response, which has been read, and of all the others."""
     yield from first
     for message in call:
-        yield from wire.read(message, kind)[0]
+        yield from framing.read(message, kind)[0]
 
 
 def get(cluster: Cluster, keys: Ints, recycler: Recycler, deadline: Deadline) -> dict[str, Any]:
@@ -74,7 +75,7 @@ def scan(
 def _opened(call: Call, schema: Schema) -> tuple[pb.GetResponse, Iterator[Block]]:
     if (message := next(call, None)) is None:
         raise Unavailable("the shard gave no answer")
-    first, head = wire.read(message, pb.GetResponse)
+    first, head = framing.read(message, pb.GetResponse)
     if head.HasField("schema"):
         Schema.from_proto(head.schema).check_same(schema)
     return head, blocks_of(call, pb.GetResponse, first)

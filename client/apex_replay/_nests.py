@@ -9,8 +9,7 @@ from apex_replay._convert import cast, to_array, to_dict
 from apex_replay._warn_once import Warn
 from apex_replay_proto import limits, priorities
 from apex_replay_proto.arrays import Array, Bytes, byte_rows, typed_rows
-from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.schema import (
+from apex_replay_proto.codec.schema import (
     ARRAY,
     DICT,
     DTYPES,
@@ -23,6 +22,7 @@ from apex_replay_proto.schema import (
     difference,
     path_name,
 )
+from apex_replay_proto.errors import InvalidInput
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 

@@ -17,8 +17,8 @@ import numpy as np
 
 from apex_replay._steplog import Steps, Window
 from apex_replay_proto.arrays import Array, Floats, Ints
-from apex_replay_proto.encoder import Column
-from apex_replay_proto.schema import ARRAY, Nest
+from apex_replay_proto.codec.encoder import Column
+from apex_replay_proto.codec.schema import ARRAY, Nest
 
 FLOAT = Nest(ARRAY, dtype="float32")
 FLAG = Nest(ARRAY, dtype="bool")

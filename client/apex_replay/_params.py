@@ -13,9 +13,9 @@ from apex_replay._link import Link
 from apex_replay._nests import flatten
 from apex_replay._tensors import map_arrays, torch_mover
 from apex_replay._waiting import Condition, Deadline, start_thread
-from apex_replay_proto import limits, transport
+from apex_replay_proto import limits
+from apex_replay_proto.codec.schema import nest_from_proto
 from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
-from apex_replay_proto.schema import nest_from_proto
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # One request waits this long for news before the watcher looks at the other shards again.
@@ -148,13 +148,13 @@ class Publisher:
 
         def requests() -> Iterator[pb.PublishParamsRequest]:
             yield pb.PublishParamsRequest(
-                chunk=packed.data[: transport.CHUNK_BYTES],
+                chunk=packed.data[: limits.CHUNK_BYTES],
                 table=cluster.table,
                 nest=packed.nest,
                 above_version=max(link.stats.params_version for link in cluster.links),
             )
-            for start in range(transport.CHUNK_BYTES, len(packed.data), transport.CHUNK_BYTES):
-                chunk = packed.data[start : start + transport.CHUNK_BYTES]
+            for start in range(limits.CHUNK_BYTES, len(packed.data), limits.CHUNK_BYTES):
+                chunk = packed.data[start : start + limits.CHUNK_BYTES]
                 yield pb.PublishParamsRequest(chunk=chunk)
 
         if not cluster.call_each("PublishParams", {links[0]: requests()}, deadline):

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from apex_replay_proto.arrays import Floats
-from apex_replay_proto.blocks import Block
-from apex_replay_proto.schema import Schema
+from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.codec.schema import Schema
 
 MAX_BLOCK_ITEMS = 4096
 

@@ -7,7 +7,7 @@ though the shard has answered in between; the wait is then made longer.
 
 import math
 
-from apex_replay_proto import transport
+from apex_replay_proto.net import grpc_options
 
 _GROWTH, _LONGEST_S = 4, 48.0
 # Time to send the transfer again, and for the next ping to be due.
@@ -18,7 +18,7 @@ class PingTimeout:
     """Owns one link's timeout. Only the thread that marks it down, and then its probe, use it."""
 
     def __init__(self) -> None:
-        self.seconds = transport.PING_TIMEOUT_S
+        self.seconds = grpc_options.PING_TIMEOUT_S
         self._was_timeout = self._is_repeat = False
         self._returned_at = -math.inf  # after the last failure
 

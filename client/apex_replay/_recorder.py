@@ -21,9 +21,9 @@ from apex_replay._step_info import StepInfo
 from apex_replay._steplog import StepLog, Steps, Window
 from apex_replay._warn_once import Warn, never_warn
 from apex_replay_proto.arrays import Bytes, Floats, Ints
-from apex_replay_proto.encoder import Encoder, arrays_of, rows_of
+from apex_replay_proto.codec.encoder import Encoder, arrays_of, rows_of
+from apex_replay_proto.codec.schema import Nest, Schema, dict_nest
 from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.schema import Nest, Schema, dict_nest
 
 # Steps are sealed into blocks when they fill the first size and there are enough of them from each
 # environment that few observations are repeated between blocks; in any case at the second size.

@@ -14,11 +14,11 @@ from apex_replay._lookup import blocks_of
 from apex_replay._reader import Reader, Spec
 from apex_replay._shares import Shares
 from apex_replay._waiting import Deadline
-from apex_replay_proto import wire
 from apex_replay_proto.arrays import Floats, Ints, from_bytes
-from apex_replay_proto.blocks import Block
+from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput, Unavailable
-from apex_replay_proto.schema import Schema
+from apex_replay_proto.net import framing
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 
@@ -100,7 +100,7 @@ class Round:
         try:
             for link, call in self._calls.items():
                 try:
-                    blocks, head = wire.read(next(call), pb.SampleResponse)
+                    blocks, head = framing.read(next(call), pb.SampleResponse)
                 except (Unavailable, StopIteration) as error:
                     self._cluster.mark_down(link, error)
                     continue

@@ -15,9 +15,9 @@ from apex_replay._nstep import FLAG, FLOAT, Items
 from apex_replay._steplog import Steps, Window
 from apex_replay_proto import priorities
 from apex_replay_proto.arrays import Array, Ints
-from apex_replay_proto.encoder import Column
+from apex_replay_proto.codec.encoder import Column
+from apex_replay_proto.codec.schema import Nest
 from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.schema import Nest
 
 
 def sequence_priority(td_errors: Any, mask: Any, eta: float = 0.9) -> NDArray[np.float64]:

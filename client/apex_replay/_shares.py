@@ -6,8 +6,8 @@ import sys
 from typing import NamedTuple
 
 from apex_replay._link import Call, Link
-from apex_replay_proto import transport
-from apex_replay_proto.blocks import Block
+from apex_replay_proto import names
+from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.errors import ReplayError
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -72,7 +72,7 @@ def _borrow(link: Link) -> _Share | None:
 def _opened(offer: pb.ShareResponse) -> memoryview | None:
     """On another machine, these numbers lead nowhere, or to some other process's file."""
     path = f"/proc/{offer.pid}/fd/{offer.fd}"
-    if not os.readlink(path).startswith(f"/memfd:{transport.SHARE_NAME} "):
+    if not os.readlink(path).startswith(f"/memfd:{names.SHARE_NAME} "):
         return None
     with open(path, "rb") as file:
         memory = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))

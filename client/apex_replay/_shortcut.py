@@ -13,8 +13,9 @@ import numpy as np
 
 from apex_replay._autoreset import MODES, Autoreset
 from apex_replay._steplog import StepLog
-from apex_replay_proto import kernels, limits
-from apex_replay_proto.schema import ARRAY
+from apex_replay_proto import limits
+from apex_replay_proto.codec import kernels
+from apex_replay_proto.codec.schema import ARRAY
 
 # Takes the number of fresh steps at which the log is full, and the arguments of `Actor.add` up to
 # `discount`. False means that nothing has changed.

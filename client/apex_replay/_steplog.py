@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from apex_replay._nests import Packer
-from apex_replay_proto import kernels
 from apex_replay_proto.arrays import Array, Bools, Bytes, Floats, Ints
-from apex_replay_proto.encoder import Column, Pick, Source
+from apex_replay_proto.codec import kernels
+from apex_replay_proto.codec.encoder import Column, Pick, Source
 
 # Of these, a NaN stands for one that was not given.
 NUMBERS = ("reward", "priority", "discount", "q_chosen", "q_best", "next_q_best")

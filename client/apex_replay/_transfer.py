@@ -9,8 +9,8 @@ from apex_replay._convert import finite_column
 from apex_replay._link import Link
 from apex_replay_proto import keys
 from apex_replay_proto.arrays import Array
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput, ReplayError
-from apex_replay_proto.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 _PAGE_BYTES = 16 << 20

@@ -14,8 +14,8 @@ from apex_replay._parcel import MAX_BLOCK_ITEMS, Parcel
 from apex_replay._party import Party
 from apex_replay._ratio import Totals
 from apex_replay._waiting import Condition, Deadline, poll_pause_s, start_thread
-from apex_replay_proto import wire
 from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
+from apex_replay_proto.net import framing
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 QUEUE_ITEMS = 1 << 15
@@ -225,7 +225,7 @@ class Writer:
         for link, call in calls.items():
             try:
                 (message,) = call
-                heard.append(wire.read(message, pb.SampleResponse)[1])
+                heard.append(framing.read(message, pb.SampleResponse)[1])
                 cluster.heard(link, heard[-1].stats)
             except ReplayError as error:
                 cluster.mark_down(link, error)

@@ -24,3 +24,5 @@ ALPHA = 4.0
 PARAMS_WAIT_S = 60.0
 # A caller that sends or reads more slowly than this counts as stalled.
 SLOWEST_BYTES_PER_S = 1e6
+# Params travel in chunks of this size, and items in responses of about this size.
+CHUNK_BYTES = 2 << 20

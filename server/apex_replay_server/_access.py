@@ -6,8 +6,8 @@ import os
 import secrets
 from typing import Any
 
-from apex_replay_proto import credentials
 from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.net import credentials
 from apex_replay_server._settings import ServiceSettings
 
 log = logging.getLogger("apex_replay_server")

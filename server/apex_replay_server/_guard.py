@@ -7,7 +7,8 @@ from typing import Any
 
 import grpc
 
-from apex_replay_proto import credentials, transport
+from apex_replay_proto import names
+from apex_replay_proto.net import credentials
 
 
 def _digest(value: str | bytes) -> bytes:
@@ -38,7 +39,7 @@ class TokenGuard(grpc.aio.ServerInterceptor):
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
         given = dict(handler_call_details.invocation_metadata).get(credentials.HEADER, "")
-        is_health = handler_call_details.method.startswith(f"/{transport.HEALTH_SERVICE}/")
+        is_health = handler_call_details.method.startswith(f"/{names.HEALTH_SERVICE}/")
         if self._token.is_in(given) or is_health:
             return await continuation(handler_call_details)
         return grpc.stream_stream_rpc_method_handler(_refuse)

@@ -2,7 +2,8 @@
 
 import grpc
 
-from apex_replay_proto import transport
+from apex_replay_proto import names
+from apex_replay_proto.net import grpc_options
 from apex_replay_server import _routes
 from apex_replay_server._connection_limit import allow_connections, warn_at_limit
 from apex_replay_server._guard import TokenGuard
@@ -26,7 +27,7 @@ def listeners(
         handlers=list(handlers.values()),
         interceptors=[TokenGuard(token)] if token else [],
         options=[
-            *transport.SERVER_OPTIONS,
+            *grpc_options.SERVER_OPTIONS,
             ("grpc.max_allowed_incoming_connections", connections),
         ],
     )
@@ -41,7 +42,7 @@ def listeners(
     port = server.add_secure_port(address, tls)
     warn_at_limit(address, port, connections)
     # The image's health check and the parent's page have no certificate to trust or to show.
-    monitor, health = handlers[transport.MONITOR_SERVICE], handlers[transport.HEALTH_SERVICE]
+    monitor, health = handlers[names.MONITOR_SERVICE], handlers[names.HEALTH_SERVICE]
     plain = grpc.aio.server(
         handlers=[monitor, health] if watcher_token else [health],
         interceptors=[TokenGuard(watcher_token)] if watcher_token else [],

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from apex_replay_proto import transport
+from apex_replay_proto import names
 from apex_replay_proto.keys import era_of
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server._served import Served, check_count
@@ -57,7 +57,7 @@ class Observer:
         seen.restored_items = self._at_start[served].size
         seen.max_bytes, seen.dropped_for_bytes = table.max_bytes, table.dropped_for_bytes
         served.traffic.tell(seen)
-        if table.settings.sampler == transport.QUEUE:
+        if table.settings.sampler == names.QUEUE:
             return
         if (survey := self._surveyors[served].latest()) is not None:
             seen.survey.CopyFrom(survey)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from apex_replay_proto import transport
+from apex_replay_proto import names
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_server import _config_file
 from apex_replay_server._settings import ServiceSettings, TableSettings
@@ -59,7 +59,7 @@ def load(keywords: Mapping[str, Any], environment: Mapping[str, str]) -> Options
         sections[name] = sections.get(name, {}) | section
     service = _validate(ServiceSettings, below | above, "")
     tables = {}
-    for name, section in (sections or {transport.DEFAULT_TABLE: {}}).items():
+    for name, section in (sections or {names.DEFAULT_TABLE: {}}).items():
         where = f"table {name!r}: " if sections else ""
         # A section given as a keyword is more specific than the keywords beside it.
         own = {option: value for option, value in section.items() if not value.origin}

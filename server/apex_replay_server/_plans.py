@@ -3,7 +3,7 @@
 from secrets import randbits
 from typing import Any
 
-from apex_replay_proto.address import Address
+from apex_replay_proto.net.address import Address
 from apex_replay_server._memory_limit import shard_max_bytes
 from apex_replay_server._options import Options
 

@@ -9,7 +9,7 @@ from google.protobuf import text_format
 from google.protobuf.descriptor import FileDescriptor
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
-from apex_replay_proto import transport
+from apex_replay_proto import names
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.standard import health_pb2
 from apex_replay_proto.standard import reflection_pb2 as pb
@@ -75,7 +75,7 @@ def _files() -> dict[str, FileDescriptorProto]:
     files = [
         FileDescriptorProto.FromString(replay_pb2.DESCRIPTOR.serialized_pb),
         FileDescriptorProto.FromString(monitor_pb2.DESCRIPTOR.serialized_pb),
-        _served_as(transport.HEALTH_SERVICE, health_pb2.DESCRIPTOR),
+        _served_as(names.HEALTH_SERVICE, health_pb2.DESCRIPTOR),
         *(_served_as(service, pb.DESCRIPTOR) for service in SERVICES),
     ]
     return {file.name: file for file in files}

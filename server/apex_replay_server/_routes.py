@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from apex_replay_proto import limits, transport, wire
+from apex_replay_proto import limits, names
 from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_proto.net import framing
 from apex_replay_proto.standard.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from apex_replay_proto.standard.reflection_pb2 import ServerReflectionRequest
 from apex_replay_proto.v1 import monitor_pb2
@@ -96,7 +97,7 @@ class _Call:
 
 class _InsertCall(_Call):
     def _read(self, data: bytes) -> Insert:
-        leading, request = wire.read_leading(data, pb.InsertRequest, wire.INSERTED_BLOCKS)
+        leading, request = framing.read_leading(data, pb.InsertRequest, framing.INSERTED_BLOCKS)
         return Insert(request, leading, len(data))
 
 
@@ -172,16 +173,16 @@ def handlers(service: Service) -> dict[str, grpc.GenericRpcHandler]:
     }
     reflect = {"ServerReflectionInfo": make.two_way(ServerReflectionRequest, _reflection.reflect)}
     methods = {
-        transport.SERVICE: replay,
-        transport.MONITOR_SERVICE: monitor,
-        transport.HEALTH_SERVICE: health,
+        names.SERVICE: replay,
+        names.MONITOR_SERVICE: monitor,
+        names.HEALTH_SERVICE: health,
         **dict.fromkeys(_reflection.SERVICES, reflect),
     }
     return {name: grpc.method_handlers_generic_handler(name, own) for name, own in methods.items()}
 
 
 def _check_health(request: HealthCheckRequest) -> HealthCheckResponse:
-    if request.service not in ("", transport.SERVICE):
+    if request.service not in ("", names.SERVICE):
         raise NotFound(f"there is no service {request.service[:100]!r}")
     return HealthCheckResponse(status=HealthCheckResponse.SERVING)
 

@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from apex_replay_proto import address
-from apex_replay_proto.address import Address
 from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.net import address
+from apex_replay_proto.net.address import Address
 from apex_replay_server._options import Options, load
 
 

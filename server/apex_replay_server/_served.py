@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import keys, limits, transport
+from apex_replay_proto import keys, limits, names
 from apex_replay_proto.arrays import Bools, Floats, Ints, from_bytes
-from apex_replay_proto.blocks import Block
+from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server._fit import FitWarnings
@@ -157,7 +157,7 @@ class Served:
 
     def _store(self, request: pb.InsertRequest, blocks: list[Block]) -> int:
         writer_id, sequence = request.writer_id, request.sequence
-        if not writer_id and self.table.settings.sampler == transport.QUEUE:
+        if not writer_id and self.table.settings.sampler == names.QUEUE:
             raise InvalidInput("writer_id is 0, but a queue must recognise a request sent again")
         new, now_s, keep = _incoming(request, blocks), time.time(), None
         if self._journal:

@@ -9,8 +9,8 @@ import socket
 import threading
 from typing import TYPE_CHECKING, Any, Self
 
-from apex_replay_proto.address import Address
 from apex_replay_proto.errors import ReplayError, Unavailable
+from apex_replay_proto.net.address import Address
 from apex_replay_server import _access, _data_dir, _ports
 from apex_replay_server._options import Options, load, warn_of_strays
 from apex_replay_server._plans import plans

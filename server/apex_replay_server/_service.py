@@ -12,11 +12,13 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 import numpy as np
 import psutil
 
-from apex_replay_proto import VERSION, blocks, limits, transport, wire
+from apex_replay_proto import VERSION, limits, names
 from apex_replay_proto.arrays import Bools, Ints, from_bytes
-from apex_replay_proto.blocks import Block
+from apex_replay_proto.codec import blocks
+from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.codec.schema import Schema, nest_from_proto
 from apex_replay_proto.errors import InvalidInput, Unavailable
-from apex_replay_proto.schema import Schema, nest_from_proto
+from apex_replay_proto.net import framing
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server._served import Insert, Served, check_count
 from apex_replay_server._shares import Shares
@@ -45,7 +47,7 @@ class Service:
         self._process = psutil.Process()
 
     def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
-        is_any = request.table == transport.ANY_TABLE
+        is_any = request.table == names.ANY_TABLE
         served = self.served(min(self.tables) if is_any else request.table)
         response = pb.DescribeResponse(
             settings=served.table.settings,
@@ -121,7 +123,7 @@ class Service:
             head.schema.CopyFrom(table.schema.proto)
         if head.drawn:
             table.count_batches(len(wanted.counts))
-        if wanted.reader and table.settings.sampler == transport.QUEUE:
+        if wanted.reader and table.settings.sampler == names.QUEUE:
             served.commit()  # if this fails, the reader keeps nothing, and the items go back
         else:
             served.try_to_commit()
@@ -202,7 +204,7 @@ class Service:
             for record in served.contents.records():
                 group.append(record)
                 size += len(record)
-                if size >= transport.CHUNK_BYTES or len(group) == _SNAPSHOT_RECORDS:
+                if size >= limits.CHUNK_BYTES or len(group) == _SNAPSHOT_RECORDS:
                     yield pb.SnapshotResponse(records=group).SerializeToString()
                     group, size = [], 0
             yield pb.SnapshotResponse(records=group).SerializeToString()
@@ -210,14 +212,14 @@ class Service:
             self._snapshots -= 1
 
     def count_refusal(self, table: str) -> None:
-        if served := self.tables.get(table or transport.DEFAULT_TABLE):
+        if served := self.tables.get(table or names.DEFAULT_TABLE):
             served.table.refusals += 1
 
     def served(self, name: str) -> Served:
-        served = self.tables.get(name or transport.DEFAULT_TABLE)
+        served = self.tables.get(name or names.DEFAULT_TABLE)
         if served is None:
             raise NotFound(
-                f"there is no table {name[:100] or transport.DEFAULT_TABLE!r}; this service has "
+                f"there is no table {name[:100] or names.DEFAULT_TABLE!r}; this service has "
                 + ", ".join(map(repr, self.tables))
             )
         return served
@@ -241,14 +243,14 @@ class Service:
         for items in (part.items for part in parts):
             encoded = items.blocks(self._scratch, done)
             for block in self._plain(schema, items) if plain and schema else encoded:
-                yield wire.write([block], head if is_first else b"")
+                yield framing.write([block], head if is_first else b"")
                 is_first = False
             done += len(items.places)
         if is_first:
             yield head
 
     def _plain(self, schema: Schema, items: Located) -> Iterator[Block]:
-        step = max(transport.CHUNK_BYTES // schema.item_bytes, 1)
+        step = max(limits.CHUNK_BYTES // schema.item_bytes, 1)
         for start in range(0, len(items.places), step):
             some = items.rows(slice(start, start + step))
             yield blocks.to_plain(schema, some.blocks(self._scratch), len(some.places))

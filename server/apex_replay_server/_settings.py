@@ -8,7 +8,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from apex_replay_proto import address, files, limits, transport
+from apex_replay_proto import files, limits, names
+from apex_replay_proto.net import address
 from apex_replay_server import _logs, _spelling
 from apex_replay_server.memory.samplers import SAMPLERS
 
@@ -184,7 +185,7 @@ class TableSettings(_Settings):
                 f"min_size is {self.min_size:,}, but a trim leaves only the capacity, "
                 f"{self.capacity:,}, and draws would stop; lower min_size or raise capacity"
             )
-        if self.sampler == transport.QUEUE and (self.terminal_bias or self.samples_per_insert):
+        if self.sampler == names.QUEUE and (self.terminal_bias or self.samples_per_insert):
             raise ValueError(
                 "a fifo table gives each item once, so it takes no terminal_bias and no "
                 "samples_per_insert"
@@ -204,7 +205,7 @@ class TableSettings(_Settings):
         return self
 
     def check_shards(self, count: int) -> None:
-        if self.sampler == transport.QUEUE and count > 1:
+        if self.sampler == names.QUEUE and count > 1:
             raise ValueError(f"a fifo table keeps one order, so it needs 1 shard, not {count}")
         if self.capacity < count:
             raise ValueError(f"capacity is {self.capacity}, too few for {count} shards to share")

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from apex_replay_proto import limits, transport
+from apex_replay_proto import limits, names
 from apex_replay_proto.arrays import Bytes
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.items import Found
@@ -46,7 +46,7 @@ class Shares:
         )
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError, AttributeError):  # an old C library lacks it too
-                offer.fd = _memfd_create(transport.SHARE_NAME)
+                offer.fd = _memfd_create(names.SHARE_NAME)
                 stack.callback(os.close, offer.fd)
                 os.ftruncate(offer.fd, limits.SHARE_BYTES)
                 memory = mmap.mmap(offer.fd, limits.SHARE_BYTES)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from apex_replay_proto import keys, transport
+from apex_replay_proto import keys, names
 from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server._served import Served
@@ -54,7 +54,7 @@ def open_tables(
 
 def _empty(plan: dict[str, Any], shard: Shard, name: str) -> Contents:
     settings = pb.TableSettings(**plan["tables"][name])
-    kind = Queue if settings.sampler == transport.QUEUE else Table
+    kind = Queue if settings.sampler == names.QUEUE else Table
     seed = None if plan["seed"] is None else [plan["seed"], shard.index, *name.encode()]
     serial, rng = keys.first_serial(name, time.time()), np.random.default_rng(seed)
     try:

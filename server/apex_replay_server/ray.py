@@ -19,8 +19,8 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
-from apex_replay_proto.address import Address
 from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
+from apex_replay_proto.net.address import Address
 from apex_replay_server import _ports, _scatter
 from apex_replay_server._options import Options, load
 from apex_replay_server._server import Server

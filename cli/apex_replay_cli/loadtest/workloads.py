@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import apex_replay as ar
-from apex_replay_proto import kernels
 from apex_replay_proto.arrays import Array, Bools, Ints, byte_rows
+from apex_replay_proto.codec import kernels
 
 WORKLOADS = ("tiny", "vector", "atari")
 N_STEP = 3

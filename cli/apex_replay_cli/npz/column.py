@@ -13,8 +13,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from apex_replay_proto.arrays import Array
+from apex_replay_proto.codec.schema import ARRAY, Nest
 from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.schema import ARRAY, Nest
 
 # The header before a zip entry's data. It ends in the lengths of the two fields that follow it.
 _ENTRY_HEADER = struct.Struct("<26xHH")

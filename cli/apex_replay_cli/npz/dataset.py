@@ -13,9 +13,9 @@ from apex_replay_cli.npz.layout import FileLayout
 from apex_replay_cli.npz.reader import array_names, naming, reading
 from apex_replay_cli.npz.selection import select
 from apex_replay_proto.arrays import Array
+from apex_replay_proto.codec.schema import Nest, Schema, difference, path_name
+from apex_replay_proto.codec.schema import Path as FieldPath
 from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.schema import Nest, Schema, difference, path_name
-from apex_replay_proto.schema import Path as FieldPath
 
 # Takes a page's number of items, its data, its priorities, and whether those are a table's own.
 Consumer = Callable[[int, dict[str, Any], Array | None, bool], None]

@@ -14,8 +14,8 @@ from urllib.parse import quote
 
 from google.protobuf import json_format
 
+from apex_replay_proto.codec.schema import Nest, Schema, dict_nest
 from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.schema import Nest, Schema, dict_nest
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 MANIFEST = "apex_replay_manifest"

@@ -14,8 +14,8 @@ from apex_replay_cli.npz import foreign
 from apex_replay_cli.npz.column import Column
 from apex_replay_cli.npz.layout import MANIFEST, FileLayout
 from apex_replay_proto.arrays import Array
+from apex_replay_proto.codec.schema import DTYPES
 from apex_replay_proto.errors import InvalidInput, ReplayError
-from apex_replay_proto.schema import DTYPES
 
 _MAX_MANIFEST_BYTES = 16 << 20
 # How much of a file's arrays in Fortran order is in memory at a time.

@@ -17,7 +17,7 @@ from numpy.lib import format as npy
 
 from apex_replay_cli.npz.layout import MANIFEST, FileLayout
 from apex_replay_proto.arrays import Array, byte_rows
-from apex_replay_proto.schema import DTYPES, Field
+from apex_replay_proto.codec.schema import DTYPES, Field
 
 # An array that LZ4 shrinks to less than this is worth deflating.
 _COMPRESSIBLE = 0.7

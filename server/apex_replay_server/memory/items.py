@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from apex_replay_proto.arrays import Bools, Floats, Ints
-from apex_replay_proto.blocks import Block
+from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.store import Located
 

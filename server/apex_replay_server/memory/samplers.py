@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from apex_replay_proto import transport
+from apex_replay_proto import names
 from apex_replay_proto.arrays import Floats, Ints
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory import ranking
@@ -115,5 +115,5 @@ SAMPLERS: dict[str, type[Sampler]] = {
     "proportional": Proportional,
     "uniform": Sampler,
     "rank": Rank,
-    transport.QUEUE: Sampler,  # a queue draws by order, not by mass: see queue.py
+    names.QUEUE: Sampler,  # a queue draws by order, not by mass: see queue.py
 }

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import kernels, transport
+from apex_replay_proto import limits
 from apex_replay_proto.arrays import Array, Bytes, Ints
-from apex_replay_proto.blocks import Block, Layout
+from apex_replay_proto.codec import kernels
+from apex_replay_proto.codec.blocks import Block, Layout
 from apex_replay_server.memory import pages
 
 _MIN_SEGMENT_BYTES = 8 << 20
@@ -29,8 +30,8 @@ class Scratch:
     """The buffers in which responses are put together; one serves all of a shard's tables."""
 
     def __init__(self) -> None:
-        self.records = np.empty(transport.CHUNK_BYTES, np.uint8)
-        self.pool = np.empty(transport.CHUNK_BYTES, np.uint8)
+        self.records = np.empty(limits.CHUNK_BYTES, np.uint8)
+        self.pool = np.empty(limits.CHUNK_BYTES, np.uint8)
 
 
 class Located(NamedTuple):

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from apex_replay_proto import blocks, keys, limits
+from apex_replay_proto import keys, limits
 from apex_replay_proto import priorities as priority_rule
 from apex_replay_proto.arrays import Bools, Floats, Ints
-from apex_replay_proto.blocks import Block
+from apex_replay_proto.codec import blocks
+from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.memory import pages

@@ -3,7 +3,7 @@
 import shlex
 from typing import NamedTuple
 
-from apex_replay_proto import transport
+from apex_replay_proto import names
 from apex_replay_proto.v1 import replay_pb2
 
 
@@ -20,7 +20,7 @@ def first_steps(
 ) -> list[tuple[str, str]]:
     """Pairs of a purpose and its code. Words in capitals stand for the user's own values."""
     arguments, flags = [f'"{address}"'], [shlex.quote(address), "--seconds 60"]
-    if table != transport.DEFAULT_TABLE:
+    if table != names.DEFAULT_TABLE:
         arguments.append(f'table="{table}"')
         flags.append(f"--table {shlex.quote(table)}")
     if needs.token:
@@ -36,7 +36,7 @@ def first_steps(
     add = "    actor.add(obs, action, reward, next_obs, terminated, truncated)"
     steps = [("In your program", f"{actor}\n{add}")]
     # The load test refuses a table that would make its actors wait.
-    if settings.sampler != transport.QUEUE and not settings.samples_per_insert:
+    if settings.sampler != names.QUEUE and not settings.samples_per_insert:
         purpose = "Or try it with made-up items, after which the table is cleared"
         steps.append((purpose, f"apex-replay loadtest {' '.join(flags)}"))
     return steps

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from apex_replay_proto import transport
+from apex_replay_proto import names
 from apex_replay_server.monitor.history import History, Restart
 from apex_replay_server.monitor.report import Report
 
@@ -219,7 +219,7 @@ def _is_short(history: History, report: Report) -> bool:
 
 
 def _is_queue(history: History) -> bool:
-    return history.settings.sampler == transport.QUEUE
+    return history.settings.sampler == names.QUEUE
 
 
 def _shards(indices: Sequence[int]) -> str:

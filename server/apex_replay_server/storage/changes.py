@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from apex_replay_proto import pace, transport
+from apex_replay_proto import names, pace
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.memory.table import Table
@@ -10,7 +10,7 @@ from apex_replay_server.memory.table import Table
 
 def check_kind(table: Table, head: Head) -> None:
     was, now = head.settings.sampler, table.settings.sampler
-    if head.inserted and (was == transport.QUEUE) != (now == transport.QUEUE):
+    if head.inserted and (was == names.QUEUE) != (now == names.QUEUE):
         raise InvalidInput(
             f"it was stored with the sampler {was!r}, and cannot be opened with {now!r}. Start it "
             "as it was, and then `export` or clear() it."
@@ -19,7 +19,7 @@ def check_kind(table: Table, head: Head) -> None:
 
 def check_drop(table: Table, head: Head, dropped: int, given: Collection[str]) -> None:
     """Stored items go only for options that were `given`, never for a default."""
-    if table.settings.sampler == transport.QUEUE:
+    if table.settings.sampler == names.QUEUE:
         raise InvalidInput(
             f"a queue drops nothing, and this one needs its capacity of {head.settings.capacity:,}"
         )

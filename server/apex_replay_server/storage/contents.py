@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from apex_replay_proto.arrays import from_bytes
-from apex_replay_proto.schema import Schema
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Items, Lent, Record
 from apex_replay_proto.v1.storage_pb2 import Writers as WritersRecord

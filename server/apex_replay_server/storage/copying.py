@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Iterable
 
-from apex_replay_proto import wire
+from apex_replay_proto.net import framing
 from apex_replay_proto.v1.storage_pb2 import Head, Record
 from apex_replay_server.storage import files
 from apex_replay_server.storage.folder import Folder
@@ -21,7 +21,7 @@ def write_table(folder: Folder, records: Iterable[bytes]) -> None:
     folder.create(log.segments[0].name)
     folder.create(state)
     for body in records:
-        blocks, record = wire.read(body, Record)
+        blocks, record = framing.read(body, Record)
         kind = record.WhichOneof("kind")
         if kind == "head":
             head = record.head

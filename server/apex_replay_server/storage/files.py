@@ -9,8 +9,8 @@ from typing import BinaryIO, NamedTuple
 
 from zlib_ng.zlib_ng import crc32  # zlib's own takes 20 times as long
 
-from apex_replay_proto import wire
-from apex_replay_proto.blocks import Block
+from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.net import framing
 from apex_replay_proto.v1.storage_pb2 import Head, Record
 from apex_replay_server.storage.folder import Folder
 
@@ -61,7 +61,7 @@ def numbers_in(folder: Folder, kind: str) -> list[int]:
 
 
 def serialized(record: Record, blocks: Iterable[Block] = ()) -> bytes:
-    return wire.write(blocks, record.SerializeToString())
+    return framing.write(blocks, record.SerializeToString())
 
 
 def framed(table_id: int, body: bytes) -> tuple[bytes, bytes]:

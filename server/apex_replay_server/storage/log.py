@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from apex_replay_proto.blocks import Block
+from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.v1.storage_pb2 import Position, Record
 from apex_replay_server.storage import files
 from apex_replay_server.storage.folder import Folder

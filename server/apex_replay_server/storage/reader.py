@@ -9,8 +9,8 @@ import itertools
 from collections.abc import Callable, Collection, Iterator
 
 from apex_replay_proto import keys, limits
+from apex_replay_proto.codec.schema import nest_from_proto
 from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.schema import nest_from_proto
 from apex_replay_proto.v1.storage_pb2 import Head, Items, Position
 from apex_replay_server._params import Params
 from apex_replay_server.storage import files, records

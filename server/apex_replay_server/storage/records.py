@@ -7,11 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from apex_replay_proto import blocks, keys, limits, wire
+from apex_replay_proto import keys, limits
 from apex_replay_proto.arrays import Floats, Ints, from_bytes
-from apex_replay_proto.blocks import Block
+from apex_replay_proto.codec import blocks
+from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.schema import Schema
+from apex_replay_proto.net import framing
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Head, Items, Lent, Record
 
@@ -36,7 +38,7 @@ class Parsed(NamedTuple):
 def parse(body: bytes, kinds: Collection[str], shard_index: int) -> Parsed:
     """Raises InvalidInput unless it is a sound record of one of these kinds."""
     try:
-        found, record = wire.read(body, Record)
+        found, record = framing.read(body, Record)
         parsed = Parsed(record, found)
         _require(parsed.kind in kinds, "it is of the wrong kind")
         _check(parsed, range(shard_index, shard_index + 1))

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import blocks, keys
+from apex_replay_proto import keys
 from apex_replay_proto.arrays import Floats, Ints, from_bytes
-from apex_replay_proto.blocks import Block
+from apex_replay_proto.codec import blocks
+from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.v1.storage_pb2 import Head, Loans
 from apex_replay_server.memory.items import Found, Stored
 from apex_replay_server.memory.queue import Queue

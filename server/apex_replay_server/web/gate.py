@@ -9,7 +9,7 @@ import ssl
 from collections.abc import Mapping
 from typing import Any
 
-from apex_replay_proto import address
+from apex_replay_proto.net import address
 from apex_replay_server._guard import Token
 from apex_replay_server._settings import ServiceSettings
 from apex_replay_server.web.listener import Request, Response

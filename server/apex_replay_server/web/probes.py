@@ -5,7 +5,8 @@ from typing import Any
 
 import grpc
 
-from apex_replay_proto import channels, credentials, transport
+from apex_replay_proto import names
+from apex_replay_proto.net import channels, credentials
 from apex_replay_proto.v1 import monitor_pb2
 
 _TIMEOUT_S = 3.0
@@ -36,7 +37,7 @@ class Probe:
         if self._channel is None:
             self._dialled, self._channel = route, channels.dial(route, self._tls, {})
         observe = self._channel.unary_unary(
-            f"/{transport.MONITOR_SERVICE}/Observe",
+            f"/{names.MONITOR_SERVICE}/Observe",
             monitor_pb2.ObserveRequest.SerializeToString,
             monitor_pb2.ObserveResponse.FromString,
         )

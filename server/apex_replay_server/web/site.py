@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import parse_qsl
 
-from apex_replay_proto.address import Address
+from apex_replay_proto.net.address import Address
 from apex_replay_proto.v1 import replay_pb2
 from apex_replay_server._options import Options
 from apex_replay_server.monitor.advice import Needs

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import VERSION, blocks
+from apex_replay_proto import VERSION
 from apex_replay_proto.arrays import Array, typed_rows
-from apex_replay_proto.blocks import Block
-from apex_replay_proto.schema import Schema
+from apex_replay_proto.codec import blocks
+from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_server.monitor import advice, bins, health
 from apex_replay_server.monitor.history import POINTS, Change, History, Look

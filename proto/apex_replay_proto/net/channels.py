@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import grpc
 
-from apex_replay_proto import transport
+from apex_replay_proto.net import grpc_options
 
 
 def tls(authority: str | None, identity: tuple[str, str] | None) -> grpc.ChannelCredentials:
@@ -17,7 +17,7 @@ def dial(
     address: str, tls: grpc.ChannelCredentials | None, overrides: Mapping[str, object]
 ) -> grpc.Channel:
     target = f"dns:///{address}"  # or a host called "unix" or "dns" would be taken for a scheme
-    options = list({**dict(transport.CLIENT_OPTIONS), **overrides}.items())
+    options = list({**dict(grpc_options.CLIENT_OPTIONS), **overrides}.items())
     if tls:
         return grpc.secure_channel(target, tls, options)
     return grpc.insecure_channel(target, options)

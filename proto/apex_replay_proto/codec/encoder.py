@@ -9,10 +9,10 @@ import numpy as np
 
 from apex_replay_proto import limits
 from apex_replay_proto.arrays import Array, Bytes, Ints, byte_rows, typed_rows
-from apex_replay_proto.blocks import Block, Split, layout_of
-from apex_replay_proto.pool import Pool, image_stride
-from apex_replay_proto.schema import Schema
-from apex_replay_proto.stacks import StackFinder
+from apex_replay_proto.codec.blocks import Block, Split, layout_of
+from apex_replay_proto.codec.pool import Pool, image_stride
+from apex_replay_proto.codec.schema import Schema
+from apex_replay_proto.codec.stacks import StackFinder
 
 # Below these sizes, a frame's header and references would cost about what pooling saves.
 _MIN_SHARED_BYTES = 33

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from apex_replay_proto.arrays import Buffer
-from apex_replay_proto.blocks import Block
+from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Record
 

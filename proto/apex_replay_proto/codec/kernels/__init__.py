@@ -5,7 +5,7 @@ import os
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from apex_replay_proto.kernels import twin
+from apex_replay_proto.codec.kernels import twin
 
 VARIABLE = "APEX_REPLAY_KERNELS"
 

@@ -8,8 +8,9 @@ import os
 import ssl
 from typing import Any
 
-from apex_replay_proto import certificates, files
+from apex_replay_proto import files
 from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.net import certificates
 
 HEADER = "authorization"
 TOKEN_VARIABLE = "APEX_REPLAY_TOKEN"

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import kernels
 from apex_replay_proto.arrays import Bytes, Ints
+from apex_replay_proto.codec import kernels
 
 _MAX_PARTS = 32
 # A smaller frame saves less than its references cost.

@@ -8,10 +8,10 @@ import math
 import lz4.block
 import numpy as np
 
-from apex_replay_proto import kernels
 from apex_replay_proto.arrays import Bytes, Ints
-from apex_replay_proto.kernels.twin import HEADER, KIND_SHIFT, LZ4, PACKED, RAW
-from apex_replay_proto.stacks import first_equal
+from apex_replay_proto.codec import kernels
+from apex_replay_proto.codec.kernels.twin import HEADER, KIND_SHIFT, LZ4, PACKED, RAW
+from apex_replay_proto.codec.stacks import first_equal
 
 # An item is sent with its chains from their start, so these bound its size on the wire.
 _CHAIN_FRAMES = 24

@@ -2,15 +2,6 @@
 
 from apex_replay_proto import limits
 
-SERVICE = "apex_replay.v1.Replay"
-MONITOR_SERVICE = "apex_replay.v1.Monitor"
-HEALTH_SERVICE = "grpc.health.v1.Health"
-DEFAULT_TABLE = "replay"
-ANY_TABLE = "*"  # to Describe, for a caller that knows no name
-SHARE_NAME = "apex-replay"
-QUEUE = "fifo"  # the sampler that makes a table a queue
-# Params travel in chunks of this size, and items in responses of about this size.
-CHUNK_BYTES = 2 << 20
 # A client starts with this, and waits longer on a link that proves slow.
 PING_TIMEOUT_S = 3.0
 

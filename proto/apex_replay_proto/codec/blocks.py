@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import kernels, limits
+from apex_replay_proto import limits
 from apex_replay_proto.arrays import Array, Buffer, Bytes, Ints, from_bytes, typed_rows
+from apex_replay_proto.codec import kernels
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 REFERENCE_BYTES = 4
