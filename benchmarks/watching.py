@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 
 import apex_replay as ar
-from apex_replay_server.monitor.traffic import Traffic
+from apex_replay_server.shard.traffic import Traffic
 
 ITEMS = 2_000_000
 BATCH_SIZE = 512

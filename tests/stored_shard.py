@@ -8,12 +8,12 @@ from apex_replay_proto.codec import blocks
 from apex_replay_proto.codec.encoder import Encoder
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server._served import Insert, Served
-from apex_replay_server._settings import TableSettings
+from apex_replay_server.config.settings import TableSettings
 from apex_replay_server.memory.items import Wanted
 from apex_replay_server.memory.queue import Queue
 from apex_replay_server.memory.store import Scratch
 from apex_replay_server.memory.table import Shard, Table
+from apex_replay_server.shard.table_service import Insert, TableService
 from apex_replay_server.storage import directory
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.opening import Opening, Recipe
@@ -80,7 +80,7 @@ class StoredShard:
         directory.prepare(disk.folder(), [0], 1, salvage)
         opening = Opening(disk.folder().child("shard-0-of-1"), 0, disk.boot_id, salvage)
         contents, self.journal = opening.open({"replay": Recipe(make, options)})["replay"]
-        self.served, self.table = Served("replay", contents, self.journal, 1), contents.table
+        self.served, self.table = TableService("replay", contents, self.journal, 1), contents.table
 
     def insert(self, request):
         self.table.register(SCHEMA)

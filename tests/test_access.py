@@ -10,8 +10,8 @@ import pytest
 
 import apex_replay as ar
 from apex_replay_server import Server
-from apex_replay_server._access import warn_if_open
-from apex_replay_server._options import load
+from apex_replay_server.config.access import warn_if_open
+from apex_replay_server.config.options import load
 from support import COMMAND, contents, eventually, run_command, running, shard_pids
 from test_protocol import METHODS
 from waiting import assert_gives_up, wait_for_all_shards

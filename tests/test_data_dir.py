@@ -15,8 +15,9 @@ import pytest
 
 import apex_replay as ar
 from apex_replay_proto.net.address import Address
-from apex_replay_server import Server, _memory_limit, _scatter
-from apex_replay_server._options import load
+from apex_replay_server import Server
+from apex_replay_server.config import memory_limit, scatter
+from apex_replay_server.config.options import load
 from support import (
     COMMAND,
     add_counting,
@@ -193,15 +194,15 @@ def test_a_default_hard_capacity_drops_no_stored_items(tmp_path):
 
 def as_under_ray(is_restart=False, **options):
     """What a Ray actor starts for a service of one shard."""
-    keywords = _scatter.keywords(load(options, {}), [Address("127.0.0.1", free_port())], 0)
-    return Server._of(_scatter.own_options(keywords, is_restart))
+    keywords = scatter.keywords(load(options, {}), [Address("127.0.0.1", free_port())], 0)
+    return Server._of(scatter.own_options(keywords, is_restart))
 
 
 def test_a_smaller_machine_drops_no_stored_items(tmp_path, monkeypatch):
     with served(tmp_path) as (_, client):
         for start in range(0, 1000, 100):
             client.insert(items(start, start + 100))
-    monkeypatch.setattr(_memory_limit, "memory_limit_bytes", lambda: 500_000)
+    monkeypatch.setattr(memory_limit, "memory_limit_bytes", lambda: 500_000)
     with pytest.raises(ar.InvalidInput, match="the default max_bytes has no room"):
         Server(port=0, data_dir=tmp_path, tables={"replay": {"max_bytes": None}})
     monkeypatch.setenv("APEX_REPLAY_MAX_BYTES", "50k")  # a node's own, which the caller never gave

@@ -15,8 +15,9 @@ import pytest
 
 import apex_replay as ar
 from apex_replay_proto.net.address import Address
-from apex_replay_server import Server, _ports
-from apex_replay_server.web import listener
+from apex_replay_server import Server
+from apex_replay_server.dashboard.web import listener
+from apex_replay_server.supervisor import ports
 from support import free_port, missing
 from watching import TOKEN, get, state_when, titles, token_file
 
@@ -158,10 +159,10 @@ def test_without_ipv6_the_wildcard_is_ipv4_alone(monkeypatch):
         return create_server(address, family=family)
 
     monkeypatch.setattr(socket, "create_server", ipv4_only)
-    with _ports.listen_for_http("0.0.0.0", 0) as bound:
+    with ports.listen_for_http("0.0.0.0", 0) as bound:
         assert [each.family for each in bound] == [socket.AF_INET]
     with pytest.raises(ar.Unavailable, match=r"not supported by protocol\. Choose another host"):
-        with _ports.listen_for_http("::1", 0):
+        with ports.listen_for_http("::1", 0):
             pass
 
 

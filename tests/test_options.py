@@ -7,8 +7,8 @@ import pytest
 from apex_replay import InvalidInput
 from apex_replay_proto.net import address
 from apex_replay_server import Server
-from apex_replay_server._memory_limit import memory_limit_bytes
-from apex_replay_server._options import load, warn_of_strays
+from apex_replay_server.config.memory_limit import memory_limit_bytes
+from apex_replay_server.config.options import load, warn_of_strays
 
 
 def table(keywords=(), environment=(), name="replay"):

@@ -12,7 +12,7 @@ import pytest
 
 import apex_replay as ar
 from apex_replay_server import Server
-from apex_replay_server._ports import find_free
+from apex_replay_server.supervisor.ports import find_free
 from support import COMMAND, eventually, free_port, run_command, running
 
 

@@ -21,8 +21,8 @@ from apex_replay_cli.main import main
 from apex_replay_proto.codec import kernels
 from apex_replay_proto.net import credentials
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2, replay_pb2_grpc, storage_pb2
-from apex_replay_server._logs import FORMATS
-from apex_replay_server._settings import SAMPLERS, ServiceSettings, TableSettings
+from apex_replay_server.config.logs import FORMATS
+from apex_replay_server.config.settings import SAMPLERS, ServiceSettings, TableSettings
 from support import eventually, run_command
 from watching import get
 

@@ -18,8 +18,8 @@ from apex_replay import _party, _ratio
 from apex_replay._ratio import Totals
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
-from apex_replay_server._precedence import Precedence
 from apex_replay_server.memory.table import Shard
+from apex_replay_server.shard.writer_fairness import WriterFairness
 from support import add_counting, contents, eventually, run_command, running, shard_of
 from waiting import assert_times_out
 
@@ -254,7 +254,7 @@ def test_an_actor_made_here_for_a_worker_is_waited_for(serve, monkeypatch, hand_
 
 
 def test_precedence_goes_to_the_longest_wait_until_it_gets_on_or_goes():
-    precedence = Precedence()
+    fairness = WriterFairness()
     asks = [  # the writer, its wait, the time, and whether it must yield
         (1, 0.0, 10.0, False),
         (2, 0.1, 10.1, False),
@@ -265,11 +265,11 @@ def test_precedence_goes_to_the_longest_wait_until_it_gets_on_or_goes():
         (2, 1.5, 11.5, False),  # 3 has been silent for over a second
         (1, 1.4, 11.6, True),
     ]
-    assert [precedence.must_yield(*ask[:3]) for ask in asks] == [ask[3] for ask in asks]
-    precedence.got_on(1)
-    assert precedence.must_yield(1, 1.5, 11.7)
-    precedence.got_on(2)
-    assert not precedence.must_yield(1, 1.6, 11.8)
+    assert [fairness.must_yield(*ask[:3]) for ask in asks] == [ask[3] for ask in asks]
+    fairness.got_on(1)
+    assert fairness.must_yield(1, 1.5, 11.7)
+    fairness.got_on(2)
+    assert not fairness.must_yield(1, 1.6, 11.8)
 
 
 def test_a_writer_leaves_room_for_one_that_has_waited_longer_and_then_has_its_own_turn(serve):

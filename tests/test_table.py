@@ -14,7 +14,7 @@ from apex_replay_proto.codec.encoder import Encoder
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server._settings import TableSettings
+from apex_replay_server.config.settings import TableSettings
 from apex_replay_server.memory import store
 from apex_replay_server.memory.items import Incoming, Wanted
 from apex_replay_server.memory.table import Shard, Table

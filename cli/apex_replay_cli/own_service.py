@@ -5,7 +5,7 @@ from typing import Any
 
 from apex_replay_proto.codec import kernels
 from apex_replay_server import Server
-from apex_replay_server._options import ENVIRONMENT_PREFIX
+from apex_replay_server.config.options import ENVIRONMENT_PREFIX
 
 
 def own_service(**options: Any) -> Server:

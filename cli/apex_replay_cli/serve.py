@@ -9,10 +9,10 @@ import click
 
 from apex_replay_cli import exits
 from apex_replay_proto.errors import ReplayError
-from apex_replay_server import _logs
-from apex_replay_server._options import load
 from apex_replay_server._server import Server
-from apex_replay_server._settings import ServiceSettings, TableSettings
+from apex_replay_server.config import logs
+from apex_replay_server.config.options import load
+from apex_replay_server.config.settings import ServiceSettings, TableSettings
 
 log = logging.getLogger("apex_replay_server")
 
@@ -38,7 +38,7 @@ def command(**flags: Any) -> None:
     beats the environment, which beats the file. Counts may be written as 2M, 50k or 2e6.
     """
     options = load({name: v for name, v in flags.items() if v is not False}, os.environ)
-    _logs.configure(options.service.log_format)
+    logs.configure(options.service.log_format)
     log.setLevel(logging.INFO)
     try:
         with Server._of(options) as server:

@@ -14,7 +14,7 @@ from apex_replay._transfer import Snapshot
 from apex_replay_cli import exits, units
 from apex_replay_cli.connection import Connection, connection_flags
 from apex_replay_cli.progress import ByteCounter, showing
-from apex_replay_server._options import is_table_name
+from apex_replay_server.config.options import is_table_name
 from apex_replay_server.storage import directory, manifest
 from apex_replay_server.storage.copying import write_table
 from apex_replay_server.storage.folder import Folder

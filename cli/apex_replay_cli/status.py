@@ -19,7 +19,7 @@ from apex_replay_cli.connection import Connection, connection_flags
 from apex_replay_cli.essentials import Watch
 from apex_replay_proto.net import credentials
 from apex_replay_proto.v1.monitor_pb2 import Rates
-from apex_replay_server.monitor.advice import Needs
+from apex_replay_server.dashboard.monitor.advice import Needs
 
 Report = dict[str, Any]
 _Row = tuple[str, str, Callable[[Any], str]]

@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 from apex_replay_proto.errors import ReplayError, Unavailable
 from apex_replay_proto.net.address import Address
-from apex_replay_server import _access, _data_dir, _ports
-from apex_replay_server._options import Options, load, warn_of_strays
-from apex_replay_server._plans import plans
-from apex_replay_server._process import UNSAVED, PortTaken, ShardProcess
+from apex_replay_server.config import access
+from apex_replay_server.config.options import Options, load, warn_of_strays
+from apex_replay_server.config.plans import plans
 from apex_replay_server.memory import kernels
+from apex_replay_server.supervisor import data_dir, ports
+from apex_replay_server.supervisor.process import UNSAVED, PortTaken, ShardProcess
 
 if TYPE_CHECKING:
-    from apex_replay_server.web.site import Site
+    from apex_replay_server.dashboard.web.site import Site
 
 log = logging.getLogger("apex_replay_server")
 
@@ -54,8 +55,8 @@ class Server:
 
     def _open(self, options: Options) -> None:
         warn_of_strays(os.environ)
-        self._secrets = _access.secrets_of(options.service)
-        _access.warn_if_open(options.service)
+        self._secrets = access.secrets_of(options.service)
+        access.warn_if_open(options.service)
         self._shards: list[ShardProcess] = []
         self._stopping = threading.Event()
         self._restarting = threading.Lock()
@@ -66,7 +67,7 @@ class Server:
             on_failure.callback(self._stop_shards)
             bound = None
             if service.http_port is not None:  # first, so that a port in use fails at once
-                bound = http.enter_context(_ports.listen_for_http(service.host, service.http_port))
+                bound = http.enter_context(ports.listen_for_http(service.host, service.http_port))
             self._listening = self._start_trying(options)
             if bound:
                 self._site = self._start_site(bound, options)
@@ -135,7 +136,7 @@ class Server:
         return self._start(options)
 
     def _start_site(self, bound: list[socket.socket], options: Options) -> "Site":
-        from apex_replay_server.web.site import Site  # only this needs gRPC in the parent
+        from apex_replay_server.dashboard.web.site import Site  # only this needs gRPC in the parent
 
         host, port = self._listening
         host = _LOOPBACK_FOR.get(host, host)
@@ -155,9 +156,9 @@ class Server:
 
     def _start(self, options: Options) -> Address:
         service = options.service
-        port = service.port or _ports.find_free(service.host, service.shards)
-        _ports.check_free(service.host, port, service.shards)
-        _data_dir.prepare(service)
+        port = service.port or ports.find_free(service.host, service.shards)
+        ports.check_free(service.host, port, service.shards)
+        data_dir.prepare(service)
         for plan in plans(options, port, self._secrets):
             self._shards.append(ShardProcess(plan))
         for shard in self._shards:

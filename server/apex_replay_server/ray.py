@@ -21,9 +21,10 @@ from typing import Any, NamedTuple, Self
 
 from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_proto.net.address import Address
-from apex_replay_server import _ports, _scatter
-from apex_replay_server._options import Options, load
 from apex_replay_server._server import Server
+from apex_replay_server.config import scatter
+from apex_replay_server.config.options import Options, load
+from apex_replay_server.supervisor import ports
 
 try:
     import ray
@@ -72,7 +73,7 @@ class RayServer:
         **serve_options: Any,
     ) -> None:
         options = load(serve_options, os.environ)
-        _scatter.check(options)
+        scatter.check(options)
         bundle = _bundle({"CPU": 1} if resources is None else resources)
         if timeout is not None and not _is_positive(timeout):
             raise InvalidInput(f"timeout is {timeout!r}, but must be seconds above 0, or None")
@@ -84,9 +85,9 @@ class RayServer:
         deadline = _Deadline(timeout, time.monotonic())
         try:
             with _reserving(bundle, options.service.shards, deadline) as nodes:
-                self._peers = _scatter.peers(options, nodes)
+                self._peers = scatter.peers(options, nodes)
                 for index, peer in enumerate(self._peers):
-                    keywords = _scatter.keywords(options, self._peers, index)
+                    keywords = scatter.keywords(options, self._peers, index)
                     self._reservations.append(_launch(_Reservation, peer, bundle))
                     self._shards.append(_launch(_Shard, peer, {}, keywords, memory_bytes))
             for index, shard in enumerate(self._shards):
@@ -197,7 +198,7 @@ def _shard_memory_bytes(bundle: dict[str, float], options: Options) -> int | Non
 @contextlib.contextmanager
 def _reserving(
     bundle: dict[str, float], count: int, deadline: _Deadline
-) -> Iterator[list[_scatter.Node]]:
+) -> Iterator[list[scatter.Node]]:
     """A node for each shard. Its resources are held until a _Reservation is queued for them."""
     group = ray.util.placement_group([bundle] * count, strategy="SPREAD")
     try:
@@ -216,9 +217,9 @@ def _reserving(
         ray.util.remove_placement_group(group)
 
 
-def _survey(count: int) -> _scatter.Node:
+def _survey(count: int) -> scatter.Node:
     host = ray.util.get_node_ip_address()
-    return _scatter.Node(host, _ports.find_free(host, count))
+    return scatter.Node(host, ports.find_free(host, count))
 
 
 def _launch(kind: type, address: Address, bundle: dict[str, float], *arguments: Any) -> Any:
@@ -253,7 +254,7 @@ class _Shard:
             is_restart = ray.get_runtime_context().was_current_actor_reconstructed
         while True:
             try:
-                options = _scatter.own_options(keywords, is_restart)
+                options = scatter.own_options(keywords, is_restart)
                 self._server = Server._of(options._replace(shard_memory_bytes=memory_bytes))
                 return
             except ReplayError as error:

@@ -21,7 +21,7 @@ from ray.cluster_utils import Cluster
 
 import apex_replay as ar
 import main_job
-from apex_replay_server._memory_limit import memory_limit_bytes
+from apex_replay_server.config.memory_limit import memory_limit_bytes
 from apex_replay_server.ray import RayServer
 from pages import script_of
 
@@ -66,7 +66,7 @@ def shard_processes():
     return [
         process
         for process in psutil.process_iter(["cmdline"])
-        if "apex_replay_server._shard" in " ".join(process.info["cmdline"] or ())
+        if "apex_replay_server.shard.main" in " ".join(process.info["cmdline"] or ())
     ]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_server._ports import find_free
+from apex_replay_server.supervisor.ports import find_free
 from building import MAIN_JOB, copy_sources, need, run
 from support import assert_same, contents, free_port
 

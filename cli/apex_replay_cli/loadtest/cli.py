@@ -12,12 +12,12 @@ from apex_replay_cli.connection import Connection, connection_flags
 from apex_replay_cli.loadtest import run, scratch, workloads
 from apex_replay_cli.own_service import own_service
 from apex_replay_cli.progress import showing
-from apex_replay_server import _spelling
+from apex_replay_server.config import spelling
 
 
 def _items(_: click.Context, __: click.Parameter, value: str) -> int:
     try:
-        return max(_spelling.count(value), 1)
+        return max(spelling.count(value), 1)
     except ValueError as error:
         raise click.BadParameter(f"{value!r} {error}") from None
 

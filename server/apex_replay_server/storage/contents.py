@@ -10,13 +10,13 @@ from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Items, Lent, Record
 from apex_replay_proto.v1.storage_pb2 import Writers as WritersRecord
-from apex_replay_server._params import Params, ParamsBoard
 from apex_replay_server.memory.items import Found, Stored
 from apex_replay_server.memory.queue import Queue
 from apex_replay_server.memory.store import Scratch
 from apex_replay_server.memory.table import Table
 from apex_replay_server.memory.writers import Writers
 from apex_replay_server.storage.files import serialized
+from apex_replay_server.storage.params import Params, ParamsBoard
 
 
 @dataclass(frozen=True)

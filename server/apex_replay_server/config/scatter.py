@@ -1,0 +1,58 @@
+"""Turns the options of a whole service into those of each shard, on the machines chosen for it."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.net import address
+from apex_replay_proto.net.address import Address
+from apex_replay_server.config.options import Options, load
+
+
+class Node(NamedTuple):
+    host: str
+    free_port: int  # the first of as many as there are shards
+
+
+def check(options: Options) -> None:
+    if options.service.peers:
+        raise InvalidInput("peers and shard_index are set for each shard here; give only shards")
+    if options.service.http_port == 0:
+        raise InvalidInput("http_port is 0, but here shard i takes http_port + i; give a number")
+
+
+def peers(options: Options, nodes: list[Node]) -> list[Address]:
+    """Sorted, so that another run on the same machines finds each shard's data where it was."""
+    first_ports = {node.host: options.service.port or node.free_port for node in nodes}
+    hosts = sorted(node.host for node in nodes)
+    return [Address(host, first_ports[host] + index) for index, host in enumerate(hosts)]
+
+
+def keywords(options: Options, peers: list[Address], index: int) -> dict[str, Any]:
+    """For one shard, to be read by `own_options`."""
+    given = options.service.model_dump(exclude_unset=True)
+    paths = {  # a worker's folder is not the caller's
+        name: Path(os.path.expanduser(value)).absolute()
+        for name, value in given.items()
+        if isinstance(value, Path)
+    }
+    http_port = options.service.http_port
+    return (given | paths) | {
+        "http_port": http_port and http_port + index,
+        "host": given.get("host", peers[index].host),
+        "port": peers[index].port,
+        "shards": 1,
+        "peers": [str(peer) for peer in peers],
+        "shard_index": index,
+        "tables": {
+            name: table.model_dump(exclude_unset=True) for name, table in options.tables.items()
+        },
+    }
+
+
+def own_options(keywords: dict[str, Any], is_restart: bool) -> Options:
+    """On the shard's machine, whose environment has no say. Only a first start may salvage."""
+    options = load(keywords | ({"salvage": False} if is_restart else {}), {})
+    hosts = [peer.host for peer in address.parse(options.service.peers)]
+    return options._replace(neighbours=hosts.count(hosts[keywords["shard_index"]]) - 1)

@@ -1,0 +1,225 @@
+"""Every option of the service: its type, default, help and rules. The flags are made from these."""
+
+import math
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from apex_replay_proto import files, limits, names
+from apex_replay_proto.net import address
+from apex_replay_server.config import logs, spelling
+from apex_replay_server.memory.samplers import SAMPLERS
+
+
+def _not_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(spelling.count)]
+Size = Annotated[int, BeforeValidator(spelling.size)]
+Number = Annotated[float, BeforeValidator(_not_bool)]
+_MAX_COUNT = 10**12
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, str_strip_whitespace=True
+    )
+
+
+class ServiceSettings(_Settings):
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    port: Count = Field(
+        address.DEFAULT_PORT,
+        le=65535,
+        description="The first shard's port; shard i listens on port + i. 0 takes any free ones.",
+    )
+    shards: Count = Field(1, ge=1, le=limits.SHARDS, description="Processes on this machine.")
+    peers: list[str] = Field(
+        [],
+        max_length=limits.SHARDS,
+        description="Every shard of a cluster as clients reach it, in order: A,B,C.",
+    )
+    shard_index: Count | None = Field(None, description="Which of the peers this is, from 0.")
+    data_dir: Path | None = Field(
+        None, description="A folder that keeps the tables across restarts.  [default: memory only]"
+    )
+    salvage: bool = Field(False, description="Keep what is intact of a damaged data directory.")
+    token_file: Path | None = Field(None, description="A file with the token that calls need.")
+    tls_cert: Path | None = Field(None, description="The service's certificate; turns TLS on.")
+    tls_key: Path | None = Field(None, description="Its private key.")
+    tls_client_ca: Path | None = Field(
+        None, description="Take only clients with a certificate from this authority."
+    )
+    http_port: Count | None = Field(
+        None, le=65535, description="Serves the status page and /metrics. 0 takes any free one."
+    )
+    http_hosts: list[str] = Field(
+        [], description="More host names under which that port answers with no token or TLS: A,B."
+    )
+    log_format: str = Field("text", description=f"One of: {', '.join(logs.FORMATS)}.")
+    seed: Count | None = Field(None, description="Makes the draws repeatable.")
+
+    @property
+    def shard_count(self) -> int:
+        return len(self.peers) or self.shards
+
+    @property
+    def own_indices(self) -> range:
+        """Of the shards that this server starts."""
+        first = self.shard_index or 0
+        return range(first, first + self.shards)
+
+    @field_validator("host")
+    @classmethod
+    def _read_host(cls, host: str) -> str:
+        if host.count(":") == 1:
+            raise ValueError("must be a name or an IP address; the port is an option of its own")
+        return host.removeprefix("[").removesuffix("]")
+
+    @field_validator("data_dir", mode="before")
+    @classmethod
+    def _read_data_dir(cls, value: Any) -> Path:
+        if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
+            raise ValueError("must be the path of a folder")
+        if mistake := files.escape_in(value):
+            raise ValueError(mistake)
+        return Path(os.path.abspath(os.path.expanduser(value)))
+
+    @field_validator("peers", mode="before")
+    @classmethod
+    def _read_peers(cls, value: Any) -> list[str]:
+        peers = [str(peer) for peer in address.parse(value)] if value else []
+        if len(set(peers)) < len(peers):
+            raise ValueError("must name each shard once")
+        return peers
+
+    @field_validator("http_hosts", mode="before")
+    @classmethod
+    def _read_http_hosts(cls, value: Any) -> list[str]:
+        given = value if isinstance(value, list | tuple) else str(value).split(",")
+        hosts = [name for each in given if (name := str(each).strip())]
+        if not all(re.fullmatch(r"[\w.-]+", name, re.ASCII) for name in hosts):
+            raise ValueError("must be host names, with no scheme, port or wildcard")
+        return hosts
+
+    @field_validator("log_format")
+    @classmethod
+    def _read_log_format(cls, name: str) -> str:
+        return spelling.choice(name, logs.FORMATS, "format")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.peers) != (self.shard_index is not None):
+            raise ValueError("peers and shard_index go together: give both or neither")
+        if self.salvage and not self.data_dir:
+            raise ValueError("salvage needs a data_dir")
+        if self.peers and self.shards != 1:
+            raise ValueError("peers makes this one shard of a cluster, so shards must be 1")
+        if (self.shard_index or 0) >= self.shard_count:
+            raise ValueError(
+                f"shard_index is {self.shard_index}, but {len(self.peers)} peers are numbered "
+                f"0 to {len(self.peers) - 1}"
+            )
+        if self.port + self.shards - 1 > 65535:
+            raise ValueError(f"{self.shards} shards from port {self.port} would pass port 65535")
+        if self.port and self.http_port in range(self.port, self.port + self.shards):
+            raise ValueError(f"http_port is {self.http_port}, which a shard takes; choose another")
+        return self
+
+
+class TableSettings(_Settings):
+    capacity: Count = Field(
+        2_000_000, ge=1, le=_MAX_COUNT, description="Items that a trim keeps, over all shards."
+    )
+    hard_capacity: Count | None = Field(
+        None,
+        le=2 * _MAX_COUNT,
+        description="An insert that passes this trims at once.  [default: 1.25 x capacity]",
+    )
+    max_bytes: Size | None = Field(
+        None,
+        ge=1,
+        le=2**62,
+        description="Past this, the oldest items go too.  [default: most of the memory]",
+    )
+    min_size: Count = Field(1, description="No draws while the table holds fewer items.")
+    trim_every: Count = Field(
+        100, le=_MAX_COUNT, description="Batches sampled between trims; 0 is never."
+    )
+    sampler: str = Field("proportional", description=f"One of: {', '.join(SAMPLERS)}.")
+    alpha: Number = Field(0.6, ge=0, le=limits.ALPHA, description="mass = priority ** alpha.")
+    epsilon: Number = Field(
+        1e-6, ge=0, le=limits.PRIORITY, description="priority = abs(TD error) + epsilon."
+    )
+    priority_clip: Number | None = Field(None, gt=0, description="The highest priority.")
+    terminal_bias: Number = Field(
+        0, ge=0, le=1e12, description="Terminal items have 1 + this times the mass."
+    )
+    samples_per_insert: Number | None = Field(
+        None, gt=0, le=1e9, description="The ratio to keep; the side that is ahead waits."
+    )
+    ratio_tolerance: Count | None = Field(
+        None, le=2**62, description="How far, in sampled items, either side may get ahead."
+    )
+
+    @field_validator("sampler")
+    @classmethod
+    def _read_sampler(cls, name: str) -> str:
+        return spelling.choice(name, SAMPLERS, "sampler")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.hard_capacity is not None and self.hard_capacity < self.capacity:
+            raise ValueError(
+                f"hard_capacity is {self.hard_capacity:,}, but must be at least the capacity, "
+                f"{self.capacity:,}"
+            )
+        if self.min_size > self.capacity:
+            raise ValueError(
+                f"min_size is {self.min_size:,}, but a trim leaves only the capacity, "
+                f"{self.capacity:,}, and draws would stop; lower min_size or raise capacity"
+            )
+        if self.sampler == names.QUEUE and (self.terminal_bias or self.samples_per_insert):
+            raise ValueError(
+                "a fifo table gives each item once, so it takes no terminal_bias and no "
+                "samples_per_insert"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_ratio(self) -> Self:
+        ratio, tolerance = self.samples_per_insert, self.ratio_tolerance
+        if tolerance is not None and ratio is None:
+            raise ValueError("ratio_tolerance needs samples_per_insert")
+        if tolerance is not None and ratio is not None and tolerance < max(ratio, 1):
+            raise ValueError(
+                f"ratio_tolerance is {tolerance}, so neither one insert nor one draw might fit in "
+                f"it, and both sides could wait; make it at least {math.ceil(max(ratio, 1))}"
+            )
+        return self
+
+    def check_shards(self, count: int) -> None:
+        if self.sampler == names.QUEUE and count > 1:
+            raise ValueError(f"a fifo table keeps one order, so it needs 1 shard, not {count}")
+        if self.capacity < count:
+            raise ValueError(f"capacity is {self.capacity}, too few for {count} shards to share")
+
+    def given(self) -> list[str]:
+        """The options that are not left to their defaults."""
+        return list(self.model_dump(exclude_unset=True, exclude_none=True))
+
+    def resolved(self) -> dict[str, Any]:
+        """The fields of the protocol's TableSettings."""
+        defaults = {"hard_capacity": self.capacity * 5 // 4}
+        if ratio := self.samples_per_insert:
+            defaults["ratio_tolerance"] = int(max(ratio * max(self.min_size / 10, 256), 2048))
+        return defaults | self.model_dump(exclude_none=True, exclude={"max_bytes"})
+
+    def summary(self) -> str:
+        return ", ".join(f"{name} {value}" for name, value in sorted(self.resolved().items()))

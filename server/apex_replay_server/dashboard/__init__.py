@@ -1,0 +1,1 @@
+"""The status page and the metrics: `monitor` works out the figures, and `web` serves them."""

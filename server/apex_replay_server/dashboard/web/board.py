@@ -1,0 +1,120 @@
+"""What the shards last said, kept fresh by a thread of its own."""
+
+import json
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from apex_replay_proto.v1 import monitor_pb2, replay_pb2
+from apex_replay_server.dashboard.monitor.advice import Needs
+from apex_replay_server.dashboard.monitor.history import LONGEST_GAP_S, History, Look
+from apex_replay_server.dashboard.web import metrics, probes, state
+from apex_replay_server.dashboard.web.probes import Answer, Probe
+
+log = logging.getLogger("apex_replay_server")
+
+_INTERVAL_S = 1.0
+_TOP_ITEMS_INTERVAL_S = 5.0
+# If every shard of a cluster always asked all the others, the cost would grow with their square.
+_ASK_PEERS_FOR_S = 3600.0
+
+
+class Board:
+    def __init__(
+        self,
+        tables: Mapping[str, replay_pb2.TableSettings],
+        shards: Sequence[Probe],
+        local: Collection[int],
+        needs: Needs,
+    ) -> None:
+        """`shards` are all of the service's, and `local` the indices of this machine's."""
+        self._histories = {name: History(settings) for name, settings in tables.items()}
+        self._shards, self._local, self._needs = shards, local, needs
+        self._answers: dict[int, Answer] = {}
+        self._top_items: dict[str, list[dict[str, Any]]] = {}
+        # These two hold what has been made of the last answers.
+        self._views: dict[str, state.View] = {}
+        self._bodies: dict[object, bytes] = {}
+        self._viewed_at = self._pictured_at = -math.inf
+        self._lock = threading.Lock()
+        self._asking = threading.Lock()  # a probe has one call under way at a time
+        self._stopping = threading.Event()
+        self.refresh()
+        self._thread = threading.Thread(target=self._run, name="apex-replay board", daemon=True)
+        self._thread.start()
+
+    @property
+    def tables(self) -> list[str]:
+        return list(self._histories)
+
+    def metrics(self) -> bytes:
+        def make() -> bytes:
+            settings = {name: history.settings for name, history in self._histories.items()}
+            local = {index: self._answers[index] for index in self._local}
+            return metrics.text(settings, local, len(self._shards))
+
+        return self._once("metrics", make)
+
+    def state(self, table: str, span_s: int) -> bytes:
+        def make() -> bytes:
+            if time.time() - self._histories[table].looked_at > LONGEST_GAP_S:
+                return b"null"  # the peers are about to be asked
+            self._views = self._views or {n: state.View.of(h) for n, h in self._histories.items()}
+            shown = state.of(self._views, table, span_s, self._needs)
+            shown["top_items"] = self._top_items.get(table)
+            return json.dumps(shown, separators=(",", ":"), allow_nan=False).encode()
+
+        self._viewed_at = time.monotonic()
+        return self._once((table, span_s), make)
+
+    def refresh(self) -> None:
+        """Asks the shards now. Once it returns, no answer is older than this call."""
+        with self._asking:
+            self._ask()
+
+    def close(self) -> None:
+        self._stopping.set()
+        for shard in self._shards:
+            shard.cancel()
+        self._thread.join()
+        for shard in self._shards:
+            shard.close()
+
+    def _once(self, key: object, make: Callable[[], bytes]) -> bytes:
+        with self._lock:
+            if key not in self._bodies:
+                self._bodies[key] = make()
+            return self._bodies[key]
+
+    def _run(self) -> None:
+        while not self._stopping.wait(_INTERVAL_S - time.time() % _INTERVAL_S):
+            try:
+                self.refresh()
+            except Exception:
+                log.exception("the status page failed to read the shards")
+
+    def _ask(self) -> None:
+        now = time.monotonic()
+        wants_all = now < self._viewed_at + _ASK_PEERS_FOR_S
+        asked = list(range(len(self._shards)) if wants_all else self._local)
+        wants_top = self._viewed_at > self._pictured_at <= now - _TOP_ITEMS_INTERVAL_S
+        request = monitor_pb2.ObserveRequest(top_items=state.TOP_ITEMS * wants_top)
+        answers = probes.ask([self._shards[index] for index in asked], request)
+        looks = {
+            table: [
+                Look.of(shard.address, answer, table)
+                for shard, answer in zip(self._shards, answers, strict=True)
+            ]
+            for table in (self._histories if len(asked) == len(self._shards) else ())
+        }
+        if wants_top:
+            self._pictured_at = now
+            self._top_items = {table: state.top_items(own) for table, own in looks.items()}
+        with self._lock:
+            self._answers = dict(zip(asked, answers, strict=True))
+            self._views, self._bodies = {}, {}
+            for table, own in looks.items():
+                self._histories[table].add(own, time.time())

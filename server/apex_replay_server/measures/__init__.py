@@ -1,0 +1,1 @@
+"""Histograms and rates, which shards keep and the dashboard reads."""

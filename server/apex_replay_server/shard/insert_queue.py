@@ -1,0 +1,33 @@
+"""Lets inserts through one at a time, with a turn for every other call between each two.
+
+The event loop runs all that is ready before it looks for more. Without this, each step of a
+learner's call would wait for an insert from every actor.
+"""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import AsyncIterator
+
+WAITING_BYTES = 64 << 20
+
+
+class InsertQueue:
+    def __init__(self) -> None:
+        self._turn = asyncio.Lock()
+        # By table, since the inserts of a full queue wait for long.
+        self._bytes: Counter[object] = Counter()
+
+    def is_crowded(self, table: object) -> bool:
+        return self._bytes[table] > WAITING_BYTES
+
+    @contextlib.asynccontextmanager
+    async def passing(self, table: object, size_bytes: int) -> AsyncIterator[None]:
+        """The bytes count until the end of the block."""
+        self._bytes[table] += size_bytes
+        try:
+            async with self._turn:
+                await asyncio.sleep(0)
+            yield
+        finally:
+            self._bytes[table] -= size_bytes

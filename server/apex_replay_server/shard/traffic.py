@@ -1,0 +1,104 @@
+"""What a shard notes as a table is used: its rates, who writes, and the drawn items' ages.
+
+This runs on every insert and draw, so it does next to nothing until it is asked.
+"""
+
+import itertools
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+
+import numpy as np
+
+from apex_replay_proto.arrays import Ints
+from apex_replay_proto.v1 import monitor_pb2, replay_pb2
+from apex_replay_server.measures import bins
+from apex_replay_server.measures.rates import Rate
+
+_UNBINNED_AGES = 1 << 14
+_REMEMBERED_ACTORS = 1 << 16
+_LISTED_ACTORS = 1024
+_NAME_LENGTH = 80
+_FORGET_AFTER_S = 60.0
+_TOTALS = tuple(monitor_pb2.Totals.DESCRIPTOR.fields_by_name)
+
+
+class Traffic:
+    """The notes on one table. Only the shard's event loop uses it."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._inserts, self._draws = Rate(clock()), Rate(clock())
+        self._offsets = Counter[str]()  # what to add to a counter of Stats, to get its total
+        self._ages_us = np.empty(_UNBINNED_AGES, np.int64)
+        self._unbinned = 0
+        self._age_bins = np.zeros(bins.COUNT, np.int64)
+        self._age_sum_s = 0.0
+        # By id: its name, its params' version, and when it was heard. The longest silent is first.
+        self._actors: OrderedDict[int, tuple[str, int, float]] = OrderedDict()
+
+    def note_start(self, restored: replay_pb2.Stats) -> None:
+        self._offsets.subtract({name: getattr(restored, name) for name in _TOTALS})
+
+    def note_clear(self, before: replay_pb2.Stats) -> None:
+        self._offsets.update({name: getattr(before, name) for name in _TOTALS})
+
+    def note_insert(self, items: int) -> None:
+        self._inserts.note(items, self._clock())
+
+    def note_draw(self, born_us: Ints, now_s: float) -> None:
+        self._draws.note(len(born_us), self._clock())
+        if self._unbinned + len(born_us) > _UNBINNED_AGES:
+            self._bin_waiting()
+        if len(born_us) > _UNBINNED_AGES:
+            self._bin(int(now_s * 1e6) - born_us)
+        else:
+            start, self._unbinned = self._unbinned, self._unbinned + len(born_us)
+            np.subtract(int(now_s * 1e6), born_us, self._ages_us[start : self._unbinned])
+
+    def note_actor(self, sender: replay_pb2.Sender) -> None:
+        if actor := sender.id:
+            name = sender.name[:_NAME_LENGTH]
+            self._actors[actor] = (name, sender.params_version, self._clock())
+            self._actors.move_to_end(actor)
+            self._forget_silent()
+
+    def forget_actor(self, actor: int) -> None:
+        self._actors.pop(actor, None)
+
+    def tell(self, seen: monitor_pb2.Observation) -> None:
+        """Fills in `seen`, which has its `stats` already."""
+        now = self._clock()
+        for name in _TOTALS:
+            setattr(seen.totals, name, getattr(seen.stats, name) + self._offsets[name])
+        seen.rates.inserted_per_s = self._inserts.per_s(now)
+        seen.rates.sampled_per_s = self._draws.per_s(now)
+        if (since_s := self._inserts.since_s(now)) is not None:
+            seen.since_insert_s = since_s
+        if (since_s := self._draws.since_s(now)) is not None:
+            seen.since_sample_s = since_s
+        self._bin_waiting()
+        seen.age_bins.update(bins.sparse(self._age_bins))
+        seen.age_sum_s = self._age_sum_s
+        self._forget_silent()
+        seen.actor_count = len(self._actors)
+        latest = itertools.islice(reversed(self._actors.items()), _LISTED_ACTORS)
+        for actor, (name, version, heard_at) in latest:
+            sender = seen.actors.add(silent_s=now - heard_at).sender
+            sender.id, sender.name, sender.params_version = actor, name, version
+
+    def _forget_silent(self) -> None:
+        actors, since = self._actors, self._clock() - _FORGET_AFTER_S
+        while len(actors) > _REMEMBERED_ACTORS or (
+            actors and next(iter(actors.values()))[2] < since
+        ):
+            actors.popitem(last=False)
+
+    def _bin_waiting(self) -> None:
+        self._bin(self._ages_us[: self._unbinned])
+        self._unbinned = 0
+
+    def _bin(self, ages_us: Ints) -> None:
+        ages_s = np.maximum(ages_us, 0) / 1e6  # the clock may have been set back
+        self._age_bins += np.bincount(bins.places(ages_s), minlength=bins.COUNT)
+        self._age_sum_s += float(ages_s.sum())

@@ -1,0 +1,1 @@
+"""The parent of the shards: their processes, their ports, and preparing the data directory."""

@@ -1,0 +1,25 @@
+"""Makes the data directory ready for this machine's shards, before any of them starts."""
+
+import contextlib
+import os
+
+from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_server.config.settings import ServiceSettings
+from apex_replay_server.storage import directory
+from apex_replay_server.storage.files import Damaged
+from apex_replay_server.storage.folder import Folder
+
+
+def prepare(service: ServiceSettings) -> None:
+    if not (path := service.data_dir):
+        return
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(OSError):  # its parent need not be ours to read
+            Folder(path.parent).sync_names()
+        directory.prepare(Folder(path), service.own_indices, service.shard_count, service.salvage)
+    except Damaged as error:
+        raise InvalidInput(str(error)) from None
+    except OSError as error:
+        cause = "it is a file" if os.path.isfile(path) else error.strerror
+        raise Unavailable(f"cannot use {path} as the data_dir: {cause}") from None
