@@ -30,7 +30,7 @@ setup(
             [f"{FRAMES}/{part}.c" for part in ("module", "encode", "decode", "gather")],
         ),
         kernels("apex_replay_server.memory.kernels._native", [f"{TREE}/tree.c"]),
-        kernels("apex_replay._native", ["client/apex_replay/_shortcut.c"]),
+        kernels("apex_replay._trajectory._native", ["client/apex_replay/_trajectory/fast_path.c"]),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -13,7 +13,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 import images
-from apex_replay._nests import flatten_rows
+from apex_replay._inputs.nests import flatten_rows
 from apex_replay_proto.codec import blocks, kernels
 from apex_replay_proto.codec.encoder import Encoder
 from apex_replay_proto.codec.kernels import twin

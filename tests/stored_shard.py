@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from apex_replay._nests import flatten_rows
+from apex_replay._inputs.nests import flatten_rows
 from apex_replay_proto import keys
 from apex_replay_proto.codec import blocks
 from apex_replay_proto.codec.encoder import Encoder

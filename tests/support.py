@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay._lookup import Page, scan
-from apex_replay._recorder import Recorder
-from apex_replay._waiting import Deadline
+from apex_replay._flow.deadlines import Deadline
+from apex_replay._sampling.lookup import Page, scan
+from apex_replay._trajectory.recorder import Recorder
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "apex_replay_cli"]

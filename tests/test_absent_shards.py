@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay._ping_timeout import PingTimeout
+from apex_replay._connection.ping_timeout import PingTimeout
 from support import add_counting, eventually, shard_of, shard_pids
 from tunnel import Tunnel
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import fuzzing
 import images
-from apex_replay._columns import Columns, Recycler
-from apex_replay._nests import flatten_rows
+from apex_replay._inputs.nests import flatten_rows
+from apex_replay._sampling.columns import Columns, Recycler
 from apex_replay_proto.codec import blocks, kernels
 from apex_replay_proto.codec.blocks import Block, Split
 from apex_replay_proto.codec.encoder import Encoder

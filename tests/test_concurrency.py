@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 import apex_replay as ar
-from apex_replay import _base_actor
-from apex_replay._recorder import Recorder
+from apex_replay._base import actor
+from apex_replay._trajectory.recorder import Recorder
 from support import add_counting, contents, eventually, shard_pids
 
 
@@ -63,7 +63,7 @@ def test_the_actors_of_a_process_take_turns_to_seal_in_the_background(client, ad
         return seal(recorder, *arguments)
 
     monkeypatch.setattr(Recorder, "seal", slow_seal)
-    monkeypatch.setattr(_base_actor, "_SLOW_TICK_S", 20.0)
+    monkeypatch.setattr(actor, "_SLOW_TICK_S", 20.0)
     with contextlib.ExitStack() as stack:
         for _ in range(20):
             add_counting(stack.enter_context(ar.Actor(address, n_step=1)), 5, episode=5)

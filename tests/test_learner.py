@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay import _fetcher, _waiting
-from apex_replay._columns import Recycler
+from apex_replay._flow import deadlines
+from apex_replay._sampling import prefetch
+from apex_replay._sampling.columns import Recycler
 from support import contents, eventually, free_port
 from waiting import assert_times_out
 
@@ -96,12 +97,12 @@ def test_batches_fetched_for_a_fast_loop_are_dropped_after_a_pause(client, addre
         eventually(lambda: not learner._fetcher._coming and not learner._fetcher._batches_due())
         learner.update(keys, [0, 1])
         learner.flush()
-        monkeypatch.setattr(_fetcher, "_PAUSE_S", 0)
+        monkeypatch.setattr(prefetch, "_PAUSE_S", 0)
         assert [learner.sample().id[0] for _ in range(3)][-1] == 1
 
 
 def test_sample_times_out_but_iterating_waits_and_says_why(serve, caplog, monkeypatch):
-    monkeypatch.setattr(_waiting, "_FIRST_NOTICE_S", 2.5)
+    monkeypatch.setattr(deadlines, "_FIRST_NOTICE_S", 2.5)
     address, batches = serve(shards=2, min_size=5).address, []
     with ar.Client(address) as client, ar.Learner(address, batch_size=3, timeout=2) as learner:
         client.insert({"id": np.arange(4)})
@@ -119,8 +120,8 @@ def test_sample_times_out_but_iterating_waits_and_says_why(serve, caplog, monkey
 def test_a_client_that_waits_again_and_again_says_so_rarely(
     address, caplog, monkeypatch, quiet_s, notices
 ):
-    monkeypatch.setattr(_waiting, "_FIRST_NOTICE_S", 0.3)
-    monkeypatch.setattr(_waiting, "_QUIET_S", quiet_s)
+    monkeypatch.setattr(deadlines, "_FIRST_NOTICE_S", 0.3)
+    monkeypatch.setattr(deadlines, "_QUIET_S", quiet_s)
     with ar.Learner(address, timeout=0.8) as learner:
         for _ in range(3):
             with pytest.raises(ar.ReplayTimeout):

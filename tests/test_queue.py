@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay import _party
+from apex_replay._connection import deadlock_check
 from support import add_counting, contents, eventually
 from tunnel import Tunnel
 from waiting import assert_times_out
@@ -126,7 +126,7 @@ def test_a_full_queue_holds_an_actor_past_its_timeout(serve):
 
 
 def test_a_thread_that_fills_its_own_queue_is_told(serve, monkeypatch):
-    monkeypatch.setattr(_party, "_GRACE_S", 0.2)
+    monkeypatch.setattr(deadlock_check, "_GRACE_S", 0.2)
     address = serve(sampler="fifo", capacity=8).address
     with ar.Learner(address, batch_size=8) as learner, ar.Actor(address, n_step=1) as actor:
         with pytest.raises(ar.ReplayTimeout, match=r"can never end.*queue is full"):

@@ -14,8 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import apex_replay as ar
-from apex_replay import _party, _ratio
-from apex_replay._ratio import Totals
+from apex_replay._connection import deadlock_check
+from apex_replay._flow import pacing
+from apex_replay._flow.pacing import Totals
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
 from apex_replay_server.memory.table import Shard
@@ -37,9 +38,9 @@ class Simulation:
 
     def may_go(self, is_writer, totals, items):
         if is_writer:
-            return _ratio.may_insert(self.table, totals, items)
+            return pacing.may_insert(self.table, totals, items)
         is_ready = totals.size >= max(self.table.min_size, 1)
-        return is_ready and _ratio.batches_allowed(self.table, totals, items) > 0
+        return is_ready and pacing.batches_allowed(self.table, totals, items) > 0
 
     def client(self, is_writer, items):
         while True:
@@ -79,7 +80,7 @@ def test_in_simulation_it_holds_and_never_deadlocks(
         for index in rng.choice(len(clients), 400, p=rng.dirichlet(np.full(len(clients), 0.5))):
             next(clients[index])
             totals = world.totals()
-            lead = _ratio.lead(table, totals)
+            lead = pacing.lead(table, totals)
             assert lead <= tolerance + ratio * sum(blocks)
             assert not totals.sampled or lead >= -tolerance - sum(batches)
             assert any(world.may_go(is_writer, totals, items) for is_writer, items in roles)
@@ -162,7 +163,7 @@ def test_one_loop_in_proportion_runs_even_at_the_tightest_tolerance(serve, prior
 def test_one_loop_out_of_proportion_is_told_that_its_wait_can_never_end(
     serve, monkeypatch, adds, message
 ):
-    monkeypatch.setattr(_party, "_GRACE_S", 0.3)
+    monkeypatch.setattr(deadlock_check, "_GRACE_S", 0.3)
     address, taken = (
         serve(shards=2, min_size=10, samples_per_insert=2, ratio_tolerance=40).address,
         0,
@@ -178,7 +179,7 @@ def test_one_loop_out_of_proportion_is_told_that_its_wait_can_never_end(
 
 
 def test_a_wait_that_another_process_can_end_is_no_error(serve, monkeypatch):
-    monkeypatch.setattr(_party, "_GRACE_S", 0.1)
+    monkeypatch.setattr(deadlock_check, "_GRACE_S", 0.1)
     address = serve(samples_per_insert=1, ratio_tolerance=8).address
     script = f"""if True:
         import time, apex_replay as ar
@@ -201,7 +202,7 @@ def test_a_wait_that_another_process_can_end_is_no_error(serve, monkeypatch):
 
 
 def test_status_says_which_side_waits_and_a_held_actor_outlasts_its_timeout(serve, monkeypatch):
-    monkeypatch.setattr(_party, "_GRACE_S", math.inf)  # `status` may take any time to start
+    monkeypatch.setattr(deadlock_check, "_GRACE_S", math.inf)  # `status` may take any time to start
     address = serve(samples_per_insert=1, ratio_tolerance=20).address
     with ar.Actor(address, timeout=0.3) as actor, ThreadPoolExecutor(1) as pool:
         adding = pool.submit(add_counting, actor, 200, episode=200)
@@ -241,7 +242,7 @@ def test_a_client_that_is_held_times_out_with_the_reason(serve):
 
 @pytest.mark.parametrize("hand_over", ["thread", "process"])
 def test_an_actor_made_here_for_a_worker_is_waited_for(serve, monkeypatch, hand_over):
-    monkeypatch.setattr(_party, "_GRACE_S", 0.1)
+    monkeypatch.setattr(deadlock_check, "_GRACE_S", 0.1)
     address = serve(samples_per_insert=1).address
     with ar.Actor(address) as actor, ar.Learner(address, timeout=1) as learner:
         worker = threading.Timer(60, actor.flush)
@@ -310,14 +311,14 @@ def test_in_simulation_no_shard_takes_much_of_the_lead_away_or_brings_it(seed, s
     def run(live):
         masses, before = rng.dirichlet(np.full(len(live), 0.2)), totals(live)
         for turn in range(600):
-            if _ratio.may_insert(table, totals(live), 10):
+            if pacing.may_insert(table, totals(live), 10):
                 stats[live[turn % len(live)]].inserted += 10
                 stats[live[turn % len(live)]].size += 10
-            if totals(live).size < 1001 or not _ratio.batches_allowed(table, totals(live), 16):
+            if totals(live).size < 1001 or not pacing.batches_allowed(table, totals(live), 16):
                 continue
             lead, charges = (
-                _ratio.lead(table, totals(live)),
-                _ratio.charges(table, [stats[i] for i in live], 16),
+                pacing.lead(table, totals(live)),
+                pacing.charges(table, [stats[i] for i in live], 16),
             )
             for index, count, charge in zip(
                 live, rng.multinomial(16, masses), charges, strict=True
@@ -328,7 +329,7 @@ def test_in_simulation_no_shard_takes_much_of_the_lead_away_or_brings_it(seed, s
                 if not shard.HasField("min_size_share"):
                     shard.min_size_share = shares[index]
                     shard.lead_offset += ratio * (shares[index] - charge.warm_up)
-            assert _ratio.lead(table, totals(live)) == lead - 16
+            assert pacing.lead(table, totals(live)) == lead - 16
         assert totals(live).sampled > before.sampled + 1000
 
     live = list(range(rng.integers(2), shards))  # one may be away from the start
@@ -337,8 +338,8 @@ def test_in_simulation_no_shard_takes_much_of_the_lead_away_or_brings_it(seed, s
         away = int(rng.integers(shards))
         run(list(range(shards)))
         live = list({*range(shards)} - {away})
-        assert abs(_ratio.lead(table, totals(live))) <= 3 * 40
+        assert abs(pacing.lead(table, totals(live))) <= 3 * 40
         run(live)
         if rng.random() < 0.5:
             stats[away] = pb.Stats()
-        assert abs(_ratio.lead(table, totals(range(shards)))) <= 3 * 40
+        assert abs(pacing.lead(table, totals(range(shards)))) <= 3 * 40

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from apex_replay._nests import flatten_rows
+from apex_replay._inputs.nests import flatten_rows
 from apex_replay_proto import keys
 from apex_replay_proto.codec import blocks
 from apex_replay_proto.codec.encoder import Encoder

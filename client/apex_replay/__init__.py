@@ -9,7 +9,7 @@ from apex_replay._learner import Learner
 from apex_replay._params import Params
 from apex_replay._schedules import Linear
 from apex_replay._sequence_actor import SequenceActor
-from apex_replay._sequences import sequence_priority
+from apex_replay._trajectory.sequences import sequence_priority
 from apex_replay_proto import VERSION as __version__
 from apex_replay_proto.errors import (
     AccessDenied,

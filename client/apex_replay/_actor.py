@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from apex_replay import _q_values
 from apex_replay._access import TLS, File
-from apex_replay._base_actor import MAX_WINDOW, BaseActor
-from apex_replay._convert import finite_column, flag, real_array, real_option, whole_option
-from apex_replay._nstep import NStep
-from apex_replay._recorder import PriorityFn
+from apex_replay._base.actor import MAX_WINDOW, BaseActor
+from apex_replay._inputs.convert import finite_column, flag, real_array, real_option, whole_option
+from apex_replay._inputs.q_values import q_of_many, q_of_one
+from apex_replay._trajectory.nstep import NStep
+from apex_replay._trajectory.recorder import PriorityFn
 from apex_replay_proto.arrays import Array, Floats
 from apex_replay_proto.errors import InvalidInput
 
@@ -126,14 +126,14 @@ class Actor(BaseActor):
         chosen = best = next_best = math.nan
         if rows is None:
             if q_values is not None:
-                chosen, best = _q_values.of_one("q_values", q_values, action)
+                chosen, best = q_of_one("q_values", q_values, action)
             if next_q_values is not None:
-                next_best = _q_values.of_one("next_q_values", next_q_values, None)[1]
+                next_best = q_of_one("next_q_values", next_q_values, None)[1]
         else:
             if q_values is not None:
-                chosen, best = _q_values.of_many("q_values", q_values, action, rows)
+                chosen, best = q_of_many("q_values", q_values, action, rows)
             if next_q_values is not None:
-                next_best = _q_values.of_many("next_q_values", next_q_values, None, rows)[1]
+                next_best = q_of_many("next_q_values", next_q_values, None, rows)[1]
         if type(discount) is not float or not 0 <= discount <= 1:
             discount = _discounts(discount, rows)
         numbers = (discount, chosen, best, next_best)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from apex_replay._tensors import map_arrays, torch_mover
-from apex_replay._warn_once import Warn
+from apex_replay._inputs.tensors import map_arrays, torch_mover
+from apex_replay._inputs.warn_once import Warn
 from apex_replay_proto.errors import InvalidInput
 
 _OWN_NAMES = ("key", "weight", "probability", "priority", "data")

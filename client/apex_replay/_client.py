@@ -8,20 +8,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from apex_replay import _lookup, _nests, _params
+from apex_replay import _params
 from apex_replay._access import TLS, File
-from apex_replay._base import BaseClient
+from apex_replay._base.client import BaseClient
 from apex_replay._batch import Batch, keys_in, warn_of_hidden_fields
-from apex_replay._convert import finite_column, key_column, real_option
+from apex_replay._connection.deadlock_check import WRITER, DeadlockCheck
+from apex_replay._flow.deadlines import Deadline, poll_pause_s
+from apex_replay._flow.pending_block import PendingBlock
 from apex_replay._info import TableInfo, table_info
+from apex_replay._inputs import nests
+from apex_replay._inputs.convert import finite_column, key_column, real_option
 from apex_replay._params import Params
-from apex_replay._parcel import Parcel
-from apex_replay._party import WRITER, Party
-from apex_replay._reader import MAX_BETA, POLL_S, Reader, Spec
-from apex_replay._rounds import Drawn, Round, give_back
-from apex_replay._updates import Updates
-from apex_replay._waiting import Deadline, poll_pause_s
-from apex_replay._writer import Writer
+from apex_replay._sampling import lookup
+from apex_replay._sampling.reader import MAX_BETA, POLL_S, Reader, Spec
+from apex_replay._sampling.rounds import Drawn, Round, give_back
+from apex_replay._sampling.updates import Updates
+from apex_replay._writing.writer import Writer
 from apex_replay_proto import keys as key_rules
 from apex_replay_proto.arrays import Array, Floats, Ints
 from apex_replay_proto.codec.encoder import Encoder
@@ -53,7 +55,7 @@ class Client(BaseClient):
         timeout: float | None = 60.0,
     ) -> None:
         super().__init__(address, table, token, tls, timeout)
-        self._party = Party(self._cluster, WRITER)
+        self._party = DeadlockCheck(self._cluster, WRITER)
         self._writer = Writer(self._cluster, self._timeout_s, self._party)
         self._queue_turn = threading.Lock()  # a queue's reader has one call at a time
         self._reader = Reader(self._cluster)
@@ -110,7 +112,7 @@ class Client(BaseClient):
     def get(self, keys: Any) -> dict[str, Any]:
         """The items with these keys (or a Batch's), in order. One that is gone is InvalidInput."""
         deadline = self._begin()
-        return _lookup.get(
+        return lookup.get(
             self._cluster,
             key_column(keys_in(keys, self._cluster.table)),
             self._reader.recycler,
@@ -178,7 +180,7 @@ class Client(BaseClient):
 
     def _insert(self, data: Mapping[str, Any], priorities: Any, are_final: bool) -> Ints:
         deadline = self._begin()
-        nest, arrays = _nests.flatten_items(data)
+        nest, arrays = nests.flatten_items(data)
         schema, items = Schema(nest), len(arrays[0]) if arrays else 0
         given = np.full(items, np.nan)
         if priorities is not None:
@@ -196,7 +198,7 @@ class Client(BaseClient):
         if known is None or known.id != schema.id or (needs_stats and len(links) > 1):
             self._cluster.describe_live(deadline)
             schema = self._cluster.schema or schema
-            arrays = _nests.conform(nest, arrays, schema.nest, (), "the table", self._cluster.warn)
+            arrays = nests.conform(nest, arrays, schema.nest, (), "the table", self._cluster.warn)
         encoder = self._encoder
         if encoder is None or encoder.schema.nest != schema.nest:
             encoder = self._encoder = Encoder(schema)
@@ -212,13 +214,15 @@ class Client(BaseClient):
         deadline: Deadline,
     ) -> Ints:
         self._party.thread = threading.get_ident()
-        parcels: list[Parcel] = []
+        parcels: list[PendingBlock] = []
         items, start, most = len(priorities), 0, self._writer.block_items(len(priorities))
         try:
             for block in encoder.blocks(arrays, items, most, len(self._cluster.live())):
                 self._writer.wait(self._writer.has_room, deadline)
                 parcels.append(
-                    Parcel(encoder.schema, block, priorities[start:][: block.items], are_final)
+                    PendingBlock(
+                        encoder.schema, block, priorities[start:][: block.items], are_final
+                    )
                 )
                 self._writer.submit(parcels[-1])
                 start += block.items

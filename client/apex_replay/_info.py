@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from apex_replay._cluster import Cluster
-from apex_replay._link import Link
+from apex_replay._connection.cluster import Cluster
+from apex_replay._connection.link import Link
 from apex_replay_proto import pace
 from apex_replay_proto.v1 import replay_pb2 as pb
 

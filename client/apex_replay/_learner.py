@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from apex_replay._access import TLS, File
-from apex_replay._base import BaseClient
+from apex_replay._base.client import BaseClient
 from apex_replay._batch import Batch
-from apex_replay._convert import flag, real_option, whole_option
-from apex_replay._fetcher import MAX_PREFETCH, Fetcher
+from apex_replay._flow.deadlines import Deadline
+from apex_replay._inputs.convert import flag, real_option, whole_option
+from apex_replay._inputs.tensors import register_as_dataset
 from apex_replay._params import Publisher
-from apex_replay._reader import MAX_BETA, Spec
-from apex_replay._tensors import register_as_dataset
-from apex_replay._updates import Updates
-from apex_replay._waiting import Deadline
+from apex_replay._sampling.prefetch import MAX_PREFETCH, Fetcher
+from apex_replay._sampling.reader import MAX_BETA, Spec
+from apex_replay._sampling.updates import Updates
 
 
 class Learner(BaseClient):

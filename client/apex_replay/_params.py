@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex_replay._cluster import Cluster
-from apex_replay._link import Link
-from apex_replay._nests import flatten
-from apex_replay._tensors import map_arrays, torch_mover
-from apex_replay._waiting import Condition, Deadline, start_thread
+from apex_replay._connection.cluster import Cluster
+from apex_replay._connection.link import Link
+from apex_replay._flow.deadlines import Condition, Deadline, start_thread
+from apex_replay._inputs.nests import flatten
+from apex_replay._inputs.tensors import map_arrays, torch_mover
 from apex_replay_proto import limits
 from apex_replay_proto.codec.schema import nest_from_proto
 from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from apex_replay._access import TLS, File
-from apex_replay._base_actor import MAX_WINDOW, PLAIN_NUMBERS, BaseActor
-from apex_replay._convert import whole_option
-from apex_replay._recorder import PriorityFn
-from apex_replay._sequences import Sequences
+from apex_replay._base.actor import MAX_WINDOW, PLAIN_NUMBERS, BaseActor
+from apex_replay._inputs.convert import whole_option
+from apex_replay._trajectory.recorder import PriorityFn
+from apex_replay._trajectory.sequences import Sequences
 
 
 class SequenceActor(BaseActor):

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from apex_replay import _lookup, _nests
 from apex_replay._client import Client
-from apex_replay._convert import finite_column
-from apex_replay._link import Link
+from apex_replay._connection.link import Link
+from apex_replay._inputs import nests
+from apex_replay._inputs.convert import finite_column
+from apex_replay._sampling import lookup
 from apex_replay_proto import keys
 from apex_replay_proto.arrays import Array
 from apex_replay_proto.codec.schema import Schema
@@ -49,7 +50,7 @@ class Export:
         while left:
             link = max(left, key=lambda link: left[link] / self._stats[link].size)
             count, deadline = min(step, left[link]), self._client._deadline()
-            page = _lookup.scan(cluster, link, self.schema, from_key[link], count, deadline)
+            page = lookup.scan(cluster, link, self.schema, from_key[link], count, deadline)
             if keys.era_of(link.stats) != keys.era_of(self._stats[link]):
                 raise ReplayError(f"shard {link.index} was cleared or restarted during the export")
             count = int(page.keys.searchsorted(self._stats[link].next_key))  # not those added since
@@ -58,7 +59,7 @@ class Export:
                 del left[link]
             if count:
                 from_key[link], done = int(page.keys[count - 1]) + keys.STEP, done + count
-                yield [a[:count] for a in (*_nests.flatten(page.data, ())[1], page.priorities)]
+                yield [a[:count] for a in (*nests.flatten(page.data, ())[1], page.priorities)]
                 report(done)
 
 
@@ -93,9 +94,9 @@ class Import:
 
     def check(self, data: dict[str, Any], priorities: Array | None, are_final: bool) -> None:
         """Raises whatever `insert` would for this page's sake."""
-        nest, arrays = _nests.flatten_items(data)
+        nest, arrays = nests.flatten_items(data)
         if self._schema is not None:
-            _nests.conform(
+            nests.conform(
                 nest, arrays, self._schema.nest, (), "the table", self._client._cluster.warn
             )
         if priorities is not None:

@@ -1,0 +1,1 @@
+"""What the public clients share: opening and closing, and an actor's way of sending steps."""

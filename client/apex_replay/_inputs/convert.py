@@ -1,0 +1,193 @@
+"""Turns what users pass into NumPy arrays, or says what is wrong with it."""
+
+import math
+import numbers
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from apex_replay._inputs.warn_once import Warn
+from apex_replay_proto import limits, priorities
+from apex_replay_proto.arrays import Array, Bools, Floats, Ints
+from apex_replay_proto.codec.schema import DTYPES
+from apex_replay_proto.errors import InvalidInput
+
+_DTYPES = frozenset(DTYPES.values())
+_NARROW_FLOATS = ("bfloat16", "float8")
+
+
+def to_array(name: str, value: Any) -> Array:
+    """`value` as an array of a supported dtype, in native byte order. It may share its memory."""
+    if type(value) is np.ndarray and value.dtype in _DTYPES:
+        return value
+    try:
+        array = _as_array(name, value)
+    except InvalidInput:
+        raise
+    except Exception as error:  # the value's own code has run, and may raise anything
+        raise InvalidInput(f"{name} cannot be read as an array: {error}") from error
+    if array.dtype.name.startswith(_NARROW_FLOATS):
+        return array.astype(np.float32)
+    if array.dtype.name not in DTYPES:
+        what = f"of dtype {array.dtype}" if array.ndim else f"{value!r:.60}"
+        raise InvalidInput(
+            f"{name} is {what}, but must hold bools or numbers of up to 64 bits; "
+            "objects and text cannot be stored"
+        )
+    return array.astype(DTYPES[array.dtype.name], copy=False)
+
+
+def to_dict(name: str, value: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Reads by `keys()`, since a TensorDict iterates over its rows."""
+    try:
+        return value if type(value) is dict else dict(value)
+    except Exception as error:
+        raise InvalidInput(f"{name} cannot be read as a dict: {error}") from error
+
+
+def _as_array(name: str, value: Any) -> Array:
+    if isinstance(value, Mapping):
+        raise InvalidInput(f"{name} is {value!r:.60}, but must be a number or an array")
+    if hasattr(value, "detach"):  # PyTorch, which may need grad or be on a device
+        narrow = str(value.dtype).removeprefix("torch.").startswith(_NARROW_FLOATS)
+        return np.asarray((value.float() if narrow else value).numpy(force=True))
+    if not isinstance(value, list | tuple):
+        return np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except (TypeError, RuntimeError):
+        return np.asarray([to_array(name, element) for element in value])
+    if array.dtype == np.float64 and (np.abs(array) >= 2**53).any():
+        exact = np.array(value, object)
+        if ((exact != array.astype(object)) & ~np.isnan(array)).any():
+            raise InvalidInput(f"{name} holds large integers that share no dtype with the rest")
+    return array
+
+
+def cast(name: str, array: Array, dtype: np.dtype[Any], owner: str, warn: Warn) -> Array:
+    """`array` as `dtype`, which is that of `owner`.
+
+    A float may be rounded to a narrower float, with a warning. Any other change is refused.
+    """
+    if array.dtype == dtype:
+        return array
+    with np.errstate(all="ignore"):
+        result = _as_type(array, dtype)
+        back = _as_type(result, array.dtype)
+    # A negative integer comes back whole from an unsigned type, but is another number there.
+    kept = (back == array) & ((result.real < 0) == (array.real < 0))
+    kept |= np.isnan(array) & np.isnan(result)
+    if kept.all():
+        return result
+    if array.dtype.kind in "fc" and dtype.kind in "fc":
+        kept |= np.isfinite(result) & ((dtype.kind == "c") | (array.imag == 0))
+    if not kept.all():
+        raise InvalidInput(
+            f"{name} is {array.dtype}, but {owner} has {dtype}, which cannot hold its value "
+            f"{array.flat[int(kept.argmin())]}. Give {name} a dtype that holds all of its values "
+            "from the table's first insert on."
+        )
+    warn(
+        f"rounding {name.removeprefix('next_')}",
+        f"{name} is {array.dtype}, but {owner} has {dtype}, so its values are rounded to that",
+    )
+    return result
+
+
+def _as_type(array: Array, dtype: np.dtype[Any]) -> Array:
+    """`astype`, without NumPy's warning about an imaginary part."""
+    return (array if dtype.kind == "c" else array.real).astype(dtype)
+
+
+def real_array(name: str, value: Any) -> Array:
+    array = to_array(name, value)
+    if array.dtype.kind == "c":
+        raise InvalidInput(f"{name} is {array.dtype}, but must be real")
+    return array
+
+
+def _column(name: str, array: Array, count: int, broadcast: bool) -> Array:
+    if array.shape == (count,):
+        return array
+    if array.shape == (count, 1) or (count == 1 and not array.ndim):
+        return array.reshape(count)
+    if broadcast and not array.ndim:
+        return np.full(count, array)
+    wanted = (
+        "be one number" if count == 1 else f"have {count} values, as ({count},) or ({count}, 1)"
+    )
+    raise InvalidInput(f"{name} has shape {array.shape}, but must {wanted}")
+
+
+def finite_column(
+    name: str, value: Any, count: int, limit: float = limits.PRIORITY, broadcast: bool = False
+) -> Floats:
+    """A new float64 array of `count` finite values."""
+    column = _column(name, real_array(name, value), count, broadcast).astype(np.float64)
+    priorities.check(name, column, limit)
+    return column
+
+
+def finite_number(name: str, value: Any, limit: float = limits.PRIORITY) -> float:
+    if isinstance(value, (float, int, np.float32)) and -limit <= (number := _float(value)) <= limit:
+        return number
+    return float(finite_column(name, value, 1, limit)[0])
+
+
+def _float(value: Any) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf
+
+
+def flag_column(name: str, value: Any, count: int) -> Bools:
+    column = _column(name, to_array(name, value), count, broadcast=True)
+    if column.dtype != np.bool_ and not ((column == 0) | (column == 1)).all():
+        raise InvalidInput(f"{name} is {value!r:.60}, but must be true or false (or 1 or 0)")
+    return column.astype(np.bool_, copy=False)
+
+
+def flag(name: str, value: Any) -> bool:
+    if value is True or value is False or type(value) is np.bool_:
+        return bool(value)
+    return bool(flag_column(name, value, 1)[0])
+
+
+def key_column(value: Any) -> Ints:
+    """A new int64 array of keys. Whether they can be keys is for `keys.check` to say."""
+    array = to_array("keys", value)
+    if array.size and (array.dtype.kind not in "iu" or array.dtype.itemsize != 8):
+        raise InvalidInput(
+            f"keys are {array.dtype}, which cannot hold a key; pass them as they came, in int64. "
+            "JAX cuts int64 to 32 bits without a warning, so keep keys off the device."
+        )
+    return _column("keys", array, len(array) if array.ndim else 1, False).astype(np.int64)
+
+
+def whole_option(name: str, value: Any, low: int, high: int) -> int:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not low <= value <= high or value != int(value):
+        raise InvalidInput(f"{name} is {value!r}, but must be a whole number, {low} to {high:,}")
+    return int(value)
+
+
+def real_option(name: str, value: Any, low: float, high: float) -> float:
+    number = finite_number(name, value)
+    if not low <= number <= high:
+        raise InvalidInput(f"{name} is {value!r}, but must be from {low:g} to {high:g}")
+    return number
+
+
+def choice_option(name: str, value: Any, choices: Collection[str]) -> str:
+    """One of `choices`, whatever the letter case, dashes and underscores; an enum's name counts."""
+
+    def letters(text: str) -> str:
+        return text.strip().lower().replace("_", "").replace("-", "")
+
+    spelled = getattr(value, "name", value)
+    for choice in choices:
+        if isinstance(spelled, str) and letters(spelled) == letters(choice):
+            return choice
+    raise InvalidInput(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")

@@ -1,0 +1,1 @@
+"""Draws batches from the shards, and sends priority updates back."""

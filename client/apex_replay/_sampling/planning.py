@@ -1,0 +1,101 @@
+"""The arithmetic of drawing one distribution from several shards. No I/O."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from apex_replay._inputs.warn_once import Warn
+from apex_replay_proto.arrays import Array, Floats, Ints
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+NORMALIZATIONS = ("batch", "memory", "none")
+_MAX_WEIGHT = float(np.finfo(np.float32).max)
+_MAX_HYPERGEOMETRIC = 10**9  # NumPy's limit
+
+
+class Plan(NamedTuple):
+    shares: Floats  # (shards,): each one's expected share of a batch
+    counts: Ints  # (batches, shards)
+    is_massless: bool  # every mass was 0, so the shares go by size
+
+
+def plan(
+    stats: Sequence[pb.Stats],
+    batch_size: int,
+    batches: int,
+    stratified: bool,
+    replace: bool,
+    rng: np.random.Generator,
+) -> Plan:
+    """Splits batches over shards, of which at least one has items, in proportion to mass."""
+    masses = np.array([shard.mass for shard in stats])
+    is_massless = not masses.any()
+    if is_massless:
+        masses = np.array([shard.size for shard in stats], np.float64)
+    shares = masses / masses.sum()
+    counts = np.zeros((batches, len(stats)), np.int64)
+    # Shards with no share are left out, so that no rounding error can give them an item.
+    used = np.flatnonzero(shares)
+    sizes = [stats[shard].size for shard in used.tolist()]
+    if not replace and not stratified and sum(sizes) < _MAX_HYPERGEOMETRIC:
+        counts[:, used] = rng.multivariate_hypergeometric(sizes, batch_size, batches)
+    elif stratified or not replace:
+        # Systematic rounding: one random offset for all, so each count has its exact expectation.
+        edges = np.floor(shares[used].cumsum() * batch_size + rng.random((batches, 1)))
+        edges = np.minimum(edges, batch_size)
+        edges[:, -1] = batch_size
+        counts[:, used] = np.diff(edges, prepend=0)
+    else:
+        counts[:, used] = rng.multinomial(batch_size, shares[used], batches)
+    return Plan(shares, counts, is_massless)
+
+
+def destinations(counts: Ints, rng: np.random.Generator) -> list[Ints]:
+    """For each shard, the rows that its items take: any of their own batch's, at random."""
+    batches, shards = counts.shape
+    rows = rng.permuted(np.arange(counts.sum()).reshape(batches, -1), axis=1).reshape(-1)
+    owners = np.tile(np.arange(shards), batches).repeat(counts.reshape(-1))
+    return [rows[owners == shard] for shard in range(shards)]
+
+
+def probabilities(share: float, masses: Floats, stats: pb.Stats) -> Floats:
+    """The chance with which one draw gave these items of a shard."""
+    if stats.mass:
+        return masses / stats.mass * share
+    return np.full(len(masses), share / stats.size)
+
+
+def relative_probabilities(
+    probability: Floats, normalize: str, shares: Floats, stats: Sequence[pb.Stats]
+) -> Floats:
+    """`probability`, (batches, batch size), over the probability whose weight is 1.
+
+    (N * p) ** -beta over the largest weight, (N * least) ** -beta, is (p / least) ** -beta.
+    """
+    least: Array | float
+    if normalize == "batch":
+        least = probability.min(axis=1, keepdims=True)
+    elif normalize == "memory":
+        least = min(
+            probabilities(share, np.array([shard.min_mass]), shard)[0]
+            for share, shard in zip(shares, stats, strict=True)
+            if share and shard.size and (shard.mass or not any(other.mass for other in stats))
+        )
+    else:
+        least = 1 / sum(shard.size for shard in stats)
+    with np.errstate(over="ignore", divide="ignore"):
+        return probability / least
+
+
+def weights(relative_probability: Floats, beta: float, warn: Warn) -> Array:
+    """Always finite: an infinite weight times a TD error of 0 would make the whole loss NaN."""
+    if beta and relative_probability.min() < _MAX_WEIGHT ** (-1 / beta):
+        warn(
+            "weights",
+            f"some weights are too large for float32, and are cut to {_MAX_WEIGHT:.3g}; lower "
+            "alpha or beta, or use normalize='batch'",
+        )
+        with np.errstate(over="ignore", divide="ignore"):
+            return np.minimum(relative_probability**-beta, _MAX_WEIGHT).astype(np.float32)
+    return (relative_probability**-beta).astype(np.float32)

@@ -1,0 +1,116 @@
+"""Priority updates: checked, queued, and sorted by shard."""
+
+import math
+import time
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from apex_replay._batch import keys_in
+from apex_replay._connection.link import Link
+from apex_replay._flow.deadlines import log
+from apex_replay._inputs.convert import finite_column, key_column
+from apex_replay_proto import keys, limits
+from apex_replay_proto.arrays import Floats, Ints
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+# Updates wait this long for a request for batches to take them, and then go alone.
+DELAY_S = 0.02
+_QUEUED_KEYS = 1 << 18
+
+
+class Updates(NamedTuple):
+    keys: Ints
+    td_errors: Floats
+
+    @classmethod
+    def checked(cls, batch_or_keys: Any, td_errors: Any, table: str, shards: int) -> "Updates":
+        """Copies of the arguments. `shards` is 0 while their number is not known."""
+        given = key_column(keys_in(batch_or_keys, table))
+        keys.check(given, range(shards or limits.SHARDS))
+        return cls(given, finite_column("td_errors", td_errors, len(given)))
+
+    @classmethod
+    def joined(cls, parts: list["Updates"]) -> "Updates":
+        return cls(*(np.concatenate(columns) for columns in zip(*parts, strict=True)))
+
+    def rows(self, rows: Any) -> "Updates":
+        return Updates(self.keys[rows], self.td_errors[rows])
+
+    def in_requests(self) -> list["Updates"]:
+        """Parts that each fit one request. No key is in two of them."""
+        if len(self.keys) <= limits.REQUEST_ITEMS:
+            return [self]
+        last = len(self.keys) - 1 - np.unique(self.keys[::-1], return_index=True)[1]
+        starts = range(0, len(last), limits.REQUEST_ITEMS)
+        return [self.rows(last[start : start + limits.REQUEST_ITEMS]) for start in starts]
+
+    def by_shard(self, links: list[Link]) -> dict[Link, "Updates"]:
+        """`links` are all of the service's shards."""
+        if len(links) == 1:
+            return {links[0]: self}
+        keys.check(self.keys, range(len(links)))
+        shards = keys.shards_of(self.keys)
+        parts = {link: self.rows(shards == link.index) for link in links}
+        return {link: part for link, part in parts.items() if len(part.keys)}
+
+    def to_proto(self) -> pb.Updates:
+        return pb.Updates(keys=self.keys.tobytes(), td_errors=self.td_errors.tobytes())
+
+
+class UpdateQueue:
+    """A learner's updates on their way, in order. Its owner does the locking and the sending."""
+
+    def __init__(self) -> None:
+        self.dropped = 0
+        self.due_at = math.inf  # when to send them, if no request for batches has taken them
+        self._waiting: deque[Updates] = deque()
+        self._waiting_keys = 0
+        self._riding: dict[Link, Updates] = {}  # in the unanswered request
+
+    def has_room(self) -> bool:
+        return self._waiting_keys < _QUEUED_KEYS
+
+    def is_empty(self) -> bool:
+        return not self._waiting and not self._riding
+
+    def put(self, updates: Updates) -> None:
+        self._waiting += updates.in_requests()
+        self._waiting_keys += len(updates.keys)
+        if self.due_at == math.inf:
+            self.due_at = time.monotonic() + DELAY_S
+
+    def hurry(self) -> None:
+        self.due_at = 0.0 if self._waiting else math.inf
+
+    def board(self, links: list[Link], live: list[Link]) -> dict[Link, pb.Updates]:
+        """As many as one request holds. Those for a shard that is not live are dropped."""
+        parts, count = [], 0
+        while self._waiting and count + len(self._waiting[0].keys) <= limits.REQUEST_ITEMS:
+            parts.append(self._waiting.popleft())
+            count += len(parts[-1].keys)
+        self._recount()
+        by_shard = Updates.joined(parts).by_shard(links) if parts else {}
+        self._riding = {link: own for link, own in by_shard.items() if link in live}
+        for link in by_shard.keys() - live:
+            if not self.dropped:
+                log.warning("dropping priority updates for shard %d while it is down", link.index)
+            self.dropped += len(by_shard[link].keys)
+        return {link: own.to_proto() for link, own in self._riding.items()}
+
+    def land(self, unheard: list[Link]) -> None:
+        """Those of shards that did not answer wait again, in case they are back in time."""
+        again = [self._riding[link] for link in unheard if link in self._riding]
+        self._riding = {}
+        if again:
+            self._waiting.extendleft(again)
+            self._recount()
+
+    def clear(self) -> None:
+        self._waiting.clear()
+        self._recount()
+
+    def _recount(self) -> None:
+        self._waiting_keys = sum(len(part.keys) for part in self._waiting)
+        self.hurry()

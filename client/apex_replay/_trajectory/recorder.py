@@ -1,0 +1,227 @@
+"""Turns an actor's steps into blocks: what Actor and SequenceActor share, less the I/O.
+
+Every method checks all of its input before it changes anything.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from apex_replay._flow.pending_block import MAX_BLOCK_ITEMS, PendingBlock
+from apex_replay._inputs import nests
+from apex_replay._inputs.autoreset import Autoreset, check_not_timed_out
+from apex_replay._inputs.convert import finite_column, finite_number, flag, flag_column
+from apex_replay._inputs.nests import Packer
+from apex_replay._inputs.step_info import StepInfo
+from apex_replay._inputs.warn_once import Warn, never_warn
+from apex_replay._trajectory.breaks import Breaks
+from apex_replay._trajectory.fast_path import fast_path_into
+from apex_replay._trajectory.nstep import Items
+from apex_replay._trajectory.steplog import StepLog, Steps, Window
+from apex_replay_proto.arrays import Bytes, Floats, Ints
+from apex_replay_proto.codec.encoder import Encoder, arrays_of, rows_of
+from apex_replay_proto.codec.schema import Nest, Schema, dict_nest
+from apex_replay_proto.errors import InvalidInput
+
+# Steps are sealed into blocks when they fill the first size and there are enough of them from each
+# environment that few observations are repeated between blocks; in any case at the second size.
+# The first is just under two blocks. Most actors never fill it, since age seals their steps sooner.
+_SEAL_BYTES = 60 << 20
+_MAX_SEAL_BYTES = 256 << 20
+_ENOUGH_STEPS = 128
+# Observations up to this size are cheap to repeat, so they need not wait for enough steps.
+_SMALL_OBS_BYTES = 256
+# A seal and its request have a fixed cost, which so many small steps make a small part of theirs.
+_SMALL_STEPS = 4 * MAX_BLOCK_ITEMS
+_LARGE_OBS_WAIT_S = 3.0
+_MAX_WAIT_S = 15.0
+
+PriorityFn = Callable[[dict[str, Any]], Any]
+
+
+class ItemMaker(Protocol):
+    window: Window
+
+    def nests(self, obs: Nest, carried: Mapping[str, Nest]) -> dict[str, Nest]:
+        """An item's fields, given those of a step."""
+
+    def items(self, steps: Steps, starts: Ints, carried: Sequence[str]) -> Items:
+        """The items that start at these steps."""
+
+
+class Recorder:
+    def __init__(
+        self,
+        maker: ItemMaker,
+        envs: int,
+        obs: Nest,
+        carried: Mapping[str, Nest],
+        table: Schema | None,
+        autoreset: Autoreset | None,
+        warn: Warn,
+    ) -> None:
+        """Takes the nests of the first step, in the dtypes of the `table` if it has a schema."""
+        if table is not None:
+            obs = nests.with_dtypes(obs, ("obs",), table.fields)
+            carried = {
+                n: nests.with_dtypes(nest, (n,), table.fields) for n, nest in carried.items()
+            }
+        self.schema = Schema(dict_nest(maker.nests(obs, carried)))
+        if table is not None:
+            table.check_same(self.schema)
+        self._maker, self._encoder = maker, Encoder(self.schema)
+        # No sum of a window's rewards may overflow a float32.
+        self._reward_limit = float(np.finfo(np.float32).max) / maker.window.length
+
+        obs_bytes = sum(field.size_bytes for field in obs.fields())
+        step_bytes = (
+            obs_bytes + sum(f.size_bytes for n in carried.values() for f in n.fields()) + 64
+        )
+        stretch = max(4 * (maker.window.length + maker.window.before) / _ENOUGH_STEPS, 1)
+        self._enough = int(envs * _ENOUGH_STEPS * stretch)
+        is_small = obs_bytes <= _SMALL_OBS_BYTES
+        most = _SMALL_STEPS if is_small else MAX_BLOCK_ITEMS
+        wanted = max(min(_SEAL_BYTES // step_bytes, most), self._enough)
+        self._room = max(min(wanted, _MAX_SEAL_BYTES // step_bytes), 1)
+        self.seal_at = self._room
+        self.wait_s = 0.0 if is_small else min(_LARGE_OBS_WAIT_S * stretch, _MAX_WAIT_S)
+        packers = {name: Packer(nest, warn) for name, nest in carried.items()}
+        self.log = StepLog(Packer(obs, warn), packers, envs, maker.window, self._room)
+        self._breaks, self.last_next_obs = Breaks(self.log.obs, warn), None
+        # Gymnasium casts every observation to the dtype of its space, except an episode's last.
+        self._final_obs = Packer(obs, never_warn)
+        self.shortcut = fast_path_into(self.log, autoreset, self._reward_limit)
+
+    def is_full(self) -> bool:
+        return self.log.fresh >= self.seal_at
+
+    def hold_at_most(self, items: int) -> None:
+        self.seal_at = min(self._room, items * self._maker.window.period)
+
+    def has_news(self) -> bool:
+        return self.log.fresh > 0 or self.log.has_cut
+
+    def is_ripe(self, waited_s: float) -> bool:
+        """Whether the steps that have waited this long are better sent than kept."""
+        return self.has_news() and (waited_s >= self.wait_s or self.log.fresh >= self._enough)
+
+    def add_one(
+        self,
+        obs: Any,
+        next_obs: Any,
+        carried: Mapping[str, Any],
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        priority: Any,
+        numbers: tuple[float, ...],
+    ) -> None:
+        """`numbers` are the rest of the log's NUMBERS, after reward and priority."""
+        log = self.log
+        if carried.keys() != log.carried.keys():
+            self._refuse_names(carried)
+        obs_bytes = log.obs.one("obs", obs)
+        follows = same, is_open = log.follows_one(obs_bytes)
+        if is_open and not same:
+            self._check_breaks(obs, next_obs, _as_row(obs_bytes), np.zeros(1, np.int64))
+        log.add_one(
+            follows,
+            obs_bytes,
+            log.obs.one("next_obs", next_obs),
+            {name: packer.one(name, carried[name]) for name, packer in log.carried.items()},
+            (
+                finite_number("reward", reward, self._reward_limit),
+                math.nan if priority is None else finite_number("priority", priority),
+                *numbers,
+            ),
+            terminated is not False and flag("terminated", terminated),
+            truncated is not False and flag("truncated", truncated),
+        )
+        self.last_next_obs = next_obs
+
+    def add_many(
+        self,
+        obs: Any,
+        next_obs: Any,
+        carried: Mapping[str, Any],
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        priority: Any,
+        numbers: tuple[Floats | float, ...],
+        autoreset: Autoreset,
+        info: StepInfo,
+    ) -> None:
+        """As `add_one`, with a row for each of `info.envs`, read as the autoreset mode says."""
+        log, envs, count = self.log, info.envs, len(info.envs)
+
+        def packed(packer: Packer, name: str, value: Any) -> Bytes:
+            if autoreset.is_vector:
+                return packer.many(name, value, count)
+            return _as_row(packer.one(name, value))
+
+        if carried.keys() != log.carried.keys():
+            self._refuse_names(carried)
+        obs_rows = packed(log.obs, "obs", obs)
+        next_rows = packed(log.obs, "next_obs", next_obs)
+        rows = {name: packed(packer, name, carried[name]) for name, packer in log.carried.items()}
+        reward = finite_column("reward", reward, count, self._reward_limit, broadcast=True)
+        if priority is not None:
+            priority = finite_column("priority", priority, count, broadcast=True)
+        terminated = flag_column("terminated", terminated, count)
+        truncated = flag_column("truncated", truncated, count)
+        ended, follows = terminated | truncated, log.follows(envs, obs_rows)
+        if (is_break := follows[1] & ~follows[0]).any():
+            self._check_breaks(obs, next_obs, obs_rows[is_break], envs[is_break])
+        check_not_timed_out(terminated, info)
+        next_rows = autoreset.last_observations(next_rows, ended, info, self._final_obs)
+        is_reset = autoreset.resets(envs, follows, reward, ended)
+        is_reset |= autoreset.first_resets(info, obs_rows, next_obs)
+        if autoreset.mode == "same_step":
+            # In an ending row, the caller's next_obs and its Q-values are the next episode's.
+            numbers = (*numbers[:-1], np.where(ended, np.nan, numbers[-1]))
+        numbers = (reward, math.nan if priority is None else priority, *numbers)
+        log.add_many(
+            envs, follows, is_reset, obs_rows, next_rows, rows, numbers, terminated, truncated
+        )
+        autoreset.took(envs, ended)
+        self.last_next_obs = next_obs
+
+    def seal(
+        self, is_flush: bool, block_items: Callable[[int, int], int], priority_fn: PriorityFn | None
+    ) -> tuple[list[PendingBlock], Callable[[], None]]:
+        """The finished items, and a function that takes them out of the log once they are safe."""
+        steps, parcels = self.log.steps(), []
+        starts = steps.finished(is_flush)
+        if len(starts):
+            fields, priorities = self._maker.items(steps, starts, list(self.log.carried))
+            columns = [column for name in self.schema.nest.names for column in fields[str(name)]]
+            done = 0
+            most = block_items(len(starts), _ENOUGH_STEPS)
+            for block in self._encoder.blocks(columns, len(starts), most):
+                rows, done = slice(done, done + block.items), done + block.items
+                own = priorities[rows]
+                if priority_fn is not None and np.isnan(own).any():
+                    data = self.schema.nest.build(arrays_of(rows_of(c, rows)) for c in columns)
+                    found = finite_column("the result of priority_fn", priority_fn(data), len(own))
+                    own = np.where(np.isnan(own), found, own)
+                parcels.append(PendingBlock(self.schema, block, own))
+        return parcels, lambda: self.log.forget(steps, starts)
+
+    def _check_breaks(self, obs: Any, next_obs: Any, obs_rows: Bytes, envs: Ints) -> None:
+        differs = obs_rows != self.log.last_next_obs(envs)
+        self._breaks.check((obs, next_obs, self.last_next_obs), differs, self.log.total)
+
+    def _refuse_names(self, carried: Mapping[str, Any]) -> None:
+        name = min(carried.keys() ^ self.log.carried.keys())
+        first, now = ("no", "is given") if name in carried else ("some", "is missing")
+        raise InvalidInput(
+            f"{name} {now}, but this actor's first step had {first} {name}; every item of a table "
+            "has the same fields, so give it with every step or with none"
+        )
+
+
+def _as_row(packed: bytes) -> Bytes:
+    return np.frombuffer(packed, np.uint8)[None]

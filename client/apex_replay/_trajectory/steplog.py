@@ -1,0 +1,258 @@
+"""An actor's recent steps, from any number of environments. No I/O.
+
+Adding a step only copies it. Items are made later, for many steps at once, out of `Steps`.
+
+A step is written to free rows, and then made part of the log by assignments with no call between
+them. Python runs signal handlers only at calls and loops, so Ctrl-C cannot leave half a step.
+"""
+
+import struct
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from apex_replay._inputs.nests import Packer
+from apex_replay_proto.arrays import Array, Bools, Bytes, Floats, Ints
+from apex_replay_proto.codec import kernels
+from apex_replay_proto.codec.encoder import Column, Pick, Source
+
+# Of these, a NaN stands for one that was not given.
+NUMBERS = ("reward", "priority", "discount", "q_chosen", "q_best", "next_q_best")
+_STEP = np.dtype(
+    [
+        *((name, np.float64) for name in NUMBERS),
+        ("time", np.int64),  # the steps before it in its episode
+        ("env", np.int32),  # -1 for a row that only reset its environment
+        ("obs", np.int32),  # rows of the table of observations
+        ("next_obs", np.int32),
+        ("terminated", np.bool_),
+        ("truncated", np.bool_),
+        ("is_sent", np.bool_),  # the item that starts here has been made
+    ],
+    align=True,
+)
+_ONE_STEP = struct.Struct("<6dq3i3?")
+_ZERO_OBS = 0
+_NO_STEP = -1
+# What the log counts: its rows of steps and of observations, and its fresh steps.
+_STEPS, _OBSERVATIONS, _FRESH = range(3)
+
+
+class Window(NamedTuple):
+    """An item starts every `period` steps, and covers `before` steps back and `length` ahead."""
+
+    length: int
+    period: int = 1
+    before: int = 0
+
+
+class StepLog:
+    def __init__(
+        self, obs: Packer, carried: Mapping[str, Packer], envs: int, window: Window, room: int
+    ) -> None:
+        """`carried` are the step's other nests. There is `room` for so many steps between seals."""
+        self.obs, self.carried = obs, carried
+        self.window = window
+        self._forgotten = 0  # steps before the last `forget`
+        self.has_cut = False  # since then
+        size = room + envs * (window.length + window.before + 1)
+        self._counts = np.array([0, 1, 0], np.int64).data
+        self._steps = np.zeros(size, _STEP)
+        self._obs_table = np.zeros((2 * size + envs + 1, self.obs.row_bytes), np.uint8)
+        self._tables = {
+            name: np.zeros((size, packer.row_bytes), np.uint8)
+            for name, packer in self.carried.items()
+        }
+        # For each environment: the last step of its open episode, and its last next_obs.
+        self._last_step = np.full(envs, _NO_STEP)
+        self._last_obs = np.full(envs, _ZERO_OBS)
+        self._time = np.zeros(envs, np.int64)
+        # One environment's steps are written through these, at a fraction of NumPy's cost.
+        self._cells = (self._last_step.data, self._last_obs.data, self._time.data)
+        self._step_bytes = self._steps.view(np.uint8).data
+        self._obs_bytes = self._obs_table.reshape(-1).data
+        self._table_bytes = {name: table.reshape(-1).data for name, table in self._tables.items()}
+
+    @property
+    def fresh(self) -> int:
+        """The steps since the last `forget`."""
+        return self._counts[_FRESH]
+
+    @property
+    def total(self) -> int:
+        return self._forgotten + self.fresh
+
+    def tables(self) -> tuple[Any, ...]:
+        """What the shortcut writes to. None of them is ever replaced."""
+        rows = (self._steps, self._obs_table, self._tables["action"])
+        return (*rows, self._last_step, self._last_obs, self._time, self._counts)
+
+    def follows_one(self, obs: bytes) -> tuple[bool, bool]:
+        """`follows`, for the only environment."""
+        at = self._cells[1][0] * len(obs)
+        return obs.startswith(self._obs_bytes[at : at + len(obs)]), self._cells[0][0] != _NO_STEP
+
+    def add_one(
+        self,
+        follows: tuple[bool, bool],
+        obs: bytes,
+        next_obs: bytes,
+        carried: Mapping[str, bytes],
+        numbers: tuple[float, ...],
+        terminated: bool,
+        truncated: bool,
+    ) -> None:
+        """Adds a step of the only environment."""
+        (same, is_open), (last_step, last_obs, times) = follows, self._cells
+        counts = self._counts
+        at, row, size = counts[_STEPS], counts[_OBSERVATIONS], len(obs)
+        obs_row, time = last_obs[0], times[0] + 1 if same and is_open else 0
+        if not same:
+            if is_open:
+                self.cut(np.zeros(1, np.int64))
+            self._obs_bytes[row * size : (row + 1) * size] = obs
+            obs_row, row = row, row + 1
+        self._obs_bytes[row * size : (row + 1) * size] = next_obs
+        for name, value in carried.items():
+            self._table_bytes[name][at * len(value) : (at + 1) * len(value)] = value
+        _ONE_STEP.pack_into(
+            self._step_bytes,
+            at * _STEP.itemsize,
+            *numbers,
+            *(time, 0, obs_row, row, terminated, truncated, False),
+        )
+        last_step[0] = _NO_STEP if terminated or truncated else at
+        last_obs[0], times[0] = row, time
+        counts[_STEPS], counts[_OBSERVATIONS] = at + 1, row + 1
+        counts[_FRESH] += 1
+
+    def follows(self, envs: Ints, obs: Bytes) -> tuple[Bools, Bools]:
+        """For each row: whether obs is its environment's last next_obs, and its episode is open."""
+        same = np.empty(len(envs), np.bool_)
+        kernels.active.rows_equal(obs, self._obs_table, self._last_obs[envs], same)
+        return same, self._last_step[envs] != _NO_STEP
+
+    def last_next_obs(self, envs: Ints) -> Bytes:
+        return self._obs_table.take(self._last_obs[envs], axis=0)
+
+    def add_many(
+        self,
+        envs: Ints,
+        follows: tuple[Bools, Bools],
+        is_reset: Bools,
+        obs: Bytes,
+        next_obs: Bytes,
+        carried: Mapping[str, Bytes],
+        numbers: tuple[Floats | float, ...],
+        terminated: Bools,
+        truncated: Bools,
+    ) -> None:
+        """Adds a step of each of `envs`. Rows that are resets give no item."""
+        (same, is_open), count, counts = follows, len(envs), self._counts
+        here, row = slice(counts[_STEPS], counts[_STEPS] + count), counts[_OBSERVATIONS]
+        obs_rows = self._last_obs[envs]
+        if not same.all():
+            new = np.flatnonzero(~same)
+            self.cut(envs[new])
+            obs_rows[new] = np.arange(row, row + len(new))
+            self._obs_table[row : row + len(new)] = obs[new]
+            row += len(new)
+        self._obs_table[row : row + count] = next_obs
+        for name, value in carried.items():
+            self._tables[name][here] = value
+        steps = self._steps[here]
+        for name, column in zip(NUMBERS, numbers, strict=True):
+            steps[name] = column
+        steps["time"] = times = (self._time[envs] + 1) * (same & is_open)
+        steps["env"] = np.where(is_reset, -1, envs)
+        steps["obs"] = obs_rows
+        steps["next_obs"] = next_rows = np.arange(row, row + count)
+        steps["terminated"], steps["truncated"], steps["is_sent"] = terminated, truncated, False
+        is_over = terminated | truncated | is_reset
+        last_steps = np.where(is_over, _NO_STEP, np.arange(here.start, here.stop))
+        self._last_step[envs], self._last_obs[envs], self._time[envs] = last_steps, next_rows, times
+        counts[_STEPS], counts[_OBSERVATIONS] = here.stop, row + count
+        counts[_FRESH] += count
+
+    def cut(self, envs: Ints) -> None:
+        """Ends the open episodes of these environments, as truncated."""
+        last = self._last_step[envs]
+        last = last[last != _NO_STEP]
+        self.has_cut |= len(last) > 0
+        self._steps["truncated"][last], self._last_step[envs] = True, _NO_STEP
+
+    def steps(self) -> "Steps":
+        env = self._steps["env"][: self._counts[_STEPS]]
+        # Small integers are sorted by radix, in linear time.
+        order = env.astype(np.min_scalar_type(-len(self._time))).argsort(kind="stable")
+        order = order[np.count_nonzero(env < 0) :]
+        return Steps(self, self._steps.take(order), order, self._obs_table, self._tables)
+
+    def forget(self, steps: "Steps", sent: Ints) -> None:
+        """Notes that the items starting at `sent` were made, and drops what no later one needs."""
+        steps.rows["is_sent"][sent] = True
+        keep = ~steps.is_closed & (steps.remaining <= self.window.length + self.window.before)
+        rows = steps.rows[keep]
+        used = np.unique(
+            np.concatenate([[_ZERO_OBS], rows["obs"], rows["next_obs"], self._last_obs])
+        )
+        self._obs_table[: len(used)] = self._obs_table[used]
+        rows["obs"], rows["next_obs"] = used.searchsorted([rows["obs"], rows["next_obs"]])
+        self._last_obs[:] = used.searchsorted(self._last_obs)
+        for table in self._tables.values():
+            table[: len(rows)] = table[steps.order[keep]]
+        self._steps[: len(rows)] = rows
+        is_last = steps.remaining[keep] == 1
+        self._last_step[rows["env"][is_last]] = np.flatnonzero(is_last)
+        self._counts[_STEPS], self._counts[_OBSERVATIONS] = len(rows), len(used)
+        self._forgotten, self._counts[_FRESH], self.has_cut = self.total, 0, False
+
+
+class Steps:
+    """The log's steps by environment, then by time, so that each episode is a run of rows."""
+
+    def __init__(
+        self, log: StepLog, rows: Array, order: Ints, obs_table: Bytes, tables: Mapping[str, Bytes]
+    ) -> None:
+        self.rows, self.order = rows, order
+        self._log, self._tables = log, tables
+        has_ended = rows["terminated"] | rows["truncated"]
+        is_last = has_ended | (np.diff(rows["env"], append=-1) != 0)
+        run = np.cumsum(is_last) - is_last
+        last, index = np.flatnonzero(is_last)[run], np.arange(len(rows))
+        self.remaining: Ints = last - index + 1  # the run's steps from this one on
+        self.is_closed: Bools = has_ended[last]  # the run's episode is over
+
+        # A run of T steps has T + 1 observations, so step i's are at obs_at[i] and obs_at[i] + 1.
+        self.obs_at: Ints = index + run
+        self.zero_obs_at = len(rows) + int(is_last.sum())
+        obs_rows = np.full(self.zero_obs_at + 1, _ZERO_OBS)
+        obs_rows[self.obs_at + 1], obs_rows[self.obs_at] = rows["next_obs"], rows["obs"]
+        self._sources = [
+            Source(obs_table, start, obs_rows, field.dtype, field.shape)
+            for start, field in zip(log.obs.starts, log.obs.fields, strict=False)
+        ]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.rows[name]
+
+    def finished(self, is_flush: bool) -> Ints:
+        """The steps at which an item starts that can be made now.
+
+        An item that ends on its environment's latest step waits for the next, unless this is a
+        flush: that step brings its bootstrap value, or shows that the episode was cut there.
+        """
+        window = self._log.window
+        is_whole = self.is_closed | (self.remaining + is_flush > window.length)
+        is_start = self.rows["time"] % window.period == 0
+        return np.flatnonzero(is_whole & is_start & ~self.rows["is_sent"])
+
+    def observations(self, at: Ints) -> list[Column]:
+        return [Pick(source, at) for source in self._sources]
+
+    def carried(self, name: str, steps: Ints) -> list[Array]:
+        """The arrays of a carried nest, each with the shape of `steps` in front of its own."""
+        rows = self._tables[name].take(self.order[steps.reshape(-1)], axis=0)
+        arrays = self._log.carried[name].arrays(rows)
+        return [array.reshape(steps.shape + array.shape[1:]) for array in arrays]

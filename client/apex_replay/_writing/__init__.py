@@ -1,0 +1,1 @@
+"""Delivers blocks to the shards: `delivery` decides, and `writer` makes the calls."""
