@@ -54,7 +54,7 @@ stubs: .venv-stubs/installed
 
 # Pins what has become public. It only adds lines; see tests/test_public_names.py.
 public-names: $(VENV)/dev.installed
-	$(BIN)/python tests/test_public_names.py
+	PYTHONPATH=tests/helpers $(BIN)/python tests/test_public_names.py
 
 clean:
 	rm -rf $(VENV) $(PROGRAMS) .venv-stubs build dist *.egg-info

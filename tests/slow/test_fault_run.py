@@ -4,9 +4,9 @@ import json
 import sys
 
 import pytest
+from faults.network import UNSHARE
 
 from building import attempt, need, run
-from faults.network import UNSHARE
 from support import ROOT, missing
 
 pytestmark = pytest.mark.slow

@@ -79,7 +79,10 @@ def test_the_wheel_runs_on_the_oldest_dependencies(wheel, tmp_path):
     assert installation.protobuf_version()[:2] == (4, 25)
     assert "using the C kernels" in installation.run_main_job()
     # What one short job does not reach. The floors of grpcio, psutil and ale-py rest on these.
-    tests = [ROOT / "tests/test_atari.py", ROOT / "tests/test_bad_clients.py"]
+    tests = [
+        ROOT / "tests/client/trajectory/test_atari.py",
+        ROOT / "tests/server/shard/test_bad_clients.py",
+    ]
     chosen = ["-m", "slow or not slow", "-k", "atari or idle_client or connections"]
     installation.python("-m", "pytest", "-p", "no:cacheprovider", *chosen, *tests)
 

@@ -43,7 +43,7 @@ def sanitized(tmp_path_factory):
 
 
 def test_fuzzed_blocks_touch_no_memory_but_their_own(sanitized):
-    report = sanitized("tests/fuzzing.py", FUZZ_SECONDS)
+    report = sanitized("tests/helpers/fuzzing.py", FUZZ_SECONDS)
     print(report)
     tried, sound = map(int, re.findall(r"\d+", report)[:2])
     assert 0 < sound < tried
@@ -51,5 +51,10 @@ def test_fuzzed_blocks_touch_no_memory_but_their_own(sanitized):
 
 
 def test_the_kernels_own_tests_are_clean(sanitized):
-    tests = [f"tests/test_{name}.py" for name in ("tree", "codec", "table", "shortcut")]
+    tests = [
+        "tests/server/memory/test_tree.py",
+        "tests/server/memory/test_table.py",
+        "tests/proto/test_codec.py",
+        "tests/client/trajectory/test_fast_path.py",
+    ]
     assert " passed" in sanitized("-m", "pytest", "-q", *tests)

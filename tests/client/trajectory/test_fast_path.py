@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
+from apex_replay import _trajectory
 from apex_replay._base.actor import BaseActor
 from apex_replay._inputs.autoreset import DeclaredMode
 from apex_replay._trajectory import fast_path, recorder
@@ -78,7 +79,7 @@ def outcome(actor, step):
 @pytest.mark.parametrize("envs", [None, 3])
 @pytest.mark.parametrize("mode", ["next_step", "same_step", "disabled", DeclaredMode("next_step")])
 def test_both_ways_give_the_same_log_or_the_same_error(mode, envs, monkeypatch):
-    adder, taken = native(ar).adder, []
+    adder, taken = native(_trajectory).adder, []
     monkeypatch.setattr(BaseActor, "_table_schema", lambda _: None)
     monkeypatch.setattr(BaseActor, "_tick", lambda _: None)
     monkeypatch.setattr(BaseActor, "_finish", lambda *_: None)

@@ -20,7 +20,7 @@ from support import COMMAND, ROOT, free_port, run_command, running
 ELSEWHERE = {
     "docs/agents.md": "tests/slow/test_frameworks.py",
     "docs/cluster.md": "tests/slow/ray_checks.py",
-    "docs/recipes.md": "tests/test_recipes.py",
+    "docs/recipes.md": "tests/manual/test_recipes.py",
 }
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 
@@ -37,7 +37,7 @@ def test_every_page_with_python_has_a_test():
     for page in PAGES:
         if code(page.read_text(), "python"):
             name = page.relative_to(ROOT).as_posix()
-            source = (ROOT / ELSEWHERE.get(name, "tests/test_docs.py")).read_text()
+            source = (ROOT / ELSEWHERE.get(name, "tests/manual/test_docs.py")).read_text()
             assert re.search(rf'(script_of\(|ROOT / )"{name}"', source), name
 
 

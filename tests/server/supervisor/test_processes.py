@@ -125,7 +125,7 @@ WAITS = {
 @pytest.mark.parametrize("wait", WAITS)
 def test_an_endless_wait_says_why_and_ctrl_c_ends_it(address, wait):
     script = (
-        "import apex_replay as ar; ar._waiting._FIRST_NOTICE_S = 0.2; ar._base._LEAVING_S = 0.2\n"
+        "import apex_replay as ar; ar._flow.deadlines._FIRST_NOTICE_S = 0.2; ar._base.client._LEAVING_S = 0.2\n"
         f"address, nowhere = {address!r}, '127.0.0.1:{free_port()}'\n{WAITS[wait]}"
     )
     with running([sys.executable, "-c", script]) as process:

@@ -3,6 +3,8 @@
 import contextlib
 import importlib
 import os
+import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -17,8 +19,10 @@ import apex_replay as ar
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._sampling.lookup import Page, scan
 from apex_replay._trajectory.recorder import Recorder
+from apex_replay_proto.v1 import replay_pb2 as pb
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
+METHODS = list(pb.DESCRIPTOR.services_by_name["Replay"].methods)
 COMMAND = [sys.executable, "-m", "apex_replay_cli"]
 
 
@@ -174,3 +178,21 @@ def add_counting(actor, steps, start=0, episode=10**9, **each):
     for t in range(start, start + steps):
         options = {name: value(t) for name, value in each.items()}
         actor.add(t, t % 2, 1.0, t + 1, t % episode == episode - 1, **options)
+
+
+def kill_shard(server, index=0):
+    """Returns once another process has taken its place."""
+    pid = shard_pids(server)[index]
+    os.kill(pid, signal.SIGKILL)
+    eventually(lambda: shard_pids(server)[index] != pid)
+
+
+@contextlib.contextmanager
+def on_a_small_disk(folder, *options):
+    """A service whose data directory is a file system of 8 MB, which only it can see."""
+    unshare = ["unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
+        missing("unshare, and leave to make a mount namespace")
+    script = 'mount -t tmpfs -o size=8m tmpfs "$0" && exec "$@" --data-dir "$0"'
+    with running([*unshare, "sh", "-c", script, folder, *COMMAND, "serve", *options]) as process:
+        yield process.stdout.readline().split()[-1], process

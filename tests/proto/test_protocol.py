@@ -7,12 +7,11 @@ import pytest
 import images
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1 import replay_pb2_grpc
-from support import unchanging
+from support import METHODS, unchanging
 
 pytestmark = pytest.mark.core
 RECORD = np.dtype([("id", "<i8"), ("obs", "<f4", (2,))])
 ID, OBS = pb.Node(name="id", dtype="int64"), pb.Node(name="obs", dtype="float32", shape=[2])
-METHODS = list(pb.DESCRIPTOR.services_by_name["Replay"].methods)
 
 
 def item(*children):

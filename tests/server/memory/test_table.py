@@ -7,56 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from apex_replay._inputs.nests import flatten_rows
-from apex_replay_proto import keys
 from apex_replay_proto.codec import blocks
-from apex_replay_proto.codec.encoder import Encoder
-from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.config.settings import TableSettings
 from apex_replay_server.memory import store
 from apex_replay_server.memory.items import Incoming, Wanted
-from apex_replay_server.memory.table import Shard, Table
+from apex_replay_server.memory.table import Shard
+from table_driver import Driver
 
 pytestmark = pytest.mark.core
-
-
-def columns_of(ids, width):
-    return {"id": ids, "obs": (ids[:, None] + np.arange(width)).astype(np.uint8)}
-
-
-class Driver:
-    """A real table that takes and gives ids, and checks each item's bytes on the way out."""
-
-    def __init__(self, width=3, max_bytes=2**40, **options):
-        self.settings = pb.TableSettings(**TableSettings(**options).resolved())
-        self.table = Table(
-            self.settings,
-            Shard(0, 1),
-            max_bytes,
-            keys.first_serial("replay", 0),
-            np.random.default_rng(0),
-        )
-        self.width, self.scratch = width, store.Scratch()
-        self.schema = Schema(flatten_rows(columns_of(np.arange(1), width), (), None)[0])
-
-    def insert(self, ids, values):
-        self.table.register(self.schema)
-        columns = list(columns_of(ids, self.width).values())
-        new = list(Encoder(self.schema).blocks(columns, len(ids), len(ids)))
-        if ids[0] % 2:  # so that the table holds two layouts
-            new = [blocks.to_plain(self.schema, new, len(ids))]
-        first = self.table.insert(Incoming(new, np.nan_to_num(values), ~np.isnan(values)), 0)
-        return first + keys.STEP * np.arange(len(ids))
-
-    def ids(self, found):
-        if not len(found.keys):
-            return []
-        plain = blocks.to_plain(self.schema, found.items.blocks(self.scratch), len(found.keys))
-        items = np.frombuffer(plain.records, [("id", "i8"), ("obs", "u1", (self.width,))])
-        assert (items["obs"] == columns_of(items["id"], self.width)["obs"]).all()
-        return items["id"].tolist()
 
 
 class Model:

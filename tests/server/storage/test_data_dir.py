@@ -6,7 +6,6 @@ import logging
 import os
 import shutil
 import signal
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,7 +24,8 @@ from support import (
     contents,
     eventually,
     free_port,
-    missing,
+    kill_shard,
+    on_a_small_disk,
     run_command,
     running,
     shard_pids,
@@ -58,13 +58,6 @@ def served(folder, **options):
         with ar.Client(server.address, timeout=30) as client:
             wait_for_all_shards(client)
             yield server, client
-
-
-def kill_shard(server, index=0):
-    """Returns once another process has taken its place."""
-    pid = shard_pids(server)[index]
-    os.kill(pid, signal.SIGKILL)
-    eventually(lambda: shard_pids(server)[index] != pid)
 
 
 def size_on_disk(folder):
@@ -317,17 +310,6 @@ def test_a_snapshot_of_a_service_with_no_data_directory_serves_the_same(serve, t
             )
             assert "in use" in run_command("verify", tmp_path / "copy").stderr
     assert "restored 350 items" in caplog.text
-
-
-@contextlib.contextmanager
-def on_a_small_disk(folder, *options):
-    """A service whose data directory is a file system of 8 MB, which only it can see."""
-    unshare = ["unshare", "--map-root-user", "--mount"]
-    if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
-        missing("unshare, and leave to make a mount namespace")
-    script = 'mount -t tmpfs -o size=8m tmpfs "$0" && exec "$@" --data-dir "$0"'
-    with running([*unshare, "sh", "-c", script, folder, *COMMAND, "serve", *options]) as process:
-        yield process.stdout.readline().split()[-1], process
 
 
 def test_a_full_disk_takes_no_more_and_leaves_sampling_working(tmp_path):

@@ -25,11 +25,11 @@ from support import (
     add_counting,
     eventually,
     free_port,
+    on_a_small_disk,
     run_command,
     running,
     shard_pids,
 )
-from test_data_dir import on_a_small_disk
 from watching import TOKEN, get, metrics_when, state_when, titles, token_file
 
 TABLES = {

@@ -9,8 +9,7 @@ import pytest
 
 import apex_replay as ar
 from apex_replay_server import Server
-from support import COMMAND, contents, run_command, running
-from test_data_dir import kill_shard
+from support import COMMAND, contents, kill_shard, run_command, running
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows makes neither call")
 

@@ -38,7 +38,7 @@ def recipe(tmp_path, monkeypatch):
 
 
 def test_every_recipe_has_a_test():
-    source = (ROOT / "tests/test_recipes.py").read_text()
+    source = (ROOT / "tests/manual/test_recipes.py").read_text()
     assert set(re.findall(r'= recipe\("(.*)"\)', source)) == set(RECIPES)
 
 

@@ -16,7 +16,7 @@ from apex_replay_server.measures.rates import Rate
 from apex_replay_server.shard import survey
 from apex_replay_server.shard.traffic import Traffic
 from looks import DOWN, NOW_S, look, watched
-from test_table import Driver
+from table_driver import Driver
 
 
 def bin_of(value):

@@ -12,8 +12,7 @@ import apex_replay as ar
 from apex_replay_server import Server
 from apex_replay_server.config.access import warn_if_open
 from apex_replay_server.config.options import load
-from support import COMMAND, contents, eventually, run_command, running, shard_pids
-from test_protocol import METHODS
+from support import COMMAND, METHODS, contents, eventually, run_command, running, shard_pids
 from waiting import assert_gives_up, wait_for_all_shards
 
 TOKEN = "correct horse battery"

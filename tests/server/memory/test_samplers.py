@@ -11,7 +11,7 @@ import apex_replay as ar
 from apex_replay_server.memory import ranking
 from apex_replay_server.memory.items import Wanted
 from support import assert_law, shard_of
-from test_table import Driver
+from table_driver import Driver
 from waiting import assert_times_out
 
 pytestmark = pytest.mark.core
