@@ -63,8 +63,8 @@ class Watch:
     def _look(self) -> History:
         cluster, looks = self._cluster, []
         request = monitor_pb2.ObserveRequest(tables=[cluster.table])
-        calls = {s: s.start("Observe", request, _TIMEOUT_S) for s in cluster.links if s.is_up}
-        for link in cluster.links:
+        calls = {s: s.transport.observe(request, _TIMEOUT_S) for s in cluster.shards if s.is_up}
+        for link in cluster.shards:
             try:
                 answer = calls[link].result() if link in calls else link.problem or "it is silent"
             except ar.ReplayError as error:

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 import apex_replay as ar
-from apex_replay._transfer import Export
+from apex_replay._transfer.export import Export
 from apex_replay_cli import exits, units
 from apex_replay_cli.connection import Connection, connection_flags
 from apex_replay_cli.npz import writer

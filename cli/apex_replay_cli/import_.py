@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import apex_replay as ar
-from apex_replay._transfer import Import
+from apex_replay._transfer.import_ import Import
 from apex_replay_cli.connection import Connection, connection_flags
 from apex_replay_cli.npz.dataset import Dataset
 from apex_replay_cli.npz.selection import listed

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 import apex_replay as ar
-from apex_replay._transfer import Snapshot
+from apex_replay._transfer.snapshot import Snapshot
 from apex_replay_cli import exits, units
 from apex_replay_cli.connection import Connection, connection_flags
 from apex_replay_cli.progress import ByteCounter, showing

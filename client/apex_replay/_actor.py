@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self, Unpack
 
 import numpy as np
 
 from apex_replay._access import TLS, File
 from apex_replay._base.actor import MAX_WINDOW, BaseActor
+from apex_replay._base.options import ActorOptions, AutoresetMode
 from apex_replay._inputs.convert import finite_column, flag, real_array, real_option, whole_option
+from apex_replay._inputs.env_options import options_for
 from apex_replay._inputs.q_values import q_of_many, q_of_one
+from apex_replay._inputs.step_info import is_silent
 from apex_replay._trajectory.nstep import NStep
 from apex_replay._trajectory.recorder import PriorityFn
 from apex_replay_proto.arrays import Array, Floats
@@ -50,7 +53,7 @@ class Actor(BaseActor):
         n_step: int = 3,
         gamma: float = 0.99,
         num_envs: int | None = None,
-        autoreset: Any = None,
+        autoreset: AutoresetMode | None = None,
         priority_fn: PriorityFn | None = None,
         keep_q_values: bool = False,
         table: str = "replay",
@@ -65,6 +68,13 @@ class Actor(BaseActor):
         super().__init__(
             address, maker, num_envs, autoreset, priority_fn, table, token, tls, timeout
         )
+
+    @classmethod
+    def for_env(
+        cls, address: str | Sequence[str], env: Any, **options: Unpack[ActorOptions]
+    ) -> Self:
+        """An actor with the num_envs and autoreset of a Gymnasium environment, vector or not."""
+        return cls(address, **options_for(env, {**options}))
 
     def add(
         self,
@@ -96,9 +106,9 @@ class Actor(BaseActor):
             extras: any nest of arrays, stored with the item that starts here.
             info: the step's info, for a vector environment or one that resets itself.
         """
-        self._check()
-        if extras is None and self._add_ordinary(
-            (
+        self._core.check()
+        if extras is None and (info is None or not self._autoreset or is_silent(info)):
+            step = (
                 obs,
                 action,
                 reward,
@@ -109,10 +119,9 @@ class Actor(BaseActor):
                 next_q_values,
                 priority,
                 discount,
-            ),
-            info,
-        ):
-            return
+            )
+            if self._sender.add_fast(step):
+                return
         step_info = self._read_info(info)
         rows = self._rows(step_info)
         carried = {"action": action}

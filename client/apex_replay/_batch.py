@@ -1,19 +1,29 @@
 """What a learner gets."""
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic
 
 import numpy as np
 from numpy.typing import NDArray
 
+from apex_replay._inputs.hidden_fields import BATCH_NAMES
 from apex_replay._inputs.tensors import map_arrays, torch_mover
 from apex_replay._inputs.warn_once import Warn
+from apex_replay._sampling import planning
+from apex_replay._sampling.rounds import Drawn
 from apex_replay_proto.errors import InvalidInput
 
-_OWN_NAMES = ("key", "weight", "probability", "priority", "data")
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar  # type checkers have it built in
+
+    Weight = TypeVar("Weight", default=NDArray[np.float32])
+else:
+    from typing import TypeVar
+
+    Weight = TypeVar("Weight")
 
 
-class Batch:
+class Batch(Generic[Weight]):
     """Sampled items, one row each. Fields of `data` are also attributes and items: `batch.obs`.
 
     Every array is C-contiguous and writable, and never changes while anything refers to it. A field
@@ -28,13 +38,13 @@ class Batch:
         data: the items' fields, nested as they went in.
     """
 
-    __slots__ = (*_OWN_NAMES, "_drawn_from", "__weakref__")
+    __slots__ = (*BATCH_NAMES, "_drawn_from", "__weakref__")
     __iter__ = None  # or Python would try batch[0], batch[1], ...
 
     def __init__(
         self,
         key: NDArray[np.int64],
-        weight: Any,
+        weight: Weight,
         probability: NDArray[np.float64],
         priority: NDArray[np.float64],
         data: dict[str, Any],
@@ -46,7 +56,7 @@ class Batch:
         self.data = data
         self._drawn_from: str | None = None  # the table's name
 
-    def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
+    def to(self, device: Any, *, non_blocking: bool = False) -> "Batch[Any]":
         """This batch with `data` and `weight` as PyTorch tensors on `device`, in their own dtypes.
 
         On the CPU they share its memory. The rest stays in NumPy, so `update` takes either batch.
@@ -54,7 +64,7 @@ class Batch:
         """
         return self.apply(torch_mover(device, non_blocking))
 
-    def apply(self, function: Callable[[Any], Any]) -> "Batch":
+    def apply(self, function: Callable[[Any], Any]) -> "Batch[Any]":
         """This batch with `function` applied to `weight` and to each array of `data`.
 
         The rest stays in NumPy, so that `batch.apply(jax.device_put)` leaves the keys whole.
@@ -64,7 +74,7 @@ class Batch:
         batch._drawn_from = self._drawn_from
         return batch
 
-    def pin_memory(self) -> "Batch":
+    def pin_memory(self) -> "Batch[Any]":
         """As `to("cpu")`, in page-locked memory. A DataLoader with `pin_memory=True` calls it."""
         return self.to("cpu").apply(lambda tensor: tensor.pin_memory())
 
@@ -72,17 +82,17 @@ class Batch:
         return len(self.key)
 
     def __contains__(self, name: str) -> bool:
-        return name in _OWN_NAMES or name in self.data
+        return name in BATCH_NAMES or name in self.data
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:
             raise KeyError(self._no_such(name))
-        return getattr(self, name) if name in _OWN_NAMES else self.data[name]
+        return getattr(self, name) if name in BATCH_NAMES else self.data[name]
 
     def __getattr__(self, name: str) -> Any:
         if name == "_drawn_from":  # a subclass or an older pickle may not have set it
             return None
-        if name in _OWN_NAMES:  # not set yet, as in a copy under construction
+        if name in BATCH_NAMES:  # not set yet, as in a copy under construction
             raise AttributeError(name)
         try:
             return self.data[name]
@@ -90,13 +100,20 @@ class Batch:
             raise AttributeError(self._no_such(name)) from None
 
     def __dir__(self) -> list[str]:
-        return [*_OWN_NAMES, "apply", "pin_memory", "to", *self.data]
+        return [*BATCH_NAMES, "apply", "pin_memory", "to", *self.data]
 
     def __repr__(self) -> str:
         return f"Batch({len(self)} items with {', '.join(self.data)})"
 
     def _no_such(self, name: str) -> str:
-        return f"the batch has no field {name!r}; it has {', '.join([*self.data, *_OWN_NAMES])}"
+        return f"the batch has no field {name!r}; it has {', '.join([*self.data, *BATCH_NAMES])}"
+
+
+def weighted(drawn: Drawn, beta: float, table: str, warn: Warn) -> Batch:
+    weight = planning.weights(drawn.relative_probability, beta, warn)
+    batch: Batch = Batch(drawn.key, weight, drawn.probability, drawn.priority, drawn.data)
+    batch._drawn_from = table
+    return batch
 
 
 def keys_in(batch_or_keys: Any, table: str) -> Any:
@@ -109,14 +126,3 @@ def keys_in(batch_or_keys: Any, table: str) -> Any:
             f"{table!r}; use a client with table={drawn_from!r}"
         )
     return batch_or_keys.key
-
-
-def warn_of_hidden_fields(names: Collection[str | int], warn: Warn) -> None:
-    """`names` are those at the top of a table's items."""
-    if hidden := [name for name in _OWN_NAMES if name in names]:
-        spellings = ", ".join(f'batch.data["{name}"]' for name in hidden)
-        warn(
-            f"hidden {hidden}",
-            f"the items have a field {hidden[0]!r}, but batch.{hidden[0]} and "
-            f'batch["{hidden[0]}"] give the batch\'s own {hidden[0]}; read yours as {spellings}',
-        )

@@ -80,7 +80,7 @@ _COUNTS = tuple(_Counts.__dataclass_fields__)
 
 def table_info(cluster: Cluster, answered: list[Link]) -> TableInfo:
     shards = []
-    for link in cluster.links:
+    for link in cluster.shards:
         said = link.description if link in answered else pb.DescribeResponse()
         shards.append(
             ShardInfo(

@@ -1,21 +1,31 @@
 """The learner's client."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Never, Self
 
 from apex_replay._access import TLS, File
 from apex_replay._base.client import BaseClient
-from apex_replay._batch import Batch
-from apex_replay._flow.deadlines import Deadline
+from apex_replay._batch import Batch, keys_in, weighted
 from apex_replay._inputs.convert import flag, real_option, whole_option
 from apex_replay._inputs.tensors import register_as_dataset
-from apex_replay._params import Publisher
-from apex_replay._sampling.prefetch import MAX_PREFETCH, Fetcher
-from apex_replay._sampling.reader import MAX_BETA, Spec
+from apex_replay._publishing.publisher import Publisher
+from apex_replay._sampling.prefetch import MAX_PREFETCH, Prefetcher
+from apex_replay._sampling.reader import MAX_BETA, Normalization, Spec
 from apex_replay._sampling.updates import Updates
 
+if TYPE_CHECKING:
+    # At run time a Learner registers itself as one, so that PyTorch need not be imported.
+    from torch.utils.data import IterableDataset
 
-class Learner(BaseClient):
+    class _Dataset(IterableDataset[Batch]):  # type: ignore[misc,unused-ignore]
+        def __getattr__(self, name: Never) -> None:  # type: ignore[misc]
+            """Without PyTorch the base is unknown, and a misspelt method would pass for its."""
+
+else:
+    _Dataset = object
+
+
+class Learner(BaseClient, _Dataset):
     """Draws weighted batches ahead of time, and sends TD errors and params in the background.
 
         with Learner("localhost:50051", batch_size=512) as learner:
@@ -50,7 +60,7 @@ class Learner(BaseClient):
         *,
         batch_size: int = 512,
         beta: float | Callable[[int], float] = 0.4,
-        normalize: str = "batch",
+        normalize: Normalization = "batch",
         stratified: bool = True,
         replace: bool = True,
         prefetch: int | None = None,
@@ -67,13 +77,17 @@ class Learner(BaseClient):
         shared_memory = flag("shared_memory", shared_memory)
         super().__init__(address, table, token, tls, timeout)
         self._delivered = 0
-        self._fetcher = Fetcher(self._cluster, spec, prefetch, shared_memory, self._fail)
-        self._publisher = Publisher(self._cluster, self._fail)
+        self._prefetcher = Prefetcher(
+            self._cluster, spec, prefetch, shared_memory, self._core.fail, self._core.warn
+        )
+        self._publisher = Publisher(self._cluster, self._core.fail)
+        self._core.finishers += [self._prefetcher.finish, self._publisher.flush]
+        self._core.after_fork.append(self._prefetcher.reader.reseed)
 
     @property
     def dropped_updates(self) -> int:
         """The number of keys whose updates were dropped because their shard was down."""
-        return self._fetcher.updates.dropped
+        return self._prefetcher.updates.dropped
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Self]:
@@ -97,48 +111,33 @@ class Learner(BaseClient):
 
         `td_errors` is (B,) or (B, 1). Keys whose items are gone are skipped.
         """
-        self._check()
+        self._core.check()
         updates = Updates.checked(
-            batch_or_keys, td_errors, self._cluster.table, len(self._cluster.links)
+            keys_in(batch_or_keys, self._cluster.table), td_errors, len(self._cluster.shards)
         )
         if len(updates.keys):
-            self._fetcher.update(updates, self._deadline)
+            self._prefetcher.update(updates, self._core.deadline)
 
     def publish(self, params: Any) -> None:
         """Copies a nest of arrays, and sends it in the background. The latest wins."""
-        self._check()
+        self._core.check()
         self._publisher.publish(params)
 
     def flush(self) -> None:
         """Waits until every update and publish so far is applied."""
-        self._check()
-        deadline = self._deadline()
-        self._fetcher.flush(deadline)
+        self._core.check()
+        deadline = self._core.deadline()
+        self._prefetcher.flush(deadline)
         self._publisher.flush(deadline)
-        self._check()
+        self._core.check()
 
     def _next(self, is_patient: bool) -> Batch:
-        self._check()
+        self._core.check()
         beta = self._beta
         if callable(beta):
             beta = real_option(f"beta({self._delivered})", beta(self._delivered), 0, MAX_BETA)
-        drawn = self._fetcher.take(self._deadline, self._check, is_patient)
+        drawn = self._prefetcher.take(self._core.deadline, self._core.check, is_patient)
         self._delivered += 1
-        batch = drawn.weighted(beta, self._cluster)
-        self._fetcher.refill()
+        batch = weighted(drawn, beta, self._cluster.table, self._core.warn)
+        self._prefetcher.refill()
         return batch
-
-    def _finish(self, deadline: Deadline) -> None:
-        self._fetcher.finish(deadline)
-        self._publisher.flush(deadline)
-
-    def _hand_over(self) -> None:
-        self._fetcher.reader.party.is_expected = False
-
-    def _note_fork(self) -> None:
-        super()._note_fork()
-        self._fetcher.reader.renew()
-
-    def _stop(self) -> None:
-        self._fetcher.stop()
-        self._publisher.stop()

@@ -1,11 +1,13 @@
 """The actor's client, for sequences."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self, Unpack
 
 from apex_replay._access import TLS, File
 from apex_replay._base.actor import MAX_WINDOW, PLAIN_NUMBERS, BaseActor
+from apex_replay._base.options import AutoresetMode, SequenceActorOptions
 from apex_replay._inputs.convert import whole_option
+from apex_replay._inputs.env_options import options_for
 from apex_replay._trajectory.recorder import PriorityFn
 from apex_replay._trajectory.sequences import Sequences
 
@@ -33,7 +35,7 @@ class SequenceActor(BaseActor):
         period: int = 40,
         burn_in: int = 0,
         num_envs: int | None = None,
-        autoreset: Any = None,
+        autoreset: AutoresetMode | None = None,
         priority_fn: PriorityFn | None = None,
         table: str = "replay",
         token: str | File | None = None,
@@ -48,6 +50,13 @@ class SequenceActor(BaseActor):
         super().__init__(
             address, maker, num_envs, autoreset, priority_fn, table, token, tls, timeout
         )
+
+    @classmethod
+    def for_env(
+        cls, address: str | Sequence[str], env: Any, **options: Unpack[SequenceActorOptions]
+    ) -> Self:
+        """An actor with the num_envs and autoreset of a Gymnasium environment, vector or not."""
+        return cls(address, **options_for(env, {**options}))
 
     def add(
         self,
@@ -72,7 +81,7 @@ class SequenceActor(BaseActor):
             extras: any nest of arrays, stored for each step.
             info: the step's info, for a vector environment or one that resets itself.
         """
-        self._check()
+        self._core.check()
         carried = {"action": action}
         if extras is not None:
             carried["extras"] = extras

@@ -14,6 +14,7 @@ import pytest
 from click.testing import CliRunner
 
 import apex_replay as ar
+from apex_replay._writing.inserter import Inserter
 from apex_replay_cli import import_
 from apex_replay_cli.npz import reader
 from support import assert_same, contents
@@ -150,13 +151,13 @@ def test_dicts_reach_the_client_in_the_first_files_order(run_import, monkeypatch
     names = ["reward", "obs/velocity", "action", "obs/arm/y", "obs/arm/x", "obs/height"]
     np.savez("a.npz", **{name: [1] for name in names})
     np.savez("b.npz", **{name: [2] for name in sorted(names)})
-    orders, insert = [], ar.Client._insert
+    orders, insert = [], Inserter.insert
 
     def spy(client, data, *rest):
         orders.append([list(data), list(data["obs"]), list(data["obs"]["arm"])])
         return insert(client, data, *rest)
 
-    monkeypatch.setattr(ar.Client, "_insert", spy)
+    monkeypatch.setattr(Inserter, "insert", spy)
     run_import("a.npz", "b.npz")
     assert orders == 2 * [[["reward", "obs", "action"], ["velocity", "arm", "height"], ["y", "x"]]]
 

@@ -9,7 +9,7 @@ import pytest
 
 import apex_replay as ar
 import images
-from apex_replay._transfer import Export
+from apex_replay._transfer.export import Export
 from support import COMMAND, assert_same, contents, rows, run_command
 from waiting import wait_for_all_shards
 

@@ -7,13 +7,20 @@ import psutil
 import pytest
 
 import apex_replay as ar
-from apex_replay._base import actor
+from apex_replay._base import step_sender
+from apex_replay._connection.grpc_transport import GrpcTransport
 from apex_replay._trajectory.recorder import Recorder
 from support import add_counting, contents, eventually, shard_pids
 
 
-def test_400_actor_streams_are_all_served_and_info_answers(serve):
-    server = serve()
+def test_400_actor_streams_are_all_served_and_info_answers(serve, monkeypatch):
+    server, streams, open_inserts = serve(), [], GrpcTransport.open_inserts
+
+    def noting(transport):
+        streams.append(stream := open_inserts(transport))
+        return stream
+
+    monkeypatch.setattr(GrpcTransport, "open_inserts", noting)
     with contextlib.ExitStack() as stack, ar.Client(server.address, timeout=20) as client:
         actors = [stack.enter_context(ar.Actor(server.address, n_step=1)) for _ in range(400)]
         barrier = threading.Barrier(401, timeout=120)
@@ -30,8 +37,7 @@ def test_400_actor_streams_are_all_served_and_info_answers(serve):
         with ThreadPoolExecutor(400) as pool:
             done = pool.map(act, range(400))
             barrier.wait()
-            streams = [lane._stream for actor in actors for lane in actor._writer._lanes.values()]
-            is_open = [stream is not None and not stream.call.is_over() for stream in streams]
+            is_open = [stream.is_open() for stream in streams]
             size = client.info().size
             files = psutil.Process(shard_pids(server)[0]).num_fds()
             barrier.wait()
@@ -63,7 +69,7 @@ def test_the_actors_of_a_process_take_turns_to_seal_in_the_background(client, ad
         return seal(recorder, *arguments)
 
     monkeypatch.setattr(Recorder, "seal", slow_seal)
-    monkeypatch.setattr(actor, "_SLOW_TICK_S", 20.0)
+    monkeypatch.setattr(step_sender, "_SLOW_TICK_S", 20.0)
     with contextlib.ExitStack() as stack:
         for _ in range(20):
             add_counting(stack.enter_context(ar.Actor(address, n_step=1)), 5, episode=5)

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay._flow.deadlines import Deadline
+from apex_replay._connection.waits import deadline_in
 from apex_replay._sampling.lookup import Page, scan
 from apex_replay._trajectory.recorder import Recorder
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -108,10 +108,10 @@ def contents(address):
     """Everything in a table, shard after shard and oldest first: keys, priorities and data."""
     with ar.Client(address, timeout=20) as client:
         size, cluster, pages = client.info().size, client._cluster, []
-        for link in cluster.links:
+        for link in cluster.shards:
             from_key = 0
             while len(
-                (page := scan(cluster, link, cluster.schema, from_key, size, Deadline(60))).keys
+                (page := scan(cluster, link, cluster.schema, from_key, size, deadline_in(60))).keys
             ):
                 pages.append(page)
                 from_key = page.keys[-1] + 1

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from apex_replay._transfer import page_items
+from apex_replay._transfer.export import page_items
 from apex_replay_cli.npz.layout import FileLayout
 from apex_replay_cli.npz.reader import array_names, naming, reading
 from apex_replay_cli.npz.selection import select

@@ -1,13 +1,109 @@
 """Finds a service's shards from the address of any one, and checks that they belong together."""
 
+import time
+from typing import NamedTuple
+
 from apex_replay._connection.link import Link
-from apex_replay_proto.errors import InvalidInput
+from apex_replay._connection.transport import Dial
+from apex_replay._flow.deadlines import Deadline
+from apex_replay_proto.errors import InvalidInput, ReplayTimeout, Unavailable
 from apex_replay_proto.net import address
 from apex_replay_proto.net.address import Address
 from apex_replay_proto.v1 import replay_pb2 as pb
 
+# How long a shard has to say who it is before it counts as down.
+DESCRIBE_S = 5.0
+_REDIAL_S = 1.0
 
-def shard_addresses(
+
+class Found(NamedTuple):
+    links: list[Link]  # by index; those that answered are up
+    reference: pb.DescribeResponse  # of the first that answered
+    has_guessed_ports: bool
+
+
+class Discovery:
+    """Owns every link that a client has opened. One thread at a time calls `attempt`.
+
+    `close` may come from any other, with no lock: whichever of the two runs last closes a new link.
+    """
+
+    def __init__(self, given: list[Address], table: str, dial: Dial) -> None:
+        self.given = given
+        self.problem = "it has not been tried"
+        self._table, self._dial = table, dial
+        self._opened: dict[Address, Link] = {}
+        self._dialled_at, self._is_closed = time.monotonic(), False
+
+    def has_connected(self) -> bool:
+        return bool(self._opened)
+
+    def attempt(self, deadline: Deadline) -> Found | None:
+        """None if none of the given addresses answers."""
+        asked = [self._open(each) for each in self.given]
+        if not (answered := self._ask(asked, deadline)):
+            self.problem = "; ".join(link.problem for link in asked)
+            if time.monotonic() > self._dialled_at + _REDIAL_S:  # see redial.py
+                self._dialled_at = time.monotonic()
+                for link in set(asked):
+                    link.replace_transport(link.new_transport())
+                    self._check_open(link)
+            return None
+        reference = answered[0].description
+        addresses = _shard_addresses(self.given, answered[0].address, reference)
+        links = [self._open(each) for each in addresses]
+        answered += self._ask([link for link in links if link not in asked], deadline)
+        if addresses is self.given:
+            links = _in_order(links)
+        else:
+            # The name dialled may stand for any shard, so a peer's own is better if it works.
+            own = links[reference.shard_index]
+            if own.description.stats.instance_id != reference.stats.instance_id:
+                links[reference.shard_index] = answered[0]
+                answered = [link for link in answered if link is not own]
+        for index, link in enumerate(links):
+            link.index = index
+        for link in answered:
+            link.index = link.index if link in links else link.description.shard_index
+            check_member(link, link.description, reference, same_run=True)
+        for link in links:
+            link.is_up = link in answered
+        return Found(links, reference, bool(reference.service_id) and addresses is not self.given)
+
+    def close(self) -> None:
+        self._is_closed = True
+        for link in list(self._opened.values()):
+            link.transport.close()
+
+    def _open(self, where: Address) -> Link:
+        if where not in self._opened:
+            self._opened[where] = Link(where, self._dial)
+        self._check_open(self._opened[where])
+        return self._opened[where]
+
+    def _check_open(self, link: Link) -> None:
+        if self._is_closed:
+            link.transport.close()
+            raise Unavailable("the client is closed")
+
+    def _ask(self, links: list[Link], deadline: Deadline) -> list[Link]:
+        # A frozen shard must leave the caller some time with the others.
+        timeout_s = min(deadline.remaining_s() / (2 if len(links) > 1 else 1), DESCRIBE_S)
+        request = pb.DescribeRequest(table=self._table)
+        replies = [link.transport.describe(request, timeout_s) for link in links]
+        answered = []
+        for link, reply in zip(links, replies, strict=True):
+            try:
+                link.note_description(reply.result())
+                answered.append(link)
+            except Unavailable as error:
+                link.note_problem(error)
+            except ReplayTimeout:
+                link.note_problem(link.problem or f"{link.address} does not answer")
+        return answered
+
+
+def _shard_addresses(
     given: list[Address], answered: Address, first: pb.DescribeResponse
 ) -> list[Address]:
     """An address for each shard, by index as far as that is known before they answer."""
@@ -24,7 +120,7 @@ def shard_addresses(
     return [Address(answered.host, base + index) for index in range(first.shard_count)]
 
 
-def in_order(links: list[Link]) -> list[Link]:
+def _in_order(links: list[Link]) -> list[Link]:
     """Sorts the user's list by the indices that its shards told. The rest fill the gaps."""
     told: dict[int, Link] = {}
     for link in links:

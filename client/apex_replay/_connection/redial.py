@@ -8,7 +8,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from apex_replay._connection.link import Call, Link
+from apex_replay._connection.link import Link
+from apex_replay._connection.transport import Reply, Transport
 from apex_replay_proto.errors import ReplayTimeout, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -19,41 +20,41 @@ _ATTEMPT_S = 5.0
 def describe_when_back(
     link: Link, table: str, is_wanted: Callable[[], bool]
 ) -> pb.DescribeResponse:
-    """The link is left with the channel that answered."""
+    """The link is left with the transport that answered."""
     request, changed = pb.DescribeRequest(table=table), threading.Event()
-    attempts: dict[Link, Call] = {}
+    attempts: dict[Transport, Reply[pb.DescribeResponse]] = {}
 
-    def begin(attempt: Link) -> None:
-        attempts[attempt] = attempt.start("Describe", request, _ATTEMPT_S, wait=True)
-        attempts[attempt].when_over(changed.set)
+    def begin(transport: Transport) -> None:
+        attempts[transport] = transport.describe(request, _ATTEMPT_S, waits_to_connect=True)
+        attempts[transport].when_done(changed.set)
 
-    def end(attempt: Link) -> None:
-        attempts.pop(attempt).cancel()
-        if attempt is not link:
-            attempt.close()
+    def end(transport: Transport) -> None:
+        attempts.pop(transport).cancel()
+        if transport is not link.transport:
+            transport.close()
 
     try:
-        begin(link)
+        begin(link.transport)
         next_at = time.monotonic() + _NEW_CHANNEL_EVERY_S
         while is_wanted():
             changed.wait(max(next_at - time.monotonic(), 0))
             changed.clear()
-            for attempt in [attempt for attempt, call in attempts.items() if call.is_over()]:
+            for transport in [each for each, reply in attempts.items() if reply.is_done()]:
                 try:
-                    description: pb.DescribeResponse = attempts[attempt].result()
-                    if attempt is not link:
-                        link.take_channel(attempt)
+                    description = attempts[transport].result()
+                    if transport is not link.transport:
+                        link.replace_transport(transport)
                     return description
                 except Unavailable as error:
-                    link.problem = str(error)
+                    link.note_problem(error)
                 except ReplayTimeout:
                     pass
                 finally:
-                    end(attempt)
+                    end(transport)
             if time.monotonic() >= next_at:
                 next_at = time.monotonic() + _NEW_CHANNEL_EVERY_S
-                begin(link.twin())
+                begin(link.new_transport())
         raise Unavailable("the client is closed")
     finally:
-        for attempt in list(attempts):
-            end(attempt)
+        for transport in list(attempts):
+            end(transport)

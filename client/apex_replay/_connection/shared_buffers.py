@@ -1,51 +1,55 @@
-"""One thread's memory shared with those shards that are on its machine. See Share in the .proto."""
+"""Buffers of shared memory in which shards on this machine leave items. See Share in the .proto."""
 
 import mmap
 import os
 import sys
 from typing import NamedTuple
 
-from apex_replay._connection.link import Call, Link
+from apex_replay._connection.link import Link
+from apex_replay._connection.transport import Stream
 from apex_replay_proto import names
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.errors import ReplayError
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 
-class _Share(NamedTuple):
+class _Buffer(NamedTuple):
     id: int
     memory: memoryview
-    lease: Call
+    call: Stream[pb.ShareResponse]  # the shard keeps the buffer until this is closed
 
 
-class Shares:
-    """Each is used by one round at a time, and never again after a round that went unanswered."""
+class SharedBuffers:
+    """Owns one thread's buffers, at most one for each shard.
+
+    A buffer serves one request at a time, and is dropped after a request that went unanswered.
+    """
 
     def __init__(self, is_enabled: bool) -> None:
         self._is_enabled = is_enabled and sys.platform == "linux"
-        self._shares: dict[Link, _Share] = {}
-        self._refused_by: dict[Link, int] = {}  # the run of the shard
+        self._buffers: dict[Link, _Buffer] = {}
+        self._refused_by: dict[Link, int] = {}  # the shard's instance_id
 
     def id_for(self, link: Link) -> int:
-        """0 if there is none to be had."""
+        """0 if the shard has no buffer for us."""
         is_untried = self._refused_by.get(link) != link.stats.instance_id
-        if self._is_enabled and link not in self._shares and is_untried:
-            if share := _borrow(link):
-                self._shares[link] = share
+        if self._is_enabled and link not in self._buffers and is_untried:
+            if buffer := _ask_for_buffer(link):
+                self._buffers[link] = buffer
             else:
                 self._refused_by[link] = link.stats.instance_id
-        return self._shares[link].id if link in self._shares else 0
+        return self._buffers[link].id if link in self._buffers else 0
 
     def blocks(self, link: Link, head: pb.SampleResponse) -> list[Block]:
-        """Those in the share. They hold until the next request that names it."""
-        if link not in self._shares or not head.keys:
+        """The blocks in the buffer. They are valid until the next request that names it."""
+        if link not in self._buffers or not head.keys:
             return []
-        if not head.shared:  # the shard has forgotten the share, or found it too small
+        if not head.shared:  # the shard has forgotten the buffer, or found it too small
             self.drop(link)
             if head.is_share_too_small:
                 self._refused_by[link] = link.stats.instance_id
             return []
-        memory = self._shares[link].memory
+        memory = self._buffers[link].memory
         return [
             Block.from_proto(each.block)._replace(
                 records=memory[each.records_at : each.pool_at], pool=memory[each.pool_at : each.end]
@@ -54,18 +58,18 @@ class Shares:
         ]
 
     def drop(self, link: Link) -> None:
-        if share := self._shares.pop(link, None):
-            share.lease.cancel()
+        if buffer := self._buffers.pop(link, None):
+            buffer.call.close()
 
 
-def _borrow(link: Link) -> _Share | None:
-    lease = link.start("Share", pb.ShareRequest(), None)
+def _ask_for_buffer(link: Link) -> _Buffer | None:
+    call = link.transport.share()
     try:
-        if (offer := next(lease, None)) and (memory := _opened(offer)):
-            return _Share(offer.id, memory, lease)
+        if (offer := next(call, None)) and (memory := _opened(offer)):
+            return _Buffer(offer.id, memory, call)
     except (ReplayError, OSError, ValueError):
         pass
-    lease.cancel()
+    call.close()
     return None
 
 

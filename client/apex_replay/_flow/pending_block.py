@@ -11,18 +11,26 @@ MAX_BLOCK_ITEMS = 4096
 
 @dataclass(eq=False)
 class PendingBlock:
-    """A block on its way. A priority of NaN stands for none."""
+    """A block of items that no shard has acknowledged yet, and then the outcome.
+
+    The thread that submits it sets `is_submitted` and `is_abandoned`. The writer's thread sets
+    `first_key` or `error`, once. No field has two writers, so there is no lock.
+    """
 
     schema: Schema
     block: Block
-    priorities: Floats
+    priorities: Floats  # NaN for an item that has none
     are_priorities_final: bool = False
-    first_key: int = 0  # until it is stored
+    is_submitted: bool = False
+    is_abandoned: bool = False  # its caller has stopped waiting, so it need not be sent
+    first_key: int = 0
     error: BaseException | None = None
-    is_abandoned: bool = False
 
-    def is_like(self, other: "PendingBlock") -> bool:
-        """Whether the two can share a request."""
+    @property
+    def items(self) -> int:
+        return self.block.items
+
+    def can_share_request(self, other: "PendingBlock") -> bool:
         same_kind = self.are_priorities_final == other.are_priorities_final
         return same_kind and self.schema.id == other.schema.id
 

@@ -55,7 +55,7 @@ class Autoreset:
 
     @property
     def flags(self) -> tuple[Bools, Bools]:
-        """For the shortcut, which sets them as `took` does."""
+        """For the fast path, which sets them as `took` does."""
         return self._has_ended, self._has_row
 
     def read(self, info: Any) -> StepInfo:

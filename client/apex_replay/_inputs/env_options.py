@@ -1,11 +1,13 @@
 """Reads an actor's num_envs and autoreset from an environment, without importing its library."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
-from apex_replay._flow.deadlines import log
 from apex_replay._inputs.autoreset import MODES, DeclaredMode
 from apex_replay._inputs.convert import choice_option
+
+log = logging.getLogger("apex_replay")
 
 # The wrappers that make a single environment reset itself: Gymnasium's, and its forerunner.
 _WRAPPER_MODES = {"Autoreset": "next_step", "AutoResetWrapper": "same_step"}

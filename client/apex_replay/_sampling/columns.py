@@ -23,6 +23,7 @@ class Recycler:
     """Hands out memory again once nothing refers to it.
 
     Fresh memory costs a page fault for every page, which takes longer than decoding into it.
+    It owns the spare memory, and any thread may use it with no lock.
     """
 
     def __init__(self) -> None:
@@ -60,6 +61,8 @@ class Recycler:
 
 
 class Columns:
+    """Owns the arrays of some items while one thread decodes into them."""
+
     def __init__(self, schema: Schema, items: int, recycler: Recycler) -> None:
         self.schema, self.received_bytes = schema, 0
         self._bytes = [recycler.empty(items, size) for size in schema.field_bytes]

@@ -15,9 +15,9 @@ _MAX_HYPERGEOMETRIC = 10**9  # NumPy's limit
 
 
 class Plan(NamedTuple):
-    shares: Floats  # (shards,): each one's expected share of a batch
+    fractions: Floats  # (shards,): each one's expected fraction of a batch
     counts: Ints  # (batches, shards)
-    is_massless: bool  # every mass was 0, so the shares go by size
+    is_massless: bool  # every mass was 0, so the fractions go by size
 
 
 def plan(
@@ -33,22 +33,22 @@ def plan(
     is_massless = not masses.any()
     if is_massless:
         masses = np.array([shard.size for shard in stats], np.float64)
-    shares = masses / masses.sum()
+    fractions = masses / masses.sum()
     counts = np.zeros((batches, len(stats)), np.int64)
-    # Shards with no share are left out, so that no rounding error can give them an item.
-    used = np.flatnonzero(shares)
+    # Shards with no fraction are left out, so that no rounding error can give them an item.
+    used = np.flatnonzero(fractions)
     sizes = [stats[shard].size for shard in used.tolist()]
     if not replace and not stratified and sum(sizes) < _MAX_HYPERGEOMETRIC:
         counts[:, used] = rng.multivariate_hypergeometric(sizes, batch_size, batches)
     elif stratified or not replace:
         # Systematic rounding: one random offset for all, so each count has its exact expectation.
-        edges = np.floor(shares[used].cumsum() * batch_size + rng.random((batches, 1)))
+        edges = np.floor(fractions[used].cumsum() * batch_size + rng.random((batches, 1)))
         edges = np.minimum(edges, batch_size)
         edges[:, -1] = batch_size
         counts[:, used] = np.diff(edges, prepend=0)
     else:
-        counts[:, used] = rng.multinomial(batch_size, shares[used], batches)
-    return Plan(shares, counts, is_massless)
+        counts[:, used] = rng.multinomial(batch_size, fractions[used], batches)
+    return Plan(fractions, counts, is_massless)
 
 
 def destinations(counts: Ints, rng: np.random.Generator) -> list[Ints]:
@@ -59,15 +59,15 @@ def destinations(counts: Ints, rng: np.random.Generator) -> list[Ints]:
     return [rows[owners == shard] for shard in range(shards)]
 
 
-def probabilities(share: float, masses: Floats, stats: pb.Stats) -> Floats:
+def probabilities(fraction: float, masses: Floats, stats: pb.Stats) -> Floats:
     """The chance with which one draw gave these items of a shard."""
     if stats.mass:
-        return masses / stats.mass * share
-    return np.full(len(masses), share / stats.size)
+        return masses / stats.mass * fraction
+    return np.full(len(masses), fraction / stats.size)
 
 
 def relative_probabilities(
-    probability: Floats, normalize: str, shares: Floats, stats: Sequence[pb.Stats]
+    probability: Floats, normalize: str, fractions: Floats, stats: Sequence[pb.Stats]
 ) -> Floats:
     """`probability`, (batches, batch size), over the probability whose weight is 1.
 
@@ -78,9 +78,9 @@ def relative_probabilities(
         least = probability.min(axis=1, keepdims=True)
     elif normalize == "memory":
         least = min(
-            probabilities(share, np.array([shard.min_mass]), shard)[0]
-            for share, shard in zip(shares, stats, strict=True)
-            if share and shard.size and (shard.mass or not any(other.mass for other in stats))
+            probabilities(fraction, np.array([shard.min_mass]), shard)[0]
+            for fraction, shard in zip(fractions, stats, strict=True)
+            if fraction and shard.size and (shard.mass or not any(other.mass for other in stats))
         )
     else:
         least = 1 / sum(shard.size for shard in stats)

@@ -4,7 +4,6 @@ They take turns to ask, so that one request is unanswered at a time and each sha
 in the order given. While one decodes its answer, the next is asking.
 """
 
-import functools
 import math
 import threading
 import time
@@ -12,11 +11,16 @@ from collections import deque
 from collections.abc import Callable
 
 from apex_replay._connection.cluster import Cluster
+from apex_replay._connection.deadlock_check import DeadlockCheck
 from apex_replay._connection.link import Link
-from apex_replay._connection.shared_buffers import Shares
-from apex_replay._flow.deadlines import Condition, Deadline, poll_pause_s, start_thread
+from apex_replay._connection.shared_buffers import SharedBuffers
+from apex_replay._connection.transport import FOREVER
+from apex_replay._connection.waits import Condition, deadline_in, start_thread
+from apex_replay._flow.deadlines import Deadline, poll_pause_s
+from apex_replay._inputs.warn_once import Warn
 from apex_replay._sampling.reader import POLL_S, Reader, Spec
-from apex_replay._sampling.rounds import Drawn, Round, give_back
+from apex_replay._sampling.round_calls import RoundCalls, give_back
+from apex_replay._sampling.rounds import Drawn, Round
 from apex_replay._sampling.updates import DELAY_S, UpdateQueue, Updates
 from apex_replay_proto import limits
 from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
@@ -27,7 +31,7 @@ _THREADS = 2
 _AHEAD_S = 0.01
 _MIN_AHEAD, _MAX_AHEAD = 2, 64
 _AHEAD_BYTES = 256 << 20
-_ROUND_BYTES = 12 << 20  # as sent: well within a share, and within the processor's cache
+_ROUND_BYTES = 12 << 20  # as sent: well within a shared buffer, and within the processor's cache
 # Masses that were heard longer ago than this are heard again before a batch is split by them.
 _FRESH_S = 0.25
 _WAKE_S = 0.05
@@ -35,7 +39,13 @@ _FIND_S = 4.0  # for one attempt
 _PAUSE_S = 0.5
 
 
-class Fetcher:
+class Prefetcher:
+    """Owns a learner's ready batches, its waiting updates, and the two threads that move them.
+
+    Those threads and the learner's callers share all of it under `_changed`, which is released
+    for every call and wait. Only the two threads take `_turn`, to ask one at a time.
+    """
+
     def __init__(
         self,
         cluster: Cluster,
@@ -43,34 +53,37 @@ class Fetcher:
         prefetch: int | None,
         shared_memory: bool,
         on_failure: Callable[[Exception], None],
+        warn: Warn,
     ) -> None:
         self.updates = UpdateQueue()
         self._cluster, self._spec, self._prefetch = cluster, spec, prefetch
         self._shared_memory, self._on_failure = shared_memory, on_failure
-        self.reader = Reader(cluster)
-        self.reader.party.is_expected = True
+        self.reader = Reader(cluster, warn)
+        self._deadlock_check = DeadlockCheck(cluster, "samples")
+        self._deadlock_check.note_use()
         self._changed = Condition()
         self._turn = threading.Lock()
         self._threads: list[threading.Thread] = []
         self._ready: deque[Drawn] = deque()
         self._coming = 0  # batches asked for and not yet ready
-        self._takers: set[int] = set()  # the threads that wait for a batch
+        self._waiters: set[int] = set()  # the threads that wait for a batch
         self._is_sampling = self._is_finished = False
         self._held_since = math.inf
         self._wakes_at = math.inf  # when the thread whose turn it is will look for work unasked
-        self._wanted_since = self._taken_at = self._answered_at = self._next_look_at = 0.0
+        self._wanted_since = self._taken_at = self._answered_at = self._next_poll_at = 0.0
         self._training_s = _AHEAD_S  # a running mean of the learner's time between batches
         self._depth = self._per_round = 1
         # Of the last request that was answered. Like _wanted_since it is read from perf_counter,
         # since their order matters, and on Windows the monotonic clock may tick only every 16 ms.
         self._asked_at = 0.0
+        cluster.listeners.append(self._note_change)
 
     def take(
         self, deadline: Callable[[], Deadline], check: Callable[[], None], is_patient: bool
     ) -> Drawn:
         """The next batch. A patient caller's deadline only runs while the service is silent."""
         now = time.monotonic()
-        self.reader.party.thread = threading.get_ident()
+        self._deadlock_check.thread = threading.get_ident()
         if self._taken_at:
             self._training_s += (min(now - self._taken_at, _AHEAD_S) - self._training_s) / 4
             if now > self._taken_at + _PAUSE_S:
@@ -80,7 +93,7 @@ class Fetcher:
         return drawn
 
     def refill(self) -> None:
-        """Call it last after `take`: a thread that wakes takes the GIL at its first chance."""
+        """Wakes the threads if batches are due. Call it last, as they then take the GIL at once."""
         with self._changed:
             if self._batches_due():
                 self._changed.notify_all()
@@ -88,14 +101,14 @@ class Fetcher:
     def update(self, updates: Updates, deadline: Callable[[], Deadline]) -> None:
         with self._changed:
             if not self.updates.has_room():
-                self._hurry(self.updates.has_room, deadline())
+                self._send_updates_until(self.updates.has_room, deadline())
             self.updates.put(updates)
             if self.updates.due_at < self._wakes_at:
                 self._wake()
 
     def flush(self, deadline: Deadline) -> None:
         with self._changed:
-            self._hurry(self.updates.is_empty, deadline)
+            self._send_updates_until(self.updates.is_empty, deadline)
 
     def finish(self, deadline: Deadline) -> None:
         """Draws no more, applies the updates, and gives a queue its unused batches back."""
@@ -103,14 +116,14 @@ class Fetcher:
             self._is_sampling, self._is_finished = False, True
         self.flush(deadline)
         if self._cluster.is_queue and self._threads:
-            obstacle = functools.partial(self.reader.obstacle, self._spec)
-            self._cluster.wait(self._changed, lambda: not self._coming, obstacle, deadline)
+            self._cluster.wait(self._changed, lambda: not self._coming, self._obstacle, deadline)
             self._ready.clear()
-            give_back(self.reader, deadline)
+            give_back(self._cluster, self.reader, deadline)
 
-    def stop(self) -> None:
+    def _note_change(self) -> None:
         with self._changed:
-            self._ready.clear()
+            if self._cluster.is_closed:
+                self._ready.clear()
             self._changed.notify_all()
 
     def _drop_surplus(self) -> None:
@@ -131,43 +144,48 @@ class Fetcher:
             drawn = self._ready.popleft()
             self.reader.progress.used += self._spec.batch_size
             if wait_s:
-                self._takers.discard(threading.get_ident())
+                self._waiters.discard(threading.get_ident())
             return drawn
 
     def _wait_for_batch(
         self, deadline: Deadline, check: Callable[[], None], is_patient: bool
     ) -> Drawn:
-        started_at = time.monotonic()
         try:
             with self._changed:
                 check()
-                self._takers.add(threading.get_ident())
+                self._waiters.add(threading.get_ident())
                 self._is_sampling, self._wanted_since = not self._is_finished, time.perf_counter()
                 self._wake()
             while True:
-                self.reader.check_not_alone(self._spec, started_at)
+                if self.reader.waits_for_writers(self._spec):
+                    self._deadlock_check.send_own_items(deadline.waited_s())
                 if drawn := self._take_ready(deadline.remaining_s(_WAKE_S) or 1e-6):
                     return drawn
                 check()
                 if is_patient:
                     deadline.renew(self._answered_at)
-                deadline.check(lambda: self.reader.obstacle(self._spec))
+                deadline.check(self._obstacle)
         finally:
-            self._takers.discard(threading.get_ident())
+            self._waiters.discard(threading.get_ident())
+
+    def _obstacle(self) -> ReplayError:
+        obstacle = self.reader.obstacle(self._spec)
+        is_held = self.reader.waits_for_writers(self._spec)
+        return self._deadlock_check.explain(obstacle) if is_held else obstacle
 
     def _wake(self) -> None:
         while len(self._threads) < _THREADS:
             self._threads.append(start_thread("sample", self._run))
         self._changed.notify_all()
 
-    def _hurry(self, is_done: Callable[[], bool], deadline: Deadline) -> None:
+    def _send_updates_until(self, is_done: Callable[[], bool], deadline: Deadline) -> None:
         def obstacle() -> ReplayError:
             if self._cluster.live():
                 return ReplayTimeout("waiting for the service to apply priority updates")
             return self._cluster.obstacle()
 
         if not is_done():
-            self.updates.hurry()
+            self.updates.make_due()
             self._wake()
         self._cluster.wait(self._changed, is_done, obstacle, deadline)
 
@@ -175,7 +193,7 @@ class Fetcher:
         """How many batches to ask for now. It pays to wait until a whole round has room."""
         if not self._is_sampling:
             return 0
-        room = max(self._depth, len(self._takers)) - len(self._ready) - self._coming
+        room = max(self._depth, len(self._waiters)) - len(self._ready) - self._coming
         return min(room, self._per_round) if room >= min(self._per_round, self._depth or 1) else 0
 
     def _resize(self) -> None:
@@ -192,16 +210,16 @@ class Fetcher:
         self._per_round = 1 if self._cluster.is_queue else max(most, 1)
 
     def _run(self) -> None:
-        shares = Shares(self._shared_memory)
+        buffers = SharedBuffers(self._shared_memory)
         while not self._cluster.is_closed:
             with self._turn:
-                asked = self._ask_when_due(shares)
+                asked = self._ask_when_due(buffers)
                 if self._cluster.is_queue:  # its batches must come in order, and all be counted
                     self._deliver(*asked)
                     continue
             self._deliver(*asked)
 
-    def _ask_when_due(self, shares: Shares) -> tuple[int, Round | None]:
+    def _ask_when_due(self, buffers: SharedBuffers) -> tuple[int, RoundCalls | None]:
         """The batches asked for, and the round, unless it has failed."""
         batches, unheard = 0, list[Link]()
         try:
@@ -215,39 +233,30 @@ class Fetcher:
                 is_fresh = is_recent if self._depth else self._asked_at > self._wanted_since
                 batches = self.reader.batches(links, self._spec, self._batches_due(), is_fresh)
                 self._coming += batches
-                updates = self.updates.board(self._cluster.links, links)
-            is_waiting = bool(self._takers)
-            current = Round(
-                self.reader,
-                links,
-                self._spec,
-                batches,
-                updates,
-                Deadline(None),
-                is_waiting,
-                shares,
-            )
+                updates = self.updates.take_for_request(self._cluster.shards, links)
+            round_ = Round(self.reader, links, self._spec, batches, bool(self._waiters))
+            current = RoundCalls(self._cluster, links, round_, FOREVER, updates, buffers)
             current.hear()
             unheard = current.unheard
             if len(unheard) < len(links):
                 self._asked_at, self._answered_at = asked_at, time.monotonic()
             is_held = not current.was_kept() if batches else self.reader.is_held(links, self._spec)
-            self._look_again(is_held)
+            self._plan_next_poll(is_held)
             return batches, current
         except Exception as error:
             self._recover(error)  # before a flush can see that the updates have gone
             return batches, None
         finally:
             with self._changed:
-                self.updates.land(unheard)
+                self.updates.end_request(unheard)
                 self._changed.notify_all()
 
     def _wait_for_work(self) -> list[Link]:
         """Returns the live shards, if there are any, once something is to be sent."""
         with self._changed:
             while not self._cluster.is_closed:
-                look_at = self._next_look_at if self._batches_due() else math.inf
-                self._wakes_at = min(self.updates.due_at, look_at)
+                poll_at = self._next_poll_at if self._batches_due() else math.inf
+                self._wakes_at = min(self.updates.due_at, poll_at)
                 if self._wakes_at <= (now := time.monotonic()):
                     break
                 if now < self._taken_at + _PAUSE_S:
@@ -255,19 +264,19 @@ class Fetcher:
                     self._wakes_at = min(self._wakes_at, now + DELAY_S)
                 self._changed.wait(self._wakes_at - now if self._wakes_at < math.inf else None)
         try:
-            if self._cluster.try_to_find(Deadline(_FIND_S)):
-                return self._cluster.live() or self._cluster.wait_for_live(Deadline(1.0))
+            if self._cluster.try_to_find(deadline_in(_FIND_S)):
+                return self._cluster.live() or self._cluster.wait_for_live(deadline_in(1.0))
             time.sleep(_WAKE_S)
         except Unavailable:
             pass
         return []  # whoever waits for these threads keeps the time, and names the cause
 
-    def _look_again(self, is_held: bool) -> None:
+    def _plan_next_poll(self, is_held: bool) -> None:
         now = time.monotonic()
         self._held_since = min(self._held_since, now) if is_held else math.inf
-        self._next_look_at = now + poll_pause_s(now - self._held_since, POLL_S) if is_held else 0.0
+        self._next_poll_at = now + poll_pause_s(now - self._held_since, POLL_S) if is_held else 0.0
 
-    def _deliver(self, asked: int, current: Round | None) -> None:
+    def _deliver(self, asked: int, current: RoundCalls | None) -> None:
         drawn = []
         try:
             drawn = current.receive() if current else []
@@ -276,7 +285,7 @@ class Fetcher:
         if asked:
             with self._changed:
                 self._coming -= asked
-                if self._depth or self._takers:
+                if self._depth or self._waiters:
                     self._ready += drawn
                     self.reader.progress.kept += len(drawn) * self._spec.batch_size
                 self._changed.notify_all()
@@ -286,7 +295,7 @@ class Fetcher:
         with self._changed:
             if not self._cluster.is_closed:
                 self._on_failure(error)
-            if not self._cluster.links:  # the service was found to be the wrong one
+            if not self._cluster.shards:  # the service was found to be the wrong one
                 self.updates.clear()
             self._is_sampling = False
             self._changed.notify_all()

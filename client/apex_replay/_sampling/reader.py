@@ -1,16 +1,15 @@
-"""A client as a reader: what its rounds of sampling share, and when one may draw."""
+"""A client as a reader: what its rounds of sampling share, and when one may draw. No I/O."""
 
-import secrets
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from apex_replay._connection.cluster import Cluster
-from apex_replay._connection.deadlock_check import READER, DeadlockCheck
-from apex_replay._connection.link import Link
 from apex_replay._flow import pacing
 from apex_replay._flow.pacing import Totals
+from apex_replay._flow.table_view import ShardView, TableView
 from apex_replay._inputs.convert import choice_option, flag, whole_option
+from apex_replay._inputs.warn_once import Warn
 from apex_replay._sampling import planning
 from apex_replay._sampling.columns import Recycler
 from apex_replay_proto import limits
@@ -21,8 +20,12 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 POLL_S = 0.02
 MAX_BETA = 16.0
 
+Normalization = Literal["batch", "memory", "none"]
+
 
 class Spec(NamedTuple):
+    """The kind of batch that a reader wants."""
+
     batch_size: int
     normalize: str
     stratified: bool
@@ -39,63 +42,66 @@ class Spec(NamedTuple):
 
 
 class Reader:
-    def __init__(self, cluster: Cluster) -> None:
-        self.cluster = cluster
-        self.party = DeadlockCheck(cluster, READER)
+    """Owns a client's random numbers, its batch memory, and how far it has read a queue.
+
+    Threads share the first two with no lock, as each is atomic. On a queue they take turns.
+    """
+
+    def __init__(self, view: TableView[Any], warn: Warn, seed: int | None = None) -> None:
+        self.view, self.warn = view, warn
         self.recycler = Recycler()
         self.sent_item_bytes = 0  # in the last round
-        self.renew()
+        self.reseed(seed)
 
-    def renew(self) -> None:
-        """Takes random numbers of its own, as each forked copy must."""
-        self.rng = np.random.default_rng()
+    def reseed(self, seed: int | None = None) -> None:
+        """Each forked copy of a client needs random numbers and an id of its own."""
+        self.rng = np.random.default_rng(seed)
         # For a queue: the items that the user has had, and those plus the ones ready for them.
-        self.progress = pb.Reader(id=secrets.randbits(64))
+        self.progress = pb.Reader(id=int(self.rng.integers(1, 2**63)))
 
-    def batches(self, links: list[Link], spec: Spec, wanted: int, is_fresh: bool) -> int:
-        """How many of the wanted batches to ask for. None, unless what was last heard is fresh."""
-        settings = self.cluster.settings
+    def batches(self, shards: Sequence[ShardView], spec: Spec, wanted: int, is_fresh: bool) -> int:
+        """How many of the wanted batches to ask for. 0, unless what was last heard is fresh."""
+        settings = self.view.settings
         if wanted:
             self._check(spec)
-        if len(self.cluster.links) == 1 and not settings.samples_per_insert:
+        if len(self.view.shards) == 1 and not settings.samples_per_insert:
             return wanted  # there is nothing to split, and the shard itself knows if it has enough
-        return min(wanted, self._allowed(links, spec)) if is_fresh else 0
+        return min(wanted, self._allowed(shards, spec)) if is_fresh else 0
 
-    def is_held(self, links: list[Link], spec: Spec) -> bool:
+    def is_held(self, shards: Sequence[ShardView], spec: Spec) -> bool:
         """Whether, as last heard, drawing has to wait for inserts."""
-        return not self._allowed(links, spec)
+        return not self._allowed(shards, spec)
 
     def needed_items(self, spec: Spec) -> int:
-        is_distinct = self.cluster.is_queue or not spec.replace
-        return max(self.cluster.settings.min_size, spec.batch_size * is_distinct, 1)
+        is_distinct = self.view.is_queue or not spec.replace
+        return max(self.view.settings.min_size, spec.batch_size * is_distinct, 1)
 
     def obstacle(self, spec: Spec) -> ReplayError:
-        cluster, links = self.cluster, self.cluster.live()
-        if not links:
-            return cluster.obstacle()
-        if not self.is_held(links, spec):
+        view, shards = self.view, self.view.live()
+        if not shards:
+            return view.obstacle()
+        if not self.is_held(shards, spec):
             return ReplayTimeout("waiting for the service to send a batch")
-        totals = Totals.of(cluster.settings, [link.stats for link in links])
+        totals = Totals.of(view.settings, [shard.stats for shard in shards])
         needed = self.needed_items(spec)
         if totals.size >= needed:
-            why = pacing.describe(cluster.settings, totals, len(links), len(cluster.links))
-            return ReplayTimeout(f"waiting for actors to add to table {cluster.table!r}: {why}")
-        what = "its min_size" if needed == max(cluster.settings.min_size, 1) else "the batch_size"
-        down = len(cluster.links) - len(links)
+            why = view.describe_ratio(shards)
+            return ReplayTimeout(f"waiting for actors to add to table {view.table!r}: {why}")
+        what = "its min_size" if needed == max(view.settings.min_size, 1) else "the batch_size"
+        down = len(view.shards) - len(shards)
         return ReplayTimeout(
-            f"waiting for table {cluster.table!r} to reach {what} of {needed:,} items; it has "
+            f"waiting for table {view.table!r} to reach {what} of {needed:,} items; it has "
             f"{totals.size:,}" + (f", not counting {down} shards that are down" if down else "")
         )
 
-    def check_not_alone(self, spec: Spec, waiting_since: float) -> None:
-        """Raises if this thread waits for inserts that only it could make."""
-        links = self.cluster.live()
-        if self.cluster.is_paced and links and self.is_held(links, spec):
-            self.party.check_not_alone(waiting_since, lambda: self.obstacle(spec))
+    def waits_for_writers(self, spec: Spec) -> bool:
+        """Whether it is held on a table whose writers may in turn be held by readers."""
+        shards = self.view.live()
+        return bool(self.view.is_paced and shards and self.is_held(shards, spec))
 
-    def _allowed(self, links: list[Link], spec: Spec) -> int:
-        settings = self.cluster.settings
-        totals = Totals.of(settings, [link.stats for link in links])
+    def _allowed(self, shards: Sequence[ShardView], spec: Spec) -> int:
+        settings = self.view.settings
+        totals = Totals.of(settings, [shard.stats for shard in shards])
         if totals.size < self.needed_items(spec):
             return 0
         if settings.samples_per_insert:
@@ -104,7 +110,7 @@ class Reader:
 
     def _check(self, spec: Spec) -> None:
         """Refuses batches that the table's settings could leave waiting for ever."""
-        settings, size = self.cluster.settings, spec.batch_size
+        settings, size = self.view.settings, spec.batch_size
         ratio, tolerance = settings.samples_per_insert, settings.ratio_tolerance
         if ratio and size + ratio > 2 * tolerance:
             raise InvalidInput(

@@ -1,25 +1,20 @@
-"""A round of sampling: one request to every live shard, with updates, for some batches."""
+"""A round of sampling: one request to every live shard, for some batches. No I/O."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex_replay._batch import Batch, warn_of_hidden_fields
-from apex_replay._connection.cluster import Cluster
-from apex_replay._connection.link import Call, Link
-from apex_replay._connection.shared_buffers import Shares
 from apex_replay._flow import pacing
-from apex_replay._flow.deadlines import Deadline
+from apex_replay._flow.table_view import ShardView
+from apex_replay._inputs.hidden_fields import warn_of_hidden_fields
 from apex_replay._sampling import planning
 from apex_replay._sampling.columns import Columns
-from apex_replay._sampling.lookup import blocks_of
 from apex_replay._sampling.reader import Reader, Spec
 from apex_replay_proto.arrays import Floats, Ints, from_bytes
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.errors import InvalidInput, Unavailable
-from apex_replay_proto.net import framing
+from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 
@@ -32,151 +27,101 @@ class Drawn(NamedTuple):
     priority: Floats
     data: dict[str, Any]
 
-    def weighted(self, beta: float, cluster: Cluster) -> Batch:
-        weight = planning.weights(self.relative_probability, beta, cluster.warn)
-        batch = Batch(self.key, weight, self.probability, self.priority, self.data)
-        batch._drawn_from = cluster.table
-        return batch
-
-
-class _Answer(NamedTuple):
-    head: pb.SampleResponse
-    blocks: list[Block]
-
 
 class Round:
-    """Making one sends its requests. `hear`, then `receive`, read the answers."""
+    """Owns a plan of how many items of each batch come from each shard. One thread uses it."""
 
     def __init__(
         self,
         reader: Reader,
-        links: list[Link],
+        shards: Sequence[ShardView],
         spec: Spec,
         batches: int,
-        updates: dict[Link, pb.Updates],
-        deadline: Deadline,
         is_waiting: bool,
-        shares: Shares | None = None,
     ) -> None:
-        """With 0 batches, a round only applies the updates and refreshes the shards' stats."""
-        self.batches = batches
-        self.unheard = list(links)
-        self._reader, self._cluster, self._spec = reader, reader.cluster, spec
-        self._schema, self._shares = self._cluster.schema, shares or Shares(is_enabled=False)
-        self._answers: list[_Answer] = []
-        stats, settings = [link.stats for link in links], self._cluster.settings
+        """With 0 batches, a round only applies updates and refreshes the shards' stats.
+
+        `is_waiting`: a caller is waiting for a batch, which `status` then shows.
+        """
+        self.batches, self._shards = batches, shards
+        self._reader, self._view, self._spec = reader, reader.view, spec
+        self._schema = self._view.schema
+        self._is_held = is_waiting and not batches and reader.is_held(shards, spec)
+        stats, settings = [shard.stats for shard in shards], self._view.settings
         self._planned_for = [shard.instance_id for shard in stats]
-        charges = [pacing.Charge()] * len(links)
-        if batches and settings.samples_per_insert and len(self._cluster.links) > 1:
-            charges = pacing.charges(settings, stats, batches * spec.batch_size)
-        if len(links) > 1 and batches:
+        self._charges = [pacing.Charge()] * len(shards)
+        if batches and settings.samples_per_insert and len(self._view.shards) > 1:
+            self._charges = pacing.charges(settings, stats, batches * spec.batch_size)
+        if len(shards) > 1 and batches:
             self._plan = planning.plan(
                 stats, spec.batch_size, batches, spec.stratified, spec.replace, reader.rng
             )
         else:
-            counts = np.full((batches, len(links)), spec.batch_size)
+            counts = np.full((batches, len(shards)), spec.batch_size)
             self._plan = planning.Plan(np.ones(1), counts, is_massless=True)
-        self._calls: dict[Link, Call] = {}
-        reader.party.count(0)
-        is_waiting &= not batches
-        for link, own, charge in zip(links, self._plan.counts.T.tolist(), charges, strict=True):
-            request = pb.SampleRequest(
-                table=self._cluster.table,
-                updates=updates.get(link),
-                counts=own,
-                independent=not spec.stratified,
+
+    def requests(self) -> list[pb.SampleRequest]:
+        """One for each shard."""
+        return [
+            pb.SampleRequest(
+                table=self._view.table,
+                counts=counts,
+                independent=not self._spec.stratified,
                 allow_massless=self._plan.is_massless,
                 known_schema_id=self._schema.id if self._schema else 0,
-                distinct=not spec.replace,
-                reader=reader.progress if self._cluster.is_queue else None,
-                reader_waits=is_waiting and reader.is_held(links, spec),
-                share_id=self._shares.id_for(link) if any(own) else 0,
+                distinct=not self._spec.replace,
+                reader=self._reader.progress if self._view.is_queue else None,
+                reader_waits=self._is_held,
                 charged=charge.charged,
                 warm_up=charge.warm_up,
             )
-            self._calls[link] = link.start("Sample", request, deadline.for_grpc())
+            for counts, charge in zip(self._plan.counts.T.tolist(), self._charges, strict=True)
+        ]
 
-    def hear(self) -> None:
-        """Reads each shard's first response. Those that gave none stay in `unheard`."""
-        try:
-            for link, call in self._calls.items():
-                try:
-                    blocks, head = framing.read(next(call), pb.SampleResponse)
-                except (Unavailable, StopIteration) as error:
-                    self._cluster.mark_down(link, error)
-                    continue
-                self.unheard.remove(link)
-                self._reader.party.count(len(head.keys) // 8)
-                self._answers.append(_Answer(head, blocks + self._shares.blocks(link, head)))
-                # A copy, since a part of a message keeps all of it in memory.
-                self._cluster.heard(link, pb.Stats.FromString(head.stats.SerializeToString()))
-        except BaseException:
-            self.cancel()
-            raise
-        finally:
-            for link in self.unheard:
-                self._shares.drop(link)
-
-    def receive(self) -> list[Drawn]:
-        """The batches; or none, if the shards changed so much that the plan could not be kept."""
-        try:
-            if self.batches and self.was_kept():
-                return self._assemble()
-            for link in self._calls if not self.batches else ():
-                list(self._blocks(link, []))  # a call read to its end needs no cancelling
-        except Unavailable:
-            pass
-        finally:
-            self.cancel()
-        return []
-
-    def cancel(self) -> None:
-        for call in self._calls.values():
-            call.cancel()
-
-    def was_kept(self) -> bool:
-        heads = [answer.head for answer in self._answers]
-        if self.unheard or not all(
-            head.drawn and link.is_up for head, link in zip(heads, self._calls, strict=True)
+    def was_kept(self, heads: Sequence[pb.SampleResponse]) -> bool:
+        """False if a shard did not answer, or they changed so much that the plan does not hold."""
+        if [head.stats.instance_id for head in heads] != self._planned_for:
+            return False
+        if not all(
+            head.drawn and shard.is_up for head, shard in zip(heads, self._shards, strict=True)
         ):
             return False
-        if [head.stats.instance_id for head in heads] != self._planned_for:  # one has restarted
-            return False
-        if len(self._cluster.links) == 1:
+        if len(self._view.shards) == 1:
             return True
-        if sum(head.stats.size for head in heads) < self._cluster.settings.min_size:
+        if sum(head.stats.size for head in heads) < self._view.settings.min_size:
             return False
         # Items of no mass may only be drawn while there are no others.
         drew = [h for h, own in zip(heads, self._plan.counts.T, strict=True) if own.any()]
         return all(h.stats.mass for h in drew) or not any(h.stats.mass for h in heads)
 
-    def _assemble(self) -> list[Drawn]:
-        size, plan = self._spec.batch_size, self._plan
-        total = self.batches * size
-        counts = plan.counts.sum(axis=0).tolist()
-        columns = Columns(self._schema_of(counts), total, self._reader.recycler)
+    def assemble(
+        self, heads: Sequence[pb.SampleResponse], blocks: Sequence[Iterable[Block]]
+    ) -> list[Drawn]:
+        """Decodes the shards' answers to a plan that was kept."""
+        size, plan, is_queue = self._spec.batch_size, self._plan, self._view.is_queue
+        total, counts = self.batches * size, plan.counts.sum(axis=0).tolist()
+        columns = Columns(self._schema_of(heads, counts), total, self._reader.recycler)
         key, probability, priority = np.empty(total, np.int64), np.ones(total), np.empty(total)
         # A lone shard has shuffled its own.
         rows = planning.destinations(plan.counts, self._reader.rng) if len(counts) > 1 else None
-        for shard, (link, (head, first)) in enumerate(zip(self._calls, self._answers, strict=True)):
-            count = counts[shard]
-            columns.fill(self._blocks(link, first), count, rows[shard] if rows else None)
+        for shard, (head, count) in enumerate(zip(heads, counts, strict=True)):
+            columns.fill(blocks[shard], count, rows[shard] if rows else None)
             if count:
                 own = rows[shard] if rows else slice(None)
                 masses = from_bytes("masses", head.masses, np.float64, count)
                 key[own] = from_bytes("keys", head.keys, np.int64, count)
                 priority[own] = from_bytes("priorities", head.priorities, np.float64, count)
-                if not self._cluster.is_queue:  # where nothing is left to chance
+                if not is_queue:  # where nothing is left to chance
                     probability[own] = planning.probabilities(
-                        plan.shares[shard], masses, head.stats
+                        plan.fractions[shard], masses, head.stats
                     )
         self._reader.sent_item_bytes = columns.received_bytes // total
-        stats = [answer.head.stats for answer in self._answers]
-        if self._cluster.is_queue:
+        if is_queue:
             relative = np.ones((self.batches, size))
         else:
+            stats = [head.stats for head in heads]
             relative = planning.relative_probabilities(
-                probability.reshape(-1, size), self._spec.normalize, plan.shares, stats
+                probability.reshape(-1, size), self._spec.normalize, plan.fractions, stats
             )
         parts = (slice(start, start + size) for start in range(0, total, size))
         return [
@@ -184,39 +129,20 @@ class Round:
             for part, own in zip(parts, relative, strict=True)
         ]
 
-    def _schema_of(self, counts: list[int]) -> Schema:
-        heads = [answer.head for answer, n in zip(self._answers, counts, strict=True) if n]
-        if len({head.stats.schema_id for head in heads}) > 1:
+    def _schema_of(self, heads: Sequence[pb.SampleResponse], counts: list[int]) -> Schema:
+        drew = [head for head, count in zip(heads, counts, strict=True) if count]
+        if len({head.stats.schema_id for head in drew}) > 1:
             raise InvalidInput(
-                f"the shards of table {self._cluster.table!r} hold items of different schemas, as "
+                f"the shards of table {self._view.table!r} hold items of different schemas, as "
                 "after a clear() that did not reach all of them; clear() it again"
             )
-        schema, schema_id = self._schema, heads[0].stats.schema_id
+        schema, schema_id = self._schema, drew[0].stats.schema_id
         if schema is None or schema.id != schema_id:
-            schema = Schema.from_proto(heads[0].schema)
+            schema = Schema.from_proto(drew[0].schema)
         # From the lowest shard that has the schema, whichever shards this batch is drawn from.
-        lowest = next(head for head, _ in self._answers if head.stats.schema_id == schema_id)
+        lowest = next(head for head in heads if head.stats.schema_id == schema_id)
         schema = schema.with_key_order(lowest.key_order)
         if schema is not self._schema:
-            self._cluster.schema = schema
-        warn_of_hidden_fields(schema.nest.names, self._cluster.warn)
+            self._view.schema = schema
+        warn_of_hidden_fields(schema.nest.names, self._reader.warn)
         return schema
-
-    def _blocks(self, link: Link, first: list[Block]) -> Iterator[Block]:
-        try:
-            yield from blocks_of(self._calls[link], pb.SampleResponse, first)
-        except Unavailable as error:
-            self._cluster.mark_down(link, error)
-            raise
-
-
-def give_back(reader: Reader, deadline: Deadline) -> None:
-    """Returns to a queue whatever this client has fetched and its user has not had."""
-    cluster = reader.cluster
-    if cluster.is_queue and reader.party.thread:
-        reader.progress.kept = reader.progress.used
-        request = pb.SampleRequest(table=cluster.table, reader=reader.progress)
-        (link,) = cluster.links
-        cluster.persist(
-            link, lambda: list(link.start("Sample", request, deadline.for_grpc())), deadline
-        )

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex_replay._batch import keys_in
+from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.link import Link
-from apex_replay._flow.deadlines import log
+from apex_replay._flow.deadlines import Deadline, log
 from apex_replay._inputs.convert import finite_column, key_column
 from apex_replay_proto import keys, limits
 from apex_replay_proto.arrays import Floats, Ints
@@ -25,9 +25,9 @@ class Updates(NamedTuple):
     td_errors: Floats
 
     @classmethod
-    def checked(cls, batch_or_keys: Any, td_errors: Any, table: str, shards: int) -> "Updates":
+    def checked(cls, item_keys: Any, td_errors: Any, shards: int) -> "Updates":
         """Copies of the arguments. `shards` is 0 while their number is not known."""
-        given = key_column(keys_in(batch_or_keys, table))
+        given = key_column(item_keys)
         keys.check(given, range(shards or limits.SHARDS))
         return cls(given, finite_column("td_errors", td_errors, len(given)))
 
@@ -59,21 +59,35 @@ class Updates(NamedTuple):
         return pb.Updates(keys=self.keys.tobytes(), td_errors=self.td_errors.tobytes())
 
 
+def apply_now(cluster: Cluster, updates: Updates, deadline: Deadline) -> int:
+    """For updates that fit one request. Returns how many distinct keys were live."""
+    requests = {
+        link: pb.UpdateRequest(table=cluster.table, updates=own.to_proto())
+        for link, own in updates.by_shard(cluster.shards).items()
+    }
+    answers = cluster.call_all(
+        requests,
+        lambda link: link.transport.update(requests[link], deadline.remaining_s()),
+        deadline,
+    )
+    return sum(answer.live for answer in answers)
+
+
 class UpdateQueue:
-    """A learner's updates on their way, in order. Its owner does the locking and the sending."""
+    """Owns a learner's unapplied updates, in order. It is used under the Prefetcher's lock."""
 
     def __init__(self) -> None:
         self.dropped = 0
         self.due_at = math.inf  # when to send them, if no request for batches has taken them
         self._waiting: deque[Updates] = deque()
         self._waiting_keys = 0
-        self._riding: dict[Link, Updates] = {}  # in the unanswered request
+        self._in_flight: dict[Link, Updates] = {}  # in the unanswered request
 
     def has_room(self) -> bool:
         return self._waiting_keys < _QUEUED_KEYS
 
     def is_empty(self) -> bool:
-        return not self._waiting and not self._riding
+        return not self._waiting and not self._in_flight
 
     def put(self, updates: Updates) -> None:
         self._waiting += updates.in_requests()
@@ -81,10 +95,10 @@ class UpdateQueue:
         if self.due_at == math.inf:
             self.due_at = time.monotonic() + DELAY_S
 
-    def hurry(self) -> None:
+    def make_due(self) -> None:
         self.due_at = 0.0 if self._waiting else math.inf
 
-    def board(self, links: list[Link], live: list[Link]) -> dict[Link, pb.Updates]:
+    def take_for_request(self, links: list[Link], live: list[Link]) -> dict[Link, pb.Updates]:
         """As many as one request holds. Those for a shard that is not live are dropped."""
         parts, count = [], 0
         while self._waiting and count + len(self._waiting[0].keys) <= limits.REQUEST_ITEMS:
@@ -92,17 +106,17 @@ class UpdateQueue:
             count += len(parts[-1].keys)
         self._recount()
         by_shard = Updates.joined(parts).by_shard(links) if parts else {}
-        self._riding = {link: own for link, own in by_shard.items() if link in live}
+        self._in_flight = {link: own for link, own in by_shard.items() if link in live}
         for link in by_shard.keys() - live:
             if not self.dropped:
                 log.warning("dropping priority updates for shard %d while it is down", link.index)
             self.dropped += len(by_shard[link].keys)
-        return {link: own.to_proto() for link, own in self._riding.items()}
+        return {link: own.to_proto() for link, own in self._in_flight.items()}
 
-    def land(self, unheard: list[Link]) -> None:
+    def end_request(self, unheard: list[Link]) -> None:
         """Those of shards that did not answer wait again, in case they are back in time."""
-        again = [self._riding[link] for link in unheard if link in self._riding]
-        self._riding = {}
+        again = [self._in_flight[link] for link in unheard if link in self._in_flight]
+        self._in_flight = {}
         if again:
             self._waiting.extendleft(again)
             self._recount()
@@ -113,4 +127,4 @@ class UpdateQueue:
 
     def _recount(self) -> None:
         self._waiting_keys = sum(len(part.keys) for part in self._waiting)
-        self.hurry()
+        self.make_due()

@@ -1,6 +1,6 @@
-"""The way of an ordinary step into the log, in C. `Actor.add` in Python is its specification.
+"""The fast path of `Actor.add`, in C. The Python path is its specification.
 
-A step is ordinary if its observation and action are each one NumPy array in C order (or a whole
+It takes a step if its observation and action are each one NumPy array in C order (or a whole
 number), of the first step's dtype; its other arguments are valid numbers or arrays; it has no
 extras; and it neither breaks off an episode nor needs `info`.
 """
@@ -18,7 +18,7 @@ from apex_replay_proto.codec import kernels
 from apex_replay_proto.codec.schema import ARRAY
 
 # Takes the number of fresh steps at which the log is full, and the arguments of `Actor.add` up to
-# `discount`. False means that nothing has changed.
+# `discount`. It returns False, with nothing changed, if the step needs the Python path.
 FastPath = Callable[[int, tuple[Any, ...]], bool]
 
 
@@ -27,7 +27,7 @@ def never(*_: Any) -> bool:
 
 
 def adder(*_: Any) -> FastPath:
-    """With no C, no step is ordinary."""
+    """With no C, every step takes the Python path."""
     return never
 
 
@@ -38,7 +38,7 @@ def fast_path_into(log: StepLog, autoreset: Autoreset | None, reward_limit: floa
     if any(nest.kind != ARRAY or nest.dtype.startswith("complex") for nest in nests):
         return never
     flags = autoreset.flags if autoreset else (np.zeros(1, np.bool_), np.zeros(1, np.bool_))
-    shortcut: FastPath = kernels.choose("apex_replay._trajectory", sys.modules[__name__]).adder(
+    add: FastPath = kernels.choose("apex_replay._trajectory", sys.modules[__name__]).adder(
         (*log.tables(), *flags),
         *(np.empty(nest.shape, nest.dtype) for nest in nests),
         *(np.ndarray, np.generic),
@@ -46,4 +46,4 @@ def fast_path_into(log: StepLog, autoreset: Autoreset | None, reward_limit: floa
         *((autoreset.is_vector, autoreset.is_declared) if autoreset else (False, False)),
         *(reward_limit, limits.PRIORITY),
     )
-    return shortcut
+    return add

@@ -5,7 +5,7 @@ Every method checks all of its input before it changes anything.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -51,18 +51,33 @@ class ItemMaker(Protocol):
         """The items that start at these steps."""
 
 
+class Sealed(NamedTuple):
+    blocks: list[PendingBlock]
+    remove_from_log: Callable[[], None]  # safe to repeat, until the log takes another step
+
+
 class Recorder:
+    """Owns an actor's step log, and the schema of its items. It is used under the actor's lock."""
+
     def __init__(
         self,
         maker: ItemMaker,
         envs: int,
-        obs: Nest,
-        carried: Mapping[str, Nest],
+        first_obs: Any,
+        first_carried: Mapping[str, Any],
+        rows: int | None,
         table: Schema | None,
         autoreset: Autoreset | None,
         warn: Warn,
     ) -> None:
-        """Takes the nests of the first step, in the dtypes of the `table` if it has a schema."""
+        """The first step fixes the nests, in the dtypes of the `table` if it has a schema.
+
+        `rows` is the number of rows in that step, or None for a single environment.
+        """
+        obs = _nest_of("obs", first_obs, rows)
+        carried = {name: _nest_of(name, value, rows) for name, value in first_carried.items()}
+        if "next_q_values" in carried:
+            carried["next_q_values"] = carried["q_values"]
         if table is not None:
             obs = nests.with_dtypes(obs, ("obs",), table.fields)
             carried = {
@@ -92,7 +107,7 @@ class Recorder:
         self._breaks, self.last_next_obs = Breaks(self.log.obs, warn), None
         # Gymnasium casts every observation to the dtype of its space, except an episode's last.
         self._final_obs = Packer(obs, never_warn)
-        self.shortcut = fast_path_into(self.log, autoreset, self._reward_limit)
+        self.fast_path = fast_path_into(self.log, autoreset, self._reward_limit)
 
     def is_full(self) -> bool:
         return self.log.fresh >= self.seal_at
@@ -191,9 +206,9 @@ class Recorder:
 
     def seal(
         self, is_flush: bool, block_items: Callable[[int, int], int], priority_fn: PriorityFn | None
-    ) -> tuple[list[PendingBlock], Callable[[], None]]:
-        """The finished items, and a function that takes them out of the log once they are safe."""
-        steps, parcels = self.log.steps(), []
+    ) -> Sealed:
+        """The finished items, as blocks. The log is not changed yet."""
+        steps, blocks = self.log.steps(), []
         starts = steps.finished(is_flush)
         if len(starts):
             fields, priorities = self._maker.items(steps, starts, list(self.log.carried))
@@ -207,8 +222,8 @@ class Recorder:
                     data = self.schema.nest.build(arrays_of(rows_of(c, rows)) for c in columns)
                     found = finite_column("the result of priority_fn", priority_fn(data), len(own))
                     own = np.where(np.isnan(own), found, own)
-                parcels.append(PendingBlock(self.schema, block, own))
-        return parcels, lambda: self.log.forget(steps, starts)
+                blocks.append(PendingBlock(self.schema, block, own))
+        return Sealed(blocks, self.log.removal_of(steps, starts))
 
     def _check_breaks(self, obs: Any, next_obs: Any, obs_rows: Bytes, envs: Ints) -> None:
         differs = obs_rows != self.log.last_next_obs(envs)
@@ -221,6 +236,12 @@ class Recorder:
             f"{name} {now}, but this actor's first step had {first} {name}; every item of a table "
             "has the same fields, so give it with every step or with none"
         )
+
+
+def _nest_of(name: str, value: Any, rows: int | None) -> Nest:
+    if rows is None:
+        return nests.flatten(value, (name,))[0]
+    return nests.flatten_rows(value, (name,), rows)[0]
 
 
 def _as_row(packed: bytes) -> Bytes:

@@ -7,7 +7,7 @@ them. Python runs signal handlers only at calls and loops, so Ctrl-C cannot leav
 """
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,13 +48,15 @@ class Window(NamedTuple):
 
 
 class StepLog:
+    """Owns the tables of an actor's steps and observations. It is used under the actor's lock."""
+
     def __init__(
         self, obs: Packer, carried: Mapping[str, Packer], envs: int, window: Window, room: int
     ) -> None:
         """`carried` are the step's other nests. There is `room` for so many steps between seals."""
         self.obs, self.carried = obs, carried
         self.window = window
-        self._forgotten = 0  # steps before the last `forget`
+        self._removed = 0  # steps before the last seal
         self.has_cut = False  # since then
         size = room + envs * (window.length + window.before + 1)
         self._counts = np.array([0, 1, 0], np.int64).data
@@ -76,15 +78,15 @@ class StepLog:
 
     @property
     def fresh(self) -> int:
-        """The steps since the last `forget`."""
+        """The steps since the last seal."""
         return self._counts[_FRESH]
 
     @property
     def total(self) -> int:
-        return self._forgotten + self.fresh
+        return self._removed + self.fresh
 
     def tables(self) -> tuple[Any, ...]:
-        """What the shortcut writes to. None of them is ever replaced."""
+        """What the fast path writes to. None of them is ever replaced."""
         rows = (self._steps, self._obs_table, self._tables["action"])
         return (*rows, self._last_step, self._last_obs, self._time, self._counts)
 
@@ -189,24 +191,36 @@ class StepLog:
         order = order[np.count_nonzero(env < 0) :]
         return Steps(self, self._steps.take(order), order, self._obs_table, self._tables)
 
-    def forget(self, steps: "Steps", sent: Ints) -> None:
-        """Notes that the items starting at `sent` were made, and drops what no later one needs."""
+    def removal_of(self, steps: "Steps", sent: Ints) -> Callable[[], None]:
+        """A function that marks the items at `sent` as made, and drops what no later item needs.
+
+        It only assigns what is worked out here, so if Ctrl-C cuts it short, it can be run again.
+        """
         steps.rows["is_sent"][sent] = True
         keep = ~steps.is_closed & (steps.remaining <= self.window.length + self.window.before)
         rows = steps.rows[keep]
         used = np.unique(
             np.concatenate([[_ZERO_OBS], rows["obs"], rows["next_obs"], self._last_obs])
         )
-        self._obs_table[: len(used)] = self._obs_table[used]
         rows["obs"], rows["next_obs"] = used.searchsorted([rows["obs"], rows["next_obs"]])
-        self._last_obs[:] = used.searchsorted(self._last_obs)
-        for table in self._tables.values():
-            table[: len(rows)] = table[steps.order[keep]]
-        self._steps[: len(rows)] = rows
-        is_last = steps.remaining[keep] == 1
-        self._last_step[rows["env"][is_last]] = np.flatnonzero(is_last)
-        self._counts[_STEPS], self._counts[_OBSERVATIONS] = len(rows), len(used)
-        self._forgotten, self._counts[_FRESH], self.has_cut = self.total, 0, False
+        is_last, last_step = steps.remaining[keep] == 1, self._last_step.copy()
+        last_step[rows["env"][is_last]] = np.flatnonzero(is_last)
+        fronts = [
+            (self._steps, rows),
+            (self._obs_table, self._obs_table[used]),
+            (self._last_obs, used.searchsorted(self._last_obs)),
+            (self._last_step, last_step),
+            *((table, table[steps.order[keep]]) for table in self._tables.values()),
+        ]
+        total = self.total
+
+        def remove() -> None:
+            for array, front in fronts:
+                array[: len(front)] = front
+            self._counts[_STEPS], self._counts[_OBSERVATIONS] = len(rows), len(used)
+            self._removed, self._counts[_FRESH], self.has_cut = total, 0, False
+
+        return remove
 
 
 class Steps:

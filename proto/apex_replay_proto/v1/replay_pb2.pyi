@@ -163,13 +163,15 @@ class Updates(_message.Message):
     def __init__(self, keys: _Optional[bytes] = ..., td_errors: _Optional[bytes] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
-    __slots__ = ("table",)
+    __slots__ = ("table", "claim_for")
     TABLE_FIELD_NUMBER: _ClassVar[int]
+    CLAIM_FOR_FIELD_NUMBER: _ClassVar[int]
     table: str
-    def __init__(self, table: _Optional[str] = ...) -> None: ...
+    claim_for: int
+    def __init__(self, table: _Optional[str] = ..., claim_for: _Optional[int] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("shard_index", "shard_count", "peers", "service_id", "settings", "schema", "stats", "version", "kernels", "resident_bytes", "cpu_s", "tables", "has_data_dir", "key_order")
+    __slots__ = ("shard_index", "shard_count", "peers", "service_id", "settings", "schema", "stats", "version", "kernels", "resident_bytes", "cpu_s", "tables", "has_data_dir", "key_order", "claim")
     SHARD_INDEX_FIELD_NUMBER: _ClassVar[int]
     SHARD_COUNT_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
@@ -184,6 +186,7 @@ class DescribeResponse(_message.Message):
     TABLES_FIELD_NUMBER: _ClassVar[int]
     HAS_DATA_DIR_FIELD_NUMBER: _ClassVar[int]
     KEY_ORDER_FIELD_NUMBER: _ClassVar[int]
+    CLAIM_FIELD_NUMBER: _ClassVar[int]
     shard_index: int
     shard_count: int
     peers: _containers.RepeatedScalarFieldContainer[str]
@@ -198,25 +201,30 @@ class DescribeResponse(_message.Message):
     tables: _containers.RepeatedScalarFieldContainer[str]
     has_data_dir: bool
     key_order: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, shard_index: _Optional[int] = ..., shard_count: _Optional[int] = ..., peers: _Optional[_Iterable[str]] = ..., service_id: _Optional[int] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., tables: _Optional[_Iterable[str]] = ..., has_data_dir: bool = ..., key_order: _Optional[_Iterable[int]] = ...) -> None: ...
+    claim: int
+    def __init__(self, shard_index: _Optional[int] = ..., shard_count: _Optional[int] = ..., peers: _Optional[_Iterable[str]] = ..., service_id: _Optional[int] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., tables: _Optional[_Iterable[str]] = ..., has_data_dir: bool = ..., key_order: _Optional[_Iterable[int]] = ..., claim: _Optional[int] = ...) -> None: ...
 
 class RegisterRequest(_message.Message):
-    __slots__ = ("table", "schema", "key_order")
+    __slots__ = ("table", "schema", "key_order", "claim")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     KEY_ORDER_FIELD_NUMBER: _ClassVar[int]
+    CLAIM_FIELD_NUMBER: _ClassVar[int]
     table: str
     schema: Node
     key_order: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, table: _Optional[str] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., key_order: _Optional[_Iterable[int]] = ...) -> None: ...
+    claim: int
+    def __init__(self, table: _Optional[str] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., key_order: _Optional[_Iterable[int]] = ..., claim: _Optional[int] = ...) -> None: ...
 
 class RegisterResponse(_message.Message):
-    __slots__ = ("schema_id", "key_order")
+    __slots__ = ("schema_id", "key_order", "is_claim_lost")
     SCHEMA_ID_FIELD_NUMBER: _ClassVar[int]
     KEY_ORDER_FIELD_NUMBER: _ClassVar[int]
+    IS_CLAIM_LOST_FIELD_NUMBER: _ClassVar[int]
     schema_id: int
     key_order: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, schema_id: _Optional[int] = ..., key_order: _Optional[_Iterable[int]] = ...) -> None: ...
+    is_claim_lost: bool
+    def __init__(self, schema_id: _Optional[int] = ..., key_order: _Optional[_Iterable[int]] = ..., is_claim_lost: bool = ...) -> None: ...
 
 class InsertRequest(_message.Message):
     __slots__ = ("table", "writer_id", "sequence", "schema_id", "blocks", "priorities", "has_priority", "max_priority_elsewhere", "priorities_are_final", "sender")

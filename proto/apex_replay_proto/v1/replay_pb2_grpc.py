@@ -85,7 +85,7 @@ class ReplayServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Describe(self, request, context):
-        """Says who this shard is and what the table holds. Never waits, changes nothing.
+        """Says who this shard is and what the table holds. Never waits, changes nothing but a claim.
 
         To find the other shards: if `peers` is set, it lists them by index. Otherwise shard i is on
         the host that you dialled, at the port that you dialled - shard_index + i. Describe each,
@@ -99,8 +99,10 @@ class ReplayServicer(object):
         """Fixes the table's schema on this shard until the next Clear, or confirms that it is the
         same. A different schema is INVALID_ARGUMENT. Never waits; safe to repeat.
 
-        Register with the shards in order of index, from the lowest that answers. Of two writers that
-        race with different schemas, the loser is then refused before it has fixed any shard.
+        Writers with different schemas may race with each other and with a Clear or a restart. So that
+        the shards still end with one schema, first Describe each with `claim_for`, and stop if any has
+        another schema. Then Register with each, passing its `claim`. In both passes, wait for the
+        lowest shard before going on, and start again after a failure or `is_claim_lost`.
 
         The first Register also fixes key_order; a later one may differ in it, and changes nothing. So
         that all shards agree, send the key_order of the lowest shard that has this schema already,

@@ -155,6 +155,6 @@ def test_a_full_queue_refuses_the_step_and_loses_none(serve):
                 taken += 1
         with ar.Client(serve(port=port).address) as client:
             eventually(lambda: client.info().size > taken - 5000)
-        actor._timeout_s = 60
+        actor._core.timeout_s = 60
         actor.add(taken, 0, 0, taken + 1, False)
     assert contents(f"127.0.0.1:{port}").data["obs"].tolist() == list(range(taken + 1))

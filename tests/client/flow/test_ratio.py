@@ -1,8 +1,8 @@
 """The samples-per-insert ratio."""
 
 import json
-import math
 import pickle
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import apex_replay as ar
-from apex_replay._connection import deadlock_check
-from apex_replay._flow import pacing
+from apex_replay._flow import deadlines, pacing
 from apex_replay._flow.pacing import Totals
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
@@ -158,28 +157,55 @@ def test_one_loop_in_proportion_runs_even_at_the_tightest_tolerance(serve, prior
 
 @pytest.mark.parametrize(
     ("adds", "message"),
-    [(1, "only this thread adds.*waiting for actors"), (50, "only this thread samples")],
+    [(1, "waiting for actors.*waiting thread adds"), (50, "for learners.*waiting thread samples")],
 )
-def test_one_loop_out_of_proportion_is_told_that_its_wait_can_never_end(
-    serve, monkeypatch, adds, message
+def test_one_loop_out_of_proportion_is_warned_that_its_wait_may_never_end(
+    serve, monkeypatch, caplog, adds, message
 ):
-    monkeypatch.setattr(deadlock_check, "_GRACE_S", 0.3)
-    address, taken = (
-        serve(shards=2, min_size=10, samples_per_insert=2, ratio_tolerance=40).address,
-        0,
-    )
-    with ar.Actor(address, timeout=None) as actor, ar.Learner(address, batch_size=8) as learner:
-        with pytest.raises(ar.ReplayTimeout, match=f"can never end, since {message}"):  # noqa: PT012
-            for turn in range(1000):
-                for _ in range(adds if turn else 20):
-                    add_counting(actor, 1, start=taken)
-                    taken += 1
-                next(learner)
+    monkeypatch.setattr(deadlines, "_FIRST_NOTICE_S", 0.3)
+    monkeypatch.setattr(deadlines, "_QUIET_S", 0)
+    address = serve(shards=2, min_size=10, samples_per_insert=2, ratio_tolerance=40).address
+    taken = 0
+
+    def loop():
+        nonlocal taken
+        for turn in range(1000):
+            for _ in range(adds if turn else 20):
+                add_counting(actor, 1, start=taken)
+                taken += 1
+            next(learner)
+
+    with ThreadPoolExecutor(1) as pool:
+        with ar.Actor(address, timeout=None) as actor, ar.Learner(address, batch_size=8) as learner:
+            looping = pool.submit(loop)
+            eventually(lambda: re.search(f"{message}.*can never end", caplog.text))
+            assert not looping.done()
+        assert "closed" in str(looping.exception())
     assert sorted(contents(address).data["obs"]) == list(range(taken))
 
 
-def test_a_wait_that_another_process_can_end_is_no_error(serve, monkeypatch):
-    monkeypatch.setattr(deadlock_check, "_GRACE_S", 0.1)
+def test_a_learner_that_has_inserted_demonstrations_waits_for_actors_that_start_late(
+    serve, monkeypatch, caplog
+):
+    monkeypatch.setattr(deadlines, "_FIRST_NOTICE_S", 0.1)
+    address = serve(samples_per_insert=1, ratio_tolerance=10).address
+
+    def learn():
+        with (
+            ar.Client(address) as client,
+            ar.Learner(address, batch_size=10, timeout=None) as learner,
+        ):
+            client.insert({"x": np.arange(10)})
+            return [next(learner) for _ in range(5)]
+
+    with ThreadPoolExecutor(1) as pool, ar.Client(address) as late:
+        learning = pool.submit(learn)
+        eventually(lambda: "unless another process does" in caplog.text or learning.done())
+        late.insert({"x": np.arange(40)})
+        assert len(learning.result()) == 5
+
+
+def test_a_wait_that_another_process_can_end_is_no_error(serve):
     address = serve(samples_per_insert=1, ratio_tolerance=8).address
     script = f"""if True:
         import time, apex_replay as ar
@@ -188,7 +214,7 @@ def test_a_wait_that_another_process_can_end_is_no_error(serve, monkeypatch):
                 actor.add(t, 0, 0, t + 1, True)
                 actor.flush()
                 print(flush=True)
-                time.sleep(0.5)
+                time.sleep(0.1)
     """
     with (
         ar.Actor(address, n_step=1) as actor,
@@ -201,8 +227,7 @@ def test_a_wait_that_another_process_can_end_is_no_error(serve, monkeypatch):
             assert sum(len(learner.sample()) for _ in range(12)) == 12
 
 
-def test_status_says_which_side_waits_and_a_held_actor_outlasts_its_timeout(serve, monkeypatch):
-    monkeypatch.setattr(deadlock_check, "_GRACE_S", math.inf)  # `status` may take any time to start
+def test_status_says_which_side_waits_and_a_held_actor_outlasts_its_timeout(serve):
     address = serve(samples_per_insert=1, ratio_tolerance=20).address
     with ar.Actor(address, timeout=0.3) as actor, ThreadPoolExecutor(1) as pool:
         adding = pool.submit(add_counting, actor, 200, episode=200)
@@ -221,7 +246,7 @@ def test_status_says_which_side_waits_and_a_held_actor_outlasts_its_timeout(serv
                 200,
                 210,
             )
-            actor._timeout_s = 20
+            actor._core.timeout_s = 20
             add_counting(actor, 5, episode=5)
             assert len(waiting.result()) == 10
 
@@ -241,20 +266,19 @@ def test_a_client_that_is_held_times_out_with_the_reason(serve):
 
 
 @pytest.mark.parametrize("hand_over", ["thread", "process"])
-def test_an_actor_made_here_for_a_worker_is_waited_for(serve, monkeypatch, hand_over):
-    monkeypatch.setattr(deadlock_check, "_GRACE_S", 0.1)
+def test_an_actor_made_here_for_a_worker_is_waited_for(serve, hand_over):
     address = serve(samples_per_insert=1).address
-    with ar.Actor(address) as actor, ar.Learner(address, timeout=1) as learner:
+    with ar.Actor(address) as actor, ar.Learner(address, timeout=0.3) as learner:
         worker = threading.Timer(60, actor.flush)
         worker.start() if hand_over == "thread" else pickle.dumps(actor)
-        with pytest.raises(ar.ReplayTimeout, match=r"^gave up after 1 s"):
+        with pytest.raises(ar.ReplayTimeout, match=r"^gave up after 0.3 s"):
             learner.sample()
         worker.cancel()
         if worker.is_alive():
             worker.join()
 
 
-def test_precedence_goes_to_the_longest_wait_until_it_gets_on_or_goes():
+def test_the_turn_goes_to_the_longest_wait_until_it_gets_on_or_goes():
     fairness = WriterFairness()
     asks = [  # the writer, its wait, the time, and whether it must yield
         (1, 0.0, 10.0, False),

@@ -92,9 +92,11 @@ def test_batches_fetched_for_a_fast_loop_are_dropped_after_a_pause(client, addre
     keys = client.insert({"id": [0, 1]}, [1, 0])
     with ar.Learner(address, batch_size=1) as learner:
         eventually(
-            lambda: [learner.sample() for _ in range(50)] and len(learner._fetcher._ready) > 8
+            lambda: [learner.sample() for _ in range(50)] and len(learner._prefetcher._ready) > 8
         )
-        eventually(lambda: not learner._fetcher._coming and not learner._fetcher._batches_due())
+        eventually(
+            lambda: not learner._prefetcher._coming and not learner._prefetcher._batches_due()
+        )
         learner.update(keys, [0, 1])
         learner.flush()
         monkeypatch.setattr(prefetch, "_PAUSE_S", 0)
@@ -156,7 +158,7 @@ def test_closing_wakes_a_thread_that_waits(address):
 
     thread = threading.Thread(target=wait)
     thread.start()
-    eventually(lambda: learner._cluster.links)
+    eventually(lambda: learner._cluster.shards)
     learner.close()
     thread.join()
     assert len(errors) == 1

@@ -31,14 +31,14 @@ def shares_of(pid):
 @pytest.fixture
 def routes(monkeypatch):
     """For each response with items, whether they came through a share."""
-    found, blocks = [], shared_buffers.Shares.blocks
+    found, blocks = [], shared_buffers.SharedBuffers.blocks
 
     def noting(shares, link, head):
         if head.keys:
             found.append(bool(head.shared))
         return blocks(shares, link, head)
 
-    monkeypatch.setattr(shared_buffers.Shares, "blocks", noting)
+    monkeypatch.setattr(shared_buffers.SharedBuffers, "blocks", noting)
     return found
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import apex_replay as ar
 from apex_replay import _trajectory
-from apex_replay._base.actor import BaseActor
+from apex_replay._base.step_sender import StepSender
 from apex_replay._inputs.autoreset import DeclaredMode
 from apex_replay._trajectory import fast_path, recorder
 from support import native
@@ -65,7 +65,7 @@ def outcome(actor, step):
         actor.add(**step)
     except ar.InvalidInput as error:
         return str(error)
-    log = actor._recorder.log
+    log = actor._sender._recorder.log
     made = log.steps()
     return (
         str(made.rows.tolist()),
@@ -80,9 +80,9 @@ def outcome(actor, step):
 @pytest.mark.parametrize("mode", ["next_step", "same_step", "disabled", DeclaredMode("next_step")])
 def test_both_ways_give_the_same_log_or_the_same_error(mode, envs, monkeypatch):
     adder, taken = native(_trajectory).adder, []
-    monkeypatch.setattr(BaseActor, "_table_schema", lambda _: None)
-    monkeypatch.setattr(BaseActor, "_tick", lambda _: None)
-    monkeypatch.setattr(BaseActor, "_finish", lambda *_: None)
+    monkeypatch.setattr(StepSender, "_table_schema", lambda _: None)
+    monkeypatch.setattr(StepSender, "_tick", lambda _: 60)
+    monkeypatch.setattr(StepSender, "_finish", lambda *_: None)
 
     def counting(*arguments):
         add = adder(*arguments)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import subprocess
 import sys
 import threading
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay._connection import deadlock_check
+from apex_replay._flow import deadlines
 from support import add_counting, contents, eventually
 from tunnel import Tunnel
 from waiting import assert_times_out
@@ -84,12 +85,12 @@ def test_a_batch_lost_on_the_way_is_delivered_again(serve):
         with ar.Client(tunnel.address) as client, ThreadPoolExecutor(1) as pool:
             assert client.sample(2).id.tolist() == [0, 1]
             tunnel.is_losing_answers = True
-            client._timeout_s = 1
+            client._core.timeout_s = 1
             lost = pool.submit(client.sample, 3)
             eventually(lambda: direct.info().size == 4)
             assert isinstance(lost.exception(), ar.ReplayTimeout)
             tunnel.cut()
-            client._timeout_s = 20
+            client._core.timeout_s = 20
             assert client.sample(4).id.tolist() == [2, 3, 4, 5]
 
 
@@ -120,18 +121,24 @@ def test_a_full_queue_holds_an_actor_past_its_timeout(serve):
         thread.start()
         thread.join(2.5)
         assert thread.is_alive()
-        actor._timeout_s = 20
+        actor._core.timeout_s = 20
         assert np.concatenate([client.sample(8).obs for _ in range(5)]).tolist() == list(range(40))
         thread.join()
 
 
-def test_a_thread_that_fills_its_own_queue_is_told(serve, monkeypatch):
-    monkeypatch.setattr(deadlock_check, "_GRACE_S", 0.2)
+def test_a_thread_that_fills_its_own_queue_is_warned(serve, monkeypatch, caplog):
+    monkeypatch.setattr(deadlines, "_FIRST_NOTICE_S", 0.2)
     address = serve(sampler="fifo", capacity=8).address
-    with ar.Learner(address, batch_size=8) as learner, ar.Actor(address, n_step=1) as actor:
-        with pytest.raises(ar.ReplayTimeout, match=r"can never end.*queue is full"):
-            add_counting(actor, 100)
-        assert learner.sample().obs.tolist() == list(range(8))
+
+    def fill():
+        with ar.Learner(address, batch_size=8), ar.Actor(address, n_step=1) as actor:
+            add_counting(actor, 40)
+
+    with ThreadPoolExecutor(1) as pool, ar.Client(address) as client:
+        filling = pool.submit(fill)
+        eventually(lambda: re.search("queue is full.*can never end", caplog.text))
+        assert np.concatenate([client.sample(8).obs for _ in range(5)]).tolist() == list(range(40))
+        filling.result()
 
 
 def test_one_thread_may_add_and_sample_in_exact_turns(serve):

@@ -101,8 +101,8 @@ def test_a_script_that_forgets_close_exits_and_its_steps_arrive(client, address)
         learner.update(learner.sample(), [1, 2])
         learner.publish([1.0])
         # The exit's first deadline is for stranded clients. The others get all the time they need.
-        Deadline, waits_s = ar._base.Deadline, [0.2]
-        ar._base.Deadline = lambda *_: Deadline(waits_s.pop() if waits_s else 60)
+        deadline_in, waits_s = ar._base.exits.deadline_in, [0.2]
+        ar._base.exits.deadline_in = lambda _: deadline_in(waits_s.pop() if waits_s else 60)
     """
     with running([sys.executable, "-c", script]) as process:
         log = process.communicate(timeout=30)[1]
@@ -125,7 +125,8 @@ WAITS = {
 @pytest.mark.parametrize("wait", WAITS)
 def test_an_endless_wait_says_why_and_ctrl_c_ends_it(address, wait):
     script = (
-        "import apex_replay as ar; ar._flow.deadlines._FIRST_NOTICE_S = 0.2; ar._base.client._LEAVING_S = 0.2\n"
+        "import apex_replay as ar\n"
+        "ar._flow.deadlines._FIRST_NOTICE_S = ar._base.exits.LEAVING_S = 0.2\n"
         f"address, nowhere = {address!r}, '127.0.0.1:{free_port()}'\n{WAITS[wait]}"
     )
     with running([sys.executable, "-c", script]) as process:
@@ -135,7 +136,7 @@ def test_an_endless_wait_says_why_and_ctrl_c_ends_it(address, wait):
 
 
 def test_ctrl_c_just_as_a_wait_lets_go_of_its_lock_is_still_ctrl_c(monkeypatch):
-    monkeypatch.setattr(ar._base, "_LEAVING_S", 0.2)
+    monkeypatch.setattr(ar._base.exits, "LEAVING_S", 0.2)
 
     def interrupt(_, event, function):
         if event == "c_return" and function.__name__ == "_release_save":

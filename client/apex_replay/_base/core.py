@@ -1,0 +1,97 @@
+"""The part of a client that its background threads may refer to.
+
+No thread refers to the public object, so that is collected once its user drops it.
+"""
+
+import logging
+import threading
+from collections.abc import Callable
+
+from apex_replay._base import exits
+from apex_replay._connection.cluster import Cluster
+from apex_replay._connection.waits import deadline_in
+from apex_replay._flow.deadlines import Deadline, Notices, log
+from apex_replay._inputs.warn_once import WarnOnce
+from apex_replay_proto.errors import InvalidInput, ReplayError
+
+
+class Core:
+    """Owns a client's cluster, its timeout, a failure from the background, and its closing.
+
+    Any thread may use it, and so may a signal handler: it has no lock. Several may close it at
+    once, so each of `finishers` is safe to run again, and beside itself.
+    """
+
+    def __init__(self, kind: str, cluster: Cluster, timeout_s: float | None) -> None:
+        self.kind, self.cluster, self.timeout_s = kind, cluster, timeout_s
+        self.warn = WarnOnce()
+        self.failure: BaseException | None = None  # for the user's next call to raise
+        self.is_closing = False
+        self.closes_when_dropped = True
+        self.finishers: list[Callable[[Deadline], None]] = []  # they send what is still waiting
+        self.after_fork: list[Callable[[], None]] = [cluster.note_fork]
+        self._notices, self._is_used_here = Notices(), False
+        exits.add(self)
+
+    def deadline(self) -> Deadline:
+        return deadline_in(self.timeout_s, self._notices)
+
+    def fail(self, error: BaseException) -> None:
+        self.failure = self.failure or error
+
+    def check(self) -> None:
+        """Begins each of the user's calls."""
+        if self.is_closing or not self._is_used_here:
+            self.check_open()
+            exits.close_at_end_of_child()
+            self._is_used_here = True
+        if self.failure is not None:
+            self._raise_failure()
+
+    def check_open(self) -> None:
+        if self.is_closing:
+            if exits.is_exiting() and threading.current_thread().daemon:
+                raise SystemExit  # which ends the thread with no traceback
+            raise InvalidInput(f"this {self.kind} is closed; make a new one")
+        self.cluster.check_open()
+
+    def note_fork(self) -> None:
+        """In a forked child, which may use a client that has not connected yet."""
+        self._is_used_here = False
+        for callback in self.after_fork:
+            callback()
+
+    def close(self, deadline: Deadline) -> None:
+        if self.cluster.is_closed:
+            return
+        try:
+            self.is_closing = True
+            if not self.cluster.is_forked:
+                self._finish(deadline)
+        finally:
+            self.cluster.close()
+            exits.discard(self)
+
+    def close_quietly(self, deadline: Deadline) -> None:
+        """For when an error from closing would hide the one that matters, or has nowhere to go."""
+        try:
+            self.close(deadline)
+        except Exception as error:
+            detail = not isinstance(error, ReplayError) and log.isEnabledFor(logging.DEBUG)
+            log.warning("closing a %s failed: %s", self.kind, error, exc_info=detail)
+
+    def _finish(self, deadline: Deadline) -> None:
+        try:
+            for finish in self.finishers:
+                finish(deadline)
+        except ReplayError:
+            if self.cluster.is_closed:  # by another thread, which reports what went wrong
+                return
+            if self.failure is None:  # otherwise that is the cause
+                raise
+        self._raise_failure()
+
+    def _raise_failure(self) -> None:
+        failure, self.failure = self.failure, None
+        if failure is not None:
+            raise failure

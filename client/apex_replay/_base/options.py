@@ -1,0 +1,32 @@
+"""The keywords that `for_env` passes on, for type checkers."""
+
+import enum
+from typing import Literal, TypedDict
+
+from apex_replay._access import TLS, File
+from apex_replay._trajectory.recorder import PriorityFn
+
+# The Enum is Gymnasium's AutoresetMode.
+AutoresetMode = Literal["next_step", "same_step", "disabled"] | enum.Enum
+
+
+class _CommonOptions(TypedDict, total=False):
+    num_envs: int | None
+    autoreset: AutoresetMode | None
+    priority_fn: PriorityFn | None
+    table: str
+    token: str | File | None
+    tls: TLS | File | bool | None
+    timeout: float | None
+
+
+class ActorOptions(_CommonOptions, total=False):
+    n_step: int
+    gamma: float
+    keep_q_values: bool
+
+
+class SequenceActorOptions(_CommonOptions, total=False):
+    length: int
+    period: int
+    burn_in: int

@@ -1,0 +1,272 @@
+"""Takes an actor's steps into its Recorder, and decides when to seal them into blocks to send.
+
+Nothing here waits while it holds the lock. A caller that needs room first waits for it, and then
+takes the lock and looks again.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from apex_replay._base.core import Core
+from apex_replay._connection.deadlock_check import DeadlockCheck
+from apex_replay._connection.waits import deadline_in
+from apex_replay._flow.deadlines import Deadline
+from apex_replay._flow.pending_block import PendingBlock
+from apex_replay._inputs.autoreset import Autoreset
+from apex_replay._inputs.convert import flag, flag_column
+from apex_replay._inputs.step_info import StepInfo
+from apex_replay._trajectory.recorder import ItemMaker, PriorityFn, Recorder, Sealed
+from apex_replay._writing.writer import Writer
+from apex_replay_proto.codec.schema import Schema
+from apex_replay_proto.errors import InvalidInput, ReplayTimeout
+
+# Steps that may wait for seconds are looked at seldom, as a process may have hundreds of actors.
+_TICK_S, _SLOW_TICK_S = 0.1, 0.5
+# The first step waits this long for the table's schema, to be refused at once if it does not fit.
+_FIRST_LOOK_S = 2.0
+# Writers' threads take turns to seal, though none waits long for its turn. A hundred at once
+# would spend their time passing the GIL around, while holding up the callers of `add`.
+_sealing = threading.Lock()
+
+# The arguments of `Recorder.add_one`.
+Step = tuple[Any, Any, Mapping[str, Any], Any, Any, Any, Any, Any]
+Result = TypeVar("Result")
+
+
+class StepSender:
+    """Owns an actor's Recorder, Autoreset and Writer.
+
+    The user's threads and the writer's thread use the first two under `_lock`. That is reentrant,
+    so that a signal handler can close the actor in the middle of an `add`.
+    """
+
+    def __init__(
+        self,
+        core: Core,
+        maker: ItemMaker,
+        envs: int,
+        autoreset: Autoreset | None,
+        priority_fn: PriorityFn | None,
+    ) -> None:
+        self._core, self._cluster = core, core.cluster
+        self._maker, self._envs = maker, envs
+        self._autoreset, self._priority_fn = autoreset, priority_fn
+        self._deadlock_check = DeadlockCheck(core.cluster, "adds", self._send_pending)
+        self.writer = Writer(
+            core.cluster, core.timeout_s, self._deadlock_check, self._note_failure, self._tick
+        )
+        self._backlog = self.writer.backlog
+        self._lock = threading.RLock()
+        self._recorder: Recorder | None = None
+        self._refused_schema: Schema | None = None
+        self._sealed: Sealed | None = None  # until it is both out of the log and submitted
+        self._is_due = False  # the log must be sealed before it takes another step
+        self._is_busy = False  # the lock's holder is in the middle of a change
+        self._waiting_since = 0.0
+        # priority_fn is the user's code, and only ever runs in the user's threads.
+        core.closes_when_dropped = priority_fn is None
+        core.finishers.append(self._finish)
+
+    def add_fast(self, step: tuple[Any, ...]) -> bool:
+        """Returns False, with nothing changed, if the step needs `add`. See fast_path.py."""
+        with self._lock:
+            recorder = self._recorder
+            if not recorder or recorder.schema is self._refused_schema:
+                return False
+            if not (self._is_due or self._is_busy or self._core.is_closing):
+                self._deadlock_check.thread = threading.get_ident()
+                if recorder.fast_path(recorder.seal_at, step):
+                    recorder.last_next_obs = step[3]
+                    return True
+                if not recorder.is_full():
+                    return False
+        self._seal_when_room(False, self._core.deadline())
+        return self.add_fast(step)
+
+    def add(self, step: Step, info: StepInfo | None, rows: int | None) -> None:
+        """`rows` is the number of rows in the step, or None for a single environment."""
+        self._deadlock_check.note_use()
+        while True:
+            new = None if self._usable_recorder() else self._new_recorder(step[0], step[2], rows)
+            if self._change(self._try_to_add, step, info, new):
+                return
+            # Before the step is taken, so that a failure leaves it untaken.
+            self._seal_when_room(False, self._core.deadline())
+
+    def end_episodes(self, mask: Any) -> None:
+        self._change(self._end_episodes, np.flatnonzero(flag_column("mask", mask, self._envs)))
+
+    def flush(self, deadline: Deadline) -> None:
+        self._seal_when_room(True, deadline)
+        self.writer.wait(lambda: self._backlog.is_empty() or self._core.failure, deadline, True)
+
+    def _change(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Runs a function that changes the recorder, unless the actor is closing."""
+        with self._lock:
+            self._core.check_open()
+            if self._is_busy:
+                raise InvalidInput(
+                    "this actor was called from a signal handler or its priority_fn, in the middle "
+                    "of another of its calls; only close() may be called there"
+                )
+            try:
+                self._is_busy = True
+                self._submit_sealed()
+                return function(*arguments)
+            finally:
+                self._is_busy = False
+
+    def _try_to_add(self, step: Step, info: StepInfo | None, new: Recorder | None) -> bool:
+        recorder, autoreset = self._usable_recorder() or new, self._autoreset
+        if not recorder or (recorder is not new and (self._is_due or recorder.is_full())):
+            return False
+        if autoreset and info and _needs_autoreset(autoreset, *step[4:6]):
+            recorder.add_many(*step, autoreset, info)
+        else:
+            recorder.add_one(*step)
+        if recorder is not self._recorder:
+            self._recorder, self._waiting_since = recorder, time.monotonic()
+            self.writer.start()
+        return True
+
+    def _end_episodes(self, envs: Any) -> None:
+        if self._recorder is not None:
+            self._recorder.log.cut(envs)
+        if self._autoreset is not None:
+            self._autoreset.were_reset(envs)
+
+    def _usable_recorder(self) -> Recorder | None:
+        """None before the first step, and after the service has refused the steps' schema."""
+        recorder = self._recorder
+        return recorder if recorder and recorder.schema is not self._refused_schema else None
+
+    def _new_recorder(self, obs: Any, carried: Mapping[str, Any], rows: int | None) -> Recorder:
+        table, warn = self._table_schema(), self._core.warn
+        recorder = Recorder(
+            self._maker, self._envs, obs, carried, rows, table, self._autoreset, warn
+        )
+        recorder.hold_at_most(self._backlog.max_items())
+        return recorder
+
+    def _table_schema(self) -> Schema | None:
+        cluster, deadline = (
+            self._cluster,
+            deadline_in(self._core.deadline().remaining_s(_FIRST_LOOK_S)),
+        )
+        try:
+            if cluster.shards:
+                cluster.describe(cluster.live(), deadline)
+            else:
+                cluster.try_to_find(deadline)
+        except ReplayTimeout:
+            return None
+        return cluster.schema
+
+    def _seal_when_room(self, is_flush: bool, deadline: Deadline) -> None:
+        core = self._core
+        self.writer.wait(
+            lambda: self._backlog.has_room() or core.failure or core.is_closing, deadline, True
+        )
+        core.check()
+        self._change(self._seal, is_flush)
+
+    def _seal(self, is_flush: bool) -> None:
+        if recorder := self._usable_recorder():
+            sealed = recorder.seal(is_flush, self._backlog.block_items, self._priority_fn)
+            self._cluster.check_open()  # a signal handler may have closed it, and sent these steps
+            self._is_due, self._sealed = True, sealed
+            self._submit_sealed()
+            recorder.hold_at_most(self._backlog.max_items())
+        self._is_due, self._waiting_since = False, time.monotonic()
+
+    def _submit_sealed(self) -> None:
+        """Both parts are safe to repeat, so after Ctrl-C, the lock's next holder completes this."""
+        if sealed := self._sealed:
+            sealed.remove_from_log()
+            for block in sealed.blocks:
+                self.writer.submit(block)
+            self._sealed = None
+
+    def _seal_unasked(self, is_flush: bool) -> None:
+        """Seals if there is room and no call is under way. An error is kept for the actor."""
+        if self._backlog.has_room() and self._lock.acquire(blocking=False):
+            try:
+                if not (self._is_busy or self._core.is_closing or self._core.failure):
+                    self._change(self._seal, is_flush)
+            except Exception as error:
+                if not self._core.is_closing:
+                    self._core.fail(error)
+            finally:
+                self._lock.release()
+
+    def _send_pending(self, is_flush: bool) -> None:
+        """For when this actor's own thread waits for a batch."""
+        if (recorder := self._usable_recorder()) and (is_flush or recorder.has_news()):
+            self._seal_unasked(is_flush)
+
+    def _tick(self) -> float:
+        """In the writer's thread: seals steps that would go stale. Returns the time to the next."""
+        recorder = self._usable_recorder()
+        if recorder and not recorder.has_news():
+            self._waiting_since = time.monotonic()
+        if (
+            recorder
+            and recorder.is_ripe(time.monotonic() - self._waiting_since)
+            and self._backlog.has_room()
+        ):
+            self._is_due = True
+            if self._priority_fn is None:
+                has_turn = _sealing.acquire(timeout=_SLOW_TICK_S)
+                try:
+                    if self._is_due:
+                        self._seal_unasked(False)
+                finally:
+                    if has_turn:
+                        _sealing.release()
+        can_wait = self._cluster.shards and recorder and recorder.wait_s
+        return _SLOW_TICK_S if can_wait and not self._cluster.is_paced else _TICK_S
+
+    def _note_failure(self, error: BaseException, block: PendingBlock | None) -> None:
+        if block and isinstance(error, InvalidInput):
+            if block.schema is self._refused_schema:
+                return
+            # The steps in hand are of the same schema, so the actor starts afresh.
+            self._refused_schema = block.schema
+            error = InvalidInput(
+                f"the service refused this actor's steps, which are dropped: {error}"
+            )
+        self._core.fail(error)
+
+    def _finish(self, deadline: Deadline) -> None:
+        """No other call can change the recorder any more, though one may still be doing so."""
+        # The learners may be gone, and what is left counts as in flight, so the ratio lets it in.
+        self.writer.ignore_ratio()
+        # An earlier failure must not keep the remaining steps from being sent.
+        core = self._core
+        earlier, core.failure = core.failure, None
+        try:
+            self._seal_last(deadline)
+            self.writer.wait(lambda: self._backlog.is_empty() or core.failure, deadline)
+        finally:
+            core.failure = earlier or core.failure
+
+    def _seal_last(self, deadline: Deadline) -> None:
+        if not self._lock.acquire(timeout=deadline.remaining_s(threading.TIMEOUT_MAX)):
+            raise ReplayTimeout("gave up waiting for another thread to return from priority_fn")
+        try:
+            self._submit_sealed()
+            self._end_episodes(np.arange(self._envs))
+            self._seal(True)
+        finally:
+            self._lock.release()
+
+
+def _needs_autoreset(autoreset: Autoreset, terminated: Any, truncated: Any) -> bool:
+    """Within an episode, a single environment's steps are the same in every mode."""
+    if autoreset.is_vector or autoreset.is_after_end():
+        return True
+    return flag("terminated", terminated) or flag("truncated", truncated)

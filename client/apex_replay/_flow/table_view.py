@@ -1,0 +1,59 @@
+"""What a client knows of a table: its settings, which shards are up, and what each last said."""
+
+import math
+from typing import Generic, TypeVar
+
+from apex_replay._flow import pacing
+from apex_replay_proto import names
+from apex_replay_proto.codec.schema import Schema
+from apex_replay_proto.errors import ReplayError, Unavailable
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+
+class ShardView:
+    """What is known of one shard. Its TableView says who may change it."""
+
+    def __init__(self, index: int = 0) -> None:
+        self.index = index
+        self.is_up = False
+        self.down_since = -math.inf  # for one that has been up
+        self.stats = pb.Stats()
+
+
+Shard = TypeVar("Shard", bound=ShardView)
+
+
+class TableView(Generic[Shard]):
+    """The part of a Cluster that code with no I/O reads. A simulation fills one in by itself.
+
+    Any thread may read it with no lock: values are replaced, and never changed in place.
+    """
+
+    def __init__(self, table: str, sender: pb.Sender) -> None:
+        self.table, self.sender = table, sender
+        self.shards: list[Shard] = []  # by index; empty until the service has been found
+        self.settings = pb.TableSettings()
+        self.schema: Schema | None = None  # as last heard
+
+    @property
+    def is_queue(self) -> bool:
+        return self.settings.sampler == names.QUEUE
+
+    @property
+    def is_paced(self) -> bool:
+        """Whether writers and readers may have to wait for each other."""
+        return self.is_queue or self.settings.samples_per_insert > 0
+
+    def live(self) -> list[Shard]:
+        """The shards to use now."""
+        return [shard for shard in self.shards if shard.is_up]
+
+    def obstacle(self) -> ReplayError:
+        """Why the service, or a shard of it, cannot be reached."""
+        return Unavailable("waiting for the service")
+
+    def totals(self, shards: list[Shard]) -> pacing.Totals:
+        return pacing.Totals.of(self.settings, [shard.stats for shard in shards])
+
+    def describe_ratio(self, live: list[Shard]) -> str:
+        return pacing.describe(self.settings, self.totals(live), len(live), len(self.shards))

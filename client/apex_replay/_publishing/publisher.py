@@ -1,0 +1,112 @@
+"""Sends a learner's latest params in the background."""
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from apex_replay._connection.cluster import Cluster
+from apex_replay._connection.link import Link
+from apex_replay._connection.transport import FOREVER
+from apex_replay._connection.waits import Condition, deadline_in, start_thread
+from apex_replay._flow.deadlines import Deadline
+from apex_replay._inputs.nests import flatten
+from apex_replay_proto import limits
+from apex_replay_proto.codec.schema import nest_from_proto
+from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+# How often a publisher looks whether its params have gone with their shard.
+_KEEP_S = 0.5
+
+
+class _Packed(NamedTuple):
+    nest: pb.Node
+    data: bytes
+
+
+def _pack(params: Any) -> _Packed:
+    nest, arrays = flatten(params, ("params",), as_params=True)
+    size = sum(array.nbytes for array in arrays)
+    if size > limits.PARAMS_BYTES:
+        raise InvalidInput(f"params have {size:,} bytes; the limit is {limits.PARAMS_BYTES:,}")
+    node = nest.to_proto()
+    nest_from_proto(node, ("params",), limits.PARAMS_NODES)  # the shard's check, but at once
+    return _Packed(node, b"".join(np.ascontiguousarray(array).reshape(-1).data for array in arrays))
+
+
+class Publisher:
+    """Owns the params that are not sent yet, and one thread that sends them. Under `_changed`."""
+
+    def __init__(self, cluster: Cluster, on_failure: Callable[[Exception], None]) -> None:
+        self._cluster, self._on_failure = cluster, on_failure
+        self._changed = Condition()
+        self._unsent: _Packed | None = None
+        self._sent: tuple[_Packed, Link, int] | None = None  # and to which run of which shard
+        self._thread: threading.Thread | None = None
+        cluster.listeners.append(self._changed.announce)
+
+    def publish(self, params: Any) -> None:
+        packed = _pack(params)
+        with self._changed:
+            self._unsent = packed
+            self._thread = self._thread or start_thread("publish", self._run)
+            self._changed.notify_all()
+
+    def flush(self, deadline: Deadline) -> None:
+        self._cluster.wait(self._changed, lambda: self._unsent is None, self._obstacle, deadline)
+
+    def _obstacle(self) -> ReplayError:
+        if self._cluster.live():
+            return ReplayTimeout("waiting for the service to take the published params")
+        return self._cluster.obstacle()
+
+    def _run(self) -> None:
+        while not self._cluster.is_closed:
+            with self._changed:
+                self._changed.wait_for(lambda: self._unsent or self._cluster.is_closed, _KEEP_S)
+                packed = self._unsent = self._unsent or self._lost()
+            if packed is None:
+                continue
+            try:
+                if not self._send(packed):
+                    continue
+            except Exception as error:
+                self._on_failure(error)
+            with self._changed:
+                if self._unsent is packed:
+                    self._unsent = None
+                self._changed.notify_all()
+
+    def _send(self, packed: _Packed) -> bool:
+        cluster, deadline = self._cluster, deadline_in(None)
+        links = cluster.describe_live(deadline)
+
+        def requests() -> Iterator[pb.PublishParamsRequest]:
+            yield pb.PublishParamsRequest(
+                chunk=packed.data[: limits.CHUNK_BYTES],
+                table=cluster.table,
+                nest=packed.nest,
+                above_version=max(link.stats.params_version for link in cluster.shards),
+            )
+            for start in range(limits.CHUNK_BYTES, len(packed.data), limits.CHUNK_BYTES):
+                chunk = packed.data[start : start + limits.CHUNK_BYTES]
+                yield pb.PublishParamsRequest(chunk=chunk)
+
+        if not cluster.call_each(
+            links[:1], lambda link: link.transport.publish_params(requests(), FOREVER)
+        ):
+            return False
+        self._sent = (packed, links[0], links[0].stats.instance_id)
+        return True
+
+    def _lost(self) -> _Packed | None:
+        """The params last sent, if their shard has gone since and another can take them."""
+        if self._sent is None or not self._cluster.live():
+            return None
+        packed, link, instance_id = self._sent
+        if link.is_up and link.stats.instance_id == instance_id:
+            return None
+        self._sent = None
+        return packed

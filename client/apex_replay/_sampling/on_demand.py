@@ -1,0 +1,92 @@
+"""Draws one batch at a time in the caller's own thread, for `Client.sample`."""
+
+import threading
+from collections.abc import Callable
+
+from apex_replay._connection.cluster import WAKE_S, Cluster
+from apex_replay._connection.deadlock_check import DeadlockCheck
+from apex_replay._connection.waits import pause
+from apex_replay._flow.deadlines import Deadline, poll_pause_s
+from apex_replay._inputs.warn_once import Warn
+from apex_replay._sampling.reader import POLL_S, Reader, Spec
+from apex_replay._sampling.round_calls import RoundCalls, give_back
+from apex_replay._sampling.rounds import Drawn, Round
+from apex_replay_proto.errors import ReplayError
+
+# A request has this long even at the end of a wait, as its answer says why there is no batch.
+_LAST_REQUEST_S = 1.0
+
+
+class OnDemandSampler:
+    """Owns a Client's Reader. Any thread may draw.
+
+    A queue's reader must have one request in flight at a time, so there they take `_queue_turn`
+    for each request. Nobody waits for it past a deadline, or holds it between requests.
+    """
+
+    def __init__(self, cluster: Cluster, warn: Warn, check_open: Callable[[], None]) -> None:
+        self.reader = Reader(cluster, warn)
+        self._cluster, self._check_open = cluster, check_open
+        self._deadlock_check = DeadlockCheck(cluster, "samples")
+        self._queue_turn = threading.Lock()
+
+    def draw(self, spec: Spec, deadline: Deadline) -> Drawn:
+        self._deadlock_check.note_use()
+        has_heard = False
+        while True:
+            self._check_open()
+            self._cluster.wait_for_live(deadline)
+            ask = self._ask_queue if self._cluster.is_queue else self._ask
+            drawn, must_wait = ask(spec, deadline, has_heard)
+            if drawn:
+                return drawn
+            if must_wait:
+                if self.reader.waits_for_writers(spec):
+                    self._deadlock_check.send_own_items(deadline.waited_s())
+                pause_s = poll_pause_s(deadline.waited_s(), POLL_S)
+                pause(deadline, pause_s, lambda: self._obstacle(spec))
+            has_heard = True
+
+    def finish(self, deadline: Deadline) -> None:
+        """Returns to a queue a batch whose response was lost."""
+        if not (self._cluster.is_queue and self._deadlock_check.thread):
+            return
+        if self._queue_turn.acquire(timeout=deadline.remaining_s(_LAST_REQUEST_S)):
+            try:
+                give_back(self._cluster, self.reader, deadline)
+            finally:
+                self._queue_turn.release()
+
+    def _ask(self, spec: Spec, deadline: Deadline, has_heard: bool) -> tuple[Drawn | None, bool]:
+        """The batch; or else whether to pause before asking again."""
+        reader = self.reader
+        if not (links := self._cluster.live()):
+            return None, True
+        round_ = Round(reader, links, spec, reader.batches(links, spec, 1, has_heard), has_heard)
+        calls = RoundCalls(
+            self._cluster, links, round_, deadline.at_least(_LAST_REQUEST_S).remaining_s()
+        )
+        calls.hear()
+        if drawn := calls.receive():
+            return drawn[0], False
+        return None, bool(round_.batches) or reader.is_held(links, spec)
+
+    def _ask_queue(
+        self, spec: Spec, deadline: Deadline, has_heard: bool
+    ) -> tuple[Drawn | None, bool]:
+        if not self._queue_turn.acquire(timeout=deadline.remaining_s(WAKE_S)):
+            return None, True
+        try:
+            self._check_open()  # or `finish` may have run already
+            drawn, must_wait = self._ask(spec, deadline, has_heard)
+            if drawn:
+                progress = self.reader.progress
+                progress.used = progress.kept = progress.used + spec.batch_size
+            return drawn, must_wait
+        finally:
+            self._queue_turn.release()
+
+    def _obstacle(self, spec: Spec) -> ReplayError:
+        obstacle = self.reader.obstacle(spec)
+        is_held = self.reader.waits_for_writers(spec)
+        return self._deadlock_check.explain(obstacle) if is_held else obstacle

@@ -1,0 +1,112 @@
+"""Makes the calls of a Round, and reads their answers."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+from apex_replay._connection.cluster import Cluster
+from apex_replay._connection.link import Link
+from apex_replay._connection.shared_buffers import SharedBuffers
+from apex_replay._connection.transport import Items
+from apex_replay._flow.deadlines import Deadline
+from apex_replay._sampling.reader import Reader
+from apex_replay._sampling.rounds import Drawn, Round
+from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.errors import ReplayError, Unavailable
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+
+class RoundCalls:
+    """Owns a round's calls, which start at once. One thread calls `hear`, then `receive`."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        links: list[Link],
+        round_: Round,
+        timeout_s: float,
+        updates: Mapping[Link, pb.Updates] | None = None,
+        buffers: SharedBuffers | None = None,
+    ) -> None:
+        self.unheard = list(links)
+        self._cluster, self._round = cluster, round_
+        self._buffers = buffers or SharedBuffers(is_enabled=False)
+        self._calls: dict[Link, Items[pb.SampleResponse]] = {}
+        self._heads: list[pb.SampleResponse] = []
+        self._shared: dict[Link, list[Block]] = {}
+        with self._ending_on_error():
+            for link, request in zip(links, round_.requests(), strict=True):
+                if updates and link in updates:
+                    request.updates.CopyFrom(updates[link])
+                request.share_id = self._buffers.id_for(link) if any(request.counts) else 0
+                self._calls[link] = link.transport.sample(request, timeout_s)
+
+    def hear(self) -> None:
+        """Reads each shard's first response. Those that gave none stay in `unheard`."""
+        try:
+            with self._ending_on_error():
+                for link, call in self._calls.items():
+                    self._hear(link, call)
+        finally:
+            for link in self.unheard:
+                self._buffers.drop(link)
+
+    def was_kept(self) -> bool:
+        return self._round.was_kept(self._heads)
+
+    def receive(self) -> list[Drawn]:
+        """The batches; or none, if the plan was not kept or a shard failed on the way."""
+        with contextlib.suppress(Unavailable), self._ending_on_error():
+            if self._round.batches and self.was_kept():
+                return self._round.assemble(self._heads, [*map(self._blocks, self._calls)])
+            self._read_to_the_end()
+        return []
+
+    def _hear(self, link: Link, call: Items[pb.SampleResponse]) -> None:
+        try:
+            head = call.head()
+        except Unavailable as error:
+            self._cluster.mark_down(link, error)
+            return
+        self.unheard.remove(link)
+        self._heads.append(head)
+        self._shared[link] = self._buffers.blocks(link, head)
+        # A copy, since a part of a message keeps all of it in memory.
+        self._cluster.heard(link, pb.Stats.FromString(head.stats.SerializeToString()))
+
+    def _blocks(self, link: Link) -> Iterator[Block]:
+        try:
+            yield from self._calls[link].blocks()
+        except Unavailable as error:
+            self._cluster.mark_down(link, error)
+            raise
+        yield from self._shared[link]
+
+    @contextlib.contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self._read_to_the_end()
+            raise
+        except BaseException:  # Ctrl-C must not wait
+            for call in self._calls.values():
+                call.close()
+            raise
+
+    def _read_to_the_end(self) -> None:
+        """A call that is closed before its end would keep its connection open."""
+        for call in self._calls.values():
+            with contextlib.suppress(ReplayError):
+                for _ in call.blocks():
+                    pass
+
+
+def give_back(cluster: Cluster, reader: Reader, deadline: Deadline) -> None:
+    """Returns to a queue whatever this client has fetched and its user has not had."""
+    reader.progress.kept = reader.progress.used
+    request = pb.SampleRequest(table=cluster.table, reader=reader.progress)
+    cluster.call_all(
+        cluster.shards,
+        lambda link: link.transport.sample_nothing(request, deadline.remaining_s()),
+        deadline,
+    )
