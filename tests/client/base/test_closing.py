@@ -1,0 +1,227 @@
+"""Clients end cleanly however they are closed, dropped or left, and leave nothing behind."""
+
+import gc
+import itertools
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+import apex_replay as ar
+from support import add_counting, contents, emptied, eventually, running, sealing_every, shard_pids
+
+
+def our_threads():
+    return {each for each in threading.enumerate() if each.name.startswith("apex-replay ")}
+
+
+def connections_to(server):
+    port = int(server.address.split(":")[1])
+    connections = psutil.Process().net_connections()
+    return sum(bool(each.raddr) and each.raddr.port == port for each in connections)
+
+
+def test_a_program_ends_while_a_daemon_thread_waits_for_room_in_a_queue(serve):
+    address = serve(sampler="fifo", capacity=8).address
+    script = f"""if True:
+        import itertools, threading, time, apex_replay as ar
+        ar._base.exits.LEAVING_S = 0.2
+        actor = ar.Actor({address!r}, n_step=1, timeout=None)
+        def act():
+            for t in itertools.count():
+                actor.add(t, 0, 0, t + 1, False)
+        threading.Thread(target=act, daemon=True).start()
+        while ar.Client({address!r}).info().waiting != "actors":
+            time.sleep(0.01)
+    """
+    with running([sys.executable, "-c", script]) as process:
+        log = process.communicate(timeout=30)[1]
+    assert (process.returncode, "Traceback" in log) == (0, False), log
+
+
+def test_a_signal_handler_closes_an_actor_that_the_ratio_holds(serve):
+    address = serve(samples_per_insert=1, ratio_tolerance=8).address
+    script = f"""if True:
+        import itertools, signal, apex_replay as ar
+        actor = ar.Actor({address!r}, n_step=1, timeout=None)
+        signal.signal(signal.SIGTERM, lambda *_: actor.close())
+        ar._flow.deadlines._FIRST_NOTICE_S = 0.1
+        try:
+            for t in itertools.count():
+                actor.add(t, 0, 0, t + 1, False)
+        except ar.InvalidInput as error:
+            print(t, error)
+    """
+    with running([sys.executable, "-c", script]) as process:
+        assert any("waiting for learners" in line for line in process.stderr)
+        process.terminate()
+        taken, error = process.communicate(timeout=30)[0].split(maxsplit=1)
+    assert "closed" in error
+    assert contents(address).data["obs"].tolist() == list(range(int(taken)))
+
+
+@pytest.mark.parametrize("extras", [None, 1])  # on the fast path, and off it
+def test_a_signal_handler_may_close_an_actor_at_any_moment(shared_server, extras):
+    """It runs at each call in turn, which is where Python runs signal handlers."""
+    for moment in itertools.count(1, 23):
+        address, calls, taken = emptied(shared_server), itertools.count(), 0
+
+        def close(frame, event, _, calls=calls, moment=moment):
+            is_ours = event != "c_call" and "apex_replay" in frame.f_code.co_filename
+            if is_ours and next(calls) == moment:
+                actor.close()
+
+        with sealing_every(4), ar.Actor(address, gamma=1, timeout=20) as actor:
+            try:
+                for taken in range(7):
+                    sys.setprofile(close if taken else None)
+                    actor.add(
+                        np.full(9, taken), taken, 1, np.full(9, taken + 1), False, extras=extras
+                    )
+                break
+            except ar.ReplayError as error:
+                assert "closed" in str(error)  # noqa: PT017
+            finally:
+                sys.setprofile(None)
+        data = contents(address).data
+        # The step that the handler interrupted may be either side of the close.
+        assert data["action"].tolist() in (list(range(taken - 1)), list(range(taken)))
+        assert (data["obs"] == data["action"][:, None]).all()
+        assert (data["action"] + data["reward"] == data["next_obs"].T).all()
+    assert moment > 300
+
+
+def test_other_calls_from_inside_a_call_are_refused_and_lose_nothing(address):
+    def priority_fn(data):
+        with pytest.raises(ar.InvalidInput, match="only close"):
+            actor.flush()
+        return data["reward"]
+
+    with ar.Actor(address, priority_fn=priority_fn) as actor:
+        add_counting(actor, 5, episode=5)
+        actor.flush()
+    assert contents(address).data["obs"].tolist() == list(range(5))
+
+
+@pytest.mark.parametrize("make", [ar.Client, ar.Learner])
+def test_closing_wakes_the_threads_that_wait_on_a_queue(serve, make):
+    address = serve(sampler="fifo", capacity=1000).address
+    with ThreadPoolExecutor(3) as pool:
+        for _ in range(20):
+            client = make(address, timeout=None)
+            waits = [pool.submit(client.sample, *[1] * (make is ar.Client)) for _ in range(3)]
+            eventually(lambda client=client: client._cluster.shards)
+            client.close()
+            assert all("closed" in str(wait.exception(20)) for wait in waits)
+
+
+def test_closing_an_actor_keeps_every_step_that_another_thread_had_added(address):
+    taken = 0
+
+    def act():
+        nonlocal taken
+        while True:
+            add_counting(actor, 1, start=taken)
+            taken += 1
+
+    with ThreadPoolExecutor(1) as pool:
+        with ar.Actor(address) as actor:
+            acting = pool.submit(act)
+            eventually(lambda: taken > 100)
+        assert "closed" in str(acting.exception(20))
+    assert contents(address).data["obs"].tolist() == list(range(taken))
+
+
+def use_a_learner(address):
+    with ar.Learner(address, batch_size=2) as learner:
+        learner.sample()
+
+
+def use_an_actor(address):
+    with ar.Actor(address) as actor:
+        actor.wait_for_params()
+        add_counting(actor, 1, episode=1)
+        actor.poll_params()
+
+
+def use_a_client(address):
+    with ar.Client(address) as client:
+        client.get(client.sample(2))
+        client.fetch_params()
+        with pytest.raises(ar.InvalidInput):
+            client.sample(2, replace=False)
+
+
+@pytest.mark.parametrize("use", [use_a_learner, use_an_actor, use_a_client])
+def test_closed_clients_leave_no_connection_or_thread(shared_sharded_server, sharded_address, use):
+    with ar.Learner(sharded_address) as learner, ar.Actor(sharded_address) as actor:
+        learner.publish([1.0])
+        add_counting(actor, 9, episode=9)
+    threads, connections = our_threads(), connections_to(shared_sharded_server)
+    for _ in range(15):
+        use(sharded_address)
+    eventually(lambda: connections_to(shared_sharded_server) <= connections)
+    eventually(lambda: our_threads() <= threads)
+
+
+def test_dropped_clients_are_collected_and_send_what_they_hold(serve):
+    server, references = serve(), []
+    threads, (pid,) = our_threads(), shard_pids(server)
+    gc.disable()  # they must be in no cycle
+    try:
+        for start in range(0, 30, 3):
+            actor, learner = ar.Actor(server.address), ar.Learner(server.address, batch_size=2)
+            add_counting(actor, 5, start=10 * start)
+            actor.poll_params()
+            learner.update(learner.sample(), [1, 2])
+            learner.publish([1.0])
+            references += [weakref.ref(actor), weakref.ref(learner)]
+        del actor, learner
+        assert not any(reference() for reference in references)
+    finally:
+        gc.enable()
+    eventually(lambda: our_threads() <= threads and not connections_to(server))
+    eventually(lambda: not any("memfd" in each.path for each in psutil.Process(pid).memory_maps()))
+    assert len(contents(server.address).keys) == 50
+
+
+@pytest.mark.parametrize(
+    ("method", "target"), [("fork", "act"), ("forkserver", "act"), ("fork", "act_in_a_thread")]
+)
+def test_an_actor_left_open_in_a_child_of_multiprocessing_sends_its_steps(
+    address, tmp_path, method, target
+):
+    (script := tmp_path / "job.py").write_text(f"""if True:
+        import multiprocessing, threading, apex_replay as ar
+        def act(actor, start=0, stop=1000):
+            global kept
+            kept = actor
+            for t in range(start, stop):
+                actor.add(t, 0, 0, t + 1, False)
+        def act_in_a_thread(actor):
+            act(actor, 0, 500)
+            main = threading.main_thread()
+            threading.Thread(target=lambda: (main.join(), act(actor, 500))).start()
+        if __name__ == "__main__":
+            actor = ar.Actor({address!r})
+            child = multiprocessing.get_context({method!r}).Process(target={target}, args=[actor])
+            child.start()
+            child.join()
+    """)
+    with running([sys.executable, script]) as process:
+        assert process.communicate(timeout=60) == ("", "")
+    assert contents(address).data["obs"].tolist() == list(range(1000))
+
+
+@pytest.mark.parametrize("shared", ["shared_server", "shared_sharded_server"])
+def test_a_writer_has_one_thread_whatever_the_number_of_shards(request, shared):
+    address, threads = emptied(request.getfixturevalue(shared)), our_threads()
+    with ar.Actor(address) as actor:
+        for start in range(6):
+            add_counting(actor, 1, start=start, episode=1)
+            actor.flush()
+        assert [thread.name for thread in our_threads() - threads] == ["apex-replay writer"]
