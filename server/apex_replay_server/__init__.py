@@ -11,10 +11,12 @@ if TYPE_CHECKING:
 __all__ = ["Server"]
 
 
-def __getattr__(name: str) -> Any:
-    # Every shard process imports this package, and needs neither the supervisor nor its options.
-    if name == "Server":
-        from apex_replay_server._server import Server
+if not TYPE_CHECKING:  # for which it would make any name importable
 
-        return Server
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        # Every shard imports this package, and needs neither the supervisor nor its options.
+        if name == "Server":
+            from apex_replay_server._server import Server
+
+            return Server
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,11 +7,12 @@ import logging
 import os
 import socket
 import threading
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self, Unpack
 
 from apex_replay_proto.errors import ReplayError, Unavailable
 from apex_replay_proto.net.address import Address
 from apex_replay_server.config import access
+from apex_replay_server.config.keywords import ServeKeywords
 from apex_replay_server.config.options import Options, load, warn_of_strays
 from apex_replay_server.config.plans import plans
 from apex_replay_server.memory import kernels
@@ -43,7 +44,7 @@ class Server:
     cannot start.
     """
 
-    def __init__(self, **serve_options: Any) -> None:
+    def __init__(self, **serve_options: Unpack[ServeKeywords]) -> None:
         self._open(load(serve_options, os.environ))
 
     @classmethod

@@ -17,12 +17,13 @@ import os
 import time
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, Unpack
 
 from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_proto.net.address import Address
 from apex_replay_server._server import Server
 from apex_replay_server.config import scatter
+from apex_replay_server.config.keywords import ServeKeywords
 from apex_replay_server.config.options import Options, load
 from apex_replay_server.supervisor import ports
 
@@ -70,7 +71,7 @@ class RayServer:
         *,
         resources: Mapping[str, float] | None = None,
         timeout: float | None = 300.0,
-        **serve_options: Any,
+        **serve_options: Unpack[ServeKeywords],
     ) -> None:
         options = load(serve_options, os.environ)
         scatter.check(options)

@@ -10,11 +10,13 @@ import pytest
 import apex_replay as ar
 from building import copy_sources, users_environment
 from installation import CONSTRAINTS, Installation
-from pages import script_of
+from pages import PAGES, code, script_of
 from support import ROOT, contents, running
+from type_checking import assert_just_the_mistakes_are_errors, type_errors
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
+RECIPES = (ROOT / "docs/recipes.md").read_text()
 DQN, TD3 = ROOT / "examples/apex_dqn.py", ROOT / "examples/jax_td3.py"
 
 
@@ -32,6 +34,17 @@ def column(output, name):
 
 def test_tensors_of_the_real_frameworks(installed):
     assert installed.python(Path(__file__).with_name("framework_job.py")) == "all checks passed"
+
+
+def test_the_manuals_code_passes_strict_mypy_and_mistakes_do_not(installed, tmp_path):
+    assert_just_the_mistakes_are_errors(installed, tmp_path)
+    scripts = {page.stem.lower() + "_page": script_of(page) for page in PAGES if script_of(page)}
+    # Each recipe stands alone, and the page on clusters needs Ray, which is checked apart.
+    del scripts["cluster_page"], scripts["recipes_page"]
+    preamble, *recipes = (code(part, "python") for part in RECIPES.split("\n## "))
+    scripts |= {f"recipe_{number}": preamble + recipe for number, recipe in enumerate(recipes)}
+    assert "DataLoader(learner" in scripts["agents_page"]
+    assert type_errors(installed, tmp_path, scripts) == []
 
 
 def test_a_learner_feeds_a_data_loader(installed, sharded_client, sharded_address):

@@ -10,6 +10,8 @@ import pytest
 from building import copy_sources, run
 from installation import CONSTRAINTS, Installation
 from isolation import isolated
+from pages import script_of
+from type_checking import assert_just_the_mistakes_are_errors, type_errors
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -17,7 +19,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 def test_the_launcher_and_its_example_on_a_ray_cluster(tmp_path):
     prefix = isolated()  # Ray calls the clouds' metadata services
     sources = copy_sources(tmp_path / "sources")
-    Installation(tmp_path, "-c", CONSTRAINTS, f"{sources}[ray,demo]", "pytest", "pytest-timeout")
+    needs = (f"{sources}[ray,demo]", "pytest", "pytest-timeout")
+    installation = Installation(tmp_path, "-c", CONSTRAINTS, *needs)
+    assert type_errors(installation, tmp_path, {"page": script_of("docs/cluster.md")}) == []
+    assert_just_the_mistakes_are_errors(installation, tmp_path)  # with no PyTorch
     # Ray's sockets need a short path.
     with tempfile.TemporaryDirectory() as home:
         settings = {"HOME": home, "RAY_TMPDIR": home, "RAY_USAGE_STATS_ENABLED": "0"}

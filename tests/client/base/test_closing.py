@@ -4,6 +4,7 @@ import gc
 import itertools
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -108,15 +109,27 @@ def test_other_calls_from_inside_a_call_are_refused_and_lose_nothing(address):
 
 
 @pytest.mark.parametrize("make", [ar.Client, ar.Learner])
-def test_closing_wakes_the_threads_that_wait_on_a_queue(serve, make):
-    address = serve(sampler="fifo", capacity=1000).address
-    with ThreadPoolExecutor(3) as pool:
-        for _ in range(20):
-            client = make(address, timeout=None)
-            waits = [pool.submit(client.sample, *[1] * (make is ar.Client)) for _ in range(3)]
-            eventually(lambda client=client: client._cluster.shards)
+def test_closing_ends_the_threads_that_draw_from_a_queue(serve, make):
+    """Some are waiting for items at the time, and some are just about to ask."""
+    address, seen = serve(sampler="fifo", capacity=1000).address, []
+
+    def draw(client):
+        while True:
+            seen.extend(client.sample(1).id if make is ar.Client else client.sample().id)
+            time.sleep(0.001)
+
+    with ThreadPoolExecutor(2) as pool, ar.Client(address) as writer:
+        for start in range(0, 200, 10):
+            writer.insert({"id": np.arange(start, start + 10)})
+            client = make(address, timeout=None, **{} if make is ar.Client else {"batch_size": 1})
+            drawing = [pool.submit(draw, client) for _ in range(1 + start // 100)]
+            wanted = start + (10 if start % 40 == 0 else 2)
+            while len(seen) < wanted:
+                time.sleep(0.0005)
             client.close()
-            assert all("closed" in str(wait.exception(20)) for wait in waits)
+            assert all("closed" in str(each.exception(20)) for each in drawing)
+        seen.extend(writer.sample(left).id if (left := writer.info().size) else ())
+    assert sorted(seen) == list(range(200))
 
 
 def test_closing_an_actor_keeps_every_step_that_another_thread_had_added(address):

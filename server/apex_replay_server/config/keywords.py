@@ -1,0 +1,45 @@
+"""The options as keywords of Server and RayServer, for type checkers."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+# Each also takes its spelling on the command line, such as "2M" or "8GiB". None is the default.
+_Number = float | str | None
+_Path = str | os.PathLike[str] | None
+_Names = str | Sequence[str] | None
+
+
+class TableKeywords(TypedDict, total=False):
+    capacity: _Number
+    hard_capacity: _Number
+    max_bytes: _Number
+    min_size: _Number
+    trim_every: _Number
+    sampler: Literal["proportional", "uniform", "rank", "fifo"] | None
+    alpha: _Number
+    epsilon: _Number
+    priority_clip: _Number
+    terminal_bias: _Number
+    samples_per_insert: _Number
+    ratio_tolerance: _Number
+
+
+class ServeKeywords(TableKeywords, total=False):
+    config: _Path
+    tables: Mapping[str, Mapping[str, Any]] | None
+    host: str | None
+    port: _Number
+    shards: _Number
+    peers: _Names
+    shard_index: _Number
+    data_dir: _Path
+    salvage: bool | None
+    token_file: _Path
+    tls_cert: _Path
+    tls_key: _Path
+    tls_client_ca: _Path
+    http_port: _Number
+    http_hosts: _Names
+    log_format: Literal["text", "json"] | None
+    seed: _Number
