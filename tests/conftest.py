@@ -1,4 +1,5 @@
 import contextlib
+import os
 import shutil
 import subprocess
 
@@ -18,6 +19,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# Tests start hundreds of processes, and most of their time would go into starting.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 @pytest.fixture

@@ -78,7 +78,7 @@ class Core:
             self.close(deadline)
         except Exception as error:
             detail = not isinstance(error, ReplayError) and log.isEnabledFor(logging.DEBUG)
-            log.warning("closing a %s failed: %s", self.kind, error, exc_info=detail)
+            log.warning("closing the %s failed: %s", self.kind, error, exc_info=detail)
 
     def _finish(self, deadline: Deadline) -> None:
         try:

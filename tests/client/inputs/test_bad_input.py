@@ -159,7 +159,7 @@ def test_a_refusal_in_the_background_is_raised_by_the_next_call(client, address)
         with ar.Actor(address) as rival:
             rival.add(**step(0))
         actor.end_episode()
-        eventually(lambda: actor._failure)
+        eventually(lambda: actor._core.failure)
         with pytest.raises(ar.InvalidInput, match=r"refused this actor's steps.*obs is int64"):
             actor.add(**step(5))
         actor.add(**step(5))
