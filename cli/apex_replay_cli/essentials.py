@@ -27,6 +27,8 @@ _STYLES = {"failing": "red", "warning": "yellow", "idle": "blue", "healthy": "gr
 
 
 class Watch:
+    """Owns the recent figures of one table, for `status`. One thread uses it."""
+
     def __init__(self, client: ar.Client, address: str, needs: advice.Needs) -> None:
         """The client must have found its service."""
         self._cluster, self._address, self._needs = client._cluster, address, needs

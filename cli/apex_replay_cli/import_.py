@@ -72,7 +72,10 @@ def command(
 
 
 class _Phase:
-    """One pass over the files. Call it with each page, which it gives to `take` and counts."""
+    """One pass over the files. Call it with each page, which it gives to `take` and counts.
+
+    It owns that count, and one thread uses it.
+    """
 
     def __init__(
         self,

@@ -17,7 +17,10 @@ _LINE_EVERY_S = 2.0
 
 
 class ByteCounter:
-    """Call it with the size of each piece of a phase that is done."""
+    """Call it with the size of each piece of a phase that is done.
+
+    It owns the count so far, and one thread uses it.
+    """
 
     def __init__(self, progress: Progress, phase: str, total_bytes: int) -> None:
         self.done_bytes = 0

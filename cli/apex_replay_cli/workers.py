@@ -21,7 +21,10 @@ _ONE_THREAD = dict.fromkeys(
 
 
 class Worker:
-    """Runs a module of apex_replay_cli in a fresh interpreter, as gRPC does not survive a fork."""
+    """Runs a module of apex_replay_cli in a fresh interpreter, as gRPC does not survive a fork.
+
+    It owns the process, and a thread that reads its output. Only the command's thread calls it.
+    """
 
     def __init__(self, name: str, module: str, **arguments: Any) -> None:
         self.name = name

@@ -75,7 +75,7 @@ def _forward(params: Params, obs: Array) -> tuple[Array, Array, Array, Array]:
 
 
 class Adam:
-    """Changes `params` in place."""
+    """Owns the running moments, and changes `params` in place. One thread uses it."""
 
     _MEAN_DECAY, _SQUARE_DECAY, _EPSILON = 0.9, 0.999, 1e-8
 

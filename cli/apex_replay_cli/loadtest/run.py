@@ -41,6 +41,8 @@ class _Crew(NamedTuple):
 
 
 class LoadTest:
+    """Owns the worker processes of one load test. Only the command's thread uses it."""
+
     def __init__(
         self,
         client: ar.Client,

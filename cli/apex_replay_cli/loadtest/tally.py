@@ -15,7 +15,10 @@ _STARTING, _READY, _RUNNING, _OVER = range(4)
 
 
 class Tally:
-    """A row for each process of one role: its counts, and its phase, by which it is steered."""
+    """A row for each process of one role: its counts, and its phase, by which it is steered.
+
+    It owns a mapped file that the processes share with no lock.
+    """
 
     def __init__(self, path: Path | str) -> None:
         self.path = str(path)

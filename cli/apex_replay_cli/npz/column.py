@@ -22,7 +22,10 @@ _READ_BYTES = 64 << 10
 
 
 class Column:
-    """An open entry of the archive. `stack` closes it, and any other file that it opens."""
+    """An open entry of the archive. `stack` closes it, and any other file that it opens.
+
+    It owns its position in the entry, so one thread reads it.
+    """
 
     def __init__(
         self, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, stack: contextlib.ExitStack

@@ -22,7 +22,7 @@ Consumer = Callable[[int, dict[str, Any], Array | None, bool], None]
 
 
 class Dataset:
-    """Making one checks the files' headers. Only one file is open at a time.
+    """Making one checks the files' headers. One thread reads them, a file at a time.
 
     Attributes:
         skipped, without_rows: the entries that are left out, by their names in the files.

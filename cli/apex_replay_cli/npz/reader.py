@@ -26,7 +26,7 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, tokenize.Toke
 
 
 class Reader:
-    """An open file, whose pages can be read once.
+    """An open file, whose pages can be read once, by one thread.
 
     Attributes:
         items: how many rows its arrays have.

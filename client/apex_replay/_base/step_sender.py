@@ -215,7 +215,7 @@ class StepSender:
             self._waiting_since = time.monotonic()
         if (
             recorder
-            and recorder.is_ripe(time.monotonic() - self._waiting_since)
+            and recorder.is_due(time.monotonic() - self._waiting_since)
             and self._backlog.has_room()
         ):
             self._is_due = True

@@ -23,7 +23,10 @@ def closed() -> Unavailable:
 
 
 class GrpcReply(Generic[Result]):
-    """Wraps a future: one of grpcio's, or a standard one that an insert stream completes."""
+    """Wraps a future: one of grpcio's, or a standard one that an insert stream completes.
+
+    Both have locks of their own, so any thread may use it.
+    """
 
     def __init__(self, future: Any, translate: Translate) -> None:
         self._future, self._translate = future, translate

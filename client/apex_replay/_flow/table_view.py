@@ -11,7 +11,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 
 
 class ShardView:
-    """What is known of one shard. Its TableView says who may change it."""
+    """What is known of one shard. Any thread may read it, and only its Cluster changes it."""
 
     def __init__(self, index: int = 0) -> None:
         self.index = index

@@ -140,7 +140,7 @@ def with_dtypes(nest: Nest, path: Path, fields: list[Field]) -> Nest:
 
 
 class Packer:
-    """Packs values of one nest into rows of bytes: its arrays, back to back."""
+    """Packs values of one nest into rows of bytes: its arrays, back to back. It never changes."""
 
     _OWNER = "this actor's first step"
 

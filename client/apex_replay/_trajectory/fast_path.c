@@ -1,4 +1,4 @@
-/* Adds an ordinary step to an actor's log in one call. _shortcut.py says what is ordinary.
+/* The fast path of Actor.add: one call puts a step in the log. fast_path.py says which steps.
  *
  * It either does what Actor.add would do in Python, or changes nothing and leaves the step to that,
  * which alone raises errors. It holds the GIL throughout. */
@@ -114,7 +114,7 @@ static double best_of(const Value *q, int64_t env, int64_t width) {
 
 static int is_flag(double value) { return value == 0 || value == 1; }
 
-/* Fills in all but where the steps' observations are. False if any number is not ordinary. */
+/* Fills in all but where the steps' observations are. False if a number needs the Python path. */
 static int read_numbers(const Log *log, const Value *in, PyObject *const *args, Step *steps) {
     int has_priority = args[PRIORITY] != Py_None;
     int64_t width = args[Q_VALUES] == Py_None ? -1 : q_width(log, &in[Q_VALUES]);

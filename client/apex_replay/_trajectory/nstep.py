@@ -32,6 +32,8 @@ class Items(NamedTuple):
 
 
 class NStep:
+    """The ItemMaker of an Actor. It never changes."""
+
     def __init__(self, n_step: int, gamma: float) -> None:
         self.window = Window(n_step)
         self._gamma = gamma

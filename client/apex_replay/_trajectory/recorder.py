@@ -118,7 +118,7 @@ class Recorder:
     def has_news(self) -> bool:
         return self.log.fresh > 0 or self.log.has_cut
 
-    def is_ripe(self, waited_s: float) -> bool:
+    def is_due(self, waited_s: float) -> bool:
         """Whether the steps that have waited this long are better sent than kept."""
         return self.has_news() and (waited_s >= self.wait_s or self.log.fresh >= self._enough)
 

@@ -48,6 +48,8 @@ def sequence_priority(td_errors: Any, mask: Any, eta: float = 0.9) -> NDArray[np
 
 
 class Sequences:
+    """The ItemMaker of a SequenceActor. It never changes."""
+
     def __init__(self, length: int, period: int, burn_in: int) -> None:
         self.window = Window(length, period, burn_in)
 

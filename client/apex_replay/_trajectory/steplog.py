@@ -224,7 +224,10 @@ class StepLog:
 
 
 class Steps:
-    """The log's steps by environment, then by time, so that each episode is a run of rows."""
+    """The log's steps by environment, then by time, so that each episode is a run of rows.
+
+    It reads the log's tables, so it lasts for one seal, under the actor's lock.
+    """
 
     def __init__(
         self, log: StepLog, rows: Array, order: Ints, obs_table: Bytes, tables: Mapping[str, Bytes]

@@ -13,7 +13,7 @@ from apex_replay_proto.errors import InvalidInput, ReplayError
 
 _PAGE_BYTES = 16 << 20
 _PAGE_ITEMS = 1 << 16
-# With several shards, pages are the grain of order in a file.
+# With several shards, a file keeps their items in order only page by page.
 _PAGES_A_SHARD = 64
 
 
