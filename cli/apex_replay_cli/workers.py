@@ -13,7 +13,8 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import apex_replay as ar
-from apex_replay_server.supervisor.process import DETACHED, take_input
+from apex_replay_server.config.handshake import take_input
+from apex_replay_server.supervisor.process import DETACHED
 
 _ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"

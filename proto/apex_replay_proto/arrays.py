@@ -1,4 +1,4 @@
-"""Names for the array types, and the way of arrays into and out of bytes fields."""
+"""Names for the array types, and conversions between arrays and bytes fields."""
 
 import sys
 from typing import Any

@@ -35,7 +35,7 @@ def make(serial: int, shard_index: int) -> int:
 
 
 def era_of(stats: pb.Stats) -> int:
-    """It changes only at a clear or a restart."""
+    """A number that changes only when the table is cleared or its shard restarts."""
     return stats.next_key - STEP * stats.inserted
 
 

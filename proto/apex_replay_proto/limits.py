@@ -16,6 +16,7 @@ DECODED_BYTES = 2 << 30
 REMEMBERED_WRITERS = 1 << 16
 CONNECTIONS = 4096
 CALLS_PER_CONNECTION = 64
+# A shard's shared buffers, and the size of each.
 SHARES, SHARE_BYTES = 16, 32 << 20
 SHARDS = 255
 # Above any float32, and low enough that no sum of masses overflows a float64.

@@ -23,7 +23,7 @@ def total_lead(settings: pb.TableSettings, stats: Sequence[pb.Stats]) -> float |
 def total_offset(settings: pb.TableSettings, stats: Sequence[pb.Stats]) -> float:
     """What to add to the `lead` of these shards' totals.
 
-    Once sampling has begun, a shard that is absent takes its share of min_size with it, and one
+    Once sampling has begun, a shard that is absent takes its portion of min_size with it, and one
     that has come back empty owes none.
     """
     shares = [shard.min_size_share for shard in stats if shard.HasField("min_size_share")]

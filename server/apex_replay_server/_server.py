@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import logging
 import os
@@ -12,18 +13,19 @@ from typing import TYPE_CHECKING, Any, Self
 from apex_replay_proto.errors import ReplayError, Unavailable
 from apex_replay_proto.net.address import Address
 from apex_replay_server.config import access
+from apex_replay_server.config.handshake import UNSAVED
 from apex_replay_server.config.options import Options, load, warn_of_strays
-from apex_replay_server.config.plans import plans
+from apex_replay_server.config.planning import shard_plans
 from apex_replay_server.memory import kernels
 from apex_replay_server.supervisor import data_dir, ports
-from apex_replay_server.supervisor.process import UNSAVED, PortTaken, ShardProcess
+from apex_replay_server.supervisor.process import PortTaken, ShardProcess
 
 if TYPE_CHECKING:
     from apex_replay_server.dashboard.web.site import Site
 
 log = logging.getLogger("apex_replay_server")
 
-_WATCH_INTERVAL_S = 0.2
+_CHECK_INTERVAL_S = 0.2
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0  # between starts that fail
 # Another program may take a free port between our finding it and the shard's binding it.
 _FREE_PORT_TRIES = 3
@@ -42,6 +44,10 @@ class Server:
     Raises InvalidInput for a wrong option or a damaged data directory, and Unavailable if a shard
     cannot start.
     """
+
+    # It owns the shards' processes and the status page. One monitor thread for each shard restarts
+    # it if it dies. A monitor replaces its process, and `close` begins the stop, under
+    # `_restarting`.
 
     def __init__(self, **serve_options: Any) -> None:
         self._open(load(serve_options, os.environ))
@@ -74,12 +80,12 @@ class Server:
                 http.callback(self._site.close)
             self._http = http.pop_all()
             on_failure.pop_all()
-        self._watchers = [
-            threading.Thread(target=self._watch, args=[i], name="apex-replay shard", daemon=True)
+        self._monitors = [
+            threading.Thread(target=self._monitor, args=[i], name="apex-replay shard", daemon=True)
             for i in range(len(self._shards))
         ]
-        for watcher in self._watchers:
-            watcher.start()
+        for monitor in self._monitors:
+            monitor.start()
         atexit.register(self.close)
         for name, table in options.tables.items():
             log.info("table %r: %s", name, table.summary())
@@ -112,8 +118,8 @@ class Server:
             self._stopping.set()
             for shard in self._shards:
                 shard.ask_to_stop()
-        for watcher in self._watchers:
-            watcher.join()
+        for monitor in self._monitors:
+            monitor.join()
         shards = list(self._shards)
         self._stop_shards()
         if any(shard.exit_status() == UNSAVED for shard in shards):
@@ -159,15 +165,15 @@ class Server:
         port = service.port or ports.find_free(service.host, service.shards)
         ports.check_free(service.host, port, service.shards)
         data_dir.prepare(service)
-        for plan in plans(options, port, self._secrets):
+        for plan in shard_plans(options, port, self._secrets):
             self._shards.append(ShardProcess(plan))
         for shard in self._shards:
             shard.wait_until_ready()
-            log.info("shard on %s is process %d", shard.plan["address"], shard.pid)
+            log.info("shard on %s is process %d", shard.plan.address, shard.pid)
         return Address(service.host, port)
 
-    def _watch(self, index: int) -> None:
-        pause_s = _WATCH_INTERVAL_S
+    def _monitor(self, index: int) -> None:
+        pause_s = _CHECK_INTERVAL_S
         while not self._stopping.wait(pause_s):
             shard = self._shards[index]
             if (status := shard.exit_status()) is None:
@@ -176,17 +182,18 @@ class Server:
                 with self._restarting:
                     if self._stopping.is_set():
                         return
-                    address = shard.plan["address"]
+                    address = shard.plan.address
                     log.error(
                         "shard on %s ended with status %d; restarting it%s",
-                        *(address, status, "" if shard.plan["data_dir"] else ", empty"),
+                        *(address, status, "" if shard.plan.data_dir else ", empty"),
                         extra=shard.log_fields,
                     )
                     shard.stop()
-                    self._shards[index] = shard = ShardProcess(shard.plan | {"salvage": False})
+                    plan = dataclasses.replace(shard.plan, salvage=False)
+                    self._shards[index] = shard = ShardProcess(plan)
                 shard.wait_until_ready()
                 log.info("shard on %s is process %d", address, shard.pid)
-                pause_s = _WATCH_INTERVAL_S
+                pause_s = _CHECK_INTERVAL_S
             except (ReplayError, OSError) as error:
                 if not self._stopping.is_set():
                     log.error("%s", error)

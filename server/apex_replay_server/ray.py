@@ -65,6 +65,8 @@ class RayServer:
     Raises InvalidInput for a wrong option, and Unavailable if a shard cannot be placed or started.
     """
 
+    # It owns the handles of its Ray actors. It starts no thread, and has no lock.
+
     def __init__(
         self,
         *,
@@ -143,6 +145,8 @@ class RayServer:
 
 
 class _Deadline(NamedTuple):
+    """Holds the time by which a start or a stop must end. It never changes."""
+
     timeout_s: float | None
     began: float
 
@@ -245,7 +249,10 @@ class _Reservation:
 
 
 class _Shard:
-    """The Ray actor. Its Server restarts the shard's process, and Ray restarts the actor."""
+    """The Ray actor, which owns a Server. Ray calls it from one thread.
+
+    The Server restarts the shard's process, and Ray restarts the actor.
+    """
 
     def __init__(self, keywords: dict[str, Any], memory_bytes: int | None) -> None:
         self._problem: ReplayError | None = None

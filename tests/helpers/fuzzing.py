@@ -21,7 +21,8 @@ from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.net import framing
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.memory.store import Scratch, Store
+from apex_replay_server.memory.located import Scratch
+from apex_replay_server.memory.store import BlockStore
 
 
 @contextlib.contextmanager
@@ -140,9 +141,10 @@ def decoded(schema, block):
             blocks.to_plain(schema, [block], min(block.items, 99))
         return None
     items = blocks.to_plain(schema, [block], block.items).records
-    store = Store(block.items)
-    store.append(block, blocks.layout_of(schema, block.splits), 0)
-    gathered = store.locate(np.arange(block.items)).blocks(SCRATCH)
+    store = BlockStore()
+    number = store.append(block, blocks.layout_of(schema, block.splits), 0, 0)
+    in_block = np.full(block.items, number, np.uint32)
+    gathered = store.locate(in_block, np.arange(block.items)).blocks(SCRATCH)
     assert blocks.to_plain(schema, gathered, block.items).records == items
     return items
 

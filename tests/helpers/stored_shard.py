@@ -1,5 +1,7 @@
 """One shard with a data directory on a simulated disk, called directly rather than over gRPC."""
 
+import functools
+
 import numpy as np
 
 from apex_replay._inputs.nests import flatten_rows
@@ -9,14 +11,14 @@ from apex_replay_proto.codec.encoder import Encoder
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.settings import TableSettings
-from apex_replay_server.memory.items import Wanted
-from apex_replay_server.memory.queue import Queue
-from apex_replay_server.memory.store import Scratch
+from apex_replay_server.memory.located import Scratch
 from apex_replay_server.memory.table import Shard, Table
-from apex_replay_server.shard.table_service import Insert, TableService
+from apex_replay_server.shard.requests import Insert
+from apex_replay_server.shard.table_service import TableService
 from apex_replay_server.storage import directory
 from apex_replay_server.storage.contents import Contents
-from apex_replay_server.storage.opening import Opening, Recipe
+from apex_replay_server.storage.opening import Opening, TableSetup
+from apex_replay_server.storage.steps import attempt, run_now
 
 SCRATCH = Scratch()
 WIDTH = 520  # enough to be pooled
@@ -29,17 +31,16 @@ def columns_of(ids):
 SCHEMA = Schema(flatten_rows(columns_of(np.arange(1)), (), None)[0])
 
 
-def finish(coroutine):
-    """Runs a coroutine that never really waits."""
-    try:
-        coroutine.send(None)
-    except StopIteration as stop:
-        return stop.value
-    raise AssertionError("it waited")
-
-
-async def at_once(work, *arguments):
-    return work(*arguments)
+def interleaved(steps, before_disk_call):
+    """Runs the steps, with something else done on the table's thread before each disk call."""
+    result, error = None, None
+    while True:
+        try:
+            call = steps.throw(error) if error else steps.send(result)
+        except StopIteration as stop:
+            return stop.value
+        before_disk_call()
+        result, error = attempt(call)
 
 
 def insert_request(ids, priorities, writer_id=0, sequence=0):
@@ -69,33 +70,40 @@ def ids_of(found):
 class StoredShard:
     """Its clock stands still, so that only the data directory can keep keys from being reused."""
 
-    def __init__(self, disk, salvage=False, **options):
+    def __init__(self, disk, salvage=False, max_bytes=2**40, **options):
         settings = pb.TableSettings(**TableSettings(alpha=1, epsilon=0, **options).resolved())
-        kind = Queue if settings.sampler == "fifo" else Table
 
         def make():
             serial = keys.first_serial("replay", 0)
-            return Contents(kind(settings, Shard(0, 1), 2**40, serial, np.random.default_rng(0)))
+            return Contents(
+                Table(settings, Shard(0, 1), max_bytes, serial, np.random.default_rng(0))
+            )
 
         directory.prepare(disk.folder(), [0], 1, salvage)
         opening = Opening(disk.folder().child("shard-0-of-1"), 0, disk.boot_id, salvage)
-        contents, self.journal = opening.open({"replay": Recipe(make, options)})["replay"]
+        contents, self.journal = opening.open({"replay": TableSetup(make, options)})["replay"]
         self.served, self.table = TableService("replay", contents, self.journal, 1), contents.table
 
-    def insert(self, request):
+    def insert(self, request, during_write=lambda: None):
         self.table.register(SCHEMA)
-        return finish(self.served.insert(Insert(request)))
+        return interleaved(self.served.insert(Insert(request)), during_write)
 
-    def draw(self, count, reader=None):
-        wanted = Wanted(np.array([count] if count else [], np.int64), reader=reader)
-        parts = self.table.draw(wanted, 0) or []
-        self.table.count_batches(1)
-        self.served.commit() if reader else self.served.try_to_commit()
-        return [each for part in parts for each in ids_of(part)]
+    def draw(self, count, reader=None, commits=True):
+        drawn = self.served.sample(pb.SampleRequest(counts=[count] if count else [], reader=reader))
+        if commits and self.served.needs_commit:
+            run_now(self.served.commit_draw(has_lease=reader is not None))
+        return [each for part in drawn.parts for each in ids_of(part)]
 
-    def save(self, aside=at_once):
-        finish(self.journal.save_params(aside))
-        finish(self.journal.save(aside))
+    def trim(self):
+        return run_now(self.served.trim())
+
+    def clear(self):
+        return run_now(self.served.clear())
+
+    def save(self, before_disk_call=lambda is_exclusive: None):
+        interleaved(self.journal.save_params(), lambda: before_disk_call(False))
+        for steps, is_exclusive in self.journal.save():
+            interleaved(steps, functools.partial(before_disk_call, is_exclusive))
 
     def items(self):
         """By id, oldest first: each one's key and priority."""

@@ -9,8 +9,8 @@ from apex_replay_proto.codec.encoder import Encoder
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.settings import TableSettings
-from apex_replay_server.memory import store
 from apex_replay_server.memory.items import Incoming
+from apex_replay_server.memory.located import Scratch
 from apex_replay_server.memory.table import Shard, Table
 
 
@@ -30,7 +30,7 @@ class Driver:
             keys.first_serial("replay", 0),
             np.random.default_rng(0),
         )
-        self.width, self.scratch = width, store.Scratch()
+        self.width, self.scratch = width, Scratch()
         self.schema = Schema(flatten_rows(columns_of(np.arange(1), width), (), None)[0])
 
     def insert(self, ids, values):

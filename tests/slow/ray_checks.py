@@ -193,8 +193,8 @@ def test_the_tables_keep_within_the_memory_that_is_reserved():
 def test_too_little_memory_and_too_large_a_max_bytes_are_warned_of(caplog):
     tables = {"large": {"max_bytes": "1G"}, "other": {}}
     with RayServer(port=0, resources={"memory": 8}, tables=tables) as server:
-        assert plan_of(server)["max_bytes"]["large"] == 10**9
-        assert plan_of(server)["max_bytes"]["other"] > 10e6
+        assert plan_of(server).tables["large"].max_bytes == 10**9
+        assert plan_of(server).tables["other"].max_bytes > 10e6
     assert "memory is 8, which is in bytes" in caplog.text
     assert "max_bytes gives each shard 1,000,000,000 B" in caplog.text
 
@@ -223,8 +223,8 @@ def test_resources_choose_the_node_whose_memory_its_shards_share(tmp_path, monke
             client.info()
         with ar.Client(server.address, token="secret") as client:
             assert shards_up(client) == [True, True]
-        assert 0.25 < plan_of(server)["max_bytes"]["replay"] / memory_limit_bytes() < 0.4
-        assert plan_of(server)["given"] == {"replay": []}
+        assert 0.25 < plan_of(server).tables["replay"].max_bytes / memory_limit_bytes() < 0.4
+        assert {name: t.given for name, t in plan_of(server).tables.items()} == {"replay": ()}
         assert [name for name in dir(server) if name[0] != "_"] == ["address", "close"]
 
 

@@ -35,6 +35,8 @@ Splits = tuple[Split, ...]
 
 
 class Block(NamedTuple):
+    """Some items: a record for each, and a pool of the frames that the records refer to."""
+
     items: int
     records: Buffer
     pool: Buffer = b""
@@ -162,7 +164,10 @@ def field_of(schema: Schema, block: Block, field: int) -> Array:
 
 
 class Placer:
-    """Says where the items of a call's blocks belong among its `items` items."""
+    """Says where the items of a call's blocks belong among its `items` items.
+
+    It owns the count of items placed. One thread uses it, with no lock.
+    """
 
     def __init__(self, items: int) -> None:
         self._items = items

@@ -69,7 +69,11 @@ def arrays_of(column: Column) -> Array:
 
 
 class Encoder:
-    """Encodes the items of one schema. It remembers which of their fields are frame stacks."""
+    """Encodes the items of one schema.
+
+    It owns what it has learnt of them: which fields are frame stacks, and how well they compress.
+    One thread uses it at a time, with no lock.
+    """
 
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
@@ -80,9 +84,9 @@ class Encoder:
     def blocks(
         self, columns: Sequence[Column], items: int, max_items: int, shards: int = 1
     ) -> Iterator[Block]:
-        """Blocks of like size, in order, out of one column for each field of the schema.
+        """Blocks of similar size, in order, out of one column for each field of the schema.
 
-        Dealt in turn to so many `shards`, they give each the same number of items, to within one.
+        Sent in turn to this many `shards`, they give each the same number of items, to within one.
         """
         sources = {column.source for column in columns if isinstance(column, Pick)}
         size = sum(len(source.rows) * source.array_bytes for source in sources)
@@ -102,7 +106,7 @@ class Encoder:
 
     def _block(self, columns: list[Column], items: int) -> Block:
         for group in self._groups:
-            _share(columns, group)
+            _merge_sources(columns, group)
         pooled: dict[Source, dict[int, Ints]] = {}
         for field, column in enumerate(columns):
             if isinstance(column, Pick) and column.source.array_bytes >= _MIN_SHARED_BYTES:
@@ -152,7 +156,7 @@ def _field_groups(schema: Schema) -> list[list[int]]:
     ]
 
 
-def _share(columns: list[Column], group: list[int]) -> None:
+def _merge_sources(columns: list[Column], group: list[int]) -> None:
     """Makes the group's plain columns picks from one source, where equal frames will meet."""
     arrays = [column for field in group if not isinstance(column := columns[field], Pick)]
     if len(arrays) < len(group):

@@ -30,6 +30,8 @@ def image_stride(frame_shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> i
 
 
 class Pool:
+    """Owns the frames of one block while it is encoded. One thread uses it, with no lock."""
+
     def __init__(self) -> None:
         self._pieces: list[bytes | memoryview] = []
         self._size = 0
@@ -82,7 +84,7 @@ class Pool:
 
 
 def _key_frame(frame: Bytes, stride: int, is_flat: bool = False) -> bytes:
-    """`is_flat` says that the last one compressed well, which spares this one the first try."""
+    """`is_flat` says that the last key frame compressed well, so the first try is skipped."""
     kind, body = LZ4, b"" if is_flat and stride else lz4.block.compress(frame, store_size=False)
     if stride and len(body) <= len(frame) // 2:
         # A frame is decoded many times, and fewer, longer matches decode faster.

@@ -49,7 +49,10 @@ def first_equal(data: Bytes, offsets: Ints, size: int) -> Ints:
 
 
 class StackFinder:
-    """Picks the cut for one kind of array, block after block. It looks ever more rarely."""
+    """Picks the cut for one kind of array, block after block, searching less and less often.
+
+    It owns the current cut. Only its Encoder uses it, with no lock.
+    """
 
     def __init__(self, shape: tuple[int, ...], itemsize: int, max_parts: int) -> None:
         self._cut = Cut(1, 1, math.prod(shape) * itemsize, shape)
@@ -66,7 +69,7 @@ class StackFinder:
             distinct = offsets[np.unique(first_equal(data, offsets, self._array_bytes()))]
             best = _MIN_SHARE_MOVED
             for cut in self._candidates:
-                if (share := _share_moved(cut, data, distinct[-_ROWS_LOOKED_AT:])) > best:
+                if (share := _fraction_moved(cut, data, distinct[-_ROWS_LOOKED_AT:])) > best:
                     self._cut, best = cut, share
         self._blocks += 1
         return self._cut
@@ -85,8 +88,8 @@ def _cuts(shape: tuple[int, ...], itemsize: int, max_parts: int) -> Iterator[Cut
                 yield Cut(outer, parts, size // parts // outer, frame_shape)
 
 
-def _share_moved(cut: Cut, data: Bytes, offsets: Ints) -> float:
-    """The share of frames that an earlier array had, but only at another place in its stack."""
+def _fraction_moved(cut: Cut, data: Bytes, offsets: Ints) -> float:
+    """The fraction of frames that an earlier array had, but only at another place in its stack."""
     ids = first_equal(*cut.frames(data, offsets), cut.frame_bytes).reshape(-1, cut.parts)
     moved = 0
     for row in range(1, len(ids)):

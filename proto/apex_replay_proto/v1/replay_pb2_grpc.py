@@ -115,8 +115,9 @@ class ReplayServicer(object):
         and in the data directory if there is one, when it is sent. A refused request changes nothing
         and leaves the stream open; only a message that does not parse, or an unknown table, ends the
         stream with a status. Being over capacity is no reason to wait or to refuse: the oldest items
-        are trimmed instead. Only a queue makes an insert wait, for up to a second, and then answers
-        `full`.
+        are trimmed instead. A full queue makes an insert wait for up to a second, and then answers
+        `full`. If the disk stalls, the request that is being written is answered `busy`, since it may
+        yet be stored (with no writer_id, it waits instead), and other new ones `unwritten`.
 
         If the stream breaks, send the unanswered request again, unchanged, to the same shard. The
         shard remembers each writer's last stored sequence number, and answers a repeat as it did the
@@ -157,19 +158,20 @@ class ReplayServicer(object):
         among them; otherwise give 0, since a shard without one has joined a table that is running.
 
         QUEUE. With the sampler "fifo", a draw takes the oldest items, in order, and removes them. A
-        repeat then takes others, unless the request has a `reader`.
+        repeat then takes others, unless the request has a `reader`. With a data directory, it waits
+        until the draw is written, and ends with UNAVAILABLE if that fails and it has a `reader`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Share(self, request, context):
-        """Lends memory in which Sample can leave items for a caller on the shard's own machine. It sends
-        one response, or none if it has nothing to lend. The loan lasts until the caller cancels.
+        """Makes a shared buffer, in which Sample can leave items for a caller on the shard's own machine.
+        It sends one response, or none if it cannot make one. The buffer lasts until the caller cancels.
 
         Map /proc/PID/fd/FD, which only the shard's user can, and check that it starts with `secret`.
-        If either fails, cancel and do without. Name a share in one Sample at a time, and read its
-        items before the next. After a Sample that was not answered, never read that share again.
+        If either fails, cancel and do without. Name a buffer in one Sample at a time, and read its
+        items before the next. After a Sample that was not answered, never read that buffer again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -200,7 +202,8 @@ class ReplayServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Trim(self, request, context):
-        """Removes the oldest items down to this shard's share of capacity. Never waits; safe to repeat.
+        """Removes the oldest items down to this shard's share of capacity. Waits only for the data
+        directory, and ends with UNAVAILABLE if that fails or stalls. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -208,7 +211,7 @@ class ReplayServicer(object):
 
     def Clear(self, request, context):
         """Removes every item and the schema, and sets the counters to 0. Params stay, and keys are not
-        reused. Never waits. A repeat also removes what was inserted in between.
+        reused. Waits as Trim does. A repeat also removes what was inserted in between.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -4,30 +4,29 @@ import ipaddress
 import logging
 import os
 import secrets
-from typing import Any
 
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.net import credentials
+from apex_replay_server.config.plan import Secrets
 from apex_replay_server.config.settings import ServiceSettings
 
 log = logging.getLogger("apex_replay_server")
 
 
-def secrets_of(service: ServiceSettings) -> dict[str, Any]:
+def secrets_of(service: ServiceSettings) -> Secrets:
     """The files' contents. They reach a shard through a pipe, never its command line."""
     identity = credentials.read_identity("tls_", service.tls_cert, service.tls_key)
     client_ca = service.tls_client_ca
     if client_ca and not identity:
         raise InvalidInput("tls_client_ca needs tls_cert and tls_key")
-    return {
-        "token": credentials.read_token(service.token_file) if service.token_file else None,
-        "identity": identity,
-        "client_ca": credentials.read_authority("tls_client_ca", client_ca) if client_ca else None,
-        # The parent has no certificate to show its shards, so the page asks them with this.
-        "watcher_token": secrets.token_hex()
-        if identity and service.http_port is not None
-        else None,
-    }
+    key, cert = identity or (None, None)
+    return Secrets(
+        token=credentials.read_token(service.token_file) if service.token_file else None,
+        tls_key=key,
+        tls_cert=cert,
+        client_ca=credentials.read_authority("tls_client_ca", client_ca) if client_ca else None,
+        dashboard_token=secrets.token_hex() if identity and service.http_port is not None else None,
+    )
 
 
 def warn_if_open(service: ServiceSettings) -> None:

@@ -1,4 +1,4 @@
-"""How much memory this process may use, and its tables' shares of that."""
+"""How much memory this process may use, and how much of that each table gets."""
 
 import contextlib
 import re
@@ -8,9 +8,9 @@ import psutil
 
 from apex_replay_server.config.options import Options
 
-# What a shard takes beside its tables, and the share of the rest that they may fill by default.
+# What a shard takes beside its tables, and the fraction of the rest that they may fill by default.
 _SHARD_BYTES = 150_000_000
-_TABLES_SHARE = 0.8
+_TABLES_FRACTION = 0.8
 # Past memory.high the kernel does not kill a process, but slows it almost to a halt.
 _V2_FILES = ("memory.max", "memory.high")
 # memory.stat has the limit of parents that a container cannot see, such as its task's on ECS.
@@ -50,6 +50,6 @@ def shard_max_bytes(options: Options) -> dict[str, int]:
     }
     limit = memory_limit_bytes() / (service.shards + options.neighbours)
     limit = min(limit, options.shard_memory_bytes or limit)
-    free = max(_TABLES_SHARE * (limit - _SHARD_BYTES) - sum(given.values()), limit / 10)
+    free = max(_TABLES_FRACTION * (limit - _SHARD_BYTES) - sum(given.values()), limit / 10)
     each = int(free / max(len(options.tables) - len(given), 1))
     return {name: given.get(name, each) for name in options.tables}

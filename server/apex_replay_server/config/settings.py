@@ -11,7 +11,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from apex_replay_proto import files, limits, names
 from apex_replay_proto.net import address
 from apex_replay_server.config import logs, spelling
-from apex_replay_server.memory.samplers import SAMPLERS
+from apex_replay_server.memory.selectors import SELECTORS
+
+SAMPLERS = tuple(SELECTORS)
 
 
 def _not_bool(value: object) -> object:

@@ -31,9 +31,9 @@ def sparse(totals: Ints | Floats) -> dict[int, Any]:
     return dict(zip((filled + LOWEST).tolist(), totals[filled].tolist(), strict=True))
 
 
-def quantile(counts: dict[int, int], share: float) -> float | None:
-    """The value below which this share lies, taking each bin to be evenly filled."""
-    left = share * sum(counts.values())
+def quantile(counts: dict[int, int], fraction: float) -> float | None:
+    """The value below which this fraction lies, taking each bin to be evenly filled."""
+    left = fraction * sum(counts.values())
     for number, count in sorted(counts.items()):
         if 0 < left <= count:
             return upper_edge(number - 1 + left / count) if number > LOWEST else 0.0

@@ -12,7 +12,10 @@ _SLOTS_PER_S = 4
 
 
 class Rate:
-    """The recent arrivals of one side of a table. Times are seconds on one monotonic clock."""
+    """Owns the recent arrivals of inserts or of draws. Only the table's thread uses it.
+
+    Times are seconds on one monotonic clock.
+    """
 
     def __init__(self, now_s: float) -> None:
         self._started_at, self._total = now_s, 0

@@ -1,1 +1,13 @@
-"""Internal. The replay memory of one shard. It has no gRPC, threads, files or clock."""
+"""Internal. The replay memory of one shard. It has no gRPC, threads, files or clock.
+
+A `Table` joins three parts, each of which also works alone:
+
+    index.py      which items are live, their order of age, and the block that holds each
+    store.py      the blocks' bytes
+    selectors.py  which items a draw takes: proportional, uniform, rank or fifo
+
+An item has a key (its name for ever), a number (its place in the shard's order of arrival) and a
+slot (its place in the arrays that have an entry for each item).
+
+Nothing here locks. One thread at a time uses a table: in a shard's process, the event loop's.
+"""

@@ -6,10 +6,12 @@ from typing import NamedTuple
 from apex_replay_proto.arrays import Bools, Floats, Ints
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.memory.store import Located
+from apex_replay_server.memory.located import Located
 
 
 class Found(NamedTuple):
+    """Items that were drawn or read. The arrays have an entry for each."""
+
     keys: Ints
     priorities: Floats
     masses: Floats

@@ -1,4 +1,4 @@
-"""The way between items' keys and their numbers.
+"""Converts between items' keys and their numbers.
 
 Numbers have no gaps. Keys jump ahead at every restart, past any that a lost insert was given.
 """
@@ -13,15 +13,17 @@ from apex_replay_proto.keys import STEP
 
 
 class Numbering:
+    """Owns the list of jumps in the keys. It has no lock."""
+
     def __init__(self, number: int, key: int) -> None:
-        # Where each stretch without a jump starts. Lists are replaced, so that copies can share.
+        # Where each stretch without a jump starts. The lists are replaced, never changed.
         self._numbers, self._keys = [number], [key]
 
     def copy(self) -> "Numbering":
         return copy.copy(self)
 
     def jump(self, number: int, key: int) -> None:
-        """From this number on, which no item has yet, keys run from this key."""
+        """Gives `key` to `number`, which no item has yet, and the following keys to later ones."""
         if key != self.key(number):
             kept = bisect.bisect_left(self._numbers, number)
             self._numbers, self._keys = [*self._numbers[:kept], number], [*self._keys[:kept], key]

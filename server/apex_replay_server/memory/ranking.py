@@ -7,32 +7,32 @@ import numpy as np
 from apex_replay_proto.arrays import Array, Floats, Ints
 
 RUN = 1 << 14
-_SAMPLES_A_RUN = 32
+_SAMPLES_PER_RUN = 32
 _TRACKED_VALUES = 4096
 
 
 class Ranking:
-    """The result of a sort, which ranks the values that come after it.
+    """Owns the result of the last sort, and estimates from it the ranks of new values. No lock.
 
-    Newcomers that land between the same two sorted values queue up there, or a flood of equal ones
-    would all have one rank. The lowest, where rank matters most, queue in order of value, and the
-    rest in order of arrival.
+    New values that fall between the same two sorted values get successive ranks, or many equal ones
+    would all have one rank. The lowest, where rank matters most, are ordered by value, and the rest
+    by arrival.
     """
 
     def __init__(self, ordered: Floats) -> None:
         self._ordered = ordered
-        self._crowds = np.zeros(len(ordered) + 1, np.int64)
-        self._lowest: Floats = np.zeros(0)  # distinct newcomers
+        self._new_in_gap = np.zeros(len(ordered) + 1, np.int64)
+        self._lowest: Floats = np.zeros(0)  # the distinct new values
         self._counts: Array = np.zeros(0)
 
     def ranks(self, values: Floats, size: int) -> Floats:
-        """From 1, among `size` values that are spread as the sorted ones were."""
+        """Ranks from 1, among `size` values that are spread as the sorted ones were."""
         order = values.argsort()
         rising, ordered = values[order], self._ordered
         places = ordered.searchsorted(rising)
         in_this_call = np.arange(len(places)) - places.searchsorted(places)
-        behind = self._crowds[places] + in_this_call
-        self._crowds[places] = behind + 1
+        behind = self._new_in_gap[places] + in_this_call
+        self._new_in_gap[places] = behind + 1
 
         is_full = len(self._lowest) == _TRACKED_VALUES
         low = slice(int(rising.searchsorted(self._lowest[-1], "right")) if is_full else None)
@@ -73,7 +73,7 @@ def in_slices(count: int, read: Callable[[Ints], Floats]) -> Iterator[tuple[int,
         order = unsorted.argsort(kind="stable")
         rows[run], values[run] = own[order], unsorted[order]
         # Runs are sampled at different offsets, or like runs would all give the same few values.
-        step = RUN // _SAMPLES_A_RUN
+        step = RUN // _SAMPLES_PER_RUN
         samples.append(values[run][start // RUN * 197 % step :: step])
         yield len(own), rows[:0], values[:0]
     if len(starts) <= 1:
@@ -81,7 +81,7 @@ def in_slices(count: int, read: Callable[[Ints], Floats]) -> Iterator[tuple[int,
         return
 
     # Values equal to an edge are a bucket of their own, which may be huge but needs no sorting.
-    edges = np.unique(np.sort(np.concatenate(samples))[::_SAMPLES_A_RUN])
+    edges = np.unique(np.sort(np.concatenate(samples))[::_SAMPLES_PER_RUN])
     bounds = np.zeros((2 * len(edges) + 2, len(starts)), np.uint16)
     for index, start in enumerate(starts.tolist()):
         run_values = values[start : start + RUN]

@@ -1,228 +1,120 @@
-"""Keeps blocks, first in and first out, and finds an item's bytes from its number.
+"""A table's block store: keeps blocks in order of arrival, and finds an item's bytes in its block.
 
-Items are numbered from 0 in order of arrival. Blocks are copied into large segments of memory, and
-a segment is freed when its last item is dropped. What is written to a segment never changes, so
-items that have been located stay readable after they are dropped.
+Blocks are copied into large segments of memory, and a segment is freed when its last block is
+dropped. What is written to a segment never changes, so items that have been located stay readable
+after they are dropped.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from mmap import mmap
-from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import limits
-from apex_replay_proto.arrays import Array, Bytes, Ints
-from apex_replay_proto.codec import kernels
+from apex_replay_proto.arrays import Array, Ints
 from apex_replay_proto.codec.blocks import Block, Layout
 from apex_replay_server.memory import pages
+from apex_replay_server.memory.located import (
+    PLACE_COLUMNS,
+    POOL,
+    POOL_BYTES,
+    RECORD,
+    SEGMENT,
+    Located,
+)
 
 _MIN_SEGMENT_BYTES = 8 << 20
 _MAX_SEGMENT_BYTES = 512 << 20
+# A store's first segment is too small for a huge page, so a nearly empty table takes little memory.
+_FIRST_SEGMENT_BYTES = 256 << 10
 # At most one block's worth is wasted at the end of a segment.
 _BLOCKS_PER_SEGMENT = 32
+# The oldest segment stays until all its blocks are dropped, so it must be a small part of the
+# whole.
+_SEGMENTS_IN_MAX_BYTES = 8
+_BLOCK_NUMBERS = 2**32
 
-# The columns of the table of blocks. The first four are what the gather kernel reads.
-_SEGMENT, _RECORDS, _POOL, _POOL_BYTES, _FIRST, _RECORD_BYTES, _LAYOUT, _BORN_US = range(8)
-
-
-class Scratch:
-    """The buffers in which responses are put together; one serves all of a shard's tables."""
-
-    def __init__(self) -> None:
-        self.records = np.empty(limits.CHUNK_BYTES, np.uint8)
-        self.pool = np.empty(limits.CHUNK_BYTES, np.uint8)
+# A block's row holds the place of its first item, and then these.
+_FIRST, _RECORD_BYTES, _LAYOUT, _BORN_US, _COLUMNS = range(PLACE_COLUMNS, PLACE_COLUMNS + 5)
 
 
-class Located(NamedTuple):
-    """Where some items lie. It keeps their segments alive."""
+class BlockStore:
+    """Owns the segments, and a row that describes each block. It has no lock.
 
-    segments: tuple[mmap | bytes, ...]
-    layouts: tuple[Layout, ...]
-    places: Ints
-    layout_numbers: Ints
-    born_us: Ints
+    Blocks are numbered in order of arrival, modulo 2**32.
+    """
 
-    @classmethod
-    def apart(cls, blocks: Sequence[tuple[Block, Layout, float]]) -> "Located":
-        """The items of blocks that are in no store. Each comes with its time of birth."""
-        layouts = {layout.splits: layout for _, layout, _ in blocks}
-        rows = np.zeros((sum(block.items for block, _, _ in blocks), 8), np.int64)
-        done = 0
-        for segment, (block, layout, born_s) in enumerate(blocks):
-            own, done = rows[done : done + block.items], done + block.items
-            own[:, :_FIRST] = segment, 0, len(block.records), len(block.pool)
-            own[:, _RECORDS] = np.arange(block.items) * layout.record_bytes
-            own[:, _LAYOUT:] = list(layouts).index(layout.splits), int(born_s * 1e6)
-        return cls(
-            tuple(b"".join([block.records, block.pool]) for block, _, _ in blocks),
-            tuple(layouts.values()),
-            np.ascontiguousarray(rows[:, :_FIRST]),
-            rows[:, _LAYOUT],
-            rows[:, _BORN_US],
-        )
-
-    def rows(self, rows: slice | Ints) -> "Located":
-        return Located(
-            self.segments,
-            self.layouts,
-            self.places[rows],
-            self.layout_numbers[rows],
-            self.born_us[rows],
-        )
-
-    def groups(self, first_position: int = 0) -> Iterator["Group"]:
-        places, numbers = self.places, self.layout_numbers
-        if not len(places):
-            return
-        if len(self.layouts) == 1 or (numbers == numbers[0]).all():
-            yield Group(self.segments, self.layouts[numbers[0]], places, np.zeros(0, np.uint32))
-            return
-        for number in np.unique(numbers).tolist():
-            rows = np.flatnonzero(numbers == number)
-            positions = (first_position + rows).astype(np.uint32)
-            yield Group(self.segments, self.layouts[number], places[rows], positions)
-
-    def blocks(self, scratch: Scratch, first_position: int = 0) -> Iterator[Block]:
-        """These items as blocks of bounded size. Each is valid until `scratch` is used again."""
-        for group in self.groups(first_position):
-            records, pool = scratch.records, scratch.pool
-            while len(group.places):
-                if (block := group.gathered(records, pool)).items:
-                    rest = slice(block.items, None)
-                    group = group._replace(
-                        places=group.places[rest], positions=group.positions[rest]
-                    )
-                    yield block
-                elif len(records) < group.layout.record_bytes:
-                    records = np.empty(group.layout.record_bytes, np.uint8)
-                else:
-                    pool = np.empty(2 * len(pool), np.uint8)
-
-
-class Group(NamedTuple):
-    """Located items of one layout. With no positions, they are all of them, in order."""
-
-    segments: tuple[mmap | bytes, ...]
-    layout: Layout
-    places: Ints
-    positions: Array
-
-    def gathered(self, records: Bytes, pool: Bytes) -> Block:
-        """As many as fit."""
-        layout, size = self.layout, self.layout.record_bytes
-        items, used = kernels.active.gather(
-            self.segments, self.places, size, layout.references, records, pool
-        )
-        positions = self.positions[:items].tobytes()
-        return Block(
-            items, records[: items * size].data, pool[:used].data, layout.splits, positions
-        )
-
-    def gathered_into(self, space: Bytes) -> Block | None:
-        """All of them, records first, if they fit."""
-        pool_at = len(self.places) * self.layout.record_bytes
-        block = self.gathered(space[:pool_at], space[pool_at:])
-        return block if block.items == len(self.places) else None
-
-
-class Store:
-    def __init__(self, slots: int, first: int = 0) -> None:
-        """At most `slots` items may be live at once."""
-        self.first = self.end = first  # the live items are first <= number < end
+    def __init__(self, max_bytes: int = 2**62) -> None:
+        """`max_bytes` is about the most that it will be given. It only sets the segments' size."""
         self.size_bytes = 0
         self.layouts: tuple[Layout, ...] = ()
+        self.first_segment = 0  # the number of _segments[0], and so how many have been freed
         self._segments: tuple[mmap, ...] = ()
-        self._first_segment = self._segment_used = 0
-        # Live blocks are the rows _head <= row < _tail; row 0 is block number _row_base.
-        self._blocks = np.zeros((256, 8), np.int64)
+        self._segment_used = 0
+        self._max_segment_bytes = min(max_bytes // _SEGMENTS_IN_MAX_BYTES, _MAX_SEGMENT_BYTES)
+        # The blocks are the rows _head <= row < _tail; row 0 is block number _row_base.
+        self._rows = np.zeros((256, _COLUMNS), np.int64)
         self._head = self._tail = self._row_base = 0
-        # Block numbers, modulo 2**32, by slot.
-        self._block_of = pages.zeros(slots, np.uint32)
 
-    def __len__(self) -> int:
-        return self.end - self.first
-
-    def slots_of(self, numbers: Ints) -> Ints:
-        """The places of live items in a ring. This is numbers % slots, without the division."""
-        count = len(self._block_of)
-        slots = numbers - self.first // count * count
-        slots -= (slots >= count) * count
-        return slots
-
-    def numbers_of(self, slots: Ints) -> Ints:
-        count = len(self._block_of)
-        numbers = slots + self.first // count * count
-        numbers += (numbers < self.first) * count
-        return numbers
-
-    def append(self, block: Block, layout: Layout, now_s: float) -> None:
-        """Takes a checked block. The caller first drops enough items to make room for it."""
+    def append(self, block: Block, layout: Layout, first_number: int, now_s: float) -> int:
+        """Takes a checked block, whose first item has this number. Returns the block's number."""
         start = self._write(block)
         if all(known.splits != layout.splits for known in self.layouts):
             self.layouts += (layout,)
-        if self._tail == len(self._blocks):
-            live = self._blocks[self._head :]
-            self._blocks = np.zeros((max(2 * len(live), 256), 8), np.int64)
-            self._blocks[: len(live)] = live
-            self._head, self._tail, self._row_base = 0, len(live), self._row_base + self._head
-        self._blocks[self._tail] = (
-            self._first_segment + len(self._segments) - 1,
+        if self._tail == len(self._rows):
+            kept = self._rows[self._head :]
+            self._rows = np.zeros((max(2 * len(kept), 256), _COLUMNS), np.int64)
+            self._rows[: len(kept)] = kept
+            self._head, self._tail, self._row_base = 0, len(kept), self._row_base + self._head
+        self._rows[self._tail] = (
+            self.first_segment + len(self._segments) - 1,
             start,
             start + len(block.records),
             len(block.pool),
-            self.end,
+            first_number,
             layout.record_bytes,
             [known.splits for known in self.layouts].index(layout.splits),
             int(now_s * 1e6),
         )
-        self.end += block.items
         self.size_bytes += block.size_bytes
-        numbers = np.arange(max(self.end - block.items, self.first), self.end)
-        self._block_of[self.slots_of(numbers)] = (self._row_base + self._tail) % 2**32
         self._tail += 1
-        self.drop_before(self.first)
+        return (self._row_base + self._tail - 1) % _BLOCK_NUMBERS
 
-    def drop_before(self, number: int) -> None:
-        """Drops the items below `number`, which may reach into the block to be appended next."""
-        self.first = number
-        live = self._blocks[self._head : self._tail]
-        if number >= self.end:
-            gone = len(live)
-        elif len(live) > 1 and live[1, _FIRST] <= number:
-            gone = int(self._rows_of(np.array([number]))[0]) - self._head
-        else:
+    def drop_before(self, block: int | None) -> None:
+        """Drops the blocks that are older than this one, or all of them if it is None."""
+        head = self._tail if block is None else (block - self._row_base) % _BLOCK_NUMBERS
+        if head == self._head:
             return
-        self.size_bytes -= _size_bytes(live[:gone])
-        self._head += gone
-        freed = len(self._segments)
-        if gone < len(live):
-            freed = int(live[gone, _SEGMENT]) - self._first_segment
-        elif len(self._segments):
-            freed -= 1  # the last one has room to be used
-        self._segments, self._first_segment = self._segments[freed:], self._first_segment + freed
+        self.size_bytes -= _size_bytes(self._rows[self._head : head])
+        self._head = head
+        if head < self._tail:
+            freed = int(self._rows[head, SEGMENT]) - self.first_segment
+        else:
+            freed = len(self._segments) - 1  # the last one still has room for new blocks
+        self._segments, self.first_segment = self._segments[freed:], self.first_segment + freed
 
-    def first_within(self, size_bytes: int, extra_bytes_an_item: int) -> int:
-        """The number from which the newest blocks fit this size. The last block always does."""
-        row, first, size = self._head, self.first, self.size_bytes
-        while size + (self.end - first) * extra_bytes_an_item > size_bytes and row + 1 < self._tail:
-            size -= _size_bytes(self._blocks[row : row + 1])
+    def first_within(self, size_bytes: int, live: range, extra_item_bytes: int) -> int:
+        """The item from which the newest blocks fit this size. The last block always fits."""
+        row, first, size = self._head, live.start, self.size_bytes
+        while size + (live.stop - first) * extra_item_bytes > size_bytes and row + 1 < self._tail:
+            size -= _size_bytes(self._rows[row : row + 1])
             row += 1
-            first = int(self._blocks[row, _FIRST])
+            first = int(self._rows[row, _FIRST])
         return first
 
-    def locate(self, numbers: Ints) -> Located:
-        """`numbers` must be live."""
-        rows = self._blocks.take(self._rows_of(numbers), axis=0)
-        places = np.ascontiguousarray(rows[:, :_FIRST])
-        places[:, _SEGMENT] -= self._first_segment
-        places[:, _RECORDS] += (numbers - rows[:, _FIRST]) * rows[:, _RECORD_BYTES]
-        return Located(self._segments, self.layouts, places, rows[:, _LAYOUT], rows[:, _BORN_US])
+    def locate(self, blocks: Array, numbers: Ints) -> Located:
+        """Finds the item numbers[i] in the block blocks[i], which must not have been dropped."""
+        at = np.subtract(blocks, self._row_base % _BLOCK_NUMBERS, dtype=np.uint32).astype(np.int64)
+        rows = self._rows.take(at, axis=0)
+        places = np.ascontiguousarray(rows[:, :PLACE_COLUMNS])
+        places[:, SEGMENT] -= self.first_segment
+        places[:, RECORD] += (numbers - rows[:, _FIRST]) * rows[:, _RECORD_BYTES]
+        layouts, born_us = rows[:, _LAYOUT], rows[:, _BORN_US]
+        return Located(self._segments, self.layouts, places, layouts, born_us, self.first_segment)
 
     def blocks_now(self) -> Iterator[tuple[int, Block, float]]:
-        """The blocks that are live at this call, each with its first number and time of birth."""
-        rows, layouts = self._blocks[self._head : self._tail], self.layouts
-        segments = dict(enumerate(self._segments, self._first_segment))
+        """The blocks that it has at this call, each with its first number and time of insertion."""
+        rows, layouts = self._rows[self._head : self._tail], self.layouts
+        segments = dict(enumerate(self._segments, self.first_segment))
 
         def read() -> Iterator[tuple[int, Block, float]]:
             for row in rows:
@@ -239,15 +131,11 @@ class Store:
 
         return read()
 
-    def _rows_of(self, numbers: Ints) -> Ints:
-        blocks = self._block_of.take(self.slots_of(numbers))
-        return np.subtract(blocks, self._row_base % 2**32, dtype=np.uint32).astype(np.int64)
-
     def _write(self, block: Block) -> int:
+        """Returns the block's offset in the last segment."""
         size = block.size_bytes
         if not self._segments or self._segment_used + size > len(self._segments[-1]):
-            wanted = min(max(_BLOCKS_PER_SEGMENT * size, _MIN_SEGMENT_BYTES), _MAX_SEGMENT_BYTES)
-            self._segments += (pages.allocate(max(wanted, size)),)
+            self._segments += (self._new_segment(size),)
             self._segment_used = 0
         start, segment = self._segment_used, self._segments[-1]
         self._segment_used += size
@@ -255,7 +143,14 @@ class Store:
         segment[start + len(block.records) : start + size] = block.pool
         return start
 
+    def _new_segment(self, block_bytes: int) -> mmap:
+        wanted = min(_BLOCKS_PER_SEGMENT * block_bytes, self._max_segment_bytes)
+        wanted = max(wanted, _MIN_SEGMENT_BYTES, block_bytes)
+        if not self._segments and block_bytes <= _FIRST_SEGMENT_BYTES:
+            return pages.allocate(min(wanted, _FIRST_SEGMENT_BYTES), huge_pages=False)
+        return pages.allocate(wanted, huge_pages=True)
 
-def _size_bytes(blocks: Ints) -> int:
+
+def _size_bytes(rows: Ints) -> int:
     """A block's pool follows its records."""
-    return int((blocks[:, _POOL] + blocks[:, _POOL_BYTES] - blocks[:, _RECORDS]).sum())
+    return int((rows[:, POOL] + rows[:, POOL_BYTES] - rows[:, RECORD]).sum())

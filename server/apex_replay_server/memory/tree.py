@@ -3,16 +3,20 @@
 It cannot drift: a parent is always recomputed from its children, never adjusted.
 """
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 
 from apex_replay_proto.arrays import Floats, Ints
-from apex_replay_server.memory import kernels, pages
+from apex_replay_server.memory import kernels
 from apex_replay_server.memory.kernels.twin import FAN_OUT
+from apex_replay_server.memory.pages import SparseArray
 
 
 class Tree:
+    """Owns the three arrays of nodes that kernels/twin.py describes. It has no lock."""
+
     def __init__(self, slots: int) -> None:
         starts, nodes = [0], max(slots, 2)
         while nodes > 1:
@@ -20,9 +24,10 @@ class Tree:
             starts.append(starts[-1] + nodes * FAN_OUT)
         self._starts = np.array(starts, np.int64)
         self._root = starts[-1]
-        self._sums: Floats = pages.zeros(self._root + FAN_OUT, np.float64)
-        self._mins: Floats = pages.zeros(self._root + FAN_OUT, np.float64)
-        self._maxs: Floats = pages.zeros(self._root + FAN_OUT, np.float64)
+        self._arrays = [SparseArray(self._root + FAN_OUT, np.float64) for _ in range(3)]
+        self._sums: Floats = self._arrays[0].values
+        self._mins: Floats = self._arrays[1].values
+        self._maxs: Floats = self._arrays[2].values
 
     @property
     def mass(self) -> float:
@@ -43,9 +48,9 @@ class Tree:
     def priorities(self, slots: Ints) -> Floats:
         return self._maxs.take(slots)
 
-    def leaves(self, slots: slice) -> tuple[Floats, Floats]:
+    def leaves(self, slots: range) -> tuple[Floats, Floats]:
         """Views of the priorities and the masses."""
-        return self._maxs[slots], self._sums[slots]
+        return self._maxs[slots.start : slots.stop], self._sums[slots.start : slots.stop]
 
     def highest(self, count: int) -> Ints:
         """The slots of up to `count` highest priorities above 0, highest first."""
@@ -58,7 +63,7 @@ class Tree:
         return nodes
 
     def set(self, slots: Ints, masses: Floats, priorities: Floats) -> None:
-        """Of equal slots, the last wins."""
+        """If a slot is given more than once, its last values are kept."""
         kernels.active.tree_set(
             self._sums, self._mins, self._maxs, self._starts, slots, masses, priorities
         )
@@ -77,6 +82,13 @@ class Tree:
                 self._sums[above + node] = self._sums[children].cumsum()[-1]  # the kernels' order
                 self._mins[above + node] = min(filter(None, smallest), default=0)
                 self._maxs[above + node] = self._maxs[children].max()
+
+    def release_memory(self, used: Sequence[range]) -> None:
+        """Returns to the system the pages that no used slot needs. All other slots must be 0."""
+        for start, stop in pairwise(self._starts.tolist()):
+            for array in self._arrays:
+                array.keep_only(used, range(start, stop))
+            used = [range(run.start // FAN_OUT, -(-run.stop // FAN_OUT)) for run in used]
 
     def find(self, targets: Floats) -> Ints:
         """The slots at these points of the running sum of masses; never one of mass 0."""

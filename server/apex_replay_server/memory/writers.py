@@ -10,6 +10,8 @@ from apex_replay_proto.errors import InvalidInput
 
 
 class Writers:
+    """Owns each recent writer's last stored request. It has no lock."""
+
     def __init__(self) -> None:
         # By writer id, the sequence number and first key of its last stored request; oldest first.
         self._last: OrderedDict[int, tuple[int, int]] = OrderedDict()
@@ -18,7 +20,7 @@ class Writers:
         return len(self._last)
 
     def stored_as(self, writer_id: int, sequence: int) -> int | None:
-        """The first key that the request got, if it has been here before."""
+        """The first key that this request was given, or None if it has not been stored."""
         last, first_key = self._last.get(writer_id, (-1, None))
         if sequence < last:
             raise InvalidInput(f"sequence is {sequence}, but {last} came before it")
@@ -32,7 +34,7 @@ class Writers:
                 self._last.popitem(last=False)
 
     def progress(self, only: Collection[int] | None = None) -> bytes:
-        """As storage.proto has it."""
+        """The field Writers.progress of storage.proto, for these writers or for all."""
         ids = list(self._last) if only is None else [i for i in only if i in self._last]
         rows = np.empty((len(ids), 3), np.uint64)
         rows[:, 0] = np.fromiter(ids, np.uint64, len(ids))

@@ -1,1 +1,6 @@
-"""One shard's process: what each call does to a table. `rpc` binds the calls to gRPC."""
+"""One shard: what each call does to its tables.
+
+The modules at this level are plain synchronous code, with no threads, event loop or gRPC. One
+thread at a time uses them, called the table's thread. `rpc` adds the waiting and binds the calls to
+gRPC, and `main` runs that as a process.
+"""

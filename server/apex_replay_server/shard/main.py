@@ -1,13 +1,11 @@
 """The main program of a shard's process.
 
-It reads its plan as one line of JSON on standard input. While it starts, it writes lines of JSON to
-standard output: what it logs, and at last that it is ready or why it cannot be. It stops when
-standard input closes or its parent is gone.
+It reads its plan from standard input, and reports its start to its parent (config/handshake.py). It
+stops when standard input closes or its parent is gone.
 """
 
 import asyncio
 import contextlib
-import json
 import logging
 import os
 import signal
@@ -15,32 +13,34 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from apex_replay_proto.errors import InvalidInput, ReplayError
-from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.config import logs
-from apex_replay_server.shard.rpc.listening import listeners
-from apex_replay_server.shard.saving import keep_saved
-from apex_replay_server.shard.service import Service
-from apex_replay_server.shard.tables import open_tables
-from apex_replay_server.supervisor.process import UNSAVED, take_input
+from apex_replay_server.config import handshake, logs
+from apex_replay_server.config.handshake import UNSAVED, Failed, Logged, Ready
+from apex_replay_server.config.plan import ShardPlan
+from apex_replay_server.shard.opening import open_shard
+from apex_replay_server.shard.rpc.async_table import TableDisk
+from apex_replay_server.shard.rpc.calls import Calls
+from apex_replay_server.shard.rpc.listening import CannotBind, listeners
+from apex_replay_server.shard.rpc.saving import keep_saved
 
 log = logging.getLogger("apex_replay_server")
 
 _PARENT_CHECK_S = 0.2
 _STOP_GRACE_S = 0.1
+# A shard that is stopping gives up its last save once a disk call has taken this long.
+_GIVE_UP_SAVING_S = 30.0
 
 
-def _tell_parent(**message: object) -> None:
+def _tell_parent(message: handshake.Message) -> None:
     with contextlib.suppress(OSError):  # it is gone, and this shard is about to follow
-        sys.stdout.buffer.write(json.dumps(message).encode() + b"\n")
+        sys.stdout.buffer.write(handshake.encode(message))
         sys.stdout.buffer.flush()
 
 
 class _ToParent(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _tell_parent(level=record.levelno, text=record.getMessage())
+        _tell_parent(Logged(record.levelno, record.getMessage()))
 
 
 @contextlib.contextmanager
@@ -56,8 +56,8 @@ def _logging_to_parent() -> Iterator[None]:
         log.propagate = True
 
 
-def _call_when_unwanted(parent: int, stop: Callable[[], None]) -> None:
-    pipe = take_input()
+def _call_when_told_to_stop(parent: int, stop: Callable[[], None]) -> None:
+    pipe = handshake.take_input()
 
     def watch_input() -> None:
         os.read(pipe, 1)
@@ -74,55 +74,65 @@ def _call_when_unwanted(parent: int, stop: Callable[[], None]) -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
-async def _serve(plan: dict[str, Any], stack: contextlib.ExitStack) -> int:
+async def _serve(plan: ShardPlan, stack: contextlib.ExitStack) -> int:
     """Returns the exit status."""
-    loop, unwanted, has_started = asyncio.get_running_loop(), asyncio.Event(), False
+    loop, told_to_stop, has_started = asyncio.get_running_loop(), asyncio.Event(), False
 
     def stop() -> None:
         if not has_started:
             os._exit(0)  # a restore may be long, and is safe to cut off anywhere
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(unwanted.set)
+            loop.call_soon_threadsafe(told_to_stop.set)
 
-    _call_when_unwanted(plan["parent"], stop)
+    _call_when_told_to_stop(plan.parent_pid, stop)
     try:
         with _logging_to_parent():
-            tables, journals = open_tables(plan, stack)
-        identity = pb.DescribeResponse(
-            tables=list(tables), has_data_dir=bool(journals), **plan["identity"]
-        )
-        servers, plain = listeners(Service(tables, identity), plan["address"], **plan["secrets"])
-    except (ReplayError, RuntimeError) as error:
-        _tell_parent(
-            error=" ".join(str(error).split()),
-            is_input=isinstance(error, InvalidInput),
-            is_port=isinstance(error, RuntimeError),
-        )
+            calls = Calls(open_shard(plan, stack))
+        servers, plain_address = listeners(calls, plan.address, plan.secrets)
+    except ReplayError as error:
+        _tell_parent(_failure(error))
         return 1
     has_started, stopped = True, asyncio.Event()
     for server in servers:
         await server.start()
-    savers = [asyncio.create_task(keep_saved(journal, stopped)) for journal in journals]
-    _tell_parent(ready=True, plain_address=plain)
+    disks = [table.disk for table in calls.tables.values() if table.disk]
+    savers = [asyncio.create_task(keep_saved(disk, stopped)) for disk in disks]
+    _tell_parent(Ready(plain_address))
     # A saver ends early only by a bug, and to go on without it would hide that.
     await asyncio.wait(
-        [asyncio.create_task(unwanted.wait()), *savers], return_when=asyncio.FIRST_COMPLETED
+        [asyncio.create_task(told_to_stop.wait()), *savers], return_when=asyncio.FIRST_COMPLETED
     )
     for server in servers:
         await server.stop(_STOP_GRACE_S)
     stopped.set()
+    while savers and (await asyncio.wait(savers, timeout=_PARENT_CHECK_S))[1]:
+        _exit_if_stalled(disks)
     are_saved = await asyncio.gather(*savers)
     # Calls that the stop cut off end by themselves. grpcio prints a traceback for any that doesn't.
-    if calls := asyncio.all_tasks() - {asyncio.current_task()}:
-        await asyncio.wait(calls, timeout=1)
+    if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(tasks, timeout=1)
     return 0 if all(are_saved) else UNSAVED
+
+
+def _failure(error: ReplayError) -> Failed:
+    reason = " ".join(str(error).split())
+    if isinstance(error, CannotBind):
+        return Failed("port", reason)
+    return Failed("input" if isinstance(error, InvalidInput) else "other", reason)
+
+
+def _exit_if_stalled(disks: list[TableDisk]) -> None:
+    for disk in disks:
+        if any(queue.call_age_s > _GIVE_UP_SAVING_S for queue in disk.queues):
+            log.error("cannot save to %s: the disk does not respond", disk.journal.folder.path)
+            os._exit(UNSAVED)  # the directory must stay locked for as long as a write may land
 
 
 def main() -> None:
     line = sys.stdin.readline()
     if line:
-        plan = json.loads(line)
-        logs.configure(plan["log_format"], shard=plan["identity"]["shard_index"])
+        plan = ShardPlan.from_json(line)
+        logs.configure(plan.log_format, shard=plan.shard_index)
         with contextlib.ExitStack() as stack:
             sys.exit(asyncio.run(_serve(plan, stack)))
 

@@ -1,12 +1,11 @@
 """Counts a table's priorities and masses exactly, a slice at a time between other calls.
 
 After a pass it rests in proportion to the time that the pass took. So however large the table, and
-however many watch, surveys take a fixed small share of the shard's time.
+however many watch, surveys take a fixed small fraction of the shard's time.
 """
 
-import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -18,6 +17,9 @@ from apex_replay_server.memory.table import Table
 SLICE_ITEMS = 1 << 15
 _BETWEEN_SLICES_S = 0.002
 
+# Calls a function on the table's thread after so many seconds.
+CallLater = Callable[[float, Callable[[], None]], object]
+
 
 def in_slices(table: Table) -> Iterator[monitor_pb2.Survey | None]:
     """Yields None after each slice but the last, and then the result."""
@@ -25,7 +27,8 @@ def in_slices(table: Table) -> Iterator[monitor_pb2.Survey | None]:
     # Newest first, since trims take the oldest.
     stop = table.live.stop
     while stop - 1 in table.live:
-        priority, mass = table.leaves_before(stop, SLICE_ITEMS)
+        newest = range(table.live.start, stop)[-SLICE_ITEMS:]
+        priority, mass = table.selector.tree.leaves(table.index.slot_runs(newest)[-1])
         places = bins.places(priority)
         items += np.bincount(places, minlength=bins.COUNT)
         masses += np.bincount(places, mass, bins.COUNT)
@@ -40,8 +43,11 @@ def in_slices(table: Table) -> Iterator[monitor_pb2.Survey | None]:
 
 
 class Surveyor:
-    def __init__(self, table: Table, share_of_time: float) -> None:
-        self._table, self._share_of_time = table, share_of_time
+    """Owns a table's last survey, and the one under way. Only the table's thread uses it."""
+
+    def __init__(self, table: Table, time_fraction: float, call_later: CallLater) -> None:
+        self._call_later = call_later
+        self._table, self._time_fraction = table, time_fraction
         self._latest: monitor_pb2.Survey | None = None
         self._pass: Iterator[monitor_pb2.Survey | None] | None = None
         self._era = 0
@@ -61,8 +67,8 @@ class Surveyor:
             return
         started_s = time.thread_time()
         result = next(current)
-        self._due_at += (time.thread_time() - started_s) / self._share_of_time
+        self._due_at += (time.thread_time() - started_s) / self._time_fraction
         if result is None:
-            asyncio.get_running_loop().call_later(_BETWEEN_SLICES_S, self._step, current)
+            self._call_later(_BETWEEN_SLICES_S, lambda: self._step(current))
         else:
             self._latest, self._pass = result, None

@@ -1,188 +1,268 @@
-"""A table as it is served: with its journal, if it has one, and who waits for it."""
+"""What each call of replay.proto does to one table. Nothing here waits.
+
+A call checks its whole request and then changes the table in one go, so it is applied whole or not
+at all. A call that may need the disk returns steps (storage/steps.py), which are all exclusive: run
+them one after another, each to its end. The other calls may be made at any time in between.
+"""
 
 import contextlib
-import functools
 import logging
 import math
 import time
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import keys, limits, names
-from apex_replay_proto.arrays import Bools, Floats, Ints, from_bytes
-from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto import keys, limits
+from apex_replay_proto.arrays import Bools, Floats, Ints
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.memory.items import Incoming
-from apex_replay_server.shard.fit import FitWarnings
+from apex_replay_server.memory.items import Found
+from apex_replay_server.shard import requests
+from apex_replay_server.shard.capacity_warnings import CapacityWarnings
+from apex_replay_server.shard.requests import Insert, check_count
 from apex_replay_server.shard.traffic import Traffic
 from apex_replay_server.shard.writer_fairness import WriterFairness
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.journal import Journal
-from apex_replay_server.storage.signal import Signal
+from apex_replay_server.storage.steps import Steps
 
 log = logging.getLogger("apex_replay_server")
 
-_MAX_BLOCKS = 4096
-_WAIT_FOR_ROOM_S = 1.0
 _STILL_WAITING_S = 2.0
 _WARNING_GAP_S = 60.0
 
 
-def check_count(name: str, count: int, unit: str, limit: int) -> None:
-    if count > limit:
-        raise InvalidInput(f"{name}: {count:,} {unit} in one request; the limit is {limit:,}")
+class Drawn(NamedTuple):
+    """The answer to a draw. `response` lacks the items and their keys, priorities and masses."""
 
-
-class Insert(NamedTuple):
-    """A request, whose first blocks were taken off it without a copy."""
-
-    request: pb.InsertRequest
-    leading: Sequence[Block] = ()
-    size_bytes: int = 0
-
-    @property
-    def table(self) -> str:
-        return self.request.table
-
-    def blocks(self) -> list[Block]:
-        check_count("blocks", len(self.leading) + len(self.request.blocks), "blocks", _MAX_BLOCKS)
-        return [*self.leading, *map(Block.from_proto, self.request.blocks)]
+    response: pb.SampleResponse
+    parts: list[Found]
+    schema: Schema | None
 
 
 class TableService:
+    """Owns a table with its writers, params and journal, and the notes on who uses it.
+
+    Only the table's thread uses it, with no lock.
+    """
+
     def __init__(
         self, name: str, contents: Contents, journal: Journal | None, instance_id: int
     ) -> None:
         self.contents, self.table, self.params = contents, contents.table, contents.params
-        self.room = Signal()
-        self.traffic, self.fairness = Traffic(), WriterFairness()
-        self.writer_waited_at = self.reader_waited_at = -math.inf
-        self._name, self._journal, self._instance_id = name, journal, instance_id
-        self._fit = FitWarnings(name, self.table, journal)
-        self._disk_problem, self._warned_at = "", -math.inf
+        self.journal = journal
+        self.traffic = Traffic()
+        self.disk_stall = ""  # set by whoever runs the disk calls, while one does not return
+        self._instance_id, self._fairness = instance_id, WriterFairness()
+        self._writer_waited_at = self._reader_waited_at = -math.inf
+        self._capacity_warnings = CapacityWarnings(name, self.table, journal)
+        self._disk_error, self._warned_at = "", -math.inf
+        self._being_written: tuple[int, int] | None = None  # a writer's id and sequence number
 
     def stats(self) -> pb.Stats:
         stats, since = self.table.stats(), time.monotonic() - _STILL_WAITING_S
         stats.instance_id, stats.params_version = self._instance_id, self.params.latest.version
-        stats.writers_wait = self.writer_waited_at > since
-        stats.readers_wait = self.reader_waited_at > since
-        if self._journal:
-            stats.disk_bytes, stats.disk_problem = self._journal.size_bytes, self._disk_problem
+        stats.writers_wait = self._writer_waited_at > since
+        stats.readers_wait = self._reader_waited_at > since
+        if self.journal:
+            stats.disk_bytes = self.journal.size_bytes
+            stats.disk_problem = self.disk_stall or self._disk_error
         return stats
 
-    async def insert(self, insert: Insert) -> pb.InsertResponse:
-        request = insert.request
-        response = pb.InsertResponse(sequence=request.sequence)
-        self.traffic.note_actor(request.sender)
-        self.fairness.got_on(request.sender.id)
+    def register(self, request: pb.RegisterRequest) -> pb.RegisterResponse:
+        schema = Schema.from_proto(request.schema, request.key_order)
+        self.table.register(schema)
+        return pb.RegisterResponse(schema_id=schema.id, key_order=self.table.key_order)
+
+    def insert(self, insert: Insert) -> Steps[pb.InsertResponse]:
+        """The items become visible only once they are written.
+
+        After the answer `full`, call this again when `has_room_for` is true.
+        """
+        response = self._begin_insert(insert)
         try:
-            await self._insert(request, insert.blocks(), response)
+            if not self._answer_without_storing(insert, response):
+                self._acknowledge(insert, (yield from self._store(insert)), response)
         except InvalidInput as error:
-            self.table.refusals += 1
-            response.refusal = str(error)
+            self._refuse(error, response)
         except OSError as error:
-            response.unwritten = self._note_problem(error)
+            response.unwritten = self._note_disk_error(error)
         response.stats.CopyFrom(self.stats())
         return response
 
-    def update(self, item_keys: Ints, td_errors: Floats) -> Bools:
+    def answer_during_stall(self, insert: Insert, problem: str) -> pb.InsertResponse:
+        """In place of `insert`, for a request that can wait no longer for a stalled disk.
+
+        A client sends an `unwritten` request to another shard. So the one that is being written,
+        and will be stored if that succeeds, is `busy` instead, which makes the client ask here
+        again.
+        """
+        request, response = insert.request, self._begin_insert(insert)
+        try:
+            if request.writer_id and self._being_written == (request.writer_id, request.sequence):
+                response.busy = True
+            elif not self._answer_without_storing(insert, response):
+                response.unwritten = problem
+        except InvalidInput as error:
+            self._refuse(error, response)
+        response.stats.CopyFrom(self.stats())
+        return response
+
+    def has_room_for(self, insert: Insert) -> bool:
+        """Whether `insert` would now get further than when it was answered `full`."""
+        try:
+            first_key = self._stored_as(insert)
+        except InvalidInput:
+            return True  # it would be refused
+        return self.table.has_room() if first_key is None else self._is_visible(insert, first_key)
+
+    def sample(self, request: pb.SampleRequest) -> Drawn:
+        """Follow it with `commit_draw`, if `needs_commit`: for a queue, before answering."""
+        table, wanted = self.table, requests.wanted_by(request)
+        table.selector.check(wanted)
+        check_count("warm_up", request.warm_up, "items", table.settings.min_size)
+        if request.HasField("updates"):
+            self.set_priorities(*requests.updates_in(request.updates))
+        now_s = time.time()
+        parts = table.draw(wanted, now_s)
+        if parts is not None and len(wanted.counts):
+            moved = sum(request.counts) - request.charged if request.HasField("charged") else 0
+            table.charge(moved, request.warm_up if request.HasField("warm_up") else None)
+        for part in parts or ():
+            self.traffic.note_draw(part.items.born_us, now_s)
+        self._note_waiting(request, is_drawn=parts is not None)
+        response = pb.SampleResponse(
+            drawn=parts is not None, stats=self.stats(), key_order=table.key_order
+        )
+        if writer := request.sender.id:
+            waited_s = request.writer_waited_s
+            response.writer_yields = self._fairness.must_yield(writer, waited_s, time.monotonic())
+        if table.schema and table.schema.id != request.known_schema_id:
+            response.schema.CopyFrom(table.schema.proto)
+        if response.drawn:
+            table.count_batches(len(wanted.counts))
+        return Drawn(response, parts or [], table.schema)
+
+    @property
+    def needs_commit(self) -> bool:
+        """Whether items have left, or leases have changed, since that was last written."""
+        return self.journal is not None and self.journal.needs_commit
+
+    def commit_draw(self, has_lease: bool) -> Steps[None]:
+        """If it fails, a draw with a lease must fail too: its items then go back to the queue.
+
+        No other draw is held up by a disk at fault.
+        """
+        with contextlib.nullcontext() if has_lease else contextlib.suppress(Unavailable):
+            if self.journal:
+                yield from self._or_unavailable(self.journal.commit())
+
+    def update(self, request: pb.UpdateRequest) -> pb.UpdateResponse:
+        item_keys, td_errors = requests.updates_in(request.updates)
+        live = self.set_priorities(item_keys, td_errors)
+        return pb.UpdateResponse(live=len(np.unique(item_keys[live])), stats=self.stats())
+
+    def set_priorities(self, item_keys: Ints, td_errors: Floats) -> Bools:
+        """Returns which of the keys were live."""
         live = self.table.update(item_keys, td_errors)
-        if self._journal:
-            self._journal.note_priorities(item_keys)
+        if self.journal:
+            self.journal.note_priorities(item_keys)
         return live
 
-    def trim(self) -> int:
-        removed = self.table.trim()
-        self.commit()
-        return removed
+    def get(self, request: pb.GetRequest) -> Found:
+        return self.table.get(requests.keys_in(request.keys))
 
-    def clear(self) -> None:
+    def scan(self, request: pb.ScanRequest) -> Found:
+        check_count("max_items", request.max_items, "items", limits.REQUEST_ITEMS)
+        return self.table.scan(request.from_key, request.max_items)
+
+    def trim(self) -> Steps[pb.TrimResponse]:
+        removed = self.table.trim()
+        if self.journal:
+            yield from self._or_unavailable(self.journal.commit())
+        return pb.TrimResponse(removed=removed, stats=self.stats())
+
+    def clear(self) -> Steps[pb.ClearResponse]:
         self.traffic.note_clear(self.table.stats())
         self.table.clear()
-        self.room.announce()
-        if self._journal:
-            self._journal.note_clear()
-        self.commit()
+        if self.journal:
+            yield from self._or_unavailable(self.journal.commit_clear())
+        return pb.ClearResponse(stats=self.stats())
 
-    def try_to_commit(self) -> None:
-        """For changes that follow from others, which a disk at fault must not hold up."""
-        with contextlib.suppress(Unavailable):
-            self.commit()
+    def _begin_insert(self, insert: Insert) -> pb.InsertResponse:
+        self.traffic.note_actor(insert.request.sender)
+        self._fairness.got_on(insert.request.sender.id)
+        return pb.InsertResponse(sequence=insert.request.sequence)
 
-    def commit(self) -> None:
-        try:
-            if self._journal:
-                self._journal.commit()
-        except OSError as error:
-            raise Unavailable(self._note_problem(error)) from None
+    def _answer_without_storing(self, insert: Insert, response: pb.InsertResponse) -> bool:
+        """Answers a repeat, or a request that cannot be stored yet. Returns False for others."""
+        schema = self.table.schema
+        insert.check_block_count()
+        if (first_key := self._stored_as(insert)) is not None:
+            self._acknowledge(insert, first_key, response)
+        elif not self.table.has_room():
+            response.full, self._writer_waited_at = True, time.monotonic()
+        elif schema is None or insert.request.schema_id != schema.id:
+            response.unregistered = True
+        return response.WhichOneof("outcome") is not None
 
-    def _note_problem(self, error: OSError) -> str:
-        self._disk_problem = f"cannot write to the data directory: {error.strerror}"
-        if self._journal and time.monotonic() > self._warned_at + _WARNING_GAP_S:
-            self._warned_at = time.monotonic()
-            where = self._journal.folder.path
-            log.error("cannot write to %s: %s; inserts wait for it", where, error.strerror)
-        return self._disk_problem
-
-    async def _insert(
-        self, request: pb.InsertRequest, blocks: list[Block], response: pb.InsertResponse
-    ) -> None:
-        table = self.table
-        # A repeat may arrive on a new stream while this waits, so it is looked for again after.
-        if self._stored_as(request) is None and not await self._room_after(None):
-            response.full = True
-            return
-        if (first_key := self._stored_as(request)) is None:
-            if table.schema is None or request.schema_id != table.schema.id:
-                response.unregistered = True
-                return
-            first_key = self._store(request, blocks)
-        items = sum(block.items for block in blocks)
-        if await self._room_after(first_key + keys.STEP * (items - 1)):
-            response.first_key, self.writer_waited_at = first_key, -math.inf
-        else:
-            response.full = True
-
-    async def _room_after(self, key: int | None) -> bool:
-        if self.table.has_room_after(key):
-            return True
-        self.writer_waited_at = time.monotonic()
-        return await self.room.until(lambda: self.table.has_room_after(key), _WAIT_FOR_ROOM_S)
-
-    def _stored_as(self, request: pb.InsertRequest) -> int | None:
-        return self.contents.writers.stored_as(request.writer_id, request.sequence)
-
-    def _store(self, request: pb.InsertRequest, blocks: list[Block]) -> int:
-        writer_id, sequence = request.writer_id, request.sequence
-        if not writer_id and self.table.settings.sampler == names.QUEUE:
+    def _store(self, insert: Insert) -> Steps[int]:
+        """Returns the first key."""
+        table, writer_id, sequence = self.table, insert.request.writer_id, insert.request.sequence
+        if not writer_id and table.selector.consumes:
             raise InvalidInput("writer_id is 0, but a queue must recognise a request sent again")
-        new, now_s, keep = _incoming(request, blocks), time.time(), None
-        if self._journal:
-            keep = functools.partial(self._journal.append, new, writer_id, sequence, now_s)
-        first_key = self.table.insert(new, now_s, keep)
+        new, now_s = insert.incoming(), time.time()
+        table.check_insert(new)
+        if self.journal:
+            self._being_written = (writer_id, sequence)
+            try:
+                yield from self.journal.append(new, writer_id, sequence, now_s)
+            finally:
+                self._being_written = None
+        first_key = table.insert_checked(new, now_s)
         self.contents.writers.note(writer_id, sequence, first_key)
         self.traffic.note_insert(len(new.priorities))
-        self._disk_problem = ""
-        self.try_to_commit()
-        self._fit.look()
+        self._disk_error = ""
+        self._capacity_warnings.check()
         return first_key
 
+    def _acknowledge(self, insert: Insert, first_key: int, response: pb.InsertResponse) -> None:
+        if self._is_visible(insert, first_key):
+            response.first_key, self._writer_waited_at = first_key, -math.inf
+        else:
+            response.full, self._writer_waited_at = True, time.monotonic()
 
-def _incoming(request: pb.InsertRequest, blocks: list[Block]) -> Incoming:
-    items = sum(block.items for block in blocks)
-    if not items:
-        raise InvalidInput("blocks hold no items")
-    check_count("blocks", items, "items", limits.REQUEST_ITEMS)
-    if any(block.positions for block in blocks):
-        raise InvalidInput("a block has positions, which are for responses only")
-    given, is_given = np.zeros(items), np.zeros(items, bool)
-    if data := request.priorities:
-        given, is_given = from_bytes("priorities", data, np.float64, items), ~is_given
-    if data := request.has_priority:
-        is_given &= from_bytes("has_priority", data, np.uint8, items) != 0
-    has_elsewhere = request.HasField("max_priority_elsewhere")
-    elsewhere = request.max_priority_elsewhere if has_elsewhere else None
-    return Incoming(blocks, given, is_given, elsewhere, request.priorities_are_final)
+    def _refuse(self, error: InvalidInput, response: pb.InsertResponse) -> None:
+        self.table.refusals += 1
+        response.refusal = str(error)
+
+    def _stored_as(self, insert: Insert) -> int | None:
+        return self.contents.writers.stored_as(insert.request.writer_id, insert.request.sequence)
+
+    def _is_visible(self, insert: Insert, first_key: int) -> bool:
+        return self.table.selector.is_visible(first_key + keys.STEP * (insert.items - 1))
+
+    def _note_waiting(self, request: pb.SampleRequest, is_drawn: bool) -> None:
+        if request.writer_waits:
+            self.traffic.note_actor(request.sender)
+            self._writer_waited_at = time.monotonic()
+        if request.reader_waits or not is_drawn:
+            self._reader_waited_at = time.monotonic()
+        elif request.counts:
+            self._reader_waited_at = -math.inf
+
+    def _or_unavailable(self, steps: Steps[None]) -> Steps[None]:
+        try:
+            yield from steps
+        except OSError as error:
+            raise Unavailable(self._note_disk_error(error)) from None
+
+    def _note_disk_error(self, error: OSError) -> str:
+        self._disk_error = f"cannot write to the data directory: {error.strerror}"
+        if self.journal and time.monotonic() > self._warned_at + _WARNING_GAP_S:
+            self._warned_at = time.monotonic()
+            where = self.journal.folder.path
+            log.error("cannot write to %s: %s; inserts wait for it", where, error.strerror)
+        return self._disk_error

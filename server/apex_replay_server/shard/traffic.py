@@ -24,7 +24,7 @@ _TOTALS = tuple(monitor_pb2.Totals.DESCRIPTOR.fields_by_name)
 
 
 class Traffic:
-    """The notes on one table. Only the shard's event loop uses it."""
+    """Owns one table's rates, ages and list of actors. Only the table's thread uses it."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -66,8 +66,8 @@ class Traffic:
     def forget_actor(self, actor: int) -> None:
         self._actors.pop(actor, None)
 
-    def tell(self, seen: monitor_pb2.Observation) -> None:
-        """Fills in `seen`, which has its `stats` already."""
+    def fill_in(self, seen: monitor_pb2.Observation) -> None:
+        """`seen` must have its `stats` already."""
         now = self._clock()
         for name in _TOTALS:
             setattr(seen.totals, name, getattr(seen.stats, name) + self._offsets[name])

@@ -1,7 +1,7 @@
 """Which of the writers that the ratio holds has waited longest. No I/O.
 
-A held writer asks ever more rarely. Left at that, one that had just got on would take all the room
-that learners make, for as long as it liked.
+A writer that is held asks less and less often. So without this, a writer that had just inserted,
+and asks often, would take all the room that learners make.
 """
 
 import math
@@ -11,11 +11,13 @@ _FORGOTTEN_S = 1.0
 
 
 class WriterFairness:
+    """Owns the id of the writer that has waited longest. Only the table's thread uses it."""
+
     def __init__(self) -> None:
         self._first, self._since_s, self._heard_s = 0, math.inf, -math.inf
 
     def must_yield(self, writer: int, waited_s: float, now_s: float) -> bool:
-        """Hears a writer ask, and says whether another has waited longer."""
+        """Notes that a writer has asked. Returns True if another has waited longer."""
         has_gone, since_s = now_s > self._heard_s + _FORGOTTEN_S, now_s - waited_s
         if writer != self._first and not has_gone and not since_s < self._since_s:
             return True
@@ -24,5 +26,6 @@ class WriterFairness:
         return False
 
     def got_on(self, writer: int) -> None:
+        """Notes that a writer has sent an insert, and so is no longer held."""
         if writer == self._first:
             self._heard_s = -math.inf

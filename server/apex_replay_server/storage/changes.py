@@ -2,15 +2,17 @@
 
 from collections.abc import Collection
 
-from apex_replay_proto import names, pace
+from apex_replay_proto import pace
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head
+from apex_replay_server.memory.selectors import SELECTORS
 from apex_replay_server.memory.table import Table
 
 
 def check_kind(table: Table, head: Head) -> None:
     was, now = head.settings.sampler, table.settings.sampler
-    if head.inserted and (was == names.QUEUE) != (now == names.QUEUE):
+    consumed = was in SELECTORS and SELECTORS[was].consumes
+    if head.inserted and consumed != table.selector.consumes:
         raise InvalidInput(
             f"it was stored with the sampler {was!r}, and cannot be opened with {now!r}. Start it "
             "as it was, and then `export` or clear() it."
@@ -19,7 +21,7 @@ def check_kind(table: Table, head: Head) -> None:
 
 def check_drop(table: Table, head: Head, dropped: int, given: Collection[str]) -> None:
     """Stored items go only for options that were `given`, never for a default."""
-    if table.settings.sampler == names.QUEUE:
+    if table.selector.consumes:
         raise InvalidInput(
             f"a queue drops nothing, and this one needs its capacity of {head.settings.capacity:,}"
         )
@@ -46,15 +48,15 @@ def _causes_of_drop(table: Table, head: Head) -> dict[str, int]:
 
 def has_less_room(table: Table, head: Head) -> bool:
     was, now = head.settings, table.settings
-    is_lighter = bool(table.dropped_for_bytes) and table.max_bytes < head.max_bytes
-    return is_lighter or now.capacity < was.capacity or now.hard_capacity < was.hard_capacity
+    has_fewer_bytes = bool(table.dropped_for_bytes) and table.max_bytes < head.max_bytes
+    return has_fewer_bytes or now.capacity < was.capacity or now.hard_capacity < was.hard_capacity
 
 
 def lead_offset(table: Table, head: Head) -> float:
-    """A new ratio holds from now on, or one side would wait for a whole run to be made up."""
+    """A new ratio holds from now on. Otherwise one side would wait until the other caught up."""
     was, now, inserted = head.settings, table.settings, table.live.stop
     if (was.samples_per_insert, was.min_size) == (now.samples_per_insert, now.min_size):
         return head.lead_offset
-    # The lead counts min_size once for all shards, so each takes its share of it here.
-    own = inserted + now.min_size - table.shard.share(now.min_size)
+    # The lead counts min_size once for all shards, so each takes its portion of it here.
+    own = inserted + now.min_size - table.shard.portion(now.min_size)
     return -pace.lead(now, own, head.sampled) if now.samples_per_insert and inserted else 0.0

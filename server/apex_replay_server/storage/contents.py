@@ -10,20 +10,22 @@ from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Items, Lent, Record
 from apex_replay_proto.v1.storage_pb2 import Writers as WritersRecord
-from apex_replay_server.memory.items import Found, Stored
-from apex_replay_server.memory.queue import Queue
-from apex_replay_server.memory.store import Scratch
+from apex_replay_server.memory.items import Stored
+from apex_replay_server.memory.leases import LeaseSnapshot
+from apex_replay_server.memory.located import Scratch
 from apex_replay_server.memory.table import Table
 from apex_replay_server.memory.writers import Writers
 from apex_replay_server.storage.files import serialized
-from apex_replay_server.storage.params import Params, ParamsBoard
+from apex_replay_server.storage.params import Params, ParamsStore
 
 
 @dataclass(frozen=True)
 class Contents:
+    """Owns a table, its writers' progress and its params. One thread at a time uses it."""
+
     table: Table
     writers: Writers = field(default_factory=Writers)
-    params: ParamsBoard = field(default_factory=ParamsBoard)
+    params: ParamsStore = field(default_factory=ParamsStore)
 
     def records(self) -> Iterator[bytes]:
         """Everything as it is at this call, however slowly it is then read."""
@@ -32,7 +34,7 @@ class Contents:
             [serialized(Record(head=self.table.head()))],
             (_items_record(schema, stored) for stored in self.table.stored_now() if schema),
             [self.writers_record()],
-            self.lent_records(),
+            self.lease_records(self.table.selector.leases.snapshot()),
             params_records(self.params.latest),
         )
         return (record for part in parts for record in part)
@@ -40,12 +42,11 @@ class Contents:
     def writers_record(self, only: set[int] | None = None) -> bytes:
         return serialized(Record(writers=WritersRecord(progress=self.writers.progress(only))))
 
-    def lent_records(self) -> Iterator[bytes]:
-        """A queue's items that may come back, and who has them, as they are at this call."""
-        if not isinstance(self.table, Queue) or self.table.schema is None:
+    def lease_records(self, leases: LeaseSnapshot) -> Iterator[bytes]:
+        """The items that may come back to a queue, and then who has them."""
+        if self.table.schema is None or not self.table.selector.leases.version:
             return iter(())
-        loans = serialized(Record(loans=self.table.loans()))
-        return _lent_records(self.table.schema, self.table.lent(), loans)
+        return _lease_records(self.table.schema, leases)
 
 
 def params_records(params: Params) -> Iterator[bytes]:
@@ -68,9 +69,9 @@ def _items_record(schema: Schema, stored: Stored) -> bytes:
     return serialized(Record(items=items), [stored.block])
 
 
-def _lent_records(schema: Schema, parts: list[Found], loans: bytes) -> Iterator[bytes]:
+def _lease_records(schema: Schema, leases: LeaseSnapshot) -> Iterator[bytes]:
     scratch = Scratch()
-    for part in parts:
+    for part in leases.parts:
         done = 0
         for block in part.items.blocks(scratch):
             rows = from_bytes("positions", block.positions, np.uint32).astype(np.int64)
@@ -84,4 +85,4 @@ def _lent_records(schema: Schema, parts: list[Found], loans: bytes) -> Iterator[
                 born_s=float(own.items.born_us.mean()) / 1e6,
             )
             yield serialized(Record(lent=lent), [block._replace(positions=b"")])
-    yield loans
+    yield serialized(Record(loans=leases.record))

@@ -66,7 +66,7 @@ def check_finished(root: Folder) -> None:
             raise InvalidInput(f"{root.path} holds a snapshot that was never finished")
 
 
-def strangers(root: Folder, names: Sequence[str]) -> list[Damage]:
+def foreign_shards(root: Folder, names: Sequence[str]) -> list[Damage]:
     """Those of these shards' folders that come from another service than the first."""
     found = {name: manifest.read(root.child(name)) for name in names if root.has_folder(name)}
     services = {n: m.service for n, m in found.items() if isinstance(m, Manifest) and m.service}
@@ -76,7 +76,7 @@ def strangers(root: Folder, names: Sequence[str]) -> list[Damage]:
 
 
 def prepare(root: Folder, indices: Sequence[int], count: int, salvage: bool) -> None:
-    """Sees that these shards have folders, unless the directory is another service's."""
+    """Makes any of these shards' folders that are missing. Refuses another service's directory."""
     check_finished(root)
     known, names = shards_in(root), root.names()
     if manifest.NAME in names and table_names(root):
@@ -87,7 +87,7 @@ def prepare(root: Folder, indices: Sequence[int], count: int, salvage: bool) -> 
             "with another data_dir. To change the number, `export` the tables and `import` them."
         )
     own = [shard_name(index, count) for index in indices]
-    absent, damages = [name for name in own if name not in names], strangers(root, own)
+    absent, damages = [name for name in own if name not in names], foreign_shards(root, own)
     for name in absent:
         # Peers may share a directory, and each makes its own folder when it first starts.
         is_expected = _MARK_PREFIX + name in names or (known and len(own) == count)

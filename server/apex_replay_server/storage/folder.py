@@ -16,6 +16,7 @@ import psutil
 
 # How file systems such as CIFS and VirtualBox's shares say that they sync only files.
 _CANNOT_SYNC_FOLDERS = (errno.EINVAL, errno.EBADF, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+_WRITE_FLAGS = os.O_WRONLY | getattr(os, "O_BINARY", 0)
 
 
 def boot_id() -> int:
@@ -42,7 +43,16 @@ def _sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
+def _write_some(descriptor: int, pieces: list[memoryview]) -> int:
+    """Returns how many bytes it wrote."""
+    if sys.platform == "win32":
+        return os.write(descriptor, pieces[0])
+    return os.writev(descriptor, pieces)
+
+
 class Folder:
+    """A folder on a real disk. It holds only its path, so any thread may use it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -67,12 +77,21 @@ class Folder:
 
     def write(self, name: str, offset: int, *pieces: bytes) -> int:
         """Returns the offset after the last piece."""
-        with open(os.path.join(self.path, name), "r+b", buffering=0) as file:
-            file.seek(offset)
-            for piece in pieces:
-                left, offset = memoryview(piece), offset + len(piece)
-                while left:
-                    left = left[file.write(left) :]
+        # Each system call gives up the GIL and must win it back, so this makes few of them.
+        descriptor = os.open(os.path.join(self.path, name), _WRITE_FLAGS)
+        try:
+            if offset:
+                os.lseek(descriptor, offset, os.SEEK_SET)
+            left = [memoryview(piece) for piece in pieces if piece]
+            while left:
+                written = _write_some(descriptor, left)
+                offset += written
+                while left and written >= len(left[0]):
+                    written -= len(left.pop(0))
+                if written:
+                    left[0] = left[0][written:]
+        finally:
+            os.close(descriptor)
         return offset
 
     def truncate(self, name: str, size: int) -> None:

@@ -1,46 +1,79 @@
 """Keeps a table's folder in step with the table.
 
 Before a call is answered, what it changed is written to the log and the head, where it outlasts the
-process. `save` makes it outlast the machine, adds the priorities, and removes what is spent. The
+process. A save makes it outlast the machine, adds the priorities, and removes obsolete files. The
 head never names anything as synced before it is, and nothing is removed that a synced head names.
+
+Steps that write the log or the head are *exclusive*: the caller runs them one after another, each
+to its end. Draws, updates and the other parts of a save may run while one waits for the disk.
 """
 
 import contextlib
 import errno
-import os
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from apex_replay_proto import keys
-from apex_replay_proto.arrays import Floats, Ints
-from apex_replay_proto.v1.storage_pb2 import Head, Items, Loans, Position, Record
+from apex_replay_proto.arrays import Ints
+from apex_replay_proto.v1.storage_pb2 import Head, Items, Loans, Position
 from apex_replay_server.memory.items import Incoming
-from apex_replay_server.memory.queue import Queue
 from apex_replay_server.storage import files
 from apex_replay_server.storage.contents import Contents, params_records
 from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.log import Log
-from apex_replay_server.storage.state import Aside, State
+from apex_replay_server.storage.log_writer import LogWriter, remove_obsolete_files
+from apex_replay_server.storage.state import Changes, State
+from apex_replay_server.storage.steps import Steps, on_disk
 
 # Inserts leave this much of the disk free, beside room for the state and the params.
 SPARE_BYTES = 1 << 20
-# A queue must log its draws even when others have filled the disk, so it holds this much back.
-RESERVE_BYTES = 1 << 19
+
+
+class Phase(NamedTuple):
+    """One part of a save."""
+
+    steps: Steps[None]
+    is_exclusive: bool
+
+
+@dataclass
+class _Save:
+    """What the phases of one save hand on to each other."""
+
+    log_end: Position = field(default_factory=Position)
+    changes: Changes | None = None
+    # How many of the log's oldest segments can go: if the changes are saved, and if they are not.
+    obsolete: int = 0
+    obsolete_anyway: int = 0
+    head: Head | None = None  # written, and still to be synced
+    failure: OSError | None = None
 
 
 class Journal:
+    """Owns the record of what the folder holds so far, and the state file.
+
+    Only the table's thread uses it, with no lock. Its disk calls use only the folder and the
+    LogWriter.
+    """
+
     def __init__(self, folder: Folder, contents: Contents, log: Log, head: Head) -> None:
         """`head` has this run's boot_id, and names a state file and params that exist."""
         self.folder = folder
         self._contents, self._table, self._log = contents, contents.table, log
+        self._leases = contents.table.selector.leases
+        self._writer = LogWriter(folder, log, keeps_reserve=contents.table.selector.consumes)
         self._state = State(folder, contents, head)
         self._boot_id, self._cleared_key = head.boot_id, head.cleared_key
         self._synced: Position = head.synced
-        self._written_head = self._synced_head = Head()
-        self._loans: Loans | None = None  # as last logged
-        self._first_key = self._table.first_key  # as far as the loans have been logged
-        self._has_reserve = False
+        self._synced_head = Head()
+        # Restored leases are logged again, since the log's last ones may name items that never
+        # left.
+        self._logged_leases = self._leases.snapshot()._replace(version=0)
+        # The head may call an item gone only once the log says which reader has it.
+        self._first_key = self._table.first_key
         latest = contents.params.latest
         self._params_version, self._params_bytes = latest.version, latest.size_bytes
         self._failed_sync: OSError | None = None
@@ -49,122 +82,155 @@ class Journal:
     def size_bytes(self) -> int:
         return self._log.size_bytes + self._state.size_bytes + self._params_bytes
 
-    def append(
-        self, new: Incoming, writer_id: int, sequence: int, now_s: float, priorities: Floats
-    ) -> None:
-        """Logs an insert that the table is about to store, or raises OSError."""
-        table = self._table
+    @property
+    def free_bytes(self) -> int:
+        """On the disk, as the last insert found it."""
+        return self._writer.free_bytes
+
+    @property
+    def needs_commit(self) -> bool:
+        return self._has_unlogged_leases() or self._head_lags(self._table.first_key)
+
+    def append(self, new: Incoming, writer_id: int, sequence: int, now_s: float) -> Steps[None]:
+        """Exclusive. Logs a checked insert, or raises OSError with nothing logged.
+
+        The caller stores the items as soon as this ends. If that trims the table, the head need not
+        say so yet: a restore repeats the insert, and so the trim.
+        """
+        table, count = self._table, len(new.priorities)
         assert table.schema is not None
         if self._failed_sync:
             raise OSError(self._failed_sync.errno, f"{self._failed_sync.strerror} in a sync")
         needed = sum(block.size_bytes for block in new.blocks) + 2 * self._state.whole_bytes
         needed += self._contents.params.latest.size_bytes + SPARE_BYTES
-        if self.folder.free_bytes() < needed:
-            raise OSError(errno.ENOSPC, "the disk is full")
-        if isinstance(table, Queue) and not self._has_reserve:
-            self.folder.create(files.RESERVE)
-            self.folder.write(files.RESERVE, 0, os.urandom(RESERVE_BYTES))
-            self._has_reserve = True
+        self._note_removals()
+        head, default = self._head(), table.default_priority(new)
         items = Items(
             schema=table.schema.serialized,
             key_order=table.schema.key_order,
             cleared_key=self._cleared_key,
-            first_key=table.next_key,
-            inserted=table.live.stop,
-            priorities=priorities.tobytes(),
+            first_key=head.next_key,
+            inserted=head.inserted,
+            priorities=table.priorities_for(new).tobytes(),
             born_s=now_s,
             writer_id=writer_id,
             sequence=sequence,
         )
-        next_key = table.next_key + keys.STEP * len(priorities)
-        self._log.append(Record(items=items), new.blocks, next_key)
+        head.inserted += count
+        head.next_key += keys.STEP * count
+        yield from on_disk(self._writer.append_items, items, new.blocks, needed, head)
         if writer_id:
             self._state.note_writer(writer_id)
-        if len(new.blocks) > 1 and not new.has_priority.all():
-            # The highest priority may change between its blocks.
-            self.note_priorities(np.arange(table.next_key, next_key, keys.STEP))
+        # The highest priority may have changed during the write, and may change between blocks.
+        default_may_differ = len(new.blocks) > 1 or table.default_priority(new) != default
+        if default_may_differ and not new.has_priority.all():
+            self.note_priorities(np.arange(items.first_key, head.next_key, keys.STEP))
 
     def note_priorities(self, item_keys: Ints) -> None:
         self._state.note_priorities(item_keys)
 
-    def note_clear(self) -> None:
+    def commit_clear(self) -> Steps[None]:
+        """Exclusive. Records that the table has just been cleared."""
         self._cleared_key = self._first_key = self._table.next_key
+        self._logged_leases = self._logged_leases._replace(record=Loans(), parts=[])
         self._state.needs_rewrite = True
+        yield from self.commit()
 
-    def commit(self) -> None:
-        """Writes which items are live, if that has changed."""
-        table, written = self._table, self._written_head
+    def commit(self) -> Steps[None]:
+        """Exclusive. Writes which items are live and which are leased, if that has changed."""
+        first_key = self._table.first_key
         try:
-            if isinstance(table, Queue) and (loans := table.loans()) != self._loans:
-                self._log_loans(loans)
-            self._first_key = table.first_key
-        finally:
-            now = (self._first_key, self._cleared_key, self._log.end)
-            if now != (written.first_key, written.cleared_key, written.written):
-                self._write_head()
+            if self._has_unlogged_leases():
+                leases, head = self._leases.snapshot(), self._head()
+                head.first_key = first_key
+                yield from on_disk(self._writer.append_leases, leases.record, head)
+                self._logged_leases = leases
+            self._first_key = first_key
+        except OSError:
+            yield from self._update_head()  # which takes no free space, so a clear still counts
+            raise
+        yield from self._update_head()
 
-    async def save(self, aside: Aside) -> None:
-        """One at a time. It does all that it can, and then raises any OSError."""
-        if self._failed_sync:
-            raise self._failed_sync
-        log, table, failure = self._log, self._table, None
-        try:
-            self.commit()
-        except OSError as error:
-            failure = error
-        if 0 < log.segments[-1].next_key <= self._cleared_key:
-            with contextlib.suppress(OSError):
-                log.begin_segment()
-        # The state may only speak of requests that are synced, so it is taken before the sync.
-        end, spent = log.end, log.spent(self._first_key, self._cleared_key)
-        lent = table.lent() if isinstance(table, Queue) else []
-        oldest_key = min([self._first_key, *(int(part.keys[0]) for part in lent)])
-        spent_anyway = log.spent(oldest_key, self._cleared_key)
-        self._state.needs_rewrite |= spent > 0 and isinstance(table, Queue)
-        # Nor may it speak of loans that the log does not know.
-        changes, spent = (None, 0) if failure and lent else (self._state.take_changes(), spent)
-        await self._sync_log(end, aside)
-        try:
-            if changes:
-                await self._state.write(*changes, aside)
-        except OSError as error:
-            failure, spent, self._state.needs_rewrite = error, spent_anyway, True
-        log.forget(spent)
-        if (head := self._head()) != self._synced_head:
-            self._write_head()
-            await aside(self.folder.sync_file, files.HEAD)
-            self._synced_head = head
-            await aside(remove_spent, self.folder, head)
-        if failure:
-            raise failure
+    def save(self) -> list[Phase]:
+        """One save at a time. Run its phases in order, and stop at one that raises OSError."""
+        save = _Save()
+        return [
+            Phase(self._plan_save(save), is_exclusive=True),
+            Phase(self._sync_and_write_state(save), is_exclusive=False),
+            Phase(self._write_saved_head(save), is_exclusive=True),
+            Phase(self._sync_head(save), is_exclusive=False),
+        ]
 
-    async def save_params(self, aside: Aside) -> None:
+    def save_params(self) -> Steps[None]:
         """One at a time."""
-        params = self._contents.params.latest
+        params, table_id = self._contents.params.latest, self._log.table_id
         if params.version != self._params_version:
             pieces: Iterator[bytes] = (
-                p for r in params_records(params) for p in files.framed(self._log.table_id, r)
+                piece
+                for record in params_records(params)
+                for piece in files.framed(table_id, record)
             )
-            await aside(files.replace, self.folder, files.PARAMS, pieces)
+            yield from on_disk(files.replace, self.folder, files.PARAMS, pieces)
             self._params_version, self._params_bytes = params.version, params.size_bytes
 
-    def _log_loans(self, loans: Loans) -> None:
+    def _plan_save(self, save: _Save) -> Steps[None]:
+        if self._failed_sync:
+            raise self._failed_sync
+        log = self._log
         try:
-            self._log.append(Record(loans=loans))
-        except OSError:
-            self._has_reserve = False
-            self.folder.remove(files.RESERVE)
-            self._log.append(Record(loans=loans))
-        self._loans = loans
+            yield from self.commit()
+        except OSError as error:
+            save.failure = error  # the rest of the save may free some space
+        if 0 < log.segments[-1].next_key <= self._cleared_key:
+            with contextlib.suppress(OSError):
+                yield from on_disk(self._writer.begin_segment)
+        leases = self._logged_leases
+        oldest_key = min([self._first_key, *(int(part.keys[0]) for part in leases.parts)])
+        save.log_end = log.end
+        save.obsolete = log.obsolete_segments(self._first_key, self._cleared_key)
+        save.obsolete_anyway = log.obsolete_segments(oldest_key, self._cleared_key)
+        # A new state file has the leases and their items, so their segments of the log can go.
+        self._state.needs_rewrite |= save.obsolete > 0 and self._leases.version > 0
+        # The state may name only requests and leases that are synced, so it is taken before the
+        # sync.
+        save.changes = self._state.take_changes(leases)
 
-    async def _sync_log(self, end: Position, aside: Aside) -> None:
+    def _sync_and_write_state(self, save: _Save) -> Steps[None]:
+        try:
+            yield from self._sync_log(save.log_end)
+        except OSError:
+            self._state.needs_rewrite = True
+            raise
+        try:
+            if save.changes:
+                yield from self._state.write(save.changes)
+        except OSError as error:
+            save.failure, save.obsolete = error, save.obsolete_anyway
+            self._state.needs_rewrite = True
+
+    def _write_saved_head(self, save: _Save) -> Steps[None]:
+        self._log.forget(save.obsolete)
+        self._note_removals()  # the state lacks the priorities of items that went during the save
+        if (head := self._writer.with_log_positions(self._head())) != self._synced_head:
+            yield from on_disk(self._writer.write_head, head)
+            save.head = head
+
+    def _sync_head(self, save: _Save) -> Steps[None]:
+        if save.head is not None:
+            yield from on_disk(self.folder.sync_file, files.HEAD)
+            self._synced_head = save.head
+            yield from on_disk(remove_obsolete_files, self.folder, save.head)
+        if save.failure:
+            raise save.failure
+
+    def _sync_log(self, end: Position) -> Steps[None]:
         if end == self._synced:
             return
         try:
             for number in range(self._synced.segment, end.segment + 1):
-                await aside(self.folder.sync_file, files.numbered(files.LOG, number))
+                yield from on_disk(self.folder.sync_file, files.numbered(files.LOG, number))
             if end.segment > self._synced.segment:
-                await aside(self.folder.sync_names)
+                yield from on_disk(self.folder.sync_names)
         except OSError as error:
             # The kernel may have dropped what it could not write, and a second sync would not say.
             if error.errno not in (errno.EMFILE, errno.ENFILE):
@@ -172,31 +238,29 @@ class Journal:
             raise
         self._synced = end
 
+    def _note_removals(self) -> None:
+        """Lets the next head name the items that are gone, unless their leases must come first."""
+        if not self._has_unlogged_leases():
+            self._first_key = self._table.first_key
+
+    def _has_unlogged_leases(self) -> bool:
+        return self._leases.version != self._logged_leases.version
+
+    def _head_lags(self, first_key: int) -> bool:
+        written = self._writer.head
+        is_same = (written.first_key, written.cleared_key) == (first_key, self._cleared_key)
+        return self._writer.head_is_behind or not is_same
+
+    def _update_head(self) -> Steps[None]:
+        if self._head_lags(self._first_key):
+            yield from on_disk(self._writer.write_head, self._head())
+
     def _head(self) -> Head:
+        """All of it but the log's start and end, which the LogWriter adds."""
         head = self._table.head()
-        head.first_key = self._first_key
-        head.MergeFrom(
-            Head(
-                cleared_key=self._cleared_key,
-                start=self._log.start,
-                written=self._log.end,
-                synced=self._synced,
-                boot_id=self._boot_id,
-                table_id=self._log.table_id,
-                state_number=self._state.number,
-                state_bytes=self._state.size_bytes,
-                has_params=bool(self._params_version),
-            )
-        )
+        head.first_key, head.cleared_key = self._first_key, self._cleared_key
+        head.boot_id, head.table_id = self._boot_id, self._log.table_id
+        head.state_number, head.state_bytes = self._state.number, self._state.size_bytes
+        head.has_params = bool(self._params_version)
+        head.synced.CopyFrom(self._synced)
         return head
-
-    def _write_head(self) -> None:
-        files.write_head(self.folder, head := self._head())
-        self._written_head = head
-
-
-def remove_spent(folder: Folder, head: Head) -> None:
-    for kind, first in ((files.LOG, head.start.segment), (files.STATE, head.state_number)):
-        for number in files.numbers_in(folder, kind):
-            if number < first:
-                folder.remove(files.numbered(kind, number))

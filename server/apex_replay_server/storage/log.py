@@ -1,4 +1,4 @@
-"""A table's log: numbered records, added at the end of a row of files and removed at its front."""
+"""A table's log: numbered records, in files that are added at the end and removed at the front."""
 
 import contextlib
 from collections.abc import Iterable
@@ -9,13 +9,15 @@ from apex_replay_proto.v1.storage_pb2 import Position, Record
 from apex_replay_server.storage import files
 from apex_replay_server.storage.folder import Folder
 
-# A segment is this part of the log, so that little is kept for the sake of a few items.
+# A segment is about a sixteenth of the log, so a few live items keep few dead ones on disk.
 _SEGMENTS = 16
 MIN_SEGMENT_BYTES, _MAX_SEGMENT_BYTES = 1 << 20, 256 << 20
 
 
 @dataclass
 class Segment:
+    """One file of the log."""
+
     number: int
     first_record: int
     size_bytes: int = 0
@@ -27,13 +29,18 @@ class Segment:
 
 
 class Log:
+    """Owns the list of the log's files, and the number of the next record.
+
+    It has no lock. While a shard serves, only the journal's exclusive steps change it.
+    """
+
     def __init__(
         self, folder: Folder, table_id: int, segments: list[Segment], next_record: int
     ) -> None:
         self.table_id, self.segments = table_id, segments
         self.size_bytes = sum(segment.size_bytes for segment in segments)
         self._folder, self._next_record = folder, next_record
-        self._has_scraps = False  # of a write that failed
+        self._has_partial_write = False  # which failed, and is still in the last file
 
     @property
     def start(self) -> Position:
@@ -48,27 +55,27 @@ class Log:
         wanted = min(max(self.size_bytes // _SEGMENTS, MIN_SEGMENT_BYTES), _MAX_SEGMENT_BYTES)
         if self.segments[-1].size_bytes >= wanted:
             self.begin_segment()
-        self._remove_scraps()
+        self._cut_partial_write()
         record.number, last = self._next_record, self.segments[-1]
         frame = files.framed(self.table_id, files.serialized(record, blocks))
         try:
             end = self._folder.write(last.name, last.size_bytes, *frame)
         except OSError:
-            self._has_scraps = True
+            self._has_partial_write = True
             with contextlib.suppress(OSError):
-                self._remove_scraps()
+                self._cut_partial_write()
             raise
         self.size_bytes += end - last.size_bytes
         last.size_bytes, last.next_key = end, max(last.next_key, next_key)
         self._next_record += 1
 
     def begin_segment(self) -> None:
-        self._remove_scraps()
+        self._cut_partial_write()
         segment = Segment(self.segments[-1].number + 1, self._next_record)
         self._folder.create(segment.name)
         self.segments.append(segment)
 
-    def spent(self, below_key: int, cleared_key: int) -> int:
+    def obsolete_segments(self, below_key: int, cleared_key: int) -> int:
         """How many segments at the front hold no item from this key on.
 
         The last insert stays until a clear, since it holds the schema.
@@ -84,7 +91,7 @@ class Log:
         self.size_bytes -= sum(segment.size_bytes for segment in self.segments[:count])
         del self.segments[:count]
 
-    def _remove_scraps(self) -> None:
-        if self._has_scraps:
+    def _cut_partial_write(self) -> None:
+        if self._has_partial_write:
             self._folder.truncate(self.segments[-1].name, self.segments[-1].size_bytes)
-            self._has_scraps = False
+            self._has_partial_write = False

@@ -1,4 +1,4 @@
-"""Opens a shard's folder: restores its tables, and repairs, refuses or salvages as is due."""
+"""Opens a shard's folder: restores its tables, and repairs, refuses or salvages damaged ones."""
 
 import itertools
 import logging
@@ -13,8 +13,9 @@ from apex_replay_server.storage.copying import write_table
 from apex_replay_server.storage.directory import NEW_PREFIX, TABLE_PREFIX, table_folder, table_names
 from apex_replay_server.storage.files import UNFINISHED, Damage, Damaged
 from apex_replay_server.storage.folder import Folder
-from apex_replay_server.storage.journal import Journal, remove_spent
+from apex_replay_server.storage.journal import Journal
 from apex_replay_server.storage.log import Log
+from apex_replay_server.storage.log_writer import remove_obsolete_files
 from apex_replay_server.storage.manifest import Manifest
 from apex_replay_server.storage.reader import Reader
 from apex_replay_server.storage.restore import restore
@@ -24,12 +25,14 @@ log = logging.getLogger("apex_replay_server")
 _DAMAGE_LOGGED = 20
 
 
-class Recipe(NamedTuple):
+class TableSetup(NamedTuple):
     make: Callable[[], Contents]  # an empty table
     given: Collection[str]  # its options that are not defaults
 
 
 class Opening:
+    """Owns the count of damage found while one shard's folder is opened, on one thread."""
+
     def __init__(
         self,
         folder: Folder,
@@ -42,7 +45,7 @@ class Opening:
         self._salvage, self._on_bytes = salvage, on_bytes
         self._damages = 0
 
-    def open(self, tables: Mapping[str, Recipe]) -> dict[str, tuple[Contents, Journal]]:
+    def open(self, tables: Mapping[str, TableSetup]) -> dict[str, tuple[Contents, Journal]]:
         folder, found = self._folder, manifest.read(self._folder)
         if isinstance(found, Damage):
             self._on_damage(found)
@@ -56,27 +59,27 @@ class Opening:
         opened = {
             name: self._open(name, how, name in listed.tables) for name, how in tables.items()
         }
-        # To remove the folder of a table that is no longer set up is the way to be rid of it.
+        # A table that is no longer set up leaves the manifest once the user deletes its folder.
         wanted = listed._replace(tables=sorted({*tables, *others.intersection(listed.tables)}))
         if found != wanted:
             manifest.write(folder, wanted)
         return opened
 
-    def _open(self, table: str, recipe: Recipe, is_stored: bool) -> tuple[Contents, Journal]:
+    def _open(self, table: str, setup: TableSetup, is_stored: bool) -> tuple[Contents, Journal]:
         name = TABLE_PREFIX + table
         found = table_folder(self._folder, table)
         if found is None:
             if is_stored:
                 self._on_damage(Damage(self._folder.path / name, "is missing"))
-            self._write(name, recipe.make())
+            self._write(name, setup.make())
         elif found != name:
             self._rename(found, name)
-        folder, contents, self._damages = self._folder.child(name), recipe.make(), 0
+        folder, contents, self._damages = self._folder.child(name), setup.make(), 0
         reader = Reader(folder, self._shard_index, self._boot_id, self._on_damage, self._on_bytes)
         try:
             restored = restore(reader, contents)
             if restored.dropped:
-                changes.check_drop(contents.table, reader.head, restored.dropped, recipe.given)
+                changes.check_drop(contents.table, reader.head, restored.dropped, setup.given)
         except InvalidInput as error:
             raise InvalidInput(f"{folder.path}: {error}") from None
         size = contents.table.stats().size
@@ -89,7 +92,7 @@ class Opening:
             self._write(name, contents)
             log.warning("%s: salvaged %s items", folder.path, f"{size:,}")
             del contents
-            return self._open(table, recipe, is_stored=True)
+            return self._open(table, setup, is_stored=True)
         if size:
             log.info("%s: restored %s items", folder.path, f"{size:,}")
         table_log, head = self._repair(folder, reader, contents.table.next_key)
@@ -119,7 +122,7 @@ class Opening:
         head.boot_id, head.next_key = self._boot_id, next_key
         files.write_head(folder, head)
         folder.sync_file(files.HEAD)
-        remove_spent(folder, head)
+        remove_obsolete_files(folder, head)
         return table_log, head
 
     def _write(self, name: str, contents: Contents) -> None:

@@ -21,7 +21,10 @@ from apex_replay_server.storage.records import Parsed
 
 
 class Reader:
-    """Call `log`, `state` and `params`, in that order. They yield only what is sound."""
+    """Owns the position in one reading of a table's folder. One thread uses it.
+
+    Call `log`, `state` and `params`, in that order. They yield only intact records.
+    """
 
     def __init__(
         self,
@@ -41,10 +44,10 @@ class Reader:
         head = self._read_head()
         self.has_head, self.head = head is not None, head or Head()
         self.next_record = self.head.start.record
-        self._is_in_step = self.has_head  # whether next_record is known
-        self._sure = self.head.written if self.head.boot_id == boot_id else self.head.synced
+        self._knows_next_record = self.has_head
+        self._required_end = self.head.written if self.head.boot_id == boot_id else self.head.synced
         if not self.has_head:
-            self._sure = Position(record=2**63)
+            self._required_end = Position(record=2**63)
 
     def log(self) -> Iterator[Parsed]:
         present = [
@@ -61,9 +64,9 @@ class Reader:
             wanted = number + 1
         if self.torn or not self.has_head:
             return
-        if wanted <= self._sure.segment:
-            self._missing(wanted, self._sure.segment + 1)
-        elif self._is_in_step and self.next_record < self._sure.record:
+        if wanted <= self._required_end.segment:
+            self._missing(wanted, self._required_end.segment + 1)
+        elif self._knows_next_record and self.next_record < self._required_end.record:
             self._damaged(self.segments[-1].name, "is cut short")
 
     def state(self) -> Iterator[Parsed]:
@@ -133,18 +136,18 @@ class Reader:
                 parsed = self._parse(frame, ("items", "loans"))
                 self._check_order(parsed, frame)
             except InvalidInput as error:
-                if self.next_record >= self._sure.record and not self._is_foreign(frame):
+                if self.next_record >= self._required_end.record and not self._is_foreign(frame):
                     self.torn = segment.name
                     return
                 self._damaged(segment.name, str(error))
-                self._is_in_step = False
+                self._knows_next_record = False
                 continue
-            if self._is_in_step and parsed.record.number != self.next_record:
-                if self.next_record >= self._sure.record:
+            if self._knows_next_record and parsed.record.number != self.next_record:
+                if self.next_record >= self._required_end.record:
                     self.torn = segment.name
                     return
                 self._skipped(segment, frame)
-            self.next_record, self._is_in_step = parsed.record.number + 1, True
+            self.next_record, self._knows_next_record = parsed.record.number + 1, True
             segment.size_bytes = frame.end
             if parsed.kind == "items":
                 items = parsed.record.items
@@ -169,12 +172,12 @@ class Reader:
             self._damaged(before.name, "is cut short" if before.size_bytes else "is empty")
 
     def _missing(self, first: int, stop: int) -> None:
-        if self.has_head and first > self._sure.segment:
+        if self.has_head and first > self._required_end.segment:
             self.torn = files.numbered(files.LOG, stop)
             return
         more = f", and so are the {stop - first - 1} after it" if stop > first + 1 else ""
         self._damaged(files.numbered(files.LOG, first), f"is missing{more}")
-        self._is_in_step = False
+        self._knows_next_record = False
 
     def _frames(self, name: str, size: int | None = None) -> Iterator[Frame]:
         """A run of frames that are not sound counts as one."""

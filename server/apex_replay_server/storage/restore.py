@@ -10,8 +10,7 @@ from apex_replay_proto.codec import blocks
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.v1.storage_pb2 import Head, Loans
 from apex_replay_server.memory.items import Found, Stored
-from apex_replay_server.memory.queue import Queue
-from apex_replay_server.memory.store import Located
+from apex_replay_server.memory.located import Located
 from apex_replay_server.storage import changes, records
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.reader import Reader
@@ -26,8 +25,8 @@ class Restored(NamedTuple):
     dropped: int  # items for which the table's settings left no room
 
 
-class _Departed(NamedTuple):
-    """A block with items that have left a queue."""
+class _Drawn(NamedTuple):
+    """A block with items that have been drawn from a queue, and so may be leased."""
 
     block: Block
     keys: Ints
@@ -41,11 +40,13 @@ def restore(reader: Reader, contents: Contents) -> Restored:
 
 
 class _Restoring:
+    """Owns what one restore has read so far. The thread that opens the table uses it."""
+
     def __init__(self, head: Head, contents: Contents) -> None:
         self._head, self._contents, self._table = head, contents, contents.table
-        self._offered = 0
-        self._departed: list[_Departed] = []
-        self._loans: Loans | None = None
+        self._offered = 0  # items that the table was given to keep
+        self._drawn: list[_Drawn] = []
+        self._leases: Loans | None = None
 
     def run(self, reader: Reader) -> Restored:
         table, by_clock = self._table, self._table.next_key
@@ -53,11 +54,11 @@ class _Restoring:
             if parsed.kind == "items":
                 self._take_items(parsed)
             else:
-                self._loans = parsed.record.loans
-        logged_loans = self._loans
+                self._leases = parsed.record.loans
+        logged_leases = self._leases
         for parsed in reader.state():
             self._take_state(parsed)
-        self._loans = logged_loans or self._loans
+        self._leases = logged_leases or self._leases
         if table.settings.capacity < reader.head.settings.capacity:
             table.trim()
         if reader.has_head and not changes.has_less_room(table, reader.head):
@@ -65,7 +66,7 @@ class _Restoring:
         used = max(reader.head.next_key, reader.next_key)
         table.resume(self._head, by_clock if by_clock > used else used + _KEYS_SKIPPED)
         table.lead_offset = changes.lead_offset(table, self._head)
-        self._take_loans()
+        self._take_leases()
         if params := reader.params():
             self._contents.params.latest = params
         return Restored(self._head.cleared_key, self._offered - len(table.live))
@@ -76,7 +77,7 @@ class _Restoring:
         if items.cleared_key > self._head.cleared_key:  # a clear that the head missed
             self._head = Head(first_key=items.cleared_key, cleared_key=items.cleared_key)
             self._head.settings.CopyFrom(table.settings)
-            self._offered, self._departed = 0, []
+            self._offered, self._drawn = 0, []
             table.clear()
         if items.first_key < self._head.cleared_key:
             return
@@ -85,9 +86,9 @@ class _Restoring:
         for block in parsed.blocks:
             key, own = items.first_key + keys.STEP * done, priorities[done : done + block.items]
             gone = min(max((self._head.first_key - key) // keys.STEP, 0), block.items)
-            if gone and isinstance(table, Queue):
+            if gone and table.selector.consumes:
                 own_keys = key + keys.STEP * np.arange(block.items)
-                self._departed.append(_Departed(block, own_keys, own, items.born_s))
+                self._drawn.append(_Drawn(block, own_keys, own, items.born_s))
             if gone < block.items:
                 stored = Stored(block, own, key, items.inserted + done, items.born_s)
                 table.restore(schema, stored, self._head.first_key)
@@ -105,29 +106,34 @@ class _Restoring:
             for row in rows.tolist():
                 self._contents.writers.note(*row)
         elif parsed.kind == "loans":
-            self._loans = record.loans
+            self._leases = record.loans
         else:
-            self._take_lent(parsed)
+            self._take_leased_items(parsed)
 
-    def _take_lent(self, parsed: Parsed) -> None:
+    def _take_leased_items(self, parsed: Parsed) -> None:
         lent, done = parsed.record.lent, 0
         found = records.keys_of(lent.keys)
-        if found[0] >= self._head.cleared_key and isinstance(self._table, Queue):
+        if found[0] >= self._head.cleared_key and self._table.selector.consumes:
             self._table.register(records.schema_of(lent))
             priorities = records.priorities_of(lent.priorities, len(found))
             for block in parsed.blocks:
                 rows, done = slice(done, done + block.items), done + block.items
-                self._departed.append(_Departed(block, found[rows], priorities[rows], lent.born_s))
+                self._drawn.append(_Drawn(block, found[rows], priorities[rows], lent.born_s))
 
-    def _take_loans(self) -> None:
-        table, departed = self._table, self._departed
-        if not (isinstance(table, Queue) and table.schema and self._loans and departed):
-            return
-        found = np.concatenate([each.keys for each in departed])
-        priorities = np.concatenate([each.priorities for each in departed])
-        items = Located.apart(
-            [(d.block, blocks.layout_of(table.schema, d.block.splits), d.born_s) for d in departed]
+    def _take_leases(self) -> None:
+        if self._leases is not None and self._table.selector.consumes:
+            self._table.selector.leases.restore(self._leases, self._drawn_items())
+
+    def _drawn_items(self) -> Found | None:
+        """Each item that has left the queue, once, in order of key."""
+        schema, drawn = self._table.schema, self._drawn
+        if not (schema and drawn):
+            return None
+        found = np.concatenate([each.keys for each in drawn])
+        priorities = np.concatenate([each.priorities for each in drawn])
+        located = Located.in_blocks(
+            [(d.block, blocks.layout_of(schema, d.block.splits), d.born_s) for d in drawn]
         )
         rows = np.unique(found, return_index=True)[1]
-        lent = Found(found, priorities, np.ones(len(found)), items)
-        table.restore_loans(self._loans, lent.rows(rows[found[rows] < self._head.first_key]))
+        items = Found(found, priorities, np.ones(len(found)), located)
+        return items.rows(rows[found[rows] < self._head.first_key])

@@ -4,27 +4,36 @@ Changes are appended. Once they outweigh what they describe, a new file starts w
 """
 
 import itertools
-from collections.abc import Awaitable, Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from apex_replay_proto.arrays import Ints
 from apex_replay_proto.v1.storage_pb2 import Head, Priorities, Record
+from apex_replay_server.memory.leases import LeaseSnapshot
 from apex_replay_server.storage import files
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.folder import Folder
+from apex_replay_server.storage.steps import Steps, on_disk
 
-# Runs a function that may block, with its arguments, while the shard goes on serving.
-Aside = Callable[..., Awaitable[Any]]
-
-# What is looked up between two turns of the shard's other work.
+# Priorities are read this many at a time, and the shard serves other calls in between.
 _CHUNK_ITEMS = 1 << 15
 _ITEM_BYTES, _WRITER_BYTES = 16, 24
 MIN_REWRITE_BYTES = 1 << 18
 
 
+class Changes(NamedTuple):
+    starts_new_file: bool
+    records: Iterator[bytes]  # each reads its priorities from the table when it is made
+
+
 class State:
+    """Owns the list of keys and writers that have changed since the last save.
+
+    Only the table's thread uses it, with no lock.
+    """
+
     def __init__(self, folder: Folder, contents: Contents, head: Head) -> None:
         self.number, self.size_bytes = head.state_number, head.state_bytes  # as far as it is synced
         # A new clip has changed priorities that no update will mention.
@@ -51,8 +60,8 @@ class State:
         if len(self._writers) > len(self._contents.writers):  # some are forgotten already
             self._writers, self.needs_rewrite = set(), True
 
-    def take_changes(self) -> tuple[bool, Iterator[bytes]] | None:
-        """Whether they start a new file, and their records. Priorities are read as those are."""
+    def take_changes(self, leases: LeaseSnapshot) -> Changes | None:
+        """What the next save must write. `leases` are the last ones in the log."""
         is_new = self.needs_rewrite or self.size_bytes > 3 * self.whole_bytes + MIN_REWRITE_BYTES
         keys, writers = self._keys, self._writers
         self._keys, self._key_count, self._writers, self.needs_rewrite = [], 0, set(), False
@@ -60,24 +69,30 @@ class State:
             return None
         first = [self._contents.writers_record(None if is_new else writers)]
         if not is_new and self.number:
-            return False, itertools.chain(first, map(self._priorities, self._changed(keys)))
+            return Changes(
+                False, itertools.chain(first, map(self._priorities, self._changed(keys)))
+            )
         priorities = map(self._priorities, self._all() if is_new else self._changed(keys))
-        return True, itertools.chain(first, self._contents.lent_records(), priorities)
+        return Changes(
+            True, itertools.chain(first, self._contents.lease_records(leases), priorities)
+        )
 
-    async def write(self, is_new: bool, records: Iterator[bytes], aside: Aside) -> None:
+    def write(self, changes: Changes) -> Steps[None]:
+        is_new, records = changes
         folder, number = self._folder, self.number + is_new
         name, size = files.numbered(files.STATE, number), 0 if is_new else self.size_bytes
         try:
             if is_new:
-                await aside(folder.create, name)
+                yield from on_disk(folder.create, name)
             for record in records:
-                size = await aside(folder.write, name, size, *files.framed(self._table_id, record))
-            await aside(folder.sync_file, name)
+                frame = files.framed(self._table_id, record)
+                size = yield from on_disk(folder.write, name, size, *frame)
+            yield from on_disk(folder.sync_file, name)
             if is_new:
-                await aside(folder.sync_names)
+                yield from on_disk(folder.sync_names)
         except OSError:
             if is_new:
-                await aside(folder.remove, name)
+                yield from on_disk(folder.remove, name)
             raise
         self.number, self.size_bytes = number, size
 
@@ -93,12 +108,17 @@ class State:
         for part in (k[i : i + _CHUNK_ITEMS] for k in keys for i in range(0, len(k), _CHUNK_ITEMS)):
             group.append(part)
             if (count := count + len(part)) >= _CHUNK_ITEMS:
-                yield self._table.live_among(np.concatenate(group))
+                yield self._live_among(group)
                 group, count = [], 0
         if group:
-            yield self._table.live_among(np.concatenate(group))
+            yield self._live_among(group)
+
+    def _live_among(self, keys: list[Ints]) -> Ints:
+        numbers, live = self._table.index.look_up(np.concatenate(keys))
+        return numbers[live]
 
     def _priorities(self, numbers: Ints) -> bytes:
-        keys, values = self._table.keys_of(numbers), self._table.priorities_of(numbers)
+        index, tree = self._table.index, self._table.selector.tree
+        keys, values = index.numbering.keys(numbers), tree.priorities(index.slots_of(numbers))
         priorities = Priorities(keys=keys.tobytes(), priorities=values.tobytes())
         return files.serialized(Record(priorities=priorities))

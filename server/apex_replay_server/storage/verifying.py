@@ -26,7 +26,7 @@ def verify(root: Folder, boot_id: int, on_bytes: Callable[[int], None]) -> Findi
     if not shards:
         raise InvalidInput(f"{root.path} is no data directory: it has no folder shard-I-of-N")
     count, names = shards[0][1], [directory.shard_name(*shard) for shard in shards]
-    findings.damage += directory.strangers(root, names)
+    findings.damage += directory.foreign_shards(root, names)
     if len(shards) < count:
         findings.notes.append(f"this has only {len(shards)} of {count} shards, as for --peers")
     for (index, own_count), name in zip(shards, names, strict=True):

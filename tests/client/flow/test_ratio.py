@@ -303,7 +303,7 @@ def test_in_simulation_no_shard_takes_much_of_the_lead_away_or_brings_it(seed, s
     rng = np.random.default_rng(seed)
     table = pb.TableSettings(samples_per_insert=ratio, ratio_tolerance=40, min_size=1001)
     stats = [pb.Stats() for _ in range(shards)]
-    shares = [Shard(index, shards).share(1001) for index in range(shards)]
+    shares = [Shard(index, shards).portion(1001) for index in range(shards)]
 
     def totals(live):
         return Totals.of(table, [stats[index] for index in live])

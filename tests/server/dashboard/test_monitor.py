@@ -77,7 +77,7 @@ def test_every_age_is_counted_whatever_the_size_of_the_draw():
     draws[0][:3] = -5, 0, 2_000_000
     for ages_us in draws:
         traffic.note_draw(NOW_S * 10**6 - ages_us, NOW_S)
-    traffic.tell(seen)
+    traffic.fill_in(seen)
     ages_s = np.concatenate(draws).clip(0) / 1e6
     assert dict(seen.age_bins) == Counter(map(bin_of, ages_s))
     assert seen.age_sum_s == pytest.approx(ages_s.sum())
@@ -92,9 +92,9 @@ def test_actors_are_bounded_and_the_silent_forgotten():
     traffic = Traffic(clock=lambda: now_s)
     for actor in range(1, 70_000):
         traffic.note_actor(replay_pb2.Sender(id=actor, name="x" * 200))
-    traffic.tell(before)
+    traffic.fill_in(before)
     now_s = 61
-    traffic.tell(after)
+    traffic.fill_in(after)
     assert (before.actor_count, len(before.actors), after.actor_count) == (65_536, 1024, 0)
     assert before.actors[0].sender == replay_pb2.Sender(id=69_999, name="x" * 80)
 
@@ -136,7 +136,7 @@ def test_the_totals_leave_out_what_was_restored_and_outlast_a_clear():
     traffic, seen = Traffic(), monitor_pb2.Observation(stats=stats(3))
     traffic.note_start(stats(100))
     traffic.note_clear(stats(120))
-    traffic.tell(seen)
+    traffic.fill_in(seen)
     assert [value for _, value in seen.totals.ListFields()] == [23] * 4
 
 

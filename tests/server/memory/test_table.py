@@ -161,8 +161,8 @@ def test_a_bad_block_after_a_good_one_stores_neither():
     assert real.table.stats() == before
 
 
-def test_shares_of_capacity_add_up():
-    assert [Shard(index, 3).share(101) for index in range(3)] == [34, 34, 33]
+def test_portions_of_capacity_add_up():
+    assert [Shard(index, 3).portion(101) for index in range(3)] == [34, 34, 33]
 
 
 def test_large_trims_leave_exactly_the_live_mass_around_the_ring():

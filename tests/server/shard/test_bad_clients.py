@@ -158,7 +158,8 @@ def test_connections_beyond_the_limit_are_turned_away_and_the_rest_served():
 
 @pytest.mark.parametrize("has_tls", [False, True])
 def test_a_shard_warns_once_that_it_is_at_its_limit_of_connections(has_tls, pems, tmp_path):
-    hurry = "from apex_replay_server import _connection_limit as it; it._CHECK_INTERVAL_S = 0.01"
+    hurry = "from apex_replay_server.shard.rpc import connection_limit as it\n"
+    hurry += "it._CHECK_INTERVAL_S = 0.01"
     (tmp_path / "sitecustomize.py").write_text(hurry)  # which the shard runs as it starts
     path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
     cert, key, log = pems["server"]["cert"], pems["server"]["key"], tmp_path / "log"

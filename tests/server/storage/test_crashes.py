@@ -17,7 +17,7 @@ import pytest
 import apex_replay as ar
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory import pages
-from apex_replay_server.storage import journal, log, state
+from apex_replay_server.storage import log, log_writer, state
 from simulated_disk import Disk
 from stored_shard import StoredShard, insert_request
 
@@ -28,7 +28,7 @@ RING, SOFT = {"capacity": 12, "hard_capacity": 12}, {"capacity": 12, "hard_capac
 @pytest.fixture(autouse=True)
 def small_files(monkeypatch):
     monkeypatch.setattr(log, "MIN_SEGMENT_BYTES", 1200)
-    monkeypatch.setattr(journal, "RESERVE_BYTES", 100)
+    monkeypatch.setattr(log_writer, "RESERVE_BYTES", 100)
     monkeypatch.setattr(state, "MIN_REWRITE_BYTES", 100)
     monkeypatch.setattr(pages.mmap, "MADV_HUGEPAGE", pages.mmap.MADV_NORMAL, raising=False)
 
@@ -115,13 +115,15 @@ class TableRun(Crashes):
                     assert shard.items() == self.items
             case 1:
                 some = np.array([key for key, _ in self.items.values()][:: rng.randint(1, 5)], int)
-                shard.served.update(some, np.array([float(rng.randint(0, 99)) for _ in some]))
+                shard.served.set_priorities(
+                    some, np.array([float(rng.randint(0, 99)) for _ in some])
+                )
             case 2:
-                shard.served.trim()
+                shard.trim()
             case 3:
                 shard.draw(2)
             case 4:
-                shard.served.clear()
+                shard.clear()
             case 5:
                 nest = pb.Node(dtype="uint8", shape=[4])
                 self.version = shard.served.params.publish(nest, [b"ab", b"cd"], 0)
@@ -130,16 +132,15 @@ class TableRun(Crashes):
     def save(self):
         at_start, version, since = self.items, self.version, collections.defaultdict(set)
 
-        async def aside(work, *arguments):
+        def meanwhile(is_exclusive):
             self.check()
-            if self.rng.random() < 0.15:
+            if not is_exclusive and self.rng.random() < 0.15:
                 self.change()
                 for each, (_, priority) in self.items.items():
                     since[each].add(priority)
-            return work(*arguments)
 
         with contextlib.suppress(OSError) if self.disk.is_full else contextlib.nullcontext():
-            self.shard.save(aside)
+            self.shard.save(meanwhile)
         self.check()
         if not self.disk.is_full:
             self.saved, self.saved_version = set(at_start), version

@@ -37,7 +37,7 @@ def filled(**options):
             shard.insert(insert_request(ids, ids, 7, start))
             if options:
                 shard.draw(3, pb.Reader(id=1, used=start // 4, kept=start // 4 * 3))
-        shard.served.update(np.array([shard.table.first_key]), np.array([0.5]))
+        shard.served.set_priorities(np.array([shard.table.first_key]), np.array([0.5]))
         shard.served.params.publish(pb.Node(dtype="uint8", shape=[4]), [b"ab", b"cd"], 0)
         shard.save()
         shard.insert(insert_request([37, 38], [37, 38], 7, 37))

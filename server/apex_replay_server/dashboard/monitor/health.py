@@ -14,9 +14,9 @@ NO_ITEMS = "No items yet"
 _QUIET_S = 30.0
 _RESTART_SHOWN_S = 600.0
 _NAMED_SHARDS = 8
-_STALE_SHARE = 0.1
-_EFFECTIVE_SHARE = 0.01
-# Below these, shares say little.
+_STALE_FRACTION = 0.1
+_EFFECTIVE_FRACTION = 0.01
+# Below these, fractions say little.
 _MANY_ITEMS = 1000
 _MANY_SHARD_ITEMS = 20_000
 
@@ -123,7 +123,7 @@ def _waste(history: History, report: Report) -> Iterator[Finding]:
             f"{_some(recent.refusals, 'request')} refused in the last minute",
             "The reason went to the client, as an error.",
         )
-    are_many_stale = recent.stale_updates > _STALE_SHARE * max(recent.sampled, _MANY_ITEMS)
+    are_many_stale = recent.stale_updates > _STALE_FRACTION * max(recent.sampled, _MANY_ITEMS)
     if are_many_stale and _is_queue(history):
         yield Finding(
             "warning",
@@ -150,8 +150,8 @@ def _waste(history: History, report: Report) -> Iterator[Finding]:
 def _skew(history: History, report: Report) -> Iterator[Finding]:
     effective, items = report.effective_sample_size, report.surveyed_items
     # Ranks give the same masses whatever the priorities are.
-    is_told = history.settings.sampler != "rank" and items >= _MANY_ITEMS
-    if is_told and effective and effective < _EFFECTIVE_SHARE * items:
+    is_meaningful = history.settings.sampler != "rank" and items >= _MANY_ITEMS
+    if is_meaningful and effective and effective < _EFFECTIVE_FRACTION * items:
         yield Finding(
             "warning",
             "A few items get most of the draws",

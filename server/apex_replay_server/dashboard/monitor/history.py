@@ -1,4 +1,4 @@
-"""A watcher's memory of one table: what changed between its looks at the shards."""
+"""The recent history of one table: what changed from each poll of the shards to the next."""
 
 import math
 from collections import Counter, deque
@@ -17,7 +17,7 @@ LONGEST_GAP_S = 30.0
 
 
 class Look(NamedTuple):
-    """One shard's answer about the table, or why there is none."""
+    """One shard's answer to one poll about the table, or why there is none."""
 
     address: str
     shard: monitor_pb2.ObserveResponse
@@ -70,7 +70,7 @@ _COUNTERS = ("inserted", "sampled", "total_sample_age_s", "stale_updates", "refu
 
 @dataclass
 class Step:
-    """From one look at all the shards to the next."""
+    """What happened from one poll of all the shards to the next."""
 
     ended_at: float
     total: Change
@@ -80,6 +80,11 @@ class Step:
 
 
 class History:
+    """Owns one table's latest answers, its recent steps and the points of its charts.
+
+    It has no lock. The status page uses it under its Poller's lock, and `status` from one thread.
+    """
+
     def __init__(self, settings: replay_pb2.TableSettings) -> None:
         self.settings = settings
         self.looks: Sequence[Look] = ()

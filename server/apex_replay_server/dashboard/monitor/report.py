@@ -33,7 +33,7 @@ class Report:
     since_insert_s: float | None
     since_sample_s: float | None
     waiting: pace.Side | None  # just now
-    # The side that has waited the longer of late, and for what share of the time.
+    # The side that has waited longer recently, and for what fraction of the time.
     held: pace.Side | None
     held_share: float
     lead: float | None
@@ -149,7 +149,7 @@ def _actors(history: History, looks: Sequence[Look]) -> list[Actor]:
 
 
 def _version_due(history: History, looks: Sequence[Look]) -> int:
-    """The latest version that is known to have been there a minute ago."""
+    """The latest version of the params that is known to have existed a minute ago."""
     if (_params_age_s(looks) or 0) >= RECENT_S:
         return max(look.seen.stats.params_version for look in looks)
     watched_s = sum(step.total.seconds for step in history.recent)

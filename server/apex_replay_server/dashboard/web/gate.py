@@ -7,12 +7,12 @@ import re
 import socket
 import ssl
 from collections.abc import Mapping
-from typing import Any
 
 from apex_replay_proto.net import address
+from apex_replay_server.config.plan import Secrets
 from apex_replay_server.config.settings import ServiceSettings
+from apex_replay_server.config.token import Token
 from apex_replay_server.dashboard.web.listener import Request, Response
-from apex_replay_server.shard.rpc.guard import Token
 
 _HOST = re.compile(r"(?:\[(?P<ipv6>[^]]+)\]|(?P<name>[^:]+?)\.?)(?::[0-9]*)?")
 _BASIC = ("WWW-Authenticate", 'Basic realm="apex-replay: the password is the token"')
@@ -20,18 +20,20 @@ _BASIC = ("WWW-Authenticate", 'Basic realm="apex-replay: the password is the tok
 _BEARER = ("WWW-Authenticate", 'Bearer realm="apex-replay"')
 
 
-def tls_of(service: ServiceSettings, secrets: dict[str, Any]) -> ssl.SSLContext | None:
+def tls_of(service: ServiceSettings, secrets: Secrets) -> ssl.SSLContext | None:
     if not (service.tls_cert and service.tls_key):
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(*map(os.path.expanduser, (service.tls_cert, service.tls_key)))
-    if authority := secrets["client_ca"]:
+    if authority := secrets.client_ca:
         context.verify_mode = ssl.CERT_REQUIRED
         context.load_verify_locations(cadata=authority.encode("ascii", "ignore").decode())
     return context
 
 
 class Gate:
+    """Decides which requests to refuse. It never changes, and the HTTP thread uses it."""
+
     def __init__(
         self, service: ServiceSettings, token: str | None, files: Mapping[str, Response]
     ) -> None:

@@ -56,6 +56,11 @@ _ALWAYS = (
 
 
 class Listener:
+    """Owns a thread with an event loop of its own, and the open connections.
+
+    Only that thread uses them, with no lock. Any thread may call `close`.
+    """
+
     def __init__(
         self,
         bound: Sequence[socket.socket],

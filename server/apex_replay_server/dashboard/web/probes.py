@@ -8,6 +8,7 @@ import grpc
 from apex_replay_proto import names
 from apex_replay_proto.net import channels, credentials
 from apex_replay_proto.v1 import monitor_pb2
+from apex_replay_server.config.plan import Secrets
 
 _TIMEOUT_S = 3.0
 _DETAILS_LENGTH = 300
@@ -16,6 +17,11 @@ Answer = monitor_pb2.ObserveResponse | str  # or why there is none
 
 
 class Probe:
+    """Owns the channel to one shard, and the call under way on it.
+
+    One thread uses it at a time, under the Poller's `_asking` lock. Any thread may call `cancel`.
+    """
+
     def __init__(
         self,
         address: str,
@@ -76,8 +82,8 @@ def ask(probes: Sequence[Probe], request: monitor_pb2.ObserveRequest) -> list[An
     return [probe.finish() for probe in probes]
 
 
-def tls_for_peers(secrets: dict[str, Any]) -> grpc.ChannelCredentials | None:
+def tls_for_peers(secrets: Secrets) -> grpc.ChannelCredentials | None:
     """Shows this shard's certificate, and trusts its chain and the clients' authority."""
-    if not (identity := secrets["identity"]):
+    if not (identity := secrets.tls_identity):
         return None
-    return channels.tls(f"{identity[1]}\n{secrets['client_ca'] or ''}", identity)
+    return channels.tls(f"{identity[1]}\n{secrets.client_ca or ''}", identity)

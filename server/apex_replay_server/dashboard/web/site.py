@@ -6,17 +6,17 @@ import socket
 from collections.abc import Callable, Sequence
 from importlib import resources
 from pathlib import PurePosixPath
-from typing import Any
 from urllib.parse import parse_qsl
 
 from apex_replay_proto.net.address import Address
 from apex_replay_proto.v1 import replay_pb2
 from apex_replay_server.config.options import Options
+from apex_replay_server.config.plan import Secrets
 from apex_replay_server.dashboard.monitor.advice import Needs
 from apex_replay_server.dashboard.monitor.history import SPANS_S
 from apex_replay_server.dashboard.web import gate, metrics, probes
-from apex_replay_server.dashboard.web.board import Board
 from apex_replay_server.dashboard.web.listener import Listener, Request, Response
+from apex_replay_server.dashboard.web.poller import Poller
 from apex_replay_server.dashboard.web.probes import Probe
 
 _TYPES = {
@@ -28,37 +28,44 @@ _TYPES = {
 
 
 class Site:
+    """Owns the Poller and the Listener, whose HTTP thread calls `_answer`.
+
+    Its own attributes never change once it is made, so it needs no lock.
+    """
+
     def __init__(
         self,
         bound: Sequence[socket.socket],
         options: Options,
-        secrets: dict[str, Any],
+        secrets: Secrets,
         local: Sequence[tuple[Address, Callable[[], str]]],
     ) -> None:
-        """`local` has, for each of this machine's shards, its address and its way for watchers."""
+        """`local` has, for each of this machine's shards, its address and a function that gives
+        the address at which to poll it.
+        """
         service = options.service
         self._files = _files()
-        self._gate = gate.Gate(service, secrets["token"], self._files)
+        self._gate = gate.Gate(service, secrets.token, self._files)
         tls = gate.tls_of(service, secrets)
-        token = secrets["watcher_token"] or secrets["token"]
+        token = secrets.dashboard_token or secrets.token
         shards = [Probe(str(address), route, token) for address, route in local]
         if service.peers:
             (own,), (index,), trust = shards, service.own_indices, probes.tls_for_peers(secrets)
-            shards = [Probe(peer, peer.__str__, secrets["token"], trust) for peer in service.peers]
+            shards = [Probe(peer, peer.__str__, secrets.token, trust) for peer in service.peers]
             own.address, shards[index] = service.peers[index], own
         tables = {
             name: replay_pb2.TableSettings(**table.resolved())
             for name, table in options.tables.items()
         }
-        needs = Needs(*(bool(secrets[name]) for name in ("token", "identity", "client_ca")))
+        needs = Needs(bool(secrets.token), bool(secrets.tls_identity), bool(secrets.client_ca))
         with contextlib.ExitStack() as stack:
-            self._board = Board(tables, shards, service.own_indices, needs)
-            stack.callback(self._board.close)
+            self._poller = Poller(tables, shards, service.own_indices, needs)
+            stack.callback(self._poller.close)
             stack.callback(Listener(bound, tls, self._answer).close)
             self._closing = stack.pop_all()
 
     def refresh(self) -> None:
-        self._board.refresh()
+        self._poller.refresh()
 
     def close(self) -> None:
         self._closing.close()
@@ -70,19 +77,19 @@ class Site:
             return Response.refusal(405, "This port is read-only.", ("Allow", "GET, HEAD"))
         path, _, query = request.target.partition("?")
         if path == "/metrics":
-            return Response(200, self._board.metrics(), metrics.CONTENT_TYPE)
+            return Response(200, self._poller.metrics(), metrics.CONTENT_TYPE)
         if path == "/page/state":
             return self._state(dict(parse_qsl(query)))
         return self._files.get(path) or Response.refusal(404, "This port has / and /metrics.")
 
     def _state(self, query: dict[str, str]) -> Response:
-        tables, spans = self._board.tables, {str(span): span for span in SPANS_S}
+        tables, spans = self._poller.tables, {str(span): span for span in SPANS_S}
         table, span = query.get("table", tables[0]), query.get("span_s", str(SPANS_S[0]))
         if table not in tables:
             return Response(404, json.dumps({"tables": tables}).encode(), "application/json")
         if span not in spans:
             return Response.refusal(400, f"span_s must be one of {', '.join(spans)}.")
-        return Response(200, self._board.state(table, spans[span]), "application/json")
+        return Response(200, self._poller.state(table, spans[span]), "application/json")
 
 
 def _files() -> dict[str, Response]:

@@ -1,1 +1,1 @@
-"""Binds a shard's calls to gRPC: ports, credentials, parsing and status codes."""
+"""Serves a shard from an event loop: waiting, disk threads, ports, parsing and status codes."""

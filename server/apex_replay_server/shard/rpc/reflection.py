@@ -41,16 +41,22 @@ def _answer(request: pb.ServerReflectionRequest) -> dict[str, Any]:
             return {"list_services_response": {"service": [{"name": name} for name in services]}}
         case "file_by_filename":
             name = request.file_by_filename
-            return _with_imports(_files()[name]) if name in _files() else _no(f"file {name!r}")
+            return (
+                _with_imports(_files()[name]) if name in _files() else _not_found(f"file {name!r}")
+            )
         case "file_containing_symbol":
             name = request.file_containing_symbol
-            return _with_imports(_homes()[name]) if name in _homes() else _no(f"symbol {name!r}")
+            return (
+                _with_imports(_files_by_symbol()[name])
+                if name in _files_by_symbol()
+                else _not_found(f"symbol {name!r}")
+            )
         case "all_extension_numbers_of_type":
             name = request.all_extension_numbers_of_type
             none = {"all_extension_numbers_response": {"base_type_name": name}}
-            return none if name in _homes() else _no(f"type {name!r}")
+            return none if name in _files_by_symbol() else _not_found(f"type {name!r}")
         case "file_containing_extension":
-            return _no(f"extension of {request.file_containing_extension.containing_type!r}")
+            return _not_found(f"extension of {request.file_containing_extension.containing_type!r}")
     return _error(grpc.StatusCode.INVALID_ARGUMENT, "message_request is not set; try list_services")
 
 
@@ -62,7 +68,7 @@ def _with_imports(file: FileDescriptorProto) -> dict[str, Any]:
     return {"file_descriptor_response": {"file_descriptor_proto": serialized}}
 
 
-def _no(what: str) -> dict[str, Any]:
+def _not_found(what: str) -> dict[str, Any]:
     return _error(grpc.StatusCode.NOT_FOUND, f"there is no {what}")
 
 
@@ -91,7 +97,7 @@ def _served_as(service: str, ours: FileDescriptor) -> FileDescriptorProto:
 
 
 @functools.cache
-def _homes() -> dict[str, FileDescriptorProto]:
+def _files_by_symbol() -> dict[str, FileDescriptorProto]:
     """The file that declares each symbol."""
     return {symbol: file for file in _files().values() for symbol in _symbols(file.package, file)}
 

@@ -5,7 +5,7 @@ Requests are parsed here rather than by grpcio, which would report a malformed o
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import grpc
@@ -19,9 +19,10 @@ from apex_replay_proto.standard.reflection_pb2 import ServerReflectionRequest
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard.observer import Observer
+from apex_replay_server.shard.requests import Insert
 from apex_replay_server.shard.rpc import reflection
-from apex_replay_server.shard.service import NotFound, Service
-from apex_replay_server.shard.table_service import Insert
+from apex_replay_server.shard.rpc.calls import Calls
+from apex_replay_server.shard.service import NotFound, ShardService
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 Request = TypeVar("Request", bound=Message)
@@ -32,10 +33,13 @@ _STALL_S = 10.0
 
 
 class _Call:
-    """One call: its requests, parsed, and its way of failing."""
+    """Owns one gRPC call: parses its requests, sends its responses, and turns errors into statuses.
 
-    def __init__(self, service: Service, kind: type[Message], context: Context) -> None:
-        self._service, self._kind, self._context = service, kind, context
+    Only the event loop uses it.
+    """
+
+    def __init__(self, shard: ShardService, kind: type[Message], context: Context) -> None:
+        self._shard, self._kind, self._context = shard, kind, context
         self._table: str | None = None
 
     def parse(self, data: bytes) -> Any:
@@ -64,30 +68,30 @@ class _Call:
             return await work(self)
         except InvalidInput as error:
             if self._table is not None:
-                self._service.count_refusal(self._table)
+                self._shard.count_refusal(self._table)
             missing = isinstance(error, NotFound)
             code = grpc.StatusCode.NOT_FOUND if missing else grpc.StatusCode.INVALID_ARGUMENT
             details = str(error)
         except Unavailable as error:
             code, details = grpc.StatusCode.UNAVAILABLE, str(error)
-        # Only now, when the error no longer holds what the call held: this too waits for a reader.
+        # The abort waits for the caller to read, so it comes after the error has freed its frames.
         with contextlib.suppress(grpc.aio.InternalError):
             await self._context.abort(code, details.encode()[:_MAX_DETAILS].decode(errors="ignore"))
         raise asyncio.CancelledError  # the caller has gone, and grpcio would log any other error
 
-    async def send(self, responses: Any, patience_s: float = _STALL_S) -> None:
+    async def send(self, responses: Any, timeout_s: float = _STALL_S) -> None:
         if isinstance(responses, AsyncGenerator):
             async with contextlib.aclosing(responses):
                 async for response in responses:
-                    await self._write(response, patience_s)
+                    await self._write(response, timeout_s)
         else:
             with contextlib.closing(responses):
                 for response in responses:
-                    await self._write(response, patience_s)
+                    await self._write(response, timeout_s)
 
-    async def _write(self, response: bytes, patience_s: float) -> None:
+    async def _write(self, response: bytes, timeout_s: float) -> None:
         try:
-            async with asyncio.timeout(patience_s + len(response) / limits.SLOWEST_BYTES_PER_S):
+            async with asyncio.timeout(timeout_s + len(response) / limits.SLOWEST_BYTES_PER_S):
                 await self._context.write(response)
         except TimeoutError:
             raise Unavailable("the caller stopped reading, so the shard ended its answer") from None
@@ -104,24 +108,29 @@ class _InsertCall(_Call):
 class _Handlers:
     """Makes gRPC's handler for each kind of method."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, shard: ShardService) -> None:
+        self._shard = shard
 
-    def unary(self, kind: type[Request], method: Callable[[Request], Message]) -> Any:
+    def unary(self, kind: type[Request], method: Callable[[Request], Awaitable[Message]]) -> Any:
         async def work(call: _Call, data: bytes) -> bytes:
-            return method(call.parse(data)).SerializeToString()
+            return (await method(call.parse(data))).SerializeToString()
 
         return grpc.unary_unary_rpc_method_handler(self._handle(kind, work))
 
     def streaming(
-        self, kind: type[Request], method: Callable[[Request], Any], patience_s: float = _STALL_S
+        self, kind: type[Request], method: Callable[[Request], Any], timeout_s: float = _STALL_S
     ) -> Any:
         async def work(call: _Call, data: bytes) -> None:
-            await call.send(method(call.parse(data)), patience_s)
+            responses = method(call.parse(data))
+            if isinstance(responses, Coroutine):
+                responses = await responses
+            await call.send(responses, timeout_s)
 
         return grpc.unary_stream_rpc_method_handler(self._handle(kind, work))
 
-    def gathering(self, kind: type[Message], method: Callable[[_Call], Awaitable[Message]]) -> Any:
+    def client_streaming(
+        self, kind: type[Message], method: Callable[[_Call], Awaitable[Message]]
+    ) -> Any:
         async def work(call: _Call, _: Any) -> bytes:
             return (await method(call)).SerializeToString()
 
@@ -142,31 +151,36 @@ class _Handlers:
         make: type[_Call] = _Call,
     ) -> Any:
         async def handle(request: Any, context: Context) -> bytes | None:
-            return await make(self._service, kind, context).run(lambda call: work(call, request))
+            return await make(self._shard, kind, context).run(lambda call: work(call, request))
 
         return handle
 
 
-def handlers(service: Service) -> dict[str, grpc.GenericRpcHandler]:
+def handlers(calls: Calls) -> dict[str, grpc.GenericRpcHandler]:
     """By the name of their gRPC service."""
-    make = _Handlers(service)
+    make = _Handlers(calls.shard)
     unary, streaming = make.unary, make.streaming
     replay = {
-        "Describe": unary(pb.DescribeRequest, service.describe),
-        "Register": unary(pb.RegisterRequest, service.register),
-        "Insert": make.two_way(pb.InsertRequest, service.insert, _InsertCall),
-        "Sample": streaming(pb.SampleRequest, service.sample),
-        "Share": streaming(pb.ShareRequest, service.share),
-        "Update": unary(pb.UpdateRequest, service.update),
-        "Get": streaming(pb.GetRequest, service.get),
-        "Scan": streaming(pb.ScanRequest, service.scan),
-        "Trim": unary(pb.TrimRequest, service.trim),
-        "Clear": unary(pb.ClearRequest, service.clear),
-        "PublishParams": make.gathering(pb.PublishParamsRequest, service.publish_params),
-        "FetchParams": streaming(pb.FetchParamsRequest, service.fetch_params, limits.PARAMS_WAIT_S),
-        "Snapshot": streaming(pb.SnapshotRequest, service.snapshot),
+        "Describe": unary(pb.DescribeRequest, calls.describe),
+        "Register": unary(pb.RegisterRequest, calls.register),
+        "Insert": make.two_way(pb.InsertRequest, calls.insert, _InsertCall),
+        "Sample": streaming(pb.SampleRequest, calls.sample),
+        "Share": streaming(pb.ShareRequest, calls.share),
+        "Update": unary(pb.UpdateRequest, calls.update),
+        "Get": streaming(pb.GetRequest, calls.get),
+        "Scan": streaming(pb.ScanRequest, calls.scan),
+        "Trim": unary(pb.TrimRequest, calls.trim),
+        "Clear": unary(pb.ClearRequest, calls.clear),
+        "PublishParams": make.client_streaming(pb.PublishParamsRequest, calls.publish_params),
+        "FetchParams": streaming(pb.FetchParamsRequest, calls.fetch_params, limits.PARAMS_WAIT_S),
+        "Snapshot": streaming(pb.SnapshotRequest, calls.snapshot),
     }
-    monitor = {"Observe": unary(monitor_pb2.ObserveRequest, Observer(service).observe)}
+    observer = Observer(calls.shard, asyncio.get_running_loop().call_later)
+
+    async def observe(request: monitor_pb2.ObserveRequest) -> monitor_pb2.ObserveResponse:
+        return observer.observe(request)
+
+    monitor = {"Observe": unary(monitor_pb2.ObserveRequest, observe)}
     health = {
         "Check": unary(HealthCheckRequest, _check_health),
         "Watch": streaming(HealthCheckRequest, _watch_health),
@@ -181,7 +195,7 @@ def handlers(service: Service) -> dict[str, grpc.GenericRpcHandler]:
     return {name: grpc.method_handlers_generic_handler(name, own) for name, own in methods.items()}
 
 
-def _check_health(request: HealthCheckRequest) -> HealthCheckResponse:
+async def _check_health(request: HealthCheckRequest) -> HealthCheckResponse:
     if request.service not in ("", names.SERVICE):
         raise NotFound(f"there is no service {request.service[:100]!r}")
     return HealthCheckResponse(status=HealthCheckResponse.SERVING)
@@ -189,7 +203,7 @@ def _check_health(request: HealthCheckRequest) -> HealthCheckResponse:
 
 async def _watch_health(request: HealthCheckRequest) -> AsyncIterator[bytes]:
     try:
-        response = _check_health(request)
+        response = await _check_health(request)
     except NotFound:
         response = HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
     yield response.SerializeToString()

@@ -31,14 +31,16 @@ def _memfd_create(name: str) -> int:
     return descriptor
 
 
-class Shares:
+class SharedBuffers:
+    """Owns the shard's shared buffers, by id. Only the event loop uses it, with no lock."""
+
     def __init__(self) -> None:
-        self._spaces: dict[int, Bytes] = {}
+        self._buffers: dict[int, Bytes] = {}
 
     @contextlib.contextmanager
-    def lend(self) -> Iterator[pb.ShareResponse | None]:
-        """None if no more can be had."""
-        if sys.platform != "linux" or len(self._spaces) >= limits.SHARES:
+    def open(self) -> Iterator[pb.ShareResponse | None]:
+        """Makes a buffer that lasts for the `with` block. Gives None if no more can be made."""
+        if sys.platform != "linux" or len(self._buffers) >= limits.SHARES:
             yield None
             return
         offer = pb.ShareResponse(
@@ -51,18 +53,18 @@ class Shares:
                 os.ftruncate(offer.fd, limits.SHARE_BYTES)
                 memory = mmap.mmap(offer.fd, limits.SHARE_BYTES)
                 memory[: len(offer.secret)] = offer.secret
-                self._spaces[offer.id] = np.frombuffer(memory, np.uint8)
-                stack.callback(self._spaces.pop, offer.id)
-            yield offer if offer.id in self._spaces else None
+                self._buffers[offer.id] = np.frombuffer(memory, np.uint8)
+                stack.callback(self._buffers.pop, offer.id)
+            yield offer if offer.id in self._buffers else None
 
     def put(self, share_id: int, parts: list[Found], head: pb.SampleResponse) -> None:
-        """Sets `head.shared`, if there is such a share and all of the items fit in it."""
-        if (space := self._spaces.get(share_id)) is None:
+        """Sets `head.shared`, if there is such a buffer and all of the items fit in it."""
+        if (buffer := self._buffers.get(share_id)) is None:
             return
         at, done, shared = _ITEMS_AT, 0, []
         for items in (part.items for part in parts):
             for group in items.groups(done):
-                if (block := group.gathered_into(space[at:])) is None:
+                if (block := group.gathered_into(buffer[at:])) is None:
                     head.is_share_too_small = True
                     return
                 shared.append(

@@ -1,7 +1,5 @@
 """Refuses calls that lack the service's token, before any of their messages is read."""
 
-import hashlib
-import hmac
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -9,11 +7,7 @@ import grpc
 
 from apex_replay_proto import names
 from apex_replay_proto.net import credentials
-
-
-def _digest(value: str | bytes) -> bytes:
-    # Digests have one length, so that the comparison's time does not tell the token's.
-    return hashlib.sha256(value if isinstance(value, bytes) else value.encode()).digest()
+from apex_replay_server.config.token import Token
 
 
 async def _refuse(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
@@ -23,15 +17,7 @@ async def _refuse(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> Non
     )
 
 
-class Token:
-    def __init__(self, token: str) -> None:
-        self._expected = _digest(credentials.bearer("token", token))
-
-    def is_in(self, header: str | bytes) -> bool:
-        return hmac.compare_digest(_digest(header), self._expected)
-
-
-class TokenGuard(grpc.aio.ServerInterceptor):
+class TokenCheck(grpc.aio.ServerInterceptor):
     def __init__(self, token: str) -> None:
         self._token = Token(token)
 

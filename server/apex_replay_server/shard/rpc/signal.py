@@ -1,4 +1,4 @@
-"""Waiting, on the shard's one thread, for something to become true."""
+"""Waiting, on the event loop, for something to become true."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 
 class Signal:
+    """Owns the event that waiters sleep on. Only the event loop uses it."""
+
     def __init__(self) -> None:
         self._changed = asyncio.Event()
 
@@ -14,7 +16,7 @@ class Signal:
         self._changed.clear()
 
     async def until(self, holds: Callable[[], bool], timeout_s: float) -> bool:
-        """Whether it holds on return. It is looked at again after each announcement."""
+        """Checks `holds` after each announcement. Returns False if the time runs out."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while not holds():

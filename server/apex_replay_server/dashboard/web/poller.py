@@ -1,4 +1,4 @@
-"""What the shards last said, kept fresh by a thread of its own."""
+"""Polls the shards once a second, and makes the page's state and the metrics from the answers."""
 
 import json
 import logging
@@ -22,7 +22,13 @@ _TOP_ITEMS_INTERVAL_S = 5.0
 _ASK_PEERS_FOR_S = 3600.0
 
 
-class Board:
+class Poller:
+    """Owns the probes, the shards' last answers, the histories, and a thread that polls.
+
+    That thread, or a caller of `refresh`, uses the probes under `_asking`. It changes the answers,
+    histories and caches under `_lock`, and the HTTP thread reads them under the same lock.
+    """
+
     def __init__(
         self,
         tables: Mapping[str, replay_pb2.TableSettings],
@@ -35,15 +41,15 @@ class Board:
         self._shards, self._local, self._needs = shards, local, needs
         self._answers: dict[int, Answer] = {}
         self._top_items: dict[str, list[dict[str, Any]]] = {}
-        # These two hold what has been made of the last answers.
+        # Caches of what has been made from the last answers.
         self._views: dict[str, state.View] = {}
         self._bodies: dict[object, bytes] = {}
-        self._viewed_at = self._pictured_at = -math.inf
+        self._viewed_at = self._top_items_at = -math.inf
         self._lock = threading.Lock()
         self._asking = threading.Lock()  # a probe has one call under way at a time
         self._stopping = threading.Event()
         self.refresh()
-        self._thread = threading.Thread(target=self._run, name="apex-replay board", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="apex-replay poller", daemon=True)
         self._thread.start()
 
     @property
@@ -56,7 +62,7 @@ class Board:
             local = {index: self._answers[index] for index in self._local}
             return metrics.text(settings, local, len(self._shards))
 
-        return self._once("metrics", make)
+        return self._cached("metrics", make)
 
     def state(self, table: str, span_s: int) -> bytes:
         def make() -> bytes:
@@ -68,7 +74,7 @@ class Board:
             return json.dumps(shown, separators=(",", ":"), allow_nan=False).encode()
 
         self._viewed_at = time.monotonic()
-        return self._once((table, span_s), make)
+        return self._cached((table, span_s), make)
 
     def refresh(self) -> None:
         """Asks the shards now. Once it returns, no answer is older than this call."""
@@ -83,7 +89,7 @@ class Board:
         for shard in self._shards:
             shard.close()
 
-    def _once(self, key: object, make: Callable[[], bytes]) -> bytes:
+    def _cached(self, key: object, make: Callable[[], bytes]) -> bytes:
         with self._lock:
             if key not in self._bodies:
                 self._bodies[key] = make()
@@ -100,7 +106,7 @@ class Board:
         now = time.monotonic()
         wants_all = now < self._viewed_at + _ASK_PEERS_FOR_S
         asked = list(range(len(self._shards)) if wants_all else self._local)
-        wants_top = self._viewed_at > self._pictured_at <= now - _TOP_ITEMS_INTERVAL_S
+        wants_top = self._viewed_at > self._top_items_at <= now - _TOP_ITEMS_INTERVAL_S
         request = monitor_pb2.ObserveRequest(top_items=state.TOP_ITEMS * wants_top)
         answers = probes.ask([self._shards[index] for index in asked], request)
         looks = {
@@ -111,7 +117,7 @@ class Board:
             for table in (self._histories if len(asked) == len(self._shards) else ())
         }
         if wants_top:
-            self._pictured_at = now
+            self._top_items_at = now
             self._top_items = {table: state.top_items(own) for table, own in looks.items()}
         with self._lock:
             self._answers = dict(zip(asked, answers, strict=True))

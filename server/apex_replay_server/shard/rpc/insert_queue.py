@@ -13,20 +13,22 @@ WAITING_BYTES = 64 << 20
 
 
 class InsertQueue:
+    """Owns the order of waiting inserts, and their bytes. Only the event loop uses it."""
+
     def __init__(self) -> None:
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         # By table, since the inserts of a full queue wait for long.
         self._bytes: Counter[object] = Counter()
 
-    def is_crowded(self, table: object) -> bool:
+    def is_full(self, table: object) -> bool:
         return self._bytes[table] > WAITING_BYTES
 
     @contextlib.asynccontextmanager
-    async def passing(self, table: object, size_bytes: int) -> AsyncIterator[None]:
-        """The bytes count until the end of the block."""
+    async def turn(self, table: object, size_bytes: int) -> AsyncIterator[None]:
+        """Waits for the insert's turn. Its bytes count as waiting until the `with` block ends."""
         self._bytes[table] += size_bytes
         try:
-            async with self._turn:
+            async with self._lock:
                 await asyncio.sleep(0)
             yield
         finally:

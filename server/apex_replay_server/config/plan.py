@@ -1,0 +1,76 @@
+"""A shard's plan: all that its process is told. It travels as one line of JSON.
+
+Every shard imports this module, so it must not import the options, which are slow to load.
+"""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+
+@dataclass(frozen=True, repr=False)
+class Secrets:
+    """The contents of the service's token and TLS files. With no repr, no log shows them."""
+
+    token: str | None = None
+    tls_key: str | None = None
+    tls_cert: str | None = None
+    client_ca: str | None = None
+    # The parent has no certificate to show its shards, so the status page asks them with this.
+    dashboard_token: str | None = None
+
+    @property
+    def tls_identity(self) -> tuple[str, str] | None:
+        """The private key and its certificate, if TLS is on."""
+        return (self.tls_key, self.tls_cert) if self.tls_key and self.tls_cert else None
+
+
+@dataclass(frozen=True)
+class TablePlan:
+    settings: pb.TableSettings
+    max_bytes: int  # this shard's own
+    given: tuple[str, ...] = ()  # the options that were not left to their defaults
+
+
+@dataclass(frozen=True)
+class ShardPlan:
+    tables: dict[str, TablePlan]
+    shard_index: int = 0
+    shard_count: int = 1
+    peers: tuple[str, ...] = ()
+    service_id: int = 0
+    seed: int | None = None
+    data_dir: Path | None = None
+    salvage: bool = False
+    # The rest matters only to a shard that has a process of its own.
+    address: str = ""
+    secrets: Secrets = field(default_factory=Secrets)
+    log_format: str = "text"
+    parent_pid: int = 0
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), default=_as_text)
+
+    @classmethod
+    def from_json(cls, line: str) -> Self:
+        values = json.loads(line)
+        values["tables"] = {
+            name: TablePlan(
+                pb.TableSettings.FromString(bytes.fromhex(table["settings"])),
+                table["max_bytes"],
+                tuple(table["given"]),
+            )
+            for name, table in values["tables"].items()
+        }
+        values["peers"] = tuple(values["peers"])
+        values["data_dir"] = values["data_dir"] and Path(values["data_dir"])
+        values["secrets"] = Secrets(**values["secrets"])
+        return cls(**values)
+
+
+def _as_text(value: Path | pb.TableSettings) -> str:
+    return str(value) if isinstance(value, Path) else value.SerializeToString().hex()

@@ -1,0 +1,92 @@
+"""A table's index: which items are live, their order of age, and the block that holds each.
+
+Items are numbered in order of arrival, and item n has the slot n % slot_count. Only the oldest
+items are ever removed, so the live ones are a range of numbers. This module alone decides what is
+live.
+"""
+
+import numpy as np
+
+from apex_replay_proto.arrays import Array, Bools, Ints
+from apex_replay_server.memory.numbering import Numbering
+from apex_replay_server.memory.pages import SparseArray
+
+
+class Index:
+    """Owns the live range, the keys, and each slot's block number. It has no lock."""
+
+    def __init__(self, slot_count: int, first_key: int) -> None:
+        """At most `slot_count` items may be live at once."""
+        self.slot_count = slot_count
+        self.live = range(0)
+        self.numbering = Numbering(0, first_key)
+        self._blocks = SparseArray(slot_count, np.uint32)
+
+    def __len__(self) -> int:
+        return len(self.live)
+
+    @property
+    def first_key(self) -> int:
+        return self.numbering.key(self.live.start)
+
+    @property
+    def next_key(self) -> int:
+        return self.numbering.key(self.live.stop)
+
+    @property
+    def oldest_block(self) -> int | None:
+        """The block of the oldest live item."""
+        return int(self._blocks.values[self.live.start % self.slot_count]) if self.live else None
+
+    def restart_at(self, number: int, key: int) -> None:
+        """Gives the next item this number and key. The index must be empty."""
+        assert not self.live
+        self.live, self.numbering = range(number, number), Numbering(number, key)
+
+    def add(self, count: int, block: int) -> Ints:
+        """Adds the newest items, which lie in this block. Returns their slots."""
+        start, stop = self.live.stop, self.live.stop + count
+        assert stop - self.live.start <= self.slot_count
+        self.live = range(self.live.start, stop)
+        slots = self.slots_of(np.arange(start, stop))
+        self._blocks.values[slots] = block
+        return slots
+
+    def remove(self, numbers: range) -> None:
+        """They must be the oldest live items."""
+        assert numbers == self.live[: len(numbers)]
+        self.live = range(numbers.stop, self.live.stop)
+        self.numbering.forget_before(numbers.stop)
+
+    def look_up(self, keys: Ints) -> tuple[Ints, Bools]:
+        """The numbers of these keys, and which of them are live."""
+        numbers = self.numbering.numbers(keys)
+        return numbers, (numbers >= self.live.start) & (numbers < self.live.stop)
+
+    def slots_of(self, numbers: Ints) -> Ints:
+        """For live items. This is numbers % slot_count, without the division."""
+        count = self.slot_count
+        slots = numbers - self.live.start // count * count
+        slots -= (slots >= count) * count
+        return slots
+
+    def numbers_at(self, slots: Ints) -> Ints:
+        count, first = self.slot_count, self.live.start
+        numbers = slots + first // count * count
+        numbers += (numbers < first) * count
+        return numbers
+
+    def blocks_at(self, slots: Ints) -> Array:
+        return self._blocks.values.take(slots)
+
+    def slot_runs(self, numbers: range) -> list[range]:
+        """The slots of these live items: one run, or two where the ring wraps."""
+        start = numbers.start % self.slot_count
+        stop = start + len(numbers)
+        if stop <= self.slot_count:
+            return [range(start, stop)]
+        return [range(start, self.slot_count), range(stop - self.slot_count)]
+
+    def release_memory(self) -> None:
+        """Returns to the system the pages in which no slot is live."""
+        self._blocks.keep_only(self.slot_runs(self.live))

@@ -1,0 +1,155 @@
+"""The items that have left a queue and may come back.
+
+A reader holds a lease on the items that it has drawn until it says that it has used them. So it can
+return those that it fetched ahead or never received, and they are then drawn first.
+
+A shard cannot tell a killed reader from a slow one, so a lease does not expire. Instead, items that
+stay leased for long are copied out of the block store, whose segments they would keep alive.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from apex_replay_proto.arrays import from_bytes
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_proto.v1.storage_pb2 import Loans
+from apex_replay_server.memory.items import Found
+
+_REMEMBERED_READERS = 256
+
+
+@dataclass
+class _Lease:
+    """The items that a reader has not used yet. It had drawn `start` items before them."""
+
+    start: int
+    parts: list[Found] = field(default_factory=list)
+
+
+class LeaseSnapshot(NamedTuple):
+    """The leases at one version: the stored format's record of who has what, and the items."""
+
+    version: int
+    record: Loans
+    parts: list[Found]
+
+
+class Leases:
+    """Owns the leased and the returned items. It has no lock."""
+
+    def __init__(self) -> None:
+        self.version = 0  # rises at every change, so it is 0 if there has never been a lease
+        self.returned: list[Found] = []  # in order, and older than every item in the index
+        self._leases: OrderedDict[int, _Lease] = OrderedDict()  # by reader, longest silent first
+        self._copied_before = 0  # a segment number
+
+    @property
+    def returned_count(self) -> int:
+        return _size(self.returned)
+
+    def settle(self, reader: pb.Reader) -> int:
+        """Forgets the items that the reader has used, and takes back those that it does not keep.
+
+        Returns how many came back.
+        """
+        old = self._leases.pop(reader.id, _Lease(reader.kept))
+        kept, back = _split(old.parts, max(reader.kept - old.start, 0))
+        unused = _split(kept, max(reader.used - old.start, 0))[1]
+        self._leases[reader.id] = new = _Lease(reader.kept - _size(unused), unused)
+        if back:
+            self.returned = sorted(self.returned + back, key=lambda part: int(part.keys[0]))
+        if old.parts and (new.start, _size(new.parts)) != (old.start, _size(old.parts)):
+            self.version += 1
+        if len(self._leases) > _REMEMBERED_READERS and self._leases.popitem(last=False)[1].parts:
+            self.version += 1
+        return _size(back)
+
+    def take_returned(self, count: int) -> list[Found]:
+        """Removes and gives the `count` oldest returned items."""
+        parts, self.returned = _split(self.returned, count)
+        self.version += bool(parts)
+        return parts
+
+    def grant(self, reader_id: int, parts: list[Found]) -> None:
+        """Adds to the lease of a reader that has just been settled."""
+        self._leases[reader_id].parts += parts
+        self.version += 1
+
+    def clear(self) -> None:
+        self.version += bool(self.version)
+        self.returned, self._leases, self._copied_before = [], OrderedDict(), 0
+
+    def copy_out(self, before_segment: int) -> None:
+        """Gives memory of their own to the items that keep an earlier segment than this alive."""
+        if before_segment <= self._copied_before:
+            return
+        self._copied_before = before_segment
+        for parts in self._lists():
+            for at, part in enumerate(parts):
+                segment = part.items.first_segment
+                if segment is not None and segment < before_segment:
+                    parts[at] = _copied(part)
+                    self.version += 1  # so that no snapshot keeps the segment either
+
+    def copied_bytes(self) -> int:
+        """The memory that items take outside the block store."""
+        located = (part.items for parts in self._lists() for part in parts)
+        copies = {id(each.segments): each for each in located if each.first_segment is None}
+        return sum(len(segment) for each in copies.values() for segment in each.segments)
+
+    def snapshot(self) -> LeaseSnapshot:
+        record = Loans(returned=self.returned_count, returned_spans=_spans(self.returned))
+        for reader_id, lease in self._leases.items():
+            if lease.parts:
+                record.loans.add(reader_id=reader_id, start=lease.start, spans=_spans(lease.parts))
+        return LeaseSnapshot(self.version, record, [p for parts in self._lists() for p in parts])
+
+    def restore(self, record: Loans, items: Found | None) -> None:
+        """`items` are in order of key. Any that the record names but they lack are skipped."""
+
+        def parts(data: bytes) -> list[Found]:
+            if items is None:
+                return []
+            spans = from_bytes("spans", data, np.int64).reshape(-1, 2)
+            starts = items.keys.searchsorted(spans[:, 0])
+            stops = items.keys.searchsorted(spans[:, 1], "right")
+            bounds = zip(starts, stops, strict=True)
+            return [_copied(items.rows(slice(a, b))) for a, b in bounds if a < b]
+
+        self.returned = parts(record.returned_spans)
+        for lease in record.loans:
+            self._leases[lease.reader_id] = _Lease(lease.start, parts(lease.spans))
+        self.version += 1
+
+    def _lists(self) -> list[list[Found]]:
+        return [self.returned, *(lease.parts for lease in self._leases.values())]
+
+
+def _copied(part: Found) -> Found:
+    return Found(part.keys.copy(), part.priorities.copy(), part.masses.copy(), part.items.copied())
+
+
+def _size(parts: list[Found]) -> int:
+    return sum(len(part.keys) for part in parts)
+
+
+def _spans(parts: list[Found]) -> bytes:
+    return np.array([(part.keys[0], part.keys[-1]) for part in parts], np.int64).tobytes()
+
+
+def _split(parts: list[Found], count: int) -> tuple[list[Found], list[Found]]:
+    """The first `count` items, and the rest."""
+    front, rest = [], []
+    for part in parts:
+        if count >= len(part.keys):
+            front.append(part)
+        elif count <= 0:
+            rest.append(part)
+        else:
+            front.append(part.rows(slice(count)))
+            rest.append(part.rows(slice(count, None)))
+        count -= len(part.keys)
+    return front, rest

@@ -1,0 +1,134 @@
+"""Items whose bytes have been found, and how to gather them into new blocks."""
+
+from collections.abc import Iterator, Sequence
+from mmap import mmap
+from typing import NamedTuple
+
+import numpy as np
+
+from apex_replay_proto import limits
+from apex_replay_proto.arrays import Array, Bytes, Ints
+from apex_replay_proto.codec import kernels
+from apex_replay_proto.codec.blocks import Block, Layout
+
+# An item's place, as the gather kernel reads it: its segment, the offsets there of its record and
+# of its block's pool, and the size of that pool.
+SEGMENT, RECORD, POOL, POOL_BYTES = range(4)
+PLACE_COLUMNS = 4
+
+
+class Scratch:
+    """Owns the buffers in which items are gathered into blocks. One thread uses it at a time."""
+
+    def __init__(self) -> None:
+        self.records = np.empty(limits.CHUNK_BYTES, np.uint8)
+        self.pool = np.empty(limits.CHUNK_BYTES, np.uint8)
+
+
+class Located(NamedTuple):
+    """Where some items lie. It keeps their segments alive, even after the items are removed."""
+
+    segments: tuple[mmap | bytes, ...]
+    layouts: tuple[Layout, ...]
+    places: Ints  # a row for each item, with the columns above
+    layout_numbers: Ints
+    born_us: Ints
+    first_segment: int | None = None  # the store's number of segments[0]; None for a private copy
+
+    @classmethod
+    def in_blocks(cls, blocks: Sequence[tuple[Block, Layout, float]]) -> "Located":
+        """The items of blocks that are in no store. Each block comes with its time of insertion."""
+        layouts = {layout.splits: layout for _, layout, _ in blocks}
+        counts = [block.items for block, _, _ in blocks]
+        return cls(
+            tuple(b"".join([block.records, block.pool]) for block, _, _ in blocks),
+            tuple(layouts.values()),
+            np.concatenate([_places(block, at) for at, (block, _, _) in enumerate(blocks)]),
+            np.repeat([list(layouts).index(layout.splits) for _, layout, _ in blocks], counts),
+            np.repeat([int(born_s * 1e6) for _, _, born_s in blocks], counts),
+        )
+
+    def rows(self, rows: slice | Ints) -> "Located":
+        return Located(
+            self.segments,
+            self.layouts,
+            self.places[rows],
+            self.layout_numbers[rows],
+            self.born_us[rows],
+            self.first_segment,
+        )
+
+    def copied(self) -> "Located":
+        """The same items in memory of their own, which keeps no other item alive."""
+        segments, places, done = list[bytes](), np.empty_like(self.places), 0
+        for block in self.blocks(Scratch()):
+            positions = np.frombuffer(block.positions, np.uint32)
+            rows = positions if len(positions) else slice(done, done + block.items)
+            places[rows] = _places(block, len(segments))
+            segments.append(b"".join([block.records, block.pool]))
+            done += block.items
+        return Located(
+            tuple(segments), self.layouts, places, self.layout_numbers.copy(), self.born_us.copy()
+        )
+
+    def groups(self, first_position: int = 0) -> Iterator["Group"]:
+        places, numbers = self.places, self.layout_numbers
+        if not len(places):
+            return
+        if len(self.layouts) == 1 or (numbers == numbers[0]).all():
+            yield Group(self.segments, self.layouts[numbers[0]], places, np.zeros(0, np.uint32))
+            return
+        for number in np.unique(numbers).tolist():
+            rows = np.flatnonzero(numbers == number)
+            positions = (first_position + rows).astype(np.uint32)
+            yield Group(self.segments, self.layouts[number], places[rows], positions)
+
+    def blocks(self, scratch: Scratch, first_position: int = 0) -> Iterator[Block]:
+        """These items as blocks of bounded size. Each is valid until `scratch` is used again."""
+        for group in self.groups(first_position):
+            records, pool = scratch.records, scratch.pool
+            while len(group.places):
+                if (block := group.gathered(records, pool)).items:
+                    rest = slice(block.items, None)
+                    group = group._replace(
+                        places=group.places[rest], positions=group.positions[rest]
+                    )
+                    yield block
+                elif len(records) < group.layout.record_bytes:
+                    records = np.empty(group.layout.record_bytes, np.uint8)
+                else:
+                    pool = np.empty(2 * len(pool), np.uint8)
+
+
+class Group(NamedTuple):
+    """The located items that have one layout. `positions` is empty if all items have it."""
+
+    segments: tuple[mmap | bytes, ...]
+    layout: Layout
+    places: Ints
+    positions: Array
+
+    def gathered(self, records: Bytes, pool: Bytes) -> Block:
+        """A block of as many of the items as fit in these buffers."""
+        layout, size = self.layout, self.layout.record_bytes
+        items, used = kernels.active.gather(
+            self.segments, self.places, size, layout.references, records, pool
+        )
+        positions = self.positions[:items].tobytes()
+        return Block(
+            items, records[: items * size].data, pool[:used].data, layout.splits, positions
+        )
+
+    def gathered_into(self, space: Bytes) -> Block | None:
+        """A block of all the items, records first, or None if they do not fit."""
+        pool_at = len(self.places) * self.layout.record_bytes
+        block = self.gathered(space[:pool_at], space[pool_at:])
+        return block if block.items == len(self.places) else None
+
+
+def _places(block: Block, segment: int) -> Ints:
+    """For a segment that holds just this block's records and then its pool."""
+    places = np.empty((block.items, PLACE_COLUMNS), np.int64)
+    places[:] = segment, 0, len(block.records), len(block.pool)
+    places[:, RECORD] = np.arange(block.items) * (len(block.records) // block.items)
+    return places

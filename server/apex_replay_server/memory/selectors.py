@@ -1,0 +1,291 @@
+"""Selectors: the rules by which a draw picks items, one for each value of the option `sampler`.
+
+A selector knows items only by their numbers and slots in an index. To add one, add it to this file.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from apex_replay_proto import limits, names
+from apex_replay_proto.arrays import Bools, Floats, Ints
+from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.memory import ranking
+from apex_replay_server.memory.index import Index
+from apex_replay_server.memory.items import Wanted
+from apex_replay_server.memory.leases import Leases
+from apex_replay_server.memory.pages import SparseArray
+from apex_replay_server.memory.tree import Tree
+
+_LARGE_REMOVAL_ITEMS = 1 << 13
+
+
+class Selector:
+    """Draws each item in proportion to its mass. Subclasses say what the masses are.
+
+    It owns the tree of priorities and masses, and the leases. It reads the index but never changes
+    it: the caller adds items to the index first, and removes them from the index last. No lock.
+    """
+
+    # Whether a draw removes its items. If so, nothing is trimmed, and inserts wait for room
+    # instead.
+    consumes = False
+    # The memory that it needs for each item, beside the tree.
+    extra_item_bytes = 0
+
+    def __init__(self, settings: pb.TableSettings, index: Index, rng: np.random.Generator) -> None:
+        self.tree = Tree(index.slot_count)
+        self.leases = Leases()  # empty unless it consumes
+        self._settings, self._index, self._rng = settings, index, rng
+        self._is_terminal = SparseArray(index.slot_count, np.bool_)
+        self.reset()
+
+    @classmethod
+    def slots_needed(cls, capacity: int, hard_capacity: int) -> int:
+        return hard_capacity
+
+    def reset(self) -> None:
+        """Forgets all that it knows of earlier items. Every item must have been removed."""
+
+    def add(self, slots: Ints, priorities: Floats, is_terminal: Bools | None = None) -> None:
+        """`is_terminal` is needed if there is a terminal_bias."""
+        if is_terminal is not None:
+            self._is_terminal.values[slots] = is_terminal
+        self.set_priorities(slots, priorities)
+
+    def set_priorities(self, slots: Ints, priorities: Floats) -> None:
+        self._set(slots, priorities, self._masses(priorities))
+
+    def remove(self, numbers: range) -> None:
+        if len(numbers) > _LARGE_REMOVAL_ITEMS:
+            for run in self._index.slot_runs(numbers):
+                self.tree.clear(run.start, run.stop)
+        else:
+            slots = self._index.slots_of(np.arange(numbers.start, numbers.stop))
+            self.tree.set(slots, np.zeros(len(slots)), np.zeros(len(slots)))
+
+    def check(self, wanted: Wanted) -> None:
+        """Refuses draws that it could never make."""
+        settings = self._settings
+        if wanted.distinct and (settings.sampler != "uniform" or settings.terminal_bias):
+            raise InvalidInput(
+                "replace=False needs equal masses: the sampler 'uniform' and no terminal_bias. "
+                f"This table has {settings.sampler!r} and {settings.terminal_bias:g}."
+            )
+
+    def select(self, wanted: Wanted, is_only_shard: bool) -> Ints | None:
+        """The numbers of the items to draw, or None if the draw cannot be made now.
+
+        With several shards, clients see to min_size and say when to draw without any mass.
+        """
+        index, mass = self._index, self.tree.mass
+        min_size = self._settings.min_size if is_only_shard else 0
+        needed = max(min_size, wanted.counts.max() if wanted.distinct else 0, 1)
+        if len(index) < needed or not (mass or wanted.allow_massless or is_only_shard):
+            return None
+        if mass and not wanted.distinct:
+            return index.numbers_at(self.tree.find(self._points(wanted) * mass))
+        return index.live.start + self._uniform(wanted)
+
+    def has_room(self, size_bytes: int, max_bytes: int) -> bool:
+        """Whether a table of this size may take another insert now."""
+        return True
+
+    def is_visible(self, key: int) -> bool:
+        """Whether this stored item counts as inserted, so that its writer may go on."""
+        return True
+
+    def adjust_stats(self, stats: pb.Stats) -> None:
+        """Corrects the stats of the index and the tree to what a reader can draw."""
+
+    def maintain(self, batches: int, inserted: int) -> None:
+        """Called after every change and every draw, with what has happened. It may set masses."""
+
+    def catch_up(self) -> None:
+        """Does at once whatever `maintain` has left for later."""
+
+    def release_memory(self) -> None:
+        """Returns to the system the pages in which no slot is live."""
+        used = self._index.slot_runs(self._index.live)
+        self.tree.release_memory(used)
+        if self._settings.terminal_bias:
+            self._is_terminal.keep_only(used)
+
+    def _masses(self, priorities: Floats) -> Floats:
+        """The masses of items that are given these priorities now, before the terminal bias."""
+        raise NotImplementedError
+
+    def _set(self, slots: Ints, priorities: Floats, masses: Floats) -> None:
+        if bias := self._settings.terminal_bias:
+            masses = masses * (1 + bias * self._is_terminal.values.take(slots))
+        self.tree.set(slots, masses, priorities)
+
+    def _points(self, wanted: Wanted) -> Floats:
+        """Points in [0, 1]: independent, or one in each of a batch's equal strata, shuffled."""
+        points, start = self._rng.random(int(wanted.counts.sum())), 0
+        for count in () if wanted.independent else wanted.counts[wanted.counts > 0].tolist():
+            batch = points[start : start + count]
+            batch += self._rng.permutation(count)
+            batch /= count
+            start += count
+        return points
+
+    def _uniform(self, wanted: Wanted) -> Ints:
+        """Positions among the live items."""
+        size = len(self._index)
+        if wanted.distinct:
+            return np.concatenate([self._rng.choice(size, n, replace=False) for n in wanted.counts])
+        return np.minimum((self._points(wanted) * size).astype(np.int64), size - 1)
+
+
+class Uniform(Selector):
+    """mass = 1."""
+
+    def _masses(self, priorities: Floats) -> Floats:
+        return np.ones(len(priorities))
+
+
+class Proportional(Selector):
+    """mass = priority ** alpha."""
+
+    def _masses(self, priorities: Floats) -> Floats:
+        # 0 ** 0 is 1, but a priority of 0 has no mass under any alpha.
+        alpha = self._settings.alpha
+        return priorities**alpha if alpha else np.sign(priorities)
+
+
+class Rank(Selector):
+    """mass = rank ** -alpha, rank 1 being the highest priority, and of equal ones the newest.
+
+    A small table is ranked after every change. A large one is ranked a slice at a time, a fixed
+    amount for each batch and insert, so that no call waits long and the same calls give the same
+    masses. In between, a new priority is ranked against the last ranking, which this also owns.
+    """
+
+    # Two arrays of 8 bytes for the last ranking, and three for the sort that is under way.
+    extra_item_bytes = 40
+
+    _ALWAYS_EXACT_ITEMS = 8192
+    # A ranking takes two units of work for each item.
+    _WORK_PER_BATCH = 4096
+    _WORK_PER_INSERT = 4
+
+    def reset(self) -> None:
+        self._ranking = ranking.Ranking(np.zeros(0))  # of priorities negated, so that they rise
+        self._ranked_items: range | None = range(0)  # None once a priority has changed
+        self._refresh: Iterator[int] | None = None
+        self._work_due = 0
+
+    def maintain(self, batches: int, inserted: int) -> None:
+        is_current = self._ranked_items == self._index.live
+        if is_current and self._refresh is None:
+            return
+        if len(self._index) <= self._ALWAYS_EXACT_ITEMS:
+            self.catch_up()
+            return
+        self._refresh = refresh = self._refresh or self._rank_all()
+        self._work_due += batches * self._WORK_PER_BATCH + inserted * self._WORK_PER_INSERT
+        while self._work_due > 0:
+            if (work := next(refresh, None)) is None:
+                self._refresh, self._work_due = None, 0
+            else:
+                self._work_due -= work
+
+    def catch_up(self) -> None:
+        self._refresh, self._work_due = None, 0
+        for _ in self._rank_all():
+            pass
+
+    def _masses(self, priorities: Floats) -> Floats:
+        if not len(priorities):
+            return priorities
+        self._ranked_items = None
+        return self._ranking.ranks(-priorities, len(self._index)) ** -self._settings.alpha
+
+    def _rank_all(self) -> Iterator[int]:
+        """Yields the work of each slice."""
+        index, tree = self._index, self.tree
+        self._ranked_items = live = index.live
+
+        def negated(rows: Ints) -> Floats:
+            # An item that was removed meanwhile reads as the oldest one, and is left out below.
+            numbers = np.maximum(live.stop - 1 - rows, index.live.start)
+            return -tree.priorities(index.slots_of(numbers))
+
+        ranked, done = np.empty(len(live)), 0
+        for work, rows, values in ranking.in_slices(len(live), negated):
+            ranked[done : done + len(rows)] = values
+            numbers, ranks = live.stop - 1 - rows, done + 1.0 + np.arange(len(rows))
+            unchanged = (numbers >= index.live.start) & (negated(rows) == values)
+            slots = index.slots_of(numbers[unchanged])
+            self._set(slots, tree.priorities(slots), ranks[unchanged] ** -self._settings.alpha)
+            done += len(rows)
+            yield work
+        self._ranking = ranking.Ranking(ranked)
+
+
+class Fifo(Uniform):
+    """A queue: each item is drawn once, oldest first, and inserts wait at the capacity.
+
+    An insert that finds any room is stored whole. Its items beyond the capacity are not counted,
+    and it is not acknowledged, until draws have made room for them. So no size of block or batch
+    can leave both sides waiting. A queue has one shard, so the capacity in its settings is all its
+    own.
+    """
+
+    consumes = True
+
+    @classmethod
+    def slots_needed(cls, capacity: int, hard_capacity: int) -> int:
+        return capacity + limits.REQUEST_ITEMS
+
+    def reset(self) -> None:
+        self.leases.clear()
+        self._needed = 0  # items, by the last draw
+
+    def check(self, wanted: Wanted) -> None:
+        if wanted.counts.sum() > (capacity := self._settings.capacity):
+            raise InvalidInput(
+                f"batch_size is {wanted.counts.sum()}, but the queue holds only {capacity} "
+                "items, so the batch could never be filled"
+            )
+        if wanted.reader and wanted.reader.used > wanted.reader.kept:
+            raise InvalidInput("reader.used is above reader.kept")
+
+    def select(self, wanted: Wanted, is_only_shard: bool) -> Ints | None:
+        """Returned items are drawn first, so this gives only the rest of the draw."""
+        count, returned = int(wanted.counts.sum()), self.leases.returned_count
+        self._needed = max(count, self._settings.min_size)
+        if returned + len(self._index) < self._needed:
+            return None
+        first = self._index.live.start
+        return np.arange(first, first + count - returned)
+
+    def has_room(self, size_bytes: int, max_bytes: int) -> bool:
+        size = len(self._index)
+        if size >= self._settings.capacity:
+            return False
+        # A batch must be able to fill, whatever its bytes. And the leases of readers that never
+        # come back must not choke the queue, so they leave it at least half of max_bytes.
+        if size < self._needed or size_bytes <= max_bytes // 2:
+            return True
+        return size_bytes + self.leases.copied_bytes() <= max_bytes
+
+    def is_visible(self, key: int) -> bool:
+        return key < self._index.numbering.key(self._index.live.start + self._settings.capacity)
+
+    def adjust_stats(self, stats: pb.Stats) -> None:
+        hidden = max(len(self._index) - self._settings.capacity, 0)
+        stats.size += self.leases.returned_count - hidden
+        stats.inserted -= hidden
+        stats.next_key = self._index.numbering.key(stats.inserted)
+        stats.mass, stats.min_mass, stats.trimmed = stats.size, min(stats.size, 1), 0
+
+
+SELECTORS: dict[str, type[Selector]] = {
+    "proportional": Proportional,
+    "uniform": Uniform,
+    "rank": Rank,
+    names.QUEUE: Fifo,
+}

@@ -1,0 +1,122 @@
+"""A table's calls that may wait: for the disk, for room in a queue, or for newer params."""
+
+import asyncio
+import logging
+
+from apex_replay_proto.errors import Unavailable
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.shard.requests import Insert
+from apex_replay_server.shard.rpc.disk_queue import DiskQueue, GivesUp, Stalled
+from apex_replay_server.shard.rpc.signal import Signal
+from apex_replay_server.shard.table_service import Drawn, TableService
+from apex_replay_server.storage.journal import Journal
+from apex_replay_server.storage.params import Params
+from apex_replay_server.storage.steps import Result, Steps, run_now
+
+log = logging.getLogger("apex_replay_server")
+
+_WAIT_FOR_ROOM_S = 1.0
+# An append only has to reach the page cache. A sync may take seconds on a disk that is merely busy.
+_LOG_STALL_S, _SAVE_STALL_S = 2.0, 10.0
+
+
+class TableDisk:
+    """Owns the three queues, each with its thread, that run one table's work on the disk.
+
+    Only the event loop uses it, with no lock. While any queue is stalled, the table's stats say so.
+    """
+
+    def __init__(self, service: TableService, journal: Journal) -> None:
+        self.journal, self._service = journal, service
+        self.stall_message = (
+            "cannot write to the data directory: "
+            f"the disk of {journal.folder.path} does not respond"
+        )
+        self.log = DiskQueue("apex-replay log", _LOG_STALL_S, self._report)  # exclusive steps
+        self.state = DiskQueue("apex-replay state", _SAVE_STALL_S, self._report)
+        self.params = DiskQueue("apex-replay params", _SAVE_STALL_S, self._report)
+        self.queues = (self.log, self.state, self.params)
+
+    def _report(self) -> None:
+        is_stalled, path = any(each.is_stalled for each in self.queues), self.journal.folder.path
+        if is_stalled and not self._service.disk_stall:
+            log.error("the disk of %s does not respond; only what needs it waits", path)
+        elif not is_stalled:
+            log.warning("the disk of %s responds again", path)
+        self._service.disk_stall = self.stall_message if is_stalled else ""
+
+
+class AsyncTable:
+    """Owns what one table's calls wait on. Only the event loop uses it, with no lock."""
+
+    def __init__(self, service: TableService) -> None:
+        self.service = service
+        self.disk = TableDisk(service, service.journal) if service.journal else None
+        self._room, self._new_params = Signal(), Signal()
+        self._background_commit: asyncio.Future[None] | None = None
+
+    async def insert(self, insert: Insert) -> pb.InsertResponse:
+        response = await self._try_insert(insert)
+        if response.full:
+            loop = asyncio.get_running_loop()
+            end = loop.time() + _WAIT_FOR_ROOM_S
+            while response.full and loop.time() < end:
+                await self._room.until(lambda: self.service.has_room_for(insert), end - loop.time())
+                response = await self._try_insert(insert)
+        return response
+
+    async def sample(self, request: pb.SampleRequest) -> Drawn:
+        service = self.service
+        drawn = service.sample(request)
+        self._room.announce()
+        if self.disk is None or not service.needs_commit:
+            return drawn
+        if service.table.selector.consumes:
+            # Were it answered first, a kill could make the queue deliver the items again.
+            has_lease = request.HasField("reader")
+            try:
+                await self.disk.log.run(service.commit_draw(has_lease), "always")
+            except Stalled:
+                if has_lease:
+                    raise Unavailable(self.disk.stall_message) from None
+        elif self._background_commit is None or self._background_commit.done():
+            self._background_commit = self.disk.log.run(service.commit_draw(False), "never")
+        return drawn
+
+    async def trim(self) -> pb.TrimResponse:
+        return await self._run(self.service.trim())
+
+    async def clear(self) -> pb.ClearResponse:
+        try:
+            return await self._run(self.service.clear())
+        finally:
+            self._room.announce()
+
+    def publish_params(self, nest: pb.Node, chunks: list[bytes], above_version: int) -> int:
+        version = self.service.params.publish(nest, chunks, above_version)
+        self._new_params.announce()
+        return version
+
+    async def params_newer_than(self, version: int, wait_s: float) -> Params | None:
+        params = self.service.params
+        is_newer = await self._new_params.until(lambda: params.latest.version > version, wait_s)
+        return params.latest if is_newer else None
+
+    async def _try_insert(self, insert: Insert) -> pb.InsertResponse:
+        if self.disk is None:
+            return run_now(self.service.insert(insert))
+        # With no writer_id a repeat is not recognised, so no answer is true until the write
+        # returns.
+        gives_up: GivesUp = "always" if insert.request.writer_id else "before it begins"
+        try:
+            return await self.disk.log.run(self.service.insert(insert), gives_up)
+        except Stalled:
+            return self.service.answer_during_stall(insert, self.disk.stall_message)
+
+    async def _run(self, steps: Steps[Result]) -> Result:
+        if self.disk is None:
+            return run_now(steps)
+        try:
+            return await self.disk.log.run(steps, "always")
+        except Stalled:
+            raise Unavailable(self.disk.stall_message) from None

@@ -1,0 +1,200 @@
+"""The calls of replay.proto as streams of messages: parts of requests in, parts of answers out."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+
+from apex_replay_proto import limits
+from apex_replay_proto.codec import blocks
+from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.codec.schema import Schema
+from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_proto.net import framing
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.memory.items import Found
+from apex_replay_server.memory.located import Located, Scratch
+from apex_replay_server.shard.requests import Insert, params_nest
+from apex_replay_server.shard.rpc.async_table import AsyncTable
+from apex_replay_server.shard.rpc.insert_queue import InsertQueue
+from apex_replay_server.shard.rpc.shared_buffers import SharedBuffers
+from apex_replay_server.shard.service import ShardService
+from apex_replay_server.shard.table_service import TableService
+
+_SMALL_CHUNK_BYTES = 4096
+_MAX_SNAPSHOTS = 2
+_SNAPSHOT_RECORDS = 64  # in a response
+
+
+class Calls:
+    """Owns what all of a shard's calls have in common: buffers, the insert queue and some limits.
+
+    Only the event loop uses it, with no lock.
+    """
+
+    def __init__(self, shard: ShardService) -> None:
+        self.shard = shard
+        self.tables = {service: AsyncTable(service) for service in shard.tables.values()}
+        self._insert_queue, self._shared_buffers = InsertQueue(), SharedBuffers()
+        self._snapshots = self._arriving_params_bytes = 0
+        self._scratch = Scratch()
+
+    async def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
+        return self.shard.describe(request)
+
+    async def register(self, request: pb.RegisterRequest) -> pb.RegisterResponse:
+        return self.shard.table(request.table).register(request)
+
+    async def insert(self, inserts: AsyncIterator[Insert]) -> AsyncGenerator[bytes, None]:
+        table, actor = None, 0
+        try:
+            async for insert in inserts:
+                table, actor = self._table(insert.table), insert.request.sender.id
+                if self._insert_queue.is_full(table):
+                    response = pb.InsertResponse(
+                        sequence=insert.request.sequence, busy=True, stats=table.service.stats()
+                    )
+                else:
+                    async with self._insert_queue.turn(table, insert.size_bytes):
+                        response = await table.insert(insert)
+                del insert  # an idle stream must not hold its last blocks
+                yield response.SerializeToString()
+        finally:
+            if table:
+                table.service.traffic.forget_actor(actor)
+
+    async def sample(self, request: pb.SampleRequest) -> Iterator[bytes]:
+        head, parts, schema = await self._table(request.table).sample(request)
+        if parts:
+            head.keys = b"".join(part.keys.data for part in parts)
+            head.priorities = b"".join(part.priorities.data for part in parts)
+            head.masses = b"".join(part.masses.data for part in parts)
+        if parts and not request.plain:
+            self._shared_buffers.put(request.share_id, parts, head)
+        to_send = [] if head.shared else parts
+        return self._responses(schema, to_send, request.plain, head.SerializeToString())
+
+    async def share(self, _: pb.ShareRequest) -> AsyncGenerator[bytes, None]:
+        with self._shared_buffers.open() as offer:
+            if offer:
+                yield offer.SerializeToString()
+                await asyncio.Event().wait()
+
+    async def update(self, request: pb.UpdateRequest) -> pb.UpdateResponse:
+        return self.shard.table(request.table).update(request)
+
+    def get(self, request: pb.GetRequest) -> Iterator[bytes]:
+        service = self.shard.table(request.table)
+        return self._read(service, service.get(request), request.plain)
+
+    def scan(self, request: pb.ScanRequest) -> Iterator[bytes]:
+        service = self.shard.table(request.table)
+        return self._read(service, service.scan(request), request.plain)
+
+    async def trim(self, request: pb.TrimRequest) -> pb.TrimResponse:
+        return await self._table(request.table).trim()
+
+    async def clear(self, request: pb.ClearRequest) -> pb.ClearResponse:
+        return await self._table(request.table).clear()
+
+    async def publish_params(
+        self, requests: AsyncIterator[pb.PublishParamsRequest]
+    ) -> pb.PublishParamsResponse:
+        first = await anext(requests, None)
+        if first is None or not first.HasField("nest"):
+            raise InvalidInput("nest is missing from the first request")
+        table = self._table(first.table)
+        nest, size_bytes = params_nest(first)
+        if self._arriving_params_bytes + size_bytes > limits.PARAMS_BYTES:
+            raise Unavailable("too many params are arriving at once; try again")
+        self._arriving_params_bytes += size_bytes
+        try:
+            chunks = await _chunks(first, requests, size_bytes)
+        finally:
+            self._arriving_params_bytes -= size_bytes
+        version = table.publish_params(nest, chunks, first.above_version)
+        return pb.PublishParamsResponse(version=version)
+
+    async def fetch_params(self, request: pb.FetchParamsRequest) -> AsyncGenerator[bytes, None]:
+        table = self._table(request.table)
+        if not 0 <= request.wait_s <= limits.PARAMS_WAIT_S:
+            raise InvalidInput(f"wait_s is {request.wait_s}, not 0 to {limits.PARAMS_WAIT_S:g}")
+        if params := await table.params_newer_than(request.newer_than, request.wait_s):
+            first, *rest = params.chunks
+            head = pb.FetchParamsResponse(chunk=first, version=params.version, nest=params.nest)
+            yield head.SerializeToString()
+            for chunk in rest:
+                yield pb.FetchParamsResponse(chunk=chunk).SerializeToString()
+
+    async def snapshot(self, request: pb.SnapshotRequest) -> AsyncGenerator[bytes, None]:
+        service = self.shard.table(request.table)
+        if self._snapshots >= _MAX_SNAPSHOTS:
+            raise Unavailable(f"{_MAX_SNAPSHOTS} snapshots are under way, which is the limit")
+        self._snapshots += 1
+        try:
+            group, size = [], 0
+            for record in service.contents.records():
+                group.append(record)
+                size += len(record)
+                if size >= limits.CHUNK_BYTES or len(group) == _SNAPSHOT_RECORDS:
+                    yield pb.SnapshotResponse(records=group).SerializeToString()
+                    group, size = [], 0
+            yield pb.SnapshotResponse(records=group).SerializeToString()
+        finally:
+            self._snapshots -= 1
+
+    def _table(self, name: str) -> AsyncTable:
+        return self.tables[self.shard.table(name)]
+
+    def _read(self, service: TableService, found: Found, plain: bool) -> Iterator[bytes]:
+        table = service.table
+        head = pb.GetResponse(
+            schema=table.schema.proto if table.schema else None,
+            key_order=table.key_order,
+            stats=service.stats(),
+            keys=found.keys.tobytes(),
+            priorities=found.priorities.tobytes(),
+        )
+        return self._responses(table.schema, [found], plain, head.SerializeToString())
+
+    def _responses(
+        self, schema: Schema | None, parts: list[Found], plain: bool, head: bytes
+    ) -> Iterator[bytes]:
+        """The items in responses of bounded size, with `head` in the first."""
+        done, is_first = 0, True
+        for items in (part.items for part in parts):
+            encoded = items.blocks(self._scratch, done)
+            for block in self._plain(schema, items) if plain and schema else encoded:
+                yield framing.write([block], head if is_first else b"")
+                is_first = False
+            done += len(items.places)
+        if is_first:
+            yield head
+
+    def _plain(self, schema: Schema, items: Located) -> Iterator[Block]:
+        step = max(limits.CHUNK_BYTES // schema.item_bytes, 1)
+        for start in range(0, len(items.places), step):
+            some = items.rows(slice(start, start + step))
+            yield blocks.to_plain(schema, some.blocks(self._scratch), len(some.places))
+
+
+async def _chunks(
+    first: pb.PublishParamsRequest, rest: AsyncIterator[pb.PublishParamsRequest], wanted: int
+) -> list[bytes]:
+    chunks = [first.chunk]
+    size, started = len(chunks[0]), time.monotonic()
+    try:
+        while size <= wanted:
+            behind_s = max(time.monotonic() - started - size / limits.SLOWEST_BYTES_PER_S, 0)
+            async with asyncio.timeout(limits.PARAMS_WAIT_S - behind_s):
+                if (request := await anext(rest, None)) is None:
+                    break
+            size += len(chunk := request.chunk)
+            if len(chunks[-1]) + len(chunk) <= _SMALL_CHUNK_BYTES:
+                chunks[-1] += chunk
+            elif chunk:
+                chunks.append(chunk)
+    except TimeoutError:
+        raise Unavailable("the caller stopped sending halfway through its params") from None
+    if size != wanted:
+        raise InvalidInput(f"the chunks hold {size} bytes, but the nest needs {wanted}")
+    return chunks

@@ -1,0 +1,125 @@
+"""Runs steps (storage/steps.py) with their own code on the event loop and their disk calls off it.
+
+Work that has begun always runs to its end, even if its caller has gone or given up. Otherwise a
+record could be in the log while its items were not in the table.
+"""
+
+import asyncio
+import contextlib
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from apex_replay_proto.errors import ReplayError
+from apex_replay_server.storage.steps import DiskCall, Result, Steps, attempt
+
+# When a caller stops waiting for a stalled disk: at any time, only if its work has not begun, or
+# never.
+GivesUp = Literal["always", "before it begins", "never"]
+
+
+class Stalled(Exception):
+    """The caller gave up. Its work never runs, unless it had begun."""
+
+
+class _Job(NamedTuple):
+    steps: Steps[Any]
+    outcome: asyncio.Future[Any]
+    gives_up: GivesUp
+
+
+class DiskQueue:
+    """Owns a queue of work, which it runs one piece at a time, and a thread for the disk calls.
+
+    Only the event loop uses it, with no lock. The thread takes calls from a thread-safe queue, and
+    hands each result back to the loop.
+    """
+
+    def __init__(self, name: str, stall_s: float, on_stall_change: Callable[[], None]) -> None:
+        """The disk counts as stalled while one call has taken more than `stall_s`."""
+        self.is_stalled = False
+        self._stall_s, self._on_stall_change = stall_s, on_stall_change
+        self._loop = asyncio.get_running_loop()
+        self._waiting = deque[_Job]()
+        self._current: _Job | None = None  # it is waiting for a disk call
+        self._called_at = 0.0
+        self._has_timer = False
+        self._calls = queue.SimpleQueue[DiskCall]()
+        threading.Thread(target=self._make_calls, name=name, daemon=True).start()
+
+    @property
+    def call_age_s(self) -> float:
+        """How long the disk call that is under way has taken, or 0 if there is none."""
+        return self._loop.time() - self._called_at if self._current else 0.0
+
+    def run(self, steps: Steps[Result], gives_up: GivesUp) -> asyncio.Future[Result]:
+        """The work's result, or Stalled. Cancelling it withdraws work that has not begun."""
+        job = _Job(steps, self._loop.create_future(), gives_up)
+        if self.is_stalled and gives_up != "never":
+            job.outcome.set_exception(Stalled())
+        else:
+            self._waiting.append(job)
+            self._start_waiting()
+        return job.outcome
+
+    def _start_waiting(self) -> None:
+        while self._waiting and self._current is None:
+            if not (job := self._waiting.popleft()).outcome.done():
+                self._advance(job, None, None)
+
+    def _advance(self, job: _Job, result: object, error: Exception | None) -> None:
+        """Runs the job up to its next disk call, or to its end."""
+        try:
+            call = job.steps.throw(error) if error else job.steps.send(result)
+        except StopIteration as stop:
+            if not job.outcome.done():
+                job.outcome.set_result(stop.value)
+        except Exception as failure:
+            if not job.outcome.done():
+                job.outcome.set_exception(failure)
+            elif not isinstance(failure, ReplayError):  # a bug, which no caller is left to report
+                context = {"message": "work on the disk failed", "exception": failure}
+                self._loop.call_exception_handler(context)
+        else:
+            self._current, self._called_at = job, self._loop.time()
+            self._calls.put(call)
+            self._set_timer()
+
+    def _make_calls(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            while True:
+                self._loop.call_soon_threadsafe(self._on_return, *attempt(self._calls.get()))
+
+    def _on_return(self, result: object, error: Exception | None) -> None:
+        job, self._current = self._current, None
+        assert job is not None
+        if self.is_stalled:
+            self.is_stalled = False
+            self._on_stall_change()
+        self._advance(job, result, error)
+        self._start_waiting()
+
+    def _set_timer(self) -> None:
+        """One timer serves all calls, since a timer for each would slow inserts."""
+        if not self._has_timer:
+            self._has_timer = True
+            self._loop.call_at(self._called_at + self._stall_s, self._on_timer, self._called_at)
+
+    def _on_timer(self, called_at: float) -> None:
+        self._has_timer = False
+        if self._current is None:
+            return
+        if called_at != self._called_at:
+            self._set_timer()
+            return
+        self.is_stalled = True
+        self._on_stall_change()
+        leaving = [job for job in self._waiting if job.gives_up != "never"]
+        self._waiting = deque(job for job in self._waiting if job.gives_up == "never")
+        if self._current.gives_up == "always":
+            leaving.append(self._current)
+        for job in leaving:
+            if not job.outcome.done():
+                job.outcome.set_exception(Stalled())

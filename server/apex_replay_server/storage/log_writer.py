@@ -1,0 +1,81 @@
+"""The disk calls that change a table's log and head. Each blocks, and none uses the table."""
+
+import errno
+import os
+from collections.abc import Sequence
+
+from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.v1.storage_pb2 import Head, Items, Loans, Record
+from apex_replay_server.storage import files
+from apex_replay_server.storage.folder import Folder
+from apex_replay_server.storage.log import Log
+
+# A queue must log its draws even when others have filled the disk, so it holds this much back.
+RESERVE_BYTES = 1 << 19
+
+
+class LogWriter:
+    """Owns the log, the head file and a queue's reserve.
+
+    It has no lock: the journal makes one call at a time, on whichever thread runs disk calls.
+    During a call, the table's thread reads only single attributes: `free_bytes`, `head`,
+    `head_is_behind` and the log's size.
+    """
+
+    def __init__(self, folder: Folder, log: Log, keeps_reserve: bool) -> None:
+        self.log = log
+        self.head = Head()  # as last written
+        self.head_is_behind = True  # whether the log ends elsewhere than the head says
+        self.free_bytes = 0  # on the disk, before the last insert
+        self._folder, self._keeps_reserve, self._has_reserve = folder, keeps_reserve, False
+
+    def append_items(
+        self, items: Items, blocks: Sequence[Block], needed_bytes: int, head: Head
+    ) -> None:
+        """Raises OSError, with the log as it was, unless the disk has `needed_bytes` free."""
+        self.free_bytes = self._folder.free_bytes()
+        if self.free_bytes < needed_bytes:
+            raise OSError(errno.ENOSPC, "the disk is full")
+        if self._keeps_reserve and not self._has_reserve:
+            self._folder.create(files.RESERVE)
+            self._folder.write(files.RESERVE, 0, os.urandom(RESERVE_BYTES))
+            self._has_reserve = True
+        self.log.append(Record(items=items), blocks, head.next_key)
+        self._try_to_write_head(head)
+
+    def append_leases(self, leases: Loans, head: Head) -> None:
+        try:
+            self.log.append(Record(loans=leases))
+        except OSError:
+            self._has_reserve = False
+            self._folder.remove(files.RESERVE)
+            self.log.append(Record(loans=leases))
+        self._try_to_write_head(head)
+
+    def begin_segment(self) -> None:
+        self.log.begin_segment()
+        self.head_is_behind = True
+
+    def with_log_positions(self, head: Head) -> Head:
+        head.start.CopyFrom(self.log.start)
+        head.written.CopyFrom(self.log.end)
+        return head
+
+    def write_head(self, head: Head) -> None:
+        files.write_head(self._folder, self.with_log_positions(head))
+        self.head, self.head_is_behind = head, False
+
+    def _try_to_write_head(self, head: Head) -> None:
+        """The record is in the log, where a restart finds it even if the head is behind."""
+        try:
+            self.write_head(head)
+        except OSError:
+            self.head_is_behind = True
+
+
+def remove_obsolete_files(folder: Folder, head: Head) -> None:
+    """Removes the log and state files from before those that the head names."""
+    for kind, first in ((files.LOG, head.start.segment), (files.STATE, head.state_number)):
+        for number in files.numbers_in(folder, kind):
+            if number < first:
+                folder.remove(files.numbered(kind, number))

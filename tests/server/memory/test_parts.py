@@ -1,0 +1,103 @@
+"""A table's index, block store and selectors each work alone, and items leave by one way."""
+
+import numpy as np
+import pytest
+
+from apex_replay_proto import keys
+from apex_replay_proto.codec import blocks
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.memory.index import Index
+from apex_replay_server.memory.items import Wanted
+from apex_replay_server.memory.located import Scratch
+from apex_replay_server.memory.selectors import SELECTORS
+from apex_replay_server.memory.store import BlockStore
+from stored_shard import SCHEMA
+from table_driver import Driver
+
+pytestmark = pytest.mark.core
+
+
+def test_the_index_follows_a_dict_around_its_ring():
+    rng, index, blocks_by_key = np.random.default_rng(0), Index(13, first_key=1), {}
+    for block in range(200):
+        gone = int(rng.integers(len(index) + 1))
+        index.remove(index.live[:gone])
+        blocks_by_key = dict(list(blocks_by_key.items())[gone:])
+        count, first_key = int(rng.integers(13 - len(index) + 1)), index.next_key
+        index.add(count, block)
+        blocks_by_key |= dict.fromkeys(range(first_key, index.next_key, keys.STEP), block)
+        asked = np.arange(1, index.next_key + 3 * keys.STEP, keys.STEP)
+        numbers, live = index.look_up(asked)
+        slots = index.slots_of(numbers[live])
+        assert dict(zip(asked[live], index.blocks_at(slots), strict=True)) == blocks_by_key
+        assert index.numbers_at(slots).tolist() == list(index.live)
+        assert [slot for run in index.slot_runs(index.live) for slot in run] == slots.tolist()
+        assert index.oldest_block == min(blocks_by_key.values(), default=None)
+
+
+def test_the_store_gives_back_an_items_bytes_even_after_its_block_is_dropped():
+    store, layout = BlockStore(), blocks.layout_of(SCHEMA, ())
+    records = [bytes([number]) * layout.record_bytes for number in range(6)]
+    old, new = (
+        store.append(blocks.Block(3, b"".join(records[at : at + 3])), layout, at, 0)
+        for at in (0, 3)
+    )
+    located = store.locate(np.array([new, old], np.uint32), np.array([4, 2]))
+    store.drop_before(new)
+    assert store.size_bytes == 3 * layout.record_bytes
+    for items in (located, located.copied()):
+        assert [bytes(block.records) for block in items.blocks(Scratch())] == [
+            records[4] + records[2]
+        ]
+
+
+def test_a_copy_keeps_the_order_of_items_of_several_layouts():
+    real = Driver(600)
+    given = [real.insert(np.arange(start, start + 5), np.ones(5)) for start in range(0, 20, 5)]
+    order = np.random.default_rng(0).permutation(20)
+    found = real.table.get(np.concatenate(given)[order])
+    assert len(set(found.items.layout_numbers)) > 1
+    assert real.ids(found._replace(items=found.items.copied())) == order.tolist()
+
+
+@pytest.mark.parametrize(
+    ("sampler", "count", "wanted_counts"),
+    [
+        # One draw from each of `count` equal strata gives exactly the law's counts.
+        ("proportional", 9, [0, 2, 3, 4]),
+        ("uniform", 9, [0, 3, 3, 3]),
+        ("rank", 11, [0, 2, 3, 6]),  # masses of 1/3, 1/2 and 1
+        ("fifo", 2, [0, 1, 1, 0]),
+    ],
+)
+def test_a_selector_needs_only_an_index(sampler, count, wanted_counts):
+    settings, index = pb.TableSettings(sampler=sampler, alpha=1, capacity=8), Index(8, 1)
+    selector = SELECTORS[sampler](settings, index, np.random.default_rng(0))
+    selector.add(index.add(4, block=0), np.array([1.0, 2, 3, 4]))
+    selector.remove(range(1))
+    index.remove(range(1))
+    selector.catch_up()
+    numbers = selector.select(Wanted(np.array([count])), is_only_shard=True)
+    assert np.bincount(numbers, minlength=4).tolist() == wanted_counts
+
+
+@pytest.mark.parametrize(
+    ("options", "act", "left"),
+    [
+        ({"capacity": 4, "hard_capacity": 20}, lambda table: table.trim(), 4),
+        ({"capacity": 6, "hard_capacity": 8}, lambda table: None, 6),
+        ({"max_bytes": 200}, lambda table: None, 5),
+        ({}, lambda table: table.clear(), 0),
+        ({"sampler": "fifo"}, lambda table: table.draw(Wanted(np.array([7])), 0), 3),
+    ],
+    ids=["trim", "hard_capacity", "max_bytes", "clear", "queue"],
+)
+def test_every_item_leaves_through_remove(options, act, left):
+    real, removed = Driver(**options), []
+    remove = real.table.remove
+    real.table.remove = lambda numbers: (removed.extend(numbers), remove(numbers))
+    for start in (0, 5):
+        real.insert(np.arange(start, start + 5), np.ones(5))
+    act(real.table)
+    assert removed == list(range(10 - left))
+    assert real.ids(real.table.scan(0, 10)) == list(range(10 - left, 10))
