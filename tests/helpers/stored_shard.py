@@ -89,8 +89,9 @@ class StoredShard:
         return interleaved(self.served.insert(Insert(request)), during_write)
 
     def draw(self, count, reader=None, commits=True):
+        oldest = self.table.live.start
         drawn = self.served.sample(pb.SampleRequest(counts=[count] if count else [], reader=reader))
-        if commits and self.served.needs_commit:
+        if commits and (self.table.selector.consumes or self.table.live.start != oldest):
             run_now(self.served.commit_draw(has_lease=reader is not None))
         return [each for part in drawn.parts for each in ids_of(part)]
 

@@ -167,7 +167,7 @@ class ReplayServicer(object):
 
     def Share(self, request, context):
         """Makes a shared buffer, in which Sample can leave items for a caller on the shard's own machine.
-        It sends one response, or none if it cannot make one. The buffer lasts until the caller cancels.
+        It sends one response, or none if it cannot make one. That lasts until the caller cancels.
 
         Map /proc/PID/fd/FD, which only the shard's user can, and check that it starts with `secret`.
         If either fails, cancel and do without. Name a buffer in one Sample at a time, and read its

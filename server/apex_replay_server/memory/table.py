@@ -160,7 +160,10 @@ class Table:
     def priorities_for(self, new: Incoming, rows: slice = slice(None)) -> Floats:
         """The priorities that these items would get if they were stored now."""
         given = self._priorities(new.priorities[rows], new.priorities_are_final)
-        return np.where(new.has_priority[rows], given, self.default_priority(new))
+        has_priority = new.has_priority[rows]
+        if has_priority.all():
+            return given
+        return np.where(has_priority, given, self.default_priority(new))
 
     def default_priority(self, new: Incoming) -> float:
         """For items that come with none: the highest live priority on any shard."""

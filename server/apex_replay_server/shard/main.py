@@ -28,8 +28,9 @@ log = logging.getLogger("apex_replay_server")
 
 _PARENT_CHECK_S = 0.2
 _STOP_GRACE_S = 0.1
-# A shard that is stopping gives up its last save once a disk call has taken this long.
-_GIVE_UP_SAVING_S = 30.0
+# A shard that is stopping gives up its last save once a disk call has taken this long. That is
+# just before its parent would kill it, which would not tell anyone that the save was lost.
+_GIVE_UP_SAVING_S = 50.0
 
 
 def _tell_parent(message: handshake.Message) -> None:

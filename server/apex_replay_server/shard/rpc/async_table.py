@@ -53,7 +53,7 @@ class AsyncTable:
         self.service = service
         self.disk = TableDisk(service, service.journal) if service.journal else None
         self._room, self._new_params = Signal(), Signal()
-        self._background_commit: asyncio.Future[None] | None = None
+        self._trim_commit: asyncio.Future[None] | None = None  # no draw waits for it
 
     async def insert(self, insert: Insert) -> pb.InsertResponse:
         response = await self._try_insert(insert)
@@ -66,21 +66,22 @@ class AsyncTable:
         return response
 
     async def sample(self, request: pb.SampleRequest) -> Drawn:
-        service = self.service
+        service, table = self.service, self.service.table
+        oldest = table.live.start
         drawn = service.sample(request)
         self._room.announce()
-        if self.disk is None or not service.needs_commit:
+        if self.disk is None:
             return drawn
-        if service.table.selector.consumes:
-            # Were it answered first, a kill could make the queue deliver the items again.
+        if table.selector.consumes and service.needs_commit:
+            # If it were answered first, a kill could make the queue deliver the items again.
             has_lease = request.HasField("reader")
             try:
                 await self.disk.log.run(service.commit_draw(has_lease), "always")
             except Stalled:
                 if has_lease:
                     raise Unavailable(self.disk.stall_message) from None
-        elif self._background_commit is None or self._background_commit.done():
-            self._background_commit = self.disk.log.run(service.commit_draw(False), "never")
+        elif table.live.start != oldest and (not self._trim_commit or self._trim_commit.done()):
+            self._trim_commit = self.disk.log.run(service.commit_draw(has_lease=False), "never")
         return drawn
 
     async def trim(self) -> pb.TrimResponse:

@@ -54,7 +54,9 @@ class Calls:
                         sequence=insert.request.sequence, busy=True, stats=table.service.stats()
                     )
                 else:
-                    async with self._insert_queue.turn(table, insert.size_bytes):
+                    with self._insert_queue.counting(table, insert.size_bytes):
+                        if not table.disk:  # whose own queue lets inserts through one at a time
+                            await self._insert_queue.wait_for_turn()
                         response = await table.insert(insert)
                 del insert  # an idle stream must not hold its last blocks
                 yield response.SerializeToString()

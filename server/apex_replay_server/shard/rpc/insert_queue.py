@@ -7,7 +7,7 @@ learner's call would wait for an insert from every actor.
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import Iterator
 
 WAITING_BYTES = 64 << 20
 
@@ -23,13 +23,15 @@ class InsertQueue:
     def is_full(self, table: object) -> bool:
         return self._bytes[table] > WAITING_BYTES
 
-    @contextlib.asynccontextmanager
-    async def turn(self, table: object, size_bytes: int) -> AsyncIterator[None]:
-        """Waits for the insert's turn. Its bytes count as waiting until the `with` block ends."""
+    @contextlib.contextmanager
+    def counting(self, table: object, size_bytes: int) -> Iterator[None]:
+        """Counts an insert's bytes as waiting until the `with` block ends."""
         self._bytes[table] += size_bytes
         try:
-            async with self._lock:
-                await asyncio.sleep(0)
             yield
         finally:
             self._bytes[table] -= size_bytes
+
+    async def wait_for_turn(self) -> None:
+        async with self._lock:
+            await asyncio.sleep(0)
