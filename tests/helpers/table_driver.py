@@ -13,6 +13,8 @@ from apex_replay_server.memory.items import Incoming
 from apex_replay_server.memory.located import Scratch
 from apex_replay_server.memory.table import Shard, Table
 
+SCRATCH = Scratch()
+
 
 def columns_of(ids, width):
     return {"id": ids, "obs": (ids[:, None] + np.arange(width)).astype(np.uint8)}
@@ -30,7 +32,7 @@ class Driver:
             keys.first_serial("replay", 0),
             np.random.default_rng(0),
         )
-        self.width, self.scratch = width, Scratch()
+        self.width, self.scratch = width, SCRATCH
         self.schema = Schema(flatten_rows(columns_of(np.arange(1), width), (), None)[0])
 
     def insert(self, ids, values):

@@ -19,8 +19,9 @@ MB = 10**6
 
 
 def resident_bytes():
+    """Of mappings, which is where tables lie. The heap's size depends on earlier tests."""
     gc.collect()
-    return psutil.Process().memory_info().rss
+    return sum(each.rss for each in psutil.Process().memory_maps() if each.path == "[anon]")
 
 
 def insert_zeros(driver, count):
