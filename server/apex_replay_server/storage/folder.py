@@ -43,11 +43,12 @@ def _sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
-def _write_some(descriptor: int, pieces: list[memoryview]) -> int:
+def _write_some(descriptor: int, offset: int, pieces: list[memoryview]) -> int:
     """Returns how many bytes it wrote."""
-    if sys.platform == "win32":
-        return os.write(descriptor, pieces[0])
-    return os.writev(descriptor, pieces)
+    if hasattr(os, "pwritev"):
+        return os.pwritev(descriptor, pieces, offset)
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    return os.write(descriptor, pieces[0])
 
 
 class Folder:
@@ -80,11 +81,9 @@ class Folder:
         # Each system call gives up the GIL and must win it back, so this makes few of them.
         descriptor = os.open(os.path.join(self.path, name), _WRITE_FLAGS)
         try:
-            if offset:
-                os.lseek(descriptor, offset, os.SEEK_SET)
             left = [memoryview(piece) for piece in pieces if piece]
             while left:
-                written = _write_some(descriptor, left)
+                written = _write_some(descriptor, offset, left)
                 offset += written
                 while left and written >= len(left[0]):
                     written -= len(left.pop(0))
