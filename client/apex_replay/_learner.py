@@ -97,14 +97,14 @@ class Learner(BaseClient, _Dataset):
 
     def sample(self) -> Batch:
         """The next batch. It waits up to `timeout` for min_size or the ratio."""
-        return self._next(is_patient=False)
+        return self._next(waits_while_paced=False)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Batch:
         """The next batch. It waits for min_size or the ratio for as long as the service answers."""
-        return self._next(is_patient=True)
+        return self._next(waits_while_paced=True)
 
     def update(self, batch_or_keys: Any, td_errors: Any) -> None:
         """Sets priorities to abs(td_errors) + epsilon. Checks at once, sends in the background.
@@ -131,12 +131,12 @@ class Learner(BaseClient, _Dataset):
         self._publisher.flush(deadline)
         self._core.check()
 
-    def _next(self, is_patient: bool) -> Batch:
+    def _next(self, waits_while_paced: bool) -> Batch:
         self._core.check()
         beta = self._beta
         if callable(beta):
             beta = real_option(f"beta({self._delivered})", beta(self._delivered), 0, MAX_BETA)
-        drawn = self._prefetcher.take(self._core.deadline, self._core.check, is_patient)
+        drawn = self._prefetcher.take(self._core.deadline, self._core.check, waits_while_paced)
         self._delivered += 1
         batch = weighted(drawn, beta, self._cluster.table, self._core.warn)
         self._prefetcher.refill()

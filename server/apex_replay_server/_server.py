@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Self, Unpack
 from apex_replay_proto.errors import ReplayError, Unavailable
 from apex_replay_proto.net.address import Address
 from apex_replay_server.config import access
-from apex_replay_server.config.keywords import ServeKeywords
 from apex_replay_server.config.handshake import UNSAVED
+from apex_replay_server.config.keywords import ServeKeywords
 from apex_replay_server.config.options import Options, load, warn_of_strays
 from apex_replay_server.config.planning import shard_plans
 from apex_replay_server.memory import kernels

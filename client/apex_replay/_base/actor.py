@@ -76,7 +76,7 @@ class BaseActor(BaseClient):
 
         The first call starts fetching them in the background, and returns None.
         """
-        self._core.check()
+        self._core.check_for_reading()
         fetched = self._watcher.poll()
         return Params(*fetched) if fetched else None
 

@@ -28,9 +28,11 @@ class Core:
         self.failure: BaseException | None = None  # for the user's next call to raise
         self.is_closing = False
         self.closes_when_dropped = True
+        self.timeout_when_dropped_s = timeout_s
         self.finishers: list[Callable[[Deadline], None]] = []  # they send what is still waiting
         self.after_fork: list[Callable[[], None]] = [cluster.note_fork]
         self._notices, self._is_used_here = Notices(), False
+        self._has_finished = False
         exits.add(self)
 
     def deadline(self) -> Deadline:
@@ -48,6 +50,11 @@ class Core:
         if self.failure is not None:
             self._raise_failure()
 
+    def check_for_reading(self) -> None:
+        """As `check`, for a call that `priority_fn` may make while the client is closing."""
+        if not self.is_closing or self.cluster.is_closed:
+            self.check()
+
     def check_open(self) -> None:
         if self.is_closing:
             if exits.is_exiting() and threading.current_thread().daemon:
@@ -62,15 +69,17 @@ class Core:
             callback()
 
     def close(self, deadline: Deadline) -> None:
+        finishers = self.finishers
         if self.cluster.is_closed:
             return
         try:
             self.is_closing = True
             if not self.cluster.is_forked:
-                self._finish(deadline)
+                self._finish(finishers, deadline)
         finally:
             self.cluster.close()
             exits.discard(self)
+            self.finishers, self.after_fork = [], []  # which refer back to this
 
     def close_quietly(self, deadline: Deadline) -> None:
         """For when an error from closing would hide the one that matters, or has nowhere to go."""
@@ -80,12 +89,13 @@ class Core:
             detail = not isinstance(error, ReplayError) and log.isEnabledFor(logging.DEBUG)
             log.warning("closing the %s failed: %s", self.kind, error, exc_info=detail)
 
-    def _finish(self, deadline: Deadline) -> None:
+    def _finish(self, finishers: list[Callable[[Deadline], None]], deadline: Deadline) -> None:
         try:
-            for finish in self.finishers:
+            for finish in finishers:
                 finish(deadline)
+            self._has_finished = True
         except ReplayError:
-            if self.cluster.is_closed:  # by another thread, which reports what went wrong
+            if self._has_finished:  # another thread's close() has, and so has ended this one
                 return
             if self.failure is None:  # otherwise that is the cause
                 raise

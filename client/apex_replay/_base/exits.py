@@ -18,8 +18,7 @@ LEAVING_S = 2.0
 class _Client(Protocol):
     cluster: Cluster
     closes_when_dropped: bool
-
-    def deadline(self) -> Deadline: ...
+    timeout_when_dropped_s: float | None
 
     def note_fork(self) -> None: ...
 
@@ -29,7 +28,7 @@ class _Client(Protocol):
 # A dict's methods are atomic, so any thread may use this with no lock.
 _open_clients: dict[_Client, None] = {}
 # The ids of processes, since a forked child inherits them.
-_exiting_pid = _covered_pid = 0
+_exiting_pid = _finalizer_pid = 0
 
 
 def add(client: _Client) -> None:
@@ -47,17 +46,18 @@ def is_exiting() -> bool:
 def close_dropped(client: _Client) -> None:
     """The garbage collector calls this at any point of any thread, so it takes no lock."""
     if client in _open_clients and client.closes_when_dropped:
-        # Thread.start takes one, and waits.
-        _thread.start_new_thread(start_thread, ("close", client.close_quietly, client.deadline()))
+        deadline = deadline_in(client.timeout_when_dropped_s)
+        # Thread.start takes a lock and waits, so it is left to a bare thread.
+        _thread.start_new_thread(start_thread, ("close", client.close_quietly, deadline))
 
 
 def close_at_end_of_child() -> None:
     """A "fork" or "forkserver" child of multiprocessing ends without running `atexit`."""
-    global _covered_pid
+    global _finalizer_pid
     multiprocessing = sys.modules.get("multiprocessing")
-    if _covered_pid == os.getpid() or not multiprocessing or not multiprocessing.parent_process():
+    if _finalizer_pid == os.getpid() or not multiprocessing or not multiprocessing.parent_process():
         return
-    _covered_pid = os.getpid()
+    _finalizer_pid = os.getpid()
     if multiprocessing.get_start_method(allow_none=True) != "spawn":
         multiprocessing.util.Finalize(None, _end_child, exitpriority=0)
 

@@ -1,7 +1,7 @@
 """Takes an actor's steps into its Recorder, and decides when to seal them into blocks to send.
 
-Nothing here waits while it holds the lock. A caller that needs room first waits for it, and then
-takes the lock and looks again.
+The lock is not held to wait. A caller that needs room first waits for it, and then takes the lock
+and looks again.
 """
 
 import threading
@@ -69,6 +69,7 @@ class StepSender:
         self._waiting_since = 0.0
         # priority_fn is the user's code, and only ever runs in the user's threads.
         core.closes_when_dropped = priority_fn is None
+        core.timeout_when_dropped_s = None  # its steps wait for the service until the program ends
         core.finishers.append(self._finish)
 
     def add_fast(self, step: tuple[Any, ...]) -> bool:
@@ -81,6 +82,8 @@ class StepSender:
                 self._deadlock_check.thread = threading.get_ident()
                 if recorder.fast_path(recorder.seal_at, step):
                     recorder.last_next_obs = step[3]
+                    if self._cluster.is_closed:
+                        self._refuse_if_unsent(recorder)
                     return True
                 if not recorder.is_full():
                     return False
@@ -108,17 +111,23 @@ class StepSender:
         """Runs a function that changes the recorder, unless the actor is closing."""
         with self._lock:
             self._core.check_open()
-            if self._is_busy:
-                raise InvalidInput(
-                    "this actor was called from a signal handler or its priority_fn, in the middle "
-                    "of another of its calls; only close() may be called there"
-                )
-            try:
-                self._is_busy = True
-                self._submit_sealed()
-                return function(*arguments)
-            finally:
-                self._is_busy = False
+            self._check_not_reentered()
+            return self._run_busy(function, *arguments)
+
+    def _check_not_reentered(self) -> None:
+        if self._is_busy:
+            raise InvalidInput(
+                "this actor was called from a signal handler or its priority_fn, in the middle "
+                "of another of its calls; only close() may be called there"
+            )
+
+    def _run_busy(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        try:
+            self._is_busy = True
+            self._submit_sealed()
+            return function(*arguments)
+        finally:
+            self._is_busy = False
 
     def _try_to_add(self, step: Step, info: StepInfo | None, new: Recorder | None) -> bool:
         recorder, autoreset = self._usable_recorder() or new, self._autoreset
@@ -131,7 +140,14 @@ class StepSender:
         if recorder is not self._recorder:
             self._recorder, self._waiting_since = recorder, time.monotonic()
             self.writer.start()
+        if self._cluster.is_closed:
+            self._refuse_if_unsent(recorder)
         return True
+
+    def _refuse_if_unsent(self, recorder: Recorder) -> None:
+        """A signal handler has closed the actor during `add`, before or after the step went in."""
+        if recorder.log.fresh:
+            self._core.check_open()
 
     def _end_episodes(self, envs: Any) -> None:
         if self._recorder is not None:
@@ -168,6 +184,8 @@ class StepSender:
 
     def _seal_when_room(self, is_flush: bool, deadline: Deadline) -> None:
         core = self._core
+        with self._lock:
+            self._check_not_reentered()
         self.writer.wait(
             lambda: self._backlog.has_room() or core.failure or core.is_closing, deadline, True
         )
@@ -191,12 +209,12 @@ class StepSender:
                 self.writer.submit(block)
             self._sealed = None
 
-    def _seal_unasked(self, is_flush: bool) -> None:
+    def _seal_if_free(self, is_flush: bool) -> None:
         """Seals if there is room and no call is under way. An error is kept for the actor."""
         if self._backlog.has_room() and self._lock.acquire(blocking=False):
             try:
                 if not (self._is_busy or self._core.is_closing or self._core.failure):
-                    self._change(self._seal, is_flush)
+                    self._run_busy(self._seal, is_flush)
             except Exception as error:
                 if not self._core.is_closing:
                     self._core.fail(error)
@@ -206,7 +224,7 @@ class StepSender:
     def _send_pending(self, is_flush: bool) -> None:
         """For when this actor's own thread waits for a batch."""
         if (recorder := self._usable_recorder()) and (is_flush or recorder.has_news()):
-            self._seal_unasked(is_flush)
+            self._seal_if_free(is_flush)
 
     def _tick(self) -> float:
         """In the writer's thread: seals steps that would go stale. Returns the time to the next."""
@@ -223,7 +241,7 @@ class StepSender:
                 has_turn = _sealing.acquire(timeout=_SLOW_TICK_S)
                 try:
                     if self._is_due:
-                        self._seal_unasked(False)
+                        self._seal_if_free(False)
                 finally:
                     if has_turn:
                         _sealing.release()

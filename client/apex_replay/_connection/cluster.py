@@ -25,7 +25,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 
 # How long shards have to describe themselves after one has answered as a new run.
 _AFTER_RESTART_S = 1.0
-_RETRY_PAUSE_S = 0.05
+_RETRY_PAUSE_S, _CLOSE_S = 0.05, 1.0
 # Waits wake this often: for Ctrl-C on Windows, and for changes that nobody announces.
 WAKE_S = 0.1
 
@@ -148,7 +148,7 @@ class Cluster(TableView[Link]):
                 self._finding.release()
         return bool(self.shards)
 
-    def heard(self, link: Link, stats: pb.Stats) -> None:
+    def note_stats(self, link: Link, stats: pb.Stats) -> None:
         if stats.instance_id == link.stats.instance_id:
             link.stats = stats
             return
@@ -226,7 +226,7 @@ class Cluster(TableView[Link]):
             self.wait_for_all(left, deadline)
             answers |= self.call_each(left, call)
         for link, answer in answers.items():
-            self.heard(link, answer.stats)
+            self.note_stats(link, answer.stats)
         return list(answers.values())
 
     def persist(self, link: Link, attempt: Callable[[], Result], deadline: Deadline) -> Result:
@@ -243,7 +243,12 @@ class Cluster(TableView[Link]):
         self.is_closed = True
         if not self.is_forked:
             self._announce()
-            self._discovery.close()
+            self.listeners = []  # which refer back to this
+            # If a signal handler or Ctrl-C has cut into grpcio, closing a channel may never end.
+            try:
+                start_thread("close", self._discovery.close).join(_CLOSE_S)
+            except RuntimeError:  # Python 3.12 starts no thread at exit
+                self._discovery.close()
 
     def _announce(self) -> None:
         self._changed.announce()

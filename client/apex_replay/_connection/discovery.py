@@ -40,7 +40,7 @@ class Discovery:
 
     def attempt(self, deadline: Deadline) -> Found | None:
         """None if none of the given addresses answers."""
-        asked = [self._open(each) for each in self.given]
+        began_at, asked = time.monotonic(), [self._open(each) for each in self.given]
         if not (answered := self._ask(asked, deadline)):
             self.problem = "; ".join(link.problem for link in asked)
             if time.monotonic() > self._dialled_at + _REDIAL_S:  # see redial.py
@@ -67,7 +67,7 @@ class Discovery:
             link.index = link.index if link in links else link.description.shard_index
             check_member(link, link.description, reference, same_run=True)
         for link in links:
-            link.is_up = link in answered
+            link.is_up, link.down_since = link in answered, began_at
         return Found(links, reference, bool(reference.service_id) and addresses is not self.given)
 
     def close(self) -> None:

@@ -134,7 +134,6 @@ class GrpcInsertStream:
     def _exchange(self) -> Iterator[bytes]:
         for message in iter(self._requests.get, None):
             yield message
-            del message  # an idle stream must not hold its last blocks
             # If the call has ended, `_end` reports that.
             with contextlib.suppress(grpc.RpcError, StopIteration, ValueError, InvalidStateError):
                 self._response.set_result(next(self._call))

@@ -67,7 +67,7 @@ class GrpcTransport:
         tls = None
         if credentials.uses_tls:
             tls = channels.tls(credentials.authority, credentials.identity)
-        self._channel = channels.dial(str(address), tls, options)
+        self._channel: grpc.Channel | None = channels.dial(str(address), tls, options)
         self._stubs: dict[tuple[str, str], Any] = {}
 
     def describe(
@@ -136,7 +136,10 @@ class GrpcTransport:
         return self._reply("Observe", request, monitor_pb2.ObserveResponse, timeout_s)
 
     def close(self) -> None:
-        self._channel.close()
+        # Let go of here, or the garbage collector would take grpcio's lock in some other thread.
+        channel, self._channel, self._stubs = self._channel, None, {}
+        if channel:
+            channel.close()
 
     def _reply(
         self, method: str, request: Any, response: Any, timeout_s: float, waits: bool = False
@@ -174,9 +177,11 @@ class GrpcTransport:
         timeout = timeout_s if timeout_s < _LONGEST_TIMEOUT_S else None
         try:
             if (begin := self._stubs.get((kind, method))) is None:
+                if (channel := self._channel) is None:
+                    raise closed()
                 service = names.MONITOR_SERVICE if method == "Observe" else names.SERVICE
                 parse = response and response.FromString
-                stub = getattr(self._channel, kind)(f"/{service}/{method}", None, parse)
+                stub = getattr(channel, kind)(f"/{service}/{method}", None, parse)
                 begin = self._stubs[kind, method] = stub.future if kind.endswith("unary") else stub
             return begin(sent, timeout, self._metadata, wait_for_ready=waits)
         except ValueError:  # what grpcio raises once the channel is closed

@@ -16,7 +16,7 @@ class ShardView:
     def __init__(self, index: int = 0) -> None:
         self.index = index
         self.is_up = False
-        self.down_since = -math.inf  # for one that has been up
+        self.down_since = -math.inf
         self.stats = pb.Stats()
 
 

@@ -55,7 +55,7 @@ def scan(
         request = pb.ScanRequest(table=cluster.table, from_key=from_key, max_items=items)
         with contextlib.closing(link.transport.scan(request, deadline.remaining_s())) as call:
             head = _checked_head(call, schema)
-            cluster.heard(link, head.stats)
+            cluster.note_stats(link, head.stats)
             keys = from_bytes("keys", head.keys, np.int64)
             columns = Columns(schema, len(keys), Recycler())
             columns.fill(call.blocks(), len(keys), None)

@@ -11,7 +11,7 @@ from apex_replay._inputs.warn_once import Warn
 from apex_replay._sampling.reader import POLL_S, Reader, Spec
 from apex_replay._sampling.round_calls import RoundCalls, give_back
 from apex_replay._sampling.rounds import Drawn, Round
-from apex_replay_proto.errors import ReplayError
+from apex_replay_proto.errors import ReplayError, ReplayTimeout
 
 # A request has this long even at the end of a wait, as its answer says why there is no batch.
 _LAST_REQUEST_S = 1.0
@@ -28,16 +28,17 @@ class OnDemandSampler:
         self.reader = Reader(cluster, warn)
         self._cluster, self._check_open = cluster, check_open
         self._deadlock_check = DeadlockCheck(cluster, "samples")
-        self._queue_turn = threading.Lock()
+        self._queue_turn = threading.RLock()  # a signal handler may close it during a request
+        self._is_finished = False
 
     def draw(self, spec: Spec, deadline: Deadline) -> Drawn:
         self._deadlock_check.note_use()
-        has_heard = False
+        has_stats = False
         while True:
             self._check_open()
             self._cluster.wait_for_live(deadline)
             ask = self._ask_queue if self._cluster.is_queue else self._ask
-            drawn, must_wait = ask(spec, deadline, has_heard)
+            drawn, must_wait = ask(spec, deadline, has_stats)
             if drawn:
                 return drawn
             if must_wait:
@@ -45,40 +46,44 @@ class OnDemandSampler:
                     self._deadlock_check.send_own_items(deadline.waited_s())
                 pause_s = poll_pause_s(deadline.waited_s(), POLL_S)
                 pause(deadline, pause_s, lambda: self._obstacle(spec))
-            has_heard = True
+            has_stats = True
 
     def finish(self, deadline: Deadline) -> None:
-        """Returns to a queue a batch whose response was lost."""
+        """Returns to a queue a batch whose response was lost, or is on its way."""
         if not (self._cluster.is_queue and self._deadlock_check.thread):
             return
-        if self._queue_turn.acquire(timeout=deadline.remaining_s(_LAST_REQUEST_S)):
-            try:
-                give_back(self._cluster, self.reader, deadline)
-            finally:
-                self._queue_turn.release()
+        while not self._queue_turn.acquire(timeout=deadline.remaining_s(WAKE_S)):
+            deadline.check(lambda: ReplayTimeout("waiting for another thread's draw to end"))
+        try:
+            self._is_finished = True
+            give_back(self._cluster, self.reader, deadline)
+        finally:
+            self._queue_turn.release()
 
-    def _ask(self, spec: Spec, deadline: Deadline, has_heard: bool) -> tuple[Drawn | None, bool]:
+    def _ask(self, spec: Spec, deadline: Deadline, has_stats: bool) -> tuple[Drawn | None, bool]:
         """The batch; or else whether to pause before asking again."""
         reader = self.reader
         if not (links := self._cluster.live()):
             return None, True
-        round_ = Round(reader, links, spec, reader.batches(links, spec, 1, has_heard), has_heard)
+        round_ = Round(reader, links, spec, reader.batches(links, spec, 1, has_stats), has_stats)
         calls = RoundCalls(
             self._cluster, links, round_, deadline.at_least(_LAST_REQUEST_S).remaining_s()
         )
-        calls.hear()
+        calls.read_heads()
         if drawn := calls.receive():
             return drawn[0], False
         return None, bool(round_.batches) or reader.is_held(links, spec)
 
     def _ask_queue(
-        self, spec: Spec, deadline: Deadline, has_heard: bool
+        self, spec: Spec, deadline: Deadline, has_stats: bool
     ) -> tuple[Drawn | None, bool]:
         if not self._queue_turn.acquire(timeout=deadline.remaining_s(WAKE_S)):
             return None, True
         try:
             self._check_open()  # or `finish` may have run already
-            drawn, must_wait = self._ask(spec, deadline, has_heard)
+            drawn, must_wait = self._ask(spec, deadline, has_stats)
+            if self._is_finished:  # which has given this batch back
+                return None, False
             if drawn:
                 progress = self.reader.progress
                 progress.used = progress.kept = progress.used + spec.batch_size

@@ -79,16 +79,16 @@ class Prefetcher:
         cluster.listeners.append(self._note_change)
 
     def take(
-        self, deadline: Callable[[], Deadline], check: Callable[[], None], is_patient: bool
+        self, deadline: Callable[[], Deadline], check: Callable[[], None], waits_while_paced: bool
     ) -> Drawn:
-        """The next batch. A patient caller's deadline only runs while the service is silent."""
+        """The next batch. With `waits_while_paced`, only the service's silence counts as time."""
         now = time.monotonic()
         self._deadlock_check.thread = threading.get_ident()
         if self._taken_at:
             self._training_s += (min(now - self._taken_at, _AHEAD_S) - self._training_s) / 4
             if now > self._taken_at + _PAUSE_S:
                 self._drop_surplus()
-        drawn = self._take_ready(0) or self._wait_for_batch(deadline(), check, is_patient)
+        drawn = self._take_ready(0) or self._wait_for_batch(deadline(), check, waits_while_paced)
         self._taken_at = time.monotonic()
         return drawn
 
@@ -117,7 +117,8 @@ class Prefetcher:
         self.flush(deadline)
         if self._cluster.is_queue and self._threads:
             self._cluster.wait(self._changed, lambda: not self._coming, self._obstacle, deadline)
-            self._ready.clear()
+            with self._changed:
+                self._ready.clear()
             give_back(self._cluster, self.reader, deadline)
 
     def _note_change(self) -> None:
@@ -141,14 +142,16 @@ class Prefetcher:
                 self._changed.wait(wait_s)
             if not self._ready:
                 return None
-            drawn = self._ready.popleft()
+            # With no call among these, a signal handler's close() cannot give this batch back too.
+            drawn = self._ready[0]
+            del self._ready[0]
             self.reader.progress.used += self._spec.batch_size
             if wait_s:
                 self._waiters.discard(threading.get_ident())
             return drawn
 
     def _wait_for_batch(
-        self, deadline: Deadline, check: Callable[[], None], is_patient: bool
+        self, deadline: Deadline, check: Callable[[], None], waits_while_paced: bool
     ) -> Drawn:
         try:
             with self._changed:
@@ -162,7 +165,7 @@ class Prefetcher:
                 if drawn := self._take_ready(deadline.remaining_s(_WAKE_S) or 1e-6):
                     return drawn
                 check()
-                if is_patient:
+                if waits_while_paced:
                     deadline.renew(self._answered_at)
                 deadline.check(self._obstacle)
         finally:
@@ -212,16 +215,19 @@ class Prefetcher:
     def _run(self) -> None:
         buffers = SharedBuffers(self._shared_memory)
         while not self._cluster.is_closed:
-            with self._turn:
-                asked = self._ask_when_due(buffers)
-                if self._cluster.is_queue:  # its batches must come in order, and all be counted
-                    self._deliver(*asked)
-                    continue
-            self._deliver(*asked)
+            self._take_turn(buffers)
+
+    def _take_turn(self, buffers: SharedBuffers) -> None:
+        with self._turn:
+            asked = self._ask_when_due(buffers)
+            if self._cluster.is_queue:  # its batches must come in order, and all be counted
+                self._deliver(*asked)
+                return
+        self._deliver(*asked)
 
     def _ask_when_due(self, buffers: SharedBuffers) -> tuple[int, RoundCalls | None]:
         """The batches asked for, and the round, unless it has failed."""
-        batches, unheard = 0, list[Link]()
+        batches, unanswered = 0, list[Link]()
         try:
             if not (links := self._wait_for_work()):
                 return 0, None
@@ -236,9 +242,9 @@ class Prefetcher:
                 updates = self.updates.take_for_request(self._cluster.shards, links)
             round_ = Round(self.reader, links, self._spec, batches, bool(self._waiters))
             current = RoundCalls(self._cluster, links, round_, FOREVER, updates, buffers)
-            current.hear()
-            unheard = current.unheard
-            if len(unheard) < len(links):
+            current.read_heads()
+            unanswered = current.unanswered
+            if len(unanswered) < len(links):
                 self._asked_at, self._answered_at = asked_at, time.monotonic()
             is_held = not current.was_kept() if batches else self.reader.is_held(links, self._spec)
             self._plan_next_poll(is_held)
@@ -248,7 +254,7 @@ class Prefetcher:
             return batches, None
         finally:
             with self._changed:
-                self.updates.end_request(unheard)
+                self.updates.end_request(unanswered)
                 self._changed.notify_all()
 
     def _wait_for_work(self) -> list[Link]:

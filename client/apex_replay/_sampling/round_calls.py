@@ -16,7 +16,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 
 
 class RoundCalls:
-    """Owns a round's calls, which start at once. One thread calls `hear`, then `receive`."""
+    """Owns a round's calls, which start at once. One thread calls `read_heads`, then `receive`."""
 
     def __init__(
         self,
@@ -27,7 +27,7 @@ class RoundCalls:
         updates: Mapping[Link, pb.Updates] | None = None,
         buffers: SharedBuffers | None = None,
     ) -> None:
-        self.unheard = list(links)
+        self.unanswered = list(links)
         self._cluster, self._round = cluster, round_
         self._buffers = buffers or SharedBuffers(is_enabled=False)
         self._calls: dict[Link, Items[pb.SampleResponse]] = {}
@@ -40,14 +40,14 @@ class RoundCalls:
                 request.share_id = self._buffers.id_for(link) if any(request.counts) else 0
                 self._calls[link] = link.transport.sample(request, timeout_s)
 
-    def hear(self) -> None:
-        """Reads each shard's first response. Those that gave none stay in `unheard`."""
+    def read_heads(self) -> None:
+        """Reads each shard's first response. Those that gave none stay in `unanswered`."""
         try:
             with self._ending_on_error():
                 for link, call in self._calls.items():
-                    self._hear(link, call)
+                    self._read_head(link, call)
         finally:
-            for link in self.unheard:
+            for link in self.unanswered:
                 self._buffers.drop(link)
 
     def was_kept(self) -> bool:
@@ -61,17 +61,17 @@ class RoundCalls:
             self._read_to_the_end()
         return []
 
-    def _hear(self, link: Link, call: Items[pb.SampleResponse]) -> None:
+    def _read_head(self, link: Link, call: Items[pb.SampleResponse]) -> None:
         try:
             head = call.head()
         except Unavailable as error:
             self._cluster.mark_down(link, error)
             return
-        self.unheard.remove(link)
+        self.unanswered.remove(link)
         self._heads.append(head)
         self._shared[link] = self._buffers.blocks(link, head)
         # A copy, since a part of a message keeps all of it in memory.
-        self._cluster.heard(link, pb.Stats.FromString(head.stats.SerializeToString()))
+        self._cluster.note_stats(link, pb.Stats.FromString(head.stats.SerializeToString()))
 
     def _blocks(self, link: Link) -> Iterator[Block]:
         try:

@@ -113,9 +113,9 @@ class UpdateQueue:
             self.dropped += len(by_shard[link].keys)
         return {link: own.to_proto() for link, own in self._in_flight.items()}
 
-    def end_request(self, unheard: list[Link]) -> None:
+    def end_request(self, unanswered: list[Link]) -> None:
         """Those of shards that did not answer wait again, in case they are back in time."""
-        again = [self._in_flight[link] for link in unheard if link in self._in_flight]
+        again = [self._in_flight[link] for link in unanswered if link in self._in_flight]
         self._in_flight = {}
         if again:
             self._waiting.extendleft(again)

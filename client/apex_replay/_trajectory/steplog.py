@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.ma  # or np.unique would, at a moment that a signal handler's seal could interrupt
 
 from apex_replay._inputs.nests import Packer
 from apex_replay_proto.arrays import Array, Bools, Bytes, Floats, Ints
@@ -205,7 +206,7 @@ class StepLog:
         rows["obs"], rows["next_obs"] = used.searchsorted([rows["obs"], rows["next_obs"]])
         is_last, last_step = steps.remaining[keep] == 1, self._last_step.copy()
         last_step[rows["env"][is_last]] = np.flatnonzero(is_last)
-        fronts = [
+        kept_rows = [
             (self._steps, rows),
             (self._obs_table, self._obs_table[used]),
             (self._last_obs, used.searchsorted(self._last_obs)),
@@ -215,8 +216,8 @@ class StepLog:
         total = self.total
 
         def remove() -> None:
-            for array, front in fronts:
-                array[: len(front)] = front
+            for array, kept in kept_rows:
+                array[: len(kept)] = kept
             self._counts[_STEPS], self._counts[_OBSERVATIONS] = len(rows), len(used)
             self._removed, self._counts[_FRESH], self.has_cut = total, 0, False
 
@@ -269,7 +270,7 @@ class Steps:
         return [Pick(source, at) for source in self._sources]
 
     def carried(self, name: str, steps: Ints) -> list[Array]:
-        """The arrays of a carried nest, each with the shape of `steps` in front of its own."""
+        """The arrays of a carried nest, each with the shape of `steps` in kept of its own."""
         rows = self._tables[name].take(self.order[steps.reshape(-1)], axis=0)
         arrays = self._log.carried[name].arrays(rows)
         return [array.reshape(steps.shape + array.shape[1:]) for array in arrays]

@@ -17,7 +17,7 @@ class Progress(NamedTuple):
 
     settled_items: int = 0
     settled_bytes: int = 0
-    stranded_items: int = 0  # they wait for a shard that is down, and must not hold up the others
+    stranded_items: int = 0  # they wait for a shard at fault, and must not hold up the others
     possible_duplicates: int = 0
     is_held: bool = False  # it waits for the table's readers
     disk_problem: str = ""
@@ -81,16 +81,16 @@ class Backlog:
     def sampled(self) -> int:
         return sum(shard.stats.sampled for shard in self._view.shards)
 
-    def extend(self, deadline: Deadline, sampled_before: int, is_patient: bool) -> int:
+    def extend(self, deadline: Deadline, sampled_before: int, waits_while_paced: bool) -> int:
         """Restarts the deadline of a wait that readers will end. Returns the next `sampled_before`.
 
-        That is any wait on a queue that has been drawn from since; and a patient caller's wait on a
-        queue or a ratio, for as long as the service is up and can write its disk.
+        That is any wait on a queue that has been drawn from since. With `waits_while_paced` it is
+        also a wait on a queue or a ratio, while the service is up and can write its disk.
         """
         view, sampled = self._view, self.sampled()
         is_draining = view.is_queue and sampled > sampled_before
         is_paced = view.is_paced and view.live() and not self.progress.disk_problem
-        if is_draining or (is_patient and is_paced):
+        if is_draining or (waits_while_paced and is_paced):
             deadline.renew()
         return sampled
 

@@ -50,7 +50,7 @@ class Delivery:
     def advance(self, now: float) -> Actions:
         actions = Actions(now)
         for queue in self._queues:
-            queue.hear(actions)
+            queue.read_outcome(actions)
         self._register(actions)
         self._take_back(actions)
         self._assign(actions)
@@ -63,11 +63,15 @@ class Delivery:
         return actions
 
     def progress(self) -> Progress:
-        queues, is_any_up = self._queues, any(shard.is_up for shard in self._view.shards)
+        queues = self._queues
+        stranded = [queue.stranded_items() for queue in queues]
+        can_go_on = any(
+            q.shard.is_up and not items for q, items in zip(queues, stranded, strict=True)
+        )
         return Progress(
             self._settled_items,
             self._settled_bytes,
-            sum(queue.stranded_items() for queue in queues) if is_any_up else 0,
+            sum(stranded) if can_go_on else 0,
             sum(queue.possible_duplicates for queue in queues),
             self._gate.held_since is not None or any(queue.is_full for queue in queues),
             next(filter(None, (queue.disk_problem() for queue in queues)), ""),
@@ -76,7 +80,8 @@ class Delivery:
     def _register(self, actions: Actions) -> None:
         """One schema at a time, for all the queues that need it."""
         while schema := next(filter(None, map(ShardQueue.needed_schema, self._queues)), None):
-            self._registration = attempt = self._registration or Registration(self._view, schema)
+            attempt = self._registration or Registration(self._view, schema, self._timeout_s)
+            self._registration = attempt
             attempt.advance(actions)
             if not attempt.is_over:
                 return
@@ -107,7 +112,7 @@ class Delivery:
                 min(queues, key=lambda queue: queue.load).give(blocks.popleft())
             if blocks:
                 is_sending = any(
-                    queue.shard.is_up and not queue.is_idle() for queue in self._queues
+                    not (queue.is_idle() or queue.stranded_items()) for queue in self._queues
                 )
                 self._gate.ask(is_sending, actions)
                 return

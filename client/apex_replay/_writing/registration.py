@@ -10,8 +10,9 @@ from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 
-# A shard that has just gone down may hold another schema, so it is waited for this long.
-SHARD_RETURN_S = 3.0
+# A shard that has just gone down may hold another schema, so it is waited for this long. That is
+# less than a client has at exit.
+SHARD_RETURN_S = 1.5
 
 
 class _ClaimLost(Unavailable):
@@ -25,19 +26,20 @@ class Registration:
     and the shard's answer shows whether another attempt is needed.
     """
 
-    def __init__(self, view: TableView[Any], schema: Schema) -> None:
+    def __init__(self, view: TableView[Any], schema: Schema, timeout_s: float) -> None:
         self.schema = schema
         self.is_over = self.has_succeeded = False
         self.error: Exception | None = None
         self._view, self._steps = view, self._run()
         self._calls: list[Call] = []
+        self._return_s = min(SHARD_RETURN_S, timeout_s / 2)
 
     def advance(self, actions: Actions) -> None:
         if self.is_over or not all(call.is_done() for call in self._calls):
             return
         if not self._calls:  # it has not begun
             down = [shard.down_since for shard in self._view.shards if not shard.is_up]
-            if not self._view.live() or (down and not actions.is_time(max(down) + SHARD_RETURN_S)):
+            if not self._view.live() or (down and not actions.is_time(max(down) + self._return_s)):
                 return
         try:
             if error := next((call.error for call in self._calls if call.error), None):

@@ -32,12 +32,18 @@ class _Request:
     blocks: list[PendingBlock]
     message: pb.InsertRequest
     began_at: float
-    heard_at: float  # when the shard last showed that it may yet take it
+    waits_since: float  # its first sending, or the shard's last sign that it may yet take it
     call: Call | None = None  # while it is in flight
     retry_at: float = -math.inf
-    may_be_stored: bool = False  # or a copy may still be on its way
-    is_unwritten: bool = False  # the shard's disk did not take it
+    may_be_stored: bool = False
+    unanswered_by: int | None = None  # the instance_id of a shard that a copy may yet reach
+    waits_for_disk: bool = False  # which is full, failing or stalled
     is_unregistered: bool = False  # it waits for its schema to be registered
+
+    def should_be_dropped(self) -> bool:
+        """To leave out abandoned blocks. If it may be stored, the others must keep its number."""
+        abandoned = [block.is_abandoned for block in self.blocks]
+        return all(abandoned) if self.may_be_stored else any(abandoned)
 
 
 class ShardQueue:
@@ -60,14 +66,14 @@ class ShardQueue:
         return self.shard.is_up and now >= self._avoided_until
 
     def stranded_items(self) -> int:
-        """Those that must wait for this shard while it is down."""
-        if self.shard.is_up or not self._request:
+        """Those that wait for this shard while it is down or cannot write its disk."""
+        if not self._request or (self.shard.is_up and not self._request.waits_for_disk):
             return 0
         return sum(block.items for block in self._request.blocks)
 
     def disk_problem(self) -> str:
         """Why items are waiting, if the shard's disk is the reason."""
-        is_stuck = self._request and self._request.is_unwritten and self.shard.is_up
+        is_stuck = self._request and self._request.waits_for_disk and self.shard.is_up
         return self._disk_problem if is_stuck else ""
 
     def needed_schema(self) -> Schema | None:
@@ -86,13 +92,17 @@ class ShardQueue:
             actions.fail(self._request.blocks, error)
             self._request = None
 
-    def hear(self, actions: Actions) -> None:
+    def read_outcome(self, actions: Actions) -> None:
         """Takes the outcome of the call in flight, if it has one."""
         request = self._request
         if request and (call := request.call) and call.is_done():
             request.call = None
             if isinstance(call.error, Unavailable):
-                request.may_be_stored |= not isinstance(call.error, NotSent)
+                if not isinstance(call.error, NotSent):
+                    request.may_be_stored, request.unanswered_by = (
+                        True,
+                        self.shard.stats.instance_id,
+                    )
             elif call.error:
                 actions.fail(request.blocks, call.error)
                 self._request = None
@@ -102,10 +112,10 @@ class ShardQueue:
     def take_back(self, timeout_s: float, actions: Actions) -> list[PendingBlock]:
         """The blocks that should go to another shard. Call it only if one can take them."""
         request, blocks = self._request, []
-        if self.shard.is_up and not (request and request.is_unwritten):
+        if self.shard.is_up and not (request and request.waits_for_disk):
             return []
         if request and not request.call:
-            if not request.may_be_stored or actions.is_time(request.heard_at + timeout_s):
+            if not request.may_be_stored or actions.is_time(request.waits_since + timeout_s):
                 blocks, self._request = request.blocks, None
             if blocks and request.may_be_stored:
                 self._count_duplicates(sum(block.items for block in blocks))
@@ -116,12 +126,14 @@ class ShardQueue:
     def send(self, actions: Actions) -> None:
         """Starts the next call, if it is time to."""
         request = self._request
-        if request and not request.call and all(block.is_abandoned for block in request.blocks):
-            actions.settled += request.blocks
+        if request and not request.call and request.should_be_dropped():
+            self._waiting.extendleft(reversed(request.blocks))
             request = None
         self._request = request = request or self._next_request(actions)
         is_ready = request and self.shard.is_up and not (request.call or request.is_unregistered)
         if request and is_ready and actions.is_time(request.retry_at):
+            if not request.may_be_stored:
+                request.waits_since = actions.now
             blocks = [pending.block for pending in request.blocks]
             request.call = actions.start(Call(self.shard, request.message, blocks))
 
@@ -129,19 +141,19 @@ class ShardQueue:
         self, request: _Request, response: pb.InsertResponse, actions: Actions
     ) -> None:
         now, waited_s = actions.now, actions.now - request.began_at
-        request.is_unwritten, self.is_full = bool(response.unwritten), response.full
+        disk_problem = response.unwritten or (response.stats.disk_problem if response.busy else "")
+        request.waits_for_disk, self.is_full = bool(disk_problem), response.full
+        if disk_problem:
+            self._note_disk_problem(disk_problem, now)
+        else:
+            request.waits_since = now
         if response.unwritten:
-            if not self._disk_problem:
-                log.warning("shard %d %s", self.shard.index, response.unwritten)
-            self._disk_problem = f"shard {self.shard.index} {response.unwritten}"
-            self._avoided_until = now + _AVOID_S
+            request.may_be_stored = request.unanswered_by == response.stats.instance_id
             request.retry_at = now + poll_pause_s(waited_s, _LONGEST_PAUSE_S)
-            return
-        request.heard_at = now
-        if response.busy:
+        elif response.busy:
             spread = 0.5 + self._writer_id / 2**64  # so that writers do not all return at once
             pause_s = poll_pause_s(_BUSY_PAUSE_S + waited_s, _LONGEST_PAUSE_S)
-            request.retry_at = now + spread * pause_s
+            request.may_be_stored, request.retry_at = True, now + spread * pause_s
         elif response.full:  # the shard has waited for room already, so there is no pause
             request.may_be_stored = True
         elif response.unregistered:
@@ -154,6 +166,12 @@ class ShardQueue:
             for block in request.blocks:
                 block.first_key, key = key, key + block.items * keys.STEP
             actions.settled += request.blocks
+
+    def _note_disk_problem(self, problem: str, now: float) -> None:
+        if not self._disk_problem:
+            log.warning("shard %d %s", self.shard.index, problem)
+        self._disk_problem = f"shard {self.shard.index} {problem}"
+        self._avoided_until = now + _AVOID_S
 
     def _count_duplicates(self, items: int) -> None:
         self.possible_duplicates += items

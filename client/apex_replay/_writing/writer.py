@@ -1,6 +1,6 @@
 """The one thread that drives a client's Delivery, and the way in for the threads that add items.
 
-Callers never touch the Delivery. They put functions in a queue and read a Backlog, so a caller that
+Callers never touch the Delivery. They put functions in a queue and read a Backlog, so a runner that
 is interrupted or stopped anywhere leaves nothing locked that the writer's thread needs.
 """
 
@@ -18,9 +18,12 @@ from apex_replay._connection.waits import Condition, deadline_in, start_thread
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._flow.pending_block import PendingBlock
 from apex_replay._writing.backlog import Backlog
-from apex_replay._writing.caller import Caller
+from apex_replay._writing.call_runner import CallRunner
 from apex_replay._writing.delivery import Delivery
 from apex_replay_proto.errors import ReplayError, Unavailable
+
+# The pause before looking again for a service that has refused this client.
+_AFTER_REFUSAL_S = 1.0
 
 
 class Writer:
@@ -52,6 +55,7 @@ class Writer:
         self._submitting = threading.RLock()
         self._has_thread = threading.Lock()  # taken for good by the thread that runs
         self._crash: Exception | None = None
+        self._find_at = 0.0
         cluster.listeners += [self.wake, self.changed.announce]
 
     def start(self) -> None:
@@ -78,7 +82,7 @@ class Writer:
         self.start()
 
     def wait(
-        self, is_done: Callable[[], object], deadline: Deadline, is_patient: bool = False
+        self, is_done: Callable[[], object], deadline: Deadline, waits_while_paced: bool = False
     ) -> None:
         """`Backlog.extend` says when the deadline does not run."""
         sampled = self.backlog.sampled()
@@ -90,7 +94,7 @@ class Writer:
             if self._crash:
                 raise ReplayError(f"the writer's thread has failed: {self._crash}") from self._crash
             self.start()  # Ctrl-C may have ended a `submit` before it did that
-            sampled = self.backlog.extend(deadline, sampled, is_patient)
+            sampled = self.backlog.extend(deadline, sampled, waits_while_paced)
             return False
 
         self._cluster.wait(self.changed, check, self._obstacle, deadline)
@@ -105,14 +109,14 @@ class Writer:
             return
         # Made here, so that each forked copy of an unused client has random ids of its own.
         delivery = Delivery(self._cluster, self._timeout_s, random.Random(), self._tick is not None)
-        with contextlib.closing(Caller(self._cluster, self._inbox.put)) as caller:
+        with contextlib.closing(CallRunner(self._cluster, self._inbox.put)) as runner:
             try:
-                self._drive(delivery, caller)
+                self._drive(delivery, runner)
             except Exception as error:
                 self._crash = error
                 self.changed.announce()
 
-    def _drive(self, delivery: Delivery, caller: Caller) -> None:
+    def _drive(self, delivery: Delivery, runner: CallRunner) -> None:
         wake_at, tick_at = 0.0, 0.0 if self._tick else math.inf
         while True:
             self._take_events(delivery, min(wake_at, tick_at))
@@ -120,9 +124,9 @@ class Writer:
                 return
             if self._tick and time.monotonic() >= tick_at:
                 tick_at = self._tick() + time.monotonic()
-            if not self._cluster.shards:
+            if not self._cluster.shards and time.monotonic() >= self._find_at:
                 self._find()
-            wake_at = self._advance(delivery, caller)
+            wake_at = self._advance(delivery, runner)
 
     def _take_events(self, delivery: Delivery, until: float) -> None:
         """Waits for the first event, and takes all that there are."""
@@ -143,19 +147,20 @@ class Writer:
         except Unavailable:
             pass
         except ReplayError as error:
+            self._find_at = time.monotonic() + _AFTER_REFUSAL_S
             self._on_failure(error, None)
             self.changed.announce()
 
-    def _advance(self, delivery: Delivery, caller: Caller) -> float:
+    def _advance(self, delivery: Delivery, runner: CallRunner) -> float:
         """Returns the time at which to do so again."""
         delivery.keeps_ratio = self.backlog.keeps_ratio
         actions = delivery.advance(time.monotonic())
         for call in actions.calls:
-            caller.start(call)
+            runner.start(call)
         for block in actions.settled:
             if block.error:
                 self._on_failure(block.error, block)
         if (progress := delivery.progress()) != self.backlog.progress:
             self.backlog.progress = progress
             self.changed.announce()
-        return caller.close_if_idle() if self.backlog.is_empty() else actions.wake_at
+        return runner.close_if_idle() if self.backlog.is_empty() else actions.wake_at

@@ -45,6 +45,7 @@ class ShardService:
             settings=service.table.settings,
             schema=service.table.schema.proto if service.table.schema else None,
             key_order=service.table.key_order,
+            claim=service.claim(request.claim_for),
             stats=service.stats(),
             version=VERSION,
             kernels=kernels.IN_USE,

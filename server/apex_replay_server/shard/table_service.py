@@ -22,6 +22,7 @@ from apex_replay_server.memory.items import Found
 from apex_replay_server.shard import requests
 from apex_replay_server.shard.capacity_warnings import CapacityWarnings
 from apex_replay_server.shard.requests import Insert, check_count
+from apex_replay_server.shard.schema_claim import SchemaClaim
 from apex_replay_server.shard.traffic import Traffic
 from apex_replay_server.shard.writer_fairness import WriterFairness
 from apex_replay_server.storage.contents import Contents
@@ -56,6 +57,7 @@ class TableService:
         self.traffic = Traffic()
         self.disk_stall = ""  # set by whoever runs the disk calls, while one does not return
         self._instance_id, self._fairness = instance_id, WriterFairness()
+        self._claim = SchemaClaim(instance_id or 1)
         self._writer_waited_at = self._reader_waited_at = -math.inf
         self._capacity_warnings = CapacityWarnings(name, self.table, journal)
         self._disk_error, self._warned_at = "", -math.inf
@@ -71,8 +73,13 @@ class TableService:
             stats.disk_problem = self.disk_stall or self._disk_error
         return stats
 
+    def claim(self, schema_id: int) -> int:
+        return self._claim.claim(schema_id, self.table.schema.id if self.table.schema else 0)
+
     def register(self, request: pb.RegisterRequest) -> pb.RegisterResponse:
         schema = Schema.from_proto(request.schema, request.key_order)
+        if self._claim.is_lost(request.claim):
+            return pb.RegisterResponse(is_claim_lost=True)
         self.table.register(schema)
         return pb.RegisterResponse(schema_id=schema.id, key_order=self.table.key_order)
 
@@ -187,6 +194,7 @@ class TableService:
     def clear(self) -> Steps[pb.ClearResponse]:
         self.traffic.note_clear(self.table.stats())
         self.table.clear()
+        self._claim.cancel()
         if self.journal:
             yield from self._or_unavailable(self.journal.commit_clear())
         return pb.ClearResponse(stats=self.stats())

@@ -1,5 +1,7 @@
 """Clients end cleanly however they are closed, dropped or left, and leave nothing behind."""
 
+import contextlib
+import functools
 import gc
 import itertools
 import sys
@@ -13,7 +15,16 @@ import psutil
 import pytest
 
 import apex_replay as ar
-from support import add_counting, contents, emptied, eventually, running, sealing_every, shard_pids
+from support import (
+    add_counting,
+    contents,
+    emptied,
+    eventually,
+    free_port,
+    running,
+    sealing_every,
+    shard_pids,
+)
 
 
 def our_threads():
@@ -89,11 +100,97 @@ def test_a_signal_handler_may_close_an_actor_at_any_moment(shared_server, extras
             finally:
                 sys.setprofile(None)
         data = contents(address).data
-        # The step that the handler interrupted may be either side of the close.
-        assert data["action"].tolist() in (list(range(taken - 1)), list(range(taken)))
+        assert data["action"].tolist() == list(range(taken))
         assert (data["obs"] == data["action"][:, None]).all()
         assert (data["action"] + data["reward"] == data["next_obs"].T).all()
     assert moment > 300
+
+
+@pytest.mark.parametrize("make", [ar.Client, ar.Learner])
+def test_a_signal_handler_may_close_a_reader_of_a_queue_at_any_moment(serve, make):
+    address, seen = serve(sampler="fifo", capacity=1000).address, []
+    with ar.Client(address) as writer:
+        writer.insert({"id": np.arange(1000)})
+        for moment in itertools.count(0, 2):
+            reader, calls = (
+                make(address, **{} if make is ar.Client else {"batch_size": 1}),
+                itertools.count(),
+            )
+            draw = functools.partial(reader.sample, *[1] * (make is ar.Client))
+
+            def close(frame, event, _, calls=calls, moment=moment, reader=reader):
+                is_ours = event != "c_call" and "/apex_replay/" in frame.f_code.co_filename
+                if is_ours and next(calls) == moment:
+                    reader.close()
+
+            with reader, contextlib.suppress(ar.InvalidInput, ar.Unavailable):
+                seen.extend(draw().id)
+                eventually(lambda: make is ar.Client or writer.info().sampled > len(seen))
+                sys.setprofile(close)
+                try:
+                    batch = draw()
+                finally:
+                    sys.setprofile(None)
+                seen.extend(batch.id)
+            if next(calls) <= moment:
+                break
+        seen.extend(writer.sample(writer.info().size).id)
+    assert moment > 20
+    assert sorted(seen) == list(range(1000))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("handler", ["client.close()", "signal.default_int_handler(2, None)"])
+def test_a_real_signal_inside_grpc_leaves_nothing_hanging(address, handler):
+    script = f"""if True:
+        import random, signal, time, apex_replay as ar
+        signal.signal(signal.SIGALRM, lambda *_: {handler})
+        rng, end = random.Random(0), time.monotonic() + 8
+        while time.monotonic() < end:
+            try:
+                with ar.Client({address!r}, timeout=2) as client:
+                    client.insert({{"id": [1]}})
+                    signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-4, 3e-3))
+                    stop = time.monotonic() + 0.2  # a finalizer may swallow a KeyboardInterrupt
+                    while time.monotonic() < stop:
+                        client.sample(1), client.info(), client.insert({{"id": [1]}})
+            except (ar.ReplayError, KeyboardInterrupt, RuntimeError):  # the last is grpcio's Ctrl-C
+                pass
+        with ar.Client({address!r}) as client:
+            print(len(client.sample(3)))
+    """
+    with running([sys.executable, "-c", script]) as process:
+        assert process.communicate(timeout=60)[0] == "3\n"
+
+
+def test_a_close_that_another_thread_gives_up_on_fails_too(serve):
+    address = serve(sampler="fifo", capacity=8).address
+    with ThreadPoolExecutor(2) as pool:
+        actor = ar.Actor(address, n_step=8)
+        add_counting(actor, 12)
+        slow = pool.submit(actor.close)
+        eventually(lambda: actor._core.is_closing)
+        actor._core.timeout_s = 0.1
+        with pytest.raises(ar.ReplayTimeout):
+            actor.close()
+        assert isinstance(slow.exception(20), ar.Unavailable)
+
+
+def test_priority_fn_may_poll_params_while_the_actor_closes(address):
+    def priority_fn(data):
+        actor.poll_params()
+        return data["reward"]
+
+    with ar.Actor(address, priority_fn=priority_fn) as actor:
+        add_counting(actor, 5)
+    assert len(contents(address).keys) == 5
+
+
+def test_a_dropped_actor_waits_past_its_timeout_for_a_service_that_starts_late(serve):
+    port = free_port()
+    add_counting(ar.Actor(f"127.0.0.1:{port}", timeout=0.05), 5)
+    with ar.Client(serve(port=port).address) as client:
+        eventually(lambda: client.info().size == 5)
 
 
 def test_other_calls_from_inside_a_call_are_refused_and_lose_nothing(address):

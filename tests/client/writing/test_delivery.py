@@ -63,3 +63,26 @@ def test_a_refusal_of_access_while_asking_about_the_ratio_is_the_blocks_error():
         call.error = AccessDenied("wrong token")
     assert delivery.advance(1).settled == [block]
     assert isinstance(block.error, AccessDenied)
+
+
+@pytest.mark.parametrize(("instance_id", "moves_at"), [(0, TIMEOUT_S), (1, 2)])
+def test_a_full_disk_ends_the_doubt_about_a_block_only_after_a_restart(instance_id, moves_at):
+    delivery, _, (call,) = start()
+    call.error, now = Unavailable(), 2
+    while not (calls := (actions := delivery.advance(now)).calls) or not calls[0].shard.index:
+        for call in calls:
+            call.response = pb.InsertResponse(unwritten="full", stats={"instance_id": instance_id})
+        now = now if calls else actions.wake_at
+    assert now == moves_at
+
+
+def test_later_blocks_pass_one_that_is_being_written_to_a_stalled_disk():
+    delivery, first, (call,) = start()
+    call.response = pb.InsertResponse(busy=True, stats={"disk_problem": "does not respond"})
+    for now in (1, 1.001, 1.002):
+        delivery.submit(PendingBlock(OLD, first.block, np.ones(3)))
+        (call,) = delivery.advance(now).calls
+        assert call.shard.index == 1
+        call.response = pb.InsertResponse(first_key=2**60 + 2)
+    progress = delivery.progress()
+    assert (progress.stranded_items, progress.disk_problem) == (3, "shard 0 does not respond")

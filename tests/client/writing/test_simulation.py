@@ -8,7 +8,7 @@ import pytest
 
 from apex_replay._writing.actions import Actions
 from apex_replay._writing.shard_queue import ShardQueue
-from apex_replay_server.memory.schema_claim import SchemaClaim
+from apex_replay_server.shard.schema_claim import SchemaClaim
 from simulation.run import FAULTS, run
 
 SEEDS = int(os.environ.get("SIMULATION_SEEDS", 2000))

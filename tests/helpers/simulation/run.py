@@ -11,7 +11,16 @@ from simulation.shard import Shard
 from simulation.world import World
 
 OLD, NEW = (Schema(dict_nest({name: Nest(ARRAY, dtype="int64")})) for name in ("old", "new"))
-FAULTS = ("lost replies", "restarts", "slow shard", "full disk", "dead shard", "clear", "close")
+FAULTS = (
+    "lost replies",
+    "restarts",
+    "slow shard",
+    "full disk",
+    "stalled disk",
+    "dead shard",
+    "clear",
+    "close",
+)
 _FAULTY_S = 0.6  # faults begin before this
 _LIMIT_S = 120.0
 _BATCH_SIZE, _LARGEST_BLOCK = 4, 6
@@ -39,8 +48,8 @@ class Run:
                 settings,
                 NEW if number and "clear" in self.faults else OLD,
                 list(range(100 * number, 100 * number + rng.randint(4, 16))),
-                timeout_s=rng.choice([2.0, 30.0]),
-                is_patient=rng.random() < 0.7,
+                timeout_s=rng.choice([3.0, 30.0]),
+                waits_while_paced=rng.random() < 0.7,
             )
             for number in range(rng.randint(1, 2) + ("clear" in self.faults))
         ]
@@ -64,7 +73,7 @@ class Run:
         self.world.after(self.rng.uniform(0.2, 3), setattr, self.world, "loss", 0.0)
 
     def _restarts(self, shard):
-        longest_s = 0.3 if "clear" in self.faults else self.rng.choice([0.05, 4])
+        longest_s = 0.3 if "clear" in self.faults else self.rng.choice([0.05, 6])
         if shard.is_up:
             shard.is_up = False
             self.world.after(self.rng.uniform(0, longest_s), self._restart, shard)
@@ -79,6 +88,10 @@ class Run:
     def _full_disk(self, shard):
         shard.is_disk_full = True
         self.world.after(self.rng.uniform(0.1, 4), setattr, shard, "is_disk_full", False)
+
+    def _stalled_disk(self, shard):
+        shard.is_disk_stalled = True
+        self.world.after(self.rng.uniform(0.1, 4), shard.end_stall)
 
     def _dead_shard(self, shard):
         shard.is_up, shard.is_dead = False, True
@@ -107,6 +120,8 @@ class Run:
         in_flight = (len(self.writers) - 1) * (
             2 * tolerance + ratio * (settings.min_size + _LARGEST_BLOCK)
         )
+        if self.faults:  # after half a second, it also stops waiting for what it has sent itself
+            in_flight += len(self.writers) * (tolerance + ratio * _LARGEST_BLOCK)
         assert lead <= tolerance + in_flight, "the writers are too far ahead"
         assert not sampled or lead >= -tolerance, "the reader is too far ahead"
 
@@ -118,7 +133,7 @@ class Run:
             for shard in self.world.shards:
                 own = [item for item in shard.stored if item // 100 == number]
                 assert len(own) == len(set(own)) or repeats, "stored twice on one shard"
-                if len(self.world.shards) == 1 and not writer.timeouts:
+                if len(self.world.shards) == 1 or self.faults <= {"slow shard", "clear", "close"}:
                     assert own == sorted(own), "out of order"
 
     def _check_outcomes(self, writer):
@@ -131,7 +146,7 @@ class Run:
                 assert isinstance(block.error, InvalidInput), block.error
                 assert "clear" in self.faults, block.error
             else:
-                assert writer.timeouts, "lost with no error"
+                assert block.is_abandoned or writer.has_close_failed, "lost with no error"
         if not self.faults:
             assert not writer.timeouts
 

@@ -3,23 +3,24 @@
 from apex_replay_proto import keys
 from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.memory.schema_claim import SchemaClaim
 from apex_replay_server.memory.writers import Writers
+from apex_replay_server.shard.schema_claim import SchemaClaim
 from apex_replay_server.shard.writer_fairness import WriterFairness
 
 
 class Shard:
     def __init__(self, world, index, count, settings, schemas):
         self.index, self.is_up, self.is_disk_full, self.slowness = index, True, False, 1
-        self.is_dead = False
+        self.is_dead = self.is_disk_stalled = False
         self._world, self._count, self._settings, self._schemas = world, count, settings, schemas
         self._next_key = keys.make(1 << 52, index)
         self.keys = {}  # every item that was ever stored here, by its key
         self.restart(has_data_dir=False)
 
     def restart(self, has_data_dir):
-        self.is_up, self._instance_id = True, self._world.rng.getrandbits(63)
-        self._claim, self._fairness = SchemaClaim(self._instance_id + 1), WriterFairness()
+        self.is_up, self.instance_id = True, self._world.rng.getrandbits(63)
+        self._claim, self._fairness = SchemaClaim(self.instance_id + 1), WriterFairness()
+        self._being_written = None  # a request, with its items
         if not has_data_dir:
             self.stored, self._writers = [], Writers()  # which a clear leaves alone
             self.clear()
@@ -29,12 +30,18 @@ class Shard:
         self._lead_offset, self._min_size_share = 0, None
         self._claim.cancel()
 
+    def end_stall(self):
+        if self._being_written and self.is_up:
+            self._store(*self._being_written)
+            self._being_written = None
+        self.is_disk_stalled = False
+
     def latency_s(self):
         return self._world.rng.uniform(0.001, 0.01) * self.slowness
 
     def stats(self):
         return pb.Stats(
-            instance_id=self._instance_id,
+            instance_id=self.instance_id,
             size=len(self._live),
             mass=len(self._live) * 4**self.index,
             inserted=self.inserted,
@@ -42,11 +49,10 @@ class Shard:
             lead_offset=self._lead_offset,
             min_size_share=self._min_size_share,
             schema_id=self.schema_id,
+            disk_problem="does not respond" if self.is_disk_stalled else "",
         )
 
     def answer(self, request, blocks):
-        if not self.is_up:
-            raise Unavailable("killed")
         match request:
             case pb.InsertRequest():
                 return pb.InsertResponse(**self._insert(request, blocks), stats=self.stats())
@@ -58,6 +64,8 @@ class Shard:
                 return pb.DescribeResponse(schema=schema, claim=claim, stats=self.stats())
             case pb.RegisterRequest():
                 return self._register(request)
+            case pb.ClearRequest() if self.is_disk_stalled:
+                raise Unavailable("stalled")
             case pb.ClearRequest():
                 self.clear()
                 return pb.ClearResponse(stats=self.stats())
@@ -86,16 +94,23 @@ class Shard:
                 return {"full": True}
             if request.schema_id != self.schema_id:
                 return {"unregistered": True}
+            if self.is_disk_stalled:
+                self._being_written = self._being_written or (request, items)
+                return (
+                    {"busy": True}
+                    if self._being_written[0] == request
+                    else {"unwritten": "stalled"}
+                )
             if self.is_disk_full:
                 return {"unwritten": "cannot write to the data directory: the disk is full"}
-            first_key = self._store(items)
-            self._writers.note(request.writer_id, request.sequence, first_key)
+            first_key = self._store(request, items)
         if len(self._live) > capacity and items[-1] in self._live[capacity:]:
             return {"full": True}
         return {"first_key": first_key}
 
-    def _store(self, items):
+    def _store(self, request, items):
         first_key = self._next_key
+        self._writers.note(request.writer_id, request.sequence, first_key)
         for item in items:
             self.keys[self._next_key] = item
             self._next_key += keys.STEP

@@ -64,16 +64,21 @@ class Connection:
         world, shard = self._world, self._world.shards[call.shard.index]
         if not shard.is_up:
             world.after(shard.latency_s(), self._finish, call, NotSent("refused"))
-        elif world.rng.random() < world.loss:
+            return
+        if call.shard.stats.instance_id != (run := shard.instance_id):
+            call.shard.stats = shard.stats()  # a new connection begins with a Describe
+        if world.rng.random() < world.loss:
             world.after(shard.latency_s(), self._finish, call, Unavailable("broken"))
             if world.rng.random() < 0.7:  # it does arrive, maybe long after
-                world.after(world.rng.choice([0.001, 0.05, 0.5]), self._arrive, call, False)
+                world.after(world.rng.choice([0.001, 0.05, 0.5]), self._arrive, call, run, False)
         else:
-            world.after(shard.latency_s(), self._arrive, call, True)
+            world.after(shard.latency_s(), self._arrive, call, run, True)
 
-    def _arrive(self, call, is_answered):
+    def _arrive(self, call, run, is_answered):
         shard = self._world.shards[call.shard.index]
         try:
+            if not shard.is_up or shard.instance_id != run:
+                raise Unavailable("killed")
             outcome = shard.answer(call.request, call.blocks)
         except (InvalidInput, Unavailable) as error:
             outcome = error

@@ -19,7 +19,7 @@ _IDLE_S = 30.0
 _DESCRIBE_S = 8.0
 
 
-class Caller:
+class CallRunner:
     """Owns a writer's insert streams. Only the writer's thread uses it."""
 
     def __init__(self, cluster: Cluster, post: Callable[[Callable[[], None]], None]) -> None:
@@ -77,7 +77,7 @@ class Caller:
                     self._when_done(stream.send(call.request, call.blocks), link, call)
                     return
             elif not isinstance(response, pb.RegisterResponse):
-                self._cluster.heard(link, response.stats)
+                self._cluster.note_stats(link, response.stats)
             call.response = response
         except Exception as error:
             self._fail(link, call, error)

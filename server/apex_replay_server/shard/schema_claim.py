@@ -14,7 +14,7 @@ class SchemaClaim:
 
     def claim(self, schema_id: int, registered_id: int) -> int:
         """Writers of one schema share a claim. Once a schema is registered, no other gets one."""
-        if registered_id not in (0, schema_id):
+        if not schema_id or registered_id not in (0, schema_id):
             return 0
         if schema_id != self._schema_id:
             self.cancel()
