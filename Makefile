@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # Many tests wait for other processes, so two at a time is about twice as fast.
-JOBS ?= --numprocesses 2 --dist loadfile
+JOBS ?= --numprocesses 2 --dist worksteal
 SOURCES := pyproject.toml setup.py constraints.txt $(shell find proto server client -name '*.[ch]')
 PROGRAMS := .venv-programs
 # The last that the classifiers in pyproject.toml name.
@@ -21,10 +21,12 @@ test: $(VENV)/dev.installed
 	$(BIN)/pytest $(JOBS)
 
 test-numpy: $(VENV)/dev.installed
-	APEX_REPLAY_KERNELS=numpy $(BIN)/pytest $(JOBS) -m 'core and not slow'
+	APEX_REPLAY_KERNELS=numpy $(BIN)/pytest $(JOBS) -m core
 
+# Those in tests/slow build images and clusters, which need the machine to themselves.
 test-slow: $(VENV)/dev.installed
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest $(JOBS) -m slow --ignore tests/slow
+	$(BIN)/pytest -m slow tests/slow
 
 # What the slow tests need and Debian lacks. Only this target needs micromamba.
 programs: $(PROGRAMS)/installed

@@ -27,6 +27,7 @@ def test_status_shows_each_shard_and_the_total(sharded_client, sharded_address):
     assert ["items", "1,200", "400", "400", "400"] in [line.split() for line in lines]
 
 
+@pytest.mark.slow
 def test_status_watches_rates_until_ctrl_c(client, address):
     client.insert({"x": [1]})
     with running([*COMMAND, "status", address, "--json", "--watch"]) as process:
@@ -46,6 +47,7 @@ def test_status_of_no_service_is_an_error():
     assert result.stderr.startswith("Error: gave up after 0.3 s waiting for the service")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", ["tiny", "vector", "atari"])
 def test_the_load_test_checks_what_it_receives(workload):
     options = ["--items", "3k", "--seconds", "0.1", "--shards", "2", "--batch-size", "64"]
@@ -59,6 +61,7 @@ def test_the_load_test_checks_what_it_receives(workload):
     assert 0 < report["sample_wait_s"]["p50"] <= report["sample_wait_s"]["p99"]
 
 
+@pytest.mark.slow
 def test_the_load_test_uses_only_an_empty_table_and_leaves_it_empty(client, address):
     client.insert({"mine": [1]})
     result = run_command("loadtest", address)
@@ -73,6 +76,7 @@ def test_the_load_test_uses_only_an_empty_table_and_leaves_it_empty(client, addr
     client.insert({"mine": [1]})
 
 
+@pytest.mark.slow
 def test_the_load_test_refuses_a_table_that_would_hold_its_actors(serve):
     tables = {"paced": {"samples_per_insert": 1}, "queue": {"sampler": "fifo", "capacity": 100}}
     address = serve(tables=tables).address
@@ -81,6 +85,7 @@ def test_the_load_test_refuses_a_table_that_would_hold_its_actors(serve):
         assert (result.returncode, "would stall" in result.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_the_load_test_fails_on_a_wrong_item():
     script = """if True:
         from apex_replay_cli.loadtest.run import LoadTest

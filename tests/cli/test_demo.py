@@ -70,6 +70,7 @@ def test_the_online_network_chooses_the_action_and_the_target_network_values_it(
     assert targets.tolist() == [1 + 0.5 * 8, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_it_learns_cartpole_whatever_service_the_environment_describes():
     environment = os.environ | {"APEX_REPLAY_CONFIG": "absent.toml"}
@@ -88,6 +89,7 @@ def test_the_final_episodes_decide_whatever_the_checks_found(monkeypatch, capsys
     assert re.search(r"mean return: 9\.\d\d over 100", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_it_gives_up_at_the_time_limit():
     with running([*ENDLESS_DEMO, "--time-limit", 1]) as demo:
         output, errors = demo.communicate(timeout=60)
@@ -132,6 +134,7 @@ def demo_under_way():
                     child.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
 )
@@ -143,6 +146,7 @@ def test_a_signal_leaves_no_process_and_no_traceback(number, status):
         assert "Traceback" not in errors
 
 
+@pytest.mark.slow
 def test_a_dead_actor_is_reported():
     with demo_under_way() as (demo, children):
         next(child for child in children if '"index": 2' in child.cmdline()[-1]).kill()

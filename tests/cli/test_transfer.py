@@ -20,6 +20,7 @@ def succeed(*arguments):
     return result
 
 
+@pytest.mark.slow
 def test_an_export_imports_with_items_and_priorities_unchanged(serve, tmp_path):
     rng, path = np.random.default_rng(0), tmp_path / "my table.npz"
     data = {
@@ -116,6 +117,7 @@ FILES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", FILES)
 def test_a_bad_file_is_named_and_changes_nothing(client, address, tmp_path, message):
     client.insert({"x": [7]})
@@ -128,6 +130,7 @@ def test_a_bad_file_is_named_and_changes_nothing(client, address, tmp_path, mess
     assert not (tmp_path / "sprung").exists()
 
 
+@pytest.mark.slow
 def test_an_export_that_cannot_be_made_says_why(client, address, tmp_path):
     assert "nothing to export" in run_command("export", address, tmp_path / "d.npz").stderr
     client.insert({"x": [1]})
@@ -163,6 +166,7 @@ def peak_bytes(*arguments):
     return int(output.split()[-1]) * (1 if sys.platform == "darwin" else 1024)
 
 
+@pytest.mark.slow
 def test_memory_is_bounded(serve, tmp_path):
     words, address = (
         np.random.default_rng(0).bit_generator.random_raw((8000, 10_000)),

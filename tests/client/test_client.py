@@ -81,6 +81,7 @@ def test_every_shard_trims_on_the_same_batch(serve):
     assert live_ids(server)[-90:] == list(range(110, 200))
 
 
+@pytest.mark.slow
 def test_past_max_bytes_the_oldest_go_with_a_warning(serve, capfd):
     server = serve(shards=2, max_bytes="100kB")
     with ar.Client(server.address) as client:
@@ -121,6 +122,7 @@ def test_late_updates_are_harmless(serve):
         assert newer.min() > new.max()
 
 
+@pytest.mark.slow
 def test_keys_are_not_reused_after_a_restart_nor_shared_between_tables(serve):
     port, earlier = free_port(), []
     for _ in range(2):
@@ -143,6 +145,7 @@ def test_an_item_with_no_priority_takes_the_highest_of_any_shard(sharded_client,
     assert contents(sharded_address).priorities.tolist() == [0.25] * 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shards", [1, 3])
 def test_no_draws_below_min_size(serve, shards):
     server = serve(shards=shards, min_size=10)

@@ -13,6 +13,7 @@ from apex_replay._trajectory.recorder import Recorder
 from support import add_counting, contents, eventually, shard_pids
 
 
+@pytest.mark.slow
 def test_400_actor_streams_are_all_served_and_info_answers(serve, monkeypatch):
     server, streams, open_inserts = serve(), [], GrpcTransport.open_inserts
 
@@ -57,6 +58,7 @@ def priorities(ids):
     return np.where(ids % 5 == 0, 0, 10.0 ** (ids % 13))
 
 
+@pytest.mark.slow
 def test_the_actors_of_a_process_take_turns_to_seal_in_the_background(client, address, monkeypatch):
     seal, sealing, company = Recorder.seal, set(), []
 

@@ -62,6 +62,7 @@ def test_nothing_is_sent_when_params_are_unchanged(serve):
         assert not list(fetch(pb.FetchParamsRequest(newer_than=response.version, wait_s=0.05)))
 
 
+@pytest.mark.slow
 def test_versions_rise_across_clear_and_restart(serve):
     port, versions = free_port(), []
     address = f"127.0.0.1:{port}"
@@ -96,6 +97,7 @@ def test_params_outlive_their_shard_while_their_learner_runs(serve):
     assert again.data["state"][0].tolist() == [1, 1]
 
 
+@pytest.mark.slow
 def test_200_megabytes(serve):
     address = serve().address
     params = {"big": np.arange(25_000_000), "odd": np.arange(1_000_003, dtype=np.int16)}

@@ -57,6 +57,7 @@ def test_the_guide():
     assert 500 / 40 <= sequences < 100
 
 
+@pytest.mark.slow
 def test_the_settings_that_stand_in_for_the_peers():
     first, second = script_of("docs/moving.md").rsplit("server = ", 1)
     draw = """
@@ -89,6 +90,7 @@ def commands_on(page):
     return [line.removeprefix("apex-replay ") for line in lines if line.startswith("apex-replay ")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [*filter(commands_on, PAGES)], ids=lambda page: page.name)
 def test_the_commands(page, serve, folder):
     """On loopback and free ports, but otherwise as they stand."""

@@ -56,6 +56,7 @@ def draws(learner, batches):
     return np.concatenate([batch.obs for batch in itertools.islice(learner, batches)])
 
 
+@pytest.mark.slow
 def test_plain_dqn_ring(recipe):
     made = recipe("Plain DQN ring")
     add_counting(made.actor, 999)
@@ -113,6 +114,7 @@ def test_rank_based_per(recipe):
     assert_law(np.bincount(draws(made.learner, 500)), ranks**-0.7 / (ranks**-0.7).sum())
 
 
+@pytest.mark.slow
 def test_ape_x(recipe):
     made, q = recipe("Ape-X"), np.random.default_rng(0).normal(size=(50_010, 2))
     add_counting(made.actor, 49_990, episode=10, q_values=q.__getitem__)
@@ -197,6 +199,7 @@ def test_demonstrations_plus_experience(recipe):
     assert_formulas(made.learner.sample(), (np.arange(100) + 0.001) ** 0.4, beta=0.4)
 
 
+@pytest.mark.slow
 def test_a_fixed_ratio_in_one_loop(recipe):
     made = recipe("A fixed replay ratio")
     add_counting(made.actor, 1003)
@@ -209,6 +212,7 @@ def test_a_fixed_ratio_in_one_loop(recipe):
     assert abs(4 * (info.inserted - 1000) - info.sampled) <= 400
 
 
+@pytest.mark.slow
 def test_blind_cliffwalk_is_learnt_sooner_with_priorities():
     script = [sys.executable, ROOT / "examples/blind_cliffwalk.py", "--states", "7", "--seeds", "3"]
     last_line = subprocess.check_output(script, text=True, timeout=150).splitlines()[-1]

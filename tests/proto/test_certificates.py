@@ -49,6 +49,7 @@ def test_a_key_that_cannot_be_used_is_refused_by_name(certify, key_type, cause):
         ar.Client("localhost", tls=ar.TLS(**own))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key_type", "authority_key_type"),
     [("rsa:2048", "ed25519"), (P_256, f"{CURVE}P-521"), (f"{CURVE}P-384", f"{CURVE}P-224")],

@@ -6,6 +6,7 @@ stops when standard input closes or its parent is gone.
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -130,6 +131,7 @@ def _exit_if_stalled(disks: list[TableDisk]) -> None:
 
 
 def main() -> None:
+    gc.freeze()  # or every full collection, and the exit, would walk all that has been imported
     line = sys.stdin.readline()
     if line:
         plan = ShardPlan.from_json(line)

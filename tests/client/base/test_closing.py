@@ -37,6 +37,7 @@ def connections_to(server):
     return sum(bool(each.raddr) and each.raddr.port == port for each in connections)
 
 
+@pytest.mark.slow
 def test_a_program_ends_while_a_daemon_thread_waits_for_room_in_a_queue(serve):
     address = serve(sampler="fifo", capacity=8).address
     script = f"""if True:
@@ -106,6 +107,7 @@ def test_a_signal_handler_may_close_an_actor_at_any_moment(shared_server, extras
     assert moment > 300
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [ar.Client, ar.Learner])
 def test_a_signal_handler_may_close_a_reader_of_a_queue_at_any_moment(serve, make):
     address, seen = serve(sampler="fifo", capacity=1000).address, []
@@ -299,6 +301,7 @@ def test_dropped_clients_are_collected_and_send_what_they_hold(serve):
     assert len(contents(server.address).keys) == 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "target"), [("fork", "act"), ("forkserver", "act"), ("fork", "act_in_a_thread")]
 )

@@ -27,6 +27,7 @@ def wait_until_up(address):
         eventually(lambda: all(shard.up for shard in client.info().shards))
 
 
+@pytest.mark.slow
 def test_both_sides_keep_the_ratio_as_a_shard_leaves_returns_and_returns_empty(serve):
     server = serve(shards=2, min_size=2000, samples_per_insert=4, ratio_tolerance=1000, alpha=1)
     with (
@@ -59,6 +60,7 @@ def test_both_sides_keep_the_ratio_as_a_shard_leaves_returns_and_returns_empty(s
         assert actor.possible_duplicates == 0
 
 
+@pytest.mark.slow
 def test_a_wait_on_the_ratio_says_that_a_shard_is_down(peers):
     addresses, start = peers
     for index in range(2):
@@ -91,6 +93,7 @@ def test_an_idle_client_uses_a_restarted_shard_at_once(serve, tmp_path, caplog):
     assert "is down" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_new_client_with_every_address_starts_while_a_shard_is_suspended(serve):
     server = serve(shards=2)
     with ar.Client(server.address) as client:
@@ -102,6 +105,7 @@ def test_a_new_client_with_every_address_starts_while_a_shard_is_suspended(serve
         eventually(lambda: 0 in shard_of(client.insert({"x": [1, 2]})))
 
 
+@pytest.mark.slow
 def test_a_client_at_the_connection_limit_is_told_of_it(address):
     with contextlib.closing(Tunnel(address)) as tunnel:
         with ar.Client(tunnel.address, timeout=1) as known:

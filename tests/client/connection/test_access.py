@@ -60,6 +60,7 @@ def test_a_token_guards_every_call_but_the_health_check(serve, token_file):
     assert check_health(address)
 
 
+@pytest.mark.slow
 def test_clients_take_the_token_as_an_argument_or_from_the_environment(
     serve, token_file, monkeypatch
 ):
@@ -78,6 +79,7 @@ def test_clients_take_the_token_as_an_argument_or_from_the_environment(
     assert len(contents(address).keys) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_client_takes_every_token_file_that_the_service_takes(serve, tmp_path, encoding):
     (path := tmp_path / "token").write_text(f" {TOKEN}\r\n", encoding)
@@ -91,6 +93,7 @@ def test_a_byte_order_mark_that_was_read_with_the_token_is_dropped(serve, token_
     assert len(contents(address).keys) == 2
 
 
+@pytest.mark.slow
 def test_the_token_is_in_no_log_and_on_no_command_line(token_file):
     with running([*COMMAND, "serve", "--port", "0", "--token-file", token_file]) as process:
         address = process.stdout.readline().split()[-1]
@@ -129,6 +132,7 @@ def test_tls(serve, pems):
     assert_unavailable(f"127.0.0.1:{plain}", "has no apex-replay call")
 
 
+@pytest.mark.slow
 def test_mutual_tls_with_a_token(serve, pems, token_file):
     ours, theirs = pems["server"], pems["client"]
     options = {"tls_cert": ours["cert"], "tls_key": ours["key"], "tls_client_ca": theirs["cert"]}
@@ -192,6 +196,7 @@ def act(actor, first):
         actor.add(first + 1, 0, 1, first + 2, True)
 
 
+@pytest.mark.slow
 def test_a_client_can_be_sent_to_a_spawned_worker(client, address):
     actor = ar.Actor(address, gamma=0.5)
     actor.add(0, 0, 4, 1, False)  # this step stays with the original

@@ -13,6 +13,7 @@ from tunnel import Tunnel
 from waiting import assert_times_out
 
 
+@pytest.mark.slow
 def test_a_peer_is_kept_by_its_own_address_rather_than_a_shared_name(peers):
     addresses, start = peers
     for index in range(3):
@@ -84,6 +85,7 @@ def test_a_port_that_is_not_published_is_named(serve):
             assert sorted(shard_of(listed.insert({"x": [1, 2]}))) == [0, 1]
 
 
+@pytest.mark.slow
 def test_one_slow_shard_does_not_starve_a_learner(serve):
     with ar.Client(serve(shards=2).address) as direct:
         direct.insert({"x": [1, 2]})
@@ -94,6 +96,7 @@ def test_one_slow_shard_does_not_starve_a_learner(serve):
             assert sorted(learner.sample().x) == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_client_that_only_watches_follows_a_restart_of_the_whole_service(serve):
     first = serve(shards=2)
     with ar.Client(first.address) as client:
@@ -133,6 +136,7 @@ def test_a_shard_that_is_killed_is_restarted_empty(serve):
         assert client.sample(2).x.tolist() == [3, 3]
 
 
+@pytest.mark.slow
 def test_a_frozen_shard_is_a_timeout_and_the_client_stays_usable(serve):
     server = serve()
     with ar.Client(server.address) as client:
@@ -146,6 +150,7 @@ def test_a_frozen_shard_is_a_timeout_and_the_client_stays_usable(serve):
         assert client.get(client.insert({"x": [3]}))["x"].tolist() == [3]
 
 
+@pytest.mark.slow
 def test_a_full_queue_refuses_the_step_and_loses_none(serve):
     port, taken = free_port(), 0
     with ar.Actor(f"127.0.0.1:{port}", n_step=1, timeout=0.5) as actor:

@@ -89,6 +89,7 @@ def test_in_simulation_it_holds_and_never_deadlocks(
     assert world.totals() != before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slow_side", ["actors", "learners"])
 def test_it_holds_over_shards_of_very_unequal_mass(serve, slow_side):
     address = serve(
@@ -155,6 +156,7 @@ def test_one_loop_in_proportion_runs_even_at_the_tightest_tolerance(serve, prior
     assert len(contents(address).keys) == 104
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("adds", "message"),
     [(1, "waiting for actors.*waiting thread adds"), (50, "for learners.*waiting thread samples")],
@@ -227,6 +229,7 @@ def test_a_wait_that_another_process_can_end_is_no_error(serve):
             assert sum(len(learner.sample()) for _ in range(12)) == 12
 
 
+@pytest.mark.slow
 def test_status_says_which_side_waits_and_a_held_actor_outlasts_its_timeout(serve):
     address = serve(samples_per_insert=1, ratio_tolerance=20).address
     with ar.Actor(address, timeout=0.3) as actor, ThreadPoolExecutor(1) as pool:
@@ -265,6 +268,7 @@ def test_a_client_that_is_held_times_out_with_the_reason(serve):
         assert client.info().inserted <= 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hand_over", ["thread", "process"])
 def test_an_actor_made_here_for_a_worker_is_waited_for(serve, hand_over):
     address = serve(samples_per_insert=1).address

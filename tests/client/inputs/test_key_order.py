@@ -73,6 +73,7 @@ def test_an_actors_nests_keep_their_order(sharded_address, kind):
     assert list(batch.data) == sorted(batch.data)  # the actor's own names
 
 
+@pytest.mark.slow
 def test_a_shard_that_joins_later_takes_the_order_of_the_others(peers):
     addresses, start = peers
     first = start(2)
@@ -99,6 +100,7 @@ def test_after_a_clear_the_next_first_insert_sets_it_for_clients_old_and_new(sha
             assert_as_inserted(cleaner.get(keys), data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"shards": 2}, {"sampler": "fifo"}])
 def test_it_outlasts_a_restart_a_snapshot_and_an_export(serve, tmp_path, options):
     with serve(data_dir=tmp_path / "data", **options) as server:

@@ -124,6 +124,7 @@ def test_continuous_actions_take_the_value_of_the_one_chosen(address):
     assert_same(stored.data["next_q_values"], np.float32([[8], [0]]))
 
 
+@pytest.mark.slow
 def test_a_batch_of_512_raw_camera_transitions(serve):
     address = serve().address
     frames = images.noise(np.random.default_rng(0), 41, (480, 640, 3))
@@ -138,6 +139,7 @@ def test_a_batch_of_512_raw_camera_transitions(serve):
         assert next_obs.tobytes() == frames[time + 1].tobytes()
 
 
+@pytest.mark.slow
 def test_a_bulk_insert_of_a_gigabyte(serve):
     words = np.random.default_rng(0).bit_generator.random_raw((10_000, 12_500))
     data = {"id": np.arange(10_000), "words": words}
@@ -152,6 +154,7 @@ def test_one_item_may_be_larger_than_a_response(client):
     assert_same(client.get(client.insert(data)[::-1]), rows(data, [2, 1, 0]))
 
 
+@pytest.mark.slow
 def test_millions_of_keys_in_one_call(serve):
     with ar.Client(serve(alpha=1, epsilon=0).address) as client:
         keys = client.insert({"flag": np.ones(1_200_000, bool)})

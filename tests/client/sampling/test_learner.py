@@ -41,6 +41,7 @@ def test_updates_are_copied_and_applied_in_order(sharded_client, sharded_address
     assert sharded_client.info().mass == 18
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pause_s", [0, 0.03, 0.7])
 def test_an_update_goes_by_itself_however_long_after_its_batch(client, address, pause_s):
     keys = client.insert({"id": np.arange(4)})
@@ -103,6 +104,7 @@ def test_batches_fetched_for_a_fast_loop_are_dropped_after_a_pause(client, addre
         assert [learner.sample().id[0] for _ in range(3)][-1] == 1
 
 
+@pytest.mark.slow
 def test_sample_times_out_but_iterating_waits_and_says_why(serve, caplog, monkeypatch):
     monkeypatch.setattr(deadlines, "_FIRST_NOTICE_S", 2.5)
     address, batches = serve(shards=2, min_size=5).address, []
@@ -118,6 +120,7 @@ def test_sample_times_out_but_iterating_waits_and_says_why(serve, caplog, monkey
     assert len(batches[0]) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("quiet_s", "notices"), [(60, 1), (0, 3)])
 def test_a_client_that_waits_again_and_again_says_so_rarely(
     address, caplog, monkeypatch, quiet_s, notices

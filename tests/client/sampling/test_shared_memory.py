@@ -79,6 +79,7 @@ def test_shares_are_bounded_and_go_with_their_learners(serve, routes):
     eventually(lambda: not shares_of(pid))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrong", [{"pid": 2**31}, {"fd": 2}, {"secret": b"another machine"}])
 def test_an_offer_that_leads_elsewhere_is_declined(serve, routes, monkeypatch, wrong):
     server, opened = serve(), shared_buffers._opened
@@ -94,6 +95,7 @@ def test_an_offer_that_leads_elsewhere_is_declined(serve, routes, monkeypatch, w
     assert not any(routes)
 
 
+@pytest.mark.slow
 def test_a_batch_that_is_larger_than_a_share_comes_over_grpc(address, client, routes):
     noise = np.random.default_rng(0).integers(0, 256, (4, limits.SHARE_BYTES // 8), np.uint8)
     client.insert(data := {"id": np.arange(4), "obs": noise})

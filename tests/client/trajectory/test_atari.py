@@ -37,6 +37,7 @@ def play_ale(env, actor, steps, mode):
     return tapes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["next_step", "same_step"])
 @pytest.mark.parametrize(
     ("game", "options"),

@@ -108,6 +108,7 @@ def test_cases_worked_on_paper(address, each, reward, discount, priority):
     assert stored.priorities.tolist() == priority
 
 
+@pytest.mark.slow
 @given(seed=st.integers(0, 2**32), n_step=st.integers(1, 6), seal_every=st.integers(1, 9))
 def test_where_blocks_end_changes_nothing(shared_server, seed, n_step, seal_every):
     rng, steps, obs = np.random.default_rng(seed), [], np.zeros(20)
@@ -195,6 +196,7 @@ def test_q_values_may_be_a_batch_of_one(address):
     assert contents(address).priorities.tolist() == [3]
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_moment_leaves_every_step_whole(shared_sharded_server):
     """Interrupts at each call in turn, which is where Python runs signal handlers."""
     for moment in itertools.count(1, 7):

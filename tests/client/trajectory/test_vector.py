@@ -23,6 +23,7 @@ def test_gymnasium_environments(address, name, mode):
     assert_as_taped(address, env)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_environments_in_other_processes(address, mode):
     env = vector_env("nested", mode, gym.vector.AsyncVectorEnv, context="spawn")

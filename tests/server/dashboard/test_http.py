@@ -131,6 +131,7 @@ def can_listen_on_ipv6():
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "localhost", "127.0.0.1", "::1"])
 def test_http_listens_wherever_grpc_does(serve, tmp_path, host):
     if not can_listen_on_ipv6():
@@ -186,6 +187,7 @@ def test_http_is_no_way_round_client_certificates(serve, pems, caplog):
     state_when(server, lambda state: "restarted" in titles(state)[0], **access)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("security", ["none", "one certificate", "client certificates"])
 def test_the_page_shows_the_peers_and_the_metrics_do_not(serve, pems, tmp_path, security):
     ports = [free_port()]
@@ -212,6 +214,7 @@ def test_the_page_shows_the_peers_and_the_metrics_do_not(serve, pems, tmp_path, 
     assert 'shard="0"' not in metrics
 
 
+@pytest.mark.slow
 def test_slow_callers_are_pushed_out_and_shut_nobody_out(server, caplog):
     with contextlib.ExitStack() as stack:
         slow = [stack.enter_context(connect(server)) for _ in range(listener.MAX_CONNECTIONS)]

@@ -190,6 +190,7 @@ def test_every_metric_is_in_the_manual(server):
     assert [name for name in names if f"`{name.removeprefix('apex_replay_')}`" not in manual] == []
 
 
+@pytest.mark.slow
 def test_a_frozen_shard_is_down_and_the_other_is_still_shown(server):
     shard = psutil.Process(shard_pids(server)[1])
     page = SimpleNamespace(http_url=server.http_url)  # each refresh would wait for the shard
@@ -207,6 +208,7 @@ def test_a_frozen_shard_is_down_and_the_other_is_still_shown(server):
     metrics_when(server, lambda metrics: metrics["shard_up", "1"])
 
 
+@pytest.mark.slow
 def test_json_logs_from_the_parent_and_its_shards():
     options = ["--port", "0", "--shards", "2", "--max-bytes", "2k", "--log-format", "JSON"]
     environment = os.environ | {'APEX_REPLAY_A\n\x1b"B': "1"}
@@ -265,6 +267,7 @@ def test_no_counter_falls_at_a_clear(serve):
     assert after["size_items", "0", "replay"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_data_dir", [False, True])
 def test_the_page_says_what_restarts_did_to_the_items(serve, tmp_path, has_data_dir):
     server = serve(shards=2, http_port=0, data_dir=tmp_path if has_data_dir else None)
@@ -278,6 +281,7 @@ def test_the_page_says_what_restarts_did_to_the_items(serve, tmp_path, has_data_
     assert f"100 items when last seen before, and {outcome}" in state["findings"][0]["detail"]
 
 
+@pytest.mark.slow
 def test_status_gives_the_recent_replay_ratio_beside_that_of_all_time(serve, tmp_path):
     with Server(port=0, data_dir=tmp_path) as first, ar.Client(first.address) as client:
         client.insert({"x": np.arange(100_000)})
@@ -296,6 +300,7 @@ def test_status_gives_the_recent_replay_ratio_beside_that_of_all_time(serve, tmp
     assert report["shards"][0]["inserted_per_s"] == report["inserted_per_s"] > 0
 
 
+@pytest.mark.slow
 def test_the_advice_for_an_empty_table_runs_as_it_is_shown(serve, tmp_path):
     tables = {"replay": {"sampler": "fifo"}, "other": {}}
     server = serve(http_port=0, token_file=token_file(tmp_path), tables=tables)
@@ -324,6 +329,7 @@ def test_an_item_is_shown_with_its_obs_first(serve):
     assert [value for _, value in item["values"][:3]] == ["0.5 2", "0 1 2 3 … of 17", "0"]
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_the_verdict(tmp_path):
     port = free_port()
     with on_a_small_disk(tmp_path, "--port", 0, "--http-port", port) as (address, _):

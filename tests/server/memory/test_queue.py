@@ -78,6 +78,7 @@ def test_items_given_back_are_exported_too(serve):
     assert contents(address).data["id"].tolist() == list(range(2, 20))
 
 
+@pytest.mark.slow
 def test_a_batch_lost_on_the_way_is_delivered_again(serve):
     address = serve(sampler="fifo").address
     with contextlib.closing(Tunnel(address)) as tunnel, ar.Client(address) as direct:
@@ -114,6 +115,7 @@ def test_many_actors_and_learners_share_each_item_once(serve):
         list(acting)
 
 
+@pytest.mark.slow
 def test_a_full_queue_holds_an_actor_past_its_timeout(serve):
     address = serve(sampler="fifo", capacity=8).address
     with ar.Actor(address, n_step=1, timeout=0.5) as actor, ar.Client(address) as client:
@@ -126,6 +128,7 @@ def test_a_full_queue_holds_an_actor_past_its_timeout(serve):
         thread.join()
 
 
+@pytest.mark.slow
 def test_a_thread_that_fills_its_own_queue_is_warned(serve, monkeypatch, caplog):
     monkeypatch.setattr(deadlines, "_FIRST_NOTICE_S", 0.2)
     address = serve(sampler="fifo", capacity=8).address
@@ -157,6 +160,7 @@ def test_a_batch_fills_even_if_it_weighs_more_than_max_bytes(serve):
         writing.result()
 
 
+@pytest.mark.slow
 def test_an_actor_that_closes_waits_for_a_slow_learner(serve):
     address, is_closed = serve(sampler="fifo", capacity=16).address, threading.Event()
 

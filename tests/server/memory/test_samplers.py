@@ -60,6 +60,7 @@ def test_a_sequence_is_terminal_if_any_of_its_steps_is(serve):
     assert_drawn_by(address, np.array([1.0, 2, 1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stratified", [True, False])
 @pytest.mark.parametrize("shards", [1, 3])
 def test_draws_without_replacement(serve, shards, stratified):
@@ -81,6 +82,7 @@ def test_draws_without_replacement(serve, shards, stratified):
         assert_law(np.bincount(pairs @ [7, 1], minlength=49), (1 - np.eye(7)).ravel() / 42)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -154,6 +156,7 @@ def test_between_refreshes_a_new_top_priority_goes_ahead_of_a_flood_of_equal_one
     assert real.table.get(flood).masses.sum() < (np.arange(1, 2001) ** -0.7).sum()
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_batches_under_every_sampler(serve):
     tables = {name: {"sampler": name} for name in ("uniform", "rank", "proportional")}
 

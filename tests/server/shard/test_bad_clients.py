@@ -96,6 +96,7 @@ def flooding(writers):
             thread.join()
 
 
+@pytest.mark.slow
 def test_a_flood_is_put_off_and_a_learner_goes_on(serve):
     """Each writer is one of 100 with 2 MB always in flight."""
     server, data = serve(capacity=2000, hard_capacity=2000), noise(200)
@@ -112,6 +113,7 @@ def test_a_flood_is_put_off_and_a_learner_goes_on(serve):
         assert client.info().inserted == 200 * seen.count("first_key")
 
 
+@pytest.mark.slow
 def test_writers_that_are_put_off_lose_and_repeat_nothing(serve):
     # Requests that wait for room in a queue are a crowd too, and one that comes for certain.
     address, data = serve(sampler="fifo", capacity=200).address, noise(200)
@@ -156,6 +158,7 @@ def test_connections_beyond_the_limit_are_turned_away_and_the_rest_served():
             assert client.info().size == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_tls", [False, True])
 def test_a_shard_warns_once_that_it_is_at_its_limit_of_connections(has_tls, pems, tmp_path):
     hurry = "from apex_replay_server.shard.rpc import connection_limit as it\n"
@@ -261,6 +264,7 @@ def test_params_that_stall_halfway_are_given_up(serve, tmp_path, monkeypatch):
         eventually(is_published)
 
 
+@pytest.mark.slow
 def test_a_small_block_that_decodes_to_a_huge_one_is_refused(address, client):
     size = 16 << 20
     body = lz4.block.compress(bytes(size), store_size=False)

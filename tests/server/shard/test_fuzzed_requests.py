@@ -50,6 +50,7 @@ def sound_requests(keys, sequence):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(180 + ROUNDS)
 @pytest.mark.parametrize("sampler", ["proportional", "fifo"])
 def test_no_request_crashes_hangs_or_half_applies(serve, tmp_path, capfd, sampler):

@@ -220,6 +220,7 @@ class QueueRun(Crashes):
         self.check(request)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_queue_delivers_each_item_once_whenever_it_is_killed(seed):
     run = QueueRun(seed)

@@ -74,6 +74,7 @@ def harms(data):
 NAMES = ["manifest.json", *entries(filled()[0], "head")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_any_harm_to_any_file_is_named_and_left_as_it_is(name):
     whole, items = filled()
@@ -134,6 +135,7 @@ def test_a_torn_last_write_is_cut_off_and_logged(caplog):
     assert file.data == whole
 
 
+@pytest.mark.slow
 def test_the_commands_name_damage_and_salvage_on_a_real_disk(tmp_path):
     with Server(port=0, data_dir=tmp_path) as server, ar.Client(server.address) as client:
         for start in range(0, 300, 100):
@@ -179,6 +181,7 @@ def with_a_sound_checksum(rng, name, data):
     return data.ljust(files.HEAD_BYTES, b"\0") if name == "head" else data
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(180 + ROUNDS)
 @pytest.mark.parametrize("options", [{}, {"sampler": "fifo"}], ids=["table", "queue"])
 def test_the_reader_withstands_any_file(options):

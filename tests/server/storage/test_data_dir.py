@@ -92,6 +92,7 @@ def test_a_clean_stop_keeps_everything(tmp_path):
         assert len(contents(server.address).keys) == len(both)
 
 
+@pytest.mark.slow
 def test_inserts_trims_and_clears_survive_a_kill_at_once(tmp_path, caplog):
     with served(tmp_path, capacity=100, hard_capacity=1000) as (server, client):
 
@@ -111,6 +112,7 @@ def test_inserts_trims_and_clears_survive_a_kill_at_once(tmp_path, caplog):
         assert after_a_kill().size == 1
 
 
+@pytest.mark.slow
 def test_priorities_are_saved_in_the_background(tmp_path):
     with served(tmp_path, epsilon=0) as (server, client):
         keys = client.insert(items(0, 100), 1.0)
@@ -136,6 +138,7 @@ def test_an_actor_stores_each_step_once_through_kills(tmp_path):
         assert not actor.possible_duplicates
 
 
+@pytest.mark.slow
 def test_new_settings_apply_to_the_stored_items(tmp_path, caplog):
     with served(tmp_path, epsilon=0) as (_, client):
         client.insert(items(0, 100), np.arange(100) + 1)
@@ -153,6 +156,7 @@ def test_new_settings_apply_to_the_stored_items(tmp_path, caplog):
     assert caplog.text.count("the oldest 50 items are dropped") == 1
 
 
+@pytest.mark.slow
 def test_a_table_that_is_not_set_up_is_left_alone(tmp_path, caplog):
     with served(tmp_path) as (_, client):
         client.insert(items(0, 5))
@@ -166,6 +170,7 @@ def test_a_table_that_is_not_set_up_is_left_alone(tmp_path, caplog):
     assert run_command("verify", tmp_path).returncode == 0
 
 
+@pytest.mark.slow
 def test_no_default_and_no_change_of_kind_drops_stored_items(tmp_path):
     with served(tmp_path, capacity="3M") as (_, client):
         client.insert({"flag": np.zeros(2_000_100, bool)})
@@ -191,6 +196,7 @@ def as_under_ray(is_restart=False, **options):
     return Server._of(scatter.own_options(keywords, is_restart))
 
 
+@pytest.mark.slow
 def test_a_smaller_machine_drops_no_stored_items(tmp_path, monkeypatch):
     with served(tmp_path) as (_, client):
         for start in range(0, 1000, 100):
@@ -212,6 +218,7 @@ def test_a_shard_that_ray_restarts_does_not_salvage(tmp_path):
         as_under_ray(is_restart=True, data_dir=tmp_path, salvage=True)
 
 
+@pytest.mark.slow
 def test_a_new_ratio_holds_from_the_restart_on(tmp_path):
     options = {"shards": 2, "min_size": 10, "ratio_tolerance": 100}
     with served(tmp_path, samples_per_insert=8, **options) as (_, client):
@@ -229,6 +236,7 @@ def test_a_new_ratio_holds_from_the_restart_on(tmp_path):
         assert_gives_up(lambda other: other.sample(1), ar.ReplayTimeout, reason, server.address)
 
 
+@pytest.mark.slow
 def test_a_queue_keeps_what_its_learner_has_not_used(tmp_path):
     options = {"sampler": "fifo", "capacity": 100, "port": free_port()}
     with served(tmp_path, **options) as (server, client):
@@ -241,6 +249,7 @@ def test_a_queue_keeps_what_its_learner_has_not_used(tmp_path):
         assert [*seen, *client.sample(30).id] == list(range(100))
 
 
+@pytest.mark.slow
 def test_disk_use_follows_the_capacity(tmp_path):
     with served(tmp_path, capacity=2000, hard_capacity=2000) as (_, client):
         for start in range(0, 40_000, 500):
@@ -250,6 +259,7 @@ def test_disk_use_follows_the_capacity(tmp_path):
         eventually(lambda: size_on_disk(tmp_path) < 20_000)
 
 
+@pytest.mark.slow
 def test_a_directory_in_use_or_of_another_shard_count_is_refused(tmp_path):
     with served(tmp_path, shards=2) as (_, client):
         client.insert(items(0, 10))
@@ -286,6 +296,7 @@ def test_paths_that_cannot_be_a_data_directory(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
+@pytest.mark.slow
 def test_a_snapshot_of_a_service_with_no_data_directory_serves_the_same(serve, tmp_path, caplog):
     caplog.set_level(logging.INFO)
     options = {"shards": 2, "tables": {"replay": {"capacity": 700}, "empty": {}}}
@@ -312,6 +323,7 @@ def test_a_snapshot_of_a_service_with_no_data_directory_serves_the_same(serve, t
     assert "restored 350 items" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_full_disk_takes_no_more_and_leaves_sampling_working(tmp_path):
     block, acknowledged, is_cleared = items(0, 500, width=1000), [], threading.Event()
 
@@ -341,6 +353,7 @@ def test_a_full_disk_takes_no_more_and_leaves_sampling_working(tmp_path):
             assert client.info().size == 500  # of the insert that was waiting
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("log_format", ["text", "json"])
 def test_a_stop_whose_last_save_fails_exits_with_1(tmp_path, log_format):
     flags = ["--port", 0, "--data-dir", tmp_path, "--log-format", log_format]
@@ -355,6 +368,7 @@ def test_a_stop_whose_last_save_fails_exits_with_1(tmp_path, log_format):
     assert "the last save failed" in (json.loads(last)["message"] if log_format == "json" else last)
 
 
+@pytest.mark.slow
 def test_writers_leave_a_full_shard_for_one_with_room(serve, tmp_path):
     ports = [free_port(), free_port()]
     peers = ",".join(f"127.0.0.1:{port}" for port in ports)

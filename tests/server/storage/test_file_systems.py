@@ -39,6 +39,7 @@ def make_fail(tmp_path_factory, monkeypatch):
     return install
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", ["ENOSYS", "EOPNOTSUPP"])
 def test_without_flock_a_marker_keeps_a_second_service_out(make_fail, tmp_path, code):
     make_fail(FLOCK, code)
@@ -50,6 +51,7 @@ def test_without_flock_a_marker_keeps_a_second_service_out(make_fail, tmp_path, 
         assert contents(server.address).data["id"].tolist() == [1, 2]
 
 
+@pytest.mark.slow
 def test_the_marker_of_a_killed_service_is_named_with_the_way_out(make_fail, tmp_path):
     make_fail(FLOCK, "ENOSYS")
     marker = tmp_path / "shard-0-of-1/lock"
@@ -65,6 +67,7 @@ def test_the_marker_of_a_killed_service_is_named_with_the_way_out(make_fail, tmp
         assert contents(server.address).data["id"].tolist() == [1, 2]
 
 
+@pytest.mark.slow
 def test_without_flock_a_killed_shard_comes_back_on_the_same_machine(make_fail, tmp_path):
     make_fail(FLOCK, "ENOSYS")
     with Server(port=0, data_dir=tmp_path) as server, ar.Client(server.address) as client:
@@ -79,6 +82,7 @@ def test_a_lock_service_that_is_down_is_named(make_fail, tmp_path):
         Server(port=0, data_dir=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_file_system_that_cannot_sync_folders_keeps_items_and_snapshots(make_fail, tmp_path):
     make_fail(FOLDER_FSYNC, "EINVAL")
     with running([*COMMAND, "serve", "--port", 0, "--data-dir", tmp_path / "data"]) as process:

@@ -118,6 +118,7 @@ def test_a_queue_hands_out_nothing_that_it_could_not_log_and_loses_nothing(serve
         assert client.sample(3).id.tolist() == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_status_names_the_disk_and_a_stop_does_not_hang_on_it(serve, tmp_path):
     server = serve(data_dir=tmp_path / "data")
     with stub_of(server.address) as stub, stalled(tmp_path / "data"):

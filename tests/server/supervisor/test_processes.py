@@ -23,6 +23,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_serve_prints_one_line_and_no_shard_outlives_it(stop, tmp_path):
     (tmp_path / "replay.toml").write_text('min_size = "1k"')
@@ -42,6 +43,7 @@ def test_serve_prints_one_line_and_no_shard_outlives_it(stop, tmp_path):
     eventually(lambda: all(map(is_gone, shards)))
 
 
+@pytest.mark.slow
 def test_no_shard_outlives_a_parent_whose_fork_lives_on():
     script = """if True:
         import os, sys, time
@@ -72,6 +74,7 @@ def test_a_port_in_use_is_named(serve):
     assert psutil.Process().children() == children
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -87,6 +90,7 @@ def test_a_mistyped_flag_is_named(arguments, message):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_script_that_forgets_close_exits_and_its_steps_arrive(client, address):
     script = f"""if True:
         import apex_replay as ar
@@ -122,6 +126,7 @@ WAITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wait", WAITS)
 def test_an_endless_wait_says_why_and_ctrl_c_ends_it(address, wait):
     script = (
