@@ -3,6 +3,7 @@
 A shard is down from a failed call until it answers again, which a thread of its own waits for.
 """
 
+import ctypes
 import os
 import secrets
 import socket
@@ -247,8 +248,10 @@ class Cluster(TableView[Link]):
             # If a signal handler or Ctrl-C has cut into grpcio, closing a channel may never end.
             try:
                 start_thread("close", self._discovery.close).join(_CLOSE_S)
-            except RuntimeError:  # Python 3.12 starts no thread at exit
-                self._discovery.close()
+            except RuntimeError:
+                # Early versions of Python 3.12 start no thread at exit. grpcio would then wait for
+                # one for ever when its channel was collected, so that must never happen.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._discovery))
 
     def _announce(self) -> None:
         self._changed.announce()
