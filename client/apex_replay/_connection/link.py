@@ -1,5 +1,6 @@
 """A client's link to one shard."""
 
+import math
 import time
 
 from apex_replay._connection.ping_timeout import PingTimeout
@@ -9,6 +10,9 @@ from apex_replay._flow.table_view import ShardView
 from apex_replay_proto.errors import AccessDenied
 from apex_replay_proto.net.address import Address
 from apex_replay_proto.v1 import replay_pb2 as pb
+
+# Behind less than this, the answer to a ping is not late on any link that is of use.
+_LARGE_TRANSFER_BYTES = 64 << 10
 
 
 class Link(ShardView):
@@ -23,6 +27,7 @@ class Link(ShardView):
         self.address, self._dial, self._ping = address, dial, PingTimeout()
         self.description = pb.DescribeResponse()
         self.problem, self.is_denied = "", False  # why it is down
+        self._has_large_transfer = False  # since it was last down
         self.transport = self.new_transport()
 
     def new_transport(self) -> Transport:
@@ -39,12 +44,19 @@ class Link(ShardView):
         self.description, self.stats = description, description.stats
         self.transport.note_answered()
 
+    def note_transfer(self, size_bytes: float = math.inf) -> None:
+        """A call is about to move so many bytes, or else an unknown number."""
+        if size_bytes >= _LARGE_TRANSFER_BYTES:
+            self._has_large_transfer = True
+
     def note_problem(self, problem: object) -> None:
         self.problem, self.is_denied = str(problem), isinstance(problem, AccessDenied)
 
     def note_down(self, problem: object) -> None:
         self.down_since, self.is_up = time.monotonic(), False
-        self._ping.note_failure(isinstance(problem, PingTimedOut), self.down_since)
+        may_be_slow = isinstance(problem, PingTimedOut) and self._has_large_transfer
+        self._ping.note_failure(may_be_slow, self.down_since)
+        self._has_large_transfer = False
 
     def note_return(self) -> None:
         self.is_denied = False

@@ -1,8 +1,8 @@
 """How long a connection waits for the answer to a ping. No I/O.
 
 A short wait notices a frozen shard soon. But the answer queues behind the data, so on a slow link
-every large transfer would be cut off. That shows as a second timeout straight after the first,
-though the shard has answered in between; the wait is then made longer.
+every large transfer would be cut off. That shows as a second timeout straight after the first, each
+during a large transfer, though the shard has answered in between. The wait is then made longer.
 """
 
 import math

@@ -94,6 +94,7 @@ class Publisher:
                 chunk = packed.data[start : start + limits.CHUNK_BYTES]
                 yield pb.PublishParamsRequest(chunk=chunk)
 
+        links[0].note_transfer(len(packed.data))
         if not cluster.call_each(
             links[:1], lambda link: link.transport.publish_params(requests(), FOREVER)
         ):

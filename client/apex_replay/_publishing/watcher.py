@@ -29,6 +29,7 @@ def _fetch(
     cluster: Cluster, link: Link, newer_than: int, wait_s: float, deadline: Deadline
 ) -> Fetched | None:
     request = pb.FetchParamsRequest(table=cluster.table, newer_than=newer_than, wait_s=wait_s)
+    link.note_transfer()
     call = link.transport.fetch_params(request, deadline.remaining_s())
     try:
         if (first := next(call, None)) is None:

@@ -34,6 +34,7 @@ def get(cluster: Cluster, keys: Ints, recycler: Recycler, deadline: Deadline) ->
 
     def read(link: Link, rows: Ints) -> None:
         request = pb.GetRequest(table=cluster.table, keys=keys[rows].tobytes())
+        link.note_transfer()
         with contextlib.closing(link.transport.get(request, deadline.remaining_s())) as call:
             _checked_head(call, columns.schema)
             columns.fill(call.blocks(), len(rows), rows)
@@ -53,6 +54,7 @@ def scan(
 
     def read() -> Page:
         request = pb.ScanRequest(table=cluster.table, from_key=from_key, max_items=items)
+        link.note_transfer()
         with contextlib.closing(link.transport.scan(request, deadline.remaining_s())) as call:
             head = _checked_head(call, schema)
             cluster.note_stats(link, head.stats)

@@ -1,6 +1,7 @@
 """Makes the calls of a Round, and reads their answers."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 
 from apex_replay._connection.cluster import Cluster
@@ -33,11 +34,15 @@ class RoundCalls:
         self._calls: dict[Link, Items[pb.SampleResponse]] = {}
         self._heads: list[pb.SampleResponse] = []
         self._shared: dict[Link, list[Block]] = {}
+        item_bytes = schema.item_bytes if (schema := cluster.schema) else math.inf
         with self._ending_on_error():
             for link, request in zip(links, round_.requests(), strict=True):
                 if updates and link in updates:
                     request.updates.CopyFrom(updates[link])
-                request.share_id = self._buffers.id_for(link) if any(request.counts) else 0
+                    link.note_transfer(2 * len(updates[link].keys))
+                if items := sum(request.counts):
+                    request.share_id = self._buffers.id_for(link)
+                    link.note_transfer(items * item_bytes)
                 self._calls[link] = link.transport.sample(request, timeout_s)
 
     def read_heads(self) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.link import Link
+from apex_replay._connection.transport import Reply
 from apex_replay._flow.deadlines import Deadline, log
 from apex_replay._inputs.convert import finite_column, key_column
 from apex_replay_proto import keys, limits
@@ -65,11 +66,12 @@ def apply_now(cluster: Cluster, updates: Updates, deadline: Deadline) -> int:
         link: pb.UpdateRequest(table=cluster.table, updates=own.to_proto())
         for link, own in updates.by_shard(cluster.shards).items()
     }
-    answers = cluster.call_all(
-        requests,
-        lambda link: link.transport.update(requests[link], deadline.remaining_s()),
-        deadline,
-    )
+
+    def send(link: Link) -> Reply[pb.UpdateResponse]:
+        link.note_transfer(2 * updates.keys.nbytes)
+        return link.transport.update(requests[link], deadline.remaining_s())
+
+    answers = cluster.call_all(requests, send, deadline)
     return sum(answer.live for answer in answers)
 
 

@@ -31,6 +31,7 @@ class CallRunner:
     def start(self, call: Call) -> None:
         link = self._cluster.shards[call.shard.index]
         self._used_at = time.monotonic()
+        link.note_transfer(sum(block.size_bytes for block in call.blocks))
         try:
             self._when_done(self._begin(link, call), link, call)
         except Exception as error:

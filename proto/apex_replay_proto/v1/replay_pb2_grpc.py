@@ -161,7 +161,8 @@ class ReplayServicer(object):
 
         QUEUE. With the sampler "fifo", a draw takes the oldest items, in order, and removes them. A
         repeat then takes others, unless the request has a `reader`. With a data directory, it waits
-        until the draw is written, and ends with UNAVAILABLE if that fails and it has a `reader`.
+        until the draw is written, and ends with UNAVAILABLE if that fails and it has a `reader`, or if
+        the disk has stalled before it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

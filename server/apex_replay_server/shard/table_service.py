@@ -27,7 +27,7 @@ from apex_replay_server.shard.traffic import Traffic
 from apex_replay_server.shard.writer_fairness import WriterFairness
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.journal import Journal
-from apex_replay_server.storage.steps import Steps
+from apex_replay_server.storage.steps import MustRestart, Steps
 
 log = logging.getLogger("apex_replay_server")
 
@@ -70,7 +70,7 @@ class TableService:
         stats.readers_wait = self._reader_waited_at > since
         if self.journal:
             stats.disk_bytes = self.journal.size_bytes
-            stats.disk_problem = self.disk_stall or self._disk_error
+            stats.disk_problem = self.disk_stall or self._disk_error or self._head_problem()
         return stats
 
     def claim(self, schema_id: int) -> int:
@@ -226,10 +226,18 @@ class TableService:
         if self.journal:
             self._being_written = (writer_id, sequence)
             try:
+                if table.selector.consumes:
+                    # The draws that made its room go first, or a restore could find too many items.
+                    yield from self.journal.commit()
                 yield from self.journal.append(new, writer_id, sequence, now_s)
             finally:
                 self._being_written = None
-        first_key = table.insert_checked(new, now_s)
+        try:
+            first_key = table.insert_checked(new, now_s)
+        except Exception as error:  # such as memory that the system refuses
+            if self.journal:
+                raise MustRestart(f"cannot store items that are in the log: {error!r}") from error
+            raise
         self.contents.writers.note(writer_id, sequence, first_key)
         self.traffic.note_insert(len(new.priorities))
         self._disk_error = ""
@@ -260,6 +268,10 @@ class TableService:
             self._reader_waited_at = time.monotonic()
         elif request.counts:
             self._reader_waited_at = -math.inf
+
+    def _head_problem(self) -> str:
+        error = self.journal.head_error if self.journal else None
+        return f"cannot write to the data directory: {error.strerror}" if error else ""
 
     def _or_unavailable(self, steps: Steps[None]) -> Steps[None]:
         try:

@@ -88,6 +88,11 @@ class Journal:
         return self._writer.free_bytes
 
     @property
+    def head_error(self) -> OSError | None:
+        """Why the head is behind the log, if a write of it has failed since."""
+        return self._writer.head_error
+
+    @property
     def needs_commit(self) -> bool:
         return self._has_unlogged_leases() or self._head_lags(self._table.first_key)
 
@@ -95,7 +100,7 @@ class Journal:
         """Exclusive. Logs a checked insert, or raises OSError with nothing logged.
 
         The caller stores the items as soon as this ends. If that trims the table, the head need not
-        say so yet: a restore repeats the insert, and so the trim.
+        say so yet: a restore repeats the insert, and trims by the same rules.
         """
         table, count = self._table, len(new.priorities)
         assert table.schema is not None

@@ -19,13 +19,14 @@ class LogWriter:
 
     It has no lock: the journal makes one call at a time, on whichever thread runs disk calls.
     During a call, the table's thread reads only single attributes: `free_bytes`, `head`,
-    `head_is_behind` and the log's size.
+    `head_is_behind`, `head_error` and the log's size.
     """
 
     def __init__(self, folder: Folder, log: Log, keeps_reserve: bool) -> None:
         self.log = log
         self.head = Head()  # as last written
         self.head_is_behind = True  # whether the log ends elsewhere than the head says
+        self.head_error: OSError | None = None
         self.free_bytes = 0  # on the disk, before the last insert
         self._folder, self._keeps_reserve, self._has_reserve = folder, keeps_reserve, False
 
@@ -63,14 +64,14 @@ class LogWriter:
 
     def write_head(self, head: Head) -> None:
         files.write_head(self._folder, self.with_log_positions(head))
-        self.head, self.head_is_behind = head, False
+        self.head, self.head_is_behind, self.head_error = head, False, None
 
     def _try_to_write_head(self, head: Head) -> None:
         """The record is in the log, where a restart finds it even if the head is behind."""
         try:
             self.write_head(head)
-        except OSError:
-            self.head_is_behind = True
+        except OSError as error:
+            self.head_is_behind, self.head_error = True, OSError(error.errno, error.strerror)
 
 
 def remove_obsolete_files(folder: Folder, head: Head) -> None:

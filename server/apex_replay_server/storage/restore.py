@@ -61,7 +61,8 @@ class _Restoring:
         self._leases = logged_leases or self._leases
         if table.settings.capacity < reader.head.settings.capacity:
             table.trim()
-        if reader.has_head and not changes.has_less_room(table, reader.head):
+        is_as_stored = reader.has_head and not changes.has_less_room(table, reader.head)
+        if is_as_stored and not table.selector.consumes:
             self._offered = len(table.live)  # the last insert trimmed, and the head missed it
         used = max(reader.head.next_key, reader.next_key)
         table.resume(self._head, by_clock if by_clock > used else used + _KEYS_SKIPPED)

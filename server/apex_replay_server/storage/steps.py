@@ -15,6 +15,10 @@ DiskCall = Callable[[], Any]
 Steps = Generator[DiskCall, Any, Result]
 
 
+class MustRestart(Exception):
+    """The log has a record that the table could not take, so only a restore brings them in step."""
+
+
 def on_disk(
     call: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Steps[Result]:

@@ -3,12 +3,16 @@
 import contextlib
 import os
 import signal
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import apex_replay as ar
+from apex_replay._connection.link import Link
 from apex_replay._connection.ping_timeout import PingTimeout
+from apex_replay._connection.transport import PingTimedOut
+from apex_replay_proto.net.address import Address
 from support import add_counting, eventually, shard_of, shard_pids
 from tunnel import Tunnel
 
@@ -138,3 +142,14 @@ def test_only_timeouts_in_a_row_make_a_ping_wait_longer(outages, seconds):
         ping.note_failure(is_timeout, began)
         ping.note_return(ended)
     assert ping.seconds == seconds
+
+
+@pytest.mark.parametrize(("size_bytes", "seconds"), [(10_000, [3]), (1_000_000, [3, 12])])
+def test_timeouts_with_little_on_the_way_leave_a_link_quick_to_notice_faults(size_bytes, seconds):
+    dial = mock.Mock()
+    link = Link(Address("host", 1), dial)
+    for _ in range(2):
+        link.note_transfer(size_bytes)
+        link.note_down(PingTimedOut())
+        link.note_return()
+    assert [call.args[1] for call in dial.call_args_list] == seconds

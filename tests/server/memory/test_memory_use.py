@@ -7,9 +7,13 @@ import numpy as np
 import psutil
 import pytest
 
+from apex_replay_proto import keys
 from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.codec.schema import ARRAY, Nest, Schema, dict_nest
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.config.settings import TableSettings
 from apex_replay_server.memory.items import Incoming, Wanted
+from apex_replay_server.memory.table import Shard, Table
 from simulated_disk import Disk
 from stored_shard import StoredShard, insert_request
 from table_driver import Driver
@@ -128,3 +132,19 @@ def test_items_that_silent_readers_hold_count_against_up_to_half_of_max_bytes():
             table.draw(Wanted(np.array([10])), 0)
     assert sizes == sorted(sizes, reverse=True)
     assert (sizes[0], sizes[-1]) == (1000, 500)
+
+
+def test_returning_pages_leaves_the_terminal_bias_of_the_live_items():
+    settings = TableSettings(
+        capacity=100_000, hard_capacity=300_000, alpha=1, epsilon=0, terminal_bias=1
+    )
+    serial, rng = keys.first_serial("replay", 0), np.random.default_rng(0)
+    table = Table(pb.TableSettings(**settings.resolved()), Shard(0, 1), 2**40, serial, rng)
+    table.register(Schema(dict_nest({"terminated": Nest(ARRAY, dtype="bool")})))
+    ones = np.ones(40_000)
+    for _ in range(20):
+        table.insert(Incoming([Block(40_000, bytes([0, 1]) * 20_000)], ones, ones > 0), 0)
+        table.trim()
+        size = len(table.live)
+        table.update(table.first_key + keys.STEP * np.arange(size), np.ones(size))
+        assert table.stats().mass == 1.5 * size

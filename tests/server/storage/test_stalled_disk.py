@@ -109,10 +109,21 @@ def test_an_insert_with_no_writer_id_waits_for_its_write(serve, tmp_path):
 
 def test_a_queue_hands_out_nothing_that_it_could_not_log_and_loses_nothing(serve, tmp_path):
     address = serve(data_dir=tmp_path / "data", sampler="fifo").address
-    with stub_of(address) as stub, ar.Client(address, timeout=20) as client:
+    with (
+        stub_of(address) as stub,
+        ar.Client(address, timeout=20) as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
         store(stub, [1, 2, 3], writer_id=1)
-        with stalled(tmp_path / "data"), pytest.raises(grpc.RpcError, match="does not respond"):
-            list(stub.Sample(pb.SampleRequest(counts=[2], reader=pb.Reader(id=7))))
+        with stalled(tmp_path / "data"):
+            request = pb.SampleRequest(counts=[2], reader=pb.Reader(id=7))
+            first = pool.submit(lambda: list(stub.Sample(request)))
+            eventually(lambda: client.info().shards[0].disk_problem)
+            for reader in (pb.Reader(id=8), None):
+                with pytest.raises(grpc.RpcError, match="does not respond"):
+                    list(stub.Sample(pb.SampleRequest(counts=[1], reader=reader)))
+            assert not first.done()
+        assert first.result()[0].drawn  # however long its write took
         eventually(lambda: not client.info().shards[0].disk_problem)
         list(stub.Sample(pb.SampleRequest(reader=pb.Reader(id=7))))
         assert client.sample(3).id.tolist() == [1, 2, 3]

@@ -67,6 +67,8 @@ class AsyncTable:
 
     async def sample(self, request: pb.SampleRequest) -> Drawn:
         service, table = self.service, self.service.table
+        if self.disk and self.disk.log.is_stalled and table.selector.consumes and request.counts:
+            raise Unavailable(self.disk.stall_message)
         oldest = table.live.start
         drawn = service.sample(request)
         self._room.announce()
@@ -74,12 +76,7 @@ class AsyncTable:
             return drawn
         if table.selector.consumes and service.needs_commit:
             # If it were answered first, a kill could make the queue deliver the items again.
-            has_lease = request.HasField("reader")
-            try:
-                await self.disk.log.run(service.commit_draw(has_lease), "always")
-            except Stalled:
-                if has_lease:
-                    raise Unavailable(self.disk.stall_message) from None
+            await self.disk.log.run(service.commit_draw(request.HasField("reader")), "never")
         elif table.live.start != oldest and (not self._trim_commit or self._trim_commit.done()):
             self._trim_commit = self.disk.log.run(service.commit_draw(has_lease=False), "never")
         return drawn
@@ -110,7 +107,7 @@ class AsyncTable:
         # returns.
         gives_up: GivesUp = "always" if insert.request.writer_id else "before it begins"
         try:
-            return await self.disk.log.run(self.service.insert(insert), gives_up)
+            return await self.disk.log.run(self.service.insert(insert), gives_up, is_bulk=True)
         except Stalled:
             return self.service.answer_during_stall(insert, self.disk.stall_message)
 

@@ -6,6 +6,9 @@ record could be in the log while its items were not in the table.
 
 import asyncio
 import contextlib
+import itertools
+import logging
+import os
 import queue
 import threading
 from collections import deque
@@ -13,7 +16,9 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from apex_replay_proto.errors import ReplayError
-from apex_replay_server.storage.steps import DiskCall, Result, Steps, attempt
+from apex_replay_server.storage.steps import DiskCall, MustRestart, Result, Steps, attempt
+
+log = logging.getLogger("apex_replay_server")
 
 # When a caller stops waiting for a stalled disk: at any time, only if its work has not begun, or
 # never.
@@ -28,6 +33,7 @@ class _Job(NamedTuple):
     steps: Steps[Any]
     outcome: asyncio.Future[Any]
     gives_up: GivesUp
+    is_bulk: bool
 
 
 class DiskQueue:
@@ -54,13 +60,19 @@ class DiskQueue:
         """How long the disk call that is under way has taken, or 0 if there is none."""
         return self._loop.time() - self._called_at if self._current else 0.0
 
-    def run(self, steps: Steps[Result], gives_up: GivesUp) -> asyncio.Future[Result]:
-        """The work's result, or Stalled. Cancelling it withdraws work that has not begun."""
-        job = _Job(steps, self._loop.create_future(), gives_up)
+    def run(
+        self, steps: Steps[Result], gives_up: GivesUp, is_bulk: bool = False
+    ) -> asyncio.Future[Result]:
+        """The work's result, or Stalled. Cancelling it withdraws work that has not begun.
+
+        Other work goes ahead of bulk work, so that a flood of inserts holds up no draw or save.
+        """
+        job = _Job(steps, self._loop.create_future(), gives_up, is_bulk)
         if self.is_stalled and gives_up != "never":
             job.outcome.set_exception(Stalled())
         else:
-            self._waiting.append(job)
+            ahead = itertools.takewhile(lambda other: not other.is_bulk, self._waiting)
+            self._waiting.insert(len(self._waiting if is_bulk else list(ahead)), job)
             self._start_waiting()
         return job.outcome
 
@@ -76,6 +88,9 @@ class DiskQueue:
         except StopIteration as stop:
             if not job.outcome.done():
                 job.outcome.set_result(stop.value)
+        except MustRestart as failure:
+            log.critical("%s; this shard ends, to be restored from its data directory", failure)
+            os._exit(1)  # with nothing more written
         except Exception as failure:
             if not job.outcome.done():
                 job.outcome.set_exception(failure)
