@@ -46,7 +46,7 @@ def _sync(descriptor: int) -> None:
 def _write_some(descriptor: int, offset: int, pieces: list[memoryview]) -> int:
     """Returns how many bytes it wrote."""
     if hasattr(os, "pwritev"):
-        return os.pwritev(descriptor, pieces, offset)
+        return int(os.pwritev(descriptor, pieces, offset))
     os.lseek(descriptor, offset, os.SEEK_SET)
     return os.write(descriptor, pieces[0])
 
