@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import click
+import pytest
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -196,6 +197,7 @@ def listed(lines):
     return "".join(f"{line}\n" for line in sorted(lines))
 
 
+@pytest.mark.slow
 def test_the_public_surface_is_the_pinned_one():
     now = facts()
     broken, new = listed(pinned() - now), listed(now - pinned())

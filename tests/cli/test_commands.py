@@ -16,6 +16,7 @@ from apex_replay_cli.loadtest import scratch, workloads
 from support import COMMAND, eventually, free_port, run_command, running
 
 
+@pytest.mark.slow
 def test_status_shows_each_shard_and_the_total(sharded_client, sharded_address):
     sharded_client.insert({"x": np.arange(1200)}, 2)
     sharded_client.sample(600)

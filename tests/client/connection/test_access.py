@@ -107,6 +107,7 @@ def test_the_token_is_in_no_log_and_on_no_command_line(token_file):
     assert not any("horse" in text for text in seen)
 
 
+@pytest.mark.slow
 def test_tls(serve, pems):
     ours = pems["server"]
     server = serve(shards=2, tls_cert=ours["cert"], tls_key=ours["key"])

@@ -126,6 +126,7 @@ def test_priorities_are_saved_in_the_background(tmp_path):
         assert contents(server.address).priorities.tolist() == list(range(100))
 
 
+@pytest.mark.slow
 def test_an_actor_stores_each_step_once_through_kills(tmp_path):
     with served(tmp_path, shards=2) as (server, _), ar.Actor(server.address, n_step=1) as actor:
         for turn in range(3):
