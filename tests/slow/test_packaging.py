@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 PACKAGES = ("apex_replay", "apex_replay_cli", "apex_replay_proto", "apex_replay_server")
 PROTOCOLS = ("v1/replay", "v1/storage", "v1/monitor", "standard/health", "standard/reflection")
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-PAGE = "apex_replay_server/web/page"
+PAGE = "apex_replay_server/dashboard/web/page"
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def wheel(tmp_path_factory):
     # With no flags, this builds the sdist and then the wheel from it.
     built = attempt(sys.executable, "-m", "build", cwd=sources, env={"PYTHONDONTWRITEBYTECODE": ""})
     assert built.returncode == 0, built.stdout[-4000:] + built.stderr[-4000:]
-    assert not re.findall(r"(?im)^.*warning.*", built.stdout + built.stderr)
+    assert not re.findall(r"(?im)^.*warning(?!s\.py).*", built.stdout + built.stderr)
     (wheel,) = sources.glob("dist/*.whl")
     return wheel
 
