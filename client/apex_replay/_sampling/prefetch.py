@@ -37,6 +37,7 @@ _FRESH_S = 0.25
 _WAKE_S = 0.05
 _FIND_S = 4.0  # for one attempt
 _PAUSE_S = 0.5
+_LAST_ROUND_S = 2.0
 
 
 class Prefetcher:
@@ -65,6 +66,7 @@ class Prefetcher:
         self._turn = threading.Lock()
         self._threads: list[threading.Thread] = []
         self._ready: deque[Drawn] = deque()
+        self._in_round: set[int] = set()  # those of its threads that have calls under way
         self._coming = 0  # batches asked for and not yet ready
         self._waiters: set[int] = set()  # the threads that wait for a batch
         self._is_sampling = self._is_finished = False
@@ -120,6 +122,9 @@ class Prefetcher:
             with self._changed:
                 self._ready.clear()
             give_back(self._cluster, self.reader, deadline)
+        # If the channel is closed under a call, grpcio may never free its connection.
+        with self._changed:
+            self._changed.wait_for(lambda: not self._in_round, deadline.remaining_s(_LAST_ROUND_S))
 
     def _note_change(self) -> None:
         with self._changed:
@@ -238,7 +243,10 @@ class Prefetcher:
                 is_recent = time.monotonic() < self._answered_at + _FRESH_S
                 is_fresh = is_recent if self._depth else self._asked_at > self._wanted_since
                 batches = self.reader.batches(links, self._spec, self._batches_due(), is_fresh)
+                if self._is_finished and self.updates.is_empty():
+                    return 0, None
                 self._coming += batches
+                self._in_round.add(threading.get_ident())
                 updates = self.updates.take_for_request(self._cluster.shards, links)
             round_ = Round(self.reader, links, self._spec, batches, bool(self._waiters))
             current = RoundCalls(self._cluster, links, round_, FOREVER, updates, buffers)
@@ -288,12 +296,13 @@ class Prefetcher:
             drawn = current.receive() if current else []
         except Exception as error:
             self._recover(error)
-        if asked:
-            with self._changed:
-                self._coming -= asked
-                if self._depth or self._waiters:
-                    self._ready += drawn
-                    self.reader.progress.kept += len(drawn) * self._spec.batch_size
+        with self._changed:
+            self._in_round.discard(threading.get_ident())
+            self._coming -= asked
+            if drawn and (self._depth or self._waiters):
+                self._ready += drawn
+                self.reader.progress.kept += len(drawn) * self._spec.batch_size
+            if asked or self._is_finished:
                 self._changed.notify_all()
 
     def _recover(self, error: Exception) -> None:

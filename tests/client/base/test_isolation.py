@@ -29,7 +29,8 @@ def test_a_native_signal_handler_outlasts_inserts(address):
     script = f"""if True:
         import faulthandler, signal, apex_replay as ar
         signal.signal(signal.SIGTERM, lambda *_: print("handled"))
-        faulthandler.register(signal.SIGTERM, chain=True)
+        # It reads other threads' stacks with no lock, and may crash on one that is ending.
+        faulthandler.register(signal.SIGTERM, all_threads=False, chain=True)
         with ar.Actor({address!r}) as actor:
             actor.add(0, 0, 0, 1, True)
         with ar.Client({address!r}) as client:
@@ -38,7 +39,7 @@ def test_a_native_signal_handler_outlasts_inserts(address):
     """
     with running([sys.executable, "-c", script]) as process:
         output, log = process.communicate(timeout=30)
-    assert output == "handled\n"
+    assert output == "handled\n", log
     assert "most recent call first" in log
 
 
