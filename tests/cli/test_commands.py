@@ -107,7 +107,9 @@ def test_the_load_test_fails_on_a_wrong_item():
 
 def test_the_load_test_names_a_folder_that_cannot_hold_its_files(tmp_path):
     limited = ["sh", "-c", 'ulimit -f 8 && exec "$@"', "sh", *COMMAND]  # files of a few kB at most
-    with running([*limited, "loadtest"], env=os.environ | {"TMPDIR": str(tmp_path)}) as process:
+    # Python would cut its bytecode files short at that limit too, and break every later import.
+    variables = {"TMPDIR": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
+    with running([*limited, "loadtest"], env=os.environ | variables) as process:
         errors = process.communicate(timeout=120)[1]
     assert process.returncode == 1
     assert re.search(rf"Error: cannot write in {tmp_path}: .*Set TMPDIR", errors)
