@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from apex_replay._connection.grpc_transport import Credentials, GrpcTransport
-from apex_replay._connection.transport import Dial
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.net import credentials
+from apex_replay_proto.transport import Dial
 
 File = str | os.PathLike[str]
 

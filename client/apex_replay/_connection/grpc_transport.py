@@ -14,7 +14,6 @@ from apex_replay._connection.grpc_calls import (
     GrpcStream,
     closed,
 )
-from apex_replay._connection.transport import FOREVER, PingTimedOut
 from apex_replay_proto import names
 from apex_replay_proto.errors import (
     AccessDenied,
@@ -25,6 +24,7 @@ from apex_replay_proto.errors import (
 )
 from apex_replay_proto.net import channels, grpc_options
 from apex_replay_proto.net.address import Address
+from apex_replay_proto.transport import FOREVER, PingTimedOut
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
 

@@ -4,11 +4,11 @@ import math
 import time
 
 from apex_replay._connection.ping_timeout import PingTimeout
-from apex_replay._connection.transport import Dial, PingTimedOut, Transport
 from apex_replay._flow.deadlines import log
 from apex_replay._flow.table_view import ShardView
 from apex_replay_proto.errors import AccessDenied
 from apex_replay_proto.net.address import Address
+from apex_replay_proto.transport import Dial, PingTimedOut, Transport
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # Behind less than this, the answer to a ping is not late on any link that is of use.

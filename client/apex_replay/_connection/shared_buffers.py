@@ -6,10 +6,10 @@ import sys
 from typing import NamedTuple
 
 from apex_replay._connection.link import Link
-from apex_replay._connection.transport import Stream
 from apex_replay_proto import names
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.errors import ReplayError
+from apex_replay_proto.transport import Stream
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 

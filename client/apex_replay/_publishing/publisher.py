@@ -8,13 +8,13 @@ import numpy as np
 
 from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.link import Link
-from apex_replay._connection.transport import FOREVER
 from apex_replay._connection.waits import Condition, deadline_in, start_thread
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._inputs.nests import flatten
 from apex_replay_proto import limits
 from apex_replay_proto.codec.schema import nest_from_proto
 from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout
+from apex_replay_proto.transport import FOREVER
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # How often a publisher looks whether its params have gone with their shard.

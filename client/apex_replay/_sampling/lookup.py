@@ -8,7 +8,6 @@ import numpy as np
 
 from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.link import Link
-from apex_replay._connection.transport import Items
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._sampling.columns import Columns, Recycler
 from apex_replay_proto import keys as key_rules
@@ -16,6 +15,7 @@ from apex_replay_proto import limits
 from apex_replay_proto.arrays import Floats, Ints, from_bytes
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.transport import Items
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 

@@ -14,7 +14,6 @@ from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.deadlock_check import DeadlockCheck
 from apex_replay._connection.link import Link
 from apex_replay._connection.shared_buffers import SharedBuffers
-from apex_replay._connection.transport import FOREVER
 from apex_replay._connection.waits import Condition, deadline_in, start_thread
 from apex_replay._flow.deadlines import Deadline, poll_pause_s
 from apex_replay._inputs.warn_once import Warn
@@ -24,6 +23,7 @@ from apex_replay._sampling.rounds import Drawn, Round
 from apex_replay._sampling.updates import DELAY_S, UpdateQueue, Updates
 from apex_replay_proto import limits
 from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
+from apex_replay_proto.transport import FOREVER
 
 MAX_PREFETCH = 1024
 _THREADS = 2

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.link import Link
 from apex_replay._connection.shared_buffers import SharedBuffers
-from apex_replay._connection.transport import Items
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._sampling.reader import Reader
 from apex_replay._sampling.rounds import Drawn, Round
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.errors import ReplayError, Unavailable
+from apex_replay_proto.transport import Items
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 
