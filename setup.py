@@ -6,15 +6,17 @@ from setuptools import Extension, setup
 
 FRAMES = "proto/apex_replay_proto/codec/kernels"
 TREE = "server/apex_replay_server/memory/kernels"
-# MSVC knows `restrict` only when it is told the standard.
-FLAGS = ["/std:c11"] if sys.platform == "win32" else ["-O3", "-g0"]
+STEPS = "client/apex_replay/_trajectory/kernels"
+# MSVC knows `restrict` only when it is told the standard. The others would fuse a product and a
+# sum on some processors, and then round otherwise than NumPy does.
+FLAGS = ["/std:c11"] if sys.platform == "win32" else ["-O3", "-g0", "-ffp-contract=off"]
 
 
 def kernels(name: str, sources: list[str]) -> Extension:
     return Extension(
         name,
         sources,
-        depends=[f"{FRAMES}/buffers.h", f"{FRAMES}/frames.h"],
+        depends=[f"{FRAMES}/buffers.h", f"{FRAMES}/frames.h", f"{STEPS}/steps.h"],
         include_dirs=[FRAMES],
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
         extra_compile_args=FLAGS,
@@ -30,7 +32,10 @@ setup(
             [f"{FRAMES}/{part}.c" for part in ("module", "encode", "decode", "gather")],
         ),
         kernels("apex_replay_server.memory.kernels._native", [f"{TREE}/tree.c"]),
-        kernels("apex_replay._trajectory._native", ["client/apex_replay/_trajectory/fast_path.c"]),
+        kernels(
+            "apex_replay._trajectory.kernels._native",
+            [f"{STEPS}/{part}.c" for part in ("module", "add", "values")],
+        ),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -1,15 +1,19 @@
-"""A client's credentials."""
+"""Where a client's service is, and the client's credentials."""
 
 import functools
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from apex_replay._connection.grpc_transport import Credentials, GrpcTransport
 from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.in_process import InProcess
 from apex_replay_proto.net import credentials
 from apex_replay_proto.transport import Dial
 
+# What a client takes as its `address`.
+Service = str | Sequence[str] | InProcess
 File = str | os.PathLike[str]
 
 

@@ -1,18 +1,16 @@
 """The actor's client, for n-step transitions."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
 import numpy as np
 
-from apex_replay._access import TLS, File
+from apex_replay._access import TLS, File, Service
 from apex_replay._base.actor import MAX_WINDOW, BaseActor
 from apex_replay._base.options import ActorOptions, AutoresetMode
 from apex_replay._inputs.convert import finite_column, flag, real_array, real_option, whole_option
 from apex_replay._inputs.env_options import options_for
 from apex_replay._inputs.q_values import q_of_many, q_of_one
-from apex_replay._inputs.step_info import is_silent
 from apex_replay._trajectory.nstep import NStep
 from apex_replay._trajectory.recorder import PriorityFn
 from apex_replay_proto.arrays import Array, Floats
@@ -48,7 +46,7 @@ class Actor(BaseActor):
 
     def __init__(
         self,
-        address: str | Sequence[str],
+        address: Service,
         *,
         n_step: int = 3,
         gamma: float = 0.99,
@@ -70,9 +68,7 @@ class Actor(BaseActor):
         )
 
     @classmethod
-    def for_env(
-        cls, address: str | Sequence[str], env: Any, **options: Unpack[ActorOptions]
-    ) -> Self:
+    def for_env(cls, address: Service, env: Any, **options: Unpack[ActorOptions]) -> Self:
         """An actor with the num_envs and autoreset of a Gymnasium environment, vector or not."""
         return cls(address, **options_for(env, {**options}))
 
@@ -107,21 +103,23 @@ class Actor(BaseActor):
             info: the step's info, for a vector environment or one that resets itself.
         """
         self._core.check()
-        if extras is None and (info is None or not self._autoreset or is_silent(info)):
-            step = (
-                obs,
-                action,
-                reward,
-                next_obs,
-                terminated,
-                truncated,
-                q_values,
-                next_q_values,
-                priority,
-                discount,
-            )
-            if self._sender.add_fast(step):
-                return
+        step = (
+            obs,
+            action,
+            reward,
+            next_obs,
+            terminated,
+            truncated,
+            q_values,
+            next_q_values,
+            priority,
+            discount,
+            extras,
+            None,
+            info,
+        )
+        if self._sender.add_fast(step):
+            return
         step_info = self._read_info(info)
         rows = self._rows(step_info)
         carried = {"action": action}

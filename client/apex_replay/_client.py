@@ -1,18 +1,21 @@
 """The plain client."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from apex_replay._access import TLS, File
+from apex_replay._access import TLS, File, Service
 from apex_replay._base.client import BaseClient
 from apex_replay._batch import Batch, keys_in, weighted
 from apex_replay._connection.waits import pause
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._info import TableInfo, table_info
 from apex_replay._inputs.convert import key_column, real_option
+from apex_replay._local.cluster import LocalCluster
+from apex_replay._local.sampler import LocalSampler
+from apex_replay._local.writer import LocalWriter
 from apex_replay._params import Params
 from apex_replay._publishing.watcher import fetch_latest
 from apex_replay._sampling import lookup
@@ -20,6 +23,7 @@ from apex_replay._sampling.on_demand import OnDemandSampler
 from apex_replay._sampling.reader import MAX_BETA, POLL_S, Normalization, Spec
 from apex_replay._sampling.updates import Updates, apply_now
 from apex_replay._writing.inserter import Inserter
+from apex_replay._writing.writer import Writer
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 
@@ -27,7 +31,7 @@ class Client(BaseClient):
     """Inserts, samples and updates any data. Each call returns once the service has applied it.
 
     Args:
-        address: any one shard, as "host:port"; or every shard, separated by commas.
+        address: any one shard, as "host:port"; or every shard, separated by commas; or a Local.
         table: the table's name.
         token: the service's token, or the Path of its file. None reads APEX_REPLAY_TOKEN.
         tls: for a service with a certificate: a TLS, the file of the authority to trust, or True
@@ -39,7 +43,7 @@ class Client(BaseClient):
 
     def __init__(
         self,
-        address: str | Sequence[str],
+        address: Service,
         *,
         table: str = "replay",
         token: str | File | None = None,
@@ -48,8 +52,14 @@ class Client(BaseClient):
     ) -> None:
         super().__init__(address, table, token, tls, timeout)
         core = self._core
-        self._inserter = Inserter(self._cluster, core.timeout_s, core.warn)
-        self._sampler = OnDemandSampler(self._cluster, core.warn, core.check_open)
+        cluster = self._cluster
+        new_writer = LocalWriter if cluster.is_local else Writer
+        self._inserter = Inserter(cluster, core.timeout_s, core.warn, new_writer)
+        self._sampler: OnDemandSampler
+        if isinstance(cluster, LocalCluster):
+            self._sampler = LocalSampler(cluster, core.warn, core.check_open)
+        else:
+            self._sampler = OnDemandSampler(cluster, core.warn, core.check_open)
         core.finishers.append(self._sampler.finish)
         core.after_fork.append(self._sampler.reader.reseed)
 

@@ -1,13 +1,17 @@
 """The learner's client."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Never, Self
 
-from apex_replay._access import TLS, File
+from apex_replay._access import TLS, File, Service
 from apex_replay._base.client import BaseClient
 from apex_replay._batch import Batch, keys_in, weighted
 from apex_replay._inputs.convert import flag, real_option, whole_option
 from apex_replay._inputs.tensors import register_as_dataset
+from apex_replay._local.batches import LocalBatches
+from apex_replay._local.cluster import LocalCluster
+from apex_replay._local.params import LocalPublisher
+from apex_replay._local.sampler import LocalSampler
 from apex_replay._publishing.publisher import Publisher
 from apex_replay._sampling.prefetch import MAX_PREFETCH, Prefetcher
 from apex_replay._sampling.reader import MAX_BETA, Normalization, Spec
@@ -49,14 +53,14 @@ class Learner(BaseClient, _Dataset):
             the sampler "uniform" and no terminal bias.
         prefetch: the most batches drawn ahead; 0 draws each on demand. A batch does not reflect
             updates made after it was drawn. None keeps about 10 ms of training ahead: 2 batches
-            for a step of 5 ms or more, and at most 64.
+            for a step of 5 ms or more, and at most 64. On a Local, none is ever drawn ahead.
         shared_memory: takes items through shared memory from shards that run on this Linux machine
             as this user, and over gRPC from any others. False takes them all over gRPC.
     """
 
     def __init__(
         self,
-        address: str | Sequence[str],
+        address: Service,
         *,
         batch_size: int = 512,
         beta: float | Callable[[int], float] = 0.4,
@@ -77,17 +81,22 @@ class Learner(BaseClient, _Dataset):
         shared_memory = flag("shared_memory", shared_memory)
         super().__init__(address, table, token, tls, timeout)
         self._delivered = 0
-        self._prefetcher = Prefetcher(
-            self._cluster, spec, prefetch, shared_memory, self._core.fail, self._core.warn
-        )
-        self._publisher = Publisher(self._cluster, self._core.fail)
+        core, cluster = self._core, self._cluster
+        self._prefetcher: Prefetcher | LocalBatches
+        if isinstance(cluster, LocalCluster):
+            self._prefetcher = LocalBatches(LocalSampler(cluster, core.warn, core.check_open), spec)
+        else:
+            self._prefetcher = Prefetcher(
+                cluster, spec, prefetch, shared_memory, core.fail, core.warn
+            )
+        self._publisher = (LocalPublisher if cluster.is_local else Publisher)(cluster, core.fail)
         self._core.finishers += [self._prefetcher.finish, self._publisher.flush]
         self._core.after_fork.append(self._prefetcher.reader.reseed)
 
     @property
     def dropped_updates(self) -> int:
         """The number of keys whose updates were dropped because their shard was down."""
-        return self._prefetcher.updates.dropped
+        return self._prefetcher.dropped_updates
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Self]:

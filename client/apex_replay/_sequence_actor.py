@@ -1,9 +1,8 @@
 """The actor's client, for sequences."""
 
-from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
-from apex_replay._access import TLS, File
+from apex_replay._access import TLS, File, Service
 from apex_replay._base.actor import MAX_WINDOW, PLAIN_NUMBERS, BaseActor
 from apex_replay._base.options import AutoresetMode, SequenceActorOptions
 from apex_replay._inputs.convert import whole_option
@@ -29,7 +28,7 @@ class SequenceActor(BaseActor):
 
     def __init__(
         self,
-        address: str | Sequence[str],
+        address: Service,
         *,
         length: int = 80,
         period: int = 40,
@@ -52,9 +51,7 @@ class SequenceActor(BaseActor):
         )
 
     @classmethod
-    def for_env(
-        cls, address: str | Sequence[str], env: Any, **options: Unpack[SequenceActorOptions]
-    ) -> Self:
+    def for_env(cls, address: Service, env: Any, **options: Unpack[SequenceActorOptions]) -> Self:
         """An actor with the num_envs and autoreset of a Gymnasium environment, vector or not."""
         return cls(address, **options_for(env, {**options}))
 
@@ -82,6 +79,23 @@ class SequenceActor(BaseActor):
             info: the step's info, for a vector environment or one that resets itself.
         """
         self._core.check()
+        given = (
+            obs,
+            action,
+            reward,
+            next_obs,
+            terminated,
+            truncated,
+            None,
+            None,
+            priority,
+            1.0,
+            extras,
+            state,
+            info,
+        )
+        if self._sender.add_fast(given):
+            return
         carried = {"action": action}
         if extras is not None:
             carried["extras"] = extras

@@ -10,6 +10,7 @@ import zlib
 import numpy as np
 
 from apex_replay_proto.arrays import Ints
+from apex_replay_proto.codec import kernels
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -45,14 +46,11 @@ def shards_of(keys: Ints) -> Ints:
 
 def check(keys: Ints, shards: range) -> None:
     """Refuses keys that none of `shards` can have given out."""
-    if not len(keys):
+    row = kernels.active.first_foreign(
+        np.ascontiguousarray(keys), _LOWEST_SERIAL * STEP, shards.start + 1, len(shards)
+    )
+    if row < 0:
         return
-    # The subtraction wraps, so that one comparison checks both ends of the range.
-    foreign = keys.astype(np.uint8) - np.uint8(shards.start + 1) >= len(shards)
-    bad = foreign | (keys < _LOWEST_SERIAL * STEP)
-    if not bad.any():
-        return
-    row = int(bad.argmax())
     key = int(keys[row])
     if key < _LOWEST_SERIAL * STEP:
         cause = "it is too small to be a key, so it was probably cut to 32 bits"

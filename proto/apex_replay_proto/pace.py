@@ -13,6 +13,11 @@ def lead(settings: pb.TableSettings, inserted: int, sampled: int) -> float:
     return settings.samples_per_insert * (inserted - settings.min_size) - sampled
 
 
+def batches_allowed(settings: pb.TableSettings, ahead: float, batch_size: int) -> int:
+    """How many batches may be drawn at this lead. One always may, unless readers are ahead."""
+    return max(int((ahead + settings.ratio_tolerance) // batch_size), int(ahead >= 0))
+
+
 def total_lead(settings: pb.TableSettings, stats: Sequence[pb.Stats]) -> float | None:
     if not settings.samples_per_insert:
         return None

@@ -4,14 +4,15 @@ import numpy as np
 
 from apex_replay_proto import limits
 from apex_replay_proto.arrays import Floats
+from apex_replay_proto.codec import kernels
 from apex_replay_proto.errors import InvalidInput
 
 
 def check(name: str, values: Floats, limit: float = limits.PRIORITY) -> None:
     """Refuses NaN, infinity and anything larger than `limit` in size."""
-    fine = np.abs(values) <= limit
-    if not fine.all():
-        index = np.unravel_index(fine.argmin(), fine.shape)
+    first = kernels.active.first_outside(np.ascontiguousarray(values, np.float64), limit)
+    if first >= 0:
+        index = np.unravel_index(first, values.shape)
         where = f"[{', '.join(map(str, index))}]" if values.size > 1 else ""
         raise InvalidInput(
             f"{name}{where} is {values[index]}, but must be finite and at most {limit:g} in size"

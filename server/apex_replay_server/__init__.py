@@ -1,14 +1,15 @@
-"""The replay service. `Server` runs one from inside a Python program.
+"""The replay service. `Server` runs one from a Python program, and `Local` inside its process.
 
-That and `ray.RayServer` are all that is public. The rest may change in any release.
+Those and `ray.RayServer` are all that is public. The rest may change in any release.
 """
 
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from apex_replay_server._local import Local
     from apex_replay_server._server import Server
 
-__all__ = ["Server"]
+__all__ = ["Local", "Server"]
 
 
 if not TYPE_CHECKING:  # for which it would make any name importable
@@ -19,4 +20,8 @@ if not TYPE_CHECKING:  # for which it would make any name importable
             from apex_replay_server._server import Server
 
             return Server
+        if name == "Local":
+            from apex_replay_server._local import Local
+
+            return Local
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,14 +1,15 @@
 """The methods that Actor and SequenceActor share."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
+from apex_replay._access import Service
 from apex_replay._base.client import BaseClient
 from apex_replay._base.step_sender import Step, StepSender
 from apex_replay._inputs.autoreset import Autoreset
 from apex_replay._inputs.convert import whole_option
 from apex_replay._inputs.step_info import StepInfo
+from apex_replay._local.params import LocalWatcher
 from apex_replay._params import Params
 from apex_replay._publishing.watcher import Watcher
 from apex_replay._trajectory.recorder import ItemMaker, PriorityFn
@@ -33,7 +34,7 @@ class BaseActor(BaseClient):
 
     def __init__(
         self,
-        address: str | Sequence[str],
+        address: Service,
         maker: ItemMaker,
         num_envs: int | None,
         autoreset: Any,
@@ -50,7 +51,9 @@ class BaseActor(BaseClient):
         self._is_vector, self._autoreset = num_envs is not None, _autoreset_of(num_envs, autoreset)
         super().__init__(address, table, token, tls, timeout)
         self._sender = StepSender(self._core, maker, num_envs or 1, self._autoreset, priority_fn)
-        self._watcher = Watcher(self._cluster, self._core.fail)
+        self._watcher = (LocalWatcher if self._cluster.is_local else Watcher)(
+            self._cluster, self._core.fail
+        )
 
     @property
     def possible_duplicates(self) -> int:
@@ -74,7 +77,7 @@ class BaseActor(BaseClient):
     def poll_params(self) -> Params | None:
         """The latest published params, if they have not been returned before. Never waits.
 
-        The first call starts fetching them in the background, and returns None.
+        With a service, the first call starts fetching them in the background, and returns None.
         """
         self._core.check_for_reading()
         fetched = self._watcher.poll()

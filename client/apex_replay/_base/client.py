@@ -4,17 +4,18 @@ import functools
 import math
 import numbers
 import weakref
-from collections.abc import Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from apex_replay._access import dial_with
+from apex_replay._access import Service, dial_with
 from apex_replay._base import exits
 from apex_replay._base.core import Core
 from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.waits import deadline_in
 from apex_replay._inputs.convert import finite_number
+from apex_replay._local.cluster import LocalCluster
 from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.in_process import InProcess
 from apex_replay_proto.net import address as addresses
 
 
@@ -31,7 +32,7 @@ class BaseClient:
             return client
 
     def __init__(
-        self, address: str | Sequence[str], table: str, token: Any, tls: Any, timeout: float | None
+        self, address: Service, table: str, token: Any, tls: Any, timeout: float | None
     ) -> None:
         if not isinstance(table, str) or not table.isprintable() or not table:
             raise InvalidInput(f"table is {table!r}, but must be a name such as 'replay'")
@@ -39,7 +40,11 @@ class BaseClient:
             timeout = finite_number("timeout", timeout)
             if timeout <= 0:
                 raise InvalidInput(f"timeout is {timeout}, but must be above 0, or None for ever")
-        self._cluster = Cluster(addresses.parse(address), table, dial_with(token, tls))
+        if isinstance(address, InProcess):
+            self._local = address  # which must not close while this client can still be used
+            self._cluster: Cluster = LocalCluster(address._transport, table)
+        else:
+            self._cluster = Cluster(addresses.parse(address), table, dial_with(token, tls))
         self._core = Core(type(self).__name__, self._cluster, timeout)
         weakref.finalize(self, exits.close_dropped, self._core).atexit = False
 

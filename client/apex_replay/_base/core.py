@@ -12,7 +12,8 @@ from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.waits import deadline_in
 from apex_replay._flow.deadlines import Deadline, Notices, log
 from apex_replay._inputs.warn_once import WarnOnce
-from apex_replay_proto.errors import InvalidInput, ReplayError
+from apex_replay._local.cluster import LocalCluster
+from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout
 
 
 class Core:
@@ -34,6 +35,8 @@ class Core:
         self._notices, self._is_used_here = Notices(), False
         self._has_finished = False
         exits.add(self)
+        if isinstance(cluster, LocalCluster):
+            cluster.close_with_service(lambda: self.close_quietly(deadline_in(exits.LEAVING_S)))
 
     def deadline(self) -> Deadline:
         return deadline_in(self.timeout_s, self._notices)
@@ -59,7 +62,9 @@ class Core:
         if self.is_closing:
             if exits.is_exiting() and threading.current_thread().daemon:
                 raise SystemExit  # which ends the thread with no traceback
-            raise InvalidInput(f"this {self.kind} is closed; make a new one")
+            raise InvalidInput(
+                f"this {self.kind} is closed{self.cluster.why_closed}; make a new one"
+            )
         self.cluster.check_open()
 
     def note_fork(self) -> None:
@@ -69,8 +74,11 @@ class Core:
             callback()
 
     def close(self, deadline: Deadline) -> None:
-        finishers = self.finishers
-        if self.cluster.is_closed:
+        finishers, cluster = self.finishers, self.cluster
+        if cluster.is_closed:
+            return
+        if isinstance(cluster, LocalCluster) and cluster.transport.is_mid_call():
+            cluster.transport.postpone(lambda: self.close_quietly(deadline))
             return
         try:
             self.is_closing = True
@@ -88,6 +96,20 @@ class Core:
         except Exception as error:
             detail = not isinstance(error, ReplayError) and log.isEnabledFor(logging.DEBUG)
             log.warning("closing the %s failed: %s", self.kind, error, exc_info=detail)
+
+    def close_if_done(self) -> None:
+        """For a dropped client of a Local, which borrows a thread that it must not hold up.
+
+        If a full queue keeps its items waiting, it stays open, and the queue's readers store them.
+        """
+        try:
+            self.is_closing = True
+            self._finish(self.finishers, deadline_in(0))
+        except ReplayTimeout:
+            return
+        except Exception as error:
+            self.fail(error)
+        self.close_quietly(deadline_in(0))
 
     def _finish(self, finishers: list[Callable[[Deadline], None]], deadline: Deadline) -> None:
         try:

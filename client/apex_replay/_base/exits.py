@@ -10,6 +10,7 @@ from typing import Protocol
 from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.waits import deadline_in, start_thread
 from apex_replay._flow.deadlines import Deadline
+from apex_replay._local.cluster import LocalCluster
 
 # How long a client may still send once its program is on its way out.
 LEAVING_S = 2.0
@@ -23,6 +24,8 @@ class _Client(Protocol):
     def note_fork(self) -> None: ...
 
     def close_quietly(self, deadline: Deadline) -> None: ...
+
+    def close_if_done(self) -> None: ...
 
 
 # A dict's methods are atomic, so any thread may use this with no lock.
@@ -45,7 +48,11 @@ def is_exiting() -> bool:
 
 def close_dropped(client: _Client) -> None:
     """The garbage collector calls this at any point of any thread, so it takes no lock."""
-    if client in _open_clients and client.closes_when_dropped:
+    if client not in _open_clients or not client.closes_when_dropped:
+        return
+    if isinstance(client.cluster, LocalCluster):
+        client.cluster.transport.postpone(client.close_if_done)
+    else:
         deadline = deadline_in(client.timeout_when_dropped_s)
         # Thread.start takes a lock and waits, so it is left to a bare thread.
         _thread.start_new_thread(start_thread, ("close", client.close_quietly, deadline))

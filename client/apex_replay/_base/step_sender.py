@@ -19,6 +19,7 @@ from apex_replay._flow.pending_block import PendingBlock
 from apex_replay._inputs.autoreset import Autoreset
 from apex_replay._inputs.convert import flag, flag_column
 from apex_replay._inputs.step_info import StepInfo
+from apex_replay._local.writer import LocalWriter
 from apex_replay._trajectory.recorder import ItemMaker, PriorityFn, Recorder, Sealed
 from apex_replay._writing.writer import Writer
 from apex_replay_proto.codec.schema import Schema
@@ -56,10 +57,12 @@ class StepSender:
         self._maker, self._envs = maker, envs
         self._autoreset, self._priority_fn = autoreset, priority_fn
         self._deadlock_check = DeadlockCheck(core.cluster, "adds", self._send_pending)
-        self.writer = Writer(
+        new_writer: Callable[..., Writer] = LocalWriter if core.cluster.is_local else Writer
+        self.writer = new_writer(
             core.cluster, core.timeout_s, self._deadlock_check, self._note_failure, self._tick
         )
         self._backlog = self.writer.backlog
+        self._backlog.envs = envs
         self._lock = threading.RLock()
         self._recorder: Recorder | None = None
         self._refused_schema: Schema | None = None
@@ -163,7 +166,15 @@ class StepSender:
     def _new_recorder(self, obs: Any, carried: Mapping[str, Any], rows: int | None) -> Recorder:
         table, warn = self._table_schema(), self._core.warn
         recorder = Recorder(
-            self._maker, self._envs, obs, carried, rows, table, self._autoreset, warn
+            self._maker,
+            self._envs,
+            obs,
+            carried,
+            rows,
+            table,
+            self._autoreset,
+            warn,
+            self._cluster.is_local,
         )
         recorder.hold_at_most(self._backlog.max_items())
         return recorder
@@ -222,7 +233,9 @@ class StepSender:
                 self._lock.release()
 
     def _send_pending(self, is_flush: bool) -> None:
-        """For when this actor's own thread waits for a batch."""
+        """For when this actor's own thread waits for a batch; or on a Local, any thread."""
+        if self._cluster.is_local:
+            self.writer.start()  # for blocks that the ratio or a full queue has held back
         if (recorder := self._usable_recorder()) and (is_flush or recorder.has_news()):
             self._seal_if_free(is_flush)
 

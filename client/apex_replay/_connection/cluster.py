@@ -56,6 +56,9 @@ class Cluster(TableView[Link]):
     thread at a time look for the service; the others wait for it no longer than their deadlines.
     """
 
+    is_local = False
+    why_closed = ""  # for errors, if it is not the user who has closed the client
+
     def __init__(self, given: list[Address], table: str, dial: Dial) -> None:
         super().__init__(table, _new_sender())
         self.given = given

@@ -48,10 +48,16 @@ class DeadlockCheck:
             if check._send_pending and check.thread == threading.get_ident():
                 check._send_pending(is_flush)
 
+    def flush_all_actors(self) -> None:
+        """Those of every thread and table, for a reader that waits on a Local."""
+        for check in list(_checks):
+            if check._send_pending and check._cluster.given == self._cluster.given:
+                check._send_pending(True)
+
     def explain(self, obstacle: ReplayError) -> ReplayError:
         """`obstacle` is why this thread waits for the other side."""
         others = self._other_side()
-        if {check.thread for check in others} != {threading.get_ident()}:
+        if self._cluster.is_local or {check.thread for check in others} != {threading.get_ident()}:
             return obstacle
         return ReplayTimeout(
             f"{obstacle}. In this process only the waiting thread {others[0]._verb}, so unless "

@@ -60,8 +60,7 @@ def may_insert(
 
 
 def batches_allowed(settings: pb.TableSettings, totals: Totals, batch_size: int) -> int:
-    now = lead(settings, totals)
-    return max(int((now + settings.ratio_tolerance) // batch_size), int(now >= 0))
+    return pace.batches_allowed(settings, lead(settings, totals), batch_size)
 
 
 def charges(settings: pb.TableSettings, stats: Sequence[pb.Stats], items: int) -> list[Charge]:

@@ -13,7 +13,6 @@ from apex_replay_proto.errors import InvalidInput
 # Gymnasium; and in Stable-Baselines3.
 FINAL_OBS_NAMES = ("final_obs", "final_observation", "terminal_observation")
 TIMED_OUT = "TimeLimit.truncated"
-_TELLING_NAMES = ("env_id", *FINAL_OBS_NAMES)
 
 
 class StepInfo(NamedTuple):
@@ -23,11 +22,6 @@ class StepInfo(NamedTuple):
 
     def final_obs_name(self) -> str | None:
         return next((n for n in FINAL_OBS_NAMES if self.entries.get(n) is not None), None)
-
-
-def is_silent(info: Any) -> bool:
-    """Whether a step's info has nothing to say about how its rows are to be read."""
-    return type(info) is dict and info.keys().isdisjoint(_TELLING_NAMES)
 
 
 def read(info: Any, all_envs: Ints, is_vector: bool) -> StepInfo:

@@ -26,7 +26,7 @@ class _Packed(NamedTuple):
     data: bytes
 
 
-def _pack(params: Any) -> _Packed:
+def pack(params: Any) -> _Packed:
     nest, arrays = flatten(params, ("params",), as_params=True)
     size = sum(array.nbytes for array in arrays)
     if size > limits.PARAMS_BYTES:
@@ -48,7 +48,7 @@ class Publisher:
         cluster.listeners.append(self._changed.announce)
 
     def publish(self, params: Any) -> None:
-        packed = _pack(params)
+        packed = pack(params)
         with self._changed:
             self._unsent = packed
             self._thread = self._thread or start_thread("publish", self._run)

@@ -25,7 +25,7 @@ class Fetched(NamedTuple):
     data: Any
 
 
-def _fetch(
+def fetch(
     cluster: Cluster, link: Link, newer_than: int, wait_s: float, deadline: Deadline
 ) -> Fetched | None:
     request = pb.FetchParamsRequest(table=cluster.table, newer_than=newer_than, wait_s=wait_s)
@@ -61,7 +61,7 @@ def fetch_latest(cluster: Cluster, deadline: Deadline) -> Fetched | None:
         cluster.check_open()
         link = _best_shard(cluster, deadline)
         try:
-            return _fetch(cluster, link, 0, 0, deadline)
+            return fetch(cluster, link, 0, 0, deadline)
         except Unavailable as error:
             cluster.mark_down(link, error)
 
@@ -123,7 +123,7 @@ class Watcher:
     def _watch(self, link: Link) -> Link | None:
         """Waits for news on one shard. Returns the shard if it had any."""
         try:
-            params = _fetch(self._cluster, link, self._version, _WATCH_S, deadline_in(None))
+            params = fetch(self._cluster, link, self._version, _WATCH_S, deadline_in(None))
         except Unavailable as error:
             self._cluster.mark_down(link, error)
             return None

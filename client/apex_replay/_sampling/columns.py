@@ -43,6 +43,17 @@ class Recycler:
         weakref.finalize(array, self._keep, memory).atexit = False
         return array.reshape(rows, width)
 
+    def columns(self, schema: Schema, rows: int) -> list[Array]:
+        """An array for each field."""
+        if rows * schema.item_bytes < _RECYCLED_FROM_BYTES:
+            return [np.empty((rows, *shape), dtype) for _, dtype, shape in schema.fields]
+        return [
+            np.empty((rows, *shape), dtype)
+            if rows * size < _RECYCLED_FROM_BYTES
+            else typed_rows(self.empty(rows, size), dtype, shape)
+            for (_, dtype, shape), size in zip(schema.fields, schema.field_bytes, strict=True)
+        ]
+
     def _spare(self, size: int) -> Bytes:
         # No lock: `_keep` may run in any thread at any time, and a dict's methods are atomic.
         for name, memory in reversed(self._spares.copy().items()):

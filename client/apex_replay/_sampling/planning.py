@@ -90,7 +90,9 @@ def relative_probabilities(
 
 def weights(relative_probability: Floats, beta: float, warn: Warn) -> Array:
     """Always finite: an infinite weight times a TD error of 0 would make the whole loss NaN."""
-    if beta and relative_probability.min() < _MAX_WEIGHT ** (-1 / beta):
+    if beta and relative_probability.item(relative_probability.argmin()) < _MAX_WEIGHT ** (
+        -1 / beta
+    ):
         warn(
             "weights",
             f"some weights are too large for float32, and are cut to {_MAX_WEIGHT:.3g}; lower "

@@ -80,6 +80,10 @@ class Prefetcher:
         self._asked_at = 0.0
         cluster.listeners.append(self._note_change)
 
+    @property
+    def dropped_updates(self) -> int:
+        return self.updates.dropped
+
     def take(
         self, deadline: Callable[[], Deadline], check: Callable[[], None], waits_while_paced: bool
     ) -> Drawn:

@@ -63,7 +63,7 @@ class Reader:
         """How many of the wanted batches to ask for. 0, unless what was last heard is fresh."""
         settings = self.view.settings
         if wanted:
-            self._check(spec)
+            self.check(spec)
         if len(self.view.shards) == 1 and not settings.samples_per_insert:
             return wanted  # there is nothing to split, and the shard itself knows if it has enough
         return min(wanted, self._allowed(shards, spec)) if is_fresh else 0
@@ -108,7 +108,7 @@ class Reader:
             return pacing.batches_allowed(settings, totals, spec.batch_size)
         return limits.REQUEST_ITEMS
 
-    def _check(self, spec: Spec) -> None:
+    def check(self, spec: Spec) -> None:
         """Refuses batches that the table's settings could leave waiting for ever."""
         settings, size = self.view.settings, spec.batch_size
         ratio, tolerance = settings.samples_per_insert, settings.ratio_tolerance

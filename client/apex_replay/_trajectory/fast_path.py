@@ -1,49 +1,72 @@
-"""The fast path of `Actor.add`, in C. The Python path is its specification.
+"""The fast path of an actor's `add`, in C. The Python path is its specification.
 
-It takes a step if its observation and action are each one NumPy array in C order (or a whole
-number), of the first step's dtype; its other arguments are valid numbers or arrays; it has no
-extras; and it neither breaks off an episode nor needs `info`.
+The first step's nests are compiled into lists of nodes, which the C code walks. It leaves a step to
+the Python path if that would refuse it or round a value, if an array needs a cast, if an episode
+breaks off with no flag, and for an environment's first row in a partial batch.
 """
 
-import sys
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from apex_replay._inputs.autoreset import MODES, Autoreset
+from apex_replay._inputs.convert import to_array, to_dict
+from apex_replay._inputs.step_info import FINAL_OBS_NAMES, TIMED_OUT
+from apex_replay._trajectory import kernels
 from apex_replay._trajectory.steplog import StepLog
 from apex_replay_proto import limits
-from apex_replay_proto.codec import kernels
-from apex_replay_proto.codec.schema import ARRAY
+from apex_replay_proto.codec.schema import ARRAY, DICT, TUPLE, Nest
 
-# Takes the number of fresh steps at which the log is full, and the arguments of `Actor.add` up to
-# `discount`. It returns False, with nothing changed, if the step needs the Python path.
+# A step is a tuple of these. One that a kind of actor does not take has its default.
+ARGUMENTS = (
+    *("obs", "action", "reward", "next_obs", "terminated", "truncated"),
+    *("q_values", "next_q_values", "priority", "discount", "extras", "state", "info"),
+)
+INFO_KEYS = ("env_id", "_env_id", TIMED_OUT, *FINAL_OBS_NAMES)
+
+# Takes the number of fresh steps at which the log is full, and a step. It returns False, with
+# nothing changed, if the log is full or the step needs the Python path.
 FastPath = Callable[[int, tuple[Any, ...]], bool]
 
 
-def never(*_: Any) -> bool:
-    return False
-
-
-def adder(*_: Any) -> FastPath:
-    """With no C, every step takes the Python path."""
-    return never
-
-
-def fast_path_into(log: StepLog, autoreset: Autoreset | None, reward_limit: float) -> FastPath:
-    if list(log.carried) != ["action"]:
-        return never
-    nests = (log.obs.nest, log.carried["action"].nest)
-    if any(nest.kind != ARRAY or nest.dtype.startswith("complex") for nest in nests):
-        return never
+def fast_path_into(
+    log: StepLog, autoreset: Autoreset | None, max_env_steps: int, reward_limit: float
+) -> FastPath:
     flags = autoreset.flags if autoreset else (np.zeros(1, np.bool_), np.zeros(1, np.bool_))
-    add: FastPath = kernels.choose("apex_replay._trajectory", sys.modules[__name__]).adder(
+    carried = [
+        (ARGUMENTS.index(name), nodes_of(packer.nest), log.carried_tables[name])
+        for name, packer in log.carried.items()
+    ]
+    return kernels.active.adder(
         (*log.tables(), *flags),
-        *(np.empty(nest.shape, nest.dtype) for nest in nests),
-        *(np.ndarray, np.generic),
+        *(nodes_of(log.obs.nest), carried),
+        *(np.ndarray, np.generic, _to_plain, INFO_KEYS),
         1 + MODES.index(autoreset.mode) if autoreset else 0,
         *((autoreset.is_vector, autoreset.is_declared) if autoreset else (False, False)),
-        *(reward_limit, limits.PRIORITY),
+        *(max_env_steps, reward_limit, limits.PRIORITY),
     )
-    return add
+
+
+def nodes_of(nest: Nest, key: object = None) -> list[tuple[int, object, int, Any]]:
+    """Depth first: each node's kind, its key, its number of children, and an array like it."""
+    like = np.empty(nest.shape, nest.dtype) if nest.kind == ARRAY else None
+    nodes = [((ARRAY, DICT, TUPLE).index(nest.kind), key, len(nest.children), like)]
+    for index, child in enumerate(nest.children):
+        nodes += nodes_of(child, nest.names[index] if nest.names else None)
+    return nodes
+
+
+def _to_plain(value: Any) -> Any:
+    """For what C cannot read, such as a tensor: a dict, an array in C order, or else None."""
+    try:
+        if isinstance(value, Mapping):
+            return to_dict("", value)
+        if hasattr(value, "detach"):
+            # A tensor on the CPU, with no gradient and of a dtype that NumPy has, allows this.
+            with contextlib.suppress(TypeError, RuntimeError):
+                return np.asarray(value.numpy(), order="C")
+        return None if isinstance(value, tuple) else np.asarray(to_array("", value), order="C")
+    except Exception:  # the Python path will say what is wrong
+        return None

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from apex_replay._trajectory import kernels
 from apex_replay._trajectory.steplog import Steps, Window
 from apex_replay_proto.arrays import Array, Floats, Ints
 from apex_replay_proto.codec.encoder import Column
@@ -36,6 +37,7 @@ class NStep:
 
     def __init__(self, n_step: int, gamma: float) -> None:
         self.window = Window(n_step)
+        self.steps_between_seals = 128
         self._gamma = gamma
 
     def nests(self, obs: Nest, carried: Mapping[str, Nest]) -> dict[str, Nest]:
@@ -43,41 +45,32 @@ class NStep:
         return {"obs": obs, "next_obs": obs, **own, **carried}
 
     def items(self, steps: Steps, starts: Ints, carried: Sequence[str]) -> Items:
-        lengths = np.minimum(steps.remaining[starts], self.window.length)
-        ends = starts + lengths - 1
-        rewards, gammas = steps["reward"].copy(), self._gamma * steps["discount"]
-        reward, discount = rewards[starts], gammas[starts]
-        for offset in range(1, int(lengths.max())):
-            inside, at = offset < lengths, np.minimum(starts + offset, ends)
-            reward += np.where(inside, discount * rewards[at], 0)
-            discount *= np.where(inside, gammas[at], 1)
-        terminated = steps["terminated"][ends]
-        discount[terminated] = 0
-
+        count = len(starts)
+        ends, priorities = np.empty(count, np.int64), np.empty(count)
+        sums, flags = np.empty((2, count), np.float32), np.empty((2, count), np.bool_)
+        kernels.active.sum_windows(
+            steps.rows,
+            steps.remaining,
+            starts,
+            self.window.length,
+            self._gamma,
+            ends,
+            sums,
+            flags,
+            priorities,
+        )
         fields: dict[str, Sequence[Column]] = {
-            "obs": steps.observations(steps.obs_at[starts]),
-            "next_obs": steps.observations(steps.obs_at[ends] + 1),
-            "reward": [reward.astype(np.float32)],
-            "discount": [discount.astype(np.float32)],
-            "terminated": [terminated],
-            "truncated": [steps["truncated"][ends]],
+            "obs": steps.observations(steps.obs_at.take(starts)),
+            "next_obs": steps.observations(steps.obs_at.take(ends) + 1),
+            "reward": [sums[0]],
+            "discount": [sums[1]],
+            "terminated": [flags[0]],
+            "truncated": [flags[1]],
         }
         for name in carried:
             is_next = name == "next_q_values"
             fields[name] = [_next_q_values(steps, ends)] if is_next else steps.carried(name, starts)
-        td_error = reward + discount * _bootstrap(steps, ends) - steps["q_chosen"][starts]
-        given = steps["priority"][starts]
-        return Items(fields, np.where(np.isnan(given), td_error, given))
-
-
-def _bootstrap(steps: Steps, ends: Ints) -> Floats:
-    """max(Q[t+k]): as given with the window's last step or the next, or else the last seen."""
-    best = steps["q_best"]
-    # Items with no Q of their own get no priority from it, so this never reaches past their start.
-    last_seen = np.maximum.accumulate(np.where(np.isnan(best), 0, np.arange(len(best))))
-    given: Floats = steps["next_q_best"][ends]
-    following: Floats = best[last_seen[ends + (steps.remaining[ends] > 1)]]
-    return np.where(np.isnan(given), following, given)
+        return Items(fields, priorities)
 
 
 def _next_q_values(steps: Steps, ends: Ints) -> Array:

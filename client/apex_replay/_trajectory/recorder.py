@@ -4,6 +4,7 @@ Every method checks all of its input before it changes anything.
 """
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -43,6 +44,7 @@ PriorityFn = Callable[[dict[str, Any]], Any]
 
 class ItemMaker(Protocol):
     window: Window
+    steps_between_seals: int  # of one environment, on a Local
 
     def nests(self, obs: Nest, carried: Mapping[str, Nest]) -> dict[str, Nest]:
         """An item's fields, given those of a step."""
@@ -69,10 +71,12 @@ class Recorder:
         table: Schema | None,
         autoreset: Autoreset | None,
         warn: Warn,
+        seals_by_count: bool,
     ) -> None:
         """The first step fixes the nests, in the dtypes of the `table` if it has a schema.
 
         `rows` is the number of rows in that step, or None for a single environment.
+        `seals_by_count`: no thread will seal the steps as they age, so the log is full sooner.
         """
         obs = _nest_of("obs", first_obs, rows)
         carried = {name: _nest_of(name, value, rows) for name, value in first_carried.items()}
@@ -107,10 +111,14 @@ class Recorder:
         self._breaks, self.last_next_obs = Breaks(self.log.obs, warn), None
         # Gymnasium casts every observation to the dtype of its space, except an episode's last.
         self._final_obs = Packer(obs, never_warn)
-        self.fast_path = fast_path_into(self.log, autoreset, self._reward_limit)
+        # A full log is sealed by the next step, which is then the 128th.
+        self._max_env_steps = maker.steps_between_seals - 1 if seals_by_count else sys.maxsize
+        self.fast_path = fast_path_into(
+            self.log, autoreset, self._max_env_steps, self._reward_limit
+        )
 
     def is_full(self) -> bool:
-        return self.log.fresh >= self.seal_at
+        return self.log.fresh >= self.seal_at or self.log.longest >= self._max_env_steps
 
     def hold_at_most(self, items: int) -> None:
         self.seal_at = min(self._room, items * self._maker.window.period)

@@ -52,6 +52,8 @@ class Sequences:
 
     def __init__(self, length: int, period: int, burn_in: int) -> None:
         self.window = Window(length, period, burn_in)
+        # Neighbouring blocks each store the steps that their sequences share.
+        self.steps_between_seals = max(4 * (length + burn_in), 128)
 
     def nests(self, obs: Nest, carried: Mapping[str, Nest]) -> dict[str, Nest]:
         span = self.window.before + self.window.length

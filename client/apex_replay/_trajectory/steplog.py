@@ -14,30 +14,18 @@ import numpy as np
 import numpy.ma  # or np.unique would, at a moment that a signal handler's seal could interrupt
 
 from apex_replay._inputs.nests import Packer
+from apex_replay._trajectory import kernels
+from apex_replay._trajectory.kernels.twin import NUMBERS, STEP
 from apex_replay_proto.arrays import Array, Bools, Bytes, Floats, Ints
-from apex_replay_proto.codec import kernels
+from apex_replay_proto.codec import kernels as block_kernels
 from apex_replay_proto.codec.encoder import Column, Pick, Source
 
-# Of these, a NaN stands for one that was not given.
-NUMBERS = ("reward", "priority", "discount", "q_chosen", "q_best", "next_q_best")
-_STEP = np.dtype(
-    [
-        *((name, np.float64) for name in NUMBERS),
-        ("time", np.int64),  # the steps before it in its episode
-        ("env", np.int32),  # -1 for a row that only reset its environment
-        ("obs", np.int32),  # rows of the table of observations
-        ("next_obs", np.int32),
-        ("terminated", np.bool_),
-        ("truncated", np.bool_),
-        ("is_sent", np.bool_),  # the item that starts here has been made
-    ],
-    align=True,
-)
 _ONE_STEP = struct.Struct("<6dq3i3?")
 _ZERO_OBS = 0
 _NO_STEP = -1
-# What the log counts: its rows of steps and of observations, and its fresh steps.
-_STEPS, _OBSERVATIONS, _FRESH = range(3)
+# What the log counts: its rows of steps and of observations, its fresh steps, and the most of those
+# from one environment.
+_STEPS, _OBSERVATIONS, _FRESH, _LONGEST = range(4)
 
 
 class Window(NamedTuple):
@@ -60,10 +48,10 @@ class StepLog:
         self._removed = 0  # steps before the last seal
         self.has_cut = False  # since then
         size = room + envs * (window.length + window.before + 1)
-        self._counts = np.array([0, 1, 0], np.int64).data
-        self._steps = np.zeros(size, _STEP)
+        self._counts = np.array([0, 1, 0, 0], np.int64).data
+        self._steps = np.zeros(size, STEP)
         self._obs_table = np.zeros((2 * size + envs + 1, self.obs.row_bytes), np.uint8)
-        self._tables = {
+        self.carried_tables = {
             name: np.zeros((size, packer.row_bytes), np.uint8)
             for name, packer in self.carried.items()
         }
@@ -71,11 +59,19 @@ class StepLog:
         self._last_step = np.full(envs, _NO_STEP)
         self._last_obs = np.full(envs, _ZERO_OBS)
         self._time = np.zeros(envs, np.int64)
+        self._fresh_of = np.zeros(envs, np.int64)
         # One environment's steps are written through these, at a fraction of NumPy's cost.
-        self._cells = (self._last_step.data, self._last_obs.data, self._time.data)
+        self._cells = (
+            self._last_step.data,
+            self._last_obs.data,
+            self._time.data,
+            self._fresh_of.data,
+        )
         self._step_bytes = self._steps.view(np.uint8).data
         self._obs_bytes = self._obs_table.reshape(-1).data
-        self._table_bytes = {name: table.reshape(-1).data for name, table in self._tables.items()}
+        self._table_bytes = {
+            name: table.reshape(-1).data for name, table in self.carried_tables.items()
+        }
 
     @property
     def fresh(self) -> int:
@@ -83,13 +79,18 @@ class StepLog:
         return self._counts[_FRESH]
 
     @property
+    def longest(self) -> int:
+        """The most fresh steps that one environment has."""
+        return self._counts[_LONGEST]
+
+    @property
     def total(self) -> int:
         return self._removed + self.fresh
 
     def tables(self) -> tuple[Any, ...]:
         """What the fast path writes to. None of them is ever replaced."""
-        rows = (self._steps, self._obs_table, self._tables["action"])
-        return (*rows, self._last_step, self._last_obs, self._time, self._counts)
+        of_envs = (self._last_step, self._last_obs, self._time, self._fresh_of)
+        return (self._steps, self._obs_table, *of_envs, self._counts)
 
     def follows_one(self, obs: bytes) -> tuple[bool, bool]:
         """`follows`, for the only environment."""
@@ -107,7 +108,7 @@ class StepLog:
         truncated: bool,
     ) -> None:
         """Adds a step of the only environment."""
-        (same, is_open), (last_step, last_obs, times) = follows, self._cells
+        (same, is_open), (last_step, last_obs, times, fresh_of) = follows, self._cells
         counts = self._counts
         at, row, size = counts[_STEPS], counts[_OBSERVATIONS], len(obs)
         obs_row, time = last_obs[0], times[0] + 1 if same and is_open else 0
@@ -121,19 +122,19 @@ class StepLog:
             self._table_bytes[name][at * len(value) : (at + 1) * len(value)] = value
         _ONE_STEP.pack_into(
             self._step_bytes,
-            at * _STEP.itemsize,
+            at * STEP.itemsize,
             *numbers,
             *(time, 0, obs_row, row, terminated, truncated, False),
         )
         last_step[0] = _NO_STEP if terminated or truncated else at
         last_obs[0], times[0] = row, time
         counts[_STEPS], counts[_OBSERVATIONS] = at + 1, row + 1
-        counts[_FRESH] += 1
+        counts[_FRESH] = counts[_LONGEST] = fresh_of[0] = counts[_FRESH] + 1
 
     def follows(self, envs: Ints, obs: Bytes) -> tuple[Bools, Bools]:
         """For each row: whether obs is its environment's last next_obs, and its episode is open."""
         same = np.empty(len(envs), np.bool_)
-        kernels.active.rows_equal(obs, self._obs_table, self._last_obs[envs], same)
+        block_kernels.active.rows_equal(obs, self._obs_table, self._last_obs[envs], same)
         return same, self._last_step[envs] != _NO_STEP
 
     def last_next_obs(self, envs: Ints) -> Bytes:
@@ -163,7 +164,7 @@ class StepLog:
             row += len(new)
         self._obs_table[row : row + count] = next_obs
         for name, value in carried.items():
-            self._tables[name][here] = value
+            self.carried_tables[name][here] = value
         steps = self._steps[here]
         for name, column in zip(NUMBERS, numbers, strict=True):
             steps[name] = column
@@ -174,9 +175,12 @@ class StepLog:
         steps["terminated"], steps["truncated"], steps["is_sent"] = terminated, truncated, False
         is_over = terminated | truncated | is_reset
         last_steps = np.where(is_over, _NO_STEP, np.arange(here.start, here.stop))
+        fresh_of = self._fresh_of[envs] + 1
+        longest = max(counts[_LONGEST], int(fresh_of.max()))
         self._last_step[envs], self._last_obs[envs], self._time[envs] = last_steps, next_rows, times
         counts[_STEPS], counts[_OBSERVATIONS] = here.stop, row + count
         counts[_FRESH] += count
+        self._fresh_of[envs], counts[_LONGEST] = fresh_of, longest
 
     def cut(self, envs: Ints) -> None:
         """Ends the open episodes of these environments, as truncated."""
@@ -186,11 +190,10 @@ class StepLog:
         self._steps["truncated"][last], self._last_step[envs] = True, _NO_STEP
 
     def steps(self) -> "Steps":
-        env = self._steps["env"][: self._counts[_STEPS]]
-        # Small integers are sorted by radix, in linear time.
-        order = env.astype(np.min_scalar_type(-len(self._time))).argsort(kind="stable")
-        order = order[np.count_nonzero(env < 0) :]
-        return Steps(self, self._steps.take(order), order, self._obs_table, self._tables)
+        logged = self._steps[: self._counts[_STEPS]]
+        order, rows = np.empty(len(logged), np.int64), np.empty_like(logged)
+        count = kernels.active.sort_steps(logged, len(self._time), order, rows)
+        return Steps(self, rows[:count], order[:count], self._obs_table, self.carried_tables)
 
     def removal_of(self, steps: "Steps", sent: Ints) -> Callable[[], None]:
         """A function that marks the items at `sent` as made, and drops what no later item needs.
@@ -198,20 +201,24 @@ class StepLog:
         It only assigns what is worked out here, so if Ctrl-C cuts it short, it can be run again.
         """
         steps.rows["is_sent"][sent] = True
-        keep = ~steps.is_closed & (steps.remaining <= self.window.length + self.window.before)
-        rows = steps.rows[keep]
-        used = np.unique(
-            np.concatenate([[_ZERO_OBS], rows["obs"], rows["next_obs"], self._last_obs])
-        )
-        rows["obs"], rows["next_obs"] = used.searchsorted([rows["obs"], rows["next_obs"]])
+        is_near_end = steps.remaining <= self.window.length + self.window.before
+        keep = np.flatnonzero(is_near_end & ~steps.is_closed)
+        rows = steps.rows.take(keep)
+        is_used = np.zeros(self._counts[_OBSERVATIONS], np.bool_)
+        for obs_rows in (_ZERO_OBS, rows["obs"], rows["next_obs"], self._last_obs):
+            is_used[obs_rows] = True
+        used, moved_to = np.flatnonzero(is_used), np.empty(len(is_used), np.int32)
+        moved_to[used] = np.arange(len(used))
+        rows["obs"], rows["next_obs"] = moved_to[rows["obs"]], moved_to[rows["next_obs"]]
         is_last, last_step = steps.remaining[keep] == 1, self._last_step.copy()
         last_step[rows["env"][is_last]] = np.flatnonzero(is_last)
+        logged_at = steps.order[keep]
         kept_rows = [
-            (self._steps, rows),
-            (self._obs_table, self._obs_table[used]),
-            (self._last_obs, used.searchsorted(self._last_obs)),
+            (_as_bytes(self._steps), _as_bytes(rows)),
+            (self._obs_table, self._obs_table.take(used, axis=0)),
+            (self._last_obs, moved_to[self._last_obs]),
             (self._last_step, last_step),
-            *((table, table[steps.order[keep]]) for table in self._tables.values()),
+            *((table, table.take(logged_at, axis=0)) for table in self.carried_tables.values()),
         ]
         total = self.total
 
@@ -219,9 +226,15 @@ class StepLog:
             for array, kept in kept_rows:
                 array[: len(kept)] = kept
             self._counts[_STEPS], self._counts[_OBSERVATIONS] = len(rows), len(used)
+            self._fresh_of[:] = self._counts[_LONGEST] = 0
             self._removed, self._counts[_FRESH], self.has_cut = total, 0, False
 
         return remove
+
+
+def _as_bytes(rows: Array) -> Bytes:
+    """NumPy copies an array of records field by field, which is ten times slower."""
+    return rows.view(np.uint8)
 
 
 class Steps:
@@ -235,18 +248,16 @@ class Steps:
     ) -> None:
         self.rows, self.order = rows, order
         self._log, self._tables = log, tables
-        has_ended = rows["terminated"] | rows["truncated"]
-        is_last = has_ended | (np.diff(rows["env"], append=-1) != 0)
-        run = np.cumsum(is_last) - is_last
-        last, index = np.flatnonzero(is_last)[run], np.arange(len(rows))
-        self.remaining: Ints = last - index + 1  # the run's steps from this one on
-        self.is_closed: Bools = has_ended[last]  # the run's episode is over
-
+        count = len(rows)
+        self.remaining = np.empty(count, np.int64)  # the run's steps from this one on
+        self.is_closed = np.empty(count, np.bool_)  # the run's episode is over
         # A run of T steps has T + 1 observations, so step i's are at obs_at[i] and obs_at[i] + 1.
-        self.obs_at: Ints = index + run
-        self.zero_obs_at = len(rows) + int(is_last.sum())
-        obs_rows = np.full(self.zero_obs_at + 1, _ZERO_OBS)
-        obs_rows[self.obs_at + 1], obs_rows[self.obs_at] = rows["next_obs"], rows["obs"]
+        self.obs_at, obs_rows = np.empty(count, np.int64), np.empty(2 * count + 1, np.int64)
+        self.zero_obs_at = kernels.active.find_runs(
+            rows, self.remaining, self.is_closed, self.obs_at, obs_rows
+        )
+        obs_rows = obs_rows[: self.zero_obs_at + 1]
+        obs_rows[-1] = _ZERO_OBS
         self._sources = [
             Source(obs_table, start, obs_rows, field.dtype, field.shape)
             for start, field in zip(log.obs.starts, log.obs.fields, strict=False)
@@ -261,16 +272,18 @@ class Steps:
         An item that ends on its environment's latest step waits for the next, unless this is a
         flush: that step brings its bootstrap value, or shows that the episode was cut there.
         """
-        window = self._log.window
-        is_whole = self.is_closed | (self.remaining + is_flush > window.length)
-        is_start = self.rows["time"] % window.period == 0
-        return np.flatnonzero(is_whole & is_start & ~self.rows["is_sent"])
+        window, starts = self._log.window, np.empty(len(self.rows), np.int64)
+        needed = window.length + (not is_flush)
+        count = kernels.active.find_starts(
+            self.rows, self.remaining, self.is_closed, needed, window.period, starts
+        )
+        return starts[:count]
 
     def observations(self, at: Ints) -> list[Column]:
         return [Pick(source, at) for source in self._sources]
 
     def carried(self, name: str, steps: Ints) -> list[Array]:
-        """The arrays of a carried nest, each with the shape of `steps` in kept of its own."""
+        """The arrays of a carried nest, each with the shape of `steps` in front of its own."""
         rows = self._tables[name].take(self.order[steps.reshape(-1)], axis=0)
         arrays = self._log.carried[name].arrays(rows)
         return [array.reshape(steps.shape + array.shape[1:]) for array in arrays]

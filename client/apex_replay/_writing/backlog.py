@@ -10,6 +10,9 @@ from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
 
 _MAX_ITEMS = 1 << 15
 _MAX_BYTES = 64 << 20
+# Each seal stores an environment's last observations again, so it should have this many steps.
+_ENV_STEPS = 32
+_SEALS_IN_CAPACITY = 8
 
 
 class Progress(NamedTuple):
@@ -57,6 +60,7 @@ class Backlog:
         self.submitted = (0, 0)  # items and bytes
         self.progress = Progress()
         self.keeps_ratio = True
+        self.envs = 1  # of an actor
         self._view = view
 
     def items(self) -> int:
@@ -67,7 +71,13 @@ class Backlog:
         return not self.items()
 
     def max_items(self) -> int:
-        return max_items(self._view, self.keeps_ratio)
+        most = max_items(self._view, self.keeps_ratio)
+        if self.envs == 1 or self._view.is_paced:
+            return most
+        # A seal orders its items by environment, so it must be a small part of the table, or else
+        # a trim would keep the last environments' items and none of the first ones'.
+        small_part = self._view.settings.capacity // _SEALS_IN_CAPACITY or most
+        return max(min(max(most, self.envs * _ENV_STEPS), small_part), self.envs)
 
     def block_items(self, items: int, at_least: int = 1) -> int:
         return block_items(self._view, self.keeps_ratio, items, at_least)

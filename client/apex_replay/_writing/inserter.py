@@ -1,6 +1,6 @@
 """Sends any data as blocks and waits for their keys, for `Client.insert`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,11 +23,17 @@ from apex_replay_proto.codec.schema import Nest, Schema
 class Inserter:
     """Owns a Client's Writer and its last Encoder. Any thread may insert, with no lock here."""
 
-    def __init__(self, cluster: Cluster, timeout_s: float | None, warn: Warn) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        timeout_s: float | None,
+        warn: Warn,
+        new_writer: Callable[..., Writer],
+    ) -> None:
         self._cluster, self._warn = cluster, warn
         self._deadlock_check = DeadlockCheck(cluster, "adds")
         # Each caller reads the errors of its own blocks.
-        self.writer = Writer(cluster, timeout_s, self._deadlock_check, lambda *_: None)
+        self.writer = new_writer(cluster, timeout_s, self._deadlock_check, lambda *_: None)
         self._encoder: Encoder | None = None
 
     def insert(

@@ -17,6 +17,7 @@ from apex_replay._connection.deadlock_check import DeadlockCheck
 from apex_replay._connection.waits import Condition, deadline_in, start_thread
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._flow.pending_block import PendingBlock
+from apex_replay._writing.actions import Actions
 from apex_replay._writing.backlog import Backlog
 from apex_replay._writing.call_runner import CallRunner
 from apex_replay._writing.delivery import Delivery
@@ -153,14 +154,19 @@ class Writer:
 
     def _advance(self, delivery: Delivery, runner: CallRunner) -> float:
         """Returns the time at which to do so again."""
-        delivery.keeps_ratio = self.backlog.keeps_ratio
-        actions = delivery.advance(time.monotonic())
+        actions = self._settle(delivery, time.monotonic())
         for call in actions.calls:
             runner.start(call)
+        return runner.close_if_idle() if self.backlog.is_empty() else actions.wake_at
+
+    def _settle(self, delivery: Delivery, now: float) -> Actions:
+        """Advances the delivery and reports its outcomes. The caller is to start its calls."""
+        delivery.keeps_ratio = self.backlog.keeps_ratio
+        actions = delivery.advance(now)
         for block in actions.settled:
             if block.error:
                 self._on_failure(block.error, block)
         if (progress := delivery.progress()) != self.backlog.progress:
             self.backlog.progress = progress
             self.changed.announce()
-        return runner.close_if_idle() if self.backlog.is_empty() else actions.wake_at
+        return actions

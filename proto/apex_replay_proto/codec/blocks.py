@@ -86,6 +86,11 @@ class Layout:
                 f"the limit is {limits.FRAMES_PER_ITEM}"
             )
         self.record_bytes = self.references_at + self.references * REFERENCE_BYTES
+        # One row a field: its offset in a record, or -1 if it is pooled; and its size.
+        self.fields: Ints = np.array(
+            [(self.offsets.get(field, -1), size) for field, size in enumerate(schema.field_bytes)],
+            np.int64,
+        )
         # One row a split: rows, outer, parts, inner.
         self.shapes: Ints = np.array(
             [(*split[1:], _inner(schema, split)) for split in splits], np.int64

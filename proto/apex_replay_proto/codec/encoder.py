@@ -9,6 +9,7 @@ import numpy as np
 
 from apex_replay_proto import limits
 from apex_replay_proto.arrays import Array, Bytes, Ints, byte_rows, typed_rows
+from apex_replay_proto.codec import kernels
 from apex_replay_proto.codec.blocks import Block, Split, layout_of
 from apex_replay_proto.codec.pool import Pool, image_stride
 from apex_replay_proto.codec.schema import Schema
@@ -113,21 +114,30 @@ class Encoder:
                 pooled.setdefault(column.source, {})[field] = column.which.reshape(items, -1)
         arrays = sum(index.shape[1] for picks in pooled.values() for index in picks.values())
         max_parts = limits.FRAMES_PER_ITEM // max(arrays, 1)
-        pool, references = Pool(), dict[Split, Ints]()
+        pool, references = Pool(), dict[Split, Array]()
         for source, picks in pooled.items() if max_parts else ():
             references |= self._pool(pool, source, picks, max_parts)
 
         splits = tuple(sorted(references))
         layout = layout_of(self.schema, splits)
-        pieces = [byte_rows(arrays_of(columns[field])) for field in layout.offsets]
-        pieces += [byte_rows(references[split].astype(np.uint32)) for split in splits]
-        return Block(items, np.concatenate(pieces, axis=1).tobytes(), pool.tobytes(), splits)
+        pieces = [np.ascontiguousarray(arrays_of(columns[field])) for field in layout.offsets]
+        pieces += [references[split] for split in splits]
+        return Block(items, kernels.active.interleave(pieces, items), pool.tobytes(), splits)
 
     def _pool(
         self, pool: Pool, source: Source, picks: dict[int, Ints], max_parts: int
-    ) -> dict[Split, Ints]:
-        used = np.unique(np.concatenate([index.reshape(-1) for index in picks.values()]))
-        data, offsets = source.table.reshape(-1), source.rows[used] * source.table.shape[1]
+    ) -> dict[Split, Array]:
+        # The picks of one block lie close together, so marking them is cheaper than sorting them.
+        low = min(int(index.min()) for index in picks.values())
+        picks = {field: index - low for field, index in picks.items()}
+        is_used = np.zeros(max(int(index.max()) for index in picks.values()) + 1, np.bool_)
+        for index in picks.values():
+            is_used[index] = True
+        used = np.flatnonzero(is_used)
+        data, offsets = (
+            source.table.reshape(-1),
+            source.rows[low:].take(used) * source.table.shape[1],
+        )
         offsets += source.at
         key = (min(picks), source.shape)
         if key not in self._finders:
@@ -135,9 +145,10 @@ class Encoder:
         cut = self._finders[key].cut(data, offsets)
         stride = image_stride(cut.frame_shape, source.dtype)
         stacks = pool.add(*cut.frames(data, offsets), cut.frame_bytes, stride)
-        stacks = stacks.reshape(-1, cut.parts)
+        references = np.empty((len(is_used), cut.parts), np.uint32)
+        references[used] = stacks.reshape(-1, cut.parts)
         return {
-            Split(field, index.shape[1], cut.outer, cut.parts): stacks[used.searchsorted(index)]
+            Split(field, index.shape[1], cut.outer, cut.parts): references.take(index, axis=0)
             for field, index in picks.items()
         }
 

@@ -33,35 +33,32 @@ class Pool:
     """Owns the frames of one block while it is encoded. One thread uses it, with no lock."""
 
     def __init__(self) -> None:
-        self._pieces: list[bytes | memoryview] = []
+        self._pieces: list[bytes] = []
         self._size = 0
 
     def add(self, data: Bytes, offsets: Ints, size: int, stride: int) -> Ints:
         """Takes the frames of `size` bytes at `offsets` in `data`, and returns their references."""
         first = first_equal(data, offsets, size)
         is_new = first == np.arange(len(first))
-        distinct = offsets[is_new]
+        are_all_new = is_new.all()
+        distinct = offsets if are_all_new else offsets[is_new]
         if _compresses(data, distinct, size, stride):
             references = self._add_chains(data, distinct, size, stride)
         else:
             references = self._add_raw(data, distinct, size)
-        rank: Ints = np.cumsum(is_new) - 1
-        return references[rank[first]]
+        return references if are_all_new else references.take((np.cumsum(is_new) - 1).take(first))
 
     def tobytes(self) -> bytes:
         return b"".join(self._pieces)
 
-    def _append(self, piece: bytes | memoryview) -> None:
+    def _append(self, piece: bytes) -> None:
         self._pieces.append(piece)
         self._size += len(piece)
 
     def _add_raw(self, data: Bytes, offsets: Ints, size: int) -> Ints:
-        frames = np.empty((len(offsets), HEADER.size + size), np.uint8)
-        frames[:, : HEADER.size] = memoryview(HEADER.pack(RAW << KIND_SHIFT | size, size, 0))
-        frames[:, HEADER.size :] = np.lib.stride_tricks.sliding_window_view(data, size)[offsets]
-        references = np.arange(self._size, self._size + frames.size, frames.shape[1])
-        self._append(frames.reshape(-1).data)
-        return references
+        start = self._size
+        self._append(kernels.active.raw_frames(data, offsets, size))
+        return np.arange(start, self._size, HEADER.size + size)
 
     def _add_chains(self, data: Bytes, offsets: Ints, size: int, stride: int) -> Ints:
         references = np.empty(len(offsets), np.int64)

@@ -1,4 +1,4 @@
-"""The options as keywords of Server and RayServer, for type checkers."""
+"""The options as keywords of Local, Server and RayServer, for type checkers."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -25,16 +25,20 @@ class TableKeywords(TypedDict, total=False):
     ratio_tolerance: _Number
 
 
-class ServeKeywords(TableKeywords, total=False):
+class LocalKeywords(TableKeywords, total=False):
     config: _Path
     tables: Mapping[str, Mapping[str, Any]] | None
+    data_dir: _Path
+    salvage: bool | None
+    seed: _Number
+
+
+class ServeKeywords(LocalKeywords, total=False):
     host: str | None
     port: _Number
     shards: _Number
     peers: _Names
     shard_index: _Number
-    data_dir: _Path
-    salvage: bool | None
     token_file: _Path
     tls_cert: _Path
     tls_key: _Path
@@ -42,4 +46,3 @@ class ServeKeywords(TableKeywords, total=False):
     http_port: _Number
     http_hosts: _Names
     log_format: Literal["text", "json"] | None
-    seed: _Number

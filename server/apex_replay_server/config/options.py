@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 from apex_replay_proto import names
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_server.config import config_file
+from apex_replay_server.config.keywords import LocalKeywords
 from apex_replay_server.config.settings import ServiceSettings, TableSettings
 from apex_replay_server.config.spelling import nearest, option_name
 
@@ -22,6 +23,7 @@ log = logging.getLogger("apex_replay_server")
 ENVIRONMENT_PREFIX = "APEX_REPLAY_"
 _TABLE_OPTIONS = frozenset(TableSettings.model_fields)
 _OPTIONS = _TABLE_OPTIONS | frozenset(ServiceSettings.model_fields)
+_SERVER_OPTIONS = _OPTIONS - frozenset(LocalKeywords.__annotations__)
 # Variables that other parts of apex-replay read, or that Kubernetes sets for a Service whose name
 # starts with "apex-replay".
 _OTHER_VARIABLES = re.compile(r"kernels|token|(.*_)?(service_(host|port.*)|port_\d+_(tcp|udp).*)")
@@ -50,10 +52,26 @@ def is_table_name(name: object) -> bool:
     return isinstance(name, str) and bool(_TABLE_NAME.fullmatch(name))
 
 
-def load(keywords: Mapping[str, Any], environment: Mapping[str, str]) -> Options:
+def load_for_local(keywords: Mapping[str, Any]) -> Options:
+    """The options of a Local. It may share a config file with a service."""
+    given = {name: value for name, value in keywords.items() if value is not None}
+    for spelled in given:
+        if option_name(spelled) in _SERVER_OPTIONS:
+            raise InvalidInput(
+                f"{spelled} is no option of a Local, which is one shard with no network; use Server"
+            )
+    _layer(given, LocalKeywords.__annotations__, "")  # so that it suggests only its own options
+    return load(given, {}, ignored=_SERVER_OPTIONS)
+
+
+def load(
+    keywords: Mapping[str, Any], environment: Mapping[str, str], ignored: Collection[str] = ()
+) -> Options:
+    """Options that are `ignored` may stand in the file, and have no effect."""
     given = {name: value for name, value in keywords.items() if value is not None}
     above = _from_environment(environment) | _layer(given, _OPTIONS | {"config", "tables"}, "")
     below = _from_file(above.pop("config").value) if "config" in above else {}
+    below = {name: value for name, value in below.items() if name not in ignored}
     sections = _sections(below.pop("tables", None))
     for name, section in _sections(above.pop("tables", None)).items():
         sections[name] = sections.get(name, {}) | section

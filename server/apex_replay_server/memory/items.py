@@ -46,7 +46,7 @@ class Stored(NamedTuple):
 class Wanted(NamedTuple):
     """The draws of one request: counts[i] items for batch i."""
 
-    counts: Ints
+    counts: Sequence[int]
     independent: bool = False
     distinct: bool = False
     allow_massless: bool = False

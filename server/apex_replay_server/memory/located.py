@@ -15,6 +15,7 @@ from apex_replay_proto.codec.blocks import Block, Layout
 # of its block's pool, and the size of that pool.
 SEGMENT, RECORD, POOL, POOL_BYTES = range(4)
 PLACE_COLUMNS = 4
+_NO_POSITIONS = np.zeros(0, np.uint32)
 
 
 class Scratch:
@@ -71,17 +72,17 @@ class Located(NamedTuple):
             tuple(segments), self.layouts, places, self.layout_numbers.copy(), self.born_us.copy()
         )
 
-    def groups(self, first_position: int = 0) -> Iterator["Group"]:
-        places, numbers = self.places, self.layout_numbers
+    def groups(self, first_position: int = 0) -> list["Group"]:
+        places, numbers, groups = self.places, self.layout_numbers, []
         if not len(places):
-            return
+            return []
         if len(self.layouts) == 1 or (numbers == numbers[0]).all():
-            yield Group(self.segments, self.layouts[numbers[0]], places, np.zeros(0, np.uint32))
-            return
+            return [Group(self.segments, self.layouts[numbers[0]], places, _NO_POSITIONS)]
         for number in np.unique(numbers).tolist():
             rows = np.flatnonzero(numbers == number)
             positions = (first_position + rows).astype(np.uint32)
-            yield Group(self.segments, self.layouts[number], places[rows], positions)
+            groups.append(Group(self.segments, self.layouts[number], places[rows], positions))
+        return groups
 
     def blocks(self, scratch: Scratch, first_position: int = 0) -> Iterator[Block]:
         """These items as blocks of bounded size. Each is valid until `scratch` is used again."""
@@ -98,6 +99,19 @@ class Located(NamedTuple):
                     records = np.empty(group.layout.record_bytes, np.uint8)
                 else:
                     pool = np.empty(2 * len(pool), np.uint8)
+
+    def decode(self, columns: Sequence[Array]) -> None:
+        """Writes item i to row i of each field's column, straight from its segment."""
+        for segments, layout, places, positions in self.groups():
+            kernels.active.decode_stored(
+                segments,
+                places,
+                layout.record_bytes,
+                layout.fields,
+                layout.shapes,
+                columns,
+                positions,
+            )
 
 
 class Group(NamedTuple):

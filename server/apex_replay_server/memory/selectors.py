@@ -33,6 +33,8 @@ class Selector:
     consumes = False
     # The memory that it needs for each item, beside the tree.
     extra_item_bytes = 0
+    # Whether `maintain` does anything, so that draws and updates change more than they name.
+    needs_upkeep = False
 
     def __init__(self, settings: pb.TableSettings, index: Index, rng: np.random.Generator) -> None:
         self.tree = Tree(index.slot_count)
@@ -81,7 +83,7 @@ class Selector:
         """
         index, mass = self._index, self.tree.mass
         min_size = self._settings.min_size if is_only_shard else 0
-        needed = max(min_size, wanted.counts.max() if wanted.distinct else 0, 1)
+        needed = max(min_size, max(wanted.counts) if wanted.distinct else 0, 1)
         if len(index) < needed or not (mass or wanted.allow_massless or is_only_shard):
             return None
         if mass and not wanted.distinct:
@@ -123,8 +125,8 @@ class Selector:
 
     def _points(self, wanted: Wanted) -> Floats:
         """Points in [0, 1]: independent, or one in each of a batch's equal strata, shuffled."""
-        points, start = self._rng.random(int(wanted.counts.sum())), 0
-        for count in () if wanted.independent else wanted.counts[wanted.counts > 0].tolist():
+        points, start = self._rng.random(sum(wanted.counts)), 0
+        for count in () if wanted.independent else filter(None, wanted.counts):
             batch = points[start : start + count]
             batch += self._rng.permutation(count)
             batch /= count
@@ -165,6 +167,7 @@ class Rank(Selector):
 
     # Two arrays of 8 bytes for the last ranking, and three for the sort that is under way.
     extra_item_bytes = 40
+    needs_upkeep = True
 
     _ALWAYS_EXACT_ITEMS = 8192
     # A ranking takes two units of work for each item.
@@ -245,9 +248,9 @@ class Fifo(Uniform):
         self._needed = 0  # items, by the last draw
 
     def check(self, wanted: Wanted) -> None:
-        if wanted.counts.sum() > (capacity := self._settings.capacity):
+        if sum(wanted.counts) > (capacity := self._settings.capacity):
             raise InvalidInput(
-                f"batch_size is {wanted.counts.sum()}, but the queue holds only {capacity} "
+                f"batch_size is {sum(wanted.counts)}, but the queue holds only {capacity} "
                 "items, so the batch could never be filled"
             )
         if wanted.reader and wanted.reader.used > wanted.reader.kept:
@@ -255,7 +258,7 @@ class Fifo(Uniform):
 
     def select(self, wanted: Wanted, is_only_shard: bool) -> Ints | None:
         """Returned items are drawn first, so this gives only the rest of the draw."""
-        count, returned = int(wanted.counts.sum()), self.leases.returned_count
+        count, returned = sum(wanted.counts), self.leases.returned_count
         self._needed = max(count, self._settings.min_size)
         if returned + len(self._index) < self._needed:
             return None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from apex_replay_proto import keys, limits
+from apex_replay_proto import keys, limits, pace
 from apex_replay_proto import priorities as priority_rule
 from apex_replay_proto.arrays import Bools, Floats, Ints
 from apex_replay_proto.codec import blocks
@@ -63,6 +63,7 @@ class Table:
         self.selector = kind(settings, self.index, rng)
         self.extra_item_bytes = _INDEX_BYTES + kind.extra_item_bytes
         self._clip = settings.priority_clip if settings.HasField("priority_clip") else np.inf
+        self._trim_every, self._epsilon = settings.trim_every, settings.epsilon
         self._reset()
 
     def _reset(self) -> None:
@@ -191,7 +192,7 @@ class Table:
         selector = self.selector
         if selector.consumes and wanted.reader:
             self._sampled = max(self._sampled - selector.leases.settle(wanted.reader), 0)
-        if not wanted.counts.any():
+        if not any(wanted.counts):
             return []
         if (numbers := selector.select(wanted, self.shard.count == 1)) is None:
             return None
@@ -212,11 +213,19 @@ class Table:
                 self._min_size_portion = portion = self.shard.portion(self.settings.min_size)
                 self.lead_offset += 0 if warm_up is None else ratio * (portion - warm_up)
 
+    def lead(self) -> float:
+        """How many samples the inserts are ahead, if this is the only shard."""
+        return pace.lead(self.settings, self.index.live.stop, self._sampled) + self.lead_offset
+
+    def is_trim_due(self, batches: int) -> bool:
+        """Whether so many more batches would pass a multiple of trim_every."""
+        return 0 < self._trim_every <= self._batches % (self._trim_every or 1) + batches
+
     def count_batches(self, batches: int) -> None:
         """Counts sampled batches, and trims if a multiple of trim_every is passed."""
-        every, before = self.settings.trim_every, self._batches
+        is_due = self.is_trim_due(batches)
         self._batches += batches
-        if every and self._batches // every > before // every:
+        if is_due:
             self.trim()
         self.selector.maintain(batches, 0)
 
@@ -362,7 +371,7 @@ class Table:
         leases = self.selector.leases
         # A reader that keeps up is at most one segment behind, and its items are never copied.
         leases.copy_out(self._store.first_segment - 1)
-        parts = leases.take_returned(int(wanted.counts.sum()) - len(numbers))
+        parts = leases.take_returned(sum(wanted.counts) - len(numbers))
         if len(numbers):
             parts.append(self._found(numbers))
             self.remove(self.index.live[: len(numbers)])
@@ -381,7 +390,7 @@ class Table:
         self.selector.release_memory()
 
     def _priorities(self, values: Floats, are_final: bool) -> Floats:
-        epsilon = 0.0 if are_final else self.settings.epsilon
+        epsilon = 0.0 if are_final else self._epsilon
         priorities: Floats = np.minimum(np.abs(values) + epsilon, self._clip)
         return priorities
 

@@ -61,8 +61,8 @@ class Insert(NamedTuple):
 
 def wanted_by(request: pb.SampleRequest) -> Wanted:
     check_count("counts", len(request.counts), "batches", _MAX_BATCHES)
-    counts = np.array(list(request.counts), np.int64)
-    check_count("counts", int(counts.sum()), "items", limits.REQUEST_ITEMS)
+    counts = list(request.counts)
+    check_count("counts", sum(counts), "items", limits.REQUEST_ITEMS)
     reader = request.reader if request.HasField("reader") else None
     return Wanted(counts, request.independent, request.distinct, request.allow_massless, reader)
 

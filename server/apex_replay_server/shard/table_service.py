@@ -6,6 +6,7 @@ them one after another, each to its end. The other calls may be made at any time
 """
 
 import contextlib
+import functools
 import logging
 import math
 import time
@@ -13,12 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import keys, limits
+from apex_replay_proto import keys, limits, pace
 from apex_replay_proto.arrays import Bools, Floats, Ints
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_proto.in_process import DirectDraw
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.memory.items import Found
+from apex_replay_server.memory.items import Found, Wanted
 from apex_replay_server.shard import requests
 from apex_replay_server.shard.capacity_warnings import CapacityWarnings
 from apex_replay_server.shard.requests import Insert, check_count
@@ -42,6 +44,15 @@ class Drawn(NamedTuple):
     parts: list[Found]
     schema: Schema | None
 
+    def head(self) -> pb.SampleResponse:
+        """Fills in the keys, priorities and masses, and returns the response."""
+        response, parts = self.response, self.parts
+        if parts:
+            response.keys = b"".join(part.keys.data for part in parts)
+            response.priorities = b"".join(part.priorities.data for part in parts)
+            response.masses = b"".join(part.masses.data for part in parts)
+        return response
+
 
 class TableService:
     """Owns a table with its writers, params and journal, and the notes on who uses it.
@@ -57,6 +68,7 @@ class TableService:
         self.traffic = Traffic()
         self.disk_stall = ""  # set by whoever runs the disk calls, while one does not return
         self._instance_id, self._fairness = instance_id, WriterFairness()
+        self._has_ratio = self.table.settings.samples_per_insert > 0
         self._claim = SchemaClaim(instance_id or 1)
         self._writer_waited_at = self._reader_waited_at = -math.inf
         self._capacity_warnings = CapacityWarnings(name, self.table, journal)
@@ -152,6 +164,31 @@ class TableService:
             table.count_batches(len(wanted.counts))
         return Drawn(response, parts or [], table.schema)
 
+    def draw_batch(
+        self, size: int, stratified: bool, replace: bool, may_trim: bool
+    ) -> DirectDraw | None:
+        """`sample`, for a caller in this process, which it also holds to the ratio. Not for queues.
+
+        Returns None, with nothing changed, if the batch must wait or would be followed by a trim
+        that is not allowed.
+        """
+        table, tree = self.table, self.table.selector.tree
+        if not may_trim and table.is_trim_due(1):
+            return None
+        wanted = _one_batch(size, stratified, replace)
+        table.selector.check(wanted)
+        if self._has_ratio and not pace.batches_allowed(table.settings, table.lead(), size):
+            return None
+        if not (parts := table.draw(wanted, time.time())):
+            return None
+        assert table.schema is not None
+        drawn = DirectDraw(*parts[0], table.schema, len(table.live), tree.mass, tree.min_mass)
+        self._reader_waited_at = -math.inf
+        if self._has_ratio:
+            table.charge(0, None)
+        table.count_batches(1)
+        return drawn
+
     @property
     def needs_commit(self) -> bool:
         """Whether items have left, or leases have changed, since that was last written."""
@@ -184,6 +221,17 @@ class TableService:
     def scan(self, request: pb.ScanRequest) -> Found:
         check_count("max_items", request.max_items, "items", limits.REQUEST_ITEMS)
         return self.table.scan(request.from_key, request.max_items)
+
+    def head_of(self, found: Found) -> pb.GetResponse:
+        """The answer to a get or a scan, less the items."""
+        table = self.table
+        return pb.GetResponse(
+            schema=table.schema.proto if table.schema else None,
+            key_order=table.key_order,
+            stats=self.stats(),
+            keys=found.keys.tobytes(),
+            priorities=found.priorities.tobytes(),
+        )
 
     def trim(self) -> Steps[pb.TrimResponse]:
         removed = self.table.trim()
@@ -286,3 +334,8 @@ class TableService:
             where = self.journal.folder.path
             log.error("cannot write to %s: %s; inserts wait for it", where, error.strerror)
         return self._disk_error
+
+
+@functools.lru_cache(maxsize=64)
+def _one_batch(size: int, stratified: bool, replace: bool) -> Wanted:
+    return Wanted((size,), not stratified, not replace)

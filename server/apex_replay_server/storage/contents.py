@@ -7,7 +7,6 @@ import numpy as np
 
 from apex_replay_proto.arrays import from_bytes
 from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Items, Lent, Record
 from apex_replay_proto.v1.storage_pb2 import Writers as WritersRecord
 from apex_replay_server.memory.items import Stored
@@ -50,11 +49,7 @@ class Contents:
 
 
 def params_records(params: Params) -> Iterator[bytes]:
-    for index, chunk in enumerate(params.chunks):
-        part = pb.FetchParamsResponse(chunk=chunk)
-        if not index:
-            part.MergeFrom(pb.FetchParamsResponse(version=params.version, nest=params.nest))
-        yield serialized(Record(params=part))
+    return (serialized(Record(params=part)) for part in params.responses())
 
 
 def _items_record(schema: Schema, stored: Stored) -> bytes:

@@ -136,14 +136,14 @@ def locked(shard: Path) -> Iterator[None]:
             "(rpc.statd) or mount with version 4; or else use a directory on another disk."
         )
     has_flock = fault not in (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
-    lock = filelock.FileLock(path) if has_flock else filelock.SoftFileLock(path)
+    lock = (filelock.FileLock if has_flock else filelock.SoftFileLock)(path, thread_local=False)
     try:
         lock.acquire(timeout=_LOCK_WAIT_S)
     except filelock.Timeout:
         if has_flock:
             raise Unavailable(
-                f"{shard} is in use by a running service. Stop that one, or use another directory; "
-                "`apex-replay snapshot` copies a running service's data."
+                f"{shard} is in use by a running service or an open Local. Close that one, or use "
+                "another directory; `apex-replay snapshot` copies a running service's data."
             ) from None
         raise Unavailable(
             f"{shard} is marked as in use, by a service that is running or was killed: its file "

@@ -1,7 +1,8 @@
 """A table's latest params."""
 
 import time
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -14,6 +15,12 @@ class Params(NamedTuple):
     @property
     def size_bytes(self) -> int:
         return sum(map(len, self.chunks))
+
+    def responses(self) -> Iterator[pb.FetchParamsResponse]:
+        """One for each chunk. The first has the version and the nest."""
+        for index, chunk in enumerate(self.chunks):
+            head: dict[str, Any] = {} if index else {"version": self.version, "nest": self.nest}
+            yield pb.FetchParamsResponse(chunk=chunk, **head)
 
 
 class ParamsStore:

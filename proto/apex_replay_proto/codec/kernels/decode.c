@@ -284,7 +284,8 @@ static void weave_item(Records records, const uint8_t *planes, const Span *colum
     }
 }
 
-Problem decode_frames(Span pool, Records records, const Span *columns, const int64_t *rows) {
+Problem decode_frames(const Span *pools, int has_own_pools, Records records, const Span *columns,
+                      const int64_t *rows) {
     int64_t woven_bytes = 0, row_count = INT64_MAX;
     int is_large = 0;
     for (int64_t f = 0; f < records.fields; f++) {
@@ -302,6 +303,11 @@ Problem decode_frames(Span pool, Records records, const Span *columns, const int
     for (int64_t i = 0; i < records.count && !problem; i++) {
         int64_t row = rows[i];
         if (row < 0 || row >= row_count) problem = "a row is out of range";
+        Span pool = pools[has_own_pools ? i : 0];
+        if (has_own_pools) {
+            cursor.frame = NULL;
+            prefetch_after(pools, references_of(records, i), records.references, records.size, i, records.count);
+        }
         /* In order of offset, each chain is decoded once for all the fields that share it. */
         sort_references(references_of(records, i), records.references, order);
         for (int64_t j = 0; j < records.references && !problem; j++) {

@@ -2,6 +2,14 @@
 #include "frames.h"
 
 enum { STRETCH = 32 * WORD };
+/* Small frames that lie far apart are asked for this many ahead, so that cache misses overlap. */
+enum { AHEAD = 8, LINE = 64, PREFETCH_BYTES = 512 };
+
+static inline void prefetch_frame(Span data, int64_t offset, int64_t size) {
+    if (size > PREFETCH_BYTES) size = PREFETCH_BYTES;
+    if (holds(data, offset, size))
+        for (int64_t at = 0; at < size + LINE - 1; at += LINE) PREFETCH(data.data + offset + (at < size ? at : size - 1));
+}
 
 static uint64_t hash_bytes(const uint8_t *data, int64_t size) {
     const uint64_t odd = 0x9E3779B97F4A7C15u;
@@ -12,13 +20,15 @@ static uint64_t hash_bytes(const uint8_t *data, int64_t size) {
             uint64_t mixed = (lanes[i] ^ load64(data + at + 8 * i)) * odd;
             lanes[i] = mixed << 29 | mixed >> 35;
         }
+    for (; at + 8 <= size; at += 8) hash = (hash ^ hash >> 32 ^ load64(data + at)) * odd;
     for (; at < size; at++) hash = (hash ^ data[at]) * odd;
     for (int i = 0; i < 4; i++) hash = ((hash ^ hash >> 32) ^ lanes[i]) * odd;
     return hash ^ hash >> 32;
 }
 
 Problem first_equal(Span data, const int64_t *offsets, int64_t count, int64_t size, int64_t *out) {
-    typedef struct { uint64_t hash; const uint8_t *frame; int64_t index, last; } Entry;
+    typedef struct { uint32_t tag, first, last; } Entry; /* `first` is the index plus 1, or 0 */
+    if (count >= UINT32_MAX) return "there are too many frames";
     uint64_t mask = 15;
     while (mask < 2 * (uint64_t)count) mask = mask << 1 | 1;
     Entry *table = calloc(mask + 1, sizeof(Entry));
@@ -28,20 +38,48 @@ Problem first_equal(Span data, const int64_t *offsets, int64_t count, int64_t si
         int64_t offset = offsets[i];
         if (!holds(data, offset, size)) break;
         const uint8_t *frame = data.data + offset;
+        if (i + AHEAD < count) prefetch_frame(data, offsets[i + AHEAD], size);
         /* In a row of stacks, most frames repeat at one distance, and comparing beats hashing. */
         if (back && !memcmp(data.data + offsets[i - back], frame, size)) {
             out[i] = out[i - back];
             continue;
         }
         uint64_t hash = hash_bytes(frame, size), at = hash & mask;
-        while (table[at].frame && (table[at].hash != hash || memcmp(table[at].frame, frame, size)))
+        uint32_t tag = (uint32_t)(hash >> 32);
+        while (table[at].first &&
+               (table[at].tag != tag || memcmp(data.data + offsets[table[at].first - 1], frame, size)))
             at = (at + 1) & mask;
-        if (!table[at].frame) table[at] = (Entry){hash, frame, i, i};
+        if (!table[at].first) table[at] = (Entry){tag, (uint32_t)i + 1, (uint32_t)i};
         if (i - table[at].last > 1 && (!back || i - table[at].last < back)) back = i - table[at].last;
-        out[i] = table[at].index, table[at].last = i;
+        out[i] = table[at].first - 1, table[at].last = (uint32_t)i;
     }
     free(table);
     return i < count ? "an offset is out of range" : NULL;
+}
+
+Problem raw_frames(Span data, const int64_t *offsets, int64_t count, int64_t size, uint8_t *out) {
+    for (int64_t i = 0; i < count; i++, out += HEADER + size) {
+        if (!holds(data, offsets[i], size)) return "an offset is out of range";
+        if (i + AHEAD < count) prefetch_frame(data, offsets[i + AHEAD], size);
+        store32(out, (uint32_t)RAW << KIND_SHIFT | (uint32_t)size), store32(out + 4, (uint32_t)size), store32(out + 8, 0);
+        memcpy(out + HEADER, data.data + offsets[i], size);
+    }
+    return NULL;
+}
+
+static inline void interleave_as(const uint8_t *column, int64_t count, int64_t width, uint8_t *out,
+                                 int64_t record_bytes) {
+    for (int64_t i = 0; i < count; i++) memcpy(out + i * record_bytes, column + i * width, width);
+}
+
+void interleave(const uint8_t *column, int64_t count, int64_t width, uint8_t *out, int64_t record_bytes) {
+    switch (width) { /* A copy of constant size is a single move. */
+    case 1: interleave_as(column, count, 1, out, record_bytes); break;
+    case 4: interleave_as(column, count, 4, out, record_bytes); break;
+    case 8: interleave_as(column, count, 8, out, record_bytes); break;
+    case 16: interleave_as(column, count, 16, out, record_bytes); break;
+    default: interleave_as(column, count, width, out, record_bytes);
+    }
 }
 
 static inline void unweave_as(const uint8_t *restrict woven, int64_t outer, int64_t parts,

@@ -45,6 +45,8 @@ static inline Problem read_frame(Span pool, int64_t offset, Frame *frame) {
 void sort_references(const uint8_t *references, int64_t count, uint64_t *order);
 
 Problem first_equal(Span data, const int64_t *offsets, int64_t count, int64_t size, int64_t *out);
+Problem raw_frames(Span data, const int64_t *offsets, int64_t count, int64_t size, uint8_t *out);
+void interleave(const uint8_t *column, int64_t count, int64_t width, uint8_t *out, int64_t record_bytes);
 void unweave(const uint8_t *woven, Shape shape, uint8_t *planes);
 /* `out` has room for count * key_bytes. */
 Problem encode_deltas(Span data, const int64_t *offsets, int64_t count, int64_t size,
@@ -53,9 +55,15 @@ Problem encode_deltas(Span data, const int64_t *offsets, int64_t count, int64_t 
 int64_t pack(Span frame, int64_t stride, uint8_t *out);
 
 Problem check_frames(Span pool, Records records, int64_t *budget);
-Problem decode_frames(Span pool, Records records, const Span *columns, const int64_t *rows);
+/* `pools` has one for all the records, or with `has_own_pools`, one for each. */
+Problem decode_frames(const Span *pools, int has_own_pools, Records records, const Span *columns,
+                      const int64_t *rows);
 Problem spread(Records records, int64_t offset, int64_t width, Span column, int64_t column_rows,
                const int64_t *rows);
+
+/* For a loop over records with a pool each: asks for the memory of those that follow `index`. */
+void prefetch_after(const Span *pools, const uint8_t *references, int64_t count, int64_t record_bytes,
+                    int64_t index, int64_t records);
 
 /* Reads `from`: the record of each item, then the pool of each. Updates *count to what fitted. */
 Problem gather(const Span *from, int64_t *count, int64_t record_bytes, int64_t references,

@@ -67,6 +67,12 @@ static inline void prefetch_frames(Span source, const uint8_t *references, int64
     if (frame.kind == RAW) prefetch_bytes(source, last, size);
 }
 
+void prefetch_after(const Span *pools, const uint8_t *references, int64_t count, int64_t record_bytes,
+                    int64_t index, int64_t records) {
+    if (index + 4 < records) prefetch_header(pools[index + 4], references + 4 * record_bytes);
+    if (index + 1 < records) prefetch_frames(pools[index + 1], references + record_bytes, count);
+}
+
 Problem gather(const Span *from, int64_t *count, int64_t record_bytes, int64_t references,
                uint8_t *records, Span pool, int64_t *used) {
     int64_t wanted = *count;
@@ -84,8 +90,7 @@ Problem gather(const Span *from, int64_t *count, int64_t record_bytes, int64_t r
     for (*count = 0; *count < wanted && !problem; ++*count) {
         int64_t i = *count, now_used = *used;
         uint8_t *own = records + (i + 1) * record_bytes - 4 * references;
-        if (i + 4 < wanted) prefetch_header(pools[i + 4], own + 4 * record_bytes);
-        if (i + 1 < wanted) prefetch_frames(pools[i + 1], own + record_bytes, references);
+        prefetch_after(pools, own, references, record_bytes, i, wanted);
         problem = move_chains(pools[i], own, references, order, pool, &now_used);
         if (now_used < 0) break;
         *used = now_used;

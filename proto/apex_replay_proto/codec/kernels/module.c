@@ -82,6 +82,42 @@ static PyObject *py_rows_equal(PyObject *self, PyObject *args) {
     return none_or_raise(problem);
 }
 
+static PyObject *py_raw_frames(PyObject *self, PyObject *args) {
+    Py_buffer data, offsets;
+    long long size;
+    if (!PyArg_ParseTuple(args, "y*y*L", &data, &offsets, &size)) return NULL;
+    int is_sound = size >= 0 && size < MAX_FIELD_BYTES && COUNT(offsets) < MAX_FIELD_BYTES;
+    int64_t length = is_sound ? COUNT(offsets) * (HEADER + size) : 0;
+    PyObject *frames = is_sound ? PyBytes_FromStringAndSize(NULL, length) : NULL;
+    Problem problem = frames ? NULL : WRONG_LENGTHS;
+    uint8_t *out = frames ? (uint8_t *)PyBytes_AsString(frames) : NULL;
+    if (!problem) RUN(length > LONG_WORK_BYTES, problem = raw_frames(span(data), offsets.buf, COUNT(offsets), size, out));
+    RELEASE(&data, &offsets);
+    if (problem) Py_XDECREF(frames);
+    return problem ? raise_problem(problem) : frames;
+}
+
+static PyObject *py_interleave(PyObject *self, PyObject *args) {
+    PyObject *objects;
+    long long count;
+    if (!PyArg_ParseTuple(args, "OL", &objects, &count)) return NULL;
+    Held held;
+    Span column;
+    int64_t size = 0;
+    Problem problem = hold(&held, objects, PyBUF_SIMPLE);
+    for (int64_t f = 0; f < held.count && !problem; f++)
+        if (!(problem = take(&held, f, &column))) {
+            if (count < 1 || column.size % count) problem = WRONG_LENGTHS;
+            size += column.size;
+        }
+    PyObject *records = problem ? NULL : PyBytes_FromStringAndSize(NULL, size);
+    uint8_t *out = records ? (uint8_t *)PyBytes_AsString(records) : NULL;
+    for (int64_t f = 0; out && f < held.count && !take(&held, f, &column); f++, out += column.size / count)
+        RUN(column.size > LONG_WORK_BYTES, interleave(column.data, count, column.size / count, out, size / count));
+    let_go(&held);
+    return problem ? raise_problem(problem) : records;
+}
+
 static Problem unweave_all(Span data, const int64_t *offsets, int64_t count, Shape s, Span out) {
     if (!is_sound(s)) return "a shape is out of range";
     int64_t size = s.outer * s.parts * s.inner;
@@ -176,8 +212,8 @@ static PyObject *py_decode_frames(PyObject *self, PyObject *args) {
         work += (double)records.count * s.rows * s.outer * s.parts * s.inner;
         problem = take(&held, f, &columns[f]);
     }
-    if (!problem)
-        RUN(work > LONG_WORK_BYTES, problem = decode_frames(span(pool), records, columns, rows.buf));
+    Span only = span(pool);
+    if (!problem) RUN(work > LONG_WORK_BYTES, problem = decode_frames(&only, 0, records, columns, rows.buf));
     free(columns), let_go(&held);
     RELEASE(&pool, &data, &shapes, &rows);
     return none_or_raise(problem);
@@ -216,6 +252,23 @@ static PyObject *py_spread(PyObject *self, PyObject *args) {
     return none_or_raise(problem);
 }
 
+/* Fills `from` with the record of each item, and if they have references, then the pool of each. */
+static Problem find_places(Held *segments, const Place *places, int64_t count, int64_t record_bytes,
+                           int64_t references, Span *from) {
+    for (int64_t i = 0; i < count; i++) {
+        Place place = places[i];
+        Span segment;
+        Problem problem = take(segments, place.segment, &segment);
+        if (problem) return problem;
+        if (!holds(segment, place.record, record_bytes) ||
+            (references && !holds(segment, place.pool, place.pool_size)))
+            return "an offset is out of range";
+        from[i] = (Span){segment.data + place.record, record_bytes};
+        if (references) from[count + i] = (Span){segment.data + place.pool, place.pool_size};
+    }
+    return NULL;
+}
+
 static PyObject *py_gather(PyObject *self, PyObject *args) {
     PyObject *segments;
     Py_buffer places, records, pool;
@@ -231,18 +284,7 @@ static PyObject *py_gather(PyObject *self, PyObject *args) {
     else if (count > records.len / record_bytes) count = records.len / record_bytes;
     Span *from = problem ? NULL : malloc((2 * count + 1) * sizeof(Span));
     if (!problem && !from) problem = NO_MEMORY;
-    for (int64_t i = 0; i < count && !problem; i++) {
-        Place place = ((Place *)places.buf)[i];
-        Span segment;
-        if ((problem = take(&held, place.segment, &segment))) break;
-        if (!holds(segment, place.record, record_bytes) ||
-            (references && !holds(segment, place.pool, place.pool_size))) {
-            problem = "an offset is out of range";
-            break;
-        }
-        from[i] = (Span){segment.data + place.record, record_bytes};
-        if (references) from[count + i] = (Span){segment.data + place.pool, place.pool_size};
-    }
+    if (!problem) problem = find_places(&held, places.buf, count, record_bytes, references, from);
     if (!problem)
         RUN(references || count * record_bytes > LONG_WORK_BYTES,
             problem = gather(from, &count, record_bytes, references, records.buf, span(pool), &used));
@@ -251,12 +293,92 @@ static PyObject *py_gather(PyObject *self, PyObject *args) {
     return problem ? raise_problem(problem) : Py_BuildValue("LL", (long long)count, (long long)used);
 }
 
+typedef struct { int64_t offset, size; } FieldPlace;
+
+/* `copy` is the memory of `records`. The pooled ones of `columns` are moved to its start. */
+static Problem decode_stored(const Span *from, Records records, uint8_t *copy, const FieldPlace *fields,
+                             Span *columns, int64_t column_count, const int64_t *rows) {
+    int64_t count = records.count, used = 0, pooled = 0;
+    Problem problem = gather(from, &count, records.size, 0, copy, (Span){0}, &used);
+    for (int64_t f = 0; f < column_count && !problem; f++) {
+        FieldPlace field = fields[f];
+        if (field.offset < 0) columns[pooled++] = columns[f];
+        else if (field.size > 0)
+            problem = spread(records, field.offset, field.size, columns[f], columns[f].size / field.size, rows);
+    }
+    if (problem || pooled != records.fields) return problem ? problem : WRONG_LENGTHS;
+    return pooled ? decode_frames(from + count, 1, records, columns, rows) : NULL;
+}
+
+static PyObject *py_decode_stored(PyObject *self, PyObject *args) {
+    PyObject *segment_objects, *column_objects;
+    Py_buffer places, fields, shapes, positions;
+    long long record_bytes;
+    if (!PyArg_ParseTuple(args, "Oy*Ly*y*Oy*", &segment_objects, &places, &record_bytes, &fields, &shapes,
+                          &column_objects, &positions))
+        return NULL;
+    Held segments, held = {0};
+    Records records;
+    int64_t count = COUNT(places) / 4;
+    Problem problem = hold(&segments, segment_objects, PyBUF_SIMPLE);
+    if (!problem) problem = hold(&held, column_objects, PyBUF_WRITABLE);
+    if (!problem) problem = read_records((Py_buffer){0}, record_bytes, &shapes, &records);
+    if (!problem && (held.count != COUNT(fields) / 2 || record_bytes > MAX_FIELD_BYTES)) problem = WRONG_LENGTHS;
+    if (!problem && positions.len && positions.len != 4 * count) problem = "there must be one row for each record";
+    Span *from = problem ? NULL : malloc((2 * count + held.count + 1) * sizeof(Span) + count * (8 + record_bytes));
+    if (!problem && !from) problem = NO_MEMORY;
+    if (!problem) {
+        Span *columns = from + 2 * count;
+        int64_t *rows = (int64_t *)(columns + held.count), work = 0;
+        uint8_t *copy = (uint8_t *)(rows + count);
+        records.data = copy, records.count = count;
+        for (int64_t i = 0; i < count; i++) rows[i] = positions.len ? load32((uint8_t *)positions.buf + 4 * i) : i;
+        for (int64_t f = 0; f < held.count && !problem; f++)
+            if (!(problem = take(&held, f, &columns[f]))) work += columns[f].size;
+        if (!problem) problem = find_places(&segments, places.buf, count, record_bytes, records.references, from);
+        if (!problem)
+            RUN(work > LONG_WORK_BYTES,
+                problem = decode_stored(from, records, copy, fields.buf, columns, held.count, rows));
+    }
+    free(from), let_go(&segments), let_go(&held);
+    RELEASE(&places, &fields, &shapes, &positions);
+    return none_or_raise(problem);
+}
+
+static PyObject *py_first_outside(PyObject *self, PyObject *args) {
+    Py_buffer values;
+    double limit, value;
+    if (!PyArg_ParseTuple(args, "y*d", &values, &limit)) return NULL;
+    int64_t count = COUNT(values), at = 0;
+    for (; at < count; at++) {
+        memcpy(&value, (uint8_t *)values.buf + 8 * at, 8);
+        if (!(fabs(value) <= limit)) break;
+    }
+    RELEASE(&values);
+    return PyLong_FromLongLong(at < count ? at : -1);
+}
+
+static PyObject *py_first_foreign(PyObject *self, PyObject *args) {
+    Py_buffer keys;
+    long long lowest, first_byte, bytes;
+    if (!PyArg_ParseTuple(args, "y*LLL", &keys, &lowest, &first_byte, &bytes)) return NULL;
+    int64_t count = COUNT(keys), at = 0;
+    for (; at < count; at++) {
+        uint64_t key = load64((uint8_t *)keys.buf + 8 * at);
+        if ((int64_t)key < lowest || (uint8_t)(key - first_byte) >= bytes) break;
+    }
+    RELEASE(&keys);
+    return PyLong_FromLongLong(at < count ? at : -1);
+}
+
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 
 static PyMethodDef methods[] = {
-    METHOD(first_equal),   METHOD(rows_equal), METHOD(unweave),
-    METHOD(encode_deltas), METHOD(pack),       METHOD(check_frames),
-    METHOD(decode_frames), METHOD(spread),     METHOD(gather),
+    METHOD(first_equal),   METHOD(rows_equal),    METHOD(unweave),
+    METHOD(encode_deltas), METHOD(pack),          METHOD(check_frames),
+    METHOD(decode_frames), METHOD(spread),        METHOD(gather),
+    METHOD(decode_stored), METHOD(first_outside), METHOD(first_foreign),
+    METHOD(raw_frames),    METHOD(interleave),
     {NULL, NULL, 0, NULL},
 };
 

@@ -16,7 +16,7 @@ from mmap import mmap
 import lz4.block
 import numpy as np
 
-from apex_replay_proto.arrays import Array, Buffer, Bytes, Ints
+from apex_replay_proto.arrays import Array, Buffer, Bytes, Floats, Ints, byte_rows
 
 NAME = "numpy"
 
@@ -61,6 +61,24 @@ def rows_equal(rows: Bytes, table: Bytes, index: Ints, out: Array) -> None:
     """out[i] says whether rows[i] equals table[index[i]]."""
     _require(((index >= 0) & (index < len(table))).all(), "a row is out of range")
     out[:] = (rows == table[index]).all(axis=1)
+
+
+def raw_frames(data: Bytes, offsets: Ints, size: int) -> bytes:
+    """The `size` bytes at each offset as a RAW frame, back to back."""
+    data = _bytes(data)
+    _require(((offsets >= 0) & (offsets <= len(data) - size)).all(), "an offset is out of range")
+    frames = np.empty((len(offsets), HEADER.size + size), np.uint8)
+    frames[:, : HEADER.size] = memoryview(HEADER.pack(RAW << KIND_SHIFT | size, size, 0))
+    frames[:, HEADER.size :] = np.lib.stride_tricks.sliding_window_view(data, size)[offsets]
+    return frames.tobytes()
+
+
+def interleave(columns: Sequence[Array], count: int) -> bytes:
+    """Records out of contiguous columns of `count` rows: the inverse of `spread`."""
+    _require(
+        count > 0 and all(len(c) == count for c in columns), "the arguments' lengths do not agree"
+    )
+    return np.concatenate([byte_rows(column) for column in columns], axis=1).tobytes()
 
 
 def unweave(data: Bytes, offsets: Ints, outer: int, parts: int, inner: int, out: Bytes) -> None:
@@ -323,3 +341,45 @@ def gather(
             moved[key], used = used - key, used + end - key
         offsets[:] = [offset + moved[key_of[offset]] for offset in offsets.tolist()]
     return len(places), used
+
+
+def decode_stored(
+    segments: Sequence[mmap | bytes],
+    places: Ints,
+    record_bytes: int,
+    fields: Ints,
+    shapes: Ints,
+    columns: Sequence[Array],
+    positions: Array,
+) -> None:
+    """Decodes stored items as `gather` and then `spread` and `decode_frames` would.
+
+    `fields` has a row for each column: its offset in a record, or -1 if it is pooled, and its size.
+    Item i goes to row positions[i], or to row i if there are no positions.
+    """
+    rows = positions.astype(np.int64) if len(positions) else np.arange(len(places))
+    records = np.empty((len(places), record_bytes), np.uint8)
+    gathered = gather(segments, places, record_bytes, 0, records.reshape(-1), records[:0, 0])
+    _require(gathered[0] == len(rows), "there must be one row for each record")
+    pairs = [(at, byte_rows(c)) for at, c in zip(fields[:, 0].tolist(), columns, strict=True)]
+    spread(records.reshape(-1).data, record_bytes, [p for p in pairs if p[0] >= 0], rows)
+    if pooled := [column for at, column in pairs if at < 0]:
+        for index, (number, _, start, size) in enumerate(places.tolist()):
+            pool, own = _frame(_bytes(segments[number]), start, size), rows[index : index + 1]
+            decode_frames(pool.data, records[index].data, record_bytes, shapes, pooled, own)
+
+
+# ----------------------------------------------------------------------------------------- Check
+
+
+def first_outside(values: Floats, limit: float) -> int:
+    """The index of the first value that is NaN or larger than `limit` in size, or else -1."""
+    fine = np.abs(values) <= limit
+    return -1 if fine.all() else int(fine.argmin())
+
+
+def first_foreign(keys: Ints, lowest: int, first_byte: int, count: int) -> int:
+    """The index of the first key below `lowest`, or whose lowest byte is not one of `count`."""
+    # The subtraction wraps, so that one comparison checks both ends of the range.
+    bad = (keys.astype(np.uint8) - np.uint8(first_byte) >= count) | (keys < lowest)
+    return int(bad.argmax()) if bad.any() else -1

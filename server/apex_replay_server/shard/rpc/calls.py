@@ -65,11 +65,8 @@ class Calls:
                 table.service.traffic.forget_actor(actor)
 
     async def sample(self, request: pb.SampleRequest) -> Iterator[bytes]:
-        head, parts, schema = await self._table(request.table).sample(request)
-        if parts:
-            head.keys = b"".join(part.keys.data for part in parts)
-            head.priorities = b"".join(part.priorities.data for part in parts)
-            head.masses = b"".join(part.masses.data for part in parts)
+        drawn = await self._table(request.table).sample(request)
+        head, parts, schema = drawn.head(), drawn.parts, drawn.schema
         if parts and not request.plain:
             self._shared_buffers.put(request.share_id, parts, head)
         to_send = [] if head.shared else parts
@@ -121,11 +118,8 @@ class Calls:
         if not 0 <= request.wait_s <= limits.PARAMS_WAIT_S:
             raise InvalidInput(f"wait_s is {request.wait_s}, not 0 to {limits.PARAMS_WAIT_S:g}")
         if params := await table.params_newer_than(request.newer_than, request.wait_s):
-            first, *rest = params.chunks
-            head = pb.FetchParamsResponse(chunk=first, version=params.version, nest=params.nest)
-            yield head.SerializeToString()
-            for chunk in rest:
-                yield pb.FetchParamsResponse(chunk=chunk).SerializeToString()
+            for response in params.responses():
+                yield response.SerializeToString()
 
     async def snapshot(self, request: pb.SnapshotRequest) -> AsyncGenerator[bytes, None]:
         service = self.shard.table(request.table)
@@ -148,15 +142,8 @@ class Calls:
         return self.tables[self.shard.table(name)]
 
     def _read(self, service: TableService, found: Found, plain: bool) -> Iterator[bytes]:
-        table = service.table
-        head = pb.GetResponse(
-            schema=table.schema.proto if table.schema else None,
-            key_order=table.key_order,
-            stats=service.stats(),
-            keys=found.keys.tobytes(),
-            priorities=found.priorities.tobytes(),
-        )
-        return self._responses(table.schema, [found], plain, head.SerializeToString())
+        head = service.head_of(found).SerializeToString()
+        return self._responses(service.table.schema, [found], plain, head)
 
     def _responses(
         self, schema: Schema | None, parts: list[Found], plain: bool, head: bytes

@@ -1,0 +1,102 @@
+"""Draws from a Local in the caller's thread, decoding straight from the table's memory."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from apex_replay._flow.deadlines import Deadline
+from apex_replay._inputs.hidden_fields import warn_of_hidden_fields
+from apex_replay._inputs.warn_once import Warn
+from apex_replay._local.cluster import LocalCluster
+from apex_replay._sampling.on_demand import OnDemandSampler
+from apex_replay._sampling.reader import Spec
+from apex_replay._sampling.rounds import Drawn
+from apex_replay._sampling.updates import Updates
+from apex_replay_proto.arrays import Floats
+from apex_replay_proto.codec.schema import Schema
+from apex_replay_proto.in_process import DirectDraw
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+# A draw that goes on waiting flushes only this often, as small blocks compress badly.
+_FLUSH_EVERY_S = 0.25
+# No probability divided by more than this can overflow.
+_TINY = 1e-300
+
+
+class LocalSampler(OnDemandSampler):
+    """Any thread may draw. It owns the last spec and schema that it has checked, with no lock."""
+
+    def __init__(self, cluster: LocalCluster, warn: Warn, check_open: Callable[[], None]) -> None:
+        super().__init__(cluster, warn, check_open)
+        self._local, self._transport = cluster, cluster.transport
+        self._is_queue = cluster.is_queue
+        self._spec: Spec | None = None
+        self._schema: Schema | None = None
+
+    def draw(self, spec: Spec, deadline: Deadline) -> Drawn:
+        self._deadlock_check.note_use()
+        drawn, flush_at = list[Drawn](), 0.0
+
+        def has_drawn() -> bool:
+            nonlocal flush_at
+            self._check_open()
+            batch = self._try(spec, deadline)
+            if batch is None and time.monotonic() >= flush_at:
+                self._deadlock_check.flush_all_actors()
+                flush_at = time.monotonic() + _FLUSH_EVERY_S
+                batch = self._try(spec, deadline)
+            drawn.extend([batch] if batch else [])
+            return bool(drawn)
+
+        self._local.wait_for_change(has_drawn, lambda: self._obstacle(spec), deadline)
+        return drawn[0]
+
+    def draw_now(self, spec: Spec) -> Drawn | None:
+        """The fast path of `draw`. Returns None, with nothing changed, if the batch needs that."""
+        if self._is_queue:
+            return None
+        if spec != self._spec:
+            self.reader.check(spec)
+            self._spec = spec
+        size, normalize, stratified, replace = spec
+        if not (drawn := self._transport.draw(self._local.table, size, stratified, replace)):
+            return None
+        if (schema := drawn.schema) is not self._schema:
+            warn_of_hidden_fields(schema.nest.names, self.reader.warn)
+            self._schema = schema
+        columns = self.reader.recycler.columns(schema, size)
+        drawn.items.decode(columns)
+        probability, relative = _probabilities(drawn, normalize)
+        data = schema.nest.build(iter(columns))
+        return Drawn(drawn.keys, relative, probability, drawn.priorities, data)
+
+    def apply(self, updates: Updates) -> None:
+        self._transport.set_priorities(self._local.table, *updates)
+
+    def _try(self, spec: Spec, deadline: Deadline) -> Drawn | None:
+        if self._is_queue:  # with a lease, so that Ctrl-C loses no batch
+            return self._ask_queue(spec, deadline, True)[0]
+        if drawn := self.draw_now(spec):
+            return drawn
+        # This shows in `info` that a reader waits, and brings the counts that say why.
+        request = pb.SampleRequest(table=self._local.table, reader_waits=True)
+        response = self._transport.sample_nothing(request, deadline.remaining_s()).result()
+        self._local.note_stats(self._local.shards[0], response.stats)
+        return None
+
+
+def _probabilities(drawn: DirectDraw, normalize: str) -> tuple[Floats, Floats]:
+    """As `planning.probabilities` and `planning.relative_probabilities` give for one shard."""
+    if drawn.mass:
+        probability, least = drawn.masses / drawn.mass, drawn.min_mass / drawn.mass
+    else:
+        probability, least = np.full(len(drawn.keys), 1 / drawn.size), 1 / drawn.size
+    if normalize == "batch":
+        least = probability.item(probability.argmin())
+    elif normalize == "none":
+        least = 1 / drawn.size
+    if least > _TINY:
+        return probability, probability / least
+    with np.errstate(over="ignore", divide="ignore"):
+        return probability, probability / least

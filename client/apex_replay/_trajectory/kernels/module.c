@@ -1,0 +1,127 @@
+/* The kernels that make items of a log's steps. twin.py specifies them; every index is checked. */
+#include "steps.h"
+
+enum { LONG_WORK_STEPS = 1 << 14 };
+
+#define STEP_COUNT(buffer) ((int64_t)((buffer).len / sizeof(Step)))
+
+/* A counting sort. `next` has room for a number for each environment, and one more. */
+static Problem sort_steps(const Step *rows, int64_t *count, int64_t envs, int64_t *next, int64_t *order, Step *out) {
+    for (int64_t i = 0; i < *count; i++) {
+        if (rows[i].env < -1 || rows[i].env >= envs) return "an environment is out of range";
+        next[rows[i].env + 1]++;
+    }
+    next[0] = 0;
+    for (int64_t env = 0; env < envs; env++) next[env + 1] += next[env];
+    int64_t kept = next[envs];
+    for (int64_t i = 0; i < *count; i++) {
+        if (rows[i].env < 0) continue;
+        int64_t to = next[rows[i].env]++;
+        order[to] = i, out[to] = rows[i];
+    }
+    return *count = kept, NULL;
+}
+
+static PyObject *py_sort_steps(PyObject *self, PyObject *args) {
+    Py_buffer rows, order, out;
+    long long envs;
+    if (!PyArg_ParseTuple(args, "y*Lw*w*", &rows, &envs, &order, &out)) return NULL;
+    int64_t count = STEP_COUNT(rows), *next = envs > 0 ? calloc(envs + 1, sizeof(int64_t)) : NULL;
+    Problem problem = COUNT(order) != count || out.len != rows.len ? WRONG_LENGTHS : next ? NULL : NO_MEMORY;
+    if (!problem) RUN(count > LONG_WORK_STEPS, problem = sort_steps(rows.buf, &count, envs, next, order.buf, out.buf));
+    free(next);
+    RELEASE(&rows, &order, &out);
+    return problem ? raise_problem(problem) : PyLong_FromLongLong(count);
+}
+
+static int64_t find_runs(const Step *rows, int64_t count, int64_t *remaining, uint8_t *is_closed, int64_t *obs_at,
+                         int64_t *obs_rows) {
+    int64_t observations = 0;
+    for (int64_t first = 0, last = 0; last < count; last++) {
+        uint8_t has_ended = rows[last].terminated || rows[last].truncated;
+        obs_at[last] = observations, obs_rows[observations++] = rows[last].obs;
+        if (!has_ended && last + 1 < count && rows[last + 1].env == rows[last].env) continue;
+        obs_rows[observations++] = rows[last].next_obs;
+        for (; first <= last; first++) remaining[first] = last - first + 1, is_closed[first] = has_ended;
+    }
+    return observations;
+}
+
+static PyObject *py_find_runs(PyObject *self, PyObject *args) {
+    Py_buffer rows, remaining, is_closed, obs_at, obs_rows;
+    if (!PyArg_ParseTuple(args, "y*w*w*w*w*", &rows, &remaining, &is_closed, &obs_at, &obs_rows)) return NULL;
+    int64_t count = STEP_COUNT(rows), found = 0;
+    int agree = COUNT(remaining) == count && is_closed.len == count && COUNT(obs_at) == count && COUNT(obs_rows) >= 2 * count;
+    if (agree)
+        RUN(count > LONG_WORK_STEPS, found = find_runs(rows.buf, count, remaining.buf, is_closed.buf, obs_at.buf, obs_rows.buf));
+    RELEASE(&rows, &remaining, &is_closed, &obs_at, &obs_rows);
+    return agree ? PyLong_FromLongLong(found) : raise_problem(WRONG_LENGTHS);
+}
+
+static PyObject *py_find_starts(PyObject *self, PyObject *args) {
+    Py_buffer rows, remaining, is_closed, out;
+    long long needed, period;
+    if (!PyArg_ParseTuple(args, "y*y*y*LLw*", &rows, &remaining, &is_closed, &needed, &period, &out)) return NULL;
+    int64_t count = STEP_COUNT(rows), found = 0;
+    int agree = COUNT(remaining) == count && is_closed.len == count && COUNT(out) == count && period > 0;
+    for (int64_t i = 0; agree && i < count; i++) {
+        const Step *step = (const Step *)rows.buf + i;
+        int is_whole = ((uint8_t *)is_closed.buf)[i] || ((int64_t *)remaining.buf)[i] >= needed;
+        ((int64_t *)out.buf)[found] = i;
+        found += is_whole && !step->is_sent && (period == 1 || step->time % period == 0);
+    }
+    RELEASE(&rows, &remaining, &is_closed, &out);
+    return agree ? PyLong_FromLongLong(found) : raise_problem(WRONG_LENGTHS);
+}
+
+typedef struct { int64_t count, *ends; float *sums; uint8_t *flags; double *priorities; } Items;
+
+static Problem sum_windows(const Step *rows, int64_t count, const int64_t *remaining, const int64_t *starts,
+                           int64_t n_step, double gamma, Items items) {
+    for (int64_t i = 0; i < items.count; i++) {
+        int64_t start = starts[i];
+        if (start < 0 || start >= count || remaining[start] < 1 || remaining[start] > count - start)
+            return "a window is out of range";
+        int64_t end = start + (remaining[start] < n_step ? remaining[start] : n_step) - 1;
+        double reward = rows[start].reward, discount = gamma * rows[start].discount;
+        for (int64_t at = start + 1; at <= end; at++)
+            reward += discount * rows[at].reward, discount *= gamma * rows[at].discount;
+        if (rows[end].terminated) discount = 0;
+        double priority = rows[start].priority, best = rows[end].next_q_best;
+        if (isnan(priority) && !isnan(rows[start].q_chosen)) {
+            for (int64_t at = end + (remaining[start] > n_step); isnan(best) && at >= start; at--) best = rows[at].q_best;
+            priority = reward + discount * best - rows[start].q_chosen;
+        }
+        items.ends[i] = end, items.priorities[i] = priority;
+        items.sums[i] = (float)reward, items.sums[items.count + i] = (float)discount;
+        items.flags[i] = rows[end].terminated, items.flags[items.count + i] = rows[end].truncated;
+    }
+    return NULL;
+}
+
+static PyObject *py_sum_windows(PyObject *self, PyObject *args) {
+    Py_buffer rows, remaining, starts, ends, sums, flags, priorities;
+    long long n_step;
+    double gamma;
+    if (!PyArg_ParseTuple(args, "y*y*y*Ldw*w*w*w*", &rows, &remaining, &starts, &n_step, &gamma, &ends, &sums, &flags,
+                          &priorities))
+        return NULL;
+    Items items = {COUNT(starts), ends.buf, sums.buf, flags.buf, priorities.buf};
+    int agree = COUNT(remaining) == STEP_COUNT(rows) && ends.len == starts.len && sums.len == starts.len &&
+                flags.len == 2 * items.count && priorities.len == starts.len && n_step > 0;
+    Problem problem = agree ? NULL : WRONG_LENGTHS;
+    if (!problem)
+        RUN(items.count > LONG_WORK_STEPS,
+            problem = sum_windows(rows.buf, STEP_COUNT(rows), remaining.buf, starts.buf, n_step, gamma, items));
+    RELEASE(&rows, &remaining, &starts, &ends, &sums, &flags, &priorities);
+    return none_or_raise(problem);
+}
+
+#define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
+
+static PyMethodDef methods[] = {
+    METHOD(adder), METHOD(sort_steps), METHOD(find_runs), METHOD(find_starts), METHOD(sum_windows), {NULL, NULL, 0, NULL},
+};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) { return named_c(PyModule_Create(&definition)); }

@@ -1,0 +1,61 @@
+"""The tables of a service, in the caller's own process."""
+
+import weakref
+from typing import NoReturn, Self, Unpack
+
+from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.in_process import InProcess
+from apex_replay_server.config.keywords import LocalKeywords
+from apex_replay_server.config.options import load_for_local
+from apex_replay_server.config.plan import Secrets
+from apex_replay_server.config.planning import shard_plans
+from apex_replay_server.local.shard_lock import OTHER_PROCESS
+from apex_replay_server.local.transport import LocalTransport
+from apex_replay_server.supervisor import data_dir
+
+
+class Local(InProcess):
+    """A replay memory in this process, with no thread, socket or child. It replaces an address.
+
+        with Local(capacity="1M", seed=0) as replay:
+            actor, learner = apex_replay.Actor(replay), apex_replay.Learner(replay)
+
+    It takes a table's options as Server does, and `tables`, `config`, `data_dir`, `salvage` and
+    `seed`. It reads no environment variable, and ignores a `config` file's other options.
+
+    With a `seed`, the same calls give the same batches. Threads may share it; processes cannot.
+
+    Raises InvalidInput for a wrong option or a damaged data directory, and Unavailable if that
+    directory is in use or cannot be written.
+    """
+
+    # Its clients refer to it, so it closes by itself once they too are dropped, or else at exit.
+
+    def __init__(self, **options: Unpack[LocalKeywords]) -> None:
+        loaded = load_for_local(options)
+        data_dir.prepare(loaded.service)
+        (plan,) = shard_plans(loaded, 0, Secrets())
+        self._tables = list(plan.tables)
+        self._transport = transport = LocalTransport(plan)
+        self._shut_down = transport.shut_down
+        weakref.finalize(self, transport.shut_down)
+
+    def close(self) -> None:
+        """Closes its clients, which store what they hold, and then frees the tables.
+
+        Their items are gone, unless there is a data_dir. Raises Unavailable if the last save to
+        that fails. A second call does nothing.
+        """
+        self._shut_down()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidInput(OTHER_PROCESS)
+
+    def __repr__(self) -> str:
+        return f"Local(tables={self._tables})"

@@ -1,0 +1,1 @@
+"""A shard in the caller's own process, with no thread, socket or event loop."""

@@ -1,0 +1,227 @@
+"""The Transport to a shard in this process: each call runs on its tables, under one lock."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from queue import SimpleQueue
+from typing import TypeVar
+
+from apex_replay_proto.arrays import Bools, Floats, Ints
+from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_proto.in_process import DirectDraw
+from apex_replay_proto.v1 import monitor_pb2
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.config.plan import ShardPlan
+from apex_replay_server.local.replies import Answers, Done, FoundItems, Inserts
+from apex_replay_server.local.saving import Saver
+from apex_replay_server.local.shard_lock import ShardLock
+from apex_replay_server.memory import kernels
+from apex_replay_server.memory.items import Found
+from apex_replay_server.shard.opening import open_shard
+from apex_replay_server.shard.requests import Insert, params_nest
+from apex_replay_server.shard.table_service import TableService
+from apex_replay_server.storage.steps import MustRestart, run_now
+
+Result = TypeVar("Result")
+
+
+class LocalTransport:
+    """Owns the shard and its data directory. Any thread may call it, and takes the ShardLock.
+
+    Timeouts are ignored, as no call waits for anything but that lock and the disk.
+    """
+
+    def __init__(self, plan: ShardPlan) -> None:
+        self.waiters: set[SimpleQueue[None]] = set()
+        self.closers: dict[object, Callable[[], None]] = {}
+        self._lock = ShardLock()
+        with contextlib.ExitStack() as stack:
+            self._shard = open_shard(plan, stack)
+            self._directory = stack.pop_all()
+        tables = self._shard.tables
+        self._savers = [Saver(each.journal) for each in tables.values() if each.journal]
+        # On these, a draw only counts, and an update is one call into C.
+        self._safe_to_interrupt = {
+            name: each
+            for name, each in tables.items()
+            if kernels.IN_USE == "c" and not (each.journal or each.table.selector.needs_upkeep)
+        }
+
+    def shut_down(self) -> None:
+        """Closes the clients, saves, and frees the tables. Raises Unavailable if the save fails."""
+        lock = self._lock
+        if lock.is_closed or lock.is_forked():
+            return
+        if lock.is_mid_call():
+            lock.postpone(self.shut_down)
+            return
+        for close_client in list(self.closers.values()):
+            close_client()
+        with contextlib.suppress(InvalidInput):  # another thread has closed it since
+            if not lock.exclusively(self._save_and_free):
+                raise Unavailable(
+                    "the last save failed, so the data directory may have older priorities and "
+                    "params"
+                )
+
+    # The calls of an InProcessTransport
+
+    def draw(
+        self, table: str, batch_size: int, stratified: bool, replace: bool
+    ) -> DirectDraw | None:
+        drawn = None
+        if service := self._safe_to_interrupt.get(table):
+            drawn = self._lock.briefly(service.draw_batch, batch_size, stratified, replace, False)
+        drawn = drawn or self._call(
+            table, lambda service: service.draw_batch(batch_size, stratified, replace, True)
+        )
+        if drawn and self.waiters:
+            self._announce()
+        return drawn
+
+    def set_priorities(self, table: str, keys: Ints, td_errors: Floats) -> Bools:
+        if service := self._safe_to_interrupt.get(table):
+            return self._lock.briefly(service.set_priorities, keys, td_errors)
+        return self._call(table, lambda service: service.set_priorities(keys, td_errors))
+
+    def exclusively(self, function: Callable[[], Result]) -> Result:
+        return self._lock.exclusively(function)
+
+    def postpone(self, function: Callable[[], None]) -> None:
+        self._lock.postpone(function)
+
+    def is_mid_call(self) -> bool:
+        return self._lock.is_mid_call()
+
+    # The calls of any Transport
+
+    def describe(
+        self, request: pb.DescribeRequest, timeout_s: float, waits_to_connect: bool = False
+    ) -> Done[pb.DescribeResponse]:
+        return Done(self._lock.exclusively(lambda: self._shard.describe(request)))
+
+    def note_answered(self) -> None:
+        pass
+
+    def register(self, request: pb.RegisterRequest, timeout_s: float) -> Done[pb.RegisterResponse]:
+        return Done(self._call(request.table, lambda service: service.register(request)))
+
+    def open_inserts(self) -> Inserts:
+        return Inserts(self._insert)
+
+    def sample(self, request: pb.SampleRequest, timeout_s: float) -> FoundItems[pb.SampleResponse]:
+        def sample(service: TableService) -> FoundItems[pb.SampleResponse]:
+            drawn = service.sample(request)
+            if service.needs_commit:
+                run_now(service.commit_draw(request.HasField("reader")))
+            if drawn.parts:
+                self._announce()
+            # Which writer has waited longest goes by the clock, and would make seeded runs differ.
+            drawn.response.writer_yields = False
+            return FoundItems(drawn.head(), drawn.parts)
+
+        return self._call(request.table, sample)
+
+    def sample_nothing(
+        self, request: pb.SampleRequest, timeout_s: float
+    ) -> Done[pb.SampleResponse]:
+        return Done(self.sample(request, timeout_s).head())
+
+    def share(self) -> Answers[pb.ShareResponse]:
+        return Answers(())  # no buffer is offered, as the reader has the table's own memory
+
+    def update(self, request: pb.UpdateRequest, timeout_s: float) -> Done[pb.UpdateResponse]:
+        return Done(self._call(request.table, lambda service: service.update(request)))
+
+    def get(self, request: pb.GetRequest, timeout_s: float) -> FoundItems[pb.GetResponse]:
+        return self._call(request.table, lambda service: _read(service, service.get(request)))
+
+    def scan(self, request: pb.ScanRequest, timeout_s: float) -> FoundItems[pb.GetResponse]:
+        return self._call(request.table, lambda service: _read(service, service.scan(request)))
+
+    def trim(self, request: pb.TrimRequest, timeout_s: float) -> Done[pb.TrimResponse]:
+        return Done(self._call(request.table, lambda service: run_now(service.trim())))
+
+    def clear(self, request: pb.ClearRequest, timeout_s: float) -> Done[pb.ClearResponse]:
+        try:
+            return Done(self._call(request.table, lambda service: run_now(service.clear())))
+        finally:
+            self._announce()
+
+    def publish_params(
+        self, requests: Iterator[pb.PublishParamsRequest], timeout_s: float
+    ) -> Done[pb.PublishParamsResponse]:
+        first = next(requests)
+        nest, chunks = params_nest(first)[0], [first.chunk, *(each.chunk for each in requests)]
+        version = self._call(
+            first.table, lambda service: service.params.publish(nest, chunks, first.above_version)
+        )
+        self._announce()
+        return Done(pb.PublishParamsResponse(version=version))
+
+    def fetch_params(
+        self, request: pb.FetchParamsRequest, timeout_s: float
+    ) -> Answers[pb.FetchParamsResponse]:
+        params = self._lock.briefly(lambda: self._shard.table(request.table).params.latest)
+        return Answers(params.responses() if params.version > request.newer_than else ())
+
+    def snapshot(self, request: pb.SnapshotRequest) -> Answers[pb.SnapshotResponse]:
+        records = self._call(request.table, lambda service: service.contents.records())
+        return Answers(pb.SnapshotResponse(records=[record]) for record in records)
+
+    def observe(
+        self, request: monitor_pb2.ObserveRequest, timeout_s: float
+    ) -> Done[monitor_pb2.ObserveResponse]:
+        raise InvalidInput("a Local has no status page or metrics; use Client.info(), or a Server")
+
+    def close(self) -> None:
+        """All clients share this transport, and none has a call under way to end."""
+
+    def _call(self, table: str, function: Callable[[TableService], Result]) -> Result:
+        return self._lock.exclusively(functools.partial(self._run, table, function))
+
+    def _run(self, table: str, function: Callable[[TableService], Result]) -> Result:
+        service = self._shard.table(table)
+        try:
+            result = function(service)
+        except InvalidInput:
+            self._shard.count_refusal(table)
+            raise
+        except MustRestart as error:
+            self._free()
+            raise Unavailable(f"the Local has closed, as it {error}; open it again") from error
+        if service.needs_commit:  # a draw has trimmed the table
+            run_now(service.commit_draw(has_lease=False))
+        for saver in self._savers:
+            saver.save_if_due()
+        return result
+
+    def _insert(self, insert: Insert) -> pb.InsertResponse:
+        def store(service: TableService) -> pb.InsertResponse:
+            before = service.table.next_key
+            response = run_now(service.insert(insert))
+            if response.first_key or service.table.next_key != before:
+                self._announce()
+            return response
+
+        return self._call(insert.table, store)
+
+    def _announce(self) -> None:
+        for waiter in self.waiters.copy():
+            waiter.put(None)
+
+    def _save_and_free(self) -> bool:
+        try:
+            return all([saver.save() for saver in self._savers])  # noqa: C419 (each must run)
+        finally:
+            self._free()
+
+    def _free(self) -> None:
+        self._lock.is_closed = True
+        self._shard.tables, self._safe_to_interrupt, self._savers = {}, {}, []
+        self._directory.close()
+        self._announce()
+
+
+def _read(service: TableService, found: Found) -> FoundItems[pb.GetResponse]:
+    return FoundItems(service.head_of(found), [found])
