@@ -16,7 +16,12 @@ def kernels(name: str, sources: list[str]) -> Extension:
     return Extension(
         name,
         sources,
-        depends=[f"{FRAMES}/buffers.h", f"{FRAMES}/frames.h", f"{STEPS}/steps.h"],
+        depends=[
+            f"{FRAMES}/buffers.h",
+            f"{FRAMES}/frames.h",
+            f"{STEPS}/steps.h",
+            f"{TREE}/items.h",
+        ],
         include_dirs=[FRAMES],
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
         extra_compile_args=FLAGS,
@@ -31,7 +36,7 @@ setup(
             "apex_replay_proto.codec.kernels._native",
             [f"{FRAMES}/{part}.c" for part in ("module", "encode", "decode", "gather")],
         ),
-        kernels("apex_replay_server.memory.kernels._native", [f"{TREE}/tree.c"]),
+        kernels("apex_replay_server.memory.kernels._native", [f"{TREE}/tree.c", f"{TREE}/items.c"]),
         kernels(
             "apex_replay._trajectory.kernels._native",
             [f"{STEPS}/{part}.c" for part in ("module", "add", "values")],

@@ -13,21 +13,22 @@ from pathlib import Path
 
 import psutil
 
-from apex_replay_cli.loadtest.workloads import WORKLOADS, record
+from apex_replay_cli.loadtest.workloads import Tape, noise_tape, record
 
 from . import plan
 from .case import BATCH_SIZE
 from .chart import draw
 from .loopback import require_only_loopback
 from .measure import measure
+from .steps import robot_tape
 from .table import markdown
 
 
 def _flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
     add = parser.add_argument
-    add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    add("--cases", nargs="+", choices=plan.TARGETS, default=list(plan.TARGETS))
+    add("--workloads", nargs="+", choices=plan.WORKLOADS, default=plan.WORKLOADS)
+    add("--cases", nargs="+", choices=plan.CASES, default=list(plan.CASES))
     add(
         "--systems",
         nargs="+",
@@ -36,7 +37,7 @@ def _flags() -> argparse.Namespace:
     )
     add("--repeats", type=int, default=5, help="turns for each system (default: %(default)s)")
     add("--seconds", type=float, default=1.5, help="of one turn (default: %(default)s)")
-    add("--items", type=int, help=f"in every table (default: {plan.ITEMS})")
+    add("--items", type=int, help="in every table (default: as in plan.py)")
     add("--venvs", type=Path, default=Path(), help="the folder with the peers' .venv-NAME")
     add("--out", type=Path, default=Path("build/bench"), help="(default: %(default)s)")
     flags = parser.parse_args()
@@ -68,6 +69,12 @@ def _conditions(flags: argparse.Namespace) -> dict[str, object]:
     }
 
 
+def _tape(workload: str) -> Tape:
+    if workload == "robot":
+        return Tape(**robot_tape())
+    return noise_tape(17) if workload == "small" else record(workload)
+
+
 def main() -> None:
     flags = _flags()
     require_only_loopback()
@@ -76,8 +83,8 @@ def main() -> None:
     flags.out.mkdir(parents=True, exist_ok=True)
     for workload in flags.workloads:
         with tempfile.TemporaryDirectory() as folder:
-            record(workload).save(Path(folder))
-            for case in (case for case in flags.cases if workload in plan.TARGETS[case]):
+            _tape(workload).save(Path(folder))
+            for case in (case for case in flags.cases if workload in plan.CASES[case]):
                 print(
                     f"{time.monotonic() - started_at:4.0f} s  {case}, {workload}", file=sys.stderr
                 )

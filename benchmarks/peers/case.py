@@ -13,6 +13,8 @@ BATCH_SIZE = 512
 ALPHA, BETA = 0.6, 0.4
 N_STEP, GAMMA = 3, 0.99
 VECTOR_ENVS = 64
+# Of the loop that adds one step, draws one batch and updates it.
+LOOP_BATCH_SIZES = {"tiny": 32, "small": 256, "vector": 256, "atari": 32}
 
 
 class Job(NamedTuple):
@@ -35,7 +37,7 @@ class Case(contextlib.ExitStack):
         raise NotImplementedError
 
     def step(self) -> int:
-        """Does a little work, and returns the items that it handled."""
+        """Does a little work, and returns its items, or in the cases of plan.TIMED, its steps."""
         raise NotImplementedError
 
     def settle(self) -> None:
@@ -71,9 +73,9 @@ def require_updates(priorities: Any) -> None:
     require(np.ptp(np.asarray(priorities)) > 0, "no priority update has reached the table")
 
 
-def td_errors() -> Any:
+def td_errors(batch_size: int = BATCH_SIZE) -> Any:
     """Endless, and positive, so that no peer has to take their size."""
-    errors = np.random.default_rng(0).standard_normal((61, BATCH_SIZE), np.float32)
+    errors = np.random.default_rng(0).standard_normal((61, batch_size), np.float32)
     return itertools.cycle(np.abs(errors) + 1e-6)
 
 

@@ -40,17 +40,18 @@ class _Contestant(contextlib.ExitStack):
         )
         self._process = self.enter_context(worker)
 
-    def wait_until_filled(self) -> None:
+    def wait_until_filled(self, tape: Tape) -> None:
         self.facts = self._answer()
+        self._checker = Checker(tape, **self.facts.get("check", {}))
 
-    def take_turn(self, seconds: float, checker: Checker) -> None:
+    def take_turn(self, seconds: float) -> None:
         print(seconds, file=self._process.stdin, flush=True)
         self.rates.append(self._answer())
         if self.system.kind == "floor":
             return
         with np.load(self._evidence) as file:
             data = dict(file)
-        items, wrong = len(data["action"]), checker.wrong_items(SimpleNamespace(data=data))
+        items, wrong = len(data["action"]), self._checker.wrong_items(SimpleNamespace(data=data))
         if wrong or len(np.unique(data["action"])) < BATCH_SIZE / 2:
             raise SystemExit(f"{self.name}: {wrong} of {items} items are wrong, or too few differ")
 
@@ -61,18 +62,18 @@ class _Contestant(contextlib.ExitStack):
 
 
 def measure(case: str, workload: str, tape_folder: Path, flags: Namespace) -> list[dict[str, Any]]:
-    job = Job(workload, case, str(tape_folder), flags.items or plan.ITEMS[workload], {})
-    checker, contestants = Checker(Tape.load(tape_folder)), []
+    job = Job(workload, case, str(tape_folder), flags.items or plan.CASES[case][workload], {})
+    tape, contestants = Tape.load(tape_folder), []
     with contextlib.ExitStack() as stack:
         for name in flags.systems:
             if case in plan.system(name).cases:
                 contestants.append(stack.enter_context(_Contestant()))
                 contestants[-1].start(name, job, flags.venvs)
         for contestant in contestants:
-            contestant.wait_until_filled()
+            contestant.wait_until_filled(tape)
         for repeat in range(flags.repeats):
             for contestant in contestants[repeat:] + contestants[:repeat]:
-                contestant.take_turn(flags.seconds, checker)
+                contestant.take_turn(flags.seconds)
     return [
         {
             "case": case,

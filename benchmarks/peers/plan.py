@@ -5,6 +5,8 @@ import json
 from ctypes.util import find_library
 from typing import Any, NamedTuple
 
+from .case import LOOP_BATCH_SIZES
+
 OURS, BASELINE = "apex-replay", "reverb"
 # Peers in process keep every Atari item raw, at 49 kB.
 ITEMS = {"tiny": 100_000, "vector": 100_000, "atari": 50_000}
@@ -19,6 +21,34 @@ TARGETS = {
     "actor": {"tiny": 4, "vector": 3, "atari": 1.5},
     "actor64": {"tiny": 30},
 }
+
+
+class Timed(NamedTuple):
+    """A case whose figure is the time of one step, as a multiple of the baseline's."""
+
+    title: str
+    baseline: str
+    items: dict[str, int]  # by workload
+    limits: dict[str, float]  # by system: the most that this project accepts
+
+
+LOCAL = f"{OURS}-local"
+_SHAPES = ("extras", "nest", "same_step")
+TIMED = {
+    "loop": Timed(
+        "Add, draw and update", "cpprb", dict.fromkeys(LOOP_BATCH_SIZES, 50_000), {LOCAL: 1}
+    ),
+    "shapes": Timed(
+        "One step", f"{OURS}-flat", {"tiny": 100_000}, {f"{OURS}-{shape}": 2 for shape in _SHAPES}
+    ),
+    "robots": Timed(
+        "One step of 4,096 environments", "sb3", {"robot": 1 << 20}, {OURS: 3, LOCAL: 2}
+    ),
+}
+# For each case, the items in the table of each workload.
+CASES = {case: {name: ITEMS[name] for name in targets} for case, targets in TARGETS.items()}
+CASES |= {case: timed.items for case, timed in TIMED.items()}
+WORKLOADS = list({workload: None for items in CASES.values() for workload in items})
 
 
 class System(NamedTuple):
@@ -39,10 +69,17 @@ _LEARNER = ("learner",)
 
 # Another route is another line of the kind "ours", with options for the Learner or with variables.
 SYSTEMS = {
-    OURS: System("ours", "ours"),
+    OURS: System("ours", "ours", (*TITLES, "robots")),
+    LOCAL: System("ours", "ours", ("loop", "robots"), options={"local": True}),
+    **{
+        f"{OURS}-{shape}": System("ours", "ours", ("shapes",), options={"shape": shape})
+        for shape in ("flat", *_SHAPES)
+    },
     f"{OURS}-grpc": System("ours", "ours", _LEARNER, options={"shared_memory": False}),
     BASELINE: System("peer", "reverb", venv="reverb", environment=_FOR_PEERS),
-    "cpprb": System("peer", "cpprb", _LEARNER, "cpprb", environment=_FOR_PEERS),
+    "cpprb": System("peer", "cpprb", ("learner", "loop"), "cpprb", environment=_FOR_PEERS),
+    "cpprb-packed": System("peer", "cpprb", ("loop",), "cpprb", {"packed": True}, _FOR_PEERS),
+    "sb3": System("peer", "sb3", ("robots",), "sb3", environment=_FOR_PEERS),
     "torchrl": System("peer", "torchrl", _LEARNER, "torchrl", environment=_FOR_PEERS),
     "bare-grpcio": System("floor", "bare_grpcio", environment=_KEEP_MEMORY),
     "memory-write": System("floor", "memory_write", _LEARNER),

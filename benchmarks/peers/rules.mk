@@ -1,7 +1,7 @@
 # `make bench BENCH='--workloads tiny --repeats 5'`; BENCH=--help lists the flags. Linux only.
 # Install tcmalloc first (Debian: libtcmalloc-minimal4), or the peers are not at their best.
 PEER_VENVS ?= .
-PEERS ?= reverb cpprb torchrl
+PEERS ?= reverb cpprb torchrl sb3
 # Reverb needs Python 3.11.
 PEER_PYTHON ?= $(PYTHON)
 BENCH ?=

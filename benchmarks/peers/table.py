@@ -1,18 +1,19 @@
 """The results as Markdown."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from .plan import BASELINE, TARGETS, TITLES
+from .plan import BASELINE, TARGETS, TIMED, TITLES
 
 Row = dict[str, Any]
 # For a case and a workload, each system's row.
 Contests = dict[tuple[str, str], dict[str, Row]]
 
 
-def contests_of(rows: list[Row]) -> Contests:
+def contests_of(rows: list[Row], cases: Collection[str] = TITLES) -> Contests:
     contests: Contests = {}
-    for row in sorted(rows, key=lambda row: list(TITLES).index(row["case"])):
+    rows = [row for row in rows if row["case"] in cases]
+    for row in sorted(rows, key=lambda row: list(cases).index(row["case"])):
         contests.setdefault((row["case"], row["workload"]), {})[row["system"]] = row
     return contests
 
@@ -32,6 +33,9 @@ def markdown(results: dict[str, Any]) -> str:
         "Floors, in items a second": _by_system(contests, ("floor",), _floor),
         "Resident bytes an item, with peers laid out for speed": _by_system(
             contests, ("ours", "peer"), lambda row: f"{row['bytes_per_item']:,.0f}"
+        ),
+        "Time of one step, as a multiple of the baseline's": _times(
+            contests_of(results["rows"], TIMED)
         ),
     }
     return "\n".join(f"## {title}\n\n{text}\n" for title, text in sections.items() if text)
@@ -82,6 +86,30 @@ def _ratios(contests: Contests) -> str:
             figures = [f"{ratio:.2f}x", spread, f"{target}x", verdict]
             lines.append([TITLES[case], workload, ours["system"], *figures])
     return _table(["Case", "Workload", "System", "Of medians", "Turn by turn", "Target", ""], lines)
+
+
+def _times(contests: Contests) -> str:
+    lines = []
+    for (case, workload), rows in contests.items():
+        timed = TIMED[case]
+        for name, row in rows.items():
+            times_us = [1e6 / rate for rate in row["items_per_s"]]
+            time = f"{1e6 / row['median']:,.2f} ({min(times_us):,.2f} to {max(times_us):,.2f})"
+            figures = ["baseline" if name == timed.baseline else "", "", ""]
+            if (baseline := rows.get(timed.baseline, row)) is not row:
+                turns = zip(baseline["items_per_s"], row["items_per_s"], strict=True)
+                ratios, ratio = (
+                    [other / own for other, own in turns],
+                    baseline["median"] / row["median"],
+                )
+                figures[:2] = f"{ratio:.2f}x", f"{min(ratios):.2f} to {max(ratios):.2f}"
+                if limit := timed.limits.get(name):
+                    figures[2] = f"{limit}x, {'met' if ratio <= limit else '**missed**'}"
+            lines.append(
+                [timed.title, workload, name, time, *figures, f"{row['bytes_per_item']:,.0f}"]
+            )
+    head = ["Case", "Workload", "System", "µs", "Of medians", "Turn by turn", "Limit"]
+    return _table([*head, "Resident bytes an item"], lines)
 
 
 def _losses(contests: Contests) -> str:

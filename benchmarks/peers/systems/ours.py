@@ -20,6 +20,7 @@ from ..case import (
     require_updates,
     td_errors,
 )
+from . import ours_timed
 
 _STEPS_AT_ONCE = 16
 
@@ -115,4 +116,4 @@ class VectorActor(_Writing):
         return _STEPS_AT_ONCE * VECTOR_ENVS
 
 
-CASES = {"learner": Learner, "actor": Actor, "actor64": VectorActor}
+CASES = {"learner": Learner, "actor": Actor, "actor64": VectorActor, **ours_timed.CASES}

@@ -4,7 +4,7 @@ A step's action is its place on the tape, so a learner can tell what each item m
 """
 
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,10 +59,13 @@ class Tape(NamedTuple):
 
 
 def record(workload: str) -> Tape:
-    rng = np.random.default_rng(0)
     if workload == "atari":
-        return _tape(_atari_episodes(rng), depth=4)
-    return _tape(_noise_episodes(rng, 4 if workload == "tiny" else 376), depth=0)
+        return _tape(_atari_episodes(np.random.default_rng(0)), depth=4)
+    return noise_tape(4 if workload == "tiny" else 376)
+
+
+def noise_tape(width: int) -> Tape:
+    return _tape(_noise_episodes(np.random.default_rng(0), width), depth=0)
 
 
 # Its frames, its rewards, and whether it terminated rather than was truncated.
@@ -110,12 +113,13 @@ def _atari_episodes(rng: np.random.Generator) -> Iterator[_Episode]:
 class Checker:
     """Knows the item that each step of a tape must give, by a plain reconstruction."""
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, n_step: int = N_STEP, unchecked: Collection[str] = ()) -> None:
+        """`unchecked` are the flags and numbers that the items lack."""
         ends, rewards = (tape.terminated | tape.truncated).tolist(), tape.reward.tolist()
         lasts, sums = [], []
         for step in range(len(ends)):
             last = step
-            while last < step + N_STEP - 1 and not ends[last]:
+            while last < step + n_step - 1 and not ends[last]:
                 last += 1
             lasts.append(last)
             sums.append(sum(GAMMA**i * r for i, r in enumerate(rewards[step : last + 1])))
@@ -128,6 +132,8 @@ class Checker:
         }
         self._flags = {"terminated": tape.terminated[lasts], "truncated": tape.truncated[lasts]}
         self._numbers = {"reward": np.array(sums), "discount": discount}
+        for name in unchecked:
+            (self._flags if name in self._flags else self._numbers).pop(name)
 
     def wrong_items(self, batch: ar.Batch) -> int:
         """Observations must match in every byte, and sums to the rounding of a float32."""

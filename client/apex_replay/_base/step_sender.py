@@ -216,8 +216,8 @@ class StepSender:
         """Both parts are safe to repeat, so after Ctrl-C, the lock's next holder completes this."""
         if sealed := self._sealed:
             sealed.remove_from_log()
-            for block in sealed.blocks:
-                self.writer.submit(block)
+            if sealed.blocks:
+                self.writer.submit(*sealed.blocks)
             self._sealed = None
 
     def _seal_if_free(self, is_flush: bool) -> None:

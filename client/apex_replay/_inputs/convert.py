@@ -14,6 +14,7 @@ from apex_replay_proto.codec.schema import DTYPES
 from apex_replay_proto.errors import InvalidInput
 
 _DTYPES = frozenset(DTYPES.values())
+_FLOATS, _INT64 = (DTYPES["float32"], DTYPES["float64"]), DTYPES["int64"]
 _NARROW_FLOATS = ("bfloat16", "float8")
 
 
@@ -27,6 +28,8 @@ def to_array(name: str, value: Any) -> Array:
         raise
     except Exception as error:  # the value's own code has run, and may raise anything
         raise InvalidInput(f"{name} cannot be read as an array: {error}") from error
+    if array.dtype in _DTYPES:  # which spares looking up its name, as that is slow
+        return array
     if array.dtype.name.startswith(_NARROW_FLOATS):
         return array.astype(np.float32)
     if array.dtype.name not in DTYPES:
@@ -124,7 +127,9 @@ def finite_column(
     name: str, value: Any, count: int, limit: float = limits.PRIORITY, broadcast: bool = False
 ) -> Floats:
     """A new float64 array of `count` finite values."""
-    column = _column(name, real_array(name, value), count, broadcast).astype(np.float64)
+    if not (type(value) is np.ndarray and value.shape == (count,) and value.dtype in _FLOATS):
+        value = _column(name, real_array(name, value), count, broadcast)
+    column: Floats = value.astype(np.float64)
     priorities.check(name, column, limit)
     return column
 
@@ -157,6 +162,8 @@ def flag(name: str, value: Any) -> bool:
 
 def key_column(value: Any) -> Ints:
     """A new int64 array of keys. Whether they can be keys is for `keys.check` to say."""
+    if type(value) is np.ndarray and value.ndim == 1 and value.dtype == _INT64:
+        return value.copy()
     array = to_array("keys", value)
     if array.size and (array.dtype.kind not in "iu" or array.dtype.itemsize != 8):
         raise InvalidInput(

@@ -190,10 +190,13 @@ class StepLog:
         self._steps["truncated"][last], self._last_step[envs] = True, _NO_STEP
 
     def steps(self) -> "Steps":
-        logged = self._steps[: self._counts[_STEPS]]
+        logged, obs_table = (
+            self._steps[: self._counts[_STEPS]],
+            self._obs_table[: self._counts[_OBSERVATIONS]],
+        )
         order, rows = np.empty(len(logged), np.int64), np.empty_like(logged)
         count = kernels.active.sort_steps(logged, len(self._time), order, rows)
-        return Steps(self, rows[:count], order[:count], self._obs_table, self.carried_tables)
+        return Steps(self, rows[:count], order[:count], obs_table, self.carried_tables)
 
     def removal_of(self, steps: "Steps", sent: Ints) -> Callable[[], None]:
         """A function that marks the items at `sent` as made, and drops what no later item needs.
@@ -204,7 +207,7 @@ class StepLog:
         is_near_end = steps.remaining <= self.window.length + self.window.before
         keep = np.flatnonzero(is_near_end & ~steps.is_closed)
         rows = steps.rows.take(keep)
-        is_used = np.zeros(self._counts[_OBSERVATIONS], np.bool_)
+        is_used = np.zeros(len(steps.obs_table), np.bool_)
         for obs_rows in (_ZERO_OBS, rows["obs"], rows["next_obs"], self._last_obs):
             is_used[obs_rows] = True
         used, moved_to = np.flatnonzero(is_used), np.empty(len(is_used), np.int32)
@@ -246,7 +249,7 @@ class Steps:
     def __init__(
         self, log: StepLog, rows: Array, order: Ints, obs_table: Bytes, tables: Mapping[str, Bytes]
     ) -> None:
-        self.rows, self.order = rows, order
+        self.rows, self.order, self.obs_table = rows, order, obs_table
         self._log, self._tables = log, tables
         count = len(rows)
         self.remaining = np.empty(count, np.int64)  # the run's steps from this one on
@@ -259,7 +262,7 @@ class Steps:
         obs_rows = obs_rows[: self.zero_obs_at + 1]
         obs_rows[-1] = _ZERO_OBS
         self._sources = [
-            Source(obs_table, start, obs_rows, field.dtype, field.shape)
+            Source(obs_table, start, obs_rows, field.dtype, field.shape, is_in_episodes=True)
             for start, field in zip(log.obs.starts, log.obs.fields, strict=False)
         ]
 

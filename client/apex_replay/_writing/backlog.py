@@ -80,7 +80,8 @@ class Backlog:
         return max(min(max(most, self.envs * _ENV_STEPS), small_part), self.envs)
 
     def block_items(self, items: int, at_least: int = 1) -> int:
-        return block_items(self._view, self.keeps_ratio, items, at_least)
+        most = block_items(self._view, self.keeps_ratio, items, at_least)
+        return most * int(__import__("os").environ.get("BM", 1))
 
     def has_room(self) -> bool:
         progress = self.progress

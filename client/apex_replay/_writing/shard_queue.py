@@ -209,9 +209,11 @@ class ShardQueue:
         )
         priorities = np.concatenate([block.priorities for block in blocks])
         missing = np.isnan(priorities)
-        message.priorities = np.where(missing, 0.0, priorities).tobytes()
+        has_any = not missing.all()
+        if has_any:
+            message.priorities = np.where(missing, 0.0, priorities).tobytes()
         if missing.any():
-            message.has_priority = (~missing).tobytes()
+            message.has_priority = (~missing).tobytes() if has_any else b""
             others = [shard.stats for shard in self._view.live() if shard is not self.shard]
             if highest := [stats.max_priority for stats in others if stats.size]:
                 message.max_priority_elsewhere = max(highest)

@@ -71,15 +71,16 @@ class Writer:
         self.backlog.keeps_ratio = False
         self.wake()
 
-    def submit(self, block: PendingBlock) -> None:
+    def submit(self, *blocks: PendingBlock) -> None:
         """Never waits: callers wait for room before they make blocks. A repeat does nothing."""
         with self._submitting:
-            items, size_bytes = self.backlog.submitted
-            submitted = (items + block.items, size_bytes + block.block.size_bytes)
-            if not block.is_submitted:
-                # Python runs signal handlers only after a call, so Ctrl-C cannot part these.
-                block.is_submitted, self.backlog.submitted = True, submitted
-                self._inbox.put(block)
+            for block in blocks:
+                items, size_bytes = self.backlog.submitted
+                submitted = (items + block.items, size_bytes + block.block.size_bytes)
+                if not block.is_submitted:
+                    # Python runs signal handlers only after a call, so Ctrl-C cannot part these.
+                    block.is_submitted, self.backlog.submitted = True, submitted
+                    self._inbox.put(block)
         self.start()
 
     def wait(

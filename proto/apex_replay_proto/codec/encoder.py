@@ -35,6 +35,7 @@ class Source:
     rows: Ints
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+    is_in_episodes: bool = False  # so that if any arrays are equal, some neighbours are
 
     @property
     def array_bytes(self) -> int:
@@ -127,30 +128,26 @@ class Encoder:
     def _pool(
         self, pool: Pool, source: Source, picks: dict[int, Ints], max_parts: int
     ) -> dict[Split, Array]:
-        # The picks of one block lie close together, so marking them is cheaper than sorting them.
-        low = min(int(index.min()) for index in picks.values())
-        picks = {field: index - low for field, index in picks.items()}
-        is_used = np.zeros(max(int(index.max()) for index in picks.values()) + 1, np.bool_)
-        for index in picks.values():
-            is_used[index] = True
-        used = np.flatnonzero(is_used)
-        data, offsets = (
-            source.table.reshape(-1),
-            source.rows[low:].take(used) * source.table.shape[1],
-        )
+        picked = np.concatenate([index.reshape(-1) for index in picks.values()], dtype=np.int64)
+        used, ranks = np.empty_like(picked), np.empty_like(picked)
+        used = used[: kernels.active.rank_distinct(picked, used, ranks)]
+        data, offsets = source.table.reshape(-1), source.rows.take(used) * source.table.shape[1]
         offsets += source.at
         key = (min(picks), source.shape)
         if key not in self._finders:
             self._finders[key] = StackFinder(source.shape, source.dtype.itemsize, max_parts)
         cut = self._finders[key].cut(data, offsets)
         stride = image_stride(cut.frame_shape, source.dtype)
-        stacks = pool.add(*cut.frames(data, offsets), cut.frame_bytes, stride)
-        references = np.empty((len(is_used), cut.parts), np.uint32)
-        references[used] = stacks.reshape(-1, cut.parts)
-        return {
-            Split(field, index.shape[1], cut.outer, cut.parts): references.take(index, axis=0)
-            for field, index in picks.items()
-        }
+        stacks = pool.add(
+            *cut.frames(data, offsets), cut.frame_bytes, stride, source.is_in_episodes
+        )
+        references, start = {}, 0
+        of_stacks = stacks.astype(np.uint32).reshape(-1, cut.parts)
+        for field, index in picks.items():
+            own, start = ranks[start : start + index.size], start + index.size
+            split = Split(field, index.shape[1], cut.outer, cut.parts)
+            references[split] = of_stacks.take(own, axis=0).reshape(len(index), -1)
+        return references
 
 
 def _field_groups(schema: Schema) -> list[list[int]]:

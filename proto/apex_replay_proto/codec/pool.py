@@ -20,6 +20,7 @@ _MIN_COMPRESSED_BYTES = 128
 # An encoding must save a tenth to be worth its time.
 _WORTHWHILE = 0.9
 _MIN_STRIDE = 16
+_SMALL_BYTES, _SAMPLE_FRAMES = 1024, 256
 
 
 def image_stride(frame_shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> int:
@@ -36,8 +37,16 @@ class Pool:
         self._pieces: list[bytes] = []
         self._size = 0
 
-    def add(self, data: Bytes, offsets: Ints, size: int, stride: int) -> Ints:
-        """Takes the frames of `size` bytes at `offsets` in `data`, and returns their references."""
+    def add(
+        self, data: Bytes, offsets: Ints, size: int, stride: int, repeats_are_near: bool = False
+    ) -> Ints:
+        """Takes the frames of `size` bytes at `offsets` in `data`, and returns their references.
+
+        If `repeats_are_near`, many small frames are searched for repeats only if a sample has some.
+        """
+        is_worth_sampling = size < _SMALL_BYTES and len(offsets) > 4 * _SAMPLE_FRAMES
+        if repeats_are_near and is_worth_sampling and _is_noise(data, offsets, size, stride):
+            return self._add_raw(data, offsets, size)
         first = first_equal(data, offsets, size)
         is_new = first == np.arange(len(first))
         are_all_new = is_new.all()
@@ -94,6 +103,13 @@ def _key_frame(frame: Bytes, stride: int, is_flat: bool = False) -> bytes:
     if len(body) > _WORTHWHILE * len(frame):
         kind, body = RAW, frame.tobytes()
     return HEADER.pack(kind << KIND_SHIFT | len(body), len(frame), 0) + bytes(body)
+
+
+def _is_noise(data: Bytes, offsets: Ints, size: int, stride: int) -> bool:
+    """Whether a sample of neighbouring frames neither repeats nor compresses."""
+    sample = offsets[len(offsets) // 2 :][:_SAMPLE_FRAMES]
+    has_repeats = (first_equal(data, sample, size) != np.arange(len(sample))).any()
+    return not has_repeats and not _compresses(data, offsets, size, stride)
 
 
 def _compresses(data: Bytes, offsets: Ints, size: int, stride: int) -> bool:

@@ -73,7 +73,7 @@ class Inserts:
         self._insert = insert
 
     def send(self, request: pb.InsertRequest, blocks: Sequence[Block]) -> Done[pb.InsertResponse]:
-        return Done(self._insert(Insert(request, blocks)))
+        return Done(self._insert(Insert(request, blocks, is_from_this_process=True)))
 
     def is_open(self) -> bool:
         return True

@@ -7,7 +7,8 @@ live.
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array, Bools, Ints
+from apex_replay_proto.arrays import Array, Ints
+from apex_replay_server.memory import kernels
 from apex_replay_server.memory.numbering import Numbering
 from apex_replay_server.memory.pages import SparseArray
 
@@ -48,9 +49,10 @@ class Index:
         start, stop = self.live.stop, self.live.stop + count
         assert stop - self.live.start <= self.slot_count
         self.live = range(self.live.start, stop)
-        slots = self.slots_of(np.arange(start, stop))
-        self._blocks.values[slots] = block
-        return slots
+        runs = self.slot_runs(range(start, stop))
+        for run in runs:
+            self._blocks.values[run.start : run.stop] = block
+        return np.concatenate([np.arange(run.start, run.stop) for run in runs])
 
     def remove(self, numbers: range) -> None:
         """They must be the oldest live items."""
@@ -58,10 +60,12 @@ class Index:
         self.live = range(numbers.stop, self.live.stop)
         self.numbering.forget_before(numbers.stop)
 
-    def look_up(self, keys: Ints) -> tuple[Ints, Bools]:
-        """The numbers of these keys, and which of them are live."""
-        numbers = self.numbering.numbers(keys)
-        return numbers, (numbers >= self.live.start) & (numbers < self.live.stop)
+    def live_slots(self, keys: Ints) -> tuple[Ints, int]:
+        """The slot of each key, or -1 if its item is not live; and the number that are."""
+        slots, live = np.empty(len(keys), np.int64), self.live
+        return slots, kernels.active.live_slots(
+            keys, self.numbering.jumps, live.start, live.stop, self.slot_count, slots
+        )
 
     def slots_of(self, numbers: Ints) -> Ints:
         """For live items. This is numbers % slot_count, without the division."""
@@ -70,14 +74,14 @@ class Index:
         slots -= (slots >= count) * count
         return slots
 
-    def numbers_at(self, slots: Ints) -> Ints:
-        count, first = self.slot_count, self.live.start
-        numbers = slots + first // count * count
-        numbers += (numbers < first) * count
-        return numbers
-
-    def blocks_at(self, slots: Ints) -> Array:
-        return self._blocks.values.take(slots)
+    def items_at(self, slots: Ints) -> tuple[Ints, Ints, Array]:
+        """The numbers, keys and blocks of the live items in these slots."""
+        count = len(slots)
+        found = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, np.uint32)
+        kernels.active.items_at(
+            slots, self.live.start, self.numbering.jumps, self._blocks.values, *found
+        )
+        return found
 
     def slot_runs(self, numbers: range) -> list[range]:
         """The slots of these live items: one run, or two where the ring wraps."""

@@ -31,6 +31,7 @@ class Incoming(NamedTuple):
     has_priority: Bools
     max_priority_elsewhere: float | None = None
     priorities_are_final: bool = False
+    are_blocks_trusted: bool = False  # this process has encoded them, so they need no check
 
 
 class Stored(NamedTuple):

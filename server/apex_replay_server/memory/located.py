@@ -10,11 +10,8 @@ from apex_replay_proto import limits
 from apex_replay_proto.arrays import Array, Bytes, Ints
 from apex_replay_proto.codec import kernels
 from apex_replay_proto.codec.blocks import Block, Layout
+from apex_replay_server.memory.kernels.twin import PLACE_COLUMNS, RECORD
 
-# An item's place, as the gather kernel reads it: its segment, the offsets there of its record and
-# of its block's pool, and the size of that pool.
-SEGMENT, RECORD, POOL, POOL_BYTES = range(4)
-PLACE_COLUMNS = 4
 _NO_POSITIONS = np.zeros(0, np.uint32)
 
 
@@ -31,7 +28,7 @@ class Located(NamedTuple):
 
     segments: tuple[mmap | bytes, ...]
     layouts: tuple[Layout, ...]
-    places: Ints  # a row for each item, with the columns above
+    places: Ints  # a row for each item, with the columns of kernels/twin.py
     layout_numbers: Ints
     born_us: Ints
     first_segment: int | None = None  # the store's number of segments[0]; None for a private copy

@@ -16,8 +16,7 @@ class Numbering:
     """Owns the list of jumps in the keys. It has no lock."""
 
     def __init__(self, number: int, key: int) -> None:
-        # Where each stretch without a jump starts. The lists are replaced, never changed.
-        self._numbers, self._keys = [number], [key]
+        self._set([number], [key])
 
     def copy(self) -> "Numbering":
         return copy.copy(self)
@@ -26,38 +25,26 @@ class Numbering:
         """Gives `key` to `number`, which no item has yet, and the following keys to later ones."""
         if key != self.key(number):
             kept = bisect.bisect_left(self._numbers, number)
-            self._numbers, self._keys = [*self._numbers[:kept], number], [*self._keys[:kept], key]
+            self._set([*self._numbers[:kept], number], [*self._keys[:kept], key])
 
     def forget_before(self, number: int) -> None:
         if stretch := self._stretch(number):
-            self._numbers, self._keys = self._numbers[stretch:], self._keys[stretch:]
+            self._set(self._numbers[stretch:], self._keys[stretch:])
 
     def key(self, number: int) -> int:
         stretch = self._stretch(number)
         return self._keys[stretch] + STEP * (number - self._numbers[stretch])
-
-    def keys(self, numbers: Ints) -> Ints:
-        if len(self._keys) == 1:
-            return (numbers - self._numbers[0]) * STEP + self._keys[0]
-        firsts, keys = np.array(self._numbers), np.array(self._keys)
-        stretches = firsts[1:].searchsorted(numbers, "right")
-        found: Ints = (numbers - firsts[stretches]) * STEP + keys[stretches]
-        return found
-
-    def numbers(self, keys: Ints) -> Ints:
-        """A key that was jumped over gets -1."""
-        if len(self._keys) == 1:
-            return (keys - self._keys[0]) // STEP + self._numbers[0]
-        firsts, first_keys = np.array([*self._numbers, 2**62]), np.array(self._keys)
-        stretches = first_keys[1:].searchsorted(keys, "right")
-        numbers = (keys - first_keys[stretches]) // STEP + firsts[stretches]
-        return np.where(numbers < firsts[stretches + 1], numbers, -1)
 
     def first_from(self, key: int) -> int:
         """The lowest number whose key is at least this."""
         stretch = max(bisect.bisect_right(self._keys, key) - 1, 0)
         number = self._numbers[stretch] - (self._keys[stretch] - key) // STEP
         return min([number, *self._numbers[stretch + 1 :][:1]])
+
+    def _set(self, numbers: list[int], keys: list[int]) -> None:
+        """Where each stretch without a jump starts. These are replaced, never changed."""
+        self._numbers, self._keys = numbers, keys
+        self.jumps: Ints = np.array(list(zip(numbers, keys, strict=True)), np.int64)
 
     def _stretch(self, number: int) -> int:
         return max(bisect.bisect_right(self._numbers, number) - 1, 0)

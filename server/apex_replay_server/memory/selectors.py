@@ -11,7 +11,7 @@ from apex_replay_proto import limits, names
 from apex_replay_proto.arrays import Bools, Floats, Ints
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.memory import ranking
+from apex_replay_server.memory import kernels, ranking
 from apex_replay_server.memory.index import Index
 from apex_replay_server.memory.items import Wanted
 from apex_replay_server.memory.leases import Leases
@@ -40,6 +40,12 @@ class Selector:
         self.tree = Tree(index.slot_count)
         self.leases = Leases()  # empty unless it consumes
         self._settings, self._index, self._rng = settings, index, rng
+        # Reading a message's field takes longer than some whole steps of a small draw.
+        self._min_size, self._alpha, self._bias = (
+            settings.min_size,
+            settings.alpha,
+            settings.terminal_bias,
+        )
         self._is_terminal = SparseArray(index.slot_count, np.bool_)
         self.reset()
 
@@ -77,18 +83,18 @@ class Selector:
             )
 
     def select(self, wanted: Wanted, is_only_shard: bool) -> Ints | None:
-        """The numbers of the items to draw, or None if the draw cannot be made now.
+        """The slots of the items to draw, or None if the draw cannot be made now.
 
         With several shards, clients see to min_size and say when to draw without any mass.
         """
         index, mass = self._index, self.tree.mass
-        min_size = self._settings.min_size if is_only_shard else 0
+        min_size = self._min_size if is_only_shard else 0
         needed = max(min_size, max(wanted.counts) if wanted.distinct else 0, 1)
-        if len(index) < needed or not (mass or wanted.allow_massless or is_only_shard):
+        if len(index.live) < needed or not (mass or wanted.allow_massless or is_only_shard):
             return None
         if mass and not wanted.distinct:
-            return index.numbers_at(self.tree.find(self._points(wanted) * mass))
-        return index.live.start + self._uniform(wanted)
+            return self.tree.find(self._points(wanted, mass))
+        return index.slots_of(index.live.start + self._uniform(wanted))
 
     def has_room(self, size_bytes: int, max_bytes: int) -> bool:
         """Whether a table of this size may take another insert now."""
@@ -119,17 +125,17 @@ class Selector:
         raise NotImplementedError
 
     def _set(self, slots: Ints, priorities: Floats, masses: Floats) -> None:
-        if bias := self._settings.terminal_bias:
+        if bias := self._bias:
             masses = masses * (1 + bias * self._is_terminal.values.take(slots))
         self.tree.set(slots, masses, priorities)
 
-    def _points(self, wanted: Wanted) -> Floats:
-        """Points in [0, 1]: independent, or one in each of a batch's equal strata, shuffled."""
-        points, start = self._rng.random(sum(wanted.counts)), 0
-        for count in () if wanted.independent else filter(None, wanted.counts):
-            batch = points[start : start + count]
-            batch += self._rng.permutation(count)
-            batch /= count
+    def _points(self, wanted: Wanted, end: float) -> Floats:
+        """Points in [0, end]: independent, or one in each of a batch's equal strata, shuffled."""
+        if wanted.independent:
+            return self._rng.random(sum(wanted.counts)) * end
+        points, start = np.empty(sum(wanted.counts)), 0
+        for count in filter(None, wanted.counts):
+            kernels.active.stratify(self._rng.random(2 * count), end, points[start : start + count])
             start += count
         return points
 
@@ -138,7 +144,7 @@ class Selector:
         size = len(self._index)
         if wanted.distinct:
             return np.concatenate([self._rng.choice(size, n, replace=False) for n in wanted.counts])
-        return np.minimum((self._points(wanted) * size).astype(np.int64), size - 1)
+        return np.minimum(self._points(wanted, size).astype(np.int64), size - 1)
 
 
 class Uniform(Selector):
@@ -153,7 +159,7 @@ class Proportional(Selector):
 
     def _masses(self, priorities: Floats) -> Floats:
         # 0 ** 0 is 1, but a priority of 0 has no mass under any alpha.
-        alpha = self._settings.alpha
+        alpha = self._alpha
         return priorities**alpha if alpha else np.sign(priorities)
 
 
@@ -263,7 +269,7 @@ class Fifo(Uniform):
         if returned + len(self._index) < self._needed:
             return None
         first = self._index.live.start
-        return np.arange(first, first + count - returned)
+        return self._index.slots_of(np.arange(first, first + count - returned))
 
     def has_room(self, size_bytes: int, max_bytes: int) -> bool:
         size = len(self._index)

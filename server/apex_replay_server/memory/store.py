@@ -1,10 +1,11 @@
 """A table's block store: keeps blocks in order of arrival, and finds an item's bytes in its block.
 
 Blocks are copied into large segments of memory, and a segment is freed when its last block is
-dropped. What is written to a segment never changes, so items that have been located stay readable
-after they are dropped.
+dropped, or kept for new blocks. A segment never changes while anything else refers to it, so items
+that have been located stay readable after they are dropped.
 """
 
+import sys
 from collections.abc import Iterator
 from mmap import mmap
 
@@ -12,15 +13,17 @@ import numpy as np
 
 from apex_replay_proto.arrays import Array, Ints
 from apex_replay_proto.codec.blocks import Block, Layout
-from apex_replay_server.memory import pages
-from apex_replay_server.memory.located import (
+from apex_replay_server.memory import kernels, pages
+from apex_replay_server.memory.kernels.twin import (
+    BLOCK_COLUMNS,
+    FIRST,
     PLACE_COLUMNS,
     POOL,
     POOL_BYTES,
     RECORD,
     SEGMENT,
-    Located,
 )
+from apex_replay_server.memory.located import Located
 
 _MIN_SEGMENT_BYTES = 8 << 20
 _MAX_SEGMENT_BYTES = 512 << 20
@@ -32,9 +35,6 @@ _BLOCKS_PER_SEGMENT = 32
 # whole.
 _SEGMENTS_IN_MAX_BYTES = 8
 _BLOCK_NUMBERS = 2**32
-
-# A block's row holds the place of its first item, and then these.
-_FIRST, _RECORD_BYTES, _LAYOUT, _BORN_US, _COLUMNS = range(PLACE_COLUMNS, PLACE_COLUMNS + 5)
 
 
 class BlockStore:
@@ -50,9 +50,10 @@ class BlockStore:
         self.first_segment = 0  # the number of _segments[0], and so how many have been freed
         self._segments: tuple[mmap, ...] = ()
         self._segment_used = 0
+        self._spares: list[mmap] = []
         self._max_segment_bytes = min(max_bytes // _SEGMENTS_IN_MAX_BYTES, _MAX_SEGMENT_BYTES)
         # The blocks are the rows _head <= row < _tail; row 0 is block number _row_base.
-        self._rows = np.zeros((256, _COLUMNS), np.int64)
+        self._rows = np.zeros((256, BLOCK_COLUMNS), np.int64)
         self._head = self._tail = self._row_base = 0
 
     def append(self, block: Block, layout: Layout, first_number: int, now_s: float) -> int:
@@ -62,7 +63,7 @@ class BlockStore:
             self.layouts += (layout,)
         if self._tail == len(self._rows):
             kept = self._rows[self._head :]
-            self._rows = np.zeros((max(2 * len(kept), 256), _COLUMNS), np.int64)
+            self._rows = np.zeros((max(2 * len(kept), 256), BLOCK_COLUMNS), np.int64)
             self._rows[: len(kept)] = kept
             self._head, self._tail, self._row_base = 0, len(kept), self._row_base + self._head
         self._rows[self._tail] = (
@@ -79,8 +80,12 @@ class BlockStore:
         self._tail += 1
         return (self._row_base + self._tail - 1) % _BLOCK_NUMBERS
 
-    def drop_before(self, block: int | None) -> None:
-        """Drops the blocks that are older than this one, or all of them if it is None."""
+    def drop_before(self, block: int | None, will_refill: bool = False) -> None:
+        """Drops the blocks that are older than this one, or all of them if it is None.
+
+        With `will_refill`, it keeps their segments for new blocks, as fresh memory costs more
+        in page faults than writing to it does.
+        """
         head = self._tail if block is None else (block - self._row_base) % _BLOCK_NUMBERS
         if head == self._head:
             return
@@ -90,6 +95,7 @@ class BlockStore:
             freed = int(self._rows[head, SEGMENT]) - self.first_segment
         else:
             freed = len(self._segments) - 1  # the last one still has room for new blocks
+        self._spares = (list(self._segments[:freed]) or self._spares) if will_refill else []
         self._segments, self.first_segment = self._segments[freed:], self.first_segment + freed
 
     def first_within(self, size_bytes: int, live: range, extra_item_bytes: int) -> int:
@@ -98,17 +104,24 @@ class BlockStore:
         while size + (live.stop - first) * extra_item_bytes > size_bytes and row + 1 < self._tail:
             size -= _size_bytes(self._rows[row : row + 1])
             row += 1
-            first = int(self._rows[row, _FIRST])
+            first = int(self._rows[row, FIRST])
         return first
 
     def locate(self, blocks: Array, numbers: Ints) -> Located:
         """Finds the item numbers[i] in the block blocks[i], which must not have been dropped."""
-        at = np.subtract(blocks, self._row_base % _BLOCK_NUMBERS, dtype=np.uint32).astype(np.int64)
-        rows = self._rows.take(at, axis=0)
-        places = np.ascontiguousarray(rows[:, :PLACE_COLUMNS])
-        places[:, SEGMENT] -= self.first_segment
-        places[:, RECORD] += (numbers - rows[:, _FIRST]) * rows[:, _RECORD_BYTES]
-        layouts, born_us = rows[:, _LAYOUT], rows[:, _BORN_US]
+        count = len(numbers)
+        places = np.empty((count, PLACE_COLUMNS), np.int64)
+        layouts, born_us = np.empty(count, np.int64), np.empty(count, np.int64)
+        kernels.active.locate(
+            self._rows,
+            self._row_base % _BLOCK_NUMBERS,
+            self.first_segment,
+            blocks,
+            numbers,
+            places,
+            layouts,
+            born_us,
+        )
         return Located(self._segments, self.layouts, places, layouts, born_us, self.first_segment)
 
     def blocks_now(self) -> Iterator[tuple[int, Block, float]]:
@@ -146,6 +159,11 @@ class BlockStore:
     def _new_segment(self, block_bytes: int) -> mmap:
         wanted = min(_BLOCKS_PER_SEGMENT * block_bytes, self._max_segment_bytes)
         wanted = max(wanted, _MIN_SEGMENT_BYTES, block_bytes)
+        while self._spares:
+            spare, unshared = self._spares.pop(), object()
+            is_unshared = sys.getrefcount(spare) == sys.getrefcount(unshared)
+            if is_unshared and len(spare) >= wanted // 2 >= block_bytes:
+                return spare
         if not self._segments and block_bytes <= _FIRST_SEGMENT_BYTES:
             return pages.allocate(min(wanted, _FIRST_SEGMENT_BYTES), huge_pages=False)
         return pages.allocate(wanted, huge_pages=True)

@@ -18,6 +18,7 @@ from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Head
+from apex_replay_server.memory import kernels
 from apex_replay_server.memory.index import Index
 from apex_replay_server.memory.items import Found, Incoming, Stored, Wanted
 from apex_replay_server.memory.selectors import SELECTORS
@@ -63,6 +64,7 @@ class Table:
         self.selector = kind(settings, self.index, rng)
         self.extra_item_bytes = _INDEX_BYTES + kind.extra_item_bytes
         self._clip = settings.priority_clip if settings.HasField("priority_clip") else np.inf
+        self._own_shard = range(shard.index, shard.index + 1)
         self._trim_every, self._epsilon = settings.trim_every, settings.epsilon
         self._reset()
 
@@ -138,7 +140,8 @@ class Table:
     def check_insert(self, new: Incoming) -> None:
         assert self.schema is not None
         priority_rule.check("priorities", new.priorities)
-        blocks.check(self.schema, *new.blocks)
+        if not new.are_blocks_trusted:
+            blocks.check(self.schema, *new.blocks)
         splits = {known.splits for known in self._store.layouts} | {b.splits for b in new.blocks}
         if len(splits) > _MAX_LAYOUTS:
             raise InvalidInput(f"a table takes at most {_MAX_LAYOUTS} different sets of splits")
@@ -160,8 +163,10 @@ class Table:
 
     def priorities_for(self, new: Incoming, rows: slice = slice(None)) -> Floats:
         """The priorities that these items would get if they were stored now."""
-        given = self._priorities(new.priorities[rows], new.priorities_are_final)
         has_priority = new.has_priority[rows]
+        if not has_priority.any():
+            return np.full(len(has_priority), self.default_priority(new))
+        given = self._priorities(new.priorities[rows], new.priorities_are_final)
         if has_priority.all():
             return given
         return np.where(has_priority, given, self.default_priority(new))
@@ -176,12 +181,12 @@ class Table:
     def update(self, item_keys: Ints, td_errors: Floats) -> Bools:
         """Sets priorities, and says which of the keys were live."""
         priority_rule.check("td_errors", td_errors)
-        numbers, live = self._look_up(item_keys)
-        if not live.all():
+        slots, live_count = self._look_up(item_keys)
+        live = slots >= 0
+        if live_count < len(slots):
             self._stale_updates += len(np.unique(item_keys[~live]))
-            numbers, td_errors = numbers[live], td_errors[live]
-        priorities = self._priorities(td_errors, are_final=False)
-        self.selector.set_priorities(self.index.slots_of(numbers), priorities)
+            slots, td_errors = slots[live], td_errors[live]
+        self.selector.set_priorities(slots, self._priorities(td_errors, are_final=False))
         self.selector.maintain(0, 0)
         return live
 
@@ -194,12 +199,14 @@ class Table:
             self._sampled = max(self._sampled - selector.leases.settle(wanted.reader), 0)
         if not any(wanted.counts):
             return []
-        if (numbers := selector.select(wanted, self.shard.count == 1)) is None:
+        if (slots := selector.select(wanted, self.shard.count == 1)) is None:
             return None
-        parts = self._consume(numbers, wanted) if selector.consumes else [self._found(numbers)]
+        parts = self._consume(slots, wanted) if selector.consumes else [self._found(slots)]
         for part in parts:
             self._sampled += len(part.keys)
-            self._total_sample_age_s += float((now_s * 1e6 - part.items.born_us).sum()) / 1e6
+            self._total_sample_age_s += (
+                kernels.active.total_age(part.items.born_us, now_s * 1e6) / 1e6
+            )
         return parts
 
     def charge(self, moved: int, warm_up: int | None) -> None:
@@ -230,13 +237,13 @@ class Table:
         self.selector.maintain(batches, 0)
 
     def get(self, item_keys: Ints) -> Found:
-        numbers, live = self._look_up(item_keys)
-        if not live.all():
+        slots, live_count = self._look_up(item_keys)
+        if live_count < len(slots):
             raise InvalidInput(
-                f"the item with key {item_keys[live.argmin()]} is gone: it was trimmed or cleared, "
-                "or it belongs to another table or to the time before a restart"
+                f"the item with key {item_keys[slots.argmin()]} is gone: it was trimmed or "
+                "cleared, or it belongs to another table or to the time before a restart"
             )
-        return self._found(numbers)
+        return self._found(slots)
 
     def scan(self, from_key: int, max_items: int) -> Found:
         """The oldest items whose keys are at least `from_key`."""
@@ -246,20 +253,20 @@ class Table:
                 return part.rows(slice(start, start + max_items))
         live = self.index.live
         start = min(max(self.index.numbering.first_from(from_key), live.start), live.stop)
-        return self._found(np.arange(start, min(start + max_items, live.stop)))
+        return self._found(self.index.slots_of(np.arange(start, min(start + max_items, live.stop))))
 
     def highest(self, count: int) -> Found:
         """Up to `count` items of the highest priorities above 0, highest first."""
-        return self._found(self.index.numbers_at(self.selector.tree.highest(count)))
+        return self._found(self.selector.tree.highest(count))
 
     # Removal
 
-    def remove(self, numbers: range) -> None:
+    def remove(self, numbers: range, will_refill: bool = False) -> None:
         """Takes the oldest live items out of all three parts."""
         if numbers:
             self.selector.remove(numbers)
             self.index.remove(numbers)
-            self._store.drop_before(self.index.oldest_block)
+            self._store.drop_before(self.index.oldest_block, will_refill)
             self._count_turnover(len(numbers))
 
     def trim(self) -> int:
@@ -319,9 +326,9 @@ class Table:
         self.selector.maintain(0, stored.block.items)
 
     def restore_priorities(self, item_keys: Ints, priorities: Floats) -> None:
-        numbers, live = self._look_up(item_keys)
-        slots = self.index.slots_of(numbers[live])
-        self.selector.set_priorities(slots, np.minimum(priorities[live], self._clip))
+        slots = self._look_up(item_keys)[0]
+        live = slots >= 0
+        self.selector.set_priorities(slots[live], np.minimum(priorities[live], self._clip))
 
     def resume(self, head: Head, next_key: int) -> None:
         """Ends a restore. New items get keys from `next_key`."""
@@ -345,9 +352,9 @@ class Table:
         """Stores a block, and removes all items, old or new, with numbers below `keep_from`."""
         index, live = self.index, self.index.live
         stop, keep_from = live.stop + block.items, max(keep_from, live.start)
-        if stop - keep_from > index.slot_count:  # past the hard capacity
+        if is_past_hard_capacity := stop - keep_from > index.slot_count:
             keep_from = stop - self.capacity
-        self.remove(live[: keep_from - live.start])
+        self.remove(live[: keep_from - live.start], will_refill=is_past_hard_capacity)
         if skipped := max(keep_from - live.stop, 0):
             index.restart_at(keep_from, index.numbering.key(keep_from))
         is_terminal = None
@@ -366,15 +373,15 @@ class Table:
             self.dropped_for_bytes += first - live.start
             self.remove(range(live.start, first))
 
-    def _consume(self, numbers: Ints, wanted: Wanted) -> list[Found]:
+    def _consume(self, slots: Ints, wanted: Wanted) -> list[Found]:
         """Takes returned items and then these oldest ones, and leases them all to the reader."""
         leases = self.selector.leases
         # A reader that keeps up is at most one segment behind, and its items are never copied.
         leases.copy_out(self._store.first_segment - 1)
-        parts = leases.take_returned(sum(wanted.counts) - len(numbers))
-        if len(numbers):
-            parts.append(self._found(numbers))
-            self.remove(self.index.live[: len(numbers)])
+        parts = leases.take_returned(sum(wanted.counts) - len(slots))
+        if len(slots):
+            parts.append(self._found(slots))
+            self.remove(self.index.live[: len(slots)])
         if wanted.reader:
             leases.grant(wanted.reader.id, parts)
         return parts
@@ -390,23 +397,20 @@ class Table:
         self.selector.release_memory()
 
     def _priorities(self, values: Floats, are_final: bool) -> Floats:
-        epsilon = 0.0 if are_final else self._epsilon
-        priorities: Floats = np.minimum(np.abs(values) + epsilon, self._clip)
-        return priorities
+        priorities = np.abs(values)
+        if not are_final:
+            priorities += self._epsilon
+        return priorities if self._clip == np.inf else np.minimum(priorities, self._clip)
 
-    def _found(self, numbers: Ints) -> Found:
-        index, tree = self.index, self.selector.tree
-        slots = index.slots_of(numbers)
-        return Found(
-            index.numbering.keys(numbers),
-            tree.priorities(slots),
-            tree.masses(slots),
-            self._store.locate(index.blocks_at(slots), numbers),
-        )
+    def _found(self, slots: Ints) -> Found:
+        tree, (numbers, item_keys, in_blocks) = self.selector.tree, self.index.items_at(slots)
+        located = self._store.locate(in_blocks, numbers)
+        return Found(item_keys, tree.priorities(slots), tree.masses(slots), located)
 
-    def _look_up(self, item_keys: Ints) -> tuple[Ints, Bools]:
-        keys.check(item_keys, range(self.shard.index, self.shard.index + 1))
-        return self.index.look_up(item_keys)
+    def _look_up(self, item_keys: Ints) -> tuple[Ints, int]:
+        item_keys = np.ascontiguousarray(item_keys)
+        keys.check(item_keys, self._own_shard)
+        return self.index.live_slots(item_keys)
 
 
 def _terminated_field(schema: Schema) -> int | None:

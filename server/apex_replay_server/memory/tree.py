@@ -31,16 +31,16 @@ class Tree:
 
     @property
     def mass(self) -> float:
-        return float(self._sums[self._root])
+        return self._sums.item(self._root)
 
     @property
     def min_mass(self) -> float:
         """The smallest mass above 0, or 0 if there is none."""
-        return float(self._mins[self._root])
+        return self._mins.item(self._root)
 
     @property
     def max_priority(self) -> float:
-        return float(self._maxs[self._root])
+        return self._maxs.item(self._root)
 
     def masses(self, slots: Ints) -> Floats:
         return self._sums.take(slots)

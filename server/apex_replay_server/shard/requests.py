@@ -28,6 +28,7 @@ class Insert(NamedTuple):
     request: pb.InsertRequest
     leading: Sequence[Block] = ()
     size_bytes: int = 0
+    is_from_this_process: bool = False
 
     @property
     def table(self) -> str:
@@ -56,7 +57,8 @@ class Insert(NamedTuple):
             is_given &= from_bytes("has_priority", data, np.uint8, items) != 0
         has_elsewhere = request.HasField("max_priority_elsewhere")
         elsewhere = request.max_priority_elsewhere if has_elsewhere else None
-        return Incoming(blocks, given, is_given, elsewhere, request.priorities_are_final)
+        are_final = request.priorities_are_final
+        return Incoming(blocks, given, is_given, elsewhere, are_final, self.is_from_this_process)
 
 
 def wanted_by(request: pb.SampleRequest) -> Wanted:

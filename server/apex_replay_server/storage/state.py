@@ -114,11 +114,13 @@ class State:
             yield self._live_among(group)
 
     def _live_among(self, keys: list[Ints]) -> Ints:
-        numbers, live = self._table.index.look_up(np.concatenate(keys))
-        return numbers[live]
+        index = self._table.index
+        slots = index.live_slots(np.concatenate(keys))[0]
+        return index.items_at(slots[slots >= 0])[0]
 
     def _priorities(self, numbers: Ints) -> bytes:
         index, tree = self._table.index, self._table.selector.tree
-        keys, values = index.numbering.keys(numbers), tree.priorities(index.slots_of(numbers))
+        slots = index.slots_of(numbers)
+        keys, values = index.items_at(slots)[1], tree.priorities(slots)
         priorities = Priorities(keys=keys.tobytes(), priorities=values.tobytes())
         return files.serialized(Record(priorities=priorities))

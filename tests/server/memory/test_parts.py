@@ -27,10 +27,12 @@ def test_the_index_follows_a_dict_around_its_ring():
         index.add(count, block)
         blocks_by_key |= dict.fromkeys(range(first_key, index.next_key, keys.STEP), block)
         asked = np.arange(1, index.next_key + 3 * keys.STEP, keys.STEP)
-        numbers, live = index.look_up(asked)
-        slots = index.slots_of(numbers[live])
-        assert dict(zip(asked[live], index.blocks_at(slots), strict=True)) == blocks_by_key
-        assert index.numbers_at(slots).tolist() == list(index.live)
+        slots, live_count = index.live_slots(asked)
+        slots = slots[live := slots >= 0]
+        numbers, found, in_blocks = index.items_at(slots)
+        assert dict(zip(asked[live], in_blocks, strict=True)) == blocks_by_key
+        assert (numbers.tolist(), found.tolist()) == (list(index.live), list(blocks_by_key))
+        assert live_count == len(index)
         assert [slot for run in index.slot_runs(index.live) for slot in run] == slots.tolist()
         assert index.oldest_block == min(blocks_by_key.values(), default=None)
 
@@ -77,8 +79,8 @@ def test_a_selector_needs_only_an_index(sampler, count, wanted_counts):
     selector.remove(range(1))
     index.remove(range(1))
     selector.catch_up()
-    numbers = selector.select(Wanted(np.array([count])), is_only_shard=True)
-    assert np.bincount(numbers, minlength=4).tolist() == wanted_counts
+    slots = selector.select(Wanted(np.array([count])), is_only_shard=True)
+    assert np.bincount(slots, minlength=4).tolist() == wanted_counts
 
 
 @pytest.mark.parametrize(
@@ -95,7 +97,7 @@ def test_a_selector_needs_only_an_index(sampler, count, wanted_counts):
 def test_every_item_leaves_through_remove(options, act, left):
     real, removed = Driver(**options), []
     remove = real.table.remove
-    real.table.remove = lambda numbers: (removed.extend(numbers), remove(numbers))
+    real.table.remove = lambda numbers, **how: (removed.extend(numbers), remove(numbers, **how))
     for start in (0, 5):
         real.insert(np.arange(start, start + 5), np.ones(5))
     act(real.table)

@@ -1,7 +1,7 @@
 /* The kernels that make items of a log's steps. twin.py specifies them; every index is checked. */
 #include "steps.h"
 
-enum { LONG_WORK_STEPS = 1 << 14 };
+enum { LONG_WORK_STEPS = 1 << 14, AHEAD = 16 };
 
 #define STEP_COUNT(buffer) ((int64_t)((buffer).len / sizeof(Step)))
 
@@ -14,10 +14,11 @@ static Problem sort_steps(const Step *rows, int64_t *count, int64_t envs, int64_
     next[0] = 0;
     for (int64_t env = 0; env < envs; env++) next[env + 1] += next[env];
     int64_t kept = next[envs];
-    for (int64_t i = 0; i < *count; i++) {
-        if (rows[i].env < 0) continue;
-        int64_t to = next[rows[i].env]++;
-        order[to] = i, out[to] = rows[i];
+    for (int64_t i = 0; i < *count; i++)
+        if (rows[i].env >= 0) order[next[rows[i].env]++] = i;
+    for (int64_t i = 0; i < kept; i++) {
+        if (i + AHEAD < kept) PREFETCH(rows + order[i + AHEAD]), PREFETCH(&rows[order[i + AHEAD]].is_sent);
+        out[i] = rows[order[i]];
     }
     return *count = kept, NULL;
 }

@@ -3,7 +3,7 @@
 
 /* Frames are decoded into a buffer with this much to spare, so that copies can be of fixed size. */
 enum { SLACK = 64 };
-enum { UNCACHED_BYTES = 4 << 20 };
+enum { UNCACHED_BYTES = 4 << 20, AHEAD = 16 };
 
 #define WRONG_SIZE "a reference leads to no frame of its field's size"
 #define WRONG_KEY "a frame has a wrong key frame"
@@ -195,6 +195,9 @@ static Problem check_pool(Span pool, Records records, Cursor *cursor, uint8_t *s
         Frame frame;
         Problem problem = read_frame(pool, cursor->next, &frame);
         if (problem) return problem;
+        /* Each header leads to the next, but a raw frame is mostly followed by others of its size. */
+        int64_t later = cursor->next + AHEAD * (HEADER + frame.length);
+        if (frame.kind == RAW && later < pool.size) PREFETCH(pool.data + later);
         int64_t f = 0;
         while (f < records.fields && frame_bytes(records.shapes[f]) != frame.size) f++;
         if (f == records.fields) return "a frame has the size of no field";

@@ -67,6 +67,29 @@ static PyObject *py_first_equal(PyObject *self, PyObject *args) {
     return none_or_raise(problem);
 }
 
+static Problem rank_distinct(const int64_t *values, int64_t *count, int64_t *distinct, int64_t *ranks) {
+    int64_t low = *count ? values[0] : 0, high = low, found = 0;
+    for (int64_t i = 0; i < *count; i++) low = values[i] < low ? values[i] : low, high = values[i] > high ? values[i] : high;
+    if (low < 0 || high > INT32_MAX) return "a value is out of range";
+    int32_t *rank_of = calloc(high - low + 1, sizeof(int32_t));
+    if (!rank_of) return NO_MEMORY;
+    for (int64_t i = 0; i < *count; i++) rank_of[values[i] - low] = 1;
+    for (int64_t value = low; value <= high; value++)
+        if (rank_of[value - low]) rank_of[value - low] = (int32_t)found, distinct[found++] = value;
+    for (int64_t i = 0; i < *count; i++) ranks[i] = rank_of[values[i] - low];
+    return free(rank_of), *count = found, NULL;
+}
+
+static PyObject *py_rank_distinct(PyObject *self, PyObject *args) {
+    Py_buffer values, distinct, ranks;
+    if (!PyArg_ParseTuple(args, "y*w*w*", &values, &distinct, &ranks)) return NULL;
+    int64_t count = COUNT(values);
+    Problem problem = distinct.len == values.len && ranks.len == values.len ? NULL : WRONG_LENGTHS;
+    if (!problem) problem = rank_distinct(values.buf, &count, distinct.buf, ranks.buf);
+    RELEASE(&values, &distinct, &ranks);
+    return problem ? raise_problem(problem) : PyLong_FromLongLong(count);
+}
+
 static PyObject *py_rows_equal(PyObject *self, PyObject *args) {
     Py_buffer rows, table, index, out;
     if (!PyArg_ParseTuple(args, "y*y*y*w*", &rows, &table, &index, &out)) return NULL;
@@ -378,7 +401,7 @@ static PyMethodDef methods[] = {
     METHOD(encode_deltas), METHOD(pack),          METHOD(check_frames),
     METHOD(decode_frames), METHOD(spread),        METHOD(gather),
     METHOD(decode_stored), METHOD(first_outside), METHOD(first_foreign),
-    METHOD(raw_frames),    METHOD(interleave),
+    METHOD(raw_frames),    METHOD(interleave),    METHOD(rank_distinct),
     {NULL, NULL, 0, NULL},
 };
 

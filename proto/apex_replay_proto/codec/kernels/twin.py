@@ -57,6 +57,16 @@ def first_equal(data: Bytes, offsets: Ints, size: int, out: Ints) -> None:
         out[index] = seen.setdefault(_frame(data, offset, size).tobytes(), index)
 
 
+def rank_distinct(values: Ints, distinct: Ints, ranks: Ints) -> int:
+    """Lists and counts the distinct values, in order; values[i] is distinct[ranks[i]].
+
+    The C kernel takes memory in proportion to the range of the values.
+    """
+    found, ranks[:] = np.unique(values, return_inverse=True)
+    distinct[: len(found)] = found
+    return len(found)
+
+
 def rows_equal(rows: Bytes, table: Bytes, index: Ints, out: Array) -> None:
     """out[i] says whether rows[i] equals table[index[i]]."""
     _require(((index >= 0) & (index < len(table))).all(), "a row is out of range")

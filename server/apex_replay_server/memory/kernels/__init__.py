@@ -1,4 +1,4 @@
-"""The tree's hot loops: in C where it was built, else their NumPy twins."""
+"""A table's hot loops: in C where it was built, else their NumPy twins."""
 
 from typing import TYPE_CHECKING
 

@@ -2,13 +2,11 @@
  *
  * Both walk one level at a time for the whole batch, and ask for memory ahead of its use, so that
  * the cache misses of different items overlap. */
-#include "buffers.h"
+#include "items.h"
 
 enum { FAN_OUT = 8, AHEAD = 12, LONG_WORK_ITEMS = 1 << 15 };
 /* Where a level has this many targets a group, each group is added up once for all of them. */
 enum { SHARERS = 4 };
-
-#define WRONG_LENGTHS "the arguments' lengths do not agree"
 
 typedef struct { double *sums, *mins, *maxs; const int64_t *starts; int64_t levels; } Tree;
 
@@ -168,9 +166,11 @@ static PyObject *py_tree_find(PyObject *self, PyObject *args) {
     return none_or_raise(problem);
 }
 
+#define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
+
 static PyMethodDef methods[] = {
-    {"tree_set", py_tree_set, METH_VARARGS, NULL},
-    {"tree_find", py_tree_find, METH_VARARGS, NULL},
+    METHOD(tree_set),   METHOD(tree_find), METHOD(stratify),  METHOD(items_at),
+    METHOD(live_slots), METHOD(locate),    METHOD(total_age),
     {NULL, NULL, 0, NULL},
 };
 

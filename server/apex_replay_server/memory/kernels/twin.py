@@ -1,4 +1,4 @@
-"""The tree kernels in NumPy: the specification of the C ones, their oracle, and their fallback.
+"""A table's kernels in NumPy: the specification of the C ones, their oracle, and their fallback.
 
 Both add in the same order, so they agree to the last bit.
 
@@ -14,10 +14,16 @@ from itertools import pairwise
 
 import numpy as np
 
-from apex_replay_proto.arrays import Floats, Ints
+from apex_replay_proto.arrays import Array, Floats, Ints
+from apex_replay_proto.keys import STEP
 
 NAME = "numpy"
 FAN_OUT = 8
+# An item's place, as the block kernels read it: its segment, the offsets there of its record and of
+# its block's pool, and the size of that pool.
+SEGMENT, RECORD, POOL, POOL_BYTES, PLACE_COLUMNS = range(5)
+# A block's row holds the place of its first item, and then these.
+FIRST, RECORD_BYTES, LAYOUT, BORN_US, BLOCK_COLUMNS = range(PLACE_COLUMNS, PLACE_COLUMNS + 5)
 
 
 def tree_set(
@@ -64,3 +70,58 @@ def tree_find(sums: Floats, starts: Ints, targets: Floats, slots: Ints) -> None:
 
 def _children(values: Floats, start: int, nodes: Ints) -> Floats:
     return values[start:].reshape(-1, FAN_OUT).take(nodes, axis=0)
+
+
+def stratify(randoms: Floats, scale: float, out: Floats) -> None:
+    """One point in each of len(out) equal parts of [0, scale], shuffled.
+
+    `randoms` are uniform in [0, 1): one for each point's place in its part, then one for its turn.
+    """
+    within, ranks = randoms.reshape(2, len(out))
+    out[:] = (within + ranks.argsort(kind="stable")) / len(out) * scale
+
+
+def items_at(
+    slots: Ints, oldest: int, jumps: Ints, table: Array, numbers: Ints, keys: Ints, blocks: Array
+) -> None:
+    """The live items in these slots of a ring, whose `table` has each slot's block number.
+
+    `oldest` is the lowest live number. `jumps` has a row (number, key) for the start of each
+    stretch in which keys rise evenly.
+    """
+    numbers[:] = (slots - oldest) % len(table) + oldest
+    first_numbers, first_keys = jumps[jumps[1:, 0].searchsorted(numbers, "right")].T
+    keys[:], blocks[:] = first_keys + (numbers - first_numbers) * STEP, table.take(slots)
+
+
+def live_slots(keys: Ints, jumps: Ints, start: int, stop: int, slot_count: int, out: Ints) -> int:
+    """Finds and counts the slots of keys with numbers from `start` to `stop`. Others get -1."""
+    stretches = jumps[1:, 1].searchsorted(keys, "right")
+    first_numbers, first_keys = jumps[stretches].T
+    numbers = first_numbers + (keys - first_keys) // STEP
+    # A key that was jumped over would get a number of the next stretch.
+    ends = np.minimum(np.append(jumps[1:, 0], stop), stop)[stretches]
+    is_live = (keys >= first_keys) & (numbers >= start) & (numbers < ends)
+    out[:] = np.where(is_live, numbers % slot_count, -1)
+    return int(is_live.sum())
+
+
+def locate(
+    rows: Ints,
+    first_block: int,
+    first_segment: int,
+    blocks: Array,
+    numbers: Ints,
+    places: Ints,
+    layouts: Ints,
+    born_us: Ints,
+) -> None:
+    """Finds item numbers[i] in block blocks[i]. rows[0] describes `first_block`, modulo 2**32."""
+    own = rows.take(np.subtract(blocks, first_block, dtype=np.uint32).astype(np.int64), axis=0)
+    places[:], layouts[:], born_us[:] = own[:, :PLACE_COLUMNS], own[:, LAYOUT], own[:, BORN_US]
+    places[:, SEGMENT] -= first_segment
+    places[:, RECORD] += (numbers - own[:, FIRST]) * own[:, RECORD_BYTES]
+
+
+def total_age(born_us: Ints, now_us: float) -> float:
+    return float((now_us - born_us).cumsum()[-1]) if len(born_us) else 0.0
