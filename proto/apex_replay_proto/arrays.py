@@ -19,6 +19,14 @@ if sys.byteorder != "little":
     raise ImportError("apex-replay needs a little-endian machine: arrays travel as they are stored")
 
 
+def keep_freed_memory() -> None:
+    """Has glibc keep up to 60 MiB of freed memory, rather than pay page faults to get it back.
+
+    It keeps twice the largest allocation that it has seen freed, so this makes and frees one.
+    """
+    np.empty(30 << 20, np.uint8)
+
+
 def from_bytes(name: str, data: Buffer, dtype: type[np.generic], count: int | None = None) -> Array:
     """A read-only view of a bytes field that must hold whole values: `count` of them, if given."""
     kind = np.dtype(dtype)

@@ -16,8 +16,9 @@ DECODED_BYTES = 2 << 30
 REMEMBERED_WRITERS = 1 << 16
 CONNECTIONS = 4096
 CALLS_PER_CONNECTION = 64
-# A shard's shared buffers, and the size of each.
-SHARES, SHARE_BYTES = 16, 32 << 20
+# A shard's shared buffers for readers and for writers, and the size of each.
+SHARES, INSERT_SHARES, SHARE_BYTES = 16, 8, 32 << 20
+SHARE_HEADER_BYTES = 64  # with its secret
 SHARDS = 255
 # Above any float32, and low enough that no sum of masses overflows a float64.
 PRIORITY = 1e60

@@ -1,6 +1,7 @@
 """grpcio's calls as the Reply, Stream, Items and InsertStream of transport.py."""
 
 import contextlib
+import itertools
 import queue
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
@@ -8,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import grpc
 
+from apex_replay._connection.shared_buffer import InsertBuffer
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.errors import ReplayError, Unavailable
 from apex_replay_proto.net import framing
@@ -107,9 +109,13 @@ class GrpcInsertStream:
     writer's thread hands requests over through a queue, and there is no lock.
     """
 
-    def __init__(self, start: Callable[[Iterator[bytes]], Any], translate: Translate) -> None:
-        self._translate = translate
-        self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+    def __init__(
+        self, start: Callable[[Iterator[bytes]], Any], translate: Translate, buffer: InsertBuffer
+    ) -> None:
+        self._translate, self._buffer = translate, buffer
+        self._requests: queue.SimpleQueue[tuple[bytes, Sequence[Block]] | None] = (
+            queue.SimpleQueue()
+        )
         self._response: Future[pb.InsertResponse] = Future()
         self._call = start(self._exchange())
         self._call.add_done_callback(self._end)
@@ -117,9 +123,8 @@ class GrpcInsertStream:
     def send(
         self, request: pb.InsertRequest, blocks: Sequence[Block]
     ) -> GrpcReply[pb.InsertResponse]:
-        message = framing.write(blocks, request.SerializeToString(), framing.INSERTED_BLOCKS)
         self._response = response = Future[pb.InsertResponse]()
-        self._requests.put(message)
+        self._requests.put((request.SerializeToString(), blocks))
         if not self.is_open():
             self._end(self._call)
         return GrpcReply(response, self._translate)
@@ -132,14 +137,20 @@ class GrpcInsertStream:
         self._call.cancel()
 
     def _exchange(self) -> Iterator[bytes]:
-        for message in iter(self._requests.get, None):
+        for message in itertools.starmap(self._message, iter(self._requests.get, None)):
             yield message
             # If the call has ended, `_end` reports that.
             with contextlib.suppress(grpc.RpcError, StopIteration, ValueError, InvalidStateError):
                 self._response.set_result(next(self._call))
 
+    def _message(self, request: bytes, blocks: Sequence[Block]) -> bytes:
+        if shared := self._buffer.put(blocks):
+            return request + shared.SerializeToString()  # joined messages are read as one
+        return framing.write(blocks, request, framing.INSERTED_BLOCKS)
+
     def _end(self, call: Any) -> None:
         self._requests.put(None)
+        self._buffer.close()
         is_ok = call.code() == grpc.StatusCode.OK
         error = Unavailable("the shard ended the insert stream") if is_ok else self._translate(call)
         with contextlib.suppress(InvalidStateError):  # it has been answered

@@ -14,6 +14,7 @@ from apex_replay._connection.grpc_calls import (
     GrpcStream,
     closed,
 )
+from apex_replay._connection.shared_buffer import InsertBuffer
 from apex_replay_proto import names
 from apex_replay_proto.errors import (
     AccessDenied,
@@ -87,7 +88,9 @@ class GrpcTransport:
         def start(requests: Iterator[bytes]) -> Any:
             return self._start("stream_stream", "Insert", requests, pb.InsertResponse, FOREVER)
 
-        return GrpcInsertStream(start, functools.partial(self._translate, "Insert"))
+        share = pb.ShareRequest(for_inserts=True)
+        buffer = InsertBuffer(lambda: self._stream("Share", share, pb.ShareResponse, FOREVER))
+        return GrpcInsertStream(start, functools.partial(self._translate, "Insert"), buffer)
 
     def sample(self, request: pb.SampleRequest, timeout_s: float) -> GrpcItems[pb.SampleResponse]:
         return GrpcItems(self._serialized("Sample", request, timeout_s), pb.SampleResponse)

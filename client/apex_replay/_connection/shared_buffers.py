@@ -1,22 +1,11 @@
-"""Buffers of shared memory in which shards on this machine leave items. See Share in the .proto."""
+"""The shared buffers in which shards on this machine leave a reader's items."""
 
-import mmap
-import os
 import sys
-from typing import NamedTuple
 
 from apex_replay._connection.link import Link
-from apex_replay_proto import names
+from apex_replay._connection.shared_buffer import SharedBuffer, open_buffer
 from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.errors import ReplayError
-from apex_replay_proto.transport import Stream
 from apex_replay_proto.v1 import replay_pb2 as pb
-
-
-class _Buffer(NamedTuple):
-    id: int
-    memory: memoryview
-    call: Stream[pb.ShareResponse]  # the shard keeps the buffer until this is closed
 
 
 class SharedBuffers:
@@ -27,14 +16,14 @@ class SharedBuffers:
 
     def __init__(self, is_enabled: bool) -> None:
         self._is_enabled = is_enabled and sys.platform == "linux"
-        self._buffers: dict[Link, _Buffer] = {}
+        self._buffers: dict[Link, SharedBuffer] = {}
         self._refused_by: dict[Link, int] = {}  # the shard's instance_id
 
     def id_for(self, link: Link) -> int:
         """0 if the shard has no buffer for us."""
         is_untried = self._refused_by.get(link) != link.stats.instance_id
         if self._is_enabled and link not in self._buffers and is_untried:
-            if buffer := _ask_for_buffer(link):
+            if buffer := open_buffer(link.transport.share(), for_inserts=False):
                 self._buffers[link] = buffer
             else:
                 self._refused_by[link] = link.stats.instance_id
@@ -60,24 +49,3 @@ class SharedBuffers:
     def drop(self, link: Link) -> None:
         if buffer := self._buffers.pop(link, None):
             buffer.call.close()
-
-
-def _ask_for_buffer(link: Link) -> _Buffer | None:
-    call = link.transport.share()
-    try:
-        if (offer := next(call, None)) and (memory := _opened(offer)):
-            return _Buffer(offer.id, memory, call)
-    except (ReplayError, OSError, ValueError):
-        pass
-    call.close()
-    return None
-
-
-def _opened(offer: pb.ShareResponse) -> memoryview | None:
-    """On another machine, these numbers lead nowhere, or to some other process's file."""
-    path = f"/proc/{offer.pid}/fd/{offer.fd}"
-    if not os.readlink(path).startswith(f"/memfd:{names.SHARE_NAME} "):
-        return None
-    with open(path, "rb") as file:
-        memory = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    return memory if offer.secret and memory[: len(offer.secret)] == offer.secret else None

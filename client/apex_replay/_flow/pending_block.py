@@ -6,7 +6,7 @@ from apex_replay_proto.arrays import Floats
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.codec.schema import Schema
 
-MAX_BLOCK_ITEMS = 4096
+MAX_BLOCK_ITEMS = 8192
 
 
 @dataclass(eq=False)

@@ -13,9 +13,8 @@ from apex_replay._sampling.on_demand import OnDemandSampler
 from apex_replay._sampling.reader import Spec
 from apex_replay._sampling.rounds import Drawn
 from apex_replay._sampling.updates import Updates
-from apex_replay_proto.arrays import Floats
+from apex_replay_proto.arrays import Array
 from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.in_process import DirectDraw
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # A draw that goes on waiting flushes only this often, as small blocks compress badly.
@@ -25,14 +24,14 @@ _TINY = 1e-300
 
 
 class LocalSampler(OnDemandSampler):
-    """Any thread may draw. It owns the last spec and schema that it has checked, with no lock."""
+    """Any thread may draw. It owns what it has worked out for the last batch, with no lock."""
 
     def __init__(self, cluster: LocalCluster, warn: Warn, check_open: Callable[[], None]) -> None:
         super().__init__(cluster, warn, check_open)
         self._local, self._transport = cluster, cluster.transport
         self._is_queue = cluster.is_queue
         self._spec: Spec | None = None
-        self._schema: Schema | None = None
+        self._columns: tuple[Schema | None, int, Callable[[], list[Array]]] = (None, 0, list)
 
     def draw(self, spec: Spec, deadline: Deadline) -> Drawn:
         self._deadlock_check.note_use()
@@ -62,14 +61,26 @@ class LocalSampler(OnDemandSampler):
         size, normalize, stratified, replace = spec
         if not (drawn := self._transport.draw(self._local.table, size, stratified, replace)):
             return None
-        if (schema := drawn.schema) is not self._schema:
+        keys, priorities, masses, items, schema, table_size, mass, min_mass = drawn
+        known_schema, known_size, allocate = self._columns
+        if schema is not known_schema or size != known_size:
             warn_of_hidden_fields(schema.nest.names, self.reader.warn)
-            self._schema = schema
-        columns = self.reader.recycler.columns(schema, size)
-        drawn.items.decode(columns)
-        probability, relative = _probabilities(drawn, normalize)
-        data = schema.nest.build(iter(columns))
-        return Drawn(drawn.keys, relative, probability, drawn.priorities, data)
+            allocate = self.reader.recycler.allocator(schema, size)
+            self._columns = (schema, size, allocate)
+        items.decode(columns := allocate())
+
+        # As `planning.probabilities` and `planning.relative_probabilities` give for one shard.
+        probability = masses / mass if mass else np.full(size, 1 / table_size)
+        if normalize == "batch":
+            least = probability.item(probability.argmin())
+        else:
+            least = min_mass / mass if normalize == "memory" and mass else 1 / table_size
+        if least > _TINY:
+            relative = probability / least
+        else:
+            with np.errstate(over="ignore", divide="ignore"):
+                relative = probability / least
+        return Drawn(keys, relative, probability, priorities, schema.build(columns))
 
     def apply(self, updates: Updates) -> None:
         self._transport.set_priorities(self._local.table, *updates)
@@ -84,19 +95,3 @@ class LocalSampler(OnDemandSampler):
         response = self._transport.sample_nothing(request, deadline.remaining_s()).result()
         self._local.note_stats(self._local.shards[0], response.stats)
         return None
-
-
-def _probabilities(drawn: DirectDraw, normalize: str) -> tuple[Floats, Floats]:
-    """As `planning.probabilities` and `planning.relative_probabilities` give for one shard."""
-    if drawn.mass:
-        probability, least = drawn.masses / drawn.mass, drawn.min_mass / drawn.mass
-    else:
-        probability, least = np.full(len(drawn.keys), 1 / drawn.size), 1 / drawn.size
-    if normalize == "batch":
-        least = probability.item(probability.argmin())
-    elif normalize == "none":
-        least = 1 / drawn.size
-    if least > _TINY:
-        return probability, probability / least
-    with np.errstate(over="ignore", divide="ignore"):
-        return probability, probability / least

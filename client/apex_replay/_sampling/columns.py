@@ -1,12 +1,13 @@
 """The arrays that blocks are decoded into."""
 
+import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array, Bytes, Ints, typed_rows
+from apex_replay_proto.arrays import Array, Bytes, Ints, keep_freed_memory, typed_rows
 from apex_replay_proto.codec import blocks
 from apex_replay_proto.codec.blocks import Block, Placer
 from apex_replay_proto.codec.schema import Schema
@@ -16,7 +17,6 @@ _RECYCLED_FROM_BYTES = 256 << 10
 # Enough for all that a learner has fetched ahead, or some of it would be fresh every time.
 _SPARE_BYTES = 512 << 20
 _SPARES = 32
-_MALLOC_HINT_BYTES = 30 << 20
 
 
 class Recycler:
@@ -28,9 +28,7 @@ class Recycler:
 
     def __init__(self) -> None:
         self._spares: dict[int, Bytes] = {}  # by id, the longest unused first
-        # gRPC's buffers come from malloc. glibc keeps freed memory of up to the largest size that
-        # it has seen freed, so this spares those their page faults too.
-        np.empty(_MALLOC_HINT_BYTES, np.uint8)
+        keep_freed_memory()  # for gRPC's buffers, which come from malloc
 
     def empty(self, rows: int, width: int) -> Bytes:
         size = rows * width
@@ -43,15 +41,16 @@ class Recycler:
         weakref.finalize(array, self._keep, memory).atexit = False
         return array.reshape(rows, width)
 
-    def columns(self, schema: Schema, rows: int) -> list[Array]:
-        """An array for each field."""
-        if rows * schema.item_bytes < _RECYCLED_FROM_BYTES:
-            return [np.empty((rows, *shape), dtype) for _, dtype, shape in schema.fields]
-        return [
-            np.empty((rows, *shape), dtype)
+    def allocator(self, schema: Schema, rows: int) -> Callable[[], list[Array]]:
+        """A function that gives an array for each field."""
+        kinds = [((rows, *shape), dtype) for _, dtype, shape in schema.fields]
+        if rows * max(schema.field_bytes) < _RECYCLED_FROM_BYTES:
+            return lambda: list(itertools.starmap(np.empty, kinds))
+        return lambda: [
+            np.empty(shape, dtype)
             if rows * size < _RECYCLED_FROM_BYTES
-            else typed_rows(self.empty(rows, size), dtype, shape)
-            for (_, dtype, shape), size in zip(schema.fields, schema.field_bytes, strict=True)
+            else typed_rows(self.empty(rows, size), dtype, shape[1:])
+            for (shape, dtype), size in zip(kinds, schema.field_bytes, strict=True)
         ]
 
     def _spare(self, size: int) -> Bytes:
@@ -95,5 +94,4 @@ class Columns:
             raise Unavailable("the shard ended its answer before the last item")
 
     def data(self, rows: slice = slice(None)) -> dict[str, Any]:
-        data: dict[str, Any] = self.schema.nest.build(iter([a[rows] for a in self._arrays]))
-        return data
+        return self.schema.build([array[rows] for array in self._arrays])

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from apex_replay._trajectory import kernels
-from apex_replay._trajectory.steplog import Steps, Window
+from apex_replay._trajectory.steps import Steps, Window
 from apex_replay_proto.arrays import Array, Floats, Ints
 from apex_replay_proto.codec.encoder import Column
 from apex_replay_proto.codec.schema import ARRAY, Nest

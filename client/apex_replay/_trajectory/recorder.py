@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from apex_replay._flow.pending_block import MAX_BLOCK_ITEMS, PendingBlock
+from apex_replay._flow.pending_block import PendingBlock
 from apex_replay._inputs import nests
 from apex_replay._inputs.autoreset import Autoreset, check_not_timed_out
 from apex_replay._inputs.convert import finite_column, finite_number, flag, flag_column
@@ -20,8 +20,9 @@ from apex_replay._inputs.warn_once import Warn, never_warn
 from apex_replay._trajectory.breaks import Breaks
 from apex_replay._trajectory.fast_path import fast_path_into
 from apex_replay._trajectory.nstep import Items
-from apex_replay._trajectory.steplog import StepLog, Steps, Window
-from apex_replay_proto.arrays import Bytes, Floats, Ints
+from apex_replay._trajectory.steplog import StepLog
+from apex_replay._trajectory.steps import Steps, Window
+from apex_replay_proto.arrays import Bytes, Floats, Ints, keep_freed_memory
 from apex_replay_proto.codec.encoder import Encoder, arrays_of, rows_of
 from apex_replay_proto.codec.schema import Nest, Schema, dict_nest
 from apex_replay_proto.errors import InvalidInput
@@ -31,11 +32,12 @@ from apex_replay_proto.errors import InvalidInput
 # The first is just under two blocks. Most actors never fill it, since age seals their steps sooner.
 _SEAL_BYTES = 60 << 20
 _MAX_SEAL_BYTES = 256 << 20
+_LARGE_SEAL_BYTES = 8 << 20
 _ENOUGH_STEPS = 128
 # Observations up to this size are cheap to repeat, so they need not wait for enough steps.
 _SMALL_OBS_BYTES = 256
 # A seal and its request have a fixed cost, which so many small steps make a small part of theirs.
-_SMALL_STEPS = 4 * MAX_BLOCK_ITEMS
+_SMALL_STEPS, _LARGE_STEPS = 1 << 14, 1 << 12
 _LARGE_OBS_WAIT_S = 3.0
 _MAX_WAIT_S = 15.0
 
@@ -101,11 +103,13 @@ class Recorder:
         stretch = max(4 * (maker.window.length + maker.window.before) / _ENOUGH_STEPS, 1)
         self._enough = int(envs * _ENOUGH_STEPS * stretch)
         is_small = obs_bytes <= _SMALL_OBS_BYTES
-        most = _SMALL_STEPS if is_small else MAX_BLOCK_ITEMS
+        most = _SMALL_STEPS if is_small else _LARGE_STEPS
         wanted = max(min(_SEAL_BYTES // step_bytes, most), self._enough)
         self._room = max(min(wanted, _MAX_SEAL_BYTES // step_bytes), 1)
         self.seal_at = self._room
         self.wait_s = 0.0 if is_small else min(_LARGE_OBS_WAIT_S * stretch, _MAX_WAIT_S)
+        if self._room * step_bytes > _LARGE_SEAL_BYTES:
+            keep_freed_memory()
         packers = {name: Packer(nest, warn) for name, nest in carried.items()}
         self.log = StepLog(Packer(obs, warn), packers, envs, maker.window, self._room)
         self._breaks, self.last_next_obs = Breaks(self.log.obs, warn), None
@@ -216,22 +220,29 @@ class Recorder:
         self, is_flush: bool, block_items: Callable[[int, int], int], priority_fn: PriorityFn | None
     ) -> Sealed:
         """The finished items, as blocks. The log is not changed yet."""
-        steps, blocks = self.log.steps(), []
-        starts = steps.finished(is_flush)
-        if len(starts):
-            fields, priorities = self._maker.items(steps, starts, list(self.log.carried))
-            columns = [column for name in self.schema.nest.names for column in fields[str(name)]]
-            done = 0
-            most = block_items(len(starts), _ENOUGH_STEPS)
-            for block in self._encoder.blocks(columns, len(starts), most):
-                rows, done = slice(done, done + block.items), done + block.items
-                own = priorities[rows]
-                if priority_fn is not None and np.isnan(own).any():
-                    data = self.schema.nest.build(arrays_of(rows_of(c, rows)) for c in columns)
-                    found = finite_column("the result of priority_fn", priority_fn(data), len(own))
-                    own = np.where(np.isnan(own), found, own)
-                blocks.append(PendingBlock(self.schema, block, own))
-        return Sealed(blocks, self.log.removal_of(steps, starts))
+        blocks, kept = list[PendingBlock](), []
+        for steps in self.log.steps():
+            starts = steps.finished(is_flush)
+            if len(starts):
+                items = self._maker.items(steps, starts, list(self.log.carried))
+                blocks += self._encode(items, block_items(len(starts), _ENOUGH_STEPS), priority_fn)
+            kept.append(steps.kept_after(starts))
+        return Sealed(blocks, self.log.removal_of_all_but(kept))
+
+    def _encode(
+        self, items: Items, most: int, priority_fn: PriorityFn | None
+    ) -> list[PendingBlock]:
+        columns = [column for name in self.schema.nest.names for column in items.fields[str(name)]]
+        blocks, done = [], 0
+        for block in self._encoder.blocks(columns, len(items.priorities), most):
+            rows, done = slice(done, done + block.items), done + block.items
+            own = items.priorities[rows]
+            if priority_fn is not None and np.isnan(own).any():
+                data = self.schema.nest.build(arrays_of(rows_of(c, rows)) for c in columns)
+                found = finite_column("the result of priority_fn", priority_fn(data), len(own))
+                own = np.where(np.isnan(own), found, own)
+            blocks.append(PendingBlock(self.schema, block, own))
+        return blocks
 
     def _check_breaks(self, obs: Any, next_obs: Any, obs_rows: Bytes, envs: Ints) -> None:
         differs = obs_rows != self.log.last_next_obs(envs)

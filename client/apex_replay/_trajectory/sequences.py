@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from apex_replay._inputs.convert import real_array, real_option
 from apex_replay._trajectory.nstep import FLAG, FLOAT, Items
-from apex_replay._trajectory.steplog import Steps, Window
+from apex_replay._trajectory.steps import Steps, Window
 from apex_replay_proto import priorities
 from apex_replay_proto.arrays import Array, Ints
 from apex_replay_proto.codec.encoder import Column

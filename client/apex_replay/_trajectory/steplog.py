@@ -7,8 +7,9 @@ them. Python runs signal handlers only at calls and loops, so Ctrl-C cannot leav
 """
 
 import struct
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import numpy.ma  # or np.unique would, at a moment that a signal handler's seal could interrupt
@@ -16,24 +17,16 @@ import numpy.ma  # or np.unique would, at a moment that a signal handler's seal 
 from apex_replay._inputs.nests import Packer
 from apex_replay._trajectory import kernels
 from apex_replay._trajectory.kernels.twin import NUMBERS, STEP
+from apex_replay._trajectory.steps import ZERO_OBS, Kept, Steps, Table, Window, take_rows
 from apex_replay_proto.arrays import Array, Bools, Bytes, Floats, Ints
 from apex_replay_proto.codec import kernels as block_kernels
-from apex_replay_proto.codec.encoder import Column, Pick, Source
 
 _ONE_STEP = struct.Struct("<6dq3i3?")
-_ZERO_OBS = 0
+_GROUP_STEPS = 1 << 14
 _NO_STEP = -1
 # What the log counts: its rows of steps and of observations, its fresh steps, and the most of those
 # from one environment.
 _STEPS, _OBSERVATIONS, _FRESH, _LONGEST = range(4)
-
-
-class Window(NamedTuple):
-    """An item starts every `period` steps, and covers `before` steps back and `length` ahead."""
-
-    length: int
-    period: int = 1
-    before: int = 0
 
 
 class StepLog:
@@ -57,7 +50,7 @@ class StepLog:
         }
         # For each environment: the last step of its open episode, and its last next_obs.
         self._last_step = np.full(envs, _NO_STEP)
-        self._last_obs = np.full(envs, _ZERO_OBS)
+        self._last_obs = np.full(envs, ZERO_OBS)
         self._time = np.zeros(envs, np.int64)
         self._fresh_of = np.zeros(envs, np.int64)
         # One environment's steps are written through these, at a fraction of NumPy's cost.
@@ -189,46 +182,48 @@ class StepLog:
         self.has_cut |= len(last) > 0
         self._steps["truncated"][last], self._last_step[envs] = True, _NO_STEP
 
-    def steps(self) -> "Steps":
-        logged, obs_table = (
-            self._steps[: self._counts[_STEPS]],
-            self._obs_table[: self._counts[_OBSERVATIONS]],
-        )
-        order, rows = np.empty(len(logged), np.int64), np.empty_like(logged)
-        count = kernels.active.sort_steps(logged, len(self._time), order, rows)
-        return Steps(self, rows[:count], order[:count], obs_table, self.carried_tables)
+    def steps(self) -> Iterator[Steps]:
+        """All of them, in groups of whole environments that are small enough to stay in cache."""
+        logged = self._steps[: self._counts[_STEPS]]
+        order, ends = np.empty(len(logged), np.int64), np.empty(len(self._time), np.int64)
+        kernels.active.sort_steps(logged, order, ends)
+        edges, count = [0, ends.item(-1)], ends.item(-1)
+        if (groups := min(-(-count // _GROUP_STEPS), len(ends))) > 1:
+            edges[1:1] = ends[ends.searchsorted(np.arange(1, groups) * count // groups)].tolist()
+        obs = Table(self.obs, self._obs_table)
+        carried = {name: Table(p, self.carried_tables[name]) for name, p in self.carried.items()}
+        for start, stop in pairwise(edges):
+            yield Steps(logged, order[start:stop], self.window, obs, carried)
 
-    def removal_of(self, steps: "Steps", sent: Ints) -> Callable[[], None]:
-        """A function that marks the items at `sent` as made, and drops what no later item needs.
+    def removal_of_all_but(self, groups: list[Kept]) -> Callable[[], None]:
+        """A function that drops the other steps, and the observations that only they need.
 
         It only assigns what is worked out here, so if Ctrl-C cuts it short, it can be run again.
         """
-        steps.rows["is_sent"][sent] = True
-        is_near_end = steps.remaining <= self.window.length + self.window.before
-        keep = np.flatnonzero(is_near_end & ~steps.is_closed)
-        rows = steps.rows.take(keep)
-        is_used = np.zeros(len(steps.obs_table), np.bool_)
-        for obs_rows in (_ZERO_OBS, rows["obs"], rows["next_obs"], self._last_obs):
-            is_used[obs_rows] = True
-        used, moved_to = np.flatnonzero(is_used), np.empty(len(is_used), np.int32)
-        moved_to[used] = np.arange(len(used))
-        rows["obs"], rows["next_obs"] = moved_to[rows["obs"]], moved_to[rows["next_obs"]]
-        is_last, last_step = steps.remaining[keep] == 1, self._last_step.copy()
-        last_step[rows["env"][is_last]] = np.flatnonzero(is_last)
-        logged_at = steps.order[keep]
+        rows, logged_at, is_latest = groups[0]
+        if len(groups) > 1:
+            rows = np.concatenate([_as_bytes(kept.rows) for kept in groups]).view(STEP)
+            logged_at = np.concatenate([kept.logged_at for kept in groups])
+            is_latest = np.concatenate([kept.is_latest for kept in groups])
+        needed = np.concatenate([[ZERO_OBS], rows["obs"], rows["next_obs"], self._last_obs])
+        used, moved_to = np.empty_like(needed), np.empty_like(needed)
+        used = used[: block_kernels.active.rank_distinct(needed, used, moved_to)]
+        count, last_step = len(rows), self._last_step.copy()
+        rows["obs"], rows["next_obs"] = moved_to[1 : 2 * count + 1].reshape(2, count)
+        last_step[rows["env"][is_latest]] = is_latest.nonzero()[0]
         kept_rows = [
             (_as_bytes(self._steps), _as_bytes(rows)),
-            (self._obs_table, self._obs_table.take(used, axis=0)),
-            (self._last_obs, moved_to[self._last_obs]),
+            (self._obs_table, take_rows(self._obs_table, used)),
+            (self._last_obs, moved_to[2 * count + 1 :]),
             (self._last_step, last_step),
-            *((table, table.take(logged_at, axis=0)) for table in self.carried_tables.values()),
+            *((table, take_rows(table, logged_at)) for table in self.carried_tables.values()),
         ]
         total = self.total
 
         def remove() -> None:
             for array, kept in kept_rows:
                 array[: len(kept)] = kept
-            self._counts[_STEPS], self._counts[_OBSERVATIONS] = len(rows), len(used)
+            self._counts[_STEPS], self._counts[_OBSERVATIONS] = count, len(used)
             self._fresh_of[:] = self._counts[_LONGEST] = 0
             self._removed, self._counts[_FRESH], self.has_cut = total, 0, False
 
@@ -236,57 +231,5 @@ class StepLog:
 
 
 def _as_bytes(rows: Array) -> Bytes:
-    """NumPy copies an array of records field by field, which is ten times slower."""
+    """NumPy copies an array of records field by field, which is many times slower."""
     return rows.view(np.uint8)
-
-
-class Steps:
-    """The log's steps by environment, then by time, so that each episode is a run of rows.
-
-    It reads the log's tables, so it lasts for one seal, under the actor's lock.
-    """
-
-    def __init__(
-        self, log: StepLog, rows: Array, order: Ints, obs_table: Bytes, tables: Mapping[str, Bytes]
-    ) -> None:
-        self.rows, self.order, self.obs_table = rows, order, obs_table
-        self._log, self._tables = log, tables
-        count = len(rows)
-        self.remaining = np.empty(count, np.int64)  # the run's steps from this one on
-        self.is_closed = np.empty(count, np.bool_)  # the run's episode is over
-        # A run of T steps has T + 1 observations, so step i's are at obs_at[i] and obs_at[i] + 1.
-        self.obs_at, obs_rows = np.empty(count, np.int64), np.empty(2 * count + 1, np.int64)
-        self.zero_obs_at = kernels.active.find_runs(
-            rows, self.remaining, self.is_closed, self.obs_at, obs_rows
-        )
-        obs_rows = obs_rows[: self.zero_obs_at + 1]
-        obs_rows[-1] = _ZERO_OBS
-        self._sources = [
-            Source(obs_table, start, obs_rows, field.dtype, field.shape, is_in_episodes=True)
-            for start, field in zip(log.obs.starts, log.obs.fields, strict=False)
-        ]
-
-    def __getitem__(self, name: str) -> Any:
-        return self.rows[name]
-
-    def finished(self, is_flush: bool) -> Ints:
-        """The steps at which an item starts that can be made now.
-
-        An item that ends on its environment's latest step waits for the next, unless this is a
-        flush: that step brings its bootstrap value, or shows that the episode was cut there.
-        """
-        window, starts = self._log.window, np.empty(len(self.rows), np.int64)
-        needed = window.length + (not is_flush)
-        count = kernels.active.find_starts(
-            self.rows, self.remaining, self.is_closed, needed, window.period, starts
-        )
-        return starts[:count]
-
-    def observations(self, at: Ints) -> list[Column]:
-        return [Pick(source, at) for source in self._sources]
-
-    def carried(self, name: str, steps: Ints) -> list[Array]:
-        """The arrays of a carried nest, each with the shape of `steps` in front of its own."""
-        rows = self._tables[name].take(self.order[steps.reshape(-1)], axis=0)
-        arrays = self._log.carried[name].arrays(rows)
-        return [array.reshape(steps.shape + array.shape[1:]) for array in arrays]

@@ -80,8 +80,7 @@ class Backlog:
         return max(min(max(most, self.envs * _ENV_STEPS), small_part), self.envs)
 
     def block_items(self, items: int, at_least: int = 1) -> int:
-        most = block_items(self._view, self.keeps_ratio, items, at_least)
-        return most * int(__import__("os").environ.get("BM", 1))
+        return block_items(self._view, self.keeps_ratio, items, at_least)
 
     def has_room(self) -> bool:
         progress = self.progress

@@ -16,12 +16,13 @@ from apex_replay._flow.pending_block import PendingBlock
 from apex_replay._flow.table_view import ShardView, TableView
 from apex_replay._writing.actions import Actions
 from apex_replay._writing.calls import Call, NotSent
-from apex_replay_proto import keys, limits
+from apex_replay_proto import keys
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 
-_REQUEST_BLOCKS = 64
+# Blocks share a request only if they have had to wait. This much takes a shard milliseconds.
+_REQUEST_BLOCKS, _REQUEST_BYTES = 64, 8 << 20
 _BUSY_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 0.5
 # A shard that cannot write its disk is given nothing for this long, if another can.
 _AVOID_S = 2.0
@@ -190,9 +191,7 @@ class ShardQueue:
                 actions.settled.append(self._waiting.popleft())
                 continue
             size_bytes += block.block.size_bytes
-            if blocks and (
-                size_bytes > limits.CHUNK_BYTES or not blocks[0].can_share_request(block)
-            ):
+            if blocks and (size_bytes > _REQUEST_BYTES or not blocks[0].can_share_request(block)):
                 break
             blocks.append(self._waiting.popleft())
         return _Request(blocks, self._message(blocks), actions.now, actions.now) if blocks else None

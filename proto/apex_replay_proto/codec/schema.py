@@ -218,6 +218,7 @@ class Schema:
         self.serialized = self.proto.SerializeToString()
         digest = hashlib.blake2b(self.serialized, digest_size=8).digest()
         self.id = int.from_bytes(digest, "little") or 1
+        self._is_flat = not nest.order and all(child.kind == ARRAY for child in nest.children)
         self.key_order: list[int] = []
         if any(each.order for each in nest.dicts()):
             self.key_order = [i for d in nest.dicts() for i in d.order or range(len(d.names))]
@@ -231,6 +232,15 @@ class Schema:
         if list(key_order) == self.key_order:
             return self
         return Schema(self.nest.with_key_order(key_order))
+
+    def build(self, arrays: Sequence[Any]) -> dict[str, Any]:
+        """The data of some items, out of an array for each field."""
+        data: dict[Any, Any] = (
+            dict(zip(self.nest.names, arrays, strict=False))
+            if self._is_flat
+            else self.nest.build(iter(arrays))
+        )
+        return data
 
     def check_same(self, other: Schema) -> None:
         """Refuses `other`, naming how it differs from this, the table's schema."""

@@ -227,7 +227,7 @@ class RegisterResponse(_message.Message):
     def __init__(self, schema_id: _Optional[int] = ..., key_order: _Optional[_Iterable[int]] = ..., is_claim_lost: bool = ...) -> None: ...
 
 class InsertRequest(_message.Message):
-    __slots__ = ("table", "writer_id", "sequence", "schema_id", "blocks", "priorities", "has_priority", "max_priority_elsewhere", "priorities_are_final", "sender")
+    __slots__ = ("table", "writer_id", "sequence", "schema_id", "blocks", "priorities", "has_priority", "max_priority_elsewhere", "priorities_are_final", "sender", "share_id", "shared")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     WRITER_ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
@@ -238,6 +238,8 @@ class InsertRequest(_message.Message):
     MAX_PRIORITY_ELSEWHERE_FIELD_NUMBER: _ClassVar[int]
     PRIORITIES_ARE_FINAL_FIELD_NUMBER: _ClassVar[int]
     SENDER_FIELD_NUMBER: _ClassVar[int]
+    SHARE_ID_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     table: str
     writer_id: int
     sequence: int
@@ -248,7 +250,9 @@ class InsertRequest(_message.Message):
     max_priority_elsewhere: float
     priorities_are_final: bool
     sender: Sender
-    def __init__(self, table: _Optional[str] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ..., schema_id: _Optional[int] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., priorities: _Optional[bytes] = ..., has_priority: _Optional[bytes] = ..., max_priority_elsewhere: _Optional[float] = ..., priorities_are_final: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ...) -> None: ...
+    share_id: int
+    shared: _containers.RepeatedCompositeFieldContainer[SharedBlock]
+    def __init__(self, table: _Optional[str] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ..., schema_id: _Optional[int] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., priorities: _Optional[bytes] = ..., has_priority: _Optional[bytes] = ..., max_priority_elsewhere: _Optional[float] = ..., priorities_are_final: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ..., share_id: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[SharedBlock, _Mapping]]] = ...) -> None: ...
 
 class InsertResponse(_message.Message):
     __slots__ = ("sequence", "first_key", "refusal", "unregistered", "full", "busy", "unwritten", "stats")
@@ -333,20 +337,24 @@ class SampleResponse(_message.Message):
     def __init__(self, blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., drawn: bool = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., masses: _Optional[bytes] = ..., shared: _Optional[_Iterable[_Union[SharedBlock, _Mapping]]] = ..., is_share_too_small: bool = ..., writer_yields: bool = ..., key_order: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ShareRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("for_inserts",)
+    FOR_INSERTS_FIELD_NUMBER: _ClassVar[int]
+    for_inserts: bool
+    def __init__(self, for_inserts: bool = ...) -> None: ...
 
 class ShareResponse(_message.Message):
-    __slots__ = ("id", "pid", "fd", "secret")
+    __slots__ = ("id", "pid", "fd", "secret", "for_inserts")
     ID_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     FD_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
+    FOR_INSERTS_FIELD_NUMBER: _ClassVar[int]
     id: int
     pid: int
     fd: int
     secret: bytes
-    def __init__(self, id: _Optional[int] = ..., pid: _Optional[int] = ..., fd: _Optional[int] = ..., secret: _Optional[bytes] = ...) -> None: ...
+    for_inserts: bool
+    def __init__(self, id: _Optional[int] = ..., pid: _Optional[int] = ..., fd: _Optional[int] = ..., secret: _Optional[bytes] = ..., for_inserts: bool = ...) -> None: ...
 
 class SharedBlock(_message.Message):
     __slots__ = ("block", "records_at", "pool_at", "end")

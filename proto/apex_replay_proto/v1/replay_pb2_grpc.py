@@ -175,6 +175,10 @@ class ReplayServicer(object):
         Map /proc/PID/fd/FD, which only the shard's user can, and check that it starts with `secret`.
         If either fails, cancel and do without. Name a buffer in one Sample at a time, and read its
         items before the next. After a Sample that was not answered, never read that buffer again.
+
+        A buffer `for_inserts` goes the other way: write blocks into it, after its first 64 bytes, and
+        name them in an InsertRequest. Write nothing more until that is answered. If the buffer has
+        gone, the Insert ends with UNAVAILABLE.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

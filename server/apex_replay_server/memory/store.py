@@ -12,6 +12,7 @@ from mmap import mmap
 import numpy as np
 
 from apex_replay_proto.arrays import Array, Ints
+from apex_replay_proto.codec import kernels as block_kernels
 from apex_replay_proto.codec.blocks import Block, Layout
 from apex_replay_server.memory import kernels, pages
 from apex_replay_server.memory.kernels.twin import (
@@ -152,8 +153,8 @@ class BlockStore:
             self._segment_used = 0
         start, segment = self._segment_used, self._segments[-1]
         self._segment_used += size
-        segment[start : start + len(block.records)] = block.records
-        segment[start + len(block.records) : start + size] = block.pool
+        block_kernels.active.store_bytes(segment, start, block.records)
+        block_kernels.active.store_bytes(segment, start + len(block.records), block.pool)
         return start
 
     def _new_segment(self, block_bytes: int) -> mmap:

@@ -6,7 +6,7 @@
 #include "steps.h"
 
 enum { NO_AUTORESET, NEXT_STEP, SAME_STEP, DISABLED };
-enum { NO_STEP = -1, MAX_CARRIED = 4, STACK_VALUES = 32 };
+enum { NO_STEP = -1, MAX_CARRIED = 4, STACK_VALUES = 32, AHEAD = 16 };
 /* The entries of StepLog's counts. */
 enum { STEPS, OBSERVATIONS, FRESH, LONGEST, COUNTS };
 /* StepLog.tables(), and then Autoreset.flags. */
@@ -262,21 +262,23 @@ static int64_t write_rows(const Log *log, const Given *g, int64_t endings) {
     int64_t size = log->obs.row_bytes, free_row = counts[OBSERVATIONS];
     Step *steps = (Step *)b[TABLE_STEPS].buf + counts[STEPS];
     for (int64_t row = 0; row < g->rows; row++) {
-        Step *step = &steps[row];
+        Step step;
         int64_t env = env_of(g, row);
+        if (row + AHEAD < g->rows) PREFETCH(&steps[row + AHEAD]);
         if (env < 0 || env >= log->envs || last_obs[env] < 0 || last_obs[env] >= counts[OBSERVATIONS]) return -1;
-        if (!take_numbers(log, g, row, step) || (g->rows < log->envs && !has_row[env])) return -1;
+        if (!take_numbers(log, g, row, &step) || (g->rows < log->envs && !has_row[env])) return -1;
         int is_same = is_same_row(&log->obs, g->obs, row, table + last_obs[env] * size);
-        int is_open = last_step[env] != NO_STEP, is_end = step->terminated || step->truncated;
+        int is_open = last_step[env] != NO_STEP, is_end = step.terminated || step.truncated;
         int is_reset = log->mode == NEXT_STEP && has_ended[env];
-        int has_reward = step->reward != 0 && !log->is_declared;
+        int has_reward = step.reward != 0 && !log->is_declared;
         if ((is_open && !is_same) || (is_reset && (!is_same || is_end || has_reward)) ||
             (log->mode == DISABLED && has_ended[env] && is_same))
             return -1;
-        step->time = is_open ? times[env] + 1 : 0;
-        step->env = is_reset ? -1 : (int32_t)env;
-        step->obs = (int32_t)(is_same ? last_obs[env] : free_row);
-        step->next_obs = (int32_t)env; /* until `commit` */
+        step.time = is_open ? times[env] + 1 : 0;
+        step.env = is_reset ? -1 : (int32_t)env;
+        step.obs = (int32_t)(is_same ? last_obs[env] : free_row);
+        step.next_obs = (int32_t)env; /* until `commit` */
+        steps[row] = step;
         if (!is_same) copy_rows(&log->obs, g->obs, row, 1, table + free_row++ * size);
     }
     copy_rows(&log->obs, g->next_obs, 0, g->rows, table + free_row * size);

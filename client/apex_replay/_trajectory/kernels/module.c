@@ -5,34 +5,53 @@ enum { LONG_WORK_STEPS = 1 << 14, AHEAD = 16 };
 
 #define STEP_COUNT(buffer) ((int64_t)((buffer).len / sizeof(Step)))
 
-/* A counting sort. `next` has room for a number for each environment, and one more. */
-static Problem sort_steps(const Step *rows, int64_t *count, int64_t envs, int64_t *next, int64_t *order, Step *out) {
-    for (int64_t i = 0; i < *count; i++) {
-        if (rows[i].env < -1 || rows[i].env >= envs) return "an environment is out of range";
-        next[rows[i].env + 1]++;
+/* A counting sort. `envs` has room for each row's environment, so that the rows are read only once. */
+static Problem sort_steps(const Step *rows, int64_t count, int32_t *envs, int64_t *order, int64_t *ends, int64_t env_count) {
+    memset(ends, 0, env_count * sizeof *ends);
+    for (int64_t i = 0; i < count; i++) {
+        int32_t env = envs[i] = rows[i].env;
+        if (env < -1 || env >= env_count) return "an environment is out of range";
+        if (env >= 0) ends[env]++;
     }
-    next[0] = 0;
-    for (int64_t env = 0; env < envs; env++) next[env + 1] += next[env];
-    int64_t kept = next[envs];
-    for (int64_t i = 0; i < *count; i++)
-        if (rows[i].env >= 0) order[next[rows[i].env]++] = i;
-    for (int64_t i = 0; i < kept; i++) {
-        if (i + AHEAD < kept) PREFETCH(rows + order[i + AHEAD]), PREFETCH(&rows[order[i + AHEAD]].is_sent);
-        out[i] = rows[order[i]];
+    for (int64_t env = 0, start = 0; env < env_count; env++) {
+        int64_t own = ends[env];
+        ends[env] = start, start += own;
     }
-    return *count = kept, NULL;
+    for (int64_t i = 0; i < count; i++)
+        if (envs[i] >= 0) order[ends[envs[i]]++] = i;
+    return NULL;
 }
 
 static PyObject *py_sort_steps(PyObject *self, PyObject *args) {
-    Py_buffer rows, order, out;
-    long long envs;
-    if (!PyArg_ParseTuple(args, "y*Lw*w*", &rows, &envs, &order, &out)) return NULL;
-    int64_t count = STEP_COUNT(rows), *next = envs > 0 ? calloc(envs + 1, sizeof(int64_t)) : NULL;
-    Problem problem = COUNT(order) != count || out.len != rows.len ? WRONG_LENGTHS : next ? NULL : NO_MEMORY;
-    if (!problem) RUN(count > LONG_WORK_STEPS, problem = sort_steps(rows.buf, &count, envs, next, order.buf, out.buf));
-    free(next);
-    RELEASE(&rows, &order, &out);
-    return problem ? raise_problem(problem) : PyLong_FromLongLong(count);
+    Py_buffer rows, order, ends;
+    if (!PyArg_ParseTuple(args, "y*w*w*", &rows, &order, &ends)) return NULL;
+    int64_t count = STEP_COUNT(rows);
+    int32_t *envs = malloc((count + 1) * sizeof(int32_t));
+    Problem problem = COUNT(order) != count ? WRONG_LENGTHS : envs ? NULL : NO_MEMORY;
+    if (!problem) RUN(count > LONG_WORK_STEPS, problem = sort_steps(rows.buf, count, envs, order.buf, ends.buf, COUNT(ends)));
+    free(envs);
+    RELEASE(&rows, &order, &ends);
+    return none_or_raise(problem);
+}
+
+static Problem take_rows(const uint8_t *table, int64_t rows, int64_t size, const int64_t *index, int64_t count, uint8_t *out) {
+    for (int64_t i = 0; i < count; i++) {
+        if (index[i] < 0 || index[i] >= rows) return "a row is out of range";
+        int64_t later = index[i + AHEAD < count ? i + AHEAD : i];
+        if (later >= 0 && later < rows) PREFETCH(table + later * size), PREFETCH(table + later * size + size - 1);
+        memcpy(out + i * size, table + index[i] * size, size);
+    }
+    return NULL;
+}
+
+static PyObject *py_take_rows(PyObject *self, PyObject *args) {
+    Py_buffer table, index, out;
+    if (!PyArg_ParseTuple(args, "y*y*w*", &table, &index, &out)) return NULL;
+    int64_t count = COUNT(index), size = count ? out.len / count : 0;
+    Problem problem = NULL;
+    if (size) RUN(out.len > LONG_WORK_BYTES, problem = take_rows(table.buf, table.len / size, size, index.buf, count, out.buf));
+    RELEASE(&table, &index, &out);
+    return none_or_raise(problem);
 }
 
 static int64_t find_runs(const Step *rows, int64_t count, int64_t *remaining, uint8_t *is_closed, int64_t *obs_at,
@@ -121,7 +140,8 @@ static PyObject *py_sum_windows(PyObject *self, PyObject *args) {
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 
 static PyMethodDef methods[] = {
-    METHOD(adder), METHOD(sort_steps), METHOD(find_runs), METHOD(find_starts), METHOD(sum_windows), {NULL, NULL, 0, NULL},
+    METHOD(adder),       METHOD(sort_steps),  METHOD(take_rows),     METHOD(find_runs),
+    METHOD(find_starts), METHOD(sum_windows), {NULL, NULL, 0, NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
 

@@ -64,14 +64,15 @@ int is_same_row(const Nest *nest, const Value *arrays, int64_t row, const uint8_
 static inline double number_at(const Value *value, int64_t at) {
     if (!value->view.obj) return value->number;
     at *= value->ndim > 0;
+    if (value->kind == '?') READ(uint8_t) /* The usual kinds are spared the jump of a switch. */
+    if (value->kind == 'f') READ(float)
     switch (value->kind) {
     case 'd': READ(double)
-    case 'f': READ(float)
     case 'q': READ(int64_t)
     case 'i': READ(int32_t)
     case 'h': READ(int16_t)
     case 'b': READ(int8_t)
-    case 'B': case '?': READ(uint8_t)
+    case 'B': READ(uint8_t)
     default: return NAN;
     }
 }

@@ -34,19 +34,25 @@ def adder(*_: Any) -> Callable[..., bool]:
     return lambda *_: False
 
 
-def sort_steps(rows: Array, envs: int, order: Ints, out: Array) -> int:
-    """Copies the rows to `out` by environment and then by time, less those that only reset.
+def sort_steps(rows: Array, order: Ints, ends: Ints) -> None:
+    """Orders the rows by environment and then by time, less those that only reset.
 
-    out[i] is rows[order[i]]. Returns their number.
+    ends[e] is where environment e's rows end in `order`.
     """
     env = rows["env"]
-    if ((env < -1) | (env >= envs)).any():
+    if ((env < -1) | (env >= len(ends))).any():
         raise ValueError("an environment is out of range")
     # Small integers are sorted by radix, in linear time.
-    found = env.astype(np.min_scalar_type(-envs)).argsort(kind="stable")
+    found = env.astype(np.min_scalar_type(-len(ends))).argsort(kind="stable")
     found = found[np.count_nonzero(env < 0) :]
-    order[: len(found)], out[: len(found)] = found, rows.take(found)
-    return len(found)
+    order[: len(found)], ends[:] = found, np.bincount(env[found], minlength=len(ends)).cumsum()
+
+
+def take_rows(table: Array, index: Ints, out: Array) -> None:
+    """out[i] is table[index[i]]. The C kernel asks for rows ahead, which NumPy does not."""
+    if ((index < 0) | (index >= len(table))).any():
+        raise ValueError("a row is out of range")
+    out[:] = table.take(index, axis=0)
 
 
 def find_runs(rows: Array, remaining: Ints, is_closed: Bools, obs_at: Ints, obs_rows: Ints) -> int:

@@ -195,9 +195,6 @@ static Problem check_pool(Span pool, Records records, Cursor *cursor, uint8_t *s
         Frame frame;
         Problem problem = read_frame(pool, cursor->next, &frame);
         if (problem) return problem;
-        /* Each header leads to the next, but a raw frame is mostly followed by others of its size. */
-        int64_t later = cursor->next + AHEAD * (HEADER + frame.length);
-        if (frame.kind == RAW && later < pool.size) PREFETCH(pool.data + later);
         int64_t f = 0;
         while (f < records.fields && frame_bytes(records.shapes[f]) != frame.size) f++;
         if (f == records.fields) return "a frame has the size of no field";
@@ -205,18 +202,30 @@ static Problem check_pool(Span pool, Records records, Cursor *cursor, uint8_t *s
             return "its key frames decode to more than the limit";
         starts[cursor->next / 8] |= 1 << cursor->next % 8;
         if ((problem = advance(cursor, frame))) return problem;
+        /* Raw frames come in long runs with equal headers, whose reads need not wait for each other. */
+        const uint8_t *header = frame.body - HEADER;
+        for (int64_t size = HEADER + frame.length; frame.kind == RAW && *budget >= frame.size &&
+             holds(pool, cursor->next, size) && !memcmp(pool.data + cursor->next, header, HEADER);) {
+            if (holds(pool, cursor->next, AHEAD * size + 1)) PREFETCH(pool.data + cursor->next + AHEAD * size);
+            starts[cursor->next / 8] |= 1 << cursor->next % 8, *budget -= frame.size;
+            cursor->key = cursor->offset = cursor->next, cursor->next += size;
+            cursor->frame = pool.data + cursor->offset + HEADER;
+        }
     }
     return NULL;
 }
 
 static Problem check_references(Span pool, Records records, const uint8_t *starts) {
+    int has_one_size = 1; /* which check_pool has then seen in every frame */
+    for (int64_t f = 1; f < records.fields; f++)
+        has_one_size &= frame_bytes(records.shapes[f]) == frame_bytes(records.shapes[0]);
     for (int64_t i = 0; i < records.count; i++) {
         const uint8_t *reference = references_of(records, i);
         for (const Shape *s = records.shapes; s < records.shapes + records.fields; s++)
             for (int64_t j = 0; j < s->rows * s->parts; j++, reference += 4) {
                 int64_t at = load32(reference);
                 if (at >= pool.size || !(starts[at / 8] >> at % 8 & 1)) return WRONG_SIZE;
-                if (load32(pool.data + at + 4) != frame_bytes(*s)) return WRONG_SIZE;
+                if (!has_one_size && load32(pool.data + at + 4) != frame_bytes(*s)) return WRONG_SIZE;
             }
     }
     return NULL;
@@ -247,21 +256,6 @@ static void weave(const uint8_t *planes, Shape s, uint8_t *woven) {
     else if (s.inner == 3) weave_as(planes, s.outer, s.parts, 3, woven);
     else if (s.inner == 4) weave_as(planes, s.outer, s.parts, 4, woven);
     else weave_as(planes, s.outer, s.parts, s.inner, woven);
-}
-
-/* A batch larger than the cache is written past it, which saves reading every line first. */
-static inline void copy_out(uint8_t *to, const uint8_t *from, int64_t size, int is_uncached) {
-    int64_t at = 0;
-#ifdef HAS_SSE2
-    if (is_uncached && size >= 1024) {
-        at = (int64_t)((0 - (uintptr_t)to) % 64);
-        memcpy(to, from, at);
-        for (; at + 64 <= size; at += 64)
-            for (int i = 0; i < 64; i += 16)
-                _mm_stream_si128((__m128i *)(to + at + i), _mm_loadu_si128((__m128i *)(from + at + i)));
-    }
-#endif
-    memcpy(to + at, from + at, size - at);
 }
 
 /* Where a reference's frame goes: to base + row * row_bytes. */
@@ -320,9 +314,7 @@ Problem decode_frames(const Span *pools, int has_own_pools, Records records, con
         }
         if (woven_bytes && !problem) weave_item(records, planes, columns, row);
     }
-#ifdef HAS_SSE2
-    _mm_sfence(); /* Other threads must see the streamed stores. */
-#endif
+    finish_copies();
     free(cursor.buffer), free(planes), free(order), free(targets);
     return problem;
 }

@@ -41,6 +41,27 @@ static inline Problem read_frame(Span pool, int64_t offset, Frame *frame) {
     return NULL;
 }
 
+/* Writing past the cache saves reading every line first. End it with `finish_copies`. */
+static inline void copy_out(uint8_t *to, const uint8_t *from, int64_t size, int is_uncached) {
+    int64_t at = 0;
+#ifdef HAS_SSE2
+    if (is_uncached && size >= 1024) {
+        at = (int64_t)((0 - (uintptr_t)to) % 64);
+        memcpy(to, from, at);
+        for (; at + 64 <= size; at += 64)
+            for (int i = 0; i < 64; i += 16)
+                _mm_stream_si128((__m128i *)(to + at + i), _mm_loadu_si128((__m128i *)(from + at + i)));
+    }
+#endif
+    memcpy(to + at, from + at, size - at);
+}
+
+static inline void finish_copies(void) {
+#ifdef HAS_SSE2
+    _mm_sfence(); /* Other threads must see the streamed stores. */
+#endif
+}
+
 /* Fills order[i] with offset << 32 | index of each of a record's references, in rising order. */
 void sort_references(const uint8_t *references, int64_t count, uint64_t *order);
 

@@ -69,8 +69,8 @@ static inline void prefetch_frames(Span source, const uint8_t *references, int64
 
 void prefetch_after(const Span *pools, const uint8_t *references, int64_t count, int64_t record_bytes,
                     int64_t index, int64_t records) {
-    if (index + 4 < records) prefetch_header(pools[index + 4], references + 4 * record_bytes);
-    if (index + 1 < records) prefetch_frames(pools[index + 1], references + record_bytes, count);
+    if (index + 8 < records) prefetch_header(pools[index + 8], references + 8 * record_bytes);
+    if (index + 2 < records) prefetch_frames(pools[index + 2], references + 2 * record_bytes, count);
 }
 
 Problem gather(const Span *from, int64_t *count, int64_t record_bytes, int64_t references,

@@ -316,6 +316,18 @@ static PyObject *py_gather(PyObject *self, PyObject *args) {
     return problem ? raise_problem(problem) : Py_BuildValue("LL", (long long)count, (long long)used);
 }
 
+static PyObject *py_store_bytes(PyObject *self, PyObject *args) {
+    Py_buffer segment, data;
+    long long at;
+    if (!PyArg_ParseTuple(args, "w*Ly*", &segment, &at, &data)) return NULL;
+    int fits = holds(span(segment), at, data.len);
+    if (fits)
+        RUN(data.len > LONG_WORK_BYTES,
+            (copy_out((uint8_t *)segment.buf + at, data.buf, data.len, data.len > LONG_WORK_BYTES / 8), finish_copies()));
+    RELEASE(&segment, &data);
+    return none_or_raise(fits ? NULL : "an offset is out of range");
+}
+
 typedef struct { int64_t offset, size; } FieldPlace;
 
 /* `copy` is the memory of `records`. The pooled ones of `columns` are moved to its start. */
@@ -402,6 +414,7 @@ static PyMethodDef methods[] = {
     METHOD(decode_frames), METHOD(spread),        METHOD(gather),
     METHOD(decode_stored), METHOD(first_outside), METHOD(first_foreign),
     METHOD(raw_frames),    METHOD(interleave),    METHOD(rank_distinct),
+    METHOD(store_bytes),
     {NULL, NULL, 0, NULL},
 };
 

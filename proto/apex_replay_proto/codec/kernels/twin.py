@@ -353,6 +353,12 @@ def gather(
     return len(places), used
 
 
+def store_bytes(segment: mmap, at: int, data: Buffer) -> None:
+    """Copies data that will not be read soon. If it is large, the C kernel bypasses the cache."""
+    _require(0 <= at <= len(segment) - len(data), "an offset is out of range")
+    segment[at : at + len(data)] = data
+
+
 def decode_stored(
     segments: Sequence[mmap | bytes],
     places: Ints,

@@ -34,7 +34,8 @@ class Calls:
     def __init__(self, shard: ShardService) -> None:
         self.shard = shard
         self.tables = {service: AsyncTable(service) for service in shard.tables.values()}
-        self._insert_queue, self._shared_buffers = InsertQueue(), SharedBuffers()
+        self._insert_queue, self._shared_buffers = InsertQueue(), SharedBuffers(for_inserts=False)
+        self._insert_buffers = SharedBuffers(for_inserts=True)
         self._snapshots = self._arriving_params_bytes = 0
         self._scratch = Scratch()
 
@@ -49,6 +50,9 @@ class Calls:
         try:
             async for insert in inserts:
                 table, actor = self._table(insert.table), insert.request.sender.id
+                if insert.request.shared:
+                    # A write to a stalled disk goes on after the answer.
+                    insert = self._insert_buffers.take(insert, must_copy=bool(table.disk))
                 if self._insert_queue.is_full(table):
                     response = pb.InsertResponse(
                         sequence=insert.request.sequence, busy=True, stats=table.service.stats()
@@ -72,8 +76,9 @@ class Calls:
         to_send = [] if head.shared else parts
         return self._responses(schema, to_send, request.plain, head.SerializeToString())
 
-    async def share(self, _: pb.ShareRequest) -> AsyncGenerator[bytes, None]:
-        with self._shared_buffers.open() as offer:
+    async def share(self, request: pb.ShareRequest) -> AsyncGenerator[bytes, None]:
+        buffers = self._insert_buffers if request.for_inserts else self._shared_buffers
+        with buffers.open() as offer:
             if offer:
                 yield offer.SerializeToString()
                 await asyncio.Event().wait()

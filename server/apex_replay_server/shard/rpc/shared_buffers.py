@@ -1,4 +1,4 @@
-"""Memory that a shard shares with learners on its machine, to hand them items without copies.
+"""Memory that a shard shares with clients on its machine, to pass items with no copies by gRPC.
 
 It has no name in any file system. Only a process of the same user can open it, through /proc, and
 it goes when the last process that has it does.
@@ -16,10 +16,12 @@ import numpy as np
 
 from apex_replay_proto import limits, names
 from apex_replay_proto.arrays import Bytes
+from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.items import Found
+from apex_replay_server.shard.requests import Insert
 
-_ITEMS_AT = 64  # after the secret
 _MFD_CLOEXEC = 1
 
 
@@ -32,19 +34,24 @@ def _memfd_create(name: str) -> int:
 
 
 class SharedBuffers:
-    """Owns the shard's shared buffers, by id. Only the event loop uses it, with no lock."""
+    """Owns the shard's buffers of one kind, by id. Only the event loop uses it, with no lock."""
 
-    def __init__(self) -> None:
+    def __init__(self, for_inserts: bool) -> None:
+        self._for_inserts = for_inserts
+        self._most = limits.INSERT_SHARES if for_inserts else limits.SHARES
         self._buffers: dict[int, Bytes] = {}
 
     @contextlib.contextmanager
     def open(self) -> Iterator[pb.ShareResponse | None]:
         """Makes a buffer that lasts for the `with` block. Gives None if no more can be made."""
-        if sys.platform != "linux" or len(self._buffers) >= limits.SHARES:
+        if sys.platform != "linux" or len(self._buffers) >= self._most:
             yield None
             return
         offer = pb.ShareResponse(
-            id=secrets.randbits(64) or 1, pid=os.getpid(), secret=secrets.token_bytes(16)
+            id=secrets.randbits(64) or 1,
+            pid=os.getpid(),
+            secret=secrets.token_bytes(16),
+            for_inserts=self._for_inserts,
         )
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError, AttributeError):  # an old C library lacks it too
@@ -57,11 +64,32 @@ class SharedBuffers:
                 stack.callback(self._buffers.pop, offer.id)
             yield offer if offer.id in self._buffers else None
 
+    def take(self, insert: Insert, must_copy: bool) -> Insert:
+        """The insert with its shared blocks, as views unless they may outlast its answer."""
+        request = insert.request
+        if (buffer := self._buffers.get(request.share_id)) is None:
+            raise Unavailable("the shared buffer of this insert has gone; send it again")
+        end, blocks = 0, list(insert.leading)
+        for each in request.shared:
+            if not end <= each.records_at <= each.pool_at <= each.end <= len(buffer):
+                raise InvalidInput("shared blocks must lie within their buffer, one after another")
+            end, memory = each.end, buffer.data[each.records_at : each.end]
+            memory, pool_at = (
+                memoryview(bytes(memory)) if must_copy else memory,
+                each.pool_at - each.records_at,
+            )
+            blocks.append(
+                Block.from_proto(each.block)._replace(
+                    records=memory[:pool_at], pool=memory[pool_at:]
+                )
+            )
+        return insert._replace(leading=blocks, size_bytes=insert.size_bytes + end)
+
     def put(self, share_id: int, parts: list[Found], head: pb.SampleResponse) -> None:
         """Sets `head.shared`, if there is such a buffer and all of the items fit in it."""
         if (buffer := self._buffers.get(share_id)) is None:
             return
-        at, done, shared = _ITEMS_AT, 0, []
+        at, done, shared = limits.SHARE_HEADER_BYTES, 0, []
         for items in (part.items for part in parts):
             for group in items.groups(done):
                 if (block := group.gathered_into(buffer[at:])) is None:

@@ -1,0 +1,95 @@
+"""One buffer of memory that a shard on this machine shares. See Share in the .proto."""
+
+import contextlib
+import mmap
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from apex_replay_proto import limits, names
+from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.errors import ReplayError
+from apex_replay_proto.transport import Stream
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+# Smaller requests gain too little to take one of a shard's few buffers.
+_MIN_INSERT_BYTES = 512 << 10
+
+
+class SharedBuffer(NamedTuple):
+    id: int
+    memory: memoryview
+    call: Stream[pb.ShareResponse]  # the shard keeps the buffer until this is closed
+
+
+def open_buffer(call: Stream[pb.ShareResponse], for_inserts: bool) -> SharedBuffer | None:
+    """Waits for the shard's offer. If there is none that this process can use, it ends the call."""
+    try:
+        offer = next(call, None)
+        if offer and offer.for_inserts == for_inserts and (memory := _opened(offer)):
+            return SharedBuffer(offer.id, memory, call)
+    except (ReplayError, OSError, ValueError):
+        pass
+    call.close()
+    return None
+
+
+def _opened(offer: pb.ShareResponse) -> memoryview | None:
+    """On another machine, these numbers lead nowhere, or to some other process's file."""
+    path = f"/proc/{offer.pid}/fd/{offer.fd}"
+    if not os.readlink(path).startswith(f"/memfd:{names.SHARE_NAME} "):
+        return None
+    with open(path, "r+b" if offer.for_inserts else "rb") as file:
+        access = mmap.ACCESS_WRITE if offer.for_inserts else mmap.ACCESS_READ
+        memory = memoryview(mmap.mmap(file.fileno(), 0, access=access))
+    return memory if offer.secret and memory[: len(offer.secret)] == offer.secret else None
+
+
+class InsertBuffer:
+    """Owns the buffer of one insert stream, which it asks for at the first large request.
+
+    The stream's thread calls `put`. Any thread may call `close`, with no lock.
+    """
+
+    def __init__(self, share: Callable[[], Stream[pb.ShareResponse]]) -> None:
+        self._share, self._may_ask = share, sys.platform == "linux"
+        self._call: Stream[pb.ShareResponse] | None = None
+        self._buffer: SharedBuffer | None = None
+        self._is_closed = False
+
+    def put(self, blocks: Sequence[Block]) -> pb.InsertRequest | None:
+        """Returns the fields that name these blocks, or None if they are to go over gRPC."""
+        size, at = sum(block.size_bytes for block in blocks), limits.SHARE_HEADER_BYTES
+        if size >= _MIN_INSERT_BYTES and self._may_ask:
+            self._ask()
+        if (buffer := self._buffer) is None or at + size > len(buffer.memory):
+            return None
+        fields, memory = (
+            pb.InsertRequest(share_id=buffer.id),
+            np.frombuffer(buffer.memory, np.uint8),
+        )
+        for block in blocks:
+            pool_at, end = at + len(block.records), at + block.size_bytes
+            # NumPy copies with the GIL released.
+            memory[at:pool_at] = np.frombuffer(block.records, np.uint8)
+            memory[pool_at:end] = np.frombuffer(block.pool, np.uint8)
+            rest = block._replace(records=b"", pool=b"").to_proto()
+            fields.shared.add(block=rest, records_at=at, pool_at=pool_at, end=end)
+            at = end
+        return fields
+
+    def close(self) -> None:
+        self._is_closed, self._buffer = True, None
+        if call := self._call:
+            call.close()
+
+    def _ask(self) -> None:
+        self._may_ask = False
+        with contextlib.suppress(ReplayError):  # the client is closed
+            self._call = self._share()
+            self._buffer = open_buffer(self._call, for_inserts=True)
+        if self._is_closed:
+            self.close()
