@@ -84,7 +84,9 @@ class Learner(BaseClient, _Dataset):
         core, cluster = self._core, self._cluster
         self._prefetcher: Prefetcher | LocalBatches
         if isinstance(cluster, LocalCluster):
-            self._prefetcher = LocalBatches(LocalSampler(cluster, core.warn, core.check_open), spec)
+            self._prefetcher = LocalBatches(
+                cluster, LocalSampler(cluster, core.warn, core.check_open), spec
+            )
         else:
             self._prefetcher = Prefetcher(
                 cluster, spec, prefetch, shared_memory, core.fail, core.warn
@@ -121,9 +123,12 @@ class Learner(BaseClient, _Dataset):
         `td_errors` is (B,) or (B, 1). Keys whose items are gone are skipped.
         """
         self._core.check()
-        updates = Updates.checked(
-            keys_in(batch_or_keys, self._cluster.table), td_errors, len(self._cluster.shards)
-        )
+        keys = keys_in(batch_or_keys, self._cluster.table)
+        if isinstance(self._prefetcher, LocalBatches) and self._prefetcher.update_fast(
+            keys, td_errors
+        ):
+            return
+        updates = Updates.checked(keys, td_errors, len(self._cluster.shards))
         if len(updates.keys):
             self._prefetcher.update(updates, self._core.deadline)
 

@@ -5,9 +5,9 @@ Clients and the server never import each other, so `Local` and its clients meet 
 
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
-from apex_replay_proto.arrays import Array, Bools, Floats, Ints
+from apex_replay_proto.arrays import Array, Floats, Ints
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.transport import Transport
 
@@ -18,20 +18,14 @@ class StoredItems(Protocol):
     """Items where they lie in a table. They stay readable after the table has removed them."""
 
     def decode(self, columns: Sequence[Array]) -> None:
-        """Writes item i to row i of each field's column."""
+        """Writes the items to their rows of each field's column."""
 
 
-class DirectDraw(NamedTuple):
-    """One batch, with the table's totals as they were at the draw."""
-
-    keys: Ints
-    priorities: Floats
-    masses: Floats
-    items: StoredItems
-    schema: Schema
-    size: int
-    mass: float
-    min_mass: float
+# A batch's size, its normalization, and whether it is stratified and with replacement.
+BatchSpec = tuple[int, str, bool, bool]
+# A batch's keys; rows of its priorities, its probabilities, and those over the one whose weight is
+# 1; its items; and their schema. A plain tuple, as making a named one would show in a small draw.
+DirectDraw = tuple[Ints, Floats, Sequence[StoredItems], Schema]
 
 
 class InProcessTransport(Transport, Protocol):
@@ -41,16 +35,17 @@ class InProcessTransport(Transport, Protocol):
     waiters: set[SimpleQueue[None]]  # each gets a None when items or params come or go
     closers: dict[object, Callable[[], None]]  # by client; they run before the shard closes
 
-    def draw(
-        self, table: str, batch_size: int, stratified: bool, replace: bool
-    ) -> DirectDraw | None:
+    def draw(self, table: str, spec: BatchSpec) -> DirectDraw | None:
         """`sample`, for one batch and with no messages. None if min_size or the ratio forbids it.
 
         It is not for queues, whose readers need leases.
         """
 
-    def set_priorities(self, table: str, keys: Ints, td_errors: Floats) -> Bools:
-        """`update`, with no messages. Returns which of the keys were live."""
+    def set_priorities(self, table: str, keys: Ints, td_errors: Floats) -> None:
+        """`update`, with no messages. It may keep the arrays."""
+
+    def try_set_priorities(self, table: str, keys: Array, td_errors: Array) -> bool:
+        """The fast path of that, for any arrays. If it returns False, it has changed nothing."""
 
     def exclusively(self, function: Callable[[], Result]) -> Result:
         """Runs a function, while other threads' calls and all signal handlers wait for it."""

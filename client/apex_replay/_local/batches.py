@@ -1,9 +1,13 @@
 """What a Learner has in place of its Prefetcher on a Local."""
 
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from apex_replay._connection.waits import deadline_in
 from apex_replay._flow.deadlines import Deadline
+from apex_replay._local.cluster import LocalCluster
 from apex_replay._local.sampler import LocalSampler
 from apex_replay._sampling.reader import Spec
 from apex_replay._sampling.rounds import Drawn
@@ -15,7 +19,8 @@ class LocalBatches:
 
     dropped_updates = 0
 
-    def __init__(self, sampler: LocalSampler, spec: Spec) -> None:
+    def __init__(self, cluster: LocalCluster, sampler: LocalSampler, spec: Spec) -> None:
+        self._transport, self._table = cluster.transport, cluster.table
         self._sampler, self._spec = sampler, spec
         self.reader, self.finish = sampler.reader, sampler.finish
 
@@ -28,7 +33,12 @@ class LocalBatches:
         )
 
     def update(self, updates: Updates, deadline: Callable[[], Deadline]) -> None:
-        self._sampler.apply(updates)
+        self._transport.set_priorities(self._table, *updates)
+
+    def update_fast(self, keys: Any, td_errors: Any) -> bool:
+        """Returns False, with nothing changed, if the arguments need checking and `update`."""
+        are_arrays = type(keys) is np.ndarray and type(td_errors) is np.ndarray
+        return are_arrays and self._transport.try_set_priorities(self._table, keys, td_errors)
 
     def refill(self) -> None:
         """Nothing is drawn ahead."""

@@ -3,8 +3,6 @@
 import time
 from collections.abc import Callable
 
-import numpy as np
-
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._inputs.hidden_fields import warn_of_hidden_fields
 from apex_replay._inputs.warn_once import Warn
@@ -12,15 +10,12 @@ from apex_replay._local.cluster import LocalCluster
 from apex_replay._sampling.on_demand import OnDemandSampler
 from apex_replay._sampling.reader import Spec
 from apex_replay._sampling.rounds import Drawn
-from apex_replay._sampling.updates import Updates
 from apex_replay_proto.arrays import Array
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # A draw that goes on waiting flushes only this often, as small blocks compress badly.
 _FLUSH_EVERY_S = 0.25
-# No probability divided by more than this can overflow.
-_TINY = 1e-300
 
 
 class LocalSampler(OnDemandSampler):
@@ -55,35 +50,21 @@ class LocalSampler(OnDemandSampler):
         """The fast path of `draw`. Returns None, with nothing changed, if the batch needs that."""
         if self._is_queue:
             return None
-        if spec != self._spec:
+        if spec is not self._spec:
             self.reader.check(spec)
             self._spec = spec
-        size, normalize, stratified, replace = spec
-        if not (drawn := self._transport.draw(self._local.table, size, stratified, replace)):
+        if not (drawn := self._transport.draw(self._local.table, spec)):
             return None
-        keys, priorities, masses, items, schema, table_size, mass, min_mass = drawn
+        keys, values, groups, schema = drawn
         known_schema, known_size, allocate = self._columns
-        if schema is not known_schema or size != known_size:
+        if schema is not known_schema or len(keys) != known_size:
             warn_of_hidden_fields(schema.nest.names, self.reader.warn)
-            allocate = self.reader.recycler.allocator(schema, size)
-            self._columns = (schema, size, allocate)
-        items.decode(columns := allocate())
-
-        # As `planning.probabilities` and `planning.relative_probabilities` give for one shard.
-        probability = masses / mass if mass else np.full(size, 1 / table_size)
-        if normalize == "batch":
-            least = probability.item(probability.argmin())
-        else:
-            least = min_mass / mass if normalize == "memory" and mass else 1 / table_size
-        if least > _TINY:
-            relative = probability / least
-        else:
-            with np.errstate(over="ignore", divide="ignore"):
-                relative = probability / least
-        return Drawn(keys, relative, probability, priorities, schema.build(columns))
-
-    def apply(self, updates: Updates) -> None:
-        self._transport.set_priorities(self._local.table, *updates)
+            allocate = self.reader.recycler.allocator(schema, len(keys))
+            self._columns = (schema, len(keys), allocate)
+        columns = allocate()
+        for group in groups:
+            group.decode(columns)
+        return Drawn(keys, values[2], values[1], values[0], schema.build(columns))
 
     def _try(self, spec: Spec, deadline: Deadline) -> Drawn | None:
         if self._is_queue:  # with a lease, so that Ctrl-C loses no batch

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import TypeVar
 
-from apex_replay_proto.arrays import Bools, Floats, Ints
+from apex_replay_proto.arrays import Array, Floats, Ints
 from apex_replay_proto.errors import InvalidInput, Unavailable
-from apex_replay_proto.in_process import DirectDraw
+from apex_replay_proto.in_process import BatchSpec, DirectDraw
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.plan import ShardPlan
+from apex_replay_server.local.direct_table import DirectTable
 from apex_replay_server.local.replies import Answers, Done, FoundItems, Inserts
 from apex_replay_server.local.saving import Saver
 from apex_replay_server.local.shard_lock import ShardLock
-from apex_replay_server.memory import kernels
 from apex_replay_server.memory.items import Found
 from apex_replay_server.shard.opening import open_shard
 from apex_replay_server.shard.requests import Insert, params_nest
@@ -40,12 +40,7 @@ class LocalTransport:
             self._directory = stack.pop_all()
         tables = self._shard.tables
         self._savers = [Saver(each.journal) for each in tables.values() if each.journal]
-        # On these, a draw only counts, and an update is one call into C.
-        self._safe_to_interrupt = {
-            name: each
-            for name, each in tables.items()
-            if kernels.IN_USE == "c" and not (each.journal or each.table.selector.needs_upkeep)
-        }
+        self._direct = {name: DirectTable(service) for name, service in tables.items()}
 
     def shut_down(self) -> None:
         """Closes the clients, saves, and frees the tables. Raises Unavailable if the save fails."""
@@ -66,23 +61,23 @@ class LocalTransport:
 
     # The calls of an InProcessTransport
 
-    def draw(
-        self, table: str, batch_size: int, stratified: bool, replace: bool
-    ) -> DirectDraw | None:
-        drawn = None
-        if service := self._safe_to_interrupt.get(table):
-            drawn = self._lock.briefly(service.draw_batch, batch_size, stratified, replace, False)
-        drawn = drawn or self._call(
-            table, lambda service: service.draw_batch(batch_size, stratified, replace, True)
-        )
+    def draw(self, table: str, spec: BatchSpec) -> DirectDraw | None:
+        direct, drawn = self._direct.get(table), None
+        if direct and direct.is_safe_to_interrupt:
+            drawn = self._lock.briefly(direct.draw, spec, False)
+        drawn = drawn or self._call(table, lambda _: self._direct[table].draw(spec, True))
         if drawn and self.waiters:
             self._announce()
         return drawn
 
-    def set_priorities(self, table: str, keys: Ints, td_errors: Floats) -> Bools:
-        if service := self._safe_to_interrupt.get(table):
-            return self._lock.briefly(service.set_priorities, keys, td_errors)
-        return self._call(table, lambda service: service.set_priorities(keys, td_errors))
+    def set_priorities(self, table: str, keys: Ints, td_errors: Floats) -> None:
+        if not self.try_set_priorities(table, keys, td_errors):
+            self._call(table, lambda service: service.set_priorities(keys, td_errors))
+
+    def try_set_priorities(self, table: str, keys: Array, td_errors: Array) -> bool:
+        if (direct := self._direct.get(table)) and direct.is_safe_to_interrupt:
+            return self._lock.briefly(direct.update, keys, td_errors)
+        return False
 
     def exclusively(self, function: Callable[[], Result]) -> Result:
         return self._lock.exclusively(function)
@@ -218,7 +213,7 @@ class LocalTransport:
 
     def _free(self) -> None:
         self._lock.is_closed = True
-        self._shard.tables, self._safe_to_interrupt, self._savers = {}, {}, []
+        self._shard.tables, self._direct, self._savers = {}, {}, []
         self._directory.close()
         self._announce()
 

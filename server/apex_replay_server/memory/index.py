@@ -60,12 +60,16 @@ class Index:
         self.live = range(numbers.stop, self.live.stop)
         self.numbering.forget_before(numbers.stop)
 
+    def for_kernels(self) -> tuple[int, Ints, Array]:
+        return self.live.start, self.numbering.jumps, self._blocks.values
+
+    def live_for_kernels(self) -> tuple[Ints, int, int, int]:
+        return self.numbering.jumps, self.live.start, self.live.stop, self.slot_count
+
     def live_slots(self, keys: Ints) -> tuple[Ints, int]:
         """The slot of each key, or -1 if its item is not live; and the number that are."""
-        slots, live = np.empty(len(keys), np.int64), self.live
-        return slots, kernels.active.live_slots(
-            keys, self.numbering.jumps, live.start, live.stop, self.slot_count, slots
-        )
+        slots = np.empty(len(keys), np.int64)
+        return slots, kernels.active.live_slots(keys, *self.live_for_kernels(), slots)
 
     def slots_of(self, numbers: Ints) -> Ints:
         """For live items. This is numbers % slot_count, without the division."""
@@ -78,9 +82,7 @@ class Index:
         """The numbers, keys and blocks of the live items in these slots."""
         count = len(slots)
         found = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, np.uint32)
-        kernels.active.items_at(
-            slots, self.live.start, self.numbering.jumps, self._blocks.values, *found
-        )
+        kernels.active.items_at(slots, *self.for_kernels(), *found)
         return found
 
     def slot_runs(self, numbers: range) -> list[range]:

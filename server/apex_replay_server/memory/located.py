@@ -70,16 +70,9 @@ class Located(NamedTuple):
         )
 
     def groups(self, first_position: int = 0) -> list["Group"]:
-        places, numbers, groups = self.places, self.layout_numbers, []
-        if not len(places):
-            return []
-        if len(self.layouts) == 1 or (numbers == numbers[0]).all():
-            return [Group(self.segments, self.layouts[numbers[0]], places, _NO_POSITIONS)]
-        for number in np.unique(numbers).tolist():
-            rows = np.flatnonzero(numbers == number)
-            positions = (first_position + rows).astype(np.uint32)
-            groups.append(Group(self.segments, self.layouts[number], places[rows], positions))
-        return groups
+        return groups_of(
+            self.segments, self.layouts, self.places, self.layout_numbers, first_position
+        )
 
     def blocks(self, scratch: Scratch, first_position: int = 0) -> Iterator[Block]:
         """These items as blocks of bounded size. Each is valid until `scratch` is used again."""
@@ -97,19 +90,6 @@ class Located(NamedTuple):
                 else:
                     pool = np.empty(2 * len(pool), np.uint8)
 
-    def decode(self, columns: Sequence[Array]) -> None:
-        """Writes item i to row i of each field's column, straight from its segment."""
-        for segments, layout, places, positions in self.groups():
-            kernels.active.decode_stored(
-                segments,
-                places,
-                layout.record_bytes,
-                layout.fields,
-                layout.shapes,
-                columns,
-                positions,
-            )
-
 
 class Group(NamedTuple):
     """The located items that have one layout. `positions` is empty if all items have it."""
@@ -118,6 +98,13 @@ class Group(NamedTuple):
     layout: Layout
     places: Ints
     positions: Array
+
+    def decode(self, columns: Sequence[Array]) -> None:
+        """Writes the items to their rows of each field's column, straight from their segments."""
+        segments, layout, places, positions = self
+        kernels.active.decode_stored(
+            segments, places, layout.record_bytes, layout.fields, layout.shapes, columns, positions
+        )
 
     def gathered(self, records: Bytes, pool: Bytes) -> Block:
         """A block of as many of the items as fit in these buffers."""
@@ -135,6 +122,25 @@ class Group(NamedTuple):
         pool_at = len(self.places) * self.layout.record_bytes
         block = self.gathered(space[:pool_at], space[pool_at:])
         return block if block.items == len(self.places) else None
+
+
+def groups_of(
+    segments: tuple[mmap | bytes, ...],
+    layouts: tuple[Layout, ...],
+    places: Ints,
+    layout_numbers: Ints,
+    first_position: int = 0,
+) -> list[Group]:
+    if not len(places):
+        return []
+    if len(layouts) == 1 or (layout_numbers == layout_numbers[0]).all():
+        return [Group(segments, layouts[layout_numbers.item(0)], places, _NO_POSITIONS)]
+    groups = []
+    for number in np.unique(layout_numbers).tolist():
+        rows = np.flatnonzero(layout_numbers == number)
+        positions = (first_position + rows).astype(np.uint32)
+        groups.append(Group(segments, layouts[number], places[rows], positions))
+    return groups
 
 
 def _places(block: Block, segment: int) -> Ints:

@@ -39,7 +39,7 @@ class Selector:
     def __init__(self, settings: pb.TableSettings, index: Index, rng: np.random.Generator) -> None:
         self.tree = Tree(index.slot_count)
         self.leases = Leases()  # empty unless it consumes
-        self._settings, self._index, self._rng = settings, index, rng
+        self._settings, self._index, self.rng = settings, index, rng
         # Reading a message's field takes longer than some whole steps of a small draw.
         self._min_size, self._alpha, self._bias = (
             settings.min_size,
@@ -132,10 +132,10 @@ class Selector:
     def _points(self, wanted: Wanted, end: float) -> Floats:
         """Points in [0, end]: independent, or one in each of a batch's equal strata, shuffled."""
         if wanted.independent:
-            return self._rng.random(sum(wanted.counts)) * end
+            return self.rng.random(sum(wanted.counts)) * end
         points, start = np.empty(sum(wanted.counts)), 0
         for count in filter(None, wanted.counts):
-            kernels.active.stratify(self._rng.random(2 * count), end, points[start : start + count])
+            kernels.active.stratify(self.rng.random(2 * count), end, points[start : start + count])
             start += count
         return points
 
@@ -143,7 +143,7 @@ class Selector:
         """Positions among the live items."""
         size = len(self._index)
         if wanted.distinct:
-            return np.concatenate([self._rng.choice(size, n, replace=False) for n in wanted.counts])
+            return np.concatenate([self.rng.choice(size, n, replace=False) for n in wanted.counts])
         return np.minimum(self._points(wanted, size).astype(np.int64), size - 1)
 
 

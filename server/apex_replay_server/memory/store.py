@@ -48,8 +48,8 @@ class BlockStore:
         """`max_bytes` is about the most that it will be given. It only sets the segments' size."""
         self.size_bytes = 0
         self.layouts: tuple[Layout, ...] = ()
-        self.first_segment = 0  # the number of _segments[0], and so how many have been freed
-        self._segments: tuple[mmap, ...] = ()
+        self.first_segment = 0  # the number of segments[0], and so how many have been freed
+        self.segments: tuple[mmap, ...] = ()
         self._segment_used = 0
         self._spares: list[mmap] = []
         self._max_segment_bytes = min(max_bytes // _SEGMENTS_IN_MAX_BYTES, _MAX_SEGMENT_BYTES)
@@ -68,7 +68,7 @@ class BlockStore:
             self._rows[: len(kept)] = kept
             self._head, self._tail, self._row_base = 0, len(kept), self._row_base + self._head
         self._rows[self._tail] = (
-            self.first_segment + len(self._segments) - 1,
+            self.first_segment + len(self.segments) - 1,
             start,
             start + len(block.records),
             len(block.pool),
@@ -95,9 +95,9 @@ class BlockStore:
         if head < self._tail:
             freed = int(self._rows[head, SEGMENT]) - self.first_segment
         else:
-            freed = len(self._segments) - 1  # the last one still has room for new blocks
-        self._spares = (list(self._segments[:freed]) or self._spares) if will_refill else []
-        self._segments, self.first_segment = self._segments[freed:], self.first_segment + freed
+            freed = len(self.segments) - 1  # the last one still has room for new blocks
+        self._spares = (list(self.segments[:freed]) or self._spares) if will_refill else []
+        self.segments, self.first_segment = self.segments[freed:], self.first_segment + freed
 
     def first_within(self, size_bytes: int, live: range, extra_item_bytes: int) -> int:
         """The item from which the newest blocks fit this size. The last block always fits."""
@@ -108,27 +108,21 @@ class BlockStore:
             first = int(self._rows[row, FIRST])
         return first
 
+    def for_kernels(self) -> tuple[Ints, int, int]:
+        return self._rows, self._row_base % _BLOCK_NUMBERS, self.first_segment
+
     def locate(self, blocks: Array, numbers: Ints) -> Located:
         """Finds the item numbers[i] in the block blocks[i], which must not have been dropped."""
         count = len(numbers)
         places = np.empty((count, PLACE_COLUMNS), np.int64)
         layouts, born_us = np.empty(count, np.int64), np.empty(count, np.int64)
-        kernels.active.locate(
-            self._rows,
-            self._row_base % _BLOCK_NUMBERS,
-            self.first_segment,
-            blocks,
-            numbers,
-            places,
-            layouts,
-            born_us,
-        )
-        return Located(self._segments, self.layouts, places, layouts, born_us, self.first_segment)
+        kernels.active.locate(*self.for_kernels(), blocks, numbers, places, layouts, born_us)
+        return Located(self.segments, self.layouts, places, layouts, born_us, self.first_segment)
 
     def blocks_now(self) -> Iterator[tuple[int, Block, float]]:
         """The blocks that it has at this call, each with its first number and time of insertion."""
         rows, layouts = self._rows[self._head : self._tail], self.layouts
-        segments = dict(enumerate(self._segments, self.first_segment))
+        segments = dict(enumerate(self.segments, self.first_segment))
 
         def read() -> Iterator[tuple[int, Block, float]]:
             for row in rows:
@@ -148,10 +142,10 @@ class BlockStore:
     def _write(self, block: Block) -> int:
         """Returns the block's offset in the last segment."""
         size = block.size_bytes
-        if not self._segments or self._segment_used + size > len(self._segments[-1]):
-            self._segments += (self._new_segment(size),)
+        if not self.segments or self._segment_used + size > len(self.segments[-1]):
+            self.segments += (self._new_segment(size),)
             self._segment_used = 0
-        start, segment = self._segment_used, self._segments[-1]
+        start, segment = self._segment_used, self.segments[-1]
         self._segment_used += size
         block_kernels.active.store_bytes(segment, start, block.records)
         block_kernels.active.store_bytes(segment, start + len(block.records), block.pool)
@@ -165,7 +159,7 @@ class BlockStore:
             is_unshared = sys.getrefcount(spare) == sys.getrefcount(unshared)
             if is_unshared and len(spare) >= wanted // 2 >= block_bytes:
                 return spare
-        if not self._segments and block_bytes <= _FIRST_SEGMENT_BYTES:
+        if not self.segments and block_bytes <= _FIRST_SEGMENT_BYTES:
             return pages.allocate(min(wanted, _FIRST_SEGMENT_BYTES), huge_pages=False)
         return pages.allocate(wanted, huge_pages=True)
 

@@ -44,7 +44,7 @@ class Shard:
 class Table:
     """Owns its three parts, the schema and the counters. It has no lock.
 
-    Other code may read `index` and `selector`, but only the table changes them.
+    Other code may read `index`, `store` and `selector`, but only the table changes them.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Table:
         self.index = Index(slot_count, keys.make(first_serial, shard.index))
         self.selector = kind(settings, self.index, rng)
         self.extra_item_bytes = _INDEX_BYTES + kind.extra_item_bytes
-        self._clip = settings.priority_clip if settings.HasField("priority_clip") else np.inf
+        self.clip = settings.priority_clip if settings.HasField("priority_clip") else np.inf
         self._own_shard = range(shard.index, shard.index + 1)
         self._trim_every, self._epsilon = settings.trim_every, settings.epsilon
         self._reset()
@@ -71,7 +71,7 @@ class Table:
     def _reset(self) -> None:
         self.schema: Schema | None = None
         self.refusals = self.dropped_for_bytes = 0
-        self._store = BlockStore(self.max_bytes)
+        self.store = BlockStore(self.max_bytes)
         self._sampled = self._stale_updates = self._batches = self._turnover = 0
         self._total_sample_age_s = self.lead_offset = 0.0
         self._min_size_portion: int | None = None
@@ -90,7 +90,7 @@ class Table:
 
     @property
     def size_bytes(self) -> int:
-        return self._store.size_bytes
+        return self.store.size_bytes
 
     @property
     def key_order(self) -> list[int]:
@@ -104,7 +104,7 @@ class Table:
             mass=tree.mass,
             min_mass=tree.min_mass,
             max_priority=tree.max_priority,
-            size_bytes=self._store.size_bytes,
+            size_bytes=self.store.size_bytes,
             inserted=live.stop,
             next_key=self.index.next_key,
             sampled=self._sampled,
@@ -129,7 +129,7 @@ class Table:
 
     def has_room(self) -> bool:
         """Whether it may take another insert now. Only a queue ever says no."""
-        size_bytes = self._store.size_bytes + self.extra_item_bytes * len(self.index)
+        size_bytes = self.store.size_bytes + self.extra_item_bytes * len(self.index)
         return self.selector.has_room(size_bytes, self.max_bytes)
 
     def insert(self, new: Incoming, now_s: float) -> int:
@@ -142,7 +142,7 @@ class Table:
         priority_rule.check("priorities", new.priorities)
         if not new.are_blocks_trusted:
             blocks.check(self.schema, *new.blocks)
-        splits = {known.splits for known in self._store.layouts} | {b.splits for b in new.blocks}
+        splits = {known.splits for known in self.store.layouts} | {b.splits for b in new.blocks}
         if len(splits) > _MAX_LAYOUTS:
             raise InvalidInput(f"a table takes at most {_MAX_LAYOUTS} different sets of splits")
         elsewhere = new.max_priority_elsewhere
@@ -176,7 +176,7 @@ class Table:
         known = [self.selector.tree.max_priority] if self.index.live else []
         if new.max_priority_elsewhere is not None:
             known.append(abs(new.max_priority_elsewhere))
-        return min(max(known, default=1.0), self._clip)
+        return min(max(known, default=1.0), self.clip)
 
     def update(self, item_keys: Ints, td_errors: Floats) -> Bools:
         """Sets priorities, and says which of the keys were live."""
@@ -203,11 +203,14 @@ class Table:
             return None
         parts = self._consume(slots, wanted) if selector.consumes else [self._found(slots)]
         for part in parts:
-            self._sampled += len(part.keys)
-            self._total_sample_age_s += (
-                kernels.active.total_age(part.items.born_us, now_s * 1e6) / 1e6
+            self.count_drawn(
+                len(part.keys), kernels.active.total_age(part.items.born_us, now_s * 1e6)
             )
         return parts
+
+    def count_drawn(self, items: int, total_age_us: float) -> None:
+        self._sampled += items
+        self._total_sample_age_s += total_age_us / 1e6
 
     def charge(self, moved: int, warm_up: int | None) -> None:
         """Notes a draw under a ratio, of which `moved` items are charged to other shards.
@@ -266,7 +269,7 @@ class Table:
         if numbers:
             self.selector.remove(numbers)
             self.index.remove(numbers)
-            self._store.drop_before(self.index.oldest_block, will_refill)
+            self.store.drop_before(self.index.oldest_block, will_refill)
             self._count_turnover(len(numbers))
 
     def trim(self) -> int:
@@ -312,13 +315,13 @@ class Table:
             own = np.concatenate([np.zeros(block.items - len(own)), own])
             return Stored(block, own, numbering.key(number), number, born_s)
 
-        return (stored(*each) for each in self._store.blocks_now())
+        return (stored(*each) for each in self.store.blocks_now())
 
     def restore(self, schema: Schema, stored: Stored, from_key: int) -> None:
         """Takes back a checked block, oldest first, less its items below `from_key`."""
         self._continue_at(stored.first_number, stored.first_key)
         keep_from = self.index.numbering.first_from(from_key) if stored.first_key < from_key else 0
-        priorities = np.minimum(stored.priorities, self._clip)
+        priorities = np.minimum(stored.priorities, self.clip)
         self._append(schema, stored.block, priorities, stored.born_s, keep_from)
         # The table may have been filled under a selector that needed less, or by release 0.1.0,
         # which did not count the selector. It opens whole, and the next insert makes the room.
@@ -328,7 +331,7 @@ class Table:
     def restore_priorities(self, item_keys: Ints, priorities: Floats) -> None:
         slots = self._look_up(item_keys)[0]
         live = slots >= 0
-        self.selector.set_priorities(slots[live], np.minimum(priorities[live], self._clip))
+        self.selector.set_priorities(slots[live], np.minimum(priorities[live], self.clip))
 
     def resume(self, head: Head, next_key: int) -> None:
         """Ends a restore. New items get keys from `next_key`."""
@@ -361,7 +364,7 @@ class Table:
         if self.settings.terminal_bias:
             flags = blocks.field_of(schema, block, _terminated_field(schema) or 0)
             is_terminal = np.asarray(flags.reshape(block.items, -1)[skipped:].any(1))
-        number = self._store.append(block, blocks.layout_of(schema, block.splits), live.stop, now_s)
+        number = self.store.append(block, blocks.layout_of(schema, block.splits), live.stop, now_s)
         slots = index.add(block.items - skipped, number)
         self.selector.add(slots, priorities[skipped:], is_terminal)
         self._count_turnover(len(slots))
@@ -369,7 +372,7 @@ class Table:
     def _keep_within_bytes(self, extra_item_bytes: int) -> None:
         if not self.selector.consumes:
             live = self.index.live
-            first = self._store.first_within(self.max_bytes, live, extra_item_bytes)
+            first = self.store.first_within(self.max_bytes, live, extra_item_bytes)
             self.dropped_for_bytes += first - live.start
             self.remove(range(live.start, first))
 
@@ -377,7 +380,7 @@ class Table:
         """Takes returned items and then these oldest ones, and leases them all to the reader."""
         leases = self.selector.leases
         # A reader that keeps up is at most one segment behind, and its items are never copied.
-        leases.copy_out(self._store.first_segment - 1)
+        leases.copy_out(self.store.first_segment - 1)
         parts = leases.take_returned(sum(wanted.counts) - len(slots))
         if len(slots):
             parts.append(self._found(slots))
@@ -400,11 +403,11 @@ class Table:
         priorities = np.abs(values)
         if not are_final:
             priorities += self._epsilon
-        return priorities if self._clip == np.inf else np.minimum(priorities, self._clip)
+        return priorities if self.clip == np.inf else np.minimum(priorities, self.clip)
 
     def _found(self, slots: Ints) -> Found:
         tree, (numbers, item_keys, in_blocks) = self.selector.tree, self.index.items_at(slots)
-        located = self._store.locate(in_blocks, numbers)
+        located = self.store.locate(in_blocks, numbers)
         return Found(item_keys, tree.priorities(slots), tree.masses(slots), located)
 
     def _look_up(self, item_keys: Ints) -> tuple[Ints, int]:

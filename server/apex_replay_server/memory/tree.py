@@ -28,6 +28,7 @@ class Tree:
         self._sums: Floats = self._arrays[0].values
         self._mins: Floats = self._arrays[1].values
         self._maxs: Floats = self._arrays[2].values
+        self.for_kernels = (self._sums, self._maxs, self._starts)
 
     @property
     def mass(self) -> float:

@@ -6,7 +6,6 @@ them one after another, each to its end. The other calls may be made at any time
 """
 
 import contextlib
-import functools
 import logging
 import math
 import time
@@ -14,13 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import keys, limits, pace
+from apex_replay_proto import keys, limits
 from apex_replay_proto.arrays import Bools, Floats, Ints
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput, Unavailable
-from apex_replay_proto.in_process import DirectDraw
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.memory.items import Found, Wanted
+from apex_replay_server.memory.items import Found
 from apex_replay_server.shard import requests
 from apex_replay_server.shard.capacity_warnings import CapacityWarnings
 from apex_replay_server.shard.requests import Insert, check_count
@@ -68,7 +66,6 @@ class TableService:
         self.traffic = Traffic()
         self.disk_stall = ""  # set by whoever runs the disk calls, while one does not return
         self._instance_id, self._fairness = instance_id, WriterFairness()
-        self._has_ratio = self.table.settings.samples_per_insert > 0
         self._claim = SchemaClaim(instance_id or 1)
         self._writer_waited_at = self._reader_waited_at = -math.inf
         self._capacity_warnings = CapacityWarnings(name, self.table, journal)
@@ -164,30 +161,9 @@ class TableService:
             table.count_batches(len(wanted.counts))
         return Drawn(response, parts or [], table.schema)
 
-    def draw_batch(
-        self, size: int, stratified: bool, replace: bool, may_trim: bool
-    ) -> DirectDraw | None:
-        """`sample`, for a caller in this process, which it also holds to the ratio. Not for queues.
-
-        Returns None, with nothing changed, if the batch must wait or would be followed by a trim
-        that is not allowed.
-        """
-        table, tree = self.table, self.table.selector.tree
-        if not may_trim and table.is_trim_due(1):
-            return None
-        wanted = _one_batch(size, stratified, replace)
-        table.selector.check(wanted)
-        if self._has_ratio and not pace.batches_allowed(table.settings, table.lead(), size):
-            return None
-        if not (parts := table.draw(wanted, time.time())):
-            return None
-        assert table.schema is not None
-        drawn = DirectDraw(*parts[0], table.schema, len(table.live), tree.mass, tree.min_mass)
+    def note_drawn(self) -> None:
+        """For a draw that was made on the table itself."""
         self._reader_waited_at = -math.inf
-        if self._has_ratio:
-            table.charge(0, None)
-        table.count_batches(1)
-        return drawn
 
     @property
     def needs_commit(self) -> bool:
@@ -334,8 +310,3 @@ class TableService:
             where = self.journal.folder.path
             log.error("cannot write to %s: %s; inserts wait for it", where, error.strerror)
         return self._disk_error
-
-
-@functools.lru_cache(maxsize=64)
-def _one_batch(size: int, stratified: bool, replace: bool) -> Wanted:
-    return Wanted((size,), not stratified, not replace)

@@ -1,10 +1,16 @@
-/* The kernels of items.c, for the module's list in tree.c. */
+/* What a table's kernels share. twin.py specifies each of them; every index and length is checked. */
 #include "buffers.h"
 
 #define WRONG_LENGTHS "the arguments' lengths do not agree"
 
+/* tree.c */
+Problem find_slots(Py_buffer sums, Py_buffer starts, const double *targets, int64_t count, int64_t *slots);
+
+/* items.c */
 PyObject *py_stratify(PyObject *self, PyObject *args);
 PyObject *py_items_at(PyObject *self, PyObject *args);
 PyObject *py_live_slots(PyObject *self, PyObject *args);
 PyObject *py_locate(PyObject *self, PyObject *args);
 PyObject *py_total_age(PyObject *self, PyObject *args);
+PyObject *py_draw_batch(PyObject *self, PyObject *args);
+PyObject *py_read_updates(PyObject *self, PyObject *args);

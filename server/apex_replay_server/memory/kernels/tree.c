@@ -149,19 +149,22 @@ static PyObject *py_tree_set(PyObject *self, PyObject *args) {
     return none_or_raise(problem);
 }
 
+Problem find_slots(Py_buffer sums, Py_buffer starts, const double *targets, int64_t count, int64_t *slots) {
+    Tree tree = {sums.buf, NULL, NULL, starts.buf, COUNT(starts)};
+    double *remaining = malloc((count + count / SHARERS * (FAN_OUT + 1) + 1) * 8);
+    Problem problem = remaining ? check_levels(starts, COUNT(sums)) : NO_MEMORY;
+    if (!problem) {
+        memcpy(remaining, targets, 8 * count);
+        RUN(count > LONG_WORK_ITEMS, problem = find(tree, remaining, count, slots, remaining + count));
+    }
+    free(remaining);
+    return problem;
+}
+
 static PyObject *py_tree_find(PyObject *self, PyObject *args) {
     Py_buffer sums, starts, targets, slots;
     if (!PyArg_ParseTuple(args, "y*y*y*w*", &sums, &starts, &targets, &slots)) return NULL;
-    Tree tree = {sums.buf, NULL, NULL, starts.buf, COUNT(starts)};
-    double *remaining = malloc((COUNT(targets) + COUNT(targets) / SHARERS * (FAN_OUT + 1) + 1) * 8);
-    Problem problem = remaining ? check_levels(starts, COUNT(sums)) : NO_MEMORY;
-    if (slots.len != targets.len) problem = WRONG_LENGTHS;
-    if (!problem) {
-        memcpy(remaining, targets.buf, 8 * COUNT(targets));
-        RUN(COUNT(slots) > LONG_WORK_ITEMS,
-            problem = find(tree, remaining, COUNT(slots), slots.buf, remaining + COUNT(slots)));
-    }
-    free(remaining);
+    Problem problem = slots.len != targets.len ? WRONG_LENGTHS : find_slots(sums, starts, targets.buf, COUNT(slots), slots.buf);
     RELEASE(&sums, &starts, &targets, &slots);
     return none_or_raise(problem);
 }
@@ -170,7 +173,8 @@ static PyObject *py_tree_find(PyObject *self, PyObject *args) {
 
 static PyMethodDef methods[] = {
     METHOD(tree_set),   METHOD(tree_find), METHOD(stratify),  METHOD(items_at),
-    METHOD(live_slots), METHOD(locate),    METHOD(total_age),
+    METHOD(live_slots), METHOD(locate),    METHOD(total_age), METHOD(draw_batch),
+    METHOD(read_updates),
     {NULL, NULL, 0, NULL},
 };
 

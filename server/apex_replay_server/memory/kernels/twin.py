@@ -125,3 +125,65 @@ def locate(
 
 def total_age(born_us: Ints, now_us: float) -> float:
     return float((now_us - born_us).cumsum()[-1]) if len(born_us) else 0.0
+
+
+def draw_batch(
+    tree: tuple[Floats, Floats, Ints],
+    index: tuple[int, Ints, Array],
+    store: tuple[Ints, int, int],
+    randoms: Floats,
+    least: float,
+    now_us: float,
+    out: tuple[Ints, Floats, Ints, Ints],
+) -> float:
+    """One batch from a table that has mass, in one call. Returns its items' total age.
+
+    Args:
+        tree: its sums, maxs and starts.
+        index, store: the arguments that describe them to `items_at` and to `locate`.
+        randoms: two for each item of a stratified batch, and one for independent draws.
+        least: the probability whose weight is 1, or -1 for the batch's lowest.
+        out: the keys; rows of priorities, probabilities, and those over `least`; places; layouts.
+    """
+    (sums, maxs, starts), (keys, values, places, layouts) = tree, out
+    mass, points = sums[starts[-1]], np.empty(len(keys))
+    slots, numbers, born_us = (np.empty_like(keys) for _ in range(3))
+    if len(randoms) == len(keys):
+        points = randoms * mass
+    else:
+        stratify(randoms, mass, points)
+    tree_find(sums, starts, points, slots)
+    items_at(slots, *index, numbers, keys, blocks := np.empty(len(keys), np.uint32))
+    locate(*store, blocks, numbers, places, layouts, born_us)
+    values[0], values[1] = maxs[slots], sums[slots] / mass
+    with np.errstate(all="ignore"):
+        values[2] = values[1] / (values[1].min() if least < 0 else least)
+    return total_age(born_us, now_us)
+
+
+def read_updates(
+    keys: Array,
+    td_errors: Array,
+    live: tuple[Ints, int, int, int],
+    rule: tuple[float, float, float],
+    slots: Ints,
+    priorities: Floats,
+) -> bool:
+    """Finds the slots and priorities of an ordinary update, and returns False for any other.
+
+    That has contiguous arrays: int64 keys, all live; and for each a float32 or float64 TD error,
+    within the limit. `live` are the arguments of `live_slots`; `rule` is epsilon, clip and limit.
+    """
+    epsilon, clip, limit = rule
+    is_ordinary = (
+        keys.dtype == np.int64 and keys.shape == slots.shape
+        and td_errors.dtype in (np.float32, np.float64)
+        and td_errors.shape in (keys.shape, (*keys.shape, 1))
+        and keys.flags.c_contiguous
+        and td_errors.flags.c_contiguous
+    )
+    if not is_ordinary or ((keys ^ live[0][0, 1]) % STEP).any():
+        return False
+    sizes = np.abs(td_errors.reshape(-1).astype(np.float64))
+    priorities[:] = np.minimum(sizes + epsilon, clip)
+    return bool((sizes <= limit).all()) and live_slots(keys, *live, slots) == len(keys)
