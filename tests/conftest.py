@@ -2,12 +2,13 @@ import contextlib
 import os
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import apex_replay as ar
-from apex_replay_server import Server
+from apex_replay_server import Local, Server
 from support import emptied, free_port, missing
 
 settings.register_profile(
@@ -25,11 +26,31 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
+def pytest_generate_tests(metafunc):
+    marked = metafunc.definition.get_closest_marker
+    if "transport" in metafunc.fixturenames and marked("both") and not marked("service_only"):
+        metafunc.parametrize("transport", ["grpc", "local"])
+
+
 @pytest.fixture
-def serve():
-    """Starts services of the test's own, on free ports."""
+def transport():
+    """What `serve`, `address` and `client` lead to. Tests marked `both` also get "local"."""
+    return "grpc"
+
+
+@pytest.fixture
+def serve(transport):
+    """Starts services of the test's own, on free ports. A Local is one shard, whatever is asked."""
     with contextlib.ExitStack() as stack:
-        yield lambda **options: stack.enter_context(Server(**{"port": 0, **options}))
+
+        def open_local(shards=1, **options):
+            replay = stack.enter_context(Local(**options))
+            return SimpleNamespace(address=replay, close=replay.close)
+
+        def start(**options):
+            return stack.enter_context(Server(**{"port": 0, **options}))
+
+        yield open_local if transport == "local" else start
 
 
 @pytest.fixture
@@ -48,25 +69,27 @@ def peers(serve):
 
 
 # With alpha 1 and epsilon 0, a priority is its mass and the value that was given.
-_PLAIN = {"port": 0, "alpha": 1, "epsilon": 0, "capacity": 300_000}
+_PLAIN = {"alpha": 1, "epsilon": 0, "capacity": 300_000}
 
 
 @pytest.fixture(scope="session")
 def shared_server():
-    with Server(**_PLAIN) as server:
+    with Server(port=0, **_PLAIN) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
 def shared_sharded_server():
-    with Server(shards=3, **_PLAIN) as server:
+    with Server(port=0, shards=3, **_PLAIN) as server:
         yield server
 
 
 @pytest.fixture
-def address(shared_server):
+def address(transport, serve, request):
     """An empty table on one shard, with alpha 1 and epsilon 0."""
-    return emptied(shared_server)
+    if transport == "local":
+        return serve(**_PLAIN).address
+    return emptied(request.getfixturevalue("shared_server"))
 
 
 @pytest.fixture

@@ -85,7 +85,7 @@ class Learner(BaseClient, _Dataset):
         self._prefetcher: Prefetcher | LocalBatches
         if isinstance(cluster, LocalCluster):
             self._prefetcher = LocalBatches(
-                cluster, LocalSampler(cluster, core.warn, core.check_open), spec
+                cluster, LocalSampler(cluster, core.warn, core.check_open, is_learner=True), spec
             )
         else:
             self._prefetcher = Prefetcher(

@@ -10,7 +10,7 @@ import apex_replay as ar
 from support import assert_same, contents, free_port, rows, shard_of
 from waiting import assert_times_out
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.both]
 
 
 def ids(start, stop):
@@ -68,6 +68,7 @@ def test_capacity_is_soft_until_the_hard_ceiling(serve):
         assert client.info().size <= 150
 
 
+@pytest.mark.service_only
 def test_every_shard_trims_on_the_same_batch(serve):
     server = serve(shards=3, capacity=100, hard_capacity=300, trim_every=4, epsilon=0)
     with ar.Client(server.address) as client:
@@ -82,6 +83,7 @@ def test_every_shard_trims_on_the_same_batch(serve):
 
 
 @pytest.mark.slow
+@pytest.mark.service_only
 def test_past_max_bytes_the_oldest_go_with_a_warning(serve, capfd):
     server = serve(shards=2, max_bytes="100kB")
     with ar.Client(server.address) as client:
@@ -123,6 +125,7 @@ def test_late_updates_are_harmless(serve):
 
 
 @pytest.mark.slow
+@pytest.mark.service_only
 def test_keys_are_not_reused_after_a_restart_nor_shared_between_tables(serve):
     port, earlier = free_port(), []
     for _ in range(2):
@@ -158,6 +161,7 @@ def test_no_draws_below_min_size(serve, shards):
         assert (client.info().ready, client.info().sampled) == (True, 32)
 
 
+@pytest.mark.service_only
 def test_a_client_may_start_before_its_server(serve):
     port, keys = free_port(), []
     with ar.Client(f"localhost:{port}", timeout=0.3) as client:
@@ -181,6 +185,7 @@ def test_any_shards_address_finds_the_rest(sharded_client):
             assert [shard.address for shard in client.info().shards] == addresses
 
 
+@pytest.mark.service_only
 def test_a_seed_makes_the_same_calls_give_the_same_batches(serve):
     def run(seed):
         with ar.Client(serve(seed=seed, capacity=500).address) as client:

@@ -12,8 +12,11 @@ from apex_replay._connection.grpc_transport import GrpcTransport
 from apex_replay._trajectory.recorder import Recorder
 from support import add_counting, contents, eventually, shard_pids
 
+pytestmark = pytest.mark.both
+
 
 @pytest.mark.slow
+@pytest.mark.service_only
 def test_400_actor_streams_are_all_served_and_info_answers(serve, monkeypatch):
     server, streams, open_inserts = serve(), [], GrpcTransport.open_inserts
 
@@ -59,6 +62,7 @@ def priorities(ids):
 
 
 @pytest.mark.slow
+@pytest.mark.service_only
 def test_the_actors_of_a_process_take_turns_to_seal_in_the_background(client, address, monkeypatch):
     seal, sealing, company = Recorder.seal, set(), []
 

@@ -13,6 +13,8 @@ from apex_replay_proto.v1 import replay_pb2_grpc
 from support import assert_same, eventually, free_port, shard_pids
 from waiting import assert_times_out
 
+pytestmark = pytest.mark.both
+
 
 def test_params_come_back_as_a_writable_copy_in_their_order(serve):
     address, weights = serve(shards=2).address, np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -52,6 +54,7 @@ def test_an_actor_gets_each_version_at_most_once_and_the_latest_wins(serve):
         assert list(column) == sorted(set(column))
 
 
+@pytest.mark.service_only
 def test_nothing_is_sent_when_params_are_unchanged(serve):
     address = serve().address
     with ar.Learner(address) as learner:
@@ -63,6 +66,7 @@ def test_nothing_is_sent_when_params_are_unchanged(serve):
 
 
 @pytest.mark.slow
+@pytest.mark.service_only
 def test_versions_rise_across_clear_and_restart(serve):
     port, versions = free_port(), []
     address = f"127.0.0.1:{port}"
@@ -78,6 +82,7 @@ def test_versions_rise_across_clear_and_restart(serve):
     assert versions == sorted(set(versions))
 
 
+@pytest.mark.service_only
 def test_params_outlive_their_shard_while_their_learner_runs(serve):
     server = serve(shards=2)
     with ar.Client(server.address) as client, ar.Learner(server.address, batch_size=1) as learner:
@@ -122,6 +127,7 @@ def test_an_actor_can_wait_for_params(serve):
             assert_times_out(hasty, lambda: hasty.wait_for_params(), "to publish newer params")
 
 
+@pytest.mark.service_only
 def test_a_wait_for_params_names_what_else_is_wrong(serve):
     with ar.Actor(serve().address, table="other") as actor:
         with pytest.raises(ar.InvalidInput, match="no table 'other'"):

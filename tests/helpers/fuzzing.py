@@ -144,8 +144,11 @@ def decoded(schema, block):
     store = BlockStore()
     number = store.append(block, blocks.layout_of(schema, block.splits), 0, 0)
     in_block = np.full(block.items, number, np.uint32)
-    gathered = store.locate(in_block, np.arange(block.items)).blocks(SCRATCH)
-    assert blocks.to_plain(schema, gathered, block.items).records == items
+    located = store.locate(in_block, np.arange(block.items))
+    assert blocks.to_plain(schema, located.blocks(SCRATCH), block.items).records == items
+    columns = [np.empty((block.items, size), np.uint8) for size in schema.field_bytes]
+    located.groups()[0].decode(columns)
+    assert np.concatenate(columns, axis=1).tobytes() == items
     return items
 
 

@@ -15,6 +15,8 @@ import apex_replay as ar
 from pages import code
 from support import ROOT, add_counting, assert_law, contents, eventually, run_command
 
+pytestmark = pytest.mark.both
+
 PAGE = (ROOT / "docs/recipes.md").read_text()
 PREAMBLE, *SECTIONS = re.split(r"^## ", PAGE, flags=re.MULTILINE)
 RECIPES = {section.split("\n")[0]: section for section in SECTIONS if "```python" in section}

@@ -56,5 +56,8 @@ def test_the_kernels_own_tests_are_clean(sanitized):
         "tests/server/memory/test_table.py",
         "tests/proto/test_codec.py",
         "tests/client/trajectory/test_fast_path.py",
+        "tests/client/trajectory/test_many_environments.py",
+        "tests/server/memory/test_parts.py",
+        "tests/server/local/test_local.py",
     ]
     assert " passed" in sanitized("-m", "pytest", "-q", *tests)

@@ -57,12 +57,12 @@ class DeadlockCheck:
     def explain(self, obstacle: ReplayError) -> ReplayError:
         """`obstacle` is why this thread waits for the other side."""
         others = self._other_side()
-        if self._cluster.is_local or {check.thread for check in others} != {threading.get_ident()}:
+        if {check.thread for check in others} != {threading.get_ident()}:
             return obstacle
         return ReplayTimeout(
             f"{obstacle}. In this process only the waiting thread {others[0]._verb}, so unless "
-            "another process does, this wait can never end. Add and sample in the table's "
-            "proportion, or in separate threads."
+            f"another {'thread' if self._cluster.is_local else 'process'} does, this wait can "
+            "never end. Add and sample in the table's proportion, or in separate threads."
         )
 
     def _other_side(self) -> list["DeadlockCheck"]:

@@ -61,7 +61,8 @@ class LocalCluster(Cluster):
                 # Unavailable is a disk at fault, which can mend with no help from this process.
                 if threading.active_count() == 1 and isinstance(why := obstacle(), ReplayTimeout):
                     raise ReplayTimeout(
-                        f"gave up {why}. This process has no other thread that could change that."
+                        f"gave up after {deadline.waited_s():.0f} s {why}. This process has no "
+                        "other thread that could change that."
                     )
                 deadline.check(obstacle)
                 with contextlib.suppress(queue.Empty):

@@ -12,6 +12,7 @@ from apex_replay._sampling.reader import Spec
 from apex_replay._sampling.rounds import Drawn
 from apex_replay_proto.arrays import Array
 from apex_replay_proto.codec.schema import Schema
+from apex_replay_proto.transport import FOREVER
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # A draw that goes on waiting flushes only this often, as small blocks compress badly.
@@ -21,10 +22,18 @@ _FLUSH_EVERY_S = 0.25
 class LocalSampler(OnDemandSampler):
     """Any thread may draw. It owns what it has worked out for the last batch, with no lock."""
 
-    def __init__(self, cluster: LocalCluster, warn: Warn, check_open: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        cluster: LocalCluster,
+        warn: Warn,
+        check_open: Callable[[], None],
+        is_learner: bool = False,
+    ) -> None:
         super().__init__(cluster, warn, check_open)
         self._local, self._transport = cluster, cluster.transport
         self._is_queue = cluster.is_queue
+        if is_learner:
+            self._deadlock_check.note_use()
         self._spec: Spec | None = None
         self._columns: tuple[Schema | None, int, Callable[[], list[Array]]] = (None, 0, list)
 
@@ -67,8 +76,8 @@ class LocalSampler(OnDemandSampler):
         return Drawn(keys, values[2], values[1], values[0], schema.build(columns))
 
     def _try(self, spec: Spec, deadline: Deadline) -> Drawn | None:
-        if self._is_queue:  # with a lease, so that Ctrl-C loses no batch
-            return self._ask_queue(spec, deadline, True)[0]
+        if self._is_queue:
+            return self._try_queue(spec, deadline)
         if drawn := self.draw_now(spec):
             return drawn
         # This shows in `info` that a reader waits, and brings the counts that say why.
@@ -76,3 +85,14 @@ class LocalSampler(OnDemandSampler):
         response = self._transport.sample_nothing(request, deadline.remaining_s()).result()
         self._local.note_stats(self._local.shards[0], response.stats)
         return None
+
+    def _try_queue(self, spec: Spec, deadline: Deadline) -> Drawn | None:
+        """With a lease, so that Ctrl-C loses no batch."""
+        try:
+            return self._ask_queue(spec, deadline, True)[0]
+        finally:
+            if self._is_finished:  # a signal handler has closed the client, perhaps before the draw
+                progress = self.reader.progress
+                progress.kept = progress.used
+                request = pb.SampleRequest(table=self._local.table, reader=progress)
+                self._transport.sample_nothing(request, FOREVER)

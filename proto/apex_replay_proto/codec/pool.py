@@ -20,7 +20,7 @@ _MIN_COMPRESSED_BYTES = 128
 # An encoding must save a tenth to be worth its time.
 _WORTHWHILE = 0.9
 _MIN_STRIDE = 16
-_SMALL_BYTES, _SAMPLE_FRAMES = 1024, 256
+_SMALL_BYTES, _SAMPLE_FRAMES = 1024, 128
 
 
 def image_stride(frame_shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> int:

@@ -19,6 +19,7 @@ from apex_replay_server.local.shard_lock import ShardLock
 from apex_replay_server.memory.items import Found
 from apex_replay_server.shard.opening import open_shard
 from apex_replay_server.shard.requests import Insert, params_nest
+from apex_replay_server.shard.service import NotFound
 from apex_replay_server.shard.table_service import TableService
 from apex_replay_server.storage.steps import MustRestart, run_now
 
@@ -93,7 +94,10 @@ class LocalTransport:
     def describe(
         self, request: pb.DescribeRequest, timeout_s: float, waits_to_connect: bool = False
     ) -> Done[pb.DescribeResponse]:
-        return Done(self._lock.exclusively(lambda: self._shard.describe(request)))
+        try:
+            return Done(self._lock.exclusively(lambda: self._shard.describe(request)))
+        except NotFound as error:  # a client makes this call first
+            raise InvalidInput(str(error).replace("this service", "this Local")) from None
 
     def note_answered(self) -> None:
         pass

@@ -26,6 +26,8 @@ from support import (
     shard_pids,
 )
 
+pytestmark = pytest.mark.both
+
 
 def our_threads():
     return {each for each in threading.enumerate() if each.name.startswith("apex-replay ")}
@@ -38,6 +40,7 @@ def connections_to(server):
 
 
 @pytest.mark.slow
+@pytest.mark.service_only
 def test_a_program_ends_while_a_daemon_thread_waits_for_room_in_a_queue(serve):
     address = serve(sampler="fifo", capacity=8).address
     script = f"""if True:
@@ -56,6 +59,7 @@ def test_a_program_ends_while_a_daemon_thread_waits_for_room_in_a_queue(serve):
     assert (process.returncode, "Traceback" in log) == (0, False), log
 
 
+@pytest.mark.service_only
 def test_a_signal_handler_closes_an_actor_that_the_ratio_holds(serve):
     address = serve(samples_per_insert=1, ratio_tolerance=8).address
     script = f"""if True:
@@ -127,7 +131,10 @@ def test_a_signal_handler_may_close_a_reader_of_a_queue_at_any_moment(serve, mak
 
             with reader, contextlib.suppress(ar.InvalidInput, ar.Unavailable):
                 seen.extend(draw().id)
-                eventually(lambda: make is ar.Client or writer.info().sampled > len(seen))
+                has_prefetch = make is ar.Learner and isinstance(address, str)
+                eventually(
+                    lambda waits=has_prefetch: not waits or writer.info().sampled > len(seen)
+                )
                 sys.setprofile(close)
                 try:
                     batch = draw()
@@ -143,6 +150,7 @@ def test_a_signal_handler_may_close_a_reader_of_a_queue_at_any_moment(serve, mak
 
 @pytest.mark.slow
 @pytest.mark.parametrize("handler", ["client.close()", "signal.default_int_handler(2, None)"])
+@pytest.mark.service_only
 def test_a_real_signal_inside_grpc_leaves_nothing_hanging(address, handler):
     script = f"""if True:
         import random, signal, time, apex_replay as ar
@@ -188,6 +196,7 @@ def test_priority_fn_may_poll_params_while_the_actor_closes(address):
     assert len(contents(address).keys) == 5
 
 
+@pytest.mark.service_only
 def test_a_dropped_actor_waits_past_its_timeout_for_a_service_that_starts_late(serve):
     port = free_port()
     add_counting(ar.Actor(f"127.0.0.1:{port}", timeout=0.05), 5)
@@ -280,6 +289,7 @@ def test_closed_clients_leave_no_connection_or_thread(shared_sharded_server, sha
     eventually(lambda: our_threads() <= threads)
 
 
+@pytest.mark.service_only
 def test_dropped_clients_are_collected_and_send_what_they_hold(serve):
     server, references = serve(), []
     threads, (pid,) = our_threads(), shard_pids(server)
@@ -305,6 +315,7 @@ def test_dropped_clients_are_collected_and_send_what_they_hold(serve):
 @pytest.mark.parametrize(
     ("method", "target"), [("fork", "act"), ("forkserver", "act"), ("fork", "act_in_a_thread")]
 )
+@pytest.mark.service_only
 def test_an_actor_left_open_in_a_child_of_multiprocessing_sends_its_steps(
     address, tmp_path, method, target
 ):

@@ -23,6 +23,8 @@ from apex_replay_server.shard.writer_fairness import WriterFairness
 from support import add_counting, contents, eventually, run_command, running, shard_of
 from waiting import assert_times_out
 
+pytestmark = pytest.mark.both
+
 
 class Simulation:
     """Clients that read the shards' counters one at a time, in any order of events."""
@@ -202,11 +204,12 @@ def test_a_learner_that_has_inserted_demonstrations_waits_for_actors_that_start_
 
     with ThreadPoolExecutor(1) as pool, ar.Client(address) as late:
         learning = pool.submit(learn)
-        eventually(lambda: "unless another process does" in caplog.text or learning.done())
+        eventually(lambda: "this wait can never end" in caplog.text or learning.done())
         late.insert({"x": np.arange(40)})
         assert len(learning.result()) == 5
 
 
+@pytest.mark.service_only
 def test_a_wait_that_another_process_can_end_is_no_error(serve):
     address = serve(samples_per_insert=1, ratio_tolerance=8).address
     script = f"""if True:
@@ -230,6 +233,7 @@ def test_a_wait_that_another_process_can_end_is_no_error(serve):
 
 
 @pytest.mark.slow
+@pytest.mark.service_only
 def test_status_says_which_side_waits_and_a_held_actor_outlasts_its_timeout(serve):
     address = serve(samples_per_insert=1, ratio_tolerance=20).address
     with ar.Actor(address, timeout=0.3) as actor, ThreadPoolExecutor(1) as pool:
@@ -270,6 +274,7 @@ def test_a_client_that_is_held_times_out_with_the_reason(serve):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("hand_over", ["thread", "process"])
+@pytest.mark.service_only
 def test_an_actor_made_here_for_a_worker_is_waited_for(serve, hand_over):
     address = serve(samples_per_insert=1).address
     with ar.Actor(address) as actor, ar.Learner(address, timeout=0.3) as learner:
@@ -301,6 +306,7 @@ def test_the_turn_goes_to_the_longest_wait_until_it_gets_on_or_goes():
     assert not fairness.must_yield(1, 1.6, 11.8)
 
 
+@pytest.mark.service_only
 def test_a_writer_leaves_room_for_one_that_has_waited_longer_and_then_has_its_own_turn(serve):
     address = serve(samples_per_insert=1, ratio_tolerance=20).address  # so blocks have 10 items
     with (

@@ -6,7 +6,7 @@ import pytest
 import apex_replay as ar
 from support import assert_same, contents, eventually, free_port, unchanging
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.both]
 NAN, INF = float("nan"), float("inf")
 
 
@@ -153,6 +153,7 @@ def test_an_actor_is_told_at_once_that_the_table_has_another_schema(client, addr
     assert_same(contents(address).data["action"], np.array([1, 2], np.int32))
 
 
+@pytest.mark.service_only
 def test_a_refusal_in_the_background_is_raised_by_the_next_call(client, address):
     with ar.Actor(address) as actor:
         actor.add(0, 0, 0, 1, False)  # the table has no schema yet, and this makes no item
@@ -187,13 +188,13 @@ def test_a_learner_checks_updates_at_once(client, address):
 
 
 def test_an_unknown_table_is_named_with_those_that_exist(address):
-    message = "no table 'repaly'; this service has 'replay'"
+    message = "no table 'repaly'; this (service|Local) has 'replay'"
     for kind, call in [
         (ar.Client, ar.Client.info),
         (ar.Learner, next),
         (ar.Actor, lambda actor: actor.add(**step(0))),
     ]:
-        with kind(address, table="repaly") as client, pytest.raises(ar.InvalidInput, match=message):
+        with pytest.raises(ar.InvalidInput, match=message), kind(address, table="repaly") as client:
             call(client)
 
 

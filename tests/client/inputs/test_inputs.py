@@ -12,7 +12,7 @@ import pytest
 import apex_replay as ar
 from support import assert_same, contents, key_order
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.both]
 
 
 @pytest.mark.parametrize("envs", [None, 2])

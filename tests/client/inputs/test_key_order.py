@@ -11,7 +11,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
 from support import assert_same, emptied, key_order, map_nest, run_command, shard_of
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.both]
 
 
 def observation(value):
@@ -74,6 +74,7 @@ def test_an_actors_nests_keep_their_order(sharded_address, kind):
 
 
 @pytest.mark.slow
+@pytest.mark.service_only
 def test_a_shard_that_joins_later_takes_the_order_of_the_others(peers):
     addresses, start = peers
     first = start(2)
@@ -102,6 +103,7 @@ def test_after_a_clear_the_next_first_insert_sets_it_for_clients_old_and_new(sha
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{"shards": 2}, {"sampler": "fifo"}])
+@pytest.mark.service_only
 def test_it_outlasts_a_restart_a_snapshot_and_an_export(serve, tmp_path, options):
     with serve(data_dir=tmp_path / "data", **options) as server:
         with ar.Client(server.address) as client:
@@ -119,6 +121,7 @@ def test_it_outlasts_a_restart_a_snapshot_and_an_export(serve, tmp_path, options
         assert [name for name in file if name.count("/") == 1] == ["obs/position", "obs/height"]
 
 
+@pytest.mark.service_only
 def test_on_the_wire_the_schema_is_sorted_and_the_order_is_beside_it(client, address):
     client.insert({"b": [1], "c": {"y": [2], "x": [3]}, "a": [4]})
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:

@@ -11,6 +11,8 @@ from apex_replay_proto.codec.schema import DTYPES
 from reference import Step, assert_stored, transitions
 from support import assert_same, contents, rows
 
+pytestmark = pytest.mark.both
+
 
 @pytest.mark.core
 @pytest.mark.parametrize("shape", [(), (1,), (3, 2), (40, 9), (0,)])

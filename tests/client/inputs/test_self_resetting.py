@@ -13,7 +13,7 @@ from reference import assert_stored, sequences, transitions
 from support import contents, sealing_every
 from taping import Tape, assert_as_taped, play, vector_env
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.both]
 
 
 def play_single(env, actor, resets_by_hand=False):
@@ -49,7 +49,9 @@ def test_a_single_environment_gives_the_items_of_the_plain_one(address, wrapper,
     if says_mode:
         actor = ar.Actor(address, gamma=0.9, autoreset=mode)
     else:
-        actor = pickle.loads(pickle.dumps(ar.Actor.for_env(address, env, gamma=0.9)))
+        actor = ar.Actor.for_env(address, env, gamma=0.9)
+        if isinstance(address, str):
+            actor = pickle.loads(pickle.dumps(actor))
     with sealing_every(20), actor:
         play_single(env, actor)
     assert_stored(address, [tape.steps], transitions, 3, 0.9)

@@ -14,7 +14,7 @@ from apex_replay._sampling.columns import Recycler
 from support import contents, eventually, free_port
 from waiting import assert_times_out
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.both]
 
 
 def test_beta_follows_the_batches_delivered_not_those_prefetched(client, address):
@@ -65,6 +65,7 @@ def test_with_no_prefetch_each_batch_reflects_every_update(sharded_client, shard
 
 
 @pytest.mark.parametrize(("prefetch", "most"), [(1, 1), (7, 7), (None, 64)])
+@pytest.mark.service_only
 def test_prefetch_is_bounded(client, address, prefetch, most):
     keys = client.insert({"id": np.arange(9)})
     with ar.Learner(address, batch_size=1, prefetch=prefetch) as learner:
@@ -89,6 +90,7 @@ def test_with_no_prefetch_an_earlier_update_in_flight_does_not_pass_for_the_last
             assert np.bincount(learner.sample().id).tolist() == [98, 1, 1]
 
 
+@pytest.mark.service_only
 def test_batches_fetched_for_a_fast_loop_are_dropped_after_a_pause(client, address, monkeypatch):
     keys = client.insert({"id": [0, 1]}, [1, 0])
     with ar.Learner(address, batch_size=1) as learner:
@@ -122,6 +124,7 @@ def test_sample_times_out_but_iterating_waits_and_says_why(serve, caplog, monkey
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("quiet_s", "notices"), [(60, 1), (0, 3)])
+@pytest.mark.service_only
 def test_a_client_that_waits_again_and_again_says_so_rarely(
     address, caplog, monkeypatch, quiet_s, notices
 ):

@@ -12,7 +12,7 @@ from apex_replay._sampling import planning
 from apex_replay_proto.v1 import replay_pb2 as pb
 from support import assert_law, shard_of
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.both]
 ITEMS = 30
 
 

@@ -11,6 +11,8 @@ from reference import Step, assert_stored, expected, sequences, transitions
 from support import assert_same, rows, sealing_every
 from taping import MODES, Tape, play
 
+pytestmark = pytest.mark.both
+
 gym.register_envs(ale_py)
 SHORT = {"max_num_frames_per_episode": 200}
 

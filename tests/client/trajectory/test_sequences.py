@@ -9,7 +9,7 @@ from reference import Step, assert_stored, sequences
 from support import contents, emptied, sealing_every
 from taping import MODES, play, vector_env
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.both]
 
 
 def test_sequences_worked_on_paper(address):

@@ -15,7 +15,7 @@ import apex_replay as ar
 from reference import Step, assert_stored, episodes_of, transitions
 from support import contents, emptied, eventually, sealing_every
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.both]
 
 
 def cartpole_steps(limits):
@@ -150,6 +150,7 @@ def test_flush_sends_finished_windows_only(client, address):
     assert stored.priorities[:2].tolist() == [0, 1]  # the second has 8 standing in for 16
 
 
+@pytest.mark.service_only
 def test_steps_arrive_with_no_flush(client, address):
     with ar.Actor(address, n_step=3) as actor:
         count(actor, 0, [1] * 5, terminated=[0, 0, 0, 0, 1])

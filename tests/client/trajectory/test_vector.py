@@ -11,7 +11,7 @@ from reference import Step, assert_stored, transitions
 from support import contents, emptied, rows, sealing_every
 from taping import ENVS, MODES, assert_as_taped, play, vector_env
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.both]
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -103,3 +103,28 @@ def test_every_item_leaves_through_remove(options, act, left):
     act(real.table)
     assert removed == list(range(10 - left))
     assert real.ids(real.table.scan(0, 10)) == list(range(10 - left, 10))
+
+
+def test_a_dropped_segment_is_used_again_unless_located_items_lie_in_it():
+    store, layout, held = BlockStore(), blocks.layout_of(SCHEMA, ()), {}
+    count = (1 << 18) // layout.record_bytes
+    for turn in range(200):
+        records = bytes([turn]) * (count * layout.record_bytes)
+        number = store.append(blocks.Block(count, records), layout, turn * count, 0)
+        store.drop_before(number, will_refill=True)
+        if turn in (5, 40):
+            held[turn] = store.locate(np.array([number], np.uint32), np.array([turn * count]))
+    for turn, items in held.items():
+        assert set(next(items.blocks(Scratch())).records) == {turn}
+    assert np.frombuffer(store.segments[-1], np.uint8)[20 * len(records)] != 0  # not fresh
+
+
+def test_keys_that_a_restart_has_jumped_over_are_not_live():
+    index = Index(8, first_key=1)
+    index.add(3, block=0)
+    index.numbering.jump(3, 1 + 10 * keys.STEP)
+    index.add(2, block=1)
+    index.remove(range(1))
+    slots, _ = index.live_slots(1 + keys.STEP * np.arange(-1, 13))
+    assert slots.tolist() == [-1, -1, 1, 2, *[-1] * 7, 3, 4, -1]
+    assert (index.items_at(np.arange(1, 5))[1] // keys.STEP).tolist() == [1, 2, 10, 11]

@@ -17,7 +17,7 @@ from support import add_counting, contents, eventually
 from tunnel import Tunnel
 from waiting import assert_times_out
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.both]
 
 
 def ids(start, stop):
@@ -61,7 +61,7 @@ def test_a_learner_that_closes_gives_back_what_it_fetched_ahead(serve, prefetch)
             with ar.Learner(address, batch_size=batch_size, prefetch=prefetch) as learner:
                 seen += [learner.sample(), learner.sample()]
                 used = sum(map(len, seen))
-                if prefetch and used + batch_size <= 100:
+                if prefetch and isinstance(address, str) and used + batch_size <= 100:
                     eventually(lambda used=used: client.info().sampled > used)
             assert (client.info().sampled, client.info().size) == (used, 100 - used)
         seen.append(client.sample(6))
@@ -69,6 +69,7 @@ def test_a_learner_that_closes_gives_back_what_it_fetched_ahead(serve, prefetch)
     assert (np.concatenate([batch.obs for batch in seen])[50:, 0] == frames[:50]).all()
 
 
+@pytest.mark.service_only
 def test_items_given_back_are_exported_too(serve):
     address = serve(sampler="fifo").address
     with ar.Client(address) as client, ar.Learner(address, batch_size=2, prefetch=2) as learner:
@@ -79,6 +80,7 @@ def test_items_given_back_are_exported_too(serve):
 
 
 @pytest.mark.slow
+@pytest.mark.service_only
 def test_a_batch_lost_on_the_way_is_delivered_again(serve):
     address = serve(sampler="fifo").address
     with contextlib.closing(Tunnel(address)) as tunnel, ar.Client(address) as direct:
@@ -177,6 +179,7 @@ def test_an_actor_that_closes_waits_for_a_slow_learner(serve):
         assert seen.result() == list(range(24))
 
 
+@pytest.mark.service_only
 def test_forked_copies_of_a_learner_are_readers_of_their_own(serve):
     address = serve(sampler="fifo", capacity=100).address
     with ar.Client(address) as client:

@@ -14,7 +14,7 @@ from support import assert_law, shard_of
 from table_driver import Driver
 from waiting import assert_times_out
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.both]
 
 
 def drawn(address, batches, **options):

@@ -176,7 +176,8 @@ def read_updates(
     """
     epsilon, clip, limit = rule
     is_ordinary = (
-        keys.dtype == np.int64 and keys.shape == slots.shape
+        keys.dtype == np.int64
+        and keys.shape == slots.shape
         and td_errors.dtype in (np.float32, np.float64)
         and td_errors.shape in (keys.shape, (*keys.shape, 1))
         and keys.flags.c_contiguous

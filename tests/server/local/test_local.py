@@ -1,0 +1,334 @@
+"""What is particular to a Local. The tests marked `both` show that it behaves as a service does."""
+
+import contextlib
+import gc
+import itertools
+import pickle
+import sys
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import apex_replay as ar
+from apex_replay_cli.loadtest.workloads import record
+from apex_replay_server import Local
+from apex_replay_server.memory import kernels
+from support import add_counting, assert_same, contents, eventually, native, running
+
+
+def run_script(script):
+    with running([sys.executable, "-c", "if True:" + script]) as process:
+        output, errors = process.communicate(timeout=60)
+    assert (process.returncode, errors) == (0, "")
+    return output
+
+
+def train(replay, steps=400, **options):
+    """Returns all that the batches held, but for their keys."""
+    seen = []
+    with ar.Actor(replay) as actor, ar.Learner(replay, batch_size=8, **options) as learner:
+        for t in range(steps):
+            add_counting(actor, 1, start=t, episode=50, q_values=lambda t: t % 7)
+            if t > 20:
+                learner.update(batch := learner.sample(), batch.obs % 11 * 0.3)
+                seen.append((batch.data, batch.probability, batch.priority, batch.weight))
+    return tuple(seen)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "options", [{}, {"sampler": "rank"}, {"samples_per_insert": 8, "ratio_tolerance": 200}], ids=str
+)
+def test_a_seed_gives_the_same_batches_whatever_the_clock_does(options):
+    def run(seed, speed, **learner_options):
+        ticks = itertools.count(time.monotonic(), speed)
+        with (
+            mock.patch("time.monotonic", ticks.__next__),
+            Local(seed=seed, capacity=100, trim_every=7, **options) as replay,
+        ):
+            return train(replay, 200, timeout=None, **learner_options)
+
+    assert_same(first := run(0, 1e-9), run(0, 0.3, prefetch=4))
+    assert [data["obs"].tolist() for data, *_ in first] != [
+        data["obs"].tolist() for data, *_ in run(1, 1e-9)
+    ]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"sampler": "uniform"},
+        {"sampler": "rank"},
+        {"terminal_bias": 3, "priority_clip": 4, "epsilon": 0},
+    ],
+    ids=str,
+)
+def test_with_one_seed_it_draws_just_what_a_service_draws(serve, options):
+    options |= {"seed": 5, "capacity": 300, "trim_every": 9}
+    ways = itertools.product(
+        ("batch", "memory", "none"), (True, False), {True, options.get("sampler") != "uniform"}
+    )
+    ways, results = list(ways), []
+    for address in (serve(**options).address, Local(**options)):
+        seen = []
+        with ar.Client(address) as client, ar.Learner(address, prefetch=0) as learner:
+            for turn, (normalize, stratified, replace) in enumerate(ways * 3):
+                ids = np.arange(40 * turn, 40 * turn + 40)
+                # Blocks of two layouts, and at first no mass at all.
+                frames = (
+                    ids[:, None, None] + np.arange(4)[:, None] * (turn % 2) + np.zeros(200, int)
+                )
+                client.insert(
+                    {"id": ids, "obs": frames, "terminated": ids % 3 == 0}, ids % 5 * bool(turn)
+                )
+                batch = client.sample(
+                    16, normalize=normalize, stratified=stratified, replace=replace
+                )
+                learner.update(batch, (batch.id % 13 * -0.7).astype(np.float32))
+                learner.flush()
+                seen.append((batch.data, batch.probability, batch.priority, batch.weight))
+            info = client.info()
+        results.append((*seen, np.array([info.size, info.sampled, info.stale_updates, info.mass])))
+    assert_same(*results)
+
+
+def test_c_and_numpy_give_the_same_batches():
+    results = []
+    for module in (native(kernels), kernels.twin):
+        with (
+            mock.patch.object(kernels, "active", module),
+            Local(seed=1, capacity=90, priority_clip=2) as replay,
+        ):
+            results.append(
+                train(replay, 250) + train(replay, 50, stratified=False, normalize="memory")
+            )
+    assert_same(*results)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda keys, errors: (keys, errors * np.nan), r"td_errors\[0\] is nan"),
+        (lambda keys, errors: (keys, errors * 1e61), "at most 1e"),
+        (lambda keys, errors: (keys, errors[:3]), "must have 4 values"),
+        (lambda keys, errors: (keys, errors.reshape(2, 2)), "must have 4 values"),
+        (lambda keys, errors: (keys + 1, errors), "belongs to shard 1"),
+        (lambda keys, errors: (keys.astype(np.int32), errors), "cannot hold a key"),
+        (lambda keys, errors: (keys.astype(np.float64), errors), "cannot hold a key"),
+    ],
+)
+def test_a_wrong_update_is_refused_and_changes_nothing(spoil, message):
+    with Local() as replay, ar.Client(replay) as client, ar.Learner(replay) as learner:
+        keys, mass = client.insert({"id": np.arange(4)}, 1), client.info().mass
+        with pytest.raises(ar.InvalidInput, match=message):
+            learner.update(*spoil(keys, np.full(4, 9.0)))
+        assert client.info().mass == mass
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("n_step", [1, 3, 200])
+def test_an_item_is_drawable_within_128_steps_of_its_window(n_step):
+    with Local() as replay, ar.Actor(replay, n_step=n_step) as actor, ar.Client(replay) as client:
+        sizes = []
+        for t in range(600):
+            add_counting(actor, 1, start=t)
+            sizes.append(client.info().size)
+    lags = [taken - n_step + 1 - size for taken, size in enumerate(sizes, 1)]
+    assert max(lags) <= 128
+    assert len(set(sizes)) <= 6
+
+
+@pytest.mark.core
+def test_in_partial_batches_that_counts_the_steps_of_the_items_own_environment():
+    with Local() as replay, ar.Client(replay) as client:
+        actor = ar.Actor(replay, n_step=1, num_envs=8, autoreset="disabled")
+        for t in range(130):
+            ids = np.arange(1 if t else 8)
+            actor.add(ids * 0 + t, ids, 0, ids * 0 + t + 1, False, info={"env_id": ids})
+        assert client.info().size > 100
+
+
+def test_a_draw_that_would_wait_flushes_the_actors_of_every_thread_and_no_other_locals():
+    with Local(min_size=10) as replay, Local() as other, ThreadPoolExecutor(1) as pool:
+        here, there, stranger = (ar.Actor(where, n_step=1) for where in (replay, replay, other))
+        add_counting(here, 5)
+        add_counting(stranger, 5)
+        pool.submit(add_counting, there, 5, start=5).result()
+        assert set(ar.Learner(replay, batch_size=10).sample().obs) == set(range(10))
+        add_counting(here, 5, start=5)
+        ar.Client(replay).sample(10)
+        assert (ar.Client(replay).info().size, ar.Client(other).info().size) == (10, 0)
+
+
+def test_it_starts_no_thread_process_or_socket_and_needs_no_main_guard(tmp_path):
+    assert "ok" in run_script(f"""
+        import os, numpy, psutil, apex_replay as ar
+        from apex_replay_server import Local
+        me = psutil.Process()
+        threads = me.num_threads()
+        replay = Local(data_dir={str(tmp_path)!r})
+        actor, learner = ar.Actor(replay), ar.Learner(replay, batch_size=4, prefetch=2)
+        for t in range(300):
+            actor.add(t, 0, 0, t + 1, False)
+        learner.update(learner.sample(), numpy.ones(4))
+        learner.publish([1.0])
+        assert actor.poll_params().data == [1.0]
+        del actor
+        assert ar.Client(replay).info().size == 300
+        assert (me.num_threads(), me.children(), me.net_connections("all")) == (threads, [], [])
+        print("ok")
+    """)
+
+
+def test_a_wait_that_no_thread_can_end_is_an_error_at_once():
+    output = run_script("""
+        import apex_replay as ar
+        from apex_replay_server import Local
+        queue = ar.Actor(Local(sampler="fifo", capacity=4), n_step=1, timeout=None)
+        for call in (
+            lambda: next(ar.Learner(Local(min_size=5), timeout=None)),
+            lambda: ar.Actor(Local(), timeout=None).wait_for_params(),
+            lambda: [queue.add(t, 0, 0, t + 1, False) for t in range(99)],
+            queue.close,
+        ):
+            try:
+                call()
+            except ar.ReplayTimeout as error:
+                print(error)
+    """)
+    reasons = ["min_size of 5", "publish params", "queue is full", "queue is full"]
+    for line, reason in zip(output.splitlines(), reasons, strict=True):
+        assert reason in line
+        assert "no other thread" in line
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no fork")
+def test_it_works_beside_environments_that_fork_and_a_child_cannot_use_it(tmp_path):
+    output = run_script(f"""
+        import os, sys, gymnasium as gym, apex_replay as ar
+        from apex_replay_server import Local
+        replay = Local(data_dir={str(tmp_path)!r})
+        actor, learner = ar.Actor(replay), ar.Learner(replay)
+        for t in range(200):
+            actor.add([0.0] * 4, 0, 0, [0.0] * 4, False)
+        if not os.fork():
+            for call in (learner.sample, actor.flush, lambda: ar.Client(replay)):
+                try:
+                    call()
+                except ar.InvalidInput as error:
+                    print("Server" in str(error))
+            replay.close()
+            sys.exit()
+        os.wait()
+        makers = [lambda: gym.make("CartPole-v1")] * 2
+        envs = gym.vector.AsyncVectorEnv(makers, context="fork", autoreset_mode="SameStep")
+        many, obs = ar.Actor.for_env(replay, envs), envs.reset(seed=0)[0]
+        for _ in range(50):
+            next_obs, reward, terminated, truncated, info = envs.step([0, 1])
+            many.add(obs, [0, 1], reward, next_obs, terminated, truncated, info=info)
+            obs = next_obs
+            learner.sample()
+        envs.close()
+    """)
+    assert output.split() == ["True"] * 3
+    assert len(contents(Local(data_dir=tmp_path)).keys) == 300  # the exit has closed the actors
+
+
+def test_it_cannot_be_sent_to_another_process():
+    with Local() as replay:
+        for value in (replay, ar.Actor(replay), ar.Learner(replay)):
+            with pytest.raises(ar.InvalidInput, match=r"apex_replay_server\.Server"):
+                pickle.dumps(value)
+
+
+@pytest.mark.parametrize(
+    "options", [{"capacity": 500}, {"capacity": 500, "samples_per_insert": 4}], ids=str
+)
+def test_threads_may_share_it(options):
+    def act(number):
+        with ar.Actor(replay, n_step=1) as actor:
+            add_counting(actor, 3000, start=10_000 * number, priority=lambda t: t % 9 + 1)
+
+    def learn():
+        with ar.Learner(replay, batch_size=32) as learner, contextlib.suppress(ar.InvalidInput):
+            for batch in learner:
+                assert (batch.next_obs == batch.obs + 1).all()
+                assert (batch.priority == batch.obs % 9 + 1).all()
+                learner.update(batch, batch.priority)
+
+    with ThreadPoolExecutor(5) as pool, Local(epsilon=0, **options) as replay:
+        learners = [pool.submit(learn) for _ in range(2)]
+        list(pool.map(act, range(3)))
+        eventually(lambda: ar.Client(replay).info().sampled)
+        assert ar.Client(replay).info().inserted == 9000
+    for each in learners:
+        each.result()
+
+
+def test_closing_it_closes_its_clients_and_frees_its_memory():
+    replay = Local()
+    actor, learner = ar.Actor(replay), ar.Learner(replay)
+    table = weakref.ref(replay._transport._shard.table("replay").table)
+    add_counting(actor, 5)
+    learner.sample()
+    replay.close()
+    replay.close()
+    assert table() is None
+    for call in (actor.flush, learner.sample, lambda: ar.Client(replay)):
+        with pytest.raises(ar.InvalidInput, match=r"Local is\b"):
+            call()
+    actor.close()
+
+
+def test_it_closes_once_it_and_its_clients_are_dropped(tmp_path):
+    gc.disable()  # they must be in no cycle
+    try:
+        actor = ar.Actor(Local(data_dir=tmp_path))
+        add_counting(actor, 5)
+        del actor
+        assert len(contents(Local(data_dir=tmp_path)).keys) == 5
+    finally:
+        gc.enable()
+
+
+def test_a_dropped_actor_waits_for_room_in_a_queue_and_holds_nobody_up():
+    with Local(sampler="fifo", capacity=4) as replay, ar.Learner(replay, batch_size=2) as learner:
+        add_counting(ar.Actor(replay, n_step=4), 6)
+        assert [t for _ in range(3) for t in learner.sample().obs] == list(range(6))
+
+
+def test_its_options_are_a_tables_and_a_file_may_hold_a_services_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("APEX_REPLAY_CAPACITY", "7")
+    config = tmp_path / "replay.toml"
+    config.write_text('shards = 4\nport = 1\ntoken_file = "none"\n[tables.a]\ncapacity = "2k"\n')
+    with Local(config=config, tables={"b": {"min_size": 3}}) as replay:
+        a, b = (ar.Client(replay, table=name, token="any", tls=True).info() for name in "ab")
+        assert (a.capacity, len(a.shards), b.capacity, b.min_size) == (2000, 1, 2_000_000, 3)
+    for options, message in [
+        ({"shards": 2}, "use Server"),
+        ({"capcity": 1}, "mean 'capacity'"),
+        ({"alpha": -1}, "alpha is -1"),
+    ]:
+        with pytest.raises(ar.InvalidInput, match=message):
+            Local(**options)
+
+
+@pytest.mark.slow
+def test_atari_items_take_about_what_they_take_in_a_service(serve):
+    steps, sizes = list(itertools.chain(*record("atari").episodes())), []
+    for address in (serve().address, Local()):
+        with ar.Client(address) as client:
+            with ar.Actor(address) as actor:
+                for number, step in enumerate(steps):
+                    actor.add(*step)
+                    if number > 3 and isinstance(address, Local):
+                        client.sample(2)
+            sizes.append(client.info().size_bytes)
+    assert sizes[1] < 1.2 * sizes[0]
