@@ -40,7 +40,8 @@ class Actor(BaseActor):
         autoreset: how the environment resets itself: "next_step", "same_step" or "disabled". A
             vector environment needs it; a single one is taken to be reset by its caller.
         priority_fn: gives initial priorities to items that have no other. It gets a dict like a
-            batch's data, for some hundreds of items, in the thread that calls `add` or `flush`.
+            batch's data, for some hundreds of items, in the thread that calls `add` or `flush`;
+            or on a Local, in one whose draw would have to wait.
         keep_q_values: also stores `q_values` and `next_q_values` with each item.
     """
 

@@ -42,10 +42,10 @@ def test_every_page_with_python_has_a_test():
 
 
 def test_the_readme(serve):
-    address = serve(shards=2, min_size="1k").address
-    run_script(script_of("README.md", address))
-    with ar.Client(address) as client:
-        assert (client.info().size, client.info().sampled >= 51_200) == (2000, True)
+    script = script_of("README.md", serve(shards=2, min_size="1k").address)
+    script += "print(ar.Client(replay).info().size, ar.Client(replay).info().sampled >= 128_000)"
+    moved, changes = re.subn(r"replay = Local.*: (replay = )", r"\1", script)
+    assert (changes, run_script(script), run_script(moved)) == (1, "2000 True\n", "2000 True\n")
 
 
 def test_the_guide():
@@ -59,13 +59,13 @@ def test_the_guide():
 
 @pytest.mark.slow
 def test_the_settings_that_stand_in_for_the_peers():
-    first, second = script_of("docs/moving.md").rsplit("server = ", 1)
+    first, second = script_of("docs/moving.md").rsplit("replay = ", 1)
     draw = """
-ar.Client(server.address).insert({"id": [0, 1]}, [1, 32])
+ar.Client(replay).insert({"id": [0, 1]}, [1, 32])
 batch = learner.sample()
 print(batch.weight[batch.id == 1][0])
 """
-    weights = run_script(f"{first}{draw}server = {second}{draw}").split()
+    weights = run_script(f"{first}replay = server.address{draw}replay = {second}{draw}").split()
     # Masses of 1 and 32 ** 0.6 = 8, under a beta of 0.4.
     np.testing.assert_allclose([*map(float, weights)], 8**-0.4, rtol=1e-4)
 

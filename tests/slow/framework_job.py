@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict
 
 import apex_replay as ar
-from apex_replay_server import Server
+from apex_replay_server import Local, Server
 
 warnings.simplefilter("error", UserWarning)  # PyTorch warns of arrays that are not writable
 
@@ -66,7 +66,7 @@ def check_inputs(address, client, floats, integers, dtype):
     assert ar.sequence_priority(floats([[1.0, 3.0]], dtype), integers([[1, 1]]), 0.5) == [2.5]
 
 
-def check_outputs(client):
+def check_outputs(address, client):
     client.clear()
     client.insert({"obs": np.arange(64, dtype=np.float32).repeat(8192).reshape(64, -1)})
     batches = [client.sample(32) for _ in range(3)]
@@ -88,7 +88,7 @@ def check_outputs(client):
     assert "td_errors[0] is nan" in refusal(client.update, keys, torch.zeros(32) / 0)
 
     network = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
-    with ar.Learner(client.info().shards[0].address) as learner:
+    with ar.Learner(address) as learner:
         learner.publish(network.state_dict())
     state = client.fetch_params().to("cpu").data
     torch.testing.assert_close(state, dict(network.state_dict()), rtol=0, atol=0)
@@ -165,20 +165,44 @@ def check_moves_outlast_their_batches(client):
         assert all((batch.obs == batch.id[:, None]).all() for batch in moved)
 
 
-def main():
-    with Server(port=0, alpha=1, epsilon=0) as server, ar.Client(server.address) as client:
+def check_fast_path(address, client):
+    """After the first step, tensors and TensorDicts on the CPU never need the Python path."""
+    client.clear()
+    obs = [TensorDict({"x": torch.full((2, 3), float(t))}, batch_size=[2]) for t in range(5)]
+    with (
+        ar.Actor(address, n_step=1, num_envs=2, autoreset="same_step") as actor,
+        mock.patch.object(actor._sender, "add", wraps=actor._sender.add) as python_path,
+    ):
+        for t in range(4):
+            action, reward = strided([t, t], "int64"), needing_grad([1.0, 2.0], "bfloat16")
+            ended, info = torch.tensor([t == 2, False]), {"final_obs": obs[t + 1] * 10}
+            actor.add(obs[t], action, reward, obs[t + 1], ended, info=info)
+    assert python_path.call_count == 1
+    batch = client.sample(64)
+    assert ((batch.action + 1) * np.where(batch.terminated, 10, 1) == batch.next_obs["x"].T).all()
+
+
+def check_all(address):
+    with ar.Client(address) as client:
         for dtype in ("float32", "float16", "bfloat16"):
-            check_inputs(server.address, client, needing_grad, torch.tensor, dtype)
-            check_inputs(server.address, client, strided, torch.tensor, dtype)
-            check_inputs(server.address, client, jnp.array, jnp.array, dtype)
-        check_outputs(client)
+            check_inputs(address, client, needing_grad, torch.tensor, dtype)
+            check_inputs(address, client, strided, torch.tensor, dtype)
+            check_inputs(address, client, jnp.array, jnp.array, dtype)
+        check_fast_path(address, client)
+        check_outputs(address, client)
         check_moves(client)
         assert "device is 'gpu'" in refusal(client.sample(1).to, "gpu")
         for device in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]:
-            check_tensordicts(server.address, client, device)
-            check_overwriting(server.address, client, device)
+            check_tensordicts(address, client, device)
+            check_overwriting(address, client, device)
         if torch.cuda.is_available():
             check_moves_outlast_their_batches(client)
+
+
+def main():
+    with Server(port=0, alpha=1, epsilon=0) as server, Local(alpha=1, epsilon=0) as replay:
+        check_all(server.address)
+        check_all(replay)
     print("all checks passed")
 
 

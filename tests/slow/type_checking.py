@@ -11,13 +11,14 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 import apex_replay as ar
-from apex_replay_server import Server
+from apex_replay_server import Local, Server
 from apex_replay_server.ray import RayServer
 env, learner = gym.make("CartPole-v1"), ar.Learner("host")
 """
 MISTAKES = [
     "Server(capcity=5)",
     "Server(sampler='rnak')",
+    "Local(shards=2)",
     "RayServer(shrads=2)",
     "ar.Learner('host', normalize='memroy')",
     "ar.Learner('host', bacth_size=4)",
@@ -31,6 +32,7 @@ MISTAKES = [
     "from apex_replay_server import Sever",
 ]
 RIGHT = [
+    "ar.Learner(Local(capacity='1M', seed=0))",
     "Server(capacity='2M', min_size=1e3, alpha=1, tables={'a': {'sampler': 'rank'}})",
     "ar.Actor('host', num_envs=2, autoreset=gym.vector.AutoresetMode.SAME_STEP)",
     "assert_type(ar.Actor.for_env('host', env, n_step=3), ar.Actor)",

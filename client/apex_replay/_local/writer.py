@@ -45,6 +45,8 @@ class LocalWriter(Writer):
             super().wait(deliver_and_check, deadline, waits_while_paced)
 
     def _deliver(self) -> None:
+        if self._cluster.is_closed:  # by a signal handler, which has stored these same steps
+            return
         self._now += _TURN_S
         self._take_events(self._delivery, 0)
         self._calls += self._settle(self._delivery, self._now).calls

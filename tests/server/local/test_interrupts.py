@@ -49,14 +49,19 @@ def assert_exact(replay):
     assert info.mass == (ids + 1).sum()
 
 
+# Every so many moments, or in the slow tests, every one.
+STRIDES = [23, pytest.param(1, marks=pytest.mark.slow)]
+
+
+@pytest.mark.parametrize("stride", STRIDES)
 @pytest.mark.parametrize("has_disk", [False, True])
-def test_ctrl_c_at_any_moment_loses_repeats_and_damages_nothing(tmp_path, has_disk):
+def test_ctrl_c_at_any_moment_loses_repeats_and_damages_nothing(tmp_path, has_disk, stride):
     options = {"capacity": 5, "hard_capacity": 7, "trim_every": 2, "alpha": 1, "epsilon": 0}
     options["data_dir"] = tmp_path if has_disk else None
     with sealing_every(2), Local(**options) as replay:
         actor, learner = ar.Actor(replay, n_step=1), ar.Learner(replay, batch_size=4)
         add(actor, 0)
-        for moment in itertools.count(0, 17 if has_disk else 5):
+        for moment in itertools.count(0, stride):
             with (
                 contextlib.suppress(KeyboardInterrupt),
                 signal_at(moment, signal.default_int_handler) as raised,
@@ -74,9 +79,10 @@ def test_ctrl_c_at_any_moment_loses_repeats_and_damages_nothing(tmp_path, has_di
         assert_exact(Local(**options))
 
 
+@pytest.mark.parametrize("stride", STRIDES)
 @pytest.mark.parametrize("what", ["actor", "replay"])
-def test_a_handler_may_close_at_any_moment_and_every_step_taken_is_kept(tmp_path, what):
-    for moment in itertools.count(0, 11):
+def test_a_handler_may_close_at_any_moment_and_every_step_taken_is_kept(what, stride):
+    for moment in itertools.count(0, stride):
         replay = Local(capacity=100, alpha=1, epsilon=0)
         with sealing_every(2):
             actor, learner = ar.Actor(replay, n_step=1), ar.Learner(replay, batch_size=4)
