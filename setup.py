@@ -20,6 +20,7 @@ def kernels(name: str, sources: list[str]) -> Extension:
             f"{FRAMES}/buffers.h",
             f"{FRAMES}/frames.h",
             f"{STEPS}/steps.h",
+            f"{STEPS}/add.h",
             f"{TREE}/items.h",
         ],
         include_dirs=[FRAMES],
@@ -39,7 +40,7 @@ setup(
         kernels("apex_replay_server.memory.kernels._native", [f"{TREE}/tree.c", f"{TREE}/items.c"]),
         kernels(
             "apex_replay._trajectory.kernels._native",
-            [f"{STEPS}/{part}.c" for part in ("module", "add", "values")],
+            [f"{STEPS}/{part}.c" for part in ("module", "add", "arguments", "values")],
         ),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

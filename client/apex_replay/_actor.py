@@ -104,21 +104,10 @@ class Actor(BaseActor):
             info: the step's info, for a vector environment or one that resets itself.
         """
         self._core.check()
-        step = (
-            obs,
-            action,
-            reward,
-            next_obs,
-            terminated,
-            truncated,
-            q_values,
-            next_q_values,
-            priority,
-            discount,
-            extras,
-            None,
-            info,
-        )
+        step = (  # as in fast_path.ARGUMENTS
+            obs, action, reward, next_obs, terminated, truncated,
+            q_values, next_q_values, priority, discount, extras, None, info,
+        )  # fmt: skip
         if self._sender.add_fast(step):
             return
         step_info = self._read_info(info)

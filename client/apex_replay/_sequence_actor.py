@@ -79,21 +79,10 @@ class SequenceActor(BaseActor):
             info: the step's info, for a vector environment or one that resets itself.
         """
         self._core.check()
-        given = (
-            obs,
-            action,
-            reward,
-            next_obs,
-            terminated,
-            truncated,
-            None,
-            None,
-            priority,
-            1.0,
-            extras,
-            state,
-            info,
-        )
+        given = (  # as in fast_path.ARGUMENTS
+            obs, action, reward, next_obs, terminated, truncated,
+            None, None, priority, 1.0, extras, state, info,
+        )  # fmt: skip
         if self._sender.add_fast(given):
             return
         carried = {"action": action}

@@ -176,7 +176,7 @@ class StepSender:
             warn,
             self._cluster.is_local,
         )
-        recorder.hold_at_most(self._backlog.max_items())
+        recorder.hold_at_most(self._backlog.seal_items())
         return recorder
 
     def _table_schema(self) -> Schema | None:
@@ -209,7 +209,7 @@ class StepSender:
             self._cluster.check_open()  # a signal handler may have closed it, and sent these steps
             self._is_due, self._sealed = True, sealed
             self._submit_sealed()
-            recorder.hold_at_most(self._backlog.max_items())
+            recorder.hold_at_most(self._backlog.seal_items())
         self._is_due, self._waiting_since = False, time.monotonic()
 
     def _submit_sealed(self) -> None:

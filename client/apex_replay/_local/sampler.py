@@ -39,21 +39,7 @@ class LocalSampler(OnDemandSampler):
 
     def draw(self, spec: Spec, deadline: Deadline) -> Drawn:
         self._deadlock_check.note_use()
-        drawn, flush_at = list[Drawn](), 0.0
-
-        def has_drawn() -> bool:
-            nonlocal flush_at
-            self._check_open()
-            batch = self._try(spec, deadline)
-            if batch is None and time.monotonic() >= flush_at:
-                self._deadlock_check.flush_all_actors()
-                flush_at = time.monotonic() + _FLUSH_EVERY_S
-                batch = self._try(spec, deadline)
-            drawn.extend([batch] if batch else [])
-            return bool(drawn)
-
-        self._local.wait_for_change(has_drawn, lambda: self._obstacle(spec), deadline)
-        return drawn[0]
+        return self.draw_now(spec) or self._wait_to_draw(spec, deadline)
 
     def draw_now(self, spec: Spec) -> Drawn | None:
         """The fast path of `draw`. Returns None, with nothing changed, if the batch needs that."""
@@ -74,6 +60,23 @@ class LocalSampler(OnDemandSampler):
         for group in groups:
             group.decode(columns)
         return Drawn(keys, values[2], values[1], values[0], schema.build(columns))
+
+    def _wait_to_draw(self, spec: Spec, deadline: Deadline) -> Drawn:
+        drawn, flush_at = list[Drawn](), 0.0
+
+        def has_drawn() -> bool:
+            nonlocal flush_at
+            self._check_open()
+            batch = self._try(spec, deadline)
+            if batch is None and time.monotonic() >= flush_at:
+                self._deadlock_check.flush_all_actors()
+                flush_at = time.monotonic() + _FLUSH_EVERY_S
+                batch = self._try(spec, deadline)
+            drawn.extend([batch] if batch else [])
+            return bool(drawn)
+
+        self._local.wait_for_change(has_drawn, lambda: self._obstacle(spec), deadline)
+        return drawn[0]
 
     def _try(self, spec: Spec, deadline: Deadline) -> Drawn | None:
         if self._is_queue:

@@ -59,14 +59,16 @@ def nodes_of(nest: Nest, key: object = None) -> list[tuple[int, object, int, Any
 
 
 def _to_plain(value: Any) -> Any:
-    """For what C cannot read, such as a tensor: a dict, an array in C order, or else None."""
+    """For what C cannot read, such as a tensor: a dict, a tuple, an array in C order, or None."""
     try:
         if isinstance(value, Mapping):
             return to_dict("", value)
+        if isinstance(value, tuple):
+            return tuple(value)
         if hasattr(value, "detach"):
-            # A tensor on the CPU, with no gradient and of a dtype that NumPy has, allows this.
-            with contextlib.suppress(TypeError, RuntimeError):
-                return np.asarray(value.numpy(), order="C")
-        return None if isinstance(value, tuple) else np.asarray(to_array("", value), order="C")
+            # As `to_array` does, unless the tensor's dtype is one that NumPy lacks.
+            with contextlib.suppress(TypeError):
+                return np.asarray(value.numpy(force=True), order="C")
+        return np.asarray(to_array("", value), order="C")
     except Exception:  # the Python path will say what is wrong
         return None

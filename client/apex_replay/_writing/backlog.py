@@ -72,12 +72,18 @@ class Backlog:
 
     def max_items(self) -> int:
         most = max_items(self._view, self.keeps_ratio)
-        if self.envs == 1 or self._view.is_paced:
+        return most if self._view.is_paced else max(most, self.envs * _ENV_STEPS)
+
+    def seal_items(self) -> int:
+        """The most items that an actor makes at once.
+
+        They are in order of environment, so they must be a small part of the table. Otherwise a
+        trim would keep the last environments' items and none of the first ones'.
+        """
+        most, capacity = self.max_items(), self._view.settings.capacity
+        if self.envs == 1 or not capacity:  # which is 0 until the service has been found
             return most
-        # A seal orders its items by environment, so it must be a small part of the table, or else
-        # a trim would keep the last environments' items and none of the first ones'.
-        small_part = self._view.settings.capacity // _SEALS_IN_CAPACITY or most
-        return max(min(max(most, self.envs * _ENV_STEPS), small_part), self.envs)
+        return min(most, max(capacity // _SEALS_IN_CAPACITY, 1))
 
     def block_items(self, items: int, at_least: int = 1) -> int:
         return block_items(self._view, self.keeps_ratio, items, at_least)

@@ -19,6 +19,7 @@ from support import map_nest, native
 ODD = [None, np.nan, -np.inf, 1e39, 1e61, -1, 2, 7, 2**70, 0.5, True, "1", [1], np.float16(1), 0.1]
 ODD += [np.datetime64(1, "s"), np.uint8(1), np.ones(2), np.ones((3, 1)), np.ones((3, 4, 1)), 1j]
 ODD += [{}, (), {"a": 1}, (1, 2), np.array([None] * 3), [{}] * 3, b"x", np.bytes_(b"x"), 2**53 + 1]
+ODD += [np.array(255, np.uint8).view(bool), np.full(3, 2, np.uint8).view(bool)]
 DTYPES = ["f4", "f4", "f8", "f8", "i8", "i8", "i4", "u1", "u8", "?", "f2", "c8"]
 SHAPES = [(), (), (1,), (3,), (2, 2), (0,)]
 FINAL_NAMES = ["final_obs", "final_observation", "terminal_observation"]

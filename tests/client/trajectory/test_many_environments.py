@@ -3,6 +3,7 @@
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 
 import apex_replay as ar
@@ -11,7 +12,7 @@ from apex_replay._trajectory.kernels import twin
 from apex_replay_proto.codec import kernels as block_kernels
 from apex_replay_server import Local
 from reference import Step, expected, sequences, transitions
-from support import assert_same, contents, native, rows
+from support import assert_same, contents, native, rows, shard_pids
 
 pytestmark = pytest.mark.both
 
@@ -72,11 +73,25 @@ def test_the_groups_of_a_seal_leave_out_no_environment(address, monkeypatch, gro
     check(address, steps_of, range(7), sequences, 4, 2, 1)
 
 
-def test_a_table_smaller_than_a_seal_keeps_items_of_every_environment(serve):
-    address = serve(capacity=8000, hard_capacity=8000).address
+@pytest.mark.parametrize("ratio", [{}, {"samples_per_insert": 1, "ratio_tolerance": "1M"}], ids=str)
+def test_a_table_smaller_than_a_seal_keeps_items_of_every_environment(serve, ratio):
+    address = serve(capacity=8000, hard_capacity=8000, **ratio).address
     with ar.Actor(address, n_step=1, num_envs=1000, autoreset="same_step") as actor:
         play(actor, 1000, 30)
     assert np.bincount(contents(address).data["extras"]["env"], minlength=1000).min() >= 6
+
+
+@pytest.mark.service_only
+def test_a_small_table_does_not_shrink_what_an_actor_holds_while_its_shard_is_silent(serve):
+    server = serve(capacity=1000)
+    with ar.Actor(server.address, num_envs=20, autoreset="same_step", timeout=5) as actor:
+        play(actor, 20, 1)
+        (shard := psutil.Process(shard_pids(server)[0])).suspend()
+        try:
+            play(actor, 20, 200)
+        finally:
+            shard.resume()
+    assert ar.Client(server.address).info().inserted == 20 * 201
 
 
 def test_an_observation_is_stored_about_once():

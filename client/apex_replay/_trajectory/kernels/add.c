@@ -3,206 +3,11 @@
  * It either does what the Python path would, or changes nothing and leaves the step to that, which
  * alone raises errors. It first reads every argument, which may run Python code and so a signal
  * handler. Only then does it look at the log, and from there on no Python code runs. */
-#include "steps.h"
-
-enum { NO_AUTORESET, NEXT_STEP, SAME_STEP, DISABLED };
-enum { NO_STEP = -1, MAX_CARRIED = 4, STACK_VALUES = 32, AHEAD = 16 };
-/* The entries of StepLog's counts. */
-enum { STEPS, OBSERVATIONS, FRESH, LONGEST, COUNTS };
-/* StepLog.tables(), and then Autoreset.flags. */
-enum { TABLE_STEPS, TABLE_OBS, LAST_STEP, LAST_OBS, TIME, FRESH_OF, TABLE_COUNTS, HAS_ENDED, HAS_ROW, BUFFERS };
-/* fast_path.ARGUMENTS */
-enum { OBS, ACTION, REWARD, NEXT_OBS, TERMINATED, TRUNCATED, Q_VALUES, NEXT_Q_VALUES, PRIORITY, DISCOUNT,
-       EXTRAS, STATE, INFO, ARGUMENTS };
-/* fast_path.INFO_KEYS. The names of an episode's last observation follow. */
-enum { ENV_ID, ENV_ID_MASK, TIMED_OUT, FIRST_FINAL_NAME };
-
-typedef struct { int argument; Nest nest; Py_buffer table; } Carried;
-
-typedef struct {
-    Py_buffer buffers[BUFFERS];
-    Nest obs;
-    Carried carried[MAX_CARRIED]; /* the action is the first */
-    int carried_count, takes[ARGUMENTS];
-    Reader reader; /* with no values */
-    PyObject *info_keys;
-    int64_t envs, most_values;
-    long long mode, max_env_steps;
-    int is_vector, is_declared; /* as in Autoreset */
-    double reward_limit, priority_limit;
-} Log;
-
-/* A step's arguments, once read. Those that were not given are NULL. */
-typedef struct {
-    int64_t rows, q_width, next_q_width;
-    const Value *env_ids, *obs, *next_obs, *carried[MAX_CARRIED];
-    const Value *reward, *terminated, *truncated, *q_values, *next_q_values, *priority, *discount;
-    uint8_t *final_obs; /* in same_step mode, the last observation of each row that ends */
-} Given;
-
-/* ------------------------------------------------------------------------------ The arguments */
-
-static int has_shape_of_column(const Value *value, int64_t rows) {
-    const Py_ssize_t *shape = value->view.shape;
-    return !value->ndim || (shape[0] == rows && (value->ndim == 1 || (value->ndim == 2 && shape[1] == 1)));
-}
-
-static const Value *read_column(Reader *reader, PyObject *object, int64_t rows) {
-    const Value *value = read_value(reader, object);
-    return value && has_shape_of_column(value, rows) ? value : NULL;
-}
-
-/* *width is the number of values for each row: 1 for the chosen action's alone. */
-static const Value *read_q_values(const Log *log, Reader *reader, PyObject *object, int64_t rows, int64_t *width) {
-    const Value *value = read_value(reader, object);
-    if (!value) return NULL;
-    const Py_ssize_t *shape = value->view.shape;
-    if (has_shape_of_column(value, rows)) *width = 1;
-    else if (value->ndim == 2 && shape[0] == rows) *width = shape[1];
-    else *width = value->ndim == 1 && !log->is_vector ? shape[0] : 0;
-    return *width ? value : NULL;
-}
+#include "add.h"
 
 static inline int64_t env_of(const Given *given, int64_t row) {
     return given->env_ids ? (int64_t)number_at(given->env_ids, row) : row;
 }
-
-static inline int ends(const Given *given, int64_t row) {
-    return number_at(given->terminated, row) == 1 || number_at(given->truncated, row) == 1;
-}
-
-/* A borrowed reference, or NULL. */
-static PyObject *entry(const Log *log, PyObject *dict, int key) {
-    return PyDict_GetItem(dict, PyTuple_GetItem(log->info_keys, key));
-}
-
-static int read_env_ids(const Log *log, Reader *reader, PyObject *info, Given *given) {
-    if (!entry(log, info, ENV_ID) || entry(log, info, ENV_ID_MASK)) return 1;
-    PyObject *object = Py_NewRef(entry(log, info, ENV_ID));
-    const Value *ids = given->env_ids = read_value(reader, object);
-    Py_DECREF(object);
-    if (!ids || ids->ndim != 1 || !is_integer(ids) || !(given->rows = ids->view.shape[0])) return 0;
-    uint8_t *is_seen = calloc(log->envs, 1);
-    int fine = is_seen != NULL;
-    for (int64_t row = 0; row < given->rows && fine; row++) {
-        double env = number_at(ids, row);
-        fine = env >= 0 && env < log->envs && !is_seen[(int64_t)env]++;
-    }
-    return free(is_seen), fine;
-}
-
-/* The dict of one row, from a vector environment's list or from a single environment. */
-static PyObject *dict_of_row(PyObject *info, int64_t row) {
-    if (PyDict_CheckExact(info)) return info;
-    PyObject *dict = row < PyList_Size(info) ? PyList_GetItem(info, row) : NULL;
-    return dict && PyDict_CheckExact(dict) ? dict : NULL;
-}
-
-/* Stable-Baselines3's list of dicts. A row that has timed out must not count as terminated. */
-static int check_list_of_dicts(const Log *log, Reader *reader, PyObject *info, const Given *given) {
-    if (PyList_Size(info) != given->rows) return 0;
-    for (int64_t row = 0, first = reader->count; row < given->rows; row++) {
-        PyObject *dict = dict_of_row(info, row), *flag = dict ? entry(log, dict, TIMED_OUT) : NULL;
-        if (!dict) return 0;
-        if (!flag || flag == Py_False) continue;
-        Py_INCREF(flag);
-        const Value *value = read_value(reader, flag);
-        int fine = value && !value->ndim && (value->kind == PYTHON_BOOL || value->kind == '?') &&
-                   !(number_at(value, 0) && number_at(given->terminated, row));
-        release_from(reader, first), Py_DECREF(flag);
-        if (!fine) return 0;
-    }
-    return 1;
-}
-
-/* Which key of `info` has last observations, or -1. */
-static int final_name(const Log *log, PyObject *info, int64_t rows) {
-    int has_columns = log->is_vector && PyDict_CheckExact(info);
-    for (int name = FIRST_FINAL_NAME; info != Py_None && name < PyTuple_Size(log->info_keys); name++)
-        for (int64_t row = 0; row < (has_columns ? 1 : rows); row++) {
-            PyObject *dict = dict_of_row(info, row), *found = dict ? entry(log, dict, name) : NULL;
-            if (found && (found != Py_None || !has_columns)) return name;
-        }
-    return -1;
-}
-
-/* The length of a list, or of an array of objects, or -1 for anything else. */
-static int64_t object_count(const Reader *reader, PyObject *column) {
-    Py_buffer view;
-    if (PyList_CheckExact(column)) return PyList_Size(column);
-    if ((PyObject *)Py_TYPE(column) != reader->array_type) return -1;
-    if (PyObject_GetBuffer(column, &view, PyBUF_STRIDES | PyBUF_FORMAT) < 0) return PyErr_Clear(), -1;
-    int64_t count = view.ndim && !strcmp(view.format, "O") ? view.shape[0] : -1;
-    return PyBuffer_Release(&view), count;
-}
-
-/* A vector environment's dict has them in a `column`: one nest of rows, or an object for each row. */
-static int copy_final_obs(const Log *log, Reader *reader, PyObject *info, int name, PyObject *column,
-                          const Given *given, int64_t endings) {
-    int64_t objects = column ? object_count(reader, column) : given->rows, first = reader->count;
-    if (objects < 0 && PyList_Check(column)) return 0;
-    const Value *stacked = objects < 0 ? read_nest(reader, &log->obs, column, given->rows) : NULL;
-    if (!stacked && objects != given->rows) return 0;
-    uint8_t *to = given->final_obs;
-    for (int64_t row = 0; row < given->rows; row++) {
-        if (!ends(given, row)) continue;
-        if (!endings--) return 0;
-        if (stacked) copy_rows(&log->obs, stacked, row, 1, to);
-        else {
-            PyObject *dict = column ? NULL : dict_of_row(info, row);
-            PyObject *own = column ? PySequence_GetItem(column, row) : Py_XNewRef(dict ? entry(log, dict, name) : NULL);
-            const Value *arrays = own ? read_nest(reader, &log->obs, own, ONE) : NULL;
-            if (arrays) copy_rows(&log->obs, arrays, 0, 1, to);
-            release_from(reader, first), Py_XDECREF(own);
-            if (!arrays) return 0;
-        }
-        to += log->obs.row_bytes;
-    }
-    return 1;
-}
-
-/* Autoreset.last_observations */
-static int read_final_obs(const Log *log, Reader *reader, PyObject *info, Given *given, int64_t *endings) {
-    for (int64_t row = 0; row < given->rows; row++) *endings += ends(given, row);
-    int name = *endings ? final_name(log, info, given->rows) : -1;
-    if (!*endings || log->mode != SAME_STEP) return name < 0;
-    if (name < 0 || !(given->final_obs = malloc(*endings * log->obs.row_bytes + 1))) return 0;
-    PyObject *column = log->is_vector && PyDict_CheckExact(info) ? Py_NewRef(entry(log, info, name)) : NULL;
-    int fine = copy_final_obs(log, reader, info, name, column, given, *endings);
-    Py_XDECREF(column);
-    return fine;
-}
-
-static int read_arguments(const Log *log, Reader *reader, PyObject *const *args, Given *g, int64_t *endings) {
-    PyObject *info = log->mode == NO_AUTORESET ? Py_None : args[INFO];
-    int is_list = log->is_vector && PyList_CheckExact(info);
-    if (info != Py_None && !is_list && !PyDict_CheckExact(info)) return 0;
-    if (log->is_vector && PyDict_CheckExact(info) && !read_env_ids(log, reader, info, g)) return 0;
-    if ((args[EXTRAS] != Py_None && !log->takes[EXTRAS]) || (args[STATE] != Py_None && !log->takes[STATE])) return 0;
-
-    int64_t rows = g->rows, nest_rows = log->is_vector ? rows : ONE;
-    for (int i = 0; i < log->carried_count; i++) {
-        int argument = log->carried[i].argument;
-        if (argument == NEXT_Q_VALUES && args[argument] == Py_None) argument = Q_VALUES;
-        if (!(g->carried[i] = read_nest(reader, &log->carried[i].nest, args[argument], nest_rows))) return 0;
-    }
-    return (g->obs = read_nest(reader, &log->obs, args[OBS], nest_rows)) &&
-           (g->next_obs = read_nest(reader, &log->obs, args[NEXT_OBS], nest_rows)) &&
-           (g->reward = read_column(reader, args[REWARD], rows)) &&
-           (g->terminated = read_column(reader, args[TERMINATED], rows)) &&
-           (g->truncated = read_column(reader, args[TRUNCATED], rows)) &&
-           (g->discount = read_column(reader, args[DISCOUNT], rows)) &&
-           (args[PRIORITY] == Py_None || (g->priority = read_column(reader, args[PRIORITY], rows))) &&
-           (args[Q_VALUES] == Py_None || (g->q_values = read_q_values(log, reader, args[Q_VALUES], rows, &g->q_width))) &&
-           (args[NEXT_Q_VALUES] == Py_None ||
-            (g->next_q_values = read_q_values(log, reader, args[NEXT_Q_VALUES], rows, &g->next_q_width))) &&
-           (g->q_width <= 1 || (log->carried->nest.nodes->container == ARRAY && is_integer(g->carried[0]) &&
-                                has_shape_of_column(g->carried[0], rows))) &&
-           (!is_list || check_list_of_dicts(log, reader, info, g)) &&
-           (log->mode == NO_AUTORESET || read_final_obs(log, reader, info, g, endings));
-}
-
-/* ------------------------------------------------------------------------------------ The log */
 
 static double best_of(const Value *q, int64_t row, int64_t width) {
     double best = -INFINITY;
@@ -265,7 +70,8 @@ static int64_t write_rows(const Log *log, const Given *g, int64_t endings) {
         Step step;
         int64_t env = env_of(g, row);
         if (row + AHEAD < g->rows) PREFETCH(&steps[row + AHEAD]);
-        if (env < 0 || env >= log->envs || last_obs[env] < 0 || last_obs[env] >= counts[OBSERVATIONS]) return -1;
+        if (env < 0 || env >= log->envs || last_obs[env] < 0 || last_obs[env] >= counts[OBSERVATIONS])
+            return -1;
         if (!take_numbers(log, g, row, &step) || (g->rows < log->envs && !has_row[env])) return -1;
         int is_same = is_same_row(&log->obs, g->obs, row, table + last_obs[env] * size);
         int is_open = last_step[env] != NO_STEP, is_end = step.terminated || step.truncated;
@@ -287,7 +93,8 @@ static int64_t write_rows(const Log *log, const Given *g, int64_t endings) {
             memcpy(table + (free_row + row) * size, g->final_obs + done++ * size, size);
     for (int i = 0; i < log->carried_count; i++) {
         const Carried *each = &log->carried[i];
-        copy_rows(&each->nest, g->carried[i], 0, g->rows, (uint8_t *)each->table.buf + counts[STEPS] * each->nest.row_bytes);
+        copy_rows(&each->nest, g->carried[i], 0, g->rows,
+                  (uint8_t *)each->table.buf + counts[STEPS] * each->nest.row_bytes);
     }
     return free_row;
 }
@@ -296,7 +103,8 @@ static int64_t write_rows(const Log *log, const Given *g, int64_t endings) {
 static void commit(const Log *log, int64_t rows, int64_t first_next_obs) {
     const Py_buffer *b = log->buffers;
     int64_t *counts = b[TABLE_COUNTS].buf, *last_step = b[LAST_STEP].buf, *last_obs = b[LAST_OBS].buf;
-    int64_t *times = b[TIME].buf, *fresh_of = b[FRESH_OF].buf, at = counts[STEPS], longest = counts[LONGEST];
+    int64_t *times = b[TIME].buf, *fresh_of = b[FRESH_OF].buf, at = counts[STEPS],
+            longest = counts[LONGEST];
     uint8_t *has_ended = b[HAS_ENDED].buf, *has_row = b[HAS_ROW].buf;
     for (int64_t row = 0; row < rows; row++) {
         Step *step = (Step *)b[TABLE_STEPS].buf + at + row;
@@ -316,26 +124,27 @@ static PyObject *py_add(PyObject *capsule, PyObject *const *two, Py_ssize_t coun
     if (count != 2 || PyTuple_Size(two[1]) != ARGUMENTS) return raise_problem("the step is wrong");
     int64_t seal_at = PyLong_AsLongLong(two[0]), endings = 0, first_next_obs = -1;
     if (PyErr_Occurred()) return NULL;
-    if (!has_room(log, 0, seal_at)) Py_RETURN_FALSE; /* before a tensor is copied in vain */
+    if (!has_room(log, 0, seal_at)) return PyBool_FromLong(0); /* before a tensor is copied in vain */
     PyObject *args[ARGUMENTS];
     for (int i = 0; i < ARGUMENTS; i++) args[i] = PyTuple_GetItem(two[1], i);
     Value few[STACK_VALUES];
     Reader reader = log->reader;
     reader.values = log->most_values <= STACK_VALUES ? few : malloc(log->most_values * sizeof(Value));
     Given given = {.rows = log->envs};
-    if (reader.values && read_arguments(log, &reader, args, &given, &endings) && has_room(log, given.rows, seal_at))
-        RUN(given.rows * log->obs.row_bytes > LONG_WORK_BYTES / 2, first_next_obs = write_rows(log, &given, endings));
+    if (reader.values && read_arguments(log, &reader, args, &given, &endings) &&
+        has_room(log, given.rows, seal_at))
+        RUN(given.rows * log->obs.row_bytes > LONG_WORK_BYTES / 2,
+            first_next_obs = write_rows(log, &given, endings));
     if (first_next_obs >= 0) commit(log, given.rows, first_next_obs);
     release_from(&reader, 0), free(given.final_obs);
     if (reader.values != few) free(reader.values);
     return PyErr_Occurred() ? NULL : PyBool_FromLong(first_next_obs >= 0);
 }
 
-/* ----------------------------------------------------------------------------------- Setting up */
-
 static void let_go(Log *log) {
     for (int i = 0; i < BUFFERS; i++) PyBuffer_Release(&log->buffers[i]);
-    for (int i = 0; i < MAX_CARRIED; i++) free_nest(&log->carried[i].nest), PyBuffer_Release(&log->carried[i].table);
+    for (int i = 0; i < MAX_CARRIED; i++)
+        free_nest(&log->carried[i].nest), PyBuffer_Release(&log->carried[i].table);
     free_nest(&log->obs);
     Py_DECREF(log->reader.array_type), Py_DECREF(log->reader.scalar_type);
     Py_DECREF(log->reader.to_plain), Py_DECREF(log->info_keys);
@@ -346,8 +155,8 @@ static void close_capsule(PyObject *capsule) { let_go(PyCapsule_GetPointer(capsu
 
 static Problem hold(Log *log, PyObject *tables, PyObject *obs, PyObject *carried) {
     int64_t count = PyList_Size(carried);
-    if (PyTuple_Size(tables) != BUFFERS || count < 1 || count > MAX_CARRIED || !compile_nest(&log->obs, obs) ||
-        PyTuple_Size(log->info_keys) < FIRST_FINAL_NAME)
+    if (PyTuple_Size(tables) != BUFFERS || count < 1 || count > MAX_CARRIED ||
+        !compile_nest(&log->obs, obs) || PyTuple_Size(log->info_keys) < FIRST_FINAL_NAME)
         return "the arguments are wrong";
     for (int i = 0; i < BUFFERS; i++)
         if (PyObject_GetBuffer(PyTuple_GetItem(tables, i), &log->buffers[i], PyBUF_WRITABLE) < 0)
@@ -356,7 +165,8 @@ static Problem hold(Log *log, PyObject *tables, PyObject *obs, PyObject *carried
     for (; log->carried_count < count; log->carried_count++) {
         Carried *each = &log->carried[log->carried_count];
         PyObject *nodes, *table;
-        if (!PyArg_ParseTuple(PyList_GetItem(carried, log->carried_count), "iOO", &each->argument, &nodes, &table) ||
+        if (!PyArg_ParseTuple(PyList_GetItem(carried, log->carried_count), "iOO", &each->argument,
+                              &nodes, &table) ||
             each->argument < 0 || each->argument >= ARGUMENTS || !compile_nest(&each->nest, nodes) ||
             PyObject_GetBuffer(table, &each->table, PyBUF_WRITABLE) < 0)
             return "a carried nest is wrong";
@@ -364,8 +174,9 @@ static Problem hold(Log *log, PyObject *tables, PyObject *obs, PyObject *carried
     }
     const Py_buffer *b = log->buffers;
     log->envs = COUNT(b[LAST_STEP]);
-    int agree = COUNT(b[LAST_OBS]) == log->envs && COUNT(b[TIME]) == log->envs && COUNT(b[FRESH_OF]) == log->envs &&
-                b[HAS_ENDED].len == log->envs && b[HAS_ROW].len == log->envs && COUNT(b[TABLE_COUNTS]) == COUNTS &&
+    int agree = COUNT(b[LAST_OBS]) == log->envs && COUNT(b[TIME]) == log->envs &&
+                COUNT(b[FRESH_OF]) == log->envs && b[HAS_ENDED].len == log->envs &&
+                b[HAS_ROW].len == log->envs && COUNT(b[TABLE_COUNTS]) == COUNTS &&
                 b[TABLE_STEPS].itemsize == sizeof(Step) && (log->is_vector || log->envs == 1);
     return agree ? NULL : WRONG_LENGTHS;
 }
@@ -376,15 +187,17 @@ PyObject *py_adder(PyObject *self, PyObject *args) {
     PyObject *tables, *obs, *carried;
     Log set = {0};
     Reader *reader = &set.reader;
-    if (!PyArg_ParseTuple(args, "O!OO!O!O!OO!LppLdd", &PyTuple_Type, &tables, &obs, &PyList_Type, &carried,
-                          &PyType_Type, &reader->array_type, &PyType_Type, &reader->scalar_type,
-                          &reader->to_plain, &PyTuple_Type, &set.info_keys, &set.mode, &set.is_vector,
-                          &set.is_declared, &set.max_env_steps, &set.reward_limit, &set.priority_limit))
+    if (!PyArg_ParseTuple(args, "O!OO!O!O!OO!LppLdd", &PyTuple_Type, &tables, &obs, &PyList_Type,
+                          &carried, &PyType_Type, &reader->array_type, &PyType_Type,
+                          &reader->scalar_type, &reader->to_plain, &PyTuple_Type, &set.info_keys,
+                          &set.mode, &set.is_vector, &set.is_declared, &set.max_env_steps,
+                          &set.reward_limit, &set.priority_limit))
         return NULL;
     Log *log = malloc(sizeof(Log));
     if (!log) return raise_problem(NO_MEMORY);
     *log = set;
-    Py_INCREF(reader->array_type), Py_INCREF(reader->scalar_type), Py_INCREF(reader->to_plain), Py_INCREF(set.info_keys);
+    Py_INCREF(reader->array_type), Py_INCREF(reader->scalar_type), Py_INCREF(reader->to_plain),
+        Py_INCREF(set.info_keys);
     Problem problem = hold(log, tables, obs, carried);
     PyObject *capsule = problem ? NULL : PyCapsule_New(log, NULL, close_capsule);
     if (!capsule) return let_go(log), raise_problem(problem ? problem : NO_MEMORY);

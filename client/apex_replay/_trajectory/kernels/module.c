@@ -6,7 +6,8 @@ enum { LONG_WORK_STEPS = 1 << 14, AHEAD = 16 };
 #define STEP_COUNT(buffer) ((int64_t)((buffer).len / sizeof(Step)))
 
 /* A counting sort. `envs` has room for each row's environment, so that the rows are read only once. */
-static Problem sort_steps(const Step *rows, int64_t count, int32_t *envs, int64_t *order, int64_t *ends, int64_t env_count) {
+static Problem sort_steps(const Step *rows, int64_t count, int32_t *envs, int64_t *order, int64_t *ends,
+                          int64_t env_count) {
     memset(ends, 0, env_count * sizeof *ends);
     for (int64_t i = 0; i < count; i++) {
         int32_t env = envs[i] = rows[i].env;
@@ -28,17 +29,21 @@ static PyObject *py_sort_steps(PyObject *self, PyObject *args) {
     int64_t count = STEP_COUNT(rows);
     int32_t *envs = malloc((count + 1) * sizeof(int32_t));
     Problem problem = COUNT(order) != count ? WRONG_LENGTHS : envs ? NULL : NO_MEMORY;
-    if (!problem) RUN(count > LONG_WORK_STEPS, problem = sort_steps(rows.buf, count, envs, order.buf, ends.buf, COUNT(ends)));
+    if (!problem)
+        RUN(count > LONG_WORK_STEPS,
+            problem = sort_steps(rows.buf, count, envs, order.buf, ends.buf, COUNT(ends)));
     free(envs);
     RELEASE(&rows, &order, &ends);
     return none_or_raise(problem);
 }
 
-static Problem take_rows(const uint8_t *table, int64_t rows, int64_t size, const int64_t *index, int64_t count, uint8_t *out) {
+static Problem take_rows(const uint8_t *table, int64_t rows, int64_t size, const int64_t *index,
+                         int64_t count, uint8_t *out) {
     for (int64_t i = 0; i < count; i++) {
         if (index[i] < 0 || index[i] >= rows) return "a row is out of range";
         int64_t later = index[i + AHEAD < count ? i + AHEAD : i];
-        if (later >= 0 && later < rows) PREFETCH(table + later * size), PREFETCH(table + later * size + size - 1);
+        if (later >= 0 && later < rows)
+            PREFETCH(table + later * size), PREFETCH(table + later * size + size - 1);
         memcpy(out + i * size, table + index[i] * size, size);
     }
     return NULL;
@@ -49,31 +54,37 @@ static PyObject *py_take_rows(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*y*w*", &table, &index, &out)) return NULL;
     int64_t count = COUNT(index), size = count ? out.len / count : 0;
     Problem problem = NULL;
-    if (size) RUN(out.len > LONG_WORK_BYTES, problem = take_rows(table.buf, table.len / size, size, index.buf, count, out.buf));
+    if (size)
+        RUN(out.len > LONG_WORK_BYTES,
+            problem = take_rows(table.buf, table.len / size, size, index.buf, count, out.buf));
     RELEASE(&table, &index, &out);
     return none_or_raise(problem);
 }
 
-static int64_t find_runs(const Step *rows, int64_t count, int64_t *remaining, uint8_t *is_closed, int64_t *obs_at,
-                         int64_t *obs_rows) {
+static int64_t find_runs(const Step *rows, int64_t count, int64_t *remaining, uint8_t *is_closed,
+                         int64_t *obs_at, int64_t *obs_rows) {
     int64_t observations = 0;
     for (int64_t first = 0, last = 0; last < count; last++) {
         uint8_t has_ended = rows[last].terminated || rows[last].truncated;
         obs_at[last] = observations, obs_rows[observations++] = rows[last].obs;
         if (!has_ended && last + 1 < count && rows[last + 1].env == rows[last].env) continue;
         obs_rows[observations++] = rows[last].next_obs;
-        for (; first <= last; first++) remaining[first] = last - first + 1, is_closed[first] = has_ended;
+        for (; first <= last; first++)
+            remaining[first] = last - first + 1, is_closed[first] = has_ended;
     }
     return observations;
 }
 
 static PyObject *py_find_runs(PyObject *self, PyObject *args) {
     Py_buffer rows, remaining, is_closed, obs_at, obs_rows;
-    if (!PyArg_ParseTuple(args, "y*w*w*w*w*", &rows, &remaining, &is_closed, &obs_at, &obs_rows)) return NULL;
+    if (!PyArg_ParseTuple(args, "y*w*w*w*w*", &rows, &remaining, &is_closed, &obs_at, &obs_rows))
+        return NULL;
     int64_t count = STEP_COUNT(rows), found = 0;
-    int agree = COUNT(remaining) == count && is_closed.len == count && COUNT(obs_at) == count && COUNT(obs_rows) >= 2 * count;
+    int agree = COUNT(remaining) == count && is_closed.len == count && COUNT(obs_at) == count &&
+                COUNT(obs_rows) >= 2 * count;
     if (agree)
-        RUN(count > LONG_WORK_STEPS, found = find_runs(rows.buf, count, remaining.buf, is_closed.buf, obs_at.buf, obs_rows.buf));
+        RUN(count > LONG_WORK_STEPS,
+            found = find_runs(rows.buf, count, remaining.buf, is_closed.buf, obs_at.buf, obs_rows.buf));
     RELEASE(&rows, &remaining, &is_closed, &obs_at, &obs_rows);
     return agree ? PyLong_FromLongLong(found) : raise_problem(WRONG_LENGTHS);
 }
@@ -81,9 +92,11 @@ static PyObject *py_find_runs(PyObject *self, PyObject *args) {
 static PyObject *py_find_starts(PyObject *self, PyObject *args) {
     Py_buffer rows, remaining, is_closed, out;
     long long needed, period;
-    if (!PyArg_ParseTuple(args, "y*y*y*LLw*", &rows, &remaining, &is_closed, &needed, &period, &out)) return NULL;
+    if (!PyArg_ParseTuple(args, "y*y*y*LLw*", &rows, &remaining, &is_closed, &needed, &period, &out))
+        return NULL;
     int64_t count = STEP_COUNT(rows), found = 0;
-    int agree = COUNT(remaining) == count && is_closed.len == count && COUNT(out) == count && period > 0;
+    int agree =
+        COUNT(remaining) == count && is_closed.len == count && COUNT(out) == count && period > 0;
     for (int64_t i = 0; agree && i < count; i++) {
         const Step *step = (const Step *)rows.buf + i;
         int is_whole = ((uint8_t *)is_closed.buf)[i] || ((int64_t *)remaining.buf)[i] >= needed;
@@ -96,8 +109,8 @@ static PyObject *py_find_starts(PyObject *self, PyObject *args) {
 
 typedef struct { int64_t count, *ends; float *sums; uint8_t *flags; double *priorities; } Items;
 
-static Problem sum_windows(const Step *rows, int64_t count, const int64_t *remaining, const int64_t *starts,
-                           int64_t n_step, double gamma, Items items) {
+static Problem sum_windows(const Step *rows, int64_t count, const int64_t *remaining,
+                           const int64_t *starts, int64_t n_step, double gamma, Items items) {
     for (int64_t i = 0; i < items.count; i++) {
         int64_t start = starts[i];
         if (start < 0 || start >= count || remaining[start] < 1 || remaining[start] > count - start)
@@ -109,7 +122,8 @@ static Problem sum_windows(const Step *rows, int64_t count, const int64_t *remai
         if (rows[end].terminated) discount = 0;
         double priority = rows[start].priority, best = rows[end].next_q_best;
         if (isnan(priority) && !isnan(rows[start].q_chosen)) {
-            for (int64_t at = end + (remaining[start] > n_step); isnan(best) && at >= start; at--) best = rows[at].q_best;
+            for (int64_t at = end + (remaining[start] > n_step); isnan(best) && at >= start; at--)
+                best = rows[at].q_best;
             priority = reward + discount * best - rows[start].q_chosen;
         }
         items.ends[i] = end, items.priorities[i] = priority;
@@ -123,16 +137,18 @@ static PyObject *py_sum_windows(PyObject *self, PyObject *args) {
     Py_buffer rows, remaining, starts, ends, sums, flags, priorities;
     long long n_step;
     double gamma;
-    if (!PyArg_ParseTuple(args, "y*y*y*Ldw*w*w*w*", &rows, &remaining, &starts, &n_step, &gamma, &ends, &sums, &flags,
-                          &priorities))
+    if (!PyArg_ParseTuple(args, "y*y*y*Ldw*w*w*w*", &rows, &remaining, &starts, &n_step, &gamma, &ends,
+                          &sums, &flags, &priorities))
         return NULL;
     Items items = {COUNT(starts), ends.buf, sums.buf, flags.buf, priorities.buf};
-    int agree = COUNT(remaining) == STEP_COUNT(rows) && ends.len == starts.len && sums.len == starts.len &&
-                flags.len == 2 * items.count && priorities.len == starts.len && n_step > 0;
+    int agree = COUNT(remaining) == STEP_COUNT(rows) && ends.len == starts.len &&
+                sums.len == starts.len && flags.len == 2 * items.count &&
+                priorities.len == starts.len && n_step > 0;
     Problem problem = agree ? NULL : WRONG_LENGTHS;
     if (!problem)
         RUN(items.count > LONG_WORK_STEPS,
-            problem = sum_windows(rows.buf, STEP_COUNT(rows), remaining.buf, starts.buf, n_step, gamma, items));
+            problem = sum_windows(rows.buf, STEP_COUNT(rows), remaining.buf, starts.buf, n_step, gamma,
+                                  items));
     RELEASE(&rows, &remaining, &starts, &ends, &sums, &flags, &priorities);
     return none_or_raise(problem);
 }

@@ -58,13 +58,19 @@ void free_nest(Nest *nest);
 void copy_rows(const Nest *nest, const Value *arrays, int64_t first, int64_t count, uint8_t *to);
 int is_same_row(const Nest *nest, const Value *arrays, int64_t row, const uint8_t *other);
 
-#define READ(type) { type v; memcpy(&v, (const uint8_t *)value->view.buf + at * sizeof v, sizeof v); return (double)v; }
+#define READ(type)                                                                                     \
+    {                                                                                                  \
+        type v;                                                                                        \
+        memcpy(&v, (const uint8_t *)value->view.buf + at * sizeof v, sizeof v);                        \
+        return (double)v;                                                                              \
+    }
 
 /* NaN for a type that is not read here, which then fails every check. */
 static inline double number_at(const Value *value, int64_t at) {
     if (!value->view.obj) return value->number;
     at *= value->ndim > 0;
-    if (value->kind == '?') READ(uint8_t) /* The usual kinds are spared the jump of a switch. */
+    /* The usual kinds are spared the jump of a switch. */
+    if (value->kind == '?') return ((const uint8_t *)value->view.buf)[at] != 0;
     if (value->kind == 'f') READ(float)
     switch (value->kind) {
     case 'd': READ(double)

@@ -4,7 +4,8 @@
 /* NumPy calls an int64 'l' or 'q', by platform and by origin. 0 is any kind that we do not store. */
 static char kind_of(const Py_buffer *view) {
     const char *format = view->format;
-    if (format[0] == 'Z' && format[1] && !format[2]) return format[1] == 'f' ? 'F' : format[1] == 'd' ? 'D' : 0;
+    if (format[0] == 'Z' && format[1] && !format[2])
+        return format[1] == 'f' ? 'F' : format[1] == 'd' ? 'D' : 0;
     if (!format[0] || format[1] || !strchr("?bBhHiIlLqQefd", format[0])) return 0;
     if (format[0] == 'l') return view->itemsize == 8 ? 'q' : 'i';
     if (format[0] == 'L') return view->itemsize == 8 ? 'Q' : 'I';
@@ -13,7 +14,8 @@ static char kind_of(const Py_buffer *view) {
 
 static int read_number(PyObject *object, Value *value) {
     int is_over = 0;
-    if (PyFloat_CheckExact(object)) value->kind = PYTHON_FLOAT, value->number = PyFloat_AsDouble(object);
+    if (PyFloat_CheckExact(object))
+        value->kind = PYTHON_FLOAT, value->number = PyFloat_AsDouble(object);
     else if (PyBool_Check(object)) value->kind = PYTHON_BOOL, value->number = object == Py_True;
     else if (!PyLong_CheckExact(object)) return 0;
     else {
@@ -27,7 +29,8 @@ static int read_number(PyObject *object, Value *value) {
 static int read_array(const Reader *reader, PyObject *object, Value *value) {
     int is_array = (PyObject *)Py_TYPE(object) == reader->array_type;
     if (!is_array && !PyObject_TypeCheck(object, (PyTypeObject *)reader->scalar_type)) return 0;
-    if (PyObject_GetBuffer(object, &value->view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) < 0) return PyErr_Clear(), 0;
+    if (PyObject_GetBuffer(object, &value->view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) < 0)
+        return PyErr_Clear(), 0;
     value->kind = kind_of(&value->view), value->ndim = value->view.ndim;
     if (value->kind && (is_array || !value->ndim)) return 1; /* some scalars show their bytes */
     return PyBuffer_Release(&value->view), 0;
@@ -51,7 +54,8 @@ Value *read_value(Reader *reader, PyObject *object) {
 
 void release_from(Reader *reader, int64_t first) {
     while (reader->count > first)
-        if (reader->values[--reader->count].view.obj) PyBuffer_Release(&reader->values[reader->count].view);
+        if (reader->values[--reader->count].view.obj)
+            PyBuffer_Release(&reader->values[reader->count].view);
 }
 
 #define CAST(type, from) { type v = (type)(from); memcpy(value->cast, &v, sizeof v); return 1; }
@@ -62,7 +66,8 @@ static int cast_number(Value *value, char kind) {
     double number = value->number;
     if (value->kind == PYTHON_BOOL && kind == '?') CAST(uint8_t, number)
     if (is_int && kind == 'q') CAST(int64_t, value->integer)
-    if (is_int && kind == 'i' && number >= INT32_MIN && number <= INT32_MAX) CAST(int32_t, value->integer)
+    if (is_int && kind == 'i' && number >= INT32_MIN && number <= INT32_MAX)
+        CAST(int32_t, value->integer)
     if (is_int && fabs(number) >= 0x1p53) return 0;
     if (kind == 'd') CAST(double, number)
     if (kind == 'f' && fabs(number) <= FLT_MAX && (float)number == number) CAST(float, number)
@@ -72,14 +77,16 @@ static int cast_number(Value *value, char kind) {
 static int fit(Value *value, const Node *node, int64_t rows) {
     const Py_buffer *like = &node->like;
     value->stride = 0;
-    if (!value->view.obj) return value->data = value->cast, !like->ndim && cast_number(value, node->kind);
+    if (!value->view.obj)
+        return value->data = value->cast, !like->ndim && cast_number(value, node->kind);
     value->data = value->view.buf;
     if (value->kind != node->kind) return 0;
     if (!value->ndim) return !like->ndim;
     int first = rows != ONE;
     if (value->ndim != first + like->ndim || (first && value->view.shape[0] != rows)) return 0;
     value->stride = like->len;
-    return !like->ndim || !memcmp(value->view.shape + first, like->shape, like->ndim * sizeof(Py_ssize_t));
+    return !like->ndim ||
+           !memcmp(value->view.shape + first, like->shape, like->ndim * sizeof(Py_ssize_t));
 }
 
 /* Returns the node after this one's last descendant. */
@@ -89,13 +96,15 @@ static const Node *read_node(Reader *reader, const Node *node, PyObject *object,
         return value && fit(value, node, rows) ? node + 1 : NULL;
     }
     int is_dict = node->container == DICT;
-    object = is_dict && !PyDict_CheckExact(object) ? to_plain(reader, object) : Py_NewRef(object);
-    if (!object) return NULL;
+    if (!is_dict && !PyTuple_Check(object)) return NULL;
+    int is_plain = is_dict ? PyDict_CheckExact(object) : PyTuple_CheckExact(object);
+    if (!(object = is_plain ? Py_NewRef(object) : to_plain(reader, object))) return NULL;
     int fits = is_dict ? PyDict_CheckExact(object) && PyDict_Size(object) == node->children
-                       : PyTuple_Check(object) && PyTuple_Size(object) == node->children;
+                       : PyTuple_CheckExact(object) && PyTuple_Size(object) == node->children;
     const Node *next = fits ? node + 1 : NULL;
     for (int64_t i = 0; i < node->children && next; i++) {
-        PyObject *child = Py_XNewRef(is_dict ? PyDict_GetItemWithError(object, next->key) : PyTuple_GetItem(object, i));
+        PyObject *child = Py_XNewRef(is_dict ? PyDict_GetItemWithError(object, next->key)
+                                             : PyTuple_GetItem(object, i));
         next = child ? read_node(reader, next, child, rows) : NULL;
         Py_XDECREF(child);
     }
@@ -118,7 +127,8 @@ int compile_nest(Nest *nest, PyObject *nodes) {
         Node *node = &nest->nodes[nest->node_count];
         PyObject *key, *like;
         int children;
-        if (!PyArg_ParseTuple(PyList_GetItem(nodes, nest->node_count), "iOiO", &node->container, &key, &children, &like))
+        if (!PyArg_ParseTuple(PyList_GetItem(nodes, nest->node_count), "iOiO", &node->container, &key,
+                              &children, &like))
             return 0;
         if (node->container == ARRAY) {
             if (PyObject_GetBuffer(like, &node->like, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) < 0) return 0;

@@ -206,7 +206,8 @@ static Problem check_pool(Span pool, Records records, Cursor *cursor, uint8_t *s
         const uint8_t *header = frame.body - HEADER;
         for (int64_t size = HEADER + frame.length; frame.kind == RAW && *budget >= frame.size &&
              holds(pool, cursor->next, size) && !memcmp(pool.data + cursor->next, header, HEADER);) {
-            if (holds(pool, cursor->next, AHEAD * size + 1)) PREFETCH(pool.data + cursor->next + AHEAD * size);
+            if (holds(pool, cursor->next, AHEAD * size + 1))
+                PREFETCH(pool.data + cursor->next + AHEAD * size);
             starts[cursor->next / 8] |= 1 << cursor->next % 8, *budget -= frame.size;
             cursor->key = cursor->offset = cursor->next, cursor->next += size;
             cursor->frame = pool.data + cursor->offset + HEADER;
@@ -303,14 +304,16 @@ Problem decode_frames(const Span *pools, int has_own_pools, Records records, con
         Span pool = pools[has_own_pools ? i : 0];
         if (has_own_pools) {
             cursor.frame = NULL;
-            prefetch_after(pools, references_of(records, i), records.references, records.size, i, records.count);
+            prefetch_after(pools, references_of(records, i), records.references, records.size, i,
+                           records.count);
         }
         /* In order of offset, each chain is decoded once for all the fields that share it. */
         sort_references(references_of(records, i), records.references, order);
         for (int64_t j = 0; j < records.references && !problem; j++) {
             Target to = targets[(uint32_t)order[j]];
             problem = seek(&cursor, pool, (int64_t)(order[j] >> 32), to.size);
-            if (!problem) copy_out(to.base + row * to.row_bytes, cursor.frame, to.size, is_large && to.row_bytes);
+            if (!problem)
+                copy_out(to.base + row * to.row_bytes, cursor.frame, to.size, is_large && to.row_bytes);
         }
         if (woven_bytes && !problem) weave_item(records, planes, columns, row);
     }

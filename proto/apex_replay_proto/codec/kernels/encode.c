@@ -8,7 +8,8 @@ enum { AHEAD = 8, LINE = 64, PREFETCH_BYTES = 512 };
 static inline void prefetch_frame(Span data, int64_t offset, int64_t size) {
     if (size > PREFETCH_BYTES) size = PREFETCH_BYTES;
     if (holds(data, offset, size))
-        for (int64_t at = 0; at < size + LINE - 1; at += LINE) PREFETCH(data.data + offset + (at < size ? at : size - 1));
+        for (int64_t at = 0; at < size + LINE - 1; at += LINE)
+            PREFETCH(data.data + offset + (at < size ? at : size - 1));
 }
 
 static uint64_t hash_bytes(const uint8_t *data, int64_t size) {
@@ -61,7 +62,8 @@ Problem raw_frames(Span data, const int64_t *offsets, int64_t count, int64_t siz
     for (int64_t i = 0; i < count; i++, out += HEADER + size) {
         if (!holds(data, offsets[i], size)) return "an offset is out of range";
         if (i + AHEAD < count) prefetch_frame(data, offsets[i + AHEAD], size);
-        store32(out, (uint32_t)RAW << KIND_SHIFT | (uint32_t)size), store32(out + 4, (uint32_t)size), store32(out + 8, 0);
+        store32(out, (uint32_t)RAW << KIND_SHIFT | (uint32_t)size), store32(out + 4, (uint32_t)size),
+            store32(out + 8, 0);
         memcpy(out + HEADER, data.data + offsets[i], size);
     }
     return NULL;
@@ -72,7 +74,8 @@ static inline void interleave_as(const uint8_t *column, int64_t count, int64_t w
     for (int64_t i = 0; i < count; i++) memcpy(out + i * record_bytes, column + i * width, width);
 }
 
-void interleave(const uint8_t *column, int64_t count, int64_t width, uint8_t *out, int64_t record_bytes) {
+void interleave(const uint8_t *column, int64_t count, int64_t width, uint8_t *out,
+                int64_t record_bytes) {
     switch (width) { /* A copy of constant size is a single move. */
     case 1: interleave_as(column, count, 1, out, record_bytes); break;
     case 4: interleave_as(column, count, 4, out, record_bytes); break;
@@ -203,7 +206,8 @@ int64_t pack(Span frame, int64_t stride, uint8_t *out) {
                 values[i] = frame.data[at + i] - frame.data[at + i - stride];
         else
             for (int64_t i = 0, j = at; i < GROUP; i++, j++)
-                values[i] = j < frame.size ? frame.data[j] - (j < stride ? 0 : frame.data[j - stride]) : 0;
+                values[i] =
+                    j < frame.size ? frame.data[j] - (j < stride ? 0 : frame.data[j - stride]) : 0;
         for (int i = 0; i < GROUP; i++) values[i] = (uint8_t)(values[i] << 1 ^ -(values[i] >> 7));
         uint64_t low = load64(values), high = load64(values + 8), any = low | high;
         any |= any >> 32, any |= any >> 16, any |= any >> 8;

@@ -67,7 +67,8 @@ void sort_references(const uint8_t *references, int64_t count, uint64_t *order);
 
 Problem first_equal(Span data, const int64_t *offsets, int64_t count, int64_t size, int64_t *out);
 Problem raw_frames(Span data, const int64_t *offsets, int64_t count, int64_t size, uint8_t *out);
-void interleave(const uint8_t *column, int64_t count, int64_t width, uint8_t *out, int64_t record_bytes);
+void interleave(const uint8_t *column, int64_t count, int64_t width, uint8_t *out,
+                int64_t record_bytes);
 void unweave(const uint8_t *woven, Shape shape, uint8_t *planes);
 /* `out` has room for count * key_bytes. */
 Problem encode_deltas(Span data, const int64_t *offsets, int64_t count, int64_t size,

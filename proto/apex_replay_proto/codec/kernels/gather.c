@@ -53,7 +53,8 @@ static inline void prefetch_header(Span source, const uint8_t *reference) {
 
 static inline void prefetch_bytes(Span source, int64_t start, int64_t size) {
     if (size > PREFETCH_BYTES) size = PREFETCH_BYTES;
-    for (int64_t at = start; at < start + size && at < source.size; at += LINE) PREFETCH(source.data + at);
+    for (int64_t at = start; at < start + size && at < source.size; at += LINE)
+        PREFETCH(source.data + at);
 }
 
 /* An item's frames mostly lie in or right after the chain of its first one. Raw ones of the same

@@ -69,7 +69,8 @@ static PyObject *py_first_equal(PyObject *self, PyObject *args) {
 
 static Problem rank_distinct(const int64_t *values, int64_t *count, int64_t *distinct, int64_t *ranks) {
     int64_t low = *count ? values[0] : 0, high = low, found = 0;
-    for (int64_t i = 0; i < *count; i++) low = values[i] < low ? values[i] : low, high = values[i] > high ? values[i] : high;
+    for (int64_t i = 0; i < *count; i++)
+        low = values[i] < low ? values[i] : low, high = values[i] > high ? values[i] : high;
     if (low < 0 || high > INT32_MAX) return "a value is out of range";
     int32_t *rank_of = calloc(high - low + 1, sizeof(int32_t));
     if (!rank_of) return NO_MEMORY;
@@ -114,7 +115,9 @@ static PyObject *py_raw_frames(PyObject *self, PyObject *args) {
     PyObject *frames = is_sound ? PyBytes_FromStringAndSize(NULL, length) : NULL;
     Problem problem = frames ? NULL : WRONG_LENGTHS;
     uint8_t *out = frames ? (uint8_t *)PyBytes_AsString(frames) : NULL;
-    if (!problem) RUN(length > LONG_WORK_BYTES, problem = raw_frames(span(data), offsets.buf, COUNT(offsets), size, out));
+    if (!problem)
+        RUN(length > LONG_WORK_BYTES,
+            problem = raw_frames(span(data), offsets.buf, COUNT(offsets), size, out));
     RELEASE(&data, &offsets);
     if (problem) Py_XDECREF(frames);
     return problem ? raise_problem(problem) : frames;
@@ -135,8 +138,10 @@ static PyObject *py_interleave(PyObject *self, PyObject *args) {
         }
     PyObject *records = problem ? NULL : PyBytes_FromStringAndSize(NULL, size);
     uint8_t *out = records ? (uint8_t *)PyBytes_AsString(records) : NULL;
-    for (int64_t f = 0; out && f < held.count && !take(&held, f, &column); f++, out += column.size / count)
-        RUN(column.size > LONG_WORK_BYTES, interleave(column.data, count, column.size / count, out, size / count));
+    for (int64_t f = 0; out && f < held.count && !take(&held, f, &column);
+         f++, out += column.size / count)
+        RUN(column.size > LONG_WORK_BYTES,
+            interleave(column.data, count, column.size / count, out, size / count));
     let_go(&held);
     return problem ? raise_problem(problem) : records;
 }
@@ -197,7 +202,8 @@ static PyObject *py_pack(PyObject *self, PyObject *args) {
                                                            : NO_MEMORY;
     int64_t length = 0;
     if (!problem) RUN(frame.len > LONG_WORK_BYTES, length = pack(span(frame), stride, out));
-    PyObject *result = problem ? raise_problem(problem) : PyBytes_FromStringAndSize((char *)out, length);
+    PyObject *result =
+        problem ? raise_problem(problem) : PyBytes_FromStringAndSize((char *)out, length);
     free(out);
     RELEASE(&frame);
     return result;
@@ -236,7 +242,8 @@ static PyObject *py_decode_frames(PyObject *self, PyObject *args) {
         problem = take(&held, f, &columns[f]);
     }
     Span only = span(pool);
-    if (!problem) RUN(work > LONG_WORK_BYTES, problem = decode_frames(&only, 0, records, columns, rows.buf));
+    if (!problem)
+        RUN(work > LONG_WORK_BYTES, problem = decode_frames(&only, 0, records, columns, rows.buf));
     free(columns), let_go(&held);
     RELEASE(&pool, &data, &shapes, &rows);
     return none_or_raise(problem);
@@ -323,7 +330,8 @@ static PyObject *py_store_bytes(PyObject *self, PyObject *args) {
     int fits = holds(span(segment), at, data.len);
     if (fits)
         RUN(data.len > LONG_WORK_BYTES,
-            (copy_out((uint8_t *)segment.buf + at, data.buf, data.len, data.len > LONG_WORK_BYTES / 8), finish_copies()));
+            (copy_out((uint8_t *)segment.buf + at, data.buf, data.len, data.len > LONG_WORK_BYTES / 8),
+             finish_copies()));
     RELEASE(&segment, &data);
     return none_or_raise(fits ? NULL : "an offset is out of range");
 }
@@ -339,7 +347,8 @@ static Problem decode_stored(const Span *from, Records records, uint8_t *copy, c
         FieldPlace field = fields[f];
         if (field.offset < 0) columns[pooled++] = columns[f];
         else if (field.size > 0)
-            problem = spread(records, field.offset, field.size, columns[f], columns[f].size / field.size, rows);
+            problem = spread(records, field.offset, field.size, columns[f],
+                             columns[f].size / field.size, rows);
     }
     if (problem || pooled != records.fields) return problem ? problem : WRONG_LENGTHS;
     return pooled ? decode_frames(from + count, 1, records, columns, rows) : NULL;
@@ -349,8 +358,8 @@ static PyObject *py_decode_stored(PyObject *self, PyObject *args) {
     PyObject *segment_objects, *column_objects;
     Py_buffer places, fields, shapes, positions;
     long long record_bytes;
-    if (!PyArg_ParseTuple(args, "Oy*Ly*y*Oy*", &segment_objects, &places, &record_bytes, &fields, &shapes,
-                          &column_objects, &positions))
+    if (!PyArg_ParseTuple(args, "Oy*Ly*y*Oy*", &segment_objects, &places, &record_bytes, &fields,
+                          &shapes, &column_objects, &positions))
         return NULL;
     Held segments, held = {0};
     Records records;
@@ -358,19 +367,25 @@ static PyObject *py_decode_stored(PyObject *self, PyObject *args) {
     Problem problem = hold(&segments, segment_objects, PyBUF_SIMPLE);
     if (!problem) problem = hold(&held, column_objects, PyBUF_WRITABLE);
     if (!problem) problem = read_records((Py_buffer){0}, record_bytes, &shapes, &records);
-    if (!problem && (held.count != COUNT(fields) / 2 || record_bytes > MAX_FIELD_BYTES)) problem = WRONG_LENGTHS;
-    if (!problem && positions.len && positions.len != 4 * count) problem = "there must be one row for each record";
-    Span *from = problem ? NULL : malloc((2 * count + held.count + 1) * sizeof(Span) + count * (8 + record_bytes));
+    if (!problem && (held.count != COUNT(fields) / 2 || record_bytes > MAX_FIELD_BYTES))
+        problem = WRONG_LENGTHS;
+    if (!problem && positions.len && positions.len != 4 * count)
+        problem = "there must be one row for each record";
+    Span *from = problem
+                     ? NULL
+                     : malloc((2 * count + held.count + 1) * sizeof(Span) + count * (8 + record_bytes));
     if (!problem && !from) problem = NO_MEMORY;
     if (!problem) {
         Span *columns = from + 2 * count;
         int64_t *rows = (int64_t *)(columns + held.count), work = 0;
         uint8_t *copy = (uint8_t *)(rows + count);
         records.data = copy, records.count = count;
-        for (int64_t i = 0; i < count; i++) rows[i] = positions.len ? load32((uint8_t *)positions.buf + 4 * i) : i;
+        for (int64_t i = 0; i < count; i++)
+            rows[i] = positions.len ? load32((uint8_t *)positions.buf + 4 * i) : i;
         for (int64_t f = 0; f < held.count && !problem; f++)
             if (!(problem = take(&held, f, &columns[f]))) work += columns[f].size;
-        if (!problem) problem = find_places(&segments, places.buf, count, record_bytes, records.references, from);
+        if (!problem)
+            problem = find_places(&segments, places.buf, count, record_bytes, records.references, from);
         if (!problem)
             RUN(work > LONG_WORK_BYTES,
                 problem = decode_stored(from, records, copy, fields.buf, columns, held.count, rows));

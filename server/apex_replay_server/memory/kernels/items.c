@@ -41,8 +41,8 @@ static Problem stratify(const double *randoms, int64_t count, double scale, doub
     return free(order), NULL;
 }
 
-static Problem items_at(const Index *index, const int64_t *slots, int64_t count, int64_t *numbers, int64_t *keys,
-                        uint32_t *blocks) {
+static Problem items_at(const Index *index, const int64_t *slots, int64_t count, int64_t *numbers,
+                        int64_t *keys, uint32_t *blocks) {
     int64_t slot_count = index->table.len / 4, oldest = index->oldest;
     if (COUNT(index->jumps) < 2 || !slot_count) return WRONG_LENGTHS;
     const Jump *first = index->jumps.buf, *last = first + COUNT(index->jumps) / 2 - 1;
@@ -99,7 +99,8 @@ PyObject *py_stratify(PyObject *self, PyObject *args) {
     Py_buffer randoms, out;
     double scale;
     if (!PyArg_ParseTuple(args, "y*dw*", &randoms, &scale, &out)) return NULL;
-    Problem problem = randoms.len != 2 * out.len ? WRONG_LENGTHS : stratify(randoms.buf, COUNT(out), scale, out.buf);
+    Problem problem =
+        randoms.len != 2 * out.len ? WRONG_LENGTHS : stratify(randoms.buf, COUNT(out), scale, out.buf);
     RELEASE(&randoms, &out);
     return none_or_raise(problem);
 }
@@ -107,9 +108,12 @@ PyObject *py_stratify(PyObject *self, PyObject *args) {
 PyObject *py_items_at(PyObject *self, PyObject *args) {
     Index index;
     Py_buffer slots, numbers, keys, blocks;
-    if (!PyArg_ParseTuple(args, "y*" INDEX "w*w*w*", &slots, INDEX_OF(index), &numbers, &keys, &blocks)) return NULL;
+    if (!PyArg_ParseTuple(args, "y*" INDEX "w*w*w*", &slots, INDEX_OF(index), &numbers, &keys, &blocks))
+        return NULL;
     int agree = numbers.len == slots.len && keys.len == slots.len && blocks.len == 4 * COUNT(slots);
-    Problem problem = agree ? items_at(&index, slots.buf, COUNT(slots), numbers.buf, keys.buf, blocks.buf) : WRONG_LENGTHS;
+    Problem problem = agree
+                          ? items_at(&index, slots.buf, COUNT(slots), numbers.buf, keys.buf, blocks.buf)
+                          : WRONG_LENGTHS;
     RELEASE(&slots, &index.jumps, &index.table, &numbers, &keys, &blocks);
     return none_or_raise(problem);
 }
@@ -126,11 +130,15 @@ PyObject *py_live_slots(PyObject *self, PyObject *args) {
 PyObject *py_locate(PyObject *self, PyObject *args) {
     Store store;
     Py_buffer blocks, numbers, places, layouts, born_us;
-    if (!PyArg_ParseTuple(args, STORE "y*y*w*w*w*", STORE_OF(store), &blocks, &numbers, &places, &layouts, &born_us))
+    if (!PyArg_ParseTuple(args, STORE "y*y*w*w*w*", STORE_OF(store), &blocks, &numbers, &places,
+                          &layouts, &born_us))
         return NULL;
     int64_t count = COUNT(numbers);
-    int agree = blocks.len == 4 * count && COUNT(places) == 4 * count && COUNT(layouts) == count && COUNT(born_us) == count;
-    Problem problem = agree ? locate(&store, blocks.buf, numbers.buf, count, places.buf, layouts.buf, born_us.buf) : WRONG_LENGTHS;
+    int agree = blocks.len == 4 * count && COUNT(places) == 4 * count && COUNT(layouts) == count &&
+                COUNT(born_us) == count;
+    Problem problem =
+        agree ? locate(&store, blocks.buf, numbers.buf, count, places.buf, layouts.buf, born_us.buf)
+              : WRONG_LENGTHS;
     RELEASE(&store.rows, &blocks, &numbers, &places, &layouts, &born_us);
     return none_or_raise(problem);
 }
@@ -144,14 +152,15 @@ PyObject *py_total_age(PyObject *self, PyObject *args) {
     return PyFloat_FromDouble(total);
 }
 
-static void weigh(const double *sums, const double *maxs, double mass, const int64_t *slots, int64_t count,
-                  double least, double *values) {
+static void weigh(const double *sums, const double *maxs, double mass, const int64_t *slots,
+                  int64_t count, double least, double *values) {
     double *probabilities = values + count, lowest = INFINITY;
     for (int64_t i = 0; i < count; i++) {
         values[i] = maxs[slots[i]], probabilities[i] = sums[slots[i]] / mass;
         lowest = probabilities[i] < lowest ? probabilities[i] : lowest;
     }
-    for (int64_t i = 0; i < count; i++) probabilities[count + i] = probabilities[i] / (least < 0 ? lowest : least);
+    for (int64_t i = 0; i < count; i++)
+        probabilities[count + i] = probabilities[i] / (least < 0 ? lowest : least);
 }
 
 PyObject *py_draw_batch(PyObject *self, PyObject *args) {
@@ -159,8 +168,9 @@ PyObject *py_draw_batch(PyObject *self, PyObject *args) {
     Store store;
     Py_buffer sums, maxs, starts, randoms, keys, values, places, layouts;
     double least, now_us, age = 0;
-    if (!PyArg_ParseTuple(args, "(y*y*y*)(" INDEX ")(" STORE ")y*dd(w*w*w*w*)", &sums, &maxs, &starts, INDEX_OF(index),
-                          STORE_OF(store), &randoms, &least, &now_us, &keys, &values, &places, &layouts))
+    if (!PyArg_ParseTuple(args, "(y*y*y*)(" INDEX ")(" STORE ")y*dd(w*w*w*w*)", &sums, &maxs, &starts,
+                          INDEX_OF(index), STORE_OF(store), &randoms, &least, &now_us, &keys, &values,
+                          &places, &layouts))
         return NULL;
     int64_t count = COUNT(keys), root = COUNT(starts) ? ((int64_t *)starts.buf)[COUNT(starts) - 1] : -1;
     int agree = maxs.len == sums.len && root >= 0 && root < COUNT(sums) && COUNT(values) == 3 * count &&
@@ -176,16 +186,21 @@ PyObject *py_draw_batch(PyObject *self, PyObject *args) {
         else for (int64_t i = 0; i < count; i++) points[i] = ((double *)randoms.buf)[i] * mass;
         if (!problem) problem = find_slots(sums, starts, points, count, slots);
         if (!problem) problem = items_at(&index, slots, count, numbers, keys.buf, blocks);
-        if (!problem) problem = locate(&store, blocks, numbers, count, places.buf, layouts.buf, born_us);
-        if (!problem) weigh(sums.buf, maxs.buf, mass, slots, count, least, values.buf), age = total_age(born_us, count, now_us);
+        if (!problem)
+            problem = locate(&store, blocks, numbers, count, places.buf, layouts.buf, born_us);
+        if (!problem)
+            weigh(sums.buf, maxs.buf, mass, slots, count, least, values.buf),
+                age = total_age(born_us, count, now_us);
     }
     free(slots);
-    RELEASE(&sums, &maxs, &starts, &index.jumps, &index.table, &store.rows, &randoms, &keys, &values, &places, &layouts);
+    RELEASE(&sums, &maxs, &starts, &index.jumps, &index.table, &store.rows, &randoms, &keys, &values,
+            &places, &layouts);
     return problem ? raise_problem(problem) : PyFloat_FromDouble(age);
 }
 
 /* Takes a contiguous column of one of these kinds, which must be native. */
-static int is_column(PyObject *array, const char *kinds, int64_t count, int most_axes, Py_buffer *view) {
+static int is_column(PyObject *array, const char *kinds, int64_t count, int most_axes,
+                     Py_buffer *view) {
     if (PyObject_GetBuffer(array, view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) < 0) return PyErr_Clear(), 0;
     return view->format[0] && !view->format[1] && strchr(kinds, view->format[0]) && view->ndim >= 1 &&
            view->ndim <= most_axes && view->shape[0] == count && view->len == count * view->itemsize;
@@ -196,16 +211,18 @@ PyObject *py_read_updates(PyObject *self, PyObject *args) {
     PyObject *key_array, *error_array;
     Py_buffer keys = {0}, errors = {0}, slots, priorities;
     double epsilon, clip, limit;
-    if (!PyArg_ParseTuple(args, "OO(" LIVE ")(ddd)w*w*", &key_array, &error_array, LIVE_OF(live), &epsilon, &clip, &limit,
-                          &slots, &priorities))
+    if (!PyArg_ParseTuple(args, "OO(" LIVE ")(ddd)w*w*", &key_array, &error_array, LIVE_OF(live),
+                          &epsilon, &clip, &limit, &slots, &priorities))
         return NULL;
     int64_t count = COUNT(slots);
-    int fine = priorities.len == slots.len && is_column(key_array, "lq", count, 1, &keys) && keys.itemsize == 8 &&
-               is_column(error_array, "fd", count, 2, &errors) && live_slots(&live, keys.buf, count, slots.buf) == count;
+    int fine = priorities.len == slots.len && is_column(key_array, "lq", count, 1, &keys) &&
+               keys.itemsize == 8 && is_column(error_array, "fd", count, 2, &errors) &&
+               live_slots(&live, keys.buf, count, slots.buf) == count;
     for (int64_t i = 0; i < count && fine; i++) {
         double size = fabs(errors.itemsize == 4 ? ((float *)errors.buf)[i] : ((double *)errors.buf)[i]);
         ((double *)priorities.buf)[i] = size + epsilon < clip ? size + epsilon : clip;
-        fine = size <= limit && (uint8_t)((int64_t *)keys.buf)[i] == (uint8_t)((Jump *)live.jumps.buf)->key;
+        fine = size <= limit &&
+               (uint8_t)((int64_t *)keys.buf)[i] == (uint8_t)((Jump *)live.jumps.buf)->key;
     }
     RELEASE(&keys, &errors, &live.jumps, &slots, &priorities);
     return PyBool_FromLong(fine);

@@ -4,7 +4,8 @@
 #define WRONG_LENGTHS "the arguments' lengths do not agree"
 
 /* tree.c */
-Problem find_slots(Py_buffer sums, Py_buffer starts, const double *targets, int64_t count, int64_t *slots);
+Problem find_slots(Py_buffer sums, Py_buffer starts, const double *targets, int64_t count,
+                   int64_t *slots);
 
 /* items.c */
 PyObject *py_stratify(PyObject *self, PyObject *args);

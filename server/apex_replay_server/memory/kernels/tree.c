@@ -87,7 +87,8 @@ static Problem set(Tree tree, const int64_t *slots, const double *masses, const 
     }
     for (int64_t i = 0; i < count; i++) {
         if (i + AHEAD < count)
-            PREFETCH(tree.sums + (nodes[i + AHEAD] >> 1)), PREFETCH(tree.maxs + (nodes[i + AHEAD] >> 1));
+            PREFETCH(tree.sums + (nodes[i + AHEAD] >> 1)),
+                PREFETCH(tree.maxs + (nodes[i + AHEAD] >> 1));
         tree.sums[nodes[i] >> 1] = masses[i], tree.maxs[nodes[i] >> 1] = priorities[i];
     }
     for (int64_t level = 0; level + 1 < tree.levels; level++)
@@ -149,7 +150,8 @@ static PyObject *py_tree_set(PyObject *self, PyObject *args) {
     return none_or_raise(problem);
 }
 
-Problem find_slots(Py_buffer sums, Py_buffer starts, const double *targets, int64_t count, int64_t *slots) {
+Problem find_slots(Py_buffer sums, Py_buffer starts, const double *targets, int64_t count,
+                   int64_t *slots) {
     Tree tree = {sums.buf, NULL, NULL, starts.buf, COUNT(starts)};
     double *remaining = malloc((count + count / SHARERS * (FAN_OUT + 1) + 1) * 8);
     Problem problem = remaining ? check_levels(starts, COUNT(sums)) : NO_MEMORY;
@@ -164,7 +166,9 @@ Problem find_slots(Py_buffer sums, Py_buffer starts, const double *targets, int6
 static PyObject *py_tree_find(PyObject *self, PyObject *args) {
     Py_buffer sums, starts, targets, slots;
     if (!PyArg_ParseTuple(args, "y*y*y*w*", &sums, &starts, &targets, &slots)) return NULL;
-    Problem problem = slots.len != targets.len ? WRONG_LENGTHS : find_slots(sums, starts, targets.buf, COUNT(slots), slots.buf);
+    Problem problem = slots.len != targets.len
+                          ? WRONG_LENGTHS
+                          : find_slots(sums, starts, targets.buf, COUNT(slots), slots.buf);
     RELEASE(&sums, &starts, &targets, &slots);
     return none_or_raise(problem);
 }
