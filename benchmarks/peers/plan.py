@@ -75,7 +75,7 @@ SYSTEMS = {
         f"{OURS}-{shape}": System("ours", "ours", ("shapes",), options={"shape": shape})
         for shape in ("flat", *_SHAPES)
     },
-    f"{OURS}-grpc": System("ours", "ours", _LEARNER, options={"shared_memory": False}),
+    f"{OURS}-grpc": System("ours", "ours", ("learner", "robots"), options={"shared_memory": False}),
     BASELINE: System("peer", "reverb", venv="reverb", environment=_FOR_PEERS),
     "cpprb": System("peer", "cpprb", ("learner", "loop"), "cpprb", environment=_FOR_PEERS),
     "cpprb-packed": System("peer", "cpprb", ("loop",), "cpprb", {"packed": True}, _FOR_PEERS),

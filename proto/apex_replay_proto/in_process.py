@@ -33,7 +33,9 @@ class InProcessTransport(Transport, Protocol):
 
     # Any thread may add to and remove from these two.
     waiters: set[SimpleQueue[None]]  # each gets a None when items or params come or go
-    closers: dict[object, Callable[[], None]]  # by client; they run before the shard closes
+    closers: dict[
+        object, Callable[[], None]
+    ]  # by client: its close(), which the shard's runs first
 
     def draw(self, table: str, spec: BatchSpec) -> DirectDraw | None:
         """`sample`, for one batch and with no messages. None if min_size or the ratio forbids it.
@@ -54,7 +56,7 @@ class InProcessTransport(Transport, Protocol):
         """Has a function run between two calls, at the next chance. It takes no lock."""
 
     def is_mid_call(self) -> bool:
-        """Whether the caller is a signal handler that has interrupted one of these calls."""
+        """Whether the caller is a signal handler or finalizer that has interrupted a call."""
 
 
 class InProcess:

@@ -36,23 +36,22 @@ class Local(InProcess):
         data_dir.prepare(loaded.service)
         (plan,) = shard_plans(loaded, 0, Secrets())
         self._tables = list(plan.tables)
-        self._transport = transport = LocalTransport(plan)
-        self._shut_down = transport.shut_down
-        weakref.finalize(self, transport.shut_down)
+        self._transport: LocalTransport = LocalTransport(plan)
+        weakref.finalize(self, self._transport.shut_down_quietly)
 
     def close(self) -> None:
         """Closes its clients, which store what they hold, and then frees the tables.
 
-        Their items are gone, unless there is a data_dir. Raises Unavailable if the last save to
-        that fails. A second call does nothing.
+        Their items are gone, unless there is a data_dir. With one, it raises if the last save
+        fails or a client cannot store its steps, and is closed even so. A second call does nothing.
         """
-        self._shut_down()
+        self._transport.shut_down()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        (self._transport.shut_down_quietly if kind else self._transport.shut_down)()
 
     def __reduce__(self) -> NoReturn:
         raise InvalidInput(OTHER_PROCESS)

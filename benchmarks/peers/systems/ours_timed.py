@@ -2,10 +2,12 @@
 
 import itertools
 from importlib.metadata import version
+from unittest import mock
 
 import numpy as np
 
 import apex_replay as ar
+from apex_replay._connection import shared_buffer
 from apex_replay_cli.own_service import own_service
 from apex_replay_server import Local
 
@@ -113,6 +115,8 @@ class Shapes(_Filled):
 
 class Robots(_Filled):
     def prepare(self) -> None:
+        if not self.job.options.get("shared_memory", True):  # as on another machine
+            self.enter_context(mock.patch.object(shared_buffer, "_opened", return_value=None))
         self._steps = itertools.cycle(robot_steps(self.job.tape_folder))
         self.fill(self.step, n_step=3, num_envs=ROBOTS, autoreset="same_step")
 

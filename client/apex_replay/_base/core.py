@@ -28,7 +28,7 @@ class Core:
         self.warn = WarnOnce()
         self.failure: BaseException | None = None  # for the user's next call to raise
         self.is_closing = False
-        self.closes_when_dropped = True
+        self.closes_when_dropped, self.is_dropped = True, False
         self.timeout_when_dropped_s = timeout_s
         self.finishers: list[Callable[[Deadline], None]] = []  # they send what is still waiting
         self.after_fork: list[Callable[[], None]] = [cluster.note_fork]
@@ -36,7 +36,7 @@ class Core:
         self._has_finished = False
         exits.add(self)
         if isinstance(cluster, LocalCluster):
-            cluster.close_with_service(lambda: self.close_quietly(deadline_in(exits.LEAVING_S)))
+            cluster.close_with_service(lambda: self.close(deadline_in(exits.LEAVING_S)))
 
     def deadline(self) -> Deadline:
         return deadline_in(self.timeout_s, self._notices)
@@ -100,7 +100,7 @@ class Core:
     def close_if_done(self) -> None:
         """For a dropped client of a Local, which borrows a thread that it must not hold up.
 
-        If a full queue keeps its items waiting, it stays open, and the queue's readers store them.
+        If a full queue keeps its items waiting, it stays open, and a waiting draw tries again.
         """
         try:
             self.is_closing = True

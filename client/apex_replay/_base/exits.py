@@ -19,6 +19,7 @@ LEAVING_S = 2.0
 class _Client(Protocol):
     cluster: Cluster
     closes_when_dropped: bool
+    is_dropped: bool
     timeout_when_dropped_s: float | None
 
     def note_fork(self) -> None: ...
@@ -51,6 +52,7 @@ def close_dropped(client: _Client) -> None:
     if client not in _open_clients or not client.closes_when_dropped:
         return
     if isinstance(client.cluster, LocalCluster):
+        client.is_dropped = True
         client.cluster.transport.postpone(client.close_if_done)
     else:
         deadline = deadline_in(client.timeout_when_dropped_s)

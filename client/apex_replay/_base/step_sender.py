@@ -56,7 +56,7 @@ class StepSender:
         self._core, self._cluster = core, core.cluster
         self._maker, self._envs = maker, envs
         self._autoreset, self._priority_fn = autoreset, priority_fn
-        self._deadlock_check = DeadlockCheck(core.cluster, "adds", self._send_pending)
+        self._deadlock_check = DeadlockCheck(core.cluster, "adds")
         new_writer: Callable[..., Writer] = LocalWriter if core.cluster.is_local else Writer
         self.writer = new_writer(
             core.cluster, core.timeout_s, self._deadlock_check, self._note_failure, self._tick
@@ -74,6 +74,7 @@ class StepSender:
         core.closes_when_dropped = priority_fn is None
         core.timeout_when_dropped_s = None  # its steps wait for the service until the program ends
         core.finishers.append(self._finish)
+        self._deadlock_check.send_pending = self._send_pending  # last, as other threads call it
 
     def add_fast(self, step: tuple[Any, ...]) -> bool:
         """Returns False, with nothing changed, if the step needs `add`. See fast_path.py."""
@@ -221,20 +222,28 @@ class StepSender:
             self._sealed = None
 
     def _seal_if_free(self, is_flush: bool) -> None:
-        """Seals if there is room and no call is under way. An error is kept for the actor."""
+        """Seals if there is room and no call is under way.
+
+        An error is kept for the actor, except on a Local, where a draw's caller can be given it.
+        """
         if self._backlog.has_room() and self._lock.acquire(blocking=False):
             try:
                 if not (self._is_busy or self._core.is_closing or self._core.failure):
                     self._run_busy(self._seal, is_flush)
             except Exception as error:
-                if not self._core.is_closing:
-                    self._core.fail(error)
+                if self._core.is_closing:
+                    return
+                if self._cluster.is_local:
+                    raise
+                self._core.fail(error)
             finally:
                 self._lock.release()
 
     def _send_pending(self, is_flush: bool) -> None:
         """For when this actor's own thread waits for a batch; or on a Local, any thread."""
-        if self._cluster.is_local:
+        if self._core.is_dropped:
+            self._core.close_if_done()
+        elif self._cluster.is_local:
             self.writer.start()  # for blocks that the ratio or a full queue has held back
         if (recorder := self._usable_recorder()) and (is_flush or recorder.has_news()):
             self._seal_if_free(is_flush)

@@ -24,15 +24,11 @@ class DeadlockCheck:
     That thread writes `thread`, and any other may read it, with no lock.
     """
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        verb: Literal["adds", "samples"],
-        send_pending: Callable[[bool], None] | None = None,
-    ) -> None:
-        """`send_pending(flush)` sends an actor's buffered items. It neither waits nor raises."""
+    def __init__(self, cluster: Cluster, verb: Literal["adds", "samples"]) -> None:
+        # An actor's: `send_pending(flush)` sends its buffered items, without waiting.
+        self.send_pending: Callable[[bool], None] | None = None
         self.thread: int | None = None
-        self._cluster, self._verb, self._send_pending = cluster, verb, send_pending
+        self._cluster, self._verb = cluster, verb
         _checks[self] = None
         cluster.listeners.append(self._forget_if_closed)
 
@@ -45,14 +41,14 @@ class DeadlockCheck:
         # where priorities mean nothing.
         is_flush = self._cluster.is_queue or waited_s > _FLUSH_AFTER_S
         for check in self._other_side():
-            if check._send_pending and check.thread == threading.get_ident():
-                check._send_pending(is_flush)
+            if check.send_pending and check.thread == threading.get_ident():
+                check.send_pending(is_flush)
 
     def flush_all_actors(self) -> None:
         """Those of every thread and table, for a reader that waits on a Local."""
         for check in list(_checks):
-            if check._send_pending and check._cluster.given == self._cluster.given:
-                check._send_pending(True)
+            if check.send_pending and check._cluster.given == self._cluster.given:
+                check.send_pending(True)
 
     def explain(self, obstacle: ReplayError) -> ReplayError:
         """`obstacle` is why this thread waits for the other side."""

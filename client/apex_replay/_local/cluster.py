@@ -56,10 +56,13 @@ class LocalCluster(Cluster):
         changes: queue.SimpleQueue[None] = queue.SimpleQueue()
         try:
             self.transport.waiters.add(changes)
-            while not is_done():
+            while True:
+                is_alone = threading.active_count() == 1  # first, as another may finish and end
+                if is_done():
+                    return
                 self.check_open()
                 # Unavailable is a disk at fault, which can mend with no help from this process.
-                if threading.active_count() == 1 and isinstance(why := obstacle(), ReplayTimeout):
+                if is_alone and isinstance(why := obstacle(), ReplayTimeout):
                     raise ReplayTimeout(
                         f"gave up after {deadline.waited_s():.0f} s {why}. This process has no "
                         "other thread that could change that."

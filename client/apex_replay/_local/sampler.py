@@ -1,5 +1,6 @@
 """Draws from a Local in the caller's thread, decoding straight from the table's memory."""
 
+import threading
 import time
 from collections.abc import Callable
 
@@ -68,7 +69,8 @@ class LocalSampler(OnDemandSampler):
             nonlocal flush_at
             self._check_open()
             batch = self._try(spec, deadline)
-            if batch is None and time.monotonic() >= flush_at:
+            is_last_try = threading.active_count() == 1 or not deadline.remaining_s()
+            if batch is None and (is_last_try or time.monotonic() >= flush_at):
                 self._deadlock_check.flush_all_actors()
                 flush_at = time.monotonic() + _FLUSH_EVERY_S
                 batch = self._try(spec, deadline)

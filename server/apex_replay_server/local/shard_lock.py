@@ -1,4 +1,8 @@
-"""Lets a Local's calls run one at a time, whichever threads and signal handlers make them."""
+"""Lets a Local's calls run one at a time, whichever threads make them.
+
+A signal handler or the garbage collector can run users' code in the middle of a call. That code may
+make no call of its own, but it may postpone one.
+"""
 
 import os
 import threading
@@ -25,47 +29,49 @@ class ShardLock:
         self.is_closed = False
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._postponed: deque[Callable[[], None]] = deque()
-        # The thread that is in `exclusively`, and the one that is in `briefly`; or 0.
-        self._exclusive_thread = self._brief_thread = 0
+        # The thread that is in `exclusively`, and the one that is in a call; or 0.
+        self._holding_thread = self._calling_thread = 0
 
     def is_forked(self) -> bool:
         return os.getpid() != self._pid
 
     def is_mid_call(self) -> bool:
-        return self._brief_thread == threading.get_ident()
+        return threading.get_ident() in (self._holding_thread, self._calling_thread)
 
     def postpone(self, function: Callable[[], None]) -> None:
         self._postponed.append(function)
 
     def exclusively(self, function: Callable[[], Result]) -> Result:
-        """For work that must not be cut short. It may make further calls of this method."""
-        thread = threading.get_ident()
-        if self._exclusive_thread == thread:
-            return function()
+        """For work that must not be cut short. It may make calls by the next two methods."""
         if self.is_forked():  # first, since the lock may have been taken at the fork
             raise InvalidInput(OTHER_PROCESS)
-        if self._brief_thread == thread:
+        if self.is_mid_call():
             raise self._refusal()
 
         def run() -> Result:
             with self._lock:
-                if self.is_closed:
-                    raise self._refusal()
-                self._exclusive_thread = thread
+                self._holding_thread = threading.get_ident()
                 try:
                     return function()
                 finally:
-                    self._exclusive_thread = 0
+                    self._holding_thread = 0
 
         self._run_postponed()
-        return run_uninterrupted(run)
+        try:
+            return run_uninterrupted(run)
+        finally:
+            self._run_postponed()
 
-    def briefly(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """For work that is safe to cut short anywhere. It spares the cost of holding signals back.
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Runs one call on the shard, to its end."""
+        if self._holding_thread == threading.get_ident():
+            return self.call_briefly(function, *arguments)
+        return self.exclusively(lambda: self.call_briefly(function, *arguments))
 
-        A signal handler that interrupts it may make no call, but may postpone one.
-        """
-        if self._brief_thread and self.is_mid_call():
+    def call_briefly(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """For a call that is safe to cut short anywhere, and so need not hold signals back."""
+        thread = threading.get_ident()
+        if self._calling_thread == thread:
             raise self._refusal()
         if self._postponed:
             self._run_postponed()
@@ -74,16 +80,16 @@ class ShardLock:
                 if self.is_closed:
                     raise self._refusal()
                 try:
-                    self._brief_thread = threading.get_ident()
+                    self._calling_thread = thread
                     return function(*arguments)
                 finally:
-                    self._brief_thread = 0
+                    self._calling_thread = 0
         finally:
             if self._postponed:
                 self._run_postponed()
 
     def _run_postponed(self) -> None:
-        while self._postponed:
+        while self._postponed and not self.is_mid_call():
             try:
                 function = self._postponed.popleft()
             except IndexError:  # another thread has taken it
@@ -94,6 +100,6 @@ class ShardLock:
         if self.is_closed:
             return InvalidInput("this Local is closed; make a new one")
         return InvalidInput(
-            "a signal handler has called this Local in the middle of a draw or an update; only "
-            "close() may be called there"
+            "a signal handler or a finalizer has called this Local in the middle of another call; "
+            "only close() may be called there"
         )

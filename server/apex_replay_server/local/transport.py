@@ -1,7 +1,7 @@
 """The Transport to a shard in this process: each call runs on its tables, under one lock."""
 
 import contextlib
-import functools
+import logging
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import TypeVar
@@ -22,6 +22,8 @@ from apex_replay_server.shard.requests import Insert, params_nest
 from apex_replay_server.shard.service import NotFound
 from apex_replay_server.shard.table_service import TableService
 from apex_replay_server.storage.steps import MustRestart, run_now
+
+log = logging.getLogger("apex_replay_server")
 
 Result = TypeVar("Result")
 
@@ -44,28 +46,41 @@ class LocalTransport:
         self._direct = {name: DirectTable(service) for name, service in tables.items()}
 
     def shut_down(self) -> None:
-        """Closes the clients, saves, and frees the tables. Raises Unavailable if the save fails."""
-        lock = self._lock
+        """Closes the clients, saves, and frees the tables. Then it raises if anything was lost."""
+        lock, errors = self._lock, list[Exception]()
         if lock.is_closed or lock.is_forked():
             return
         if lock.is_mid_call():
-            lock.postpone(self.shut_down)
+            lock.postpone(self.shut_down_quietly)
             return
         for close_client in list(self.closers.values()):
-            close_client()
+            try:
+                close_client()
+            except Exception as error:
+                errors.append(error)
+        is_stored = bool(self._savers)
         with contextlib.suppress(InvalidInput):  # another thread has closed it since
-            if not lock.exclusively(self._save_and_free):
+            if not lock.call(self._save_and_free):
                 raise Unavailable(
                     "the last save failed, so the data directory may have older priorities and "
                     "params"
-                )
+                ) from next(iter(errors), None)
+        if errors and is_stored:  # otherwise, what they could not store would be gone anyway
+            raise errors[0]
+
+    def shut_down_quietly(self) -> None:
+        """For when an error would hide the one that matters, or has nowhere to go."""
+        try:
+            self.shut_down()
+        except Exception as error:
+            log.warning("closing the Local failed: %s", error)
 
     # The calls of an InProcessTransport
 
     def draw(self, table: str, spec: BatchSpec) -> DirectDraw | None:
         direct, drawn = self._direct.get(table), None
         if direct and direct.is_safe_to_interrupt:
-            drawn = self._lock.briefly(direct.draw, spec, False)
+            drawn = self._lock.call_briefly(direct.draw, spec, False)
         drawn = drawn or self._call(table, lambda _: self._direct[table].draw(spec, True))
         if drawn and self.waiters:
             self._announce()
@@ -77,7 +92,7 @@ class LocalTransport:
 
     def try_set_priorities(self, table: str, keys: Array, td_errors: Array) -> bool:
         if (direct := self._direct.get(table)) and direct.is_safe_to_interrupt:
-            return self._lock.briefly(direct.update, keys, td_errors)
+            return self._lock.call_briefly(direct.update, keys, td_errors)
         return False
 
     def exclusively(self, function: Callable[[], Result]) -> Result:
@@ -95,7 +110,7 @@ class LocalTransport:
         self, request: pb.DescribeRequest, timeout_s: float, waits_to_connect: bool = False
     ) -> Done[pb.DescribeResponse]:
         try:
-            return Done(self._lock.exclusively(lambda: self._shard.describe(request)))
+            return Done(self._lock.call(self._shard.describe, request))
         except NotFound as error:  # a client makes this call first
             raise InvalidInput(str(error).replace("this service", "this Local")) from None
 
@@ -161,7 +176,9 @@ class LocalTransport:
     def fetch_params(
         self, request: pb.FetchParamsRequest, timeout_s: float
     ) -> Answers[pb.FetchParamsResponse]:
-        params = self._lock.briefly(lambda: self._shard.table(request.table).params.latest)
+        # A close() that interrupts a brief call is postponed, and so might never get to save.
+        call = self._lock.call if self._savers else self._lock.call_briefly
+        params = call(lambda: self._shard.table(request.table).params.latest)
         return Answers(params.responses() if params.version > request.newer_than else ())
 
     def snapshot(self, request: pb.SnapshotRequest) -> Answers[pb.SnapshotResponse]:
@@ -177,7 +194,8 @@ class LocalTransport:
         """All clients share this transport, and none has a call under way to end."""
 
     def _call(self, table: str, function: Callable[[TableService], Result]) -> Result:
-        return self._lock.exclusively(functools.partial(self._run, table, function))
+        result: Result = self._lock.call(self._run, table, function)
+        return result
 
     def _run(self, table: str, function: Callable[[TableService], Result]) -> Result:
         service = self._shard.table(table)

@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
+from apex_replay._base import exits
+from apex_replay._local.writer import LocalWriter
 from apex_replay_cli.loadtest.workloads import record
 from apex_replay_server import Local
 from apex_replay_server.memory import kernels
@@ -299,9 +301,15 @@ def test_it_closes_once_it_and_its_clients_are_dropped(tmp_path):
 
 
 def test_a_dropped_actor_waits_for_room_in_a_queue_and_holds_nobody_up():
-    with Local(sampler="fifo", capacity=4) as replay, ar.Learner(replay, batch_size=2) as learner:
+    with (
+        Local(sampler="fifo", capacity=4) as replay,
+        ar.Learner(replay, batch_size=2, timeout=0.05) as learner,
+    ):
         add_counting(ar.Actor(replay, n_step=4), 6)
         assert [t for _ in range(3) for t in learner.sample().obs] == list(range(6))
+        with pytest.raises(ar.ReplayTimeout):
+            learner.sample()
+        assert len(replay._transport.closers) == 1  # the actor has closed
 
 
 def test_its_options_are_a_tables_and_a_file_may_hold_a_services_too(tmp_path, monkeypatch):
@@ -332,3 +340,77 @@ def test_atari_items_take_about_what_they_take_in_a_service(serve):
                         client.sample(2)
             sizes.append(client.info().size_bytes)
     assert sizes[1] < 1.2 * sizes[0]
+
+
+@pytest.mark.parametrize("has_disk", [False, True])
+def test_a_finalizer_may_close_an_actor_in_the_middle_of_anothers_insert(tmp_path, has_disk):
+    options = {"data_dir": tmp_path if has_disk else None}
+    with Local(**options) as replay, ar.Client(replay) as client:
+        first, second = (ar.Actor(replay, n_step=1) for _ in range(2))
+        add_counting(first, 7)
+        add_counting(second, 5, start=7)
+        store = replay._transport._shard.table("replay").table.store
+        append = store.append
+
+        def interrupted(*arguments):  # as the garbage collector could
+            store.append = append
+            first.close()
+            with pytest.raises(ar.InvalidInput, match="finalizer"):
+                client.sample(1)
+            return append(*arguments)
+
+        store.append = interrupted
+        second.flush()
+        assert sorted(client.sample(12).obs) == list(range(12))
+    assert not has_disk or len(contents(Local(**options)).keys) == 12
+
+
+def test_with_a_data_dir_closing_raises_if_steps_are_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(exits, "LEAVING_S", 0.05)
+    replay = Local(sampler="fifo", capacity=4, data_dir=tmp_path)
+    actor = ar.Actor(replay, n_step=9)
+    add_counting(actor, 8)
+    with pytest.raises(ar.ReplayTimeout, match="queue is full"):
+        replay.close()
+    Local(sampler="fifo", capacity=4, data_dir=tmp_path).close()  # the directory is free
+
+
+def test_a_draw_gets_the_last_steps_of_a_thread_that_has_ended():
+    assert "220" in run_script("""
+        import threading, apex_replay as ar
+        from apex_replay_server import Local
+        replay = Local(min_size=200)
+        actor, client = ar.Actor(replay, n_step=1), ar.Client(replay)
+        def act():
+            while client.info().waiting != "learners":
+                pass
+            for t in range(220):
+                actor.add(t, 0, 0, t + 1, False)
+        threading.Thread(target=act).start()
+        next(ar.Learner(replay))
+        actor.flush()
+        print(client.info().size)
+    """)
+
+
+def test_a_draw_passes_over_an_actor_that_is_still_being_made(monkeypatch):
+    with Local() as replay, ar.Learner(replay, timeout=0.01) as learner:
+        make = LocalWriter.__init__
+
+        def draw_and_make(*arguments):
+            with pytest.raises(ar.ReplayTimeout):
+                learner.sample()
+            make(*arguments)
+
+        monkeypatch.setattr(LocalWriter, "__init__", draw_and_make)
+        ar.Actor(replay).close()
+
+
+def test_a_draw_that_flushes_is_given_the_error_of_a_priority_fn():
+    results = iter([np.nan, 1.0])
+    with Local() as replay, ar.Learner(replay) as learner:
+        actor = ar.Actor(replay, n_step=1, priority_fn=lambda _: [next(results)])
+        add_counting(actor, 1)
+        with pytest.raises(ar.InvalidInput, match="result of priority_fn"):
+            learner.sample()
+        assert set(learner.sample().obs) == {0}
