@@ -22,7 +22,7 @@ from apex_replay_proto.arrays import Array, Bools, Bytes, Floats, Ints
 from apex_replay_proto.codec import kernels as block_kernels
 
 _ONE_STEP = struct.Struct("<6dq3i3?")
-_GROUP_STEPS = 28_000
+_GROUP_STEPS = 15_000  # two blocks of small items
 _NO_STEP = -1
 # What the log counts: its rows of steps and of observations, its fresh steps, and the most of those
 # from one environment.
