@@ -7,14 +7,20 @@ import numpy as np
 
 from apex_replay._access import TLS, File, Service
 from apex_replay._base.actor import MAX_WINDOW, BaseActor
-from apex_replay._base.options import ActorOptions, AutoresetMode
+from apex_replay._base.options import ActorOptions, AutoresetMode, RewardShape
 from apex_replay._inputs.convert import finite_column, flag, real_array, real_option, whole_option
 from apex_replay._inputs.env_options import options_for
 from apex_replay._inputs.q_values import q_of_many, q_of_one
+from apex_replay._inputs.rewards import checked_shape
 from apex_replay._trajectory.nstep import NStep
 from apex_replay._trajectory.recorder import PriorityFn
 from apex_replay_proto.arrays import Array, Floats
 from apex_replay_proto.errors import InvalidInput
+
+_NO_Q_VALUES = (
+    "cannot be used with a reward_shape, as an array of rewards gives no one TD error; give "
+    "priority= or a priority_fn, and store Q-values in extras"
+)
 
 
 class Actor(BaseActor):
@@ -43,6 +49,8 @@ class Actor(BaseActor):
             batch's data, for some hundreds of items, in the thread that calls `add` or `flush`;
             or on a Local, in one whose draw would have to wait.
         keep_q_values: also stores `q_values` and `next_q_values` with each item.
+        reward_shape: the shape of one step's reward, if that is an array. Sums go by element, and
+            `discount` stays one number. It cannot be used with Q-values.
     """
 
     def __init__(
@@ -55,15 +63,21 @@ class Actor(BaseActor):
         autoreset: AutoresetMode | None = None,
         priority_fn: PriorityFn | None = None,
         keep_q_values: bool = False,
+        reward_shape: RewardShape = (),
         table: str = "replay",
         token: str | File | None = None,
         tls: TLS | File | bool | None = None,
         timeout: float | None = 60.0,
     ) -> None:
         maker = NStep(
-            whole_option("n_step", n_step, 1, MAX_WINDOW), real_option("gamma", gamma, 0, 1)
+            whole_option("n_step", n_step, 1, MAX_WINDOW),
+            real_option("gamma", gamma, 0, 1),
+            checked_shape(reward_shape),
         )
         self._keep_q_values = flag("keep_q_values", keep_q_values)
+        self._has_array_rewards = bool(maker.reward_shape)
+        if self._has_array_rewards and self._keep_q_values:
+            raise InvalidInput(f"keep_q_values {_NO_Q_VALUES}")
         super().__init__(
             address, maker, num_envs, autoreset, priority_fn, table, token, tls, timeout
         )
@@ -110,6 +124,8 @@ class Actor(BaseActor):
         )  # fmt: skip
         if self._sender.add_fast(step):
             return
+        if self._has_array_rewards and (q_values is not None or next_q_values is not None):
+            raise InvalidInput(f"{'next_' * (q_values is None)}q_values {_NO_Q_VALUES}")
         step_info = self._read_info(info)
         rows = self._rows(step_info)
         carried = {"action": action}

@@ -4,9 +4,10 @@ from typing import Any, Self, Unpack
 
 from apex_replay._access import TLS, File, Service
 from apex_replay._base.actor import MAX_WINDOW, PLAIN_NUMBERS, BaseActor
-from apex_replay._base.options import AutoresetMode, SequenceActorOptions
+from apex_replay._base.options import AutoresetMode, RewardShape, SequenceActorOptions
 from apex_replay._inputs.convert import whole_option
 from apex_replay._inputs.env_options import options_for
+from apex_replay._inputs.rewards import checked_shape
 from apex_replay._trajectory.recorder import PriorityFn
 from apex_replay._trajectory.sequences import Sequences
 
@@ -23,7 +24,8 @@ class SequenceActor(BaseActor):
         length: the steps to train on.
         period: the steps from the start of one sequence to that of the next.
         burn_in: the steps before those, for warming up the state.
-        address, num_envs, autoreset, priority_fn, table, token, tls, timeout: as for Actor.
+        address, num_envs, autoreset, priority_fn, reward_shape, table, token, tls, timeout: as for
+            Actor.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class SequenceActor(BaseActor):
         num_envs: int | None = None,
         autoreset: AutoresetMode | None = None,
         priority_fn: PriorityFn | None = None,
+        reward_shape: RewardShape = (),
         table: str = "replay",
         token: str | File | None = None,
         tls: TLS | File | bool | None = None,
@@ -45,6 +48,7 @@ class SequenceActor(BaseActor):
             whole_option("length", length, 1, MAX_WINDOW),
             whole_option("period", period, 1, MAX_WINDOW),
             whole_option("burn_in", burn_in, 0, MAX_WINDOW),
+            checked_shape(reward_shape),
         )
         super().__init__(
             address, maker, num_envs, autoreset, priority_fn, table, token, tls, timeout

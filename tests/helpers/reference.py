@@ -52,7 +52,7 @@ def transitions(episode, n_step, gamma):
     for t, step in enumerate(episode):
         window, reward, discount = episode[t : t + n_step], 0.0, 1.0
         for each in window:
-            reward += discount * float(each.reward)
+            reward += discount * np.float64(each.reward)
             discount *= gamma * each.discount
         last = window[-1]
         discount *= not last.terminated

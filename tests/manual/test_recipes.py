@@ -15,8 +15,6 @@ import apex_replay as ar
 from pages import code
 from support import ROOT, add_counting, assert_law, contents, eventually, run_command
 
-pytestmark = pytest.mark.both
-
 PAGE = (ROOT / "docs/recipes.md").read_text()
 PREAMBLE, *SECTIONS = re.split(r"^## ", PAGE, flags=re.MULTILINE)
 RECIPES = {section.split("\n")[0]: section for section in SECTIONS if "```python" in section}
@@ -223,3 +221,15 @@ def test_blind_cliffwalk_is_learnt_sooner_with_priorities():
     )
     assert transitions == 2 ** (n + 1) - 2
     assert max(proportional, rank) < uniform
+
+
+def test_a_reward_for_each_agent(recipe):
+    made = recipe("A reward for each agent")
+    for t in range(3):
+        made.actor.add(t, [0, 1, 0, 1], [1, 0, -1, t], t + 1, t == 2, priority=float(t == 0))
+    batch = made.learner.sample()
+    assert (batch.reward.shape, batch.discount.shape) == ((256, 4), (256,))
+    total = 1 + 0.99 + 0.99**2
+    np.testing.assert_allclose(
+        batch.reward[batch.obs == 0][0], [total, 0, -total, 0.99 + 2 * 0.99**2], 1e-6
+    )

@@ -8,12 +8,14 @@ from apex_replay._trajectory.recorder import PriorityFn
 
 # The Enum is Gymnasium's AutoresetMode.
 AutoresetMode = Literal["next_step", "same_step", "disabled"] | enum.Enum
+RewardShape = tuple[int, ...] | list[int] | int | None
 
 
 class _CommonOptions(TypedDict, total=False):
     num_envs: int | None
     autoreset: AutoresetMode | None
     priority_fn: PriorityFn | None
+    reward_shape: RewardShape
     table: str
     token: str | File | None
     tls: TLS | File | bool | None

@@ -35,13 +35,14 @@ class Items(NamedTuple):
 class NStep:
     """The ItemMaker of an Actor. It never changes."""
 
-    def __init__(self, n_step: int, gamma: float) -> None:
-        self.window = Window(n_step)
+    def __init__(self, n_step: int, gamma: float, reward_shape: tuple[int, ...]) -> None:
+        self.window, self.reward_shape = Window(n_step), reward_shape
         self.steps_between_seals = 128
         self._gamma = gamma
 
     def nests(self, obs: Nest, carried: Mapping[str, Nest]) -> dict[str, Nest]:
-        own = {"reward": FLOAT, "discount": FLOAT, "terminated": FLAG, "truncated": FLAG}
+        reward = FLOAT._replace(shape=self.reward_shape)
+        own = {"reward": reward, "discount": FLOAT, "terminated": FLAG, "truncated": FLAG}
         return {"obs": obs, "next_obs": obs, **own, **carried}
 
     def items(self, steps: Steps, starts: Ints, carried: Sequence[str]) -> Items:
@@ -62,7 +63,7 @@ class NStep:
         fields: dict[str, Sequence[Column]] = {
             "obs": steps.observations(steps.obs_at.take(starts)),
             "next_obs": steps.observations(steps.obs_at.take(ends) + 1),
-            "reward": [sums[0]],
+            "reward": [self._sum_arrays(steps, starts, ends) if self.reward_shape else sums[0]],
             "discount": [sums[1]],
             "terminated": [flags[0]],
             "truncated": [flags[1]],
@@ -71,6 +72,20 @@ class NStep:
             is_next = name == "next_q_values"
             fields[name] = [_next_q_values(steps, ends)] if is_next else steps.carried(name, starts)
         return Items(fields, priorities)
+
+    def _sum_arrays(self, steps: Steps, starts: Ints, ends: Ints) -> Array:
+        """What `sum_windows` does for one number, element by element."""
+        rewards = steps.carried("reward", np.arange(len(steps.rows)))[0].reshape(
+            len(steps.rows), -1
+        )
+        gammas = self._gamma * steps["discount"][:, None]
+        total, discount = rewards[starts], gammas[starts]
+        for offset in range(1, int((ends - starts).max()) + 1):
+            inside = np.flatnonzero(starts + offset <= ends)
+            total[inside] += discount[inside] * rewards[starts[inside] + offset]
+            discount[inside] *= gammas[starts[inside] + offset]
+        summed: Array = total.astype(np.float32).reshape(-1, *self.reward_shape)
+        return summed
 
 
 def _next_q_values(steps: Steps, ends: Ints) -> Array:

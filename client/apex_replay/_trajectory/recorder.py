@@ -15,6 +15,7 @@ from apex_replay._inputs import nests
 from apex_replay._inputs.autoreset import Autoreset, check_not_timed_out
 from apex_replay._inputs.convert import finite_column, finite_number, flag, flag_column
 from apex_replay._inputs.nests import Packer
+from apex_replay._inputs.rewards import reward_rows
 from apex_replay._inputs.step_info import StepInfo
 from apex_replay._inputs.warn_once import Warn, never_warn
 from apex_replay._trajectory.breaks import Breaks
@@ -22,9 +23,9 @@ from apex_replay._trajectory.fast_path import fast_path_into
 from apex_replay._trajectory.nstep import Items
 from apex_replay._trajectory.steplog import StepLog
 from apex_replay._trajectory.steps import Steps, Window
-from apex_replay_proto.arrays import Bytes, Floats, Ints, keep_freed_memory
+from apex_replay_proto.arrays import Bytes, Floats, Ints, byte_rows, keep_freed_memory
 from apex_replay_proto.codec.encoder import Encoder, arrays_of, rows_of
-from apex_replay_proto.codec.schema import Nest, Schema, dict_nest
+from apex_replay_proto.codec.schema import ARRAY, Nest, Schema, dict_nest
 from apex_replay_proto.errors import InvalidInput
 
 # Steps are sealed into blocks when they fill the first size and there are enough of them from each
@@ -46,6 +47,7 @@ PriorityFn = Callable[[dict[str, Any]], Any]
 
 class ItemMaker(Protocol):
     window: Window
+    reward_shape: tuple[int, ...]  # of one step's
     steps_between_seals: int  # of one environment, on a Local
 
     def nests(self, obs: Nest, carried: Mapping[str, Nest]) -> dict[str, Nest]:
@@ -92,6 +94,9 @@ class Recorder:
         self.schema = Schema(dict_nest(maker.nests(obs, carried)))
         if table is not None:
             table.check_same(self.schema)
+        self._given_names = frozenset(carried)
+        if maker.reward_shape:  # such rewards are logged as one more nest
+            carried["reward"] = Nest(ARRAY, dtype="float64", shape=maker.reward_shape)
         self._maker, self._encoder = maker, Encoder(self.schema)
         # No sum of a window's rewards may overflow a float32.
         self._reward_limit = float(np.finfo(np.float32).max) / maker.window.length
@@ -147,17 +152,22 @@ class Recorder:
     ) -> None:
         """`numbers` are the rest of the log's NUMBERS, after reward and priority."""
         log = self.log
-        if carried.keys() != log.carried.keys():
+        if carried.keys() != self._given_names:
             self._refuse_names(carried)
         obs_bytes = log.obs.one("obs", obs)
         follows = same, is_open = log.follows_one(obs_bytes)
         if is_open and not same:
             self._check_breaks(obs, next_obs, _as_row(obs_bytes), np.zeros(1, np.int64))
+        next_bytes = log.obs.one("next_obs", next_obs)
+        packed = {name: log.carried[name].one(name, value) for name, value in carried.items()}
+        if self._maker.reward_shape:
+            rewards, has_any = self._array_rewards(reward, None)
+            packed["reward"], reward = rewards.tobytes(), has_any.item()
         log.add_one(
             follows,
             obs_bytes,
-            log.obs.one("next_obs", next_obs),
-            {name: packer.one(name, carried[name]) for name, packer in log.carried.items()},
+            next_bytes,
+            packed,
             (
                 finite_number("reward", reward, self._reward_limit),
                 math.nan if priority is None else finite_number("priority", priority),
@@ -189,11 +199,15 @@ class Recorder:
                 return packer.many(name, value, count)
             return _as_row(packer.one(name, value))
 
-        if carried.keys() != log.carried.keys():
+        if carried.keys() != self._given_names:
             self._refuse_names(carried)
         obs_rows = packed(log.obs, "obs", obs)
         next_rows = packed(log.obs, "next_obs", next_obs)
-        rows = {name: packed(packer, name, carried[name]) for name, packer in log.carried.items()}
+        rows = {name: packed(log.carried[name], name, value) for name, value in carried.items()}
+        if self._maker.reward_shape:
+            rows["reward"], reward = self._array_rewards(
+                reward, count if autoreset.is_vector else None
+            )
         reward = finite_column("reward", reward, count, self._reward_limit, broadcast=True)
         if priority is not None:
             priority = finite_column("priority", priority, count, broadcast=True)
@@ -224,7 +238,9 @@ class Recorder:
         for steps in self.log.steps():
             starts = steps.finished(is_flush)
             if len(starts):
-                items = self._maker.items(steps, starts, list(self.log.carried))
+                items = self._maker.items(
+                    steps, starts, [name for name in self.log.carried if name in self._given_names]
+                )
                 blocks += self._encode(items, block_items(len(starts), _ENOUGH_STEPS), priority_fn)
             kept.append(steps.kept_after(starts))
         return Sealed(blocks, self.log.removal_of_all_but(kept))
@@ -244,12 +260,17 @@ class Recorder:
             blocks.append(PendingBlock(self.schema, block, own))
         return blocks
 
+    def _array_rewards(self, reward: Any, rows: int | None) -> tuple[Bytes, Floats]:
+        """Their rows, and for the log's one number, 1 where any of a row is not 0."""
+        rewards = reward_rows(reward, self._maker.reward_shape, rows, self._reward_limit)
+        return byte_rows(rewards), np.sign(np.abs(rewards).max(axis=1))
+
     def _check_breaks(self, obs: Any, next_obs: Any, obs_rows: Bytes, envs: Ints) -> None:
         differs = obs_rows != self.log.last_next_obs(envs)
         self._breaks.check((obs, next_obs, self.last_next_obs), differs, self.log.total)
 
     def _refuse_names(self, carried: Mapping[str, Any]) -> None:
-        name = min(carried.keys() ^ self.log.carried.keys())
+        name = min(carried.keys() ^ self._given_names)
         first, now = ("no", "is given") if name in carried else ("some", "is missing")
         raise InvalidInput(
             f"{name} {now}, but this actor's first step had {first} {name}; every item of a table "

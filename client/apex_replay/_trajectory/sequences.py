@@ -50,15 +50,17 @@ def sequence_priority(td_errors: Any, mask: Any, eta: float = 0.9) -> NDArray[np
 class Sequences:
     """The ItemMaker of a SequenceActor. It never changes."""
 
-    def __init__(self, length: int, period: int, burn_in: int) -> None:
-        self.window = Window(length, period, burn_in)
+    def __init__(
+        self, length: int, period: int, burn_in: int, reward_shape: tuple[int, ...]
+    ) -> None:
+        self.window, self.reward_shape = Window(length, period, burn_in), reward_shape
         # Neighbouring blocks each store the steps that their sequences share.
         self.steps_between_seals = max(4 * (length + burn_in), 128)
 
     def nests(self, obs: Nest, carried: Mapping[str, Nest]) -> dict[str, Nest]:
         span = self.window.before + self.window.length
         each_step = {
-            "reward": FLOAT,
+            "reward": FLOAT._replace(shape=self.reward_shape),
             "terminated": FLAG,
             "truncated": FLAG,
             "mask": FLAG,
@@ -82,10 +84,11 @@ class Sequences:
             array[~mask] = 0
             return array
 
+        rewards = steps.carried("reward", at)[0] if self.reward_shape else steps["reward"][at]
         obs_at = np.where(has_obs, steps.obs_at[starts, None] + offsets, steps.zero_obs_at)
         fields: dict[str, Sequence[Column]] = {
             "obs": steps.observations(obs_at),
-            "reward": [masked(steps["reward"][at].astype(np.float32))],
+            "reward": [masked(rewards.astype(np.float32))],
             "terminated": [masked(steps["terminated"][at])],
             "truncated": [masked(steps["truncated"][at])],
             "mask": [mask],

@@ -67,6 +67,7 @@ class Environment:
             [(), (1,), (4,)] if _is_index(self.likes["action"]) else [(), (1,)]
         )
         self.keeps_q = kind is ar.Actor and rng.random() < 0.3
+        self.reward_shape = () if self.keeps_q else rng.choice([(), (), (), (1,), (3,), (2, 2)])
         self.is_partial = bool(envs) and rng.random() < 0.4
         self.obs = [self.made(self.obs_like, ()) for _ in range(envs or 1)]
         self.ended, self.is_first = np.zeros(envs or 1, bool), True
@@ -133,6 +134,13 @@ class Environment:
             step["q_values"] = q if self.keeps_q else rng.choice([None, q])
             step["next_q_values"] = rng.choice([None, next_q])
             step["discount"] = rng.choice([1.0, 1, self.column(values.random(len(ids)), "f8")])
+        if shape := self.reward_shape:
+            rewards = values.integers(3, size=(len(ids), *shape)).astype(
+                rng.choice(["f4", "f8", "i8"])
+            )
+            rewards[resets] = 0
+            step["reward"] = self.spelled(rewards.reshape(rows + shape) if rewards.any() else 0.0)
+            step |= {name: None for name in step if name.endswith("q_values")}
         if rng.random() < self.oddness and not self.is_first:
             name = rng.choice([*step, "extras"])
             step[name] = self.spoiled(step.get(name))
@@ -237,7 +245,7 @@ def compare(monkeypatch, kind, mode, envs, seeds, oddness):
 
     for seed in seeds:
         env = Environment(seed, kind, getattr(mode, "name", mode), envs, oddness)
-        options = {"num_envs": envs, "autoreset": mode} | (
+        options = {"num_envs": envs, "autoreset": mode, "reward_shape": env.reward_shape} | (
             {"keep_q_values": True} if env.keeps_q else {}
         )
         with (

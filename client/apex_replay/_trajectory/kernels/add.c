@@ -21,10 +21,25 @@ static double best_of(const Value *q, int64_t row, int64_t width) {
 
 static inline int is_flag(double value) { return value == 0 || value == 1; }
 
+/* Logs a row's array of rewards. Returns whether any is not 0, or NaN if one is out of range. */
+static double take_array_reward(const Log *log, const Given *g, int64_t row) {
+    const Carried *rewards = &log->carried[log->carried_count - 1];
+    int64_t size = rewards->nest.row_bytes / sizeof(double), has_any = 0;
+    int64_t first = ((int64_t *)log->buffers[TABLE_COUNTS].buf)[STEPS];
+    double *logged = (double *)rewards->table.buf + (first + row) * size;
+    for (int64_t i = 0; i < size; i++) {
+        logged[i] = g->reward->ndim ? number_at(g->reward, row * size + i) : 0;
+        if (!(fabs(logged[i]) <= log->reward_limit)) return NAN;
+        has_any |= logged[i] != 0;
+    }
+    return (double)has_any;
+}
+
 /* Fills in a step's numbers and flags. False if one needs the Python path. */
 static inline int take_numbers(const Log *log, const Given *g, int64_t row, Step *step) {
     double terminated = number_at(g->terminated, row), truncated = number_at(g->truncated, row);
-    *step = (Step){number_at(g->reward, row), g->priority ? number_at(g->priority, row) : NAN,
+    double reward = log->takes[REWARD] ? take_array_reward(log, g, row) : number_at(g->reward, row);
+    *step = (Step){reward, g->priority ? number_at(g->priority, row) : NAN,
                    number_at(g->discount, row), NAN, NAN, NAN,
                    .terminated = terminated == 1, .truncated = truncated == 1};
     int fine = fabs(step->reward) <= log->reward_limit && step->discount >= 0 && step->discount <= 1 &&
@@ -91,7 +106,7 @@ static int64_t write_rows(const Log *log, const Given *g, int64_t endings) {
     for (int64_t row = 0, done = 0; g->final_obs && row < g->rows && done < endings; row++)
         if (steps[row].terminated || steps[row].truncated)
             memcpy(table + (free_row + row) * size, g->final_obs + done++ * size, size);
-    for (int i = 0; i < log->carried_count; i++) {
+    for (int i = 0; i < log->carried_count - log->takes[REWARD]; i++) {
         const Carried *each = &log->carried[i];
         copy_rows(&each->nest, g->carried[i], 0, g->rows,
                   (uint8_t *)each->table.buf + counts[STEPS] * each->nest.row_bytes);

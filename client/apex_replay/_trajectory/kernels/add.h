@@ -6,35 +6,11 @@ enum { NO_STEP = -1, MAX_CARRIED = 4, STACK_VALUES = 32, AHEAD = 16 };
 /* The entries of StepLog's counts. */
 enum { STEPS, OBSERVATIONS, FRESH, LONGEST, COUNTS };
 /* StepLog.tables(), and then Autoreset.flags. */
-enum {
-    TABLE_STEPS,
-    TABLE_OBS,
-    LAST_STEP,
-    LAST_OBS,
-    TIME,
-    FRESH_OF,
-    TABLE_COUNTS,
-    HAS_ENDED,
-    HAS_ROW,
-    BUFFERS
-};
+enum { TABLE_STEPS, TABLE_OBS, LAST_STEP, LAST_OBS, TIME, FRESH_OF, TABLE_COUNTS, HAS_ENDED, HAS_ROW,
+       BUFFERS };
 /* fast_path.ARGUMENTS */
-enum {
-    OBS,
-    ACTION,
-    REWARD,
-    NEXT_OBS,
-    TERMINATED,
-    TRUNCATED,
-    Q_VALUES,
-    NEXT_Q_VALUES,
-    PRIORITY,
-    DISCOUNT,
-    EXTRAS,
-    STATE,
-    INFO,
-    ARGUMENTS
-};
+enum { OBS, ACTION, REWARD, NEXT_OBS, TERMINATED, TRUNCATED, Q_VALUES, NEXT_Q_VALUES, PRIORITY,
+       DISCOUNT, EXTRAS, STATE, INFO, ARGUMENTS };
 /* fast_path.INFO_KEYS. The names of an episode's last observation follow. */
 enum { ENV_ID, ENV_ID_MASK, TIMED_OUT, FIRST_FINAL_NAME };
 
@@ -44,7 +20,7 @@ typedef struct {
     Py_buffer buffers[BUFFERS];
     Nest obs;
     Carried carried[MAX_CARRIED]; /* the action is the first */
-    int carried_count, takes[ARGUMENTS];
+    int carried_count, takes[ARGUMENTS]; /* if it takes REWARD, that is the last, in float64 */
     Reader reader; /* with no values */
     PyObject *info_keys;
     int64_t envs, most_values;

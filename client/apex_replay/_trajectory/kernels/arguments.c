@@ -12,6 +12,17 @@ static const Value *read_column(Reader *reader, PyObject *object, int64_t rows) 
     return value && has_shape_of_column(value, rows) ? value : NULL;
 }
 
+/* rewards.reward_rows, of any dtype that number_at reads. */
+static const Value *read_array_reward(const Log *log, Reader *reader, PyObject *object, int64_t rows) {
+    const Py_buffer *like = &log->carried[log->carried_count - 1].nest.nodes->like;
+    const Value *value = read_value(reader, object);
+    if (!value || !value->ndim) return value && number_at(value, 0) == 0 ? value : NULL;
+    int first = log->is_vector;
+    int fits = value->ndim == first + like->ndim && (!first || value->view.shape[0] == rows) &&
+               !memcmp(value->view.shape + first, like->shape, like->ndim * sizeof(Py_ssize_t));
+    return fits ? value : NULL;
+}
+
 /* *width is the number of values for each row: 1 for the chosen action's alone. */
 static const Value *read_q_values(const Log *log, Reader *reader, PyObject *object, int64_t rows,
                               int64_t *width) {
@@ -107,8 +118,8 @@ static int copy_final_obs(const Log *log, Reader *reader, PyObject *info, int na
         if (stacked) copy_rows(&log->obs, stacked, row, 1, to);
         else {
             PyObject *dict = column ? NULL : dict_of_row(info, row);
-            PyObject *own = column ? PySequence_GetItem(column, row) : Py_XNewRef(dict
-                ? entry(log, dict, name) : NULL);
+            PyObject *own = column ? PySequence_GetItem(column, row) : NULL;
+            if (dict) own = Py_XNewRef(entry(log, dict, name));
             const Value *arrays = own ? read_nest(reader, &log->obs, own, ONE) : NULL;
             if (arrays) copy_rows(&log->obs, arrays, 0, 1, to);
             release_from(reader, first), Py_XDECREF(own);
@@ -143,7 +154,9 @@ int read_arguments(const Log *log, Reader *reader, PyObject *const *args, Given 
         return 0;
 
     int64_t rows = g->rows, nest_rows = log->is_vector ? rows : ONE;
-    for (int i = 0; i < log->carried_count; i++) {
+    int has_arrays = log->takes[REWARD];
+    if (has_arrays && (args[Q_VALUES] != Py_None || args[NEXT_Q_VALUES] != Py_None)) return 0;
+    for (int i = 0; i < log->carried_count - has_arrays; i++) {
         int argument = log->carried[i].argument;
         if (argument == NEXT_Q_VALUES && args[argument] == Py_None) argument = Q_VALUES;
         if (!(g->carried[i] = read_nest(reader, &log->carried[i].nest, args[argument], nest_rows)))
@@ -151,7 +164,8 @@ int read_arguments(const Log *log, Reader *reader, PyObject *const *args, Given 
     }
     return (g->obs = read_nest(reader, &log->obs, args[OBS], nest_rows)) &&
            (g->next_obs = read_nest(reader, &log->obs, args[NEXT_OBS], nest_rows)) &&
-           (g->reward = read_column(reader, args[REWARD], rows)) &&
+           (g->reward = has_arrays ? read_array_reward(log, reader, args[REWARD], rows)
+                                   : read_column(reader, args[REWARD], rows)) &&
            (g->terminated = read_column(reader, args[TERMINATED], rows)) &&
            (g->truncated = read_column(reader, args[TRUNCATED], rows)) &&
            (g->discount = read_column(reader, args[DISCOUNT], rows)) &&
