@@ -38,6 +38,8 @@ class Cut(NamedTuple):
             planes = np.empty(len(offsets) * self.parts * self.frame_bytes, np.uint8)
             kernels.active.unweave(data, offsets, self.outer, self.parts, self.inner, planes)
             return planes, np.arange(0, len(planes), self.frame_bytes)
+        if self.parts == 1:
+            return data, offsets
         return data, (offsets[:, None] + np.arange(self.parts) * self.inner).reshape(-1)
 
 

@@ -73,7 +73,7 @@ static int has_room(const Log *log, int64_t rows, int64_t seal_at) {
 }
 
 /* Writes the step to free rows. Returns the row of its first next_obs, or -1 for the Python path. */
-static int64_t write_rows(const Log *log, const Given *g, int64_t endings) {
+static int64_t write_rows(const Log *restrict log, const Given *restrict g, int64_t endings) {
     const Py_buffer *b = log->buffers;
     const int64_t *counts = b[TABLE_COUNTS].buf, *last_step = b[LAST_STEP].buf;
     const int64_t *last_obs = b[LAST_OBS].buf, *times = b[TIME].buf;
@@ -82,24 +82,22 @@ static int64_t write_rows(const Log *log, const Given *g, int64_t endings) {
     int64_t size = log->obs.row_bytes, free_row = counts[OBSERVATIONS];
     Step *steps = (Step *)b[TABLE_STEPS].buf + counts[STEPS];
     for (int64_t row = 0; row < g->rows; row++) {
-        Step step;
+        Step *step = &steps[row];
         int64_t env = env_of(g, row);
-        if (row + AHEAD < g->rows) PREFETCH(&steps[row + AHEAD]);
+        if (row + AHEAD < g->rows) PREFETCH(step + AHEAD);
         if (env < 0 || env >= log->envs || last_obs[env] < 0 || last_obs[env] >= counts[OBSERVATIONS])
             return -1;
-        if (!take_numbers(log, g, row, &step) || (g->rows < log->envs && !has_row[env])) return -1;
+        if (!take_numbers(log, g, row, step) || (g->rows < log->envs && !has_row[env])) return -1;
+        int is_end = step->terminated | step->truncated, is_open = last_step[env] != NO_STEP;
         int is_same = is_same_row(&log->obs, g->obs, row, table + last_obs[env] * size);
-        int is_open = last_step[env] != NO_STEP, is_end = step.terminated || step.truncated;
         int is_reset = log->mode == NEXT_STEP && has_ended[env];
-        int has_reward = step.reward != 0 && !log->is_declared;
-        if ((is_open && !is_same) || (is_reset && (!is_same || is_end || has_reward)) ||
-            (log->mode == DISABLED && has_ended[env] && is_same))
+        if ((is_open && !is_same) || (log->mode == DISABLED && has_ended[env] && is_same) ||
+            (is_reset && (!is_same || is_end || (step->reward != 0 && !log->is_declared))))
             return -1;
-        step.time = is_open ? times[env] + 1 : 0;
-        step.env = is_reset ? -1 : (int32_t)env;
-        step.obs = (int32_t)(is_same ? last_obs[env] : free_row);
-        step.next_obs = (int32_t)env; /* until `commit` */
-        steps[row] = step;
+        step->time = is_open ? times[env] + 1 : 0;
+        step->env = is_reset ? -1 : (int32_t)env;
+        step->obs = (int32_t)(is_same ? last_obs[env] : free_row);
+        step->next_obs = (int32_t)env; /* until `commit` */
         if (!is_same) copy_rows(&log->obs, g->obs, row, 1, table + free_row++ * size);
     }
     copy_rows(&log->obs, g->next_obs, 0, g->rows, table + free_row * size);

@@ -39,6 +39,17 @@ static inline int ends(const Given *given, int64_t row) {
     return number_at(given->terminated, row) == 1 || number_at(given->truncated, row) == 1;
 }
 
+/* The first row from `row` on that ends an episode, or else the number of rows. */
+static int64_t next_ending(const Given *given, int64_t row) {
+    const Value *one = given->terminated, *other = given->truncated;
+    if (one->kind == '?' && other->kind == '?' && one->ndim && other->ndim) {
+        const uint8_t *terminated = one->view.buf, *truncated = other->view.buf;
+        while (row < given->rows && !(terminated[row] | truncated[row])) row++;
+    }
+    while (row < given->rows && !ends(given, row)) row++;
+    return row;
+}
+
 /* A borrowed reference, or NULL. */
 static PyObject *entry(const Log *log, PyObject *dict, int key) {
     return PyDict_GetItem(dict, PyTuple_GetItem(log->info_keys, key));
@@ -112,8 +123,7 @@ static int copy_final_obs(const Log *log, Reader *reader, PyObject *info, int na
     const Value *stacked = objects < 0 ? read_nest(reader, &log->obs, column, given->rows) : NULL;
     if (!stacked && objects != given->rows) return 0;
     uint8_t *to = given->final_obs;
-    for (int64_t row = 0; row < given->rows; row++) {
-        if (!ends(given, row)) continue;
+    for (int64_t row = 0; (row = next_ending(given, row)) < given->rows; row++) {
         if (!endings--) return 0;
         if (stacked) copy_rows(&log->obs, stacked, row, 1, to);
         else {
@@ -133,7 +143,7 @@ static int copy_final_obs(const Log *log, Reader *reader, PyObject *info, int na
 /* Autoreset.last_observations */
 static int read_final_obs(const Log *log, Reader *reader, PyObject *info, Given *given,
                           int64_t *endings) {
-    for (int64_t row = 0; row < given->rows; row++) *endings += ends(given, row);
+    for (int64_t row = 0; (row = next_ending(given, row)) < given->rows; row++) ++*endings;
     int name = *endings ? final_name(log, info, given->rows) : -1;
     if (!*endings || log->mode != SAME_STEP) return name < 0;
     if (name < 0 || !(given->final_obs = malloc(*endings * log->obs.row_bytes + 1))) return 0;

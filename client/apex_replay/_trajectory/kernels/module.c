@@ -44,7 +44,9 @@ static Problem take_rows(const uint8_t *table, int64_t rows, int64_t size, const
         int64_t later = index[i + AHEAD < count ? i + AHEAD : i];
         if (later >= 0 && later < rows)
             PREFETCH(table + later * size), PREFETCH(table + later * size + size - 1);
-        memcpy(out + i * size, table + index[i] * size, size);
+        /* A copy of constant size needs no call. */
+        if (size == sizeof(Step)) memcpy(out + i * size, table + index[i] * size, sizeof(Step));
+        else memcpy(out + i * size, table + index[i] * size, size);
     }
     return NULL;
 }

@@ -56,7 +56,13 @@ void free_nest(Nest *nest);
 
 /* `arrays` are from read_nest. A row of a table is a row of each of them, back to back. */
 void copy_rows(const Nest *nest, const Value *arrays, int64_t first, int64_t count, uint8_t *to);
-int is_same_row(const Nest *nest, const Value *arrays, int64_t row, const uint8_t *other);
+
+static inline int is_same_row(const Nest *nest, const Value *arrays, int64_t row,
+                              const uint8_t *other) {
+    for (int64_t i = 0; i < nest->arrays; other += nest->sizes[i++])
+        if (memcmp(other, arrays[i].data + row * arrays[i].stride, nest->sizes[i])) return 0;
+    return 1;
+}
 
 #define READ(type)                                                                                     \
     {                                                                                                  \

@@ -157,9 +157,3 @@ void copy_rows(const Nest *nest, const Value *arrays, int64_t first, int64_t cou
         for (int64_t i = 0; i < nest->arrays; to += nest->sizes[i++])
             memcpy(to, arrays[i].data + row * arrays[i].stride, nest->sizes[i]);
 }
-
-int is_same_row(const Nest *nest, const Value *arrays, int64_t row, const uint8_t *other) {
-    for (int64_t i = 0; i < nest->arrays; other += nest->sizes[i++])
-        if (memcmp(other, arrays[i].data + row * arrays[i].stride, nest->sizes[i])) return 0;
-    return 1;
-}
