@@ -78,6 +78,16 @@ def shared_server():
         yield server
 
 
+@pytest.fixture(scope="session", params=["local", pytest.param("grpc", marks=pytest.mark.slow)])
+def shared_either(request):
+    """For property tests, which empty it for each example."""
+    if request.param == "grpc":
+        yield request.getfixturevalue("shared_server")
+        return
+    with Local(**_PLAIN) as replay:
+        yield SimpleNamespace(address=replay)
+
+
 @pytest.fixture(scope="session")
 def shared_sharded_server():
     with Server(port=0, shards=3, **_PLAIN) as server:

@@ -85,6 +85,7 @@ def test_the_actors_of_a_process_take_turns_to_seal_in_the_background(client, ad
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_no_item_is_torn_under_concurrent_clients(serve):
     address = serve(shards=2, capacity=400, trim_every=2, epsilon=0, min_size=50).address
     is_writing = threading.Event()

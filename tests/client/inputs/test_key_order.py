@@ -41,10 +41,10 @@ def assert_as_inserted(data, wanted=None):
         max_leaves=12,
     )
 )
-def test_any_nest_comes_back_in_order_with_each_value_under_its_key(shared_server, shape):
+def test_any_nest_comes_back_in_order_with_each_value_under_its_key(shared_either, shape):
     numbers = iter(range(100))
     data = map_nest(lambda _: np.array([next(numbers)]), {"z": 0, "nest": shape, "a": 0})
-    with ar.Client(emptied(shared_server)) as client:
+    with ar.Client(emptied(shared_either)) as client:
         keys = client.insert(data)
         client.insert(backwards(data))
         for got in (client.get(keys), client.sample(1).data):

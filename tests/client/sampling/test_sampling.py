@@ -111,6 +111,7 @@ def test_a_plan_that_has_gone_stale_draws_no_item_of_zero_mass(sharded_client, s
             assert set(batch.id) == {turn % 3}
 
 
+@pytest.mark.slow
 def test_while_masses_move_the_reported_probability_is_the_true_one(
     sharded_client, sharded_address
 ):

@@ -104,6 +104,7 @@ def test_a_batch_that_is_larger_than_a_share_comes_over_grpc(address, client, ro
     assert not any(routes)
 
 
+@pytest.mark.slow
 def test_a_restarted_shard_is_shared_with_again(serve, routes, tmp_path):
     server = serve(data_dir=tmp_path)
     data = fill(server.address)

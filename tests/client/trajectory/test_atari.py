@@ -58,6 +58,7 @@ def test_ale_vector_environments(client, address, game, options, mode):
     assert client.info().size_bytes < 0.12 * frame_bytes * client.info().size
 
 
+@pytest.mark.slow
 def test_r2d2_sequences(address):
     env = AtariVectorEnv("ms_pacman", 2, max_num_frames_per_episode=620)
     with ar.SequenceActor.for_env(address, env, burn_in=40) as actor:
@@ -76,6 +77,7 @@ def wrapped(padding, axis):
     ("mode", "padding", "axis"),
     [("next_step", "reset", -1), ("same_step", "zero", -1), ("disabled", "reset", 0)],
 )
+@pytest.mark.slow
 def test_gymnasium_frame_stacks(client, address, mode, padding, axis):
     env = gym.vector.SyncVectorEnv([lambda: wrapped(padding, axis)] * 2, autoreset_mode=MODES[mode])
     with ar.Actor.for_env(address, env, gamma=0.9) as actor:

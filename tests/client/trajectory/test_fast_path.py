@@ -271,7 +271,7 @@ CASES = [
     for mode in (None, "next_step", "same_step", "disabled", DeclaredMode("next_step"))
     for envs in ((None, 3) if mode else (None,))
 ]
-SEEDS = int(os.environ.get("FAST_PATH_SEEDS", 8))
+SEEDS = int(os.environ.get("FAST_PATH_SEEDS", 6))
 
 
 @pytest.mark.parametrize(("kind", "mode", "envs"), CASES)

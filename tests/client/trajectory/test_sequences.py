@@ -37,9 +37,9 @@ def test_sequences_worked_on_paper(address):
     seal_every=st.integers(1, 20),
 )
 def test_random_steps_equal_a_reconstruction(
-    shared_server, seed, length, period, burn_in, seal_every
+    shared_either, seed, length, period, burn_in, seal_every
 ):
-    rng, address, steps = np.random.default_rng(seed), emptied(shared_server), []
+    rng, address, steps = np.random.default_rng(seed), emptied(shared_either), []
     options = {"length": length, "period": period, "burn_in": burn_in}
 
     def observe():

@@ -110,9 +110,9 @@ def test_cases_worked_on_paper(address, each, reward, discount, priority):
 
 @pytest.mark.slow
 @given(seed=st.integers(0, 2**32), n_step=st.integers(1, 6), seal_every=st.integers(1, 9))
-def test_where_blocks_end_changes_nothing(shared_server, seed, n_step, seal_every):
+def test_where_blocks_end_changes_nothing(shared_either, seed, n_step, seal_every):
     rng, steps, obs = np.random.default_rng(seed), [], np.zeros(20)
-    address = emptied(shared_server)
+    address = emptied(shared_either)
     with sealing_every(seal_every), ar.Actor(address, n_step=n_step, gamma=0.9) as actor:
         for _ in range(50):
             if steps and rng.random() < 0.1:  # the caller resets, and may say so

@@ -120,9 +120,9 @@ def test_a_refused_step_is_not_taken(address, changes, message):
     is_partial=st.booleans(),
 )
 def test_random_steps_equal_a_reconstruction(
-    shared_server, seed, mode, n_step, envs, seal_every, is_partial
+    shared_either, seed, mode, n_step, envs, seal_every, is_partial
 ):
-    rng, address = np.random.default_rng(seed), emptied(shared_server)
+    rng, address = np.random.default_rng(seed), emptied(shared_either)
     obs, has_ended, tapes = rng.random((envs, 6)), np.zeros(envs, bool), [[] for _ in range(envs)]
     options = {"n_step": n_step, "gamma": 0.9, "num_envs": envs, "autoreset": mode}
     with sealing_every(seal_every), ar.Actor(address, **options) as actor:

@@ -124,6 +124,7 @@ def test_the_table_agrees_with_the_model(
         assert stats.max_priority == max(priorities, default=0)
 
 
+@pytest.mark.slow
 def test_memory_is_returned_over_many_turnovers(monkeypatch):
     monkeypatch.setattr(store, "_MIN_SEGMENT_BYTES", 4096)
     real, held = Driver(capacity=3000, hard_capacity=3000), []
@@ -137,7 +138,7 @@ def test_memory_is_returned_over_many_turnovers(monkeypatch):
 
 def test_block_numbers_may_wrap():
     real = Driver(capacity=50)
-    real.table._store._row_base = 2**32 - 3
+    real.table.store._row_base = 2**32 - 3
     for start in range(0, 40, 5):
         real.insert(np.arange(start, start + 5), np.ones(5))
     assert real.ids(real.table.scan(0, 50)) == list(range(40))

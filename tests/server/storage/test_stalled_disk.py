@@ -64,6 +64,7 @@ def store(stub, ids, writer_id):
     eventually(lambda: send(stub, ids, writer_id).first_key)
 
 
+@pytest.mark.slow
 def test_draws_go_on_and_the_insert_that_stalled_is_stored_once(serve, tmp_path):
     server = serve(shards=2, data_dir=tmp_path / "data", http_port=0, trim_every=1, capacity=8)
     with stub_of(server.address) as stub, ar.Client(server.address, timeout=20) as client:
