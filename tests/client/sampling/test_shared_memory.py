@@ -11,7 +11,7 @@ import pytest
 
 import apex_replay as ar
 import images
-from apex_replay._connection import shared_buffers
+from apex_replay._connection import shared_buffer, shared_buffers
 from apex_replay_proto import limits
 from apex_replay_proto.v1 import replay_pb2 as pb
 from support import assert_same, eventually, rows, shard_pids
@@ -82,13 +82,13 @@ def test_shares_are_bounded_and_go_with_their_learners(serve, routes):
 @pytest.mark.slow
 @pytest.mark.parametrize("wrong", [{"pid": 2**31}, {"fd": 2}, {"secret": b"another machine"}])
 def test_an_offer_that_leads_elsewhere_is_declined(serve, routes, monkeypatch, wrong):
-    server, opened = serve(), shared_buffers._opened
+    server, opened = serve(), shared_buffer._opened
 
     def as_if_from_afar(offer):
         offer.MergeFrom(pb.ShareResponse(**wrong))
         return opened(offer)
 
-    monkeypatch.setattr(shared_buffers, "_opened", as_if_from_afar)
+    monkeypatch.setattr(shared_buffer, "_opened", as_if_from_afar)
     with ar.Learner(server.address, batch_size=8) as learner:
         check(learner, fill(server.address))
         eventually(lambda: not shares_of(shard_pids(server)[0]))
