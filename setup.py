@@ -37,7 +37,10 @@ setup(
             "apex_replay_proto.codec.kernels._native",
             [f"{FRAMES}/{part}.c" for part in ("module", "encode", "decode", "gather")],
         ),
-        kernels("apex_replay_server.memory.kernels._native", [f"{TREE}/tree.c", f"{TREE}/items.c"]),
+        kernels(
+            "apex_replay_server.memory.kernels._native",
+            [f"{TREE}/{part}.c" for part in ("tree", "items", "runs")],
+        ),
         kernels(
             "apex_replay._trajectory.kernels._native",
             [f"{STEPS}/{part}.c" for part in ("module", "add", "arguments", "values")],

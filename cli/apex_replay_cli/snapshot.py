@@ -60,9 +60,10 @@ def _write(root: Folder, snapshot: Snapshot, on_bytes: Callable[[int], None]) ->
         for index, name in enumerate(names):
             shard = root.make_folder(directory.NEW_PREFIX + name)
             undo.callback(shutil.rmtree, shard.path, ignore_errors=True)
+            listed = manifest.Manifest(service, snapshot.tables)
             for table in snapshot.tables:
                 own = shard.make_folder(directory.TABLE_PREFIX + table)
-                write_table(own, records(index, table))
-            manifest.write(shard, manifest.Manifest(service, snapshot.tables))
+                listed = listed.with_features(write_table(own, records(index, table)))
+            manifest.write(shard, listed)
         undo.pop_all()
     directory.put_in_place(root, names)

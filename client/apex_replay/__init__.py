@@ -9,7 +9,9 @@ from apex_replay._learner import Learner
 from apex_replay._params import Params
 from apex_replay._schedules import Linear
 from apex_replay._sequence_actor import SequenceActor
+from apex_replay._step_actor import StepActor
 from apex_replay._trajectory.sequences import sequence_priority
+from apex_replay._windows import Hindsight, NStep, Sequence
 from apex_replay_proto import VERSION as __version__
 from apex_replay_proto.errors import (
     AccessDenied,
@@ -25,14 +27,18 @@ __all__ = [
     "Actor",
     "Batch",
     "Client",
+    "Hindsight",
     "InvalidInput",
     "Learner",
     "Linear",
+    "NStep",
     "Params",
     "ReplayError",
     "ReplayTimeout",
+    "Sequence",
     "SequenceActor",
     "ShardInfo",
+    "StepActor",
     "TableInfo",
     "Unavailable",
     "__version__",

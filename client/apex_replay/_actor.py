@@ -6,14 +6,15 @@ from typing import Any, Self, Unpack
 import numpy as np
 
 from apex_replay._access import TLS, File, Service
-from apex_replay._base.actor import MAX_WINDOW, BaseActor
+from apex_replay._base.actor import BaseActor, discounts
 from apex_replay._base.options import ActorOptions, AutoresetMode, RewardShape
-from apex_replay._inputs.convert import finite_column, flag, real_array, real_option, whole_option
+from apex_replay._inputs.convert import flag, real_array, real_option, whole_option
 from apex_replay._inputs.env_options import options_for
 from apex_replay._inputs.q_values import q_of_many, q_of_one
 from apex_replay._inputs.rewards import checked_shape
-from apex_replay._trajectory.nstep import NStep
+from apex_replay._trajectory.nstep import NStepItems
 from apex_replay._trajectory.recorder import PriorityFn
+from apex_replay_proto import limits
 from apex_replay_proto.arrays import Array, Floats
 from apex_replay_proto.errors import InvalidInput
 
@@ -69,8 +70,8 @@ class Actor(BaseActor):
         tls: TLS | File | bool | None = None,
         timeout: float | None = 60.0,
     ) -> None:
-        maker = NStep(
-            whole_option("n_step", n_step, 1, MAX_WINDOW),
+        maker = NStepItems(
+            whole_option("n_step", n_step, 1, limits.WINDOW),
             real_option("gamma", gamma, 0, 1),
             checked_shape(reward_shape),
         )
@@ -147,9 +148,7 @@ class Actor(BaseActor):
                 chosen, best = q_of_many("q_values", q_values, action, rows)
             if next_q_values is not None:
                 next_best = q_of_many("next_q_values", next_q_values, None, rows)[1]
-        if type(discount) is not float or not 0 <= discount <= 1:
-            discount = _discounts(discount, rows)
-        numbers = (discount, chosen, best, next_best)
+        numbers = (discounts(discount, rows), chosen, best, next_best)
         self._add(
             (obs, next_obs, carried, reward, terminated, truncated, priority, numbers), step_info
         )
@@ -163,11 +162,3 @@ def _kept(q_values: Any, next_q_values: Any) -> dict[str, Array]:
         values = values.astype(np.float64)
     # Where it is not given, the log ignores whatever stands in its place.
     return {"q_values": values, "next_q_values": values if next_q_values is None else next_q_values}
-
-
-def _discounts(discount: Any, envs: int | None) -> Floats | float:
-    column = finite_column("discount", discount, envs or 1, broadcast=True)
-    outside = (column < 0) | (column > 1)
-    if outside.any():
-        raise InvalidInput(f"discount is {column[outside.argmax()]}, but must be from 0 to 1")
-    return column if envs else float(column[0])

@@ -1,7 +1,7 @@
 """What a learner gets."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from apex_replay._inputs.tensors import map_arrays, torch_mover
 from apex_replay._inputs.warn_once import Warn
 from apex_replay._sampling import planning
 from apex_replay._sampling.rounds import Drawn
+from apex_replay._windows import Hindsight, finish_relabelling
 from apex_replay_proto.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -21,6 +22,13 @@ else:
     from typing import TypeVar
 
     Weight = TypeVar("Weight")
+
+
+class MixedRows(NamedTuple):
+    """Where the rows of a mixed batch are from, whatever its user has done to its field `table`."""
+
+    tables: tuple[str, ...]
+    table: NDArray[np.int64]
 
 
 class Batch(Generic[Weight]):
@@ -54,7 +62,7 @@ class Batch(Generic[Weight]):
         self.probability = probability
         self.priority = priority
         self.data = data
-        self._drawn_from: str | None = None  # the table's name
+        self._drawn_from: str | MixedRows | None = None  # a str is the table's name
 
     def to(self, device: Any, *, non_blocking: bool = False) -> "Batch[Any]":
         """This batch with `data` and `weight` as PyTorch tensors on `device`, in their own dtypes.
@@ -109,10 +117,15 @@ class Batch(Generic[Weight]):
         return f"the batch has no field {name!r}; it has {', '.join([*self.data, *BATCH_NAMES])}"
 
 
-def weighted(drawn: Drawn, beta: float, table: str, warn: Warn) -> Batch:
+def weighted(
+    drawn: Drawn, beta: float, window: object, tables: tuple[str, ...], warn: Warn
+) -> Batch:
+    """It runs the user's functions of a Hindsight window."""
+    if isinstance(window, Hindsight):
+        finish_relabelling(window, drawn.data)
     weight = planning.weights(drawn.relative_probability, beta, warn)
     batch: Batch = Batch(drawn.key, weight, drawn.probability, drawn.priority, drawn.data)
-    batch._drawn_from = table
+    batch._drawn_from = tables[0] if drawn.table is None else MixedRows(tables, drawn.table)
     return batch
 
 
@@ -120,9 +133,33 @@ def keys_in(batch_or_keys: Any, table: str) -> Any:
     """The keys of a batch, which must be from `table`; or else the argument itself."""
     if not isinstance(batch_or_keys, Batch):
         return batch_or_keys
-    if (drawn_from := batch_or_keys._drawn_from) not in (None, table):
+    if isinstance(drawn_from := batch_or_keys._drawn_from, MixedRows):
+        raise InvalidInput(
+            f"the batch is a mix of the tables {list(drawn_from.tables)}, but this client is for "
+            f"table {table!r} alone; give it the keys of that table's rows, by batch.table"
+        )
+    if drawn_from not in (None, table):
         raise InvalidInput(
             f"the batch was drawn from table {drawn_from!r}, but this client is for table "
             f"{table!r}; use a client with table={drawn_from!r}"
         )
     return batch_or_keys.key
+
+
+def tables_of_rows(batch: Any, tables: tuple[str, ...]) -> NDArray[np.int64]:
+    """For each row of a batch, the index of its table among these."""
+    drawn_from = batch._drawn_from if isinstance(batch, Batch) else None
+    if drawn_from is None:
+        raise InvalidInput(
+            "this Learner mixes tables, and a key alone does not say which is its; give update() "
+            "the batch that sample() returned"
+        )
+    if isinstance(drawn_from, str):
+        drawn_from = MixedRows((drawn_from,), np.zeros(len(batch), np.int64))
+    if others := [name for name in drawn_from.tables if name not in tables]:
+        raise InvalidInput(
+            f"the batch was drawn from table {others[0]!r}, but this Learner is for {list(tables)}"
+        )
+    if len(drawn_from.table) != len(batch):
+        raise InvalidInput("the batch has other keys than it was drawn with")
+    return np.take([tables.index(name) for name in drawn_from.tables], drawn_from.table)

@@ -20,8 +20,9 @@ from apex_replay._params import Params
 from apex_replay._publishing.watcher import fetch_latest
 from apex_replay._sampling import lookup
 from apex_replay._sampling.on_demand import OnDemandSampler
-from apex_replay._sampling.reader import MAX_BETA, POLL_S, Normalization, Spec
+from apex_replay._sampling.reader import MAX_BETA, POLL_S, Normalization, Reader, Spec
 from apex_replay._sampling.updates import Updates, apply_now
+from apex_replay._windows import Window, window_at
 from apex_replay._writing.inserter import Inserter
 from apex_replay._writing.writer import Writer
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -56,14 +57,17 @@ class Client(BaseClient):
         new_writer = LocalWriter if cluster.is_local else Writer
         self._inserter = Inserter(cluster, core.timeout_s, core.warn, new_writer)
         self._sampler: OnDemandSampler
+        reader = Reader(cluster, core.warn)
         if isinstance(cluster, LocalCluster):
-            self._sampler = LocalSampler(cluster, core.warn, core.check_open)
+            self._sampler = LocalSampler(cluster, cluster, reader, core.check_open)
         else:
-            self._sampler = OnDemandSampler(cluster, core.warn, core.check_open)
+            self._sampler = OnDemandSampler(cluster, reader, core.check_open)
         core.finishers.append(self._sampler.finish)
         core.after_fork.append(self._sampler.reader.reseed)
 
-    def insert(self, data: Mapping[str, Any], priorities: Any = None) -> NDArray[np.int64]:
+    def insert(
+        self, data: Mapping[str, Any], priorities: Any = None, episode: Any = None
+    ) -> NDArray[np.int64]:
         """Stores items, and returns their keys.
 
         Args:
@@ -72,8 +76,11 @@ class Client(BaseClient):
                 those dtypes, if that at most rounds a float.
             priorities: one for each item, or one for all, taken as TD errors are. With None, the
                 items get the highest priority in the table.
+            episode: makes the items steps, from which a draw can cut windows. It is a name (an int
+                or a str), or one for each row. This client's rows of one name follow each other,
+                across calls, until one whose field `terminated` or `truncated` is true.
         """
-        return self._inserter.insert(data, priorities, False, self._begin())
+        return self._inserter.insert(data, priorities, False, self._begin(), episode)
 
     def sample(
         self,
@@ -83,14 +90,14 @@ class Client(BaseClient):
         normalize: Normalization = "batch",
         stratified: bool = True,
         replace: bool = True,
+        window: Window | None = None,
     ) -> Batch:
         """Draws a batch, once the table holds min_size items. The arguments are as for Learner."""
         deadline = self._begin()
-        spec = Spec.checked(batch_size, normalize, stratified, replace)
+        spec = Spec.checked(batch_size, normalize, stratified, replace, window_at(window, None))
         beta = real_option("beta", beta, 0, MAX_BETA)
-        return weighted(
-            self._sampler.draw(spec, deadline), beta, self._cluster.table, self._core.warn
-        )
+        drawn = self._sampler.draw(spec, deadline)
+        return weighted(drawn, beta, window, self._cluster.tables, self._core.warn)
 
     def update(self, keys: Any, td_errors: Any) -> int:
         """Sets the priorities of `keys` (or a Batch). Returns how many distinct keys were live."""

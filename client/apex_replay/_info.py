@@ -22,6 +22,7 @@ class _Counts:
     total_sample_age_s: float
     mass: float
     max_priority: float
+    episodes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +65,7 @@ class TableInfo(_Counts):
         total_sample_age_s: the sum, over sampled items, of their age when drawn.
         mass: the total mass of the live items.
         max_priority: their highest priority, or 0 if there are none.
+        episodes: in a table of steps, the episodes that have a live one.
         shards: each shard's part.
     """
 

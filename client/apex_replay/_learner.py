@@ -1,21 +1,25 @@
 """The learner's client."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Never, Self
+from typing import TYPE_CHECKING, Any, Never, Self, cast
 
 from apex_replay._access import TLS, File, Service
-from apex_replay._base.client import BaseClient
-from apex_replay._batch import Batch, keys_in, weighted
+from apex_replay._base.client import BaseClient, connect
+from apex_replay._batch import Batch, keys_in, tables_of_rows, weighted
+from apex_replay._connection.mix_cluster import MixCluster, Source
 from apex_replay._inputs.convert import flag, real_option, whole_option
+from apex_replay._inputs.mix import Tables, mix_in
 from apex_replay._inputs.tensors import register_as_dataset
 from apex_replay._local.batches import LocalBatches
 from apex_replay._local.cluster import LocalCluster
 from apex_replay._local.params import LocalPublisher
 from apex_replay._local.sampler import LocalSampler
 from apex_replay._publishing.publisher import Publisher
+from apex_replay._sampling.mix_reader import MixReader
 from apex_replay._sampling.prefetch import MAX_PREFETCH, Prefetcher
-from apex_replay._sampling.reader import MAX_BETA, Normalization, Spec
+from apex_replay._sampling.reader import MAX_BETA, Normalization, Reader, Spec
 from apex_replay._sampling.updates import Updates
+from apex_replay._windows import Window, is_scheduled, window_at
 
 if TYPE_CHECKING:
     # At run time a Learner registers itself as one, so that PyTorch need not be imported.
@@ -42,7 +46,12 @@ class Learner(BaseClient, _Dataset):
     (N * probability) ** -beta, N being the table's size.
 
     Args:
-        address, table, token, tls, timeout: as for Client.
+        address, token, tls, timeout: as for Client.
+        table: a name; or several, whose items have the same fields. With {"online": 3, "demos": 1},
+            each fills its share of every batch by its own law. With ["online", "demos"], they are
+            one memory. The field `table` then has each row's index among them.
+        window: what to cut around each drawn step of a table that holds episodes: an NStep, a
+            Sequence or a Hindsight. None gives the items as they are.
         batch_size: the items in a batch.
         beta: a number, or a function of the number of batches delivered so far, such as Linear.
         normalize: divides the weights by the largest in the "batch", by the largest that any item
@@ -69,28 +78,41 @@ class Learner(BaseClient, _Dataset):
         replace: bool = True,
         prefetch: int | None = None,
         shared_memory: bool = True,
-        table: str = "replay",
+        window: Window | None = None,
+        table: Tables = "replay",
         token: str | File | None = None,
         tls: TLS | File | bool | None = None,
         timeout: float | None = 60.0,
     ) -> None:
-        spec = Spec.checked(batch_size, normalize, stratified, replace)
+        self._window, self._is_scheduled = window, is_scheduled(window)
+        fixed = None if self._is_scheduled else window_at(window, None)
+        spec = Spec.checked(batch_size, normalize, stratified, replace, fixed)
         if prefetch is not None:
             prefetch = whole_option("prefetch", prefetch, 0, MAX_PREFETCH)
         self._beta = beta if callable(beta) else real_option("beta", beta, 0, MAX_BETA)
         shared_memory = flag("shared_memory", shared_memory)
-        super().__init__(address, table, token, tls, timeout)
+        mix = mix_in(table)
+        first = mix.tables[0] if mix else cast(str, table)
+        super().__init__(address, first, token, tls, timeout)
         self._delivered = 0
         core, cluster = self._core, self._cluster
+        source: Source = cluster
+        if mix:
+            clusters = [cluster, *(connect(address, name, token, tls) for name in mix.tables[1:])]
+            source = MixCluster(clusters)
+            core.after_fork.append(source.note_fork)
+            seed = cluster.transport.new_seed() if isinstance(cluster, LocalCluster) else None
+        reader = (
+            MixReader(clusters, mix.shares, core.warn, seed) if mix else Reader(cluster, core.warn)
+        )
+        self._tables, self._is_mix = source.tables, reader.is_mix
         self._prefetcher: Prefetcher | LocalBatches
         if isinstance(cluster, LocalCluster):
-            self._prefetcher = LocalBatches(
-                cluster, LocalSampler(cluster, core.warn, core.check_open, is_learner=True), spec
-            )
+            sampler = LocalSampler(cluster, source, reader, core.check_open, is_learner=True)
+            self._prefetcher = LocalBatches(cluster, source.tables, sampler, spec)
         else:
-            self._prefetcher = Prefetcher(
-                cluster, spec, prefetch, shared_memory, core.fail, core.warn
-            )
+            prefetch = 0 if self._is_scheduled else prefetch  # the next window is not known yet
+            self._prefetcher = Prefetcher(source, reader, spec, prefetch, shared_memory, core.fail)
         self._publisher = (LocalPublisher if cluster.is_local else Publisher)(cluster, core.fail)
         self._core.finishers += [self._prefetcher.finish, self._publisher.flush]
         self._core.after_fork.append(self._prefetcher.reader.reseed)
@@ -120,9 +142,16 @@ class Learner(BaseClient, _Dataset):
     def update(self, batch_or_keys: Any, td_errors: Any) -> None:
         """Sets priorities to abs(td_errors) + epsilon. Checks at once, sends in the background.
 
-        `td_errors` is (B,) or (B, 1). Keys whose items are gone are skipped.
+        `td_errors` is (B,) or (B, 1). Keys whose items are gone are skipped. With a mix of tables,
+        it takes only the batch.
         """
         self._core.check()
+        if self._is_mix:
+            tables = tables_of_rows(batch_or_keys, self._tables)
+            updates = Updates.checked(batch_or_keys.key, td_errors, len(self._cluster.shards))
+            for table in set(tables.tolist()):
+                self._prefetcher.update(updates.rows(tables == table), table, self._core.deadline)
+            return
         keys = keys_in(batch_or_keys, self._cluster.table)
         if isinstance(self._prefetcher, LocalBatches) and self._prefetcher.update_fast(
             keys, td_errors
@@ -130,7 +159,7 @@ class Learner(BaseClient, _Dataset):
             return
         updates = Updates.checked(keys, td_errors, len(self._cluster.shards))
         if len(updates.keys):
-            self._prefetcher.update(updates, self._core.deadline)
+            self._prefetcher.update(updates, 0, self._core.deadline)
 
     def publish(self, params: Any) -> None:
         """Copies a nest of arrays, and sends it in the background. The latest wins."""
@@ -150,8 +179,10 @@ class Learner(BaseClient, _Dataset):
         beta = self._beta
         if callable(beta):
             beta = real_option(f"beta({self._delivered})", beta(self._delivered), 0, MAX_BETA)
+        if self._is_scheduled:
+            self._prefetcher.use_window(window_at(self._window, self._delivered))
         drawn = self._prefetcher.take(self._core.deadline, self._core.check, waits_while_paced)
+        batch = weighted(drawn, beta, self._window, self._tables, self._core.warn)
         self._delivered += 1
-        batch = weighted(drawn, beta, self._cluster.table, self._core.warn)
         self._prefetcher.refill()
         return batch

@@ -3,13 +3,14 @@
 from typing import Any, Self, Unpack
 
 from apex_replay._access import TLS, File, Service
-from apex_replay._base.actor import MAX_WINDOW, PLAIN_NUMBERS, BaseActor
+from apex_replay._base.actor import PLAIN_NUMBERS, BaseActor
 from apex_replay._base.options import AutoresetMode, RewardShape, SequenceActorOptions
 from apex_replay._inputs.convert import whole_option
 from apex_replay._inputs.env_options import options_for
 from apex_replay._inputs.rewards import checked_shape
 from apex_replay._trajectory.recorder import PriorityFn
 from apex_replay._trajectory.sequences import Sequences
+from apex_replay_proto import limits
 
 
 class SequenceActor(BaseActor):
@@ -45,9 +46,9 @@ class SequenceActor(BaseActor):
         timeout: float | None = 60.0,
     ) -> None:
         maker = Sequences(
-            whole_option("length", length, 1, MAX_WINDOW),
-            whole_option("period", period, 1, MAX_WINDOW),
-            whole_option("burn_in", burn_in, 0, MAX_WINDOW),
+            whole_option("length", length, 1, limits.WINDOW),
+            whole_option("period", period, 1, limits.WINDOW),
+            whole_option("burn_in", burn_in, 0, limits.WINDOW),
             checked_shape(reward_shape),
         )
         super().__init__(

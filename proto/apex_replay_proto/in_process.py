@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar
 from apex_replay_proto.arrays import Array, Floats, Ints
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.transport import Transport
+from apex_replay_proto.windows import Window
 
 Result = TypeVar("Result")
 
@@ -21,8 +22,8 @@ class StoredItems(Protocol):
         """Writes the items to their rows of each field's column."""
 
 
-# A batch's size, its normalization, and whether it is stratified and with replacement.
-BatchSpec = tuple[int, str, bool, bool]
+# A batch's size, its normalization, whether it is stratified and with replacement, and its window.
+BatchSpec = tuple[int, str, bool, bool, Window | None]
 # A batch's keys; rows of its priorities, its probabilities, and those over the one whose weight is
 # 1; its items; and their schema. A plain tuple, as making a named one would show in a small draw.
 DirectDraw = tuple[Ints, Floats, Sequence[StoredItems], Schema]
@@ -48,6 +49,9 @@ class InProcessTransport(Transport, Protocol):
 
     def try_set_priorities(self, table: str, keys: Array, td_errors: Array) -> bool:
         """The fast path of that, for any arrays. If it returns False, it has changed nothing."""
+
+    def new_seed(self) -> int | None:
+        """For a client's own random numbers: the next from the shard's seed, if it has one."""
 
     def exclusively(self, function: Callable[[], Result]) -> Result:
         """Runs a function, while other threads' calls and all signal handlers wait for it."""

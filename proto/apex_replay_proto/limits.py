@@ -14,6 +14,12 @@ FRAMES_PER_ITEM = 1 << 16
 # The items of one block once decoded; and likewise the key frames of one insert request.
 DECODED_BYTES = 2 << 30
 REMEMBERED_WRITERS = 1 << 16
+# The episodes that may still go on, of which a shard remembers so many for a table; and a client.
+OPEN_EPISODES, OPEN_EPISODES_OF_CLIENT = 1 << 18, 1 << 16
+# The steps of a window, after its first and before it.
+WINDOW = 10_000
+# The steps that the windows of one request cover, and their size once decoded.
+WINDOW_STEPS, WINDOW_BYTES = 1 << 22, 4 << 30
 CONNECTIONS = 4096
 CALLS_PER_CONNECTION = 64
 # A shard's shared buffers for readers and for writers, and the size of each.

@@ -57,6 +57,12 @@ def test_the_guide():
     assert 500 / 40 <= sequences < 100
 
 
+def test_the_page_on_windows():
+    sequences, hindsight, streams = run_script(script_of("docs/windows.md")).splitlines()
+    assert (sequences, streams) == ("(16, 11, 4) (16, 10) True", "(16, 64, 64, 64, 3)")
+    np.testing.assert_allclose([*map(float, hindsight.split())], [0.8, 0], atol=0.1)
+
+
 @pytest.mark.slow
 def test_the_settings_that_stand_in_for_the_peers():
     first, second = script_of("docs/moving.md").rsplit("replay = ", 1)

@@ -1,4 +1,4 @@
-"""The methods that Actor and SequenceActor share."""
+"""The methods that the three kinds of actor share."""
 
 import math
 from typing import Any
@@ -7,15 +7,15 @@ from apex_replay._access import Service
 from apex_replay._base.client import BaseClient
 from apex_replay._base.step_sender import Step, StepSender
 from apex_replay._inputs.autoreset import Autoreset
-from apex_replay._inputs.convert import whole_option
+from apex_replay._inputs.convert import finite_column, whole_option
 from apex_replay._inputs.step_info import StepInfo
 from apex_replay._local.params import LocalWatcher
 from apex_replay._params import Params
 from apex_replay._publishing.watcher import Watcher
 from apex_replay._trajectory.recorder import ItemMaker, PriorityFn
+from apex_replay_proto.arrays import Floats
 from apex_replay_proto.errors import InvalidInput
 
-MAX_WINDOW = 10_000
 _MAX_ENVS = 1 << 16
 # The discount and Q-values of a step that gives none.
 PLAIN_NUMBERS = (1.0, math.nan, math.nan, math.nan)
@@ -27,6 +27,17 @@ def _autoreset_of(envs: int | None, mode: Any) -> Autoreset | None:
         return None
     autoreset = Autoreset(envs, mode)
     return None if envs is None and autoreset.mode == "disabled" else autoreset
+
+
+def discounts(discount: Any, envs: int | None) -> Floats | float:
+    """The argument `discount` of `add`, checked."""
+    if type(discount) is float and 0 <= discount <= 1:
+        return discount
+    column = finite_column("discount", discount, envs or 1, broadcast=True)
+    outside = (column < 0) | (column > 1)
+    if outside.any():
+        raise InvalidInput(f"discount is {column[outside.argmax()]}, but must be from 0 to 1")
+    return column if envs else float(column[0])
 
 
 class BaseActor(BaseClient):

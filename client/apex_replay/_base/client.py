@@ -13,10 +13,17 @@ from apex_replay._base.core import Core
 from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.waits import deadline_in
 from apex_replay._inputs.convert import finite_number
+from apex_replay._inputs.mix import check_table_name
 from apex_replay._local.cluster import LocalCluster
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.in_process import InProcess
 from apex_replay_proto.net import address as addresses
+
+
+def connect(address: Service, table: str, token: Any, tls: Any) -> Cluster:
+    if isinstance(address, InProcess):
+        return LocalCluster(address._transport, table)
+    return Cluster(addresses.parse(address), table, dial_with(token, tls))
 
 
 class BaseClient:
@@ -34,17 +41,14 @@ class BaseClient:
     def __init__(
         self, address: Service, table: str, token: Any, tls: Any, timeout: float | None
     ) -> None:
-        if not isinstance(table, str) or not table.isprintable() or not table:
-            raise InvalidInput(f"table is {table!r}, but must be a name such as 'replay'")
+        check_table_name(table)
         if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout == math.inf):
             timeout = finite_number("timeout", timeout)
             if timeout <= 0:
                 raise InvalidInput(f"timeout is {timeout}, but must be above 0, or None for ever")
         if isinstance(address, InProcess):
             self._local = address  # which must not close while this client can still be used
-            self._cluster: Cluster = LocalCluster(address._transport, table)
-        else:
-            self._cluster = Cluster(addresses.parse(address), table, dial_with(token, tls))
+        self._cluster = connect(address, table, token, tls)
         self._core = Core(type(self).__name__, self._cluster, timeout)
         weakref.finalize(self, exits.close_dropped, self._core).atexit = False
 

@@ -11,7 +11,7 @@ AutoresetMode = Literal["next_step", "same_step", "disabled"] | enum.Enum
 RewardShape = tuple[int, ...] | list[int] | int | None
 
 
-class _CommonOptions(TypedDict, total=False):
+class StepActorOptions(TypedDict, total=False):
     num_envs: int | None
     autoreset: AutoresetMode | None
     priority_fn: PriorityFn | None
@@ -22,13 +22,13 @@ class _CommonOptions(TypedDict, total=False):
     timeout: float | None
 
 
-class ActorOptions(_CommonOptions, total=False):
+class ActorOptions(StepActorOptions, total=False):
     n_step: int
     gamma: float
     keep_q_values: bool
 
 
-class SequenceActorOptions(_CommonOptions, total=False):
+class SequenceActorOptions(StepActorOptions, total=False):
     length: int
     period: int
     burn_in: int

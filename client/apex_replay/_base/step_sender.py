@@ -15,6 +15,7 @@ from apex_replay._base.core import Core
 from apex_replay._connection.deadlock_check import DeadlockCheck
 from apex_replay._connection.waits import deadline_in
 from apex_replay._flow.deadlines import Deadline
+from apex_replay._flow.episodes import OpenEpisodes
 from apex_replay._flow.pending_block import PendingBlock
 from apex_replay._inputs.autoreset import Autoreset
 from apex_replay._inputs.convert import flag, flag_column
@@ -39,9 +40,9 @@ Result = TypeVar("Result")
 
 
 class StepSender:
-    """Owns an actor's Recorder, Autoreset and Writer.
+    """Owns an actor's Recorder, Autoreset, OpenEpisodes and Writer.
 
-    The user's threads and the writer's thread use the first two under `_lock`. That is reentrant,
+    The user's threads and the writer's thread use the first three under `_lock`. That is reentrant,
     so that a signal handler can close the actor in the middle of an `add`.
     """
 
@@ -63,7 +64,7 @@ class StepSender:
         )
         self._backlog = self.writer.backlog
         self._backlog.envs = envs
-        self._lock = threading.RLock()
+        self._lock, self._episodes = threading.RLock(), OpenEpisodes(core.cluster)
         self._recorder: Recorder | None = None
         self._refused_schema: Schema | None = None
         self._sealed: Sealed | None = None  # until it is both out of the log and submitted
@@ -143,6 +144,7 @@ class StepSender:
             recorder.add_one(*step)
         if recorder is not self._recorder:
             self._recorder, self._waiting_since = recorder, time.monotonic()
+            self._backlog.needs_shards = self._maker.has_episodes
             self.writer.start()
         if self._cluster.is_closed:
             self._refuse_if_unsent(recorder)
@@ -206,7 +208,9 @@ class StepSender:
 
     def _seal(self, is_flush: bool) -> None:
         if recorder := self._usable_recorder():
-            sealed = recorder.seal(is_flush, self._backlog.block_items, self._priority_fn)
+            sealed = recorder.seal(
+                is_flush, self._backlog.block_items, self._priority_fn, self._episodes
+            )
             self._cluster.check_open()  # a signal handler may have closed it, and sent these steps
             self._is_due, self._sealed = True, sealed
             self._submit_sealed()
@@ -289,6 +293,8 @@ class StepSender:
         core = self._core
         earlier, core.failure = core.failure, None
         try:
+            if self._backlog.needs_shards:
+                self.writer.wait(lambda: self._cluster.shards or core.failure, deadline)
             self._seal_last(deadline)
             self.writer.wait(lambda: self._backlog.is_empty() or core.failure, deadline)
         finally:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Literal
 
-from apex_replay._connection.cluster import Cluster
+from apex_replay._connection.mix_cluster import Source
 from apex_replay_proto.errors import ReplayError, ReplayTimeout
 
 _FLUSH_AFTER_S = 0.1
@@ -24,7 +24,7 @@ class DeadlockCheck:
     That thread writes `thread`, and any other may read it, with no lock.
     """
 
-    def __init__(self, cluster: Cluster, verb: Literal["adds", "samples"]) -> None:
+    def __init__(self, cluster: Source, verb: Literal["adds", "samples"]) -> None:
         # An actor's: `send_pending(flush)` sends its buffered items, without waiting.
         self.send_pending: Callable[[bool], None] | None = None
         self.thread: int | None = None
@@ -62,14 +62,15 @@ class DeadlockCheck:
         )
 
     def _other_side(self) -> list["DeadlockCheck"]:
-        table = (self._cluster.given, self._cluster.table)
+        given, tables = self._cluster.given, set(self._cluster.tables)
         return [
             check
             for check in list(_checks)
             if check._verb != self._verb
             and check.thread
             and not check._cluster.is_forked
-            and (check._cluster.given, check._cluster.table) == table
+            and check._cluster.given == given
+            and not tables.isdisjoint(check._cluster.tables)
         ]
 
     def _forget_if_closed(self) -> None:

@@ -21,6 +21,7 @@ class PendingBlock:
     block: Block
     priorities: Floats  # NaN for an item that has none
     are_priorities_final: bool = False
+    shard: int | None = None  # where its episodes are, if it holds steps
     is_submitted: bool = False
     is_abandoned: bool = False  # its caller has stopped waiting, so it need not be sent
     first_key: int = 0

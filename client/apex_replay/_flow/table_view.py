@@ -36,6 +36,10 @@ class TableView(Generic[Shard]):
         self.schema: Schema | None = None  # as last heard
 
     @property
+    def tables(self) -> tuple[str, ...]:
+        return (self.table,)
+
+    @property
     def is_queue(self) -> bool:
         return self.settings.sampler == names.QUEUE
 

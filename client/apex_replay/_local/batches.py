@@ -12,15 +12,21 @@ from apex_replay._local.sampler import LocalSampler
 from apex_replay._sampling.reader import Spec
 from apex_replay._sampling.rounds import Drawn
 from apex_replay._sampling.updates import Updates
+from apex_replay_proto.windows import Window
 
 
 class LocalBatches:
-    """Draws each batch when it is wanted, and applies each update at once. It never changes."""
+    """Draws each batch when it is wanted, and applies each update at once.
+
+    It owns the kind of batch, which any thread may replace.
+    """
 
     dropped_updates = 0
 
-    def __init__(self, cluster: LocalCluster, sampler: LocalSampler, spec: Spec) -> None:
-        self._transport, self._table = cluster.transport, cluster.table
+    def __init__(
+        self, cluster: LocalCluster, tables: tuple[str, ...], sampler: LocalSampler, spec: Spec
+    ) -> None:
+        self._transport, self._tables = cluster.transport, tables
         self._sampler, self._spec = sampler, spec
         self.reader, self.finish = sampler.reader, sampler.finish
 
@@ -32,13 +38,16 @@ class LocalBatches:
             spec, deadline_in(None) if waits_while_paced else deadline()
         )
 
-    def update(self, updates: Updates, deadline: Callable[[], Deadline]) -> None:
-        self._transport.set_priorities(self._table, *updates)
+    def update(self, updates: Updates, table: int, deadline: Callable[[], Deadline]) -> None:
+        self._transport.set_priorities(self._tables[table], *updates)
 
     def update_fast(self, keys: Any, td_errors: Any) -> bool:
         """Returns False, with nothing changed, if the arguments need checking and `update`."""
         are_arrays = type(keys) is np.ndarray and type(td_errors) is np.ndarray
-        return are_arrays and self._transport.try_set_priorities(self._table, keys, td_errors)
+        return are_arrays and self._transport.try_set_priorities(self._tables[0], keys, td_errors)
+
+    def use_window(self, window: Window | None) -> None:
+        self._spec = self._spec._replace(window=window)
 
     def refill(self) -> None:
         """Nothing is drawn ahead."""

@@ -4,13 +4,14 @@ import threading
 import time
 from collections.abc import Callable
 
+from apex_replay._connection.mix_cluster import Source
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._inputs.hidden_fields import warn_of_hidden_fields
-from apex_replay._inputs.warn_once import Warn
 from apex_replay._local.cluster import LocalCluster
 from apex_replay._sampling.on_demand import OnDemandSampler
-from apex_replay._sampling.reader import Spec
-from apex_replay._sampling.rounds import Drawn
+from apex_replay._sampling.reader import Reader, Spec
+from apex_replay._sampling.round_calls import RoundCalls
+from apex_replay._sampling.rounds import Drawn, Round
 from apex_replay_proto.arrays import Array
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.transport import FOREVER
@@ -26,13 +27,16 @@ class LocalSampler(OnDemandSampler):
     def __init__(
         self,
         cluster: LocalCluster,
-        warn: Warn,
+        source: Source,
+        reader: Reader,
         check_open: Callable[[], None],
         is_learner: bool = False,
     ) -> None:
-        super().__init__(cluster, warn, check_open)
+        """`source` is the `cluster` itself, or a mix whose first table is that one's."""
+        super().__init__(source, reader, check_open)
         self._local, self._transport = cluster, cluster.transport
-        self._is_queue = cluster.is_queue
+        self._is_queue = source.is_queue
+        self._needs_messages = self._is_queue or reader.is_mix
         if is_learner:
             self._deadlock_check.note_use()
         self._spec: Spec | None = None
@@ -44,7 +48,7 @@ class LocalSampler(OnDemandSampler):
 
     def draw_now(self, spec: Spec) -> Drawn | None:
         """The fast path of `draw`. Returns None, with nothing changed, if the batch needs that."""
-        if self._is_queue:
+        if self._needs_messages:
             return None
         if spec is not self._spec:
             self.reader.check(spec)
@@ -60,7 +64,7 @@ class LocalSampler(OnDemandSampler):
         columns = allocate()
         for group in groups:
             group.decode(columns)
-        return Drawn(keys, values[2], values[1], values[0], schema.build(columns))
+        return Drawn(keys, values[2], values[1], values[0], schema.build(columns), spec.window)
 
     def _wait_to_draw(self, spec: Spec, deadline: Deadline) -> Drawn:
         drawn, flush_at = list[Drawn](), 0.0
@@ -85,11 +89,11 @@ class LocalSampler(OnDemandSampler):
             return self._try_queue(spec, deadline)
         if drawn := self.draw_now(spec):
             return drawn
-        # This shows in `info` that a reader waits, and brings the counts that say why.
-        request = pb.SampleRequest(table=self._local.table, reader_waits=True)
-        response = self._transport.sample_nothing(request, deadline.remaining_s()).result()
-        self._local.note_stats(self._local.shards[0], response.stats)
-        return None
+        # A round for no batch brings the counts: to plan a mix by, or to say why a batch waits.
+        links = self._cluster.live()
+        round_ = Round(self.reader, links, spec, 0, is_waiting=False)
+        RoundCalls(self._cluster, links, round_, FOREVER).read_heads()
+        return self._ask(spec, deadline, True)[0]  # which shows in `info` that a reader waits
 
     def _try_queue(self, spec: Spec, deadline: Deadline) -> Drawn | None:
         """With a lease, so that Ctrl-C loses no batch."""

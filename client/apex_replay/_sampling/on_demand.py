@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from apex_replay._connection.cluster import WAKE_S, Cluster
 from apex_replay._connection.deadlock_check import DeadlockCheck
+from apex_replay._connection.mix_cluster import Source
 from apex_replay._connection.waits import pause
 from apex_replay._flow.deadlines import Deadline, poll_pause_s
-from apex_replay._inputs.warn_once import Warn
 from apex_replay._sampling.reader import POLL_S, Reader, Spec
 from apex_replay._sampling.round_calls import RoundCalls, give_back
 from apex_replay._sampling.rounds import Drawn, Round
@@ -24,8 +24,8 @@ class OnDemandSampler:
     for each request. Nobody waits for it past a deadline, or holds it between requests.
     """
 
-    def __init__(self, cluster: Cluster, warn: Warn, check_open: Callable[[], None]) -> None:
-        self.reader = Reader(cluster, warn)
+    def __init__(self, cluster: Source, reader: Reader, check_open: Callable[[], None]) -> None:
+        self.reader = reader
         self._cluster, self._check_open = cluster, check_open
         self._deadlock_check = DeadlockCheck(cluster, "samples")
         self._queue_turn = threading.RLock()  # a signal handler may close it during a request
@@ -50,13 +50,14 @@ class OnDemandSampler:
 
     def finish(self, deadline: Deadline) -> None:
         """Returns to a queue a batch whose response was lost, or is on its way."""
-        if not (self._cluster.is_queue and self._deadlock_check.thread):
+        cluster = self._cluster
+        if not (isinstance(cluster, Cluster) and cluster.is_queue and self._deadlock_check.thread):
             return
         while not self._queue_turn.acquire(timeout=deadline.remaining_s(WAKE_S)):
             deadline.check(lambda: ReplayTimeout("waiting for another thread's draw to end"))
         try:
             self._is_finished = True
-            give_back(self._cluster, self.reader, deadline)
+            give_back(cluster, self.reader, deadline)
         finally:
             self._queue_turn.release()
 

@@ -22,33 +22,38 @@ class Plan(NamedTuple):
 
 def plan(
     stats: Sequence[pb.Stats],
-    batch_size: int,
-    batches: int,
+    sizes: Ints,
     stratified: bool,
     replace: bool,
     rng: np.random.Generator,
 ) -> Plan:
-    """Splits batches over shards, of which at least one has items, in proportion to mass."""
+    """Splits batches of these sizes over shards, of which at least one has items, by their mass."""
     masses = np.array([shard.mass for shard in stats])
     is_massless = not masses.any()
     if is_massless:
         masses = np.array([shard.size for shard in stats], np.float64)
     fractions = masses / masses.sum()
-    counts = np.zeros((batches, len(stats)), np.int64)
+    counts = np.zeros((len(sizes), len(stats)), np.int64)
     # Shards with no fraction are left out, so that no rounding error can give them an item.
     used = np.flatnonzero(fractions)
-    sizes = [stats[shard].size for shard in used.tolist()]
-    if not replace and not stratified and sum(sizes) < _MAX_HYPERGEOMETRIC:
-        counts[:, used] = rng.multivariate_hypergeometric(sizes, batch_size, batches)
+    items = [stats[shard].size for shard in used.tolist()]
+    if not replace and not stratified and sum(items) < _MAX_HYPERGEOMETRIC:
+        counts[:, used] = [rng.multivariate_hypergeometric(items, size) for size in sizes.tolist()]
     elif stratified or not replace:
-        # Systematic rounding: one random offset for all, so each count has its exact expectation.
-        edges = np.floor(fractions[used].cumsum() * batch_size + rng.random((batches, 1)))
-        edges = np.minimum(edges, batch_size)
-        edges[:, -1] = batch_size
-        counts[:, used] = np.diff(edges, prepend=0)
+        counts[:, used] = rounded(fractions[used], sizes, rng)
     else:
-        counts[:, used] = rng.multinomial(batch_size, fractions[used], batches)
+        counts[:, used] = rng.multinomial(sizes, fractions[used])
     return Plan(fractions, counts, is_massless)
+
+
+def rounded(fractions: Floats, sizes: Ints, rng: np.random.Generator) -> Ints:
+    """For each size, its fractions as whole counts: floors or ceilings, with the exact means."""
+    # Systematic rounding: one random offset for all.
+    edges = np.floor(fractions.cumsum() * sizes[:, None] + rng.random((len(sizes), 1)))
+    edges = np.minimum(edges, sizes[:, None])
+    edges[:, -1] = sizes
+    counts: Ints = np.diff(edges, prepend=0).astype(np.int64)
+    return counts
 
 
 def destinations(counts: Ints, rng: np.random.Generator) -> list[Ints]:
@@ -71,7 +76,8 @@ def relative_probabilities(
 ) -> Floats:
     """`probability`, (batches, batch size), over the probability whose weight is 1.
 
-    (N * p) ** -beta over the largest weight, (N * least) ** -beta, is (p / least) ** -beta.
+    (N * p) ** -beta over the largest weight, (N * least) ** -beta, is (p / least) ** -beta. Rows
+    of other memories than these shards' have the probability infinity.
     """
     least: Array | float
     if normalize == "batch":
@@ -84,7 +90,7 @@ def relative_probabilities(
         )
     else:
         least = 1 / sum(shard.size for shard in stats)
-    with np.errstate(over="ignore", divide="ignore"):
+    with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
         return probability / least
 
 

@@ -13,15 +13,15 @@ from collections.abc import Callable
 from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.deadlock_check import DeadlockCheck
 from apex_replay._connection.link import Link
+from apex_replay._connection.mix_cluster import Source
 from apex_replay._connection.shared_buffers import SharedBuffers
 from apex_replay._connection.waits import Condition, deadline_in, start_thread
 from apex_replay._flow.deadlines import Deadline, poll_pause_s
-from apex_replay._inputs.warn_once import Warn
 from apex_replay._sampling.reader import POLL_S, Reader, Spec
 from apex_replay._sampling.round_calls import RoundCalls, give_back
 from apex_replay._sampling.rounds import Drawn, Round
 from apex_replay._sampling.updates import DELAY_S, UpdateQueue, Updates
-from apex_replay_proto import limits
+from apex_replay_proto import limits, windows
 from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
 from apex_replay_proto.transport import FOREVER
 
@@ -49,17 +49,17 @@ class Prefetcher:
 
     def __init__(
         self,
-        cluster: Cluster,
+        cluster: Source,
+        reader: Reader,
         spec: Spec,
         prefetch: int | None,
         shared_memory: bool,
         on_failure: Callable[[Exception], None],
-        warn: Warn,
     ) -> None:
-        self.updates = UpdateQueue()
+        self.updates = UpdateQueue(len(cluster.tables))
         self._cluster, self._spec, self._prefetch = cluster, spec, prefetch
         self._shared_memory, self._on_failure = shared_memory, on_failure
-        self.reader = Reader(cluster, warn)
+        self.reader = reader
         self._deadlock_check = DeadlockCheck(cluster, "samples")
         self._deadlock_check.note_use()
         self._changed = Condition()
@@ -98,17 +98,24 @@ class Prefetcher:
         self._taken_at = time.monotonic()
         return drawn
 
+    def use_window(self, window: windows.Window | None) -> None:
+        """Batches of any other window are dropped."""
+        with self._changed:
+            if window != self._spec.window:
+                self._spec = self._spec._replace(window=window)
+                self._ready.clear()
+
     def refill(self) -> None:
         """Wakes the threads if batches are due. Call it last, as they then take the GIL at once."""
         with self._changed:
             if self._batches_due():
                 self._changed.notify_all()
 
-    def update(self, updates: Updates, deadline: Callable[[], Deadline]) -> None:
+    def update(self, updates: Updates, table: int, deadline: Callable[[], Deadline]) -> None:
         with self._changed:
             if not self.updates.has_room():
                 self._send_updates_until(self.updates.has_room, deadline())
-            self.updates.put(updates)
+            self.updates.put(updates, table)
             if self.updates.due_at < self._wakes_at:
                 self._wake()
 
@@ -121,7 +128,7 @@ class Prefetcher:
         with self._changed:
             self._is_sampling, self._is_finished = False, True
         self.flush(deadline)
-        if self._cluster.is_queue and self._threads:
+        if isinstance(self._cluster, Cluster) and self._cluster.is_queue and self._threads:
             self._cluster.wait(self._changed, lambda: not self._coming, self._obstacle, deadline)
             with self._changed:
                 self._ready.clear()
@@ -211,13 +218,17 @@ class Prefetcher:
     def _resize(self) -> None:
         schema, size = self._cluster.schema, self._spec.batch_size
         batch_bytes = size * schema.item_bytes if schema else _AHEAD_BYTES
+        most_items = limits.REQUEST_ITEMS
+        if window := self._spec.window:
+            most_items = min(most_items, windows.most_draws(schema, window)) if schema else size
+            batch_bytes *= windows.steps_read(window) if isinstance(window, windows.Sequence) else 1
         if self._prefetch is None:
             depth = min(_AHEAD_S / max(self._training_s, 1e-6), _AHEAD_BYTES / batch_bytes)
             self._depth = int(min(max(depth, _MIN_AHEAD), _MAX_AHEAD))
         else:
             self._depth = self._prefetch
         sent_bytes = size * self.reader.sent_item_bytes or batch_bytes
-        most = min(self._depth // 2, _ROUND_BYTES // sent_bytes, limits.REQUEST_ITEMS // size)
+        most = min(self._depth // 2, _ROUND_BYTES // sent_bytes, most_items // size)
         # A queue gives all that is asked for or nothing.
         self._per_round = 1 if self._cluster.is_queue else max(most, 1)
 
@@ -246,19 +257,22 @@ class Prefetcher:
                 # With no prefetch, a batch follows the masses as they are once it is wanted.
                 is_recent = time.monotonic() < self._answered_at + _FRESH_S
                 is_fresh = is_recent if self._depth else self._asked_at > self._wanted_since
-                batches = self.reader.batches(links, self._spec, self._batches_due(), is_fresh)
+                spec, due = self._spec, self._batches_due()
+                batches = self.reader.batches(links, spec, due, is_fresh)
                 if self._is_finished and self.updates.is_empty():
                     return 0, None
                 self._coming += batches
                 self._in_round.add(threading.get_ident())
                 updates = self.updates.take_for_request(self._cluster.shards, links)
-            round_ = Round(self.reader, links, self._spec, batches, bool(self._waiters))
+            # Updates alone must get through, even if the shards refuse the window.
+            spec = spec if due else spec._replace(window=None)
+            round_ = Round(self.reader, links, spec, batches, bool(self._waiters))
             current = RoundCalls(self._cluster, links, round_, FOREVER, updates, buffers)
             current.read_heads()
             unanswered = current.unanswered
             if len(unanswered) < len(links):
                 self._asked_at, self._answered_at = asked_at, time.monotonic()
-            is_held = not current.was_kept() if batches else self.reader.is_held(links, self._spec)
+            is_held = not current.was_kept() if batches else self.reader.is_held(links, spec)
             self._plan_next_poll(is_held)
             return batches, current
         except Exception as error:
@@ -299,11 +313,13 @@ class Prefetcher:
         try:
             drawn = current.receive() if current else []
         except Exception as error:
-            self._recover(error)
+            with self._changed:
+                if self._is_sampling:  # or else the other thread's round has failed alike
+                    self._recover(error)
         with self._changed:
             self._in_round.discard(threading.get_ident())
             self._coming -= asked
-            if drawn and (self._depth or self._waiters):
+            if drawn and drawn[0].window == self._spec.window and (self._depth or self._waiters):
                 self._ready += drawn
                 self.reader.progress.kept += len(drawn) * self._spec.batch_size
             if asked or self._is_finished:

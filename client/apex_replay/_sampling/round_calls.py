@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.link import Link
+from apex_replay._connection.mix_cluster import Source
 from apex_replay._connection.shared_buffers import SharedBuffers
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._sampling.reader import Reader
@@ -21,7 +22,7 @@ class RoundCalls:
 
     def __init__(
         self,
-        cluster: Cluster,
+        cluster: Source,
         links: list[Link],
         round_: Round,
         timeout_s: float,
@@ -74,6 +75,7 @@ class RoundCalls:
             return
         self.unanswered.remove(link)
         self._heads.append(head)
+        self._round.note_head(link, head)
         self._shared[link] = self._buffers.blocks(link, head)
         # A copy, since a part of a message keeps all of it in memory.
         self._cluster.note_stats(link, pb.Stats.FromString(head.stats.SerializeToString()))

@@ -11,11 +11,13 @@ from apex_replay._inputs.hidden_fields import warn_of_hidden_fields
 from apex_replay._sampling import planning
 from apex_replay._sampling.columns import Columns
 from apex_replay._sampling.reader import Reader, Spec
+from apex_replay_proto import windows
 from apex_replay_proto.arrays import Floats, Ints, from_bytes
 from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.codec.schema import Schema
+from apex_replay_proto.codec.schema import Schema, difference
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_proto.windows import Window
 
 
 class Drawn(NamedTuple):
@@ -26,10 +28,15 @@ class Drawn(NamedTuple):
     probability: Floats
     priority: Floats
     data: dict[str, Any]
+    window: Window | None = None
+    table: Ints | None = None  # in a mix, each row's
 
 
 class Round:
-    """Owns a plan of how many items of each batch come from each shard. One thread uses it."""
+    """Owns a plan of how many items of each batch come from each shard. One thread uses it.
+
+    In a mix, a shard has a place in the plan for each table.
+    """
 
     def __init__(
         self,
@@ -44,39 +51,57 @@ class Round:
         `is_waiting`: a caller is waiting for a batch, which `status` then shows.
         """
         self.batches, self._shards = batches, shards
-        self._reader, self._view, self._spec = reader, reader.view, spec
-        self._schema = self._view.schema
+        self._reader, self._spec = reader, spec
+        self._memories, tables = reader.memories(shards), reader.tables(shards)
+        self._views = [view for view, _ in tables]
+        self._schemas = [view.schema for view in self._views]
+        self._table_of = [index for index, (_, own) in enumerate(tables) for _ in own]
         self._is_held = is_waiting and not batches and reader.is_held(shards, spec)
-        stats, settings = [shard.stats for shard in shards], self._view.settings
-        self._planned_for = [shard.instance_id for shard in stats]
-        self._charges = [pacing.Charge()] * len(shards)
-        if batches and settings.samples_per_insert and len(self._view.shards) > 1:
-            self._charges = pacing.charges(settings, stats, batches * spec.batch_size)
+        self._planned_for = [shard.stats.instance_id for shard in shards]
+        self._counts = np.full((batches, len(shards)), spec.batch_size)
+        self._fractions, self._allows_massless = np.ones(len(shards)), [True] * len(shards)
         if len(shards) > 1 and batches:
-            self._plan = planning.plan(
-                stats, spec.batch_size, batches, spec.stratified, spec.replace, reader.rng
-            )
-        else:
-            counts = np.full((batches, len(shards)), spec.batch_size)
-            self._plan = planning.Plan(np.ones(1), counts, is_massless=True)
+            self._plan()
+        self._charges = list[pacing.Charge]()
+        for view, own in tables:
+            if batches and view.settings.samples_per_insert and len(view.shards) > 1:
+                items = int(self._counts[:, len(self._charges) :][:, : len(own)].sum())
+                self._charges += pacing.charges(view.settings, [s.stats for s in own], items)
+            else:
+                self._charges += [pacing.Charge()] * len(own)
 
     def requests(self) -> list[pb.SampleRequest]:
         """One for each shard."""
+        spec, reader = self._spec, self._reader
         return [
             pb.SampleRequest(
-                table=self._view.table,
+                table=self._views[table].table,
                 counts=counts,
-                independent=not self._spec.stratified,
-                allow_massless=self._plan.is_massless,
-                known_schema_id=self._schema.id if self._schema else 0,
-                distinct=not self._spec.replace,
-                reader=self._reader.progress if self._view.is_queue else None,
+                independent=not spec.stratified,
+                allow_massless=allows_massless,
+                known_schema_id=schema.id if (schema := self._schemas[table]) else 0,
+                distinct=not spec.replace,
+                reader=reader.progress if reader.view.is_queue else None,
                 reader_waits=self._is_held,
                 charged=charge.charged,
                 warm_up=charge.warm_up,
+                window=windows.to_proto(spec.window) if spec.window else None,
+                ignores_min_size=reader.is_mix,
             )
-            for counts, charge in zip(self._plan.counts.T.tolist(), self._charges, strict=True)
+            for table, counts, allows_massless, charge in zip(
+                self._table_of,
+                self._counts.T.tolist(),
+                self._allows_massless,
+                self._charges,
+                strict=True,
+            )
         ]
+
+    def note_head(self, shard: ShardView, head: pb.SampleResponse) -> None:
+        if self._spec.window and not head.has_cut_window:
+            raise InvalidInput("the service is too old to cut windows; upgrade it")
+        if head.HasField("eligible"):
+            self._reader.note_eligible(shard, self._spec, head.eligible)
 
     def was_kept(self, heads: Sequence[pb.SampleResponse]) -> bool:
         """False if a shard did not answer, or they changed so much that the plan does not hold."""
@@ -86,24 +111,28 @@ class Round:
             head.drawn and shard.is_up for head, shard in zip(heads, self._shards, strict=True)
         ):
             return False
-        if len(self._view.shards) == 1:
+        if len(self._reader.view.shards) == 1 and not self._reader.is_mix:
             return True
-        if sum(head.stats.size for head in heads) < self._view.settings.min_size:
-            return False
-        # Items of no mass may only be drawn while there are no others.
-        drew = [h for h, own in zip(heads, self._plan.counts.T, strict=True) if own.any()]
-        return all(h.stats.mass for h in drew) or not any(h.stats.mass for h in heads)
+        for shards, _, min_size in self._memories:
+            if sum(head.stats.size for head in heads[shards]) < min_size:
+                return False
+            # Items of no mass may only be drawn while there are no others.
+            masses = np.array([_drawable(head).mass for head in heads[shards]])
+            if masses.any() and not masses[self._counts[:, shards].any(axis=0)].all():
+                return False
+        return True
 
     def assemble(
         self, heads: Sequence[pb.SampleResponse], blocks: Sequence[Iterable[Block]]
     ) -> list[Drawn]:
         """Decodes the shards' answers to a plan that was kept."""
-        size, plan, is_queue = self._spec.batch_size, self._plan, self._view.is_queue
-        total, counts = self.batches * size, plan.counts.sum(axis=0).tolist()
-        columns = Columns(self._schema_of(heads, counts), total, self._reader.recycler)
+        reader, size = self._reader, self._spec.batch_size
+        total, counts = self.batches * size, self._counts.sum(axis=0).tolist()
+        columns = Columns(self._batch_schema(heads, counts), total, reader.recycler)
         key, probability, priority = np.empty(total, np.int64), np.ones(total), np.empty(total)
+        shard_of = np.zeros(total if reader.is_mix else 0, np.int64)
         # A lone shard has shuffled its own.
-        rows = planning.destinations(plan.counts, self._reader.rng) if len(counts) > 1 else None
+        rows = planning.destinations(self._counts, reader.rng) if len(counts) > 1 else None
         for shard, (head, count) in enumerate(zip(heads, counts, strict=True)):
             columns.fill(blocks[shard], count, rows[shard] if rows else None)
             if count:
@@ -111,38 +140,100 @@ class Round:
                 masses = from_bytes("masses", head.masses, np.float64, count)
                 key[own] = from_bytes("keys", head.keys, np.int64, count)
                 priority[own] = from_bytes("priorities", head.priorities, np.float64, count)
-                if not is_queue:  # where nothing is left to chance
-                    probability[own] = planning.probabilities(
-                        plan.fractions[shard], masses, head.stats
-                    )
-        self._reader.sent_item_bytes = columns.received_bytes // total
-        if is_queue:
-            relative = np.ones((self.batches, size))
-        else:
-            stats = [head.stats for head in heads]
-            relative = planning.relative_probabilities(
-                probability.reshape(-1, size), self._spec.normalize, plan.fractions, stats
-            )
-        parts = (slice(start, start + size) for start in range(0, total, size))
-        return [
-            Drawn(key[part], own, probability[part], priority[part], columns.data(part))
-            for part, own in zip(parts, relative, strict=True)
-        ]
+                if not reader.view.is_queue:  # where nothing is left to chance
+                    fraction = self._fractions[shard]
+                    probability[own] = planning.probabilities(fraction, masses, _drawable(head))
+                if reader.is_mix:
+                    shard_of[own] = shard
+        reader.sent_item_bytes = columns.received_bytes // total
+        relative = self._relative(probability.reshape(-1, size), shard_of.reshape(-1, size), heads)
+        drawn = []
+        for batch, start in enumerate(range(0, total, size)):
+            part = slice(start, start + size)
+            data, table = columns.data(part), None
+            if reader.is_mix:
+                table = np.take(self._table_of, shard_of[part])
+                data["table"] = table.copy()
+            numbers = (key[part], relative[batch], probability[part], priority[part])
+            drawn.append(Drawn(*numbers, data, self._spec.window, table))
+        return drawn
 
-    def _schema_of(self, heads: Sequence[pb.SampleResponse], counts: list[int]) -> Schema:
-        drew = [head for head, count in zip(heads, counts, strict=True) if count]
-        if len({head.stats.schema_id for head in drew}) > 1:
+    def _plan(self) -> None:
+        spec, reader = self._spec, self._reader
+        sizes = np.full((self.batches, 1), spec.batch_size)
+        if len(self._memories) > 1:
+            shares = np.array([memory.share for memory in self._memories])
+            sizes = planning.rounded(shares, sizes[:, 0], reader.rng)
+        self._counts[:] = 0
+        for (shards, _, _), own in zip(self._memories, sizes.T, strict=True):
+            stats = [reader.drawable(shard, spec) for shard in self._shards[shards]]
+            plan = planning.plan(stats, own, spec.stratified, spec.replace, reader.rng)
+            self._counts[:, shards], self._fractions[shards] = plan.counts, plan.fractions
+            self._allows_massless[shards] = [plan.is_massless] * len(stats)
+
+    def _relative(
+        self, probability: Floats, shard_of: Ints, heads: Sequence[pb.SampleResponse]
+    ) -> Floats:
+        """Each memory's rows have the weights that it would give them alone."""
+        relative = np.ones_like(probability)
+        for shards, _, _ in () if self._reader.view.is_queue else self._memories:
+            law = (self._spec.normalize, self._fractions[shards], [*map(_drawable, heads[shards])])
+            if len(self._memories) == 1:
+                return planning.relative_probabilities(probability, *law)
+            if (is_own := (shard_of >= shards.start) & (shard_of < shards.stop)).any():
+                own = np.where(is_own, probability, np.inf)
+                relative[is_own] = planning.relative_probabilities(own, *law)[is_own]
+        return relative
+
+    def _batch_schema(self, heads: Sequence[pb.SampleResponse], counts: list[int]) -> Schema:
+        found: dict[str, Schema] = {}
+        for index, view in enumerate(self._views):
+            own = [shard for shard, table in enumerate(self._table_of) if table == index]
+            drew = [heads[shard] for shard in own if counts[shard]]
+            if known := [heads[shard] for shard in own if heads[shard].stats.schema_id]:
+                schema, window = self._schema_of(index, drew or known[:1], known), self._spec.window
+                found[view.table] = windows.schema_of(schema, window) if window else schema
+        if self._reader.is_mix:
+            _check_mix(found)
+        schema = next(iter(found.values()))
+        warn_of_hidden_fields(schema.nest.names, self._reader.warn)
+        return schema
+
+    def _schema_of(
+        self, table: int, drew: list[pb.SampleResponse], heads: list[pb.SampleResponse]
+    ) -> Schema:
+        view, schema, schema_id = self._views[table], self._schemas[table], drew[0].stats.schema_id
+        if any(head.stats.schema_id != schema_id for head in drew):
             raise InvalidInput(
-                f"the shards of table {self._view.table!r} hold items of different schemas, as "
+                f"the shards of table {view.table!r} hold items of different schemas, as "
                 "after a clear() that did not reach all of them; clear() it again"
             )
-        schema, schema_id = self._schema, drew[0].stats.schema_id
         if schema is None or schema.id != schema_id:
             schema = Schema.from_proto(drew[0].schema)
         # From the lowest shard that has the schema, whichever shards this batch is drawn from.
         lowest = next(head for head in heads if head.stats.schema_id == schema_id)
         schema = schema.with_key_order(lowest.key_order)
-        if schema is not self._schema:
-            self._view.schema = schema
-        warn_of_hidden_fields(schema.nest.names, self._reader.warn)
+        if schema is not self._schemas[table]:
+            view.schema = schema
         return schema
+
+
+def _drawable(head: pb.SampleResponse) -> pb.Stats:
+    return head.eligible if head.HasField("eligible") else head.stats
+
+
+def _check_mix(schemas: dict[str, Schema]) -> None:
+    (first_name, first), *others = schemas.items()
+    if "table" in first.nest.names:
+        raise InvalidInput(
+            f"a mix adds a field 'table', but the items of table {first_name!r} have one of that "
+            "name; store yours under another"
+        )
+    for name, schema in others:
+        if schema.id != first.id and schema.nest.with_key_order(()) != first.nest.with_key_order(
+            ()
+        ):
+            raise InvalidInput(
+                f"table {name!r} cannot be mixed with table {first_name!r}: in its batches, "
+                f"{difference(first.fields, schema.fields, repr(first_name))}"
+            )

@@ -78,12 +78,12 @@ def apply_now(cluster: Cluster, updates: Updates, deadline: Deadline) -> int:
 class UpdateQueue:
     """Owns a learner's unapplied updates, in order. It is used under the Prefetcher's lock."""
 
-    def __init__(self) -> None:
-        self.dropped = 0
+    def __init__(self, tables: int) -> None:
+        self.dropped, self._tables = 0, tables
         self.due_at = math.inf  # when to send them, if no request for batches has taken them
-        self._waiting: deque[Updates] = deque()
+        self._waiting: deque[tuple[int, Updates]] = deque()  # each with its table's index
         self._waiting_keys = 0
-        self._in_flight: dict[Link, Updates] = {}  # in the unanswered request
+        self._in_flight: dict[Link, tuple[int, Updates]] = {}  # in the unanswered request
 
     def has_room(self) -> bool:
         return self._waiting_keys < _QUEUED_KEYS
@@ -91,8 +91,8 @@ class UpdateQueue:
     def is_empty(self) -> bool:
         return not self._waiting and not self._in_flight
 
-    def put(self, updates: Updates) -> None:
-        self._waiting += updates.in_requests()
+    def put(self, updates: Updates, table: int) -> None:
+        self._waiting += [(table, part) for part in updates.in_requests()]
         self._waiting_keys += len(updates.keys)
         if self.due_at == math.inf:
             self.due_at = time.monotonic() + DELAY_S
@@ -102,18 +102,22 @@ class UpdateQueue:
 
     def take_for_request(self, links: list[Link], live: list[Link]) -> dict[Link, pb.Updates]:
         """As many as one request holds. Those for a shard that is not live are dropped."""
-        parts, count = [], 0
-        while self._waiting and count + len(self._waiting[0].keys) <= limits.REQUEST_ITEMS:
-            parts.append(self._waiting.popleft())
-            count += len(parts[-1].keys)
+        parts, count = dict[int, list[Updates]](), 0
+        while self._waiting and count + len(self._waiting[0][1].keys) <= limits.REQUEST_ITEMS:
+            table, part = self._waiting.popleft()
+            parts.setdefault(table, []).append(part)
+            count += len(part.keys)
         self._recount()
-        by_shard = Updates.joined(parts).by_shard(links) if parts else {}
+        shards, by_shard = len(links) // self._tables, dict[Link, tuple[int, Updates]]()
+        for table, own in parts.items():
+            split = Updates.joined(own).by_shard(links[table * shards :][:shards])
+            by_shard |= {link: (table, part) for link, part in split.items()}
         self._in_flight = {link: own for link, own in by_shard.items() if link in live}
         for link in by_shard.keys() - live:
             if not self.dropped:
                 log.warning("dropping priority updates for shard %d while it is down", link.index)
-            self.dropped += len(by_shard[link].keys)
-        return {link: own.to_proto() for link, own in self._in_flight.items()}
+            self.dropped += len(by_shard[link][1].keys)
+        return {link: own.to_proto() for link, (_, own) in self._in_flight.items()}
 
     def end_request(self, unanswered: list[Link]) -> None:
         """Those of shards that did not answer wait again, in case they are back in time."""
@@ -128,5 +132,5 @@ class UpdateQueue:
         self._recount()
 
     def _recount(self) -> None:
-        self._waiting_keys = sum(len(part.keys) for part in self._waiting)
+        self._waiting_keys = sum(len(part.keys) for _, part in self._waiting)
         self.make_due()

@@ -15,14 +15,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from apex_replay._flow.episodes import EpisodeRows
 from apex_replay._trajectory import kernels
 from apex_replay._trajectory.steps import Steps, Window
 from apex_replay_proto.arrays import Array, Floats, Ints
 from apex_replay_proto.codec.encoder import Column
-from apex_replay_proto.codec.schema import ARRAY, Nest
-
-FLOAT = Nest(ARRAY, dtype="float32")
-FLAG = Nest(ARRAY, dtype="bool")
+from apex_replay_proto.codec.schema import Nest
+from apex_replay_proto.windows import FLAG, FLOAT
 
 
 class Items(NamedTuple):
@@ -30,10 +29,13 @@ class Items(NamedTuple):
 
     fields: dict[str, Sequence[Column]]
     priorities: Floats
+    episodes: EpisodeRows | None = None  # if the items are steps
 
 
-class NStep:
+class NStepItems:
     """The ItemMaker of an Actor. It never changes."""
+
+    has_episodes = False
 
     def __init__(self, n_step: int, gamma: float, reward_shape: tuple[int, ...]) -> None:
         self.window, self.reward_shape = Window(n_step), reward_shape

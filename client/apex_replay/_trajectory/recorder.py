@@ -1,15 +1,17 @@
-"""Turns an actor's steps into blocks: what Actor and SequenceActor share, less the I/O.
+"""Turns an actor's steps into blocks: what the three kinds of actor share, less the I/O.
 
 Every method checks all of its input before it changes anything.
 """
 
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from apex_replay._flow.episode_blocks import episode_blocks
+from apex_replay._flow.episodes import OpenEpisodes
 from apex_replay._flow.pending_block import PendingBlock
 from apex_replay._inputs import nests
 from apex_replay._inputs.autoreset import Autoreset, check_not_timed_out
@@ -23,8 +25,10 @@ from apex_replay._trajectory.fast_path import fast_path_into
 from apex_replay._trajectory.nstep import Items
 from apex_replay._trajectory.steplog import StepLog
 from apex_replay._trajectory.steps import Steps, Window
+from apex_replay_proto import limits
 from apex_replay_proto.arrays import Bytes, Floats, Ints, byte_rows, keep_freed_memory
-from apex_replay_proto.codec.encoder import Encoder, arrays_of, rows_of
+from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.codec.encoder import Column, Encoder, arrays_of, rows_of
 from apex_replay_proto.codec.schema import ARRAY, Nest, Schema, dict_nest
 from apex_replay_proto.errors import InvalidInput
 
@@ -47,6 +51,7 @@ PriorityFn = Callable[[dict[str, Any]], Any]
 
 class ItemMaker(Protocol):
     window: Window
+    has_episodes: bool  # the items are steps
     reward_shape: tuple[int, ...]  # of one step's
     steps_between_seals: int  # of one environment, on a Local
 
@@ -91,7 +96,7 @@ class Recorder:
             carried = {
                 n: nests.with_dtypes(nest, (n,), table.fields) for n, nest in carried.items()
             }
-        self.schema = Schema(dict_nest(maker.nests(obs, carried)))
+        self.schema = Schema(dict_nest(maker.nests(obs, carried)), maker.has_episodes)
         if table is not None:
             table.check_same(self.schema)
         self._given_names = frozenset(carried)
@@ -99,7 +104,8 @@ class Recorder:
             carried["reward"] = Nest(ARRAY, dtype="float64", shape=maker.reward_shape)
         self._maker, self._encoder = maker, Encoder(self.schema)
         # No sum of a window's rewards may overflow a float32.
-        self._reward_limit = float(np.finfo(np.float32).max) / maker.window.length
+        longest = limits.WINDOW if maker.has_episodes else maker.window.length
+        self._reward_limit = float(np.finfo(np.float32).max) / longest
 
         obs_bytes = sum(field.size_bytes for field in obs.fields())
         step_bytes = (
@@ -231,34 +237,56 @@ class Recorder:
         self.last_next_obs = next_obs
 
     def seal(
-        self, is_flush: bool, block_items: Callable[[int, int], int], priority_fn: PriorityFn | None
+        self,
+        is_flush: bool,
+        block_items: Callable[[int, int], int],
+        priority_fn: PriorityFn | None,
+        episodes: OpenEpisodes,
     ) -> Sealed:
-        """The finished items, as blocks. The log is not changed yet."""
-        blocks, kept = list[PendingBlock](), []
+        """The finished items, as blocks. Neither the log nor the open episodes are changed yet."""
+        blocks, kept, changes = list[PendingBlock](), [], []
+        names = [name for name in self.log.carried if name in self._given_names]
         for steps in self.log.steps():
             starts = steps.finished(is_flush)
-            if len(starts):
-                items = self._maker.items(
-                    steps, starts, [name for name in self.log.carried if name in self._given_names]
-                )
-                blocks += self._encode(items, block_items(len(starts), _ENOUGH_STEPS), priority_fn)
+            if count := len(starts):
+                items = self._maker.items(steps, starts, names)
+                columns = [c for name in self.schema.nest.names for c in items.fields[str(name)]]
+                parts: Iterable[tuple[Block, slice | Ints, int | None]]
+                if items.episodes:
+                    placed = episodes.place(items.episodes)
+                    changes.append(placed.remember)
+                    parts = episode_blocks(
+                        self._encoder, columns, placed, block_items(count, count)
+                    )
+                else:
+                    parts = self._blocks(columns, count, block_items(count, _ENOUGH_STEPS))
+                for block, rows, shard in parts:
+                    own = self._priorities(items.priorities[rows], columns, rows, priority_fn)
+                    blocks.append(PendingBlock(self.schema, block, own, shard=shard))
             kept.append(steps.kept_after(starts))
-        return Sealed(blocks, self.log.removal_of_all_but(kept))
+        changes.append(self.log.removal_of_all_but(kept))
 
-    def _encode(
-        self, items: Items, most: int, priority_fn: PriorityFn | None
-    ) -> list[PendingBlock]:
-        columns = [column for name in self.schema.nest.names for column in items.fields[str(name)]]
-        blocks, done = [], 0
-        for block in self._encoder.blocks(columns, len(items.priorities), most):
-            rows, done = slice(done, done + block.items), done + block.items
-            own = items.priorities[rows]
-            if priority_fn is not None and np.isnan(own).any():
-                data = self.schema.nest.build(arrays_of(rows_of(c, rows)) for c in columns)
-                found = finite_column("the result of priority_fn", priority_fn(data), len(own))
-                own = np.where(np.isnan(own), found, own)
-            blocks.append(PendingBlock(self.schema, block, own))
-        return blocks
+        def remove_from_log() -> None:
+            for change in changes:
+                change()
+
+        return Sealed(blocks, remove_from_log)
+
+    def _blocks(
+        self, columns: list[Column], items: int, most: int
+    ) -> Iterator[tuple[Block, slice, None]]:
+        done = 0
+        for block in self._encoder.blocks(columns, items, most):
+            yield block, slice(done, done := done + block.items), None
+
+    def _priorities(
+        self, own: Floats, columns: list[Column], rows: slice | Ints, priority_fn: PriorityFn | None
+    ) -> Floats:
+        if priority_fn is None or not np.isnan(own).any():
+            return own
+        data = self.schema.nest.build(arrays_of(rows_of(column, rows)) for column in columns)
+        found = finite_column("the result of priority_fn", priority_fn(data), len(own))
+        return np.where(np.isnan(own), found, own)
 
     def _array_rewards(self, reward: Any, rows: int | None) -> tuple[Bytes, Floats]:
         """Their rows, and for the log's one number, 1 where any of a row is not 0."""

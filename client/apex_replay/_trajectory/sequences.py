@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from apex_replay._inputs.convert import real_array, real_option
-from apex_replay._trajectory.nstep import FLAG, FLOAT, Items
+from apex_replay._trajectory.nstep import Items
 from apex_replay._trajectory.steps import Steps, Window
 from apex_replay_proto import priorities
 from apex_replay_proto.arrays import Array, Ints
 from apex_replay_proto.codec.encoder import Column
 from apex_replay_proto.codec.schema import Nest
 from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.windows import FLAG, FLOAT
 
 
 def sequence_priority(td_errors: Any, mask: Any, eta: float = 0.9) -> NDArray[np.float64]:
@@ -49,6 +50,8 @@ def sequence_priority(td_errors: Any, mask: Any, eta: float = 0.9) -> NDArray[np
 
 class Sequences:
     """The ItemMaker of a SequenceActor. It never changes."""
+
+    has_episodes = False
 
     def __init__(
         self, length: int, period: int, burn_in: int, reward_shape: tuple[int, ...]

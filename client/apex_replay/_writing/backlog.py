@@ -61,6 +61,7 @@ class Backlog:
         self.progress = Progress()
         self.keeps_ratio = True
         self.envs = 1  # of an actor
+        self.needs_shards = False  # its blocks can be made only once the service has been found
         self._view = view
 
     def items(self) -> int:
@@ -74,14 +75,16 @@ class Backlog:
         most = max_items(self._view, self.keeps_ratio)
         return most if self._view.is_paced else max(most, self.envs * _ENV_STEPS)
 
-    def seal_items(self) -> int:
-        """The most items that an actor makes at once.
+    def seal_items(self, sources: int = 0) -> int:
+        """The most items that are made at once, of an actor's environments or so many `sources`.
 
         They are in order of environment, so they must be a small part of the table. Otherwise a
         trim would keep the last environments' items and none of the first ones'.
         """
         most, capacity = self.max_items(), self._view.settings.capacity
-        if self.envs == 1 or not capacity:  # which is 0 until the service has been found
+        if (
+            sources or self.envs
+        ) == 1 or not capacity:  # which is 0 until the service has been found
             return most
         return min(most, max(capacity // _SEALS_IN_CAPACITY, 1))
 
@@ -89,6 +92,8 @@ class Backlog:
         return block_items(self._view, self.keeps_ratio, items, at_least)
 
     def has_room(self) -> bool:
+        if self.needs_shards and not self._view.shards:
+            return False
         progress = self.progress
         items, size_bytes = self.submitted
         items -= progress.settled_items + progress.stranded_items
@@ -113,6 +118,8 @@ class Backlog:
     def obstacle(self) -> ReplayError:
         view, live, progress = self._view, self._view.live(), self.progress
         unsent = f"{self.items():,} items not acknowledged"
+        if self.needs_shards and not view.shards:
+            unsent = "steps not sent"
         if progress.disk_problem:
             return Unavailable(f"with {unsent}, since {progress.disk_problem}")
         if live and (progress.is_held or view.is_queue):

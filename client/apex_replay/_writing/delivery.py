@@ -12,6 +12,7 @@ import random
 from collections import deque
 from typing import Any
 
+from apex_replay._flow.episodes import next_of
 from apex_replay._flow.pending_block import MAX_BLOCK_ITEMS, PendingBlock
 from apex_replay._flow.table_view import TableView
 from apex_replay._writing.actions import Actions
@@ -102,14 +103,17 @@ class Delivery:
                 self._unassigned.extendleft(reversed(queue.take_back(self._timeout_s, actions)))
 
     def _assign(self, actions: Actions) -> None:
-        """Each block that may go is given to the live shard that has had the fewest items."""
+        """Each block that may go is given to the live shard that has had the fewest items.
+
+        A block of steps goes to the shard of its episodes instead.
+        """
         blocks = self._unassigned
         while blocks and blocks[0].is_abandoned:
             actions.settled.append(blocks.popleft())
         is_gated = self._view.settings.samples_per_insert > 0 and self.keeps_ratio
         if blocks and (queues := self._live_queues(actions.now)):
             for _ in range(self._allowed_by_ratio(actions) if is_gated else len(blocks)):
-                min(queues, key=lambda queue: queue.load).give(blocks.popleft())
+                _queue_for(blocks[0], queues).give(blocks.popleft())
             if blocks:
                 is_sending = any(
                     not (queue.is_idle() or queue.stranded_items()) for queue in self._queues
@@ -153,3 +157,10 @@ class Delivery:
             )
             for shard in shards[first:] + shards[:first]
         ]
+
+
+def _queue_for(block: PendingBlock, queues: list[ShardQueue]) -> ShardQueue:
+    if block.shard is None:
+        return min(queues, key=lambda queue: queue.load)
+    by_shard = {queue.shard.index: queue for queue in queues}
+    return by_shard[next_of(block.shard, list(by_shard))]

@@ -1,6 +1,7 @@
 """Sends any data as blocks and waits for their keys, for `Client.insert`."""
 
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,20 +9,30 @@ import numpy as np
 from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.deadlock_check import DeadlockCheck
 from apex_replay._flow.deadlines import Deadline
+from apex_replay._flow.episode_blocks import episode_blocks
+from apex_replay._flow.episodes import EpisodeRows, OpenEpisodes
 from apex_replay._flow.pending_block import PendingBlock
 from apex_replay._inputs import nests
 from apex_replay._inputs.convert import finite_column
+from apex_replay._inputs.episode_names import episode_ends, names_in
 from apex_replay._inputs.hidden_fields import warn_of_hidden_fields
 from apex_replay._inputs.warn_once import Warn
 from apex_replay._writing.writer import Writer
 from apex_replay_proto import keys
 from apex_replay_proto.arrays import Array, Floats, Ints
+from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.codec.encoder import Encoder
 from apex_replay_proto.codec.schema import Nest, Schema
 
+# A block, the caller's rows that it holds, and the shard that it is for, if that matters.
+_Part = tuple[Block, slice | Ints, int | None]
+
 
 class Inserter:
-    """Owns a Client's Writer and its last Encoder. Any thread may insert, with no lock here."""
+    """Owns a Client's Writer, its last Encoder and its open episodes. Any thread may insert.
+
+    They use the episodes under `_placing`, which is never held to wait.
+    """
 
     def __init__(
         self,
@@ -35,20 +46,34 @@ class Inserter:
         # Each caller reads the errors of its own blocks.
         self.writer = new_writer(cluster, timeout_s, self._deadlock_check, lambda *_: None)
         self._encoder: Encoder | None = None
+        self._episodes, self._placing = OpenEpisodes(cluster), threading.RLock()
 
     def insert(
-        self, data: Mapping[str, Any], priorities: Any, are_final: bool, deadline: Deadline
+        self,
+        data: Mapping[str, Any],
+        priorities: Any,
+        are_final: bool,
+        deadline: Deadline,
+        episode: Any = None,
+        positions: Ints | None = None,
     ) -> Ints:
-        """Final priorities are those that a table had, to which epsilon is not added again."""
+        """Final priorities are those that a table had, to which epsilon is not added again.
+
+        With `positions`, a row follows the last of its episode only if its position is the next.
+        """
         nest, arrays = nests.flatten_items(data)
-        schema, items = Schema(nest), len(arrays[0]) if arrays else 0
+        schema, items = Schema(nest, episode is not None), len(arrays[0]) if arrays else 0
         given = np.full(items, np.nan)
         if priorities is not None:
             given = finite_column("priorities", priorities, items, broadcast=True)
+        steps = None
+        if episode is not None:
+            steps = EpisodeRows(*names_in(episode, items), episode_ends(schema, arrays), positions)
         if not items:
             return np.empty(0, np.int64)
         encoder, arrays = self._fit(schema, nest, arrays, priorities is None, deadline)
-        return self._send(encoder, arrays, given, are_final, deadline)
+        parts = self._steps(encoder, arrays, steps) if steps else self._items(encoder, arrays)
+        return self._send(encoder.schema, parts, given, are_final, deadline)
 
     def _fit(
         self, schema: Schema, nest: Nest, arrays: list[Array], needs_stats: bool, deadline: Deadline
@@ -57,39 +82,65 @@ class Inserter:
         links, known = self._cluster.wait_for_live(deadline), self._cluster.schema
         if known is None or known.id != schema.id or (needs_stats and len(links) > 1):
             self._cluster.describe_live(deadline)
-            schema = self._cluster.schema or schema
+            (table := self._cluster.schema or schema).check_same_kind(schema)
+            schema = table
             arrays = nests.conform(nest, arrays, schema.nest, (), "the table", self._warn)
         encoder = self._encoder
-        if encoder is None or encoder.schema.nest != schema.nest:
+        if encoder is None or (encoder.schema.id, encoder.schema.nest) != (schema.id, schema.nest):
             encoder = self._encoder = Encoder(schema)
             warn_of_hidden_fields(schema.nest.names, self._warn)
         return encoder, arrays
 
+    def _items(self, encoder: Encoder, arrays: list[Array]) -> Iterator[_Part]:
+        items, done = len(arrays[0]), 0
+        most = self.writer.backlog.block_items(items)
+        for block in encoder.blocks(arrays, items, most, len(self._cluster.live())):
+            yield block, slice(done, done := done + block.items), None
+
+    def _steps(self, encoder: Encoder, arrays: list[Array], steps: EpisodeRows) -> Iterator[_Part]:
+        """Rows of interleaved episodes are sorted, a stretch at a time, so that runs are long."""
+        backlog, items = self.writer.backlog, len(arrays[0])
+        is_sorted = np.count_nonzero(np.diff(steps.sources)) < len(steps.names)
+        stretch = backlog.seal_items(1 if is_sorted else len(steps.names))
+        for start in range(0, items, stretch):
+            rows = np.arange(start, min(start + stretch, items))
+            own: slice | Ints = slice(start, start + stretch)
+            if not is_sorted:
+                own = rows = rows[steps.sources[own].argsort(kind="stable")]
+            positions = None if steps.positions is None else steps.positions[own]
+            with self._placing:
+                placed = self._episodes.place(
+                    EpisodeRows(steps.names, steps.sources[own], steps.ends[own], positions)
+                )
+                placed.remember()  # if a block is then lost, the shard sees the gap
+            most, columns = backlog.block_items(len(rows), len(rows)), [a[own] for a in arrays]
+            for block, part, shard in episode_blocks(encoder, columns, placed, most):
+                yield block, rows[part], shard
+
     def _send(
         self,
-        encoder: Encoder,
-        arrays: list[Array],
+        schema: Schema,
+        parts: Iterator[_Part],
         priorities: Floats,
         are_final: bool,
         deadline: Deadline,
     ) -> Ints:
         self._deadlock_check.note_use()
-        writer, items, start = self.writer, len(priorities), 0
-        most = writer.backlog.block_items(items)
-        sent: list[PendingBlock] = []
+        writer, found = self.writer, np.empty(len(priorities), np.int64)
+        sent: list[tuple[PendingBlock, slice | Ints]] = []
         try:
-            for block in encoder.blocks(arrays, items, most, len(self._cluster.live())):
+            for block, rows, shard in parts:
                 writer.wait(writer.backlog.has_room, deadline)
-                own, start = priorities[start : start + block.items], start + block.items
-                sent.append(PendingBlock(encoder.schema, block, own, are_final))
-                writer.submit(sent[-1])
-            for pending in sent:
+                sent.append((PendingBlock(schema, block, priorities[rows], are_final, shard), rows))
+                writer.submit(sent[-1][0])
+            for pending, rows in sent:
                 writer.wait(pending.is_settled, deadline)
                 if pending.error:
                     raise pending.error
+                found[rows] = pending.first_key + keys.STEP * np.arange(pending.items)
         except BaseException:
-            for pending in sent:
+            for pending, _ in sent:
                 pending.is_abandoned = True
             writer.wake()
             raise
-        return np.concatenate([p.first_key + keys.STEP * np.arange(p.items) for p in sent])
+        return found

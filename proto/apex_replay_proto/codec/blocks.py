@@ -20,6 +20,9 @@ from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 REFERENCE_BYTES = 4
+# A row of `Block.runs`.
+NAME, POSITION, COUNT, ENDS, RUN_COLUMNS = range(5)
+_MAX_POSITION = 2**62
 
 
 class Split(NamedTuple):
@@ -42,6 +45,7 @@ class Block(NamedTuple):
     pool: Buffer = b""
     splits: Splits = ()
     positions: Buffer = b""
+    runs: bytes = b""  # of steps that follow each other in an episode
 
     @property
     def size_bytes(self) -> int:
@@ -54,12 +58,13 @@ class Block(NamedTuple):
             count=self.items,
             splits=[pb.Split(**split._asdict()) for split in self.splits],
             positions=bytes(self.positions),
+            runs=self.runs,
         )
 
     @classmethod
     def from_proto(cls, block: pb.Block) -> Block:
         splits = tuple(Split(s.field, s.rows, s.outer, s.parts) for s in block.splits)
-        return cls(block.count, block.records, block.pool, splits, block.positions)
+        return cls(block.count, block.records, block.pool, splits, block.positions, block.runs)
 
 
 class Layout:
@@ -126,6 +131,7 @@ def check(schema: Schema, *blocks: Block) -> None:
     budget = limits.DECODED_BYTES
     for block in blocks:
         layout = _checked_layout(schema, block)
+        _check_runs(schema, block)
         if block.items * schema.item_bytes > limits.DECODED_BYTES:
             raise InvalidInput(
                 f"a block decodes to {block.items * schema.item_bytes:,} bytes; the limit is "
@@ -137,6 +143,25 @@ def check(schema: Schema, *blocks: Block) -> None:
             )
         except ValueError as error:
             raise InvalidInput(f"a block's pool is malformed: {error}") from None
+
+
+def runs_of(block: Block) -> Ints:
+    return np.frombuffer(block.runs, np.int64).reshape(-1, RUN_COLUMNS)
+
+
+def _check_runs(schema: Schema, block: Block) -> None:
+    if not schema.has_episodes:
+        if block.runs:
+            raise InvalidInput("a block has runs, but the table's schema is not of the kind STEPS")
+        return
+    runs = runs_of(block) if len(block.runs) % (8 * RUN_COLUMNS) == 0 else runs_of(Block(0, b""))
+    lowest, highest = (0, 1, 0), (_MAX_POSITION, block.items, 1)
+    are_in_range = ((runs[:, POSITION:] >= lowest) & (runs[:, POSITION:] <= highest)).all()
+    if not are_in_range or runs[:, COUNT].sum() != block.items:
+        raise InvalidInput(
+            f"the table holds episodes, so a block's runs must cover its {block.items} items: each "
+            "with a name, a position from 0, a count from 1, and 0 or 1 for whether it ends"
+        )
 
 
 def decode(schema: Schema, block: Block, columns: Sequence[Bytes], rows: Ints) -> None:

@@ -12,10 +12,11 @@ import numpy as np
 
 from apex_replay_proto import limits
 from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.names import EPISODES
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 ARRAY, DICT, TUPLE = pb.Node.ARRAY, pb.Node.DICT, pb.Node.TUPLE
-LIST, NONE = pb.Node.LIST, pb.Node.NONE
+LIST, NONE, STEPS = pb.Node.LIST, pb.Node.NONE, pb.Node.STEPS
 
 DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(name)
@@ -195,13 +196,15 @@ def _read_array(node: pb.Node, where: str) -> Nest:
 class Schema:
     """A nest that can describe a table's items: a dict, with sorted names, within the limits.
 
-    `proto` and `id` leave out the order of the dicts' keys, which is `key_order`.
+    `proto` and `id` leave out the order of the dicts' keys, which is `key_order`. If it
+    `has_episodes`, the items are steps, and the table knows which follows which.
     """
 
-    def __init__(self, nest: Nest) -> None:
+    def __init__(self, nest: Nest, has_episodes: bool = False) -> None:
         if nest.kind != DICT:
             raise InvalidInput("an item must be a dict of arrays")
-        self.nest = nest
+        self.nest, self.has_episodes = nest, has_episodes
+        self.features = [EPISODES] if has_episodes else []
         self.fields = nest.fields()
         self.field_bytes = [field.size_bytes for field in self.fields]
         self.item_bytes = sum(self.field_bytes)
@@ -214,7 +217,7 @@ class Schema:
                 f"an item has {self.item_bytes:,} bytes, but must have 1 to {limits.ITEM_BYTES:,}"
             )
         _check_containers(nest)
-        self.proto = nest.to_proto()
+        self.proto = nest._replace(kind=STEPS).to_proto() if has_episodes else nest.to_proto()
         self.serialized = self.proto.SerializeToString()
         digest = hashlib.blake2b(self.serialized, digest_size=8).digest()
         self.id = int.from_bytes(digest, "little") or 1
@@ -225,13 +228,15 @@ class Schema:
 
     @classmethod
     def from_proto(cls, node: pb.Node, key_order: Sequence[int] = ()) -> Schema:
+        if has_episodes := node.kind == STEPS:
+            node = pb.Node(kind=DICT, children=node.children)
         nest = nest_from_proto(node, ("schema",), limits.FIELDS * limits.NEST_DEPTH)
-        return cls(nest.with_key_order(key_order))
+        return cls(nest.with_key_order(key_order), has_episodes)
 
     def with_key_order(self, key_order: Sequence[int]) -> Schema:
         if list(key_order) == self.key_order:
             return self
-        return Schema(self.nest.with_key_order(key_order))
+        return Schema(self.nest.with_key_order(key_order), self.has_episodes)
 
     def build(self, arrays: Sequence[Any]) -> dict[str, Any]:
         """The data of some items, out of an array for each field."""
@@ -244,10 +249,23 @@ class Schema:
 
     def check_same(self, other: Schema) -> None:
         """Refuses `other`, naming how it differs from this, the table's schema."""
+        self.check_same_kind(other)
         if other.id != self.id:
             raise InvalidInput(
                 f"{difference(self.fields, other.fields, 'the table')}. The first insert fixed the "
                 "table's schema; use another table, or clear() this one."
+            )
+
+    def check_same_kind(self, other: Schema) -> None:
+        if other.has_episodes != self.has_episodes:
+            holds = (
+                "steps of episodes, so it takes only a StepActor's, or an insert with episode="
+                if self.has_episodes
+                else "items that are not in episodes, so it takes no StepActor or episode="
+            )
+            raise InvalidInput(
+                f"the table holds {holds}. Its first insert fixed that; use another table, or "
+                "clear() this one."
             )
 
 

@@ -15,11 +15,13 @@ class Node(_message.Message):
         TUPLE: _ClassVar[Node.Kind]
         LIST: _ClassVar[Node.Kind]
         NONE: _ClassVar[Node.Kind]
+        STEPS: _ClassVar[Node.Kind]
     ARRAY: Node.Kind
     DICT: Node.Kind
     TUPLE: Node.Kind
     LIST: Node.Kind
     NONE: Node.Kind
+    STEPS: Node.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     CHILDREN_FIELD_NUMBER: _ClassVar[int]
@@ -35,18 +37,59 @@ class Node(_message.Message):
     def __init__(self, kind: _Optional[_Union[Node.Kind, str]] = ..., name: _Optional[str] = ..., children: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., number: _Optional[int] = ...) -> None: ...
 
 class Block(_message.Message):
-    __slots__ = ("pool", "records", "count", "splits", "positions")
+    __slots__ = ("pool", "records", "count", "splits", "positions", "runs")
     POOL_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     SPLITS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
     pool: bytes
     records: bytes
     count: int
     splits: _containers.RepeatedCompositeFieldContainer[Split]
     positions: bytes
-    def __init__(self, pool: _Optional[bytes] = ..., records: _Optional[bytes] = ..., count: _Optional[int] = ..., splits: _Optional[_Iterable[_Union[Split, _Mapping]]] = ..., positions: _Optional[bytes] = ...) -> None: ...
+    runs: bytes
+    def __init__(self, pool: _Optional[bytes] = ..., records: _Optional[bytes] = ..., count: _Optional[int] = ..., splits: _Optional[_Iterable[_Union[Split, _Mapping]]] = ..., positions: _Optional[bytes] = ..., runs: _Optional[bytes] = ...) -> None: ...
+
+class Window(_message.Message):
+    __slots__ = ("n_step", "sequence", "hindsight")
+    class NStep(_message.Message):
+        __slots__ = ("n", "gamma")
+        N_FIELD_NUMBER: _ClassVar[int]
+        GAMMA_FIELD_NUMBER: _ClassVar[int]
+        n: int
+        gamma: float
+        def __init__(self, n: _Optional[int] = ..., gamma: _Optional[float] = ...) -> None: ...
+    class Sequence(_message.Message):
+        __slots__ = ("length", "burn_in", "whole")
+        LENGTH_FIELD_NUMBER: _ClassVar[int]
+        BURN_IN_FIELD_NUMBER: _ClassVar[int]
+        WHOLE_FIELD_NUMBER: _ClassVar[int]
+        length: int
+        burn_in: int
+        whole: bool
+        def __init__(self, length: _Optional[int] = ..., burn_in: _Optional[int] = ..., whole: bool = ...) -> None: ...
+    class Hindsight(_message.Message):
+        __slots__ = ("gamma", "strategy", "share", "achieved", "desired")
+        GAMMA_FIELD_NUMBER: _ClassVar[int]
+        STRATEGY_FIELD_NUMBER: _ClassVar[int]
+        SHARE_FIELD_NUMBER: _ClassVar[int]
+        ACHIEVED_FIELD_NUMBER: _ClassVar[int]
+        DESIRED_FIELD_NUMBER: _ClassVar[int]
+        gamma: float
+        strategy: str
+        share: float
+        achieved: str
+        desired: str
+        def __init__(self, gamma: _Optional[float] = ..., strategy: _Optional[str] = ..., share: _Optional[float] = ..., achieved: _Optional[str] = ..., desired: _Optional[str] = ...) -> None: ...
+    N_STEP_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    HINDSIGHT_FIELD_NUMBER: _ClassVar[int]
+    n_step: Window.NStep
+    sequence: Window.Sequence
+    hindsight: Window.Hindsight
+    def __init__(self, n_step: _Optional[_Union[Window.NStep, _Mapping]] = ..., sequence: _Optional[_Union[Window.Sequence, _Mapping]] = ..., hindsight: _Optional[_Union[Window.Hindsight, _Mapping]] = ...) -> None: ...
 
 class Split(_message.Message):
     __slots__ = ("field", "rows", "outer", "parts")
@@ -87,7 +130,7 @@ class TableSettings(_message.Message):
     def __init__(self, capacity: _Optional[int] = ..., hard_capacity: _Optional[int] = ..., min_size: _Optional[int] = ..., trim_every: _Optional[int] = ..., sampler: _Optional[str] = ..., alpha: _Optional[float] = ..., epsilon: _Optional[float] = ..., priority_clip: _Optional[float] = ..., terminal_bias: _Optional[float] = ..., samples_per_insert: _Optional[float] = ..., ratio_tolerance: _Optional[int] = ...) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("shard_index", "instance_id", "size", "mass", "min_mass", "max_priority", "size_bytes", "inserted", "sampled", "trimmed", "stale_updates", "refusals", "total_sample_age_s", "params_version", "schema_id", "writers_wait", "readers_wait", "next_key", "disk_bytes", "disk_problem", "lead_offset", "min_size_share")
+    __slots__ = ("shard_index", "instance_id", "size", "mass", "min_mass", "max_priority", "size_bytes", "inserted", "sampled", "trimmed", "stale_updates", "refusals", "total_sample_age_s", "params_version", "schema_id", "writers_wait", "readers_wait", "next_key", "disk_bytes", "disk_problem", "lead_offset", "min_size_share", "episodes")
     SHARD_INDEX_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -110,6 +153,7 @@ class Stats(_message.Message):
     DISK_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     LEAD_OFFSET_FIELD_NUMBER: _ClassVar[int]
     MIN_SIZE_SHARE_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
     shard_index: int
     instance_id: int
     size: int
@@ -132,7 +176,8 @@ class Stats(_message.Message):
     disk_problem: str
     lead_offset: float
     min_size_share: int
-    def __init__(self, shard_index: _Optional[int] = ..., instance_id: _Optional[int] = ..., size: _Optional[int] = ..., mass: _Optional[float] = ..., min_mass: _Optional[float] = ..., max_priority: _Optional[float] = ..., size_bytes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., params_version: _Optional[int] = ..., schema_id: _Optional[int] = ..., writers_wait: bool = ..., readers_wait: bool = ..., next_key: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., disk_problem: _Optional[str] = ..., lead_offset: _Optional[float] = ..., min_size_share: _Optional[int] = ...) -> None: ...
+    episodes: int
+    def __init__(self, shard_index: _Optional[int] = ..., instance_id: _Optional[int] = ..., size: _Optional[int] = ..., mass: _Optional[float] = ..., min_mass: _Optional[float] = ..., max_priority: _Optional[float] = ..., size_bytes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., params_version: _Optional[int] = ..., schema_id: _Optional[int] = ..., writers_wait: bool = ..., readers_wait: bool = ..., next_key: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., disk_problem: _Optional[str] = ..., lead_offset: _Optional[float] = ..., min_size_share: _Optional[int] = ..., episodes: _Optional[int] = ...) -> None: ...
 
 class Reader(_message.Message):
     __slots__ = ("id", "used", "kept")
@@ -163,12 +208,14 @@ class Updates(_message.Message):
     def __init__(self, keys: _Optional[bytes] = ..., td_errors: _Optional[bytes] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
-    __slots__ = ("table", "claim_for")
+    __slots__ = ("table", "claim_for", "features")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     CLAIM_FOR_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     table: str
     claim_for: int
-    def __init__(self, table: _Optional[str] = ..., claim_for: _Optional[int] = ...) -> None: ...
+    features: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, table: _Optional[str] = ..., claim_for: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
     __slots__ = ("shard_index", "shard_count", "peers", "service_id", "settings", "schema", "stats", "version", "kernels", "resident_bytes", "cpu_s", "tables", "has_data_dir", "key_order", "claim")
@@ -275,7 +322,7 @@ class InsertResponse(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., first_key: _Optional[int] = ..., refusal: _Optional[str] = ..., unregistered: bool = ..., full: bool = ..., busy: bool = ..., unwritten: _Optional[str] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
-    __slots__ = ("table", "updates", "counts", "independent", "allow_massless", "plain", "known_schema_id", "distinct", "reader", "writer_waits", "reader_waits", "sender", "share_id", "writer_waited_s", "charged", "warm_up")
+    __slots__ = ("table", "updates", "counts", "independent", "allow_massless", "plain", "known_schema_id", "distinct", "reader", "writer_waits", "reader_waits", "sender", "share_id", "writer_waited_s", "charged", "warm_up", "features", "window", "ignores_min_size")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
@@ -292,6 +339,9 @@ class SampleRequest(_message.Message):
     WRITER_WAITED_S_FIELD_NUMBER: _ClassVar[int]
     CHARGED_FIELD_NUMBER: _ClassVar[int]
     WARM_UP_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    IGNORES_MIN_SIZE_FIELD_NUMBER: _ClassVar[int]
     table: str
     updates: Updates
     counts: _containers.RepeatedScalarFieldContainer[int]
@@ -308,10 +358,13 @@ class SampleRequest(_message.Message):
     writer_waited_s: float
     charged: int
     warm_up: int
-    def __init__(self, table: _Optional[str] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ..., counts: _Optional[_Iterable[int]] = ..., independent: bool = ..., allow_massless: bool = ..., plain: bool = ..., known_schema_id: _Optional[int] = ..., distinct: bool = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., writer_waits: bool = ..., reader_waits: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ..., share_id: _Optional[int] = ..., writer_waited_s: _Optional[float] = ..., charged: _Optional[int] = ..., warm_up: _Optional[int] = ...) -> None: ...
+    features: _containers.RepeatedScalarFieldContainer[str]
+    window: Window
+    ignores_min_size: bool
+    def __init__(self, table: _Optional[str] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ..., counts: _Optional[_Iterable[int]] = ..., independent: bool = ..., allow_massless: bool = ..., plain: bool = ..., known_schema_id: _Optional[int] = ..., distinct: bool = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., writer_waits: bool = ..., reader_waits: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ..., share_id: _Optional[int] = ..., writer_waited_s: _Optional[float] = ..., charged: _Optional[int] = ..., warm_up: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., ignores_min_size: bool = ...) -> None: ...
 
 class SampleResponse(_message.Message):
-    __slots__ = ("blocks", "stats", "drawn", "schema", "keys", "priorities", "masses", "shared", "is_share_too_small", "writer_yields", "key_order")
+    __slots__ = ("blocks", "stats", "drawn", "schema", "keys", "priorities", "masses", "shared", "is_share_too_small", "writer_yields", "key_order", "eligible", "has_cut_window")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
     DRAWN_FIELD_NUMBER: _ClassVar[int]
@@ -323,6 +376,8 @@ class SampleResponse(_message.Message):
     IS_SHARE_TOO_SMALL_FIELD_NUMBER: _ClassVar[int]
     WRITER_YIELDS_FIELD_NUMBER: _ClassVar[int]
     KEY_ORDER_FIELD_NUMBER: _ClassVar[int]
+    ELIGIBLE_FIELD_NUMBER: _ClassVar[int]
+    HAS_CUT_WINDOW_FIELD_NUMBER: _ClassVar[int]
     blocks: _containers.RepeatedCompositeFieldContainer[Block]
     stats: Stats
     drawn: bool
@@ -334,7 +389,9 @@ class SampleResponse(_message.Message):
     is_share_too_small: bool
     writer_yields: bool
     key_order: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., drawn: bool = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., masses: _Optional[bytes] = ..., shared: _Optional[_Iterable[_Union[SharedBlock, _Mapping]]] = ..., is_share_too_small: bool = ..., writer_yields: bool = ..., key_order: _Optional[_Iterable[int]] = ...) -> None: ...
+    eligible: Stats
+    has_cut_window: bool
+    def __init__(self, blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., drawn: bool = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., masses: _Optional[bytes] = ..., shared: _Optional[_Iterable[_Union[SharedBlock, _Mapping]]] = ..., is_share_too_small: bool = ..., writer_yields: bool = ..., key_order: _Optional[_Iterable[int]] = ..., eligible: _Optional[_Union[Stats, _Mapping]] = ..., has_cut_window: bool = ...) -> None: ...
 
 class ShareRequest(_message.Message):
     __slots__ = ("for_inserts",)
@@ -395,20 +452,22 @@ class GetRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ..., keys: _Optional[bytes] = ..., plain: bool = ...) -> None: ...
 
 class GetResponse(_message.Message):
-    __slots__ = ("blocks", "schema", "keys", "priorities", "stats", "key_order")
+    __slots__ = ("blocks", "schema", "keys", "priorities", "stats", "key_order", "episodes")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     PRIORITIES_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
     KEY_ORDER_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
     blocks: _containers.RepeatedCompositeFieldContainer[Block]
     schema: Node
     keys: bytes
     priorities: bytes
     stats: Stats
     key_order: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., key_order: _Optional[_Iterable[int]] = ...) -> None: ...
+    episodes: bytes
+    def __init__(self, blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., key_order: _Optional[_Iterable[int]] = ..., episodes: _Optional[bytes] = ...) -> None: ...
 
 class ScanRequest(_message.Message):
     __slots__ = ("table", "from_key", "max_items", "plain")
@@ -487,10 +546,12 @@ class FetchParamsResponse(_message.Message):
     def __init__(self, chunk: _Optional[bytes] = ..., version: _Optional[int] = ..., nest: _Optional[_Union[Node, _Mapping]] = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
-    __slots__ = ("table",)
+    __slots__ = ("table", "features")
     TABLE_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     table: str
-    def __init__(self, table: _Optional[str] = ...) -> None: ...
+    features: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, table: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SnapshotResponse(_message.Message):
     __slots__ = ("records",)

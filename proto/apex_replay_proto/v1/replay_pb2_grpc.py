@@ -163,6 +163,10 @@ class ReplayServicer(object):
         repeat then takes others, unless the request has a `reader`. With a data directory, it waits
         until the draw is written, and ends with UNAVAILABLE if that fails and it has a `reader`, or if
         the disk has stalled before it.
+
+        WINDOWS. With a `window`, each drawn step's item is the window that is cut around it; its key,
+        priority and mass stay the step's. If the window is `whole`, take the size, mass and min_mass
+        of steps 1 to 4 from the responses' `eligible`; min_size and the ratio still go by Stats.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 
-from apex_replay_proto import limits, pace
+from apex_replay_proto import limits, pace, windows
 from apex_replay_proto.arrays import Array
 from apex_replay_proto.in_process import BatchSpec, DirectDraw
 from apex_replay_server.memory import kernels
@@ -34,21 +34,23 @@ class DirectTable:
     def draw(self, spec: BatchSpec, may_trim: bool) -> DirectDraw | None:
         """None, with nothing changed, if the batch must wait, or a trim is due that may not run."""
         table = self._table
-        size, normalize, stratified, replace = spec
+        size, normalize, stratified, replace, window = spec
         selector, table_size = table.selector, len(table.index.live)
-        if not replace:
-            selector.check(Wanted((size,), distinct=True))
+        wanted = None
+        if window or not replace or not selector.tree.mass:
+            wanted = Wanted((size,), not stratified, not replace, window=window)
+            table.check_draw(wanted)
         if table_size < self._min_size or (not may_trim and table.is_trim_due(1)):
             return None
         if self._has_ratio and not pace.batches_allowed(table.settings, table.lead(), size):
             return None
         drawn: DirectDraw | None
-        if replace and (mass := selector.tree.mass):
-            least = -1.0
+        if wanted is None:
+            least, mass = -1.0, selector.tree.mass
             if normalize != "batch":
                 least = selector.tree.min_mass / mass if normalize == "memory" else 1 / table_size
             drawn = self._draw_by_mass(size, stratified, least)
-        elif not (drawn := self._draw_evenly(Wanted((size,), not stratified, not replace))):
+        elif not (drawn := self._draw_any(wanted, normalize)):
             return None
         self._service.note_drawn()
         if self._has_ratio:
@@ -59,6 +61,8 @@ class DirectTable:
     def update(self, keys: Array, td_errors: Array) -> bool:
         """False, with nothing changed, unless they are ordinary arrays and every key is live."""
         table, count = self._table, keys.size
+        if table.whole.selectors:  # which Ctrl-C could leave with other priorities
+            return False
         slots, priorities = np.empty(count, np.int64), np.empty(count)
         live = table.index.live_for_kernels()
         if not kernels.active.read_updates(keys, td_errors, live, self._rule, slots, priorities):
@@ -84,13 +88,17 @@ class DirectTable:
         assert table.schema is not None
         return keys, values, groups_of(store.segments, store.layouts, places, layouts), table.schema
 
-    def _draw_evenly(self, wanted: Wanted) -> DirectDraw | None:
-        """Without replacement, or with no mass at all: every item is as likely as any other."""
+    def _draw_any(self, wanted: Wanted, normalize: str) -> DirectDraw | None:
         table = self._table
         if not (parts := table.draw(wanted, time.time())):
             return None
-        keys, priorities, _, items = parts[0]
-        values = np.ones((3, len(keys)))
-        values[0], values[1] = priorities, 1 / len(table.live)
+        (found,), selector = parts, table.selector_for(wanted.window)
+        values, mass = np.ones((3, len(found.keys))), selector.tree.mass
+        values[0], values[1] = found.priorities, found.masses / mass if mass else 1 / selector.size
+        if mass:
+            least = 1 / selector.size if normalize == "none" else selector.tree.min_mass / mass
+            with np.errstate(over="ignore", divide="ignore"):
+                values[2] = values[1] / (values[1].min() if normalize == "batch" else least)
         assert table.schema is not None
-        return keys, values, items.groups(), table.schema
+        schema = windows.schema_of(table.schema, wanted.window) if wanted.window else table.schema
+        return found.keys, values, found.groups(), schema

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.items import Found
-from apex_replay_server.memory.located import Scratch
+from apex_replay_server.memory.located import Scratch, blocks_of
 from apex_replay_server.shard.requests import Insert
 
 Result = TypeVar("Result")
@@ -59,7 +59,7 @@ class FoundItems(Generic[Result]):
     def blocks(self) -> Iterator[Block]:
         parts, self._parts, done = self._parts, [], 0
         for part in parts:
-            yield from part.items.blocks(Scratch(), done)
+            yield from blocks_of(part.groups(done), Scratch())
             done += len(part.keys)
 
     def close(self) -> None:

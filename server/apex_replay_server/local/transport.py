@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import random
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import TypeVar
@@ -38,6 +39,7 @@ class LocalTransport:
         self.waiters: set[SimpleQueue[None]] = set()
         self.closers: dict[object, Callable[[], None]] = {}
         self._lock = ShardLock()
+        self._seeds = None if plan.seed is None else random.Random(plan.seed)
         with contextlib.ExitStack() as stack:
             self._shard = open_shard(plan, stack)
             self._directory = stack.pop_all()
@@ -94,6 +96,9 @@ class LocalTransport:
         if (direct := self._direct.get(table)) and direct.is_safe_to_interrupt:
             return self._lock.call_briefly(direct.update, keys, td_errors)
         return False
+
+    def new_seed(self) -> int | None:
+        return self._seeds.getrandbits(64) if self._seeds else None
 
     def exclusively(self, function: Callable[[], Result]) -> Result:
         return self._lock.exclusively(function)

@@ -6,6 +6,12 @@ A `Table` joins three parts, each of which also works alone:
     store.py      the blocks' bytes
     selectors.py  which items a draw takes: proportional, uniform, rank or fifo
 
+If the items are steps, three more come in:
+
+    episodes.py   which step follows which
+    whole.py      a selector for each shape of whole window
+    windows.py    cuts windows around drawn steps
+
 An item has a key (its name for ever), a number (its place in the shard's order of arrival) and a
 slot (its place in the arrays that have an entry for each item).
 

@@ -7,7 +7,7 @@ live.
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array, Ints
+from apex_replay_proto.arrays import Array, Bools, Ints
 from apex_replay_server.memory import kernels
 from apex_replay_server.memory.numbering import Numbering
 from apex_replay_server.memory.pages import SparseArray
@@ -85,6 +85,10 @@ class Index:
         kernels.active.items_at(slots, *self.for_kernels(), *found)
         return found
 
+    def blocks_of(self, numbers: Ints) -> Array:
+        """For live items."""
+        return self._blocks.values.take(self.slots_of(numbers))
+
     def slot_runs(self, numbers: range) -> list[range]:
         """The slots of these live items: one run, or two where the ring wraps."""
         start = numbers.start % self.slot_count
@@ -96,3 +100,27 @@ class Index:
     def release_memory(self) -> None:
         """Returns to the system the pages in which no slot is live."""
         self._blocks.keep_only(self.slot_runs(self.live))
+
+
+class Subset:
+    """Some of an index's live items. It owns a flag for each slot, and has no lock."""
+
+    def __init__(self, index: Index) -> None:
+        self.size, self._index = 0, index
+        self._flags = SparseArray(index.slot_count, np.bool_)
+
+    def has(self, slots: Ints) -> Bools:
+        return self._flags.values.take(slots)
+
+    def set(self, slots: Ints, is_in: bool) -> None:
+        """`slots` are distinct."""
+        self.size += len(slots) * is_in - int(np.count_nonzero(self.has(slots)))
+        self._flags.values[slots] = is_in
+
+    def slots(self) -> Ints:
+        """All of them, oldest first. It takes time in proportion to the index."""
+        runs, flags = self._index.slot_runs(self._index.live), self._flags.values
+        return np.concatenate([r.start + np.flatnonzero(flags[r.start : r.stop]) for r in runs])
+
+    def release_memory(self) -> None:
+        self._flags.keep_only(self._index.slot_runs(self._index.live))

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from apex_replay_proto.arrays import Bools, Floats, Ints
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.memory.located import Located
+from apex_replay_proto.windows import Window
+from apex_replay_server.memory.located import Group, Located, Windows
 
 
 class Found(NamedTuple):
@@ -16,6 +17,10 @@ class Found(NamedTuple):
     priorities: Floats
     masses: Floats
     items: Located
+    windows: list[Windows] | None = None  # which a reader then gets in place of the items
+
+    def groups(self, first_position: int = 0) -> Sequence[Group | Windows]:
+        return self.windows or self.items.groups(first_position)
 
     def rows(self, rows: slice | Ints) -> "Found":
         return Found(
@@ -52,3 +57,6 @@ class Wanted(NamedTuple):
     distinct: bool = False
     allow_massless: bool = False
     reader: pb.Reader | None = None
+    window: Window | None = None
+    plain: bool = False  # windows are to be decoded, and so in order
+    ignores_min_size: bool = False

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from apex_replay_proto import limits
-from apex_replay_proto.arrays import Array, Bytes, Ints
+from apex_replay_proto.arrays import Array, Bytes, Ints, byte_rows
 from apex_replay_proto.codec import kernels
-from apex_replay_proto.codec.blocks import Block, Layout
+from apex_replay_proto.codec.blocks import Block, Layout, Splits, decode, layout_of
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_server.memory.kernels.twin import PLACE_COLUMNS, RECORD
 
-_NO_POSITIONS = np.zeros(0, np.uint32)
+NO_POSITIONS = np.zeros(0, np.uint32)
 
 
 class Scratch:
@@ -76,19 +77,7 @@ class Located(NamedTuple):
 
     def blocks(self, scratch: Scratch, first_position: int = 0) -> Iterator[Block]:
         """These items as blocks of bounded size. Each is valid until `scratch` is used again."""
-        for group in self.groups(first_position):
-            records, pool = scratch.records, scratch.pool
-            while len(group.places):
-                if (block := group.gathered(records, pool)).items:
-                    rest = slice(block.items, None)
-                    group = group._replace(
-                        places=group.places[rest], positions=group.positions[rest]
-                    )
-                    yield block
-                elif len(records) < group.layout.record_bytes:
-                    records = np.empty(group.layout.record_bytes, np.uint8)
-                else:
-                    pool = np.empty(2 * len(pool), np.uint8)
+        return blocks_of(self.groups(first_position), scratch)
 
 
 class Group(NamedTuple):
@@ -98,6 +87,13 @@ class Group(NamedTuple):
     layout: Layout
     places: Ints
     positions: Array
+
+    @property
+    def items(self) -> int:
+        return len(self.places)
+
+    def after(self, items: int) -> "Group":
+        return self._replace(places=self.places[items:], positions=self.positions[items:])
 
     def decode(self, columns: Sequence[Array]) -> None:
         """Writes the items to their rows of each field's column, straight from their segments."""
@@ -117,11 +113,75 @@ class Group(NamedTuple):
             items, records[: items * size].data, pool[:used].data, layout.splits, positions
         )
 
-    def gathered_into(self, space: Bytes) -> Block | None:
-        """A block of all the items, records first, or None if they do not fit."""
-        pool_at = len(self.places) * self.layout.record_bytes
-        block = self.gathered(space[:pool_at], space[pool_at:])
-        return block if block.items == len(self.places) else None
+
+class Windows(NamedTuple):
+    """As a Group, for items made from several steps. Their frames are still in the store."""
+
+    segments: tuple[mmap | bytes, ...]
+    schema: Schema
+    splits: Splits
+    values: list[Array]  # a column for each field that is not pooled
+    frames: Ints  # as `gather_frames` takes them
+    positions: Array
+
+    @property
+    def layout(self) -> Layout:
+        return layout_of(self.schema, self.splits)
+
+    @property
+    def items(self) -> int:
+        return len(self.frames)
+
+    def after(self, items: int) -> "Windows":
+        values, positions = [column[items:] for column in self.values], self.positions[items:]
+        return self._replace(values=values, frames=self.frames[items:], positions=positions)
+
+    def decode(self, columns: Sequence[Array]) -> None:
+        rows = self.positions.astype(np.int64) if len(self.positions) else np.arange(self.items)
+        if not self.splits:
+            for column, values in zip(columns, self.values, strict=True):
+                column[rows if len(self.positions) else slice(None)] = values
+            return
+        targets = [byte_rows(column) for column in columns]
+        for block in blocks_of([self], Scratch()):
+            decode(self.schema, block, targets, rows[: block.items])
+            rows = rows[block.items :]
+
+    def gathered(self, records: Bytes, pool: Bytes) -> Block:
+        size, used = self.layout.record_bytes, 0
+        if not (items := min(self.items, len(records) // size)):
+            return Block(0, b"")
+        columns = [column[:items] for column in self.values]
+        columns.append(np.empty((items, self.frames.shape[1]), np.uint32))
+        records = records[: items * size]
+        records.data[:] = kernels.active.interleave(columns, items)
+        if self.splits:
+            items, used = kernels.active.gather_frames(
+                self.segments, self.frames[:items], size, records, pool
+            )
+        positions = self.positions[:items].tobytes()
+        return Block(items, records[: items * size].data, pool[:used].data, self.splits, positions)
+
+
+def blocks_of(groups: Sequence[Group | Windows], scratch: Scratch) -> Iterator[Block]:
+    """The items as blocks of bounded size. Each is valid until `scratch` is used again."""
+    for group in groups:
+        records, pool = scratch.records, scratch.pool
+        while group.items:
+            if (block := group.gathered(records, pool)).items:
+                group = group.after(block.items)
+                yield block
+            elif len(records) < group.layout.record_bytes:
+                records = np.empty(group.layout.record_bytes, np.uint8)
+            else:
+                pool = np.empty(2 * len(pool), np.uint8)
+
+
+def gathered_into(group: Group | Windows, space: Bytes) -> Block | None:
+    """A block of all the items, records first, or None if they do not fit."""
+    pool_at = group.items * group.layout.record_bytes
+    block = group.gathered(space[:pool_at], space[pool_at:])
+    return block if block.items == group.items else None
 
 
 def groups_of(
@@ -134,7 +194,7 @@ def groups_of(
     if not len(places):
         return []
     if len(layouts) == 1 or (layout_numbers == layout_numbers[0]).all():
-        return [Group(segments, layouts[layout_numbers.item(0)], places, _NO_POSITIONS)]
+        return [Group(segments, layouts[layout_numbers.item(0)], places, NO_POSITIONS)]
     groups = []
     for number in np.unique(layout_numbers).tolist():
         rows = np.flatnonzero(layout_numbers == number)

@@ -4,6 +4,7 @@ A selector knows items only by their numbers and slots in an index. To add one, 
 """
 
 from collections.abc import Iterator
+from typing import Self
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from apex_replay_proto.arrays import Bools, Floats, Ints
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory import kernels, ranking
-from apex_replay_server.memory.index import Index
+from apex_replay_server.memory.index import Index, Subset
 from apex_replay_server.memory.items import Wanted
 from apex_replay_server.memory.leases import Leases
 from apex_replay_server.memory.pages import SparseArray
@@ -26,6 +27,9 @@ class Selector:
 
     It owns the tree of priorities and masses, and the leases. It reads the index but never changes
     it: the caller adds items to the index first, and removes them from the index last. No lock.
+
+    With a `subset`, it draws as from a table that held only those items. It knows the priorities of
+    the others too, since they may join.
     """
 
     # Whether a draw removes its items. If so, nothing is trimmed, and inserts wait for room
@@ -39,6 +43,7 @@ class Selector:
     def __init__(self, settings: pb.TableSettings, index: Index, rng: np.random.Generator) -> None:
         self.tree = Tree(index.slot_count)
         self.leases = Leases()  # empty unless it consumes
+        self.subset: Subset | None = None
         self._settings, self._index, self.rng = settings, index, rng
         # Reading a message's field takes longer than some whole steps of a small draw.
         self._min_size, self._alpha, self._bias = (
@@ -53,6 +58,17 @@ class Selector:
     def slots_needed(cls, capacity: int, hard_capacity: int) -> int:
         return hard_capacity
 
+    @property
+    def size(self) -> int:
+        """The items that it draws among."""
+        return self.subset.size if self.subset else len(self._index.live)
+
+    def for_subset(self) -> Self:
+        """A new one with an empty subset, which has yet to be given the live items' priorities."""
+        other = type(self)(self._settings, self._index, self.rng)
+        other.subset, other._is_terminal = Subset(self._index), self._is_terminal
+        return other
+
     def reset(self) -> None:
         """Forgets all that it knows of earlier items. Every item must have been removed."""
 
@@ -63,9 +79,16 @@ class Selector:
         self.set_priorities(slots, priorities)
 
     def set_priorities(self, slots: Ints, priorities: Floats) -> None:
-        self._set(slots, priorities, self._masses(priorities))
+        if self.subset is None:
+            self._set(slots, priorities, self._masses(priorities))
+        else:
+            masses, is_in = np.zeros(len(slots)), self.subset.has(slots)
+            masses[is_in] = self._masses(priorities[is_in])
+            self._set(slots, priorities, masses)
 
     def remove(self, numbers: range) -> None:
+        if self.subset:
+            self.subset.set(self._index.slots_of(np.arange(numbers.start, numbers.stop)), False)
         if len(numbers) > _LARGE_REMOVAL_ITEMS:
             for run in self._index.slot_runs(numbers):
                 self.tree.clear(run.start, run.stop)
@@ -88,13 +111,18 @@ class Selector:
         With several shards, clients see to min_size and say when to draw without any mass.
         """
         index, mass = self._index, self.tree.mass
-        min_size = self._min_size if is_only_shard else 0
-        needed = max(min_size, max(wanted.counts) if wanted.distinct else 0, 1)
-        if len(index.live) < needed or not (mass or wanted.allow_massless or is_only_shard):
+        if is_only_shard and len(index.live) < self._min_size and not wanted.ignores_min_size:
+            return None
+        needed = max(wanted.counts) if wanted.distinct else 1
+        if self.size < needed or not (mass or wanted.allow_massless or is_only_shard):
             return None
         if mass and not wanted.distinct:
             return self.tree.find(self._points(wanted, mass))
-        return index.slots_of(index.live.start + self._uniform(wanted))
+        positions = self._uniform(wanted)
+        if self.subset is None:
+            return index.slots_of(index.live.start + positions)
+        # Distinct draws need masses of 1.
+        return self.tree.find(np.add(positions, 0.5)) if mass else self.subset.slots()[positions]
 
     def has_room(self, size_bytes: int, max_bytes: int) -> bool:
         """Whether a table of this size may take another insert now."""
@@ -117,6 +145,8 @@ class Selector:
         """Returns to the system the pages in which no slot is live."""
         used = self._index.slot_runs(self._index.live)
         self.tree.release_memory(used)
+        if self.subset:
+            self.subset.release_memory()
         if self._settings.terminal_bias:
             self._is_terminal.keep_only(used)
 
@@ -140,8 +170,8 @@ class Selector:
         return points
 
     def _uniform(self, wanted: Wanted) -> Ints:
-        """Positions among the live items."""
-        size = len(self._index)
+        """Positions among the items."""
+        size = self.size
         if wanted.distinct:
             return np.concatenate([self.rng.choice(size, n, replace=False) for n in wanted.counts])
         return np.minimum(self._points(wanted, size).astype(np.int64), size - 1)
@@ -210,7 +240,7 @@ class Rank(Selector):
         if not len(priorities):
             return priorities
         self._ranked_items = None
-        return self._ranking.ranks(-priorities, len(self._index)) ** -self._settings.alpha
+        return self._ranking.ranks(-priorities, self.size) ** -self._settings.alpha
 
     def _rank_all(self) -> Iterator[int]:
         """Yields the work of each slice."""
@@ -219,19 +249,21 @@ class Rank(Selector):
 
         def negated(rows: Ints) -> Floats:
             # An item that was removed meanwhile reads as the oldest one, and is left out below.
-            numbers = np.maximum(live.stop - 1 - rows, index.live.start)
-            return -tree.priorities(index.slots_of(numbers))
+            slots = index.slots_of(np.maximum(live.stop - 1 - rows, index.live.start))
+            values = -tree.priorities(slots)
+            return np.where(self.subset.has(slots), values, np.inf) if self.subset else values
 
         ranked, done = np.empty(len(live)), 0
         for work, rows, values in ranking.in_slices(len(live), negated):
             ranked[done : done + len(rows)] = values
             numbers, ranks = live.stop - 1 - rows, done + 1.0 + np.arange(len(rows))
             unchanged = (numbers >= index.live.start) & (negated(rows) == values)
+            unchanged &= values < np.inf  # those outside a subset come last, and get no mass
             slots = index.slots_of(numbers[unchanged])
             self._set(slots, tree.priorities(slots), ranks[unchanged] ** -self._settings.alpha)
             done += len(rows)
             yield work
-        self._ranking = ranking.Ranking(ranked)
+        self._ranking = ranking.Ranking(ranked[: ranked.searchsorted(np.inf)])
 
 
 class Fifo(Uniform):

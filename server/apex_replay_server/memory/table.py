@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from apex_replay_proto import keys, limits, pace
+from apex_replay_proto import keys, limits, pace, windows
 from apex_replay_proto import priorities as priority_rule
 from apex_replay_proto.arrays import Bools, Floats, Ints
 from apex_replay_proto.codec import blocks
@@ -19,10 +19,14 @@ from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.memory import kernels
+from apex_replay_server.memory.episodes import Episodes
 from apex_replay_server.memory.index import Index
 from apex_replay_server.memory.items import Found, Incoming, Stored, Wanted
-from apex_replay_server.memory.selectors import SELECTORS
+from apex_replay_server.memory.located import Located
+from apex_replay_server.memory.selectors import SELECTORS, Selector
 from apex_replay_server.memory.store import BlockStore
+from apex_replay_server.memory.whole import WholeWindows
+from apex_replay_server.memory.windows import cut
 
 # What an item takes beside its block: its leaves, its part of the tree above, and its block number.
 _INDEX_BYTES = 24
@@ -42,9 +46,9 @@ class Shard:
 
 
 class Table:
-    """Owns its three parts, the schema and the counters. It has no lock.
+    """Owns its parts, the schema and the counters. It has no lock.
 
-    Other code may read `index`, `store` and `selector`, but only the table changes them.
+    Other code may read the parts, but only the table changes them.
     """
 
     def __init__(
@@ -71,7 +75,8 @@ class Table:
     def _reset(self) -> None:
         self.schema: Schema | None = None
         self.refusals = self.dropped_for_bytes = 0
-        self.store = BlockStore(self.max_bytes)
+        self.store, self.episodes = BlockStore(self.max_bytes), Episodes()
+        self.whole = WholeWindows(self.index, self.episodes, self.selector)
         self._sampled = self._stale_updates = self._batches = self._turnover = 0
         self._total_sample_age_s = self.lead_offset = 0.0
         self._min_size_portion: int | None = None
@@ -101,6 +106,7 @@ class Table:
         stats = pb.Stats(
             shard_index=self.shard.index,
             size=len(live),
+            episodes=self.episodes.count,
             mass=tree.mass,
             min_mass=tree.min_mass,
             max_priority=tree.max_priority,
@@ -124,6 +130,11 @@ class Table:
     def register(self, schema: Schema) -> None:
         if self.settings.terminal_bias and _terminated_field(schema) is None:
             raise InvalidInput("the table has a terminal_bias, so items need a field 'terminated'")
+        if schema.has_episodes and self.selector.consumes:
+            raise InvalidInput(
+                "the table is a queue, whose draws remove their items, so it cannot hold episodes; "
+                "use another sampler, or a SequenceActor"
+            )
         self.schema = self.schema or schema
         self.schema.check_same(schema)
 
@@ -158,7 +169,7 @@ class Table:
             rows, done = slice(done, done + block.items), done + block.items
             self._append(self.schema, block, self.priorities_for(new, rows), now_s)
             self._keep_within_bytes(self.extra_item_bytes)
-            self.selector.maintain(0, block.items)
+            self._maintain(0, block.items)
         return first_key
 
     def priorities_for(self, new: Incoming, rows: slice = slice(None)) -> Floats:
@@ -186,22 +197,44 @@ class Table:
         if live_count < len(slots):
             self._stale_updates += len(np.unique(item_keys[~live]))
             slots, td_errors = slots[live], td_errors[live]
-        self.selector.set_priorities(slots, self._priorities(td_errors, are_final=False))
-        self.selector.maintain(0, 0)
+        priorities = self._priorities(td_errors, are_final=False)
+        for selector in self._selectors():
+            selector.set_priorities(slots, priorities)
+        self._maintain(0, 0)
         return live
 
     # Draws and reads
 
+    def check_draw(self, wanted: Wanted) -> None:
+        """Refuses draws that it could never make."""
+        self.selector.check(wanted)
+        if (window := wanted.window) and self.selector.consumes:
+            raise InvalidInput("the table is a queue, which holds no episodes to cut a window from")
+        if window and self.schema:
+            windows.schema_of(self.schema, window)
+            if (draws := sum(wanted.counts)) > (most := windows.most_draws(self.schema, window)):
+                raise InvalidInput(
+                    f"{draws:,} windows of {windows.steps_read(window):,} steps are too much for "
+                    f"one draw, which takes {most:,} of them; use a smaller batch or window"
+                )
+
+    def selector_for(self, window: windows.Window | None) -> Selector:
+        shape = windows.whole_shape(window)
+        return self.whole.selector(shape) if shape else self.selector
+
     def draw(self, wanted: Wanted, now_s: float) -> list[Found] | None:
         """The items, in one or more parts; or None if the table cannot give them just now."""
-        selector = self.selector
+        selector = self.selector_for(wanted.window)
         if selector.consumes and wanted.reader:
             self._sampled = max(self._sampled - selector.leases.settle(wanted.reader), 0)
         if not any(wanted.counts):
             return []
         if (slots := selector.select(wanted, self.shard.count == 1)) is None:
             return None
-        parts = self._consume(slots, wanted) if selector.consumes else [self._found(slots)]
+        if selector.consumes:
+            parts = self._consume(slots, wanted)
+        else:
+            parts = [self._found(slots, wanted, selector)]
         for part in parts:
             self.count_drawn(
                 len(part.keys), kernels.active.total_age(part.items.born_us, now_s * 1e6)
@@ -237,7 +270,7 @@ class Table:
         self._batches += batches
         if is_due:
             self.trim()
-        self.selector.maintain(batches, 0)
+        self._maintain(batches, 0)
 
     def get(self, item_keys: Ints) -> Found:
         slots, live_count = self._look_up(item_keys)
@@ -258,6 +291,10 @@ class Table:
         start = min(max(self.index.numbering.first_from(from_key), live.start), live.stop)
         return self._found(self.index.slots_of(np.arange(start, min(start + max_items, live.stop))))
 
+    def labels(self, item_keys: Ints) -> Ints:
+        """For live steps, the name of each one's episode and its position there."""
+        return self.episodes.labels(self.index.items_at(self._look_up(item_keys)[0])[0])
+
     def highest(self, count: int) -> Found:
         """Up to `count` items of the highest priorities above 0, highest first."""
         return self._found(self.selector.tree.highest(count))
@@ -265,9 +302,11 @@ class Table:
     # Removal
 
     def remove(self, numbers: range, will_refill: bool = False) -> None:
-        """Takes the oldest live items out of all three parts."""
+        """Takes the oldest live items out of all the parts."""
         if numbers:
+            self.whole.remove(numbers)
             self.selector.remove(numbers)
+            self.episodes.forget_before(numbers.stop)
             self.index.remove(numbers)
             self.store.drop_before(self.index.oldest_block, will_refill)
             self._count_turnover(len(numbers))
@@ -276,10 +315,11 @@ class Table:
         """Removes the oldest items down to the capacity, and returns how many."""
         excess = range(0) if self.selector.consumes else self.index.live[: -self.capacity]
         self.remove(excess)
-        self.selector.maintain(0, 0)
+        self._maintain(0, 0)
         return len(excess)
 
     def clear(self) -> None:
+        self.whole.selectors = {}
         self.remove(self.index.live)
         self.index.restart_at(0, self.index.next_key)
         self.selector.reset()
@@ -309,8 +349,11 @@ class Table:
         numbering, live = self.index.numbering.copy(), self.index.live
         runs, first = self.index.slot_runs(live), live.start
         priorities = np.concatenate([self.selector.tree.leaves(run)[0] for run in runs])
+        runs_of = self.episodes.runs_now() if self.episodes.count else None
 
         def stored(number: int, block: Block, born_s: float) -> Stored:
+            if runs_of:
+                block = block._replace(runs=runs_of(number, block.items).tobytes())
             own = priorities[max(number - first, 0) : number + block.items - first]
             own = np.concatenate([np.zeros(block.items - len(own)), own])
             return Stored(block, own, numbering.key(number), number, born_s)
@@ -367,6 +410,10 @@ class Table:
         number = self.store.append(block, blocks.layout_of(schema, block.splits), live.stop, now_s)
         slots = index.add(block.items - skipped, number)
         self.selector.add(slots, priorities[skipped:], is_terminal)
+        if block.runs:
+            self.episodes.add(live.stop, blocks.runs_of(block))
+            self.episodes.forget_before(index.live.start)
+            self.whole.add(slots, priorities[skipped:])
         self._count_turnover(len(slots))
 
     def _keep_within_bytes(self, extra_item_bytes: int) -> None:
@@ -397,7 +444,16 @@ class Table:
     def _release_memory(self) -> None:
         self._turnover = 0
         self.index.release_memory()
-        self.selector.release_memory()
+        for selector in self._selectors():
+            selector.release_memory()
+
+    def _selectors(self) -> list[Selector]:
+        return [self.selector, *self.whole.selectors.values()]
+
+    def _maintain(self, batches: int, inserted: int) -> None:
+        if self.selector.needs_upkeep:
+            for selector in self._selectors():
+                selector.maintain(batches, inserted)
 
     def _priorities(self, values: Floats, are_final: bool) -> Floats:
         priorities = np.abs(values)
@@ -405,10 +461,19 @@ class Table:
             priorities += self._epsilon
         return priorities if self.clip == np.inf else np.minimum(priorities, self.clip)
 
-    def _found(self, slots: Ints) -> Found:
-        tree, (numbers, item_keys, in_blocks) = self.selector.tree, self.index.items_at(slots)
-        located = self.store.locate(in_blocks, numbers)
-        return Found(item_keys, tree.priorities(slots), tree.masses(slots), located)
+    def _found(
+        self, slots: Ints, wanted: Wanted | None = None, selector: Selector | None = None
+    ) -> Found:
+        tree = (selector or self.selector).tree
+        numbers, item_keys, in_blocks = self.index.items_at(slots)
+        located, cuts = self.store.locate(in_blocks, numbers), None
+        if wanted and wanted.window and self.schema:
+            parts = (self.schema, self.episodes, self._locate, self.selector.rng)
+            cuts = cut(wanted.window, numbers, *parts, wanted.plain)
+        return Found(item_keys, tree.priorities(slots), tree.masses(slots), located, cuts)
+
+    def _locate(self, numbers: Ints) -> Located:
+        return self.store.locate(self.index.blocks_of(numbers), numbers)
 
     def _look_up(self, item_keys: Ints) -> tuple[Ints, int]:
         item_keys = np.ascontiguousarray(item_keys)

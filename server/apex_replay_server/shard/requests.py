@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import limits
+from apex_replay_proto import limits, windows
 from apex_replay_proto.arrays import Floats, Ints, from_bytes
 from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.codec.schema import nest_from_proto
+from apex_replay_proto.codec.schema import Schema, nest_from_proto
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.items import Incoming, Wanted
@@ -66,7 +66,18 @@ def wanted_by(request: pb.SampleRequest) -> Wanted:
     counts = list(request.counts)
     check_count("counts", sum(counts), "items", limits.REQUEST_ITEMS)
     reader = request.reader if request.HasField("reader") else None
-    return Wanted(counts, request.independent, request.distinct, request.allow_massless, reader)
+    window = windows.from_proto(request.window) if request.HasField("window") else None
+    how = (request.independent, request.distinct, request.allow_massless)
+    return Wanted(counts, *how, reader, window, request.plain, request.ignores_min_size)
+
+
+def check_features(table: str, schema: Schema | None, known: Sequence[str]) -> None:
+    """See FEATURES in replay.proto."""
+    if unknown := [name for name in (schema.features if schema else ()) if name not in known]:
+        raise InvalidInput(
+            f"table {table!r} holds {unknown[0]}, which this client cannot read; upgrade "
+            f"apex-replay (a client of your own must list {unknown[0]!r} in its `features`)"
+        )
 
 
 def keys_in(data: bytes) -> Ints:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import keys, limits
+from apex_replay_proto import keys, limits, windows
 from apex_replay_proto.arrays import Bools, Floats, Ints
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput, Unavailable
@@ -62,7 +62,7 @@ class TableService:
         self, name: str, contents: Contents, journal: Journal | None, instance_id: int
     ) -> None:
         self.contents, self.table, self.params = contents, contents.table, contents.params
-        self.journal = journal
+        self.name, self.journal = name, journal
         self.traffic = Traffic()
         self.disk_stall = ""  # set by whoever runs the disk calls, while one does not return
         self._instance_id, self._fairness = instance_id, WriterFairness()
@@ -137,7 +137,7 @@ class TableService:
     def sample(self, request: pb.SampleRequest) -> Drawn:
         """Follow it with `commit_draw`, if `needs_commit`: for a queue, before answering."""
         table, wanted = self.table, requests.wanted_by(request)
-        table.selector.check(wanted)
+        table.check_draw(wanted)
         check_count("warm_up", request.warm_up, "items", table.settings.min_size)
         if request.HasField("updates"):
             self.set_priorities(*requests.updates_in(request.updates))
@@ -152,6 +152,12 @@ class TableService:
         response = pb.SampleResponse(
             drawn=parts is not None, stats=self.stats(), key_order=table.key_order
         )
+        response.has_cut_window = wanted.window is not None
+        if windows.whole_shape(wanted.window):
+            selector = table.selector_for(wanted.window)
+            tree = selector.tree
+            eligible = pb.Stats(size=selector.size, mass=tree.mass, min_mass=tree.min_mass)
+            response.eligible.CopyFrom(eligible)
         if writer := request.sender.id:
             waited_s = request.writer_waited_s
             response.writer_yields = self._fairness.must_yield(writer, waited_s, time.monotonic())
@@ -207,6 +213,7 @@ class TableService:
             stats=self.stats(),
             keys=found.keys.tobytes(),
             priorities=found.priorities.tobytes(),
+            episodes=table.labels(found.keys).tobytes() if table.episodes.count else None,
         )
 
     def trim(self) -> Steps[pb.TrimResponse]:

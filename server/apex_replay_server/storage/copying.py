@@ -8,12 +8,17 @@ from apex_replay_proto.v1.storage_pb2 import Head, Record
 from apex_replay_server.storage import files
 from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.log import Log, Segment
+from apex_replay_server.storage.records import schema_of
 
 _STATE_NUMBER = 1
 
 
-def write_table(folder: Folder, records: Iterable[bytes]) -> None:
-    """Fills an empty folder, and syncs it. It has a head only once it is whole."""
+def write_table(folder: Folder, records: Iterable[bytes]) -> set[str]:
+    """Fills an empty folder, and syncs it. It has a head only once it is whole.
+
+    Returns the features that the shard's manifest must list.
+    """
+    features: set[str] = set()
     table_id = secrets.randbits(64)
     log, head = Log(folder, table_id, [Segment(0, 0)], 0), Head()
     state = files.numbered(files.STATE, _STATE_NUMBER)
@@ -26,6 +31,7 @@ def write_table(folder: Folder, records: Iterable[bytes]) -> None:
         if kind == "head":
             head = record.head
         elif kind == "items":
+            features.update(schema_of(record.items).features)
             record.ClearField("blocks")
             log.append(record, blocks)
         else:
@@ -40,3 +46,4 @@ def write_table(folder: Folder, records: Iterable[bytes]) -> None:
     head.state_number, head.state_bytes = _STATE_NUMBER, sizes[state]
     head.has_params = files.PARAMS in sizes
     files.replace(folder, files.HEAD, [files.head_sector(head)])
+    return features

@@ -78,18 +78,21 @@ def write_head(folder: Folder, head: Head) -> None:
     folder.write(HEAD, 0, head_sector(head))
 
 
-def replace(folder: Folder, name: str, pieces: Iterable[bytes]) -> int:
-    """Writes a whole file, which a crash leaves as it was or as it is to be. Returns its size."""
-    size = 0
+def replace(folder: Folder, name: str, pieces: Iterable[bytes], writer: str = "") -> int:
+    """Writes a whole file, which a crash leaves as it was or as it is to be. Returns its size.
+
+    Threads that may write it at once each give a `writer` of their own.
+    """
+    size, unfinished = 0, name + writer + UNFINISHED
     try:
-        folder.create(name + UNFINISHED)
+        folder.create(unfinished)
         for piece in pieces:
-            size = folder.write(name + UNFINISHED, size, piece)
-        folder.sync_file(name + UNFINISHED)
+            size = folder.write(unfinished, size, piece)
+        folder.sync_file(unfinished)
     except OSError:
-        folder.remove(name + UNFINISHED)
+        folder.remove(unfinished)
         raise
-    folder.rename(name + UNFINISHED, name)
+    folder.rename(unfinished, name)
     folder.sync_names()
     return size
 

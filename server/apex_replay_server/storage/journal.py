@@ -25,6 +25,7 @@ from apex_replay_server.storage.contents import Contents, params_records
 from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.log import Log
 from apex_replay_server.storage.log_writer import LogWriter, remove_obsolete_files
+from apex_replay_server.storage.manifest import Features
 from apex_replay_server.storage.state import Changes, State
 from apex_replay_server.storage.steps import Steps, on_disk
 
@@ -59,9 +60,11 @@ class Journal:
     LogWriter.
     """
 
-    def __init__(self, folder: Folder, contents: Contents, log: Log, head: Head) -> None:
+    def __init__(
+        self, folder: Folder, contents: Contents, log: Log, head: Head, features: Features
+    ) -> None:
         """`head` has this run's boot_id, and names a state file and params that exist."""
-        self.folder = folder
+        self.folder, self._features = folder, features
         self._contents, self._table, self._log = contents, contents.table, log
         self._leases = contents.table.selector.leases
         self._writer = LogWriter(folder, log, keeps_reserve=contents.table.selector.consumes)
@@ -106,6 +109,8 @@ class Journal:
         assert table.schema is not None
         if self._failed_sync:
             raise OSError(self._failed_sync.errno, f"{self._failed_sync.strerror} in a sync")
+        if table.schema.features:
+            yield from self._features.add(table.schema.features, self.folder)
         needed = sum(block.size_bytes for block in new.blocks) + 2 * self._state.whole_bytes
         needed += self._contents.params.latest.size_bytes + SPARE_BYTES
         self._note_removals()

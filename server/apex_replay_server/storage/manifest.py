@@ -1,16 +1,22 @@
-"""A shard's manifest: the format of its folder, whose it is, and the tables in it."""
+"""A shard's manifest: the format of its folder, whose it is, and the tables in it.
+
+Format 2 is format 1 and a list of the features that its tables may use. A folder stays at format 1
+until one does, so that until then an older release opens it too.
+"""
 
 import json
 import zlib
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from apex_replay_proto import VERSION
+from apex_replay_proto import VERSION, names
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_server.storage import files
 from apex_replay_server.storage.files import Damage
 from apex_replay_server.storage.folder import Folder
+from apex_replay_server.storage.steps import Steps, on_disk
 
-FORMAT = 1
+FORMAT = 2
 NAME = "manifest.json"
 _MAX_BYTES = 1 << 20
 
@@ -18,12 +24,18 @@ _MAX_BYTES = 1 << 20
 class Manifest(NamedTuple):
     service: str  # alike in the shards that were made together; empty for one made alone
     tables: list[str]
+    features: tuple[str, ...] = ()
+
+    def with_features(self, features: Iterable[str]) -> "Manifest":
+        return self._replace(features=tuple(sorted({*self.features, *features})))
 
 
-def write(folder: Folder, manifest: Manifest) -> None:
-    content = {"format": FORMAT, **manifest._asdict()}
+def write(folder: Folder, manifest: Manifest, writer: str = "") -> None:
+    content = {"format": FORMAT if manifest.features else 1, **manifest._asdict()}
+    if not manifest.features:
+        del content["features"]
     text = json.dumps({**content, "checksum": checksum(content)})
-    files.replace(folder, NAME, [text.encode() + b"\n"])
+    files.replace(folder, NAME, [text.encode() + b"\n"], writer)
 
 
 def read(folder: Folder) -> Manifest | Damage:
@@ -38,20 +50,41 @@ def read(folder: Folder) -> Manifest | Damage:
     except (ValueError, RecursionError):
         return Damage(path, "is not JSON" if data else "is empty")
     found = found if isinstance(found, dict) else {}
-    version, service, tables = (found.get(name) for name in ("format", *Manifest._fields))
+    version, service, tables = (found.get(name) for name in ("format", "service", "tables"))
+    features, is_known = found.get("features", []), version in (1, FORMAT)
     if found.pop("checksum", None) != checksum(found):
-        claim = "" if version == FORMAT else f", and says format {version!r:.20} for {FORMAT}"
+        claim = "" if is_known else f", and says format {version!r:.20} for {FORMAT}"
         return Damage(path, f"fails its checksum{claim}")
-    if version != FORMAT:
+    if not is_known:
         raise InvalidInput(
             f"{path} has format {version!r:.20}, but apex-replay {VERSION} reads only up to "
             f"format {FORMAT}; upgrade it"
         )
     if not isinstance(service, str) or not isinstance(tables, list):
         return Damage(path, "lacks its service or its tables")
-    return Manifest(service, list(map(str, tables)))
+    if not isinstance(features, list):
+        return Damage(path, "lacks its list of features")
+    if unknown := [feature for feature in features if feature not in names.FEATURES]:
+        raise InvalidInput(
+            f"{path} says that its tables hold {unknown[0]!r:.40}, which apex-replay {VERSION} "
+            "cannot read; upgrade it"
+        )
+    return Manifest(service, list(map(str, tables)), tuple(features))
 
 
 def checksum(content: dict[str, object]) -> int:
     """Every format keeps this rule, so that a newer one can be told from a flipped bit."""
     return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+
+
+class Features:
+    """Owns what a shard's manifest lists. Only its tables' thread uses it, with no lock."""
+
+    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+        self.manifest, self._folder = manifest, folder
+
+    def add(self, features: Iterable[str], table: Folder) -> Steps[None]:
+        """Lists any new ones, which must come before a table's first record that uses them."""
+        if (wanted := self.manifest.with_features(features)) != self.manifest:
+            yield from on_disk(write, self._folder, wanted, f".{table.path.name}")
+            self.manifest = self.manifest.with_features(features)

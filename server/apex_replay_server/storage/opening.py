@@ -16,7 +16,7 @@ from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.journal import Journal
 from apex_replay_server.storage.log import Log
 from apex_replay_server.storage.log_writer import remove_obsolete_files
-from apex_replay_server.storage.manifest import Manifest
+from apex_replay_server.storage.manifest import Features, Manifest
 from apex_replay_server.storage.reader import Reader
 from apex_replay_server.storage.restore import restore
 
@@ -44,6 +44,7 @@ class Opening:
         self._folder, self._shard_index, self._boot_id = folder, shard_index, boot_id
         self._salvage, self._on_bytes = salvage, on_bytes
         self._damages = 0
+        self._features = Features(folder, Manifest("", []))
 
     def open(self, tables: Mapping[str, TableSetup]) -> dict[str, tuple[Contents, Journal]]:
         folder, found = self._folder, manifest.read(self._folder)
@@ -61,8 +62,13 @@ class Opening:
         }
         # A table that is no longer set up leaves the manifest once the user deletes its folder.
         wanted = listed._replace(tables=sorted({*tables, *others.intersection(listed.tables)}))
+        for contents, _ in opened.values():
+            wanted = wanted.with_features(
+                contents.table.schema.features if contents.table.schema else ()
+            )
         if found != wanted:
             manifest.write(folder, wanted)
+        self._features.manifest = wanted
         return opened
 
     def _open(self, table: str, setup: TableSetup, is_stored: bool) -> tuple[Contents, Journal]:
@@ -97,7 +103,7 @@ class Opening:
             log.info("%s: restored %s items", folder.path, f"{size:,}")
         table_log, head = self._repair(folder, reader, contents.table.next_key)
         head.cleared_key = restored.cleared_key
-        return contents, Journal(folder, contents, table_log, head)
+        return contents, Journal(folder, contents, table_log, head, self._features)
 
     def _repair(self, folder: Folder, reader: Reader, next_key: int) -> tuple[Log, Head]:
         """Cuts off what follows the log's last sound record, and syncs the rest."""

@@ -197,15 +197,22 @@ def test_no_other_call_raises_anything_but_a_replay_error(client, address):
     actor = {"num_envs": 2, "autoreset": "disabled", "priority_fn": None}
     with ar.Learner(address) as learner:
         for call, good in [
-            (client.insert, {"data": {"x": [1, 2]}, "priorities": None}),
+            (client.insert, {"data": {"x": [1, 2]}, "priorities": None, "episode": None}),
             (lambda x: client.insert({"x": x}), {"x": [1, 2]}),
-            (client.sample, {"batch_size": 2, **options}),
+            (client.sample, {"batch_size": 2, "window": None, **options}),
             (client.update, {"keys": keys, "td_errors": [1, 2]}),
             (client.get, {"keys": keys}),
             (learner.update, {"batch_or_keys": keys, "td_errors": [1, 2]}),
             (learner.publish, {"params": None}),
             (ar.sequence_priority, {"td_errors": [1], "mask": [1], "eta": 1}),
             (ar.Linear, {"start": 0, "end": 1, "steps": 1}),
+            (ar.NStep, {"n": 1, "gamma": 1}),
+            (ar.Sequence, {"length": 1, "burn_in": 0, "whole": True}),
+            (
+                ar.Hindsight,
+                {"compute_reward": abs, "strategy": "final", "share": 1, "desired": "x"},
+            ),
+            (ar.StepActor, {**common, **actor}),
             (ar.Client, common),
             (ar.Learner, {**common, **options, "prefetch": 1, "shared_memory": True}),
             (ar.Actor, {**common, **actor, "n_step": 1, "gamma": 1, "keep_q_values": True}),

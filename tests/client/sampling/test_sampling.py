@@ -134,7 +134,7 @@ def test_while_masses_move_the_reported_probability_is_the_true_one(
 def test_a_plan_keeps_each_shards_expectation(masses, batch_size, stratified):
     stats = [pb.Stats(mass=mass, size=1) for mass in masses]
     counts = planning.plan(
-        stats, batch_size, 4000, stratified, True, np.random.default_rng(0)
+        stats, np.full(4000, batch_size), stratified, True, np.random.default_rng(0)
     ).counts
     wanted = np.array(masses) / sum(masses) * batch_size
     assert (counts.sum(axis=1) == batch_size).all()

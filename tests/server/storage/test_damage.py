@@ -159,11 +159,18 @@ def test_the_commands_name_damage_and_salvage_on_a_real_disk(tmp_path):
     assert run_command("verify", tmp_path / SHARD / TABLE).returncode == 2
 
 
-def test_a_newer_format_is_refused_even_by_a_salvage():
-    disk, newer = filled()[0], {"format": 2, "checksum": manifest.checksum({"format": 2})}
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"format": 3}, "has format 3"),
+        ({"format": 2, "service": "", "tables": [], "features": ["films"]}, "says .* hold 'films'"),
+    ],
+)
+def test_a_newer_format_is_refused_even_by_a_salvage(content, message):
+    disk, newer = filled()[0], content | {"checksum": manifest.checksum(content)}
     entries(disk, "manifest.json")["manifest.json"] = File(json.dumps(newer).encode())
     before = everything(disk.root)
-    with pytest.raises(ar.InvalidInput, match=r"manifest\.json has format 2.*upgrade"):
+    with pytest.raises(ar.InvalidInput, match=rf"manifest\.json {message}.*upgrade"):
         StoredShard(disk, salvage=True)
     assert everything(disk.root) == before
 

@@ -91,4 +91,10 @@ void prefetch_after(const Span *pools, const uint8_t *references, int64_t count,
 Problem gather(const Span *from, int64_t *count, int64_t record_bytes, int64_t references,
                uint8_t *records, Span pool, int64_t *used);
 
+/* A frame's place is its segment << 32 | its offset. Beside it, a uint64 has room for an index. */
+enum { MAX_SEGMENTS = 1 << 16, MAX_REFERENCES = 1 << 16 };
+/* `frames` name only segments that `segments` has. Updates *count to what fitted. */
+Problem gather_frames(const Span *segments, const int64_t *frames, int64_t *count, int64_t record_bytes,
+                      int64_t references, uint8_t *records, Span pool, int64_t *used);
+
 #endif

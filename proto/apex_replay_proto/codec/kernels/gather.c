@@ -11,8 +11,7 @@ static int compare(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
-void sort_references(const uint8_t *references, int64_t count, uint64_t *order) {
-    for (int64_t i = 0; i < count; i++) order[i] = (uint64_t)load32(references + 4 * i) << 32 | i;
+static void sort(uint64_t *order, int64_t count) {
     if (count > 32) {
         qsort(order, count, sizeof(uint64_t), compare);
         return;
@@ -22,6 +21,11 @@ void sort_references(const uint8_t *references, int64_t count, uint64_t *order) 
         for (j = i; j > 0 && order[j - 1] > value; j--) order[j] = order[j - 1];
         order[j] = value;
     }
+}
+
+void sort_references(const uint8_t *references, int64_t count, uint64_t *order) {
+    for (int64_t i = 0; i < count; i++) order[i] = (uint64_t)load32(references + 4 * i) << 32 | i;
+    sort(order, count);
 }
 
 /* Appends the chains that one record needs to `pool`, and points its references there.
@@ -93,6 +97,58 @@ Problem gather(const Span *from, int64_t *count, int64_t record_bytes, int64_t r
         uint8_t *own = records + (i + 1) * record_bytes - 4 * references;
         prefetch_after(pools, own, references, record_bytes, i, wanted);
         problem = move_chains(pools[i], own, references, order, pool, &now_used);
+        if (now_used < 0) break;
+        *used = now_used;
+    }
+    free(order);
+    return problem;
+}
+
+/* As `move_chains`, for frames that may each lie in another segment. */
+static Problem move_frames(const Span *segments, const int64_t *frames, uint8_t *references,
+                           int64_t count, uint64_t *order, Span pool, int64_t *used) {
+    for (int64_t i = 0; i < count; i++) order[i] = (uint64_t)frames[i] << 16 | i;
+    sort(order, count);
+    int64_t key = -1, copied_to = 0, shift = 0;
+    for (int64_t j = 0; j < count; j++) {
+        int64_t place = (int64_t)(order[j] >> 16), offset = (uint32_t)place;
+        Span source = segments[place >> 32];
+        Frame frame;
+        Problem problem = read_frame(source, offset, &frame);
+        if (problem) return problem;
+        if (place - frame.back != key)
+            key = place - frame.back, copied_to = offset - frame.back, shift = *used - copied_to;
+        int64_t more = offset + HEADER + frame.length - copied_to;
+        if (more > 0) {
+            if (!holds(pool, *used, more)) return *used = -1, NULL;
+            memcpy(pool.data + *used, source.data + copied_to, more);
+            *used += more, copied_to += more;
+        }
+        store32(references + 4 * (uint16_t)order[j], (uint32_t)(offset + shift));
+    }
+    return NULL;
+}
+
+Problem gather_frames(const Span *segments, const int64_t *frames, int64_t *count, int64_t record_bytes,
+                      int64_t references, uint8_t *records, Span pool, int64_t *used) {
+    int64_t wanted = *count;
+    uint64_t *order = malloc(references * sizeof(uint64_t));
+    Problem problem = order ? NULL : NO_MEMORY;
+    for (*count = 0; *count < wanted && !problem; ++*count) {
+        int64_t i = *count, now_used = *used;
+        const int64_t *own = frames + i * references;
+        uint8_t ends[8];
+        if (i + 8 < wanted) {
+            store32(ends, (uint32_t)own[8 * references]);
+            prefetch_header(segments[own[8 * references] >> 32], ends);
+        }
+        if (i + 2 < wanted) {
+            store32(ends, (uint32_t)own[2 * references]);
+            store32(ends + 4, (uint32_t)own[3 * references - 1]);
+            prefetch_frames(segments[own[2 * references] >> 32], ends, 2);
+        }
+        problem = move_frames(segments, own, records + (i + 1) * record_bytes - 4 * references,
+                              references, order, pool, &now_used);
         if (now_used < 0) break;
         *used = now_used;
     }

@@ -323,6 +323,33 @@ static PyObject *py_gather(PyObject *self, PyObject *args) {
     return problem ? raise_problem(problem) : Py_BuildValue("LL", (long long)count, (long long)used);
 }
 
+static PyObject *py_gather_frames(PyObject *self, PyObject *args) {
+    PyObject *segments;
+    Py_buffer frames, records, pool;
+    long long record_bytes;
+    if (!PyArg_ParseTuple(args, "Oy*Lw*w*", &segments, &frames, &record_bytes, &records, &pool))
+        return NULL;
+    Held held;
+    int64_t count = record_bytes > 0 ? records.len / record_bytes : 0, used = 0;
+    int64_t references = count ? COUNT(frames) / count : 0;
+    const int64_t *places = frames.buf;
+    Problem problem = hold(&held, segments, PyBUF_SIMPLE);
+    if (references < 1 || references > MAX_REFERENCES || references > record_bytes / 4 ||
+        references * count != COUNT(frames) || pool.len > UINT32_MAX || held.count > MAX_SEGMENTS)
+        problem = WRONG_LENGTHS;
+    Span *spans = problem ? NULL : malloc((held.count + 1) * sizeof(Span)), found;
+    if (!problem && !spans) problem = NO_MEMORY;
+    for (int64_t i = 0; i < COUNT(frames) && !problem; i++)
+        if (!(problem = take(&held, places[i] < 0 ? -1 : places[i] >> 32, &found)))
+            spans[places[i] >> 32] = found;
+    if (!problem)
+        RUN(1, problem = gather_frames(spans, places, &count, record_bytes, references, records.buf,
+                                       span(pool), &used));
+    free(spans), let_go(&held);
+    RELEASE(&frames, &records, &pool);
+    return problem ? raise_problem(problem) : Py_BuildValue("LL", (long long)count, (long long)used);
+}
+
 static PyObject *py_store_bytes(PyObject *self, PyObject *args) {
     Py_buffer segment, data;
     long long at;
@@ -429,7 +456,7 @@ static PyMethodDef methods[] = {
     METHOD(decode_frames), METHOD(spread),        METHOD(gather),
     METHOD(decode_stored), METHOD(first_outside), METHOD(first_foreign),
     METHOD(raw_frames),    METHOD(interleave),    METHOD(rank_distinct),
-    METHOD(store_bytes),
+    METHOD(store_bytes),   METHOD(gather_frames),
     {NULL, NULL, 0, NULL},
 };
 

@@ -24,6 +24,7 @@ RAW, LZ4, PACKED, DELTA = range(4)
 HEADER = struct.Struct("<III")
 KIND_SHIFT = 29
 MAX_CHAIN = 64
+SEGMENT_SHIFT = 32
 _WORD = 4
 _MAX_GAP = 255
 _GROUP = 16
@@ -351,6 +352,34 @@ def gather(
             moved[key], used = used - key, used + end - key
         offsets[:] = [offset + moved[key_of[offset]] for offset in offsets.tolist()]
     return len(places), used
+
+
+def gather_frames(
+    segments: Sequence[mmap | bytes], frames: Ints, record_bytes: int, records: Bytes, pool: Bytes
+) -> tuple[int, int]:
+    """As `gather`, for given records whose frames lie anywhere. It fills in their references.
+
+    `frames` has a row for each record. An entry is a frame's segment << SEGMENT_SHIFT | its offset.
+    """
+    table, used = records.reshape(len(frames), record_bytes), 0
+    for index, own in enumerate(frames.tolist()):
+        chains: dict[int, int] = {}
+        key_of = {}
+        for frame in sorted(own):
+            number, offset = divmod(frame, 1 << SEGMENT_SHIFT)
+            _require(0 <= number < len(segments), "no such segment")
+            _, _, back, body = _header(_bytes(segments[number]), offset)
+            key_of[frame], chains[frame - back] = frame - back, back + HEADER.size + len(body)
+        if used + sum(chains.values()) > len(pool):
+            return index, used
+        moved = {}
+        for key, size in chains.items():
+            number, offset = divmod(key, 1 << SEGMENT_SHIFT)
+            pool[used : used + size] = _bytes(segments[number])[offset : offset + size]
+            moved[key], used = used - key, used + size
+        references = table[index, record_bytes - 4 * len(own) :].view(np.uint32)
+        references[:] = [frame + moved[key_of[frame]] for frame in own]
+    return len(frames), used
 
 
 def store_bytes(segment: mmap, at: int, data: Buffer) -> None:

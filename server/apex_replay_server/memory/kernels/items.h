@@ -15,3 +15,7 @@ PyObject *py_locate(PyObject *self, PyObject *args);
 PyObject *py_total_age(PyObject *self, PyObject *args);
 PyObject *py_draw_batch(PyObject *self, PyObject *args);
 PyObject *py_read_updates(PyObject *self, PyObject *args);
+
+/* runs.c */
+PyObject *py_extent(PyObject *self, PyObject *args);
+PyObject *py_follow(PyObject *self, PyObject *args);

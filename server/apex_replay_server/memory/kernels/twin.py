@@ -24,6 +24,10 @@ FAN_OUT = 8
 SEGMENT, RECORD, POOL, POOL_BYTES, PLACE_COLUMNS = range(5)
 # A block's row holds the place of its first item, and then these.
 FIRST, RECORD_BYTES, LAYOUT, BORN_US, BLOCK_COLUMNS = range(PLACE_COLUMNS, PLACE_COLUMNS + 5)
+# Runs of steps: the number at which each starts, and one more where the last stops; for each, how
+# many runs BACK and AHEAD its episode goes on, or at most 0; and the lowest live number.
+Runs = tuple[Ints, Array, int]
+BACK, AHEAD = range(2)
 
 
 def tree_set(
@@ -188,3 +192,41 @@ def read_updates(
     sizes = np.abs(td_errors.reshape(-1).astype(np.float64))
     priorities[:] = np.minimum(sizes + epsilon, clip)
     return bool((sizes <= limit).all()) and live_slots(keys, *live, slots) == len(keys)
+
+
+def extent(runs: Runs, numbers: Ints, most_before: int, most_after: int, out: Ints) -> None:
+    """Counts the live steps of each step's episode: in out[0] before it, and in out[1] after it."""
+    out[0] = _walk(runs, numbers, np.full(len(numbers), most_before), BACK)[1]
+    out[1] = _walk(runs, numbers, np.full(len(numbers), most_after), AHEAD)[1]
+
+
+def follow(runs: Runs, numbers: Ints, offsets: Ints, out: Ints) -> None:
+    """out[i, j] is the step offsets[i] + j after numbers[i] in its episode, or -1 if none is live.
+
+    One offset may stand for all.
+    """
+    wanted = (offsets.reshape(-1, 1) + np.zeros_like(out) + np.arange(out.shape[1])).reshape(-1)
+    found, back = _walk(runs, numbers.repeat(out.shape[1]), np.maximum(-wanted, 0), BACK)
+    found, ahead = _walk(runs, found, np.maximum(wanted, 0), AHEAD)
+    out[:] = np.where(ahead - back == wanted, found, -1).reshape(out.shape)
+
+
+def _walk(runs: Runs, numbers: Ints, most: Ints, way: int) -> tuple[Ints, Ints]:
+    """Goes up to so many steps from each number. Returns where that ends, and how far it is."""
+    firsts, links, oldest = runs
+    if ((numbers < max(oldest, firsts[0])) | (numbers >= firsts[-1])).any():
+        raise ValueError("a step is not live")
+    run, at, left = firsts.searchsorted(numbers, "right") - 1, numbers.copy(), most.copy()
+    going, sign = np.flatnonzero(left), 1 if way == AHEAD else -1
+    while len(going):
+        own = run[going]
+        edge = firsts[own + 1] - 1 if way == AHEAD else np.maximum(firsts[own], oldest)
+        moved = np.minimum(np.abs(edge - at[going]), left[going])
+        at[going] += sign * moved
+        left[going] -= moved
+        linked = own + sign * links[own, way]
+        goes_on = (left[going] > 0) & (links[own, way] > 0) & (linked >= 0)
+        going, linked = going[goes_on], linked[goes_on]
+        run[going], at[going] = linked, firsts[linked] if way == AHEAD else firsts[linked + 1] - 1
+        left[going] -= 1
+    return at, most - left

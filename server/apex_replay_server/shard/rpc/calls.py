@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 
-from apex_replay_proto import limits
+from apex_replay_proto import limits, names
 from apex_replay_proto.codec import blocks
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.codec.schema import Schema
@@ -12,8 +12,8 @@ from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.net import framing
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.items import Found
-from apex_replay_server.memory.located import Located, Scratch
-from apex_replay_server.shard.requests import Insert, params_nest
+from apex_replay_server.memory.located import Located, Scratch, blocks_of
+from apex_replay_server.shard.requests import Insert, check_features, params_nest
 from apex_replay_server.shard.rpc.async_table import AsyncTable
 from apex_replay_server.shard.rpc.insert_queue import InsertQueue
 from apex_replay_server.shard.rpc.shared_buffers import SharedBuffers
@@ -40,6 +40,8 @@ class Calls:
         self._scratch = Scratch()
 
     async def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
+        is_any = request.table == names.ANY_TABLE
+        self._check_features(min(self.shard.tables) if is_any else request.table, request.features)
         return self.shard.describe(request)
 
     async def register(self, request: pb.RegisterRequest) -> pb.RegisterResponse:
@@ -69,6 +71,7 @@ class Calls:
                 table.service.traffic.forget_actor(actor)
 
     async def sample(self, request: pb.SampleRequest) -> Iterator[bytes]:
+        self._check_features(request.table, request.features)
         drawn = await self._table(request.table).sample(request)
         head, parts, schema = drawn.head(), drawn.parts, drawn.schema
         if parts and not request.plain:
@@ -127,6 +130,7 @@ class Calls:
                 yield response.SerializeToString()
 
     async def snapshot(self, request: pb.SnapshotRequest) -> AsyncGenerator[bytes, None]:
+        self._check_features(request.table, request.features)
         service = self.shard.table(request.table)
         if self._snapshots >= _MAX_SNAPSHOTS:
             raise Unavailable(f"{_MAX_SNAPSHOTS} snapshots are under way, which is the limit")
@@ -143,6 +147,10 @@ class Calls:
         finally:
             self._snapshots -= 1
 
+    def _check_features(self, table: str, known: Sequence[str]) -> None:
+        service = self.shard.table(table)
+        check_features(service.name, service.table.schema, known)
+
     def _table(self, name: str) -> AsyncTable:
         return self.tables[self.shard.table(name)]
 
@@ -155,12 +163,14 @@ class Calls:
     ) -> Iterator[bytes]:
         """The items in responses of bounded size, with `head` in the first."""
         done, is_first = 0, True
-        for items in (part.items for part in parts):
-            encoded = items.blocks(self._scratch, done)
-            for block in self._plain(schema, items) if plain and schema else encoded:
+        for part in parts:
+            found = blocks_of(part.groups(done), self._scratch)
+            if plain and schema and not part.windows:  # which are cut plain
+                found = self._plain(schema, part.items)
+            for block in found:
                 yield framing.write([block], head if is_first else b"")
                 is_first = False
-            done += len(items.places)
+            done += len(part.keys)
         if is_first:
             yield head
 

@@ -20,6 +20,7 @@ from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.items import Found
+from apex_replay_server.memory.located import gathered_into
 from apex_replay_server.shard.requests import Insert
 
 _MFD_CLOEXEC = 1
@@ -90,9 +91,9 @@ class SharedBuffers:
         if (buffer := self._buffers.get(share_id)) is None:
             return
         at, done, shared = limits.SHARE_HEADER_BYTES, 0, []
-        for items in (part.items for part in parts):
-            for group in items.groups(done):
-                if (block := group.gathered_into(buffer[at:])) is None:
+        for part in parts:
+            for group in part.groups(done):
+                if (block := gathered_into(group, buffer[at:])) is None:
                     head.is_share_too_small = True
                     return
                 shared.append(
@@ -104,5 +105,5 @@ class SharedBuffers:
                     )
                 )
                 at += block.size_bytes
-            done += len(items.places)
+            done += len(part.keys)
         head.shared.extend(shared)

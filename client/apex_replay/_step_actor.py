@@ -1,0 +1,80 @@
+"""The actor's client, for steps from which learners cut their own windows."""
+
+from typing import Any, Self, Unpack
+
+from apex_replay._access import TLS, File, Service
+from apex_replay._base.actor import PLAIN_NUMBERS, BaseActor, discounts
+from apex_replay._base.options import AutoresetMode, RewardShape, StepActorOptions
+from apex_replay._inputs.env_options import options_for
+from apex_replay._inputs.rewards import checked_shape
+from apex_replay._trajectory.recorder import PriorityFn
+from apex_replay._trajectory.single_steps import SingleSteps
+
+
+class StepActor(BaseActor):
+    """Stores each step once, in its episode, so that each draw can choose its own window.
+
+        with StepActor(address) as actor:
+            actor.add(obs, action, reward, next_obs, terminated, truncated)
+        Learner(address, window=NStep(3, gamma=0.99))
+
+    An item has `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated`, `step_discount`
+    and any `extras`. Episodes end as they do for an Actor, and each stays on one shard.
+
+    Args:
+        address, num_envs, autoreset, priority_fn, reward_shape, table, token, tls, timeout: as for
+            Actor.
+    """
+
+    def __init__(
+        self,
+        address: Service,
+        *,
+        num_envs: int | None = None,
+        autoreset: AutoresetMode | None = None,
+        priority_fn: PriorityFn | None = None,
+        reward_shape: RewardShape = (),
+        table: str = "replay",
+        token: str | File | None = None,
+        tls: TLS | File | bool | None = None,
+        timeout: float | None = 60.0,
+    ) -> None:
+        maker = SingleSteps(checked_shape(reward_shape))
+        super().__init__(
+            address, maker, num_envs, autoreset, priority_fn, table, token, tls, timeout
+        )
+
+    @classmethod
+    def for_env(cls, address: Service, env: Any, **options: Unpack[StepActorOptions]) -> Self:
+        """An actor with the num_envs and autoreset of a Gymnasium environment, vector or not."""
+        return cls(address, **options_for(env, {**options}))
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = False,
+        *,
+        priority: Any = None,
+        discount: Any = 1.0,
+        extras: Any = None,
+        info: Any = None,
+    ) -> None:
+        """Copies one step, as `Actor.add` does. `discount` is stored as `step_discount`."""
+        self._core.check()
+        given = (  # as in fast_path.ARGUMENTS
+            obs, action, reward, next_obs, terminated, truncated,
+            None, None, priority, discount, extras, None, info,
+        )  # fmt: skip
+        if self._sender.add_fast(given):
+            return
+        step_info, carried = self._read_info(info), {"action": action}
+        if extras is not None:
+            carried["extras"] = extras
+        numbers = (discounts(discount, self._rows(step_info)), *PLAIN_NUMBERS[1:])
+        self._add(
+            (obs, next_obs, carried, reward, terminated, truncated, priority, numbers), step_info
+        )

@@ -1,0 +1,185 @@
+"""The windows that a draw can cut from a table of steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from apex_replay._inputs.convert import (
+    choice_option,
+    finite_number,
+    flag,
+    flag_column,
+    real_array,
+    real_option,
+    whole_option,
+)
+from apex_replay._inputs.tensors import map_arrays
+from apex_replay_proto import limits, priorities, windows
+from apex_replay_proto.arrays import Array
+from apex_replay_proto.errors import InvalidInput
+
+# Takes the achieved goals, the new desired goals and the extras of some rows.
+GoalFunction = Callable[[Any, Any, Any], Any]
+
+
+@dataclass(frozen=True)
+class NStep:
+    """The n-step transition from the drawn step: the item that an Actor would have made.
+
+    At the newest stored step of a running episode it has k < n steps, with a discount of gamma**k.
+
+    Args:
+        n, gamma: numbers; or for a Learner, functions of the number of batches delivered so far,
+            such as Linear. Then n is rounded, and no batch is drawn ahead.
+    """
+
+    n: int | Callable[[int], float]
+    gamma: float | Callable[[int], float] = 0.99
+
+    def __post_init__(self) -> None:
+        if not callable(self.n):
+            whole_option("n", self.n, 1, limits.WINDOW)
+        if not callable(self.gamma):
+            real_option("gamma", self.gamma, 0, 1)
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """The steps [t - burn_in, t + length) around the drawn step t, laid out as a SequenceActor's.
+
+    Each field has a row for each step, and `obs` has one more. Where the episode has no stored
+    step, they are zero and `mask` is false.
+
+    Args:
+        whole: draws t only where all those steps exist, as from a table that held only such t.
+    """
+
+    length: int
+    burn_in: int = 0
+    whole: bool = False
+
+    def __post_init__(self) -> None:
+        window_at(self, None)
+
+
+@dataclass(frozen=True)
+class Hindsight:
+    """One-step transitions, some of them with a goal that their episode went on to achieve.
+
+    Observations must be dicts. The field `relabelled` says which rows have a new goal.
+
+    Args:
+        compute_reward: `(next_obs[achieved], goal, info)` gives those rows' rewards. It is called
+            once for a batch, with a row for each; `info` is their `extras`, or {}.
+        gamma: the discount of one step.
+        strategy: the new goal is `next_obs[achieved]` of a stored step of the same episode: any
+            from the drawn one on ("future"), the newest ("final"), or any at all ("episode").
+        share: the chance that a row is relabelled.
+        compute_terminated: called alike, it gives those rows' `terminated`, and so `discount`.
+        achieved, desired: the keys of the two goals in an observation.
+    """
+
+    compute_reward: GoalFunction
+    gamma: float = 0.99
+    strategy: Literal["future", "final", "episode"] = "future"
+    share: float = 0.8
+    compute_terminated: GoalFunction | None = None
+    achieved: str = "achieved_goal"
+    desired: str = "desired_goal"
+
+    def __post_init__(self) -> None:
+        for name in ("compute_reward", "compute_terminated")[
+            : 2 - (self.compute_terminated is None)
+        ]:
+            if not callable(function := getattr(self, name)):
+                raise InvalidInput(f"{name} is {function!r:.60}, but must be a function")
+        for name in ("achieved", "desired"):
+            if not isinstance(key := getattr(self, name), str) or not key.isprintable():
+                raise InvalidInput(f"{name} is {key!r:.60}, but must be a key of the observation")
+        window_at(self, None)
+
+
+Window = NStep | Sequence | Hindsight
+
+
+def is_scheduled(window: object) -> bool:
+    return isinstance(window, NStep) and (callable(window.n) or callable(window.gamma))
+
+
+def window_at(window: object, batches: int | None) -> windows.Window | None:
+    """What the shards are to cut, after so many batches of a Learner."""
+    if window is None:
+        return None
+    if isinstance(window, Sequence):
+        return windows.Sequence(
+            whole_option("length", window.length, 1, limits.WINDOW),
+            whole_option("burn_in", window.burn_in, 0, limits.WINDOW),
+            flag("whole", window.whole),
+        )
+    if isinstance(window, Hindsight):
+        return windows.Hindsight(
+            real_option("gamma", window.gamma, 0, 1),
+            choice_option("strategy", window.strategy, windows.STRATEGIES),
+            real_option("share", window.share, 0, 1),
+            window.achieved,
+            window.desired,
+        )
+    if not isinstance(window, NStep):
+        raise InvalidInput(
+            f"window is {window!r:.60}, but must be an NStep, a Sequence, a Hindsight or None"
+        )
+    n, gamma = window.n, window.gamma
+    if batches is None and is_scheduled(window):
+        raise InvalidInput(
+            "this NStep has a function of the number of batches, which only a Learner counts; "
+            "give Client.sample numbers"
+        )
+    if callable(n):
+        name = f"n({batches})"
+        n = whole_option(name, round(finite_number(name, n(batches or 0))), 1, limits.WINDOW)
+    if callable(gamma):
+        gamma = real_option(f"gamma({batches})", gamma(batches or 0), 0, 1)
+    return windows.NStep(int(n), finite_number("gamma", gamma))
+
+
+def finish_relabelling(window: Hindsight, data: dict[str, Any]) -> None:
+    """Sets the rewards and discounts of a batch whose goals the shards have replaced."""
+    if len(rows := np.flatnonzero(data["relabelled"])):
+        reward = data["reward"]
+        found = real_array(
+            "the result of compute_reward", _call(window, "compute_reward", data, rows)
+        )
+        shape = (len(rows), *reward.shape[1:])
+        if found.shape not in (shape, (*shape, 1)) and (*found.shape, 1) != shape:
+            raise InvalidInput(
+                f"compute_reward returned shape {found.shape}, but must return {shape}: it is "
+                f"given all {len(rows)} relabelled rows at once, so reduce over the last axis only"
+            )
+        priorities.check("the result of compute_reward", found, float(np.finfo(np.float32).max))
+        reward[rows] = found.reshape(shape)
+        if window.compute_terminated:
+            name, ends = "compute_terminated", _call(window, "compute_terminated", data, rows)
+            if not np.ndim(ends) and len(rows) > 1 and np.asarray(ends).dtype.kind != "O":
+                raise InvalidInput(f"{name} returned one value, but was given {len(rows)} rows")
+            data["terminated"][rows] = flag_column(f"the result of {name}", ends, len(rows))
+    data["discount"][data["terminated"]] = 0
+
+
+def _call(window: Hindsight, name: str, data: dict[str, Any], rows: Array) -> Any:
+    """With copies, so that a function that changes its arguments changes nothing else."""
+    given = (
+        data["next_obs"][window.achieved],
+        data["next_obs"][window.desired],
+        data.get("extras", {}),
+    )
+    try:
+        return getattr(window, name)(*map_arrays(lambda array: array.take(rows, axis=0), given))
+    except StopIteration as error:  # which would end a loop over the Learner with no word
+        raise InvalidInput(f"{name} raised StopIteration") from error
+    except Exception as error:
+        error.add_note(
+            f"Hindsight called {name}(achieved_goal, desired_goal, info) with {len(rows)} rows."
+        )
+        raise

@@ -1,0 +1,72 @@
+"""The selectors for whole windows: one for each shape in use, over the steps that have one.
+
+To draw among all steps and reject the others would stall. They are never drawn, so never updated,
+and with their high first priorities they come to hold most of the mass.
+"""
+
+import numpy as np
+
+from apex_replay_proto.arrays import Floats, Ints
+from apex_replay_server.memory.episodes import Episodes
+from apex_replay_server.memory.index import Index
+from apex_replay_server.memory.selectors import Selector
+
+# The steps that a step must have before it in its episode, and after it.
+Shape = tuple[int, int]
+
+MAX_SHAPES = 8
+_STEPS_AT_ONCE = 1 << 16
+
+
+class WholeWindows:
+    """Owns those selectors. The table tells it of every change to its own. It has no lock."""
+
+    def __init__(self, index: Index, episodes: Episodes, selector: Selector) -> None:
+        self.selectors: dict[Shape, Selector] = {}  # the longest unused first
+        self._index, self._episodes, self._of_all = index, episodes, selector
+
+    def selector(self, shape: Shape) -> Selector:
+        """Making a new one takes time in proportion to the table."""
+        selector = self.selectors.get(shape) or self._new_selector(shape)
+        others = [(own, each) for own, each in self.selectors.items() if own != shape]
+        self.selectors = dict([*others, (shape, selector)][-MAX_SHAPES:])
+        return selector
+
+    def add(self, slots: Ints, priorities: Floats) -> None:
+        """For the newest steps, once the index and the episodes have them."""
+        live = self._index.live
+        for (before, after), selector in self.selectors.items():
+            selector.set_priorities(slots, priorities)
+            # Each new step is the last of one window.
+            starts = self._episodes.follow(np.arange(live.stop - len(slots), live.stop), -after, 1)
+            starts = starts[starts >= 0]
+            if before:
+                starts = starts[self._episodes.extent(starts, before, 0)[0] == before]
+            self._move(selector, starts, is_in=True)
+
+    def remove(self, numbers: range) -> None:
+        """For the oldest steps, while the index and the episodes still have them."""
+        for (before, _), selector in self.selectors.items():
+            if before:  # each is the first of one window
+                starts = self._episodes.follow(np.arange(numbers.start, numbers.stop), before, 1)
+                self._move(selector, starts[starts >= numbers.stop], is_in=False)
+            selector.remove(numbers)
+
+    def _new_selector(self, shape: Shape) -> Selector:
+        selector, live = self._of_all.for_subset(), self._index.live
+        assert selector.subset
+        for start in live[::_STEPS_AT_ONCE]:
+            numbers = np.arange(start, min(start + _STEPS_AT_ONCE, live.stop))
+            before, after = self._episodes.extent(numbers, *shape)
+            slots = self._index.slots_of(numbers)
+            selector.subset.set(slots[(before == shape[0]) & (after == shape[1])], True)
+            selector.set_priorities(slots, self._of_all.tree.priorities(slots))
+        selector.catch_up()
+        selector.release_memory()
+        return selector
+
+    def _move(self, selector: Selector, numbers: Ints, is_in: bool) -> None:
+        assert selector.subset
+        slots = self._index.slots_of(numbers)
+        selector.subset.set(slots, is_in)
+        selector.set_priorities(slots, selector.tree.priorities(slots))
