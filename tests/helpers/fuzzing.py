@@ -98,7 +98,7 @@ def _set_one(rng, message):
             rng, value[rng.integers(len(value))] if value and rng.random() < 0.8 else value.add()
         )
     elif is_list:
-        value.append(_odd(rng, value[0] if value else 0))
+        value.append(_odd(rng, value[0] if value else "" if field.type == field.TYPE_STRING else 0))
     else:
         setattr(message, field.name, _odd(rng, value))
 

@@ -1,6 +1,8 @@
 """One shard with a data directory on a simulated disk, called directly rather than over gRPC."""
 
 import functools
+import itertools
+import json
 
 import numpy as np
 
@@ -29,6 +31,7 @@ def columns_of(ids):
 
 
 SCHEMA = Schema(flatten_rows(columns_of(np.arange(1)), (), None)[0])
+STEP_SCHEMA = Schema(SCHEMA.nest, has_episodes=True)
 
 
 def interleaved(steps, before_disk_call):
@@ -43,18 +46,43 @@ def interleaved(steps, before_disk_call):
         result, error = attempt(call)
 
 
-def insert_request(ids, priorities, writer_id=0, sequence=0):
+def runs_of(labels):
+    """From each step's episode name, position, and whether it is the last."""
+    runs = []
+    for name, position, ends in labels:
+        if runs and (runs[-1][0], runs[-1][1] + runs[-1][2]) == (name, position):
+            runs[-1][2:] = runs[-1][2] + 1, ends
+        else:
+            runs.append([name, position, 1, ends])
+    return np.array(runs, np.int64).tobytes()
+
+
+def insert_request(ids, priorities, writer_id=0, sequence=0, labels=None):
+    """With `labels`, as `runs_of` takes them, the items are steps."""
     ids = np.asarray(ids)
     found = list(Encoder(SCHEMA).blocks(list(columns_of(ids).values()), len(ids), 3))
     if len(ids) == 1:  # so that the table holds two layouts
         found = [blocks.to_plain(SCHEMA, found, 1)]
+    if labels:
+        left = iter(labels)
+        found = [b._replace(runs=runs_of(itertools.islice(left, b.items))) for b in found]
     return pb.InsertRequest(
         writer_id=writer_id,
         sequence=sequence,
-        schema_id=SCHEMA.id,
+        schema_id=(STEP_SCHEMA if labels else SCHEMA).id,
         blocks=[block.to_proto() for block in found],
         priorities=np.asarray(priorities, np.float64).tobytes(),
     )
+
+
+def has_unlisted_steps(disk):
+    """Whether any table's log has a step, though the manifest would let an older release in."""
+    shard = disk.root.entries.get("shard-0-of-1")
+    entries = shard.entries if shard else {}
+    if "manifest.json" not in entries or json.loads(entries["manifest.json"].data)["format"] == 2:
+        return False
+    tables = [folder for name, folder in entries.items() if name.startswith("table-")]
+    return any(STEP_SCHEMA.serialized in f.data for t in tables for f in t.entries.values())
 
 
 def ids_of(found):
@@ -85,7 +113,7 @@ class StoredShard:
         self.served, self.table = TableService("replay", contents, self.journal, 1), contents.table
 
     def insert(self, request, during_write=lambda: None):
-        self.table.register(SCHEMA)
+        self.table.register(STEP_SCHEMA if request.schema_id == STEP_SCHEMA.id else SCHEMA)
         return interleaved(self.served.insert(Insert(request)), during_write)
 
     def draw(self, count, reader=None, commits=True):
@@ -115,3 +143,9 @@ class StoredShard:
             rows = zip(found.keys.tolist(), found.priorities.tolist(), strict=True)
             items |= dict(zip(ids, rows, strict=True))
         return items
+
+    def neighbours(self):
+        """By each step's id: those of the steps before and after it in a window, or None."""
+        ids = dict(zip(self.table.live, self.items(), strict=True))
+        found = self.table.episodes.follow(np.array(list(ids), np.int64), -1, 3).tolist()
+        return {ids[own]: (ids.get(before), ids.get(after)) for before, own, after in found}

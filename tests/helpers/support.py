@@ -115,7 +115,9 @@ def contents(address):
             ):
                 pages.append(page)
                 from_key = page.keys[-1] + 1
-    return Page(*(map_nest(lambda *a: np.concatenate(a), *p) for p in zip(*pages, strict=True)))
+    parts = list(zip(*pages, strict=True))[: 3 + cluster.schema.has_episodes]
+    keys, priorities, data, *episodes = (map_nest(lambda *a: np.concatenate(a), *p) for p in parts)
+    return Page(keys, priorities, data, episodes[0] if episodes else np.empty((0, 2), np.int64))
 
 
 def rows(nest, index):

@@ -78,12 +78,9 @@ def write_head(folder: Folder, head: Head) -> None:
     folder.write(HEAD, 0, head_sector(head))
 
 
-def replace(folder: Folder, name: str, pieces: Iterable[bytes], writer: str = "") -> int:
-    """Writes a whole file, which a crash leaves as it was or as it is to be. Returns its size.
-
-    Threads that may write it at once each give a `writer` of their own.
-    """
-    size, unfinished = 0, name + writer + UNFINISHED
+def replace(folder: Folder, name: str, pieces: Iterable[bytes]) -> int:
+    """Writes a whole file, which a crash leaves as it was or as it is to be. Returns its size."""
+    size, unfinished = 0, name + UNFINISHED
     try:
         folder.create(unfinished)
         for piece in pieces:

@@ -110,7 +110,7 @@ class Journal:
         if self._failed_sync:
             raise OSError(self._failed_sync.errno, f"{self._failed_sync.strerror} in a sync")
         if table.schema.features:
-            yield from self._features.add(table.schema.features, self.folder)
+            yield from self._features.add(table.schema.features)
         needed = sum(block.size_bytes for block in new.blocks) + 2 * self._state.whole_bytes
         needed += self._contents.params.latest.size_bytes + SPARE_BYTES
         self._note_removals()

@@ -5,8 +5,9 @@ until one does, so that until then an older release opens it too.
 """
 
 import json
+import threading
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from apex_replay_proto import VERSION, names
@@ -30,12 +31,12 @@ class Manifest(NamedTuple):
         return self._replace(features=tuple(sorted({*self.features, *features})))
 
 
-def write(folder: Folder, manifest: Manifest, writer: str = "") -> None:
+def write(folder: Folder, manifest: Manifest) -> None:
     content = {"format": FORMAT if manifest.features else 1, **manifest._asdict()}
     if not manifest.features:
         del content["features"]
     text = json.dumps({**content, "checksum": checksum(content)})
-    files.replace(folder, NAME, [text.encode() + b"\n"], writer)
+    files.replace(folder, NAME, [text.encode() + b"\n"])
 
 
 def read(folder: Folder) -> Manifest | Damage:
@@ -78,13 +79,18 @@ def checksum(content: dict[str, object]) -> int:
 
 
 class Features:
-    """Owns what a shard's manifest lists. Only its tables' thread uses it, with no lock."""
+    """Owns what a shard's manifest lists. The tables' disk calls change that under `_lock`."""
 
     def __init__(self, folder: Folder, manifest: Manifest) -> None:
-        self.manifest, self._folder = manifest, folder
+        self.manifest, self._folder, self._lock = manifest, folder, threading.Lock()
 
-    def add(self, features: Iterable[str], table: Folder) -> Steps[None]:
+    def add(self, features: Collection[str]) -> Steps[None]:
         """Lists any new ones, which must come before a table's first record that uses them."""
-        if (wanted := self.manifest.with_features(features)) != self.manifest:
-            yield from on_disk(write, self._folder, wanted, f".{table.path.name}")
-            self.manifest = self.manifest.with_features(features)
+        if not set(features).issubset(self.manifest.features):
+            yield from on_disk(self._write_with, features)
+
+    def _write_with(self, features: Collection[str]) -> None:
+        with self._lock:
+            wanted = self.manifest.with_features(features)
+            write(self._folder, wanted)
+            self.manifest = wanted

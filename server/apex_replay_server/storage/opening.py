@@ -18,6 +18,7 @@ from apex_replay_server.storage.log import Log
 from apex_replay_server.storage.log_writer import remove_obsolete_files
 from apex_replay_server.storage.manifest import Features, Manifest
 from apex_replay_server.storage.reader import Reader
+from apex_replay_server.storage.records import schema_of
 from apex_replay_server.storage.restore import restore
 
 log = logging.getLogger("apex_replay_server")
@@ -52,7 +53,10 @@ class Opening:
             self._on_damage(found)
             if manifest.NAME in folder.names():
                 _set_aside(folder, "damaged", manifest.NAME)
-        listed = Manifest("", []) if isinstance(found, Damage) else found
+            listed = Manifest("", []).with_features(self._features_in_logs())
+        else:
+            listed = found
+            folder.sync_names()  # a kill may have come just after it was replaced
         others = set(table_names(folder)) - set(tables)
         for name in sorted(others):
             path = folder.path / (TABLE_PREFIX + name)
@@ -70,6 +74,21 @@ class Opening:
             manifest.write(folder, wanted)
         self._features.manifest = wanted
         return opened
+
+    def _features_in_logs(self) -> Iterator[str]:
+        """Those of cleared items too, and of tables that are not set up."""
+        for name in table_names(self._folder):
+            folder = self._folder.child(TABLE_PREFIX + name)
+            reader = Reader(
+                folder,
+                self._shard_index,
+                self._boot_id,
+                lambda _: None,
+                lambda _: self._on_bytes(0),
+            )
+            for parsed in reader.log():
+                if parsed.kind == "items":
+                    yield from schema_of(parsed.record.items).features
 
     def _open(self, table: str, setup: TableSetup, is_stored: bool) -> tuple[Contents, Journal]:
         name = TABLE_PREFIX + table

@@ -19,7 +19,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory import pages
 from apex_replay_server.storage import log, log_writer, state
 from simulated_disk import Disk
-from stored_shard import StoredShard, insert_request
+from stored_shard import StoredShard, has_unlisted_steps, insert_request
 
 SEEDS = range(int(os.environ.get("CRASH_SEEDS", 2)))
 RING, SOFT = {"capacity": 12, "hard_capacity": 12}, {"capacity": 12, "hard_capacity": 18}
@@ -172,6 +172,100 @@ def test_what_was_acknowledged_is_there_exactly_once(seed, options):
         run.rng.choices([run.change, run.save, run.crash], [10, 3, not run.disk.is_full])[0]()
     assert all(run.counts[what] for what in ("write", "sync", "rename", "size 0", "size 12"))
     print(f"\ncrash points: {sum(n for what, n in run.counts.items() if 'size' not in what)}")
+
+
+class StepRun(TableRun):
+    """Three interleaved streams of episodes. A writer goes on after steps that were lost."""
+
+    def __init__(self, seed, options):
+        self.labels = {}  # by id
+        self.streams = [(name, 0) for name in range(3)]  # the episode's name, and its next position
+        super().__init__(seed, options)
+
+    def new_request(self, most, writer_id):
+        ids, stream = [next(self.ids) for _ in range(self.rng.randint(1, most))], 0
+        for each in ids:
+            stream = self.rng.randrange(3) if self.rng.random() < 0.4 else stream
+            (name, position), ends = self.streams[stream], self.rng.random() < 0.15
+            self.labels[each] = (name, position, ends)
+            self.streams[stream] = (name + 3, 0) if ends else (name, position + 1)
+        labels = [self.labels[each] for each in ids]
+        return ids, insert_request(ids, ids, writer_id, ids[0], labels)
+
+    def restarts(self):
+        assert not any(has_unlisted_steps(disk) for pair in self._left for disk in pair)
+        for killed, unpowered in super().restarts():
+            self.check_links(unpowered)
+            yield killed, unpowered
+            self.check_links(killed)  # which has been sent the unanswered request again
+        self.check_links(self.shard)
+
+    def check_links(self, shard):
+        """Two live steps are linked if one follows the other in its episode, and only then."""
+        found = shard.neighbours()
+        ids = {self.labels[each][:2]: each for each in found}
+        wanted = {
+            each: (ids.get((name, at - 1)), ids.get((name, at + 1)))
+            for (name, at), each in ids.items()
+        }
+        assert found == wanted
+        assert shard.table.stats().episodes == sum(not before for before, _ in wanted.values())
+        self.counts["links"] += sum(bool(before) for before, _ in wanted.values())
+
+
+@pytest.mark.parametrize(
+    ("seed", "options", "turns"),
+    [
+        pytest.param(0, SOFT | {"trim_every": 2}, 20, id="short"),
+        *(
+            pytest.param(seed, options, 60, marks=pytest.mark.slow, id=f"{seed}-{name}")
+            for seed in SEEDS[1:]
+            for name, options in {"ring": RING, "soft": SOFT | {"trim_every": 2}}.items()
+        ),
+    ],
+)
+def test_steps_keep_their_links_and_gain_no_others(seed, options, turns):
+    run = StepRun(seed, options)
+    for run.disk.is_full in (True, False, False):  # the first to be stored changes the format
+        request = run.new_request(15, 1)
+        assert bool(run.shard.insert(request[1]).unwritten) == run.disk.is_full
+        run.check(request)
+    for turn in range(turns):
+        run.disk.is_full = turn % 20 >= 17
+        run.rng.choices([run.change, run.save, run.crash], [10, 3, not run.disk.is_full])[0]()
+    assert run.counts["links"] > 100
+    points = sum(n for what, n in run.counts.items() if "size" not in what and what != "links")
+    print(f"\ncrash points: {points}")
+
+
+def first_steps():
+    return insert_request([1, 2], [1, 1], 1, 1, [(7, 0, False), (7, 1, False)])
+
+
+def test_a_change_of_format_that_a_kill_cut_short_outlasts_a_later_loss_of_power():
+    shard, killed = StoredShard(disk := Disk(), **RING), []
+    disk.on_step = lambda _: killed.append(disk.killed())
+    shard.insert(first_steps())
+    assert len(killed) > 5
+    for left in killed:
+        shard = StoredShard(left, **RING)
+        shard.insert(first_steps())
+        shard.save()
+        assert not any(has_unlisted_steps(left.unpowered(random.Random(n))) for n in range(20))
+
+
+@pytest.mark.parametrize("fault", ["is_full", "failing_syncs"])
+def test_steps_are_not_taken_until_the_format_can_be_changed(fault):
+    shard = StoredShard(disk := Disk(), **RING)
+    names = disk.folder().child("shard-0-of-1").names
+    before = names()
+    setattr(disk, fault, True)
+    assert shard.insert(first_steps()).unwritten
+    assert (names(), shard.items()) == (before, {})
+    setattr(disk, fault, False)
+    assert shard.insert(first_steps()).first_key
+    assert not has_unlisted_steps(disk)
+    assert StoredShard(disk.killed(), **RING).neighbours() == {1: (None, 2), 2: (1, None)}
 
 
 class QueueRun(Crashes):

@@ -20,28 +20,33 @@ from apex_replay_server.storage.files import Damaged
 from apex_replay_server.storage.verifying import Findings, verify_shard
 from fuzzing import damaged, with_odd_values
 from simulated_disk import Disk, File
-from stored_shard import StoredShard, insert_request
+from stored_shard import StoredShard, has_unlisted_steps, insert_request
 from support import contents, run_command
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 100))
 SHARD, TABLE = "shard-0-of-1", "table-replay"
 
 
-def filled(**options):
+def filled(has_steps=False, **options):
     """A disk with every kind of file, and its items. The last insert has not been synced."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(log, "MIN_SEGMENT_BYTES", 1500)
         shard = StoredShard(disk := Disk(), **options)
         for start in range(1, 37, 4):
             ids = range(start, start + 4)
-            shard.insert(insert_request(ids, ids, 7, start))
+            shard.insert(insert_request(ids, ids, 7, start, has_steps and labels_of(ids)))
             if options:
                 shard.draw(3, pb.Reader(id=1, used=start // 4, kept=start // 4 * 3))
         shard.served.set_priorities(np.array([shard.table.first_key]), np.array([0.5]))
         shard.served.params.publish(pb.Node(dtype="uint8", shape=[4]), [b"ab", b"cd"], 0)
         shard.save()
-        shard.insert(insert_request([37, 38], [37, 38], 7, 37))
+        shard.insert(insert_request([37, 38], [37, 38], 7, 37, has_steps and labels_of([37, 38])))
     return disk, shard.items()
+
+
+def labels_of(ids):
+    """Episodes of 15 steps."""
+    return [(each // 15, each % 15, each % 15 == 14) for each in ids]
 
 
 def entries(disk, name):
@@ -123,6 +128,49 @@ def test_a_salvage_can_be_killed_at_any_step():
         assert wanted.keys() - {37, 38} <= found.keys() <= wanted.keys()
 
 
+def test_a_salvage_never_joins_the_steps_on_either_side_of_a_lost_record():
+    whole, items = filled(has_steps=True)
+    harmed = 0
+    for name, file in entries(whole, "head").items():
+        for frame in files.frames(io.BytesIO(file.data)) if name.startswith("log") else ():
+            disk, data = whole.killed(), bytearray(file.data)
+            data[frame.end - 1] ^= 1
+            entries(disk, name)[name] = File(bytes(data))
+            assert damage_found(disk)
+            found = StoredShard(disk, salvage=True).neighbours()
+            assert 0 < len(items) - len(found) <= 4
+            for each, pair in found.items():
+                near = (each - 1, each + 1)
+                assert pair == tuple(
+                    n if n in found and n // 15 == each // 15 else None for n in near
+                )
+            assert StoredShard(disk).neighbours() == found
+            harmed += 1
+    assert harmed == 10
+
+
+@pytest.mark.parametrize("table", ["in use", "just cleared", "left out"])
+def test_a_salvaged_manifest_lists_the_features_of_every_log(table):
+    disk, _ = filled(has_steps=True)
+    shard = entries(disk, "manifest.json")
+    if table == "just cleared":
+        StoredShard(disk).clear()
+    elif table == "left out":
+        shard["table-other"] = shard.pop(TABLE)
+    del shard["manifest.json"]
+    StoredShard(disk, salvage=True)
+    assert not has_unlisted_steps(disk)
+
+
+def test_a_salvaged_manifest_stays_at_format_1_without_steps():
+    disk, _ = filled()
+    shard = entries(disk, "manifest.json")
+    shard["table-other"] = shard[TABLE].left(None)
+    del shard["manifest.json"]
+    StoredShard(disk, salvage=True)
+    assert json.loads(entries(disk, "manifest.json")["manifest.json"].data)["format"] == 1
+
+
 def test_a_torn_last_write_is_cut_off_and_logged(caplog):
     disk, items = filled()
     name = max(name for name in NAMES if name.startswith("log"))
@@ -190,9 +238,10 @@ def with_a_sound_checksum(rng, name, data):
 
 @pytest.mark.slow
 @pytest.mark.timeout(180 + ROUNDS)
-@pytest.mark.parametrize("options", [{}, {"sampler": "fifo"}], ids=["table", "queue"])
-def test_the_reader_withstands_any_file(options):
-    (whole, items), refused = filled(**options), 0
+@pytest.mark.parametrize("kind", ["table", "queue", "steps"])
+def test_the_reader_withstands_any_file(kind):
+    options = {"sampler": "fifo"} if kind == "queue" else {}
+    (whole, items), refused = filled(kind == "steps", **options), 0
     names = [
         name for name, file in entries(whole, "head").items() if file.data and name != "reserve"
     ]
