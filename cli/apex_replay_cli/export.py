@@ -20,7 +20,7 @@ from apex_replay_cli.progress import showing
 @click.option("--force", is_flag=True, help="Replace FILE if it exists.")
 @connection_flags(timeout_s=20.0)
 def command(address: str, file: Path, connection: Connection, force: bool) -> None:
-    """Writes a table's items and priorities, oldest first, to an .npz file.
+    """Writes a table's items, priorities and episodes, oldest first, to an .npz file.
 
     The table is not changed, and may be in use: items that are trimmed meanwhile are left out.
     """

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import click
 
 import apex_replay as ar
-from apex_replay._transfer.import_ import Import
+from apex_replay._transfer.import_ import Import, Page
 from apex_replay_cli.connection import Connection, connection_flags
 from apex_replay_cli.npz.dataset import Dataset
 from apex_replay_cli.npz.selection import listed
 from apex_replay_cli.progress import Progress, showing
-from apex_replay_proto.arrays import Array
 
 
 @click.command("import")
@@ -31,6 +29,11 @@ from apex_replay_proto.arrays import Array
     multiple=True,
     help="Give an array, or the group OLD/..., another name; repeatable.",
 )
+@click.option(
+    "--episodes",
+    is_flag=True,
+    help="The rows are steps. An episode ends at terminated or truncated, and with its file.",
+)
 @connection_flags(timeout_s=20.0)
 def command(
     address: str,
@@ -39,6 +42,7 @@ def command(
     priority: str | None,
     skip: tuple[str, ...],
     rename: tuple[str, ...],
+    episodes: bool,
 ) -> None:
     """Adds the items of .npz files to a table: exports, or any arrays with a row for each item.
 
@@ -46,7 +50,7 @@ def command(
     named obs/camera becomes the field obs.camera. Entries with no rows, such as gamma=0.99, are
     left out. All files are checked first, so a bad one changes nothing.
     """
-    dataset = Dataset(file, priority, skip, rename)
+    dataset = Dataset(file, priority, skip, rename, episodes)
     if dataset.without_rows:
         click.echo(f"left out, having no rows: {listed(dataset.without_rows)}", err=True)
     if not set(skip).issuperset(dataset.skipped):
@@ -65,6 +69,12 @@ def command(
     )
     files = f" from {len(dataset.files):,} files" if len(dataset.files) > 1 else ""
     click.echo(f"imported {inserting.done:,} items{files}, with {sources}")
+    if dataset.breaks:
+        click.echo(
+            f"Warning: {dataset.breaks:,} episodes end with no flag, where obs is not the "
+            "next_obs of the row before",
+            err=True,
+        )
     if before.size + inserting.done > before.capacity:
         click.echo(
             f"Warning: trims keep only the newest {before.capacity:,}, the capacity", err=True
@@ -80,19 +90,17 @@ class _Phase:
     def __init__(
         self,
         name: str,
-        take: Callable[[dict[str, Any], Array | None, bool], None],
+        take: Callable[[Page], None],
         total: int,
         progress: Progress,
     ) -> None:
         self._name, self._take, self._total, self._progress = name, take, total, progress
         self.done = self._in_flight = 0
 
-    def __call__(
-        self, items: int, data: dict[str, Any], priorities: Array | None, are_final: bool
-    ) -> None:
-        self._in_flight = items
-        self._take(data, priorities, are_final)
-        self.done, self._in_flight = self.done + items, 0
+    def __call__(self, page: Page) -> None:
+        self._in_flight = page.items
+        self._take(page)
+        self.done, self._in_flight = self.done + page.items, 0
         self._progress(self._name, self.done / self._total, f"{self.done:,} items")
 
     def outcome(self) -> str:

@@ -28,6 +28,7 @@ _INTERVAL_S = 1.0
 _COUNT = "{:,.0f}".format
 _ROWS: tuple[_Row, ...] = (
     ("items", "size", _COUNT),
+    ("episodes", "episodes", _COUNT),
     ("stored", "size_bytes", units.size),
     ("on disk", "disk_bytes", units.size),
     ("inserted", "inserted", _COUNT),
@@ -44,6 +45,7 @@ _ROWS: tuple[_Row, ...] = (
     ("process memory", "resident_bytes", units.size),
     ("kernels", "kernels", str),
 )
+_SHOWN_IF_ANY = ("episodes", "disk_bytes")
 _SHARDS_SIDE_BY_SIDE = 4
 
 
@@ -145,7 +147,7 @@ def _view(report: Report, is_short: bool = False) -> Group:
     columns = [("total" if up == shards else "shards up", report)] + [
         (f"shard {index}", shard) for index, shard in enumerate(report["shards"])
     ]
-    rows = [row for row in _ROWS if row[1] != "disk_bytes" or report.get("disk_bytes")]
+    rows = [row for row in _ROWS if row[1] not in _SHOWN_IF_ANY or report.get(row[1])]
     step = _SHARDS_SIDE_BY_SIDE + 1
     return Group(
         *essentials.verdict(report),

@@ -3,7 +3,6 @@
 import gzip
 import io
 import pickle
-import re
 import tempfile
 import tracemalloc
 import zipfile
@@ -11,40 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
-import apex_replay as ar
 from apex_replay._writing.inserter import Inserter
-from apex_replay_cli import import_
 from apex_replay_cli.npz import reader
 from support import assert_same, contents
 
 SAVERS = [np.savez, np.savez_compressed]
-
-
-@pytest.fixture
-def run_import(address, tmp_path, monkeypatch):
-    """Imports into an empty table, from the test's folder, and returns the output."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        result = CliRunner().invoke(import_.command, [address, *arguments], catch_exceptions=False)
-        assert result.exit_code == 0, result.output
-        return result.output
-
-    return run
-
-
-@pytest.fixture
-def refused(run_import, client):
-    """Asserts that an import is refused with this text, and inserts nothing."""
-
-    def check(message, *arguments):
-        with pytest.raises(ar.InvalidInput, match=re.escape(message)):
-            run_import(*arguments)
-        assert client.info().inserted == 0
-
-    return check
 
 
 def test_entries_with_no_rows_are_left_out_and_named(run_import, address):
@@ -234,7 +205,7 @@ def test_an_array_in_fortran_order_is_never_whole_in_memory(tmp_path, monkeypatc
     tracemalloc.start()
     try:
         with reader.reading(tmp_path / "d.npz", {"obs": "obs"}, None) as file:
-            total = sum(data["obs"].sum() for _, data, _ in file.pages(50))
+            total = sum(page.data["obs"].sum() for page in file.pages(50))
         _, peak_bytes = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

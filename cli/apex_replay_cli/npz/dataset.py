@@ -9,16 +9,14 @@ from typing import Any
 import numpy as np
 
 from apex_replay._transfer.export import page_items
+from apex_replay._transfer.import_ import Page
+from apex_replay_cli.npz.episodes import EpisodeFinder
 from apex_replay_cli.npz.layout import FileLayout
 from apex_replay_cli.npz.reader import array_names, naming, reading
 from apex_replay_cli.npz.selection import select
-from apex_replay_proto.arrays import Array
 from apex_replay_proto.codec.schema import Nest, Schema, difference, path_name
 from apex_replay_proto.codec.schema import Path as FieldPath
 from apex_replay_proto.errors import InvalidInput
-
-# Takes a page's number of items, its data, its priorities, and whether those are a table's own.
-Consumer = Callable[[int, dict[str, Any], Array | None, bool], None]
 
 
 class Dataset:
@@ -27,6 +25,7 @@ class Dataset:
     Attributes:
         skipped, without_rows: the entries that are left out, by their names in the files.
         priorities: the arrays that hold them, and None if a file has none.
+        breaks: the episodes that the last `read` ended with no flag, since obs did not follow on.
     """
 
     def __init__(
@@ -35,6 +34,7 @@ class Dataset:
         priority: str | None,
         skip: Iterable[str],
         rename: Iterable[str],
+        has_episodes: bool,
     ) -> None:
         self.files = _files(paths)
         names = dict.fromkeys(name for file in self.files for name in array_names(file))
@@ -43,11 +43,12 @@ class Dataset:
         self.skipped = [name for name in names if name not in self._new_names]
         self.without_rows: dict[str, None] = {}
         self.priorities: dict[str | None, None] = {}
-        self.items = 0
+        self.items = self.breaks = 0
+        self._has_episodes = has_episodes
         self._first: tuple[Path, FileLayout] | None = None
         self._dtypes: dict[FieldPath, np.dtype[Any]] = {}
         for file in self.files:
-            with reading(file, self._new_names, self._priority) as reader:
+            with reading(file, self._new_names, self._priority, has_episodes) as reader:
                 self.without_rows |= dict.fromkeys(reader.without_rows)
                 self.items += reader.items
                 if reader.items:
@@ -55,6 +56,11 @@ class Dataset:
 
     def _add(self, file: Path, layout: FileLayout) -> None:
         self._first = first_file, first = self._first or (file, layout)
+        if layout.schema.has_episodes != first.schema.has_episodes:
+            raise InvalidInput(
+                f"of it and {first_file}, only one has episodes; add --episodes if both hold "
+                "steps, or import them into two tables"
+            )
         if _without_dtypes(layout.schema) != _without_dtypes(first.schema):
             dtypes = {field.path: field.dtype for field in first.schema.fields}
             fields = [f._replace(dtype=dtypes.get(f.path, f.dtype)) for f in layout.schema.fields]
@@ -65,22 +71,24 @@ class Dataset:
             self._dtypes[path] = np.promote_types(self._dtypes.get(path, dtype), dtype)
         self.priorities[layout.priority] = None
 
-    def read(self, consume: Consumer) -> None:
+    def read(self, consume: Callable[[Page], None]) -> None:
         """Passes on every page. An InvalidInput of `consume` is given the file and the row."""
         if self._first is None:
             return
         _, first = self._first
-        template = first.nested(dict.fromkeys(first.columns))
+        template, self.breaks = first.nested(dict.fromkeys(first.columns)), 0
         for file in self.files:
-            with reading(file, self._new_names, self._priority) as reader:
-                layout, row = reader.layout, 0
-                for items, data, priorities in reader.pages(page_items(layout.schema)):
+            with reading(file, self._new_names, self._priority, self._has_episodes) as reader:
+                schema, finder, row = reader.layout.schema, EpisodeFinder(reader.makes_next_obs), 0
+                for page in reader.pages(page_items(schema)):
                     try:
-                        consume(items, self._like(template, data), priorities, layout.is_exported)
+                        page = page._replace(data=self._like(template, page.data))
+                        consume(finder.named(page) if schema.has_episodes else page)
                     except InvalidInput as error:
                         where = f"counting from row {row:,}, " if row else ""
                         raise InvalidInput(f"{where}{error}") from None
-                    row += items
+                    row += page.items
+                self.breaks += finder.breaks
 
     def _like(self, template: Any, data: Any, path: FieldPath = ()) -> Any:
         """`data` with its keys in the order of `template`'s, and in the files' common dtypes."""

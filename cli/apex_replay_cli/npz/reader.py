@@ -2,18 +2,22 @@
 
 import collections
 import contextlib
+import itertools
 import shlex
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
+import numpy as np
+
+from apex_replay._transfer.import_ import Page
 from apex_replay_cli.npz import foreign
 from apex_replay_cli.npz.column import Column
 from apex_replay_cli.npz.layout import MANIFEST, FileLayout
-from apex_replay_proto.arrays import Array
+from apex_replay_cli.npz.selection import is_within
+from apex_replay_proto.arrays import Array, Ints
 from apex_replay_proto.codec.schema import DTYPES
 from apex_replay_proto.errors import InvalidInput, ReplayError
 
@@ -31,6 +35,7 @@ class Reader:
     Attributes:
         items: how many rows its arrays have.
         without_rows: the entries that are left out for having none, by their names in the file.
+        makes_next_obs: its obs has one more row than that, and each page gets a next_obs from it.
     """
 
     def __init__(
@@ -38,6 +43,7 @@ class Reader:
         path: Path,
         new_names: Mapping[str, str],
         priority: str | None,
+        has_episodes: bool,
         stack: contextlib.ExitStack,
     ) -> None:
         """Only the arrays in `new_names` are read. `priority` is one of the new names."""
@@ -48,37 +54,88 @@ class Reader:
             if name in new_names
         }
         manifest = columns.pop(MANIFEST, None)
-        counts = collections.Counter(column.rows for column in columns.values() if column.rows)
-        self.items = max(counts, key=lambda rows: (counts[rows], rows), default=0)
+        self._longer = _obs_with_extra_row(columns, new_names) if has_episodes else []
+        self.makes_next_obs = bool(self._longer)
+        self.items = _usual_rows([c for c in columns.values() if c not in self._longer])
         self.without_rows = [name for name, c in columns.items() if _has_no_rows(c, self.items)]
         kept = [column for name, column in columns.items() if name not in self.without_rows]
         if self.without_rows and not kept:
             raise InvalidInput("it has only single values, and no array with a row for each item")
-        _check_columns(kept, self.items)
+        _check_columns(kept, self.items, self._longer)
         self._columns: dict[str, Column] = {}
         for column in kept:
             name = new_names[column.name]
             if (other := self._columns.setdefault(name, column)) is not column:
                 raise InvalidInput(f"--rename makes {name!r} of {other.name!r} and {column.name!r}")
         arrays = {name: column.row for name, column in self._columns.items()}
+        arrays |= {f"next_{new_names[column.name]}": column.row for column in self._longer}
         if manifest is None:
-            self.layout = FileLayout.from_names(arrays, priority)
+            self.layout = FileLayout.from_names(arrays, priority, has_episodes)
         elif priority is not None:
             raise InvalidInput("it is an export, which has its priorities; leave out --priority")
         else:
             _check_columns([manifest], manifest.rows)
             data = manifest.read(min(manifest.rows, _MAX_MANIFEST_BYTES)).tobytes()
             self.layout = FileLayout.from_manifest(data, arrays)
+            if has_episodes and not self.layout.schema.has_episodes:
+                raise InvalidInput(
+                    "it is an export of a table without episodes, so its rows need not follow "
+                    "each other; leave out --episodes"
+                )
 
-    def pages(self, rows: int) -> Iterator[tuple[int, dict[str, Any], Array | None]]:
-        """The number of items, their data and their priorities, for each page."""
+    def pages(self, rows: int) -> Iterator[Page]:
         layout = self.layout
         window_pages = max(_WINDOW_BYTES // (rows * layout.schema.item_bytes), 1)
         pages = {name: column.pages(rows, window_pages) for name, column in self._columns.items()}
+        longer = [name for name, column in self._columns.items() if column in self._longer]
+        pages |= {name: _with_next_row(pages[name]) for name in longer}
         for start in range(0, self.items, rows):
             arrays = {name: next(own) for name, own in pages.items()}
-            priorities = arrays[layout.priority] if layout.priority else None
-            yield min(rows, self.items - start), layout.nested(arrays), priorities
+            for name in longer:
+                arrays[name], arrays[f"next_{name}"] = arrays[name][:-1], arrays[name][1:]
+            yield Page(
+                min(rows, self.items - start),
+                layout.nested(arrays),
+                arrays[layout.priority] if layout.priority else None,
+                layout.is_exported,
+                _integers(arrays, layout.episode),
+                _integers(arrays, layout.position),
+            )
+
+
+def _usual_rows(columns: Collection[Column]) -> int:
+    counts = collections.Counter(column.rows for column in columns if column.rows)
+    return max(counts, key=lambda rows: (counts[rows], rows), default=0)
+
+
+def _obs_with_extra_row(
+    columns: Mapping[str, Column], new_names: Mapping[str, str]
+) -> list[Column]:
+    """The arrays of obs, if they end with the observation after the last step."""
+    obs = [column for name, column in columns.items() if is_within(new_names[name], "obs")]
+    steps = _usual_rows([column for column in columns.values() if column not in obs])
+    has_next_obs = any(is_within(new_names[name], "next_obs") for name in columns)
+    is_longer = steps and not has_next_obs and all(column.rows == steps + 1 for column in obs)
+    return obs if is_longer else []
+
+
+def _with_next_row(pages: Iterator[Array]) -> Iterator[Array]:
+    """Each page, followed by the first row of the next."""
+    for page, following in itertools.pairwise(itertools.chain(pages, [None])):
+        assert page is not None
+        yield page if following is None else np.concatenate([page, following[:1]])
+
+
+def _integers(arrays: Mapping[str, Array], name: str | None) -> Ints | None:
+    if name is None:
+        return None
+    array = arrays[name]
+    if array.dtype.kind not in "iu" or array.size != len(array):
+        raise InvalidInput(
+            f"{name!r} says where each step belongs, so it must be one integer for each row, but "
+            f"has dtype {array.dtype} and rows of shape {array.shape[1:]}; --rename it to store it"
+        )
+    return array.reshape(-1).astype(np.int64)
 
 
 def _has_no_rows(column: Column, items: int) -> bool:
@@ -88,7 +145,9 @@ def _has_no_rows(column: Column, items: int) -> bool:
     return not column.dtype.hasobject or column.size_bytes <= max(items, _SMALL_PICKLE_BYTES)
 
 
-def _check_columns(columns: Collection[Column], items: int) -> None:
+def _check_columns(
+    columns: Collection[Column], items: int, longer: Collection[Column] = ()
+) -> None:
     """Names every array that cannot be a field, so that one more run is enough."""
     usual = next((column.name for column in columns if column.rows == items), "")
     problems = {}
@@ -100,7 +159,7 @@ def _check_columns(columns: Collection[Column], items: int) -> None:
             )
         elif column.dtype.name not in DTYPES:
             problems[column.name] = f"has dtype {column.dtype}"
-        elif column.rows != items:
+        elif column.rows != items + (column in longer):
             problems[column.name] = f"has {column.rows:,} rows, but {usual!r} has {items:,}"
     if problems:
         causes = "; ".join(f"{name!r} {problem}" for name, problem in problems.items())
@@ -131,9 +190,11 @@ def array_names(path: Path) -> list[str]:
 
 
 @contextlib.contextmanager
-def reading(path: Path, new_names: Mapping[str, str], priority: str | None) -> Iterator[Reader]:
+def reading(
+    path: Path, new_names: Mapping[str, str], priority: str | None, has_episodes: bool = False
+) -> Iterator[Reader]:
     with naming(path), contextlib.ExitStack() as stack:
-        yield Reader(path, new_names, priority, stack)
+        yield Reader(path, new_names, priority, has_episodes, stack)
 
 
 @contextlib.contextmanager

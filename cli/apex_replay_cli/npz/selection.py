@@ -38,7 +38,7 @@ def _renames(names: Collection[str], pairs: Iterable[str]) -> dict[str, str]:
         old, _, new = (part.removesuffix("/") for part in pair.rpartition("="))
         if not old or not all(new.split("/")) or MANIFEST in (old, new):
             raise InvalidInput(f"--rename is {pair!r}, but must be OLD=NEW, as in rew=reward")
-        if not any(_is_within(name, old) for name in names):
+        if not any(is_within(name, old) for name in names):
             raise InvalidInput(f"there is no array {old!r} to rename, only {listed(names)}")
         if renames.setdefault(old, new) != new:
             raise InvalidInput(f"--rename gives {old!r} two names, {renames[old]!r} and {new!r}")
@@ -46,9 +46,9 @@ def _renames(names: Collection[str], pairs: Iterable[str]) -> dict[str, str]:
 
 
 def _renamed(name: str, renames: dict[str, str]) -> str:
-    old = max((old for old in renames if _is_within(name, old)), key=len, default=None)
+    old = max((old for old in renames if is_within(name, old)), key=len, default=None)
     return name if old is None else renames[old] + name.removeprefix(old)
 
 
-def _is_within(name: str, group: str) -> bool:
+def is_within(name: str, group: str) -> bool:
     return name == group or name.startswith(f"{group}/")

@@ -29,14 +29,14 @@ _Pieces = list[tuple[int, int]]
 def write(
     path: Path, layout: FileLayout, pages: Iterable[list[Array]], report: Callable[[float], None]
 ) -> int:
-    """Each page has the fields, then the priorities. Returns the number of items.
+    """Each page has the fields, then the layout's added arrays. Returns the number of items.
 
     After the last page, `report` is told the share of the file that is written so far.
     """
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with tempfile.TemporaryFile(dir=path.parent) as spool:
-            items, pieces = _spool(pages, len(layout.columns) + 1, spool)
+            items, pieces = _spool(pages, len(layout.columns) + len(layout.added), spool)
             with zipfile.ZipFile(partial, "x", compresslevel=1) as archive:
                 _fill(archive, layout, items, pieces, spool, report)
         partial.replace(path)
@@ -65,11 +65,14 @@ def _fill(
     spool: IO[bytes],
     report: Callable[[float], None],
 ) -> None:
-    fields = [*layout.schema.fields, Field((), DTYPES["float64"], ())]
+    # The added arrays get paths that no field has: those start with a name.
+    added = [Field((i,), DTYPES["int64" if i else "float64"], ()) for i in range(len(layout.added))]
     done, total = 0, spool.tell()
-    arrays = zip([*layout.columns, layout.priority], fields, pieces, strict=True)
+    arrays = zip(
+        [*layout.columns, *layout.added], [*layout.schema.fields, *added], pieces, strict=True
+    )
     by_path = {field.path: (name, field, own) for name, field, own in arrays}
-    for path in (*layout.schema.nest.paths_in_key_order(), ()):
+    for path in (*layout.schema.nest.paths_in_key_order(), *(field.path for field in added)):
         name, field, own = by_path[path]
         is_small = sum(size for _, size in own) < _COMPRESSIBLE * items * field.size_bytes
         archive.compression = zipfile.ZIP_DEFLATED if is_small else zipfile.ZIP_STORED

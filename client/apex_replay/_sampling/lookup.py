@@ -23,6 +23,7 @@ class Page(NamedTuple):
     keys: Ints
     priorities: Floats
     data: dict[str, Any]
+    episodes: Ints | None  # of steps: a row for each, with its episode's name and its position
 
 
 def get(cluster: Cluster, keys: Ints, recycler: Recycler, deadline: Deadline) -> dict[str, Any]:
@@ -62,7 +63,10 @@ def scan(
             columns = Columns(schema, len(keys), Recycler())
             columns.fill(call.blocks(), len(keys), None)
         priorities = from_bytes("priorities", head.priorities, np.float64, len(keys))
-        return Page(keys, priorities, columns.data())
+        episodes = None
+        if schema.has_episodes:
+            episodes = from_bytes("episodes", head.episodes, np.int64, 2 * len(keys)).reshape(-1, 2)
+        return Page(keys, priorities, columns.data(), episodes)
 
     return cluster.persist(link, read, deadline)
 

@@ -41,7 +41,10 @@ class Export:
         self.schema = cluster.schema
 
     def pages(self, report: Callable[[int], None]) -> Iterator[list[Array]]:
-        """Each has the fields, then the priorities. `report` is told the items so far."""
+        """Each has the fields, then the priorities, then any episodes' names and positions.
+
+        `report` is told the items so far.
+        """
         cluster, done = self._client._cluster, 0
         left = {link: stats.size for link, stats in self._stats.items() if stats.size}
         from_key, step = dict.fromkeys(left, 0), page_items(self.schema)
@@ -59,5 +62,9 @@ class Export:
                 del left[link]
             if count:
                 from_key[link], done = int(page.keys[count - 1]) + keys.STEP, done + count
-                yield [a[:count] for a in (*nests.flatten(page.data, ())[1], page.priorities)]
+                arrays = [*nests.flatten(page.data, ())[1], page.priorities]
+                if page.episodes is not None:
+                    # An episode that went on at another shard kept its name, but is a new one.
+                    arrays += [page.episodes[:, 0] ^ link.index, page.episodes[:, 1].copy()]
+                yield [array[:count] for array in arrays]
                 report(done)

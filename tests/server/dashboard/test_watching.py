@@ -247,6 +247,17 @@ def test_counters_start_anew_where_a_data_directory_restores_them(serve, tmp_pat
     assert metrics_when(server)["inserted_items_total", "0", "replay"] == 23
 
 
+def test_a_table_of_steps_shows_its_episodes(serve):
+    server = serve(http_port=0)
+    with ar.Client(server.address) as client:
+        client.insert({"x": np.arange(20)}, episode=np.arange(20) % 3)
+    metrics_when(server, lambda found: found["episodes", "0", "replay"] == 3)
+    state = state_when(server, lambda state: state["top_items"])
+    assert (state["shards"][0]["episodes"], len(state["top_items"])) == (3, 8)
+    lines = run_command("status", server.address).stdout.splitlines()
+    assert ["episodes", "3", "3"] in [line.split() for line in lines]
+
+
 def test_no_counter_falls_at_a_clear(serve):
     server = serve(capacity=10, http_port=0)
     with ar.Client(server.address) as client:

@@ -56,6 +56,7 @@ _OF_SHARDS: dict[str, tuple[str, Callable[[monitor_pb2.ObserveResponse], float]]
 }
 _OF_TABLES: dict[str, tuple[str, Callable[[_Part], float | None]]] = {
     "size_items": ("Live items.", lambda p: p.stats.size),
+    "episodes": ("Episodes with a live step, in a table of steps.", lambda p: p.stats.episodes),
     "capacity_items": ("The shard's share.", lambda p: p.shard.portion(p.settings.capacity)),
     "size_bytes": ("Stored size of the live items.", lambda p: p.stats.size_bytes),
     "max_bytes": ("The shard's share; past it the oldest items go.", lambda p: p.seen.max_bytes),

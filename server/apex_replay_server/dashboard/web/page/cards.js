@@ -47,11 +47,14 @@ function fill(state) {
   const { capacity, sampler, alpha } = settings;
   show("#size", units.whole(report.size));
   const partly = coverage(state);
-  show("#capacity", partly ? `items ${partly}` : `of ${units.count(capacity)} items`);
+  const episodes = sum(shards.map((shard) => shard.episodes));
+  const noun = episodes ? "steps" : "items";
+  show("#capacity", partly ? `${noun} ${partly}` : `of ${units.count(capacity)} ${noun}`);
   show("#fill-bar", bar(report.size / ((capacity * report.shards_up) / shards.length)));
   const stored = units.size(sum(shards.map((shard) => shard.size_bytes)));
   const exponent = ["proportional", "rank"].includes(sampler) ? `, alpha ${alpha}` : "";
-  show("#sampler", `${stored} stored · ${sampler}${exponent}`);
+  const held = episodes ? `${units.whole(episodes)} episode${episodes > 1 ? "s" : ""} · ` : "";
+  show("#sampler", `${held}${stored} stored · ${sampler}${exponent}`);
 }
 
 // The series as points. Each also has its `near` past, ten seconds or so, which rates are over.
@@ -183,6 +186,9 @@ function shards({ shards, settings }) {
     ["Process", "number", (s) => [units.size(s.resident_bytes)]],
     ["CPU", "number", (s) => [units.percent(s.cores), s.kernels === "c" ? "" : small("NumPy")]],
   ];
+  if (shards.some((shard) => shard.episodes)) {
+    columns.push(["Episodes", "number", (s) => [units.count(s.episodes)]]);
+  }
   if (shards.some((shard) => shard.disk_bytes || shard.disk_problem)) {
     const failing = () => html("span", { class: "problem" }, "Failing");
     const disk = (s) => [s.disk_problem ? failing() : units.size(s.disk_bytes)];
