@@ -188,3 +188,51 @@ def test_the_standard_health_check_answers(channel):
     watch = channel.unary_stream("/grpc.health.v1.Health/Watch")(b"")
     assert next(watch) == serving
     watch.cancel()
+
+
+@pytest.fixture
+def insert_steps(stub):
+    """Inserts one block of steps with these runs, and returns the response."""
+    schema = pb.Node(kind=pb.Node.STEPS, children=[ID])
+    schema_id = stub.Register(pb.RegisterRequest(schema=schema)).schema_id
+
+    def insert(ids, runs):
+        records, runs = np.array(ids, "<i8").tobytes(), np.array(runs, "<i8").tobytes()
+        block = pb.Block(count=len(ids), records=records, runs=runs)
+        return next(stub.Insert(iter([pb.InsertRequest(schema_id=schema_id, blocks=[block])])))
+
+    return insert
+
+
+def test_steps_and_a_window(stub, insert_steps):
+    insert_steps([1, 2, 11], [[77, 0, 2, 0], [88, 0, 1, 0]])
+    insert_steps([3, 13], [[77, 2, 1, 1], [88, 2, 1, 0]])  # the step 12 was lost
+    window = pb.Window(sequence={"length": 3})
+    request = pb.SampleRequest(counts=[5], plain=True, window=window, features=["episodes"])
+    (drawn,) = stub.Sample(request)
+    found = np.frombuffer(drawn.blocks[0].records, [("id", "<i8", 3), ("mask", "?", 3)])
+    assert sorted(found["id"].tolist()) == [[1, 2, 3], [2, 3, 0], [3, 0, 0], [11, 0, 0], [13, 0, 0]]
+    assert (found["mask"] == (found["id"] > 0)).all()
+    assert (drawn.stats.episodes, drawn.has_cut_window) == (3, True)
+    request.ClearField("features")
+    with pytest.raises(grpc.RpcError, match="must list 'episodes'"):
+        list(stub.Sample(request))
+
+
+@pytest.mark.parametrize(
+    "runs",
+    [
+        [],
+        [7, 0, 2],
+        [[7, 0, 1, 0]],
+        [[7, -1, 2, 0]],
+        [[7, 2**63 - 1, 2, 0]],
+        [[7, 0, 2, 2]],
+        [[7, 0, 3, 0], [8, 0, -1, 0]],
+        [[7, 0, 2, 0], [8, 0, 0, 0]],
+    ],
+)
+def test_runs_that_do_not_fit_their_block_are_refused(insert_steps, runs):
+    refused = insert_steps([1, 2], runs)
+    assert "runs" in refused.refusal
+    assert (refused.stats.size, refused.stats.episodes) == (0, 0)

@@ -4,11 +4,14 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import apex_replay as ar
+from apex_replay_server import Server
 from building import MAIN_JOB, attempt, need, run, users_environment
 from installation import CONSTRAINTS, Installation
-from support import ROOT, missing, running
+from support import ROOT, assert_same, contents, missing, run_command, running
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -62,3 +65,59 @@ def test_a_client_of_one_works_with_a_service_of_the_other(pythons, tmp_path, cl
         for each in (tables, queue):
             each.terminate()
             assert "Traceback" not in each.communicate(timeout=30)[1]
+
+
+@pytest.fixture
+def release(pythons, tmp_path):
+    """Runs the release's Python with these arguments."""
+    return lambda *arguments: attempt(pythons["release"], "-I", *arguments, cwd=tmp_path)
+
+
+@pytest.fixture
+def old_service(pythons, tmp_path):
+    command = [pythons["release"], "-I", "-m", "apex_replay_cli", "serve", "--port", 0]
+    with running(command, cwd=tmp_path, env=users_environment()) as process:
+        yield process.stdout.readline().split()[-1]
+
+
+def test_the_releases_export_and_snapshot_open_whole(release, old_service, serve, tmp_path):
+    data = {"obs": (np.arange(60.0).reshape(20, 3), np.ones((20, 700), np.uint8))}
+    with ar.Client(old_service) as client:
+        client.insert(data, np.arange(20))
+    assert release("-m", "apex_replay_cli", "export", old_service, "items.npz").returncode == 0
+    assert release("-m", "apex_replay_cli", "snapshot", old_service, "copy").returncode == 0
+    imported, restored = serve().address, serve(data_dir=tmp_path / "copy").address
+    assert run_command("import", imported, tmp_path / "items.npz").returncode == 0
+    for address in (imported, restored):
+        assert_same(contents(address).data, data)
+        assert_same(contents(address).priorities, contents(old_service).priorities)
+
+
+def test_the_release_refuses_steps_in_every_form(release, old_service, tmp_path):
+    def refusal(*arguments):
+        result = release(*arguments)
+        assert result.returncode, result.stdout
+        return result.stderr
+
+    command, data = ("-m", "apex_replay_cli"), {"x": np.arange(9)}
+    with Server(port=0, data_dir=tmp_path / "data") as server, ar.Client(server.address) as client:
+        client.insert(data, episode=0)
+        start = f"import apex_replay as ar; address = {server.address!r}; "
+        for use in (
+            "ar.Learner(address, batch_size=2, timeout=20).sample()",
+            "ar.Client(address, timeout=20).sample(2)",
+            "ar.Client(address, timeout=20).insert({'x': [1]})",
+        ):
+            assert "upgrade" in refusal("-c", start + use)
+        assert "upgrade" in refusal(*command, "export", server.address, "old.npz")
+        assert "upgrade" in refusal(*command, "snapshot", server.address, "old")
+        assert run_command("export", server.address, tmp_path / "steps.npz").returncode == 0
+        assert client.info().size == 9
+    assert "upgrade" in refusal(*command, "import", old_service, "steps.npz")
+    assert "upgrade" in refusal(*command, "serve", "--port", 0, "--data-dir", "data")
+    with ar.Client(old_service, timeout=20) as client:
+        with pytest.raises(ar.InvalidInput, match="upgrade"):
+            client.insert(data, episode=0)
+        client.insert(data)
+        with pytest.raises(ar.InvalidInput, match="upgrade"):
+            client.sample(2, window=ar.Sequence(2))

@@ -58,6 +58,8 @@ def test_the_kernels_own_tests_are_clean(sanitized):
         "tests/client/trajectory/test_fast_path.py",
         "tests/client/trajectory/test_many_environments.py",
         "tests/server/memory/test_parts.py",
+        "tests/server/memory/test_episodes.py",
         "tests/server/local/test_local.py",
+        "tests/client/windows/test_windows.py",
     ]
     assert " passed" in sanitized("-m", "pytest", "-q", *tests)

@@ -218,7 +218,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ..., claim_for: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("shard_index", "shard_count", "peers", "service_id", "settings", "schema", "stats", "version", "kernels", "resident_bytes", "cpu_s", "tables", "has_data_dir", "key_order", "claim")
+    __slots__ = ("shard_index", "shard_count", "peers", "service_id", "settings", "schema", "stats", "version", "kernels", "resident_bytes", "cpu_s", "tables", "has_data_dir", "key_order", "claim", "features")
     SHARD_INDEX_FIELD_NUMBER: _ClassVar[int]
     SHARD_COUNT_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
@@ -234,6 +234,7 @@ class DescribeResponse(_message.Message):
     HAS_DATA_DIR_FIELD_NUMBER: _ClassVar[int]
     KEY_ORDER_FIELD_NUMBER: _ClassVar[int]
     CLAIM_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     shard_index: int
     shard_count: int
     peers: _containers.RepeatedScalarFieldContainer[str]
@@ -249,7 +250,8 @@ class DescribeResponse(_message.Message):
     has_data_dir: bool
     key_order: _containers.RepeatedScalarFieldContainer[int]
     claim: int
-    def __init__(self, shard_index: _Optional[int] = ..., shard_count: _Optional[int] = ..., peers: _Optional[_Iterable[str]] = ..., service_id: _Optional[int] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., tables: _Optional[_Iterable[str]] = ..., has_data_dir: bool = ..., key_order: _Optional[_Iterable[int]] = ..., claim: _Optional[int] = ...) -> None: ...
+    features: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, shard_index: _Optional[int] = ..., shard_count: _Optional[int] = ..., peers: _Optional[_Iterable[str]] = ..., service_id: _Optional[int] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., tables: _Optional[_Iterable[str]] = ..., has_data_dir: bool = ..., key_order: _Optional[_Iterable[int]] = ..., claim: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RegisterRequest(_message.Message):
     __slots__ = ("table", "schema", "key_order", "claim")

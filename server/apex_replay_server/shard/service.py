@@ -48,6 +48,7 @@ class ShardService:
             claim=service.claim(request.claim_for),
             stats=service.stats(),
             version=VERSION,
+            features=names.FEATURES,
             kernels=kernels.IN_USE,
             resident_bytes=self._process.memory_info().rss,
             cpu_s=time.process_time(),

@@ -12,16 +12,27 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_proto import names
+from apex_replay._inputs.nests import flatten_rows
+from apex_replay_proto import names, windows
 from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.codec.encoder import Encoder
 from apex_replay_proto.net import framing, grpc_options
 from apex_replay_proto.v1 import replay_pb2 as pb
 from fuzzing import damaged, with_odd_values
-from stored_shard import SCHEMA, columns_of, insert_request
-from support import run_command, shard_pids
+from histories import as_stored, insert_steps, make_episodes
+from stored_shard import SCHEMA, columns_of, insert_request, runs_of
+from support import map_nest, run_command, shard_pids
 
 ROUNDS = 10 * int(os.environ.get("FUZZ_ROUNDS", 50))
 REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND)
+DESCRIBE = pb.DescribeRequest(features=names.FEATURES).SerializeToString()
+(STEPS,) = make_episodes([20], "picture goals")
+WINDOWS = [
+    windows.NStep(3, 0.9),
+    windows.Sequence(4, 2, whole=False),
+    windows.Sequence(4, 2, whole=True),
+    windows.Hindsight(0.9, "future", 0.8, "achieved_goal", "desired_goal"),
+]
 
 
 def as_our_clients_send(request):
@@ -50,12 +61,30 @@ def sound_requests(keys, sequence):
     }
 
 
+def requests_for_steps(rng, keys, sequence, schema):
+    """Those that differ for a table of steps."""
+    steps = map_nest(lambda *values: np.stack(values), *map(as_stored, STEPS[:4]))
+    (block,) = Encoder(schema).blocks(flatten_rows(steps, (), None)[1], 4, 4)
+    runs = runs_of([(1, 2 * sequence, 0), (1, 2 * sequence + 1, 0), (2, 0, 0), (2, 1, 1)])
+    found = sound_requests(keys, sequence)
+    found["Register"].schema.CopyFrom(schema.proto)
+    found["Insert"].schema_id = schema.id
+    found["Insert"].ClearField("blocks")
+    found["Insert"].blocks.append(block._replace(runs=runs).to_proto())
+    found["Sample"].window.CopyFrom(windows.to_proto(WINDOWS[rng.integers(len(WINDOWS))]))
+    for method in ("Describe", "Sample", "Snapshot"):
+        found[method].features.append(names.EPISODES)
+    return found
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(180 + ROUNDS)
-@pytest.mark.parametrize("sampler", ["proportional", "fifo"])
-def test_no_request_crashes_hangs_or_half_applies(serve, tmp_path, capfd, sampler):
+@pytest.mark.parametrize("kind", ["table", "queue", "steps"])
+def test_no_request_crashes_hangs_or_half_applies(serve, tmp_path, capfd, kind):
     server, outcomes = (
-        serve(sampler=sampler, capacity=100, data_dir=tmp_path),
+        serve(
+            sampler="fifo" if kind == "queue" else "proportional", capacity=100, data_dir=tmp_path
+        ),
         collections.Counter(),
     )
     pids, keys = shard_pids(server), None
@@ -69,7 +98,7 @@ def test_no_request_crashes_hangs_or_half_applies(serve, tmp_path, capfd, sample
             return list(stub(iter([data]), timeout=30))
 
         def state():
-            stats = pb.DescribeResponse.FromString(call("Describe", b"")[0]).stats
+            stats = pb.DescribeResponse.FromString(call("Describe", DESCRIBE)[0]).stats
             for name in ("refusals", "disk_bytes", "readers_wait", "writers_wait"):
                 stats.ClearField(name)
             return stats
@@ -78,9 +107,16 @@ def test_no_request_crashes_hangs_or_half_applies(serve, tmp_path, capfd, sample
             rng, before = np.random.default_rng(seed), state()
             if seed % 50 == 0 or not before.size or before.size > 80:
                 client.clear()
-                keys, before = client.insert(columns_of(np.arange(20)))[-3:], state()
+                if kind == "steps":
+                    keys = insert_steps(client, STEPS, 0)[-3:]
+                else:
+                    keys = client.insert(columns_of(np.arange(20)))[-3:]
+                before = state()
             method = rng.choice([*methods, *["Insert", "Sample"] * 4])
-            request = sound_requests(keys, seed)[method]
+            if kind == "steps":
+                request = requests_for_steps(rng, keys, seed, client._cluster.schema)[method]
+            else:
+                request = sound_requests(keys, seed)[method]
             if seed % 3 or not request.ByteSize():
                 request = with_odd_values(rng, request)
                 if 0 < getattr(request, "wait_s", 0) <= 60:
@@ -94,7 +130,9 @@ def test_no_request_crashes_hangs_or_half_applies(serve, tmp_path, capfd, sample
                     method == "Insert" and not pb.InsertResponse.FromString(answers[0]).first_key
                 )
             except grpc.RpcError as error:
-                assert error.code() in REFUSALS, (seed, method, error.details())  # noqa: PT017
+                code, details = error.code(), error.details()
+                # An insert that names an unknown shared buffer is told to send its blocks again.
+                assert code in REFUSALS or "buffer of this insert has gone" in details, (seed, code)
                 is_refused = True
             assert not is_refused or state() == before, (seed, method)
             outcomes[is_refused] += 1
