@@ -187,16 +187,91 @@ def test_on_policy_queue(recipe):
     assert all((batch.weight == 1).all() for batch in batches)
 
 
-def test_demonstrations_plus_experience(recipe):
-    made = recipe("Demonstrations plus experience")
-    np.savez("demos.npz", obs=np.arange(20), priority=np.arange(20))
-    assert (
-        run_command("import", made.server.address, "demos.npz", "--table", "demos").returncode == 0
-    )
-    add_counting(made.actor, 100, episode=50, priority=lambda t: t)
+def test_bbf(recipe):
+    made = recipe("BBF: a falling n")
+    add_counting(made.actor, 2000)
     made.actor.flush()
-    assert_formulas(made.demos.sample(), (np.arange(20) + 1.0) ** 0.4, beta=0.4)
-    assert_formulas(made.learner.sample(), (np.arange(100) + 0.001) ** 0.4, beta=0.4)
+    # Halfway, an exponential decay is at the geometric mean of its ends.
+    halfway, start, end = (30**0.5, 1 - 0.00009**0.5), (10, 0.97), (3, 0.997)
+    schedule = {0: start, 5000: halfway, 10_000: end, 39_999: end, 40_000: start, 45_000: halfway}
+    for batches, wanted in schedule.items():
+        assert (made.window.n(batches), made.window.gamma(batches)) == pytest.approx(wanted)
+    for number, batch in enumerate(itertools.islice(made.learner, 500)):
+        n = 10 if number < 427 else 9  # 10 * 0.3 ** (427 / 10_000) is the first under 9.5
+        steps, gamma = np.minimum(n, 2000 - batch.obs), made.window.gamma(number)
+        assert (batch.next_obs == batch.obs + steps).all()
+        np.testing.assert_allclose(batch.discount, gamma**steps, rtol=1e-6)
+        np.testing.assert_allclose(batch.reward, (1 - gamma**steps) / (1 - gamma), rtol=1e-6)
+
+
+def test_td_mpc2(recipe):
+    made = recipe("TD-MPC2: short whole windows")
+    add_counting(made.actor, 50, episode=5)
+    made.actor.flush()
+    batch, obs = made.learner.sample(), draws(made.learner, 10)
+    assert (batch.action.shape, batch.mask.all()) == ((256, 3), True)
+    assert (obs == obs[:, :1] + np.arange(4)).all()
+    assert_law(np.bincount(obs[:, 0], minlength=50), (np.arange(50) % 5 < 3) / 30)
+
+
+def test_dreamer(recipe):
+    made, envs = recipe("Dreamer: endless streams"), np.arange(2)
+    for t in range(80):
+        is_first, is_last = (t + envs) % 10 == 0, (t + envs) % 10 == 9
+        flags = {"is_first": is_first, "is_last": is_last, "is_terminal": is_last}
+        made.add({"obs": 80 * envs + t, **flags})
+    batch, obs = made.learner.sample(), draws(made.learner, 30)
+    assert batch.is_first.shape == (16, 64)
+    assert (batch.is_first == ((batch.obs + batch.obs // 80) % 10 == 0)).all()
+    assert (obs == obs[:, :1] + np.arange(64)).all()
+    assert_law(np.bincount(obs[:, 0], minlength=160), (np.arange(160) % 80 <= 16) / 34)
+
+
+def test_rlpd(recipe):
+    made = recipe("RLPD: half-and-half batches")
+    add_counting(made.actor, 1000, episode=50, priority=lambda t: t)
+    made.actor.flush()
+    offline = {name: array[:20] for name, array in contents(made.server.address).data.items()}
+    np.savez("offline.npz", **{**offline, "obs": 1000 + np.arange(20)})
+    done = run_command("import", made.server.address, "offline.npz", "--table", "offline")
+    assert done.returncode == 0, done.stderr
+    for batch in itertools.islice(made.learner, 10):
+        assert np.bincount(batch.table).tolist() == [128, 128]
+        assert (batch.table == (batch.obs >= 1000)).all()
+        assert (batch.weight == 1).all()
+    assert_law(np.bincount(draws(made.learner, 50)), np.repeat([0.5 / 1000, 0.5 / 20], [1000, 20]))
+
+
+def test_dqfd(recipe):
+    made = recipe("DQfD")
+    add_counting(made.expert, 20, episode=20, priority=lambda _: 0)
+    made.expert.flush()
+    assert (made.learner.sample().table == 1).all()
+    add_counting(made.actor, 40, start=20, episode=20, priority=lambda t: t / 10)
+    made.actor.flush()
+    errors, bonus = np.arange(60) / 10 * (np.arange(60) >= 20), np.repeat([1, 0.001], [20, 40])
+    for batch in itertools.islice(made.learner, 10):
+        t = batch.data["state"] = batch.obs[:, 0]
+        assert (batch.table == (t < 20)).all()
+        assert_formulas(batch, (errors + bonus) ** 0.4, beta=0.6)
+        for n in 1, 10:
+            left = 20 - t % 20
+            wanted = (1 - 0.99 ** np.minimum(n, left)) / 0.01 + (n < left) * 0.99**n * (t + n)
+            np.testing.assert_allclose(made.target(batch, n, lambda obs: obs), wanted, rtol=1e-6)
+        errors[t] = t % 7
+        made.learner.update(batch, errors[t])
+
+
+def test_dqfd_trims_only_the_agents_steps(recipe):
+    made = recipe("DQfD")
+    for actor in made.expert, made.actor:
+        add_counting(actor, 20, episode=20)
+        actor.flush()
+    with ar.Client(made.replay) as client, ar.Client(made.replay, table="demos") as demos:
+        steps = {name: np.zeros(1_000_000, a.dtype) for name, a in client.sample(1).data.items()}
+        client.insert(steps, episode=0)
+        assert (client.trim(), demos.trim()) == (20, 0)
+        assert (client.info().size, demos.info().size) == (1_000_000, 20)
 
 
 @pytest.mark.slow
@@ -221,6 +296,21 @@ def test_blind_cliffwalk_is_learnt_sooner_with_priorities():
     )
     assert transitions == 2 ** (n + 1) - 2
     assert max(proportional, rank) < uniform
+
+
+@pytest.mark.slow
+def test_bit_flipping_is_solved_only_with_hindsight():
+    script = [
+        sys.executable,
+        ROOT / "examples/bit_flipping.py",
+        "--updates",
+        "2000",
+        "--seeds",
+        "1",
+    ]
+    rows = [line.split() for line in subprocess.check_output(script, text=True).splitlines()[1:]]
+    last_rates = {float(row[0]): float(row[-1]) for row in rows}
+    assert last_rates[0.8] > 0.9 > 0.05 > last_rates[0]
 
 
 def test_a_reward_for_each_agent(recipe):
