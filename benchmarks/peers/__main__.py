@@ -20,6 +20,7 @@ from .case import BATCH_SIZE
 from .chart import draw
 from .loopback import require_only_loopback
 from .measure import measure
+from .pictures import camera_tape, game_tape
 from .steps import robot_tape
 from .table import markdown
 
@@ -72,7 +73,10 @@ def _conditions(flags: argparse.Namespace) -> dict[str, object]:
 def _tape(workload: str) -> Tape:
     if workload == "robot":
         return Tape(**robot_tape())
-    return noise_tape(17) if workload == "small" else record(workload)
+    if workload in ("game", "camera"):
+        return game_tape() if workload == "game" else camera_tape()
+    widths = {"small": 17, "goals": 28}
+    return noise_tape(widths[workload]) if workload in widths else record(workload)
 
 
 def main() -> None:

@@ -15,6 +15,8 @@ N_STEP, GAMMA = 3, 0.99
 VECTOR_ENVS = 64
 # Of the loop that adds one step, draws one batch and updates it.
 LOOP_BATCH_SIZES = {"tiny": 32, "small": 256, "vector": 256, "atari": 32}
+SLICES, SLICE_STEPS = 16, 64
+HINDSIGHT_BATCH_SIZE = 256
 
 
 class Job(NamedTuple):

@@ -47,7 +47,7 @@ class _Contestant(contextlib.ExitStack):
     def take_turn(self, seconds: float) -> None:
         print(seconds, file=self._process.stdin, flush=True)
         self.rates.append(self._answer())
-        if self.system.kind == "floor":
+        if self.system.kind == "floor" or self.facts.get("checks_itself"):
             return
         with np.load(self._evidence) as file:
             data = dict(file)

@@ -33,6 +33,8 @@ class Timed(NamedTuple):
 
 
 LOCAL = f"{OURS}-local"
+ITEM_TABLE, STEP_TABLE = f"{OURS}-items", f"{OURS}-steps"
+_GROWTH = ("growth_n_step", "growth_sequence", "growth_hindsight")
 _SHAPES = ("extras", "nest", "same_step")
 TIMED = {
     "loop": Timed(
@@ -44,6 +46,24 @@ TIMED = {
     "robots": Timed(
         "One step of 4,096 environments", "sb3", {"robot": 1 << 20}, {OURS: 3, LOCAL: 2}
     ),
+    "steps": Timed("One step of an actor", ITEM_TABLE, ITEMS, {STEP_TABLE: 1}),
+    "n_step": Timed("A batch of 3-step items", ITEM_TABLE, ITEMS, {STEP_TABLE: 1.66}),
+    "slices": Timed(
+        "16 sequences of 64 steps",
+        "torchrl",
+        {"vector": 100_000, "game": 50_000, "camera": 50_000},
+        {LOCAL: 1},
+    ),
+    "hindsight": Timed("A batch with hindsight", "sb3", {"goals": 100_000}, {LOCAL: 0.5}),
+    **{
+        case: Timed(
+            f"A batch as a table grows, {case.removeprefix('growth_')}",
+            f"{LOCAL}-small",
+            {"goals": 100_000},
+            {f"{LOCAL}-10x-steps": 1.5, f"{LOCAL}-10x-episodes": 1.5},
+        )
+        for case in _GROWTH
+    },
 }
 # For each case, the items in the table of each workload.
 CASES = {case: {name: ITEMS[name] for name in targets} for case, targets in TARGETS.items()}
@@ -70,7 +90,14 @@ _LEARNER = ("learner",)
 # Another route is another line of the kind "ours", with options for the Learner or with variables.
 SYSTEMS = {
     OURS: System("ours", "ours", (*TITLES, "robots")),
-    LOCAL: System("ours", "ours", ("loop", "robots"), options={"local": True}),
+    LOCAL: System(
+        "ours", "ours", ("loop", "robots", "slices", "hindsight"), options={"local": True}
+    ),
+    ITEM_TABLE: System("ours", "ours", ("steps", "n_step")),
+    STEP_TABLE: System("ours", "ours", ("steps", "n_step"), options={"steps": True}),
+    f"{LOCAL}-small": System("ours", "ours", _GROWTH),
+    f"{LOCAL}-10x-steps": System("ours", "ours", _GROWTH, options={"steps": 10}),
+    f"{LOCAL}-10x-episodes": System("ours", "ours", _GROWTH, options={"episodes": 10}),
     **{
         f"{OURS}-{shape}": System("ours", "ours", ("shapes",), options={"shape": shape})
         for shape in ("flat", *_SHAPES)
@@ -79,8 +106,11 @@ SYSTEMS = {
     BASELINE: System("peer", "reverb", venv="reverb", environment=_FOR_PEERS),
     "cpprb": System("peer", "cpprb", ("learner", "loop"), "cpprb", environment=_FOR_PEERS),
     "cpprb-packed": System("peer", "cpprb", ("loop",), "cpprb", {"packed": True}, _FOR_PEERS),
-    "sb3": System("peer", "sb3", ("robots",), "sb3", environment=_FOR_PEERS),
-    "torchrl": System("peer", "torchrl", _LEARNER, "torchrl", environment=_FOR_PEERS),
+    "sb3": System("peer", "sb3", ("robots", "hindsight"), "sb3", environment=_FOR_PEERS),
+    "torchrl": System("peer", "torchrl", ("learner", "slices"), "torchrl", environment=_FOR_PEERS),
+    "torchrl-uniform": System(
+        "peer", "torchrl", ("slices",), "torchrl", {"uniform": True}, _FOR_PEERS
+    ),
     "bare-grpcio": System("floor", "bare_grpcio", environment=_KEEP_MEMORY),
     "memory-write": System("floor", "memory_write", _LEARNER),
 }

@@ -5,6 +5,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from .case import require
+
 ROBOTS, ROBOT_EPISODE_STEPS = 4096, 64
 _ROBOT_FLOATS, _ROBOT_JOINTS = 48, 12
 
@@ -36,6 +38,50 @@ def as_on_the_tape(batches: list[dict]) -> dict[str, np.ndarray]:
         elif not name.endswith("obs"):
             data[name] = array.reshape(-1)
     return data
+
+
+def goal_steps(tape_folder: str) -> list[tuple]:
+    """As `single_steps`, with dict observations. A frame's last three values are its goal."""
+
+    def observed(frame: np.ndarray) -> dict[str, np.ndarray]:
+        parts = {"observation": frame[:-3], "achieved_goal": frame[-3:]}
+        return parts | {"desired_goal": np.zeros(3, np.float32)}
+
+    return [
+        (observed(obs), action, reward, observed(next_obs), *ends)
+        for obs, action, reward, next_obs, *ends in single_steps(tape_folder)
+    ]
+
+
+def goal_reward(achieved: np.ndarray, desired: np.ndarray, info: object) -> np.ndarray:
+    return -(np.linalg.norm(achieved - desired, axis=-1) > 0.05).astype(np.float32)
+
+
+def unrelabelled(batches: list[dict], tape_folder: str) -> dict[str, np.ndarray]:
+    """The rows that have kept their goal, for the check. Raises if any other row is wrong."""
+    tape, kept = load(tape_folder), []
+    ends = np.flatnonzero(tape.terminated | tape.truncated)
+    step_of = {frame[-3:].tobytes(): at for at, frame in enumerate(tape.frames[tape.at + 1])}
+    for batch in batches:
+        obs, next_obs, steps = batch["obs"], batch["next_obs"], batch["action"]
+        is_new = obs["desired_goal"].any(axis=1)
+        goals, own = next_obs["desired_goal"][is_new], steps[is_new]
+        taken_from = np.array([step_of[goal.tobytes()] for goal in goals])
+        rewards = goal_reward(next_obs["achieved_goal"][is_new], goals, {})
+        is_right = (own <= taken_from) & (taken_from <= ends[ends.searchsorted(own)])
+        require(is_right.all() and 0.6 < is_new.mean() < 0.95, "a goal is not of a later step")
+        require((batch["reward"][is_new] == rewards).all(), "a new reward is wrong")
+        for name in ("obs", "next_obs"):
+            batch[name] = np.c_[batch[name]["observation"], batch[name]["achieved_goal"]]
+        kept.append({name: array[~is_new] for name, array in batch.items()})
+    return {name: np.concatenate([batch[name] for batch in kept]) for name in kept[0]}
+
+
+def steps_of_slices(data: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Sequences with one more row of `obs`, as one-step items for the check."""
+    require((np.diff(data["action"]) == 1).all(), "a sequence's steps do not follow each other")
+    data = data | {"obs": data["obs"][:, :-1], "next_obs": data["obs"][:, 1:]}
+    return {name: array.reshape(-1, *array.shape[2:]) for name, array in data.items()}
 
 
 def robot_tape() -> dict[str, np.ndarray]:

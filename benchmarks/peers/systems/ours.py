@@ -20,7 +20,7 @@ from ..case import (
     require_updates,
     td_errors,
 )
-from . import ours_timed
+from . import ours_timed, ours_windows
 
 _STEPS_AT_ONCE = 16
 
@@ -117,3 +117,4 @@ class VectorActor(_Writing):
 
 
 CASES = {"learner": Learner, "actor": Actor, "actor64": VectorActor, **ours_timed.CASES}
+CASES |= ours_windows.CASES
