@@ -35,7 +35,7 @@ setup(
     ext_modules=[
         kernels(
             "apex_replay_proto.codec.kernels._native",
-            [f"{FRAMES}/{part}.c" for part in ("module", "encode", "decode", "gather")],
+            [f"{FRAMES}/{part}.c" for part in ("module", "encode", "decode", "packed", "gather")],
         ),
         kernels(
             "apex_replay_server.memory.kernels._native",

@@ -22,6 +22,7 @@ from apex_replay_proto.errors import InvalidInput
 
 # Takes the achieved goals, the new desired goals and the extras of some rows.
 GoalFunction = Callable[[Any, Any, Any], Any]
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,7 @@ def window_at(window: object, batches: int | None) -> windows.Window | None:
 
 def finish_relabelling(window: Hindsight, data: dict[str, Any]) -> None:
     """Sets the rewards and discounts of a batch whose goals the shards have replaced."""
-    if len(rows := np.flatnonzero(data["relabelled"])):
+    if len(rows := data["relabelled"].nonzero()[0]):
         reward = data["reward"]
         found = real_array(
             "the result of compute_reward", _call(window, "compute_reward", data, rows)
@@ -157,7 +158,7 @@ def finish_relabelling(window: Hindsight, data: dict[str, Any]) -> None:
                 f"compute_reward returned shape {found.shape}, but must return {shape}: it is "
                 f"given all {len(rows)} relabelled rows at once, so reduce over the last axis only"
             )
-        priorities.check("the result of compute_reward", found, float(np.finfo(np.float32).max))
+        priorities.check("the result of compute_reward", found, _FLOAT32_MAX)
         reward[rows] = found.reshape(shape)
         if window.compute_terminated:
             name, ends = "compute_terminated", _call(window, "compute_terminated", data, rows)

@@ -38,7 +38,12 @@ def using(module):
 def samples():
     """Schemas and serialized responses, which have every kind of frame between them."""
     rng, found = np.random.default_rng(0), []
-    for make, shape in ((images.game, (15, 17)), (images.camera, (9, 21)), (images.noise, (8, 8))):
+    for make, shape in (
+        (images.game, (15, 17)),
+        (images.camera, (9, 21)),
+        (images.camera, (7, 45)),
+        (images.noise, (8, 8)),
+    ):
         for axis in (0, -1):
             obs = images.stacks(make(rng, 9, shape), 3, functools.partial(np.stack, axis=axis))
             data = {"obs": obs[:-1], "next_obs": obs[1:], "id": np.arange(len(obs) - 1)}

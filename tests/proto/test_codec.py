@@ -147,6 +147,20 @@ def test_lz4_frames_decode_as_the_library_wrote_them(runs):
         assert blocks.to_plain(schema, [block], 1).records == data
 
 
+@given(st.integers(0, 2**32), st.integers(16, 300), st.integers(0, 3000), st.booleans())
+def test_packed_frames_of_every_width_decode(seed, stride, more, is_large):
+    """A large column is written past the cache, in whole lines, so its rows' alignment varies."""
+    rng, size = np.random.default_rng(seed), stride + more
+    scales = (2 ** rng.integers(9, size=size // 16 + 1)).repeat(16)[:size]
+    residuals = np.resize(rng.integers(scales) - scales // 2, (size // stride + 1, stride))
+    wanted = residuals.cumsum(axis=0).astype(np.uint8).reshape(-1)[:size]
+    pool, shapes = frame(twin.PACKED, twin.pack(wanted, stride), size), np.array([[1, 1, 1, size]])
+    column = np.zeros(((4 << 20) // size + 1 if is_large else 9, size), np.uint8)
+    native(kernels).decode_frames(pool, bytes(4), 4, shapes, [column], np.array([seed % 7 + 1]))
+    assert_same(column[seed % 7 + 1], wanted)
+    assert np.count_nonzero(column[:9]) == np.count_nonzero(wanted)
+
+
 @pytest.mark.core
 def test_a_delta_worked_on_paper():
     key = frame(twin.RAW, b"aaaabbbbccccdd", 14)

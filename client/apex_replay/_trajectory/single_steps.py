@@ -28,7 +28,12 @@ class SingleSteps:
         return {"obs": obs, "next_obs": obs, **own, **carried}
 
     def items(self, steps: Steps, starts: Ints, carried: Sequence[str]) -> Items:
-        rows, obs_at = take_rows(steps.rows, starts), steps.obs_at.take(starts)
+        # With one environment, the steps nearly always lie side by side, and need no copy.
+        own = slice(starts.item(0), starts.item(-1) + 1)
+        if own.stop - own.start == len(starts):
+            rows, obs_at = steps.rows[own], steps.obs_at[own]
+        else:
+            rows, obs_at = take_rows(steps.rows, starts), steps.obs_at.take(starts)
         rewards = steps.carried("reward", starts)[0] if self.reward_shape else rows["reward"]
         terminated, truncated = rows["terminated"].copy(), rows["truncated"].copy()
         fields: dict[str, Sequence[Column]] = {

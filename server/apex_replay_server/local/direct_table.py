@@ -15,6 +15,7 @@ from apex_replay_server.memory import kernels
 from apex_replay_server.memory.items import Wanted
 from apex_replay_server.memory.kernels.twin import PLACE_COLUMNS
 from apex_replay_server.memory.located import groups_of
+from apex_replay_server.memory.selectors import Selector
 from apex_replay_server.shard.table_service import TableService
 
 
@@ -35,21 +36,18 @@ class DirectTable:
         """None, with nothing changed, if the batch must wait, or a trim is due that may not run."""
         table = self._table
         size, normalize, stratified, replace, window = spec
-        selector, table_size = table.selector, len(table.index.live)
         wanted = None
-        if window or not replace or not selector.tree.mass:
+        if window or not replace or not table.selector.tree.mass:
             wanted = Wanted((size,), not stratified, not replace, window=window)
             table.check_draw(wanted)
-        if table_size < self._min_size or (not may_trim and table.is_trim_due(1)):
+        if len(table.index.live) < self._min_size or (not may_trim and table.is_trim_due(1)):
             return None
         if self._has_ratio and not pace.batches_allowed(table.settings, table.lead(), size):
             return None
         drawn: DirectDraw | None
-        if wanted is None:
-            least, mass = -1.0, selector.tree.mass
-            if normalize != "batch":
-                least = selector.tree.min_mass / mass if normalize == "memory" else 1 / table_size
-            drawn = self._draw_by_mass(size, stratified, least)
+        selector = table.selector_for(window) if window else table.selector
+        if wanted is None or (replace and selector.tree.mass):
+            drawn = self._draw_by_mass(selector, spec)
         elif not (drawn := self._draw_any(wanted, normalize)):
             return None
         self._service.note_drawn()
@@ -70,13 +68,15 @@ class DirectTable:
         table.selector.set_priorities(slots, priorities)
         return True
 
-    def _draw_by_mass(self, size: int, stratified: bool, least: float) -> DirectDraw:
-        table = self._table
-        selector, store = table.selector, table.store
+    def _draw_by_mass(self, selector: Selector, spec: BatchSpec) -> DirectDraw:
+        table, store, tree, least = self._table, self._table.store, selector.tree, -1.0
+        size, normalize, stratified, _, window = spec
+        if normalize != "batch":
+            least = tree.min_mass / tree.mass if normalize == "memory" else 1 / selector.size
         keys, layouts = np.empty(size, np.int64), np.empty(size, np.int64)
         values, places = np.empty((3, size)), np.empty((size, PLACE_COLUMNS), np.int64)
         age_us = kernels.active.draw_batch(
-            selector.tree.for_kernels,
+            tree.for_kernels,
             table.index.for_kernels(),
             store.for_kernels(),
             selector.rng.random(2 * size if stratified else size),
@@ -86,6 +86,9 @@ class DirectTable:
         )
         table.count_drawn(size, age_us)
         assert table.schema is not None
+        if window:
+            cuts = table.windows_of(table.index.numbers_of(keys), window)
+            return keys, values, cuts, windows.schema_of(table.schema, window)
         return keys, values, groups_of(store.segments, store.layouts, places, layouts), table.schema
 
     def _draw_any(self, wanted: Wanted, normalize: str) -> DirectDraw | None:

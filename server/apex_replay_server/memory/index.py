@@ -85,6 +85,10 @@ class Index:
         kernels.active.items_at(slots, *self.for_kernels(), *found)
         return found
 
+    def numbers_of(self, keys: Ints) -> Ints:
+        """For live items."""
+        return self.items_at(self.live_slots(keys)[0])[0]
+
     def blocks_of(self, numbers: Ints) -> Array:
         """For live items."""
         return self._blocks.values.take(self.slots_of(numbers))

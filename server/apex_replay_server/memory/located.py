@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from apex_replay_proto import limits
-from apex_replay_proto.arrays import Array, Bytes, Ints, byte_rows
+from apex_replay_proto.arrays import Array, Bytes, Ints
 from apex_replay_proto.codec import kernels
-from apex_replay_proto.codec.blocks import Block, Layout, Splits, decode, layout_of
+from apex_replay_proto.codec.blocks import Block, Layout, Splits, layout_of
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_server.memory.kernels.twin import PLACE_COLUMNS, RECORD
 
@@ -42,7 +42,7 @@ class Located(NamedTuple):
         return cls(
             tuple(b"".join([block.records, block.pool]) for block, _, _ in blocks),
             tuple(layouts.values()),
-            np.concatenate([_places(block, at) for at, (block, _, _) in enumerate(blocks)]),
+            np.concatenate([places_in(block, at) for at, (block, _, _) in enumerate(blocks)]),
             np.repeat([list(layouts).index(layout.splits) for _, layout, _ in blocks], counts),
             np.repeat([int(born_s * 1e6) for _, _, born_s in blocks], counts),
         )
@@ -63,7 +63,7 @@ class Located(NamedTuple):
         for block in self.blocks(Scratch()):
             positions = np.frombuffer(block.positions, np.uint32)
             rows = positions if len(positions) else slice(done, done + block.items)
-            places[rows] = _places(block, len(segments))
+            places[rows] = places_in(block, len(segments))
             segments.append(b"".join([block.records, block.pool]))
             done += block.items
         return Located(
@@ -137,15 +137,13 @@ class Windows(NamedTuple):
         return self._replace(values=values, frames=self.frames[items:], positions=positions)
 
     def decode(self, columns: Sequence[Array]) -> None:
-        rows = self.positions.astype(np.int64) if len(self.positions) else np.arange(self.items)
-        if not self.splits:
-            for column, values in zip(columns, self.values, strict=True):
-                column[rows if len(self.positions) else slice(None)] = values
-            return
-        targets = [byte_rows(column) for column in columns]
-        for block in blocks_of([self], Scratch()):
-            decode(self.schema, block, targets, rows[: block.items])
-            rows = rows[block.items :]
+        layout, has_positions = self.layout, len(self.positions) > 0
+        rows = self.positions.astype(np.int64) if has_positions else np.arange(self.items)
+        for field, values in zip(layout.offsets, self.values, strict=True):
+            columns[field][rows if has_positions else slice(None)] = values
+        if self.splits:
+            pooled = [columns[field] for field in layout.pooled]
+            kernels.active.decode_places(self.segments, self.frames, layout.shapes, pooled, rows)
 
     def gathered(self, records: Bytes, pool: Bytes) -> Block:
         size, used = self.layout.record_bytes, 0
@@ -203,7 +201,7 @@ def groups_of(
     return groups
 
 
-def _places(block: Block, segment: int) -> Ints:
+def places_in(block: Block, segment: int) -> Ints:
     """For a segment that holds just this block's records and then its pool."""
     places = np.empty((block.items, PLACE_COLUMNS), np.int64)
     places[:] = segment, 0, len(block.records), len(block.pool)

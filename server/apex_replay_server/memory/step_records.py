@@ -1,4 +1,4 @@
-"""The records of the steps that some windows are made from, read a field at a time.
+"""The records of the steps that some windows are made from, read into columns.
 
 A pooled field is not decoded. Its column says where each frame lies, so a window takes and moves
 its rows just as it does those of any other.
@@ -6,18 +6,21 @@ its rows just as it does those of any other.
 
 import functools
 from mmap import mmap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array, Bytes, Ints, typed_rows
+from apex_replay_proto.arrays import Array, Ints
 from apex_replay_proto.codec import blocks, kernels
 from apex_replay_proto.codec.blocks import REFERENCE_BYTES, Layout
 from apex_replay_proto.codec.kernels.twin import SEGMENT_SHIFT
 from apex_replay_proto.codec.pool import Pool
-from apex_replay_proto.codec.schema import Schema
+from apex_replay_proto.codec.schema import Path, Schema
 from apex_replay_server.memory.kernels.twin import POOL, SEGMENT
-from apex_replay_server.memory.located import Located, Scratch
+from apex_replay_server.memory.located import NO_POSITIONS, Located, Scratch, places_in
+
+Columns = dict[Path, Array]
+_NO_SHAPES = np.zeros((0, 4), np.int64)
 
 
 class StepRecords(NamedTuple):
@@ -25,43 +28,35 @@ class StepRecords(NamedTuple):
 
     schema: Schema
     layout: Layout
-    records: Bytes
-    pools: Ints  # where each step's pool lies, as a frame would
+    places: Ints  # as in a Located
     segments: tuple[mmap | bytes, ...]  # the store's, then a frame of zeros for each split
 
     @classmethod
     def as_stored(cls, schema: Schema, layout: Layout, steps: Located) -> "StepRecords":
-        records = np.empty((len(steps.places), layout.record_bytes), np.uint8)
-        flat = records.reshape(-1)
-        kernels.active.gather(steps.segments, steps.places, layout.record_bytes, 0, flat, flat[:0])
-        if not layout.splits:
-            return cls(schema, layout, records, steps.places[:0, 0], ())
-        pools = steps.places[:, SEGMENT] << SEGMENT_SHIFT | steps.places[:, POOL]
-        return cls(schema, layout, records, pools, steps.segments + _zero_frames(layout))
+        return cls(schema, layout, steps.places, steps.segments + _zero_frames(layout))
 
     @classmethod
     def decoded(cls, schema: Schema, steps: Located) -> "StepRecords":
         """For steps of any layouts."""
-        count = len(steps.places)
-        plain = blocks.to_plain(schema, steps.blocks(Scratch()), count)
-        records = np.frombuffer(plain.records, np.uint8).reshape(count, -1)
-        return cls(schema, blocks.layout_of(schema, ()), records, steps.places[:0, 0], ())
+        plain = blocks.to_plain(schema, steps.blocks(Scratch()), len(steps.places))
+        layout = blocks.layout_of(schema, ())
+        return cls(schema, layout, places_in(plain, 0), (bytes(plain.records),))
 
-    def rows(self, rows: Ints) -> "StepRecords":
-        schema, layout, records, pools, segments = self
-        pools = pools.take(rows) if layout.splits else pools
-        return StepRecords(schema, layout, records.take(rows, axis=0), pools, segments)
-
-    def column(self, field: int) -> Array:
-        """A new array, with a row for each step."""
-        layout, (_, dtype, shape) = self.layout, self.schema.fields[field]
-        if field in layout.offsets:
-            rows = self._bytes(layout.offsets[field], self.schema.field_bytes[field])
-            return typed_rows(rows, dtype, shape)
-        sizes = [REFERENCE_BYTES * split.rows * split.parts for split in layout.splits]
-        own = layout.pooled.index(field)
-        references = self._bytes(layout.references_at + sum(sizes[:own]), sizes[own])
-        return references.view(np.uint32) + self.pools[:, None]
+    def columns(self, fields: tuple[int, ...], rows: Ints | None = None) -> Columns:
+        """New arrays, with a row for each step or for each of these."""
+        schema, layout, places, segments = self
+        places = places if rows is None else places.take(rows, axis=0)
+        (paths, within, kinds, pooled), count = _reading(schema, layout, fields), len(places)
+        arrays = [np.empty((count, *shape), dtype) for shape, dtype in kinds]
+        if count and arrays:
+            kernels.active.decode_stored(
+                segments, places, layout.record_bytes, within, _NO_SHAPES, arrays, NO_POSITIONS
+            )
+        if pooled:
+            pools = (places[:, SEGMENT] << SEGMENT_SHIFT | places[:, POOL])[:, None]
+            for index in pooled:
+                arrays[index] = arrays[index] + pools
+        return dict(zip(paths, arrays, strict=True))
 
     def zero(self, field: int) -> int:
         """What stands for zeros in that field's column."""
@@ -70,9 +65,30 @@ class StepRecords(NamedTuple):
             return 0
         return (len(self.segments) - len(pooled) + pooled.index(field)) << SEGMENT_SHIFT
 
-    def _bytes(self, offset: int, size: int) -> Bytes:
-        records = self.records
-        return records[:, offset : offset + size].copy()
+
+class _Reading(NamedTuple):
+    """How to read some fields. Of a pooled one, it is the references that are read."""
+
+    paths: list[Path]
+    within: Ints  # a row for each: its offset in a record, and its size
+    kinds: list[tuple[tuple[int, ...], np.dtype[Any]]]
+    pooled: list[int]  # indices into these lists
+
+
+@functools.lru_cache(maxsize=256)
+def _reading(schema: Schema, layout: Layout, fields: tuple[int, ...]) -> _Reading:
+    within, kinds = layout.fields.copy(), [(shape, dtype) for _, dtype, shape in schema.fields]
+    offset = layout.references_at
+    for field, rows, _, parts in layout.splits:
+        within[field] = offset, REFERENCE_BYTES * rows * parts
+        kinds[field] = (rows * parts,), np.dtype(np.uint32)
+        offset += REFERENCE_BYTES * rows * parts
+    return _Reading(
+        [schema.fields[field].path for field in fields],
+        within[list(fields)],
+        [kinds[field] for field in fields],
+        [index for index, field in enumerate(fields) if field in layout.pooled],
+    )
 
 
 @functools.lru_cache(maxsize=16)

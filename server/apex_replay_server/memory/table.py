@@ -22,7 +22,7 @@ from apex_replay_server.memory import kernels
 from apex_replay_server.memory.episodes import Episodes
 from apex_replay_server.memory.index import Index
 from apex_replay_server.memory.items import Found, Incoming, Stored, Wanted
-from apex_replay_server.memory.located import Located
+from apex_replay_server.memory.located import Located, Windows
 from apex_replay_server.memory.selectors import SELECTORS, Selector
 from apex_replay_server.memory.store import BlockStore
 from apex_replay_server.memory.whole import WholeWindows
@@ -241,6 +241,13 @@ class Table:
             )
         return parts
 
+    def windows_of(
+        self, numbers: Ints, window: windows.Window, plain: bool = False
+    ) -> list[Windows]:
+        assert self.schema is not None
+        parts = (self.schema, self.episodes, self._locate, self.selector.rng)
+        return cut(window, numbers, *parts, plain)
+
     def count_drawn(self, items: int, total_age_us: float) -> None:
         self._sampled += items
         self._total_sample_age_s += total_age_us / 1e6
@@ -293,7 +300,7 @@ class Table:
 
     def labels(self, item_keys: Ints) -> Ints:
         """For live steps, the name of each one's episode and its position there."""
-        return self.episodes.labels(self.index.items_at(self._look_up(item_keys)[0])[0])
+        return self.episodes.labels(self.index.numbers_of(item_keys))
 
     def highest(self, count: int) -> Found:
         """Up to `count` items of the highest priorities above 0, highest first."""
@@ -467,9 +474,8 @@ class Table:
         tree = (selector or self.selector).tree
         numbers, item_keys, in_blocks = self.index.items_at(slots)
         located, cuts = self.store.locate(in_blocks, numbers), None
-        if wanted and wanted.window and self.schema:
-            parts = (self.schema, self.episodes, self._locate, self.selector.rng)
-            cuts = cut(wanted.window, numbers, *parts, wanted.plain)
+        if wanted and wanted.window:
+            cuts = self.windows_of(numbers, wanted.window, wanted.plain)
         return Found(item_keys, tree.priorities(slots), tree.masses(slots), located, cuts)
 
     def _locate(self, numbers: Ints) -> Located:

@@ -7,30 +7,32 @@ encoded in different ways is decoded here.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from apex_replay_proto import limits, windows
 from apex_replay_proto.arrays import Array, Bools, Ints
-from apex_replay_proto.codec.blocks import Layout, Split
+from apex_replay_proto.codec.blocks import Layout, Splits
 from apex_replay_proto.codec.schema import Path, Schema
 from apex_replay_proto.windows import Hindsight, NStep, Sequence, Window
 from apex_replay_server.memory.episodes import ANY_LENGTH, Episodes
 from apex_replay_server.memory.located import NO_POSITIONS, Located, Windows
-from apex_replay_server.memory.step_records import StepRecords
-
-_NUMBERS = (("reward",), ("terminated",), ("truncated",), ("step_discount",))
-
-Columns = dict[Path, Array]
+from apex_replay_server.memory.step_records import Columns, StepRecords
 
 
 class _Fields(NamedTuple):
     """The fields of a table's steps, by what a window does with them."""
 
-    by_path: dict[Path, int]
-    computed_from: list[int]
-    replacements: list[tuple[int, int]]  # a field, and another whose values may stand in its column
+    every: tuple[int, ...]
+    computed_from: tuple[int, ...] = ()
+    summed: tuple[int, ...] = ()  # the reward, and any step_discount
+    of_first: tuple[int, ...] = ()  # those that a transition takes from its first step
+    of_last: tuple[int, ...] = ()
+    next_obs: tuple[int, ...] = ()
+    # Each field of obs or of a desired goal, and another whose values may stand in its column.
+    replaced: tuple[int, ...] = ()
+    replacing: tuple[int, ...] = ()
 
 
 def cut(
@@ -69,10 +71,13 @@ def _steps_of(window: Window, numbers: Ints, episodes: Episodes, rng: np.random.
     before, after = episodes.extent(
         numbers, ANY_LENGTH * (window.strategy == "episode"), ANY_LENGTH
     )
-    offsets = after if window.strategy == "final" else rng.integers(-before, after + 1)
+    choice, chance = rng.random((2, len(numbers)))
+    offsets = after
+    if window.strategy != "final":  # several times as fast as rng.integers
+        offsets = (choice * (before + after + 1)).astype(np.int64) - before
     steps = np.empty((len(numbers), 2), np.int64)
-    steps[:, 0], steps[:, 1:] = numbers, episodes.follow(numbers, offsets, 1)
-    steps[rng.random(len(numbers)) >= window.share, 1] = -1
+    steps[:, 0] = numbers
+    steps[:, 1] = np.where(chance < window.share, episodes.follow(numbers, offsets, 1)[:, 0], -1)
     return steps
 
 
@@ -99,69 +104,90 @@ def _group(
     else:
         columns = _relabelled(steps, fields, exists[:, 1], window.gamma)
 
-    count, cuts = len(exists), {schema.fields[s.field].path: s for s in steps.layout.splits}
-    values, frames, splits = [], [np.empty((count, 0), np.int64)], []
-    for index, (path, dtype, _) in enumerate(result.fields):
-        if split := cuts.get(path):
-            frames.append(columns[path].reshape(count, -1))
-            splits.append(Split(index, frames[-1].shape[1] // split.parts, *split[2:]))
+    splits, pooled, plain = _assembly(schema, steps.layout, result)
+    values = [np.ascontiguousarray(columns[path], dtype) for path, dtype in plain]
+    frames = [columns[path].reshape(len(exists), -1) for path in pooled]
+    all_frames = np.concatenate(frames, axis=1) if splits else np.empty((len(exists), 0), np.int64)
+    return Windows(steps.segments, result, splits, values, all_frames, positions)
+
+
+@functools.lru_cache(maxsize=64)
+def _assembly(
+    schema: Schema, layout: Layout, result: Schema
+) -> tuple[Splits, list[Path], list[tuple[Path, np.dtype[Any]]]]:
+    """The windows' splits, the fields that those are of, and the other fields."""
+    cuts = {schema.fields[split.field].path: split for split in layout.splits}
+    splits, pooled, plain = [], [], []
+    for index, field in enumerate(result.fields):
+        if split := cuts.get(field.path):
+            steps = field.size_bytes // schema.field_bytes[split.field]
+            splits.append(split._replace(field=index, rows=steps * split.rows))
+            pooled.append(field.path)
         else:
-            values.append(np.ascontiguousarray(columns[path], dtype))
-    all_frames = np.concatenate(frames, axis=1) if splits else frames[0]
-    return Windows(steps.segments, result, tuple(splits), values, all_frames, positions)
+            plain.append((field.path, field.dtype))
+    return tuple(splits), pooled, plain
 
 
 @functools.lru_cache(maxsize=64)
 def _fields(schema: Schema, goals: tuple[str, str] | None) -> _Fields:
     by_path = {field.path: index for index, field in enumerate(schema.fields)}
+    every = tuple(by_path.values())
     if not windows.has_step_fields(schema):
-        return _Fields(by_path, [], [])
-    replacements = []
+        return _Fields(every)
+
+    def named(*names: str) -> tuple[int, ...]:
+        return tuple(index for path, index in by_path.items() if path[0] in names)
+
+    pairs = {}
     for (name, *rest), index in by_path.items():
         if goals is None and name == "obs":
-            replacements.append((index, by_path["next_obs", *rest]))
+            pairs[index] = by_path["next_obs", *rest]
         elif goals and name in ("obs", "next_obs") and rest[0] == goals[1]:
-            replacements.append((index, by_path["next_obs", goals[0], *rest[1:]]))
-    return _Fields(by_path, [by_path[path] for path in _NUMBERS if path in by_path], replacements)
+            pairs[index] = by_path["next_obs", goals[0], *rest[1:]]
+    summed, flags = named("reward", "step_discount"), named("terminated", "truncated")
+    next_obs = named("next_obs")
+    of_first = tuple(index for index in every if index not in summed + flags + next_obs)
+    return _Fields(
+        *(every, summed + flags, summed, of_first, flags + next_obs, next_obs),
+        *(tuple(pairs), tuple(pairs.values())),
+    )
 
 
+@functools.lru_cache(maxsize=64)
 def _can_stay_encoded(layout: Layout, fields: _Fields, steps: int) -> bool:
-    if not layout.splits:
-        return True
     cuts = dict(zip(layout.pooled, layout.shapes.tolist(), strict=True))
     return (
         layout.references * steps <= limits.FRAMES_PER_ITEM
         and not cuts.keys() & fields.computed_from
-        and all(cuts.get(field) == cuts.get(other) for field, other in fields.replacements)
+        and list(map(cuts.get, fields.replaced)) == list(map(cuts.get, fields.replacing))
     )
 
 
 def _sequences(steps: StepRecords, fields: _Fields, exists: Bools) -> Columns:
-    (count, length), absent = exists.shape, np.flatnonzero(~exists)
-    columns: Columns = {}
-    for path, field in fields.by_path.items():
-        if not (fields.replacements and path[0] == "next_obs"):
-            column = steps.column(field)
+    (count, length), absent, described = exists.shape, np.flatnonzero(~exists), steps.schema.fields
+    kept = tuple(field for field in fields.every if field not in fields.next_obs)
+    columns = steps.columns(kept)
+    for field, (path, column) in zip(kept, columns.items(), strict=True):
+        if len(absent):
             column[absent] = steps.zero(field)
-            columns[path] = column.reshape(count, length, *column.shape[1:])
+        columns[path] = column.reshape(count, length, *column.shape[1:])
     rows, stops = np.arange(count), length - exists[:, ::-1].argmax(axis=1)
-    last = steps.rows(rows * length + stops - 1)
-    for obs, next_obs in fields.replacements:
-        column = columns[path := steps.schema.fields[obs].path]
+    last = steps.columns(fields.next_obs, rows * length + stops - 1)
+    for obs, next_obs in zip(fields.replaced, fields.replacing, strict=True):
+        column = columns[path := described[obs].path]
         columns[path] = np.concatenate([column, np.full_like(column[:, :1], steps.zero(obs))], 1)
-        columns[path][rows, stops] = last.column(next_obs)
+        columns[path][rows, stops] = last[described[next_obs].path]
     columns.setdefault(("mask",), exists)
     return columns
 
 
 def _n_steps(steps: StepRecords, fields: _Fields, exists: Bools, gamma: float) -> Columns:
     """The sums go in the order of an Actor's, so that they round alike."""
-    count, n = exists.shape
-    rewards = steps.column(fields.by_path["reward",]).astype(np.float64)
-    shape, rewards = rewards.shape[1:], rewards.reshape(count, n, -1)
-    gammas = _gammas(steps, fields, gamma).reshape(count, n)
-    absent = np.flatnonzero(~exists)
-    rewards.reshape(count * n, -1)[absent], gammas.reshape(-1)[absent] = 0, 1
+    (count, n), summed = exists.shape, steps.columns(fields.summed)
+    shape, rewards = summed["reward",].shape[1:], summed["reward",].astype(np.float64)
+    gammas, absent = _gammas(summed, gamma), np.flatnonzero(~exists)
+    rewards[absent], gammas[absent] = 0, 1
+    rewards, gammas = rewards.reshape(count, n, -1), gammas.reshape(count, n)
     reward, discount = rewards[:, 0].copy(), gammas[:, 0].copy()
     starts = np.arange(0, count * n, n)
     ends = starts.copy()
@@ -169,31 +195,28 @@ def _n_steps(steps: StepRecords, fields: _Fields, exists: Bools, gamma: float) -
         reward += discount[:, None] * rewards[:, offset]
         discount *= gammas[:, offset]
         ends += exists[:, offset]
-    columns = _transitions(steps.rows(starts), steps.rows(ends), fields)
+    columns = steps.columns(fields.of_first, starts) | steps.columns(fields.of_last, ends)
+    _flatten_flags(columns)
     discount[columns["terminated",]] = 0
     return columns | {("reward",): reward.reshape(count, *shape), ("discount",): discount}
 
 
 def _relabelled(steps: StepRecords, fields: _Fields, is_relabelled: Bools, gamma: float) -> Columns:
-    rows = np.flatnonzero(is_relabelled)
-    drawn, goals = steps.rows(np.arange(0, len(steps.records), 2)), steps.rows(2 * rows + 1)
-    columns = _transitions(drawn, drawn, fields)
-    for desired, achieved in fields.replacements:
-        columns[steps.schema.fields[desired].path][rows] = goals.column(achieved)
-    return columns | {("discount",): _gammas(drawn, fields, gamma), ("relabelled",): is_relabelled}
+    rows, described = is_relabelled.nonzero()[0], steps.schema.fields
+    columns = steps.columns(fields.every, np.arange(0, len(steps.places), 2))
+    goals = steps.columns(tuple(dict.fromkeys(fields.replacing)), 2 * rows + 1)
+    for desired, achieved in zip(fields.replaced, fields.replacing, strict=True):
+        columns[described[desired].path][rows] = goals[described[achieved].path]
+    _flatten_flags(columns)
+    return columns | {("discount",): _gammas(columns, gamma), ("relabelled",): is_relabelled}
 
 
-def _transitions(first: StepRecords, last: StepRecords, fields: _Fields) -> Columns:
-    columns: Columns = {}
-    for path, field in fields.by_path.items():
-        if path[0] in ("terminated", "truncated"):
-            columns[path] = last.column(field).reshape(-1).astype(np.bool_, copy=False)
-        elif path[0] != "step_discount":
-            columns[path] = (last if path[0] == "next_obs" else first).column(field)
-    return columns
+def _flatten_flags(columns: Columns) -> None:
+    for path in ("terminated",), ("truncated",):
+        columns[path] = columns[path].reshape(-1).astype(np.bool_, copy=False)
 
 
-def _gammas(steps: StepRecords, fields: _Fields, gamma: float) -> Array:
-    if (field := fields.by_path.get(("step_discount",))) is None:
-        return np.full(len(steps.records), gamma)
-    return np.multiply(steps.column(field).reshape(-1), gamma, dtype=np.float64)
+def _gammas(columns: Columns, gamma: float) -> Array:
+    if (discounts := columns.get(("step_discount",))) is None:
+        return np.full(len(columns["reward",]), gamma)
+    return np.multiply(discounts.reshape(-1), gamma, dtype=np.float64)

@@ -19,6 +19,7 @@ from apex_replay._local.writer import LocalWriter
 from apex_replay_cli.loadtest.workloads import record
 from apex_replay_server import Local
 from apex_replay_server.memory import kernels
+from histories import insert_steps, make_episodes
 from support import add_counting, assert_same, contents, eventually, native, running
 
 
@@ -97,6 +98,23 @@ def test_with_one_seed_it_draws_just_what_a_service_draws(serve, options):
                 seen.append((batch.data, batch.probability, batch.priority, batch.weight))
             info = client.info()
         results.append((*seen, np.array([info.size, info.sampled, info.stale_updates, info.mass])))
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("sampler", ["proportional", "rank"])
+def test_with_one_seed_it_cuts_just_the_windows_that_a_service_cuts(serve, sampler):
+    options, results = {"seed": 5, "capacity": 90, "trim_every": 4, "sampler": sampler}, []
+    hindsight = ar.Hindsight(lambda achieved, goal, info: (achieved - goal).sum(axis=1))
+    windows = [ar.NStep(3), ar.Sequence(4, 1), ar.Sequence(4, 1, whole=True), hindsight]
+    for address in (serve(**options).address, Local(**options)):
+        with ar.Client(address) as client:
+            seen = []
+            for turn, way in enumerate(itertools.product(windows, ("batch", "memory", "none"))):
+                (steps,) = make_episodes([15], "picture goals", first=20 * turn)
+                client.update(insert_steps(client, steps, turn), np.arange(15.0) % 4)
+                batch = client.sample(16, window=way[0], normalize=way[1])
+                seen.append((batch.data, batch.probability, batch.priority, batch.weight))
+        results.append(tuple(seen))
     assert_same(*results)
 
 

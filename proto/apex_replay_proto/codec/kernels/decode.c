@@ -77,45 +77,6 @@ static Problem decode_lz4(Frame frame, uint8_t *start) {
     return "an LZ4 frame is malformed";
 }
 
-/* The lowest 8 * width bits, spread over eight bytes. */
-static inline uint64_t widen(uint64_t v, int width) {
-    uint64_t four = ((uint64_t)1 << 4 * width) - 1;
-    uint64_t two = (((uint64_t)1 << 2 * width) - 1) * 0x0000000100000001u;
-    uint64_t one = (((uint64_t)1 << width) - 1) * 0x0001000100010001u;
-    v = (v & four) | (v >> 4 * width & four) << 32;
-    v = (v & two) | (v >> 2 * width & two) << 16;
-    return (v & one) | (v >> width & one) << 8;
-}
-
-static inline void add_row(uint8_t *restrict row, const uint8_t *restrict above, int64_t size) {
-    for (int64_t i = 0; i < size; i++) row[i] += above[i];
-}
-
-static Problem decode_packed(Frame frame, uint8_t *out) {
-    Problem malformed = "a packed frame is malformed";
-    int64_t pairs = (frame.size + 2 * GROUP - 1) / (2 * GROUP);
-    if (frame.length < 4 + pairs) return malformed;
-    int64_t stride = load32(frame.body);
-    if (stride < GROUP || stride > frame.size) return malformed;
-    const uint8_t *widths = frame.body + 4, *bits = widths + pairs, *end = frame.body + frame.length;
-    for (int64_t group = 0; group < 2 * pairs; group++) {
-        int width = widths[group / 2] >> 4 * (group % 2) & 15;
-        if (width > 8 || 2 * width > end - bits) return malformed;
-        uint8_t last[GROUP];
-        const uint8_t *from = bits;
-        if (end - bits < GROUP) from = memcpy(memset(last, 0, GROUP), bits, 2 * width);
-        store64(out + group * GROUP, widen(load64(from), width));
-        store64(out + group * GROUP + 8, widen(load64(from + width), width));
-        bits += 2 * width;
-    }
-    if (bits != end) return malformed;
-    int64_t size = frame.size;
-    for (int64_t i = 0; i < size; i++) out[i] = (uint8_t)(out[i] >> 1 ^ -(out[i] & 1));
-    for (int64_t at = stride; at < size; at += stride)
-        add_row(out + at, out + at - stride, size - at < stride ? size - at : stride);
-    return NULL;
-}
-
 static Problem apply_delta(Frame frame, uint8_t *out) {
     int64_t count = frame.length / (1 + WORD), words = (frame.size + WORD - 1) / WORD, at = -1;
     if (frame.length % (1 + WORD)) return "a delta frame is malformed";
@@ -135,8 +96,8 @@ typedef struct {
     int64_t offset, next, key, size, chain;
 } Cursor;
 
-/* Decodes the frame at cursor->next, which must fit the buffer. */
-static Problem advance(Cursor *cursor, Frame frame) {
+/* Decodes the frame at cursor->next, which must fit the buffer. `copy` is for a packed one. */
+static Problem advance(Cursor *cursor, Frame frame, uint8_t *copy) {
     int64_t offset = cursor->next;
     const uint8_t *before = cursor->frame;
     if (frame.kind != DELTA) cursor->key = offset, cursor->size = frame.size, cursor->chain = 0;
@@ -148,19 +109,22 @@ static Problem advance(Cursor *cursor, Frame frame) {
     switch (frame.kind) {
     case RAW: return frame.length == frame.size ? NULL : "a raw frame has a wrong length";
     case LZ4: return decode_lz4(frame, cursor->buffer);
-    case PACKED: return decode_packed(frame, cursor->buffer);
+    case PACKED: return decode_packed(frame, cursor->buffer, copy);
     default:
         if (before != cursor->buffer) memcpy(cursor->buffer, before, frame.size);
         return apply_delta(frame, cursor->buffer);
     }
 }
 
-/* Decodes the frame at `target`, going on from the last one if that is earlier in its chain. */
-static Problem seek(Cursor *cursor, Span pool, int64_t target, int64_t size) {
+/* Decodes the frame at `target` into `to`, going on from the last one if that is earlier in its chain. */
+static Problem decode_to(Span to, int is_uncached, Cursor *cursor, Span pool, int64_t target) {
     Frame frame;
+    int64_t size = to.size;
     Problem problem = read_frame(pool, target, &frame);
     if (problem) return problem;
     if (frame.size != size) return WRONG_SIZE;
+    if (frame.kind == RAW && frame.length == size)
+        return copy_out(to.data, frame.body, size, is_uncached), NULL;
     int64_t key = target - frame.back;
     if (!cursor->frame || cursor->key != key || cursor->offset > target)
         *cursor = (Cursor){.buffer = cursor->buffer, .offset = -1, .next = key};
@@ -168,8 +132,11 @@ static Problem seek(Cursor *cursor, Span pool, int64_t target, int64_t size) {
         if ((problem = read_frame(pool, cursor->next, &frame))) return problem;
         if (frame.back != cursor->next - key) return WRONG_KEY;
         if (frame.size != size) return WRONG_SIZE;
-        if ((problem = advance(cursor, frame))) return problem;
+        if (is_uncached && frame.kind == PACKED && cursor->next == target)
+            return advance(cursor, frame, to.data);
+        if ((problem = advance(cursor, frame, NULL))) return problem;
     }
+    copy_out(to.data, cursor->frame, size, is_uncached);
     return NULL;
 }
 
@@ -201,7 +168,7 @@ static Problem check_pool(Span pool, Records records, Cursor *cursor, uint8_t *s
         if (frame.kind != DELTA && (*budget -= frame.size) < 0)
             return "its key frames decode to more than the limit";
         starts[cursor->next / 8] |= 1 << cursor->next % 8;
-        if ((problem = advance(cursor, frame))) return problem;
+        if ((problem = advance(cursor, frame, NULL))) return problem;
         /* Raw frames come in long runs with equal headers, whose reads need not wait for each other. */
         const uint8_t *header = frame.body - HEADER;
         for (int64_t size = HEADER + frame.length; frame.kind == RAW && *budget >= frame.size &&
@@ -282,8 +249,22 @@ static void weave_item(Records records, const uint8_t *planes, const Span *colum
     }
 }
 
-Problem decode_frames(const Span *pools, int has_own_pools, Records records, const Span *columns,
-                      const int64_t *rows) {
+/* Sorts a record's frames, so that each chain is decoded once for all the fields that share it.
+ * Returns the number of low bits in which `order` has a frame's index. */
+static int order_frames(Sources sources, Records records, int64_t index, uint64_t *order) {
+    int64_t count = records.references;
+    if (sources.places) {
+        const int64_t *own = sources.places + index * count;
+        prefetch_places_after(sources.spans, own, count, index, records.count);
+        return sort_places(own, count, order), 16;
+    }
+    const uint8_t *own = references_of(records, index);
+    if (sources.has_own_pools)
+        prefetch_after(sources.spans, own, count, records.size, index, records.count);
+    return sort_references(own, count, order), 32;
+}
+
+Problem decode_frames(Sources sources, Records records, const Span *columns, const int64_t *rows) {
     int64_t woven_bytes = 0, row_count = INT64_MAX;
     int is_large = 0;
     for (int64_t f = 0; f < records.fields; f++) {
@@ -298,22 +279,17 @@ Problem decode_frames(const Span *pools, int has_own_pools, Records records, con
     Target *targets = malloc((records.references + 1) * sizeof(Target));
     Problem problem = cursor.buffer && planes && order && targets ? NULL : NO_MEMORY;
     if (!problem) aim(records, columns, planes, targets);
-    for (int64_t i = 0; i < records.count && !problem; i++) {
+    for (int64_t i = 0, last_span = 0; i < records.count && !problem; i++) {
         int64_t row = rows[i];
         if (row < 0 || row >= row_count) problem = "a row is out of range";
-        Span pool = pools[has_own_pools ? i : 0];
-        if (has_own_pools) {
-            cursor.frame = NULL;
-            prefetch_after(pools, references_of(records, i), records.references, records.size, i,
-                           records.count);
-        }
-        /* In order of offset, each chain is decoded once for all the fields that share it. */
-        sort_references(references_of(records, i), records.references, order);
+        int index_bits = order_frames(sources, records, i, order);
         for (int64_t j = 0; j < records.references && !problem; j++) {
-            Target to = targets[(uint32_t)order[j]];
-            problem = seek(&cursor, pool, (int64_t)(order[j] >> 32), to.size);
-            if (!problem)
-                copy_out(to.base + row * to.row_bytes, cursor.frame, to.size, is_large && to.row_bytes);
+            Target to = targets[order[j] & (((uint64_t)1 << index_bits) - 1)];
+            int64_t place = (int64_t)(order[j] >> index_bits);
+            int64_t span = sources.has_own_pools ? i : place >> 32;
+            if (span != last_span) cursor.frame = NULL, last_span = span;
+            problem = decode_to((Span){to.base + row * to.row_bytes, to.size}, is_large && to.row_bytes,
+                                &cursor, sources.spans[span], (uint32_t)place);
         }
         if (woven_bytes && !problem) weave_item(records, planes, columns, row);
     }

@@ -1,4 +1,4 @@
-/* The writer's side: finding equal frames, and making delta and packed frames. */
+/* The writer's side: finding equal frames, and making raw and delta frames. */
 #include "frames.h"
 
 enum { STRETCH = 32 * WORD };
@@ -184,39 +184,4 @@ Problem encode_deltas(Span data, const int64_t *offsets, int64_t count, int64_t 
         before = frame;
     }
     return NULL;
-}
-
-/* Eight bytes of `width` bits each, moved together into the lowest 8 * width bits. */
-static inline uint64_t squeeze(uint64_t v, int width) {
-    v = (v & 0x00FF00FF00FF00FFu) | (v >> 8 & 0x00FF00FF00FF00FFu) << width;
-    v = (v & 0x0000FFFF0000FFFFu) | (v >> 16 & 0x0000FFFF0000FFFFu) << 2 * width;
-    return (v & 0xFFFFFFFFu) | (v >> 32) << 4 * width;
-}
-
-int64_t pack(Span frame, int64_t stride, uint8_t *out) {
-    int64_t pairs = (frame.size + 2 * GROUP - 1) / (2 * GROUP);
-    uint8_t *widths = out + 4, *bits = widths + pairs;
-    store32(out, (uint32_t)stride);
-    memset(widths, 0, pairs);
-    for (int64_t group = 0; group < 2 * pairs; group++) {
-        int64_t at = group * GROUP;
-        uint8_t values[GROUP];
-        if (at >= stride && at + GROUP <= frame.size)
-            for (int i = 0; i < GROUP; i++)
-                values[i] = frame.data[at + i] - frame.data[at + i - stride];
-        else
-            for (int64_t i = 0, j = at; i < GROUP; i++, j++)
-                values[i] =
-                    j < frame.size ? frame.data[j] - (j < stride ? 0 : frame.data[j - stride]) : 0;
-        for (int i = 0; i < GROUP; i++) values[i] = (uint8_t)(values[i] << 1 ^ -(values[i] >> 7));
-        uint64_t low = load64(values), high = load64(values + 8), any = low | high;
-        any |= any >> 32, any |= any >> 16, any |= any >> 8;
-        int width = 0;
-        for (int bit = 0; bit < 8; bit++) width += (any & 0xFF) >> bit != 0;
-        widths[group / 2] |= (uint8_t)(width << 4 * (group % 2));
-        store64(bits, squeeze(low, width));
-        store64(bits + width, squeeze(high, width));
-        bits += 2 * width;
-    }
-    return bits - out;
 }

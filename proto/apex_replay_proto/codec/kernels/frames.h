@@ -75,11 +75,15 @@ Problem encode_deltas(Span data, const int64_t *offsets, int64_t count, int64_t 
                       int64_t key_bytes, uint8_t *out, int64_t *ends, int64_t *encoded);
 #define PACKED_BOUND(size) ((size) + (size) / (2 * GROUP) + 4 * GROUP)
 int64_t pack(Span frame, int64_t stride, uint8_t *out);
+/* `out` has room for the frame's size, rounded up to two groups. Any `copy` gets the frame too, past
+ * the cache: while it is decoded, so that the two take their time together. */
+Problem decode_packed(Frame frame, uint8_t *out, uint8_t *copy);
 
 Problem check_frames(Span pool, Records records, int64_t *budget);
-/* `pools` has one for all the records, or with `has_own_pools`, one for each. */
-Problem decode_frames(const Span *pools, int has_own_pools, Records records, const Span *columns,
-                      const int64_t *rows);
+/* Where frames lie. The records' references lead into `spans[0]`, or with `has_own_pools` into one
+ * span for each record. With `places`, the spans are segments, and the records are not read. */
+typedef struct { const Span *spans; int has_own_pools; const int64_t *places; } Sources;
+Problem decode_frames(Sources sources, Records records, const Span *columns, const int64_t *rows);
 Problem spread(Records records, int64_t offset, int64_t width, Span column, int64_t column_rows,
                const int64_t *rows);
 
@@ -93,6 +97,11 @@ Problem gather(const Span *from, int64_t *count, int64_t record_bytes, int64_t r
 
 /* A frame's place is its segment << 32 | its offset. Beside it, a uint64 has room for an index. */
 enum { MAX_SEGMENTS = 1 << 16, MAX_REFERENCES = 1 << 16 };
+/* Fills order[i] with place << 16 | index of each of a record's frames, in rising order. */
+void sort_places(const int64_t *places, int64_t count, uint64_t *order);
+/* As `prefetch_after`, given the places of the frames of record `index` and of those that follow. */
+void prefetch_places_after(const Span *segments, const int64_t *places, int64_t count, int64_t index,
+                           int64_t records);
 /* `frames` name only segments that `segments` has. Updates *count to what fitted. */
 Problem gather_frames(const Span *segments, const int64_t *frames, int64_t *count, int64_t record_bytes,
                       int64_t references, uint8_t *records, Span pool, int64_t *used);

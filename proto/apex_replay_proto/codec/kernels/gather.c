@@ -4,7 +4,7 @@
 /* How many items ahead memory is asked for, so that cache misses overlap. */
 enum { AHEAD = 16 };
 /* Of a long chain, the processor's own prefetching takes over after this much. */
-enum { PREFETCH_BYTES = 6 << 10, LINE = 64 };
+enum { PREFETCH_BYTES = 6 << 10, LINE = 64, HEADER_LINES = 5 };
 
 static int compare(const void *a, const void *b) {
     uint64_t x = *(const uint64_t *)a, y = *(const uint64_t *)b;
@@ -51,8 +51,10 @@ static Problem move_chains(Span source, uint8_t *references, int64_t count, uint
     return NULL;
 }
 
+/* And what follows it, since small frames are decoded too soon for `prefetch_frames`. */
 static inline void prefetch_header(Span source, const uint8_t *reference) {
-    if (holds(source, load32(reference), HEADER)) PREFETCH(source.data + load32(reference));
+    if (holds(source, load32(reference), HEADER_LINES * LINE))
+        for (int i = 0; i < HEADER_LINES; i++) PREFETCH(source.data + load32(reference) + i * LINE);
 }
 
 static inline void prefetch_bytes(Span source, int64_t start, int64_t size) {
@@ -68,6 +70,7 @@ static inline void prefetch_frames(Span source, const uint8_t *references, int64
     int64_t first = load32(references), last = load32(references + 4 * (count - 1));
     if (read_frame(source, first, &frame)) return;
     int64_t size = HEADER + frame.length;
+    if (frame.kind == RAW && last >= first && last + size <= first + HEADER_LINES * LINE) return;
     prefetch_bytes(source, first - frame.back, frame.kind == RAW ? size : frame.back + 8 * size);
     if (frame.kind == RAW) prefetch_bytes(source, last, size);
 }
@@ -104,11 +107,33 @@ Problem gather(const Span *from, int64_t *count, int64_t record_bytes, int64_t r
     return problem;
 }
 
+void sort_places(const int64_t *places, int64_t count, uint64_t *order) {
+    int is_sorted = 1;
+    for (int64_t i = 0; i < count; i++) {
+        order[i] = (uint64_t)places[i] << 16 | i;
+        is_sorted &= !i || order[i - 1] < order[i];
+    }
+    if (!is_sorted) sort(order, count);
+}
+
+void prefetch_places_after(const Span *segments, const int64_t *places, int64_t count, int64_t index,
+                           int64_t records) {
+    uint8_t ends[8];
+    if (index + 8 < records) {
+        store32(ends, (uint32_t)places[8 * count]);
+        prefetch_header(segments[places[8 * count] >> 32], ends);
+    }
+    if (index + 2 < records) {
+        store32(ends, (uint32_t)places[2 * count]);
+        store32(ends + 4, (uint32_t)places[3 * count - 1]);
+        prefetch_frames(segments[places[2 * count] >> 32], ends, 2);
+    }
+}
+
 /* As `move_chains`, for frames that may each lie in another segment. */
 static Problem move_frames(const Span *segments, const int64_t *frames, uint8_t *references,
                            int64_t count, uint64_t *order, Span pool, int64_t *used) {
-    for (int64_t i = 0; i < count; i++) order[i] = (uint64_t)frames[i] << 16 | i;
-    sort(order, count);
+    sort_places(frames, count, order);
     int64_t key = -1, copied_to = 0, shift = 0;
     for (int64_t j = 0; j < count; j++) {
         int64_t place = (int64_t)(order[j] >> 16), offset = (uint32_t)place;
@@ -137,16 +162,7 @@ Problem gather_frames(const Span *segments, const int64_t *frames, int64_t *coun
     for (*count = 0; *count < wanted && !problem; ++*count) {
         int64_t i = *count, now_used = *used;
         const int64_t *own = frames + i * references;
-        uint8_t ends[8];
-        if (i + 8 < wanted) {
-            store32(ends, (uint32_t)own[8 * references]);
-            prefetch_header(segments[own[8 * references] >> 32], ends);
-        }
-        if (i + 2 < wanted) {
-            store32(ends, (uint32_t)own[2 * references]);
-            store32(ends + 4, (uint32_t)own[3 * references - 1]);
-            prefetch_frames(segments[own[2 * references] >> 32], ends, 2);
-        }
+        prefetch_places_after(segments, own, references, i, wanted);
         problem = move_frames(segments, own, records + (i + 1) * record_bytes - 4 * references,
                               references, order, pool, &now_used);
         if (now_used < 0) break;

@@ -221,17 +221,11 @@ static PyObject *py_check_frames(PyObject *self, PyObject *args) {
     return problem ? none_or_raise(problem) : PyLong_FromLongLong(budget);
 }
 
-static PyObject *py_decode_frames(PyObject *self, PyObject *args) {
-    Py_buffer pool, data, shapes, rows;
-    long long record_bytes;
-    PyObject *objects;
-    if (!PyArg_ParseTuple(args, "y*y*Ly*Oy*", &pool, &data, &record_bytes, &shapes, &objects, &rows))
-        return NULL;
+/* `objects` are the columns. */
+static Problem decode_into(Sources sources, Records records, PyObject *objects, Py_buffer rows) {
     Held held;
-    Records records;
     Span *columns = NULL;
     Problem problem = hold(&held, objects, PyBUF_WRITABLE);
-    if (!problem) problem = read_records(data, record_bytes, &shapes, &records);
     if (!problem && COUNT(rows) != records.count) problem = "there must be one row for each record";
     if (!problem && held.count != records.fields) problem = WRONG_LENGTHS;
     if (!problem && !(columns = calloc(held.count + 1, sizeof(Span)))) problem = NO_MEMORY;
@@ -241,11 +235,58 @@ static PyObject *py_decode_frames(PyObject *self, PyObject *args) {
         work += (double)records.count * s.rows * s.outer * s.parts * s.inner;
         problem = take(&held, f, &columns[f]);
     }
-    Span only = span(pool);
     if (!problem)
-        RUN(work > LONG_WORK_BYTES, problem = decode_frames(&only, 0, records, columns, rows.buf));
+        RUN(work > LONG_WORK_BYTES, problem = decode_frames(sources, records, columns, rows.buf));
     free(columns), let_go(&held);
+    return problem;
+}
+
+static PyObject *py_decode_frames(PyObject *self, PyObject *args) {
+    Py_buffer pool, data, shapes, rows;
+    long long record_bytes;
+    PyObject *objects;
+    if (!PyArg_ParseTuple(args, "y*y*Ly*Oy*", &pool, &data, &record_bytes, &shapes, &objects, &rows))
+        return NULL;
+    Records records;
+    Span only = span(pool);
+    Problem problem = read_records(data, record_bytes, &shapes, &records);
+    if (!problem) problem = decode_into((Sources){&only}, records, objects, rows);
     RELEASE(&pool, &data, &shapes, &rows);
+    return none_or_raise(problem);
+}
+
+/* Sets *spans to a new array with each segment that a place names. There are `references` places
+ * for each of `count` records. */
+static Problem find_segments(Held *segments, Py_buffer frames, int64_t count, int64_t references,
+                             Span **spans) {
+    if (references < 1 || references > MAX_REFERENCES || references * count != COUNT(frames) ||
+        segments->count > MAX_SEGMENTS)
+        return WRONG_LENGTHS;
+    if (!(*spans = malloc((segments->count + 1) * sizeof(Span)))) return NO_MEMORY;
+    const int64_t *places = frames.buf;
+    for (int64_t i = 0; i < COUNT(frames); i++) {
+        Span found;
+        Problem problem = take(segments, places[i] < 0 ? -1 : places[i] >> 32, &found);
+        if (problem) return problem;
+        (*spans)[places[i] >> 32] = found;
+    }
+    return NULL;
+}
+
+static PyObject *py_decode_places(PyObject *self, PyObject *args) {
+    PyObject *segments, *columns;
+    Py_buffer frames, shapes, rows;
+    if (!PyArg_ParseTuple(args, "Oy*y*Oy*", &segments, &frames, &shapes, &columns, &rows)) return NULL;
+    Held held;
+    Records records;
+    Span *spans = NULL;
+    Problem problem = hold(&held, segments, PyBUF_SIMPLE);
+    if (!problem) problem = read_records((Py_buffer){0}, 4 * MAX_REFERENCES, &shapes, &records);
+    records.count = COUNT(rows);
+    if (!problem) problem = find_segments(&held, frames, records.count, records.references, &spans);
+    if (!problem) problem = decode_into((Sources){spans, 0, frames.buf}, records, columns, rows);
+    free(spans), let_go(&held);
+    RELEASE(&frames, &shapes, &rows);
     return none_or_raise(problem);
 }
 
@@ -332,19 +373,13 @@ static PyObject *py_gather_frames(PyObject *self, PyObject *args) {
     Held held;
     int64_t count = record_bytes > 0 ? records.len / record_bytes : 0, used = 0;
     int64_t references = count ? COUNT(frames) / count : 0;
-    const int64_t *places = frames.buf;
+    Span *spans = NULL;
     Problem problem = hold(&held, segments, PyBUF_SIMPLE);
-    if (references < 1 || references > MAX_REFERENCES || references > record_bytes / 4 ||
-        references * count != COUNT(frames) || pool.len > UINT32_MAX || held.count > MAX_SEGMENTS)
-        problem = WRONG_LENGTHS;
-    Span *spans = problem ? NULL : malloc((held.count + 1) * sizeof(Span)), found;
-    if (!problem && !spans) problem = NO_MEMORY;
-    for (int64_t i = 0; i < COUNT(frames) && !problem; i++)
-        if (!(problem = take(&held, places[i] < 0 ? -1 : places[i] >> 32, &found)))
-            spans[places[i] >> 32] = found;
+    if (references > record_bytes / 4 || pool.len > UINT32_MAX) problem = WRONG_LENGTHS;
+    if (!problem) problem = find_segments(&held, frames, count, references, &spans);
     if (!problem)
-        RUN(1, problem = gather_frames(spans, places, &count, record_bytes, references, records.buf,
-                                       span(pool), &used));
+        RUN(1, problem = gather_frames(spans, frames.buf, &count, record_bytes, references,
+                                       records.buf, span(pool), &used));
     free(spans), let_go(&held);
     RELEASE(&frames, &records, &pool);
     return problem ? raise_problem(problem) : Py_BuildValue("LL", (long long)count, (long long)used);
@@ -378,7 +413,7 @@ static Problem decode_stored(const Span *from, Records records, uint8_t *copy, c
                              columns[f].size / field.size, rows);
     }
     if (problem || pooled != records.fields) return problem ? problem : WRONG_LENGTHS;
-    return pooled ? decode_frames(from + count, 1, records, columns, rows) : NULL;
+    return pooled ? decode_frames((Sources){from + count, 1}, records, columns, rows) : NULL;
 }
 
 static PyObject *py_decode_stored(PyObject *self, PyObject *args) {
@@ -456,7 +491,7 @@ static PyMethodDef methods[] = {
     METHOD(decode_frames), METHOD(spread),        METHOD(gather),
     METHOD(decode_stored), METHOD(first_outside), METHOD(first_foreign),
     METHOD(raw_frames),    METHOD(interleave),    METHOD(rank_distinct),
-    METHOD(store_bytes),   METHOD(gather_frames),
+    METHOD(store_bytes),   METHOD(gather_frames), METHOD(decode_places),
     {NULL, NULL, 0, NULL},
 };
 

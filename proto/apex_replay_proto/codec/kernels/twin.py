@@ -382,6 +382,23 @@ def gather_frames(
     return len(frames), used
 
 
+def decode_places(
+    segments: Sequence[mmap | bytes],
+    frames: Ints,
+    shapes: Ints,
+    columns: Sequence[Array],
+    rows: Ints,
+) -> None:
+    """Decodes frames where they lie, as `gather_frames` and then `decode_frames` would."""
+    _require(len(rows) == len(frames), "the arguments' lengths do not agree")
+    record, pool = np.empty(4 * frames.shape[1], np.uint8), np.empty(1 << 16, np.uint8)
+    for index in range(len(frames)):
+        while not gather_frames(segments, frames[index : index + 1], len(record), record, pool)[0]:
+            pool = np.empty(4 * len(pool), np.uint8)
+        targets, row = [byte_rows(column) for column in columns], rows[index : index + 1]
+        decode_frames(pool.data, record.data, len(record), shapes, targets, row)
+
+
 def store_bytes(segment: mmap, at: int, data: Buffer) -> None:
     """Copies data that will not be read soon. If it is large, the C kernel bypasses the cache."""
     _require(0 <= at <= len(segment) - len(data), "an offset is out of range")
