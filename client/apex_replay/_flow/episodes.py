@@ -49,7 +49,8 @@ class OpenEpisodes:
     def place(self, rows: EpisodeRows) -> Placed:
         runs, sources = _runs_of(rows)
         shards = np.full(len(runs), _NO_SHARD)
-        firsts = np.flatnonzero(np.diff(sources, prepend=-1))
+        (lasts,) = _is_last_of_source(sources).nonzero()
+        firsts = _firsts(lasts)
         names = [rows.names[source] for source in sources[firsts].tolist()]
         earlier = [self._open.get(name) for name in names]
         if known := [(run, *own) for run, own in zip(firsts.tolist(), earlier, strict=True) if own]:
@@ -57,7 +58,6 @@ class OpenEpisodes:
             if rows.positions is not None:
                 found = found[runs[found[:, 0], POSITION] == found[:, 2]]
             runs[found[:, 0], :COUNT], shards[found[:, 0]] = found[:, 1:3], found[:, 3]
-        lasts = np.append(firsts[1:], len(runs)) - 1
         if len(self._view.shards) > 1:
             self._loads = self._loads or _Loads(self._view)
             self._loads.assign(runs, shards, [own for own in earlier if own], lasts)
@@ -80,19 +80,27 @@ class OpenEpisodes:
 
 def _runs_of(rows: EpisodeRows) -> tuple[Ints, Ints]:
     """Runs that each start an episode under a new name, and their sources."""
-    is_last = rows.ends.copy()
-    is_last[:-1] |= rows.sources[1:] != rows.sources[:-1]
+    is_last = _is_last_of_source(rows.sources) | rows.ends
     if rows.positions is not None:
         is_last[:-1] |= rows.positions[1:] - rows.positions[:-1] != 1
-    is_last[-1] = True
-    lasts = np.flatnonzero(is_last)
+    (lasts,) = is_last.nonzero()
+    firsts = _firsts(lasts)
     runs = np.zeros((len(lasts), RUN_COLUMNS), np.int64)
     # Not from a generator, whose state a fork would copy.
     runs[:, NAME] = np.frombuffer(os.urandom(8 * len(lasts)), np.int64)
-    runs[:, COUNT], runs[:, ENDS] = np.diff(lasts, prepend=-1), rows.ends[lasts]
+    runs[:, COUNT], runs[:, ENDS] = lasts + 1 - firsts, rows.ends[lasts]
     if rows.positions is not None:
-        runs[:, POSITION] = rows.positions[lasts + 1 - runs[:, COUNT]]
+        runs[:, POSITION] = rows.positions[firsts]
     return runs, rows.sources[lasts]
+
+
+def _is_last_of_source(sources: Ints) -> Bools:
+    return np.concatenate([sources[1:] != sources[:-1], [True]])
+
+
+def _firsts(lasts: Ints) -> Ints:
+    """Of stretches that lie side by side from 0."""
+    return np.concatenate([[0], lasts[:-1] + 1])
 
 
 def next_of(shard: int, usable: Sequence[int]) -> int:

@@ -74,8 +74,10 @@ class Index:
     def slots_of(self, numbers: Ints) -> Ints:
         """For live items. This is numbers % slot_count, without the division."""
         count = self.slot_count
-        slots = numbers - self.live.start // count * count
-        slots -= (slots >= count) * count
+        first = self.live.start // count * count
+        slots = numbers - first
+        if self.live.stop > first + count:
+            slots -= (slots >= count) * count
         return slots
 
     def items_at(self, slots: Ints) -> tuple[Ints, Ints, Array]:

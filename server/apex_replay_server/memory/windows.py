@@ -16,6 +16,7 @@ from apex_replay_proto.arrays import Array, Bools, Ints
 from apex_replay_proto.codec.blocks import Layout, Splits
 from apex_replay_proto.codec.schema import Path, Schema
 from apex_replay_proto.windows import Hindsight, NStep, Sequence, Window
+from apex_replay_server.memory import kernels
 from apex_replay_server.memory.episodes import ANY_LENGTH, Episodes
 from apex_replay_server.memory.located import NO_POSITIONS, Located, Windows
 from apex_replay_server.memory.step_records import Columns, StepRecords
@@ -182,23 +183,15 @@ def _sequences(steps: StepRecords, fields: _Fields, exists: Bools) -> Columns:
 
 
 def _n_steps(steps: StepRecords, fields: _Fields, exists: Bools, gamma: float) -> Columns:
-    """The sums go in the order of an Actor's, so that they round alike."""
     (count, n), summed = exists.shape, steps.columns(fields.summed)
-    shape, rewards = summed["reward",].shape[1:], summed["reward",].astype(np.float64)
-    gammas, absent = _gammas(summed, gamma), np.flatnonzero(~exists)
-    rewards[absent], gammas[absent] = 0, 1
-    rewards, gammas = rewards.reshape(count, n, -1), gammas.reshape(count, n)
-    reward, discount = rewards[:, 0].copy(), gammas[:, 0].copy()
-    starts = np.arange(0, count * n, n)
-    ends = starts.copy()
-    for offset in range(1, n):
-        reward += discount[:, None] * rewards[:, offset]
-        discount *= gammas[:, offset]
-        ends += exists[:, offset]
-    columns = steps.columns(fields.of_first, starts) | steps.columns(fields.of_last, ends)
+    rewards = summed["reward",].astype(np.float64)
+    reward, discount = np.empty((count, *rewards.shape[1:])), np.empty(count)
+    firsts, lasts = np.arange(0, count * n, n), np.empty(count, np.int64)
+    kernels.active.sum_steps(exists, rewards, _gammas(summed, gamma), reward, discount, lasts)
+    columns = steps.columns(fields.of_first, firsts) | steps.columns(fields.of_last, lasts)
     _flatten_flags(columns)
     discount[columns["terminated",]] = 0
-    return columns | {("reward",): reward.reshape(count, *shape), ("discount",): discount}
+    return columns | {("reward",): reward, ("discount",): discount}
 
 
 def _relabelled(steps: StepRecords, fields: _Fields, is_relabelled: Bools, gamma: float) -> Columns:

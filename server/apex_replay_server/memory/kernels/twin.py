@@ -14,7 +14,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array, Floats, Ints
+from apex_replay_proto.arrays import Array, Bools, Floats, Ints
 from apex_replay_proto.keys import STEP
 
 NAME = "numpy"
@@ -209,6 +209,24 @@ def follow(runs: Runs, numbers: Ints, offsets: Ints, out: Ints) -> None:
     found, back = _walk(runs, numbers.repeat(out.shape[1]), np.maximum(-wanted, 0), BACK)
     found, ahead = _walk(runs, found, np.maximum(wanted, 0), AHEAD)
     out[:] = np.where(ahead - back == wanted, found, -1).reshape(out.shape)
+
+
+def sum_steps(
+    exists: Bools, rewards: Floats, gammas: Floats, sums: Floats, products: Floats, lasts: Ints
+) -> None:
+    """The discounted sums of n-step windows, in the order of an Actor's, so that they round alike.
+
+    `exists` is (windows, n), and true for each window's first steps. `rewards` and `gammas` have a
+    row for each of those places, and `lasts` gets the row of each window's last step.
+    """
+    count, n = exists.shape
+    lasts[:] = np.arange(0, count * n, n)
+    sums[:], products[:] = rewards[lasts], gammas[lasts]
+    for offset in range(1, n):
+        own = np.flatnonzero(exists[:, offset])
+        lasts[own] += 1
+        sums[own] += (products[own] * rewards[lasts[own]].T).T
+        products[own] *= gammas[lasts[own]]
 
 
 def _walk(runs: Runs, numbers: Ints, most: Ints, way: int) -> tuple[Ints, Ints]:
