@@ -113,6 +113,6 @@ def test_c_and_numpy_make_the_same_items_and_priorities():
             with ar.Actor(replay, n_step=5, gamma=0.97, num_envs=9, autoreset="same_step") as actor:
                 play(actor, 9, 200)
             with ar.Client(replay) as client:
-                results.append((*contents(replay)[1:], client.info().size_bytes))
+                results.append((*contents(replay)[1:3], client.info().size_bytes))
     assert_same(results[0][:2], results[1][:2])
     assert results[0][2] == results[1][2]
