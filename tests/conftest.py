@@ -32,6 +32,17 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("transport", ["grpc", "local"])
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A Local is one shard, so a case for more would only repeat the case for one."""
+
+    def is_repeat(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        return params.get("transport") == "local" and params.get("shards", 1) > 1
+
+    items[:] = [item for item in items if not is_repeat(item)]
+
+
 @pytest.fixture
 def transport():
     """What `serve`, `address` and `client` lead to. Tests marked `both` also get "local"."""

@@ -34,6 +34,11 @@ from apex_replay_cli.progress import Progress, showing
     is_flag=True,
     help="The rows are steps. An episode ends at terminated or truncated, and with its file.",
 )
+@click.option(
+    "--autoreset",
+    type=click.Choice(["next_step", "disabled"]),
+    help="With --episodes: whether the row after each end is a reset, which is left out.",
+)
 @connection_flags(timeout_s=20.0)
 def command(
     address: str,
@@ -43,6 +48,7 @@ def command(
     skip: tuple[str, ...],
     rename: tuple[str, ...],
     episodes: bool,
+    autoreset: str | None,
 ) -> None:
     """Adds the items of .npz files to a table: exports, or any arrays with a row for each item.
 
@@ -50,7 +56,9 @@ def command(
     named obs/camera becomes the field obs.camera. Entries with no rows, such as gamma=0.99, are
     left out. All files are checked first, so a bad one changes nothing.
     """
-    dataset = Dataset(file, priority, skip, rename, episodes)
+    if autoreset and not episodes:
+        raise ar.InvalidInput("--autoreset is for steps; add --episodes")
+    dataset = Dataset(file, priority, skip, rename, episodes, autoreset)
     if dataset.without_rows:
         click.echo(f"left out, having no rows: {listed(dataset.without_rows)}", err=True)
     if not set(skip).issuperset(dataset.skipped):
@@ -68,7 +76,8 @@ def command(
         for name in dataset.priorities or [None]
     )
     files = f" from {len(dataset.files):,} files" if len(dataset.files) > 1 else ""
-    click.echo(f"imported {inserting.done:,} items{files}, with {sources}")
+    what = f"steps of {dataset.episodes:,} episodes" if dataset.episodes else "items"
+    click.echo(f"imported {inserting.done:,} {what}{files}, with {sources}")
     if dataset.breaks:
         click.echo(
             f"Warning: {dataset.breaks:,} episodes end with no flag, where obs is not the "

@@ -7,6 +7,8 @@ import functools
 import math
 from dataclasses import asdict, dataclass
 
+import numpy as np
+
 from apex_replay_proto import limits
 from apex_replay_proto.codec.schema import ARRAY, DICT, Nest, Schema, difference
 from apex_replay_proto.errors import InvalidInput
@@ -93,8 +95,8 @@ def schema_of(schema: Schema, window: Window) -> Schema:
     """Refuses a window that cannot be cut from a table of this schema."""
     if not schema.has_episodes:
         raise InvalidInput(
-            f"a {type(window).__name__} window needs a table that holds episodes, but this one's "
-            "items are not in any. Fill a table with a StepActor, or with insert(episode=)."
+            f"{type(window).__name__} needs a table that holds episodes, but this one's items are "
+            "not in any. Fill a table with a StepActor, or with insert(episode=)."
         )
     if isinstance(window, Sequence):
         return _sequences(schema, steps_read(window))
@@ -171,6 +173,13 @@ def _check_goals(obs: Nest, achieved: str, desired: str) -> None:
             f"two parts of one shape, but have {list(shapes[0].values())} and "
             f"{list(shapes[1].values())}"
         )
+    for given, taken in zip(parts[achieved].fields(), parts[desired].fields(), strict=True):
+        is_rounded = taken.dtype.kind == "f" and given.dtype.kind != "c"
+        if not (is_rounded or np.can_cast(given.dtype, taken.dtype)):
+            raise InvalidInput(
+                f"Hindsight puts obs[{achieved!r}] in the place of obs[{desired!r}], but its "
+                f"{given.dtype} values may not fit in {taken.dtype}; give both goals one dtype"
+            )
 
 
 def _children(nest: Nest) -> dict[str, Nest]:

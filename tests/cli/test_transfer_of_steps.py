@@ -4,6 +4,7 @@ import itertools
 import json
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -77,7 +78,8 @@ def test_an_export_keeps_its_episodes(serve, address, run_import, tmp_path):
 def test_end_flags_divide_one_file(address, run_import):
     episodes = make_episodes([4, 1, 9, 3], "goals")
     save("d.npz", columns(itertools.chain(*episodes)))
-    assert "Warning" not in run_import("d.npz", "--episodes")
+    output = run_import("d.npz", "--episodes")
+    assert output.endswith("imported 17 steps of 4 episodes, with the highest priority\n")
     assert_windows(address, episodes, WINDOWS)
 
 
@@ -101,14 +103,58 @@ def test_obs_with_one_more_row_gives_next_obs(address, run_import, kind):
     assert_windows(address, episodes, WINDOWS)
 
 
-def test_obs_with_one_more_row_cannot_hold_two_episodes(refused):
-    save("d.npz", {"obs": np.arange(6), "truncated": np.arange(5) == 2})
-    refused("its last observation is not in the file", "d.npz", "--episodes")
+@pytest.mark.parametrize("marks", [{"truncated": np.arange(5) == 2}, {"episode": np.arange(5) % 2}])
+def test_obs_with_one_more_row_cannot_hold_two_episodes(refused, marks):
+    save("d.npz", {"obs": np.arange(6), **marks})
+    refused("lacks its last observation", "d.npz", "--episodes")
 
 
-def test_an_episode_ends_where_obs_does_not_follow_on(address, run_import):
-    obs = np.array([0, np.nan, 2, 10, 11, 20, 21], np.float32)
-    next_obs = np.array([np.nan, 2, 3, 11, 12, 21, 22], np.float32)
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_reset_rows_of_a_vector_environment_are_not_steps(
+    serve, address, run_import, refused, count
+):
+    envs, other, rows = gym.make_vec("CartPole-v1", count), serve().address, []
+    obs, _ = envs.reset(seed=0)
+    with ar.StepActor.for_env(other, envs) as actor:
+        for _ in range(40):
+            next_obs, reward, *ends, info = envs.step(action := np.ones(count, int))
+            actor.add(obs, action, reward, next_obs, *ends, info=info)
+            rows.append([obs, action, next_obs, reward, *ends, np.arange(count)])
+            obs = next_obs
+    names = ["obs", "action", "next_obs", "reward", "terminated", "truncated", "episode"]
+    save("d.npz", dict(zip(names, map(np.concatenate, zip(*rows, strict=True)), strict=True)))
+    refused("add --autoreset next_step", "d.npz", "--episodes")
+    run_import("d.npz", "--episodes", "--autoreset", "next_step")
+
+    def steps(where):
+        found = contents(where)
+        own = zip(found.data["obs"].tolist(), found.episodes[:, 1].tolist(), strict=True)
+        return sorted(own), len(set(found.episodes[:, 0]))
+
+    assert steps(address) == steps(other)
+    assert f"imported {40 * count} steps" in run_import(
+        "d.npz", "--episodes", "--autoreset=disabled"
+    )
+
+
+def test_next_step_is_refused_for_a_file_with_no_reset_rows(refused):
+    save("d.npz", columns(itertools.chain(*make_episodes([4, 4]))))
+    refused("leave out --autoreset", "d.npz", "--episodes", "--autoreset", "next_step")
+
+
+def test_done_includes_time_limits(address, run_import, refused):
+    save("d.npz", {"dones": [0.0, 1, 0, 1], "timeouts": [0.0, 1, 0, 0], "action": np.arange(4)})
+    flags = ["--episodes", "--rename", "dones=terminated"]
+    refused("--rename timeouts=truncated", "d.npz", *flags)
+    run_import("d.npz", *flags, "--rename", "timeouts=truncated")
+    assert contents(address).data["terminated"].tolist() == [0, 0, 0, 1]
+    assert lengths(address) == [2, 1, 2, 1]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_episode_ends_where_obs_does_not_follow_on(address, run_import, dtype):
+    obs = np.array([0, np.nan, 2.1, 10, 11, 20, 21], dtype)
+    next_obs = np.array([np.nan, 2.1, 3, 11, 12, 21, 22], np.float32)
     save("d.npz", {"obs": obs, "next_obs": next_obs, "action": np.arange(7)})
     assert "2 episodes end with no flag" in run_import("d.npz", "--episodes")
     assert lengths(address) == [3, 2, 1, 2, 1, 2, 1]
@@ -132,7 +178,7 @@ def test_an_array_named_episode_sorts_interleaved_rows(address, run_import):
 
 
 def test_a_step_actor_can_go_on_where_the_file_lacked_two_fields(address, run_import):
-    steps = {"obs": [0.0, 1], "action": [0, 1], "reward": [1.0, 2], "next_obs": [1.0, 2]}
+    steps = {"obs": [0.0, 1], "action": [0, 1], "reward": [[1.0], [2]], "next_obs": [1.0, 2]}
     save("d.npz", {**steps, "terminated": [0, 1]})
     run_import("d.npz", "--episodes")
     with ar.StepActor(address) as actor:

@@ -84,7 +84,7 @@ def test_the_stub_client_inserts_samples_and_updates(serve, run_stub_client, sha
     assert (info.size, info.sampled, info.stale_updates) == (100, 32, 0)
     assert min(shard.size for shard in info.shards) == 100 // shards
 
-    keys, priorities, data = contents(address)
+    keys, priorities, data, _ = contents(address)
     steps = data["obs"][:, 0].astype(int)
     assert sorted(steps) == list(range(100))
     np.testing.assert_array_equal(data["obs"][:, 1], -steps)

@@ -25,7 +25,7 @@ class Dataset:
     Attributes:
         skipped, without_rows: the entries that are left out, by their names in the files.
         priorities: the arrays that hold them, and None if a file has none.
-        breaks: the episodes that the last `read` ended with no flag, since obs did not follow on.
+        episodes, breaks: as an EpisodeFinder's, for all the files of the last `read`.
     """
 
     def __init__(
@@ -35,6 +35,7 @@ class Dataset:
         skip: Iterable[str],
         rename: Iterable[str],
         has_episodes: bool,
+        autoreset: str | None,
     ) -> None:
         self.files = _files(paths)
         names = dict.fromkeys(name for file in self.files for name in array_names(file))
@@ -43,8 +44,8 @@ class Dataset:
         self.skipped = [name for name in names if name not in self._new_names]
         self.without_rows: dict[str, None] = {}
         self.priorities: dict[str | None, None] = {}
-        self.items = self.breaks = 0
-        self._has_episodes = has_episodes
+        self.items = self.episodes = self.breaks = 0
+        self._has_episodes, self._autoreset = has_episodes, autoreset
         self._first: tuple[Path, FileLayout] | None = None
         self._dtypes: dict[FieldPath, np.dtype[Any]] = {}
         for file in self.files:
@@ -76,18 +77,24 @@ class Dataset:
         if self._first is None:
             return
         _, first = self._first
-        template, self.breaks = first.nested(dict.fromkeys(first.columns)), 0
+        template, self.episodes, self.breaks = first.nested(dict.fromkeys(first.columns)), 0, 0
+        flags = [old for old, new in self._new_names.items() if new == "terminated"]
         for file in self.files:
             with reading(file, self._new_names, self._priority, self._has_episodes) as reader:
-                schema, finder, row = reader.layout.schema, EpisodeFinder(reader.makes_next_obs), 0
+                schema, row = reader.layout.schema, 0
+                own_flags = set(flags).intersection(array_names(file))
+                finder = EpisodeFinder(reader.makes_next_obs, self._autoreset, own_flags)
                 for page in reader.pages(page_items(schema)):
                     try:
                         page = page._replace(data=self._like(template, page.data))
-                        consume(finder.named(page) if schema.has_episodes else page)
+                        if (kept := finder.named(page) if schema.has_episodes else page).items:
+                            consume(kept)
                     except InvalidInput as error:
                         where = f"counting from row {row:,}, " if row else ""
                         raise InvalidInput(f"{where}{error}") from None
                     row += page.items
+                finder.finish()
+                self.episodes += finder.episodes
                 self.breaks += finder.breaks
 
     def _like(self, template: Any, data: Any, path: FieldPath = ()) -> Any:

@@ -161,6 +161,8 @@ def _check_columns(
             problems[column.name] = f"has dtype {column.dtype}"
         elif column.rows != items + (column in longer):
             problems[column.name] = f"has {column.rows:,} rows, but {usual!r} has {items:,}"
+            if column.rows == items + 1:
+                problems[column.name] += " (with --episodes, an array named obs may have one more)"
     if problems:
         causes = "; ".join(f"{name!r} {problem}" for name, problem in problems.items())
         flags = " ".join(f"--skip {shlex.quote(name)}" for name in problems)

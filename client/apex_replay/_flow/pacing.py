@@ -38,6 +38,7 @@ class Charge(NamedTuple):
 
     charged: int | None = None
     warm_up: int | None = None
+    lead_offset: float | None = None
 
 
 def lead(settings: pb.TableSettings, totals: Totals) -> float:
@@ -76,6 +77,13 @@ def charges(settings: pb.TableSettings, stats: Sequence[pb.Stats], items: int) -
         for shard, warm_up in zip(stats, warm_ups, strict=True)
     ]
     return list(map(Charge, _from_the_highest(leads, items), warm_ups))
+
+
+def longer_warm_up(settings: pb.TableSettings, stats: Sequence[pb.Stats]) -> list[Charge]:
+    """For a reader that cannot begin without more inserts, so that those so far earn nothing."""
+    ahead = pace.total_lead(settings, stats) or 0
+    first = Charge(lead_offset=min(stats[0].lead_offset - ahead, 0)) if ahead > 0 else Charge()
+    return [first, *[Charge()] * (len(stats) - 1)]
 
 
 def _from_the_highest(leads: list[float], items: int) -> list[int]:

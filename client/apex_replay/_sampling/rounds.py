@@ -67,6 +67,8 @@ class Round:
             if batches and view.settings.samples_per_insert and len(view.shards) > 1:
                 items = int(self._counts[:, len(self._charges) :][:, : len(own)].sum())
                 self._charges += pacing.charges(view.settings, [s.stats for s in own], items)
+            elif self._is_held and reader.lacks_whole_windows(own, spec):
+                self._charges += pacing.longer_warm_up(view.settings, [s.stats for s in own])
             else:
                 self._charges += [pacing.Charge()] * len(own)
 
@@ -85,6 +87,7 @@ class Round:
                 reader_waits=self._is_held,
                 charged=charge.charged,
                 warm_up=charge.warm_up,
+                lead_offset=charge.lead_offset,
                 window=windows.to_proto(spec.window) if spec.window else None,
                 ignores_min_size=reader.is_mix,
             )

@@ -63,14 +63,16 @@ class Import:
         data = dict(page.data)
         is_own = page.episodes is not None and not page.is_exported
         if is_own and {*data, "truncated"}.issuperset(STEP_FIELDS):
-            table = {f.path: f.dtype for f in self._schema.fields} if self._schema else {}
+            table = {field.path: field for field in self._schema.fields} if self._schema else {}
             for name, default in _OF_STEP_ACTOR.items():
-                if table and table.get((name,)) != default.dtype:
+                field = table.get((name,))
+                if table and not (field and field.dtype == default.dtype):
                     continue
                 array = data.get(name, np.full(page.items, default))
                 if default.dtype == np.bool_:
                     data[name] = flag_column(name, array, page.items)
                 elif isinstance(array, np.ndarray):
                     flat = finite_column(name, array.reshape(-1), array.size, _FLOAT32_MAX)
-                    data[name] = flat.astype(np.float32).reshape(array.shape)
+                    is_scalar = array.size == page.items and not (field and field.shape)
+                    data[name] = flat.astype(np.float32).reshape(-1 if is_scalar else array.shape)
         return data

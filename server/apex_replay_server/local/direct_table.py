@@ -39,7 +39,7 @@ class DirectTable:
         wanted = None
         if window or not replace or not table.selector.tree.mass:
             wanted = Wanted((size,), not stratified, not replace, window=window)
-            table.check_draw(wanted)
+            self._service.check_draw(wanted)
         if len(table.index.live) < self._min_size or (not may_trim and table.is_trim_due(1)):
             return None
         if self._has_ratio and not pace.batches_allowed(table.settings, table.lead(), size):

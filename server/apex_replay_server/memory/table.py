@@ -263,6 +263,11 @@ class Table:
                 self._min_size_portion = portion = self.shard.portion(self.settings.min_size)
                 self.lead_offset += 0 if warm_up is None else ratio * (portion - warm_up)
 
+    def lengthen_warm_up(self, lead_offset: float) -> None:
+        """Once draws have begun, the ratio holds whatever one reader lacks."""
+        if self.settings.samples_per_insert and self._min_size_portion is None:
+            self.lead_offset = min(self.lead_offset, lead_offset)
+
     def lead(self) -> float:
         """How many samples the inserts are ahead, if this is the only shard."""
         return pace.lead(self.settings, self.index.live.stop, self._sampled) + self.lead_offset

@@ -26,7 +26,7 @@ class _Fields(NamedTuple):
     """The fields of a table's steps, by what a window does with them."""
 
     every: tuple[int, ...]
-    computed_from: tuple[int, ...] = ()
+    computed_from: tuple[int, ...] = ()  # or cast to, so they cannot stay encoded
     summed: tuple[int, ...] = ()  # the reward, and any step_discount
     of_first: tuple[int, ...] = ()  # those that a transition takes from its first step
     of_last: tuple[int, ...] = ()
@@ -148,8 +148,10 @@ def _fields(schema: Schema, goals: tuple[str, str] | None) -> _Fields:
     summed, flags = named("reward", "step_discount"), named("terminated", "truncated")
     next_obs = named("next_obs")
     of_first = tuple(index for index in every if index not in summed + flags + next_obs)
+    dtypes = [field.dtype for field in schema.fields]
+    cast = tuple(field for field, other in pairs.items() if dtypes[field] != dtypes[other])
     return _Fields(
-        *(every, summed + flags, summed, of_first, flags + next_obs, next_obs),
+        *(every, summed + flags + cast, summed, of_first, flags + next_obs, next_obs),
         *(tuple(pairs), tuple(pairs.values())),
     )
 

@@ -18,7 +18,7 @@ from apex_replay_proto.arrays import Bools, Floats, Ints
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.memory.items import Found
+from apex_replay_server.memory.items import Found, Wanted
 from apex_replay_server.shard import requests
 from apex_replay_server.shard.capacity_warnings import CapacityWarnings
 from apex_replay_server.shard.requests import Insert, check_count
@@ -137,10 +137,14 @@ class TableService:
     def sample(self, request: pb.SampleRequest) -> Drawn:
         """Follow it with `commit_draw`, if `needs_commit`: for a queue, before answering."""
         table, wanted = self.table, requests.wanted_by(request)
-        table.check_draw(wanted)
+        self.check_draw(wanted)
+        if not -limits.PRIORITY <= request.lead_offset <= 0:
+            raise InvalidInput(f"lead_offset is {request.lead_offset}, but must be at most 0")
         check_count("warm_up", request.warm_up, "items", table.settings.min_size)
         if request.HasField("updates"):
             self.set_priorities(*requests.updates_in(request.updates))
+        if request.HasField("lead_offset"):
+            table.lengthen_warm_up(request.lead_offset)
         now_s = time.time()
         parts = table.draw(wanted, now_s)
         if parts is not None and len(wanted.counts):
@@ -166,6 +170,15 @@ class TableService:
         if response.drawn:
             table.count_batches(len(wanted.counts))
         return Drawn(response, parts or [], table.schema)
+
+    def check_draw(self, wanted: Wanted) -> None:
+        """An error about a window names the table, since a mix has several."""
+        try:
+            self.table.check_draw(wanted)
+        except InvalidInput as error:
+            if not wanted.window:
+                raise
+            raise InvalidInput(f"table {self.name!r}: {error}") from None
 
     def note_drawn(self) -> None:
         """For a draw that was made on the table itself."""

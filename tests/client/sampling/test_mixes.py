@@ -10,7 +10,7 @@ import apex_replay as ar
 from apex_replay_server import Local
 from support import add_counting, assert_law, eventually, kill_shard, shard_of
 
-pytestmark = [pytest.mark.core, pytest.mark.both]
+pytestmark = pytest.mark.both
 TABLES = {"online": {}, "demos": {}}
 SIZES = {"online": 12, "demos": 6}
 
@@ -74,7 +74,7 @@ def test_weights(serve, table, normalize):
     np.testing.assert_allclose(batch.weight, weights[batch.id + 12 * batch.table], 1e-6)
 
 
-@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("shards", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_updates_go_to_each_rows_own_table(serve, shards):
     address = serve(shards=shards, epsilon=0, sampler="uniform", tables=TABLES).address
     fill(address)
@@ -96,7 +96,7 @@ def test_updates_go_to_each_rows_own_table(serve, shards):
                 client.update(batch, errors)
 
 
-@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("shards", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_one_memory_needs_its_min_size_only_in_all(serve, shards):
     address = serve(shards=shards, tables={"online": {"min_size": 5}, "demos": {}}).address
     options = {"batch_size": 4, "timeout": 0.5}
@@ -121,7 +121,7 @@ def test_one_memory_needs_its_min_size_only_in_all(serve, shards):
                 learner.sample()
 
 
-@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("shards", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_table_keeps_its_ratio_in_a_mix(serve, shards):
     paced = {"samples_per_insert": 2, "min_size": 6, "ratio_tolerance": 12}
     address = serve(shards=shards, tables={"online": paced, "demos": {}}).address

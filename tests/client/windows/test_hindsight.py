@@ -124,3 +124,26 @@ def test_a_wrong_function_is_named_and_the_learner_goes_on(address, name, wrong,
         batch = next(learner)
         assert (batch.reward == batch.action + 1 - batch.obs["desired_goal"][:, 0]).all()
         learner.update(batch, batch.reward)
+
+
+def insert_goals(client, achieved, desired):
+    obs = {"achieved_goal": achieved, "desired_goal": desired}
+    numbers = dict.fromkeys(["action", "reward", "terminated", "truncated"], [0] * len(desired))
+    client.insert({"obs": obs, "next_obs": obs, **numbers}, episode=0)
+
+
+@pytest.mark.parametrize("size", [2, 100])
+@pytest.mark.parametrize("dtypes", ["i8 f8", "i4 f4", "u1 i2", "f8 f4", "? u1"])
+def test_a_goal_keeps_its_value_in_another_dtype(client, dtypes, size):
+    achieved, desired = dtypes.split()
+    insert_goals(client, np.ones((3, size), achieved), np.zeros((3, size), desired))
+    batch = client.sample(3, window=ar.Hindsight(lambda a, b, _: (a == b).all(axis=1), share=1))
+    assert_same(batch.obs["desired_goal"], np.ones((3, size), desired))
+    assert batch.reward.all()
+
+
+@pytest.mark.parametrize("dtypes", ["f8 i8", "i8 i4", "u1 i1", "u1 ?"])
+def test_a_goal_that_may_not_fit_is_refused(client, dtypes):
+    insert_goals(client, *(np.ones((3, 2), dtype) for dtype in dtypes.split()))
+    with pytest.raises(ar.InvalidInput, match=r"table 'replay': .* give both goals one dtype"):
+        client.sample(3, window=ar.Hindsight(is_reached))

@@ -1,6 +1,7 @@
 """With whole=True, draws follow the law of a table that held only the steps with a whole window."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import apex_replay as ar
 from apex_replay_server import Local
 from support import assert_law, shard_of
 
-pytestmark = [pytest.mark.core, pytest.mark.both]
+pytestmark = pytest.mark.both
 LENGTHS = [9, 8, 10, 2, 3, 7]
 TIME = np.concatenate([np.arange(length) for length in LENGTHS])
 LEFT = np.repeat(LENGTHS, LENGTHS) - TIME
@@ -64,7 +65,7 @@ def test_the_terminal_bias_holds(serve):
     np.testing.assert_allclose(batch.probability, (masses / masses.sum())[batch.id[:, 2]])
 
 
-@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("shards", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_without_replacement_each_comes_once(serve, shards):
     with ar.Client(serve(shards=shards, sampler="uniform").address) as client:
         fill(client)
@@ -72,7 +73,7 @@ def test_without_replacement_each_comes_once(serve, shards):
     assert sorted(batch.id[:, 1]) == np.flatnonzero(IS_ELIGIBLE).tolist()
 
 
-@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("shards", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_eligible_steps_with_no_mass_are_drawn_evenly(serve, shards):
     with ar.Client(serve(shards=shards, epsilon=0).address) as client:
         client.update(fill(client), ~IS_ELIGIBLE)
@@ -81,7 +82,7 @@ def test_eligible_steps_with_no_mass_are_drawn_evenly(serve, shards):
     np.testing.assert_allclose(batch.probability, 1 / IS_ELIGIBLE.sum())
 
 
-@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("shards", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_it_waits_for_a_whole_window_and_says_so(serve, shards):
     address, window = serve(shards=shards).address, ar.Sequence(11, whole=True)
     with (
@@ -108,3 +109,22 @@ def test_more_shapes_than_a_table_keeps_stay_right():
                 batch = client.sample(9, window=ar.Sequence(length, 2, whole=True))
                 assert batch.mask.all()
                 np.testing.assert_allclose(1 / batch.probability, client.info().size - length - 1)
+
+
+@pytest.mark.parametrize("shards", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_the_ratio_holds_from_the_first_whole_window_on(serve, shards):
+    """The tolerance alone would stop the actor after 20 steps, of the 125 before a whole window."""
+    address = serve(shards=shards, samples_per_insert=4, ratio_tolerance=80).address
+
+    def act():
+        with ar.StepActor(address, num_envs=4, autoreset="disabled", timeout=20) as actor:
+            for t in range(200):
+                obs = np.full(4, t)
+                actor.add(obs, obs, np.ones(4), obs + 1, np.zeros(4, bool))
+
+    options = {"batch_size": 16, "window": ar.Sequence(32, whole=True), "prefetch": 0}
+    with ThreadPoolExecutor(1) as pool, ar.Learner(address, timeout=20, **options) as learner:
+        acting = pool.submit(act)
+        newest = [learner.sample().action.max() for _ in range(160)]  # each earns a step of all
+        acting.result()
+    assert all(step < count + 75 for count, step in enumerate(newest))
