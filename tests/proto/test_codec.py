@@ -149,7 +149,7 @@ def test_lz4_frames_decode_as_the_library_wrote_them(runs):
 
 @given(st.integers(0, 2**32), st.integers(16, 300), st.integers(0, 3000), st.booleans())
 def test_packed_frames_of_every_width_decode(seed, stride, more, is_large):
-    """A large column is written past the cache, in whole lines, so its rows' alignment varies."""
+    """They are decoded straight into their column, where no other row may change."""
     rng, size = np.random.default_rng(seed), stride + more
     scales = (2 ** rng.integers(9, size=size // 16 + 1)).repeat(16)[:size]
     residuals = np.resize(rng.integers(scales) - scales // 2, (size // stride + 1, stride))

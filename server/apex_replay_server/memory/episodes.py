@@ -12,12 +12,12 @@ import numpy as np
 from apex_replay_proto import limits
 from apex_replay_proto.arrays import Array, Ints
 from apex_replay_proto.codec.blocks import COUNT, ENDS, NAME, POSITION, RUN_COLUMNS
+from apex_replay_proto.windows import Hindsight
 from apex_replay_server.memory import kernels
 from apex_replay_server.memory.kernels.twin import AHEAD, BACK, Runs
 
 _ENDED = -1  # as a link ahead
 _MIN_ROWS = 256
-ANY_LENGTH = 2**62
 
 
 class Episodes:
@@ -54,10 +54,17 @@ class Episodes:
         self.count -= int(np.count_nonzero(self._links[self._head :][:gone, AHEAD] <= 0))
         self._head += gone
 
-    def follow(self, numbers: Ints, offsets: Ints | int, length: int) -> Ints:
+    def follow(self, numbers: Ints, offset: int, length: int) -> Ints:
         """For each live step, the `length` steps from so many after it; -1 where there is none."""
         found = np.empty((len(numbers), length), np.int64)
-        kernels.active.follow(self._runs(), numbers, np.asarray(offsets, np.int64), found)
+        kernels.active.follow(self._runs(), numbers, offset, found)
+        return found
+
+    def with_goals(self, numbers: Ints, window: Hindsight, rng: np.random.Generator) -> Ints:
+        """A row for each live step: itself, and the step whose achieved goal it takes, or -1."""
+        found, uniform = np.empty((len(numbers), 2), np.int64), rng.random((2, len(numbers)))
+        rule = window.strategy == "episode", window.strategy == "final", window.share
+        kernels.active.choose_goals(self._runs(), numbers, uniform, rule, found)
         return found
 
     def extent(self, numbers: Ints, most_before: int, most_after: int) -> Ints:

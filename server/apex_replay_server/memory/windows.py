@@ -17,7 +17,7 @@ from apex_replay_proto.codec.blocks import Layout, Splits
 from apex_replay_proto.codec.schema import Path, Schema
 from apex_replay_proto.windows import Hindsight, NStep, Sequence, Window
 from apex_replay_server.memory import kernels
-from apex_replay_server.memory.episodes import ANY_LENGTH, Episodes
+from apex_replay_server.memory.episodes import Episodes
 from apex_replay_server.memory.located import NO_POSITIONS, Located, Windows
 from apex_replay_server.memory.step_records import Columns, StepRecords
 
@@ -68,18 +68,7 @@ def _steps_of(window: Window, numbers: Ints, episodes: Episodes, rng: np.random.
         return episodes.follow(numbers, 0, window.n)
     if isinstance(window, Sequence):
         return episodes.follow(numbers, -window.burn_in, window.burn_in + window.length)
-    # The drawn step, and the one whose achieved goal it takes.
-    before, after = episodes.extent(
-        numbers, ANY_LENGTH * (window.strategy == "episode"), ANY_LENGTH
-    )
-    choice, chance = rng.random((2, len(numbers)))
-    offsets = after
-    if window.strategy != "final":  # several times as fast as rng.integers
-        offsets = (choice * (before + after + 1)).astype(np.int64) - before
-    steps = np.empty((len(numbers), 2), np.int64)
-    steps[:, 0] = numbers
-    steps[:, 1] = np.where(chance < window.share, episodes.follow(numbers, offsets, 1)[:, 0], -1)
-    return steps
+    return episodes.with_goals(numbers, window, rng)
 
 
 def _group(

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from apex_replay_proto.windows import STRATEGIES, Hindsight
 from apex_replay_server.memory import kernels
-from apex_replay_server.memory.episodes import ANY_LENGTH, Episodes
+from apex_replay_server.memory.episodes import Episodes
 from apex_replay_server.memory.kernels import twin
 from support import native
 
@@ -29,14 +30,20 @@ def test_steps_follow_each_other_as_in_plain_lists(seed):
         episodes.add(first, np.array(runs, np.int64))
         episodes.forget_before(oldest := int(rng.integers(oldest, min(oldest + 12, len(lists)))))
 
-        numbers, offsets = rng.integers(oldest, len(lists), 70), rng.integers(-12, 12, 70)
-        followed = episodes.follow(numbers, offsets, 6).tolist()
-        extents = episodes.extent(numbers, 5, ANY_LENGTH).T.tolist()
+        numbers, offset = rng.integers(oldest, len(lists), 70), int(rng.integers(-12, 12))
+        followed = episodes.follow(numbers, offset, 6).tolist()
+        extents = episodes.extent(numbers, 5, 2**62).T.tolist()
+        window = Hindsight(1, STRATEGIES[rng.integers(3)], 0.8, "achieved", "desired")
+        goals = episodes.with_goals(numbers, window, np.random.default_rng(first)).tolist()
+        choices, chances = np.random.default_rng(first).random((2, len(numbers)))
         for row, number in enumerate(numbers):
             live = [step for step in lists[number] if step >= oldest]
             at, by_place = live.index(number), dict(enumerate(live))
-            assert followed[row] == [by_place.get(at + offsets[row] + i, -1) for i in range(6)]
+            assert followed[row] == [by_place.get(at + offset + i, -1) for i in range(6)]
             assert extents[row] == [min(at, 5), len(live) - 1 - at]
+            allowed = live[{"future": at, "final": -1, "episode": 0}[window.strategy] :]
+            goal = allowed[int(choices[row] * len(allowed))] if chances[row] < 0.8 else -1
+            assert goals[row] == [number, goal]
         assert episodes.count == len(set(map(id, lists[oldest:])))
 
 

@@ -89,15 +89,15 @@ static Problem apply_delta(Frame frame, uint8_t *out) {
     return NULL;
 }
 
-/* The frame decoded last. It is in `buffer`, unless it is raw and can be read where it lies. */
+/* The frame decoded last. It is in `buffer`; or if raw, where it lies; or if packed, in a column. */
 typedef struct {
     uint8_t *buffer;
     const uint8_t *frame;
     int64_t offset, next, key, size, chain;
 } Cursor;
 
-/* Decodes the frame at cursor->next, which must fit the buffer. `copy` is for a packed one. */
-static Problem advance(Cursor *cursor, Frame frame, uint8_t *copy) {
+/* Decodes the frame at cursor->next, which must fit the buffer. A packed one goes to `out`. */
+static Problem advance(Cursor *cursor, Frame frame, uint8_t *out) {
     int64_t offset = cursor->next;
     const uint8_t *before = cursor->frame;
     if (frame.kind != DELTA) cursor->key = offset, cursor->size = frame.size, cursor->chain = 0;
@@ -105,20 +105,24 @@ static Problem advance(Cursor *cursor, Frame frame, uint8_t *copy) {
         return WRONG_KEY;
     if (++cursor->chain > MAX_CHAIN) return LONG_CHAIN;
     cursor->offset = offset, cursor->next = offset + HEADER + frame.length;
-    cursor->frame = frame.kind == RAW ? frame.body : cursor->buffer;
+    cursor->frame = frame.kind == RAW ? frame.body : frame.kind == PACKED ? out : cursor->buffer;
     switch (frame.kind) {
     case RAW: return frame.length == frame.size ? NULL : "a raw frame has a wrong length";
     case LZ4: return decode_lz4(frame, cursor->buffer);
-    case PACKED: return decode_packed(frame, cursor->buffer, copy);
+    case PACKED: return decode_packed(frame, out);
     default:
         if (before != cursor->buffer) memcpy(cursor->buffer, before, frame.size);
         return apply_delta(frame, cursor->buffer);
     }
 }
 
+/* Only a column keeps what is written to it, so that the cursor can read it again. */
+typedef enum { SCRATCH, COLUMN, LARGE_COLUMN } Memory;
+
 /* Decodes the frame at `target` into `to`, going on from the last one if that is earlier in its chain. */
-static Problem decode_to(Span to, int is_uncached, Cursor *cursor, Span pool, int64_t target) {
+static Problem decode_to(Span to, Memory memory, Cursor *cursor, Span pool, int64_t target) {
     Frame frame;
+    int is_uncached = memory == LARGE_COLUMN;
     int64_t size = to.size;
     Problem problem = read_frame(pool, target, &frame);
     if (problem) return problem;
@@ -132,11 +136,10 @@ static Problem decode_to(Span to, int is_uncached, Cursor *cursor, Span pool, in
         if ((problem = read_frame(pool, cursor->next, &frame))) return problem;
         if (frame.back != cursor->next - key) return WRONG_KEY;
         if (frame.size != size) return WRONG_SIZE;
-        if (is_uncached && frame.kind == PACKED && cursor->next == target)
-            return advance(cursor, frame, to.data);
-        if ((problem = advance(cursor, frame, NULL))) return problem;
+        uint8_t *out = memory != SCRATCH && cursor->next == target ? to.data : cursor->buffer;
+        if ((problem = advance(cursor, frame, out))) return problem;
     }
-    copy_out(to.data, cursor->frame, size, is_uncached);
+    if (cursor->frame != to.data) copy_out(to.data, cursor->frame, size, is_uncached);
     return NULL;
 }
 
@@ -168,7 +171,7 @@ static Problem check_pool(Span pool, Records records, Cursor *cursor, uint8_t *s
         if (frame.kind != DELTA && (*budget -= frame.size) < 0)
             return "its key frames decode to more than the limit";
         starts[cursor->next / 8] |= 1 << cursor->next % 8;
-        if ((problem = advance(cursor, frame, NULL))) return problem;
+        if ((problem = advance(cursor, frame, cursor->buffer))) return problem;
         /* Raw frames come in long runs with equal headers, whose reads need not wait for each other. */
         const uint8_t *header = frame.body - HEADER;
         for (int64_t size = HEADER + frame.length; frame.kind == RAW && *budget >= frame.size &&
@@ -288,8 +291,9 @@ Problem decode_frames(Sources sources, Records records, const Span *columns, con
             int64_t place = (int64_t)(order[j] >> index_bits);
             int64_t span = sources.has_own_pools ? i : place >> 32;
             if (span != last_span) cursor.frame = NULL, last_span = span;
-            problem = decode_to((Span){to.base + row * to.row_bytes, to.size}, is_large && to.row_bytes,
-                                &cursor, sources.spans[span], (uint32_t)place);
+            Memory memory = !to.row_bytes ? SCRATCH : is_large ? LARGE_COLUMN : COLUMN;
+            problem = decode_to((Span){to.base + row * to.row_bytes, to.size}, memory, &cursor,
+                                sources.spans[span], (uint32_t)place);
         }
         if (woven_bytes && !problem) weave_item(records, planes, columns, row);
     }

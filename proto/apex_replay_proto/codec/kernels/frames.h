@@ -75,9 +75,7 @@ Problem encode_deltas(Span data, const int64_t *offsets, int64_t count, int64_t 
                       int64_t key_bytes, uint8_t *out, int64_t *ends, int64_t *encoded);
 #define PACKED_BOUND(size) ((size) + (size) / (2 * GROUP) + 4 * GROUP)
 int64_t pack(Span frame, int64_t stride, uint8_t *out);
-/* `out` has room for the frame's size, rounded up to two groups. Any `copy` gets the frame too, past
- * the cache: while it is decoded, so that the two take their time together. */
-Problem decode_packed(Frame frame, uint8_t *out, uint8_t *copy);
+Problem decode_packed(Frame frame, uint8_t *out);
 
 Problem check_frames(Span pool, Records records, int64_t *budget);
 /* Where frames lie. The records' references lead into `spans[0]`, or with `has_own_pools` into one

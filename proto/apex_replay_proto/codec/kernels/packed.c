@@ -58,89 +58,91 @@ static inline void add_row(uint8_t *restrict row, const uint8_t *restrict above,
 }
 
 #ifdef AVX2
-/* For each width, what brings each value of a group into a 16-bit lane of its own: the two bytes
- * that hold it, a factor that moves it to the top, and one whose high product moves it down. */
-#define LANES(f, w) {f(w, 0), f(w, 1), f(w, 2), f(w, 3), f(w, 4), f(w, 5), f(w, 6), f(w, 7), \
-                     f(w, 8), f(w, 9), f(w, 10), f(w, 11), f(w, 12), f(w, 13), f(w, 14), f(w, 15)}
-#define BYTES(w, i) ((w) * (i) / 8 * 0x101 + 0x100)
+/* For each byte of two widths, what brings eight values of each group into 16-bit lanes: the two
+ * bytes that hold each of the first eight, and of the last; a factor that moves a value to the top;
+ * and one whose high product moves it down. */
+#define HALF(f, w) f(w, 0), f(w, 1), f(w, 2), f(w, 3), f(w, 4), f(w, 5), f(w, 6), f(w, 7)
+#define FIRST(w, i) ((w) * (i) / 8 * 0x101 + 0x100)
+#define LAST(w, i) FIRST(w, 8 + (i))
 #define UP(w, i) (uint16_t)(0x10000 >> ((w) + (w) * (i) % 8))
 #define DOWN(w, i) (1 << (w))
-#define WIDTH(w) {LANES(BYTES, w), LANES(UP, w), LANES(DOWN, w)}
-static const _Alignas(32) uint16_t BY_WIDTH[MAX_WIDTH + 1][4][GROUP] = {
-    WIDTH(0), WIDTH(1), WIDTH(2), WIDTH(3), WIDTH(4), WIDTH(5), WIDTH(6), WIDTH(7), WIDTH(8)};
+#define LANES(f, low, high) {HALF(f, low), HALF(f, high)}
+#define HOW(l, h) {LANES(FIRST, l, h), LANES(LAST, l, h), LANES(UP, l, h), LANES(DOWN, l, h)}
+#define HOWS(h) [(h) << 4] = HOW(0, h), HOW(1, h), HOW(2, h), HOW(3, h), HOW(4, h), HOW(5, h), \
+                             HOW(6, h), HOW(7, h), HOW(8, h)
+static const _Alignas(32) uint16_t BY_WIDTHS[256][4][GROUP] = {
+    HOWS(0), HOWS(1), HOWS(2), HOWS(3), HOWS(4), HOWS(5), HOWS(6), HOWS(7), HOWS(8)};
 
-AVX2 static inline __m256i widen_group(const uint8_t *bits, int width) {
-    const __m256i *how = (const __m256i *)BY_WIDTH[width];
-    __m256i lanes = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)bits));
-    lanes = _mm256_mullo_epi16(_mm256_shuffle_epi8(lanes, how[0]), how[1]);
-    return _mm256_mulhi_epu16(lanes, how[2]);
+/* The differences of a pair of groups. It moves *bits past them, and stays within 2 * PAIR bytes. */
+AVX2 static inline __m256i read_pair(const uint8_t **bits, unsigned widths) {
+    const __m256i *how = (const __m256i *)BY_WIDTHS[widths];
+    const uint8_t *second = *bits + 2 * (widths & 15);
+    __m256i in = _mm256_inserti128_si256(_mm256_castsi128_si256(_mm_loadu_si128((__m128i *)*bits)),
+                                         _mm_loadu_si128((__m128i *)second), 1);
+    *bits = second + 2 * (widths >> 4);
+    __m256i first = _mm256_mullo_epi16(_mm256_shuffle_epi8(in, how[0]), how[2]);
+    __m256i last = _mm256_mullo_epi16(_mm256_shuffle_epi8(in, how[1]), how[2]);
+    __m256i v = _mm256_packus_epi16(_mm256_mulhi_epu16(first, how[3]), _mm256_mulhi_epu16(last, how[3]));
+    /* An odd value v stands for -(v + 1) / 2, and an even one for v / 2. */
+    return _mm256_sign_epi8(_mm256_avg_epu8(v, _mm256_setzero_si256()),
+                            _mm256_or_si256(_mm256_slli_epi16(v, 7), _mm256_set1_epi8(1)));
 }
 
-/* How far a frame is decoded: the next byte to read, the bytes made, and those of them copied. */
-typedef struct { const uint8_t *bits; int64_t done, copied; } Progress;
-
-/* Decodes the first pairs of groups. It stops short of anything malformed, and of the end. The
- * stride is at least a pair. */
-AVX2 static Progress decode_pairs(Frame frame, const uint8_t *widths, const uint8_t *bits,
-                                  int64_t stride, uint8_t *out, uint8_t *copy) {
-    const __m256i one = _mm256_set1_epi8(1), zero = _mm256_setzero_si256();
-    const uint8_t *end = frame.body + frame.length;
-    int64_t at = 0, copied = (int64_t)((0 - (uintptr_t)copy) % LINE);
-    for (; at + PAIR <= frame.size && end - bits >= PAIR; at += PAIR, widths++) {
-        int low = *widths & 15, high = *widths >> 4;
-        if (low > MAX_WIDTH || high > MAX_WIDTH) break;
-        PREFETCH(bits + 1024);
-        __m256i v = _mm256_packus_epi16(widen_group(bits, low), widen_group(bits + 2 * low, high));
-        bits += 2 * (low + high);
-        v = _mm256_permute4x64_epi64(v, 0xD8);
-        /* An odd value v stands for -(v + 1) / 2, and an even one for v / 2. */
-        v = _mm256_sign_epi8(_mm256_avg_epu8(v, zero), _mm256_or_si256(_mm256_slli_epi16(v, 7), one));
-        if (__builtin_expect(at >= stride, 1)) {
-            v = _mm256_add_epi8(v, _mm256_loadu_si256((__m256i *)(out + at - stride)));
-            _mm256_storeu_si256((__m256i *)(out + at), v);
-        } else {
-            _mm256_storeu_si256((__m256i *)(out + at), v);
-            add_row(out + stride, out, at + PAIR - stride);
-        }
-        /* Whole lines, since other stores in between would send a line to memory in parts. */
-        if (copy && copied + 2 * LINE <= at)
-            for (int64_t stop = copied + 2 * LINE; copied < stop; copied += PAIR)
-                _mm256_stream_si256((__m256i *)(copy + copied),
-                                    _mm256_loadu_si256((__m256i *)(out + copied)));
+/* Decodes the first pairs of groups, if they go past the first row, and stops short of either end.
+ * Returns the bytes made, and moves *from past the bits read. The stride is at least a pair. */
+AVX2 static int64_t decode_pairs(const uint8_t *widths, const uint8_t **from, const uint8_t *end,
+                                 int64_t stride, Span out) {
+    const uint8_t *bits = *from;
+    int64_t at = 0;
+    for (; at < stride; at += PAIR) {
+        if (at + PAIR > out.size || end - bits < 2 * PAIR) return 0;
+        _mm256_storeu_si256((__m256i *)(out.data + at), read_pair(&bits, *widths++));
     }
-    if (copied < LINE) return (Progress){bits, at, 0};
-    memcpy(copy, out, copied % LINE);
-    return (Progress){bits, at, copied};
+    add_row(out.data + stride, out.data, at - stride);
+    while (at + LINE <= out.size && end - bits >= 2 * LINE) {
+        PREFETCH(bits + 1024), PREFETCH(out.data + at + 1024);
+        for (int i = 0; i < LINE / PAIR; i++, at += PAIR) {
+            __m256i above = _mm256_loadu_si256((__m256i *)(out.data + at - stride));
+            _mm256_storeu_si256((__m256i *)(out.data + at),
+                                _mm256_add_epi8(read_pair(&bits, *widths++), above));
+        }
+    }
+    return *from = bits, at;
 }
 #endif
 
-Problem decode_packed(Frame frame, uint8_t *out, uint8_t *copy) {
+static int has_too_wide(const uint8_t *widths, int64_t pairs) {
+    uint8_t found = 0;
+    for (int64_t i = 0; i < pairs; i++)
+        found |= ((widths[i] & 15) > MAX_WIDTH) | (widths[i] >> 4 > MAX_WIDTH);
+    return found;
+}
+
+Problem decode_packed(Frame frame, uint8_t *out) {
     Problem malformed = "a packed frame is malformed";
-    int64_t size = frame.size, pairs = (size + PAIR - 1) / PAIR, done = 0, copied = 0;
+    int64_t size = frame.size, pairs = (size + PAIR - 1) / PAIR, done = 0;
     if (frame.length < 4 + pairs) return malformed;
     int64_t stride = load32(frame.body);
-    if (stride < GROUP || stride > size) return malformed;
     const uint8_t *widths = frame.body + 4, *bits = widths + pairs, *end = frame.body + frame.length;
+    if (stride < GROUP || stride > size || has_too_wide(widths, pairs)) return malformed;
 #ifdef AVX2
-    if (stride >= PAIR && __builtin_cpu_supports("avx2")) {
-        Progress progress = decode_pairs(frame, widths, bits, stride, out, copy);
-        bits = progress.bits, done = progress.done, copied = progress.copied;
-    }
+    if (stride >= PAIR && __builtin_cpu_supports("avx2"))
+        done = decode_pairs(widths, &bits, end, stride, (Span){out, size});
 #endif
     for (int64_t group = done / GROUP; group < 2 * pairs; group++) {
-        int width = widths[group / 2] >> 4 * (group % 2) & 15;
+        int64_t at = group * GROUP, width = widths[group / 2] >> 4 * (group % 2) & 15;
         if (width > MAX_WIDTH || 2 * width > end - bits) return malformed;
-        uint8_t last[GROUP];
+        uint8_t last[GROUP], values[GROUP], *to = at + GROUP <= size ? out + at : values;
         const uint8_t *from = bits;
         if (end - bits < GROUP) from = memcpy(memset(last, 0, GROUP), bits, 2 * width);
-        store64(out + group * GROUP, widen(load64(from), width));
-        store64(out + group * GROUP + 8, widen(load64(from + width), width));
+        store64(to, widen(load64(from), (int)width));
+        store64(to + 8, widen(load64(from + width), (int)width));
+        if (to == values && at < size) memcpy(out + at, values, size - at);
         bits += 2 * width;
     }
     if (bits != end) return malformed;
     for (int64_t i = done; i < size; i++) out[i] = (uint8_t)(out[i] >> 1 ^ -(out[i] & 1));
     for (int64_t at = done > stride ? done : stride; at < size; at += stride)
         add_row(out + at, out + at - stride, size - at < stride ? size - at : stride);
-    if (copy) copy_out(copy + copied, out + copied, size - copied, 1);
     return NULL;
 }

@@ -90,22 +90,55 @@ PyObject *py_extent(PyObject *self, PyObject *args) {
 }
 
 PyObject *py_follow(PyObject *self, PyObject *args) {
-    Py_buffer firsts, links, numbers, offsets, out;
-    long long oldest;
-    if (!PyArg_ParseTuple(args, "(y*y*L)y*y*w*", &firsts, &links, &oldest, &numbers, &offsets, &out))
+    Py_buffer firsts, links, numbers, out;
+    long long oldest, offset;
+    if (!PyArg_ParseTuple(args, "(y*y*L)y*Lw*", &firsts, &links, &oldest, &numbers, &offset, &out))
         return NULL;
     Runs runs;
-    const int64_t *number = numbers.buf, *offset = offsets.buf;
+    const int64_t *number = numbers.buf;
     int64_t count = COUNT(numbers), length = count ? COUNT(out) / count : 0, found[SEARCHED_AT_ONCE];
     Problem problem = read_runs(firsts, links, oldest, numbers, &runs);
-    if (COUNT(out) != count * length || (COUNT(offsets) != count && COUNT(offsets) != 1))
-        problem = WRONG_LENGTHS;
+    if (COUNT(out) != count * length) problem = WRONG_LENGTHS;
     for (int64_t i = 0; i < count && !problem; i++) {
         if (i % SEARCHED_AT_ONCE == 0) find_runs(runs, number + i, count - i, found);
-        follow_one(runs, (Step){number[i], found[i % SEARCHED_AT_ONCE]},
-                   offset[COUNT(offsets) == 1 ? 0 : i], length, (int64_t *)out.buf + i * length);
+        follow_one(runs, (Step){number[i], found[i % SEARCHED_AT_ONCE]}, offset, length,
+                   (int64_t *)out.buf + i * length);
     }
-    RELEASE(&firsts, &links, &numbers, &offsets, &out);
+    RELEASE(&firsts, &links, &numbers, &out);
+    return none_or_raise(problem);
+}
+
+static inline int64_t goal_of(Runs runs, Step step, int from_start, int is_final, double choice) {
+    if (from_start) go_back(runs, &step, INT64_MAX);
+    Step last = step;
+    int64_t after = go_ahead(runs, &last, INT64_MAX);
+    if (is_final) return last.number;
+    go_ahead(runs, &step, (int64_t)(choice * (double)(after + 1)));
+    return step.number;
+}
+
+PyObject *py_choose_goals(PyObject *self, PyObject *args) {
+    Py_buffer firsts, links, numbers, uniform, out;
+    long long oldest;
+    int from_start, is_final;
+    double share;
+    if (!PyArg_ParseTuple(args, "(y*y*L)y*y*(ppd)w*", &firsts, &links, &oldest, &numbers, &uniform,
+                          &from_start, &is_final, &share, &out))
+        return NULL;
+    Runs runs;
+    const int64_t *number = numbers.buf;
+    int64_t count = COUNT(numbers), *steps = out.buf, found[SEARCHED_AT_ONCE];
+    const double *choice = uniform.buf;
+    Problem problem = read_runs(firsts, links, oldest, numbers, &runs);
+    if (COUNT(uniform) != 2 * count || COUNT(out) != 2 * count) problem = WRONG_LENGTHS;
+    for (int64_t i = 0; i < count && !problem; i++) {
+        if (i % SEARCHED_AT_ONCE == 0) find_runs(runs, number + i, count - i, found);
+        Step step = {number[i], found[i % SEARCHED_AT_ONCE]};
+        steps[2 * i] = step.number;
+        steps[2 * i + 1] =
+            choice[count + i] < share ? goal_of(runs, step, from_start, is_final, choice[i]) : -1;
+    }
+    RELEASE(&firsts, &links, &numbers, &uniform, &out);
     return none_or_raise(problem);
 }
 

@@ -200,15 +200,28 @@ def extent(runs: Runs, numbers: Ints, most_before: int, most_after: int, out: In
     out[1] = _walk(runs, numbers, np.full(len(numbers), most_after), AHEAD)[1]
 
 
-def follow(runs: Runs, numbers: Ints, offsets: Ints, out: Ints) -> None:
-    """out[i, j] is the step offsets[i] + j after numbers[i] in its episode, or -1 if none is live.
-
-    One offset may stand for all.
-    """
-    wanted = (offsets.reshape(-1, 1) + np.zeros_like(out) + np.arange(out.shape[1])).reshape(-1)
+def follow(runs: Runs, numbers: Ints, offset: int, out: Ints) -> None:
+    """out[i, j] is the step offset + j after numbers[i] in its episode, or -1 if none is live."""
+    wanted = np.tile(offset + np.arange(out.shape[1]), len(numbers))
     found, back = _walk(runs, numbers.repeat(out.shape[1]), np.maximum(-wanted, 0), BACK)
     found, ahead = _walk(runs, found, np.maximum(wanted, 0), AHEAD)
     out[:] = np.where(ahead - back == wanted, found, -1).reshape(out.shape)
+
+
+def choose_goals(
+    runs: Runs, numbers: Ints, uniform: Floats, rule: tuple[bool, bool, float], out: Ints
+) -> None:
+    """out[i] is numbers[i], and the live step of its episode that gives it a new goal, or -1.
+
+    `rule` says whether earlier steps may give it, whether only the last may, and the chance of a
+    new goal. uniform[0, i] picks the step, and uniform[1, i] whether there is one.
+    """
+    (from_start, is_final, share), far = rule, np.full(len(numbers), np.iinfo(np.int64).max)
+    firsts = _walk(runs, numbers, far * from_start, BACK)[0]
+    goals, after = _walk(runs, firsts, far, AHEAD)
+    if not is_final:
+        goals = _walk(runs, firsts, (uniform[0] * (after + 1)).astype(np.int64), AHEAD)[0]
+    out[:, 0], out[:, 1] = numbers, np.where(uniform[1] < share, goals, -1)
 
 
 def sum_steps(
