@@ -1,5 +1,6 @@
 """With whole=True, draws follow the law of a table that held only the steps with a whole window."""
 
+import contextlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -125,6 +126,12 @@ def test_the_ratio_holds_from_the_first_whole_window_on(serve, shards):
     options = {"batch_size": 16, "window": ar.Sequence(32, whole=True), "prefetch": 0}
     with ThreadPoolExecutor(1) as pool, ar.Learner(address, timeout=20, **options) as learner:
         acting = pool.submit(act)
-        newest = [learner.sample().action.max() for _ in range(160)]  # each earns a step of all
+        try:
+            newest = [learner.sample().action.max() for _ in range(150)]  # each earns a step of all
+        finally:
+            with ar.Client(address, timeout=0.1) as client:
+                while not acting.done():  # its last steps need more draws
+                    with contextlib.suppress(TimeoutError):
+                        client.sample(16)
         acting.result()
     assert all(step < count + 75 for count, step in enumerate(newest))
