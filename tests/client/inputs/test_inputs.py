@@ -22,8 +22,9 @@ def test_a_wider_float_is_rounded_with_one_warning(address, caplog, envs):
     with ar.Actor(address, n_step=1, num_envs=envs, autoreset="disabled") as actor:
         for time, action in enumerate(actions):
             actor.add(time, action, 0, time + 1, False)
-    wanted = np.float32(actions).reshape(5, -1, 3).swapaxes(0, 1).reshape(-1, 3)
-    assert_same(contents(address).data["action"], wanted)
+    data = contents(address).data
+    by_time = data["obs"].argsort(kind="stable")
+    assert_same(data["action"][by_time], np.float32(actions).reshape(-1, 3))
     (record,) = caplog.records
     assert "action is float64, but this actor's first step has float32" in record.message
 

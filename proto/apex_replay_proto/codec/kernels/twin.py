@@ -9,6 +9,7 @@ body, decoded size, distance back to its key frame) and a body. docs/protocol.md
 record ends with the references of those fields.
 """
 
+import functools
 import struct
 from collections.abc import Sequence
 from mmap import mmap
@@ -270,10 +271,8 @@ def decode_frames(
     _require(len(rows) == len(references), "there must be one row for each record")
     for row, offsets in zip(rows.tolist(), references.tolist(), strict=True):
         known: dict[int, Bytes] = {}
-        frames = (
-            _decode_chain(data, offset, size, known)
-            for offset, size in zip(offsets, sizes.tolist(), strict=True)
-        )
+        # Not a generator: Ctrl-C would be lost if it came while Python closed that.
+        frames = map(functools.partial(_decode_chain, data, known=known), offsets, sizes.tolist())
         for (count, outer, parts, inner), column in zip(shapes.tolist(), columns, strict=True):
             _require(0 <= row < len(column), "a row is out of range")
             woven = column[row].reshape(count, outer, parts, inner)
