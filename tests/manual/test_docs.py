@@ -100,9 +100,11 @@ def commands_on(page):
 @pytest.mark.parametrize("page", [*filter(commands_on, PAGES)], ids=lambda page: page.name)
 def test_the_commands(page, serve, folder):
     """On loopback and free ports, but otherwise as they stand."""
-    address = serve(shards=2).address
+    address, ids = serve(shards=2, tables={"replay": {}, "demos": {}}).address, np.arange(77)
     with ar.Client(address) as client:
-        client.insert({"id": np.arange(77)})
+        client.insert({"id": ids})
+    time = ids % 11
+    np.savez("demos.npz", obs=time, action=ids, reward=ids, next_obs=time + 1, done=time == 10)
     for line in commands_on(page):
         port = free_port()
         peers = f"127.0.0.1:{port},127.0.0.1:{free_port()} --port {port}"
