@@ -32,7 +32,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_generate_tests(metafunc):
     marked = metafunc.definition.get_closest_marker
     if "transport" in metafunc.fixturenames and marked("both") and not marked("service_only"):
-        metafunc.parametrize("transport", ["grpc", "local"])
+        marks = [pytest.mark.slow] if marked("slow_on_a_service") else []
+        metafunc.parametrize("transport", [pytest.param("grpc", marks=marks), "local"])
 
 
 @pytest.hookimpl(tryfirst=True)

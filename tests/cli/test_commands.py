@@ -105,6 +105,7 @@ def test_the_load_test_fails_on_a_wrong_item():
     assert re.search(r"written: [1-9][\d,]* wrong, 0 lost", output), errors
 
 
+@pytest.mark.slow
 def test_the_load_test_names_a_folder_that_cannot_hold_its_files(tmp_path):
     limited = ["sh", "-c", 'ulimit -f 8 && exec "$@"', "sh", *COMMAND]  # files of a few kB at most
     # Python would cut its bytecode files short at that limit too, and break every later import.

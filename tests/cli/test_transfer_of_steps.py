@@ -109,6 +109,7 @@ def test_obs_with_one_more_row_cannot_hold_two_episodes(refused, marks):
     refused("lacks its last observation", "d.npz", "--episodes")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 3])
 def test_the_reset_rows_of_a_vector_environment_are_not_steps(
     serve, address, run_import, refused, count
@@ -204,6 +205,7 @@ def test_what_cannot_mark_episodes_is_refused(refused, data, message):
     refused(message, "d.npz", "--episodes")
 
 
+@pytest.mark.slow
 def test_steps_and_other_items_are_not_mixed(serve, address, client, run_import, refused):
     for name, episode in [("items.npz", None), ("steps.npz", 0)]:
         client.insert({"action": np.arange(3)}, episode=episode)

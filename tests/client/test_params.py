@@ -111,6 +111,7 @@ def test_200_megabytes(serve):
         assert_same(eventually(actor.poll_params, 60).data, params)
 
 
+@pytest.mark.slow
 def test_an_actor_can_wait_for_params(serve):
     address = serve(shards=2).address
     with ar.Actor(address) as hasty, ar.Actor(address) as actor:

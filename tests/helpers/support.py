@@ -151,6 +151,11 @@ def sealing_every(steps):
     return mock.patch.object(Recorder, "hold_at_most", hold_at_most)
 
 
+def no_timed_sealing():
+    """Keeps the writer's thread from sealing steps, which it may otherwise do between any two."""
+    return mock.patch.object(Recorder, "is_due", return_value=False)
+
+
 def shard_of(keys):
     return keys % 256 - 1
 

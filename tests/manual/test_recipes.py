@@ -76,6 +76,7 @@ def test_plain_dqn_ring(recipe):
     assert (made.client.info().size, made.client.info().ready) == (0, False)
 
 
+@pytest.mark.slow
 def test_classic_per(recipe):
     made = recipe("Classic PER")
     add_counting(made.actor, 50)

@@ -21,6 +21,7 @@ from support import (
     emptied,
     eventually,
     free_port,
+    no_timed_sealing,
     running,
     sealing_every,
     shard_pids,
@@ -82,6 +83,7 @@ def test_a_signal_handler_closes_an_actor_that_the_ratio_holds(serve):
 
 
 @pytest.mark.parametrize("extras", [None, 1])  # on the fast path, and off it
+@no_timed_sealing()
 def test_a_signal_handler_may_close_an_actor_at_any_moment(shared_server, extras):
     """It runs at each call in turn, which is where Python runs signal handlers."""
     for moment in itertools.count(1, 23):
@@ -216,6 +218,7 @@ def test_other_calls_from_inside_a_call_are_refused_and_lose_nothing(address):
     assert contents(address).data["obs"].tolist() == list(range(5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [ar.Client, ar.Learner])
 def test_closing_ends_the_threads_that_draw_from_a_queue(serve, make):
     """Some are waiting for items at the time, and some are just about to ask."""
@@ -277,6 +280,7 @@ def use_a_client(address):
             client.sample(2, replace=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use", [use_a_learner, use_an_actor, use_a_client])
 def test_closed_clients_leave_no_connection_or_thread(shared_sharded_server, sharded_address, use):
     with ar.Learner(sharded_address) as learner, ar.Actor(sharded_address) as actor:

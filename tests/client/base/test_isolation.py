@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from support import add_counting, contents, eventually, running
+from support import add_counting, contents, eventually, no_timed_sealing, running
 
 
 def test_threads_that_share_a_client_leave_the_warning_filters_alone(client):
@@ -43,6 +43,7 @@ def test_a_native_signal_handler_outlasts_inserts(address):
     assert "most recent call first" in log
 
 
+@no_timed_sealing()
 def test_an_actors_error_is_raised_by_the_actor_and_not_by_a_learner_of_its_thread(serve):
     address, errors = serve(samples_per_insert=1).address, [KeyError("in priority_fn")]
 

@@ -28,6 +28,7 @@ def add_items(actor, ids):
     actor.flush()
 
 
+@pytest.mark.slow
 def test_peers_make_one_table_that_goes_on_without_a_shard(peers, caplog):
     addresses, start = peers
     servers = [start(index) for index in range(3)]

@@ -144,6 +144,7 @@ def test_it_holds_over_shards_of_very_unequal_mass(serve, slow_side):
     assert min(high for _, high in leads) >= -400 - 2 * 50
 
 
+@pytest.mark.slow_on_a_service
 @pytest.mark.parametrize("priority_fn", [None, lambda data: data["reward"]])
 def test_one_loop_in_proportion_runs_even_at_the_tightest_tolerance(serve, priority_fn):
     address = serve(min_size=4, samples_per_insert=8, ratio_tolerance=8).address
@@ -258,6 +259,7 @@ def test_status_says_which_side_waits_and_a_held_actor_outlasts_its_timeout(serv
             assert len(waiting.result()) == 10
 
 
+@pytest.mark.slow
 def test_a_client_that_is_held_times_out_with_the_reason(serve):
     with ar.Client(serve(samples_per_insert=1, ratio_tolerance=4).address) as client:
         assert_times_out(
@@ -331,6 +333,7 @@ def test_a_writer_leaves_room_for_one_that_has_waited_longer_and_then_has_its_ow
         assert len(inserting.result(20)) == 30
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(seed=st.integers(0, 2**32), shards=st.integers(2, 5), ratio=st.sampled_from([0.5, 4]))
 def test_in_simulation_no_shard_takes_much_of_the_lead_away_or_brings_it(seed, shards, ratio):

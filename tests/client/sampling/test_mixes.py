@@ -26,6 +26,7 @@ def fill(address):
     return masses
 
 
+@pytest.mark.slow_on_a_service
 @pytest.mark.parametrize("stratified", [True, False])
 @pytest.mark.parametrize("shards", [1, 3])
 def test_each_table_fills_its_share_by_its_own_law(serve, shards, stratified):
@@ -60,6 +61,7 @@ def test_a_list_of_tables_is_one_memory(serve, shards, stratified):
     np.testing.assert_allclose(np.concatenate([batch.probability for batch in batches]), law[ids])
 
 
+@pytest.mark.slow_on_a_service
 @pytest.mark.parametrize("normalize", ["none", "memory"])
 @pytest.mark.parametrize("table", [["online", "demos"], {"online": 1, "demos": 1}])
 def test_weights(serve, table, normalize):
@@ -96,6 +98,7 @@ def test_updates_go_to_each_rows_own_table(serve, shards):
                 client.update(batch, errors)
 
 
+@pytest.mark.slow_on_a_service
 @pytest.mark.parametrize("shards", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_one_memory_needs_its_min_size_only_in_all(serve, shards):
     address = serve(shards=shards, tables={"online": {"min_size": 5}, "demos": {}}).address
@@ -121,6 +124,7 @@ def test_one_memory_needs_its_min_size_only_in_all(serve, shards):
                 learner.sample()
 
 
+@pytest.mark.slow_on_a_service
 @pytest.mark.parametrize("shards", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_table_keeps_its_ratio_in_a_mix(serve, shards):
     paced = {"samples_per_insert": 2, "min_size": 6, "ratio_tolerance": 12}

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import apex_replay as ar
 from reference import Step, assert_stored, episodes_of, transitions
-from support import contents, emptied, eventually, sealing_every
+from support import contents, emptied, eventually, no_timed_sealing, sealing_every
 
 pytestmark = [pytest.mark.core, pytest.mark.both]
 
@@ -39,6 +39,7 @@ def count(actor, start, rewards, **each):
         actor.add(start + i, 0, reward, start + i + 1, **options)
 
 
+@pytest.mark.slow_on_a_service
 @pytest.mark.parametrize("n_step", [1, 3, 5])
 def test_cartpole_equals_a_plain_reconstruction(address, n_step):
     steps = cartpole_steps([500, 1, 2, 14, 4, 500] * 100)
@@ -160,6 +161,7 @@ def test_steps_arrive_with_no_flush(client, address):
         eventually(lambda: client.info().size == 7)
 
 
+@no_timed_sealing()
 def test_priority_fn_fills_in_once_a_block_in_the_callers_thread(address):
     calls = []
 
@@ -198,6 +200,7 @@ def test_q_values_may_be_a_batch_of_one(address):
 
 
 @pytest.mark.slow
+@no_timed_sealing()
 def test_ctrl_c_at_any_moment_leaves_every_step_whole(shared_sharded_server):
     """Interrupts at each call in turn, which is where Python runs signal handlers."""
     for moment in itertools.count(1, 7):

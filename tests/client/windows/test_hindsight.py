@@ -29,6 +29,7 @@ def fill(address, lengths, kind="goals"):
     return episodes
 
 
+@pytest.mark.slow_on_a_service
 @pytest.mark.parametrize("kind", ["goals", "picture goals"])
 @pytest.mark.parametrize("compute_terminated", [None, is_reached])
 @pytest.mark.parametrize("strategy", ["future", "final", "episode"])

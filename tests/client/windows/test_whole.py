@@ -83,6 +83,7 @@ def test_eligible_steps_with_no_mass_are_drawn_evenly(serve, shards):
     np.testing.assert_allclose(batch.probability, 1 / IS_ELIGIBLE.sum())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shards", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_it_waits_for_a_whole_window_and_says_so(serve, shards):
     address, window = serve(shards=shards).address, ar.Sequence(11, whole=True)
@@ -112,6 +113,7 @@ def test_more_shapes_than_a_table_keeps_stay_right():
                 np.testing.assert_allclose(1 / batch.probability, client.info().size - length - 1)
 
 
+@pytest.mark.slow_on_a_service
 @pytest.mark.parametrize("shards", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_the_ratio_holds_from_the_first_whole_window_on(serve, shards):
     """The tolerance alone would stop the actor after 20 steps, of the 125 before a whole window."""

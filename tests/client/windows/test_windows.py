@@ -71,6 +71,7 @@ def test_generated_histories(lengths, kind, drawn, seal_steps, capacity, random)
         assert_windows(replay, episodes, [None, *drawn], 24)
 
 
+@pytest.mark.slow_on_a_service
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("shards", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_episodes_of_one_step_and_far_longer_than_a_block(serve, transport, kind, shards):
@@ -91,6 +92,7 @@ def test_episodes_of_one_step_and_far_longer_than_a_block(serve, transport, kind
     assert_windows(address, episodes, [*WINDOWS, ar.Sequence(70, 40), ar.NStep(50, 0.99)], 24)
 
 
+@pytest.mark.slow_on_a_service
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", ENVS)
 def test_n_steps_of_finished_episodes_are_an_actors_items(serve, name, mode):

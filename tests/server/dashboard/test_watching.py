@@ -247,6 +247,7 @@ def test_counters_start_anew_where_a_data_directory_restores_them(serve, tmp_pat
     assert metrics_when(server)["inserted_items_total", "0", "replay"] == 23
 
 
+@pytest.mark.slow
 def test_a_table_of_steps_shows_its_episodes(serve):
     server = serve(http_port=0)
     with ar.Client(server.address) as client:

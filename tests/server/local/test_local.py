@@ -229,6 +229,7 @@ def test_a_wait_that_no_thread_can_end_is_an_error_at_once():
         assert "no other thread" in line
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no fork")
 def test_it_works_beside_environments_that_fork_and_a_child_cannot_use_it(tmp_path):
     output = run_script(f"""

@@ -97,6 +97,7 @@ def test_a_batch_lost_on_the_way_is_delivered_again(serve):
             assert client.sample(4).id.tolist() == [2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_many_actors_and_learners_share_each_item_once(serve):
     address = serve(sampler="fifo", capacity=64).address
 

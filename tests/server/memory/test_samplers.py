@@ -29,6 +29,7 @@ def assert_drawn_by(address, masses, **options):
     np.testing.assert_allclose(np.concatenate([b.probability for b in batches]), law[ids], 1e-12)
 
 
+@pytest.mark.slow_on_a_service
 @pytest.mark.parametrize("bias", [0, 2.5])
 @pytest.mark.parametrize("sampler", ["uniform", "proportional", "rank"])
 def test_each_law_over_three_shards(serve, sampler, bias):

@@ -30,6 +30,7 @@ def test_a_default_priority_that_changes_during_the_write_is_saved():
     assert StoredShard(disk.killed()).items() == shard.items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_queue_delivers_each_item_once_whenever_draws_come_between_its_writes(seed, monkeypatch):
     """A draw is applied at once, but its reader gets the items only after a later commit."""

@@ -133,6 +133,7 @@ def test_a_step_actors_episodes_are_restored_from_a_snapshot_of_three_shards(ser
     assert_windows(copy, episodes, WINDOWS, 200)
 
 
+@pytest.mark.slow
 def test_a_snapshot_keeps_cut_and_open_episodes_and_these_go_on(tmp_path):
     # The first block has 3 + 5 + 5 steps. The trim takes its first run, and two of its second.
     episodes, options = make_episodes([3, 30, 12], "stack"), {"port": free_port(), "capacity": 30}
