@@ -153,7 +153,7 @@ def sealing_every(steps):
 
 def no_timed_sealing():
     """Keeps the writer's thread from sealing steps, which it may otherwise do between any two."""
-    return mock.patch.object(Recorder, "is_due", return_value=False)
+    return mock.patch.object(Recorder, "is_due", mock.Mock(return_value=False))
 
 
 def shard_of(keys):
