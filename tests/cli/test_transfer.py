@@ -53,6 +53,7 @@ def test_an_export_imports_with_items_and_priorities_unchanged(serve, tmp_path):
     assert [each.name for each in tmp_path.iterdir()] == [path.name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_a_users_own_columns_import(serve, tmp_path, save):
     address, obs = (

@@ -50,6 +50,7 @@ def lengths(address):
     return batch.mask.sum(axis=1)[batch.action[:, 0].argsort()].tolist()
 
 
+@pytest.mark.slow
 def test_an_export_keeps_its_episodes(serve, address, run_import, tmp_path):
     source = serve(shards=2, capacity=60, trim_every=0).address
     episodes = make_episodes([1, 30, 7, 12, 2, 25], "goals")

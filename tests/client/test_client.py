@@ -94,7 +94,7 @@ def test_past_max_bytes_the_oldest_go_with_a_warning(serve, capfd):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("shards", "capacity"), [(3, 1000), (4, 100_003)])
+@pytest.mark.parametrize(("shards", "capacity"), [(1, 1000), (3, 1000), (4, 100_003)])
 def test_an_insert_of_the_capacity_survives_a_trim_whole(serve, shards, capacity):
     with ar.Client(serve(shards=shards, capacity=capacity).address) as client:
         client.insert(ids(0, capacity))

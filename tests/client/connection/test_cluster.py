@@ -127,6 +127,7 @@ def test_an_insert_whose_acknowledgement_is_lost_is_stored_once(client, address)
     assert contents(address).data["obs"].tolist() == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_shard_that_is_killed_is_restarted_empty(serve):
     server = serve()
     with ar.Client(server.address) as client:

@@ -59,6 +59,7 @@ class Simulation:
                     yield
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(
     seed=st.integers(0, 2**32),

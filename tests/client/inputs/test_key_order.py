@@ -34,6 +34,7 @@ def assert_as_inserted(data, wanted=None):
     assert_same(data["obs"], observation(data["obs"]["position"]))
 
 
+@pytest.mark.slow
 @given(
     shape=st.recursive(
         st.just(0),

@@ -48,6 +48,7 @@ def test_each_table_fills_its_share_by_its_own_law(serve, shards, stratified):
             )
 
 
+@pytest.mark.slow_on_a_service
 @pytest.mark.parametrize("stratified", [True, False])
 @pytest.mark.parametrize("shards", [1, 3])
 def test_a_list_of_tables_is_one_memory(serve, shards, stratified):

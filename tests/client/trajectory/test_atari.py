@@ -90,6 +90,7 @@ def test_gymnasium_frame_stacks(client, address, mode, padding, axis):
     assert client.info().size_bytes < 0.05 * 210 * 160 * client.info().size
 
 
+@pytest.mark.slow_on_a_service
 def test_trims_that_fall_inside_blocks_leave_the_rest_whole(serve):
     address = serve(shards=2, capacity=1111, hard_capacity=1200, trim_every=3).address
     env = AtariVectorEnv("ms_pacman", 1, **SHORT)

@@ -14,6 +14,7 @@ from taping import ENVS, MODES, assert_as_taped, play, vector_env
 pytestmark = [pytest.mark.core, pytest.mark.both]
 
 
+@pytest.mark.slow_on_a_service
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", ENVS)
 def test_gymnasium_environments(address, name, mode):

@@ -23,6 +23,7 @@ def fill(client):
     return client.insert(data, episode=np.repeat(range(len(LENGTHS)), LENGTHS))
 
 
+@pytest.mark.slow_on_a_service
 @pytest.mark.parametrize("stratified", [True, False])
 @pytest.mark.parametrize("shards", [1, 3])
 def test_the_law_and_the_weights_over_unequal_shards(serve, shards, stratified):

@@ -52,6 +52,7 @@ def observer(address):
     return lambda **request: stub.Observe(monitor_pb2.ObserveRequest(**request), timeout=10)
 
 
+@pytest.mark.slow
 def test_the_page_the_metrics_and_status_give_the_figures_of_the_formulas(server):
     priorities = np.random.default_rng(0).lognormal(0, 2, 100_000)  # two slices on each shard
     with ar.Client(server.address) as client:

@@ -48,6 +48,7 @@ def test_an_insert_waits_at_the_capacity_whatever_the_sizes(serve):
         assert (np.concatenate([batch.key for batch in batches]) == keys.result()).all()
 
 
+@pytest.mark.slow_on_a_service
 @pytest.mark.parametrize("prefetch", [None, 0, 5])
 def test_a_learner_that_closes_gives_back_what_it_fetched_ahead(serve, prefetch):
     address, seen = serve(sampler="fifo").address, []
