@@ -100,7 +100,7 @@ def test_updates_go_to_each_rows_own_table(serve, shards):
 
 
 @pytest.mark.slow_on_a_service
-@pytest.mark.parametrize("shards", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("shards", [1, 3])
 def test_one_memory_needs_its_min_size_only_in_all(serve, shards):
     address = serve(shards=shards, tables={"online": {"min_size": 5}, "demos": {}}).address
     options = {"batch_size": 4, "timeout": 0.5}
@@ -126,7 +126,7 @@ def test_one_memory_needs_its_min_size_only_in_all(serve, shards):
 
 
 @pytest.mark.slow_on_a_service
-@pytest.mark.parametrize("shards", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("shards", [1, 3])
 def test_a_table_keeps_its_ratio_in_a_mix(serve, shards):
     paced = {"samples_per_insert": 2, "min_size": 6, "ratio_tolerance": 12}
     address = serve(shards=shards, tables={"online": paced, "demos": {}}).address

@@ -85,7 +85,7 @@ def test_eligible_steps_with_no_mass_are_drawn_evenly(serve, shards):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shards", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("shards", [1, 3])
 def test_it_waits_for_a_whole_window_and_says_so(serve, shards):
     address, window = serve(shards=shards).address, ar.Sequence(11, whole=True)
     with (
@@ -115,7 +115,7 @@ def test_more_shapes_than_a_table_keeps_stay_right():
 
 
 @pytest.mark.slow_on_a_service
-@pytest.mark.parametrize("shards", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("shards", [1, 3])
 def test_the_ratio_holds_from_the_first_whole_window_on(serve, shards):
     """The tolerance alone would stop the actor after 20 steps, of the 125 before a whole window."""
     address = serve(shards=shards, samples_per_insert=4, ratio_tolerance=80).address
@@ -130,7 +130,7 @@ def test_the_ratio_holds_from_the_first_whole_window_on(serve, shards):
     with ThreadPoolExecutor(1) as pool, ar.Learner(address, timeout=20, **options) as learner:
         acting = pool.submit(act)
         try:
-            newest = [learner.sample().action.max() for _ in range(150)]  # each earns a step of all
+            newest = [learner.sample().action.max() for _ in range(160)]  # each earns a step of all
         finally:
             with ar.Client(address, timeout=0.1) as client:
                 while not acting.done():  # its last steps need more draws

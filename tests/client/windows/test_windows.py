@@ -73,7 +73,7 @@ def test_generated_histories(lengths, kind, drawn, seal_steps, capacity, random)
 
 @pytest.mark.slow_on_a_service
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("shards", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("shards", [1, 3])
 def test_episodes_of_one_step_and_far_longer_than_a_block(serve, transport, kind, shards):
     if transport == "local" and shards > 1:
         shards = 1

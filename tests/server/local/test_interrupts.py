@@ -10,7 +10,6 @@ import pytest
 
 import apex_replay as ar
 from apex_replay_server import Local
-from apex_replay_server.memory import kernels
 from support import contents, sealing_every
 
 pytestmark = pytest.mark.core
@@ -50,8 +49,8 @@ def assert_exact(replay):
     assert info.mass == (ids + 1).sum()
 
 
-# Every so many moments, or in the slow tests, every one. The NumPy kernels add many that are alike.
-STRIDES = [41, pytest.param(1 if kernels.IN_USE == "c" else 7, marks=pytest.mark.slow)]
+# Every so many moments, or in the slow tests, every one.
+STRIDES = [41, pytest.param(1, marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("stride", STRIDES)

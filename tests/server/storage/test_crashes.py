@@ -160,7 +160,7 @@ class TableRun(Crashes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [RING, SOFT | {"trim_every": 2}], ids=["ring", "soft"])
-@pytest.mark.parametrize("seed", [0, *(pytest.param(s, marks=pytest.mark.slow) for s in SEEDS[1:])])
+@pytest.mark.parametrize("seed", SEEDS)
 def test_what_was_acknowledged_is_there_exactly_once(seed, options):
     run = TableRun(seed, options)
     # Every run passes the fill levels that matter: empty, exactly full, and wrapped.

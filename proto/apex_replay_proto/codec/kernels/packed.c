@@ -131,6 +131,7 @@ Problem decode_packed(Frame frame, uint8_t *out) {
 #endif
     for (int64_t group = done / GROUP; group < 2 * pairs; group++) {
         int64_t at = group * GROUP, width = widths[group / 2] >> 4 * (group % 2) & 15;
+        /* The width is checked again, since a frame in shared memory may have changed. */
         if (width > MAX_WIDTH || 2 * width > end - bits) return malformed;
         uint8_t last[GROUP], values[GROUP], *to = at + GROUP <= size ? out + at : values;
         const uint8_t *from = bits;
