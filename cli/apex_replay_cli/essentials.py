@@ -14,11 +14,10 @@ from rich.text import Text
 
 import apex_replay as ar
 from apex_replay_cli import units
+from apex_replay_proto.monitor import advice, bins, health
+from apex_replay_proto.monitor.history import History, Look
+from apex_replay_proto.monitor.report import rates_by_shard, report_of
 from apex_replay_proto.v1 import monitor_pb2
-from apex_replay_server.dashboard.monitor import advice, health
-from apex_replay_server.dashboard.monitor.history import History, Look
-from apex_replay_server.dashboard.monitor.report import rates_by_shard, report_of
-from apex_replay_server.measures import bins
 
 _TIMEOUT_S = 3.0
 _BARS = " ▁▂▃▄▅▆▇█"

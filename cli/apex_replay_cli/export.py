@@ -7,10 +7,10 @@ import click
 
 import apex_replay as ar
 from apex_replay._transfer.export import Export
+from apex_replay._transfer.npz import writer
+from apex_replay._transfer.npz.layout import FileLayout
 from apex_replay_cli import exits, units
 from apex_replay_cli.connection import Connection, connection_flags
-from apex_replay_cli.npz import writer
-from apex_replay_cli.npz.layout import FileLayout
 from apex_replay_cli.progress import showing
 
 

@@ -7,9 +7,9 @@ import click
 
 import apex_replay as ar
 from apex_replay._transfer.import_ import Import, Page
+from apex_replay._transfer.npz.dataset import Dataset
+from apex_replay._transfer.npz.selection import listed
 from apex_replay_cli.connection import Connection, connection_flags
-from apex_replay_cli.npz.dataset import Dataset
-from apex_replay_cli.npz.selection import listed
 from apex_replay_cli.progress import Progress, showing
 
 

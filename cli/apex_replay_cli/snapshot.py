@@ -14,10 +14,10 @@ from apex_replay._transfer.snapshot import Snapshot
 from apex_replay_cli import exits, units
 from apex_replay_cli.connection import Connection, connection_flags
 from apex_replay_cli.progress import ByteCounter, showing
-from apex_replay_server.config.options import is_table_name
-from apex_replay_server.storage import directory, manifest
-from apex_replay_server.storage.copying import write_table
-from apex_replay_server.storage.folder import Folder
+from apex_replay_proto.disk import directory, manifest
+from apex_replay_proto.disk.copying import write_table
+from apex_replay_proto.disk.folder import Folder
+from apex_replay_proto.names import is_table_name
 
 
 @click.command("snapshot")

@@ -17,9 +17,9 @@ import apex_replay as ar
 from apex_replay_cli import essentials, units
 from apex_replay_cli.connection import Connection, connection_flags
 from apex_replay_cli.essentials import Watch
+from apex_replay_proto.monitor.advice import Needs
 from apex_replay_proto.net import credentials
 from apex_replay_proto.v1.monitor_pb2 import Rates
-from apex_replay_server.dashboard.monitor.advice import Needs
 
 Report = dict[str, Any]
 _Row = tuple[str, str, Callable[[Any], str]]

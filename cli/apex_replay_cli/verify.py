@@ -6,8 +6,8 @@ import click
 
 from apex_replay_cli import exits
 from apex_replay_cli.progress import ByteCounter, showing
-from apex_replay_server.storage import directory
-from apex_replay_server.storage.folder import Folder, boot_id
+from apex_replay_proto.disk import directory
+from apex_replay_proto.disk.folder import Folder, boot_id
 from apex_replay_server.storage.verifying import verify
 
 _DAMAGE_SHOWN = 100

@@ -10,6 +10,8 @@ DIMENSIONS = 16
 NAME_LENGTH = 512
 # Items in one insert request, keys in one update, draws in one sample request.
 REQUEST_ITEMS = 1 << 20
+# One free-form value, as msgpack.
+OBJECT_BYTES, OBJECT_DEPTH = 16 << 20, 32
 FRAMES_PER_ITEM = 1 << 16
 # The items of one block once decoded; and likewise the key frames of one insert request.
 DECODED_BYTES = 2 << 30

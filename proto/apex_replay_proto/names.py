@@ -1,5 +1,7 @@
 """The names on which clients and shards must agree."""
 
+import re
+
 SERVICE = "apex_replay.v1.Replay"
 MONITOR_SERVICE = "apex_replay.v1.Monitor"
 HEALTH_SERVICE = "grpc.health.v1.Health"
@@ -9,4 +11,16 @@ SHARE_NAME = "apex-replay"
 QUEUE = "fifo"  # the sampler that makes a table a queue
 # What a table may hold beyond plain items. A caller or a release that lacks one is refused by name.
 EPISODES = "episodes"
-FEATURES = (EPISODES,)
+VARIABLE_FIELDS = "variable_fields"
+EXTENDED_NESTS = "extended_nests"
+DELETIONS = "deletions"
+TEXT_PARAMS = "text_params"
+TUPLE_NAMES = "tuple_names"
+FEATURES = (EPISODES, VARIABLE_FIELDS, EXTENDED_NESTS, DELETIONS, TEXT_PARAMS, TUPLE_NAMES)
+
+_TABLE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
+
+
+def is_table_name(name: object) -> bool:
+    """Such a name is also safe in a path."""
+    return isinstance(name, str) and bool(_TABLE_NAME.fullmatch(name))

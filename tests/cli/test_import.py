@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from apex_replay._transfer.npz import reader
 from apex_replay._writing.inserter import Inserter
-from apex_replay_cli.npz import reader
 from support import assert_same, contents
 
 SAVERS = [np.savez, np.savez_compressed]
@@ -175,7 +175,7 @@ def no_temporary_directory(monkeypatch, tmp_path):
 @pytest.fixture
 def small_windows(monkeypatch):
     """Pages of 100 rows, with one of them in memory at a time."""
-    monkeypatch.setattr("apex_replay_cli.npz.dataset.page_items", lambda _: 100)
+    monkeypatch.setattr("apex_replay._transfer.npz.dataset.page_items", lambda _: 100)
     monkeypatch.setattr(reader, "_WINDOW_BYTES", 1)
 
 

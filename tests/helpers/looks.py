@@ -1,8 +1,8 @@
 """Made-up answers of shards, a second apart, for the tests of what watchers make of them."""
 
+from apex_replay_proto.monitor.history import History, Look
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.config.settings import TableSettings
-from apex_replay_server.dashboard.monitor.history import History, Look
 
 NOW_S = 1_800_000_000
 

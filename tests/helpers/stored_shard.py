@@ -11,13 +11,13 @@ from apex_replay_proto import keys
 from apex_replay_proto.codec import blocks
 from apex_replay_proto.codec.encoder import Encoder
 from apex_replay_proto.codec.schema import Schema
+from apex_replay_proto.disk import directory
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.settings import TableSettings
 from apex_replay_server.memory.located import Scratch
 from apex_replay_server.memory.table import Shard, Table
 from apex_replay_server.shard.requests import Insert
 from apex_replay_server.shard.table_service import TableService
-from apex_replay_server.storage import directory
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.opening import Opening, TableSetup
 from apex_replay_server.storage.steps import attempt, run_now

@@ -80,16 +80,18 @@ class Observation(_message.Message):
     def __init__(self, table: _Optional[str] = ..., stats: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., max_bytes: _Optional[int] = ..., dropped_for_bytes: _Optional[int] = ..., since_insert_s: _Optional[float] = ..., since_sample_s: _Optional[float] = ..., age_bins: _Optional[_Mapping[int, int]] = ..., age_sum_s: _Optional[float] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., actor_count: _Optional[int] = ..., actors: _Optional[_Iterable[_Union[SeenActor, _Mapping]]] = ..., top_items: _Optional[_Iterable[_Union[TopItem, _Mapping]]] = ..., schema: _Optional[_Union[_replay_pb2.Node, _Mapping]] = ..., at_start: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., restored_items: _Optional[int] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., rates: _Optional[_Union[Rates, _Mapping]] = ...) -> None: ...
 
 class Totals(_message.Message):
-    __slots__ = ("inserted", "trimmed", "stale_updates", "refusals")
+    __slots__ = ("inserted", "trimmed", "stale_updates", "refusals", "deleted")
     INSERTED_FIELD_NUMBER: _ClassVar[int]
     TRIMMED_FIELD_NUMBER: _ClassVar[int]
     STALE_UPDATES_FIELD_NUMBER: _ClassVar[int]
     REFUSALS_FIELD_NUMBER: _ClassVar[int]
+    DELETED_FIELD_NUMBER: _ClassVar[int]
     inserted: int
     trimmed: int
     stale_updates: int
     refusals: int
-    def __init__(self, inserted: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ...) -> None: ...
+    deleted: int
+    def __init__(self, inserted: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., deleted: _Optional[int] = ...) -> None: ...
 
 class Rates(_message.Message):
     __slots__ = ("inserted_per_s", "sampled_per_s")

@@ -59,6 +59,16 @@ class ReplayStub(object):
                 request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.TrimRequest.SerializeToString,
                 response_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.TrimResponse.FromString,
                 )
+        self.Delete = channel.unary_unary(
+                '/apex_replay.v1.Replay/Delete',
+                request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.DeleteRequest.SerializeToString,
+                response_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.DeleteResponse.FromString,
+                )
+        self.Expire = channel.unary_unary(
+                '/apex_replay.v1.Replay/Expire',
+                request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.ExpireRequest.SerializeToString,
+                response_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.DeleteResponse.FromString,
+                )
         self.Clear = channel.unary_unary(
                 '/apex_replay.v1.Replay/Clear',
                 request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.ClearRequest.SerializeToString,
@@ -222,6 +232,23 @@ class ReplayServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Delete(self, request, context):
+        """Removes the items with these keys, for good; keys that are gone are skipped. A deleted item
+        counts in neither size nor capacity. A deleted step ends its episode before it, and the next
+        step starts a new one. Unlike other calls, this works through some thousands of items at a time,
+        and other calls run in between. It waits for the data directory as Trim does. Safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Expire(self, request, context):
+        """As Delete, for each item that the shard has at the start whose `field` is below a number.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Clear(self, request, context):
         """Removes every item and the schema, and sets the counters to 0. Params stay, and keys are not
         reused. Waits as Trim does. A repeat also removes what was inserted in between.
@@ -302,6 +329,16 @@ def add_ReplayServicer_to_server(servicer, server):
                     servicer.Trim,
                     request_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.TrimRequest.FromString,
                     response_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.TrimResponse.SerializeToString,
+            ),
+            'Delete': grpc.unary_unary_rpc_method_handler(
+                    servicer.Delete,
+                    request_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.DeleteRequest.FromString,
+                    response_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.DeleteResponse.SerializeToString,
+            ),
+            'Expire': grpc.unary_unary_rpc_method_handler(
+                    servicer.Expire,
+                    request_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.ExpireRequest.FromString,
+                    response_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.DeleteResponse.SerializeToString,
             ),
             'Clear': grpc.unary_unary_rpc_method_handler(
                     servicer.Clear,
@@ -483,6 +520,40 @@ class Replay(object):
         return grpc.experimental.unary_unary(request, target, '/apex_replay.v1.Replay/Trim',
             apex__replay__proto_dot_v1_dot_replay__pb2.TrimRequest.SerializeToString,
             apex__replay__proto_dot_v1_dot_replay__pb2.TrimResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Delete(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/apex_replay.v1.Replay/Delete',
+            apex__replay__proto_dot_v1_dot_replay__pb2.DeleteRequest.SerializeToString,
+            apex__replay__proto_dot_v1_dot_replay__pb2.DeleteResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Expire(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/apex_replay.v1.Replay/Expire',
+            apex__replay__proto_dot_v1_dot_replay__pb2.ExpireRequest.SerializeToString,
+            apex__replay__proto_dot_v1_dot_replay__pb2.DeleteResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Record(_message.Message):
-    __slots__ = ("blocks", "number", "head", "items", "priorities", "writers", "lent", "loans", "params")
+    __slots__ = ("blocks", "number", "head", "items", "priorities", "writers", "lent", "loans", "params", "deleted")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     HEAD_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,7 @@ class Record(_message.Message):
     LENT_FIELD_NUMBER: _ClassVar[int]
     LOANS_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
+    DELETED_FIELD_NUMBER: _ClassVar[int]
     blocks: _containers.RepeatedCompositeFieldContainer[_replay_pb2.Block]
     number: int
     head: Head
@@ -26,10 +27,11 @@ class Record(_message.Message):
     lent: Lent
     loans: Loans
     params: _replay_pb2.FetchParamsResponse
-    def __init__(self, blocks: _Optional[_Iterable[_Union[_replay_pb2.Block, _Mapping]]] = ..., number: _Optional[int] = ..., head: _Optional[_Union[Head, _Mapping]] = ..., items: _Optional[_Union[Items, _Mapping]] = ..., priorities: _Optional[_Union[Priorities, _Mapping]] = ..., writers: _Optional[_Union[Writers, _Mapping]] = ..., lent: _Optional[_Union[Lent, _Mapping]] = ..., loans: _Optional[_Union[Loans, _Mapping]] = ..., params: _Optional[_Union[_replay_pb2.FetchParamsResponse, _Mapping]] = ...) -> None: ...
+    deleted: Deleted
+    def __init__(self, blocks: _Optional[_Iterable[_Union[_replay_pb2.Block, _Mapping]]] = ..., number: _Optional[int] = ..., head: _Optional[_Union[Head, _Mapping]] = ..., items: _Optional[_Union[Items, _Mapping]] = ..., priorities: _Optional[_Union[Priorities, _Mapping]] = ..., writers: _Optional[_Union[Writers, _Mapping]] = ..., lent: _Optional[_Union[Lent, _Mapping]] = ..., loans: _Optional[_Union[Loans, _Mapping]] = ..., params: _Optional[_Union[_replay_pb2.FetchParamsResponse, _Mapping]] = ..., deleted: _Optional[_Union[Deleted, _Mapping]] = ...) -> None: ...
 
 class Head(_message.Message):
-    __slots__ = ("first_key", "cleared_key", "next_key", "inserted", "sampled", "stale_updates", "refusals", "total_sample_age_s", "batches", "lead_offset", "settings", "max_bytes", "table_id", "start", "written", "synced", "boot_id", "state_number", "state_bytes", "has_params")
+    __slots__ = ("first_key", "cleared_key", "next_key", "inserted", "sampled", "stale_updates", "refusals", "total_sample_age_s", "batches", "lead_offset", "settings", "max_bytes", "deleted", "table_id", "start", "written", "synced", "boot_id", "state_number", "state_bytes", "has_params", "base_bytes")
     FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
     CLEARED_KEY_FIELD_NUMBER: _ClassVar[int]
     NEXT_KEY_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +44,7 @@ class Head(_message.Message):
     LEAD_OFFSET_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DELETED_FIELD_NUMBER: _ClassVar[int]
     TABLE_ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +53,7 @@ class Head(_message.Message):
     STATE_NUMBER_FIELD_NUMBER: _ClassVar[int]
     STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
     HAS_PARAMS_FIELD_NUMBER: _ClassVar[int]
+    BASE_BYTES_FIELD_NUMBER: _ClassVar[int]
     first_key: int
     cleared_key: int
     next_key: int
@@ -62,6 +66,7 @@ class Head(_message.Message):
     lead_offset: float
     settings: _replay_pb2.TableSettings
     max_bytes: int
+    deleted: int
     table_id: int
     start: Position
     written: Position
@@ -70,7 +75,8 @@ class Head(_message.Message):
     state_number: int
     state_bytes: int
     has_params: bool
-    def __init__(self, first_key: _Optional[int] = ..., cleared_key: _Optional[int] = ..., next_key: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., batches: _Optional[int] = ..., lead_offset: _Optional[float] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ..., max_bytes: _Optional[int] = ..., table_id: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., written: _Optional[_Union[Position, _Mapping]] = ..., synced: _Optional[_Union[Position, _Mapping]] = ..., boot_id: _Optional[int] = ..., state_number: _Optional[int] = ..., state_bytes: _Optional[int] = ..., has_params: bool = ...) -> None: ...
+    base_bytes: int
+    def __init__(self, first_key: _Optional[int] = ..., cleared_key: _Optional[int] = ..., next_key: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., batches: _Optional[int] = ..., lead_offset: _Optional[float] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ..., max_bytes: _Optional[int] = ..., deleted: _Optional[int] = ..., table_id: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., written: _Optional[_Union[Position, _Mapping]] = ..., synced: _Optional[_Union[Position, _Mapping]] = ..., boot_id: _Optional[int] = ..., state_number: _Optional[int] = ..., state_bytes: _Optional[int] = ..., has_params: bool = ..., base_bytes: _Optional[int] = ...) -> None: ...
 
 class Position(_message.Message):
     __slots__ = ("segment", "record")
@@ -81,7 +87,7 @@ class Position(_message.Message):
     def __init__(self, segment: _Optional[int] = ..., record: _Optional[int] = ...) -> None: ...
 
 class Items(_message.Message):
-    __slots__ = ("schema", "cleared_key", "first_key", "inserted", "priorities", "born_s", "writer_id", "sequence", "key_order")
+    __slots__ = ("schema", "cleared_key", "first_key", "inserted", "priorities", "born_s", "writer_id", "sequence", "key_order", "keys")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     CLEARED_KEY_FIELD_NUMBER: _ClassVar[int]
     FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +97,7 @@ class Items(_message.Message):
     WRITER_ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     KEY_ORDER_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
     schema: bytes
     cleared_key: int
     first_key: int
@@ -100,7 +107,16 @@ class Items(_message.Message):
     writer_id: int
     sequence: int
     key_order: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, schema: _Optional[bytes] = ..., cleared_key: _Optional[int] = ..., first_key: _Optional[int] = ..., inserted: _Optional[int] = ..., priorities: _Optional[bytes] = ..., born_s: _Optional[float] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ..., key_order: _Optional[_Iterable[int]] = ...) -> None: ...
+    keys: bytes
+    def __init__(self, schema: _Optional[bytes] = ..., cleared_key: _Optional[int] = ..., first_key: _Optional[int] = ..., inserted: _Optional[int] = ..., priorities: _Optional[bytes] = ..., born_s: _Optional[float] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ..., key_order: _Optional[_Iterable[int]] = ..., keys: _Optional[bytes] = ...) -> None: ...
+
+class Deleted(_message.Message):
+    __slots__ = ("keys", "deleted")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    DELETED_FIELD_NUMBER: _ClassVar[int]
+    keys: bytes
+    deleted: int
+    def __init__(self, keys: _Optional[bytes] = ..., deleted: _Optional[int] = ...) -> None: ...
 
 class Priorities(_message.Message):
     __slots__ = ("keys", "priorities")

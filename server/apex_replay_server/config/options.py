@@ -27,7 +27,6 @@ _SERVER_OPTIONS = _OPTIONS - frozenset(LocalKeywords.__annotations__)
 # Variables that other parts of apex-replay read, or that Kubernetes sets for a Service whose name
 # starts with "apex-replay".
 _OTHER_VARIABLES = re.compile(r"kernels|token|(.*_)?(service_(host|port.*)|port_\d+_(tcp|udp).*)")
-_TABLE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -45,11 +44,6 @@ class _Value(NamedTuple):
 
 
 Layer = dict[str, _Value]
-
-
-def is_table_name(name: object) -> bool:
-    """Such a name is also safe in a path."""
-    return isinstance(name, str) and bool(_TABLE_NAME.fullmatch(name))
 
 
 def load_for_local(keywords: Mapping[str, Any]) -> Options:
@@ -137,7 +131,7 @@ def _sections(tables: _Value | None) -> dict[str, Layer]:
     if not isinstance(value, Mapping) or not all(isinstance(s, Mapping) for s in value.values()):
         raise InvalidInput(f"tables{origin} must hold the options of each table, as [tables.NAME]")
     for name in value:
-        if not is_table_name(name):
+        if not names.is_table_name(name):
             raise InvalidInput(
                 f"the table name {name!r}{origin} must be 1 to 64 letters, digits, '_', '-' or '.'"
             )

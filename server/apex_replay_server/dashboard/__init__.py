@@ -1,1 +1,1 @@
-"""The status page and the metrics: `monitor` works out the figures, and `web` serves them."""
+"""The status page and the metrics. apex_replay_proto.monitor works out their figures."""

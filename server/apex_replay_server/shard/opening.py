@@ -10,15 +10,16 @@ from pathlib import Path
 import numpy as np
 
 from apex_replay_proto import keys
+from apex_replay_proto.disk import directory
+from apex_replay_proto.disk.files import Damaged
+from apex_replay_proto.disk.folder import Folder, boot_id
 from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_server.config.plan import ShardPlan
 from apex_replay_server.memory.table import Shard, Table
 from apex_replay_server.shard.service import ShardService
 from apex_replay_server.shard.table_service import TableService
-from apex_replay_server.storage import directory
+from apex_replay_server.storage import locking
 from apex_replay_server.storage.contents import Contents
-from apex_replay_server.storage.files import Damaged
-from apex_replay_server.storage.folder import Folder, boot_id
 from apex_replay_server.storage.journal import Journal
 from apex_replay_server.storage.opening import Opening, TableSetup
 
@@ -47,7 +48,7 @@ def _restore(
         for name, table in plan.tables.items()
     }
     try:
-        stack.enter_context(directory.locked(path))
+        stack.enter_context(locking.locked(path))
         opening = Opening(Folder(path), plan.shard_index, boot_id(), plan.salvage, _Progress(path))
         return opening.open(setups)
     except Damaged as error:

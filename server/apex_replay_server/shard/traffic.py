@@ -11,9 +11,9 @@ from collections.abc import Callable
 import numpy as np
 
 from apex_replay_proto.arrays import Ints
+from apex_replay_proto.monitor import bins
+from apex_replay_proto.monitor.rates import Rate
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
-from apex_replay_server.measures import bins
-from apex_replay_server.measures.rates import Rate
 
 _UNBINNED_AGES = 1 << 14
 _REMEMBERED_ACTORS = 1 << 16

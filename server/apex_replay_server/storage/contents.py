@@ -7,6 +7,7 @@ import numpy as np
 
 from apex_replay_proto.arrays import from_bytes
 from apex_replay_proto.codec.schema import Schema
+from apex_replay_proto.disk.files import serialized
 from apex_replay_proto.v1.storage_pb2 import Items, Lent, Record
 from apex_replay_proto.v1.storage_pb2 import Writers as WritersRecord
 from apex_replay_server.memory.items import Stored
@@ -14,7 +15,6 @@ from apex_replay_server.memory.leases import LeaseSnapshot
 from apex_replay_server.memory.located import Scratch
 from apex_replay_server.memory.table import Table
 from apex_replay_server.memory.writers import Writers
-from apex_replay_server.storage.files import serialized
 from apex_replay_server.storage.params import Params, ParamsStore
 
 

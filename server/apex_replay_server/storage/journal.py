@@ -18,14 +18,14 @@ import numpy as np
 
 from apex_replay_proto import keys
 from apex_replay_proto.arrays import Ints
+from apex_replay_proto.disk import files
+from apex_replay_proto.disk.folder import Folder
+from apex_replay_proto.disk.log import Log
 from apex_replay_proto.v1.storage_pb2 import Head, Items, Loans, Position
 from apex_replay_server.memory.items import Incoming
-from apex_replay_server.storage import files
 from apex_replay_server.storage.contents import Contents, params_records
-from apex_replay_server.storage.folder import Folder
-from apex_replay_server.storage.log import Log
+from apex_replay_server.storage.features import Features
 from apex_replay_server.storage.log_writer import LogWriter, remove_obsolete_files
-from apex_replay_server.storage.manifest import Features
 from apex_replay_server.storage.state import Changes, State
 from apex_replay_server.storage.steps import Steps, on_disk
 

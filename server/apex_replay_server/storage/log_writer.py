@@ -5,10 +5,10 @@ import os
 from collections.abc import Sequence
 
 from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.disk import files
+from apex_replay_proto.disk.folder import Folder
+from apex_replay_proto.disk.log import Log
 from apex_replay_proto.v1.storage_pb2 import Head, Items, Loans, Record
-from apex_replay_server.storage import files
-from apex_replay_server.storage.folder import Folder
-from apex_replay_server.storage.log import Log
 
 # A queue must log its draws even when others have filled the disk, so it holds this much back.
 RESERVE_BYTES = 1 << 19

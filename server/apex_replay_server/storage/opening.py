@@ -5,20 +5,22 @@ import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
+from apex_replay_proto.disk import files, manifest
+from apex_replay_proto.disk.copying import write_table
+from apex_replay_proto.disk.directory import NEW_PREFIX, TABLE_PREFIX, table_folder, table_names
+from apex_replay_proto.disk.files import UNFINISHED, Damage, Damaged
+from apex_replay_proto.disk.folder import Folder
+from apex_replay_proto.disk.log import Log
+from apex_replay_proto.disk.manifest import Manifest
+from apex_replay_proto.disk.records import schema_of
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head
-from apex_replay_server.storage import changes, files, manifest
+from apex_replay_server.storage import changes
 from apex_replay_server.storage.contents import Contents
-from apex_replay_server.storage.copying import write_table
-from apex_replay_server.storage.directory import NEW_PREFIX, TABLE_PREFIX, table_folder, table_names
-from apex_replay_server.storage.files import UNFINISHED, Damage, Damaged
-from apex_replay_server.storage.folder import Folder
+from apex_replay_server.storage.features import Features
 from apex_replay_server.storage.journal import Journal
-from apex_replay_server.storage.log import Log
 from apex_replay_server.storage.log_writer import remove_obsolete_files
-from apex_replay_server.storage.manifest import Features, Manifest
 from apex_replay_server.storage.reader import Reader
-from apex_replay_server.storage.records import schema_of
 from apex_replay_server.storage.restore import restore
 
 log = logging.getLogger("apex_replay_server")

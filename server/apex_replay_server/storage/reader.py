@@ -10,14 +10,14 @@ from collections.abc import Callable, Collection, Iterator
 
 from apex_replay_proto import keys, limits
 from apex_replay_proto.codec.schema import nest_from_proto
+from apex_replay_proto.disk import files, records
+from apex_replay_proto.disk.files import Damage, Frame
+from apex_replay_proto.disk.folder import Folder
+from apex_replay_proto.disk.log import Segment
+from apex_replay_proto.disk.records import Parsed
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head, Items, Position
-from apex_replay_server.storage import files, records
-from apex_replay_server.storage.files import Damage, Frame
-from apex_replay_server.storage.folder import Folder
-from apex_replay_server.storage.log import Segment
 from apex_replay_server.storage.params import Params
-from apex_replay_server.storage.records import Parsed
 
 
 class Reader:

@@ -8,13 +8,14 @@ from apex_replay_proto import keys
 from apex_replay_proto.arrays import Floats, Ints, from_bytes
 from apex_replay_proto.codec import blocks
 from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.disk import records
+from apex_replay_proto.disk.records import Parsed
 from apex_replay_proto.v1.storage_pb2 import Head, Loans
 from apex_replay_server.memory.items import Found, Stored
 from apex_replay_server.memory.located import Located
-from apex_replay_server.storage import changes, records
+from apex_replay_server.storage import changes
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.reader import Reader
-from apex_replay_server.storage.records import Parsed
 
 # For a clock that has been set back: more keys than any crash can have left unrecorded.
 _KEYS_SKIPPED = keys.STEP << 32

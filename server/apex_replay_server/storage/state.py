@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from apex_replay_proto.arrays import Ints
+from apex_replay_proto.disk import files
+from apex_replay_proto.disk.folder import Folder
 from apex_replay_proto.v1.storage_pb2 import Head, Priorities, Record
 from apex_replay_server.memory.leases import LeaseSnapshot
-from apex_replay_server.storage import files
 from apex_replay_server.storage.contents import Contents
-from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.steps import Steps, on_disk
 
 # Priorities are read this many at a time, and the shard serves other calls in between.

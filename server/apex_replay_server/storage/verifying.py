@@ -6,10 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from apex_replay_proto import keys
+from apex_replay_proto.disk import directory, manifest
+from apex_replay_proto.disk.files import Damage
+from apex_replay_proto.disk.folder import Folder
 from apex_replay_proto.errors import InvalidInput
-from apex_replay_server.storage import directory, manifest
-from apex_replay_server.storage.files import Damage
-from apex_replay_server.storage.folder import Folder
+from apex_replay_server.storage import locking
 from apex_replay_server.storage.reader import Reader
 
 
@@ -38,8 +39,8 @@ def verify(root: Folder, boot_id: int, on_bytes: Callable[[int], None]) -> Findi
             continue
         with contextlib.ExitStack() as stack:
             try:
-                if directory.LOCK in shard.names():
-                    stack.enter_context(directory.locked(shard.path))
+                if locking.LOCK in shard.names():
+                    stack.enter_context(locking.locked(shard.path))
             except OSError as error:
                 if error.errno not in (errno.EROFS, errno.EACCES):
                     raise

@@ -3,11 +3,11 @@
 import contextlib
 import os
 
+from apex_replay_proto.disk import directory
+from apex_replay_proto.disk.files import Damaged
+from apex_replay_proto.disk.folder import Folder
 from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_server.config.settings import ServiceSettings
-from apex_replay_server.storage import directory
-from apex_replay_server.storage.files import Damaged
-from apex_replay_server.storage.folder import Folder
 
 
 def prepare(service: ServiceSettings) -> None:

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
+from apex_replay_proto.disk.folder import Folder
 from apex_replay_server import Local
-from apex_replay_server.storage import directory
-from apex_replay_server.storage.folder import Folder
+from apex_replay_server.storage import locking
 from support import add_counting, assert_same, contents, running
 
 OPTIONS = {"capacity": 150, "alpha": 1, "epsilon": 0}
@@ -60,7 +60,7 @@ def test_after_a_kill_it_has_its_items_and_the_priorities_of_its_last_save(tmp_p
 
 
 def test_a_directory_in_use_is_refused_until_any_thread_closes_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(directory, "_LOCK_WAIT_S", 0.01)
+    monkeypatch.setattr(locking, "_LOCK_WAIT_S", 0.01)
     first = Local(data_dir=tmp_path)
     with pytest.raises(ar.Unavailable, match="an open Local"):
         Local(data_dir=tmp_path)

@@ -10,11 +10,11 @@ import pytest
 
 import apex_replay as ar
 from apex_replay_proto import limits
+from apex_replay_proto.disk import files
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard.requests import Insert
 from apex_replay_server.shard.rpc import async_table
 from apex_replay_server.shard.rpc.async_table import AsyncTable
-from apex_replay_server.storage import files
 from simulated_disk import Disk
 from stored_shard import SCHEMA, StoredShard, insert_request
 from support import contents

@@ -5,12 +5,12 @@ import threading
 
 import pytest
 
+from apex_replay_proto.disk import log
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard.requests import Insert
 from apex_replay_server.shard.rpc.async_table import AsyncTable
 from apex_replay_server.shard.rpc.disk_queue import DiskQueue, Stalled
 from apex_replay_server.shard.rpc.saving import keep_saved
-from apex_replay_server.storage import log
 from apex_replay_server.storage.steps import on_disk
 from simulated_disk import Disk, SimulatedFolder
 from stored_shard import SCHEMA, StoredShard, insert_request

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
+from apex_replay_proto.disk import files, log, manifest
+from apex_replay_proto.disk.files import Damaged
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Record
 from apex_replay_server import Server
-from apex_replay_server.storage import files, log, manifest
-from apex_replay_server.storage.files import Damaged
 from apex_replay_server.storage.verifying import Findings, verify_shard
 from fuzzing import damaged, with_odd_values
 from simulated_disk import Disk, File

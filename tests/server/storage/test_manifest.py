@@ -5,7 +5,8 @@ import itertools
 import pytest
 
 from apex_replay_proto import names
-from apex_replay_server.storage import manifest
+from apex_replay_proto.disk import manifest
+from apex_replay_server.storage.features import Features
 from apex_replay_server.storage.steps import run_now
 from simulated_disk import Disk
 
@@ -14,7 +15,7 @@ from simulated_disk import Disk
 def test_neither_feature_is_lost_whichever_is_written_last(monkeypatch, order):
     monkeypatch.setattr(names, "FEATURES", ("episodes", "films"))
     folder = Disk().folder()
-    features = manifest.Features(folder, manifest.Manifest("", ["a", "b"]))
+    features = Features(folder, manifest.Manifest("", ["a", "b"]))
     calls = [next(features.add([name])) for name in names.FEATURES]
     for index in order:
         calls[index]()

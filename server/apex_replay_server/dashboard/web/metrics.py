@@ -12,10 +12,10 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from apex_replay_proto.monitor import bins
+from apex_replay_proto.monitor.report import effective_sample_size
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
-from apex_replay_server.dashboard.monitor.report import effective_sample_size
 from apex_replay_server.dashboard.web.probes import Answer
-from apex_replay_server.measures import bins
 from apex_replay_server.memory.table import Shard
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -65,6 +65,7 @@ _OF_TABLES: dict[str, tuple[str, Callable[[_Part], float | None]]] = {
     "inserted_items_total": ("Items inserted.", lambda p: p.seen.totals.inserted),
     "sampled_items_total": ("Items drawn.", _Part.sampled),
     "trimmed_items_total": ("Items removed to make room.", lambda p: p.seen.totals.trimmed),
+    "deleted_items_total": ("Items deleted or expired.", lambda p: p.seen.totals.deleted),
     "stale_updates_total": (
         "Updates of items that were gone.",
         lambda p: p.seen.totals.stale_updates,

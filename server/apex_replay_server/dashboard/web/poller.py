@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from apex_replay_proto.monitor.advice import Needs
+from apex_replay_proto.monitor.history import LONGEST_GAP_S, History, Look
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
-from apex_replay_server.dashboard.monitor.advice import Needs
-from apex_replay_server.dashboard.monitor.history import LONGEST_GAP_S, History, Look
 from apex_replay_server.dashboard.web import metrics, probes, state
 from apex_replay_server.dashboard.web.probes import Answer, Probe
 

@@ -11,13 +11,12 @@ from apex_replay_proto.arrays import Array, typed_rows
 from apex_replay_proto.codec import blocks
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.codec.schema import Schema
+from apex_replay_proto.monitor import advice, bins, health
+from apex_replay_proto.monitor.history import POINTS, Change, History, Look
+from apex_replay_proto.monitor.rates import WINDOW_S
+from apex_replay_proto.monitor.report import Report, rates_by_shard, report_of
 from apex_replay_proto.v1 import monitor_pb2
-from apex_replay_server.dashboard.monitor import advice, health
-from apex_replay_server.dashboard.monitor.history import POINTS, Change, History, Look
-from apex_replay_server.dashboard.monitor.report import Report, rates_by_shard, report_of
 from apex_replay_server.dashboard.web import pictures
-from apex_replay_server.measures import bins
-from apex_replay_server.measures.rates import WINDOW_S
 
 TOP_ITEMS = 8
 _LISTED_ACTORS = 512

@@ -10,9 +10,9 @@ from typing import BinaryIO, NamedTuple
 from zlib_ng.zlib_ng import crc32  # zlib's own takes 20 times as long
 
 from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.disk.folder import Folder
 from apex_replay_proto.net import framing
 from apex_replay_proto.v1.storage_pb2 import Head, Record
-from apex_replay_server.storage.folder import Folder
 
 HEAD, PARAMS, LOG, STATE = "head", "params", "log", "state"
 RESERVE = "reserve"

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.disk import files
+from apex_replay_proto.disk.folder import Folder
 from apex_replay_proto.v1.storage_pb2 import Position, Record
-from apex_replay_server.storage import files
-from apex_replay_server.storage.folder import Folder
 
 # A segment is about a sixteenth of the log, so a few live items keep few dead ones on disk.
 _SEGMENTS = 16

@@ -5,17 +5,15 @@ until one does, so that until then an older release opens it too.
 """
 
 import json
-import threading
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from apex_replay_proto import VERSION, names
+from apex_replay_proto.disk import files
+from apex_replay_proto.disk.files import Damage
+from apex_replay_proto.disk.folder import Folder
 from apex_replay_proto.errors import InvalidInput
-from apex_replay_server.storage import files
-from apex_replay_server.storage.files import Damage
-from apex_replay_server.storage.folder import Folder
-from apex_replay_server.storage.steps import Steps, on_disk
 
 FORMAT = 2
 NAME = "manifest.json"
@@ -76,21 +74,3 @@ def read(folder: Folder) -> Manifest | Damage:
 def checksum(content: dict[str, object]) -> int:
     """Every format keeps this rule, so that a newer one can be told from a flipped bit."""
     return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
-
-
-class Features:
-    """Owns what a shard's manifest lists. The tables' disk calls change that under `_lock`."""
-
-    def __init__(self, folder: Folder, manifest: Manifest) -> None:
-        self.manifest, self._folder, self._lock = manifest, folder, threading.Lock()
-
-    def add(self, features: Collection[str]) -> Steps[None]:
-        """Lists any new ones, which must come before a table's first record that uses them."""
-        if not set(features).issubset(self.manifest.features):
-            yield from on_disk(self._write_with, features)
-
-    def _write_with(self, features: Collection[str]) -> None:
-        with self._lock:
-            wanted = self.manifest.with_features(features)
-            write(self._folder, wanted)
-            self.manifest = wanted

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from apex_replay_cli.npz.layout import MANIFEST
+from apex_replay._transfer.npz.layout import MANIFEST
 from apex_replay_proto.errors import InvalidInput
 
 _MAX_LISTED = 20

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from apex_replay_proto import pace
+from apex_replay_proto.monitor import bins
+from apex_replay_proto.monitor.history import RECENT_S, Change, History, Look
+from apex_replay_proto.monitor.rates import WINDOW_S
 from apex_replay_proto.v1 import monitor_pb2
-from apex_replay_server.dashboard.monitor.history import RECENT_S, Change, History, Look
-from apex_replay_server.measures import bins
-from apex_replay_server.measures.rates import WINDOW_S
 
 
 @dataclass(frozen=True)

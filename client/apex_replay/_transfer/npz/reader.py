@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 
 from apex_replay._transfer.import_ import Page
-from apex_replay_cli.npz import foreign
-from apex_replay_cli.npz.column import Column
-from apex_replay_cli.npz.layout import MANIFEST, FileLayout
-from apex_replay_cli.npz.selection import is_within
+from apex_replay._transfer.npz import foreign
+from apex_replay._transfer.npz.column import Column
+from apex_replay._transfer.npz.layout import MANIFEST, FileLayout
+from apex_replay._transfer.npz.selection import is_within
 from apex_replay_proto.arrays import Array, Ints
 from apex_replay_proto.codec.schema import DTYPES
 from apex_replay_proto.errors import InvalidInput, ReplayError

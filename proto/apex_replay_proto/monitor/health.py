@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from apex_replay_proto import names
-from apex_replay_server.dashboard.monitor.history import History, Restart
-from apex_replay_server.dashboard.monitor.report import Report
+from apex_replay_proto.monitor.history import History, Restart
+from apex_replay_proto.monitor.report import Report
 
 Level = Literal["failing", "warning", "idle", "healthy"]
 

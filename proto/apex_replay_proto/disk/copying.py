@@ -3,12 +3,12 @@
 import secrets
 from collections.abc import Iterable
 
+from apex_replay_proto.disk import files
+from apex_replay_proto.disk.folder import Folder
+from apex_replay_proto.disk.log import Log, Segment
+from apex_replay_proto.disk.records import schema_of
 from apex_replay_proto.net import framing
 from apex_replay_proto.v1.storage_pb2 import Head, Record
-from apex_replay_server.storage import files
-from apex_replay_server.storage.folder import Folder
-from apex_replay_server.storage.log import Log, Segment
-from apex_replay_server.storage.records import schema_of
 
 _STATE_NUMBER = 1
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from apex_replay._transfer.export import page_items
 from apex_replay._transfer.import_ import Page
-from apex_replay_cli.npz.episodes import EpisodeFinder
-from apex_replay_cli.npz.layout import FileLayout
-from apex_replay_cli.npz.reader import array_names, naming, reading
-from apex_replay_cli.npz.selection import select
+from apex_replay._transfer.npz.episodes import EpisodeFinder
+from apex_replay._transfer.npz.layout import FileLayout
+from apex_replay._transfer.npz.reader import array_names, naming, reading
+from apex_replay._transfer.npz.selection import select
 from apex_replay_proto.codec.schema import Nest, Schema, difference, path_name
 from apex_replay_proto.codec.schema import Path as FieldPath
 from apex_replay_proto.errors import InvalidInput

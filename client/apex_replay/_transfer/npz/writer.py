@@ -15,7 +15,7 @@ import lz4.block
 import numpy as np
 from numpy.lib import format as npy
 
-from apex_replay_cli.npz.layout import MANIFEST, FileLayout
+from apex_replay._transfer.npz.layout import MANIFEST, FileLayout
 from apex_replay_proto.arrays import Array, byte_rows
 from apex_replay_proto.codec.schema import DTYPES, Field
 

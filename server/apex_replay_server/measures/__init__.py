@@ -1,1 +1,0 @@
-"""Histograms and rates, which shards keep and the dashboard reads."""
