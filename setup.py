@@ -19,6 +19,7 @@ def kernels(name: str, sources: list[str]) -> Extension:
         depends=[
             f"{FRAMES}/buffers.h",
             f"{FRAMES}/frames.h",
+            f"{FRAMES}/held.h",
             f"{STEPS}/steps.h",
             f"{STEPS}/add.h",
             f"{TREE}/items.h",
@@ -35,7 +36,10 @@ setup(
     ext_modules=[
         kernels(
             "apex_replay_proto.codec.kernels._native",
-            [f"{FRAMES}/{part}.c" for part in ("module", "encode", "decode", "packed", "gather")],
+            [
+                f"{FRAMES}/{part}.c"
+                for part in ("module", "encode", "decode", "packed", "gather", "values")
+            ],
         ),
         kernels(
             "apex_replay_server.memory.kernels._native",

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
 
 import apex_replay as ar
-from apex_replay_proto import names
-from apex_replay_proto.net import credentials
+
+_DEFAULT_TABLE = "replay"
 
 
 class Connection(NamedTuple):
@@ -23,15 +24,15 @@ class Connection(NamedTuple):
     tls_key: str | None
     tls_server_name: str | None
 
-    def keywords(self) -> dict[str, Any]:
-        """For any client."""
+    def keywords(self, table: str | None = None) -> dict[str, Any]:
+        """For any client: of this table, or else of the one that the flags name."""
         tls = ar.TLS(
             ca=self.tls_ca, cert=self.tls_cert, key=self.tls_key, server_name=self.tls_server_name
         )
         return {
-            "table": self.table,
+            "table": table or self.table,
             "timeout": self.timeout,
-            "token": credentials.read_token(self.token_file) if self.token_file else None,
+            "token": Path(self.token_file) if self.token_file else None,
             "tls": tls if self.tls or tls != ar.TLS() else None,
         }
 
@@ -42,10 +43,10 @@ def connection_flags(
     """Gives a command the argument `connection`."""
     flags = [
         click.option(
-            "--table", default=names.DEFAULT_TABLE, show_default=True, help="The table's name."
+            "--table", default=_DEFAULT_TABLE, show_default=True, help="The table's name."
         ),
         click.option("--timeout", default=timeout_s, show_default=True, help="Seconds to wait."),
-        click.option("--token-file", metavar="FILE", help=f"Or set {credentials.TOKEN_VARIABLE}."),
+        click.option("--token-file", metavar="FILE", help="Or set APEX_REPLAY_TOKEN."),
         click.option("--tls", is_flag=True, help="Use TLS; implied by the flags below."),
         click.option("--tls-ca", metavar="FILE", help="The authority to trust."),
         click.option("--tls-cert", metavar="FILE", help="This client's certificate."),
@@ -56,7 +57,7 @@ def connection_flags(
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def run(**options: Any) -> None:
-            options.setdefault("table", names.ANY_TABLE)
+            options.setdefault("table", _DEFAULT_TABLE)
             connection = Connection(*(options.pop(name) for name in Connection._fields))
             command(connection=connection, **options)
 

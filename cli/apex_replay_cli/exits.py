@@ -7,13 +7,16 @@ from pathlib import Path
 
 import click
 
-from apex_replay_proto.errors import InvalidInput, ReplayError
-
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def status_of(error: ReplayError) -> int:
-    return 2 if isinstance(error, InvalidInput) else 1
+def status_of(error: Exception) -> int | None:
+    """None unless the error is one of apex-replay's."""
+    import apex_replay as ar  # not before `serve` has taken the signals, as this is slow
+
+    if not isinstance(error, ar.ReplayError):
+        return None
+    return 2 if isinstance(error, ar.InvalidInput) else 1
 
 
 def unwind_on_signals(status: int | None = None) -> None:
@@ -36,8 +39,8 @@ def on_disk_error(verb: str, path: Path | None = None) -> Iterator[None]:
     """Ends the command with the reason. It names `path`, or else the file at fault."""
     try:
         yield
-    except ReplayError:  # some are OSErrors too
-        raise
     except OSError as error:
+        if status_of(error):  # some of ours are OSErrors too
+            raise
         where = path or error.filename
         raise click.ClickException(f"cannot {verb} {where}: {error.strerror}") from None

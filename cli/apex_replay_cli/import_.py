@@ -1,16 +1,13 @@
 """apex-replay import."""
 
-from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 import click
 
 import apex_replay as ar
-from apex_replay._transfer.import_ import Import, Page
-from apex_replay._transfer.npz.dataset import Dataset
-from apex_replay._transfer.npz.selection import listed
 from apex_replay_cli.connection import Connection, connection_flags
-from apex_replay_cli.progress import Progress, showing
+from apex_replay_cli.progress import notes_to_terminal, showing
 
 
 @click.command("import")
@@ -48,7 +45,7 @@ def command(
     skip: tuple[str, ...],
     rename: tuple[str, ...],
     episodes: bool,
-    autoreset: str | None,
+    autoreset: Literal["next_step", "disabled"] | None,
 ) -> None:
     """Adds the items of .npz files to a table: exports, or any arrays with a row for each item.
 
@@ -56,62 +53,26 @@ def command(
     named obs/camera becomes the field obs.camera. Entries with no rows, such as gamma=0.99, are
     left out. All files are checked first, so a bad one changes nothing.
     """
-    if autoreset and not episodes:
-        raise ar.InvalidInput("--autoreset is for steps; add --episodes")
-    dataset = Dataset(file, priority, skip, rename, episodes, autoreset)
-    if dataset.without_rows:
-        click.echo(f"left out, having no rows: {listed(dataset.without_rows)}", err=True)
-    if not set(skip).issuperset(dataset.skipped):
-        click.echo(f"left out by --skip: {listed(dataset.skipped)}", err=True)
-    with ar.Client(address, **connection.keywords()) as client, showing() as progress:
-        target, before = Import(client), client.info()
-        dataset.read(_Phase("checking", target.check, dataset.items, progress))
-        inserting = _Phase("inserting", target.insert, dataset.items, progress)
-        try:
-            dataset.read(inserting)
-        except (ar.InvalidInput, ar.ReplayTimeout, ar.Unavailable) as error:
-            raise type(error)(f"{str(error).removesuffix('.')}. {inserting.outcome()}") from None
-    sources = " or ".join(
-        f"the priorities in {name!r}" if name else "the highest priority"
-        for name in dataset.priorities or [None]
-    )
-    files = f" from {len(dataset.files):,} files" if len(dataset.files) > 1 else ""
-    what = f"steps of {dataset.episodes:,} episodes" if dataset.episodes else "items"
-    click.echo(f"imported {inserting.done:,} {what}{files}, with {sources}")
-    if dataset.breaks:
-        click.echo(
-            f"Warning: {dataset.breaks:,} episodes end with no flag, where obs is not the "
-            "next_obs of the row before",
-            err=True,
+    summary = []
+    with (
+        notes_to_terminal(),
+        ar.Client(address, **connection.keywords()) as client,
+        showing() as show,
+    ):
+
+        def progress(phase: str, fraction: float, figures: str) -> None:
+            if phase == "imported":
+                summary.append(figures)
+            else:
+                show(phase, fraction, figures)
+
+        client.import_from(
+            file,
+            priority=priority,
+            skip=skip,
+            rename=[(old, new) for old, _, new in (pair.rpartition("=") for pair in rename)],
+            episodes=episodes,
+            autoreset=autoreset,
+            progress=progress,
         )
-    if before.size + inserting.done > before.capacity:
-        click.echo(
-            f"Warning: trims keep only the newest {before.capacity:,}, the capacity", err=True
-        )
-
-
-class _Phase:
-    """One pass over the files. Call it with each page, which it gives to `take` and counts.
-
-    It owns that count, and one thread uses it.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        take: Callable[[Page], None],
-        total: int,
-        progress: Progress,
-    ) -> None:
-        self._name, self._take, self._total, self._progress = name, take, total, progress
-        self.done = self._in_flight = 0
-
-    def __call__(self, page: Page) -> None:
-        self._in_flight = page.items
-        self._take(page)
-        self.done, self._in_flight = self.done + page.items, 0
-        self._progress(self._name, self.done / self._total, f"{self.done:,} items")
-
-    def outcome(self) -> str:
-        doubtful = f", and perhaps some of the next {self._in_flight:,}" if self._in_flight else ""
-        return f"The first {self.done:,} items are imported{doubtful}."
+    click.echo(f"imported {summary[0]}")

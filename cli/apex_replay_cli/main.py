@@ -8,8 +8,6 @@ from typing import Any
 import click
 
 from apex_replay_cli import exits
-from apex_replay_proto import VERSION
-from apex_replay_proto.errors import ReplayError
 
 # Each is the `command` of the module of its name, imported only when it is used.
 _COMMANDS = ("serve", "status", "snapshot", "verify", "export", "import", "loadtest", "demo")
@@ -37,9 +35,11 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except ReplayError as error:
+        except Exception as error:
+            if (status := exits.status_of(error)) is None:
+                raise
             click.echo(f"Error: {error}", err=True)
-            ctx.exit(exits.status_of(error))
+            ctx.exit(status)
         except KeyboardInterrupt:
             ctx.exit(_INTERRUPTED)
 
@@ -53,7 +53,7 @@ class _Commands(click.Group):
         "token_normalize_func": _spelled_freely,
     },
 )
-@click.version_option(VERSION, prog_name="apex-replay")
+@click.version_option(package_name="apex-replay", prog_name="apex-replay")
 def main() -> None:
     """A distributed prioritized experience replay service."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")

@@ -3,14 +3,12 @@
 import os
 from typing import Any
 
-from apex_replay_proto.codec import kernels
 from apex_replay_server import Server
-from apex_replay_server.config.options import ENVIRONMENT_PREFIX
 
 
 def own_service(**options: Any) -> Server:
     # A Server reads these, but they describe the user's service, which must be left alone.
     for name in list(os.environ):
-        if name.upper().startswith(ENVIRONMENT_PREFIX) and name != kernels.VARIABLE:
+        if name.upper().startswith("APEX_REPLAY_") and name != "APEX_REPLAY_KERNELS":
             del os.environ[name]
     return Server(port=0, **options)

@@ -1,6 +1,7 @@
 """Progress of a long command."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Iterator
 
@@ -8,27 +9,10 @@ import click
 from rich import progress as bars
 from rich.console import Console
 
-from apex_replay_cli import units
-
 # Takes the phase, the share of it that is done, and a few figures.
 Progress = Callable[[str, float, str], None]
 
 _LINE_EVERY_S = 2.0
-
-
-class ByteCounter:
-    """Call it with the size of each piece of a phase that is done.
-
-    It owns the count so far, and one thread uses it.
-    """
-
-    def __init__(self, progress: Progress, phase: str, total_bytes: int) -> None:
-        self.done_bytes = 0
-        self._progress, self._phase, self._total_bytes = progress, phase, max(total_bytes, 1)
-
-    def __call__(self, size_bytes: int) -> None:
-        self.done_bytes = done = self.done_bytes + size_bytes
-        self._progress(self._phase, done / self._total_bytes, units.size(done))
 
 
 @contextlib.contextmanager
@@ -52,3 +36,24 @@ def showing() -> Iterator[Progress]:
 
     with bar if console.is_terminal else contextlib.nullcontext():
         yield show
+
+
+class _Echo(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(f"Warning: {record.getMessage()}", err=True)
+
+
+_ECHO = _Echo()
+
+
+@contextlib.contextmanager
+def notes_to_terminal() -> Iterator[None]:
+    """Shows the client's warnings as a command's own, with no time before them."""
+    log = logging.getLogger("apex_replay")
+    log.addHandler(_ECHO)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(_ECHO)
+        log.propagate = True

@@ -1,23 +1,14 @@
 """apex-replay snapshot."""
 
-import contextlib
-import os
 import shlex
-import shutil
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import click
 
 import apex_replay as ar
-from apex_replay._transfer.snapshot import Snapshot
 from apex_replay_cli import exits, units
 from apex_replay_cli.connection import Connection, connection_flags
-from apex_replay_cli.progress import ByteCounter, showing
-from apex_replay_proto.disk import directory, manifest
-from apex_replay_proto.disk.copying import write_table
-from apex_replay_proto.disk.folder import Folder
-from apex_replay_proto.names import is_table_name
+from apex_replay_cli.progress import showing
 
 
 @click.command("snapshot")
@@ -31,39 +22,13 @@ def command(address: str, folder: Path, connection: Connection) -> None:
     table is copied as it was at one moment.
     """
     exits.unwind_on_signals()
-    folder = Path(os.path.expanduser(folder))
     with ar.Client(address, **connection.keywords()) as client, showing() as progress:
-        snapshot = Snapshot(client)
-        copied = ByteCounter(progress, "copying", snapshot.size_bytes)
+        tables = client.tables()
         with exits.on_disk_error("write to", folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            if set(Folder(folder).names()) - {"lost+found"}:
-                raise ar.InvalidInput(f"{folder} is not empty; name a new folder")
-            _write(Folder(folder), snapshot, copied)
-    tables = ", ".join(snapshot.tables)
-    click.echo(f"copied {tables} to {folder} ({units.size(copied.done_bytes)})")
-    flags = f"--shards {snapshot.shards} --data-dir {shlex.quote(str(folder))}"
+            size_bytes = client.snapshot(folder, progress=progress)
+    with ar.Client(address, **connection.keywords(tables[0])) as client:
+        shards = len(client.info().shards)
+    folder = folder.expanduser()
+    click.echo(f"copied {', '.join(tables)} to {folder} ({units.size(size_bytes)})")
+    flags = f"--shards {shards} --data-dir {shlex.quote(str(folder))}"
     click.echo(f"to use it: apex-replay serve {flags}, and the table options that it had")
-
-
-def _write(root: Folder, snapshot: Snapshot, on_bytes: Callable[[int], None]) -> None:
-    def records(index: int, table: str) -> Iterator[bytes]:
-        for record in snapshot.records(index, table):
-            on_bytes(len(record))
-            yield record
-
-    if not all(map(is_table_name, snapshot.tables)):
-        raise ar.ReplayError(f"the service's tables {snapshot.tables} cannot name folders")
-    names = [directory.shard_name(index, snapshot.shards) for index in range(snapshot.shards)]
-    service = directory.new_service()
-    with contextlib.ExitStack() as undo:
-        for index, name in enumerate(names):
-            shard = root.make_folder(directory.NEW_PREFIX + name)
-            undo.callback(shutil.rmtree, shard.path, ignore_errors=True)
-            listed = manifest.Manifest(service, snapshot.tables)
-            for table in snapshot.tables:
-                own = shard.make_folder(directory.TABLE_PREFIX + table)
-                listed = listed.with_features(write_table(own, records(index, table)))
-            manifest.write(shard, listed)
-        undo.pop_all()
-    directory.put_in_place(root, names)

@@ -1,10 +1,8 @@
 """apex-replay status."""
 
-import dataclasses
 import json
-import os
-import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -16,15 +14,10 @@ from rich.text import Text
 import apex_replay as ar
 from apex_replay_cli import essentials, units
 from apex_replay_cli.connection import Connection, connection_flags
-from apex_replay_cli.essentials import Watch
-from apex_replay_proto.monitor.advice import Needs
-from apex_replay_proto.net import credentials
-from apex_replay_proto.v1.monitor_pb2 import Rates
 
 Report = dict[str, Any]
 _Row = tuple[str, str, Callable[[Any], str]]
 
-_INTERVAL_S = 1.0
 _COUNT = "{:,.0f}".format
 _ROWS: tuple[_Row, ...] = (
     ("items", "size", _COUNT),
@@ -40,12 +33,13 @@ _ROWS: tuple[_Row, ...] = (
     ("sample age", "sample_age_s", units.duration),
     ("max priority", "max_priority", "{:.4g}".format),
     ("trimmed", "trimmed", _COUNT),
+    ("deleted", "deleted", _COUNT),
     ("stale updates", "stale_updates", _COUNT),
     ("refusals", "refusals", _COUNT),
     ("process memory", "resident_bytes", units.size),
     ("kernels", "kernels", str),
 )
-_SHOWN_IF_ANY = ("episodes", "disk_bytes")
+_SHOWN_IF_ANY = ("episodes", "disk_bytes", "deleted")
 _SHARDS_SIDE_BY_SIDE = 4
 
 
@@ -58,84 +52,55 @@ def command(address: str, connection: Connection, as_json: bool, watch: bool) ->
     """Shows whether a table is healthy, and its sizes, rates and counters by shard and in total.
 
     Rates are means over the last 10 s, and the sample age is the mean of the last second. The
-    replay ratio is given both for all items so far and for those 10 s. Without --watch, the exit
-    status is 1 if a shard is down.
+    replay ratio is given both for all items so far and for those 10 s. Without --watch, it ends
+    with each table's fields and options, and the exit status is 1 if a shard is down.
     """
-    keywords = connection.keywords()
-    has_token = bool(connection.token_file or os.environ.get(credentials.TOKEN_VARIABLE))
-    needs = Needs(has_token, keywords["tls"] is not None, connection.tls_cert is not None)
-    with ar.Client(address, **keywords) as client:
-        reports = _reports(client, address, connection.table, needs, is_watching=watch)
-        console = Console()
+    with ar.Client(address, **connection.keywords()) as client:
+        reports, console = client.watch(), Console()
+        rates = deque[tuple[float, float]](maxlen=essentials.WIDTH)
         if watch and console.is_terminal and not as_json:
             with Live(console=console, auto_refresh=False) as live:
                 for report in reports:
-                    live.update(_view(report, is_short=True), refresh=True)
+                    live.update(_view(report, rates, is_short=True), refresh=True)
         for report in reports:
+            if "error" in report and not watch:
+                raise ar.Unavailable(report["error"])
             if as_json:
-                click.echo(_json(report, indent=None if watch else 2))
+                click.echo(json.dumps(report, indent=None if watch else 2))
             else:
-                console.print(_view(report))
+                console.print(_view(report, rates))
             if not watch:
-                raise SystemExit(0 if all(shard["up"] for shard in report["shards"]) else 1)
+                break
+        for table in () if as_json else client.tables():
+            with ar.Client(address, **connection.keywords(table)) as other:
+                console.print(_contents(table, other.info()))
+    raise SystemExit(0 if all(shard["up"] for shard in report["shards"]) else 1)
 
 
-def _reports(
-    client: ar.Client, address: str, table: str, needs: Needs, is_watching: bool
-) -> Iterator[Report]:
-    before = client.info()
-    watch = Watch(client, address, needs)
-    while True:
-        time.sleep(_INTERVAL_S)
-        try:
-            now = client.info()
-        except (ar.Unavailable, ar.ReplayTimeout) as error:
-            if not is_watching:
-                raise
-            yield {"table": table, "error": str(error)}
-            continue
-        seen = watch.essentials()
-        yield {"table": table} | _summary(before, now, seen["_rates_by_shard"]) | seen
-        before = now
+def _contents(table: str, info: ar.TableInfo) -> Group:
+    """A table's fields and options."""
+    grid = Table.grid(padding=(0, 2))
+    for name, (dtype, shape) in info.fields.items():
+        sides = ", ".join("any" if side is None else str(side) for side in shape)
+        grid.add_row(*map(Text, ("", name, dtype.name, f"({sides})" if shape else "")))
+    options = {name: value for name, value in info.options.items() if value is not None}
+    spelled = ", ".join(
+        f"{name} {value if isinstance(value, str) else format(value, ',')}"
+        for name, value in options.items()
+    )
+    fields = "fields" if info.fields else "no fields until its first insert"
+    return Group(Text(f"\ntable {table}: {fields}", "bold"), grid, Text(f"options: {spelled}"))
 
 
-def _summary(before: ar.TableInfo, now: ar.TableInfo, rates: list[Rates]) -> Report:
-    """`now`, with each shard's rates, and the mean sample age since `before`."""
-    changes = [
-        (rate.inserted_per_s, rate.sampled_per_s, *_draws(old, new))
-        for rate, old, new in zip(rates, before.shards, now.shards, strict=True)
-    ]
-    total = tuple(sum(column) for column in zip(*changes, strict=True))
-    report = dataclasses.asdict(now)
-    for part, (inserted_per_s, sampled_per_s, sampled, age_s) in zip(
-        [*report["shards"], report], [*changes, total], strict=True
-    ):
-        part["inserted_per_s"], part["sampled_per_s"] = inserted_per_s, sampled_per_s
-        part["recent_replay_ratio"] = sampled_per_s / inserted_per_s if inserted_per_s else None
-        part["replay_ratio"] = part["sampled"] / part["inserted"] if part["inserted"] else None
-        part["sample_age_s"] = age_s / sampled if sampled else None
-        del part["total_sample_age_s"]
-    report["resident_bytes"] = sum(shard.resident_bytes for shard in now.shards)
-    return report
+def _view(report: Report, rates: deque[tuple[float, float]], is_short: bool = False) -> Group:
+    """The short one is for a screen that is drawn over, and may be 24 lines high.
 
-
-def _draws(before: ar.ShardInfo, now: ar.ShardInfo) -> tuple[float, float]:
-    """How many items were drawn in between, and the sum of their ages."""
-    change = now.sampled - before.sampled, now.total_sample_age_s - before.total_sample_age_s
-    # After a fault or a clear() the counters are not comparable.
-    return change if before.up and min(change) >= 0 else (0, 0)
-
-
-def _json(report: Report, indent: int | None) -> str:
-    public = {name: value for name, value in report.items() if not name.startswith("_")}
-    return json.dumps(public, indent=indent)
-
-
-def _view(report: Report, is_short: bool = False) -> Group:
-    """The short one is for a screen that is drawn over, and may be 24 lines high."""
+    It adds the report's inserts and samples a second to the earlier `rates`.
+    """
     # Text is never read as markup, whatever a name or an address holds.
     if "error" in report:
         return Group(Text(f"table {report['table']}: {report['error']}", "red"))
+    rates.append((report["inserted_per_s"], report["sampled_per_s"]))
     state = "ready" if report["ready"] else f"below min_size {report['min_size']:,}"
     up, shards = sum(shard["up"] for shard in report["shards"]), len(report["shards"])
     where = (
@@ -154,7 +119,7 @@ def _view(report: Report, is_short: bool = False) -> Group:
         Text(heading, "bold"),
         Text(_pace(report)),
         essentials.facts(report),
-        essentials.pictures(report),
+        essentials.pictures(report, rates),
         *(_grid(columns[start : start + step], rows) for start in range(0, len(columns), step)),
         *(
             Text(f"{name} is at {part['address']}" + ("" if part["up"] else ", and DOWN"))

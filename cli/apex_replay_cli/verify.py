@@ -5,10 +5,8 @@ from pathlib import Path
 import click
 
 from apex_replay_cli import exits
-from apex_replay_cli.progress import ByteCounter, showing
-from apex_replay_proto.disk import directory
-from apex_replay_proto.disk.folder import Folder, boot_id
-from apex_replay_server.storage.verifying import verify
+from apex_replay_cli.progress import showing
+from apex_replay_server import verify
 
 _DAMAGE_SHOWN = 100
 
@@ -23,8 +21,7 @@ def command(folder: Path) -> None:
     The exit status is 1 if anything is damaged; each such file is named.
     """
     with exits.on_disk_error("read"), showing() as progress:
-        total_bytes = sum(map(directory.size_bytes, folder.glob("shard-*")))
-        findings = verify(Folder(folder), boot_id(), ByteCounter(progress, "checking", total_bytes))
+        findings = verify(folder, progress=progress)
     for damage in findings.damage[:_DAMAGE_SHOWN]:
         click.echo(f"DAMAGE: {damage}")
     for note in findings.notes:

@@ -13,8 +13,6 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import apex_replay as ar
-from apex_replay_server.config.handshake import take_input
-from apex_replay_server.supervisor.process import DETACHED
 
 _ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
@@ -36,7 +34,9 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | _ONE_THREAD,
-            **DETACHED,
+            # So that Ctrl-C goes only to the parent. Each system ignores the other's argument.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         self._reader = threading.Thread(target=self._read, name=name, daemon=True)
         self._reader.start()
@@ -66,7 +66,9 @@ class Worker:
 
 def work(job: Callable[..., None]) -> None:
     """A worker's main function: calls `job` with the arguments given to its Worker."""
-    pipe = take_input()
+    # On Windows, a library that is being loaded hangs while standard input is being read.
+    pipe = os.dup(sys.stdin.fileno())
+    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
 
     def end_with_parent() -> None:
         os.read(pipe, 1)

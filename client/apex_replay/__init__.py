@@ -5,6 +5,9 @@ from apex_replay._actor import Actor
 from apex_replay._batch import Batch
 from apex_replay._client import Client
 from apex_replay._info import ShardInfo, TableInfo
+from apex_replay._inputs.objects import Objects
+from apex_replay._inputs.ragged import Ragged
+from apex_replay._items import Items
 from apex_replay._learner import Learner
 from apex_replay._params import Params
 from apex_replay._schedules import Linear
@@ -29,10 +32,13 @@ __all__ = [
     "Client",
     "Hindsight",
     "InvalidInput",
+    "Items",
     "Learner",
     "Linear",
     "NStep",
+    "Objects",
     "Params",
+    "Ragged",
     "ReplayError",
     "ReplayTimeout",
     "Sequence",

@@ -9,6 +9,7 @@ from typing import Any
 from apex_replay._connection.grpc_transport import Credentials, GrpcTransport
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.in_process import InProcess
+from apex_replay_proto.monitor.advice import Needs
 from apex_replay_proto.net import credentials
 from apex_replay_proto.transport import Dial
 
@@ -31,6 +32,16 @@ class TLS:
     cert: File | None = None
     key: File | None = None
     server_name: str | None = None
+
+
+def needs_of(token: Any, tls: Any) -> Needs:
+    """What a client with these arguments gives the service, which others then need too."""
+    has_token = token is not None or bool(os.environ.get(credentials.TOKEN_VARIABLE))
+    return Needs(
+        has_token,
+        tls is not None and tls is not False,
+        isinstance(tls, TLS) and tls.cert is not None,
+    )
 
 
 def dial_with(token: Any, tls: Any) -> Dial:

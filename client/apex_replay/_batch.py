@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from apex_replay._inputs.hidden_fields import BATCH_NAMES
 from apex_replay._inputs.tensors import map_arrays, torch_mover
 from apex_replay._inputs.warn_once import Warn
+from apex_replay._items import Items
 from apex_replay._sampling import planning
 from apex_replay._sampling.rounds import Drawn
 from apex_replay._windows import Hindsight, finish_relabelling
@@ -55,7 +56,7 @@ class Batch(Generic[Weight]):
         weight: Weight,
         probability: NDArray[np.float64],
         priority: NDArray[np.float64],
-        data: dict[str, Any],
+        data: dict[Any, Any],
     ) -> None:
         self.key = key
         self.weight = weight
@@ -68,12 +69,13 @@ class Batch(Generic[Weight]):
         """This batch with `data` and `weight` as PyTorch tensors on `device`, in their own dtypes.
 
         On the CPU they share its memory. The rest stays in NumPy, so `update` takes either batch.
-        `non_blocking` applies to CUDA devices alone.
+        So do text and objects, while a Ragged's `values` and `lengths` move. `non_blocking` applies
+        to CUDA devices alone.
         """
         return self.apply(torch_mover(device, non_blocking))
 
     def apply(self, function: Callable[[Any], Any]) -> "Batch[Any]":
-        """This batch with `function` applied to `weight` and to each array of `data`.
+        """This batch with `function` applied to `weight` and to each array of numbers in `data`.
 
         The rest stays in NumPy, so that `batch.apply(jax.device_put)` leaves the keys whole.
         """
@@ -89,13 +91,13 @@ class Batch(Generic[Weight]):
     def __len__(self) -> int:
         return len(self.key)
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: str | int) -> bool:
         return name in BATCH_NAMES or name in self.data
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str | int) -> Any:
         if name not in self:
             raise KeyError(self._no_such(name))
-        return getattr(self, name) if name in BATCH_NAMES else self.data[name]
+        return getattr(self, str(name)) if name in BATCH_NAMES else self.data[name]
 
     def __getattr__(self, name: str) -> Any:
         if name == "_drawn_from":  # a subclass or an older pickle may not have set it
@@ -108,13 +110,20 @@ class Batch(Generic[Weight]):
             raise AttributeError(self._no_such(name)) from None
 
     def __dir__(self) -> list[str]:
-        return [*BATCH_NAMES, "apply", "pin_memory", "to", *self.data]
+        return [
+            *BATCH_NAMES,
+            "apply",
+            "pin_memory",
+            "to",
+            *(name for name in self.data if isinstance(name, str)),
+        ]
 
     def __repr__(self) -> str:
-        return f"Batch({len(self)} items with {', '.join(self.data)})"
+        return f"Batch({len(self)} items with {', '.join(map(str, self.data))})"
 
-    def _no_such(self, name: str) -> str:
-        return f"the batch has no field {name!r}; it has {', '.join([*self.data, *BATCH_NAMES])}"
+    def _no_such(self, name: str | int) -> str:
+        names = ", ".join([*map(str, self.data), *BATCH_NAMES])
+        return f"the batch has no field {name!r}; it has {names}"
 
 
 def weighted(
@@ -132,7 +141,7 @@ def weighted(
 def keys_in(batch_or_keys: Any, table: str) -> Any:
     """The keys of a batch, which must be from `table`; or else the argument itself."""
     if not isinstance(batch_or_keys, Batch):
-        return batch_or_keys
+        return batch_or_keys.key if isinstance(batch_or_keys, Items) else batch_or_keys
     if isinstance(drawn_from := batch_or_keys._drawn_from, MixedRows):
         raise InvalidInput(
             f"the batch is a mix of the tables {list(drawn_from.tables)}, but this client is for "

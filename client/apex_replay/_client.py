@@ -1,30 +1,46 @@
 """The plain client."""
 
-from collections.abc import Mapping
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from apex_replay._access import TLS, File, Service
-from apex_replay._base.client import BaseClient
+from apex_replay._access import TLS, File, Service, needs_of
+from apex_replay._base.client import BaseClient, connect
 from apex_replay._batch import Batch, keys_in, weighted
 from apex_replay._connection.waits import pause
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._info import TableInfo, table_info
-from apex_replay._inputs.convert import key_column, real_option
+from apex_replay._inputs.convert import (
+    choice_option,
+    flag,
+    key_column,
+    path_option,
+    real_option,
+    whole_option,
+)
+from apex_replay._items import Items
 from apex_replay._local.cluster import LocalCluster
 from apex_replay._local.sampler import LocalSampler
 from apex_replay._local.writer import LocalWriter
 from apex_replay._params import Params
+from apex_replay._publishing import publisher
 from apex_replay._publishing.watcher import fetch_latest
 from apex_replay._sampling import lookup
 from apex_replay._sampling.on_demand import OnDemandSampler
 from apex_replay._sampling.reader import MAX_BETA, POLL_S, Normalization, Reader, Spec
 from apex_replay._sampling.updates import Updates, apply_now
+from apex_replay._transfer import deletion
+from apex_replay._transfer.progress import Progress, no_progress
+from apex_replay._transfer.scan import Scan
+from apex_replay._watch import reports
 from apex_replay._windows import Window, window_at
 from apex_replay._writing.inserter import Inserter
 from apex_replay._writing.writer import Writer
+from apex_replay_proto import limits, names
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 
@@ -54,8 +70,10 @@ class Client(BaseClient):
         super().__init__(address, table, token, tls, timeout)
         core = self._core
         cluster = self._cluster
-        new_writer = LocalWriter if cluster.is_local else Writer
-        self._inserter = Inserter(cluster, core.timeout_s, core.warn, new_writer)
+        self._inserter = self._new_inserter()
+        self._importer: Inserter | None = None
+        self._connect = functools.partial(connect, address, names.ANY_TABLE, token, tls)
+        self._needs = needs_of(token, tls)
         self._sampler: OnDemandSampler
         reader = Reader(cluster, core.warn)
         if isinstance(cluster, LocalCluster):
@@ -65,13 +83,12 @@ class Client(BaseClient):
         core.finishers.append(self._sampler.finish)
         core.after_fork.append(self._sampler.reader.reseed)
 
-    def insert(
-        self, data: Mapping[str, Any], priorities: Any = None, episode: Any = None
-    ) -> NDArray[np.int64]:
+    def insert(self, data: Any, priorities: Any = None, episode: Any = None) -> NDArray[np.int64]:
         """Stores items, and returns their keys.
 
         Args:
             data: a dict, which may nest dicts and tuples, of arrays with one row for each item.
+                A list of str or of bytes, a Ragged and an Objects may stand for an array.
                 A table's first insert fixes their names, dtypes and shapes. Later ones are cast to
                 those dtypes, if that at most rounds a float.
             priorities: one for each item, or one for all, taken as TD errors are. With None, the
@@ -111,6 +128,35 @@ class Client(BaseClient):
         deadline, column = self._begin(), key_column(keys_in(keys, self._cluster.table))
         return lookup.get(self._cluster, column, self._sampler.reader.recycler, deadline)
 
+    def scan(self, page: int = 4096, fields: str | Iterable[str] | None = None) -> Iterator[Items]:
+        """The items that the table has now, oldest first on each shard. None counts as drawn.
+
+        The table may be used meanwhile; items that go before their turn are left out.
+
+        Args:
+            page: the most items at a time. A page is from one shard, and ends early at 256 MiB.
+            fields: the only ones to fetch, such as ["reward", "obs.state", "extras"].
+        """
+        self._core.check()
+        page, scan = whole_option("page", page, 1, limits.REQUEST_ITEMS), Scan(self._core)
+        return scan.items(page, fields)
+
+    def delete(self, keys: Any) -> int:
+        """Removes these items (or those of a Batch) for good. Returns how many were live.
+
+        A deleted step ends its episode before it, and the next step starts a new one. Batches that
+        a Learner has already drawn ahead may still hold them.
+        """
+        deadline, column = self._begin(), key_column(keys_in(keys, self._cluster.table))
+        return deletion.delete(self._cluster, column, deadline)
+
+    def expire(self, field: str, below: Any) -> int:
+        """Deletes each item whose `field` is less than `below`, and returns how many.
+
+        `field` has one number for each item, and is named as in `info().fields`: "extras.version".
+        """
+        return deletion.expire(self._cluster, field, below, self._begin())
+
     def trim(self) -> int:
         """Removes the oldest items down to the capacity, and returns their number."""
         cluster, deadline = self._cluster, self._begin()
@@ -135,6 +181,13 @@ class Client(BaseClient):
         )
         cluster.schema = None
 
+    def publish(self, params: Any) -> int:
+        """As `Learner.publish`, but it waits until they are stored, and returns their version."""
+        deadline, packed = self._begin(), publisher.pack(params)
+        while not (sent := publisher.send(self._cluster, packed, deadline)):
+            deadline.check(self._cluster.obstacle)
+        return sent[1]
+
     def fetch_params(self) -> Params | None:
         """The latest params that a learner published, or None if there are none."""
         fetched = fetch_latest(self._cluster, self._begin())
@@ -149,6 +202,89 @@ class Client(BaseClient):
             cluster.check_reachable()
             pause(deadline, POLL_S, cluster.obstacle)
         return table_info(cluster, answered)
+
+    def tables(self) -> list[str]:
+        """The names of all the service's tables, sorted. This client's own need not be one."""
+        deadline = self._begin()
+        with contextlib.closing(self._connect()) as cluster:
+            return sorted(cluster.describe_live(deadline)[0].description.tables)
+
+    def watch(self) -> Iterator[dict[str, Any]]:
+        """Once a second, what `apex-replay status --json` prints. A Local has none of it.
+
+        While the service is away, a report has only `table` and `error`.
+        """
+        return reports(self._cluster, self.info, self._needs)
+
+    def export_to(
+        self, path: File, *, force: bool = False, progress: Progress | None = None
+    ) -> int:
+        """Writes the items, priorities and episodes to an .npz file. Returns how many items.
+
+        Args:
+            force: replaces the file if it exists.
+            progress: is called now and then with the phase, the fraction of it that is done, and
+                a few figures as text.
+        """
+        from apex_replay._transfer.export import export_to  # which most programs never need
+
+        self._core.check()
+        return export_to(
+            self._core, path_option("path", path), flag("force", force), progress or no_progress
+        )
+
+    def import_from(
+        self,
+        path: File | Iterable[File],
+        *,
+        priority: str | None = None,
+        skip: str | Iterable[str] = (),
+        rename: Mapping[str, str] | Iterable[tuple[str, str]] = (),
+        episodes: bool = False,
+        autoreset: Literal["next_step", "disabled"] | None = None,
+        progress: Progress | None = None,
+    ) -> int:
+        """Adds the items of .npz files, or of folders of them, whatever the table's ratio says.
+
+        They may be exports, or any arrays with a row for each item. All are checked first, so a
+        bad one changes nothing. Returns how many items there were.
+
+        Args:
+            priority, skip, rename, episodes, autoreset: as the flags of `apex-replay import`.
+            progress: as for `export_to`. The last phase is "imported", with a summary.
+        """
+        from apex_replay._transfer.import_ import import_from
+        from apex_replay._transfer.npz.dataset import Dataset
+
+        self._core.check()
+        paths = path if isinstance(path, Iterable) and not isinstance(path, str) else [path]
+        dataset = Dataset(
+            [path_option("path", each) for each in paths],
+            priority,
+            [skip] if isinstance(skip, str) else list(skip),
+            rename.items() if isinstance(rename, Mapping) else rename,
+            flag("episodes", episodes),
+            autoreset and choice_option("autoreset", autoreset, ("next_step", "disabled")),
+        )
+        if self._importer is None:
+            self._importer = self._new_inserter()
+            self._importer.writer.ignore_ratio()  # there may be no learner yet
+        return import_from(self._core, self._importer, dataset, progress or no_progress)
+
+    def snapshot(self, directory: File, *, progress: Progress | None = None) -> int:
+        """Copies every table of the service to a new folder here, which can be a `data_dir`.
+
+        Returns the bytes that it has copied. `progress` is as for `export_to`.
+        """
+        from apex_replay._transfer.snapshot import snapshot
+
+        deadline, path = self._begin(), path_option("directory", directory)
+        with contextlib.closing(self._connect()) as cluster:
+            return snapshot(cluster, path, deadline, progress or no_progress)
+
+    def _new_inserter(self) -> Inserter:
+        core, new_writer = self._core, LocalWriter if self._cluster.is_local else Writer
+        return Inserter(self._cluster, core.timeout_s, core.warn, new_writer)
 
     def _begin(self) -> Deadline:
         self._core.check()

@@ -1,11 +1,15 @@
 """What `Client.info` returns."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
 
 from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.link import Link
 from apex_replay_proto import pace
+from apex_replay_proto.codec.nest import BYTES, OBJECTS, TEXT
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 
@@ -23,6 +27,7 @@ class _Counts:
     mass: float
     max_priority: float
     episodes: int = 0
+    deleted: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +64,7 @@ class TableInfo(_Counts):
         ready: whether that size is reached.
         samples_per_insert: the ratio that the table keeps, if any.
         waiting: the side that is waiting for the other, if any.
-        inserted, sampled, trimmed: counts of items.
+        inserted, sampled, trimmed, deleted: counts of items.
         stale_updates: keys in updates whose items were gone.
         refusals: requests that were refused as invalid.
         total_sample_age_s: the sum, over sampled items, of their age when drawn.
@@ -67,6 +72,9 @@ class TableInfo(_Counts):
         max_priority: their highest priority, or 0 if there are none.
         episodes: in a table of steps, the episodes that have a live one.
         shards: each shard's part.
+        fields: the dtype and the shape of each, by its name, as in "obs.pixels". The dtype of text
+            is `str`, of bytes `bytes` and of Objects `object`. A Ragged has None for its length.
+        options: the table's, by the names that `serve` has for them, with the defaults filled in.
     """
 
     capacity: int
@@ -75,8 +83,13 @@ class TableInfo(_Counts):
     samples_per_insert: float | None
     waiting: Literal["actors", "learners"] | None
     shards: tuple[ShardInfo, ...]
+    fields: dict[str, tuple[np.dtype[Any], tuple[int | None, ...]]] = field(
+        hash=False, default_factory=dict
+    )
+    options: dict[str, Any] = field(hash=False, default_factory=dict)
 
 
+_DTYPES: dict[int, type] = {TEXT: str, BYTES: bytes, OBJECTS: object}
 _COUNTS = tuple(_Counts.__dataclass_fields__)
 
 
@@ -105,5 +118,27 @@ def table_info(cluster: Cluster, answered: list[Link]) -> TableInfo:
         samples_per_insert=settings.samples_per_insert or None,
         waiting=pace.waiting(settings, [link.description.stats for link in answered]),
         shards=tuple(shards),
+        fields=_fields(cluster.schema) if cluster.schema else {},
+        options=_options(settings, sum(link.description.max_bytes for link in answered)),
         **totals,
     )
+
+
+def _fields(schema: Schema) -> dict[str, tuple[np.dtype[Any], tuple[int | None, ...]]]:
+    by_path, found = {each.path: each for each in schema.fields}, dict[str, Any]()
+    for own in map(by_path.__getitem__, schema.nest.paths_in_key_order()):
+        if not (variable := own.variable):
+            found[own.name] = own.dtype, own.shape
+        elif variable.dtype:
+            found[own.name] = np.dtype(variable.dtype), (*own.shape, None, *variable.shape)
+        else:
+            found[own.name] = np.dtype(_DTYPES[variable.kind]), own.shape
+    return found
+
+
+def _options(settings: pb.TableSettings, max_bytes: int) -> dict[str, Any]:
+    options = {name: getattr(settings, name) for name in settings.DESCRIPTOR.fields_by_name}
+    options["max_bytes"] = max_bytes
+    for name in ("priority_clip", "samples_per_insert", "ratio_tolerance", "max_bytes"):
+        options[name] = options[name] or None  # 0 stands for none
+    return options

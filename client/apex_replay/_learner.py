@@ -20,6 +20,7 @@ from apex_replay._sampling.prefetch import MAX_PREFETCH, Prefetcher
 from apex_replay._sampling.reader import MAX_BETA, Normalization, Reader, Spec
 from apex_replay._sampling.updates import Updates
 from apex_replay._windows import Window, is_scheduled, window_at
+from apex_replay_proto import limits
 
 if TYPE_CHECKING:
     # At run time a Learner registers itself as one, so that PyTorch need not be imported.
@@ -128,16 +129,21 @@ class Learner(BaseClient, _Dataset):
         register_as_dataset(Learner)
         return type(self)
 
-    def sample(self) -> Batch:
-        """The next batch. It waits up to `timeout` for min_size or the ratio."""
-        return self._next(waits_while_paced=False)
+    def sample(self, batch_size: int | None = None) -> Batch:
+        """The next batch. It waits up to `timeout` for min_size or the ratio.
+
+        One of another `batch_size` than the Learner's own is drawn on demand, never ahead.
+        """
+        if batch_size is not None:
+            batch_size = whole_option("batch_size", batch_size, 1, limits.REQUEST_ITEMS)
+        return self._next(batch_size, waits_while_paced=False)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Batch:
         """The next batch. It waits for min_size or the ratio for as long as the service answers."""
-        return self._next(waits_while_paced=True)
+        return self._next(None, waits_while_paced=True)
 
     def update(self, batch_or_keys: Any, td_errors: Any) -> None:
         """Sets priorities to abs(td_errors) + epsilon. Checks at once, sends in the background.
@@ -162,7 +168,7 @@ class Learner(BaseClient, _Dataset):
             self._prefetcher.update(updates, 0, self._core.deadline)
 
     def publish(self, params: Any) -> None:
-        """Copies a nest of arrays, and sends it in the background. The latest wins."""
+        """Copies a nest of arrays and text, and sends it in the background. The latest wins."""
         self._core.check()
         self._publisher.publish(params)
 
@@ -174,14 +180,16 @@ class Learner(BaseClient, _Dataset):
         self._publisher.flush(deadline)
         self._core.check()
 
-    def _next(self, waits_while_paced: bool) -> Batch:
+    def _next(self, size: int | None, waits_while_paced: bool) -> Batch:
         self._core.check()
         beta = self._beta
         if callable(beta):
             beta = real_option(f"beta({self._delivered})", beta(self._delivered), 0, MAX_BETA)
         if self._is_scheduled:
             self._prefetcher.use_window(window_at(self._window, self._delivered))
-        drawn = self._prefetcher.take(self._core.deadline, self._core.check, waits_while_paced)
+        drawn = self._prefetcher.take(
+            size, self._core.deadline, self._core.check, waits_while_paced
+        )
         batch = weighted(drawn, beta, self._window, self._tables, self._core.warn)
         self._delivered += 1
         self._prefetcher.refill()

@@ -15,7 +15,8 @@ from apex_replay._inputs.convert import (
     real_option,
     whole_option,
 )
-from apex_replay._inputs.tensors import map_arrays
+from apex_replay._inputs.ragged import Ragged
+from apex_replay._inputs.tensors import map_leaves
 from apex_replay_proto import limits, priorities, windows
 from apex_replay_proto.arrays import Array
 from apex_replay_proto.errors import InvalidInput
@@ -168,6 +169,10 @@ def finish_relabelling(window: Hindsight, data: dict[str, Any]) -> None:
     data["discount"][data["terminated"]] = 0
 
 
+def _rows_of(leaf: Any, rows: Array) -> Any:
+    return leaf._rows(rows) if isinstance(leaf, Ragged) else leaf.take(rows, axis=0)
+
+
 def _call(window: Hindsight, name: str, data: dict[str, Any], rows: Array) -> Any:
     """With copies, so that a function that changes its arguments changes nothing else."""
     given = (
@@ -176,7 +181,7 @@ def _call(window: Hindsight, name: str, data: dict[str, Any], rows: Array) -> An
         data.get("extras", {}),
     )
     try:
-        return getattr(window, name)(*map_arrays(lambda array: array.take(rows, axis=0), given))
+        return getattr(window, name)(*map_leaves(lambda leaf: _rows_of(leaf, rows), given))
     except StopIteration as error:  # which would end a loop over the Learner with no word
         raise InvalidInput(f"{name} raised StopIteration") from error
     except Exception as error:

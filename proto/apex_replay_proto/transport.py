@@ -101,6 +101,10 @@ class Transport(Protocol):
 
     def trim(self, request: pb.TrimRequest, timeout_s: float) -> Reply[pb.TrimResponse]: ...
 
+    def delete(
+        self, request: pb.DeleteRequest | pb.ExpireRequest, timeout_s: float
+    ) -> Reply[pb.DeleteResponse]: ...
+
     def clear(self, request: pb.ClearRequest, timeout_s: float) -> Reply[pb.ClearResponse]: ...
 
     def publish_params(

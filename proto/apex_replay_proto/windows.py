@@ -6,11 +6,13 @@ Window in replay.proto says what each holds. Clients and shards both work out th
 import functools
 import math
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 
 from apex_replay_proto import limits
-from apex_replay_proto.codec.schema import ARRAY, DICT, Nest, Schema, difference
+from apex_replay_proto.codec.nest import ARRAY, DICT, Nest, sorted_keys
+from apex_replay_proto.codec.schema import Schema, difference
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -146,11 +148,11 @@ def _lack_of_step_fields(schema: Schema) -> str:
     if missing := [name for name in STEP_FIELDS if name not in fields]:
         return f"the table has no {', '.join(missing)}"
     obs, next_obs = fields["obs"], fields["next_obs"]
-    if obs.with_key_order(()) != next_obs.with_key_order(()):
+    if obs.bare() != next_obs.bare():
         return difference(obs.fields(("next_obs",)), next_obs.fields(("next_obs",)), "obs")
     for name in ("reward", "terminated", "truncated", "step_discount"):
         nest = fields.get(name, FLOAT)
-        if nest.kind != ARRAY or nest.dtype.startswith("complex"):
+        if nest.kind != ARRAY or nest.variable or nest.dtype.startswith("complex"):
             return f"its {name} is not an array of real numbers"
         if name != "reward" and math.prod(nest.shape) != 1:
             return f"its {name} has the shape {nest.shape}, rather than one value for a step"
@@ -174,6 +176,11 @@ def _check_goals(obs: Nest, achieved: str, desired: str) -> None:
             f"{list(shapes[1].values())}"
         )
     for given, taken in zip(parts[achieved].fields(), parts[desired].fields(), strict=True):
+        if given.variable != taken.variable:
+            raise InvalidInput(
+                f"Hindsight puts obs[{achieved!r}] in the place of obs[{desired!r}], so they must "
+                f"be of one kind, but are {given} and {taken}"
+            )
         is_rounded = taken.dtype.kind == "f" and given.dtype.kind != "c"
         if not (is_rounded or np.can_cast(given.dtype, taken.dtype)):
             raise InvalidInput(
@@ -182,19 +189,19 @@ def _check_goals(obs: Nest, achieved: str, desired: str) -> None:
             )
 
 
-def _children(nest: Nest) -> dict[str, Nest]:
+def _children(nest: Nest) -> dict[Any, Nest]:
     """Those of a dict, in the order that users see."""
-    return {str(nest.names[i]): nest.children[i] for i in nest.order or range(len(nest.names))}
+    return {nest.names[i]: nest.children[i] for i in nest.order or range(len(nest.names))}
 
 
-def _with_fields(schema: Schema, fields: dict[str, Nest], added: dict[str, Nest]) -> Schema:
+def _with_fields(schema: Schema, fields: dict[Any, Nest], added: dict[Any, Nest]) -> Schema:
     """If the table has a key order of its own, that is kept, and the added fields come last."""
     if taken := sorted(added.keys() & fields.keys()):
         raise InvalidInput(
             f"the window adds a field {taken[0]!r}, but the table's items have one of that name; "
             "store yours under another"
         )
-    fields, names = fields | added, tuple(sorted(fields | added))
+    fields, names = fields | added, sorted_keys(fields | added)
     nest = Nest(DICT, tuple(fields[name] for name in names), names)
     if schema.nest.order and tuple(fields) != names:
         nest = nest._replace(order=tuple(map(names.index, fields)))

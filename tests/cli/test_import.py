@@ -32,7 +32,7 @@ def test_a_pickled_dict_of_rows_is_not_taken_for_a_setting(refused):
 
 
 def test_one_error_names_all_that_must_be_skipped(run_import, refused, address):
-    np.savez("d.npz", low=[0.0], x=[1, 2], y=[3, 4], **{"env name": ["a", "b"]})
+    np.savez("d.npz", low=[0.0], x=[1, 2], y=[3, 4], **{"env name": np.zeros(2, "datetime64[s]")})
     refused("with --skip low --skip 'env name'", "d.npz")
     run_import("d.npz", "--skip", "low", "--skip", "env name")
     assert_same(contents(address).data, {"x": [1, 2], "y": [3, 4]})

@@ -9,7 +9,6 @@ import pytest
 
 import apex_replay as ar
 import images
-from apex_replay._transfer.export import Export
 from support import COMMAND, assert_same, contents, rows, run_command
 from waiting import wait_for_all_shards
 
@@ -139,20 +138,20 @@ def test_an_export_that_cannot_be_made_says_why(client, address, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_an_export_is_of_the_items_at_its_start_or_fails(serve):
+def test_a_scan_or_an_export_is_of_the_items_at_its_start_or_fails(serve):
     with ar.Client(serve(capacity=100_000, hard_capacity=100_000).address) as client:
         client.insert({"id": np.arange(100_000)})
-        pages = Export(client).pages(lambda _: None)
-        first = next(pages)[0]
+        pages = (items.data["id"] for items in client.scan(page=65_536))
+        first = next(pages)
         client.insert({"id": np.full(70_000, -1)})
-        assert [*first, *(i for page in pages for i in page[0])] == [
+        assert [*first, *(i for page in pages for i in page)] == [
             *range(65_536),
             *range(70_000, 100_000),
         ]
-        pages = Export(client).pages(lambda _: None)
+        pages = client.scan()
         next(pages)
         client.clear()
-        with pytest.raises(ar.ReplayError, match="cleared or restarted during the export"):
+        with pytest.raises(ar.ReplayError, match="cleared or restarted while it was read"):
             next(pages)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay._transfer import export
+from apex_replay._transfer.npz import page
 from histories import as_stored, assert_windows, insert_steps, live_parts, make_episodes
 from support import assert_same, contents, map_nest, run_command
 from waiting import wait_for_all_shards
@@ -19,7 +19,7 @@ WINDOWS = [None, ar.NStep(3, 0.9), ar.Sequence(4, burn_in=2), ar.Sequence(3, who
 
 @pytest.fixture(params=[3, 1000], autouse=True)
 def page_items(request, monkeypatch):
-    monkeypatch.setattr(export, "_PAGE_ITEMS", request.param)
+    monkeypatch.setattr(page, "_PAGE_ITEMS", request.param)
 
 
 def columns(steps):

@@ -117,9 +117,9 @@ class StoredShard:
         return interleaved(self.served.insert(Insert(request)), during_write)
 
     def draw(self, count, reader=None, commits=True):
-        oldest = self.table.live.start
+        oldest = self.table.span.start
         drawn = self.served.sample(pb.SampleRequest(counts=[count] if count else [], reader=reader))
-        if commits and (self.table.selector.consumes or self.table.live.start != oldest):
+        if commits and (self.table.selector.consumes or self.table.span.start != oldest):
             run_now(self.served.commit_draw(has_lease=reader is not None))
         return [each for part in drawn.parts for each in ids_of(part)]
 
@@ -146,6 +146,6 @@ class StoredShard:
 
     def neighbours(self):
         """By each step's id: those of the steps before and after it in a window, or None."""
-        ids = dict(zip(self.table.live, self.items(), strict=True))
+        ids = dict(zip(self.table.span, self.items(), strict=True))
         found = self.table.episodes.follow(np.array(list(ids), np.int64), -1, 3).tolist()
         return {ids[own]: (ids.get(before), ids.get(after)) for before, own, after in found}

@@ -10,15 +10,15 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay._connection.waits import deadline_in
-from apex_replay._sampling.lookup import Page, scan
 from apex_replay._trajectory.recorder import Recorder
+from apex_replay._transfer.scan import Scan
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 ROOT = Path(__file__).parents[2]
@@ -104,20 +104,33 @@ def map_nest(function, *nests):
     return function(*nests)
 
 
-def contents(address):
+class Contents(NamedTuple):
+    keys: np.ndarray
+    priorities: np.ndarray
+    data: dict
+    episodes: np.ndarray
+
+
+def contents(address, **keywords):
     """Everything in a table, shard after shard and oldest first: keys, priorities and data."""
-    with ar.Client(address, timeout=20) as client:
-        size, cluster, pages = client.info().size, client._cluster, []
-        for link in cluster.shards:
-            from_key = 0
-            while len(
-                (page := scan(cluster, link, cluster.schema, from_key, size, deadline_in(60))).keys
-            ):
-                pages.append(page)
-                from_key = page.keys[-1] + 1
-    parts = list(zip(*pages, strict=True))[: 3 + cluster.schema.has_episodes]
-    keys, priorities, data, *episodes = (map_nest(lambda *a: np.concatenate(a), *p) for p in parts)
-    return Page(keys, priorities, data, episodes[0] if episodes else np.empty((0, 2), np.int64))
+    with ar.Client(address, timeout=20, **keywords) as client:
+        found = sorted(Scan(client._core).pages(1 << 20, 0), key=lambda each: each[0])
+    no_episodes = np.empty((0, 2), np.int64)
+    pages = [
+        (p.keys, p.priorities, p.columns.data(), no_episodes if p.episodes is None else p.episodes)
+        for _, p, _ in found
+    ]
+    return Contents(*map_nest(joined, *pages))
+
+
+def joined(*arrays):
+    if isinstance(arrays[0], ar.Ragged):
+        return ar.Ragged(
+            [row for each in arrays for row in each],
+            arrays[0].values.dtype,
+            arrays[0].values.shape[1:],
+        )
+    return None if arrays[0] is None else np.concatenate(arrays)
 
 
 def rows(nest, index):

@@ -132,7 +132,7 @@ REQUESTS = [
     ("Register", pb.RegisterRequest(schema=item(ID, ID)), "two children of one name"),
     ("Register", pb.RegisterRequest(schema=item(pb.Node(dtype="object"))), "dtype 'object'"),
     ("Register", pb.RegisterRequest(schema=item(pb.Node(dtype="é" * 9999))), "dtype 'éé"),
-    ("Register", pb.RegisterRequest(schema=item(pb.Node(kind=9))), "unknown kind"),
+    ("Register", pb.RegisterRequest(schema=item(pb.Node(kind=99))), "unknown kind"),
     ("Register", pb.RegisterRequest(schema=item(pb.Node(dtype="bool", shape=[2**63, 0]))), "large"),
     ("Register", pb.RegisterRequest(schema=nested(30)), "levels deep"),
     ("Register", pb.RegisterRequest(schema=item(ID)), "obs is missing"),

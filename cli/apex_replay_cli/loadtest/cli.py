@@ -12,14 +12,14 @@ from apex_replay_cli.connection import Connection, connection_flags
 from apex_replay_cli.loadtest import run, scratch, workloads
 from apex_replay_cli.own_service import own_service
 from apex_replay_cli.progress import showing
-from apex_replay_server.config import spelling
+from apex_replay_server import parse_count
 
 
 def _items(_: click.Context, __: click.Parameter, value: str) -> int:
     try:
-        return max(spelling.count(value), 1)
+        return max(parse_count(value), 1)
     except ValueError as error:
-        raise click.BadParameter(f"{value!r} {error}") from None
+        raise click.BadParameter(str(error)) from None
 
 
 @click.command("loadtest", context_settings={"show_default": True})
@@ -86,7 +86,7 @@ def _check_usable(client: ar.Client, table: str) -> None:
             f"table {table!r} holds {info.size:,} items, and the load test would mix its own in "
             "and then clear them all; name an empty table with --table"
         )
-    if client._cluster.is_paced:
+    if info.options["sampler"] == "fifo" or info.samples_per_insert:
         raise ar.InvalidInput(
             f"table {table!r} is a queue or keeps a replay ratio, so the load test, which fills it "
             "before any learner starts, would stall; name another table with --table"

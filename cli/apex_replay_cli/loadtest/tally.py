@@ -4,9 +4,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import ArrayLike
-
-from apex_replay_proto.arrays import Ints
+from numpy.typing import ArrayLike, NDArray
 
 # Waits are counted in bins 2% wide, from 0.1 us to 1000 s.
 _BIN_EDGES_S = np.geomspace(1e-7, 1e3, 1164)
@@ -22,7 +20,7 @@ class Tally:
 
     def __init__(self, path: Path | str) -> None:
         self.path = str(path)
-        self._rows: Ints = np.asarray(np.load(path, mmap_mode="r+"))
+        self._rows: NDArray[np.int64] = np.asarray(np.load(path, mmap_mode="r+"))
 
     @classmethod
     def create(cls, path: Path, processes: int) -> "Tally":

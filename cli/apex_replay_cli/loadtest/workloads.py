@@ -4,15 +4,18 @@ A step's action is its place on the tape, so a learner can tell what each item m
 """
 
 import importlib.util
+import math
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 import apex_replay as ar
-from apex_replay_proto.arrays import Array, Bools, Ints, byte_rows
-from apex_replay_proto.codec import kernels
+
+Array = NDArray[Any]
+_COMPARED_BYTES = 1 << 18  # at a time, so that they stay in the cache
 
 WORKLOADS = ("tiny", "vector", "atari")
 N_STEP = 3
@@ -27,10 +30,10 @@ class Tape(NamedTuple):
 
     frames: Array
     depth: Array  # a scalar; 0 for no stack
-    at: Ints
+    at: Array
     reward: Array
-    terminated: Bools
-    truncated: Bools
+    terminated: Array
+    truncated: Array
 
     def save(self, folder: Path) -> None:
         for name, array in self._asdict().items():
@@ -125,7 +128,7 @@ class Checker:
             sums.append(sum(GAMMA**i * r for i, r in enumerate(rewards[step : last + 1])))
         discount = GAMMA ** (np.array(lasts) - np.arange(len(ends)) + 1) * ~tape.terminated[lasts]
         depth = np.arange(max(int(tape.depth), 1))
-        self._frames = byte_rows(tape.frames)
+        self._frames = _as_words(tape.frames, len(tape.frames))
         self._frames_of = {
             "obs": tape.at[:, None] + depth,
             "next_obs": tape.at[lasts, None] + 1 + depth,
@@ -147,9 +150,16 @@ class Checker:
                 is_right &= np.abs(data[name] - numbers.take(steps)) < 1e-6
         for name, frames_of in self._frames_of.items():
             wanted = frames_of.take(steps, axis=0).reshape(-1)
-            same = np.empty(len(wanted), np.bool_)
-            rows = byte_rows(data[name]).reshape(len(wanted), -1)
-            kernels.active.rows_equal(rows, self._frames, wanted, same)
-            if not same.all():
-                is_right &= same.reshape(len(steps), -1).all(axis=1)
+            rows = _as_words(data[name], len(wanted))
+            step = max(_COMPARED_BYTES // rows[0].nbytes, 1)
+            for at in range(0, len(wanted), step):
+                differs = rows[at : at + step] != self._frames.take(wanted[at : at + step], axis=0)
+                if differs.any():
+                    is_right[(at + differs.nonzero()[0]) // frames_of.shape[1]] = False
         return len(steps) - int(np.count_nonzero(is_right))
+
+
+def _as_words(array: Array, rows: int) -> Array:
+    """Its bytes in so many rows, of the widest integers that fit."""
+    table = np.ascontiguousarray(array).reshape(rows, -1).view(np.uint8)
+    return table.view(f"u{math.gcd(table.shape[1], 8)}")

@@ -183,7 +183,7 @@ class Cluster(TableView[Link]):
         )
         answered = self.take_descriptions(answers)
         if first := next((answers[a] for a in answered if answers[a].HasField("schema")), None):
-            if self.schema is None or self.schema.id != first.stats.schema_id:
+            if self.schema is None or self.schema.proto != first.schema:
                 self.schema = Schema.from_proto(first.schema)
             self.schema = self.schema.with_key_order(first.key_order)
         elif answered:
@@ -194,6 +194,12 @@ class Cluster(TableView[Link]):
         while not (links := self.describe(self.wait_for_live(deadline), deadline)):
             deadline.check(self.obstacle)
         return links
+
+    def check_feature(self, feature: str, purpose: str) -> None:
+        """For the shards that have described themselves."""
+        for said in (link.description for link in self.shards):
+            if said.shard_count and feature not in said.features:
+                raise InvalidInput(f"the service is too old to {purpose}; upgrade it")
 
     def take_descriptions(self, answers: Mapping[Link, pb.DescribeResponse]) -> list[Link]:
         """Returns the shards that are still up. One that has restarted as the wrong one is not."""

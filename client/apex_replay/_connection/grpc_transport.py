@@ -118,6 +118,12 @@ class GrpcTransport:
     def trim(self, request: pb.TrimRequest, timeout_s: float) -> GrpcReply[pb.TrimResponse]:
         return self._reply("Trim", request, pb.TrimResponse, timeout_s)
 
+    def delete(
+        self, request: pb.DeleteRequest | pb.ExpireRequest, timeout_s: float
+    ) -> GrpcReply[pb.DeleteResponse]:
+        method = "Delete" if isinstance(request, pb.DeleteRequest) else "Expire"
+        return self._reply(method, request, pb.DeleteResponse, timeout_s)
+
     def clear(self, request: pb.ClearRequest, timeout_s: float) -> GrpcReply[pb.ClearResponse]:
         return self._reply("Clear", request, pb.ClearResponse, timeout_s)
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from apex_replay._inputs import step_info
 from apex_replay._inputs.convert import choice_option, flag_column, to_array
-from apex_replay._inputs.nests import Packer
+from apex_replay._inputs.packer import Packer
 from apex_replay._inputs.step_info import FINAL_OBS_NAMES, TIMED_OUT, StepInfo
 from apex_replay_proto.arrays import Bools, Bytes, Floats, Ints
 from apex_replay_proto.errors import InvalidInput
@@ -178,7 +178,7 @@ def _with_final_rows(next_obs: Bytes, ended: Bools, key: str, final: Any, packer
         if len(final) != len(ended):
             raise InvalidInput(f"{name} has {len(final)} rows, but must have {len(ended)}")
         for row in np.flatnonzero(ended).tolist():
-            next_obs[row] = memoryview(packer.one(name, final[row]))
+            next_obs[row] = memoryview(packer.one(name, packer.wrapped(final[row])))
     else:
         next_obs[ended] = packer.many(name, final, len(ended))[ended]
     return next_obs

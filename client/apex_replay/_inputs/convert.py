@@ -1,16 +1,20 @@
 """Turns what users pass into NumPy arrays, or says what is wrong with it."""
 
+import dataclasses
 import math
 import numbers
+import os
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from apex_replay._inputs.warn_once import Warn
-from apex_replay_proto import limits, priorities
+from apex_replay_proto import files, limits, priorities
 from apex_replay_proto.arrays import Array, Bools, Floats, Ints
-from apex_replay_proto.codec.schema import DTYPES
+from apex_replay_proto.codec.nest import DTYPES
+from apex_replay_proto.codec.schema import RAGGED_ADVICE
 from apex_replay_proto.errors import InvalidInput
 
 _DTYPES = frozenset(DTYPES.values())
@@ -34,23 +38,27 @@ def to_array(name: str, value: Any) -> Array:
         return array.astype(np.float32)
     if array.dtype.name not in DTYPES:
         what = f"of dtype {array.dtype}" if array.ndim else f"{value!r:.60}"
-        raise InvalidInput(
-            f"{name} is {what}, but must hold bools or numbers of up to 64 bits; "
-            "objects and text cannot be stored"
-        )
+        raise InvalidInput(f"{name} is {what}, but must hold bools or numbers of up to 64 bits")
     return array.astype(DTYPES[array.dtype.name], copy=False)
 
 
-def to_dict(name: str, value: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Reads by `keys()`, since a TensorDict iterates over its rows."""
+def is_dict(value: Any) -> bool:
+    """Whether `to_dict` reads it."""
+    return isinstance(value, Mapping) or hasattr(type(value), "__dataclass_fields__")
+
+
+def to_dict(name: str, value: Any) -> dict[Any, Any]:
+    """Reads a mapping by `keys()`, since a TensorDict iterates over its rows."""
     try:
+        if not isinstance(value, Mapping):
+            return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return value if type(value) is dict else dict(value)
     except Exception as error:
         raise InvalidInput(f"{name} cannot be read as a dict: {error}") from error
 
 
 def _as_array(name: str, value: Any) -> Array:
-    if isinstance(value, Mapping):
+    if is_dict(value):
         raise InvalidInput(f"{name} is {value!r:.60}, but must be a number or an array")
     if hasattr(value, "detach"):  # PyTorch, which may need grad or be on a device
         narrow = str(value.dtype).removeprefix("torch.").startswith(_NARROW_FLOATS)
@@ -59,6 +67,8 @@ def _as_array(name: str, value: Any) -> Array:
         return np.asarray(value)
     try:
         array = np.asarray(value)
+    except ValueError as error:
+        raise InvalidInput(f"{name} cannot be read as an array: {error} {RAGGED_ADVICE}") from None
     except (TypeError, RuntimeError):
         return np.asarray([to_array(name, element) for element in value])
     if array.dtype == np.float64 and (np.abs(array) >= 2**53).any():
@@ -198,3 +208,11 @@ def choice_option(name: str, value: Any, choices: Collection[str]) -> str:
         if isinstance(spelled, str) and letters(spelled) == letters(choice):
             return choice
     raise InvalidInput(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")
+
+
+def path_option(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
+        raise InvalidInput(f"{name} is {value!r:.60}, but must be a path")
+    if mistake := files.escape_in(value):
+        raise InvalidInput(f"{name} {mistake}")
+    return Path(os.path.expanduser(value))

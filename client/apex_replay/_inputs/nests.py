@@ -1,91 +1,117 @@
 """Takes users' nests of dicts and tuples apart into arrays, and fits them to a known nest."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from apex_replay._inputs.convert import cast, to_array, to_dict
+from apex_replay._inputs import variable
+from apex_replay._inputs.convert import cast, is_dict, to_array, to_dict
 from apex_replay._inputs.warn_once import Warn
 from apex_replay_proto import limits, priorities
-from apex_replay_proto.arrays import Array, Bytes, byte_rows, typed_rows
-from apex_replay_proto.codec.schema import (
+from apex_replay_proto.arrays import Array
+from apex_replay_proto.codec.nest import (
     ARRAY,
     DICT,
     DTYPES,
     LIST,
     NONE,
+    STRING,
     TUPLE,
     Field,
     Nest,
     Path,
-    difference,
+    encode_text,
     path_name,
+    sorted_keys,
+    variable_nest,
 )
+from apex_replay_proto.codec.schema import RAGGED_ADVICE, difference
 from apex_replay_proto.errors import InvalidInput
+
+Form = Literal["item", "rows", "params"]
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-def flatten(value: Any, path: Path, as_params: bool = False) -> tuple[Nest, list[Array]]:
-    """A nest and its arrays.
+def flatten(value: Any, path: Path, form: Form = "item") -> tuple[Nest, list[Array]]:
+    """A nest and its arrays. That of a variable field is its cells.
 
-    In an item, a dict's arrays are sorted by name, and a list is an array. In params, they stay in
-    order, a list is a container unless it holds only numbers, and None may stand anywhere.
+    In an "item" or in "rows" of them, a dict's arrays are sorted by name, and a list is an array.
+    In "params", they stay in order, and a list is a container unless it holds only numbers.
     """
     arrays: list[Array] = []
-    return _visit(value, path, as_params, arrays), arrays
+    return _visit(value, path, form, arrays), arrays
 
 
-def _visit(value: Any, path: Path, as_params: bool, arrays: list[Array]) -> Nest:
+def _visit(value: Any, path: Path, form: Form, arrays: list[Array]) -> Nest:
     # Not a closure: one that calls itself is a cycle, and would keep the arrays until a collection.
     if len(path) > limits.NEST_DEPTH:
         raise InvalidInput(f"{path_name(path)} is nested over {limits.NEST_DEPTH} levels deep")
-    if isinstance(value, Mapping):
-        value = to_dict(path_name(path) or "data", value)
-        given = _names(value, path, as_params)
-        names = given if as_params else tuple(sorted(given))
-        children = (_visit(value[name], (*path, name), as_params, arrays) for name in names)
+    if type(value) is np.ndarray and value.dtype in _DTYPE_NAMES:
+        return _array(value, arrays)
+    if is_dict(value):
+        value = _keyed(to_dict(path_name(path) or "data", value), path)
+        given = tuple(value)
+        names = given if form == "params" else sorted_keys(given)
+        children = (_visit(value[name], (*path, name), form, arrays) for name in names)
         order = () if given == names else tuple(map(names.index, given))
         return Nest(DICT, tuple(children), names, order=order)
-    if isinstance(value, tuple) or (as_params and _is_container_list(value)):
-        children = (_visit(each, (*path, i), as_params, arrays) for i, each in enumerate(value))
-        return Nest(TUPLE if isinstance(value, tuple) else LIST, tuple(children))
-    if as_params and value is None:
+    if _is_container(value, form):
+        children = (_visit(each, (*path, i), form, arrays) for i, each in enumerate(value))
+        kind, named = TUPLE if isinstance(value, tuple) else LIST, getattr(value, "_fields", ())
+        is_named = len(named) == len(value) and all(map(_is_name, named))
+        return Nest(kind, tuple(children), tuple_names=tuple(named) if is_named else ())
+    if value is None:
         return Nest(NONE)
-    arrays.append(to_array(path_name(path), value))
-    return Nest(ARRAY, dtype=_DTYPE_NAMES[arrays[-1].dtype], shape=arrays[-1].shape)
+    if form == "params" and isinstance(value, str):
+        return Nest(STRING, (_array(np.frombuffer(encode_text(value), np.uint8), arrays),))
+    if form != "params" and (found := variable.encode(path_name(path), value, form == "rows")):
+        arrays.append(found.cells)
+        return variable_nest(found.variable, found.cells.shape)
+    return _array(to_array(path_name(path), value), arrays)
 
 
-def leaves(value: Any) -> list[Any]:
-    """The unconverted parts of an item's value that `flatten` has accepted, in the same order."""
-    if isinstance(value, Mapping):
-        value = tuple(child for _, child in sorted(to_dict("obs", value).items()))
-    if isinstance(value, tuple):
-        return [leaf for child in value for leaf in leaves(child)]
-    return [value]
+def _array(array: Array, arrays: list[Array]) -> Nest:
+    arrays.append(array)
+    return Nest(ARRAY, dtype=_DTYPE_NAMES[array.dtype], shape=array.shape)
 
 
-def _names(mapping: dict[Any, Any], path: Path, as_params: bool) -> tuple[str | int, ...]:
-    for name in mapping:
-        if as_params and type(name) is int and abs(name) < 2**63:  # as in an optimizer's state
-            continue
-        if not isinstance(name, str) or len(name) > limits.NAME_LENGTH or not _encodes(name):
+def _is_container(value: Any, form: Form) -> bool:
+    if form == "params" and isinstance(value, list):
+        return not (value and all(isinstance(element, int | float | complex) for element in value))
+    return isinstance(value, tuple) and (form != "rows" or not variable.is_text_rows(value))
+
+
+def leaves(nest: Nest, value: Any) -> list[Any]:
+    """The unconverted parts of a value that has this nest, one for each of its fields."""
+    if nest.kind == ARRAY:
+        return [value]
+    parts = to_dict("obs", value) if nest.kind == DICT else value
+    keys = nest.names or range(len(nest.children))
+    pairs = zip(keys, nest.children, strict=True)
+    return [leaf for key, child in pairs for leaf in leaves(child, parts[key])]
+
+
+def _keyed(mapping: dict[Any, Any], path: Path) -> dict[str | int, Any]:
+    """With checked keys, of which the integers are plain ones."""
+    if all(map(_is_name, mapping)):
+        return mapping
+    for key in mapping:
+        is_integer = isinstance(key, int | np.integer) and not isinstance(key, bool)
+        if not (abs(int(key)) < 2**63 if is_integer else _is_name(key)):
             raise InvalidInput(
-                f"{path_name(path) or 'data'} has the key {name!r:.60}, but keys must be text of "
-                f"at most {limits.NAME_LENGTH} characters"
+                f"{path_name(path) or 'data'} has the key {key!r:.60}, but keys must be text of "
+                f"at most {limits.NAME_LENGTH} characters, or integers"
             )
-    return tuple(mapping)
+    return {key if isinstance(key, str) else int(key): value for key, value in mapping.items()}
+
+
+def _is_name(key: Any) -> bool:
+    return isinstance(key, str) and len(key) <= limits.NAME_LENGTH and _encodes(key)
 
 
 def _encodes(name: str) -> bool:
     return name.isascii() or name.encode(errors="replace").decode() == name
-
-
-def _is_container_list(value: Any) -> bool:
-    return isinstance(value, list) and not (
-        value and all(isinstance(element, int | float | complex) for element in value)
-    )
 
 
 def flatten_rows(value: Any, path: Path, rows: int | None) -> tuple[Nest, list[Array]]:
@@ -93,7 +119,7 @@ def flatten_rows(value: Any, path: Path, rows: int | None) -> tuple[Nest, list[A
 
     If that number is given, a scalar stands for every row.
     """
-    nest, arrays = flatten(value, path)
+    nest, arrays = flatten(value, path, "rows")
     fields, rule = nest.fields(path), f"{rows} rows, one for each environment"
     if rows is not None:
         arrays = [array if array.ndim else np.full(rows, array) for array in arrays]
@@ -103,18 +129,25 @@ def flatten_rows(value: Any, path: Path, rows: int | None) -> tuple[Nest, list[A
         rule = "one row for each item"
     for field, array in zip(fields, arrays, strict=True):
         if array.shape[:1] != (rows,):
-            raise InvalidInput(f"{field.name} has shape {array.shape}, but must have {rule}")
+            # A vector environment gives rows that differ in length as a tuple.
+            advice = f". {RAGGED_ADVICE}" if isinstance(field.path[-1], int) else ""
+            raise InvalidInput(
+                f"{field.name} has shape {array.shape}, but must have {rule}" + advice
+            )
     return nest.map(lambda _, leaf: leaf._replace(shape=leaf.shape[1:])), arrays
 
 
 def flatten_items(data: Any) -> tuple[Nest, list[Array]]:
     """`flatten_rows` for the items of an insert, whose rewards must be finite."""
-    if not isinstance(data, Mapping) or not to_dict("data", data):
+    if not is_dict(data) or not to_dict("data", data):
         raise InvalidInput(f"data is {data!r:.60}, but must be a dict of arrays")
     nest, arrays = flatten_rows(data, (), None)
     for field, array in zip(nest.fields(), arrays, strict=True):
-        if field.path == ("reward",) and array.dtype.kind == "f":
-            priorities.check("reward", array, float(np.finfo(array.dtype).max))
+        if field.path == ("reward",):
+            if field.variable and field.variable.dtype:
+                array = np.frombuffer(b"".join(array.flat), field.variable.dtype)
+            if array.dtype.kind == "f":
+                priorities.check("reward", array, float(np.finfo(array.dtype).max))
     return nest, arrays
 
 
@@ -124,68 +157,37 @@ def conform(
     """Casts the arrays of `nest` to the dtypes of `wanted`, which may also differ in key order."""
     if nest == wanted:
         return arrays
-    fields = wanted.fields(path)
-    if with_dtypes(nest, path, fields).with_key_order(()) != wanted.with_key_order(()):
-        raise InvalidInput(difference(fields, nest.fields(path), owner))
+    fields, given = wanted.fields(path), nest.fields(path)
+    if with_dtypes(nest, arrays, path, fields).bare() != wanted.bare():
+        raise InvalidInput(difference(fields, given, owner))
+    check_tuple_names(nest, wanted, owner, warn)
     return [
-        cast(field.name, array, field.dtype, owner, warn)
-        for field, array in zip(fields, arrays, strict=True)
+        variable.cast_cells(field, own.variable, array, owner, warn)
+        if own.variable
+        else cast(field.name, array, field.dtype, owner, warn)
+        for field, own, array in zip(fields, given, arrays, strict=True)
     ]
 
 
-def with_dtypes(nest: Nest, path: Path, fields: list[Field]) -> Nest:
-    """`nest`, with the dtypes of those `fields` that lie at the same paths."""
-    dtypes = {field.path: _DTYPE_NAMES[field.dtype] for field in fields}
-    return nest.map(lambda at, leaf: leaf._replace(dtype=dtypes.get(at, leaf.dtype)), path)
-
-
-class Packer:
-    """Packs values of one nest into rows of bytes: its arrays, back to back. It never changes."""
-
-    _OWNER = "this actor's first step"
-
-    def __init__(self, nest: Nest, warn: Warn) -> None:
-        self.nest, self._warn = nest, warn
-        self.fields = nest.fields()
-        self.starts = np.cumsum([0] + [field.size_bytes for field in self.fields]).tolist()
-        self.row_bytes: int = self.starts[-1]
-        # A lone array that needs no cast is by far the most common value, and skips the walk.
-        self._dtype = self.fields[0].dtype if nest.kind == ARRAY else None
-        self._shape = nest.shape if nest.kind == ARRAY else None
-        self._is_int64 = self._shape == () and nest.dtype == "int64"
-
-    def one(self, name: str, value: Any) -> bytes:
-        kind = type(value)
-        if kind is np.ndarray and value.shape == self._shape and value.dtype == self._dtype:
-            packed: bytes = value.tobytes()
-            return packed
-        if self._is_int64 and (kind is np.int64 or (kind is int and -(2**63) <= value < 2**63)):
-            return int(value).to_bytes(8, "little", signed=True)
-        arrays = conform(*flatten(value, (name,)), self.nest, (name,), self._OWNER, self._warn)
-        return b"".join(array.tobytes() for array in arrays)
-
-    def many(self, name: str, value: Any, rows: int) -> Bytes:
-        """The result may share memory with `value`."""
-        if (
-            type(value) is np.ndarray
-            and value.shape[1:] == self._shape
-            and value.shape[:1] == (rows,)
-            and value.dtype == self._dtype
-        ):
-            return byte_rows(value)
-        nest, arrays = flatten_rows(value, (name,), rows)
-        arrays = conform(nest, arrays, self.nest, (name,), self._OWNER, self._warn)
-        if len(arrays) == 1:
-            return byte_rows(arrays[0])
-        return np.concatenate([np.empty((rows, 0), np.uint8), *map(byte_rows, arrays)], axis=1)
-
-    def arrays(self, rows: Bytes) -> list[Array]:
-        """The inverse of `many`."""
-        return [
-            typed_rows(
-                np.ascontiguousarray(rows[:, start : start + field.size_bytes]),
-                field.dtype,
-                field.shape,
+def check_tuple_names(nest: Nest, wanted: Nest, owner: str, warn: Warn) -> None:
+    """For nests that are alike. A tuple's values go by their positions, whatever their names."""
+    for own, known in zip(nest.containers(), wanted.containers(), strict=True):
+        if own.tuple_names and known.tuple_names and own.tuple_names != known.tuple_names:
+            warn(
+                f"names {own.tuple_names}",
+                f"a named tuple has the fields {own.tuple_names}, but {owner} has "
+                f"{known.tuple_names} there; its values are stored by position, under those names",
             )
-            for start, field in zip(self.starts, self.fields, strict=False)
-        ]
+
+
+def with_dtypes(nest: Nest, arrays: list[Array], path: Path, fields: list[Field]) -> Nest:
+    """The nest of these arrays, with the dtypes of those `fields` that lie at the same paths."""
+    known, own = {field.path: field for field in fields}, iter(arrays)
+
+    def adopt(at: Path, leaf: Nest) -> Nest:
+        array = next(own)
+        if (field := known.get(at)) and leaf.variable:
+            return leaf._replace(variable=variable.adopted(leaf.variable, field.variable, array))
+        return leaf._replace(dtype=_DTYPE_NAMES[field.dtype]) if field else leaf
+
+    return nest.map(adopt, path)

@@ -5,12 +5,13 @@ of the action chosen.
 """
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from apex_replay._inputs.convert import real_array, to_array
+from apex_replay._inputs.convert import is_dict, real_array, to_array
+from apex_replay._inputs.objects import Objects
+from apex_replay._inputs.ragged import Ragged
 from apex_replay_proto import priorities
 from apex_replay_proto.arrays import Array, Floats
 from apex_replay_proto.errors import InvalidInput
@@ -65,9 +66,13 @@ def _of_rows(name: str, values: Array, action: Any, whose: str) -> tuple[Floats,
     return chosen, best
 
 
+def _is_nest(action: Any) -> bool:
+    return is_dict(action) or isinstance(action, tuple | str | bytes | Ragged | Objects)
+
+
 def _indices(name: str, action: Any, values: Array) -> Array:
     envs, actions = values.shape
-    index = np.zeros(0) if isinstance(action, Mapping | tuple) else to_array("action", action)
+    index = np.zeros(0) if _is_nest(action) else to_array("action", action)
     if index.dtype.kind not in "iub" or index.size not in (1, envs):
         raise InvalidInput(
             f"{name} has {actions} values, one for each action, so action must be one integer. For "

@@ -5,16 +5,32 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from apex_replay._inputs.ragged import Ragged
 from apex_replay_proto.errors import InvalidInput
 
 
-def map_arrays(function: Callable[[Any], Any], nest: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     """`nest` is one that came from the service, so its containers are of the plain types."""
     if isinstance(nest, dict):
-        return {name: map_arrays(function, child) for name, child in nest.items()}
+        return {name: map_leaves(function, child) for name, child in nest.items()}
     if isinstance(nest, tuple | list):
-        return type(nest)(map_arrays(function, child) for child in nest)
+        children = (map_leaves(function, child) for child in nest)
+        return getattr(nest, "_make", type(nest))(children)
     return None if nest is None else function(nest)
+
+
+def map_arrays(function: Callable[[Any], Any], nest: Any) -> Any:
+    """For the arrays of numbers, a Ragged's too. Text and objects stay as they are."""
+
+    def change(leaf: Any) -> Any:
+        if isinstance(leaf, Ragged):
+            return leaf._map(function)
+        is_objects = isinstance(leaf, np.ndarray) and leaf.dtype == object
+        return leaf if is_objects or isinstance(leaf, str) else function(leaf)
+
+    return map_leaves(change, nest)
 
 
 def torch_mover(device: Any, non_blocking: bool) -> Callable[[Any], Any]:

@@ -31,9 +31,15 @@ class LocalBatches:
         self.reader, self.finish = sampler.reader, sampler.finish
 
     def take(
-        self, deadline: Callable[[], Deadline], check: Callable[[], None], waits_while_paced: bool
+        self,
+        size: int | None,
+        deadline: Callable[[], Deadline],
+        check: Callable[[], None],
+        waits_while_paced: bool,
     ) -> Drawn:
         sampler, spec = self._sampler, self._spec
+        if size and size != spec.batch_size:
+            spec = spec._replace(batch_size=size)
         return sampler.draw_now(spec) or sampler.draw(
             spec, deadline_in(None) if waits_while_paced else deadline()
         )

@@ -8,6 +8,7 @@ from apex_replay._connection.mix_cluster import Source
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._inputs.hidden_fields import warn_of_hidden_fields
 from apex_replay._local.cluster import LocalCluster
+from apex_replay._sampling.columns import data_of
 from apex_replay._sampling.on_demand import OnDemandSampler
 from apex_replay._sampling.reader import Reader, Spec
 from apex_replay._sampling.round_calls import RoundCalls
@@ -64,7 +65,11 @@ class LocalSampler(OnDemandSampler):
         columns = allocate()
         for group in groups:
             group.decode(columns)
-        return Drawn(keys, values[2], values[1], values[0], schema.build(columns), spec.window)
+        if schema.variable:
+            data = data_of(schema, columns, slice(None), self.reader.recycler)
+        else:
+            data = schema.build(columns)
+        return Drawn(keys, values[2], values[1], values[0], data, spec.window)
 
     def _wait_to_draw(self, spec: Spec, deadline: Deadline) -> Drawn:
         drawn, flush_at = list[Drawn](), 0.0

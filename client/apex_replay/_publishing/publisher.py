@@ -11,10 +11,9 @@ from apex_replay._connection.link import Link
 from apex_replay._connection.waits import Condition, deadline_in, start_thread
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._inputs.nests import flatten
-from apex_replay_proto import limits
-from apex_replay_proto.codec.schema import nest_from_proto
+from apex_replay_proto import limits, names
+from apex_replay_proto.codec.nest import STRING, params_nest
 from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout
-from apex_replay_proto.transport import FOREVER
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # How often a publisher looks whether its params have gone with their shard.
@@ -24,16 +23,41 @@ _KEEP_S = 0.5
 class _Packed(NamedTuple):
     nest: pb.Node
     data: bytes
+    has_text: bool
 
 
 def pack(params: Any) -> _Packed:
-    nest, arrays = flatten(params, ("params",), as_params=True)
+    nest, arrays = flatten(params, ("params",), "params")
     size = sum(array.nbytes for array in arrays)
     if size > limits.PARAMS_BYTES:
         raise InvalidInput(f"params have {size:,} bytes; the limit is {limits.PARAMS_BYTES:,}")
     node = nest.to_proto()
-    nest_from_proto(node, ("params",), limits.PARAMS_NODES)  # the shard's check, but at once
-    return _Packed(node, b"".join(np.ascontiguousarray(array).reshape(-1).data for array in arrays))
+    params_nest(node)  # the shard's check, but at once
+    data = b"".join(np.ascontiguousarray(array).reshape(-1).data for array in arrays)
+    return _Packed(node, data, any(part.kind == STRING for part in nest.containers()))
+
+
+def send(cluster: Cluster, packed: _Packed, deadline: Deadline) -> tuple[Link, int] | None:
+    """The shard that has taken them, and their version; or None if that shard failed."""
+    links = cluster.describe_live(deadline)
+    if packed.has_text:
+        cluster.check_feature(names.TEXT_PARAMS, "hold params that have text")
+
+    def requests() -> Iterator[pb.PublishParamsRequest]:
+        yield pb.PublishParamsRequest(
+            chunk=packed.data[: limits.CHUNK_BYTES],
+            table=cluster.table,
+            nest=packed.nest,
+            above_version=max(link.stats.params_version for link in cluster.shards),
+        )
+        for start in range(limits.CHUNK_BYTES, len(packed.data), limits.CHUNK_BYTES):
+            yield pb.PublishParamsRequest(chunk=packed.data[start : start + limits.CHUNK_BYTES])
+
+    links[0].note_transfer(len(packed.data))
+    answers = cluster.call_each(
+        links[:1], lambda link: link.transport.publish_params(requests(), deadline.remaining_s())
+    )
+    return (links[0], answers[links[0]].version) if answers else None
 
 
 class Publisher:
@@ -80,27 +104,9 @@ class Publisher:
                 self._changed.notify_all()
 
     def _send(self, packed: _Packed) -> bool:
-        cluster, deadline = self._cluster, deadline_in(None)
-        links = cluster.describe_live(deadline)
-
-        def requests() -> Iterator[pb.PublishParamsRequest]:
-            yield pb.PublishParamsRequest(
-                chunk=packed.data[: limits.CHUNK_BYTES],
-                table=cluster.table,
-                nest=packed.nest,
-                above_version=max(link.stats.params_version for link in cluster.shards),
-            )
-            for start in range(limits.CHUNK_BYTES, len(packed.data), limits.CHUNK_BYTES):
-                chunk = packed.data[start : start + limits.CHUNK_BYTES]
-                yield pb.PublishParamsRequest(chunk=chunk)
-
-        links[0].note_transfer(len(packed.data))
-        if not cluster.call_each(
-            links[:1], lambda link: link.transport.publish_params(requests(), FOREVER)
-        ):
-            return False
-        self._sent = (packed, links[0], links[0].stats.instance_id)
-        return True
+        if sent := send(self._cluster, packed, deadline_in(None)):
+            self._sent = (packed, sent[0], sent[0].stats.instance_id)
+        return sent is not None
 
     def _lost(self) -> _Packed | None:
         """The params last sent, if their shard has gone since and another can take them."""

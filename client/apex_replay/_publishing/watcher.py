@@ -10,8 +10,7 @@ from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.link import Link
 from apex_replay._connection.waits import Condition, deadline_in, start_thread
 from apex_replay._flow.deadlines import Deadline
-from apex_replay_proto import limits
-from apex_replay_proto.codec.schema import nest_from_proto
+from apex_replay_proto.codec.nest import params_nest
 from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -34,10 +33,10 @@ def fetch(
     try:
         if (first := next(call, None)) is None:
             return None
-        nest = nest_from_proto(first.nest, ("params",), limits.PARAMS_NODES)
+        nest = params_nest(first.nest)
         arrays, chunk = [], memoryview(first.chunk)
-        for _, dtype, shape in nest.fields():
-            arrays.append(np.empty(shape, dtype))
+        for field in nest.fields():
+            arrays.append(np.empty(field.shape, field.dtype))
             space = arrays[-1].reshape(-1).view(np.uint8).data
             while len(space):
                 chunk = chunk or memoryview(next(call).chunk)

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array, Bytes, Ints, keep_freed_memory, typed_rows
+from apex_replay._inputs import variable
+from apex_replay_proto.arrays import Bytes, Ints, keep_freed_memory, typed_rows
 from apex_replay_proto.codec import blocks
 from apex_replay_proto.codec.blocks import Block, Placer
 from apex_replay_proto.codec.schema import Schema
+from apex_replay_proto.codec.values import ValueColumn
 from apex_replay_proto.errors import Unavailable
 
 _RECYCLED_FROM_BYTES = 256 << 10
@@ -41,9 +43,15 @@ class Recycler:
         weakref.finalize(array, self._keep, memory).atexit = False
         return array.reshape(rows, width)
 
-    def allocator(self, schema: Schema, rows: int) -> Callable[[], list[Array]]:
-        """A function that gives an array for each field."""
-        kinds = [((rows, *shape), dtype) for _, dtype, shape in schema.fields]
+    def flat(self, size: int) -> Bytes:
+        """With room to spare, so that the memory also fits a later batch of a similar size."""
+        return self.empty(1, 1 << size.bit_length() if size < _SPARE_BYTES else size)[0, :size]
+
+    def allocator(self, schema: Schema, rows: int) -> Callable[[], list[Any]]:
+        """A function that gives an array for each field, or a ValueColumn."""
+        kinds = [((rows, *field.shape), field.dtype) for field in schema.fields]
+        if schema.variable:
+            return lambda: Columns(schema, rows, self).arrays
         if rows * max(schema.field_bytes) < _RECYCLED_FROM_BYTES:
             return lambda: list(itertools.starmap(np.empty, kinds))
         return lambda: [
@@ -74,10 +82,13 @@ class Columns:
     """Owns the arrays of some items while one thread decodes into them."""
 
     def __init__(self, schema: Schema, items: int, recycler: Recycler) -> None:
-        self.schema, self.received_bytes = schema, 0
-        self._bytes = [recycler.empty(items, size) for size in schema.field_bytes]
-        self._arrays: list[Array] = [
-            typed_rows(column, field.dtype, field.shape)
+        self.schema, self.received_bytes, self._recycler = schema, 0, recycler
+        self._bytes: list[Any] = [
+            ValueColumn(field, items) if field.variable else recycler.empty(items, size)
+            for field, size in zip(schema.fields, schema.field_bytes, strict=True)
+        ]
+        self.arrays: list[Any] = [
+            column if field.variable else typed_rows(column, field.dtype, field.shape)
             for column, field in zip(self._bytes, schema.fields, strict=True)
         ]
 
@@ -94,4 +105,14 @@ class Columns:
             raise Unavailable("the shard ended its answer before the last item")
 
     def data(self, rows: slice = slice(None)) -> dict[str, Any]:
-        return self.schema.build([array[rows] for array in self._arrays])
+        """The memory of the blocks must not have been used again."""
+        return data_of(self.schema, self.arrays, rows, self._recycler)
+
+
+def data_of(schema: Schema, arrays: list[Any], rows: slice, recycler: Recycler) -> dict[str, Any]:
+    return schema.build(
+        [
+            variable.read(own, rows, recycler.flat) if isinstance(own, ValueColumn) else own[rows]
+            for own in arrays
+        ]
+    )

@@ -22,7 +22,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 class Page(NamedTuple):
     keys: Ints
     priorities: Floats
-    data: dict[str, Any]
+    columns: Columns
     episodes: Ints | None  # of steps: a row for each, with its episode's name and its position
 
 
@@ -49,24 +49,24 @@ def get(cluster: Cluster, keys: Ints, recycler: Recycler, deadline: Deadline) ->
 
 
 def scan(
-    cluster: Cluster, link: Link, schema: Schema, from_key: int, items: int, deadline: Deadline
+    cluster: Cluster, link: Link, schema: Schema, request: pb.ScanRequest, deadline: Deadline
 ) -> Page:
-    """Up to so many of a shard's oldest items whose keys are at least `from_key`."""
+    """`schema` is the table's."""
+    asked = schema.only(request.fields) if request.fields else schema
 
     def read() -> Page:
-        request = pb.ScanRequest(table=cluster.table, from_key=from_key, max_items=items)
         link.note_transfer()
         with contextlib.closing(link.transport.scan(request, deadline.remaining_s())) as call:
             head = _checked_head(call, schema)
             cluster.note_stats(link, head.stats)
             keys = from_bytes("keys", head.keys, np.int64)
-            columns = Columns(schema, len(keys), Recycler())
+            columns = Columns(asked, len(keys), Recycler())
             columns.fill(call.blocks(), len(keys), None)
         priorities = from_bytes("priorities", head.priorities, np.float64, len(keys))
         episodes = None
         if schema.has_episodes:
             episodes = from_bytes("episodes", head.episodes, np.int64, 2 * len(keys)).reshape(-1, 2)
-        return Page(keys, priorities, columns.data(), episodes)
+        return Page(keys, priorities, columns, episodes)
 
     return cluster.persist(link, read, deadline)
 

@@ -68,8 +68,9 @@ class Prefetcher:
         self._ready: deque[Drawn] = deque()
         self._in_round: set[int] = set()  # those of its threads that have calls under way
         self._coming = 0  # batches asked for and not yet ready
-        self._waiters: set[int] = set()  # the threads that wait for a batch
-        self._is_sampling = self._is_finished = False
+        self._waiters: dict[int, int] = {}  # the threads that wait for a batch, and its size
+        self._other_coming = 0  # the size of a batch that is asked for, if not the learner's own
+        self._is_sampling = self._is_finished = self._has_failed = False
         self._held_since = math.inf
         self._wakes_at = math.inf  # when the thread whose turn it is will look for work unasked
         self._wanted_since = self._taken_at = self._answered_at = self._next_poll_at = 0.0
@@ -85,16 +86,22 @@ class Prefetcher:
         return self.updates.dropped
 
     def take(
-        self, deadline: Callable[[], Deadline], check: Callable[[], None], waits_while_paced: bool
+        self,
+        size: int | None,
+        deadline: Callable[[], Deadline],
+        check: Callable[[], None],
+        waits_while_paced: bool,
     ) -> Drawn:
         """The next batch. With `waits_while_paced`, only the service's silence counts as time."""
-        now = time.monotonic()
+        now, size = time.monotonic(), size or self._spec.batch_size
         self._deadlock_check.thread = threading.get_ident()
         if self._taken_at:
             self._training_s += (min(now - self._taken_at, _AHEAD_S) - self._training_s) / 4
             if now > self._taken_at + _PAUSE_S:
                 self._drop_surplus()
-        drawn = self._take_ready(0) or self._wait_for_batch(deadline(), check, waits_while_paced)
+        drawn = self._take_ready(size, 0) or self._wait_for_batch(
+            size, deadline(), check, waits_while_paced
+        )
         self._taken_at = time.monotonic()
         return drawn
 
@@ -108,7 +115,7 @@ class Prefetcher:
     def refill(self) -> None:
         """Wakes the threads if batches are due. Call it last, as they then take the GIL at once."""
         with self._changed:
-            if self._batches_due():
+            if self._batches_due()[1]:
                 self._changed.notify_all()
 
     def update(self, updates: Updates, table: int, deadline: Callable[[], Deadline]) -> None:
@@ -129,7 +136,12 @@ class Prefetcher:
             self._is_sampling, self._is_finished = False, True
         self.flush(deadline)
         if isinstance(self._cluster, Cluster) and self._cluster.is_queue and self._threads:
-            self._cluster.wait(self._changed, lambda: not self._coming, self._obstacle, deadline)
+            self._cluster.wait(
+                self._changed,
+                lambda: not self._coming,
+                lambda: self._obstacle(self._spec),
+                deadline,
+            )
             with self._changed:
                 self._ready.clear()
             give_back(self._cluster, self.reader, deadline)
@@ -152,44 +164,61 @@ class Prefetcher:
                 self._training_s = _AHEAD_S
                 self._resize()
 
-    def _take_ready(self, wait_s: float) -> Drawn | None:
+    def _has_ready(self, size: int) -> bool:
+        """Batches of other sizes than the learner's own are put in front."""
+        return bool(self._ready) and len(self._ready[0].key) == size
+
+    def _take_ready(self, size: int, wait_s: float) -> Drawn | None:
         with self._changed:
-            if not self._ready and wait_s:
+            if wait_s and not self._has_ready(size):
                 self._changed.wait(wait_s)
-            if not self._ready:
+            if not self._has_ready(size):
                 return None
             # With no call among these, a signal handler's close() cannot give this batch back too.
             drawn = self._ready[0]
             del self._ready[0]
-            self.reader.progress.used += self._spec.batch_size
+            self.reader.progress.used += size
             if wait_s:
-                self._waiters.discard(threading.get_ident())
+                self._waiters.pop(threading.get_ident(), None)
             return drawn
 
     def _wait_for_batch(
-        self, deadline: Deadline, check: Callable[[], None], waits_while_paced: bool
+        self, size: int, deadline: Deadline, check: Callable[[], None], waits_while_paced: bool
     ) -> Drawn:
+        spec = self._spec._replace(batch_size=size)
         try:
             with self._changed:
                 check()
-                self._waiters.add(threading.get_ident())
-                self._is_sampling, self._wanted_since = not self._is_finished, time.perf_counter()
+                self._waiters[threading.get_ident()], self._wanted_since = size, time.perf_counter()
+                self._is_sampling |= size == self._spec.batch_size
+                self._has_failed = False
                 self._wake()
             while True:
-                if self.reader.waits_for_writers(self._spec):
+                if self.reader.waits_for_writers(spec):
                     self._deadlock_check.send_own_items(deadline.waited_s())
-                if drawn := self._take_ready(deadline.remaining_s(_WAKE_S) or 1e-6):
+                if drawn := self._take_ready(size, deadline.remaining_s(_WAKE_S) or 1e-6):
                     return drawn
                 check()
                 if waits_while_paced:
                     deadline.renew(self._answered_at)
-                deadline.check(self._obstacle)
+                deadline.check(lambda: self._obstacle(spec))
         finally:
-            self._waiters.discard(threading.get_ident())
+            with self._changed:
+                self._waiters.pop(threading.get_ident(), None)
+                if size != self._spec.batch_size:
+                    self._drop_unwanted()
 
-    def _obstacle(self) -> ReplayError:
-        obstacle = self.reader.obstacle(self._spec)
-        is_held = self.reader.waits_for_writers(self._spec)
+    def _drop_unwanted(self) -> None:
+        """Drops a batch of another size that nobody waits for. A queue gets it back."""
+        size = len(self._ready[0].key) if self._ready else self._spec.batch_size
+        if size != self._spec.batch_size and size not in self._waiters.values():
+            del self._ready[0]
+            self.reader.progress.kept -= size
+        self._changed.notify_all()
+
+    def _obstacle(self, spec: Spec) -> ReplayError:
+        obstacle = self.reader.obstacle(spec)
+        is_held = self.reader.waits_for_writers(spec)
         return self._deadlock_check.explain(obstacle) if is_held else obstacle
 
     def _wake(self) -> None:
@@ -208,16 +237,22 @@ class Prefetcher:
             self._wake()
         self._cluster.wait(self._changed, is_done, obstacle, deadline)
 
-    def _batches_due(self) -> int:
-        """How many batches to ask for now. It pays to wait until a whole round has room."""
-        if not self._is_sampling:
-            return 0
+    def _batches_due(self) -> tuple[int, int]:
+        """The size and the number of batches to ask for. It pays to wait for room for a round."""
+        own = self._spec.batch_size
+        if self._is_finished or self._other_coming or (self._ready and not self._has_ready(own)):
+            return own, 0
+        if self._waiters and (other := next((s for s in self._waiters.values() if s != own), 0)):
+            return other, int(not self._has_failed)
         room = max(self._depth, len(self._waiters)) - len(self._ready) - self._coming
-        return min(room, self._per_round) if room >= min(self._per_round, self._depth or 1) else 0
+        is_due = self._is_sampling and room >= min(self._per_round, self._depth or 1)
+        return own, min(room, self._per_round) * is_due
 
     def _resize(self) -> None:
         schema, size = self._cluster.schema, self._spec.batch_size
         batch_bytes = size * schema.item_bytes if schema else _AHEAD_BYTES
+        if schema and schema.variable:
+            batch_bytes = size * self.reader.sent_item_bytes or _AHEAD_BYTES
         most_items = limits.REQUEST_ITEMS
         if window := self._spec.window:
             most_items = min(most_items, windows.most_draws(schema, window)) if schema else size
@@ -245,23 +280,29 @@ class Prefetcher:
                 return
         self._deliver(*asked)
 
-    def _ask_when_due(self, buffers: SharedBuffers) -> tuple[int, RoundCalls | None]:
-        """The batches asked for, and the round, unless it has failed."""
-        batches, unanswered = 0, list[Link]()
+    def _ask_when_due(self, buffers: SharedBuffers) -> tuple[int, int, RoundCalls | None]:
+        """The size and number of the batches asked for, and the round, unless it has failed."""
+        size, batches, unanswered = 0, 0, list[Link]()
         try:
             if not (links := self._wait_for_work()):
-                return 0, None
+                return 0, 0, None
             with self._changed:
                 asked_at = time.perf_counter()
                 self._resize()
                 # With no prefetch, a batch follows the masses as they are once it is wanted.
                 is_recent = time.monotonic() < self._answered_at + _FRESH_S
-                is_fresh = is_recent if self._depth else self._asked_at > self._wanted_since
-                spec, due = self._spec, self._batches_due()
+                size, due = self._batches_due()
+                is_own, spec = size == self._spec.batch_size, self._spec._replace(batch_size=size)
+                is_ahead = self._depth and is_own
+                is_fresh = is_recent if is_ahead else self._asked_at > self._wanted_since
+                if not is_own and self._cluster.is_queue:  # its oldest items are in these
+                    self._ready.clear()
+                    self.reader.progress.kept = self.reader.progress.used
                 batches = self.reader.batches(links, spec, due, is_fresh)
                 if self._is_finished and self.updates.is_empty():
-                    return 0, None
+                    return 0, 0, None
                 self._coming += batches
+                self._other_coming += size * batches * (not is_own)
                 self._in_round.add(threading.get_ident())
                 updates = self.updates.take_for_request(self._cluster.shards, links)
             # Updates alone must get through, even if the shards refuse the window.
@@ -274,10 +315,10 @@ class Prefetcher:
                 self._asked_at, self._answered_at = asked_at, time.monotonic()
             is_held = not current.was_kept() if batches else self.reader.is_held(links, spec)
             self._plan_next_poll(is_held)
-            return batches, current
+            return size, batches, current
         except Exception as error:
             self._recover(error)  # before a flush can see that the updates have gone
-            return batches, None
+            return size, batches, None
         finally:
             with self._changed:
                 self.updates.end_request(unanswered)
@@ -287,7 +328,7 @@ class Prefetcher:
         """Returns the live shards, if there are any, once something is to be sent."""
         with self._changed:
             while not self._cluster.is_closed:
-                poll_at = self._next_poll_at if self._batches_due() else math.inf
+                poll_at = self._next_poll_at if self._batches_due()[1] else math.inf
                 self._wakes_at = min(self.updates.due_at, poll_at)
                 if self._wakes_at <= (now := time.monotonic()):
                     break
@@ -308,20 +349,28 @@ class Prefetcher:
         self._held_since = min(self._held_since, now) if is_held else math.inf
         self._next_poll_at = now + poll_pause_s(now - self._held_since, POLL_S) if is_held else 0.0
 
-    def _deliver(self, asked: int, current: RoundCalls | None) -> None:
+    def _deliver(self, size: int, asked: int, current: RoundCalls | None) -> None:
         drawn = []
         try:
             drawn = current.receive() if current else []
         except Exception as error:
             with self._changed:
-                if self._is_sampling:  # or else the other thread's round has failed alike
+                if not (
+                    self._has_failed or self._is_finished
+                ):  # or else the other thread's round has failed alike
                     self._recover(error)
         with self._changed:
             self._in_round.discard(threading.get_ident())
             self._coming -= asked
-            if drawn and drawn[0].window == self._spec.window and (self._depth or self._waiters):
-                self._ready += drawn
-                self.reader.progress.kept += len(drawn) * self._spec.batch_size
+            is_own, is_wanted = size == self._spec.batch_size, size in self._waiters.values()
+            self._other_coming -= size * asked * (not is_own)
+            if (
+                drawn
+                and drawn[0].window == self._spec.window
+                and (is_wanted or (is_own and self._depth))
+            ):
+                (self._ready.extend if is_own else self._ready.extendleft)(drawn)
+                self.reader.progress.kept += len(drawn) * size
             if asked or self._is_finished:
                 self._changed.notify_all()
 
@@ -332,5 +381,5 @@ class Prefetcher:
                 self._on_failure(error)
             if not self._cluster.shards:  # the service was found to be the wrong one
                 self.updates.clear()
-            self._is_sampling = False
+            self._is_sampling, self._has_failed = False, True
             self._changed.notify_all()

@@ -35,7 +35,8 @@ class RoundCalls:
         self._calls: dict[Link, Items[pb.SampleResponse]] = {}
         self._heads: list[pb.SampleResponse] = []
         self._shared: dict[Link, list[Block]] = {}
-        item_bytes = schema.item_bytes if (schema := cluster.schema) else math.inf
+        schema = cluster.schema
+        item_bytes = schema.item_bytes if schema and not schema.variable else math.inf
         with self._ending_on_error():
             for link, request in zip(links, round_.requests(), strict=True):
                 if updates and link in updates:

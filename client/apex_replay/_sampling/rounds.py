@@ -81,7 +81,7 @@ class Round:
                 counts=counts,
                 independent=not spec.stratified,
                 allow_massless=allows_massless,
-                known_schema_id=schema.id if (schema := self._schemas[table]) else 0,
+                known_schema_id=_known_id(self._schemas[table]),
                 distinct=not spec.replace,
                 reader=reader.progress if reader.view.is_queue else None,
                 reader_waits=self._is_held,
@@ -211,14 +211,19 @@ class Round:
                 f"the shards of table {view.table!r} hold items of different schemas, as "
                 "after a clear() that did not reach all of them; clear() it again"
             )
-        if schema is None or schema.id != schema_id:
-            schema = Schema.from_proto(drew[0].schema)
         # From the lowest shard that has the schema, whichever shards this batch is drawn from.
         lowest = next(head for head in heads if head.stats.schema_id == schema_id)
+        if schema is None or (lowest.HasField("schema") and lowest.schema != schema.proto):
+            schema = Schema.from_proto(lowest.schema)
         schema = schema.with_key_order(lowest.key_order)
         if schema is not self._schemas[table]:
             view.schema = schema
         return schema
+
+
+def _known_id(schema: Schema | None) -> int:
+    """The id says nothing of a tuple's names, which may be others after a clear."""
+    return schema.id if schema and not schema.has_tuple_names else 0
 
 
 def _drawable(head: pb.SampleResponse) -> pb.Stats:
@@ -233,9 +238,7 @@ def _check_mix(schemas: dict[str, Schema]) -> None:
             "name; store yours under another"
         )
     for name, schema in others:
-        if schema.id != first.id and schema.nest.with_key_order(()) != first.nest.with_key_order(
-            ()
-        ):
+        if schema.id != first.id and schema.nest.bare() != first.nest.with_key_order(()):
             raise InvalidInput(
                 f"table {name!r} cannot be mixed with table {first_name!r}: in its batches, "
                 f"{difference(first.fields, schema.fields, repr(first_name))}"

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from apex_replay._inputs.nests import Packer, leaves
+from apex_replay._inputs.nests import leaves
+from apex_replay._inputs.packer import Packer
 from apex_replay._inputs.warn_once import Warn
 from apex_replay_proto.arrays import Bools
 from apex_replay_proto.errors import InvalidInput
@@ -46,12 +47,16 @@ class Breaks:
         """
         starts, overwritten = self._packer.starts, ""
         is_reset = np.zeros(len(differs), np.bool_)
-        for index, parts in enumerate(zip(*map(leaves, values), strict=False)):
+        try:
+            found = [leaves(self._packer.nest, value) for value in values]
+        except (InvalidInput, LookupError, TypeError):  # not the nest of obs, so none of its arrays
+            return
+        for index, parts in enumerate(zip(*found, strict=True)):
             has_changed = differs[:, starts[index] : starts[index + 1]].any(axis=1)
             if len(set(map(_memory_of, parts))) > 1:
                 is_reset |= has_changed
             elif has_changed.any():
-                overwritten = self._packer.nest.fields(("obs",))[index].name
+                overwritten = self._packer.fields[index].name
         if overwritten and not is_reset.all():
             raise InvalidInput(
                 f"{overwritten} and next_{overwritten} are one array, which the environment "

@@ -2,22 +2,23 @@
 
 The first step's nests are compiled into lists of nodes, which the C code walks. It leaves a step to
 the Python path if that would refuse it or round a value, if an array needs a cast, if an episode
-breaks off with no flag, and for an environment's first row in a partial batch.
+breaks off with no flag, and for an environment's first row in a partial batch. Steps that have a
+variable field or a None have no fast path.
 """
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from apex_replay._inputs.autoreset import MODES, Autoreset
-from apex_replay._inputs.convert import to_array, to_dict
+from apex_replay._inputs.convert import is_dict, to_array, to_dict
 from apex_replay._inputs.step_info import FINAL_OBS_NAMES, TIMED_OUT
 from apex_replay._trajectory import kernels
 from apex_replay._trajectory.steplog import StepLog
 from apex_replay_proto import limits
-from apex_replay_proto.codec.schema import ARRAY, DICT, TUPLE, Nest
+from apex_replay_proto.codec.nest import ARRAY, DICT, NONE, TUPLE, Nest
 
 # A step is a tuple of these. One that a kind of actor does not take has its default.
 ARGUMENTS = (
@@ -34,6 +35,8 @@ FastPath = Callable[[int, tuple[Any, ...]], bool]
 def fast_path_into(
     log: StepLog, autoreset: Autoreset | None, max_env_steps: int, reward_limit: float
 ) -> FastPath:
+    if not all(_is_plain(packer.nest) for packer in (log.obs, *log.carried.values())):
+        return lambda *_: False
     flags = autoreset.flags if autoreset else (np.zeros(1, np.bool_), np.zeros(1, np.bool_))
     carried = [
         (ARGUMENTS.index(name), nodes_of(packer.nest), log.carried_tables[name])
@@ -49,6 +52,10 @@ def fast_path_into(
     )
 
 
+def _is_plain(nest: Nest) -> bool:
+    return nest.kind != NONE and not nest.variable and all(map(_is_plain, nest.children))
+
+
 def nodes_of(nest: Nest, key: object = None) -> list[tuple[int, object, int, Any]]:
     """Depth first: each node's kind, its key, its number of children, and an array like it."""
     like = np.empty(nest.shape, nest.dtype) if nest.kind == ARRAY else None
@@ -61,7 +68,7 @@ def nodes_of(nest: Nest, key: object = None) -> list[tuple[int, object, int, Any
 def _to_plain(value: Any) -> Any:
     """For what C cannot read, such as a tensor: a dict, a tuple, an array in C order, or None."""
     try:
-        if isinstance(value, Mapping):
+        if is_dict(value):
             return to_dict("", value)
         if isinstance(value, tuple):
             return tuple(value)

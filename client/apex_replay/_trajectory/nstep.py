@@ -20,7 +20,7 @@ from apex_replay._trajectory import kernels
 from apex_replay._trajectory.steps import Steps, Window
 from apex_replay_proto.arrays import Array, Floats, Ints
 from apex_replay_proto.codec.encoder import Column
-from apex_replay_proto.codec.schema import Nest
+from apex_replay_proto.codec.nest import Nest
 from apex_replay_proto.windows import FLAG, FLOAT
 
 

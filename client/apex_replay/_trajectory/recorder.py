@@ -16,9 +16,11 @@ from apex_replay._flow.pending_block import PendingBlock
 from apex_replay._inputs import nests
 from apex_replay._inputs.autoreset import Autoreset, check_not_timed_out
 from apex_replay._inputs.convert import finite_column, finite_number, flag, flag_column
-from apex_replay._inputs.nests import Packer
+from apex_replay._inputs.packer import Packer
 from apex_replay._inputs.rewards import reward_rows
 from apex_replay._inputs.step_info import StepInfo
+from apex_replay._inputs.value_table import ValueTable
+from apex_replay._inputs.variable import check_typed, decode
 from apex_replay._inputs.warn_once import Warn, never_warn
 from apex_replay._trajectory.breaks import Breaks
 from apex_replay._trajectory.fast_path import fast_path_into
@@ -29,7 +31,8 @@ from apex_replay_proto import limits
 from apex_replay_proto.arrays import Bytes, Floats, Ints, byte_rows, keep_freed_memory
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.codec.encoder import Column, Encoder, arrays_of, rows_of
-from apex_replay_proto.codec.schema import ARRAY, Nest, Schema, dict_nest
+from apex_replay_proto.codec.nest import ARRAY, Field, Nest, dict_nest
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
 
 # Steps are sealed into blocks when they fill the first size and there are enough of them from each
@@ -38,6 +41,7 @@ from apex_replay_proto.errors import InvalidInput
 _SEAL_BYTES = 60 << 20
 _MAX_SEAL_BYTES = 256 << 20
 _LARGE_SEAL_BYTES = 8 << 20
+_SEAL_VALUE_BYTES = 32 << 20  # of variable fields
 _ENOUGH_STEPS = 128
 # Observations up to this size are cheap to repeat, so they need not wait for enough steps.
 _SMALL_OBS_BYTES = 256
@@ -87,18 +91,17 @@ class Recorder:
         `rows` is the number of rows in that step, or None for a single environment.
         `seals_by_count`: no thread will seal the steps as they age, so the log is full sooner.
         """
-        obs = _nest_of("obs", first_obs, rows)
-        carried = {name: _nest_of(name, value, rows) for name, value in first_carried.items()}
+        known = table.fields if table else []
+        obs = _nest_of("obs", first_obs, rows, known)
+        carried = {name: _nest_of(name, v, rows, known) for name, v in first_carried.items()}
         if "next_q_values" in carried:
             carried["next_q_values"] = carried["q_values"]
-        if table is not None:
-            obs = nests.with_dtypes(obs, ("obs",), table.fields)
-            carried = {
-                n: nests.with_dtypes(nest, (n,), table.fields) for n, nest in carried.items()
-            }
         self.schema = Schema(dict_nest(maker.nests(obs, carried)), maker.has_episodes)
         if table is not None:
             table.check_same(self.schema)
+            nests.check_tuple_names(self.schema.nest, table.nest, "the table", warn)
+        check_typed(self.schema.nest)
+        self._values = values = ValueTable(self.schema)
         self._given_names = frozenset(carried)
         if maker.reward_shape:  # such rewards are logged as one more nest
             carried["reward"] = Nest(ARRAY, dtype="float64", shape=maker.reward_shape)
@@ -121,11 +124,13 @@ class Recorder:
         self.wait_s = 0.0 if is_small else min(_LARGE_OBS_WAIT_S * stretch, _MAX_WAIT_S)
         if self._room * step_bytes > _LARGE_SEAL_BYTES:
             keep_freed_memory()
-        packers = {name: Packer(nest, warn) for name, nest in carried.items()}
-        self.log = StepLog(Packer(obs, warn), packers, envs, maker.window, self._room)
+        packers = {name: Packer(nest, name, values, warn) for name, nest in carried.items()}
+        self.log = StepLog(
+            Packer(obs, "obs", values, warn), packers, envs, maker.window, self._room
+        )
         self._breaks, self.last_next_obs = Breaks(self.log.obs, warn), None
         # Gymnasium casts every observation to the dtype of its space, except an episode's last.
-        self._final_obs = Packer(obs, never_warn)
+        self._final_obs = Packer(obs, "obs", values, never_warn)
         # A full log is sealed by the next step, which is then the 128th.
         self._max_env_steps = maker.steps_between_seals - 1 if seals_by_count else sys.maxsize
         self.fast_path = fast_path_into(
@@ -133,6 +138,8 @@ class Recorder:
         )
 
     def is_full(self) -> bool:
+        if self._values.fresh_bytes >= _SEAL_VALUE_BYTES:
+            return True
         return self.log.fresh >= self.seal_at or self.log.longest >= self._max_env_steps
 
     def hold_at_most(self, items: int) -> None:
@@ -251,6 +258,8 @@ class Recorder:
             if count := len(starts):
                 items = self._maker.items(steps, starts, names)
                 columns = [c for name in self.schema.nest.names for c in items.fields[str(name)]]
+                for field in self.schema.variable:
+                    columns[field] = self._values.cells(arrays_of(columns[field]))
                 parts: Iterable[tuple[Block, slice | Ints, int | None]]
                 if items.episodes:
                     placed = episodes.place(items.episodes)
@@ -265,6 +274,8 @@ class Recorder:
                     blocks.append(PendingBlock(self.schema, block, own, shard=shard))
             kept.append(steps.kept_after(starts))
         changes.append(self.log.removal_of_all_but(kept))
+        if self.schema.variable:
+            changes.append(lambda: self._values.keep_only(self.log.handles()))
 
         def remove_from_log() -> None:
             for change in changes:
@@ -284,7 +295,10 @@ class Recorder:
     ) -> Floats:
         if priority_fn is None or not np.isnan(own).any():
             return own
-        data = self.schema.nest.build(arrays_of(rows_of(column, rows)) for column in columns)
+        arrays: list[Any] = [arrays_of(rows_of(column, rows)) for column in columns]
+        for field, variable in self.schema.variable.items():
+            arrays[field] = decode(variable, arrays[field])
+        data = self.schema.build(arrays)
         found = finite_column("the result of priority_fn", priority_fn(data), len(own))
         return np.where(np.isnan(own), found, own)
 
@@ -306,10 +320,13 @@ class Recorder:
         )
 
 
-def _nest_of(name: str, value: Any, rows: int | None) -> Nest:
-    if rows is None:
-        return nests.flatten(value, (name,))[0]
-    return nests.flatten_rows(value, (name,), rows)[0]
+def _nest_of(name: str, value: Any, rows: int | None, known: list[Field]) -> Nest:
+    if value is None:
+        raise InvalidInput(f"{name} is None, which may stand only for a part of a dict or a tuple")
+    found = (
+        nests.flatten(value, (name,)) if rows is None else nests.flatten_rows(value, (name,), rows)
+    )
+    return nests.with_dtypes(*found, (name,), known)
 
 
 def _as_row(packed: bytes) -> Bytes:

@@ -16,7 +16,7 @@ from apex_replay._trajectory.steps import Steps, Window
 from apex_replay_proto import priorities
 from apex_replay_proto.arrays import Array, Ints
 from apex_replay_proto.codec.encoder import Column
-from apex_replay_proto.codec.schema import Nest
+from apex_replay_proto.codec.nest import Nest
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.windows import FLAG, FLOAT
 

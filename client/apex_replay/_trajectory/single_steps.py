@@ -9,7 +9,7 @@ from apex_replay._trajectory.nstep import Items
 from apex_replay._trajectory.steps import Steps, Window, take_rows
 from apex_replay_proto.arrays import Ints
 from apex_replay_proto.codec.encoder import Column
-from apex_replay_proto.codec.schema import Nest
+from apex_replay_proto.codec.nest import Nest
 from apex_replay_proto.windows import FLAG, FLOAT
 
 

@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 import numpy.ma  # or np.unique would, at a moment that a signal handler's seal could interrupt
 
-from apex_replay._inputs.nests import Packer
+from apex_replay._inputs.packer import Packer
 from apex_replay._trajectory import kernels
 from apex_replay._trajectory.kernels.twin import NUMBERS, STEP
 from apex_replay._trajectory.steps import ZERO_OBS, Kept, Steps, Table, Window, take_rows
 from apex_replay_proto.arrays import Array, Bools, Bytes, Floats, Ints
 from apex_replay_proto.codec import kernels as block_kernels
+from apex_replay_proto.codec.nest import Path
 
 _ONE_STEP = struct.Struct("<6dq3i3?")
 _GROUP_STEPS = 15_000  # two blocks of small items
@@ -194,6 +195,14 @@ class StepLog:
         carried = {name: Table(p, self.carried_tables[name]) for name, p in self.carried.items()}
         for start, stop in pairwise(edges):
             yield Steps(logged, order[start:stop], self.window, obs, carried)
+
+    def handles(self) -> list[tuple[Path, Array]]:
+        """Those of each variable field that it holds."""
+        steps, observations = self._counts[_STEPS], self._counts[_OBSERVATIONS]
+        found = self.obs.handles_in(self._obs_table[:observations])
+        for name, packer in self.carried.items():
+            found += packer.handles_in(self.carried_tables[name][:steps])
+        return found
 
     def removal_of_all_but(self, groups: list[Kept]) -> Callable[[], None]:
         """A function that drops the other steps, and the observations that only they need.

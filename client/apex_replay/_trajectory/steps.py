@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex_replay._inputs.nests import Packer
+from apex_replay._inputs.packer import Packer
 from apex_replay._trajectory import kernels
 from apex_replay_proto.arrays import Array, Bools, Bytes, Ints
 from apex_replay_proto.codec.encoder import Column, Pick, Source

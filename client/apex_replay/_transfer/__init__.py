@@ -1,1 +1,1 @@
-"""Moves whole tables out of and into a service, a page at a time, for the commands."""
+"""Works on a whole table, a page at a time: scans, exports, imports, snapshots and deletions."""

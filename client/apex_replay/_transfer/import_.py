@@ -1,15 +1,21 @@
-"""Inserts pages of items, whatever the table's ratio says."""
+"""Adds the items of .npz files to a table, once all of them have been checked."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from apex_replay._client import Client
+from apex_replay._base.core import Core
+from apex_replay._flow.deadlines import log
 from apex_replay._inputs import nests
 from apex_replay._inputs.convert import finite_column, flag_column
 from apex_replay._inputs.episode_names import episode_ends
-from apex_replay_proto.arrays import Array, Ints
-from apex_replay_proto.codec.schema import Schema
+from apex_replay._transfer.npz.dataset import Dataset
+from apex_replay._transfer.npz.page import Page
+from apex_replay._transfer.progress import Progress
+from apex_replay._writing.inserter import Inserter
+from apex_replay_proto.codec.schema import Schema, listed
+from apex_replay_proto.errors import InvalidInput, ReplayTimeout, Unavailable
 from apex_replay_proto.windows import STEP_FIELDS
 
 # The numbers in a StepActor's steps: their dtypes, and the values of any that a file lacks.
@@ -22,23 +28,72 @@ _OF_STEP_ACTOR: dict[str, np.generic] = {
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-class Page(NamedTuple):
-    items: int
-    data: dict[str, Any]
-    priorities: Array | None
-    is_exported: bool  # so its priorities are a table's, to which epsilon is not added again
-    episodes: Ints | None = None  # if the items are steps, the name of each one's episode
-    positions: Ints | None = None  # the steps before each in its episode, if that is known
+def import_from(core: Core, inserter: Inserter, dataset: Dataset, progress: Progress) -> int:
+    if dataset.without_rows:
+        log.warning("left out, having no rows: %s", listed(dataset.without_rows))
+    if dataset.skipped_by_prefix:
+        log.warning("left out by --skip: %s", listed(dataset.skipped))
+    size = sum(link.stats.size for link in core.cluster.describe_live(core.deadline()))
+    target = _Target(core, inserter)
+    dataset.read(_Phase("checking", target.check, dataset.items, progress))
+    inserting = _Phase("inserting", target.insert, dataset.items, progress)
+    try:
+        dataset.read(inserting)
+    except (InvalidInput, ReplayTimeout, Unavailable) as error:
+        raise type(error)(f"{str(error).removesuffix('.')}. {inserting.outcome()}") from None
+    if dataset.breaks:
+        log.warning(
+            "%s episodes end with no flag, where obs is not the next_obs of the row before",
+            f"{dataset.breaks:,}",
+        )
+    if size + inserting.done > (capacity := core.cluster.settings.capacity):
+        log.warning("trims keep only the newest %s, the capacity", f"{capacity:,}")
+    progress("imported", 1.0, _summary(dataset, inserting.done))
+    return inserting.done
 
 
-class Import:
+def _summary(dataset: Dataset, items: int) -> str:
+    sources = " or ".join(
+        f"the priorities in {name!r}" if name else "the highest priority"
+        for name in dataset.priorities or [None]
+    )
+    files = f" from {len(dataset.files):,} files" if len(dataset.files) > 1 else ""
+    what = f"steps of {dataset.episodes:,} episodes" if dataset.episodes else "items"
+    return f"{items:,} {what}{files}, with {sources}"
+
+
+class _Phase:
+    """One pass over the files. Call it with each page, which it gives to `take` and counts.
+
+    It owns that count, and one thread uses it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        take: Callable[[Page], None],
+        total: int,
+        progress: Progress,
+    ) -> None:
+        self._name, self._take, self._total, self._progress = name, take, total, progress
+        self.done = self._in_flight = 0
+
+    def __call__(self, page: Page) -> None:
+        self._in_flight = page.items
+        self._take(page)
+        self.done, self._in_flight = self.done + page.items, 0
+        self._progress(self._name, self.done / self._total, f"{self.done:,} items")
+
+    def outcome(self) -> str:
+        doubtful = f", and perhaps some of the next {self._in_flight:,}" if self._in_flight else ""
+        return f"The first {self.done:,} items are imported{doubtful}."
+
+
+class _Target:
     """Owns the table's schema as it was at the start. One thread uses it."""
 
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        client._inserter.writer.ignore_ratio()  # there may be no learner yet
-        client._cluster.describe_live(client._core.deadline())
-        self._schema = client._cluster.schema
+    def __init__(self, core: Core, inserter: Inserter) -> None:
+        self._core, self._inserter, self._schema = core, inserter, core.cluster.schema
 
     def check(self, page: Page) -> None:
         """Raises whatever `insert` would for this page's sake."""
@@ -46,15 +101,16 @@ class Import:
         schema = Schema(nest, page.episodes is not None)
         if self._schema is not None:
             self._schema.check_same_kind(schema)
-            nests.conform(nest, arrays, self._schema.nest, (), "the table", self._client._core.warn)
+            nests.conform(nest, arrays, self._schema.nest, (), "the table", self._core.warn)
         if page.priorities is not None:
             finite_column("priorities", page.priorities, page.items)
         if schema.has_episodes:
             episode_ends(schema, arrays)
 
     def insert(self, page: Page) -> None:
-        data, deadline = self._completed(page), self._client._begin()
-        self._client._inserter.insert(
+        self._core.check()
+        data, deadline = self._completed(page), self._core.deadline()
+        self._inserter.insert(
             data, page.priorities, page.is_exported, deadline, page.episodes, page.positions
         )
 

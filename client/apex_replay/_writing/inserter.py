@@ -16,13 +16,16 @@ from apex_replay._inputs import nests
 from apex_replay._inputs.convert import finite_column
 from apex_replay._inputs.episode_names import episode_ends, names_in
 from apex_replay._inputs.hidden_fields import warn_of_hidden_fields
+from apex_replay._inputs.variable import check_typed
 from apex_replay._inputs.warn_once import Warn
 from apex_replay._writing.writer import Writer
 from apex_replay_proto import keys
 from apex_replay_proto.arrays import Array, Floats, Ints
+from apex_replay_proto.codec import values
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.codec.encoder import Encoder
-from apex_replay_proto.codec.schema import Nest, Schema
+from apex_replay_proto.codec.nest import Nest
+from apex_replay_proto.codec.schema import Schema
 
 # A block, the caller's rows that it holds, and the shard that it is for, if that matters.
 _Part = tuple[Block, slice | Ints, int | None]
@@ -85,8 +88,13 @@ class Inserter:
             (table := self._cluster.schema or schema).check_same_kind(schema)
             schema = table
             arrays = nests.conform(nest, arrays, schema.nest, (), "the table", self._warn)
+        elif nest != known.nest:
+            nests.check_tuple_names(nest, known.nest, "the table", self._warn)
+        if schema.variable:
+            _check_item_bytes(schema, arrays)
         encoder = self._encoder
         if encoder is None or (encoder.schema.id, encoder.schema.nest) != (schema.id, schema.nest):
+            check_typed(schema.nest)
             encoder = self._encoder = Encoder(schema)
             warn_of_hidden_fields(schema.nest.names, self._warn)
         return encoder, arrays
@@ -144,3 +152,9 @@ class Inserter:
             writer.wake()
             raise
         return found
+
+
+def _check_item_bytes(schema: Schema, arrays: list[Array]) -> None:
+    cells = [arrays[field].reshape(len(arrays[0]), -1) for field in schema.variable]
+    sizes = schema.item_bytes + values.cell_sizes(np.concatenate(cells, axis=1)).sum(axis=1)
+    values.check_item_bytes(f"row {sizes.argmax():,}", int(sizes.max()))

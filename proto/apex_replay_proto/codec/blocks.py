@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from apex_replay_proto import limits
 from apex_replay_proto.arrays import Array, Buffer, Bytes, Ints, from_bytes, typed_rows
-from apex_replay_proto.codec import kernels
+from apex_replay_proto.codec import kernels, values
 from apex_replay_proto.codec.schema import Schema
+from apex_replay_proto.codec.values import ValueColumn
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -68,29 +69,36 @@ class Block(NamedTuple):
 
 
 class Layout:
-    """Where each field of a schema lies in the records of a block with these splits."""
+    """Where each field of a schema lies in the records of a block with these splits.
+
+    A record has the fixed fields that are not `pooled`, and then its `references`: those of the
+    `variable` fields, and from `references_at` on, those of the splits.
+    """
 
     def __init__(self, schema: Schema, splits: Splits) -> None:
         self.splits = splits
         self.pooled = [split.field for split in splits]
-        if self.pooled != sorted(set(self.pooled) & set(range(len(schema.fields)))):
+        self.variable = list(schema.variable)
+        fixed = [field for field in range(len(schema.fields)) if field not in schema.variable]
+        if self.pooled != sorted(set(self.pooled).intersection(fixed)):
             raise InvalidInput(
                 f"splits name the fields {self.pooled[:20]}, but must name each at most once, in "
-                f"order, of the schema's {len(schema.fields)}"
+                f"order, of the schema's {len(fixed)} fixed ones"
             )
         self.offsets: dict[int, int] = {}
         self.references_at = 0
-        for field, size in enumerate(schema.field_bytes):
+        for field in fixed + self.variable:
             if field not in self.pooled:
                 self.offsets[field] = self.references_at
-                self.references_at += size
-        self.references = sum(split.rows * split.parts for split in splits)
+                self.references_at += schema.field_bytes[field]
+        self.values = sum(schema.field_bytes[field] for field in self.variable) // REFERENCE_BYTES
+        self.references = self.values + sum(split.rows * split.parts for split in splits)
         if self.references > limits.FRAMES_PER_ITEM:
             raise InvalidInput(
                 f"splits cut an item into {self.references} frames; "
                 f"the limit is {limits.FRAMES_PER_ITEM}"
             )
-        self.record_bytes = self.references_at + self.references * REFERENCE_BYTES
+        self.record_bytes = self.references_at + (self.references - self.values) * REFERENCE_BYTES
         # One row a field: its offset in a record, or -1 if it is pooled; and its size.
         self.fields: Ints = np.array(
             [(self.offsets.get(field, -1), size) for field, size in enumerate(schema.field_bytes)],
@@ -139,10 +147,26 @@ def check(schema: Schema, *blocks: Block) -> None:
             )
         try:
             budget = kernels.active.check_frames(
-                block.pool, block.records, layout.record_bytes, layout.shapes, budget
+                block.pool, block.records, layout.record_bytes, layout.values, layout.shapes, budget
             )
         except ValueError as error:
             raise InvalidInput(f"a block's pool is malformed: {error}") from None
+        if layout.variable:
+            sizes = [
+                values.check(schema.fields[field], block.pool, _references(layout, block, field))
+                for field in layout.variable
+            ]
+            values.check_item_bytes("an item", schema.item_bytes + int(np.sum(sizes, 0).max()))
+
+
+def _references(layout: Layout, block: Block, field: int) -> Array:
+    """Those of a variable field, with a row for each item."""
+    at, size = layout.fields[field].tolist()
+    return _table(block)[:, at : at + size].copy().view(np.uint32)
+
+
+def _table(block: Block) -> Bytes:
+    return np.frombuffer(block.records, np.uint8).reshape(block.items, -1)
 
 
 def runs_of(block: Block) -> Ints:
@@ -164,16 +188,20 @@ def _check_runs(schema: Schema, block: Block) -> None:
         )
 
 
-def decode(schema: Schema, block: Block, columns: Sequence[Bytes], rows: Ints) -> None:
-    """Writes item i of the block to row rows[i] of each field's column of bytes."""
+def byte_columns(schema: Schema, items: int) -> list[Any]:
+    """What `decode` needs for so many items."""
+    return [
+        ValueColumn(field, items) if field.variable else np.empty((items, size), np.uint8)
+        for field, size in zip(schema.fields, schema.field_bytes, strict=True)
+    ]
+
+
+def decode(schema: Schema, block: Block, columns: Sequence[Any], rows: Ints) -> None:
+    """Writes item i of the block to row rows[i] of each field's column of bytes, or ValueColumn."""
     layout = _checked_layout(schema, block)
+    fixed = [(at, columns[f]) for f, at in layout.offsets.items() if f not in schema.variable]
     try:
-        kernels.active.spread(
-            block.records,
-            layout.record_bytes,
-            [(offset, columns[field]) for field, offset in layout.offsets.items()],
-            rows,
-        )
+        kernels.active.spread(block.records, layout.record_bytes, fixed, rows)
         if layout.pooled:
             pooled = [columns[field] for field in layout.pooled]
             kernels.active.decode_frames(
@@ -181,16 +209,34 @@ def decode(schema: Schema, block: Block, columns: Sequence[Bytes], rows: Ints) -
             )
     except ValueError as error:
         raise InvalidInput(f"a block is malformed: {error}") from None
+    for field in layout.variable:
+        columns[field].put(rows, [block.pool], _references(layout, block, field))
+
+
+def select(layout: Layout, block: Block, rows: Ints) -> Block:
+    """These rising rows of a checked block, which share their frames as they did. No runs."""
+    if len(rows) == block.items:
+        return block._replace(runs=b"")
+    records, pool = _table(block)[rows], np.empty(len(block.pool), np.uint8)
+    if layout.references:
+        # Gathered as one record that has all of their references, each frame is copied once.
+        references = records[:, -REFERENCE_BYTES * layout.references :]
+        size, moved = references.size, np.empty(references.shape, np.uint8)
+        place = np.array([[0, 0, size, len(pool)]], np.int64)
+        source = [references.tobytes() + block.pool]
+        count = size // REFERENCE_BYTES
+        pool = pool[: kernels.active.gather(source, place, size, count, moved.reshape(-1), pool)[1]]
+        references[:] = moved
+    return Block(len(rows), records.reshape(-1).data, pool.data, block.splits)
 
 
 def field_of(schema: Schema, block: Block, field: int) -> Array:
-    """One field of a checked block's items."""
+    """One fixed field of a checked block's items."""
     if field in layout_of(schema, block.splits).pooled:
         block = to_plain(schema, [block], block.items)
     start = layout_of(schema, block.splits).offsets[field]
-    records = np.frombuffer(block.records, np.uint8).reshape(block.items, -1)
-    column = records[:, start : start + schema.field_bytes[field]].copy()
-    return typed_rows(column, *schema.fields[field][1:])
+    column = _table(block)[:, start : start + schema.field_bytes[field]].copy()
+    return typed_rows(column, schema.fields[field].dtype, schema.fields[field].shape)
 
 
 class Placer:
@@ -220,8 +266,12 @@ class Placer:
 
 def to_plain(schema: Schema, blocks: Iterable[Block], items: int) -> Block:
     """The `items` items of these blocks, as one plain block."""
-    columns = [np.empty((items, size), np.uint8) for size in schema.field_bytes]
-    placer = Placer(items)
+    columns, placer = byte_columns(schema, items), Placer(items)
     for block in blocks:
+        if schema.variable:  # whose values are read at the end, when its memory may be in use again
+            block = block._replace(pool=bytes(block.pool))
         decode(schema, block, columns, placer.place(block))
-    return Block(items, np.concatenate(columns, axis=1).tobytes())
+    references, pool = values.frames_of([columns[field].cells() for field in schema.variable], 0)
+    fixed = [column for field, column in enumerate(columns) if field not in schema.variable]
+    records = np.concatenate([*fixed, *(own.view(np.uint8) for own in references)], axis=1)
+    return Block(items, records.tobytes(), b"".join(pool))

@@ -24,6 +24,8 @@ _MIN_UNSHARED_BYTES = 512
 _BLOCK_BYTES = 2 << 20
 _MAX_BLOCK_BYTES = 32 << 20
 _ENOUGH_ITEMS = 128
+# The most that the distinct values of variable fields take in a block, beside its first item's.
+_VALUE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +90,8 @@ class Encoder:
     ) -> Iterator[Block]:
         """Blocks of similar size, in order, out of one column for each field of the schema.
 
-        Sent in turn to this many `shards`, they give each the same number of items, to within one.
+        Sent in turn to this many `shards`, they give each the same number of items, to within one,
+        unless they have to be cut for their values. The column of a variable field is its cells.
         """
         sources = {column.source for column in columns if isinstance(column, Pick)}
         size = sum(len(source.rows) * source.array_bytes for source in sources)
@@ -102,9 +105,23 @@ class Encoder:
         smallest, larger = divmod(items, count)
         for number in range(count):
             start, size = number * smallest + min(number, larger), smallest + (number < larger)
-            block = self._block([rows_of(c, slice(start, start + size)) for c in columns], size)
-            self._compression = max(size * item_bytes / block.size_bytes, 1.0)
-            yield block
+            for rows in self._cut_by_values(columns, start, start + size):
+                block = self._block([rows_of(c, rows) for c in columns], rows.stop - rows.start)
+                self._compression = max(block.items * item_bytes / block.size_bytes, 1.0)
+                yield block
+
+    def _cut_by_values(self, columns: Sequence[Column], start: int, stop: int) -> Iterator[slice]:
+        own = (arrays_of(columns[field])[start:stop] for field in self.schema.variable)
+        cells = [each.reshape(stop - start, -1) for each in own]
+        if cells and sum(map(len, set().union(*(each.flat for each in cells)))) > _VALUE_BYTES:
+            seen, size = set[bytes](), 0
+            for row, values in enumerate(np.concatenate(cells, axis=1).tolist(), start):
+                size += sum(map(len, set(values) - seen)) if seen else 0
+                if size > _VALUE_BYTES:
+                    yield slice(start, row)
+                    start, seen, size = row, set(), 0
+                seen.update(values)
+        yield slice(start, stop)
 
     def _block(self, columns: list[Column], items: int) -> Block:
         for group in self._groups:
@@ -114,13 +131,17 @@ class Encoder:
             if isinstance(column, Pick) and column.source.array_bytes >= _MIN_SHARED_BYTES:
                 pooled.setdefault(column.source, {})[field] = column.which.reshape(items, -1)
         arrays = sum(index.shape[1] for picks in pooled.values() for index in picks.values())
-        max_parts = limits.FRAMES_PER_ITEM // max(arrays, 1)
+        max_parts = (limits.FRAMES_PER_ITEM - layout_of(self.schema, ()).values) // max(arrays, 1)
         pool, references = Pool(), dict[Split, Array]()
         for source, picks in pooled.items() if max_parts else ():
             references |= self._pool(pool, source, picks, max_parts)
 
         splits = tuple(sorted(references))
         layout = layout_of(self.schema, splits)
+        if layout.variable:
+            found = pool.add_values([arrays_of(columns[field]) for field in layout.variable])
+            for field, own in zip(layout.variable, found, strict=True):
+                columns[field] = own
         pieces = [np.ascontiguousarray(arrays_of(columns[field])) for field in layout.offsets]
         pieces += [references[split] for split in splits]
         return Block(items, kernels.active.interleave(pieces, items), pool.tobytes(), splits)
@@ -153,7 +174,9 @@ class Encoder:
 def _field_groups(schema: Schema) -> list[list[int]]:
     """The fields worth pooling, each with its "next_" twin if it has one."""
     groups: dict[object, list[int]] = {}
-    for index, (path, dtype, shape) in enumerate(schema.fields):
+    for index, (path, dtype, shape, variable) in enumerate(schema.fields):
+        if variable:
+            continue
         stem = tuple(step.removeprefix("next_") if isinstance(step, str) else step for step in path)
         groups.setdefault((stem, dtype, shape), []).append(index)
     return [

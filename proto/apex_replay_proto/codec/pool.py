@@ -4,12 +4,13 @@ A chain is a key frame (raw, LZ4 or packed), then frames that hold only the word
 """
 
 import math
+from collections.abc import Sequence
 
 import lz4.block
 import numpy as np
 
-from apex_replay_proto.arrays import Bytes, Ints
-from apex_replay_proto.codec import kernels
+from apex_replay_proto.arrays import Array, Bytes, Ints
+from apex_replay_proto.codec import kernels, values
 from apex_replay_proto.codec.kernels.twin import HEADER, KIND_SHIFT, LZ4, PACKED, RAW
 from apex_replay_proto.codec.stacks import first_equal
 
@@ -56,6 +57,13 @@ class Pool:
         else:
             references = self._add_raw(data, distinct, size)
         return references if are_all_new else references.take((np.cumsum(is_new) - 1).take(first))
+
+    def add_values(self, columns: Sequence[Array]) -> list[Array]:
+        """Takes the cells of variable fields, and returns their references."""
+        references, pieces = values.frames_of(columns, self._size)
+        self._pieces += pieces
+        self._size += sum(map(len, pieces))
+        return references
 
     def tobytes(self) -> bytes:
         return b"".join(self._pieces)

@@ -3,10 +3,11 @@
 import secrets
 from collections.abc import Iterable
 
+from apex_replay_proto import names
 from apex_replay_proto.disk import files
 from apex_replay_proto.disk.folder import Folder
 from apex_replay_proto.disk.log import Log, Segment
-from apex_replay_proto.disk.records import schema_of
+from apex_replay_proto.disk.records import features_of
 from apex_replay_proto.net import framing
 from apex_replay_proto.v1.storage_pb2 import Head, Record
 
@@ -28,10 +29,11 @@ def write_table(folder: Folder, records: Iterable[bytes]) -> set[str]:
     for body in records:
         blocks, record = framing.read(body, Record)
         kind = record.WhichOneof("kind")
+        features.update(features_of(record))
         if kind == "head":
             head = record.head
+            features.update([names.DELETIONS] * bool(head.deleted))
         elif kind == "items":
-            features.update(schema_of(record.items).features)
             record.ClearField("blocks")
             log.append(record, blocks)
         else:

@@ -14,7 +14,7 @@ from apex_replay_proto.disk.folder import Folder
 from apex_replay_proto.net import framing
 from apex_replay_proto.v1.storage_pb2 import Head, Record
 
-HEAD, PARAMS, LOG, STATE = "head", "params", "log", "state"
+HEAD, PARAMS, LOG, STATE, BASE = "head", "params", "log", "state", "base"
 RESERVE = "reserve"
 UNFINISHED = ".new"
 # One sector, so that a disk replaces it whole or not at all.

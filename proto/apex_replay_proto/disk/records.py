@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from apex_replay_proto import keys, limits
+from apex_replay_proto import keys, limits, names
 from apex_replay_proto.arrays import Floats, Ints, from_bytes
 from apex_replay_proto.codec import blocks
 from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.codec.nest import STRING, params_nest
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.net import framing
@@ -60,6 +61,41 @@ def keys_of(data: bytes, count: int | None = None) -> Ints:
     return from_bytes("keys", data, np.int64, count)
 
 
+def item_keys(items: Items, count: int) -> Ints:
+    if listed := items.keys:
+        return keys_of(listed, count)
+    return items.first_key + keys.STEP * np.arange(count)
+
+
+def key_after(items: Items, count: int) -> int:
+    """The next key after those of a record's `count` items."""
+    listed = items.keys
+    return keys.STEP + (
+        int(keys_of(listed)[-1]) if listed else items.first_key + keys.STEP * (count - 1)
+    )
+
+
+def features_of(record: Record) -> list[str]:
+    """What a manifest must list before a folder may hold this record."""
+    match record.WhichOneof("kind"):
+        case "items":
+            return schema_of(record.items).stored_features + [names.DELETIONS] * bool(
+                record.items.keys
+            )
+        case "lent":
+            return schema_of(record.lent).stored_features
+        case "deleted":
+            return [names.DELETIONS]
+        case "params":
+            return features_of_params(record.params.nest)
+    return []
+
+
+def features_of_params(nest: pb.Node) -> list[str]:
+    parts = params_nest(nest).containers() if nest.children else ()
+    return [names.TEXT_PARAMS] * any(part.kind == STRING for part in parts)
+
+
 def priorities_of(data: bytes, count: int) -> Floats:
     return from_bytes("priorities", data, np.float64, count)
 
@@ -75,6 +111,13 @@ def _check(parsed: Parsed, shard: range) -> None:
             _check_keys(np.array([items.first_key]), shard)
             _require(0 <= items.cleared_key <= items.first_key, "it comes before its clear")
             _require(items.inserted < _MAX_NUMBER, "its counter is out of range")
+            if items.keys:
+                _check_keys(listed := keys_of(items.keys, parsed.items), shard)
+                are_rising = listed[0] == items.first_key and (np.diff(listed) > 0).all()
+                _require(are_rising, "its keys do not rise from its first")
+        case "deleted":
+            _check_keys(keys_of(record.deleted.keys), shard)
+            _require(record.deleted.deleted < _MAX_NUMBER, "its counter is out of range")
         case "lent":
             lent = record.lent
             _check_blocks(parsed, lent)
@@ -97,7 +140,7 @@ def _check_head(head: Head, shard: range) -> None:
     segments, records = [p.segment for p in places], [p.record for p in places]
     _require(
         0 <= head.cleared_key <= head.first_key <= head.next_key
-        and max(*counters, *records) < _MAX_NUMBER
+        and max(*counters, head.deleted, *records) < _MAX_NUMBER
         and max(*segments, head.state_number) < 10**17
         and np.isfinite([head.total_sample_age_s, head.lead_offset]).all()
         and (segments, records) == (sorted(segments), sorted(records)),

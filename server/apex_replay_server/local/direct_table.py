@@ -40,9 +40,11 @@ class DirectTable:
         if window or not replace or not table.selector.tree.mass:
             wanted = Wanted((size,), not stratified, not replace, window=window)
             self._service.check_draw(wanted)
-        if len(table.index.live) < self._min_size or (not may_trim and table.is_trim_due(1)):
+        if len(table.index) < self._min_size or (not may_trim and table.counters.is_trim_due(1)):
             return None
-        if self._has_ratio and not pace.batches_allowed(table.settings, table.lead(), size):
+        if self._has_ratio and not pace.batches_allowed(
+            table.settings, table.counters.lead(table.span.stop), size
+        ):
             return None
         drawn: DirectDraw | None
         selector = table.selector_for(window) if window else table.selector
@@ -52,7 +54,7 @@ class DirectTable:
             return None
         self._service.note_drawn()
         if self._has_ratio:
-            table.charge(0, None)
+            table.counters.charge(0, None)
         table.count_batches(1)
         return drawn
 
@@ -64,6 +66,8 @@ class DirectTable:
         slots, priorities = np.empty(count, np.int64), np.empty(count)
         live = table.index.live_for_kernels()
         if not kernels.active.read_updates(keys, td_errors, live, self._rule, slots, priorities):
+            return False
+        if table.index.holes and table.index.are_holes(slots).any():
             return False
         table.selector.set_priorities(slots, priorities)
         return True
@@ -84,7 +88,7 @@ class DirectTable:
             time.time() * 1e6,
             (keys, values, places, layouts),
         )
-        table.count_drawn(size, age_us)
+        table.counters.count_drawn(size, age_us)
         assert table.schema is not None
         if window:
             cuts = table.windows_of(table.index.numbers_of(keys), window)

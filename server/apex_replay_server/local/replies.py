@@ -59,7 +59,10 @@ class FoundItems(Generic[Result]):
     def blocks(self) -> Iterator[Block]:
         parts, self._parts, done = self._parts, [], 0
         for part in parts:
-            yield from blocks_of(part.groups(done), Scratch())
+            for group in part.groups(done):
+                for block in blocks_of([group], Scratch()):
+                    # A reader takes a variable field's values only after the last block.
+                    yield block._replace(pool=bytes(block.pool)) if group.layout.variable else block
             done += len(part.keys)
 
     def close(self) -> None:

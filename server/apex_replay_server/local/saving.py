@@ -3,7 +3,7 @@
 import logging
 import time
 
-from apex_replay_server.storage.journal import Journal
+from apex_replay_server.storage.journal import Journal, Phase
 from apex_replay_server.storage.steps import run_now
 
 log = logging.getLogger("apex_replay_server")
@@ -24,20 +24,20 @@ class Saver:
         if (started := time.monotonic()) < self._due_at:
             return
         with_params = started >= self._params_due_at
-        self.save(with_params)
+        self.save(with_params, with_base=True)
         now = time.monotonic()
         self._due_at = now + min(max(_EVERY_S, (now - started) / _TIME_FRACTION), _LONGEST_REST_S)
         if with_params:
             self._params_due_at = now + _PARAMS_EVERY_S
 
-    def save(self, with_params: bool = True) -> bool:
+    def save(self, with_params: bool = True, with_base: bool = False) -> bool:
         """Returns whether it worked. A problem is logged when it is new."""
         journal, known, self._problem = self._journal, self._problem, ""
-        parts = [[journal.save_params()]] if with_params else []
-        for part in (*parts, [phase.steps for phase in journal.save()]):
+        params = [Phase(journal.save_params(), is_exclusive=False)] if with_params else []
+        for phases in (params, journal.write_base() if with_base else [], journal.save()):
             try:
-                for steps in part:
-                    run_now(steps)
+                for phase in phases:
+                    run_now(phase.steps)
             except OSError as error:
                 self._problem = str(error.strerror)
         if self._problem and self._problem != known:

@@ -18,8 +18,9 @@ from apex_replay_server.local.replies import Answers, Done, FoundItems, Inserts
 from apex_replay_server.local.saving import Saver
 from apex_replay_server.local.shard_lock import ShardLock
 from apex_replay_server.memory.items import Found
+from apex_replay_server.shard import deletion
 from apex_replay_server.shard.opening import open_shard
-from apex_replay_server.shard.requests import Insert, params_nest
+from apex_replay_server.shard.requests import Insert, published_nest
 from apex_replay_server.shard.service import NotFound
 from apex_replay_server.shard.table_service import TableService
 from apex_replay_server.storage.steps import MustRestart, run_now
@@ -161,6 +162,25 @@ class LocalTransport:
     def trim(self, request: pb.TrimRequest, timeout_s: float) -> Done[pb.TrimResponse]:
         return Done(self._call(request.table, lambda service: run_now(service.trim())))
 
+    def delete(self, request: deletion.Request, timeout_s: float) -> Done[pb.DeleteResponse]:
+        """It takes the lock for each slice, so that other threads and Ctrl-C need not wait long."""
+        slices = self._call(request.table, lambda service: deletion.slices(service.table, request))
+        response = pb.DeleteResponse()
+
+        def go_on(service: TableService) -> bool:
+            if (keys := next(slices, None)) is not None:
+                response.deleted += run_now(service.delete(keys))
+                self._announce()
+            elif service.table.is_compaction_due():
+                service.table.compact()
+            else:
+                response.stats.CopyFrom(service.stats())
+            return not response.HasField("stats")
+
+        while self._call(request.table, go_on):
+            pass
+        return Done(response)
+
     def clear(self, request: pb.ClearRequest, timeout_s: float) -> Done[pb.ClearResponse]:
         try:
             return Done(self._call(request.table, lambda service: run_now(service.clear())))
@@ -171,7 +191,7 @@ class LocalTransport:
         self, requests: Iterator[pb.PublishParamsRequest], timeout_s: float
     ) -> Done[pb.PublishParamsResponse]:
         first = next(requests)
-        nest, chunks = params_nest(first)[0], [first.chunk, *(each.chunk for each in requests)]
+        nest, chunks = published_nest(first)[0], [first.chunk, *(each.chunk for each in requests)]
         version = self._call(
             first.table, lambda service: service.params.publish(nest, chunks, first.above_version)
         )

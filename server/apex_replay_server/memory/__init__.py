@@ -6,6 +6,9 @@ A `Table` joins three parts, each of which also works alone:
     store.py      the blocks' bytes
     selectors.py  which items a draw takes: proportional, uniform, rank or fifo
 
+Deleted items leave holes in those, which compaction.py closes. saving.py takes a table's contents
+out for a disk, and puts them back.
+
 If the items are steps, three more come in:
 
     episodes.py   which step follows which

@@ -1,7 +1,8 @@
 """Which step of a table follows which. See Block.runs in replay.proto.
 
 Steps arrive in runs, whose numbers are consecutive. So only the runs are listed, and each is linked
-to the one before it and the one after it in its episode.
+to the one before it and the one after it in its episode. The holes that deleted steps leave are
+runs too, with no links.
 """
 
 from collections import OrderedDict
@@ -16,7 +17,9 @@ from apex_replay_proto.windows import Hindsight
 from apex_replay_server.memory import kernels
 from apex_replay_server.memory.kernels.twin import AHEAD, BACK, Runs
 
-_ENDED = -1  # as a link ahead
+_ENDED, _HOLE = -1, -2  # as links ahead
+# A run's labels are its NAME, its POSITION, and the number that its first step had on arrival.
+_ARRIVAL, _LABEL_COLUMNS = 2, 3
 _MIN_ROWS = 256
 
 
@@ -25,12 +28,12 @@ class Episodes:
 
     def __init__(self) -> None:
         self.count = 0  # of the episodes that have a live step
-        # The runs are the rows _head <= row < _tail, and row 0 is run number _base.
+        # The runs are the rows _head <= row < _tail.
         self._firsts: Ints = np.zeros(1, np.int64)
         self._links: Array = np.zeros((0, 2), np.int32)
-        self._labels: Ints = np.zeros((0, 2), np.int64)  # NAME and POSITION
-        self._head = self._tail = self._base = self._oldest = 0
-        # By the name and position of the run that would continue it, a run's number; oldest first.
+        self._labels: Ints = np.zeros((0, _LABEL_COLUMNS), np.int64)
+        self._head = self._tail = self._oldest = 0
+        # By the name and position of the step that would follow it, a step's number on arrival.
         self._open: OrderedDict[tuple[int, int], int] = OrderedDict()
 
     def add(self, first_number: int, runs: Ints) -> None:
@@ -41,18 +44,60 @@ class Episodes:
         self._firsts[start] = first_number
         self._firsts[start + 1 : stop + 1] = first_number + runs[:, COUNT].cumsum()
         self._links[start:stop, AHEAD] = runs[:, ENDS] * _ENDED
-        self._labels[start:stop] = runs[:, :COUNT]
+        self._labels[start:stop, :COUNT] = runs[:, :COUNT]
+        self._labels[start:stop, _ARRIVAL] = self._firsts[start:stop]
         self._tail, self.count = stop, self.count + len(runs)
         partial = np.flatnonzero((runs[:, POSITION] > 0) | (runs[:, ENDS] == 0))
         if len(partial):
-            self._link((self._base + start + partial).tolist(), runs[partial].tolist())
+            self._link(start + partial, runs[partial].tolist())
 
     def forget_before(self, number: int) -> None:
         """The steps below this number are gone."""
         self._oldest = number
         gone = int(self._firsts[self._head + 1 : self._tail + 1].searchsorted(number, "right"))
-        self.count -= int(np.count_nonzero(self._links[self._head :][:gone, AHEAD] <= 0))
+        self.count -= _count_lasts(self._links[self._head :][:gone])
         self._head += gone
+
+    def delete(self, numbers: Ints) -> tuple[Ints, Ints]:
+        """Takes rising numbers. Returns the steps that now end episodes, and those that start."""
+        before, _, after = self.follow(numbers, -1, 3).T
+        firsts, links, labels = self._trimmed_rows()
+        edges = np.setxor1d(numbers, numbers + 1, assume_unique=True)  # of stretches of them
+        at = firsts.searchsorted(edges)
+        is_new = firsts[at] != edges
+        cuts = np.insert(firsts, at[is_new], edges[is_new])
+        whole = np.insert(np.arange(len(firsts)), at[is_new], at[is_new] - 1)[:-1]
+        labels = labels[whole]
+        labels[:, POSITION:] += (cuts[:-1] - firsts[whole])[:, None]
+        first_pieces = np.flatnonzero(np.diff(whole, prepend=-1, append=len(links)))
+        last_pieces = first_pieces[1:] - 1
+        ends = np.where(links[whole, AHEAD] == _HOLE, _HOLE, 0)
+        ends[last_pieces] = np.minimum(links[:, AHEAD], 0)
+        ends[edges.searchsorted(cuts[:-1], "right") % 2 == 1] = _HOLE
+        earlier, later = _linked(links)
+        self._replace_rows(cuts, ends, labels, last_pieces[earlier], first_pieces[later])
+        gone = np.append(numbers, -1)
+        return before[~np.isin(before, gone)], after[~np.isin(after, gone)]
+
+    def move(self, numbers: range) -> None:
+        """The live steps among these numbers, which are whole runs, now come after the holes."""
+        firsts, links, labels = self._trimmed_rows()
+        low, high = firsts.searchsorted([numbers.start, numbers.stop]).tolist()
+        is_hole = links[low:high, AHEAD] == _HOLE
+        if not is_hole.any():
+            return
+        # The first hole stands for them all, in front of the live runs.
+        live, counts = low + np.flatnonzero(~is_hole), np.diff(firsts)
+        rows = np.concatenate(
+            [np.arange(low), [low + is_hole.argmax()], live, np.arange(high, len(links))]
+        )
+        moved = numbers.stop - counts[live][::-1].cumsum()[::-1]
+        firsts = np.concatenate([firsts[: low + 1], moved, firsts[high:]])
+        kept, row_of = labels[rows], np.empty(len(links), np.int64)
+        kept[low], row_of[rows] = labels[low], np.arange(len(rows))  # so that arrivals still rise
+        earlier, later = _linked(links)
+        ends = np.minimum(links[rows, AHEAD], 0)
+        self._replace_rows(firsts, ends, kept, row_of[earlier], row_of[later])
 
     def follow(self, numbers: Ints, offset: int, length: int) -> Ints:
         """For each live step, the `length` steps from so many after it; -1 where there is none."""
@@ -77,25 +122,22 @@ class Episodes:
         """For each live step, the name of its episode and its position there."""
         firsts = self._runs()[0]
         rows = firsts.searchsorted(numbers, "right") - 1
-        labels: Ints = self._labels[self._head + rows]
+        labels: Ints = self._labels[self._head + rows, :COUNT]
         labels[:, POSITION] += numbers - firsts[rows]
         return labels
 
-    def runs_now(self) -> Callable[[int, int], Ints]:
-        """A function that gives a live block's runs, from its first number and its count.
-
-        It goes on working after the block is dropped.
-        """
+    def runs_now(self) -> Callable[[Ints], Ints]:
+        """A function that gives Block.runs for rising numbers that are live at this call."""
         (firsts, links, _), labels = self._runs(), self._labels[self._head : self._tail]
 
-        def runs_of(first_number: int, items: int) -> Ints:
-            start, stop = firsts.searchsorted([first_number, first_number + items]).tolist()
-            runs = np.zeros((1 + stop - start, RUN_COLUMNS), np.int64)
-            runs[0, COUNT], runs[0, ENDS] = firsts[start] - first_number, 1  # the forgotten ones
-            runs[1:, [NAME, POSITION]] = labels[start:stop]
-            runs[1:, COUNT] = np.diff(firsts[start : stop + 1])
-            runs[1:, ENDS] = links[start:stop, AHEAD] == _ENDED
-            return runs if runs[0, COUNT] else runs[1:]
+        def runs_of(numbers: Ints) -> Ints:
+            rows = firsts.searchsorted(numbers, "right") - 1
+            rows, starts, counts = np.unique(rows, return_index=True, return_counts=True)
+            runs = np.empty((len(rows), RUN_COLUMNS), np.int64)
+            runs[:, NAME] = labels[rows, NAME]
+            runs[:, POSITION] = labels[rows, POSITION] + numbers[starts] - firsts[rows]
+            runs[:, COUNT], runs[:, ENDS] = counts, links[rows, AHEAD] == _ENDED
+            return runs
 
         return runs_of
 
@@ -103,26 +145,65 @@ class Episodes:
         head, tail = self._head, self._tail
         return self._firsts[head : tail + 1], self._links[head:tail], self._oldest
 
-    def _link(self, run_numbers: list[int], runs: list[list[int]]) -> None:
-        is_open, oldest_run, pairs = self._open, self._base + self._head, []
-        for run, (name, position, count, ends) in zip(run_numbers, runs, strict=True):
-            if (before := is_open.pop((name, position), -1)) >= oldest_run:
-                pairs.append((before, run))
+    def _link(self, rows: Ints, runs: list[list[int]]) -> None:
+        is_open, pairs = self._open, []
+        for row, stop, run in zip(
+            rows.tolist(), self._firsts[rows + 1].tolist(), runs, strict=True
+        ):
+            name, position, count, ends = run
+            if (before := is_open.pop((name, position), None)) is not None:
+                pairs.append((before, row))
             if not ends:
-                is_open[name, position + count] = run
+                is_open[name, position + count] = stop - 1
                 if len(is_open) > limits.OPEN_EPISODES:
                     is_open.popitem(last=False)
         if pairs:
-            earlier, later = np.array(pairs).T - self._base
+            steps, later = np.array(pairs).T
+            arrivals = self._labels[self._head : self._tail, _ARRIVAL]
+            earlier = self._head + np.maximum(arrivals.searchsorted(steps, "right") - 1, 0)
+            counts = self._firsts[earlier + 1] - self._firsts[earlier]
+            is_live = self._labels[earlier, _ARRIVAL] + counts - 1 == steps
+            is_live &= self._links[earlier, AHEAD] != _HOLE
+            earlier, later = earlier[is_live], later[is_live]
             self._links[earlier, AHEAD] = self._links[later, BACK] = later - earlier
-            self.count -= len(pairs)
+            self.count -= len(later)
+
+    def _trimmed_rows(self) -> tuple[Ints, Array, Ints]:
+        """The firsts, links and labels, with the oldest run starting where the span does."""
+        (firsts, links, oldest), labels = self._runs(), self._labels[self._head : self._tail].copy()
+        labels[0, POSITION:] += max(oldest - firsts[0], 0)
+        return np.maximum(firsts, oldest), links, labels
+
+    def _replace_rows(
+        self, firsts: Ints, ends: Array, labels: Ints, earlier: Ints, later: Ints
+    ) -> None:
+        """`ends` are the links ahead but for those from each of `earlier` to that of `later`."""
+        links = np.zeros((len(ends), 2), np.int32)
+        links[:, AHEAD] = ends
+        are_live = (ends[earlier] != _HOLE) & (ends[later] != _HOLE)
+        earlier, later = earlier[are_live], later[are_live]
+        links[earlier, AHEAD] = links[later, BACK] = later - earlier
+        self._firsts, self._links, self._labels = firsts, links, labels
+        self._head, self._tail, self.count = 0, len(links), _count_lasts(links)
 
     def _make_room(self, runs: int) -> None:
         """In new arrays, since `runs_now` may still read the old ones."""
         (firsts, links, _), labels = self._runs(), self._labels[self._head : self._tail]
         size = max((len(links) + runs) * 5 // 4, _MIN_ROWS)
-        self._firsts = np.zeros(size + 1, np.int64)
-        self._links, self._labels = np.zeros((size, 2), np.int32), np.zeros((size, 2), np.int64)
+        self._firsts, self._links = np.zeros(size + 1, np.int64), np.zeros((size, 2), np.int32)
+        self._labels = np.zeros((size, _LABEL_COLUMNS), np.int64)
         self._firsts[: len(firsts)] = firsts
         self._links[: len(links)], self._labels[: len(links)] = links, labels
-        self._head, self._tail, self._base = 0, len(links), self._base + self._head
+        self._head, self._tail = 0, len(links)
+
+
+def _count_lasts(links: Array) -> int:
+    """The runs that are the last of their episode."""
+    ahead = links[:, AHEAD]
+    return int(np.count_nonzero((ahead <= 0) & (ahead != _HOLE)))
+
+
+def _linked(links: Array) -> tuple[Ints, Ints]:
+    """The rows that another follows, and those others."""
+    (earlier,) = (links[:, AHEAD] > 0).nonzero()
+    return earlier, earlier + links[earlier, AHEAD]

@@ -47,6 +47,7 @@ class Stored(NamedTuple):
     first_key: int
     first_number: int
     born_s: float
+    keys: Ints | None = None  # if they do not rise evenly from the first
 
 
 class Wanted(NamedTuple):

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto.arrays import from_bytes
+from apex_replay_proto.arrays import Ints, from_bytes
+from apex_replay_proto.keys import STEP
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Loans
 from apex_replay_server.memory.items import Found
@@ -73,6 +74,14 @@ class Leases:
         self.version += bool(parts)
         return parts
 
+    def delete_returned(self, item_keys: Ints) -> int:
+        """Returns how many of these were among the returned items."""
+        before = self.returned_count
+        kept = (part.rows(np.flatnonzero(~np.isin(part.keys, item_keys))) for part in self.returned)
+        self.returned = [part for part in kept if len(part.keys)]
+        self.version += before > self.returned_count
+        return before - self.returned_count
+
     def grant(self, reader_id: int, parts: list[Found]) -> None:
         """Adds to the lease of a reader that has just been settled."""
         self._leases[reader_id].parts += parts
@@ -116,8 +125,9 @@ class Leases:
             spans = from_bytes("spans", data, np.int64).reshape(-1, 2)
             starts = items.keys.searchsorted(spans[:, 0])
             stops = items.keys.searchsorted(spans[:, 1], "right")
-            bounds = zip(starts, stops, strict=True)
-            return [_copied(items.rows(slice(a, b))) for a, b in bounds if a < b]
+            rows = np.concatenate([starts[:0], *map(np.arange, starts, stops)])
+            rising = np.split(rows, np.flatnonzero(np.diff(rows) < 0) + 1)
+            return [_copied(items.rows(own)) for own in rising if len(own)]
 
         self.returned = parts(record.returned_spans)
         for lease in record.loans:
@@ -137,7 +147,12 @@ def _size(parts: list[Found]) -> int:
 
 
 def _spans(parts: list[Found]) -> bytes:
-    return np.array([(part.keys[0], part.keys[-1]) for part in parts], np.int64).tobytes()
+    """A span has no gap in its keys, or a restore would fill that with deleted items."""
+    spans = []
+    for part in parts:
+        (gaps,) = (np.diff(part.keys) != STEP).nonzero()
+        spans.append(part.keys[np.stack([np.append(0, gaps + 1), np.append(gaps, -1)], axis=1)])
+    return b"".join(span.tobytes() for span in spans)
 
 
 def _split(parts: list[Found], count: int) -> tuple[list[Found], list[Found]]:

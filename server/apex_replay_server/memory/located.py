@@ -1,19 +1,30 @@
 """Items whose bytes have been found, and how to gather them into new blocks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from mmap import mmap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from apex_replay_proto import limits
 from apex_replay_proto.arrays import Array, Bytes, Ints
 from apex_replay_proto.codec import kernels
-from apex_replay_proto.codec.blocks import Block, Layout, Splits, layout_of
+from apex_replay_proto.codec.blocks import (
+    REFERENCE_BYTES,
+    Block,
+    Layout,
+    Splits,
+    field_of,
+    layout_of,
+    to_plain,
+)
+from apex_replay_proto.codec.kernels.twin import SEGMENT_SHIFT
 from apex_replay_proto.codec.schema import Schema
-from apex_replay_server.memory.kernels.twin import PLACE_COLUMNS, RECORD
+from apex_replay_proto.codec.values import sizes_at
+from apex_replay_server.memory.kernels.twin import PLACE_COLUMNS, POOL, RECORD, SEGMENT
 
 NO_POSITIONS = np.zeros(0, np.uint32)
+NO_SHAPES = np.zeros((0, 4), np.int64)
 
 
 class Scratch:
@@ -70,6 +81,38 @@ class Located(NamedTuple):
             tuple(segments), self.layouts, places, self.layout_numbers.copy(), self.born_us.copy()
         )
 
+    def column(self, schema: Schema, field: int) -> Array:
+        """One fixed field of these items."""
+        described = schema.fields[field]
+        column = np.empty((len(self.places), *described.shape), described.dtype)
+        for group in self.groups():
+            if field in group.layout.pooled:
+                plain = to_plain(
+                    schema,
+                    blocks_of([group._replace(positions=NO_POSITIONS)], Scratch()),
+                    group.items,
+                )
+                column[group.rows] = field_of(schema, plain, field)
+            else:
+                column[group.rows] = (
+                    group.read(field).view(column.dtype).reshape(-1, *described.shape)
+                )
+        return column
+
+    def fitting(self, schema: Schema, size_bytes: int, fields: Collection[int] = ()) -> int:
+        """How many of the first items decode to at most so much: in these fields, or else all."""
+        fixed = sum(schema.field_bytes[field] for field in fields) if fields else schema.item_bytes
+        sizes = fixed + self.value_bytes(schema, fields)
+        return int(sizes.cumsum().searchsorted(min(size_bytes, 2**62), "right"))
+
+    def value_bytes(self, schema: Schema, fields: Collection[int] = ()) -> Ints:
+        """For each item, the size of its variable fields' values: of these fields, or else all."""
+        sizes = np.zeros(len(self.places), np.int64)
+        for group in self.groups() if schema.variable else ():
+            for field in schema.variable.keys() & (fields or schema.variable):
+                sizes[group.rows] += sizes_at(self.segments, group.value_places(field)).sum(axis=1)
+        return sizes
+
     def groups(self, first_position: int = 0) -> list["Group"]:
         return groups_of(
             self.segments, self.layouts, self.places, self.layout_numbers, first_position
@@ -92,14 +135,43 @@ class Group(NamedTuple):
     def items(self) -> int:
         return len(self.places)
 
+    @property
+    def rows(self) -> slice | Array:
+        return self.positions if len(self.positions) else slice(None)
+
+    def read(self, field: int) -> Bytes:
+        """What the records hold of a field that has no split."""
+        layout, within = self.layout, self.layout.fields[field : field + 1]
+        found = np.empty((self.items, within.item(1)), np.uint8)
+        kernels.active.decode_stored(
+            self.segments,
+            self.places,
+            layout.record_bytes,
+            within,
+            NO_SHAPES,
+            [found],
+            NO_POSITIONS,
+        )
+        return found
+
+    def value_places(self, field: int) -> Ints:
+        """Where each item's values of a variable field lie."""
+        found: Ints = self.read(field).view(np.uint32) + pools_of(self.places)
+        return found
+
     def after(self, items: int) -> "Group":
         return self._replace(places=self.places[items:], positions=self.positions[items:])
 
-    def decode(self, columns: Sequence[Array]) -> None:
-        """Writes the items to their rows of each field's column, straight from their segments."""
-        segments, layout, places, positions = self
+    def decode(self, columns: Sequence[Any]) -> None:
+        """Writes the items to their rows of each field's array or ValueColumn."""
+        (segments, layout, places, positions), fields = self, self.layout.fields
+        if layout.variable:
+            for field in layout.variable:
+                columns[field].put(self.rows, segments, self.value_places(field))
+            fixed = [field for field in range(len(columns)) if field not in layout.variable]
+            fields, columns = fields[fixed], [columns[field] for field in fixed]
         kernels.active.decode_stored(
-            segments, places, layout.record_bytes, layout.fields, layout.shapes, columns, positions
+            segments, places, layout.record_bytes, fields, layout.shapes, columns, positions
         )
 
     def gathered(self, records: Bytes, pool: Bytes) -> Block:
@@ -120,7 +192,7 @@ class Windows(NamedTuple):
     segments: tuple[mmap | bytes, ...]
     schema: Schema
     splits: Splits
-    values: list[Array]  # a column for each field that is not pooled
+    columns: list[Array]  # a column for each fixed field that is not pooled
     frames: Ints  # as `gather_frames` takes them
     positions: Array
 
@@ -133,27 +205,34 @@ class Windows(NamedTuple):
         return len(self.frames)
 
     def after(self, items: int) -> "Windows":
-        values, positions = [column[items:] for column in self.values], self.positions[items:]
-        return self._replace(values=values, frames=self.frames[items:], positions=positions)
+        columns, positions = [column[items:] for column in self.columns], self.positions[items:]
+        return self._replace(columns=columns, frames=self.frames[items:], positions=positions)
 
-    def decode(self, columns: Sequence[Array]) -> None:
+    def decode(self, columns: Sequence[Any]) -> None:
         layout, has_positions = self.layout, len(self.positions) > 0
         rows = self.positions.astype(np.int64) if has_positions else np.arange(self.items)
-        for field, values in zip(layout.offsets, self.values, strict=True):
-            columns[field][rows if has_positions else slice(None)] = values
+        for field, own in zip(layout.offsets, self.columns, strict=False):
+            columns[field][rows if has_positions else slice(None)] = own
+        frames = self.frames
+        for field in layout.variable:
+            places, frames = np.hsplit(frames, [self.schema.field_bytes[field] // REFERENCE_BYTES])
+            columns[field].put(rows, self.segments, places)
         if self.splits:
-            pooled = [columns[field] for field in layout.pooled]
-            kernels.active.decode_places(self.segments, self.frames, layout.shapes, pooled, rows)
+            pooled, frames = (
+                [columns[field] for field in layout.pooled],
+                np.ascontiguousarray(frames),
+            )
+            kernels.active.decode_places(self.segments, frames, layout.shapes, pooled, rows)
 
     def gathered(self, records: Bytes, pool: Bytes) -> Block:
         size, used = self.layout.record_bytes, 0
         if not (items := min(self.items, len(records) // size)):
             return Block(0, b"")
-        columns = [column[:items] for column in self.values]
+        columns = [column[:items] for column in self.columns]
         columns.append(np.empty((items, self.frames.shape[1]), np.uint32))
         records = records[: items * size]
         records.data[:] = kernels.active.interleave(columns, items)
-        if self.splits:
+        if self.layout.references:
             items, used = kernels.active.gather_frames(
                 self.segments, self.frames[:items], size, records, pool
             )
@@ -199,6 +278,12 @@ def groups_of(
         positions = (first_position + rows).astype(np.uint32)
         groups.append(Group(segments, layouts[number], places[rows], positions))
     return groups
+
+
+def pools_of(places: Ints) -> Ints:
+    """A column of what to add to these items' references, to get the places of their frames."""
+    pools: Ints = (places[:, SEGMENT] << SEGMENT_SHIFT | places[:, POOL])[:, None]
+    return pools
 
 
 def places_in(block: Block, segment: int) -> Ints:

@@ -1,9 +1,9 @@
 """Converts between items' keys and their numbers.
 
-Numbers have no gaps. Keys jump ahead at every restart, past any that a lost insert was given.
+Numbers have no gaps. Keys jump ahead at every restart, past any that a lost insert was given; and
+wherever a compaction has closed the holes that deleted items left.
 """
 
-import bisect
 import copy
 
 import numpy as np
@@ -11,40 +11,71 @@ import numpy as np
 from apex_replay_proto.arrays import Ints
 from apex_replay_proto.keys import STEP
 
+NUMBER, KEY = range(2)
+
 
 class Numbering:
-    """Owns the list of jumps in the keys. It has no lock."""
+    """Owns the jumps: a row for the start of each stretch in which keys rise evenly. No lock."""
 
     def __init__(self, number: int, key: int) -> None:
-        self._set([number], [key])
+        self._set(np.array([[number, key]], np.int64))
 
     def copy(self) -> "Numbering":
+        """It stays right for the items that have a number now."""
         return copy.copy(self)
 
     def jump(self, number: int, key: int) -> None:
         """Gives `key` to `number`, which no item has yet, and the following keys to later ones."""
         if key != self.key(number):
-            kept = bisect.bisect_left(self._numbers, number)
-            self._set([*self._numbers[:kept], number], [*self._keys[:kept], key])
+            self._extend(np.array([[number, key]], np.int64))
+
+    def jump_to_each(self, number: int, keys: Ints) -> None:
+        """As `jump`, with a key for each of the next items."""
+        self._extend(_jumps_of(number, keys))
+
+    def move(self, numbers: range, keys: Ints) -> None:
+        """Gives these keys to the last of these numbers. The others then stand for no item."""
+        low, high = self.jumps[:, NUMBER].searchsorted([numbers.start, numbers.stop + 1]).tolist()
+        moved = _jumps_of(numbers.stop - len(keys), np.append(keys, self.key(numbers.stop)))
+        self._set(np.concatenate([self.jumps[:low], moved, self.jumps[high:]]))
 
     def forget_before(self, number: int) -> None:
-        if stretch := self._stretch(number):
-            self._set(self._numbers[stretch:], self._keys[stretch:])
+        if stretch := self._stretch(NUMBER, number):
+            self._set(self._room[stretch:], len(self.jumps) - stretch)
 
     def key(self, number: int) -> int:
-        stretch = self._stretch(number)
-        return self._keys[stretch] + STEP * (number - self._numbers[stretch])
+        first, key = self._last
+        if number < first:
+            first, key = self.jumps[self._stretch(NUMBER, number)].tolist()
+        return key + STEP * (number - first)
+
+    def keys(self, numbers: Ints) -> Ints:
+        firsts, keys = self.jumps[self.jumps[1:, NUMBER].searchsorted(numbers, "right")].T
+        found: Ints = keys + STEP * (numbers - firsts)
+        return found
 
     def first_from(self, key: int) -> int:
         """The lowest number whose key is at least this."""
-        stretch = max(bisect.bisect_right(self._keys, key) - 1, 0)
-        number = self._numbers[stretch] - (self._keys[stretch] - key) // STEP
-        return min([number, *self._numbers[stretch + 1 :][:1]])
+        (first, own), *later = self.jumps[self._stretch(KEY, key) :][:2].tolist()
+        return int(min([first - (own - key) // STEP, *(jump[NUMBER] for jump in later)]))
 
-    def _set(self, numbers: list[int], keys: list[int]) -> None:
-        """Where each stretch without a jump starts. These are replaced, never changed."""
-        self._numbers, self._keys = numbers, keys
-        self.jumps: Ints = np.array(list(zip(numbers, keys, strict=True)), np.int64)
+    def _extend(self, new: Ints) -> None:
+        room, kept = self._room, int(self.jumps[:, NUMBER].searchsorted(new[0, NUMBER]))
+        if kept + len(new) > len(room):
+            room = np.resize(room[:kept], (2 * (kept + len(new)), 2))
+        room[kept : kept + len(new)] = new
+        self._set(room, kept + len(new))
 
-    def _stretch(self, number: int) -> int:
-        return max(bisect.bisect_right(self._numbers, number) - 1, 0)
+    def _set(self, room: Ints, count: int | None = None) -> None:
+        self._room, self.jumps = room, room[:count]
+        self._last: list[int] = self.jumps[-1].tolist()
+
+    def _stretch(self, column: int, value: int) -> int:
+        if value >= self._last[column]:
+            return len(self.jumps) - 1
+        return int(self.jumps[1:, column].searchsorted(value, "right"))
+
+
+def _jumps_of(first_number: int, keys: Ints) -> Ints:
+    (starts,) = (np.diff(keys, prepend=keys[0]) != STEP).nonzero()
+    return np.stack([first_number + starts, keys[starts]], axis=1)

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from apex_replay_proto import limits, names
+from apex_replay_proto import keys, limits, names
 from apex_replay_proto.arrays import Bools, Floats, Ints
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -55,13 +55,13 @@ class Selector:
         self.reset()
 
     @classmethod
-    def slots_needed(cls, capacity: int, hard_capacity: int) -> int:
+    def most_items(cls, capacity: int, hard_capacity: int) -> int:
         return hard_capacity
 
     @property
     def size(self) -> int:
         """The items that it draws among."""
-        return self.subset.size if self.subset else len(self._index.live)
+        return self.subset.size if self.subset else len(self._index)
 
     def for_subset(self) -> Self:
         """A new one with an empty subset, which has yet to be given the live items' priorities."""
@@ -96,6 +96,22 @@ class Selector:
             slots = self._index.slots_of(np.arange(numbers.start, numbers.stop))
             self.tree.set(slots, np.zeros(len(slots)), np.zeros(len(slots)))
 
+    def delete(self, slots: Ints) -> None:
+        if self.subset:
+            self.subset.set(slots, False)
+        self.tree.set(slots, np.zeros(len(slots)), np.zeros(len(slots)))
+
+    def move(self, slots: Ints, new_slots: Ints) -> None:
+        """These items now have other slots, which may overlap the old ones."""
+        masses, priorities = self.tree.masses(slots), self.tree.priorities(slots)
+        members = new_slots[self.subset.has(slots)] if self.subset else new_slots
+        self.delete(slots)
+        self.tree.set(new_slots, masses, priorities)
+        if self.subset:
+            self.subset.set(members, True)
+        elif self._bias:  # the flags are shared with the selectors of subsets
+            self._is_terminal.values[new_slots] = self._is_terminal.values[slots]
+
     def check(self, wanted: Wanted) -> None:
         """Refuses draws that it could never make."""
         settings = self._settings
@@ -111,7 +127,7 @@ class Selector:
         With several shards, clients see to min_size and say when to draw without any mass.
         """
         index, mass = self._index, self.tree.mass
-        if is_only_shard and len(index.live) < self._min_size and not wanted.ignores_min_size:
+        if is_only_shard and len(index) < self._min_size and not wanted.ignores_min_size:
             return None
         needed = max(wanted.counts) if wanted.distinct else 1
         if self.size < needed or not (mass or wanted.allow_massless or is_only_shard):
@@ -119,10 +135,13 @@ class Selector:
         if mass and not wanted.distinct:
             return self.tree.find(self._points(wanted, mass))
         positions = self._uniform(wanted)
-        if self.subset is None:
-            return index.slots_of(index.live.start + positions)
-        # Distinct draws need masses of 1.
-        return self.tree.find(np.add(positions, 0.5)) if mass else self.subset.slots()[positions]
+        if self.subset is None and not index.holes:
+            return index.slots_of(index.span.start + positions)
+        if mass:  # distinct draws need masses of 1
+            return self.tree.find(np.add(positions, 0.5))
+        if self.subset:
+            return self.subset.slots()[positions]
+        return index.slots_of(index.live_among(index.span)[positions])
 
     def has_room(self, size_bytes: int, max_bytes: int) -> bool:
         """Whether a table of this size may take another insert now."""
@@ -143,7 +162,7 @@ class Selector:
 
     def release_memory(self) -> None:
         """Returns to the system the pages in which no slot is live."""
-        used = self._index.slot_runs(self._index.live)
+        used = self._index.slot_runs(self._index.span)
         self.tree.release_memory(used)
         if self.subset:
             self.subset.release_memory()
@@ -216,8 +235,16 @@ class Rank(Selector):
         self._refresh: Iterator[int] | None = None
         self._work_due = 0
 
+    def delete(self, slots: Ints) -> None:
+        super().delete(slots)
+        self._ranked_items = None
+
+    def move(self, slots: Ints, new_slots: Ints) -> None:
+        super().move(slots, new_slots)
+        self._refresh = None  # it goes by the old numbers
+
     def maintain(self, batches: int, inserted: int) -> None:
-        is_current = self._ranked_items == self._index.live
+        is_current = self._ranked_items == self._index.span
         if is_current and self._refresh is None:
             return
         if len(self._index) <= self._ALWAYS_EXACT_ITEMS:
@@ -245,20 +272,22 @@ class Rank(Selector):
     def _rank_all(self) -> Iterator[int]:
         """Yields the work of each slice."""
         index, tree = self._index, self.tree
-        self._ranked_items = live = index.live
+        self._ranked_items = span = index.span
 
         def negated(rows: Ints) -> Floats:
             # An item that was removed meanwhile reads as the oldest one, and is left out below.
-            slots = index.slots_of(np.maximum(live.stop - 1 - rows, index.live.start))
+            slots = index.slots_of(np.maximum(span.stop - 1 - rows, index.span.start))
             values = -tree.priorities(slots)
-            return np.where(self.subset.has(slots), values, np.inf) if self.subset else values
+            if self.subset:
+                return np.where(self.subset.has(slots), values, np.inf)
+            return np.where(index.are_holes(slots), np.inf, values) if index.holes else values
 
-        ranked, done = np.empty(len(live)), 0
-        for work, rows, values in ranking.in_slices(len(live), negated):
+        ranked, done = np.empty(len(span)), 0
+        for work, rows, values in ranking.in_slices(len(span), negated):
             ranked[done : done + len(rows)] = values
-            numbers, ranks = live.stop - 1 - rows, done + 1.0 + np.arange(len(rows))
-            unchanged = (numbers >= index.live.start) & (negated(rows) == values)
-            unchanged &= values < np.inf  # those outside a subset come last, and get no mass
+            numbers, ranks = span.stop - 1 - rows, done + 1.0 + np.arange(len(rows))
+            unchanged = (numbers >= index.span.start) & (negated(rows) == values)
+            unchanged &= values < np.inf  # holes and those outside a subset come last, with no mass
             slots = index.slots_of(numbers[unchanged])
             self._set(slots, tree.priorities(slots), ranks[unchanged] ** -self._settings.alpha)
             done += len(rows)
@@ -278,7 +307,7 @@ class Fifo(Uniform):
     consumes = True
 
     @classmethod
-    def slots_needed(cls, capacity: int, hard_capacity: int) -> int:
+    def most_items(cls, capacity: int, hard_capacity: int) -> int:
         return capacity + limits.REQUEST_ITEMS
 
     def reset(self) -> None:
@@ -300,8 +329,8 @@ class Fifo(Uniform):
         self._needed = max(count, self._settings.min_size)
         if returned + len(self._index) < self._needed:
             return None
-        first = self._index.live.start
-        return self._index.slots_of(np.arange(first, first + count - returned))
+        index = self._index
+        return index.slots_of(index.live_among(index.oldest(max(count - returned, 0))))
 
     def has_room(self, size_bytes: int, max_bytes: int) -> bool:
         size = len(self._index)
@@ -314,14 +343,17 @@ class Fifo(Uniform):
         return size_bytes + self.leases.copied_bytes() <= max_bytes
 
     def is_visible(self, key: int) -> bool:
-        return key < self._index.numbering.key(self._index.live.start + self._settings.capacity)
+        return key < self._index.numbering.key(self._index.start_of_newest(self._hidden()))
 
     def adjust_stats(self, stats: pb.Stats) -> None:
-        hidden = max(len(self._index) - self._settings.capacity, 0)
+        hidden = self._hidden()
         stats.size += self.leases.returned_count - hidden
         stats.inserted -= hidden
-        stats.next_key = self._index.numbering.key(stats.inserted)
+        stats.next_key -= keys.STEP * hidden
         stats.mass, stats.min_mass, stats.trimmed = stats.size, min(stats.size, 1), 0
+
+    def _hidden(self) -> int:
+        return max(len(self._index) - self._settings.capacity, 0)
 
 
 SELECTORS: dict[str, type[Selector]] = {

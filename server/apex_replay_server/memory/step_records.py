@@ -1,7 +1,7 @@
 """The records of the steps that some windows are made from, read into columns.
 
-A pooled field is not decoded. Its column says where each frame lies, so a window takes and moves
-its rows just as it does those of any other.
+A pooled or variable field is not decoded. Its column says where each frame lies, so a window takes
+and moves its rows just as it does those of any other.
 """
 
 import functools
@@ -14,13 +14,20 @@ from apex_replay_proto.arrays import Array, Ints
 from apex_replay_proto.codec import blocks, kernels
 from apex_replay_proto.codec.blocks import REFERENCE_BYTES, Layout
 from apex_replay_proto.codec.kernels.twin import SEGMENT_SHIFT
+from apex_replay_proto.codec.nest import Path
 from apex_replay_proto.codec.pool import Pool
-from apex_replay_proto.codec.schema import Path, Schema
-from apex_replay_server.memory.kernels.twin import POOL, SEGMENT
-from apex_replay_server.memory.located import NO_POSITIONS, Located, Scratch, places_in
+from apex_replay_proto.codec.schema import Schema
+from apex_replay_proto.codec.values import EMPTY_FRAME
+from apex_replay_server.memory.located import (
+    NO_POSITIONS,
+    NO_SHAPES,
+    Located,
+    Scratch,
+    places_in,
+    pools_of,
+)
 
 Columns = dict[Path, Array]
-_NO_SHAPES = np.zeros((0, 4), np.int64)
 
 
 class StepRecords(NamedTuple):
@@ -29,7 +36,7 @@ class StepRecords(NamedTuple):
     schema: Schema
     layout: Layout
     places: Ints  # as in a Located
-    segments: tuple[mmap | bytes, ...]  # the store's, then a frame of zeros for each split
+    segments: tuple[mmap | bytes, ...]  # the store's, then an empty value, and zeros for each split
 
     @classmethod
     def as_stored(cls, schema: Schema, layout: Layout, steps: Located) -> "StepRecords":
@@ -40,7 +47,12 @@ class StepRecords(NamedTuple):
         """For steps of any layouts."""
         plain = blocks.to_plain(schema, steps.blocks(Scratch()), len(steps.places))
         layout = blocks.layout_of(schema, ())
-        return cls(schema, layout, places_in(plain, 0), (bytes(plain.records),))
+        return cls(
+            schema,
+            layout,
+            places_in(plain, 0),
+            (b"".join([plain.records, plain.pool]), EMPTY_FRAME),
+        )
 
     def columns(self, fields: tuple[int, ...], rows: Ints | None = None) -> Columns:
         """New arrays, with a row for each step or for each of these."""
@@ -50,10 +62,10 @@ class StepRecords(NamedTuple):
         arrays = [np.empty((count, *shape), dtype) for shape, dtype in kinds]
         if count and arrays:
             kernels.active.decode_stored(
-                segments, places, layout.record_bytes, within, _NO_SHAPES, arrays, NO_POSITIONS
+                segments, places, layout.record_bytes, within, NO_SHAPES, arrays, NO_POSITIONS
             )
         if pooled:
-            pools = (places[:, SEGMENT] << SEGMENT_SHIFT | places[:, POOL])[:, None]
+            pools = pools_of(places)
             for index in pooled:
                 arrays[index] = arrays[index] + pools
         return dict(zip(paths, arrays, strict=True))
@@ -61,9 +73,10 @@ class StepRecords(NamedTuple):
     def zero(self, field: int) -> int:
         """What stands for zeros in that field's column."""
         pooled = self.layout.pooled
-        if field not in pooled:
+        if field not in pooled and field not in self.schema.variable:
             return 0
-        return (len(self.segments) - len(pooled) + pooled.index(field)) << SEGMENT_SHIFT
+        at = pooled.index(field) if field in pooled else -1
+        return (len(self.segments) - len(pooled) + at) << SEGMENT_SHIFT
 
 
 class _Reading(NamedTuple):
@@ -77,7 +90,9 @@ class _Reading(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _reading(schema: Schema, layout: Layout, fields: tuple[int, ...]) -> _Reading:
-    within, kinds = layout.fields.copy(), [(shape, dtype) for _, dtype, shape in schema.fields]
+    within, kinds = layout.fields.copy(), [(field.shape, field.dtype) for field in schema.fields]
+    for field in layout.variable:
+        kinds[field] = (schema.field_bytes[field] // REFERENCE_BYTES,), np.dtype(np.uint32)
     offset = layout.references_at
     for field, rows, _, parts in layout.splits:
         within[field] = offset, REFERENCE_BYTES * rows * parts
@@ -87,7 +102,7 @@ def _reading(schema: Schema, layout: Layout, fields: tuple[int, ...]) -> _Readin
         [schema.fields[field].path for field in fields],
         within[list(fields)],
         [kinds[field] for field in fields],
-        [index for index, field in enumerate(fields) if field in layout.pooled],
+        [index for index, field in enumerate(fields) if field in layout.pooled + layout.variable],
     )
 
 
@@ -96,4 +111,4 @@ def _zero_frames(layout: Layout) -> tuple[bytes, ...]:
     pools = [Pool() for _ in layout.splits]
     for pool, (_, outer, _, inner) in zip(pools, layout.shapes.tolist(), strict=True):
         pool.add(np.zeros(outer * inner, np.uint8), np.zeros(1, np.int64), outer * inner, 0)
-    return tuple(pool.tobytes() for pool in pools)
+    return (EMPTY_FRAME, *(pool.tobytes() for pool in pools))

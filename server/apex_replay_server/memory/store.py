@@ -1,13 +1,15 @@
 """A table's block store: keeps blocks in order of arrival, and finds an item's bytes in its block.
 
 Blocks are copied into large segments of memory, and a segment is freed when its last block is
-dropped, or kept for new blocks. A segment never changes while anything else refers to it, so items
-that have been located stay readable after they are dropped.
+dropped or written anew, or it is kept for new blocks. A segment never changes while anything else
+refers to it, so items that have been located stay readable after they are dropped.
 """
 
 import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from mmap import mmap
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +24,7 @@ from apex_replay_server.memory.kernels.twin import (
     POOL,
     POOL_BYTES,
     RECORD,
+    RECORD_BYTES,
     SEGMENT,
 )
 from apex_replay_server.memory.located import Located
@@ -36,6 +39,16 @@ _BLOCKS_PER_SEGMENT = 32
 # whole.
 _SEGMENTS_IN_MAX_BYTES = 8
 _BLOCK_NUMBERS = 2**32
+_NO_SEGMENT = -1  # in the row of a block that has been given a higher number
+
+
+class Kept(NamedTuple):
+    """A block as the store has it."""
+
+    block: Block
+    layout: Layout
+    first_number: int
+    born_us: int
 
 
 class BlockStore:
@@ -48,10 +61,11 @@ class BlockStore:
         """`max_bytes` is about the most that it will be given. It only sets the segments' size."""
         self.size_bytes = 0
         self.layouts: tuple[Layout, ...] = ()
-        self.first_segment = 0  # the number of segments[0], and so how many have been freed
-        self.segments: tuple[mmap, ...] = ()
+        self.first_segment = 0  # the number of segments[0]
+        self.segments: tuple[mmap | bytes, ...] = ()  # one that has been freed is empty
+        self._blocks_in = Counter[int]()  # by segment
         self._segment_used = 0
-        self._spares: list[mmap] = []
+        self._spares: list[mmap | bytes] = []
         self._max_segment_bytes = min(max_bytes // _SEGMENTS_IN_MAX_BYTES, _MAX_SEGMENT_BYTES)
         # The blocks are the rows _head <= row < _tail; row 0 is block number _row_base.
         self._rows = np.zeros((256, BLOCK_COLUMNS), np.int64)
@@ -59,7 +73,6 @@ class BlockStore:
 
     def append(self, block: Block, layout: Layout, first_number: int, now_s: float) -> int:
         """Takes a checked block, whose first item has this number. Returns the block's number."""
-        start = self._write(block)
         if all(known.splits != layout.splits for known in self.layouts):
             self.layouts += (layout,)
         if self._tail == len(self._rows):
@@ -67,19 +80,35 @@ class BlockStore:
             self._rows = np.zeros((max(2 * len(kept), 256), BLOCK_COLUMNS), np.int64)
             self._rows[: len(kept)] = kept
             self._head, self._tail, self._row_base = 0, len(kept), self._row_base + self._head
-        self._rows[self._tail] = (
-            self.first_segment + len(self.segments) - 1,
-            start,
-            start + len(block.records),
-            len(block.pool),
-            first_number,
-            layout.record_bytes,
-            [known.splits for known in self.layouts].index(layout.splits),
-            int(now_s * 1e6),
-        )
-        self.size_bytes += block.size_bytes
+        self._put(self._tail, Kept(block, layout, first_number, int(now_s * 1e6)))
         self._tail += 1
         return (self._row_base + self._tail - 1) % _BLOCK_NUMBERS
+
+    @property
+    def next_block(self) -> int:
+        """Unlike the numbers that the index keeps, this does not wrap."""
+        return self._row_base + self._tail
+
+    def newest_before(self, stop: int) -> Iterator[Kept]:
+        """The blocks before this one, newest first. The store must not change meanwhile."""
+        for row in reversed(range(self._head, stop - self._row_base)):
+            if (segment := self._rows.item(row, SEGMENT)) != _NO_SEGMENT:
+                data = self.segments[segment - self.first_segment]
+                yield _kept(self._rows[row], data, self.layouts)
+
+    def replace(self, old: range, stop: int, new: Sequence[Kept]) -> Array:
+        """Drops some blocks, and writes others under the last numbers below `stop`. Returns those.
+
+        All numbers from old.stop to `stop` must be unused.
+        """
+        rows = slice(old.start - self._row_base, old.stop - self._row_base)
+        dropped = self._rows[rows].copy()
+        self._rows[rows] = 0
+        self._rows[rows, SEGMENT] = _NO_SEGMENT
+        for number, kept in enumerate(new, stop - len(new)):
+            self._put(number - self._row_base, kept)
+        self._release(dropped, will_refill=False)
+        return np.arange(stop - len(new), stop).astype(np.uint32)
 
     def drop_before(self, block: int | None, will_refill: bool = False) -> None:
         """Drops the blocks that are older than this one, or all of them if it is None.
@@ -88,25 +117,27 @@ class BlockStore:
         in page faults than writing to it does.
         """
         head = self._tail if block is None else (block - self._row_base) % _BLOCK_NUMBERS
-        if head == self._head:
-            return
-        self.size_bytes -= _size_bytes(self._rows[self._head : head])
-        self._head = head
-        if head < self._tail:
-            freed = int(self._rows[head, SEGMENT]) - self.first_segment
-        else:
-            freed = len(self.segments) - 1  # the last one still has room for new blocks
-        self._spares = (list(self.segments[:freed]) or self._spares) if will_refill else []
-        self.segments, self.first_segment = self.segments[freed:], self.first_segment + freed
+        if head != self._head:
+            dropped, self._head = self._rows[self._head : head], head
+            self._release(dropped, will_refill)
 
-    def first_within(self, size_bytes: int, live: range, extra_item_bytes: int) -> int:
+    def first_within(self, size_bytes: int, span: range, extra_item_bytes: int) -> int:
         """The item from which the newest blocks fit this size. The last block always fits."""
-        row, first, size = self._head, live.start, self.size_bytes
-        while size + (live.stop - first) * extra_item_bytes > size_bytes and row + 1 < self._tail:
-            size -= _size_bytes(self._rows[row : row + 1])
-            row += 1
-            first = int(self._rows[row, FIRST])
+        first, size, oldest = span.start, self.size_bytes, self._head
+        for row in range(self._head + 1, self._tail):
+            if size + (span.stop - first) * extra_item_bytes <= size_bytes:
+                break
+            if self._rows[row, SEGMENT] != _NO_SEGMENT:
+                size -= _size_bytes(self._rows[oldest : oldest + 1])
+                first, oldest = int(self._rows[row, FIRST]), row
         return first
+
+    def mean_item_bytes(self, blocks: Array) -> Array:
+        """In each of these blocks."""
+        rows = self._rows[blocks - np.uint32(self._row_base % _BLOCK_NUMBERS)]
+        records = rows[:, POOL] - rows[:, RECORD]
+        means: Array = (records + rows[:, POOL_BYTES]) * (rows[:, RECORD_BYTES] / records)
+        return means
 
     def for_kernels(self) -> tuple[Ints, int, int]:
         return self._rows, self._row_base % _BLOCK_NUMBERS, self.first_segment
@@ -119,39 +150,58 @@ class BlockStore:
         kernels.active.locate(*self.for_kernels(), blocks, numbers, places, layouts, born_us)
         return Located(self.segments, self.layouts, places, layouts, born_us, self.first_segment)
 
-    def blocks_now(self) -> Iterator[tuple[int, Block, float]]:
-        """The blocks that it has at this call, each with its first number and time of insertion."""
+    def blocks_now(self) -> Iterator[Kept]:
+        """The blocks that it has at this call, oldest first."""
         rows, layouts = self._rows[self._head : self._tail], self.layouts
+        rows, left = rows[rows[:, SEGMENT] != _NO_SEGMENT], self._blocks_in.copy()
         segments = dict(enumerate(self.segments, self.first_segment))
 
-        def read() -> Iterator[tuple[int, Block, float]]:
+        def read() -> Iterator[Kept]:
             for row in rows:
-                segment, records, pool, pool_bytes, first, size, layout, born_us = row.tolist()
-                segments.pop(segment - 1, None)  # so that it can be freed, if it was dropped
-                data = memoryview(segments[segment])
-                block = Block(
-                    (pool - records) // size,
-                    data[records:pool],
-                    data[pool : pool + pool_bytes],
-                    layouts[layout].splits,
+                left[segment := row.item(SEGMENT)] -= 1
+                # With its last block it is let go of, so that it can be freed if it was dropped.
+                yield _kept(
+                    row, segments[segment] if left[segment] else segments.pop(segment), layouts
                 )
-                yield first, block, born_us / 1e6
 
         return read()
 
-    def _write(self, block: Block) -> int:
-        """Returns the block's offset in the last segment."""
+    def _put(self, row: int, kept: Kept) -> None:
+        block, layout, first_number, born_us = kept
         size = block.size_bytes
         if not self.segments or self._segment_used + size > len(self.segments[-1]):
             self.segments += (self._new_segment(size),)
             self._segment_used = 0
         start, segment = self._segment_used, self.segments[-1]
-        self._segment_used += size
+        assert isinstance(segment, mmap)
         block_kernels.active.store_bytes(segment, start, block.records)
         block_kernels.active.store_bytes(segment, start + len(block.records), block.pool)
-        return start
+        number = self.first_segment + len(self.segments) - 1
+        self._rows[row] = (
+            *(number, start, start + len(block.records), len(block.pool)),
+            *(first_number, layout.record_bytes),
+            *([known.splits for known in self.layouts].index(layout.splits), born_us),
+        )
+        self._segment_used += size
+        self._blocks_in[number] += 1
+        self.size_bytes += size
 
-    def _new_segment(self, block_bytes: int) -> mmap:
+    def _release(self, rows: Ints, will_refill: bool) -> None:
+        """Frees the segments that these blocks leave empty. The last still has room for more."""
+        self.size_bytes -= _size_bytes(rows)
+        self._blocks_in.subtract(rows[rows[:, SEGMENT] != _NO_SEGMENT, SEGMENT].tolist())
+        last, freed = self.first_segment + len(self.segments) - 1, []
+        if empty := [n for n, count in self._blocks_in.items() if not count and n != last]:
+            segments = list(self.segments)
+            for number in empty:
+                del self._blocks_in[number]
+                freed.append(segments[number - self.first_segment])
+                segments[number - self.first_segment] = b""
+            first = min(self._blocks_in)
+            self.segments, self.first_segment = tuple(segments[first - self.first_segment :]), first
+        self._spares = (freed or self._spares) if will_refill else []
+
+    def _new_segment(self, block_bytes: int) -> mmap | bytes:
         wanted = min(_BLOCKS_PER_SEGMENT * block_bytes, self._max_segment_bytes)
         wanted = max(wanted, _MIN_SEGMENT_BYTES, block_bytes)
         while self._spares:
@@ -162,6 +212,13 @@ class BlockStore:
         if not self.segments and block_bytes <= _FIRST_SEGMENT_BYTES:
             return pages.allocate(min(wanted, _FIRST_SEGMENT_BYTES), huge_pages=False)
         return pages.allocate(wanted, huge_pages=True)
+
+
+def _kept(row: Ints, segment: mmap | bytes, layouts: Sequence[Layout]) -> Kept:
+    _, records, pool, pool_bytes, first, size, layout, born_us = row.tolist()
+    data, splits = memoryview(segment), layouts[layout].splits
+    block = Block((pool - records) // size, data[records:pool], data[pool:][:pool_bytes], splits)
+    return Kept(block, layouts[layout], first, born_us)
 
 
 def _size_bytes(rows: Ints) -> int:

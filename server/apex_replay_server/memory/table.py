@@ -1,15 +1,15 @@
 """One table on one shard: an index, a block store and a selector, under the rules of capacity.
 
-Every method checks its whole input before it changes anything. Whatever makes an item leave (a
-trim, max_bytes, a clear or a queue's draw), it leaves through `Table.remove`.
+Every method checks its whole input before it changes anything. The oldest items leave through
+`Table.remove`, whether for a trim, max_bytes, a clear or a queue's draw. Others leave through
+`Table.delete`, as holes that `remove` takes once they are at the start of the span.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from apex_replay_proto import keys, limits, pace, windows
+from apex_replay_proto import keys, limits, windows
 from apex_replay_proto import priorities as priority_rule
 from apex_replay_proto.arrays import Bools, Floats, Ints
 from apex_replay_proto.codec import blocks
@@ -17,11 +17,12 @@ from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.memory import kernels
+from apex_replay_server.memory.compaction import Compaction
+from apex_replay_server.memory.counters import Counters
 from apex_replay_server.memory.episodes import Episodes
 from apex_replay_server.memory.index import Index
-from apex_replay_server.memory.items import Found, Incoming, Stored, Wanted
+from apex_replay_server.memory.items import Found, Incoming, Wanted
 from apex_replay_server.memory.located import Located, Windows
 from apex_replay_server.memory.selectors import SELECTORS, Selector
 from apex_replay_server.memory.store import BlockStore
@@ -29,7 +30,10 @@ from apex_replay_server.memory.whole import WholeWindows
 from apex_replay_server.memory.windows import cut
 
 # What an item takes beside its block: its leaves, its part of the tree above, and its block number.
-_INDEX_BYTES = 24
+INDEX_BYTES = 24
+# A compaction is due once holes are this fraction of the live items, in number or in bytes. There
+# are slots for twice as many, so that inserts need not wait for it.
+_MOST_HOLES = 0.25
 _MAX_LAYOUTS = 1024
 # Unused pages go back to the system each time that this many items have come or gone.
 _RELEASE_EVERY_ITEMS = 1 << 16
@@ -63,27 +67,28 @@ class Table:
         self.settings, self.shard, self.max_bytes = settings, shard, max_bytes
         self.capacity = shard.portion(settings.capacity)
         kind = SELECTORS[settings.sampler]
-        slot_count = kind.slots_needed(self.capacity, shard.portion(settings.hard_capacity))
+        self._most_items = kind.most_items(self.capacity, shard.portion(settings.hard_capacity))
+        slot_count = self._most_items + int(2 * _MOST_HOLES * self._most_items)
         self.index = Index(slot_count, keys.make(first_serial, shard.index))
         self.selector = kind(settings, self.index, rng)
-        self.extra_item_bytes = _INDEX_BYTES + kind.extra_item_bytes
+        self.extra_item_bytes = INDEX_BYTES + kind.extra_item_bytes
         self.clip = settings.priority_clip if settings.HasField("priority_clip") else np.inf
         self._own_shard = range(shard.index, shard.index + 1)
-        self._trim_every, self._epsilon = settings.trim_every, settings.epsilon
+        self._epsilon = settings.epsilon
         self._reset()
 
     def _reset(self) -> None:
         self.schema: Schema | None = None
-        self.refusals = self.dropped_for_bytes = 0
+        self.counters = Counters(self.settings, self.shard.portion(self.settings.min_size))
         self.store, self.episodes = BlockStore(self.max_bytes), Episodes()
         self.whole = WholeWindows(self.index, self.episodes, self.selector)
-        self._sampled = self._stale_updates = self._batches = self._turnover = 0
-        self._total_sample_age_s = self.lead_offset = 0.0
-        self._min_size_portion: int | None = None
+        self.dropped_for_bytes = self._turnover = 0
+        self._hole_bytes = 0.0  # an estimate
+        self._compaction: Compaction | None = None
 
     @property
-    def live(self) -> range:
-        return self.index.live
+    def span(self) -> range:
+        return self.index.span
 
     @property
     def first_key(self) -> int:
@@ -102,24 +107,25 @@ class Table:
         return self.schema.key_order if self.schema else []
 
     def stats(self) -> pb.Stats:
-        tree, live = self.selector.tree, self.index.live
+        tree, index, counters = self.selector.tree, self.index, self.counters
         stats = pb.Stats(
             shard_index=self.shard.index,
-            size=len(live),
+            size=len(index),
             episodes=self.episodes.count,
             mass=tree.mass,
             min_mass=tree.min_mass,
             max_priority=tree.max_priority,
             size_bytes=self.store.size_bytes,
-            inserted=live.stop,
+            inserted=index.span.stop,
             next_key=self.index.next_key,
-            sampled=self._sampled,
-            trimmed=live.start,
-            stale_updates=self._stale_updates,
-            refusals=self.refusals,
-            total_sample_age_s=self._total_sample_age_s,
-            lead_offset=self.lead_offset,
-            min_size_share=self._min_size_portion,
+            sampled=counters.sampled,
+            trimmed=max(index.span.stop - len(index) - counters.deleted, 0),
+            deleted=counters.deleted,
+            stale_updates=counters.stale_updates,
+            refusals=counters.refusals,
+            total_sample_age_s=counters.total_sample_age_s,
+            lead_offset=counters.lead_offset,
+            min_size_share=counters.min_size_share,
             schema_id=self.schema.id if self.schema else 0,
         )
         self.selector.adjust_stats(stats)
@@ -167,8 +173,8 @@ class Table:
         first_key, done = self.index.next_key, 0
         for block in new.blocks:
             rows, done = slice(done, done + block.items), done + block.items
-            self._append(self.schema, block, self.priorities_for(new, rows), now_s)
-            self._keep_within_bytes(self.extra_item_bytes)
+            self.append(self.schema, block, self.priorities_for(new, rows), now_s)
+            self.keep_within_bytes(self.extra_item_bytes)
             self._maintain(0, block.items)
         return first_key
 
@@ -184,7 +190,7 @@ class Table:
 
     def default_priority(self, new: Incoming) -> float:
         """For items that come with none: the highest live priority on any shard."""
-        known = [self.selector.tree.max_priority] if self.index.live else []
+        known = [self.selector.tree.max_priority] if self.index.span else []
         if new.max_priority_elsewhere is not None:
             known.append(abs(new.max_priority_elsewhere))
         return min(max(known, default=1.0), self.clip)
@@ -192,10 +198,10 @@ class Table:
     def update(self, item_keys: Ints, td_errors: Floats) -> Bools:
         """Sets priorities, and says which of the keys were live."""
         priority_rule.check("td_errors", td_errors)
-        slots, live_count = self._look_up(item_keys)
+        slots, live_count = self.look_up(item_keys)
         live = slots >= 0
         if live_count < len(slots):
-            self._stale_updates += len(np.unique(item_keys[~live]))
+            self.counters.stale_updates += len(np.unique(item_keys[~live]))
             slots, td_errors = slots[live], td_errors[live]
         priorities = self._priorities(td_errors, are_final=False)
         for selector in self._selectors():
@@ -226,7 +232,8 @@ class Table:
         """The items, in one or more parts; or None if the table cannot give them just now."""
         selector = self.selector_for(wanted.window)
         if selector.consumes and wanted.reader:
-            self._sampled = max(self._sampled - selector.leases.settle(wanted.reader), 0)
+            returned = selector.leases.settle(wanted.reader)
+            self.counters.sampled = max(self.counters.sampled - returned, 0)
         if not any(wanted.counts):
             return []
         if (slots := selector.select(wanted, self.shard.count == 1)) is None:
@@ -236,7 +243,7 @@ class Table:
         else:
             parts = [self._found(slots, wanted, selector)]
         for part in parts:
-            self.count_drawn(
+            self.counters.count_drawn(
                 len(part.keys), kernels.active.total_age(part.items.born_us, now_s * 1e6)
             )
         return parts
@@ -248,48 +255,20 @@ class Table:
         parts = (self.schema, self.episodes, self._locate, self.selector.rng)
         return cut(window, numbers, *parts, plain)
 
-    def count_drawn(self, items: int, total_age_us: float) -> None:
-        self._sampled += items
-        self._total_sample_age_s += total_age_us / 1e6
-
-    def charge(self, moved: int, warm_up: int | None) -> None:
-        """Notes a draw under a ratio, of which `moved` items are charged to other shards.
-
-        See RATIO in replay.proto.
-        """
-        if ratio := self.settings.samples_per_insert:
-            self.lead_offset += moved
-            if self._min_size_portion is None:
-                self._min_size_portion = portion = self.shard.portion(self.settings.min_size)
-                self.lead_offset += 0 if warm_up is None else ratio * (portion - warm_up)
-
-    def lengthen_warm_up(self, lead_offset: float) -> None:
-        """Once draws have begun, the ratio holds whatever one reader lacks."""
-        if self.settings.samples_per_insert and self._min_size_portion is None:
-            self.lead_offset = min(self.lead_offset, lead_offset)
-
-    def lead(self) -> float:
-        """How many samples the inserts are ahead, if this is the only shard."""
-        return pace.lead(self.settings, self.index.live.stop, self._sampled) + self.lead_offset
-
-    def is_trim_due(self, batches: int) -> bool:
-        """Whether so many more batches would pass a multiple of trim_every."""
-        return 0 < self._trim_every <= self._batches % (self._trim_every or 1) + batches
-
     def count_batches(self, batches: int) -> None:
         """Counts sampled batches, and trims if a multiple of trim_every is passed."""
-        is_due = self.is_trim_due(batches)
-        self._batches += batches
+        is_due = self.counters.is_trim_due(batches)
+        self.counters.batches += batches
         if is_due:
             self.trim()
         self._maintain(batches, 0)
 
     def get(self, item_keys: Ints) -> Found:
-        slots, live_count = self._look_up(item_keys)
+        slots, live_count = self.look_up(item_keys)
         if live_count < len(slots):
             raise InvalidInput(
-                f"the item with key {item_keys[slots.argmin()]} is gone: it was trimmed or "
-                "cleared, or it belongs to another table or to the time before a restart"
+                f"the item with key {item_keys[slots.argmin()]} is gone: it was trimmed, "
+                "deleted or cleared, or it belongs to another table or to the time before a restart"
             )
         return self._found(slots)
 
@@ -299,9 +278,11 @@ class Table:
             if part.keys[-1] >= from_key:
                 start = int(part.keys.searchsorted(from_key))
                 return part.rows(slice(start, start + max_items))
-        live = self.index.live
-        start = min(max(self.index.numbering.first_from(from_key), live.start), live.stop)
-        return self._found(self.index.slots_of(np.arange(start, min(start + max_items, live.stop))))
+        return self._found(self.index.slots_of(self.index.live_from(from_key, max_items)))
+
+    def live_keys(self, item_keys: Ints) -> Ints:
+        """Those of these that are in the index, each once and rising."""
+        return np.unique(item_keys[self.look_up(item_keys)[0] >= 0])
 
     def labels(self, item_keys: Ints) -> Ints:
         """For live steps, the name of each one's episode and its position there."""
@@ -314,126 +295,108 @@ class Table:
     # Removal
 
     def remove(self, numbers: range, will_refill: bool = False) -> None:
-        """Takes the oldest live items out of all the parts."""
+        """Takes the start of the span out of all the parts, with any holes that follow it."""
+        if holes := self.index.holes:
+            numbers = range(numbers.start, self.index.oldest(0, numbers.stop).stop)
         if numbers:
             self.whole.remove(numbers)
             self.selector.remove(numbers)
             self.episodes.forget_before(numbers.stop)
             self.index.remove(numbers)
             self.store.drop_before(self.index.oldest_block, will_refill)
+            self._hole_bytes *= self.index.holes / max(holes, 1)
             self._count_turnover(len(numbers))
 
     def trim(self) -> int:
         """Removes the oldest items down to the capacity, and returns how many."""
-        excess = range(0) if self.selector.consumes else self.index.live[: -self.capacity]
-        self.remove(excess)
+        excess = 0 if self.selector.consumes else max(len(self.index) - self.capacity, 0)
+        self.remove(self.index.oldest(excess))
         self._maintain(0, 0)
-        return len(excess)
+        return excess
+
+    def delete(self, item_keys: Ints) -> int:
+        """Returns how many were live. Follow it with `compact`, for as long as that is due."""
+        index, slots = self.index, self.index.live_slots(self.live_keys(item_keys))[0]
+        if len(slots):
+            assert self.schema is not None
+            numbers, _, in_blocks = index.items_at(slots)
+            value_bytes = self.store.locate(in_blocks, numbers).value_bytes(self.schema)
+            self._hole_bytes += np.maximum(self.store.mean_item_bytes(in_blocks), value_bytes).sum()
+            for selector in self._selectors():
+                selector.delete(slots)
+            if self.schema.has_episodes:
+                self.whole.cut(*self.episodes.delete(numbers))
+            index.delete(slots)
+            self.remove(index.oldest(0))
+            self._maintain(0, len(slots))
+        deleted = len(slots) + self.selector.leases.delete_returned(item_keys)
+        self.counters.deleted += deleted
+        return deleted
+
+    def is_compaction_due(self) -> bool:
+        if self._compaction and not self._compaction.is_over:
+            return True
+        most_bytes = _MOST_HOLES * (self.store.size_bytes - self._hole_bytes)
+        return self.index.holes > _MOST_HOLES * len(self.index) or self._hole_bytes > most_bytes
+
+    def compact(self) -> None:
+        """Does one slice of a compaction. There must be holes."""
+        if not self._compaction or self._compaction.is_over:
+            self._compaction = Compaction(self.index, self.store, self.episodes)
+        self._compaction.step(self._selectors())
+        self.remove(self.index.oldest(0))
+        if self._compaction.is_over:
+            self._maintain(0, 0)
 
     def clear(self) -> None:
         self.whole.selectors = {}
-        self.remove(self.index.live)
+        self.remove(self.index.span)
         self.index.restart_at(0, self.index.next_key)
         self.selector.reset()
         self._reset()
         self._release_memory()
 
-    # Saving and restoring
-
-    def head(self) -> Head:
-        """All that a restart needs, beside the items."""
-        return Head(
-            first_key=self.index.first_key,
-            next_key=self.index.next_key,
-            inserted=self.index.live.stop,
-            sampled=self._sampled,
-            stale_updates=self._stale_updates,
-            refusals=self.refusals,
-            total_sample_age_s=self._total_sample_age_s,
-            batches=self._batches,
-            lead_offset=self.lead_offset,
-            settings=self.settings,
-            max_bytes=self.max_bytes,
-        )
-
-    def stored_now(self) -> Iterator[Stored]:
-        """The blocks that are live at this call. The first may begin with items that are gone."""
-        numbering, live = self.index.numbering.copy(), self.index.live
-        runs, first = self.index.slot_runs(live), live.start
-        priorities = np.concatenate([self.selector.tree.leaves(run)[0] for run in runs])
-        runs_of = self.episodes.runs_now() if self.episodes.count else None
-
-        def stored(number: int, block: Block, born_s: float) -> Stored:
-            if runs_of:
-                block = block._replace(runs=runs_of(number, block.items).tobytes())
-            own = priorities[max(number - first, 0) : number + block.items - first]
-            own = np.concatenate([np.zeros(block.items - len(own)), own])
-            return Stored(block, own, numbering.key(number), number, born_s)
-
-        return (stored(*each) for each in self.store.blocks_now())
-
-    def restore(self, schema: Schema, stored: Stored, from_key: int) -> None:
-        """Takes back a checked block, oldest first, less its items below `from_key`."""
-        self._continue_at(stored.first_number, stored.first_key)
-        keep_from = self.index.numbering.first_from(from_key) if stored.first_key < from_key else 0
-        priorities = np.minimum(stored.priorities, self.clip)
-        self._append(schema, stored.block, priorities, stored.born_s, keep_from)
-        # The table may have been filled under a selector that needed less, or by release 0.1.0,
-        # which did not count the selector. It opens whole, and the next insert makes the room.
-        self._keep_within_bytes(_INDEX_BYTES)
-        self.selector.maintain(0, stored.block.items)
-
-    def restore_priorities(self, item_keys: Ints, priorities: Floats) -> None:
-        slots = self._look_up(item_keys)[0]
-        live = slots >= 0
-        self.selector.set_priorities(slots[live], np.minimum(priorities[live], self.clip))
-
-    def resume(self, head: Head, next_key: int) -> None:
-        """Ends a restore. New items get keys from `next_key`."""
-        self._continue_at(head.inserted, next_key)
-        self._sampled, self._stale_updates = head.sampled, head.stale_updates
-        self.refusals, self._batches = head.refusals, head.batches
-        self._total_sample_age_s = head.total_sample_age_s
-        if head.batches:
-            self.charge(0, None)
-        self.selector.catch_up()
-
-    def _continue_at(self, number: int, key: int) -> None:
-        """Gives the next item this key, and this number too if it is the table's first."""
-        if not self.index.live.stop:
-            self.index.restart_at(number, key)
-        self.index.numbering.jump(self.index.live.stop, key)
-
-    def _append(
-        self, schema: Schema, block: Block, priorities: Floats, now_s: float, keep_from: int = 0
+    def append(
+        self,
+        schema: Schema,
+        block: Block,
+        priorities: Floats,
+        now_s: float,
+        skipped: int = 0,
+        item_keys: Ints | None = None,
     ) -> None:
-        """Stores a block, and removes all items, old or new, with numbers below `keep_from`."""
-        index, live = self.index, self.index.live
-        stop, keep_from = live.stop + block.items, max(keep_from, live.start)
-        if is_past_hard_capacity := stop - keep_from > index.slot_count:
-            keep_from = stop - self.capacity
-        self.remove(live[: keep_from - live.start], will_refill=is_past_hard_capacity)
-        if skipped := max(keep_from - live.stop, 0):
-            index.restart_at(keep_from, index.numbering.key(keep_from))
+        """Stores a block, less its first `skipped` items, which go with all older ones."""
+        index, first = self.index, self.index.span.stop
+        excess = len(index) + skipped if skipped else 0
+        if is_past_hard_capacity := len(index) + block.items - excess > self._most_items:
+            excess = len(index) + block.items - self.capacity
+        skipped = max(excess - len(index), 0)
+        self.remove(index.oldest(excess), will_refill=is_past_hard_capacity)
+        while len(index.span) + block.items - skipped > index.slot_count:
+            self.compact()
+        if skipped:
+            index.restart_at(first + skipped, index.numbering.key(first + skipped))
+        if item_keys is not None:
+            index.numbering.jump_to_each(first + skipped, item_keys[skipped:])
         is_terminal = None
         if self.settings.terminal_bias:
             flags = blocks.field_of(schema, block, _terminated_field(schema) or 0)
             is_terminal = np.asarray(flags.reshape(block.items, -1)[skipped:].any(1))
-        number = self.store.append(block, blocks.layout_of(schema, block.splits), live.stop, now_s)
+        number = self.store.append(block, blocks.layout_of(schema, block.splits), first, now_s)
         slots = index.add(block.items - skipped, number)
         self.selector.add(slots, priorities[skipped:], is_terminal)
         if block.runs:
-            self.episodes.add(live.stop, blocks.runs_of(block))
-            self.episodes.forget_before(index.live.start)
+            self.episodes.add(first, blocks.runs_of(block))
+            self.episodes.forget_before(index.span.start)
             self.whole.add(slots, priorities[skipped:])
         self._count_turnover(len(slots))
 
-    def _keep_within_bytes(self, extra_item_bytes: int) -> None:
+    def keep_within_bytes(self, extra_item_bytes: int) -> None:
         if not self.selector.consumes:
-            live = self.index.live
-            first = self.store.first_within(self.max_bytes, live, extra_item_bytes)
-            self.dropped_for_bytes += first - live.start
-            self.remove(range(live.start, first))
+            span, size = self.index.span, len(self.index)
+            first = self.store.first_within(self.max_bytes, span, extra_item_bytes)
+            self.remove(range(span.start, first))
+            self.dropped_for_bytes += size - len(self.index)
 
     def _consume(self, slots: Ints, wanted: Wanted) -> list[Found]:
         """Takes returned items and then these oldest ones, and leases them all to the reader."""
@@ -443,7 +406,7 @@ class Table:
         parts = leases.take_returned(sum(wanted.counts) - len(slots))
         if len(slots):
             parts.append(self._found(slots))
-            self.remove(self.index.live[: len(slots)])
+            self.remove(self.index.oldest(len(slots)))
         if wanted.reader:
             leases.grant(wanted.reader.id, parts)
         return parts
@@ -486,12 +449,15 @@ class Table:
     def _locate(self, numbers: Ints) -> Located:
         return self.store.locate(self.index.blocks_of(numbers), numbers)
 
-    def _look_up(self, item_keys: Ints) -> tuple[Ints, int]:
+    def look_up(self, item_keys: Ints) -> tuple[Ints, int]:
         item_keys = np.ascontiguousarray(item_keys)
-        keys.check(item_keys, self._own_shard)
+        self.check_keys(item_keys)
         return self.index.live_slots(item_keys)
+
+    def check_keys(self, item_keys: Ints) -> None:
+        keys.check(item_keys, self._own_shard)
 
 
 def _terminated_field(schema: Schema) -> int | None:
-    paths = [field.path for field in schema.fields]
+    paths = [None if field.variable else field.path for field in schema.fields]
     return paths.index(("terminated",)) if ("terminated",) in paths else None

@@ -34,11 +34,11 @@ class WholeWindows:
 
     def add(self, slots: Ints, priorities: Floats) -> None:
         """For the newest steps, once the index and the episodes have them."""
-        live = self._index.live
+        stop = self._index.span.stop
         for (before, after), selector in self.selectors.items():
             selector.set_priorities(slots, priorities)
             # Each new step is the last of one window.
-            starts = self._episodes.follow(np.arange(live.stop - len(slots), live.stop), -after, 1)
+            starts = self._episodes.follow(np.arange(stop - len(slots), stop), -after, 1)
             starts = starts[starts >= 0]
             if before:
                 starts = starts[self._episodes.extent(starts, before, 0)[0] == before]
@@ -52,11 +52,20 @@ class WholeWindows:
                 self._move(selector, starts[starts >= numbers.stop], is_in=False)
             selector.remove(numbers)
 
+    def cut(self, lasts: Ints, firsts: Ints) -> None:
+        """For the steps that now end an episode, and those that start one, after a deletion."""
+        for (before, after), selector in self.selectors.items():
+            for edges, offset, length in ((lasts, 1 - after, after), (firsts, 0, before)):
+                step = max(_STEPS_AT_ONCE // max(length, 1), 1)
+                for start in range(0, len(edges) if length else 0, step):
+                    near = self._episodes.follow(edges[start : start + step], offset, length)
+                    self._move(selector, near[near >= 0], is_in=False)
+
     def _new_selector(self, shape: Shape) -> Selector:
-        selector, live = self._of_all.for_subset(), self._index.live
+        selector, span = self._of_all.for_subset(), self._index.span
         assert selector.subset
-        for start in live[::_STEPS_AT_ONCE]:
-            numbers = np.arange(start, min(start + _STEPS_AT_ONCE, live.stop))
+        for start in span[::_STEPS_AT_ONCE]:
+            numbers = self._index.live_among(range(start, min(start + _STEPS_AT_ONCE, span.stop)))
             before, after = self._episodes.extent(numbers, *shape)
             slots = self._index.slots_of(numbers)
             selector.subset.set(slots[(before == shape[0]) & (after == shape[1])], True)

@@ -13,8 +13,10 @@ import numpy as np
 
 from apex_replay_proto import limits, windows
 from apex_replay_proto.arrays import Array, Bools, Ints
+from apex_replay_proto.codec import values
 from apex_replay_proto.codec.blocks import Layout, Splits
-from apex_replay_proto.codec.schema import Path, Schema
+from apex_replay_proto.codec.nest import Path
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.windows import Hindsight, NStep, Sequence, Window
 from apex_replay_server.memory import kernels
 from apex_replay_server.memory.episodes import Episodes
@@ -94,26 +96,52 @@ def _group(
     else:
         columns = _relabelled(steps, fields, exists[:, 1], window.gamma)
 
-    splits, pooled, plain = _assembly(schema, steps.layout, result)
-    values = [np.ascontiguousarray(columns[path], dtype) for path, dtype in plain]
-    frames = [columns[path].reshape(len(exists), -1) for path in pooled]
-    all_frames = np.concatenate(frames, axis=1) if splits else np.empty((len(exists), 0), np.int64)
-    return Windows(steps.segments, result, splits, values, all_frames, positions)
+    made = _assembled(steps, columns, result, len(exists), positions)
+    if result.variable:
+        sizes = values.sizes_at(made.segments, made.frames[:, : made.layout.values]).sum(axis=1)
+        values.check_item_bytes("a window that was drawn", result.item_bytes + int(sizes.max()))
+    return made
+
+
+def only(schema: Schema, items: Located, fields: tuple[int, ...], plain: bool) -> list[Windows]:
+    """The items with only these fields, as `Schema.only` has them."""
+    found, result = [], _only(schema, fields)
+    for group in items.groups()[: 1 if plain else None]:
+        if plain:
+            own, positions = StepRecords.decoded(schema, items), NO_POSITIONS
+        else:
+            own = StepRecords.as_stored(schema, group.layout, items.rows(group.rows))
+            positions = group.positions
+        found.append(_assembled(own, own.columns(fields), result, len(own.places), positions))
+    return found
+
+
+_only = functools.lru_cache(maxsize=16)(Schema.only)
+
+
+def _assembled(
+    steps: StepRecords, columns: Columns, result: Schema, count: int, positions: Array
+) -> Windows:
+    splits, pooled, plain = _assembly(steps.schema, steps.layout, result)
+    arrays = [np.ascontiguousarray(columns[path], dtype) for path, dtype in plain]
+    frames = [columns[path].reshape(count, -1) for path in pooled]
+    all_frames = np.concatenate(frames, axis=1) if pooled else np.empty((count, 0), np.int64)
+    return Windows(steps.segments, result, splits, arrays, all_frames, positions)
 
 
 @functools.lru_cache(maxsize=64)
 def _assembly(
     schema: Schema, layout: Layout, result: Schema
 ) -> tuple[Splits, list[Path], list[tuple[Path, np.dtype[Any]]]]:
-    """The windows' splits, the fields that those are of, and the other fields."""
+    """The windows' splits, the fields that have references, and the other fields."""
     cuts = {schema.fields[split.field].path: split for split in layout.splits}
-    splits, pooled, plain = [], [], []
+    splits, pooled, plain = [], [result.fields[field].path for field in result.variable], []
     for index, field in enumerate(result.fields):
         if split := cuts.get(field.path):
             steps = field.size_bytes // schema.field_bytes[split.field]
             splits.append(split._replace(field=index, rows=steps * split.rows))
             pooled.append(field.path)
-        else:
+        elif not field.variable:
             plain.append((field.path, field.dtype))
     return tuple(splits), pooled, plain
 

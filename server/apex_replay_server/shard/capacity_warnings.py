@@ -23,7 +23,7 @@ class CapacityWarnings:
     def check(self) -> None:
         """Call it after each insert."""
         table = self._table
-        if not self._has_forecast and table.live:
+        if not self._has_forecast and table.span:
             self._has_forecast = True
             self._forecast()
         dropped, self._dropped = self._dropped, table.dropped_for_bytes
@@ -32,13 +32,13 @@ class CapacityWarnings:
             log.warning(
                 "table %r: this shard's share of max_bytes, %s B, holds only %s items, so the "
                 "oldest are dropped before the capacity is reached",
-                *(self._name, f"{table.max_bytes:,}", f"{len(table.live):,}"),
+                *(self._name, f"{table.max_bytes:,}", f"{len(table.index):,}"),
                 extra={"table": self._name},
             )
 
     def _forecast(self) -> None:
         table = self._table
-        each = table.size_bytes // len(table.live) + table.extra_item_bytes
+        each = table.size_bytes // len(table.index) + table.extra_item_bytes
         rooms = {"max_bytes": table.max_bytes}
         if journal := self._journal:
             rooms["the disk"] = journal.free_bytes + journal.size_bytes

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Iterator
 
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.keys import era_of
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
+from apex_replay_server.memory.items import Found
 from apex_replay_server.memory.located import Scratch
-from apex_replay_server.memory.table import Table
 from apex_replay_server.shard.requests import check_count
 from apex_replay_server.shard.service import ShardService
 from apex_replay_server.shard.survey import CallLater, Surveyor
@@ -68,11 +69,10 @@ class Observer:
             seen.survey.CopyFrom(survey)
         if top_items and table.schema:
             seen.schema.CopyFrom(table.schema.proto)
-            with_data = _TOP_ITEMS_BYTES // table.schema.item_bytes
-            seen.top_items.extend(self._top_items(table, top_items, with_data))
+            seen.top_items.extend(self._top_items(table.highest(top_items), table.schema))
 
-    def _top_items(self, table: Table, count: int, with_data: int) -> Iterator[monitor_pb2.TopItem]:
-        found = table.highest(count)
+    def _top_items(self, found: Found, schema: Schema) -> Iterator[monitor_pb2.TopItem]:
+        with_data = found.items.fitting(schema, _TOP_ITEMS_BYTES)
         ages_s = (time.time() - found.items.born_us / 1e6).clip(0).tolist()
         for row, key in enumerate(found.keys.tolist()):
             item = monitor_pb2.TopItem(key=key, priority=found.priorities[row], age_s=ages_s[row])

@@ -8,7 +8,7 @@ import numpy as np
 from apex_replay_proto import limits, windows
 from apex_replay_proto.arrays import Floats, Ints, from_bytes
 from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.codec.schema import Schema, nest_from_proto
+from apex_replay_proto.codec.nest import params_nest
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.items import Incoming, Wanted
@@ -71,9 +71,9 @@ def wanted_by(request: pb.SampleRequest) -> Wanted:
     return Wanted(counts, *how, reader, window, request.plain, request.ignores_min_size)
 
 
-def check_features(table: str, schema: Schema | None, known: Sequence[str]) -> None:
+def check_features(table: str, needed: Sequence[str], known: Sequence[str]) -> None:
     """See FEATURES in replay.proto."""
-    if unknown := [name for name in (schema.features if schema else ()) if name not in known]:
+    if unknown := [name for name in needed if name not in known]:
         raise InvalidInput(
             f"table {table!r} holds {unknown[0]}, which this client cannot read; upgrade "
             f"apex-replay (a client of your own must list {unknown[0]!r} in its `features`)"
@@ -92,11 +92,11 @@ def updates_in(updates: pb.Updates) -> tuple[Ints, Floats]:
     return keys, from_bytes("td_errors", updates.td_errors, np.float64, len(keys))
 
 
-def params_nest(first: pb.PublishParamsRequest) -> tuple[pb.Node, int]:
+def published_nest(first: pb.PublishParamsRequest) -> tuple[pb.Node, int]:
     """The checked nest of the params that this request starts, and the bytes of their arrays."""
     if first.above_version >= 2**62:
         raise InvalidInput(f"above_version is {first.above_version}, which is no version")
-    nest = nest_from_proto(first.nest, ("params",), limits.PARAMS_NODES)
+    nest = params_nest(first.nest)
     size_bytes = sum(array.size_bytes for array in nest.fields())
     check_count("params", size_bytes, "bytes", limits.PARAMS_BYTES)
     return nest.to_proto(), size_bytes

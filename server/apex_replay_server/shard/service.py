@@ -47,6 +47,7 @@ class ShardService:
             key_order=service.table.key_order,
             claim=service.claim(request.claim_for),
             stats=service.stats(),
+            max_bytes=service.table.max_bytes,
             version=VERSION,
             features=names.FEATURES,
             kernels=kernels.IN_USE,
@@ -56,4 +57,4 @@ class ShardService:
 
     def count_refusal(self, table: str) -> None:
         if service := self.tables.get(table or names.DEFAULT_TABLE):
-            service.table.refusals += 1
+            service.table.counters.refusals += 1

@@ -25,17 +25,21 @@ def in_slices(table: Table) -> Iterator[monitor_pb2.Survey | None]:
     """Yields None after each slice but the last, and then the result."""
     items, masses, squared = np.zeros(bins.COUNT, np.int64), np.zeros(bins.COUNT), 0.0
     # Newest first, since trims take the oldest.
-    stop = table.live.stop
-    while stop - 1 in table.live:
-        newest = range(table.live.start, stop)[-SLICE_ITEMS:]
-        priority, mass = table.selector.tree.leaves(table.index.slot_runs(newest)[-1])
+    stop = table.span.stop
+    while stop - 1 in table.span:
+        newest = range(table.span.start, stop)[-SLICE_ITEMS:]
+        run = table.index.slot_runs(newest)[-1]
+        priority, mass = table.selector.tree.leaves(run)
+        if table.index.holes:
+            is_live = ~table.index.are_holes(slice(run.start, run.stop))
+            priority, mass = priority[is_live], mass[is_live]
         places = bins.places(priority)
         items += np.bincount(places, minlength=bins.COUNT)
         masses += np.bincount(places, mass, bins.COUNT)
         with np.errstate(over="ignore"):
             squared += float(mass @ mass)
-        stop -= len(mass)
-        if stop - 1 in table.live:
+        stop -= len(run)
+        if stop - 1 in table.span:
             yield None
     yield monitor_pb2.Survey(
         item_bins=bins.sparse(items), mass_bins=bins.sparse(masses), squared_mass=squared

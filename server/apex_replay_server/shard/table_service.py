@@ -19,6 +19,7 @@ from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.items import Found, Wanted
+from apex_replay_server.memory.windows import only
 from apex_replay_server.shard import requests
 from apex_replay_server.shard.capacity_warnings import CapacityWarnings
 from apex_replay_server.shard.requests import Insert, check_count
@@ -144,12 +145,12 @@ class TableService:
         if request.HasField("updates"):
             self.set_priorities(*requests.updates_in(request.updates))
         if request.HasField("lead_offset"):
-            table.lengthen_warm_up(request.lead_offset)
+            table.counters.lengthen_warm_up(request.lead_offset)
         now_s = time.time()
         parts = table.draw(wanted, now_s)
         if parts is not None and len(wanted.counts):
             moved = sum(request.counts) - request.charged if request.HasField("charged") else 0
-            table.charge(moved, request.warm_up if request.HasField("warm_up") else None)
+            table.counters.charge(moved, request.warm_up if request.HasField("warm_up") else None)
         for part in parts or ():
             self.traffic.note_draw(part.items.born_us, now_s)
         self._note_waiting(request, is_drawn=parts is not None)
@@ -165,7 +166,9 @@ class TableService:
         if writer := request.sender.id:
             waited_s = request.writer_waited_s
             response.writer_yields = self._fairness.must_yield(writer, waited_s, time.monotonic())
-        if table.schema and table.schema.id != request.known_schema_id:
+        if table.schema and (
+            table.schema.id != request.known_schema_id or table.schema.has_tuple_names
+        ):
             response.schema.CopyFrom(table.schema.proto)
         if response.drawn:
             table.count_batches(len(wanted.counts))
@@ -215,7 +218,21 @@ class TableService:
 
     def scan(self, request: pb.ScanRequest) -> Found:
         check_count("max_items", request.max_items, "items", limits.REQUEST_ITEMS)
-        return self.table.scan(request.from_key, request.max_items)
+        schema, fields = self.table.schema, tuple(request.fields)
+        found = self.table.scan(request.from_key, request.max_items)
+        if schema is None or not len(found.keys):
+            return found
+        if list(fields) != sorted(set(fields).intersection(range(len(schema.fields)))):
+            raise InvalidInput(
+                f"fields is {list(fields[:20])}, but must rise, below {len(schema.fields)}"
+            )
+        if request.max_bytes:
+            found = found.rows(
+                slice(max(found.items.fitting(schema, request.max_bytes, fields), 1))
+            )
+        if fields:
+            found = found._replace(windows=only(schema, found.items, fields, request.plain))
+        return found
 
     def head_of(self, found: Found) -> pb.GetResponse:
         """The answer to a get or a scan, less the items."""
@@ -234,6 +251,15 @@ class TableService:
         if self.journal:
             yield from self._or_unavailable(self.journal.commit())
         return pb.TrimResponse(removed=removed, stats=self.stats())
+
+    def delete(self, item_keys: Ints) -> Steps[int]:
+        """For each of `deletion.slices`. After the last, compact the table while that is due."""
+        if self.journal and len(live := self.table.live_keys(item_keys)):
+            yield from self._or_unavailable(self.journal.append_deletion(live))
+        deleted = self.table.delete(item_keys)
+        # Only the leases say which of the items that were returned to a queue are gone.
+        yield from self.commit_draw(has_lease=self.table.selector.consumes)
+        return deleted
 
     def clear(self) -> Steps[pb.ClearResponse]:
         self.traffic.note_clear(self.table.stats())
@@ -295,7 +321,7 @@ class TableService:
             response.full, self._writer_waited_at = True, time.monotonic()
 
     def _refuse(self, error: InvalidInput, response: pb.InsertResponse) -> None:
-        self.table.refusals += 1
+        self.table.counters.refusals += 1
         response.refusal = str(error)
 
     def _stored_as(self, insert: Insert) -> int | None:

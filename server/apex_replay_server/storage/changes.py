@@ -38,12 +38,16 @@ def _causes_of_drop(table: Table, head: Head) -> dict[str, int]:
     """The options that left no room, each with the value that it had."""
     was, now = head.settings, table.settings
     causes = {"max_bytes": head.max_bytes * table.shard.count} if table.dropped_for_bytes else {}
-    if not causes or len(table.live) >= table.capacity:
+    if not causes or len(table.index) >= table.capacity:
         if now.capacity < was.capacity:
             causes["capacity"] = was.capacity
         elif now.hard_capacity < was.hard_capacity:
             causes["hard_capacity"] = was.hard_capacity
     return causes or {"capacity": was.capacity}
+
+
+def has_lower_limits(table: Table, head: Head) -> bool:
+    return table.max_bytes < head.max_bytes or has_less_room(table, head)
 
 
 def has_less_room(table: Table, head: Head) -> bool:
@@ -54,7 +58,7 @@ def has_less_room(table: Table, head: Head) -> bool:
 
 def lead_offset(table: Table, head: Head) -> float:
     """A new ratio holds from now on. Otherwise one side would wait until the other caught up."""
-    was, now, inserted = head.settings, table.settings, table.live.stop
+    was, now, inserted = head.settings, table.settings, table.span.stop
     if (was.samples_per_insert, was.min_size) == (now.samples_per_insert, now.min_size):
         return head.lead_offset
     # The lead counts min_size once for all shards, so each takes its portion of it here.

@@ -1,15 +1,20 @@
 """All that a shard keeps of a table, and the records that stand for it."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from apex_replay_proto import names
 from apex_replay_proto.arrays import from_bytes
+from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.disk.files import serialized
+from apex_replay_proto.disk.records import features_of_params
 from apex_replay_proto.v1.storage_pb2 import Items, Lent, Record
 from apex_replay_proto.v1.storage_pb2 import Writers as WritersRecord
+from apex_replay_server.memory import saving
 from apex_replay_server.memory.items import Stored
 from apex_replay_server.memory.leases import LeaseSnapshot
 from apex_replay_server.memory.located import Scratch
@@ -28,15 +33,25 @@ class Contents:
 
     def records(self) -> Iterator[bytes]:
         """Everything as it is at this call, however slowly it is then read."""
-        schema = self.table.schema
         parts = (
-            [serialized(Record(head=self.table.head()))],
-            (_items_record(schema, stored) for stored in self.table.stored_now() if schema),
+            [serialized(Record(head=saving.head_of(self.table)))],
+            itertools.starmap(serialized, self.item_records()),
             [self.writers_record()],
             self.lease_records(self.table.selector.leases.snapshot()),
             params_records(self.params.latest),
         )
         return (record for part in parts for record in part)
+
+    def item_records(self, cleared_key: int = 0) -> Iterator[tuple[Record, list[Block]]]:
+        """The live items as they are at this call."""
+        schema, found = self.table.schema, saving.stored_now(self.table)
+        return (_items_record(schema, stored, cleared_key) for stored in found if schema)
+
+    def features(self) -> list[str]:
+        """Those that a reader of its records must know."""
+        schema, deletions = self.table.schema, [names.DELETIONS] * bool(self.table.counters.deleted)
+        of_params = features_of_params(self.params.latest.nest)
+        return [*(schema.stored_features if schema else ()), *deletions, *of_params]
 
     def writers_record(self, only: set[int] | None = None) -> bytes:
         return serialized(Record(writers=WritersRecord(progress=self.writers.progress(only))))
@@ -52,7 +67,7 @@ def params_records(params: Params) -> Iterator[bytes]:
     return (serialized(Record(params=part)) for part in params.responses())
 
 
-def _items_record(schema: Schema, stored: Stored) -> bytes:
+def _items_record(schema: Schema, stored: Stored, cleared_key: int) -> tuple[Record, list[Block]]:
     items = Items(
         schema=schema.serialized,
         key_order=schema.key_order,
@@ -60,8 +75,10 @@ def _items_record(schema: Schema, stored: Stored) -> bytes:
         inserted=stored.first_number,
         priorities=stored.priorities.tobytes(),
         born_s=stored.born_s,
+        cleared_key=cleared_key,
+        keys=None if stored.keys is None else stored.keys.tobytes(),
     )
-    return serialized(Record(items=items), [stored.block])
+    return Record(items=items), [stored.block]
 
 
 def _lease_records(schema: Schema, leases: LeaseSnapshot) -> Iterator[bytes]:

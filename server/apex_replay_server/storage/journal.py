@@ -16,13 +16,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import keys
+from apex_replay_proto import keys, names
 from apex_replay_proto.arrays import Ints
 from apex_replay_proto.disk import files
 from apex_replay_proto.disk.folder import Folder
-from apex_replay_proto.disk.log import Log
-from apex_replay_proto.v1.storage_pb2 import Head, Items, Loans, Position
+from apex_replay_proto.disk.log import Log, Segment
+from apex_replay_proto.disk.records import features_of_params
+from apex_replay_proto.v1.storage_pb2 import Deleted, Head, Items, Loans, Position
+from apex_replay_server.memory import saving
 from apex_replay_server.memory.items import Incoming
+from apex_replay_server.storage.base import NewBase
 from apex_replay_server.storage.contents import Contents, params_records
 from apex_replay_server.storage.features import Features
 from apex_replay_server.storage.log_writer import LogWriter, remove_obsolete_files
@@ -46,9 +49,10 @@ class _Save:
 
     log_end: Position = field(default_factory=Position)
     changes: Changes | None = None
-    # How many of the log's oldest segments can go: if the changes are saved, and if they are not.
+    # How many of the log's oldest files can go: if the changes are saved, and if they are not.
     obsolete: int = 0
     obsolete_anyway: int = 0
+    base: Segment | None = None  # to take the place of those before it, if the changes are saved
     head: Head | None = None  # written, and still to be synced
     failure: OSError | None = None
 
@@ -80,6 +84,7 @@ class Journal:
         latest = contents.params.latest
         self._params_version, self._params_bytes = latest.version, latest.size_bytes
         self._failed_sync: OSError | None = None
+        self._new_base: NewBase | None = None
 
     @property
     def size_bytes(self) -> int:
@@ -107,10 +112,9 @@ class Journal:
         """
         table, count = self._table, len(new.priorities)
         assert table.schema is not None
-        if self._failed_sync:
-            raise OSError(self._failed_sync.errno, f"{self._failed_sync.strerror} in a sync")
-        if table.schema.features:
-            yield from self._features.add(table.schema.features)
+        self._check_synced()
+        if table.schema.stored_features:
+            yield from self._features.add(table.schema.stored_features)
         needed = sum(block.size_bytes for block in new.blocks) + 2 * self._state.whole_bytes
         needed += self._contents.params.latest.size_bytes + SPARE_BYTES
         self._note_removals()
@@ -135,6 +139,16 @@ class Journal:
         default_may_differ = len(new.blocks) > 1 or table.default_priority(new) != default
         if default_may_differ and not new.has_priority.all():
             self.note_priorities(np.arange(items.first_key, head.next_key, keys.STEP))
+
+    def append_deletion(self, item_keys: Ints) -> Steps[None]:
+        """Exclusive. As `append`, for live items that the caller then deletes."""
+        self._check_synced()
+        yield from self._features.add([names.DELETIONS])
+        self._note_removals()
+        head = self._head()
+        head.deleted += len(item_keys)
+        deleted = Deleted(keys=item_keys.tobytes(), deleted=head.deleted)
+        yield from on_disk(self._writer.append_deletion, deleted, head)
 
     def note_priorities(self, item_keys: Ints) -> None:
         self._state.note_priorities(item_keys)
@@ -171,6 +185,19 @@ class Journal:
             Phase(self._sync_head(save), is_exclusive=False),
         ]
 
+    def write_base(self) -> Iterator[Phase]:
+        """One at a time, and as `save`. It has phases only if the log is mostly deleted items.
+
+        The caller may stop between them. The next save puts a whole base to use.
+        """
+        table, log = self._table, self._log
+        obsolete = log.obsolete_files(self._first_key, self._cleared_key)
+        is_due = table.span and log.is_mostly_deleted(obsolete, len(table.index), table.size_bytes)
+        if is_due and not (self._failed_sync or (self._new_base and self._new_base.is_written)):
+            yield Phase(self._begin_base(), is_exclusive=True)
+            while self._new_base and not self._new_base.is_written:
+                yield Phase(self._go_on_with(self._new_base), is_exclusive=False)
+
     def save_params(self) -> Steps[None]:
         """One at a time."""
         params, table_id = self._contents.params.latest, self._log.table_id
@@ -180,27 +207,49 @@ class Journal:
                 for record in params_records(params)
                 for piece in files.framed(table_id, record)
             )
+            yield from self._features.add(features_of_params(params.nest))
             yield from on_disk(files.replace, self.folder, files.PARAMS, pieces)
             self._params_version, self._params_bytes = params.version, params.size_bytes
+
+    def _check_synced(self) -> None:
+        if self._failed_sync:
+            raise OSError(self._failed_sync.errno, f"{self._failed_sync.strerror} in a sync")
+
+    def _begin_base(self) -> Steps[None]:
+        self._new_base, table, log = None, self._table, self._log
+        yield from on_disk(self._writer.begin_segment)
+        if table.span:  # or else it would lack the schema
+            needed = table.size_bytes + 4 * self._state.whole_bytes + SPARE_BYTES
+            records = self._contents.item_records(self._cleared_key)
+            self._new_base = NewBase(self.folder, log.table_id, log.segments[-1], records, needed)
+
+    def _go_on_with(self, base: NewBase) -> Steps[None]:
+        try:
+            yield from base.write_some()
+        except OSError:
+            self._new_base = None
+            raise
 
     def _plan_save(self, save: _Save) -> Steps[None]:
         if self._failed_sync:
             raise self._failed_sync
-        log = self._log
+        log, base = self._log, self._new_base
+        # It lacks the items that a queue had given out, whose leases must be logged after it.
+        save.base = base.file if base and base.is_written else None
         try:
             yield from self.commit()
         except OSError as error:
-            save.failure = error  # the rest of the save may free some space
+            save.failure, save.base = error, None  # the rest of the save may free some space
         if 0 < log.segments[-1].next_key <= self._cleared_key:
             with contextlib.suppress(OSError):
                 yield from on_disk(self._writer.begin_segment)
         leases = self._logged_leases
         oldest_key = min([self._first_key, *(int(part.keys[0]) for part in leases.parts)])
         save.log_end = log.end
-        save.obsolete = log.obsolete_segments(self._first_key, self._cleared_key)
-        save.obsolete_anyway = log.obsolete_segments(oldest_key, self._cleared_key)
+        save.obsolete = log.obsolete_files(self._first_key, self._cleared_key)
+        save.obsolete_anyway = log.obsolete_files(oldest_key, self._cleared_key)
         # A new state file has the leases and their items, so their segments of the log can go.
-        self._state.needs_rewrite |= save.obsolete > 0 and self._leases.version > 0
+        self._state.needs_rewrite |= bool(save.obsolete or save.base) and self._leases.version > 0
         # The state may name only requests and leases that are synced, so it is taken before the
         # sync.
         save.changes = self._state.take_changes(leases)
@@ -215,11 +264,18 @@ class Journal:
             if save.changes:
                 yield from self._state.write(save.changes)
         except OSError as error:
-            save.failure, save.obsolete = error, save.obsolete_anyway
+            save.failure, save.obsolete, save.base = error, save.obsolete_anyway, None
             self._state.needs_rewrite = True
 
     def _write_saved_head(self, save: _Save) -> Steps[None]:
-        self._log.forget(save.obsolete)
+        log, new = self._log, self._new_base
+        if save.base:
+            log.start_from(save.base)
+            self._new_base = None
+        else:
+            log.forget(
+                min(save.obsolete, log.files_before(new.file.number)) if new else save.obsolete
+            )
         self._note_removals()  # the state lacks the priorities of items that went during the save
         if (head := self._writer.with_log_positions(self._head())) != self._synced_head:
             yield from on_disk(self._writer.write_head, head)
@@ -229,7 +285,8 @@ class Journal:
         if save.head is not None:
             yield from on_disk(self.folder.sync_file, files.HEAD)
             self._synced_head = save.head
-            yield from on_disk(remove_obsolete_files, self.folder, save.head)
+            new_base = self._new_base.file.number if self._new_base else None
+            yield from on_disk(remove_obsolete_files, self.folder, save.head, new_base)
         if save.failure:
             raise save.failure
 
@@ -267,7 +324,7 @@ class Journal:
 
     def _head(self) -> Head:
         """All of it but the log's start and end, which the LogWriter adds."""
-        head = self._table.head()
+        head = saving.head_of(self._table)
         head.first_key, head.cleared_key = self._first_key, self._cleared_key
         head.boot_id, head.table_id = self._boot_id, self._log.table_id
         head.state_number, head.state_bytes = self._state.number, self._state.size_bytes

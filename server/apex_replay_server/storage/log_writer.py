@@ -8,7 +8,7 @@ from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.disk import files
 from apex_replay_proto.disk.folder import Folder
 from apex_replay_proto.disk.log import Log
-from apex_replay_proto.v1.storage_pb2 import Head, Items, Loans, Record
+from apex_replay_proto.v1.storage_pb2 import Deleted, Head, Items, Loans, Record
 
 # A queue must log its draws even when others have filled the disk, so it holds this much back.
 RESERVE_BYTES = 1 << 19
@@ -41,7 +41,11 @@ class LogWriter:
             self._folder.create(files.RESERVE)
             self._folder.write(files.RESERVE, 0, os.urandom(RESERVE_BYTES))
             self._has_reserve = True
-        self.log.append(Record(items=items), blocks, head.next_key)
+        self.log.append(Record(items=items), blocks)
+        self._try_to_write_head(head)
+
+    def append_deletion(self, deleted: Deleted, head: Head) -> None:
+        self.log.append(Record(deleted=deleted))
         self._try_to_write_head(head)
 
     def append_leases(self, leases: Loans, head: Head) -> None:
@@ -60,6 +64,7 @@ class LogWriter:
     def with_log_positions(self, head: Head) -> Head:
         head.start.CopyFrom(self.log.start)
         head.written.CopyFrom(self.log.end)
+        head.base_bytes = self.log.base.size_bytes if self.log.base else 0
         return head
 
     def write_head(self, head: Head) -> None:
@@ -74,9 +79,15 @@ class LogWriter:
             self.head_is_behind, self.head_error = True, OSError(error.errno, error.strerror)
 
 
-def remove_obsolete_files(folder: Folder, head: Head) -> None:
-    """Removes the log and state files from before those that the head names."""
-    for kind, first in ((files.LOG, head.start.segment), (files.STATE, head.state_number)):
+def remove_obsolete_files(folder: Folder, head: Head, new_base: int | None = None) -> None:
+    """Removes the files from before those that the head names. A `new_base` is being written."""
+    start = head.start.segment
+    first_base = start + (not head.base_bytes and new_base != start)
+    for kind, first in {
+        files.LOG: start,
+        files.STATE: head.state_number,
+        files.BASE: first_base,
+    }.items():
         for number in files.numbers_in(folder, kind):
             if number < first:
                 folder.remove(files.numbered(kind, number))

@@ -12,7 +12,7 @@ from apex_replay_proto.disk.files import UNFINISHED, Damage, Damaged
 from apex_replay_proto.disk.folder import Folder
 from apex_replay_proto.disk.log import Log
 from apex_replay_proto.disk.manifest import Manifest
-from apex_replay_proto.disk.records import schema_of
+from apex_replay_proto.disk.records import features_of, features_of_params
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.storage import changes
@@ -69,9 +69,7 @@ class Opening:
         # A table that is no longer set up leaves the manifest once the user deletes its folder.
         wanted = listed._replace(tables=sorted({*tables, *others.intersection(listed.tables)}))
         for contents, _ in opened.values():
-            wanted = wanted.with_features(
-                contents.table.schema.features if contents.table.schema else ()
-            )
+            wanted = wanted.with_features(contents.features())
         if found != wanted:
             manifest.write(folder, wanted)
         self._features.manifest = wanted
@@ -89,8 +87,8 @@ class Opening:
                 lambda _: self._on_bytes(0),
             )
             for parsed in reader.log():
-                if parsed.kind == "items":
-                    yield from schema_of(parsed.record.items).features
+                yield from features_of(parsed.record)
+            yield from features_of_params(params.nest) if (params := reader.params()) else ()
 
     def _open(self, table: str, setup: TableSetup, is_stored: bool) -> tuple[Contents, Journal]:
         name = TABLE_PREFIX + table
@@ -137,13 +135,16 @@ class Opening:
         for number in reversed(files.numbers_in(folder, files.LOG)):
             if number > last.number:
                 _set_aside(folder, "torn", files.numbered(files.LOG, number))
+        for number in files.numbers_in(folder, files.BASE):
+            if number > head.start.segment:
+                folder.remove(files.numbered(files.BASE, number))
         folder.remove(files.PARAMS + UNFINISHED)
         folder.sync_names()
         folder.truncate(last.name, last.size_bytes)
         for segment in reader.segments:
             if segment.number >= head.synced.segment:
                 folder.sync_file(segment.name)
-        table_log = Log(folder, head.table_id, reader.segments, reader.next_record)
+        table_log = Log(folder, head.table_id, reader.segments, reader.next_record, reader.base)
         head.written.CopyFrom(table_log.end)
         head.synced.CopyFrom(table_log.end)
         head.boot_id, head.next_key = self._boot_id, next_key

@@ -8,8 +8,10 @@ them is where the log ends.
 import itertools
 from collections.abc import Callable, Collection, Iterator
 
-from apex_replay_proto import keys, limits
-from apex_replay_proto.codec.schema import nest_from_proto
+import numpy as np
+
+from apex_replay_proto.arrays import Ints
+from apex_replay_proto.codec.nest import params_nest
 from apex_replay_proto.disk import files, records
 from apex_replay_proto.disk.files import Damage, Frame
 from apex_replay_proto.disk.folder import Folder
@@ -35,9 +37,10 @@ class Reader:
         on_bytes: Callable[[int], None],
     ) -> None:
         self.segments: list[Segment] = []
+        self.base: Segment | None = None
         self.torn: str | None = None  # the file in which the log ends early
         self.next_key = 0
-        self._folder, self._shard_index = folder, shard_index
+        self._folder, self._shard_index, self._boot_id = folder, shard_index, boot_id
         self._on_damage, self._on_bytes = on_damage, on_bytes
         self._last_items = Items()
         self._table_id: int | None = None
@@ -54,6 +57,14 @@ class Reader:
             n for n in files.numbers_in(self._folder, files.LOG) if n >= self.head.start.segment
         ]
         wanted = self.head.start.segment if self.has_head else min(present, default=0)
+        has_base = (
+            self.head.base_bytes
+            if self.has_head
+            else wanted in files.numbers_in(self._folder, files.BASE)
+        )
+        if has_base:
+            self.base = Segment(wanted, self.next_record, kind=files.BASE)
+            yield from self._read_base(self.base)
         for number in present:
             if number > wanted:
                 self._missing(wanted, number)
@@ -69,23 +80,36 @@ class Reader:
         elif self._knows_next_record and self.next_record < self._required_end.record:
             self._damaged(self.segments[-1].name, "is cut short")
 
+    def deleted_keys(self) -> Ints:
+        """All that the log will name, rising. It reads the log by itself."""
+        again = Reader(
+            self._folder,
+            self._shard_index,
+            self._boot_id,
+            lambda _: None,
+            lambda _: self._on_bytes(0),
+        )
+        listed = b"".join(parsed.record.deleted.keys for parsed in again.log())
+        return np.sort(records.keys_of(listed))
+
     def state(self) -> Iterator[Parsed]:
         number, size = self.head.state_number, self.head.state_bytes if self.has_head else None
         if not self.has_head:
             number = max(files.numbers_in(self._folder, files.STATE), default=0)
         if number:
             kinds = ("priorities", "writers", "lent", "loans")
-            yield from self._read_file(files.numbered(files.STATE, number), kinds, size)
+            found = self._read_file(files.numbered(files.STATE, number), kinds, size)
+            yield from (parsed for _, parsed in found)
 
     def params(self) -> Params | None:
         if not self.head.has_params and files.PARAMS not in self._folder.names():
             return None
-        found = [parsed.record.params for parsed in self._read_file(files.PARAMS, ("params",))]
+        found = [parsed.record.params for _, parsed in self._read_file(files.PARAMS, ("params",))]
         if not found:
             return None
         params = Params(found[0].version, found[0].nest, [part.chunk for part in found])
         try:
-            fields = nest_from_proto(params.nest, ("params",), limits.PARAMS_NODES).fields()
+            fields = params_nest(params.nest).fields()
             if params.size_bytes != sum(field.size_bytes for field in fields):
                 raise InvalidInput("it lacks some of its arrays' bytes")
             if not 0 < params.version < 2**63:
@@ -117,23 +141,29 @@ class Reader:
 
     def _read_file(
         self, name: str, kinds: Collection[str], size: int | None = None
-    ) -> Iterator[Parsed]:
+    ) -> Iterator[tuple[Frame, Parsed]]:
         end = 0
         for frame in self._frames(name, size):
             end = frame.end
             try:
                 parsed = self._parse(frame, kinds)
+                self._check_order(parsed, frame)
             except InvalidInput as error:
                 self._damaged(name, str(error))
                 continue
-            yield parsed
+            yield frame, parsed
         if name in self._folder.names() and end < (1 if size is None else size):
             self._damaged(name, "is cut short" if end else "is empty")
+
+    def _read_base(self, base: Segment) -> Iterator[Parsed]:
+        for frame, parsed in self._read_file(base.name, ("items",), self.head.base_bytes or None):
+            self._note(base, parsed, frame)
+            yield parsed
 
     def _read_segment(self, segment: Segment) -> Iterator[Parsed]:
         for frame in self._frames(segment.name):
             try:
-                parsed = self._parse(frame, ("items", "loans"))
+                parsed = self._parse(frame, ("items", "loans", "deleted"))
                 self._check_order(parsed, frame)
             except InvalidInput as error:
                 if self.next_record >= self._required_end.record and not self._is_foreign(frame):
@@ -148,12 +178,14 @@ class Reader:
                     return
                 self._skipped(segment, frame)
             self.next_record, self._knows_next_record = parsed.record.number + 1, True
-            segment.size_bytes = frame.end
-            if parsed.kind == "items":
-                items = parsed.record.items
-                self._last_items = Items(schema=items.schema, cleared_key=items.cleared_key)
-                segment.next_key = self.next_key = items.first_key + keys.STEP * parsed.items
+            self._note(segment, parsed, frame)
             yield parsed
+
+    def _note(self, file: Segment, parsed: Parsed, frame: Frame) -> None:
+        file.note(*parsed, frame.end)
+        if parsed.kind == "items":
+            items, self.next_key = parsed.record.items, file.next_key
+            self._last_items = Items(schema=items.schema, cleared_key=items.cleared_key)
 
     def _check_order(self, parsed: Parsed, frame: Frame) -> None:
         items, last = parsed.record.items, self._last_items

@@ -11,6 +11,7 @@ from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.disk import records
 from apex_replay_proto.disk.records import Parsed
 from apex_replay_proto.v1.storage_pb2 import Head, Loans
+from apex_replay_server.memory import saving
 from apex_replay_server.memory.items import Found, Stored
 from apex_replay_server.memory.located import Located
 from apex_replay_server.storage import changes
@@ -48,12 +49,20 @@ class _Restoring:
         self._offered = 0  # items that the table was given to keep
         self._drawn: list[_Drawn] = []
         self._leases: Loans | None = None
+        self._deleted_later = np.zeros(0, np.int64)
 
     def run(self, reader: Reader) -> Restored:
         table, by_clock = self._table, self._table.next_key
+        if self._head.deleted and changes.has_lower_limits(table, self._head):
+            # Or else items that are to be deleted would push out older ones that are not.
+            self._deleted_later = reader.deleted_keys()
         for parsed in reader.log():
             if parsed.kind == "items":
                 self._take_items(parsed)
+            elif parsed.kind == "deleted":
+                self._delete(records.keys_of(parsed.record.deleted.keys))
+                if parsed.record.number >= self._head.written.record:  # the head missed it
+                    self._head.deleted = parsed.record.deleted.deleted
             else:
                 self._leases = parsed.record.loans
         logged_leases = self._leases
@@ -64,14 +73,14 @@ class _Restoring:
             table.trim()
         is_as_stored = reader.has_head and not changes.has_less_room(table, reader.head)
         if is_as_stored and not table.selector.consumes:
-            self._offered = len(table.live)  # the last insert trimmed, and the head missed it
+            self._offered = len(table.index)  # the last insert trimmed, and the head missed it
         used = max(reader.head.next_key, reader.next_key)
-        table.resume(self._head, by_clock if by_clock > used else used + _KEYS_SKIPPED)
-        table.lead_offset = changes.lead_offset(table, self._head)
+        saving.resume(table, self._head, by_clock if by_clock > used else used + _KEYS_SKIPPED)
+        table.counters.lead_offset = changes.lead_offset(table, self._head)
         self._take_leases()
         if params := reader.params():
             self._contents.params.latest = params
-        return Restored(self._head.cleared_key, self._offered - len(table.live))
+        return Restored(self._head.cleared_key, self._offered - len(table.index))
 
     def _take_items(self, parsed: Parsed) -> None:
         items, table = parsed.record.items, self._table
@@ -85,24 +94,33 @@ class _Restoring:
             return
         table.register(schema := records.schema_of(items))
         priorities, done = records.priorities_of(items.priorities, parsed.items), 0
+        all_keys = records.item_keys(items, parsed.items)
         for block in parsed.blocks:
-            key, own = items.first_key + keys.STEP * done, priorities[done : done + block.items]
-            gone = min(max((self._head.first_key - key) // keys.STEP, 0), block.items)
+            own_keys, own = all_keys[done:][: block.items], priorities[done:][: block.items]
+            gone = int(own_keys.searchsorted(self._head.first_key))
             if gone and table.selector.consumes:
-                own_keys = key + keys.STEP * np.arange(block.items)
                 self._drawn.append(_Drawn(block, own_keys, own, items.born_s))
             if gone < block.items:
-                stored = Stored(block, own, key, items.inserted + done, items.born_s)
-                table.restore(schema, stored, self._head.first_key)
+                key, listed = own_keys.item(0), own_keys if items.keys else None
+                stored = Stored(block, own, key, items.inserted + done, items.born_s, listed)
+                saving.restore(table, schema, stored, gone)
                 self._offered += block.items - gone
+                start, stop = self._deleted_later.searchsorted([key, own_keys[-1] + 1])
+                if start < stop:
+                    self._delete(self._deleted_later[start:stop])
             done += block.items
+
+    def _delete(self, item_keys: Ints) -> None:
+        self._offered -= self._table.delete(item_keys)
+        while self._table.is_compaction_due():
+            self._table.compact()
 
     def _take_state(self, parsed: Parsed) -> None:
         record = parsed.record
         if parsed.kind == "priorities":
             found = records.keys_of(record.priorities.keys)
             values = records.priorities_of(record.priorities.priorities, len(found))
-            self._table.restore_priorities(found, values)
+            saving.restore_priorities(self._table, found, values)
         elif parsed.kind == "writers":
             rows = from_bytes("progress", record.writers.progress, np.uint64).reshape(-1, 3)
             for row in rows.tolist():

@@ -47,11 +47,11 @@ class State:
     @property
     def whole_bytes(self) -> int:
         """About what a new file would take."""
-        return _ITEM_BYTES * len(self._table.live) + _WRITER_BYTES * len(self._contents.writers)
+        return _ITEM_BYTES * len(self._table.index) + _WRITER_BYTES * len(self._contents.writers)
 
     def note_priorities(self, keys: Ints) -> None:
         self._key_count += len(keys)
-        self.needs_rewrite |= self._key_count > len(self._table.live)
+        self.needs_rewrite |= self._key_count > len(self._table.index)
         if len(keys) and not self.needs_rewrite:
             self._keys.append(keys)
 
@@ -97,11 +97,11 @@ class State:
         self.number, self.size_bytes = number, size
 
     def _all(self) -> Iterator[Ints]:
-        table, live = self._table, self._table.live
-        for start in range(live.start, live.stop, _CHUNK_ITEMS):
-            yield np.arange(
-                max(start, table.live.start), min(start + _CHUNK_ITEMS, table.live.stop)
-            )
+        """By key, since a compaction may change the numbers between two chunks."""
+        index, key, stop = self._table.index, 0, self._table.next_key
+        while key < stop and len(numbers := index.live_from(key, _CHUNK_ITEMS)):
+            key = index.numbering.key(numbers.item(-1)) + 1
+            yield numbers
 
     def _changed(self, keys: list[Ints]) -> Iterator[Ints]:
         group, count = [], 0

@@ -5,8 +5,7 @@ import errno
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from apex_replay_proto import keys
-from apex_replay_proto.disk import directory, manifest
+from apex_replay_proto.disk import directory, manifest, records
 from apex_replay_proto.disk.files import Damage
 from apex_replay_proto.disk.folder import Folder
 from apex_replay_proto.errors import InvalidInput
@@ -73,11 +72,13 @@ def _live_items(reader: Reader) -> int:
     for parsed in reader.log():
         if parsed.kind == "loans":
             returned = [parsed.record.loans.returned]
+        elif parsed.kind == "deleted":
+            gone = records.keys_of(parsed.record.deleted.keys)
+            count -= int((gone >= reader.head.first_key).sum())
         else:
             items = parsed.record.items
             if items.cleared_key > cleared_key:
                 count, cleared_key = 0, items.cleared_key
-            gone = max((reader.head.first_key - items.first_key) // keys.STEP, 0)
-            count += max(parsed.items - gone, 0)
+            count += int((records.item_keys(items, parsed.items) >= reader.head.first_key).sum())
     saved = [parsed.record.loans.returned for parsed in reader.state() if parsed.kind == "loans"]
-    return count + sum(returned or saved[-1:])
+    return max(count, 0) + sum(returned or saved[-1:])

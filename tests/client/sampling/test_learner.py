@@ -98,7 +98,7 @@ def test_batches_fetched_for_a_fast_loop_are_dropped_after_a_pause(client, addre
             lambda: [learner.sample() for _ in range(50)] and len(learner._prefetcher._ready) > 8
         )
         eventually(
-            lambda: not learner._prefetcher._coming and not learner._prefetcher._batches_due()
+            lambda: not learner._prefetcher._coming and not learner._prefetcher._batches_due()[1]
         )
         learner.update(keys, [0, 1])
         learner.flush()

@@ -99,7 +99,7 @@ def test_a_handler_may_close_at_any_moment_and_every_step_taken_is_kept(what, st
                     assert "closed" in str(error)  # noqa: PT017
         if not raised:
             break
-        assert (len(table.live), table.stats().mass) == (taken, taken * (taken + 1) / 2)
+        assert (len(table.index), table.stats().mass) == (taken, taken * (taken + 1) / 2)
         replay.close()
     assert moment > 300
 

@@ -9,7 +9,8 @@ import pytest
 
 from apex_replay_proto import keys
 from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.codec.schema import ARRAY, Nest, Schema, dict_nest
+from apex_replay_proto.codec.nest import ARRAY, Nest, dict_nest
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.settings import TableSettings
 from apex_replay_server.memory.items import Incoming, Wanted
@@ -74,7 +75,7 @@ def test_returning_pages_leaves_the_live_items_as_they_are_around_the_ring(live)
         ids = np.arange(start, start + 40_000)
         real.insert(ids, ids + 1.0)
         real.table.trim()
-        kept, stats = real.table.live, real.table.stats()
+        kept, stats = real.table.span, real.table.stats()
         assert stats.mass == (kept.start + 1 + kept.stop) * len(kept) / 2
         assert (stats.min_mass, stats.max_priority) == (kept.start + 1, kept.stop)
         (drawn,) = real.table.draw(Wanted(np.array([200])), 0)
@@ -145,6 +146,6 @@ def test_returning_pages_leaves_the_terminal_bias_of_the_live_items():
     for _ in range(20):
         table.insert(Incoming([Block(40_000, bytes([0, 1]) * 20_000)], ones, ones > 0), 0)
         table.trim()
-        size = len(table.live)
+        size = len(table.index)
         table.update(table.first_key + keys.STEP * np.arange(size), np.ones(size))
         assert table.stats().mass == 1.5 * size

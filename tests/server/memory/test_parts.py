@@ -21,7 +21,7 @@ def test_the_index_follows_a_dict_around_its_ring():
     rng, index, blocks_by_key = np.random.default_rng(0), Index(13, first_key=1), {}
     for block in range(200):
         gone = int(rng.integers(len(index) + 1))
-        index.remove(index.live[:gone])
+        index.remove(index.span[:gone])
         blocks_by_key = dict(list(blocks_by_key.items())[gone:])
         count, first_key = int(rng.integers(13 - len(index) + 1)), index.next_key
         index.add(count, block)
@@ -31,9 +31,9 @@ def test_the_index_follows_a_dict_around_its_ring():
         slots = slots[live := slots >= 0]
         numbers, found, in_blocks = index.items_at(slots)
         assert dict(zip(asked[live], in_blocks, strict=True)) == blocks_by_key
-        assert (numbers.tolist(), found.tolist()) == (list(index.live), list(blocks_by_key))
+        assert (numbers.tolist(), found.tolist()) == (list(index.span), list(blocks_by_key))
         assert live_count == len(index)
-        assert [slot for run in index.slot_runs(index.live) for slot in run] == slots.tolist()
+        assert [slot for run in index.slot_runs(index.span) for slot in run] == slots.tolist()
         assert index.oldest_block == min(blocks_by_key.values(), default=None)
 
 

@@ -171,5 +171,5 @@ def test_large_trims_leave_exactly_the_live_mass_around_the_ring():
     for start in range(0, 130_000, 13_000):
         real.insert(np.arange(start, start + 13_000), np.arange(start, start + 13_000) + 1.0)
         real.table.trim()
-        live, stats = real.table.live, real.table.stats()
+        live, stats = real.table.span, real.table.stats()
         assert (stats.mass, stats.min_mass) == (sum(live) + len(live), live.start + 1)

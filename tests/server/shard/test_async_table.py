@@ -36,7 +36,7 @@ def test_a_queues_draw_goes_ahead_of_the_inserts_that_wait():
         inserts = [asyncio.create_task(table.insert(insert([n], n))) for n in range(2, 50)]
         await asyncio.sleep(0)
         await table.sample(pb.SampleRequest(counts=[1], reader=pb.Reader(id=1)))
-        assert shard.table.live.stop <= 3
+        assert shard.table.span.stop <= 3
         assert all(response.first_key for response in await asyncio.gather(*inserts))
 
     asyncio.run(run())

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from apex_replay_proto.arrays import Array
-from apex_replay_proto.codec.schema import ARRAY, Nest
+from apex_replay_proto.codec.nest import ARRAY, BYTES, TEXT, Nest, Variable, variable_nest
 from apex_replay_proto.errors import InvalidInput
 
 # The header before a zip entry's data. It ends in the lengths of the two fields that follow it.
@@ -44,16 +44,18 @@ class Column:
         self.is_scalar = not shape
         self.rows = shape[0] if shape else 0
         self.row = Nest(ARRAY, dtype=self.dtype.name, shape=shape[1:])
+        if self.dtype.kind in "US" and self.dtype.itemsize and 0 not in self.row.shape:
+            self.row = variable_nest(Variable(TEXT if self.dtype.kind == "U" else BYTES), shape[1:])
         self._header_bytes = stream.tell()
         self.size_bytes = entry.file_size - self._header_bytes
-        self._row_bytes = self.dtype.itemsize * math.prod(self.row.shape)
-        self._is_fortran = is_fortran and len(shape) > 1 and math.prod(shape) > 0
+        self.row_bytes = self.dtype.itemsize * math.prod(self.row.shape)
+        self.is_fortran = is_fortran and len(shape) > 1 and math.prod(shape) > 0
         self._done = 0
 
     def read(self, rows: int) -> Array:
         """The next rows of an array in C order."""
         self._done += rows
-        size = rows * self._row_bytes
+        size = rows * self.row_bytes
         data = self._stream.read(size)
         # Reading to the end is also what makes zipfile compare the checksum.
         if len(data) < size or (self._done == self.rows and self._stream.read(1)):
@@ -62,7 +64,7 @@ class Column:
 
     def pages(self, rows: int, window_pages: int) -> Iterator[Array]:
         """The whole array. In Fortran order, `window_pages` pages are in memory at a time."""
-        if not self._is_fortran:
+        if not self.is_fortran:
             for start in range(0, self.rows, rows):
                 yield self.read(min(rows, self.rows - start))
             return
@@ -93,7 +95,7 @@ class Column:
         """A file that holds the array's bytes, and their offset. The checksum is compared first."""
         while self._stream.read(_READ_BYTES):
             pass
-        if self._stream.tell() - self._header_bytes != self.rows * self._row_bytes:
+        if self._stream.tell() - self._header_bytes != self.rows * self.row_bytes:
             raise self._wrong_length()
         if self._entry.compress_type == zipfile.ZIP_STORED and self._archive.filename:
             file = self._stack.enter_context(open(self._archive.filename, "rb"))  # noqa: SIM115

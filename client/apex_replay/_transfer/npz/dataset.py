@@ -2,20 +2,20 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from apex_replay._transfer.export import page_items
-from apex_replay._transfer.import_ import Page
 from apex_replay._transfer.npz.episodes import EpisodeFinder
 from apex_replay._transfer.npz.layout import FileLayout
+from apex_replay._transfer.npz.page import Page, page_items
 from apex_replay._transfer.npz.reader import array_names, naming, reading
 from apex_replay._transfer.npz.selection import select
-from apex_replay_proto.codec.schema import Nest, Schema, difference, path_name
-from apex_replay_proto.codec.schema import Path as FieldPath
+from apex_replay_proto.codec.nest import Nest, path_name
+from apex_replay_proto.codec.nest import Path as FieldPath
+from apex_replay_proto.codec.schema import Schema, difference
 from apex_replay_proto.errors import InvalidInput
 
 
@@ -32,16 +32,19 @@ class Dataset:
         self,
         paths: Sequence[Path],
         priority: str | None,
-        skip: Iterable[str],
-        rename: Iterable[str],
+        skip: Collection[str],
+        rename: Iterable[tuple[str, str]],
         has_episodes: bool,
         autoreset: str | None,
     ) -> None:
+        if autoreset and not has_episodes:
+            raise InvalidInput("--autoreset is for steps; add --episodes")
         self.files = _files(paths)
         names = dict.fromkeys(name for file in self.files for name in array_names(file))
         self._new_names = select(names, skip, rename)
         self._priority = priority and self._new_names.get(priority, priority)
         self.skipped = [name for name in names if name not in self._new_names]
+        self.skipped_by_prefix = not set(skip).issuperset(self.skipped)
         self.without_rows: dict[str, None] = {}
         self.priorities: dict[str | None, None] = {}
         self.items = self.episodes = self.breaks = 0
@@ -68,7 +71,7 @@ class Dataset:
             cause = difference(first.schema.fields, fields, str(first_file))
             raise InvalidInput(f"{cause}. The files of one import must have the same fields.")
         # An episode whose rewards were all 0 may have been saved with integers.
-        for path, dtype, _ in layout.schema.fields:
+        for path, dtype, *_ in layout.schema.fields:
             self._dtypes[path] = np.promote_types(self._dtypes.get(path, dtype), dtype)
         self.priorities[layout.priority] = None
 
@@ -84,7 +87,7 @@ class Dataset:
                 schema, row = reader.layout.schema, 0
                 own_flags = set(flags).intersection(array_names(file))
                 finder = EpisodeFinder(reader.makes_next_obs, self._autoreset, own_flags)
-                for page in reader.pages(page_items(schema)):
+                for page in reader.pages(page_items(reader.row_bytes)):
                     try:
                         page = page._replace(data=self._like(template, page.data))
                         if (kept := finder.named(page) if schema.has_episodes else page).items:
@@ -102,7 +105,10 @@ class Dataset:
         if isinstance(template, dict):
             return {key: self._like(template[key], data[key], (*path, key)) for key in template}
         if isinstance(template, tuple):
-            return tuple(self._like(part, data[i], (*path, i)) for i, part in enumerate(template))
+            parts = (self._like(part, data[i], (*path, i)) for i, part in enumerate(template))
+            return getattr(template, "_make", tuple)(parts)
+        if not isinstance(data, np.ndarray):  # None, or a variable field
+            return data
         dtype = self._dtypes[path]
         if data.dtype.kind in "iu" and dtype.kind in "fc" and data.size:
             largest = max(int(data.max()), -int(data.min()))
@@ -115,11 +121,13 @@ class Dataset:
 
 
 def _without_dtypes(schema: Schema) -> Nest:
-    return schema.nest.with_key_order(()).map(lambda _, array: array._replace(dtype=""))
+    return schema.nest.bare().map(lambda _, array: array._replace(dtype=""))
 
 
-def _files(paths: Iterable[Path]) -> list[Path]:
+def _files(paths: Sequence[Path]) -> list[Path]:
     files: dict[str, Path] = {}
+    if not paths:
+        raise InvalidInput("there is no file to import")
     for path in paths:
         with naming(path):
             found = _in_folder(path) if path.is_dir() else [path]

@@ -9,8 +9,8 @@ import numpy as np
 from apex_replay._inputs import nests
 from apex_replay._inputs.convert import flag_column
 from apex_replay._inputs.episode_names import episode_ends
-from apex_replay._inputs.tensors import map_arrays
-from apex_replay._transfer.import_ import Page
+from apex_replay._inputs.tensors import map_leaves
+from apex_replay._transfer.npz.page import Page
 from apex_replay_proto.arrays import Bools, byte_rows
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
@@ -69,7 +69,7 @@ class EpisodeFinder:
         if (is_step := numbers > 0).all():
             return page
         arrays = (page.data, page.priorities, page.episodes, page.positions)
-        data, priorities, *of_steps = map_arrays(lambda array: array[is_step], arrays)
+        data, priorities, *of_steps = map_leaves(lambda array: array[is_step], arrays)
         return Page(int(is_step.sum()), data, priorities, False, *of_steps)
 
     def finish(self) -> None:
@@ -140,6 +140,8 @@ def _observations(page: Page) -> list[list[int | None]]:
     both = [nests.flatten_items({"obs": page.data[name]})[1] for name in ("obs", "next_obs")]
     if [array.shape for array in both[0]] != [array.shape for array in both[1]]:
         return [[None] * page.items] * 2
+    hashes = np.vectorize(hash, otypes=[np.int64])
+    both = [[hashes(a) if a.dtype == object else a for a in arrays] for arrays in both]
     dtypes = [min(a.dtype, b.dtype, key=lambda d: d.itemsize) for a, b in zip(*both, strict=True)]
     tables = (np.hstack([*map(byte_rows, map(np.asarray, arrays, dtypes))]) for arrays in both)
     return [[hash(row.tobytes()) for row in table] for table in tables]

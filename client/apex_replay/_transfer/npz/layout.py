@@ -5,25 +5,29 @@ An exported file also has a manifest, since names alone cannot tell a tuple from
 JSON in an array of bytes: {"version": 1, "schema": the protocol's Node, "columns": the array of
 each field in order, "priority": the array of priorities, and, unless the dicts are sorted,
 "key_order": as in the protocol}. A table of steps has version 2, with "episode": the array of each
-step's episode's name, and "position": that of the steps before it there.
+step's episode's name, and "position": that of the steps before it there. A table with a variable
+field, a None or an integer key has version 3. The array of a variable field holds its values back
+to back, and "lengths" has, for each such field in order, the array of the values' lengths.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from google.protobuf import json_format
 
-from apex_replay_proto.codec.schema import Nest, Schema, dict_nest
+from apex_replay_proto.codec.nest import ARRAY, Nest, dict_nest
+from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.names import EPISODES
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 MANIFEST = "apex_replay_manifest"
 PRIORITY = "priority"
 EPISODE = "episode"
 POSITION = "episode_step"
-_VERSION = 2
+_VERSION = 3
 
 
 class FileLayout(NamedTuple):
@@ -33,23 +37,41 @@ class FileLayout(NamedTuple):
     is_exported: bool
     episode: str | None = None
     position: str | None = None
+    lengths: Sequence[str] = ()  # of an export, for each variable field
 
-    @property
-    def added(self) -> list[str]:
-        """The arrays that are not fields."""
-        return [name for name in (self.priority, self.episode, self.position) if name is not None]
+    def arrays(self) -> dict[str, Nest]:
+        """One row of each array of an export: the fields, the lengths, and then the others."""
+        fields, rows = self.schema.fields, []
+        for _, dtype, shape, variable in fields:
+            rows.append(
+                (variable.dtype or "uint8", variable.shape) if variable else (dtype.name, shape)
+            )
+        rows += [("int64", fields[field].shape) for field in self.schema.variable]
+        of_steps = [name for name in (self.episode, self.position) if name is not None]
+        rows += [("float64", ()), *[("int64", ())] * len(of_steps)]
+        names = [*self.columns, *self.lengths, self.priority or "", *of_steps]
+        return {n: Nest(ARRAY, dtype=d, shape=s) for n, (d, s) in zip(names, rows, strict=True)}
 
     @classmethod
     def for_export(cls, schema: Schema) -> "FileLayout":
         taken, columns = {MANIFEST}, []
         wanted = ["/".join(_safe(str(step)) for step in field.path) for field in schema.fields]
-        for name in (*wanted, PRIORITY, *((EPISODE, POSITION) if schema.has_episodes else ())):
+        lengths = [f"{wanted[field]}/lengths" for field in schema.variable]
+        for field in schema.variable:
+            wanted[field] += "/values"
+        for name in (
+            *wanted,
+            *lengths,
+            PRIORITY,
+            *((EPISODE, POSITION) if schema.has_episodes else ()),
+        ):
             while name in taken:
                 name += "_"
             taken.add(name)
             columns.append(name)
-        priority, *of_steps = columns[len(wanted) :]
-        return cls(schema, columns[: len(wanted)], priority, True, *of_steps)
+        fields, lengths = columns[: len(wanted)], columns[len(wanted) :][: len(lengths)]
+        priority, *of_steps = columns[len(wanted) + len(lengths) :]
+        return cls(schema, fields, priority, True, *of_steps)._replace(lengths=lengths)
 
     def manifest(self) -> bytes:
         schema = json_format.MessageToDict(self.schema.proto)
@@ -62,8 +84,11 @@ class FileLayout(NamedTuple):
             fields["key_order"] = self.schema.key_order
         if self.schema.has_episodes:
             fields |= {"episode": self.episode, "position": self.position}
+        if self.lengths:
+            fields["lengths"] = self.lengths
         # The lowest version that will do, so that earlier releases read all that they can.
-        return json.dumps({"version": 2 if self.schema.has_episodes else 1, **fields}).encode()
+        version = 3 if set(self.schema.features) - {EPISODES} else 1 + self.schema.has_episodes
+        return json.dumps({"version": version, **fields}).encode()
 
     @classmethod
     def from_manifest(cls, data: bytes, arrays: Mapping[str, Nest]) -> "FileLayout":
@@ -76,13 +101,15 @@ class FileLayout(NamedTuple):
             schema = Schema.from_proto(node, manifest.get("key_order", ()))
             of_steps = [manifest["episode"], manifest["position"]] if schema.has_episodes else []
             layout = cls(schema, manifest["columns"], manifest["priority"], True, *of_steps)
-            found = [(arrays[name].dtype, arrays[name].shape) for name in layout.columns]
-            is_whole = arrays.keys() == {*layout.columns, layout.priority, *of_steps}
+            layout = layout._replace(lengths=manifest.get("lengths", ()))
+            wanted, own = layout.arrays(), [*layout.columns, *layout.lengths]
+            is_whole = arrays.keys() == wanted.keys() and len(layout.columns) == len(schema.fields)
+            is_whole &= len(set(own)) == len(own) and all(arrays[n] == wanted[n] for n in own)
         except InvalidInput:
             raise
         except (ValueError, TypeError, LookupError, RecursionError, json_format.Error):
-            found, is_whole = [], False
-        if not is_whole or found != [(field.dtype.name, field.shape) for field in schema.fields]:
+            is_whole = False
+        if not is_whole:
             raise InvalidInput(
                 f"its arrays are not those that its manifest lists; if you changed, skip or "
                 f"rename any, add --skip {MANIFEST} to import them as plain columns"

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
-from apex_replay._transfer.import_ import Page
-from apex_replay._transfer.npz import foreign
+from apex_replay._transfer.npz import foreign, values
 from apex_replay._transfer.npz.column import Column
 from apex_replay._transfer.npz.layout import MANIFEST, FileLayout
+from apex_replay._transfer.npz.page import Page
 from apex_replay._transfer.npz.selection import is_within
 from apex_replay_proto.arrays import Array, Ints
-from apex_replay_proto.codec.schema import DTYPES
+from apex_replay_proto.codec.nest import DTYPES
 from apex_replay_proto.errors import InvalidInput, ReplayError
 
 _MAX_MANIFEST_BYTES = 16 << 20
@@ -34,6 +34,7 @@ class Reader:
 
     Attributes:
         items: how many rows its arrays have.
+        row_bytes: what one takes in them all, not counting an export's variable values.
         without_rows: the entries that are left out for having none, by their names in the file.
         makes_next_obs: its obs has one more row than that, and each page gets a next_obs from it.
     """
@@ -54,6 +55,8 @@ class Reader:
             if name in new_names
         }
         manifest = columns.pop(MANIFEST, None)
+        exported = None if manifest is None else _exported_layout(manifest, columns, new_names)
+        self._values = _take_values(exported, columns) if exported else []
         self._longer = _obs_with_extra_row(columns, new_names) if has_episodes else []
         self.makes_next_obs = bool(self._longer)
         self.items = _usual_rows([c for c in columns.values() if c not in self._longer])
@@ -69,14 +72,18 @@ class Reader:
                 raise InvalidInput(f"--rename makes {name!r} of {other.name!r} and {column.name!r}")
         arrays = {name: column.row for name, column in self._columns.items()}
         arrays |= {f"next_{new_names[column.name]}": column.row for column in self._longer}
-        if manifest is None:
+        self.row_bytes = max(sum(column.row_bytes for column in kept), 1)
+        if exported is None:
             self.layout = FileLayout.from_names(arrays, priority, has_episodes)
         elif priority is not None:
             raise InvalidInput("it is an export, which has its priorities; leave out --priority")
         else:
-            _check_columns([manifest], manifest.rows)
-            data = manifest.read(min(manifest.rows, _MAX_MANIFEST_BYTES)).tobytes()
-            self.layout = FileLayout.from_manifest(data, arrays)
+            self.layout = exported
+            if (
+                self._longer
+                or {*self._columns, *(own.name for own in self._values)} != exported.arrays().keys()
+            ):
+                raise InvalidInput("it is an export, but its arrays differ in their rows")
             if has_episodes and not self.layout.schema.has_episodes:
                 raise InvalidInput(
                     "it is an export of a table without episodes, so its rows need not follow "
@@ -84,8 +91,7 @@ class Reader:
                 )
 
     def pages(self, rows: int) -> Iterator[Page]:
-        layout = self.layout
-        window_pages = max(_WINDOW_BYTES // (rows * layout.schema.item_bytes), 1)
+        window_pages = max(_WINDOW_BYTES // (rows * self.row_bytes), 1)
         pages = {name: column.pages(rows, window_pages) for name, column in self._columns.items()}
         longer = [name for name, column in self._columns.items() if column in self._longer]
         pages |= {name: _with_next_row(pages[name]) for name in longer}
@@ -93,14 +99,45 @@ class Reader:
             arrays = {name: next(own) for name, own in pages.items()}
             for name in longer:
                 arrays[name], arrays[f"next_{name}"] = arrays[name][:-1], arrays[name][1:]
-            yield Page(
-                min(rows, self.items - start),
-                layout.nested(arrays),
-                arrays[layout.priority] if layout.priority else None,
-                layout.is_exported,
-                _integers(arrays, layout.episode),
-                _integers(arrays, layout.position),
-            )
+            for part in values.in_pages(self._values, arrays, min(rows, self.items - start)):
+                yield self._page({name: array[part] for name, array in arrays.items()}, part)
+        for reader in self._values:
+            reader.finish()
+
+    def _page(self, arrays: dict[str, Array], rows: slice) -> Page:
+        layout = self.layout
+        fields: dict[str, object] = {
+            name: values.as_text(name, array) if array.dtype.kind in "US" else array
+            for name, array in arrays.items()
+        }
+        fields |= {own.name: own.read(arrays[own.lengths_name]) for own in self._values}
+        return Page(
+            rows.stop - rows.start,
+            layout.nested(fields),
+            arrays[layout.priority] if layout.priority else None,
+            layout.is_exported,
+            _integers(arrays, layout.episode),
+            _integers(arrays, layout.position),
+        )
+
+
+def _exported_layout(
+    manifest: Column, columns: Mapping[str, Column], new_names: Mapping[str, str]
+) -> FileLayout:
+    _check_columns([manifest], manifest.rows)
+    data = manifest.read(min(manifest.rows, _MAX_MANIFEST_BYTES)).tobytes()
+    rows = {new_names[name]: column.row for name, column in columns.items() if not column.is_scalar}
+    return FileLayout.from_manifest(data, rows)
+
+
+def _take_values(layout: FileLayout, columns: dict[str, Column]) -> list[values.Values]:
+    """Takes those of an export's variable fields out of `columns`, as they have other rows."""
+    schema, found = layout.schema, []
+    for field, lengths in zip(schema.variable, layout.lengths, strict=True):
+        if (column := columns.pop(layout.columns[field], None)) is None:
+            raise InvalidInput(f"--rename cannot make {layout.columns[field]!r} of another array")
+        found.append(values.Values(schema.fields[field], column, lengths))
+    return found
 
 
 def _usual_rows(columns: Collection[Column]) -> int:
@@ -157,7 +194,7 @@ def _check_columns(
                 f"has dtype {column.dtype} and needs pickle, which can run any code (save a dict "
                 f"as the arrays {column.name}/KEY)"
             )
-        elif column.dtype.name not in DTYPES:
+        elif column.row.dtype not in DTYPES:
             problems[column.name] = f"has dtype {column.dtype}"
         elif column.rows != items + (column in longer):
             problems[column.name] = f"has {column.rows:,} rows, but {usual!r} has {items:,}"
@@ -167,8 +204,8 @@ def _check_columns(
         causes = "; ".join(f"{name!r} {problem}" for name, problem in problems.items())
         flags = " ".join(f"--skip {shlex.quote(name)}" for name in problems)
         raise InvalidInput(
-            f"{causes}. Each array must hold bools or numbers, with a row for each item. Save "
-            f"them that way, or leave out what the items do not need with {flags}"
+            f"{causes}. Each array must hold bools, numbers or strings, with a row for each item. "
+            f"Save them that way, or leave out what the items do not need with {flags}"
         )
 
 

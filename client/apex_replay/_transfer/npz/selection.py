@@ -3,18 +3,13 @@
 from collections.abc import Collection, Iterable
 
 from apex_replay._transfer.npz.layout import MANIFEST
+from apex_replay_proto.codec.schema import listed
 from apex_replay_proto.errors import InvalidInput
 
-_MAX_LISTED = 20
 
-
-def listed(names: Iterable[str]) -> str:
-    quoted = [repr(name) for name in names]
-    more = f" and {len(quoted) - _MAX_LISTED} more" if len(quoted) > _MAX_LISTED else ""
-    return ", ".join(quoted[:_MAX_LISTED]) + more
-
-
-def select(names: Collection[str], skip: Iterable[str], rename: Iterable[str]) -> dict[str, str]:
+def select(
+    names: Collection[str], skip: Iterable[str], rename: Iterable[tuple[str, str]]
+) -> dict[str, str]:
     """The new name of each array that is kept. Both flags go by the names in the files."""
     skipped = {name for prefix in skip for name in _skipped(names, prefix)}
     kept = [name for name in names if name not in skipped]
@@ -32,12 +27,13 @@ def _skipped(names: Collection[str], prefix: str) -> list[str]:
     return found
 
 
-def _renames(names: Collection[str], pairs: Iterable[str]) -> dict[str, str]:
+def _renames(names: Collection[str], pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
     renames: dict[str, str] = {}
     for pair in pairs:
-        old, _, new = (part.removesuffix("/") for part in pair.rpartition("="))
+        old, new = (part.removesuffix("/") for part in pair)
         if not old or not all(new.split("/")) or MANIFEST in (old, new):
-            raise InvalidInput(f"--rename is {pair!r}, but must be OLD=NEW, as in rew=reward")
+            given = "=".join(filter(None, pair))
+            raise InvalidInput(f"--rename is {given!r}, but must be OLD=NEW, as in rew=reward")
         if not any(is_within(name, old) for name in names):
             raise InvalidInput(f"there is no array {old!r} to rename, only {listed(names)}")
         if renames.setdefault(old, new) != new:

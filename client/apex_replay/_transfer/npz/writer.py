@@ -8,6 +8,7 @@ import secrets
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
@@ -17,75 +18,70 @@ from numpy.lib import format as npy
 
 from apex_replay._transfer.npz.layout import MANIFEST, FileLayout
 from apex_replay_proto.arrays import Array, byte_rows
-from apex_replay_proto.codec.schema import DTYPES, Field
+from apex_replay_proto.codec.nest import DTYPES, Nest
 
 # An array that LZ4 shrinks to less than this is worth deflating.
 _COMPRESSIBLE = 0.7
 
-# Where each compressed piece of one array starts in the spool, and its size.
-_Pieces = list[tuple[int, int]]
+
+@dataclass
+class _Spooled:
+    """One array."""
+
+    row: Nest
+    rows: int = 0
+    size_bytes: int = 0
+    pieces: list[tuple[int, int]] = field(default_factory=list)  # each one's offset and size
 
 
 def write(
-    path: Path, layout: FileLayout, pages: Iterable[list[Array]], report: Callable[[float], None]
+    path: Path, layout: FileLayout, pages: Iterable[list[Array]], report: Callable[[float], object]
 ) -> int:
-    """Each page has the fields, then the layout's added arrays. Returns the number of items.
+    """Each page has the layout's `arrays`. Returns the number of items.
 
     After the last page, `report` is told the share of the file that is written so far.
     """
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with tempfile.TemporaryFile(dir=path.parent) as spool:
-            items, pieces = _spool(pages, len(layout.columns) + len(layout.added), spool)
+            arrays = {name: _Spooled(row) for name, row in layout.arrays().items()}
+            _spool(pages, list(arrays.values()), spool)
             with zipfile.ZipFile(partial, "x", compresslevel=1) as archive:
-                _fill(archive, layout, items, pieces, spool, report)
+                _fill(archive, layout, arrays, spool, report)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    return items
+    return arrays[layout.priority or ""].rows
 
 
-def _spool(
-    pages: Iterable[list[Array]], arrays: int, spool: IO[bytes]
-) -> tuple[int, list[_Pieces]]:
-    items, pieces = 0, [_Pieces() for _ in range(arrays)]
+def _spool(pages: Iterable[list[Array]], arrays: list[_Spooled], spool: IO[bytes]) -> None:
     for page in pages:
-        items += len(page[0])
-        for own, array in zip(pieces, page, strict=True):
+        for own, array in zip(arrays, page, strict=True):
+            own.rows, own.size_bytes = own.rows + len(array), own.size_bytes + array.nbytes
             if array.size:
-                own.append((spool.tell(), spool.write(lz4.block.compress(byte_rows(array)))))
-    return items, pieces
+                own.pieces.append((spool.tell(), spool.write(lz4.block.compress(byte_rows(array)))))
 
 
 def _fill(
     archive: zipfile.ZipFile,
     layout: FileLayout,
-    items: int,
-    pieces: list[_Pieces],
+    arrays: dict[str, _Spooled],
     spool: IO[bytes],
-    report: Callable[[float], None],
+    report: Callable[[float], object],
 ) -> None:
-    # The added arrays get paths that no field has: those start with a name.
-    added = [Field((i,), DTYPES["int64" if i else "float64"], ()) for i in range(len(layout.added))]
-    done, total = 0, spool.tell()
-    arrays = zip(
-        [*layout.columns, *layout.added], [*layout.schema.fields, *added], pieces, strict=True
-    )
-    by_path = {field.path: (name, field, own) for name, field, own in arrays}
-    for path in (*layout.schema.nest.paths_in_key_order(), *(field.path for field in added)):
-        name, field, own = by_path[path]
-        is_small = sum(size for _, size in own) < _COMPRESSIBLE * items * field.size_bytes
+    done, total, schema = 0, spool.tell(), layout.schema
+    names = dict(zip((each.path for each in schema.fields), layout.columns, strict=True))
+    in_key_order = [names[path] for path in schema.nest.paths_in_key_order()]
+    for name in dict.fromkeys([*in_key_order, *arrays]):
+        own = arrays[name]
+        is_small = sum(size for _, size in own.pieces) < _COMPRESSIBLE * own.size_bytes
         archive.compression = zipfile.ZIP_DEFLATED if is_small else zipfile.ZIP_STORED
         with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-            _write_header(member, field, items)
-            for start, size in own:
+            header = {"descr": DTYPES[own.row.dtype].str, "fortran_order": False}
+            npy.write_array_header_1_0(member, header | {"shape": (own.rows, *own.row.shape)})
+            for start, size in own.pieces:
                 spool.seek(start)
                 member.write(lz4.block.decompress(spool.read(size)))
                 report((done := done + size) / total)
     with archive.open(f"{MANIFEST}.npy", "w") as member:
         npy.write_array(member, np.frombuffer(layout.manifest(), np.uint8))
-
-
-def _write_header(member: IO[bytes], field: Field, items: int) -> None:
-    header = {"descr": field.dtype.str, "fortran_order": False, "shape": (items, *field.shape)}
-    npy.write_array_header_1_0(member, header)

@@ -110,6 +110,7 @@ static Problem advance(Cursor *cursor, Frame frame, uint8_t *out) {
     case RAW: return frame.length == frame.size ? NULL : "a raw frame has a wrong length";
     case LZ4: return decode_lz4(frame, cursor->buffer);
     case PACKED: return decode_packed(frame, out);
+    case VALUE: return WRONG_SIZE;
     default:
         if (before != cursor->buffer) memcpy(cursor->buffer, before, frame.size);
         return apply_delta(frame, cursor->buffer);
@@ -159,12 +160,18 @@ static uint8_t *frame_buffer(Records records) {
 }
 
 /* Decodes every frame, and marks where each starts. */
-static Problem check_pool(Span pool, Records records, Cursor *cursor, uint8_t *starts,
+static Problem check_pool(Span pool, Records records, int64_t values, Cursor *cursor, uint8_t *starts,
                           int64_t *budget) {
     while (cursor->next < pool.size) {
         Frame frame;
         Problem problem = read_frame(pool, cursor->next, &frame);
         if (problem) return problem;
+        if (values && frame.kind == VALUE) {
+            if ((problem = read_value(pool, cursor->next, &frame))) return problem;
+            starts[cursor->next / 8] |= 1 << cursor->next % 8;
+            cursor->frame = NULL, cursor->next += HEADER + frame.length;
+            continue;
+        }
         int64_t f = 0;
         while (f < records.fields && frame_bytes(records.shapes[f]) != frame.size) f++;
         if (f == records.fields) return "a frame has the size of no field";
@@ -186,28 +193,38 @@ static Problem check_pool(Span pool, Records records, Cursor *cursor, uint8_t *s
     return NULL;
 }
 
-static Problem check_references(Span pool, Records records, const uint8_t *starts) {
-    int has_one_size = 1; /* which check_pool has then seen in every frame */
+static inline int is_start(Span pool, const uint8_t *starts, int64_t at) {
+    return at < pool.size && starts[at / 8] >> at % 8 & 1;
+}
+
+static inline int is_value(Span pool, int64_t at) { return load32(pool.data + at) >> KIND_SHIFT == VALUE; }
+
+static Problem check_references(Span pool, Records records, int64_t values, const uint8_t *starts) {
+    int has_one_size = !values; /* which check_pool has then seen in every frame */
     for (int64_t f = 1; f < records.fields; f++)
         has_one_size &= frame_bytes(records.shapes[f]) == frame_bytes(records.shapes[0]);
     for (int64_t i = 0; i < records.count; i++) {
-        const uint8_t *reference = references_of(records, i);
+        const uint8_t *reference = references_of(records, i) - 4 * values;
+        for (int64_t j = 0; j < values; j++, reference += 4)
+            if (!is_start(pool, starts, load32(reference)) || !is_value(pool, load32(reference)))
+                return "a reference leads to no value";
         for (const Shape *s = records.shapes; s < records.shapes + records.fields; s++)
             for (int64_t j = 0; j < s->rows * s->parts; j++, reference += 4) {
                 int64_t at = load32(reference);
-                if (at >= pool.size || !(starts[at / 8] >> at % 8 & 1)) return WRONG_SIZE;
-                if (!has_one_size && load32(pool.data + at + 4) != frame_bytes(*s)) return WRONG_SIZE;
+                if (!is_start(pool, starts, at)) return WRONG_SIZE;
+                if (!has_one_size && (is_value(pool, at) || load32(pool.data + at + 4) != frame_bytes(*s)))
+                    return WRONG_SIZE;
             }
     }
     return NULL;
 }
 
-Problem check_frames(Span pool, Records records, int64_t *budget) {
+Problem check_frames(Span pool, Records records, int64_t values, int64_t *budget) {
     Cursor cursor = {.buffer = frame_buffer(records)};
     uint8_t *starts = calloc(pool.size / 8 + 1, 1);
     Problem problem = cursor.buffer && starts ? NULL : NO_MEMORY;
-    if (!problem) problem = check_pool(pool, records, &cursor, starts, budget);
-    if (!problem) problem = check_references(pool, records, starts);
+    if (!problem) problem = check_pool(pool, records, values, &cursor, starts, budget);
+    if (!problem) problem = check_references(pool, records, values, starts);
     free(cursor.buffer), free(starts);
     return problem;
 }

@@ -4,7 +4,7 @@
 
 #include "buffers.h"
 
-enum { RAW, LZ4, PACKED, DELTA };
+enum { RAW, LZ4, PACKED, DELTA, VALUE };
 enum { HEADER = 12, KIND_SHIFT = 29, MAX_CHAIN = 64, WORD = 4, MAX_GAP = 255, GROUP = 16 };
 
 typedef struct { uint8_t *data; int64_t size; } Span;
@@ -35,7 +35,7 @@ static inline Problem read_frame(Span pool, int64_t offset, Frame *frame) {
     *frame = (Frame){word >> KIND_SHIFT, word % (1u << KIND_SHIFT), load32(at + 4), load32(at + 8),
                      at + HEADER};
     if (!holds(pool, offset + HEADER, frame->length)) return "a frame runs past the end of the pool";
-    if (frame->kind > DELTA) return "a frame is of an unknown kind";
+    if (frame->kind > VALUE) return "a frame is of an unknown kind";
     if (frame->back > offset || (frame->back > 0) != (frame->kind == DELTA))
         return "a frame has a wrong key frame";
     return NULL;
@@ -77,13 +77,20 @@ Problem encode_deltas(Span data, const int64_t *offsets, int64_t count, int64_t 
 int64_t pack(Span frame, int64_t stride, uint8_t *out);
 Problem decode_packed(Frame frame, uint8_t *out);
 
-Problem check_frames(Span pool, Records records, int64_t *budget);
+/* Before its `references`, a record has so many to `values`. */
+Problem check_frames(Span pool, Records records, int64_t values, int64_t *budget);
 /* Where frames lie. The records' references lead into `spans[0]`, or with `has_own_pools` into one
  * span for each record. With `places`, the spans are segments, and the records are not read. */
 typedef struct { const Span *spans; int has_own_pools; const int64_t *places; } Sources;
 Problem decode_frames(Sources sources, Records records, const Span *columns, const int64_t *rows);
 Problem spread(Records records, int64_t offset, int64_t width, Span column, int64_t column_rows,
                const int64_t *rows);
+
+static inline Problem read_value(Span pool, int64_t offset, Frame *frame) {
+    Problem problem = read_frame(pool, offset, frame);
+    if (problem) return problem;
+    return frame->kind == VALUE && frame->size == frame->length ? NULL : "a reference leads to no value";
+}
 
 /* For a loop over records with a pool each: asks for the memory of those that follow `index`. */
 void prefetch_after(const Span *pools, const uint8_t *references, int64_t count, int64_t record_bytes,

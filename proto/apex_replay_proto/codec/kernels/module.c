@@ -1,11 +1,8 @@
 /* Python's way into the block kernels, with the signatures of twin.py. */
-#include "frames.h"
+#include "held.h"
 
-#define WRONG_LENGTHS "the arguments' lengths do not agree"
 /* No field is larger, so no product of a shape overflows. */
 #define MAX_FIELD_BYTES ((int64_t)1 << KIND_SHIFT)
-
-static Span span(Py_buffer buffer) { return (Span){buffer.buf, buffer.len}; }
 
 static int is_sound(Shape s) {
     int64_t sides[] = {s.rows, s.outer, s.parts, s.inner}, size = 1;
@@ -24,35 +21,6 @@ static Problem read_records(Py_buffer data, int64_t size, const Py_buffer *shape
         records->references += records->shapes[f].rows * records->shapes[f].parts;
     }
     return 4 * records->references > size ? WRONG_LENGTHS : NULL;
-}
-
-/* The buffers of a sequence's objects, each taken when first needed and held until `let_go`. */
-typedef struct { PyObject *objects; Py_buffer **views; int64_t count; int flags; } Held;
-
-static Problem hold(Held *held, PyObject *objects, int flags) {
-    int64_t count = PySequence_Size(objects);
-    *held = (Held){objects, count < 0 ? NULL : calloc(count + 1, sizeof(void *)), count, flags};
-    return held->views ? NULL : NO_MEMORY;
-}
-
-static Problem take(Held *held, int64_t index, Span *out) {
-    if (index < 0 || index >= held->count) return "no such segment";
-    if (!held->views[index]) {
-        PyObject *object = PySequence_GetItem(held->objects, index);
-        Py_buffer *view = malloc(sizeof(Py_buffer));
-        int failed = !object || !view || PyObject_GetBuffer(object, view, held->flags) < 0;
-        Py_XDECREF(object);
-        if (failed) return free(view), NO_MEMORY;
-        held->views[index] = view;
-    }
-    *out = span(*held->views[index]);
-    return NULL;
-}
-
-static void let_go(Held *held) {
-    for (int64_t i = 0; held->views && i < held->count; i++)
-        if (held->views[i]) PyBuffer_Release(held->views[i]), free(held->views[i]);
-    free(held->views);
 }
 
 static PyObject *py_first_equal(PyObject *self, PyObject *args) {
@@ -211,12 +179,16 @@ static PyObject *py_pack(PyObject *self, PyObject *args) {
 
 static PyObject *py_check_frames(PyObject *self, PyObject *args) {
     Py_buffer pool, data, shapes;
-    long long record_bytes, given;
-    if (!PyArg_ParseTuple(args, "y*y*Ly*L", &pool, &data, &record_bytes, &shapes, &given)) return NULL;
+    long long record_bytes, values, given;
+    if (!PyArg_ParseTuple(args, "y*y*LLy*L", &pool, &data, &record_bytes, &values, &shapes, &given))
+        return NULL;
     Records records;
     int64_t budget = given;
     Problem problem = read_records(data, record_bytes, &shapes, &records);
-    if (!problem) RUN(pool.len > LONG_WORK_BYTES, problem = check_frames(span(pool), records, &budget));
+    if (!problem && (values < 0 || values > record_bytes / 4 - records.references))
+        problem = WRONG_LENGTHS;
+    if (!problem)
+        RUN(pool.len > LONG_WORK_BYTES, problem = check_frames(span(pool), records, values, &budget));
     RELEASE(&pool, &data, &shapes);
     return problem ? none_or_raise(problem) : PyLong_FromLongLong(budget);
 }
@@ -492,6 +464,7 @@ static PyMethodDef methods[] = {
     METHOD(decode_stored), METHOD(first_outside), METHOD(first_foreign),
     METHOD(raw_frames),    METHOD(interleave),    METHOD(rank_distinct),
     METHOD(store_bytes),   METHOD(gather_frames), METHOD(decode_places),
+    METHOD(value_sizes),   METHOD(join_values),
     {NULL, NULL, 0, NULL},
 };
 

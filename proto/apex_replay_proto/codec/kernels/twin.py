@@ -21,7 +21,7 @@ from apex_replay_proto.arrays import Array, Buffer, Bytes, Floats, Ints, byte_ro
 
 NAME = "numpy"
 
-RAW, LZ4, PACKED, DELTA = range(4)
+RAW, LZ4, PACKED, DELTA, VALUE = range(5)
 HEADER = struct.Struct("<III")
 KIND_SHIFT = 29
 MAX_CHAIN = 64
@@ -153,7 +153,7 @@ def _header(pool: Bytes, offset: int) -> tuple[int, int, int, Bytes]:
     word, size, back = HEADER.unpack_from(pool.data, offset)
     kind, length, start = word >> KIND_SHIFT, word % (1 << KIND_SHIFT), offset + HEADER.size
     _require(start + length <= len(pool), "a frame runs past the end of the pool")
-    _require(kind <= DELTA, "a frame is of an unknown kind")
+    _require(kind <= VALUE, "a frame is of an unknown kind")
     _require(back <= offset and (back > 0) == (kind == DELTA), "a frame has a wrong key frame")
     return kind, size, back, pool[start : start + length]
 
@@ -201,6 +201,7 @@ def _check_lz4(body: bytes, size: int) -> None:
 
 def _apply(kind: int, body: Bytes, size: int, before: Bytes) -> Bytes:
     """Decodes one frame. `before` is the frame that precedes it in the pool."""
+    _require(kind != VALUE, "a reference leads to no frame of its field's size")
     if kind == RAW:
         _require(len(body) == size, "a raw frame has a wrong length")
         return body
@@ -229,18 +230,23 @@ def _references(records: Buffer, record_bytes: int, shapes: Ints) -> tuple[Ints,
 
 
 def check_frames(
-    pool: Buffer, records: Buffer, record_bytes: int, shapes: Ints, budget: int
+    pool: Buffer, records: Buffer, record_bytes: int, values: int, shapes: Ints, budget: int
 ) -> int:
     """Raises unless every frame decodes and every reference leads to a frame of its size.
 
-    The key frames may decode to `budget` bytes. Returns what is left of that.
+    Before those references, a record has so many that must lead to `values`. The key frames may
+    decode to `budget` bytes. Returns what is left of that.
     """
     data, (references, wanted) = _bytes(pool), _references(records, record_bytes, shapes)
     sizes, allowed = dict[int, int](), set(wanted.tolist())
     offset = key = chain = 0
-    frame = data[:0]
+    frame, value_offsets = data[:0], set[int]()
     while offset < len(data):
         kind, size, back, body = _header(data, offset)
+        if values and kind == VALUE:
+            value_offsets.add(offset)
+            frame, offset = data[:0], offset + HEADER.size + len(_value(data, offset))
+            continue
         _require(size in allowed, "a frame has the size of no field")
         budget -= 0 if kind == DELTA else size
         _require(budget >= 0, "its key frames decode to more than the limit")
@@ -252,6 +258,10 @@ def check_frames(
             _check_lz4(body.tobytes(), size)
         frame, sizes[offset] = _apply(kind, body, size, frame), size
         offset += HEADER.size + len(body)
+    stop = record_bytes - 4 * len(wanted)
+    to_values = _bytes(records).reshape(-1, record_bytes)[:, stop - 4 * values : stop]
+    are_found = value_offsets.issuperset(np.frombuffer(to_values.tobytes(), np.uint32).tolist())
+    _require(are_found, "a reference leads to no value")
     for column, size in zip(references.T.tolist(), wanted.tolist(), strict=True):
         fine = all(sizes.get(reference) == size for reference in column)
         _require(fine, "a reference leads to no frame of its field's size")
@@ -306,6 +316,28 @@ def spread(
         _require(((rows >= 0) & (rows < len(column))).all(), "a row is out of range")
         _require(0 <= offset <= record_bytes - column.shape[1], "a field is outside the record")
         column[rows] = table[:, offset : offset + column.shape[1]]
+
+
+def _value(pool: Bytes, offset: int) -> Bytes:
+    kind, size, _, body = _header(pool, offset)
+    _require(kind == VALUE and size == len(body), "a reference leads to no value")
+    return body
+
+
+def _values_at(segments: Sequence[mmap | Buffer], places: Ints) -> list[Bytes]:
+    found = [divmod(place, 1 << SEGMENT_SHIFT) for place in places.reshape(-1).tolist()]
+    _require(all(0 <= number < len(segments) for number, _ in found), "no such segment")
+    return [_value(_bytes(segments[number]), offset) for number, offset in found]
+
+
+def value_sizes(segments: Sequence[mmap | Buffer], places: Ints, sizes: Ints) -> None:
+    """A place is a value's segment << SEGMENT_SHIFT | its offset."""
+    sizes.reshape(-1)[:] = [len(value) for value in _values_at(segments, places)]
+
+
+def join_values(segments: Sequence[mmap | Buffer], places: Ints, out: Bytes) -> None:
+    """Copies the values at these places to `out`, which they must fill."""
+    np.concatenate([out[:0], *_values_at(segments, places)], out=out)
 
 
 # ---------------------------------------------------------------------------------------- Gather

@@ -8,9 +8,11 @@ import numpy as np
 
 from apex_replay_proto import VERSION
 from apex_replay_proto.arrays import Array, typed_rows
-from apex_replay_proto.codec import blocks
+from apex_replay_proto.codec import blocks, objects
 from apex_replay_proto.codec.blocks import Block
+from apex_replay_proto.codec.nest import BYTES, RAGGED, TEXT, Variable, decode_text
 from apex_replay_proto.codec.schema import Schema
+from apex_replay_proto.codec.values import cell_sizes
 from apex_replay_proto.monitor import advice, bins, health
 from apex_replay_proto.monitor.history import POINTS, Change, History, Look
 from apex_replay_proto.monitor.rates import WINDOW_S
@@ -23,6 +25,7 @@ _LISTED_ACTORS = 512
 _SHOWN_FIELDS = 10
 _SHOWN_OBS_FIELDS = 4
 _SHOWN_VALUES = 4
+_SHOWN_CHARACTERS = 120
 _SETTINGS = ("capacity", "min_size", "sampler", "alpha", "samples_per_insert", "ratio_tolerance")
 _STATS = ("size", "episodes", "size_bytes", "mass", "disk_bytes", "disk_problem")
 
@@ -92,11 +95,13 @@ def top_items(looks: Sequence[Look]) -> list[dict[str, Any]]:
 
 
 def _item(item: monitor_pb2.TopItem, seen: monitor_pb2.Observation) -> dict[str, Any]:
-    fields = _decoded(item, Schema.from_proto(seen.schema)) if item.HasField("block") else {}
+    fields, texts = (
+        _decoded(item, Schema.from_proto(seen.schema)) if item.HasField("block") else ({}, {})
+    )
     images = {name: frames for name in fields if (frames := pictures.frames_of(fields[name]))}
     shown = min(images, key=lambda name: not name.startswith("obs"), default=None)
     listed = [name for name, array in fields.items() if array.size and name not in images]
-    listed.sort(key=lambda name: fields[name].size)
+    listed = [*texts, *sorted(listed, key=lambda name: fields[name].size)]
     obs = [name for name in listed if name.startswith("obs")][:_SHOWN_OBS_FIELDS]
     listed = obs + [name for name in listed if name not in obs]
     return {
@@ -106,17 +111,24 @@ def _item(item: monitor_pb2.TopItem, seen: monitor_pb2.Observation) -> dict[str,
         "age_s": item.age_s,
         "image_field": shown,
         "frames": [] if shown is None else [pictures.data_url(frame) for frame in images[shown]],
-        "values": [(name, _spelled(fields[name])) for name in listed[:_SHOWN_FIELDS]],
+        "values": [
+            (name, texts[name] if name in texts else _spelled(fields[name]))
+            for name in listed[:_SHOWN_FIELDS]
+        ],
     }
 
 
-def _decoded(item: monitor_pb2.TopItem, schema: Schema) -> dict[str, Array]:
-    columns = [np.empty((1, size), np.uint8) for size in schema.field_bytes]
+def _decoded(item: monitor_pb2.TopItem, schema: Schema) -> tuple[dict[str, Array], dict[str, str]]:
+    """Its fixed fields, and what is shown of the variable ones."""
+    columns = blocks.byte_columns(schema, 1)
     blocks.decode(schema, Block.from_proto(item.block), columns, np.zeros(1, np.int64))
-    return {
-        field.name: typed_rows(column, field.dtype, field.shape)[0]
-        for field, column in zip(schema.fields, columns, strict=True)
-    }
+    arrays, texts = {}, {}
+    for field, column in zip(schema.fields, columns, strict=True):
+        if field.variable:
+            texts[field.name] = _spelled_values(field.variable, column.cells().reshape(-1))
+        else:
+            arrays[field.name] = typed_rows(column, field.dtype, field.shape)[0]
+    return arrays, texts
 
 
 def _spelled(array: Array) -> str:
@@ -124,3 +136,17 @@ def _spelled(array: Array) -> str:
     values = np.ravel(array)[:_SHOWN_VALUES].tolist()
     words = [f"{v:.3g}" if isinstance(v, float | complex) else str(v).lower() for v in values]
     return " ".join(words) + (f" … of {array.size:,}" if array.size > len(values) else "")
+
+
+def _spelled_values(variable: Variable, cells: Array) -> str:
+    """The lengths of ragged rows; or else the start of the first value that is not padding."""
+    if variable.kind == RAGGED:
+        lengths = _spelled(cell_sizes(cells) // variable.element_bytes)
+        return f"length{'s' * (len(cells) > 1)} {lengths}"
+    value = next(filter(None, cells), b"")
+    if variable.kind == BYTES:
+        text = f"{len(value):,} bytes"
+    else:
+        text = decode_text(value) if variable.kind == TEXT else repr(objects.unpack(value))
+    text = text[:_SHOWN_CHARACTERS] + "…" * (len(text) > _SHOWN_CHARACTERS)
+    return text + f" … of {len(cells):,}" * (len(cells) > 1)

@@ -41,6 +41,16 @@ static Problem stratify(const double *randoms, int64_t count, double scale, doub
     return free(order), NULL;
 }
 
+/* The last jump whose number (in column 0) or key (in column 1) is at most this; or else the first. */
+static inline const Jump *jump_to(const Jump *first, const Jump *last, int column, int64_t value) {
+    if (((const int64_t *)last)[column] <= value) return last;
+    for (int64_t left = last - first, half; left > 1; left -= half) {
+        half = left / 2;
+        first += half & -(int64_t)(((const int64_t *)(first + half))[column] <= value);
+    }
+    return first;
+}
+
 static Problem items_at(const Index *index, const int64_t *slots, int64_t count, int64_t *numbers,
                         int64_t *keys, uint32_t *blocks) {
     int64_t slot_count = index->table.len / 4, oldest = index->oldest;
@@ -49,8 +59,7 @@ static Problem items_at(const Index *index, const int64_t *slots, int64_t count,
     for (int64_t i = 0, lap = oldest / slot_count * slot_count; i < count; i++) {
         if (slots[i] < 0 || slots[i] >= slot_count) return "a slot is out of range";
         int64_t number = numbers[i] = lap + slots[i] + (lap + slots[i] < oldest) * slot_count;
-        const Jump *jump = last;
-        while (jump > first && jump->number > number) jump--;
+        const Jump *jump = jump_to(first, last, 0, number);
         keys[i] = jump->key + (number - jump->number) * KEY_STEP;
         blocks[i] = ((const uint32_t *)index->table.buf)[slots[i]];
     }
@@ -63,10 +72,10 @@ static int64_t live_slots(const Live *live, const uint8_t *keys, int64_t count, 
     if (COUNT(live->jumps) < 2 || slot_count < 1 || stop - start > slot_count) return -1;
     const Jump *first = live->jumps.buf, *last = first + COUNT(live->jumps) / 2 - 1;
     for (int64_t i = 0, lap = start / slot_count * slot_count; i < count; i++) {
-        int64_t key, end = stop;
+        int64_t key;
         memcpy(&key, keys + 8 * i, 8);
-        const Jump *jump = last;
-        for (; jump > first && jump->key > key; jump--) end = jump->number < stop ? jump->number : stop;
+        const Jump *jump = jump_to(first, last, 1, key);
+        int64_t end = jump < last && jump[1].number < stop ? jump[1].number : stop;
         int64_t number = key < jump->key ? -1 : jump->number + (key - jump->key) / KEY_STEP;
         int is_live = number >= start && number < end;
         slots[i] = is_live ? number - lap - (number - lap >= slot_count) * slot_count : -1;

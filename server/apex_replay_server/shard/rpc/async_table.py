@@ -5,6 +5,7 @@ import logging
 
 from apex_replay_proto.errors import Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.shard import deletion
 from apex_replay_server.shard.requests import Insert
 from apex_replay_server.shard.rpc.disk_queue import DiskQueue, GivesUp, Stalled
 from apex_replay_server.shard.rpc.signal import Signal
@@ -16,6 +17,8 @@ from apex_replay_server.storage.steps import Result, Steps, run_now
 log = logging.getLogger("apex_replay_server")
 
 _WAIT_FOR_ROOM_S = 1.0
+# With no pause at all, another call would get only one of its several steps between two slices.
+_BETWEEN_SLICES_S = 0.001
 # An append only has to reach the page cache. A sync may take seconds on a disk that is merely busy.
 _LOG_STALL_S, _SAVE_STALL_S = 2.0, 10.0
 
@@ -69,7 +72,7 @@ class AsyncTable:
         service, table = self.service, self.service.table
         if self.disk and self.disk.log.is_stalled and table.selector.consumes and request.counts:
             raise Unavailable(self.disk.stall_message)
-        oldest = table.live.start
+        oldest = table.span.start
         drawn = service.sample(request)
         self._room.announce()
         if self.disk is None:
@@ -77,12 +80,24 @@ class AsyncTable:
         if table.selector.consumes and service.needs_commit:
             # If it were answered first, a kill could make the queue deliver the items again.
             await self.disk.log.run(service.commit_draw(request.HasField("reader")), "never")
-        elif table.live.start != oldest and (not self._trim_commit or self._trim_commit.done()):
+        elif table.span.start != oldest and (not self._trim_commit or self._trim_commit.done()):
             self._trim_commit = self.disk.log.run(service.commit_draw(has_lease=False), "never")
         return drawn
 
     async def trim(self) -> pb.TrimResponse:
         return await self._run(self.service.trim())
+
+    async def delete(self, request: deletion.Request) -> pb.DeleteResponse:
+        service, table, deleted = self.service, self.service.table, 0
+        for keys in deletion.slices(table, request):
+            if len(keys):
+                deleted += await self._run(service.delete(keys))
+                self._room.announce()
+            await asyncio.sleep(_BETWEEN_SLICES_S)
+        while table.is_compaction_due():
+            table.compact()
+            await asyncio.sleep(_BETWEEN_SLICES_S)
+        return pb.DeleteResponse(deleted=deleted, stats=service.stats())
 
     async def clear(self) -> pb.ClearResponse:
         try:

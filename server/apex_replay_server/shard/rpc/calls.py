@@ -1,8 +1,11 @@
 """The calls of replay.proto as streams of messages: parts of requests in, parts of answers out."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+
+import numpy as np
 
 from apex_replay_proto import limits, names
 from apex_replay_proto.codec import blocks
@@ -13,7 +16,8 @@ from apex_replay_proto.net import framing
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.items import Found
 from apex_replay_server.memory.located import Located, Scratch, blocks_of
-from apex_replay_server.shard.requests import Insert, check_features, params_nest
+from apex_replay_server.shard import deletion
+from apex_replay_server.shard.requests import Insert, check_features, published_nest
 from apex_replay_server.shard.rpc.async_table import AsyncTable
 from apex_replay_server.shard.rpc.insert_queue import InsertQueue
 from apex_replay_server.shard.rpc.shared_buffers import SharedBuffers
@@ -100,6 +104,9 @@ class Calls:
     async def trim(self, request: pb.TrimRequest) -> pb.TrimResponse:
         return await self._table(request.table).trim()
 
+    async def delete(self, request: deletion.Request) -> pb.DeleteResponse:
+        return await self._table(request.table).delete(request)
+
     async def clear(self, request: pb.ClearRequest) -> pb.ClearResponse:
         return await self._table(request.table).clear()
 
@@ -110,7 +117,7 @@ class Calls:
         if first is None or not first.HasField("nest"):
             raise InvalidInput("nest is missing from the first request")
         table = self._table(first.table)
-        nest, size_bytes = params_nest(first)
+        nest, size_bytes = published_nest(first)
         if self._arriving_params_bytes + size_bytes > limits.PARAMS_BYTES:
             raise Unavailable("too many params are arriving at once; try again")
         self._arriving_params_bytes += size_bytes
@@ -130,8 +137,8 @@ class Calls:
                 yield response.SerializeToString()
 
     async def snapshot(self, request: pb.SnapshotRequest) -> AsyncGenerator[bytes, None]:
-        self._check_features(request.table, request.features)
         service = self.shard.table(request.table)
+        check_features(service.name, service.contents.features(), request.features)
         if self._snapshots >= _MAX_SNAPSHOTS:
             raise Unavailable(f"{_MAX_SNAPSHOTS} snapshots are under way, which is the limit")
         self._snapshots += 1
@@ -149,7 +156,8 @@ class Calls:
 
     def _check_features(self, table: str, known: Sequence[str]) -> None:
         service = self.shard.table(table)
-        check_features(service.name, service.table.schema, known)
+        if schema := service.table.schema:
+            check_features(service.name, schema.features, known)
 
     def _table(self, name: str) -> AsyncTable:
         return self.tables[self.shard.table(name)]
@@ -175,9 +183,10 @@ class Calls:
             yield head
 
     def _plain(self, schema: Schema, items: Located) -> Iterator[Block]:
-        step = max(limits.CHUNK_BYTES // schema.item_bytes, 1)
-        for start in range(0, len(items.places), step):
-            some = items.rows(slice(start, start + step))
+        ends = (schema.item_bytes + items.value_bytes(schema)).cumsum()
+        starts = np.unique((ends - 1) // limits.CHUNK_BYTES, return_index=True)[1].tolist()
+        for start, stop in itertools.pairwise([*starts, len(ends)]):
+            some = items.rows(slice(start, stop))
             yield blocks.to_plain(schema, some.blocks(self._scratch), len(some.places))
 
 

@@ -170,6 +170,8 @@ def handlers(calls: Calls) -> dict[str, grpc.GenericRpcHandler]:
         "Get": streaming(pb.GetRequest, calls.get),
         "Scan": streaming(pb.ScanRequest, calls.scan),
         "Trim": unary(pb.TrimRequest, calls.trim),
+        "Delete": unary(pb.DeleteRequest, calls.delete),
+        "Expire": unary(pb.ExpireRequest, calls.delete),
         "Clear": unary(pb.ClearRequest, calls.clear),
         "PublishParams": make.client_streaming(pb.PublishParamsRequest, calls.publish_params),
         "FetchParams": streaming(pb.FetchParamsRequest, calls.fetch_params, limits.PARAMS_WAIT_S),

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -22,6 +23,7 @@ async def keep_saved(disk: TableDisk, stopped: asyncio.Event) -> bool:
     """Ends with a save that began once `stopped` was set, and returns whether that worked."""
     await asyncio.gather(
         _repeat(disk, _save_table, _EVERY_S, stopped),
+        _repeat(disk, functools.partial(_write_base, stopped), _EVERY_S, stopped),
         _repeat(disk, _save_params, _PARAMS_EVERY_S, stopped),
     )
     return not any([await _attempt(disk, save, "") for save in (_save_params, _save_table)])
@@ -30,6 +32,13 @@ async def keep_saved(disk: TableDisk, stopped: asyncio.Event) -> bool:
 async def _save_table(disk: TableDisk) -> None:
     for phase in disk.journal.save():
         await (disk.log if phase.is_exclusive else disk.state).run(phase.steps, "never")
+
+
+async def _write_base(stopped: asyncio.Event, disk: TableDisk) -> None:
+    for phase in disk.journal.write_base():
+        if stopped.is_set():
+            return
+        await (disk.log if phase.is_exclusive else disk.params).run(phase.steps, "never")
 
 
 async def _save_params(disk: TableDisk) -> None:

@@ -1,0 +1,111 @@
+"""What `Client.watch` gives: a table's health, rates and counters, as plain data."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from apex_replay._connection.cluster import Cluster
+from apex_replay._info import ShardInfo, TableInfo
+from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
+from apex_replay_proto.monitor import advice, bins, health
+from apex_replay_proto.monitor.history import History, Look
+from apex_replay_proto.monitor.report import rates_by_shard, report_of
+from apex_replay_proto.v1 import monitor_pb2
+from apex_replay_proto.v1.monitor_pb2 import Rates
+
+Report = dict[str, Any]
+
+_INTERVAL_S, _TIMEOUT_S = 1.0, 3.0
+
+
+def reports(
+    cluster: Cluster, info: Callable[[], TableInfo], needs: advice.Needs
+) -> Iterator[Report]:
+    before, history = info(), History(cluster.settings)
+    _look(cluster, history)
+    while True:
+        time.sleep(_INTERVAL_S)
+        try:
+            now = info()
+        except (Unavailable, ReplayTimeout) as error:
+            yield {"table": cluster.table, "error": str(error)}
+            continue
+        _look(cluster, history)
+        summary = _summary(before, now, [each or Rates() for each in rates_by_shard(history)])
+        yield {"table": cluster.table} | summary | _health(cluster, history, needs)
+        before = now
+
+
+def _look(cluster: Cluster, history: History) -> None:
+    request, looks = monitor_pb2.ObserveRequest(tables=[cluster.table]), []
+    calls = {s: s.transport.observe(request, _TIMEOUT_S) for s in cluster.shards if s.is_up}
+    for link in cluster.shards:
+        try:
+            answer = calls[link].result() if link in calls else link.problem or "it is silent"
+        except ReplayError as error:
+            answer = str(error)
+        looks.append(Look.of(str(link.address), answer, cluster.table))
+    history.settings = cluster.settings  # a restart may have changed them
+    history.add(looks, time.time())
+
+
+def _health(cluster: Cluster, history: History, needs: advice.Needs) -> Report:
+    report = report_of(history)
+    findings = health.findings(history, report)
+    ages_s = [actor.params_age_s for actor in report.actors if actor.params_age_s is not None]
+    start = advice.first_steps(
+        ",".join(map(str, cluster.given)), cluster.table, history.settings, needs
+    )
+    return {
+        "health": findings[0].level,
+        "findings": [dataclasses.asdict(finding) for finding in findings],
+        "effective_sample_size": report.effective_sample_size,
+        "sample_age_p50_s": report.age_p50_s,
+        "sample_age_p99_s": report.age_p99_s,
+        "actors": report.actor_count,
+        "params_age_s": report.params_age_s,
+        "oldest_actor_params_age_s": max(ages_s, default=None),
+        "priority_histogram": _histogram(report.item_bins),
+        "sample_age_histogram": _histogram(report.age_bins),
+        "first_steps": start if findings[0].title == health.NO_ITEMS else [],
+    }
+
+
+def _histogram(counts: dict[int, int]) -> list[dict[str, float]]:
+    """The bins that are not empty. Each holds the values from 2 ** -0.25 times its edge."""
+    return [
+        {"up_to": bins.upper_edge(number) if number > bins.LOWEST else 0.0, "items": count}
+        for number, count in sorted(counts.items())
+    ]
+
+
+def _summary(before: TableInfo, now: TableInfo, rates: list[Rates]) -> Report:
+    """`now`, with each shard's rates, and the mean sample age since `before`."""
+    changes = [
+        (rate.inserted_per_s, rate.sampled_per_s, *_draws(old, new))
+        for rate, old, new in zip(rates, before.shards, now.shards, strict=True)
+    ]
+    total = tuple(sum(column) for column in zip(*changes, strict=True))
+    report = dataclasses.asdict(now)
+    for part, (inserted_per_s, sampled_per_s, sampled, age_s) in zip(
+        [*report["shards"], report], [*changes, total], strict=True
+    ):
+        part["inserted_per_s"], part["sampled_per_s"] = inserted_per_s, sampled_per_s
+        part["recent_replay_ratio"] = sampled_per_s / inserted_per_s if inserted_per_s else None
+        part["replay_ratio"] = part["sampled"] / part["inserted"] if part["inserted"] else None
+        part["sample_age_s"] = age_s / sampled if sampled else None
+        del part["total_sample_age_s"]
+    report["fields"] = {
+        name: {"dtype": dtype.name, "shape": list(shape)}
+        for name, (dtype, shape) in now.fields.items()
+    }
+    report["resident_bytes"] = sum(shard.resident_bytes for shard in now.shards)
+    return report
+
+
+def _draws(before: ShardInfo, now: ShardInfo) -> tuple[float, float]:
+    """How many items were drawn in between, and the sum of their ages."""
+    change = now.sampled - before.sampled, now.total_sample_age_s - before.total_sample_age_s
+    # After a fault or a clear() the counters are not comparable.
+    return change if before.up and min(change) >= 0 else (0, 0)

@@ -1,0 +1,102 @@
+"""What the commands `serve` and `verify` do, for a program of the user's own."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn, Unpack
+
+from apex_replay_proto.disk import directory
+from apex_replay_proto.disk.folder import Folder, boot_id
+from apex_replay_proto.errors import InvalidInput, ReplayError
+from apex_replay_server._server import Server
+from apex_replay_server.config import logs, spelling
+from apex_replay_server.config.keywords import ServeKeywords
+from apex_replay_server.config.options import load
+from apex_replay_server.config.settings import ServiceSettings, TableSettings
+from apex_replay_server.storage import verifying
+
+log = logging.getLogger("apex_replay_server")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option:
+    """One option of the service or of a table, from which a launcher can make its own flags."""
+
+    name: str
+    default: Any
+    help: str
+
+
+OPTIONS = tuple(
+    Option(name=name, default=field.default, help=field.description or "")
+    for name, field in (ServiceSettings.model_fields | TableSettings.model_fields).items()
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    """What `verify` has found.
+
+    Attributes:
+        items: by table, how many are live and intact.
+        damage: each fault, with the name of its file. It is empty if all is sound.
+        notes: what is no fault, such as a torn last write.
+    """
+
+    items: dict[str, int]
+    damage: list[str]
+    notes: list[str]
+
+
+def parse_count(text: str) -> int:
+    """A count as the options take it: "2M", "50k", "2e6" or "2,000,000"."""
+    try:
+        return spelling.count(text)
+    except ValueError as error:
+        raise InvalidInput(f"{text!r} {error}") from None
+
+
+def serve(**serve_options: Unpack[ServeKeywords]) -> NoReturn:
+    """Runs a Server as this process's main program, until an exception such as Ctrl-C's ends it.
+
+    It sets up the process's logging, and prints `listening on HOST:PORT`. With the log_format
+    "json", a failure to start is logged, and ends the process with the command's exit status.
+    """
+    options = load(serve_options, os.environ)
+    logs.configure(options.service.log_format)
+    log.setLevel(logging.INFO)
+    try:
+        with Server._of(options) as server:
+            print(f"listening on {server._listening}", flush=True)
+            while True:
+                time.sleep(1)
+    except ReplayError as error:
+        if options.service.log_format == "text":
+            raise
+        log.error("%s", error)
+        raise SystemExit(2 if isinstance(error, InvalidInput) else 1) from None
+
+
+def verify(
+    data_dir: str | os.PathLike[str], *, progress: Callable[[str, float, str], object] | None = None
+) -> Findings:
+    """Checks every byte of a data directory or a snapshot that is not in use, and changes none.
+
+    `progress` is as for `Client.export_to`.
+    """
+    path, done = Path(os.path.expanduser(data_dir)), 0
+    if not path.is_dir():
+        raise InvalidInput(f"{path} is no folder")
+    total = max(sum(map(directory.size_bytes, path.glob("shard-*"))), 1)
+
+    def on_bytes(size_bytes: int) -> None:
+        nonlocal done
+        done += size_bytes
+        if progress:
+            progress("checking", min(done / total, 1), f"{done / 1e6:,.1f} MB")
+
+    found = verifying.verify(Folder(path), boot_id(), on_bytes)
+    return Findings(items=found.items, damage=list(map(str, found.damage)), notes=found.notes)
