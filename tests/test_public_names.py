@@ -3,6 +3,7 @@
 `make public-names` adds new facts to that file. It removes none, so it cannot hide a break.
 """
 
+import ast
 import inspect
 import json
 import runpy
@@ -17,6 +18,7 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorP
 from prometheus_client.parser import text_string_to_metric_families
 
 import apex_replay
+import apex_replay_cli
 import apex_replay_server
 from apex_replay_cli.main import main
 from apex_replay_proto.codec import kernels
@@ -33,7 +35,13 @@ SPECIAL = {
     for n in ["call", "contains", "enter", "exit", "getattr", "getitem", "iter", "len", "next"]
 }
 # Only the library makes these, so a new field of theirs is no new required argument.
-REPORTS = (apex_replay.ShardInfo, apex_replay.TableInfo)
+REPORTS = (
+    apex_replay.Items,
+    apex_replay.ShardInfo,
+    apex_replay.TableInfo,
+    apex_replay_server.Findings,
+    apex_replay_server.Option,
+)
 ROUTES = ("/", "/metrics")
 RAY_MODULES = ("ray", "ray.util", "ray.util.scheduling_strategies")
 
@@ -203,6 +211,32 @@ def test_the_public_surface_is_the_pinned_one():
     broken, new = listed(pinned() - now), listed(now - pinned())
     assert not broken, f"Users rely on these, which no longer hold:\n{broken}\nNew:\n{new}"
     assert not new, f"Make these private, or pin them for good with `make public-names`:\n{new}"
+
+
+def test_the_commands_use_only_what_is_public():
+    """The contracts of imports in pyproject.toml keep them out of the packages' modules."""
+    packages = {
+        "apex_replay": apex_replay,
+        "ar": apex_replay,
+        "apex_replay_server": apex_replay_server,
+    }
+    used, private = set(), []
+    for file in Path(apex_replay_cli.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module in packages:
+                used |= {(node.module, name.name) for name in node.names}
+            elif isinstance(node, ast.Attribute):
+                owner = ast.unparse(node.value)
+                used |= {(owner, node.attr)} if owner in packages else set()
+                is_own = owner in ("self", "cls", "os") or node.attr in (
+                    "_asdict",
+                    "_fields",
+                    "_replace",
+                )
+                if node.attr.startswith("_") and not node.attr.endswith("__") and not is_own:
+                    private.append(f"{file.name}: {owner}.{node.attr}")
+    assert len(used) > 10
+    assert private + [name for owner, name in used if name not in packages[owner].__all__] == []
 
 
 if __name__ == "__main__":

@@ -12,7 +12,9 @@ import time
 import numpy as np
 from google.protobuf.message import DecodeError
 
+import apex_replay as ar
 import images
+from apex_replay._inputs import variable
 from apex_replay._inputs.nests import flatten_rows
 from apex_replay_proto.codec import blocks, kernels
 from apex_replay_proto.codec.encoder import Encoder
@@ -50,12 +52,28 @@ def samples():
             nest, columns = flatten_rows(data, (), None)
             schema = Schema(nest)
             found.append((schema, framing.write(Encoder(schema).blocks(columns, len(obs) - 1, 99))))
+    for data in (variable_columns(6), variable_columns(7) | {"obs": obs}):
+        nest, columns = flatten_rows(data, (), None)
+        schema = Schema(nest)
+        found.append((schema, framing.write(Encoder(schema).blocks(columns, len(columns[0]), 99))))
     return found
+
+
+def variable_columns(count):
+    """Of every kind, with empty values and repeated ones."""
+    return {
+        "id": np.arange(count),
+        "text": ["é\0" * (row % 3) for row in range(count)],
+        "bytes": [[b"\xff" * row, b""] for row in range(count)],
+        "points": ar.Ragged([np.ones((row % 4, 2), np.int16) for row in range(count)]),
+        "meta": ar.Objects([{"row": [row, None, "a"], 5: b"b"} for row in range(count)]),
+    }
 
 
 def damaged(rng, message):
     data = bytearray(message)
     for _ in range(rng.choice([1, 1, 1, 2, 8])):
+        data = data or bytearray(1)
         # The ends hold the headers, references and splits.
         near_an_end = rng.integers(-150, 60) % len(data)
         at = near_an_end if rng.random() < 0.4 else rng.integers(len(data))
@@ -145,15 +163,21 @@ def decoded(schema, block):
         with contextlib.suppress(InvalidInput):
             blocks.to_plain(schema, [block], min(block.items, 99))
         return None
-    items = blocks.to_plain(schema, [block], block.items).records
+    items = blocks.to_plain(schema, [block], block.items)
     store = BlockStore()
     number = store.append(block, blocks.layout_of(schema, block.splits), 0, 0)
     in_block = np.full(block.items, number, np.uint32)
     located = store.locate(in_block, np.arange(block.items))
-    assert blocks.to_plain(schema, located.blocks(SCRATCH), block.items).records == items
-    columns = [np.empty((block.items, size), np.uint8) for size in schema.field_bytes]
+    assert blocks.to_plain(schema, located.blocks(SCRATCH), block.items) == items
+    columns, wanted = (blocks.byte_columns(schema, block.items) for _ in range(2))
     located.groups()[0].decode(columns)
-    assert np.concatenate(columns, axis=1).tobytes() == items
+    blocks.decode(schema, items, wanted, np.arange(block.items))
+    for field, got, own in zip(schema.fields, columns, wanted, strict=True):
+        if field.variable:
+            variable.read(got, slice(None))  # what is sound must be readable
+        assert (got.cells() == own.cells()).all() if field.variable else (got == own).all()
+    rows = np.arange(0, block.items, 2)
+    blocks.check(schema, blocks.select(blocks.layout_of(schema, block.splits), block, rows))
     return items
 
 

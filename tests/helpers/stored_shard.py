@@ -1,5 +1,6 @@
 """One shard with a data directory on a simulated disk, called directly rather than over gRPC."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -126,12 +127,23 @@ class StoredShard:
     def trim(self):
         return run_now(self.served.trim())
 
+    def delete(self, item_keys):
+        deleted = run_now(self.served.delete(np.array(item_keys, np.int64)))
+        while self.table.is_compaction_due():
+            self.table.compact()
+        return deleted
+
     def clear(self):
         return run_now(self.served.clear())
 
     def save(self, before_disk_call=lambda is_exclusive: None):
         interleaved(self.journal.save_params(), lambda: before_disk_call(False))
-        for steps, is_exclusive in self.journal.save():
+        with contextlib.suppress(OSError):  # a full disk has no room for a base
+            self._run(self.journal.write_base(), before_disk_call)
+        self._run(self.journal.save(), before_disk_call)
+
+    def _run(self, phases, before_disk_call):
+        for steps, is_exclusive in phases:
             interleaved(steps, functools.partial(before_disk_call, is_exclusive))
 
     def items(self):
@@ -146,6 +158,8 @@ class StoredShard:
 
     def neighbours(self):
         """By each step's id: those of the steps before and after it in a window, or None."""
-        ids = dict(zip(self.table.span, self.items(), strict=True))
+        ids = dict(
+            zip(self.table.index.live_among(self.table.span).tolist(), self.items(), strict=True)
+        )
         found = self.table.episodes.follow(np.array(list(ids), np.int64), -1, 3).tolist()
         return {ids[own]: (ids.get(before), ids.get(after)) for before, own, after in found}

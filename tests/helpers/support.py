@@ -80,6 +80,14 @@ def assert_same(got, expected, path="data"):
         assert isinstance(got, tuple), path
         for index, pair in enumerate(zip(got, expected, strict=True)):
             assert_same(*pair, f"{path}[{index}]")
+    elif expected is None:
+        assert got is None, path
+    elif isinstance(expected, ar.Ragged):
+        assert_same((got.lengths, got.values), (expected.lengths, expected.values), path)
+    elif getattr(got, "dtype", None) == np.dtype(object):
+        # By repr, since True == 1 and NaN != NaN.
+        wanted = expected.tolist() if isinstance(expected, np.ndarray) else list(expected)
+        assert repr(got.tolist()) == repr(wanted), path
     else:
         expected = np.asarray(expected)
         assert (got.dtype, got.shape) == (expected.dtype, expected.shape), path

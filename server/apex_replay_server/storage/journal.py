@@ -75,7 +75,7 @@ class Journal:
         self._state = State(folder, contents, head)
         self._boot_id, self._cleared_key = head.boot_id, head.cleared_key
         self._synced: Position = head.synced
-        self._synced_head = Head()
+        self._synced_head, self._deletions_end = Head(), Position()
         # Restored leases are logged again, since the log's last ones may name items that never
         # left.
         self._logged_leases = self._leases.snapshot()._replace(version=0)
@@ -149,6 +149,7 @@ class Journal:
         head.deleted += len(item_keys)
         deleted = Deleted(keys=item_keys.tobytes(), deleted=head.deleted)
         yield from on_disk(self._writer.append_deletion, deleted, head)
+        self._deletions_end = self._log.end
 
     def note_priorities(self, item_keys: Ints) -> None:
         self._state.note_priorities(item_keys)
@@ -262,7 +263,7 @@ class Journal:
             raise
         try:
             if save.changes:
-                yield from self._state.write(save.changes)
+                yield from self._state.write(save.changes, self._sync_deletions())
         except OSError as error:
             save.failure, save.obsolete, save.base = error, save.obsolete_anyway, None
             self._state.needs_rewrite = True
@@ -289,6 +290,11 @@ class Journal:
             yield from on_disk(remove_obsolete_files, self.folder, save.head, new_base)
         if save.failure:
             raise save.failure
+
+    def _sync_deletions(self) -> Steps[None]:
+        """The state lacks the priorities of items that were deleted while it was written."""
+        if self._deletions_end.record > self._synced.record:
+            yield from self._sync_log(self._deletions_end)
 
     def _sync_log(self, end: Position) -> Steps[None]:
         if end == self._synced:

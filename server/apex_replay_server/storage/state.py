@@ -77,7 +77,8 @@ class State:
             True, itertools.chain(first, self._contents.lease_records(leases), priorities)
         )
 
-    def write(self, changes: Changes) -> Steps[None]:
+    def write(self, changes: Changes, before_use: Steps[None]) -> Steps[None]:
+        """`before_use` runs after the last record, and before any head can name them."""
         is_new, records = changes
         folder, number = self._folder, self.number + is_new
         name, size = files.numbered(files.STATE, number), 0 if is_new else self.size_bytes
@@ -90,6 +91,7 @@ class State:
             yield from on_disk(folder.sync_file, name)
             if is_new:
                 yield from on_disk(folder.sync_names)
+            yield from before_use
         except OSError:
             if is_new:
                 yield from on_disk(folder.remove, name)

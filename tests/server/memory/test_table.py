@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from apex_replay_proto.codec import blocks
 from apex_replay_proto.errors import InvalidInput
-from apex_replay_server.memory import store
+from apex_replay_server.memory import compaction, store
 from apex_replay_server.memory.items import Incoming, Wanted
 from apex_replay_server.memory.table import Shard
 from table_driver import Driver
@@ -40,6 +40,9 @@ class Model:
             if key in self.items:
                 self.items[key][1] = self.priority(value)
 
+    def delete(self, some_keys):
+        return sum(self.items.pop(key, None) is not None for key in some_keys.tolist())
+
     def count_batch(self):
         self.batches += 1
         if self.settings.trim_every and self.batches % self.settings.trim_every == 0:
@@ -52,6 +55,12 @@ class Model:
         return len(doomed)
 
 
+@pytest.fixture
+def small_slices(monkeypatch):
+    monkeypatch.setattr(compaction, "SLICE_BLOCKS", 2)
+
+
+@pytest.mark.usefixtures("small_slices")
 @given(
     seed=st.integers(0, 2**32),
     capacity=st.integers(1, 120),
@@ -83,7 +92,7 @@ def test_the_table_agrees_with_the_model(
             10.0 ** rng.uniform(-12, 12, count) * rng.choice([-1, 1]) * (rng.random(count) >= zeros)
         )
 
-    for operation in rng.choice(5, 60, p=[0.3, 0.3, 0.3, 0.08, 0.02]):
+    for operation in rng.choice(7, 60, p=[0.3, 0.2, 0.2, 0.06, 0.01, 0.13, 0.1]):
         if operation == 0:
             ids = len(given_out) + np.arange(rng.choice([1, 7, 50, 200]))
             new = np.where(rng.random(len(ids)) < 0.2, np.nan, values(len(ids)))
@@ -111,6 +120,11 @@ def test_the_table_agrees_with_the_model(
         elif operation == 4:
             table.clear()
             model = Model(real.settings)
+        elif operation == 5 and given_out:
+            some = rng.choice(given_out[-2 * capacity :], rng.choice([1, 5, capacity]))
+            assert table.delete(some) == model.delete(some)
+        elif operation == 6 and table.index.holes:  # which may leave a compaction half done
+            table.compact()
 
         stats, everything = table.stats(), table.scan(0, 1000)
         priorities = [priority for _, priority in model.items.values()]
@@ -118,7 +132,7 @@ def test_the_table_agrees_with_the_model(
         assert everything.keys.tolist() == list(model.items)
         assert real.ids(everything) == [id_ for id_, _ in model.items.values()]
         assert everything.priorities.tolist() == priorities
-        assert stats.size == len(masses) == stats.inserted - stats.trimmed
+        assert stats.size == len(masses) == stats.inserted - stats.trimmed - stats.deleted
         assert stats.mass == pytest.approx(math.fsum(masses), 1e-13, 0)
         assert stats.min_mass == pytest.approx(min(filter(None, masses), default=0), 1e-14, 0)
         assert stats.max_priority == max(priorities, default=0)

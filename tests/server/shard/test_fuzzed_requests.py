@@ -18,7 +18,7 @@ from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.codec.encoder import Encoder
 from apex_replay_proto.net import framing, grpc_options
 from apex_replay_proto.v1 import replay_pb2 as pb
-from fuzzing import damaged, with_odd_values
+from fuzzing import damaged, variable_columns, with_odd_values
 from histories import as_stored, insert_steps, make_episodes
 from stored_shard import SCHEMA, columns_of, insert_request, runs_of
 from support import map_nest, run_command, shard_pids
@@ -52,8 +52,10 @@ def sound_requests(keys, sequence):
         "Sample": pb.SampleRequest(updates=updates, counts=[2, 1], reader=pb.Reader(id=1)),
         "Update": pb.UpdateRequest(updates=updates),
         "Get": pb.GetRequest(keys=keys.tobytes()),
-        "Scan": pb.ScanRequest(from_key=keys[0], max_items=3),
+        "Scan": pb.ScanRequest(from_key=keys[0], max_items=3, max_bytes=999, fields=[0]),
         "Trim": pb.TrimRequest(),
+        "Delete": pb.DeleteRequest(keys=keys[:1].tobytes()),
+        "Expire": pb.ExpireRequest(field="id", integer=2),
         "Clear": pb.ClearRequest(),
         "PublishParams": pb.PublishParamsRequest(chunk=bytes(8), nest=nest),
         "FetchParams": pb.FetchParamsRequest(),
@@ -73,13 +75,25 @@ def requests_for_steps(rng, keys, sequence, schema):
     found["Insert"].blocks.append(block._replace(runs=runs).to_proto())
     found["Sample"].window.CopyFrom(windows.to_proto(WINDOWS[rng.integers(len(WINDOWS))]))
     for method in ("Describe", "Sample", "Snapshot"):
-        found[method].features.append(names.EPISODES)
+        found[method].features.extend(names.FEATURES)
+    return found
+
+
+def requests_for_variable_fields(keys, sequence, schema):
+    (block,) = Encoder(schema).blocks(flatten_rows(variable_columns(4), (), None)[1], 4, 4)
+    found = sound_requests(keys, sequence)
+    found["Register"].schema.CopyFrom(schema.proto)
+    found["Insert"].schema_id = schema.id
+    found["Insert"].ClearField("blocks")
+    found["Insert"].blocks.append(block.to_proto())
+    for method in ("Describe", "Sample", "Snapshot"):
+        found[method].features.extend(names.FEATURES)
     return found
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(180 + ROUNDS)
-@pytest.mark.parametrize("kind", ["table", "queue", "steps"])
+@pytest.mark.parametrize("kind", ["table", "queue", "steps", "variable"])
 def test_no_request_crashes_hangs_or_half_applies(serve, tmp_path, capfd, kind):
     server, outcomes = (
         serve(
@@ -110,11 +124,14 @@ def test_no_request_crashes_hangs_or_half_applies(serve, tmp_path, capfd, kind):
                 if kind == "steps":
                     keys = insert_steps(client, STEPS, 0)[-3:]
                 else:
-                    keys = client.insert(columns_of(np.arange(20)))[-3:]
+                    data = variable_columns(20) if kind == "variable" else columns_of(np.arange(20))
+                    keys = client.insert(data)[-3:]
                 before = state()
             method = rng.choice([*methods, *["Insert", "Sample"] * 4])
             if kind == "steps":
                 request = requests_for_steps(rng, keys, seed, client._cluster.schema)[method]
+            elif kind == "variable":
+                request = requests_for_variable_fields(keys, seed, client._cluster.schema)[method]
             else:
                 request = sound_requests(keys, seed)[method]
             if seed % 3 or not request.ByteSize():
@@ -136,6 +153,8 @@ def test_no_request_crashes_hangs_or_half_applies(serve, tmp_path, capfd, kind):
                 is_refused = True
             assert not is_refused or state() == before, (seed, method)
             outcomes[is_refused] += 1
+            if kind == "variable":  # whatever was stored must be readable
+                assert sum(map(len, client.scan())) == state().size
     assert shard_pids(server) == pids
     assert min(outcomes[True], outcomes[False]) > ROUNDS / 10
     server.close()

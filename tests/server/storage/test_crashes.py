@@ -64,12 +64,15 @@ class Crashes:
 
 
 class TableRun(Crashes):
+    deletions = 0  # how often, beside the other changes
+
     def __init__(self, seed, options):
         self.items = {}  # as acknowledged
         self.given_keys = {}
         self.saved = set()  # the ids that were live at the start of the last whole save
         self.allowed = {}  # by id: its priority at that time, and every one since
         self.version = self.saved_version = 0
+        self.deleted, self.saved_deleted = set(), set()
         super().__init__(seed, options)
         self.check()
 
@@ -91,9 +94,13 @@ class TableRun(Crashes):
             found = self.sound_items(unpowered, unseen)
             # Trims may be lost too, and a later one then falls elsewhere beyond the capacity.
             newest = set(list(after)[-self.options["capacity"] :])
+            # And a deletion that is lost leaves less room.
+            newest = set() if self.deleted - self.saved_deleted else newest
             assert self.saved & newest <= found.keys() <= self.allowed.keys() | unseen
+            assert not found.keys() & self.saved_deleted
             assert unpowered.table.next_key > highest_key
         self.items = after
+        self.counts["bases"] += self.shard.journal._log.base is not None
         self.counts[f"size {len(after)}"] += 1
 
     def sound_items(self, shard, unseen):
@@ -108,7 +115,7 @@ class TableRun(Crashes):
 
     def change(self):
         rng, shard, request = self.rng, self.shard, None
-        match rng.choices(range(6), [10, 4, 2, 2, 0.6, 1])[0]:
+        match rng.choices(range(7), [10, 4, 2, 2, 0.6, 1, self.deletions])[0]:
             case 0:
                 request = self.new_request(rng.choice([2, 5, 5, 15]), rng.randint(1, 3))
                 assert bool(shard.insert(request[1]).unwritten) == self.disk.is_full
@@ -128,9 +135,22 @@ class TableRun(Crashes):
             case 5:
                 nest = pb.Node(dtype="uint8", shape=[4])
                 self.version = shard.served.params.publish(nest, [b"ab", b"cd"], 0)
+            case 6:
+                # The oldest mostly stays, so that no file of the log can simply go.
+                doomed = [
+                    each for each in list(self.items)[rng.random() < 0.9 :] if rng.random() < 0.7
+                ]
+                with (
+                    contextlib.suppress(ar.Unavailable)
+                    if self.disk.is_full
+                    else contextlib.nullcontext()
+                ):
+                    assert shard.delete([self.items[each][0] for each in doomed]) == len(doomed)
+                    self.deleted.update(doomed)
         self.check(request)
 
     def save(self):
+        deleted = set(self.deleted)
         at_start, version, since = self.items, self.version, collections.defaultdict(set)
 
         def meanwhile(is_exclusive):
@@ -144,7 +164,7 @@ class TableRun(Crashes):
             self.shard.save(meanwhile)
         self.check()
         if not self.disk.is_full:
-            self.saved, self.saved_version = set(at_start), version
+            self.saved, self.saved_version, self.saved_deleted = set(at_start), version, deleted
             self.allowed = {each: {priority} for each, (_, priority) in at_start.items()}
             for each, priorities in since.items():
                 self.allowed.setdefault(each, set()).update(priorities)
@@ -155,6 +175,7 @@ class TableRun(Crashes):
         self.start(self.disk.killed() if is_kill else self.disk.unpowered(self.rng))
         self.items = self.shard.items()
         self.saved &= self.items.keys()
+        self.deleted -= self.items.keys()
         self.version = self.shard.served.params.latest.version
         self.check()
 
@@ -240,6 +261,30 @@ def test_steps_keep_their_links_and_gain_no_others(seed, options, turns):
     print(f"\ncrash points: {points}")
 
 
+@pytest.mark.parametrize(
+    ("kind", "seed", "turns"),
+    [
+        (TableRun, 0, 25),
+        *(
+            pytest.param(kind, seed + 1, 70, marks=pytest.mark.slow)
+            for seed in SEEDS
+            for kind in (TableRun, StepRun)
+        ),
+    ],
+)
+def test_deleted_items_stay_gone_and_the_others_stay(kind, seed, turns):
+    run = kind(seed, {"capacity": 40, "hard_capacity": 40})
+    run.deletions = 12
+    for turn in range(turns):
+        run.disk.is_full = turn % 30 >= 27
+        run.rng.choices([run.change, run.save, run.crash], [10, 4, not run.disk.is_full])[0]()
+    assert run.deleted
+    assert run.counts["bases"] or seed > 2  # not every run of a long series needs one
+    print(
+        f"\ncrash points: {sum(run.counts[what] for what in ('write', 'sync', 'rename', 'remove'))}"
+    )
+
+
 def first_steps():
     return insert_request([1, 2], [1, 1], 1, 1, [(7, 0, False), (7, 1, False)])
 
@@ -277,13 +322,14 @@ class QueueRun(Crashes):
         super().__init__(seed, {"sampler": "fifo", "capacity": 1000})
         self.readers = [pb.Reader(id=1), pb.Reader(id=2)]
         self.held = [[], []]
-        self.unused = set()
+        self.unused, self.doomed = set(), set()  # the second may be there until it is answered
 
     def check(self, request=None):
         for killed, unpowered in self.restarts():
             if request:
                 killed.insert(request)
-            assert sorted(self.drained(killed)) == sorted(self.unused)
+            found = [each for each in self.drained(killed) if each not in self.doomed]
+            assert sorted(found) == sorted(self.unused)
             # Items may be delivered again or be lost, but never twice from now on, nor changed.
             left = self.drained(unpowered)
             assert len(set(left)) == len(left)
@@ -297,7 +343,7 @@ class QueueRun(Crashes):
         # The second reader is seldom heard, so that it holds items from far back.
         number, request = int(self.rng.random() < 0.1), None
         reader, held = self.readers[number], self.held[number]
-        match self.rng.choices(range(4), [3, 5, 4, 1])[0]:
+        match self.rng.choices(range(5), [4, 5, 4, 1, 1])[0]:
             case 0:
                 ids, request = self.new_request(8, 1)
                 self.shard.insert(request)
@@ -313,7 +359,16 @@ class QueueRun(Crashes):
                 reader.kept = reader.used
                 self.shard.draw(0, reader)
                 held.clear()
+            case 4:
+                live = self.shard.items()
+                self.doomed = {each for each in live if self.rng.random() < 0.3}
+                assert self.shard.delete([live[each][0] for each in self.doomed]) == len(
+                    self.doomed
+                )
+                self.unused -= self.doomed
         self.check(request)
+        self.doomed = set()
+        self.check()
 
 
 @pytest.mark.slow
