@@ -36,6 +36,7 @@ def _flags() -> argparse.Namespace:
         default=list(plan.SYSTEMS),
         help=f"of {', '.join(plan.SYSTEMS)}; NAME:KEY=VALUE,... changes settings or VARIABLES",
     )
+    add("--commits", nargs="*", default=[], help="of this project, each as one more peer")
     add("--repeats", type=int, default=5, help="turns for each system (default: %(default)s)")
     add("--seconds", type=float, default=1.5, help="of one turn (default: %(default)s)")
     add("--items", type=int, help="in every table (default: as in plan.py)")
@@ -44,6 +45,8 @@ def _flags() -> argparse.Namespace:
     flags = parser.parse_args()
     if flags.repeats < 1 or flags.seconds <= 0:
         parser.error("--repeats and --seconds must be above 0")
+    ours = [name for name in flags.systems if name in (plan.OURS, f"{plan.OURS}-grpc")]
+    flags.systems += [f"{name}@{commit}" for commit in flags.commits for name in ours]
     for name in flags.systems:
         try:
             venv = plan.system(name).venv
@@ -75,7 +78,7 @@ def _tape(workload: str) -> Tape:
         return Tape(**robot_tape())
     if workload in ("game", "camera"):
         return game_tape() if workload == "game" else camera_tape()
-    widths = {"small": 17, "goals": 28}
+    widths = {"small": 17, "goals": 28, "tokens": 1}  # rollouts need no tape
     return noise_tape(widths[workload]) if workload in widths else record(workload)
 
 

@@ -54,6 +54,7 @@ TIMED = {
         {"vector": 100_000, "game": 50_000, "camera": 50_000},
         {LOCAL: 1},
     ),
+    "rollouts": Timed("A batch of 64 rollouts", BASELINE, {"tokens": 4000}, {OURS: 0.2}),
     "hindsight": Timed("A batch with hindsight", "sb3", {"goals": 100_000}, {LOCAL: 0.5}),
     **{
         case: Timed(
@@ -89,7 +90,7 @@ _LEARNER = ("learner",)
 
 # Another route is another line of the kind "ours", with options for the Learner or with variables.
 SYSTEMS = {
-    OURS: System("ours", "ours", (*TITLES, "robots")),
+    OURS: System("ours", "ours", (*TITLES, "robots", "rollouts")),
     LOCAL: System(
         "ours", "ours", ("loop", "robots", "slices", "hindsight"), options={"local": True}
     ),
@@ -102,8 +103,10 @@ SYSTEMS = {
         f"{OURS}-{shape}": System("ours", "ours", ("shapes",), options={"shape": shape})
         for shape in ("flat", *_SHAPES)
     },
-    f"{OURS}-grpc": System("ours", "ours", ("learner", "robots"), options={"shared_memory": False}),
-    BASELINE: System("peer", "reverb", venv="reverb", environment=_FOR_PEERS),
+    f"{OURS}-grpc": System(
+        "ours", "ours", ("learner", "robots", "rollouts"), options={"shared_memory": False}
+    ),
+    BASELINE: System("peer", "reverb", (*TITLES, "rollouts"), "reverb", environment=_FOR_PEERS),
     "cpprb": System("peer", "cpprb", ("learner", "loop"), "cpprb", environment=_FOR_PEERS),
     "cpprb-packed": System("peer", "cpprb", ("loop",), "cpprb", {"packed": True}, _FOR_PEERS),
     "sb3": System("peer", "sb3", ("robots", "hindsight"), "sb3", environment=_FOR_PEERS),
@@ -119,10 +122,14 @@ SYSTEMS = {
 def system(name: str) -> System:
     """`reverb:workers=1,in_flight=512` is Reverb with two settings changed.
 
-    A setting in capitals is an environment variable.
+    A setting in capitals is an environment variable. `apex-replay@628cb53` is that commit's.
     """
     base, _, changes = name.partition(":")
+    base, _, commit = base.partition("@")
     found = SYSTEMS[base]
+    if commit:
+        cases = tuple(case for case in found.cases if case in TITLES)
+        found = found._replace(kind="peer", module="ours_served", cases=cases, venv=f"at-{commit}")
     options, environment = dict(found.options or {}), dict(found.environment or {})
     for change in filter(None, changes.split(",")):
         key, value = change.split("=", 1)

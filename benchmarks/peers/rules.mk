@@ -5,12 +5,23 @@ PEERS ?= reverb cpprb torchrl sb3
 # Reverb needs Python 3.11.
 PEER_PYTHON ?= $(PYTHON)
 BENCH ?=
+# Commits of this project to measure as peers too, as in `make bench COMMITS=628cb53`.
+COMMITS ?=
 
 .PHONY: bench
 
 # Reverb listens on every interface, so the run gets a network of its own, with loopback only.
-bench: $(VENV)/atari.installed $(VENV)/examples.installed $(PEERS:%=$(PEER_VENVS)/.venv-%/peer.installed)
-	unshare --map-root-user --net $(BIN)/python -m benchmarks.peers --venvs $(PEER_VENVS) $(BENCH)
+bench: $(VENV)/atari.installed $(VENV)/examples.installed $(PEERS:%=$(PEER_VENVS)/.venv-%/peer.installed) \
+		$(COMMITS:%=$(PEER_VENVS)/.venv-at-%/commit.installed)
+	unshare --map-root-user --net $(BIN)/python -m benchmarks.peers --venvs $(PEER_VENVS) \
+		--commits $(COMMITS) $(BENCH)
+
+$(PEER_VENVS)/.venv-at-%/commit.installed:
+	$(PYTHON) -m venv $(@D)
+	git archive --prefix apex-replay/ --output $(abspath $(@D))/source.tar.gz $*
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt \
+		$(@D)/source.tar.gz
+	@touch $@
 
 $(PEER_VENVS)/.venv-%/peer.installed: benchmarks/peers/requirements/%.txt
 	$(PEER_PYTHON) -m venv $(@D)

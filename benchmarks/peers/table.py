@@ -29,6 +29,7 @@ def markdown(results: dict[str, Any]) -> str:
         "Conditions": _conditions(results),
         "Items a second: median (least to most)": _by_system(contests, ("ours", "peer"), _rate),
         "Ratios to Reverb": _ratios(contests),
+        "Ratios to earlier commits": _over_commits(contests),
         "Where apex-replay loses": _losses(contests),
         "Floors, in items a second": _by_system(contests, ("floor",), _floor),
         "Resident bytes an item, with peers laid out for speed": _by_system(
@@ -88,6 +89,21 @@ def _ratios(contests: Contests) -> str:
     return _table(["Case", "Workload", "System", "Of medians", "Turn by turn", "Target", ""], lines)
 
 
+def _over_commits(contests: Contests) -> str:
+    lines = []
+    for (case, workload), rows in contests.items():
+        for name, earlier in rows.items():
+            if "@" in name and (now := rows.get(name.partition("@")[0])):
+                turns = zip(now["items_per_s"], earlier["items_per_s"], strict=True)
+                ratios = [own / other for own, other in turns]
+                ratio, spread = (
+                    now["median"] / earlier["median"],
+                    f"{min(ratios):.2f} to {max(ratios):.2f}",
+                )
+                lines.append([TITLES[case], workload, name, f"{ratio:.2f}x", spread])
+    return _table(["Case", "Workload", "Over", "Of medians", "Turn by turn"], lines)
+
+
 def _times(contests: Contests) -> str:
     lines = []
     for (case, workload), rows in contests.items():
@@ -105,11 +121,18 @@ def _times(contests: Contests) -> str:
                 figures[:2] = f"{ratio:.2f}x", f"{min(ratios):.2f} to {max(ratios):.2f}"
                 if limit := timed.limits.get(name):
                     figures[2] = f"{limit}x, {'met' if ratio <= limit else '**missed**'}"
-            lines.append(
-                [timed.title, workload, name, time, *figures, f"{row['bytes_per_item']:,.0f}"]
-            )
+            lines.append([timed.title, workload, name, time, *figures, _bytes(row)])
     head = ["Case", "Workload", "System", "µs", "Of medians", "Turn by turn", "Limit"]
     return _table([*head, "Resident bytes an item"], lines)
+
+
+def _bytes(row: Row) -> str:
+    sizes = (
+        f"{row[key]:.4f}x {key[:-10]}"
+        for key in ("stored_over_real", "sent_over_real")
+        if key in row
+    )
+    return ", ".join([f"{row['bytes_per_item']:,.0f}", *sizes])
 
 
 def _losses(contests: Contests) -> str:

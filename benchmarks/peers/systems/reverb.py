@@ -7,6 +7,7 @@ import numpy as np
 import reverb
 import tensorflow as tf
 
+from .. import rollouts
 from ..case import BATCH_SIZE, Case, require, require_updates, resident_bytes, td_errors
 from ..children import child
 from ..packed import Packed
@@ -23,6 +24,7 @@ _READING = _WRITING | {
     "merge": 8,  # batches whose updates share a call
     "background": True,  # whether that call is made off the loop
 }
+_ROLLOUTS = _READING | {"form": "string", "in_flight": 256}
 _SETTINGS = {
     ("learner", "tiny"): _READING,
     ("learner", "vector"): _READING,
@@ -70,23 +72,29 @@ class Learner(_Served):
             max_in_flight_samples_per_worker=self.settings["in_flight"],
             num_workers_per_iterator=self.settings["workers"],
         )
-        batches = items.batch(BATCH_SIZE, drop_remainder=True)
+        self._read(items.batch, BATCH_SIZE)
+
+    def _read(self, batched, size: int) -> None:
+        batches = batched(size, drop_remainder=True)
         self._batches = iter(batches.prefetch(self.settings["prefetch"]))
         self.callback(delattr, self, "_batches")  # its streams would keep the server from stopping
         self._sender = self.enter_context(ThreadPoolExecutor(1))
         self._sent = self._sender.submit(lambda: None)
-        self._errors, self._updates, self._merged = td_errors(), {}, 0
+        self._errors, self._updates, self._merged = td_errors(size), {}, 0
 
     def step(self) -> int:
         sample = next(self._batches)
         # The tensor's numpy() would copy.
         self._data = self.packed.unpack(np.asarray(memoryview(sample.data)))
+        self._update(sample)
+        return BATCH_SIZE
+
+    def _update(self, sample: reverb.ReplaySample) -> None:
         keys, errors = sample.info.key.numpy().tolist(), next(self._errors).tolist()
         self._updates.update(zip(keys, errors, strict=True))
         self._merged += 1
         if self._merged == self.settings["merge"]:
             self._send()
-        return BATCH_SIZE
 
     def settle(self) -> None:
         self._send()
@@ -125,4 +133,48 @@ class Actor(_Served):
         return self.packed.checkable(self.packed.unpack(batch))
 
 
-CASES = {"learner": Learner, "actor": Actor, "actor64": Actor}
+class Rollouts(Learner):
+    """An item is one packed column, of the `form` "string" or else "array"."""
+
+    def prepare(self) -> None:
+        self.settings = self.facts["settings"] = _ROLLOUTS | self.job.options
+        server = self.enter_context(child("systems.reverb_server", self.job.items))
+        self.address = f"127.0.0.1:{int(server.stdout.readline())}"
+        self.client = reverb.Client(self.address)
+        empty_bytes, is_string = resident_bytes(server.pid), self.settings["form"] == "string"
+        for number in range(self.job.items):
+            packed = np.concatenate([own.view(np.int32) for own in rollouts.rollout(number)])
+            self.client.insert(
+                np.array(packed.tobytes(), object) if is_string else packed, {TABLE: 1}
+            )
+        self.note_fill(self.table().current_size, resident_bytes(server.pid) - empty_bytes)
+        self.facts["checks_itself"] = True
+        items = reverb.TimestepDataset(
+            self.address,
+            TABLE,
+            tf.string if is_string else tf.int32,
+            tf.TensorShape([] if is_string else [None]),
+            max_in_flight_samples_per_worker=self.settings["in_flight"],
+            num_workers_per_iterator=self.settings["workers"],
+        )
+        self._read(items.batch if is_string else items.ragged_batch, rollouts.BATCH_SIZE)
+
+    def step(self) -> int:
+        sample = next(self._batches)
+        if isinstance(data := sample.data, tf.RaggedTensor):
+            self._rows = np.split(
+                np.asarray(memoryview(data.values)), data.row_splits.numpy()[1:-1]
+            )
+        else:
+            self._rows = data.numpy()
+        self._update(sample)
+        return 1
+
+    def evidence(self, items: int) -> dict[str, np.ndarray]:
+        require_updates([sample.info.priority for sample in self.fresh_samples()])
+        halves = (np.frombuffer(row, np.int32).reshape(2, -1) for row in self._rows)
+        rollouts.check([(tokens, logprobs.view(np.float32)) for tokens, logprobs in halves])
+        return {}
+
+
+CASES = {"rollouts": Rollouts, "learner": Learner, "actor": Actor, "actor64": Actor}

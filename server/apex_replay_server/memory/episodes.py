@@ -61,43 +61,34 @@ class Episodes:
     def delete(self, numbers: Ints) -> tuple[Ints, Ints]:
         """Takes rising numbers. Returns the steps that now end episodes, and those that start."""
         before, _, after = self.follow(numbers, -1, 3).T
-        firsts, links, labels = self._trimmed_rows()
+        rows, firsts, ends, labels = self._rows_of(range(numbers.item(0), numbers.item(-1) + 1))
         edges = np.setxor1d(numbers, numbers + 1, assume_unique=True)  # of stretches of them
         at = firsts.searchsorted(edges)
         is_new = firsts[at] != edges
-        cuts = np.insert(firsts, at[is_new], edges[is_new])
+        cuts = np.insert(firsts, at[is_new], edges[is_new])[:-1]
         whole = np.insert(np.arange(len(firsts)), at[is_new], at[is_new] - 1)[:-1]
         labels = labels[whole]
-        labels[:, POSITION:] += (cuts[:-1] - firsts[whole])[:, None]
-        first_pieces = np.flatnonzero(np.diff(whole, prepend=-1, append=len(links)))
+        labels[:, POSITION:] += (cuts - firsts[whole])[:, None]
+        first_pieces = np.flatnonzero(np.diff(whole, prepend=-1, append=len(rows)))
         last_pieces = first_pieces[1:] - 1
-        ends = np.where(links[whole, AHEAD] == _HOLE, _HOLE, 0)
-        ends[last_pieces] = np.minimum(links[:, AHEAD], 0)
-        ends[edges.searchsorted(cuts[:-1], "right") % 2 == 1] = _HOLE
-        earlier, later = _linked(links)
-        self._replace_rows(cuts, ends, labels, last_pieces[earlier], first_pieces[later])
+        new_ends = np.where(ends[whole] == _HOLE, _HOLE, 0)
+        new_ends[last_pieces] = ends
+        new_ends[edges.searchsorted(cuts, "right") % 2 == 1] = _HOLE
+        self._replace(rows, cuts, new_ends, labels, first_pieces[:-1], last_pieces)
         gone = np.append(numbers, -1)
         return before[~np.isin(before, gone)], after[~np.isin(after, gone)]
 
     def move(self, numbers: range) -> None:
         """The live steps among these numbers, which are whole runs, now come after the holes."""
-        firsts, links, labels = self._trimmed_rows()
-        low, high = firsts.searchsorted([numbers.start, numbers.stop]).tolist()
-        is_hole = links[low:high, AHEAD] == _HOLE
-        if not is_hole.any():
+        rows, firsts, ends, labels = self._rows_of(numbers)
+        if (is_live := ends != _HOLE).all():
             return
-        # The first hole stands for them all, in front of the live runs.
-        live, counts = low + np.flatnonzero(~is_hole), np.diff(firsts)
-        rows = np.concatenate(
-            [np.arange(low), [low + is_hole.argmax()], live, np.arange(high, len(links))]
-        )
-        moved = numbers.stop - counts[live][::-1].cumsum()[::-1]
-        firsts = np.concatenate([firsts[: low + 1], moved, firsts[high:]])
-        kept, row_of = labels[rows], np.empty(len(links), np.int64)
-        kept[low], row_of[rows] = labels[low], np.arange(len(rows))  # so that arrivals still rise
-        earlier, later = _linked(links)
-        ends = np.minimum(links[rows, AHEAD], 0)
-        self._replace_rows(firsts, ends, kept, row_of[earlier], row_of[later])
+        moved = numbers.stop - np.diff(firsts)[is_live][::-1].cumsum()[::-1]
+        # One hole stands for them all. It takes the first run's labels, so that arrivals still
+        # rise.
+        kept, new_rows = np.concatenate([labels[:1], labels[is_live]]), is_live.cumsum()
+        firsts, ends = np.append(firsts[0], moved), np.append(_HOLE, ends[is_live])
+        self._replace(rows, firsts, ends, kept, new_rows, new_rows)
 
     def follow(self, numbers: Ints, offset: int, length: int) -> Ints:
         """For each live step, the `length` steps from so many after it; -1 where there is none."""
@@ -168,22 +159,48 @@ class Episodes:
             self._links[earlier, AHEAD] = self._links[later, BACK] = later - earlier
             self.count -= len(later)
 
-    def _trimmed_rows(self) -> tuple[Ints, Array, Ints]:
-        """The firsts, links and labels, with the oldest run starting where the span does."""
-        (firsts, links, oldest), labels = self._runs(), self._labels[self._head : self._tail].copy()
-        labels[0, POSITION:] += max(oldest - firsts[0], 0)
-        return np.maximum(firsts, oldest), links, labels
+    def _rows_of(self, numbers: range) -> tuple[range, Ints, Array, Ints]:
+        """The runs that have these numbers, counted from the oldest, which starts with the span.
 
-    def _replace_rows(
-        self, firsts: Ints, ends: Array, labels: Ints, earlier: Ints, later: Ints
+        Also their firsts and the last one's stop, their links ahead if at most 0, and their labels.
+        """
+        firsts, links, oldest = self._runs()
+        low, high = firsts.searchsorted([numbers.start, numbers.stop - 1], "right").tolist()
+        firsts, labels = (
+            firsts[low - 1 : high + 1],
+            self._labels[self._head :][low - 1 : high].copy(),
+        )
+        labels[0, POSITION:] += max(oldest - firsts[0], 0)
+        ends = np.minimum(links[low - 1 : high, AHEAD], 0)
+        return range(low - 1, high), np.maximum(firsts, oldest), ends, labels
+
+    def _replace(
+        self, rows: range, firsts: Ints, ends: Array, labels: Ints, starts: Ints, stops: Ints
     ) -> None:
-        """`ends` are the links ahead but for those from each of `earlier` to that of `later`."""
-        links = np.zeros((len(ends), 2), np.int32)
-        links[:, AHEAD] = ends
-        are_live = (ends[earlier] != _HOLE) & (ends[later] != _HOLE)
-        earlier, later = earlier[are_live], later[are_live]
-        links[earlier, AHEAD] = links[later, BACK] = later - earlier
-        self._firsts, self._links, self._labels = firsts, links, labels
+        """Puts new runs in the place of some, in new arrays, as `runs_now` may read the old ones.
+
+        A link that led to rows[i] now leads to the new run starts[i], and one from it, from
+        stops[i].
+        """
+        (all_firsts, old, _), low, high = self._runs(), rows.start, rows.stop
+        own = np.stack([np.zeros_like(ends), ends], axis=1)
+        links = np.concatenate([old[:low], own, old[high:]], dtype=np.int32)
+        # Those that reach into the rows or over them, and those from within.
+        (earlier,) = (old[:high, AHEAD] >= np.arange(low, low - high, -1).clip(1)).nonzero()
+        later = earlier + old[earlier, AHEAD]
+        is_within, is_after = earlier >= low, later >= high
+        earlier[is_within] = low + stops[earlier[is_within] - low]
+        later[~is_after] = low + starts[later[~is_after] - low]
+        later[is_after] += len(ends) - len(rows)
+        is_hole = links[earlier, AHEAD] == _HOLE
+        gaps = np.where(is_hole | (links[later, AHEAD] == _HOLE), 0, later - earlier)
+        links[earlier, AHEAD], links[later, BACK] = np.where(is_hole, _HOLE, gaps), gaps
+        all_labels = self._labels[self._head : self._tail]
+        self._firsts = np.concatenate([all_firsts[:low], firsts, all_firsts[high:]])
+        self._links, self._labels = (
+            links,
+            np.concatenate([all_labels[:low], labels, all_labels[high:]]),
+        )
         self._head, self._tail, self.count = 0, len(links), _count_lasts(links)
 
     def _make_room(self, runs: int) -> None:
@@ -201,9 +218,3 @@ def _count_lasts(links: Array) -> int:
     """The runs that are the last of their episode."""
     ahead = links[:, AHEAD]
     return int(np.count_nonzero((ahead <= 0) & (ahead != _HOLE)))
-
-
-def _linked(links: Array) -> tuple[Ints, Ints]:
-    """The rows that another follows, and those others."""
-    (earlier,) = (links[:, AHEAD] > 0).nonzero()
-    return earlier, earlier + links[earlier, AHEAD]

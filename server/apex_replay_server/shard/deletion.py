@@ -24,6 +24,7 @@ def slices(table: Table, request: Request) -> Iterator[Ints]:
     """It refuses a bad request at once."""
     if isinstance(request, pb.DeleteRequest):
         table.check_keys(keys := keys_in(request.keys))
+        keys = np.sort(keys)  # so that a slice is of neighbours
         return (keys[start : start + SLICE_ITEMS] for start in range(0, len(keys), SLICE_ITEMS))
     below = getattr(request, request.WhichOneof("below") or "", math.nan)
     if math.isnan(below):
