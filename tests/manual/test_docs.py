@@ -57,6 +57,19 @@ def test_the_guide():
     assert 500 / 40 <= sequences < 100
 
 
+def test_the_pages_on_data_and_on_tables(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    steps = "print(next(ar.Client(replay, table='steps').scan()).data['obs']['nodes'].lengths)\n"
+    assert run_script(
+        script_of("docs/data.md") + steps + script_of("docs/tables.md")
+    ).splitlines() == [
+        "object (8, 6) int32",
+        "[1 2 3 4]",
+        "2 2 (dtype('int64'), ()) proportional",
+        "['replay'] 4",
+    ]
+
+
 def test_the_page_on_windows():
     sequences, hindsight, streams = run_script(script_of("docs/windows.md")).splitlines()
     assert (sequences, streams) == ("(16, 11, 4) (16, 10) True", "(16, 64, 64, 64, 3)")

@@ -324,3 +324,27 @@ def test_a_reward_for_each_agent(recipe):
     np.testing.assert_allclose(
         batch.reward[batch.obs == 0][0], [total, 0, -total, 0.99 + 2 * 0.99**2], 1e-6
     )
+
+
+@pytest.mark.slow
+def test_language_model_rollouts(recipe):
+    made = recipe("Asynchronous RL on a language model")
+    for version in range(6):
+        tokens = [np.full(10 * row + 1, version + 1) for row in range(8)]
+        made.add_rollouts(f"é{version}", tokens, [-own for own in tokens], np.arange(8.0), version)
+    prompts, tokens, logprobs, mask, advantage = made.next_batch(version=6)
+    assert sorted(prompts) == ["é4"] * 8 + ["é5"] * 8
+    assert (tokens == mask * [[int(prompt[1]) + 1] for prompt in prompts]).all()
+    assert (logprobs == -tokens).all()
+    assert (mask.sum(axis=1) == 10 * (advantage + 3.5) + 1).all()
+
+
+def test_deleting_bad_items(recipe):
+    made = recipe("Finding and deleting bad items")
+    obs = np.arange(20.0).repeat(2).reshape(20, 2)
+    obs[7, 1] = np.nan
+    with ar.Actor(made.replay, n_step=1) as actor:
+        for step in range(19):
+            actor.add(obs[step], step, 0, obs[step + 1], False)
+    assert made.delete_bad_items() == 2
+    assert set(made.client.sample(170).action) == set(range(19)) - {6, 7}

@@ -182,6 +182,19 @@ def check_fast_path(address, client):
     assert ((batch.action + 1) * np.where(batch.terminated, 10, 1) == batch.next_obs["x"].T).all()
 
 
+def check_ragged(client, device):
+    client.clear()
+    rows = [torch.ones((n, 2), device=device) * n for n in (2, 0, 1)]
+    client.insert({"x": ar.Ragged(rows), "text": ["a", "", "é"]})
+    batch = client.sample(9)
+    moved, on_jax = batch.to(device), batch.apply(jax.device_put)
+    assert moved.x.values.device.type == moved.x.lengths.device.type == device
+    assert moved.text is batch.text
+    for each in (moved.x, on_jax.x):
+        assert each.padded(-1, 3).tolist() == batch.x.padded(-1, 3).tolist()
+        assert [row.tolist() for row in each[1:]] == [row.tolist() for row in batch.x][1:]
+
+
 def check_all(address):
     with ar.Client(address) as client:
         for dtype in ("float32", "float16", "bfloat16"):
@@ -195,6 +208,7 @@ def check_all(address):
         for device in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]:
             check_tensordicts(address, client, device)
             check_overwriting(address, client, device)
+            check_ragged(client, device)
         if torch.cuda.is_available():
             check_moves_outlast_their_batches(client)
 

@@ -236,6 +236,21 @@ def test_a_bookmark_of_a_table_that_is_gone_leads_to_the_others(browser, serve):
     assert not browser.shown("#other-tables")
 
 
+def test_an_items_text_stays_text_and_its_ragged_fields_show_their_lengths(browser, serve):
+    server = serve(http_port=0)
+    with ar.Client(server.address) as client:
+        obs = {
+            "mission": [MARKUP, "half \ud83d " + "long " * 99],
+            "tokens": ar.Ragged([[1] * 7, []]),
+        }
+        client.insert({"obs": obs, "meta": ar.Objects([{"a": MARKUP}, None]), "blob": [b"ab"] * 2})
+        browser.driver.get(server.http_url)
+        for shown in (MARKUP, repr({"a": MARKUP}), "length 7", "2 bytes", "long …"):
+            browser.wait_for("#top", shown)
+    assert not browser.driver.find_elements("css selector", "#top dd *")
+    assert not browser.errors()
+
+
 def test_a_mouse_pauses_the_highest_priorities_and_says_so_but_a_tap_does_not(browser, serve):
     server = serve(http_port=0, epsilon=0)
     with ar.Client(server.address) as client:

@@ -121,3 +121,22 @@ def test_the_release_refuses_steps_in_every_form(release, old_service, tmp_path)
         client.insert(data)
         with pytest.raises(ar.InvalidInput, match="upgrade"):
             client.sample(2, window=ar.Sequence(2))
+
+
+def test_the_release_and_what_it_lacks_are_kept_apart_by_name(pythons, serve, tmp_path):
+    address = serve().address
+    with ar.Client(address) as client:
+        client.insert({"text": ["a"]})
+    script = f"import apex_replay as ar; ar.Client({address!r}).sample(1)"
+    refusal = attempt(pythons["release"], "-I", "-c", script, cwd=tmp_path)
+    assert "holds variable_fields, which this client cannot read" in refusal.stderr
+    command = [pythons["release"], "-I", "-m", "apex_replay_cli", "serve", "--port", 0]
+    with running(command, cwd=tmp_path, env=users_environment()) as old:
+        with ar.Client(old.stdout.readline().split()[-1]) as client:
+            for call in (
+                lambda: client.insert({"text": ["a"]}),
+                lambda: client.publish({"name": "a"}),
+                lambda: client.delete(client.insert({"x": [1]})),
+            ):
+                with pytest.raises(ar.InvalidInput, match="the service is too old to"):
+                    call()

@@ -32,6 +32,7 @@ _AHEAD_S = 0.01
 _MIN_AHEAD, _MAX_AHEAD = 2, 64
 _AHEAD_BYTES = 256 << 20
 _ROUND_BYTES = 12 << 20  # as sent: well within a shared buffer, and within the processor's cache
+_VARIABLE_ROUND_BYTES = 26 << 20  # values are only copied, so a request's own cost counts for more
 # Masses that were heard longer ago than this are heard again before a batch is split by them.
 _FRESH_S = 0.25
 _WAKE_S = 0.05
@@ -251,7 +252,7 @@ class Prefetcher:
     def _resize(self) -> None:
         schema, size = self._cluster.schema, self._spec.batch_size
         batch_bytes = size * schema.item_bytes if schema else _AHEAD_BYTES
-        if schema and schema.variable:
+        if is_variable := bool(schema and schema.variable):
             batch_bytes = size * self.reader.sent_item_bytes or _AHEAD_BYTES
         most_items = limits.REQUEST_ITEMS
         if window := self._spec.window:
@@ -263,7 +264,8 @@ class Prefetcher:
         else:
             self._depth = self._prefetch
         sent_bytes = size * self.reader.sent_item_bytes or batch_bytes
-        most = min(self._depth // 2, _ROUND_BYTES // sent_bytes, most_items // size)
+        round_bytes = _VARIABLE_ROUND_BYTES if is_variable else _ROUND_BYTES
+        most = min(self._depth // 2, round_bytes // sent_bytes, most_items // size)
         # A queue gives all that is asked for or nothing.
         self._per_round = 1 if self._cluster.is_queue else max(most, 1)
 

@@ -36,10 +36,12 @@ PyObject *py_value_sizes(PyObject *self, PyObject *args) {
 
 static Problem join(const Span *values, int64_t count, Span out) {
     int64_t at = 0;
+    int is_uncached = out.size > LONG_WORK_BYTES;
     for (int64_t i = 0; i < count; at += values[i++].size) {
         if (!holds(out, at, values[i].size)) return WRONG_LENGTHS;
-        if (values[i].size) memcpy(out.data + at, values[i].data, values[i].size);
+        if (values[i].size) copy_out(out.data + at, values[i].data, values[i].size, is_uncached);
     }
+    finish_copies();
     return at == out.size ? NULL : WRONG_LENGTHS;
 }
 
