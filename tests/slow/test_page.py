@@ -65,7 +65,6 @@ class Browser:
 
     def point_at(self, selector, kind):
         pointer = ActionBuilder(self.driver, PointerInput(kind, kind), duration=0)
-        self.each(selector, "e.scrollIntoView()")
         pointer.pointer_action.move_to(self.driver.find_element("css selector", selector)).click()
         pointer.perform()
 

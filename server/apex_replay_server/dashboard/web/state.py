@@ -149,4 +149,5 @@ def _spelled_values(variable: Variable, cells: Array) -> str:
     else:
         text = decode_text(value) if variable.kind == TEXT else repr(objects.unpack(value))
     text = text[:_SHOWN_CHARACTERS] + "…" * (len(text) > _SHOWN_CHARACTERS)
+    text = text.encode(errors="replace").decode()  # a browser cannot show half of a character
     return text + f" … of {len(cells):,}" * (len(cells) > 1)
