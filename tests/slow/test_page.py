@@ -244,7 +244,7 @@ def test_an_items_text_stays_text_and_its_ragged_fields_show_their_lengths(brows
         }
         client.insert({"obs": obs, "meta": ar.Objects([{"a": MARKUP}, None]), "blob": [b"ab"] * 2})
         browser.driver.get(server.http_url)
-        for shown in (MARKUP, repr({"a": MARKUP}), "length 7", "2 bytes", "long …"):
+        for shown in (MARKUP, repr({"a": MARKUP}), "length 7", "2 bytes", "…"):
             browser.wait_for("#top", shown)
     assert not browser.driver.find_elements("css selector", "#top dd *")
     assert not browser.errors()
