@@ -83,7 +83,9 @@ class Client(BaseClient):
         core.finishers.append(self._sampler.finish)
         core.after_fork.append(self._sampler.reader.reseed)
 
-    def insert(self, data: Any, priorities: Any = None, episode: Any = None) -> NDArray[np.int64]:
+    def insert(
+        self, data: Any, priorities: Any = None, episode: Any = None, *, ignore_ratio: bool = False
+    ) -> NDArray[np.int64]:
         """Stores items, and returns their keys.
 
         Args:
@@ -96,8 +98,12 @@ class Client(BaseClient):
             episode: makes the items steps, from which a draw can cut windows. It is a name (an int
                 or a str), or one for each row. This client's rows of one name follow each other,
                 across calls, until one whose field `terminated` or `truncated` is true.
+            ignore_ratio: does not wait for the learners of a table with samples_per_insert, as an
+                import does not. An episode goes on only among calls that agree in this.
         """
-        return self._inserter.insert(data, priorities, False, self._begin(), episode)
+        deadline = self._begin()
+        inserter = self._without_ratio() if flag("ignore_ratio", ignore_ratio) else self._inserter
+        return inserter.insert(data, priorities, False, deadline, episode)
 
     def sample(
         self,
@@ -242,6 +248,7 @@ class Client(BaseClient):
         rename: Mapping[str, str] | Iterable[tuple[str, str]] = (),
         episodes: bool = False,
         autoreset: Literal["next_step", "disabled"] | None = None,
+        if_empty: bool = False,
         progress: Progress | None = None,
     ) -> int:
         """Adds the items of .npz files, or of folders of them, whatever the table's ratio says.
@@ -251,6 +258,8 @@ class Client(BaseClient):
 
         Args:
             priority, skip, rename, episodes, autoreset: as the flags of `apex-replay import`.
+            if_empty: adds nothing, and returns 0, unless the table is empty. Of processes that
+                restore a checkpoint in this way at the same time, one does so.
             progress: as for `export_to`. The last phase is "imported", with a summary.
         """
         from apex_replay._transfer.import_ import import_from
@@ -266,10 +275,8 @@ class Client(BaseClient):
             flag("episodes", episodes),
             autoreset and choice_option("autoreset", autoreset, ("next_step", "disabled")),
         )
-        if self._importer is None:
-            self._importer = self._new_inserter()
-            self._importer.writer.ignore_ratio()  # there may be no learner yet
-        return import_from(self._core, self._importer, dataset, progress or no_progress)
+        inserter, if_empty = self._without_ratio(), flag("if_empty", if_empty)
+        return import_from(self._core, inserter, dataset, if_empty, progress or no_progress)
 
     def snapshot(self, directory: File, *, progress: Progress | None = None) -> int:
         """Copies every table of the service to a new folder here, which can be a `data_dir`.
@@ -285,6 +292,13 @@ class Client(BaseClient):
     def _new_inserter(self) -> Inserter:
         core, new_writer = self._core, LocalWriter if self._cluster.is_local else Writer
         return Inserter(self._cluster, core.timeout_s, core.warn, new_writer)
+
+    def _without_ratio(self) -> Inserter:
+        if self._importer is None:
+            importer = self._new_inserter()
+            importer.writer.ignore_ratio()
+            self._importer = importer
+        return self._importer
 
     def _begin(self) -> Deadline:
         self._core.check()

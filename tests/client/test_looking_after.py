@@ -1,12 +1,14 @@
 """Deleting, expiring, scanning and the other calls that look after a table."""
 
+import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import apex_replay as ar
-from support import assert_law, assert_same, contents, unchanging
+from support import assert_law, assert_same, contents, eventually, unchanging
 
 pytestmark = [pytest.mark.both, pytest.mark.slow_on_a_service, pytest.mark.core]
 
@@ -197,3 +199,89 @@ def test_an_import_ignores_the_ratio_and_a_later_insert_does_not(serve, tmp_path
         assert_same(contents(address).data, {"reward": np.arange(5000), "note": ["é"] * 5000})
         with pytest.raises(ar.ReplayTimeout):
             client.insert({"reward": [1], "note": [""]})
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize(
+    "wanted", [{"window": ar.Sequence(20, whole=True)}, {"replace": False}], ids=str
+)
+def test_a_reader_that_a_deletion_leaves_short_lets_the_writers_go_on(serve, shards, wanted):
+    options = {"sampler": "uniform", "samples_per_insert": 2, "ratio_tolerance": 400}
+    address = serve(shards=shards, **options).address
+    with ar.Client(address, timeout=10) as client, ar.Client(address, timeout=0.3) as reader:
+        client.insert({"version": np.zeros(100)}, episode=0)
+        client.sample(32, **wanted)
+        client.insert({"version": np.repeat([0.0, 1.0], [100, 12])}, episode=0, ignore_ratio=True)
+        assert client.expire("version", 1) == 200
+        with pytest.raises(ar.ReplayTimeout):
+            reader.sample(32, **wanted)
+        client.insert({"version": np.ones(50)}, episode=1)
+        assert (client.sample(32, **wanted).version == 1).all()
+
+
+def test_refilling_a_table_to_min_size_earns_no_samples(serve):
+    address = serve(min_size=100, samples_per_insert=2, ratio_tolerance=50).address
+    with ar.Client(address, timeout=0.5) as client:
+        for version in range(4):
+            client.expire("version", version)
+            client.insert({"version": np.full(100, version)})
+            client.sample(10)
+        client.sample(10)
+        with pytest.raises(ar.ReplayTimeout, match="50 items are sampled"):
+            client.sample(10)
+
+
+def test_deleted_items_give_their_room_under_max_bytes_to_new_ones(serve):
+    noise = np.random.default_rng(0).random((115, 1, 1280))
+    with ar.Client(serve(max_bytes="1MiB").address) as client:
+        keys = [client.insert({"id": [n], "x": noise[n]})[0] for n in range(100)]
+        client.delete(keys[50:65])
+        for n in range(100, 115):
+            client.insert({"id": [n], "x": noise[n]})
+        assert ids_in(client) == [*range(50), *range(65, 115)]
+
+
+@pytest.mark.service_only
+def test_an_expired_item_that_a_trim_took_first_stays_gone_after_a_kill(serve, tmp_path):
+    noise, options = np.random.default_rng(0).random((110, 1280)), {"max_bytes": "1MiB"}
+    with ar.Client(serve(data_dir=tmp_path / "live", **options).address) as client:
+        keys = [client.insert({"id": [n], "x": noise[n : n + 1]})[0] for n in range(100)]
+        client.delete(keys[50:55])
+        client.insert({"id": np.arange(100, 110), "x": noise[100:]})
+        assert client.expire("id", 5) == 0
+        left = ids_in(client)
+        shutil.copytree(tmp_path / "live", tmp_path / "killed")
+    with ar.Client(serve(data_dir=tmp_path / "killed", **options).address) as client:
+        assert ids_in(client) == left
+
+
+@pytest.mark.service_only
+def test_a_scan_misses_no_item_when_a_reader_gives_others_back_to_a_queue(serve):
+    address = serve(sampler="fifo", capacity=100).address
+    with ar.Client(address) as client:
+        client.insert({"id": np.arange(60)})
+        with ar.Learner(address, batch_size=10, prefetch=2) as learner:
+            learner.sample()
+            eventually(lambda: client.info().size < 50)
+            pages = client.scan(page=7)
+        assert [each for items in pages for each in items.data["id"]] == [*range(10, 60)]
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_of_importers_that_find_a_table_empty_one_fills_it(serve, shards, tmp_path):
+    np.savez(path := tmp_path / "items.npz", id=np.arange(50))
+    address, all_have_looked = serve(shards=shards).address, threading.Barrier(3)
+
+    def restore(_):
+        def progress(phase, *_):
+            return phase == "checking" and all_have_looked.wait(30)
+
+        with ar.Client(address) as client:
+            return client.import_from(path, if_empty=True, progress=progress)
+
+    with ar.Client(address) as client, ThreadPoolExecutor(3) as pool:
+        for _ in range(2):
+            client.clear()
+            assert sorted(pool.map(restore, range(3))) == [0, 0, 50]
+            assert client.import_from(path, if_empty=True) == 0
+            assert ids_in(client) == [*range(50)]

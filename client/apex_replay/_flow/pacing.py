@@ -80,10 +80,14 @@ def charges(settings: pb.TableSettings, stats: Sequence[pb.Stats], items: int) -
 
 
 def longer_warm_up(settings: pb.TableSettings, stats: Sequence[pb.Stats]) -> list[Charge]:
-    """For a reader that cannot begin without more inserts, so that those so far earn nothing."""
+    """For a reader that cannot draw without more inserts, so that those so far earn nothing."""
     ahead = pace.total_lead(settings, stats) or 0
-    first = Charge(lead_offset=min(stats[0].lead_offset - ahead, 0)) if ahead > 0 else Charge()
-    return [first, *[Charge()] * (len(stats) - 1)]
+    found = [Charge()] * len(stats)
+    if ahead > 0:
+        # Once draws have begun, only a shard with a deletion since its last one takes this.
+        index = max(range(len(stats)), key=lambda index: stats[index].can_lengthen_warm_up)
+        found[index] = Charge(lead_offset=min(stats[index].lead_offset - ahead, 0))
+    return found
 
 
 def _from_the_highest(leads: list[float], items: int) -> list[int]:

@@ -48,6 +48,8 @@ class Ragged:
             array for array, row in zip(arrays, given, strict=True) if hasattr(row, "dtype")
         ]
         wanted = _dtype(dtype, typed)
+        if not isinstance(shape, tuple | list | None):
+            raise InvalidInput(f"shape is {shape!r:.60}, but must be a tuple, such as (3,)")
         shape = next((a.shape[1:] for a in typed), ()) if shape is None else tuple(shape)
         parts = [np.empty((0, *shape), wanted)]
         for index, array in enumerate(arrays):

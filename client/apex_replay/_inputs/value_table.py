@@ -39,7 +39,8 @@ class ValueTable:
         if largest > self._largest.get(path, 0):
             sizes = self._largest | {path: largest}
             most = self._fixed_bytes + sum(self._in_item[at] * size for at, size in sizes.items())
-            values.check_item_bytes(f"with a value of {largest:,} bytes, an item", most)
+            each = f"{largest:,} bytes in each of its {self._in_item[path]:,} places for this value"
+            values.check_item_bytes(f"an item with {each}", most)
             self._largest = sizes
         return np.fromiter(map(self._handle, cells.flat), np.uint32, cells.size).reshape(
             cells.shape

@@ -64,8 +64,8 @@ class LocalCluster(Cluster):
                 # Unavailable is a disk at fault, which can mend with no help from this process.
                 if is_alone and isinstance(why := obstacle(), ReplayTimeout):
                     raise ReplayTimeout(
-                        f"gave up after {deadline.waited_s():.0f} s {why}. This process has no "
-                        "other thread that could change that."
+                        f"gave up after {deadline.waited_s():.0f} s {str(why).removesuffix('.')}. "
+                        "This process has no other thread that could change that."
                     )
                 deadline.check(obstacle)
                 with contextlib.suppress(queue.Empty):

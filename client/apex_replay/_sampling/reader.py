@@ -102,13 +102,13 @@ class Reader:
         copy = pb.Stats(size=stats.size, mass=stats.mass)
         self._eligible[shard, windows.whole_shape(spec.window)] = copy
 
-    def lacks_whole_windows(self, shards: Sequence[ShardView], spec: Spec) -> bool:
+    def lacks_items(self, shards: Sequence[ShardView], spec: Spec) -> bool:
         """Whether each of these shards has answered, and they have too few for a batch."""
-        heard = [self._eligible.get((s, windows.whole_shape(spec.window))) for s in shards]
+        shape = windows.whole_shape(spec.window)
+        heard = [self._eligible.get((s, shape)) if shape else s.stats for s in shards]
         sizes = [stats.size for stats in heard if stats is not None]
-        return 0 < len(sizes) == len(shards) and sum(sizes) < (
-            1 if spec.replace else spec.batch_size
-        )
+        needed = 1 if spec.replace else spec.batch_size
+        return 0 < len(sizes) == len(shards) and sum(sizes) < needed
 
     def batches(self, shards: Sequence[ShardView], spec: Spec, wanted: int, is_fresh: bool) -> int:
         """How many of the wanted batches to ask for. 0, unless what was last heard is fresh."""

@@ -67,7 +67,7 @@ class Round:
             if batches and view.settings.samples_per_insert and len(view.shards) > 1:
                 items = int(self._counts[:, len(self._charges) :][:, : len(own)].sum())
                 self._charges += pacing.charges(view.settings, [s.stats for s in own], items)
-            elif self._is_held and reader.lacks_whole_windows(own, spec):
+            elif self._is_held and reader.lacks_items(own, spec):
                 self._charges += pacing.longer_warm_up(view.settings, [s.stats for s in own])
             else:
                 self._charges += [pacing.Charge()] * len(own)

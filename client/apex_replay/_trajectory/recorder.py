@@ -100,6 +100,7 @@ class Recorder:
         if table is not None:
             table.check_same(self.schema)
             nests.check_tuple_names(self.schema.nest, table.nest, "the table", warn)
+        check_typed(dict_nest({"obs": obs}))  # before next_obs, which has obs's dtypes
         check_typed(self.schema.nest)
         self._values = values = ValueTable(self.schema)
         self._given_names = frozenset(carried)

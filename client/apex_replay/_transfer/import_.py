@@ -1,11 +1,13 @@
 """Adds the items of .npz files to a table, once all of them have been checked."""
 
+import secrets
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from apex_replay._base.core import Core
+from apex_replay._connection.link import Link
 from apex_replay._flow.deadlines import log
 from apex_replay._inputs import nests
 from apex_replay._inputs.convert import finite_column, flag_column
@@ -16,6 +18,7 @@ from apex_replay._transfer.progress import Progress
 from apex_replay._writing.inserter import Inserter
 from apex_replay_proto.codec.schema import Schema, listed
 from apex_replay_proto.errors import InvalidInput, ReplayTimeout, Unavailable
+from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.windows import STEP_FIELDS
 
 # The numbers in a StepActor's steps: their dtypes, and the values of any that a file lacks.
@@ -28,14 +31,20 @@ _OF_STEP_ACTOR: dict[str, np.generic] = {
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-def import_from(core: Core, inserter: Inserter, dataset: Dataset, progress: Progress) -> int:
+def import_from(
+    core: Core, inserter: Inserter, dataset: Dataset, if_empty: bool, progress: Progress
+) -> int:
     if dataset.without_rows:
         log.warning("left out, having no rows: %s", listed(dataset.without_rows))
     if dataset.skipped_by_prefix:
         log.warning("left out by --skip: %s", listed(dataset.skipped))
     size = sum(link.stats.size for link in core.cluster.describe_live(core.deadline()))
+    if if_empty and size:
+        return 0
     target = _Target(core, inserter)
     dataset.read(_Phase("checking", target.check, dataset.items, progress))
+    if if_empty and not _may_fill(core):
+        return 0
     inserting = _Phase("inserting", target.insert, dataset.items, progress)
     try:
         dataset.read(inserting)
@@ -50,6 +59,24 @@ def import_from(core: Core, inserter: Inserter, dataset: Dataset, progress: Prog
         log.warning("trims keep only the newest %s, the capacity", f"{capacity:,}")
     progress("imported", 1.0, _summary(dataset, inserting.done))
     return inserting.done
+
+
+def _may_fill(core: Core) -> bool:
+    """Whether every shard is empty, and no other importer has just been told so."""
+    cluster, deadline = core.cluster, core.deadline()
+
+    def describe(links: list[Link], filler: int) -> list[pb.DescribeResponse]:
+        request = pb.DescribeRequest(table=cluster.table, filler=filler)
+        return cluster.call_all(
+            links, lambda link: link.transport.describe(request, deadline.remaining_s()), deadline
+        )
+
+    if any(answer.stats.size for answer in describe(list(cluster.shards), 0)):
+        return False
+    (answer,) = describe([cluster.shards[0]], secrets.randbits(64) | 1)
+    if not answer.HasField("may_fill"):
+        raise InvalidInput(f"if_empty needs a newer service than this one, of {answer.version}")
+    return answer.may_fill
 
 
 def _summary(dataset: Dataset, items: int) -> str:

@@ -50,16 +50,18 @@ class Scan:
             request = pb.ScanRequest(
                 table=cluster.table,
                 from_key=from_key[link],
-                max_items=min(max_items, left[link]),
+                max_items=min(max_items, self._stats[link].size),
                 max_bytes=max_bytes,
                 fields=fields,
             )
             page = lookup.scan(cluster, link, self.schema, request, self._core.deadline())
             if keys.era_of(link.stats) != keys.era_of(self._stats[link]):
                 raise ReplayError(f"shard {link.index} was cleared or restarted while it was read")
-            count = int(page.keys.searchsorted(self._stats[link].next_key))
+            # Not by count, since a reader may give older items back to a queue meanwhile.
+            stop = self._stats[link].next_key
+            count = int(page.keys.searchsorted(stop))
             left[link] -= count
-            if not left[link] or not count:
+            if not count or count < len(page.keys) or page.keys[-1] + keys.STEP >= stop:
                 del left[link]
             if count:
                 from_key[link] = int(page.keys[count - 1]) + keys.STEP

@@ -177,8 +177,9 @@ class ReplayServicer(object):
         WINDOWS. With a `window`, each drawn step's item is the window that is cut around it; its key,
         priority and mass stay the step's. If the window is `whole`, take the size, mass and min_mass
         of steps 1 to 4 from the responses' `eligible`; min_size and the ratio still go by Stats.
-        The ratio could hold the writers before there is a whole window. So a reader that lacks one
-        while the lead is above 0 gives one shard the `lead_offset` that would bring the lead to 0.
+        The ratio could hold the writers before there is a whole window, or a batch of distinct items.
+        So a reader that lacks those while the lead is above 0 gives one shard that
+        can_lengthen_warm_up the `lead_offset` that would bring the lead to 0.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

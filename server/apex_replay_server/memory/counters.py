@@ -13,6 +13,7 @@ class Counters:
         self.min_size_share: int | None = None  # once the shard has drawn under a ratio
         self._settings, self._min_size_portion = settings, min_size_portion
         self._trim_every = settings.trim_every
+        self._has_deleted = False  # since the last draw under a ratio
 
     def count_drawn(self, items: int, total_age_us: float) -> None:
         self.sampled += items
@@ -24,14 +25,29 @@ class Counters:
         See RATIO in replay.proto.
         """
         if ratio := self._settings.samples_per_insert:
-            self.lead_offset += moved
+            self.lead_offset, self._has_deleted = self.lead_offset + moved, False
             if self.min_size_share is None:
                 self.min_size_share = portion = self._min_size_portion
                 self.lead_offset += 0 if warm_up is None else ratio * (portion - warm_up)
 
+    def count_deleted(self, items: int, size: int) -> None:
+        """`size` are left. The inserts that bring that back to min_size will earn no samples."""
+        self.deleted += items
+        self._has_deleted |= items > 0
+        missing = min(items, max(self._min_size_portion - size, 0))
+        self.lead_offset -= self._settings.samples_per_insert * missing
+
+    @property
+    def can_lengthen_warm_up(self) -> bool:
+        """Before the first draw, and the first after a deletion.
+
+        At other times, the ratio holds whatever one reader lacks.
+        """
+        is_warming_up = self.min_size_share is None or self._has_deleted
+        return bool(self._settings.samples_per_insert) and is_warming_up
+
     def lengthen_warm_up(self, lead_offset: float) -> None:
-        """Once draws have begun, the ratio holds whatever one reader lacks."""
-        if self._settings.samples_per_insert and self.min_size_share is None:
+        if self.can_lengthen_warm_up:
             self.lead_offset = min(self.lead_offset, lead_offset)
 
     def lead(self, inserted: int) -> float:

@@ -34,6 +34,8 @@ INDEX_BYTES = 24
 # A compaction is due once holes are this fraction of the live items, in number or in bytes. There
 # are slots for twice as many, so that inserts need not wait for it.
 _MOST_HOLES = 0.25
+# Or this fraction of max_bytes, since they take the room of live items.
+_MOST_WASTE = 1 / 16
 _MAX_LAYOUTS = 1024
 # Unused pages go back to the system each time that this many items have come or gone.
 _RELEASE_EVERY_ITEMS = 1 << 16
@@ -126,6 +128,7 @@ class Table:
             total_sample_age_s=counters.total_sample_age_s,
             lead_offset=counters.lead_offset,
             min_size_share=counters.min_size_share,
+            can_lengthen_warm_up=counters.can_lengthen_warm_up,
             schema_id=self.schema.id if self.schema else 0,
         )
         self.selector.adjust_stats(stats)
@@ -330,13 +333,14 @@ class Table:
             self.remove(index.oldest(0))
             self._maintain(0, len(slots))
         deleted = len(slots) + self.selector.leases.delete_returned(item_keys)
-        self.counters.deleted += deleted
+        self.counters.count_deleted(deleted, len(index))
         return deleted
 
     def is_compaction_due(self) -> bool:
         if self._compaction and not self._compaction.is_over:
             return True
-        most_bytes = _MOST_HOLES * (self.store.size_bytes - self._hole_bytes)
+        live_bytes = self.store.size_bytes - self._hole_bytes
+        most_bytes = min(_MOST_HOLES * live_bytes, _MOST_WASTE * self.max_bytes)
         return self.index.holes > _MOST_HOLES * len(self.index) or self._hole_bytes > most_bytes
 
     def compact(self) -> None:

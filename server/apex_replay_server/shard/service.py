@@ -35,7 +35,7 @@ class ShardService:
     def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
         is_any = request.table == names.ANY_TABLE
         service, plan = self.table(min(self.tables) if is_any else request.table), self._plan
-        return pb.DescribeResponse(
+        response = pb.DescribeResponse(
             shard_index=plan.shard_index,
             shard_count=plan.shard_count,
             peers=plan.peers,
@@ -54,6 +54,9 @@ class ShardService:
             resident_bytes=self._process.memory_info().rss,
             cpu_s=time.process_time(),
         )
+        if request.filler:
+            response.may_fill = service.may_fill(request.filler)
+        return response
 
     def count_refusal(self, table: str) -> None:
         if service := self.tables.get(table or names.DEFAULT_TABLE):

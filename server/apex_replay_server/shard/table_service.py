@@ -33,6 +33,7 @@ from apex_replay_server.storage.steps import MustRestart, Steps
 log = logging.getLogger("apex_replay_server")
 
 _STILL_WAITING_S = 2.0
+_FILLER_S = 30.0  # for a filler's first insert to arrive
 _WARNING_GAP_S = 60.0
 
 
@@ -68,6 +69,7 @@ class TableService:
         self.disk_stall = ""  # set by whoever runs the disk calls, while one does not return
         self._instance_id, self._fairness = instance_id, WriterFairness()
         self._claim = SchemaClaim(instance_id or 1)
+        self._filler, self._filler_until = 0, -math.inf
         self._writer_waited_at = self._reader_waited_at = -math.inf
         self._capacity_warnings = CapacityWarnings(name, self.table, journal)
         self._disk_error, self._warned_at = "", -math.inf
@@ -85,6 +87,14 @@ class TableService:
 
     def claim(self, schema_id: int) -> int:
         return self._claim.claim(schema_id, self.table.schema.id if self.table.schema else 0)
+
+    def may_fill(self, filler: int) -> bool:
+        """Of the callers that would fill an empty table at the same time, lets one go on."""
+        now = time.monotonic()
+        if len(self.table.index) or (filler != self._filler and now < self._filler_until):
+            return False
+        self._filler, self._filler_until = filler, now + _FILLER_S
+        return True
 
     def register(self, request: pb.RegisterRequest) -> pb.RegisterResponse:
         schema = Schema.from_proto(request.schema, request.key_order)
@@ -265,6 +275,7 @@ class TableService:
         self.traffic.note_clear(self.table.stats())
         self.table.clear()
         self._claim.cancel()
+        self._filler_until = -math.inf
         if self.journal:
             yield from self._or_unavailable(self.journal.commit_clear())
         return pb.ClearResponse(stats=self.stats())

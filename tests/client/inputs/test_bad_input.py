@@ -107,7 +107,7 @@ STEPS = [
     ({"q_values": np.ones(2), "action": 2}, "action is 2.*0 to 1"),
     ({"q_values": np.ones(2), "action": -1}, "action is -1"),
     ({"q_values": np.ones(2), "action": [0.5, 1]}, "action must be one integer"),
-    ({"obs": (np.zeros(3, "f"), {"from": "reset"})}, r"obs\[1\].from is text, but"),
+    ({"obs": (np.zeros(3, "f"), {"from": object()})}, r"obs\[1\].from "),
     ({"next_obs": np.zeros(4, "f")}, r"next_obs is float32 of shape \(4,\)"),
     ({"next_obs": np.full(3, -1e39)}, "next_obs is float64.*cannot hold"),
     ({"next_obs": None}, "next_obs is None"),

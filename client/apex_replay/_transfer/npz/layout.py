@@ -112,7 +112,8 @@ class FileLayout(NamedTuple):
         if not is_whole:
             raise InvalidInput(
                 f"its arrays are not those that its manifest lists; if you changed, skip or "
-                f"rename any, add --skip {MANIFEST} to import them as plain columns"
+                f"rename any, add --skip {MANIFEST} to import them as plain columns, which "
+                "text, ragged and free-form fields cannot be"
             )
         return layout
 

@@ -90,7 +90,8 @@ class AsyncTable:
     async def delete(self, request: deletion.Request) -> pb.DeleteResponse:
         service, table, deleted = self.service, self.service.table, 0
         for keys in deletion.slices(table, request):
-            if len(keys):
+            # After a kill, an item that a trim took could come back though `expire` covered it.
+            if len(keys) or service.needs_commit:
                 deleted += await self._run(service.delete(keys))
                 self._room.announce()
             await asyncio.sleep(_BETWEEN_SLICES_S)
