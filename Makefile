@@ -7,12 +7,13 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 JOBS ?= --numprocesses 2 --dist worksteal
 SOURCES := pyproject.toml setup.py constraints.txt $(shell find proto server client -name '*.[ch]')
 PROGRAMS := .venv-programs
+ADAPTERS := .venv-adapters
 # The last that the classifiers in pyproject.toml name.
 NEWEST_PYTHON := 3.15
 PROTOC := ../.venv-stubs/bin/python -W ignore -m grpc_tools.protoc -I. --python_out=. --pyi_out=.
 export PATH := $(CURDIR)/$(PROGRAMS)/bin:$(PATH)
 
-.PHONY: profile demo test test-numpy test-slow programs lint format stubs public-names clean
+.PHONY: profile demo test test-numpy test-slow test-adapters programs lint format stubs public-names clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/apex-replay demo
@@ -24,9 +25,13 @@ test-numpy: $(VENV)/dev.installed
 	APEX_REPLAY_KERNELS=numpy $(BIN)/pytest $(JOBS) -m core
 
 # Those in tests/slow build images and clusters, which need the machine to themselves.
-test-slow: $(VENV)/dev.installed
+test-slow: $(VENV)/dev.installed test-adapters
 	$(BIN)/pytest $(JOBS) -m slow --ignore tests/slow
 	$(BIN)/pytest -m slow tests/slow
+
+# Stable-Baselines3, TorchRL, Minari and PettingZoo are large, so they get their own environment.
+test-adapters: $(ADAPTERS)/installed
+	$(ADAPTERS)/bin/pytest $(JOBS) -m slow tests/adapters
 
 # What the slow tests need and Debian lacks. Only this target needs micromamba.
 programs: $(PROGRAMS)/installed
@@ -59,7 +64,7 @@ public-names: $(VENV)/dev.installed
 	PYTHONPATH=tests/helpers $(BIN)/python tests/test_public_names.py
 
 clean:
-	rm -rf $(VENV) $(PROGRAMS) .venv-stubs build dist *.egg-info
+	rm -rf $(VENV) $(PROGRAMS) $(ADAPTERS) .venv-stubs build dist *.egg-info
 	find proto server client -name '*.so' -delete
 
 $(BIN)/python:
@@ -70,6 +75,12 @@ $(BIN)/python:
 $(VENV)/%.installed: $(SOURCES) | $(BIN)/python
 	@echo "Installing apex-replay[$*] into $(VENV)"
 	@$(INSTALL) --constraint constraints.txt --editable '.[$*]'
+	@touch $@
+
+$(ADAPTERS)/installed: $(SOURCES)
+	$(PYTHON) -m venv $(ADAPTERS)
+	$(ADAPTERS)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		--constraint constraints.txt --editable '.[dev-adapters]'
 	@touch $@
 
 $(PROGRAMS)/installed: Makefile

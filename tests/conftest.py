@@ -22,6 +22,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+collect_ignore = ["adapters"]  # see its conftest.py
+
 # Tests start hundreds of processes, and most of their time would go into starting.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -18,6 +18,7 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorP
 from prometheus_client.parser import text_string_to_metric_families
 
 import apex_replay
+import apex_replay_adapters
 import apex_replay_cli
 import apex_replay_server
 from apex_replay_cli.main import main
@@ -213,7 +214,7 @@ def test_the_public_surface_is_the_pinned_one():
     assert not new, f"Make these private, or pin them for good with `make public-names`:\n{new}"
 
 
-def test_the_commands_use_only_what_is_public():
+def test_the_commands_and_adapters_use_only_what_is_public():
     """The contracts of imports in pyproject.toml keep them out of the packages' modules."""
     packages = {
         "apex_replay": apex_replay,
@@ -221,14 +222,15 @@ def test_the_commands_use_only_what_is_public():
         "apex_replay_server": apex_replay_server,
     }
     used, private = set(), []
-    for file in Path(apex_replay_cli.__file__).parent.rglob("*.py"):
+    folders = (Path(each.__file__).parent for each in (apex_replay_adapters, apex_replay_cli))
+    for file in (file for folder in folders for file in folder.rglob("*.py")):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module in packages:
                 used |= {(node.module, name.name) for name in node.names}
             elif isinstance(node, ast.Attribute):
                 owner = ast.unparse(node.value)
                 used |= {(owner, node.attr)} if owner in packages else set()
-                is_own = owner in ("self", "cls", "os") or node.attr in (
+                is_own = owner in ("self", "cls", "os", "buffer") or node.attr in (
                     "_asdict",
                     "_fields",
                     "_replace",

@@ -7,12 +7,13 @@ import click
 
 import apex_replay as ar
 from apex_replay_cli.connection import Connection, connection_flags
-from apex_replay_cli.progress import notes_to_terminal, showing
+from apex_replay_cli.progress import Progress, notes_to_terminal, showing
 
 
 @click.command("import")
 @click.argument("address")
-@click.argument("file", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.argument("file", nargs=-1, type=click.Path(path_type=Path))
+@click.option("--minari", metavar="ID", help="A Minari dataset on this machine, in place of files.")
 @click.option("--priority", metavar="NAME", help="The array of priorities.  [default: priority]")
 @click.option(
     "--skip",
@@ -41,6 +42,7 @@ def command(
     address: str,
     file: tuple[Path, ...],
     connection: Connection,
+    minari: str | None,
     priority: str | None,
     skip: tuple[str, ...],
     rename: tuple[str, ...],
@@ -53,12 +55,14 @@ def command(
     named obs/camera becomes the field obs.camera. Entries with no rows, such as gamma=0.99, are
     left out. All files are checked first, so a bad one changes nothing.
     """
+    if minari is None and not file:
+        raise click.UsageError("Missing argument 'FILE...', or --minari ID.")
+    if minari is not None and (file or priority or skip or rename or episodes or autoreset):
+        raise click.UsageError(
+            "--minari takes no FILE, --priority, --skip, --rename, --episodes or --autoreset."
+        )
     summary = []
-    with (
-        notes_to_terminal(),
-        ar.Client(address, **connection.keywords()) as client,
-        showing() as show,
-    ):
+    with notes_to_terminal(), showing() as show:
 
         def progress(phase: str, fraction: float, figures: str) -> None:
             if phase == "imported":
@@ -66,13 +70,27 @@ def command(
             else:
                 show(phase, fraction, figures)
 
-        client.import_from(
-            file,
-            priority=priority,
-            skip=skip,
-            rename=[(old, new) for old, _, new in (pair.rpartition("=") for pair in rename)],
-            episodes=episodes,
-            autoreset=autoreset,
-            progress=progress,
-        )
+        if minari is not None:
+            _import_minari(address, minari, connection, progress)
+        else:
+            with ar.Client(address, **connection.keywords()) as client:
+                client.import_from(
+                    file,
+                    priority=priority,
+                    skip=skip,
+                    rename=[
+                        (old, new) for old, _, new in (pair.rpartition("=") for pair in rename)
+                    ],
+                    episodes=episodes,
+                    autoreset=autoreset,
+                    progress=progress,
+                )
     click.echo(f"imported {summary[0]}")
+
+
+def _import_minari(address: str, dataset: str, connection: Connection, progress: Progress) -> None:
+    try:
+        from apex_replay_adapters.minari import import_dataset
+    except ImportError as error:
+        raise click.ClickException(str(error)) from None
+    import_dataset(address, dataset, progress=progress, **connection.keywords())

@@ -24,7 +24,7 @@ DQN, TD3 = ROOT / "examples/apex_dqn.py", ROOT / "examples/jax_td3.py"
 def installed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("frameworks")
     sources = copy_sources(folder / "sources")
-    frameworks = ("torch==2.13.0", "jax==0.10.2", "optax==0.2.9", "tensordict==0.16.2")
+    frameworks = ("torch", "jax==0.10.2", "optax==0.2.9", "tensordict")
     return Installation(folder, "-c", CONSTRAINTS, f"{sources}[atari]", *frameworks)
 
 

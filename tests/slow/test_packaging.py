@@ -14,7 +14,13 @@ from support import ROOT, missing
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
-PACKAGES = ("apex_replay", "apex_replay_cli", "apex_replay_proto", "apex_replay_server")
+PACKAGES = (
+    "apex_replay",
+    "apex_replay_adapters",
+    "apex_replay_cli",
+    "apex_replay_proto",
+    "apex_replay_server",
+)
 PROTOCOLS = ("v1/replay", "v1/storage", "v1/monitor", "standard/health", "standard/reflection")
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 PAGE = "apex_replay_server/dashboard/web/page"

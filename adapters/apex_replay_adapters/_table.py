@@ -1,0 +1,113 @@
+"""The table behind a framework's buffer: where it is, and how a checkpoint holds its items."""
+
+import contextlib
+import logging
+import numbers
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypedDict
+
+import apex_replay as ar
+from apex_replay_server import Local
+
+log = logging.getLogger("apex_replay")
+
+Address = str | Sequence[str] | Local
+
+
+class Access(TypedDict, total=False):
+    """The keywords that every client takes beside `table`."""
+
+    token: str | os.PathLike[str] | None
+    tls: ar.TLS | str | os.PathLike[str] | bool | None
+    timeout: float | None
+
+
+def check_access(owner: str, access: Access) -> None:
+    for name in access.keys() - Access.__optional_keys__:
+        raise ar.InvalidInput(f"{owner} has no option {name!r}")
+
+
+def own_options(capacity: int, alpha: float, epsilon: float) -> dict[str, Any]:
+    """Of a table that is a plain ring, as the frameworks' own buffers are."""
+    law = {"alpha": alpha, "epsilon": epsilon} if alpha else {"sampler": "uniform"}
+    return {"capacity": capacity, "hard_capacity": capacity, **law}
+
+
+def check_shared(
+    client: ar.Client, capacity: int | None, alpha: float | None, slack: int = 1
+) -> None:
+    """A shared table keeps its own options. None stands for no wish.
+
+    Capacities that differ by less than `slack` count as equal.
+    """
+    options = client.info().options
+    if options["sampler"] == "fifo":
+        raise ar.InvalidInput(
+            "the table is a queue (sampler 'fifo'), from which nothing is redrawn"
+        )
+    its_alpha = 0 if options["sampler"] == "uniform" else options["alpha"]
+    if alpha is not None and alpha != its_alpha:
+        raise ar.InvalidInput(
+            f"alpha is {alpha:g}, but the shared table draws with {its_alpha:g}; give that, or "
+            f"start its service with --alpha {alpha:g} and a sampler other than 'uniform'"
+        )
+    if capacity is not None and abs(capacity - options["capacity"]) >= slack:
+        log.warning(
+            "the buffer was given a size of %s, but the shared table's own capacity of %s applies",
+            f"{capacity:,}",
+            f"{options['capacity']:,}",
+        )
+
+
+def export_bytes(client: ar.Client) -> bytes:
+    """The table as an .npz file; or nothing, if it is empty."""
+    if not client.info().size:
+        return b""
+    with tempfile.TemporaryDirectory() as folder:
+        client.export_to(path := Path(folder, "table.npz"))
+        return path.read_bytes()
+
+
+def check_saved(saved: Path | bytes) -> None:
+    """Raises what `restore` would for a damaged file. An import checks all before it adds any."""
+
+    def stop_after_checking(phase: str, fraction: float, _: str) -> None:
+        if phase == "checking" and fraction == 1:
+            raise _Checked
+
+    if saved:
+        with _as_file(saved) as path, Local() as scratch, contextlib.suppress(_Checked):
+            ar.Client(scratch).import_from(path, progress=stop_after_checking)
+
+
+def restore(client: ar.Client, saved: Path | bytes) -> None:
+    """Adds the saved items if the table is empty. One that has items is never changed."""
+    if saved:
+        with _as_file(saved) as path:
+            if not client.import_from(path, if_empty=True):
+                log.warning(
+                    "the checkpoint's items are not loaded, since the shared table has items, or "
+                    "another process is loading some; clear the table first to go back to these"
+                )
+
+
+class _Checked(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _as_file(saved: Path | bytes) -> Iterator[Path]:
+    if isinstance(saved, Path):
+        yield saved
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "checkpoint.npz")).write_bytes(saved)
+        yield path
+
+
+def check_number(name: str, value: Any, most: float) -> None:
+    if not (isinstance(value, numbers.Real) and 0 <= float(value) <= most):
+        raise ar.InvalidInput(f"{name} is {value!r:.60}, but must be a number from 0 to {most}")

@@ -1,0 +1,30 @@
+"""A service that only this program and its workers use."""
+
+import os
+import secrets
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from apex_replay_server import Server
+
+
+class PrivateService:
+    """Owns a Server on a free port, and the file of the token that keeps other users out."""
+
+    def __init__(self, **options: Any) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        self.token_file = Path(self._folder.name, "token")
+        self.token_file.write_text(secrets.token_hex(16))
+        # A Server reads these, but they describe the user's service, which must be left alone.
+        names = {name for name in os.environ if name.upper().startswith("APEX_REPLAY_")}
+        hidden = {name: os.environ.pop(name) for name in names - {"APEX_REPLAY_KERNELS"}}
+        try:
+            self._server = Server(port=0, token_file=self.token_file, **options)
+        finally:
+            os.environ.update(hidden)
+        self.address = self._server.address
+
+    def close(self) -> None:
+        self._server.close()
+        self._folder.cleanup()

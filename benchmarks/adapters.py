@@ -1,0 +1,150 @@
+"""Stable-Baselines3 on its own buffers and on ours: adapters.py speed | memory | returns [PLOT.png].
+
+Run it in the environment that `make test-adapters` sets up. Each run has its own process and
+thread.
+"""
+
+import multiprocessing
+import os
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import ale_py
+import gymnasium as gym
+import numpy as np
+import psutil
+import stable_baselines3 as sb3
+import torch
+from matplotlib.figure import Figure
+from stable_baselines3.common.env_util import make_atari_env
+from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecFrameStack
+
+from apex_replay_adapters import sb3 as ours
+
+gym.register_envs(ale_py)
+torch.set_num_threads(1)
+
+SEEDS, EVALUATIONS, ATARI_STEPS, TURNS = range(5), 10, 200_000, 9
+BUFFERS = {"theirs": None, "ours": ours.ReplayBuffer}
+HER_BUFFERS = {"theirs": sb3.HerReplayBuffer, "ours": ours.HerReplayBuffer}
+# Those of RL Baselines3 Zoo for CartPole.
+CARTPOLE = {
+    "learning_rate": 2.3e-3,
+    "batch_size": 64,
+    "buffer_size": 100_000,
+    "learning_starts": 1000,
+    "target_update_interval": 10,
+    "train_freq": 256,
+    "gradient_steps": 128,
+    "exploration_fraction": 0.16,
+    "exploration_final_eps": 0.04,
+    "policy_kwargs": {"net_arch": [256, 256]},
+}
+# Each task's steps, and the ways in which it is learnt.
+TASKS = {
+    "DQN, CartPole": (40_000, ("theirs", "ours", "PrioritizedDQN")),
+    "SAC, Pendulum": (5_000, ("theirs", "ours")),
+    "DQN with HER, 10 bits": (10_000, ("theirs", "ours")),
+}
+
+
+def pool(processes):
+    return ProcessPoolExecutor(
+        processes, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    )
+
+
+def speed():
+    """Default settings. The two take turns in one process, and go on from where they were."""
+    for algorithm, env, steps in ((sb3.SAC, "Pendulum-v1", 300), (sb3.DQN, "CartPole-v1", 8000)):
+        models = {
+            name: algorithm("MlpPolicy", env, replay_buffer_class=kind, seed=0).learn(steps)
+            for name, kind in BUFFERS.items()
+        }
+        rates = {name: [] for name in models}
+        for turn in range(TURNS):
+            for name in sorted(models, reverse=turn % 2):
+                started = time.perf_counter()
+                models[name].learn(steps, reset_num_timesteps=False)
+                rates[name].append(steps / (time.perf_counter() - started))
+        ratios = np.divide(rates["ours"], rates["theirs"])
+        print(
+            f"{algorithm.__name__}, {env}: {np.median(rates['ours']):,.0f} steps/s against "
+            f"{np.median(rates['theirs']):,.0f}; ratio {np.median(ratios):.3f} "
+            f"({ratios.min():.2f} to {ratios.max():.2f})"
+        )
+
+
+def growth_bytes(name):
+    """Of the whole process, from before its first step to after some updates on a full buffer."""
+    env = VecFrameStack(make_atari_env("MsPacmanNoFrameskip-v4", seed=0), 4)
+    options = {"buffer_size": ATARI_STEPS, "learning_starts": ATARI_STEPS - 400, "seed": 0}
+    # The same network, on a buffer that is then dropped, makes PyTorch take its working memory.
+    sb3.DQN("CnnPolicy", env, buffer_size=200).learn(200)
+    model = sb3.DQN("CnnPolicy", env, replay_buffer_class=BUFFERS[name], **options)
+    before = psutil.Process().memory_info().rss
+    model.learn(ATARI_STEPS)
+    return psutil.Process().memory_info().rss - before
+
+
+def memory():
+    with pool(2) as processes:
+        theirs, own = processes.map(growth_bytes, BUFFERS)
+    print(f"{own / 1e6:,.0f} MB against {theirs / 1e6:,.0f} MB: 1/{theirs / own:.0f}")
+
+
+def model_for(task, way, seed):
+    """With an environment to evaluate it in."""
+    if "HER" in task:
+        env, other = (Monitor(BitFlippingEnv(10, max_steps=10)) for _ in range(2))
+        options = {"learning_rate": 1e-3, "train_freq": 2, "target_update_interval": 500}
+        kind = HER_BUFFERS[way]
+        return sb3.DQN(
+            "MultiInputPolicy", env, replay_buffer_class=kind, seed=seed, **options
+        ), other
+    name = "Pendulum-v1" if "SAC" in task else "CartPole-v1"
+    common = {"replay_buffer_class": BUFFERS.get(way), "seed": seed}
+    if "SAC" in task:
+        model = sb3.SAC("MlpPolicy", name, 1e-3, policy_kwargs={"net_arch": [64, 64]}, **common)
+    else:
+        algorithm = ours.PrioritizedDQN if way == "PrioritizedDQN" else sb3.DQN
+        model = algorithm("MlpPolicy", name, **CARTPOLE, **common)
+    return model, Monitor(gym.make(name))
+
+
+def curve(task, way, seed):
+    (model, env), steps, found = model_for(task, way, seed), TASKS[task][0], []
+    env.reset(seed=1000 + seed)
+
+    def evaluate(*_):
+        if model.num_timesteps % (steps // EVALUATIONS) == 0:
+            found.append(evaluate_policy(model, env, 50 if "HER" in task else 10)[0])
+        return True
+
+    model.learn(steps, evaluate)
+    return found[:EVALUATIONS]
+
+
+def returns(plot="adapters.png"):
+    figure = Figure((12, 3.6), layout="constrained")
+    with pool(os.cpu_count()) as processes:
+        for axes, (task, (steps, ways)) in zip(figure.subplots(1, 3), TASKS.items(), strict=True):
+            runs = {way: [processes.submit(curve, task, way, s) for s in SEEDS] for way in ways}
+            for way, futures in runs.items():
+                curves = np.array([future.result() for future in futures])
+                at = np.arange(1, EVALUATIONS + 1) * steps / EVALUATIONS
+                axes.plot(at, np.median(curves, 0), label=way)
+                axes.fill_between(at, curves.min(0), curves.max(0), alpha=0.15)
+                last = np.sort(curves[:, -3:].mean(1))
+                print(f"{task}, {way}: {last[2]:.1f} ({last[0]:.1f} to {last[-1]:.1f})", flush=True)
+            axes.set(title=task, xlabel="Steps", ylabel="Return")
+            axes.legend()
+    figure.savefig(plot, dpi=90)
+
+
+if __name__ == "__main__":
+    {"speed": speed, "memory": memory, "returns": returns}[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,11 @@
+"""These tests need the frameworks, so `make test-adapters` gives them their own environment."""
+
+import pytest
+import torch
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
