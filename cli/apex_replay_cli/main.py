@@ -10,7 +10,17 @@ import click
 from apex_replay_cli import exits
 
 # Each is the `command` of the module of its name, imported only when it is used.
-_COMMANDS = ("serve", "status", "snapshot", "verify", "export", "import", "loadtest", "demo")
+_COMMANDS = (
+    "serve",
+    "status",
+    "snapshot",
+    "verify",
+    "reshard",
+    "export",
+    "import",
+    "loadtest",
+    "demo",
+)
 _INTERRUPTED = 130
 
 

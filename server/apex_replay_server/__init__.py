@@ -1,18 +1,36 @@
 """The replay service. `Server` runs one from a Python program, and `Local` inside its process.
 
-Those, `ray.RayServer`, and what the commands `serve` and `verify` are made of, are all that is
-public. The rest may change in any release.
+Those, `ray.RayServer`, and what the commands `serve`, `verify` and `reshard` are made of, are all
+that is public. The rest may change in any release.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from apex_replay_server._commands import OPTIONS, Findings, Option, parse_count, serve, verify
+    from apex_replay_server._commands import (
+        OPTIONS,
+        Findings,
+        Option,
+        parse_count,
+        reshard,
+        serve,
+        verify,
+    )
     from apex_replay_server._local import Local
     from apex_replay_server._server import Server
 
-__all__ = ["OPTIONS", "Findings", "Local", "Option", "Server", "parse_count", "serve", "verify"]
+__all__ = [
+    "OPTIONS",
+    "Findings",
+    "Local",
+    "Option",
+    "Server",
+    "parse_count",
+    "reshard",
+    "serve",
+    "verify",
+]
 _MODULES = {"Local": "_local", "Server": "_server"}
 
 

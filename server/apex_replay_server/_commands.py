@@ -1,6 +1,7 @@
-"""What the commands `serve` and `verify` do, for a program of the user's own."""
+"""What the commands `serve`, `verify` and `reshard` do, for a program of the user's own."""
 
 import logging
+import numbers
 import os
 import time
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, Unpack
 
+from apex_replay_proto import limits
 from apex_replay_proto.disk import directory
 from apex_replay_proto.disk.folder import Folder, boot_id
 from apex_replay_proto.errors import InvalidInput, ReplayError
@@ -16,7 +18,7 @@ from apex_replay_server.config import logs, spelling
 from apex_replay_server.config.keywords import ServeKeywords
 from apex_replay_server.config.options import load
 from apex_replay_server.config.settings import ServiceSettings, TableSettings
-from apex_replay_server.storage import verifying
+from apex_replay_server.storage import resharding, verifying
 
 log = logging.getLogger("apex_replay_server")
 
@@ -38,7 +40,7 @@ OPTIONS = tuple(
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
-    """What `verify` has found.
+    """What `verify` or `reshard` has found.
 
     Attributes:
         items: by table, how many are live and intact.
@@ -87,16 +89,49 @@ def verify(
 
     `progress` is as for `Client.export_to`.
     """
-    path, done = Path(os.path.expanduser(data_dir)), 0
-    if not path.is_dir():
+    path = _folder(data_dir)
+    found = verifying.verify(Folder(path), boot_id(), _counting(path, "checking", 1, progress))
+    return Findings(items=found.items, damage=list(map(str, found.damage)), notes=found.notes)
+
+
+def reshard(
+    data_dir: str | os.PathLike[str],
+    new_dir: str | os.PathLike[str],
+    shards: int,
+    *,
+    progress: Callable[[str, float, str], object] | None = None,
+) -> Findings:
+    """Writes a data directory that is not in use anew, for this many shards. It changes no file.
+
+    `new_dir` must be empty or absent, and is so again after an error. Damage is InvalidInput.
+    `progress` is as for `Client.export_to`.
+    """
+    path, new_path = _folder(data_dir), Path(os.path.expanduser(new_dir))
+    if not isinstance(shards, numbers.Integral) or not 1 <= shards <= limits.SHARDS:
+        raise InvalidInput(f"shards is {shards!r:.60}, but must be from 1 to {limits.SHARDS}")
+    on_bytes = _counting(path, "resharding", 2, progress)
+    found = resharding.reshard(
+        Folder(path), new_path, int(shards), boot_id(), time.time(), on_bytes
+    )
+    return Findings(items=found.items, damage=[], notes=found.notes)
+
+
+def _folder(data_dir: str | os.PathLike[str]) -> Path:
+    if not (path := Path(os.path.expanduser(data_dir))).is_dir():
         raise InvalidInput(f"{path} is no folder")
-    total = max(sum(map(directory.size_bytes, path.glob("shard-*"))), 1)
+    return path
+
+
+def _counting(
+    path: Path, phase: str, passes: int, progress: Callable[[str, float, str], object] | None
+) -> Callable[[int], None]:
+    """A function that is told of the bytes read, in so many passes over the directory."""
+    total, done = max(sum(map(directory.size_bytes, path.glob("shard-*"))), 1), 0.0
 
     def on_bytes(size_bytes: int) -> None:
         nonlocal done
-        done += size_bytes
+        done += size_bytes / passes
         if progress:
-            progress("checking", min(done / total, 1), f"{done / 1e6:,.1f} MB")
+            progress(phase, min(done / total, 1), f"{done / 1e6:,.1f} MB")
 
-    found = verifying.verify(Folder(path), boot_id(), on_bytes)
-    return Findings(items=found.items, damage=list(map(str, found.damage)), notes=found.notes)
+    return on_bytes

@@ -12,40 +12,57 @@ from apex_replay_proto.net import framing
 from apex_replay_proto.v1.storage_pb2 import Head, Record
 
 _STATE_NUMBER = 1
+_STATE = files.numbered(files.STATE, _STATE_NUMBER)
 
 
 def write_table(folder: Folder, records: Iterable[bytes]) -> set[str]:
-    """Fills an empty folder, and syncs it. It has a head only once it is whole.
-
-    Returns the features that the shard's manifest must list.
-    """
-    features: set[str] = set()
-    table_id = secrets.randbits(64)
-    log, head = Log(folder, table_id, [Segment(0, 0)], 0), Head()
-    state = files.numbered(files.STATE, _STATE_NUMBER)
-    sizes = {state: 0}
-    folder.create(log.segments[0].name)
-    folder.create(state)
+    """Fills an empty folder, and returns the features that the shard's manifest must list."""
+    writer = TableWriter(folder)
     for body in records:
+        writer.add(body)
+    return writer.finish()
+
+
+class TableWriter:
+    """Owns a new table's folder, which has a head only once it is whole. One thread uses it."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._table_id = folder, secrets.randbits(64)
+        self._log, self._head = Log(folder, self._table_id, [Segment(0, 0)], 0), Head()
+        self._sizes = {_STATE: 0}  # of the files beside the log
+        self._features: set[str] = set()
+        folder.create(self._log.segments[0].name)
+        folder.create(_STATE)
+
+    def add(self, body: bytes) -> None:
         blocks, record = framing.read(body, Record)
         kind = record.WhichOneof("kind")
-        features.update(features_of(record))
+        self._features.update(features_of(record))
         if kind == "head":
-            head = record.head
-            features.update([names.DELETIONS] * bool(head.deleted))
+            self._head = record.head
+            self._features.update([names.DELETIONS] * bool(record.head.deleted))
         elif kind == "items":
             record.ClearField("blocks")
-            log.append(record, blocks)
+            self._log.append(record, blocks)
         else:
-            name = files.PARAMS if kind == "params" else state
-            if name not in sizes:
-                folder.create(name)
-            sizes[name] = folder.write(name, sizes.get(name, 0), *files.framed(table_id, body))
-    for name in [*sizes, *(segment.name for segment in log.segments)]:
-        folder.sync_file(name)
-    folder.sync_names()
-    head.MergeFrom(Head(table_id=table_id, start=log.start, written=log.end, synced=log.end))
-    head.state_number, head.state_bytes = _STATE_NUMBER, sizes[state]
-    head.has_params = files.PARAMS in sizes
-    files.replace(folder, files.HEAD, [files.head_sector(head)])
-    return features
+            name, frame = (
+                files.PARAMS if kind == "params" else _STATE,
+                files.framed(self._table_id, body),
+            )
+            if name not in self._sizes:
+                self._folder.create(name)
+            self._sizes[name] = self._folder.write(name, self._sizes.get(name, 0), *frame)
+
+    def finish(self) -> set[str]:
+        """Syncs it all. Returns the features that the shard's manifest must list."""
+        folder, log, head = self._folder, self._log, self._head
+        for name in [*self._sizes, *(segment.name for segment in log.segments)]:
+            folder.sync_file(name)
+        folder.sync_names()
+        head.MergeFrom(
+            Head(table_id=self._table_id, start=log.start, written=log.end, synced=log.end)
+        )
+        head.state_number, head.state_bytes = _STATE_NUMBER, self._sizes[_STATE]
+        head.has_params = files.PARAMS in self._sizes
+        files.replace(folder, files.HEAD, [files.head_sector(head)])
+        return self._features

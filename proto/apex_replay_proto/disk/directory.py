@@ -54,7 +54,7 @@ def table_folder(shard: Folder, table: str) -> str | None:
 def check_finished(root: Folder) -> None:
     for name in () if shards_in(root) else root.names():
         if name.startswith(f"{NEW_PREFIX}shard-") and table_names(root.child(name)):
-            raise InvalidInput(f"{root.path} holds a snapshot that was never finished")
+            raise InvalidInput(f"{root.path} holds a snapshot or a reshard that was never finished")
 
 
 def foreign_shards(root: Folder, names: Sequence[str]) -> list[Damage]:
@@ -75,7 +75,7 @@ def prepare(root: Folder, indices: Sequence[int], count: int, salvage: bool) -> 
     if other := next((found for _, found in known if found != count), None):
         raise InvalidInput(
             f"{root.path} holds the data of {other} shards, not {count}. Start with {other}, or "
-            "with another data_dir. To change the number, `export` the tables and `import` them."
+            f"with another data_dir; `apex-replay reshard DIR NEW_DIR --shards {count}` makes one."
         )
     own = [shard_name(index, count) for index in indices]
     absent, damages = [name for name in own if name not in names], foreign_shards(root, own)

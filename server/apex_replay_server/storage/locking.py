@@ -50,6 +50,19 @@ def locked(shard: Path) -> Iterator[None]:
         lock.release()
 
 
+@contextlib.contextmanager
+def locked_for_reading(shard: Path) -> Iterator[None]:
+    """Makes no lock where no service has ever run, and needs none on a disk that is read-only."""
+    with contextlib.ExitStack() as stack:
+        try:
+            if (shard / LOCK).exists():
+                stack.enter_context(locked(shard))
+        except OSError as error:
+            if error.errno not in (errno.EROFS, errno.EACCES):
+                raise
+        yield
+
+
 def _flock_fault(folder: Path) -> int | None:
     """The errno of locking a new file here. Some versions of filelock take any for contention."""
     if sys.platform != "win32":

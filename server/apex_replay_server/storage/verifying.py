@@ -1,7 +1,5 @@
 """Checks a data directory as a start would, but to the end, and without changing it."""
 
-import contextlib
-import errno
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -36,13 +34,7 @@ def verify(root: Folder, boot_id: int, on_bytes: Callable[[int], None]) -> Findi
         if not root.has_folder(name):
             findings.damage.append(Damage(shard.path, "is missing"))
             continue
-        with contextlib.ExitStack() as stack:
-            try:
-                if locking.LOCK in shard.names():
-                    stack.enter_context(locking.locked(shard.path))
-            except OSError as error:
-                if error.errno not in (errno.EROFS, errno.EACCES):
-                    raise
+        with locking.locked_for_reading(shard.path):
             verify_shard(shard, index, boot_id, on_bytes, findings)
     return findings
 

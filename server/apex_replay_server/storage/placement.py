@@ -1,0 +1,81 @@
+"""Chooses a new shard for each item of a table that is being resharded. It has no I/O."""
+
+import itertools
+import secrets
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from apex_replay_proto.arrays import Ints
+from apex_replay_proto.codec.blocks import COUNT, ENDS, NAME, POSITION
+from apex_replay_server.memory.table import Shard
+
+# Each shard gets at least this many pieces, so that the ages of all shards' items are alike.
+_PIECES_A_SHARD = 16
+
+
+class Placement:
+    """Owns each new shard's count so far, and where each episode is. One thread uses it."""
+
+    def __init__(self, shards: int, items: int, hard_capacity: int) -> None:
+        self.cuts = 0  # of episodes that had to go on at another shard
+        self._sizes = np.zeros(shards, np.int64)
+        self._planned = np.zeros(
+            shards, np.int64
+        )  # with the rest of the episodes that it has begun
+        self._equal, self._most = (
+            np.array([Shard(index, shards).portion(total) for index in range(shards)])
+            for total in (items, max(items, hard_capacity))
+        )
+        self._piece = max(items // (shards * _PIECES_A_SHARD), 1)
+        # By its old shard and name: an episode's new shard and name, and its steps yet to come.
+        self._episodes: dict[tuple[int, int], tuple[int, int, int]] = {}
+
+    def of_items(self, count: int) -> Iterator[tuple[int, Ints]]:
+        """Each shard that gets some of the next `count` items, and which."""
+        done = 0
+        while done < count:
+            shard = int((self._equal - self._sizes).argmax())
+            own = min(count - done, self._piece, int(self._equal[shard] - self._sizes[shard]))
+            self._sizes[shard] += own
+            yield shard, np.arange(done, done := done + own)
+
+    def of_steps(
+        self, source: int, steps: Ints, lengths: Mapping[int, int]
+    ) -> Iterator[tuple[int, Ints]]:
+        """As `of_items`, for runs of one step each, to which it gives their new names.
+
+        Episodes get new ones since two old shards may have parts of one, which were not linked.
+        `lengths` has about the number of steps of each episode of the old shard `source`.
+        """
+        shards = np.empty(len(steps), np.int64)
+        edges = np.flatnonzero(np.diff(steps[:, NAME])) + 1
+        for start, stop in itertools.pairwise([0, *edges.tolist(), len(steps)]):
+            old = (source, steps.item(start, NAME))
+            while start < stop:
+                shard, name, left = self._episodes.get(old) or self._begin(lengths.get(old[1], 0))
+                if self._sizes[shard] == self._most[shard]:
+                    self.cuts += 1
+                    self._planned[shard] -= left
+                    shard, name, left = self._begin(left)
+                own = min(stop - start, int(self._most[shard] - self._sizes[shard]))
+                self._sizes[shard] += own
+                self._episodes[old] = (shard, name, left - own)
+                shards[start : start + own], steps[start : start + own, NAME] = shard, name
+                start += own
+        return ((shard, np.flatnonzero(shards == shard)) for shard in np.unique(shards).tolist())
+
+    def _begin(self, length: int) -> tuple[int, int, int]:
+        shard = int(np.where(self._sizes < self._most, self._planned, np.inf).argmin())
+        self._planned[shard] += length
+        return shard, secrets.randbits(63), length
+
+
+def joined(steps: Ints) -> Ints:
+    """Runs of one step each, as runs that are as long as they can be."""
+    follows = (np.diff(steps[:, NAME]) == 0) & (np.diff(steps[:, POSITION]) == 1)
+    starts = np.flatnonzero(np.append(True, ~follows | (steps[:-1, ENDS] == 1)))
+    runs: Ints = steps[starts]
+    runs[:, COUNT] = np.diff(starts, append=len(steps))
+    runs[:, ENDS] = steps[starts + runs[:, COUNT] - 1, ENDS]
+    return runs
