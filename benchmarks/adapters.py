@@ -1,7 +1,6 @@
-"""Stable-Baselines3 on its own buffers and on ours: adapters.py speed | memory | returns [PLOT.png].
+"""Stable-Baselines3 on its buffers and on ours: adapters.py speed | memory | returns [PLOT.png].
 
-Run it in the environment that `make test-adapters` sets up. Each run has its own process and
-thread.
+Run it in the environment that `make test-adapters` sets up. PyTorch gets one thread.
 """
 
 import multiprocessing
@@ -28,7 +27,7 @@ from apex_replay_adapters import sb3 as ours
 gym.register_envs(ale_py)
 torch.set_num_threads(1)
 
-SEEDS, EVALUATIONS, ATARI_STEPS, TURNS = range(5), 10, 200_000, 9
+SEEDS, EVALUATIONS, ATARI_STEPS, TURNS = range(5), 10, 200_000, 101
 BUFFERS = {"theirs": None, "ours": ours.ReplayBuffer}
 HER_BUFFERS = {"theirs": sb3.HerReplayBuffer, "ours": ours.HerReplayBuffer}
 # Those of RL Baselines3 Zoo for CartPole.
@@ -60,9 +59,9 @@ def pool(processes):
 
 def speed():
     """Default settings. The two take turns in one process, and go on from where they were."""
-    for algorithm, env, steps in ((sb3.SAC, "Pendulum-v1", 300), (sb3.DQN, "CartPole-v1", 8000)):
+    for algorithm, env, steps in ((sb3.SAC, "Pendulum-v1", 20), (sb3.DQN, "CartPole-v1", 400)):
         models = {
-            name: algorithm("MlpPolicy", env, replay_buffer_class=kind, seed=0).learn(steps)
+            name: algorithm("MlpPolicy", env, replay_buffer_class=kind, seed=0).learn(15 * steps)
             for name, kind in BUFFERS.items()
         }
         rates = {name: [] for name in models}
@@ -75,7 +74,7 @@ def speed():
         print(
             f"{algorithm.__name__}, {env}: {np.median(rates['ours']):,.0f} steps/s against "
             f"{np.median(rates['theirs']):,.0f}; ratio {np.median(ratios):.3f} "
-            f"({ratios.min():.2f} to {ratios.max():.2f})"
+            f"(quartiles {np.percentile(ratios, [25, 75]).round(2)})"
         )
 
 

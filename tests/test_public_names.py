@@ -4,11 +4,13 @@
 """
 
 import ast
+import importlib
 import inspect
 import json
 import runpy
 import sys
 import tempfile
+import types
 from pathlib import Path
 from unittest import mock
 
@@ -44,7 +46,30 @@ REPORTS = (
     apex_replay_server.Option,
 )
 ROUTES = ("/", "/metrics")
+FRAMEWORK_MODULES = (
+    *("minari", "pettingzoo", "stable_baselines3", "stable_baselines3.common", "tensordict"),
+    *("torch", "torchrl", "torchrl.envs", "torchrl.envs.transforms", "gymnasium"),
+)
 RAY_MODULES = ("ray", "ray.util", "ray.util.scheduling_strategies")
+
+
+def adapters():
+    """With stand-ins for the frameworks, whose classes are then empty."""
+
+    class Framework(types.ModuleType):
+        __path__ = ()
+
+        def __call__(self, *_):
+            return self
+
+        def __getattr__(self, name):
+            if name.startswith("__"):
+                raise AttributeError(name)
+            return type(name, (), {}) if name[0].isupper() else Framework(name)
+
+    with mock.patch.dict(sys.modules, {name: Framework(name) for name in FRAMEWORK_MODULES}):
+        names = ("minari", "pettingzoo", "sb3", "torchrl")
+        return [importlib.import_module(f"apex_replay_adapters.{name}") for name in names]
 
 
 def python_facts():
@@ -52,7 +77,7 @@ def python_facts():
     with mock.patch.dict(sys.modules, dict.fromkeys(RAY_MODULES, mock.MagicMock())):
         ray = runpy.run_module("apex_replay_server.ray")
     exports = {f"apex_replay_server.ray.{name}": ray[name] for name in ray["__all__"]}
-    for module in (apex_replay, apex_replay_server):
+    for module in (apex_replay, apex_replay_server, *adapters()):
         exports |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
     for name, value in exports.items():
         if inspect.isclass(value):
@@ -230,7 +255,7 @@ def test_the_commands_and_adapters_use_only_what_is_public():
             elif isinstance(node, ast.Attribute):
                 owner = ast.unparse(node.value)
                 used |= {(owner, node.attr)} if owner in packages else set()
-                is_own = owner in ("self", "cls", "os", "buffer") or node.attr in (
+                is_own = owner in ("self", "cls", "os", "buffer", "super()") or node.attr in (
                     "_asdict",
                     "_fields",
                     "_replace",

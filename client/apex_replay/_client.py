@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +42,8 @@ from apex_replay._writing.inserter import Inserter
 from apex_replay._writing.writer import Writer
 from apex_replay_proto import limits, names
 from apex_replay_proto.v1 import replay_pb2 as pb
+
+_Result = TypeVar("_Result")
 
 
 class Client(BaseClient):
@@ -145,7 +147,7 @@ class Client(BaseClient):
         """
         self._core.check()
         page, scan = whole_option("page", page, 1, limits.REQUEST_ITEMS), Scan(self._core)
-        return scan.items(page, fields)
+        return self._kept_open_for(scan.items(page, fields))
 
     def delete(self, keys: Any) -> int:
         """Removes these items (or those of a Batch) for good. Returns how many were live.
@@ -292,6 +294,10 @@ class Client(BaseClient):
     def _new_inserter(self) -> Inserter:
         core, new_writer = self._core, LocalWriter if self._cluster.is_local else Writer
         return Inserter(self._cluster, core.timeout_s, core.warn, new_writer)
+
+    def _kept_open_for(self, results: Iterator[_Result]) -> Iterator[_Result]:
+        """It refers to this client, which in `Client(address).scan()` nothing else does."""
+        yield from results
 
     def _without_ratio(self) -> Inserter:
         if self._importer is None:

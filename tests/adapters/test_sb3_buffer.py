@@ -1,12 +1,14 @@
 """Stable-Baselines3's own buffers are the oracle."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import NStepReplayBuffer
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 import apex_replay as ar
 from apex_replay_adapters.sb3 import PrioritizedDQN, ReplayBuffer
@@ -14,6 +16,7 @@ from sb3_tasks import (
     BOX,
     OBSERVATIONS,
     TORQUE,
+    Noise,
     assert_same_rows,
     distinct_rows,
     model_of,
@@ -40,6 +43,14 @@ def test_it_holds_what_their_buffer_holds(observations, envs):
     assert_same_rows(held(noise(observations, envs=envs), **OURS), theirs)
     assert len(theirs["dones."]) == 120
     assert 0 < theirs["dones."].sum() < 120 / 5
+
+
+def test_environments_in_forked_processes():
+    def forked():
+        return SubprocVecEnv([lambda: Noise(BOX, spaces.Discrete(3))] * 2, "fork")
+
+    with closing(forked()) as first, closing(forked()) as second:
+        assert_same_rows(held(first, **OURS), held(second))
 
 
 @pytest.mark.parametrize("algorithm", [sb3.SAC, sb3.TD3])

@@ -112,3 +112,25 @@ def test_a_local_of_the_users_is_saved_as_its_steps():
     model.save_replay_buffer("buffer")
     model.load_replay_buffer("buffer")
     assert (model.replay_buffer.address, model.replay_buffer.client.info().size) == (None, 40)
+
+
+def test_a_load_says_that_it_leaves_the_models_table_and_can_move_there(serve, caplog):
+    trainer().learn(40).save_replay_buffer("own")
+    model = trainer(address=(address := serve(capacity=2000).address))
+    model.load_replay_buffer("own")
+    assert "uses a table of its own" in caplog.text
+    model.learn(8).replay_buffer.move_to(address)
+    assert model.learn(8).replay_buffer.size() == size_of(address) == 56
+
+
+def test_a_buffer_with_other_options_than_the_model_is_named(caplog):
+    model_of(noise(), PrioritizedDQN, learning_starts=20).learn(200).save_replay_buffer("buffer")
+    for model, message in [
+        (model_of(noise(), PrioritizedDQN, n_steps=3, learning_starts=0), "n_steps=3, but its"),
+        (model_of(noise(envs=2)), "2 environments, but the buffer was made for 1"),
+    ]:
+        model.load_replay_buffer("buffer")
+        with pytest.raises(ar.InvalidInput, match=message):
+            model.learn(8)
+    model.train(3)
+    assert "no importance weights" in caplog.text

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -158,6 +160,33 @@ def test_text_and_nested_batches_come_back():
     buffer = filled(ReplayBuffer(), [TensorDict({"agents": agents, "task": task}, [2, 2])])
     assert buffer[:]["task"] == ["lift", "öffnen", "", "push"]
     assert torch.equal(buffer[:]["agents", "action"], torch.arange(12).reshape(4, 3))
+    loaded = copy.deepcopy(filled(ReplayBuffer(slice_len=2), [buffer[:], buffer[:]]))
+    assert (buffer.sample(5)["agents"].shape, loaded.sample(6)["agents"].shape) == ((5, 3), (6, 3))
+
+
+def test_a_transform_may_reduce_slices_and_leaves_the_callers_batch_alone():
+    buffer, steps = (
+        ReplayBuffer(slice_len=3, transform=lambda data: data.reshape(-1, 3)[:, -1]),
+        numbered(3),
+    )
+    buffer.append_transform(
+        lambda data: data.set("observation", data["observation"] * 2), invert=True
+    )
+    keys, sample = buffer.extend(steps), buffer.sample(6)
+    assert steps["observation"].tolist() == [[0], [1], [2]]
+    assert (sample["observation"].tolist(), sample["index"].tolist()) == ([[4]] * 2, [keys[0]] * 2)
+
+
+def test_threads_that_use_it_first_at_once_share_one_table():
+    for _ in range(10):
+        buffer, together = ReplayBuffer(), threading.Barrier(2)
+        with ThreadPoolExecutor(2) as pool:
+            list(
+                pool.map(
+                    lambda b, t: (t.wait(), b.extend(numbered(1))), [buffer] * 2, [together] * 2
+                )
+            )
+        assert len(buffer) == 2
 
 
 def save_and_load(how, source, target):
@@ -213,6 +242,7 @@ def test_a_damaged_checkpoint_changes_nothing():
         (lambda: ReplayBuffer(storage=None), "no option 'storage'"),
         (lambda: ReplayBuffer(slice_len=7).sample(), "256 is no multiple of slice_len 7"),
         (lambda: ReplayBuffer(batch_size=None).sample(), "give batch_size"),
+        (lambda: ReplayBuffer()[0], "0 is a position"),
         (lambda: ReplayBuffer().extend([1]), "takes a TensorDict, not a list"),
         (lambda: ReplayBuffer().update_tensordict_priority(numbered(2)), "no 'td_error'"),
     ],

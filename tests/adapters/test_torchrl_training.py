@@ -11,6 +11,7 @@ from torchrl.envs import GymEnv
 from torchrl.modules import MLP, ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
 from torchrl.objectives import DQNLoss, SACLoss, SoftUpdate
 from torchrl.trainers import ReplayBufferTrainer, Trainer
+from torchrl.trainers.algorithms import DQNTrainer
 
 from apex_replay_adapters.torchrl import ReplayBuffer
 
@@ -113,3 +114,20 @@ def test_workers_write_into_one_table_and_do_not_empty_it(kind, has_address, ser
     size, saved = len(buffer), pickle.dumps(buffer)
     buffer.close()
     assert len(pickle.loads(saved)) == size
+
+
+def test_their_dqn_trainer():
+    (env, policy, loss), buffer = dqn(), ReplayBuffer(batch_size=32)
+    DQNTrainer(
+        collector=collectors.Collector(env, policy, frames_per_batch=20, total_frames=60),
+        total_frames=60,
+        frame_skip=1,
+        optim_steps_per_batch=2,
+        loss_module=loss,
+        optimizer=torch.optim.Adam(loss.parameters()),
+        replay_buffer=buffer,
+        enable_logging=False,
+        target_net_updater=SoftUpdate(loss, eps=0.9),
+        progress_bar=False,
+    ).train()
+    assert (len(buffer), buffer.client.info().sampled) == (60, 6 * 32)

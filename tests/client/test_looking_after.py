@@ -1,5 +1,6 @@
 """Deleting, expiring, scanning and the other calls that look after a table."""
 
+import gc
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -285,3 +286,10 @@ def test_of_importers_that_find_a_table_empty_one_fills_it(serve, shards, tmp_pa
             assert sorted(pool.map(restore, range(3))) == [0, 0, 50]
             assert client.import_from(path, if_empty=True) == 0
             assert ids_in(client) == [*range(50)]
+
+
+def test_a_scan_keeps_its_client_open(client, address):
+    client.insert({"id": np.arange(5)})
+    pages = ar.Client(address).scan(page=1)
+    gc.collect()
+    assert [page.data["id"].item() for page in pages] == [*range(5)]

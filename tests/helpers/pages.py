@@ -5,6 +5,7 @@ import re
 from support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+ADAPTER_PAGES = [f"docs/{name}.md" for name in ("minari", "pettingzoo", "sb3", "torchrl")]
 ADDRESS = r"(localhost|replay\.example)(:50051)?"
 
 

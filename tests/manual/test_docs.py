@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from pages import ADDRESS, PAGES, code, script_of
+from pages import ADAPTER_PAGES, ADDRESS, PAGES, code, script_of
 from support import COMMAND, ROOT, free_port, run_command, running
 
 # The pages whose Python is run elsewhere, since it needs more than this environment has.
@@ -21,6 +21,7 @@ ELSEWHERE = {
     "docs/agents.md": "tests/slow/test_frameworks.py",
     "docs/cluster.md": "tests/slow/ray_checks.py",
     "docs/recipes.md": "tests/manual/test_recipes.py",
+    **dict.fromkeys(ADAPTER_PAGES, "tests/adapters/test_pages.py"),
 }
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 

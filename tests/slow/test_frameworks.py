@@ -10,7 +10,7 @@ import pytest
 import apex_replay as ar
 from building import copy_sources, users_environment
 from installation import CONSTRAINTS, Installation
-from pages import PAGES, code, script_of
+from pages import ADAPTER_PAGES, PAGES, code, script_of
 from support import ROOT, contents, running
 from type_checking import assert_just_the_mistakes_are_errors, type_errors
 
@@ -41,6 +41,8 @@ def test_the_manuals_code_passes_strict_mypy_and_mistakes_do_not(installed, tmp_
     scripts = {page.stem.lower() + "_page": script_of(page) for page in PAGES if script_of(page)}
     # Each recipe stands alone, and the page on clusters needs Ray, which is checked apart.
     del scripts["cluster_page"], scripts["recipes_page"]
+    for page in ADAPTER_PAGES:  # whose frameworks are not here
+        del scripts[f"{Path(page).stem}_page"]
     preamble, *recipes = (code(part, "python") for part in RECIPES.split("\n## "))
     scripts |= {f"recipe_{number}": preamble + recipe for number, recipe in enumerate(recipes)}
     assert "DataLoader(learner" in scripts["agents_page"]

@@ -1,8 +1,7 @@
 """The buffer for DQN, SAC and TD3. Checkpoints hold its attributes by name, so rename none."""
 
-import functools
-import numbers
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -21,7 +20,9 @@ from apex_replay_server import Local
 _MOST_UNSTORED = 1 / 32
 # How long a load waits to hear from the service, before it leaves that to the first use.
 _PROBE_S = 5.0
-_CLIENTS = ("_address", "_client", "_actor", "_learner")
+_CPU = torch.device("cpu")
+_CLIENTS = ("_address", "_client", "_actor", "_learner", "_casts")
+_made: "weakref.WeakSet[ReplayBuffer]" = weakref.WeakSet()  # by models, rather than by loads
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
@@ -41,6 +42,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     pos: int
     full: bool
+    _address: Any  # the given one, or the buffer's own Local
+    _client: ar.Client | None
+    _actor: ar.StepActor | None
+    _learner: ar.Learner | None
+    _casts: tuple[Callable[[Any], Any], ...]  # for observations, actions, rewards and flags
 
     def __init__(
         self,
@@ -64,7 +70,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 "optimize_memory_usage is True, but this buffer always stores each observation "
                 "once; leave it False"
             )
-        if not isinstance(n_steps, numbers.Integral) or n_steps < 1:
+        if not isinstance(n_steps, int | np.integer) or n_steps < 1:
             raise ar.InvalidInput(f"n_steps is {n_steps!r:.60}, but must be a whole number above 0")
         _table.check_number("gamma", gamma, 1)
         # The class between these two would allocate the arrays.
@@ -72,12 +78,15 @@ class ReplayBuffer(buffers.ReplayBuffer):
             self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs
         )
         self.optimize_memory_usage = False
-        self.handle_timeout_termination = handle_timeout_termination
+        self.handle_timeout_termination = bool(handle_timeout_termination)
+        is_double = action_space.dtype == np.float64
+        self._action_dtype = np.dtype(np.float32) if is_double else action_space.dtype
         self.n_steps, self.gamma, self.alpha = n_steps, gamma, alpha
         self._added = self._flushed = 0  # steps of every environment
         self._saved = b""  # from a checkpoint, until they are in the table
         self._forget_clients()
         self.move_to(address, table=table, **access)
+        _made.add(self)
         if isinstance(access.get("token"), str):
             warnings.warn(
                 "model.save and save_replay_buffer will write this token into their files; to "
@@ -94,10 +103,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def move_to(
         self, address: Address | None, *, table: str = "replay", **access: Unpack[Access]
     ) -> None:
-        """Before its first use, gives the buffer another table: as when a service has moved."""
+        """Gives the buffer another table, which takes its steps if it is empty."""
         _table.check_access(type(self).__name__, access)
         if self._client is not None:
-            raise ar.InvalidInput("this buffer is in use; move its items by export and import")
+            saved = _table.export_bytes(self.client)
+            self._disconnect()
+            self._saved = saved
         self.address, self.table, self._access = address, table, access
 
     @property
@@ -110,25 +121,27 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         if self._client is None:
             self._connect()
-        terminated = ended = np.asarray(done, np.bool_).reshape(self.n_envs)
-        if (has_end := ended.any()) and self.handle_timeout_termination:
-            timed_out = [bool(info.get("TimeLimit.truncated")) for info in infos]
-            terminated = ended & ~np.array(timed_out)
-        step = (
-            self._stored(self.observation_space, obs),
-            self._stored(self.action_space, action, self._action_dtype),
-            np.asarray(reward, np.float32).reshape(self.n_envs),
-            self._stored(self.observation_space, next_obs),
-            terminated,
-            ended ^ terminated,
-        )
-        self._write(step, ended if has_end else None, infos)
+        if len(infos) != self.n_envs:
+            raise ar.InvalidInput(
+                f"this is of {len(infos)} environments, but the buffer was made for {self.n_envs}"
+            )
+        as_obs, as_action, as_reward, as_flags = self._casts
+        terminated = truncated = ended = as_flags(done)
+        if has_end := np.count_nonzero(ended):
+            timed_out = np.array([bool(info.get("TimeLimit.truncated")) for info in infos])
+            truncated = ended & timed_out & self.handle_timeout_termination
+            terminated = ended ^ truncated
+        step = (as_obs(obs), as_action(action), as_reward(reward), as_obs(next_obs))
+        self._write((*step, terminated, truncated), ended if has_end else None, infos)
         self._added += 1
         self.pos = (self.pos + 1) % self.buffer_size
         self.full = self.full or not self.pos
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        return self._samples(self._draw(batch_size), env)
+        batch = self._draw(batch_size)
+        if self._may_be_skewed:
+            self._check_uniform(batch)
+        return self._samples(batch, env)
 
     def size(self) -> int:
         """In steps of every environment, as SB3 counts. A shared table's are all counted."""
@@ -145,12 +158,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def close(self) -> None:
         """Sends the last steps to a shared table, or frees the buffer's own. Exit does so too."""
-        for each in (self._actor, self._learner, self._client):
-            if each is not None:
-                each.close()
+        self._disconnect()
         if self.address is None:
             self.pos, self.full, self._added, self._flushed, self._saved = 0, False, 0, 0, b""
-        self._forget_clients()
 
     def __getstate__(self) -> dict[str, Any]:
         is_unused = self._client is None and (self._saved or self.address is None)
@@ -163,6 +173,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self._forget_clients()
+        self._warn_of_another_table()
         if self.address is None or not self._saved:
             return
         try:
@@ -171,18 +182,37 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 client.info()
         except (ar.ReplayError, OSError) as error:
             log.warning(
-                "%s. The buffer keeps the checkpoint's steps until its first use; before that, "
+                "%s. The buffer keeps the checkpoint's steps until its first use, and "
                 "replay_buffer.move_to(address) can give it another table.",
                 str(error).removesuffix("."),
             )
         else:
             self._connect()
 
+    def _disconnect(self) -> None:
+        for each in (self._actor, self._learner, self._client):
+            if each is not None:
+                each.close()
+        self._forget_clients()
+
+    def _warn_of_another_table(self) -> None:
+        """A load replaces the model's buffer, so the file's address counts, not the model's."""
+        given = {(str(each.address), each.table) for each in _made if each.address is not None}
+        if given and (str(self.address), self.table) not in given:
+            log.warning(
+                "the loaded buffer uses %s, as when it was saved, and not the model's; to change "
+                "that, call replay_buffer.move_to(address, table=...)",
+                f"table {self.table!r} at {self.address}" if self.address else "a table of its own",
+            )
+
     def _forget_clients(self) -> None:
-        self._address: Any = None
-        self._client: ar.Client | None = None
-        self._actor: ar.StepActor | None = None
-        self._learner: ar.Learner | None = None
+        self._address = self._client = self._actor = self._learner = None
+        self._casts = (
+            _cast_to_space(self.observation_space, self.n_envs),
+            _cast(self._action_dtype, (self.n_envs, *self.action_space.shape)),
+            _cast(np.dtype(np.float32), (self.n_envs,)),
+            _cast(np.dtype(np.bool_), (self.n_envs,)),
+        )
 
     def _connect(self) -> ar.Client:
         address = self.address
@@ -192,10 +222,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
             options = _table.own_options(capacity, self.alpha or 0, epsilon=1e-6)
             address = Local(tables={self.table: {}}, seed=seed, **options)
         client = ar.Client(address, table=self.table, **self._access)
-        self._may_be_skewed = False
         if self.address is not None:
             _table.check_shared(client, capacity, self.alpha, self.n_envs)
-            self._may_be_skewed = self.alpha is None
+        self._may_be_skewed = self.address is not None or bool(self.alpha)
         _table.restore(client, self._saved)
         self._address, self._client, self._saved = address, client, b""
         self._actor = self._new_actor()
@@ -204,16 +233,6 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _new_actor(self) -> ar.StepActor:
         envs: dict[str, Any] = {"num_envs": self.n_envs, "autoreset": "disabled"}
         return ar.StepActor(self._address, table=self.table, **envs, **self._access)
-
-    @functools.cached_property
-    def _action_dtype(self) -> Any:
-        dtype = self.action_space.dtype
-        return np.dtype(np.float32) if dtype == np.float64 else dtype
-
-    def _stored(self, space: Any, value: Any, dtype: Any = None) -> Any:
-        if isinstance(space, spaces.Dict):
-            return {key: self._stored(part, value[key]) for key, part in space.spaces.items()}
-        return np.asarray(value, dtype or space.dtype).reshape(self.n_envs, *space.shape)
 
     def _write(self, step: tuple[Any, ...], ended: Any, infos: Any) -> None:
         """`ended` is None if no episode ends."""
@@ -247,13 +266,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 window=self._window(),
                 **self._access,
             )
-        batch = self._learner.sample(batch_size)
-        if self._may_be_skewed:
-            self._check_uniform(batch)
-        return batch
+        return self._learner.sample(batch_size)
 
     def _check_uniform(self, batch: ar.Batch) -> None:
-        """Another trainer may set priorities, and this one would learn with no weights."""
+        """A PrioritizedDQN may have set priorities, and this trainer learns with no weights."""
         if batch.probability.max() > 2 * batch.probability.min():
             assert self._client is not None
             options = self._client.info().options
@@ -263,7 +279,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 self._may_be_skewed = False
                 log.warning(
                     "table %r draws some steps more often than others, and this trainer applies no "
-                    "importance weights; serve it with --sampler uniform and no terminal bias",
+                    "importance weights; give it a table with the sampler 'uniform'",
                     self.table,
                 )
 
@@ -301,7 +317,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return map_parts(self._tensor, self._normalize_obs(obs, env))
 
     def _tensor(self, array: Any) -> Any:
-        return torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
+        tensor = torch.from_numpy(np.ascontiguousarray(array))
+        return tensor if self.device == _CPU else tensor.to(self.device)
 
 
 def map_parts(function: Callable[..., Any], value: Any) -> Any:
@@ -309,6 +326,24 @@ def map_parts(function: Callable[..., Any], value: Any) -> Any:
     if isinstance(value, dict):
         return {key: function(part) for key, part in value.items()}
     return function(value)
+
+
+def _cast(dtype: Any, shape: tuple[int, ...]) -> Callable[[Any], Any]:
+    """A function that converts as SB3's assignment to its arrays does."""
+
+    def cast(value: Any) -> Any:
+        if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
+            return value
+        return np.asarray(value, dtype).reshape(shape)
+
+    return cast
+
+
+def _cast_to_space(space: Any, envs: int) -> Callable[[Any], Any]:
+    if not isinstance(space, spaces.Dict):
+        return _cast(space.dtype, (envs, *space.shape))
+    casts = {key: _cast_to_space(part, envs) for key, part in space.items()}
+    return lambda value: {key: cast(value[key]) for key, cast in casts.items()}
 
 
 def _shaped(array: Any, space: Any, shape: tuple[int, ...]) -> Any:

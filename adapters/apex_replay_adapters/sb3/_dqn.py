@@ -63,8 +63,12 @@ class PrioritizedDQN(sb3.DQN):
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         buffer, optimizer = self.replay_buffer, self.policy.optimizer
-        if getattr(buffer, "alpha", None) is None:
-            raise ar.InvalidInput("the replay buffer has no priorities; load a PrioritizedDQN's")
+        for name in ("alpha", "n_steps", "gamma")[: 2 + (self.n_steps > 1)]:
+            if (its := getattr(buffer, name, None)) != getattr(self, name):
+                raise ar.InvalidInput(
+                    f"the model has {name}={getattr(self, name)}, but its replay buffer has {its}; "
+                    "load a buffer that a PrioritizedDQN saved with the same options"
+                )
         beta = self.beta(self._current_progress_remaining) if callable(self.beta) else self.beta
         _table.check_number("beta", beta, 16)
         self.policy.set_training_mode(True)

@@ -12,6 +12,11 @@ from apex_replay_adapters._table import Access, Address
 from apex_replay_adapters.sb3 import _infos
 from apex_replay_adapters.sb3._buffer import ReplayBuffer, map_parts
 
+_NO_EPISODE = (
+    "no episode has ended yet, so there is nothing to draw; make learning_starts larger than the "
+    "length of an episode, times the number of environments"
+)
+
 
 class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
     """Stands in for SB3's HerReplayBuffer. As there, an episode can be drawn once it has ended.
@@ -70,11 +75,10 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
     def sample(self, batch_size: int, env: Any = None) -> Any:
         if self.env is None:
             raise ar.InvalidInput("the buffer needs an environment for its rewards; call set_env")
-        if self.address is None and self._learner is None and not self.client.info().size:
-            raise ar.InvalidInput(
-                "no episode has ended yet, so there is nothing to draw; make learning_starts "
-                "larger than the length of an episode, times the number of environments"
-            )
+        if self._learner is None and not self.client.info().size:
+            if self.address is None:
+                raise ar.InvalidInput(_NO_EPISODE)
+            _table.log.warning("waiting for another trainer, since %s", _NO_EPISODE)
         return super().sample(batch_size, env)
 
     def reset(self) -> None:

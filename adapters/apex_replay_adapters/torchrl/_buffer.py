@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
@@ -21,6 +22,7 @@ from apex_replay_adapters.torchrl._private_service import PrivateService
 from apex_replay_adapters.torchrl._trajectories import Trajectories
 from apex_replay_server import Local, parse_count
 
+_LOWEST_KEY = 2**60
 _EPSILON = 1e-8  # TorchRL's
 _CONNECTED = (
     "_address",
@@ -30,11 +32,14 @@ _CONNECTED = (
     "_trajectories",
     "_fields",
     "_left_out",
+    "_lock",
 )
 
 
 class ReplayBuffer:
-    """Stands in for TorchRL's TensorDictPrioritizedReplayBuffer. Use it from one thread.
+    """Stands in for TorchRL's TensorDictPrioritizedReplayBuffer.
+
+    One thread may add while another draws. It connects under `_lock`, and adds under it too.
 
     Args:
         address: a service that several processes may share. Its own capacity then applies. With
@@ -51,6 +56,7 @@ class ReplayBuffer:
 
     # Without this, a multi-process collector adds made-up steps, and then calls `empty`.
     _storage = SimpleNamespace(initialized=True)
+    storage = SimpleNamespace(device="cpu")  # TorchRL's trainers ask where samples are
     _address: Any
     _client: ar.Client | None
     _learner: ar.Learner | None
@@ -79,6 +85,7 @@ class ReplayBuffer:
         self.batch_size, self.priority_key, self._slice_len = batch_size, priority_key, slice_len
         self._alpha, self._beta, self._prefetch = alpha, beta, prefetch or 0
         self._window = None if slice_len is None else ar.Sequence(slice_len, whole=True)
+        self._lock = threading.RLock()
         self._transforms: list[Any] = []
         self._written_before = 0  # what a checkpoint counted beyond the items that it held
         self._forget_clients()
@@ -88,15 +95,16 @@ class ReplayBuffer:
     @property
     def client(self) -> ar.Client:
         """A client of the table, for `info`, `scan`, `expire` and so on."""
-        if self._client is None:
-            if self._address is None:
-                seed = int(torch.randint(2**31, ()))
-                self._address = Local(tables={self.table: {}}, seed=seed, **self._own_options())
-            client = ar.Client(self._address, table=self.table, **self._access)
-            if self.address is not None:
-                _table.check_shared(client, self._capacity, self._alpha)
-            self._client = client
-        return self._client
+        with self._lock:
+            if self._client is None:
+                if self._address is None:
+                    seed = int(torch.randint(2**31, ()))
+                    self._address = Local(tables={self.table: {}}, seed=seed, **self._own_options())
+                client = ar.Client(self._address, table=self.table, **self._access)
+                if self.address is not None:
+                    _table.check_shared(client, self._capacity, self._alpha)
+                self._client = client
+            return self._client
 
     @property
     def write_count(self) -> int:
@@ -139,7 +147,7 @@ class ReplayBuffer:
         if self._slice_len is None:
             keys = self.client.insert(columns, priorities)
         else:
-            with self._trajectories.naming(columns, data.shape) as names:
+            with self._lock, self._trajectories.naming(columns, data.shape) as names:
                 keys = self.client.insert(columns, priorities, names)
         index = torch.from_numpy(keys)
         if not data.is_locked:
@@ -173,14 +181,14 @@ class ReplayBuffer:
         else:
             data = _tensordicts.from_slices(batch.data, draws, length)
         data = self._transformed(data)
+        if data.numel() % draws:
+            raise ar.InvalidInput(f"a transform made {data.numel()} entries of {draws} draws")
+        # Each draw's entries are side by side, also after a transform has reshaped the batch.
         info = {
-            "index": torch.from_numpy(batch.key.repeat(length or 1)),
-            "priority_weight": torch.from_numpy(batch.weight.repeat(length or 1)),
+            name: torch.from_numpy(np.repeat(each, data.numel() // draws)).view(data.shape)
+            for name, each in (("index", batch.key), ("priority_weight", batch.weight))
         }
-        for name, each in info.items():  # a transform may have given the batch more axes
-            is_split = data.numel() == len(each)
-            shape = data.shape if is_split else (-1, *[1] * (data.ndim - 1))
-            data.set(name, each.view(shape).expand(data.shape))
+        data.update(info)
         return (data, info) if return_info else data
 
     def update_tensordict_priority(self, data: Any) -> None:
@@ -277,7 +285,13 @@ class ReplayBuffer:
         if isinstance(index, slice):
             pages = [_tensordicts.from_columns(p.data, len(p.key)) for p in self.client.scan()]
             return self._transformed(torch.cat(pages)[index]) if pages else TensorDict({}, [0])
+        if isinstance(index, str | tuple):
+            return self[:][index]
         keys = torch.as_tensor(index)
+        if (keys < _LOWEST_KEY).any():
+            raise ar.InvalidInput(
+                f'{index} is a position, not a key from "index"; use buffer[:][{index}]'
+            )
         data = _tensordicts.from_columns(self.client.get(keys.reshape(-1)), keys.numel())
         return self._transformed(data).reshape(keys.shape)
 
@@ -292,7 +306,7 @@ class ReplayBuffer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         saved = state.pop("_saved", None)
-        self.__dict__.update(state)
+        self.__dict__.update(state, _lock=threading.RLock())
         self._forget_clients()
         if saved:
             self._load(*saved)
@@ -308,7 +322,7 @@ class ReplayBuffer:
 
     def _without_later_keys(self, data: Any) -> Any:
         """A collector's random first batches lack the keys that its policy writes later."""
-        self._fields = self._fields or set(self.client.info().fields)
+        self._fields = self._fields or _tensordicts.keys_among(self.client.info().fields)
         keys = data.keys(True, True, is_leaf=is_leaf_nontensor) if self._fields else ()
         names = {key if isinstance(key, str) else ".".join(key): key for key in keys}
         later = names.keys() - self._fields

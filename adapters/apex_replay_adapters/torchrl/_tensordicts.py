@@ -1,5 +1,6 @@
 """The way between a TensorDict and a table's columns, and a transform's state as JSON."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,20 @@ from torchrl.envs.transforms import Transform
 
 import apex_replay as ar
 
+# A field of no bytes, whose shape keeps the batch size of a nested TensorDict, as for its agents.
+_AXES = "_batch_size"
+
+
+def keys_among(fields: Iterable[str]) -> set[str]:
+    return {name for name in fields if not name.endswith(f".{_AXES}")}
+
 
 def columns_of(data: Any, axes: int | None = None) -> dict[str, Any]:
     """A nest of arrays with a row for each entry of the first `axes` axes, or of the batch."""
     axes = data.ndim if axes is None else axes
-    rows, columns = data.shape[:axes].numel(), {}
+    rows, columns = data.shape[:axes].numel(), dict[str, Any]()
+    if data.ndim > axes:
+        columns[_AXES] = np.empty((rows, *data.shape[axes:], 0), np.bool_)
     for key, value in data.items():
         if is_non_tensor(value):
             columns[key] = _values(key, value, rows)
@@ -37,7 +47,8 @@ def _values(key: str, value: Any, rows: int) -> Any:
 
 
 def from_columns(columns: dict[str, Any], rows: int) -> Any:
-    return TensorDict({key: _entry(key, each, rows) for key, each in columns.items()}, [rows])
+    entries = {key: _entry(key, each, rows) for key, each in columns.items() if key != _AXES}
+    return TensorDict(entries, columns[_AXES].shape[:-1] if _AXES in columns else [rows])
 
 
 def _entry(key: str, column: Any, rows: int) -> Any:
@@ -83,7 +94,7 @@ class Inverted(Transform):
         return self.transform.inv(data) if isinstance(self.transform, Transform) else data
 
     def inv(self, data: Any) -> Any:
-        return self.transform(data)
+        return self.transform(data.copy())  # the caller's batch stays as it is
 
 
 def to_json(value: Any) -> Any:
