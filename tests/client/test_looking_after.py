@@ -242,6 +242,7 @@ def test_deleted_items_give_their_room_under_max_bytes_to_new_ones(serve):
         assert ids_in(client) == [*range(50), *range(65, 115)]
 
 
+@pytest.mark.slow
 @pytest.mark.service_only
 def test_an_expired_item_that_a_trim_took_first_stays_gone_after_a_kill(serve, tmp_path):
     noise, options = np.random.default_rng(0).random((110, 1280)), {"max_bytes": "1MiB"}
@@ -256,6 +257,7 @@ def test_an_expired_item_that_a_trim_took_first_stays_gone_after_a_kill(serve, t
         assert ids_in(client) == left
 
 
+@pytest.mark.slow
 @pytest.mark.service_only
 def test_a_scan_misses_no_item_when_a_reader_gives_others_back_to_a_queue(serve):
     address = serve(sampler="fifo", capacity=100).address

@@ -12,6 +12,8 @@ from apex_replay_proto.disk.folder import Folder
 from apex_replay_server import Local, reshard, verify
 from support import ROOT, assert_same, contents, rows, run_command, shard_of
 
+pytestmark = pytest.mark.slow
+
 FIXTURES = ROOT / "tests/fixtures"
 COUNTS = ("size", "inserted", "trimmed", "deleted", "sampled", "stale_updates", "episodes")
 TABLES = {"replay": {"capacity": 600}, "steps": {"capacity": 900}, "empty": {}}
@@ -64,10 +66,7 @@ def use(address, seed):
     return keys
 
 
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [(1, 2), *(pytest.param(*pair, marks=pytest.mark.slow) for pair in [(3, 1), (2, 5), (3, 3)])],
-)
+@pytest.mark.parametrize(("old", "new"), [(1, 2), (3, 1), (2, 5), (3, 3)])
 def test_tables_keep_their_items_priorities_order_episodes_params_and_counters(
     serve, tmp_path, old, new
 ):
@@ -97,7 +96,6 @@ def test_tables_keep_their_items_priorities_order_episodes_params_and_counters(
     assert windows_in(address) == windows_in(copy)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["format-1", "format-2", "format-2-features"])
 def test_released_formats_go_up_and_down_again(tmp_path, name):
     sizes = verify(folder := shutil.copytree(FIXTURES / name, tmp_path / "old")).items
@@ -136,7 +134,6 @@ def test_a_queue_keeps_what_was_given_back_and_says_what_readers_held(tmp_path):
     assert found.notes == [f"table 'queue': {10 - size} items that readers held are left out"]
 
 
-@pytest.mark.slow
 def test_a_stream_that_fills_a_ring_is_cut_rather_than_lost(serve, tmp_path):
     ring = {"capacity": 100, "hard_capacity": 100}
     with Local(data_dir=tmp_path / "old", **ring) as replay:
@@ -209,7 +206,6 @@ def test_what_cannot_be_resharded_is_named(old, monkeypatch):
     assert not new.exists()
 
 
-@pytest.mark.slow
 def test_the_command(old):
     done = run_command("reshard", old, new := old.with_name("new"), "--shards", 2)
     assert done.stdout == f"table 'replay': 2,000 items\n{new} is ready for `serve --shards 2`\n"
