@@ -98,7 +98,7 @@ def flip_late(data):
 LATE = np.append(np.zeros(99_999), np.nan)
 FILES = {
     "has dtype object": lambda p: np.savez(p, x=np.array([Trap(p.with_name("sprung"))])),
-    "has dtype <U1": lambda p: np.savez(p, x=["a"]),
+    "x is text, but the table has int64": lambda p: np.savez(p, x=["a"]),
     "only single values": lambda p: np.savez(p, gamma=0.9),
     "'y' has 1 rows, but 'x' has 2": lambda p: np.savez(p, x=[1, 2], y=[1]),
     "counting from row 65,536, priorities[34463] is nan": lambda p: np.savez(

@@ -167,15 +167,16 @@ class Prefetcher:
 
     def _has_ready(self, size: int) -> bool:
         """Batches of other sizes than the learner's own are put in front."""
-        return bool(self._ready) and len(self._ready[0].key) == size
+        return bool(self._ready and self._ready[0].key.size == size)
 
     def _take_ready(self, size: int, wait_s: float) -> Drawn | None:
         with self._changed:
             if wait_s and not self._has_ready(size):
                 self._changed.wait(wait_s)
-            if not self._has_ready(size):
+            # With no call among these, a signal handler's close() can neither take this batch
+            # away after the check, nor give it back too.
+            if not self._ready or self._ready[0].key.size != size:
                 return None
-            # With no call among these, a signal handler's close() cannot give this batch back too.
             drawn = self._ready[0]
             del self._ready[0]
             self.reader.progress.used += size
@@ -211,8 +212,8 @@ class Prefetcher:
 
     def _drop_unwanted(self) -> None:
         """Drops a batch of another size that nobody waits for. A queue gets it back."""
-        size = len(self._ready[0].key) if self._ready else self._spec.batch_size
-        if size != self._spec.batch_size and size not in self._waiters.values():
+        wanted = {self._spec.batch_size, *self._waiters.values()}
+        if self._ready and (size := self._ready[0].key.size) not in wanted:  # no call, as above
             del self._ready[0]
             self.reader.progress.kept -= size
         self._changed.notify_all()

@@ -10,7 +10,7 @@ import pytest
 import apex_replay as ar
 from apex_replay._trajectory.recorder import Recorder
 from apex_replay_proto import limits
-from support import assert_same, contents, sealing_every
+from support import assert_same, contents, no_timed_sealing, sealing_every
 
 pytestmark = [pytest.mark.both, pytest.mark.slow_on_a_service, pytest.mark.core]
 
@@ -170,7 +170,7 @@ def test_a_vector_environments_last_observation_needs_no_wrapping(address):
         rows = list(gym.vector.utils.iterate(envs.observation_space, obs))
         return wrapped(rows) | {"mission": obs["mission"]}
 
-    with ar.StepActor.for_env(address, envs) as actor:
+    with no_timed_sealing(), ar.StepActor.for_env(address, envs) as actor:
         obs = envs.reset()[0]
         for _ in range(3):
             next_obs, reward, *flags, info = envs.step(action := envs.action_space.sample())
