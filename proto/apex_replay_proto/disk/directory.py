@@ -57,6 +57,14 @@ def check_finished(root: Folder) -> None:
             raise InvalidInput(f"{root.path} holds a snapshot or a reshard that was never finished")
 
 
+def stored_shards(root: Folder) -> list[tuple[int, int]]:
+    """As `shards_in`, for a folder that must be a finished data directory."""
+    check_finished(root)
+    if not (shards := shards_in(root)):
+        raise InvalidInput(f"{root.path} is no data directory: it has no folder shard-I-of-N")
+    return shards
+
+
 def foreign_shards(root: Folder, names: Sequence[str]) -> list[Damage]:
     """Those of these shards' folders that come from another service than the first."""
     found = {name: manifest.read(root.child(name)) for name in names if root.has_folder(name)}

@@ -69,9 +69,7 @@ def _refuse(damage: Damage) -> NoReturn:
 
 
 def _old_shards(root: Folder) -> list[Folder]:
-    directory.check_finished(root)
-    if not (shards := directory.shards_in(root)):
-        raise InvalidInput(f"{root.path} is no data directory: it has no folder shard-I-of-N")
+    shards = directory.stored_shards(root)
     count = shards[0][1]
     names = [directory.shard_name(index, count) for index in range(count)]
     if any(own != count for _, own in shards):

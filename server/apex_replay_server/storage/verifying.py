@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from apex_replay_proto.disk import directory, manifest, records
 from apex_replay_proto.disk.files import Damage
 from apex_replay_proto.disk.folder import Folder
-from apex_replay_proto.errors import InvalidInput
 from apex_replay_server.storage import locking
 from apex_replay_server.storage.reader import Reader
 
@@ -19,10 +18,7 @@ class Findings:
 
 
 def verify(root: Folder, boot_id: int, on_bytes: Callable[[int], None]) -> Findings:
-    directory.check_finished(root)
-    shards, findings = directory.shards_in(root), Findings()
-    if not shards:
-        raise InvalidInput(f"{root.path} is no data directory: it has no folder shard-I-of-N")
+    shards, findings = directory.stored_shards(root), Findings()
     count, names = shards[0][1], [directory.shard_name(*shard) for shard in shards]
     findings.damage += directory.foreign_shards(root, names)
     if len(shards) < count:
