@@ -32,6 +32,10 @@ def kernels(name: str, sources: list[str]) -> Extension:
     )
 
 
+READS = kernels(
+    "apex_replay_proto.disk.kernels._native", ["proto/apex_replay_proto/disk/kernels/read.c"]
+)
+
 setup(
     ext_modules=[
         kernels(
@@ -45,6 +49,7 @@ setup(
             "apex_replay_server.memory.kernels._native",
             [f"{TREE}/{part}.c" for part in ("tree", "items", "runs")],
         ),
+        *([] if sys.platform == "win32" else [READS]),
         kernels(
             "apex_replay._trajectory.kernels._native",
             [f"{STEPS}/{part}.c" for part in ("module", "add", "arguments", "values")],

@@ -23,6 +23,8 @@ _ROWS: tuple[_Row, ...] = (
     ("items", "size", _COUNT),
     ("episodes", "episodes", _COUNT),
     ("stored", "size_bytes", units.size),
+    ("  in memory", "memory_bytes", units.size),
+    ("  only on disk", "cold_bytes", units.size),
     ("on disk", "disk_bytes", units.size),
     ("inserted", "inserted", _COUNT),
     ("  a second, last 10 s", "inserted_per_s", _COUNT),
@@ -39,7 +41,9 @@ _ROWS: tuple[_Row, ...] = (
     ("process memory", "resident_bytes", units.size),
     ("kernels", "kernels", str),
 )
-_SHOWN_IF_ANY = ("episodes", "disk_bytes", "deleted")
+# These rows are shown only if the figure that each names is above 0.
+_SHOWN_IF_ANY = {name: name for name in ("episodes", "cold_bytes", "disk_bytes", "deleted")}
+_SHOWN_IF_ANY["memory_bytes"] = "cold_bytes"
 _SHARDS_SIDE_BY_SIDE = 4
 
 
@@ -112,7 +116,9 @@ def _view(report: Report, rates: deque[tuple[float, float]], is_short: bool = Fa
     columns = [("total" if up == shards else "shards up", report)] + [
         (f"shard {index}", shard) for index, shard in enumerate(report["shards"])
     ]
-    rows = [row for row in _ROWS if row[1] not in _SHOWN_IF_ANY or report.get(row[1])]
+    rows = [
+        row for row in _ROWS if row[1] not in _SHOWN_IF_ANY or report.get(_SHOWN_IF_ANY[row[1]])
+    ]
     step = _SHARDS_SIDE_BY_SIDE + 1
     return Group(
         *essentials.verdict(report),

@@ -28,6 +28,7 @@ class _Counts:
     max_priority: float
     episodes: int = 0
     deleted: int = 0
+    cold_bytes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,7 @@ class ShardInfo(_Counts):
         kernels: "c", or "numpy" if it runs on the slower ones.
         resident_bytes: the memory of its process, for all tables.
         cpu_s: the processor time that its process has used.
-        disk_problem: why it could not write its last insert to its data directory, or "".
+        disk_problem: why its data directory last failed to write or to read, or "".
     """
 
     address: str
@@ -58,6 +59,7 @@ class TableInfo(_Counts):
     Attributes:
         size: the live items.
         size_bytes: their stored size, after sharing and compression.
+        cold_bytes: the part of that which is not in memory, in a table with max_disk_bytes.
         disk_bytes: what they take in the data directory, or 0 if there is none.
         capacity: the size that a trim leaves.
         min_size: the size from which batches are drawn.
@@ -139,6 +141,12 @@ def _fields(schema: Schema) -> dict[str, tuple[np.dtype[Any], tuple[int | None, 
 def _options(settings: pb.TableSettings, max_bytes: int) -> dict[str, Any]:
     options = {name: getattr(settings, name) for name in settings.DESCRIPTOR.fields_by_name}
     options["max_bytes"] = max_bytes
-    for name in ("priority_clip", "samples_per_insert", "ratio_tolerance", "max_bytes"):
+    for name in (
+        "priority_clip",
+        "samples_per_insert",
+        "ratio_tolerance",
+        "max_bytes",
+        "max_disk_bytes",
+    ):
         options[name] = options[name] or None  # 0 stands for none
     return options

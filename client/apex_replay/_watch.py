@@ -46,7 +46,7 @@ def _look(cluster: Cluster, history: History) -> None:
         except ReplayError as error:
             answer = str(error)
         looks.append(Look.of(str(link.address), answer, cluster.table))
-    history.settings = cluster.settings  # a restart may have changed them
+    history.settings = cluster.settings  # which may have changed
     history.add(looks, time.time())
 
 
@@ -95,6 +95,7 @@ def _summary(before: TableInfo, now: TableInfo, rates: list[Rates]) -> Report:
         part["recent_replay_ratio"] = sampled_per_s / inserted_per_s if inserted_per_s else None
         part["replay_ratio"] = part["sampled"] / part["inserted"] if part["inserted"] else None
         part["sample_age_s"] = age_s / sampled if sampled else None
+        part["memory_bytes"] = part["size_bytes"] - part["cold_bytes"]
         del part["total_sample_age_s"]
     report["fields"] = {
         name: {"dtype": dtype.name, "shape": list(shape)}

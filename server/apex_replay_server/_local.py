@@ -1,14 +1,17 @@
 """The tables of a service, in the caller's own process."""
 
+import threading
 import weakref
 from typing import NoReturn, Self, Unpack
 
+from apex_replay_proto import names
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.in_process import InProcess
-from apex_replay_server.config.keywords import LocalKeywords
+from apex_replay_server.config import changing
+from apex_replay_server.config.keywords import LocalKeywords, TableKeywords
 from apex_replay_server.config.options import load_for_local
 from apex_replay_server.config.plan import Secrets
-from apex_replay_server.config.planning import shard_plans
+from apex_replay_server.config.planning import shard_plans, table_plans
 from apex_replay_server.local.shard_lock import OTHER_PROCESS
 from apex_replay_server.local.transport import LocalTransport
 from apex_replay_server.supervisor import data_dir
@@ -35,9 +38,15 @@ class Local(InProcess):
         loaded = load_for_local(options)
         data_dir.prepare(loaded.service)
         (plan,) = shard_plans(loaded, 0, Secrets())
-        self._tables = list(plan.tables)
+        self._options, self._configuring = loaded, threading.Lock()
         self._transport: LocalTransport = LocalTransport(plan)
         weakref.finalize(self, self._transport.shut_down_quietly)
+
+    def configure(self, table: str = names.DEFAULT_TABLE, **options: Unpack[TableKeywords]) -> None:
+        """Changes a table's options, or adds the table, as `Server.configure` does."""
+        with self._configuring:
+            new = changing.with_keywords(self._options, table, options)
+            self._transport.configure(table_plans(new), lambda: setattr(self, "_options", new))
 
     def close(self) -> None:
         """Closes its clients, which store what they hold, and then frees the tables.
@@ -57,4 +66,4 @@ class Local(InProcess):
         raise InvalidInput(OTHER_PROCESS)
 
     def __repr__(self) -> str:
-        return f"Local(tables={self._tables})"
+        return f"Local(tables={list(self._options.tables)})"

@@ -8,18 +8,21 @@ import logging
 import os
 import socket
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Self, Unpack
 
-from apex_replay_proto.errors import ReplayError, Unavailable
+from apex_replay_proto import names
+from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_proto.net.address import Address
-from apex_replay_server.config import access
-from apex_replay_server.config.handshake import UNSAVED
-from apex_replay_server.config.keywords import ServeKeywords
+from apex_replay_server.config import access, changing
+from apex_replay_server.config.handshake import UNSAVED, Order
+from apex_replay_server.config.keywords import ServeKeywords, TableKeywords
 from apex_replay_server.config.options import Options, load, warn_of_strays
-from apex_replay_server.config.planning import shard_plans
+from apex_replay_server.config.planning import shard_plans, table_plans
 from apex_replay_server.memory import kernels
-from apex_replay_server.supervisor import data_dir, ports
+from apex_replay_server.supervisor import data_dir, orders, ports
 from apex_replay_server.supervisor.process import PortTaken, ShardProcess
+from apex_replay_server.supervisor.reloading import Reloader
 
 if TYPE_CHECKING:
     from apex_replay_server.dashboard.web.site import Site
@@ -30,6 +33,7 @@ _CHECK_INTERVAL_S = 0.2
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0  # between starts that fail
 # Another program may take a free port between our finding it and the shard's binding it.
 _FREE_PORT_TRIES = 3
+_MAX_PROBLEM_LENGTH = 2000
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -48,7 +52,7 @@ class Server:
 
     # It owns the shards' processes and the status page. One monitor thread for each shard restarts
     # it if it dies. A monitor replaces its process, and `close` begins the stop, under
-    # `_restarting`.
+    # `_restarting`. Changes of the options take turns under `_configuring`.
 
     def __init__(self, **serve_options: Unpack[ServeKeywords]) -> None:
         self._open(load(serve_options, os.environ))
@@ -67,6 +71,8 @@ class Server:
         self._shards: list[ShardProcess] = []
         self._stopping = threading.Event()
         self._restarting = threading.Lock()
+        self._options, self._configuring = options, threading.Lock()
+        self._reloader: Reloader | None = None
         self._owner = os.getpid()
         self._http_url: str | None = None
         service = options.service
@@ -87,6 +93,9 @@ class Server:
         ]
         for monitor in self._monitors:
             monitor.start()
+        if service.reload and (path := options.source.file_path):
+            text = options.source.file_text or ""
+            self._reloader = Reloader(path, text, self._reload, self._report_reload)
         atexit.register(self.close)
         for name, table in options.tables.items():
             log.info("table %r: %s", name, table.summary())
@@ -106,6 +115,17 @@ class Server:
         """Where a browser on this machine finds the status page, if there is an http_port."""
         return self._http_url
 
+    def configure(self, table: str = names.DEFAULT_TABLE, **options: Unpack[TableKeywords]) -> None:
+        """Changes a table's options, or adds the table, while clients go on.
+
+        The effect is that of a restart with them. Options that are not named stay as they are, and
+        None stands for an option's default.
+
+        Raises InvalidInput for what is wrong or cannot change live, and Unavailable if a shard does
+        not answer. Nothing has changed then.
+        """
+        self._change(lambda old: changing.with_keywords(old, table, options))
+
     def close(self) -> None:
         """Stops the shards. Their items are gone, unless there is a data_dir.
 
@@ -115,6 +135,8 @@ class Server:
             return  # in a forked child, the shards are still the parent's
         atexit.unregister(self.close)
         self._http.close()
+        if self._reloader:
+            self._reloader.ask_to_stop()
         with self._restarting:
             self._stopping.set()
             for shard in self._shards:
@@ -123,6 +145,8 @@ class Server:
             monitor.join()
         shards = list(self._shards)
         self._stop_shards()
+        if self._reloader:
+            self._reloader.join()
         if any(shard.exit_status() == UNSAVED for shard in shards):
             raise Unavailable(
                 "the last save failed, so the data directory may have older priorities and params"
@@ -133,6 +157,33 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _reload(self, text: str) -> None:
+        self._change(lambda old: changing.with_file(old, text))
+
+    def _report_reload(self, problem: str) -> None:
+        with self._configuring:
+            for shard in list(self._shards):
+                with contextlib.suppress(Unavailable):
+                    shard.check_free()
+                    shard.give(Order("note", problem=problem[:_MAX_PROBLEM_LENGTH]))
+                    shard.wait_for_answers()
+
+    def _change(self, next_options: Callable[[Options], Options]) -> None:
+        if os.getpid() != self._owner or self._stopping.is_set():
+            raise InvalidInput("this Server is closed, or belongs to the process that made it")
+        with self._configuring:
+            old, new, shards = self._options, next_options(self._options), list(self._shards)
+            tables = table_plans(new)
+            with orders.prepared(shards, tables), self._restarting:
+                if shards != self._shards or self._stopping.is_set():
+                    raise Unavailable("a shard has stopped meanwhile; try again")
+                self._options = new
+                orders.apply(shards, tables)
+            orders.wait_until_applied(shards)
+        for name, table in new.tables.items():
+            if table != old.tables.get(name):
+                log.info("table %r: %s", name, table.summary())
 
     def _start_trying(self, options: Options) -> Address:
         for _ in range(0 if options.service.port else _FREE_PORT_TRIES - 1):

@@ -120,6 +120,17 @@ class SimulatedFolder:
     def open(self, name):
         return io.BytesIO(self._node(name).data)
 
+    def size_bytes(self, name):
+        return len(self._node(name).data)
+
+    def read_ranges(self, ranges, buffer, progress):
+        rest = buffer.data
+        for name, offsets, sizes in ranges:
+            for offset, size in zip(offsets, sizes, strict=True):
+                if len(part := self._node(name).data[offset : offset + size]) < size:
+                    raise EOFError(name)
+                rest[:size], rest = part, rest[size:]
+
     def create(self, name):
         self._disk.on_step("create")
         if name in self.directory.entries:

@@ -90,7 +90,7 @@ def ids_of(found):
     """Also checks that the rest of each item belongs to its id."""
     if not len(found.keys):
         return []
-    plain = blocks.to_plain(SCHEMA, found.items.blocks(SCRATCH), len(found.keys))
+    plain = blocks.to_plain(SCHEMA, found.items.read().blocks(SCRATCH), len(found.keys))
     items = np.frombuffer(plain.records, [("id", "i8"), ("obs", "u1", (WIDTH,))])
     assert (items["obs"] == columns_of(items["id"])["obs"]).all()
     return items["id"].tolist()
@@ -119,7 +119,8 @@ class StoredShard:
 
     def draw(self, count, reader=None, commits=True):
         oldest = self.table.span.start
-        drawn = self.served.sample(pb.SampleRequest(counts=[count] if count else [], reader=reader))
+        request = pb.SampleRequest(counts=[count] if count else [], reader=reader)
+        drawn = run_now(self.served.sample_and_read(request))
         if commits and (self.table.selector.consumes or self.table.span.start != oldest):
             run_now(self.served.commit_draw(has_lease=reader is not None))
         return [each for part in drawn.parts for each in ids_of(part)]

@@ -17,7 +17,7 @@ from apex_replay._connection.link import Link
 from apex_replay._connection.redial import describe_when_back
 from apex_replay._connection.waits import Condition, deadline_in, pause, start_thread
 from apex_replay._flow.deadlines import Deadline, Obstacle, log
-from apex_replay._flow.table_view import TableView
+from apex_replay._flow.table_view import TableView, has_several_laws
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import AccessDenied, InvalidInput, ReplayError, Unavailable
 from apex_replay_proto.net.address import Address
@@ -26,6 +26,8 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 
 # How long shards have to describe themselves after one has answered as a new run.
 _AFTER_RESTART_S = 1.0
+# How long a reader waits for the other shards, once one has taken another law.
+_CHANGE_OF_LAW_S = 2.0
 _RETRY_PAUSE_S, _CLOSE_S = 0.05, 1.0
 # Waits wake this often: for Ctrl-C on Windows, and for changes that nobody announces.
 WAKE_S = 0.1
@@ -68,6 +70,7 @@ class Cluster(TableView[Link]):
         self._discovery = discovery.Discovery(given, table, dial)
         self._reference = pb.DescribeResponse()  # what every shard must agree with
         self._has_seen_all = self._has_guessed_ports = False
+        self._law_changed_at = time.monotonic()
         self._finding = threading.Lock()
         self._changed = Condition()
 
@@ -84,6 +87,10 @@ class Cluster(TableView[Link]):
         """
         links = [link for link in self.shards if link.is_up]
         return links if self._has_seen_all or not self._has_guessed_ports else []
+
+    def waits_for_law(self) -> bool:
+        is_recent = time.monotonic() < self._law_changed_at + _CHANGE_OF_LAW_S
+        return is_recent and has_several_laws(self.live())
 
     def obstacle(self, link: Link | None = None) -> ReplayError:
         """Why `link`, or else the service, cannot be reached."""
@@ -154,9 +161,12 @@ class Cluster(TableView[Link]):
 
     def note_stats(self, link: Link, stats: pb.Stats) -> None:
         if stats.instance_id == link.stats.instance_id:
+            if stats.law_id != link.stats.law_id:
+                self._law_changed_at = time.monotonic()
             link.stats = stats
-            return
-        # A restart may have brought other settings, or another shard, to this address.
+            if stats.settings_id == link.description.stats.settings_id:
+                return
+        # It has other settings now; or a restart may have brought those, or another shard, here.
         try:
             self.describe(
                 [each for each in self.shards if each.is_up], deadline_in(_AFTER_RESTART_S)
@@ -303,6 +313,9 @@ class Cluster(TableView[Link]):
                     if description.has_data_dir:
                         fate = f"has {description.stats.size:,} items from its data directory"
                     log.warning("shard %d restarted, and %s", link.index, fate)
+            elif description.settings != link.description.settings:
+                self._reference, self.settings = description, description.settings
+                self._law_changed_at = time.monotonic()
             link.note_description(description)
 
     def _probe(self, link: Link) -> None:

@@ -144,6 +144,8 @@ def check_member(
             f"shard {found.shard_index} of {found.shard_count}{whose}. Publish the shards' ports "
             "in order, or give every shard's address, separated by commas."
         )
+    if found.may_change_settings or reference.may_change_settings:
+        return  # new settings may reach one after the other
     for name in pb.TableSettings.DESCRIPTOR.fields_by_name:
         ours, theirs = getattr(reference.settings, name), getattr(found.settings, name)
         if ours != theirs:

@@ -1,6 +1,7 @@
 """What a client knows of a table: its settings, which shards are up, and what each last said."""
 
 import math
+from collections.abc import Iterable
 from typing import Generic, TypeVar
 
 from apex_replay._flow import pacing
@@ -18,6 +19,11 @@ class ShardView:
         self.is_up = False
         self.down_since = -math.inf
         self.stats = pb.Stats()
+
+
+def has_several_laws(shards: Iterable[ShardView]) -> bool:
+    """Whether these shards of one table have masses that cannot be compared."""
+    return len({shard.stats.law_id for shard in shards} - {0}) > 1  # an older shard has none
 
 
 Shard = TypeVar("Shard", bound=ShardView)
@@ -51,6 +57,10 @@ class TableView(Generic[Shard]):
     def live(self) -> list[Shard]:
         """The shards to use now."""
         return [shard for shard in self.shards if shard.is_up]
+
+    def waits_for_law(self) -> bool:
+        """Whether some shards have just taken another law, and the rest may be about to."""
+        return False
 
     def obstacle(self) -> ReplayError:
         """Why the service, or a shard of it, cannot be reached."""

@@ -91,6 +91,8 @@ class Reader:
 
     def drawable(self, shard: ShardView, spec: Spec) -> pb.Stats:
         """The size and masses of the items that this shard would draw among, as last heard."""
+        if shard.stats.is_read_stalled:
+            return pb.Stats()
         if shape := windows.whole_shape(spec.window):
             return self._eligible.get((shard, shape)) or pb.Stats()
         return shard.stats
@@ -157,6 +159,12 @@ class Reader:
         if (size := sum(shard.stats.size for shard in shards)) < max(min_size, in_batch):
             what = "its min_size" if min_size >= in_batch else "the batch_size"
             lack = f"reach {what} of {max(min_size, in_batch):,} items; it has {size:,}"
+        elif any(view.waits_for_law() for view in views):
+            lack = "have the same options on all its shards"
+        elif (stalled := [shard for shard in shards if shard.stats.is_read_stalled]) and (
+            sum(self.drawable(shard, spec).size for shard in shards) < in_batch
+        ):
+            lack = f"be readable; shard {stalled[0].index} {stalled[0].stats.disk_problem}"
         elif (shape := windows.whole_shape(spec.window)) and (
             whole := sum(self.drawable(shard, spec).size for shard in shards)
         ) < in_batch:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from apex_replay._flow import pacing
-from apex_replay._flow.table_view import ShardView
+from apex_replay._flow.table_view import ShardView, has_several_laws
 from apex_replay._inputs.hidden_fields import warn_of_hidden_fields
 from apex_replay._sampling import planning
 from apex_replay._sampling.columns import Columns
@@ -57,7 +57,7 @@ class Round:
         self._schemas = [view.schema for view in self._views]
         self._table_of = [index for index, (_, own) in enumerate(tables) for _ in own]
         self._is_held = is_waiting and not batches and reader.is_held(shards, spec)
-        self._planned_for = [shard.stats.instance_id for shard in shards]
+        self._planned_for = self._identities(shard.stats for shard in shards)
         self._counts = np.full((batches, len(shards)), spec.batch_size)
         self._fractions, self._allows_massless = np.ones(len(shards)), [True] * len(shards)
         if len(shards) > 1 and batches:
@@ -108,7 +108,7 @@ class Round:
 
     def was_kept(self, heads: Sequence[pb.SampleResponse]) -> bool:
         """False if a shard did not answer, or they changed so much that the plan does not hold."""
-        if [head.stats.instance_id for head in heads] != self._planned_for:
+        if self._identities(head.stats for head in heads) != self._planned_for:
             return False
         if not all(
             head.drawn and shard.is_up for head, shard in zip(heads, self._shards, strict=True)
@@ -161,6 +161,13 @@ class Round:
             drawn.append(Drawn(*numbers, data, self._spec.window, table))
         return drawn
 
+    def _identities(self, stats: Iterable[pb.Stats]) -> list[tuple[int, int]]:
+        """What must stay the same from a plan to its answers. A lone shard's law may change."""
+        return [(each.instance_id, each.law_id * (len(self._shards) > 1)) for each in stats]
+
+    def _has_several_laws(self) -> bool:
+        return any(has_several_laws(own) for _, own in self._reader.tables(self._shards))
+
     def _plan(self) -> None:
         spec, reader = self._spec, self._reader
         sizes = np.full((self.batches, 1), spec.batch_size)
@@ -170,6 +177,15 @@ class Round:
         self._counts[:] = 0
         for (shards, _, _), own in zip(self._memories, sizes.T, strict=True):
             stats = [reader.drawable(shard, spec) for shard in self._shards[shards]]
+            if self._has_several_laws():
+                reader.warn(
+                    "laws",
+                    "the shards have different sampling options; until they agree, each gives its "
+                    "share of a batch by its size, and `probability` and `weight` allow for that",
+                )
+                stats = [
+                    pb.Stats(size=each.size, mass=each.size * bool(each.mass)) for each in stats
+                ]
             plan = planning.plan(stats, own, spec.stratified, spec.replace, reader.rng)
             self._counts[:, shards], self._fractions[shards] = plan.counts, plan.fractions
             self._allows_massless[shards] = [plan.is_massless] * len(stats)
@@ -227,6 +243,8 @@ def _known_id(schema: Schema | None) -> int:
 
 
 def _drawable(head: pb.SampleResponse) -> pb.Stats:
+    if head.stats.is_read_stalled and not head.keys:
+        return pb.Stats()
     return head.eligible if head.HasField("eligible") else head.stats
 
 

@@ -139,7 +139,7 @@ def check(schema: Schema, *blocks: Block) -> None:
     budget = limits.DECODED_BYTES
     for block in blocks:
         layout = _checked_layout(schema, block)
-        _check_runs(schema, block)
+        check_runs(schema, block)
         if block.items * schema.item_bytes > limits.DECODED_BYTES:
             raise InvalidInput(
                 f"a block decodes to {block.items * schema.item_bytes:,} bytes; the limit is "
@@ -165,6 +165,12 @@ def _references(layout: Layout, block: Block, field: int) -> Array:
     return _table(block)[:, at : at + size].copy().view(np.uint32)
 
 
+def references_of(layout: Layout, block: Block) -> Array:
+    """All of them, with a row for each item."""
+    at = layout.record_bytes - REFERENCE_BYTES * layout.references
+    return _table(block)[:, at:].copy().view(np.uint32)
+
+
 def _table(block: Block) -> Bytes:
     return np.frombuffer(block.records, np.uint8).reshape(block.items, -1)
 
@@ -173,7 +179,7 @@ def runs_of(block: Block) -> Ints:
     return np.frombuffer(block.runs, np.int64).reshape(-1, RUN_COLUMNS)
 
 
-def _check_runs(schema: Schema, block: Block) -> None:
+def check_runs(schema: Schema, block: Block) -> None:
     if not schema.has_episodes:
         if block.runs:
             raise InvalidInput("a block has runs, but the table's schema is not of the kind STEPS")

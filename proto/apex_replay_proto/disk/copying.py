@@ -40,6 +40,7 @@ class TableWriter:
         self._features.update(features_of(record))
         if kind == "head":
             self._head = record.head
+            self._log.has_outlines = bool(record.head.settings.max_disk_bytes)
             self._features.update([names.DELETIONS] * bool(record.head.deleted))
         elif kind == "items":
             record.ClearField("blocks")

@@ -9,10 +9,15 @@ import hashlib
 import os
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 import psutil
+
+from apex_replay_proto.arrays import Bytes, Ints
+from apex_replay_proto.disk import kernels
 
 # How file systems such as CIFS and VirtualBox's shares say that they sync only files.
 _CANNOT_SYNC_FOLDERS = (errno.EINVAL, errno.EBADF, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
@@ -71,6 +76,25 @@ class Folder:
 
     def open(self, name: str) -> BinaryIO:
         return open(self.path / name, "rb")
+
+    def size_bytes(self, name: str) -> int:
+        return os.path.getsize(self.path / name)
+
+    def read_ranges(
+        self, ranges: Sequence[tuple[str, Ints, Ints]], buffer: Bytes, progress: Ints
+    ) -> None:
+        """Fills the buffer from these files, at these offsets and with these sizes, in order.
+
+        An OSError names its file, and so does the EOFError for one that is too short. progress[0]
+        rises for as long as the disk responds.
+        """
+        paths = [os.path.join(self.path, name) for name, _, _ in ranges]
+        counts = np.array([len(offsets) for _, offsets, _ in ranges], np.int64)
+        offsets, sizes = (np.concatenate([each[column] for each in ranges]) for column in (1, 2))
+        if (
+            short := kernels.active.read_ranges(paths, counts, offsets, sizes, buffer, progress)
+        ) >= 0:
+            raise EOFError(ranges[short][0])
 
     def create(self, name: str) -> None:
         """An empty file, in place of any of that name."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.disk import files
 from apex_replay_proto.disk.folder import Folder
+from apex_replay_proto.disk.outline import Logged
 from apex_replay_proto.disk.records import key_after
 from apex_replay_proto.v1.storage_pb2 import Position, Record
 
@@ -37,13 +38,25 @@ class Segment:
     def name(self) -> str:
         return files.numbered(self.kind, self.number)
 
+    def append(
+        self, folder: Folder, table_id: int, record: Record, blocks: Sequence[Block], outlines: bool
+    ) -> Logged | None:
+        """Writes a record. If it has items and the log has `outlines`, says where it lies."""
+        start, is_outlined = self.size_bytes, outlines and record.HasField("items")
+        if is_outlined:
+            header, *body = files.framed_with_outline(table_id, record, blocks)
+        else:
+            header, *body = files.framed(table_id, files.serialized(record, blocks))
+        self.note(record, blocks, end := folder.write(self.name, start, header, *body))
+        return Logged(self.name, start + len(header), end, record.outline) if is_outlined else None
+
     def note(self, record: Record, blocks: Sequence[Block], end: int) -> None:
         """Counts a record that ends at this offset."""
         self.size_bytes, items = end, sum(block.items for block in blocks)
         self.has_deletions |= record.HasField("deleted")
         if items:
             self.items += items
-            self.block_bytes += sum(block.size_bytes for block in blocks)
+            self.block_bytes += record.blocks_end or sum(block.size_bytes for block in blocks)
             self.next_key = key_after(record.items, items)
 
 
@@ -64,6 +77,7 @@ class Log:
         self.table_id, self.segments, self.base = table_id, segments, base
         self.size_bytes = sum(file.size_bytes for file in self._files())
         self._folder, self._next_record = folder, next_record
+        self.has_outlines = False  # whether new records of items get one
         self._has_partial_write = False  # which failed, and is still in the last file
 
     @property
@@ -74,24 +88,24 @@ class Log:
     def end(self) -> Position:
         return Position(segment=self.segments[-1].number, record=self._next_record)
 
-    def append(self, record: Record, blocks: Sequence[Block] = ()) -> None:
-        """If it raises, the log is as it was."""
+    def append(self, record: Record, blocks: Sequence[Block] = ()) -> Logged | None:
+        """As `Segment.append`. If it raises, the log is as it was."""
         wanted = min(max(self.size_bytes // _SEGMENTS, MIN_SEGMENT_BYTES), _MAX_SEGMENT_BYTES)
         if self.segments[-1].size_bytes >= wanted:
             self.begin_segment()
         self._cut_partial_write()
         record.number, last = self._next_record, self.segments[-1]
-        frame = files.framed(self.table_id, files.serialized(record, blocks))
+        start = last.size_bytes
         try:
-            end = self._folder.write(last.name, last.size_bytes, *frame)
+            logged = last.append(self._folder, self.table_id, record, blocks, self.has_outlines)
         except OSError:
             self._has_partial_write = True
             with contextlib.suppress(OSError):
                 self._cut_partial_write()
             raise
-        self.size_bytes += end - last.size_bytes
-        last.note(record, blocks, end)
+        self.size_bytes += last.size_bytes - start
         self._next_record += 1
+        return logged
 
     def begin_segment(self) -> None:
         self._cut_partial_write()

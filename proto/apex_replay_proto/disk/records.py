@@ -13,6 +13,7 @@ from apex_replay_proto.codec import blocks
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.codec.nest import STRING, params_nest
 from apex_replay_proto.codec.schema import Schema
+from apex_replay_proto.disk import outline
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.net import framing
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -25,7 +26,8 @@ _MAX_TIME_S = 2.0**40
 
 class Parsed(NamedTuple):
     record: Record
-    blocks: list[Block]
+    blocks: list[Block]  # with no records or pools, if the frame was skimmed
+    logged: outline.Logged | None = None  # if the reader was asked for that
 
     @property
     def kind(self) -> str:
@@ -36,13 +38,20 @@ class Parsed(NamedTuple):
         return sum(block.items for block in self.blocks)
 
 
-def parse(body: bytes, kinds: Collection[str], shard_index: int) -> Parsed:
+def parse(
+    body: bytes, kinds: Collection[str], shard_index: int, is_skimmed: bool = False
+) -> Parsed:
     """Raises InvalidInput unless it is a sound record of one of these kinds."""
     try:
         found, record = framing.read(body, Record)
+        if is_skimmed:
+            _require(record.HasField("items") and not found, "it is of the wrong kind")
+            found = outline.bare_blocks(schema_of(record.items), record.outline)
         parsed = Parsed(record, found)
         _require(parsed.kind in kinds, "it is of the wrong kind")
         _check(parsed, range(shard_index, shard_index + 1))
+        if parsed.kind in ("items", "lent") and not is_skimmed:
+            blocks.check(schema_of(getattr(record, parsed.kind)), *found)
     except (DecodeError, UnicodeDecodeError):
         raise InvalidInput("it does not parse") from None
     return parsed
@@ -107,7 +116,7 @@ def _check(parsed: Parsed, shard: range) -> None:
             _check_head(record.head, shard)
         case "items":
             items = record.items
-            _check_blocks(parsed, items)
+            _check_items(parsed, items)
             _check_keys(np.array([items.first_key]), shard)
             _require(0 <= items.cleared_key <= items.first_key, "it comes before its clear")
             _require(items.inserted < _MAX_NUMBER, "its counter is out of range")
@@ -120,7 +129,7 @@ def _check(parsed: Parsed, shard: range) -> None:
             _require(record.deleted.deleted < _MAX_NUMBER, "its counter is out of range")
         case "lent":
             lent = record.lent
-            _check_blocks(parsed, lent)
+            _check_items(parsed, lent)
             _check_keys(keys_of(lent.keys, parsed.items), shard)
         case "priorities":
             _check_keys(found := keys_of(record.priorities.keys), shard)
@@ -148,11 +157,10 @@ def _check_head(head: Head, shard: range) -> None:
     )
 
 
-def _check_blocks(parsed: Parsed, record: Items | Lent) -> None:
+def _check_items(parsed: Parsed, record: Items | Lent) -> None:
     _require(0 < parsed.items <= limits.REQUEST_ITEMS, "its number of items is out of range")
     _require(0 <= record.born_s < _MAX_TIME_S, "its time is out of range")
     _check_priorities(record.priorities, parsed.items)
-    blocks.check(schema_of(record), *parsed.blocks)
 
 
 def _check_keys(found: Ints, shard: range) -> None:

@@ -30,7 +30,7 @@ class Finding:
 
 def findings(history: History, report: Report) -> list[Finding]:
     """At least one, the gravest first. The first is the verdict."""
-    found = [*_outage(history), *_disk_faults(history), *_restarts(history)]
+    found = [*_outage(history), *_disk_faults(history), *_options(history), *_restarts(history)]
     if not all(look.problem for look in history.looks):
         found += [*_stalls(history, report), *_skew(history, report), *_waste(history, report)]
     return found or [_calm(history, report)]
@@ -54,11 +54,30 @@ def _outage(history: History) -> Iterator[Finding]:
 
 def _disk_faults(history: History) -> Iterator[Finding]:
     for index, look in enumerate(history.looks):
-        if problem := look.seen.stats.disk_problem:
+        if (problem := look.seen.stats.disk_problem).startswith("cannot read"):
+            yield Finding(
+                "failing", f"Shard {index} cannot read from disk", f"It {problem.rstrip('.')}."
+            )
+        elif problem:
             effect = "go to other shards, or wait" if history.looks[1:] else "wait"
             yield Finding(
                 "failing", f"Shard {index} cannot write to disk", f"It {problem}. Inserts {effect}."
             )
+
+
+def _options(history: History) -> Iterator[Finding]:
+    looks = history.looks
+    if refused := [index for index, look in enumerate(looks) if look.shard.reload_problem]:
+        problem = looks[refused[0]].shard.reload_problem.rstrip(".")
+        who = f"{_shards(refused)} kept the earlier options"
+        yield Finding("warning", "The config file is not applied", f"{who}: {problem}.")
+    if len({look.seen.stats.settings_id for look in looks} - {0}) > 1:
+        yield Finding(
+            "warning",
+            "The shards have different options",
+            "That is usual while a new config file reaches one after the other. If it lasts, give "
+            "them all the same file.",
+        )
 
 
 def _restarts(history: History) -> Iterator[Finding]:
@@ -140,10 +159,14 @@ def _waste(history: History, report: Report) -> Iterator[Finding]:
         )
     capacity = history.settings.capacity * report.shards_up // len(history.looks)
     if recent.dropped_for_bytes and report.size < capacity:
+        is_on_disk = history.settings.max_disk_bytes
+        what, option = (
+            ("The data directory", "max_disk_bytes") if is_on_disk else ("Memory", "max_bytes")
+        )
         yield Finding(
             "warning",
-            "Memory is full before the capacity is reached",
-            f"max_bytes holds {report.size:,} items of {capacity:,}, so the oldest go early.",
+            f"{what} is full before the capacity is reached",
+            f"{option} holds {report.size:,} items of {capacity:,}, so the oldest go early.",
         )
 
 

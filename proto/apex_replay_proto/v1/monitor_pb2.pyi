@@ -15,7 +15,7 @@ class ObserveRequest(_message.Message):
     def __init__(self, tables: _Optional[_Iterable[str]] = ..., top_items: _Optional[int] = ...) -> None: ...
 
 class ObserveResponse(_message.Message):
-    __slots__ = ("tables", "time_s", "uptime_s", "version", "kernels", "resident_bytes", "cpu_s", "has_data_dir")
+    __slots__ = ("tables", "time_s", "uptime_s", "version", "kernels", "resident_bytes", "cpu_s", "has_data_dir", "reload_problem")
     TABLES_FIELD_NUMBER: _ClassVar[int]
     TIME_S_FIELD_NUMBER: _ClassVar[int]
     UPTIME_S_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +24,7 @@ class ObserveResponse(_message.Message):
     RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     CPU_S_FIELD_NUMBER: _ClassVar[int]
     HAS_DATA_DIR_FIELD_NUMBER: _ClassVar[int]
+    RELOAD_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.RepeatedCompositeFieldContainer[Observation]
     time_s: float
     uptime_s: float
@@ -32,10 +33,11 @@ class ObserveResponse(_message.Message):
     resident_bytes: int
     cpu_s: float
     has_data_dir: bool
-    def __init__(self, tables: _Optional[_Iterable[_Union[Observation, _Mapping]]] = ..., time_s: _Optional[float] = ..., uptime_s: _Optional[float] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., has_data_dir: bool = ...) -> None: ...
+    reload_problem: str
+    def __init__(self, tables: _Optional[_Iterable[_Union[Observation, _Mapping]]] = ..., time_s: _Optional[float] = ..., uptime_s: _Optional[float] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., has_data_dir: bool = ..., reload_problem: _Optional[str] = ...) -> None: ...
 
 class Observation(_message.Message):
-    __slots__ = ("table", "stats", "max_bytes", "dropped_for_bytes", "since_insert_s", "since_sample_s", "age_bins", "age_sum_s", "survey", "actor_count", "actors", "top_items", "schema", "at_start", "restored_items", "totals", "rates")
+    __slots__ = ("table", "stats", "max_bytes", "dropped_for_bytes", "since_insert_s", "since_sample_s", "age_bins", "age_sum_s", "survey", "actor_count", "actors", "top_items", "schema", "at_start", "restored_items", "totals", "rates", "settings")
     class AgeBinsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +62,7 @@ class Observation(_message.Message):
     RESTORED_ITEMS_FIELD_NUMBER: _ClassVar[int]
     TOTALS_FIELD_NUMBER: _ClassVar[int]
     RATES_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
     table: str
     stats: _replay_pb2.Stats
     max_bytes: int
@@ -77,7 +80,8 @@ class Observation(_message.Message):
     restored_items: int
     totals: Totals
     rates: Rates
-    def __init__(self, table: _Optional[str] = ..., stats: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., max_bytes: _Optional[int] = ..., dropped_for_bytes: _Optional[int] = ..., since_insert_s: _Optional[float] = ..., since_sample_s: _Optional[float] = ..., age_bins: _Optional[_Mapping[int, int]] = ..., age_sum_s: _Optional[float] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., actor_count: _Optional[int] = ..., actors: _Optional[_Iterable[_Union[SeenActor, _Mapping]]] = ..., top_items: _Optional[_Iterable[_Union[TopItem, _Mapping]]] = ..., schema: _Optional[_Union[_replay_pb2.Node, _Mapping]] = ..., at_start: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., restored_items: _Optional[int] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., rates: _Optional[_Union[Rates, _Mapping]] = ...) -> None: ...
+    settings: _replay_pb2.TableSettings
+    def __init__(self, table: _Optional[str] = ..., stats: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., max_bytes: _Optional[int] = ..., dropped_for_bytes: _Optional[int] = ..., since_insert_s: _Optional[float] = ..., since_sample_s: _Optional[float] = ..., age_bins: _Optional[_Mapping[int, int]] = ..., age_sum_s: _Optional[float] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., actor_count: _Optional[int] = ..., actors: _Optional[_Iterable[_Union[SeenActor, _Mapping]]] = ..., top_items: _Optional[_Iterable[_Union[TopItem, _Mapping]]] = ..., schema: _Optional[_Union[_replay_pb2.Node, _Mapping]] = ..., at_start: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., restored_items: _Optional[int] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., rates: _Optional[_Union[Rates, _Mapping]] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ...) -> None: ...
 
 class Totals(_message.Message):
     __slots__ = ("inserted", "trimmed", "stale_updates", "refusals", "deleted")

@@ -116,7 +116,7 @@ class Split(_message.Message):
     def __init__(self, field: _Optional[int] = ..., rows: _Optional[int] = ..., outer: _Optional[int] = ..., parts: _Optional[int] = ...) -> None: ...
 
 class TableSettings(_message.Message):
-    __slots__ = ("capacity", "hard_capacity", "min_size", "trim_every", "sampler", "alpha", "epsilon", "priority_clip", "terminal_bias", "samples_per_insert", "ratio_tolerance")
+    __slots__ = ("capacity", "hard_capacity", "min_size", "trim_every", "sampler", "alpha", "epsilon", "priority_clip", "terminal_bias", "samples_per_insert", "ratio_tolerance", "max_disk_bytes")
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     HARD_CAPACITY_FIELD_NUMBER: _ClassVar[int]
     MIN_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -128,6 +128,7 @@ class TableSettings(_message.Message):
     TERMINAL_BIAS_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_PER_INSERT_FIELD_NUMBER: _ClassVar[int]
     RATIO_TOLERANCE_FIELD_NUMBER: _ClassVar[int]
+    MAX_DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
     capacity: int
     hard_capacity: int
     min_size: int
@@ -139,10 +140,11 @@ class TableSettings(_message.Message):
     terminal_bias: float
     samples_per_insert: float
     ratio_tolerance: int
-    def __init__(self, capacity: _Optional[int] = ..., hard_capacity: _Optional[int] = ..., min_size: _Optional[int] = ..., trim_every: _Optional[int] = ..., sampler: _Optional[str] = ..., alpha: _Optional[float] = ..., epsilon: _Optional[float] = ..., priority_clip: _Optional[float] = ..., terminal_bias: _Optional[float] = ..., samples_per_insert: _Optional[float] = ..., ratio_tolerance: _Optional[int] = ...) -> None: ...
+    max_disk_bytes: int
+    def __init__(self, capacity: _Optional[int] = ..., hard_capacity: _Optional[int] = ..., min_size: _Optional[int] = ..., trim_every: _Optional[int] = ..., sampler: _Optional[str] = ..., alpha: _Optional[float] = ..., epsilon: _Optional[float] = ..., priority_clip: _Optional[float] = ..., terminal_bias: _Optional[float] = ..., samples_per_insert: _Optional[float] = ..., ratio_tolerance: _Optional[int] = ..., max_disk_bytes: _Optional[int] = ...) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("shard_index", "instance_id", "size", "mass", "min_mass", "max_priority", "size_bytes", "inserted", "sampled", "trimmed", "stale_updates", "refusals", "total_sample_age_s", "params_version", "schema_id", "writers_wait", "readers_wait", "next_key", "disk_bytes", "disk_problem", "lead_offset", "min_size_share", "episodes", "deleted", "can_lengthen_warm_up")
+    __slots__ = ("shard_index", "instance_id", "size", "mass", "min_mass", "max_priority", "size_bytes", "inserted", "sampled", "trimmed", "stale_updates", "refusals", "total_sample_age_s", "params_version", "schema_id", "writers_wait", "readers_wait", "next_key", "disk_bytes", "disk_problem", "lead_offset", "min_size_share", "episodes", "deleted", "can_lengthen_warm_up", "cold_bytes", "is_read_stalled", "settings_id", "law_id")
     SHARD_INDEX_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -168,6 +170,10 @@ class Stats(_message.Message):
     EPISODES_FIELD_NUMBER: _ClassVar[int]
     DELETED_FIELD_NUMBER: _ClassVar[int]
     CAN_LENGTHEN_WARM_UP_FIELD_NUMBER: _ClassVar[int]
+    COLD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    IS_READ_STALLED_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_ID_FIELD_NUMBER: _ClassVar[int]
+    LAW_ID_FIELD_NUMBER: _ClassVar[int]
     shard_index: int
     instance_id: int
     size: int
@@ -193,7 +199,11 @@ class Stats(_message.Message):
     episodes: int
     deleted: int
     can_lengthen_warm_up: bool
-    def __init__(self, shard_index: _Optional[int] = ..., instance_id: _Optional[int] = ..., size: _Optional[int] = ..., mass: _Optional[float] = ..., min_mass: _Optional[float] = ..., max_priority: _Optional[float] = ..., size_bytes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., params_version: _Optional[int] = ..., schema_id: _Optional[int] = ..., writers_wait: bool = ..., readers_wait: bool = ..., next_key: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., disk_problem: _Optional[str] = ..., lead_offset: _Optional[float] = ..., min_size_share: _Optional[int] = ..., episodes: _Optional[int] = ..., deleted: _Optional[int] = ..., can_lengthen_warm_up: bool = ...) -> None: ...
+    cold_bytes: int
+    is_read_stalled: bool
+    settings_id: int
+    law_id: int
+    def __init__(self, shard_index: _Optional[int] = ..., instance_id: _Optional[int] = ..., size: _Optional[int] = ..., mass: _Optional[float] = ..., min_mass: _Optional[float] = ..., max_priority: _Optional[float] = ..., size_bytes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., params_version: _Optional[int] = ..., schema_id: _Optional[int] = ..., writers_wait: bool = ..., readers_wait: bool = ..., next_key: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., disk_problem: _Optional[str] = ..., lead_offset: _Optional[float] = ..., min_size_share: _Optional[int] = ..., episodes: _Optional[int] = ..., deleted: _Optional[int] = ..., can_lengthen_warm_up: bool = ..., cold_bytes: _Optional[int] = ..., is_read_stalled: bool = ..., settings_id: _Optional[int] = ..., law_id: _Optional[int] = ...) -> None: ...
 
 class Reader(_message.Message):
     __slots__ = ("id", "used", "kept")
@@ -236,7 +246,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ..., claim_for: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., filler: _Optional[int] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("shard_index", "shard_count", "peers", "service_id", "settings", "schema", "stats", "version", "kernels", "resident_bytes", "cpu_s", "tables", "has_data_dir", "key_order", "claim", "features", "max_bytes", "may_fill")
+    __slots__ = ("shard_index", "shard_count", "peers", "service_id", "settings", "schema", "stats", "version", "kernels", "resident_bytes", "cpu_s", "tables", "has_data_dir", "key_order", "claim", "features", "max_bytes", "may_fill", "may_change_settings", "reload_problem")
     SHARD_INDEX_FIELD_NUMBER: _ClassVar[int]
     SHARD_COUNT_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
@@ -255,6 +265,8 @@ class DescribeResponse(_message.Message):
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAY_FILL_FIELD_NUMBER: _ClassVar[int]
+    MAY_CHANGE_SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    RELOAD_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     shard_index: int
     shard_count: int
     peers: _containers.RepeatedScalarFieldContainer[str]
@@ -273,7 +285,9 @@ class DescribeResponse(_message.Message):
     features: _containers.RepeatedScalarFieldContainer[str]
     max_bytes: int
     may_fill: bool
-    def __init__(self, shard_index: _Optional[int] = ..., shard_count: _Optional[int] = ..., peers: _Optional[_Iterable[str]] = ..., service_id: _Optional[int] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., tables: _Optional[_Iterable[str]] = ..., has_data_dir: bool = ..., key_order: _Optional[_Iterable[int]] = ..., claim: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., max_bytes: _Optional[int] = ..., may_fill: bool = ...) -> None: ...
+    may_change_settings: bool
+    reload_problem: str
+    def __init__(self, shard_index: _Optional[int] = ..., shard_count: _Optional[int] = ..., peers: _Optional[_Iterable[str]] = ..., service_id: _Optional[int] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., tables: _Optional[_Iterable[str]] = ..., has_data_dir: bool = ..., key_order: _Optional[_Iterable[int]] = ..., claim: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., max_bytes: _Optional[int] = ..., may_fill: bool = ..., may_change_settings: bool = ..., reload_problem: _Optional[str] = ...) -> None: ...
 
 class RegisterRequest(_message.Message):
     __slots__ = ("table", "schema", "key_order", "claim")

@@ -155,6 +155,9 @@ class ReplayServicer(object):
         4. weight = (sum(size) * probability) ^ -beta. Shuffle the rows of all shards together.
         If any shard answers with `drawn` false, discard the whole batch and plan again.
 
+        Masses are comparable only between shards with the same Stats.law_id. While those differ, as
+        when new settings reach one shard after another, wait, or take sizes in place of masses.
+
         RATIO. Shards only count; clients keep samples_per_insert, on totals over the shards that
         answer. With lead = samples_per_insert * (inserted - warm_up) - sampled + lead_offset, a
         reader may draw n items if lead >= 0 or lead - n >= -ratio_tolerance. A writer may insert n if

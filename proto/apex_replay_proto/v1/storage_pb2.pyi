@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Record(_message.Message):
-    __slots__ = ("blocks", "number", "head", "items", "priorities", "writers", "lent", "loans", "params", "deleted")
+    __slots__ = ("blocks", "number", "head", "items", "priorities", "writers", "lent", "loans", "params", "deleted", "outline", "blocks_end")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     HEAD_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +18,8 @@ class Record(_message.Message):
     LOANS_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
     DELETED_FIELD_NUMBER: _ClassVar[int]
+    OUTLINE_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_END_FIELD_NUMBER: _ClassVar[int]
     blocks: _containers.RepeatedCompositeFieldContainer[_replay_pb2.Block]
     number: int
     head: Head
@@ -28,7 +30,30 @@ class Record(_message.Message):
     loans: Loans
     params: _replay_pb2.FetchParamsResponse
     deleted: Deleted
-    def __init__(self, blocks: _Optional[_Iterable[_Union[_replay_pb2.Block, _Mapping]]] = ..., number: _Optional[int] = ..., head: _Optional[_Union[Head, _Mapping]] = ..., items: _Optional[_Union[Items, _Mapping]] = ..., priorities: _Optional[_Union[Priorities, _Mapping]] = ..., writers: _Optional[_Union[Writers, _Mapping]] = ..., lent: _Optional[_Union[Lent, _Mapping]] = ..., loans: _Optional[_Union[Loans, _Mapping]] = ..., params: _Optional[_Union[_replay_pb2.FetchParamsResponse, _Mapping]] = ..., deleted: _Optional[_Union[Deleted, _Mapping]] = ...) -> None: ...
+    outline: Outline
+    blocks_end: int
+    def __init__(self, blocks: _Optional[_Iterable[_Union[_replay_pb2.Block, _Mapping]]] = ..., number: _Optional[int] = ..., head: _Optional[_Union[Head, _Mapping]] = ..., items: _Optional[_Union[Items, _Mapping]] = ..., priorities: _Optional[_Union[Priorities, _Mapping]] = ..., writers: _Optional[_Union[Writers, _Mapping]] = ..., lent: _Optional[_Union[Lent, _Mapping]] = ..., loans: _Optional[_Union[Loans, _Mapping]] = ..., params: _Optional[_Union[_replay_pb2.FetchParamsResponse, _Mapping]] = ..., deleted: _Optional[_Union[Deleted, _Mapping]] = ..., outline: _Optional[_Union[Outline, _Mapping]] = ..., blocks_end: _Optional[int] = ...) -> None: ...
+
+class Outline(_message.Message):
+    __slots__ = ("places", "edges", "checksums")
+    class Place(_message.Message):
+        __slots__ = ("block", "pool_at", "pool_bytes", "records_at")
+        BLOCK_FIELD_NUMBER: _ClassVar[int]
+        POOL_AT_FIELD_NUMBER: _ClassVar[int]
+        POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
+        RECORDS_AT_FIELD_NUMBER: _ClassVar[int]
+        block: _replay_pb2.Block
+        pool_at: int
+        pool_bytes: int
+        records_at: int
+        def __init__(self, block: _Optional[_Union[_replay_pb2.Block, _Mapping]] = ..., pool_at: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., records_at: _Optional[int] = ...) -> None: ...
+    PLACES_FIELD_NUMBER: _ClassVar[int]
+    EDGES_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    places: _containers.RepeatedCompositeFieldContainer[Outline.Place]
+    edges: bytes
+    checksums: bytes
+    def __init__(self, places: _Optional[_Iterable[_Union[Outline.Place, _Mapping]]] = ..., edges: _Optional[bytes] = ..., checksums: _Optional[bytes] = ...) -> None: ...
 
 class Head(_message.Message):
     __slots__ = ("first_key", "cleared_key", "next_key", "inserted", "sampled", "stale_updates", "refusals", "total_sample_age_s", "batches", "lead_offset", "settings", "max_bytes", "deleted", "table_id", "start", "written", "synced", "boot_id", "state_number", "state_bytes", "has_params", "base_bytes")

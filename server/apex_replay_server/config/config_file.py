@@ -28,9 +28,12 @@ _ADVICE = {
 }
 
 
-def read(path: object) -> dict[str, Any]:
-    # With a last line end, tomllib names the line of a mistake on the last line too.
-    text = files.read_text("config file", path) + "\n"
+def read_text(path: object) -> str:
+    return files.read_text("config file", path)
+
+
+def parse(text: str, path: object) -> dict[str, Any]:
+    text += "\n"  # with which tomllib names the line of a mistake on the last line too
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:

@@ -1,8 +1,9 @@
 """How a shard's process and its parent talk.
 
-The parent writes the plan to the shard's standard input, and later one more line to make it stop.
-While the shard starts, it writes messages to standard output, each as one line of JSON: any number
-of `Logged`, and then `Ready` or `Failed`.
+Each line is one message, in JSON. The parent writes the plan to the shard's standard input. While
+the shard starts, it writes to standard output any number of `Logged`, and then `Ready` or `Failed`.
+After that the parent may write an `Order`, which the shard answers with any number of `Working`,
+and then `Done` or `Failed`. An empty line makes the shard stop.
 """
 
 import dataclasses
@@ -10,7 +11,10 @@ import json
 import os
 import sys
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
+
+from apex_replay_proto.errors import InvalidInput
+from apex_replay_server.config.plan import TablePlan, as_text, tables_from_json
 
 UNSAVED = 3  # the exit status of a shard whose last save failed
 
@@ -31,9 +35,42 @@ class Failed:
     cause: Literal["input", "port", "other"]
     reason: str
 
+    @classmethod
+    def of(cls, error: Exception) -> "Failed":
+        return cls(
+            "input" if isinstance(error, InvalidInput) else "other", " ".join(str(error).split())
+        )
 
-Message = Logged | Ready | Failed
-_KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in (Logged, Ready, Failed)}
+
+@dataclass(frozen=True)
+class Working:
+    pass
+
+
+@dataclass(frozen=True)
+class Done:
+    pass
+
+
+@dataclass(frozen=True)
+class Order:
+    """A step of a change of the tables (shard/reconfiguring.py), or a note for `status`."""
+
+    step: Literal["check", "prepare", "apply", "abandon", "note"]
+    tables: dict[str, TablePlan] = dataclasses.field(default_factory=dict)
+    problem: str = ""  # why the config file is not applied
+
+    def encode(self) -> bytes:
+        return json.dumps(dataclasses.asdict(self), default=as_text).encode() + b"\n"
+
+    @classmethod
+    def decode(cls, line: bytes) -> "Order":
+        values = json.loads(line)
+        return cls(values["step"], tables_from_json(values["tables"]), values["problem"])
+
+
+Message = Logged | Ready | Failed | Working | Done
+_KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
 _START = b'{"message": '
 
 

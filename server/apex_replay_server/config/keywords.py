@@ -14,6 +14,7 @@ class TableKeywords(TypedDict, total=False):
     capacity: _Number
     hard_capacity: _Number
     max_bytes: _Number
+    max_disk_bytes: _Number
     min_size: _Number
     trim_every: _Number
     sampler: Literal["proportional", "uniform", "rank", "fifo"] | None
@@ -34,6 +35,7 @@ class LocalKeywords(TableKeywords, total=False):
 
 
 class ServeKeywords(LocalKeywords, total=False):
+    reload: bool | None
     host: str | None
     port: _Number
     shards: _Number

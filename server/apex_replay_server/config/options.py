@@ -7,6 +7,7 @@ environment apply to every table, and override both.
 import logging
 import re
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -31,19 +32,30 @@ _OTHER_VARIABLES = re.compile(r"kernels|token|(.*_)?(service_(host|port.*)|port_
 Model = TypeVar("Model", bound=BaseModel)
 
 
-class Options(NamedTuple):
-    service: ServiceSettings
-    tables: dict[str, TableSettings]
-    neighbours: int = 0  # other servers' shards, with which this one's share the memory
-    shard_memory_bytes: int | None = None  # what a launcher has reserved for each shard
-
-
 class _Value(NamedTuple):
     value: Any
     origin: str  # for messages, such as " (in replay.toml)"
 
 
 Layer = dict[str, _Value]
+
+
+class Source(NamedTuple):
+    """All that options are made from, as it was when it was read."""
+
+    keywords: Mapping[str, Any]
+    variables: Layer  # of the environment
+    ignored: Collection[str] = ()  # these may stand in the file, and have no effect
+    file_path: Path | None = None
+    file_text: str | None = None
+
+
+class Options(NamedTuple):
+    service: ServiceSettings
+    tables: dict[str, TableSettings]
+    source: Source
+    neighbours: int = 0  # other servers' shards, with which this one's share the memory
+    shard_memory_bytes: int | None = None  # what a launcher has reserved for each shard
 
 
 def load_for_local(keywords: Mapping[str, Any]) -> Options:
@@ -61,11 +73,26 @@ def load_for_local(keywords: Mapping[str, Any]) -> Options:
 def load(
     keywords: Mapping[str, Any], environment: Mapping[str, str], ignored: Collection[str] = ()
 ) -> Options:
-    """Options that are `ignored` may stand in the file, and have no effect."""
     given = {name: value for name, value in keywords.items() if value is not None}
-    above = _from_environment(environment) | _layer(given, _OPTIONS | {"config", "tables"}, "")
-    below = _from_file(above.pop("config").value) if "config" in above else {}
-    below = {name: value for name, value in below.items() if name not in ignored}
+    if "tables" in given:  # a copy, since the caller may go on to change its own
+        sections = _sections(_Value(given["tables"], ""))
+        given["tables"] = {name: dict(given["tables"][name]) for name in sections}
+    source = Source(given, _from_environment(environment), ignored)
+    if config := _above_file(source).get("config"):
+        text = config_file.read_text(config.value)
+        source = source._replace(
+            file_path=Path(config.value).expanduser().absolute(), file_text=text
+        )
+    return resolve(source)
+
+
+def resolve(source: Source) -> Options:
+    """It reads no file."""
+    above, below = _above_file(source), Layer()
+    if config := above.pop("config", None):
+        values = config_file.parse(source.file_text or "", config.value)
+        below = _layer(values, _OPTIONS | {"tables"}, f" (in {config.value})")
+    below = {name: value for name, value in below.items() if name not in source.ignored}
     sections = _sections(below.pop("tables", None))
     for name, section in _sections(above.pop("tables", None)).items():
         sections[name] = sections.get(name, {}) | section
@@ -77,12 +104,19 @@ def load(
         own = {option: value for option, value in section.items() if not value.origin}
         tables[name] = _validate(TableSettings, below | section | above | own, where)
         try:
-            tables[name].check_shards(service.shard_count)
+            tables[name].check_service(service)
         except ValueError as error:
             raise InvalidInput(f"{where}{error}") from None
     if service.data_dir and len({name.lower().rstrip(".") for name in tables}) < len(tables):
         raise InvalidInput(f"some file systems cannot tell the table names {list(tables)} apart")
-    return Options(service, tables)
+    if service.reload and not config:
+        raise InvalidInput("reload needs a config file to watch")
+    return Options(service, tables, source)
+
+
+def _above_file(source: Source) -> Layer:
+    keywords = _layer(source.keywords, _OPTIONS | {"config", "tables"}, "")
+    return source.variables | keywords
 
 
 def _layer(values: Mapping[str, Any], known: Collection[str], origin: str) -> Layer:
@@ -120,10 +154,6 @@ def warn_of_strays(environment: Mapping[str, str]) -> None:
             log.warning("%r is ignored, being no option; %s", variable, nearest(name, _OPTIONS))
 
 
-def _from_file(path: object) -> Layer:
-    return _layer(config_file.read(path), _OPTIONS | {"tables"}, f" (in {path})")
-
-
 def _sections(tables: _Value | None) -> dict[str, Layer]:
     if tables is None:
         return {}
@@ -139,7 +169,11 @@ def _sections(tables: _Value | None) -> dict[str, Layer]:
 
 
 def _validate(model: type[Model], layer: Layer, where: str) -> Model:
-    values = {name: given.value for name, given in layer.items() if name in model.model_fields}
+    values = {
+        name: given.value
+        for name, given in layer.items()
+        if name in model.model_fields and given.value is not None
+    }
     try:
         return model(**values)
     except ValidationError as error:

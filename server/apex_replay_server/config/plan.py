@@ -7,7 +7,7 @@ import dataclasses
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -50,27 +50,33 @@ class ShardPlan:
     address: str = ""
     secrets: Secrets = field(default_factory=Secrets)
     log_format: str = "text"
+    reloads: bool = False
     parent_pid: int = 0
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self), default=_as_text)
+        return json.dumps(dataclasses.asdict(self), default=as_text)
 
     @classmethod
     def from_json(cls, line: str) -> Self:
         values = json.loads(line)
-        values["tables"] = {
-            name: TablePlan(
-                pb.TableSettings.FromString(bytes.fromhex(table["settings"])),
-                table["max_bytes"],
-                tuple(table["given"]),
-            )
-            for name, table in values["tables"].items()
-        }
+        values["tables"] = tables_from_json(values["tables"])
         values["peers"] = tuple(values["peers"])
         values["data_dir"] = values["data_dir"] and Path(values["data_dir"])
         values["secrets"] = Secrets(**values["secrets"])
         return cls(**values)
 
 
-def _as_text(value: Path | pb.TableSettings) -> str:
+def tables_from_json(values: dict[str, Any]) -> dict[str, TablePlan]:
+    """From their JSON."""
+    return {
+        name: TablePlan(
+            pb.TableSettings.FromString(bytes.fromhex(table["settings"])),
+            table["max_bytes"],
+            tuple(table["given"]),
+        )
+        for name, table in values.items()
+    }
+
+
+def as_text(value: Path | pb.TableSettings) -> str:
     return str(value) if isinstance(value, Path) else value.SerializeToString().hex()

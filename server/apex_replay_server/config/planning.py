@@ -10,12 +10,16 @@ from apex_replay_server.config.options import Options
 from apex_replay_server.config.plan import Secrets, ShardPlan, TablePlan
 
 
-def shard_plans(options: Options, first_port: int, secrets: Secrets) -> list[ShardPlan]:
-    service, max_bytes = options.service, shard_max_bytes(options)
-    tables = {
+def table_plans(options: Options) -> dict[str, TablePlan]:
+    max_bytes = shard_max_bytes(options)
+    return {
         name: TablePlan(pb.TableSettings(**table.resolved()), max_bytes[name], tuple(table.given()))
         for name, table in options.tables.items()
     }
+
+
+def shard_plans(options: Options, first_port: int, secrets: Secrets) -> list[ShardPlan]:
+    service, tables = options.service, table_plans(options)
     service_id = 0 if service.peers else randbits(64) or 1
     return [
         ShardPlan(
@@ -30,6 +34,7 @@ def shard_plans(options: Options, first_port: int, secrets: Secrets) -> list[Sha
             address=str(Address(service.host, port)),
             secrets=secrets,
             log_format=service.log_format,
+            reloads=service.reload,
             parent_pid=os.getpid(),
         )
         for port, index in enumerate(service.own_indices, first_port)

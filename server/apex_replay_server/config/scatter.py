@@ -18,6 +18,8 @@ class Node(NamedTuple):
 def check(options: Options) -> None:
     if options.service.peers:
         raise InvalidInput("peers and shard_index are set for each shard here; give only shards")
+    if options.service.reload:
+        raise InvalidInput("reload is not offered here, as the shards' machines lack the file")
     if options.service.http_port == 0:
         raise InvalidInput("http_port is 0, but here shard i takes http_port + i; give a number")
 

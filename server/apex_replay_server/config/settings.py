@@ -52,6 +52,9 @@ class ServiceSettings(_Settings):
         None, description="A folder that keeps the tables across restarts.  [default: memory only]"
     )
     salvage: bool = Field(False, description="Keep what is intact of a damaged data directory.")
+    reload: bool = Field(
+        False, description="Apply changes of the config file's tables while running."
+    )
     token_file: Path | None = Field(None, description="A file with the token that calls need.")
     tls_cert: Path | None = Field(None, description="The service's certificate; turns TLS on.")
     tls_key: Path | None = Field(None, description="Its private key.")
@@ -150,6 +153,12 @@ class TableSettings(_Settings):
         le=2**62,
         description="Past this, the oldest items go too.  [default: most of the memory]",
     )
+    max_disk_bytes: Size | None = Field(
+        None,
+        ge=1,
+        le=2**62,
+        description="Lets the table outgrow max_bytes, up to this size in the data directory.",
+    )
     min_size: Count = Field(1, description="No draws while the table holds fewer items.")
     trim_every: Count = Field(
         100, le=_MAX_COUNT, description="Batches sampled between trims; 0 is never."
@@ -206,7 +215,10 @@ class TableSettings(_Settings):
             )
         return self
 
-    def check_shards(self, count: int) -> None:
+    def check_service(self, service: ServiceSettings) -> None:
+        count = service.shard_count
+        if self.max_disk_bytes and not service.data_dir:
+            raise ValueError("max_disk_bytes needs a data_dir, from which older items are read")
         if self.sampler == names.QUEUE and count > 1:
             raise ValueError(f"a fifo table keeps one order, so it needs 1 shard, not {count}")
         if self.capacity < count:

@@ -16,7 +16,9 @@ from apex_replay_server.memory.items import Wanted
 from apex_replay_server.memory.kernels.twin import PLACE_COLUMNS
 from apex_replay_server.memory.located import groups_of
 from apex_replay_server.memory.selectors import Selector
+from apex_replay_server.memory.windows import cut
 from apex_replay_server.shard.table_service import TableService
+from apex_replay_server.storage.steps import run_now
 
 
 class DirectTable:
@@ -37,7 +39,7 @@ class DirectTable:
         table = self._table
         size, normalize, stratified, replace, window = spec
         wanted = None
-        if window or not replace or not table.selector.tree.mass:
+        if window or not replace or not table.selector.tree.mass or table.cold:
             wanted = Wanted((size,), not stratified, not replace, window=window)
             self._service.check_draw(wanted)
         if len(table.index) < self._min_size or (not may_trim and table.counters.is_trim_due(1)):
@@ -48,7 +50,7 @@ class DirectTable:
             return None
         drawn: DirectDraw | None
         selector = table.selector_for(window) if window else table.selector
-        if wanted is None or (replace and selector.tree.mass):
+        if wanted is None or (replace and selector.tree.mass and not table.cold):
             drawn = self._draw_by_mass(selector, spec)
         elif not (drawn := self._draw_any(wanted, normalize)):
             return None
@@ -61,7 +63,7 @@ class DirectTable:
     def update(self, keys: Array, td_errors: Array) -> bool:
         """False, with nothing changed, unless they are ordinary arrays and every key is live."""
         table, count = self._table, keys.size
-        if table.whole.selectors:  # which Ctrl-C could leave with other priorities
+        if len(table.laws) > 1 or table.laws[0].whole.selectors:  # Ctrl-C could leave them unequal
             return False
         slots, priorities = np.empty(count, np.int64), np.empty(count)
         live = table.index.live_for_kernels()
@@ -91,7 +93,7 @@ class DirectTable:
         table.counters.count_drawn(size, age_us)
         assert table.schema is not None
         if window:
-            cuts = table.windows_of(table.index.numbers_of(keys), window)
+            cuts = cut(table.steps_for(table.index.numbers_of(keys), window), plain=False)
             return keys, values, cuts, windows.schema_of(table.schema, window)
         return keys, values, groups_of(store.segments, store.layouts, places, layouts), table.schema
 
@@ -99,7 +101,7 @@ class DirectTable:
         table = self._table
         if not (parts := table.draw(wanted, time.time())):
             return None
-        (found,), selector = parts, table.selector_for(wanted.window)
+        found, selector = run_now(self._service.read(parts[0])), table.selector_for(wanted.window)
         values, mass = np.ones((3, len(found.keys))), selector.tree.mass
         values[0], values[1] = found.priorities, found.masses / mass if mass else 1 / selector.size
         if mass:

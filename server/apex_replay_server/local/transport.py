@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import random
+import time
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import TypeVar
@@ -12,18 +13,17 @@ from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.in_process import BatchSpec, DirectDraw
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.config.plan import ShardPlan
+from apex_replay_server.config.plan import ShardPlan, TablePlan
 from apex_replay_server.local.direct_table import DirectTable
 from apex_replay_server.local.replies import Answers, Done, FoundItems, Inserts
 from apex_replay_server.local.saving import Saver
 from apex_replay_server.local.shard_lock import ShardLock
-from apex_replay_server.memory.items import Found
-from apex_replay_server.shard import deletion
-from apex_replay_server.shard.opening import open_shard
+from apex_replay_server.shard import deletion, reconfiguring
+from apex_replay_server.shard.opening import Opener
 from apex_replay_server.shard.requests import Insert, published_nest
 from apex_replay_server.shard.service import NotFound
-from apex_replay_server.shard.table_service import TableService
-from apex_replay_server.storage.steps import MustRestart, run_now
+from apex_replay_server.shard.table_service import Listed, TableService
+from apex_replay_server.storage.steps import MustRestart, Steps, run_now
 
 log = logging.getLogger("apex_replay_server")
 
@@ -42,7 +42,8 @@ class LocalTransport:
         self._lock = ShardLock()
         self._seeds = None if plan.seed is None else random.Random(plan.seed)
         with contextlib.ExitStack() as stack:
-            self._shard = open_shard(plan, stack)
+            self._opener = Opener(plan, stack)
+            self._shard = self._opener.open_shard()
             self._directory = stack.pop_all()
         tables = self._shard.tables
         self._savers = [Saver(each.journal) for each in tables.values() if each.journal]
@@ -77,6 +78,38 @@ class LocalTransport:
             self.shut_down()
         except Exception as error:
             log.warning("closing the Local failed: %s", error)
+
+    def configure(self, tables: dict[str, TablePlan], on_applied: Callable[[], None]) -> None:
+        """One at a time. It takes the lock for each slice, as `delete` does."""
+        changes = self._lock.call(reconfiguring.checked, self._shard, tables)
+
+        def prepare_slice(slices: Iterator[Steps[None]]) -> bool:
+            if steps := next(slices, None):
+                run_now(steps)
+            return steps is not None
+
+        def apply() -> None:
+            for change in changes:
+                change.check()
+            new = [self._opener.open_table(n, tables[n]) for n in tables if n not in self._direct]
+            for service in new:
+                self._shard.add(service)
+                self._savers += [Saver(service.journal)] if service.journal else []
+            for change in changes:
+                run_now(change.apply())
+            self._direct = {name: DirectTable(each) for name, each in self._shard.tables.items()}
+            on_applied()
+            self._announce()
+
+        try:
+            for slices in [change.prepare() for change in changes]:
+                while self._lock.call(prepare_slice, slices):
+                    time.sleep(0)  # or no other thread might get the lock
+            self._lock.call(apply)
+        finally:
+            with contextlib.suppress(InvalidInput):  # it has closed
+                for change in changes:
+                    self._lock.call(change.abandon)
 
     # The calls of an InProcessTransport
 
@@ -131,7 +164,7 @@ class LocalTransport:
 
     def sample(self, request: pb.SampleRequest, timeout_s: float) -> FoundItems[pb.SampleResponse]:
         def sample(service: TableService) -> FoundItems[pb.SampleResponse]:
-            drawn = service.sample(request)
+            drawn = run_now(service.sample_and_read(request))
             if service.needs_commit:
                 run_now(service.commit_draw(request.HasField("reader")))
             if drawn.parts:
@@ -154,22 +187,22 @@ class LocalTransport:
         return Done(self._call(request.table, lambda service: service.update(request)))
 
     def get(self, request: pb.GetRequest, timeout_s: float) -> FoundItems[pb.GetResponse]:
-        return self._call(request.table, lambda service: _read(service, service.get(request)))
+        return self._call(request.table, lambda service: _read(service.get(request)))
 
     def scan(self, request: pb.ScanRequest, timeout_s: float) -> FoundItems[pb.GetResponse]:
-        return self._call(request.table, lambda service: _read(service, service.scan(request)))
+        return self._call(request.table, lambda service: _read(service.scan(request)))
 
     def trim(self, request: pb.TrimRequest, timeout_s: float) -> Done[pb.TrimResponse]:
         return Done(self._call(request.table, lambda service: run_now(service.trim())))
 
     def delete(self, request: deletion.Request, timeout_s: float) -> Done[pb.DeleteResponse]:
         """It takes the lock for each slice, so that other threads and Ctrl-C need not wait long."""
-        slices = self._call(request.table, lambda service: deletion.slices(service.table, request))
+        slices = self._call(request.table, lambda service: deletion.slices(service, request))
         response = pb.DeleteResponse()
 
         def go_on(service: TableService) -> bool:
-            if (keys := next(slices, None)) is not None:
-                response.deleted += run_now(service.delete(keys))
+            if (steps := next(slices, None)) is not None:
+                response.deleted += run_now(service.delete(run_now(steps)))
                 self._announce()
             elif service.table.is_compaction_due():
                 service.table.compact()
@@ -265,5 +298,6 @@ class LocalTransport:
         self._announce()
 
 
-def _read(service: TableService, found: Found) -> FoundItems[pb.GetResponse]:
-    return FoundItems(service.head_of(found), [found])
+def _read(steps: Steps[Listed]) -> FoundItems[pb.GetResponse]:
+    head, found, _ = run_now(steps)
+    return FoundItems(head, [found])

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from apex_replay_proto.arrays import Array, Ints
 from apex_replay_proto.codec import blocks
 from apex_replay_server.memory.episodes import Episodes
 from apex_replay_server.memory.index import Index
@@ -35,9 +36,20 @@ class Compaction:
     def step(self, selectors: Sequence[Selector]) -> None:
         """After the last slice, the caller removes the gap from the start of the span."""
         index, old, top = self._index, self._next_blocks(), self._gap.stop
-        start = max(old[0].first_number, index.span.start)
+        start = max(old[0].first_number if old else self._next_cold(), index.span.start)
         live = index.live_among(range(start, self._gap.start))
         first = top - len(live)
+        in_blocks = self._rewrite(old, live, first) if old else np.zeros(len(live), np.uint32)
+        slots, new_slots = index.slots_of(live), index.slots_of(np.arange(first, top))
+        for selector in selectors:
+            selector.move(slots, new_slots)
+        if self._episodes.count:
+            self._episodes.move(range(start, top))
+        index.move(range(start, top), index.numbering.keys(live), in_blocks)
+        self._gap = range(start, first)
+
+    def _rewrite(self, old: list[Kept], live: Ints, first: int) -> Array:
+        """Gives the blocks' live items the numbers from `first`. Returns the new block of each."""
         edges = live.searchsorted([kept.first_number for kept in old]).tolist()
         bounds = zip(old, edges, [*edges[1:], len(live)], strict=True)
         new = [
@@ -48,16 +60,15 @@ class Compaction:
             for kept, a, b in bounds
             if a < b
         ]
-        unmoved, top_block = self._block_gap.start - len(old), self._block_gap.stop
-        numbers = self._store.replace(range(unmoved, self._block_gap.start), top_block, new)
-        slots, new_slots = index.slots_of(live), index.slots_of(np.arange(first, top))
-        for selector in selectors:
-            selector.move(slots, new_slots)
-        if self._episodes.count:
-            self._episodes.move(range(start, top))
-        in_blocks = numbers.repeat([kept.block.items for kept in new]) if new else numbers
-        index.move(range(start, top), index.numbering.keys(live), in_blocks)
-        self._gap, self._block_gap = range(start, first), range(unmoved, top_block - len(new))
+        unmoved, top = self._block_gap.start - len(old), self._block_gap.stop
+        numbers = self._store.replace(range(unmoved, self._block_gap.start), top, new)
+        self._block_gap = range(unmoved, top - len(new))
+        return numbers.repeat([kept.block.items for kept in new]) if new else numbers
+
+    def _next_cold(self) -> int:
+        """The first number of the next slice of cold items, which have no block to write anew."""
+        start = max(self._gap.start - SLICE_ITEMS, self._index.span.start)
+        return self._episodes.run_start(start) if self._episodes.count else start
 
     def _next_blocks(self) -> list[Kept]:
         """Oldest first."""

@@ -11,9 +11,12 @@ class Counters:
         self.sampled = self.batches = self.stale_updates = self.refusals = self.deleted = 0
         self.total_sample_age_s = self.lead_offset = 0.0
         self.min_size_share: int | None = None  # once the shard has drawn under a ratio
+        self._has_deleted = False  # since the last draw under a ratio
+        self.take_settings(settings, min_size_portion)
+
+    def take_settings(self, settings: pb.TableSettings, min_size_portion: int) -> None:
         self._settings, self._min_size_portion = settings, min_size_portion
         self._trim_every = settings.trim_every
-        self._has_deleted = False  # since the last draw under a ratio
 
     def count_drawn(self, items: int, total_age_us: float) -> None:
         self.sampled += items

@@ -90,6 +90,11 @@ class Episodes:
         firsts, ends = np.append(firsts[0], moved), np.append(_HOLE, ends[is_live])
         self._replace(rows, firsts, ends, kept, new_rows, new_rows)
 
+    def run_start(self, number: int) -> int:
+        """The first number of the run that has this one."""
+        firsts = self._runs()[0]
+        return int(firsts[firsts.searchsorted(number, "right") - 1])
+
     def follow(self, numbers: Ints, offset: int, length: int) -> Ints:
         """For each live step, the `length` steps from so many after it; -1 where there is none."""
         found = np.empty((len(numbers), length), np.int64)

@@ -6,7 +6,7 @@ items are removed, or compaction.py gives them higher numbers. This module alone
 live.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -49,6 +49,13 @@ class Index:
         """Gives the next item this number and key. The index must be empty."""
         assert not self.span
         self.span, self.numbering = range(number, number), Numbering(number, key)
+
+    def resize(self, slot_count: int) -> list[range]:
+        """Gives it more slots, and so its items other ones. Returns those that the span had."""
+        old, self.slot_count = self.slot_runs(self.span), slot_count
+        for array in (self._blocks, self._is_hole):
+            array.resize(slot_count, old, self.slot_runs(self.span))
+        return old
 
     def add(self, count: int, block: int) -> Ints:
         """Adds the newest items, which lie in this block. Returns their slots."""
@@ -192,6 +199,9 @@ class Subset:
         """`slots` are distinct."""
         self.size += len(slots) * is_in - int(np.count_nonzero(self.has(slots)))
         self._flags.values[slots] = is_in
+
+    def resize(self, slot_count: int, old: Sequence[range], new: Sequence[range]) -> None:
+        self._flags.resize(slot_count, old, new)
 
     def slots(self) -> Ints:
         """All of them, oldest first. It takes time in proportion to the index."""

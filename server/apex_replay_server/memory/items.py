@@ -1,6 +1,6 @@
 """What goes into a table, and what comes out of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from apex_replay_proto.arrays import Bools, Floats, Ints
@@ -18,13 +18,30 @@ class Found(NamedTuple):
     masses: Floats
     items: Located
     windows: list[Windows] | None = None  # which a reader then gets in place of the items
+    # If any that are needed are cold: gives these items again, once it has read them. Any thread
+    # may call it.
+    read: Callable[[], "Found"] | None = None
 
     def groups(self, first_position: int = 0) -> Sequence[Group | Windows]:
         return self.windows or self.items.groups(first_position)
 
     def rows(self, rows: slice | Ints) -> "Found":
-        return Found(
+        return Found.of(
             self.keys[rows], self.priorities[rows], self.masses[rows], self.items.rows(rows)
+        )
+
+    @classmethod
+    def of(cls, keys: Ints, priorities: Floats, masses: Floats, items: Located) -> "Found":
+        """With `read`, if that is needed."""
+        if items.log is None:
+            return cls(keys, priorities, masses, items)
+        return cls(
+            keys,
+            priorities,
+            masses,
+            items,
+            None,
+            lambda: cls(keys, priorities, masses, items.read()),
         )
 
 

@@ -1,13 +1,12 @@
 """Items whose bytes have been found, and how to gather them into new blocks."""
 
 from collections.abc import Collection, Iterator, Sequence
-from mmap import mmap
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from apex_replay_proto import limits
-from apex_replay_proto.arrays import Array, Bytes, Ints
+from apex_replay_proto.arrays import Array, Bools, Bytes, Ints
 from apex_replay_proto.codec import kernels
 from apex_replay_proto.codec.blocks import (
     REFERENCE_BYTES,
@@ -20,9 +19,10 @@ from apex_replay_proto.codec.blocks import (
 )
 from apex_replay_proto.codec.kernels.twin import SEGMENT_SHIFT
 from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.codec.values import sizes_at
+from apex_replay_proto.codec.values import Segment, sizes_at
 from apex_replay_server.memory.kernels.twin import PLACE_COLUMNS, POOL, RECORD, SEGMENT
 
+ON_DISK = -1  # in the place of a cold item, for its segment
 NO_POSITIONS = np.zeros(0, np.uint32)
 NO_SHAPES = np.zeros((0, 4), np.int64)
 
@@ -35,15 +35,22 @@ class Scratch:
         self.pool = np.empty(limits.CHUNK_BYTES, np.uint8)
 
 
+class _Log(Protocol):
+    def read(self, items: "Located", with_frames: Bools | bool) -> "Located": ...
+
+
 class Located(NamedTuple):
     """Where some items lie. It keeps their segments alive, even after the items are removed."""
 
-    segments: tuple[mmap | bytes, ...]
+    segments: tuple[Segment, ...]
     layouts: tuple[Layout, ...]
     places: Ints  # a row for each item, with the columns of kernels/twin.py
     layout_numbers: Ints
     born_us: Ints
     first_segment: int | None = None  # the store's number of segments[0]; None for a private copy
+    log: _Log | None = (
+        None  # if any items are cold, which must be `read` before their bytes are used
+    )
 
     @classmethod
     def in_blocks(cls, blocks: Sequence[tuple[Block, Layout, float]]) -> "Located":
@@ -66,7 +73,15 @@ class Located(NamedTuple):
             self.layout_numbers[rows],
             self.born_us[rows],
             self.first_segment,
+            self.log,
         )
+
+    def read(self, with_frames: Bools | bool = True) -> "Located":
+        """The same items, all in memory. It may wait for the disk, and any thread may call it.
+
+        Of the items that are not `with_frames`, only the fields in the record may then be used.
+        """
+        return self.log.read(self, with_frames) if self.log else self
 
     def copied(self) -> "Located":
         """The same items in memory of their own, which keeps no other item alive."""
@@ -126,7 +141,7 @@ class Located(NamedTuple):
 class Group(NamedTuple):
     """The located items that have one layout. `positions` is empty if all items have it."""
 
-    segments: tuple[mmap | bytes, ...]
+    segments: tuple[Segment, ...]
     layout: Layout
     places: Ints
     positions: Array
@@ -189,7 +204,7 @@ class Group(NamedTuple):
 class Windows(NamedTuple):
     """As a Group, for items made from several steps. Their frames are still in the store."""
 
-    segments: tuple[mmap | bytes, ...]
+    segments: tuple[Segment, ...]
     schema: Schema
     splits: Splits
     columns: list[Array]  # a column for each fixed field that is not pooled
@@ -262,7 +277,7 @@ def gathered_into(group: Group | Windows, space: Bytes) -> Block | None:
 
 
 def groups_of(
-    segments: tuple[mmap | bytes, ...],
+    segments: tuple[Segment, ...],
     layouts: tuple[Layout, ...],
     places: Ints,
     layout_numbers: Ints,

@@ -3,7 +3,7 @@
 import contextlib
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -35,9 +35,20 @@ class SparseArray:
     """
 
     def __init__(self, count: int, dtype: type[np.generic]) -> None:
+        self._allocate(count, dtype)
+
+    def _allocate(self, count: int, dtype: type[np.generic]) -> None:
         self._memory = allocate(count * np.dtype(dtype).itemsize, huge_pages=False)
         self.values: Array = np.frombuffer(self._memory, dtype, count)
         self._huge_regions: set[int] = set()  # by their first entry
+
+    def resize(self, count: int, old: Sequence[range], new: Sequence[range]) -> None:
+        """Gives it this length, and moves the values of the `old` entries to the `new` ones."""
+        values = self.values
+        self._allocate(count, values.dtype.type)
+        for source, target in matching(old, new):
+            if values[source].any():
+                self.values[target] = values[source]
 
     def keep_only(self, used: Sequence[range], region: range | None = None) -> None:
         """Returns the unused pages of a region to the system, and fits the page size to the rest.
@@ -82,6 +93,17 @@ class SparseArray:
 
     def _round_up(self, offset: int, page_bytes: int) -> int:
         return self._round_down(offset + page_bytes - 1, page_bytes)
+
+
+def matching(old: Sequence[range], new: Sequence[range]) -> Iterator[tuple[slice, slice]]:
+    """Cuts two lists of runs, which have as many entries, into pairs of one length."""
+    sources, targets = [run for run in old if run], [run for run in new if run]
+    while sources:
+        count = min(len(sources[0]), len(targets[0]))
+        source, target = sources[0][:count], targets[0][:count]
+        yield slice(source.start, source.stop), slice(target.start, target.stop)
+        sources = [run for run in (sources[0][count:], *sources[1:]) if run]
+        targets = [run for run in (targets[0][count:], *targets[1:]) if run]
 
 
 def _set_page_size(memory: mmap.mmap, start: int, stop: int, huge_pages: bool) -> None:

@@ -1,5 +1,6 @@
 """A table's contents on their way to a disk, and back."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,6 +11,7 @@ from apex_replay_proto.codec import blocks
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.memory.items import Stored
+from apex_replay_server.memory.store import Kept
 from apex_replay_server.memory.table import INDEX_BYTES, Table
 
 _COUNTERS = ("sampled", "stale_updates", "refusals", "total_sample_age_s", "batches")
@@ -25,31 +27,48 @@ def head_of(table: Table) -> Head:
         lead_offset=counters.lead_offset,
         deleted=counters.deleted,
         settings=table.settings,
-        max_bytes=table.max_bytes,
+        max_bytes=table.size_limit,
         **{name: getattr(counters, name) for name in _COUNTERS},
     )
 
 
 def stored_now(table: Table) -> Iterator[Stored]:
-    """The items that are live at this call, numbered as if there had been no holes."""
+    """The items that are live at this call, numbered as if there had been no holes.
+
+    Any thread may iterate, which reads the disk if some are cold.
+    """
     index, span, numbering = table.index, table.span, table.index.numbering.copy()
     runs = index.slot_runs(span)
     priorities = np.concatenate([table.selector.tree.leaves(run)[0] for run in runs])
     is_hole = np.concatenate([index.are_holes(slice(run.start, run.stop)) for run in runs])
     runs_of = table.episodes.runs_now() if table.episodes.count else None
-    found, size = table.store.blocks_now(), len(index)
+    size = len(index)
+
+    def live_among(numbers: range) -> Ints:
+        own = np.arange(max(numbers.start, span.start), numbers.stop)
+        return own[~is_hole[own - span.start]]
+
+    def selected(found: Iterator[Kept]) -> Iterator[tuple[Kept, Ints]]:
+        for kept in found:
+            if len(
+                live := live_among(range(kept.first_number, kept.first_number + kept.block.items))
+            ):
+                block = blocks.select(kept.layout, kept.block, live - kept.first_number)
+                yield kept._replace(block=block), live
+
+    cold = table.cold.blocks_now(live_among) if table.cold else iter(())
+    found = itertools.chain(cold, selected(table.store.blocks_now()))
 
     def read() -> Iterator[Stored]:
         number = span.stop - size
-        for block, layout, first, born_us in found:
-            own = np.arange(max(first, span.start), first + block.items)
-            if len(live := own[~is_hole[own - span.start]]):
-                kept = blocks.select(layout, block, live - first)
-                kept = kept._replace(runs=runs_of(live).tobytes() if runs_of else b"")
-                own_keys, own_priorities = numbering.keys(live), priorities[live - span.start]
-                listed = own_keys if (np.diff(own_keys) != keys.STEP).any() else None
-                yield Stored(kept, own_priorities, own_keys.item(0), number, born_us / 1e6, listed)
-                number += len(live)
+        for kept, live in found:
+            block = kept.block._replace(runs=runs_of(live).tobytes() if runs_of else b"")
+            own_keys, own_priorities = numbering.keys(live), priorities[live - span.start]
+            listed = own_keys if (np.diff(own_keys) != keys.STEP).any() else None
+            yield Stored(
+                block, own_priorities, own_keys.item(0), number, kept.born_us / 1e6, listed
+            )
+            number += len(live)
 
     return read()
 
@@ -57,12 +76,15 @@ def stored_now(table: Table) -> Iterator[Stored]:
 def restore(table: Table, schema: Schema, stored: Stored, gone: int) -> None:
     """Takes back a checked block, oldest first, of which the first items are `gone`."""
     _continue_at(table, stored.first_number, stored.first_key)
-    priorities = np.minimum(stored.priorities, table.clip)
-    table.append(schema, stored.block, priorities, stored.born_s, gone, stored.keys)
+    table.append(schema, stored.block, stored.priorities, stored.born_s, gone, stored.keys)
     # The table may have been filled under a selector that needed less, or by release 0.1.0, which
     # did not count the selector. It opens whole, and the next insert makes the room. And its holes
     # may have been closed at other times than they are now.
-    while table.index.holes and table.size_bytes + INDEX_BYTES * len(table.span) > table.max_bytes:
+    while (
+        not table.cold
+        and table.index.holes
+        and table.size_bytes + INDEX_BYTES * len(table.span) > table.max_bytes
+    ):
         table.compact()
     table.keep_within_bytes(INDEX_BYTES)
     table.selector.maintain(0, stored.block.items)
@@ -71,7 +93,7 @@ def restore(table: Table, schema: Schema, stored: Stored, gone: int) -> None:
 def restore_priorities(table: Table, item_keys: Ints, priorities: Floats) -> None:
     slots = table.look_up(item_keys)[0]
     live = slots >= 0
-    table.selector.set_priorities(slots[live], np.minimum(priorities[live], table.clip))
+    table.laws[0].set_priorities(slots[live], priorities[live])
 
 
 def resume(table: Table, head: Head, next_key: int) -> None:

@@ -3,7 +3,7 @@
 A selector knows items only by their numbers and slots in an index. To add one, add it to this file.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -44,15 +44,26 @@ class Selector:
         self.tree = Tree(index.slot_count)
         self.leases = Leases()  # empty unless it consumes
         self.subset: Subset | None = None
-        self._settings, self._index, self.rng = settings, index, rng
-        # Reading a message's field takes longer than some whole steps of a small draw.
-        self._min_size, self._alpha, self._bias = (
-            settings.min_size,
-            settings.alpha,
-            settings.terminal_bias,
-        )
+        self._index, self.rng = index, rng
         self._is_terminal = SparseArray(index.slot_count, np.bool_)
+        self.take_settings(settings)
         self.reset()
+
+    def take_settings(self, settings: pb.TableSettings) -> None:
+        """Once it has items, these must give the same masses."""
+        # Reading a message's field takes longer than some whole steps of a small draw.
+        self._settings, self._min_size = settings, settings.min_size
+        self._alpha, self._bias = settings.alpha, settings.terminal_bias
+
+    def are_terminal(self, slots: Ints) -> Bools:
+        """It knows this only if there is a terminal_bias."""
+        return self._is_terminal.values.take(slots)
+
+    def resize(self, old: Sequence[range]) -> None:
+        """The index has more slots now. `old` were those of its span."""
+        count, new = self._index.slot_count, self._index.slot_runs(self._index.span)
+        self.tree = self.tree.resized(count, old, new)
+        (self.subset or self._is_terminal).resize(count, old, new)  # a subset shares the flags
 
     @classmethod
     def most_items(cls, capacity: int, hard_capacity: int) -> int:
@@ -160,6 +171,10 @@ class Selector:
     def catch_up(self) -> None:
         """Does at once whatever `maintain` has left for later."""
 
+    def catch_up_in_slices(self) -> Iterator[None]:
+        """As `catch_up`, for a new selector. It may be used in any way between two slices."""
+        return iter(())
+
     def release_memory(self) -> None:
         """Returns to the system the pages in which no slot is live."""
         used = self._index.slot_runs(self._index.span)
@@ -262,6 +277,19 @@ class Rank(Selector):
         self._refresh, self._work_due = None, 0
         for _ in self._rank_all():
             pass
+
+    def catch_up_in_slices(self) -> Iterator[None]:
+        # Twice, since priorities that are set during the first have nothing to be ranked against.
+        for _ in range(2):
+            self._refresh = None
+            while next(refresh := self._refresh or self._rank_all(), None) is not None:
+                self._refresh = refresh
+                yield
+        self._refresh = None
+
+    def resize(self, old: Sequence[range]) -> None:
+        super().resize(old)
+        self._refresh = None  # it has the old tree
 
     def _masses(self, priorities: Floats) -> Floats:
         if not len(priorities):

@@ -5,7 +5,6 @@ and moves its rows just as it does those of any other.
 """
 
 import functools
-from mmap import mmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from apex_replay_proto.codec.kernels.twin import SEGMENT_SHIFT
 from apex_replay_proto.codec.nest import Path
 from apex_replay_proto.codec.pool import Pool
 from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.codec.values import EMPTY_FRAME
+from apex_replay_proto.codec.values import EMPTY_FRAME, Segment
 from apex_replay_server.memory.located import (
     NO_POSITIONS,
     NO_SHAPES,
@@ -36,7 +35,7 @@ class StepRecords(NamedTuple):
     schema: Schema
     layout: Layout
     places: Ints  # as in a Located
-    segments: tuple[mmap | bytes, ...]  # the store's, then an empty value, and zeros for each split
+    segments: tuple[Segment, ...]  # the store's, then an empty value, and zeros for each split
 
     @classmethod
     def as_stored(cls, schema: Schema, layout: Layout, steps: Located) -> "StepRecords":

@@ -73,8 +73,6 @@ class BlockStore:
 
     def append(self, block: Block, layout: Layout, first_number: int, now_s: float) -> int:
         """Takes a checked block, whose first item has this number. Returns the block's number."""
-        if all(known.splits != layout.splits for known in self.layouts):
-            self.layouts += (layout,)
         if self._tail == len(self._rows):
             kept = self._rows[self._head :]
             self._rows = np.zeros((max(2 * len(kept), 256), BLOCK_COLUMNS), np.int64)
@@ -83,6 +81,19 @@ class BlockStore:
         self._put(self._tail, Kept(block, layout, first_number, int(now_s * 1e6)))
         self._tail += 1
         return (self._row_base + self._tail - 1) % _BLOCK_NUMBERS
+
+    def layout_number(self, layout: Layout) -> int:
+        """Its place in `layouts`, to which a new one is added."""
+        known = [each.splits for each in self.layouts]
+        if layout.splits not in known:
+            self.layouts += (layout,)
+        return [*known, layout.splits].index(layout.splits)
+
+    def first_number(self) -> int | None:
+        """Of the oldest block's first item, or None if there is no block."""
+        while self._head < self._tail and self._rows.item(self._head, SEGMENT) == _NO_SEGMENT:
+            self._head += 1
+        return self._rows.item(self._head, FIRST) if self._head < self._tail else None
 
     @property
     def next_block(self) -> int:
@@ -120,6 +131,13 @@ class BlockStore:
         if head != self._head:
             dropped, self._head = self._rows[self._head : head], head
             self._release(dropped, will_refill)
+
+    def keep_within(self, size_bytes: int) -> None:
+        """Drops the oldest blocks until the others fit this size."""
+        head, size = self._head, self.size_bytes
+        while size > max(size_bytes, 0):
+            size, head = size - _size_bytes(self._rows[head : head + 1]), head + 1
+        self.drop_before((self._row_base + head) % _BLOCK_NUMBERS)
 
     def first_within(self, size_bytes: int, span: range, extra_item_bytes: int) -> int:
         """The item from which the newest blocks fit this size. The last block always fits."""
@@ -180,7 +198,7 @@ class BlockStore:
         self._rows[row] = (
             *(number, start, start + len(block.records), len(block.pool)),
             *(first_number, layout.record_bytes),
-            *([known.splits for known in self.layouts].index(layout.splits), born_us),
+            *(self.layout_number(layout), born_us),
         )
         self._segment_used += size
         self._blocks_in[number] += 1

@@ -5,29 +5,33 @@ Every method checks its whole input before it changes anything. The oldest items
 `Table.delete`, as holes that `remove` takes once they are at the start of the span.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from apex_replay_proto import keys, limits, windows
+from apex_replay_proto import keys, limits, settings_ids, windows
 from apex_replay_proto import priorities as priority_rule
-from apex_replay_proto.arrays import Bools, Floats, Ints
+from apex_replay_proto.arrays import Array, Bools, Floats, Ints
 from apex_replay_proto.codec import blocks
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory import kernels
+from apex_replay_server.memory.cold import ColdItems
 from apex_replay_server.memory.compaction import Compaction
 from apex_replay_server.memory.counters import Counters
 from apex_replay_server.memory.episodes import Episodes
 from apex_replay_server.memory.index import Index
 from apex_replay_server.memory.items import Found, Incoming, Wanted
-from apex_replay_server.memory.located import Located, Windows
+from apex_replay_server.memory.law import Law
+from apex_replay_server.memory.located import Located
+from apex_replay_server.memory.log_view import LogFile, ReadRanges
 from apex_replay_server.memory.selectors import SELECTORS, Selector
 from apex_replay_server.memory.store import BlockStore
-from apex_replay_server.memory.whole import WholeWindows
-from apex_replay_server.memory.windows import cut
+from apex_replay_server.memory.tree import Tree
+from apex_replay_server.memory.windows import WindowSteps, cut, steps_for
 
 # What an item takes beside its block: its leaves, its part of the tree above, and its block number.
 INDEX_BYTES = 24
@@ -50,6 +54,14 @@ class Shard:
         """This shard's part of a total that all shards divide evenly."""
         return total // self.count + (self.index < total % self.count)
 
+    def most_items(self, settings: pb.TableSettings) -> int:
+        limits = map(self.portion, (settings.capacity, settings.hard_capacity))
+        return SELECTORS[settings.sampler].most_items(*limits)
+
+    def size_limit(self, settings: pb.TableSettings, max_bytes: int) -> int:
+        """Past so many bytes, the oldest items go."""
+        return self.portion(settings.max_disk_bytes) if settings.max_disk_bytes else max_bytes
+
 
 class Table:
     """Owns its parts, the schema and the counters. It has no lock.
@@ -66,27 +78,68 @@ class Table:
         rng: np.random.Generator,
     ) -> None:
         """`max_bytes` is this shard's own, unlike the capacities in `settings`."""
-        self.settings, self.shard, self.max_bytes = settings, shard, max_bytes
-        self.capacity = shard.portion(settings.capacity)
-        kind = SELECTORS[settings.sampler]
-        self._most_items = kind.most_items(self.capacity, shard.portion(settings.hard_capacity))
-        slot_count = self._most_items + int(2 * _MOST_HOLES * self._most_items)
-        self.index = Index(slot_count, keys.make(first_serial, shard.index))
-        self.selector = kind(settings, self.index, rng)
-        self.extra_item_bytes = INDEX_BYTES + kind.extra_item_bytes
-        self.clip = settings.priority_clip if settings.HasField("priority_clip") else np.inf
-        self._own_shard = range(shard.index, shard.index + 1)
-        self._epsilon = settings.epsilon
+        self.shard, self._own_shard = shard, range(shard.index, shard.index + 1)
+        self._take_limits(settings, max_bytes)
+        self.index = Index(self._slots_for(settings), keys.make(first_serial, shard.index))
+        self._log: tuple[Callable[[str], LogFile], ReadRanges] | None = None
         self._reset()
+        # It draws by the first. A second is being made ready, for other settings.
+        self.laws = [Law(settings, self.index, self.episodes, rng)]
+        self.selector = self.laws[0].selector
+
+    def _take_limits(self, settings: pb.TableSettings, max_bytes: int) -> None:
+        self.settings, self.max_bytes, self._epsilon = settings, max_bytes, settings.epsilon
+        self.capacity, self._most_items = (
+            self.shard.portion(settings.capacity),
+            self.shard.most_items(settings),
+        )
+        self.size_limit = self.shard.size_limit(settings, max_bytes)
+        self.extra_item_bytes = INDEX_BYTES + SELECTORS[settings.sampler].extra_item_bytes
+        self._settings_id, self._law_id = settings_ids.of(settings), settings_ids.of_law(settings)
 
     def _reset(self) -> None:
         self.schema: Schema | None = None
         self.counters = Counters(self.settings, self.shard.portion(self.settings.min_size))
         self.store, self.episodes = BlockStore(self.max_bytes), Episodes()
-        self.whole = WholeWindows(self.index, self.episodes, self.selector)
+        self.cold = ColdItems(self.index, self.store, *self._log) if self._log else None
         self.dropped_for_bytes = self._turnover = 0
-        self._hole_bytes = 0.0  # an estimate
+        self._hole_bytes = 0.0  # an estimate, of those in the store
         self._compaction: Compaction | None = None
+
+    def use_log(self, file_named: Callable[[str], LogFile], read_ranges: ReadRanges) -> None:
+        """Lets an empty table outgrow memory. Add each record to `cold.log` before its insert."""
+        self._log = file_named, read_ranges
+        self._reset()
+        self.laws[0].reset(self.episodes)
+
+    def make_slots_for(self, settings: pb.TableSettings) -> None:
+        """If the index has too few, this takes time in proportion to the table."""
+        if (slot_count := self._slots_for(settings)) > self.index.slot_count:
+            Tree(slot_count)  # so that nothing has changed if the system refuses so much
+            old = self.index.resize(slot_count)
+            for selector in self._selectors():
+                selector.resize(old)
+
+    def _slots_for(self, settings: pb.TableSettings) -> int:
+        return int((1 + 2 * _MOST_HOLES) * self.shard.most_items(settings))
+
+    def take_settings(self, settings: pb.TableSettings, max_bytes: int) -> None:
+        """With enough slots, and a second law if theirs is another. It removes no item."""
+        self._take_limits(settings, max_bytes)
+        self.counters.take_settings(settings, self.shard.portion(settings.min_size))
+        self.laws = self.laws[-1:]
+        self.selector = self.laws[0].selector
+        for selector in self._selectors():
+            selector.take_settings(settings)
+        self._maintain(0, 0)
+
+    @property
+    def is_past_hard_capacity(self) -> bool:
+        return len(self.index) > self._most_items
+
+    @property
+    def clip(self) -> float:
+        return self.laws[0].clip
 
     @property
     def span(self) -> range:
@@ -102,7 +155,7 @@ class Table:
 
     @property
     def size_bytes(self) -> int:
-        return self.store.size_bytes
+        return self.store.size_bytes + (self.cold.size_bytes if self.cold else 0)
 
     @property
     def key_order(self) -> list[int]:
@@ -110,6 +163,7 @@ class Table:
 
     def stats(self) -> pb.Stats:
         tree, index, counters = self.selector.tree, self.index, self.counters
+        cold_bytes = self.cold.size_bytes if self.cold else 0
         stats = pb.Stats(
             shard_index=self.shard.index,
             size=len(index),
@@ -117,7 +171,10 @@ class Table:
             mass=tree.mass,
             min_mass=tree.min_mass,
             max_priority=tree.max_priority,
-            size_bytes=self.store.size_bytes,
+            size_bytes=self.store.size_bytes + cold_bytes,
+            cold_bytes=cold_bytes,
+            settings_id=self._settings_id,
+            law_id=self._law_id,
             inserted=index.span.stop,
             next_key=self.index.next_key,
             sampled=counters.sampled,
@@ -137,7 +194,7 @@ class Table:
     # Inserts and updates
 
     def register(self, schema: Schema) -> None:
-        if self.settings.terminal_bias and _terminated_field(schema) is None:
+        if any(law.has_bias for law in self.laws) and terminated_field(schema) is None:
             raise InvalidInput("the table has a terminal_bias, so items need a field 'terminated'")
         if schema.has_episodes and self.selector.consumes:
             raise InvalidInput(
@@ -149,8 +206,13 @@ class Table:
 
     def has_room(self) -> bool:
         """Whether it may take another insert now. Only a queue ever says no."""
-        size_bytes = self.store.size_bytes + self.extra_item_bytes * len(self.index)
-        return self.selector.has_room(size_bytes, self.max_bytes)
+        return self.selector.has_room(self.counted_bytes(self.extra_item_bytes), self.size_limit)
+
+    def counted_bytes(self, extra_item_bytes: int) -> int:
+        """What counts against `size_limit`."""
+        if self.cold:
+            return self.cold.log.disk_bytes if self.index.span else 0
+        return self.store.size_bytes + extra_item_bytes * len(self.index)
 
     def insert(self, new: Incoming, now_s: float) -> int:
         """Stores the items, and returns the first key."""
@@ -207,8 +269,8 @@ class Table:
             self.counters.stale_updates += len(np.unique(item_keys[~live]))
             slots, td_errors = slots[live], td_errors[live]
         priorities = self._priorities(td_errors, are_final=False)
-        for selector in self._selectors():
-            selector.set_priorities(slots, priorities)
+        for law in self.laws:
+            law.set_priorities(slots, priorities)
         self._maintain(0, 0)
         return live
 
@@ -228,11 +290,13 @@ class Table:
                 )
 
     def selector_for(self, window: windows.Window | None) -> Selector:
-        shape = windows.whole_shape(window)
-        return self.whole.selector(shape) if shape else self.selector
+        return self.laws[0].selector_for(window)
 
-    def draw(self, wanted: Wanted, now_s: float) -> list[Found] | None:
-        """The items, in one or more parts; or None if the table cannot give them just now."""
+    def draw(self, wanted: Wanted, now_s: float, oldest: Found | None = None) -> list[Found] | None:
+        """The items, in one or more parts; or None if the table cannot give them just now.
+
+        A queue takes out only items that are in memory, so it must be given any `oldest` cold ones.
+        """
         selector = self.selector_for(wanted.window)
         if selector.consumes and wanted.reader:
             returned = selector.leases.settle(wanted.reader)
@@ -242,21 +306,20 @@ class Table:
         if (slots := selector.select(wanted, self.shard.count == 1)) is None:
             return None
         if selector.consumes:
-            parts = self._consume(slots, wanted)
+            parts = self._consume(slots, wanted, oldest)
         else:
-            parts = [self._found(slots, wanted, selector)]
+            parts = [self._drawn(slots, wanted, selector)]
         for part in parts:
             self.counters.count_drawn(
                 len(part.keys), kernels.active.total_age(part.items.born_us, now_s * 1e6)
             )
         return parts
 
-    def windows_of(
-        self, numbers: Ints, window: windows.Window, plain: bool = False
-    ) -> list[Windows]:
+    def steps_for(self, numbers: Ints, window: windows.Window) -> WindowSteps:
         assert self.schema is not None
-        parts = (self.schema, self.episodes, self._locate, self.selector.rng)
-        return cut(window, numbers, *parts, plain)
+        return steps_for(
+            window, numbers, self.schema, self.episodes, self.locate, self.selector.rng
+        )
 
     def count_batches(self, batches: int) -> None:
         """Counts sampled batches, and trims if a multiple of trim_every is passed."""
@@ -281,7 +344,15 @@ class Table:
             if part.keys[-1] >= from_key:
                 start = int(part.keys.searchsorted(from_key))
                 return part.rows(slice(start, start + max_items))
-        return self._found(self.index.slots_of(self.index.live_from(from_key, max_items)))
+        return self.oldest(max_items, from_key)
+
+    def oldest(self, count: int, from_key: int = 0) -> Found:
+        """As `scan`, but never those that were returned to a queue."""
+        return self._found(self.index.slots_of(self.index.live_from(from_key, count)))
+
+    def locate(self, numbers: Ints, in_blocks: Array | None = None) -> Located:
+        in_blocks = self.index.blocks_of(numbers) if in_blocks is None else in_blocks
+        return (self.cold or self.store).locate(in_blocks, numbers)
 
     def live_keys(self, item_keys: Ints) -> Ints:
         """Those of these that are in the index, each once and rising."""
@@ -302,11 +373,14 @@ class Table:
         if holes := self.index.holes:
             numbers = range(numbers.start, self.index.oldest(0, numbers.stop).stop)
         if numbers:
-            self.whole.remove(numbers)
-            self.selector.remove(numbers)
+            for law in self.laws:
+                law.remove(numbers)
             self.episodes.forget_before(numbers.stop)
             self.index.remove(numbers)
-            self.store.drop_before(self.index.oldest_block, will_refill)
+            if self.cold:
+                self.cold.log.forget_before(self.first_key)
+            if not (self.cold and self.cold.numbers):
+                self.store.drop_before(self.index.oldest_block, will_refill)
             self._hole_bytes *= self.index.holes / max(holes, 1)
             self._count_turnover(len(numbers))
 
@@ -323,12 +397,16 @@ class Table:
         if len(slots):
             assert self.schema is not None
             numbers, _, in_blocks = index.items_at(slots)
-            value_bytes = self.store.locate(in_blocks, numbers).value_bytes(self.schema)
-            self._hole_bytes += np.maximum(self.store.mean_item_bytes(in_blocks), value_bytes).sum()
+            hot = numbers >= (self.cold.numbers.stop if self.cold else 0)
+            value_bytes = self.store.locate(in_blocks[hot], numbers[hot]).value_bytes(self.schema)
+            mean_bytes = self.store.mean_item_bytes(in_blocks[hot])
+            self._hole_bytes += np.maximum(mean_bytes, value_bytes).sum()
             for selector in self._selectors():
                 selector.delete(slots)
             if self.schema.has_episodes:
-                self.whole.cut(*self.episodes.delete(numbers))
+                edges = self.episodes.delete(numbers)
+                for law in self.laws:
+                    law.whole.cut(*edges)
             index.delete(slots)
             self.remove(index.oldest(0))
             self._maintain(0, len(slots))
@@ -339,8 +417,8 @@ class Table:
     def is_compaction_due(self) -> bool:
         if self._compaction and not self._compaction.is_over:
             return True
-        live_bytes = self.store.size_bytes - self._hole_bytes
-        most_bytes = min(_MOST_HOLES * live_bytes, _MOST_WASTE * self.max_bytes)
+        live_bytes = self.size_bytes - self._hole_bytes
+        most_bytes = min(_MOST_HOLES * max(live_bytes, 0), _MOST_WASTE * self.max_bytes)
         return self.index.holes > _MOST_HOLES * len(self.index) or self._hole_bytes > most_bytes
 
     def compact(self) -> None:
@@ -353,11 +431,13 @@ class Table:
             self._maintain(0, 0)
 
     def clear(self) -> None:
-        self.whole.selectors = {}
+        for law in self.laws:
+            law.whole.selectors = {}
         self.remove(self.index.span)
         self.index.restart_at(0, self.index.next_key)
-        self.selector.reset()
         self._reset()
+        for law in self.laws:
+            law.reset(self.episodes)
         self._release_memory()
 
     def append(
@@ -369,7 +449,10 @@ class Table:
         skipped: int = 0,
         item_keys: Ints | None = None,
     ) -> None:
-        """Stores a block, less its first `skipped` items, which go with all older ones."""
+        """Stores a block, less its first `skipped` items, which go with all older ones.
+
+        A block with no records is in the log alone, and all older ones become cold too.
+        """
         index, first = self.index, self.index.span.stop
         excess = len(index) + skipped if skipped else 0
         if is_past_hard_capacity := len(index) + block.items - excess > self._most_items:
@@ -383,33 +466,39 @@ class Table:
         if item_keys is not None:
             index.numbering.jump_to_each(first + skipped, item_keys[skipped:])
         is_terminal = None
-        if self.settings.terminal_bias:
-            flags = blocks.field_of(schema, block, _terminated_field(schema) or 0)
+        if any(law.has_bias for law in self.laws):
+            flags = blocks.field_of(schema, block, terminated_field(schema) or 0)
             is_terminal = np.asarray(flags.reshape(block.items, -1)[skipped:].any(1))
-        number = self.store.append(block, blocks.layout_of(schema, block.splits), first, now_s)
+        if len(block.records):
+            number = self.store.append(block, blocks.layout_of(schema, block.splits), first, now_s)
+        else:
+            number = 0
+            self.store.drop_before(None)
         slots = index.add(block.items - skipped, number)
-        self.selector.add(slots, priorities[skipped:], is_terminal)
         if block.runs:
             self.episodes.add(first, blocks.runs_of(block))
             self.episodes.forget_before(index.span.start)
-            self.whole.add(slots, priorities[skipped:])
+        for law in self.laws:
+            law.add(slots, priorities[skipped:], is_terminal)
         self._count_turnover(len(slots))
 
     def keep_within_bytes(self, extra_item_bytes: int) -> None:
         if not self.selector.consumes:
             span, size = self.index.span, len(self.index)
-            first = self.store.first_within(self.max_bytes, span, extra_item_bytes)
+            first = (self.cold or self.store).first_within(self.size_limit, span, extra_item_bytes)
             self.remove(range(span.start, first))
             self.dropped_for_bytes += size - len(self.index)
+        if self.cold:
+            self.cold.keep_within(self.max_bytes, self.extra_item_bytes)
 
-    def _consume(self, slots: Ints, wanted: Wanted) -> list[Found]:
+    def _consume(self, slots: Ints, wanted: Wanted, oldest: Found | None) -> list[Found]:
         """Takes returned items and then these oldest ones, and leases them all to the reader."""
         leases = self.selector.leases
         # A reader that keeps up is at most one segment behind, and its items are never copied.
         leases.copy_out(self.store.first_segment - 1)
         parts = leases.take_returned(sum(wanted.counts) - len(slots))
         if len(slots):
-            parts.append(self._found(slots))
+            parts.append(oldest.rows(slice(len(slots))) if oldest else self._found(slots))
             self.remove(self.index.oldest(len(slots)))
         if wanted.reader:
             leases.grant(wanted.reader.id, parts)
@@ -427,12 +516,10 @@ class Table:
             selector.release_memory()
 
     def _selectors(self) -> list[Selector]:
-        return [self.selector, *self.whole.selectors.values()]
+        return [selector for law in self.laws for selector in law.selectors]
 
     def _maintain(self, batches: int, inserted: int) -> None:
-        if self.selector.needs_upkeep:
-            for selector in self._selectors():
-                selector.maintain(batches, inserted)
+        self.laws[0].maintain(batches, inserted)
 
     def _priorities(self, values: Floats, are_final: bool) -> Floats:
         priorities = np.abs(values)
@@ -440,18 +527,25 @@ class Table:
             priorities += self._epsilon
         return priorities if self.clip == np.inf else np.minimum(priorities, self.clip)
 
-    def _found(
-        self, slots: Ints, wanted: Wanted | None = None, selector: Selector | None = None
-    ) -> Found:
-        tree = (selector or self.selector).tree
-        numbers, item_keys, in_blocks = self.index.items_at(slots)
-        located, cuts = self.store.locate(in_blocks, numbers), None
-        if wanted and wanted.window:
-            cuts = self.windows_of(numbers, wanted.window, wanted.plain)
-        return Found(item_keys, tree.priorities(slots), tree.masses(slots), located, cuts)
+    def _found(self, slots: Ints) -> Found:
+        tree, (numbers, item_keys, in_blocks) = self.selector.tree, self.index.items_at(slots)
+        located = self.locate(numbers, in_blocks)
+        return Found.of(item_keys, tree.priorities(slots), tree.masses(slots), located)
 
-    def _locate(self, numbers: Ints) -> Located:
-        return self.store.locate(self.index.blocks_of(numbers), numbers)
+    def _drawn(self, slots: Ints, wanted: Wanted, selector: Selector) -> Found:
+        tree, (numbers, item_keys, in_blocks) = selector.tree, self.index.items_at(slots)
+        parts = (
+            item_keys,
+            tree.priorities(slots),
+            tree.masses(slots),
+            self.locate(numbers, in_blocks),
+        )
+        if not wanted.window:
+            return Found.of(*parts)
+        steps = self.steps_for(numbers, wanted.window)
+        if steps.located.log:
+            return Found(*parts, read=lambda: Found(*parts, cut(steps, wanted.plain)))
+        return Found(*parts, cut(steps, wanted.plain))
 
     def look_up(self, item_keys: Ints) -> tuple[Ints, int]:
         item_keys = np.ascontiguousarray(item_keys)
@@ -462,6 +556,6 @@ class Table:
         keys.check(item_keys, self._own_shard)
 
 
-def _terminated_field(schema: Schema) -> int | None:
+def terminated_field(schema: Schema) -> int | None:
     paths = [None if field.variable else field.path for field in schema.fields]
     return paths.index(("terminated",)) if ("terminated",) in paths else None

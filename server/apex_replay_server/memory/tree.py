@@ -11,7 +11,7 @@ import numpy as np
 from apex_replay_proto.arrays import Floats, Ints
 from apex_replay_server.memory import kernels
 from apex_replay_server.memory.kernels.twin import FAN_OUT
-from apex_replay_server.memory.pages import SparseArray
+from apex_replay_server.memory.pages import SparseArray, matching
 
 
 class Tree:
@@ -68,6 +68,14 @@ class Tree:
         kernels.active.tree_set(
             self._sums, self._mins, self._maxs, self._starts, slots, masses, priorities
         )
+
+    def resized(self, slots: int, old: Sequence[range], new: Sequence[range]) -> "Tree":
+        """A tree with so many slots, whose `new` ones have the values of these `old` ones."""
+        tree = Tree(slots)
+        tree.release_memory(new)  # which gives it huge pages
+        for source, target in matching(old, new):
+            tree.set(np.arange(target.start, target.stop), self._sums[source], self._maxs[source])
+        return tree
 
     def clear(self, start: int, stop: int) -> None:
         """Sets these slots' masses and priorities to 0, at the speed of writing memory."""

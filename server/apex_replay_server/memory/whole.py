@@ -61,18 +61,28 @@ class WholeWindows:
                     near = self._episodes.follow(edges[start : start + step], offset, length)
                     self._move(selector, near[near >= 0], is_in=False)
 
+    def fill(self, numbers: Ints) -> None:
+        """Tells its selectors of live steps that were there before them."""
+        for shape, selector in self.selectors.items():
+            self._fill(shape, selector, numbers)
+
     def _new_selector(self, shape: Shape) -> Selector:
         selector, span = self._of_all.for_subset(), self._index.span
-        assert selector.subset
         for start in span[::_STEPS_AT_ONCE]:
             numbers = self._index.live_among(range(start, min(start + _STEPS_AT_ONCE, span.stop)))
-            before, after = self._episodes.extent(numbers, *shape)
-            slots = self._index.slots_of(numbers)
-            selector.subset.set(slots[(before == shape[0]) & (after == shape[1])], True)
-            selector.set_priorities(slots, self._of_all.tree.priorities(slots))
+            self._fill(shape, selector, numbers)
         selector.catch_up()
         selector.release_memory()
         return selector
+
+    def _fill(self, shape: Shape, selector: Selector, numbers: Ints) -> None:
+        assert selector.subset
+        (before, after), slots = (
+            self._episodes.extent(numbers, *shape),
+            self._index.slots_of(numbers),
+        )
+        selector.subset.set(slots[(before == shape[0]) & (after == shape[1])], True)
+        selector.set_priorities(slots, self._of_all.tree.priorities(slots))
 
     def _move(self, selector: Selector, numbers: Ints, is_in: bool) -> None:
         assert selector.subset

@@ -38,30 +38,58 @@ class _Fields(NamedTuple):
     replacing: tuple[int, ...] = ()
 
 
-def cut(
+class WindowSteps(NamedTuple):
+    """The steps of some windows: a row for each window."""
+
+    window: Window
+    schema: Schema
+    located: Located  # the drawn step stands in place of any that does not exist
+    exists: Bools
+
+
+def steps_for(
     window: Window,
     numbers: Ints,
     schema: Schema,
     episodes: Episodes,
     locate: Callable[[Ints], Located],
     rng: np.random.Generator,
-    plain: bool,
-) -> list[Windows]:
-    """The windows of these live steps."""
+) -> WindowSteps:
+    """For the windows of these live steps."""
     steps = _steps_of(window, numbers, episodes, rng)
     exists = steps >= 0
-    # The drawn step is read in place of any that does not exist.
-    located = locate(np.where(exists, steps, numbers[:, None]).reshape(-1))
-    layouts = located.layout_numbers.reshape(steps.shape)
+    return WindowSteps(
+        window, schema, locate(np.where(exists, steps, numbers[:, None]).reshape(-1)), exists
+    )
+
+
+def cut(steps: WindowSteps, plain: bool) -> list[Windows]:
+    """It reads any cold steps, and uses no table."""
+    window, schema, located, exists = steps
+    if located.log:
+        located = located.read(_needs_frames(steps, plain))
+    layouts = located.layout_numbers.reshape(exists.shape)
     if plain or len(located.layouts) == 1:
         return [_group(window, schema, located, exists, None if plain else 0, NO_POSITIONS)]
     of_rows = np.where((layouts == layouts[:, :1]).all(axis=1), layouts[:, 0], -1)
-    groups, places = [], np.arange(steps.size).reshape(steps.shape)
+    groups, places = [], np.arange(exists.size).reshape(exists.shape)
     for number in np.unique(of_rows).tolist():
         rows = np.flatnonzero(of_rows == number)
         own, layout = located.rows(places[rows].reshape(-1)), None if number < 0 else number
         groups.append(_group(window, schema, own, exists[rows], layout, rows.astype(np.uint32)))
     return groups
+
+
+def _needs_frames(steps: WindowSteps, plain: bool) -> Bools | bool:
+    """A transition takes only its rewards from the steps between its first and its last."""
+    (window, schema, located, exists), (count, n) = steps, steps.exists.shape
+    if plain or len(located.layouts) > 1 or not isinstance(window, NStep):
+        return True
+    if not _can_stay_encoded(located.layouts[0], _fields(schema, None), n):
+        return True
+    needs = np.zeros_like(exists)
+    needs[:, 0] = needs[np.arange(count), exists.sum(axis=1) - 1] = True
+    return needs.reshape(-1)
 
 
 def _steps_of(window: Window, numbers: Ints, episodes: Episodes, rng: np.random.Generator) -> Ints:

@@ -17,7 +17,7 @@ class CapacityWarnings:
 
     def __init__(self, name: str, table: Table, journal: Journal | None) -> None:
         self._name, self._table, self._journal = name, table, journal
-        self._has_forecast = False
+        self._has_forecast = self._has_large_index = False
         self._dropped, self._warned_at = 0, -math.inf
 
     def check(self) -> None:
@@ -30,16 +30,30 @@ class CapacityWarnings:
         if self._dropped > dropped and time.monotonic() > self._warned_at + _WARNING_GAP_S:
             self._warned_at = time.monotonic()
             log.warning(
-                "table %r: this shard's share of max_bytes, %s B, holds only %s items, so the "
+                "table %r: this shard's share of %s, %s B, holds only %s items, so the "
                 "oldest are dropped before the capacity is reached",
-                *(self._name, f"{table.max_bytes:,}", f"{len(table.index):,}"),
+                *(self._name, self._limit_name, f"{table.size_limit:,}", f"{len(table.index):,}"),
                 extra={"table": self._name},
             )
+
+        if table.cold and not self._has_large_index:
+            self._has_large_index = table.cold.index_bytes(table.extra_item_bytes) > table.max_bytes
+            if self._has_large_index:
+                log.warning(
+                    "table %r: the index of this shard's %s items needs more memory than its share "
+                    "of max_bytes, %s B, and takes it",
+                    *(self._name, f"{len(table.index):,}", f"{table.max_bytes:,}"),
+                    extra={"table": self._name},
+                )
+
+    @property
+    def _limit_name(self) -> str:
+        return "max_disk_bytes" if self._table.cold else "max_bytes"
 
     def _forecast(self) -> None:
         table = self._table
         each = table.size_bytes // len(table.index) + table.extra_item_bytes
-        rooms = {"max_bytes": table.max_bytes}
+        rooms = {self._limit_name: table.size_limit}
         if journal := self._journal:
             rooms["the disk"] = journal.free_bytes + journal.size_bytes
         where = min(rooms, key=rooms.__getitem__)

@@ -12,33 +12,43 @@ from apex_replay_proto.arrays import Array, Bools, Ints
 from apex_replay_proto.codec.schema import Schema, listed
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.memory.table import Table
+from apex_replay_server.memory.items import Found
 from apex_replay_server.shard.requests import keys_in
+from apex_replay_server.shard.table_service import TableService
+from apex_replay_server.storage.steps import Steps, at_once
 
 SLICE_ITEMS = 1 << 14
 
 Request = pb.DeleteRequest | pb.ExpireRequest
 
 
-def slices(table: Table, request: Request) -> Iterator[Ints]:
-    """It refuses a bad request at once."""
+def slices(service: TableService, request: Request) -> Iterator[Steps[Ints]]:
+    """It refuses a bad request at once. Steps that give a slice may read cold items."""
+    table = service.table
     if isinstance(request, pb.DeleteRequest):
         table.check_keys(keys := keys_in(request.keys))
         keys = np.sort(keys)  # so that a slice is of neighbours
-        return (keys[start : start + SLICE_ITEMS] for start in range(0, len(keys), SLICE_ITEMS))
+        return (
+            at_once(keys[start : start + SLICE_ITEMS]) for start in range(0, len(keys), SLICE_ITEMS)
+        )
     below = getattr(request, request.WhichOneof("below") or "", math.nan)
     if math.isnan(below):
         raise InvalidInput("below is missing or NaN, but must be a number")
     if (schema := table.schema) is None:
         return iter(())
-    return _expired(table, schema, _scalar_field(schema, request.field), below, table.next_key)
+    return _expired(service, schema, _scalar_field(schema, request.field), below, table.next_key)
 
 
-def _expired(table: Table, schema: Schema, field: int, below: float, stop: int) -> Iterator[Ints]:
+def _expired(
+    service: TableService, schema: Schema, field: int, below: float, stop: int
+) -> Iterator[Steps[Ints]]:
+    def among(found: Found) -> Steps[Ints]:
+        values = yield from service.column(found.items, schema, field)
+        return found.keys[_are_below(values.reshape(-1), below) & (found.keys < stop)]
+
     key = 0
-    while len((found := table.scan(key, SLICE_ITEMS)).keys) and found.keys[0] < stop:
-        is_expired = _are_below(found.items.column(schema, field).reshape(-1), below)
-        yield found.keys[is_expired & (found.keys < stop)]
+    while len((found := service.table.scan(key, SLICE_ITEMS)).keys) and found.keys[0] < stop:
+        yield among(found)
         key = found.keys.item(-1) + 1
 
 

@@ -1,7 +1,7 @@
 """The main program of a shard's process.
 
 It reads its plan from standard input, and reports its start to its parent (config/handshake.py). It
-stops when standard input closes or its parent is gone.
+takes orders from there too, and stops when standard input closes or its parent is gone.
 """
 
 import asyncio
@@ -15,14 +15,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from apex_replay_proto.errors import InvalidInput, ReplayError
+from apex_replay_proto.errors import ReplayError
 from apex_replay_server.config import handshake, logs
-from apex_replay_server.config.handshake import UNSAVED, Failed, Logged, Ready
+from apex_replay_server.config.handshake import UNSAVED, Failed, Logged, Order, Ready
 from apex_replay_server.config.plan import ShardPlan
-from apex_replay_server.shard.opening import open_shard
-from apex_replay_server.shard.rpc.async_table import TableDisk
+from apex_replay_server.shard.opening import Opener
+from apex_replay_server.shard.rpc.async_table import AsyncTable, TableDisk
 from apex_replay_server.shard.rpc.calls import Calls
 from apex_replay_server.shard.rpc.listening import CannotBind, listeners
+from apex_replay_server.shard.rpc.orders import Orders
 from apex_replay_server.shard.rpc.saving import keep_saved
 
 log = logging.getLogger("apex_replay_server")
@@ -58,11 +59,13 @@ def _logging_to_parent() -> Iterator[None]:
         log.propagate = True
 
 
-def _call_when_told_to_stop(parent: int, stop: Callable[[], None]) -> None:
+def _listen_to_parent(parent: int, take: Callable[[Order], None], stop: Callable[[], None]) -> None:
     pipe = handshake.take_input()
 
     def watch_input() -> None:
-        os.read(pipe, 1)
+        with open(pipe, "rb", buffering=0) as lines:
+            while (line := lines.readline()).strip() and line.endswith(b"\n"):
+                take(Order.decode(line))
         stop()
 
     def watch_parent() -> None:
@@ -86,24 +89,44 @@ async def _serve(plan: ShardPlan, stack: contextlib.ExitStack) -> int:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(told_to_stop.set)
 
-    _call_when_told_to_stop(plan.parent_pid, stop)
+    def take(order: Order) -> None:
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(orders.waiting.put_nowait, order)
+
+    def start_saving(table: AsyncTable) -> None:
+        if table.disk:
+            disks.append(table.disk)
+            savers.append(asyncio.create_task(keep_saved(table.disk, stopped)))
+            # A saver ends early only by a bug, and to go on without it would hide that.
+            savers[-1].add_done_callback(lambda _: told_to_stop.set())
+
+    _listen_to_parent(plan.parent_pid, take, stop)
     try:
         with _logging_to_parent():
-            calls = Calls(open_shard(plan, stack))
+            opener = Opener(plan, stack)
+            calls = Calls(opener.open_shard())
         servers, plain_address = listeners(calls, plan.address, plan.secrets)
     except ReplayError as error:
-        _tell_parent(_failure(error))
+        _tell_parent(
+            Failed("port", Failed.of(error).reason)
+            if isinstance(error, CannotBind)
+            else Failed.of(error)
+        )
         return 1
     has_started, stopped = True, asyncio.Event()
     for server in servers:
         await server.start()
-    disks = [table.disk for table in calls.tables.values() if table.disk]
-    savers = [asyncio.create_task(keep_saved(disk, stopped)) for disk in disks]
-    _tell_parent(Ready(plain_address))
-    # A saver ends early only by a bug, and to go on without it would hide that.
-    await asyncio.wait(
-        [asyncio.create_task(told_to_stop.wait()), *savers], return_when=asyncio.FIRST_COMPLETED
+    disks, savers = list[TableDisk](), list[asyncio.Task[bool]]()
+    for table in calls.tables.values():
+        start_saving(table)
+    orders = Orders(
+        calls, opener.open_table, lambda new: start_saving(calls.add_table(new)), _tell_parent
     )
+    obeying = asyncio.create_task(orders.run())
+    obeying.add_done_callback(lambda _: told_to_stop.set())  # likewise
+    _tell_parent(Ready(plain_address))
+    await told_to_stop.wait()
+    obeying.cancel()
     for server in servers:
         await server.stop(_STOP_GRACE_S)
     stopped.set()
@@ -114,13 +137,6 @@ async def _serve(plan: ShardPlan, stack: contextlib.ExitStack) -> int:
     if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
         await asyncio.wait(tasks, timeout=1)
     return 0 if all(are_saved) else UNSAVED
-
-
-def _failure(error: ReplayError) -> Failed:
-    reason = " ".join(str(error).split())
-    if isinstance(error, CannotBind):
-        return Failed("port", reason)
-    return Failed("input" if isinstance(error, InvalidInput) else "other", reason)
 
 
 def _exit_if_stalled(disks: list[TableDisk]) -> None:

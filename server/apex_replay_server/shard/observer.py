@@ -3,11 +3,14 @@
 import time
 from collections.abc import Iterator
 
+import numpy as np
+
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.keys import era_of
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.memory.items import Found
-from apex_replay_server.memory.located import Scratch
+from apex_replay_server.memory.kernels.twin import SEGMENT
+from apex_replay_server.memory.located import ON_DISK, Scratch
 from apex_replay_server.shard.requests import check_count
 from apex_replay_server.shard.service import ShardService
 from apex_replay_server.shard.survey import CallLater, Surveyor
@@ -23,14 +26,12 @@ class Observer:
 
     def __init__(self, shard: ShardService, call_later: CallLater) -> None:
         self._shard = shard
-        fraction = _SURVEY_TIME_FRACTION / len(shard.tables)
-        self._surveyors = {
-            service: Surveyor(service.table, fraction, call_later)
-            for service in shard.tables.values()
-        }
-        self._at_start = {service: service.stats() for service in shard.tables.values()}
-        for service, restored in self._at_start.items():
-            service.traffic.note_start(restored)
+        self._call_later = call_later
+        self._surveyors: dict[TableService, Surveyor] = {}
+        self._at_start: dict[TableService, replay_pb2.Stats] = {}
+        shard.listeners.append(self._watch)
+        for service in shard.tables.values():
+            self._watch(service)
         self._scratch = Scratch()
         self._started_at = time.monotonic()
 
@@ -48,16 +49,24 @@ class Observer:
             resident_bytes=about.resident_bytes,
             cpu_s=about.cpu_s,
             has_data_dir=about.has_data_dir,
+            reload_problem=about.reload_problem,
         )
         for name, service in tables.items():
             self._fill_in(response.tables.add(table=name), service, request.top_items)
         return response
+
+    def _watch(self, service: TableService) -> None:
+        fraction = _SURVEY_TIME_FRACTION / len(self._shard.tables)
+        self._surveyors[service] = Surveyor(service.table, fraction, self._call_later)
+        self._at_start[service] = service.stats()
+        service.traffic.note_start(self._at_start[service])
 
     def _fill_in(
         self, seen: monitor_pb2.Observation, service: TableService, top_items: int
     ) -> None:
         table = service.table
         seen.stats.CopyFrom(service.stats())
+        seen.settings.CopyFrom(table.settings)
         if era_of(self._at_start[service]) == era_of(seen.stats):
             seen.at_start.CopyFrom(self._at_start[service])
         seen.restored_items = self._at_start[service].size
@@ -72,11 +81,13 @@ class Observer:
             seen.top_items.extend(self._top_items(table.highest(top_items), table.schema))
 
     def _top_items(self, found: Found, schema: Schema) -> Iterator[monitor_pb2.TopItem]:
-        with_data = found.items.fitting(schema, _TOP_ITEMS_BYTES)
+        # To watch a table never reads its disk.
+        hot = np.flatnonzero(found.items.places[:, SEGMENT] != ON_DISK)
+        with_data = hot[: found.items.rows(hot).fitting(schema, _TOP_ITEMS_BYTES)]
         ages_s = (time.time() - found.items.born_us / 1e6).clip(0).tolist()
         for row, key in enumerate(found.keys.tolist()):
             item = monitor_pb2.TopItem(key=key, priority=found.priorities[row], age_s=ages_s[row])
-            if row < with_data:
+            if row in with_data:
                 (block,) = found.items.rows(slice(row, row + 1)).blocks(self._scratch)
                 item.block.CopyFrom(block.to_proto())
             yield item

@@ -5,6 +5,7 @@ import functools
 import logging
 import secrets
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +15,12 @@ from apex_replay_proto.disk import directory
 from apex_replay_proto.disk.files import Damaged
 from apex_replay_proto.disk.folder import Folder, boot_id
 from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
-from apex_replay_server.config.plan import ShardPlan
+from apex_replay_server.config.plan import ShardPlan, TablePlan
 from apex_replay_server.memory.table import Shard, Table
 from apex_replay_server.shard.service import ShardService
 from apex_replay_server.shard.table_service import TableService
 from apex_replay_server.storage import locking
 from apex_replay_server.storage.contents import Contents
-from apex_replay_server.storage.journal import Journal
 from apex_replay_server.storage.opening import Opening, TableSetup
 
 log = logging.getLogger("apex_replay_server")
@@ -28,50 +28,70 @@ log = logging.getLogger("apex_replay_server")
 _PROGRESS_EVERY_S = 1.0
 
 
-def open_shard(plan: ShardPlan, stack: contextlib.ExitStack) -> ShardService:
-    """The data directory, which must have been prepared, stays locked until `stack` is closed."""
-    instance_id = secrets.randbits(64)
-    restored = _restore(plan, plan.data_dir, stack) if plan.data_dir else {}
-    tables = {}
-    for name in plan.tables:
-        contents, journal = restored.get(name) or (_empty(plan, name), None)
-        tables[name] = TableService(name, contents, journal, instance_id)
-    return ShardService(plan, tables)
+class Opener:
+    """Owns the shard's folder, if it has one. One thread at a time uses it."""
 
+    def __init__(self, plan: ShardPlan, stack: contextlib.ExitStack) -> None:
+        """The data directory, which must have been prepared, stays locked until `stack` closes."""
+        self._plan, self._instance_id = plan, secrets.randbits(64)
+        self._opening: Opening | None = None
+        if plan.data_dir:
+            self._path = path = plan.data_dir / directory.shard_name(
+                plan.shard_index, plan.shard_count
+            )
+            with self._naming_errors():
+                stack.enter_context(locking.locked(path))
+                self._opening = Opening(
+                    Folder(path), plan.shard_index, boot_id(), plan.salvage, _Progress(path)
+                )
 
-def _restore(
-    plan: ShardPlan, data_dir: Path, stack: contextlib.ExitStack
-) -> dict[str, tuple[Contents, Journal]]:
-    path = data_dir / directory.shard_name(plan.shard_index, plan.shard_count)
-    setups = {
-        name: TableSetup(functools.partial(_empty, plan, name), table.given)
-        for name, table in plan.tables.items()
-    }
-    try:
-        stack.enter_context(locking.locked(path))
-        opening = Opening(Folder(path), plan.shard_index, boot_id(), plan.salvage, _Progress(path))
-        return opening.open(setups)
-    except Damaged as error:
-        raise InvalidInput(str(error)) from None
-    except ReplayError:
-        raise
-    except OSError as error:
-        raise Unavailable(f"cannot use {error.filename or path}: {error.strerror}") from None
-    except (RuntimeError, MemoryError) as error:
-        raise Unavailable(f"cannot restore {path}: {error!r}") from None
+    def open_shard(self) -> ShardService:
+        return ShardService(self._plan, self._open(self._plan.tables, is_start=True))
 
+    def open_table(self, name: str, table: TablePlan) -> TableService:
+        """One more, for a shard that is running. It uses none of the others."""
+        return self._open({name: table}, is_start=False)[name]
 
-def _empty(plan: ShardPlan, name: str) -> Contents:
-    table, shard = plan.tables[name], Shard(plan.shard_index, plan.shard_count)
-    seed = None if plan.seed is None else [plan.seed, shard.index, *name.encode()]
-    serial, rng = keys.first_serial(name, time.time()), np.random.default_rng(seed)
-    try:
-        return Contents(Table(table.settings, shard, table.max_bytes, serial, rng))
-    except (OSError, MemoryError):
-        raise Unavailable(
-            f"table {name!r}: this machine cannot reserve the memory for a hard_capacity of "
-            f"{table.settings.hard_capacity:,}; lower the capacity"
-        ) from None
+    def _open(self, tables: dict[str, TablePlan], is_start: bool) -> dict[str, TableService]:
+        setups = {
+            name: TableSetup(functools.partial(self._empty, name, table), table.given)
+            for name, table in tables.items()
+        }
+        if self._opening is None:
+            return {
+                n: TableService(n, how.make(), None, self._instance_id) for n, how in setups.items()
+            }
+        with self._naming_errors():
+            opened = (self._opening.open if is_start else self._opening.add)(setups)
+        return {name: TableService(name, *own, self._instance_id) for name, own in opened.items()}
+
+    @contextlib.contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Damaged as error:
+            raise InvalidInput(str(error)) from None
+        except ReplayError:
+            raise
+        except OSError as error:
+            raise Unavailable(
+                f"cannot use {error.filename or self._path}: {error.strerror}"
+            ) from None
+        except (RuntimeError, MemoryError) as error:
+            raise Unavailable(f"cannot restore {self._path}: {error!r}") from None
+
+    def _empty(self, name: str, table: TablePlan) -> Contents:
+        plan = self._plan
+        shard = Shard(plan.shard_index, plan.shard_count)
+        seed = None if plan.seed is None else [plan.seed, shard.index, *name.encode()]
+        serial, rng = keys.first_serial(name, time.time()), np.random.default_rng(seed)
+        try:
+            return Contents(Table(table.settings, shard, table.max_bytes, serial, rng))
+        except (OSError, MemoryError):
+            raise Unavailable(
+                f"table {name!r}: this machine cannot reserve the memory for a hard_capacity of "
+                f"{table.settings.hard_capacity:,}; lower the capacity"
+            ) from None
 
 
 class _Progress:

@@ -1,6 +1,7 @@
 """A shard: its tables by name, and what it says of itself."""
 
 import time
+from collections.abc import Callable
 
 import psutil
 
@@ -21,7 +22,14 @@ class ShardService:
 
     def __init__(self, plan: ShardPlan, tables: dict[str, TableService]) -> None:
         self.tables, self._plan = tables, plan
+        self.may_change_settings, self.reload_problem = plan.reloads, ""
+        self.listeners: list[Callable[[TableService], None]] = []  # for each table that is added
         self._process = psutil.Process()
+
+    def add(self, service: TableService) -> None:
+        self.tables[service.name] = service
+        for listener in self.listeners:
+            listener(service)
 
     def table(self, name: str) -> TableService:
         service = self.tables.get(name or names.DEFAULT_TABLE)
@@ -48,6 +56,8 @@ class ShardService:
             claim=service.claim(request.claim_for),
             stats=service.stats(),
             max_bytes=service.table.max_bytes,
+            may_change_settings=self.may_change_settings,
+            reload_problem=self.reload_problem,
             version=VERSION,
             features=names.FEATURES,
             kernels=kernels.IN_USE,

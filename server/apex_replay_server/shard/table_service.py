@@ -1,11 +1,13 @@
 """What each call of replay.proto does to one table. Nothing here waits.
 
 A call checks its whole request and then changes the table in one go, so it is applied whole or not
-at all. A call that may need the disk returns steps (storage/steps.py), which are all exclusive: run
-them one after another, each to its end. The other calls may be made at any time in between.
+at all. A call that may need the disk returns steps (storage/steps.py). Those that write are
+exclusive: run them one after another, each to its end. Those that read cold items, and the other
+calls, may be made at any time in between.
 """
 
 import contextlib
+import functools
 import logging
 import math
 import time
@@ -14,14 +16,16 @@ from typing import NamedTuple
 import numpy as np
 
 from apex_replay_proto import keys, limits, windows
-from apex_replay_proto.arrays import Bools, Floats, Ints
+from apex_replay_proto.arrays import Array, Bools, Floats, Ints
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.items import Found, Wanted
+from apex_replay_server.memory.located import Located
 from apex_replay_server.memory.windows import only
 from apex_replay_server.shard import requests
 from apex_replay_server.shard.capacity_warnings import CapacityWarnings
+from apex_replay_server.shard.cold_reads import ColdReads
 from apex_replay_server.shard.requests import Insert, check_count
 from apex_replay_server.shard.schema_claim import SchemaClaim
 from apex_replay_server.shard.traffic import Traffic
@@ -54,6 +58,14 @@ class Drawn(NamedTuple):
         return response
 
 
+class Listed(NamedTuple):
+    """The answer to a get or a scan. `head` lacks only the items."""
+
+    head: pb.GetResponse
+    found: Found
+    schema: Schema | None
+
+
 class TableService:
     """Owns a table with its writers, params and journal, and the notes on who uses it.
 
@@ -67,12 +79,14 @@ class TableService:
         self.name, self.journal = name, journal
         self.traffic = Traffic()
         self.disk_stall = ""  # set by whoever runs the disk calls, while one does not return
+        self.is_read_stalled = False  # likewise
         self._instance_id, self._fairness = instance_id, WriterFairness()
         self._claim = SchemaClaim(instance_id or 1)
         self._filler, self._filler_until = 0, -math.inf
         self._writer_waited_at = self._reader_waited_at = -math.inf
         self._capacity_warnings = CapacityWarnings(name, self.table, journal)
         self._disk_error, self._warned_at = "", -math.inf
+        self._reads = ColdReads(name)
         self._being_written: tuple[int, int] | None = None  # a writer's id and sequence number
 
     def stats(self) -> pb.Stats:
@@ -82,7 +96,10 @@ class TableService:
         stats.readers_wait = self._reader_waited_at > since
         if self.journal:
             stats.disk_bytes = self.journal.size_bytes
-            stats.disk_problem = self.disk_stall or self._disk_error or self._head_problem()
+            stats.disk_problem = (
+                self.disk_stall or self._disk_error or self._reads.problem or self._head_problem()
+            )
+            stats.is_read_stalled = self.is_read_stalled
         return stats
 
     def claim(self, schema_id: int) -> int:
@@ -145,7 +162,33 @@ class TableService:
             return True  # it would be refused
         return self.table.has_room() if first_key is None else self._is_visible(insert, first_key)
 
-    def sample(self, request: pb.SampleRequest) -> Drawn:
+    def sample_and_read(self, request: pb.SampleRequest) -> Steps[Drawn]:
+        """`sample`, for a table that may have cold items."""
+        oldest = None
+        if self.table.selector.consumes:
+            self.check_draw(requests.wanted_by(request))
+            oldest = yield from self._reads.oldest(self.table, sum(request.counts))
+        drawn = self.sample(request, oldest)
+        for at, part in enumerate(drawn.parts):
+            drawn.parts[at] = yield from self.read(part)
+        return drawn
+
+    def sample_during_stall(self, request: pb.SampleRequest) -> Drawn:
+        """In place of `sample_and_read`, while cold items cannot be read. It draws nothing."""
+        drawn = self.sample(
+            pb.SampleRequest(
+                updates=request.updates,
+                window=request.window if request.HasField("window") else None,
+            )
+        )
+        drawn.response.drawn = not any(request.counts)
+        return drawn
+
+    def read(self, found: Found) -> Steps[Found]:
+        """The items, with any cold ones read."""
+        return (yield from self._reads.run(found.read)) if found.read else found
+
+    def sample(self, request: pb.SampleRequest, oldest: Found | None = None) -> Drawn:
         """Follow it with `commit_draw`, if `needs_commit`: for a queue, before answering."""
         table, wanted = self.table, requests.wanted_by(request)
         self.check_draw(wanted)
@@ -157,7 +200,7 @@ class TableService:
         if request.HasField("lead_offset"):
             table.counters.lengthen_warm_up(request.lead_offset)
         now_s = time.time()
-        parts = table.draw(wanted, now_s)
+        parts = table.draw(wanted, now_s, oldest)
         if parts is not None and len(wanted.counts):
             moved = sum(request.counts) - request.charged if request.HasField("charged") else 0
             table.counters.charge(moved, request.warm_up if request.HasField("warm_up") else None)
@@ -223,38 +266,39 @@ class TableService:
             self.journal.note_priorities(item_keys)
         return live
 
-    def get(self, request: pb.GetRequest) -> Found:
-        return self.table.get(requests.keys_in(request.keys))
+    def get(self, request: pb.GetRequest) -> Steps[Listed]:
+        found, schema = self.table.get(requests.keys_in(request.keys)), self.table.schema
+        head = self._head_of(found)
+        return Listed(head, (yield from self.read(found)), schema)
 
-    def scan(self, request: pb.ScanRequest) -> Found:
+    def scan(self, request: pb.ScanRequest) -> Steps[Listed]:
         check_count("max_items", request.max_items, "items", limits.REQUEST_ITEMS)
         schema, fields = self.table.schema, tuple(request.fields)
         found = self.table.scan(request.from_key, request.max_items)
         if schema is None or not len(found.keys):
-            return found
+            return Listed(self._head_of(found), found, schema)
         if list(fields) != sorted(set(fields).intersection(range(len(schema.fields)))):
             raise InvalidInput(
                 f"fields is {list(fields[:20])}, but must rise, below {len(schema.fields)}"
             )
+        if found.read:
+            found = found.rows(slice(self._reads.page_items(self.table)))
+        head = self._head_of(found)
+        found = yield from self.read(found)
         if request.max_bytes:
-            found = found.rows(
-                slice(max(found.items.fitting(schema, request.max_bytes, fields), 1))
-            )
+            count = max(found.items.fitting(schema, request.max_bytes, fields), 1)
+            found, head.episodes = found.rows(slice(count)), head.episodes[: 16 * count]
+            head.keys, head.priorities = found.keys.tobytes(), found.priorities.tobytes()
         if fields:
             found = found._replace(windows=only(schema, found.items, fields, request.plain))
-        return found
+        return Listed(head, found, schema)
 
-    def head_of(self, found: Found) -> pb.GetResponse:
-        """The answer to a get or a scan, less the items."""
-        table = self.table
-        return pb.GetResponse(
-            schema=table.schema.proto if table.schema else None,
-            key_order=table.key_order,
-            stats=self.stats(),
-            keys=found.keys.tobytes(),
-            priorities=found.priorities.tobytes(),
-            episodes=table.labels(found.keys).tobytes() if table.episodes.count else None,
-        )
+    def column(self, items: Located, schema: Schema, field: int) -> Steps[Array]:
+        """One fixed field of these items. Of cold ones, it reads only what that needs."""
+        if items.log:
+            is_pooled = any(field in layout.pooled for layout in items.layouts)
+            items = yield from self._reads.run(functools.partial(items.read, is_pooled))
+        return items.column(schema, field)
 
     def trim(self) -> Steps[pb.TrimResponse]:
         removed = self.table.trim()
@@ -271,6 +315,13 @@ class TableService:
         yield from self.commit_draw(has_lease=self.table.selector.consumes)
         return deleted
 
+    def commit_settings(self) -> Steps[None]:
+        """For settings that the table has just taken."""
+        self._capacity_warnings = CapacityWarnings(self.name, self.table, self.journal)
+        if self.journal:
+            with contextlib.suppress(Unavailable):  # the next save writes the head
+                yield from self._or_unavailable(self.journal.commit_settings())
+
     def clear(self) -> Steps[pb.ClearResponse]:
         self.traffic.note_clear(self.table.stats())
         self.table.clear()
@@ -279,6 +330,17 @@ class TableService:
         if self.journal:
             yield from self._or_unavailable(self.journal.commit_clear())
         return pb.ClearResponse(stats=self.stats())
+
+    def _head_of(self, found: Found) -> pb.GetResponse:
+        table = self.table
+        return pb.GetResponse(
+            schema=table.schema.proto if table.schema else None,
+            key_order=table.key_order,
+            stats=self.stats(),
+            keys=found.keys.tobytes(),
+            priorities=found.priorities.tobytes(),
+            episodes=table.labels(found.keys).tobytes() if table.episodes.count else None,
+        )
 
     def _begin_insert(self, insert: Insert) -> pb.InsertResponse:
         self.traffic.note_actor(insert.request.sender)

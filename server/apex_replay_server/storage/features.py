@@ -17,10 +17,11 @@ class Features:
     def add(self, features: Collection[str]) -> Steps[None]:
         """Lists any new ones, which must come before a table's first record that uses them."""
         if not set(features).issubset(self.manifest.features):
-            yield from on_disk(self._write_with, features)
+            yield from on_disk(self.write_with, features)
 
-    def _write_with(self, features: Collection[str]) -> None:
+    def write_with(self, features: Collection[str], tables: Collection[str] = ()) -> None:
         with self._lock:
             wanted = self.manifest.with_features(features)
+            wanted = wanted._replace(tables=sorted({*wanted.tables, *tables}))
             write(self._folder, wanted)
             self.manifest = wanted

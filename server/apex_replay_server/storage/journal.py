@@ -28,6 +28,7 @@ from apex_replay_server.memory.items import Incoming
 from apex_replay_server.storage.base import NewBase
 from apex_replay_server.storage.contents import Contents, params_records
 from apex_replay_server.storage.features import Features
+from apex_replay_server.storage.log_files import LogFiles
 from apex_replay_server.storage.log_writer import LogWriter, remove_obsolete_files
 from apex_replay_server.storage.state import Changes, State
 from apex_replay_server.storage.steps import Steps, on_disk
@@ -65,7 +66,13 @@ class Journal:
     """
 
     def __init__(
-        self, folder: Folder, contents: Contents, log: Log, head: Head, features: Features
+        self,
+        folder: Folder,
+        contents: Contents,
+        log: Log,
+        head: Head,
+        features: Features,
+        log_files: LogFiles,
     ) -> None:
         """`head` has this run's boot_id, and names a state file and params that exist."""
         self.folder, self._features = folder, features
@@ -85,6 +92,7 @@ class Journal:
         self._params_version, self._params_bytes = latest.version, latest.size_bytes
         self._failed_sync: OSError | None = None
         self._new_base: NewBase | None = None
+        self.log_files, self._still_read = log_files, set[str]()  # obsolete files
 
     @property
     def size_bytes(self) -> int:
@@ -132,7 +140,9 @@ class Journal:
         )
         head.inserted += count
         head.next_key += keys.STEP * count
-        yield from on_disk(self._writer.append_items, items, new.blocks, needed, head)
+        logged = yield from on_disk(self._writer.append_items, items, new.blocks, needed, head)
+        if logged and table.cold:
+            table.cold.log.add(items, logged)
         if writer_id:
             self._state.note_writer(writer_id)
         # The highest priority may have changed during the write, and may change between blocks.
@@ -159,6 +169,12 @@ class Journal:
         self._cleared_key = self._first_key = self._table.next_key
         self._logged_leases = self._logged_leases._replace(record=Loans(), parts=[])
         self._state.needs_rewrite = True
+        yield from self.commit()
+
+    def commit_settings(self) -> Steps[None]:
+        """Exclusive. Records that the table has just taken other settings."""
+        self._state.note_clip()
+        self._writer.head_is_behind = True
         yield from self.commit()
 
     def commit(self) -> Steps[None]:
@@ -222,7 +238,9 @@ class Journal:
         if table.span:  # or else it would lack the schema
             needed = table.size_bytes + 4 * self._state.whole_bytes + SPARE_BYTES
             records = self._contents.item_records(self._cleared_key)
-            self._new_base = NewBase(self.folder, log.table_id, log.segments[-1], records, needed)
+            self._new_base = NewBase(
+                self.folder, log.table_id, log.segments[-1], records, needed, table
+            )
 
     def _go_on_with(self, base: NewBase) -> Steps[None]:
         try:
@@ -270,8 +288,9 @@ class Journal:
 
     def _write_saved_head(self, save: _Save) -> Steps[None]:
         log, new = self._log, self._new_base
-        if save.base:
+        if save.base and new:
             log.start_from(save.base)
+            new.put_to_use()
             self._new_base = None
         else:
             log.forget(
@@ -286,8 +305,12 @@ class Journal:
         if save.head is not None:
             yield from on_disk(self.folder.sync_file, files.HEAD)
             self._synced_head = save.head
+        in_use = self.log_files.in_use()
+        if save.head is not None or self._still_read - in_use:
             new_base = self._new_base.file.number if self._new_base else None
-            yield from on_disk(remove_obsolete_files, self.folder, save.head, new_base)
+            self._still_read = yield from on_disk(
+                remove_obsolete_files, self.folder, self._synced_head, new_base, in_use
+            )
         if save.failure:
             raise save.failure
 

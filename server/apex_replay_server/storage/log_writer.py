@@ -2,12 +2,13 @@
 
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.disk import files
 from apex_replay_proto.disk.folder import Folder
 from apex_replay_proto.disk.log import Log
+from apex_replay_proto.disk.outline import Logged
 from apex_replay_proto.v1.storage_pb2 import Deleted, Head, Items, Loans, Record
 
 # A queue must log its draws even when others have filled the disk, so it holds this much back.
@@ -32,7 +33,7 @@ class LogWriter:
 
     def append_items(
         self, items: Items, blocks: Sequence[Block], needed_bytes: int, head: Head
-    ) -> None:
+    ) -> Logged | None:
         """Raises OSError, with the log as it was, unless the disk has `needed_bytes` free."""
         self.free_bytes = self._folder.free_bytes()
         if self.free_bytes < needed_bytes:
@@ -41,8 +42,9 @@ class LogWriter:
             self._folder.create(files.RESERVE)
             self._folder.write(files.RESERVE, 0, os.urandom(RESERVE_BYTES))
             self._has_reserve = True
-        self.log.append(Record(items=items), blocks)
+        logged = self.log.append(Record(items=items), blocks)
         self._try_to_write_head(head)
+        return logged
 
     def append_deletion(self, deleted: Deleted, head: Head) -> None:
         self.log.append(Record(deleted=deleted))
@@ -79,15 +81,22 @@ class LogWriter:
             self.head_is_behind, self.head_error = True, OSError(error.errno, error.strerror)
 
 
-def remove_obsolete_files(folder: Folder, head: Head, new_base: int | None = None) -> None:
-    """Removes the files from before those that the head names. A `new_base` is being written."""
-    start = head.start.segment
+def remove_obsolete_files(
+    folder: Folder, head: Head, new_base: int | None = None, in_use: Collection[str] = ()
+) -> set[str]:
+    """Removes the files from before those that the head names. A `new_base` is being written.
+
+    Returns those that it left because they are `in_use`.
+    """
+    start, obsolete = head.start.segment, list[str]()
     first_base = start + (not head.base_bytes and new_base != start)
     for kind, first in {
         files.LOG: start,
         files.STATE: head.state_number,
         files.BASE: first_base,
     }.items():
-        for number in files.numbers_in(folder, kind):
-            if number < first:
-                folder.remove(files.numbered(kind, number))
+        obsolete += [files.numbered(kind, n) for n in files.numbers_in(folder, kind) if n < first]
+    for name in obsolete:
+        if name not in in_use:
+            folder.remove(name)
+    return set(obsolete).intersection(in_use)

@@ -15,10 +15,13 @@ from apex_replay_proto.disk.manifest import Manifest
 from apex_replay_proto.disk.records import features_of, features_of_params
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head
+from apex_replay_server.memory import cold
+from apex_replay_server.memory.table import Table
 from apex_replay_server.storage import changes
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.features import Features
 from apex_replay_server.storage.journal import Journal
+from apex_replay_server.storage.log_files import LogFiles
 from apex_replay_server.storage.log_writer import remove_obsolete_files
 from apex_replay_server.storage.reader import Reader
 from apex_replay_server.storage.restore import restore
@@ -75,6 +78,14 @@ class Opening:
         self._features.manifest = wanted
         return opened
 
+    def add(self, tables: Mapping[str, TableSetup]) -> dict[str, tuple[Contents, Journal]]:
+        """As `open`, for more tables while the others are in use."""
+        listed = self._features.manifest.tables
+        opened = {name: self._open(name, how, name in listed) for name, how in tables.items()}
+        for name, (contents, _) in opened.items():
+            self._features.write_with(contents.features(), [name])
+        return opened
+
     def _features_in_logs(self) -> Iterator[str]:
         """Those of cleared items too, and of tables that are not set up."""
         for name in table_names(self._folder):
@@ -101,6 +112,9 @@ class Opening:
             self._rename(found, name)
         folder, contents, self._damages = self._folder.child(name), setup.make(), 0
         reader = Reader(folder, self._shard_index, self._boot_id, self._on_damage, self._on_bytes)
+        table_files = LogFiles(folder)
+        if contents.table.settings.max_disk_bytes:
+            self._leave_on_disk(contents.table, table_files, reader)
         try:
             restored = restore(reader, contents)
             if restored.dropped:
@@ -122,7 +136,15 @@ class Opening:
             log.info("%s: restored %s items", folder.path, f"{size:,}")
         table_log, head = self._repair(folder, reader, contents.table.next_key)
         head.cleared_key = restored.cleared_key
-        return contents, Journal(folder, contents, table_log, head, self._features)
+        table_log.has_outlines = contents.table.cold is not None
+        return contents, Journal(folder, contents, table_log, head, self._features, table_files)
+
+    def _leave_on_disk(self, table: Table, table_files: LogFiles, reader: Reader) -> None:
+        table.use_log(table_files.named, table_files.read_ranges)
+        reader.locate_items()
+        # A salvage must find all damage, and a bias needs each item's flag.
+        if not (self._salvage or table.settings.terminal_bias):
+            reader.skim(int(cold.KEPT_FRACTION * table.max_bytes), table.selector.consumes)
 
     def _repair(self, folder: Folder, reader: Reader, next_key: int) -> tuple[Log, Head]:
         """Cuts off what follows the log's last sound record, and syncs the rest."""

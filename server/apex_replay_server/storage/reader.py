@@ -5,6 +5,8 @@ not restarted since, and otherwise those that were synced. A fault among those i
 them is where the log ends.
 """
 
+import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator
 
@@ -44,6 +46,7 @@ class Reader:
         self._on_damage, self._on_bytes = on_damage, on_bytes
         self._last_items = Items()
         self._table_id: int | None = None
+        self._locates, self._skims_to, self._skims_after_key = False, dict[str, int](), -1
         head = self._read_head()
         self.has_head, self.head = head is not None, head or Head()
         self.next_record = self.head.start.record
@@ -51,6 +54,25 @@ class Reader:
         self._required_end = self.head.written if self.head.boot_id == boot_id else self.head.synced
         if not self.has_head:
             self._required_end = Position(record=2**63)
+
+    def locate_items(self) -> None:
+        """Makes `log` say where each record of items lies."""
+        self._locates = True
+
+    def skim(self, last_bytes: int, keeps_drawn: bool) -> None:
+        """Lets `log` leave blocks unread, except in the log's last so many bytes.
+
+        With `keeps_drawn`, it also reads those that have items which are gone. Only a record that
+        is sure to be there is skimmed, as a torn write is found by reading.
+        """
+        names = [files.numbered(files.BASE, self.head.start.segment)] * bool(self.head.base_bytes)
+        numbers = files.numbers_in(self._folder, files.LOG)
+        names += [files.numbered(files.LOG, n) for n in numbers if n >= self.head.start.segment]
+        for name in reversed(names):
+            with contextlib.suppress(OSError):  # which the reading will name
+                size = self._folder.size_bytes(name)
+                self._skims_to[name], last_bytes = size - last_bytes, max(last_bytes - size, 0)
+        self._skims_after_key = self.head.first_key if keeps_drawn else -1
 
     def log(self) -> Iterator[Parsed]:
         present = [
@@ -89,6 +111,7 @@ class Reader:
             lambda _: None,
             lambda _: self._on_bytes(0),
         )
+        again._skims_to = self._skims_to
         listed = b"".join(parsed.record.deleted.keys for parsed in again.log())
         return np.sort(records.keys_of(listed))
 
@@ -130,7 +153,7 @@ class Reader:
             elif frame.body and padding != bytes(files.HEAD_BYTES - frame.end):
                 self._damaged(files.HEAD, f"does not end in zeros at {files.HEAD_BYTES} bytes")
             else:
-                head = self._parse(frame, ("head",)).record.head
+                head = self._parse(frame, ("head",), files.HEAD).record.head
                 head.table_id = frame.table_id
                 return head
         except InvalidInput as error:
@@ -146,7 +169,7 @@ class Reader:
         for frame in self._frames(name, size):
             end = frame.end
             try:
-                parsed = self._parse(frame, kinds)
+                parsed = self._parse(frame, kinds, name)
                 self._check_order(parsed, frame)
             except InvalidInput as error:
                 self._damaged(name, str(error))
@@ -163,7 +186,7 @@ class Reader:
     def _read_segment(self, segment: Segment) -> Iterator[Parsed]:
         for frame in self._frames(segment.name):
             try:
-                parsed = self._parse(frame, ("items", "loans", "deleted"))
+                parsed = self._parse(frame, ("items", "loans", "deleted"), segment.name)
                 self._check_order(parsed, frame)
             except InvalidInput as error:
                 if self.next_record >= self._required_end.record and not self._is_foreign(frame):
@@ -182,7 +205,7 @@ class Reader:
             yield parsed
 
     def _note(self, file: Segment, parsed: Parsed, frame: Frame) -> None:
-        file.note(*parsed, frame.end)
+        file.note(parsed.record, parsed.blocks, frame.end)
         if parsed.kind == "items":
             items, self.next_key = parsed.record.items, file.next_key
             self._last_items = Items(schema=items.schema, cleared_key=items.cleared_key)
@@ -215,7 +238,7 @@ class Reader:
         """A run of frames that are not sound counts as one."""
         try:
             with self._folder.open(name) as file:
-                found = files.frames(file, size)
+                found = files.frames(file, size, functools.partial(self._may_skim, name))
                 for is_sound, run in itertools.groupby(found, lambda frame: bool(frame.body)):
                     for frame in run if is_sound else [next(run)]:
                         self._on_bytes(frame.end - frame.offset)
@@ -223,7 +246,13 @@ class Reader:
         except OSError as error:
             self._unreadable(name, error)
 
-    def _parse(self, frame: Frame, kinds: Collection[str]) -> Parsed:
+    def _may_skim(self, name: str, end: int) -> bool:
+        is_sure = self.next_record < self._required_end.record or name.startswith(files.BASE)
+        return (
+            is_sure and end <= self._skims_to.get(name, 0) and self.next_key > self._skims_after_key
+        )
+
+    def _parse(self, frame: Frame, kinds: Collection[str], name: str) -> Parsed:
         if frame.body is None:
             raise InvalidInput(f"is cut short or fails its checksum at byte {frame.offset:,}")
         if self._is_foreign(frame):
@@ -232,7 +261,10 @@ class Reader:
             )
         self._table_id = frame.table_id
         try:
-            return records.parse(frame.body, kinds, self._shard_index)
+            parsed = records.parse(frame.body, kinds, self._shard_index, frame.is_skimmed)
+            if self._locates and parsed.kind == "items":
+                return parsed._replace(logged=files.logged_as(name, frame, parsed))
+            return parsed
         except InvalidInput as error:
             raise InvalidInput(f"has a bad record at byte {frame.offset:,}: {error}") from None
 

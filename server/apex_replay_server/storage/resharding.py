@@ -130,6 +130,8 @@ def _write_table(
     heads = [
         _first_head(sources, Shard(index, len(writers)), serial) for index in range(len(writers))
     ]
+    for writer, head in zip(writers, heads, strict=True):
+        writer.add(serialized(Record(head=head)))  # for its settings; the last one counts
     placing = placement.Placement(len(writers), size, sources[0].head.settings.hard_capacity)
     numbered = (
         zip(itertools.repeat(index), source.parts()) for index, source in enumerate(sources)

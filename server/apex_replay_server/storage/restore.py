@@ -95,6 +95,8 @@ class _Restoring:
         table.register(schema := records.schema_of(items))
         priorities, done = records.priorities_of(items.priorities, parsed.items), 0
         all_keys = records.item_keys(items, parsed.items)
+        if table.cold and parsed.logged and all_keys[-1] >= self._head.first_key:
+            table.cold.log.add(items, parsed.logged)
         for block in parsed.blocks:
             own_keys, own = all_keys[done:][: block.items], priorities[done:][: block.items]
             gone = int(own_keys.searchsorted(self._head.first_key))

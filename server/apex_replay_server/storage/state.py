@@ -36,13 +36,13 @@ class State:
 
     def __init__(self, folder: Folder, contents: Contents, head: Head) -> None:
         self.number, self.size_bytes = head.state_number, head.state_bytes  # as far as it is synced
-        # A new clip has changed priorities that no update will mention.
-        self.needs_rewrite = head.settings.priority_clip != contents.table.settings.priority_clip
+        self.needs_rewrite, self._clip = False, head.settings.priority_clip
         self._table_id = head.table_id
         self._folder, self._contents, self._table = folder, contents, contents.table
         self._keys: list[Ints] = []
         self._key_count = 0
         self._writers: set[int] = set()
+        self.note_clip()
 
     @property
     def whole_bytes(self) -> int:
@@ -54,6 +54,11 @@ class State:
         self.needs_rewrite |= self._key_count > len(self._table.index)
         if len(keys) and not self.needs_rewrite:
             self._keys.append(keys)
+
+    def note_clip(self) -> None:
+        """A new clip has changed priorities that no update will mention."""
+        old, self._clip = self._clip, self._table.settings.priority_clip
+        self.needs_rewrite |= old != self._clip
 
     def note_writer(self, writer_id: int) -> None:
         self._writers.add(writer_id)

@@ -27,6 +27,12 @@ def on_disk(
     return result
 
 
+def at_once(result: Result) -> Steps[Result]:
+    """Work that needs no disk call."""
+    yield from ()
+    return result
+
+
 def attempt(call: DiskCall) -> tuple[Any, Exception | None]:
     """Makes a disk call. Returns its result, or the exception that it raised."""
     try:

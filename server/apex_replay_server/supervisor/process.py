@@ -2,20 +2,24 @@
 
 import contextlib
 import logging
+import math
 import os
+import queue
 import subprocess
 import sys
 import threading
+import time
 from typing import Any
 
 from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_server.config import handshake
-from apex_replay_server.config.handshake import Failed, Logged, Ready
+from apex_replay_server.config.handshake import Done, Failed, Logged, Order, Ready
 from apex_replay_server.config.plan import ShardPlan
 
 log = logging.getLogger("apex_replay_server")
 
 _SILENCE_S = 60.0  # a shard that says nothing for this long while it starts is killed
+_ANSWER_S = 10.0  # for a sign of life, after an order
 _STOP_TIMEOUT_S, _SAVING_TIMEOUT_S = 5.0, 60.0
 # glibc otherwise returns the buffers of large messages to the system, and every new one then pays
 # for its page faults. Other allocators ignore these.
@@ -34,12 +38,18 @@ class ShardProcess:
     """Owns one shard's process: a fresh interpreter, since gRPC does not survive a fork.
 
     It has no lock. The thread that starts it waits for it. After that its monitor thread uses it,
-    and `Server.close` asks it to stop under the Server's lock.
+    and `Server.close` asks it to stop under the Server's lock. One thread at a time gives orders.
     """
 
     def __init__(self, plan: ShardPlan) -> None:
         self.plan = plan
         self.plain_address = ""  # with TLS, once it is ready
+        self.is_ready = False
+        self._answers = queue.SimpleQueue[handshake.Message | None]()
+        self._reader = threading.Thread(
+            target=self._read_answers, name="apex-replay orders", daemon=True
+        )
+        self._unanswered = 0  # orders
         self.log_fields = {"shard": plan.shard_index}
         environment = {**_ALLOCATOR, **os.environ, "OPENBLAS_NUM_THREADS": "1"}
         # The parent's path finds this package however it got there; -P keeps the working folder,
@@ -65,13 +75,46 @@ class ShardProcess:
         while isinstance(message := self._next_message(), Logged):
             log.log(message.level, "%s", message.text, extra=self.log_fields)
         if isinstance(message, Ready):
-            self.plain_address = message.plain_address
+            self.plain_address, self.is_ready = message.plain_address, True
             return
-        failed = message or Failed("other", f"it ended with status {self._process.wait()}")
+        failed = (
+            message
+            if isinstance(message, Failed)
+            else Failed("other", f"it ended with status {self._process.wait()}")
+        )
         if failed.cause == "input":
             raise InvalidInput(failed.reason)
         kind = PortTaken if failed.cause == "port" else Unavailable
         raise kind(f"the shard on {self.plan.address} did not start: {failed.reason}")
+
+    def check_free(self) -> None:
+        """Raises Unavailable unless it can take an order now."""
+        with contextlib.suppress(queue.Empty):
+            while self._unanswered:
+                self._unanswered -= isinstance(self._answers.get_nowait(), Done | Failed)
+        if not self.is_ready or self._unanswered or self.exit_status() is not None:
+            raise Unavailable(f"the shard on {self.plan.address} is not answering; try again")
+
+    def give(self, order: Order) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(RuntimeError):  # it has been started
+            self._reader.start()
+        self._unanswered += 1
+        with contextlib.suppress(OSError, ValueError):  # it has gone, which its answer will say
+            self._process.stdin.write(order.encode())
+
+    def wait_for_answers(self, at_most_s: float = math.inf) -> None:
+        """Raises if the last order failed."""
+        message, end = None, time.monotonic() + at_most_s
+        with contextlib.suppress(queue.Empty):
+            while self._unanswered and time.monotonic() < end:
+                if (message := self._answers.get(timeout=_ANSWER_S)) is None:
+                    break
+                self._unanswered -= isinstance(message, Done | Failed)
+        if self._unanswered:
+            raise Unavailable(f"the shard on {self.plan.address} is not answering; try again")
+        if isinstance(message, Failed):
+            raise (InvalidInput if message.cause == "input" else Unavailable)(message.reason)
 
     def exit_status(self) -> int | None:
         return self._process.poll()
@@ -91,7 +134,16 @@ class ShardProcess:
             log.error("the shard on %s did not stop, and is killed", self.plan.address)
             self._process.kill()
             self._process.wait()
+        if self._reader.ident:
+            self._reader.join()
         self._process.stdout.close()
+
+    def _read_answers(self) -> None:
+        assert self._process.stdout is not None
+        with contextlib.suppress(ValueError):  # it was stopped before this began
+            for message in filter(None, map(handshake.decode, self._process.stdout)):
+                self._answers.put(message)
+        self._answers.put(None)
 
     def _next_message(self) -> handshake.Message | None:
         """None once the process has ended."""

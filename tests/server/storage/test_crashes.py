@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_proto.disk import log
+from apex_replay_proto.disk import files, log, outline
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory import pages
 from apex_replay_server.storage import log_writer, state
@@ -24,11 +24,15 @@ from stored_shard import StoredShard, has_unlisted_steps, insert_request
 
 SEEDS = range(int(os.environ.get("CRASH_SEEDS", 2)))
 RING, SOFT = {"capacity": 12, "hard_capacity": 12}, {"capacity": 12, "hard_capacity": 18}
+# Only the last few items are in memory, and a start skims the log.
+COLD = {"max_disk_bytes": 2**30, "max_bytes": 4000}
 
 
 @pytest.fixture(autouse=True)
 def small_files(monkeypatch):
     monkeypatch.setattr(log, "MIN_SEGMENT_BYTES", 1200)
+    monkeypatch.setattr(files, "MIN_SKIMMED_BYTES", 100)
+    monkeypatch.setattr(outline, "PIECE_BYTES", 64)
     monkeypatch.setattr(log_writer, "RESERVE_BYTES", 100)
     monkeypatch.setattr(state, "MIN_REWRITE_BYTES", 100)
     monkeypatch.setattr(pages.mmap, "MADV_HUGEPAGE", pages.mmap.MADV_NORMAL, raising=False)
@@ -181,7 +185,9 @@ class TableRun(Crashes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [RING, SOFT | {"trim_every": 2}], ids=["ring", "soft"])
+@pytest.mark.parametrize(
+    "options", [RING, SOFT | {"trim_every": 2}, SOFT | COLD], ids=["ring", "soft", "cold"]
+)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_what_was_acknowledged_is_there_exactly_once(seed, options):
     run = TableRun(seed, options)
@@ -262,18 +268,18 @@ def test_steps_keep_their_links_and_gain_no_others(seed, options, turns):
 
 
 @pytest.mark.parametrize(
-    ("kind", "seed", "turns"),
+    ("kind", "options", "seed", "turns"),
     [
-        (TableRun, 0, 25),
+        (TableRun, {}, 0, 25),
         *(
-            pytest.param(kind, seed + 1, 70, marks=pytest.mark.slow)
+            pytest.param(kind, options, seed + 1, 70, marks=pytest.mark.slow)
             for seed in SEEDS
-            for kind in (TableRun, StepRun)
+            for kind, options in ((TableRun, {}), (StepRun, {}), (StepRun, COLD))
         ),
     ],
 )
-def test_deleted_items_stay_gone_and_the_others_stay(kind, seed, turns):
-    run = kind(seed, {"capacity": 40, "hard_capacity": 40})
+def test_deleted_items_stay_gone_and_the_others_stay(kind, options, seed, turns):
+    run = kind(seed, {"capacity": 40, "hard_capacity": 40} | options)
     run.deletions = 12
     for turn in range(turns):
         run.disk.is_full = turn % 30 >= 27
@@ -318,8 +324,8 @@ def test_steps_are_not_taken_until_the_format_can_be_changed(fault):
 class QueueRun(Crashes):
     """Two readers fetch ahead, use some of it, and give some back."""
 
-    def __init__(self, seed):
-        super().__init__(seed, {"sampler": "fifo", "capacity": 1000})
+    def __init__(self, seed, options):
+        super().__init__(seed, {"sampler": "fifo", "capacity": 1000} | options)
         self.readers = [pb.Reader(id=1), pb.Reader(id=2)]
         self.held = [[], []]
         self.unused, self.doomed = set(), set()  # the second may be there until it is answered
@@ -373,8 +379,9 @@ class QueueRun(Crashes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_queue_delivers_each_item_once_whenever_it_is_killed(seed):
-    run = QueueRun(seed)
+@pytest.mark.parametrize("options", [{}, COLD], ids=["in memory", "cold"])
+def test_a_queue_delivers_each_item_once_whenever_it_is_killed(seed, options):
+    run = QueueRun(seed, options)
     for turn in range(100):
         run.change()
         if turn % 7 == 0:

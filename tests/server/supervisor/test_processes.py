@@ -190,4 +190,4 @@ def test_importing_the_client_loads_no_server_or_command():
 
 def test_a_server_has_only_its_promised_attributes(shared_server):
     public = [name for name in dir(shared_server) if not name.startswith("_")]
-    assert public == ["address", "close", "http_url"]
+    assert public == ["address", "close", "configure", "http_url"]

@@ -344,7 +344,7 @@ def join_values(segments: Sequence[mmap | Buffer], places: Ints, out: Bytes) -> 
 
 
 def gather(
-    segments: Sequence[mmap | bytes],
+    segments: Sequence[mmap | Buffer],
     places: Ints,
     record_bytes: int,
     references: int,
@@ -386,7 +386,7 @@ def gather(
 
 
 def gather_frames(
-    segments: Sequence[mmap | bytes], frames: Ints, record_bytes: int, records: Bytes, pool: Bytes
+    segments: Sequence[mmap | Buffer], frames: Ints, record_bytes: int, records: Bytes, pool: Bytes
 ) -> tuple[int, int]:
     """As `gather`, for given records whose frames lie anywhere. It fills in their references.
 
@@ -414,7 +414,7 @@ def gather_frames(
 
 
 def decode_places(
-    segments: Sequence[mmap | bytes],
+    segments: Sequence[mmap | Buffer],
     frames: Ints,
     shapes: Ints,
     columns: Sequence[Array],
@@ -437,7 +437,7 @@ def store_bytes(segment: mmap, at: int, data: Buffer) -> None:
 
 
 def decode_stored(
-    segments: Sequence[mmap | bytes],
+    segments: Sequence[mmap | Buffer],
     places: Ints,
     record_bytes: int,
     fields: Ints,

@@ -68,7 +68,9 @@ class Poller:
         def make() -> bytes:
             if time.time() - self._histories[table].looked_at > LONGEST_GAP_S:
                 return b"null"  # the peers are about to be asked
-            self._views = self._views or {n: state.View.of(h) for n, h in self._histories.items()}
+            self._views = self._views or {
+                n: state.View.of(h) for n, h in self._histories.items() if h.looks
+            }
             shown = state.of(self._views, table, span_s, self._needs)
             shown["top_items"] = self._top_items.get(table)
             return json.dumps(shown, separators=(",", ":"), allow_nan=False).encode()
@@ -102,6 +104,13 @@ class Poller:
             except Exception:
                 log.exception("the status page failed to read the shards")
 
+    def _note_settings(self, answers: Sequence[Answer]) -> None:
+        """This machine's shards may have taken other options, or more tables."""
+        with self._lock:
+            for seen in (seen for a in answers if not isinstance(a, str) for seen in a.tables):
+                settings = replay_pb2.TableSettings.FromString(seen.settings.SerializeToString())
+                self._histories.setdefault(seen.table, History(settings)).settings = settings
+
     def _ask(self) -> None:
         now = time.monotonic()
         wants_all = now < self._viewed_at + _ASK_PEERS_FOR_S
@@ -109,6 +118,9 @@ class Poller:
         wants_top = self._viewed_at > self._top_items_at <= now - _TOP_ITEMS_INTERVAL_S
         request = monitor_pb2.ObserveRequest(top_items=state.TOP_ITEMS * wants_top)
         answers = probes.ask([self._shards[index] for index in asked], request)
+        self._note_settings(
+            [a for index, a in zip(asked, answers, strict=True) if index in self._local]
+        )
         looks = {
             table: [
                 Look.of(shard.address, answer, table)

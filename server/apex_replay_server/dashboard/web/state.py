@@ -26,8 +26,16 @@ _SHOWN_FIELDS = 10
 _SHOWN_OBS_FIELDS = 4
 _SHOWN_VALUES = 4
 _SHOWN_CHARACTERS = 120
-_SETTINGS = ("capacity", "min_size", "sampler", "alpha", "samples_per_insert", "ratio_tolerance")
-_STATS = ("size", "episodes", "size_bytes", "mass", "disk_bytes", "disk_problem")
+_SETTINGS = (
+    "capacity",
+    "min_size",
+    "sampler",
+    "alpha",
+    "samples_per_insert",
+    "ratio_tolerance",
+    "max_disk_bytes",
+)
+_STATS = ("size", "episodes", "size_bytes", "cold_bytes", "mass", "disk_bytes", "disk_problem")
 
 
 class View(NamedTuple):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Iterator
 
 from apex_replay_proto.errors import Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -20,25 +21,27 @@ _WAIT_FOR_ROOM_S = 1.0
 # With no pause at all, another call would get only one of its several steps between two slices.
 _BETWEEN_SLICES_S = 0.001
 # An append only has to reach the page cache. A sync may take seconds on a disk that is merely busy.
-_LOG_STALL_S, _SAVE_STALL_S = 2.0, 10.0
+_LOG_STALL_S, _SAVE_STALL_S, _READ_STALL_S = 2.0, 10.0, 2.0
 
 
 class TableDisk:
-    """Owns the three queues, each with its thread, that run one table's work on the disk.
+    """Owns the queues, each with its thread, that run one table's work on the disk.
 
     Only the event loop uses it, with no lock. While any queue is stalled, the table's stats say so.
     """
 
     def __init__(self, service: TableService, journal: Journal) -> None:
         self.journal, self._service = journal, service
-        self.stall_message = (
-            "cannot write to the data directory: "
-            f"the disk of {journal.folder.path} does not respond"
-        )
+        cause = f"the data directory: the disk of {journal.folder.path} does not respond"
+        self.stall_message = f"cannot write to {cause}"
+        self.read_stall_message = f"cannot read from {cause}"
         self.log = DiskQueue("apex-replay log", _LOG_STALL_S, self._report)  # exclusive steps
         self.state = DiskQueue("apex-replay state", _SAVE_STALL_S, self._report)
         self.params = DiskQueue("apex-replay params", _SAVE_STALL_S, self._report)
-        self.queues = (self.log, self.state, self.params)
+        self.reads = DiskQueue(
+            "apex-replay reads", _READ_STALL_S, self._report, journal.log_files.progress
+        )
+        self.queues = (self.log, self.state, self.params, self.reads)
 
     def _report(self) -> None:
         is_stalled, path = any(each.is_stalled for each in self.queues), self.journal.folder.path
@@ -46,7 +49,9 @@ class TableDisk:
             log.error("the disk of %s does not respond; only what needs it waits", path)
         elif not is_stalled:
             log.warning("the disk of %s responds again", path)
-        self._service.disk_stall = self.stall_message if is_stalled else ""
+        message = self.read_stall_message if self.reads.is_stalled else self.stall_message
+        self._service.disk_stall = message if is_stalled else ""
+        self._service.is_read_stalled = self.reads.is_stalled
 
 
 class AsyncTable:
@@ -73,7 +78,11 @@ class AsyncTable:
         if self.disk and self.disk.log.is_stalled and table.selector.consumes and request.counts:
             raise Unavailable(self.disk.stall_message)
         oldest = table.span.start
-        drawn = service.sample(request)
+        drawn = (
+            await self._sample_cold(self.disk, request)
+            if self.disk and table.cold
+            else service.sample(request)
+        )
         self._room.announce()
         if self.disk is None:
             return drawn
@@ -84,12 +93,38 @@ class AsyncTable:
             self._trim_commit = self.disk.log.run(service.commit_draw(has_lease=False), "never")
         return drawn
 
+    async def read(self, steps: Steps[Result], gives_up: GivesUp = "always") -> Result:
+        """Runs steps whose only disk calls read cold items."""
+        if self.disk is None or not self.service.table.cold:
+            return run_now(steps)
+        try:
+            return await self.disk.reads.run(steps, gives_up)
+        except Stalled:
+            raise Unavailable(self.disk.read_stall_message) from None
+
+    async def run_slices(self, slices: Iterator[Steps[None]]) -> None:
+        """As `read` for each, with a turn for other calls in between."""
+        for steps in slices:
+            await self.read(steps)
+            await asyncio.sleep(_BETWEEN_SLICES_S)
+
+    async def apply(self, steps: Steps[None]) -> None:
+        """Runs the exclusive steps that give the table other settings."""
+        if self.disk is None:
+            run_now(steps)
+        else:
+            await self.disk.log.run(steps, "never")
+        self._room.announce()
+
     async def trim(self) -> pb.TrimResponse:
         return await self._run(self.service.trim())
 
     async def delete(self, request: deletion.Request) -> pb.DeleteResponse:
         service, table, deleted = self.service, self.service.table, 0
-        for keys in deletion.slices(table, request):
+        for steps in deletion.slices(service, request):
+            keys = (
+                await self.read(steps) if isinstance(request, pb.ExpireRequest) else run_now(steps)
+            )
             # After a kill, an item that a trim took could come back though `expire` covered it.
             if len(keys) or service.needs_commit:
                 deleted += await self._run(service.delete(keys))
@@ -115,6 +150,18 @@ class AsyncTable:
         params = self.service.params
         is_newer = await self._new_params.until(lambda: params.latest.version > version, wait_s)
         return params.latest if is_newer else None
+
+    async def _sample_cold(self, disk: TableDisk, request: pb.SampleRequest) -> Drawn:
+        service, is_queue = self.service, self.service.table.selector.consumes
+        # The requests of a queue's reader must keep their order, as each may give items back.
+        if not (any(request.counts) or (is_queue and request.HasField("reader"))):
+            return service.sample(request)
+        if is_queue:
+            return await self.read(service.sample_and_read(request), "before it begins")
+        try:
+            return await disk.reads.run(service.sample_and_read(request), "always")
+        except Stalled:
+            return service.sample_during_stall(request)
 
     async def _try_insert(self, insert: Insert) -> pb.InsertResponse:
         if self.disk is None:

@@ -23,6 +23,7 @@ from apex_replay_server.shard.rpc.insert_queue import InsertQueue
 from apex_replay_server.shard.rpc.shared_buffers import SharedBuffers
 from apex_replay_server.shard.service import ShardService
 from apex_replay_server.shard.table_service import TableService
+from apex_replay_server.storage.steps import on_disk
 
 _SMALL_CHUNK_BYTES = 4096
 _MAX_SNAPSHOTS = 2
@@ -42,6 +43,11 @@ class Calls:
         self._insert_buffers = SharedBuffers(for_inserts=True)
         self._snapshots = self._arriving_params_bytes = 0
         self._scratch = Scratch()
+
+    def add_table(self, service: TableService) -> AsyncTable:
+        self.tables[service] = AsyncTable(service)
+        self.shard.add(service)
+        return self.tables[service]
 
     async def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
         is_any = request.table == names.ANY_TABLE
@@ -93,13 +99,15 @@ class Calls:
     async def update(self, request: pb.UpdateRequest) -> pb.UpdateResponse:
         return self.shard.table(request.table).update(request)
 
-    def get(self, request: pb.GetRequest) -> Iterator[bytes]:
-        service = self.shard.table(request.table)
-        return self._read(service, service.get(request), request.plain)
+    async def get(self, request: pb.GetRequest) -> Iterator[bytes]:
+        table = self._table(request.table)
+        head, found, schema = await table.read(table.service.get(request))
+        return self._responses(schema, [found], request.plain, head.SerializeToString())
 
-    def scan(self, request: pb.ScanRequest) -> Iterator[bytes]:
-        service = self.shard.table(request.table)
-        return self._read(service, service.scan(request), request.plain)
+    async def scan(self, request: pb.ScanRequest) -> Iterator[bytes]:
+        table = self._table(request.table)
+        head, found, schema = await table.read(table.service.scan(request))
+        return self._responses(schema, [found], request.plain, head.SerializeToString())
 
     async def trim(self, request: pb.TrimRequest) -> pb.TrimResponse:
         return await self._table(request.table).trim()
@@ -137,20 +145,16 @@ class Calls:
                 yield response.SerializeToString()
 
     async def snapshot(self, request: pb.SnapshotRequest) -> AsyncGenerator[bytes, None]:
-        service = self.shard.table(request.table)
+        table = self._table(request.table)
+        service = table.service
         check_features(service.name, service.contents.features(), request.features)
         if self._snapshots >= _MAX_SNAPSHOTS:
             raise Unavailable(f"{_MAX_SNAPSHOTS} snapshots are under way, which is the limit")
         self._snapshots += 1
         try:
-            group, size = [], 0
-            for record in service.contents.records():
-                group.append(record)
-                size += len(record)
-                if size >= limits.CHUNK_BYTES or len(group) == _SNAPSHOT_RECORDS:
-                    yield pb.SnapshotResponse(records=group).SerializeToString()
-                    group, size = [], 0
-            yield pb.SnapshotResponse(records=group).SerializeToString()
+            records = service.contents.records()
+            while group := await table.read(on_disk(_next_group, records)):
+                yield pb.SnapshotResponse(records=group).SerializeToString()
         finally:
             self._snapshots -= 1
 
@@ -161,10 +165,6 @@ class Calls:
 
     def _table(self, name: str) -> AsyncTable:
         return self.tables[self.shard.table(name)]
-
-    def _read(self, service: TableService, found: Found, plain: bool) -> Iterator[bytes]:
-        head = service.head_of(found).SerializeToString()
-        return self._responses(service.table.schema, [found], plain, head)
 
     def _responses(
         self, schema: Schema | None, parts: list[Found], plain: bool, head: bytes
@@ -188,6 +188,16 @@ class Calls:
         for start, stop in itertools.pairwise([*starts, len(ends)]):
             some = items.rows(slice(start, stop))
             yield blocks.to_plain(schema, some.blocks(self._scratch), len(some.places))
+
+
+def _next_group(records: Iterator[bytes]) -> list[bytes]:
+    """For one response of a snapshot."""
+    group, size = [], 0
+    for record in itertools.islice(records, _SNAPSHOT_RECORDS):
+        group.append(record)
+        if (size := size + len(record)) >= limits.CHUNK_BYTES:
+            break
+    return group
 
 
 async def _chunks(

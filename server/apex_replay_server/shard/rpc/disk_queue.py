@@ -43,8 +43,15 @@ class DiskQueue:
     hands each result back to the loop.
     """
 
-    def __init__(self, name: str, stall_s: float, on_stall_change: Callable[[], None]) -> None:
-        """The disk counts as stalled while one call has taken more than `stall_s`."""
+    def __init__(
+        self,
+        name: str,
+        stall_s: float,
+        on_stall_change: Callable[[], None],
+        progress: Callable[[], int] = int,
+    ) -> None:
+        """A call has stalled once it has gone `stall_s` with no change in `progress`."""
+        self._progress, self._last_progress = progress, 0
         self.is_stalled = False
         self._stall_s, self._on_stall_change = stall_s, on_stall_change
         self._loop = asyncio.get_running_loop()
@@ -99,6 +106,7 @@ class DiskQueue:
                 self._loop.call_exception_handler(context)
         else:
             self._current, self._called_at = job, self._loop.time()
+            self._last_progress = self._progress()
             self._calls.put(call)
             self._set_timer()
 
@@ -126,6 +134,8 @@ class DiskQueue:
         self._has_timer = False
         if self._current is None:
             return
+        if called_at == self._called_at and self._progress() != self._last_progress:
+            self._called_at, self._last_progress = self._loop.time(), self._progress()
         if called_at != self._called_at:
             self._set_timer()
             return

@@ -52,9 +52,11 @@ function fill(state) {
   show("#capacity", partly ? `${noun} ${partly}` : `of ${units.count(capacity)} ${noun}`);
   show("#fill-bar", bar(report.size / ((capacity * report.shards_up) / shards.length)));
   const stored = units.size(sum(shards.map((shard) => shard.size_bytes)));
+  const hot = units.size(sum(shards.map((shard) => shard.size_bytes - shard.cold_bytes)));
+  const inMemory = settings.max_disk_bytes ? `, ${hot} in memory` : "";
   const exponent = ["proportional", "rank"].includes(sampler) ? `, alpha ${alpha}` : "";
   const held = episodes ? `${units.whole(episodes)} episode${episodes > 1 ? "s" : ""} · ` : "";
-  show("#sampler", `${held}${stored} stored · ${sampler}${exponent}`);
+  show("#sampler", `${held}${stored} stored${inMemory} · ${sampler}${exponent}`);
 }
 
 // The series as points. Each also has its `near` past, ten seconds or so, which rates are over.
@@ -177,9 +179,14 @@ function shards({ shards, settings }) {
     small(`of ${spell(most)}`),
     bar(value / most, tone),
   ];
+  const diskLimit = settings.max_disk_bytes / shards.length;
   const columns = [
     ["Items", "", (s) => gauge(s.size, settings.capacity / shards.length, units.count, "actors")],
-    ["Stored", "", (s) => gauge(s.size_bytes, s.max_bytes, units.size, "plain")],
+    [
+      diskLimit ? "In memory" : "Stored",
+      "",
+      (s) => gauge(s.size_bytes - s.cold_bytes, s.max_bytes, units.size, "plain"),
+    ],
     ["Share of draws", "", (s) => [units.percent(s.mass / mass), bar(s.mass / mass, "learners")]],
     ["In/s", "number", (s) => [units.count(s.inserted_per_s)]],
     ["Out/s", "number", (s) => [units.count(s.sampled_per_s)]],
@@ -191,8 +198,11 @@ function shards({ shards, settings }) {
   }
   if (shards.some((shard) => shard.disk_bytes || shard.disk_problem)) {
     const failing = () => html("span", { class: "problem" }, "Failing");
-    const disk = (s) => [s.disk_problem ? failing() : units.size(s.disk_bytes)];
-    columns.push(["Disk", "number", disk]);
+    const used = (s) =>
+      diskLimit ? gauge(s.disk_bytes, diskLimit, units.size, "plain") : [units.size(s.disk_bytes)];
+    const disk = (s) => (s.disk_problem ? [failing()] : used(s));
+    if (diskLimit) columns.splice(2, 0, ["On disk", "", disk]);
+    else columns.push(["Disk", "number", disk]);
   }
   const heads = columns.map(([name, kind]) => html("th", { class: kind }, name));
   show("#shards thead", html("tr", {}, html("th", {}, "Shard"), ...heads));

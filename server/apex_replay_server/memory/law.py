@@ -1,0 +1,73 @@
+"""A table's law: the selectors by which it draws under one set of settings."""
+
+import numpy as np
+
+from apex_replay_proto import windows
+from apex_replay_proto.arrays import Bools, Floats, Ints
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.memory.episodes import Episodes
+from apex_replay_server.memory.index import Index
+from apex_replay_server.memory.selectors import SELECTORS, Selector
+from apex_replay_server.memory.whole import WholeWindows
+
+
+class Law:
+    """Owns the selector of all items, and those of whole windows. It has no lock.
+
+    The table tells it of every change to the index, in the order that Selector asks for.
+    """
+
+    def __init__(
+        self, settings: pb.TableSettings, index: Index, episodes: Episodes, rng: np.random.Generator
+    ) -> None:
+        self.selector = SELECTORS[settings.sampler](settings, index, rng)
+        self.whole = WholeWindows(index, episodes, self.selector)
+        self.clip = settings.priority_clip if settings.HasField("priority_clip") else np.inf
+        self.has_bias = bool(settings.terminal_bias)
+        self._index = index
+
+    @property
+    def selectors(self) -> list[Selector]:
+        return [self.selector, *self.whole.selectors.values()]
+
+    def selector_for(self, window: windows.Window | None) -> Selector:
+        shape = windows.whole_shape(window)
+        return self.whole.selector(shape) if shape else self.selector
+
+    def successor(self, settings: pb.TableSettings, episodes: Episodes) -> "Law":
+        """One for other settings, with the same leases and windows. `fill` it with the items."""
+        law = Law(settings, self._index, episodes, self.selector.rng)
+        law.selector.leases = self.selector.leases
+        law.whole.selectors = {shape: law.selector.for_subset() for shape in self.whole.selectors}
+        return law
+
+    def reset(self, episodes: Episodes) -> None:
+        """Every item must have been removed."""
+        self.selector.reset()
+        self.whole = WholeWindows(self._index, episodes, self.selector)
+
+    def add(self, slots: Ints, priorities: Floats, is_terminal: Bools | None) -> None:
+        """For the newest items, once the index and the episodes have them."""
+        self.selector.add(slots, priorities := self._clipped(priorities), is_terminal)
+        self.whole.add(slots, priorities)
+
+    def fill(self, slots: Ints, priorities: Floats, is_terminal: Bools | None) -> None:
+        """For items that the table had before this law was made."""
+        self.selector.add(slots, self._clipped(priorities), is_terminal)
+        self.whole.fill(self._index.items_at(slots)[0])
+
+    def set_priorities(self, slots: Ints, priorities: Floats) -> None:
+        priorities = self._clipped(priorities)
+        for selector in self.selectors:
+            selector.set_priorities(slots, priorities)
+
+    def remove(self, numbers: range) -> None:
+        self.whole.remove(numbers)
+        self.selector.remove(numbers)
+
+    def maintain(self, batches: int, inserted: int) -> None:
+        for selector in self.selectors if self.selector.needs_upkeep else ():
+            selector.maintain(batches, inserted)
+
+    def _clipped(self, priorities: Floats) -> Floats:
+        return priorities if self.clip == np.inf else np.minimum(priorities, self.clip)
