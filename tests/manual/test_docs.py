@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
+from apex_replay_server import Local
 from pages import ADAPTER_PAGES, ADDRESS, PAGES, code, script_of
 from support import COMMAND, ROOT, free_port, run_command, running
 
@@ -46,16 +47,39 @@ def test_the_readme(serve):
     script = script_of("README.md", serve(shards=2, min_size="1k").address)
     script += "print(ar.Client(replay).info().size, ar.Client(replay).info().sampled >= 128_000)"
     moved, changes = re.subn(r"replay = Local.*: (replay = )", r"\1", script)
-    assert (changes, run_script(script), run_script(moved)) == (1, "2000 True\n", "2000 True\n")
+    printed = "(256, 4) (256,)\n2000 True\n"
+    assert (changes, run_script(script), run_script(moved)) == (1, printed, printed)
 
 
-def test_the_guide():
-    sizes = "print(*(ar.Client(address, table=t).info().size for t in ('replay', 'sequences')))"
-    *_, other, last = run_script(script_of("docs/guide.md") + sizes).rsplit("\n", 3)[:-1]
+@pytest.mark.parametrize("place", ["Local", pytest.param("service", marks=pytest.mark.slow)])
+def test_the_guide(place):
+    script = script_of("docs/guide.md")
+    if place == "service":
+        served = r"\1 = (\1_server := Server(port=0, \2)).address"
+        script, changes = re.subn(r"(\w+) = Local\((.*)\)", served, script)
+        script = script.replace("import Local", "import Server")
+        assert changes == 2
+    sizes = "print(*(ar.Client(replay, table=t).info().size for t in ('replay', 'sequences')))"
+    *_, other, last = run_script(script + sizes).rsplit("\n", 3)[:-1]
     transitions, sequences = map(int, last.split())
     assert other.endswith("} 9")
     assert 1200 < transitions < 1300  # of 500 + 800 rows, those that only reset give none
     assert 500 / 40 <= sequences < 100
+
+
+@pytest.mark.slow
+def test_the_page_on_many_processes(tmp_path):
+    file = tmp_path / "train.py"  # spawned processes import it
+    file.write_text(script_of("docs/processes.md"))
+    done = subprocess.run([sys.executable, file], capture_output=True, text=True, timeout=90)
+    assert (done.returncode, done.stdout) == (0, "4000\n"), done.stderr
+
+
+def test_a_priority_of_0_becomes_epsilon():
+    assert "a priority of 0 becomes `epsilon`" in REFERENCE
+    with Local(epsilon=0.25) as replay, ar.Client(replay) as client:
+        client.insert({"id": [0]}, priorities=0)
+        assert client.sample(1).priority.tolist() == [0.25]
 
 
 def test_the_pages_on_data_and_on_tables(tmp_path, monkeypatch):
@@ -165,6 +189,13 @@ def signature_of(function):
         if name not in ("self", "table", "token", "tls", "timeout")
     ]
     return str(inspect.Signature(bare))
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [
+        page for page in PAGES[1:] if f"]({page.relative_to(ROOT).as_posix()})" not in readme
+    ] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
