@@ -13,7 +13,7 @@ NEWEST_PYTHON := 3.15
 PROTOC := ../.venv-stubs/bin/python -W ignore -m grpc_tools.protoc -I. --python_out=. --pyi_out=.
 export PATH := $(CURDIR)/$(PROGRAMS)/bin:$(PATH)
 
-.PHONY: profile demo test test-numpy test-slow test-adapters programs lint format stubs public-names clean
+.PHONY: profile demo test test-numpy test-slow test-adapters programs docs lint format stubs public-names clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/apex-replay demo
@@ -41,6 +41,10 @@ profile: $(VENV)/profile.installed
 	$(BIN)/python benchmarks/profiles.py $(WORKLOAD)
 
 include benchmarks/peers/rules.mk
+
+# The manual as a site, in build/site. A broken link or docstring fails the build.
+docs: $(VENV)/docs.installed
+	PATH="$(abspath $(BIN)):$$PATH" NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check

@@ -110,7 +110,7 @@ class Actor(BaseActor):
 
         Args:
             q_values: Q(obs) for every action, or for the action chosen alone. The initial priority
-                is then reward + discount * max(Q[t+k]) - Q[t][action].
+                is then `reward + discount * max(Q[t+k]) - Q[t][action]`.
             next_q_values: Q(next_obs). Without it, that comes from the next step's `q_values`; and
                 where there is none, the episode's last Q stands in.
             priority: the initial priority of the item that starts here. It beats `q_values`.
