@@ -47,8 +47,9 @@ plugins:
             docstring_section_style: list
             filters: ["!^_"]
             inherited_members: true
-            members_order: [__all__, source]
+            group_by_category: false
             merge_init_into_class: true
+            preload_modules: [apex_replay_proto]  # where the errors are defined
             separate_signature: true
             show_bases: false
             show_root_heading: true
