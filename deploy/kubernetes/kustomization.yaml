@@ -17,6 +17,9 @@ images:
 configMapGenerator:
   - name: apex-replay
     files: [replay.toml]
+    options:
+      # The shards reload the file. A new name for each version would restart them.
+      disableNameSuffixHash: true
 
 secretGenerator:
   - name: apex-replay

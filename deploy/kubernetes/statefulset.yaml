@@ -39,6 +39,7 @@ spec:
           args:
             - serve
             - --config=/etc/apex-replay/config/replay.toml
+            - --reload
             - --token-file=/etc/apex-replay/secret/token
             - --data-dir=/data
             - --http-port=8080

@@ -149,6 +149,7 @@ def test_tables_and_options(serve):
         "capacity": 10,
         "hard_capacity": 12,
         "max_bytes": 10**6,
+        "max_disk_bytes": None,
         "min_size": 1,
         "trim_every": 100,
         "sampler": "proportional",

@@ -53,6 +53,12 @@ class Node:
             flags.append(f"--volume={source}:{mount['mountPath']}:{'ro,z' if mode else 'rw'}")
         return self._stack.enter_context(self.engine.start(self._image, flags, args))
 
+    def update_config(self, pod):
+        """As a kubelet does in time: it writes the files anew, and swaps a link to their folder."""
+        for volume in pod["spec"]["volumes"]:
+            if "configMap" in volume:
+                self._source(volume)
+
     def _source(self, volume):
         if claim := volume.get("persistentVolumeClaim"):
             name = f"{self.network}-{self._get('pvc', claim['claimName'])['metadata']['uid']}"
@@ -69,12 +75,17 @@ class Node:
         else:
             files = self._get("configmap", volume["configMap"]["name"])["data"]
         folder = self._folder / volume["name"]
-        if not folder.exists():
-            folder.mkdir()
-            folder.chmod(0o755)
-            for name, text in files.items():
-                (folder / name).write_text(text)
-                (folder / name).chmod(0o644)
+        version = folder / f"..{secrets.token_hex(6)}"
+        version.mkdir(parents=True)
+        for each in (folder, version):
+            each.chmod(0o755)
+        for name, text in files.items():
+            (version / name).write_text(text)
+            (version / name).chmod(0o644)
+            with contextlib.suppress(FileExistsError):
+                (folder / name).symlink_to(f"..data/{name}")
+        (folder / "..next").symlink_to(version.name)
+        (folder / "..next").replace(folder / "..data")
         return folder
 
 

@@ -12,11 +12,26 @@ from support import ROOT, missing
 pytestmark = pytest.mark.slow
 
 
-def test_kills_suspensions_and_partitions_lose_and_repeat_nothing():
+def test_faults_of_every_kind_lose_and_repeat_nothing():
     need("ip", "unshare")
     if attempt(*UNSHARE, "true").returncode:
         missing("leave to make user and network namespaces")
     result = json.loads(run(sys.executable, ROOT / "tests/faults/run.py", 9))
-    assert result["faults"].keys() == {"kill", "suspension", "partition"}
-    assert min(result["acknowledged"], result["sampled_and_checked"]) > 1000
-    assert (result["lost"], result["duplicated"], result["corrupt"]) == (0, 0, 0)
+    assert result["faults"].keys() == {
+        "kill",
+        "suspension",
+        "partition",
+        "stalled disk",
+        "full disk",
+    }
+    assert (
+        min(
+            result["acknowledged"],
+            result["sampled_and_checked"],
+            result["deleted"],
+            result["cold_bytes"],
+        )
+        > 1000
+    )
+    wrongs = ("lost", "duplicated", "corrupt", "back_from_deletion", "across_episodes")
+    assert [result[name] for name in wrongs] == [0] * 5

@@ -81,10 +81,13 @@ def names(plane, *what):
     return [item["metadata"]["name"] for item in get(plane, *what)["items"]]
 
 
-def sizes(container):
+def status(container):
     command = "apex-replay status localhost --json --token-file /etc/apex-replay/secret/token"
-    status = json.loads(container.engine.run("exec", container.name, *command.split()))
-    return [shard["size"] for shard in status["shards"]]
+    return json.loads(container.engine.run("exec", container.name, *command.split()))
+
+
+def sizes(container):
+    return [shard["size"] for shard in status(container)["shards"]]
 
 
 def test_a_restricted_namespace_takes_the_pods_and_each_has_a_claim(plane):
@@ -116,6 +119,25 @@ def test_the_metrics_need_the_token(plane, node, containers, written):
     assert not node.engine.fetch(url)
     line = f'apex_replay_size_items{{shard="2",table="replay"}} {written[2]}'
     eventually(lambda: line in node.engine.fetch(url, "--oauth2-bearer", TOKEN))
+
+
+def test_an_edit_of_the_options_restarts_no_pod(plane, node, containers, written, manifests):
+    def state():
+        pods = [pod["metadata"]["uid"] for pod in get(plane, "pods")["items"]]
+        starts = [node.engine.inspect(each.name)["State"]["StartedAt"] for each in containers]
+        return get(plane, "statefulset", "apex-replay")["metadata"]["generation"], pods, starts
+
+    before, file = state(), manifests / "replay.toml"
+    file.write_text(file.read_text().replace('"2M"', '"3M"') + "alpha = 0.25\n")
+    plane.kubectl("apply", "-k", manifests)
+    node.update_config(get(plane, "pod", PODS[0]))
+    for container in containers:
+        eventually(
+            lambda own=container: "is applied" in node.engine.attempt("logs", own.name).stderr
+        )
+    found = status(containers[1])
+    assert (found["capacity"], found["options"]["alpha"]) == (3_000_000, 0.25)
+    assert (state(), sizes(containers[0])) == (before, written)
 
 
 def test_a_deleted_pod_returns_with_its_items(plane, node, containers, written):

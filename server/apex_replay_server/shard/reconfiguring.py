@@ -70,6 +70,9 @@ class TableChange:
                 f"table {self.service.name!r}: this machine cannot reserve the memory for a "
                 f"hard_capacity of {settings.hard_capacity:,}; lower the capacity"
             ) from None
+        for selector in law.selectors:
+            selector.release_memory()  # which gives it huge pages, and is slow once it is filled
+            yield at_once(None)
         key, stop = 0, table.next_key
         while key < stop and len(numbers := table.index.live_from(key, SLICE_ITEMS)):
             after = table.index.numbering.key(numbers.item(-1)) + 1
@@ -78,7 +81,6 @@ class TableChange:
         for selector in law.selectors:
             for _ in selector.catch_up_in_slices():
                 yield at_once(None)
-            selector.release_memory()
 
     def abandon(self) -> None:
         del self._table.laws[1:]

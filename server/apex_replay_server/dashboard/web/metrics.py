@@ -62,8 +62,8 @@ _OF_TABLES: dict[str, tuple[str, Callable[[_Part], float | None]]] = {
     "max_bytes": ("The shard's share of the limit on memory.", lambda p: p.seen.max_bytes),
     "cold_bytes": ("The part of size_bytes that is not in memory.", lambda p: p.stats.cold_bytes),
     "max_disk_bytes": (
-        "The shard's share, if the table may be larger than memory.",
-        lambda p: p.shard.portion(p.settings.max_disk_bytes) or None,
+        "The shard's share, or 0 unless the table may be larger than memory.",
+        lambda p: p.shard.portion(p.settings.max_disk_bytes),
     ),
     "disk_bytes": ("Size of the files in the data directory.", lambda p: p.stats.disk_bytes),
     "disk_failing": (
