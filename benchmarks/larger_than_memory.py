@@ -177,9 +177,8 @@ def main(torchrl_python, within=None):
     print(f"stored: {filled['size_bytes'] / MAX_BYTES:.1f} x max_bytes")
     print(f"learner: {own:,.0f} items/s, of {[round(turn[0]['rate']) for turn in turns]}")
     print(f"random reads: {floor:,.0f} items/s with {best}, a ratio of {own / floor:.2f}; {floors}")
-    print(
-        f"TorchRL: {max(peer.values()):,.0f} items/s, a ratio of {own / max(peer.values()):.2f}; {peer}"
-    )
+    peer_rate = max(peer.values())
+    print(f"TorchRL: {peer_rate:,.0f} items/s, a ratio of {own / peer_rate:.2f}; {peer}")
     print(
         f"the shard's peak: {peak / MAX_BYTES:.2f} x max_bytes, over {filled['empty'] / 1e6:.0f} MB"
     )

@@ -1,7 +1,14 @@
-"""The learner loop as the table grows, and as its shards multiply."""
+"""The learner loop as the table grows, and as its shards multiply.
+
+Given another installation's Python, it instead compares a learner's CPU time on 16 shards with
+that.
+"""
 
 import statistics
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import apex_replay as ar
 from apex_replay_server import Server
@@ -40,8 +47,29 @@ def by_shards(shards):
     print(f"{flat_out_s * 1e3:.2f} ms flat out, {each_s * 1e3:.2f} ms with a request for each")
 
 
+def cpu_for_a_batch_s(shards=16):
+    with Server(port=0, shards=shards) as server, ar.Client(server.address) as client:
+        fill_tiny(client, 2_000_000)
+        return loop(server.address, 2, shared_memory=False, prefetch=2)[1]
+
+
+def compare(other_python):
+    program = "import scaling; print(scaling.cpu_for_a_batch_s())"
+    pythons, here = (sys.executable, Path(other_python).absolute()), Path(__file__).parent
+    runs = [
+        [float(subprocess.check_output([python, "-c", program], cwd=here)) for python in pythons]
+        for _ in range(5)
+    ]
+    own_s, other_s = map(statistics.median, zip(*runs, strict=True))
+    print(f"16 shards, a request for each batch: {own_s * 1e3:.2f} ms of CPU a batch", end=", ")
+    print(f"against {other_s * 1e3:.2f} ms, a ratio of {own_s / other_s:.2f}")
+
+
 if __name__ == "__main__":
-    for items in (200_000, 2_000_000, 20_000_000):
-        by_size(items)
-    for shards in (1, 2, 4, 8, 16):
-        by_shards(shards)
+    if sys.argv[1:]:
+        compare(sys.argv[1])
+    else:
+        for items in (200_000, 2_000_000, 20_000_000):
+            by_size(items)
+        for shards in (1, 2, 4, 8, 16):
+            by_shards(shards)

@@ -118,12 +118,11 @@ class Actor(BaseActor):
             extras: any nest of arrays, stored with the item that starts here.
             info: the step's info, for a vector environment or one that resets itself.
         """
-        self._core.check()
         step = (  # as in fast_path.ARGUMENTS
             obs, action, reward, next_obs, terminated, truncated,
             q_values, next_q_values, priority, discount, extras, None, info,
         )  # fmt: skip
-        if self._sender.add_fast(step):
+        if self._sender.add_by_permit(step) or self._sender.add_fast(step):
             return
         if self._has_array_rewards and (q_values is not None or next_q_values is not None):
             raise InvalidInput(f"{'next_' * (q_values is None)}q_values {_NO_Q_VALUES}")

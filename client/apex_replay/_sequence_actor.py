@@ -83,12 +83,11 @@ class SequenceActor(BaseActor):
             extras: any nest of arrays, stored for each step.
             info: the step's info, for a vector environment or one that resets itself.
         """
-        self._core.check()
         given = (  # as in fast_path.ARGUMENTS
             obs, action, reward, next_obs, terminated, truncated,
             None, None, priority, 1.0, extras, state, info,
         )  # fmt: skip
-        if self._sender.add_fast(given):
+        if self._sender.add_by_permit(given) or self._sender.add_fast(given):
             return
         carried = {"action": action}
         if extras is not None:

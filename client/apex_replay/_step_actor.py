@@ -64,12 +64,11 @@ class StepActor(BaseActor):
         info: Any = None,
     ) -> None:
         """Copies one step, as `Actor.add` does. `discount` is stored as `step_discount`."""
-        self._core.check()
         given = (  # as in fast_path.ARGUMENTS
             obs, action, reward, next_obs, terminated, truncated,
             None, None, priority, discount, extras, None, info,
         )  # fmt: skip
-        if self._sender.add_fast(given):
+        if self._sender.add_by_permit(given) or self._sender.add_fast(given):
             return
         step_info, carried = self._read_info(info), {"action": action}
         if extras is not None:

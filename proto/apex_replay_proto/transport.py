@@ -68,6 +68,15 @@ class InsertStream(Protocol):
     def close(self) -> None: ...
 
 
+class DrawStream(Protocol):
+    """Takes one request at a time, from one thread, which reads each answer to its end."""
+
+    def send(self, request: pb.SampleRequest) -> Items[pb.SampleResponse]:
+        """Never waits."""
+
+    def is_open(self) -> bool: ...
+
+
 class Transport(Protocol):
     """A connection to one shard. Any thread may start calls, and starting one never waits."""
 
@@ -85,6 +94,9 @@ class Transport(Protocol):
     def open_inserts(self) -> InsertStream: ...
 
     def sample(self, request: pb.SampleRequest, timeout_s: float) -> Items[pb.SampleResponse]: ...
+
+    def open_draws(self) -> DrawStream:
+        """It lasts until an error, or until this is closed."""
 
     def sample_nothing(
         self, request: pb.SampleRequest, timeout_s: float

@@ -1,4 +1,4 @@
-"""A shard's own file system, which can be made full or made to stall. It needs a mount namespace."""
+"""A shard's own file system, which can be filled or stalled. It needs a mount namespace."""
 
 import contextlib
 import fcntl

@@ -55,6 +55,25 @@ def test_insert_sample_and_update(stub, insert, client):
     assert client.info().mass == 10
 
 
+def test_draw_answers_each_request_as_sample_does(stub, client):
+    obs = np.random.default_rng(0).integers(256, size=(4, 1 << 20), dtype=np.uint8)
+    keys = client.insert({"obs": obs})
+    assert stub.Describe(pb.DescribeRequest()).has_draw
+    requests = [pb.SampleRequest(counts=counts, plain=True) for counts in ([5], [], [1], [1 << 31])]
+    responses, answers = stub.Draw(iter(requests)), []
+    for _ in range(3):
+        answers.append([next(responses)])
+        while answers[-1][-1].has_more:
+            answers[-1].append(next(responses))
+    assert [len(answer) for answer in answers] == [3, 1, 1]
+    for answer in answers:
+        rows = keys.searchsorted(np.frombuffer(answer[0].keys, "<i8"))
+        records = [block.records for response in answer for block in response.blocks]
+        assert b"".join(records) == obs[rows].tobytes()
+    with pytest.raises(grpc.RpcError, match="the limit is"):
+        next(responses)
+
+
 def test_plain_blocks_need_no_codec(stub, client):
     obs = images.stacks(images.game(np.random.default_rng(0), 40), 4, np.stack)
     keys = client.insert({"obs": obs})

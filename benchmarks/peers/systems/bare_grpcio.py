@@ -25,7 +25,7 @@ def _counting(counts: Counter) -> Iterator[None]:
     def watched(make_stub: Callable) -> Callable:
         def make(method, request_serializer=None, response_deserializer=None, **options):
             def note(direction: str, data: bytes) -> bytes:
-                if "Sample" in method or "Insert" in method:
+                if method.endswith(("Sample", "Draw", "Insert")):
                     counts.update({f"{direction}s": 1, f"{direction}_bytes": len(data)})
                 return data
 
@@ -53,7 +53,7 @@ class RoundTrips(Case):
     def prepare(self) -> None:
         items, counts = self._watch_apex_replay()
         requests, responses = counts["requests"], counts["responses"]
-        require(requests > 0, "apex-replay sent no Sample or Insert message to take sizes from")
+        require(requests > 0, "apex-replay sent no message with items to take sizes from")
         self._items, self._responses = round(items / requests), round(responses / requests)
         self._request = bytes(counts["request_bytes"] // requests)
         response_bytes = counts["response_bytes"] // requests // self._responses

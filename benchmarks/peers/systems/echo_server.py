@@ -12,9 +12,10 @@ if __name__ == "__main__":
     handler = grpc.stream_stream_rpc_method_handler(
         lambda requests, _: (response for _ in requests for response in responses)
     )
+    once = grpc.unary_unary_rpc_method_handler(lambda *_: responses[0])
     server = grpc.server(
         ThreadPoolExecutor(1),
-        [grpc.method_handlers_generic_handler("Echo", {"Answer": handler})],
+        [grpc.method_handlers_generic_handler("Echo", {"Answer": handler, "AnswerOnce": once})],
         options=OPTIONS,
     )
     port = server.add_insecure_port("127.0.0.1:0")

@@ -11,6 +11,7 @@ from apex_replay._base import exits
 from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.waits import deadline_in
 from apex_replay._flow.deadlines import Deadline, Notices, log
+from apex_replay._flow.permit import Permit
 from apex_replay._inputs.warn_once import WarnOnce
 from apex_replay._local.cluster import LocalCluster
 from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout
@@ -28,6 +29,7 @@ class Core:
         self.warn = WarnOnce()
         self.failure: BaseException | None = None  # for the user's next call to raise
         self.is_closing = False
+        self.permit = Permit()  # an actor's, which is withdrawn whenever `check` has work to do
         self.closes_when_dropped, self.is_dropped = True, False
         self.timeout_when_dropped_s = timeout_s
         self.finishers: list[Callable[[Deadline], None]] = []  # they send what is still waiting
@@ -43,6 +45,7 @@ class Core:
 
     def fail(self, error: BaseException) -> None:
         self.failure = self.failure or error
+        self.permit.withdraw()
 
     def check(self) -> None:
         """Begins each of the user's calls."""
@@ -70,6 +73,7 @@ class Core:
     def note_fork(self) -> None:
         """In a forked child, which may use a client that has not connected yet."""
         self._is_used_here = False
+        self.permit.withdraw()
         for callback in self.after_fork:
             callback()
 
@@ -82,6 +86,7 @@ class Core:
             return
         try:
             self.is_closing = True
+            self.permit.withdraw()
             if not self.cluster.is_forked:
                 self._finish(finishers, deadline)
         finally:
@@ -104,6 +109,7 @@ class Core:
         """
         try:
             self.is_closing = True
+            self.permit.withdraw()
             self._finish(self.finishers, deadline_in(0))
         except ReplayTimeout:
             return

@@ -4,6 +4,7 @@ The lock is not held to wait. A caller that needs room first waits for it, and t
 and looks again.
 """
 
+import functools
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -17,10 +18,12 @@ from apex_replay._connection.waits import deadline_in
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._flow.episodes import OpenEpisodes
 from apex_replay._flow.pending_block import PendingBlock
+from apex_replay._flow.permit import SEAL_AT, THREAD
 from apex_replay._inputs.autoreset import Autoreset
 from apex_replay._inputs.convert import flag, flag_column
 from apex_replay._inputs.step_info import StepInfo
 from apex_replay._local.writer import LocalWriter
+from apex_replay._trajectory.fast_path import BY_PERMIT
 from apex_replay._trajectory.recorder import ItemMaker, PriorityFn, Recorder, Sealed
 from apex_replay._writing.writer import Writer
 from apex_replay_proto.codec.schema import Schema
@@ -71,6 +74,7 @@ class StepSender:
         self._is_due = False  # the log must be sealed before it takes another step
         self._is_busy = False  # the lock's holder is in the middle of a change
         self._waiting_since = 0.0
+        self.add_by_permit: Callable[[tuple[Any, ...]], bool] = lambda _: False
         # priority_fn is the user's code, and only ever runs in the user's threads.
         core.closes_when_dropped = priority_fn is None
         core.timeout_when_dropped_s = None  # its steps wait for the service until the program ends
@@ -78,17 +82,23 @@ class StepSender:
         self._deadlock_check.send_pending = self._send_pending  # last, as other threads call it
 
     def add_fast(self, step: tuple[Any, ...]) -> bool:
-        """Returns False, with nothing changed, if the step needs `add`. See fast_path.py."""
+        """Returns False, with nothing changed, if the step needs `add`. See fast_path.py.
+
+        Try `add_by_permit` first, which is the same but needs no lock.
+        """
+        self._core.check()
         with self._lock:
             recorder = self._recorder
             if not recorder or recorder.schema is self._refused_schema:
                 return False
             if not (self._is_due or self._is_busy or self._core.is_closing):
-                self._deadlock_check.thread = threading.get_ident()
+                self._core.permit.withdraw()
+                self._deadlock_check.thread = thread = threading.get_ident()
                 if recorder.fast_path(recorder.seal_at, step):
-                    recorder.last_next_obs = step[3]
                     if self._cluster.is_closed:
                         self._refuse_if_unsent(recorder)
+                    if not recorder.needs_lock:
+                        self._give_permit(recorder, thread)
                     return True
                 if not recorder.is_full():
                     return False
@@ -112,6 +122,14 @@ class StepSender:
         self._seal_when_room(True, deadline)
         self.writer.wait(lambda: self._backlog.is_empty() or self._core.failure, deadline, True)
 
+    def _give_permit(self, recorder: Recorder, thread: int) -> None:
+        core, cells = self._core, self._core.permit.cells
+        self.add_by_permit = functools.partial(recorder.fast_path, BY_PERMIT)
+        # With no call among these, no other thread can withdraw it between the look and the grant.
+        is_barred = self._is_due or core.is_closing or core.failure is not None
+        is_barred = is_barred or recorder is not self._recorder
+        cells[SEAL_AT], cells[THREAD] = recorder.seal_at, 0 if is_barred else thread
+
     def _change(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Runs a function that changes the recorder, unless the actor is closing."""
         with self._lock:
@@ -129,6 +147,7 @@ class StepSender:
     def _run_busy(self, function: Callable[..., Result], *arguments: Any) -> Result:
         try:
             self._is_busy = True
+            self._core.permit.withdraw()
             self._submit_sealed()
             return function(*arguments)
         finally:
@@ -178,6 +197,7 @@ class StepSender:
             self._autoreset,
             warn,
             self._cluster.is_local,
+            self._core.permit,
         )
         recorder.hold_at_most(self._backlog.seal_items())
         return recorder
@@ -263,6 +283,7 @@ class StepSender:
             and self._backlog.has_room()
         ):
             self._is_due = True
+            self._core.permit.withdraw()
             if self._priority_fn is None:
                 has_turn = _sealing.acquire(timeout=_SLOW_TICK_S)
                 try:

@@ -1,4 +1,4 @@
-"""grpcio's calls as the Reply, Stream, Items and InsertStream of transport.py."""
+"""grpcio's calls as the Reply, Stream, Items, DrawStream and InsertStream of transport.py."""
 
 import contextlib
 import itertools
@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 import grpc
 
 from apex_replay._connection.shared_buffer import InsertBuffer
+from apex_replay_proto import names
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.errors import ReplayError, Unavailable
 from apex_replay_proto.net import framing
@@ -18,6 +19,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 Result = TypeVar("Result")
 Head = TypeVar("Head", pb.SampleResponse, pb.GetResponse)
 Translate = Callable[[grpc.RpcError], ReplayError]
+_SMALL_MESSAGE_BYTES = 64 << 10  # which protobuf copies in less time than `framing` needs
 
 
 def closed() -> Unavailable:
@@ -96,6 +98,51 @@ class GrpcItems(Generic[Head]):
         yield from self._first
         for message in self._responses:
             yield from framing.read(message, self._kind)[0]
+
+    def close(self) -> None:
+        self._responses.close()
+
+
+class GrpcDrawStream:
+    """Owns one Draw call, and is the Items of its latest request. One thread uses it."""
+
+    def __init__(self, start: Callable[[Iterator[bytes]], Any], translate: Translate) -> None:
+        requests = self._requests = queue.SimpleQueue[bytes | None]()
+        self._call = start(iter(requests.get, None))
+        self._call.add_done_callback(lambda _: requests.put(None))  # ends grpcio's thread for them
+        self._responses = GrpcStream[bytes](self._call, translate)
+        self._unread: list[Block] = []
+        self._has_more = False
+
+    def send(self, request: pb.SampleRequest) -> "GrpcDrawStream":
+        request.features[:] = names.FEATURES
+        self._unread, self._has_more = [], True
+        self._requests.put(request.SerializeToString())
+        return self
+
+    def is_open(self) -> bool:
+        """False too if an answer was left unread, as it would be taken for the next one."""
+        if self._has_more:
+            self.close()
+        return not self._call.done()
+
+    def head(self) -> pb.SampleResponse:
+        if (message := next(self._responses, None)) is None:
+            raise Unavailable("the shard gave no answer")
+        if len(message) > _SMALL_MESSAGE_BYTES:
+            self._unread, response = framing.read(message, pb.SampleResponse)
+        else:
+            response = pb.SampleResponse.FromString(message)
+            self._unread = [*map(Block.from_proto, response.blocks)]
+        self._has_more = response.has_more
+        return response
+
+    def blocks(self) -> Iterator[Block]:
+        while self._unread or self._has_more:
+            if self._unread:
+                yield self._unread.pop(0)
+            else:
+                self.head()
 
     def close(self) -> None:
         self._responses.close()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import grpc
 
 from apex_replay._connection.grpc_calls import (
+    GrpcDrawStream,
     GrpcInsertStream,
     GrpcItems,
     GrpcReply,
@@ -96,6 +97,12 @@ class GrpcTransport:
     def sample(self, request: pb.SampleRequest, timeout_s: float) -> GrpcItems[pb.SampleResponse]:
         request.features[:] = names.FEATURES
         return GrpcItems(self._serialized("Sample", request, timeout_s), pb.SampleResponse)
+
+    def open_draws(self) -> GrpcDrawStream:
+        def start(requests: Iterator[bytes]) -> Any:
+            return self._start("stream_stream", "Draw", requests, None, FOREVER)
+
+        return GrpcDrawStream(start, functools.partial(self._translate, "Draw"))
 
     def sample_nothing(
         self, request: pb.SampleRequest, timeout_s: float

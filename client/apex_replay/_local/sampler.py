@@ -11,7 +11,7 @@ from apex_replay._local.cluster import LocalCluster
 from apex_replay._sampling.columns import data_of
 from apex_replay._sampling.on_demand import OnDemandSampler
 from apex_replay._sampling.reader import Reader, Spec
-from apex_replay._sampling.round_calls import RoundCalls
+from apex_replay._sampling.round_calls import RoundCalls, by_calls
 from apex_replay._sampling.rounds import Drawn, Round
 from apex_replay_proto.arrays import Array
 from apex_replay_proto.codec.schema import Schema
@@ -97,7 +97,7 @@ class LocalSampler(OnDemandSampler):
         # A round for no batch brings the counts: to plan a mix by, or to say why a batch waits.
         links = self._cluster.live()
         round_ = Round(self.reader, links, spec, 0, is_waiting=False)
-        RoundCalls(self._cluster, links, round_, FOREVER).read_heads()
+        RoundCalls(self._cluster, links, round_, by_calls(FOREVER)).read_heads()
         return self._ask(spec, deadline, True)[0]  # which shows in `info` that a reader waits
 
     def _try_queue(self, spec: Spec, deadline: Deadline) -> Drawn | None:

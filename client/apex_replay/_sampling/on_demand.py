@@ -9,7 +9,7 @@ from apex_replay._connection.mix_cluster import Source
 from apex_replay._connection.waits import pause
 from apex_replay._flow.deadlines import Deadline, poll_pause_s
 from apex_replay._sampling.reader import POLL_S, Reader, Spec
-from apex_replay._sampling.round_calls import RoundCalls, give_back
+from apex_replay._sampling.round_calls import RoundCalls, by_calls, give_back
 from apex_replay._sampling.rounds import Drawn, Round
 from apex_replay_proto.errors import ReplayError, ReplayTimeout
 
@@ -67,9 +67,8 @@ class OnDemandSampler:
         if not (links := self._cluster.live()):
             return None, True
         round_ = Round(reader, links, spec, reader.batches(links, spec, 1, has_stats), has_stats)
-        calls = RoundCalls(
-            self._cluster, links, round_, deadline.at_least(_LAST_REQUEST_S).remaining_s()
-        )
+        timeout_s = deadline.at_least(_LAST_REQUEST_S).remaining_s()
+        calls = RoundCalls(self._cluster, links, round_, by_calls(timeout_s))
         calls.read_heads()
         if drawn := calls.receive():
             return drawn[0], False

@@ -1,5 +1,6 @@
 """The arithmetic of drawing one distribution from several shards. No I/O."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -60,8 +61,9 @@ def destinations(counts: Ints, rng: np.random.Generator) -> list[Ints]:
     """For each shard, the rows that its items take: any of their own batch's, at random."""
     batches, shards = counts.shape
     rows = rng.permuted(np.arange(counts.sum()).reshape(batches, -1), axis=1).reshape(-1)
-    owners = np.tile(np.arange(shards), batches).repeat(counts.reshape(-1))
-    return [rows[owners == shard] for shard in range(shards)]
+    owners = np.tile(np.arange(shards, dtype=np.uint16), batches).repeat(counts.reshape(-1))
+    rows, ends = rows[owners.argsort(kind="stable")], counts.sum(axis=0).cumsum().tolist()
+    return [rows[start:end] for start, end in itertools.pairwise([0, *ends])]
 
 
 def probabilities(fraction: float, masses: Floats, stats: pb.Stats) -> Floats:

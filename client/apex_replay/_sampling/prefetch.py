@@ -1,9 +1,12 @@
 """A learner's background threads: they keep batches coming, and take updates along.
 
-They take turns to ask, so that one request is unanswered at a time and each shard applies updates
-in the order given. While one decodes its answer, the next is asking.
+They take turns to ask, and while one decodes its answer, the next is asking. For a loop that is
+faster than the service, both may have a request unanswered, so that the shards never wait for us.
+Only one of those has updates, so each shard applies them in the order given.
 """
 
+import contextlib
+import functools
 import math
 import threading
 import time
@@ -12,6 +15,7 @@ from collections.abc import Callable
 
 from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.deadlock_check import DeadlockCheck
+from apex_replay._connection.draw_streams import DrawStreams
 from apex_replay._connection.link import Link
 from apex_replay._connection.mix_cluster import Source
 from apex_replay._connection.shared_buffers import SharedBuffers
@@ -23,16 +27,15 @@ from apex_replay._sampling.rounds import Drawn, Round
 from apex_replay._sampling.updates import DELAY_S, UpdateQueue, Updates
 from apex_replay_proto import limits, windows
 from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
-from apex_replay_proto.transport import FOREVER
 
 MAX_PREFETCH = 1024
 _THREADS = 2
 # Left to itself, prefetch covers this much of the learner's own time, within these bounds.
 _AHEAD_S = 0.01
 _MIN_AHEAD, _MAX_AHEAD = 2, 64
+_OVERLAP_AHEAD = 6  # from here on, requests overlap
 _AHEAD_BYTES = 256 << 20
-_ROUND_BYTES = 12 << 20  # as sent: well within a shared buffer, and within the processor's cache
-_VARIABLE_ROUND_BYTES = 26 << 20  # values are only copied, so a request's own cost counts for more
+_ROUND_BYTES = 26 << 20  # as sent: within a shared buffer, with some to spare
 # Masses that were heard longer ago than this are heard again before a batch is split by them.
 _FRESH_S = 0.25
 _WAKE_S = 0.05
@@ -68,6 +71,7 @@ class Prefetcher:
         self._threads: list[threading.Thread] = []
         self._ready: deque[Drawn] = deque()
         self._in_round: set[int] = set()  # those of its threads that have calls under way
+        self._unanswered = 0  # requests
         self._coming = 0  # batches asked for and not yet ready
         self._waiters: dict[int, int] = {}  # the threads that wait for a batch, and its size
         self._other_coming = 0  # the size of a batch that is asked for, if not the learner's own
@@ -253,7 +257,7 @@ class Prefetcher:
     def _resize(self) -> None:
         schema, size = self._cluster.schema, self._spec.batch_size
         batch_bytes = size * schema.item_bytes if schema else _AHEAD_BYTES
-        if is_variable := bool(schema and schema.variable):
+        if schema and schema.variable:
             batch_bytes = size * self.reader.sent_item_bytes or _AHEAD_BYTES
         most_items = limits.REQUEST_ITEMS
         if window := self._spec.window:
@@ -265,31 +269,48 @@ class Prefetcher:
         else:
             self._depth = self._prefetch
         sent_bytes = size * self.reader.sent_item_bytes or batch_bytes
-        round_bytes = _VARIABLE_ROUND_BYTES if is_variable else _ROUND_BYTES
-        most = min(self._depth // 2, round_bytes // sent_bytes, most_items // size)
+        rounds = 3 if self._overlaps() else 2  # one that is ready, and those that are asked for
+        most = min(self._depth // rounds, _ROUND_BYTES // sent_bytes, most_items // size)
         # A queue gives all that is asked for or nothing.
         self._per_round = 1 if self._cluster.is_queue else max(most, 1)
 
-    def _run(self) -> None:
-        buffers = SharedBuffers(self._shared_memory)
-        while not self._cluster.is_closed:
-            self._take_turn(buffers)
+    def _overlaps(self) -> bool:
+        """A ratio or a queue must have each answer before it can plan the next request."""
+        is_fast = self._prefetch is None and self._depth >= _OVERLAP_AHEAD
+        return is_fast and not (self._cluster.is_paced or self._cluster.is_queue)
 
-    def _take_turn(self, buffers: SharedBuffers) -> None:
-        with self._turn:
-            asked = self._ask_when_due(buffers)
+    def _may_ask(self) -> bool:
+        if not self._unanswered:
+            return True
+        size, due = self._batches_due()
+        return bool(due) and size == self._spec.batch_size and self._overlaps()
+
+    def _run(self) -> None:
+        streams, buffers = DrawStreams(), SharedBuffers(self._shared_memory)
+        while not self._cluster.is_closed:
+            self._take_turn(streams, buffers)
+
+    def _take_turn(self, streams: DrawStreams, buffers: SharedBuffers) -> None:
+        with contextlib.ExitStack() as turn:
+            turn.enter_context(self._turn)
+            asked = self._ask_when_due(streams, buffers, turn.close)
             if self._cluster.is_queue:  # its batches must come in order, and all be counted
                 self._deliver(*asked)
                 return
         self._deliver(*asked)
 
-    def _ask_when_due(self, buffers: SharedBuffers) -> tuple[int, int, RoundCalls | None]:
+    def _ask_when_due(
+        self, streams: DrawStreams, buffers: SharedBuffers, end_turn: Callable[[], None]
+    ) -> tuple[int, int, RoundCalls | None]:
         """The size and number of the batches asked for, and the round, unless it has failed."""
         size, batches, unanswered = 0, 0, list[Link]()
+        is_asking, updates = False, None
         try:
             if not (links := self._wait_for_work()):
                 return 0, 0, None
             with self._changed:
+                if not self._may_ask():
+                    return 0, 0, None
                 asked_at = time.perf_counter()
                 self._resize()
                 # With no prefetch, a batch follows the masses as they are once it is wanted.
@@ -307,16 +328,20 @@ class Prefetcher:
                 self._coming += batches
                 self._other_coming += size * batches * (not is_own)
                 self._in_round.add(threading.get_ident())
+                self._unanswered, is_asking = self._unanswered + 1, True
                 updates = self.updates.take_for_request(self._cluster.shards, links)
             # Updates alone must get through, even if the shards refuse the window.
             spec = spec if due else spec._replace(window=None)
             round_ = Round(self.reader, links, spec, batches, bool(self._waiters))
-            current = RoundCalls(self._cluster, links, round_, FOREVER, updates, buffers)
+            ask = functools.partial(streams.ask, self.reader.sent_item_bytes)
+            current = RoundCalls(self._cluster, links, round_, ask, updates, buffers)
+            if batches and self._held_since == math.inf and self._overlaps():
+                end_turn()
             current.read_heads()
             unanswered = current.unanswered
             if len(unanswered) < len(links):
                 self._asked_at, self._answered_at = asked_at, time.monotonic()
-            is_held = not current.was_kept() if batches else self.reader.is_held(links, spec)
+            is_held = not current.was_kept if batches else self.reader.is_held(links, spec)
             self._plan_next_poll(is_held)
             return size, batches, current
         except Exception as error:
@@ -324,7 +349,9 @@ class Prefetcher:
             return size, batches, None
         finally:
             with self._changed:
-                self.updates.end_request(unanswered)
+                self._unanswered -= is_asking
+                if updates:
+                    self.updates.end_request(unanswered)
                 self._changed.notify_all()
 
     def _wait_for_work(self) -> list[Link]:
@@ -333,6 +360,8 @@ class Prefetcher:
             while not self._cluster.is_closed:
                 poll_at = self._next_poll_at if self._batches_due()[1] else math.inf
                 self._wakes_at = min(self.updates.due_at, poll_at)
+                if not self._may_ask():
+                    self._wakes_at = math.inf
                 if self._wakes_at <= (now := time.monotonic()):
                     break
                 if now < self._taken_at + _PAUSE_S:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.link import Link
@@ -16,6 +16,13 @@ from apex_replay_proto.errors import ReplayError, Unavailable
 from apex_replay_proto.transport import Items
 from apex_replay_proto.v1 import replay_pb2 as pb
 
+Ask = Callable[[Link, pb.SampleRequest], Items[pb.SampleResponse]]
+
+
+def by_calls(timeout_s: float) -> Ask:
+    """Makes a call of its own for each request."""
+    return lambda link, request: link.transport.sample(request, timeout_s)
+
 
 class RoundCalls:
     """Owns a round's calls, which start at once. One thread calls `read_heads`, then `receive`."""
@@ -25,11 +32,11 @@ class RoundCalls:
         cluster: Source,
         links: list[Link],
         round_: Round,
-        timeout_s: float,
+        ask: Ask,
         updates: Mapping[Link, pb.Updates] | None = None,
         buffers: SharedBuffers | None = None,
     ) -> None:
-        self.unanswered = list(links)
+        self.unanswered, self.was_kept = list(links), False  # see Round.was_kept
         self._cluster, self._round = cluster, round_
         self._buffers = buffers or SharedBuffers(is_enabled=False)
         self._calls: dict[Link, Items[pb.SampleResponse]] = {}
@@ -45,7 +52,7 @@ class RoundCalls:
                 if items := sum(request.counts):
                     request.share_id = self._buffers.id_for(link)
                     link.note_transfer(items * item_bytes)
-                self._calls[link] = link.transport.sample(request, timeout_s)
+                self._calls[link] = ask(link, request)
 
     def read_heads(self) -> None:
         """Reads each shard's first response. Those that gave none stay in `unanswered`."""
@@ -53,17 +60,15 @@ class RoundCalls:
             with self._ending_on_error():
                 for link, call in self._calls.items():
                     self._read_head(link, call)
+            self.was_kept = self._round.was_kept(self._heads)
         finally:
             for link in self.unanswered:
                 self._buffers.drop(link)
 
-    def was_kept(self) -> bool:
-        return self._round.was_kept(self._heads)
-
     def receive(self) -> list[Drawn]:
         """The batches; or none, if the plan was not kept or a shard failed on the way."""
         with contextlib.suppress(Unavailable), self._ending_on_error():
-            if self._round.batches and self.was_kept():
+            if self._round.batches and self.was_kept:
                 return self._round.assemble(self._heads, [*map(self._blocks, self._calls)])
             self._read_to_the_end()
         return []

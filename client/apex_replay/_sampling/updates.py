@@ -52,9 +52,14 @@ class Updates(NamedTuple):
         if len(links) == 1:
             return {links[0]: self}
         keys.check(self.keys, range(len(links)))
-        shards = keys.shards_of(self.keys)
-        parts = {link: self.rows(shards == link.index) for link in links}
-        return {link: part for link, part in parts.items() if len(part.keys)}
+        shards = keys.shards_of(self.keys).astype(np.uint16)
+        own_keys, td_errors = self.rows(shards.argsort(kind="stable"))
+        ends = np.bincount(shards, minlength=len(links)).cumsum().tolist()
+        return {
+            link: Updates(own_keys[start:end], td_errors[start:end])
+            for link, start, end in zip(links, [0, *ends], ends, strict=False)
+            if end > start
+        }
 
     def to_proto(self) -> pb.Updates:
         return pb.Updates(keys=self.keys.tobytes(), td_errors=self.td_errors.tobytes())
@@ -101,7 +106,12 @@ class UpdateQueue:
         self.due_at = 0.0 if self._waiting else math.inf
 
     def take_for_request(self, links: list[Link], live: list[Link]) -> dict[Link, pb.Updates]:
-        """As many as one request holds. Those for a shard that is not live are dropped."""
+        """As many as one request holds. Those for a shard that is not live are dropped.
+
+        It gives none until the last request that took some has ended.
+        """
+        if self._in_flight:
+            return {}
         parts, count = dict[int, list[Updates]](), 0
         while self._waiting and count + len(self._waiting[0][1].keys) <= limits.REQUEST_ITEMS:
             table, part = self._waiting.popleft()

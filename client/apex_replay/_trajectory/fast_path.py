@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from apex_replay._flow.permit import Permit
 from apex_replay._inputs.autoreset import MODES, Autoreset
 from apex_replay._inputs.convert import is_dict, to_array, to_dict
 from apex_replay._inputs.step_info import FINAL_OBS_NAMES, TIMED_OUT
@@ -28,13 +29,21 @@ ARGUMENTS = (
 INFO_KEYS = ("env_id", "_env_id", TIMED_OUT, *FINAL_OBS_NAMES)
 
 # Takes the number of fresh steps at which the log is full, and a step. It returns False, with
-# nothing changed, if the log is full or the step needs the Python path.
+# nothing changed, if the log is full or the step needs the Python path. A caller that has no lock
+# gives BY_PERMIT for that number.
+BY_PERMIT = -1
 FastPath = Callable[[int, tuple[Any, ...]], bool]
 
 
 def fast_path_into(
-    log: StepLog, autoreset: Autoreset | None, max_env_steps: int, reward_limit: float
+    log: StepLog,
+    autoreset: Autoreset | None,
+    max_env_steps: int,
+    reward_limit: float,
+    permit: Permit,
+    last_next_obs: list[Any],
 ) -> FastPath:
+    """It puts each step's next_obs, as it was given, in `last_next_obs[0]`."""
     if not all(_is_plain(packer.nest) for packer in (log.obs, *log.carried.values())):
         return lambda *_: False
     flags = autoreset.flags if autoreset else (np.zeros(1, np.bool_), np.zeros(1, np.bool_))
@@ -43,9 +52,9 @@ def fast_path_into(
         for name, packer in log.carried.items()
     ]
     return kernels.active.adder(
-        (*log.tables(), *flags),
+        (*log.tables(), *flags, permit.cells),
         *(nodes_of(log.obs.nest), carried),
-        *(np.ndarray, np.generic, _to_plain, INFO_KEYS),
+        *(np.ndarray, np.generic, _to_plain, INFO_KEYS, last_next_obs),
         1 + MODES.index(autoreset.mode) if autoreset else 0,
         *((autoreset.is_vector, autoreset.is_declared) if autoreset else (False, False)),
         *(max_env_steps, reward_limit, limits.PRIORITY),

@@ -13,6 +13,7 @@ import numpy as np
 from apex_replay._flow.episode_blocks import episode_blocks
 from apex_replay._flow.episodes import OpenEpisodes
 from apex_replay._flow.pending_block import PendingBlock
+from apex_replay._flow.permit import Permit
 from apex_replay._inputs import nests
 from apex_replay._inputs.autoreset import Autoreset, check_not_timed_out
 from apex_replay._inputs.convert import finite_column, finite_number, flag, flag_column
@@ -43,6 +44,7 @@ _MAX_SEAL_BYTES = 256 << 20
 _LARGE_SEAL_BYTES = 8 << 20
 _SEAL_VALUE_BYTES = 32 << 20  # of variable fields
 _ENOUGH_STEPS = 128
+_MAX_UNLOCKED_BYTES = 1 << 19
 # Observations up to this size are cheap to repeat, so they need not wait for enough steps.
 _SMALL_OBS_BYTES = 256
 # A seal and its request have a fixed cost, which so many small steps make a small part of theirs.
@@ -85,6 +87,7 @@ class Recorder:
         autoreset: Autoreset | None,
         warn: Warn,
         seals_by_count: bool,
+        permit: Permit,
     ) -> None:
         """The first step fixes the nests, in the dtypes of the `table` if it has a schema.
 
@@ -129,14 +132,21 @@ class Recorder:
         self.log = StepLog(
             Packer(obs, "obs", values, warn), packers, envs, maker.window, self._room
         )
-        self._breaks, self.last_next_obs = Breaks(self.log.obs, warn), None
+        self._breaks, self._last_next_obs = Breaks(self.log.obs, warn), list[Any]([None])
         # Gymnasium casts every observation to the dtype of its space, except an episode's last.
         self._final_obs = Packer(obs, "obs", values, never_warn)
         # A full log is sealed by the next step, which is then the 128th.
         self._max_env_steps = maker.steps_between_seals - 1 if seals_by_count else sys.maxsize
         self.fast_path = fast_path_into(
-            self.log, autoreset, self._max_env_steps, self._reward_limit
+            self.log,
+            autoreset,
+            self._max_env_steps,
+            self._reward_limit,
+            permit,
+            self._last_next_obs,
         )
+        # A larger step is copied with the GIL released, and so under the lock.
+        self.needs_lock = envs * obs_bytes > _MAX_UNLOCKED_BYTES
 
     def is_full(self) -> bool:
         if self._values.fresh_bytes >= _SEAL_VALUE_BYTES:
@@ -190,7 +200,7 @@ class Recorder:
             terminated is not False and flag("terminated", terminated),
             truncated is not False and flag("truncated", truncated),
         )
-        self.last_next_obs = next_obs
+        self._last_next_obs[0] = next_obs
 
     def add_many(
         self,
@@ -242,7 +252,7 @@ class Recorder:
             envs, follows, is_reset, obs_rows, next_rows, rows, numbers, terminated, truncated
         )
         autoreset.took(envs, ended)
-        self.last_next_obs = next_obs
+        self._last_next_obs[0] = next_obs
 
     def seal(
         self,
@@ -310,7 +320,7 @@ class Recorder:
 
     def _check_breaks(self, obs: Any, next_obs: Any, obs_rows: Bytes, envs: Ints) -> None:
         differs = obs_rows != self.log.last_next_obs(envs)
-        self._breaks.check((obs, next_obs, self.last_next_obs), differs, self.log.total)
+        self._breaks.check((obs, next_obs, self._last_next_obs[0]), differs, self.log.total)
 
     def _refuse_names(self, carried: Mapping[str, Any]) -> None:
         name = min(carried.keys() ^ self._given_names)

@@ -10,6 +10,8 @@ from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
 
 _MAX_ITEMS = 1 << 15
 _MAX_BYTES = 64 << 20
+# A fast caller leaves the writer's thread few turns at the GIL, so each turn must send much.
+_MAX_UNPACED_ITEMS = 1 << 17
 # Each seal stores an environment's last observations again, so it should have this many steps.
 _ENV_STEPS = 32
 _SEALS_IN_CAPACITY = 8
@@ -97,7 +99,8 @@ class Backlog:
         progress = self.progress
         items, size_bytes = self.submitted
         items -= progress.settled_items + progress.stranded_items
-        return items < self.max_items() and size_bytes - progress.settled_bytes < _MAX_BYTES
+        most = max(self.max_items(), 0 if self._view.is_paced else _MAX_UNPACED_ITEMS)
+        return items < most and size_bytes - progress.settled_bytes < _MAX_BYTES
 
     def sampled(self) -> int:
         return sum(shard.stats.sampled for shard in self._view.shards)

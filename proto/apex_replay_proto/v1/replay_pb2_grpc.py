@@ -34,6 +34,11 @@ class ReplayStub(object):
                 request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.SampleRequest.SerializeToString,
                 response_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.SampleResponse.FromString,
                 )
+        self.Draw = channel.stream_stream(
+                '/apex_replay.v1.Replay/Draw',
+                request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.SampleRequest.SerializeToString,
+                response_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.SampleResponse.FromString,
+                )
         self.Share = channel.unary_stream(
                 '/apex_replay.v1.Replay/Share',
                 request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.ShareRequest.SerializeToString,
@@ -188,6 +193,15 @@ class ReplayServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Draw(self, request_iterator, context):
+        """One Sample after another, at half the cost of a call for each. A request gets the responses that
+        Sample would give it, and all but the last of them have `has_more`. An error ends the stream.
+        A shard has this call if it `has_draw`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Share(self, request, context):
         """Makes a shared buffer, in which Sample can leave items for a caller on the shard's own machine.
         It sends one response, or none if it cannot make one. That lasts until the caller cancels.
@@ -306,6 +320,11 @@ def add_ReplayServicer_to_server(servicer, server):
             ),
             'Sample': grpc.unary_stream_rpc_method_handler(
                     servicer.Sample,
+                    request_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.SampleRequest.FromString,
+                    response_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.SampleResponse.SerializeToString,
+            ),
+            'Draw': grpc.stream_stream_rpc_method_handler(
+                    servicer.Draw,
                     request_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.SampleRequest.FromString,
                     response_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.SampleResponse.SerializeToString,
             ),
@@ -437,6 +456,23 @@ class Replay(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_stream(request, target, '/apex_replay.v1.Replay/Sample',
+            apex__replay__proto_dot_v1_dot_replay__pb2.SampleRequest.SerializeToString,
+            apex__replay__proto_dot_v1_dot_replay__pb2.SampleResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Draw(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/apex_replay.v1.Replay/Draw',
             apex__replay__proto_dot_v1_dot_replay__pb2.SampleRequest.SerializeToString,
             apex__replay__proto_dot_v1_dot_replay__pb2.SampleResponse.FromString,
             options, channel_credentials,

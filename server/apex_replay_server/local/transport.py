@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from apex_replay_proto.arrays import Array, Floats, Ints
 from apex_replay_proto.errors import InvalidInput, Unavailable
@@ -174,6 +174,9 @@ class LocalTransport:
             return FoundItems(drawn.head(), drawn.parts)
 
         return self._call(request.table, sample)
+
+    def open_draws(self) -> NoReturn:
+        raise InvalidInput("a Local has no Draw, as a call costs it no more")
 
     def sample_nothing(
         self, request: pb.SampleRequest, timeout_s: float

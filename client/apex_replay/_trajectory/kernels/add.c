@@ -61,7 +61,11 @@ static inline int take_numbers(const Log *log, const Given *g, int64_t row, Step
     return fine;
 }
 
+/* With a `seal_at` below 0, the caller has no lock, and needs the permit. */
 static int has_room(const Log *log, int64_t rows, int64_t seal_at) {
+    const int64_t *permit = log->buffers[PERMIT].buf;
+    if (seal_at < 0 && (uint64_t)permit[PERMITTED_THREAD] == PyThread_get_thread_ident())
+        seal_at = permit[PERMITTED_STEPS];
     const int64_t *counts = log->buffers[TABLE_COUNTS].buf;
     int64_t at = counts[STEPS], row = counts[OBSERVATIONS];
     int fits = counts[FRESH] < seal_at && counts[LONGEST] < log->max_env_steps && at >= 0 && row >= 0 &&
@@ -146,9 +150,10 @@ static PyObject *py_add(PyObject *capsule, PyObject *const *two, Py_ssize_t coun
     Given given = {.rows = log->envs};
     if (reader.values && read_arguments(log, &reader, args, &given, &endings) &&
         has_room(log, given.rows, seal_at))
-        RUN(given.rows * log->obs.row_bytes > LONG_WORK_BYTES / 2,
+        RUN(seal_at >= 0 && given.rows * log->obs.row_bytes > LONG_WORK_BYTES / 2,
             first_next_obs = write_rows(log, &given, endings));
     if (first_next_obs >= 0) commit(log, given.rows, first_next_obs);
+    if (first_next_obs >= 0) PyList_SetItem(log->last_next_obs, 0, Py_NewRef(args[NEXT_OBS]));
     release_from(&reader, 0), free(given.final_obs);
     if (reader.values != few) free(reader.values);
     return PyErr_Occurred() ? NULL : PyBool_FromLong(first_next_obs >= 0);
@@ -160,7 +165,7 @@ static void let_go(Log *log) {
         free_nest(&log->carried[i].nest), PyBuffer_Release(&log->carried[i].table);
     free_nest(&log->obs);
     Py_DECREF(log->reader.array_type), Py_DECREF(log->reader.scalar_type);
-    Py_DECREF(log->reader.to_plain), Py_DECREF(log->info_keys);
+    Py_DECREF(log->reader.to_plain), Py_DECREF(log->info_keys), Py_DECREF(log->last_next_obs);
     free(log);
 }
 
@@ -190,6 +195,7 @@ static Problem hold(Log *log, PyObject *tables, PyObject *obs, PyObject *carried
     int agree = COUNT(b[LAST_OBS]) == log->envs && COUNT(b[TIME]) == log->envs &&
                 COUNT(b[FRESH_OF]) == log->envs && b[HAS_ENDED].len == log->envs &&
                 b[HAS_ROW].len == log->envs && COUNT(b[TABLE_COUNTS]) == COUNTS &&
+                COUNT(b[PERMIT]) == PERMIT_CELLS && PyList_Size(log->last_next_obs) == 1 &&
                 b[TABLE_STEPS].itemsize == sizeof(Step) && (log->is_vector || log->envs == 1);
     return agree ? NULL : WRONG_LENGTHS;
 }
@@ -200,9 +206,10 @@ PyObject *py_adder(PyObject *self, PyObject *args) {
     PyObject *tables, *obs, *carried;
     Log set = {0};
     Reader *reader = &set.reader;
-    if (!PyArg_ParseTuple(args, "O!OO!O!O!OO!LppLdd", &PyTuple_Type, &tables, &obs, &PyList_Type,
+    if (!PyArg_ParseTuple(args, "O!OO!O!O!OO!O!LppLdd", &PyTuple_Type, &tables, &obs, &PyList_Type,
                           &carried, &PyType_Type, &reader->array_type, &PyType_Type,
                           &reader->scalar_type, &reader->to_plain, &PyTuple_Type, &set.info_keys,
+                          &PyList_Type, &set.last_next_obs,
                           &set.mode, &set.is_vector, &set.is_declared, &set.max_env_steps,
                           &set.reward_limit, &set.priority_limit))
         return NULL;
@@ -210,7 +217,7 @@ PyObject *py_adder(PyObject *self, PyObject *args) {
     if (!log) return raise_problem(NO_MEMORY);
     *log = set;
     Py_INCREF(reader->array_type), Py_INCREF(reader->scalar_type), Py_INCREF(reader->to_plain),
-        Py_INCREF(set.info_keys);
+        Py_INCREF(set.info_keys), Py_INCREF(set.last_next_obs);
     Problem problem = hold(log, tables, obs, carried);
     PyObject *capsule = problem ? NULL : PyCapsule_New(log, NULL, close_capsule);
     if (!capsule) return let_go(log), raise_problem(problem ? problem : NO_MEMORY);

@@ -5,9 +5,10 @@ enum { NO_AUTORESET, NEXT_STEP, SAME_STEP, DISABLED };
 enum { NO_STEP = -1, MAX_CARRIED = 4, STACK_VALUES = 32, AHEAD = 16 };
 /* The entries of StepLog's counts. */
 enum { STEPS, OBSERVATIONS, FRESH, LONGEST, COUNTS };
-/* StepLog.tables(), and then Autoreset.flags. */
+/* StepLog.tables(), then Autoreset.flags, and then the cells of a Permit. */
 enum { TABLE_STEPS, TABLE_OBS, LAST_STEP, LAST_OBS, TIME, FRESH_OF, TABLE_COUNTS, HAS_ENDED, HAS_ROW,
-       BUFFERS };
+       PERMIT, BUFFERS };
+enum { PERMITTED_THREAD, PERMITTED_STEPS, PERMIT_CELLS };
 /* fast_path.ARGUMENTS */
 enum { OBS, ACTION, REWARD, NEXT_OBS, TERMINATED, TRUNCATED, Q_VALUES, NEXT_Q_VALUES, PRIORITY,
        DISCOUNT, EXTRAS, STATE, INFO, ARGUMENTS };
@@ -22,7 +23,7 @@ typedef struct {
     Carried carried[MAX_CARRIED]; /* the action is the first */
     int carried_count, takes[ARGUMENTS]; /* if it takes REWARD, that is the last, in float64 */
     Reader reader; /* with no values */
-    PyObject *info_keys;
+    PyObject *info_keys, *last_next_obs; /* the second is a list of one */
     int64_t envs, most_values;
     long long mode, max_env_steps;
     int is_vector, is_declared; /* as in Autoreset */

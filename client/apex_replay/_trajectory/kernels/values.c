@@ -6,10 +6,13 @@ static char kind_of(const Py_buffer *view) {
     const char *format = view->format;
     if (format[0] == 'Z' && format[1] && !format[2])
         return format[1] == 'f' ? 'F' : format[1] == 'd' ? 'D' : 0;
-    if (!format[0] || format[1] || !strchr("?bBhHiIlLqQefd", format[0])) return 0;
-    if (format[0] == 'l') return view->itemsize == 8 ? 'q' : 'i';
-    if (format[0] == 'L') return view->itemsize == 8 ? 'Q' : 'I';
-    return format[0];
+    switch (format[0] && !format[1] ? format[0] : 0) {
+    case 'l': return view->itemsize == 8 ? 'q' : 'i';
+    case 'L': return view->itemsize == 8 ? 'Q' : 'I';
+    case '?': case 'b': case 'B': case 'h': case 'H': case 'i': case 'I': case 'q': case 'Q':
+    case 'e': case 'f': case 'd': return format[0];
+    default: return 0;
+    }
 }
 
 static int read_number(PyObject *object, Value *value) {

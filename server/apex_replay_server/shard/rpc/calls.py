@@ -25,6 +25,7 @@ from apex_replay_server.shard.service import ShardService
 from apex_replay_server.shard.table_service import TableService
 from apex_replay_server.storage.steps import on_disk
 
+_HAS_MORE = pb.SampleResponse(has_more=True).SerializeToString()
 _SMALL_CHUNK_BYTES = 4096
 _MAX_SNAPSHOTS = 2
 _SNAPSHOT_RECORDS = 64  # in a response
@@ -52,7 +53,9 @@ class Calls:
     async def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
         is_any = request.table == names.ANY_TABLE
         self._check_features(min(self.shard.tables) if is_any else request.table, request.features)
-        return self.shard.describe(request)
+        response = self.shard.describe(request)
+        response.has_draw = True
+        return response
 
     async def register(self, request: pb.RegisterRequest) -> pb.RegisterResponse:
         return self.shard.table(request.table).register(request)
@@ -80,14 +83,20 @@ class Calls:
             if table:
                 table.service.traffic.forget_actor(actor)
 
-    async def sample(self, request: pb.SampleRequest) -> Iterator[bytes]:
+    async def sample(self, request: pb.SampleRequest, more: bytes = b"") -> Iterator[bytes]:
         self._check_features(request.table, request.features)
         drawn = await self._table(request.table).sample(request)
         head, parts, schema = drawn.head(), drawn.parts, drawn.schema
         if parts and not request.plain:
             self._shared_buffers.put(request.share_id, parts, head)
         to_send = [] if head.shared else parts
-        return self._responses(schema, to_send, request.plain, head.SerializeToString())
+        return self._responses(schema, to_send, request.plain, head.SerializeToString(), more)
+
+    async def draw(self, requests: AsyncIterator[pb.SampleRequest]) -> AsyncGenerator[bytes, None]:
+        async for request in requests:
+            for response in await self.sample(request, _HAS_MORE):
+                yield response
+            del response  # an idle stream must not hold it
 
     async def share(self, request: pb.ShareRequest) -> AsyncGenerator[bytes, None]:
         buffers = self._insert_buffers if request.for_inserts else self._shared_buffers
@@ -167,20 +176,22 @@ class Calls:
         return self.tables[self.shard.table(name)]
 
     def _responses(
-        self, schema: Schema | None, parts: list[Found], plain: bool, head: bytes
+        self, schema: Schema | None, parts: list[Found], plain: bool, head: bytes, more: bytes = b""
     ) -> Iterator[bytes]:
-        """The items in responses of bounded size, with `head` in the first."""
-        done, is_first = 0, True
+        """The items in bounded responses: `head` in the first, and `more` in all but the last."""
+        done, unsent = 0, sum(len(part.keys) for part in parts)
+        if not unsent:
+            yield head
+            return
         for part in parts:
             found = blocks_of(part.groups(done), self._scratch)
             if plain and schema and not part.windows:  # which are cut plain
                 found = self._plain(schema, part.items)
             for block in found:
-                yield framing.write([block], head if is_first else b"")
-                is_first = False
+                unsent -= block.items
+                yield framing.write([block], head + more if unsent else head)
+                head = b""
             done += len(part.keys)
-        if is_first:
-            yield head
 
     def _plain(self, schema: Schema, items: Located) -> Iterator[Block]:
         ends = (schema.item_bytes + items.value_bytes(schema)).cumsum()

@@ -165,6 +165,7 @@ def handlers(calls: Calls) -> dict[str, grpc.GenericRpcHandler]:
         "Register": unary(pb.RegisterRequest, calls.register),
         "Insert": make.two_way(pb.InsertRequest, calls.insert, _InsertCall),
         "Sample": streaming(pb.SampleRequest, calls.sample),
+        "Draw": make.two_way(pb.SampleRequest, calls.draw),
         "Share": streaming(pb.ShareRequest, calls.share),
         "Update": unary(pb.UpdateRequest, calls.update),
         "Get": streaming(pb.GetRequest, calls.get),
