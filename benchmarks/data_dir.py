@@ -80,6 +80,16 @@ def peak_bytes(pid):
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
 
 
+def uncached(folder):
+    """The tables' files, which are taken out of the page cache."""
+    paths = list(Path(folder).rglob("*-*/*-*/*"))
+    for path in paths:
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return paths
+
+
 def saves_and_restart():
     # No trims, whose own pauses are measured elsewhere.
     options = {"port": 0, "capacity": ITEMS, "trim_every": 0}
@@ -90,10 +100,13 @@ def saves_and_restart():
             (shard,) = psutil.Process().children()
             resident = shard.memory_info().rss
             shard.send_signal(signal.SIGKILL)
-        for path in Path(folder).rglob("*-*/*-*/*"):  # so that the restart reads the disk itself
-            with open(path, "rb") as file:
-                os.fsync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        paths = uncached(folder)
+        started = time.perf_counter()
+        size_bytes = sum(len(path.read_bytes()) for path in paths)
+        print(
+            f"reading the files, {size_bytes / 1e6:,.0f} MB: {time.perf_counter() - started:.1f} s"
+        )
+        uncached(folder)
         started = time.perf_counter()
         with Server(data_dir=folder, **options) as server, ar.Client(server.address) as client:
             client.sample(512)

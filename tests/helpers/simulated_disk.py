@@ -100,6 +100,9 @@ class SimulatedFolder:
     def __init__(self, disk, directory, path):
         self._disk, self.directory, self.path = disk, directory, path
 
+    def read_ahead(self, name):
+        pass
+
     def _node(self, name):
         if name not in self.directory.entries:
             raise FileNotFoundError(errno.ENOENT, "No such file or directory", name)

@@ -9,6 +9,7 @@ import hashlib
 import os
 import shutil
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -21,6 +22,7 @@ from apex_replay_proto.disk import kernels
 
 # How file systems such as CIFS and VirtualBox's shares say that they sync only files.
 _CANNOT_SYNC_FOLDERS = (errno.EINVAL, errno.EBADF, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+_READ_AHEAD_BYTES = 4 << 20
 _WRITE_FLAGS = os.O_WRONLY | getattr(os, "O_BINARY", 0)
 
 
@@ -73,6 +75,17 @@ class Folder:
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.path).free
+
+    def read_ahead(self, name: str) -> None:
+        """Starts to bring a file into the page cache. posix_fadvise would cover too little."""
+
+        def read() -> None:
+            buffer = bytearray(_READ_AHEAD_BYTES)
+            with contextlib.suppress(OSError), open(self.path / name, "rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
+
+        threading.Thread(target=read, name="apex-replay read-ahead", daemon=True).start()
 
     def open(self, name: str) -> BinaryIO:
         return open(self.path / name, "rb")

@@ -92,6 +92,8 @@ class Reader:
                 self._missing(wanted, number)
             if self.torn:
                 return
+            if number < present[-1] and not self._skims_to:
+                self._folder.read_ahead(files.numbered(files.LOG, number + 1))
             self.segments.append(Segment(number, self.next_record))
             yield from self._read_segment(self.segments[-1])
             wanted = number + 1
