@@ -1,4 +1,6 @@
 import contextlib
+import itertools
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -82,6 +84,32 @@ def test_the_actors_of_a_process_take_turns_to_seal_in_the_background(client, ad
         eventually(lambda: client.info().size == 100)
     assert len(company) >= 20
     assert not any(company)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_threads_that_add_flush_and_close_one_actor_lose_no_step(serve, seed):
+    address, interval_s = serve(capacity="10M").address, sys.getswitchinterval()
+    actor = ar.Actor(address, n_step=1)
+
+    def add(first):
+        with pytest.raises(ar.InvalidInput, match="closed"):  # noqa: PT012
+            for step in itertools.count(first, 2):
+                actor.add(step, step, 0.0, step, True)
+        return range(first, step, 2)
+
+    sys.setswitchinterval(1e-5 * 10**seed)
+    try:
+        with ThreadPoolExecutor(2) as pool, actor:
+            adders = [pool.submit(add, first) for first in range(2)]
+            for _ in range(10):
+                threading.Event().wait(0.02)
+                actor.flush()
+    finally:
+        sys.setswitchinterval(interval_s)
+    added, stored = [adder.result() for adder in adders], contents(address).data
+    assert (stored["obs"] == stored["action"]).all()
+    assert sorted(stored["obs"].tolist()) == sorted(itertools.chain(*added)) != []
 
 
 @pytest.mark.core

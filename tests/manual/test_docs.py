@@ -95,6 +95,13 @@ def test_the_pages_on_data_and_on_tables(tmp_path, monkeypatch):
     ]
 
 
+@pytest.mark.slow
+def test_the_page_on_growing():
+    cold, configured = run_script(script_of("docs/growing.md")).splitlines()
+    np.testing.assert_allclose([*map(float, cold.split())], [1000, 0.9], atol=0.05)
+    assert configured == "['demos', 'replay'] 4000000"
+
+
 def test_the_page_on_windows():
     sequences, hindsight, streams = run_script(script_of("docs/windows.md")).splitlines()
     assert (sequences, streams) == ("(16, 11, 4) (16, 10) True", "(16, 64, 64, 64, 3)")

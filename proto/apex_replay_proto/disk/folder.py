@@ -9,7 +9,6 @@ import hashlib
 import os
 import shutil
 import sys
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -22,7 +21,7 @@ from apex_replay_proto.disk import kernels
 
 # How file systems such as CIFS and VirtualBox's shares say that they sync only files.
 _CANNOT_SYNC_FOLDERS = (errno.EINVAL, errno.EBADF, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
-_READ_AHEAD_BYTES = 4 << 20
+_ADVICE_BYTES = 1 << 20  # the kernel ignores what a larger piece has beyond about this
 _WRITE_FLAGS = os.O_WRONLY | getattr(os, "O_BINARY", 0)
 
 
@@ -77,15 +76,11 @@ class Folder:
         return shutil.disk_usage(self.path).free
 
     def read_ahead(self, name: str) -> None:
-        """Starts to bring a file into the page cache. posix_fadvise would cover too little."""
-
-        def read() -> None:
-            buffer = bytearray(_READ_AHEAD_BYTES)
-            with contextlib.suppress(OSError), open(self.path / name, "rb", buffering=0) as file:
-                while file.readinto(buffer):
-                    pass
-
-        threading.Thread(target=read, name="apex-replay read-ahead", daemon=True).start()
+        """Asks the kernel to start bringing a file into the page cache."""
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError), self.open(name) as file:
+                for at in range(0, self.size_bytes(name), _ADVICE_BYTES):
+                    os.posix_fadvise(file.fileno(), at, _ADVICE_BYTES, os.POSIX_FADV_WILLNEED)
 
     def open(self, name: str) -> BinaryIO:
         return open(self.path / name, "rb")

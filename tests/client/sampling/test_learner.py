@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
+from apex_replay._connection.grpc_transport import GrpcTransport
+from apex_replay._connection.link import Link
 from apex_replay._flow import deadlines
 from apex_replay._sampling import prefetch
 from apex_replay._sampling.columns import Recycler
+from apex_replay._sampling.round_calls import RoundCalls
 from support import contents, eventually, free_port
 from waiting import assert_times_out
 
@@ -76,6 +79,54 @@ def test_prefetch_is_bounded(client, address, prefetch, most):
             learner.update(keys, np.ones(9))
             learner.flush()
         assert client.info().sampled <= 500 + most
+
+
+@pytest.mark.service_only
+def test_requests_overlap_but_never_two_with_updates(client, address, monkeypatch):
+    keys = client.insert({"id": np.arange(9)})
+    begin, read_heads, unanswered, seen = RoundCalls.__init__, RoundCalls.read_heads, {}, set()
+
+    def noting(calls, *arguments):
+        unanswered[calls] = bool(arguments[4])
+        seen.add(tuple(sorted(unanswered.copy().values())))
+        begin(calls, *arguments)
+
+    def slowly(calls):
+        time.sleep(0.003)
+        read_heads(calls)
+        del unanswered[calls]
+
+    monkeypatch.setattr(RoundCalls, "__init__", noting)
+    monkeypatch.setattr(RoundCalls, "read_heads", slowly)
+    with ar.Learner(address, batch_size=4) as learner:
+        for turn in range(1, 100_000):
+            learner.sample()
+            learner.update(keys, np.full(9, turn))
+            if turn > 1000 and (False, True) in seen:
+                break
+    assert (False, True) in seen
+    assert (True, True) not in seen
+    assert client.info().mass == 9 * turn
+
+
+@pytest.mark.service_only
+@pytest.mark.parametrize(("has_draw", "streams"), [(True, {1, 2}), (False, {0})])
+def test_draws_share_a_stream_if_the_shard_has_that_call(
+    client, address, monkeypatch, has_draw, streams
+):
+    client.insert({"id": np.arange(9)})
+    open_draws, note_description, opened = GrpcTransport.open_draws, Link.note_description, []
+
+    def as_described(link, description):
+        description.has_draw &= has_draw
+        note_description(link, description)
+
+    monkeypatch.setattr(Link, "note_description", as_described)
+    monkeypatch.setattr(GrpcTransport, "open_draws", lambda it: opened.append(it) or open_draws(it))
+    with ar.Learner(address, batch_size=9, prefetch=0) as learner:
+        for _ in range(20):
+            assert sorted(learner.sample().id) == [*range(9)]
+    assert len(opened) in streams
 
 
 def test_with_no_prefetch_an_earlier_update_in_flight_does_not_pass_for_the_last(
