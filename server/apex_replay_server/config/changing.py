@@ -15,7 +15,14 @@ from apex_replay_server.config.settings import ServiceSettings
 from apex_replay_server.config.spelling import option_name
 
 # A lower value of one of these loses something for good.
-_LIMITS = ("capacity", "hard_capacity", "max_bytes", "max_disk_bytes", "priority_clip")
+_LIMITS = (
+    "capacity",
+    "hard_capacity",
+    "max_bytes",
+    "max_disk_bytes",
+    "priority_clip",
+    "trim_every",
+)
 _ENDS_IN_A_NUMBER = re.compile(r"=[ \t]*[+-]?\d[\w.+-]*\Z")
 
 
@@ -43,10 +50,10 @@ def with_keywords(old: Options, table: str, keywords: Mapping[str, Any]) -> Opti
 
 def with_file(old: Options, text: str) -> Options:
     """For the config file's new text. What may be a file that is half written lowers no limit."""
-    new = _next(old, old.source._replace(file_text=text))
-    was, now = _written(old.source.file_text or ""), _written(text)
-    if was and not now:
+    was = _written(old.source.file_text or "")
+    if was and not config_file.parse(text, old.source.file_path):
         raise InvalidInput("it has no options now, so it may be half written")
+    new, now = _next(old, old.source._replace(file_text=text)), _written(text)
     for table in old.tables:
         before, after = _limits(old, table), _limits(new, table)
         if not (lower := [name for name in _LIMITS if after[name] < before[name]]):
@@ -57,6 +64,13 @@ def with_file(old: Options, text: str) -> Options:
                 raise InvalidInput(f"{what}, as a line for {option} has gone; write the value")
         if _ENDS_IN_A_NUMBER.search(text):
             raise InvalidInput(f"{what}, as it ends in a number; end that line with a line break")
+    # The data directory may hold items of a table that is added, which its limits would drop.
+    if new.service.data_dir and _ENDS_IN_A_NUMBER.search(text):
+        for table in new.tables.keys() - old.tables.keys():
+            raise InvalidInput(
+                f"it adds table {table!r}, and may be half written, as it ends in a number; end "
+                "that line with a line break"
+            )
     return new
 
 
@@ -72,7 +86,10 @@ def _next(old: Options, source: Source) -> Options:
             raise InvalidInput(f"{name} cannot change without a restart")
     for name, table in old.tables.items():
         if name not in new.tables:
-            raise InvalidInput(f"table {name!r} is left out, which takes a restart")
+            raise InvalidInput(
+                f"table {name!r} is left out, which takes a restart; to keep it, give it a section "
+                f"[tables.{name}]"
+            )
         if (table.sampler == names.QUEUE) != (new.tables[name].sampler == names.QUEUE):
             raise InvalidInput(
                 f"table {name!r}: the sampler cannot change to or from {names.QUEUE!r}; add "
@@ -93,7 +110,7 @@ def _top_level(text: str | None) -> dict[str, Any]:
 
 def _limits(options: Options, table: str) -> dict[str, float]:
     values = options.tables[table].resolved() | {"max_bytes": shard_max_bytes(options)[table]}
-    return {name: values.get(name, math.inf) for name in _LIMITS}
+    return {name: values.get(name) or math.inf for name in _LIMITS}  # trim_every 0 is never
 
 
 def _written(text: str) -> set[tuple[str, str]]:

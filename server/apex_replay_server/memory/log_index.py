@@ -27,7 +27,7 @@ from apex_replay_server.memory.log_view import (
 )
 
 # What the state file may take for an item.
-_STATE_BYTES = 52
+STATE_BYTES = 52
 
 
 class _Rows:
@@ -167,7 +167,7 @@ class LogIndex:
     def _disk_bytes_from(self, row: int) -> int:
         found = self._blocks.values
         items = self._items - found.item(row, ITEMS)
-        return int(self._end - found.item(row, POOL) + _STATE_BYTES * items)
+        return int(self._end - found.item(row, POOL) + STATE_BYTES * items)
 
     def _drop(self, count: int) -> None:
         if not count:

@@ -58,6 +58,7 @@ class LiveItems:
         self.schema: Schema | None = None
         # By an episode's name, its steps in the log. Some of them may be gone.
         self.episode_steps: Counter[int] = Counter()
+        self._logged_items = self._logged_bytes = 0  # of the records that are not trimmed whole
         found, deleted, leases = [np.zeros(0, np.int64)], [b""], None
         for parsed in reader.log():
             if parsed.kind == "items":
@@ -87,6 +88,11 @@ class LiveItems:
         self._returned = self._find_returned(self._keys_in(leases.returned_spans), copies)
         self.size = len(self._keys) + sum(len(part.rows) for part in self._returned)
         self.params = reader.params()
+
+    @property
+    def size_bytes(self) -> int:
+        """An estimate, by the mean size of the logged items."""
+        return self.size * self._logged_bytes // max(self._logged_items, 1)
 
     def parts(self) -> Iterator[Part]:
         """Oldest first."""
@@ -118,6 +124,8 @@ class LiveItems:
             head.inserted = max(head.inserted, items.inserted + parsed.items)
         own = records.item_keys(items, parsed.items)
         for block in parsed.blocks if own[-1] >= head.first_key else ():
+            self._logged_items += block.items
+            self._logged_bytes += block.size_bytes
             for name, count in blocks.runs_of(block)[:, [NAME, COUNT]].tolist():
                 self.episode_steps[name] += count
         return own

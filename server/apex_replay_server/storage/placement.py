@@ -17,7 +17,8 @@ _PIECES_A_SHARD = 16
 class Placement:
     """Owns each new shard's count so far, and where each episode is. One thread uses it."""
 
-    def __init__(self, shards: int, items: int, hard_capacity: int) -> None:
+    def __init__(self, shards: int, items: int, room: int) -> None:
+        """`room` is the items that all shards together can hold."""
         self.cuts = 0  # of episodes that had to go on at another shard
         self._sizes = np.zeros(shards, np.int64)
         self._planned = np.zeros(
@@ -25,7 +26,7 @@ class Placement:
         )  # with the rest of the episodes that it has begun
         self._equal, self._most = (
             np.array([Shard(index, shards).portion(total) for index in range(shards)])
-            for total in (items, max(items, hard_capacity))
+            for total in (items, max(items, room))
         )
         self._piece = max(items // (shards * _PIECES_A_SHARD), 1)
         # By its old shard and name: an episode's new shard and name, and its steps yet to come.

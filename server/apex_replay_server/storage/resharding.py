@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
-from apex_replay_proto import keys
+from apex_replay_proto import keys, names
 from apex_replay_proto.codec import blocks
 from apex_replay_proto.disk import directory, manifest
 from apex_replay_proto.disk.copying import TableWriter
@@ -20,7 +20,8 @@ from apex_replay_proto.disk.files import Damage, serialized
 from apex_replay_proto.disk.folder import Folder
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head, Items, Record
-from apex_replay_server.memory.table import Shard
+from apex_replay_server.memory.log_index import STATE_BYTES
+from apex_replay_server.memory.table import INDEX_BYTES, Shard
 from apex_replay_server.storage import locking, placement
 from apex_replay_server.storage.contents import params_records
 from apex_replay_server.storage.live_items import LiveItems, Part
@@ -28,6 +29,8 @@ from apex_replay_server.storage.reader import Reader
 from apex_replay_server.storage.verifying import Findings
 
 _SUMMED = ("sampled", "stale_updates", "refusals", "deleted")
+# Episodes fill a shard to this fraction of its bytes, as items differ in size.
+_MOST_FILLED = 0.9
 
 
 def reshard(
@@ -71,17 +74,17 @@ def _refuse(damage: Damage) -> NoReturn:
 def _old_shards(root: Folder) -> list[Folder]:
     shards = directory.stored_shards(root)
     count = shards[0][1]
-    names = [directory.shard_name(index, count) for index in range(count)]
+    folders = [directory.shard_name(index, count) for index in range(count)]
     if any(own != count for _, own in shards):
         raise InvalidInput(f"{root.path} has folders for different numbers of shards")
-    for name in itertools.filterfalse(root.has_folder, names):
+    for name in itertools.filterfalse(root.has_folder, folders):
         raise InvalidInput(
             f"{root.path} lacks {name}; if peers have a directory each, copy all their shard "
             "folders into one"
         )
-    for damage in directory.foreign_shards(root, names):
+    for damage in directory.foreign_shards(root, folders):
         _refuse(damage)
-    return list(map(root.child, names))
+    return list(map(root.child, folders))
 
 
 def _tables(shards: list[Folder]) -> dict[str, dict[int, Folder]]:
@@ -101,18 +104,18 @@ def _tables(shards: list[Folder]) -> dict[str, dict[int, Folder]]:
 def _new_shards(old: Folder, path: Path, count: int) -> Iterator[list[Folder]]:
     if path.resolve().is_relative_to(old.path.resolve()):
         raise InvalidInput(f"{path} is within {old.path}, which must stay as it is")
-    root, names = Folder(path), [directory.shard_name(index, count) for index in range(count)]
+    root, shards = Folder(path), [directory.shard_name(index, count) for index in range(count)]
     with contextlib.ExitStack() as undo:
         if not path.exists():
             path.mkdir(parents=True)
             undo.callback(shutil.rmtree, path, ignore_errors=True)
         elif not path.is_dir() or set(root.names()) - {"lost+found"}:
             raise InvalidInput(f"{path} is not an empty folder; name a new one")
-        for name in names:
+        for name in shards:
             undo.callback(shutil.rmtree, path / (directory.NEW_PREFIX + name), ignore_errors=True)
-        yield [root.make_folder(directory.NEW_PREFIX + name) for name in names]
+        yield [root.make_folder(directory.NEW_PREFIX + name) for name in shards]
         undo.pop_all()
-    directory.put_in_place(root, names)
+    directory.put_in_place(root, shards)
 
 
 def _write_table(
@@ -132,7 +135,9 @@ def _write_table(
     ]
     for writer, head in zip(writers, heads, strict=True):
         writer.add(serialized(Record(head=head)))  # for its settings; the last one counts
-    placing = placement.Placement(len(writers), size, sources[0].head.settings.hard_capacity)
+    # A queue stays on the first shard, since to divide it would lose its order.
+    is_queue = heads[0].settings.sampler == names.QUEUE
+    placing = placement.Placement(1 if is_queue else len(writers), size, _room(sources))
     numbered = (
         zip(itertools.repeat(index), source.parts()) for index, source in enumerate(sources)
     )
@@ -145,6 +150,13 @@ def _write_table(
         else:
             for shard, rows in placing.of_items(len(part.rows)):
                 writers[shard].add(_items_record(part.only(rows), b"", heads[shard]))
+    if not is_queue:
+        findings.notes += _record_sizes(table, writers, heads)
+    elif len(writers) > 1:
+        findings.notes.append(
+            f"table {table!r} is a queue, which needs 1 shard, so serve without it. Its items are "
+            "kept in order, for a later reshard to 1."
+        )
     published = [source.params for source in sources if source.params]
     params = max(published, key=lambda each: each.version, default=None)
     for writer, head in zip(writers, heads, strict=True):
@@ -157,6 +169,37 @@ def _write_table(
         )
     if leased := sum(source.leased for source in sources):
         findings.notes.append(f"table {table!r}: {leased:,} items that readers held are left out")
+
+
+def _room(sources: list[LiveItems]) -> int:
+    """About how many items the table's limits allow, over all shards."""
+    settings, size = sources[0].head.settings, sum(source.size for source in sources)
+    if not (size and (limit := sum(source.head.max_bytes for source in sources))):
+        return settings.hard_capacity
+    item_bytes = sum(source.size_bytes for source in sources) / size
+    item_bytes += STATE_BYTES if settings.max_disk_bytes else INDEX_BYTES
+    return min(settings.hard_capacity, int(_MOST_FILLED * limit / item_bytes))
+
+
+def _record_sizes(table: str, writers: list[TableWriter], heads: list[Head]) -> list[str]:
+    """Raises each head's max_bytes to what its shard needs. Returns a note if any needs more.
+
+    A start takes items past the head's own limit for ones that an insert had already pushed out,
+    and would drop them without a word.
+    """
+    is_cold, limit = bool(heads[0].settings.max_disk_bytes), heads[0].max_bytes
+    for writer, head in zip(writers, heads, strict=True):
+        items = (head.next_key - head.first_key) // keys.STEP
+        needed = writer.log_bytes if is_cold else writer.block_bytes
+        needed += items * (STATE_BYTES if is_cold else INDEX_BYTES)
+        head.max_bytes = max(head.max_bytes, needed)
+    if not 0 < limit < (most := max(head.max_bytes for head in heads)):
+        return []
+    option = "--max-disk-bytes" if is_cold else "--max-bytes"
+    return [
+        f"table {table!r}: serve it with {option} {most * len(heads)} or more, or its fullest "
+        "shard drops its oldest items"
+    ]
 
 
 def _first_head(sources: list[LiveItems], shard: Shard, serial: int) -> Head:

@@ -58,6 +58,8 @@ class Reloader:
                 log.info("%s is applied", self._path)
             except ReplayError as error:
                 problem = str(error)
+            except Exception as error:  # or else this thread would end, and no later version count
+                problem = f"{error!r:.200}"
         if self._stopping.is_set():
             return
         if problem and problem != self._problem:

@@ -1,6 +1,7 @@
 """A resharded directory holds what the old one would have been opened with."""
 
 import errno
+import re
 import shutil
 import tracemalloc
 
@@ -143,6 +144,47 @@ def test_a_stream_that_fills_a_ring_is_cut_rather_than_lost(serve, tmp_path):
     assert (found["items"]["id"].tolist(), found["episodes"]) == ([*range(30, 130)], 3)
 
 
+def test_a_queue_keeps_its_order_while_there_are_too_many_shards_for_it(tmp_path):
+    with Local(data_dir=tmp_path / "old", sampler="fifo") as replay:
+        ar.Client(replay).insert({"id": np.arange(100)})
+    assert "is a queue, which needs 1" in reshard(tmp_path / "old", tmp_path / "up", 3).notes[0]
+    assert reshard(tmp_path / "up", tmp_path / "down", 1).notes == []
+    with Local(data_dir=tmp_path / "down", sampler="fifo") as replay:
+        assert ar.Client(replay).sample(100).id.tolist() == [*range(100)]
+
+
+def store_noise(folder, item_bytes, episode, **options):
+    """An insert of 50 items for each of these sizes."""
+    rng = np.random.default_rng(0)
+    with Local(data_dir=folder, **options) as replay, ar.Client(replay) as client:
+        for size in item_bytes:
+            client.insert({"noise": [rng.bytes(size) for _ in range(50)]}, episode=episode)
+        assert client.info().size == 50 * len(item_bytes)
+
+
+@pytest.mark.parametrize("limit", ["max_bytes", "max_disk_bytes"])
+def test_a_stream_is_cut_to_fit_each_shard_s_bytes(serve, tmp_path, limit):
+    store_noise(tmp_path / "old", [4000] * 20, episode=0, **{limit: "6M"})
+    (note,) = reshard(tmp_path / "old", tmp_path / "new", 3).notes
+    assert "2 episodes are cut" in note
+    with ar.Client(serve(shards=3, data_dir=tmp_path / "new", **{limit: "6M"}).address) as client:
+        assert client.info().size == 1000
+
+
+@pytest.mark.parametrize("limit", ["max_bytes", "max_disk_bytes"])
+def test_a_shard_that_needs_more_than_its_bytes_is_named_and_never_cut_in_silence(
+    serve, tmp_path, caplog, limit
+):
+    store_noise(tmp_path / "old", [8000] * 5 + [100] * 15, episode=0, **{limit: "3M"})
+    note = reshard(tmp_path / "old", tmp_path / "new", 3).notes[0]
+    needed = int(re.search(f"--{limit.replace('_', '-')} ([0-9]+)", note)[1])
+    for size, is_whole in ((needed, True), ("3M", False)):
+        folder = shutil.copytree(tmp_path / "new", tmp_path / str(size))
+        with ar.Client(serve(shards=3, data_dir=folder, **{limit: size}).address) as client:
+            assert (client.info().size == 1000) == is_whole
+        assert ("items are dropped" in caplog.text) != is_whole
+
+
 @pytest.fixture
 def old(tmp_path):
     with Local(data_dir=tmp_path / "old") as replay, ar.Client(replay) as client:
@@ -152,6 +194,7 @@ def old(tmp_path):
 
 
 def test_it_needs_memory_for_an_insert_and_not_for_the_table(old):
+    reshard(old, old.with_name("first"), 3)  # so that no import counts
     tracemalloc.start()
     try:
         reshard(old, old.with_name("new"), 3)

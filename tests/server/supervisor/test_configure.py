@@ -271,6 +271,23 @@ def test_no_part_of_a_file_shrinks_or_drops_a_table(tmp_path, text):
     assert changing.with_file(old, FILE.replace("50000", "70")).tables["a"].capacity == 70
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("alpha = 1\ntrim_every = 0\n", "alpha = 1\n", "line for trim_every has gone"),
+        ("[tables.a]\n", "# nothing yet\n", "no options now"),
+        ("trim_every = 9000\n", "trim_every = 9", "lower the trim_every"),
+        ("[tables.a]\n", "[tables.a]\n[tables.stored]\ncapacity = 10", "adds table 'stored'"),
+        ("alpha = 1\n", "alpha = 1\n[tables.demos]\n", r"section \[tables.replay\]"),
+    ],
+)
+def test_a_file_that_could_lose_items_is_refused_with_the_way_out(tmp_path, old, new, named):
+    (file := tmp_path / "replay.toml").write_text(old)
+    options = load({"config": file, "data_dir": tmp_path / "data", "max_bytes": "1G"}, {})
+    with pytest.raises(ar.InvalidInput, match=named):
+        changing.with_file(options, new)
+
+
 @pytest.mark.slow
 def test_reload_applies_each_sound_version_and_names_the_others(serve, tmp_path, caplog):
     (file := tmp_path / "replay.toml").write_text("capacity = 1000\n[tables.replay]\n")
@@ -289,6 +306,7 @@ def test_reload_applies_each_sound_version_and_names_the_others(serve, tmp_path,
             ("capacity = 10", "ends in a number"),
             ("capacity = 1000\nshards = 3\nport = 9\nseed = 1\n", "seed cannot change"),
             ("capacity = 1000\nalpha = \n", "is not TOML"),
+            ("capacity = " + "[" * 2000, "RecursionError"),
             (None, "replay.toml"),
         ]:
             caplog.clear()
