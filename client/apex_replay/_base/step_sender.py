@@ -18,7 +18,6 @@ from apex_replay._connection.waits import deadline_in
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._flow.episodes import OpenEpisodes
 from apex_replay._flow.pending_block import PendingBlock
-from apex_replay._flow.permit import SEAL_AT, THREAD
 from apex_replay._inputs.autoreset import Autoreset
 from apex_replay._inputs.convert import flag, flag_column
 from apex_replay._inputs.step_info import StepInfo
@@ -123,12 +122,13 @@ class StepSender:
         self.writer.wait(lambda: self._backlog.is_empty() or self._core.failure, deadline, True)
 
     def _give_permit(self, recorder: Recorder, thread: int) -> None:
-        core, cells = self._core, self._core.permit.cells
+        core = self._core
         self.add_by_permit = functools.partial(recorder.fast_path, BY_PERMIT)
-        # With no call among these, no other thread can withdraw it between the look and the grant.
+        core.permit.grant(thread, recorder.seal_at)
+        # Others note their reason and then withdraw it, so a look after the grant misses none.
         is_barred = self._is_due or core.is_closing or core.failure is not None
-        is_barred = is_barred or recorder is not self._recorder
-        cells[SEAL_AT], cells[THREAD] = recorder.seal_at, 0 if is_barred else thread
+        if is_barred or recorder is not self._usable_recorder():
+            core.permit.withdraw()
 
     def _change(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Runs a function that changes the recorder, unless the actor is closing."""

@@ -6,7 +6,7 @@ enough to withdraw the permit before any other use of the log.
 
 import numpy as np
 
-THREAD, SEAL_AT = range(2)
+_THREAD, _SEAL_AT = range(2)
 
 
 class Permit:
@@ -16,5 +16,8 @@ class Permit:
         # The thread that may add, or 0; and the number of fresh steps at which it must stop.
         self.cells = np.zeros(2, np.uint64).data
 
+    def grant(self, thread: int, seal_at: int) -> None:
+        self.cells[_SEAL_AT], self.cells[_THREAD] = seal_at, thread
+
     def withdraw(self) -> None:
-        self.cells[THREAD] = 0
+        self.cells[_THREAD] = 0

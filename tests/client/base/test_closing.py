@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 import apex_replay as ar
+from apex_replay._flow.permit import Permit
 from support import (
     add_counting,
     contents,
@@ -258,6 +259,17 @@ def test_closing_an_actor_keeps_every_step_that_another_thread_had_added(address
             eventually(lambda: taken > 100)
         assert "closed" in str(acting.exception(20))
     assert contents(address).data["obs"].tolist() == list(range(taken))
+
+
+def test_a_close_just_before_the_permit_is_granted_refuses_the_next_step(address, monkeypatch):
+    """Under a debugger or a coverage tool, another thread may run between any two lines."""
+    actor, grant = ar.Actor(address, n_step=1), Permit.grant
+    monkeypatch.setattr(Permit, "grant", lambda *given: (actor.close(), grant(*given)))
+    with no_timed_sealing():
+        add_counting(actor, 2)
+        with pytest.raises(ar.InvalidInput, match="closed"):
+            add_counting(actor, 1, start=2)
+    assert contents(address).data["obs"].tolist() == [0, 1]
 
 
 def use_a_learner(address):
