@@ -84,6 +84,7 @@ class Prefetcher:
         # Of the last request that was answered. Like _wanted_since it is read from perf_counter,
         # since their order matters, and on Windows the monotonic clock may tick only every 16 ms.
         self._asked_at = 0.0
+        self._failed_at = 0.0  # also from perf_counter
         cluster.listeners.append(self._note_change)
 
     @property
@@ -304,7 +305,7 @@ class Prefetcher:
     ) -> tuple[int, int, RoundCalls | None]:
         """The size and number of the batches asked for, and the round, unless it has failed."""
         size, batches, unanswered = 0, 0, list[Link]()
-        is_asking, updates = False, None
+        is_asking, updates, asked_at = False, None, math.inf
         try:
             if not (links := self._wait_for_work()):
                 return 0, 0, None
@@ -345,7 +346,11 @@ class Prefetcher:
             self._plan_next_poll(is_held)
             return size, batches, current
         except Exception as error:
-            self._recover(error)  # before a flush can see that the updates have gone
+            with self._changed:
+                if asked_at < self._failed_at:  # the other thread's request has failed meanwhile
+                    unanswered = links  # one error is enough, and the updates go again
+                else:
+                    self._recover(error)  # before a flush can see that the updates have gone
             return size, batches, None
         finally:
             with self._changed:
@@ -387,9 +392,8 @@ class Prefetcher:
             drawn = current.receive() if current else []
         except Exception as error:
             with self._changed:
-                if not (
-                    self._has_failed or self._is_finished
-                ):  # or else the other thread's round has failed alike
+                # The other thread's round may have failed alike.
+                if not (self._has_failed or self._is_finished):
                     self._recover(error)
         with self._changed:
             self._in_round.discard(threading.get_ident())
@@ -414,4 +418,5 @@ class Prefetcher:
             if not self._cluster.shards:  # the service was found to be the wrong one
                 self.updates.clear()
             self._is_sampling, self._has_failed = False, True
+            self._failed_at = time.perf_counter()
             self._changed.notify_all()
