@@ -9,3 +9,4 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SB3_LOGDIR", str(tmp_path / "sb3-logs"))  # or each model leaves one in /tmp
