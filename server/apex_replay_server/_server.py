@@ -25,7 +25,7 @@ from apex_replay_server.supervisor.process import PortTaken, ShardProcess
 from apex_replay_server.supervisor.reloading import Reloader
 
 if TYPE_CHECKING:
-    from apex_replay_server.dashboard.web.site import Site
+    from apex_replay_server.dashboard.site import Site
 
 log = logging.getLogger("apex_replay_server")
 
@@ -194,7 +194,7 @@ class Server:
         return self._start(options)
 
     def _start_site(self, bound: list[socket.socket], options: Options) -> "Site":
-        from apex_replay_server.dashboard.web.site import Site  # only this needs gRPC in the parent
+        from apex_replay_server.dashboard.site import Site  # only this needs gRPC in the parent
 
         host, port = self._listening
         host = _LOOPBACK_FOR.get(host, host)

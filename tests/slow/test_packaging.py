@@ -23,7 +23,7 @@ PACKAGES = (
 )
 PROTOCOLS = ("v1/replay", "v1/storage", "v1/monitor", "standard/health", "standard/reflection")
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-PAGE = "apex_replay_server/dashboard/web/page"
+PAGE = "apex_replay_server/dashboard/page"
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ import pytest
 import apex_replay as ar
 from apex_replay_proto.net.address import Address
 from apex_replay_server import Server
-from apex_replay_server.dashboard.web import listener
+from apex_replay_server.dashboard import listener
 from apex_replay_server.supervisor import ports
 from support import free_port, missing
 from watching import TOKEN, get, state_when, titles, token_file

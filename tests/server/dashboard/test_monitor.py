@@ -12,7 +12,7 @@ from apex_replay_proto.monitor.history import POINTS, Change
 from apex_replay_proto.monitor.rates import Rate
 from apex_replay_proto.monitor.report import effective_sample_size, report_of
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
-from apex_replay_server.dashboard.web import pictures
+from apex_replay_server.dashboard import pictures
 from apex_replay_server.shard import survey
 from apex_replay_server.shard.traffic import Traffic
 from looks import DOWN, NOW_S, look, watched

@@ -11,8 +11,8 @@ from typing import Any
 from apex_replay_proto.monitor.advice import Needs
 from apex_replay_proto.monitor.history import LONGEST_GAP_S, History, Look
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
-from apex_replay_server.dashboard.web import metrics, probes, state
-from apex_replay_server.dashboard.web.probes import Answer, Probe
+from apex_replay_server.dashboard import metrics, probes, state
+from apex_replay_server.dashboard.probes import Answer, Probe
 
 log = logging.getLogger("apex_replay_server")
 

@@ -12,7 +12,7 @@ from apex_replay_proto.net import address
 from apex_replay_server.config.plan import Secrets
 from apex_replay_server.config.settings import ServiceSettings
 from apex_replay_server.config.token import Token
-from apex_replay_server.dashboard.web.listener import Request, Response
+from apex_replay_server.dashboard.listener import Request, Response
 
 _HOST = re.compile(r"(?:\[(?P<ipv6>[^]]+)\]|(?P<name>[^:]+?)\.?)(?::[0-9]*)?")
 _BASIC = ("WWW-Authenticate", 'Basic realm="apex-replay: the password is the token"')

@@ -14,10 +14,10 @@ from apex_replay_proto.net.address import Address
 from apex_replay_proto.v1 import replay_pb2
 from apex_replay_server.config.options import Options
 from apex_replay_server.config.plan import Secrets
-from apex_replay_server.dashboard.web import gate, metrics, probes
-from apex_replay_server.dashboard.web.listener import Listener, Request, Response
-from apex_replay_server.dashboard.web.poller import Poller
-from apex_replay_server.dashboard.web.probes import Probe
+from apex_replay_server.dashboard import gate, metrics, probes
+from apex_replay_server.dashboard.listener import Listener, Request, Response
+from apex_replay_server.dashboard.poller import Poller
+from apex_replay_server.dashboard.probes import Probe
 
 _TYPES = {
     ".html": "text/html; charset=utf-8",

@@ -18,7 +18,7 @@ from apex_replay_proto.monitor.history import POINTS, Change, History, Look
 from apex_replay_proto.monitor.rates import WINDOW_S
 from apex_replay_proto.monitor.report import Report, rates_by_shard, report_of
 from apex_replay_proto.v1 import monitor_pb2
-from apex_replay_server.dashboard.web import pictures
+from apex_replay_server.dashboard import pictures
 
 TOP_ITEMS = 8
 _LISTED_ACTORS = 512

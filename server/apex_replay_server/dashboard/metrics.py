@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 from apex_replay_proto.monitor import bins
 from apex_replay_proto.monitor.report import effective_sample_size
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
-from apex_replay_server.dashboard.web.probes import Answer
+from apex_replay_server.dashboard.probes import Answer
 from apex_replay_server.memory.table import Shard
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
