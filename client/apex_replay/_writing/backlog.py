@@ -99,7 +99,8 @@ class Backlog:
         progress = self.progress
         items, size_bytes = self.submitted
         items -= progress.settled_items + progress.stranded_items
-        most = max(self.max_items(), 0 if self._view.is_paced else _MAX_UNPACED_ITEMS)
+        is_unpaced = bool(self._view.shards) and not self._view.is_paced
+        most = max(self.max_items(), _MAX_UNPACED_ITEMS * is_unpaced)
         return items < most and size_bytes - progress.settled_bytes < _MAX_BYTES
 
     def sampled(self) -> int:

@@ -157,7 +157,7 @@ def test_a_full_queue_refuses_the_step_and_loses_none(serve):
     port, taken = free_port(), 0
     with ar.Actor(f"127.0.0.1:{port}", n_step=1, timeout=0.5) as actor:
         with pytest.raises(ar.Unavailable, match="items not acknowledged"):  # noqa: PT012
-            while taken < 200_000:
+            while taken < 100_000:
                 actor.add(taken, 0, 0, taken + 1, False)
                 taken += 1
         with ar.Client(serve(port=port).address) as client:
