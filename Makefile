@@ -13,7 +13,7 @@ NEWEST_PYTHON := 3.15
 PROTOC := ../.venv-stubs/bin/python -W ignore -m grpc_tools.protoc -I. --python_out=. --pyi_out=.
 export PATH := $(CURDIR)/$(PROGRAMS)/bin:$(PATH)
 
-.PHONY: profile demo test test-numpy test-slow test-adapters programs lint format stubs public-names clean
+.PHONY: profile demo test test-numpy test-slow test-adapters test-gpu programs lint format stubs public-names clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/apex-replay demo
@@ -32,6 +32,10 @@ test-slow: $(VENV)/dev.installed test-adapters
 # Stable-Baselines3, TorchRL, Minari and PettingZoo are large, so they get their own environment.
 test-adapters: $(ADAPTERS)/installed
 	$(ADAPTERS)/bin/pytest $(JOBS) -m slow tests/adapters
+
+# These skip where there is no CUDA GPU. Those of JAX and CuPy need them installed there too.
+test-gpu: $(ADAPTERS)/installed
+	$(ADAPTERS)/bin/pytest tests/gpu
 
 # What the slow tests need and Debian lacks. Only this target needs micromamba.
 programs: $(PROGRAMS)/installed
