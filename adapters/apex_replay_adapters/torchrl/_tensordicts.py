@@ -69,8 +69,8 @@ def from_slices(columns: dict[str, Any], slices: int, length: int) -> Any:
 
     rows = slices * length
     data = from_columns(flat({k: v for k, v in columns.items() if k != "mask"}), rows)
-    position = (torch.arange(rows) % length).unsqueeze(1)
-    is_last, never = position == length - 1, torch.zeros(rows, 1, dtype=torch.bool)
+    position = (torch.arange(rows, device="cpu") % length).unsqueeze(1)
+    is_last, never = position == length - 1, torch.zeros_like(position, dtype=torch.bool)
     data["next", "done"] = _or(data.get(("next", "done"), never), is_last)
     data["next", "terminated"] = data.get(("next", "terminated"), never)
     data["next", "truncated"] = is_last

@@ -42,7 +42,16 @@ def torch_mover(device: Any, non_blocking: bool) -> Callable[[Any], Any]:
     # A batch's memory is used again once it is dropped. CUDA has read it, or holds on to it, when
     # `to` returns. Apple's "mps" reads it later without holding on to it, and others may too.
     non_blocking = non_blocking and kind == "cuda"
-    return lambda array: torch.as_tensor(array).to(device=device, non_blocking=non_blocking)
+
+    def move(array: Any) -> Any:
+        # `as_tensor` would first copy an array or a tensor to PyTorch's default device.
+        if isinstance(array, np.ndarray):
+            array = torch.from_numpy(array)
+        elif not isinstance(array, torch.Tensor):
+            array = torch.as_tensor(array)
+        return array.to(device=device, non_blocking=non_blocking)
+
+    return move
 
 
 def register_as_dataset(kind: type) -> None:

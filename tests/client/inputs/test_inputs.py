@@ -226,13 +226,13 @@ def test_no_other_call_raises_anything_but_a_replay_error(client, address):
 def test_only_cuda_may_read_a_batch_after_to_has_returned(monkeypatch, device, waits):
     unread = []
 
-    def as_tensor(array):
+    def from_numpy(array):
         def to(device, non_blocking):
             unread.extend([array] * non_blocking)
 
         return SimpleNamespace(to=to)
 
-    torch = SimpleNamespace(as_tensor=as_tensor, device=lambda name: SimpleNamespace(type=name))
+    torch = SimpleNamespace(from_numpy=from_numpy, device=lambda name: SimpleNamespace(type=name))
     monkeypatch.setitem(sys.modules, "torch", torch)
     ar.Batch(*np.ones((4, 1)), {"x": np.ones(1)}).to(device, non_blocking=True)
     assert len(unread) == (0 if waits else 2)
