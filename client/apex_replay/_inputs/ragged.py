@@ -1,5 +1,6 @@
 """Rows that differ in length."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -85,12 +86,17 @@ class Ragged:
 
     def __getitem__(self, index: Any) -> Any:
         """One row, as a view of `values`. A slice, a mask or an array of indices gives a Ragged."""
+        if hasattr(index, "detach"):  # PyTorch, which may be on a device
+            index = to_array("index", index)
         starts, stops = self._edges[:-1][index], self._edges[1:][index]
         if not np.ndim(starts):
             return self.values[int(starts) : int(stops)]
         lengths = (stops - starts).reshape(-1)
         taken = (stops.reshape(-1) - lengths.cumsum()).repeat(lengths) + np.arange(lengths.sum())
-        found = self._of(self.values[taken], stops - starts)
+        values = _indexable(self.values)[taken]
+        if values.dtype != self.values.dtype:
+            values = values.view(self.values.dtype)
+        found = self._of(values, stops - starts)
         found.lengths = self.lengths[np.arange(len(self))[index].reshape(-1)]
         return found
 
@@ -125,7 +131,7 @@ class Ragged:
             padded = np.full(shape, fill)
         else:  # PyTorch
             padded = values.new_full(shape, fill)
-        padded[is_real] = values
+        _indexable(padded)[is_real] = _indexable(values)
         return padded
 
     def _rows(self, items: Any) -> Any:
@@ -137,6 +143,13 @@ class Ragged:
         moved.values, moved.lengths = function(self.values), function(self.lengths)
         moved._edges, moved._shape, moved._is_typed = self._edges, self._shape, self._is_typed
         return moved
+
+
+def _indexable(values: Any) -> Any:
+    """PyTorch cannot index its wider unsigned dtypes by an array, so this views them as signed."""
+    if hasattr(values, "detach") and (name := str(values.dtype)).startswith("torch.uint"):
+        return values.view(getattr(sys.modules["torch"], name.removeprefix("torch.u")))
+    return values
 
 
 def _row(index: int, row: Any) -> Array:
