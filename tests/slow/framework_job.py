@@ -108,6 +108,8 @@ def check_moves(client):
         assert moved.key is batch.key
         assert client.update(moved, batch.priority) == 2
     assert batch.to("cpu").obs["camera"].data_ptr() == batch.obs["camera"].ctypes.data
+    with torch.device("meta"):  # the default device
+        assert batch.to("cpu").to("cpu").weight.data_ptr() == batch.weight.ctypes.data
 
     # Pinning needs an accelerator. This shows only that PyTorch's way to it reaches every tensor.
     with mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor.to("meta")):
@@ -193,6 +195,13 @@ def check_ragged(client, device):
     for each in (moved.x, on_jax.x):
         assert each.padded(-1, 3).tolist() == batch.x.padded(-1, 3).tolist()
         assert [row.tolist() for row in each[1:]] == [row.tolist() for row in batch.x][1:]
+    for dtype in ("uint16", "uint32", "uint64"):
+        client.clear()
+        top = np.iinfo(dtype).max
+        keys = client.insert({"x": ar.Ragged([np.array([top, 2], dtype), [], [3]], dtype)})
+        x = ar.Params(0, client.get(keys)).to(device).data["x"]
+        assert x.padded(1).tolist() == [[top, 2], [1, 1], [3, 1]]
+        assert x[x.lengths.argmax()[None]].padded().tolist() == [[top, 2]]
 
 
 def check_all(address):
