@@ -128,12 +128,13 @@ def test_no_request_crashes_hangs_or_half_applies(serve, tmp_path, capfd, kind):
                     keys = client.insert(data)[-3:]
                 before = state()
             method = rng.choice([*methods, *["Insert", "Sample"] * 4])
+            like = "Sample" if method == "Draw" else method
             if kind == "steps":
-                request = requests_for_steps(rng, keys, seed, client._cluster.schema)[method]
+                request = requests_for_steps(rng, keys, seed, client._cluster.schema)[like]
             elif kind == "variable":
-                request = requests_for_variable_fields(keys, seed, client._cluster.schema)[method]
+                request = requests_for_variable_fields(keys, seed, client._cluster.schema)[like]
             else:
-                request = sound_requests(keys, seed)[method]
+                request = sound_requests(keys, seed)[like]
             if seed % 3 or not request.ByteSize():
                 request = with_odd_values(rng, request)
                 if 0 < getattr(request, "wait_s", 0) <= 60:
