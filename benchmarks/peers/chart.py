@@ -19,7 +19,7 @@ def draw(results: dict[str, Any], file: Path) -> None:
         return
     cases, workloads = (list(dict.fromkeys(names)) for names in zip(*contests, strict=True))
     heights = [1.5 + max(len(r) for (c, _), r in contests.items() if c == case) for case in cases]
-    size = (max(4.4 * len(workloads), 7), 0.6 + 0.42 * sum(heights))
+    size = (max(5.6 * len(workloads), 7), 0.6 + 0.42 * sum(heights))
     figure = Figure(size, layout="constrained")
     grid = figure.add_gridspec(len(cases), len(workloads), height_ratios=heights)
     for (case, workload), rows in contests.items():
