@@ -278,7 +278,7 @@ class Prefetcher:
     def _overlaps(self) -> bool:
         """A ratio or a queue must have each answer before it can plan the next request."""
         is_fast = self._prefetch is None and self._depth >= _OVERLAP_AHEAD
-        return is_fast and not (self._cluster.is_paced or self._cluster.is_queue)
+        return is_fast and not self._cluster.is_paced
 
     def _may_ask(self) -> bool:
         if not self._unanswered:

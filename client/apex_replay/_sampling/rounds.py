@@ -165,9 +165,6 @@ class Round:
         """What must stay the same from a plan to its answers. A lone shard's law may change."""
         return [(each.instance_id, each.law_id * (len(self._shards) > 1)) for each in stats]
 
-    def _has_several_laws(self) -> bool:
-        return any(has_several_laws(own) for _, own in self._reader.tables(self._shards))
-
     def _plan(self) -> None:
         spec, reader = self._spec, self._reader
         sizes = np.full((self.batches, 1), spec.batch_size)
@@ -175,9 +172,10 @@ class Round:
             shares = np.array([memory.share for memory in self._memories])
             sizes = planning.rounded(shares, sizes[:, 0], reader.rng)
         self._counts[:] = 0
+        do_laws_differ = any(has_several_laws(own) for _, own in reader.tables(self._shards))
         for (shards, _, _), own in zip(self._memories, sizes.T, strict=True):
             stats = [reader.drawable(shard, spec) for shard in self._shards[shards]]
-            if self._has_several_laws():
+            if do_laws_differ:
                 reader.warn(
                     "laws",
                     "the shards have different sampling options; until they agree, each gives its "

@@ -67,7 +67,6 @@ class ShardPlan:
 
 
 def tables_from_json(values: dict[str, Any]) -> dict[str, TablePlan]:
-    """From their JSON."""
     return {
         name: TablePlan(
             pb.TableSettings.FromString(bytes.fromhex(table["settings"])),

@@ -19,7 +19,7 @@ from apex_replay_server.config.plan import ShardPlan, TablePlan
 from apex_replay_server.memory.table import Shard, Table
 from apex_replay_server.shard.service import ShardService
 from apex_replay_server.shard.table_service import TableService
-from apex_replay_server.storage import locking
+from apex_replay_server.storage import changes, locking
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.opening import Opening, TableSetup
 
@@ -85,13 +85,8 @@ class Opener:
         shard = Shard(plan.shard_index, plan.shard_count)
         seed = None if plan.seed is None else [plan.seed, shard.index, *name.encode()]
         serial, rng = keys.first_serial(name, time.time()), np.random.default_rng(seed)
-        try:
+        with changes.reserving_memory(name, table.settings):
             return Contents(Table(table.settings, shard, table.max_bytes, serial, rng))
-        except (OSError, MemoryError):
-            raise Unavailable(
-                f"table {name!r}: this machine cannot reserve the memory for a hard_capacity of "
-                f"{table.settings.hard_capacity:,}; lower the capacity"
-            ) from None
 
 
 class _Progress:

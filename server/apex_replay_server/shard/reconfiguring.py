@@ -60,16 +60,11 @@ class TableChange:
         """Each may read cold items. The table may be used in any way between them."""
         table, settings = self._table, self._plan.settings
         self.check()
-        try:
+        with changes.reserving_memory(self.service.name, settings):
             table.make_slots_for(settings)
             if settings_ids.of_law(settings) == settings_ids.of_law(table.settings):
                 return
             table.laws.append(law := table.laws[0].successor(settings, table.episodes))
-        except (OSError, MemoryError):
-            raise Unavailable(
-                f"table {self.service.name!r}: this machine cannot reserve the memory for a "
-                f"hard_capacity of {settings.hard_capacity:,}; lower the capacity"
-            ) from None
         for selector in law.selectors:
             selector.release_memory()  # which gives it huge pages, and is slow once it is filled
             yield at_once(None)

@@ -1,9 +1,10 @@
 """What it means for a table to get other settings than it had, at a start or while it runs."""
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 
 from apex_replay_proto import pace
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.memory.selectors import SELECTORS
@@ -33,6 +34,18 @@ def check_drop(table: Table, head: Head, dropped: int, given: Collection[str]) -
                 f"They were stored with --{option.replace('_', '-')} {was}; give that, or a "
                 "smaller one to drop the oldest for good."
             )
+
+
+@contextlib.contextmanager
+def reserving_memory(name: str, settings: pb.TableSettings) -> Iterator[None]:
+    """Names the cause if the system refuses what the table's index and selectors need."""
+    try:
+        yield
+    except (OSError, MemoryError):
+        raise Unavailable(
+            f"table {name!r}: this machine cannot reserve the memory for a hard_capacity of "
+            f"{settings.hard_capacity:,}; lower the capacity"
+        ) from None
 
 
 def check_live(table: Table, now: pb.TableSettings, max_bytes: int, given: Collection[str]) -> None:
