@@ -1,6 +1,5 @@
 """The service on this machine: starts its shards, restarts one that dies, and stops them."""
 
-import atexit
 import contextlib
 import dataclasses
 import functools
@@ -11,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Self, Unpack
 
-from apex_replay_proto import names
+from apex_replay_proto import exit_order, names
 from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_proto.net.address import Address
 from apex_replay_server.config import access, changing
@@ -96,7 +95,8 @@ class Server:
         if service.reload and (path := options.source.file_path):
             text = options.source.file_text or ""
             self._reloader = Reloader(path, text, self._reload, self._report_reload)
-        atexit.register(self.close)
+        own_ports = range(self._listening[1], self._listening[1] + len(self._shards))
+        self._cancel_close_at_exit = exit_order.close_at_exit(self.close, own_ports)
         for name, table in options.tables.items():
             log.info("table %r: %s", name, table.summary())
         if kernels.IN_USE == "c":
@@ -133,7 +133,7 @@ class Server:
         """
         if os.getpid() != self._owner:
             return  # in a forked child, the shards are still the parent's
-        atexit.unregister(self.close)
+        self._cancel_close_at_exit()
         self._http.close()
         if self._reloader:
             self._reloader.ask_to_stop()

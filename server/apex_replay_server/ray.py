@@ -9,7 +9,6 @@ the shard's resources. A placement group could hold them too, but it would outli
 made a RayServer and was killed.
 """
 
-import atexit
 import contextlib
 import logging
 import math
@@ -19,6 +18,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self, Unpack
 
+from apex_replay_proto import exit_order
 from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_proto.net.address import Address
 from apex_replay_server._server import Server
@@ -100,7 +100,8 @@ class RayServer:
         except BaseException:
             self._kill_shards()
             raise
-        atexit.register(self.close)
+        ports = [peer.port for peer in self._peers]
+        self._cancel_close_at_exit = exit_order.close_at_exit(self.close, ports)
 
     @property
     def address(self) -> str:
@@ -114,7 +115,7 @@ class RayServer:
         """
         if os.getpid() != self._owner:
             return
-        atexit.unregister(self.close)
+        self._cancel_close_at_exit()
         try:
             # After ray.shutdown() the shards are gone, and a call would start another cluster.
             if self._shards and ray.is_initialized():

@@ -5,12 +5,14 @@ import atexit
 import os
 import sys
 import threading
+from collections.abc import Collection
 from typing import Protocol
 
 from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.waits import deadline_in, start_thread
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._local.cluster import LocalCluster
+from apex_replay_proto import exit_order
 
 # How long a client may still send once its program is on its way out.
 LEAVING_S = 2.0
@@ -94,11 +96,21 @@ def _other_threads() -> list[threading.Thread]:
 @atexit.register
 def _close_all() -> None:
     """This also keeps threads out of gRPC while the interpreter ends, which could crash it."""
+    _close_on_exit(list(_open_clients))
+
+
+def _close_clients_of(ports: Collection[int]) -> None:
+    """A host has many names, so a client of another one with the same port closes early too."""
+    if own := [c for c in list(_open_clients) if any(a.port in ports for a in c.cluster.given)]:
+        _close_on_exit(own)
+
+
+def _close_on_exit(clients: list[_Client]) -> None:
     global _exiting_pid
     _exiting_pid = os.getpid()
     # Those that cannot reach their service share one wait, and take none from the others.
     shared = deadline_in(LEAVING_S)
-    for client in list(_open_clients):
+    for client in clients:
         client.close_quietly(deadline_in(LEAVING_S) if client.cluster.live() else shared)
 
 
@@ -107,5 +119,6 @@ def _note_fork() -> None:
         client.note_fork()
 
 
+exit_order.client_closers.append(_close_clients_of)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)

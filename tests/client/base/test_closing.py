@@ -43,6 +43,28 @@ def connections_to(server):
 
 @pytest.mark.slow
 @pytest.mark.service_only
+def test_clients_left_open_close_before_the_server_of_their_program(serve, tmp_path):
+    script = f"""if True:
+        import apex_replay as ar
+        from apex_replay_server import Server
+        server = Server(port=0, shards=2, data_dir={str(tmp_path)!r})
+        actor = ar.Actor(server.address, n_step=1)
+        learner = ar.Learner(server.address, batch_size=2)
+        for t in range(9):
+            actor.add(t, 0, 0, t + 1, False)
+            if t == 4:
+                actor.flush()
+                learner.update(learner.sample(), [1, 2])
+    """
+    with running([sys.executable, "-c", script]) as process:
+        log = process.communicate(timeout=30)[1]
+    assert (process.returncode, log) == (0, "")
+    with ar.Client(serve(shards=2, data_dir=tmp_path).address) as client:
+        assert client.info().size == 9
+
+
+@pytest.mark.slow
+@pytest.mark.service_only
 def test_a_program_ends_while_a_daemon_thread_waits_for_room_in_a_queue(serve):
     address = serve(sampler="fifo", capacity=8).address
     script = f"""if True:
