@@ -258,10 +258,11 @@ class Windows(NamedTuple):
 def blocks_of(groups: Sequence[Group | Windows], scratch: Scratch) -> Iterator[Block]:
     """The items as blocks of bounded size. Each is valid until `scratch` is used again."""
     for group in groups:
-        records, pool = scratch.records, scratch.pool
+        records, pool, most = scratch.records, scratch.pool, group.items
         while group.items:
-            if (block := group.gathered(records, pool)).items:
-                group = group.after(block.items)
+            if (block := group.gathered(records[: most * group.layout.record_bytes], pool)).items:
+                # Records are copied before it is known how many of their frames fit.
+                group, most = group.after(block.items), block.items + block.items // 4 + 16
                 yield block
             elif len(records) < group.layout.record_bytes:
                 records = np.empty(group.layout.record_bytes, np.uint8)

@@ -46,11 +46,13 @@ static inline void copy_out(uint8_t *to, const uint8_t *from, int64_t size, int 
     int64_t at = 0;
 #ifdef HAS_SSE2
     if (is_uncached && size >= 1024) {
-        at = (int64_t)((0 - (uintptr_t)to) % 64);
-        memcpy(to, from, at);
-        for (; at + 64 <= size; at += 64)
+        /* The two ends are parts of lines. A store that missed the cache would hold up all later ones. */
+        int64_t head = (int64_t)((0 - (uintptr_t)to) % 64);
+        PREFETCH(to), PREFETCH(to + size - 1);
+        for (at = head; at + 64 <= size; at += 64)
             for (int i = 0; i < 64; i += 16)
                 _mm_stream_si128((__m128i *)(to + at + i), _mm_loadu_si128((__m128i *)(from + at + i)));
+        memcpy(to, from, head);
     }
 #endif
     memcpy(to + at, from + at, size - at);

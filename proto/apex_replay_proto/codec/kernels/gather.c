@@ -28,27 +28,8 @@ void sort_references(const uint8_t *references, int64_t count, uint64_t *order) 
     sort(order, count);
 }
 
-/* Appends the chains that one record needs to `pool`, and points its references there.
- * Returns the new use of the pool in *used, or -1 if there is no room. */
-static Problem move_chains(Span source, uint8_t *references, int64_t count, uint64_t *order,
-                           Span pool, int64_t *used) {
-    sort_references(references, count, order);
-    int64_t key = -1, copied_to = 0, shift = 0;
-    for (int64_t j = 0; j < count; j++) {
-        int64_t offset = (int64_t)(order[j] >> 32);
-        Frame frame;
-        Problem problem = read_frame(source, offset, &frame);
-        if (problem) return problem;
-        if (offset - frame.back != key) key = copied_to = offset - frame.back, shift = *used - key;
-        int64_t more = offset + HEADER + frame.length - copied_to;
-        if (more > 0) {
-            if (!holds(pool, *used, more)) return *used = -1, NULL;
-            memcpy(pool.data + *used, source.data + copied_to, more);
-            *used += more, copied_to += more;
-        }
-        store32(references + 4 * (uint32_t)order[j], (uint32_t)(offset + shift));
-    }
-    return NULL;
+static inline void prefetch_at(Span source, int64_t offset) {
+    if (offset < source.size) PREFETCH(source.data + offset);
 }
 
 /* And what follows it, since small frames are decoded too soon for `prefetch_frames`. */
@@ -81,32 +62,6 @@ void prefetch_after(const Span *pools, const uint8_t *references, int64_t count,
     if (index + 2 < records) prefetch_frames(pools[index + 2], references + 2 * record_bytes, count);
 }
 
-Problem gather(const Span *from, int64_t *count, int64_t record_bytes, int64_t references,
-               uint8_t *records, Span pool, int64_t *used) {
-    int64_t wanted = *count;
-    for (int64_t i = 0; i < wanted; i++) {
-        if (i + AHEAD < wanted) {
-            PREFETCH(from[i + AHEAD].data);
-            PREFETCH(from[i + AHEAD].data + record_bytes - 1);
-        }
-        memcpy(records + i * record_bytes, from[i].data, record_bytes);
-    }
-    if (!references) return NULL;
-    uint64_t *order = malloc(references * sizeof(uint64_t));
-    Problem problem = order ? NULL : NO_MEMORY;
-    const Span *pools = from + wanted;
-    for (*count = 0; *count < wanted && !problem; ++*count) {
-        int64_t i = *count, now_used = *used;
-        uint8_t *own = records + (i + 1) * record_bytes - 4 * references;
-        prefetch_after(pools, own, references, record_bytes, i, wanted);
-        problem = move_chains(pools[i], own, references, order, pool, &now_used);
-        if (now_used < 0) break;
-        *used = now_used;
-    }
-    free(order);
-    return problem;
-}
-
 void sort_places(const int64_t *places, int64_t count, uint64_t *order) {
     int is_sorted = 1;
     for (int64_t i = 0; i < count; i++) {
@@ -130,44 +85,108 @@ void prefetch_places_after(const Span *segments, const int64_t *places, int64_t 
     }
 }
 
-/* As `move_chains`, for frames that may each lie in another segment. */
-static Problem move_frames(const Span *segments, const int64_t *frames, uint8_t *references,
-                           int64_t count, uint64_t *order, Span pool, int64_t *used) {
-    sort_places(frames, count, order);
-    int64_t key = -1, copied_to = 0, shift = 0;
-    for (int64_t j = 0; j < count; j++) {
-        int64_t place = (int64_t)(order[j] >> 16), offset = (uint32_t)place;
-        Span source = segments[place >> 32];
-        Frame frame;
-        Problem problem = read_frame(source, offset, &frame);
-        if (problem) return problem;
-        if (place - frame.back != key)
-            key = place - frame.back, copied_to = offset - frame.back, shift = *used - copied_to;
-        int64_t more = offset + HEADER + frame.length - copied_to;
-        if (more > 0) {
-            if (!holds(pool, *used, more)) return *used = -1, NULL;
-            memcpy(pool.data + *used, source.data + copied_to, more);
-            *used += more, copied_to += more;
+/* Chains that have their place in a new pool, and are yet to be copied there. Listing them first
+ * lets the copy ask for memory a line at a time, well before it needs it. */
+enum { CHAINS = 512, LINES_AHEAD = 64, HEADERS_AHEAD = 32 };
+typedef struct {
+    Span pool, chains[CHAINS];
+    int64_t count, copied, used; /* chains that are listed; bytes of the pool */
+} Copies;
+
+static inline void prefetch_line(const Span **chain, int64_t *at, const Span *end) {
+    if (*chain == end) return;
+    PREFETCH((*chain)->data + (*at < (*chain)->size ? *at : (*chain)->size - 1));
+    if (*at < (*chain)->size) *at += LINE;
+    else ++*chain, *at = 0;
+}
+
+static void copy_listed(Copies *copies) {
+    const Span *ahead = copies->chains, *end = ahead + copies->count;
+    uint8_t *to = copies->pool.data + copies->copied;
+    int64_t ahead_at = 0;
+    for (int i = 0; i < LINES_AHEAD; i++) prefetch_line(&ahead, &ahead_at, end);
+    for (const Span *each = copies->chains; each < end; each++) {
+        Span chain = *each;
+        int64_t at = 0;
+        for (; at + LINE < chain.size; at += LINE) {
+            prefetch_line(&ahead, &ahead_at, end);
+            memcpy(to + at, chain.data + at, LINE);
         }
-        store32(references + 4 * (uint16_t)order[j], (uint32_t)(offset + shift));
+        prefetch_line(&ahead, &ahead_at, end), prefetch_line(&ahead, &ahead_at, end);
+        memcpy(to + at, chain.data + at, chain.size - at);
+        to += chain.size;
     }
+    copies->count = 0, copies->copied = to - copies->pool.data;
+}
+
+/* Lists a frame's chain up to that frame, and points `reference` to its copy. A record's frames
+ * come in rising order. If there is no room, `used` ends up above the size of the pool. */
+static inline Problem list_frame(Copies *copies, Span source, int64_t offset, int is_first,
+                                 uint8_t *reference) {
+    Frame frame;
+    Problem problem = read_frame(source, offset, &frame);
+    if (problem || copies->used > copies->pool.size) return problem;
+    uint8_t *key = source.data + offset - frame.back;
+    if (is_first || copies->chains[copies->count - 1].data != key) {
+        if (copies->count == CHAINS) copy_listed(copies);
+        copies->chains[copies->count++] = (Span){key, 0};
+    }
+    Span *chain = &copies->chains[copies->count - 1];
+    int64_t start = copies->used - chain->size, size = frame.back + HEADER + frame.length;
+    store32(reference, (uint32_t)(start + frame.back));
+    if (size > chain->size) chain->size = size, copies->used = start + size;
+    copies->count -= copies->used > copies->pool.size;
     return NULL;
+}
+
+Problem gather(const Span *from, int64_t *count, int64_t record_bytes, int64_t references,
+               uint8_t *records, Span pool, int64_t *used) {
+    int64_t wanted = *count;
+    for (int64_t i = 0; i < wanted; i++) {
+        if (i + AHEAD < wanted) {
+            PREFETCH(from[i + AHEAD].data);
+            PREFETCH(from[i + AHEAD].data + record_bytes - 1);
+        }
+        memcpy(records + i * record_bytes, from[i].data, record_bytes);
+    }
+    if (!references) return NULL;
+    uint64_t *order = malloc(references * sizeof(uint64_t));
+    Problem problem = order ? NULL : NO_MEMORY;
+    const Span *pools = from + wanted;
+    int64_t ahead = 1 + HEADERS_AHEAD / references;
+    Copies copies = {pool};
+    for (*count = 0; *count < wanted && !problem; ++*count, *used = copies.used) {
+        int64_t i = *count;
+        uint8_t *own = records + (i + 1) * record_bytes - 4 * references;
+        for (int64_t j = 0; i + ahead < wanted && j < references; j++)
+            prefetch_at(pools[i + ahead], load32(own + ahead * record_bytes + 4 * j));
+        sort_references(own, references, order);
+        for (int64_t j = 0; j < references && !problem; j++)
+            problem = list_frame(&copies, pools[i], order[j] >> 32, !j, own + 4 * (uint32_t)order[j]);
+        if (copies.used > pool.size) break;
+    }
+    copy_listed(&copies), free(order);
+    return problem;
 }
 
 Problem gather_frames(const Span *segments, const int64_t *frames, int64_t *count, int64_t record_bytes,
                       int64_t references, uint8_t *records, Span pool, int64_t *used) {
-    int64_t wanted = *count;
     uint64_t *order = malloc(references * sizeof(uint64_t));
     Problem problem = order ? NULL : NO_MEMORY;
-    for (*count = 0; *count < wanted && !problem; ++*count) {
-        int64_t i = *count, now_used = *used;
-        const int64_t *own = frames + i * references;
-        prefetch_places_after(segments, own, references, i, wanted);
-        problem = move_frames(segments, own, records + (i + 1) * record_bytes - 4 * references,
-                              references, order, pool, &now_used);
-        if (now_used < 0) break;
-        *used = now_used;
+    int64_t wanted = *count, ahead = 1 + HEADERS_AHEAD / references;
+    Copies copies = {pool};
+    for (*count = 0; *count < wanted && !problem; ++*count, *used = copies.used) {
+        int64_t i = *count;
+        const int64_t *places = frames + i * references, *later = places + ahead * references;
+        uint8_t *own = records + (i + 1) * record_bytes - 4 * references;
+        for (int64_t j = 0; i + ahead < wanted && j < references; j++)
+            prefetch_at(segments[later[j] >> 32], (uint32_t)later[j]);
+        sort_places(places, references, order);
+        for (int64_t j = 0; j < references && !problem; j++)
+            problem = list_frame(&copies, segments[order[j] >> 48], (uint32_t)(order[j] >> 16), !j,
+                                 own + 4 * (uint16_t)order[j]);
+        if (copies.used > pool.size) break;
     }
-    free(order);
+    copy_listed(&copies), free(order);
     return problem;
 }
