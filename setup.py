@@ -42,7 +42,7 @@ setup(
             "apex_replay_proto.codec.kernels._native",
             [
                 f"{FRAMES}/{part}.c"
-                for part in ("module", "encode", "decode", "packed", "gather", "values")
+                for part in ("module", "encode", "decode", "lz4", "packed", "gather", "values")
             ],
         ),
         kernels(

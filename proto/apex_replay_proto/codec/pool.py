@@ -78,31 +78,28 @@ class Pool:
         return np.arange(start, self._size, HEADER.size + size)
 
     def _add_chains(self, data: Bytes, offsets: Ints, size: int, stride: int) -> Ints:
-        references = np.empty(len(offsets), np.int64)
-        ends = np.empty(_CHAIN_FRAMES, np.int64)
-        index, reach, is_flat = 0, _CHAIN_FRAMES, False
+        # For each frame: where its chain starts, and how far from there the frame ends.
+        starts, ends = np.empty((2, len(offsets)), np.int64)
+        index, is_flat = 0, False
         while index < len(offsets):
             key = _key_frame(data[offsets[index] :][:size], stride, is_flat)
-            is_flat = len(key) < size // 3
+            is_flat, most_bytes = len(key) < size // 3, _CHAIN_KEY_SIZES * len(key)
+            chain = slice(index, index + _CHAIN_FRAMES)
             deltas, count = kernels.active.encode_deltas(
-                data, offsets[index : index + reach], size, len(key), ends[1:]
+                data, offsets[chain], size, len(key), most_bytes, ends[index + 1 :]
             )
-            ends[0] = len(key)
-            frames = int(ends[: count + 1].searchsorted(_CHAIN_KEY_SIZES * len(key), "right"))
-            references[index] = self._size
-            references[index + 1 : index + frames] = self._size + ends[: frames - 1]
-            self._append(key + deltas[: ends[frames - 1] - len(key)])
-            # Deltas past the cut were wasted, so the next chain reaches little further than this.
-            index, reach = index + frames, min(2 * frames + 2, _CHAIN_FRAMES)
-        return references
+            ends[index], starts[chain] = len(key), self._size
+            self._append(key + deltas)
+            index += 1 + count
+        # A frame starts where the one before it ends.
+        return np.append(starts[:1], (starts + ends)[:-1])
 
 
 def _key_frame(frame: Bytes, stride: int, is_flat: bool = False) -> bytes:
     """`is_flat` says that the last key frame compressed well, so the first try is skipped."""
     kind, body = LZ4, b"" if is_flat and stride else lz4.block.compress(frame, store_size=False)
     if stride and len(body) <= len(frame) // 2:
-        # A frame is decoded many times, and fewer, longer matches decode faster.
-        body = lz4.block.compress(frame, "high_compression", compression=2, store_size=False)
+        body = kernels.active.compress_image(frame, stride)
     if stride and len(body) > len(frame) // 2:
         # LZ4 finds repeats, which a camera's noise destroys; neighbouring pixels are still alike.
         packed = kernels.active.pack(frame, stride)
@@ -128,6 +125,7 @@ def _compresses(data: Bytes, offsets: Ints, size: int, stride: int) -> bool:
     for index in {0, len(offsets) // 3, 2 * len(offsets) // 3}:
         if len(_key_frame(data[offsets[index] :][:size], stride)) < limit:
             return True
-        if kernels.active.encode_deltas(data, offsets[index : index + 2], size, limit, ends)[1]:
+        pair = offsets[index : index + 2]
+        if kernels.active.encode_deltas(data, pair, size, limit, 2 * limit, ends)[1]:
             return True
     return False

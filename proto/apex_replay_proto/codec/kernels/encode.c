@@ -131,16 +131,6 @@ static inline uint32_t changed_words(const uint8_t *before, const uint8_t *frame
     return changed;
 }
 
-static inline int lowest_bit(uint32_t bits) {
-#ifdef __GNUC__
-    return __builtin_ctz(bits);
-#else
-    int bit = 0;
-    while (!(bits >> bit & 1)) bit++;
-    return bit;
-#endif
-}
-
 /* Lists the changed words. Returns their number, or -1 if that is above `most`. */
 static int64_t find_changes(const uint8_t *before, const uint8_t *frame, int64_t size, int64_t most,
                             uint8_t *gaps, uint8_t *words) {
@@ -162,7 +152,8 @@ static int64_t find_changes(const uint8_t *before, const uint8_t *frame, int64_t
 }
 
 Problem encode_deltas(Span data, const int64_t *offsets, int64_t count, int64_t size,
-                      int64_t key_bytes, uint8_t *out, int64_t *ends, int64_t *encoded) {
+                      int64_t key_bytes, int64_t most_bytes, uint8_t *out, int64_t *ends,
+                      int64_t *encoded) {
     int64_t most = (key_bytes - HEADER - 1) / (1 + WORD), end = key_bytes;
     const uint8_t *before = NULL;
     for (int64_t i = 0; i < count; i++) {
@@ -172,7 +163,7 @@ Problem encode_deltas(Span data, const int64_t *offsets, int64_t count, int64_t 
         if (before) {
             uint8_t *gaps = out + HEADER;
             int64_t changes = find_changes(before, frame, size, most, gaps, gaps + most);
-            if (changes < 0) break;
+            if (changes < 0 || end + HEADER + (1 + WORD) * changes > most_bytes) break;
             memmove(gaps + changes, gaps + most, WORD * changes);
             int64_t length = (1 + WORD) * changes;
             store32(out, (uint32_t)DELTA << KIND_SHIFT | (uint32_t)length);

@@ -24,6 +24,16 @@ static inline uint64_t load64(const uint8_t *at) { uint64_t v; memcpy(&v, at, 8)
 static inline void store32(uint8_t *at, uint32_t v) { memcpy(at, &v, 4); }
 static inline void store64(uint8_t *at, uint64_t v) { memcpy(at, &v, 8); }
 
+static inline int lowest_bit(uint32_t bits) {
+#ifdef __GNUC__
+    return __builtin_ctz(bits);
+#else
+    int bit = 0;
+    while (!(bits >> bit & 1)) bit++;
+    return bit;
+#endif
+}
+
 static inline int holds(Span span, int64_t offset, int64_t size) {
     return size >= 0 && offset >= 0 && offset <= span.size - size;
 }
@@ -74,8 +84,11 @@ void interleave(const uint8_t *column, int64_t count, int64_t width, uint8_t *ou
 void unweave(const uint8_t *woven, Shape shape, uint8_t *planes);
 /* `out` has room for count * key_bytes. */
 Problem encode_deltas(Span data, const int64_t *offsets, int64_t count, int64_t size,
-                      int64_t key_bytes, uint8_t *out, int64_t *ends, int64_t *encoded);
-#define PACKED_BOUND(size) ((size) + (size) / (2 * GROUP) + 4 * GROUP)
+                      int64_t key_bytes, int64_t most_bytes, uint8_t *out, int64_t *ends,
+                      int64_t *encoded);
+/* The room that `out` needs for either of the two encodings of an image. */
+#define IMAGE_BOUND(size) ((size) + (size) / (2 * GROUP) + 4 * GROUP)
+int64_t compress_image(Span frame, int64_t stride, uint8_t *out);
 int64_t pack(Span frame, int64_t stride, uint8_t *out);
 Problem decode_packed(Frame frame, uint8_t *out);
 

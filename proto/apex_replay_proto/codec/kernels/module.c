@@ -141,8 +141,9 @@ static PyObject *py_unweave(PyObject *self, PyObject *args) {
 
 static PyObject *py_encode_deltas(PyObject *self, PyObject *args) {
     Py_buffer data, offsets, ends;
-    long long size, key_bytes;
-    if (!PyArg_ParseTuple(args, "y*y*LLw*", &data, &offsets, &size, &key_bytes, &ends)) return NULL;
+    long long size, key_bytes, most_bytes;
+    if (!PyArg_ParseTuple(args, "y*y*LLLw*", &data, &offsets, &size, &key_bytes, &most_bytes, &ends))
+        return NULL;
     int64_t count = COUNT(offsets), encoded = 0;
     int sound = count <= MAX_CHAIN && COUNT(ends) >= count - 1 && key_bytes > HEADER &&
                 key_bytes < MAX_FIELD_BYTES;
@@ -150,8 +151,8 @@ static PyObject *py_encode_deltas(PyObject *self, PyObject *args) {
     Problem problem = !sound ? WRONG_LENGTHS : out ? NULL : NO_MEMORY;
     if (!problem)
         RUN((double)count * size > LONG_WORK_BYTES,
-            problem = encode_deltas(span(data), offsets.buf, count, size, key_bytes, out, ends.buf,
-                                    &encoded));
+            problem = encode_deltas(span(data), offsets.buf, count, size, key_bytes, most_bytes, out,
+                                    ends.buf, &encoded));
     Py_ssize_t length = encoded ? ((int64_t *)ends.buf)[encoded - 1] - key_bytes : 0;
     PyObject *result =
         problem ? raise_problem(problem) : Py_BuildValue("y#L", out, length, (long long)encoded);
@@ -160,21 +161,27 @@ static PyObject *py_encode_deltas(PyObject *self, PyObject *args) {
     return result;
 }
 
-static PyObject *py_pack(PyObject *self, PyObject *args) {
+static PyObject *encode_image(PyObject *args, int64_t (*encode)(Span, int64_t, uint8_t *)) {
     Py_buffer frame;
     long long stride;
     if (!PyArg_ParseTuple(args, "y*L", &frame, &stride)) return NULL;
-    uint8_t *out = malloc(PACKED_BOUND(frame.len));
+    uint8_t *out = malloc(IMAGE_BOUND(frame.len));
     Problem problem = stride < GROUP || stride > frame.len ? "the stride is out of range"
                       : out                                ? NULL
                                                            : NO_MEMORY;
     int64_t length = 0;
-    if (!problem) RUN(frame.len > LONG_WORK_BYTES, length = pack(span(frame), stride, out));
+    if (!problem) RUN(frame.len > LONG_WORK_BYTES, length = encode(span(frame), stride, out));
     PyObject *result =
         problem ? raise_problem(problem) : PyBytes_FromStringAndSize((char *)out, length);
     free(out);
     RELEASE(&frame);
     return result;
+}
+
+static PyObject *py_pack(PyObject *self, PyObject *args) { return encode_image(args, pack); }
+
+static PyObject *py_compress_image(PyObject *self, PyObject *args) {
+    return encode_image(args, compress_image);
 }
 
 static PyObject *py_check_frames(PyObject *self, PyObject *args) {
@@ -464,7 +471,7 @@ static PyMethodDef methods[] = {
     METHOD(decode_stored), METHOD(first_outside), METHOD(first_foreign),
     METHOD(raw_frames),    METHOD(interleave),    METHOD(rank_distinct),
     METHOD(store_bytes),   METHOD(gather_frames), METHOD(decode_places),
-    METHOD(value_sizes),   METHOD(join_values),
+    METHOD(value_sizes),   METHOD(join_values),   METHOD(compress_image),
     {NULL, NULL, 0, NULL},
 };
 

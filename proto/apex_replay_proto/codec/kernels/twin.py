@@ -102,13 +102,13 @@ def unweave(data: Bytes, offsets: Ints, outer: int, parts: int, inner: int, out:
 
 
 def encode_deltas(
-    data: Bytes, offsets: Ints, size: int, key_bytes: int, ends: Ints
+    data: Bytes, offsets: Ints, size: int, key_bytes: int, most_bytes: int, ends: Ints
 ) -> tuple[bytes, int]:
     """Encodes the frames at offsets[1:], each against the one before, while that pays.
 
     It pays while a delta is smaller than `key_bytes`, which the frame at offsets[0] takes as a key
     frame, header included. Returns the frames and their number; ends[i] is where frame i ends,
-    counted from the start of the key frame.
+    counted from the start of the key frame, and is at most `most_bytes`.
     """
     data, frames, end = _bytes(data), list[bytes](), key_bytes
     before = _padded(_frame(data, offsets[0], size), _WORD).view(np.uint32)
@@ -121,12 +121,18 @@ def encode_deltas(
             at = word + 1
         gaps = np.diff(changed, prepend=-1) - 1
         body = gaps.astype(np.uint8).tobytes() + words[changed].tobytes()
-        if HEADER.size + len(body) >= key_bytes:
+        if HEADER.size + len(body) > min(key_bytes - 1, most_bytes - end):
             break
         frames.append(HEADER.pack(DELTA << KIND_SHIFT | len(body), size, end) + body)
         ends[len(frames) - 1] = end = end + len(frames[-1])
         before = words
     return b"".join(frames), len(frames)
+
+
+def compress_image(frame: Bytes, stride: int) -> bytes:
+    """Any LZ4 block of the frame. The C kernel's has other bytes, and decodes faster."""
+    _require(_GROUP <= stride <= len(frame), "the stride is out of range")
+    return bytes(lz4.block.compress(frame, "high_compression", compression=2, store_size=False))
 
 
 def pack(frame: Bytes, stride: int) -> bytes:
