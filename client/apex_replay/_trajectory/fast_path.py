@@ -57,7 +57,7 @@ def fast_path_into(
         *(np.ndarray, np.generic, _to_plain, INFO_KEYS, last_next_obs),
         1 + MODES.index(autoreset.mode) if autoreset else 0,
         *((autoreset.is_vector, autoreset.is_declared) if autoreset else (False, False)),
-        *(max_env_steps, reward_limit, limits.PRIORITY),
+        *(log.obs_rows, max_env_steps, reward_limit, limits.PRIORITY),
     )
 
 

@@ -130,7 +130,11 @@ class Recorder:
             keep_freed_memory()
         packers = {name: Packer(nest, name, values, warn) for name, nest in carried.items()}
         self.log = StepLog(
-            Packer(obs, "obs", values, warn), packers, envs, maker.window, self._room
+            Packer(obs, "obs", values, warn),
+            packers,
+            envs if autoreset else None,
+            maker.window,
+            self._room,
         )
         self._breaks, self._last_next_obs = Breaks(self.log.obs, warn), list[Any]([None])
         # Gymnasium casts every observation to the dtype of its space, except an episode's last.

@@ -4,6 +4,10 @@ Adding a step only copies it. Items are made later, for many steps at once, out 
 
 A step is written to free rows, and then made part of the log by assignments with no call between
 them. Python runs signal handlers only at calls and loops, so Ctrl-C cannot leave half a step.
+
+An observation is one row of its table, unless it may be a single environment's stack of frames.
+Then each frame is a row, and an observation is named by its first. Where the fast path finds that
+next_obs is obs moved on by a frame, it writes only the new frame, and the two overlap.
 """
 
 import struct
@@ -20,11 +24,12 @@ from apex_replay._trajectory.kernels.twin import NUMBERS, STEP
 from apex_replay._trajectory.steps import ZERO_OBS, Kept, Steps, Table, Window, take_rows
 from apex_replay_proto.arrays import Array, Bools, Bytes, Floats, Ints
 from apex_replay_proto.codec import kernels as block_kernels
-from apex_replay_proto.codec.nest import Path
+from apex_replay_proto.codec.nest import ARRAY, Nest, Path
 
 _ONE_STEP = struct.Struct("<6dq3i3?")
 _GROUP_STEPS = 15_000  # two blocks of small items
 _NO_STEP = -1
+_MAX_STACKED_FRAMES, _MIN_STACKED_FRAME_BYTES = 32, 1024
 # What the log counts: its rows of steps and of observations, its fresh steps, and the most of those
 # from one environment.
 _STEPS, _OBSERVATIONS, _FRESH, _LONGEST = range(4)
@@ -34,17 +39,29 @@ class StepLog:
     """Owns the tables of an actor's steps and observations. It is used under the actor's lock."""
 
     def __init__(
-        self, obs: Packer, carried: Mapping[str, Packer], envs: int, window: Window, room: int
+        self,
+        obs: Packer,
+        carried: Mapping[str, Packer],
+        envs: int | None,
+        window: Window,
+        room: int,
     ) -> None:
-        """`carried` are the step's other nests. There is `room` for so many steps between seals."""
+        """`carried` are the step's other nests. There is `room` for so many steps between seals.
+
+        `envs` is None for a single environment whose steps never need `add_many`.
+        """
+        self.obs_rows = 1 if envs else _stacked_frames(obs.nest)  # of one observation
+        envs = envs or 1
         self.obs, self.carried = obs, carried
         self.window = window
         self._removed = 0  # steps before the last seal
         self.has_cut = False  # since then
         size = room + envs * (window.length + window.before + 1)
-        self._counts = np.array([0, 1, 0, 0], np.int64).data
+        self._counts = np.array([0, self.obs_rows, 0, 0], np.int64).data
         self._steps = np.zeros(size, STEP)
-        self._obs_table = np.zeros((2 * size + envs + 1, self.obs.row_bytes), np.uint8)
+        self._obs_row_bytes = obs.row_bytes // self.obs_rows
+        rows = (2 * size + envs + 1) * self.obs_rows
+        self._obs_table = np.zeros((rows, self._obs_row_bytes), np.uint8)
         self.carried_tables = {
             name: np.zeros((size, packer.row_bytes), np.uint8)
             for name, packer in self.carried.items()
@@ -88,7 +105,7 @@ class StepLog:
 
     def follows_one(self, obs: bytes) -> tuple[bool, bool]:
         """`follows`, for the only environment."""
-        at = self._cells[1][0] * len(obs)
+        at = self._cells[1][0] * self._obs_row_bytes
         return obs.startswith(self._obs_bytes[at : at + len(obs)]), self._cells[0][0] != _NO_STEP
 
     def add_one(
@@ -104,14 +121,14 @@ class StepLog:
         """Adds a step of the only environment."""
         (same, is_open), (last_step, last_obs, times, fresh_of) = follows, self._cells
         counts = self._counts
-        at, row, size = counts[_STEPS], counts[_OBSERVATIONS], len(obs)
+        at, row, size = counts[_STEPS], counts[_OBSERVATIONS], self._obs_row_bytes
         obs_row, time = last_obs[0], times[0] + 1 if same and is_open else 0
         if not same:
             if is_open:
                 self.cut(np.zeros(1, np.int64))
-            self._obs_bytes[row * size : (row + 1) * size] = obs
-            obs_row, row = row, row + 1
-        self._obs_bytes[row * size : (row + 1) * size] = next_obs
+            self._obs_bytes[row * size : row * size + len(obs)] = obs
+            obs_row, row = row, row + self.obs_rows
+        self._obs_bytes[row * size : row * size + len(obs)] = next_obs
         for name, value in carried.items():
             self._table_bytes[name][at * len(value) : (at + 1) * len(value)] = value
         _ONE_STEP.pack_into(
@@ -122,7 +139,7 @@ class StepLog:
         )
         last_step[0] = _NO_STEP if terminated or truncated else at
         last_obs[0], times[0] = row, time
-        counts[_STEPS], counts[_OBSERVATIONS] = at + 1, row + 1
+        counts[_STEPS], counts[_OBSERVATIONS] = at + 1, row + self.obs_rows
         counts[_FRESH] = counts[_LONGEST] = fresh_of[0] = counts[_FRESH] + 1
 
     def follows(self, envs: Ints, obs: Bytes) -> tuple[Bools, Bools]:
@@ -132,7 +149,7 @@ class StepLog:
         return same, self._last_step[envs] != _NO_STEP
 
     def last_next_obs(self, envs: Ints) -> Bytes:
-        return self._obs_table.take(self._last_obs[envs], axis=0)
+        return self._rows_of(self._last_obs[envs]).reshape(len(envs), self.obs.row_bytes)
 
     def add_many(
         self,
@@ -217,12 +234,13 @@ class StepLog:
         needed = np.concatenate([[ZERO_OBS], rows["obs"], rows["next_obs"], self._last_obs])
         used, moved_to = np.empty_like(needed), np.empty_like(needed)
         used = used[: block_kernels.active.rank_distinct(needed, used, moved_to)]
+        moved_to *= self.obs_rows
         count, last_step = len(rows), self._last_step.copy()
         rows["obs"], rows["next_obs"] = moved_to[1 : 2 * count + 1].reshape(2, count)
         last_step[rows["env"][is_latest]] = is_latest.nonzero()[0]
         kept_rows = [
             (_as_bytes(self._steps), _as_bytes(rows)),
-            (self._obs_table, take_rows(self._obs_table, used)),
+            (self._obs_table, self._rows_of(used)),
             (self._last_obs, moved_to[2 * count + 1 :]),
             (self._last_step, last_step),
             *((table, take_rows(table, logged_at)) for table in self.carried_tables.values()),
@@ -232,11 +250,25 @@ class StepLog:
         def remove() -> None:
             for array, kept in kept_rows:
                 array[: len(kept)] = kept
-            self._counts[_STEPS], self._counts[_OBSERVATIONS] = count, len(used)
+            self._counts[_STEPS], self._counts[_OBSERVATIONS] = count, len(used) * self.obs_rows
             self._fresh_of[:] = self._counts[_LONGEST] = 0
             self._removed, self._counts[_FRESH], self.has_cut = total, 0, False
 
         return remove
+
+    def _rows_of(self, observations: Ints) -> Bytes:
+        if self.obs_rows > 1:
+            observations = (observations[:, None] + np.arange(self.obs_rows)).reshape(-1)
+        return take_rows(self._obs_table, observations)
+
+
+def _stacked_frames(obs: Nest) -> int:
+    """1 unless its shape is that of a stack along the first axis. A wrong guess does no harm."""
+    if obs.kind != ARRAY or obs.variable or not obs.shape:
+        return 1
+    frames, size = obs.shape[0], obs.fields()[0].size_bytes
+    is_like_stack = 1 < frames <= _MAX_STACKED_FRAMES and size >= frames * _MIN_STACKED_FRAME_BYTES
+    return frames if is_like_stack else 1
 
 
 def _as_bytes(rows: Array) -> Bytes:

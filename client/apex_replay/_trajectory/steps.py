@@ -23,7 +23,7 @@ class Window(NamedTuple):
 
 
 class Table(NamedTuple):
-    """The values of one nest, a row for each step or observation."""
+    """The values of one nest, a row for each step or observation; or see StepLog.obs_rows."""
 
     packer: Packer
     rows: Bytes

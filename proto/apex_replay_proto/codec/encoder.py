@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from apex_replay_proto import limits
 from apex_replay_proto.arrays import Array, Bytes, Ints, byte_rows, typed_rows
@@ -30,7 +31,10 @@ _VALUE_BYTES = 4 << 20
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """Arrays that several items share, in order of time: array i is at table[rows[i], at:]."""
+    """Arrays that several items share, in order of time: array i is at table[rows[i], at:].
+
+    One that is longer than a row goes on in the rows that follow.
+    """
 
     table: Bytes
     at: int
@@ -54,6 +58,9 @@ class Pick(NamedTuple):
         source = self.source
         columns = source.table[:, source.at : source.at + source.array_bytes]
         rows = source.rows[self.which.reshape(-1)]
+        if columns.shape[1] < source.array_bytes:
+            columns = sliding_window_view(source.table.reshape(-1), source.array_bytes)
+            rows = rows * source.table.shape[1] + source.at
         # take() is the faster, but would first copy all of a strided table.
         picked = columns.take(rows, axis=0) if columns.flags.c_contiguous else columns[rows]
         return typed_rows(picked, source.dtype, source.shape).reshape(

@@ -70,7 +70,7 @@ static int has_room(const Log *log, int64_t rows, int64_t seal_at) {
     int64_t at = counts[STEPS], row = counts[OBSERVATIONS];
     int fits = counts[FRESH] < seal_at && counts[LONGEST] < log->max_env_steps && at >= 0 && row >= 0 &&
                (at + rows) * (int64_t)sizeof(Step) <= log->buffers[TABLE_STEPS].len &&
-               (row + 2 * rows) * log->obs.row_bytes <= log->buffers[TABLE_OBS].len;
+               row * log->obs_row_bytes + 2 * rows * log->obs.row_bytes <= log->buffers[TABLE_OBS].len;
     for (const Carried *each = log->carried; each < log->carried + log->carried_count; each++)
         fits &= (at + rows) * each->nest.row_bytes <= each->table.len;
     return fits;
@@ -83,13 +83,14 @@ static int64_t write_rows(const Log *restrict log, const Given *restrict g, int6
     const int64_t *last_obs = b[LAST_OBS].buf, *times = b[TIME].buf;
     const uint8_t *has_ended = b[HAS_ENDED].buf, *has_row = b[HAS_ROW].buf;
     uint8_t *table = b[TABLE_OBS].buf;
-    int64_t size = log->obs.row_bytes, free_row = counts[OBSERVATIONS];
+    int64_t size = log->obs_row_bytes, free_row = counts[OBSERVATIONS];
     Step *steps = (Step *)b[TABLE_STEPS].buf + counts[STEPS];
     for (int64_t row = 0; row < g->rows; row++) {
         Step *step = &steps[row];
         int64_t env = env_of(g, row);
         if (row + AHEAD < g->rows) PREFETCH(step + AHEAD);
-        if (env < 0 || env >= log->envs || last_obs[env] < 0 || last_obs[env] >= counts[OBSERVATIONS])
+        if (env < 0 || env >= log->envs || last_obs[env] < 0 ||
+            last_obs[env] + log->obs_rows > counts[OBSERVATIONS])
             return -1;
         if (!take_numbers(log, g, row, step) || (g->rows < log->envs && !has_row[env])) return -1;
         int is_end = step->terminated | step->truncated, is_open = last_step[env] != NO_STEP;
@@ -102,9 +103,16 @@ static int64_t write_rows(const Log *restrict log, const Given *restrict g, int6
         step->env = is_reset ? -1 : (int32_t)env;
         step->obs = (int32_t)(is_same ? last_obs[env] : free_row);
         step->next_obs = (int32_t)env; /* until `commit` */
-        if (!is_same) copy_rows(&log->obs, g->obs, row, 1, table + free_row++ * size);
+        if (!is_same) {
+            copy_rows(&log->obs, g->obs, row, 1, table + free_row * size);
+            free_row += log->obs_rows;
+        }
     }
-    copy_rows(&log->obs, g->next_obs, 0, g->rows, table + free_row * size);
+    int64_t older_bytes = log->obs.row_bytes - size; /* of a stack's frames but the newest */
+    if (older_bytes && !memcmp(table + free_row * size - older_bytes, g->next_obs->data, older_bytes)) {
+        memcpy(table + free_row * size, g->next_obs->data + older_bytes, size);
+        free_row -= log->obs_rows - 1;
+    } else copy_rows(&log->obs, g->next_obs, 0, g->rows, table + free_row * size);
     for (int64_t row = 0, done = 0; g->final_obs && row < g->rows && done < endings; row++)
         if (steps[row].terminated || steps[row].truncated)
             memcpy(table + (free_row + row) * size, g->final_obs + done++ * size, size);
@@ -132,7 +140,7 @@ static void commit(const Log *log, int64_t rows, int64_t first_next_obs) {
         times[env] = step->time;
         if (++fresh_of[env] > longest) longest = fresh_of[env];
     }
-    counts[STEPS] = at + rows, counts[OBSERVATIONS] = first_next_obs + rows;
+    counts[STEPS] = at + rows, counts[OBSERVATIONS] = first_next_obs + rows * log->obs_rows;
     counts[FRESH] += rows, counts[LONGEST] = longest;
 }
 
@@ -196,7 +204,9 @@ static Problem hold(Log *log, PyObject *tables, PyObject *obs, PyObject *carried
                 COUNT(b[FRESH_OF]) == log->envs && b[HAS_ENDED].len == log->envs &&
                 b[HAS_ROW].len == log->envs && COUNT(b[TABLE_COUNTS]) == COUNTS &&
                 COUNT(b[PERMIT]) == PERMIT_CELLS && PyList_Size(log->last_next_obs) == 1 &&
-                b[TABLE_STEPS].itemsize == sizeof(Step) && (log->is_vector || log->envs == 1);
+                b[TABLE_STEPS].itemsize == sizeof(Step) && (log->is_vector || log->envs == 1) &&
+                (log->obs_rows == 1 || (log->obs_rows > 1 && !log->mode && log->obs.arrays == 1));
+    if (agree) log->obs_row_bytes = log->obs.row_bytes / log->obs_rows;
     return agree ? NULL : WRONG_LENGTHS;
 }
 
@@ -206,12 +216,12 @@ PyObject *py_adder(PyObject *self, PyObject *args) {
     PyObject *tables, *obs, *carried;
     Log set = {0};
     Reader *reader = &set.reader;
-    if (!PyArg_ParseTuple(args, "O!OO!O!O!OO!O!LppLdd", &PyTuple_Type, &tables, &obs, &PyList_Type,
+    if (!PyArg_ParseTuple(args, "O!OO!O!O!OO!O!LppLLdd", &PyTuple_Type, &tables, &obs, &PyList_Type,
                           &carried, &PyType_Type, &reader->array_type, &PyType_Type,
                           &reader->scalar_type, &reader->to_plain, &PyTuple_Type, &set.info_keys,
                           &PyList_Type, &set.last_next_obs,
-                          &set.mode, &set.is_vector, &set.is_declared, &set.max_env_steps,
-                          &set.reward_limit, &set.priority_limit))
+                          &set.mode, &set.is_vector, &set.is_declared, &set.obs_rows,
+                          &set.max_env_steps, &set.reward_limit, &set.priority_limit))
         return NULL;
     Log *log = malloc(sizeof(Log));
     if (!log) return raise_problem(NO_MEMORY);

@@ -24,8 +24,8 @@ typedef struct {
     int carried_count, takes[ARGUMENTS]; /* if it takes REWARD, that is the last, in float64 */
     Reader reader; /* with no values */
     PyObject *info_keys, *last_next_obs; /* the second is a list of one */
-    int64_t envs, most_values;
-    long long mode, max_env_steps;
+    int64_t envs, most_values, obs_row_bytes;
+    long long mode, obs_rows, max_env_steps; /* the second as in StepLog */
     int is_vector, is_declared; /* as in Autoreset */
     double reward_limit, priority_limit;
 } Log;

@@ -41,7 +41,7 @@ Problem first_equal(Span data, const int64_t *offsets, int64_t count, int64_t si
         const uint8_t *frame = data.data + offset;
         if (i + AHEAD < count) prefetch_frame(data, offsets[i + AHEAD], size);
         /* In a row of stacks, most frames repeat at one distance, and comparing beats hashing. */
-        if (back && !memcmp(data.data + offsets[i - back], frame, size)) {
+        if (back && (offsets[i - back] == offset || !memcmp(data.data + offsets[i - back], frame, size))) {
             out[i] = out[i - back];
             continue;
         }

@@ -3,9 +3,9 @@
  * that the decoder would wait for its own stores. */
 #include "frames.h"
 
-enum { MIN_LENGTH = 6, MIN_DISTANCE = 32, MAX_DISTANCE = 65535 };
-/* A run of one value is near too, so it must be this much longer than any other match. */
-enum { RUN_MARGIN = 8 };
+enum { MIN_LENGTH = 6, MAX_DISTANCE = 65535 };
+/* A match from nearer than the first must be longer by the second, to be as good as another. */
+enum { NEAR = 32, NEAR_COST = 8 };
 /* Each search tries so many earlier places. Of a match, only the start and the tail are listed. */
 enum { TRIES = 16, TAIL = 5, HASH_BITS = 12, PLACES = 1 << 13 };
 /* The format keeps matches 12 bytes from the end, and ends in 5 literals. */
@@ -42,22 +42,22 @@ static inline int64_t match_length(Span frame, int64_t at, int64_t distance) {
     return length;
 }
 
-static inline Match longer(Match best, Span frame, int64_t at, int64_t distance) {
-    int64_t length = match_length(frame, at, distance) * (distance >= MIN_DISTANCE);
-    return length > best.length ? (Match){length, distance} : best;
+static inline int64_t worth(Match match) { return match.length - NEAR_COST * (match.distance < NEAR); }
+
+static inline Match better(Match best, Span frame, int64_t at, int64_t distance) {
+    Match match = {match_length(frame, at, distance), distance};
+    return worth(match) > worth(best) ? match : best;
 }
 
 static inline Match find_match(Places *places, Span frame, int64_t at, int64_t stride) {
-    Match best = {0};
-    if (stride <= at && stride <= MAX_DISTANCE) best = longer(best, frame, at, stride);
+    Match best = {0, NEAR};
+    if (stride <= at && stride <= MAX_DISTANCE) best = better(best, frame, at, stride);
     int64_t place = *newest_like(places, frame.data + at);
     for (int i = 0; i < TRIES && place && at - place <= MAX_DISTANCE; i++) {
-        best = longer(best, frame, at, at - place);
+        best = better(best, frame, at, at - place);
         place = places->before[place % PLACES];
     }
-    if (load32(frame.data + at) != load32(frame.data + at - 1)) return best;
-    Match run = {match_length(frame, at, 1), 1};
-    return run.length > best.length + RUN_MARGIN ? run : best;
+    return load32(frame.data + at) == load32(frame.data + at - 1) ? better(best, frame, at, 1) : best;
 }
 
 /* What a length has above the 15 that fit its token. */
