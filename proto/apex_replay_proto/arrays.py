@@ -29,11 +29,15 @@ def keep_freed_memory() -> None:
 
 def from_bytes(name: str, data: Buffer, dtype: type[np.generic], count: int | None = None) -> Array:
     """A read-only view of a bytes field that must hold whole values: `count` of them, if given."""
+    check_count(name, data, dtype, count)
+    return np.frombuffer(data, dtype)
+
+
+def check_count(name: str, data: Buffer, dtype: type[np.generic], count: int | None) -> None:
     kind = np.dtype(dtype)
     if len(data) % kind.itemsize or (count is not None and len(data) != count * kind.itemsize):
         wanted = "a whole number of" if count is None else count
         raise InvalidInput(f"{name} has {len(data)} bytes, but must hold {wanted} {kind} values")
-    return np.frombuffer(data, kind)
 
 
 def byte_rows(array: Array) -> Bytes:

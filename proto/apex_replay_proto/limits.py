@@ -25,7 +25,7 @@ WINDOW_STEPS, WINDOW_BYTES = 1 << 22, 4 << 30
 CONNECTIONS = 4096
 CALLS_PER_CONNECTION = 64
 # A shard's shared buffers for readers and for writers, and the size of each.
-SHARES, INSERT_SHARES, SHARE_BYTES = 16, 8, 32 << 20
+SHARES, INSERT_SHARES, SHARE_BYTES = 24, 8, 32 << 20
 SHARE_HEADER_BYTES = 64  # with its secret
 SHARDS = 255
 # Above any float32, and low enough that no sum of masses overflows a float64.

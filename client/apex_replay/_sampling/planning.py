@@ -1,6 +1,5 @@
 """The arithmetic of drawing one distribution from several shards. No I/O."""
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -57,20 +56,24 @@ def rounded(fractions: Floats, sizes: Ints, rng: np.random.Generator) -> Ints:
     return counts
 
 
-def destinations(counts: Ints, rng: np.random.Generator) -> list[Ints]:
-    """For each shard, the rows that its items take: any of their own batch's, at random."""
+def destinations(counts: Ints, rng: np.random.Generator) -> Ints:
+    """For each shard in turn, the rows that its items take: any of their own batch's, at random."""
     batches, shards = counts.shape
     rows = rng.permuted(np.arange(counts.sum()).reshape(batches, -1), axis=1).reshape(-1)
     owners = np.tile(np.arange(shards, dtype=np.uint16), batches).repeat(counts.reshape(-1))
-    rows, ends = rows[owners.argsort(kind="stable")], counts.sum(axis=0).cumsum().tolist()
-    return [rows[start:end] for start, end in itertools.pairwise([0, *ends])]
+    return rows[owners.argsort(kind="stable")]
 
 
-def probabilities(fraction: float, masses: Floats, stats: pb.Stats) -> Floats:
-    """The chance with which one draw gave these items of a shard."""
-    if stats.mass:
-        return masses / stats.mass * fraction
-    return np.full(len(masses), fraction / stats.size)
+def probabilities(
+    fractions: Floats, masses: Floats, stats: Sequence[pb.Stats], counts: Sequence[int]
+) -> Floats:
+    """The chance with which one draw gave these items: so many of each shard in turn."""
+    totals = np.array([shard.mass for shard in stats]).repeat(counts)
+    if not totals.all():  # such a shard's items all have the same chance
+        sizes = np.array([shard.size for shard in stats]).repeat(counts)
+        masses, totals = np.where(totals, masses, 1), np.where(totals, totals, sizes)
+    chances: Floats = masses / totals * fractions.repeat(counts)
+    return chances
 
 
 def relative_probabilities(
@@ -85,10 +88,11 @@ def relative_probabilities(
     if normalize == "batch":
         least = probability.min(axis=1, keepdims=True)
     elif normalize == "memory":
+        has_mass = any(shard.mass for shard in stats)
         least = min(
-            probabilities(fraction, np.array([shard.min_mass]), shard)[0]
+            (shard.min_mass / shard.mass if has_mass else 1 / shard.size) * fraction
             for fraction, shard in zip(fractions, stats, strict=True)
-            if fraction and shard.size and (shard.mass or not any(other.mass for other in stats))
+            if fraction and shard.size and (shard.mass or not has_mass)
         )
     else:
         least = 1 / sum(shard.size for shard in stats)

@@ -29,7 +29,8 @@ from apex_replay_proto import limits, windows
 from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
 
 MAX_PREFETCH = 1024
-_THREADS = 2
+# One is asked for while another is decoded. Where requests overlap, two are decoded at once.
+_ROUNDS, _OVERLAP_ROUNDS = 2, 3
 # Left to itself, prefetch covers this much of the learner's own time, within these bounds.
 _AHEAD_S = 0.01
 _MIN_AHEAD, _MAX_AHEAD = 2, 64
@@ -45,10 +46,10 @@ _LAST_ROUND_S = 2.0
 
 
 class Prefetcher:
-    """Owns a learner's ready batches, its waiting updates, and the two threads that move them.
+    """Owns a learner's ready batches, its waiting updates, and the threads that move them.
 
     Those threads and the learner's callers share all of it under `_changed`, which is released
-    for every call and wait. Only the two threads take `_turn`, to ask one at a time.
+    for every call and wait. Only those threads take `_turn`, to ask one at a time.
     """
 
     def __init__(
@@ -229,7 +230,7 @@ class Prefetcher:
         return self._deadlock_check.explain(obstacle) if is_held else obstacle
 
     def _wake(self) -> None:
-        while len(self._threads) < _THREADS:
+        while len(self._threads) < self._rounds():
             self._threads.append(start_thread("sample", self._run))
         self._changed.notify_all()
 
@@ -270,10 +271,13 @@ class Prefetcher:
         else:
             self._depth = self._prefetch
         sent_bytes = size * self.reader.sent_item_bytes or batch_bytes
-        rounds = 3 if self._overlaps() else 2  # one that is ready, and those that are asked for
-        most = min(self._depth // rounds, _ROUND_BYTES // sent_bytes, most_items // size)
+        most = min(self._depth // self._rounds(), _ROUND_BYTES // sent_bytes, most_items // size)
         # A queue gives all that is asked for or nothing.
         self._per_round = 1 if self._cluster.is_queue else max(most, 1)
+
+    def _rounds(self) -> int:
+        """Those that may be under way at once, each in a thread of its own."""
+        return _OVERLAP_ROUNDS if self._overlaps() else _ROUNDS
 
     def _overlaps(self) -> bool:
         """A ratio or a queue must have each answer before it can plan the next request."""
@@ -347,7 +351,7 @@ class Prefetcher:
             return size, batches, current
         except Exception as error:
             with self._changed:
-                if asked_at < self._failed_at:  # the other thread's request has failed meanwhile
+                if asked_at < self._failed_at:  # another thread's request has failed meanwhile
                     unanswered = links  # one error is enough, and the updates go again
                 else:
                     self._recover(error)  # before a flush can see that the updates have gone
@@ -392,7 +396,7 @@ class Prefetcher:
             drawn = current.receive() if current else []
         except Exception as error:
             with self._changed:
-                # The other thread's round may have failed alike.
+                # Another thread's round may have failed alike.
                 if not (self._has_failed or self._is_finished):
                     self._recover(error)
         with self._changed:

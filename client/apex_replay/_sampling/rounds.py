@@ -1,5 +1,6 @@
 """A round of sampling: one request to every live shard, for some batches. No I/O."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from apex_replay._sampling import planning
 from apex_replay._sampling.columns import Columns
 from apex_replay._sampling.reader import Reader, Spec
 from apex_replay_proto import windows
-from apex_replay_proto.arrays import Floats, Ints, from_bytes
+from apex_replay_proto.arrays import Array, Floats, Ints, check_count
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.codec.schema import Schema, difference
 from apex_replay_proto.errors import InvalidInput
@@ -132,22 +133,26 @@ class Round:
         reader, size = self._reader, self._spec.batch_size
         total, counts = self.batches * size, self._counts.sum(axis=0).tolist()
         columns = Columns(self._batch_schema(heads, counts), total, reader.recycler)
-        key, probability, priority = np.empty(total, np.int64), np.ones(total), np.empty(total)
-        shard_of = np.zeros(total if reader.is_mix else 0, np.int64)
         # A lone shard has shuffled its own.
         rows = planning.destinations(self._counts, reader.rng) if len(counts) > 1 else None
-        for shard, (head, count) in enumerate(zip(heads, counts, strict=True)):
-            columns.fill(blocks[shard], count, rows[shard] if rows else None)
-            if count:
-                own = rows[shard] if rows else slice(None)
-                masses = from_bytes("masses", head.masses, np.float64, count)
-                key[own] = from_bytes("keys", head.keys, np.int64, count)
-                priority[own] = from_bytes("priorities", head.priorities, np.float64, count)
-                if not reader.view.is_queue:  # where nothing is left to chance
-                    fraction = self._fractions[shard]
-                    probability[own] = planning.probabilities(fraction, masses, _drawable(head))
-                if reader.is_mix:
-                    shard_of[own] = shard
+        for own, count, end in zip(blocks, counts, itertools.accumulate(counts), strict=True):
+            columns.fill(own, count, None if rows is None else rows[end - count : end])
+
+        def in_rows(values: Array) -> Array:
+            """`values` are those of each shard in turn."""
+            placed = np.empty_like(values)
+            placed[slice(None) if rows is None else rows] = values
+            return placed
+
+        key = in_rows(_joined("keys", heads, counts, np.int64))
+        priority = in_rows(_joined("priorities", heads, counts, np.float64))
+        probability = np.ones(total)  # in a queue, where nothing is left to chance
+        if not reader.view.is_queue:
+            masses, stats = _joined("masses", heads, counts, np.float64), [*map(_drawable, heads)]
+            probability = in_rows(planning.probabilities(self._fractions, masses, stats, counts))
+        shard_of = np.zeros(0, np.int64)
+        if reader.is_mix:
+            shard_of = in_rows(np.arange(len(counts)).repeat(counts))
         reader.sent_item_bytes = columns.received_bytes // total
         relative = self._relative(probability.reshape(-1, size), shard_of.reshape(-1, size), heads)
         drawn = []
@@ -233,6 +238,16 @@ class Round:
         if schema is not self._schemas[table]:
             view.schema = schema
         return schema
+
+
+def _joined(
+    name: str, heads: Sequence[pb.SampleResponse], counts: list[int], dtype: type[np.generic]
+) -> Array:
+    """One field of each shard's answer in turn."""
+    fields = [getattr(head, name) for head in heads]
+    for field, count in zip(fields, counts, strict=True):
+        check_count(name, field, dtype, count)
+    return np.frombuffer(b"".join(fields), dtype)
 
 
 def _known_id(schema: Schema | None) -> int:
