@@ -95,8 +95,8 @@ class Transport(Protocol):
 
     def sample(self, request: pb.SampleRequest, timeout_s: float) -> Items[pb.SampleResponse]: ...
 
-    def open_draws(self) -> DrawStream:
-        """It lasts until an error, or until this is closed."""
+    def open_draws(self) -> DrawStream | None:
+        """It lasts until an error, or until this is closed. With None, use `sample`."""
 
     def sample_nothing(
         self, request: pb.SampleRequest, timeout_s: float

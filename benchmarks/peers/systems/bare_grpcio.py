@@ -8,6 +8,8 @@ from unittest import mock
 
 import grpc
 
+from apex_replay._connection.grpc_direct import DirectCall
+
 from ..case import Case, require
 from ..children import child
 from . import ours
@@ -20,14 +22,16 @@ _WATCH_S = 1.0
 @contextlib.contextmanager
 def _counting(counts: Counter) -> Iterator[None]:
     """Counts the messages and bytes of the calls that carry items, on channels opened meanwhile."""
-    open_channel = grpc.insecure_channel
+    open_channel, send, receive = grpc.insecure_channel, DirectCall.send, DirectCall.receive
+
+    def count(direction: str, data: bytes) -> bytes:
+        counts.update({f"{direction}s": 1, f"{direction}_bytes": len(data)})
+        return data
 
     def watched(make_stub: Callable) -> Callable:
         def make(method, request_serializer=None, response_deserializer=None, **options):
             def note(direction: str, data: bytes) -> bytes:
-                if method.endswith(("Sample", "Draw", "Insert")):
-                    counts.update({f"{direction}s": 1, f"{direction}_bytes": len(data)})
-                return data
+                return count(direction, data) if method.endswith(("Sample", "Insert")) else data
 
             write, read = request_serializer or bytes, response_deserializer or bytes
             return make_stub(
@@ -45,7 +49,11 @@ def _counting(counts: Counter) -> Iterator[None]:
             setattr(channel, kind, watched(getattr(channel, kind)))
         return channel
 
-    with mock.patch("grpc.insecure_channel", open_watched):
+    with (
+        mock.patch("grpc.insecure_channel", open_watched),
+        mock.patch.object(DirectCall, "send", lambda it, data: send(it, count("request", data))),
+        mock.patch.object(DirectCall, "receive", lambda it: count("response", receive(it))),
+    ):
         yield
 
 

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import grpc
 
+from apex_replay._connection.grpc_direct import DirectCall, Ended
 from apex_replay._connection.shared_buffer import InsertBuffer
 from apex_replay_proto import names
 from apex_replay_proto.codec.blocks import Block
@@ -106,29 +107,30 @@ class GrpcItems(Generic[Head]):
 class GrpcDrawStream:
     """Owns one Draw call, and is the Items of its latest request. One thread uses it."""
 
-    def __init__(self, start: Callable[[Iterator[bytes]], Any], translate: Translate) -> None:
-        requests = self._requests = queue.SimpleQueue[bytes | None]()
-        self._call = start(iter(requests.get, None))
-        self._call.add_done_callback(lambda _: requests.put(None))  # ends grpcio's thread for them
-        self._responses = GrpcStream[bytes](self._call, translate)
+    def __init__(self, call: DirectCall, translate: Translate) -> None:
+        self._call, self._translate = call, translate
         self._unread: list[Block] = []
         self._has_more = False
 
     def send(self, request: pb.SampleRequest) -> "GrpcDrawStream":
         request.features[:] = names.FEATURES
         self._unread, self._has_more = [], True
-        self._requests.put(request.SerializeToString())
+        self._call.send(request.SerializeToString())
         return self
 
     def is_open(self) -> bool:
         """False too if an answer was left unread, as it would be taken for the next one."""
-        if self._has_more:
+        if self._has_more or self._call.has_ended():
             self.close()
-        return not self._call.done()
+        return not self._call.is_freed()
 
     def head(self) -> pb.SampleResponse:
-        if (message := next(self._responses, None)) is None:
-            raise Unavailable("the shard gave no answer")
+        try:
+            message = self._call.receive()
+        except Ended as end:
+            if end.code() == grpc.StatusCode.OK:
+                raise Unavailable("the shard gave no answer") from None
+            raise self._translate(end) from None
         if len(message) > _SMALL_MESSAGE_BYTES:
             self._unread, response = framing.read(message, pb.SampleResponse)
         else:
@@ -145,7 +147,7 @@ class GrpcDrawStream:
                 self.head()
 
     def close(self) -> None:
-        self._responses.close()
+        self._call.close()
 
 
 class GrpcInsertStream:

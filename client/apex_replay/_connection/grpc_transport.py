@@ -15,6 +15,7 @@ from apex_replay._connection.grpc_calls import (
     GrpcStream,
     closed,
 )
+from apex_replay._connection.grpc_direct import DirectCall
 from apex_replay._connection.shared_buffer import InsertBuffer
 from apex_replay_proto import names
 from apex_replay_proto.errors import (
@@ -71,6 +72,7 @@ class GrpcTransport:
             tls = channels.tls(credentials.authority, credentials.identity)
         self._channel: grpc.Channel | None = channels.dial(str(address), tls, options)
         self._stubs: dict[tuple[str, str], Any] = {}
+        self._draws: set[DirectCall] = set()  # which would keep the connection open after `close`
 
     def describe(
         self, request: pb.DescribeRequest, timeout_s: float, waits_to_connect: bool = False
@@ -98,11 +100,18 @@ class GrpcTransport:
         request.features[:] = names.FEATURES
         return GrpcItems(self._serialized("Sample", request, timeout_s), pb.SampleResponse)
 
-    def open_draws(self) -> GrpcDrawStream:
-        def start(requests: Iterator[bytes]) -> Any:
-            return self._start("stream_stream", "Draw", requests, None, FOREVER)
-
-        return GrpcDrawStream(start, functools.partial(self._translate, "Draw"))
+    def open_draws(self) -> GrpcDrawStream | None:
+        if (channel := self._channel) is None:
+            raise closed()
+        try:
+            call = DirectCall(channel, f"/{names.SERVICE}/Draw", self._metadata)
+        except NotImplementedError:
+            return None
+        except ValueError:  # what grpcio raises once the channel is closed
+            raise closed() from None
+        self._draws.difference_update([old for old in self._draws.copy() if old.is_freed()])
+        self._draws.add(call)
+        return GrpcDrawStream(call, functools.partial(self._translate, "Draw"))
 
     def sample_nothing(
         self, request: pb.SampleRequest, timeout_s: float
@@ -160,6 +169,8 @@ class GrpcTransport:
         channel, self._channel, self._stubs = self._channel, None, {}
         if channel:
             channel.close()
+        for call in self._draws.copy():
+            call.close()
 
     def _reply(
         self, method: str, request: Any, response: Any, timeout_s: float, waits: bool = False

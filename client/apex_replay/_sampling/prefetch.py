@@ -6,7 +6,6 @@ Only one of those has updates, so each shard applies them in the order given.
 """
 
 import contextlib
-import functools
 import math
 import threading
 import time
@@ -338,8 +337,7 @@ class Prefetcher:
             # Updates alone must get through, even if the shards refuse the window.
             spec = spec if due else spec._replace(window=None)
             round_ = Round(self.reader, links, spec, batches, bool(self._waiters))
-            ask = functools.partial(streams.ask, self.reader.sent_item_bytes)
-            current = RoundCalls(self._cluster, links, round_, ask, updates, buffers)
+            current = RoundCalls(self._cluster, links, round_, streams.ask, updates, buffers)
             if batches and self._held_since == math.inf and self._overlaps():
                 end_turn()
             current.read_heads()

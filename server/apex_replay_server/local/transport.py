@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 from apex_replay_proto.arrays import Array, Floats, Ints
 from apex_replay_proto.errors import InvalidInput, Unavailable
@@ -175,8 +175,8 @@ class LocalTransport:
 
         return self._call(request.table, sample)
 
-    def open_draws(self) -> NoReturn:
-        raise InvalidInput("a Local has no Draw, as a call costs it no more")
+    def open_draws(self) -> None:
+        """There is no stream, as a call costs no more here."""
 
     def sample_nothing(
         self, request: pb.SampleRequest, timeout_s: float

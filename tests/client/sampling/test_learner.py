@@ -122,11 +122,14 @@ def test_draws_share_a_stream_if_the_shard_has_that_call(
         note_description(link, description)
 
     monkeypatch.setattr(Link, "note_description", as_described)
-    monkeypatch.setattr(GrpcTransport, "open_draws", lambda it: opened.append(it) or open_draws(it))
+    monkeypatch.setattr(
+        GrpcTransport, "open_draws", lambda it: opened.append(open_draws(it)) or opened[-1]
+    )
     with ar.Learner(address, batch_size=9, prefetch=0) as learner:
         for _ in range(20):
             assert sorted(learner.sample().id) == [*range(9)]
     assert len(opened) in streams
+    assert all(opened)
 
 
 def test_with_no_prefetch_an_earlier_update_in_flight_does_not_pass_for_the_last(
