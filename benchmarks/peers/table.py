@@ -46,7 +46,8 @@ def _conditions(results: dict[str, Any]) -> str:
     facts, rows = results["conditions"], results["rows"]
     items = {f"{row['items']:,} ({row['workload']})": None for row in rows}
     versions = {f"{n} {v}": None for row in rows for n, v in row.get("versions", {}).items()}
-    is_slowed = any(r["kind"] == "peer" and "LD_PRELOAD" not in r["environment"] for r in rows)
+    peers = [row for row in rows if row["kind"] == "peer" and "@" not in row["system"]]
+    is_slowed = any("LD_PRELOAD" not in row["environment"] for row in peers)
     warning = " **Peers are not at their best: tcmalloc is missing.**" if is_slowed else ""
     return (
         f"{facts['cpu']}, {facts['cores']} cores, {facts['memory_bytes'] / 2**30:.0f} GiB, with a "

@@ -208,12 +208,13 @@ class ShardQueue:
         )
         priorities = np.concatenate([block.priorities for block in blocks])
         missing = np.isnan(priorities)
-        has_any = not missing.all()
-        if has_any:
+        if not missing.any():
+            message.priorities = priorities.tobytes()
+            return message
+        if not missing.all():
             message.priorities = np.where(missing, 0.0, priorities).tobytes()
-        if missing.any():
-            message.has_priority = (~missing).tobytes() if has_any else b""
-            others = [shard.stats for shard in self._view.live() if shard is not self.shard]
-            if highest := [stats.max_priority for stats in others if stats.size]:
-                message.max_priority_elsewhere = max(highest)
+            message.has_priority = (~missing).tobytes()
+        others = [shard.stats for shard in self._view.live() if shard is not self.shard]
+        if highest := [stats.max_priority for stats in others if stats.size]:
+            message.max_priority_elsewhere = max(highest)
         return message
