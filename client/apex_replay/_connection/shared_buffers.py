@@ -1,11 +1,15 @@
 """The shared buffers in which shards on this machine leave a reader's items."""
 
 import sys
+import time
 
 from apex_replay._connection.link import Link
 from apex_replay._connection.shared_buffer import SharedBuffer, open_buffer
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.v1 import replay_pb2 as pb
+
+# After an answer that did not fit, a buffer is given up for so long. Later ones may be smaller.
+_TOO_SMALL_S = 5.0
 
 
 class SharedBuffers:
@@ -18,11 +22,11 @@ class SharedBuffers:
         self._is_enabled = is_enabled and sys.platform == "linux"
         self._buffers: dict[Link, SharedBuffer] = {}
         self._refused_by: dict[Link, int] = {}  # the shard's instance_id
+        self._given_up_until: dict[Link, float] = {}
 
     def id_for(self, link: Link) -> int:
         """0 if the shard has no buffer for us."""
-        is_untried = self._refused_by.get(link) != link.stats.instance_id
-        if self._is_enabled and link not in self._buffers and is_untried:
+        if self._is_enabled and link not in self._buffers and self._may_ask(link):
             if buffer := open_buffer(link.transport.share(), for_inserts=False):
                 self._buffers[link] = buffer
             else:
@@ -36,7 +40,7 @@ class SharedBuffers:
         if not head.shared:  # the shard has forgotten the buffer, or found it too small
             self.drop(link)
             if head.is_share_too_small:
-                self._refused_by[link] = link.stats.instance_id
+                self._given_up_until[link] = time.monotonic() + _TOO_SMALL_S
             return []
         memory = self._buffers[link].memory
         return [
@@ -49,3 +53,7 @@ class SharedBuffers:
     def drop(self, link: Link) -> None:
         if buffer := self._buffers.pop(link, None):
             buffer.call.close()
+
+    def _may_ask(self, link: Link) -> bool:
+        is_refused = self._refused_by.get(link) == link.stats.instance_id
+        return not is_refused and time.monotonic() >= self._given_up_until.get(link, 0.0)

@@ -104,6 +104,18 @@ def test_a_batch_that_is_larger_than_a_share_comes_over_grpc(address, client, ro
     assert not any(routes)
 
 
+def test_smaller_batches_after_one_that_was_too_large_are_shared_again(
+    address, client, routes, monkeypatch
+):
+    monkeypatch.setattr(shared_buffers, "_TOO_SMALL_S", 0)
+    noise = np.random.default_rng(0).integers(0, 256, (4, limits.SHARE_BYTES // 8), np.uint8)
+    client.insert(data := {"id": np.arange(4), "obs": noise})
+    with ar.Learner(address, batch_size=1, prefetch=0) as learner:
+        learner.sample(9)
+        check(learner, data, 4)
+    assert routes == [False, True, True, True, True]
+
+
 @pytest.mark.slow
 def test_a_restarted_shard_is_shared_with_again(serve, routes, tmp_path):
     server = serve(data_dir=tmp_path)
