@@ -44,20 +44,28 @@ class DirectCall:
     def __init__(
         self, channel: Any, method: str, metadata: Sequence[tuple[str, str]] | None
     ) -> None:
-        """Raises ValueError if the channel is closed, and NotImplementedError for another layer."""
+        """Raises ValueError if the channel is closed, or NotImplementedError if none can be had."""
         try:
-            self._core = core = importlib.import_module("grpc._cython.cygrpc")
+            core = importlib.import_module("grpc._cython.cygrpc")
+            if core.is_fork_support_enabled():
+                raise NotImplementedError("a forked child would wait for this call for ever")
+            self._sending, self._receiving = core.SendMessageOperation, core.ReceiveMessageOperation
             operations = (
                 ([core.SendInitialMetadataOperation(metadata, 0)], None),
                 ([core.ReceiveInitialMetadataOperation(0)], None),
                 ([core.ReceiveStatusOnClientOperation(0)], _STATUS),
             )
-            self._call = channel._channel.segregated_call(
+            call = channel._channel.segregated_call(
                 core.PropagationConstants.GRPC_PROPAGATE_DEFAULTS,
                 method.encode(),
                 *(None, None, metadata, None),  # the host and deadline; the credentials
                 operations,
                 *(None, None),  # for tracing; and the handle of a registered method
+            )
+            self._operate, self._take_event, self._cancel = (
+                call.operate,
+                call.next_event,
+                call.cancel,
             )
         except (ImportError, AttributeError, TypeError) as error:
             raise NotImplementedError(error) from error
@@ -73,7 +81,7 @@ class DirectCall:
         if time.monotonic() > self._received_at + _RECENT_S:
             with self._lock:
                 # The event of no operations comes at once, behind those that were waiting.
-                self._events += self._call.operate([], _NOTHING)
+                self._events += self._operate([], _NOTHING)
                 while self._events and self._next_event().tag != _NOTHING:
                     pass
         return self._end is not None
@@ -81,7 +89,7 @@ class DirectCall:
     def send(self, message: bytes) -> None:
         """Never waits. Call `receive` before the next."""
         with self._lock:
-            self._start(self._core.SendMessageOperation(message, 0))
+            self._start(self._sending(message, 0))
 
     def receive(self) -> bytes:
         """Raises Ended if there is no further message."""
@@ -99,20 +107,20 @@ class DirectCall:
 
     def close(self) -> None:
         code, details = _CLOSED
-        self._call.cancel(code.value[0], details)
+        self._cancel(code.value[0], details)
         with self._lock:
             while self._events:
                 self._next_event()
 
     def _start(self, *others: Any) -> None:
         """Asks for the next message. That is refused once the call has been freed."""
-        operations = [self._core.ReceiveMessageOperation(0), *others]
-        self._events += self._call.operate(operations, _MESSAGE)
+        operations = [self._receiving(0), *others]
+        self._events += self._operate(operations, _MESSAGE)
         self._is_receiving = True
 
     def _next_event(self) -> Any:
         try:
-            event = self._call.next_event()
+            event = self._take_event()
         except BaseException:  # from a signal handler, upon which grpcio frees the call
             self._events, self._end = 0, _CLOSED
             raise

@@ -58,7 +58,10 @@ class Credentials(NamedTuple):
 
 
 class GrpcTransport:
-    """Owns one channel. Any thread may use it with no lock, as grpcio has its own."""
+    """Owns one channel. Any thread may use it with no lock.
+
+    grpcio has locks of its own, and each method of a set or a dict is atomic.
+    """
 
     def __init__(self, credentials: Credentials, address: Address, ping_timeout_s: float) -> None:
         self._address, self._metadata = address, credentials.metadata

@@ -1,7 +1,7 @@
 """A learner's background threads: they keep batches coming, and take updates along.
 
 They take turns to ask, and while one decodes its answer, the next is asking. For a loop that is
-faster than the service, both may have a request unanswered, so that the shards never wait for us.
+faster than the service, several requests may be unanswered, so that the shards never wait for us.
 Only one of those has updates, so each shard applies them in the order given.
 """
 
@@ -28,8 +28,8 @@ from apex_replay_proto import limits, windows
 from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
 
 MAX_PREFETCH = 1024
-# One is asked for while another is decoded. Where requests overlap, two are decoded at once.
-_ROUNDS, _OVERLAP_ROUNDS = 2, 3
+# One thread asks while another decodes. Where requests overlap, two decode at once.
+_THREADS, _OVERLAP_THREADS = 2, 3
 # Left to itself, prefetch covers this much of the learner's own time, within these bounds.
 _AHEAD_S = 0.01
 _MIN_AHEAD, _MAX_AHEAD = 2, 64
@@ -229,7 +229,7 @@ class Prefetcher:
         return self._deadlock_check.explain(obstacle) if is_held else obstacle
 
     def _wake(self) -> None:
-        while len(self._threads) < self._rounds():
+        while len(self._threads) < self._thread_count():
             self._threads.append(start_thread("sample", self._run))
         self._changed.notify_all()
 
@@ -270,13 +270,15 @@ class Prefetcher:
         else:
             self._depth = self._prefetch
         sent_bytes = size * self.reader.sent_item_bytes or batch_bytes
-        most = min(self._depth // self._rounds(), _ROUND_BYTES // sent_bytes, most_items // size)
+        most = min(
+            self._depth // self._thread_count(), _ROUND_BYTES // sent_bytes, most_items // size
+        )
         # A queue gives all that is asked for or nothing.
         self._per_round = 1 if self._cluster.is_queue else max(most, 1)
 
-    def _rounds(self) -> int:
-        """Those that may be under way at once, each in a thread of its own."""
-        return _OVERLAP_ROUNDS if self._overlaps() else _ROUNDS
+    def _thread_count(self) -> int:
+        """Each has one round under way at a time."""
+        return _OVERLAP_THREADS if self._overlaps() else _THREADS
 
     def _overlaps(self) -> bool:
         """A ratio or a queue must have each answer before it can plan the next request."""

@@ -132,9 +132,10 @@ class Recorder:
         self.log = StepLog(
             Packer(obs, "obs", values, warn),
             packers,
-            envs if autoreset else None,
+            envs,
             maker.window,
             self._room,
+            may_overlap=not autoreset,
         )
         self._breaks, self._last_next_obs = Breaks(self.log.obs, warn), list[Any]([None])
         # Gymnasium casts every observation to the dtype of its space, except an episode's last.

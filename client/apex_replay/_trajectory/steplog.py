@@ -5,9 +5,9 @@ Adding a step only copies it. Items are made later, for many steps at once, out 
 A step is written to free rows, and then made part of the log by assignments with no call between
 them. Python runs signal handlers only at calls and loops, so Ctrl-C cannot leave half a step.
 
-An observation is one row of its table, unless it may be a single environment's stack of frames.
-Then each frame is a row, and an observation is named by its first. Where the fast path finds that
-next_obs is obs moved on by a frame, it writes only the new frame, and the two overlap.
+An observation is usually one row of its table. For a single environment with no autoreset, one that
+has the shape of a stack of frames takes a row for each frame, and is named by the first. Where the
+fast path finds that next_obs is obs moved on by a frame, it writes only the new frame.
 """
 
 import struct
@@ -42,16 +42,16 @@ class StepLog:
         self,
         obs: Packer,
         carried: Mapping[str, Packer],
-        envs: int | None,
+        envs: int,
         window: Window,
         room: int,
+        may_overlap: bool,
     ) -> None:
         """`carried` are the step's other nests. There is `room` for so many steps between seals.
 
-        `envs` is None for a single environment whose steps never need `add_many`.
+        With `may_overlap`, stacks may share frames, and `add_many` must not be used.
         """
-        self.obs_rows = 1 if envs else _stacked_frames(obs.nest)  # of one observation
-        envs = envs or 1
+        self.obs_rows = _stacked_frames(obs.nest) if may_overlap else 1  # of one observation
         self.obs, self.carried = obs, carried
         self.window = window
         self._removed = 0  # steps before the last seal

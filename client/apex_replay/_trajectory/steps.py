@@ -23,7 +23,7 @@ class Window(NamedTuple):
 
 
 class Table(NamedTuple):
-    """The values of one nest, a row for each step or observation; or see StepLog.obs_rows."""
+    """The values of one nest, a row for each step, observation, or frame of a stack."""
 
     packer: Packer
     rows: Bytes

@@ -261,7 +261,8 @@ def blocks_of(groups: Sequence[Group | Windows], scratch: Scratch) -> Iterator[B
         records, pool, most = scratch.records, scratch.pool, group.items
         while group.items:
             if (block := group.gathered(records[: most * group.layout.record_bytes], pool)).items:
-                # Records are copied before it is known how many of their frames fit.
+                # Records are copied before it is known how many of their frames fit, so the next
+                # block tries only a few more than this one has.
                 group, most = group.after(block.items), block.items + block.items // 4 + 16
                 yield block
             elif len(records) < group.layout.record_bytes:

@@ -1,5 +1,8 @@
 """A learner's requests on its streams: long answers, ends, and two that fail together."""
 
+import os
+import subprocess
+import sys
 import threading
 import time
 from types import SimpleNamespace
@@ -67,6 +70,26 @@ def test_a_learner_draws_by_calls_if_grpcio_has_another_private_layer(client, ad
         for _ in range(3):
             assert sorted(learner.sample().key) == sorted(keys)
     assert refused
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_with_grpcios_fork_support_a_learner_does_not_hold_up_a_forked_child(client, address):
+    client.insert({"id": np.arange(9)})
+    script = f"""if True:
+        import os, psutil, apex_replay as ar
+        with ar.Learner({address!r}, batch_size=9, prefetch=0) as learner:
+            learner.sample()
+            if not (pid := os.fork()):
+                os._exit(0)
+            try:
+                assert psutil.Process(pid).wait(20) == 0
+            except psutil.TimeoutExpired:
+                os.kill(pid, 9)
+                raise
+    """
+    environment = os.environ | {"GRPC_ENABLE_FORK_SUPPORT": "1"}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=60)
 
 
 def test_an_answer_of_several_responses_is_not_taken_for_the_next(client, address):
