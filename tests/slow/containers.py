@@ -28,11 +28,14 @@ runtime = "runc"
 """
 
 # podman runs one DNS server for all its networks, noted in this folder. A namespace needs its own.
+# A bridge takes the lowest MAC address of its ports, so it can change as containers come and go.
+# Without arp_notify, the other containers then send their DNS queries to the old address.
 _NAMESPACE = [
     *("unshare", "--net", "--mount", "--propagation=slave", "sh", "-ec"),
     """
     mount --mkdir --types tmpfs networks /run/containers/networks
     ip link set lo up
+    echo 1 >/proc/sys/net/ipv4/conf/all/arp_notify
     echo up
     exec sleep infinity
     """,
