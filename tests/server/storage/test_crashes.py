@@ -44,6 +44,7 @@ class Crashes:
     def __init__(self, seed, options):
         self.rng, self.options = random.Random(seed), options
         self.counts, self._left = collections.Counter(), []
+        self.points = 0  # at which a crash was checked
         self.ids = itertools.count(1)
         self.start(Disk())
 
@@ -59,6 +60,7 @@ class Crashes:
         """Shards started after a kill and after a loss of power, at each step and just now."""
         self.disk.on_step("rest")
         left, self._left = self._left, []
+        self.points += len(left)
         for pair in left:
             yield tuple(StoredShard(disk, **self.options) for disk in pair)
 
@@ -200,7 +202,7 @@ def test_what_was_acknowledged_is_there_exactly_once(seed, options):
         run.disk.is_full = turn % 20 >= 17
         run.rng.choices([run.change, run.save, run.crash], [10, 3, not run.disk.is_full])[0]()
     assert all(run.counts[what] for what in ("write", "sync", "rename", "size 0", "size 12"))
-    print(f"\ncrash points: {sum(n for what, n in run.counts.items() if 'size' not in what)}")
+    print(f"\ncrash points: {run.points}")
 
 
 class StepRun(TableRun):
@@ -263,8 +265,7 @@ def test_steps_keep_their_links_and_gain_no_others(seed, options, turns):
         run.disk.is_full = turn % 20 >= 17
         run.rng.choices([run.change, run.save, run.crash], [10, 3, not run.disk.is_full])[0]()
     assert run.counts["links"] > 100
-    points = sum(n for what, n in run.counts.items() if "size" not in what and what != "links")
-    print(f"\ncrash points: {points}")
+    print(f"\ncrash points: {run.points}")
 
 
 @pytest.mark.parametrize(
@@ -286,9 +287,7 @@ def test_deleted_items_stay_gone_and_the_others_stay(kind, options, seed, turns)
         run.rng.choices([run.change, run.save, run.crash], [10, 4, not run.disk.is_full])[0]()
     assert run.deleted
     assert run.counts["bases"] or seed > 2  # not every run of a long series needs one
-    print(
-        f"\ncrash points: {sum(run.counts[what] for what in ('write', 'sync', 'rename', 'remove'))}"
-    )
+    print(f"\ncrash points: {run.points}")
 
 
 def first_steps():
@@ -390,7 +389,7 @@ def test_a_queue_delivers_each_item_once_whenever_it_is_killed(seed, options):
         if turn % 31 == 30:
             run.start(run.disk.killed())
     assert run.counts["remove"]
-    print(f"\ncrash points: {run.counts.total()}")
+    print(f"\ncrash points: {run.points}")
 
 
 def test_a_reader_that_never_returns_does_not_keep_the_log_from_shrinking():
