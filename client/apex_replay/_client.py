@@ -251,6 +251,7 @@ class Client(BaseClient):
         episodes: bool = False,
         autoreset: Literal["next_step", "disabled"] | None = None,
         if_empty: bool = False,
+        keep_newest: bool = False,
         progress: Progress | None = None,
     ) -> int:
         """Adds the items of .npz files, or of folders of them, whatever the table's ratio says.
@@ -262,6 +263,8 @@ class Client(BaseClient):
             priority, skip, rename, episodes, autoreset: as the flags of `apex-replay import`.
             if_empty: adds nothing, and returns 0, unless the table is empty. Of processes that
                 restore a checkpoint in this way at the same time, one does so.
+            keep_newest: lets the import push out the oldest items, its own included. Without it,
+                an import that does not fit is refused before it adds anything.
             progress: as for `export_to`. The last phase is "imported", with a summary.
         """
         from apex_replay._transfer.import_ import import_from
@@ -278,7 +281,8 @@ class Client(BaseClient):
             autoreset and choice_option("autoreset", autoreset, ("next_step", "disabled")),
         )
         inserter, if_empty = self._without_ratio(), flag("if_empty", if_empty)
-        return import_from(self._core, inserter, dataset, if_empty, progress or no_progress)
+        keep_newest, progress = flag("keep_newest", keep_newest), progress or no_progress
+        return import_from(self._core, inserter, dataset, if_empty, keep_newest, progress)
 
     def snapshot(self, directory: File, *, progress: Progress | None = None) -> int:
         """Copies every table of the service to a new folder here, which can be a `data_dir`.

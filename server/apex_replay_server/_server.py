@@ -241,7 +241,7 @@ class Server:
                         extra=shard.log_fields,
                     )
                     shard.stop()
-                    plan = dataclasses.replace(shard.plan, salvage=False)
+                    plan = dataclasses.replace(shard.plan, salvage=False, is_restart=True)
                     self._shards[index] = shard = ShardProcess(plan)
                 shard.wait_until_ready()
                 log.info("shard on %s is process %d", address, shard.pid)

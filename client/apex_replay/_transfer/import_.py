@@ -32,7 +32,12 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def import_from(
-    core: Core, inserter: Inserter, dataset: Dataset, if_empty: bool, progress: Progress
+    core: Core,
+    inserter: Inserter,
+    dataset: Dataset,
+    if_empty: bool,
+    keep_newest: bool,
+    progress: Progress,
 ) -> int:
     if dataset.without_rows:
         log.warning("left out, having no rows: %s", listed(dataset.without_rows))

@@ -246,7 +246,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ..., claim_for: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., filler: _Optional[int] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("shard_index", "shard_count", "peers", "service_id", "settings", "schema", "stats", "version", "kernels", "resident_bytes", "cpu_s", "tables", "has_data_dir", "key_order", "claim", "features", "max_bytes", "may_fill", "may_change_settings", "reload_problem", "has_draw")
+    __slots__ = ("shard_index", "shard_count", "peers", "service_id", "settings", "schema", "stats", "version", "kernels", "resident_bytes", "cpu_s", "tables", "has_data_dir", "key_order", "claim", "features", "max_bytes", "may_fill", "may_change_settings", "reload_problem", "has_draw", "free_bytes", "extra_item_bytes", "extra_block_bytes", "extra_run_bytes")
     SHARD_INDEX_FIELD_NUMBER: _ClassVar[int]
     SHARD_COUNT_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
@@ -268,6 +268,10 @@ class DescribeResponse(_message.Message):
     MAY_CHANGE_SETTINGS_FIELD_NUMBER: _ClassVar[int]
     RELOAD_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     HAS_DRAW_FIELD_NUMBER: _ClassVar[int]
+    FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    EXTRA_ITEM_BYTES_FIELD_NUMBER: _ClassVar[int]
+    EXTRA_BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    EXTRA_RUN_BYTES_FIELD_NUMBER: _ClassVar[int]
     shard_index: int
     shard_count: int
     peers: _containers.RepeatedScalarFieldContainer[str]
@@ -289,7 +293,11 @@ class DescribeResponse(_message.Message):
     may_change_settings: bool
     reload_problem: str
     has_draw: bool
-    def __init__(self, shard_index: _Optional[int] = ..., shard_count: _Optional[int] = ..., peers: _Optional[_Iterable[str]] = ..., service_id: _Optional[int] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., tables: _Optional[_Iterable[str]] = ..., has_data_dir: bool = ..., key_order: _Optional[_Iterable[int]] = ..., claim: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., max_bytes: _Optional[int] = ..., may_fill: bool = ..., may_change_settings: bool = ..., reload_problem: _Optional[str] = ..., has_draw: bool = ...) -> None: ...
+    free_bytes: int
+    extra_item_bytes: int
+    extra_block_bytes: int
+    extra_run_bytes: int
+    def __init__(self, shard_index: _Optional[int] = ..., shard_count: _Optional[int] = ..., peers: _Optional[_Iterable[str]] = ..., service_id: _Optional[int] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., tables: _Optional[_Iterable[str]] = ..., has_data_dir: bool = ..., key_order: _Optional[_Iterable[int]] = ..., claim: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., max_bytes: _Optional[int] = ..., may_fill: bool = ..., may_change_settings: bool = ..., reload_problem: _Optional[str] = ..., has_draw: bool = ..., free_bytes: _Optional[int] = ..., extra_item_bytes: _Optional[int] = ..., extra_block_bytes: _Optional[int] = ..., extra_run_bytes: _Optional[int] = ...) -> None: ...
 
 class RegisterRequest(_message.Message):
     __slots__ = ("table", "schema", "key_order", "claim")
@@ -314,7 +322,7 @@ class RegisterResponse(_message.Message):
     def __init__(self, schema_id: _Optional[int] = ..., key_order: _Optional[_Iterable[int]] = ..., is_claim_lost: bool = ...) -> None: ...
 
 class InsertRequest(_message.Message):
-    __slots__ = ("table", "writer_id", "sequence", "schema_id", "blocks", "priorities", "has_priority", "max_priority_elsewhere", "priorities_are_final", "sender", "share_id", "shared")
+    __slots__ = ("table", "writer_id", "sequence", "schema_id", "blocks", "priorities", "has_priority", "max_priority_elsewhere", "priorities_are_final", "sender", "share_id", "shared", "shard_sizes")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     WRITER_ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
@@ -327,6 +335,7 @@ class InsertRequest(_message.Message):
     SENDER_FIELD_NUMBER: _ClassVar[int]
     SHARE_ID_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
+    SHARD_SIZES_FIELD_NUMBER: _ClassVar[int]
     table: str
     writer_id: int
     sequence: int
@@ -339,7 +348,8 @@ class InsertRequest(_message.Message):
     sender: Sender
     share_id: int
     shared: _containers.RepeatedCompositeFieldContainer[SharedBlock]
-    def __init__(self, table: _Optional[str] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ..., schema_id: _Optional[int] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., priorities: _Optional[bytes] = ..., has_priority: _Optional[bytes] = ..., max_priority_elsewhere: _Optional[float] = ..., priorities_are_final: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ..., share_id: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[SharedBlock, _Mapping]]] = ...) -> None: ...
+    shard_sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, table: _Optional[str] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ..., schema_id: _Optional[int] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., priorities: _Optional[bytes] = ..., has_priority: _Optional[bytes] = ..., max_priority_elsewhere: _Optional[float] = ..., priorities_are_final: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ..., share_id: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[SharedBlock, _Mapping]]] = ..., shard_sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class InsertResponse(_message.Message):
     __slots__ = ("sequence", "first_key", "refusal", "unregistered", "full", "busy", "unwritten", "stats")
@@ -362,7 +372,7 @@ class InsertResponse(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., first_key: _Optional[int] = ..., refusal: _Optional[str] = ..., unregistered: bool = ..., full: bool = ..., busy: bool = ..., unwritten: _Optional[str] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
-    __slots__ = ("table", "updates", "counts", "independent", "allow_massless", "plain", "known_schema_id", "distinct", "reader", "writer_waits", "reader_waits", "sender", "share_id", "writer_waited_s", "charged", "warm_up", "features", "window", "ignores_min_size", "lead_offset")
+    __slots__ = ("table", "updates", "counts", "independent", "allow_massless", "plain", "known_schema_id", "distinct", "reader", "writer_waits", "reader_waits", "sender", "share_id", "writer_waited_s", "charged", "warm_up", "features", "window", "ignores_min_size", "lead_offset", "shard_sizes")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
@@ -383,6 +393,7 @@ class SampleRequest(_message.Message):
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     IGNORES_MIN_SIZE_FIELD_NUMBER: _ClassVar[int]
     LEAD_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SHARD_SIZES_FIELD_NUMBER: _ClassVar[int]
     table: str
     updates: Updates
     counts: _containers.RepeatedScalarFieldContainer[int]
@@ -403,7 +414,8 @@ class SampleRequest(_message.Message):
     window: Window
     ignores_min_size: bool
     lead_offset: float
-    def __init__(self, table: _Optional[str] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ..., counts: _Optional[_Iterable[int]] = ..., independent: bool = ..., allow_massless: bool = ..., plain: bool = ..., known_schema_id: _Optional[int] = ..., distinct: bool = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., writer_waits: bool = ..., reader_waits: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ..., share_id: _Optional[int] = ..., writer_waited_s: _Optional[float] = ..., charged: _Optional[int] = ..., warm_up: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., ignores_min_size: bool = ..., lead_offset: _Optional[float] = ...) -> None: ...
+    shard_sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, table: _Optional[str] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ..., counts: _Optional[_Iterable[int]] = ..., independent: bool = ..., allow_massless: bool = ..., plain: bool = ..., known_schema_id: _Optional[int] = ..., distinct: bool = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., writer_waits: bool = ..., reader_waits: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ..., share_id: _Optional[int] = ..., writer_waited_s: _Optional[float] = ..., charged: _Optional[int] = ..., warm_up: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., ignores_min_size: bool = ..., lead_offset: _Optional[float] = ..., shard_sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SampleResponse(_message.Message):
     __slots__ = ("blocks", "stats", "drawn", "schema", "keys", "priorities", "masses", "shared", "is_share_too_small", "writer_yields", "key_order", "eligible", "has_cut_window", "has_more")
@@ -560,10 +572,12 @@ class DeleteResponse(_message.Message):
     def __init__(self, deleted: _Optional[int] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
 
 class TrimRequest(_message.Message):
-    __slots__ = ("table",)
+    __slots__ = ("table", "shard_sizes")
     TABLE_FIELD_NUMBER: _ClassVar[int]
+    SHARD_SIZES_FIELD_NUMBER: _ClassVar[int]
     table: str
-    def __init__(self, table: _Optional[str] = ...) -> None: ...
+    shard_sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, table: _Optional[str] = ..., shard_sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TrimResponse(_message.Message):
     __slots__ = ("removed", "stats")

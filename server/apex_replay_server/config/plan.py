@@ -51,6 +51,7 @@ class ShardPlan:
     secrets: Secrets = field(default_factory=Secrets)
     log_format: str = "text"
     reloads: bool = False
+    is_restart: bool = False  # an earlier process of this shard has died
     parent_pid: int = 0
 
     def to_json(self) -> str:

@@ -56,6 +56,7 @@ class ShardService:
             claim=service.claim(request.claim_for),
             stats=service.stats(),
             max_bytes=service.table.max_bytes,
+            **service.room(),
             may_change_settings=self.may_change_settings,
             reload_problem=self.reload_problem,
             version=VERSION,

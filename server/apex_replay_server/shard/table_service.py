@@ -11,7 +11,7 @@ import functools
 import logging
 import math
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -101,6 +101,12 @@ class TableService:
             )
             stats.is_read_stalled = self.is_read_stalled
         return stats
+
+    def room(self) -> dict[str, Any]:
+        """The fields of DescribeResponse that say how many more bytes the table takes."""
+        table = self.table
+        free_bytes = table.size_limit - table.counted_bytes(table.extra_item_bytes)
+        return {"free_bytes": max(free_bytes, 0), "extra_item_bytes": table.extra_item_bytes}
 
     def claim(self, schema_id: int) -> int:
         return self._claim.claim(schema_id, self.table.schema.id if self.table.schema else 0)
