@@ -21,6 +21,8 @@ _ENDED, _HOLE = -1, -2  # as links ahead
 # A run's labels are its NAME, its POSITION, and the number that its first step had on arrival.
 _ARRIVAL, _LABEL_COLUMNS = 2, 3
 _MIN_ROWS = 256
+# An entry of an OrderedDict, with its tuple and three integers.
+_OPEN_EPISODE_BYTES = 280
 
 
 class Episodes:
@@ -35,6 +37,12 @@ class Episodes:
         self._head = self._tail = self._oldest = 0
         # By the name and position of the step that would follow it, a step's number on arrival.
         self._open: OrderedDict[tuple[int, int], int] = OrderedDict()
+
+    @property
+    def size_bytes(self) -> int:
+        """All the memory that it holds, with the room that it keeps for more runs."""
+        arrays = self._firsts.nbytes + self._links.nbytes + self._labels.nbytes
+        return arrays + _OPEN_EPISODE_BYTES * len(self._open)
 
     def add(self, first_number: int, runs: Ints) -> None:
         """Takes the runs of a checked block, whose first item has this number."""

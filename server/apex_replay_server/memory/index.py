@@ -33,6 +33,11 @@ class Index:
         return len(self.span) - self.holes
 
     @property
+    def size_bytes(self) -> int:
+        """The memory that it holds beyond the fixed bytes of each slot in the span."""
+        return self.numbering.size_bytes
+
+    @property
     def first_key(self) -> int:
         return self.numbering.key(self.span.start)
 

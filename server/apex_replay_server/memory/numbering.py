@@ -20,6 +20,11 @@ class Numbering:
     def __init__(self, number: int, key: int) -> None:
         self._set(np.array([[number, key]], np.int64))
 
+    @property
+    def size_bytes(self) -> int:
+        base = self._room.base  # a slice holds all of the array that it was cut from
+        return base.nbytes if isinstance(base, np.ndarray) else self._room.nbytes
+
     def copy(self) -> "Numbering":
         """It stays right for the items that have a number now."""
         return copy.copy(self)

@@ -16,6 +16,8 @@ Shape = tuple[int, int]
 
 MAX_SHAPES = 8
 _STEPS_AT_ONCE = 1 << 16
+# What each shape takes for a step: two leaves, their part of the tree above, and a flag.
+_STEP_BYTES = 21
 
 
 class WholeWindows:
@@ -24,6 +26,15 @@ class WholeWindows:
     def __init__(self, index: Index, episodes: Episodes, selector: Selector) -> None:
         self.selectors: dict[Shape, Selector] = {}  # the longest unused first
         self._index, self._episodes, self._of_all = index, episodes, selector
+
+    @property
+    def bytes_per_shape(self) -> int:
+        """The memory that one selector holds, and so what a new shape would add."""
+        return len(self._index.span) * (_STEP_BYTES + self._of_all.extra_item_bytes)
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.selectors) * self.bytes_per_shape
 
     def selector(self, shape: Shape) -> Selector:
         """Making a new one takes time in proportion to the table."""
