@@ -1,5 +1,6 @@
 """What a learner gets."""
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
@@ -12,7 +13,7 @@ from apex_replay._inputs.warn_once import Warn
 from apex_replay._items import Items
 from apex_replay._sampling import planning
 from apex_replay._sampling.rounds import Drawn
-from apex_replay._windows import Hindsight, finish_relabelling
+from apex_replay._windows import Hindsight, NStep, finish_relabelling
 from apex_replay_proto.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -132,10 +133,28 @@ def weighted(
     """It runs the user's functions of a Hindsight window."""
     if isinstance(window, Hindsight):
         finish_relabelling(window, drawn.data)
+    if isinstance(window, (NStep, Hindsight)):
+        _check_returns(window, drawn)
     weight = planning.weights(drawn.relative_probability, beta, warn)
     batch: Batch = Batch(drawn.key, weight, drawn.probability, drawn.priority, drawn.data)
     batch._drawn_from = tables[0] if drawn.table is None else MixedRows(tables, drawn.table)
     return batch
+
+
+def _check_returns(window: object, drawn: Drawn) -> None:
+    """Steps may hold NaN, but a transition that is computed from one is of no use to a learner."""
+    reward, discount = drawn.data["reward"], drawn.data["discount"]
+    # Sums of squares are the quickest test, though large finite values can fail it too.
+    if math.isfinite(float(np.vdot(reward, reward)) + float(np.vdot(discount, discount))):
+        return
+    for name, source in ("reward", "reward"), ("discount", "terminated, truncated, step_discount"):
+        if len(wrong := np.argwhere(~np.isfinite(drawn.data[name]))):
+            raise InvalidInput(
+                f"the {name} of the {type(window).__name__} window at key {drawn.key[wrong[0, 0]]} "
+                f"is {drawn.data[name][tuple(wrong[0])]}, but must be finite. It is computed from "
+                f"the steps' {source}; delete the steps where that is NaN or infinite, or draw a "
+                "Sequence, which gives steps as they were stored."
+            )
 
 
 def keys_in(batch_or_keys: Any, table: str) -> Any:

@@ -42,7 +42,10 @@ def _checked(name: Any) -> Hashable:
 
 
 def episode_ends(schema: Schema, arrays: list[Array]) -> Bools:
-    """The rows whose field `terminated` or `truncated` is true."""
+    """The rows whose field `terminated` or `truncated` is true.
+
+    A NaN ends nothing: TD-MPC2 pads an episode's first row with it.
+    """
     ends = np.zeros(len(arrays[0]), np.bool_)
     for field, array in zip(schema.fields, arrays, strict=True):
         if (name := field.path[0]) in ("terminated", "truncated"):
@@ -51,5 +54,8 @@ def episode_ends(schema: Schema, arrays: list[Array]) -> Bools:
                     f"{name} says where an episode ends, so it must be one flag for each row, but "
                     f"{field.name} has shape {array.shape}; store that under another name"
                 )
-            ends |= flag_column(str(name), array.reshape(-1), len(ends))
+            flags = array.reshape(-1)
+            if flags.dtype.kind == "f":
+                flags = np.where(np.isnan(flags), 0, flags)
+            ends |= flag_column(str(name), flags, len(ends))
     return ends

@@ -7,7 +7,7 @@ import numpy as np
 from apex_replay._inputs import variable
 from apex_replay._inputs.convert import cast, is_dict, to_array, to_dict
 from apex_replay._inputs.warn_once import Warn
-from apex_replay_proto import limits, priorities
+from apex_replay_proto import limits
 from apex_replay_proto.arrays import Array
 from apex_replay_proto.codec.nest import (
     ARRAY,
@@ -138,17 +138,10 @@ def flatten_rows(value: Any, path: Path, rows: int | None) -> tuple[Nest, list[A
 
 
 def flatten_items(data: Any) -> tuple[Nest, list[Array]]:
-    """`flatten_rows` for the items of an insert, whose rewards must be finite."""
+    """`flatten_rows` for the items of an insert."""
     if not is_dict(data) or not to_dict("data", data):
         raise InvalidInput(f"data is {data!r:.60}, but must be a dict of arrays")
-    nest, arrays = flatten_rows(data, (), None)
-    for field, array in zip(nest.fields(), arrays, strict=True):
-        if field.path == ("reward",):
-            if field.variable and field.variable.dtype:
-                array = np.frombuffer(b"".join(array.flat), field.variable.dtype)
-            if array.dtype.kind == "f":
-                priorities.check("reward", array, float(np.finfo(array.dtype).max))
-    return nest, arrays
+    return flatten_rows(data, (), None)
 
 
 def conform(

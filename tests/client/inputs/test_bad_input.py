@@ -28,7 +28,6 @@ CALLS = [
     (lambda c, k: c.insert(good(), [-INF, 1]), r"priorities\[0\] is -inf"),
     (lambda c, k: c.insert(good(), [1e300, 1]), "at most 1e.60"),
     (lambda c, k: c.insert(good(), [1, 2, 3]), r"priorities has shape \(3,\)"),
-    (lambda c, k: c.insert(good(reward=[0, NAN])), r"reward\[1\] is nan"),
     (lambda c, k: c.insert(good(reward=None, rewrad=[0, 1])), "reward is missing; rewrad is not"),
     (lambda c, k: c.insert(good(obs=np.ones((2, 4), "f"))), r"obs is float32 of shape \(4,\)"),
     (lambda c, k: c.insert(good(obs={"x": np.ones((2, 3))})), "obs.x is not a field"),

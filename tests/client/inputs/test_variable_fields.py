@@ -124,7 +124,6 @@ REFUSED = {
     "more than 32 levels": lambda: {"x": ar.Objects([nested(33)])},
     "bytes as msgpack": lambda: {"x": ar.Objects([bytes(limits.OBJECT_BYTES)])},
     "Objects([value])": lambda: {"x": ar.Objects({"a": 1})},
-    "reward is nan": lambda: {"reward": ar.Ragged([[np.nan]])},
 }
 
 
