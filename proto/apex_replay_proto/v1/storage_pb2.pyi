@@ -56,7 +56,7 @@ class Outline(_message.Message):
     def __init__(self, places: _Optional[_Iterable[_Union[Outline.Place, _Mapping]]] = ..., edges: _Optional[bytes] = ..., checksums: _Optional[bytes] = ...) -> None: ...
 
 class Head(_message.Message):
-    __slots__ = ("first_key", "cleared_key", "next_key", "inserted", "sampled", "stale_updates", "refusals", "total_sample_age_s", "batches", "lead_offset", "settings", "max_bytes", "deleted", "table_id", "start", "written", "synced", "boot_id", "state_number", "state_bytes", "has_params", "base_bytes")
+    __slots__ = ("first_key", "cleared_key", "next_key", "inserted", "sampled", "stale_updates", "refusals", "total_sample_age_s", "batches", "lead_offset", "settings", "max_bytes", "chosen", "allowance_bytes", "deleted", "table_id", "start", "written", "synced", "boot_id", "state_number", "state_bytes", "has_params", "base_bytes")
     FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
     CLEARED_KEY_FIELD_NUMBER: _ClassVar[int]
     NEXT_KEY_FIELD_NUMBER: _ClassVar[int]
@@ -69,6 +69,8 @@ class Head(_message.Message):
     LEAD_OFFSET_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CHOSEN_FIELD_NUMBER: _ClassVar[int]
+    ALLOWANCE_BYTES_FIELD_NUMBER: _ClassVar[int]
     DELETED_FIELD_NUMBER: _ClassVar[int]
     TABLE_ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +93,8 @@ class Head(_message.Message):
     lead_offset: float
     settings: _replay_pb2.TableSettings
     max_bytes: int
+    chosen: Chosen
+    allowance_bytes: int
     deleted: int
     table_id: int
     start: Position
@@ -101,7 +105,15 @@ class Head(_message.Message):
     state_bytes: int
     has_params: bool
     base_bytes: int
-    def __init__(self, first_key: _Optional[int] = ..., cleared_key: _Optional[int] = ..., next_key: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., batches: _Optional[int] = ..., lead_offset: _Optional[float] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ..., max_bytes: _Optional[int] = ..., deleted: _Optional[int] = ..., table_id: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., written: _Optional[_Union[Position, _Mapping]] = ..., synced: _Optional[_Union[Position, _Mapping]] = ..., boot_id: _Optional[int] = ..., state_number: _Optional[int] = ..., state_bytes: _Optional[int] = ..., has_params: bool = ..., base_bytes: _Optional[int] = ...) -> None: ...
+    def __init__(self, first_key: _Optional[int] = ..., cleared_key: _Optional[int] = ..., next_key: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., batches: _Optional[int] = ..., lead_offset: _Optional[float] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ..., max_bytes: _Optional[int] = ..., chosen: _Optional[_Union[Chosen, _Mapping]] = ..., allowance_bytes: _Optional[int] = ..., deleted: _Optional[int] = ..., table_id: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., written: _Optional[_Union[Position, _Mapping]] = ..., synced: _Optional[_Union[Position, _Mapping]] = ..., boot_id: _Optional[int] = ..., state_number: _Optional[int] = ..., state_bytes: _Optional[int] = ..., has_params: bool = ..., base_bytes: _Optional[int] = ...) -> None: ...
+
+class Chosen(_message.Message):
+    __slots__ = ("settings", "max_bytes")
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
+    settings: _containers.RepeatedScalarFieldContainer[int]
+    max_bytes: int
+    def __init__(self, settings: _Optional[_Iterable[int]] = ..., max_bytes: _Optional[int] = ...) -> None: ...
 
 class Position(_message.Message):
     __slots__ = ("segment", "record")

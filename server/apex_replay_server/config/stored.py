@@ -1,0 +1,63 @@
+"""The table options that a data directory has stored."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from apex_replay_proto.disk import directory
+from apex_replay_proto.disk.folder import Folder
+from apex_replay_proto.v1.storage_pb2 import Head
+from apex_replay_server.config.settings import TableSettings
+from apex_replay_server.storage.reader import Reader
+
+
+def read(data_dir: Path, shard_index: int = 0) -> dict[str, dict[str, Any]]:
+    """For each stored table, the options that were set when it last ran.
+
+    They come from this shard's folder, or from another's if this one has no sound head. What cannot
+    be read is passed over here, since opening the directory names it.
+    """
+    found: dict[str, dict[str, Any]] = {}
+    root = Folder(data_dir)
+    with contextlib.suppress(OSError):
+        shards = sorted(directory.shards_in(root), key=lambda shard: shard[0] != shard_index)
+        for index, count in shards:
+            with contextlib.suppress(OSError):
+                found = _of_shard(root.child(directory.shard_name(index, count)), index) | found
+    return found
+
+
+def _of_shard(shard: Folder, index: int) -> dict[str, dict[str, Any]]:
+    found = {}
+    for table in sorted(directory.table_names(shard)):
+        folder = shard.child(directory.TABLE_PREFIX + table)
+        reader = Reader(folder, index, 0, on_damage=lambda _: None, on_bytes=lambda _: None)
+        if reader.has_head:
+            found[table] = _chosen_in(reader.head)
+    return found
+
+
+def _chosen_in(head: Head) -> dict[str, Any]:
+    if not head.HasField("chosen"):
+        return _unlike_defaults(head)
+    fields = head.settings.DESCRIPTOR.fields
+    names = [field.name for field in fields if field.number in head.chosen.settings]
+    options = {name: getattr(head.settings, name) for name in names}
+    if head.chosen.max_bytes:
+        options["max_bytes"] = head.chosen.max_bytes
+    return options
+
+
+def _unlike_defaults(head: Head) -> dict[str, Any]:
+    """Releases 0.1 and 0.2 stored each option's value, but not whether the user had set it."""
+    values = {"trim_every": 0, "alpha": 0.0, "epsilon": 0.0, "min_size": 0}  # a message omits a 0
+    values |= {field.name: value for field, value in head.settings.ListFields()}
+    plain = TableSettings().resolved()
+    options = {name: value for name, value in values.items() if value != plain.get(name)}
+    derived = ("hard_capacity", "ratio_tolerance")  # their defaults follow from other options
+    options = {name: value for name, value in options.items() if name not in derived}
+    defaults = TableSettings.model_construct(**options).resolved()
+    for name in derived:
+        if values.get(name) != defaults.get(name):
+            options[name] = values.get(name)
+    return options
