@@ -52,6 +52,7 @@ class ShardPlan:
     log_format: str = "text"
     reloads: bool = False
     is_restart: bool = False  # an earlier process of this shard has died
+    restarts: int = 0  # how many earlier processes of this shard have died
     parent_pid: int = 0
 
     def to_json(self) -> str:
