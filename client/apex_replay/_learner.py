@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Never, Self, cast
 
 from apex_replay._access import TLS, File, Service
-from apex_replay._base.client import BaseClient, connect
+from apex_replay._base.client import BaseClient, TokenSource, connect
 from apex_replay._batch import Batch, keys_in, tables_of_rows, weighted
 from apex_replay._connection.mix_cluster import MixCluster, Source
 from apex_replay._inputs.convert import flag, real_option, whole_option
@@ -81,7 +81,7 @@ class Learner(BaseClient, _Dataset):
         shared_memory: bool = True,
         window: Window | None = None,
         table: Tables = "replay",
-        token: str | File | None = None,
+        token: TokenSource = None,
         tls: TLS | File | bool | None = None,
         timeout: float | None = 60.0,
     ) -> None:
@@ -99,7 +99,8 @@ class Learner(BaseClient, _Dataset):
         core, cluster = self._core, self._cluster
         source: Source = cluster
         if mix:
-            clusters = [cluster, *(connect(address, name, token, tls) for name in mix.tables[1:])]
+            others = (connect(address, name, self._token, tls) for name in mix.tables[1:])
+            clusters = [cluster, *others]
             source = MixCluster(clusters)
             core.after_fork.append(source.note_fork)
             seed = cluster.transport.new_seed() if isinstance(cluster, LocalCluster) else None

@@ -7,10 +7,11 @@ import weakref
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from apex_replay._access import Service, dial_with
+from apex_replay._access import File, Service, dial_with
 from apex_replay._base import exits
 from apex_replay._base.core import Core
 from apex_replay._connection.cluster import Cluster
+from apex_replay._connection.token import Token
 from apex_replay._connection.waits import deadline_in
 from apex_replay._inputs.convert import finite_number
 from apex_replay._inputs.mix import check_table_name
@@ -30,6 +31,7 @@ class BaseClient:
     """Owns a Core, which is closed when this is dropped. Threads may share it."""
 
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    _token: Any
 
     if not TYPE_CHECKING:  # a type checker must take the arguments from __init__
 
@@ -48,7 +50,8 @@ class BaseClient:
                 raise InvalidInput(f"timeout is {timeout}, but must be above 0, or None for ever")
         if isinstance(address, InProcess):
             self._local = address  # which must not close while this client can still be used
-        self._cluster = connect(address, table, token, tls)
+        self._token = self._take_token(token)
+        self._cluster = connect(address, table, self._token, tls)
         self._core = Core(type(self).__name__, self._cluster, timeout)
         weakref.finalize(self, exits.close_dropped, self._core).atexit = False
 
@@ -61,7 +64,7 @@ class BaseClient:
         self._core.close(self._core.deadline())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy, as for a spawned worker, is a new client with the same arguments."""
+        """A copy, as for a spawned worker, is a new client with the same arguments. See Token."""
         args, keywords = self._arguments
         return functools.partial(type(self), **keywords), args
 
@@ -79,3 +82,22 @@ class BaseClient:
             self._core.close_quietly(
                 self._core.deadline() if patient else deadline_in(exits.LEAVING_S)
             )
+
+    def _take_token(self, given: Any) -> Any:
+        """The token to use. It replaces the given one among the arguments that a copy gets."""
+        token = given._token if isinstance(given, BaseClient) else given
+        if isinstance(token, str):
+            token = Token(token)
+
+        def guarded(argument: Any) -> Any:
+            return token if argument is given else argument
+
+        # By identity, since a subclass may take the token under any name.
+        args, keywords = self._arguments
+        keywords = {name: guarded(argument) for name, argument in keywords.items()}
+        self._arguments = (tuple(map(guarded, args)), keywords)
+        return token
+
+
+# What a client takes as its `token`.
+TokenSource = str | File | BaseClient | None

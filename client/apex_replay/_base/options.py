@@ -4,6 +4,7 @@ import enum
 from typing import Literal, TypedDict
 
 from apex_replay._access import TLS, File
+from apex_replay._base.client import TokenSource
 from apex_replay._trajectory.recorder import PriorityFn
 
 # The Enum is Gymnasium's AutoresetMode.
@@ -17,7 +18,7 @@ class StepActorOptions(TypedDict, total=False):
     priority_fn: PriorityFn | None
     reward_shape: RewardShape
     table: str
-    token: str | File | None
+    token: TokenSource
     tls: TLS | File | bool | None
     timeout: float | None
 

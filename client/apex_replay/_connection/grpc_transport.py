@@ -223,6 +223,12 @@ class GrpcTransport:
 
     def _translate(self, method: str, error: grpc.RpcError) -> ReplayError:
         kind, where = _ERRORS.get(error.code(), ReplayError), self._address
+        if kind is AccessDenied and self._metadata is None:
+            return kind(
+                f"{error.details()}. This client has no token. If it came from a pickle, as "
+                "through Ray, it has left behind any token that was given as text; the Path of "
+                "a token's file is kept."
+            )
         if kind in (InvalidInput, AccessDenied):
             return kind(error.details())
         if kind is ReplayTimeout:
