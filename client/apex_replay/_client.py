@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from apex_replay._access import TLS, File, Service, needs_of
-from apex_replay._base.client import BaseClient, connect
+from apex_replay._base.client import BaseClient, TokenSource, connect
 from apex_replay._batch import Batch, keys_in, weighted
 from apex_replay._connection.waits import pause
 from apex_replay._flow.deadlines import Deadline
@@ -52,7 +52,9 @@ class Client(BaseClient):
     Args:
         address: any one shard, as "host:port"; or every shard, separated by commas; or a Local.
         table: the table's name.
-        token: the service's token, or the Path of its file. None reads APEX_REPLAY_TOKEN.
+        token: the service's token, the Path of its file, or another client whose token to use.
+            None reads APEX_REPLAY_TOKEN. A token's text is in no pickle of a client, except for a
+            process of `multiprocessing`; the client that is loaded from one reads that variable.
         tls: for a service with a certificate: a TLS, the file of the authority to trust, or True
             to trust the public ones.
         timeout: the seconds that one call may wait, or None for ever.
@@ -65,7 +67,7 @@ class Client(BaseClient):
         address: Service,
         *,
         table: str = "replay",
-        token: str | File | None = None,
+        token: TokenSource = None,
         tls: TLS | File | bool | None = None,
         timeout: float | None = 60.0,
     ) -> None:
@@ -74,8 +76,8 @@ class Client(BaseClient):
         cluster = self._cluster
         self._inserter = self._new_inserter()
         self._importer: Inserter | None = None
-        self._connect = functools.partial(connect, address, names.ANY_TABLE, token, tls)
-        self._needs = needs_of(token, tls)
+        self._connect = functools.partial(connect, address, names.ANY_TABLE, self._token, tls)
+        self._needs = needs_of(self._token, tls)
         self._sampler: OnDemandSampler
         reader = Reader(cluster, core.warn)
         if isinstance(cluster, LocalCluster):
@@ -168,8 +170,8 @@ class Client(BaseClient):
     def trim(self) -> int:
         """Removes the oldest items down to the capacity, and returns their number."""
         cluster, deadline = self._cluster, self._begin()
-        cluster.find(deadline)
-        request = pb.TrimRequest(table=cluster.table)
+        cluster.describe_all(deadline)
+        request = pb.TrimRequest(table=cluster.table, shard_sizes=cluster.shard_sizes())
         answers = cluster.call_all(
             cluster.shards,
             lambda link: link.transport.trim(request, deadline.remaining_s()),

@@ -205,6 +205,14 @@ class Cluster(TableView[Link]):
             deadline.check(self.obstacle)
         return links
 
+    def describe_all(self, deadline: Deadline) -> None:
+        """Refreshes what is known of every shard, waiting for any that is down."""
+        self.find(deadline)
+        answered: list[Link] = []
+        while len(answered) < len(self.shards):
+            self.wait_for_all(self.shards, deadline)
+            answered = self.describe(self.shards, deadline)
+
     def check_feature(self, feature: str, purpose: str) -> None:
         """For the shards that have described themselves."""
         for said in (link.description for link in self.shards):

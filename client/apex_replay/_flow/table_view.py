@@ -58,6 +58,10 @@ class TableView(Generic[Shard]):
         """The shards to use now."""
         return [shard for shard in self.shards if shard.is_up]
 
+    def shard_sizes(self) -> list[int]:
+        """By index, as last heard, for requests that may trim. A lone shard needs none."""
+        return [shard.stats.size for shard in self.shards] if len(self.shards) > 1 else []
+
     def waits_for_law(self) -> bool:
         """Whether some shards have just taken another law, and the rest may be about to."""
         return False

@@ -76,6 +76,8 @@ class Round:
     def requests(self) -> list[pb.SampleRequest]:
         """One for each shard."""
         spec, reader = self._spec, self._reader
+        # Only a round that draws is sure to have fresh sizes, and only such a round can trim.
+        sizes = [view.shard_sizes() if self.batches else None for view in self._views]
         return [
             pb.SampleRequest(
                 table=self._views[table].table,
@@ -91,6 +93,7 @@ class Round:
                 lead_offset=charge.lead_offset,
                 window=windows.to_proto(spec.window) if spec.window else None,
                 ignores_min_size=reader.is_mix,
+                shard_sizes=sizes[table],
             )
             for table, counts, allows_massless, charge in zip(
                 self._table_of,

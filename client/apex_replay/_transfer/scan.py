@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from apex_replay._base.core import Core
-from apex_replay._connection.link import Link
 from apex_replay._items import Items
 from apex_replay._sampling import lookup
 from apex_replay._sampling.lookup import Page
@@ -22,13 +21,9 @@ class Scan:
     """
 
     def __init__(self, core: Core) -> None:
-        self._core, cluster, deadline = core, core.cluster, core.deadline()
-        cluster.find(deadline)
-        answered: list[Link] = []
-        while len(answered) < len(cluster.shards):
-            cluster.wait_for_all(cluster.shards, deadline)
-            answered = cluster.describe(cluster.shards, deadline)
-        self._stats = {link: link.stats for link in answered}
+        self._core, cluster = core, core.cluster
+        cluster.describe_all(core.deadline())
+        self._stats = {link: link.stats for link in cluster.shards}
         self.sizes = [stats.size for stats in self._stats.values() if stats.size]
         self.schema = cluster.schema
 

@@ -20,6 +20,7 @@ from apex_replay._writing.backlog import Progress, block_items
 from apex_replay._writing.ratio_gate import RatioGate
 from apex_replay._writing.registration import Registration
 from apex_replay._writing.shard_queue import ShardQueue
+from apex_replay._writing.shard_sizes import SizeRefresher
 
 # Two writers that keep taking each other's claims must not try again in step.
 _LONGEST_REGISTRATION_PAUSE_S = 0.05
@@ -42,6 +43,7 @@ class Delivery:
         self._unassigned: deque[PendingBlock] = deque()
         self._queues: list[ShardQueue] = []  # of equal loads, the earlier is given a block first
         self._gate = RatioGate(view)
+        self._sizes = SizeRefresher(view)
         self._registration: Registration | None = None
         self._settled_items = self._settled_bytes = 0
 
@@ -50,13 +52,15 @@ class Delivery:
 
     def advance(self, now: float) -> Actions:
         actions = Actions(now)
+        self._sizes.read_outcomes(now)
         for queue in self._queues:
-            queue.read_outcome(actions)
+            if queue.read_outcome(actions):
+                self._sizes.note_heard(queue.shard, now)
         self._register(actions)
         self._take_back(actions)
         self._assign(actions)
         for queue in self._queues:
-            queue.send(actions)
+            queue.send(actions, self._shard_sizes)
         for pending in actions.settled:
             self._settled_items += pending.items
             self._settled_bytes += pending.block.size_bytes
@@ -77,6 +81,15 @@ class Delivery:
             self._gate.held_since is not None or any(queue.is_full for queue in queues),
             next(filter(None, (queue.disk_problem() for queue in queues)), ""),
         )
+
+    def _shard_sizes(self, actions: Actions) -> list[int] | None:
+        """For an insert that is ready to go: by index, or None while it must wait for them."""
+        if len(self._queues) == 1:
+            return []
+        if not self._sizes.refresh(actions):
+            return None
+        sizes = {queue.shard.index: queue.expected_size() for queue in self._queues}
+        return [sizes[index] for index in range(len(sizes))]
 
     def _register(self, actions: Actions) -> None:
         """One schema at a time, for all the queues that need it."""

@@ -6,6 +6,7 @@ sent again unchanged, and goes to another shard only after the writer's timeout.
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,7 @@ class _Request:
     message: pb.InsertRequest
     began_at: float
     waits_since: float  # its first sending, or the shard's last sign that it may yet take it
+    size_before: int = 0  # the shard's, when it was sent
     call: Call | None = None  # while it is in flight
     retry_at: float = -math.inf
     may_be_stored: bool = False
@@ -72,6 +74,17 @@ class ShardQueue:
             return 0
         return sum(block.items for block in self._request.blocks)
 
+    def expected_size(self) -> int:
+        """The shard's size as last heard, with the items that are on their way to it."""
+        size, request = self.shard.stats.size, self._request
+        if not self.shard.is_up or self.stranded_items():
+            return size
+        if request:
+            # What was last heard of the shard may have the request's items already.
+            before = request.size_before if request.call or request.may_be_stored else size
+            size = max(size, before + sum(block.items for block in request.blocks))
+        return size + sum(block.items for block in self._waiting)
+
     def disk_problem(self) -> str:
         """Why items are waiting, if the shard's disk is the reason."""
         is_stuck = self._request and self._request.waits_for_disk and self.shard.is_up
@@ -93,8 +106,8 @@ class ShardQueue:
             actions.fail(self._request.blocks, error)
             self._request = None
 
-    def read_outcome(self, actions: Actions) -> None:
-        """Takes the outcome of the call in flight, if it has one."""
+    def read_outcome(self, actions: Actions) -> bool:
+        """Takes the outcome of the call in flight, if it has one. Says if the shard answered."""
         request = self._request
         if request and (call := request.call) and call.is_done():
             request.call = None
@@ -109,6 +122,8 @@ class ShardQueue:
                 self._request = None
             else:
                 self._take_response(request, call.response, actions)
+                return True
+        return False
 
     def take_back(self, timeout_s: float, actions: Actions) -> list[PendingBlock]:
         """The blocks that should go to another shard. Call it only if one can take them."""
@@ -124,8 +139,8 @@ class ShardQueue:
         self.load -= sum(block.items for block in blocks)
         return blocks
 
-    def send(self, actions: Actions) -> None:
-        """Starts the next call, if it is time to."""
+    def send(self, actions: Actions, shard_sizes: Callable[[Actions], list[int] | None]) -> None:
+        """Starts the next call, if it is time to. `shard_sizes` gives None while they are stale."""
         request = self._request
         if request and not request.call and request.should_be_dropped():
             self._waiting.extendleft(reversed(request.blocks))
@@ -133,8 +148,13 @@ class ShardQueue:
         self._request = request = request or self._next_request(actions)
         is_ready = request and self.shard.is_up and not (request.call or request.is_unregistered)
         if request and is_ready and actions.is_time(request.retry_at):
+            if (sizes := shard_sizes(actions)) is None:
+                return
+            if sizes:
+                sizes[self.shard.index] = self.shard.stats.size
+                request.message.shard_sizes[:] = sizes
             if not request.may_be_stored:
-                request.waits_since = actions.now
+                request.waits_since, request.size_before = actions.now, self.shard.stats.size
             blocks = [pending.block for pending in request.blocks]
             request.call = actions.start(Call(self.shard, request.message, blocks))
 

@@ -21,7 +21,7 @@ class ShardService:
     """Owns the shard's tables. Only their thread uses it, with no lock."""
 
     def __init__(self, plan: ShardPlan, tables: dict[str, TableService]) -> None:
-        self.tables, self._plan = tables, plan
+        self.tables, self.plan = tables, plan
         self.may_change_settings, self.reload_problem = plan.reloads, ""
         self.listeners: list[Callable[[TableService], None]] = []  # for each table that is added
         self._process = psutil.Process()
@@ -42,7 +42,7 @@ class ShardService:
 
     def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
         is_any = request.table == names.ANY_TABLE
-        service, plan = self.table(min(self.tables) if is_any else request.table), self._plan
+        service, plan = self.table(min(self.tables) if is_any else request.table), self.plan
         response = pb.DescribeResponse(
             shard_index=plan.shard_index,
             shard_count=plan.shard_count,

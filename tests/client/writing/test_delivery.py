@@ -9,12 +9,19 @@ from apex_replay._flow.pending_block import PendingBlock
 from apex_replay._flow.table_view import ShardView, TableView
 from apex_replay._writing.calls import NotSent
 from apex_replay._writing.delivery import Delivery
+from apex_replay._writing.shard_sizes import SizeRefresher
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.errors import AccessDenied, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from simulation.run import OLD
 
 TIMEOUT_S = 60
+
+
+@pytest.fixture(autouse=True)
+def no_calls_for_sizes(monkeypatch):
+    """Those are the subject of test_shard_sizes.py."""
+    monkeypatch.setattr(SizeRefresher, "refresh", lambda *_: True)
 
 
 def start(**settings):

@@ -43,10 +43,10 @@ def test_a_seed_repeats_exactly():
     assert first == second
 
 
-def numbering_each_attempt_anew(queue, actions, send=ShardQueue.send):
+def numbering_each_attempt_anew(queue, actions, shard_sizes, send=ShardQueue.send):
     if queue._request and not queue._request.call:
         queue._request.message = queue._message(queue._request.blocks)
-    send(queue, actions)
+    send(queue, actions, shard_sizes)
 
 
 @pytest.mark.parametrize(
