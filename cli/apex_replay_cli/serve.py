@@ -26,5 +26,9 @@ def command(**flags: Any) -> None:
 
     Each option is also APEX_REPLAY_<NAME> in the environment and a key in the config file. A flag
     beats the environment, which beats the file. Counts may be written as 2M, 50k or 2e6.
+
+    A table's option that is left out keeps the value stored in the data directory. The value
+    `default` resets it.
     """
-    serve(**{name: value for name, value in flags.items() if value is not False})
+    # click gives None or False for a flag that was left out, and None would reset a stored option.
+    serve(**{name: value for name, value in flags.items() if value not in (None, False)})

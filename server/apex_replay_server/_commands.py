@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, Unpack
 
-from apex_replay_proto import limits
+from apex_replay_proto import files, limits
 from apex_replay_proto.disk import directory
 from apex_replay_proto.disk.folder import Folder, boot_id
 from apex_replay_proto.errors import InvalidInput, ReplayError
@@ -106,7 +106,7 @@ def reshard(
     `new_dir` must be empty or absent, and is so again after an error. Damage is InvalidInput.
     `progress` is as for `Client.export_to`.
     """
-    path, new_path = _folder(data_dir), Path(os.path.expanduser(new_dir))
+    path, new_path = _folder(data_dir), _path("new_dir", new_dir)
     if not isinstance(shards, numbers.Integral) or not 1 <= shards <= limits.SHARDS:
         raise InvalidInput(f"shards is {shards!r:.60}, but must be from 1 to {limits.SHARDS}")
     on_bytes = _counting(path, "resharding", 2, progress)
@@ -116,8 +116,14 @@ def reshard(
     return Findings(items=found.items, damage=[], notes=found.notes)
 
 
+def _path(name: str, value: str | os.PathLike[str]) -> Path:
+    if mistake := files.escape_in(value):
+        raise InvalidInput(f"{name} {mistake}")
+    return Path(os.path.expanduser(value))
+
+
 def _folder(data_dir: str | os.PathLike[str]) -> Path:
-    if not (path := Path(os.path.expanduser(data_dir))).is_dir():
+    if not (path := _path("data_dir", data_dir)).is_dir():
         raise InvalidInput(f"{path} is no folder")
     return path
 

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Self, Unpack
 from apex_replay_proto import exit_order, names
 from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_proto.net.address import Address
-from apex_replay_server.config import access, changing
+from apex_replay_server.config import access, changing, variables
 from apex_replay_server.config.handshake import UNSAVED, Order
 from apex_replay_server.config.keywords import ServeKeywords, TableKeywords
-from apex_replay_server.config.options import Options, load, warn_of_strays
+from apex_replay_server.config.options import Options, load
 from apex_replay_server.config.planning import shard_plans, table_plans
 from apex_replay_server.memory import kernels
 from apex_replay_server.supervisor import data_dir, orders, ports
@@ -45,8 +45,8 @@ class Server:
         with Server(port=0, shards=2, capacity="2M") as server:
             client = apex_replay.Client(server.address)
 
-    Raises InvalidInput for a wrong option or a damaged data directory, and Unavailable if a shard
-    cannot start.
+    Raises InvalidInput for a wrong option, a damaged data directory, or a `host` beyond loopback
+    with no token, client certificates or `no_auth`. Raises Unavailable if a shard cannot start.
     """
 
     # It owns the shards' processes and the status page. One monitor thread for each shard restarts
@@ -64,9 +64,9 @@ class Server:
         return server
 
     def _open(self, options: Options) -> None:
-        warn_of_strays(os.environ)
-        self._secrets = access.secrets_of(options.service)
-        access.warn_if_open(options.service)
+        variables.warn_of_strays(os.environ)
+        self._secrets = access.secrets_of(options)
+        access.check_closed(options)
         self._shards: list[ShardProcess] = []
         self._stopping = threading.Event()
         self._restarting = threading.Lock()
@@ -241,7 +241,9 @@ class Server:
                         extra=shard.log_fields,
                     )
                     shard.stop()
-                    plan = dataclasses.replace(shard.plan, salvage=False, is_restart=True)
+                    plan = dataclasses.replace(
+                        shard.plan, salvage=False, is_restart=True, restarts=shard.plan.restarts + 1
+                    )
                     self._shards[index] = shard = ShardProcess(plan)
                 shard.wait_until_ready()
                 log.info("shard on %s is process %d", address, shard.pid)

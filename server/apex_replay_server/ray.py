@@ -22,9 +22,9 @@ from apex_replay_proto import exit_order
 from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_proto.net.address import Address
 from apex_replay_server._server import Server
-from apex_replay_server.config import scatter
+from apex_replay_server.config import access, scatter
 from apex_replay_server.config.keywords import ServeKeywords
-from apex_replay_server.config.options import Options, load
+from apex_replay_server.config.options import Options, Source, gather, resolve
 from apex_replay_server.supervisor import ports
 
 try:
@@ -56,8 +56,10 @@ class RayServer:
     It takes the options of `apex-replay serve` as keywords. The environment and the `config` file
     are read here, and every other file on the shards' nodes. No shard outlives this process.
 
-        with RayServer(shards=4, capacity="8M") as server:
+        with RayServer(shards=4, capacity="8M", no_auth=True) as server:
             actors = [act.remote(server.address) for _ in range(64)]
+
+    A shard listens on its node's address, so it needs a token, client certificates or `no_auth`.
 
     `resources` is what Ray reserves for each shard, as in a bundle; the default is {"CPU": 1}.
     With "memory", in bytes, the default `max_bytes` keeps the shard within that.
@@ -75,7 +77,7 @@ class RayServer:
         timeout: float | None = 300.0,
         **serve_options: Unpack[ServeKeywords],
     ) -> None:
-        options = load(serve_options, os.environ)
+        options = resolve(gather(serve_options, os.environ))  # the data directory is on the nodes
         scatter.check(options)
         bundle = _bundle({"CPU": 1} if resources is None else resources)
         if timeout is not None and not _is_positive(timeout):
@@ -90,9 +92,10 @@ class RayServer:
             with _reserving(bundle, options.service.shards, deadline) as nodes:
                 self._peers = scatter.peers(options, nodes)
                 for index, peer in enumerate(self._peers):
-                    keywords = scatter.keywords(options, self._peers, index)
+                    source = scatter.source(options, self._peers, index)
+                    access.check_closed(resolve(source))
                     self._reservations.append(_launch(_Reservation, peer, bundle))
-                    self._shards.append(_launch(_Shard, peer, {}, keywords, memory_bytes))
+                    self._shards.append(_launch(_Shard, peer, {}, source, memory_bytes))
             for index, shard in enumerate(self._shards):
                 deadline.get(self._reservations[index].confirm.remote(), self._name(index))
                 if problem := deadline.get(shard.problem.remote(), self._name(index)):
@@ -256,14 +259,14 @@ class _Shard:
     The Server restarts the shard's process, and Ray restarts the actor.
     """
 
-    def __init__(self, keywords: dict[str, Any], memory_bytes: int | None) -> None:
+    def __init__(self, source: Source, memory_bytes: int | None) -> None:
         self._problem: ReplayError | None = None
         # Ray's own property calls what Ray has deprecated, and would warn in the user's log.
         with warnings.catch_warnings(action="ignore"):
             is_restart = ray.get_runtime_context().was_current_actor_reconstructed
         while True:
             try:
-                options = scatter.own_options(keywords, is_restart)
+                options = scatter.own_options(source, is_restart)
                 self._server = Server._of(options._replace(shard_memory_bytes=memory_bytes))
                 return
             except ReplayError as error:

@@ -108,7 +108,7 @@ class Run:
                 "--peers",
                 self.peers,
             ]
-            options += ["--shard-index", index, "--data-dir", disk.path]
+            options += ["--shard-index", index, "--data-dir", disk.path, "--no-auth"]
             return Member(hosts[index], lambda: [*COMMAND, "serve", *options], disk)
 
         def client(number, role):

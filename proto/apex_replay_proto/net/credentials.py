@@ -38,7 +38,7 @@ def bearer(name: str, token: Any) -> str:
 
 
 def read_token(path: str | os.PathLike[str]) -> str:
-    token = files.read_text("token file", path).strip()
+    token = files.read_text("token file", path, is_secret=True).strip()
     bearer(f"the token in {path}", token)
     return token
 
@@ -72,8 +72,9 @@ def read_identity(prefix: str, cert: Any, key: Any) -> tuple[str, str] | None:
         return None
     if cert is None or key is None:
         raise InvalidInput(f"{prefix}cert and {prefix}key go together: give both or neither")
-    pems = files.read_text(f"{prefix}key file", key), _read_certificates(f"{prefix}cert", cert)
-    kinds = certificates.key_kinds(pems[1])
+    key_pem = files.read_text(f"{prefix}key file", key, is_secret=True)
+    cert_pem = _read_certificates(f"{prefix}cert", cert)
+    kinds = certificates.key_kinds(cert_pem)
     if kinds and kinds[0] not in _OWN_KEYS:
         raise InvalidInput(
             f"the certificate in the {prefix}cert file {cert} has a key of type {kinds[0]}, which "
@@ -91,4 +92,4 @@ def read_identity(prefix: str, cert: Any, key: Any) -> tuple[str, str] | None:
             f"the {prefix}key file {key} must hold the key of the certificate in {cert}, in PEM "
             "form and with no password"
         ) from None
-    return pems
+    return key_pem, cert_pem

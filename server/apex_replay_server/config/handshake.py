@@ -9,6 +9,7 @@ and then `Done` or `Failed`. An empty line makes the shard stop.
 import dataclasses
 import json
 import os
+import signal
 import sys
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -17,6 +18,13 @@ from apex_replay_proto.errors import InvalidInput
 from apex_replay_server.config.plan import TablePlan, as_text, tables_from_json
 
 UNSAVED = 3  # the exit status of a shard whose last save failed
+# What terminals and schedulers send to every process of a job. A shard ignores these: its parent
+# may still need it for a last snapshot, and it stops when its parent says so or is gone.
+JOB_SIGNALS = [
+    getattr(signal, name)
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+    if hasattr(signal, name)
+]
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ class LocalKeywords(TableKeywords, total=False):
     tables: Mapping[str, Mapping[str, Any]] | None
     data_dir: _Path
     salvage: bool | None
+    allow_drop: bool | None
     seed: _Number
 
 
@@ -42,6 +43,7 @@ class ServeKeywords(LocalKeywords, total=False):
     peers: _Names
     shard_index: _Number
     token_file: _Path
+    no_auth: bool | None
     tls_cert: _Path
     tls_key: _Path
     tls_client_ca: _Path

@@ -1,33 +1,42 @@
-"""Gathers options from keywords or flags, the environment and a TOML file, in that order of rank.
+"""Gathers options from their sources. Each source below overrides those after it.
 
-A `[tables.NAME]` section overrides the file's top level for that table. Keywords, flags and the
-environment apply to every table, and override both.
+1. `configure`, for one table.
+2. Keywords or flags. A section of the keyword `tables` overrides the keywords beside it.
+3. The environment.
+4. The TOML file. A `[tables.NAME]` section overrides the top level, and the file is the whole
+   truth for the tables that it names.
+5. What the data directory has stored for the table, and the container image's defaults.
+
+The word `default` gives a table's option its default, whatever the later sources say. So does None
+in a section or in `configure`. A plain keyword that is None sets aside only the stored value.
 """
 
-import logging
 import re
-from collections.abc import Collection, Iterator, Mapping
+import reprlib
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, SecretStr, ValidationError
 
 from apex_replay_proto import names
 from apex_replay_proto.errors import InvalidInput
-from apex_replay_server.config import config_file
+from apex_replay_server.config import config_file, stored, variables
 from apex_replay_server.config.keywords import LocalKeywords
-from apex_replay_server.config.settings import ServiceSettings, TableSettings
-from apex_replay_server.config.spelling import nearest, option_name
+from apex_replay_server.config.settings import (
+    OPTION_NAMES,
+    SECRET_FILES,
+    Conflict,
+    ServiceSettings,
+    TableSettings,
+)
+from apex_replay_server.config.spelling import is_default, nearest, option_name
 
-log = logging.getLogger("apex_replay_server")
-
-ENVIRONMENT_PREFIX = "APEX_REPLAY_"
 _TABLE_OPTIONS = frozenset(TableSettings.model_fields)
-_OPTIONS = _TABLE_OPTIONS | frozenset(ServiceSettings.model_fields)
-_SERVER_OPTIONS = _OPTIONS - frozenset(LocalKeywords.__annotations__)
-# Variables that other parts of apex-replay read, or that Kubernetes sets for a Service whose name
-# starts with "apex-replay".
-_OTHER_VARIABLES = re.compile(r"kernels|token|(.*_)?(service_(host|port.*)|port_\d+_(tcp|udp).*)")
+_KEYWORDS = OPTION_NAMES | {"config", "tables"}
+_SERVER_OPTIONS = OPTION_NAMES - frozenset(LocalKeywords.__annotations__)
+_STORED = " (stored in the data directory)"
+_SHOWN_LENGTH = 200
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -43,11 +52,20 @@ Layer = dict[str, _Value]
 class Source(NamedTuple):
     """All that options are made from, as it was when it was read."""
 
-    keywords: Mapping[str, Any]
+    keywords: Mapping[str, Any]  # by the options' own spelling
     variables: Layer  # of the environment
+    image_defaults: Layer
+    token: SecretStr | None = None  # of the environment
     ignored: Collection[str] = ()  # these may stand in the file, and have no effect
     file_path: Path | None = None
     file_text: str | None = None
+    stored: Mapping[str, Layer] = {}
+    unnamed: tuple[str, ...] = ()  # the stored tables that this start serves without naming them
+    configured: Mapping[str, Layer] = {}
+
+    def with_configured(self, table: str, keywords: Mapping[str, Any]) -> Self:
+        own = self.configured.get(table, {}) | _layer(keywords, _TABLE_OPTIONS, "")
+        return self._replace(configured={**self.configured, table: own})
 
 
 class Options(NamedTuple):
@@ -58,9 +76,27 @@ class Options(NamedTuple):
     shard_memory_bytes: int | None = None  # what a launcher has reserved for each shard
 
 
+class _Layers(NamedTuple):
+    """What a start gives, with the names checked but not yet the values."""
+
+    above_file: Layer
+    file: Layer  # its top level
+    keyword_sections: dict[str, Layer]
+    file_sections: dict[str, Layer]
+    has_file: bool
+
+    @property
+    def tables(self) -> list[str]:
+        """Those that the start names."""
+        return list(self.file_sections | self.keyword_sections) or [names.DEFAULT_TABLE]
+
+    def file_names(self, table: str) -> bool:
+        return self.has_file and table in (self.file_sections or [names.DEFAULT_TABLE])
+
+
 def load_for_local(keywords: Mapping[str, Any]) -> Options:
     """The options of a Local. It may share a config file with a service."""
-    given = {name: value for name, value in keywords.items() if value is not None}
+    given = _without_unset(keywords)
     for spelled in given:
         if option_name(spelled) in _SERVER_OPTIONS:
             raise InvalidInput(
@@ -73,50 +109,120 @@ def load_for_local(keywords: Mapping[str, Any]) -> Options:
 def load(
     keywords: Mapping[str, Any], environment: Mapping[str, str], ignored: Collection[str] = ()
 ) -> Options:
-    given = {name: value for name, value in keywords.items() if value is not None}
+    return resolve(with_stored(gather(keywords, environment, ignored)))
+
+
+def gather(
+    keywords: Mapping[str, Any], environment: Mapping[str, str], ignored: Collection[str] = ()
+) -> Source:
+    """It reads the config file, but not the data directory."""
+    given = {n: each.value for n, each in _layer(_without_unset(keywords), _KEYWORDS, "").items()}
     if "tables" in given:  # a copy, since the caller may go on to change its own
         sections = _sections(_Value(given["tables"], ""))
         given["tables"] = {name: dict(given["tables"][name]) for name in sections}
-    source = Source(given, _from_environment(environment), ignored)
+    found = variables.read(environment)
+    token = found.pop("token", None)
+    source = Source(
+        keywords=given,
+        variables=_of_variables(found),
+        image_defaults=_of_variables(variables.image_defaults(environment)),
+        token=SecretStr(token.value) if token else None,
+        ignored=ignored,
+    )
     if config := _above_file(source).get("config"):
         text = config_file.read_text(config.value)
         source = source._replace(
             file_path=Path(config.value).expanduser().absolute(), file_text=text
         )
-    return resolve(source)
+    return source
+
+
+def with_stored(source: Source) -> Source:
+    """Adds what the data directory has stored, if there is one."""
+    layers = _layers(source)
+    service = _service(source, layers)
+    if not service.data_dir:
+        return source
+    found, unnamed = {}, []
+    for table, values in stored.read(service.data_dir, service.shard_index or 0).items():
+        if layers.file_names(table):
+            continue
+        found[table] = _layer(values, _TABLE_OPTIONS, _STORED)
+        # After a reshard to several shards, a queue waits in the directory for a reshard to one.
+        can_be_served = values.get("sampler") != names.QUEUE or service.shard_count == 1
+        if table not in layers.tables and can_be_served:
+            unnamed.append(table)
+    return source._replace(stored=found, unnamed=tuple(unnamed))
 
 
 def resolve(source: Source) -> Options:
     """It reads no file."""
-    above, below = _above_file(source), Layer()
-    if config := above.pop("config", None):
-        values = config_file.parse(source.file_text or "", config.value)
-        below = _layer(values, _OPTIONS | {"tables"}, f" (in {config.value})")
-    below = {name: value for name, value in below.items() if name not in source.ignored}
-    sections = _sections(below.pop("tables", None))
-    for name, section in _sections(above.pop("tables", None)).items():
-        sections[name] = sections.get(name, {}) | section
-    service = _validate(ServiceSettings, below | above, "")
+    layers = _layers(source)
+    service = _service(source, layers)
+    served = [*layers.tables, *source.configured]
+    if not layers.file_sections:
+        served += source.unnamed
     tables = {}
-    for name, section in (sections or {names.DEFAULT_TABLE: {}}).items():
-        where = f"table {name!r}: " if sections else ""
-        # A section given as a keyword is more specific than the keywords beside it.
-        own = {option: value for option, value in section.items() if not value.origin}
-        tables[name] = _validate(TableSettings, below | section | above | own, where)
+    for name in dict.fromkeys(served):
+        where = "" if set(served) == {names.DEFAULT_TABLE} else f"table {name!r}: "
+        layer = _table_layer(name, source, layers)
+        tables[name] = _validate(TableSettings, layer, where)
         try:
             tables[name].check_service(service)
-        except ValueError as error:
-            raise InvalidInput(f"{where}{error}") from None
+        except Conflict as conflict:
+            advice = _advice_on_stored(conflict.options, layer)
+            raise InvalidInput(f"{where}{conflict}{advice}") from None
     if service.data_dir and len({name.lower().rstrip(".") for name in tables}) < len(tables):
         raise InvalidInput(f"some file systems cannot tell the table names {list(tables)} apart")
-    if service.reload and not config:
+    if service.reload and not layers.has_file:
         raise InvalidInput("reload needs a config file to watch")
     return Options(service, tables, source)
 
 
+def _layers(source: Source) -> _Layers:
+    above, file = _above_file(source), Layer()
+    if config := above.pop("config", None):
+        values = config_file.parse(source.file_text or "", config.value)
+        file = _layer(values, OPTION_NAMES | {"tables"}, f" (in {config.value})")
+    file = {name: value for name, value in file.items() if name not in source.ignored}
+    keyword_sections = _sections(above.pop("tables", None))
+    file_sections = _sections(file.pop("tables", None))
+    return _Layers(above, file, keyword_sections, file_sections, has_file=bool(config))
+
+
+def _service(source: Source, layers: _Layers) -> ServiceSettings:
+    return _validate(ServiceSettings, source.image_defaults | layers.file | layers.above_file, "")
+
+
+def _table_layer(table: str, source: Source, layers: _Layers) -> Layer:
+    layer = {} if layers.file_names(table) else dict(source.stored.get(table, {}))
+    # What a start gives for all of its tables does not reach those that it does not know of.
+    if table in layers.tables or table not in source.unnamed:
+        for name, value in source.keywords.items():
+            if value is None:
+                layer.pop(name, None)
+        layer |= layers.file | layers.file_sections.get(table, {})
+        layer |= layers.above_file | layers.keyword_sections.get(table, {})
+    layer |= source.configured.get(table, {})
+    return {name: given for name, given in layer.items() if not is_default(given.value)}
+
+
+def _without_unset(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """None is the same as leaving a keyword out, except for the options that are stored."""
+    return {
+        spelled: value
+        for spelled, value in keywords.items()
+        if value is not None or option_name(spelled) in _TABLE_OPTIONS
+    }
+
+
 def _above_file(source: Source) -> Layer:
-    keywords = _layer(source.keywords, _OPTIONS | {"config", "tables"}, "")
-    return source.variables | keywords
+    keywords = source.keywords.items()
+    return source.variables | {name: _Value(v, "") for name, v in keywords if v is not None}
+
+
+def _of_variables(found: Mapping[str, variables.Variable]) -> Layer:
+    return {name: _Value(each.value, f" (from {each.spelled})") for name, each in found.items()}
 
 
 def _layer(values: Mapping[str, Any], known: Collection[str], origin: str) -> Layer:
@@ -124,34 +230,13 @@ def _layer(values: Mapping[str, Any], known: Collection[str], origin: str) -> La
     for spelled, value in values.items():
         name = option_name(str(spelled))
         if name not in known:
-            raise InvalidInput(f"{spelled!r}{origin} is not an option here; {nearest(name, known)}")
+            raise InvalidInput(
+                f"{_shown(spelled)}{origin} is not an option here; {nearest(name, known)}"
+            )
         if name in layer:
             raise InvalidInput(f"{name}{origin} is given twice, in different spellings")
         layer[name] = _Value(value, origin)
     return layer
-
-
-def _variables(environment: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
-    """Each variable with our prefix, the option that it would set, and its value."""
-    for variable, value in environment.items():
-        ours = variable.upper().startswith(ENVIRONMENT_PREFIX)
-        if ours and value.strip() and not value.startswith("tcp://"):
-            yield variable, option_name(variable[len(ENVIRONMENT_PREFIX) :]), value
-
-
-def _from_environment(environment: Mapping[str, str]) -> Layer:
-    layer: Layer = {}
-    for variable, name, value in _variables(environment):
-        if name in _OPTIONS or name == "config":
-            layer[name] = _Value(value, f" (from {variable})")
-    return layer
-
-
-def warn_of_strays(environment: Mapping[str, str]) -> None:
-    """Not an error, since other programs may set variables with our prefix."""
-    for variable, name, _ in _variables(environment):
-        if name not in _OPTIONS | {"config"} and not _OTHER_VARIABLES.fullmatch(name):
-            log.warning("%r is ignored, being no option; %s", variable, nearest(name, _OPTIONS))
 
 
 def _sections(tables: _Value | None) -> dict[str, Layer]:
@@ -163,24 +248,46 @@ def _sections(tables: _Value | None) -> dict[str, Layer]:
     for name in value:
         if not names.is_table_name(name):
             raise InvalidInput(
-                f"the table name {name!r}{origin} must be 1 to 64 letters, digits, '_', '-' or '.'"
+                f"the table name {_shown(name)}{origin} must be 1 to 64 letters, digits, '_', '-' "
+                "or '.'"
             )
     return {name: _layer(section, _TABLE_OPTIONS, origin) for name, section in value.items()}
 
 
 def _validate(model: type[Model], layer: Layer, where: str) -> Model:
-    values = {
-        name: given.value
-        for name, given in layer.items()
-        if name in model.model_fields and given.value is not None
-    }
+    values = {name: given.value for name, given in layer.items() if name in model.model_fields}
     try:
         return model(**values)
     except ValidationError as error:
         problem = error.errors()[0]
-        rule = problem["msg"].removeprefix("Value error, ")
-        if problem["loc"]:
-            name = str(problem["loc"][0])
-            rule = re.sub(r"^(Input|String|List) should", "must", rule)
-            rule = f"{name}{layer[name].origin} is {layer[name].value!r}: {rule}"
-        raise InvalidInput(where + rule) from None
+    rule = problem["msg"].removeprefix("Value error, ")
+    at_fault: Collection[str] = ()
+    if problem["loc"]:
+        name = str(problem["loc"][0])
+        rule = re.sub(r"^(Input|String|List) should", "must", rule)
+        value = "" if name in SECRET_FILES else f" is {_shown(layer[name].value)}"
+        rule = f"{name}{layer[name].origin}{value}: {rule}"
+        at_fault = [name]
+    elif isinstance(conflict := problem.get("ctx", {}).get("error"), Conflict):
+        at_fault = conflict.options
+    raise InvalidInput(where + rule + _advice_on_stored(at_fault, layer))
+
+
+def _advice_on_stored(options: Collection[str], layer: Layer) -> str:
+    """The end of an error about these options, for those that this start did not give."""
+    return "".join(
+        f". The data directory has {name} {layer[name].value} stored from an earlier run: give "
+        f"another value, or reset it with --{name.replace('_', '-')} default, or {name}=None"
+        for name in options
+        if name in layer and layer[name].origin == _STORED
+    )
+
+
+def _shown(value: object) -> str:
+    """A repr of bounded length."""
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = _SHOWN_LENGTH
+    try:
+        return short.repr(value)
+    except ValueError:  # Python prints no integer of over 4,300 digits
+        return "a number of thousands of digits"

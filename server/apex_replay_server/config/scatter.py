@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.net import address
 from apex_replay_proto.net.address import Address
-from apex_replay_server.config.options import Options, load
+from apex_replay_server.config.options import Options, Source, resolve, with_stored
 
 
 class Node(NamedTuple):
@@ -31,7 +31,7 @@ def peers(options: Options, nodes: list[Node]) -> list[Address]:
     return [Address(host, first_ports[host] + index) for index, host in enumerate(hosts)]
 
 
-def keywords(options: Options, peers: list[Address], index: int) -> dict[str, Any]:
+def source(options: Options, peers: list[Address], index: int) -> Source:
     """For one shard, to be read by `own_options`."""
     given = options.service.model_dump(exclude_unset=True)
     paths = {  # a worker's folder is not the caller's
@@ -40,21 +40,25 @@ def keywords(options: Options, peers: list[Address], index: int) -> dict[str, An
         if isinstance(value, Path)
     }
     http_port = options.service.http_port
-    return (given | paths) | {
+    own = {
         "http_port": http_port and http_port + index,
         "host": given.get("host", peers[index].host),
         "port": peers[index].port,
         "shards": 1,
         "peers": [str(peer) for peer in peers],
         "shard_index": index,
-        "tables": {
-            name: table.model_dump(exclude_unset=True) for name, table in options.tables.items()
-        },
     }
+    return _with_keywords(options.source, paths | own)
 
 
-def own_options(keywords: dict[str, Any], is_restart: bool) -> Options:
-    """On the shard's machine, whose environment has no say. Only a first start may salvage."""
-    options = load(keywords | ({"salvage": False} if is_restart else {}), {})
+def own_options(source: Source, is_restart: bool) -> Options:
+    """On the shard's machine, whose data directory has a say, and whose environment has none."""
+    if is_restart:  # the user's consent was for the first start
+        source = _with_keywords(source, {"salvage": False, "allow_drop": False})
+    options = resolve(with_stored(source))
     hosts = [peer.host for peer in address.parse(options.service.peers)]
-    return options._replace(neighbours=hosts.count(hosts[keywords["shard_index"]]) - 1)
+    return options._replace(neighbours=hosts.count(hosts[source.keywords["shard_index"]]) - 1)
+
+
+def _with_keywords(source: Source, keywords: dict[str, Any]) -> Source:
+    return source._replace(keywords={**source.keywords, **keywords})

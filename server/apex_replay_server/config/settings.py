@@ -14,6 +14,17 @@ from apex_replay_server.config import logs, spelling
 from apex_replay_server.memory.selectors import SELECTORS
 
 SAMPLERS = tuple(SELECTORS)
+# No message shows the value of these options, which may be the secret itself, given by mistake.
+SECRET_FILES = ("token_file", "tls_key")
+_LEAST_BYTES = 10_000
+
+
+class Conflict(ValueError):
+    """These options of a table do not go together, or not with those of the service."""
+
+    def __init__(self, rule: str, *options: str) -> None:
+        super().__init__(rule)
+        self.options = options
 
 
 def _not_bool(value: object) -> object:
@@ -22,8 +33,18 @@ def _not_bool(value: object) -> object:
     return value
 
 
+def _byte_limit(value: object) -> int:
+    size = spelling.size(value)
+    if size < _LEAST_BYTES:
+        raise ValueError(
+            f"must be at least {_LEAST_BYTES:,} bytes. A number with no unit is in bytes, so write "
+            "the unit, as in 500M or 8G"
+        )
+    return size
+
+
 Count = Annotated[int, BeforeValidator(spelling.count)]
-Size = Annotated[int, BeforeValidator(spelling.size)]
+Size = Annotated[int, BeforeValidator(_byte_limit)]
 Number = Annotated[float, BeforeValidator(_not_bool)]
 _MAX_COUNT = 10**12
 
@@ -52,10 +73,18 @@ class ServiceSettings(_Settings):
         None, description="A folder that keeps the tables across restarts.  [default: memory only]"
     )
     salvage: bool = Field(False, description="Keep what is intact of a damaged data directory.")
+    allow_drop: bool = Field(
+        False, description="This start, or a reload, may drop stored items to fit its options."
+    )
     reload: bool = Field(
         False, description="Apply changes of the config file's tables while running."
     )
-    token_file: Path | None = Field(None, description="A file with the token that calls need.")
+    token_file: Path | None = Field(
+        None, description="A file with the token that calls need. Or set APEX_REPLAY_TOKEN."
+    )
+    no_auth: bool = Field(
+        False, description="Listen beyond loopback with no token and no client certificates."
+    )
     tls_cert: Path | None = Field(None, description="The service's certificate; turns TLS on.")
     tls_key: Path | None = Field(None, description="Its private key.")
     tls_client_ca: Path | None = Field(
@@ -95,6 +124,14 @@ class ServiceSettings(_Settings):
         if mistake := files.escape_in(value):
             raise ValueError(mistake)
         return Path(os.path.abspath(os.path.expanduser(value)))
+
+    @field_validator("token_file", "tls_cert", "tls_key", "tls_client_ca", mode="before")
+    @classmethod
+    def _read_file_path(cls, value: Any) -> Path:
+        # pydantic would refuse a name with bytes that are not text in the locale's encoding.
+        if not isinstance(value, str | os.PathLike):
+            raise ValueError("must be the path of a file")
+        return Path(value)
 
     @field_validator("peers", mode="before")
     @classmethod
@@ -149,13 +186,11 @@ class TableSettings(_Settings):
     )
     max_bytes: Size | None = Field(
         None,
-        ge=1,
         le=2**62,
         description="Past this, the oldest items go too.  [default: most of the memory]",
     )
     max_disk_bytes: Size | None = Field(
         None,
-        ge=1,
         le=2**62,
         description="Lets the table outgrow max_bytes, up to this size in the data directory.",
     )
@@ -187,19 +222,26 @@ class TableSettings(_Settings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.hard_capacity is not None and self.hard_capacity < self.capacity:
-            raise ValueError(
+            raise Conflict(
                 f"hard_capacity is {self.hard_capacity:,}, but must be at least the capacity, "
-                f"{self.capacity:,}"
+                f"{self.capacity:,}",
+                "hard_capacity",
+                "capacity",
             )
         if self.min_size > self.capacity:
-            raise ValueError(
+            raise Conflict(
                 f"min_size is {self.min_size:,}, but a trim leaves only the capacity, "
-                f"{self.capacity:,}, and draws would stop; lower min_size or raise capacity"
+                f"{self.capacity:,}, and draws would stop; lower min_size or raise capacity",
+                "min_size",
+                "capacity",
             )
         if self.sampler == names.QUEUE and (self.terminal_bias or self.samples_per_insert):
-            raise ValueError(
+            raise Conflict(
                 "a fifo table gives each item once, so it takes no terminal_bias and no "
-                "samples_per_insert"
+                "samples_per_insert",
+                "sampler",
+                "terminal_bias",
+                "samples_per_insert",
             )
         return self
 
@@ -207,22 +249,28 @@ class TableSettings(_Settings):
     def _check_ratio(self) -> Self:
         ratio, tolerance = self.samples_per_insert, self.ratio_tolerance
         if tolerance is not None and ratio is None:
-            raise ValueError("ratio_tolerance needs samples_per_insert")
+            raise Conflict("ratio_tolerance needs samples_per_insert", "ratio_tolerance")
         if tolerance is not None and ratio is not None and tolerance < max(ratio, 1):
-            raise ValueError(
+            raise Conflict(
                 f"ratio_tolerance is {tolerance}, so neither one insert nor one draw might fit in "
-                f"it, and both sides could wait; make it at least {math.ceil(max(ratio, 1))}"
+                f"it, and both sides could wait; make it at least {math.ceil(max(ratio, 1))}",
+                "ratio_tolerance",
+                "samples_per_insert",
             )
         return self
 
     def check_service(self, service: ServiceSettings) -> None:
         count = service.shard_count
         if self.max_disk_bytes and not service.data_dir:
-            raise ValueError("max_disk_bytes needs a data_dir, from which older items are read")
+            raise Conflict("max_disk_bytes needs a data_dir, from which older items are read")
         if self.sampler == names.QUEUE and count > 1:
-            raise ValueError(f"a fifo table keeps one order, so it needs 1 shard, not {count}")
+            raise Conflict(
+                f"a fifo table keeps one order, so it needs 1 shard, not {count}", "sampler"
+            )
         if self.capacity < count:
-            raise ValueError(f"capacity is {self.capacity}, too few for {count} shards to share")
+            raise Conflict(
+                f"capacity is {self.capacity}, too few for {count} shards to share", "capacity"
+            )
 
     def given(self) -> list[str]:
         """The options that are not left to their defaults."""
@@ -237,3 +285,6 @@ class TableSettings(_Settings):
 
     def summary(self) -> str:
         return ", ".join(f"{name} {value}" for name, value in sorted(self.resolved().items()))
+
+
+OPTION_NAMES = frozenset(ServiceSettings.model_fields | TableSettings.model_fields)

@@ -7,9 +7,13 @@ from collections.abc import Collection, Iterable
 from decimal import Decimal
 
 _AMOUNT = re.compile(
-    r"\+?(?P<digits>(?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]+(?:_[0-9]+)*)(?:\.[0-9]+)?(?:e\+?[0-9]{1,2})?)"
-    r"\s*(?P<unit>[a-z]*)"
+    r"\+?(?P<digits>(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+|[0-9]+(?:_[0-9]+)*)"
+    r"(?:\.[0-9]+)?(?:e\+?[0-9]{1,2})?)\s*(?P<unit>[a-z]*)"
 )
+# Half of the world writes five hundred thousand as 500.000.
+_POINT_OR_SEPARATOR = re.compile(r"\+?[1-9][0-9]{0,2}\.[0-9]{3}")
+# No option comes near this, and Python refuses to print an integer of thousands of digits.
+_MOST_DIGITS = 100
 _PREFIXES = ("", "k", "m", "g", "t")
 _COUNT_UNITS = {prefix: 1000**power for power, prefix in enumerate(_PREFIXES[:4])}
 _SIZE_UNITS = {
@@ -24,6 +28,15 @@ _SIZE_UNITS = {
 def option_name(text: str) -> str:
     """Min-Size and MIN_SIZE are both min_size."""
     return text.strip().lower().replace("-", "_")
+
+
+def is_default(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() == "default")
+
+
+def is_ambiguous(digits: str) -> bool:
+    """True if the point in this count may be a separator of thousands."""
+    return bool(_POINT_OR_SEPARATOR.fullmatch(digits))
 
 
 def count(value: object) -> int:
@@ -45,11 +58,19 @@ def size(value: object) -> int:
 def _amount(value: object, units: dict[str, int]) -> Decimal | None:
     if isinstance(value, str):
         match = _AMOUNT.fullmatch(value.strip().lower())
-        if match and match["unit"] in units:
-            return Decimal(match["digits"].replace(",", "")) * units[match["unit"]]
-    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
-        amount = Decimal(str(value))
-        return amount if amount.is_finite() and amount >= 0 else None
+        if not match or match["unit"] not in units or len(match["digits"]) > _MOST_DIGITS:
+            return None
+        digits, unit = match["digits"], value.strip()[match.start("unit") :]
+        if is_ambiguous(digits):
+            raise ValueError(
+                "has a point that may be a decimal point or a separator of thousands; write it "
+                f"with no point, as in {digits.replace('.', '')}{unit}, or with other than three "
+                "digits after it"
+            )
+        return Decimal(digits.replace(",", "")) * units[match["unit"]]
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        amount = Decimal(value if isinstance(value, int) else str(value))
+        return amount if amount.is_finite() and 0 <= amount < 10**_MOST_DIGITS else None
     return None
 
 

@@ -1,7 +1,8 @@
 """The main program of a shard's process.
 
 It reads its plan from standard input, and reports its start to its parent (config/handshake.py). It
-takes orders from there too, and stops when standard input closes or its parent is gone.
+takes orders from there too, and stops when standard input closes or its parent is gone. No signal
+to the whole job stops it.
 """
 
 import asyncio
@@ -74,7 +75,6 @@ def _listen_to_parent(parent: int, take: Callable[[Order], None], stop: Callable
             time.sleep(_PARENT_CHECK_S)
         stop()
 
-    signal.signal(signal.SIGTERM, lambda *_: stop())
     for watch in (watch_input, watch_parent):
         threading.Thread(target=watch, daemon=True).start()
 
@@ -147,6 +147,8 @@ def _exit_if_stalled(disks: list[TableDisk]) -> None:
 
 
 def main() -> None:
+    for number in handshake.JOB_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     gc.freeze()  # or every full collection, and the exit, would walk all that has been imported
     line = sys.stdin.readline()
     if line:

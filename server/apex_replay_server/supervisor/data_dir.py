@@ -14,7 +14,8 @@ def prepare(service: ServiceSettings) -> None:
     if not (path := service.data_dir):
         return
     try:
-        path.mkdir(parents=True, exist_ok=True)
+        # Other users of the machine could otherwise read here what the token keeps from them.
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
         with contextlib.suppress(OSError):  # its parent need not be ours to read
             Folder(path.parent).sync_names()
         directory.prepare(Folder(path), service.own_indices, service.shard_count, service.salvage)

@@ -5,10 +5,12 @@ import logging
 import math
 import os
 import queue
+import signal
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from apex_replay_proto.errors import InvalidInput, Unavailable
@@ -34,6 +36,20 @@ class PortTaken(Unavailable):
     pass
 
 
+@contextlib.contextmanager
+def _job_signals_blocked() -> Iterator[None]:
+    """A child of this thread inherits the block, which covers the time until it ignores them."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, handshake.JOB_SIGNALS)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 class ShardProcess:
     """Owns one shard's process: a fresh interpreter, since gRPC does not survive a fork.
 
@@ -52,20 +68,22 @@ class ShardProcess:
         self._unanswered = 0  # orders
         self.log_fields = {"shard": plan.shard_index}
         environment = {**_ALLOCATOR, **os.environ, "OPENBLAS_NUM_THREADS": "1"}
+        environment["PYTHONUTF8"] = str(sys.flags.utf8_mode)  # so that both spell a path alike
         # The parent's path finds this package however it got there; -P keeps the working folder,
         # where a stray random.py could lie, off the front of it.
         code = (
             f"import sys; sys.path += {[str(entry) for entry in sys.path]!r}; "
             "from apex_replay_server.shard.main import main; main()"
         )
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", code],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            env=environment,
-            **DETACHED,
-        )
+        with _job_signals_blocked():
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", code],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                bufsize=0,
+                env=environment,
+                **DETACHED,
+            )
         self.pid = self._process.pid
         assert self._process.stdin is not None
         with contextlib.suppress(OSError):  # it has gone, which wait_until_ready will say

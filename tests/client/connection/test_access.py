@@ -1,6 +1,5 @@
 """Tokens, TLS, and clients that move between processes."""
 
-import logging
 import multiprocessing
 import pickle
 
@@ -10,8 +9,6 @@ import pytest
 
 import apex_replay as ar
 from apex_replay_server import Server
-from apex_replay_server.config.access import warn_if_open
-from apex_replay_server.config.options import load
 from support import COMMAND, METHODS, contents, eventually, run_command, running, shard_pids
 from waiting import assert_gives_up, wait_for_all_shards
 
@@ -171,24 +168,6 @@ def test_wrong_files_are_named(pems, token_file, tmp_path):
     ]:
         with pytest.raises(ar.InvalidInput, match=message):
             ar.Client("localhost", **options)
-
-
-@pytest.mark.parametrize(
-    ("options", "warns"),
-    [
-        ({"host": "0.0.0.0"}, True),
-        ({"host": "replay.example"}, True),
-        ({"host": "0.0.0.0", "tls_cert": "c", "tls_key": "k"}, True),
-        ({"host": "0.0.0.0", "token_file": "t"}, False),
-        ({"host": "::", "tls_cert": "c", "tls_key": "k", "tls_client_ca": "a"}, False),
-        ({"host": "localhost"}, False),
-        ({"host": "[::1]"}, False),
-    ],
-)
-def test_listening_beyond_loopback_unguarded_is_warned_of(options, warns, caplog):
-    with caplog.at_level(logging.WARNING):
-        warn_if_open(load(options, {}).service)
-    assert ("anyone who can reach" in caplog.text) == warns
 
 
 def act(actor, first):

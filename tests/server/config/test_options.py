@@ -1,14 +1,19 @@
 import logging
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 
 from apex_replay import InvalidInput
 from apex_replay_proto.net import address
 from apex_replay_server import Server
+from apex_replay_server.config import changing, config_file
 from apex_replay_server.config.memory_limit import memory_limit_bytes
-from apex_replay_server.config.options import load, warn_of_strays
+from apex_replay_server.config.options import load
+from apex_replay_server.config.variables import warn_of_strays
+from support import COMMAND, running
 
 
 def table(keywords=(), environment=(), name="replay"):
@@ -98,9 +103,9 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
         ("8gi", 2**33),
         ("8G", 8e9),
         ("8 GB", 8e9),
-        ("1.5kb", 1500),
+        ("15.5kb", 15_500),
         ("1e9", 1e9),
-        (7, 7),
+        (70_000, 70_000),
     ],
 )
 def test_sizes_as_people_type_them(size, wanted):
@@ -147,14 +152,49 @@ def test_variables_that_kubernetes_injects_are_ignored(caplog):
         "APEX_REPLAY_PORT_50051_TCP_ADDR": "10.0.0.1",
         "APEX_REPLAY_HEADLESS_SERVICE_PORT_GRPC": "50051",
         "APEX_REPLAY_SEED": "",
-        "APEX_REPLAY_CAPCITY": "5",
+        "APEX_REPLAY_AUTH_SERVICE_HOST": "10.0.0.2",
+        "APEX_REPLAY_HTTP_PORT": "udp://10.0.0.3:53",
+        "APEX_REPLAY_ENV_APEX_REPLAY_TOKEN": "of a linked container",
+        "APEX_REPLAY_KERNELS": "c",
+        "APEX_REPLAY_SERVER": "the user's own",
     }
     with caplog.at_level(logging.WARNING):
         assert load({}, environment) == load({}, {})
         warn_of_strays(environment)
     assert [record.getMessage() for record in caplog.records] == [
-        "'APEX_REPLAY_CAPCITY' is ignored, being no option; did you mean 'capacity'?"
+        "'APEX_REPLAY_SERVER' is ignored, being no option"
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("TOKENFILE", "Did you mean APEX_REPLAY_TOKEN_FILE?"),
+        ("TOKNE", "Did you mean APEX_REPLAY_TOKEN?"),
+        ("CAPCITY", "Did you mean APEX_REPLAY_CAPACITY?"),
+        ("DATA", "Did you mean APEX_REPLAY_DATA_DIR?"),
+        ("TLS_CA", "Did you mean APEX_REPLAY_TLS_C"),
+        ("PASSWORD", "set APEX_REPLAY_TOKEN"),
+    ],
+)
+def test_a_misspelt_variable_is_refused_without_its_value(name, advice):
+    with pytest.raises(InvalidInput, match=f"APEX_REPLAY_{name} .*{re.escape(advice)}") as caught:
+        load({}, {f"APEX_REPLAY_{name}": "hunter2"})
+    assert "hunter2" not in str(caught.value)
+
+
+def test_the_images_defaults_rank_below_a_config_file(tmp_path):
+    image = {"APEX_REPLAY_IMAGE_HOST": "0.0.0.0", "APEX_REPLAY_IMAGE_DATA_DIR": str(tmp_path / "a")}
+    (file := tmp_path / "replay.toml").write_text(f"host = '::1'\ndata_dir = '{tmp_path / 'b'}'")
+
+    def found(keywords, environment):
+        service = load(keywords, image | environment).service
+        return service.host, service.data_dir
+
+    assert found({}, {}) == ("0.0.0.0", tmp_path / "a")
+    assert found({"config": file}, {}) == ("::1", tmp_path / "b")
+    assert found({"config": file}, {"APEX_REPLAY_HOST": "::"}) == ("::", tmp_path / "b")
+    assert found({}, {"APEX_REPLAY_DATA_DIR": ""}) == ("0.0.0.0", None)
 
 
 @pytest.mark.parametrize(
@@ -163,6 +203,13 @@ def test_variables_that_kubernetes_injects_are_ignored(caplog):
         ({"capcity": 5}, "'capcity' is not an option here; did you mean 'capacity'?"),
         ({"capacity": "2,5M"}, "capacity is '2,5M': must be a whole number"),
         ({"capacity": "1.5"}, "capacity is '1.5': must be a whole number"),
+        ({"capacity": "500.000"}, "capacity is '500.000': has a point that may be a decimal"),
+        ({"max_bytes": "1.500 MB"}, "as in 1500MB"),
+        ({"capacity": "0,500M"}, "capacity is '0,500M': must be a whole number"),
+        ({"min_size": 10**5000}, "min_size is a number of thousands of digits"),
+        ({"seed": "9" * 5000}, "99': must be a whole number"),
+        ({"max_bytes": 8}, "max_bytes is 8: must be at least 10,000 bytes"),
+        ({"max_disk_bytes": "4096"}, "write the unit"),
         ({"capacity": True}, "capacity is True"),
         ({"capacity": float("nan")}, "capacity is nan"),
         ({"capacity": 0}, "capacity is 0: must be greater than or equal to 1"),
@@ -268,3 +315,79 @@ def test_a_data_dir_from_a_script_with_windows_line_ends_is_refused():
 def test_a_data_dir_that_exists_may_have_a_control_character(tmp_path):
     (folder := tmp_path / "runs\replay").mkdir()
     assert load({"data_dir": folder}, {}).service.data_dir == folder
+
+
+def test_a_point_that_may_separate_thousands_is_refused_only_in_a_count(tmp_path):
+    (file := tmp_path / "replay.toml").write_text("alpha = 1.000\ncapacity = 500.0")
+    assert (table({"config": file})["alpha"], table({"config": file})["capacity"]) == (1, 500)
+    file.write_text("capacity = 500.000")
+    with pytest.raises(InvalidInput, match=r"capacity \(in .*\) is '500.000'.*as in 500000"):
+        table({"config": file})
+
+
+HUGE_FILES = {
+    "arrays": ("capacity = " + "[" * 5000 + "]" * 5000, "nested more than 32 deep"),
+    "inline tables": ("a = " + "{a = " * 5000 + "1" + "}" * 5000, "nested more than 32 deep"),
+    "a dotted key": ("a" + ".a" * 400_000 + " = 1", "nested more than 32 deep"),
+    "a quoted section": ("[a" + ' . "\\"." .\'b\'' * 50_000 + "]", "nested more than 32 deep"),
+    "both": ("peers = " + f"{{a{'.a' * 30} = " * 100 + "1" + "}" * 100, "nested more than 32"),
+    "an integer": ("capacity = " + "9" * 5000, "thousands of digits"),
+    "a hex integer": ("min_size = 0x" + "f" * 5000, "thousands of digits"),
+    "one in a list": ("peers = [0x" + "f" * 5000 + "]", "thousands of digits"),
+    "spaces": ("capacity = " + " " * 900_000 + "=", "is not TOML"),
+    "a name": ("a" * 100_000 + " = 1", "is not an option"),
+    "comments": ("# a note\n" * 200_000, "larger than 1,000,000 bytes"),
+}
+
+
+@pytest.mark.parametrize("kind", HUGE_FILES)
+def test_a_huge_config_file_gets_a_short_refusal_at_a_start_and_at_a_reload(tmp_path, kind):
+    text, message = HUGE_FILES[kind]
+    (file := tmp_path / "replay.toml").write_text("alpha = 1\n")
+    options = load({"config": file}, {})
+    file.write_text(text)
+    for attempt in (
+        lambda: load({"config": file}, {}),
+        lambda: changing.with_file(options, config_file.read_text(file)),
+    ):
+        with pytest.raises(InvalidInput, match=message) as caught:
+            attempt()
+        assert len(str(caught.value)) < 1000
+
+
+@pytest.mark.skipif(os.name == "nt", reason="it needs /dev/zero")
+@pytest.mark.parametrize("option", ["config", "token_file"])
+def test_an_endless_file_is_refused(option):
+    with pytest.raises(InvalidInput, match="/dev/zero is larger than"):
+        Server(port=0, **{option: "/dev/zero"})
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, names do not follow the locale")
+def test_a_path_that_an_ascii_locale_cannot_spell_is_refused_by_name(tmp_path, pems):
+    script = f"""if True:
+        import functools, apex_replay as ar
+        from apex_replay_server import Local, Server, reshard, verify
+        cert, key = {list(map(str, pems["server"].values()))}
+        tls = functools.partial(Server, port=0, tls_cert=cert, tls_key=key)
+        calls = [(Local, "data_dir"), (verify, "data_dir")]
+        calls += [(functools.partial(reshard, ".", shards=2), "new_dir")]
+        options = "data_dir config token_file tls_cert tls_key tls_client_ca".split()
+        for call, option in calls + [(tls, option) for option in options]:
+            try:
+                call(**{{option: "caf\\xe9"}})
+            except ar.InvalidInput as error:
+                print(ascii(error))
+    """
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=ascii_locale)
+    assert output.count(b"set PYTHONUTF8=1") == 9
+    assert os.listdir(tmp_path) == []
+    # A name from the command line is the same bytes in any locale.
+    (tmp_path / "cl\xe9").write_text("secret")
+    flags = ["--port", 0, "--data-dir", "caf\xe9", "--token-file", "cl\xe9"]
+    with running([*COMMAND, "serve", *flags], cwd=tmp_path, env=ascii_locale) as service:
+        assert service.stdout.readline().startswith("listening on")
+        service.terminate()
+        assert service.wait(30) == 0
+    assert (tmp_path / "caf\xe9" / "shard-0-of-1").is_dir()

@@ -211,7 +211,7 @@ def test_a_frozen_shard_is_down_and_the_other_is_still_shown(server):
 
 @pytest.mark.slow
 def test_json_logs_from_the_parent_and_its_shards():
-    options = ["--port", "0", "--shards", "2", "--max-bytes", "2k", "--log-format", "JSON"]
+    options = ["--port", "0", "--shards", "2", "--max-bytes", "10k", "--log-format", "JSON"]
     environment = os.environ | {'APEX_REPLAY_A\n\x1b"B': "1"}
     with running([*COMMAND, "serve", *options], env=environment) as process:
         address = process.stdout.readline().split()[-1]

@@ -157,9 +157,10 @@ def test_one_thread_may_add_and_sample_in_exact_turns(serve):
 
 
 def test_a_batch_fills_even_if_it_weighs_more_than_max_bytes(serve):
-    address = serve(sampler="fifo", capacity=64, max_bytes=100).address
+    address = serve(sampler="fifo", capacity=64, max_bytes="10k").address
+    noise = {"noise": np.random.default_rng(0).random((1, 250))}
     with ar.Client(address, timeout=20) as client, ThreadPoolExecutor(1) as pool:
-        writing = pool.submit(lambda: [client.insert(ids(i, i + 1)) for i in range(32)])
+        writing = pool.submit(lambda: [client.insert(ids(i, i + 1) | noise) for i in range(32)])
         assert client.sample(32).id.tolist() == list(range(32))
         writing.result()
 

@@ -193,8 +193,8 @@ def test_a_default_hard_capacity_drops_no_stored_items(tmp_path):
 
 def as_under_ray(is_restart=False, **options):
     """What a Ray actor starts for a service of one shard."""
-    keywords = scatter.keywords(load(options, {}), [Address("127.0.0.1", free_port())], 0)
-    return Server._of(scatter.own_options(keywords, is_restart))
+    source = scatter.source(load(options, {}), [Address("127.0.0.1", free_port())], 0)
+    return Server._of(scatter.own_options(source, is_restart))
 
 
 @pytest.mark.slow

@@ -253,7 +253,7 @@ def test_damage_that_a_start_did_not_read_is_found_by_verify_and_salvaged(tmp_pa
 
 
 def test_a_flipped_bit_anywhere_in_the_log_gives_an_error_or_the_right_items(tmp_path):
-    with Local(data_dir=tmp_path, max_bytes=1, max_disk_bytes="1G") as replay:
+    with Local(data_dir=tmp_path, max_bytes="10k", max_disk_bytes="1G") as replay:
         ar.Client(replay).insert(wanted := noise(range(30)))
     (file,), refused = tmp_path.rglob("log-*"), 0
     sound = file.read_bytes()
@@ -264,7 +264,7 @@ def test_a_flipped_bit_anywhere_in_the_log_gives_an_error_or_the_right_items(tmp
     ]:
         file.write_bytes(sound[:at] + bytes([sound[at] ^ 16]) + sound[at + 1 :])
         try:
-            with Local(data_dir=tmp_path, max_bytes=1, max_disk_bytes="1G") as replay:
+            with Local(data_dir=tmp_path, max_bytes="10k", max_disk_bytes="1G") as replay:
                 assert_same(contents(replay).data, wanted)
         except ar.InvalidInput:
             refused += 1

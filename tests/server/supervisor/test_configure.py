@@ -306,7 +306,7 @@ def test_reload_applies_each_sound_version_and_names_the_others(serve, tmp_path,
             ("capacity = 10", "ends in a number"),
             ("capacity = 1000\nshards = 3\nport = 9\nseed = 1\n", "seed cannot change"),
             ("capacity = 1000\nalpha = \n", "is not TOML"),
-            ("capacity = " + "[" * 2000, "RecursionError"),
+            ("capacity = " + "[" * 2000, "nested more than"),
             (None, "replay.toml"),
         ]:
             caplog.clear()

@@ -1,0 +1,82 @@
+"""The environment variables that a service reads, and those that only look like them."""
+
+import difflib
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from apex_replay_proto.errors import InvalidInput
+from apex_replay_server.config.settings import OPTION_NAMES
+from apex_replay_server.config.spelling import option_name
+
+log = logging.getLogger("apex_replay_server")
+
+_PREFIX = "APEX_REPLAY_"
+# The container image's own defaults, which rank below the config file.
+_IMAGE_DEFAULTS = {"image_host": "host", "image_data_dir": "data_dir"}
+_NAMES = OPTION_NAMES | {"config", "token"}
+# What other parts of apex-replay read, and what Kubernetes and Docker's links set for a service
+# whose name starts with "apex-replay".
+_OTHER_NAMES = re.compile(r"kernels|env_.*|(.*_)?(service_(host|port.*)|port_\d+_(tcp|udp|sctp).*)")
+_SERVICE_LINKS = ("tcp://", "udp://", "sctp://")
+# A variable with one of these words is taken for an attempt to close the service.
+_ACCESS_WORDS = re.compile(r"token|tls|ssl|cert|auth|secret|password|api_?key")
+# difflib's ratio from which a name counts as a misspelt option: DATA does, and SERVER does not.
+_LEAST_LIKENESS = 0.65
+
+
+class Variable(NamedTuple):
+    spelled: str
+    value: str
+
+
+def read(environment: Mapping[str, str]) -> dict[str, Variable]:
+    """By the option that each sets, or "config" or "token". It refuses a misspelt one."""
+    found = {}
+    for name, variable in _with_prefix(environment):
+        if name in _NAMES:
+            found[name] = variable
+        elif _is_stray(name):
+            _refuse_if_misspelt(name, variable)
+    return found
+
+
+def image_defaults(environment: Mapping[str, str]) -> dict[str, Variable]:
+    """By option. An option's own variable takes the default away, even if it is empty."""
+    return {
+        option: variable
+        for name, variable in _with_prefix(environment)
+        if (option := _IMAGE_DEFAULTS.get(name)) and _PREFIX + option.upper() not in environment
+    }
+
+
+def warn_of_strays(environment: Mapping[str, str]) -> None:
+    """A name that is like no option's is no error, since users' programs have variables too."""
+    for name, variable in _with_prefix(environment):
+        if _is_stray(name):
+            log.warning("%r is ignored, being no option", variable.spelled)
+
+
+def _with_prefix(environment: Mapping[str, str]) -> Iterator[tuple[str, Variable]]:
+    for spelled, value in environment.items():
+        is_ours = spelled.upper().startswith(_PREFIX)
+        if is_ours and value.strip() and not value.startswith(_SERVICE_LINKS):
+            yield option_name(spelled[len(_PREFIX) :]), Variable(spelled, value)
+
+
+def _is_stray(name: str) -> bool:
+    return not (name in _NAMES or name in _IMAGE_DEFAULTS or _OTHER_NAMES.fullmatch(name))
+
+
+def _refuse_if_misspelt(name: str, variable: Variable) -> None:
+    if close := difflib.get_close_matches(name, _NAMES, n=1, cutoff=_LEAST_LIKENESS):
+        advice = f"Did you mean {_PREFIX}{close[0].upper()}?"
+    elif _ACCESS_WORDS.search(name):
+        advice = f"To close the service, set {_PREFIX}TOKEN, or token_file or the tls_ options."
+    else:
+        return
+    raise InvalidInput(
+        f"the variable {variable.spelled} is no option, so it would have no effect. {advice} If it "
+        f"is your own, give it a name that does not start with {_PREFIX}."
+    )
