@@ -20,7 +20,7 @@ Address = str | Sequence[str] | Local
 class Access(TypedDict, total=False):
     """The keywords that every client takes beside `table`."""
 
-    token: str | os.PathLike[str] | None
+    token: str | os.PathLike[str] | ar.Client | None
     tls: ar.TLS | str | os.PathLike[str] | bool | None
     timeout: float | None
 
@@ -28,6 +28,16 @@ class Access(TypedDict, total=False):
 def check_access(owner: str, access: Access) -> None:
     for name in access.keys() - Access.__optional_keys__:
         raise ar.InvalidInput(f"{owner} has no option {name!r}")
+
+
+def fit_to_pickle(access: Access) -> Access:
+    """The same access, with a token that was given as text held by a client that never connects.
+
+    A client keeps its token out of files, and passes it only to copies and to child processes.
+    """
+    if isinstance(token := access.get("token"), str):
+        return {**access, "token": ar.Client("localhost", token=token)}
+    return access
 
 
 def own_options(capacity: int, alpha: float, epsilon: float) -> dict[str, Any]:
@@ -79,14 +89,14 @@ def check_saved(saved: Path | bytes) -> None:
             raise _Checked
 
     if saved:
-        with _as_file(saved) as path, Local() as scratch, contextlib.suppress(_Checked):
+        with as_file(saved) as path, Local() as scratch, contextlib.suppress(_Checked):
             ar.Client(scratch).import_from(path, progress=stop_after_checking)
 
 
 def restore(client: ar.Client, saved: Path | bytes) -> None:
     """Adds the saved items if the table is empty. One that has items is never changed."""
     if saved:
-        with _as_file(saved) as path:
+        with as_file(saved) as path:
             if not client.import_from(path, if_empty=True):
                 log.warning(
                     "the checkpoint's items are not loaded, since the shared table has items, or "
@@ -99,7 +109,7 @@ class _Checked(Exception):
 
 
 @contextlib.contextmanager
-def _as_file(saved: Path | bytes) -> Iterator[Path]:
+def as_file(saved: Path | bytes) -> Iterator[Path]:
     if isinstance(saved, Path):
         yield saved
         return
