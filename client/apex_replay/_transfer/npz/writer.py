@@ -4,10 +4,13 @@ A zip file holds one array after the other, and a header needs the number of row
 first spooled, compressed, beside the file. The file appears whole or not at all.
 """
 
+import contextlib
+import os
 import secrets
+import stat
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -46,12 +49,32 @@ def write(
         with tempfile.TemporaryFile(dir=path.parent) as spool:
             arrays = {name: _Spooled(row) for name, row in layout.arrays().items()}
             _spool(pages, list(arrays.values()), spool)
-            with zipfile.ZipFile(partial, "x", compresslevel=1) as archive:
+            with (
+                _create_like(partial, path) as file,
+                zipfile.ZipFile(file, "w", compresslevel=1) as archive,
+            ):
                 _fill(archive, layout, arrays, spool, report)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
     return arrays[layout.priority or ""].rows
+
+
+@contextlib.contextmanager
+def _create_like(new: Path, old: Path) -> Iterator[IO[bytes]]:
+    """A new file that is at no time open to anyone who cannot read `old`, if that exists."""
+    before = old.stat() if old.exists() else None
+    mode = 0o666 if before is None else 0o600
+    with open(new, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        if before is not None:
+            mode = stat.S_IMODE(before.st_mode)
+            if new.stat().st_gid != before.st_gid:
+                try:
+                    os.chown(new, -1, before.st_gid)
+                except PermissionError:  # the group's rights would go to another group
+                    mode &= ~stat.S_IRWXG
+            new.chmod(mode)
+        yield file
 
 
 def _spool(pages: Iterable[list[Array]], arrays: list[_Spooled], spool: IO[bytes]) -> None:
