@@ -37,6 +37,11 @@ from apex_replay_cli.progress import Progress, notes_to_terminal, showing
     type=click.Choice(["next_step", "disabled"]),
     help="With --episodes: whether the row after each end is a reset, which is left out.",
 )
+@click.option(
+    "--keep-newest",
+    is_flag=True,
+    help="Let the import push out the oldest items, its own included, if it does not fit.",
+)
 @connection_flags(timeout_s=20.0)
 def command(
     address: str,
@@ -48,6 +53,7 @@ def command(
     rename: tuple[str, ...],
     episodes: bool,
     autoreset: Literal["next_step", "disabled"] | None,
+    keep_newest: bool,
 ) -> None:
     """Adds the items of .npz files to a table: exports, or any arrays with a row for each item.
 
@@ -83,6 +89,7 @@ def command(
                     ],
                     episodes=episodes,
                     autoreset=autoreset,
+                    keep_newest=keep_newest,
                     progress=progress,
                 )
     click.echo(f"imported {summary[0]}")

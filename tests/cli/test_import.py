@@ -130,7 +130,7 @@ def test_dicts_reach_the_client_in_the_first_files_order(run_import, monkeypatch
 
     monkeypatch.setattr(Inserter, "insert", spy)
     run_import("a.npz", "b.npz")
-    assert orders == 2 * [[["reward", "obs", "action"], ["velocity", "arm", "height"], ["y", "x"]]]
+    assert orders == 4 * [[["reward", "obs", "action"], ["velocity", "arm", "height"], ["y", "x"]]]
 
 
 def saved(save, *arguments, **keywords):

@@ -1,4 +1,4 @@
-"""Deletes items by their keys, or by the value of a field."""
+"""Removes items by their keys, by the value of a field, or by their age."""
 
 import math
 import numbers
@@ -40,6 +40,15 @@ def expire(cluster: Cluster, field: Any, below: Any, deadline: Deadline) -> int:
     request = pb.ExpireRequest(table=cluster.table, field=field, **_below(below))
     cluster.find(deadline)
     return _send(cluster, dict.fromkeys(cluster.shards, request), deadline)
+
+
+def trim(cluster: Cluster, deadline: Deadline) -> int:
+    cluster.describe_all(deadline)
+    request = pb.TrimRequest(table=cluster.table, shard_sizes=cluster.shard_sizes())
+    answers = cluster.call_all(
+        cluster.shards, lambda link: link.transport.trim(request, deadline.remaining_s()), deadline
+    )
+    return sum(answer.removed for answer in answers)
 
 
 def _below(given: Any) -> dict[str, Any]:

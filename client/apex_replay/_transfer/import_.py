@@ -1,5 +1,6 @@
 """Adds the items of .npz files to a table, once all of them have been checked."""
 
+import functools
 import secrets
 from collections.abc import Callable
 from typing import Any
@@ -9,15 +10,17 @@ import numpy as np
 from apex_replay._base.core import Core
 from apex_replay._connection.link import Link
 from apex_replay._flow.deadlines import log
-from apex_replay._inputs import nests
 from apex_replay._inputs.convert import finite_column, flag_column
-from apex_replay._inputs.episode_names import episode_ends
 from apex_replay._transfer.npz.dataset import Dataset
 from apex_replay._transfer.npz.page import Page
 from apex_replay._transfer.progress import Progress
+from apex_replay._transfer.rehearsal import Rehearsal
+from apex_replay._transfer.request import Request
+from apex_replay._transfer.room import Outcome, Room
 from apex_replay._writing.inserter import Inserter
-from apex_replay_proto.codec.schema import Schema, listed
-from apex_replay_proto.errors import InvalidInput, ReplayTimeout, Unavailable
+from apex_replay_proto.arrays import Ints
+from apex_replay_proto.codec.schema import listed
+from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.windows import STEP_FIELDS
 
@@ -34,25 +37,47 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 def import_from(
     core: Core,
     inserter: Inserter,
-    dataset: Dataset,
+    request: Request | Dataset,
     if_empty: bool,
     keep_newest: bool,
     progress: Progress,
 ) -> int:
+    if isinstance(request, Request):
+        dataset = Dataset(*request[:4], bool(request.episodes), request.autoreset)
+    else:
+        dataset = request
     if dataset.without_rows:
         log.warning("left out, having no rows: %s", listed(dataset.without_rows))
     if dataset.skipped_by_prefix:
         log.warning("left out by --skip: %s", listed(dataset.skipped))
-    size = sum(link.stats.size for link in core.cluster.describe_live(core.deadline()))
-    if if_empty and size:
+    cluster = core.cluster
+    room = Room(core)
+    if if_empty and room.size:
         return 0
-    target = _Target(core, inserter)
-    dataset.read(_Phase("checking", target.check, dataset.items, progress))
+    target = _Target(core)
+    must_fit = not (keep_newest or cluster.is_queue)  # a queue's inserts wait for its readers
+    rehearsal = Rehearsal(
+        core, inserter, room if must_fit else None, dataset.items, dataset.size_bytes
+    )
+    check = functools.partial(target.insert, rehearsal)
+    dataset.read(_Phase("checking", check, dataset.items, progress))
     if if_empty and not _may_fill(core):
         return 0
-    inserting = _Phase("inserting", target.insert, dataset.items, progress)
+    room.refresh()
+    if must_fit:
+        room.check(rehearsal.needs, dataset.items)
+    outcome, page_bytes = Outcome(core), iter(rehearsal.needs.page_bytes)
+
+    def insert(page: Page) -> None:
+        if must_fit:
+            room.check_page(page.items, next(page_bytes, 0))
+        inserting.in_flight = page.items
+        outcome.add(target.insert(inserter, page))
+
+    inserting = _Phase("inserting", insert, dataset.items, progress)
     try:
         dataset.read(inserting)
+        kept, pushed_out = outcome.settle(trims=keep_newest)
     except (InvalidInput, ReplayTimeout, Unavailable) as error:
         raise type(error)(f"{str(error).removesuffix('.')}. {inserting.outcome()}") from None
     if dataset.breaks:
@@ -60,10 +85,13 @@ def import_from(
             "%s episodes end with no flag, where obs is not the next_obs of the row before",
             f"{dataset.breaks:,}",
         )
-    if size + inserting.done > (capacity := core.cluster.settings.capacity):
-        log.warning("trims keep only the newest %s, the capacity", f"{capacity:,}")
-    progress("imported", 1.0, _summary(dataset, inserting.done))
-    return inserting.done
+    if must_fit and kept < outcome.inserted:
+        raise ReplayError(
+            f"the table has only {kept:,} of the {outcome.inserted:,} imported items, since it was "
+            "filled, cleared or restarted meanwhile"
+        )
+    progress("imported", 1.0, _summary(dataset, outcome.inserted, kept, pushed_out))
+    return kept
 
 
 def _may_fill(core: Core) -> bool:
@@ -84,14 +112,16 @@ def _may_fill(core: Core) -> bool:
     return answer.may_fill
 
 
-def _summary(dataset: Dataset, items: int) -> str:
+def _summary(dataset: Dataset, items: int, kept: int, pushed_out: int) -> str:
     sources = " or ".join(
         f"the priorities in {name!r}" if name else "the highest priority"
         for name in dataset.priorities or [None]
     )
     files = f" from {len(dataset.files):,} files" if len(dataset.files) > 1 else ""
     what = f"steps of {dataset.episodes:,} episodes" if dataset.episodes else "items"
-    return f"{items:,} {what}{files}, with {sources}"
+    count = f"the newest {kept:,} of {items:,}" if kept < items else f"{items:,}"
+    loss = f"; {pushed_out:,} older items were pushed out" if pushed_out else ""
+    return f"{count} {what}{files}, with {sources}{loss}"
 
 
 class _Phase:
@@ -103,46 +133,35 @@ class _Phase:
     def __init__(
         self,
         name: str,
-        take: Callable[[Page], None],
+        take: Callable[[Page], object],
         total: int,
         progress: Progress,
     ) -> None:
         self._name, self._take, self._total, self._progress = name, take, total, progress
-        self.done = self._in_flight = 0
+        self.done = self.in_flight = 0
 
     def __call__(self, page: Page) -> None:
-        self._in_flight = page.items
         self._take(page)
-        self.done, self._in_flight = self.done + page.items, 0
+        self.done, self.in_flight = self.done + page.items, 0
         self._progress(self._name, self.done / self._total, f"{self.done:,} items")
 
     def outcome(self) -> str:
-        doubtful = f", and perhaps some of the next {self._in_flight:,}" if self._in_flight else ""
+        doubtful = f", and perhaps some of the next {self.in_flight:,}" if self.in_flight else ""
         return f"The first {self.done:,} items are imported{doubtful}."
 
 
 class _Target:
     """Owns the table's schema as it was at the start. One thread uses it."""
 
-    def __init__(self, core: Core, inserter: Inserter) -> None:
-        self._core, self._inserter, self._schema = core, inserter, core.cluster.schema
+    def __init__(self, core: Core) -> None:
+        self._core, self._schema = core, core.cluster.schema
 
-    def check(self, page: Page) -> None:
-        """Raises whatever `insert` would for this page's sake."""
-        nest, arrays = nests.flatten_items(self._completed(page))
-        schema = Schema(nest, page.episodes is not None)
-        if self._schema is not None:
-            self._schema.check_same_kind(schema)
-            nests.conform(nest, arrays, self._schema.nest, (), "the table", self._core.warn)
-        if page.priorities is not None:
-            finite_column("priorities", page.priorities, page.items)
-        if schema.has_episodes:
-            episode_ends(schema, arrays)
-
-    def insert(self, page: Page) -> None:
+    def insert(self, inserter: Inserter, page: Page) -> Ints:
         self._core.check()
+        if page.episodes is not None and self._core.cluster.is_queue:
+            raise InvalidInput("the table is a queue, which cannot hold episodes; use another")
         data, deadline = self._completed(page), self._core.deadline()
-        self._inserter.insert(
+        return inserter.insert(
             data, page.priorities, page.is_exported, deadline, page.episodes, page.positions
         )
 

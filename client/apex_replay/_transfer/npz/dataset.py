@@ -10,7 +10,7 @@ import numpy as np
 
 from apex_replay._transfer.npz.episodes import EpisodeFinder
 from apex_replay._transfer.npz.layout import FileLayout
-from apex_replay._transfer.npz.page import Page, page_items
+from apex_replay._transfer.npz.page import NoRoom, Page, page_items
 from apex_replay._transfer.npz.reader import array_names, naming, reading
 from apex_replay._transfer.npz.selection import select
 from apex_replay_proto.codec.nest import Nest, path_name
@@ -47,7 +47,7 @@ class Dataset:
         self.skipped_by_prefix = not set(skip).issuperset(self.skipped)
         self.without_rows: dict[str, None] = {}
         self.priorities: dict[str | None, None] = {}
-        self.items = self.episodes = self.breaks = 0
+        self.items = self.size_bytes = self.episodes = self.breaks = 0
         self._has_episodes, self._autoreset = has_episodes, autoreset
         self._first: tuple[Path, FileLayout] | None = None
         self._dtypes: dict[FieldPath, np.dtype[Any]] = {}
@@ -55,6 +55,7 @@ class Dataset:
             with reading(file, self._new_names, self._priority, has_episodes) as reader:
                 self.without_rows |= dict.fromkeys(reader.without_rows)
                 self.items += reader.items
+                self.size_bytes += reader.size_bytes
                 if reader.items:
                     self._add(file, reader.layout)
 
@@ -92,6 +93,8 @@ class Dataset:
                         page = page._replace(data=self._like(template, page.data))
                         if (kept := finder.named(page) if schema.has_episodes else page).items:
                             consume(kept)
+                    except NoRoom:
+                        raise
                     except InvalidInput as error:
                         where = f"counting from row {row:,}, " if row else ""
                         raise InvalidInput(f"{where}{error}") from None

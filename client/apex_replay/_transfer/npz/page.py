@@ -3,9 +3,14 @@
 from typing import Any, NamedTuple
 
 from apex_replay_proto.arrays import Array, Ints
+from apex_replay_proto.errors import InvalidInput
 
 PAGE_BYTES = 16 << 20
 _PAGE_ITEMS = 1 << 16
+
+
+class NoRoom(InvalidInput):
+    """A page does not fit into the table. No file is at fault, so the error names none."""
 
 
 class Page(NamedTuple):

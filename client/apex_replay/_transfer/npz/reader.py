@@ -15,8 +15,9 @@ import numpy as np
 from apex_replay._transfer.npz import foreign, values
 from apex_replay._transfer.npz.column import Column
 from apex_replay._transfer.npz.layout import MANIFEST, FileLayout
-from apex_replay._transfer.npz.page import Page
+from apex_replay._transfer.npz.page import NoRoom, Page
 from apex_replay._transfer.npz.selection import is_within
+from apex_replay_proto import limits
 from apex_replay_proto.arrays import Array, Ints
 from apex_replay_proto.codec.nest import DTYPES
 from apex_replay_proto.errors import InvalidInput, ReplayError
@@ -54,6 +55,7 @@ class Reader:
             for name, entry in _arrays_in(archive).items()
             if name in new_names
         }
+        self.size_bytes = sum(column.size_bytes for column in columns.values())
         manifest = columns.pop(MANIFEST, None)
         exported = None if manifest is None else _exported_layout(manifest, columns, new_names)
         self._values = _take_values(exported, columns) if exported else []
@@ -196,6 +198,10 @@ def _check_columns(
             )
         elif column.row.dtype not in DTYPES:
             problems[column.name] = f"has dtype {column.dtype}"
+        elif len(column.row.shape) > limits.DIMENSIONS:
+            problems[column.name] = (
+                f"has rows of {len(column.row.shape)} axes, but the limit is {limits.DIMENSIONS}"
+            )
         elif column.rows != items + (column in longer):
             problems[column.name] = f"has {column.rows:,} rows, but {usual!r} has {items:,}"
             if column.rows == items + 1:
@@ -241,6 +247,8 @@ def naming(path: Path) -> Iterator[None]:
     """Whatever is wrong with the file becomes an InvalidInput that names it."""
     try:
         yield
+    except NoRoom:
+        raise
     except InvalidInput as error:
         raise InvalidInput(f"cannot import {path}: {error}") from None
     except _DAMAGE as error:
