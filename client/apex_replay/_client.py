@@ -169,15 +169,7 @@ class Client(BaseClient):
 
     def trim(self) -> int:
         """Removes the oldest items down to the capacity, and returns their number."""
-        cluster, deadline = self._cluster, self._begin()
-        cluster.describe_all(deadline)
-        request = pb.TrimRequest(table=cluster.table, shard_sizes=cluster.shard_sizes())
-        answers = cluster.call_all(
-            cluster.shards,
-            lambda link: link.transport.trim(request, deadline.remaining_s()),
-            deadline,
-        )
-        return sum(answer.removed for answer in answers)
+        return deletion.trim(self._cluster, self._begin())
 
     def clear(self) -> None:
         """Removes every item and the schema, and sets the counters to 0. Params stay."""
@@ -250,19 +242,20 @@ class Client(BaseClient):
         priority: str | None = None,
         skip: str | Iterable[str] = (),
         rename: Mapping[str, str] | Iterable[tuple[str, str]] = (),
-        episodes: bool = False,
+        episodes: bool | None = None,
         autoreset: Literal["next_step", "disabled"] | None = None,
         if_empty: bool = False,
         keep_newest: bool = False,
         progress: Progress | None = None,
     ) -> int:
-        """Adds the items of .npz files, or of folders of them, whatever the table's ratio says.
+        """Adds the items of files, or of folders of them, whatever the table's ratio says.
 
-        They may be exports, or any arrays with a row for each item. All are checked first, so a
-        bad one changes nothing. Returns how many items there were.
+        They may be exports, or .npz, HDF5 or Parquet files with a row for each item. All are
+        checked first, so a bad one changes nothing. Returns how many of their items it has kept.
 
         Args:
-            priority, skip, rename, episodes, autoreset: as the flags of `apex-replay import`.
+            priority, skip, rename, autoreset: as the flags of `apex-replay import`.
+            episodes: whether the rows are steps of episodes. None leaves that to the files.
             if_empty: adds nothing, and returns 0, unless the table is empty. Of processes that
                 restore a checkpoint in this way at the same time, one does so.
             keep_newest: lets the import push out the oldest items, its own included. Without it,
@@ -270,21 +263,21 @@ class Client(BaseClient):
             progress: as for `export_to`. The last phase is "imported", with a summary.
         """
         from apex_replay._transfer.import_ import import_from
-        from apex_replay._transfer.npz.dataset import Dataset
+        from apex_replay._transfer.request import Request
 
         self._core.check()
         paths = path if isinstance(path, Iterable) and not isinstance(path, str) else [path]
-        dataset = Dataset(
+        request = Request(
             [path_option("path", each) for each in paths],
             priority,
             [skip] if isinstance(skip, str) else list(skip),
-            rename.items() if isinstance(rename, Mapping) else rename,
-            flag("episodes", episodes),
+            list(rename.items() if isinstance(rename, Mapping) else rename),
+            None if episodes is None else flag("episodes", episodes),
             autoreset and choice_option("autoreset", autoreset, ("next_step", "disabled")),
         )
         inserter, if_empty = self._without_ratio(), flag("if_empty", if_empty)
         keep_newest, progress = flag("keep_newest", keep_newest), progress or no_progress
-        return import_from(self._core, inserter, dataset, if_empty, keep_newest, progress)
+        return import_from(self._core, inserter, request, if_empty, keep_newest, progress)
 
     def snapshot(self, directory: File, *, progress: Progress | None = None) -> int:
         """Copies every table of the service to a new folder here, which can be a `data_dir`.

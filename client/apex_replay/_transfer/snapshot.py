@@ -34,7 +34,7 @@ def snapshot(cluster: Cluster, path: Path, deadline: Deadline, progress: Progres
                 progress("copying", min(done / total, 1), f"{done / 1e6:,.1f} MB")
                 yield record
 
-    path.mkdir(parents=True, exist_ok=True)
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
     root, service = Folder(path), directory.new_service()
     if set(root.names()) - {"lost+found"}:
         raise InvalidInput(f"{path} is not empty; name a new folder")
