@@ -46,9 +46,11 @@ class Batch(Generic[Weight]):
         probability: (B,) float64. The chance with which one draw gave each item.
         priority: (B,) float64. Each item's priority when it was drawn.
         data: the items' fields, nested as they went in.
+        step_key: (B, T) int64, for a Sequence window alone. Each step's key, or -1 for padding.
     """
 
-    __slots__ = (*BATCH_NAMES, "_drawn_from", "__weakref__")
+    __slots__ = (*BATCH_NAMES, "step_key", "_drawn_from", "__weakref__")
+    step_key: NDArray[np.int64]
     __iter__ = None  # or Python would try batch[0], batch[1], ...
 
     def __init__(
@@ -83,6 +85,8 @@ class Batch(Generic[Weight]):
         data = map_arrays(function, self.data)
         batch = Batch(self.key, function(self.weight), self.probability, self.priority, data)
         batch._drawn_from = self._drawn_from
+        if "step_key" not in data and hasattr(self, "step_key"):
+            batch.step_key = self.step_key
         return batch
 
     def pin_memory(self) -> "Batch[Any]":
@@ -138,6 +142,8 @@ def weighted(
     weight = planning.weights(drawn.relative_probability, beta, warn)
     batch: Batch = Batch(drawn.key, weight, drawn.probability, drawn.priority, drawn.data)
     batch._drawn_from = tables[0] if drawn.table is None else MixedRows(tables, drawn.table)
+    if drawn.step_key is not None and "step_key" not in drawn.data:  # a field keeps its name
+        batch.step_key = drawn.step_key
     return batch
 
 

@@ -25,8 +25,9 @@ class StoredItems(Protocol):
 # A batch's size, its normalization, whether it is stratified and with replacement, and its window.
 BatchSpec = tuple[int, str, bool, bool, Window | None]
 # A batch's keys; rows of its priorities, its probabilities, and those over the one whose weight is
-# 1; its items; and their schema. A plain tuple, as making a named one would show in a small draw.
-DirectDraw = tuple[Ints, Floats, Sequence[StoredItems], Schema]
+# 1; its items; their schema; and for a Sequence, its steps' keys. A plain tuple, as making a named
+# one would show in a small draw.
+DirectDraw = tuple[Ints, Floats, Sequence[StoredItems], Schema, Ints | None]
 
 
 class InProcessTransport(Transport, Protocol):

@@ -56,7 +56,7 @@ class LocalSampler(OnDemandSampler):
             self._spec = spec
         if not (drawn := self._transport.draw(self._local.table, spec)):
             return None
-        keys, values, groups, schema = drawn
+        keys, values, groups, schema, step_keys = drawn
         known_schema, known_size, allocate = self._columns
         if schema is not known_schema or len(keys) != known_size:
             warn_of_hidden_fields(schema.nest.names, self.reader.warn)
@@ -69,7 +69,7 @@ class LocalSampler(OnDemandSampler):
             data = data_of(schema, columns, slice(None), self.reader.recycler)
         else:
             data = schema.build(columns)
-        return Drawn(keys, values[2], values[1], values[0], data, spec.window)
+        return Drawn(keys, values[2], values[1], values[0], data, spec.window, None, step_keys)
 
     def _wait_to_draw(self, spec: Spec, deadline: Deadline) -> Drawn:
         drawn, flush_at = list[Drawn](), 0.0

@@ -31,6 +31,7 @@ class Drawn(NamedTuple):
     data: dict[str, Any]
     window: Window | None = None
     table: Ints | None = None  # in a mix, each row's
+    step_key: Ints | None = None  # for a Sequence, a row for each window
 
 
 class Round:
@@ -158,6 +159,9 @@ class Round:
             shard_of = in_rows(np.arange(len(counts)).repeat(counts))
         reader.sent_item_bytes = columns.received_bytes // total
         relative = self._relative(probability.reshape(-1, size), shard_of.reshape(-1, size), heads)
+        step_keys = self._step_keys(heads, counts)
+        if step_keys is not None and rows is not None:
+            step_keys = in_rows(step_keys)
         drawn = []
         for batch, start in enumerate(range(0, total, size)):
             part = slice(start, start + size)
@@ -166,8 +170,18 @@ class Round:
                 table = np.take(self._table_of, shard_of[part])
                 data["table"] = table.copy()
             numbers = (key[part], relative[batch], probability[part], priority[part])
-            drawn.append(Drawn(*numbers, data, self._spec.window, table))
+            step_key = None if step_keys is None else step_keys[part].copy()
+            drawn.append(Drawn(*numbers, data, self._spec.window, table, step_key))
         return drawn
+
+    def _step_keys(self, heads: Sequence[pb.SampleResponse], counts: list[int]) -> Ints | None:
+        """A row for each Sequence of each shard in turn; or None, if the shards sent none."""
+        window = self._spec.window
+        if not isinstance(window, windows.Sequence) or not any(head.step_keys for head in heads):
+            return None
+        steps = windows.steps_read(window)
+        sizes = [count * steps for count in counts]
+        return _joined("step_keys", heads, sizes, np.int64).reshape(-1, steps)
 
     def _identities(self, stats: Iterable[pb.Stats]) -> list[tuple[int, int]]:
         """What must stay the same from a plan to its answers. A lone shard's law may change."""

@@ -418,7 +418,7 @@ class SampleRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ..., counts: _Optional[_Iterable[int]] = ..., independent: bool = ..., allow_massless: bool = ..., plain: bool = ..., known_schema_id: _Optional[int] = ..., distinct: bool = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., writer_waits: bool = ..., reader_waits: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ..., share_id: _Optional[int] = ..., writer_waited_s: _Optional[float] = ..., charged: _Optional[int] = ..., warm_up: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., ignores_min_size: bool = ..., lead_offset: _Optional[float] = ..., shard_sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SampleResponse(_message.Message):
-    __slots__ = ("blocks", "stats", "drawn", "schema", "keys", "priorities", "masses", "shared", "is_share_too_small", "writer_yields", "key_order", "eligible", "has_cut_window", "has_more")
+    __slots__ = ("blocks", "stats", "drawn", "schema", "keys", "priorities", "masses", "shared", "is_share_too_small", "writer_yields", "key_order", "eligible", "has_cut_window", "has_more", "step_keys")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
     DRAWN_FIELD_NUMBER: _ClassVar[int]
@@ -433,6 +433,7 @@ class SampleResponse(_message.Message):
     ELIGIBLE_FIELD_NUMBER: _ClassVar[int]
     HAS_CUT_WINDOW_FIELD_NUMBER: _ClassVar[int]
     HAS_MORE_FIELD_NUMBER: _ClassVar[int]
+    STEP_KEYS_FIELD_NUMBER: _ClassVar[int]
     blocks: _containers.RepeatedCompositeFieldContainer[Block]
     stats: Stats
     drawn: bool
@@ -447,7 +448,8 @@ class SampleResponse(_message.Message):
     eligible: Stats
     has_cut_window: bool
     has_more: bool
-    def __init__(self, blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., drawn: bool = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., masses: _Optional[bytes] = ..., shared: _Optional[_Iterable[_Union[SharedBlock, _Mapping]]] = ..., is_share_too_small: bool = ..., writer_yields: bool = ..., key_order: _Optional[_Iterable[int]] = ..., eligible: _Optional[_Union[Stats, _Mapping]] = ..., has_cut_window: bool = ..., has_more: bool = ...) -> None: ...
+    step_keys: bytes
+    def __init__(self, blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., drawn: bool = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., masses: _Optional[bytes] = ..., shared: _Optional[_Iterable[_Union[SharedBlock, _Mapping]]] = ..., is_share_too_small: bool = ..., writer_yields: bool = ..., key_order: _Optional[_Iterable[int]] = ..., eligible: _Optional[_Union[Stats, _Mapping]] = ..., has_cut_window: bool = ..., has_more: bool = ..., step_keys: _Optional[bytes] = ...) -> None: ...
 
 class ShareRequest(_message.Message):
     __slots__ = ("for_inserts",)

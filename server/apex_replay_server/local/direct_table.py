@@ -93,9 +93,11 @@ class DirectTable:
         table.counters.count_drawn(size, age_us)
         assert table.schema is not None
         if window:
-            cuts = cut(table.steps_for(table.index.numbers_of(keys), window), plain=False)
-            return keys, values, cuts, windows.schema_of(table.schema, window)
-        return keys, values, groups_of(store.segments, store.layouts, places, layouts), table.schema
+            steps = table.steps_for(table.index.numbers_of(keys), window)
+            cuts = cut(steps, plain=False)
+            return keys, values, cuts, windows.schema_of(table.schema, window), steps.keys
+        groups = groups_of(store.segments, store.layouts, places, layouts)
+        return keys, values, groups, table.schema, None
 
     def _draw_any(self, wanted: Wanted, normalize: str) -> DirectDraw | None:
         table = self._table
@@ -110,4 +112,4 @@ class DirectTable:
                 values[2] = values[1] / (values[1].min() if normalize == "batch" else least)
         assert table.schema is not None
         schema = windows.schema_of(table.schema, wanted.window) if wanted.window else table.schema
-        return found.keys, values, found.groups(), schema
+        return found.keys, values, found.groups(), schema, found.step_keys

@@ -21,6 +21,7 @@ class Found(NamedTuple):
     # If any that are needed are cold: gives these items again, once it has read them. Any thread
     # may call it.
     read: Callable[[], "Found"] | None = None
+    step_keys: Ints | None = None  # for a Sequence, a row for each window
 
     def groups(self, first_position: int = 0) -> Sequence[Group | Windows]:
         return self.windows or self.items.groups(first_position)

@@ -55,6 +55,8 @@ class Numbering:
         return key + STEP * (number - first)
 
     def keys(self, numbers: Ints) -> Ints:
+        if len(self.jumps) == 1:  # the usual case, which needs no search
+            return STEP * numbers + self.key(0)
         firsts, keys = self.jumps[self.jumps[1:, NUMBER].searchsorted(numbers, "right")].T
         found: Ints = keys + STEP * (numbers - firsts)
         return found

@@ -317,8 +317,9 @@ class Table:
 
     def steps_for(self, numbers: Ints, window: windows.Window) -> WindowSteps:
         assert self.schema is not None
+        keys_of = self.index.numbering.keys
         return steps_for(
-            window, numbers, self.schema, self.episodes, self.locate, self.selector.rng
+            window, numbers, self.schema, self.episodes, self.locate, keys_of, self.selector.rng
         )
 
     def count_batches(self, batches: int) -> None:
@@ -543,9 +544,13 @@ class Table:
         if not wanted.window:
             return Found.of(*parts)
         steps = self.steps_for(numbers, wanted.window)
+
+        def with_windows() -> Found:
+            return Found(*parts, cut(steps, wanted.plain), step_keys=steps.keys)
+
         if steps.located.log:
-            return Found(*parts, read=lambda: Found(*parts, cut(steps, wanted.plain)))
-        return Found(*parts, cut(steps, wanted.plain))
+            return Found(*parts, read=with_windows, step_keys=steps.keys)
+        return with_windows()
 
     def look_up(self, item_keys: Ints) -> tuple[Ints, int]:
         item_keys = np.ascontiguousarray(item_keys)

@@ -45,6 +45,7 @@ class WindowSteps(NamedTuple):
     schema: Schema
     located: Located  # the drawn step stands in place of any that does not exist
     exists: Bools
+    keys: Ints | None  # for a Sequence; -1 where there is no step
 
 
 def steps_for(
@@ -53,19 +54,23 @@ def steps_for(
     schema: Schema,
     episodes: Episodes,
     locate: Callable[[Ints], Located],
+    keys_of: Callable[[Ints], Ints],
     rng: np.random.Generator,
 ) -> WindowSteps:
     """For the windows of these live steps."""
     steps = _steps_of(window, numbers, episodes, rng)
     exists = steps >= 0
-    return WindowSteps(
-        window, schema, locate(np.where(exists, steps, numbers[:, None]).reshape(-1)), exists
-    )
+    live_steps = np.where(exists, steps, numbers[:, None]).reshape(-1)
+    keys = None
+    if isinstance(window, Sequence):
+        keys = keys_of(live_steps).reshape(steps.shape)
+        keys[~exists] = -1
+    return WindowSteps(window, schema, locate(live_steps), exists, keys)
 
 
 def cut(steps: WindowSteps, plain: bool) -> list[Windows]:
     """It reads any cold steps, and uses no table."""
-    window, schema, located, exists = steps
+    window, schema, located, exists, _ = steps
     if located.log:
         located = located.read(_needs_frames(steps, plain))
     layouts = located.layout_numbers.reshape(exists.shape)
@@ -82,7 +87,7 @@ def cut(steps: WindowSteps, plain: bool) -> list[Windows]:
 
 def _needs_frames(steps: WindowSteps, plain: bool) -> Bools | bool:
     """A transition takes only its rewards from the steps between its first and its last."""
-    (window, schema, located, exists), (count, n) = steps, steps.exists.shape
+    (window, schema, located, exists, _), (count, n) = steps, steps.exists.shape
     if plain or len(located.layouts) > 1 or not isinstance(window, NStep):
         return True
     if not _can_stay_encoded(located.layouts[0], _fields(schema, None), n):

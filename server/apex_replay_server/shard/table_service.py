@@ -55,6 +55,8 @@ class Drawn(NamedTuple):
             response.keys = b"".join(part.keys.data for part in parts)
             response.priorities = b"".join(part.priorities.data for part in parts)
             response.masses = b"".join(part.masses.data for part in parts)
+            step_keys = [part.step_keys.data for part in parts if part.step_keys is not None]
+            response.step_keys = b"".join(step_keys)
         return response
 
 
