@@ -22,7 +22,7 @@ from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head, Items, Record
 from apex_replay_server.memory.log_index import STATE_BYTES
 from apex_replay_server.memory.table import INDEX_BYTES, Shard
-from apex_replay_server.storage import locking, placement
+from apex_replay_server.storage import locking, modes, placement
 from apex_replay_server.storage.contents import params_records
 from apex_replay_server.storage.live_items import LiveItems, Part
 from apex_replay_server.storage.reader import Reader
@@ -107,15 +107,17 @@ def _new_shards(old: Folder, path: Path, count: int) -> Iterator[list[Folder]]:
     root, shards = Folder(path), [directory.shard_name(index, count) for index in range(count)]
     with contextlib.ExitStack() as undo:
         if not path.exists():
-            path.mkdir(parents=True)
+            path.mkdir(mode=0o700, parents=True)
             undo.callback(shutil.rmtree, path, ignore_errors=True)
         elif not path.is_dir() or set(root.names()) - {"lost+found"}:
             raise InvalidInput(f"{path} is not an empty folder; name a new one")
         for name in shards:
             undo.callback(shutil.rmtree, path / (directory.NEW_PREFIX + name), ignore_errors=True)
-        yield [root.make_folder(directory.NEW_PREFIX + name) for name in shards]
-        undo.pop_all()
-    directory.put_in_place(root, shards)
+        folders = [root.make_folder(directory.NEW_PREFIX + name) for name in shards]
+        with modes.kept(old.path, path, [folder.path for folder in folders]):
+            yield folders
+            undo.pop_all()
+            directory.put_in_place(root, shards)
 
 
 def _write_table(
