@@ -38,14 +38,7 @@ def with_keywords(old: Options, table: str, keywords: Mapping[str, Any]) -> Opti
                 f"{spelled} cannot change without a restart; only a table's options can: "
                 + ", ".join(TableKeywords.__annotations__)
             )
-    given = old.source.keywords.get("tables", {})
-    sections = dict(given)
-    for name in () if table in old.tables else old.tables:  # the default table needs a section now
-        sections.setdefault(name, {})
-    changed = set(map(option_name, keywords))
-    kept = {k: v for k, v in sections.get(table, {}).items() if option_name(k) not in changed}
-    sections[table] = kept | dict(keywords)
-    return _next(old, old.source._replace(keywords={**old.source.keywords, "tables": sections}))
+    return _next(old, old.source.with_configured(table, keywords))
 
 
 def with_file(old: Options, text: str) -> Options:
