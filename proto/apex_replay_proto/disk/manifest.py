@@ -24,6 +24,12 @@ class Manifest(NamedTuple):
     service: str  # alike in the shards that were made together; empty for one made alone
     tables: list[str]
     features: tuple[str, ...] = ()
+    # Names the job whose data this is, where `service` does not. A snapshot or a reshard keeps it.
+    origin: str = ""
+
+    @property
+    def job(self) -> str:
+        return self.origin or self.service
 
     def with_features(self, features: Iterable[str]) -> "Manifest":
         return self._replace(features=tuple(sorted({*self.features, *features})))
@@ -33,6 +39,8 @@ def write(folder: Folder, manifest: Manifest) -> None:
     content = {"format": FORMAT if manifest.features else 1, **manifest._asdict()}
     if not manifest.features:
         del content["features"]
+    if not manifest.origin:
+        del content["origin"]
     text = json.dumps({**content, "checksum": checksum(content)})
     files.replace(folder, NAME, [text.encode() + b"\n"])
 
@@ -68,7 +76,7 @@ def read(folder: Folder) -> Manifest | Damage:
             f"{path} says that its tables hold {unknown[0]!r:.40}, which apex-replay {VERSION} "
             "cannot read; upgrade it"
         )
-    return Manifest(service, list(map(str, tables)), tuple(features))
+    return Manifest(service, list(map(str, tables)), tuple(features), str(found.get("origin", "")))
 
 
 def checksum(content: dict[str, object]) -> int:

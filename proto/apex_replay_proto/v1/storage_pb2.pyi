@@ -186,14 +186,16 @@ class Lent(_message.Message):
 class Loans(_message.Message):
     __slots__ = ("returned_spans", "loans", "returned")
     class Loan(_message.Message):
-        __slots__ = ("reader_id", "start", "spans")
+        __slots__ = ("reader_id", "start", "spans", "lease_s")
         READER_ID_FIELD_NUMBER: _ClassVar[int]
         START_FIELD_NUMBER: _ClassVar[int]
         SPANS_FIELD_NUMBER: _ClassVar[int]
+        LEASE_S_FIELD_NUMBER: _ClassVar[int]
         reader_id: int
         start: int
         spans: bytes
-        def __init__(self, reader_id: _Optional[int] = ..., start: _Optional[int] = ..., spans: _Optional[bytes] = ...) -> None: ...
+        lease_s: int
+        def __init__(self, reader_id: _Optional[int] = ..., start: _Optional[int] = ..., spans: _Optional[bytes] = ..., lease_s: _Optional[int] = ...) -> None: ...
     RETURNED_SPANS_FIELD_NUMBER: _ClassVar[int]
     LOANS_FIELD_NUMBER: _ClassVar[int]
     RETURNED_FIELD_NUMBER: _ClassVar[int]

@@ -84,8 +84,10 @@ class LiveItems:
             elif parsed.kind == "loans":
                 saved_leases = parsed.record.loans
         leases = saved_leases if leases is None else leases
-        self.leased = sum(len(self._keys_in(lease.spans)) for lease in leases.loans)
-        self._returned = self._find_returned(self._keys_in(leases.returned_spans), copies)
+        # Items whose lease expires were never handed to a user. The others may have been.
+        unused = leases.returned_spans + b"".join(x.spans for x in leases.loans if x.lease_s)
+        self.leased = sum(len(self._keys_in(x.spans)) for x in leases.loans if not x.lease_s)
+        self._returned = self._find_returned(self._keys_in(unused), copies)
         self.size = len(self._keys) + sum(len(part.rows) for part in self._returned)
         self.params = reader.params()
 

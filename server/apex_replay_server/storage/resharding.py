@@ -50,7 +50,11 @@ def reshard(
             # First, since that is how a start tells an unfinished directory from an empty one.
             for shard, table in itertools.product(new, tables):
                 shard.make_folder(directory.TABLE_PREFIX + table)
-            listed = [manifest.Manifest(directory.new_service(), sorted(tables))] * count
+            service = directory.new_service()
+            listed = [
+                manifest.Manifest(service, sorted(tables), origin=_job(old, index))
+                for index in range(count)
+            ]
             for table, folders in tables.items():
                 sources = [
                     LiveItems(functools.partial(Reader, folder, index, boot_id, _refuse, on_bytes))
@@ -69,6 +73,12 @@ def reshard(
 
 def _refuse(damage: Damage) -> NoReturn:
     raise InvalidInput(f"{damage}. `serve --salvage` keeps what is intact; reshard after that.")
+
+
+def _job(old: list[Folder], index: int) -> str:
+    """That of the old shard with this index, or else of the first."""
+    found = manifest.read(old[index if index < len(old) else 0])
+    return _refuse(found) if isinstance(found, Damage) else found.job
 
 
 def _old_shards(root: Folder) -> list[Folder]:
