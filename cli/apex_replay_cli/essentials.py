@@ -33,7 +33,7 @@ def pictures(report: dict[str, Any], rates: Sequence[tuple[float, float]]) -> Ta
         if len(own) > 1:
             grid.add_row(label, _bars(own), f"up to {max(own):,.0f} a second")
     if histogram := report["priority_histogram"]:
-        grid.add_row("priorities", *_spread(histogram, "{:.2g}".format))
+        grid.add_row("priorities", *_spread(histogram, lambda edge: units.real(edge, 2)))
     if histogram := report["sample_age_histogram"]:
         grid.add_row("sample ages", *_spread(histogram, units.duration))
     return grid

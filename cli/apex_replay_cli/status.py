@@ -33,17 +33,19 @@ _ROWS: tuple[_Row, ...] = (
     ("replay ratio, all time", "replay_ratio", "{:.2f}".format),
     ("  last 10 s", "recent_replay_ratio", "{:.2f}".format),
     ("sample age", "sample_age_s", units.duration),
-    ("max priority", "max_priority", "{:.4g}".format),
+    ("max priority", "max_priority", units.real),
     ("trimmed", "trimmed", _COUNT),
     ("deleted", "deleted", _COUNT),
     ("stale updates", "stale_updates", _COUNT),
     ("refusals", "refusals", _COUNT),
+    ("restarts", "restarts", _COUNT),
+    ("  items lost", "lost_items", _COUNT),
     ("process memory", "resident_bytes", units.size),
     ("kernels", "kernels", str),
 )
 # These rows are shown only if the figure that each names is above 0.
 _SHOWN_IF_ANY = {name: name for name in ("episodes", "cold_bytes", "disk_bytes", "deleted")}
-_SHOWN_IF_ANY["memory_bytes"] = "cold_bytes"
+_SHOWN_IF_ANY |= {"memory_bytes": "cold_bytes", "restarts": "restarts", "lost_items": "restarts"}
 _SHARDS_SIDE_BY_SIDE = 4
 
 

@@ -8,6 +8,12 @@ def size(size_bytes: float) -> str:
     return f"{size_bytes:.0f} B"
 
 
+def real(value: float, digits: int = 4) -> str:
+    """To so many significant digits, with an exponent only if it is tiny or huge."""
+    rounded = float(f"{value:.{digits}g}")
+    return f"{rounded:,.9g}"
+
+
 def duration(seconds: float) -> str:
     for unit, scale in (("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3)):
         if seconds >= scale:

@@ -33,6 +33,7 @@ def reports(
             continue
         _look(cluster, history)
         summary = _summary(before, now, [each or Rates() for each in rates_by_shard(history)])
+        _add_restarts(summary, history)
         yield {"table": cluster.table} | summary | _health(cluster, history, needs)
         before = now
 
@@ -68,8 +69,22 @@ def _health(cluster: Cluster, history: History, needs: advice.Needs) -> Report:
         "oldest_actor_params_age_s": max(ages_s, default=None),
         "priority_histogram": _histogram(report.item_bins),
         "sample_age_histogram": _histogram(report.age_bins),
-        "first_steps": start if findings[0].title == health.NO_ITEMS else [],
+        "first_steps": start if health.is_new(history, report) else [],
     }
+
+
+def _add_restarts(summary: Report, history: History) -> None:
+    shards = summary["shards"]
+    for index, (part, look) in enumerate(zip(shards, history.looks, strict=True)):
+        restarts = history.restarts_of(index)
+        part["uptime_s"] = None if look.problem else look.shard.uptime_s
+        part["restarts"] = restarts.total
+        # What a shard held before this watcher first saw it is not known, which 0 would hide.
+        is_unknown = restarts.total and restarts.size_before is None
+        part["lost_items"] = None if is_unknown else restarts.lost_items
+    summary["restarts"] = sum(part["restarts"] for part in shards)
+    losses = [part["lost_items"] for part in shards]
+    summary["lost_items"] = None if None in losses else sum(losses)
 
 
 def _histogram(counts: dict[int, int]) -> list[dict[str, float]]:

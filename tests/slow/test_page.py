@@ -98,6 +98,8 @@ def chromium():
 
 @pytest.fixture
 def browser(chromium):
+    # A page remembers the last service on its port, for as long as its tab is open.
+    chromium.run("try { sessionStorage.clear() } catch {}")
     chromium.driver.get("about:blank")
     chromium.errors()
     chromium.emulate(1300, "light")
@@ -148,7 +150,7 @@ def test_the_page_follows_a_run_from_empty_to_gone(browser, serve):
     assert browser.each("#top li:first-child :is(h3, dt, dd)") == ["9.25", MARKUP, "350"]
     assert not browser.each("img[src=x]")
     eventually(lambda: all(browser.each("#top img", "e.complete")))
-    assert browser.run(PIXELS, "#top li > img")[::4] == obs[350, -1].ravel().tolist()
+    assert browser.run(PIXELS, "#top figure > img")[::4] == obs[350, -1].ravel().tolist()
 
     shades = []
     for width, scheme in [(360, "dark"), (800, "light")]:
@@ -159,9 +161,9 @@ def test_the_page_follows_a_run_from_empty_to_gone(browser, serve):
     assert int(shades[0]) < 64 < 192 < int(shades[1])
 
     browser.each("#tables a:last-child", "e.click()")
-    browser.wait_for("#top .note", "camera")
+    browser.wait_for("#top figcaption", "camera")
     eventually(lambda: all(browser.each("#top img", "e.complete")))
-    shown = np.reshape(browser.run(PIXELS, "#top li > img"), (16, 17, 4))
+    shown = np.reshape(browser.run(PIXELS, "#top figure > img"), (16, 17, 4))
     np.testing.assert_array_equal(shown[..., :3], colour[0])
     browser.each("#spans a:last-child", "e.click()")
     browser.wait_for("#inserts .chart", "h ago")
@@ -214,7 +216,7 @@ def test_the_form_asks_for_the_token_and_says_when_it_is_wrong_or_has_changed(
     browser.wait_for("h1", "The token has changed")
     assert not any(word in browser.driver.page_source for word in ("private", ">777<"))
     browser.enter("another")
-    browser.wait_for("h1", "No items yet")
+    browser.wait_for("#detail", "It held 777 items")
     assert browser.shown("#size") == "0"
 
 
@@ -246,8 +248,64 @@ def test_an_items_text_stays_text_and_its_ragged_fields_show_their_lengths(brows
         browser.driver.get(server.http_url)
         for shown in (MARKUP, repr({"a": MARKUP}), "length 7", "2 bytes", "…"):
             browser.wait_for("#top", shown)
-    assert not browser.driver.find_elements("css selector", "#top dd *")
+    assert not browser.driver.find_elements("css selector", "#top bdi *")
     assert not browser.errors()
+
+
+def test_a_card_keeps_line_breaks_and_unfolds_to_show_every_field(browser, serve):
+    server = serve(http_port=0)
+    rgba = np.random.default_rng(0).integers(256, size=(1, 16, 17, 4), dtype="u1")
+    rgba[..., 3] = 255
+    obs = {"front": rgba, "map": ["SF\nFG"], "wrist": np.ones((1, 1, 20, 20), "f4")}
+    extras = {f"f{index:02}": [index] for index in range(12)}
+    with ar.Client(server.address) as client:
+        client.insert({"obs": obs, "reward": [1000.0], "extras": extras})
+        browser.emulate(360, "light")
+        browser.driver.get(server.http_url)
+        browser.wait_for("#top button", "Show 4 more fields")
+        assert browser.each("#top dd", "e.innerText")[:2] == ["SF\nFG", "1000"]
+        assert browser.shown("#top figcaption b") == "obs.frontobs.wrist"
+        eventually(lambda: all(browser.each("#top img", "e.complete")))
+        assert browser.run(PIXELS, "#top figure > img") == rgba.ravel().tolist()
+        assert "f11" not in browser.shown("#top dt")
+        browser.each("#top button", "e.click()")
+        client.insert({"obs": obs, "reward": [2.0], "extras": extras}, 7)
+        browser.wait_for("#top h3", "7")
+    assert browser.shown("#top dt").count("extras.f11") == 2
+    assert browser.run("return document.body.scrollWidth <= innerWidth")
+
+
+def test_an_open_page_adds_up_what_restarts_of_the_whole_service_lose(browser, serve):
+    options = {"http_port": free_port(), "tables": {"replay": {}, "other": {}}}
+    server = serve(**options)
+    browser.driver.get(server.http_url)
+    for count, words in [(1200, "It held 1,200 items"), (34, "It lost 1,234 items in all")]:
+        with ar.Client(server.address) as client:
+            client.insert({"x": np.arange(count)})
+        browser.wait_for("#size", f"{count:,}")
+        server.close()
+        server = serve(**options)
+        browser.wait_for("#detail", words)
+    browser.driver.refresh()
+    browser.wait_for("h1", "The service restarted 2 times")
+    assert browser.each("#tables a", "e.dataset.level") == ["warning", "warning"]
+    assert "apex_replay.Actor(" in browser.shown("#first-steps")
+
+    psutil.Process(shard_pids(server)[0]).kill()
+    browser.wait_for("#findings", "Shard 0 restarted")
+    assert browser.shown("#shards .restarts").startswith("1 restart, up for")
+
+
+def test_a_page_does_not_say_that_a_data_directory_lost_its_items(browser, serve, tmp_path):
+    options = {"http_port": free_port(), "data_dir": tmp_path}
+    server = serve(**options)
+    with ar.Client(server.address) as client:
+        client.insert({"x": np.arange(55)})
+    browser.driver.get(server.http_url)
+    browser.wait_for("#size", "55")
+    server.close()
+    serve(**options)
+    browser.wait_for("#detail", "55 items when this page last saw it, and restored 55 items")
 
 
 def test_a_mouse_pauses_the_highest_priorities_and_says_so_but_a_tap_does_not(browser, serve):

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from apex_replay_proto import names
-from apex_replay_proto.monitor.history import History, Restart
+from apex_replay_proto.monitor.history import History
 from apex_replay_proto.monitor.report import Report
+from apex_replay_proto.monitor.restarts import Restarts
 
 Level = Literal["failing", "warning", "idle", "healthy"]
 
-NO_ITEMS = "No items yet"
+RESTART_SHOWN_S = 600.0
 _QUIET_S = 30.0
-_RESTART_SHOWN_S = 600.0
 _NAMED_SHARDS = 8
 _STALE_FRACTION = 0.1
 _EFFECTIVE_FRACTION = 0.01
@@ -33,7 +33,15 @@ def findings(history: History, report: Report) -> list[Finding]:
     found = [*_outage(history), *_disk_faults(history), *_options(history), *_restarts(history)]
     if not all(look.problem for look in history.looks):
         found += [*_stalls(history, report), *_skew(history, report), *_waste(history, report)]
+    if is_new(history, report):
+        who = "Learners are waiting" if report.waiting else "The table is empty"
+        found.append(Finding("idle", "No items yet", f"{who}. Start an actor."))
     return found or [_calm(history, report)]
+
+
+def is_new(history: History, report: Report) -> bool:
+    """Whether the table is known to be empty, with nothing inserted since its start or a clear."""
+    return report.shards_up == len(history.looks) and not (report.size or report.inserted)
 
 
 def _outage(history: History) -> Iterator[Finding]:
@@ -43,8 +51,8 @@ def _outage(history: History) -> Iterator[Finding]:
     first = looks[down[0]]
     reason = first.problem.removeprefix(f"{first.address}: ").rstrip(".")
     sentences = [f"No answer from {first.address}: {reason}."]
-    if known := [index for index in down if index in history.last_stats]:
-        held = _some(sum(history.last_stats[index].size for index in known), "item")
+    if known := [index for index in down if index in history.last_answers]:
+        held = _some(sum(history.last_answers[index].stats.size for index in known), "item")
         sentences.append(f"{_shards(known)} held {held} when last heard from.")
     if len(down) < len(looks):
         sentences.append("The figures are of the shards that answer.")
@@ -81,24 +89,54 @@ def _options(history: History) -> Iterator[Finding]:
 
 
 def _restarts(history: History) -> Iterator[Finding]:
-    """One finding for all the shards whose restarts had the same outcome."""
-    by_outcome: dict[tuple[bool, bool], dict[int, Restart]] = {}
-    for index, restart in sorted(history.restarts.items()):
-        if history.looked_at - restart.at < _RESTART_SHOWN_S:
-            outcome = (restart.has_data_dir, restart.restored_items > 0)
-            by_outcome.setdefault(outcome, {})[index] = restart
-    for (has_data_dir, _), restarts in sorted(by_outcome.items()):
-        ago = _time(history.looked_at - max(each.at for each in restarts.values()))
-        before = sum(each.size_before for each in restarts.values())
-        restored = _some(sum(each.restored_items for each in restarts.values()), "item")
-        is_one = len(restarts) == 1
-        held = f"{'It' if is_one else 'They'} held {_some(before, 'item')} when last seen before"
-        if has_data_dir:
-            detail = f"{held}, and restored {restored} from the data directory."
-        else:
-            detail = f"{held}, and came back empty, since there is no data_dir."
-        title = f"{_shards([*restarts])} restarted{'' if is_one else ', the last'} {ago} ago"
+    """While any restart is recent, all of them are told, so that the totals never fall."""
+    all_shards = {index: history.restarts_of(index) for index in range(len(history.looks))}
+    restarted = {index: own for index, own in all_shards.items() if own.total}
+    if not any(history.looked_at - own.at < RESTART_SHOWN_S for own in restarted.values()):
+        return
+    for has_data_dir in (False, True):
+        group = {i: own for i, own in restarted.items() if own.has_data_dir == has_data_dir}
+        if not group:
+            continue
+        counts = [own.total for own in group.values()]
+        is_service = len(group) == len(all_shards) and len(set(counts)) == 1
+        is_service &= all(own.is_with_parent for own in group.values())
+        is_one = is_service or len(group) == 1
+        times = "" if is_one else ", the last"
+        if max(counts) > 1:
+            times = f" {counts[0] if is_one else sum(counts):,} times, the last"
+        who = "The service" if is_service else _shards([*group])
+        ago = _time(history.looked_at - max(own.at for own in group.values()))
+        outcome = _restored if has_data_dir else _came_back_empty
+        detail = outcome("It" if is_one else "They", [*group.values()])
+        title = f"{who} restarted{times} {ago} ago"
         yield Finding("warning", title, f"{detail} The service's log says more.")
+
+
+def _came_back_empty(subject: str, shards: Sequence[Restarts]) -> str:
+    is_repeated = any(own.total > 1 for own in shards)
+    empty = f"came back empty{' each time' if is_repeated else ''}, since there is no data_dir."
+    lost = _some(sum(own.lost_items for own in shards), "item")
+    if all(own.size_before is None for own in shards):
+        return f"{subject} {empty}"
+    if any(own.unseen for own in shards):
+        return f"{subject} lost at least {lost} in all, and {empty}"
+    if is_repeated:
+        return f"{subject} lost {lost} in all, and {empty}"
+    return f"{subject} held {lost} when last seen before, and {empty}"
+
+
+def _restored(subject: str, shards: Sequence[Restarts]) -> str:
+    sizes = [own.size_before for own in shards if own.size_before is not None]
+    count = _some(sum(own.restored_items for own in shards), "item")
+    words = f"restored {count} from the data directory."
+    if len(sizes) == len(shards):
+        words = f"held {_some(sum(sizes), 'item')} when last seen before, and {words}"
+    if any(own.total > 1 for own in shards):
+        subject = f"The last time, {subject.lower()}"
+    if lost := sum(own.lost_items for own in shards):
+        return f"{subject} {words} In all, at least {_some(lost, 'item')} did not come back."
+    return f"{subject} {words}"
 
 
 def _stalls(history: History, report: Report) -> Iterator[Finding]:
@@ -196,9 +234,6 @@ def _calm(history: History, report: Report) -> Finding:
     settings, inserted_per_s = history.settings, report.inserted_per_s
     last_insert = _last("insert", report.since_insert_s)
     last_draw = _last("draw", report.since_sample_s)
-    if not report.size and not report.inserted:
-        who = "Learners are waiting" if report.waiting else "The table is empty"
-        return Finding("idle", NO_ITEMS, f"{who}. Start an actor.")
     if not (inserted_per_s or report.sampled_per_s):
         return Finding(
             "idle", "Idle", f"Nothing is being inserted or sampled.{last_insert}{last_draw}"

@@ -1,12 +1,14 @@
 """The recent history of one table: what changed from each poll of the shards to the next."""
 
 import math
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 from apex_replay_proto import keys, pace
+from apex_replay_proto.monitor import restarts
+from apex_replay_proto.monitor.rates import WINDOW_S
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 
 RECENT_S = 60.0
@@ -34,13 +36,6 @@ class Look(NamedTuple):
         return cls(address, monitor_pb2.ObserveResponse(), monitor_pb2.Observation(), answer)
 
 
-class Restart(NamedTuple):
-    at: float
-    has_data_dir: bool
-    size_before: int  # at the shard's last answer
-    restored_items: int
-
-
 @dataclass
 class Change:
     """What happened in some seconds."""
@@ -48,10 +43,8 @@ class Change:
     seconds: float = 0
     inserted: float = 0
     sampled: float = 0
-    total_sample_age_s: float = 0
     stale_updates: float = 0
     refusals: float = 0
-    dropped_for_bytes: float = 0
     cpu_s: float = 0
     actors_waited_s: float = 0
     learners_waited_s: float = 0
@@ -65,7 +58,7 @@ class Change:
 
 
 _AMOUNTS = [each.name for each in fields(Change)]
-_COUNTERS = ("inserted", "sampled", "total_sample_age_s", "stale_updates", "refusals")
+_COUNTERS = ("inserted", "sampled", "stale_updates", "refusals")
 
 
 @dataclass
@@ -75,8 +68,6 @@ class Step:
     ended_at: float
     total: Change
     shards: list[Change]
-    params_version: int  # the latest, at its start
-    age_bins: Counter[int] = field(default_factory=Counter)
 
 
 class History:
@@ -89,37 +80,29 @@ class History:
         self.settings = settings
         self.looks: Sequence[Look] = ()
         self.looked_at = -math.inf
-        self.recent: deque[Step] = deque()
-        self.restarts: dict[int, Restart] = {}  # the latest, by shard
-        self.last_stats: dict[int, replay_pb2.Stats] = {}  # by shard, from its last answer
+        self.recent: deque[Step] = deque()  # of the last WINDOW_S
+        self.last_answers: dict[int, restarts.LastAnswer] = {}  # by shard
         # By span: each point's start, and what happened from then on.
         self.points = {span: deque[tuple[float, Change]](maxlen=POINTS) for span in SPANS_S}
 
     def add(self, looks: Sequence[Look], now_s: float) -> None:
         for index, look in enumerate(looks):
-            if not look.problem:
-                self._note_answer(index, look, now_s)
+            self.remember(index, look, now_s)
         if 0 < now_s - self.looked_at <= LONGEST_GAP_S:
             self._keep(self._step(looks, now_s))
-        while self.recent and self.recent[0].ended_at <= now_s - RECENT_S:
+        while self.recent and self.recent[0].ended_at <= now_s - WINDOW_S:
             self.recent.popleft()
         self.looks, self.looked_at = looks, now_s
 
-    def last(self, seconds: float) -> list[Step]:
-        return [step for step in self.recent if step.ended_at > self.looked_at - seconds]
+    def remember(self, index: int, look: Look, now_s: float) -> None:
+        """Follows one shard's restarts. `add` does so for all of them."""
+        if not look.problem:
+            before = self.last_answers.get(index)
+            self.last_answers[index] = restarts.remember(before, look.shard, look.seen, now_s)
 
-    def _note_answer(self, index: int, look: Look, now_s: float) -> None:
-        stats = replay_pb2.Stats()
-        stats.CopyFrom(look.seen.stats)  # a part would keep the whole answer in memory
-        before, self.last_stats[index] = self.last_stats.get(index, stats), stats
-        if before.instance_id != stats.instance_id:
-            # Shards of version 0.1.0 send neither has_data_dir nor restored_items.
-            self.restarts[index] = Restart(
-                now_s - look.shard.uptime_s,
-                look.shard.has_data_dir or stats.disk_bytes > 0,
-                before.size,
-                look.seen.restored_items or look.seen.at_start.size,
-            )
+    def restarts_of(self, index: int) -> restarts.Restarts:
+        last = self.last_answers.get(index)
+        return last.restarts if last else restarts.Restarts()
 
     def _step(self, looks: Sequence[Look], now_s: float) -> Step:
         seconds = now_s - self.looked_at
@@ -130,12 +113,7 @@ class History:
         total.actors_waited_s = seconds * (waiting == "actors")
         total.learners_waited_s = seconds * (waiting == "learners")
         total.shard_down_s = seconds * any(look.problem for look in looks)
-        step = Step(now_s, total, shards, max(old.seen.stats.params_version for old in self.looks))
-        for before, now in zip(self.looks, looks, strict=True):
-            if _is_same_process(before, now):
-                old, new = (Counter(dict(look.seen.age_bins)) for look in (before, now))
-                step.age_bins += new - old
-        return step
+        return Step(now_s, total, shards)
 
     def _keep(self, step: Step) -> None:
         self.recent.append(step)
@@ -160,6 +138,5 @@ def _change(before: Look, now: Look, seconds: float) -> Change:
     return Change(
         seconds,
         **{name: max(getattr(new.stats, name) - getattr(old.stats, name), 0) for name in _COUNTERS},
-        dropped_for_bytes=max(new.dropped_for_bytes - old.dropped_for_bytes, 0),
         cpu_s=now.shard.cpu_s - before.shard.cpu_s,
     )

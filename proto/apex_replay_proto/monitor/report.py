@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from apex_replay_proto import pace
 from apex_replay_proto.monitor import bins
 from apex_replay_proto.monitor.history import RECENT_S, Change, History, Look
-from apex_replay_proto.monitor.rates import WINDOW_S
 from apex_replay_proto.v1 import monitor_pb2
 
 
@@ -18,6 +17,16 @@ class Actor:
     silent_s: float
     params_age_s: float | None  # since they were published; None if it has taken none
     is_behind: bool  # newer params have been there for a minute
+
+
+@dataclass(frozen=True)
+class Recent:
+    """Counts of the last minute."""
+
+    sampled: int
+    stale_updates: int
+    refusals: int
+    dropped_for_bytes: int
 
 
 @dataclass(frozen=True)
@@ -37,7 +46,7 @@ class Report:
     held: pace.Side | None
     held_share: float
     lead: float | None
-    recent: Change
+    recent: Recent
     age_bins: dict[int, int]  # of recent draws
     age_p50_s: float | None
     age_p99_s: float | None
@@ -54,15 +63,16 @@ def report_of(history: History) -> Report:
     looks = [look for look in history.looks if not look.problem]
     seen = [look.seen for look in looks]
     stats = [each.stats for each in seen]
-    now = sum((step.total for step in history.last(WINDOW_S)), Change())
-    age_bins = dict(sum((step.age_bins for step in history.recent), Counter[int]()))
+    now = sum((step.total for step in history.recent), Change())
+    minutes = [each.last_minute for each in seen]
+    age_bins = dict(sum((Counter(dict(each.age_bins)) for each in minutes), Counter[int]()))
     surveys = [each.survey for each in seen] if all(s.HasField("survey") for s in seen) else []
     item_bins, mass_bins = Counter[int](), dict[int, float]()
     for survey in surveys:
         item_bins.update(dict(survey.item_bins))
         for number, mass in survey.mass_bins.items():
             mass_bins[number] = mass_bins.get(number, 0) + mass
-    actors, waiting = _actors(history, looks), pace.waiting(history.settings, stats)
+    actors, waiting = _actors(looks), pace.waiting(history.settings, stats)
     held_s = max(now.actors_waited_s, now.learners_waited_s)
     held: pace.Side = "actors" if held_s == now.actors_waited_s else "learners"
     rates = [each for each in rates_by_shard(history) if each is not None]
@@ -83,7 +93,12 @@ def report_of(history: History) -> Report:
         held=held if held_s else waiting,
         held_share=now.per_s(held_s) or float(waiting is not None),
         lead=pace.total_lead(history.settings, stats),
-        recent=sum((step.total for step in history.recent), Change()),
+        recent=Recent(
+            sampled=sum(age_bins.values()),
+            stale_updates=sum(each.stale_updates for each in minutes),
+            refusals=sum(each.refusals for each in minutes),
+            dropped_for_bytes=sum(each.dropped_for_bytes for each in minutes),
+        ),
         age_bins=age_bins,
         age_p50_s=bins.quantile(age_bins, 0.5),
         age_p99_s=bins.quantile(age_bins, 0.99),
@@ -99,7 +114,7 @@ def report_of(history: History) -> Report:
 
 def rates_by_shard(history: History) -> list[monitor_pb2.Rates | None]:
     """None for a shard that is down."""
-    steps, found = history.last(WINDOW_S), list[monitor_pb2.Rates | None]()
+    steps, found = history.recent, list[monitor_pb2.Rates | None]()
     for index, look in enumerate(history.looks):
         rates = look.seen.rates
         if not look.seen.HasField("rates"):  # a shard of version 0.1.0 only counts
@@ -129,12 +144,12 @@ def _params_age_s(looks: Sequence[Look], version: int | None = None) -> float | 
     return max(home.shard.time_s - version / 1e6, 0.0) if version else None
 
 
-def _actors(history: History, looks: Sequence[Look]) -> list[Actor]:
+def _actors(looks: Sequence[Look]) -> list[Actor]:
     latest: dict[int, monitor_pb2.SeenActor] = {}
     for actor in (actor for look in looks for actor in look.seen.actors):
         if actor.silent_s <= latest.get(actor.sender.id, actor).silent_s:
             latest[actor.sender.id] = actor
-    due = _version_due(history, looks)
+    due = _version_due(looks)
     return [
         Actor(
             name=actor.sender.name,
@@ -148,9 +163,8 @@ def _actors(history: History, looks: Sequence[Look]) -> list[Actor]:
     ]
 
 
-def _version_due(history: History, looks: Sequence[Look]) -> int:
+def _version_due(looks: Sequence[Look]) -> int:
     """The latest version of the params that is known to have existed a minute ago."""
     if (_params_age_s(looks) or 0) >= RECENT_S:
         return max(look.seen.stats.params_version for look in looks)
-    watched_s = sum(step.total.seconds for step in history.recent)
-    return history.recent[0].params_version if watched_s >= RECENT_S else 0
+    return max((look.seen.last_minute.params_version for look in looks), default=0)

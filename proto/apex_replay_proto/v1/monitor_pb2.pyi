@@ -15,7 +15,7 @@ class ObserveRequest(_message.Message):
     def __init__(self, tables: _Optional[_Iterable[str]] = ..., top_items: _Optional[int] = ...) -> None: ...
 
 class ObserveResponse(_message.Message):
-    __slots__ = ("tables", "time_s", "uptime_s", "version", "kernels", "resident_bytes", "cpu_s", "has_data_dir", "reload_problem")
+    __slots__ = ("tables", "time_s", "uptime_s", "version", "kernels", "resident_bytes", "cpu_s", "has_data_dir", "reload_problem", "restarts")
     TABLES_FIELD_NUMBER: _ClassVar[int]
     TIME_S_FIELD_NUMBER: _ClassVar[int]
     UPTIME_S_FIELD_NUMBER: _ClassVar[int]
@@ -25,6 +25,7 @@ class ObserveResponse(_message.Message):
     CPU_S_FIELD_NUMBER: _ClassVar[int]
     HAS_DATA_DIR_FIELD_NUMBER: _ClassVar[int]
     RELOAD_PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    RESTARTS_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.RepeatedCompositeFieldContainer[Observation]
     time_s: float
     uptime_s: float
@@ -34,10 +35,11 @@ class ObserveResponse(_message.Message):
     cpu_s: float
     has_data_dir: bool
     reload_problem: str
-    def __init__(self, tables: _Optional[_Iterable[_Union[Observation, _Mapping]]] = ..., time_s: _Optional[float] = ..., uptime_s: _Optional[float] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., has_data_dir: bool = ..., reload_problem: _Optional[str] = ...) -> None: ...
+    restarts: int
+    def __init__(self, tables: _Optional[_Iterable[_Union[Observation, _Mapping]]] = ..., time_s: _Optional[float] = ..., uptime_s: _Optional[float] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., has_data_dir: bool = ..., reload_problem: _Optional[str] = ..., restarts: _Optional[int] = ...) -> None: ...
 
 class Observation(_message.Message):
-    __slots__ = ("table", "stats", "max_bytes", "dropped_for_bytes", "since_insert_s", "since_sample_s", "age_bins", "age_sum_s", "survey", "actor_count", "actors", "top_items", "schema", "at_start", "restored_items", "totals", "rates", "settings")
+    __slots__ = ("table", "stats", "max_bytes", "dropped_for_bytes", "since_insert_s", "since_sample_s", "age_bins", "age_sum_s", "survey", "actor_count", "actors", "top_items", "schema", "at_start", "restored_items", "totals", "rates", "settings", "last_minute")
     class AgeBinsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +65,7 @@ class Observation(_message.Message):
     TOTALS_FIELD_NUMBER: _ClassVar[int]
     RATES_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    LAST_MINUTE_FIELD_NUMBER: _ClassVar[int]
     table: str
     stats: _replay_pb2.Stats
     max_bytes: int
@@ -81,7 +84,29 @@ class Observation(_message.Message):
     totals: Totals
     rates: Rates
     settings: _replay_pb2.TableSettings
-    def __init__(self, table: _Optional[str] = ..., stats: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., max_bytes: _Optional[int] = ..., dropped_for_bytes: _Optional[int] = ..., since_insert_s: _Optional[float] = ..., since_sample_s: _Optional[float] = ..., age_bins: _Optional[_Mapping[int, int]] = ..., age_sum_s: _Optional[float] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., actor_count: _Optional[int] = ..., actors: _Optional[_Iterable[_Union[SeenActor, _Mapping]]] = ..., top_items: _Optional[_Iterable[_Union[TopItem, _Mapping]]] = ..., schema: _Optional[_Union[_replay_pb2.Node, _Mapping]] = ..., at_start: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., restored_items: _Optional[int] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., rates: _Optional[_Union[Rates, _Mapping]] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ...) -> None: ...
+    last_minute: Recent
+    def __init__(self, table: _Optional[str] = ..., stats: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., max_bytes: _Optional[int] = ..., dropped_for_bytes: _Optional[int] = ..., since_insert_s: _Optional[float] = ..., since_sample_s: _Optional[float] = ..., age_bins: _Optional[_Mapping[int, int]] = ..., age_sum_s: _Optional[float] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., actor_count: _Optional[int] = ..., actors: _Optional[_Iterable[_Union[SeenActor, _Mapping]]] = ..., top_items: _Optional[_Iterable[_Union[TopItem, _Mapping]]] = ..., schema: _Optional[_Union[_replay_pb2.Node, _Mapping]] = ..., at_start: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., restored_items: _Optional[int] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., rates: _Optional[_Union[Rates, _Mapping]] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ..., last_minute: _Optional[_Union[Recent, _Mapping]] = ...) -> None: ...
+
+class Recent(_message.Message):
+    __slots__ = ("stale_updates", "refusals", "dropped_for_bytes", "age_bins", "params_version")
+    class AgeBinsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    STALE_UPDATES_FIELD_NUMBER: _ClassVar[int]
+    REFUSALS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FOR_BYTES_FIELD_NUMBER: _ClassVar[int]
+    AGE_BINS_FIELD_NUMBER: _ClassVar[int]
+    PARAMS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    stale_updates: int
+    refusals: int
+    dropped_for_bytes: int
+    age_bins: _containers.ScalarMap[int, int]
+    params_version: int
+    def __init__(self, stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., dropped_for_bytes: _Optional[int] = ..., age_bins: _Optional[_Mapping[int, int]] = ..., params_version: _Optional[int] = ...) -> None: ...
 
 class Totals(_message.Message):
     __slots__ = ("inserted", "trimmed", "stale_updates", "refusals", "deleted")
@@ -138,13 +163,19 @@ class SeenActor(_message.Message):
     def __init__(self, sender: _Optional[_Union[_replay_pb2.Sender, _Mapping]] = ..., silent_s: _Optional[float] = ...) -> None: ...
 
 class TopItem(_message.Message):
-    __slots__ = ("key", "priority", "age_s", "block")
+    __slots__ = ("key", "priority", "age_s", "block", "is_cold", "small_fields", "small_block")
     KEY_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     AGE_S_FIELD_NUMBER: _ClassVar[int]
     BLOCK_FIELD_NUMBER: _ClassVar[int]
+    IS_COLD_FIELD_NUMBER: _ClassVar[int]
+    SMALL_FIELDS_FIELD_NUMBER: _ClassVar[int]
+    SMALL_BLOCK_FIELD_NUMBER: _ClassVar[int]
     key: int
     priority: float
     age_s: float
     block: _replay_pb2.Block
-    def __init__(self, key: _Optional[int] = ..., priority: _Optional[float] = ..., age_s: _Optional[float] = ..., block: _Optional[_Union[_replay_pb2.Block, _Mapping]] = ...) -> None: ...
+    is_cold: bool
+    small_fields: _containers.RepeatedScalarFieldContainer[int]
+    small_block: _replay_pb2.Block
+    def __init__(self, key: _Optional[int] = ..., priority: _Optional[float] = ..., age_s: _Optional[float] = ..., block: _Optional[_Union[_replay_pb2.Block, _Mapping]] = ..., is_cold: bool = ..., small_fields: _Optional[_Iterable[int]] = ..., small_block: _Optional[_Union[_replay_pb2.Block, _Mapping]] = ...) -> None: ...

@@ -13,6 +13,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from apex_replay_proto.monitor import bins
+from apex_replay_proto.monitor.history import History
 from apex_replay_proto.monitor.report import effective_sample_size
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.dashboard.probes import Answer
@@ -26,13 +27,17 @@ class _Part(NamedTuple):
     """One table on one shard."""
 
     shard: Shard
-    settings: replay_pb2.TableSettings
+    history: History
     answer: monitor_pb2.ObserveResponse
     seen: monitor_pb2.Observation
 
     @property
     def stats(self) -> replay_pb2.Stats:
         return self.seen.stats
+
+    @property
+    def settings(self) -> replay_pb2.TableSettings:
+        return self.history.settings
 
     @property
     def labels(self) -> list[str]:
@@ -53,13 +58,17 @@ _OF_SHARDS: dict[str, tuple[str, Callable[[monitor_pb2.ObserveResponse], float]]
     "shard_uptime_seconds": ("Since the shard's process started.", lambda a: a.uptime_s),
     "shard_resident_bytes": ("Memory of the shard's process.", lambda a: a.resident_bytes),
     "shard_cpu_seconds_total": ("Processor time of the shard's process.", lambda a: a.cpu_s),
+    "shard_restarts_total": ("Times that the service restarted the shard.", lambda a: a.restarts),
 }
 _OF_TABLES: dict[str, tuple[str, Callable[[_Part], float | None]]] = {
     "size_items": ("Live items.", lambda p: p.stats.size),
     "episodes": ("Episodes with a live step, in a table of steps.", lambda p: p.stats.episodes),
-    "capacity_items": ("The shard's share.", lambda p: p.shard.portion(p.settings.capacity)),
+    "capacity_items": (
+        "The shard's equal part. It may hold more while others hold less.",
+        lambda p: p.shard.portion(p.settings.capacity),
+    ),
     "size_bytes": ("Stored size of the live items.", lambda p: p.stats.size_bytes),
-    "max_bytes": ("The shard's share of the limit on memory.", lambda p: p.seen.max_bytes),
+    "max_bytes": ("Memory that the table may take on the shard now.", lambda p: p.seen.max_bytes),
     "cold_bytes": ("The part of size_bytes that is not in memory.", lambda p: p.stats.cold_bytes),
     "max_disk_bytes": (
         "The shard's share, or 0 unless the table may be larger than memory.",
@@ -74,6 +83,10 @@ _OF_TABLES: dict[str, tuple[str, Callable[[_Part], float | None]]] = {
     "sampled_items_total": ("Items drawn.", _Part.sampled),
     "trimmed_items_total": ("Items removed to make room.", lambda p: p.seen.totals.trimmed),
     "deleted_items_total": ("Items deleted or expired.", lambda p: p.seen.totals.deleted),
+    "lost_items_total": (
+        "Items that the shard held before a restart, and not after it.",
+        lambda p: p.history.restarts_of(p.shard.index).lost_items,
+    ),
     "stale_updates_total": (
         "Updates of items that were gone.",
         lambda p: p.seen.totals.stale_updates,
@@ -99,9 +112,7 @@ _OF_TABLES: dict[str, tuple[str, Callable[[_Part], float | None]]] = {
 }
 
 
-def text(
-    tables: Mapping[str, replay_pb2.TableSettings], answers: Mapping[int, Answer], shards: int
-) -> bytes:
+def text(tables: Mapping[str, History], answers: Mapping[int, Answer], shards: int) -> bytes:
     up = {index: answer for index, answer in answers.items() if not isinstance(answer, str)}
     parts = [
         _Part(Shard(index, shards), tables[seen.table], answer, seen)

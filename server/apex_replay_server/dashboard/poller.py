@@ -3,15 +3,15 @@
 import json
 import logging
 import math
+import secrets
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
 
 from apex_replay_proto.monitor.advice import Needs
 from apex_replay_proto.monitor.history import LONGEST_GAP_S, History, Look
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
-from apex_replay_server.dashboard import metrics, probes, state
+from apex_replay_server.dashboard import item_cards, metrics, probes, state
 from apex_replay_server.dashboard.probes import Answer, Probe
 
 log = logging.getLogger("apex_replay_server")
@@ -40,7 +40,9 @@ class Poller:
         self._histories = {name: History(settings) for name, settings in tables.items()}
         self._shards, self._local, self._needs = shards, local, needs
         self._answers: dict[int, Answer] = {}
-        self._top_items: dict[str, list[dict[str, Any]]] = {}
+        self._run_id = secrets.token_hex(8)  # by which an open page sees that the service restarted
+        self._top_items: dict[str, list[item_cards.Card]] = {}
+        self._top_items_id = self._run_id
         # Caches of what has been made from the last answers.
         self._views: dict[str, state.View] = {}
         self._bodies: dict[object, bytes] = {}
@@ -58,13 +60,14 @@ class Poller:
 
     def metrics(self) -> bytes:
         def make() -> bytes:
-            settings = {name: history.settings for name, history in self._histories.items()}
             local = {index: self._answers[index] for index in self._local}
-            return metrics.text(settings, local, len(self._shards))
+            return metrics.text(self._histories, local, len(self._shards))
 
         return self._cached("metrics", make)
 
-    def state(self, table: str, span_s: int) -> bytes:
+    def state(self, table: str, span_s: int, top_items_id: str) -> bytes:
+        """`top_items_id` names those that the page has. They are large, and are not sent twice."""
+
         def make() -> bytes:
             if time.time() - self._histories[table].looked_at > LONGEST_GAP_S:
                 return b"null"  # the peers are about to be asked
@@ -72,11 +75,17 @@ class Poller:
                 n: state.View.of(h) for n, h in self._histories.items() if h.looks
             }
             shown = state.of(self._views, table, span_s, self._needs)
-            shown["top_items"] = self._top_items.get(table)
+            shown["run_id"] = self._run_id
+            shown["top_items_id"] = latest_id
+            if not has_latest:
+                shown["top_items"] = top_items
             return json.dumps(shown, separators=(",", ":"), allow_nan=False).encode()
 
         self._viewed_at = time.monotonic()
-        return self._cached((table, span_s), make)
+        with self._lock:
+            latest_id, top_items = f"{table}-{self._top_items_id}", self._top_items.get(table)
+        has_latest = top_items_id == latest_id
+        return self._cached((table, span_s, latest_id, has_latest), make)
 
     def refresh(self) -> None:
         """Asks the shards now. Once it returns, no answer is older than this call."""
@@ -116,23 +125,30 @@ class Poller:
         wants_all = now < self._viewed_at + _ASK_PEERS_FOR_S
         asked = list(range(len(self._shards)) if wants_all else self._local)
         wants_top = self._viewed_at > self._top_items_at <= now - _TOP_ITEMS_INTERVAL_S
-        request = monitor_pb2.ObserveRequest(top_items=state.TOP_ITEMS * wants_top)
+        request = monitor_pb2.ObserveRequest(top_items=item_cards.TOP_ITEMS * wants_top)
         answers = probes.ask([self._shards[index] for index in asked], request)
         self._note_settings(
             [a for index, a in zip(asked, answers, strict=True) if index in self._local]
         )
         looks = {
             table: [
-                Look.of(shard.address, answer, table)
-                for shard, answer in zip(self._shards, answers, strict=True)
+                Look.of(self._shards[index].address, answer, table)
+                for index, answer in zip(asked, answers, strict=True)
             ]
-            for table in (self._histories if len(asked) == len(self._shards) else ())
+            for table in self._histories
         }
+        top_items = {}
         if wants_top:
             self._top_items_at = now
-            self._top_items = {table: state.top_items(own) for table, own in looks.items()}
+            top_items = {table: item_cards.highest(own) for table, own in looks.items()}
         with self._lock:
             self._answers = dict(zip(asked, answers, strict=True))
             self._views, self._bodies = {}, {}
+            if wants_top:
+                self._top_items, self._top_items_id = top_items, secrets.token_hex(8)
             for table, own in looks.items():
-                self._histories[table].add(own, time.time())
+                if len(asked) == len(self._shards):
+                    self._histories[table].add(own, time.time())
+                else:  # the metrics count this machine's losses, whether or not a page is open
+                    for index, look in zip(asked, own, strict=True):
+                        self._histories[table].remember(index, look, time.time())

@@ -89,7 +89,8 @@ class Site:
             return Response(404, json.dumps({"tables": tables}).encode(), "application/json")
         if span not in spans:
             return Response.refusal(400, f"span_s must be one of {', '.join(spans)}.")
-        return Response(200, self._poller.state(table, spans[span]), "application/json")
+        body = self._poller.state(table, spans[span], query.get("top_items_id", ""))
+        return Response(200, body, "application/json")
 
 
 def _files() -> dict[str, Response]:

@@ -10,7 +10,9 @@ from apex_replay_proto.keys import era_of
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.memory.items import Found
 from apex_replay_server.memory.kernels.twin import SEGMENT
-from apex_replay_server.memory.located import ON_DISK, Scratch
+from apex_replay_server.memory.located import ON_DISK, Located, Scratch, blocks_of
+from apex_replay_server.memory.windows import only
+from apex_replay_server.shard.last_minute import MARK_INTERVAL_S, LastMinute
 from apex_replay_server.shard.requests import check_count
 from apex_replay_server.shard.service import ShardService
 from apex_replay_server.shard.survey import CallLater, Surveyor
@@ -19,16 +21,21 @@ from apex_replay_server.shard.table_service import TableService
 _SURVEY_TIME_FRACTION = 0.01
 _MAX_TOP_ITEMS = 16
 _TOP_ITEMS_BYTES = 4 << 20
+_SMALL_FIELD_BYTES = 1024
 
 
 class Observer:
-    """Owns each table's surveyor, and its stats at the start. Only the tables' thread uses it."""
+    """Owns each table's surveyor, its last minute and its stats at the start.
+
+    Only the tables' thread uses it.
+    """
 
     def __init__(self, shard: ShardService, call_later: CallLater) -> None:
         self._shard = shard
         self._call_later = call_later
         self._surveyors: dict[TableService, Surveyor] = {}
         self._at_start: dict[TableService, replay_pb2.Stats] = {}
+        self._last_minutes: dict[TableService, LastMinute] = {}
         shard.listeners.append(self._watch)
         for service in shard.tables.values():
             self._watch(service)
@@ -50,6 +57,7 @@ class Observer:
             cpu_s=about.cpu_s,
             has_data_dir=about.has_data_dir,
             reload_problem=about.reload_problem,
+            restarts=shard.plan.restarts,
         )
         for name, service in tables.items():
             self._fill_in(response.tables.add(table=name), service, request.top_items)
@@ -60,18 +68,25 @@ class Observer:
         self._surveyors[service] = Surveyor(service.table, fraction, self._call_later)
         self._at_start[service] = service.stats()
         service.traffic.note_start(self._at_start[service])
+        self._last_minutes[service] = LastMinute()
+        self._keep_marking(service)
+
+    def _keep_marking(self, service: TableService) -> None:
+        self._last_minutes[service].mark(_counts(service))
+        self._call_later(MARK_INTERVAL_S, lambda: self._keep_marking(service))
 
     def _fill_in(
         self, seen: monitor_pb2.Observation, service: TableService, top_items: int
     ) -> None:
         table = service.table
-        seen.stats.CopyFrom(service.stats())
+        seen.MergeFrom(_counts(service))
+        seen.last_minute.CopyFrom(self._last_minutes[service].until(seen))
         seen.settings.CopyFrom(table.settings)
         if era_of(self._at_start[service]) == era_of(seen.stats):
             seen.at_start.CopyFrom(self._at_start[service])
         seen.restored_items = self._at_start[service].size
-        seen.max_bytes, seen.dropped_for_bytes = table.max_bytes, table.dropped_for_bytes
-        service.traffic.fill_in(seen)
+        seen.max_bytes = table.max_bytes
+        service.traffic.fill_in_activity(seen)
         if table.selector.consumes:
             return
         if (survey := self._surveyors[service].latest()) is not None:
@@ -87,7 +102,34 @@ class Observer:
         ages_s = (time.time() - found.items.born_us / 1e6).clip(0).tolist()
         for row, key in enumerate(found.keys.tolist()):
             item = monitor_pb2.TopItem(key=key, priority=found.priorities[row], age_s=ages_s[row])
+            located = found.items.rows(slice(row, row + 1))
             if row in with_data:
-                (block,) = found.items.rows(slice(row, row + 1)).blocks(self._scratch)
+                (block,) = located.blocks(self._scratch)
                 item.block.CopyFrom(block.to_proto())
+            elif row in hot:
+                self._add_small_fields(item, located, schema)
+            else:
+                item.is_cold = True
             yield item
+
+    def _add_small_fields(
+        self, item: monitor_pb2.TopItem, located: Located, schema: Schema
+    ) -> None:
+        sizes = list(schema.field_bytes)
+        for field in schema.variable:
+            sizes[field] += located.value_bytes(schema, [field]).item()
+        item.small_fields.extend(
+            field for field, size in enumerate(sizes) if 0 < size <= _SMALL_FIELD_BYTES
+        )
+        if item.small_fields:
+            groups = only(schema, located, tuple(item.small_fields), plain=False)
+            (block,) = blocks_of(groups, self._scratch)
+            item.small_block.CopyFrom(block.to_proto())
+
+
+def _counts(service: TableService) -> monitor_pb2.Observation:
+    seen = monitor_pb2.Observation(
+        stats=service.stats(), dropped_for_bytes=service.table.dropped_for_bytes
+    )
+    service.traffic.fill_in_counts(seen)
+    return seen

@@ -66,20 +66,23 @@ class Traffic:
     def forget_actor(self, actor: int) -> None:
         self._actors.pop(actor, None)
 
-    def fill_in(self, seen: monitor_pb2.Observation) -> None:
-        """`seen` must have its `stats` already."""
-        now = self._clock()
+    def fill_in_counts(self, seen: monitor_pb2.Observation) -> None:
+        """The totals and the ages. `seen` must have its `stats` already."""
         for name in _TOTALS:
             setattr(seen.totals, name, getattr(seen.stats, name) + self._offsets[name])
+        self._bin_waiting()
+        seen.age_bins.update(bins.sparse(self._age_bins))
+        seen.age_sum_s = self._age_sum_s
+
+    def fill_in_activity(self, seen: monitor_pb2.Observation) -> None:
+        """The rates and the actors."""
+        now = self._clock()
         seen.rates.inserted_per_s = self._inserts.per_s(now)
         seen.rates.sampled_per_s = self._draws.per_s(now)
         if (since_s := self._inserts.since_s(now)) is not None:
             seen.since_insert_s = since_s
         if (since_s := self._draws.since_s(now)) is not None:
             seen.since_sample_s = since_s
-        self._bin_waiting()
-        seen.age_bins.update(bins.sparse(self._age_bins))
-        seen.age_sum_s = self._age_sum_s
         self._forget_silent()
         seen.actor_count = len(self._actors)
         latest = itertools.islice(reversed(self._actors.items()), _LISTED_ACTORS)

@@ -12,8 +12,8 @@ from apex_replay_proto.monitor.history import POINTS, Change
 from apex_replay_proto.monitor.rates import Rate
 from apex_replay_proto.monitor.report import effective_sample_size, report_of
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
-from apex_replay_server.dashboard import pictures
 from apex_replay_server.shard import survey
+from apex_replay_server.shard.last_minute import LastMinute
 from apex_replay_server.shard.traffic import Traffic
 from looks import DOWN, NOW_S, look, watched
 from table_driver import Driver
@@ -77,7 +77,7 @@ def test_every_age_is_counted_whatever_the_size_of_the_draw():
     draws[0][:3] = -5, 0, 2_000_000
     for ages_us in draws:
         traffic.note_draw(NOW_S * 10**6 - ages_us, NOW_S)
-    traffic.fill_in(seen)
+    traffic.fill_in_counts(seen)
     ages_s = np.concatenate(draws).clip(0) / 1e6
     assert dict(seen.age_bins) == Counter(map(bin_of, ages_s))
     assert seen.age_sum_s == pytest.approx(ages_s.sum())
@@ -92,9 +92,9 @@ def test_actors_are_bounded_and_the_silent_forgotten():
     traffic = Traffic(clock=lambda: now_s)
     for actor in range(1, 70_000):
         traffic.note_actor(replay_pb2.Sender(id=actor, name="x" * 200))
-    traffic.fill_in(before)
+    traffic.fill_in_activity(before)
     now_s = 61
-    traffic.fill_in(after)
+    traffic.fill_in_activity(after)
     assert (before.actor_count, len(before.actors), after.actor_count) == (65_536, 1024, 0)
     assert before.actors[0].sender == replay_pb2.Sender(id=69_999, name="x" * 80)
 
@@ -136,7 +136,7 @@ def test_the_totals_leave_out_what_was_restored_and_outlast_a_clear():
     traffic, seen = Traffic(), monitor_pb2.Observation(stats=stats(3))
     traffic.note_start(stats(100))
     traffic.note_clear(stats(120))
-    traffic.fill_in(seen)
+    traffic.fill_in_counts(seen)
     assert [value for _, value in seen.totals.ListFields()] == [23] * 4
 
 
@@ -146,38 +146,34 @@ def test_rates_from_counters_alone_pass_over_a_clear_an_outage_and_a_restart():
         restarted = DOWN if t == 67 else look(t, 3 * t, stats={"instance_id": int(t > 67)})
         return [cleared, restarted]
 
-    report = report_of(watched(looks_at))
+    history = watched(looks_at)
+    report = report_of(history)
     assert (report.inserted_per_s, report.sampled_per_s) == (10 + 3 * 8 / 10, 40)
-    assert (report.recent.seconds, report.recent.shard_down_s) == (60, 1)
+    assert sum(step.total.shard_down_s for step in history.recent) == 1
 
 
 def test_history_is_bounded_and_loses_no_count():
-    history = watched(lambda t: [look(t, 7 * t, age_bins={1: t, 9: min(t, 900)})], seconds=1000)
-    assert (len(history.recent), len(history.points[300])) == (60, POINTS)
+    history = watched(lambda t: [look(t, 7 * t)], seconds=1000)
+    assert (len(history.recent), len(history.points[300])) == (10, POINTS)
     assert sum((change for _, change in history.points[3600]), Change()).inserted == 7000
-    assert report_of(history).age_bins == {1: 60}
 
 
-@pytest.mark.parametrize(
-    ("shape", "dtype", "frames", "last"),
-    [
-        ((84, 84), "u1", 1, lambda a: a[..., None]),
-        ((4, 84, 80), "u1", 4, lambda a: a[-1, ..., None]),
-        ((84, 80, 4), "u1", 4, lambda a: a[..., -1:]),
-        ((210, 160, 3), "u1", 1, lambda a: a[::2, ::2]),
-        ((9, 20, 30), "u1", 3, lambda a: a[-3:].transpose(1, 2, 0)),
-        ((2, 20, 30, 3), "u1", 2, lambda a: a[-1]),
-        ((81, 4, 20, 30, 1), "u1", 4, lambda a: a[-1, -1]),
-        ((20, 30, 3), "f4", 1, lambda a: a),
-        ((81, 376), "f4", 0, None),
-        ((4, 128), "u1", 0, None),
-        ((0, 20, 20), "u1", 0, None),
-        ((84, 84), "i8", 0, None),
-    ],
-)
-def test_frames_are_found_in_any_layout(shape, dtype, frames, last):
-    pixels = np.random.default_rng(0).integers(256, size=shape)
-    found = pictures.frames_of((pixels / 255 if dtype == "f4" else pixels).astype(dtype))
-    assert len(found) == frames
-    if frames:
-        np.testing.assert_array_equal(found[-1], last(pixels))
+def test_a_shard_counts_the_last_minute_by_itself():
+    def counts(second):
+        return monitor_pb2.Observation(
+            stats={"params_version": 1 + second},
+            totals={"stale_updates": 2 * second, "refusals": min(second, 20)},
+            dropped_for_bytes=3 * second,
+            age_bins={1: second, 9: min(second, 20)},
+        )
+
+    last_minute, found = LastMinute(), {}
+    for second in range(0, 101, 5):
+        last_minute.mark(counts(second))
+        found[second + 2] = last_minute.until(counts(second + 2))
+    assert found[32] == monitor_pb2.Recent(
+        stale_updates=64, refusals=20, dropped_for_bytes=96, age_bins={1: 32, 9: 20}
+    )
+    assert found[102] == monitor_pb2.Recent(
+        stale_updates=124, dropped_for_bytes=186, age_bins={1: 62}, params_version=41
+    )

@@ -30,7 +30,13 @@ def actor(second, age_s):
 
 def publishing(second, *ages_s):
     latest = {"params_version": (NOW_S + second) * 10**6}
-    return shard(second, stats=latest, actors=[actor(second, age_s) for age_s in ages_s])
+    earlier = {"params_version": (NOW_S + second - 60) * 10**6}
+    actors = [actor(second, age_s) for age_s in ages_s]
+    return shard(second, stats=latest, last_minute=earlier, actors=actors)
+
+
+def stale(updates):
+    return {"stale_updates": updates, "age_bins": {0: 6000}}
 
 
 def skewed(effective):
@@ -43,7 +49,7 @@ VERDICTS = [
     ("healthy", "Healthy", lambda t: [shard(t, since_insert_s=None)], {}),
     ("healthy", "Healthy", lambda t: [shard(t, since_insert_s=29, survey=skewed(51))], {}),
     ("healthy", "Healthy", lambda t: [shard(t, survey=skewed(5))], {"sampler": "rank"}),
-    ("healthy", "Healthy", lambda t: [shard(t, t, 100 * t, stats={"stale_updates": 9 * t})], {}),
+    ("healthy", "Healthy", lambda t: [shard(t, last_minute=stale(600))], {}),
     ("healthy", "Healthy", lambda t: [publishing(t, 1, 59)], {}),
     ("idle", "No items yet", lambda t: [shard(t, stats={"size": 0}, since_insert_s=None)], {}),
     ("idle", "Filling", lambda t: [shard(t, t, since_sample_s=None)], {"min_size": 9000}),
@@ -65,15 +71,10 @@ VERDICTS = [
         {"samples_per_insert": 1},
     ),
     ("warning", "1 of 2 actors on old params", lambda t: [publishing(t, 1, 62)], {}),
-    ("warning", "1 request refused", lambda t: [shard(t, stats={"refusals": int(t > 20)})], {}),
-    ("healthy", "Healthy", lambda t: [shard(t, stats={"refusals": int(t > 5)})], {}),
-    (
-        "warning",
-        "Many updates come too late",
-        lambda t: [shard(t, t, 100 * t, stats={"stale_updates": 11 * t})],
-        {},
-    ),
-    ("warning", "Memory is full", lambda t: [shard(t, dropped_for_bytes=t)], {}),
+    ("warning", "1 request refused", lambda t: [shard(t, last_minute={"refusals": 1})], {}),
+    ("healthy", "Healthy", lambda t: [shard(t, stats={"refusals": 1})], {}),
+    ("warning", "Many updates come too late", lambda t: [shard(t, last_minute=stale(601))], {}),
+    ("warning", "Memory is full", lambda t: [shard(t, last_minute={"dropped_for_bytes": 1})], {}),
     ("warning", "A few items get most", lambda t: [shard(t, survey=skewed(49))], {}),
     (
         "warning",
@@ -81,7 +82,6 @@ VERDICTS = [
         lambda t: [shard(t), shard(t, stats={"size": 20_000})],
         {},
     ),
-    ("warning", "Shard 0 restarted 9 s", lambda t: [shard(t, stats={"instance_id": t // 61})], {}),
     ("failing", "Shard 0 cannot write", lambda t: [shard(t, stats={"disk_problem": "full"})], {}),
     ("failing", "Shard 1 is down", lambda t: [shard(t, since_sample_s=31), DOWN], {}),
     ("failing", "2 of 2 shards are down", lambda t: [DOWN, DOWN], {}),
@@ -120,24 +120,20 @@ def test_a_silent_shard_is_told_with_what_it_held():
     ]
 
 
-def test_every_restarted_shard_is_named_with_what_became_of_its_items():
-    def restarted(t, at, restored):
-        facts = {"has_data_dir": restored is not None, "uptime_s": max(t - at, 0)}
-        stats = {"instance_id": int(t >= at), "size": 5000 if t < at else restored or 0}
-        return shard(t, stats=stats, shard=facts, restored_items=restored)
+def test_an_empty_table_is_said_to_be_so_under_a_warning_but_not_while_a_shard_is_down():
+    def empty(t):
+        return shard(t, stats={"size": 0}, since_insert_s=None, last_minute={"refusals": 1})
 
-    rows = [(40, None), (99, None), (50, None), (60, 4990)]
-    assert words(lambda t: [restarted(t, *row) for row in rows]) == [
-        "Shards 0 and 2 restarted, the last 20 s ago. They held 10,000 items when last seen "
-        "before, and came back empty, since there is no data_dir. The service's log says more.",
-        "Shard 3 restarted 10 s ago. It held 5,000 items when last seen before, and restored "
-        "4,990 items from the data directory. The service's log says more.",
+    assert [each.title for each in findings(lambda t: [empty(t)])] == [
+        "1 request refused in the last minute",
+        "No items yet",
     ]
+    assert "No items yet" not in [each.title for each in findings(lambda t: [empty(t), DOWN])]
 
 
 def test_a_queue_gets_advice_that_fits_a_queue():
     def looks_at(t):
-        return [shard(t, t, 100 * t, stats={"stale_updates": 100 * t}, since_insert_s=31)]
+        return [shard(t, last_minute=stale(6000), since_insert_s=31)]
 
     stalled, updated = words(looks_at, sampler="fifo")
     assert stalled.endswith("the learners are emptying the queue.")

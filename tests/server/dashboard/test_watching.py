@@ -97,8 +97,8 @@ def test_the_page_the_metrics_and_status_give_the_figures_of_the_formulas(server
         {"up_to": 2 ** (number / 4), "items": items} for number, items in sorted(item_bins.items())
     ]
     top = state_when(server, lambda state: state["top_items"])["top_items"]
-    assert [(item["key"], item["values"]) for item in top] == [
-        (str(keys[row]), [["id", str(row)]]) for row in (-priorities).argsort()[:8]
+    assert [(item["key"], item["values"][0]["text"]) for item in top] == [
+        (str(keys[row]), str(row)) for row in (-priorities).argsort()[:8]
     ]
 
 
@@ -281,20 +281,6 @@ def test_no_counter_falls_at_a_clear(serve):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("has_data_dir", [False, True])
-def test_the_page_says_what_restarts_did_to_the_items(serve, tmp_path, has_data_dir):
-    server = serve(shards=2, http_port=0, data_dir=tmp_path if has_data_dir else None)
-    with ar.Client(server.address) as client:
-        client.insert({"x": np.arange(100)})
-    state_when(server, lambda state: state["report"]["size"] == 100)
-    for pid in shard_pids(server):
-        psutil.Process(pid).kill()
-    state = state_when(server, lambda state: titles(state)[0].startswith("Shards 0 and 1 restart"))
-    outcome = "restored 100 items" if has_data_dir else "came back empty"
-    assert f"100 items when last seen before, and {outcome}" in state["findings"][0]["detail"]
-
-
-@pytest.mark.slow
 def test_status_gives_the_recent_replay_ratio_beside_that_of_all_time(serve, tmp_path):
     with Server(port=0, data_dir=tmp_path) as first, ar.Client(first.address) as client:
         client.insert({"x": np.arange(100_000)})
@@ -333,13 +319,17 @@ def test_the_advice_for_an_empty_table_runs_as_it_is_shown(serve, tmp_path):
     assert (state["report"]["size"], state["first_steps"]) == (1, [])
 
 
-def test_an_item_is_shown_with_its_obs_first(serve):
-    server = serve(http_port=0)
-    with ar.Client(server.address) as client:
-        obs = {"goal": [[0.5, 2]], "joints": np.arange(17.0)[None]}
-        client.insert({"obs": obs} | {f"field{index}": [index] for index in range(12)})
-    (item,) = state_when(server, lambda state: state["top_items"])["top_items"]
-    assert [value for _, value in item["values"][:3]] == ["0.5 2", "0 1 2 3 … of 17", "0"]
+def test_a_status_that_has_just_started_knows_the_last_minute_and_still_gives_first_steps(serve):
+    with ar.Client(serve().address) as client:
+        keys = client.insert({"x": np.arange(10)})
+        client.sample(7)
+        with pytest.raises(ar.InvalidInput):
+            client.get([keys[-1] + 256 * 100])
+        client.clear()
+        report = next(client.watch())
+    assert titles(report) == ["1 request refused in the last minute", "No items yet"]
+    assert "apex_replay.Actor(" in report["first_steps"][0][1]
+    assert sum(each["items"] for each in report["sample_age_histogram"]) == 7
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import * as charts from "./charts.js";
 import { bar, find, html, show } from "./dom.js";
+import { topItems } from "./items.js";
 import * as units from "./units.js";
 
 const LISTED_ACTORS = 5;
@@ -172,7 +173,17 @@ function waste({ report }, time) {
   ]);
 }
 
-function shards({ shards, settings }) {
+// Unlike the warning, this stays, so that a restart in the night is still seen in the morning.
+function restartsOf({ restarts, lost_items: lost, uptime_s: uptime, problem }) {
+  if (!restarts) return "";
+  const words = [units.plural(restarts, "restart")];
+  if (lost) words.push(`${units.plural(lost, "item")} lost`);
+  if (!problem) words.push(`up for ${units.duration(uptime)}`);
+  return html("div", { class: "restarts" }, words.join(", "));
+}
+
+function shards({ shards, settings, old_restarts: oldRestarts }) {
+  show("#shards .note", oldRestarts ?? "");
   const mass = sum(shards.map((shard) => shard.mass));
   const gauge = (value, most, spell, tone) => [
     spell(value),
@@ -180,8 +191,10 @@ function shards({ shards, settings }) {
     bar(value / most, tone),
   ];
   const diskLimit = settings.max_disk_bytes / shards.length;
+  // A shard may hold more than an equal part of the capacity, while others hold less.
+  const fullBar = Math.max(settings.capacity / shards.length, ...shards.map((s) => s.size));
   const columns = [
-    ["Items", "", (s) => gauge(s.size, settings.capacity / shards.length, units.count, "actors")],
+    ["Items", "", (s) => [units.count(s.size), bar(s.size / fullBar, "actors")]],
     [
       diskLimit ? "In memory" : "Stored",
       "",
@@ -212,7 +225,8 @@ function shards({ shards, settings }) {
       : columns.map(([name, kind, cell]) =>
           html("td", { class: kind, "data-label": name }, ...cell(shard)),
         );
-    const name = html("td", { class: "whole" }, html("b", {}, `${index}`), small(shard.address));
+    const address = [html("b", {}, `${index}`), small(shard.address)];
+    const name = html("td", { class: "whole" }, ...address, restartsOf(shard));
     return html("tr", {}, name, ...cells);
   };
   show("#shards tbody", ...shards.map(row));
@@ -241,44 +255,6 @@ function actors({ report }) {
   const more = report.actor_count - listed.length;
   if (more) rows.push(html("li", { class: "more" }, `and ${units.whole(more)} more, none older`));
   show("#actors ul", ...rows);
-}
-
-// The items stay still under a mouse, so that one can be read. A tap leaves :hover on, so a finger
-// does not count.
-let isMouse = false;
-for (const kind of ["pointermove", "pointerdown"]) {
-  addEventListener(kind, (event) => (isMouse = event.pointerType === "mouse"));
-}
-
-function topItems({ top_items: items, settings, table }) {
-  const list = find("#top ol");
-  find("#top").hidden = settings.sampler === "fifo";
-  const isPaused = isMouse && list.matches(":hover") && list.dataset.table === table;
-  show("#top .legend", isPaused ? "Paused while you point at it" : "");
-  if (isPaused) return;
-  list.dataset.table = table;
-  const field = items?.find((item) => item.image_field)?.image_field;
-  let note = items ? "None yet" : "Looking";
-  if (items?.length) note = field ? `With the frames of ${field}, the last one large` : "";
-  show("#top .note", note);
-  show("#top ol", ...(items ?? []).map(topItem));
-}
-
-function topItem({ key, shard, priority, age_s, frames, values }) {
-  const image = (src, index) => html("img", { src, alt: `Frame ${index + 1} of ${frames.length}` });
-  const pairs = values.map(([name, value]) =>
-    html("div", {}, html("dt", { title: name }, name), html("dd", {}, value)),
-  );
-  return html(
-    "li",
-    {},
-    frames.length ? image(frames.at(-1), frames.length - 1) : "",
-    frames.length > 1 ? html("div", { class: "stack" }, ...frames.map(image)) : "",
-    html("h3", {}, units.real(priority)),
-    html("p", {}, `${units.duration(age_s)} old · shard ${shard}`),
-    html("p", { class: "key", title: "Its key" }, key),
-    pairs.length ? html("dl", {}, ...pairs) : "",
-  );
 }
 
 export const ALL = [

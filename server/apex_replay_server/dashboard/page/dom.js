@@ -30,3 +30,12 @@ export function bar(share, tone = "") {
   full.style.width = `${100 * Math.min(share || 0, 1)}%`;
   return html("div", { class: `bar ${tone}` }, full);
 }
+
+// A browser may forbid storage. What would go there then lasts until the page is loaded again.
+export function withStorage(use) {
+  try {
+    return use(sessionStorage);
+  } catch {
+    return null;
+  }
+}

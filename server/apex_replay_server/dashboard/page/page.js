@@ -2,6 +2,7 @@
 
 import * as cards from "./cards.js";
 import { find, html, show } from "./dom.js";
+import * as restarts from "./restarts.js";
 import * as token from "./token.js";
 import * as units from "./units.js";
 
@@ -50,7 +51,8 @@ function forget() {
 }
 
 function showState(state) {
-  latest = state;
+  restarts.addTo(state);
+  latest = { top_items: latest?.top_items, ...state }; // they are sent only when they are new
   document.body.dataset.state = "live";
   // When no shard answers, the table's figures are unknown, and not 0.
   document.body.classList.toggle("all-down", !state.report.shards_up);
@@ -84,6 +86,7 @@ function showFailure(refusal) {
 async function ask() {
   // Not relative to the document, whose address may hold a password, which fetch refuses.
   const url = new URL(`page/state?${choice()}`, location.origin + location.pathname);
+  url.searchParams.set("top_items_id", latest?.top_items_id ?? "");
   const signal = AbortSignal.timeout(TIMEOUT_MS);
   const response = await fetch(url, { signal, headers: token.headers() });
   const { status, headers } = response;

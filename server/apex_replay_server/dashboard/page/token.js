@@ -1,6 +1,6 @@
 // The service's token: the form that asks for it, and where it is kept.
 
-import { find } from "./dom.js";
+import { find, withStorage } from "./dom.js";
 
 const KEY = "apex-replay token";
 const WORDS = {
@@ -8,15 +8,6 @@ const WORDS = {
   wrong: ["failing", "That token is wrong", "Copy it again from the service's token file."],
   changed: ["warning", "The token has changed", "Enter the new one from the service's token file."],
 };
-
-// A browser may forbid storage. The token then lasts until the page is loaded again.
-function withStorage(use) {
-  try {
-    return use(sessionStorage);
-  } catch {
-    return null;
-  }
-}
 
 let token = withStorage((storage) => storage.getItem(KEY));
 // What a refusal of the next request would mean.

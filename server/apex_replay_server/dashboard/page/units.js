@@ -28,7 +28,7 @@ export const duration = known((seconds) => {
 export const real = known((value) =>
   value && (value < 1e-3 || value >= 1e5)
     ? Number(value.toPrecision(3)).toExponential().replace("+", "")
-    : digits(value),
+    : digits(value, Math.max(3, `${Math.round(value)}`.length)),
 );
 
 export const percent = known((share) =>
