@@ -7,6 +7,7 @@ import numpy as np
 
 from apex_replay._access import TLS, File, Service
 from apex_replay._base.actor import BaseActor, discounts
+from apex_replay._base.client import TokenSource
 from apex_replay._base.options import ActorOptions, AutoresetMode, RewardShape
 from apex_replay._inputs.convert import flag, real_array, real_option, whole_option
 from apex_replay._inputs.env_options import options_for
@@ -66,7 +67,7 @@ class Actor(BaseActor):
         keep_q_values: bool = False,
         reward_shape: RewardShape = (),
         table: str = "replay",
-        token: str | File | None = None,
+        token: TokenSource = None,
         tls: TLS | File | bool | None = None,
         timeout: float | None = 60.0,
     ) -> None:
@@ -148,9 +149,8 @@ class Actor(BaseActor):
             if next_q_values is not None:
                 next_best = q_of_many("next_q_values", next_q_values, None, rows)[1]
         numbers = (discounts(discount, rows), chosen, best, next_best)
-        self._add(
-            (obs, next_obs, carried, reward, terminated, truncated, priority, numbers), step_info
-        )
+        results = (reward, terminated, truncated, priority, numbers, info)
+        self._add((obs, next_obs, carried, *results), step_info)
 
 
 def _kept(q_values: Any, next_q_values: Any) -> dict[str, Array]:

@@ -4,6 +4,7 @@ from typing import Any, Self, Unpack
 
 from apex_replay._access import TLS, File, Service
 from apex_replay._base.actor import PLAIN_NUMBERS, BaseActor
+from apex_replay._base.client import TokenSource
 from apex_replay._base.options import AutoresetMode, RewardShape, SequenceActorOptions
 from apex_replay._inputs.convert import whole_option
 from apex_replay._inputs.env_options import options_for
@@ -41,7 +42,7 @@ class SequenceActor(BaseActor):
         priority_fn: PriorityFn | None = None,
         reward_shape: RewardShape = (),
         table: str = "replay",
-        token: str | File | None = None,
+        token: TokenSource = None,
         tls: TLS | File | bool | None = None,
         timeout: float | None = 60.0,
     ) -> None:
@@ -94,5 +95,5 @@ class SequenceActor(BaseActor):
             carried["extras"] = extras
         if state is not None:
             carried["state"] = state
-        step = (obs, next_obs, carried, reward, terminated, truncated, priority, PLAIN_NUMBERS)
-        self._add(step, self._read_info(info))
+        results = (reward, terminated, truncated, priority, PLAIN_NUMBERS, info)
+        self._add((obs, next_obs, carried, *results), self._read_info(info))

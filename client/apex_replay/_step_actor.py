@@ -4,6 +4,7 @@ from typing import Any, Self, Unpack
 
 from apex_replay._access import TLS, File, Service
 from apex_replay._base.actor import PLAIN_NUMBERS, BaseActor, discounts
+from apex_replay._base.client import TokenSource
 from apex_replay._base.options import AutoresetMode, RewardShape, StepActorOptions
 from apex_replay._inputs.env_options import options_for
 from apex_replay._inputs.rewards import checked_shape
@@ -35,7 +36,7 @@ class StepActor(BaseActor):
         priority_fn: PriorityFn | None = None,
         reward_shape: RewardShape = (),
         table: str = "replay",
-        token: str | File | None = None,
+        token: TokenSource = None,
         tls: TLS | File | bool | None = None,
         timeout: float | None = 60.0,
     ) -> None:
@@ -74,6 +75,5 @@ class StepActor(BaseActor):
         if extras is not None:
             carried["extras"] = extras
         numbers = (discounts(discount, self._rows(step_info)), *PLAIN_NUMBERS[1:])
-        self._add(
-            (obs, next_obs, carried, reward, terminated, truncated, priority, numbers), step_info
-        )
+        results = (reward, terminated, truncated, priority, numbers, info)
+        self._add((obs, next_obs, carried, *results), step_info)

@@ -143,7 +143,10 @@ class Growth(_Filled):
         pairs = itertools.pairwise(itertools.cycle(observations))
         with ar.StepActor(self.replay) as actor:
             for time, (obs, next_obs) in zip(range(items), pairs, strict=False):
-                actor.add(obs, time, 1.0, next_obs, time % self._length == self._length - 1)
+                is_last = time % self._length == self._length - 1
+                actor.add(obs, time, 1.0, next_obs, is_last)
+                if is_last:
+                    actor.end_episode()  # the next starts from this very observation
         self.facts |= {"bytes_per_item": (resident_bytes() - empty_bytes) / items}
         self.facts["checks_itself"] = True
         self.open_learner(

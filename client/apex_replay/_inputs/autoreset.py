@@ -21,11 +21,15 @@ from apex_replay_proto.arrays import Bools, Bytes, Floats, Ints
 from apex_replay_proto.errors import InvalidInput
 
 MODES = ("next_step", "same_step", "disabled")
-_WHICH_MODE = (
+WHICH_MODE = (
     "The mode is 'same_step' if the step that ends an episode returns the next one's first "
     "observation, 'next_step' if the step after it does, and 'disabled' if only reset() does; "
     "for_env() reads it from an environment that declares it."
 )
+
+
+class WrongMode(InvalidInput):
+    """The steps contradict the autoreset mode."""
 
 
 class DeclaredMode(NamedTuple):
@@ -43,7 +47,7 @@ class Autoreset:
     def __init__(self, envs: int | None, mode: Any) -> None:
         """`envs` is None for a single environment, whose steps have no axis of rows."""
         if mode is None:
-            raise InvalidInput(f"with num_envs, autoreset is required. {_WHICH_MODE}")
+            raise InvalidInput(f"with num_envs, autoreset is required. {WHICH_MODE}")
         self.mode = choice_option("autoreset", mode, MODES)
         self.is_vector = envs is not None
         # A wrapper may change the reward of a row that only resets. Unless the environment itself
@@ -77,7 +81,7 @@ class Autoreset:
             _refuse(
                 envs,
                 after_end & same,
-                f"autoreset is 'disabled', but it goes on from its last observation. {_WHICH_MODE} "
+                f"autoreset is 'disabled', but it goes on from its last observation. {WHICH_MODE} "
                 "Only if you did reset it, and got that same observation, call end_episode(mask).",
             )
             return np.zeros(len(envs), np.bool_)
@@ -89,7 +93,7 @@ class Autoreset:
             envs,
             after_end & (~same | ended | has_reward),
             "autoreset is 'next_step', so this row can only reset it: from its last observation, "
-            f"with no end, and with reward 0 unless for_env() has read the mode. {_WHICH_MODE} "
+            f"with no end, and with reward 0 unless for_env() has read the mode. {WHICH_MODE} "
             "Only if you did reset it yourself, call end_episode() first.",
         )
         return after_end
@@ -132,6 +136,22 @@ class Autoreset:
             )
         return next_obs
 
+    def check_single_info(self, next_obs: Bytes, info: Any, packer: Packer) -> None:
+        """For a step that ends the episode of a single environment that its caller resets."""
+        read = self.read(info if type(info) is dict else None)
+        if not (name := read.final_obs_name()):
+            return
+        try:
+            final = _with_final_rows(next_obs, np.ones(1, bool), name, read.entries[name], packer)
+        except InvalidInput:  # the caller gives observations in another form than the environment
+            return
+        if (final != next_obs).any():
+            raise InvalidInput(
+                f'the episode has ended, but next_obs is not its last observation, info["{name}"], '
+                "so the environment resets itself in the same step. Pass autoreset='same_step', "
+                "and keep passing info."
+            )
+
     def took(self, envs: Ints, ended: Bools) -> None:
         self._has_ended[envs] = ended
         self._has_row[envs] = self.is_vector  # only partial batches need it
@@ -152,7 +172,7 @@ class Autoreset:
 
     def _no_last_observation(self) -> str:
         names = ", ".join(f'info["{name}"]' for name in FINAL_OBS_NAMES)
-        doubt = "" if self.is_declared else f" {_WHICH_MODE}"
+        doubt = "" if self.is_declared else f" {WHICH_MODE}"
         return (
             "autoreset is 'same_step' and an episode ended, so next_obs is the next episode's, but "
             f"there is no info entry with the last observation ({names}). Pass the step's info, "
@@ -186,6 +206,4 @@ def _with_final_rows(next_obs: Bytes, ended: Bools, key: str, final: Any, packer
 
 def _refuse(envs: Ints, is_wrong: Bools, why: str) -> None:
     if is_wrong.any():
-        raise InvalidInput(
-            f"environment {envs[is_wrong.argmax()]} ended on its last step and {why}"
-        )
+        raise WrongMode(f"environment {envs[is_wrong.argmax()]} ended on its last step and {why}")

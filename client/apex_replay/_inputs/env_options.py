@@ -1,13 +1,11 @@
 """Reads an actor's num_envs and autoreset from an environment, without importing its library."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
 from apex_replay._inputs.autoreset import MODES, DeclaredMode
 from apex_replay._inputs.convert import choice_option
-
-log = logging.getLogger("apex_replay")
+from apex_replay_proto.errors import InvalidInput
 
 # The wrappers that make a single environment reset itself: Gymnasium's, and its forerunner.
 _WRAPPER_MODES = {"Autoreset": "next_step", "AutoResetWrapper": "same_step"}
@@ -15,19 +13,25 @@ _MAX_WRAPPERS = 1000
 
 
 def options_for(env: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """The keywords of an actor for `env`. Those that are `given` win."""
+    """The keywords of an actor for `env`. Those that are `given` win.
+
+    Only a same-step environment cannot be given another mode. Its steps might not show the mistake,
+    while those of any other do, and some environments declare "next_step" wrongly.
+    """
     envs = _num_envs(env)
     declared = _wrapper_mode(env) if envs is None else _vector_mode(env)
     options = {"num_envs": envs, "autoreset": declared} | given
-    if declared is not None and options["autoreset"] is not None:
+    if options["autoreset"] is None:
+        options["autoreset"] = declared
+    if declared is not None:
         mode = choice_option("autoreset", options["autoreset"], MODES)
         if mode == (declared := _name_of(declared)):
             options["autoreset"] = DeclaredMode(mode)
         elif declared == "same_step":
-            log.warning(
-                "autoreset is %r, but the environment declares 'same_step'; if it is right, "
-                "the last item of each episode will lead into the next episode",
-                mode,
+            raise InvalidInput(
+                f"autoreset is {mode!r}, but the environment declares 'same_step', so the last "
+                "item of each episode would lead into the next. Leave out autoreset. Only if the "
+                "environment is wrong, make the actor without for_env()."
             )
     return options
 

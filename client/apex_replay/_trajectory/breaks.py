@@ -5,45 +5,55 @@ from typing import Any
 import numpy as np
 
 from apex_replay._inputs.nests import leaves
-from apex_replay._inputs.packer import Packer
-from apex_replay._inputs.warn_once import Warn
-from apex_replay_proto.arrays import Bools
+from apex_replay._trajectory.steplog import StepLog
+from apex_replay_proto.arrays import Bools, Bytes, Ints
 from apex_replay_proto.errors import InvalidInput
 
-_SUSPICIOUS_BREAKS = 100
+# Steps, of any number of environments.
+_REFUSED_AT_BREAKS = 20
 
 
 class Breaks:
     """Counts one actor's breaks. It is used under the actor's lock."""
 
-    def __init__(self, packer: Packer, warn: Warn) -> None:
-        self._packer, self._warn = packer, warn
-        self._count = 0
+    def __init__(self, log: StepLog, links_steps: bool) -> None:
+        """`links_steps`: an item, or a window that is cut later, may cover several steps."""
+        self._log, self._packer, self._links_steps = log, log.obs, links_steps
+        self._lone_steps = 0  # those that a break made an episode of their own
+        self._calls = 0  # that had such a break
 
-    def check(self, values: tuple[Any, Any, Any], differs: Bools, steps: int) -> None:
-        """For a step that breaks off some open episodes.
+    def holds_steps(self) -> bool:
+        """Whether most steps so far have been cut off from both of their neighbours."""
+        return self._lone_steps > self._log.total / 2
 
-        Args:
-            values: obs, next_obs and the last next_obs, as the caller gave them.
-            differs: (broken episodes, bytes of an observation): where obs differs from the copy
-                that was made of the last next_obs.
-            steps: the number of steps before this one.
+    def check(self, values: tuple[Any, Any, Any], obs_rows: Bytes, envs: Ints) -> None:
+        """For a step that breaks off the open episodes of `envs`, whose rows are `obs_rows`.
+
+        `values` are obs, next_obs and the last next_obs, as the caller gave them.
         """
-        self._check_not_overwritten(values, differs)
-        self._count += len(differs)
-        if self._count > max(_SUSPICIOUS_BREAKS, steps / 2):
-            self._warn(
-                "breaks",
-                "on most steps obs differs from the previous next_obs, so each is stored as an "
-                "episode of its own; give both in the same form, and each environment its own "
-                "actor",
+        log = self._log
+        self._check_not_overwritten(values, obs_rows != log.last_next_obs(envs))
+        if not (self._links_steps and (lone := int(log.has_one_step(envs).sum()))):
+            return
+        self._lone_steps += lone
+        self._calls += 1
+        if self._calls >= _REFUSED_AT_BREAKS and self.holds_steps():
+            log.cut(envs)
+            log.discard_from_first_ends()
+            raise InvalidInput(
+                "on most steps obs differs from the previous next_obs, so each would be an episode "
+                "of one step, and no item could cover more. Give both in the same form, and each "
+                "environment its own actor or row. Only if such a step is a whole episode, pass "
+                "truncated=True with it, or call end_episode() after it. The unsent steps are "
+                "left out."
             )
 
     def _check_not_overwritten(self, values: tuple[Any, Any, Any], differs: Bools) -> None:
         """Refuses a step if only arrays that all three values share have changed.
 
         After a real reset, an array that they do not share has changed too. One that they share
-        may then be a goal that stays the same for a whole episode.
+        may then be a goal that stays the same for a whole episode. `differs` has a row for each
+        broken episode: the bytes in which obs differs from the copy of the last next_obs.
         """
         starts, overwritten = self._packer.starts, ""
         is_reset = np.zeros(len(differs), np.bool_)

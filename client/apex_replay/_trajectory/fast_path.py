@@ -2,8 +2,9 @@
 
 The first step's nests are compiled into lists of nodes, which the C code walks. It leaves a step to
 the Python path if that would refuse it or round a value, if an array needs a cast, if an episode
-breaks off with no flag, and for an environment's first row in a partial batch. Steps that have a
-variable field or a None have no fast path.
+breaks off with no flag, and for an environment's first row in a partial batch. Until a ResetCheck
+trusts the mode, it also leaves each row that follows an episode's end. Steps that have a variable
+field or a None have no fast path.
 """
 
 import contextlib
@@ -27,6 +28,7 @@ ARGUMENTS = (
     *("q_values", "next_q_values", "priority", "discount", "extras", "state", "info"),
 )
 INFO_KEYS = ("env_id", "_env_id", TIMED_OUT, *FINAL_OBS_NAMES)
+_TRUSTED, _DECLARED, _UNTRUSTED = range(3)  # as in add.h
 
 # Takes the number of fresh steps at which the log is full, and a step. It returns False, with
 # nothing changed, if the log is full or the step needs the Python path. A caller that has no lock
@@ -37,7 +39,8 @@ FastPath = Callable[[int, tuple[Any, ...]], bool]
 
 def fast_path_into(
     log: StepLog,
-    autoreset: Autoreset | None,
+    autoreset: Autoreset,
+    is_trusted: bool,
     max_env_steps: int,
     reward_limit: float,
     permit: Permit,
@@ -46,17 +49,18 @@ def fast_path_into(
     """It puts each step's next_obs, as it was given, in `last_next_obs[0]`."""
     if not all(_is_plain(packer.nest) for packer in (log.obs, *log.carried.values())):
         return lambda *_: False
-    flags = autoreset.flags if autoreset else (np.zeros(1, np.bool_), np.zeros(1, np.bool_))
+    is_plain_single = autoreset.mode == "disabled" and not autoreset.is_vector
+    mode = 0 if is_plain_single else 1 + MODES.index(autoreset.mode)
+    trust = _DECLARED if autoreset.is_declared else _TRUSTED if is_trusted else _UNTRUSTED
     carried = [
         (ARGUMENTS.index(name), nodes_of(packer.nest), log.carried_tables[name])
         for name, packer in log.carried.items()
     ]
     return kernels.active.adder(
-        (*log.tables(), *flags, permit.cells),
+        (*log.tables(), *autoreset.flags, permit.cells),
         *(nodes_of(log.obs.nest), carried),
         *(np.ndarray, np.generic, _to_plain, INFO_KEYS, last_next_obs),
-        1 + MODES.index(autoreset.mode) if autoreset else 0,
-        *((autoreset.is_vector, autoreset.is_declared) if autoreset else (False, False)),
+        *(mode, autoreset.is_vector, trust),
         *(log.obs_rows, max_env_steps, reward_limit, limits.PRIORITY),
     )
 

@@ -24,8 +24,9 @@ from apex_replay._inputs.value_table import ValueTable
 from apex_replay._inputs.variable import check_typed, decode
 from apex_replay._inputs.warn_once import Warn, never_warn
 from apex_replay._trajectory.breaks import Breaks
-from apex_replay._trajectory.fast_path import fast_path_into
+from apex_replay._trajectory.fast_path import FastPath, fast_path_into
 from apex_replay._trajectory.nstep import Items
+from apex_replay._trajectory.reset_check import ResetCheck
 from apex_replay._trajectory.steplog import StepLog
 from apex_replay._trajectory.steps import Steps, Window
 from apex_replay_proto import limits
@@ -51,6 +52,8 @@ _SMALL_OBS_BYTES = 256
 _SMALL_STEPS, _LARGE_STEPS = 1 << 14, 1 << 12
 _LARGE_OBS_WAIT_S = 3.0
 _MAX_WAIT_S = 15.0
+# Steps that may turn out to be false wait so much longer: for one more step, or for some episodes.
+_NEXT_STEP_WAIT_S, _DOUBTFUL_WAIT_S = 0.5, 3.0
 
 PriorityFn = Callable[[dict[str, Any]], Any]
 
@@ -137,26 +140,38 @@ class Recorder:
             self._room,
             may_overlap=not autoreset,
         )
-        self._breaks, self._last_next_obs = Breaks(self.log.obs, warn), list[Any]([None])
+        self._breaks = Breaks(self.log, maker.has_episodes or maker.window.length > 1)
+        self._last_next_obs = list[Any]([None])
+        self._autoreset = autoreset or Autoreset(None, "disabled")
+        self._resets = ResetCheck(self.log, values, self._autoreset)
         # Gymnasium casts every observation to the dtype of its space, except an episode's last.
         self._final_obs = Packer(obs, "obs", values, never_warn)
         # A full log is sealed by the next step, which is then the 128th.
         self._max_env_steps = maker.steps_between_seals - 1 if seals_by_count else sys.maxsize
-        self.fast_path = fast_path_into(
-            self.log,
-            autoreset,
-            self._max_env_steps,
-            self._reward_limit,
-            permit,
-            self._last_next_obs,
-        )
+        self._fast_paths = {
+            is_trusted: fast_path_into(
+                self.log,
+                self._autoreset,
+                is_trusted,
+                self._max_env_steps,
+                self._reward_limit,
+                permit,
+                self._last_next_obs,
+            )
+            for is_trusted in (False, True)
+        }
         # A larger step is copied with the GIL released, and so under the lock.
         self.needs_lock = envs * obs_bytes > _MAX_UNLOCKED_BYTES
 
+    @property
+    def fast_path(self) -> FastPath:
+        return self._fast_paths[self._resets.is_trusted]
+
     def is_full(self) -> bool:
-        if self._values.fresh_bytes >= _SEAL_VALUE_BYTES:
+        if self._values.fresh_bytes >= _SEAL_VALUE_BYTES or self.log.fresh >= self._room:
             return True
-        return self.log.fresh >= self.seal_at or self.log.longest >= self._max_env_steps
+        has_enough = self.log.fresh >= self.seal_at or self.log.longest >= self._max_env_steps
+        return has_enough and not self._is_in_doubt()
 
     def hold_at_most(self, items: int) -> None:
         self.seal_at = min(self._room, items * self._maker.window.period)
@@ -166,7 +181,16 @@ class Recorder:
 
     def is_due(self, waited_s: float) -> bool:
         """Whether the steps that have waited this long are better sent than kept."""
+        if self._is_in_doubt():
+            longer_s = _NEXT_STEP_WAIT_S if self._resets.awaits_first_reset() else _DOUBTFUL_WAIT_S
+            return self.has_news() and waited_s >= self.wait_s + longer_s
         return self.has_news() and (waited_s >= self.wait_s or self.log.fresh >= self._enough)
+
+    def end_episodes(self, envs: Ints) -> None:
+        """The caller is about to reset these environments."""
+        self._resets.note_reset_by_caller(envs)
+        self.log.cut(envs)
+        self._autoreset.were_reset(envs)
 
     def add_one(
         self,
@@ -178,6 +202,7 @@ class Recorder:
         truncated: Any,
         priority: Any,
         numbers: tuple[float, ...],
+        given_info: Any,
     ) -> None:
         """`numbers` are the rest of the log's NUMBERS, after reward and priority."""
         log = self.log
@@ -185,26 +210,30 @@ class Recorder:
             self._refuse_names(carried)
         obs_bytes = log.obs.one("obs", obs)
         follows = same, is_open = log.follows_one(obs_bytes)
-        if is_open and not same:
-            self._check_breaks(obs, next_obs, _as_row(obs_bytes), np.zeros(1, np.int64))
         next_bytes = log.obs.one("next_obs", next_obs)
         packed = {name: log.carried[name].one(name, value) for name, value in carried.items()}
         if self._maker.reward_shape:
             rewards, has_any = self._array_rewards(reward, None)
             packed["reward"], reward = rewards.tobytes(), has_any.item()
-        log.add_one(
-            follows,
-            obs_bytes,
-            next_bytes,
-            packed,
-            (
-                finite_number("reward", reward, self._reward_limit),
-                math.nan if priority is None else finite_number("priority", priority),
-                *numbers,
-            ),
-            terminated is not False and flag("terminated", terminated),
-            truncated is not False and flag("truncated", truncated),
-        )
+        reward = finite_number("reward", reward, self._reward_limit)
+        priority = math.nan if priority is None else finite_number("priority", priority)
+        terminated = terminated is not False and flag("terminated", terminated)
+        truncated = truncated is not False and flag("truncated", truncated)
+        ended, has_ended = terminated or truncated, self._autoreset.flags[0]
+        if ended:
+            self._autoreset.check_single_info(_as_row(next_bytes), given_info, self._final_obs)
+        if is_open and not same:
+            given = (obs, next_obs, self._last_next_obs[0])
+            self._breaks.check(given, _as_row(obs_bytes), np.zeros(1, np.int64))
+        if not self._resets.is_trusted:
+            if not log.total:
+                self._resets.note_first_step(obs, _as_row(obs_bytes), reward)
+            elif has_ended[0]:
+                last, next_row = self._last_next_obs[0], _as_row(next_bytes)[0]
+                self._resets.check_single(obs, last, same, next_row, not (reward or ended))
+        numbers = (reward, priority, *numbers)
+        log.add_one(follows, obs_bytes, next_bytes, packed, numbers, terminated, truncated)
+        has_ended[0] = ended
         self._last_next_obs[0] = next_obs
 
     def add_many(
@@ -217,6 +246,7 @@ class Recorder:
         truncated: Any,
         priority: Any,
         numbers: tuple[Floats | float, ...],
+        given_info: Any,
         autoreset: Autoreset,
         info: StepInfo,
     ) -> None:
@@ -244,10 +274,14 @@ class Recorder:
         truncated = flag_column("truncated", truncated, count)
         ended, follows = terminated | truncated, log.follows(envs, obs_rows)
         if (is_break := follows[1] & ~follows[0]).any():
-            self._check_breaks(obs, next_obs, obs_rows[is_break], envs[is_break])
+            given = (obs, next_obs, self._last_next_obs[0])
+            self._breaks.check(given, obs_rows[is_break], envs[is_break])
         check_not_timed_out(terminated, info)
         next_rows = autoreset.last_observations(next_rows, ended, info, self._final_obs)
-        is_reset = autoreset.resets(envs, follows, reward, ended)
+        if not log.total:
+            self._resets.note_first_step(obs, obs_rows, reward)
+        has_info = given_info is not None
+        is_reset = self._resets.resets(envs, follows, reward, ended, next_rows, has_info)
         is_reset |= autoreset.first_resets(info, obs_rows, next_obs)
         if autoreset.mode == "same_step":
             # In an ending row, the caller's next_obs and its Q-values are the next episode's.
@@ -323,9 +357,8 @@ class Recorder:
         rewards = reward_rows(reward, self._maker.reward_shape, rows, self._reward_limit)
         return byte_rows(rewards), np.sign(np.abs(rewards).max(axis=1))
 
-    def _check_breaks(self, obs: Any, next_obs: Any, obs_rows: Bytes, envs: Ints) -> None:
-        differs = obs_rows != self.log.last_next_obs(envs)
-        self._breaks.check((obs, next_obs, self._last_next_obs[0]), differs, self.log.total)
+    def _is_in_doubt(self) -> bool:
+        return self._resets.holds_steps() or self._breaks.holds_steps()
 
     def _refuse_names(self, carried: Mapping[str, Any]) -> None:
         name = min(carried.keys() ^ self._given_names)

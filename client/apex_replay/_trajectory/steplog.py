@@ -148,8 +148,23 @@ class StepLog:
         block_kernels.active.rows_equal(obs, self._obs_table, self._last_obs[envs], same)
         return same, self._last_step[envs] != _NO_STEP
 
+    def has_one_step(self, envs: Ints) -> Bools:
+        """For the open episodes of these environments."""
+        is_first: Bools = self._time[envs] == 0
+        return is_first
+
     def last_next_obs(self, envs: Ints) -> Bytes:
         return self._rows_of(self._last_obs[envs]).reshape(len(envs), self.obs.row_bytes)
+
+    def last_obs(self, env: int) -> Bytes | None:
+        """The obs of an environment's latest step, unless that has left the log."""
+        logged = self._steps[: self._counts[_STEPS]]
+        own = logged["obs"][logged["env"] == env]
+        return self._rows_of(own[-1:].astype(np.int64)).reshape(-1) if len(own) else None
+
+    def newest_observations(self, count: int) -> Bytes:
+        """Of a stack, each frame is a row."""
+        return self._obs_table[self.obs_rows : self._counts[_OBSERVATIONS]][-count:]
 
     def add_many(
         self,
@@ -199,6 +214,24 @@ class StepLog:
         last = last[last != _NO_STEP]
         self.has_cut |= len(last) > 0
         self._steps["truncated"][last], self._last_step[envs] = True, _NO_STEP
+
+    def discard_from_first_ends(self) -> None:
+        """Each environment's first step that ends an episode gives no item, and nor do later ones.
+
+        The episode of that step ends before it, as truncated.
+        """
+        logged = self._steps[: self._counts[_STEPS]]
+        places, envs = np.flatnonzero(logged["env"] >= 0), logged["env"][logged["env"] >= 0]
+        ends = (logged["terminated"] | logged["truncated"])[places]
+        first_end = np.full(len(self._time), len(logged))
+        np.minimum.at(first_end, envs[ends], places[ends])
+        is_kept = places < first_end[envs]
+        last_kept = np.full(len(self._time), _NO_STEP)
+        np.maximum.at(last_kept, envs[is_kept], places[is_kept])
+        changed = np.flatnonzero(first_end < len(logged))
+        logged["env"][places[~is_kept]] = -1
+        self._last_step[changed] = last_kept[changed]
+        self.cut(changed)
 
     def steps(self) -> Iterator[Steps]:
         """All of them, in groups of whole environments that are small enough to stay in cache."""

@@ -92,13 +92,6 @@ def test_an_obs_that_the_environment_has_overwritten_is_refused(address):
                 actor.add(obs, 0, 0, obs, False)
 
 
-def test_breaking_off_at_every_step_is_warned_of_once(address, caplog):
-    with ar.Actor(address) as actor:
-        for time in range(300):
-            actor.add(time / 255, 0, 0, time + 1.0, False)
-    assert caplog.text.count("obs differs from the previous next_obs") == 1
-
-
 def test_large_integers_survive_or_are_refused(address):
     big = 2**53 + 1
     with ar.Actor(address, n_step=1) as actor:

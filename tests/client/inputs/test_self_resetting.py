@@ -114,7 +114,7 @@ def test_the_last_observation_is_taken_under_each_name(address, style):
 @pytest.mark.parametrize("style", STYLES)
 def test_in_another_mode_it_is_refused_before_any_wrong_item(address, style, mode):
     env = Simulator(**STYLES[style])
-    with ar.Actor.for_env(address, env, n_step=1, autoreset=mode) as actor:
+    with ar.Actor(address, n_step=1, num_envs=4, autoreset=mode) as actor:
         with pytest.raises(ar.InvalidInput, match="Pass autoreset='same_step'"):
             play(env, actor, 60)
     true = {(step.obs, step.next_obs) for steps in env.get_attr("steps") for step in steps}
@@ -129,15 +129,13 @@ def test_a_next_step_environment_may_have_a_copy_of_its_last_observation_in_info
     assert contents(address).data["next_obs"].tolist() == [2]
 
 
-def test_a_simulator_with_no_last_observation_is_told_what_to_turn_on(address, caplog):
+def test_a_simulator_with_no_last_observation_is_told_what_to_turn_on(address):
     env = Simulator(None, declares=True)
     with ar.Actor.for_env(address, env) as actor:
         with pytest.raises(ar.InvalidInput, match="compute_final_obs=True") as refusal:
             play(env, actor, 60)
     assert "next_step" not in str(refusal.value)
     assert "end_episode" not in str(refusal.value)
-    ar.Actor.for_env(address, env, autoreset="next_step").close()
-    assert "the environment declares 'same_step'" in caplog.text
 
 
 def test_stable_baselines_dones_are_refused_as_terminated_at_a_time_limit(address):

@@ -46,6 +46,8 @@ WINDOWS = [ar.NStep(2, gamma=0.5), ar.Hindsight(lambda *_: 1 / 0, gamma=0.5, sha
         ("reward", NAN, "reward"),
         ("reward", -np.inf, "reward"),
         ("step_discount", NAN, "discount"),
+        ("terminated", NAN, "discount"),
+        ("truncated", NAN, "discount"),
     ],
 )
 def test_a_transition_that_is_computed_from_nan_is_refused(client, window, field, value, result):

@@ -13,6 +13,7 @@ from apex_replay._base.step_sender import StepSender
 from apex_replay._inputs.autoreset import DeclaredMode
 from apex_replay._trajectory import kernels
 from apex_replay._trajectory.kernels import twin
+from apex_replay._trajectory.recorder import Recorder
 from apex_replay_server import Local
 from support import map_nest, native
 
@@ -286,6 +287,8 @@ def test_both_paths_give_the_same_log_or_the_same_error(kind, mode, envs, monkey
 def test_the_fast_path_takes_every_right_step_after_the_first(kind, mode, envs, monkeypatch):
     first = 1000_000 * CASES.index((kind, mode, envs)) + SEEDS
     seeds = range(first, first + SEEDS // 2)
+    # Until the mode is trusted, the rows that follow an end are checked in Python.
+    monkeypatch.setattr(Recorder, "fast_path", property(lambda self: self._fast_paths[True]))
     assert compare(monkeypatch, kind, mode, envs, seeds, oddness=0) == [True] * 24 * len(seeds)
 
 

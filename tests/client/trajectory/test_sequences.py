@@ -64,6 +64,8 @@ def test_random_steps_equal_a_reconstruction(
             )
             step.add_to(actor)
             steps.append(step)
+            if step.terminated or step.truncated:
+                actor.end_episode()  # the next episode starts from this very observation
     assert_stored(address, [steps], sequences, length, period, burn_in)
 
 

@@ -80,7 +80,7 @@ def test_for_env_takes_a_single_environment_too(address):
 )
 def test_a_mode_that_contradicts_the_data_is_an_error(address, real, declared, with_info, message):
     env = vector_env("cartpole", real)
-    with ar.Actor.for_env(address, env, autoreset=declared) as actor:
+    with ar.Actor(address, num_envs=4, autoreset=declared) as actor:
         with pytest.raises(ar.InvalidInput, match=message):
             play(env, actor, 20, real == "disabled", says_so=False, with_info=with_info)
 

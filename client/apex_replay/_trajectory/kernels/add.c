@@ -96,8 +96,9 @@ static int64_t write_rows(const Log *restrict log, const Given *restrict g, int6
         int is_end = step->terminated | step->truncated, is_open = last_step[env] != NO_STEP;
         int is_same = is_same_row(&log->obs, g->obs, row, table + last_obs[env] * size);
         int is_reset = log->mode == NEXT_STEP && has_ended[env];
-        if ((is_open && !is_same) || (log->mode == DISABLED && has_ended[env] && is_same) ||
-            (is_reset && (!is_same || is_end || (step->reward != 0 && !log->is_declared))))
+        if ((is_open && !is_same) ||
+            (has_ended[env] && (log->trust == UNTRUSTED || (log->mode == DISABLED && is_same))) ||
+            (is_reset && (!is_same || is_end || (step->reward != 0 && log->trust != DECLARED))))
             return -1;
         step->time = is_open ? times[env] + 1 : 0;
         step->env = is_reset ? -1 : (int32_t)env;
@@ -216,12 +217,11 @@ PyObject *py_adder(PyObject *self, PyObject *args) {
     PyObject *tables, *obs, *carried;
     Log set = {0};
     Reader *reader = &set.reader;
-    if (!PyArg_ParseTuple(args, "O!OO!O!O!OO!O!LppLLdd", &PyTuple_Type, &tables, &obs, &PyList_Type,
+    if (!PyArg_ParseTuple(args, "O!OO!O!O!OO!O!LLLLLdd", &PyTuple_Type, &tables, &obs, &PyList_Type,
                           &carried, &PyType_Type, &reader->array_type, &PyType_Type,
                           &reader->scalar_type, &reader->to_plain, &PyTuple_Type, &set.info_keys,
-                          &PyList_Type, &set.last_next_obs,
-                          &set.mode, &set.is_vector, &set.is_declared, &set.obs_rows,
-                          &set.max_env_steps, &set.reward_limit, &set.priority_limit))
+                          &PyList_Type, &set.last_next_obs, &set.mode, &set.is_vector, &set.trust,
+                          &set.obs_rows, &set.max_env_steps, &set.reward_limit, &set.priority_limit))
         return NULL;
     Log *log = malloc(sizeof(Log));
     if (!log) return raise_problem(NO_MEMORY);

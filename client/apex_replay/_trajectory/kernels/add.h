@@ -2,6 +2,7 @@
 #include "steps.h"
 
 enum { NO_AUTORESET, NEXT_STEP, SAME_STEP, DISABLED };
+enum { TRUSTED, DECLARED, UNTRUSTED };
 enum { NO_STEP = -1, MAX_CARRIED = 4, STACK_VALUES = 32, AHEAD = 16 };
 /* The entries of StepLog's counts. */
 enum { STEPS, OBSERVATIONS, FRESH, LONGEST, COUNTS };
@@ -25,8 +26,7 @@ typedef struct {
     Reader reader; /* with no values */
     PyObject *info_keys, *last_next_obs; /* the second is a list of one */
     int64_t envs, most_values, obs_row_bytes;
-    long long mode, obs_rows, max_env_steps; /* the second as in StepLog */
-    int is_vector, is_declared; /* as in Autoreset */
+    long long mode, is_vector, trust, obs_rows, max_env_steps; /* obs_rows as in StepLog */
     double reward_limit, priority_limit;
 } Log;
 

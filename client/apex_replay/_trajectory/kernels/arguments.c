@@ -155,7 +155,7 @@ static int read_final_obs(const Log *log, Reader *reader, PyObject *info, Given 
 }
 
 int read_arguments(const Log *log, Reader *reader, PyObject *const *args, Given *g, int64_t *endings) {
-    PyObject *info = log->mode == NO_AUTORESET ? Py_None : args[INFO];
+    PyObject *info = log->mode || PyDict_CheckExact(args[INFO]) ? args[INFO] : Py_None;
     int is_list = log->is_vector && PyList_CheckExact(info);
     if (info != Py_None && !is_list && !PyDict_CheckExact(info)) return 0;
     if (log->is_vector && PyDict_CheckExact(info) && !read_env_ids(log, reader, info, g)) return 0;
@@ -189,5 +189,5 @@ int read_arguments(const Log *log, Reader *reader, PyObject *const *args, Given 
             (log->carried->nest.nodes->container == ARRAY && is_integer(g->carried[0]) &&
              has_shape_of_column(g->carried[0], rows))) &&
            (!is_list || check_list_of_dicts(log, reader, info, g)) &&
-           (log->mode == NO_AUTORESET || read_final_obs(log, reader, info, g, endings));
+           read_final_obs(log, reader, info, g, endings);
 }
