@@ -31,7 +31,7 @@ def pictures(report: dict[str, Any], rates: Sequence[tuple[float, float]]) -> Ta
         return grid
     for label, own in zip(("inserts", "samples"), zip(*rates, strict=True), strict=True):
         if len(own) > 1:
-            grid.add_row(label, _bars(own), f"up to {max(own):,.0f} a second")
+            grid.add_row(label, _bars(own), f"up to {units.rate(max(own))} a second")
     if histogram := report["priority_histogram"]:
         grid.add_row("priorities", *_spread(histogram, lambda edge: units.real(edge, 2)))
     if histogram := report["sample_age_histogram"]:

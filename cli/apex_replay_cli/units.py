@@ -14,6 +14,11 @@ def real(value: float, digits: int = 4) -> str:
     return f"{rounded:,.9g}"
 
 
+def rate(value: float) -> str:
+    """A slow rate or a small ratio must not read as 0."""
+    return real(value, 3) if value < 100 else f"{value:,.0f}"
+
+
 def duration(seconds: float) -> str:
     for unit, scale in (("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3)):
         if seconds >= scale:

@@ -157,12 +157,12 @@ def _stalls(history: History, report: Report) -> Iterator[Finding]:
         )
     could_sample = has_sampled and is_inserting and not _is_short(history, report)
     if no_sample_s >= _QUIET_S and (waiting == "actors" or could_sample):
-        effect = "wait for them" if waiting == "actors" else "keep inserting"
-        yield Finding(
-            "warning",
-            f"Nothing sampled for {_time(no_sample_s)}",
-            f"No learner is drawing, and the actors {effect}.",
-        )
+        detail = {
+            "actors": "No learner is drawing, and the actors wait for them.",
+            "learners": "The actors keep inserting, but the learners still wait for a batch.",
+            None: "No learner is drawing, and the actors keep inserting.",
+        }[waiting]
+        yield Finding("warning", f"Nothing sampled for {_time(no_sample_s)}", detail)
     if behind := [actor for actor in report.actors if actor.is_behind]:
         yield Finding(
             "warning",
@@ -225,7 +225,8 @@ def _skew(history: History, report: Report) -> Iterator[Finding]:
         yield Finding(
             "warning",
             "The shards are uneven",
-            f"Shard {index} holds {least:,} items, and the fullest {most:,}.",
+            f"Shard {index} holds {least:,} items, and the fullest {most:,}. Draws are still "
+            "exact, but the fuller shards do more of the work.",
         )
 
 
@@ -235,9 +236,12 @@ def _calm(history: History, report: Report) -> Finding:
     last_insert = _last("insert", report.since_insert_s)
     last_draw = _last("draw", report.since_sample_s)
     if not (inserted_per_s or report.sampled_per_s):
-        return Finding(
-            "idle", "Idle", f"Nothing is being inserted or sampled.{last_insert}{last_draw}"
-        )
+        detail = f"Nothing is being inserted or sampled.{last_insert}{last_draw}"
+        if report.waiting:
+            detail += f" The {report.waiting} are waiting."
+        if _is_short(history, report) and not _is_queue(history):
+            detail += f" Draws start at {_some(settings.min_size, 'item')}."
+        return Finding("idle", "Idle", detail)
     if not inserted_per_s:
         return Finding("healthy", "Healthy", f"Learners are drawing stored items.{last_insert}")
     if _is_short(history, report) and not _is_queue(history):

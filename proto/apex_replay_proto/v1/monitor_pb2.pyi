@@ -39,7 +39,7 @@ class ObserveResponse(_message.Message):
     def __init__(self, tables: _Optional[_Iterable[_Union[Observation, _Mapping]]] = ..., time_s: _Optional[float] = ..., uptime_s: _Optional[float] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., has_data_dir: bool = ..., reload_problem: _Optional[str] = ..., restarts: _Optional[int] = ...) -> None: ...
 
 class Observation(_message.Message):
-    __slots__ = ("table", "stats", "max_bytes", "dropped_for_bytes", "since_insert_s", "since_sample_s", "age_bins", "age_sum_s", "survey", "actor_count", "actors", "top_items", "schema", "at_start", "restored_items", "totals", "rates", "settings", "last_minute")
+    __slots__ = ("table", "stats", "max_bytes", "dropped_for_bytes", "since_insert_s", "since_sample_s", "age_bins", "age_sum_s", "survey", "actor_count", "actors", "top_items", "schema", "at_start", "restored_items", "totals", "rates", "settings", "last_minute", "free_bytes")
     class AgeBinsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -66,6 +66,7 @@ class Observation(_message.Message):
     RATES_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     LAST_MINUTE_FIELD_NUMBER: _ClassVar[int]
+    FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
     table: str
     stats: _replay_pb2.Stats
     max_bytes: int
@@ -85,7 +86,8 @@ class Observation(_message.Message):
     rates: Rates
     settings: _replay_pb2.TableSettings
     last_minute: Recent
-    def __init__(self, table: _Optional[str] = ..., stats: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., max_bytes: _Optional[int] = ..., dropped_for_bytes: _Optional[int] = ..., since_insert_s: _Optional[float] = ..., since_sample_s: _Optional[float] = ..., age_bins: _Optional[_Mapping[int, int]] = ..., age_sum_s: _Optional[float] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., actor_count: _Optional[int] = ..., actors: _Optional[_Iterable[_Union[SeenActor, _Mapping]]] = ..., top_items: _Optional[_Iterable[_Union[TopItem, _Mapping]]] = ..., schema: _Optional[_Union[_replay_pb2.Node, _Mapping]] = ..., at_start: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., restored_items: _Optional[int] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., rates: _Optional[_Union[Rates, _Mapping]] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ..., last_minute: _Optional[_Union[Recent, _Mapping]] = ...) -> None: ...
+    free_bytes: int
+    def __init__(self, table: _Optional[str] = ..., stats: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., max_bytes: _Optional[int] = ..., dropped_for_bytes: _Optional[int] = ..., since_insert_s: _Optional[float] = ..., since_sample_s: _Optional[float] = ..., age_bins: _Optional[_Mapping[int, int]] = ..., age_sum_s: _Optional[float] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., actor_count: _Optional[int] = ..., actors: _Optional[_Iterable[_Union[SeenActor, _Mapping]]] = ..., top_items: _Optional[_Iterable[_Union[TopItem, _Mapping]]] = ..., schema: _Optional[_Union[_replay_pb2.Node, _Mapping]] = ..., at_start: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., restored_items: _Optional[int] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., rates: _Optional[_Union[Rates, _Mapping]] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ..., last_minute: _Optional[_Union[Recent, _Mapping]] = ..., free_bytes: _Optional[int] = ...) -> None: ...
 
 class Recent(_message.Message):
     __slots__ = ("stale_updates", "refusals", "dropped_for_bytes", "age_bins", "params_version")

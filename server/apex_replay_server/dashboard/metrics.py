@@ -69,6 +69,7 @@ _OF_TABLES: dict[str, tuple[str, Callable[[_Part], float | None]]] = {
     ),
     "size_bytes": ("Stored size of the live items.", lambda p: p.stats.size_bytes),
     "max_bytes": ("Memory that the table may take on the shard now.", lambda p: p.seen.max_bytes),
+    "free_bytes": ("Room left before items are dropped for bytes.", lambda p: p.seen.free_bytes),
     "cold_bytes": ("The part of size_bytes that is not in memory.", lambda p: p.stats.cold_bytes),
     "max_disk_bytes": (
         "The shard's share, or 0 unless the table may be larger than memory.",

@@ -75,6 +75,7 @@ def _shard(history: History, index: int, rates: monitor_pb2.Rates | None) -> dic
         "address": address,
         "problem": problem,
         "max_bytes": seen.max_bytes,
+        "memory_bytes": _memory_bytes(seen),
         "resident_bytes": shard.resident_bytes,
         "kernels": shard.kernels,
         "uptime_s": shard.uptime_s,
@@ -85,6 +86,13 @@ def _shard(history: History, index: int, rates: monitor_pb2.Rates | None) -> dic
         "cores": now.per_s(now.cpu_s),
         **{name: getattr(seen.stats, name) for name in _STATS},
     }
+
+
+def _memory_bytes(seen: monitor_pb2.Observation) -> int:
+    """What counts towards max_bytes. For small items, the index is most of that."""
+    if seen.settings.max_disk_bytes:  # free_bytes is then of the disk
+        return seen.stats.size_bytes - seen.stats.cold_bytes
+    return max(seen.max_bytes - seen.free_bytes, 0)
 
 
 def _table(name: str, view: View) -> dict[str, Any]:

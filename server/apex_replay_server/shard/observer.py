@@ -86,6 +86,7 @@ class Observer:
             seen.at_start.CopyFrom(self._at_start[service])
         seen.restored_items = self._at_start[service].size
         seen.max_bytes = table.max_bytes
+        seen.free_bytes = service.room()["free_bytes"]
         service.traffic.fill_in_activity(seen)
         if table.selector.consumes:
             return

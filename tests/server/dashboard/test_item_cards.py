@@ -132,7 +132,8 @@ def test_numbers_read_naturally(value, expected):
     assert spelling.number(value) == expected
 
 
-def test_status_spells_priorities_naturally_too():
+def test_status_spells_numbers_naturally_too():
+    assert list(map(units.rate, [0.004, 3.917, 12345.6])) == ["0.004", "3.92", "12,346"]
     spelled = [units.real(12345.6), units.real(0.5), units.real(108, 2), units.real(1e60)]
     assert spelled == ["12,350", "0.5", "110", "1e+60"]
 

@@ -113,6 +113,18 @@ def test_a_side_whose_rate_is_0_is_not_said_to_work(no_insert_s, no_sample_s, ex
     assert words(lambda t: [shard(t, **quiet)]) == [expected]
 
 
+def test_learners_that_wait_are_not_taken_for_absent():
+    never = {"since_insert_s": None, "since_sample_s": None}
+    assert words(lambda t: [shard(t, stats=WAITING, **never)], min_size=9000) == [
+        "Idle. Nothing is being inserted or sampled. The learners are waiting. Draws start at "
+        "9,000 items."
+    ]
+    assert words(lambda t: [shard(t, stats=WAITING, since_sample_s=31)]) == [
+        "Nothing sampled for 31 s. The actors keep inserting, but the learners still wait for a "
+        "batch."
+    ]
+
+
 def test_a_silent_shard_is_told_with_what_it_held():
     assert words(lambda t: [shard(t), DOWN if t > 60 else shard(t, stats={"size": 4321})]) == [
         "Shard 1 is down. No answer from host:2: the connection was refused. Shard 1 held 4,321 "

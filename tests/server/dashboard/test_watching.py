@@ -319,6 +319,18 @@ def test_the_advice_for_an_empty_table_runs_as_it_is_shown(serve, tmp_path):
     assert (state["report"]["size"], state["first_steps"]) == (1, [])
 
 
+def test_memory_that_is_said_to_be_full_looks_full_though_the_index_takes_most_of_it(serve):
+    server = serve(http_port=0, max_bytes="8M")
+    with ar.Client(server.address) as client:
+        for _ in range(10):
+            client.insert({"x": np.zeros(50_000, "u1")})
+    state = state_when(server)
+    (shard,) = state["shards"]
+    assert titles(state) == ["Memory is full before the capacity is reached"]
+    assert shard["size_bytes"] < 1e6 < 6e6 < shard["memory_bytes"] <= shard["max_bytes"] == 8e6
+    assert metrics_when(server)["free_bytes", "0", "replay"] == 8e6 - shard["memory_bytes"]
+
+
 def test_a_status_that_has_just_started_knows_the_last_minute_and_still_gives_first_steps(serve):
     with ar.Client(serve().address) as client:
         keys = client.insert({"x": np.arange(10)})

@@ -195,11 +195,7 @@ function shards({ shards, settings, old_restarts: oldRestarts }) {
   const fullBar = Math.max(settings.capacity / shards.length, ...shards.map((s) => s.size));
   const columns = [
     ["Items", "", (s) => [units.count(s.size), bar(s.size / fullBar, "actors")]],
-    [
-      diskLimit ? "In memory" : "Stored",
-      "",
-      (s) => gauge(s.size_bytes - s.cold_bytes, s.max_bytes, units.size, "plain"),
-    ],
+    ["In memory", "", (s) => gauge(s.memory_bytes, s.max_bytes, units.size, "plain")],
     ["Share of draws", "", (s) => [units.percent(s.mass / mass), bar(s.mass / mass, "learners")]],
     ["In/s", "number", (s) => [units.count(s.inserted_per_s)]],
     ["Out/s", "number", (s) => [units.count(s.sampled_per_s)]],

@@ -7,6 +7,8 @@ import * as token from "./token.js";
 import * as units from "./units.js";
 
 const INTERVAL_MS = 1000;
+// A hidden tab still asks now and then, so that it knows what a restart in the night has lost.
+const HIDDEN_INTERVAL_MS = 30_000;
 const TIMEOUT_MS = 8000;
 const SPANS = [...document.querySelectorAll("#spans a")];
 const FILLED_IN = ["#tables", "#fill", "#first-steps", ".cards", "#footer"];
@@ -100,7 +102,7 @@ async function refresh() {
   const { status, json, text } = await ask().catch(() => ({}));
   if (turn !== asked) return;
   if (status === 401) return token.takeFromAddress() ? refresh() : showSignIn();
-  if (!document.hidden) timer = setTimeout(refresh, INTERVAL_MS);
+  timer = setTimeout(refresh, document.hidden ? HIDDEN_INTERVAL_MS : INTERVAL_MS);
   if (json === undefined) return showFailure(text);
   token.noteAccepted();
   if (status === 404) showMissing(json.tables);
