@@ -241,7 +241,7 @@ def _n_steps(steps: StepRecords, fields: _Fields, exists: Bools, gamma: float) -
     firsts, lasts = np.arange(0, count * n, n), np.empty(count, np.int64)
     kernels.active.sum_steps(exists, rewards, _gammas(summed, gamma), reward, discount, lasts)
     columns = steps.columns(fields.of_first, firsts) | steps.columns(fields.of_last, lasts)
-    _flatten_flags(columns)
+    _flatten_flags(columns, discount)
     discount[columns["terminated",]] = 0
     return columns | {("reward",): reward, ("discount",): discount}
 
@@ -252,13 +252,20 @@ def _relabelled(steps: StepRecords, fields: _Fields, is_relabelled: Bools, gamma
     goals = steps.columns(tuple(dict.fromkeys(fields.replacing)), 2 * rows + 1)
     for desired, achieved in zip(fields.replaced, fields.replacing, strict=True):
         columns[described[desired].path][rows] = goals[described[achieved].path]
-    _flatten_flags(columns)
-    return columns | {("discount",): _gammas(columns, gamma), ("relabelled",): is_relabelled}
+    discount = _gammas(columns, gamma)
+    _flatten_flags(columns, discount)
+    return columns | {("discount",): discount, ("relabelled",): is_relabelled}
 
 
-def _flatten_flags(columns: Columns) -> None:
+def _flatten_flags(columns: Columns, discount: Array) -> None:
+    """A flag that is NaN becomes false, and makes its discount NaN, which clients refuse."""
     for path in ("terminated",), ("truncated",):
-        columns[path] = columns[path].reshape(-1).astype(np.bool_, copy=False)
+        flags = columns[path].reshape(-1)
+        if flags.dtype.kind == "f":
+            is_unknown = np.isnan(flags)
+            discount[is_unknown] = np.nan
+            flags = np.where(is_unknown, 0, flags)
+        columns[path] = flags.astype(np.bool_, copy=False)
 
 
 def _gammas(columns: Columns, gamma: float) -> Array:
