@@ -22,8 +22,8 @@ class Numbering:
 
     @property
     def size_bytes(self) -> int:
-        base = self._room.base  # a slice holds all of the array that it was cut from
-        return base.nbytes if isinstance(base, np.ndarray) else self._room.nbytes
+        """With the room that it keeps for as many jumps again."""
+        return 2 * self.jumps.nbytes
 
     def copy(self) -> "Numbering":
         """It stays right for the items that have a number now."""
@@ -47,6 +47,9 @@ class Numbering:
     def forget_before(self, number: int) -> None:
         if stretch := self._stretch(NUMBER, number):
             self._set(self._room[stretch:], len(self.jumps) - stretch)
+            held = self._room.base  # a slice holds all of the array that it was cut from
+            if held is not None and held.nbytes > 3 * self.jumps.nbytes:
+                self._set(self.jumps.copy())
 
     def key(self, number: int) -> int:
         first, key = self._last
