@@ -31,6 +31,8 @@ _RUNS_PER_SPARE = 4
 # Each doubling of a group must leave this much more of it spare. So to spread out a large group
 # makes room in all its parts, and is seldom needed again.
 _SPARE_PER_DOUBLING = 1 / 128
+# To spread a row out takes about as long as to shift this many.
+_SHIFTS_PER_SPREAD = 16
 
 
 class _Lifted(NamedTuple):
@@ -115,11 +117,15 @@ class RunList:
         """Makes each of these rising numbers start a run, which is linked to the rest."""
         numbers, doublings = numbers[self.firsts[self.rows_at(numbers)] != numbers], 0
         while len(numbers):
+            size = _SMALLEST_GROUP_ROWS << doublings
+            low, high = self.rows_at(numbers[[0, -1]]).tolist()
+            # Larger groups would cost more than to shift all the later rows, and spread out these.
+            cost = high - low + (len(self) - high) // _SHIFTS_PER_SPREAD
+            if doublings and cost <= size + _SMALLEST_GROUP_ROWS * len(numbers):
+                self._split_in_new_rows(numbers, size)
+                return
             numbers = self._split_in_groups(numbers, doublings)
-            if _SMALLEST_GROUP_ROWS << doublings < len(self):
-                doublings += 1
-            elif len(numbers):
-                self._make_spare_from(self._add_rows(len(self) // 3 + 2 * len(numbers)))
+            doublings += 1
 
     def close_holes(self, numbers: range) -> None:
         """Gives the live runs among these numbers the last of them, after one hole."""
@@ -137,7 +143,7 @@ class RunList:
             ends=np.append(HOLE, lifted.ends),
             labels=np.concatenate([self.labels[low : low + 1], lifted.labels]),
         )
-        self._spread(lifted, np.array([low]), np.array([len(rows)]), np.array([len(live) + 1]))
+        self._spread_one_group(lifted, range(low, high + 1))
 
     def _split_in_groups(self, numbers: Ints, doublings: int) -> Ints:
         """Splits where the group of this size has room. Returns the other numbers."""
@@ -157,6 +163,22 @@ class RunList:
             self._spread(pieces, starts[fits], lengths[fits], needed[fits])
         left: Ints = numbers[~fits.repeat(splits)]
         return left
+
+    def _split_in_new_rows(self, numbers: Ints, margin: int) -> None:
+        """Shifts the later rows, to make room for these runs and for `margin` rows around them."""
+        added = len(numbers) + (len(numbers) + margin) // _RUNS_PER_SPARE
+        stop = self._add_rows(added)
+        self._make_spare_from(stop)
+        low, high = self.rows_at(numbers[[0, -1]]).tolist()
+        low, high = max(low - margin // 2, 0), min(high + 1 + margin // 2, stop)
+        rows = np.arange(low, high)
+        pieces = _in_pieces(self._lift(rows[self.counts(rows) > 0]), numbers)
+        later = np.arange(high, stop)
+        earlier = later - self.links[high:stop, BACK]
+        for column in (self.firsts, self.links, self.labels):
+            column[high + added : stop + added] = column[high:stop]
+        self.join(earlier[earlier < low], later[earlier < low] + added)
+        self._spread_one_group(pieces, range(low, high + added))
 
     def _lift(self, rows: Ints) -> _Lifted:
         back, ahead = self.links[rows, BACK], self.links[rows, AHEAD]
@@ -178,10 +200,14 @@ class RunList:
         used = starts.repeat(counts) + shares - 1
         next_run = used.searchsorted(rows)
         self.firsts[rows] = lifted.firsts[next_run]
-        self.labels[rows] = lifted.labels[next_run]
+        self.labels[rows] = lifted.labels.take(next_run, axis=0)
         self.links[rows] = 0, HOLE
         self.links[used, AHEAD] = lifted.ends
         self.join(self.rows_at_arrivals(lifted.earlier), self.rows_at_arrivals(lifted.later))
+
+    def _spread_one_group(self, lifted: _Lifted, rows: range) -> None:
+        counts = np.array([len(lifted.firsts)])
+        self._spread(lifted, np.array([rows.start]), np.array([len(rows)]), counts)
 
     def _make_spare_from(self, row: int) -> None:
         self.firsts[row:] = self.labels[row:, ARRIVAL] = self.firsts[row]
@@ -202,7 +228,7 @@ class RunList:
             lifted, rows = self._lift(used), len(used) + len(used) // _RUNS_PER_SPARE
             self._allocate(rows, more_rows)
             self.firsts[-1] = firsts[-1]
-            self._spread(lifted, np.array([0]), np.array([rows]), np.array([len(used)]))
+            self._spread_one_group(lifted, range(rows))
         else:
             self._allocate(len(links), more_rows)
             self.firsts[:], self.links[:], self.labels[:] = firsts, links, labels
