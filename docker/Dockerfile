@@ -22,9 +22,11 @@ COPY --from=build /opt/apex-replay /opt/apex-replay
 # A new volume takes this owner. Group 0 is for a platform that assigns the user.
 RUN install --directory --owner=10001 --group=0 --mode=775 /data
 VOLUME /data
+# The IMAGE_ variables are only defaults, which a config file overrides too. With this host, the
+# service starts only with a token, client certificates or --no-auth.
 ENV PATH=/opt/apex-replay/bin:$PATH \
-    APEX_REPLAY_DATA_DIR=/data \
-    APEX_REPLAY_HOST=0.0.0.0 \
+    APEX_REPLAY_IMAGE_DATA_DIR=/data \
+    APEX_REPLAY_IMAGE_HOST=0.0.0.0 \
     APEX_REPLAY_KERNELS=c
 # Numeric, so that Kubernetes can verify runAsNonRoot.
 USER 10001:10001

@@ -4,5 +4,7 @@ global:
 
 scrape_configs:
   - job_name: apex-replay
+    authorization:
+      credentials_file: /run/secrets/token
     static_configs:
       - targets: ["replay:8080"]

@@ -1,7 +1,8 @@
 """Ape-X on a Ray cluster: Ray runs the shards and the actors, and this process learns CartPole.
 
-Ray carries only the address. Transitions, batches and params go over gRPC. To keep the example
-short, Q is a table over a coarse grid of states, and the learner does n-step Q-learning on it.
+Ray carries only the address and the token. Transitions, batches and params go over gRPC. To keep
+the example short, Q is a table over a coarse grid of states, and the learner does n-step
+Q-learning on it.
 
     python examples/ray_cartpole.py    # needs ".[ray,demo]"; RAY_ADDRESS names a running cluster
 
@@ -10,6 +11,8 @@ A random policy gets about 22.
 """
 
 import argparse
+import os
+import secrets
 import sys
 
 import gymnasium as gym
@@ -33,10 +36,10 @@ def cell(obs: np.ndarray) -> np.ndarray:
 
 # Ray runs the task again if its worker or its node is lost.
 @ray.remote(num_cpus=0.25, max_retries=-1)
-def act(address: str, exploration_rate: float) -> None:
+def act(address: str, token: str, exploration_rate: float) -> None:
     rng, env = np.random.default_rng(), gym.make("CartPole-v1")
     obs, _ = env.reset()
-    with ar.Actor(address, n_step=3, gamma=GAMMA) as actor:
+    with ar.Actor(address, n_step=3, gamma=GAMMA, token=token) as actor:
         params = actor.wait_for_params()
         while True:
             q = params.data["q"][cell(obs)]
@@ -88,11 +91,13 @@ def main() -> None:
     arguments = parser.parse_args()
 
     ray.init()
+    # The shards listen on the cluster's network. They and the learner take this token from here.
+    token = os.environ.setdefault("APEX_REPLAY_TOKEN", secrets.token_hex())
     table = {"capacity": "50k", "min_size": "1k", "samples_per_insert": 8}
     with RayServer(shards=arguments.shards, port=0, resources={"CPU": 0.25}, **table) as server:
         print(f"shards on {server.address}", flush=True)
         rates = np.geomspace(0.4, 0.01, arguments.actors).tolist()
-        actors = [act.remote(server.address, rate) for rate in rates]
+        actors = [act.remote(server.address, token, rate) for rate in rates]
         with ar.Learner(server.address, batch_size=256) as learner:
             has_learnt = learn(learner)
         for actor in actors:

@@ -16,15 +16,19 @@ import os
 import time
 import warnings
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, Self, Unpack
 
 from apex_replay_proto import exit_order
+from apex_replay_proto.disk import directory
+from apex_replay_proto.disk.folder import Folder
 from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_proto.net.address import Address
 from apex_replay_server._server import Server
 from apex_replay_server.config import access, scatter
 from apex_replay_server.config.keywords import ServeKeywords
 from apex_replay_server.config.options import Options, Source, gather, resolve
+from apex_replay_server.config.settings import ServiceSettings
 from apex_replay_server.supervisor import ports
 
 try:
@@ -56,8 +60,9 @@ class RayServer:
     It takes the options of `apex-replay serve` as keywords. The environment and the `config` file
     are read here, and every other file on the shards' nodes. No shard outlives this process.
 
-        with RayServer(shards=4, capacity="8M", no_auth=True) as server:
-            actors = [act.remote(server.address) for _ in range(64)]
+        token = os.environ.setdefault("APEX_REPLAY_TOKEN", secrets.token_hex())
+        with RayServer(shards=4, capacity="8M") as server:
+            actors = [act.remote(server.address, token) for _ in range(64)]
 
     A shard listens on its node's address, so it needs a token, client certificates or `no_auth`.
 
@@ -89,8 +94,9 @@ class RayServer:
         self._owner = os.getpid()
         deadline = _Deadline(timeout, time.monotonic())
         try:
-            with _reserving(bundle, options.service.shards, deadline) as nodes:
+            with _reserving(bundle, options.service, deadline) as nodes:
                 self._peers = scatter.peers(options, nodes)
+                scatter.check_stored(options, nodes, self._peers)
                 for index, peer in enumerate(self._peers):
                     source = scatter.source(options, self._peers, index)
                     access.check_closed(resolve(source))
@@ -187,28 +193,28 @@ def _shard_memory_bytes(bundle: dict[str, float], options: Options) -> int | Non
     """What a shard's process may take of the memory that Ray reserves, which Ray never enforces."""
     if "memory" not in bundle:
         return None
-    reserved = max(int(bundle["memory"]), _LEAST_MEMORY_BYTES)
-    if reserved > bundle["memory"]:
-        _log.warning(
-            "resources: memory is %s, which is in bytes and too little for a shard. Each may take "
-            "%s B; reserve at least that.",
-            *(f"{bundle['memory']:,.0f}", f"{reserved:,}"),
+    reserved = int(bundle["memory"])
+    if reserved < _LEAST_MEMORY_BYTES:
+        raise InvalidInput(
+            f"resources: memory is {reserved:,}, but is in bytes and must be at least "
+            f"{_LEAST_MEMORY_BYTES:,}; write 8 GB as 8e9"
         )
     given = sum(table.max_bytes or 0 for table in options.tables.values()) // options.service.shards
     if given > reserved:
         _log.warning(
             "max_bytes gives each shard %s B, more than the memory in resources, %s B. Ray may "
             "then overfill a node and kill the shard; reserve more, or lower max_bytes.",
-            *(f"{given:,}", f"{bundle['memory']:,.0f}"),
+            *(f"{given:,}", f"{reserved:,}"),
         )
     return reserved - _ACTORS_BYTES
 
 
 @contextlib.contextmanager
 def _reserving(
-    bundle: dict[str, float], count: int, deadline: _Deadline
+    bundle: dict[str, float], service: ServiceSettings, deadline: _Deadline
 ) -> Iterator[list[scatter.Node]]:
     """A node for each shard. Its resources are held until a _Reservation is queued for them."""
+    count = service.shards
     group = ray.util.placement_group([bundle] * count, strategy="SPREAD")
     try:
         if not ray.wait([group.ready()], timeout=deadline.remaining_s())[0]:
@@ -220,15 +226,21 @@ def _reserving(
             )
         survey = ray.remote(num_cpus=0)(_survey)
         places = [PlacementGroupSchedulingStrategy(group, index) for index in range(count)]
-        surveys = [survey.options(scheduling_strategy=place).remote(count) for place in places]
+        surveys = [
+            survey.options(scheduling_strategy=place).remote(count, service.data_dir)
+            for place in places
+        ]
         yield [deadline.get(each, "a shard") for each in surveys]
     finally:
         ray.util.remove_placement_group(group)
 
 
-def _survey(count: int) -> scatter.Node:
-    host = ray.util.get_node_ip_address()
-    return scatter.Node(host, ports.find_free(host, count))
+def _survey(count: int, data_dir: Path | None) -> scatter.Node:
+    host, stored_shards = ray.util.get_node_ip_address(), []
+    if data_dir:
+        with contextlib.suppress(OSError):  # it is new, or the shard will say what is wrong with it
+            stored_shards = directory.shards_in(Folder(data_dir))
+    return scatter.Node(host, ports.find_free(host, count), stored_shards)
 
 
 def _launch(kind: type, address: Address, bundle: dict[str, float], *arguments: Any) -> Any:

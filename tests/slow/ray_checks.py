@@ -7,6 +7,7 @@ import contextlib
 import http.client
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -190,12 +191,11 @@ def test_the_tables_keep_within_the_memory_that_is_reserved():
         assert info.shards[0].resident_bytes + actors_bytes < 600e6
 
 
-def test_too_little_memory_and_too_large_a_max_bytes_are_warned_of(caplog):
+def test_too_large_a_max_bytes_is_warned_of(caplog):
     tables = {"large": {"max_bytes": "1G"}, "other": {}}
-    with RayServer(port=0, resources={"memory": 8}, tables=tables) as server:
+    with RayServer(port=0, resources={"memory": 500e6}, tables=tables) as server:
         assert plan_of(server).tables["large"].max_bytes == 10**9
         assert plan_of(server).tables["other"].max_bytes > 10e6
-    assert "memory is 8, which is in bytes" in caplog.text
     assert "max_bytes gives each shard 1,000,000,000 B" in caplog.text
 
 
@@ -226,6 +226,25 @@ def test_resources_choose_the_node_whose_memory_its_shards_share(tmp_path, monke
         assert 0.25 < plan_of(server).tables["replay"].max_bytes / memory_limit_bytes() < 0.4
         assert {name: t.given for name, t in plan_of(server).tables.items()} == {"replay": ()}
         assert [name for name in dir(server) if name[0] != "_"] == ["address", "close"]
+
+
+def test_the_shards_take_the_drivers_token_and_their_own_stored_options(tmp_path, monkeypatch):
+    monkeypatch.setenv("APEX_REPLAY_TOKEN", "secret")
+    options = {"shards": 2, "port": 0, "host": "0.0.0.0", "data_dir": tmp_path}
+    RayServer(sampler="uniform", min_size=5, **options).close()
+    with RayServer(min_size=None, **options) as server:
+        with ar.Client(server.address) as client:
+            info = client.info()
+        assert (info.options["sampler"], info.min_size) == ("uniform", 1)
+        with ar.Client(server.address, token="wrong") as client, pytest.raises(ar.AccessDenied):
+            client.info()
+
+    # As if Ray had chosen a node that did not have this shard before.
+    shutil.rmtree(tmp_path / "shard-1-of-2")
+    (tmp_path / "has-shard-1-of-2").unlink()
+    with pytest.raises(ar.InvalidInput, match=r"the node of shard 1, .* has no shard-1-of-2"):
+        RayServer(**options)
+    RayServer(salvage=True, **options).close()
 
 
 def test_a_failed_last_save_is_raised(tmp_path):
@@ -259,7 +278,9 @@ def test_a_shard_that_cannot_start_is_named_and_the_others_stop():
         ({"http_port": 0}, "give a number"),
         ({"resources": 2}, "amounts above 0"),
         ({"timeout": "soon"}, "timeout is 'soon'"),
-        ({"token_file": "/absent"}, "shard 0 on .*/absent"),
+        ({"resources": {"memory": 8}}, "memory is 8, but is in bytes"),
+        ({"token_file": "/absent"}, "shard 0 on .*cannot read the token file"),
+        ({"host": "0.0.0.0"}, "^host is '0.0.0.0', but the service has neither a token"),
     ],
 )
 def test_wrong_options_are_refused(options, message):

@@ -7,12 +7,14 @@ import sys
 
 import pytest
 
-from building import MAIN_JOB, need, run
+from building import MAIN_JOB, attempt, need, run
 from support import ROOT, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 FILE = ROOT / "docker/compose.yaml"
+TOKEN = secrets.token_hex(16)
+WITH_TOKEN = {"APEX_REPLAY_TOKEN": TOKEN}
 
 
 class Project:
@@ -28,7 +30,7 @@ class Project:
         self.compose("up", "--detach", "--wait", "--no-build", *services)
 
     def python(self, *arguments):
-        return json.loads(self.engine.on_host(sys.executable, *arguments))
+        return json.loads(self.engine.on_host(sys.executable, *arguments, env=WITH_TOKEN))
 
     def status(self):
         return self.python("-m", "apex_replay_cli", "status", "localhost", "--json")
@@ -47,7 +49,7 @@ def project(engine, base, image, tmp_path_factory):
     services = {"replay": {"image": image}, "loadtest": {"image": image}, "prometheus": prometheus}
     override.write_text(json.dumps({"services": services}))
     with engine.with_networks() as engine, engine.api() as api:
-        project = Project(engine, api | {"APEX_REPLAY_CAPACITY": "30k"}, override)
+        project = Project(engine, api | WITH_TOKEN | {"APEX_REPLAY_CAPACITY": "30k"}, override)
         try:
             with engine.checking_health(project.name):
                 project.up()
@@ -56,11 +58,14 @@ def project(engine, base, image, tmp_path_factory):
             project.compose("--profile=*", "down", "--volumes")
 
 
-def test_only_the_shards_start_unasked_and_every_port_is_on_loopback():
+def test_only_the_shards_start_unasked_with_a_token_and_every_port_is_on_loopback():
     need("docker-compose")
     config = ["docker-compose", f"--file={FILE}"]
-    assert run(*config, "config", "--services") == "replay"
-    services = json.loads(run(*config, "--profile=*", "config", "--format=json"))["services"]
+    refused = attempt(*config, "config")
+    assert (refused.returncode, "APEX_REPLAY_TOKEN" in refused.stderr) == (1, True)
+    assert run(*config, "config", "--services", env=WITH_TOKEN) == "replay"
+    whole = run(*config, "--profile=*", "config", "--format=json", env=WITH_TOKEN)
+    services = json.loads(whole)["services"]
     assert sorted(services) == ["loadtest", "prometheus", "replay"]
     ports = [port for service in services.values() for port in service.get("ports", ())]
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
@@ -87,7 +92,8 @@ def test_the_host_finds_every_shard_from_one_and_the_items_outlast_the_container
 
 
 def test_the_host_sees_the_page_and_prometheus_scrapes_every_shard(project):
-    assert "<html" in project.engine.fetch("http://localhost:8080/")
+    assert "<html" in project.engine.fetch("http://localhost:8080/", "--oauth2-bearer", TOKEN)
+    assert not project.engine.fetch("http://localhost:8080/metrics")
     project.up("prometheus")
     wanted = {str(i): str(shard["size"]) for i, shard in enumerate(project.status()["shards"])}
 

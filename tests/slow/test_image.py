@@ -15,11 +15,20 @@ from support import assert_same, contents, free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
+TOKEN = secrets.token_hex(16)
+
 
 @pytest.fixture
-def start(engine, image):
+def start(engine, image, monkeypatch):
+    """Starts containers with a token, which this process's clients have too."""
+    monkeypatch.setenv("APEX_REPLAY_TOKEN", TOKEN)
     with contextlib.ExitStack() as stack:
-        yield lambda *flags, command=(): stack.enter_context(engine.start(image, flags, command))
+
+        def start(*flags, command=(), token=TOKEN):
+            flags = [f"--env=APEX_REPLAY_TOKEN={token}", *flags]
+            return stack.enter_context(engine.start(image, flags, command))
+
+        yield start
 
 
 @pytest.fixture
@@ -30,14 +39,16 @@ def volume(engine):
 
 
 def main_job(address):
-    return json.loads(run(sys.executable, MAIN_JOB, address))
+    return json.loads(run(sys.executable, MAIN_JOB, address, env={"APEX_REPLAY_TOKEN": TOKEN}))
 
 
-def test_it_serves_with_no_arguments_and_stops_cleanly(engine, start):
+def test_it_serves_with_only_a_token_and_stops_cleanly(engine, start):
     port = free_port()
     container = start(f"--publish=127.0.0.1:{port}:50051")
     assert container.wait_until_listening() == "listening on 0.0.0.0:50051"
     assert main_job(f"127.0.0.1:{port}") == [1000]
+    with ar.Client(f"127.0.0.1:{port}", token="wrong") as client, pytest.raises(ar.AccessDenied):
+        client.info()
     assert "using the C kernels" in engine.attempt("logs", container.name).stderr
     assert container.python("import psutil; print(*psutil.Process(1).uids())") == (
         "10001 10001 10001"
@@ -46,6 +57,28 @@ def test_it_serves_with_no_arguments_and_stops_cleanly(engine, start):
 
     engine.run("stop", "--time=60", container.name)  # after which it would be killed, with 137
     assert engine.inspect(container.name)["State"]["ExitCode"] == 0
+
+
+def test_with_no_token_it_starts_only_if_told_to(engine, image, start):
+    refused = engine.attempt("run", "--rm", "--pull=never", image)
+    assert refused.returncode == 2
+    assert "Set APEX_REPLAY_TOKEN" in refused.stderr
+    container = start(command=["serve", "--no-auth"], token="")
+    container.wait_until_listening()
+    engine.run("exec", container.name, "apex-replay", "status", "localhost")
+
+
+def test_a_config_file_chooses_the_host_and_the_data_folder(start, tmp_path):
+    config = tmp_path / "replay.toml"
+    config.write_text('host = "127.0.0.1"\ndata_dir = "/data/run"')
+    config.chmod(0o644)
+    container = start(
+        f"--volume={config}:/replay.toml:ro,z", command=["serve", "--config=/replay.toml"], token=""
+    )
+    assert container.wait_until_listening() == "listening on 127.0.0.1:50051"
+    assert container.python("import glob; print(*glob.glob('/data/**/shard-*', recursive=1))") == (
+        "/data/run/shard-0-of-1"
+    )
 
 
 def test_two_shards_are_found_on_remapped_ports_in_a_locked_down_container(engine, start):

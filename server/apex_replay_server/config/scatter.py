@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from apex_replay_proto.disk import directory
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.net import address
 from apex_replay_proto.net.address import Address
@@ -13,6 +14,7 @@ from apex_replay_server.config.options import Options, Source, resolve, with_sto
 class Node(NamedTuple):
     host: str
     free_port: int  # the first of as many as there are shards
+    stored_shards: list[tuple[int, int]]  # the index and count of each in its data directory
 
 
 def check(options: Options) -> None:
@@ -29,6 +31,24 @@ def peers(options: Options, nodes: list[Node]) -> list[Address]:
     first_ports = {node.host: options.service.port or node.free_port for node in nodes}
     hosts = sorted(node.host for node in nodes)
     return [Address(host, first_ports[host] + index) for index, host in enumerate(hosts)]
+
+
+def check_stored(options: Options, nodes: list[Node], peers: list[Address]) -> None:
+    """Refuses to resume a run if a shard would start empty, its items being on another machine."""
+    stored = {node.host: node.stored_shards for node in nodes}
+    count, data_dir = len(peers), options.service.data_dir
+    # A shard itself refuses a directory that was written for another count.
+    is_resumed = any(found == count for shards in stored.values() for _, found in shards)
+    if not is_resumed or options.service.salvage:
+        return
+    for index, peer in enumerate(peers):
+        if (index, count) not in stored[peer.host]:
+            raise InvalidInput(
+                f"data_dir holds an earlier run, but on {peer.host}, the node of shard {index}, "
+                f"{data_dir} has no {directory.shard_name(index, count)}. Copy that folder there, "
+                "choose the earlier nodes with resources, or use shared storage. If the folder is "
+                "lost, salvage=True starts that shard empty."
+            )
 
 
 def source(options: Options, peers: list[Address], index: int) -> Source:
