@@ -144,14 +144,16 @@ def with_stored(source: Source) -> Source:
     if not service.data_dir:
         return source
     found, unnamed = {}, []
+    taken = set(map(_folder_name, layers.tables))
     for table, values in stored.read(service.data_dir, service.shard_index or 0).items():
         if layers.file_names(table):
             continue
         found[table] = _layer(values, _TABLE_OPTIONS, _STORED)
         # After a reshard to several shards, a queue waits in the directory for a reshard to one.
         can_be_served = values.get("sampler") != names.QUEUE or service.shard_count == 1
-        if table not in layers.tables and can_be_served:
+        if can_be_served and _folder_name(table) not in taken:
             unnamed.append(table)
+            taken.add(_folder_name(table))
     return source._replace(stored=found, unnamed=tuple(unnamed))
 
 
@@ -172,11 +174,16 @@ def resolve(source: Source) -> Options:
         except Conflict as conflict:
             advice = _advice_on_stored(conflict.options, layer)
             raise InvalidInput(f"{where}{conflict}{advice}") from None
-    if service.data_dir and len({name.lower().rstrip(".") for name in tables}) < len(tables):
+    if service.data_dir and len(set(map(_folder_name, tables))) < len(tables):
         raise InvalidInput(f"some file systems cannot tell the table names {list(tables)} apart")
     if service.reload and not layers.has_file:
         raise InvalidInput("reload needs a config file to watch")
     return Options(service, tables, source)
+
+
+def _folder_name(table: str) -> str:
+    """As the least exact file systems spell it."""
+    return table.lower().rstrip(".")
 
 
 def _layers(source: Source) -> _Layers:

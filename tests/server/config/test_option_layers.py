@@ -73,6 +73,14 @@ def test_a_file_is_the_whole_truth_for_the_tables_that_it_names(start):
     }
 
 
+def test_a_stored_table_that_cannot_be_served_does_not_stop_a_start_that_leaves_it_out(
+    start, monkeypatch
+):
+    monkeypatch.setattr(stored, "read", lambda *_: {"Replay": {}, "queue": {"sampler": "fifo"}})
+    assert list(start().tables) == ["replay", "queue"]
+    assert list(start(shards=2).tables) == ["replay"]
+
+
 def test_a_reload_cannot_lose_a_table_that_only_the_directory_names(start):
     options = start("alpha = 1\n")
     assert given(changing.with_file(options, "alpha = 2\n"))["demos"] == STORED["demos"]
