@@ -291,9 +291,14 @@ def test_an_open_page_adds_up_what_restarts_of_the_whole_service_lose(browser, s
     assert browser.each("#tables a", "e.dataset.level") == ["warning", "warning"]
     assert "apex_replay.Actor(" in browser.shown("#first-steps")
 
+    with ar.Client(server.address) as client:
+        client.insert({"x": np.arange(56)})
+    browser.wait_for("#size", "56")
     psutil.Process(shard_pids(server)[0]).kill()
-    browser.wait_for("#findings", "Shard 0 restarted")
-    assert browser.shown("#shards .restarts").startswith("1 restart, up for")
+    browser.wait_for("#shards .restarts", "1 restart, 56 items lost, up for")
+    server.close()
+    serve(**options)
+    browser.wait_for("#detail", "Earlier restarts of its shards lost 56 items more.")
 
 
 def test_a_page_does_not_say_that_a_data_directory_lost_its_items(browser, serve, tmp_path):

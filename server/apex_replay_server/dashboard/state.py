@@ -112,5 +112,6 @@ def _part(last: LastAnswer) -> dict[str, Any]:
         "started_at": last.restarts.at,
         "has_data_dir": last.restarts.has_data_dir,
         "restored_items": last.restarts.restored_items,
+        "lost_items": last.restarts.lost_items,
         "size": last.stats.size,
     }

@@ -12,7 +12,8 @@ const GRAVE = ["failing", "warning"];
 // By table: the service's `run`, the table's `parts` on its shards, and its `restarts` if any.
 const tables = new Map(withStorage((storage) => JSON.parse(storage.getItem(KEY))));
 
-const total = (parts, name) => parts.reduce((sum, part) => sum + part[name], 0);
+// A part is null if its shard has never answered.
+const total = (parts, name) => parts.reduce((sum, part) => sum + (part?.[name] ?? 0), 0);
 const without = (parts, others) =>
   parts.filter((part) => part && !others.some((other) => other?.process === part.process));
 
@@ -28,6 +29,7 @@ function remember({ run_id: run, time_s: now }, { name, parts }) {
     restarts = {
       count: (restarts?.count ?? 0) + 1,
       lost: (restarts?.lost ?? 0) + (hasDataDir ? 0 : held),
+      lostByShards: (restarts?.lostByShards ?? 0) + total(before.parts, "lost_items"),
       held,
       hasDataDir,
       restored: total(started, "restored_items"),
@@ -39,7 +41,7 @@ function remember({ run_id: run, time_s: now }, { name, parts }) {
   tables.set(name, { run, parts, restarts });
 }
 
-function finding({ count, lost, held, hasDataDir, restored, isWhole, at }, now) {
+function finding({ count, lost, lostByShards, held, hasDataDir, restored, isWhole, at }, now) {
   const who = isWhole ? "The service" : "Part of the service";
   const times = count > 1 ? ` ${units.whole(count)} times, the last` : "";
   const title = `${who} restarted${times} ${units.duration(Math.max(now - at, 1))} ago`;
@@ -50,6 +52,9 @@ function finding({ count, lost, held, hasDataDir, restored, isWhole, at }, now) 
     const after = `restored ${units.plural(restored, "item")} from the data directory`;
     detail = `${count > 1 ? "The last time, it" : "It"} ${before}, and ${after}.`;
     if (lost) detail += ` Without one, it ${inAll}.`;
+  }
+  if (lostByShards) {
+    detail += ` Earlier restarts of its shards lost ${units.plural(lostByShards, "item")} more.`;
   }
   return { level: "warning", title, detail };
 }
