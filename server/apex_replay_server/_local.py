@@ -23,8 +23,9 @@ class Local(InProcess):
         with Local(capacity="1M", seed=0) as replay:
             actor, learner = apex_replay.Actor(replay), apex_replay.Learner(replay)
 
-    It takes a table's options as Server does, and `tables`, `config`, `data_dir`, `salvage` and
-    `seed`. It reads no environment variable, and ignores a `config` file's other options.
+    It takes a table's options as Server does, and `tables`, `config`, `data_dir`, `salvage`,
+    `allow_drop` and `seed`. It reads no environment variable, and ignores a `config` file's other
+    options.
 
     With a `seed`, the same calls give the same batches. Threads may share it; processes cannot.
 
@@ -39,6 +40,7 @@ class Local(InProcess):
         data_dir.prepare(loaded.service)
         (plan,) = shard_plans(loaded, 0, Secrets())
         self._options, self._configuring = loaded, threading.Lock()
+        self._budget_bytes = plan.budget_bytes
         self._transport: LocalTransport = LocalTransport(plan)
         weakref.finalize(self, self._transport.shut_down_quietly)
 
@@ -46,7 +48,8 @@ class Local(InProcess):
         """Changes a table's options, or adds the table, as `Server.configure` does."""
         with self._configuring:
             new = changing.with_keywords(self._options, table, options)
-            self._transport.configure(table_plans(new), lambda: setattr(self, "_options", new))
+            plans = table_plans(new, self._budget_bytes)
+            self._transport.configure(plans, lambda: setattr(self, "_options", new))
 
     def close(self) -> None:
         """Closes its clients, which store what they hold, and then frees the tables.

@@ -118,13 +118,13 @@ class Server:
     def configure(self, table: str = names.DEFAULT_TABLE, **options: Unpack[TableKeywords]) -> None:
         """Changes a table's options, or adds the table, while clients go on.
 
-        The effect is that of a restart with them. Options that are not named stay as they are, and
-        None stands for an option's default.
+        Options that are not named stay as they are, and None stands for an option's default. The
+        oldest items go if the new limits leave no room for them. A data_dir stores the options.
 
         Raises InvalidInput for what is wrong or cannot change live, and Unavailable if a shard does
         not answer. Nothing has changed then.
         """
-        self._change(lambda old: changing.with_keywords(old, table, options))
+        self._change(lambda old: changing.with_keywords(old, table, options), allow_drop=True)
 
     def close(self) -> None:
         """Stops the shards. Their items are gone, unless there is a data_dir.
@@ -159,7 +159,7 @@ class Server:
         self.close()
 
     def _reload(self, text: str) -> None:
-        self._change(lambda old: changing.with_file(old, text))
+        self._change(lambda old: changing.with_file(old, text), self._options.service.allow_drop)
 
     def _report_reload(self, problem: str) -> None:
         with self._configuring:
@@ -169,13 +169,13 @@ class Server:
                     shard.give(Order("note", problem=problem[:_MAX_PROBLEM_LENGTH]))
                     shard.wait_for_answers()
 
-    def _change(self, next_options: Callable[[Options], Options]) -> None:
+    def _change(self, next_options: Callable[[Options], Options], allow_drop: bool) -> None:
         if os.getpid() != self._owner or self._stopping.is_set():
             raise InvalidInput("this Server is closed, or belongs to the process that made it")
         with self._configuring:
             old, new, shards = self._options, next_options(self._options), list(self._shards)
-            tables = table_plans(new)
-            with orders.prepared(shards, tables), self._restarting:
+            tables = table_plans(new, shards[0].plan.budget_bytes)
+            with orders.prepared(shards, tables, allow_drop), self._restarting:
                 if shards != self._shards or self._stopping.is_set():
                     raise Unavailable("a shard has stopped meanwhile; try again")
                 self._options = new
@@ -219,6 +219,8 @@ class Server:
         data_dir.prepare(service)
         for plan in shard_plans(options, port, self._secrets):
             self._shards.append(ShardProcess(plan))
+        if self._shards[0].plan.waits_for_consent:
+            orders.consent_to_start(self._shards)
         for shard in self._shards:
             shard.wait_until_ready()
             log.info("shard on %s is process %d", shard.plan.address, shard.pid)
@@ -242,7 +244,7 @@ class Server:
                     )
                     shard.stop()
                     plan = dataclasses.replace(
-                        shard.plan, salvage=False, is_restart=True, restarts=shard.plan.restarts + 1
+                        shard.plan, salvage=False, restarts=shard.plan.restarts + 1
                     )
                     self._shards[index] = shard = ShardProcess(plan)
                 shard.wait_until_ready()

@@ -14,13 +14,19 @@ from apex_replay_proto.codec.encoder import Encoder
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.disk import directory
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.config import consent
+from apex_replay_server.config.plan import TablePlan
 from apex_replay_server.config.settings import TableSettings
+from apex_replay_server.memory.budget import Budget
+from apex_replay_server.memory.capacity import Shard
 from apex_replay_server.memory.located import Scratch
-from apex_replay_server.memory.table import Shard, Table
+from apex_replay_server.memory.table import Table
+from apex_replay_server.shard.opening import options_of
 from apex_replay_server.shard.requests import Insert
+from apex_replay_server.shard.table_change import TableChange
 from apex_replay_server.shard.table_service import TableService
 from apex_replay_server.storage.contents import Contents
-from apex_replay_server.storage.opening import Opening, TableSetup
+from apex_replay_server.storage.opening import Opening
 from apex_replay_server.storage.steps import attempt, run_now
 
 SCRATCH = Scratch()
@@ -99,19 +105,22 @@ def ids_of(found):
 class StoredShard:
     """Its clock stands still, so that only the data directory can keep keys from being reused."""
 
-    def __init__(self, disk, salvage=False, max_bytes=2**40, **options):
+    def __init__(self, disk, salvage=False, max_bytes=2**40, allow_drop=False, **options):
         settings = pb.TableSettings(**TableSettings(alpha=1, epsilon=0, **options).resolved())
+        own = options_of(TablePlan(settings, max_bytes, tuple(options), max_bytes))
 
         def make():
             serial = keys.first_serial("replay", 0)
-            return Contents(
-                Table(settings, Shard(0, 1), max_bytes, serial, np.random.default_rng(0))
-            )
+            return Contents(Table(own, Shard(0, 1), serial, np.random.default_rng(0)), Budget())
 
         directory.prepare(disk.folder(), [0], 1, salvage)
-        opening = Opening(disk.folder().child("shard-0-of-1"), 0, disk.boot_id, salvage)
-        contents, self.journal = opening.open({"replay": TableSetup(make, options)})["replay"]
+        opening = Opening(disk.folder().child("shard-0-of-1"), 0, disk.boot_id, salvage, allow_drop)
+        contents, self.journal = opening.open({"replay": make})["replay"]
         self.served, self.table = TableService("replay", contents, self.journal, 1), contents.table
+        change = TableChange(self.served, own, is_restored=True)
+        if not allow_drop:
+            consent.check([{"replay": change.fit(None)}])
+        run_now(change.apply())
 
     def insert(self, request, during_write=lambda: None):
         self.table.register(STEP_SCHEMA if request.schema_id == STEP_SCHEMA.id else SCHEMA)

@@ -8,10 +8,12 @@ from apex_replay_proto.codec import blocks
 from apex_replay_proto.codec.encoder import Encoder
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_proto.v1.storage_pb2 import Chosen
 from apex_replay_server.config.settings import TableSettings
+from apex_replay_server.memory.capacity import Shard
 from apex_replay_server.memory.items import Incoming
 from apex_replay_server.memory.located import Scratch
-from apex_replay_server.memory.table import Shard, Table
+from apex_replay_server.memory.table import Table, TableOptions
 
 SCRATCH = Scratch()
 
@@ -26,9 +28,8 @@ class Driver:
     def __init__(self, width=3, max_bytes=2**40, **options):
         self.settings = pb.TableSettings(**TableSettings(**options).resolved())
         self.table = Table(
-            self.settings,
+            TableOptions(self.settings, max_bytes, Chosen(max_bytes=max_bytes)),
             Shard(0, 1),
-            max_bytes,
             keys.first_serial("replay", 0),
             np.random.default_rng(0),
         )

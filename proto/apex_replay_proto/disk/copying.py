@@ -34,15 +34,6 @@ class TableWriter:
         folder.create(self._log.segments[0].name)
         folder.create(_STATE)
 
-    @property
-    def log_bytes(self) -> int:
-        return self._log.size_bytes
-
-    @property
-    def block_bytes(self) -> int:
-        """The part of `log_bytes` that a table would have in memory."""
-        return sum(segment.block_bytes for segment in self._log.segments)
-
     def add(self, body: bytes) -> None:
         blocks, record = framing.read(body, Record)
         kind = record.WhichOneof("kind")

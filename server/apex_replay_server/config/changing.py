@@ -9,7 +9,7 @@ from apex_replay_proto import names
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_server.config import config_file
 from apex_replay_server.config.keywords import TableKeywords
-from apex_replay_server.config.memory_limit import shard_max_bytes
+from apex_replay_server.config.memory_limit import shard_memory
 from apex_replay_server.config.options import Options, Source, resolve
 from apex_replay_server.config.settings import ServiceSettings
 from apex_replay_server.config.spelling import option_name
@@ -102,7 +102,9 @@ def _top_level(text: str | None) -> dict[str, Any]:
 
 
 def _limits(options: Options, table: str) -> dict[str, float]:
-    values = options.tables[table].resolved() | {"max_bytes": shard_max_bytes(options)[table]}
+    settings = options.tables[table]
+    budget_bytes = shard_memory(options).budget_bytes * options.service.shard_count
+    values = settings.resolved() | {"max_bytes": settings.max_bytes or budget_bytes}
     return {name: values.get(name) or math.inf for name in _LIMITS}  # trim_every 0 is never
 
 

@@ -4,6 +4,9 @@ Each line is one message, in JSON. The parent writes the plan to the shard's sta
 the shard starts, it writes to standard output any number of `Logged`, and then `Ready` or `Failed`.
 After that the parent may write an `Order`, which the shard answers with any number of `Working`,
 and then `Done` or `Failed`. An empty line makes the shard stop.
+
+A shard whose plan `waits_for_consent` pauses in its start, once it has read its data directory. It
+writes `Done`, answers each order "measure" with another, and goes on at the order "apply".
 """
 
 import dataclasses
@@ -15,6 +18,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from apex_replay_proto.errors import InvalidInput
+from apex_replay_server.config.consent import Fit, Fits, Sizes
 from apex_replay_server.config.plan import TablePlan, as_text, tables_from_json
 
 UNSAVED = 3  # the exit status of a shard whose last save failed
@@ -57,16 +61,17 @@ class Working:
 
 @dataclass(frozen=True)
 class Done:
-    pass
+    fits: Fits = dataclasses.field(default_factory=dict)  # of the change that is under way
 
 
 @dataclass(frozen=True)
 class Order:
     """A step of a change of the tables (shard/reconfiguring.py), or a note for `status`."""
 
-    step: Literal["check", "prepare", "apply", "abandon", "note"]
+    step: Literal["check", "measure", "prepare", "apply", "abandon", "note"]
     tables: dict[str, TablePlan] = dataclasses.field(default_factory=dict)
     problem: str = ""  # why the config file is not applied
+    sizes: Sizes = dataclasses.field(default_factory=dict)
 
     def encode(self) -> bytes:
         return json.dumps(dataclasses.asdict(self), default=as_text).encode() + b"\n"
@@ -74,7 +79,7 @@ class Order:
     @classmethod
     def decode(cls, line: bytes) -> "Order":
         values = json.loads(line)
-        return cls(values["step"], tables_from_json(values["tables"]), values["problem"])
+        return cls(**values | {"tables": tables_from_json(values["tables"])})
 
 
 Message = Logged | Ready | Failed | Working | Done
@@ -92,6 +97,8 @@ def decode(line: bytes) -> Message | None:
     if not line.startswith(_START):
         return None
     values = json.loads(line)
+    if "fits" in values:
+        values["fits"] = {table: Fit(**fit) for table, fit in values["fits"].items()}
     return _KINDS[values.pop("message")](**values)
 
 

@@ -1,16 +1,18 @@
-"""How much memory this process may use, and how much of that each table gets."""
+"""How much memory this process may use, and how much of that each shard gets."""
 
 import contextlib
 import re
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import psutil
 
 from apex_replay_server.config.options import Options
 
-# What a shard takes beside its tables, and the fraction of the rest that they may fill by default.
+# What a shard takes before it holds anything. Of the rest, one fraction is the budget of its
+# tables, and one is for the buffers that it shares with clients. What is left is for messages.
 _SHARD_BYTES = 150_000_000
-_TABLES_FRACTION = 0.8
+_TABLES_FRACTION, _SHARED_FRACTION = 0.8, 0.1
 # Past memory.high the kernel does not kill a process, but slows it almost to a halt.
 _V2_FILES = ("memory.max", "memory.high")
 # memory.stat has the limit of parents that a container cannot see, such as its task's on ECS.
@@ -42,14 +44,13 @@ def memory_limit_bytes(root: Path = Path("/")) -> int:
     return min(limits)
 
 
-def shard_max_bytes(options: Options) -> dict[str, int]:
-    """Each table's max_bytes for one shard. Those that set none share what the others leave."""
-    service = options.service
-    given = {
-        n: t.max_bytes // service.shard_count for n, t in options.tables.items() if t.max_bytes
-    }
-    limit = memory_limit_bytes() / (service.shards + options.neighbours)
+class ShardMemory(NamedTuple):
+    budget_bytes: int
+    shared_bytes: int
+
+
+def shard_memory(options: Options) -> ShardMemory:
+    limit = memory_limit_bytes() / (options.service.shards + options.neighbours)
     limit = min(limit, options.shard_memory_bytes or limit)
-    free = max(_TABLES_FRACTION * (limit - _SHARD_BYTES) - sum(given.values()), limit / 10)
-    each = int(free / max(len(options.tables) - len(given), 1))
-    return {name: given.get(name, each) for name in options.tables}
+    free = max(limit - _SHARD_BYTES, limit / 8)
+    return ShardMemory(int(_TABLES_FRACTION * free), int(_SHARED_FRACTION * free))

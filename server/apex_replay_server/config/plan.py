@@ -32,8 +32,9 @@ class Secrets:
 @dataclass(frozen=True)
 class TablePlan:
     settings: pb.TableSettings
-    max_bytes: int  # this shard's own
+    max_bytes: int  # this shard's own; by default, all of its budget
     given: tuple[str, ...] = ()  # the options that were not left to their defaults
+    given_max_bytes: int = 0  # for all shards
 
 
 @dataclass(frozen=True)
@@ -46,14 +47,25 @@ class ShardPlan:
     seed: int | None = None
     data_dir: Path | None = None
     salvage: bool = False
+    allow_drop: bool = False
+    budget_bytes: int = 2**62  # for its tables and params
     # The rest matters only to a shard that has a process of its own.
     address: str = ""
+    shared_bytes: int = 2**62  # for the buffers that it shares with clients on its machine
     secrets: Secrets = field(default_factory=Secrets)
     log_format: str = "text"
     reloads: bool = False
-    is_restart: bool = False  # an earlier process of this shard has died
     restarts: int = 0  # how many earlier processes of this shard have died
     parent_pid: int = 0
+
+    @property
+    def is_restart(self) -> bool:
+        return self.restarts > 0
+
+    @property
+    def waits_for_consent(self) -> bool:
+        """A restart needs none, as it has the options that the shard was running with."""
+        return self.data_dir is not None and not self.is_restart
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), default=as_text)
@@ -74,6 +86,7 @@ def tables_from_json(values: dict[str, Any]) -> dict[str, TablePlan]:
             pb.TableSettings.FromString(bytes.fromhex(table["settings"])),
             table["max_bytes"],
             tuple(table["given"]),
+            table["given_max_bytes"],
         )
         for name, table in values.items()
     }

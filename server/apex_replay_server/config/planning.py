@@ -5,21 +5,23 @@ from secrets import randbits
 
 from apex_replay_proto.net.address import Address
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.config.memory_limit import shard_max_bytes
+from apex_replay_server.config.memory_limit import shard_memory
 from apex_replay_server.config.options import Options
 from apex_replay_server.config.plan import Secrets, ShardPlan, TablePlan
 
 
-def table_plans(options: Options) -> dict[str, TablePlan]:
-    max_bytes = shard_max_bytes(options)
-    return {
-        name: TablePlan(pb.TableSettings(**table.resolved()), max_bytes[name], tuple(table.given()))
-        for name, table in options.tables.items()
-    }
+def table_plans(options: Options, budget_bytes: int) -> dict[str, TablePlan]:
+    shards, plans = options.service.shard_count, {}
+    for name, table in options.tables.items():
+        max_bytes = table.max_bytes // shards if table.max_bytes else budget_bytes
+        settings = pb.TableSettings(**table.resolved())
+        plans[name] = TablePlan(settings, max_bytes, tuple(table.given()), table.max_bytes or 0)
+    return plans
 
 
 def shard_plans(options: Options, first_port: int, secrets: Secrets) -> list[ShardPlan]:
-    service, tables = options.service, table_plans(options)
+    service, memory = options.service, shard_memory(options)
+    tables = table_plans(options, memory.budget_bytes)
     service_id = 0 if service.peers else randbits(64) or 1
     return [
         ShardPlan(
@@ -31,6 +33,9 @@ def shard_plans(options: Options, first_port: int, secrets: Secrets) -> list[Sha
             seed=service.seed,
             data_dir=service.data_dir,
             salvage=service.salvage,
+            allow_drop=service.allow_drop,
+            budget_bytes=memory.budget_bytes,
+            shared_bytes=memory.shared_bytes,
             address=str(Address(service.host, port)),
             secrets=secrets,
             log_format=service.log_format,

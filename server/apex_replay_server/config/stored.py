@@ -10,6 +10,11 @@ from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.config.settings import TableSettings
 from apex_replay_server.storage.reader import Reader
 
+# A message does not list a field that is 0, and these have another default.
+_OMITTED_IF_ZERO = ("trim_every", "alpha", "epsilon", "min_size")
+# The defaults of these follow from other options.
+_DERIVED = ("hard_capacity", "ratio_tolerance")
+
 
 def read(data_dir: Path, shard_index: int = 0) -> dict[str, dict[str, Any]]:
     """For each stored table, the options that were set when it last ran.
@@ -50,14 +55,16 @@ def _chosen_in(head: Head) -> dict[str, Any]:
 
 def _unlike_defaults(head: Head) -> dict[str, Any]:
     """Releases 0.1 and 0.2 stored each option's value, but not whether the user had set it."""
-    values = {"trim_every": 0, "alpha": 0.0, "epsilon": 0.0, "min_size": 0}  # a message omits a 0
+    values: dict[str, Any] = dict.fromkeys(_OMITTED_IF_ZERO, 0)
     values |= {field.name: value for field, value in head.settings.ListFields()}
-    plain = TableSettings().resolved()
-    options = {name: value for name, value in values.items() if value != plain.get(name)}
-    derived = ("hard_capacity", "ratio_tolerance")  # their defaults follow from other options
-    options = {name: value for name, value in options.items() if name not in derived}
+    plain = TableSettings.model_validate({}).resolved()
+    options = {
+        name: value
+        for name, value in values.items()
+        if value != plain.get(name) and name not in _DERIVED
+    }
     defaults = TableSettings.model_construct(**options).resolved()
-    for name in derived:
+    for name in _DERIVED:
         if values.get(name) != defaults.get(name):
             options[name] = values.get(name)
     return options

@@ -42,6 +42,10 @@ class DirectTable:
         if window or not replace or not table.selector.tree.mass or table.cold:
             wanted = Wanted((size,), not stratified, not replace, window=window)
             self._service.check_draw(wanted)
+        if window and self._service.lacks_index_of(window):
+            if not may_trim:
+                return None
+            self._service.index_whole_windows(window)
         if len(table.index) < self._min_size or (not may_trim and table.counters.is_trim_due(1)):
             return None
         if self._has_ratio and not pace.batches_allowed(

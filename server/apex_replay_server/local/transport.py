@@ -13,6 +13,7 @@ from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.in_process import BatchSpec, DirectDraw
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.config import consent
 from apex_replay_server.config.plan import ShardPlan, TablePlan
 from apex_replay_server.local.direct_table import DirectTable
 from apex_replay_server.local.replies import Answers, Done, FoundItems, Inserts
@@ -43,7 +44,10 @@ class LocalTransport:
         self._seeds = None if plan.seed is None else random.Random(plan.seed)
         with contextlib.ExitStack() as stack:
             self._opener = Opener(plan, stack)
-            self._shard = self._opener.open_shard()
+            start = reconfiguring.begin_start(plan, self._opener)
+            if not plan.allow_drop:
+                consent.check([start.fits({})])
+            self._shard = start.finish_start()
             self._directory = stack.pop_all()
         tables = self._shard.tables
         self._savers = [Saver(each.journal) for each in tables.values() if each.journal]
@@ -81,7 +85,7 @@ class LocalTransport:
 
     def configure(self, tables: dict[str, TablePlan], on_applied: Callable[[], None]) -> None:
         """One at a time. It takes the lock for each slice, as `delete` does."""
-        changes = self._lock.call(reconfiguring.checked, self._shard, tables)
+        change = self._lock.call(reconfiguring.ShardChange, self._shard, self._opener, tables)
 
         def prepare_slice(slices: Iterator[Steps[None]]) -> bool:
             if steps := next(slices, None):
@@ -89,27 +93,27 @@ class LocalTransport:
             return steps is not None
 
         def apply() -> None:
-            for change in changes:
-                change.check()
-            new = [self._opener.open_table(n, tables[n]) for n in tables if n not in self._direct]
-            for service in new:
-                self._shard.add(service)
+            for each in change.changes:
+                each.check()
+            change.create()
+            for service in change.add_tables():
                 self._savers += [Saver(service.journal)] if service.journal else []
-            for change in changes:
-                run_now(change.apply())
+            for each in change.changes:
+                run_now(each.apply())
             self._direct = {name: DirectTable(each) for name, each in self._shard.tables.items()}
             on_applied()
             self._announce()
 
         try:
-            for slices in [change.prepare() for change in changes]:
+            self._lock.call(change.restore)
+            self._lock.call(change.make_room)
+            for slices in [each.prepare() for each in change.changes]:
                 while self._lock.call(prepare_slice, slices):
                     time.sleep(0)  # or no other thread might get the lock
             self._lock.call(apply)
         finally:
             with contextlib.suppress(InvalidInput):  # it has closed
-                for change in changes:
-                    self._lock.call(change.abandon)
+                self._lock.call(change.abandon)
 
     # The calls of an InProcessTransport
 
@@ -228,9 +232,12 @@ class LocalTransport:
     ) -> Done[pb.PublishParamsResponse]:
         first = next(requests)
         nest, chunks = published_nest(first)[0], [first.chunk, *(each.chunk for each in requests)]
-        version = self._call(
-            first.table, lambda service: service.params.publish(nest, chunks, first.above_version)
-        )
+
+        def publish(service: TableService) -> int:
+            with service.contents.receiving_params(sum(map(len, chunks))):
+                return service.params.publish(nest, chunks, first.above_version)
+
+        version = self._call(first.table, publish)
         self._announce()
         return Done(pb.PublishParamsResponse(version=version))
 
@@ -296,6 +303,8 @@ class LocalTransport:
 
     def _free(self) -> None:
         self._lock.is_closed = True
+        for service in self._shard.tables.values():
+            service.contents.discard()
         self._shard.tables, self._direct, self._savers = {}, {}, []
         self._directory.close()
         self._announce()

@@ -47,15 +47,11 @@ class ColdItems:
         whole = int(self.log.mean_item_bytes * len(self._index))
         return max(whole - self._store.size_bytes, 1) if self.numbers else 0
 
-    def index_bytes(self, extra_item_bytes: int) -> int:
-        """The memory that is needed however many items are cold."""
-        return self.log.size_bytes + extra_item_bytes * len(self._index.span)
+    def keep_within(self, memory_bytes: int, index_bytes: int) -> None:
+        """Makes the oldest blocks cold, until the others fit beside the table's index."""
+        self._store.keep_within(int(KEPT_FRACTION * memory_bytes) - index_bytes)
 
-    def keep_within(self, max_bytes: int, extra_item_bytes: int) -> None:
-        """Makes the oldest blocks cold, until the others fit."""
-        self._store.keep_within(int(KEPT_FRACTION * max_bytes) - self.index_bytes(extra_item_bytes))
-
-    def first_within(self, disk_bytes: int, span: range, _: int) -> int:
+    def first_within(self, disk_bytes: int, span: range) -> int:
         """As `BlockStore.first_within`, for their size on the disk."""
         key = self.log.first_key_within(disk_bytes)
         return min(max(self._index.numbering.first_from(key), span.start), span.stop)

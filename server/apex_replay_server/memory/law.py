@@ -11,6 +11,10 @@ from apex_replay_server.memory.selectors import SELECTORS, Selector
 from apex_replay_server.memory.whole import WholeWindows
 
 
+def clip_of(settings: pb.TableSettings) -> float:
+    return settings.priority_clip if settings.HasField("priority_clip") else np.inf
+
+
 class Law:
     """Owns the selector of all items, and those of whole windows. It has no lock.
 
@@ -22,7 +26,7 @@ class Law:
     ) -> None:
         self.selector = SELECTORS[settings.sampler](settings, index, rng)
         self.whole = WholeWindows(index, episodes, self.selector)
-        self.clip = settings.priority_clip if settings.HasField("priority_clip") else np.inf
+        self.clip = clip_of(settings)
         self.has_bias = bool(settings.terminal_bias)
         self._index = index
 
@@ -40,6 +44,24 @@ class Law:
         law.selector.leases = self.selector.leases
         law.whole.selectors = {shape: law.selector.for_subset() for shape in self.whole.selectors}
         return law
+
+    def take_settings(self, settings: pb.TableSettings) -> None:
+        """They must give the same masses, but may have another clip."""
+        for selector in self.selectors:
+            selector.take_settings(settings)
+        was, self.clip = self.clip, clip_of(settings)
+        if self.clip < was:
+            slots = self.slots_above(self.clip)
+            self.set_priorities(slots, np.full(len(slots), self.clip))
+            for selector in self.selectors:
+                selector.catch_up()
+
+    def slots_above(self, priority: float) -> Ints:
+        """Those of the live items with a higher priority."""
+        tree, runs = self.selector.tree, self._index.slot_runs(self._index.span)
+        return np.concatenate(
+            [r.start + np.flatnonzero(tree.leaves(r)[0] > priority) for r in runs]
+        )
 
     def reset(self, episodes: Episodes) -> None:
         """Every item must have been removed."""

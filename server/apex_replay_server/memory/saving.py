@@ -12,9 +12,9 @@ from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.memory.items import Stored
 from apex_replay_server.memory.store import Kept
-from apex_replay_server.memory.table import INDEX_BYTES, Table
+from apex_replay_server.memory.table import Table
 
-_COUNTERS = ("sampled", "stale_updates", "refusals", "total_sample_age_s", "batches")
+_COUNTERS = ("sampled", "stale_updates", "refusals", "total_sample_age_s", "batches", "lead_offset")
 
 
 def head_of(table: Table) -> Head:
@@ -24,10 +24,11 @@ def head_of(table: Table) -> Head:
         first_key=table.first_key,
         next_key=table.next_key,
         inserted=table.span.stop,
-        lead_offset=counters.lead_offset,
         deleted=counters.deleted,
         settings=table.settings,
         max_bytes=table.size_limit,
+        chosen=table.options.chosen,
+        allowance_bytes=table.allowance_bytes,
         **{name: getattr(counters, name) for name in _COUNTERS},
     )
 
@@ -74,19 +75,13 @@ def stored_now(table: Table) -> Iterator[Stored]:
 
 
 def restore(table: Table, schema: Schema, stored: Stored, gone: int) -> None:
-    """Takes back a checked block, oldest first, of which the first items are `gone`."""
+    """Takes back a checked block, oldest first, of which the first items are `gone`.
+
+    It removes no item, whatever the table's limits are.
+    """
     _continue_at(table, stored.first_number, stored.first_key)
     table.append(schema, stored.block, stored.priorities, stored.born_s, gone, stored.keys)
-    # The table may have been filled under a selector that needed less, or by release 0.1.0, which
-    # did not count the selector. It opens whole, and the next insert makes the room. And its holes
-    # may have been closed at other times than they are now.
-    while (
-        not table.cold
-        and table.index.holes
-        and table.size_bytes + INDEX_BYTES * len(table.span) > table.max_bytes
-    ):
-        table.compact()
-    table.keep_within_bytes(INDEX_BYTES)
+    table.keep_newest_in_memory(table.max_bytes)
     table.selector.maintain(0, stored.block.items)
 
 

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from apex_replay_proto import keys, limits, names
+from apex_replay_proto import keys, names
 from apex_replay_proto.arrays import Bools, Floats, Ints
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -64,10 +64,6 @@ class Selector:
         count, new = self._index.slot_count, self._index.slot_runs(self._index.span)
         self.tree = self.tree.resized(count, old, new)
         (self.subset or self._is_terminal).resize(count, old, new)  # a subset shares the flags
-
-    @classmethod
-    def most_items(cls, capacity: int, hard_capacity: int) -> int:
-        return hard_capacity
 
     @property
     def size(self) -> int:
@@ -333,10 +329,6 @@ class Fifo(Uniform):
     """
 
     consumes = True
-
-    @classmethod
-    def most_items(cls, capacity: int, hard_capacity: int) -> int:
-        return capacity + limits.REQUEST_ITEMS
 
     def reset(self) -> None:
         self.leases.clear()

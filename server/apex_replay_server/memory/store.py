@@ -38,6 +38,10 @@ _BLOCKS_PER_SEGMENT = 32
 # The oldest segment stays until all its blocks are dropped, so it must be a small part of the
 # whole.
 _SEGMENTS_IN_MAX_BYTES = 8
+# Against a shard's budget whole segments count, so there they must be smaller still.
+_SEGMENTS_IN_BUDGET = 16
+# A block's row, with the room that is kept for more rows.
+ROW_BYTES = 2 * 8 * BLOCK_COLUMNS
 _BLOCK_NUMBERS = 2**32
 _NO_SEGMENT = -1  # in the row of a block that has been given a higher number
 
@@ -57,8 +61,7 @@ class BlockStore:
     Blocks are numbered in order of arrival, modulo 2**32.
     """
 
-    def __init__(self, max_bytes: int = 2**62) -> None:
-        """`max_bytes` is about the most that it will be given. It only sets the segments' size."""
+    def __init__(self) -> None:
         self.size_bytes = 0
         self.layouts: tuple[Layout, ...] = ()
         self.first_segment = 0  # the number of segments[0]
@@ -66,10 +69,29 @@ class BlockStore:
         self._blocks_in = Counter[int]()  # by segment
         self._segment_used = 0
         self._spares: list[mmap | bytes] = []
-        self._max_segment_bytes = min(max_bytes // _SEGMENTS_IN_MAX_BYTES, _MAX_SEGMENT_BYTES)
+        self._mapped_bytes = 0  # of the segments and the spares
+        self._max_bytes = self._budget_bytes = 2**62
         # The blocks are the rows _head <= row < _tail; row 0 is block number _row_base.
         self._rows = np.zeros((256, BLOCK_COLUMNS), np.int64)
         self._head = self._tail = self._row_base = 0
+
+    def expect(self, max_bytes: int, budget_bytes: int) -> None:
+        """Says about how much it will be given. That only sets the size of new segments."""
+        self._max_bytes, self._budget_bytes = max_bytes, budget_bytes
+
+    @property
+    def list_bytes(self) -> int:
+        return ROW_BYTES * (self._tail - self._head)
+
+    @property
+    def slack_bytes(self) -> int:
+        """The part of its segments that no live block uses."""
+        return self._mapped_bytes - self.size_bytes
+
+    def drop_spares(self) -> None:
+        if self._spares:
+            self._spares = []
+            self._count_mapped()
 
     def append(self, block: Block, layout: Layout, first_number: int, now_s: float) -> int:
         """Takes a checked block, whose first item has this number. Returns the block's number."""
@@ -139,9 +161,13 @@ class BlockStore:
             size, head = size - _size_bytes(self._rows[head : head + 1]), head + 1
         self.drop_before((self._row_base + head) % _BLOCK_NUMBERS)
 
-    def first_within(self, size_bytes: int, span: range, extra_item_bytes: int) -> int:
-        """The item from which the newest blocks fit this size. The last block always fits."""
+    def first_within(self, size_bytes: int, span: range, all_bytes: int) -> int:
+        """The item from which the newest blocks fit this size. The last block always fits.
+
+        The span takes `all_bytes` now, and what is not in blocks is spread evenly over its items.
+        """
         first, size, oldest = span.start, self.size_bytes, self._head
+        extra_item_bytes = (all_bytes - size) / max(len(span), 1)
         for row in range(self._head + 1, self._tail):
             if size + (span.stop - first) * extra_item_bytes <= size_bytes:
                 break
@@ -190,6 +216,7 @@ class BlockStore:
         if not self.segments or self._segment_used + size > len(self.segments[-1]):
             self.segments += (self._new_segment(size),)
             self._segment_used = 0
+            self._count_mapped()
         start, segment = self._segment_used, self.segments[-1]
         assert isinstance(segment, mmap)
         block_kernels.active.store_bytes(segment, start, block.records)
@@ -217,11 +244,21 @@ class BlockStore:
                 segments[number - self.first_segment] = b""
             first = min(self._blocks_in)
             self.segments, self.first_segment = tuple(segments[first - self.first_segment :]), first
-        self._spares = (freed or self._spares) if will_refill else []
+            self._spares = freed
+            self._count_mapped()
+        if not will_refill:
+            self.drop_spares()
+
+    def _count_mapped(self) -> None:
+        self._mapped_bytes = sum(map(len, self.segments)) + sum(map(len, self._spares))
 
     def _new_segment(self, block_bytes: int) -> mmap | bytes:
-        wanted = min(_BLOCKS_PER_SEGMENT * block_bytes, self._max_segment_bytes)
-        wanted = max(wanted, _MIN_SEGMENT_BYTES, block_bytes)
+        most = min(self._max_bytes // _SEGMENTS_IN_MAX_BYTES, _MAX_SEGMENT_BYTES)
+        wanted = max(min(_BLOCKS_PER_SEGMENT * block_bytes, most), _MIN_SEGMENT_BYTES)
+        in_budget = max(self._budget_bytes // _SEGMENTS_IN_BUDGET, _FIRST_SEGMENT_BYTES)
+        if wanted > in_budget:
+            wanted = in_budget - in_budget % max(block_bytes, 1)
+        wanted = max(wanted, block_bytes)
         while self._spares:
             spare, unshared = self._spares.pop(), object()
             is_unshared = sys.getrefcount(spare) == sys.getrefcount(unshared)
@@ -229,7 +266,7 @@ class BlockStore:
                 return spare
         if not self.segments and block_bytes <= _FIRST_SEGMENT_BYTES:
             return pages.allocate(min(wanted, _FIRST_SEGMENT_BYTES), huge_pages=False)
-        return pages.allocate(wanted, huge_pages=True)
+        return pages.allocate(wanted, huge_pages=wanted >= pages.HUGE_PAGE_BYTES)
 
 
 def _kept(row: Ints, segment: mmap | bytes, layouts: Sequence[Layout]) -> Kept:

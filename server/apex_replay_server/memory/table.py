@@ -6,7 +6,7 @@ Every method checks its whole input before it changes anything. The oldest items
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,11 +18,14 @@ from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_proto.v1.storage_pb2 import Chosen
 from apex_replay_server.memory import kernels
+from apex_replay_server.memory.capacity import Capacity, Shard
 from apex_replay_server.memory.cold import ColdItems
 from apex_replay_server.memory.compaction import Compaction
 from apex_replay_server.memory.counters import Counters
 from apex_replay_server.memory.episodes import Episodes
+from apex_replay_server.memory.footprint import INDEX_BYTES, Footprint
 from apex_replay_server.memory.index import Index
 from apex_replay_server.memory.items import Found, Incoming, Wanted
 from apex_replay_server.memory.law import Law
@@ -33,34 +36,21 @@ from apex_replay_server.memory.store import BlockStore
 from apex_replay_server.memory.tree import Tree
 from apex_replay_server.memory.windows import WindowSteps, cut, steps_for
 
-# What an item takes beside its block: its leaves, its part of the tree above, and its block number.
-INDEX_BYTES = 24
 # A compaction is due once holes are this fraction of the live items, in number or in bytes. There
 # are slots for twice as many, so that inserts need not wait for it.
 _MOST_HOLES = 0.25
 # Or this fraction of max_bytes, since they take the room of live items.
 _MOST_WASTE = 1 / 16
 _MAX_LAYOUTS = 1024
-# Unused pages go back to the system each time that this many items have come or gone.
-_RELEASE_EVERY_ITEMS = 1 << 16
+# Unused pages go back to the system each time that a quarter of the items have come or gone, within
+# these bounds.
+_RELEASE_AFTER_ITEMS, _RELEASE_BEFORE_ITEMS = 1 << 13, 1 << 16
 
 
-@dataclass(frozen=True)
-class Shard:
-    index: int
-    count: int
-
-    def portion(self, total: int) -> int:
-        """This shard's part of a total that all shards divide evenly."""
-        return total // self.count + (self.index < total % self.count)
-
-    def most_items(self, settings: pb.TableSettings) -> int:
-        limits = map(self.portion, (settings.capacity, settings.hard_capacity))
-        return SELECTORS[settings.sampler].most_items(*limits)
-
-    def size_limit(self, settings: pb.TableSettings, max_bytes: int) -> int:
-        """Past so many bytes, the oldest items go."""
-        return self.portion(settings.max_disk_bytes) if settings.max_disk_bytes else max_bytes
+class TableOptions(NamedTuple):
+    settings: pb.TableSettings
+    max_bytes: int  # this shard's own, unlike the capacities in `settings`
+    chosen: Chosen
 
 
 class Table:
@@ -70,37 +60,34 @@ class Table:
     """
 
     def __init__(
-        self,
-        settings: pb.TableSettings,
-        shard: Shard,
-        max_bytes: int,
-        first_serial: int,
-        rng: np.random.Generator,
+        self, options: TableOptions, shard: Shard, first_serial: int, rng: np.random.Generator
     ) -> None:
-        """`max_bytes` is this shard's own, unlike the capacities in `settings`."""
         self.shard, self._own_shard = shard, range(shard.index, shard.index + 1)
-        self._take_limits(settings, max_bytes)
-        self.index = Index(self._slots_for(settings), keys.make(first_serial, shard.index))
+        self.capacity = Capacity(shard)
+        self.allowance_bytes = 0  # see Head in storage.proto
+        self._expected_bytes = 2**62
+        self._take_limits(options)
+        self.index = Index(self._slots_for(self.settings), keys.make(first_serial, shard.index))
         self._log: tuple[Callable[[str], LogFile], ReadRanges] | None = None
         self._reset()
-        # It draws by the first. A second is being made ready, for other settings.
-        self.laws = [Law(settings, self.index, self.episodes, rng)]
+        # `laws[0]` is in use. `laws[1]` exists only while new options are being prepared.
+        self.laws = [Law(self.settings, self.index, self.episodes, rng)]
         self.selector = self.laws[0].selector
 
-    def _take_limits(self, settings: pb.TableSettings, max_bytes: int) -> None:
-        self.settings, self.max_bytes, self._epsilon = settings, max_bytes, settings.epsilon
-        self.capacity, self._most_items = (
-            self.shard.portion(settings.capacity),
-            self.shard.most_items(settings),
-        )
-        self.size_limit = self.shard.size_limit(settings, max_bytes)
+    def _take_limits(self, options: TableOptions) -> None:
+        self.options = options
+        self.settings = settings = options.settings
+        self.max_bytes = options.max_bytes
+        self.size_limit = self.shard.size_limit(settings, options.max_bytes)
         self.extra_item_bytes = INDEX_BYTES + SELECTORS[settings.sampler].extra_item_bytes
+        self._epsilon = settings.epsilon
         self._settings_id, self._law_id = settings_ids.of(settings), settings_ids.of_law(settings)
 
     def _reset(self) -> None:
         self.schema: Schema | None = None
         self.counters = Counters(self.settings, self.shard.portion(self.settings.min_size))
-        self.store, self.episodes = BlockStore(self.max_bytes), Episodes()
+        self.store, self.episodes = BlockStore(), Episodes()
+        self.store.expect(self.max_bytes, self._expected_bytes)
         self.cold = ColdItems(self.index, self.store, *self._log) if self._log else None
         self.dropped_for_bytes = self._turnover = 0
         self._hole_bytes = 0.0  # an estimate, of those in the store
@@ -112,30 +99,38 @@ class Table:
         self._reset()
         self.laws[0].reset(self.episodes)
 
+    def expect_memory(self, size_bytes: int) -> None:
+        """Tells it its equal part of the shard's budget."""
+        self._expected_bytes = size_bytes
+        self.store.expect(self.max_bytes, size_bytes)
+
     def make_slots_for(self, settings: pb.TableSettings) -> None:
         """If the index has too few, this takes time in proportion to the table."""
-        if (slot_count := self._slots_for(settings)) > self.index.slot_count:
+        self._grow_index(self._slots_for(settings))
+
+    def _slots_for(self, settings: pb.TableSettings) -> int:
+        return int((1 + 2 * _MOST_HOLES) * self.shard.portion(settings.hard_capacity))
+
+    def _grow_index(self, slot_count: int) -> None:
+        if slot_count > self.index.slot_count:
             Tree(slot_count)  # so that nothing has changed if the system refuses so much
             old = self.index.resize(slot_count)
             for selector in self._selectors():
                 selector.resize(old)
 
-    def _slots_for(self, settings: pb.TableSettings) -> int:
-        return int((1 + 2 * _MOST_HOLES) * self.shard.most_items(settings))
+    def take_options(self, options: TableOptions) -> None:
+        """Applies new options, and removes no item.
 
-    def take_settings(self, settings: pb.TableSettings, max_bytes: int) -> None:
-        """With enough slots, and a second law if theirs is another. It removes no item."""
-        self._take_limits(settings, max_bytes)
+        Call `make_slots_for` first, and fill a second law if the masses are to change.
+        """
+        self._take_limits(options)
+        settings = options.settings
+        self.store.expect(self.max_bytes, self._expected_bytes)
         self.counters.take_settings(settings, self.shard.portion(settings.min_size))
         self.laws = self.laws[-1:]
         self.selector = self.laws[0].selector
-        for selector in self._selectors():
-            selector.take_settings(settings)
+        self.laws[0].take_settings(settings)
         self._maintain(0, 0)
-
-    @property
-    def is_past_hard_capacity(self) -> bool:
-        return len(self.index) > self._most_items
 
     @property
     def clip(self) -> float:
@@ -206,13 +201,13 @@ class Table:
 
     def has_room(self) -> bool:
         """Whether it may take another insert now. Only a queue ever says no."""
-        return self.selector.has_room(self.counted_bytes(self.extra_item_bytes), self.size_limit)
-
-    def counted_bytes(self, extra_item_bytes: int) -> int:
-        """What counts against `size_limit`."""
-        if self.cold:
-            return self.cold.log.disk_bytes if self.index.span else 0
-        return self.store.size_bytes + extra_item_bytes * len(self.index)
+        if not self.selector.consumes:
+            return True
+        if self.cold or self.options.chosen.max_bytes:
+            return self.selector.has_room(self.counted_bytes(), self.size_limit)
+        # A queue gives no memory back when other tables need it, so it takes only its equal part.
+        limit = min(self.size_limit, self._expected_bytes)
+        return self.selector.has_room(self.footprint().held_bytes, limit)
 
     def insert(self, new: Incoming, now_s: float) -> int:
         """Stores the items, and returns the first key."""
@@ -238,8 +233,12 @@ class Table:
         first_key, done = self.index.next_key, 0
         for block in new.blocks:
             rows, done = slice(done, done + block.items), done + block.items
-            self.append(self.schema, block, self.priorities_for(new, rows), now_s)
-            self.keep_within_bytes(self.extra_item_bytes)
+            priorities = self.priorities_for(new, rows)
+            excess = self._past_hard_capacity(block.items)
+            skipped = max(excess - len(self.index), 0)
+            self.remove(self.index.oldest(excess), will_refill=excess > 0)
+            self.append(self.schema, block, priorities, now_s, skipped)
+            self.keep_within_bytes()
             self._maintain(0, block.items)
         return first_key
 
@@ -387,10 +386,22 @@ class Table:
 
     def trim(self) -> int:
         """Removes the oldest items down to the capacity, and returns how many."""
-        excess = 0 if self.selector.consumes else max(len(self.index) - self.capacity, 0)
+        if self.selector.consumes:
+            return 0
+        excess = self.capacity.past_capacity(self.settings, len(self.index))
         self.remove(self.index.oldest(excess))
         self._maintain(0, 0)
         return excess
+
+    def keep_within_hard_capacity(self) -> None:
+        """An insert does this by itself. Call it when the other shards have grown."""
+        if self._past_hard_capacity(0):
+            self.trim()
+
+    def _past_hard_capacity(self, new_items: int) -> int:
+        if self.selector.consumes:
+            return 0
+        return self.capacity.past_hard_capacity(self.settings, len(self.index) + new_items)
 
     def delete(self, item_keys: Ints) -> int:
         """Returns how many were live. Follow it with `compact`, for as long as that is due."""
@@ -437,6 +448,7 @@ class Table:
         self.remove(self.index.span)
         self.index.restart_at(0, self.index.next_key)
         self._reset()
+        self.capacity, self.allowance_bytes = Capacity(self.shard), 0
         for law in self.laws:
             law.reset(self.episodes)
         self._release_memory()
@@ -450,17 +462,15 @@ class Table:
         skipped: int = 0,
         item_keys: Ints | None = None,
     ) -> None:
-        """Stores a block, less its first `skipped` items, which go with all older ones.
+        """Stores a block, whatever the limits are, less its first `skipped` items.
 
-        A block with no records is in the log alone, and all older ones become cold too.
+        If any are skipped, the table must be empty. A block with no records is in the log alone,
+        and all older ones become cold too.
         """
-        index, first = self.index, self.index.span.stop
-        excess = len(index) + skipped if skipped else 0
-        if is_past_hard_capacity := len(index) + block.items - excess > self._most_items:
-            excess = len(index) + block.items - self.capacity
-        skipped = max(excess - len(index), 0)
-        self.remove(index.oldest(excess), will_refill=is_past_hard_capacity)
-        while len(index.span) + block.items - skipped > index.slot_count:
+        index, first, added = self.index, self.index.span.stop, block.items - skipped
+        if (1 + _MOST_HOLES) * (len(index) + added) > index.slot_count:
+            self._grow_index(2 * (len(index) + added))
+        while len(index.span) + added > index.slot_count:
             self.compact()
         if skipped:
             index.restart_at(first + skipped, index.numbering.key(first + skipped))
@@ -475,7 +485,7 @@ class Table:
         else:
             number = 0
             self.store.drop_before(None)
-        slots = index.add(block.items - skipped, number)
+        slots = index.add(added, number)
         if block.runs:
             self.episodes.add(first, blocks.runs_of(block))
             self.episodes.forget_before(index.span.start)
@@ -483,14 +493,70 @@ class Table:
             law.add(slots, priorities[skipped:], is_terminal)
         self._count_turnover(len(slots))
 
-    def keep_within_bytes(self, extra_item_bytes: int) -> None:
-        if not self.selector.consumes:
-            span, size = self.index.span, len(self.index)
-            first = (self.cold or self.store).first_within(self.size_limit, span, extra_item_bytes)
-            self.remove(range(span.start, first))
-            self.dropped_for_bytes += size - len(self.index)
+    # Limits on bytes
+
+    def footprint(self, options: TableOptions | None = None) -> Footprint:
+        """Its memory now, or what that would be under other options."""
+        sampler = SELECTORS[options.settings.sampler] if options else type(self.selector)
+        slots, whole = len(self.index.span), self.laws[0].whole
+        selectors = 1 + len(whole.selectors)
+        selector_bytes = slots * self.extra_item_bytes + whole.size_bytes
+        more_item_bytes = sampler.extra_item_bytes - self.selector.extra_item_bytes
+        list_bytes = self.store.list_bytes + self.episodes.size_bytes + self.index.size_bytes
+        return Footprint(
+            block_bytes=self.store.size_bytes,
+            selector_bytes=selector_bytes + selectors * slots * more_item_bytes,
+            selectors=selectors,
+            list_bytes=list_bytes + (self.cold.log.size_bytes if self.cold else 0),
+            segment_slack_bytes=self.store.slack_bytes,
+        )
+
+    def counted_bytes(self, options: TableOptions | None = None) -> int:
+        """What counts against `size_limit`."""
         if self.cold:
-            self.cold.keep_within(self.max_bytes, self.extra_item_bytes)
+            return self.cold.log.disk_bytes if self.index.span else 0
+        return self.footprint(options).counted_bytes
+
+    def first_within_bytes(self, options: TableOptions, allowance_bytes: int) -> int:
+        """The number of the oldest item that max_bytes, or max_disk_bytes, leaves room for."""
+        span = self.index.span
+        limit = self.shard.size_limit(options.settings, options.max_bytes) + allowance_bytes
+        if self.selector.consumes or (counted := self.counted_bytes(options)) <= limit:
+            return span.start
+        if self.cold:
+            return self.cold.first_within(limit, span)
+        return self.store.first_within(limit, span, counted)
+
+    def first_within_memory(self, memory_bytes: int, options: TableOptions) -> int:
+        """The number of the oldest item that this much of the shard's budget leaves room for."""
+        span, footprint = self.index.span, self.footprint(options)
+        if self.cold:  # every block may become cold, but the index stays in memory
+            index_alone = footprint._replace(block_bytes=0, segment_slack_bytes=0)
+            kept = int(index_alone.fraction_within(memory_bytes) * len(span))
+            return max(span.stop - max(kept, 1), span.start)
+        counted = footprint.counted_bytes
+        limit = int(footprint.fraction_within(memory_bytes) * counted)
+        return self.store.first_within(limit, span, counted)
+
+    def keep_within_bytes(self) -> None:
+        self._drop_for_bytes(self.first_within_bytes(self.options, self.allowance_bytes))
+        self.keep_newest_in_memory(self.max_bytes)
+
+    def keep_within_memory(self, memory_bytes: int, options: TableOptions) -> None:
+        self._drop_for_bytes(self.first_within_memory(memory_bytes, options))
+        self.keep_newest_in_memory(memory_bytes)
+
+    def keep_newest_in_memory(self, memory_bytes: int) -> None:
+        """Makes the oldest blocks cold, if the table may be larger than memory."""
+        if self.cold:
+            footprint = self.footprint()
+            self.cold.keep_within(memory_bytes, footprint.counted_bytes - footprint.block_bytes)
+
+    def _drop_for_bytes(self, first_kept: int) -> None:
+        if first_kept > self.span.start:
+            size = len(self.index)
+            self.remove(range(self.span.start, first_kept))
+            self.dropped_for_bytes += size - len(self.index)
 
     def _consume(self, slots: Ints, wanted: Wanted, oldest: Found | None) -> list[Found]:
         """Takes returned items and then these oldest ones, and leases them all to the reader."""
@@ -507,7 +573,8 @@ class Table:
 
     def _count_turnover(self, items: int) -> None:
         self._turnover += items
-        if self._turnover >= _RELEASE_EVERY_ITEMS:
+        due = min(max(len(self.index) // 4, _RELEASE_AFTER_ITEMS), _RELEASE_BEFORE_ITEMS)
+        if self._turnover >= due:
             self._release_memory()
 
     def _release_memory(self) -> None:

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 
-from apex_replay_server.memory.table import Table
+from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.journal import Journal
 
 log = logging.getLogger("apex_replay_server")
@@ -15,13 +15,14 @@ _WARNING_GAP_S = 600.0
 class CapacityWarnings:
     """Owns the record of what it has warned of. Only the table's thread uses it."""
 
-    def __init__(self, name: str, table: Table, journal: Journal | None) -> None:
-        self._name, self._table, self._journal = name, table, journal
+    def __init__(self, name: str, contents: Contents, journal: Journal | None) -> None:
+        self._name, self._table, self._journal = name, contents.table, journal
+        self._contents = contents
         self._has_forecast = self._has_large_index = False
-        self._dropped, self._warned_at = 0, -math.inf
+        self._dropped, self._warned_at = contents.table.dropped_for_bytes, -math.inf
 
     def check(self) -> None:
-        """Call it after each insert."""
+        """Call it after each insert, and when another table has pushed out items of this one."""
         table = self._table
         if not self._has_forecast and table.span:
             self._has_forecast = True
@@ -32,12 +33,15 @@ class CapacityWarnings:
             log.warning(
                 "table %r: this shard's share of %s, %s B, holds only %s items, so the "
                 "oldest are dropped before the capacity is reached",
-                *(self._name, self._limit_name, f"{table.size_limit:,}", f"{len(table.index):,}"),
+                *(self._name, self._limit_name, f"{self._limit:,}", f"{len(table.index):,}"),
                 extra={"table": self._name},
             )
 
         if table.cold and not self._has_large_index:
-            self._has_large_index = table.cold.index_bytes(table.extra_item_bytes) > table.max_bytes
+            footprint = table.footprint()
+            self._has_large_index = (
+                footprint.counted_bytes - footprint.block_bytes > table.max_bytes
+            )
             if self._has_large_index:
                 log.warning(
                     "table %r: the index of this shard's %s items needs more memory than its share "
@@ -50,17 +54,23 @@ class CapacityWarnings:
     def _limit_name(self) -> str:
         return "max_disk_bytes" if self._table.cold else "max_bytes"
 
+    @property
+    def _limit(self) -> int:
+        table = self._table
+        return table.size_limit if table.cold else self._contents.budget.limit_of(table)
+
     def _forecast(self) -> None:
         table = self._table
         each = table.size_bytes // len(table.index) + table.extra_item_bytes
-        rooms = {self._limit_name: table.size_limit}
+        rooms = {self._limit_name: self._limit}
         if journal := self._journal:
             rooms["the disk"] = journal.free_bytes + journal.size_bytes
         where = min(rooms, key=rooms.__getitem__)
-        if (fitting := rooms[where] // each) < table.capacity:
+        capacity = table.shard.portion(table.settings.capacity)
+        if (fitting := rooms[where] // each) < capacity:
             log.warning(
                 "table %r: the capacity will not fit. At %s B an item so far, %s has room for "
                 "about %s of this shard's %s.",
-                *(self._name, f"{each:,}", where, f"{fitting:,}", f"{table.capacity:,}"),
+                *(self._name, f"{each:,}", where, f"{fitting:,}", f"{capacity:,}"),
                 extra={"table": self._name},
             )

@@ -18,14 +18,16 @@ from collections.abc import Callable, Iterator
 
 from apex_replay_proto.errors import ReplayError
 from apex_replay_server.config import handshake, logs
-from apex_replay_server.config.handshake import UNSAVED, Failed, Logged, Order, Ready
+from apex_replay_server.config.handshake import UNSAVED, Done, Failed, Logged, Order, Ready
 from apex_replay_server.config.plan import ShardPlan
+from apex_replay_server.shard import reconfiguring
 from apex_replay_server.shard.opening import Opener
 from apex_replay_server.shard.rpc.async_table import AsyncTable, TableDisk
 from apex_replay_server.shard.rpc.calls import Calls
 from apex_replay_server.shard.rpc.listening import CannotBind, listeners
 from apex_replay_server.shard.rpc.orders import Orders
 from apex_replay_server.shard.rpc.saving import keep_saved
+from apex_replay_server.shard.service import ShardService
 
 log = logging.getLogger("apex_replay_server")
 
@@ -79,9 +81,19 @@ def _listen_to_parent(parent: int, take: Callable[[Order], None], stop: Callable
         threading.Thread(target=watch, daemon=True).start()
 
 
+async def _start(plan: ShardPlan, opener: Opener, orders: asyncio.Queue[Order]) -> ShardService:
+    start = reconfiguring.begin_start(plan, opener)
+    if plan.waits_for_consent:
+        _tell_parent(Done(start.fits({})))
+        while (order := await orders.get()).step == "measure":
+            _tell_parent(Done(start.fits(order.sizes)))
+    return start.finish_start()
+
+
 async def _serve(plan: ShardPlan, stack: contextlib.ExitStack) -> int:
     """Returns the exit status."""
     loop, told_to_stop, has_started = asyncio.get_running_loop(), asyncio.Event(), False
+    waiting = asyncio.Queue[Order]()
 
     def stop() -> None:
         if not has_started:
@@ -91,7 +103,7 @@ async def _serve(plan: ShardPlan, stack: contextlib.ExitStack) -> int:
 
     def take(order: Order) -> None:
         with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(orders.waiting.put_nowait, order)
+            loop.call_soon_threadsafe(waiting.put_nowait, order)
 
     def start_saving(table: AsyncTable) -> None:
         if table.disk:
@@ -104,7 +116,7 @@ async def _serve(plan: ShardPlan, stack: contextlib.ExitStack) -> int:
     try:
         with _logging_to_parent():
             opener = Opener(plan, stack)
-            calls = Calls(opener.open_shard())
+            calls = Calls(await _start(plan, opener, waiting), plan.shared_bytes)
         servers, plain_address = listeners(calls, plan.address, plan.secrets)
     except ReplayError as error:
         _tell_parent(
@@ -119,10 +131,8 @@ async def _serve(plan: ShardPlan, stack: contextlib.ExitStack) -> int:
     disks, savers = list[TableDisk](), list[asyncio.Task[bool]]()
     for table in calls.tables.values():
         start_saving(table)
-    orders = Orders(
-        calls, opener.open_table, lambda new: start_saving(calls.add_table(new)), _tell_parent
-    )
-    obeying = asyncio.create_task(orders.run())
+    orders = Orders(calls, opener, start_saving, _tell_parent)
+    obeying = asyncio.create_task(orders.run(waiting))
     obeying.add_done_callback(lambda _: told_to_stop.set())  # likewise
     _tell_parent(Ready(plain_address))
     await told_to_stop.wait()

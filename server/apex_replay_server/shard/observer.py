@@ -14,6 +14,7 @@ from apex_replay_server.memory.located import ON_DISK, Located, Scratch, blocks_
 from apex_replay_server.memory.windows import only
 from apex_replay_server.shard.last_minute import MARK_INTERVAL_S, LastMinute
 from apex_replay_server.shard.requests import check_count
+from apex_replay_server.shard.room import memory_of
 from apex_replay_server.shard.service import ShardService
 from apex_replay_server.shard.survey import CallLater, Surveyor
 from apex_replay_server.shard.table_service import TableService
@@ -85,8 +86,7 @@ class Observer:
         if era_of(self._at_start[service]) == era_of(seen.stats):
             seen.at_start.CopyFrom(self._at_start[service])
         seen.restored_items = self._at_start[service].size
-        seen.max_bytes = table.max_bytes
-        seen.free_bytes = service.room()["free_bytes"]
+        seen.max_bytes, seen.free_bytes = memory_of(service.contents)
         service.traffic.fill_in_activity(seen)
         if table.selector.consumes:
             return

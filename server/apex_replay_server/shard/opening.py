@@ -1,4 +1,4 @@
-"""Makes a shard from its plan, with tables that are empty or as its data directory has them."""
+"""Makes a shard's tables, empty or as its data directory has them."""
 
 import contextlib
 import functools
@@ -15,25 +15,36 @@ from apex_replay_proto.disk import directory
 from apex_replay_proto.disk.files import Damaged
 from apex_replay_proto.disk.folder import Folder, boot_id
 from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_proto.v1.storage_pb2 import Chosen
 from apex_replay_server.config.plan import ShardPlan, TablePlan
-from apex_replay_server.memory.table import Shard, Table
-from apex_replay_server.shard.service import ShardService
+from apex_replay_server.memory.budget import Budget
+from apex_replay_server.memory.capacity import Shard
+from apex_replay_server.memory.table import Table, TableOptions
 from apex_replay_server.shard.table_service import TableService
 from apex_replay_server.storage import changes, locking
 from apex_replay_server.storage.contents import Contents
-from apex_replay_server.storage.opening import Opening, TableSetup
+from apex_replay_server.storage.opening import Opening
 
 log = logging.getLogger("apex_replay_server")
 
 _PROGRESS_EVERY_S = 1.0
 
 
+def options_of(plan: TablePlan) -> TableOptions:
+    fields = pb.TableSettings.DESCRIPTOR.fields
+    numbers = [field.number for field in fields if field.name in plan.given]
+    chosen = Chosen(settings=numbers, max_bytes=plan.given_max_bytes)
+    return TableOptions(plan.settings, plan.max_bytes, chosen)
+
+
 class Opener:
-    """Owns the shard's folder, if it has one. One thread at a time uses it."""
+    """Owns the shard's budget, and its folder if it has one. One thread at a time opens tables."""
 
     def __init__(self, plan: ShardPlan, stack: contextlib.ExitStack) -> None:
         """The data directory, which must have been prepared, stays locked until `stack` closes."""
         self._plan, self._instance_id = plan, secrets.randbits(64)
+        self.budget = Budget(plan.budget_bytes)
         self._opening: Opening | None = None
         if plan.data_dir:
             self._path = path = plan.data_dir / directory.shard_name(
@@ -42,28 +53,31 @@ class Opener:
             with self._naming_errors():
                 stack.enter_context(locking.locked(path))
                 self._opening = Opening(
-                    Folder(path), plan.shard_index, boot_id(), plan.salvage, _Progress(path)
+                    Folder(path),
+                    plan.shard_index,
+                    boot_id(),
+                    plan.salvage,
+                    plan.allow_drop,
+                    _Progress(path),
                 )
+                self._opening.leave_alone_all_but(plan.tables)
 
-    def open_shard(self) -> ShardService:
-        return ShardService(self._plan, self._open(self._plan.tables, is_start=True))
+    def stored_among(self, tables: dict[str, TablePlan]) -> dict[str, TablePlan]:
+        with self._naming_errors():
+            stored = self._opening.stored_tables() if self._opening else ()
+        return {name: plan for name, plan in tables.items() if name in stored}
 
-    def open_table(self, name: str, table: TablePlan) -> TableService:
-        """One more, for a shard that is running. It uses none of the others."""
-        return self._open({name: table}, is_start=False)[name]
-
-    def _open(self, tables: dict[str, TablePlan], is_start: bool) -> dict[str, TableService]:
-        setups = {
-            name: TableSetup(functools.partial(self._empty, name, table), table.given)
-            for name, table in tables.items()
+    def open_tables(self, tables: dict[str, TablePlan], budget: Budget) -> list[TableService]:
+        """A stored one needs its TableChange applied before it is served."""
+        makers = {
+            name: functools.partial(self._empty, name, plan, budget)
+            for name, plan in tables.items()
         }
         if self._opening is None:
-            return {
-                n: TableService(n, how.make(), None, self._instance_id) for n, how in setups.items()
-            }
+            return [TableService(n, make(), None, self._instance_id) for n, make in makers.items()]
         with self._naming_errors():
-            opened = (self._opening.open if is_start else self._opening.add)(setups)
-        return {name: TableService(name, *own, self._instance_id) for name, own in opened.items()}
+            opened = self._opening.open(makers)
+        return [TableService(name, *own, self._instance_id) for name, own in opened.items()]
 
     @contextlib.contextmanager
     def _naming_errors(self) -> Iterator[None]:
@@ -80,13 +94,13 @@ class Opener:
         except (RuntimeError, MemoryError) as error:
             raise Unavailable(f"cannot restore {self._path}: {error!r}") from None
 
-    def _empty(self, name: str, table: TablePlan) -> Contents:
+    def _empty(self, name: str, table: TablePlan, budget: Budget) -> Contents:
         plan = self._plan
         shard = Shard(plan.shard_index, plan.shard_count)
         seed = None if plan.seed is None else [plan.seed, shard.index, *name.encode()]
         serial, rng = keys.first_serial(name, time.time()), np.random.default_rng(seed)
         with changes.reserving_memory(name, table.settings):
-            return Contents(Table(table.settings, shard, table.max_bytes, serial, rng))
+            return Contents(Table(options_of(table), shard, serial, rng), budget)
 
 
 class _Progress:

@@ -1,107 +1,120 @@
-"""Gives a running shard other table options and more tables, with the effect of a restart.
+"""Gives a shard other table options and more tables. A start does so to a shard that has none.
 
-A change is first checked, then prepared a slice at a time while the shard goes on as it was, and
-then applied in one step for each table. Until then it can be abandoned.
+A change goes through these steps, and until the last it can be abandoned:
+1. `restore` reads the stored tables that the shard does not serve yet.
+2. `fits` says what the options would cost, for config/consent.py to decide on.
+3. `make_room`, each table's `prepare`, and `create` do the slow work, while the shard goes on.
+4. `add_tables` and each table's `apply` put the options to use.
 """
 
-from collections.abc import Iterator
-
-import numpy as np
-
-from apex_replay_proto import settings_ids
-from apex_replay_proto.errors import InvalidInput, Unavailable
-from apex_replay_server.config.plan import TablePlan
-from apex_replay_server.memory import saving
-from apex_replay_server.memory.law import Law
-from apex_replay_server.memory.table import INDEX_BYTES, terminated_field
+from apex_replay_server.config.consent import Fit, Fits, Sizes
+from apex_replay_server.config.plan import ShardPlan, TablePlan
+from apex_replay_server.memory.budget import TOLERANCE, Budget
+from apex_replay_server.memory.table import Table, TableOptions
+from apex_replay_server.shard.opening import Opener, options_of
 from apex_replay_server.shard.service import ShardService
+from apex_replay_server.shard.table_change import TableChange
 from apex_replay_server.shard.table_service import TableService
-from apex_replay_server.storage import changes
-from apex_replay_server.storage.steps import Steps, at_once
-
-SLICE_ITEMS = 1 << 15
+from apex_replay_server.storage.steps import run_now
 
 
-def checked(shard: ShardService, tables: dict[str, TablePlan]) -> list["TableChange"]:
-    """For the tables that it has, and whose plans are not those they have. It changes nothing."""
-    return [
-        TableChange(service, tables[name])
-        for name, service in shard.tables.items()
-        if (service.table.settings, service.table.max_bytes)
-        != (tables[name].settings, tables[name].max_bytes)
-    ]
+def begin_start(plan: ShardPlan, opener: Opener) -> "ShardChange":
+    """A shard's start, up to the decision on its `fits`. Follow it with `finish_start`."""
+    start = ShardChange(ShardService(plan, {}), opener, plan.tables)
+    start.restore()
+    return start
 
 
-class TableChange:
-    """Owns one table's next law, until that is applied. Only the table's thread uses it."""
+class ShardChange:
+    """Owns one change of a shard's tables.
 
-    def __init__(self, service: TableService, plan: TablePlan) -> None:
-        self.service, self._table, self._plan = service, service.table, plan
-        self.check()
+    `restore` and `create` block, and may run on any thread. All else runs on the tables' thread.
+    """
 
-    def check(self) -> None:
-        table, plan = self._table, self._plan
-        if self.service.disk_stall:
-            raise Unavailable(f"table {self.service.name!r} {self.service.disk_stall}")
-        try:
-            changes.check_live(table, plan.settings, plan.max_bytes, plan.given)
-            if (
-                plan.settings.terminal_bias
-                and table.schema
-                and terminated_field(table.schema) is None
-            ):
-                raise InvalidInput(
-                    "a terminal_bias needs a field 'terminated', which its items lack"
-                )
-        except InvalidInput as error:
-            raise InvalidInput(f"table {self.service.name!r}: {error}") from None
+    def __init__(self, shard: ShardService, opener: Opener, plans: dict[str, TablePlan]) -> None:
+        self.changes = [
+            TableChange(service, options_of(plans[name]), is_restored=False)
+            for name, service in shard.tables.items()
+            if service.table.options != options_of(plans[name])
+        ]
+        self.new_tables: list[TableService] = []
+        self._shard, self._opener, self._budget = shard, opener, opener.budget
+        self._order = list(plans)
+        self._unserved = {name: plan for name, plan in plans.items() if name not in shard.tables}
+        # Another thread must not push out the items of tables that are in use, so new tables are
+        # read under a budget of their own.
+        part_bytes = self._budget.size_bytes * len(self._unserved) // len(plans)
+        self._new_budget = Budget(max(self._budget.free_bytes, part_bytes))
 
-    def prepare(self) -> Iterator[Steps[None]]:
-        """Each may read cold items. The table may be used in any way between them."""
-        table, settings = self._table, self._plan.settings
-        self.check()
-        with changes.reserving_memory(self.service.name, settings):
-            table.make_slots_for(settings)
-            if settings_ids.of_law(settings) == settings_ids.of_law(table.settings):
-                return
-            table.laws.append(law := table.laws[0].successor(settings, table.episodes))
-        for selector in law.selectors:
-            selector.release_memory()  # which gives it huge pages, and is slow once it is filled
-            yield at_once(None)
-        key, stop = 0, table.next_key
-        while key < stop and len(numbers := table.index.live_from(key, SLICE_ITEMS)):
-            after = table.index.numbering.key(numbers.item(-1)) + 1
-            yield self._fill(law, key)
-            key = after
-        for selector in law.selectors:
-            for _ in selector.catch_up_in_slices():
-                yield at_once(None)
+    def restore(self) -> None:
+        stored = self._opener.stored_among(self._unserved)
+        self.new_tables = self._opener.open_tables(stored, self._new_budget)
+        for service in self.new_tables:
+            self.changes.append(TableChange(service, service.table.options, is_restored=True))
+            del self._unserved[service.name]
+
+    def fits(self, sizes: Sizes) -> Fits:
+        """`sizes` has each table's on all shards, if those are known. No item changes."""
+        self._join_budget()
+        services = [*self._shard.tables.values(), *self.new_tables]
+        for service in services:
+            service.table.capacity.note_sizes(sizes.get(service.name, ()))
+        limits = self._budget.limits(self._planned()) if self._needs_room() else {}
+        changes = {change.service: change for change in self.changes}
+        fits = {}
+        for service in services:
+            table = service.table
+            if service in changes or table in limits:
+                change = changes.get(service) or TableChange(service, table.options, False)
+                change.check()
+                fits[service.name] = change.fit(limits.get(table))
+            else:
+                fits[service.name] = Fit(len(table.index))
+        return fits
+
+    def make_room(self) -> None:
+        """Preparing new options takes the memory that they need, so any items go for that first."""
+        self._join_budget()
+        if self._needs_room():
+            self._budget.make_room(self._planned())
+
+    def create(self) -> None:
+        self.new_tables += self._opener.open_tables(self._unserved, Budget())
+        self._unserved = {}
+
+    def add_tables(self) -> list[TableService]:
+        self._join_budget()
+        added = sorted(self.new_tables, key=lambda service: self._order.index(service.name))
+        self.new_tables = []
+        for service in added:
+            self._shard.add(service)
+        return added
 
     def abandon(self) -> None:
-        del self._table.laws[1:]
+        """After the change is applied, this does nothing."""
+        for change in self.changes:
+            change.abandon()
+        for service in self.new_tables:
+            service.contents.discard()
+        self.changes, self.new_tables = [], []
 
-    def apply(self) -> Steps[None]:
-        """Exclusive, and it cannot fail: a head that is not written now is written later."""
-        table, before = self._table, saving.head_of(self._table)
-        table.take_settings(self._plan.settings, self._plan.max_bytes)
-        if table.settings.capacity < before.settings.capacity or table.is_past_hard_capacity:
-            table.trim()
-        table.keep_within_bytes(INDEX_BYTES)
-        changes.restart_ratio(table, before)
-        yield from self.service.commit_settings()
+    def finish_start(self) -> ShardService:
+        """Steps 3 and 4, for a shard that serves nobody yet."""
+        self.make_room()
+        self.create()
+        self.add_tables()
+        for change in self.changes:
+            run_now(change.apply())
+        return self._shard
 
-    def _fill(self, law: Law, key: int) -> Steps[None]:
-        """For a slice of the items from this key on."""
-        table, old, is_terminal = self._table, self._table.laws[0], None
-        found = table.oldest(SLICE_ITEMS, key)
-        if law.has_bias and not old.has_bias and table.schema and len(found.keys):
-            field = terminated_field(table.schema) or 0
-            flags = yield from self.service.column(found.items, table.schema, field)
-            is_terminal = np.asarray(flags.reshape(len(flags), -1).any(axis=1))
-        slots = table.index.live_slots(found.keys)[0]  # the table may have changed during a read
-        live = slots[slots >= 0]
-        if is_terminal is not None:
-            is_terminal = is_terminal[slots >= 0]
-        elif law.has_bias:
-            is_terminal = old.selector.are_terminal(live)
-        law.fill(live, old.selector.tree.priorities(live), is_terminal)
+    def _join_budget(self) -> None:
+        for service in self.new_tables:
+            service.contents.join(self._budget)
+
+    def _planned(self) -> dict[Table, TableOptions]:
+        return {change.service.table: change.options for change in self.changes}
+
+    def _needs_room(self) -> bool:
+        budget = self._budget
+        is_far_passed = budget.size_bytes - budget.free_bytes > TOLERANCE * budget.size_bytes
+        return is_far_passed or any(change.needs_more_of_budget for change in self.changes)

@@ -10,6 +10,7 @@ from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.plan import ShardPlan
 from apex_replay_server.memory import kernels
+from apex_replay_server.shard.room import room_of
 from apex_replay_server.shard.table_service import TableService
 
 
@@ -56,7 +57,6 @@ class ShardService:
             claim=service.claim(request.claim_for),
             stats=service.stats(),
             max_bytes=service.table.max_bytes,
-            **service.room(),
             may_change_settings=self.may_change_settings,
             reload_problem=self.reload_problem,
             version=VERSION,
@@ -65,6 +65,7 @@ class ShardService:
             resident_bytes=self._process.memory_info().rss,
             cpu_s=time.process_time(),
         )
+        response.MergeFrom(room_of(service.contents))
         if request.filler:
             response.may_fill = service.may_fill(request.filler)
         return response

@@ -11,7 +11,8 @@ import functools
 import logging
 import math
 import time
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -86,7 +87,8 @@ class TableService:
         self._claim = SchemaClaim(instance_id or 1)
         self._filler, self._filler_until = 0, -math.inf
         self._writer_waited_at = self._reader_waited_at = -math.inf
-        self._capacity_warnings = CapacityWarnings(name, self.table, journal)
+        self._capacity_warnings = CapacityWarnings(name, contents, journal)
+        contents.on_drop = lambda: self._capacity_warnings.check()
         self._disk_error, self._warned_at = "", -math.inf
         self._reads = ColdReads(name)
         self._being_written: tuple[int, int] | None = None  # a writer's id and sequence number
@@ -103,12 +105,6 @@ class TableService:
             )
             stats.is_read_stalled = self.is_read_stalled
         return stats
-
-    def room(self) -> dict[str, Any]:
-        """The fields of DescribeResponse that say how many more bytes the table takes."""
-        table = self.table
-        free_bytes = table.size_limit - table.counted_bytes(table.extra_item_bytes)
-        return {"free_bytes": max(free_bytes, 0), "extra_item_bytes": table.extra_item_bytes}
 
     def claim(self, schema_id: int) -> int:
         return self._claim.claim(schema_id, self.table.schema.id if self.table.schema else 0)
@@ -203,8 +199,12 @@ class TableService:
         if not -limits.PRIORITY <= request.lead_offset <= 0:
             raise InvalidInput(f"lead_offset is {request.lead_offset}, but must be at most 0")
         check_count("warm_up", request.warm_up, "items", table.settings.min_size)
+        table.capacity.check_sizes(sizes := request.shard_sizes)
         if request.HasField("updates"):
             self.set_priorities(*requests.updates_in(request.updates))
+        if sizes:
+            table.capacity.note_sizes(list(sizes))
+        self.index_whole_windows(wanted.window)
         if request.HasField("lead_offset"):
             table.counters.lengthen_warm_up(request.lead_offset)
         now_s = time.time()
@@ -233,6 +233,8 @@ class TableService:
             response.schema.CopyFrom(table.schema.proto)
         if response.drawn:
             table.count_batches(len(wanted.counts))
+            if sizes:
+                table.keep_within_hard_capacity()
         return Drawn(response, parts or [], table.schema)
 
     def check_draw(self, wanted: Wanted) -> None:
@@ -243,6 +245,18 @@ class TableService:
             if not wanted.window:
                 raise
             raise InvalidInput(f"table {self.name!r}: {error}") from None
+
+    def lacks_index_of(self, window: windows.Window | None) -> bool:
+        shape = windows.whole_shape(window)
+        return shape is not None and shape not in self.table.laws[0].whole.selectors
+
+    def index_whole_windows(self, window: windows.Window | None) -> None:
+        """Makes the index that a new shape needs. In a full table, the oldest items go for it."""
+        if self.lacks_index_of(window):
+            self.table.selector_for(window)
+            self.table.keep_within_bytes()
+            self.contents.budget.keep_within(self.contents)
+            self._capacity_warnings.check()
 
     def note_drawn(self) -> None:
         """For a draw that was made on the table itself."""
@@ -308,7 +322,9 @@ class TableService:
             items = yield from self._reads.run(functools.partial(items.read, is_pooled))
         return items.column(schema, field)
 
-    def trim(self) -> Steps[pb.TrimResponse]:
+    def trim(self, shard_sizes: Sequence[int] = ()) -> Steps[pb.TrimResponse]:
+        self.table.capacity.check_sizes(shard_sizes)
+        self.table.capacity.note_sizes(list(shard_sizes))
         removed = self.table.trim()
         if self.journal:
             yield from self._or_unavailable(self.journal.commit())
@@ -325,7 +341,7 @@ class TableService:
 
     def commit_settings(self) -> Steps[None]:
         """For settings that the table has just taken."""
-        self._capacity_warnings = CapacityWarnings(self.name, self.table, self.journal)
+        self._capacity_warnings = CapacityWarnings(self.name, self.contents, self.journal)
         if self.journal:
             with contextlib.suppress(Unavailable):  # the next save writes the head
                 yield from self._or_unavailable(self.journal.commit_settings())
@@ -374,6 +390,7 @@ class TableService:
             raise InvalidInput("writer_id is 0, but a queue must recognise a request sent again")
         new, now_s = insert.incoming(), time.time()
         table.check_insert(new)
+        table.capacity.check_sizes(insert.request.shard_sizes)
         if self.journal:
             self._being_written = (writer_id, sequence)
             try:
@@ -383,6 +400,7 @@ class TableService:
                 yield from self.journal.append(new, writer_id, sequence, now_s)
             finally:
                 self._being_written = None
+        table.capacity.note_sizes(list(insert.request.shard_sizes))
         try:
             first_key = table.insert_checked(new, now_s)
         except Exception as error:  # such as memory that the system refuses
@@ -392,7 +410,10 @@ class TableService:
         self.contents.writers.note(writer_id, sequence, first_key)
         self.traffic.note_insert(len(new.priorities))
         self._disk_error = ""
+        self.contents.budget.keep_within(self.contents)
         self._capacity_warnings.check()
+        if self.needs_commit:  # the insert has pushed out older items
+            yield from self.commit_draw(has_lease=False)
         return first_key
 
     def _acknowledge(self, insert: Insert, first_key: int, response: pb.InsertResponse) -> None:

@@ -1,14 +1,17 @@
-"""What it means for a table to get other settings than it had, at a start or while it runs."""
+"""What it means for a table to get other options than it had, at a start or while it runs.
+
+The options that it had are those of a `Head`: the stored one, or `saving.head_of` a running table.
+"""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from apex_replay_proto import pace
 from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.memory.selectors import SELECTORS
-from apex_replay_server.memory.table import INDEX_BYTES, Table
+from apex_replay_server.memory.table import Table, TableOptions
 
 
 def check_kind(table: Table, head: Head) -> None:
@@ -19,21 +22,6 @@ def check_kind(table: Table, head: Head) -> None:
             f"it was stored with the sampler {was!r}, and cannot be opened with {now!r}. Start it "
             "as it was, and then `export` or clear() it."
         )
-
-
-def check_drop(table: Table, head: Head, dropped: int, given: Collection[str]) -> None:
-    """Stored items go only for options that were `given`, never for a default."""
-    if table.selector.consumes:
-        raise InvalidInput(
-            f"a queue drops nothing, and this one needs its capacity of {head.settings.capacity:,}"
-        )
-    for option, was in _causes_of_drop(table, head).items():
-        if option not in given:
-            raise InvalidInput(
-                f"the default {option} has no room for {dropped:,} of this shard's stored items. "
-                f"They were stored with --{option.replace('_', '-')} {was}; give that, or a "
-                "smaller one to drop the oldest for good."
-            )
 
 
 @contextlib.contextmanager
@@ -48,75 +36,61 @@ def reserving_memory(name: str, settings: pb.TableSettings) -> Iterator[None]:
         ) from None
 
 
-def check_live(table: Table, now: pb.TableSettings, max_bytes: int, given: Collection[str]) -> None:
-    """As `check_drop`, before a running table takes these settings."""
-    was, shard, size, causes = table.settings, table.shard, len(table.index), {}
+def has_fewer_bytes(table: Table, head: Head, options: TableOptions) -> bool:
+    """Whether items that fitted the head's limit on bytes might not fit that of these options."""
+    was, now = head.settings, options.settings
+    if not head.max_bytes or bool(was.max_disk_bytes) != bool(now.max_disk_bytes):
+        return True  # max_bytes and max_disk_bytes do not count the same
+    if table.shard.size_limit(now, options.max_bytes) < head.max_bytes:
+        return True
+    return not now.max_disk_bytes and _extra_item_bytes(now) > _extra_item_bytes(was)
+
+
+def needs_more_of_budget(table: Table, head: Head, options: TableOptions) -> bool:
+    """As `has_fewer_bytes`, for the memory that the shard's tables share."""
+    if _extra_item_bytes(options.settings) > _extra_item_bytes(head.settings):
+        return True
+    if options.chosen.max_bytes:
+        return False
+    # Releases 0.1 and 0.2 counted less of a table's memory, and could be killed for it.
+    had_other_limit = not head.HasField("chosen") or bool(head.chosen.max_bytes)
+    return had_other_limit or has_fewer_bytes(table, head, options)
+
+
+def past_capacity(table: Table, head: Head, now: pb.TableSettings) -> int:
+    """How many items go for a lower capacity or hard capacity. A queue keeps its excess."""
+    was, size = head.settings, len(table.index)
     if table.selector.consumes:
-        if size > shard.most_items(now):
-            raise InvalidInput(f"a queue drops nothing, and this one holds {size:,} items")
-        return
-    if now.capacity < was.capacity and size > shard.portion(now.capacity):
-        causes["capacity"] = was.capacity
-    elif size > shard.most_items(now):
-        causes["hard_capacity"] = was.hard_capacity
-    limit = shard.size_limit(now, max_bytes)
-    if not table.cold and limit < min(table.size_limit, table.counted_bytes(INDEX_BYTES)):
-        causes["max_bytes"] = table.max_bytes * shard.count
-    for option in causes.keys() - set(given):
-        raise InvalidInput(
-            f"the default {option} would have no room for some of its items. Give the one it has, "
-            f"{causes[option]}, or a smaller one to drop the oldest for good."
-        )
+        return 0
+    if now.capacity < was.capacity:
+        return table.capacity.past_capacity(now, size)
+    if now.hard_capacity < was.hard_capacity:
+        return table.capacity.past_hard_capacity(now, size)
+    return 0
 
 
-def _causes_of_drop(table: Table, head: Head) -> dict[str, int]:
-    """The options that left no room, each with the value that it had."""
-    was, now = head.settings, table.settings
-    causes = {}
-    if table.dropped_for_bytes and was.max_disk_bytes:
-        causes["max_disk_bytes"] = was.max_disk_bytes
-    elif table.dropped_for_bytes:
-        option = "max_disk_bytes" if now.max_disk_bytes else "max_bytes"
-        causes[option] = head.max_bytes * table.shard.count
-    if not causes or len(table.index) >= table.capacity:
-        if now.capacity < was.capacity:
-            causes["capacity"] = was.capacity
-        elif now.hard_capacity < was.hard_capacity:
-            causes["hard_capacity"] = was.hard_capacity
-    return causes or {"capacity": was.capacity}
+def past_first_trim(table: Table, head: Head, now: pb.TableSettings) -> int:
+    """How many items the next periodic trim takes, if these settings turn those trims on."""
+    was_off = head.HasField("settings") and not head.settings.trim_every
+    if was_off and now.trim_every and not table.selector.consumes:
+        return table.capacity.past_capacity(now, len(table.index))
+    return 0
 
 
-def has_lower_limits(table: Table, head: Head) -> bool:
-    return _may_have_fewer_bytes(table, head) or has_less_room(table, head)
-
-
-def _may_have_fewer_bytes(table: Table, head: Head) -> bool:
-    """max_bytes and max_disk_bytes do not count the same."""
-    is_other_limit = bool(head.settings.max_disk_bytes) != bool(table.settings.max_disk_bytes)
-    return is_other_limit or table.size_limit < head.max_bytes
-
-
-def has_less_room(table: Table, head: Head) -> bool:
-    was, now = head.settings, table.settings
-    has_fewer_bytes = bool(table.dropped_for_bytes) and _may_have_fewer_bytes(table, head)
-    return has_fewer_bytes or now.capacity < was.capacity or now.hard_capacity < was.hard_capacity
+def _extra_item_bytes(settings: pb.TableSettings) -> int:
+    return SELECTORS[settings.sampler].extra_item_bytes if settings.sampler in SELECTORS else 0
 
 
 def restart_ratio(table: Table, head: Head) -> None:
-    """For a running table that had the settings of this head."""
-    counters, was, now = table.counters, head.settings, table.settings
-    if (was.samples_per_insert, was.min_size) != (now.samples_per_insert, now.min_size):
-        counters.min_size_share = None
-        if counters.batches:
-            counters.charge(0, None)
-        counters.lead_offset = lead_offset(table, head)
-
-
-def lead_offset(table: Table, head: Head) -> float:
     """A new ratio holds from now on. Otherwise one side would wait until the other caught up."""
-    was, now, inserted = head.settings, table.settings, table.span.stop
+    counters, was, now = table.counters, head.settings, table.settings
     if (was.samples_per_insert, was.min_size) == (now.samples_per_insert, now.min_size):
-        return head.lead_offset
-    # The lead counts min_size once for all shards, so each takes its portion of it here.
-    own = inserted + now.min_size - table.shard.portion(now.min_size)
-    return -pace.lead(now, own, head.sampled) if now.samples_per_insert and inserted else 0.0
+        return
+    counters.min_size_share = None
+    if counters.batches:
+        counters.charge(0, None)
+    counters.lead_offset = 0.0
+    if now.samples_per_insert and table.span.stop:
+        # The lead counts min_size once for all shards, so each takes its portion of it here.
+        own = table.span.stop + now.min_size - table.shard.portion(now.min_size)
+        counters.lead_offset = -pace.lead(now, own, counters.sampled)

@@ -1,8 +1,8 @@
 """All that a shard keeps of a table, and the records that stand for it."""
 
+import contextlib
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -12,9 +12,11 @@ from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.disk.files import serialized
 from apex_replay_proto.disk.records import features_of_params
-from apex_replay_proto.v1.storage_pb2 import Items, Lent, Record
+from apex_replay_proto.errors import InvalidInput
+from apex_replay_proto.v1.storage_pb2 import Head, Items, Lent, Record
 from apex_replay_proto.v1.storage_pb2 import Writers as WritersRecord
 from apex_replay_server.memory import saving
+from apex_replay_server.memory.budget import Budget
 from apex_replay_server.memory.items import Stored
 from apex_replay_server.memory.leases import LeaseSnapshot
 from apex_replay_server.memory.located import Scratch
@@ -22,19 +24,65 @@ from apex_replay_server.memory.table import Table
 from apex_replay_server.memory.writers import Writers
 from apex_replay_server.storage.params import Params, ParamsStore
 
+# An entry of Writers: one of an OrderedDict, with its tuple and three integers.
+_WRITER_BYTES = 280
 
-@dataclass(frozen=True)
+
 class Contents:
     """Owns a table, its writers' progress and its params. One thread at a time uses it."""
 
-    table: Table
-    writers: Writers = field(default_factory=Writers)
-    params: ParamsStore = field(default_factory=ParamsStore)
+    def __init__(self, table: Table, budget: Budget) -> None:
+        self.table, self.writers, self.params = table, Writers(), ParamsStore()
+        self.on_drop: Callable[[], None] = lambda: None  # after the budget has pushed out items
+        self.budget = budget
+        budget.add(self)
 
-    def records(self) -> Iterator[bytes]:
+    def join(self, budget: Budget) -> None:
+        """Counts it against this budget, in place of the one that it had."""
+        if budget is not self.budget:
+            self.budget.remove(self)
+            self.budget = budget
+            budget.add(self)
+
+    def discard(self) -> None:
+        """Takes it out of the budget, so that its memory is freed once nothing else has it."""
+        self.budget.remove(self)
+        self.on_drop = lambda: None
+
+    @property
+    def other_bytes(self) -> int:
+        selector = self.table.selector
+        leased_bytes = selector.leases.copied_bytes() if selector.consumes else 0
+        return self.params.held_bytes + _WRITER_BYTES * len(self.writers) + leased_bytes
+
+    def note_drop(self) -> None:
+        self.on_drop()
+
+    @contextlib.contextmanager
+    def receiving_params(self, size_bytes: int) -> Iterator[None]:
+        """Makes room for params that arrive during the `with` block, or refuses them."""
+        budget, params = self.budget, self.params
+        params.arriving_bytes += size_bytes
+        # A second version will arrive while this one is held, so its room is needed too.
+        extra_bytes = max(2 * size_bytes - params.held_bytes, 0)
+        params.arriving_bytes += extra_bytes
+        try:
+            if budget.is_passed(self):
+                if budget.other_bytes > budget.size_bytes / 2:
+                    raise InvalidInput(
+                        f"the params take {size_bytes:,} B, and a shard holds two versions. "
+                        f"That leaves too little of its {budget.size_bytes:,} B for the items; "
+                        "publish smaller params, or give the service more memory."
+                    )
+                budget.make_room({})
+            yield
+        finally:
+            params.arriving_bytes -= size_bytes + extra_bytes
+
+    def records(self, head: Head | None = None) -> Iterator[bytes]:
         """Everything as it is at this call, however slowly it is then read."""
         parts = (
-            [serialized(Record(head=saving.head_of(self.table)))],
+            [serialized(Record(head=head or saving.head_of(self.table)))],
             itertools.starmap(serialized, self.item_records()),
             [self.writers_record()],
             self.lease_records(self.table.selector.leases.snapshot()),

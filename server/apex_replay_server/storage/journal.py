@@ -76,6 +76,7 @@ class Journal:
     ) -> None:
         """`head` has this run's boot_id, and names a state file and params that exist."""
         self.folder, self._features = folder, features
+        self.opened_head = head  # which has the options that the table was stored with
         self._contents, self._table, self._log = contents, contents.table, log
         self._leases = contents.table.selector.leases
         self._writer = LogWriter(folder, log, keeps_reserve=contents.table.selector.consumes)
@@ -115,8 +116,8 @@ class Journal:
     def append(self, new: Incoming, writer_id: int, sequence: int, now_s: float) -> Steps[None]:
         """Exclusive. Logs a checked insert, or raises OSError with nothing logged.
 
-        The caller stores the items as soon as this ends. If that trims the table, the head need not
-        say so yet: a restore repeats the insert, and trims by the same rules.
+        The caller stores the items as soon as this ends. If that trims the table, it must `commit`
+        before it answers, since a restore removes only what the head and the log say is gone.
         """
         table, count = self._table, len(new.priorities)
         assert table.schema is not None

@@ -118,6 +118,7 @@ class LiveItems:
                 first_key=first,
                 cleared_key=first,
                 settings=head.settings,
+                chosen=head.chosen if head.HasField("chosen") else None,
                 max_bytes=head.max_bytes,
                 next_key=head.next_key,
             )

@@ -3,11 +3,16 @@
 import itertools
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import NamedTuple
 
 from apex_replay_proto.disk import files, manifest
 from apex_replay_proto.disk.copying import write_table
-from apex_replay_proto.disk.directory import NEW_PREFIX, TABLE_PREFIX, table_folder, table_names
+from apex_replay_proto.disk.directory import (
+    NEW_PREFIX,
+    TABLE_PREFIX,
+    new_service,
+    table_folder,
+    table_names,
+)
 from apex_replay_proto.disk.files import UNFINISHED, Damage, Damaged
 from apex_replay_proto.disk.folder import Folder
 from apex_replay_proto.disk.log import Log
@@ -15,9 +20,8 @@ from apex_replay_proto.disk.manifest import Manifest
 from apex_replay_proto.disk.records import features_of, features_of_params
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head
-from apex_replay_server.memory import cold
+from apex_replay_server.memory import cold, saving
 from apex_replay_server.memory.table import Table
-from apex_replay_server.storage import changes
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.features import Features
 from apex_replay_server.storage.journal import Journal
@@ -30,10 +34,7 @@ log = logging.getLogger("apex_replay_server")
 
 _DAMAGE_LOGGED = 20
 
-
-class TableSetup(NamedTuple):
-    make: Callable[[], Contents]  # an empty table
-    given: Collection[str]  # its options that are not defaults
+MakeEmpty = Callable[[], Contents]
 
 
 class Opening:
@@ -45,46 +46,53 @@ class Opening:
         shard_index: int,
         boot_id: int,
         salvage: bool,
+        allow_drop: bool,
         on_bytes: Callable[[int], None] = lambda _: None,
     ) -> None:
         self._folder, self._shard_index, self._boot_id = folder, shard_index, boot_id
-        self._salvage, self._on_bytes = salvage, on_bytes
+        self._salvage, self._allow_drop, self._on_bytes = salvage, allow_drop, on_bytes
         self._damages = 0
-        self._features = Features(folder, Manifest("", []))
+        self._features = Features(folder, self._read_manifest())
 
-    def open(self, tables: Mapping[str, TableSetup]) -> dict[str, tuple[Contents, Journal]]:
-        folder, found = self._folder, manifest.read(self._folder)
-        if isinstance(found, Damage):
-            self._on_damage(found)
-            if manifest.NAME in folder.names():
-                _set_aside(folder, "damaged", manifest.NAME)
-            listed = Manifest("", []).with_features(self._features_in_logs())
-        else:
-            listed = found
-            folder.sync_names()  # a kill may have come just after it was replaced
-        others = set(table_names(folder)) - set(tables)
+    def stored_tables(self) -> set[str]:
+        """Those that have a folder, or should."""
+        return {*self._features.manifest.tables, *table_names(self._folder)}
+
+    def leave_alone_all_but(self, tables: Collection[str]) -> None:
+        """A table that is no longer set up leaves the manifest once the user deletes its folder."""
+        others, listed = set(table_names(self._folder)) - set(tables), self._features.manifest
         for name in sorted(others):
-            path = folder.path / (TABLE_PREFIX + name)
+            path = self._folder.path / (TABLE_PREFIX + name)
             log.warning("%s is left alone, since no table %r is set up", path, name)
+        kept = [name for name in listed.tables if name in tables or name in others]
+        if kept != listed.tables:
+            manifest.write(self._folder, listed._replace(tables=kept))
+            self._features.manifest = listed._replace(tables=kept)
+
+    def open(self, tables: Mapping[str, MakeEmpty]) -> dict[str, tuple[Contents, Journal]]:
+        """Restores or creates these tables. Others may be in use meanwhile."""
+        listed = self._features.manifest
         opened = {
             name: self._open(name, how, name in listed.tables) for name, how in tables.items()
         }
-        # A table that is no longer set up leaves the manifest once the user deletes its folder.
-        wanted = listed._replace(tables=sorted({*tables, *others.intersection(listed.tables)}))
-        for contents, _ in opened.values():
-            wanted = wanted.with_features(contents.features())
-        if found != wanted:
-            manifest.write(folder, wanted)
-        self._features.manifest = wanted
+        features = {feature for contents, _ in opened.values() for feature in contents.features()}
+        if not (features <= set(listed.features) and set(tables) <= set(listed.tables)):
+            self._features.write_with(features, tables)
         return opened
 
-    def add(self, tables: Mapping[str, TableSetup]) -> dict[str, tuple[Contents, Journal]]:
-        """As `open`, for more tables while the others are in use."""
-        listed = self._features.manifest.tables
-        opened = {name: self._open(name, how, name in listed) for name, how in tables.items()}
-        for name, (contents, _) in opened.items():
-            self._features.write_with(contents.features(), [name])
-        return opened
+    def _read_manifest(self) -> Manifest:
+        folder, found = self._folder, manifest.read(self._folder)
+        if not isinstance(found, Damage):
+            folder.sync_names()  # a kill may have come just after it was replaced
+        else:
+            self._on_damage(found)
+            if manifest.NAME in folder.names():
+                _set_aside(folder, "damaged", manifest.NAME)
+            found = Manifest("", []).with_features(self._features_in_logs())
+        if not found.job:  # a peer's folder, or a salvaged one
+            found = found._replace(origin=new_service())
+            manifest.write(folder, found)
+        return found
 
     def _features_in_logs(self) -> Iterator[str]:
         """Those of cleared items too, and of tables that are not set up."""
@@ -101,41 +109,36 @@ class Opening:
                 yield from features_of(parsed.record)
             yield from features_of_params(params.nest) if (params := reader.params()) else ()
 
-    def _open(self, table: str, setup: TableSetup, is_stored: bool) -> tuple[Contents, Journal]:
-        name = TABLE_PREFIX + table
+    def _open(self, table: str, make: MakeEmpty, is_stored: bool) -> tuple[Contents, Journal]:
+        name, contents = TABLE_PREFIX + table, make()
         found = table_folder(self._folder, table)
         if found is None:
             if is_stored:
                 self._on_damage(Damage(self._folder.path / name, "is missing"))
-            self._write(name, setup.make())
+            self._write(name, contents, saving.head_of(contents.table))
         elif found != name:
             self._rename(found, name)
-        folder, contents, self._damages = self._folder.child(name), setup.make(), 0
+        folder, self._damages = self._folder.child(name), 0
         reader = Reader(folder, self._shard_index, self._boot_id, self._on_damage, self._on_bytes)
         table_files = LogFiles(folder)
         if contents.table.settings.max_disk_bytes:
             self._leave_on_disk(contents.table, table_files, reader)
         try:
-            restored = restore(reader, contents)
-            if restored.dropped:
-                changes.check_drop(contents.table, reader.head, restored.dropped, setup.given)
+            # A salvage writes what it has read, so for it to leave items out would lose them.
+            cleared_key = restore(reader, contents, self._allow_drop or not self._salvage)
         except InvalidInput as error:
             raise InvalidInput(f"{folder.path}: {error}") from None
         size = contents.table.stats().size
-        if restored.dropped:
-            log.warning(
-                "%s: the oldest %s items are dropped, for want of capacity or max_bytes",
-                *(folder.path, f"{restored.dropped:,}"),
-            )
         if self._damages:
-            self._write(name, contents)
+            self._write(name, contents, _salvaged_head(contents.table, reader))
             log.warning("%s: salvaged %s items", folder.path, f"{size:,}")
+            contents.discard()
             del contents
-            return self._open(table, setup, is_stored=True)
+            return self._open(table, make, is_stored=True)
         if size:
             log.info("%s: restored %s items", folder.path, f"{size:,}")
         table_log, head = self._repair(folder, reader, contents.table.next_key)
-        head.cleared_key = restored.cleared_key
+        head.cleared_key = cleared_key
         table_log.has_outlines = contents.table.cold is not None
         return contents, Journal(folder, contents, table_log, head, self._features, table_files)
 
@@ -175,11 +178,11 @@ class Opening:
         remove_obsolete_files(folder, head)
         return table_log, head
 
-    def _write(self, name: str, contents: Contents) -> None:
+    def _write(self, name: str, contents: Contents, head: Head) -> None:
         """Puts a new folder in the table's place."""
 
         def records() -> Iterator[bytes]:
-            for record in contents.records():
+            for record in contents.records(head):
                 self._on_bytes(0)
                 yield record
 
@@ -199,6 +202,21 @@ class Opening:
         self._damages += 1
         if self._damages <= _DAMAGE_LOGGED:
             log.warning("salvaging: %s", damage)
+
+
+def _salvaged_head(table: Table, reader: Reader) -> Head:
+    """It keeps the stored options, since the user has yet to consent to what new ones cost."""
+    head, stored = saving.head_of(table), reader.head
+    if not reader.has_head:
+        head.max_bytes = 0  # so that the items are checked against the limit
+        return head
+    head.settings.CopyFrom(stored.settings)
+    head.max_bytes, head.allowance_bytes = stored.max_bytes, stored.allowance_bytes
+    if stored.HasField("chosen"):
+        head.chosen.CopyFrom(stored.chosen)
+    else:
+        head.ClearField("chosen")
+    return head
 
 
 def _set_aside(folder: Folder, why: str, name: str) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from apex_replay_proto.arrays import Ints
 from apex_replay_proto.codec.blocks import COUNT, ENDS, NAME, POSITION
-from apex_replay_server.memory.table import Shard
+from apex_replay_server.memory.capacity import Shard
 
 # Each shard gets at least this many pieces, so that the ages of all shards' items are alike.
 _PIECES_A_SHARD = 16
@@ -18,7 +18,7 @@ class Placement:
     """Owns each new shard's count so far, and where each episode is. One thread uses it."""
 
     def __init__(self, shards: int, items: int, room: int) -> None:
-        """`room` is the items that all shards together can hold."""
+        """`room` is the items that the limits on bytes allow, over all shards."""
         self.cuts = 0  # of episodes that had to go on at another shard
         self._sizes = np.zeros(shards, np.int64)
         self._planned = np.zeros(

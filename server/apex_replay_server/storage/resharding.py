@@ -20,8 +20,9 @@ from apex_replay_proto.disk.files import Damage, serialized
 from apex_replay_proto.disk.folder import Folder
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head, Items, Record
+from apex_replay_server.memory.capacity import Shard
+from apex_replay_server.memory.footprint import INDEX_BYTES
 from apex_replay_server.memory.log_index import STATE_BYTES
-from apex_replay_server.memory.table import INDEX_BYTES, Shard
 from apex_replay_server.storage import locking, modes, placement
 from apex_replay_server.storage.contents import params_records
 from apex_replay_server.storage.live_items import LiveItems, Part
@@ -149,7 +150,9 @@ def _write_table(
         writer.add(serialized(Record(head=head)))  # for its settings; the last one counts
     # A queue stays on the first shard, since to divide it would lose its order.
     is_queue = heads[0].settings.sampler == names.QUEUE
-    placing = placement.Placement(1 if is_queue else len(writers), size, _room(sources))
+    placing = placement.Placement(
+        1 if is_queue else len(writers), size, _room(sources, len(writers))
+    )
     numbered = (
         zip(itertools.repeat(index), source.parts()) for index, source in enumerate(sources)
     )
@@ -162,9 +165,7 @@ def _write_table(
         else:
             for shard, rows in placing.of_items(len(part.rows)):
                 writers[shard].add(_items_record(part.only(rows), b"", heads[shard]))
-    if not is_queue:
-        findings.notes += _record_sizes(table, writers, heads)
-    elif len(writers) > 1:
+    if is_queue and len(writers) > 1:
         findings.notes.append(
             f"table {table!r} is a queue, which needs 1 shard, so serve without it. Its items are "
             "kept in order, for a later reshard to 1."
@@ -183,39 +184,21 @@ def _write_table(
         findings.notes.append(f"table {table!r}: {leased:,} items that readers held are left out")
 
 
-def _room(sources: list[LiveItems]) -> int:
-    """About how many items the table's limits allow, over all shards."""
-    settings, size = sources[0].head.settings, sum(source.size for source in sources)
+def _room(sources: list[LiveItems], shards: int) -> int:
+    """About how many items the table's limit on bytes allows, over so many shards."""
+    head, size = sources[0].head, sum(source.size for source in sources)
     if not (size and (limit := sum(source.head.max_bytes for source in sources))):
-        return settings.hard_capacity
+        return size * shards
     item_bytes = sum(source.size_bytes for source in sources) / size
-    item_bytes += STATE_BYTES if settings.max_disk_bytes else INDEX_BYTES
-    return min(settings.hard_capacity, int(_MOST_FILLED * limit / item_bytes))
-
-
-def _record_sizes(table: str, writers: list[TableWriter], heads: list[Head]) -> list[str]:
-    """Raises each head's max_bytes to what its shard needs. Returns a note if any needs more.
-
-    A start takes items past the head's own limit for ones that an insert had already pushed out,
-    and would drop them without a word.
-    """
-    is_cold, limit = bool(heads[0].settings.max_disk_bytes), heads[0].max_bytes
-    for writer, head in zip(writers, heads, strict=True):
-        items = (head.next_key - head.first_key) // keys.STEP
-        needed = writer.log_bytes if is_cold else writer.block_bytes
-        needed += items * (STATE_BYTES if is_cold else INDEX_BYTES)
-        head.max_bytes = max(head.max_bytes, needed)
-    if not 0 < limit < (most := max(head.max_bytes for head in heads)):
-        return []
-    option = "--max-disk-bytes" if is_cold else "--max-bytes"
-    return [
-        f"table {table!r}: serve it with {option} {most * len(heads)} or more, or its fullest "
-        "shard drops its oldest items"
-    ]
+    item_bytes += STATE_BYTES if head.settings.max_disk_bytes else INDEX_BYTES
+    return int(_MOST_FILLED * limit / item_bytes)
 
 
 def _first_head(sources: list[LiveItems], shard: Shard, serial: int) -> Head:
-    """Of a new shard with no items yet. It has its portion of each count of what is gone."""
+    """Of a new shard with no items yet. It has its portion of each count of what is gone.
+
+    It has no max_bytes, so the first start checks that the shard's items fit.
+    """
     old, key = [source.head for source in sources], keys.make(serial, shard.index)
     gone = max(sum(source.head.inserted - source.size for source in sources), 0)
     head = Head(first_key=key, next_key=key, inserted=shard.portion(gone), settings=old[0].settings)
@@ -224,7 +207,8 @@ def _first_head(sources: list[LiveItems], shard: Shard, serial: int) -> Head:
     head.batches = max(each.batches for each in old)
     head.total_sample_age_s = sum(each.total_sample_age_s for each in old) / shard.count
     head.lead_offset = sum(each.lead_offset for each in old) / shard.count
-    head.max_bytes = sum(each.max_bytes for each in old) // shard.count
+    if old[0].HasField("chosen"):
+        head.chosen.CopyFrom(old[0].chosen)
     return head
 
 

@@ -1,4 +1,9 @@
-"""Puts what a Reader finds into an empty table, under that table's own settings."""
+"""Puts what a Reader finds into an empty table.
+
+The head and the log say which items are gone, and a restore only repeats that. It leaves out other
+items for one reason: they would not fit in memory. Those are counted in `dropped_for_bytes`, and
+stay on the disk until the user has allowed their loss (config/consent.py).
+"""
 
 from typing import NamedTuple
 
@@ -12,7 +17,9 @@ from apex_replay_proto.disk import records
 from apex_replay_proto.disk.records import Parsed
 from apex_replay_proto.v1.storage_pb2 import Head, Loans
 from apex_replay_server.memory import saving
+from apex_replay_server.memory.budget import TOLERANCE
 from apex_replay_server.memory.items import Found, Stored
+from apex_replay_server.memory.law import clip_of
 from apex_replay_server.memory.located import Located
 from apex_replay_server.storage import changes
 from apex_replay_server.storage.contents import Contents
@@ -20,11 +27,7 @@ from apex_replay_server.storage.reader import Reader
 
 # For a clock that has been set back: more keys than any crash can have left unrecorded.
 _KEYS_SKIPPED = keys.STEP << 32
-
-
-class Restored(NamedTuple):
-    cleared_key: int
-    dropped: int  # items for which the table's settings left no room
+_NO_KEYS = np.zeros(0, np.int64)
 
 
 class _Drawn(NamedTuple):
@@ -36,26 +39,29 @@ class _Drawn(NamedTuple):
     born_s: float
 
 
-def restore(reader: Reader, contents: Contents) -> Restored:
+def restore(reader: Reader, contents: Contents, may_leave_out: bool) -> int:
+    """Returns the key at which the table was last cleared."""
     changes.check_kind(contents.table, reader.head)
-    return _Restoring(reader.head, contents).run(reader)
+    return _Restoring(reader, contents, may_leave_out).run()
 
 
 class _Restoring:
     """Owns what one restore has read so far. The thread that opens the table uses it."""
 
-    def __init__(self, head: Head, contents: Contents) -> None:
-        self._head, self._contents, self._table = head, contents, contents.table
-        self._offered = 0  # items that the table was given to keep
+    def __init__(self, reader: Reader, contents: Contents, may_leave_out: bool) -> None:
+        self._reader, self._head = reader, reader.head
+        self._contents, self._table = contents, contents.table
+        self._may_leave_out = may_leave_out
+        self._has_fewer_bytes = changes.has_fewer_bytes(
+            self._table, reader.head, self._table.options
+        )
         self._drawn: list[_Drawn] = []
         self._leases: Loans | None = None
-        self._deleted_later = np.zeros(0, np.int64)
+        self._deleted_later: Ints | None = None  # known once memory has run short
 
-    def run(self, reader: Reader) -> Restored:
-        table, by_clock = self._table, self._table.next_key
-        if self._head.deleted and changes.has_lower_limits(table, self._head):
-            # Or else items that are to be deleted would push out older ones that are not.
-            self._deleted_later = reader.deleted_keys()
+    def run(self) -> int:
+        reader, table, by_clock = self._reader, self._table, self._table.next_key
+        table.laws[0].clip = clip_of(reader.head.settings)  # a lower one needs consent
         for parsed in reader.log():
             if parsed.kind == "items":
                 self._take_items(parsed)
@@ -69,26 +75,20 @@ class _Restoring:
         for parsed in reader.state():
             self._take_state(parsed)
         self._leases = logged_leases or self._leases
-        if table.settings.capacity < reader.head.settings.capacity:
-            table.trim()
-        is_as_stored = reader.has_head and not changes.has_less_room(table, reader.head)
-        if is_as_stored and not table.selector.consumes:
-            self._offered = len(table.index)  # the last insert trimmed, and the head missed it
+        self._settle_bytes()
         used = max(reader.head.next_key, reader.next_key)
         saving.resume(table, self._head, by_clock if by_clock > used else used + _KEYS_SKIPPED)
-        table.counters.lead_offset = changes.lead_offset(table, self._head)
         self._take_leases()
         if params := reader.params():
-            self._contents.params.latest = params
-        return Restored(self._head.cleared_key, self._offered - len(table.index))
+            self._contents.params.replace(params)
+        return self._head.cleared_key
 
     def _take_items(self, parsed: Parsed) -> None:
         items, table = parsed.record.items, self._table
         self._contents.writers.note(items.writer_id, items.sequence, items.first_key)
         if items.cleared_key > self._head.cleared_key:  # a clear that the head missed
             self._head = Head(first_key=items.cleared_key, cleared_key=items.cleared_key)
-            self._head.settings.CopyFrom(table.settings)
-            self._offered, self._drawn = 0, []
+            self._drawn = []
             table.clear()
         if items.first_key < self._head.cleared_key:
             return
@@ -106,15 +106,56 @@ class _Restoring:
                 key, listed = own_keys.item(0), own_keys if items.keys else None
                 stored = Stored(block, own, key, items.inserted + done, items.born_s, listed)
                 saving.restore(table, schema, stored, gone)
-                self._offered += block.items - gone
-                start, stop = self._deleted_later.searchsorted([key, own_keys[-1] + 1])
-                if start < stop:
-                    self._delete(self._deleted_later[start:stop])
+                if (later := self._deleted_later) is not None:
+                    start, stop = later.searchsorted([key, own_keys[-1] + 1])
+                    self._delete(later[start:stop])
+                self._stay_within_memory()
             done += block.items
 
     def _delete(self, item_keys: Ints) -> None:
-        self._offered -= self._table.delete(item_keys)
-        while self._table.is_compaction_due():
+        if len(item_keys):
+            self._table.delete(item_keys)
+            while self._table.is_compaction_due():
+                self._table.compact()
+
+    def _stay_within_memory(self) -> None:
+        """It acts only well past a limit, since closing the holes takes time."""
+        table, budget = self._table, self._contents.budget
+        if not self._is_far_past_limit():
+            return
+        if self._deleted_later is None:
+            # Or else items that are to be deleted would push out older ones that are not.
+            self._deleted_later = self._reader.deleted_keys() if self._head.deleted else _NO_KEYS
+            self._delete(self._deleted_later[self._deleted_later < table.next_key])
+        if self._may_leave_out and self._is_far_past_limit():
+            self._close_holes()
+            if self._has_fewer_bytes:
+                table.keep_within_bytes()
+            if budget.is_passed(self._contents, TOLERANCE):
+                budget.make_room({})
+
+    def _is_far_past_limit(self) -> bool:
+        table, budget = self._table, self._contents.budget
+        can_shrink = not table.cold and (self._has_fewer_bytes or self._deleted_later is None)
+        if can_shrink and table.counted_bytes() > TOLERANCE * table.max_bytes:
+            return True
+        return not table.options.chosen.max_bytes and budget.is_passed(self._contents, TOLERANCE)
+
+    def _settle_bytes(self) -> None:
+        """Makes the table's count of bytes that of its live items, if it is past a limit."""
+        table, stored = self._table, self._reader.head
+        if table.counted_bytes() > table.size_limit or self._contents.budget.free_bytes < 0:
+            self._close_holes()
+        if self._has_fewer_bytes or not table.options.chosen.max_bytes:
+            return
+        if stored.HasField("chosen"):
+            room_bytes = stored.max_bytes + stored.allowance_bytes
+        else:
+            room_bytes = table.counted_bytes()
+        table.allowance_bytes = max(room_bytes - table.size_limit, 0)
+
+    def _close_holes(self) -> None:
+        while self._table.index.holes:
             self._table.compact()
 
     def _take_state(self, parsed: Parsed) -> None:

@@ -11,10 +11,11 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_server.config import handshake
+from apex_replay_server.config.consent import Fits
 from apex_replay_server.config.handshake import Done, Failed, Logged, Order, Ready
 from apex_replay_server.config.plan import ShardPlan
 
@@ -30,6 +31,9 @@ _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_":
 DETACHED: dict[str, Any] = {"start_new_session": True}
 if sys.platform == "win32":
     DETACHED = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+
+
+Expected = TypeVar("Expected", Done, Ready)
 
 
 class PortTaken(Unavailable):
@@ -85,16 +89,24 @@ class ShardProcess:
                 **DETACHED,
             )
         self.pid = self._process.pid
-        assert self._process.stdin is not None
-        with contextlib.suppress(OSError):  # it has gone, which wait_until_ready will say
-            self._process.stdin.write(plan.to_json().encode() + b"\n")
+        self._write(plan.to_json().encode() + b"\n")
+
+    def wait_for_fits(self) -> Fits:
+        """During a start that `waits_for_consent`."""
+        return self._wait_during_start(Done).fits
+
+    def give_during_start(self, order: Order) -> None:
+        self._write(order.encode())
 
     def wait_until_ready(self) -> None:
+        self.plain_address = self._wait_during_start(Ready).plain_address
+        self.is_ready = True
+
+    def _wait_during_start(self, expected: type[Expected]) -> Expected:
         while isinstance(message := self._next_message(), Logged):
             log.log(message.level, "%s", message.text, extra=self.log_fields)
-        if isinstance(message, Ready):
-            self.plain_address, self.is_ready = message.plain_address, True
-            return
+        if isinstance(message, expected):
+            return message
         failed = (
             message
             if isinstance(message, Failed)
@@ -114,14 +126,12 @@ class ShardProcess:
             raise Unavailable(f"the shard on {self.plan.address} is not answering; try again")
 
     def give(self, order: Order) -> None:
-        assert self._process.stdin is not None
         with contextlib.suppress(RuntimeError):  # it has been started
             self._reader.start()
         self._unanswered += 1
-        with contextlib.suppress(OSError, ValueError):  # it has gone, which its answer will say
-            self._process.stdin.write(order.encode())
+        self._write(order.encode())
 
-    def wait_for_answers(self, at_most_s: float = math.inf) -> None:
+    def wait_for_answers(self, at_most_s: float = math.inf) -> Fits:
         """Raises if the last order failed."""
         message, end = None, time.monotonic() + at_most_s
         with contextlib.suppress(queue.Empty):
@@ -133,14 +143,14 @@ class ShardProcess:
             raise Unavailable(f"the shard on {self.plan.address} is not answering; try again")
         if isinstance(message, Failed):
             raise (InvalidInput if message.cause == "input" else Unavailable)(message.reason)
+        return message.fits if isinstance(message, Done) else {}
 
     def exit_status(self) -> int | None:
         return self._process.poll()
 
     def ask_to_stop(self) -> None:
         assert self._process.stdin is not None
-        with contextlib.suppress(OSError, ValueError):  # it has gone, or been asked before
-            self._process.stdin.write(b"\n")
+        self._write(b"\n")
         self._process.stdin.close()
 
     def stop(self) -> None:
@@ -155,6 +165,12 @@ class ShardProcess:
         if self._reader.ident:
             self._reader.join()
         self._process.stdout.close()
+
+    def _write(self, line: bytes) -> None:
+        assert self._process.stdin is not None
+        # If it has gone or was asked to stop, the wait for its answer will say so.
+        with contextlib.suppress(OSError, ValueError):
+            self._process.stdin.write(line)
 
     def _read_answers(self) -> None:
         assert self._process.stdout is not None

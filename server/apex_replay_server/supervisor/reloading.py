@@ -1,6 +1,7 @@
 """Watches the config file, and has each new version of it applied."""
 
 import logging
+import re
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -25,6 +26,7 @@ class Reloader:
         """`text` is the version in use. `report` is told why the file is not, or "" once it is."""
         self._path, self._apply, self._report = path, apply, report
         self._applied, self._problem = text, ""
+        self._logged = (text, "")
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="apex-replay reload", daemon=True)
         self._thread.start()
@@ -62,8 +64,14 @@ class Reloader:
                 problem = f"{error!r:.200}"
         if self._stopping.is_set():
             return
-        if problem and problem != self._problem:
+        # A count in the reason may change from one try to the next, which is no news.
+        if problem and (text, _without_counts(problem)) != self._logged:
             log.error("%s is not applied, and nothing has changed: %s", self._path, problem)
+        self._logged = (text, _without_counts(problem))
         if problem or self._problem:  # again and again, as a shard may have restarted
             self._report(problem)
         self._problem = problem
+
+
+def _without_counts(problem: str) -> str:
+    return re.sub(r"[0-9,]+", "", problem)

@@ -48,7 +48,7 @@ class Steps:
         key = self.table.insert(Incoming([block], ids + 1.0, ids >= 0), 0)
         self.live |= dict(zip(ids.tolist(), itertools.count(key, keys.STEP), strict=False))
         if len(self.live) > self.table.settings.hard_capacity:
-            self.live = dict(list(self.live.items())[-self.table.capacity :])
+            self.live = dict(list(self.live.items())[-self.table.settings.capacity :])
 
     def delete(self):
         doomed = [each for each in self.live if self.rng.random() < self.rng.choice([0.05, 0.4])]

@@ -12,11 +12,12 @@ from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.codec.nest import ARRAY, Nest, dict_nest
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_proto.v1.storage_pb2 import Chosen
 from apex_replay_server.config.settings import TableSettings
+from apex_replay_server.memory.capacity import Shard
 from apex_replay_server.memory.items import Incoming, Wanted
-from apex_replay_server.memory.table import Shard, Table
-from simulated_disk import Disk
-from stored_shard import StoredShard, insert_request
+from apex_replay_server.memory.store import ROW_BYTES
+from apex_replay_server.memory.table import Table, TableOptions
 from table_driver import Driver
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="measures Linux's resident memory")
@@ -84,23 +85,10 @@ def test_returning_pages_leaves_the_live_items_as_they_are_around_the_ring(live)
 
 @pytest.mark.parametrize(("sampler", "item_bytes"), [("proportional", 11 + 24), ("rank", 11 + 64)])
 def test_max_bytes_counts_what_the_sampler_keeps_for_each_item(sampler, item_bytes):
-    real = Driver(sampler=sampler, max_bytes=1000 * item_bytes)
+    real = Driver(sampler=sampler, max_bytes=1000 * item_bytes + 10 * ROW_BYTES + 100)
     for _ in range(30):
         insert_zeros(real, 100)
     assert real.table.stats().size == 1000
-
-
-def test_a_rank_table_that_was_stored_at_24_bytes_an_item_opens_whole():
-    """Release 0.1.0 counted 24 B an item under every sampler, as `proportional` still does."""
-    shard = StoredShard(disk := Disk(), max_bytes=20_000)
-    for each in range(1, 60):
-        shard.insert(insert_request([each], [each]))
-    stored = shard.items()
-    assert len(stored) == 20_000 // (528 + 24)
-    shard = StoredShard(disk.killed(), max_bytes=20_000, sampler="rank")
-    assert shard.items() == stored
-    shard.insert(insert_request([60], [60]))
-    assert len(shard.items()) == 20_000 // (528 + 64)
 
 
 @on_linux
@@ -139,8 +127,9 @@ def test_returning_pages_leaves_the_terminal_bias_of_the_live_items():
     settings = TableSettings(
         capacity=100_000, hard_capacity=300_000, alpha=1, epsilon=0, terminal_bias=1
     )
+    options = TableOptions(pb.TableSettings(**settings.resolved()), 2**40, Chosen())
     serial, rng = keys.first_serial("replay", 0), np.random.default_rng(0)
-    table = Table(pb.TableSettings(**settings.resolved()), Shard(0, 1), 2**40, serial, rng)
+    table = Table(options, Shard(0, 1), serial, rng)
     table.register(Schema(dict_nest({"terminated": Nest(ARRAY, dtype="bool")})))
     ones = np.ones(40_000)
     for _ in range(20):

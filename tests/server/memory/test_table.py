@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from apex_replay_proto.codec import blocks
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_server.memory import compaction, store
+from apex_replay_server.memory.capacity import Shard
 from apex_replay_server.memory.items import Incoming, Wanted
-from apex_replay_server.memory.table import Shard
 from table_driver import Driver
 
 pytestmark = pytest.mark.core

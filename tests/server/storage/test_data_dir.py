@@ -150,7 +150,8 @@ def test_new_settings_apply_to_the_stored_items(tmp_path, caplog):
         ({"sampler": "rank", "alpha": 1}, 1 / np.arange(50, 0, -1)),
         ({"alpha": 1, "priority_clip": 60}, np.minimum(priorities, 60)),
     ):
-        with served(tmp_path, capacity=50, **options) as (_, client):
+        options = {"sampler": None, "terminal_bias": None} | options
+        with served(tmp_path, capacity=50, allow_drop=True, **options) as (_, client):
             assert client.info().size == 50
             batch = client.sample(200)
             np.testing.assert_allclose(batch.probability, (masses / masses.sum())[batch.id - 50])
@@ -161,7 +162,8 @@ def test_new_settings_apply_to_the_stored_items(tmp_path, caplog):
 def test_a_table_that_is_not_set_up_is_left_alone(tmp_path, caplog):
     with served(tmp_path) as (_, client):
         client.insert(items(0, 5))
-    with Server(port=0, data_dir=tmp_path, tables={"other": {}}):
+    (config := tmp_path / "replay.toml").write_text("[tables.other]\n")
+    with Server(port=0, data_dir=tmp_path, config=config):
         assert "no table 'replay' is set up" in caplog.text
     with served(tmp_path) as (_, client):
         assert client.info().size == 5
@@ -176,8 +178,8 @@ def test_no_default_and_no_change_of_kind_drops_stored_items(tmp_path):
     with served(tmp_path, capacity="3M") as (_, client):
         client.insert({"flag": np.zeros(2_000_100, bool)})
     for other_option in ({}, {"hard_capacity": "4M"}):
-        with pytest.raises(ar.InvalidInput, match=r"no room for 100 .* --capacity 3000000"):
-            Server(port=0, data_dir=tmp_path, **other_option)
+        with pytest.raises(ar.InvalidInput, match=r"the oldest 100 .* --capacity 3000000"):
+            Server(port=0, data_dir=tmp_path, capacity=None, **other_option)
     with pytest.raises(ar.InvalidInput, match="stored with the sampler 'proportional'"):
         Server(port=0, data_dir=tmp_path, capacity="3M", sampler="fifo")
     with served(tmp_path, capacity="3M") as (_, client):
@@ -187,8 +189,8 @@ def test_no_default_and_no_change_of_kind_drops_stored_items(tmp_path):
 def test_a_default_hard_capacity_drops_no_stored_items(tmp_path):
     with served(tmp_path, capacity=100, hard_capacity=500) as (_, client):
         client.insert(items(0, 300))
-    with pytest.raises(ar.InvalidInput, match=r"no room for 200 .* --hard-capacity 500"):
-        Server(port=0, data_dir=tmp_path, capacity=100)
+    with pytest.raises(ar.InvalidInput, match=r"the oldest 200 .* --hard-capacity 500"):
+        Server(port=0, data_dir=tmp_path, hard_capacity=None)
 
 
 def as_under_ray(is_restart=False, **options):
@@ -203,10 +205,10 @@ def test_a_smaller_machine_drops_no_stored_items(tmp_path, monkeypatch):
         for start in range(0, 1000, 100):
             client.insert(items(start, start + 100))
     monkeypatch.setattr(memory_limit, "memory_limit_bytes", lambda: 500_000)
-    with pytest.raises(ar.InvalidInput, match="the default max_bytes has no room"):
+    with pytest.raises(ar.InvalidInput, match=r"of its 1,000 stored items, which --max-bytes"):
         Server(port=0, data_dir=tmp_path, tables={"replay": {"max_bytes": None}})
     monkeypatch.setenv("APEX_REPLAY_MAX_BYTES", "50k")  # a node's own, which the caller never gave
-    with pytest.raises(ar.InvalidInput, match="the default max_bytes has no room"):
+    with pytest.raises(ar.InvalidInput, match=r"of its 1,000 stored items, which --max-bytes"):
         as_under_ray(data_dir=tmp_path)
     with as_under_ray(data_dir=tmp_path, max_bytes="1M") as server:
         assert len(contents(server.address).keys) == 1000

@@ -173,10 +173,11 @@ def test_a_table_from_memory_can_outgrow_it_and_is_never_cut_back_by_omission(tm
     with Local(data_dir=tmp_path, **COLD) as replay:
         insert_noise(ar.Client(replay), range(500, 600))
         assert_same(contents(replay).data, noise(range(600)))
-    with pytest.raises(ar.InvalidInput, match="stored with --max-disk-bytes 1000000000"):
-        Local(data_dir=tmp_path, max_bytes="300k")
-    with Local(data_dir=tmp_path) as replay:
-        assert_same(contents(replay).data, noise(range(600)))
+    with pytest.raises(ar.InvalidInput, match=r"would drop the oldest \d+ of its 600 stored"):
+        Local(data_dir=tmp_path, max_bytes="300k", max_disk_bytes=None)
+    for options in ({"max_bytes": "300k"}, {"max_bytes": None, "max_disk_bytes": None}):
+        with Local(data_dir=tmp_path, **options) as replay:
+            assert_same(contents(replay).data, noise(range(600)))
 
 
 def test_a_snapshot_an_export_and_a_reshard_have_the_cold_items(serve, tmp_path):

@@ -135,13 +135,13 @@ def test_a_queue_keeps_what_was_given_back_and_says_what_readers_held(tmp_path):
     assert found.notes == [f"table 'queue': {10 - size} items that readers held are left out"]
 
 
-def test_a_stream_that_fills_a_ring_is_cut_rather_than_lost(serve, tmp_path):
+def test_a_stream_that_fills_a_ring_stays_whole_on_one_shard(serve, tmp_path):
     ring = {"capacity": 100, "hard_capacity": 100}
     with Local(data_dir=tmp_path / "old", **ring) as replay:
         ar.Client(replay).insert({"id": np.arange(130)}, episode=0)
-    assert "2 episodes are cut" in reshard(tmp_path / "old", tmp_path / "new", 3).notes[0]
+    assert reshard(tmp_path / "old", tmp_path / "new", 3).notes == []
     found = described(serve(shards=3, data_dir=tmp_path / "new", **ring).address)
-    assert (found["items"]["id"].tolist(), found["episodes"]) == ([*range(30, 130)], 3)
+    assert (found["items"]["id"].tolist(), found["episodes"]) == ([*range(30, 130)], 1)
 
 
 def test_a_queue_keeps_its_order_while_there_are_too_many_shards_for_it(tmp_path):
@@ -176,11 +176,13 @@ def test_a_shard_that_needs_more_than_its_bytes_is_named_and_never_cut_in_silenc
     serve, tmp_path, caplog, limit
 ):
     store_noise(tmp_path / "old", [8000] * 5 + [100] * 15, episode=0, **{limit: "3M"})
-    note = reshard(tmp_path / "old", tmp_path / "new", 3).notes[0]
-    needed = int(re.search(f"--{limit.replace('_', '-')} ([0-9]+)", note)[1])
-    for size, is_whole in ((needed, True), ("3M", False)):
-        folder = shutil.copytree(tmp_path / "new", tmp_path / str(size))
-        with ar.Client(serve(shards=3, data_dir=folder, **{limit: size}).address) as client:
+    reshard(tmp_path / "old", tmp_path / "new", 3)
+    with pytest.raises(ar.InvalidInput, match="of its 1,000 stored items") as refusal:
+        serve(shards=3, data_dir=tmp_path / "new")
+    needed = int(re.search(f"--{limit.replace('_', '-')} ([0-9]+)", str(refusal.value))[1])
+    for options, is_whole in (({limit: needed}, True), ({"allow_drop": True}, False)):
+        folder = shutil.copytree(tmp_path / "new", tmp_path / str(is_whole))
+        with ar.Client(serve(shards=3, data_dir=folder, **options).address) as client:
             assert (client.info().size == 1000) == is_whole
         assert ("items are dropped" in caplog.text) != is_whole
 

@@ -68,7 +68,7 @@ def test_a_smaller_capacity_cuts_episodes_as_a_trim_does(tmp_path, capacity):
     with Local(data_dir=tmp_path) as replay, ar.Client(replay) as client:
         insert_in_turns(client, episodes)
         newest = contents(replay).keys[-capacity:]
-    for options in ({"capacity": capacity, "hard_capacity": capacity}, {}):
+    for options in ({"capacity": capacity, "hard_capacity": capacity, "allow_drop": True}, {}):
         with Local(data_dir=tmp_path, **options) as replay:
             assert_same(contents(replay).keys, newest)
             assert_windows(replay, episodes, WINDOWS)

@@ -14,7 +14,7 @@ import apex_replay as ar
 from apex_replay_server import Local, Server
 from apex_replay_server.config import changing
 from apex_replay_server.config.options import load
-from apex_replay_server.shard import reconfiguring
+from apex_replay_server.shard import table_change
 from apex_replay_server.supervisor import process, reloading
 from support import assert_same, contents, eventually, kill_shard, run_command, shard_pids
 
@@ -65,7 +65,7 @@ CHANGES = [
 )
 @pytest.mark.parametrize("change", CHANGES, ids=lambda change: "-".join(change))
 def test_it_has_the_effect_of_a_restart(tmp_path, monkeypatch, change, cold):
-    monkeypatch.setattr(reconfiguring, "SLICE_ITEMS", 64)
+    monkeypatch.setattr(table_change, "SLICE_ITEMS", 64)
     before, window, found = {"capacity": 400, **PLAIN, **cold}, ar.Sequence(3, whole=True), []
     for name in ("restarted", "configured"):
         replay = Local(data_dir=tmp_path / name, **before)
@@ -77,7 +77,8 @@ def test_it_has_the_effect_of_a_restart(tmp_path, monkeypatch, change, cold):
             replay.configure(**change)
         else:
             replay.close()
-            client = ar.Client(replay := Local(data_dir=tmp_path / name, **before | change))
+            replay = Local(data_dir=tmp_path / name, allow_drop=True, **before | change)
+            client = ar.Client(replay)
         fill(client, range(900, 920))
         info, laws = client.info(), []
         for each in (None, window):
@@ -85,7 +86,8 @@ def test_it_has_the_effect_of_a_restart(tmp_path, monkeypatch, change, cold):
             ids, rows = np.unique(batch.data["id"].reshape(20_000, -1)[:, 0], return_index=True)
             laws.append(dict(zip(ids.tolist(), batch.probability[rows].round(12), strict=True)))
         replay.close()
-        with Local(data_dir=tmp_path / name, **before | change) as again:
+        with Local(data_dir=tmp_path / name) as again:
+            assert ar.Client(again).info().options == info.options
             stored = contents(again)
         found.append((info.size, info.options, laws, stored.priorities.tolist()))
     assert found[0] == found[1]
@@ -93,7 +95,7 @@ def test_it_has_the_effect_of_a_restart(tmp_path, monkeypatch, change, cold):
 
 @pytest.mark.parametrize("sampler", ["proportional", "rank"])
 def test_whatever_happens_between_its_slices_is_in_the_new_law(monkeypatch, sampler):
-    monkeypatch.setattr(reconfiguring, "SLICE_ITEMS", 50)
+    monkeypatch.setattr(table_change, "SLICE_ITEMS", 50)
     rng, window, turns = np.random.default_rng(0), ar.Sequence(3, whole=True), []
     with Local(capacity=600, **PLAIN) as replay:
         client = ar.Client(replay)
@@ -162,7 +164,6 @@ def test_what_is_wrong_is_named_and_changes_nothing(either):
             ("replay", {"shards": 2}, "shards cannot change without a restart"),
             ("replay", {"max_disk_bytes": "1G"}, "needs a data_dir"),
             ("replay", {"alpha": 1, "terminal_bias": 1}, "needs a field 'terminated'"),
-            ("replay", {"hard_capacity": None}, "default hard_capacity would have no room"),
             ("a/b", {}, "letters, digits"),
         ]:
             with pytest.raises(ar.InvalidInput, match=named):

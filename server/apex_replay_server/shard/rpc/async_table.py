@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from apex_replay_proto.errors import Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -116,8 +116,8 @@ class AsyncTable:
             await self.disk.log.run(steps, "never")
         self._room.announce()
 
-    async def trim(self) -> pb.TrimResponse:
-        return await self._run(self.service.trim())
+    async def trim(self, shard_sizes: Sequence[int] = ()) -> pb.TrimResponse:
+        return await self._run(self.service.trim(shard_sizes))
 
     async def delete(self, request: deletion.Request) -> pb.DeleteResponse:
         service, table, deleted = self.service, self.service.table, 0

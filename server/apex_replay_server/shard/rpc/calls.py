@@ -37,17 +37,19 @@ class Calls:
     Only the event loop uses it, with no lock.
     """
 
-    def __init__(self, shard: ShardService) -> None:
+    def __init__(self, shard: ShardService, shared_bytes: int) -> None:
         self.shard = shard
         self.tables = {service: AsyncTable(service) for service in shard.tables.values()}
-        self._insert_queue, self._shared_buffers = InsertQueue(), SharedBuffers(for_inserts=False)
-        self._insert_buffers = SharedBuffers(for_inserts=True)
+        self._insert_queue = InsertQueue()
+        insert_bytes = min(shared_bytes // 4, limits.INSERT_SHARES * limits.SHARE_BYTES)
+        self._insert_buffers = SharedBuffers(insert_bytes, for_inserts=True)
+        self._shared_buffers = SharedBuffers(shared_bytes - insert_bytes, for_inserts=False)
         self._snapshots = self._arriving_params_bytes = 0
         self._scratch = Scratch()
 
     def add_table(self, service: TableService) -> AsyncTable:
+        """For one that the shard has just been given."""
         self.tables[service] = AsyncTable(service)
-        self.shard.add(service)
         return self.tables[service]
 
     async def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
@@ -119,7 +121,7 @@ class Calls:
         return self._responses(schema, [found], request.plain, head.SerializeToString())
 
     async def trim(self, request: pb.TrimRequest) -> pb.TrimResponse:
-        return await self._table(request.table).trim()
+        return await self._table(request.table).trim(request.shard_sizes)
 
     async def delete(self, request: deletion.Request) -> pb.DeleteResponse:
         return await self._table(request.table).delete(request)
@@ -139,7 +141,8 @@ class Calls:
             raise Unavailable("too many params are arriving at once; try again")
         self._arriving_params_bytes += size_bytes
         try:
-            chunks = await _chunks(first, requests, size_bytes)
+            with table.service.contents.receiving_params(size_bytes):
+                chunks = await _chunks(first, requests, size_bytes)
         finally:
             self._arriving_params_bytes -= size_bytes
         version = table.publish_params(nest, chunks, first.above_version)

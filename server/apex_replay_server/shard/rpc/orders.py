@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 from apex_replay_proto.errors import ReplayError
 from apex_replay_server.config import handshake
+from apex_replay_server.config.consent import Fits
 from apex_replay_server.config.handshake import Done, Failed, Order, Working
-from apex_replay_server.config.plan import TablePlan
-from apex_replay_server.shard import reconfiguring
+from apex_replay_server.shard.opening import Opener
+from apex_replay_server.shard.reconfiguring import ShardChange
+from apex_replay_server.shard.rpc.async_table import AsyncTable
 from apex_replay_server.shard.rpc.calls import Calls
-from apex_replay_server.shard.table_service import TableService
 
 log = logging.getLogger("apex_replay_server")
 
@@ -23,60 +24,65 @@ class Orders:
     def __init__(
         self,
         calls: Calls,
-        open_table: Callable[[str, TablePlan], TableService],
-        start_table: Callable[[TableService], None],
+        opener: Opener,
+        start_saving: Callable[[AsyncTable], None],
         answer: Callable[[handshake.Message], None],
     ) -> None:
-        """`open_table` may take long, and is called on another thread."""
-        self.waiting = asyncio.Queue[Order]()
-        self._calls, self._answer = calls, answer
-        self._open_table, self._start_table = open_table, start_table
-        self._changes: list[reconfiguring.TableChange] = []
-        self._new_tables: list[TableService] = []
+        self._calls, self._opener = calls, opener
+        self._start_saving, self._answer = start_saving, answer
+        self._change: ShardChange | None = None
 
-    async def run(self) -> None:
+    async def run(self, waiting: asyncio.Queue[Order]) -> None:
         while True:
-            work = asyncio.create_task(self._carry_out(await self.waiting.get()))
+            work = asyncio.create_task(self._carry_out(await waiting.get()))
             try:
                 while (await asyncio.wait([work], timeout=_WORKING_EVERY_S))[1]:
                     self._answer(Working())
-                work.result()
+                fits = work.result()
             except Exception as error:  # not even a bug may cost the shard its items
                 if not isinstance(error, ReplayError):
                     log.exception("the change of options failed")
                 self._abandon()
                 self._answer(Failed.of(error))
             else:
-                self._answer(Done())
+                self._answer(Done(fits))
             finally:
                 work.cancel()
 
-    async def _carry_out(self, order: Order) -> None:
-        shard = self._calls.shard
+    async def _carry_out(self, order: Order) -> Fits:
+        shard, change = self._calls.shard, self._change
         match order.step:
             case "check":
                 shard.may_change_settings = True
-                self._changes = reconfiguring.checked(shard, order.tables)
-            case "prepare":
-                for change in self._changes:
-                    await self._calls.tables[change.service].run_slices(change.prepare())
-                for name in order.tables.keys() - shard.tables.keys():
-                    opening = asyncio.to_thread(self._open_table, name, order.tables[name])
-                    self._new_tables.append(await opening)
-                for change in self._changes:
-                    change.check()  # more items may have come
-            case "apply":
-                for service in self._new_tables:
-                    self._start_table(service)
-                tables = self._calls.tables
-                await asyncio.gather(*(tables[c.service].apply(c.apply()) for c in self._changes))
-                self._changes, self._new_tables = [], []
+                self._change = change = ShardChange(shard, self._opener, order.tables)
+                await asyncio.to_thread(change.restore)
+                return change.fits({})
+            case "measure" if change:
+                return change.fits(order.sizes)
+            case "prepare" if change:
+                change.make_room()
+                for each in change.changes:
+                    if table := self._calls.tables.get(each.service):
+                        await table.run_slices(each.prepare())
+                await asyncio.to_thread(change.create)
+                return change.fits({})
+            case "apply" if change:
+                await self._apply(change)
             case "abandon":
                 self._abandon()
             case "note":
                 shard.reload_problem = order.problem
+        return {}
+
+    async def _apply(self, change: ShardChange) -> None:
+        self._change = None
+        added = [self._calls.add_table(service) for service in change.add_tables()]
+        tables = self._calls.tables
+        await asyncio.gather(*(tables[each.service].apply(each.apply()) for each in change.changes))
+        for table in added:
+            self._start_saving(table)
 
     def _abandon(self) -> None:
-        for change in self._changes:
-            change.abandon()
-        self._changes, self._new_tables = [], []
+        if self._change:
+            self._change.abandon()
+        self._change = None

@@ -37,10 +37,13 @@ def _memfd_create(name: str) -> int:
 class SharedBuffers:
     """Owns the shard's buffers of one kind, by id. Only the event loop uses it, with no lock."""
 
-    def __init__(self, for_inserts: bool) -> None:
-        self._for_inserts = for_inserts
-        self._most = limits.INSERT_SHARES if for_inserts else limits.SHARES
+    def __init__(self, most_bytes: int, for_inserts: bool) -> None:
+        """Items that would take the buffers past `most_bytes` of memory travel by gRPC."""
+        self._most_bytes, self._for_inserts = most_bytes, for_inserts
+        # A writer may fill all of its buffer. A reader's takes memory only as far as `put` writes.
+        self._most = most_bytes // limits.SHARE_BYTES if for_inserts else limits.SHARES
         self._buffers: dict[int, Bytes] = {}
+        self._written_bytes: dict[int, int] = {}
 
     @contextlib.contextmanager
     def open(self) -> Iterator[pb.ShareResponse | None]:
@@ -63,6 +66,8 @@ class SharedBuffers:
                 memory[: len(offer.secret)] = offer.secret
                 self._buffers[offer.id] = np.frombuffer(memory, np.uint8)
                 stack.callback(self._buffers.pop, offer.id)
+                self._written_bytes[offer.id] = 0
+                stack.callback(self._written_bytes.pop, offer.id)
             yield offer if offer.id in self._buffers else None
 
     def take(self, insert: Insert, must_copy: bool) -> Insert:
@@ -90,6 +95,8 @@ class SharedBuffers:
         """Sets `head.shared`, if there is such a buffer and all of the items fit in it."""
         if (buffer := self._buffers.get(share_id)) is None:
             return
+        written = self._written_bytes
+        buffer = buffer[: self._most_bytes - sum(written.values()) + written[share_id]]
         at, done, shared = limits.SHARE_HEADER_BYTES, 0, []
         for part in parts:
             for group in part.groups(done):
@@ -105,5 +112,6 @@ class SharedBuffers:
                     )
                 )
                 at += block.size_bytes
+                written[share_id] = max(written[share_id], at)
             done += len(part.keys)
         head.shared.extend(shared)

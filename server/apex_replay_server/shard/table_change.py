@@ -1,0 +1,146 @@
+"""Takes one table from the options that it has, or was stored with, to new ones."""
+
+import logging
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from apex_replay_proto import settings_ids
+from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_proto.v1.storage_pb2 import Head
+from apex_replay_server.config.consent import Fit
+from apex_replay_server.memory import saving
+from apex_replay_server.memory.law import Law, clip_of
+from apex_replay_server.memory.table import TableOptions, terminated_field
+from apex_replay_server.shard.table_service import TableService
+from apex_replay_server.storage import changes
+from apex_replay_server.storage.steps import Steps, at_once
+
+log = logging.getLogger("apex_replay_server")
+
+SLICE_ITEMS = 1 << 15
+# The size that an error suggests has this much to spare, as part of a table may not have been read.
+_SUGGESTED_ROOM = 1.1
+
+
+class TableChange:
+    """Owns one table's next law, until that is applied. Only the table's thread uses it."""
+
+    def __init__(self, service: TableService, options: TableOptions, is_restored: bool) -> None:
+        """A table that `is_restored` already draws by the new options, but for the clip."""
+        self.service, self.options = service, options
+        self._table, self._is_restored = service.table, is_restored
+        self.check()
+
+    @property
+    def needs_more_of_budget(self) -> bool:
+        return changes.needs_more_of_budget(self._table, self._before(), self.options)
+
+    def check(self) -> None:
+        name, schema = self.service.name, self._table.schema
+        if self.service.disk_stall:
+            raise Unavailable(f"table {name!r} {self.service.disk_stall}")
+        if self.options.settings.terminal_bias and schema and terminated_field(schema) is None:
+            raise InvalidInput(
+                f"table {name!r}: a terminal_bias needs a field 'terminated', which its items lack"
+            )
+
+    def fit(self, memory_bytes: int | None) -> Fit:
+        """What `apply` would cost, if the shard's budget left the table so much memory."""
+        table, before = self._table, self._before()
+        was, now = before.settings, self.options.settings
+        keep_with: dict[str, float | None] = {}
+        if past_capacity := changes.past_capacity(table, before, now):
+            for option in ("capacity", "hard_capacity"):
+                if getattr(now, option) < getattr(was, option):
+                    keep_with[option] = getattr(was, option)
+        elif past_capacity := changes.past_first_trim(table, before, now):
+            keep_with["trim_every"] = 0
+        # To stay within memory, a restore may have left out the oldest items already.
+        left_out = table.dropped_for_bytes if self._is_restored else 0
+        past_bytes = self._past_bytes(before, memory_bytes)
+        if left_out or past_bytes:
+            keep_with |= self._bytes_for(len(table.index) + left_out)
+        clipped = 0
+        if clip_of(now) < table.clip and (clipped := len(table.laws[0].slots_above(clip_of(now)))):
+            keep_with["priority_clip"] = None if table.clip == math.inf else table.clip
+        dropped = left_out + max(past_capacity, past_bytes)
+        return Fit(len(table.index) + left_out, dropped, clipped, keep_with)
+
+    def prepare(self) -> Iterator[Steps[None]]:
+        """Each may read cold items. The table may be used in any way between them."""
+        table, settings = self._table, self.options.settings
+        self.check()
+        with changes.reserving_memory(self.service.name, settings):
+            table.make_slots_for(settings)
+            if settings_ids.of_law(settings) == settings_ids.of_law(table.settings):
+                return
+            table.laws.append(law := table.laws[0].successor(settings, table.episodes))
+        for selector in law.selectors:
+            selector.release_memory()  # which gives it huge pages, and is slow once it is filled
+            yield at_once(None)
+        key, stop = 0, table.next_key
+        while key < stop and len(numbers := table.index.live_from(key, SLICE_ITEMS)):
+            after = table.index.numbering.key(numbers.item(-1)) + 1
+            yield self._fill(law, key)
+            key = after
+        for selector in law.selectors:
+            for _ in selector.catch_up_in_slices():
+                yield at_once(None)
+
+    def abandon(self) -> None:
+        del self._table.laws[1:]
+
+    def apply(self) -> Steps[None]:
+        """Exclusive, and it cannot fail: a head that is not written now is written later."""
+        table, before = self._table, self._before()
+        table.take_options(self.options)
+        if changes.has_fewer_bytes(table, before, self.options):
+            table.allowance_bytes = 0
+            table.keep_within_bytes()
+        trimmed = table.trim() if changes.past_capacity(table, before, table.settings) else 0
+        table.keep_newest_in_memory(table.max_bytes)
+        if self._is_restored and (dropped := trimmed + table.dropped_for_bytes):
+            log.warning(
+                "table %r: the oldest %s items are dropped", self.service.name, f"{dropped:,}"
+            )
+        changes.restart_ratio(table, before)
+        yield from self.service.commit_settings()
+
+    def _before(self) -> Head:
+        if self._is_restored and self.service.journal:
+            return self.service.journal.opened_head
+        return saving.head_of(self._table)
+
+    def _past_bytes(self, before: Head, memory_bytes: int | None) -> int:
+        table = self._table
+        first_kept = table.span.start
+        if changes.has_fewer_bytes(table, before, self.options):
+            first_kept = table.first_within_bytes(self.options, 0)
+        if memory_bytes is not None:
+            first_kept = max(first_kept, table.first_within_memory(memory_bytes, self.options))
+        return len(table.index.live_among(range(table.span.start, first_kept)))
+
+    def _bytes_for(self, items: int) -> dict[str, float | None]:
+        """The option under which every shard could hold so many items like this one's."""
+        table = self._table
+        item_bytes = table.counted_bytes(self.options) / max(len(table.index), 1)
+        option = "max_disk_bytes" if table.cold else "max_bytes"
+        return {option: math.ceil(_SUGGESTED_ROOM * item_bytes * items * table.shard.count)}
+
+    def _fill(self, law: Law, key: int) -> Steps[None]:
+        """For a slice of the items from this key on."""
+        table, old, is_terminal = self._table, self._table.laws[0], None
+        found = table.oldest(SLICE_ITEMS, key)
+        if law.has_bias and not old.has_bias and table.schema and len(found.keys):
+            field = terminated_field(table.schema) or 0
+            flags = yield from self.service.column(found.items, table.schema, field)
+            is_terminal = np.asarray(flags.reshape(len(flags), -1).any(axis=1))
+        slots = table.index.live_slots(found.keys)[0]  # the table may have changed during a read
+        live = slots[slots >= 0]
+        if is_terminal is not None:
+            is_terminal = is_terminal[slots >= 0]
+        elif law.has_bias:
+            is_terminal = old.selector.are_terminal(live)
+        law.fill(live, old.selector.tree.priorities(live), is_terminal)
