@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from apex_replay._inputs.hidden_fields import BATCH_NAMES
+from apex_replay._inputs.hidden_fields import BATCH_ARRAYS, BATCH_NAMES, RESERVED_NAMES
 from apex_replay._inputs.tensors import map_arrays, torch_mover
 from apex_replay._inputs.warn_once import Warn
 from apex_replay._items import Items
@@ -25,6 +25,8 @@ else:
 
     Weight = TypeVar("Weight")
 
+_ARRAY_NAMES = frozenset(BATCH_ARRAYS)
+
 
 class MixedRows(NamedTuple):
     """Where the rows of a mixed batch are from, whatever its user has done to its field `table`."""
@@ -36,9 +38,10 @@ class MixedRows(NamedTuple):
 class Batch(Generic[Weight]):
     """Sampled items, one row each. Fields of `data` are also attributes and items: `batch.obs`.
 
-    Every array is C-contiguous and writable, and never changes while anything refers to it. A field
-    that has the name of a method is only an item: `batch["to"]`. One that has the name of an
-    attribute below is only in `data`: `batch.data["weight"]`.
+    Every array is C-contiguous and writable, and never changes while anything refers to it.
+
+    A table from an earlier release may have a field with the name of an attribute below. Then
+    `batch.weight` raises, as it could mean either, until you take `batch.data.pop("weight")`.
 
     Attributes:
         key: (B,) int64. Names the items for `update`. Keep it in NumPy: JAX cuts it to 32 bits.
@@ -49,7 +52,7 @@ class Batch(Generic[Weight]):
         step_key: (B, T) int64, for a Sequence window alone. Each step's key, or -1 for padding.
     """
 
-    __slots__ = (*BATCH_NAMES, "step_key", "_drawn_from", "__weakref__")
+    __slots__ = (*BATCH_NAMES, "step_key", "_hidden", "_drawn_from", "__weakref__")
     step_key: NDArray[np.int64]
     __iter__ = None  # or Python would try batch[0], batch[1], ...
 
@@ -67,6 +70,11 @@ class Batch(Generic[Weight]):
         self.priority = priority
         self.data = data
         self._drawn_from: str | MixedRows | None = None  # a str is the table's name
+        if not _ARRAY_NAMES.isdisjoint(data):
+            # An attribute that is not set leads to __getattr__.
+            self._hidden = {name: getattr(self, name) for name in _ARRAY_NAMES.intersection(data)}
+            for name in self._hidden:
+                delattr(self, name)
 
     def to(self, device: Any, *, non_blocking: bool = False) -> "Batch[Any]":
         """This batch with `data` and `weight` as PyTorch tensors on `device`, in their own dtypes.
@@ -83,7 +91,8 @@ class Batch(Generic[Weight]):
         The rest stays in NumPy, so that `batch.apply(jax.device_put)` leaves the keys whole.
         """
         data = map_arrays(function, self.data)
-        batch = Batch(self.key, function(self.weight), self.probability, self.priority, data)
+        key, weight, probability, priority = (own_array(self, name) for name in BATCH_ARRAYS)
+        batch = Batch(key, function(weight), probability, priority, data)
         batch._drawn_from = self._drawn_from
         if "step_key" not in data and hasattr(self, "step_key"):
             batch.step_key = self.step_key
@@ -94,7 +103,7 @@ class Batch(Generic[Weight]):
         return self.to("cpu").apply(lambda tensor: tensor.pin_memory())
 
     def __len__(self) -> int:
-        return len(self.key)
+        return len(own_array(self, "key"))
 
     def __contains__(self, name: str | int) -> bool:
         return name in BATCH_NAMES or name in self.data
@@ -107,7 +116,15 @@ class Batch(Generic[Weight]):
     def __getattr__(self, name: str) -> Any:
         if name == "_drawn_from":  # a subclass or an older pickle may not have set it
             return None
-        if name in BATCH_NAMES:  # not set yet, as in a copy under construction
+        if name in BATCH_ARRAYS and name in getattr(self, "_hidden", ()):
+            if name in self.data:
+                raise AttributeError(
+                    f"batch.{name} could mean the batch's own {name} or the items' field {name!r}. "
+                    f"Take the field with batch.data.pop({name!r}); batch.{name} is then the "
+                    "batch's own."
+                )
+            return self._hidden[name]
+        if name in (*BATCH_NAMES, "_hidden"):  # not set yet, as in a copy under construction
             raise AttributeError(name)
         try:
             return self.data[name]
@@ -115,13 +132,7 @@ class Batch(Generic[Weight]):
             raise AttributeError(self._no_such(name)) from None
 
     def __dir__(self) -> list[str]:
-        return [
-            *BATCH_NAMES,
-            "apply",
-            "pin_memory",
-            "to",
-            *(name for name in self.data if isinstance(name, str)),
-        ]
+        return [*RESERVED_NAMES, *(name for name in self.data if isinstance(name, str))]
 
     def __repr__(self) -> str:
         return f"Batch({len(self)} items with {', '.join(map(str, self.data))})"
@@ -129,6 +140,14 @@ class Batch(Generic[Weight]):
     def _no_such(self, name: str | int) -> str:
         names = ", ".join([*map(str, self.data), *BATCH_NAMES])
         return f"the batch has no field {name!r}; it has {names}"
+
+
+def own_array(batch: Batch[Any], name: str) -> Any:
+    """One of BATCH_ARRAYS, even if the items have a field of that name."""
+    try:
+        return getattr(batch, name)
+    except AttributeError:
+        return batch._hidden[name]
 
 
 def weighted(
@@ -177,7 +196,7 @@ def keys_in(batch_or_keys: Any, table: str) -> Any:
             f"the batch was drawn from table {drawn_from!r}, but this client is for table "
             f"{table!r}; use a client with table={drawn_from!r}"
         )
-    return batch_or_keys.key
+    return own_array(batch_or_keys, "key")
 
 
 def tables_of_rows(batch: Any, tables: tuple[str, ...]) -> NDArray[np.int64]:

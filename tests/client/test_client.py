@@ -27,14 +27,14 @@ def test_any_nest_comes_back_as_it_went_in(sharded_client):
         "id": np.arange(50),
         "pair": (rng.random((50, 2, 3)), {"flag": rng.random(50) < 0.5, "none": np.zeros((50, 0))}),
         "image": rng.integers(255, size=(50, 30, 30), dtype=np.uint8),
-        "weight": rng.random(50),
+        "mass": rng.random(50),
     }
     keys = sharded_client.insert(dict(reversed(data.items())))
     assert_same(sharded_client.get(keys[::-1]), rows(data, slice(None, None, -1)))
     batch = sharded_client.sample(200)
     assert_same(batch.data, rows(data, batch.id))
     assert (batch.key == keys[batch["id"]]).all()
-    assert batch.weight is batch["weight"] is not batch.data["weight"]
+    assert batch.weight is batch["weight"]
     for array in (batch.key, batch.weight, batch.probability, batch.image, batch.pair[0]):
         assert array.flags.c_contiguous
         assert array.flags.writeable

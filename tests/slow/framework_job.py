@@ -97,11 +97,11 @@ def check_outputs(address, client):
 def check_moves(client):
     client.clear()
     obs = {"camera": np.arange(24, dtype=np.uint8).reshape(2, 3, 4), "arm": (np.ones(2), [5, 6])}
-    client.insert({"obs": obs, "to": [True, False]}, [1, 3])
+    client.insert({"obs": obs, "flag": [True, False]}, [1, 3])
     batch = client.sample(4)
     for device in ("cpu", "meta", torch.device("meta")):
         moved = batch.to("cpu").to(device, non_blocking=True)
-        tensors = [moved.obs["camera"], *moved.obs["arm"], moved["to"], moved.weight]
+        tensors = [moved.obs["camera"], *moved.obs["arm"], moved["flag"], moved.weight]
         assert {tensor.device for tensor in tensors} == {torch.device(device)}
         dtypes = [torch.uint8, torch.float64, torch.int64, torch.bool, torch.float32]
         assert [tensor.dtype for tensor in tensors] == dtypes

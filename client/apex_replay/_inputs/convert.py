@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 import os
+import reprlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,42 @@ from apex_replay_proto.errors import InvalidInput
 _DTYPES = frozenset(DTYPES.values())
 _FLOATS, _INT64 = (DTYPES["float32"], DTYPES["float64"]), DTYPES["int64"]
 _NARROW_FLOATS = ("bfloat16", "float8")
+# Of nested lists that are read as one array.
+_MAX_LIST_VALUES = 1 << 28
+
+
+class _ShortRepr(reprlib.Repr):
+    """`repr` would walk all of a container, and one that shares children may have no end."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxstring, self.maxother = 3, 60, 60
+
+    def repr_instance(self, x: Any, level: int) -> str:
+        holds_objects = isinstance(x, np.ndarray) and x.dtype == object
+        if is_dict(x) or isinstance(x, list | tuple) or holds_objects:
+            return f"{type(x).__name__}(...)"
+        return super().repr_instance(x, level)
+
+
+def shown(value: Any) -> str:
+    """A user's value, for a message."""
+    return _ShortRepr().repr(value)[:60]
+
+
+def check_list_size(name: str, value: Any) -> None:
+    """Before NumPy reads nested lists, which may share their children. Their first ones tell."""
+    count = 1
+    for _ in range(limits.DIMENSIONS + 2):  # a further axis of rows, and then the values
+        if not (isinstance(value, list | tuple) and value):
+            return
+        count, value = count * len(value), value[0]
+        if count > _MAX_LIST_VALUES:
+            raise InvalidInput(
+                f"{name} is nested lists of more than {_MAX_LIST_VALUES:,} values, which is the "
+                "limit; give it as an array"
+            )
+    raise InvalidInput(f"{name} is lists nested more than {limits.DIMENSIONS} levels deep")
 
 
 def to_array(name: str, value: Any) -> Array:
@@ -37,7 +74,7 @@ def to_array(name: str, value: Any) -> Array:
     if array.dtype.name.startswith(_NARROW_FLOATS):
         return array.astype(np.float32)
     if array.dtype.name not in DTYPES:
-        what = f"of dtype {array.dtype}" if array.ndim else f"{value!r:.60}"
+        what = f"of dtype {array.dtype}" if array.ndim else f"{shown(value)}"
         raise InvalidInput(f"{name} is {what}, but must hold bools or numbers of up to 64 bits")
     return array.astype(DTYPES[array.dtype.name], copy=False)
 
@@ -59,12 +96,13 @@ def to_dict(name: str, value: Any) -> dict[Any, Any]:
 
 def _as_array(name: str, value: Any) -> Array:
     if is_dict(value):
-        raise InvalidInput(f"{name} is {value!r:.60}, but must be a number or an array")
+        raise InvalidInput(f"{name} is {shown(value)}, but must be a number or an array")
     if hasattr(value, "detach"):  # PyTorch, which may need grad or be on a device
         narrow = str(value.dtype).removeprefix("torch.").startswith(_NARROW_FLOATS)
         return np.asarray((value.float() if narrow else value).numpy(force=True))
     if not isinstance(value, list | tuple):
         return np.asarray(value)
+    check_list_size(name, value)
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -160,7 +198,7 @@ def _float(value: Any) -> float:
 def flag_column(name: str, value: Any, count: int) -> Bools:
     column = _column(name, to_array(name, value), count, broadcast=True)
     if column.dtype != np.bool_ and not ((column == 0) | (column == 1)).all():
-        raise InvalidInput(f"{name} is {value!r:.60}, but must be true or false (or 1 or 0)")
+        raise InvalidInput(f"{name} is {shown(value)}, but must be true or false (or 1 or 0)")
     return column.astype(np.bool_, copy=False)
 
 
@@ -186,14 +224,16 @@ def key_column(value: Any) -> Ints:
 def whole_option(name: str, value: Any, low: int, high: int) -> int:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not is_number or not low <= value <= high or value != int(value):
-        raise InvalidInput(f"{name} is {value!r}, but must be a whole number, {low} to {high:,}")
+        raise InvalidInput(
+            f"{name} is {shown(value)}, but must be a whole number, {low} to {high:,}"
+        )
     return int(value)
 
 
 def real_option(name: str, value: Any, low: float, high: float) -> float:
     number = finite_number(name, value)
     if not low <= number <= high:
-        raise InvalidInput(f"{name} is {value!r}, but must be from {low:g} to {high:g}")
+        raise InvalidInput(f"{name} is {shown(value)}, but must be from {low:g} to {high:g}")
     return number
 
 
@@ -207,12 +247,14 @@ def choice_option(name: str, value: Any, choices: Collection[str]) -> str:
     for choice in choices:
         if isinstance(spelled, str) and letters(spelled) == letters(choice):
             return choice
-    raise InvalidInput(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")
+    raise InvalidInput(
+        f"{name} is {shown(value)}, but must be one of {', '.join(map(repr, choices))}"
+    )
 
 
 def path_option(name: str, value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
-        raise InvalidInput(f"{name} is {value!r:.60}, but must be a path")
+        raise InvalidInput(f"{name} is {shown(value)}, but must be a path")
     if mistake := files.escape_in(value):
         raise InvalidInput(f"{name} {mistake}")
     return Path(os.path.expanduser(value))

@@ -1,18 +1,25 @@
-"""Warns of fields that a Batch's own attributes hide."""
+"""The names of fields that a Batch's own attributes would hide."""
 
 from collections.abc import Collection
 
 from apex_replay._inputs.warn_once import Warn
+from apex_replay_proto.errors import InvalidInput
 
-BATCH_NAMES = ("key", "weight", "probability", "priority", "data")
+BATCH_ARRAYS = ("key", "weight", "probability", "priority")
+BATCH_NAMES = (*BATCH_ARRAYS, "data")
+RESERVED_NAMES = (*BATCH_NAMES, "apply", "pin_memory", "to")
+
+
+def check_not_hidden(names: Collection[str | int]) -> None:
+    """`names` are those at the top of a table's first items."""
+    for name in names:
+        if name in RESERVED_NAMES:
+            raise InvalidInput(
+                f"the items have a field {name!r}, but batch.{name} is the batch's own, and would "
+                f"not give your values. Store them under another name, such as 'item_{name}', or "
+                f"inside a dict. The reserved names are {', '.join(RESERVED_NAMES)}."
+            )
 
 
 def warn_of_hidden_fields(names: Collection[str | int], warn: Warn) -> None:
-    """`names` are those at the top of a table's items."""
-    if hidden := [name for name in BATCH_NAMES if name in names]:
-        spellings = ", ".join(f'batch.data["{name}"]' for name in hidden)
-        warn(
-            f"hidden {hidden}",
-            f"the items have a field {hidden[0]!r}, but batch.{hidden[0]} and "
-            f'batch["{hidden[0]}"] give the batch\'s own {hidden[0]}; read yours as {spellings}',
-        )
+    """Its callers are about to go."""

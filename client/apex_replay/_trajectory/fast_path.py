@@ -1,13 +1,15 @@
 """The fast path of an actor's `add`, in C. The Python path is its specification.
 
 The first step's nests are compiled into lists of nodes, which the C code walks. It leaves a step to
-the Python path if that would refuse it or round a value, if an array needs a cast, if an episode
-breaks off with no flag, and for an environment's first row in a partial batch. Until a ResetCheck
-trusts the mode, it also leaves each row that follows an episode's end. Steps that have a variable
-field or a None have no fast path.
+the Python path if that would refuse it or round a value, if an array needs a cast or a named tuple
+another order, if an episode breaks off with no flag, and for an environment's first row in a
+partial batch. Until a ResetCheck trusts the mode, it also leaves each row that follows an episode's
+end. Steps that have a variable field or a None have no fast path.
 """
 
+import collections
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +18,7 @@ import numpy as np
 from apex_replay._flow.permit import Permit
 from apex_replay._inputs.autoreset import MODES, Autoreset
 from apex_replay._inputs.convert import is_dict, to_array, to_dict
+from apex_replay._inputs.packer import Packer
 from apex_replay._inputs.step_info import FINAL_OBS_NAMES, TIMED_OUT
 from apex_replay._trajectory import kernels
 from apex_replay._trajectory.steplog import StepLog
@@ -49,6 +52,7 @@ def fast_path_into(
     """It puts each step's next_obs, as it was given, in `last_next_obs[0]`."""
     if not all(_is_plain(packer.nest) for packer in (log.obs, *log.carried.values())):
         return lambda *_: False
+    to_plain = functools.partial(_to_plain, _tuple_names([log.obs, *log.carried.values()]))
     is_plain_single = autoreset.mode == "disabled" and not autoreset.is_vector
     mode = 0 if is_plain_single else 1 + MODES.index(autoreset.mode)
     trust = _DECLARED if autoreset.is_declared else _TRUSTED if is_trusted else _UNTRUSTED
@@ -59,7 +63,7 @@ def fast_path_into(
     return kernels.active.adder(
         (*log.tables(), *autoreset.flags, permit.cells),
         *(nodes_of(log.obs.nest), carried),
-        *(np.ndarray, np.generic, _to_plain, INFO_KEYS, last_next_obs),
+        *(np.ndarray, np.generic, to_plain, INFO_KEYS, last_next_obs),
         *(mode, autoreset.is_vector, trust),
         *(log.obs_rows, max_env_steps, reward_limit, limits.PRIORITY),
     )
@@ -78,13 +82,21 @@ def nodes_of(nest: Nest, key: object = None) -> list[tuple[int, object, int, Any
     return nodes
 
 
-def _to_plain(value: Any) -> Any:
+def _tuple_names(packers: list[Packer]) -> set[tuple[str, ...]] | None:
+    """Those with which a named tuple is in the order of its node; None if no node has names."""
+    known = {each.tuple_names for packer in packers for each in packer.nest.containers()} - {()}
+    orders = collections.Counter(map(frozenset, known))
+    return {names for names in known if orders[frozenset(names)] == 1} if known else None
+
+
+def _to_plain(tuple_names: set[tuple[str, ...]] | None, value: Any) -> Any:
     """For what C cannot read, such as a tensor: a dict, a tuple, an array in C order, or None."""
     try:
         if is_dict(value):
             return to_dict("", value)
         if isinstance(value, tuple):
-            return tuple(value)
+            is_in_order = tuple_names is None or getattr(value, "_fields", None) in tuple_names
+            return tuple(value) if is_in_order else None
         if hasattr(value, "detach"):
             # As `to_array` does, unless the tensor's dtype is one that NumPy lacks.
             with contextlib.suppress(TypeError):

@@ -33,7 +33,7 @@ from apex_replay_proto import limits
 from apex_replay_proto.arrays import Bytes, Floats, Ints, byte_rows, keep_freed_memory
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.codec.encoder import Column, Encoder, arrays_of, rows_of
-from apex_replay_proto.codec.nest import ARRAY, Field, Nest, dict_nest
+from apex_replay_proto.codec.nest import ARRAY, Nest, dict_nest
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
 
@@ -97,15 +97,13 @@ class Recorder:
         `rows` is the number of rows in that step, or None for a single environment.
         `seals_by_count`: no thread will seal the steps as they age, so the log is full sooner.
         """
-        known = table.fields if table else []
-        obs = _nest_of("obs", first_obs, rows, known)
-        carried = {name: _nest_of(name, v, rows, known) for name, v in first_carried.items()}
+        obs = _nest_of("obs", first_obs, rows, table)
+        carried = {name: _nest_of(name, v, rows, table) for name, v in first_carried.items()}
         if "next_q_values" in carried:
             carried["next_q_values"] = carried["q_values"]
         self.schema = Schema(dict_nest(maker.nests(obs, carried)), maker.has_episodes)
         if table is not None:
             table.check_same(self.schema)
-            nests.check_tuple_names(self.schema.nest, table.nest, "the table", warn)
         check_typed(dict_nest({"obs": obs}))  # before next_obs, which has obs's dtypes
         check_typed(self.schema.nest)
         self._values = values = ValueTable(self.schema)
@@ -369,13 +367,17 @@ class Recorder:
         )
 
 
-def _nest_of(name: str, value: Any, rows: int | None, known: list[Field]) -> Nest:
+def _nest_of(name: str, value: Any, rows: int | None, table: Schema | None) -> Nest:
     if value is None:
         raise InvalidInput(f"{name} is None, which may stand only for a part of a dict or a tuple")
     found = (
         nests.flatten(value, (name,)) if rows is None else nests.flatten_rows(value, (name,), rows)
     )
-    return nests.with_dtypes(*found, (name,), known)
+    if table is None:
+        return found[0]
+    if known := table.nest.children_by_key().get(name):
+        found = nests.matched_by_name(*found, known, (name,), "the table")
+    return nests.with_dtypes(*found, (name,), table.fields)
 
 
 def _as_row(packed: bytes) -> Bytes:

@@ -15,7 +15,7 @@ from apex_replay._flow.pending_block import PendingBlock
 from apex_replay._inputs import nests
 from apex_replay._inputs.convert import finite_column
 from apex_replay._inputs.episode_names import episode_ends, names_in
-from apex_replay._inputs.hidden_fields import warn_of_hidden_fields
+from apex_replay._inputs.hidden_fields import check_not_hidden
 from apex_replay._inputs.variable import check_typed
 from apex_replay._inputs.warn_once import Warn
 from apex_replay._writing.writer import Writer
@@ -75,6 +75,8 @@ class Inserter:
         if not items:
             return np.empty(0, np.int64)
         encoder, arrays = self._fit(schema, nest, arrays, priorities is None, deadline)
+        if self._cluster.schema is None and not are_final:  # an export may be of an older table
+            check_not_hidden(nest.names)
         parts = self._steps(encoder, arrays, steps) if steps else self._items(encoder, arrays)
         return self._send(encoder.schema, parts, given, are_final, deadline)
 
@@ -83,20 +85,19 @@ class Inserter:
     ) -> tuple[Encoder, list[Array]]:
         """Casts the arrays to the table's schema, if it has one."""
         links, known = self._cluster.wait_for_live(deadline), self._cluster.schema
-        if known is None or known.id != schema.id or (needs_stats and len(links) > 1):
+        # The id leaves out the names in tuples, so the table is asked for those.
+        is_known = known and known.id == schema.id and not schema.has_tuple_names
+        if not is_known or (needs_stats and len(links) > 1):
             self._cluster.describe_live(deadline)
             (table := self._cluster.schema or schema).check_same_kind(schema)
             schema = table
             arrays = nests.conform(nest, arrays, schema.nest, (), "the table", self._warn)
-        elif nest != known.nest:
-            nests.check_tuple_names(nest, known.nest, "the table", self._warn)
         if schema.variable:
             _check_item_bytes(schema, arrays)
         encoder = self._encoder
         if encoder is None or (encoder.schema.id, encoder.schema.nest) != (schema.id, schema.nest):
             check_typed(schema.nest)
             encoder = self._encoder = Encoder(schema)
-            warn_of_hidden_fields(schema.nest.names, self._warn)
         return encoder, arrays
 
     def _items(self, encoder: Encoder, arrays: list[Array]) -> Iterator[_Part]:

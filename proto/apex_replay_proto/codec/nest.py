@@ -31,6 +31,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 
 Path = tuple[str | int, ...]
+# The containers and arrays of one item.
+ITEM_NODES = limits.FIELDS * limits.NEST_DEPTH
 
 
 def path_name(path: Path) -> str:
@@ -177,6 +179,10 @@ class Nest(NamedTuple):
         children = tuple(child._ordered(key_order) for child in self.children)
         return self._replace(children=children, order=() if list(order) == indices else order)
 
+    def children_by_key(self) -> dict[str | int, Nest]:
+        """The key of a tuple's child is its position."""
+        return dict(self._steps())
+
     def _steps(self) -> Iterable[tuple[str | int, Nest]]:
         return zip(self.names or range(len(self.children)), self.children, strict=True)
 
@@ -227,7 +233,7 @@ def _tuple_class(names: tuple[str, ...]) -> Any:
 
 def item_nest(root: pb.Node) -> Nest:
     kinds = (DICT, TUPLE, NONE, *_VARIABLE_KINDS)
-    return _checked_nest(root, ("schema",), limits.FIELDS * limits.NEST_DEPTH, kinds)
+    return _checked_nest(root, ("schema",), ITEM_NODES, kinds)
 
 
 def params_nest(root: pb.Node) -> Nest:

@@ -33,8 +33,9 @@ class Schema:
     """A nest that can describe a table's items: a dict, with sorted names, within the limits.
 
     `proto` and `id` leave out the order of the dicts' keys, which is `key_order`, and `id` also the
-    names in tuples. If it `has_episodes`, the items are steps, and the table knows which follows
-    which. `item_bytes` has the references of the `variable` fields, but not their values.
+    names in tuples. `named_id` has those, and is 0 if there are none. If it `has_episodes`, the
+    items are steps, and the table knows which follows which. `item_bytes` has the references of the
+    `variable` fields, but not their values.
     """
 
     def __init__(self, nest: Nest, has_episodes: bool = False) -> None:
@@ -74,8 +75,8 @@ class Schema:
         self.serialized = unnamed = self.proto.SerializeToString()
         if self.has_tuple_names:
             unnamed = root.bare().to_proto().SerializeToString()
-        digest = hashlib.blake2b(unnamed, digest_size=8).digest()
-        self.id = int.from_bytes(digest, "little") or 1
+        self.id = _digest(unnamed)
+        self.named_id = _digest(self.serialized) if self.has_tuple_names else 0
         self._is_flat = not nest.order and all(child.kind == ARRAY for child in nest.children)
         self.key_order: list[int] = []
         if any(each.order for each in nest.dicts()):
@@ -114,6 +115,16 @@ class Schema:
                 f"{difference(self.fields, other.fields, 'the table')}. The first insert fixed the "
                 "table's schema; use another table, or clear() this one."
             )
+        self.check_tuple_names(other, "the table")
+
+    def check_tuple_names(self, other: Schema, owner: str) -> None:
+        """For schemas of one id, whose values go by position. `owner` is whoever has this one."""
+        for ours, theirs in zip(self.nest.containers(), other.nest.containers(), strict=True):
+            if ours.tuple_names and theirs.tuple_names not in ((), ours.tuple_names):
+                raise InvalidInput(
+                    f"a named tuple has the fields {theirs.tuple_names}, but {owner} has "
+                    f"{ours.tuple_names} there; give both the same fields, in the same order"
+                )
 
     def check_same_kind(self, other: Schema) -> None:
         if other.has_episodes != self.has_episodes:
@@ -126,6 +137,10 @@ class Schema:
                 f"the table holds {holds}. Its first insert fixed that; use another table, or "
                 "clear() this one."
             )
+
+
+def _digest(serialized: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(serialized, digest_size=8).digest(), "little") or 1
 
 
 def _is_extended(container: Nest) -> bool:

@@ -238,17 +238,6 @@ def test_only_cuda_may_read_a_batch_after_to_has_returned(monkeypatch, device, w
     assert len(unread) == (0 if waits else 2)
 
 
-@pytest.mark.parametrize("name", ["weight", "key", "priority", "probability", "data"])
-def test_a_field_that_the_batch_hides_is_warned_of_once(client, address, caplog, name):
-    for _ in range(2):
-        client.insert({name: [7]})
-        assert client.sample(1).data[name].tolist() == [7]
-    assert caplog.text.count(f'batch.data["{name}"]') == 1
-    with ar.Learner(address, batch_size=1, prefetch=0) as learner:
-        learner.sample(), learner.sample()
-    assert caplog.text.count(f'batch.data["{name}"]') == 2
-
-
 def test_a_batch_of_another_table_is_refused(serve):
     address = serve(tables={"online": {}, "demos": {}}).address
     with (

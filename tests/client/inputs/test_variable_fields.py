@@ -159,7 +159,7 @@ class Pose:
     tool: None = None
 
 
-def test_other_forms_of_nest(client, address, caplog):
+def test_other_forms_of_nest(client, address):
     arms = types.MappingProxyType({2: [7], np.int64(-1): [8], "both": [9]})
     client.insert({"pose": Pose(Point([1], ["y"])), "arms": arms, 0: [5]})
     batch = client.sample(1)
@@ -173,10 +173,9 @@ def test_other_forms_of_nest(client, address, caplog):
     )
     for copy in (batch, batch.apply(np.negative), pickle.loads(pickle.dumps(batch))):
         assert copy.pose["at"].y == ["y"]
-    # The names are the first insert's, and values go by position, as in a plain tuple.
-    for at in (([2], ["z"]), collections.namedtuple("Other", ["y", "x"])([3], ["w"])):
+    # The order is the first insert's. A plain tuple goes by position, and a named one by name.
+    for at in (([2], ["z"]), collections.namedtuple("Other", ["y", "x"])(["w"], [3])):
         client.insert({"pose": Pose(at), "arms": arms, 0: [5]})
-    assert "has the fields ('y', 'x'), but the table has ('x', 'y')" in caplog.text
     assert contents(address).data["pose"]["at"][0].tolist() == [1, 2, 3]
 
 

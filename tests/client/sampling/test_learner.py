@@ -237,10 +237,10 @@ def test_memory_is_recycled_whatever_sizes_came_before():
 
 
 def test_a_function_reaches_the_data_and_the_weights_but_not_the_keys(client):
-    client.insert({"obs": {"a": ([1], [[2, 3]])}, "apply": [4]})
+    client.insert({"obs": {"a": ([1], [[2, 3]])}, "x": [4]})
     batch = client.sample(1)
     listed = batch.apply(np.ndarray.tolist)
-    assert listed.data == {"apply": [4], "obs": {"a": ([1], [[2, 3]])}}
-    assert (listed.weight, listed["apply"]) == ([1.0], [4])
+    assert listed.data == {"x": [4], "obs": {"a": ([1], [[2, 3]])}}
+    assert (listed.weight, listed["x"]) == ([1.0], [4])
     assert listed.key is batch.key
     assert isinstance(batch.weight, np.ndarray)
