@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from apex_replay._inputs.convert import flag_column, to_array
+from apex_replay._inputs.convert import flag_column, shown, to_array
 from apex_replay_proto.arrays import Array, Bools, Ints
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
@@ -37,7 +37,9 @@ def names_in(episode: Any, rows: int) -> tuple[list[Hashable], Ints]:
 def _checked(name: Any) -> Hashable:
     name = name.item() if hasattr(name, "item") and not getattr(name, "ndim", 0) else name
     if not isinstance(name, int | str) or isinstance(name, bool):
-        raise InvalidInput(f"episode has the name {name!r:.60}, but a name must be an int or a str")
+        raise InvalidInput(
+            f"episode has the name {shown(name)}, but a name must be an int or a str"
+        )
     return name
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from apex_replay._inputs.convert import shown
 from apex_replay_proto.codec.values import object_array
 from apex_replay_proto.errors import InvalidInput
 
@@ -24,7 +25,7 @@ class Objects:
     def __init__(self, values: Iterable[Any]) -> None:
         if isinstance(values, Mapping | str | bytes) or not isinstance(values, Iterable):
             raise InvalidInput(
-                f"Objects was given {values!r:.60}, but takes a value for each row; for a single "
+                f"Objects was given {shown(values)}, but takes a value for each row; for a single "
                 "environment, give its one value in a list: Objects([value])"
             )
         is_from_batch = isinstance(values, np.ndarray) and values.dtype == object

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from apex_replay._inputs.convert import cast, to_array, whole_option
+from apex_replay._inputs.convert import cast, shown, to_array, whole_option
 from apex_replay._inputs.warn_once import never_warn
 from apex_replay_proto.arrays import Array, Ints
 from apex_replay_proto.codec.nest import DTYPES
@@ -41,7 +41,7 @@ class Ragged:
         self, rows: Iterable[Any], dtype: Any = None, shape: tuple[int, ...] | None = None
     ) -> None:
         if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
-            raise InvalidInput(f"Ragged was given {rows!r:.60}, but takes rows; {_ONE_ROW}")
+            raise InvalidInput(f"Ragged was given {shown(rows)}, but takes rows; {_ONE_ROW}")
         given = list(rows)
         arrays = [_row(index, row) for index, row in enumerate(given)]
         # An empty list says nothing of its elements, and an empty array less than a full one.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex_replay._inputs.convert import flag_column, to_array, to_dict
+from apex_replay._inputs.convert import flag_column, shown, to_array, to_dict
 from apex_replay_proto.arrays import Bools, Ints
 from apex_replay_proto.errors import InvalidInput
 
@@ -36,7 +36,7 @@ def read(info: Any, all_envs: Ints, is_vector: bool) -> StepInfo:
     is_list = is_vector and isinstance(info, list | tuple) and len(info) == len(all_envs)
     if not is_list or not all(isinstance(row, Mapping) for row in info):
         also = f", or a list of {len(all_envs)} dicts" if is_vector else ""
-        raise InvalidInput(f"info is {info!r:.60}, but must be the step's dict{also}")
+        raise InvalidInput(f"info is {shown(info)}, but must be the step's dict{also}")
     rows = [to_dict("info", row) for row in info]
     timed_out = [row.get(TIMED_OUT, False) for row in rows]
     return StepInfo(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from apex_replay._inputs.convert import cast, to_array
+from apex_replay._inputs.convert import cast, check_list_size, to_array
 from apex_replay._inputs.objects import Objects
 from apex_replay._inputs.ragged import Ragged
 from apex_replay._inputs.warn_once import Warn
@@ -71,6 +71,7 @@ def _looks_like_text(value: Any) -> bool:
 
 
 def _text(name: str, value: Any) -> Encoded:
+    check_list_size(name, value)
     given = object_array([value], ()) if isinstance(value, str | bytes) else np.array(value, object)
     parts = given.reshape(-1).tolist()
     if all(isinstance(part, str) for part in parts):
@@ -100,12 +101,15 @@ def _ragged(name: str, rows: Ragged) -> Encoded:
 
 
 def _objects(name: str, given: Objects) -> Encoded:
-    packed: list[bytes] = []
-    try:
-        packed.extend(map(objects.pack, given._values.flat))
-    except InvalidInput as error:
-        raise InvalidInput(f"value {len(packed)} of {name} cannot be stored: {error}") from None
-    return Encoded(Variable(OBJECTS), object_array(packed, given._values.shape))
+    packed: dict[int, bytes] = {}  # by id, as many rows may have the one value
+    for row, value in enumerate(given._values.flat):
+        try:
+            if id(value) not in packed:
+                packed[id(value)] = objects.pack(value)
+        except InvalidInput as error:
+            raise InvalidInput(f"value {row} of {name} cannot be stored: {error}") from None
+    cells = (packed[id(value)] for value in given._values.flat)
+    return Encoded(Variable(OBJECTS), object_array(cells, given._values.shape))
 
 
 def adopted(own: Variable, known: Variable | None, cells: Array) -> Variable:

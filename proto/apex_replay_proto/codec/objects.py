@@ -47,26 +47,38 @@ def check(data: Buffer) -> None:
 def _check_size(size_bytes: int) -> None:
     if size_bytes > limits.OBJECT_BYTES:
         raise InvalidInput(
-            f"it takes {size_bytes:,} bytes as msgpack, but the limit is {limits.OBJECT_BYTES:,}; "
-            "store its bulk as text, bytes or a Ragged"
+            f"it takes at least {size_bytes:,} bytes as msgpack, but the limit is "
+            f"{limits.OBJECT_BYTES:,}; store its bulk as text, bytes or a Ragged"
         )
 
 
 def _check_parts(value: Any) -> None:
-    """A level at a time. Types must be exact, since a subclass would come back as its base."""
-    level, parts = [value], 0
+    """A level at a time. Types must be exact, since a subclass would come back as its base.
+
+    A container may appear many times, even in itself. It is read once a level but counts each time.
+    """
+    level, least_bytes = [([value], 1)], 0  # the parts of each container, and how often it appears
     for _ in range(limits.OBJECT_DEPTH + 1):
-        containers = [part for part in level if type(part) not in _SCALARS]
-        if not containers:
+        found: dict[int, tuple[Any, int]] = {}
+        for parts, times in level:
+            own_bytes = len(parts)
+            for part in parts:
+                kind = type(part)
+                if kind is str or kind is bytes:
+                    own_bytes += len(part)
+                elif kind is list or kind is dict:
+                    earlier = found[id(part)][1] if id(part) in found else 0
+                    found[id(part)] = part, earlier + times
+                elif kind not in _SCALARS:
+                    raise InvalidInput(_refusal(kind))
+            least_bytes += times * own_bytes
+            _check_size(least_bytes)
+        if not found:
             return
-        level = []
-        for part in containers:
-            if type(part) not in (list, dict):
-                raise InvalidInput(_refusal(type(part)))
-            _check_size(parts := parts + len(part))  # a list may hold itself many times
-            level += part
-            if type(part) is dict:
-                level += part.values()
+        level = [
+            (part if type(part) is list else [*part, *part.values()], times)
+            for part, times in found.values()
+        ]
     raise InvalidInput(f"it is nested more than {limits.OBJECT_DEPTH} levels deep")
 
 
