@@ -107,6 +107,10 @@ class Schema:
         )
         return data
 
+    def takes(self, schema_id: int, named_id: int) -> bool:
+        """Whether blocks of a schema with these ids have each value where this one has it."""
+        return schema_id == self.id and (not self.named_id or named_id in (0, self.named_id))
+
     def check_same(self, other: Schema) -> None:
         """Refuses `other`, naming how it differs from this, the table's schema."""
         self.check_same_kind(other)
