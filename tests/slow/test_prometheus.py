@@ -58,5 +58,6 @@ def test_prometheus_scrapes_every_shard_with_the_token(serve, tmp_path):
             assert query("sum(apex_replay_size_items)") == [1000]
         finally:
             prometheus.kill()
-    assert len(found) == 5
+    assert len(found) == 6
+    assert found["Restarts in the last hour"] == [0]
     assert found["Replay ratio"] == [pytest.approx(3, rel=0.01)]
