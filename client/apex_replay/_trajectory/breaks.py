@@ -6,7 +6,7 @@ import numpy as np
 
 from apex_replay._inputs.nests import leaves
 from apex_replay._trajectory.steplog import StepLog
-from apex_replay_proto.arrays import Bools, Bytes, Ints
+from apex_replay_proto.arrays import Bytes, Ints
 from apex_replay_proto.errors import InvalidInput
 
 # Steps, of any number of environments.
@@ -32,7 +32,7 @@ class Breaks:
         `values` are obs, next_obs and the last next_obs, as the caller gave them.
         """
         log = self._log
-        self._check_not_overwritten(values, obs_rows != log.last_next_obs(envs))
+        self._check_not_overwritten(values, obs_rows, envs)
         if not (self._links_steps and (lone := int(log.has_one_step(envs).sum()))):
             return
         self._lone_steps += lone
@@ -48,14 +48,16 @@ class Breaks:
                 "left out."
             )
 
-    def _check_not_overwritten(self, values: tuple[Any, Any, Any], differs: Bools) -> None:
+    def _check_not_overwritten(
+        self, values: tuple[Any, Any, Any], obs_rows: Bytes, envs: Ints
+    ) -> None:
         """Refuses a step if only arrays that all three values share have changed.
 
         After a real reset, an array that they do not share has changed too. One that they share
-        may then be a goal that stays the same for a whole episode. `differs` has a row for each
-        broken episode: the bytes in which obs differs from the copy of the last next_obs.
+        may then be a goal that stays the same for a whole episode.
         """
-        starts, overwritten = self._packer.starts, ""
+        starts, overwritten = self._packer.starts, None
+        differs = obs_rows != self._log.last_next_obs(envs)
         is_reset = np.zeros(len(differs), np.bool_)
         try:
             found = [leaves(self._packer.nest, value) for value in values]
@@ -66,13 +68,23 @@ class Breaks:
             if len(set(map(_memory_of, parts))) > 1:
                 is_reset |= has_changed
             elif has_changed.any():
-                overwritten = self._packer.fields[index].name
-        if overwritten and not is_reset.all():
+                overwritten = index
+        if overwritten is not None and not is_reset.all():
+            self._discard_overwritten(envs, slice(starts[overwritten], starts[overwritten + 1]))
+            name = self._packer.fields[overwritten].name
             raise InvalidInput(
-                f"{overwritten} and next_{overwritten} are one array, which the environment "
+                f"{name} and next_{name} are one array, which the environment "
                 "overwrites at every step, so obs is lost before add() sees it; copy obs (each of "
                 "its arrays, if it is a dict or tuple) before calling step()"
             )
+
+    def _discard_overwritten(self, envs: Ints, field: slice) -> None:
+        """The step before may have lost its obs in the same way, with nothing to show it yet."""
+        log = self._log
+        lone = envs[log.has_one_step(envs)]
+        obs = log.last_obs(lone[0]) if len(lone) else None
+        if obs is not None and (obs[field] == log.last_next_obs(lone[:1])[0, field]).all():
+            log.discard_lone_steps(lone)
 
 
 def _memory_of(array: Any) -> object:

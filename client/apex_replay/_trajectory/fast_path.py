@@ -92,11 +92,11 @@ def _tuple_names(packers: list[Packer]) -> set[tuple[str, ...]] | None:
 def _to_plain(tuple_names: set[tuple[str, ...]] | None, value: Any) -> Any:
     """For what C cannot read, such as a tensor: a dict, a tuple, an array in C order, or None."""
     try:
-        if is_dict(value):
-            return to_dict("", value)
         if isinstance(value, tuple):
             is_in_order = tuple_names is None or getattr(value, "_fields", None) in tuple_names
             return tuple(value) if is_in_order else None
+        if is_dict(value):
+            return to_dict("", value)
         if hasattr(value, "detach"):
             # As `to_array` does, unless the tensor's dtype is one that NumPy lacks.
             with contextlib.suppress(TypeError):

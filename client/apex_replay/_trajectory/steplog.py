@@ -233,6 +233,10 @@ class StepLog:
         self._last_step[changed] = last_kept[changed]
         self.cut(changed)
 
+    def discard_lone_steps(self, envs: Ints) -> None:
+        """The open episodes of these environments, which have one step each, give no item."""
+        self._steps["env"][self._last_step[envs]], self._last_step[envs] = -1, _NO_STEP
+
     def steps(self) -> Iterator[Steps]:
         """All of them, in groups of whole environments that are small enough to stay in cache."""
         logged = self._steps[: self._counts[_STEPS]]

@@ -317,6 +317,17 @@ def test_steps_that_follow_nothing_may_be_right(replay, way):
     assert len(contents(replay).keys) == 100
 
 
+@pytest.mark.parametrize("envs", [None, 2])
+def test_a_first_step_whose_obs_was_overwritten_is_not_stored(replay, envs):
+    buffer = np.zeros((envs, 3) if envs else 3)
+    with ar.StepActor(replay, num_envs=envs, autoreset="disabled") as actor:
+        actor.add(buffer, 0, 0, np.add(buffer, 1, out=buffer), False)
+        with pytest.raises(ar.InvalidInput, match="obs and next_obs are one array"):
+            actor.add(buffer, 0, 0, np.add(buffer, 1, out=buffer), False)
+        actor.add(buffer.copy(), 0, 0, np.add(buffer, 1, out=buffer), False)
+    assert stored_moves(replay, "StepActor") == [([2] * 3, [3] * 3)] * (envs or 1)
+
+
 def test_an_end_that_no_step_follows_reaches_a_service_after_a_while(address, client, monkeypatch):
     with ar.StepActor(address) as actor:
         actor.add(0, 0, 0, 1, True)
