@@ -197,14 +197,14 @@ def _waste(history: History, report: Report) -> Iterator[Finding]:
         )
     capacity = history.settings.capacity * report.shards_up // len(history.looks)
     if recent.dropped_for_bytes and report.size < capacity:
-        is_on_disk = history.settings.max_disk_bytes
-        what, option = (
-            ("The data directory", "max_disk_bytes") if is_on_disk else ("Memory", "max_bytes")
-        )
+        what, limit = "Memory", "its max_bytes, or else the memory that the shard's tables share"
+        if history.settings.max_disk_bytes:
+            what, limit = "The data directory", "its max_disk_bytes"
         yield Finding(
             "warning",
             f"{what} is full before the capacity is reached",
-            f"{option} holds {report.size:,} items of {capacity:,}, so the oldest go early.",
+            f"The table has room for {report.size:,} items of {capacity:,}, so the oldest go "
+            f"early. The limit is {limit}.",
         )
 
 
