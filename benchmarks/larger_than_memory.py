@@ -4,7 +4,6 @@ Each system runs in a memory cgroup of its own, which also bounds its page cache
 Linux and root. TORCHRL_PYTHON is the interpreter that `make bench` sets up in .venv-torchrl.
 """
 
-import contextlib
 import ctypes
 import itertools
 import json
@@ -19,6 +18,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+
+from cgroups import capped_group, inside
 
 MAX_BYTES, CAP_BYTES = 400_000_000, 1_000_000_000
 STEPS, BATCH, N_STEP, TAPE = 172_000, 512, 3, 1000
@@ -139,25 +140,10 @@ def forget(folder):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-@contextlib.contextmanager
-def capped_group():
-    """A new cgroup below this process's own, of version 1 or 2."""
-    lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
-    _, kind, own = max((line for line in lines if line[1] in ("", "memory")), key=lambda x: x[1])
-    group = Path("/sys/fs/cgroup", kind, own.lstrip("/"), f"apex-replay-{os.getpid()}")
-    group.mkdir()
-    try:
-        (group / ("memory.limit_in_bytes" if kind else "memory.max")).write_text(str(CAP_BYTES))
-        yield group
-    finally:
-        group.rmdir()
-
-
 def measure(folder, *arguments, python=sys.executable):
     forget(folder)
-    with capped_group() as group:
-        command = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', group / "cgroup.procs", python]
-        command += [__file__, "--run", folder, *arguments]
+    with capped_group(CAP_BYTES) as group:
+        command = inside(group, python, __file__, "--run", folder, *arguments)
         return json.loads(subprocess.check_output(command).splitlines()[-1])
 
 

@@ -76,7 +76,8 @@ class SparseArray:
         """Returns True for huge pages. Two thresholds keep it from changing back and forth."""
         was_huge, size = region.start in self._huge_regions, self.values.itemsize
         used_bytes = sum(stop - start for start, stop in spans)
-        is_huge = used_bytes >= HUGE_PAGE_BYTES // (8 if was_huge else 2)
+        # Below these sizes, the partly used pages at its ends would outweigh the array.
+        is_huge = used_bytes >= (HUGE_PAGE_BYTES * 3 // 4 if was_huge else HUGE_PAGE_BYTES)
         if is_huge != was_huge:
             self._huge_regions ^= {region.start}
             start = self._round_down(region.start * size, mmap.PAGESIZE)
