@@ -81,7 +81,7 @@ nav:
       - growing.md
       - container.md
       - cluster.md
-      - upgrading.md
+      - changelog.md
   - Looking things up:
       - reference.md
       - edge_cases.md

@@ -1,7 +1,7 @@
 """MkDocs hooks that bring files from outside docs/ into the site.
 
 The pages link to each other by their paths in the repository, so that they can be read there. The
-README and CONTRIBUTING become pages, and so does each source file that a page links to.
+README, CHANGELOG and CONTRIBUTING become pages, and so does each source file that a page links to.
 """
 
 import posixpath
@@ -11,7 +11,11 @@ from pathlib import Path
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parents[2]
-TOP_PAGES = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md"}
+TOP_PAGES = {
+    "README.md": "index.md",
+    "CHANGELOG.md": "changelog.md",
+    "CONTRIBUTING.md": "contributing.md",
+}
 LANGUAGES = {".py": "python", ".proto": "protobuf"}
 LINK = re.compile(r"(?<=\]\()(?!https?:)[^)#\s]+(?=[)#])")
 

@@ -7,7 +7,8 @@ A `Table` joins three parts, each of which also works alone:
     selectors.py  which items a draw takes: proportional, uniform, rank or fifo
 
 Deleted items leave holes in those, which compaction.py closes. saving.py takes a table's contents
-out for a disk, and puts them back.
+out for a disk, and puts them back. capacity.py says how many items a shard may keep, and budget.py
+shares its memory among its tables, by what footprint.py counts.
 
 If the items are steps, three more come in:
 
