@@ -28,10 +28,6 @@ WHICH_MODE = (
 )
 
 
-class WrongMode(InvalidInput):
-    """The steps contradict the autoreset mode."""
-
-
 class DeclaredMode(NamedTuple):
     """A mode that the environment itself declares, rather than one that the user has named."""
 
@@ -206,4 +202,4 @@ def _with_final_rows(next_obs: Bytes, ended: Bools, key: str, final: Any, packer
 
 def _refuse(envs: Ints, is_wrong: Bools, why: str) -> None:
     if is_wrong.any():
-        raise WrongMode(f"environment {envs[is_wrong.argmax()]} ended on its last step and {why}")
+        raise InvalidInput(f"environment {envs[is_wrong.argmax()]} ended on its last step and {why}")

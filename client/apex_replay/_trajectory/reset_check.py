@@ -16,15 +16,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from apex_replay._inputs.autoreset import WHICH_MODE, Autoreset, WrongMode
+from apex_replay._inputs.autoreset import WHICH_MODE, Autoreset
 from apex_replay._inputs.value_table import ValueTable
 from apex_replay._trajectory.steplog import StepLog
 from apex_replay_proto.arrays import Bools, Bytes, Floats, Ints
+from apex_replay_proto.errors import InvalidInput
 
-# A single environment is refused once chance would explain its resets one time in 2**20.
-_REFUSED_AT_BITS = 20
+# A single environment is refused once chance would explain its resets one time in 2**20. A flush
+# cannot wait for more episodes, and takes less.
+_REFUSED_AT_BITS, _REFUSED_AT_FLUSH_BITS = 20, 8
 # For "next_step": the lead of the rows that speak for the mode, or against it, that decides.
-_TRUSTED_AT_VOTES, _REFUSED_AT_VOTES = 3, 6
+_TRUSTED_AT_VOTES, _REFUSED_AT_VOTES, _REFUSED_AT_FLUSH_VOTES = 3, 6, 4
 # Ends that show nothing, as with constant observations: the first few keep their steps back all the
 # same, and after many the mode is trusted.
 _HELD_ENDS, _MAX_ENDS = 3, 1000
@@ -80,9 +82,14 @@ class ResetCheck:
 
     def note_reset_by_caller(self, envs: Ints) -> None:
         """For `end_episode`, which is the caller's word that it resets these environments."""
-        if self._has_ended[envs].any():
+        # A close ends the episodes too, which must not answer the doubt that its flush raises.
+        if self._has_ended[envs].any() and not self._reason_at_flush():
             self._refusal = ""
             self.is_trusted |= self._autoreset.mode == "disabled"
+
+    def check_flush(self) -> None:
+        if why := self._reason_at_flush():
+            self._refuse(why)
 
     def check_single(
         self, obs: Any, last_next_obs: Any, goes_on: bool, next_row: Bytes, may_be_reset: bool
@@ -98,7 +105,6 @@ class ResetCheck:
         if not goes_on:
             self.is_trusted = True
             return
-        self._seen |= set(map(hash, map(bytes, self._log.newest_observations(_MAX_ROWS))))
         before, last = self._log.last_obs(0), self._log.last_next_obs(np.zeros(1, np.int64))[0]
         # A caller may flag an end and not reset at all, so a step must also look like a reset.
         is_next_step = may_be_reset and self._vote_for_next_step(before, last, next_row) > 0
@@ -108,12 +114,13 @@ class ResetCheck:
         is_passed_on = is_array and obs is last_next_obs and obs is not self._first_obs
         if is_passed_on and (may_be_reset or is_same_step):
             self._refuse(_SINGLE_RESETS_ITSELF)
-        # An episode that ends where episodes start shows nothing, and nor does a second such end.
-        is_news = not self._is_start(last) and self._fingerprint(last) not in self._lasts
-        if (is_news and (is_next_step or is_same_step)) or (
-            is_next_step and self._is_start(next_row) and not self._is_start(last)
-        ):
+        # An end on a first observation shows nothing. Nor does one on an earlier end's, which may
+        # be another start, unless the step after it leads back to the first.
+        is_news = self._fingerprint(last) not in self._lasts
+        is_news |= is_next_step and self._is_start(next_row)
+        if (is_next_step or is_same_step) and is_news and not self._is_start(last):
             self._lasts.add(self._fingerprint(last))
+            self._seen |= {hash(bytes(row)) for row in self._log.newest_observations(_MAX_ROWS)}
             self._doubt += math.log2(max(len(self._seen), 2))
         if self._doubt >= _REFUSED_AT_BITS:
             self._refuse(_SINGLE_RESETS_ITSELF)
@@ -134,7 +141,7 @@ class ResetCheck:
         self._check_not_refused()
         try:
             is_reset = self._autoreset.resets(envs, follows, reward, ended)
-        except WrongMode as error:
+        except InvalidInput as error:
             if (self._has_ended[envs] & follows[0]).any():  # so the end may be a same-step one
                 self._refuse(str(error))
             raise
@@ -151,16 +158,23 @@ class ResetCheck:
             self._count_end()
         return is_reset
 
+    def _reason_at_flush(self) -> str:
+        if self.is_trusted:
+            return ""
+        if self._autoreset.mode == "next_step":
+            return _LOOKS_LIKE_SAME_STEP if self._doubt >= _REFUSED_AT_FLUSH_VOTES else ""
+        return _SINGLE_RESETS_ITSELF if self._doubt >= _REFUSED_AT_FLUSH_BITS else ""
+
     def _refuse(self, why: str) -> NoReturn:
         self._log.discard_from_first_ends()
         self._refusal = f"{why} The unsent steps since the first end are left out."
         self._doubt = 0
-        raise WrongMode(self._refusal) from None
+        raise InvalidInput(self._refusal) from None
 
     def _check_not_refused(self) -> None:
         """A caller that goes on after the error skips a step, which would look like a reset."""
         if self._refusal:
-            raise WrongMode(self._refusal)
+            raise InvalidInput(self._refusal)
 
     def _count_end(self) -> None:
         self._ends += 1

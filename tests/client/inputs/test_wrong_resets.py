@@ -155,6 +155,17 @@ def test_a_single_environment_that_resets_itself_is_refused(replay, case, kind):
     assert_nothing_false(replay, kind, [tape.steps])
 
 
+@pytest.mark.parametrize("steps", [20, 23])
+@pytest.mark.parametrize("method", ["flush", "close"])
+def test_a_few_episodes_are_enough_at_a_flush(replay, method, steps):
+    env = gym.wrappers.Autoreset(Tape(cartpole()))
+    with ar.StepActor(replay) as actor:
+        play_one(env, actor, steps, copies=True)
+        with pytest.raises(ar.InvalidInput, match="resets itself"):
+            getattr(actor, method)()
+    assert len(stored_moves(replay, "StepActor")) == (4 if method == "flush" else 0)
+
+
 def test_a_caller_that_ignores_the_error_stores_nothing_false(replay):
     env = SameStep(tape := Tape(cartpole()))
     obs, errors = env.reset(seed=0)[0], 0
