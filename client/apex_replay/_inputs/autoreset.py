@@ -202,4 +202,5 @@ def _with_final_rows(next_obs: Bytes, ended: Bools, key: str, final: Any, packer
 
 def _refuse(envs: Ints, is_wrong: Bools, why: str) -> None:
     if is_wrong.any():
-        raise InvalidInput(f"environment {envs[is_wrong.argmax()]} ended on its last step and {why}")
+        env = envs[is_wrong.argmax()]
+        raise InvalidInput(f"environment {env} ended on its last step and {why}")

@@ -13,7 +13,7 @@ from apex_replay._writing import inserter
 from apex_replay_server import Local
 from support import contents
 
-pytestmark = [pytest.mark.core, pytest.mark.both]
+pytestmark = [pytest.mark.core, pytest.mark.both, pytest.mark.slow_on_a_service]
 XY, YX = collections.namedtuple("XY", "x y"), collections.namedtuple("YX", "y x")
 AB = collections.namedtuple("AB", "a b")
 

@@ -26,7 +26,7 @@ ACTORS = {
 }
 
 
-@pytest.fixture(params=["C", "Python"])
+@pytest.fixture(params=["C", pytest.param("Python", marks=pytest.mark.slow)])
 def replay(request):
     """A table for an actor whose steps take that path."""
     adder = kernels.active.adder if request.param == "C" else twin.adder
