@@ -1,0 +1,75 @@
+"""Random operations from a seed, compared with the model after each. See __init__.py."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from model import operations, plain, services
+from model.world import World
+
+# A real service takes a second or two to start, so there such operations are picked less often.
+_RESTART_WEIGHT_ON_SHARDS = 0.5
+_IN_MEMORY = Path("/dev/shm")
+
+
+def seeds(default_count):
+    return range(*map(int, os.environ.get("MODEL_SEEDS", str(default_count)).split(":")))
+
+
+def run(service, seed, count, restart_weight=1.0):
+    known = dict(operations.OPERATIONS)
+    for name in filter(None, os.environ.get("MODEL_WITHOUT", "").split(",")):
+        del known[name]
+    world = World(service, seed)
+    world.tables[world.name] = plain.Table(options := operations.first_options(world))
+    world.history.append(f"start with {options}, pictures of {world.picture_bytes} bytes")
+    try:
+        world.start()
+        for _ in range(count):
+            _run_one(world, known, restart_weight)
+        world.stop()
+    except BaseException as error:
+        error.add_note("\n".join([f"Seed {seed}, after:", *world.history]))
+        with contextlib.suppress(Exception):
+            world.stop()
+        raise
+    finally:
+        world.patches.undo()
+
+
+def _run_one(world, known, restart_weight):
+    if world.rng.random() < 0.15:
+        world.name = world.rng.choice(list(world.tables))
+    possible = {name: each for name, each in known.items() if each.when(world)}
+    weights = [
+        each.weight * (restart_weight if each.is_for_all_tables else 1)
+        for each in possible.values()
+    ]
+    (name,) = world.rng.choices(list(possible), weights)
+    world.history.append(f"{world.name} ({len(world.table.items)} items): {name}")
+    possible[name].run(world)
+    for _ in world.each_table() if possible[name].is_for_all_tables else [world.table]:
+        world.check_table()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """In memory if there is room, since a run would spend half its time waiting for a disk."""
+    has_room = _IN_MEMORY.is_dir() and shutil.disk_usage(_IN_MEMORY).free > 10**9
+    with tempfile.TemporaryDirectory(dir=_IN_MEMORY if has_room else tmp_path) as path:
+        yield Path(path)
+
+
+@pytest.mark.parametrize("seed", seeds(12))
+def test_a_local_does_as_the_model_does(seed, folder):
+    run(services.InProcess(folder, seed), seed, 150)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", seeds(3))
+def test_shards_do_as_the_model_does(seed, folder):
+    run(services.Sharded(folder, seed), seed, 150, _RESTART_WEIGHT_ON_SHARDS)

@@ -1,0 +1,176 @@
+"""One run: a service, a client and a model of each of its tables, and the checks of contents."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+import apex_replay as ar
+from model import plain, rows
+from support import assert_same, joined, map_nest, shard_of
+
+# No step takes more than this, beside its pictures, in memory or on disk. That allows for a block
+# of its own, an open episode, every index, and the holes that wait for a compaction.
+_MOST_STEP_BYTES = 2500
+
+
+class World:
+    def __init__(self, service, seed):
+        self.service, self.rng = service, random.Random(seed)
+        self.picture_bytes = self.rng.choice([0, 0, 6000])
+        self.tables, self.clients = {}, {}
+        self.name = "replay"  # of the table that the next operation is for
+        self.names_options = True  # at a start, rather than leave them to the data directory
+        self.exports = []
+        self.history = []
+        self.patches, self.is_patched = pytest.MonkeyPatch(), False
+        self._serials, self._calls, self._keys_seen = itertools.count(1), itertools.count(), {}
+
+    @property
+    def table(self):
+        return self.tables[self.name]
+
+    @property
+    def client(self):
+        return self.clients[self.name]
+
+    def note(self, text):
+        """Says more of this operation, for the report of a failure."""
+        self.history[-1] += f" {text}"
+
+    # Starts and stops
+
+    def start(self, changes=None, **service_options):
+        """`changes` are for this table's options. The caller tells the model of them."""
+        tables = {
+            name: dict(table.given) if self.names_options else {}
+            for name, table in self.tables.items()
+        }
+        tables[self.name] |= changes or {}
+        self.service.start(tables=tables, **service_options)
+        for name in self.tables:
+            self.connect(name)
+
+    def connect(self, name):
+        self.clients[name] = ar.Client(self.service.address, table=name, timeout=30)
+        self.tables[name].open_episodes = {}
+
+    def stop(self):
+        try:
+            while self.clients:
+                self.clients.popitem()[1].close()
+        finally:
+            self.service.stop()
+        for table in self.tables.values():
+            for item in table.items.values():
+                item.earlier_priorities.clear()
+
+    # New items
+
+    def new_values(self, count, end_chance=0.0):
+        endings = [rows.TERMINATED, rows.TRUNCATED]
+        return [
+            rows.ENDINGS * next(self._serials)
+            + (self.rng.choice(endings) if self.rng.random() < end_chance else 0)
+            for _ in range(count)
+        ]
+
+    def td_errors(self, count):
+        """Many are equal, which ranks must order by age, and some are 0."""
+        choices = [0.0, 1.0, -1.0, 2.0, self.rng.uniform(-3, 3), self.rng.uniform(0.5, 4)]
+        return self.rng.choices(choices, k=count)
+
+    def fields(self, values):
+        return rows.fields(values, self.picture_bytes)
+
+    def new_items(self, values, priorities):
+        call = next(self._calls)
+        return [plain.Item(*own, call) for own in zip(values, priorities, strict=True)]
+
+    def store(self, items, keys, has_steps):
+        """Adds items to the model, under the keys that the service gave them."""
+        newest = {shard_of(key): key for key in sorted(self.table.items)}
+        seen = self._keys_seen.setdefault(self.name, set())
+        for item, key in zip(items, keys, strict=True):
+            assert key not in seen, "a key was given out twice"
+            assert key > newest.get(shard_of(key), 0), "a new key is below an older one"
+            seen.add(key)
+            item.key, self.table.items[key] = key, item
+        self.table.has_steps = has_steps
+
+    def store_unkeyed(self, items, has_steps, trimmed_past):
+        """As `store`, for a call that returns no keys. The oldest items may be gone already."""
+        page = self.scan()
+        keys = dict(zip(page.data["action"].tolist(), page.key.tolist(), strict=True))
+        kept = [item for item in items if item.value in keys]
+        lost = [item for item in items if item.value not in keys]
+        self.store(kept, [keys[item.value] for item in kept], has_steps)
+        self.table.inserted += len(items)
+        for item in lost:
+            assert not item.before or item.before in lost, "a step went before an older one"
+            if item.after:
+                item.after.before = None
+        self.accept_trim(may_trim=self.is_past(trimmed_past, len(lost)), lost=len(lost))
+
+    # Removals that the model does not predict to the item
+
+    def is_past(self, limit, more_items=0):
+        return len(self.table.items) + more_items > self.table.option(limit)
+
+    def may_lack_bytes(self, more_items=0):
+        limit = self.table.option("max_disk_bytes") or self.table.option("max_bytes")
+        item_bytes = _MOST_STEP_BYTES + 4 * self.picture_bytes
+        # Deleted items stay in the log until that is written anew.
+        items = len(self.table.items) + more_items + self.table.deleted
+        return bool(limit) and items * item_bytes > limit // self.service.shards
+
+    def accept_trim(self, may_trim, must_trim=False, lost=0):
+        """Removes from the model as many of each shard's oldest items as the service has.
+
+        That depends on how items fall into blocks and on what the shards know of each other. But
+        only a limit on bytes may leave fewer items than the capacity.
+        """
+        table, may_lack_bytes = self.table, self.may_lack_bytes(lost)
+        before = len(table.items) + lost
+        for shard, info in enumerate(self.client.info().shards):
+            own = table.on_shard(shard)
+            table.remove(own[: max(len(own) - info.size, 0)])
+        size, capacity = len(table.items), table.option("capacity")
+        if size < before:
+            self.note(f"({before} -> {size})")
+        if not may_lack_bytes:
+            assert size >= (min(before, capacity) if may_trim else before), "items were lost"
+        if must_trim:
+            assert size <= capacity, "a trim left more than the capacity"
+        elif self.service.shards == 1 and not table.is_queue:
+            assert size <= table.option("hard_capacity")
+
+    # Checks
+
+    def scan(self):
+        """All of the table, in the order of the model's `in_order`."""
+        pages = list(self.client.scan(page=17 if self.rng.random() < 0.1 else 4096))
+        if not pages:
+            return ar.Items(np.zeros(0, np.int64), np.zeros(0), self.fields([]))
+        pages.sort(key=lambda page: shard_of(page.key[0]))
+        return ar.Items(*map_nest(joined, *[(p.key, p.priority, p.data) for p in pages]))
+
+    def each_table(self):
+        """Makes each table in turn the one that `table` and `client` are of."""
+        chosen = self.name
+        for self.name in list(self.tables):  # noqa: B020
+            yield self.table
+        self.name = chosen
+
+    def check_table(self):
+        table, page, info = self.table, self.scan(), self.client.info()
+        items = table.in_order()
+        assert page.key.tolist() == [item.key for item in items], "other items are live"
+        assert page.priority.tolist() == [item.priority for item in items]
+        assert_same(page.data, self.fields([item.value for item in items]))
+        assert (info.size, info.episodes) == (len(items), table.count_episodes())
+        assert (info.inserted, info.deleted) == (table.inserted, table.deleted)
+        assert info.mass == pytest.approx(sum(table.masses(items).values()), rel=1e-9)
+        for name in (*plain.DEFAULTS, "hard_capacity", "max_disk_bytes"):
+            assert info.options[name] == table.option(name), name
