@@ -69,7 +69,7 @@ def insert_steps_of_one_episode(world):
     _insert(world, world.new_values(count, end_chance=0.03), [world.rng.randrange(4)] * count)
 
 
-@operation(9, when=takes_steps)
+@operation(6, when=takes_steps)
 def insert_interleaved_steps(world):
     names = world.rng.choices(range(4), k=world.rng.choice([4, 12, 30]))
     _insert(world, world.new_values(len(names), end_chance=0.06), names)
@@ -128,17 +128,28 @@ def update(world):
     _set_priorities(world, keys, td_errors)
 
 
-@operation(8, when=has_items)
+@operation(5, when=has_items)
 def delete_a_few(world):
     _delete(world, _some_keys(world, world.rng.choice([1, 1, 2, 6])))
 
 
-@operation(2, when=has_items)
+@operation(5, when=can_be_sampled)
+def trim_and_delete_beside_the_cut(world):
+    """Where episodes have just lost their first steps."""
+    if takes_steps(world):
+        insert_interleaved_steps(world)
+    trim(world)
+    _delete(world, world.rng.choices(_keys_by_age(world)[:6], k=2))
+
+
+@operation(2.5, when=has_items)
 def delete_a_stretch(world):
     """The newest items, the oldest, or some between."""
-    keys = sorted(world.table.items, key=lambda key: (world.table.items[key].call, key))
+    keys = _keys_by_age(world)
     count = world.rng.randint(1, len(keys))
-    start = world.rng.choice([0, len(keys) - count, world.rng.randint(0, len(keys) - count)])
+    start = world.rng.choice(
+        [0, len(keys) - count, len(keys) - count, world.rng.randint(0, len(keys) - count)]
+    )
     _delete(world, keys[start : start + count])
 
 
@@ -151,7 +162,7 @@ def expire(world):
     world.table.delete(old)
 
 
-@operation(4, when=can_be_sampled)
+@operation(2, when=can_be_sampled)
 def trim(world):
     before, removed = len(world.table.items), world.client.trim()
     world.accept_trim(may_trim=True, must_trim=True)
@@ -162,6 +173,10 @@ def trim(world):
 def clear(world):
     world.client.clear()
     world.table.clear()
+
+
+def _keys_by_age(world):
+    return sorted(world.table.items, key=lambda key: (world.table.items[key].call, key))
 
 
 def _some_keys(world, count):
@@ -280,7 +295,7 @@ def first_options(world):
 
 def _other_limits(world, size=0):
     """Some are just enough for the `size` that the table has now, and less than it once had."""
-    capacity = max(world.rng.choice([13, 25, 40, 70, 150, *[size] * 3 * (size > 0)]), 6)
+    capacity = max(world.rng.choice([13, 25, 40, 40, 70, 120] + ([size] * 4 if size else [])), 6)
     return {"capacity": capacity, "hard_capacity": world.rng.choice([None, capacity, 3 * capacity])}
 
 
@@ -317,7 +332,7 @@ def configure(world):
     changes = _other_options(world)
     world.service.replay.configure(world.name, **changes)
     _take_options(world, changes)
-    if world.rng.random() < 0.3:  # while the log is still mostly from the old options
+    if world.rng.random() < 0.5:  # while the log is still mostly from the old options
         world.check_table()
         world.note("and restart")
         restart(world)

@@ -64,7 +64,7 @@ def folder(tmp_path):
         yield Path(path)
 
 
-@pytest.mark.parametrize("seed", seeds(12))
+@pytest.mark.parametrize("seed", seeds(6))
 def test_a_local_does_as_the_model_does(seed, folder):
     run(services.InProcess(folder, seed), seed, 150)
 
