@@ -10,3 +10,8 @@ torch.set_num_threads(1)
 def in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SB3_LOGDIR", str(tmp_path / "sb3-logs"))  # or each model leaves one in /tmp
+
+
+def pytest_itemcollected(item):
+    # pytest resets the filter that the SB3 adapter sets when it is imported.
+    item.add_marker(pytest.mark.filterwarnings("ignore:`n_steps=.*` is ignored because"))

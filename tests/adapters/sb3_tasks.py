@@ -76,3 +76,9 @@ def assert_same_rows(ours, theirs):
 
 def weights_of(model):
     return torch.cat([each.detach().reshape(-1) for each in model.policy.parameters()])
+
+
+def discounts_of(buffer):
+    """The distinct ones in its samples, or None if the model's gamma applies."""
+    discounts = buffer.sample(500).discounts
+    return None if discounts is None else np.unique(discounts.double().numpy().round(5)).tolist()

@@ -75,7 +75,8 @@ def test_n_steps_and_vec_normalize(n_steps, normalizes):
 
 
 def test_n_steps_of_dict_observations_are_those_of_each_part():
-    ours = ReplayBuffer(300, spaces.Dict({"a": BOX}), spaces.Discrete(3), "cpu", 2, n_steps=3)
+    space = spaces.Dict({"a": BOX})
+    ours = ReplayBuffer(300, space, spaces.Discrete(3), "cpu", 2, n_steps=3, gamma=0.99)
     theirs = NStepReplayBuffer(300, BOX, spaces.Discrete(3), "cpu", 2, n_steps=3)
     env = noise(envs=2)
     env.seed(0)
@@ -149,9 +150,6 @@ def test_a_shared_table_that_differs_from_what_was_asked_is_named(serve, caplog)
         model_of(noise(), PrioritizedDQN, alpha=0.9, **own).learn(1)
     model_of(noise(), PrioritizedDQN, **own).learn(200).replay_buffer.close()
     assert "the shared table's own capacity of 500 applies" in caplog.text
-    assert "no importance weights" not in caplog.text
-    model_of(noise(), **own, **OURS).learn(60)
-    assert caplog.text.count("no importance weights") == 1
 
 
 @pytest.mark.parametrize(
@@ -165,7 +163,8 @@ def test_a_shared_table_that_differs_from_what_was_asked_is_named(serve, caplog)
             {"algorithm": PrioritizedDQN, "replay_buffer_class": NStepReplayBuffer},
             "replay_buffer_class",
         ),
-        ({"algorithm": PrioritizedDQN, "replay_buffer_kwargs": {"n_steps": 3}}, "give n_steps to"),
+        ({"algorithm": PrioritizedDQN, "replay_buffer_kwargs": {"alpha": 1}}, "has alpha=0.6"),
+        ({"replay_buffer_kwargs": {"alpha": 0.6}}, "alpha=0.6, but DQN sets no priorities"),
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_refused_by_name(keywords, message):

@@ -1,5 +1,10 @@
 """Checkpoints keep the steps, and never clear or double a shared table."""
 
+import base64
+import copy
+import json
+import multiprocessing
+import pickle
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +16,7 @@ import stable_baselines3 as sb3
 from stable_baselines3.common.callbacks import CheckpointCallback
 
 import apex_replay as ar
-from apex_replay_adapters.sb3 import PrioritizedDQN, ReplayBuffer, _buffer
+from apex_replay_adapters.sb3 import PrioritizedDQN, ReplayBuffer, _on_table, _saved
 from apex_replay_server import Local
 from sb3_tasks import assert_same_rows, distinct_rows, model_of, noise
 
@@ -75,7 +80,7 @@ def test_a_shared_table_is_neither_cleared_nor_doubled(serve, caplog):
 
 
 def test_a_checkpoint_outlives_its_service(serve, monkeypatch, caplog):
-    monkeypatch.setattr(_buffer, "_PROBE_S", 0.3)
+    monkeypatch.setattr(_on_table, "_PROBE_S", 0.3)
     server = serve(capacity=2000)
     model = trainer(address=server.address).learn(100)
     model.save("model")
@@ -91,46 +96,123 @@ def test_a_checkpoint_outlives_its_service(serve, monkeypatch, caplog):
     assert loaded.learn(8).replay_buffer.size() == size_of(address) == 108
 
 
-def test_a_token_reaches_a_file_only_with_a_warning(serve):
-    (token := Path("token").resolve()).write_text("correct horse")
-    address = serve(token_file=token, capacity=2000).address
-    with pytest.warns(UserWarning, match="will write this token"):
-        trainer(address=address, token="correct horse")
-    model = trainer(address=address, token=token).learn(8)
+def all_bytes_of(path):
+    """A saved model's files, with the pickles inside its JSON decoded."""
+    with zipfile.ZipFile(path) as archive:
+        parts = [archive.read(name) for name in archive.namelist()]
+        entries = json.loads(archive.read("data")).values()
+    pickles = [
+        each[":serialized:"] for each in entries if isinstance(each, dict) and ":type:" in each
+    ]
+    return b"".join([*parts, *map(base64.b64decode, pickles)])
+
+
+@pytest.mark.parametrize("algorithm", [sb3.DQN, PrioritizedDQN])
+def test_a_token_reaches_no_file(serve, monkeypatch, algorithm):
+    (token := Path("token")).write_text("correct horse")
+    keywords = {"address": serve(token_file=token, capacity=2000).address, "token": "correct horse"}
+    own = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": keywords}
+    model = model_of(noise(), algorithm, **own).learn(8)
     model.save("model")
-    model.save_replay_buffer("buffer")
-    assert (
-        b"horse" not in zipfile.ZipFile("model.zip").read("data") + Path("buffer.pkl").read_bytes()
-    )
-    assert sb3.DQN.load("model").replay_buffer.size() == 8
-
-
-def test_a_local_of_the_users_is_saved_as_its_steps():
-    with pytest.warns(UserWarning, match="exclude="):
-        model = trainer(address=Local(capacity=2000)).learn(40)
-    model.save("model", exclude=["replay_buffer_kwargs"])
+    model.save("both", include=["replay_buffer"])
     model.save_replay_buffer("buffer")
     model.load_replay_buffer("buffer")
-    assert (model.replay_buffer.address, model.replay_buffer.client.info().size) == (None, 40)
+    assert model.replay_buffer.size() == 8
+    model.save_replay_buffer("again")
+    files = ["model.zip", "both.zip"]
+    for name in files[:]:
+        loaded = algorithm.load(name, replay_buffer_kwargs=keywords)
+        assert loaded.replay_buffer.size() == 8
+        loaded.save(f"again_{name}", include=["replay_buffer"])
+        files.append(f"again_{name}")
+    written = [*map(all_bytes_of, files), *(path.read_bytes() for path in Path().glob("*.pkl"))]
+    assert len(written) == 6
+    assert all(keywords["address"].encode() in each and b"horse" not in each for each in written)
+    assert keywords["token"] == "correct horse"
+
+    with pytest.raises(ar.AccessDenied):
+        algorithm.load("model").replay_buffer.size()
+    monkeypatch.setenv("APEX_REPLAY_TOKEN", "correct horse")
+    assert algorithm.load("model").replay_buffer.size() == 8
 
 
-def test_a_load_says_that_it_leaves_the_models_table_and_can_move_there(serve, caplog):
+def test_a_copy_or_a_child_process_stays_on_the_shared_table_with_its_token(serve):
+    (token := Path("token")).write_text("correct horse")
+    address = serve(token_file=token, capacity=2000).address
+    model = trainer(address=address, token="correct horse").learn(8)
+    ours, childs = multiprocessing.Pipe()
+    ours.send(model.replay_buffer)
+    copies = [copy.deepcopy(model.replay_buffer), childs.recv()]
+    assert model.learn(8).replay_buffer.size() == 16
+    assert [each.size() for each in copies] == [16, 16]
+
+
+def test_a_model_on_a_local_of_the_users_can_be_saved():
+    model = trainer(address=(replay := Local(capacity=2000))).learn(40)
+    model.save("model")
+    model.save_replay_buffer("buffer")
+    loaded = sb3.DQN.load("model")
+    loaded.load_replay_buffer("buffer")
+    assert (loaded.replay_buffer.address, loaded.replay_buffer.client.info().size) == (None, 40)
+    model.load_replay_buffer("buffer")
+    assert model.learn(8).replay_buffer.size() == size_of(replay) == 48
+
+
+def test_a_private_run_gets_a_shared_tables_steps_and_stays_private(serve):
+    shared = trainer(address=(address := serve(shards=2, capacity=2000).address)).learn(100)
+    shared.save_replay_buffer("buffer")
+    rows = distinct_rows(shared.replay_buffer)
+    shared.learn(20).replay_buffer.close()
+    for model in (trainer(), model_of(noise("dict"))):
+        model.load_replay_buffer("buffer")
+        assert_same_rows(distinct_rows(model.replay_buffer), rows)
+        assert model.learn(8).replay_buffer.size() == 108
+    unpickled = pickle.loads(Path("buffer.pkl").read_bytes())
+    assert (unpickled.address, unpickled.client.info().size) == (None, 100)
+    assert size_of(address) == 120
+
+
+def test_a_shared_run_loads_a_private_buffer_into_its_table_or_refuses(serve):
     trainer().learn(40).save_replay_buffer("own")
     model = trainer(address=(address := serve(capacity=2000).address))
     model.load_replay_buffer("own")
-    assert "uses a table of its own" in caplog.text
-    model.learn(8).replay_buffer.move_to(address)
-    assert model.learn(8).replay_buffer.size() == size_of(address) == 56
+    assert model.learn(8).replay_buffer.size() == size_of(address) == 48
+    with pytest.raises(ar.InvalidInput, match="has 48 steps of its own, so the buffer's 40"):
+        model.load_replay_buffer("own")
+
+    private = trainer().learn(20).replay_buffer
+    with pytest.raises(ar.InvalidInput, match="has 48 steps of its own, so the buffer's 20"):
+        private.move_to(address)
+    assert (private.address, private.client.info().size, size_of(address)) == (None, 20, 48)
 
 
-def test_a_buffer_with_other_options_than_the_model_is_named(caplog):
+def test_a_checkpoint_is_not_dropped_for_a_few_steps_or_a_small_table(monkeypatch):
+    monkeypatch.setattr(_saved, "_STILL_S", 0.1)
+    trainer(address=Local(capacity=2000)).learn(100).save_replay_buffer("buffer")
+    with pytest.raises(ar.InvalidInput, match="100 steps, but the table's capacity is 50"):
+        trainer(address=Local(capacity=50)).load_replay_buffer("buffer")
+    restarted = Local(capacity=2000)
+    trainer(address=restarted).learn(4).replay_buffer.close()
+    with pytest.raises(ar.InvalidInput, match="has 4 steps of its own"):
+        trainer(address=restarted).load_replay_buffer("buffer")
+    between_trims = trainer(address=Local(capacity=90))
+    between_trims.load_replay_buffer("buffer")
+    assert between_trims.replay_buffer.size() >= 90
+
+
+def test_the_loading_model_decides_how_steps_are_drawn():
     model_of(noise(), PrioritizedDQN, learning_starts=20).learn(200).save_replay_buffer("buffer")
-    for model, message in [
-        (model_of(noise(), PrioritizedDQN, n_steps=3, learning_starts=0), "n_steps=3, but its"),
-        (model_of(noise(envs=2)), "2 environments, but the buffer was made for 1"),
-    ]:
-        model.load_replay_buffer("buffer")
-        with pytest.raises(ar.InvalidInput, match=message):
-            model.learn(8)
-    model.train(3)
-    assert "no importance weights" in caplog.text
+    plain = model_of(noise())
+    plain.load_replay_buffer("buffer")
+    assert np.ptp(plain.replay_buffer.client.sample(200).probability) == 0
+    other = model_of(noise(), PrioritizedDQN, n_steps=3, gamma=0.5, alpha=1, learning_starts=0)
+    other.load_replay_buffer("buffer")
+    assert other.learn(8).replay_buffer.client.info().options["alpha"] == 1
+    assert other.replay_buffer.sample(200).discounts.min() == 0.125
+    with pytest.raises(ar.InvalidInput, match=r"alpha is 0\.6, but only a PrioritizedDQN"):
+        pickle.loads(Path("buffer.pkl").read_bytes()).sample(4)
+
+    wider = model_of(noise(envs=2))
+    wider.load_replay_buffer("buffer")
+    with pytest.raises(ar.InvalidInput, match="the buffer was made for 1 environments"):
+        wider.learn(8)

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import apex_replay as ar
 from apex_replay_adapters.sb3 import HerReplayBuffer
+from apex_replay_server import Local
 from sb3_tasks import fields_of, model_of
 
 pytestmark = pytest.mark.slow
@@ -108,9 +109,30 @@ def test_mistakes_are_named():
         trained(HerReplayBuffer, steps=4).replay_buffer.sample(4)
     with pytest.raises(ar.InvalidInput, match="strategy is 'past'"):
         trained(HerReplayBuffer, goal_selection_strategy="past")
-    with pytest.raises(ar.InvalidInput, match="no option 'n_steps'"):
+    with pytest.raises(ar.InvalidInput, match="n_steps is 3, but hindsight"):
         trained(HerReplayBuffer, n_steps=3)
     buffer = trained(HerReplayBuffer, copy_info_dict=True).replay_buffer
     obs = buffer.env.reset()
     with pytest.raises(ar.InvalidInput, match=r"info\['seen'\] holds a set"):
         buffer.add(obs, obs, [0, 0], [0, 0], [False, False], [{}, {"seen": {1}}])
+
+
+@pytest.mark.parametrize("size", [1, 7, 32])
+def test_the_same_rows_of_a_batch_get_new_goals(size):
+    ours, theirs = (
+        trained(kind).replay_buffer.sample(size + 1).observations["desired_goal"] != 999
+        for kind in (HerReplayBuffer, sb3.HerReplayBuffer)
+    )
+    assert ours.tolist() == theirs.tolist()
+
+
+@pytest.mark.filterwarnings("ignore:The last trajectory")
+def test_a_shared_tables_checkpoint_has_the_running_episodes_and_never_doubles_them():
+    model = trained(HerReplayBuffer, address=Local(capacity=2000))
+    finished = model.replay_buffer.client.info().size
+    model.save_replay_buffer("buffer")
+    private = trained(HerReplayBuffer)
+    private.load_replay_buffer("buffer")
+    model.load_replay_buffer("buffer")
+    assert private.replay_buffer.client.info().size == 24 > finished
+    assert model.replay_buffer.client.info().size == finished

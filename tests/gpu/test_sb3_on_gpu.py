@@ -24,7 +24,9 @@ def test_samples_are_whole_while_the_gpu_is_busy(where, n_steps):
     spaces = needed("gymnasium").spaces
     images = np.random.default_rng(0).integers(256, size=(101, 1, 4, 84, 84), dtype=np.uint8)
     space = spaces.Box(0, 255, (4, 84, 84), np.uint8)
-    buffer = ours.ReplayBuffer(1000, space, spaces.Discrete(100), "cuda", n_steps=n_steps, **where)
+    buffer = ours.ReplayBuffer(
+        1000, space, spaces.Discrete(100), "cuda", n_steps=n_steps, gamma=0.99, **where
+    )
     for t in range(100):
         buffer.add(images[t], images[t + 1], np.array([t]), np.ones(1), np.array([t == 99]), [{}])
     assert buffer.client.info().size == 100

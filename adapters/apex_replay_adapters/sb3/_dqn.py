@@ -1,5 +1,6 @@
 """DQN with prioritized replay, for which SB3's samples have neither keys nor weights."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 import apex_replay as ar
 from apex_replay_adapters import _table
+from apex_replay_adapters.sb3 import _model
 from apex_replay_adapters.sb3._buffer import ReplayBuffer
 from apex_replay_adapters.sb3._her import HerReplayBuffer
 
@@ -16,8 +18,7 @@ from apex_replay_adapters.sb3._her import HerReplayBuffer
 class PrioritizedDQN(sb3.DQN):
     """DQN with the proportional prioritized replay of Schaul et al. (2016).
 
-    It takes DQN's arguments. Its `n_steps` works with Dict observations too, and
-    `replay_buffer_kwargs` may give an address.
+    It takes DQN's arguments, and `replay_buffer_kwargs` may give an address.
 
     Args:
         alpha: a step is drawn in proportion to abs(TD error) ** alpha.
@@ -27,8 +28,7 @@ class PrioritizedDQN(sb3.DQN):
 
     replay_buffer: Any
     replay_buffer_class: Any
-    replay_buffer_kwargs: dict[str, Any]
-    n_steps: int
+    _applies_weights = True
 
     def __init__(
         self,
@@ -49,26 +49,13 @@ class PrioritizedDQN(sb3.DQN):
                 f"replay_buffer_class is {kind.__name__} of {kind.__module__}, but PrioritizedDQN "
                 "needs apex_replay_adapters.sb3.ReplayBuffer, or None"
             )
-        given, n_steps = self.replay_buffer_kwargs, self.n_steps
-        own = {"n_steps": n_steps, "gamma": self.gamma, "alpha": self.alpha}
-        for name in own.keys() & given.keys():
-            if given[name] != own[name]:
-                raise ar.InvalidInput(f"give {name} to PrioritizedDQN, not in replay_buffer_kwargs")
-        # SB3 would warn that it ignores n_steps. A saved model keeps only what the user gave.
-        self.replay_buffer_kwargs, self.n_steps = given | own, 1
-        try:
+        with warnings.catch_warnings():
+            _model.hide_false_warning(kind)
             super()._setup_model()
-        finally:
-            self.replay_buffer_kwargs, self.n_steps = given, n_steps
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         buffer, optimizer = self.replay_buffer, self.policy.optimizer
-        for name in ("alpha", "n_steps", "gamma")[: 2 + (self.n_steps > 1)]:
-            if (its := getattr(buffer, name, None)) != getattr(self, name):
-                raise ar.InvalidInput(
-                    f"the model has {name}={getattr(self, name)}, but its replay buffer has {its}; "
-                    "load a buffer that a PrioritizedDQN saved with the same options"
-                )
+        self._check_buffer()
         beta = self.beta(self._current_progress_remaining) if callable(self.beta) else self.beta
         _table.check_number("beta", beta, 16)
         self.policy.set_training_mode(True)
@@ -81,17 +68,30 @@ class PrioritizedDQN(sb3.DQN):
             huber = torch.nn.functional.huber_loss(
                 errors, errors.new_zeros(len(batch)), reduction="none"
             )
-            loss = (buffer._tensor(weights.astype(np.float32)) * huber).mean()
+            loss = (buffer.to_torch(weights.astype(np.float32)) * huber).mean()
             optimizer.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
             optimizer.step()
-            buffer._learner.update(batch, errors.detach().cpu().numpy())
+            buffer._update(batch, errors.detach().cpu().numpy())
             total_loss += loss.item()
         self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/loss", total_loss / max(gradient_steps, 1))
         self.logger.record("train/beta", beta)
+
+    def _check_buffer(self) -> None:
+        """The buffer may be one that the user made and assigned, or the model may have changed."""
+        names = ["alpha", "n_steps"]
+        if self.n_steps > 1:
+            names.append("gamma")
+        for name in names:
+            if (its := getattr(self.replay_buffer, name, None)) != getattr(self, name):
+                raise ar.InvalidInput(
+                    f"the model has {name}={getattr(self, name)}, but its replay buffer has {its}; "
+                    "give it an apex_replay_adapters.sb3.ReplayBuffer with the same options"
+                )
+        self.replay_buffer._is_weighted = True
 
     def _td_errors(self, samples: Any) -> Any:
         """(B,): Q(obs, action) - (reward + discount * max Q_target(next_obs))."""

@@ -1,0 +1,191 @@
+"""Where a buffer's table is, its clients, and how a checkpoint carries its steps."""
+
+import math
+from typing import Any, Unpack
+
+import numpy as np
+from stable_baselines3.common import buffers
+
+import apex_replay as ar
+from apex_replay_adapters import _table
+from apex_replay_adapters._table import Access, Address
+from apex_replay_adapters.sb3 import _model, _saved
+from apex_replay_adapters.sb3._shared import SharedTable
+from apex_replay_server import Local
+
+# How long a load waits to hear from the service, before it leaves that to the first use.
+_PROBE_S = 5.0
+
+
+class BufferOnTable(buffers.ReplayBuffer):
+    """Owns the clients, which it makes at its first use. One thread uses it.
+
+    Checkpoints hold its attributes by name, so rename none. One that a checkpoint may lack has a
+    default here.
+    """
+
+    pos: int
+    full: bool
+    alpha: float | None
+    address: Address | None
+    table: str
+    _access: Access
+    _added = _flushed = 0  # steps of every environment
+    _saved = b""  # from a checkpoint or another table, until they are in this one
+    _was_shared = False  # those steps are of a shared table, which may still have them
+
+    _address: Any  # the given one, or the buffer's own Local
+    _client: ar.Client | None
+    _actor: ar.StepActor | None
+    _learners: dict[Any, ar.Learner]  # for each kind of window
+    _shared: SharedTable | None
+    _NOT_SAVED: tuple[str, ...] = ("_address", "_client", "_actor", "_learners", "_shared")
+
+    def move_to(
+        self, address: Address | None, *, table: str = "replay", **access: Unpack[Access]
+    ) -> None:
+        """Gives the buffer and its steps another table. With None, that is a table of its own."""
+        _table.check_access(type(self).__name__, access)
+        vars(self).update(self._steps_to_save())
+        self._disconnect()
+        before = (self.address, self.table, self._access)
+        self._place(address, table, access)
+        try:
+            self._restore_if_reachable()
+        except ar.InvalidInput:
+            self._place(*before)
+            raise
+
+    @property
+    def client(self) -> ar.Client:
+        """A client of the table, for `info`, `scan`, `delete` and so on. Every step is stored."""
+        client = self._client or self._connect()
+        self._flush()
+        return client
+
+    def size(self) -> int:
+        """In steps of every environment, as SB3 counts. A shared table's are all counted."""
+        if self.address is None:
+            return int(self.buffer_size if self.full else self.pos)
+        return self.client.info().size // int(self.n_envs)
+
+    def reset(self) -> None:
+        if self.address is not None:
+            raise ar.InvalidInput(
+                "reset() would empty a shared table; for that, use client.clear()"
+            )
+        self.close()
+
+    def close(self) -> None:
+        """Sends the last steps to a shared table, or frees the buffer's own. Exit does so too."""
+        self._disconnect()
+        if self.address is None:
+            self._forget_steps()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name not in self._NOT_SAVED}
+        state["_is_copy"] = _model.is_copy()
+        if isinstance(self.address, Local):  # it cannot be pickled, so the result has its own
+            return state | self._steps_to_save() | {"address": None}
+        if state["_is_copy"] and self.address is not None:
+            self._flush()
+            return state
+        return state | self._steps_to_save()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        is_copy = vars(self).pop("_is_copy", False)
+        self._was_shared = self._was_shared or self.address is not None
+        self._forget_clients()
+        if is_copy:
+            self._place(self.address, self.table, self._access)
+        else:
+            self._place(*self._join_model())
+            self._restore_if_reachable()
+
+    def _join_model(self) -> tuple[Address | None, str, Access]:
+        """For a buffer that is being loaded. Returns the place of the loading model's table."""
+        raise NotImplementedError
+
+    def _place(self, address: Address | None, table: str, access: Access) -> None:
+        self.address, self.table = address, table
+        self._access = _table.fit_to_pickle(access)
+        if address is None and self._was_shared and self._saved:
+            # A shared table has a capacity of its own, and other trainers' steps.
+            steps = math.ceil(_saved.count_steps(self._saved) / self.n_envs)
+            self.buffer_size = max(self.buffer_size, steps)
+            self.pos, self.full = 0, False
+            self._advance(steps)
+
+    def _advance(self, steps: int) -> None:
+        self.full = self.full or self.pos + steps >= self.buffer_size
+        self.pos = (self.pos + steps) % self.buffer_size
+
+    def _steps_to_save(self) -> dict[str, Any]:
+        """The attributes that hold the table's steps until they are in another."""
+        if self._client is None and (self._saved or self.address is None):
+            return {}
+        return {"_saved": _table.export_bytes(self.client), "_was_shared": self.address is not None}
+
+    def _restore_if_reachable(self) -> None:
+        if self.address is None or not self._saved:
+            return
+        try:
+            probe: Access = {**self._access, "timeout": _PROBE_S}
+            with ar.Client(self.address, table=self.table, **probe) as client:
+                client.info()
+        except (ar.ReplayError, OSError) as error:
+            _table.log.warning(
+                "%s. The buffer keeps the checkpoint's steps until its first use, and "
+                "replay_buffer.move_to(address) can give it another table.",
+                str(error).removesuffix("."),
+            )
+        else:
+            self._connect()
+
+    def _connect(self) -> ar.Client:
+        address = self.address
+        capacity = self.buffer_size * self.n_envs
+        if address is None:
+            seed = np.random.randint(2**31)  # noqa: NPY002 - the model's seed is in that generator
+            options = _table.own_options(capacity, self.alpha or 0, epsilon=1e-6)
+            address = Local(tables={self.table: {}}, seed=seed, **options)
+        client = ar.Client(address, table=self.table, **self._access)
+        if self.address is not None:
+            _table.check_shared(client, capacity, self.alpha, self.n_envs)
+        if self._saved:
+            self._restore(client)
+        self._address, self._client = address, client
+        self._saved, self._was_shared = b"", False
+        return client
+
+    def _restore(self, client: ar.Client) -> bool:
+        """Returns whether it added the saved steps."""
+        timeout_s = self._access.get("timeout", 60.0)
+        return _saved.restore(client, self._saved, self._was_shared, timeout_s)
+
+    def _flush(self) -> None:
+        if self._actor is not None and self._flushed < self._added:
+            self._actor.flush()
+            self._flushed = self._added
+
+    def _close_learners(self) -> None:
+        while self._learners:
+            self._learners.popitem()[1].close()
+
+    def _disconnect(self) -> None:
+        if self._actor is not None:
+            self._actor.close()
+        self._close_learners()
+        if self._client is not None:
+            self._client.close()
+        self._forget_clients()
+
+    def _forget_clients(self) -> None:
+        self._address = self._client = self._actor = self._shared = None
+        self._learners = {}
+
+    def _forget_steps(self) -> None:
+        self.pos, self.full = 0, False
+        self._added = self._flushed = 0
+        self._saved = b""
