@@ -9,6 +9,7 @@ from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.in_process import InProcess
 from apex_replay_server.config import changing
 from apex_replay_server.config.keywords import LocalKeywords, TableKeywords
+from apex_replay_server.config.memory_limit import memory_for_local
 from apex_replay_server.config.options import load_for_local
 from apex_replay_server.config.plan import Secrets
 from apex_replay_server.config.planning import shard_plans, table_plans
@@ -36,7 +37,7 @@ class Local(InProcess):
     # Its clients refer to it, so it closes by itself once they too are dropped, or else at exit.
 
     def __init__(self, **options: Unpack[LocalKeywords]) -> None:
-        loaded = load_for_local(options)
+        loaded = load_for_local(options)._replace(shard_memory_bytes=memory_for_local())
         data_dir.prepare(loaded.service)
         (plan,) = shard_plans(loaded, 0, Secrets())
         self._options, self._configuring = loaded, threading.Lock()

@@ -44,6 +44,16 @@ def memory_limit_bytes(root: Path = Path("/")) -> int:
     return min(limits)
 
 
+def memory_for_local() -> int:
+    """The limit that a Local goes by. It is lower than the process's if its program is large."""
+    limit = memory_limit_bytes()
+    # Rounded up to a power of two, so that the next run of the program gets the same.
+    program_bytes = 1 << psutil.Process().memory_info().rss.bit_length()
+    # A Local has no buffers to share, so its tables may have their fraction too.
+    fraction = (_TABLES_FRACTION + _SHARED_FRACTION) / _TABLES_FRACTION
+    return _SHARD_BYTES + int(fraction * max(limit - program_bytes, limit / 8))
+
+
 class ShardMemory(NamedTuple):
     budget_bytes: int
     shared_bytes: int

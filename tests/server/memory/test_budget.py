@@ -1,6 +1,9 @@
 """A shard's tables and params share one budget of memory."""
 
+from types import SimpleNamespace
+
 import numpy as np
+import psutil
 import pytest
 
 import apex_replay as ar
@@ -85,6 +88,14 @@ def test_each_shape_of_whole_window_counts_and_new_masses_cost_no_item():
             sizes.append(client.info().size)
         assert 0.5 < sizes[1] / sizes[0] < 0.6
         assert 0.3 < sizes[2] / sizes[0] < 0.42
+
+
+@pytest.mark.parametrize(("program", "budget"), [(100e6, 0.8 * 3850e6), (2e9, 0.9 * (4e9 - 2**31))])
+def test_a_local_leaves_room_for_its_program(monkeypatch, program, budget):
+    monkeypatch.setattr(memory_limit, "memory_limit_bytes", lambda: 4_000_000_000)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=int(program)))
+    with Local() as replay:
+        assert ar.Client(replay).info().options["max_bytes"] == pytest.approx(budget)
 
 
 def test_max_bytes_counts_runs_and_a_full_table_stays_level():
