@@ -17,10 +17,15 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 
 Result_co = TypeVar("Result_co", covariant=True)
 FOREVER = math.inf
+JOB_HEADER = "apex-replay-job"  # the metadata of JOBS in replay.proto
 
 
 class PingTimedOut(Unavailable):
     """The shard is frozen or cut off, or else the link to it is slow."""
+
+
+class OtherJob(Unavailable):
+    """Another job's service has the shard's address. The client's own may yet come back."""
 
 
 class Reply(Protocol[Result_co]):
@@ -137,5 +142,7 @@ class Transport(Protocol):
         """Ends every call that is under way with Unavailable."""
 
 
+# The value of JOB_HEADER for each shard that a client has accepted. Its connections share one.
+JobIds = dict[Address, str]
 # Takes an address and the timeout of a ping. The Transport connects when it is first used.
 Dial = Callable[[Address, float], Transport]

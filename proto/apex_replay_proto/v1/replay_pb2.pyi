@@ -206,14 +206,16 @@ class Stats(_message.Message):
     def __init__(self, shard_index: _Optional[int] = ..., instance_id: _Optional[int] = ..., size: _Optional[int] = ..., mass: _Optional[float] = ..., min_mass: _Optional[float] = ..., max_priority: _Optional[float] = ..., size_bytes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., params_version: _Optional[int] = ..., schema_id: _Optional[int] = ..., writers_wait: bool = ..., readers_wait: bool = ..., next_key: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., disk_problem: _Optional[str] = ..., lead_offset: _Optional[float] = ..., min_size_share: _Optional[int] = ..., episodes: _Optional[int] = ..., deleted: _Optional[int] = ..., can_lengthen_warm_up: bool = ..., cold_bytes: _Optional[int] = ..., is_read_stalled: bool = ..., settings_id: _Optional[int] = ..., law_id: _Optional[int] = ...) -> None: ...
 
 class Reader(_message.Message):
-    __slots__ = ("id", "used", "kept")
+    __slots__ = ("id", "used", "kept", "lease_s")
     ID_FIELD_NUMBER: _ClassVar[int]
     USED_FIELD_NUMBER: _ClassVar[int]
     KEPT_FIELD_NUMBER: _ClassVar[int]
+    LEASE_S_FIELD_NUMBER: _ClassVar[int]
     id: int
     used: int
     kept: int
-    def __init__(self, id: _Optional[int] = ..., used: _Optional[int] = ..., kept: _Optional[int] = ...) -> None: ...
+    lease_s: int
+    def __init__(self, id: _Optional[int] = ..., used: _Optional[int] = ..., kept: _Optional[int] = ..., lease_s: _Optional[int] = ...) -> None: ...
 
 class Sender(_message.Message):
     __slots__ = ("id", "name", "params_version")
@@ -234,19 +236,21 @@ class Updates(_message.Message):
     def __init__(self, keys: _Optional[bytes] = ..., td_errors: _Optional[bytes] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
-    __slots__ = ("table", "claim_for", "features", "filler")
+    __slots__ = ("table", "claim_for", "features", "filler", "reports_loss")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     CLAIM_FOR_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     FILLER_FIELD_NUMBER: _ClassVar[int]
+    REPORTS_LOSS_FIELD_NUMBER: _ClassVar[int]
     table: str
     claim_for: int
     features: _containers.RepeatedScalarFieldContainer[str]
     filler: int
-    def __init__(self, table: _Optional[str] = ..., claim_for: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., filler: _Optional[int] = ...) -> None: ...
+    reports_loss: bool
+    def __init__(self, table: _Optional[str] = ..., claim_for: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., filler: _Optional[int] = ..., reports_loss: bool = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("shard_index", "shard_count", "peers", "service_id", "settings", "schema", "stats", "version", "kernels", "resident_bytes", "cpu_s", "tables", "has_data_dir", "key_order", "claim", "features", "max_bytes", "may_fill", "may_change_settings", "reload_problem", "has_draw", "free_bytes", "extra_item_bytes", "extra_block_bytes", "extra_run_bytes")
+    __slots__ = ("shard_index", "shard_count", "peers", "service_id", "settings", "schema", "stats", "version", "kernels", "resident_bytes", "cpu_s", "tables", "has_data_dir", "key_order", "claim", "features", "max_bytes", "may_fill", "may_change_settings", "reload_problem", "has_draw", "free_bytes", "extra_item_bytes", "extra_block_bytes", "extra_run_bytes", "job_ids", "origin", "losses")
     SHARD_INDEX_FIELD_NUMBER: _ClassVar[int]
     SHARD_COUNT_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
@@ -272,6 +276,9 @@ class DescribeResponse(_message.Message):
     EXTRA_ITEM_BYTES_FIELD_NUMBER: _ClassVar[int]
     EXTRA_BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
     EXTRA_RUN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    JOB_IDS_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    LOSSES_FIELD_NUMBER: _ClassVar[int]
     shard_index: int
     shard_count: int
     peers: _containers.RepeatedScalarFieldContainer[str]
@@ -297,7 +304,29 @@ class DescribeResponse(_message.Message):
     extra_item_bytes: int
     extra_block_bytes: int
     extra_run_bytes: int
-    def __init__(self, shard_index: _Optional[int] = ..., shard_count: _Optional[int] = ..., peers: _Optional[_Iterable[str]] = ..., service_id: _Optional[int] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., tables: _Optional[_Iterable[str]] = ..., has_data_dir: bool = ..., key_order: _Optional[_Iterable[int]] = ..., claim: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., max_bytes: _Optional[int] = ..., may_fill: bool = ..., may_change_settings: bool = ..., reload_problem: _Optional[str] = ..., has_draw: bool = ..., free_bytes: _Optional[int] = ..., extra_item_bytes: _Optional[int] = ..., extra_block_bytes: _Optional[int] = ..., extra_run_bytes: _Optional[int] = ...) -> None: ...
+    job_ids: _containers.RepeatedScalarFieldContainer[str]
+    origin: str
+    losses: Losses
+    def __init__(self, shard_index: _Optional[int] = ..., shard_count: _Optional[int] = ..., peers: _Optional[_Iterable[str]] = ..., service_id: _Optional[int] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., tables: _Optional[_Iterable[str]] = ..., has_data_dir: bool = ..., key_order: _Optional[_Iterable[int]] = ..., claim: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., max_bytes: _Optional[int] = ..., may_fill: bool = ..., may_change_settings: bool = ..., reload_problem: _Optional[str] = ..., has_draw: bool = ..., free_bytes: _Optional[int] = ..., extra_item_bytes: _Optional[int] = ..., extra_block_bytes: _Optional[int] = ..., extra_run_bytes: _Optional[int] = ..., job_ids: _Optional[_Iterable[str]] = ..., origin: _Optional[str] = ..., losses: _Optional[_Union[Losses, _Mapping]] = ...) -> None: ...
+
+class Losses(_message.Message):
+    __slots__ = ("started_empty_s_ago", "is_restart", "was_reported", "had_items_s_ago")
+    class HadItemsSAgoEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    STARTED_EMPTY_S_AGO_FIELD_NUMBER: _ClassVar[int]
+    IS_RESTART_FIELD_NUMBER: _ClassVar[int]
+    WAS_REPORTED_FIELD_NUMBER: _ClassVar[int]
+    HAD_ITEMS_S_AGO_FIELD_NUMBER: _ClassVar[int]
+    started_empty_s_ago: float
+    is_restart: bool
+    was_reported: bool
+    had_items_s_ago: _containers.ScalarMap[int, float]
+    def __init__(self, started_empty_s_ago: _Optional[float] = ..., is_restart: bool = ..., was_reported: bool = ..., had_items_s_ago: _Optional[_Mapping[int, float]] = ...) -> None: ...
 
 class RegisterRequest(_message.Message):
     __slots__ = ("table", "schema", "key_order", "claim")
@@ -322,7 +351,7 @@ class RegisterResponse(_message.Message):
     def __init__(self, schema_id: _Optional[int] = ..., key_order: _Optional[_Iterable[int]] = ..., is_claim_lost: bool = ...) -> None: ...
 
 class InsertRequest(_message.Message):
-    __slots__ = ("table", "writer_id", "sequence", "schema_id", "blocks", "priorities", "has_priority", "max_priority_elsewhere", "priorities_are_final", "sender", "share_id", "shared", "shard_sizes")
+    __slots__ = ("table", "writer_id", "sequence", "schema_id", "blocks", "priorities", "has_priority", "max_priority_elsewhere", "priorities_are_final", "sender", "share_id", "shared", "shard_sizes", "named_schema_id")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     WRITER_ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
@@ -336,6 +365,7 @@ class InsertRequest(_message.Message):
     SHARE_ID_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
     SHARD_SIZES_FIELD_NUMBER: _ClassVar[int]
+    NAMED_SCHEMA_ID_FIELD_NUMBER: _ClassVar[int]
     table: str
     writer_id: int
     sequence: int
@@ -349,7 +379,8 @@ class InsertRequest(_message.Message):
     share_id: int
     shared: _containers.RepeatedCompositeFieldContainer[SharedBlock]
     shard_sizes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, table: _Optional[str] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ..., schema_id: _Optional[int] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., priorities: _Optional[bytes] = ..., has_priority: _Optional[bytes] = ..., max_priority_elsewhere: _Optional[float] = ..., priorities_are_final: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ..., share_id: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[SharedBlock, _Mapping]]] = ..., shard_sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+    named_schema_id: int
+    def __init__(self, table: _Optional[str] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ..., schema_id: _Optional[int] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., priorities: _Optional[bytes] = ..., has_priority: _Optional[bytes] = ..., max_priority_elsewhere: _Optional[float] = ..., priorities_are_final: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ..., share_id: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[SharedBlock, _Mapping]]] = ..., shard_sizes: _Optional[_Iterable[int]] = ..., named_schema_id: _Optional[int] = ...) -> None: ...
 
 class InsertResponse(_message.Message):
     __slots__ = ("sequence", "first_key", "refusal", "unregistered", "full", "busy", "unwritten", "stats")

@@ -104,7 +104,7 @@ class ReplayServicer(object):
 
         To find the other shards: if `peers` is set, it lists them by index. Otherwise shard i is on
         the host that you dialled, at the port that you dialled - shard_index + i. Describe each,
-        and check its shard_index and service_id.
+        and check its shard_index, service_id and peers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -139,6 +139,7 @@ class ReplayServicer(object):
         If the stream breaks, send the unanswered request again, unchanged, to the same shard. The
         shard remembers each writer's last stored sequence number, and answers a repeat as it did the
         first time without storing it twice. So keep one request in flight per writer_id and shard.
+        Its shard_sizes alone may be newer in a repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -3,8 +3,10 @@
 A reader holds a lease on the items that it has drawn until it says that it has used them. So it can
 return those that it fetched ahead or never received, and they are then drawn first.
 
-A shard cannot tell a killed reader from a slow one, so a lease does not expire. Instead, items that
-stay leased for long are copied out of the block store, whose segments they would keep alive.
+A reader that fetches ahead gives its lease a length, and the lease lapses if the reader is silent
+for that long. Any other lease lasts, since its reader may have used the items and not said so yet.
+Items that stay leased for long are copied out of the block store, whose segments they would keep
+alive.
 """
 
 from collections import OrderedDict
@@ -20,6 +22,7 @@ from apex_replay_proto.v1.storage_pb2 import Loans
 from apex_replay_server.memory.items import Found
 
 _REMEMBERED_READERS = 256
+_LONGEST_LEASE_S = 600
 
 
 @dataclass
@@ -28,6 +31,12 @@ class _Lease:
 
     start: int
     parts: list[Found] = field(default_factory=list)
+    length_s: int = 0  # 0 for one that never lapses
+    silent_s: float = 0.0
+    lapsed_keys: Ints | None = None  # of the items that it had when it lapsed
+
+    def will_lapse(self) -> bool:
+        return bool(self.length_s and self.parts)
 
 
 class LeaseSnapshot(NamedTuple):
@@ -54,19 +63,35 @@ class Leases:
     def settle(self, reader: pb.Reader) -> int:
         """Forgets the items that the reader has used, and takes back those that it does not keep.
 
-        Returns how many came back.
+        Returns by how many the returned items have grown.
         """
         old = self._leases.pop(reader.id, _Lease(reader.kept))
         kept, back = _split(old.parts, max(reader.kept - old.start, 0))
         unused = _split(kept, max(reader.used - old.start, 0))[1]
-        self._leases[reader.id] = new = _Lease(reader.kept - _size(unused), unused)
-        if back:
-            self.returned = sorted(self.returned + back, key=lambda part: int(part.keys[0]))
+        length_s = min(reader.lease_s, _LONGEST_LEASE_S)
+        self._leases[reader.id] = new = _Lease(reader.kept - _size(unused), unused, length_s)
+        self._return(back)
         if old.parts and (new.start, _size(new.parts)) != (old.start, _size(old.parts)):
             self.version += 1
-        if len(self._leases) > _REMEMBERED_READERS and self._leases.popitem(last=False)[1].parts:
-            self.version += 1
-        return _size(back)
+        if len(self._leases) > _REMEMBERED_READERS:
+            self._forget_one(besides=reader.id)
+        if old.lapsed_keys is None:
+            return _size(back)
+        # The reader was only cut off. What it used meanwhile must not be drawn again.
+        return -self.delete_returned(old.lapsed_keys[: max(reader.used - old.start, 0)])
+
+    def lapse(self, elapsed_s: float) -> int:
+        """Lets time pass, and takes back the items of leases that lapse. Returns how many."""
+        count = 0
+        for lease in filter(_Lease.will_lapse, self._leases.values()):
+            lease.silent_s += elapsed_s
+            if lease.silent_s >= lease.length_s:
+                lease.lapsed_keys = np.concatenate([part.keys for part in lease.parts])
+                count += len(lease.lapsed_keys)
+                self._return(lease.parts)
+                lease.parts = []
+                self.version += 1
+        return count
 
     def take_returned(self, count: int) -> list[Found]:
         """Removes and gives the `count` oldest returned items."""
@@ -113,7 +138,12 @@ class Leases:
         record = Loans(returned=self.returned_count, returned_spans=_spans(self.returned))
         for reader_id, lease in self._leases.items():
             if lease.parts:
-                record.loans.add(reader_id=reader_id, start=lease.start, spans=_spans(lease.parts))
+                record.loans.add(
+                    reader_id=reader_id,
+                    start=lease.start,
+                    spans=_spans(lease.parts),
+                    lease_s=lease.length_s,
+                )
         return LeaseSnapshot(self.version, record, [p for parts in self._lists() for p in parts])
 
     def restore(self, record: Loans, items: Found | None) -> None:
@@ -131,8 +161,20 @@ class Leases:
 
         self.returned = parts(record.returned_spans)
         for lease in record.loans:
-            self._leases[lease.reader_id] = _Lease(lease.start, parts(lease.spans))
+            self._leases[lease.reader_id] = _Lease(lease.start, parts(lease.spans), lease.lease_s)
         self.version += 1
+
+    def _return(self, parts: list[Found]) -> None:
+        if parts:
+            self.returned = sorted(self.returned + parts, key=lambda part: int(part.keys[0]))
+
+    def _forget_one(self, besides: int) -> None:
+        """The reader that has been silent longest, of those whose items are not to come back."""
+        for reader_id, lease in self._leases.items():
+            if reader_id != besides and not lease.will_lapse():
+                del self._leases[reader_id]
+                self.version += bool(lease.parts)
+                return
 
     def _lists(self) -> list[list[Found]]:
         return [self.returned, *(lease.parts for lease in self._leases.values())]

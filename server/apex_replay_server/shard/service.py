@@ -1,7 +1,7 @@
 """A shard: its tables by name, and what it says of itself."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import psutil
 
@@ -10,6 +10,8 @@ from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.plan import ShardPlan
 from apex_replay_server.memory import kernels
+from apex_replay_server.shard.job import Job
+from apex_replay_server.shard.losses import Losses
 from apex_replay_server.shard.room import room_of
 from apex_replay_server.shard.table_service import TableService
 
@@ -26,9 +28,16 @@ class ShardService:
         self.may_change_settings, self.reload_problem = plan.reloads, ""
         self.listeners: list[Callable[[TableService], None]] = []  # for each table that is added
         self._process = psutil.Process()
+        self._job = Job(plan)
+        # A data directory that a parent restarts its shard on has all that was there.
+        self.losses = Losses(plan.is_restart and plan.data_dir is None)
 
     def add(self, service: TableService) -> None:
         self.tables[service.name] = service
+        if service.stats().inserted:
+            self._job.note_stored_items()
+        elif service.name in self.plan.tables:  # any other is new, and so has lost nothing
+            self.losses.note_empty_start(service.name)
         for listener in self.listeners:
             listener(service)
 
@@ -44,6 +53,7 @@ class ShardService:
     def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
         is_any = request.table == names.ANY_TABLE
         service, plan = self.table(min(self.tables) if is_any else request.table), self.plan
+        stats = service.stats()
         response = pb.DescribeResponse(
             shard_index=plan.shard_index,
             shard_count=plan.shard_count,
@@ -55,7 +65,10 @@ class ShardService:
             schema=service.table.schema.proto if service.table.schema else None,
             key_order=service.table.key_order,
             claim=service.claim(request.claim_for),
-            stats=service.stats(),
+            stats=stats,
+            job_ids=self._job.ids,
+            origin=self._job.origin,
+            losses=self.losses.of(service.name, stats),
             max_bytes=service.table.max_bytes,
             may_change_settings=self.may_change_settings,
             reload_problem=self.reload_problem,
@@ -68,7 +81,24 @@ class ShardService:
         response.MergeFrom(room_of(service.contents))
         if request.filler:
             response.may_fill = service.may_fill(request.filler)
+        if request.reports_loss:
+            self.losses.note_reported(service.name)
         return response
+
+    def check_job(self, job_ids: list[str]) -> None:
+        if self._job.check(job_ids):
+            self.losses.note_restart()
+
+    def note_sizes(self, table: str, shard_sizes: Sequence[int]) -> None:
+        """Only peers need them: any other shard has a parent to say that it has restarted."""
+        if self.plan.peers and len(shard_sizes) == self.plan.shard_count:
+            self.losses.note_sizes(self.table(table).name, shard_sizes)
+
+    def lapse_leases(self, elapsed_s: float) -> None:
+        """Gives each queue back the items of readers that have been silent for too long."""
+        for table in (service.table for service in self.tables.values()):
+            if returned := table.selector.leases.lapse(elapsed_s):
+                table.counters.sampled = max(table.counters.sampled - returned, 0)
 
     def count_refusal(self, table: str) -> None:
         if service := self.tables.get(table or names.DEFAULT_TABLE):

@@ -373,13 +373,13 @@ class TableService:
 
     def _answer_without_storing(self, insert: Insert, response: pb.InsertResponse) -> bool:
         """Answers a repeat, or a request that cannot be stored yet. Returns False for others."""
-        schema = self.table.schema
+        schema, request = self.table.schema, insert.request
         insert.check_block_count()
         if (first_key := self._stored_as(insert)) is not None:
             self._acknowledge(insert, first_key, response)
         elif not self.table.has_room():
             response.full, self._writer_waited_at = True, time.monotonic()
-        elif schema is None or insert.request.schema_id != schema.id:
+        elif schema is None or not schema.takes(request.schema_id, request.named_schema_id):
             response.unregistered = True
         return response.WhichOneof("outcome") is not None
 

@@ -28,6 +28,7 @@ from apex_replay_server.storage.steps import on_disk
 _HAS_MORE = pb.SampleResponse(has_more=True).SerializeToString()
 _SMALL_CHUNK_BYTES = 4096
 _MAX_SNAPSHOTS = 2
+_LEASE_STEP_S = 0.5
 _SNAPSHOT_RECORDS = 64  # in a response
 
 
@@ -52,6 +53,11 @@ class Calls:
         self.tables[service] = AsyncTable(service)
         return self.tables[service]
 
+    def keep_lapsing_leases(self) -> None:
+        """It counts its own turns, so that no reader loses its lease while the shard is frozen."""
+        asyncio.get_running_loop().call_later(_LEASE_STEP_S, self.keep_lapsing_leases)
+        self.shard.lapse_leases(_LEASE_STEP_S)
+
     async def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
         is_any = request.table == names.ANY_TABLE
         self._check_features(min(self.shard.tables) if is_any else request.table, request.features)
@@ -67,6 +73,7 @@ class Calls:
         try:
             async for insert in inserts:
                 table, actor = self._table(insert.table), insert.request.sender.id
+                self.shard.note_sizes(insert.table, insert.request.shard_sizes)
                 if insert.request.shared:
                     # A write to a stalled disk goes on after the answer.
                     insert = self._insert_buffers.take(insert, must_copy=bool(table.disk))
@@ -87,6 +94,7 @@ class Calls:
 
     async def sample(self, request: pb.SampleRequest, more: bytes = b"") -> Iterator[bytes]:
         self._check_features(request.table, request.features)
+        self.shard.note_sizes(request.table, request.shard_sizes)
         drawn = await self._table(request.table).sample(request)
         head, parts, schema = drawn.head(), drawn.parts, drawn.schema
         if parts and not request.plain:
@@ -127,7 +135,9 @@ class Calls:
         return await self._table(request.table).delete(request)
 
     async def clear(self, request: pb.ClearRequest) -> pb.ClearResponse:
-        return await self._table(request.table).clear()
+        table = self._table(request.table)
+        self.shard.losses.note_clear(table.service.name)
+        return await table.clear()
 
     async def publish_params(
         self, requests: AsyncIterator[pb.PublishParamsRequest]

@@ -16,8 +16,10 @@ from apex_replay_proto.errors import InvalidInput, Unavailable
 from apex_replay_proto.net import framing
 from apex_replay_proto.standard.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from apex_replay_proto.standard.reflection_pb2 import ServerReflectionRequest
+from apex_replay_proto.transport import JOB_HEADER
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.shard.job import OtherJob
 from apex_replay_server.shard.observer import Observer
 from apex_replay_server.shard.requests import Insert
 from apex_replay_server.shard.rpc import reflection
@@ -65,7 +67,12 @@ class _Call:
 
     async def run(self, work: Callable[["_Call"], Awaitable[bytes | None]]) -> bytes | None:
         try:
+            for name, value in self._context.invocation_metadata() or ():
+                if name == JOB_HEADER:
+                    self._shard.check_job(value.split())
             return await work(self)
+        except OtherJob as error:
+            code, details = grpc.StatusCode.FAILED_PRECONDITION, str(error)
         except InvalidInput as error:
             if self._table is not None:
                 self._shard.count_refusal(self._table)
@@ -178,6 +185,7 @@ def handlers(calls: Calls) -> dict[str, grpc.GenericRpcHandler]:
         "FetchParams": streaming(pb.FetchParamsRequest, calls.fetch_params, limits.PARAMS_WAIT_S),
         "Snapshot": streaming(pb.SnapshotRequest, calls.snapshot),
     }
+    calls.keep_lapsing_leases()
     observer = Observer(calls.shard, asyncio.get_running_loop().call_later)
 
     async def observe(request: monitor_pb2.ObserveRequest) -> monitor_pb2.ObserveResponse:

@@ -1,0 +1,87 @@
+"""Which job a shard serves, so that a client never carries on with another's on the same port.
+
+See JOBS in replay.proto. A shard goes by up to three ids:
+
+    run      alike in the shards of one `serve`, and in those that it restarts
+    origin   its data directory's, which a snapshot and a reshard keep
+    launch   who started it, and from where; or with peers, their list
+
+The last says little, so it counts only for a shard that starts with no items, and never for the
+clients of a `serve` that had a data directory.
+"""
+
+import contextlib
+import hashlib
+import os
+
+from apex_replay_proto.disk import directory, manifest
+from apex_replay_proto.disk.folder import Folder
+from apex_replay_proto.errors import InvalidInput
+from apex_replay_server.config.plan import ShardPlan
+
+# The variables by which Slurm, PBS, LSF and Grid Engine name a job. A requeued one keeps its name.
+_SCHEDULERS_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
+
+
+class OtherJob(InvalidInput):
+    pass
+
+
+class Job:
+    """Owns a shard's ids. Only the tables' thread uses it."""
+
+    def __init__(self, plan: ShardPlan) -> None:
+        self.origin = _origin(plan)
+        self._has_data_dir = plan.data_dir is not None
+        self._lasting = [_id_of("origin", self.origin)]
+        if plan.service_id:
+            self._lasting.append(_id_of("run", plan.service_id))
+        launch = _launch_id(plan)
+        self._launch: str | None = launch
+        # What clients are told. A shard that takes this one's place must go by one of them.
+        self.ids = self._lasting.copy()
+        if plan.peers or not self._has_data_dir:
+            self.ids.append(launch)
+
+    def note_stored_items(self) -> None:
+        """The shard has not started empty."""
+        self._launch = None
+
+    def check(self, ids: list[str]) -> bool:
+        """Refuses a client that knows another job's `ids`.
+
+        Returns whether the client knew an earlier shard of this job, whose items this one lacks.
+        """
+        if any(own in ids for own in self._lasting):
+            return False
+        if self._launch in ids:
+            return True
+        has = "another data directory" if self._has_data_dir else "no data directory"
+        raise OtherJob(
+            f"another job's service, with {has}, has taken the place of this client's. Start "
+            "that again on its data directory or snapshot; or if it had none, as the same user in "
+            "the same folder. To use the new service, make a new client."
+        )
+
+
+def _origin(plan: ShardPlan) -> str:
+    if plan.data_dir:
+        path = plan.data_dir / directory.shard_name(plan.shard_index, plan.shard_count)
+        found = manifest.read(Folder(path))
+        if isinstance(found, manifest.Manifest) and found.job:
+            return found.job
+    return f"{plan.service_id:016x}" if plan.service_id else directory.new_service()
+
+
+def _launch_id(plan: ShardPlan) -> str:
+    if plan.peers:
+        return _id_of("peers", plan.peers, plan.data_dir)
+    user = os.getuid() if hasattr(os, "getuid") else os.environ.get("USERNAME")
+    folder = None
+    with contextlib.suppress(OSError):  # it has been removed
+        folder = os.getcwd()
+    return _id_of("launch", user, folder, *map(os.environ.get, _SCHEDULERS_JOB_VARIABLES))
+
+
+def _id_of(*facts: object) -> str:
+    return hashlib.blake2b(ascii(facts).encode(), digest_size=8).hexdigest()
