@@ -11,7 +11,7 @@ from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.in_process import InProcess
 from apex_replay_proto.monitor.advice import Needs
 from apex_replay_proto.net import credentials
-from apex_replay_proto.transport import Dial
+from apex_replay_proto.transport import Dial, JobIds
 
 # What a client takes as its `address`.
 Service = str | Sequence[str] | InProcess
@@ -44,7 +44,7 @@ def needs_of(token: Any, tls: Any) -> Needs:
     )
 
 
-def dial_with(token: Any, tls: Any) -> Dial:
+def dial_with(token: Any, tls: Any, job_ids: JobIds) -> Dial:
     """Checks a client's `token` and `tls` arguments, and reads the files that they name."""
     name = "token"
     if isinstance(token, os.PathLike):
@@ -55,7 +55,7 @@ def dial_with(token: Any, tls: Any) -> Dial:
     metadata = None if token is None else ((credentials.HEADER, credentials.bearer(name, token)),)
 
     if tls is None or tls is False:
-        return functools.partial(GrpcTransport, Credentials(metadata))
+        return functools.partial(GrpcTransport, Credentials(metadata), job_ids)
     if isinstance(tls, str | os.PathLike):
         tls = TLS(ca=tls)
     elif tls is True:
@@ -65,5 +65,5 @@ def dial_with(token: Any, tls: Any) -> Dial:
     authority = credentials.read_authority("tls.ca", tls.ca) if tls.ca else None
     identity = credentials.read_identity("tls.", tls.cert, tls.key)
     return functools.partial(
-        GrpcTransport, Credentials(metadata, True, authority, identity, tls.server_name)
+        GrpcTransport, Credentials(metadata, True, authority, identity, tls.server_name), job_ids
     )

@@ -1,7 +1,6 @@
 """The plain client."""
 
 import contextlib
-import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
@@ -9,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from apex_replay._access import TLS, File, Service, needs_of
-from apex_replay._base.client import BaseClient, TokenSource, connect
+from apex_replay._base import held
+from apex_replay._base.client import BaseClient, TokenSource
 from apex_replay._batch import Batch, keys_in, weighted
 from apex_replay._connection.waits import pause
 from apex_replay._flow.deadlines import Deadline
@@ -59,7 +59,8 @@ class Client(BaseClient):
             to trust the public ones.
         timeout: the seconds that one call may wait, or None for ever.
 
-    A client may be made before its service starts, and shared between threads.
+    A client may be made before its service starts, and shared between threads. `scan`, `expire`,
+    `export_to` and `snapshot` first flush the actors and learners that this process has open.
     """
 
     def __init__(
@@ -76,7 +77,6 @@ class Client(BaseClient):
         cluster = self._cluster
         self._inserter = self._new_inserter()
         self._importer: Inserter | None = None
-        self._connect = functools.partial(connect, address, names.ANY_TABLE, self._token, tls)
         self._needs = needs_of(self._token, tls)
         self._sampler: OnDemandSampler
         reader = Reader(cluster, core.warn)
@@ -147,9 +147,9 @@ class Client(BaseClient):
             page: the most items at a time. A page is from one shard, and ends early at 256 MiB.
             fields: the only ones to fetch, such as ["reward", "obs.state", "extras"].
         """
-        self._core.check()
-        page, scan = whole_option("page", page, 1, limits.REQUEST_ITEMS), Scan(self._core)
-        return self._kept_open_for(scan.items(page, fields))
+        page = whole_option("page", page, 1, limits.REQUEST_ITEMS)
+        self._begin_with_all_stored()
+        return self._kept_open_for(Scan(self._core).items(page, fields))
 
     def delete(self, keys: Any) -> int:
         """Removes these items (or those of a Batch) for good. Returns how many were live.
@@ -165,16 +165,19 @@ class Client(BaseClient):
 
         `field` has one number for each item, and is named as in `info().fields`: "extras.version".
         """
-        return deletion.expire(self._cluster, field, below, self._begin())
+        return deletion.expire(self._cluster, field, below, self._begin_with_all_stored())
 
     def trim(self) -> int:
         """Removes the oldest items down to the capacity, and returns their number."""
         return deletion.trim(self._cluster, self._begin())
 
     def clear(self) -> None:
-        """Removes every item and the schema, and sets the counters to 0. Params stay."""
+        """Removes every item and the schema, and sets the counters to 0. Params stay.
+
+        The steps that this process's actors hold go too, as do its learners' prefetched batches.
+        """
         cluster, deadline = self._cluster, self._begin()
-        cluster.find(deadline)
+        held.discard(cluster, deadline, of_actors=True)
         request = pb.ClearRequest(table=cluster.table)
         cluster.call_all(
             cluster.shards,
@@ -182,6 +185,7 @@ class Client(BaseClient):
             deadline,
         )
         cluster.schema = None
+        held.discard(cluster, deadline, of_actors=False)  # or they would draw the same again
 
     def publish(self, params: Any) -> int:
         """As `Learner.publish`, but it waits until they are stored, and returns their version."""
@@ -208,7 +212,7 @@ class Client(BaseClient):
     def tables(self) -> list[str]:
         """The names of all the service's tables, sorted. This client's own need not be one."""
         deadline = self._begin()
-        with contextlib.closing(self._connect()) as cluster:
+        with contextlib.closing(self._connect(names.ANY_TABLE)) as cluster:
             return sorted(cluster.describe_live(deadline)[0].description.tables)
 
     def watch(self) -> Iterator[dict[str, Any]]:
@@ -230,10 +234,9 @@ class Client(BaseClient):
         """
         from apex_replay._transfer.export import export_to  # which most programs never need
 
-        self._core.check()
-        return export_to(
-            self._core, path_option("path", path), flag("force", force), progress or no_progress
-        )
+        file, force = path_option("path", path), flag("force", force)
+        self._begin_with_all_stored()
+        return export_to(self._core, file, force, progress or no_progress)
 
     def import_from(
         self,
@@ -287,7 +290,8 @@ class Client(BaseClient):
         from apex_replay._transfer.snapshot import snapshot
 
         deadline, path = self._begin(), path_option("directory", directory)
-        with contextlib.closing(self._connect()) as cluster:
+        with contextlib.closing(self._connect(names.ANY_TABLE)) as cluster:
+            held.store(cluster, deadline)
             return snapshot(cluster, path, deadline, progress or no_progress)
 
     def _new_inserter(self) -> Inserter:
@@ -308,3 +312,9 @@ class Client(BaseClient):
     def _begin(self) -> Deadline:
         self._core.check()
         return self._core.deadline()
+
+    def _begin_with_all_stored(self) -> Deadline:
+        """For a call on the whole table, which must not miss what this process's clients hold."""
+        deadline = self._begin()
+        held.store(self._cluster, deadline)
+        return deadline

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Never, Self, cast
 
 from apex_replay._access import TLS, File, Service
-from apex_replay._base.client import BaseClient, TokenSource, connect
-from apex_replay._batch import Batch, keys_in, tables_of_rows, weighted
+from apex_replay._base.client import BaseClient, TokenSource
+from apex_replay._batch import Batch, keys_in, own_array, tables_of_rows, weighted
 from apex_replay._connection.mix_cluster import MixCluster, Source
 from apex_replay._inputs.convert import flag, real_option, whole_option
 from apex_replay._inputs.mix import Tables, mix_in
@@ -99,8 +99,7 @@ class Learner(BaseClient, _Dataset):
         core, cluster = self._core, self._cluster
         source: Source = cluster
         if mix:
-            others = (connect(address, name, self._token, tls) for name in mix.tables[1:])
-            clusters = [cluster, *others]
+            clusters = [cluster, *map(self._connect, mix.tables[1:])]
             source = MixCluster(clusters)
             core.after_fork.append(source.note_fork)
             seed = cluster.transport.new_seed() if isinstance(cluster, LocalCluster) else None
@@ -118,10 +117,12 @@ class Learner(BaseClient, _Dataset):
         self._publisher = (LocalPublisher if cluster.is_local else Publisher)(cluster, core.fail)
         self._core.finishers += [self._prefetcher.finish, self._publisher.flush]
         self._core.after_fork.append(self._prefetcher.reader.reseed)
+        if isinstance(self._prefetcher, Prefetcher):
+            core.tables, core.holders = source.tables, [self._prefetcher, self._publisher]
 
     @property
     def dropped_updates(self) -> int:
-        """The number of keys whose updates were dropped because their shard was down."""
+        """The number of keys whose updates were dropped because their shard stayed down."""
         return self._prefetcher.dropped_updates
 
     @property  # type: ignore[misc]
@@ -155,7 +156,8 @@ class Learner(BaseClient, _Dataset):
         self._core.check()
         if self._is_mix:
             tables = tables_of_rows(batch_or_keys, self._tables)
-            updates = Updates.checked(batch_or_keys.key, td_errors, len(self._cluster.shards))
+            keys = own_array(batch_or_keys, "key")
+            updates = Updates.checked(keys, td_errors, len(self._cluster.shards))
             for table in set(tables.tolist()):
                 self._prefetcher.update(updates.rows(tables == table), table, self._core.deadline)
             return
@@ -174,7 +176,10 @@ class Learner(BaseClient, _Dataset):
         self._publisher.publish(params)
 
     def flush(self) -> None:
-        """Waits until every update and publish so far is applied."""
+        """Waits until every update and publish so far is applied, also on a shard that is down.
+
+        If that shard is not back in time, its updates are dropped, and this raises Unavailable.
+        """
         self._core.check()
         deadline = self._core.deadline()
         self._prefetcher.flush(deadline)

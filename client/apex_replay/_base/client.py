@@ -19,12 +19,13 @@ from apex_replay._local.cluster import LocalCluster
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.in_process import InProcess
 from apex_replay_proto.net import address as addresses
+from apex_replay_proto.transport import JobIds
 
 
-def connect(address: Service, table: str, token: Any, tls: Any) -> Cluster:
+def connect(address: Service, table: str, token: Any, tls: Any, job_ids: JobIds) -> Cluster:
     if isinstance(address, InProcess):
         return LocalCluster(address._transport, table)
-    return Cluster(addresses.parse(address), table, dial_with(token, tls))
+    return Cluster(addresses.parse(address), table, dial_with(token, tls, job_ids), job_ids)
 
 
 class BaseClient:
@@ -51,7 +52,9 @@ class BaseClient:
         if isinstance(address, InProcess):
             self._local = address  # which must not close while this client can still be used
         self._token = self._take_token(token)
-        self._cluster = connect(address, table, self._token, tls)
+        # Makes a connection to a table. All of a client's keep to the same job's service.
+        self._connect = functools.partial(connect, address, token=self._token, tls=tls, job_ids={})
+        self._cluster = self._connect(table)
         self._core = Core(type(self).__name__, self._cluster, timeout)
         weakref.finalize(self, exits.close_dropped, self._core).atexit = False
 
@@ -72,16 +75,20 @@ class BaseClient:
         return self
 
     def __exit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
     ) -> None:
-        if kind is None:
+        core = self._core
+        if error is None:
             self.close()
-        else:
-            # An Unavailable has just shown that waiting is useless, and Ctrl-C asks for none.
-            patient = issubclass(kind, Exception) and not issubclass(kind, ConnectionError)
-            self._core.close_quietly(
-                self._core.deadline() if patient else deadline_in(exits.LEAVING_S)
-            )
+        elif exits.is_hurried(error):
+            core.close_quietly(deadline_in(exits.LEAVING_S))
+        elif isinstance(error, Exception):
+            core.close_quietly(core.deadline())
+        else:  # such as SystemExit, with which the process may end as if all were well
+            core.close_unattended(deadline_in(exits.wait_to_leave_s(core)))
 
     def _take_token(self, given: Any) -> Any:
         """The token to use. It replaces the given one among the arguments that a copy gets."""

@@ -3,17 +3,20 @@
 No thread refers to the public object, so that is collected once its user drops it.
 """
 
+import contextlib
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from apex_replay._base import exits
+from apex_replay._base.held import Holder
 from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.waits import deadline_in
 from apex_replay._flow.deadlines import Deadline, Notices, log
 from apex_replay._flow.permit import Permit
 from apex_replay._inputs.warn_once import WarnOnce
 from apex_replay._local.cluster import LocalCluster
+from apex_replay_proto import exit_order
 from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout
 
 
@@ -33,6 +36,10 @@ class Core:
         self.closes_when_dropped, self.is_dropped = True, False
         self.timeout_when_dropped_s = timeout_s
         self.finishers: list[Callable[[Deadline], None]] = []  # they send what is still waiting
+        self.holders: list[Holder] = []
+        self.tables = cluster.tables
+        self.holds_steps = False  # it is an actor
+        self._stopped_instances: list[int] | None = None  # shards that this process has stopped
         self.after_fork: list[Callable[[], None]] = [cluster.note_fork]
         self._notices, self._is_used_here = Notices(), False
         self._has_finished = False
@@ -77,12 +84,34 @@ class Core:
         for callback in self.after_fork:
             callback()
 
+    def note_service_stops(self) -> None:
+        self._stopped_instances = self.cluster.instance_ids()
+
+    def has_service_stopped(self) -> bool:
+        """Whether this process has stopped the service, and no other has answered since."""
+        return self._stopped_instances == self.cluster.instance_ids()
+
+    def has_steps_at_stake(self) -> bool:
+        """Not if the table ends with this process anyway."""
+        ends_here = self.cluster.is_local or self.has_service_stopped()
+        return self.holds_steps and (self.cluster.may_have_data_dir() or not ends_here)
+
+    def store_held(self, deadline: Deadline, is_last: bool) -> None:
+        with self._unless_closed():
+            for holder in self.holders:
+                holder.store_held(deadline, is_last)
+
+    def discard_held(self, deadline: Deadline) -> None:
+        with self._unless_closed():
+            for holder in self.holders:
+                holder.discard_held(deadline)
+
     def close(self, deadline: Deadline) -> None:
         finishers, cluster = self.finishers, self.cluster
         if cluster.is_closed:
             return
         if isinstance(cluster, LocalCluster) and cluster.transport.is_mid_call():
-            cluster.transport.postpone(lambda: self.close_quietly(deadline))
+            cluster.transport.postpone(lambda: self.close_unattended(deadline))
             return
         try:
             self.is_closing = True
@@ -92,7 +121,7 @@ class Core:
         finally:
             self.cluster.close()
             exits.discard(self)
-            self.finishers, self.after_fork = [], []  # which refer back to this
+            self.finishers, self.holders, self.after_fork = [], [], []  # which refer back to this
 
     def close_quietly(self, deadline: Deadline) -> None:
         """For when an error from closing would hide the one that matters, or has nowhere to go."""
@@ -101,6 +130,13 @@ class Core:
         except Exception as error:
             detail = not isinstance(error, ReplayError) and log.isEnabledFor(logging.DEBUG)
             log.warning("closing the %s failed: %s", self.kind, error, exc_info=detail)
+
+    def close_unattended(self, deadline: Deadline) -> None:
+        """For when no caller gets an error. If steps are lost, the process's status says so."""
+        if self.has_steps_at_stake():
+            exit_order.close_or_fail(lambda: self.close(deadline), self.kind)
+        else:
+            self.close_quietly(deadline)
 
     def close_if_done(self) -> None:
         """For a dropped client of a Local, which borrows a thread that it must not hold up.
@@ -115,7 +151,16 @@ class Core:
             return
         except Exception as error:
             self.fail(error)
-        self.close_quietly(deadline_in(0))
+        self.close_unattended(deadline_in(0))
+
+    @contextlib.contextmanager
+    def _unless_closed(self) -> Iterator[None]:
+        """For another client's call, which must not fail because this client closes meanwhile."""
+        try:
+            yield
+        except ReplayError:
+            if not self.cluster.is_closed:
+                raise
 
     def _finish(self, finishers: list[Callable[[Deadline], None]], deadline: Deadline) -> None:
         try:

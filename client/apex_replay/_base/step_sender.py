@@ -4,10 +4,11 @@ The lock is not held to wait. A caller that needs room first waits for it, and t
 and looks again.
 """
 
+import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -37,7 +38,7 @@ _FIRST_LOOK_S = 2.0
 _sealing = threading.Lock()
 
 # The arguments of `Recorder.add_one`.
-Step = tuple[Any, Any, Mapping[str, Any], Any, Any, Any, Any, Any]
+Step = tuple[Any, Any, Mapping[str, Any], Any, Any, Any, Any, Any, Any]
 Result = TypeVar("Result")
 
 
@@ -78,6 +79,8 @@ class StepSender:
         core.closes_when_dropped = priority_fn is None
         core.timeout_when_dropped_s = None  # its steps wait for the service until the program ends
         core.finishers.append(self._finish)
+        core.holders.append(self)
+        core.holds_steps = True
         self._deadlock_check.send_pending = self._send_pending  # last, as other threads call it
 
     def add_fast(self, step: tuple[Any, ...]) -> bool:
@@ -120,6 +123,48 @@ class StepSender:
     def flush(self, deadline: Deadline) -> None:
         self._seal_when_room(True, deadline)
         self.writer.wait(lambda: self._backlog.is_empty() or self._core.failure, deadline, True)
+
+    def store_held(self, deadline: Deadline, is_last: bool) -> None:
+        """As `flush`, whatever the ratio. Unless it `is_last`, a full queue keeps items out."""
+        core = self._core
+        self._seal_for_other(deadline, lambda: self._seal_all(is_last or core.is_closing))
+        blocks = self.writer.unsettled.copy()
+        for block in blocks:
+            block.skips_ratio = True
+
+        def is_over() -> object:
+            is_kept_out = self._cluster.is_queue and self._backlog.progress.is_held and not is_last
+            return is_kept_out or core.failure or self.writer.unsettled.isdisjoint(blocks)
+
+        self.writer.wait(is_over, deadline)
+
+    def discard_held(self, deadline: Deadline) -> None:
+        """Unfinished items go too, so the next step starts an episode."""
+        self._seal_for_other(deadline, self._drop_steps)
+        blocks = self.writer.unsettled.copy()
+        for block in blocks:
+            block.is_abandoned = True
+        self.writer.wake()
+        # A request that is under way must not arrive after what the caller does next.
+        self.writer.wait(lambda: self.writer.unsettled.isdisjoint(blocks), deadline)
+
+    def _seal_for_other(self, deadline: Deadline, seal: Callable[[], None]) -> None:
+        """For another client's call. That may come from this actor's `priority_fn`."""
+        self._wait_for_shards(deadline)
+        with self._locked(deadline):
+            if not (self._is_busy or self._core.failure):
+                self._run_busy(seal)
+
+    def _seal_all(self, ends_episodes: bool) -> None:
+        if ends_episodes and self._recorder:
+            self._recorder.log.cut(np.arange(self._envs))
+        self._seal(True)
+
+    def _drop_steps(self) -> None:
+        if recorder := self._usable_recorder():
+            recorder.log.cut(np.arange(self._envs))
+            recorder.seal(True, self._backlog.block_items, None, self._episodes).remove_from_log()
+        self._episodes = OpenEpisodes(self._cluster)
 
     def _give_permit(self, recorder: Recorder, thread: int) -> None:
         core = self._core
@@ -176,9 +221,7 @@ class StepSender:
 
     def _end_episodes(self, envs: Any) -> None:
         if self._recorder is not None:
-            self._recorder.log.cut(envs)
-        if self._autoreset is not None:
-            self._autoreset.were_reset(envs)
+            self._recorder.end_episodes(envs)
 
     def _usable_recorder(self) -> Recorder | None:
         """None before the first step, and after the service has refused the steps' schema."""
@@ -314,20 +357,24 @@ class StepSender:
         core = self._core
         earlier, core.failure = core.failure, None
         try:
-            if self._backlog.needs_shards:
-                self.writer.wait(lambda: self._cluster.shards or core.failure, deadline)
-            self._seal_last(deadline)
+            self._wait_for_shards(deadline)
+            with self._locked(deadline):
+                self._submit_sealed()
+                self._seal_all(ends_episodes=True)
             self.writer.wait(lambda: self._backlog.is_empty() or core.failure, deadline)
         finally:
             core.failure = earlier or core.failure
 
-    def _seal_last(self, deadline: Deadline) -> None:
+    def _wait_for_shards(self, deadline: Deadline) -> None:
+        if self._backlog.needs_shards:
+            self.writer.wait(lambda: self._cluster.shards or self._core.failure, deadline)
+
+    @contextlib.contextmanager
+    def _locked(self, deadline: Deadline) -> Iterator[None]:
         if not self._lock.acquire(timeout=deadline.remaining_s(threading.TIMEOUT_MAX)):
             raise ReplayTimeout("gave up waiting for another thread to return from priority_fn")
         try:
-            self._submit_sealed()
-            self._end_episodes(np.arange(self._envs))
-            self._seal(True)
+            yield
         finally:
             self._lock.release()
 

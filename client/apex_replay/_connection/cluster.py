@@ -21,7 +21,7 @@ from apex_replay._flow.table_view import TableView, has_several_laws
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import AccessDenied, InvalidInput, ReplayError, Unavailable
 from apex_replay_proto.net.address import Address
-from apex_replay_proto.transport import Dial, Reply
+from apex_replay_proto.transport import Dial, JobIds, Reply
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # How long shards have to describe themselves after one has answered as a new run.
@@ -61,9 +61,10 @@ class Cluster(TableView[Link]):
     is_local = False
     why_closed = ""  # for errors, if it is not the user who has closed the client
 
-    def __init__(self, given: list[Address], table: str, dial: Dial) -> None:
+    def __init__(self, given: list[Address], table: str, dial: Dial, job_ids: JobIds) -> None:
         super().__init__(table, _new_sender())
         self.given = given
+        self._job_ids = job_ids  # which `dial`'s transports send
         self.is_closed = self.is_forked = False
         # Called, in any thread and with no lock held, when a shard goes up or down, and at close.
         self.listeners: list[Callable[[], None]] = []
@@ -87,6 +88,17 @@ class Cluster(TableView[Link]):
         """
         links = [link for link in self.shards if link.is_up]
         return links if self._has_seen_all or not self._has_guessed_ports else []
+
+    def instance_ids(self) -> list[int]:
+        return [link.stats.instance_id for link in self.shards]
+
+    def has_same_service(self, other: "Cluster") -> bool:
+        """A service has many addresses, so this also goes by the processes that have answered."""
+        shared = set(self.instance_ids()).intersection(other.instance_ids()) - {0}
+        return bool(shared) or self.given == other.given
+
+    def may_have_data_dir(self) -> bool:
+        return not self.shards or any(link.description.has_data_dir for link in self.shards)
 
     def waits_for_law(self) -> bool:
         is_recent = time.monotonic() < self._law_changed_at + _CHANGE_OF_LAW_S
@@ -289,7 +301,9 @@ class Cluster(TableView[Link]):
         self._reference, self.settings = found.reference, found.reference.settings
         self._has_guessed_ports = found.has_guessed_ports
         down = [link for link in found.links if not link.is_up]
-        for said in (link.description for link in found.links if link.is_up):
+        for link in (link for link in found.links if link.is_up):
+            self._note_job(link)
+            said = link.description
             if said.HasField("schema") and self.schema is None:
                 self.schema = Schema.from_proto(said.schema, said.key_order)
         self._has_seen_all, self.shards = not down, found.links
@@ -325,6 +339,10 @@ class Cluster(TableView[Link]):
                 self._reference, self.settings = description, description.settings
                 self._law_changed_at = time.monotonic()
             link.note_description(description)
+            self._note_job(link)
+
+    def _note_job(self, link: Link) -> None:
+        self._job_ids[link.address] = " ".join(link.description.job_ids)
 
     def _probe(self, link: Link) -> None:
         while not self.is_closed:

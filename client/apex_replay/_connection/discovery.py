@@ -144,6 +144,13 @@ def check_member(
             f"shard {found.shard_index} of {found.shard_count}{whose}. Publish the shards' ports "
             "in order, or give every shard's address, separated by commas."
         )
+    if found.peers != reference.peers:
+        raise InvalidInput(
+            f"the shard at {link.address} is of another service: its peers are "
+            f"{','.join(found.peers) or 'none'}, but those of shard {reference.shard_index} are "
+            f"{','.join(reference.peers) or 'none'}. Give each job ports of its own, and all of a "
+            "job's shards the same list of peers."
+        )
     if found.may_change_settings or reference.may_change_settings:
         return  # new settings may reach one after the other
     for name in pb.TableSettings.DESCRIPTOR.fields_by_name:

@@ -27,7 +27,7 @@ from apex_replay_proto.errors import (
 )
 from apex_replay_proto.net import channels, grpc_options
 from apex_replay_proto.net.address import Address
-from apex_replay_proto.transport import FOREVER, PingTimedOut
+from apex_replay_proto.transport import FOREVER, JOB_HEADER, JobIds, OtherJob, PingTimedOut
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -41,6 +41,7 @@ _ERRORS: dict[grpc.StatusCode, type[ReplayError]] = {
     _Code.DEADLINE_EXCEEDED: ReplayTimeout,
     _Code.UNAVAILABLE: Unavailable,
     _Code.CANCELLED: Unavailable,
+    _Code.FAILED_PRECONDITION: OtherJob,
     _Code.UNIMPLEMENTED: Unavailable,
 }
 # gRPC counts in milliseconds of an int64, and takes a longer time for one long past.
@@ -63,8 +64,11 @@ class GrpcTransport:
     grpcio has locks of its own, and each method of a set or a dict is atomic.
     """
 
-    def __init__(self, credentials: Credentials, address: Address, ping_timeout_s: float) -> None:
-        self._address, self._metadata = address, credentials.metadata
+    def __init__(
+        self, credentials: Credentials, job_ids: JobIds, address: Address, ping_timeout_s: float
+    ) -> None:
+        self._address, self._token_metadata = address, credentials.metadata
+        self._job_ids = job_ids
         self._may_need_tls = not credentials.uses_tls
         options: dict[str, object] = {**grpc_options.ping_options(ping_timeout_s)}
         options["grpc.enable_http_proxy"] = int(bool(os.environ.get("grpc_proxy")))  # noqa: SIM112
@@ -107,7 +111,7 @@ class GrpcTransport:
         if (channel := self._channel) is None:
             raise closed()
         try:
-            call = DirectCall(channel, f"/{names.SERVICE}/Draw", self._metadata)
+            call = DirectCall(channel, f"/{names.SERVICE}/Draw", self._metadata())
         except NotImplementedError:
             return None
         except ValueError:  # what grpcio raises once the channel is closed
@@ -217,13 +221,18 @@ class GrpcTransport:
                 parse = response and response.FromString
                 stub = getattr(channel, kind)(f"/{service}/{method}", None, parse)
                 begin = self._stubs[kind, method] = stub.future if kind.endswith("unary") else stub
-            return begin(sent, timeout, self._metadata, wait_for_ready=waits)
+            return begin(sent, timeout, self._metadata(), wait_for_ready=waits)
         except ValueError:  # what grpcio raises once the channel is closed
             raise closed() from None
 
+    def _metadata(self) -> tuple[tuple[str, str], ...] | None:
+        if ids := self._job_ids.get(self._address):
+            return (*(self._token_metadata or ()), (JOB_HEADER, ids))
+        return self._token_metadata
+
     def _translate(self, method: str, error: grpc.RpcError) -> ReplayError:
         kind, where = _ERRORS.get(error.code(), ReplayError), self._address
-        if kind is AccessDenied and self._metadata is None:
+        if kind is AccessDenied and self._token_metadata is None:
             return kind(
                 f"{error.details()}. This client has no token. If it came from a pickle, as "
                 "through Ray, it has left behind any token that was given as text; the Path of "

@@ -8,7 +8,7 @@ from apex_replay._flow.deadlines import log
 from apex_replay._flow.table_view import ShardView
 from apex_replay_proto.errors import AccessDenied
 from apex_replay_proto.net.address import Address
-from apex_replay_proto.transport import Dial, PingTimedOut, Transport
+from apex_replay_proto.transport import Dial, OtherJob, PingTimedOut, Transport
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # Behind less than this, the answer to a ping is not late on any link that is of use.
@@ -27,6 +27,7 @@ class Link(ShardView):
         self.address, self._dial, self._ping = address, dial, PingTimeout()
         self.description = pb.DescribeResponse()
         self.problem, self.is_denied = "", False  # why it is down
+        self.is_other_job = False  # likewise
         self._has_large_transfer = False  # since it was last down
         self.transport = self.new_transport()
 
@@ -51,6 +52,7 @@ class Link(ShardView):
 
     def note_problem(self, problem: object) -> None:
         self.problem, self.is_denied = str(problem), isinstance(problem, AccessDenied)
+        self.is_other_job = isinstance(problem, OtherJob)
 
     def note_down(self, problem: object) -> None:
         self.down_since, self.is_up = time.monotonic(), False
@@ -59,7 +61,7 @@ class Link(ShardView):
         self._has_large_transfer = False
 
     def note_return(self) -> None:
-        self.is_denied = False
+        self.is_denied = self.is_other_job = False
         if self._ping.note_return(time.monotonic()):
             log.warning(
                 "the link to shard %d is slow, so it now has %g s to answer a ping",

@@ -13,8 +13,8 @@ MAX_BLOCK_ITEMS = 8192
 class PendingBlock:
     """A block of items that no shard has acknowledged yet, and then the outcome.
 
-    The thread that submits it sets `is_submitted` and `is_abandoned`. The writer's thread sets
-    `first_key` or `error`, once. No field has two writers, so there is no lock.
+    The callers' threads set its flags, and never unset one. The writer's thread sets `first_key` or
+    `error`, once. So there is no lock.
     """
 
     schema: Schema
@@ -24,6 +24,7 @@ class PendingBlock:
     shard: int | None = None  # where its episodes are, if it holds steps
     is_submitted: bool = False
     is_abandoned: bool = False  # its caller has stopped waiting, so it need not be sent
+    skips_ratio: bool = False  # another client's call waits for it
     first_key: int = 0
     error: BaseException | None = None
 
@@ -33,7 +34,8 @@ class PendingBlock:
 
     def can_share_request(self, other: "PendingBlock") -> bool:
         same_kind = self.are_priorities_final == other.are_priorities_final
-        return same_kind and self.schema.id == other.schema.id
+        same_names = self.schema.named_id == other.schema.named_id
+        return same_kind and same_names and self.schema.id == other.schema.id
 
     def is_settled(self) -> bool:
         return bool(self.first_key or self.error)

@@ -21,7 +21,7 @@ class LocalCluster(Cluster):
 
     def __init__(self, transport: InProcessTransport, table: str) -> None:
         # The name tells this Local's clients from those of another.
-        super().__init__([Address(f"local-{id(transport):x}", 0)], table, lambda *_: transport)
+        super().__init__([Address(f"local-{id(transport):x}", 0)], table, lambda *_: transport, {})
         self.transport = transport
         self.find(deadline_in(None))
 

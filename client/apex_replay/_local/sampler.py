@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from apex_replay._connection.mix_cluster import Source
 from apex_replay._flow.deadlines import Deadline
-from apex_replay._inputs.hidden_fields import warn_of_hidden_fields
 from apex_replay._local.cluster import LocalCluster
 from apex_replay._sampling.columns import data_of
 from apex_replay._sampling.on_demand import OnDemandSampler
@@ -59,7 +58,6 @@ class LocalSampler(OnDemandSampler):
         keys, values, groups, schema, step_keys = drawn
         known_schema, known_size, allocate = self._columns
         if schema is not known_schema or len(keys) != known_size:
-            warn_of_hidden_fields(schema.nest.names, self.reader.warn)
             allocate = self.reader.recycler.allocator(schema, len(keys))
             self._columns = (schema, len(keys), allocate)
         columns = allocate()

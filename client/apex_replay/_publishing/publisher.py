@@ -81,6 +81,12 @@ class Publisher:
     def flush(self, deadline: Deadline) -> None:
         self._cluster.wait(self._changed, lambda: self._unsent is None, self._obstacle, deadline)
 
+    def store_held(self, deadline: Deadline, is_last: bool) -> None:
+        self.flush(deadline)
+
+    def discard_held(self, deadline: Deadline) -> None:
+        """Params outlast a clear."""
+
     def _obstacle(self) -> ReplayError:
         if self._cluster.live():
             return ReplayTimeout("waiting for the service to take the published params")

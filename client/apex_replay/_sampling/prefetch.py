@@ -20,6 +20,7 @@ from apex_replay._connection.mix_cluster import Source
 from apex_replay._connection.shared_buffers import SharedBuffers
 from apex_replay._connection.waits import Condition, deadline_in, start_thread
 from apex_replay._flow.deadlines import Deadline, poll_pause_s
+from apex_replay._sampling.queue_lease import QueueLease
 from apex_replay._sampling.reader import POLL_S, Reader, Spec
 from apex_replay._sampling.round_calls import RoundCalls, give_back
 from apex_replay._sampling.rounds import Drawn, Round
@@ -70,6 +71,9 @@ class Prefetcher:
         self._turn = threading.Lock()
         self._threads: list[threading.Thread] = []
         self._ready: deque[Drawn] = deque()
+        self._lease = QueueLease()
+        self._reported_drops = 0  # of `dropped_updates`, those that a flush has raised for
+        self._stale_rounds: set[int] = set()  # threads whose batches were drawn before a clear
         self._in_round: set[int] = set()  # those of its threads that have calls under way
         self._unanswered = 0  # requests
         self._coming = 0  # batches asked for and not yet ready
@@ -121,7 +125,7 @@ class Prefetcher:
     def refill(self) -> None:
         """Wakes the threads if batches are due. Call it last, as they then take the GIL at once."""
         with self._changed:
-            if self._batches_due()[1]:
+            if self._batches_due()[1] or self._cluster.is_queue:  # which hears of each batch
                 self._changed.notify_all()
 
     def update(self, updates: Updates, table: int, deadline: Callable[[], Deadline]) -> None:
@@ -133,14 +137,36 @@ class Prefetcher:
                 self._wake()
 
     def flush(self, deadline: Deadline) -> None:
+        """Raises if any update since the last flush has been dropped."""
         with self._changed:
-            self._send_updates_until(self.updates.is_empty, deadline)
+            why = "their shard was down for too long"
+            try:
+                self._apply_updates(deadline, waits_for_all=True)
+            except Unavailable as error:
+                if not self.updates.awaited_shard():
+                    raise
+                # Or a shard that is gone for good would hold up every later flush too.
+                self.updates.drop_parked(lambda _: True)
+                why = str(error)
+            if count := self.updates.dropped - self._reported_drops:
+                self._reported_drops += count
+                raise Unavailable(f"{count:,} priority updates were dropped: {why}")
+
+    def store_held(self, deadline: Deadline, is_last: bool) -> None:
+        with self._changed:
+            self._apply_updates(deadline, waits_for_all=not is_last)
+
+    def discard_held(self, deadline: Deadline) -> None:
+        with self._changed:
+            self._drop_ready()
+            self._stale_rounds = self._in_round.copy()
+            self._changed.notify_all()
 
     def finish(self, deadline: Deadline) -> None:
         """Draws no more, applies the updates, and gives a queue its unused batches back."""
         with self._changed:
             self._is_sampling, self._is_finished = False, True
-        self.flush(deadline)
+            self._apply_updates(deadline, waits_for_all=False)
         if isinstance(self._cluster, Cluster) and self._cluster.is_queue and self._threads:
             self._cluster.wait(
                 self._changed,
@@ -159,7 +185,13 @@ class Prefetcher:
         with self._changed:
             if self._cluster.is_closed:
                 self._ready.clear()
+            self.updates.resume()
             self._changed.notify_all()
+
+    def _drop_ready(self) -> None:
+        """A queue gets them back with the next request."""
+        self._ready.clear()
+        self.reader.progress.kept = self.reader.progress.used
 
     def _drop_surplus(self) -> None:
         """Batches that were fetched for a fast loop are stale once it has paused."""
@@ -174,10 +206,16 @@ class Prefetcher:
         """Batches of other sizes than the learner's own are put in front."""
         return bool(self._ready and self._ready[0].key.size == size)
 
+    def _has_lapsed(self) -> bool:
+        """Whether a queue may have given the ready batches to another reader."""
+        return self._lease.lapses_at < time.monotonic()
+
     def _take_ready(self, size: int, wait_s: float) -> Drawn | None:
         with self._changed:
-            if wait_s and not self._has_ready(size):
+            if wait_s and (not self._has_ready(size) or self._has_lapsed()):
                 self._changed.wait(wait_s)
+            if self._has_lapsed():
+                return None
             # With no call among these, a signal handler's close() can neither take this batch
             # away after the check, nor give it back too.
             if not self._ready or self._ready[0].key.size != size:
@@ -233,8 +271,26 @@ class Prefetcher:
             self._threads.append(start_thread("sample", self._run))
         self._changed.notify_all()
 
+    def _apply_updates(self, deadline: Deadline, waits_for_all: bool) -> None:
+        """Unless it `waits_for_all`, it does not wait for a shard that will come back empty."""
+        updates = self.updates
+
+        def is_done() -> bool:
+            if updates.resume():
+                self._wake()
+            if not waits_for_all:
+                updates.drop_parked(lambda link: not link.description.has_data_dir)
+            return updates.is_empty()
+
+        self._send_updates_until(is_done, deadline)
+
     def _send_updates_until(self, is_done: Callable[[], bool], deadline: Deadline) -> None:
         def obstacle() -> ReplayError:
+            if link := self.updates.awaited_shard():
+                return Unavailable(
+                    f"waiting to apply priority updates on shard {link.index}, which is down: "
+                    f"{link.problem}"
+                )
             if self._cluster.live():
                 return ReplayTimeout("waiting for the service to apply priority updates")
             return self._cluster.obstacle()
@@ -319,6 +375,8 @@ class Prefetcher:
                     return 0, 0, None
                 asked_at = time.perf_counter()
                 self._resize()
+                if self._has_lapsed():
+                    self._drop_ready()
                 # With no prefetch, a batch follows the masses as they are once it is wanted.
                 is_recent = time.monotonic() < self._answered_at + _FRESH_S
                 size, due = self._batches_due()
@@ -326,11 +384,12 @@ class Prefetcher:
                 is_ahead = self._depth and is_own
                 is_fresh = is_recent if is_ahead else self._asked_at > self._wanted_since
                 if not is_own and self._cluster.is_queue:  # its oldest items are in these
-                    self._ready.clear()
-                    self.reader.progress.kept = self.reader.progress.used
+                    self._drop_ready()
                 batches = self.reader.batches(links, spec, due, is_fresh)
                 if self._is_finished and self.updates.is_empty():
                     return 0, 0, None
+                if self._cluster.is_queue:
+                    self._lease.begin_request(self.reader.progress, time.monotonic())
                 self._coming += batches
                 self._other_coming += size * batches * (not is_own)
                 self._in_round.add(threading.get_ident())
@@ -369,6 +428,8 @@ class Prefetcher:
             while not self._cluster.is_closed:
                 poll_at = self._next_poll_at if self._batches_due()[1] else math.inf
                 self._wakes_at = min(self.updates.due_at, poll_at)
+                if not self._is_finished:
+                    self._wakes_at = min(self._wakes_at, self._lease.due_at(self.reader.progress))
                 if not self._may_ask():
                     self._wakes_at = math.inf
                 if self._wakes_at <= (now := time.monotonic()):
@@ -400,7 +461,13 @@ class Prefetcher:
                 if not (self._has_failed or self._is_finished):
                     self._recover(error)
         with self._changed:
-            self._in_round.discard(threading.get_ident())
+            thread = threading.get_ident()
+            self._in_round.discard(thread)
+            if thread in self._stale_rounds:
+                self._stale_rounds.discard(thread)
+                drawn = []
+            if current and not current.unanswered and self._cluster.is_queue:
+                self._lease.note_answer(time.monotonic())
             self._coming -= asked
             is_own, is_wanted = size == self._spec.batch_size, size in self._waiters.values()
             self._other_coming -= size * asked * (not is_own)

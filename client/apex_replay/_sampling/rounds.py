@@ -8,7 +8,6 @@ import numpy as np
 
 from apex_replay._flow import pacing
 from apex_replay._flow.table_view import ShardView, has_several_laws
-from apex_replay._inputs.hidden_fields import warn_of_hidden_fields
 from apex_replay._sampling import planning
 from apex_replay._sampling.columns import Columns
 from apex_replay._sampling.reader import Reader, Spec
@@ -234,9 +233,7 @@ class Round:
                 found[view.table] = windows.schema_of(schema, window) if window else schema
         if self._reader.is_mix:
             _check_mix(found)
-        schema = next(iter(found.values()))
-        warn_of_hidden_fields(schema.nest.names, self._reader.warn)
-        return schema
+        return next(iter(found.values()))
 
     def _schema_of(
         self, table: int, drew: list[pb.SampleResponse], heads: list[pb.SampleResponse]
@@ -291,3 +288,4 @@ def _check_mix(schemas: dict[str, Schema]) -> None:
                 f"table {name!r} cannot be mixed with table {first_name!r}: in its batches, "
                 f"{difference(first.fields, schema.fields, repr(first_name))}"
             )
+        first.check_tuple_names(schema, f"table {first_name!r}")

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 # Updates wait this long for a request for batches to take them, and then go alone.
 DELAY_S = 0.02
 _QUEUED_KEYS = 1 << 18
+# Nothing is drawn from a shard that is down, so only a caller with keys of its own reaches these.
+_PARKED_KEYS, _PARKED_PARTS = 1 << 20, 2048
 
 
 class Updates(NamedTuple):
@@ -81,7 +84,10 @@ def apply_now(cluster: Cluster, updates: Updates, deadline: Deadline) -> int:
 
 
 class UpdateQueue:
-    """Owns a learner's unapplied updates, in order. It is used under the Prefetcher's lock."""
+    """Owns a learner's unapplied updates, in order. It is used under the Prefetcher's lock.
+
+    Those for a shard that is down are parked until it is back, so that they hold up no others.
+    """
 
     def __init__(self, tables: int) -> None:
         self.dropped, self._tables = 0, tables
@@ -89,12 +95,29 @@ class UpdateQueue:
         self._waiting: deque[tuple[int, Updates]] = deque()  # each with its table's index
         self._waiting_keys = 0
         self._in_flight: dict[Link, tuple[int, Updates]] = {}  # in the unanswered request
+        self._parked: deque[tuple[Link, int, Updates]] = deque()
+        self._parked_keys = 0
 
     def has_room(self) -> bool:
         return self._waiting_keys < _QUEUED_KEYS
 
     def is_empty(self) -> bool:
-        return not self._waiting and not self._in_flight
+        return not (self._waiting or self._in_flight or self._parked)
+
+    def awaited_shard(self) -> Link | None:
+        """One that is down, and has updates parked."""
+        return self._parked[0][0] if self._parked else None
+
+    def resume(self) -> bool:
+        """Makes the parked updates of shards that are back due. Returns whether there were any."""
+        back = self._unpark(lambda link: link.is_up)
+        if back:
+            self._waiting.extendleft(reversed(back))
+            self._recount()
+        return bool(back)
+
+    def drop_parked(self, is_hopeless: Callable[[Link], bool]) -> None:
+        self._count_dropped(sum(len(part.keys) for _, part in self._unpark(is_hopeless)))
 
     def put(self, updates: Updates, table: int) -> None:
         self._waiting += [(table, part) for part in updates.in_requests()]
@@ -106,12 +129,13 @@ class UpdateQueue:
         self.due_at = 0.0 if self._waiting else math.inf
 
     def take_for_request(self, links: list[Link], live: list[Link]) -> dict[Link, pb.Updates]:
-        """As many as one request holds. Those for a shard that is not live are dropped.
+        """As many as one request holds. Those for a shard that is not live are parked.
 
         It gives none until the last request that took some has ended.
         """
         if self._in_flight:
             return {}
+        self.resume()
         parts, count = dict[int, list[Updates]](), 0
         while self._waiting and count + len(self._waiting[0][1].keys) <= limits.REQUEST_ITEMS:
             table, part = self._waiting.popleft()
@@ -122,11 +146,12 @@ class UpdateQueue:
         for table, own in parts.items():
             split = Updates.joined(own).by_shard(links[table * shards :][:shards])
             by_shard |= {link: (table, part) for link, part in split.items()}
-        self._in_flight = {link: own for link, own in by_shard.items() if link in live}
-        for link in by_shard.keys() - live:
-            if not self.dropped:
-                log.warning("dropping priority updates for shard %d while it is down", link.index)
-            self.dropped += len(by_shard[link][1].keys)
+        # A shard may come back at any moment, and its parked updates must still go first.
+        ready = set(live).difference(link for link, _, _ in self._parked)
+        self._in_flight = {link: own for link, own in by_shard.items() if link in ready}
+        for link in by_shard.keys() - ready:
+            self._park(link, *by_shard[link])
+        self.resume()
         return {link: own.to_proto() for link, (_, own) in self._in_flight.items()}
 
     def end_request(self, unanswered: list[Link]) -> None:
@@ -140,6 +165,29 @@ class UpdateQueue:
     def clear(self) -> None:
         self._waiting.clear()
         self._recount()
+
+    def _park(self, link: Link, table: int, part: Updates) -> None:
+        self._parked.append((link, table, part))
+        self._parked_keys += len(part.keys)
+        while self._parked_keys > _PARKED_KEYS or len(self._parked) > _PARKED_PARTS:
+            oldest = self._parked.popleft()[2]
+            self._parked_keys -= len(oldest.keys)
+            self._count_dropped(len(oldest.keys))
+
+    def _unpark(self, is_wanted: Callable[[Link], bool]) -> list[tuple[int, Updates]]:
+        """Takes out the updates of these shards, each with its table's index."""
+        if not self._parked:
+            return []
+        links = set(filter(is_wanted, {link for link, _, _ in self._parked}))
+        taken = [(table, part) for link, table, part in self._parked if link in links]
+        self._parked = deque(each for each in self._parked if each[0] not in links)
+        self._parked_keys -= sum(len(part.keys) for _, part in taken)
+        return taken
+
+    def _count_dropped(self, count: int) -> None:
+        if count and not self.dropped:
+            log.warning("dropping priority updates for a shard that is still down")
+        self.dropped += count
 
     def _recount(self) -> None:
         self._waiting_keys = sum(len(part.keys) for _, part in self._waiting)

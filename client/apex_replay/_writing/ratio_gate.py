@@ -66,7 +66,7 @@ class RatioGate:
         yields = all(response.writer_yields for response in responses)
         count = before = 0
         for block in blocks:
-            if not block.is_abandoned:
+            if not (block.is_abandoned or block.skips_ratio):
                 if not pacing.may_insert(settings, totals, block.items, before, yields):
                     break
                 before += block.items

@@ -224,6 +224,7 @@ class ShardQueue:
             sequence=self._sequence,
             sender=self._view.sender,
             schema_id=blocks[0].schema.id,
+            named_schema_id=blocks[0].schema.named_id,
             priorities_are_final=blocks[0].are_priorities_final,
         )
         priorities = np.concatenate([block.priorities for block in blocks])

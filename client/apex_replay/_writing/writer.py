@@ -48,6 +48,7 @@ class Writer:
         """
         self.backlog = Backlog(cluster)
         self.changed = Condition()
+        self.unsettled: set[PendingBlock] = set()  # whose methods are atomic
         self._cluster, self._timeout_s = cluster, math.inf if timeout_s is None else timeout_s
         self._deadlock_check, self._on_failure, self._tick = deadlock_check, on_failure, tick
         self._inbox: queue.SimpleQueue[PendingBlock | Callable[[], None] | None] = (
@@ -78,6 +79,7 @@ class Writer:
                 items, size_bytes = self.backlog.submitted
                 submitted = (items + block.items, size_bytes + block.block.size_bytes)
                 if not block.is_submitted:
+                    self.unsettled.add(block)
                     # Python runs signal handlers only after a call, so Ctrl-C cannot part these.
                     block.is_submitted, self.backlog.submitted = True, submitted
                     self._inbox.put(block)
@@ -167,6 +169,7 @@ class Writer:
         for block in actions.settled:
             if block.error:
                 self._on_failure(block.error, block)
+            self.unsettled.discard(block)
         if (progress := delivery.progress()) != self.backlog.progress:
             self.backlog.progress = progress
             self.changed.announce()

@@ -69,7 +69,7 @@ def test_a_program_ends_while_a_daemon_thread_waits_for_room_in_a_queue(serve):
     address = serve(sampler="fifo", capacity=8).address
     script = f"""if True:
         import itertools, threading, time, apex_replay as ar
-        ar._base.exits.LEAVING_S = 0.2
+        ar._base.exits.PATIENCE_S = 0.2
         actor = ar.Actor({address!r}, n_step=1, timeout=None)
         def act():
             for t in itertools.count():
@@ -80,7 +80,8 @@ def test_a_program_ends_while_a_daemon_thread_waits_for_room_in_a_queue(serve):
     """
     with running([sys.executable, "-c", script]) as process:
         log = process.communicate(timeout=30)[1]
-    assert (process.returncode, "Traceback" in log) == (0, False), log
+    assert (process.returncode, "Traceback" in log) == (1, False), log
+    assert "the queue is full" in log
 
 
 @pytest.mark.service_only

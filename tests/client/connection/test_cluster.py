@@ -47,7 +47,7 @@ def test_peers_make_one_table_that_goes_on_without_a_shard(peers, caplog):
         assert set(shard_of(batch.key)) == {1, 2}
         assert (set(batch.probability), set(batch.weight)) == ({1 / 4}, {1})
         learner.update(first, np.ones(60))
-        learner.flush()
+        assert_times_out(learner, learner.flush, "20 priority updates were dropped", ar.Unavailable)
         assert learner.dropped_updates == 20
         for id_ in range(6, 10):
             add_items(actor, [id_])

@@ -1,0 +1,44 @@
+"""What this process's open clients hold, and another of its clients must not miss.
+
+An actor buffers steps, and a learner has updates to send and batches drawn ahead. A call that reads
+or changes a whole table first has those stored or discarded, so that calls take effect in the order
+in which the program made them.
+"""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from apex_replay._base import exits
+from apex_replay._connection.cluster import Cluster
+from apex_replay._flow.deadlines import Deadline
+from apex_replay_proto import names
+
+
+class Holder(Protocol):
+    """The part of an actor or a learner that holds something. Any thread may call it."""
+
+    def store_held(self, deadline: Deadline, is_last: bool) -> None:
+        """`is_last`: the service is about to stop, so nothing may wait for later."""
+
+    def discard_held(self, deadline: Deadline) -> None: ...
+
+
+def store(cluster: Cluster, deadline: Deadline) -> None:
+    for client in _clients_beside(cluster, deadline):
+        client.store_held(deadline, is_last=False)
+
+
+def discard(cluster: Cluster, deadline: Deadline, of_actors: bool) -> None:
+    """What the actors hold, or else what the learners do."""
+    for client in _clients_beside(cluster, deadline):
+        if client.holds_steps == of_actors:
+            client.discard_held(deadline)
+
+
+def _clients_beside(cluster: Cluster, deadline: Deadline) -> Iterator[exits.OpenClient]:
+    """Those of its table; or of its service, if it is for any table."""
+    cluster.find(deadline)
+    for client in exits.open_clients():
+        is_of_table = cluster.table == names.ANY_TABLE or cluster.table in client.tables
+        if is_of_table and cluster.has_same_service(client.cluster):
+            yield client
