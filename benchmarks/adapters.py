@@ -1,5 +1,6 @@
-"""Stable-Baselines3 on its buffers and on ours: adapters.py speed | memory | returns [PLOT.png].
+"""Stable-Baselines3 on its buffers and on ours: adapters.py speed [cpu] | memory | returns.
 
+`speed cpu` counts processor time, for a busy machine. `returns` takes the path of its plot.
 Run it in the environment that `make test-adapters` sets up. PyTorch gets one thread.
 """
 
@@ -57,8 +58,9 @@ def pool(processes):
     )
 
 
-def speed():
+def speed(clock="wall"):
     """Default settings. The two take turns in one process, and go on from where they were."""
+    now = {"wall": time.perf_counter, "cpu": time.process_time}[clock]
     for algorithm, env, steps in ((sb3.SAC, "Pendulum-v1", 20), (sb3.DQN, "CartPole-v1", 400)):
         models = {
             name: algorithm("MlpPolicy", env, replay_buffer_class=kind, seed=0).learn(15 * steps)
@@ -67,9 +69,9 @@ def speed():
         rates = {name: [] for name in models}
         for turn in range(TURNS):
             for name in sorted(models, reverse=turn % 2):
-                started = time.perf_counter()
+                started = now()
                 models[name].learn(steps, reset_num_timesteps=False)
-                rates[name].append(steps / (time.perf_counter() - started))
+                rates[name].append(steps / (now() - started))
         ratios = np.divide(rates["ours"], rates["theirs"])
         print(
             f"{algorithm.__name__}, {env}: {np.median(rates['ours']):,.0f} steps/s against "

@@ -6,7 +6,9 @@ from pathlib import Path
 import gymnasium as gym
 import minari
 import pytest
+import yaml
 from minari.data_collector import EpisodeBuffer
+from stable_baselines3 import SAC
 
 from pages import code, script_of
 from support import ROOT, running
@@ -24,6 +26,16 @@ def printed_by(script):
 def test_stable_baselines3(serve):
     address = serve(sampler="uniform", capacity="1M").address
     assert printed_by(script_of("docs/sb3.md", address)) == ["500", "500"]
+
+
+def test_the_lines_for_the_rl_zoo():
+    """The Zoo evaluates these two values, with none of our names in scope."""
+    (options,) = yaml.safe_load(code((ROOT / "docs/sb3.md").read_text(), "yaml")).values()
+    own = {
+        name: eval(options[name], {}) for name in ("replay_buffer_class", "replay_buffer_kwargs")
+    }
+    model = SAC(options["policy"], "Pendulum-v1", **own).learn(9)
+    assert model.replay_buffer.client.info().size == 9
 
 
 def test_the_lines_in_the_readme():
@@ -44,8 +56,8 @@ def test_minari(monkeypatch):
     obs = [env.reset(seed=0)[0], *(env.step(1)[0] for _ in flags)]
     episode = EpisodeBuffer(None, 0, None, obs, [1] * 5, [1.0] * 5, flags, flags)
     minari.create_dataset_from_buffers("cartpole/random-v0", [episode], env)
-    script = script_of("docs/minari.md") + "print(steps, batch.obs.shape, batch.obs.dtype)"
-    assert printed_by(script) == ["5 (512, 4) float32"]
+    script = script_of("docs/minari.md") + "print(steps, batch.obs.shape, batch.obs.dtype)\n"
+    assert printed_by(script + "print(model.replay_buffer.size())") == ["5 (512, 4) float32", "5"]
 
 
 def test_pettingzoo():

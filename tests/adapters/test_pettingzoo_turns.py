@@ -192,11 +192,11 @@ def test_pettingzoos_environment_that_makes_up_its_agents():
         def __missing__(self, agent):
             return agent.split("_")[0]
 
-    env, acted = generated_agents_parallel_v0.parallel_env(max_cycles=60), collections.Counter()
-    replay = Local(tables={f"type{i}": {"capacity": 5000} for i in range(15)})
+    env, acted = generated_agents_parallel_v0.parallel_env(), collections.Counter()
+    replay = Local(tables={f"type{i}": {"capacity": 5000} for i in range(9)})
     obs, _ = env.reset(seed=1)
     with ParallelActor(replay, env, table=ByType()) as actor:
-        while env.agents:
+        for _ in range(60):
             actions = {agent: env.action_space(agent).sample() for agent in env.agents}
             next_obs, *results, _ = env.step(actions)
             actor.add(obs, actions, results[0], next_obs, *results[1:])

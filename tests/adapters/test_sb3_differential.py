@@ -7,6 +7,7 @@ manual lists, each at a comment that starts with "Differs".
 
 import copy
 import functools
+import itertools
 import pickle
 
 import numpy as np
@@ -52,8 +53,9 @@ def calls_of_add(random, buffer, jumps):
     """`jumps` is the chance that an observation does not follow the last one, with no flag."""
     envs, space = buffer.n_envs, buffer.observation_space
     obs = rows_of(random, space, envs)
-    while True:
+    for step in itertools.count(1):
         next_obs, done = rows_of(random, space, envs), random.random(envs) < 0.3
+        done |= step % 8 == 0  # SB3's hindsight needs episodes that fit its buffer
         infos = [{"bonus": int(random.integers(9))} for _ in done]
         for info, is_done in zip(infos, done, strict=True):
             if random.random() < (0.5 if is_done else 0.05):
@@ -100,8 +102,11 @@ def drive(random, pair, env, jumps, draws):
     np.random.seed(int(random.integers(2**31)))  # noqa: NPY002 - both buffers draw by it
     normalizer, adds = normalizer_for(random, env), calls_of_add(random, pair[1], jumps)
     has_n_steps = isinstance(pair[1], buffers.NStepReplayBuffer)
+    events = ["none", "end", "pickle", "deepcopy"]
+    if pair[0].n_envs > 1 and pair[0].buffer_size < 16:
+        del events[2:]  # Differs: a checkpoint's steps leave by episode.
     for _ in range(6):
-        event = pick(random, ["none", "pickle", "deepcopy", "end"])
+        event = pick(random, events)
         for left in reversed(range(random.integers(1, 9))):
             arguments = next(adds)
             if has_n_steps and not left and event in ("pickle", "deepcopy"):
@@ -109,7 +114,9 @@ def drive(random, pair, env, jumps, draws):
             for buffer in pair:
                 buffer.add(*copy.deepcopy(arguments))
             if pair[0].n_envs > 1:
-                pair[0].client.info()  # Differs: steps that are stored together leave by row.
+                pair[
+                    0
+                ].client.info()  # Differs: steps that are stored together leave by environment.
         if event in ("pickle", "deepcopy"):
             pair = copy.deepcopy(pair) if event == "deepcopy" else pickle.loads(pickle.dumps(pair))
         for buffer in pair:

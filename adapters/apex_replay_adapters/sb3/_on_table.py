@@ -46,7 +46,8 @@ class BufferOnTable(buffers.ReplayBuffer):
     ) -> None:
         """Gives the buffer and its steps another table. With None, that is a table of its own."""
         _table.check_access(type(self).__name__, access)
-        vars(self).update(self._steps_to_save())
+        if self._client is not None:
+            vars(self).update(self._steps_to_save())
         self._disconnect()
         before = (self.address, self.table, self._access)
         self._place(address, table, access)

@@ -35,12 +35,16 @@ class SharedTable:
         self._is_scaled = is_scaled and isinstance(action_space, spaces.Box)
         self._batches = 0
         self._draws_by_priority = False
+        self._priority = 0.0  # of the last batch's steps
         self._check_fields(client.info())
         if self._is_scaled:
             self._check_not_within(action_space)
 
     def check(self, batch: ar.Batch, must_be_uniform: bool) -> None:
-        if self._batches % _BATCHES_BETWEEN_LOOKS == 0:
+        by_priority = must_be_uniform and self._draws_by_priority
+        # One step may have so much of the mass that it fills a batch.
+        has_changed = by_priority and batch.priority[0] != self._priority
+        if has_changed or self._batches % _BATCHES_BETWEEN_LOOKS == 0:
             info = self._client.info()
             self._check_fields(info)
             options = info.options
@@ -54,6 +58,7 @@ class SharedTable:
                 f"the table has an action of size {largest:g}, but {_HOW_TO_SCALE}"
             )
         self._batches += 1
+        self._priority = batch.priority[0]
 
     def _check_fields(self, info: ar.TableInfo) -> None:
         if not info.fields:
