@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-from apex_replay._inputs.warn_once import Warn
 from apex_replay_proto.errors import InvalidInput
 
 BATCH_ARRAYS = ("key", "weight", "probability", "priority")
@@ -19,7 +18,3 @@ def check_not_hidden(names: Collection[str | int]) -> None:
                 f"not give your values. Store them under another name, such as 'item_{name}', or "
                 f"inside a dict. The reserved names are {', '.join(RESERVED_NAMES)}."
             )
-
-
-def warn_of_hidden_fields(names: Collection[str | int], warn: Warn) -> None:
-    """Its callers are about to go."""

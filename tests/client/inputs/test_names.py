@@ -11,7 +11,7 @@ import pytest
 import apex_replay as ar
 from apex_replay._writing import inserter
 from apex_replay_server import Local
-from support import contents
+from support import contents, no_timed_sealing
 
 pytestmark = [pytest.mark.core, pytest.mark.both, pytest.mark.slow_on_a_service]
 XY, YX = collections.namedtuple("XY", "x y"), collections.namedtuple("YX", "y x")
@@ -109,6 +109,31 @@ def test_a_sequence_ends_with_a_next_obs_that_was_in_another_order(client):
     steps = {"obs": point(XY, x), "next_obs": point(YX, x + 1), "action": x, "reward": x}
     client.insert(steps | {"terminated": flags, "truncated": flags}, episode=0)
     assert_x_below_y(client.sample(1, window=ar.Sequence(3, whole=True)).obs)
+
+
+def test_actors_that_both_begin_on_an_empty_table_swap_nothing(client, address):
+    def add(actor, kind, time):
+        actor.add(point(kind, time), 0, 0, point(kind, time + 1), False)
+
+    with no_timed_sealing(), ar.StepActor(address) as first, ar.StepActor(address) as second:
+        add(first, XY, 0)
+        add(second, YX, 10)
+        first.flush()
+        with pytest.raises(ar.InvalidInput, match=r"\('y', 'x'\), but the table has \('x', 'y'\)"):
+            second.flush()
+        add(second, YX, 20)  # it starts afresh, in the table's order
+    obs = client.get(contents(address).keys)["obs"]
+    assert (obs.x.tolist(), obs.y.tolist()) == ([0, 20], [100, 120])
+
+
+def test_a_mix_refuses_tables_whose_tuples_differ_in_order(serve):
+    address = serve(tables={"a": {}, "b": {}}).address
+    for table, kind in ("a", XY), ("b", YX):
+        with ar.Client(address, table=table) as client:
+            client.insert({"at": point(kind, np.array([0]))})
+    with pytest.raises(ar.InvalidInput, match=r"but table 'a' has \('x', 'y'\)"):
+        with ar.Learner(address, table=["a", "b"]) as learner:
+            learner.sample()
 
 
 def attributes_of_a_batch():

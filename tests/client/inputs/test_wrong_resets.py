@@ -24,6 +24,7 @@ ACTORS = {
         address, length=4, period=2, **options
     ),
 }
+KINDS = ["Actor", *(pytest.param(kind, marks=pytest.mark.slow) for kind in list(ACTORS)[1:])]
 
 
 @pytest.fixture(params=["C", pytest.param("Python", marks=pytest.mark.slow)])
@@ -144,7 +145,7 @@ UNDECLARED = {  # an environment, its wrapper, and how the loop differs
 }
 
 
-@pytest.mark.parametrize("kind", ACTORS)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("case", UNDECLARED)
 def test_a_single_environment_that_resets_itself_is_refused(replay, case, kind):
     make, wrapper, loop = UNDECLARED[case]
@@ -267,7 +268,7 @@ def vector(make, mode):
     return env
 
 
-@pytest.mark.parametrize("kind", ACTORS)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("mode", ["next_step", "disabled"])
 @pytest.mark.parametrize("case", WITHOUT_INFO)
 def test_a_same_step_vector_in_another_mode_is_refused_without_info(replay, case, mode, kind):
@@ -302,7 +303,7 @@ def test_for_env_with_no_mode_given_takes_the_declared_one(replay):
 
 
 @pytest.mark.parametrize("envs", [None, 3])
-@pytest.mark.parametrize("kind", ACTORS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_obs_that_never_follows_next_obs_is_refused(replay, kind, envs):
     options = {"num_envs": envs, "autoreset": "next_step"} if envs else {}
 
