@@ -28,14 +28,14 @@ from apex_replay_cli.progress import Progress, notes_to_terminal, showing
     help="Give an array, or the group OLD/..., another name; repeatable.",
 )
 @click.option(
-    "--episodes",
-    is_flag=True,
-    help="The rows are steps. An episode ends at terminated or truncated, and with its file.",
+    "--episodes/--no-episodes",
+    default=None,
+    help="Whether the rows are steps of episodes.  [default: if the files are laid out so]",
 )
 @click.option(
     "--autoreset",
     type=click.Choice(["next_step", "disabled"]),
-    help="With --episodes: whether the row after each end is a reset, which is left out.",
+    help="For steps: whether the row after each end is a reset, which is left out.",
 )
 @click.option(
     "--keep-newest",
@@ -51,19 +51,21 @@ def command(
     priority: str | None,
     skip: tuple[str, ...],
     rename: tuple[str, ...],
-    episodes: bool,
+    episodes: bool | None,
     autoreset: Literal["next_step", "disabled"] | None,
     keep_newest: bool,
 ) -> None:
-    """Adds the items of .npz files to a table: exports, or any arrays with a row for each item.
+    """Adds the items of .npz, HDF5 or Parquet files to a table, or those of exports.
 
-    A FILE may be a folder, whose .npz files go in by name: episode_2 before episode_10. An array
-    named obs/camera becomes the field obs.camera. Entries with no rows, such as gamma=0.99, are
-    left out. All files are checked first, so a bad one changes nothing.
+    Files of D4RL, robomimic, LeRobot, Dreamer and the like are read as steps of episodes. Any other
+    arrays need a row for each item; one named obs/camera becomes the field obs.camera. A FILE may
+    be a folder, whose files go in by name: episode_2 before episode_10. All files are checked
+    first, so a bad one changes nothing.
     """
     if minari is None and not file:
         raise click.UsageError("Missing argument 'FILE...', or --minari ID.")
-    if minari is not None and (file or priority or skip or rename or episodes or autoreset):
+    is_for_files = file or priority or skip or rename or autoreset or episodes is not None
+    if minari is not None and is_for_files:
         raise click.UsageError(
             "--minari takes no FILE, --priority, --skip, --rename, --episodes or --autoreset."
         )
@@ -77,7 +79,7 @@ def command(
                 show(phase, fraction, figures)
 
         if minari is not None:
-            _import_minari(address, minari, connection, progress)
+            _import_minari(address, minari, connection, keep_newest, progress)
         else:
             with ar.Client(address, **connection.keywords()) as client:
                 client.import_from(
@@ -95,9 +97,13 @@ def command(
     click.echo(f"imported {summary[0]}")
 
 
-def _import_minari(address: str, dataset: str, connection: Connection, progress: Progress) -> None:
+def _import_minari(
+    address: str, dataset: str, connection: Connection, keep_newest: bool, progress: Progress
+) -> None:
     try:
         from apex_replay_adapters.minari import import_dataset
     except ImportError as error:
         raise click.ClickException(str(error)) from None
-    import_dataset(address, dataset, progress=progress, **connection.keywords())
+    import_dataset(
+        address, dataset, keep_newest=keep_newest, progress=progress, **connection.keywords()
+    )

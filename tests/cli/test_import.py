@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from apex_replay._transfer.npz import reader
+from apex_replay._transfer import page
+from apex_replay._transfer.files import npz
 from apex_replay._writing.inserter import Inserter
 from support import assert_same, contents
 
@@ -155,7 +156,6 @@ OTHER_FILES = {
     "Load it with torch.load": pickle.dumps(TORCH_MAGIC_NUMBER, 2),
     "a Python object, which is pickled": pickle.dumps({"x": [1]}),
     "one .npy array": saved(np.save, [1]),
-    "an HDF5 file": b"\x89HDF\r\n\x1a\n",
     "compressed with gzip": gzip.compress(NPZ),
     "other files than NumPy arrays, such as 'x.csv'": saved(zipped, {"x.csv": "1"}),
 }
@@ -175,8 +175,8 @@ def no_temporary_directory(monkeypatch, tmp_path):
 @pytest.fixture
 def small_windows(monkeypatch):
     """Pages of 100 rows, with one of them in memory at a time."""
-    monkeypatch.setattr("apex_replay._transfer.npz.dataset.page_items", lambda _: 100)
-    monkeypatch.setattr(reader, "_WINDOW_BYTES", 1)
+    monkeypatch.setattr(page, "_PAGE_ITEMS", 100)
+    monkeypatch.setattr(npz, "_WINDOW_CHUNKS", 1)
 
 
 @pytest.mark.parametrize("save", SAVERS)
@@ -198,14 +198,13 @@ def test_fortran_order(run_import, address, request, save, conditions):
 
 @pytest.mark.usefixtures("no_temporary_directory")
 @pytest.mark.parametrize("save", SAVERS)
-def test_an_array_in_fortran_order_is_never_whole_in_memory(tmp_path, monkeypatch, save):
-    monkeypatch.setattr(reader, "_WINDOW_BYTES", 2 << 20)
+def test_an_array_in_fortran_order_is_never_whole_in_memory(tmp_path, save):
     obs = np.ones((2000, 1000), order="F")
     save(tmp_path / "d.npz", obs=obs)
     tracemalloc.start()
     try:
-        with reader.reading(tmp_path / "d.npz", {"obs": "obs"}, None) as file:
-            total = sum(page.data["obs"].sum() for page in file.pages(50))
+        with npz.parts(tmp_path / "d.npz", {}) as (part,):
+            total = sum(chunk.sum() for chunk in part.columns["obs"]().chunks(50))
         _, peak_bytes = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

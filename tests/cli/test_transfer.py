@@ -26,7 +26,7 @@ def test_an_export_imports_with_items_and_priorities_unchanged(serve, tmp_path):
         "id": np.arange(900),
         "obs": (images.stacks(images.game(rng, 903), 4, np.stack), {"0": rng.random((900, 0))}),
         "../a/b": rng.random(900).astype(np.float16),
-        "priority": rng.random((900, 2)),
+        "episode": rng.random((900, 2)),
     }
     source, target = serve(shards=3, epsilon=0.5).address, serve(epsilon=0.25).address
     with ar.Client(source) as client:

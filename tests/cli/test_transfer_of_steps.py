@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay._transfer.npz import page
+from apex_replay._transfer import page
 from histories import as_stored, assert_windows, insert_steps, live_parts, make_episodes
 from support import assert_same, contents, map_nest, run_command
 from waiting import wait_for_all_shards
@@ -144,11 +144,12 @@ def test_next_step_is_refused_for_a_file_with_no_reset_rows(refused):
     refused("leave out --autoreset", "d.npz", "--episodes", "--autoreset", "next_step")
 
 
-def test_done_includes_time_limits(address, run_import, refused):
+@pytest.mark.parametrize(
+    "flags", [[], ["--rename=dones=terminated", "--rename=timeouts=truncated"]]
+)
+def test_done_includes_time_limits(address, run_import, flags):
     save("d.npz", {"dones": [0.0, 1, 0, 1], "timeouts": [0.0, 1, 0, 0], "action": np.arange(4)})
-    flags = ["--episodes", "--rename", "dones=terminated"]
-    refused("--rename timeouts=truncated", "d.npz", *flags)
-    run_import("d.npz", *flags, "--rename", "timeouts=truncated")
+    run_import("d.npz", "--episodes", *flags)
     assert contents(address).data["terminated"].tolist() == [0, 0, 0, 1]
     assert lengths(address) == [2, 1, 2, 1]
 
@@ -162,13 +163,10 @@ def test_an_episode_ends_where_obs_does_not_follow_on(address, run_import, dtype
     assert lengths(address) == [3, 2, 1, 2, 1, 2, 1]
 
 
-def test_another_programs_end_flag_is_never_passed_over(address, run_import, refused):
+def test_another_programs_end_flag_is_never_passed_over(address, run_import):
     ends = {"Done": np.arange(6) == 2, "timeouts": np.arange(6.0)[:, None] == 3}
     save("d.npz", {"action": np.arange(6), **ends})
-    refused("--rename Done=terminated", "d.npz", "--episodes")
-    flags = ["--episodes", "--rename", "Done=terminated"]
-    refused("--rename timeouts=truncated", "d.npz", *flags)
-    run_import("d.npz", *flags, "--rename", "timeouts=truncated")
+    assert "'timeouts' as 'truncated'" in run_import("d.npz", "--episodes")
     assert lengths(address) == [3, 2, 1, 1, 2, 1]
 
 
@@ -195,9 +193,9 @@ def test_a_step_actor_can_go_on_where_the_file_lacked_two_fields(address, run_im
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ({"episode": np.arange(5.0)}, "one integer for each row"),
+        ({"episode": np.arange(5) / 2}, "one integer for each row"),
         ({"episode": np.zeros(5, int), "episode_step": 3 - np.arange(5)}, "must be 0 to"),
-        ({"terminated": np.zeros((5, 2))}, "one flag for each row"),
+        ({"terminated": np.zeros((5, 2))}, "one value for each step"),
         ({"terminated": np.arange(5) // 4 * 0.5}, "terminated"),
     ],
 )

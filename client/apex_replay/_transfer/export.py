@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from apex_replay._base.core import Core
-from apex_replay._transfer.npz import writer
-from apex_replay._transfer.npz.layout import FileLayout
-from apex_replay._transfer.npz.page import PAGE_BYTES, page_items
+from apex_replay._transfer.exports import writer
+from apex_replay._transfer.exports.layout import FileLayout
+from apex_replay._transfer.page import PAGE_BYTES, page_items
 from apex_replay._transfer.progress import Progress
 from apex_replay._transfer.scan import Scan
 from apex_replay_proto.arrays import Array

@@ -1,8 +1,8 @@
-"""Adds the items of .npz files to a table, once all of them have been checked."""
+"""Adds the items of files to a table, once all of them have been checked."""
 
-import functools
+import contextlib
 import secrets
-from collections.abc import Callable
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,10 @@ from apex_replay._base.core import Core
 from apex_replay._connection.link import Link
 from apex_replay._flow.deadlines import log
 from apex_replay._inputs.convert import finite_column, flag_column
-from apex_replay._transfer.npz.dataset import Dataset
-from apex_replay._transfer.npz.page import Page
+from apex_replay._inputs.hidden_fields import RESERVED_NAMES
+from apex_replay._transfer.dataset import summary
+from apex_replay._transfer.dataset.dataset import Dataset
+from apex_replay._transfer.page import Page
 from apex_replay._transfer.progress import Progress
 from apex_replay._transfer.rehearsal import Rehearsal
 from apex_replay._transfer.request import Request
@@ -37,61 +39,67 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 def import_from(
     core: Core,
     inserter: Inserter,
-    request: Request | Dataset,
+    request: Request,
     if_empty: bool,
     keep_newest: bool,
     progress: Progress,
 ) -> int:
-    if isinstance(request, Request):
-        dataset = Dataset(*request[:4], bool(request.episodes), request.autoreset)
-    else:
-        dataset = request
-    if dataset.without_rows:
-        log.warning("left out, having no rows: %s", listed(dataset.without_rows))
-    if dataset.skipped_by_prefix:
-        log.warning("left out by --skip: %s", listed(dataset.skipped))
-    cluster = core.cluster
+    dataset, cluster = Dataset(request, progress), core.cluster
+    for line in summary.left_out(dataset):
+        log.warning("%s", line)
     room = Room(core)
     if if_empty and room.size:
         return 0
-    target = _Target(core)
+    target = _Target(core, dataset)
     must_fit = not (keep_newest or cluster.is_queue)  # a queue's inserts wait for its readers
     rehearsal = Rehearsal(
-        core, inserter, room if must_fit else None, dataset.items, dataset.size_bytes
+        core, inserter, room if must_fit else None, dataset.rows, dataset.size_bytes
     )
-    check = functools.partial(target.insert, rehearsal)
-    dataset.read(_Phase("checking", check, dataset.items, progress))
+    with contextlib.closing(_pages(dataset, "checking", progress)) as pages:
+        for page, where in pages:
+            target.insert(rehearsal, page, where)
+            if must_fit:
+                room.check_items(rehearsal.needs.items, dataset.rows)
     if if_empty and not _may_fill(core):
         return 0
     room.refresh()
     if must_fit:
-        room.check(rehearsal.needs, dataset.items)
-    outcome, page_bytes = Outcome(core), iter(rehearsal.needs.page_bytes)
-
-    def insert(page: Page) -> None:
-        if must_fit:
-            room.check_page(page.items, next(page_bytes, 0))
-        inserting.in_flight = page.items
-        outcome.add(target.insert(inserter, page))
-
-    inserting = _Phase("inserting", insert, dataset.items, progress)
+        room.check(rehearsal.needs, dataset.rows)
+    outcome, page_bytes, in_flight = Outcome(core), iter(rehearsal.needs.page_bytes), 0
     try:
-        dataset.read(inserting)
+        with contextlib.closing(_pages(dataset, "inserting", progress)) as pages:
+            for page, where in pages:
+                if must_fit:
+                    room.check_page(page.items, next(page_bytes, 0))
+                in_flight = page.items
+                outcome.add(target.insert(inserter, page, where))
+                in_flight = 0
         kept, pushed_out = outcome.settle(trims=keep_newest)
     except (InvalidInput, ReplayTimeout, Unavailable) as error:
-        raise type(error)(f"{str(error).removesuffix('.')}. {inserting.outcome()}") from None
-    if dataset.breaks:
-        log.warning(
-            "%s episodes end with no flag, where obs is not the next_obs of the row before",
-            f"{dataset.breaks:,}",
-        )
+        doubtful = f", and perhaps some of the next {in_flight:,}" if in_flight else ""
+        done = f"The first {outcome.inserted:,} items are imported{doubtful}."
+        raise type(error)(f"{str(error).removesuffix('.')}. {done}") from None
     if must_fit and kept < outcome.inserted:
         raise ReplayError(
             f"the table has only {kept:,} of the {outcome.inserted:,} imported items, since it was "
             "filled, cleared or restarted meanwhile"
         )
-    progress("imported", 1.0, _summary(dataset, outcome.inserted, kept, pushed_out))
+    progress("imported", 1.0, summary.summary(dataset, outcome.inserted, kept, pushed_out))
     return kept
+
+
+def _pages(
+    dataset: Dataset, phase: str, progress: Progress
+) -> Generator[tuple[Page, str], None, None]:
+    """One pass over the files. Its fraction reaches 1 only once all of them have been checked."""
+    done = 0
+    with contextlib.closing(dataset.pages()) as pages:
+        for page, where in pages:
+            yield page, where
+            done += page.items
+            if done < dataset.rows:
+                progress(phase, done / dataset.rows, f"{done:,} items")
+    progress(phase, 1.0, f"{done:,} items")
 
 
 def _may_fill(core: Core) -> bool:
@@ -112,58 +120,44 @@ def _may_fill(core: Core) -> bool:
     return answer.may_fill
 
 
-def _summary(dataset: Dataset, items: int, kept: int, pushed_out: int) -> str:
-    sources = " or ".join(
-        f"the priorities in {name!r}" if name else "the highest priority"
-        for name in dataset.priorities or [None]
-    )
-    files = f" from {len(dataset.files):,} files" if len(dataset.files) > 1 else ""
-    what = f"steps of {dataset.episodes:,} episodes" if dataset.episodes else "items"
-    count = f"the newest {kept:,} of {items:,}" if kept < items else f"{items:,}"
-    loss = f"; {pushed_out:,} older items were pushed out" if pushed_out else ""
-    return f"{count} {what}{files}, with {sources}{loss}"
-
-
-class _Phase:
-    """One pass over the files. Call it with each page, which it gives to `take` and counts.
-
-    It owns that count, and one thread uses it.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        take: Callable[[Page], object],
-        total: int,
-        progress: Progress,
-    ) -> None:
-        self._name, self._take, self._total, self._progress = name, take, total, progress
-        self.done = self.in_flight = 0
-
-    def __call__(self, page: Page) -> None:
-        self._take(page)
-        self.done, self.in_flight = self.done + page.items, 0
-        self._progress(self._name, self.done / self._total, f"{self.done:,} items")
-
-    def outcome(self) -> str:
-        doubtful = f", and perhaps some of the next {self.in_flight:,}" if self.in_flight else ""
-        return f"The first {self.done:,} items are imported{doubtful}."
-
-
 class _Target:
     """Owns the table's schema as it was at the start. One thread uses it."""
 
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, dataset: Dataset) -> None:
         self._core, self._schema = core, core.cluster.schema
+        if self._schema and dataset.fields:
+            dataset.fields.follow(self._schema)
 
-    def insert(self, inserter: Inserter, page: Page) -> Ints:
+    def insert(self, inserter: Inserter, page: Page, where: str) -> Ints:
+        """`where` starts any error that the page causes."""
         self._core.check()
-        if page.episodes is not None and self._core.cluster.is_queue:
-            raise InvalidInput("the table is a queue, which cannot hold episodes; use another")
-        data, deadline = self._completed(page), self._core.deadline()
-        return inserter.insert(
-            data, page.priorities, page.is_exported, deadline, page.episodes, page.positions
-        )
+        try:
+            self._check(page)
+            data, deadline = self._completed(page), self._core.deadline()
+            return inserter.insert(
+                data, page.priorities, page.is_exported, deadline, page.episodes, page.positions
+            )
+        except InvalidInput as error:
+            raise InvalidInput(f"{where}{error}") from None
+
+    def _check(self, page: Page) -> None:
+        """What an insert refuses too, but here with the way out that an import has."""
+        is_steps, schema = page.episodes is not None, self._schema
+        if is_steps and self._core.cluster.is_queue:
+            way_out = "use another" if page.is_exported else "import with --no-episodes"
+            raise InvalidInput(f"the table is a queue, which cannot hold episodes; {way_out}")
+        if page.is_exported:
+            return
+        if schema and schema.has_episodes != is_steps:
+            holds, flag = "steps of episodes", "if the rows are steps in order, add --episodes"
+            if is_steps:
+                holds, flag = "items that are not in episodes", "import with --no-episodes"
+            raise InvalidInput(f"the table holds {holds}; use another table, or {flag}")
+        if not schema and (taken := [name for name in RESERVED_NAMES if name in page.data]):
+            flags = " ".join(f"--rename {name}=extras/{name}" for name in taken)
+            raise InvalidInput(
+                f"a field cannot be named {listed(taken)}, since a batch has its own; add {flags}"
+            )
 
     def _completed(self, page: Page) -> dict[str, Any]:
         """A user's steps with a StepActor's fields and dtypes, unless the table has others."""

@@ -51,7 +51,6 @@ class Rehearsal(Inserter):
         items = len(priorities)
         self.needs.items += items
         if self._room is not None:
-            self._room.check_items(self.needs.items, self._rows)
             self.needs.page_bytes.append(self._page_bytes(self._room, schema, parts, items))
         return np.empty(0, np.int64)
 

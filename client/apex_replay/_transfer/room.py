@@ -8,9 +8,9 @@ from apex_replay._base.core import Core
 from apex_replay._connection.link import Link
 from apex_replay._sampling import lookup
 from apex_replay._transfer import deletion
-from apex_replay._transfer.npz.page import NoRoom
 from apex_replay_proto import keys
 from apex_replay_proto.arrays import Ints
+from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 _CONSENT = "or add --keep-newest (keep_newest=True) to let the oldest items go"
@@ -53,7 +53,7 @@ class Room:
         """`items` are those found so far in files of so many `rows`."""
         capacity = self._settings.capacity
         if items and self.size + items > capacity:
-            raise NoRoom(
+            raise InvalidInput(
                 f"the import has {rows:,} rows, but table {self._core.cluster.table!r} has room "
                 f"for {max(capacity - self.size, 0):,}: it holds {self.size:,} items, and its "
                 f"capacity is {capacity:,}. Nothing was imported. Raise the capacity to "
@@ -65,7 +65,7 @@ class Room:
         if needs.shard_bytes > self.least_bytes:
             limit = "max_disk_bytes" if self._settings.max_disk_bytes else "max_bytes"
             where = " on one of its shards" if len(self._said) > 1 else ""
-            raise NoRoom(
+            raise InvalidInput(
                 f"the import's {needs.items:,} items take {needs.shard_bytes:,} bytes of table "
                 f"{self._core.cluster.table!r}{where}, but its {limit} leaves {self.least_bytes:,} "
                 f"beside the {self.size:,} items that it holds. Nothing was imported. Raise "
@@ -77,7 +77,7 @@ class Room:
         self.refresh()
         free_bytes = sum(said.free_bytes for said in self._said)
         if self.size + items > self._settings.capacity or size_bytes > free_bytes:
-            raise NoRoom(
+            raise InvalidInput(
                 f"table {self._core.cluster.table!r} has filled up meanwhile, at {self.size:,} "
                 "items, so the import stopped before it would push any out"
             )
@@ -91,7 +91,7 @@ class Outcome:
 
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._trimmed_before = self._trimmed()
+        self._before = {link: link.stats for link in core.cluster.shards}
         self._ranges: dict[int, list[range]] = {}
         self.inserted = 0
 
@@ -116,20 +116,18 @@ class Outcome:
             deletion.trim(cluster, self._core.deadline())
         cluster.describe_all(self._core.deadline())
         kept = sum(self._kept(cluster.shards[shard]) for shard in self._ranges)
-        removed = self._trimmed() - self._trimmed_before
+        removed = sum(link.stats.trimmed - stats.trimmed for link, stats in self._before.items())
         return kept, max(removed - (self.inserted - kept), 0)
 
     def _kept(self, link: Link) -> int:
         """Items leave a shard oldest first, so its oldest key says which are left."""
-        cluster = self._core.cluster
+        cluster, before, ranges = self._core.cluster, self._before[link], self._ranges[link.index]
+        if (link.stats.trimmed, keys.era_of(link.stats)) == (before.trimmed, keys.era_of(before)):
+            return sum(map(len, ranges))
         if cluster.schema is None:
             return 0
         request = pb.ScanRequest(table=cluster.table, max_items=1)
         oldest = lookup.scan(cluster, link, cluster.schema, request, self._core.deadline()).keys
         if not len(oldest):
             return 0
-        ranges = self._ranges[link.index]
         return sum(len(range(max(r.start, int(oldest[0])), r.stop, r.step)) for r in ranges)
-
-    def _trimmed(self) -> int:
-        return sum(link.stats.trimmed for link in self._core.cluster.shards)

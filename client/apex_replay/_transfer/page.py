@@ -2,15 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from apex_replay_proto.arrays import Array, Ints
 from apex_replay_proto.errors import InvalidInput
 
 PAGE_BYTES = 16 << 20
 _PAGE_ITEMS = 1 << 16
-
-
-class NoRoom(InvalidInput):
-    """A page does not fit into the table. No file is at fault, so the error names none."""
+_MAX_POSITION = 2**48
 
 
 class Page(NamedTuple):
@@ -20,7 +19,14 @@ class Page(NamedTuple):
     is_exported: bool  # so its priorities are a table's, to which epsilon is not added again
     episodes: Ints | None = None  # if the items are steps, the name of each one's episode
     positions: Ints | None = None  # the steps before each in its episode, if that is known
+    first_row: int = 0  # in the file, for errors
 
 
 def page_items(item_bytes: int) -> int:
-    return max(min(PAGE_BYTES // item_bytes, _PAGE_ITEMS), 1)
+    return max(min(PAGE_BYTES // max(item_bytes, 1), _PAGE_ITEMS), 1)
+
+
+def checked_positions(given: Array) -> Ints:
+    if not ((given >= 0) & (given < _MAX_POSITION) & (given % 1 == 0)).all():
+        raise InvalidInput(f"a step's place in its episode must be 0 to {_MAX_POSITION:,}")
+    return given.astype(np.int64)

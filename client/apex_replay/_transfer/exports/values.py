@@ -1,29 +1,28 @@
-"""Reads a file's variable fields: an export's values and lengths, or any array of strings."""
+"""Reads an export's variable fields, from their arrays of values and of lengths."""
 
-import sys
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from apex_replay._inputs import variable
 from apex_replay._inputs.variable import Encoded
-from apex_replay._transfer.npz.column import Column
-from apex_replay._transfer.npz.page import PAGE_BYTES
+from apex_replay._transfer.files.column import Column, Cursor, flat
+from apex_replay._transfer.page import PAGE_BYTES
 from apex_replay_proto import limits
 from apex_replay_proto.arrays import Array, Ints
 from apex_replay_proto.codec import values
 from apex_replay_proto.codec.nest import Field
 from apex_replay_proto.errors import InvalidInput
 
+_CHUNK_BYTES = 1 << 20
+
 
 class Values:
     """Owns the position in the array of one field's values. One thread reads it, in order."""
 
     def __init__(self, field: Field, column: Column, lengths_name: str) -> None:
-        if column.is_scalar or column.is_fortran:
-            raise InvalidInput(f"{column.name!r} must have a row for each element, in C order")
         self.name, self.lengths_name = column.name, lengths_name
         self._field, self._column, self._left = field, column, column.rows
+        self._cursor = Cursor(column, max(_CHUNK_BYTES // column.row_bytes, 1))
 
     def sizes(self, lengths: Array) -> Ints:
         """The bytes of values with these lengths."""
@@ -40,8 +39,9 @@ class Values:
         sizes, self._left = self.sizes(lengths), self._left - int(lengths.sum())
         if self._left < 0:
             raise self._wrong_sum()
-        found = self._column.read(int(lengths.sum()))
-        joined = np.ascontiguousarray(found, found.dtype.newbyteorder("=")).reshape(-1)
+        count = int(lengths.sum())
+        found = flat(self._cursor.read(count)) if count else np.empty(0, np.uint8)
+        joined = np.ascontiguousarray(found, found.dtype.newbyteorder("="))
         cells = values.split(joined.view(np.uint8), sizes)
         values.check_contents(self._field, set(cells.flat))
         return Encoded(self._field.variable, cells)
@@ -65,11 +65,3 @@ def in_pages(readers: Sequence[Values], arrays: dict[str, Array], items: int) ->
     values.check_item_bytes("a row", int(sizes.max()))
     starts = np.unique(sizes.cumsum() // PAGE_BYTES, return_index=True)[1].tolist()
     return map(slice, starts, [*starts[1:], items])
-
-
-def as_text(name: str, strings: Array) -> Encoded | None:
-    """For an array of NumPy's strings."""
-    strings = np.ascontiguousarray(strings, strings.dtype.newbyteorder("="))
-    if strings.dtype.kind == "U" and (strings.view(np.uint32) > sys.maxunicode).any():
-        raise InvalidInput(f"{name!r} has a character that is not one of Unicode's")
-    return variable.encode(name, strings, has_rows=True)

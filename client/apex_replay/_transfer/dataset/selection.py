@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterable
 
-from apex_replay._transfer.npz.layout import MANIFEST
+from apex_replay._transfer.exports.layout import MANIFEST
+from apex_replay._transfer.steps.names import is_within
 from apex_replay_proto.codec.schema import listed
 from apex_replay_proto.errors import InvalidInput
 
@@ -44,7 +45,3 @@ def _renames(names: Collection[str], pairs: Iterable[tuple[str, str]]) -> dict[s
 def _renamed(name: str, renames: dict[str, str]) -> str:
     old = max((old for old in renames if is_within(name, old)), key=len, default=None)
     return name if old is None else renames[old] + name.removeprefix(old)
-
-
-def is_within(name: str, group: str) -> bool:
-    return name == group or name.startswith(f"{group}/")

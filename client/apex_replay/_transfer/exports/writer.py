@@ -19,7 +19,7 @@ import lz4.block
 import numpy as np
 from numpy.lib import format as npy
 
-from apex_replay._transfer.npz.layout import MANIFEST, FileLayout
+from apex_replay._transfer.exports.layout import MANIFEST, FileLayout
 from apex_replay_proto.arrays import Array, byte_rows
 from apex_replay_proto.codec.nest import DTYPES, Nest
 
@@ -57,7 +57,7 @@ def write(
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    return arrays[layout.priority or ""].rows
+    return arrays[layout.priority].rows
 
 
 @contextlib.contextmanager

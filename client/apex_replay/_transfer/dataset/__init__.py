@@ -1,0 +1,1 @@
+"""Turns the columns of an import's files into pages of items that all have the same fields."""

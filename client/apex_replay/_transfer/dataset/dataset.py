@@ -1,0 +1,136 @@
+"""The files of one import, read as one run of items with the same fields, dtypes and key order."""
+
+import collections
+import contextlib
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+from apex_replay._transfer.dataset.fields import CommonFields
+from apex_replay._transfer.dataset.reader import Reader
+from apex_replay._transfer.dataset.selection import select
+from apex_replay._transfer.exports.layout import MANIFEST
+from apex_replay._transfer.exports.reader import ExportReader
+from apex_replay._transfer.files import formats, paths
+from apex_replay._transfer.files.column import Column, Memo, Part
+from apex_replay._transfer.page import Page
+from apex_replay._transfer.progress import Progress
+from apex_replay._transfer.request import Request
+from apex_replay._transfer.steps.alignment import Sign
+from apex_replay_proto.errors import InvalidInput
+
+
+class Dataset:
+    """Making one checks the files' headers. One thread reads them, a file at a time.
+
+    Attributes:
+        rows, size_bytes: of all the files' arrays.
+        fields: None if the files have no rows.
+        priorities: the names of the arrays that hold them, and None if a file has none.
+        skipped, without_rows, left_out: the entries that are left out: by --skip, for having no
+            rows, and for being no part of a step. Like `renamed`, they go by the files' names.
+        counts: as a Reader's, for all the files of the last `pages`.
+    """
+
+    def __init__(self, request: Request, progress: Progress) -> None:
+        self._request, self.files = request, paths.files_in(request.paths)
+        self._memos: dict[Path, Memo] = {file: {} for file in self.files}
+        self._new_names = self._select()
+        self._priority = request.priority and self._new_names.get(
+            request.priority, request.priority
+        )
+        self._pinned = [old.rstrip("/") for old, new in request.rename if old == new]
+        self.videos = paths.videos_in(request.paths)
+        self.without_rows: dict[str, None] = {}
+        self.left_out: dict[str, None] = {}
+        self.renamed: dict[str, str] = {}
+        self.priorities: dict[str | None, None] = {}
+        self.counts = collections.Counter[str]()
+        self.rows = self.size_bytes = 0
+        self.fields: CommonFields | None = None
+        self._signs = Sign(0)
+        for done, file in enumerate(self.files):
+            progress("opening", done / len(self.files), file.name)
+            with self._opened(file) as parts:
+                for part in parts:
+                    with _naming(part):
+                        self._add(file, part)
+
+    def pages(self) -> Generator[tuple[Page, str], None, None]:
+        """Each with the start of an error about it, which names its file and its first row."""
+        self.counts.clear()
+        if self.fields is None:
+            return
+        for file in self.files:
+            with self._opened(file) as parts:
+                for part in parts:
+                    with _naming(part):
+                        yield from self._pages_of(file, part, self.fields)
+
+    def _select(self) -> dict[str, str]:
+        names: dict[str, None] = {}
+        for file in self.files:
+            with self._opened(file) as parts:
+                for part in parts:
+                    names |= dict.fromkeys(part.columns)
+        new_names = select(names, self._request.skip, self._request.rename)
+        self.skipped = [name for name in names if name not in new_names]
+        self.skipped_by_prefix = not set(self._request.skip).issuperset(self.skipped)
+        return new_names
+
+    @contextlib.contextmanager
+    def _opened(self, file: Path) -> Iterator[Iterator[Part]]:
+        memo = self._memos[file]
+        with formats.naming(file):
+            memo["format"] = memo.get("format") or formats.format_of(file)
+        with formats.opened(file, memo["format"], memo) as parts:
+            yield iter(parts)
+
+    def _reader(self, file: Path, part: Part) -> Reader | ExportReader:
+        columns: dict[str, Column] = {}
+        for old, open_column in part.columns.items():
+            if (name := self._new_names.get(old)) is None:
+                continue
+            if name in columns:
+                raise InvalidInput(f"--rename makes {name!r} of {columns[name].name!r} and {old!r}")
+            columns[name] = open_column()
+        if MANIFEST in columns:
+            return ExportReader(columns, self._request)
+        memo = self._memos[file]
+        is_npz = memo["format"] is formats.NPZ
+        options = (self._request, self._priority, self._pinned)
+        return Reader(columns, *options, bool(part.name), is_npz, memo)
+
+    def _add(self, file: Path, part: Part) -> None:
+        reader = self._reader(file, part)
+        self.left_out |= dict.fromkeys(part.left_out)
+        if isinstance(reader, Reader):
+            self.without_rows |= dict.fromkeys(reader.without_rows)
+            self._signs |= reader.signs()
+            if reader.plan:
+                self.left_out |= dict.fromkeys(reader.plan.left_out)
+                self.renamed |= reader.plan.renamed
+        if not reader.items:
+            return
+        self.rows += reader.items
+        self.size_bytes += reader.size_bytes
+        self.priorities[reader.priority] = None
+        owner = f"{part.name} of {file}" if part.name else str(file)
+        self.fields = self.fields or CommonFields(reader.schema, owner, reader.template)
+        self.fields.add(reader.schema, reader.lists if isinstance(reader, Reader) else ())
+
+    def _pages_of(self, file: Path, part: Part, fields: CommonFields) -> Iterator[tuple[Page, str]]:
+        reader = self._reader(file, part)
+        for page in reader.pages(self._signs) if isinstance(reader, Reader) else reader.pages():
+            where = f"in {part.name}, " if part.name else ""
+            where += f"counting from row {page.first_row:,}, " if page.first_row else ""
+            yield page._replace(data=fields.fitted(page.data)), f"cannot import {file}: {where}"
+        if isinstance(reader, Reader):
+            self.counts += reader.counts
+
+
+@contextlib.contextmanager
+def _naming(part: Part) -> Iterator[None]:
+    try:
+        yield
+    except InvalidInput as error:
+        raise InvalidInput(f"in {part.name}, {error}" if part.name else str(error)) from None

@@ -1,0 +1,1 @@
+"""The format of an export: an .npz file with a manifest, written and read a page at a time."""

@@ -1,1 +1,0 @@
-"""Tables as NumPy .npz files, read and written a page at a time."""

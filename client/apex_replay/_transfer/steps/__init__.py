@@ -1,0 +1,1 @@
+"""Reads the columns of other programs' files as steps, and finds their episodes."""
