@@ -15,6 +15,7 @@ import numpy as np
 
 from apex_replay_proto.arrays import Array, Ints
 from apex_replay_proto.codec.blocks import COUNT, ENDS, POSITION
+from apex_replay_server.memory import pages
 from apex_replay_server.memory.kernels.twin import AHEAD, BACK, Runs
 
 # As links ahead. A HOLE is a spare row, or one of deleted steps.
@@ -26,6 +27,7 @@ ARRIVAL, ADDRESS, _LABEL_COLUMNS = 2, 3, 4
 # A row takes 48 bytes, and the arrays have room for 1 to 1.5 times the rows that are in use.
 RUN_BYTES = 64
 _MIN_ROWS = 256
+_MAPPED_FROM_BYTES, _HUGE_PAGES_FROM_BYTES = 128 << 10, 8 << 20
 _SMALLEST_GROUP_ROWS = 32
 _RUNS_PER_SPARE = 4
 # Each doubling of a group must leave this much more of it spare. So to spread out a large group
@@ -235,9 +237,9 @@ class RunList:
 
     def _allocate(self, rows: int, more_rows: int) -> None:
         size = max((rows + more_rows) * 5 // 4, _MIN_ROWS) if rows + more_rows else 0
-        self._all_firsts: Ints = np.zeros(size + 1, np.int64)
-        self._all_links: Array = np.zeros((size, 2), np.int32)
-        self._all_labels: Ints = np.zeros((size, _LABEL_COLUMNS), np.int64)
+        self._all_firsts: Ints = _zeros(size + 1, np.int64)
+        self._all_links: Array = _zeros(size * 2, np.int32).reshape(-1, 2)
+        self._all_labels: Ints = _zeros(size * _LABEL_COLUMNS, np.int64).reshape(-1, _LABEL_COLUMNS)
         self._use_rows(0, rows)
 
     def _use_rows(self, head: int, count: int) -> None:
@@ -245,6 +247,15 @@ class RunList:
         self.firsts = self._all_firsts[head : head + count + 1]  # and where the last run stops
         self.links = self._all_links[head : head + count]
         self.labels = self._all_labels[head : head + count]
+
+
+def _zeros(count: int, dtype: type[np.generic]) -> Array:
+    """A large array is mapped by itself, since the heap would keep its memory once it is freed."""
+    size_bytes = count * np.dtype(dtype).itemsize
+    if size_bytes < _MAPPED_FROM_BYTES:
+        return np.zeros(count, dtype)
+    memory = pages.allocate(size_bytes, huge_pages=size_bytes >= _HUGE_PAGES_FROM_BYTES)
+    return np.frombuffer(memory, dtype, count)
 
 
 def _in_pieces(runs: _Lifted, numbers: Ints) -> _Lifted:

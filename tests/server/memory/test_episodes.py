@@ -132,7 +132,8 @@ def test_a_step_that_is_not_live_is_refused(number, each_kernel):
         episodes.follow(np.array([3, number]), 0, 2)
 
 
-def test_the_memory_that_it_counts_is_what_it_holds_and_falls_with_the_steps():
+def test_the_memory_that_it_counts_is_what_it_holds_and_falls_with_the_steps(monkeypatch):
+    monkeypatch.setattr(run_list, "_MAPPED_FROM_BYTES", np.inf)  # so that tracemalloc sees them
     streams, episodes = 2000, Episodes()
     runs = np.stack([2**40 + np.arange(streams), *np.zeros((3, streams), np.int64)], axis=1)
     runs[:, 2] = 1
