@@ -166,6 +166,8 @@ class World:
     def check_table(self):
         table, page, info = self.table, self.scan(), self.client.info()
         items = table.in_order()
+        if not items and not info.fields:  # a schema is stored only with items
+            table.has_steps = None
         assert page.key.tolist() == [item.key for item in items], "other items are live"
         assert page.priority.tolist() == [item.priority for item in items]
         assert_same(page.data, self.fields([item.value for item in items]))
