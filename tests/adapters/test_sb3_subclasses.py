@@ -64,7 +64,7 @@ def test_positions_in_arrays_are_refused():
         buffer.sample(4)
     with pytest.raises(ar.InvalidInput, match="_get_samples was given indices"):
         ReplayBuffer._get_samples(buffer, np.arange(4))
-    with pytest.raises(AttributeError, match=r"'rewards'.*client\.scan\(\)"):
+    with pytest.raises(AttributeError, match="no attribute 'rewards'"):
         _ = buffer.rewards
     with pytest.raises(ar.InvalidInput, match="OwnGoals overrides _sample_goals"):
         model_of(BitFlippingEnv(3), sb3.DQN, replay_buffer_class=OwnGoals)

@@ -1,5 +1,6 @@
 """Writes agents' steps to one table, as the environments of vector actors."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -34,7 +35,8 @@ class AgentRows:
             actor, row = self._row_of(step.agent)
             groups.setdefault(actor, {})[row] = step
         for actor, by_row in groups.items():
-            own = list(by_row.values())
+            rows = sorted(by_row)
+            own = [by_row[row] for row in rows]
             keywords = {
                 name: _stacked(name, [step.keywords[name] for step in own])
                 for name in own[0].keywords
@@ -44,12 +46,12 @@ class AgentRows:
             actor.add(
                 _stacked("obs", [step.obs for step in own]),
                 _stacked("actions", [step.action for step in own]),
-                [step.reward for step in own],
+                np.array([step.reward for step in own]),
                 _stacked("next_obs", [step.next_obs for step in own]),
                 np.array([step.terminated for step in own]),
                 np.array([step.truncated for step in own]),
                 **keywords,
-                info={"env_id": list(by_row)},
+                info={"env_id": rows} if len(rows) < self._sizes[actor] else None,
             )
 
     def end_episodes(self, agents: list[Hashable] | None = None) -> None:
@@ -82,8 +84,12 @@ class AgentRows:
 
 
 def _stacked(name: str, values: Sequence[Any]) -> Any:
-    """With a row for each agent. A list is left for the actor to convert and check."""
+    """With a row for each agent. What is not plain numbers is left as a list for the actor."""
     first = values[0]
+    if isinstance(first, np.ndarray | np.number | int | float):
+        with contextlib.suppress(ValueError):  # for shapes that differ, which the actor names
+            if (array := np.array(values)).dtype.kind in "biuf":
+                return array
     if isinstance(first, Mapping | tuple):
         try:
             if all(len(each) == len(first) for each in values):

@@ -1,7 +1,6 @@
 """The buffer for DQN, SAC and TD3. Checkpoints hold its attributes by name, so rename none."""
 
-import functools
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 from gymnasium import spaces
@@ -18,7 +17,6 @@ from apex_replay_adapters.sb3._shared import SharedTable
 # An actor stores steps up to 128 at a time. While the table is small, a draw first stores them
 # once they are this fraction of it, so that early training sees its newest steps.
 _MOST_UNSTORED = 1 / 32
-_ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 _TIMED_OUT = "TimeLimit.truncated"
 
 
@@ -44,7 +42,7 @@ class ReplayBuffer(BufferOnTable):
     _has_model = False  # which stores continuous actions scaled to [-1, 1]
     _is_weighted = False  # its model applies importance weights
     _casts: tuple[_steps.Cast, ...]  # for obs, next_obs, action, reward and done
-    _last_next_obs: list[bytes]
+    _last_next_obs: bytes | list[bytes] | None
     _NOT_SAVED = (*BufferOnTable._NOT_SAVED, "_casts", "_last_next_obs")
 
     def __init__(
@@ -95,14 +93,16 @@ class ReplayBuffer(BufferOnTable):
         if self.handle_timeout_termination:
             if type(infos) is not list or len(infos) != self.n_envs:
                 _steps.check_infos(infos, self.n_envs)
-            timed_out = [info.get(_TIMED_OUT, False) for info in infos]
-            if any(timed_out):
-                truncated = as_done(timed_out)
-                terminated = done & ~truncated
+            for info in infos:
+                if info.get(_TIMED_OUT):
+                    truncated = as_done([each.get(_TIMED_OUT, False) for each in infos])
+                    terminated = done & ~truncated
+                    break
         step = (as_obs(obs), action, as_reward(reward), as_next_obs(next_obs))
         self._write(step, done, terminated, truncated, infos)
         self._added += 1
-        self._advance(1)
+        self.pos = (self.pos + 1) % self.buffer_size
+        self.full = self.full or not self.pos
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         if self.alpha and not self._is_weighted:
@@ -119,14 +119,6 @@ class ReplayBuffer(BufferOnTable):
         # A subclass may call this twice, and change each result in place.
         copies = type(self)._get_samples is not ReplayBuffer._get_samples
         return _samples.as_tensors(self, batch_inds.transitions, env, copies)
-
-    if not TYPE_CHECKING:  # a type checker would accept any name
-
-        def __getattr__(self, name):
-            advice = ""
-            if name in _ARRAYS:
-                advice = ": its steps are in a table, which replay_buffer.client.scan() reads"
-            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{advice}")
 
     def _agreed_with(self, model: Any, keywords: dict[str, Any]) -> dict[str, Any]:
         return _model.agreed(model, keywords)
@@ -185,7 +177,7 @@ class ReplayBuffer(BufferOnTable):
 
     def _forget_clients(self) -> None:
         super()._forget_clients()
-        self._last_next_obs = []
+        self._last_next_obs = None
         self._casts = (
             _steps.cast_to_space("obs", self.observation_space, self.n_envs),
             _steps.cast_to_space("next_obs", self.observation_space, self.n_envs),
@@ -208,19 +200,20 @@ class ReplayBuffer(BufferOnTable):
     ) -> None:
         """`step` is obs, action, reward and next_obs. `truncated` is None if no row is."""
         actor = self._actor or self._new_actor()
-        if self.n_steps == 1:
-            # SB3 takes transitions in any order, where an actor would take that for a mistake.
-            obs, last = _steps.as_bytes(step[0]), self._last_next_obs
-            if last and obs != last:
-                actor.end_episode(_steps.differing_rows(obs, last, self.n_envs))
+        last = self._last_next_obs
+        # SB3 takes transitions in any order, where an actor would take that for a mistake.
+        if last is not None and (obs := _steps.as_bytes(step[0])) != last:
+            actor.end_episode(_steps.differing_rows(obs, last, self.n_envs))
+        may_go_on = True
         if truncated is None and not np.count_nonzero(done):
             actor.add(*step, done, done)
         else:
             ended = done if truncated is None else done | truncated
             actor.add(*step, terminated, ended ^ terminated)
             actor.end_episode(ended)  # the next may start from this very observation
-        if self.n_steps == 1:
-            self._last_next_obs = _steps.as_bytes(step[3])
+            may_go_on = np.count_nonzero(ended) < self.n_envs
+        is_compared = may_go_on and self.n_steps == 1
+        self._last_next_obs = _steps.as_bytes(step[3]) if is_compared else None
 
     def _new_actor(self) -> ar.StepActor:
         self._checked_client()
@@ -284,11 +277,10 @@ class ReplayBuffer(BufferOnTable):
         return self._get_samples(DrawnRows(self._transitions(batch.data, env)), env=env)
 
     def _transitions(self, data: dict[str, Any], env: Any) -> Transitions:
-        normalize = functools.partial(self._normalize_reward, env=env)
         if self.n_steps == 1:
-            return _samples.one_step(data, self.gamma, normalize)
+            return _samples.one_step(data, self.gamma, self._normalize_reward, env)
         assert self.gamma is not None
-        return _samples.n_step(data, self.gamma, normalize)
+        return _samples.n_step(data, self.gamma, self._normalize_reward, env)
 
     def _update(self, batch: ar.Batch, td_errors: Any) -> None:
         self._learners[self.n_steps].update(batch, td_errors)

@@ -77,7 +77,7 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
         self.env, self.copy_info_dict = env, copy_info_dict
         self.n_sampled_goal, self.her_ratio = n_sampled_goal, 1 - 1 / (n_sampled_goal + 1)
         strategy = str(getattr(goal_selection_strategy, "name", goal_selection_strategy))
-        self._window((strategy.lower(), 1))  # which checks the strategy
+        self._window(strategy.lower())  # which checks the strategy
         self.goal_selection_strategy = sb3.her.GoalSelectionStrategy[strategy.upper()]
         self._forget_steps()
 
@@ -102,16 +102,19 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
             raise ar.InvalidInput("the buffer needs an environment for its rewards; call set_env")
         # As SB3's: the rows that keep their goals, and then a fixed number that get new ones.
         relabelled = int(self.her_ratio * batch_size)
-        strategy = self.goal_selection_strategy.name.lower()
-        parts = [
-            self._draw_window(rows, (strategy, share)).data
-            for share, rows in enumerate((batch_size - relabelled, relabelled))
-            if rows
-        ]
-        data = {name: _steps.joined([part[name] for part in parts]) for name in _STEP_FIELDS}
-        # The window's gamma is 1, so this is the step's own discount, or 0 after termination.
-        discounts = np.concatenate([part["discount"] for part in parts])
-        data["step_discount"] = np.where(data["terminated"], 1, discounts)
+        parts = []
+        if relabelled < batch_size:
+            parts.append(self._draw_window(batch_size - relabelled, None).data)
+        if relabelled:
+            part = self._draw_window(relabelled, self.goal_selection_strategy.name.lower()).data
+            # The window's gamma is 1, so this is the step's own discount, or 0 after termination.
+            parts.append(part | {"step_discount": part["discount"] + part["terminated"]})
+        names = (*_STEP_FIELDS, "step_discount")
+        data = {
+            name: _steps.joined([part[name] for part in parts])
+            for name in names
+            if name in parts[0]
+        }
         return _samples.as_tensors(self, self._transitions(data, env), env, copy=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -149,8 +152,8 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
             raise ar.InvalidInput(f"reward is {step[2]}, but must be finite")
         if overwritten := self._expiring.pop(self._added, None):
             client.delete(np.concatenate(overwritten))
-            if not client.info().size:
-                self._close_learners()  # so that the next draw looks whether it is still empty
+            if not self._expiring:
+                self._close_learners()  # so that the next draw looks whether the table is empty
         step = (*step, terminated, done ^ terminated)
         for index, steps in enumerate(self._running):
             own = (_steps.map_parts(lambda rows, at=index: rows[at].copy(), part) for part in step)
@@ -217,10 +220,12 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
             raise ar.InvalidInput(_NO_EPISODE)
         _table.log.warning("waiting for another trainer, since %s", _NO_EPISODE)
 
-    def _window(self, kind: Any) -> ar.Hindsight:
-        strategy, share = kind
+    def _window(self, kind: Any) -> ar.Hindsight | None:
+        """`kind` is a strategy, or None for steps that keep their goals."""
+        if kind is None:
+            return None
         rewards = functools.partial(_rewards, self.env, self.copy_info_dict)
-        return ar.Hindsight(rewards, gamma=1, strategy=strategy, share=share)
+        return ar.Hindsight(rewards, gamma=1, strategy=kind, share=1)
 
 
 def _keys_of(client: ar.Client) -> Any:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
-from stable_baselines3.common import type_aliases
+import torch
+from stable_baselines3.common import buffers, type_aliases
 
 import apex_replay as ar
 from apex_replay_adapters.sb3._steps import map_parts
@@ -12,6 +13,9 @@ from apex_replay_adapters.sb3._steps import map_parts
 if TYPE_CHECKING:
     from apex_replay_adapters.sb3._buffer import ReplayBuffer
 
+Normalize = Callable[[Any, Any], Any]  # a buffer's, of rewards by a VecNormalize or None
+_ONE = np.float32(1).tobytes()
+_CPU = torch.device("cpu")
 NO_POSITIONS = (
     "this buffer keeps its steps in a table, so they have no positions in arrays. A subclass's "
     "_get_samples can only pass batch_inds on to super()._get_samples, and change the result"
@@ -48,38 +52,41 @@ class DrawnRows:
 
 
 def one_step(
-    data: dict[str, Any], gamma: float | None, normalize: Callable[[Any], Any]
+    data: dict[str, Any], gamma: float | None, normalize: Normalize, env: Any
 ) -> Transitions:
-    discount, factors = None, data.get("step_discount")
-    if factors is not None and np.count_nonzero(factors != 1):
+    discount = None
+    if (factors := _own_discounts(data)) is not None:
         if gamma is None:
             raise ar.InvalidInput(
                 "the table has steps with a discount= of their own, which multiplies gamma, but "
                 "no model built this buffer; give it gamma"
             )
         discount = (gamma * factors).astype(np.float32)[:, None]
-    reward = normalize(data["reward"].astype(np.float32, copy=False).reshape(-1, 1))
+    reward = normalize(data["reward"].astype(np.float32, copy=False).reshape(-1, 1), env)
     return Transitions(
         data["obs"], data["action"], data["next_obs"], data["terminated"], reward, discount
     )
 
 
-def n_step(data: dict[str, Any], gamma: float, normalize: Callable[[Any], Any]) -> Transitions:
+def n_step(data: dict[str, Any], gamma: float, normalize: Normalize, env: Any) -> Transitions:
     """From a Sequence rather than an NStep, since VecNormalize clips each reward before the sum."""
     mask = data["mask"]
     lengths, rows = mask.sum(axis=1), np.arange(len(mask))
-    # (B, n + 1): the weight of each reward, and then of the value that follows the last.
-    weights = np.tile(gamma ** np.arange(mask.shape[1] + 1, dtype=np.float32), (len(mask), 1))
-    if "step_discount" in data:
-        weights[:, 1:] *= data["step_discount"].cumprod(axis=1)
-    rewards = normalize(data["reward"].reshape(mask.shape)) * weights[:, :-1] * mask
+    # The weight of each reward, and then of the value that follows the last.
+    weights = gamma ** np.arange(mask.shape[1] + 1, dtype=np.float32)
+    rewards = normalize(data["reward"].reshape(mask.shape), env) * weights[:-1] * mask
+    discount = weights[lengths]
+    if (factors := _own_discounts(data, mask)) is not None:
+        products = factors.cumprod(axis=1)
+        rewards[:, 1:] *= products[:, :-1]
+        discount *= products[rows, lengths - 1]
     return Transitions(
         map_parts(lambda part: part[:, 0], data["obs"]),
         data["action"][:, 0],
         map_parts(lambda part: part[rows, lengths], data["obs"]),
         data["terminated"].any(axis=1),
         rewards.sum(axis=1, keepdims=True).astype(np.float32, copy=False),
-        weights[rows, lengths, None].astype(np.float32, copy=False),
+        discount[:, None].astype(np.float32, copy=False),
     )
 
 
@@ -87,8 +94,13 @@ def as_tensors(buffer: "ReplayBuffer", drawn: Transitions, env: Any, copy: bool)
     """In the shapes and dtypes of SB3's arrays, on the buffer's device."""
     space, shape, rows = buffer.observation_space, buffer.obs_shape, len(drawn.action)
 
+    is_plain = type(buffer).to_torch is buffers.BaseBuffer.to_torch and buffer.device == _CPU
+
     def tensor(array: Any) -> Any:
-        return buffer.to_torch(np.ascontiguousarray(array), copy)
+        array = np.ascontiguousarray(array)
+        if is_plain and not copy:
+            return torch.from_numpy(array)  # as to_torch does, but faster
+        return buffer.to_torch(array, copy)
 
     def observations(obs: Any) -> Any:
         if isinstance(obs, dict):
@@ -107,6 +119,14 @@ def as_tensors(buffer: "ReplayBuffer", drawn: Transitions, env: Any, copy: bool)
         tensor(drawn.reward),
         None if drawn.discount is None else tensor(drawn.discount),
     )
+
+
+def _own_discounts(data: dict[str, Any], mask: Any = None) -> Any:
+    """The steps' `discount=`, or None if all are 1. Comparing bytes is the quickest way to see."""
+    if (factors := data.get("step_discount")) is None:
+        return None
+    real = factors if mask is None else factors[mask]
+    return None if real.astype(np.float32).tobytes() == _ONE * real.size else factors
 
 
 def _shaped(array: Any, dtype: Any, shape: tuple[int, ...]) -> Any:

@@ -59,6 +59,8 @@ def cast_action(dtype: Any, shape: tuple[int, ...]) -> Cast:
 
     def convert(value: Any) -> Any:
         array = np.asarray(value, dtype)
+        if array.shape == shape:
+            return array
         try:
             return array.reshape(shape)
         except ValueError:
@@ -75,19 +77,20 @@ def check_infos(infos: Any, envs: int) -> None:
         )
 
 
-def as_bytes(obs: Any) -> list[bytes]:
+def as_bytes(obs: Any) -> bytes | list[bytes]:
     if isinstance(obs, dict):
         return [part.tobytes() for part in obs.values()]
-    return [obs.tobytes()]
+    whole: bytes = obs.tobytes()
+    return whole
 
 
-def differing_rows(first: list[bytes], second: list[bytes], envs: int) -> Any:
+def differing_rows(first: Any, second: Any, envs: int) -> Any:
     """(envs,): where two results of `as_bytes` differ."""
-    differs = np.zeros(envs, np.bool_)
-    for one, other in zip(first, second, strict=True):
-        unequal = np.frombuffer(one, np.uint8) != np.frombuffer(other, np.uint8)
-        differs |= unequal.reshape(envs, -1).any(axis=1)
-    return differs
+    if isinstance(first, list):
+        parts = [differing_rows(*pair, envs) for pair in zip(first, second, strict=True)]
+        return np.any(parts, axis=0)
+    unequal = np.frombuffer(first, np.uint8) != np.frombuffer(second, np.uint8)
+    return unequal.reshape(envs, -1).any(axis=1)
 
 
 def recorded_observations(name: str, rows: Any, space: Any) -> Any:
