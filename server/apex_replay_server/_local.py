@@ -4,7 +4,7 @@ import threading
 import weakref
 from typing import NoReturn, Self, Unpack
 
-from apex_replay_proto import names
+from apex_replay_proto import exit_order, names
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.in_process import InProcess
 from apex_replay_server.config import changing
@@ -43,7 +43,7 @@ class Local(InProcess):
         self._options, self._configuring = loaded, threading.Lock()
         self._budget_bytes = plan.budget_bytes
         self._transport: LocalTransport = LocalTransport(plan)
-        weakref.finalize(self, self._transport.shut_down_quietly)
+        weakref.finalize(self, exit_order.close_or_fail, self._transport.shut_down, "Local")
 
     def configure(self, table: str = names.DEFAULT_TABLE, **options: Unpack[TableKeywords]) -> None:
         """Changes a table's options, or adds the table, as `Server.configure` does."""

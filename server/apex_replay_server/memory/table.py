@@ -557,6 +557,7 @@ class Table:
             size = len(self.index)
             self.remove(range(self.span.start, first_kept))
             self.dropped_for_bytes += size - len(self.index)
+            self._maintain(0, 0)
 
     def _consume(self, slots: Ints, wanted: Wanted, oldest: Found | None) -> list[Found]:
         """Takes returned items and then these oldest ones, and leases them all to the reader."""
