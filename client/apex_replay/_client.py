@@ -155,17 +155,20 @@ class Client(BaseClient):
         """Removes these items (or those of a Batch) for good. Returns how many were live.
 
         A deleted step ends its episode before it, and the next step starts a new one. Batches that
-        a Learner has already drawn ahead may still hold them.
+        a Learner has already drawn ahead may still hold them, if it is in another process or the
+        table is a queue or has a ratio.
         """
         deadline, column = self._begin(), key_column(keys_in(keys, self._cluster.table))
-        return deletion.delete(self._cluster, column, deadline)
+        return self._after_deleting(deletion.delete(self._cluster, column, deadline), deadline)
 
     def expire(self, field: str, below: Any) -> int:
         """Deletes each item whose `field` is less than `below`, and returns how many.
 
         `field` has one number for each item, and is named as in `info().fields`: "extras.version".
         """
-        return deletion.expire(self._cluster, field, below, self._begin_with_all_stored())
+        deadline = self._begin_with_all_stored()
+        count = deletion.expire(self._cluster, field, below, deadline)
+        return self._after_deleting(count, deadline)
 
     def trim(self) -> int:
         """Removes the oldest items down to the capacity, and returns their number."""
@@ -177,7 +180,7 @@ class Client(BaseClient):
         The steps that this process's actors hold go too, as do its learners' prefetched batches.
         """
         cluster, deadline = self._cluster, self._begin()
-        held.discard(cluster, deadline, of_actors=True)
+        held.discard_steps(cluster, deadline)
         request = pb.ClearRequest(table=cluster.table)
         cluster.call_all(
             cluster.shards,
@@ -185,7 +188,7 @@ class Client(BaseClient):
             deadline,
         )
         cluster.schema = None
-        held.discard(cluster, deadline, of_actors=False)  # or they would draw the same again
+        held.discard_batches(cluster, deadline, is_cleared=True)
 
     def publish(self, params: Any) -> int:
         """As `Learner.publish`, but it waits until they are stored, and returns their version."""
@@ -293,6 +296,11 @@ class Client(BaseClient):
         with contextlib.closing(self._connect(names.ANY_TABLE)) as cluster:
             held.store(cluster, deadline)
             return snapshot(cluster, path, deadline, progress or no_progress)
+
+    def _after_deleting(self, count: int, deadline: Deadline) -> int:
+        if count:
+            held.discard_batches(self._cluster, deadline, is_cleared=False)
+        return count
 
     def _new_inserter(self) -> Inserter:
         core, new_writer = self._core, LocalWriter if self._cluster.is_local else Writer

@@ -1,5 +1,6 @@
 """The learner's client."""
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Never, Self, cast
 
@@ -21,6 +22,7 @@ from apex_replay._sampling.reader import MAX_BETA, Normalization, Reader, Spec
 from apex_replay._sampling.updates import Updates
 from apex_replay._windows import Window, is_scheduled, window_at
 from apex_replay_proto import limits
+from apex_replay_proto.errors import InvalidInput
 
 if TYPE_CHECKING:
     # At run time a Learner registers itself as one, so that PyTorch need not be imported.
@@ -118,7 +120,8 @@ class Learner(BaseClient, _Dataset):
         self._core.finishers += [self._prefetcher.finish, self._publisher.flush]
         self._core.after_fork.append(self._prefetcher.reader.reseed)
         if isinstance(self._prefetcher, Prefetcher):
-            core.tables, core.holders = source.tables, [self._prefetcher, self._publisher]
+            core.source = source
+            core.holders += [self._prefetcher, self._publisher]
 
     @property
     def dropped_updates(self) -> int:
@@ -141,6 +144,14 @@ class Learner(BaseClient, _Dataset):
         return self._next(batch_size, waits_while_paced=False)
 
     def __iter__(self) -> Self:
+        if _is_in_loader_worker():
+            self._cluster.find(self._core.deadline())
+            if self._cluster.is_queue:
+                raise InvalidInput(
+                    f"table {self._cluster.table!r} is a queue, whose items a DataLoader's workers "
+                    "would lose, as they discard the batches that they have loaded ahead; use "
+                    "num_workers=0, since a Learner already fetches in the background"
+                )
         return self
 
     def __next__(self) -> Batch:
@@ -200,3 +211,8 @@ class Learner(BaseClient, _Dataset):
         self._delivered += 1
         self._prefetcher.refill()
         return batch
+
+
+def _is_in_loader_worker() -> bool:
+    worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    return worker_info is not None and worker_info() is not None

@@ -1,4 +1,4 @@
-"""Feeds DataLoaders from Learners: loader_job.py ADDRESS. Run by test_frameworks.py.
+"""Feeds DataLoaders from Learners: loader_job.py ADDRESS QUEUE_ADDRESS. Run by test_frameworks.py.
 
 The table holds the ids 0 to 63, with priority 1.
 """
@@ -22,4 +22,10 @@ if __name__ == "__main__":
             batch = batches[-1].to("cpu")
             assert batch.id.shape == batch.weight.shape == (16,)
             learner.update(batch, batch.weight * 1.25)
+    with ar.Learner(sys.argv[2], batch_size=4) as learner:
+        try:
+            next(iter(DataLoader(learner, batch_size=None, **ways[1])))
+        except ar.InvalidInput as error:
+            assert "num_workers=0" in str(error)  # noqa: PT017
+        assert next(iter(DataLoader(learner, batch_size=None))).id.tolist() == [0, 1, 2, 3]
     print("all checks passed")

@@ -49,10 +49,12 @@ def test_the_manuals_code_passes_strict_mypy_and_mistakes_do_not(installed, tmp_
     assert type_errors(installed, tmp_path, scripts) == []
 
 
-def test_a_learner_feeds_a_data_loader(installed, sharded_client, sharded_address):
+def test_a_learner_feeds_a_data_loader(installed, serve, sharded_client, sharded_address):
+    queue = serve(sampler="fifo", capacity=64).address
+    ar.Client(queue).insert({"id": np.arange(64)})
     sharded_client.insert({"id": np.arange(64)}, 1)
     job = Path(__file__).with_name("loader_job.py")
-    assert installed.python(job, sharded_address) == "all checks passed"
+    assert installed.python(job, sharded_address, queue) == "all checks passed"
     assert sharded_client.info().max_priority == 1.25
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from apex_replay._base import exits
 from apex_replay._base.held import Holder
 from apex_replay._connection.cluster import Cluster
+from apex_replay._connection.mix_cluster import Source
 from apex_replay._connection.waits import deadline_in
 from apex_replay._flow.deadlines import Deadline, Notices, log
 from apex_replay._flow.permit import Permit
@@ -37,7 +38,7 @@ class Core:
         self.timeout_when_dropped_s = timeout_s
         self.finishers: list[Callable[[Deadline], None]] = []  # they send what is still waiting
         self.holders: list[Holder] = []
-        self.tables = cluster.tables
+        self.source: Source = cluster  # or the tables of a mix
         self.holds_steps = False  # it is an actor
         self._stopped_instances: list[int] | None = None  # shards that this process has stopped
         self.after_fork: list[Callable[[], None]] = [cluster.note_fork]

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from typing import Protocol
 
 from apex_replay._connection.cluster import Cluster
+from apex_replay._connection.mix_cluster import Source
 from apex_replay._connection.waits import deadline_in, start_thread
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._local.cluster import LocalCluster
@@ -23,7 +24,7 @@ PATIENCE_S = 60.0
 
 class OpenClient(Protocol):
     cluster: Cluster
-    tables: tuple[str, ...]
+    source: Source
     timeout_s: float | None
     holds_steps: bool
     closes_when_dropped: bool

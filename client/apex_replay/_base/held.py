@@ -28,10 +28,19 @@ def store(cluster: Cluster, deadline: Deadline) -> None:
         client.store_held(deadline, is_last=False)
 
 
-def discard(cluster: Cluster, deadline: Deadline, of_actors: bool) -> None:
-    """What the actors hold, or else what the learners do."""
+def discard_steps(cluster: Cluster, deadline: Deadline) -> None:
     for client in _clients_beside(cluster, deadline):
-        if client.holds_steps == of_actors:
+        if client.holds_steps:
+            client.discard_held(deadline)
+
+
+def discard_batches(cluster: Cluster, deadline: Deadline, is_cleared: bool) -> None:
+    """For when items have been removed.
+
+    A ratio has counted the batches as sampled and a queue has given them out, until a clear.
+    """
+    for client in _clients_beside(cluster, deadline):
+        if not client.holds_steps and (is_cleared or not client.source.is_paced):
             client.discard_held(deadline)
 
 
@@ -39,6 +48,6 @@ def _clients_beside(cluster: Cluster, deadline: Deadline) -> Iterator[exits.Open
     """Those of its table; or of its service, if it is for any table."""
     cluster.find(deadline)
     for client in exits.open_clients():
-        is_of_table = cluster.table == names.ANY_TABLE or cluster.table in client.tables
+        is_of_table = cluster.table == names.ANY_TABLE or cluster.table in client.source.tables
         if is_of_table and cluster.has_same_service(client.cluster):
             yield client

@@ -24,9 +24,10 @@ from apex_replay._sampling.queue_lease import QueueLease
 from apex_replay._sampling.reader import POLL_S, Reader, Spec
 from apex_replay._sampling.round_calls import RoundCalls, give_back
 from apex_replay._sampling.rounds import Drawn, Round
+from apex_replay._sampling.update_waits import UpdateWaits
 from apex_replay._sampling.updates import DELAY_S, UpdateQueue, Updates
 from apex_replay_proto import limits, windows
-from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
+from apex_replay_proto.errors import ReplayError, Unavailable
 
 MAX_PREFETCH = 1024
 # One thread asks while another decodes. Where requests overlap, two decode at once.
@@ -72,8 +73,7 @@ class Prefetcher:
         self._threads: list[threading.Thread] = []
         self._ready: deque[Drawn] = deque()
         self._lease = QueueLease()
-        self._reported_drops = 0  # of `dropped_updates`, those that a flush has raised for
-        self._stale_rounds: set[int] = set()  # threads whose batches were drawn before a clear
+        self._stale_rounds: set[int] = set()  # threads whose batches were drawn before a removal
         self._in_round: set[int] = set()  # those of its threads that have calls under way
         self._unanswered = 0  # requests
         self._coming = 0  # batches asked for and not yet ready
@@ -131,30 +131,18 @@ class Prefetcher:
     def update(self, updates: Updates, table: int, deadline: Callable[[], Deadline]) -> None:
         with self._changed:
             if not self.updates.has_room():
-                self._send_updates_until(self.updates.has_room, deadline())
+                self._update_waits().until(self.updates.has_room, deadline())
             self.updates.put(updates, table)
             if self.updates.due_at < self._wakes_at:
                 self._wake()
 
     def flush(self, deadline: Deadline) -> None:
-        """Raises if any update since the last flush has been dropped."""
         with self._changed:
-            why = "their shard was down for too long"
-            try:
-                self._apply_updates(deadline, waits_for_all=True)
-            except Unavailable as error:
-                if not self.updates.awaited_shard():
-                    raise
-                # Or a shard that is gone for good would hold up every later flush too.
-                self.updates.drop_parked(lambda _: True)
-                why = str(error)
-            if count := self.updates.dropped - self._reported_drops:
-                self._reported_drops += count
-                raise Unavailable(f"{count:,} priority updates were dropped: {why}")
+            self._update_waits().flush(deadline)
 
     def store_held(self, deadline: Deadline, is_last: bool) -> None:
         with self._changed:
-            self._apply_updates(deadline, waits_for_all=not is_last)
+            self._update_waits().until_applied(deadline, waits_for_all=not is_last)
 
     def discard_held(self, deadline: Deadline) -> None:
         with self._changed:
@@ -166,7 +154,7 @@ class Prefetcher:
         """Draws no more, applies the updates, and gives a queue its unused batches back."""
         with self._changed:
             self._is_sampling, self._is_finished = False, True
-            self._apply_updates(deadline, waits_for_all=False)
+            self._update_waits().until_applied(deadline, waits_for_all=False)
         if isinstance(self._cluster, Cluster) and self._cluster.is_queue and self._threads:
             self._cluster.wait(
                 self._changed,
@@ -271,34 +259,9 @@ class Prefetcher:
             self._threads.append(start_thread("sample", self._run))
         self._changed.notify_all()
 
-    def _apply_updates(self, deadline: Deadline, waits_for_all: bool) -> None:
-        """Unless it `waits_for_all`, it does not wait for a shard that will come back empty."""
-        updates = self.updates
-
-        def is_done() -> bool:
-            if updates.resume():
-                self._wake()
-            if not waits_for_all:
-                updates.drop_parked(lambda link: not link.description.has_data_dir)
-            return updates.is_empty()
-
-        self._send_updates_until(is_done, deadline)
-
-    def _send_updates_until(self, is_done: Callable[[], bool], deadline: Deadline) -> None:
-        def obstacle() -> ReplayError:
-            if link := self.updates.awaited_shard():
-                return Unavailable(
-                    f"waiting to apply priority updates on shard {link.index}, which is down: "
-                    f"{link.problem}"
-                )
-            if self._cluster.live():
-                return ReplayTimeout("waiting for the service to apply priority updates")
-            return self._cluster.obstacle()
-
-        if not is_done():
-            self.updates.make_due()
-            self._wake()
-        self._cluster.wait(self._changed, is_done, obstacle, deadline)
+    def _update_waits(self) -> UpdateWaits:
+        """A kept one would make a cycle, and so delay the freeing of the batches' memory."""
+        return UpdateWaits(self._cluster, self.updates, self._changed, self._wake)
 
     def _batches_due(self) -> tuple[int, int]:
         """The size and the number of batches to ask for. It pays to wait for room for a round."""

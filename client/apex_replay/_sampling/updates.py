@@ -91,6 +91,7 @@ class UpdateQueue:
 
     def __init__(self, tables: int) -> None:
         self.dropped, self._tables = 0, tables
+        self.reported_drops = 0  # those of `dropped` that a flush has raised for
         self.due_at = math.inf  # when to send them, if no request for batches has taken them
         self._waiting: deque[tuple[int, Updates]] = deque()  # each with its table's index
         self._waiting_keys = 0

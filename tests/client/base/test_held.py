@@ -142,3 +142,13 @@ def test_a_priority_fn_may_scan(address, client):
     with ar.Actor(address, n_step=1, priority_fn=priority_fn) as actor:
         add_counting(actor, 3)
         assert scanned(client) == [0, 1, 2]
+
+
+def test_no_deleted_item_is_handed_out_from_a_prefetched_batch(address, client):
+    keys = client.insert({"id": np.arange(20)})
+    with ar.Learner(address, batch_size=20, prefetch=8) as learner:
+        for oldest in range(0, 18, 2):
+            assert learner.sample().id.min() == oldest
+            client.delete(keys[oldest : oldest + 1])
+            assert learner.sample().id.min() == oldest + 1
+            client.expire("id", oldest + 2)

@@ -69,7 +69,7 @@ class _Call:
         try:
             for name, value in self._context.invocation_metadata() or ():
                 if name == JOB_HEADER:
-                    self._shard.check_job(value.split())
+                    self._shard.check_job(str(value).split())
             return await work(self)
         except OtherJob as error:
             code, details = grpc.StatusCode.FAILED_PRECONDITION, str(error)
