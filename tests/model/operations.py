@@ -198,7 +198,7 @@ def _delete(world, keys):
     if world.table.has_steps and world.table.items:  # a scan would not show a wrong link
         window, size = ar.Sequence(2, burn_in=1), 2 * len(world.table.items)
         draws.check_data(world, world.client.sample(size, window=window), window)
-        world.accept_trim(may_trim=world.table.option("trim_every") > 0)
+        _accept_trim_after_a_draw(world)
 
 
 # Reads and draws
@@ -279,8 +279,14 @@ def _draw(world, draw, window, options):
     batch = draw()
     draws.check_data(world, batch, window)
     draws.check_law(world, batch, window, options)
-    world.accept_trim(may_trim=world.table.option("trim_every") > 0)
+    _accept_trim_after_a_draw(world)
     return batch
+
+
+def _accept_trim_after_a_draw(world):
+    """A draw may be the first to tell a shard that the others have passed the hard capacity."""
+    may_trim = world.table.option("trim_every") > 0 or world.is_past("hard_capacity")
+    world.accept_trim(may_trim)
 
 
 # Options
