@@ -1,12 +1,12 @@
 """The manual's pages on the frameworks."""
 
+import re
 import sys
 from pathlib import Path
 
 import gymnasium as gym
 import minari
 import pytest
-import yaml
 from minari.data_collector import EpisodeBuffer
 from stable_baselines3 import SAC
 
@@ -30,11 +30,9 @@ def test_stable_baselines3(serve):
 
 def test_the_lines_for_the_rl_zoo():
     """The Zoo evaluates these two values, with none of our names in scope."""
-    (options,) = yaml.safe_load(code((ROOT / "docs/sb3.md").read_text(), "yaml")).values()
-    own = {
-        name: eval(options[name], {}) for name in ("replay_buffer_class", "replay_buffer_kwargs")
-    }
-    model = SAC(options["policy"], "Pendulum-v1", **own).learn(9)
+    lines = re.findall(r'(replay_\w+): "(.*)"', code((ROOT / "docs/sb3.md").read_text(), "yaml"))
+    own = {name: eval(expression, {}) for name, expression in lines}
+    model = SAC("MlpPolicy", "Pendulum-v1", **own).learn(9)
     assert model.replay_buffer.client.info().size == 9
 
 

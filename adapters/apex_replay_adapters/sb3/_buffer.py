@@ -196,9 +196,9 @@ class ReplayBuffer(BufferOnTable):
         return client
 
     def _write(
-        self, step: tuple[Any, ...], done: Any, terminated: Any, truncated: Any, infos: Any
+        self, step: _steps.Step, done: Any, terminated: Any, truncated: Any, infos: Any
     ) -> None:
-        """`step` is obs, action, reward and next_obs. `truncated` is None if no row is."""
+        """`truncated` is None if no row is."""
         actor = self._actor or self._new_actor()
         last = self._last_next_obs
         # SB3 takes transitions in any order, where an actor would take that for a mistake.

@@ -141,7 +141,7 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
         super()._set_returns(n_steps, gamma)
 
     def _write(
-        self, step: tuple[Any, ...], done: Any, terminated: Any, truncated: Any, infos: Any
+        self, step: _steps.Step, done: Any, terminated: Any, truncated: Any, infos: Any
     ) -> None:
         client = self._checked_client()
         plain = [None] * self.n_envs
@@ -154,9 +154,11 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
             client.delete(np.concatenate(overwritten))
             if not self._expiring:
                 self._close_learners()  # so that the next draw looks whether the table is empty
-        step = (*step, terminated, done ^ terminated)
+        fields = (*step, terminated, done ^ terminated)
         for index, steps in enumerate(self._running):
-            own = (_steps.map_parts(lambda rows, at=index: rows[at].copy(), part) for part in step)
+            own = (
+                _steps.map_parts(lambda rows, at=index: rows[at].copy(), part) for part in fields
+            )
             steps.append((*own, plain[index]))
             if done[index]:
                 self._running[index] = []

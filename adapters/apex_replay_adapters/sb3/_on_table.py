@@ -24,6 +24,7 @@ class BufferOnTable(buffers.ReplayBuffer):
     default here.
     """
 
+    buffer_size: int
     pos: int
     full: bool
     alpha: float | None
@@ -47,7 +48,8 @@ class BufferOnTable(buffers.ReplayBuffer):
         """Gives the buffer and its steps another table. With None, that is a table of its own."""
         _table.check_access(type(self).__name__, access)
         if self._client is not None:
-            vars(self).update(self._steps_to_save())
+            self.__dict__.update(self._steps_to_save())
+        self._was_shared = self._was_shared or self.address is not None
         self._disconnect()
         before = (self.address, self.table, self._access)
         self._place(address, table, access)
@@ -94,8 +96,8 @@ class BufferOnTable(buffers.ReplayBuffer):
         return state | self._steps_to_save()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        is_copy = vars(self).pop("_is_copy", False)
+        self.__dict__.update(state)
+        is_copy = self.__dict__.pop("_is_copy", False)
         self._was_shared = self._was_shared or self.address is not None
         self._forget_clients()
         if is_copy:
@@ -111,7 +113,7 @@ class BufferOnTable(buffers.ReplayBuffer):
     def _place(self, address: Address | None, table: str, access: Access) -> None:
         self.address, self.table = address, table
         self._access = _table.fit_to_pickle(access)
-        if address is None and self._was_shared and self._saved:
+        if address is None and self._was_shared:
             # A shared table has a capacity of its own, and other trainers' steps.
             steps = math.ceil(_saved.count_steps(self._saved) / self.n_envs)
             self.buffer_size = max(self.buffer_size, steps)

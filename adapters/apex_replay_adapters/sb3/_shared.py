@@ -110,7 +110,7 @@ class SharedTable:
             )
 
 
-def _shapes_of(name: str, space: Any) -> dict[str, tuple[int, ...]]:
+def _shapes_of(name: str, space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.Dict):
         return {f"{name}.{key}": part.shape for key, part in space.items()}
     return {name: space.shape}

@@ -13,6 +13,8 @@ import apex_replay as ar
 ACTION_LIMIT = 1 + 1e-4
 
 Cast = Callable[[Any], Any]
+# obs, action, reward and next_obs, with a row for each environment.
+Step = tuple[Any, Any, Any, Any]
 
 
 def map_parts(function: Callable[..., Any], value: Any) -> Any:
