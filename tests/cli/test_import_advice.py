@@ -21,6 +21,8 @@ from offline_files import (
 )
 from support import assert_same, contents
 
+pytestmark = pytest.mark.slow
+
 EPISODES = make_episodes()
 C = columns_of(EPISODES)
 D4RL = named(C, observations="obs", actions="action", rewards="reward", terminals="terminated")
@@ -292,3 +294,43 @@ def test_other_formats_are_named(refused):
     ]:
         Path(name).write_bytes(data)
         refused(message, name)
+
+
+def test_a_done_that_looks_like_a_time_limit(advice, run_import, address):
+    episodes = ending(make_episodes([25] * 3), False)
+    names = {"observations": "obs", "next_observations": "next_obs", "actions": "action"}
+    error = advice(named(columns_of(episodes), **names, rewards="reward", dones="last"))
+    run_import("d.npz", *flags_in(error.partition("If they did")[0]))
+    assert_episodes(address, episodes)
+
+
+def test_a_done_that_mixes_time_limits_with_terminations(advice, run_import, address):
+    episodes = make_episodes([3, 25, 9, 25, 1, 25])
+    names = {"observations": "obs", "next_observations": "next_obs", "actions": "action"}
+    arrays = named(columns := columns_of(episodes), **names, rewards="reward", dones="last")
+    error = advice(arrays)
+    assert "Save an array `timeouts`" in error
+    assert "=truncated" not in error
+    np.savez("d.npz", **arrays, timeouts=columns["truncated"])
+    run_import("d.npz")
+    assert_episodes(address, episodes)
+
+
+@pytest.mark.parametrize("cause", ["reset", "arriving"])
+def test_first_rows_that_never_have_a_reward(advice, run_import, address, cause):
+    episodes, parts = make_episodes([3, 4] * 3), []
+    for obs, action, reward, is_terminated in episodes:
+        row = np.arange(len(obs))
+        is_end = row == row[-2 if cause == "reset" else -1]
+        parts.append(
+            {
+                "observations": obs,
+                "actions": np.concatenate([action, action[:1]]),
+                "rewards": np.insert(reward, len(reward) if cause == "reset" else 0, 0),
+                "terminals": is_end & is_terminated,
+                "timeouts": is_end & (not is_terminated),
+            }
+        )
+    error = advice({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+    run_import("d.npz", *flags_in(re.search(rf"{cause}.*?\. ", error)[0]))
+    assert_episodes(address, episodes)

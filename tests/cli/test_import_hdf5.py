@@ -12,6 +12,8 @@ from apex_replay._transfer import page
 from offline_files import assert_episodes, columns_of, ending, make_episodes, named
 from support import assert_same, contents
 
+pytestmark = pytest.mark.slow
+
 EPISODES = make_episodes([5, 3, 8, 4] * 3)
 C = columns_of(EPISODES)
 
@@ -158,7 +160,6 @@ def test_without_h5py_the_extra_is_named(refused, monkeypatch):
     refused('pip install "apex-replay[hdf5]"', "d.h5")
 
 
-@pytest.mark.slow
 def test_a_large_file_is_never_whole_in_memory(client, tmp_path, monkeypatch):
     monkeypatch.setattr(page, "PAGE_BYTES", 1 << 20)
     obs, steps = np.ones((20_000, 1000), np.float32), np.arange(20_000)

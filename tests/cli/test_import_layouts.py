@@ -231,3 +231,22 @@ def test_fields_that_a_window_would_clash_with_go_into_extras(load, address):
     load(D4RL | named(C, next_observations="next_obs", discount="reward", mask="last"))
     assert_episodes(address, EPISODES)
     assert list(contents(address).data["extras"]) == ["discount", "mask"]
+
+
+def test_a_group_for_each_episode(load, address):
+    arrays = {}
+    for index, episode in enumerate(EPISODES):
+        own = named(columns_of([episode]), action="action", reward="reward", terminal="terminated")
+        arrays |= {f"episode_{index * 5}/{n}": a for n, a in (own | {"obs": episode.obs}).items()}
+    load(arrays)
+    assert_episodes(address, EPISODES)
+
+
+def test_positions_alone_divide_a_file(load, address):
+    load(D4RL | {"frame_index": C["step"]})
+    assert_episodes(address, without_last_obs(EPISODES))
+
+
+def test_observations_get_one_dtype(load, address):
+    load(D4RL | {"next_observations": C["next_obs"].astype(np.float64)})
+    assert_episodes(address, EPISODES, lambda obs: obs.astype(np.float32))

@@ -14,6 +14,8 @@ from apex_replay._transfer import page
 from offline_files import assert_episodes, columns_of, ending, make_episodes, without_last_obs
 from support import assert_same, contents
 
+pytestmark = pytest.mark.slow
+
 
 def save(name, columns, **options):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
@@ -130,7 +132,6 @@ def test_a_damaged_file(refused):
     refused("CRC", "d.parquet")
 
 
-@pytest.mark.slow
 def test_one_large_row_group_is_never_whole_in_memory(client, tmp_path, monkeypatch):
     monkeypatch.setattr(page, "PAGE_BYTES", 1 << 20)
     tokens = np.random.default_rng(0).integers(2**31, size=10_000_000, dtype=np.int32)

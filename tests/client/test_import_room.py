@@ -89,9 +89,12 @@ def test_bytes_that_do_not_fit_are_refused_or_counted(serve, saved, shards, epis
         assert summary.startswith(f"the newest {kept:,} of 12,000")
 
 
-def test_what_is_not_refused_is_kept_whole(serve, saved):
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", ["max_bytes", "max_disk_bytes"])
+def test_what_is_not_refused_is_kept_whole(serve, saved, limit, tmp_path):
     outcomes = set()
-    with ar.Client(serve(shards=2, max_bytes="4M").address) as client:
+    options = {"max_bytes": "2M", "data_dir": tmp_path / "data"} | {limit: "4M"}
+    with ar.Client(serve(shards=2, **options).address) as client:
         for rows in range(1000, 4400, 300):
             try:
                 count = client.import_from(saved(x=noise(rows)))
@@ -125,9 +128,7 @@ def test_an_import_stops_when_another_writer_has_taken_the_room(serve, saved, mo
             if phase == "inserting":
                 other.insert({"id": np.full(150, -1)})
 
-        with pytest.raises(
-            ar.InvalidInput, match=r"filled up.* first 400 items are imported\."
-        ):
+        with pytest.raises(ar.InvalidInput, match=r"filled up.* first 400 items are imported\."):
             client.import_from(saved(id=np.arange(600)), progress=write)
         assert ids_in(client) == [-1] * 600 + [*range(400)]
 

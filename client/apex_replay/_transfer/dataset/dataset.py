@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
@@ -16,7 +17,10 @@ from apex_replay._transfer.page import Page
 from apex_replay._transfer.progress import Progress
 from apex_replay._transfer.request import Request
 from apex_replay._transfer.steps.alignment import Sign
+from apex_replay_proto import limits
 from apex_replay_proto.errors import InvalidInput
+
+_MAX_ARRAYS = 4 * limits.FIELDS
 
 
 class Dataset:
@@ -49,7 +53,7 @@ class Dataset:
         self.fields: CommonFields | None = None
         self._signs = Sign(0)
         for done, file in enumerate(self.files):
-            progress("opening", done / len(self.files), file.name)
+            progress("opening", done / len(self.files), f"{done:,} files")
             with self._opened(file) as parts:
                 for part in parts:
                     with _naming(part):
@@ -92,7 +96,9 @@ class Dataset:
                 continue
             if name in columns:
                 raise InvalidInput(f"--rename makes {name!r} of {columns[name].name!r} and {old!r}")
-            columns[name] = open_column()
+            if len(columns) > _MAX_ARRAYS:
+                raise InvalidInput(f"it has over {_MAX_ARRAYS:,} arrays, far too many for an item")
+            columns[name] = dataclasses.replace(open_column(), name=old)
         if MANIFEST in columns:
             return ExportReader(columns, self._request)
         memo = self._memos[file]
@@ -117,6 +123,8 @@ class Dataset:
         owner = f"{part.name} of {file}" if part.name else str(file)
         self.fields = self.fields or CommonFields(reader.schema, owner, reader.template)
         self.fields.add(reader.schema, reader.lists if isinstance(reader, Reader) else ())
+        if isinstance(reader, Reader) and reader.plan and reader.plan.is_complete:
+            self.fields.pair_observations()
 
     def _pages_of(self, file: Path, part: Part, fields: CommonFields) -> Iterator[tuple[Page, str]]:
         reader = self._reader(file, part)

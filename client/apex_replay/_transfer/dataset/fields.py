@@ -58,6 +58,13 @@ class CommonFields:
             cause = difference(list(self._fields.values()), fields, self._owner).split(". If ")[0]
             raise InvalidInput(f"{cause}. The files of one import must have the same fields.")
 
+    def pair_observations(self) -> None:
+        """Gives obs and next_obs one form, as NStep needs."""
+        for path in [path for path in self._fields if path[0] == "obs"]:
+            twin = self._fields.get(("next_obs", *path[1:]))
+            if twin and (common := self._common(self._fields[path], twin)):
+                self._fields |= {path: common, twin.path: common._replace(path=twin.path)}
+
     def follow(self, table: Schema) -> None:
         """Makes lists ragged, and text free-form, where the table already has them so."""
         for field in table.fields:

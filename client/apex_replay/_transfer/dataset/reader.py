@@ -129,8 +129,8 @@ class Reader:
 
     def _check_time_limits(self, plan: Plan) -> None:
         """A file that marks only terminations may hide the resets at its time limits."""
-        can_tell = plan.survey.is_delimited or plan.ids or plan.compared or plan.of("truncated")
-        if not (can_tell or Mark.DONE in plan.marks or self._request.episodes):
+        is_marked = plan.survey.is_delimited or plan.survey.ids or plan.marks
+        if not (is_marked or plan.compared or plan.of("truncated") or self._request.episodes):
             raise InvalidInput(
                 "nothing in it shows where an episode ended at a time limit: it has no timeouts, "
                 "episode ids or next observations like its observations. Save one of those. If no "

@@ -176,5 +176,4 @@ def side_by_side(columns: Mapping[_Key, Column], rows: int) -> Iterator[dict[_Ke
 def is_nonzero(chunk: Chunk) -> Array:
     """For each row, whether it holds anything but zeros."""
     array = array_of(chunk)
-    found: Array = array.astype(np.bool_).reshape(len(array), -1).any(axis=1)
-    return found
+    return np.asarray(array.astype(np.bool_).reshape(len(array), -1).any(axis=1))

@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import functools
 import posixpath
-import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ from apex_replay._transfer.files.column import (
     numbers,
     unusable,
 )
-from apex_replay._transfer.files.paths import natural_order
+from apex_replay._transfer.files.paths import EPISODE_GROUP, natural_order
 from apex_replay_proto import limits
 from apex_replay_proto.codec import values
 from apex_replay_proto.codec.nest import BYTES, DTYPES, RAGGED, TEXT, Field, Variable, variable_nest
@@ -36,7 +35,6 @@ from apex_replay_proto.errors import InvalidInput
 
 DAMAGE = (OSError, RuntimeError, KeyError, ValueError, TypeError)
 
-_EPISODE_GROUP = re.compile(r"(demo|episode|ep|traj|trajectory|rollout)[_-]?[0-9]+", re.IGNORECASE)
 _IN_OTHER_FILES = (
     "refers to other files, which import never opens unasked (if you trust it, copy its values "
     "into a dataset of this file)"
@@ -51,8 +49,8 @@ _MEASURED_ROWS = 256
 
 @contextlib.contextmanager
 def parts(path: Path, memo: Memo) -> Iterator[Iterable[Part]]:
-    # With no lock, which many network file systems lack; and with no cache for each dataset.
-    with h5py.File(path, "r", locking=False, rdcc_nbytes=0) as file:
+    # With no cache for each dataset, since chunks are read whole and once.
+    with h5py.File(path, "r", rdcc_nbytes=0) as file:
         yield _parts(file, memo)
 
 
@@ -61,7 +59,7 @@ def _parts(file: Any, memo: Memo) -> Iterator[Part]:
     for parent in (file, _child(file, "data")):
         if not isinstance(parent, h5py.Group):
             continue
-        names = sorted(filter(_EPISODE_GROUP.fullmatch, parent), key=natural_order)
+        names = sorted(filter(EPISODE_GROUP.fullmatch, parent), key=natural_order)
         if not names or isinstance(_child(parent, names[0]), h5py.Dataset):
             continue
         beside = [posixpath.join(parent.name[1:], name) for name in set(parent).difference(names)]

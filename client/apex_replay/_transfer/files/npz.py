@@ -11,7 +11,7 @@ import tempfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -21,6 +21,7 @@ from numpy.lib import format as npy
 from apex_replay._inputs import variable
 from apex_replay._transfer.files import foreign
 from apex_replay._transfer.files.column import Chunk, Column, Memo, Part, numbers
+from apex_replay._transfer.files.paths import EPISODE_GROUP, natural_order
 from apex_replay_proto import limits
 from apex_replay_proto.arrays import Array
 from apex_replay_proto.codec.nest import BYTES, TEXT, Variable, variable_nest
@@ -49,7 +50,18 @@ def parts(path: Path, memo: Memo) -> Iterator[Collection[Part]]:
             for entry in entries
             if entry.filename.endswith(".npy")
         }
-        yield [Part("", dict(columns))]
+        yield _in_groups(columns) or [Part("", dict(columns))]
+
+
+def _in_groups(columns: Mapping[str, Callable[[], Column]]) -> list[Part]:
+    """A part for each episode, if all arrays are named like episode_0/obs."""
+    groups: dict[str, Part] = {}
+    for name, column in columns.items():
+        group, _, rest = name.partition("/")
+        if not (rest and EPISODE_GROUP.fullmatch(group)):
+            return []
+        groups.setdefault(group, Part(group, {})).columns[rest] = column
+    return [groups[name] for name in sorted(groups, key=natural_order)]
 
 
 def _column(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Column:

@@ -47,7 +47,8 @@ def parts(path: Path, memo: Memo) -> Iterator[Collection[Part]]:
     with pa.OSFile(str(path)) as file:
         metadata = pq.read_metadata(file)
         columns: dict[str, Callable[[], Column]] = {}
-        fields = [((field.name,), field.type) for field in pq.ParquetFile(file).schema_arrow]
+        schema = pq.ParquetFile(file, metadata=metadata).schema_arrow
+        fields: list[tuple[tuple[str, ...], Any]] = [((each.name,), each.type) for each in schema]
         while fields:
             steps, kind = fields.pop(0)
             if pa.types.is_struct(kind):

@@ -12,6 +12,7 @@ import numpy as np
 
 from apex_replay._transfer.files.column import (
     Chunk,
+    Column,
     array_of,
     computed,
     flat,
@@ -49,7 +50,7 @@ class EpisodeFinder:
         self.counts = collections.Counter[str]()
         self._plan, self._alignment = plan, alignment
         self._drops_resets = autoreset == "next_step"
-        self._columns = {**plan.fields, **plan.marks}
+        self._columns: dict[str | Mark, Column] = dict([*plan.fields.items(), *plan.marks.items()])
         self._columns[Mark.ROW] = computed("", plan.rows, "int64", lambda row: row)
         self._columns[Mark.SOURCE] = computed(
             "", plan.rows, "int64", lambda row: np.full(len(row), plan.rows - 1)
@@ -114,6 +115,7 @@ class EpisodeFinder:
             has_reward |= is_nonzero(rows[name])
         return Links(
             row=row,
+            first_row=flat(rows[Mark.FIRST_ROW]),
             after=after,
             has_next=has_next,
             is_ready=is_known & is_known[after],
@@ -148,7 +150,7 @@ class EpisodeFinder:
             self.counts["unfinished"] += int((is_unfinished & links.is_ready).sum())
             self._checks.see_rewards(links, is_step, is_unfinished)
         kept = np.flatnonzero(is_step & links.is_ready)
-        first_rows = flat(rows[Mark.FIRST_ROW])[kept]
+        first_rows = links.first_row[kept]
         self.counts["episodes"] += int((first_rows == links.row[kept]).sum())
         self.counts["resets"] += int((links.is_reset & links.is_ready).sum())
         self.counts["breaks"] += int(links.is_break.sum())

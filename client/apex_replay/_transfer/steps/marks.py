@@ -38,7 +38,7 @@ def check_one_value(column: Column, rows: int, may_be_text: bool = False) -> Non
     raise InvalidInput(
         f"{column.name!r} marks episodes, so it must have one value for each step, but it {cause}. "
         "Save every array with one row for each step, in order of time. If the rows are of several "
-        "environments, add an array env_id."
+        "environments, add an array env_id. If each row is a whole item, use --no-episodes."
     )
 
 

@@ -22,7 +22,7 @@ FLAGS = ("terminated", "truncated", "done")
 
 _EPISODE = "(episode|ep|eps|traj|trajectory|rollout|demo)"
 # With a row for each step.
-EPISODE_IDS = f"episode|(collector/)?{_EPISODE}_?(ids?|idxs?|index|indices|num|number)"
+EPISODE_IDS = f"episodes?|(collector/)?{_EPISODE}_?(ids?|idxs?|index|indices|num|number)"
 ENV_IDS = "env_?(ids?|idxs?|index|indices)"
 POSITIONS = "episode_step|frame_index"
 STARTS = f"is_first|is_init|new_episode|{_EPISODE}_starts?"

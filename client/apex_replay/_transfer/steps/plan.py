@@ -48,9 +48,7 @@ class Survey:
         # Observations may have more rows than there are steps, and some arrays have fewer.
         short = found.like(names.OF_EPISODES)
         others = [name for name in columns if name not in obs and name not in short]
-        counts = (
-            usual_rows(map(columns.__getitem__, own)) for own in (actions, others, obs, short)
-        )
+        counts = [usual_rows(columns[n] for n in own) for own in (actions, others, obs, short)]
         self.rows = next(filter(None, counts), 0)
         self.ids = self._for_each_step(names.EPISODE_IDS)
         self.starts = self._for_each_step(names.STARTS)
@@ -67,8 +65,9 @@ class Survey:
         has_fields = (obs or found.is_dreamers) and (actions or found.like("prev_action"))
         self.is_foreign = bool(has_fields and (is_foreign or is_plural or self.is_delimited))
         ends = [found.candidates(role) for role in (*FLAGS, "next_obs")]
+        has_positions = bool(found.like(names.POSITIONS))
         has_extra_obs = any(columns[name].rows == self.rows + 1 for name in obs)
-        has_ends = self.is_delimited or self.ids or has_extra_obs or any(ends)
+        has_ends = self.is_delimited or self.ids or has_positions or has_extra_obs or any(ends)
         self.has_episodes = bool(self.is_foreign and has_ends) or is_episode
 
     def _for_each_step(self, pattern: str) -> list[str]:
@@ -96,6 +95,7 @@ class Plan:
         makes_next_obs: next_obs is the obs of the next row.
         has_extra_obs: one last observation has given next_obs, so the file is one episode.
         done_may_linger: `done` ends no episode in a row that another such row follows.
+        is_done_alone: no flag says which of the ends that `done` marks are time limits.
         renamed, left_out: for the user, by the names in the file.
     """
 
@@ -107,7 +107,7 @@ class Plan:
         self.namesakes: dict[str, str] = {}
         self.renamed: dict[str, str] = {}
         self.left_out: list[str] = []
-        self.done_may_linger = False
+        self.done_may_linger = self.is_done_alone = False
         stops = self._take_markers()
         self._name_flags(stops)
         for role in ("obs", "next_obs", "action", "reward"):
@@ -159,9 +159,10 @@ class Plan:
         """Returns the row after each episode's last, if offsets give those."""
         survey, found, stops = self.survey, self.survey.names, None
         self.ids = [self._take(name, may_be_text=True) for name in survey.ids]
-        if self.ids and (positions := found.like(names.POSITIONS)):
-            self.marks[Mark.POSITION] = self._take(positions[0])
-        # It stays a field, since it may also say which task or level a step is from.
+        for name in found.like(names.POSITIONS)[:1]:
+            marks.check_one_value(self.fields[name], self.rows)
+            self.marks[Mark.POSITION] = self.fields.pop(name) if self.ids else self.fields[name]
+        # An environment's id stays a field, since it may also say which task a step is from.
         for name in found.like(names.ENV_IDS):
             marks.check_one_value(self.fields[name], self.rows, may_be_text=True)
             self.ids.append(self.fields[name])
@@ -189,11 +190,19 @@ class Plan:
             elif given:
                 self.namesakes |= dict.fromkeys(given[1:], role)
                 self._rename({given[0]: role})
-                # A `done` that --rename has made `terminated` still includes time limits.
-                was_done = names.matches("dones?", self.fields[role].name)
-                if role == "done" or (role == "terminated" and was_done):
-                    self.marks.setdefault(Mark.DONE, self.fields.pop(role))
-                    self.done_may_linger = role == "done" and self.survey.is_delimited
+                self._take_done(role)
+
+    def _take_done(self, role: str) -> None:
+        """A `done` includes time limits, even if --rename has made it `terminated`."""
+        column = self.fields[role]
+        if role == "done" or names.matches("(next/)?dones?", column.name):
+            self.marks.setdefault(Mark.DONE, column)
+            if role != "truncated":
+                del self.fields[role]
+        if role == "done":
+            self.done_may_linger = self.survey.is_delimited
+            self.is_done_alone = not (self.of("terminated") or self.of("truncated"))
+            self.renamed[column.name] = "truncated" if self.of("terminated") else "terminated"
 
     def _rename(self, new_names: Mapping[str, str]) -> None:
         """The fields keep their order."""
@@ -223,12 +232,9 @@ class Plan:
 
     def _adapt_foreign(self) -> None:
         found = self.survey.names
-        if not self.of("next_obs"):
-            self.late = tuple(
-                role
-                for role in ("action", "reward")
-                if self.of(f"prev_{role}") and not self.of(role)
-            )
+        roles = ("action", "reward")
+        if not self.of("next_obs") and all(self.of(r) or self.of(f"prev_{r}") for r in roles):
+            self.late = tuple(role for role in roles if not self.of(role))
             for role in self.late:
                 self._rename({n: n.removeprefix("prev_") for n in self.of(f"prev_{role}")})
         if found.is_dreamers:
