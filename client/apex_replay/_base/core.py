@@ -129,15 +129,21 @@ class Core:
         try:
             self.close(deadline)
         except Exception as error:
-            detail = not isinstance(error, ReplayError) and log.isEnabledFor(logging.DEBUG)
-            log.warning("closing the %s failed: %s", self.kind, error, exc_info=detail)
+            self._warn_of_closing(error)
 
     def close_unattended(self, deadline: Deadline) -> None:
         """For when no caller gets an error. If steps are lost, the process's status says so."""
-        if self.has_steps_at_stake():
-            exit_order.close_or_fail(lambda: self.close(deadline), self.kind)
-        else:
-            self.close_quietly(deadline)
+
+        def close() -> None:
+            try:
+                self.close(deadline)
+            except (Exception, KeyboardInterrupt) as error:
+                # Asked only now, since the program may have stopped its service during the wait.
+                if self.has_steps_at_stake():
+                    raise
+                self._warn_of_closing(error)
+
+        exit_order.close_or_fail(close, self.kind)
 
     def close_if_done(self) -> None:
         """For a dropped client of a Local, which borrows a thread that it must not hold up.
@@ -153,6 +159,10 @@ class Core:
         except Exception as error:
             self.fail(error)
         self.close_unattended(deadline_in(0))
+
+    def _warn_of_closing(self, error: BaseException) -> None:
+        detail = not isinstance(error, ReplayError) and log.isEnabledFor(logging.DEBUG)
+        log.warning("closing the %s failed: %s", self.kind, error, exc_info=detail)
 
     @contextlib.contextmanager
     def _unless_closed(self) -> Iterator[None]:

@@ -112,6 +112,8 @@ def test_steps_for_a_table_that_ends_with_the_program_are_no_loss():
         held = fill(ar.Actor(replay, n_step=8), 9)
         with Server(port=0) as server:
             actor = fill(ar.Actor(server.address))
+        with Server(port=0, sampler="fifo", capacity=8) as server:
+            fill(ar.Actor(server.address, n_step=8), 9)  # dropped, and closing while this stops
         unused = ar.Actor("127.0.0.1:1")
     """)
     assert done.returncode == 0, done.stderr
