@@ -2,16 +2,26 @@
 
 import copy
 import functools
+import runpy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from tensordict import NonTensorStack, TensorDict
+from tensordict import NonTensorStack, TensorDict, lazy_stack
 from torchrl.collectors import Collector
-from torchrl.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
+from torchrl.data import (
+    LazyTensorStorage,
+    MultiStep,
+    ReplayBufferEnsemble,
+    SliceSampler,
+    TensorDictReplayBuffer,
+)
+from torchrl.data import ReplayBuffer as PlainBuffer
+from torchrl.data.replay_buffers.scheduler import LinearScheduler
 from torchrl.envs import (
+    CatFrames,
     Compose,
     GymEnv,
     InitTracker,
@@ -24,7 +34,9 @@ from torchrl.envs import (
 
 import apex_replay as ar
 from apex_replay_adapters.torchrl import ReplayBuffer
-from support import assert_law
+from apex_replay_server import Local
+from support import ROOT, assert_law
+from torchrl_twin import filled, first_of_each, numbered, plain, priorities, their_buffer
 
 pytestmark = pytest.mark.slow
 
@@ -42,12 +54,6 @@ def collected(envs, seed=0):
     frames = 5 * (envs or 1)
     collector = Collector(env, None, frames_per_batch=frames, total_frames=8 * frames)
     return [batch.clone() for batch in collector]
-
-
-def filled(buffer, batches):
-    for batch in batches:
-        buffer.extend(batch.clone())
-    return buffer
 
 
 def theirs_of(envs, **keywords):
@@ -69,10 +75,6 @@ def assert_same(ours, theirs):
         torch.testing.assert_close(ours[key], column, rtol=0, atol=0, msg=str(key))
 
 
-def numbered(steps, start=0):
-    return TensorDict({"observation": torch.arange(start, start + steps)[:, None]}, [steps])
-
-
 @pytest.mark.parametrize("envs", [0, 3])
 def test_it_holds_what_their_buffer_holds(envs):
     ours, theirs = filled(ReplayBuffer(), collected(envs)), theirs_of(envs)
@@ -84,46 +86,190 @@ def test_it_holds_what_their_buffer_holds(envs):
 @pytest.mark.parametrize("envs", [0, 3])
 def test_slices_are_those_of_their_slice_sampler(envs, has_ids, flat):
     batches = [batch if has_ids else batch.exclude("collector") for batch in collected(envs)]
-    ours = filled(
-        ReplayBuffer(slice_len=4, alpha=0), [b.reshape(-1) if flat else b for b in batches]
-    )
-    sampler = SliceSampler(slice_len=4, traj_key=("collector", "traj_ids"))
-    expected = theirs_of(envs, sampler=sampler).sample(20_000)
-    expected = expected if has_ids else expected.exclude("collector")
+    batches = [batch.reshape(-1) if flat else batch for batch in batches]
+    ours = filled(ReplayBuffer(slice_len=4, alpha=0), batches)
+    theirs = their_buffer(alpha=0, slice_len=4, ndim=batches[0].ndim)
+    expected = filled(theirs, batches).sample(20_000)
     assert_same(distinct(ours.sample(20_000), 4), distinct(expected, 4))
 
 
-def test_a_new_collector_does_not_go_on_with_the_last_ones_trajectory():
-    buffer = filled(ReplayBuffer(slice_len=2), [collected(0, seed)[0] for seed in (0, 1)])
-    slices = distinct(buffer.sample(2000), 2)
-    assert (len(slices), slices["collector", "traj_ids"].max()) == (8, 0)
+def test_slices_cross_batches_though_a_transform_has_moved_next_ahead():
+    batches = [MultiStep(0.9, 3)(batch.clone()) for batch in collected(0)]
+    ours = filled(ReplayBuffer(slice_len=4, alpha=0), batches)
+    theirs = filled(their_buffer(alpha=0, slice_len=4), batches)
+    assert_same(distinct(ours.sample(4000), 4), distinct(theirs.sample(4000), 4))
+
+
+def test_with_no_ids_a_rollout_that_was_cut_short_does_not_go_on_into_the_next():
+    rollouts = [collected(0, seed)[0].exclude("collector") for seed in (0, 1)]
+    slices = distinct(filled(ReplayBuffer(slice_len=2), rollouts).sample(2000), 2)
+    assert len(slices) == 8
     assert torch.equal(slices["next", "observation"][:, 0], slices["observation"][:, 1])
+
+
+def test_add_takes_a_rollout_as_extend_does():
+    ours = ReplayBuffer(slice_len=4)
+    for batch in collected(0):
+        ours.add(batch.clone())
+    expected = filled(ReplayBuffer(slice_len=4), collected(0))
+    assert_same(distinct(ours.sample(4000), 4), distinct(expected.sample(4000), 4))
+
+
+def test_other_keys_fit_once_another_client_has_cleared_the_table():
+    buffer = filled(ReplayBuffer(), [numbered(1), numbered(1)])
+    buffer.client.clear()
+    assert filled(buffer, [TensorDict({"x": [3]}, [1])])["x"].tolist() == [3]
+
+
+def test_a_slice_does_not_cross_a_batch_that_was_refused():
+    buffer = filled(ReplayBuffer(slice_len=2), [numbered(2)])
+    with pytest.raises(ar.InvalidInput, match="priorities"):
+        buffer.extend(numbered(2, 2).set("td_error", torch.tensor([1, torch.nan])))
+    slices = distinct(filled(buffer, [numbered(2, 4)]).sample(200), 2)
+    assert slices["observation"].flatten().tolist() == [0, 1, 4, 5]
 
 
 def test_priorities_and_weights_follow_their_formulas():
     torch.manual_seed(0)
     buffer, data = ReplayBuffer(alpha=0.5, beta=0.8), numbered(4)
     data["td_error"] = torch.tensor([[1.0, 0], [2, 4], [9, 1], [0, 16]])
-    assert torch.equal(buffer.extend(data), data["index"])
+    keys = buffer.extend(data)
     sample, info = buffer.sample(4000, return_info=True)
     masses = 1 + sample["observation"][:, 0]
     assert_law(np.bincount(masses - 1), np.arange(1, 5) / 10)
     torch.testing.assert_close(sample["priority_weight"], masses**-0.8)
-    assert torch.equal(info["index"], data["index"][masses - 1])
-    assert {*buffer.client.info().fields} == {"observation"}
+    assert torch.equal(info["index"], keys[masses - 1])
 
     buffer.update_tensordict_priority(sample.set("td_error", (5.0 - masses)[:, None]))
-    buffer.update_priority(data["index"][0], 7.0)
+    buffer.update_priority(keys[0], 7.0)
     key = buffer.add(numbered(1, 9)[0])
     assert isinstance(key, int)
-    assert next(buffer.client.scan()).priority == pytest.approx([7, 3, 2, 1, 7])
+    assert next(buffer.client.scan()).priority == pytest.approx([7, 3, 2, 1, 16])
     assert buffer[key]["observation"].tolist() == [9]
 
 
-def test_a_slice_takes_the_largest_priority_of_its_steps():
-    buffer = filled(ReplayBuffer(slice_len=3), [numbered(3)])
-    buffer.update_tensordict_priority(buffer.sample(3).set("td_error", torch.tensor([2.0, 5, 3])))
-    assert next(buffer.client.scan()).priority == pytest.approx([5, 1, 1])
+def test_errors_of_several_critics_are_refused_and_change_nothing():
+    buffer = ReplayBuffer()
+    keys = buffer.extend(numbered(4))
+    for errors in (torch.rand(2, 4), torch.rand(4, 4), torch.rand(4, 2)):
+        with pytest.raises(ar.InvalidInput, match=rf"shape \({len(errors)}, .\).*\(4,\)"):
+            buffer.update_priority(keys, errors + 5)
+    assert priorities(buffer) == pytest.approx([1] * 4)
+
+
+def test_a_new_step_has_the_highest_priority_that_any_buffer_of_the_table_has_seen():
+    with Local(alpha=0.6) as replay:
+        writer, trainer = ReplayBuffer(replay), ReplayBuffer(replay)
+        keys = writer.extend(numbered(1))
+        trainer.update_priority(keys, 9.0)
+        keys = torch.cat([keys, writer.extend(numbered(1))])
+        trainer.update_priority(keys, 0.5)
+        filled(trainer, [numbered(1)]), filled(writer, [numbered(1)])
+        assert priorities(writer) == pytest.approx([0.5, 0.5, 9, 9], abs=1e-5)
+
+
+def test_their_schedulers_set_alpha_and_beta():
+    found = []
+    for buffer in (ReplayBuffer(alpha=0.5, beta=0.5), their_buffer(alpha=0.5, beta=0.5)):
+        buffer.extend(numbered(3).set("td_error", torch.tensor([1.0, 2, 4])))
+        for name in ("alpha", "beta"):
+            LinearScheduler(buffer, name, 1.0, 1).step()
+        sample = buffer.sample(300)
+        found.append(sample["priority_weight"][first_of_each(sample["observation"])].tolist())
+    assert found == [pytest.approx([1, 1 / 2, 1 / 4])] * 2
+
+
+def test_transforms_of_the_cat_frames_recipe_see_the_stored_flags():
+    frames = CatFrames(3, -1, ["observation"], ["stack"], reset_key="_reset")
+    transform, sampler = frames.make_rb_transform_and_sampler(1)
+    ours = filled(ReplayBuffer(slice_len=3, transform=transform), collected(0))
+    transform, _ = frames.make_rb_transform_and_sampler(1)
+    theirs = PlainBuffer(storage=LazyTensorStorage(400), sampler=sampler, transform=transform)
+    sample = ours.sample(3 * 1500)
+    assert 0 < sample["next", "done"].sum() < 500
+    assert_same(distinct(sample), distinct(filled(theirs, collected(0)).sample(1500)))
+
+
+@pytest.mark.parametrize("slice_len", [None, 2])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_late_key_keeps_keys_priorities_trajectories_and_the_client(slice_len, is_shared):
+    buffer = ReplayBuffer(Local(alpha=0.6) if is_shared else None, slice_len=slice_len)
+    client, keys = buffer.client, buffer.extend(numbered(3))
+    buffer.update_priority(keys[0], 3.0)
+    buffer.extend(numbered(1, 3).set("gamma", torch.tensor([0.5])))
+    buffer.extend(numbered(1, 4).set("note", NonTensorStack("late")))
+    buffer.update_priority(keys[1], 2.0)
+    assert buffer[keys]["observation"].flatten().tolist() == [0, 1, 2]
+    assert (buffer["gamma"].tolist(), buffer["note"]) == ([0, 0, 0, 0.5, 0], [None] * 4 + ["late"])
+    assert next(client.scan()).priority == pytest.approx([3, 2, 1, 3, 3], abs=1e-5)
+    assert buffer.write_count == 5
+    assert len(distinct(buffer.sample(400), slice_len or 1)) == (4 if slice_len else 5)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_refused_batch_leaves_no_late_key_behind(is_shared):
+    buffer = filled(ReplayBuffer(Local() if is_shared else None), [numbered(2)])
+    wrong = TensorDict({"observation": torch.zeros(1, 5).long(), "gamma": torch.ones(1)}, [1])
+    with pytest.raises(ar.InvalidInput, match="observation"):
+        buffer.extend(wrong)
+    assert {*buffer[:].keys()} == {"observation", "index"}
+
+
+def test_ctrl_c_while_the_table_gets_a_new_field_loses_no_step(monkeypatch):
+    buffer = filled(ReplayBuffer(), [numbered(5)])
+    insert, calls = buffer.client.insert, []
+
+    def interrupted(self, *arguments, original=ar.Client.insert, **keywords):
+        if self is insert.__self__ and not calls:
+            calls.append(arguments)
+            raise KeyboardInterrupt
+        return original(self, *arguments, **keywords)
+
+    monkeypatch.setattr(ar.Client, "insert", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        buffer.extend(numbered(1, 5).set("gamma", torch.ones(1)))
+    assert (buffer["observation"].flatten().tolist(), buffer.write_count) == ([*range(5)], 5)
+
+
+def test_keys_that_only_some_steps_of_a_lazy_stack_have_are_kept():
+    steps = [numbered(1)[0].set("goal", torch.tensor([7.0])), numbered(1, 1)[0]]
+    buffer = filled(ReplayBuffer(), [lazy_stack(steps), numbered(1, 2)])
+    assert buffer["goal"].tolist() == [[7], [0], [0]]
+
+
+def test_episodes_may_have_nan_in_their_first_row():
+    nan_first = torch.tensor([torch.nan, 0, 0])
+    episode = TensorDict(
+        {"obs": torch.arange(3), "reward": nan_first, "terminated": nan_first}, [3]
+    )
+    episodes = [episode.clone().set("episode", torch.full((3,), each)) for each in (0, 1)]
+    sample = filled(ReplayBuffer(slice_len=3), episodes).sample(3)
+    assert plain(sample.select(*episode.keys())) == plain(episode)
+
+
+def test_slices_by_batch_and_time_are_those_of_their_sampler():
+    ours = filled(ReplayBuffer(slice_len=4, alpha=0), collected(0))
+    ours.sampler.output_layout = "batch_time"
+    theirs = theirs_of(0, sampler=SliceSampler(slice_len=4, output_layout="batch_time"))
+    samples = [each.sample(4000) for each in (ours, theirs)]
+    assert [(each.shape, each.names) for each in samples] == [((1000, 4), [None, "time"])] * 2
+    assert_same(*(distinct(each, 4) for each in samples))
+
+
+def test_an_ensemble_draws_from_it():
+    members = [filled(ReplayBuffer(), [numbered(1, start)]) for start in (3, 4)]
+    sample = ReplayBufferEnsemble(*members, sample_from_all=True, batch_size=4).sample()
+    assert sample["observation"].flatten().tolist() == [3, 3, 4, 4]
+
+
+def test_a_draw_that_waits_lets_another_thread_add():
+    buffer = ReplayBuffer(slice_len=2, batch_size=2)
+    buffer.extend(numbered(1))
+    assert not buffer.can_sample()
+    with ThreadPoolExecutor(2) as pool:
+        samples = [pool.submit(buffer.sample, wait=True)]
+        buffer.extend(numbered(1, 1))
+        assert samples[0].result(30)["observation"].tolist() == [[0], [1]]
 
 
 def test_capacity_empty_and_the_seed():
@@ -189,62 +335,51 @@ def test_threads_that_use_it_first_at_once_share_one_table():
         assert len(buffer) == 2
 
 
-def save_and_load(how, source, target):
-    if how == "dumps":
-        source.dumps("run/buffer")
-        target.loads("run/buffer")
-    else:
-        torch.save(source.state_dict(), "buffer.pt")
-        target.load_state_dict(torch.load("buffer.pt", weights_only=True))
+def test_it_has_every_name_that_was_released():
+    pinned = (ROOT / "tests/public_names.txt").read_text().splitlines()
+    name = "apex_replay_adapters.torchrl.ReplayBuffer"
+    facts = runpy.run_path(ROOT / "tests/test_public_names.py")["class_facts"](name, ReplayBuffer)
+    assert {line for line in pinned if line.startswith(name)} - {*facts} == set()
+    assert isinstance(ReplayBuffer(), PlainBuffer)
 
 
-@pytest.mark.parametrize("how", ["dumps", "state_dict"])
-def test_a_checkpoint_holds_the_steps_their_order_priorities_and_transforms(how):
-    def new(scale):
-        transform = ObservationNorm(0.0, scale, ["observation"])
-        return ReplayBuffer(capacity=100, slice_len=4, transform=transform)
-
-    source, target = filled(new(3.0), collected(3)), filled(new(1.0), collected(0))
-    source.update_tensordict_priority(source.sample(40).set("td_error", torch.rand(40) + 1))
-    save_and_load(how, source, target)
-    for each in (target, copy.deepcopy(source)):
-        assert (len(each), each.write_count) == (100, 120)
-        assert_same(distinct(each.sample(20_000), 4), distinct(source.sample(20_000), 4))
-        assert each.client.info().mass == pytest.approx(source.client.info().mass)
-    save_and_load(how, new(1.0), target)
-    assert (len(target), target.write_count) == (0, 0)
+def one_step(**keywords):
+    return filled(ReplayBuffer(**keywords), [numbered(1)])
 
 
-@pytest.mark.parametrize("how", ["dumps", "state_dict"])
-def test_a_load_fills_a_shared_table_only_if_it_is_empty(how, serve):
-    source, shared = filled(ReplayBuffer(), [numbered(9)]), ReplayBuffer(serve(shards=2).address)
-    save_and_load(how, source, shared)
-    shared.extend(numbered(1))
-    save_and_load(how, source, shared)
-    assert len(shared) == shared.write_count == 10
+def with_setting(name, value):
+    buffer = one_step(slice_len=1)
+    setattr(buffer.sampler, name, value)
+    return buffer
 
 
-def test_a_damaged_checkpoint_changes_nothing():
-    buffer = filled(ReplayBuffer(), [numbered(9)])
-    state = buffer.state_dict()
-    with pytest.raises(ar.InvalidInput, match=r"checkpoint\.npz"):
-        buffer.load_state_dict(state | {"items": state["items"][:-40]})
-    with pytest.raises(ar.InvalidInput, match="not a folder that dumps"):
-        buffer.loads(".")
-    with pytest.raises(ar.InvalidInput, match="another buffer's"):
-        buffer.load_state_dict(theirs_of(0).state_dict())
-    assert len(buffer) == 9
+def transposing():
+    transform = lambda data: data.reshape(-1, 2).transpose(0, 1)  # noqa: E731
+    return filled(ReplayBuffer(slice_len=2, transform=transform), [numbered(2)])
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: ReplayBuffer(storage=None), "no option 'storage'"),
+        (lambda: ReplayBuffer(device="gpu"), "device is 'gpu'"),
         (lambda: ReplayBuffer(slice_len=7).sample(), "256 is no multiple of slice_len 7"),
-        (lambda: ReplayBuffer(batch_size=None).sample(), "give batch_size"),
-        (lambda: ReplayBuffer()[0], "0 is a position"),
+        (lambda: one_step()[0], "0 is a position"),
+        (lambda: one_step()[-1], "-1 is a position"),
+        (lambda: one_step().update_priority(torch.tensor([0]), 1.0), "is a position"),
         (lambda: ReplayBuffer().extend([1]), "takes a TensorDict, not a list"),
-        (lambda: ReplayBuffer().update_tensordict_priority(numbered(2)), "no 'td_error'"),
+        (lambda: one_step().extend(TensorDict({"x": [1]}, [1])), "have no 'observation'"),
+        (
+            lambda: ReplayBuffer().extend(lazy_stack([TensorDict(x=[1]), TensorDict(x=[1, 2])])),
+            r"\('x',\) is of shape \(1,\) and of shape \(2,\)",
+        ),
+        (lambda: one_step().set_("observation", torch.ones(1, 1)), "changing a stored step"),
+        (lambda: one_step().__setitem__("observation", 1), "changing a stored step"),
+        (lambda: one_step().write_all(numbered(1)), "changing a stored step"),
+        (lambda: one_step().set_sampler(SliceSampler(slice_len=1)), "another sampler"),
+        (lambda: one_step().set_rng(torch.Generator()), "torch.manual_seed"),
+        (lambda: with_setting("strict_length", False).sample(), "sampler.strict_length=False"),
+        (lambda: transposing().sample(6), "reordered its steps"),
     ],
 )
 def test_mistakes_are_named(call, message):

@@ -2,7 +2,8 @@
 
     buffer = torchrl.ReplayBuffer(capacity=1_000_000, batch_size=256)
 
-A table holds one item for each step, with the TensorDict's own keys as its fields.
+A table holds one item for each step, with the TensorDict's own keys as its fields. Users' pickles
+of a buffer name this package's classes and their attributes, so rename none of those.
 """
 
 from apex_replay_adapters._extras import needing

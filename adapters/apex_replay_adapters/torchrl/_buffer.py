@@ -1,45 +1,40 @@
-"""The buffer. A pickled one holds its attributes by name, so rename none."""
+"""The buffer: TorchRL's own, over a storage and a sampler that use a table."""
 
-import json
+import contextlib
+import copy
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, Self, Unpack
+from typing import Any, NoReturn, Self, Unpack
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase, is_leaf_nontensor
+from tensordict import TensorDictBase
+from tensordict.nn.utils import _set_dispatch_td_nn_modules
+from torchrl.data import TensorDictReplayBuffer
 from torchrl.envs.transforms import Transform
+from torchrl.envs.transforms.transforms import _CallableTransform
 
 import apex_replay as ar
 from apex_replay_adapters import _table
 from apex_replay_adapters._table import Access, Address
-from apex_replay_adapters.torchrl import _tensordicts
-from apex_replay_adapters.torchrl._private_service import PrivateService
-from apex_replay_adapters.torchrl._trajectories import Trajectories
-from apex_replay_server import Local, parse_count
+from apex_replay_adapters.torchrl import _checkpoints, _reshaping
+from apex_replay_adapters.torchrl._connection import Connection
+from apex_replay_adapters.torchrl._samplers import PrioritizedTableSampler, sampler_for
+from apex_replay_adapters.torchrl._step_table import Saved, StepTable
+from apex_replay_adapters.torchrl._storage import TableStorage, TableWriter, refuse
+from apex_replay_adapters.torchrl._tensordicts import Inverted, as_key, take_apart
+from apex_replay_server import parse_count
 
-_LOWEST_KEY = 2**60
-_EPSILON = 1e-8  # TorchRL's
-_CONNECTED = (
-    "_address",
-    "_client",
-    "_learner",
-    "_service",
-    "_trajectories",
-    "_fields",
-    "_left_out",
-    "_lock",
-)
+_NO_LOCK = property(lambda _: contextlib.nullcontext(), lambda *_: None)
 
 
-class ReplayBuffer:
-    """Stands in for TorchRL's TensorDictPrioritizedReplayBuffer.
+class ReplayBuffer(TensorDictReplayBuffer):
+    """A TorchRL buffer whose steps are in a table. It acts as a TensorDictPrioritizedReplayBuffer.
 
-    One thread may add while another draws. It connects under `_lock`, and adds under it too.
+    One thread may add while another draws.
 
     Args:
         address: a service that several processes may share. Its own capacity then applies. With
@@ -48,19 +43,17 @@ class ReplayBuffer:
         alpha, beta: the exponents of the priorities and the weights; alpha=0 draws uniformly. A
             shared table must have this alpha. beta may be a function of the number of batches.
         priority_key: where `extend` and `update_tensordict_priority` find the priorities.
-        slice_len: draws slices of so many steps of one trajectory, laid end to end.
+        slice_len: draws slices of so many steps, as a PrioritizedSliceSampler does.
         transform: a Transform or a function, for each sample. Its `inv` applies to what is added.
         prefetch: how many batches to draw ahead from a service.
+        device: where samples arrive, before the transforms run.
         table, token, tls, timeout: as for apex_replay.Client.
     """
 
-    # Without this, a multi-process collector adds made-up steps, and then calls `empty`.
-    _storage = SimpleNamespace(initialized=True)
-    storage = SimpleNamespace(device="cpu")  # TorchRL's trainers ask where samples are
-    _address: Any
-    _client: ar.Client | None
-    _learner: ar.Learner | None
-    _service: PrivateService | None
+    shared = False
+    # The table has locks of its own. Under these, a draw that waits would hold up the write that it
+    # waits for.
+    _replay_lock = _write_lock = _NO_LOCK
 
     def __init__(
         self,
@@ -74,198 +67,139 @@ class ReplayBuffer:
         transform: Any = None,
         *,
         prefetch: int | None = None,
+        device: Any = "cpu",
         table: str = "replay",
         **access: Unpack[Access],
     ) -> None:
         _table.check_access("ReplayBuffer", access)
         _table.check_number("alpha", alpha, 4)
         _table.check_number("beta", beta(0) if callable(beta) else beta, 16)
-        self.address, self.table, self._access = address, table, access
-        self._capacity = None if capacity is None else parse_count(str(capacity))
-        self.batch_size, self.priority_key, self._slice_len = batch_size, priority_key, slice_len
-        self._alpha, self._beta, self._prefetch = alpha, beta, prefetch or 0
-        self._window = None if slice_len is None else ar.Sequence(slice_len, whole=True)
-        self._lock = threading.RLock()
-        self._transforms: list[Any] = []
-        self._written_before = 0  # what a checkpoint counted beyond the items that it held
-        self._forget_clients()
-        if transform is not None:
-            self.append_transform(transform)
+        if slice_len is not None:
+            ar.Sequence(slice_len)  # which checks it
+        capacity = None if capacity is None else parse_count(str(capacity))
+        connection = Connection(address, table, access, capacity, alpha, prefetch or 0)
+        self._table = StepTable(connection, has_slices=slice_len is not None)
+        super().__init__(
+            storage=TableStorage(self._table, _checked_device(device)),
+            sampler=sampler_for(self._table, alpha, beta, slice_len),
+            writer=TableWriter(self._table),
+            collate_fn=_unchanged,
+            batch_size=batch_size,
+            priority_key=priority_key,
+            transform=None if transform is None else _as_transform(transform),
+        )
+
+    @property
+    def address(self) -> Address | None:
+        return self._table.connection.address
+
+    @property
+    def table(self) -> str:
+        return self._table.connection.table
 
     @property
     def client(self) -> ar.Client:
         """A client of the table, for `info`, `scan`, `expire` and so on."""
-        with self._lock:
-            if self._client is None:
-                if self._address is None:
-                    seed = int(torch.randint(2**31, ()))
-                    self._address = Local(tables={self.table: {}}, seed=seed, **self._own_options())
-                client = ar.Client(self._address, table=self.table, **self._access)
-                if self.address is not None:
-                    _table.check_shared(client, self._capacity, self._alpha)
-                self._client = client
-            return self._client
-
-    @property
-    def write_count(self) -> int:
-        return self._written_before + self.client.info().inserted
-
-    @property
-    def shared(self) -> bool:
-        return not isinstance(self._address, Local | None)
-
-    def share(self, shared: bool = True) -> Self:
-        """Moves the buffer's own table into a child process, for a collector's workers."""
-        if isinstance(self.address, Local):
-            raise ar.InvalidInput(
-                "other processes cannot use a Local; give no address, or a Server's"
-            )
-        if shared and not self.shared:
-            saved = self._contents() if self._client else None
-            service = PrivateService(tables={self.table: {}}, **self._own_options())
-            self.close()
-            self._service, self._address = service, service.address
-            self._access = {**self._access, "token": service.token_file, "tls": None}
-            if saved:
-                self._load(*saved)
-        return self
+        return self._table.client
 
     def extend(self, tensordicts: Any, *, update_priority: bool | None = None) -> Any:
-        """Adds a step for each entry of the batch, whatever its shape. Returns their keys, flat."""
-        if not isinstance(data := tensordicts, TensorDictBase):
-            raise ar.InvalidInput(f"the buffer takes a TensorDict, not a {type(data).__name__}")
-        for transform in reversed(self._transforms):
-            if isinstance(transform, Transform) and (data := transform.inv(data)) is None:
-                return torch.zeros(0, dtype=torch.int64)
-        if not data.numel() or 0 in data.shape:
-            return torch.zeros(0, dtype=torch.int64)
-        steps, priorities = data.numel(), data.get(self.priority_key, None)
-        if priorities is not None:
-            priorities = None if update_priority is False else _largest(priorities, steps)
-        kept = data.exclude("index", "priority_weight", self.priority_key)
-        columns = _tensordicts.columns_of(self._without_later_keys(kept))
-        if self._slice_len is None:
-            keys = self.client.insert(columns, priorities)
-        else:
-            with self._lock, self._trajectories.naming(columns, data.shape) as names:
-                keys = self.client.insert(columns, priorities, names)
-        index = torch.from_numpy(keys)
-        if not data.is_locked:
-            data.set("index", index.view(data.shape))
-        return index
+        """Adds a step for each entry of the batch, whose last axis is time. Returns their keys."""
+        data = self._inverted(tensordicts)
+        length = data.shape[-1] if data is not None and data.ndim else 1
+        return self._write(data, length, update_priority is not False)
 
     def add(self, data: Any) -> Any:
-        """As `extend`, which is faster and compresses better. One step's key is an int."""
-        index = self.extend(data)
-        return int(index) if len(index) == 1 and not data.ndim else index
-
-    def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
-        """A TensorDict with "index", the steps' keys, and "priority_weight"."""
-        draws = self._draws(self.batch_size if batch_size is None else batch_size)
-        if self._learner is None:
-            self.client  # noqa: B018 - which checks the table
-            self._learner = ar.Learner(
-                self._address,
-                table=self.table,
-                batch_size=draws,
-                beta=self._beta,
-                normalize="memory",
-                stratified=False,
-                prefetch=self._prefetch,
-                window=self._window,
-                **self._access,
-            )
-        batch, length = self._learner.sample(draws), self._slice_len
-        if length is None:
-            data = _tensordicts.from_columns(batch.data, draws)
-        else:
-            data = _tensordicts.from_slices(batch.data, draws, length)
-        data = self._transformed(data)
-        if data.numel() % draws:
-            raise ar.InvalidInput(f"a transform made {data.numel()} entries of {draws} draws")
-        # Each draw's entries are side by side, also after a transform has reshaped the batch.
-        info = {
-            name: torch.from_numpy(np.repeat(each, data.numel() // draws)).view(data.shape)
-            for name, each in (("index", batch.key), ("priority_weight", batch.weight))
-        }
-        data.update(info)
-        return (data, info) if return_info else data
-
-    def update_tensordict_priority(self, data: Any) -> None:
-        if (priority := data.get(self.priority_key, None)) is None:
-            raise ar.InvalidInput(
-                f"the sample has no {self.priority_key!r}; give priority_key the name under which "
-                "the loss writes its errors"
-            )
-        self.update_priority(data.get("index"), priority)
-
-    def update_priority(self, index: Any, priority: Any) -> None:
-        """Of the priorities that are given for one key, as for a slice, the largest counts."""
-        keys = torch.as_tensor(index).reshape(-1).cpu().numpy()
-        priority = torch.as_tensor(priority)
-        each = _largest(
-            priority.expand(len(keys)) if priority.numel() == 1 else priority, len(keys)
-        )
-        order = each.argsort()  # of duplicate keys, the last wins
-        (self._learner or self.client).update(keys[order], each[order])
-
-    def append_transform(self, transform: Any, *, invert: bool = False) -> Self:
-        return self.insert_transform(len(self._transforms), transform, invert=invert)
+        """Adds one step, and returns its key; or one step of each environment of a batch."""
+        if isinstance(data, TensorDictBase) and data.names[-1:] == ["time"]:
+            return self.extend(data)  # a rollout, whose entries are no environments
+        with _set_dispatch_td_nn_modules(True):
+            data = self._inverted(data)
+        index = self._write(data, 1, True)
+        return int(index) if data is not None and not data.ndim else index
 
     def insert_transform(self, index: int, transform: Any, *, invert: bool = False) -> Self:
-        if not callable(transform):
-            raise ar.InvalidInput(f"transform is {transform!r:.60}, but must be a function")
-        if isinstance(transform, Transform):
-            transform.eval()
-        self._transforms.insert(index, _tensordicts.Inverted(transform) if invert else transform)
+        super().insert_transform(index, _as_transform(transform), invert=invert)
         return self
 
     def empty(self, empty_write_count: bool = True) -> None:
-        """Removes every item, from a shared table too."""
-        self._written_before = 0 if empty_write_count else self.write_count
-        self._close_learner()
-        self.client.clear()
-        self._forget_table()
+        """Removes every step, from a shared table too."""
+        super().empty(empty_write_count)
+        if empty_write_count:
+            self._table.set_write_count(0)
 
-    def state_dict(self) -> dict[str, Any]:
-        """With the items, as the bytes of an export. `torch.load` reads it with weights_only."""
-        saved, written = self._contents()
-        items = torch.from_numpy(np.frombuffer(saved, np.uint8).copy())
-        return {"items": items, "write_count": written, "transforms": self._transform_states()}
+    def share(self, shared: bool = True) -> Self:
+        """Moves the buffer's own table into a child process, for a collector's workers."""
+        super().share(False)  # the table needs none of TorchRL's locks between processes
+        if shared:
+            self._share_replay_buffer_transform()
+            self._table.share()
+        self.shared = shared
+        return self
+
+    def wait_until_sampleable(
+        self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
+    ) -> bool:
+        # Writers in other processes wake no one here. Given an event, TorchRL polls instead.
+        event = cancel_event or threading.Event()
+        return bool(super().wait_until_sampleable(min_items, timeout, event))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Replaces the buffer's own items. A shared table takes them only if it is empty."""
-        if missing := {"items", "write_count", "transforms"} - state_dict.keys():
+        """Replaces the buffer's own steps. A shared table takes them only if it is empty."""
+        state = _checkpoints.upgraded(state_dict, self._transform, self._batch_size)
+        wanted = {"_storage", "_sampler", "_writer", "_transforms", "_batch_size"}
+        if missing := wanted - state.keys():
             raise ar.InvalidInput(f"state_dict has no {min(missing)!r}, so it is another buffer's")
-        self._load_transforms(state_dict["transforms"])
-        self._load(state_dict["items"].cpu().numpy().tobytes(), state_dict["write_count"])
+        # TorchRL loads the transforms last, when a refusal would already have cost the steps.
+        before = copy.deepcopy(self._transform.state_dict())
+        try:
+            try:
+                self._transform.load_state_dict(state["_transforms"])
+            except RuntimeError as error:
+                raise ar.InvalidInput(
+                    f"give the buffer the checkpoint's transforms before loading it. {error}"
+                ) from None
+            super().load_state_dict(state)
+        except ar.ReplayError:
+            self._transform.load_state_dict(before)
+            raise
 
     def dumps(self, path: str | os.PathLike[str]) -> None:
         """Writes a folder: the table's export as items.npz, and the rest as state.json."""
-        (folder := Path(path)).mkdir(parents=True, exist_ok=True)
-        state = {"write_count": self.write_count, "transforms": self._transform_states()}
-        text = json.dumps(state | {"size": (size := len(self))}, default=_tensordicts.to_json)
-        if size:
-            self._flushed().export_to(folder / "items.npz", force=True)
-        (folder / "state.json").write_text(text)
+        state = {
+            "_sampler": self._sampler.state_dict(),
+            "_writer": self._writer.state_dict(),
+            "_transforms": self._transform.state_dict(),
+            "_batch_size": self._batch_size,
+            "_sample_calls": self._sample_call_count_value,
+            "_sampled_items": self._sampled_item_count_value,
+        }
+        _checkpoints.write_folder(Path(path), self._table, state)
 
     def loads(self, path: str | os.PathLike[str]) -> None:
         """As `load_state_dict`, from what `dumps` wrote."""
-        try:
-            text = Path(path, "state.json").read_bytes()
-            state = json.loads(text, object_hook=_tensordicts.from_json)
-            size, written, transforms = state["size"], state["write_count"], state["transforms"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise ar.InvalidInput(f"{path} is not a folder that dumps() wrote: {error}") from error
-        self._load_transforms(transforms)
-        self._load(Path(path, "items.npz") if size else b"", written)
+        self.load_state_dict(_checkpoints.read_folder(Path(path)))
 
     def close(self) -> None:
         """Disconnects from a shared table, or frees the buffer's own. Exit does so too."""
-        for each in (self._learner, self._client, self._service):
-            if each is not None:
-                each.close()
-        self._forget_clients()
+        self._table.close()
+        self._sampler.forget_priorities()
+        self.shared = False
+
+    def set_rng(self, generator: Any) -> None:
+        if generator is not None:
+            refuse("a generator of its own", "call torch.manual_seed() before its first use")
+        super().set_rng(None)
+
+    def set_sampler(self, *_: Any, **__: Any) -> NoReturn:
+        refuse("another sampler, storage or writer", "choose how it draws by alpha and slice_len")
+
+    set_storage = set_writer = set_sampler
+
+    def __setitem__(self, *_: Any, **__: Any) -> None:
+        # TorchRL's would write into a copy of the steps, and report no error.
+        self._storage.set(None, None)
+
+    set_ = set_at_ = update_ = __setitem__
 
     def __enter__(self) -> Self:
         return self
@@ -273,118 +207,83 @@ class ReplayBuffer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __len__(self) -> int:
-        return self.client.info().size
-
-    def __iter__(self) -> Iterator[Any]:
-        while True:
-            yield self.sample()
-
-    def __getitem__(self, index: Any) -> Any:
-        """The steps with these keys, as in "index"; or for a slice, those of all, oldest first."""
-        if isinstance(index, slice):
-            pages = [_tensordicts.from_columns(p.data, len(p.key)) for p in self.client.scan()]
-            return self._transformed(torch.cat(pages)[index]) if pages else TensorDict({}, [0])
-        if isinstance(index, str | tuple):
-            return self[:][index]
-        keys = torch.as_tensor(index)
-        if (keys < _LOWEST_KEY).any():
-            raise ar.InvalidInput(
-                f'{index} is a position, not a key from "index"; use buffer[:][{index}]'
-            )
-        data = _tensordicts.from_columns(self.client.get(keys.reshape(-1)), keys.numel())
-        return self._transformed(data).reshape(keys.shape)
-
     def __getstate__(self) -> dict[str, Any]:
-        """A worker's copy uses the same table. Any other copy of an own table has its items."""
-        state = {name: value for name, value in vars(self).items() if name not in _CONNECTED}
-        if self.address is None and self.shared and get_spawning_popen() is not None:
-            return state | {"address": self._address}
-        if self.address is None and (self._client is not None or self.shared):
-            return state | {"_saved": self._contents(), "_access": {}}
-        return state
+        if get_spawning_popen() is not None:
+            self._share_replay_buffer_transform()
+        state: dict[str, Any] = super().__getstate__()
+        state.pop("_readiness_condition", None)
+        # A copy has a table of its own again, and a worker needs none of TorchRL's locks.
+        return state | {"shared": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        saved = state.pop("_saved", None)
-        self.__dict__.update(state, _lock=threading.RLock())
-        self._forget_clients()
-        if saved:
-            self._load(*saved)
+        if "_transforms" not in state:
+            super().__setstate__(state)
+            return
+        # Release 0.2 pickled these attributes.
+        names = ("address", "_capacity", "batch_size", "_alpha", "_beta", "priority_key")
+        arguments = [state[name] for name in (*names, "_slice_len")]
+        keywords = {"prefetch": state["_prefetch"], "table": state["table"], **state["_access"]}
+        ReplayBuffer.__init__(self, *arguments, **keywords)
+        for transform in state["_transforms"]:
+            is_inverted = isinstance(transform, Inverted)
+            given = transform.transform if is_inverted else transform
+            self.append_transform(given, invert=is_inverted)
+        if "_saved" in state:
+            items, written = state["_saved"]
+            self._table.load(Saved(items, {"write_count": written}))
+            self._sampler.load_state_dict({})
 
-    def _forget_clients(self) -> None:
-        self._address, self._client, self._learner, self._service = self.address, None, None, None
-        self._forget_table()
+    def _initialize_prioritized_sampler(self) -> None:
+        """A shared table's steps keep their priorities, and nothing connects before it is used."""
 
-    def _forget_table(self) -> None:
-        self._trajectories = Trajectories()
-        self._fields: set[str] = set()
-        self._left_out: set[str] = set()
+    def _inverted(self, data: Any) -> Any:
+        if not isinstance(data, TensorDictBase):
+            raise ar.InvalidInput(f"the buffer takes a TensorDict, not a {type(data).__name__}")
+        return self._transform.inv(data) if len(self._transform) else data
 
-    def _without_later_keys(self, data: Any) -> Any:
-        """A collector's random first batches lack the keys that its policy writes later."""
-        self._fields = self._fields or _tensordicts.keys_among(self.client.info().fields)
-        keys = data.keys(True, True, is_leaf=is_leaf_nontensor) if self._fields else ()
-        names = {key if isinstance(key, str) else ".".join(key): key for key in keys}
-        later = names.keys() - self._fields
-        if not names.keys() >= self._fields or not later:
-            return data  # for the table to take, or to refuse
-        if new := later - self._left_out:
-            self._left_out |= new
-            _table.log.warning("left out, since the first steps had no such keys: %s", sorted(new))
-        return data.exclude(*(names[name] for name in later))
+    def _write(self, data: Any, length: int, takes_priorities: bool) -> Any:
+        """Unlike TorchRL's, it stores steps and priorities in one call, so both or neither."""
+        if data is None or 0 in data.shape:
+            return torch.zeros(0, dtype=torch.int64)
+        steps, sampler, priority_key = take_apart(data), self._sampler, as_key(self.priority_key)
+        for key in ("index",), ("priority_weight",):  # which each sample gets anew
+            steps.leaves.pop(key, None)
+        priorities = None
+        if isinstance(sampler, PrioritizedTableSampler):
+            given = steps.leaves.get(priority_key) if takes_priorities else None
+            priorities = sampler.default_priority if given is None else _largest(given)
+        keys = self._table.write(steps, priorities, length, sampler.markers(), priority_key)
+        if priorities is not None:
+            sampler.note_priority(np.abs(priorities).max())
+        self._notify_replay_state_change()
+        return torch.from_numpy(keys).to(data.device or "cpu")
 
-    def _close_learner(self) -> None:
-        learner, self._learner = self._learner, None
-        if learner is not None:
-            learner.close()
-
-    def _own_options(self) -> dict[str, Any]:
-        capacity = 1_000_000 if self._capacity is None else self._capacity
-        return _table.own_options(capacity, self._alpha, _EPSILON)
-
-    def _draws(self, batch_size: int | None) -> int:
-        if batch_size is None:
-            raise ar.InvalidInput("give batch_size to the buffer, or to sample()")
-        if batch_size % (length := self._slice_len or 1):
-            raise ar.InvalidInput(f"batch_size {batch_size} is no multiple of slice_len {length}")
-        return batch_size // length
-
-    def _transformed(self, data: Any) -> Any:
-        for transform in self._transforms:
-            data = transform(data)
-        return data
-
-    def _flushed(self) -> ar.Client:
-        if self._learner is not None:
-            self._learner.flush()
-        return self.client
-
-    def _contents(self) -> tuple[bytes, int]:
-        return _table.export_bytes(self._flushed()), self.write_count
-
-    def _load(self, saved: Path | bytes, written: int) -> None:
-        if self.address is None and len(self):
-            _table.check_saved(saved)  # so that a damaged checkpoint leaves the items as they are
-            self.empty()
-        _table.restore(self.client, saved)
-        self._written_before = max(written - self.client.info().inserted, 0)
-
-    def _transform_states(self) -> list[dict[str, Any]]:
-        return [dict(t.state_dict()) if isinstance(t, Transform) else {} for t in self._transforms]
-
-    def _load_transforms(self, states: list[dict[str, Any]]) -> None:
-        if any(states) and len(states) != len(self._transforms):
-            raise ar.InvalidInput(
-                f"the checkpoint has {len(states)} transforms, but the buffer "
-                f"{len(self._transforms)}; give it the same ones before loading"
-            )
-        for transform, state in zip(self._transforms, states, strict=False):
-            if state:
-                transform.load_state_dict(state)
+    def _sample(self, batch_size: int) -> tuple[Any, dict[Any, Any]]:
+        data, info = super()._sample(batch_size)
+        if data.shape != info["index"].shape:
+            info = _reshaping.info_for(data, info, getattr(self._sampler, "slice_len", 1))
+        return data, info
 
 
-def _largest(priorities: Any, rows: int) -> Any:
-    """One for each row, of which there may be several."""
-    if not rows or priorities.numel() % rows or not priorities.numel():
-        raise ar.InvalidInput(f"there are {priorities.numel()} priorities for {rows} steps")
-    return priorities.detach().reshape(rows, -1).abs().amax(1).cpu().double().numpy()
+def _unchanged(data: Any) -> Any:
+    return data
+
+
+def _as_transform(transform: Any) -> Any:
+    if not callable(transform):
+        raise ar.InvalidInput(f"transform is {transform!r:.60}, but must be a function")
+    is_transform = isinstance(transform, Transform)
+    return transform if is_transform else _CallableTransform(transform)
+
+
+def _checked_device(device: Any) -> Any:
+    """With its number, as a tensor's device has, so that the two compare equal."""
+    try:
+        return torch.empty(0, device=torch.device(device)).device
+    except (RuntimeError, TypeError, AssertionError) as error:
+        raise ar.InvalidInput(f"device is {device!r:.60}, which PyTorch refuses: {error}") from None
+
+
+def _largest(priorities: Any) -> Any:
+    """One for each step, which may have several, as for its agents."""
+    return priorities.reshape(len(priorities), -1).amax(1).cpu().double().numpy()

@@ -23,7 +23,7 @@ class PrivateService:
             self._server = Server(port=0, token_file=self.token_file, **options)
         finally:
             os.environ.update(hidden)
-        self.address = self._server.address
+        self.address, self.configure = self._server.address, self._server.configure
 
     def close(self) -> None:
         self._server.close()
