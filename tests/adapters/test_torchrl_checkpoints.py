@@ -197,6 +197,25 @@ def test_released_checkpoints_with_an_inverted_transform_or_an_address():
     assert (buffer.address, buffer.table, buffer.batch_size) == ("localhost:50051", "demos", 6)
 
 
+@pytest.mark.parametrize("how", ["dumps", "state_dict", "pickle"])
+def test_todays_format_loads_whole(how):
+    """Never write these again. Their last 4 steps have a late key, in the spare field."""
+    folder = ROOT / "tests/fixtures/checkpoints-2-torchrl"
+    buffer = ReplayBuffer(slice_len=3, transform=ObservationNorm(0.0, 1.0, ["observation"]))
+    if how == "dumps":
+        buffer.loads(folder / "folder")
+    elif how == "state_dict":
+        buffer.load_state_dict(torch.load(folder / "state_dict.pt"))
+    else:
+        buffer = pickle.loads((folder / "buffer.pkl").read_bytes())
+    extras = {"half": torch.arange(6).bfloat16(), "late": torch.tensor([0.0, 0, 1, 1, 1, 1])}
+    assert plain(buffer.storage[:].exclude("index")) == plain(released_steps().update(extras))
+    assert priorities(buffer) == pytest.approx([1, 2, 3, 4, 5, 6])
+    assert (buffer.sampler.default_priority, buffer.sampler.alpha) == (9, 0.5)
+    slices = buffer.sample(300)["observation"].reshape(-1, 3).unique(dim=0)
+    assert slices.tolist() == [[1, 4, 7], [10, 13, 16]]
+
+
 def test_a_shared_table_with_no_spare_field_says_how_to_get_one():
     ar.Client(replay := Local()).insert({"observation": [[0]]})
     buffer, later = ReplayBuffer(replay), numbered(1, 1).set("late", torch.ones(1))
