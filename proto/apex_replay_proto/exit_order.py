@@ -45,11 +45,6 @@ class OwnService:
             close_or_fail(self._close, "Server")
 
 
-def close_at_exit(close: Callable[[], None], ports: Collection[int]) -> Callable[[], None]:
-    service = OwnService(close, ports)
-    return lambda: atexit.unregister(service._close_at_exit)
-
-
 def close_or_fail(close: Callable[[], None], kind: str) -> None:
     """For a `close` that no caller waits for, and that raises only if something is lost."""
     try:

@@ -96,7 +96,7 @@ class Server:
             text = options.source.file_text or ""
             self._reloader = Reloader(path, text, self._reload, self._report_reload)
         own_ports = range(self._listening[1], self._listening[1] + len(self._shards))
-        self._cancel_close_at_exit = exit_order.close_at_exit(self.close, own_ports)
+        self._exit_order = exit_order.OwnService(self.close, own_ports)
         for name, table in options.tables.items():
             log.info("table %r: %s", name, table.summary())
         if kernels.IN_USE == "c":
@@ -129,28 +129,12 @@ class Server:
     def close(self) -> None:
         """Stops the shards. Their items are gone, unless there is a data_dir.
 
-        Raises Unavailable if the last save to that failed.
+        With one, this process's open clients first store what they hold, and their episodes end.
+        It raises if they cannot or if the last save fails, and is closed even so.
         """
         if os.getpid() != self._owner:
             return  # in a forked child, the shards are still the parent's
-        self._cancel_close_at_exit()
-        self._http.close()
-        if self._reloader:
-            self._reloader.ask_to_stop()
-        with self._restarting:
-            self._stopping.set()
-            for shard in self._shards:
-                shard.ask_to_stop()
-        for monitor in self._monitors:
-            monitor.join()
-        shards = list(self._shards)
-        self._stop_shards()
-        if self._reloader:
-            self._reloader.join()
-        if any(shard.exit_status() == UNSAVED for shard in shards):
-            raise Unavailable(
-                "the last save failed, so the data directory may have older priorities and params"
-            )
+        self._exit_order.stop(self._stop)
 
     def __enter__(self) -> Self:
         return self
@@ -254,6 +238,25 @@ class Server:
                 if not self._stopping.is_set():
                     log.error("%s", error)
                 pause_s = min(max(2 * pause_s, _FIRST_PAUSE_S), _LONGEST_PAUSE_S)
+
+    def _stop(self) -> None:
+        self._http.close()
+        if self._reloader:
+            self._reloader.ask_to_stop()
+        with self._restarting:
+            self._stopping.set()
+            for shard in self._shards:
+                shard.ask_to_stop()
+        for monitor in self._monitors:
+            monitor.join()
+        shards = list(self._shards)
+        self._stop_shards()
+        if self._reloader:
+            self._reloader.join()
+        if any(shard.exit_status() == UNSAVED for shard in shards):
+            raise Unavailable(
+                "the last save failed, so the data directory may have older priorities and params"
+            )
 
     def _stop_shards(self) -> None:
         for shard in self._shards:

@@ -110,7 +110,7 @@ class RayServer:
             self._kill_shards()
             raise
         ports = [peer.port for peer in self._peers]
-        self._cancel_close_at_exit = exit_order.close_at_exit(self.close, ports)
+        self._exit_order = exit_order.OwnService(self.close, ports)
 
     @property
     def address(self) -> str:
@@ -124,19 +124,21 @@ class RayServer:
         """
         if os.getpid() != self._owner:
             return
-        self._cancel_close_at_exit()
-        try:
-            # After ray.shutdown() the shards are gone, and a call would start another cluster.
-            if self._shards and ray.is_initialized():
-                self._stop_shards()
-        finally:
-            self._kill_shards()
+        self._exit_order.stop(self._stop)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _stop(self) -> None:
+        try:
+            # After ray.shutdown() the shards are gone, and a call would start another cluster.
+            if self._shards and ray.is_initialized():
+                self._stop_shards()
+        finally:
+            self._kill_shards()
 
     def _stop_shards(self) -> None:
         stops = [shard.close.remote() for shard in self._shards]
