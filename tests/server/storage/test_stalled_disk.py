@@ -89,7 +89,7 @@ def test_draws_go_on_and_the_insert_that_stalled_is_stored_once(serve, tmp_path)
             client.insert(columns_of(np.arange(10, 14)))  # which all go to the other shard
         eventually(lambda: not client.info().shards[0].disk_problem)
         store(stub, [6, 7], writer_id=2)
-        stub.Trim(pb.TrimRequest())
+        stub.Trim(pb.TrimRequest(shard_sizes=[7, 4]))
         kill_shard(server)
         eventually(lambda: all(shard.up for shard in client.info().shards))
         assert client.info().shards[0].inserted == 7
