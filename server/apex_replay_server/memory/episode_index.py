@@ -14,6 +14,7 @@ from apex_replay_server.memory.run_list import ADDRESS, ARRIVAL, HOLE, RunList
 
 # An entry takes 16 bytes. By the time an index is worn out, it has three for each run in the table.
 INDEXED_RUN_BYTES = 48
+_ROWS_AT_ONCE = 1 << 12  # so that they stay in the cache
 _PLACE_BITS = 32
 _PLACES = (1 << _PLACE_BITS) - 1
 _BELOW_ALL, _ABOVE_ALL = -2, np.iinfo(np.int64).max
@@ -32,7 +33,7 @@ class EpisodeIndex:
         self._runs = runs
         self._made_at = runs.firsts.item(-1)
         self._next_arrival = 0  # of the first step that has no address yet
-        self._next_episode = 0
+        self._episodes = 0  # that have been given a number
         self._last_arrivals = _SortedMap()  # of each run's last step, by its address
         self._walls = _SortedMap()
 
@@ -71,30 +72,41 @@ class EpisodeIndex:
         return goals
 
     def _take_new_runs(self) -> None:
-        runs = self._runs
-        if self._next_arrival == runs.firsts[-1]:
+        """Ctrl-C may cut this short, as it is safe to run again."""
+        runs, stop = self._runs, self._runs.firsts.item(-1)
+        if self._next_arrival == stop:
             return
         start = int(runs.labels[:, ARRIVAL].searchsorted(self._next_arrival))
-        rows = np.arange(start, len(runs))
-        earlier = rows - runs.links[start:, BACK]  # the row itself, if it starts an episode
+        episodes = self._episodes
+        for low in range(start, len(runs), _ROWS_AT_ONCE):
+            episodes += self._give_addresses(low, min(low + _ROWS_AT_ONCE, len(runs)), episodes)
         is_live = runs.links[start:, AHEAD] != HOLE
-        # The address of each run, or for now its distance from the new run `origins[i]`.
-        addresses = np.where(earlier < start, runs.labels[earlier, ADDRESS], 0)
+        to_last = np.diff(runs.firsts[start:])[is_live] - 1
+        self._last_arrivals.add(
+            runs.labels[start:, ADDRESS][is_live] + to_last,
+            runs.labels[start:, ARRIVAL][is_live] + to_last,
+        )
+        self._episodes = episodes
+        self._next_arrival = stop
+
+    def _give_addresses(self, low: int, high: int, first_episode: int) -> int:
+        """To these rows, once all earlier ones have theirs. Returns how many start an episode."""
+        runs, rows = self._runs, np.arange(low, high)
+        earlier = rows - runs.links[low:high, BACK]  # the row itself, if it starts an episode
+        # The address of each run, or for now its distance from the run `low + origins[i]`.
+        addresses = np.where(earlier < low, runs.labels[earlier, ADDRESS], 0)
         addresses += runs.counts(earlier)
-        (roots,) = (is_live & (earlier == rows)).nonzero()
-        addresses[roots] = (self._next_episode + np.arange(len(roots))) << _PLACE_BITS
-        origins = np.where(earlier < rows, earlier - start, -1)
+        origins = np.where(earlier < rows, earlier - low, -1)
+        (starts,) = ((earlier == rows) & (runs.links[low:high, AHEAD] != HOLE)).nonzero()
+        addresses[starts] = (first_episode + np.arange(len(starts))) << _PLACE_BITS
         # Each round doubles how far back the origins are, until all addresses are known.
         going = np.flatnonzero(origins >= 0)
         while len(going):
             addresses[going] += addresses[origins[going]]
             origins[going] = origins[origins[going]]
             going = going[origins[going] >= 0]
-        runs.labels[start:, ADDRESS] = addresses
-        lasts = runs.labels[rows[is_live]] + (runs.counts(rows[is_live]) - 1)[:, None]
-        self._last_arrivals.add(lasts[:, ADDRESS], lasts[:, ARRIVAL])
-        self._next_episode += len(roots)
-        self._next_arrival = runs.firsts.item(-1)
+        runs.labels[low:high, ADDRESS] = addresses
+        return len(starts)
 
 
 class _SortedMap:

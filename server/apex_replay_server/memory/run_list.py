@@ -74,7 +74,8 @@ class RunList:
     def label(self, numbers: Ints, column: int) -> Ints:
         """The POSITION, ARRIVAL or ADDRESS of each of these live steps."""
         rows = self.rows_at(numbers)
-        return self.labels[rows, column] + (numbers - self.firsts[rows])
+        labels: Ints = self.labels[rows, column] + (numbers - self.firsts[rows])
+        return labels
 
     def append(self, first_number: int, runs: Ints) -> int:
         """Adds the runs of a block, with no links. Returns the row of the first."""
@@ -272,4 +273,5 @@ def _in_pieces(runs: _Lifted, numbers: Ints) -> _Lifted:
 def _places_in_groups(lengths: Ints) -> Ints:
     """[2, 3] gives [0, 1, 0, 1, 2]."""
     stops = lengths.cumsum()
-    return np.arange(stops[-1]) - (stops - lengths).repeat(lengths)
+    places: Ints = np.arange(stops[-1]) - (stops - lengths).repeat(lengths)
+    return places

@@ -107,6 +107,7 @@ def test_steps_follow_each_other_as_in_plain_lists(seed, each_kernel, monkeypatc
     if seed % 2:  # so that a small table does all that a large one would
         monkeypatch.setattr(episodes_module, "_MOST_RUNS_WALKED", 3)
         monkeypatch.setattr(episode_index, "_SMALLEST_LEVEL", 4)
+        monkeypatch.setattr(episode_index, "_ROWS_AT_ONCE", 7)
         monkeypatch.setattr(episode_index, "_LEVEL_RATIO", 2)
         monkeypatch.setattr(run_list, "_SMALLEST_GROUP_ROWS", 2)
         monkeypatch.setattr(run_list, "_MIN_ROWS", 4)
