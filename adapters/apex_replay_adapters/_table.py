@@ -81,33 +81,6 @@ def export_bytes(client: ar.Client) -> bytes:
         return path.read_bytes()
 
 
-def check_saved(saved: Path | bytes) -> None:
-    """Raises what `restore` would for a damaged file. An import checks all before it adds any."""
-
-    def stop_after_checking(phase: str, fraction: float, _: str) -> None:
-        if phase == "checking" and fraction == 1:
-            raise _Checked
-
-    if saved:
-        with as_file(saved) as path, Local() as scratch, contextlib.suppress(_Checked):
-            ar.Client(scratch).import_from(path, progress=stop_after_checking)
-
-
-def restore(client: ar.Client, saved: Path | bytes) -> None:
-    """Adds the saved items if the table is empty. One that has items is never changed."""
-    if saved:
-        with as_file(saved) as path:
-            if not client.import_from(path, if_empty=True):
-                log.warning(
-                    "the checkpoint's items are not loaded, since the shared table has items, or "
-                    "another process is loading some; clear the table first to go back to these"
-                )
-
-
-class _Checked(Exception):
-    pass
-
-
 @contextlib.contextmanager
 def as_file(saved: Path | bytes) -> Iterator[Path]:
     if isinstance(saved, Path):

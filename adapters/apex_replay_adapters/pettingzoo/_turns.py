@@ -202,4 +202,4 @@ def _copied_part(value: Any, parts: Iterator[int], depth: int) -> Any:
 
 def like_tuple(model: Any, parts: list[Any]) -> Any:
     """A tuple of these parts, with the names that `model` has, if any."""
-    return model._make(parts) if hasattr(model, "_make") else tuple(parts)
+    return type(model)(*parts) if hasattr(model, "_fields") else tuple(parts)

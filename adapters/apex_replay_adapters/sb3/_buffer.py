@@ -10,7 +10,7 @@ import apex_replay as ar
 from apex_replay_adapters import _table
 from apex_replay_adapters._table import Access, Address
 from apex_replay_adapters.sb3 import _model, _samples, _steps
-from apex_replay_adapters.sb3._on_table import BufferOnTable
+from apex_replay_adapters.sb3._on_table import CLIENTS, BufferOnTable
 from apex_replay_adapters.sb3._samples import DrawnRows, Transitions
 from apex_replay_adapters.sb3._shared import SharedTable
 
@@ -43,7 +43,7 @@ class ReplayBuffer(BufferOnTable):
     _is_weighted = False  # its model applies importance weights
     _casts: tuple[_steps.Cast, ...]  # for obs, next_obs, action, reward and done
     _last_next_obs: bytes | list[bytes] | None
-    _NOT_SAVED = (*BufferOnTable._NOT_SAVED, "_casts", "_last_next_obs")
+    _NOT_SAVED = (*CLIENTS, "_casts", "_last_next_obs")
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class ReplayBuffer(BufferOnTable):
         if not isinstance(batch_inds, DrawnRows):
             raise ar.InvalidInput(f"_get_samples was given indices, but {_samples.NO_POSITIONS}")
         # A subclass may call this twice, and change each result in place.
-        copies = type(self)._get_samples is not ReplayBuffer._get_samples
+        copies = type(self) is not ReplayBuffer
         return _samples.as_tensors(self, batch_inds.transitions, env, copies)
 
     def _agreed_with(self, model: Any, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -151,15 +151,15 @@ class ReplayBuffer(BufferOnTable):
 
     def _replace_buffer_of(self, model: Any) -> tuple[Address | None, str, Access]:
         """For `load_replay_buffer`. The file gives the steps, and the model their table."""
-        old = model.replay_buffer
+        buffer = model.replay_buffer  # which this one is about to replace
         chosen = _model.return_options_in(model.replay_buffer_kwargs) | _model.chosen_for(model)
-        if isinstance(old, ReplayBuffer) and old._is_n_steps_chosen:
-            chosen.setdefault("n_steps", old.n_steps)
+        if isinstance(buffer, ReplayBuffer) and buffer._is_n_steps_chosen:
+            chosen.setdefault("n_steps", buffer.n_steps)
         if "n_steps" not in chosen and self.n_steps > 1:  # as SB3's own n-step buffer stays one
             chosen = {"n_steps": self.n_steps, "gamma": self.gamma} | chosen
         self._follow(model, chosen, _model.alpha_for(model, None))
-        if isinstance(old, ReplayBuffer):
-            return old.address, old.table, old._access
+        if isinstance(buffer, ReplayBuffer):
+            return buffer.address, buffer.table, buffer._access
         return None, self.table, {}
 
     def _come_with_model(self, load: _model.ModelLoad) -> tuple[Address | None, str, Access]:

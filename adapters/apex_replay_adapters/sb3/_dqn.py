@@ -82,16 +82,17 @@ class PrioritizedDQN(sb3.DQN):
 
     def _check_buffer(self) -> None:
         """The buffer may be one that the user made and assigned, or the model may have changed."""
+        buffer = self.replay_buffer
         names = ["alpha", "n_steps"]
         if self.n_steps > 1:
             names.append("gamma")
         for name in names:
-            if (its := getattr(self.replay_buffer, name, None)) != getattr(self, name):
+            if (its := getattr(buffer, name, None)) != getattr(self, name):
                 raise ar.InvalidInput(
                     f"the model has {name}={getattr(self, name)}, but its replay buffer has {its}; "
                     "give it an apex_replay_adapters.sb3.ReplayBuffer with the same options"
                 )
-        self.replay_buffer._is_weighted = True
+        buffer._is_weighted = True
 
     def _td_errors(self, samples: Any) -> Any:
         """(B,): Q(obs, action) - (reward + discount * max Q_target(next_obs))."""

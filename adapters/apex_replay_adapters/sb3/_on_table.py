@@ -15,6 +15,7 @@ from apex_replay_server import Local
 
 # How long a load waits to hear from the service, before it leaves that to the first use.
 _PROBE_S = 5.0
+CLIENTS = ("_address", "_client", "_actor", "_learners", "_shared")
 
 
 class BufferOnTable(buffers.ReplayBuffer):
@@ -40,7 +41,7 @@ class BufferOnTable(buffers.ReplayBuffer):
     _actor: ar.StepActor | None
     _learners: dict[Any, ar.Learner]  # for each kind of window
     _shared: SharedTable | None
-    _NOT_SAVED: tuple[str, ...] = ("_address", "_client", "_actor", "_learners", "_shared")
+    _NOT_SAVED: tuple[str, ...] = CLIENTS
 
     def move_to(
         self, address: Address | None, *, table: str = "replay", **access: Unpack[Access]
