@@ -215,6 +215,11 @@ def test_a_table_of_the_other_kind(advice, run_import, client, address):
     assert client.info().episodes == 2 * len(EPISODES)
 
 
+def test_a_table_of_other_shapes(advice, client):
+    client.insert({"x": [[1, 2]]})
+    assert advice({"x": [[1]]}).endswith("(2,). Import it into another table")
+
+
 def test_names_that_a_batch_has_go_into_extras(advice, run_import, client):
     arrays = {"weight": [7.0], "priority": [8.0], "td": [9.0]}
     error = advice(arrays, "--priority", "td")

@@ -21,7 +21,7 @@ from apex_replay._transfer.request import Request
 from apex_replay._transfer.room import Outcome, Room
 from apex_replay._writing.inserter import Inserter
 from apex_replay_proto.arrays import Ints
-from apex_replay_proto.codec.schema import listed
+from apex_replay_proto.codec.schema import RAGGED_ADVICE, listed
 from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.windows import STEP_FIELDS
@@ -138,7 +138,8 @@ class _Target:
                 data, page.priorities, page.is_exported, deadline, page.episodes, page.positions
             )
         except InvalidInput as error:
-            raise InvalidInput(f"{where}{error}") from None
+            cause = str(error).replace(RAGGED_ADVICE, "Import it into another table")
+            raise InvalidInput(f"{where}{cause}") from None
 
     def _check(self, page: Page) -> None:
         """What an insert refuses too, but here with the way out that an import has."""

@@ -22,7 +22,7 @@ from apex_replay_proto.codec.nest import (
     Variable,
     path_name,
 )
-from apex_replay_proto.codec.schema import Schema, difference
+from apex_replay_proto.codec.schema import RAGGED_ADVICE, Schema, difference
 from apex_replay_proto.errors import InvalidInput
 
 
@@ -55,7 +55,8 @@ class CommonFields:
             fields.append(common or field)
             is_alike &= bool(common)
         if not is_alike:
-            cause = difference(list(self._fields.values()), fields, self._owner).split(". If ")[0]
+            cause = difference(list(self._fields.values()), fields, self._owner)
+            cause = cause.removesuffix(f". {RAGGED_ADVICE}")
             raise InvalidInput(f"{cause}. The files of one import must have the same fields.")
 
     def pair_observations(self) -> None:
