@@ -1,12 +1,12 @@
 """Which array of an export is which field.
 
-An export has a manifest, since names alone cannot tell a tuple from a dict. It is UTF-8
-JSON in an array of bytes: {"version": 1, "schema": the protocol's Node, "columns": the array of
-each field in order, "priority": the array of priorities, and, unless the dicts are sorted,
-"key_order": as in the protocol}. A table of steps has version 2, with "episode": the array of each
-step's episode's name, and "position": that of the steps before it there. A table with a variable
-field, a None or an integer key has version 3. The array of a variable field holds its values back
-to back, and "lengths" has, for each such field in order, the array of the values' lengths.
+An export has a manifest, since names alone cannot tell a tuple from a dict. It is UTF-8 JSON in an
+array of bytes: {"version": 1, "schema": the protocol's Node, "columns": the array of each field in
+order, "priority": the array of priorities, and, unless the dicts are sorted, "key_order": as in the
+protocol}. A table of steps has version 2, with "episode": the array of each step's episode's name,
+and "position": that of the steps before it there. A table with a variable field, a None or an
+integer key has version 3. The array of a variable field holds its values back to back, and
+"lengths" has, for each such field in order, the array of the values' lengths.
 """
 
 import json
