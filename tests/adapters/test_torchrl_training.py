@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -113,7 +114,10 @@ def test_a_collector_writes_into_it(extends):
     [(collectors.MultiSyncCollector, False), (collectors.MultiAsyncCollector, True)],
 )
 def test_workers_write_into_one_table_and_do_not_empty_it(kind, has_address, serve, monkeypatch):
-    buffer = ReplayBuffer(serve(shards=2).address if has_address else None, slice_len=4)
+    buffer = ReplayBuffer(slice_len=4)
+    if has_address:  # whose token, given as text, only the spawned workers may receive
+        Path("token").write_text(token := "a-token-for-the-workers")
+        buffer = ReplayBuffer(serve(shards=2, token_file="token").address, slice_len=4, token=token)
     monkeypatch.setenv("APEX_REPLAY_MIN_SIZE", "1M")  # which is for the user's own service
     first = next(iter(collectors.Collector(cartpole(), None, frames_per_batch=7)))
     buffer.update_priority(buffer.extend(first), 5.0)
@@ -133,7 +137,9 @@ def test_workers_write_into_one_table_and_do_not_empty_it(kind, has_address, ser
     assert torch.equal(slices["next", "observation"][:, :-1], slices["observation"][:, 1:])
     size, saved = len(buffer), pickle.dumps(buffer)
     buffer.close()
-    assert len(pickle.loads(saved)) == size
+    restored = ReplayBuffer(slice_len=4)
+    restored.load_state_dict(pickle.loads(saved).state_dict())
+    assert len(restored) == size
 
 
 def dqn_trainer(buffer, **keywords):
