@@ -215,6 +215,13 @@ def test_a_refused_batch_leaves_no_late_key_behind(is_shared):
     assert {*buffer[:].keys()} == {"observation", "index"}
 
 
+def test_a_late_key_keeps_the_order_of_several_environments_steps():
+    buffer, last = filled(ReplayBuffer(slice_len=2), collected(3)[:-1]), collected(3)[-1]
+    buffer.extend(last.clone().set("gamma", torch.ones(last.shape)))
+    added = torch.cat([batch.reshape(-1) for batch in collected(3)])
+    assert torch.equal(buffer["observation"], added["observation"])
+
+
 def test_ctrl_c_while_the_table_gets_a_new_field_loses_no_step(monkeypatch):
     buffer = filled(ReplayBuffer(), [numbered(5)])
     insert, calls = buffer.client.insert, []

@@ -1,6 +1,7 @@
 """Copies steps into a table with other fields, with their priorities and episodes."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from apex_replay_server import Local
 
 Ints = NDArray[np.int64]
 _NO_INTS = np.empty(0, np.int64)
+_MOST_PARTS = 256  # inserts for one page
 
 
 class Moves(NamedTuple):
@@ -71,14 +73,14 @@ class Conversion:
         self._late_keys: dict[Key, LateKey] = {}
         self._layout: Layout | None = None
 
-    def of_page(self, page: ar.Items) -> dict[str, Any]:
+    def steps_of(self, page: ar.Items) -> Steps:
         steps = take_apart(put_together(nest_of(page.data, self._late_keys), len(page)))
         for key, leaf in self._wider.items():
             if key not in steps.leaves:
                 steps.leaves[key] = blank_like(leaf, (steps.rows, *leaf.shape[1:]))
-        return self.of_steps(steps)
+        return steps
 
-    def of_steps(self, steps: Steps) -> dict[str, Any]:
+    def columns(self, steps: Steps) -> dict[str, Any]:
         if self._layout is None:
             leaves = {key: leaf for key, leaf in steps.leaves.items() if key not in self._late_keys}
             with_fields = steps._replace(leaves=leaves)
@@ -97,8 +99,11 @@ def copy_steps(
     old_keys, new_keys, done = [_NO_INTS], [_NO_INTS], 0
     for page in source.scan():
         priorities = np.maximum(page.priority - EPSILON, 0)  # to which the insert adds it again
-        names = episodes[done : done + len(page)] if info.episodes else None
-        new_keys.append(target.insert(conversion.of_page(page), priorities, names))
+        names, steps = episodes[done : done + len(page)], conversion.steps_of(page)
+        for rows in _parts(names):
+            columns = conversion.columns(steps.part(rows))
+            own_names = names[rows] if info.episodes else None
+            new_keys.append(target.insert(columns, priorities[rows], own_names))
         old_keys.append(page.key)
         done += len(page)
     if (kept := target.info().size) < done:
@@ -106,6 +111,23 @@ def copy_steps(
             f"the buffer must copy its {done:,} steps, but there is memory for only {kept:,} more"
         )
     return Moves(np.concatenate(old_keys), np.concatenate(new_keys), episodes)
+
+
+def _parts(episodes: Ints) -> list[slice]:
+    """Splits a page before each return of an episode, since an insert groups rows by episode.
+
+    So the steps keep their order, in which they will leave. Steps that were added one at a time
+    would take too many inserts, and are grouped.
+    """
+    starts, seen = [0], set[int]()
+    for row in np.flatnonzero(np.diff(episodes, prepend=-1)).tolist():
+        if episodes.item(row) in seen:
+            starts.append(row)
+            seen.clear()
+        seen.add(episodes.item(row))
+    if len(starts) > _MOST_PARTS:
+        return [slice(None)]
+    return [slice(start, stop) for start, stop in itertools.pairwise([*starts, None])]
 
 
 @contextlib.contextmanager

@@ -57,12 +57,13 @@ class Export:
             ar.Client(scratch).import_from(self.path, progress=stop_after_checking)
 
     def episodes(self) -> NDArray[np.int64]:
-        """Numbers each step's episode, from 0. A gap, as from a deleted step, starts a new one."""
+        """For each step, the row of its episode's first. A gap, as from a deletion, starts anew."""
         names, positions = self._array("episode"), self._array("episode_step")
         order = names.argsort(kind="stable")
-        is_first = (names[order][1:] != names[order][:-1]) | (np.diff(positions[order]) != 1)
-        episodes = np.zeros(self.size, np.int64)
-        episodes[order[1:]] = is_first.cumsum()
+        is_first = np.ones(self.size, np.bool_)
+        is_first[1:] = (np.diff(names[order]) != 0) | (np.diff(positions[order]) != 1)
+        episodes = np.empty(self.size, np.int64)
+        episodes[order] = order[is_first][is_first.cumsum() - 1]
         return episodes
 
     def _array(self, name: str) -> Any:

@@ -265,7 +265,7 @@ class StepTable:
             moved_out = self._copy(client, scratch, wider)
             # If the new steps are to be refused, that must happen before the table changes.
             episode = -1 if self._has_slices else None
-            scratch.delete(scratch.insert(wider.of_steps(steps), episode=episode))
+            scratch.delete(scratch.insert(wider.columns(steps), episode=episode))
 
             def refill() -> Moves:
                 client.clear()

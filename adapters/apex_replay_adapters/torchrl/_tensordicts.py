@@ -35,6 +35,10 @@ class Steps(NamedTuple):
     leaves: dict[Key, Leaf]
     partial: set[Key]
 
+    def part(self, rows: slice) -> "Steps":
+        leaves = {key: leaf[rows] for key, leaf in self.leaves.items()}
+        return Steps(len(range(self.rows)[rows]), leaves, self.partial)
+
 
 def as_key(key: Any) -> Key:
     """From TorchRL's spelling, in which a top-level key is a plain name."""
