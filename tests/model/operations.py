@@ -347,8 +347,6 @@ def configure(world):
 @operation(0.3, when=lambda world: len(world.tables) < 3, is_for_all_tables=True)
 def add_a_table(world):
     name, options = f"table{len(world.tables)}", first_options(world)
-    if world.service.is_local and world.rng.random() < 0.4:
-        options = {"sampler": "fifo", "capacity": 40}
     world.note(options)
     world.service.replay.configure(name, **options)
     world.tables[name] = plain.Table(options)

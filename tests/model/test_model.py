@@ -26,6 +26,8 @@ def run(service, seed, count, restart_weight=1.0):
         del known[name]
     world = World(service, seed)
     world.tables[world.name] = plain.Table(options := operations.first_options(world))
+    if service.is_local and seed % 6 == 0:  # a queue needs a service that stays at one shard
+        world.tables["queue"] = plain.Table({"sampler": "fifo", "capacity": 40})
     world.history.append(f"start with {options}, pictures of {world.picture_bytes} bytes")
     try:
         world.start()
