@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from model import operations, plain, services
+from model import operations, plain, services, table_operations
 from model.world import World
 
 # A real service takes a second or two to start, so there such operations are picked less often.
@@ -25,7 +25,7 @@ def run(service, seed, count, restart_weight=1.0):
     for name in filter(None, os.environ.get("MODEL_WITHOUT", "").split(",")):
         del known[name]
     world = World(service, seed)
-    world.tables[world.name] = plain.Table(options := operations.first_options(world))
+    world.tables[world.name] = plain.Table(options := table_operations.first_options(world))
     if service.is_local and seed % 6 == 0:  # a queue needs a service that stays at one shard
         world.tables["queue"] = plain.Table({"sampler": "fifo", "capacity": 40})
     world.history.append(f"start with {options}, pictures of {world.picture_bytes} bytes")
