@@ -51,7 +51,7 @@ def test_a_table_that_only_loses_items_to_another_is_named(caplog):
 def test_a_table_with_max_bytes_gets_them_and_a_queue_loses_nothing():
     tables = {"own": {"max_bytes": "8M"}, "queue": {"sampler": "fifo"}, "rest": {}}
     with Local(tables=tables) as replay:
-        own, queue, rest = (ar.Client(replay, table=name) for name in tables)
+        own, queue, rest = (ar.Client(replay, table=name, timeout=0.1) for name in tables)
         fill(rest, 20)
         fill(own, 10)
         with pytest.raises(ar.ReplayTimeout):
