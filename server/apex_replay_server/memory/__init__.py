@@ -12,7 +12,7 @@ shares its memory among its tables, by what footprint.py counts.
 
 If the items are steps, three more come in:
 
-    episodes.py   which step follows which
+    episodes.py   which step follows which, with run_list.py and episode_index.py
     whole.py      a selector for each shape of whole window
     windows.py    cuts windows around drawn steps
 
