@@ -166,13 +166,29 @@ def reshard(world):
     service.data_dir = service.new_path()
     notes = apex_replay_server.reshard(source, service.data_dir, shards).notes
     world.note(f"to {shards} {notes}")
-    world.start()
+    _start_with_enough_bytes(world)
     for table in world.each_table():
         _take_new_keys(world, table)
         for item in table.items.values():
             if item.before and item.before.shard != item.shard:
                 assert _has_cut_episodes(notes), "an episode was cut without a word"
                 item.before.after = item.before = None
+
+
+def _start_with_enough_bytes(world):
+    """Items that are put into other blocks share fewer pictures, and so may need more bytes."""
+    try:
+        world.start()
+    except ar.InvalidInput as refusal:
+        if "bytes" not in str(refusal):
+            raise
+        for table in world.each_table():
+            if world.may_lack_bytes():
+                limit = "max_disk_bytes" if table.option("max_disk_bytes") else "max_bytes"
+                table.take_options({limit: 10**8})
+        names_options, world.names_options = world.names_options, True
+        world.start()
+        world.names_options = names_options
 
 
 def _has_cut_episodes(notes):
@@ -210,9 +226,8 @@ def import_(world):
             world.client.import_from(path)
         return
     values, priorities, places_before = zip(*copies, strict=True)
-    delete_keys(
-        world, [item.key for item in table.items.values() if item.value in values]
-    )  # so unique
+    # The model tells imported items apart by their values, so none may be there twice.
+    delete_keys(world, [item.key for item in table.items.values() if item.value in values])
     world.note(f"then {len(values)}")
     try:
         imported = world.client.import_from(path)
