@@ -122,7 +122,7 @@ class Server:
         oldest items go if the new limits leave no room for them. A data_dir stores the options.
 
         Raises InvalidInput for what is wrong or cannot change live, and Unavailable if a shard does
-        not answer. Nothing has changed then.
+        not answer. The options have not changed then.
         """
         self._change(lambda old: changing.with_keywords(old, table, options), allow_drop=True)
 

@@ -43,7 +43,7 @@ def read_text(path: object) -> str:
 
 def parse(text: str, path: object) -> dict[str, Any]:
     text += "\n"  # with which tomllib names the line of a mistake on the last line too
-    if _DEEP_KEY.search(text):
+    if _DEEP_KEY.search(re.sub(r"(?m)^[ \t]*#.*", "", text)):
         raise InvalidInput(f"the config file {path} {_TOO_DEEP}")
     try:
         values = tomllib.loads(text, parse_float=_float_or_text)

@@ -6,6 +6,7 @@ Each shard says how its part of each table fits the new options. The decision is
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from apex_replay_proto import names
 from apex_replay_proto.errors import InvalidInput
 
 
@@ -48,11 +49,18 @@ def check(fits: Sequence[Fits]) -> None:
     for table in sorted({table for own in fits for table in own}):
         parts = [own[table] for own in fits if table in own]
         if any(part.dropped or part.clipped for part in parts):
-            losses.append(f"table {table!r}: {_loss(parts)}")
+            losses.append(f"table {table!r}: {_loss(parts)}{_where(table)}")
     if losses:
         raise InvalidInput(
             f"{'; '.join(losses)}. To lose them for good, add --allow-drop, or allow_drop=True."
         )
+
+
+def _where(table: str) -> str:
+    """Flags and keywords do not reach a stored table that the start does not name."""
+    if table == names.DEFAULT_TABLE:
+        return ""
+    return f" (give that in the table's section: [tables.{table}] in a config file, or `tables=`)"
 
 
 def _loss(parts: Sequence[Fit]) -> str:

@@ -1,6 +1,7 @@
 """How much memory this process may use, and how much of that each shard gets."""
 
 import contextlib
+import math
 import re
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -47,8 +48,9 @@ def memory_limit_bytes(root: Path = Path("/")) -> int:
 def memory_for_local() -> int:
     """The limit that a Local goes by. It is lower than the process's if its program is large."""
     limit = memory_limit_bytes()
-    # Rounded up to a power of two, so that the next run of the program gets the same.
-    program_bytes = 1 << psutil.Process().memory_info().rss.bit_length()
+    # Rounded up, so that the next run of the program mostly gets the same.
+    step = limit / 32
+    program_bytes = step * math.ceil(psutil.Process().memory_info().rss / step)
     # A Local has no buffers to share, so its tables may have their fraction too.
     fraction = (_TABLES_FRACTION + _SHARED_FRACTION) / _TABLES_FRACTION
     return _SHARD_BYTES + int(fraction * max(limit - program_bytes, limit / 8))

@@ -50,7 +50,9 @@ class LocalTransport:
             self._shard = start.finish_start()
             self._directory = stack.pop_all()
         tables = self._shard.tables
-        self._savers = [Saver(each.journal) for each in tables.values() if each.journal]
+        self._savers: list[Saver] = []
+        for service in tables.values():
+            self._keep_saved(service)
         self._direct = {name: DirectTable(service) for name, service in tables.items()}
 
     def shut_down(self) -> None:
@@ -95,9 +97,8 @@ class LocalTransport:
         def apply() -> None:
             for each in change.changes:
                 each.check()
-            change.create()
             for service in change.add_tables():
-                self._savers += [Saver(service.journal)] if service.journal else []
+                self._keep_saved(service)
             for each in change.changes:
                 run_now(each.apply())
             self._direct = {name: DirectTable(each) for name, each in self._shard.tables.items()}
@@ -106,6 +107,7 @@ class LocalTransport:
 
         try:
             self._lock.call(change.restore)
+            self._lock.call(change.create)
             self._lock.call(change.make_room)
             for slices in [each.prepare() for each in change.changes]:
                 while self._lock.call(prepare_slice, slices):
@@ -260,6 +262,11 @@ class LocalTransport:
 
     def close(self) -> None:
         """All clients share this transport, and none has a call under way to end."""
+
+    def _keep_saved(self, service: TableService) -> None:
+        if service.journal:
+            self._savers.append(Saver(service.journal))
+            service.contents.on_drop.append(lambda: run_now(service.commit_draw(has_lease=False)))
 
     def _call(self, table: str, function: Callable[[TableService], Result]) -> Result:
         result: Result = self._lock.call(self._run, table, function)

@@ -1,19 +1,24 @@
 """A shard's one budget of memory, which all of its tables and their params share.
 
-A table with a max_bytes of its own takes what that allows. The other tables share the rest: while
-there is room, any of them may take it, and once there is none, the largest lose their oldest items.
+A table with a max_bytes of its own takes what that allows. The other tables share the rest, and
+while there is room, any of them may take it. Once there is none, tables that have their items on
+the disk too give up their copies in memory. After that, the largest tables lose their oldest items.
 """
 
 from collections.abc import Mapping
 from typing import Protocol
 
 from apex_replay_server.memory.capacity import fair_level
+from apex_replay_server.memory.footprint import Footprint
 from apex_replay_server.memory.table import Table, TableOptions
 
 # The tables that share keep this fraction of the budget, whatever the others are promised.
 _LEAST_SHARED = 1 / 8
-# A table that is restored may take a little more than it did, as its blocks lie elsewhere.
+# Stored tables open whole if they need up to this multiple of their room. The memory that a shard
+# finds differs a little from one start to the next, and a kill may leave one insert too many.
 TOLERANCE = 9 / 8
+
+Planned = Mapping[Table, TableOptions]  # tables that are about to get these options
 
 
 class Member(Protocol):
@@ -44,8 +49,7 @@ class Budget:
     def remove(self, member: Member) -> None:
         del self._held[member]
 
-    @property
-    def free_bytes(self) -> int:
+    def count_free_bytes(self) -> int:
         """It is negative while the budget is passed."""
         self._held = {member: _held_by(member) for member in self._held}
         return self.size_bytes - sum(self._held.values())
@@ -54,56 +58,77 @@ class Budget:
     def other_bytes(self) -> int:
         return sum(member.other_bytes for member in self._held)
 
-    def is_passed(self, grown: Member, times: float = 1) -> bool:
-        """Whether the members hold more than so many times the budget."""
+    def is_passed(self, grown: Member) -> bool:
         self._held[grown] = _held_by(grown)
-        if sum(self._held.values()) <= times * self.size_bytes:
+        if sum(self._held.values()) <= self.size_bytes:
             return False
         for member in self._held:
             member.table.store.drop_spares()
-        return self.size_bytes - self.free_bytes > times * self.size_bytes
+        return self.count_free_bytes() < 0
 
     def keep_within(self, grown: Member) -> None:
         """Call it whenever a member has grown."""
         if self.is_passed(grown):
             self.make_room({})
 
-    def make_room(self, planned: Mapping[Table, TableOptions]) -> None:
-        """Pushes out items until the tables fit. The `planned` ones are about to change."""
+    def make_room(self, planned: Planned) -> None:
+        """Pushes out items until the tables fit."""
         limits = self.limits(planned)
         for member in self._held:
             if (table := member.table) in limits:
                 table.keep_within_memory(limits[table], planned.get(table, table.options))
                 member.note_drop()
+        self.shrink_caches()
 
-    def limits(self, planned: Mapping[Table, TableOptions]) -> dict[Table, int]:
-        """The tables that would have to shrink, each with the memory that it may hold."""
+    def shrink_caches(self) -> None:
+        """Tables that may be larger than memory keep in it only what the others leave room for."""
+        room, sharing = self._shared_room({})
+        if caching := [table for table in sharing if table.cold]:
+            free = max(room - sum(footprint.held_bytes for footprint in sharing.values()), 0)
+            for table in caching:
+                table.keep_newest_in_memory(sharing[table].held_bytes + free // len(caching))
+
+    def limits(self, planned: Planned) -> dict[Table, int]:
+        """The tables that would have to lose items, each with the memory that it may hold."""
         room, sharing = self._shared_room(planned)
-        level = fair_level(room, sorted(sharing.values())[:-1])
-        return {table: level for table, held in sharing.items() if held > level}
+        held = {table: footprint.held_bytes for table, footprint in sharing.items()}
+        level = fair_level(room, sorted(held.values())[:-1])
+        return {table: level for table in held if held[table] > level}
+
+    def fullness(self, planned: Planned) -> float:
+        """What the tables that share need, as a fraction of their room.
+
+        It leaves out unused parts of segments, so a restore finds what the running shard had.
+        """
+        room, sharing = self._shared_room(planned, counts_slack=False)
+        return sum(footprint.held_bytes for footprint in sharing.values()) / room
 
     def limit_of(self, table: Table) -> int:
         """The most that this table could hold, while the others hold no more than they do now."""
-        room, sharing = self._shared_room({})
         if table.options.chosen.max_bytes:
             return table.max_bytes
+        room, sharing = self._shared_room({})
         if sharing.pop(table, None) is None:
             return self.size_bytes // len(self._held)  # see Table.has_room
-        return fair_level(room, sharing.values())
+        return fair_level(room, (footprint.held_bytes for footprint in sharing.values()))
 
-    def _shared_room(self, planned: Mapping[Table, TableOptions]) -> tuple[int, dict[Table, int]]:
-        """The room for the tables that share, and what each of those holds."""
+    def _shared_room(
+        self, planned: Planned, counts_slack: bool = True
+    ) -> tuple[int, dict[Table, Footprint]]:
+        """The room for the tables that share, and what each of those needs to keep its items."""
         room, sharing = self.size_bytes, {}
         for member in self._held:
             table = member.table
             options = planned.get(table, table.options)
-            held = table.footprint(options).held_bytes
+            footprint = table.footprint(options)
+            if not counts_slack:
+                footprint = footprint._replace(segment_slack_bytes=0)
             room -= member.other_bytes
             if options.chosen.max_bytes or table.selector.consumes:  # a queue drops nothing
-                room -= held
+                room -= footprint.held_bytes
             else:
-                sharing[table] = held
-        return max(room, int(_LEAST_SHARED * self.size_bytes)), sharing
+                sharing[table] = footprint.of_index() if table.cold else footprint
+        return max(room, int(_LEAST_SHARED * self.size_bytes), 1), sharing
 
 
 def _held_by(member: Member) -> int:

@@ -26,6 +26,10 @@ class Footprint(NamedTuple):
         pages = min(2 * self.selector_bytes, self._most_page_slack_bytes)
         return self._working_bytes + pages + self.segment_slack_bytes
 
+    def of_index(self) -> "Footprint":
+        """What stays in memory if every block is cold."""
+        return self._replace(block_bytes=0, segment_slack_bytes=0)
+
     def fraction_within(self, memory_bytes: int) -> float:
         """The largest part of the items whose `held_bytes` would fit this size."""
         room, working = memory_bytes - self.segment_slack_bytes, max(self._working_bytes, 1)

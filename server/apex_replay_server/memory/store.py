@@ -257,7 +257,9 @@ class BlockStore:
         wanted = max(min(_BLOCKS_PER_SEGMENT * block_bytes, most), _MIN_SEGMENT_BYTES)
         in_budget = max(self._budget_bytes // _SEGMENTS_IN_BUDGET, _FIRST_SEGMENT_BYTES)
         if wanted > in_budget:
-            wanted = in_budget - in_budget % max(block_bytes, 1)
+            # Its end would be wasted, in a last huge page or where no whole block fits.
+            unit = pages.HUGE_PAGE_BYTES if in_budget > pages.HUGE_PAGE_BYTES else block_bytes
+            wanted = in_budget - in_budget % max(unit, 1)
         wanted = max(wanted, block_bytes)
         while self._spares:
             spare, unshared = self._spares.pop(), object()

@@ -530,9 +530,8 @@ class Table:
     def first_within_memory(self, memory_bytes: int, options: TableOptions) -> int:
         """The number of the oldest item that this much of the shard's budget leaves room for."""
         span, footprint = self.index.span, self.footprint(options)
-        if self.cold:  # every block may become cold, but the index stays in memory
-            index_alone = footprint._replace(block_bytes=0, segment_slack_bytes=0)
-            kept = int(index_alone.fraction_within(memory_bytes) * len(span))
+        if self.cold:
+            kept = int(footprint.of_index().fraction_within(memory_bytes) * len(span))
             return max(span.stop - max(kept, 1), span.start)
         counted = footprint.counted_bytes
         limit = int(footprint.fraction_within(memory_bytes) * counted)
@@ -544,13 +543,11 @@ class Table:
 
     def keep_within_memory(self, memory_bytes: int, options: TableOptions) -> None:
         self._drop_for_bytes(self.first_within_memory(memory_bytes, options))
-        self.keep_newest_in_memory(memory_bytes)
 
     def keep_newest_in_memory(self, memory_bytes: int) -> None:
         """Makes the oldest blocks cold, if the table may be larger than memory."""
         if self.cold:
-            footprint = self.footprint()
-            self.cold.keep_within(memory_bytes, footprint.counted_bytes - footprint.block_bytes)
+            self.cold.keep_within(memory_bytes, self.footprint().of_index().counted_bytes)
 
     def _drop_for_bytes(self, first_kept: int) -> None:
         if first_kept > self.span.start:

@@ -38,10 +38,7 @@ class CapacityWarnings:
             )
 
         if table.cold and not self._has_large_index:
-            footprint = table.footprint()
-            self._has_large_index = (
-                footprint.counted_bytes - footprint.block_bytes > table.max_bytes
-            )
+            self._has_large_index = table.footprint().of_index().counted_bytes > table.max_bytes
             if self._has_large_index:
                 log.warning(
                     "table %r: the index of this shard's %s items needs more memory than its share "

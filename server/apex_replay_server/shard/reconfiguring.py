@@ -3,7 +3,7 @@
 A change goes through these steps, and until the last it can be abandoned:
 1. `restore` reads the stored tables that the shard does not serve yet.
 2. `fits` says what the options would cost, for config/consent.py to decide on.
-3. `make_room`, each table's `prepare`, and `create` do the slow work, while the shard goes on.
+3. `create`, `make_room` and each table's `prepare` do the slow work, while the shard goes on.
 4. `add_tables` and each table's `apply` put the options to use.
 """
 
@@ -44,7 +44,7 @@ class ShardChange:
         # Another thread must not push out the items of tables that are in use, so new tables are
         # read under a budget of their own.
         part_bytes = self._budget.size_bytes * len(self._unserved) // len(plans)
-        self._new_budget = Budget(max(self._budget.free_bytes, part_bytes))
+        self._new_budget = Budget(max(self._budget.count_free_bytes(), part_bytes))
 
     def restore(self) -> None:
         stored = self._opener.stored_among(self._unserved)
@@ -73,8 +73,13 @@ class ShardChange:
         return fits
 
     def make_room(self) -> None:
-        """Preparing new options takes the memory that they need, so any items go for that first."""
+        """Preparing new options takes the memory that they need, so any items go for that first.
+
+        What the system may refuse comes before that.
+        """
         self._join_budget()
+        for change in self.changes:
+            change.reserve()
         if self._needs_room():
             self._budget.make_room(self._planned())
 
@@ -100,8 +105,8 @@ class ShardChange:
 
     def finish_start(self) -> ShardService:
         """Steps 3 and 4, for a shard that serves nobody yet."""
-        self.make_room()
         self.create()
+        self.make_room()
         self.add_tables()
         for change in self.changes:
             run_now(change.apply())
@@ -115,6 +120,6 @@ class ShardChange:
         return {change.service.table: change.options for change in self.changes}
 
     def _needs_room(self) -> bool:
-        budget = self._budget
-        is_far_passed = budget.size_bytes - budget.free_bytes > TOLERANCE * budget.size_bytes
-        return is_far_passed or any(change.needs_more_of_budget for change in self.changes)
+        """Tables get the tolerance only if they are as they were stored."""
+        is_exact = any(change.needs_more_of_budget or change.left_out for change in self.changes)
+        return self._budget.fullness(self._planned()) > (1 if is_exact else TOLERANCE)

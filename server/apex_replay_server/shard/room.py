@@ -4,6 +4,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.log_index import STATE_BYTES
 from apex_replay_server.memory.run_list import RUN_BYTES
 from apex_replay_server.memory.store import ROW_BYTES
+from apex_replay_server.memory.table import Table
 from apex_replay_server.storage.contents import Contents
 
 # In the log, an item has its priority and a run its four numbers. A block has the rest of its
@@ -19,14 +20,14 @@ def memory_of(contents: Contents) -> tuple[int, int]:
     table = contents.table
     limit = contents.budget.limit_of(table)
     if table.cold or table.options.chosen.max_bytes:
-        return limit, max(table.size_limit + table.allowance_bytes - table.counted_bytes(), 0)
+        return limit, max(_free_of_own_limit(table), 0)
     return limit, max(limit - table.footprint().held_bytes, 0)
 
 
 def room_of(contents: Contents) -> pb.DescribeResponse:
     """What an import may count on: only `free_bytes` and the three `extra_` fields are set."""
     table, budget = contents.table, contents.budget
-    free_bytes = table.size_limit + table.allowance_bytes - table.counted_bytes()
+    free_bytes = _free_of_own_limit(table)
     if table.cold:
         schema_bytes = len(table.schema.serialized) if table.schema else 0
         return pb.DescribeResponse(
@@ -37,7 +38,7 @@ def room_of(contents: Contents) -> pb.DescribeResponse:
         )
     copies = 1
     if not table.options.chosen.max_bytes:
-        free_bytes = budget.free_bytes - int(_BUDGET_SLACK * budget.size_bytes)
+        free_bytes = budget.count_free_bytes() - int(_BUDGET_SLACK * budget.size_bytes)
         copies = 2  # see Footprint.held_bytes
     selectors = len(table.laws[0].selectors)
     return pb.DescribeResponse(
@@ -46,3 +47,7 @@ def room_of(contents: Contents) -> pb.DescribeResponse:
         extra_block_bytes=copies * ROW_BYTES,
         extra_run_bytes=copies * RUN_BYTES,
     )
+
+
+def _free_of_own_limit(table: Table) -> int:
+    return table.size_limit + table.allowance_bytes - table.counted_bytes()

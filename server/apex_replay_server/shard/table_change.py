@@ -8,6 +8,7 @@ import numpy as np
 
 from apex_replay_proto import settings_ids
 from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.config.consent import Fit
 from apex_replay_server.memory import saving
@@ -22,6 +23,7 @@ log = logging.getLogger("apex_replay_server")
 SLICE_ITEMS = 1 << 15
 # The size that an error suggests has this much to spare, as part of a table may not have been read.
 _SUGGESTED_ROOM = 1.1
+_HARD_CAPACITY = pb.TableSettings.HARD_CAPACITY_FIELD_NUMBER
 
 
 class TableChange:
@@ -35,7 +37,12 @@ class TableChange:
 
     @property
     def needs_more_of_budget(self) -> bool:
-        return changes.needs_more_of_budget(self._table, self._before(), self.options)
+        return changes.needs_more_of_budget(self._before(), self.options)
+
+    @property
+    def left_out(self) -> int:
+        """The oldest items that a restore has left on the disk, to stay within memory."""
+        return self._table.dropped_for_bytes if self._is_restored else 0
 
     def check(self) -> None:
         name, schema = self.service.name, self._table.schema
@@ -52,13 +59,15 @@ class TableChange:
         was, now = before.settings, self.options.settings
         keep_with: dict[str, float | None] = {}
         if past_capacity := changes.past_capacity(table, before, now):
-            for option in ("capacity", "hard_capacity"):
-                if getattr(now, option) < getattr(was, option):
-                    keep_with[option] = getattr(was, option)
+            if now.capacity < was.capacity:
+                keep_with["capacity"] = was.capacity
+            # A hard capacity that nobody has set follows the capacity back up.
+            is_set = _HARD_CAPACITY in [*before.chosen.settings, *self.options.chosen.settings]
+            if now.hard_capacity < was.hard_capacity and (is_set or not keep_with):
+                keep_with["hard_capacity"] = was.hard_capacity
         elif past_capacity := changes.past_first_trim(table, before, now):
             keep_with["trim_every"] = 0
-        # To stay within memory, a restore may have left out the oldest items already.
-        left_out = table.dropped_for_bytes if self._is_restored else 0
+        left_out = self.left_out
         past_bytes = self._past_bytes(before, memory_bytes)
         if left_out or past_bytes:
             keep_with |= self._bytes_for(len(table.index) + left_out)
@@ -68,15 +77,21 @@ class TableChange:
         dropped = left_out + max(past_capacity, past_bytes)
         return Fit(len(table.index) + left_out, dropped, clipped, keep_with)
 
-    def prepare(self) -> Iterator[Steps[None]]:
-        """Each may read cold items. The table may be used in any way between them."""
+    def reserve(self) -> None:
+        """Gets the index and the next law from the system. They take memory only once filled."""
         table, settings = self._table, self.options.settings
         self.check()
         with changes.reserving_memory(self.service.name, settings):
             table.make_slots_for(settings)
-            if settings_ids.of_law(settings) == settings_ids.of_law(table.settings):
-                return
-            table.laws.append(law := table.laws[0].successor(settings, table.episodes))
+            if settings_ids.of_law(settings) != settings_ids.of_law(table.settings):
+                table.laws.append(table.laws[0].successor(settings, table.episodes))
+
+    def prepare(self) -> Iterator[Steps[None]]:
+        """Fills the next law. Each may read cold items, and the table may be used between them."""
+        table = self._table
+        if len(table.laws) == 1:
+            return
+        law = table.laws[1]
         for selector in law.selectors:
             selector.release_memory()  # which gives it huge pages, and is slow once it is filled
             yield at_once(None)
@@ -125,9 +140,13 @@ class TableChange:
     def _bytes_for(self, items: int) -> dict[str, float | None]:
         """The option under which every shard could hold so many items like this one's."""
         table = self._table
-        item_bytes = table.counted_bytes(self.options) / max(len(table.index), 1)
-        option = "max_disk_bytes" if table.cold else "max_bytes"
-        return {option: math.ceil(_SUGGESTED_ROOM * item_bytes * items * table.shard.count)}
+        scale = _SUGGESTED_ROOM * items * table.shard.count / max(len(table.index), 1)
+        footprint = table.footprint(self.options)
+        if not table.cold:
+            return {"max_bytes": math.ceil(scale * footprint.counted_bytes)}
+        if table.first_within_bytes(self.options, 0) > table.span.start:
+            return {"max_disk_bytes": math.ceil(scale * table.counted_bytes())}
+        return {"max_bytes": math.ceil(scale * footprint.of_index().counted_bytes)}
 
     def _fill(self, law: Law, key: int) -> Steps[None]:
         """For a slice of the items from this key on."""

@@ -88,7 +88,7 @@ class TableService:
         self._filler, self._filler_until = 0, -math.inf
         self._writer_waited_at = self._reader_waited_at = -math.inf
         self._capacity_warnings = CapacityWarnings(name, contents, journal)
-        contents.on_drop = lambda: self._capacity_warnings.check()
+        contents.on_drop.append(lambda: self._capacity_warnings.check())
         self._disk_error, self._warned_at = "", -math.inf
         self._reads = ColdReads(name)
         self._being_written: tuple[int, int] | None = None  # a writer's id and sequence number

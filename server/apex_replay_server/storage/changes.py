@@ -39,6 +39,8 @@ def reserving_memory(name: str, settings: pb.TableSettings) -> Iterator[None]:
 def has_fewer_bytes(table: Table, head: Head, options: TableOptions) -> bool:
     """Whether items that fitted the head's limit on bytes might not fit that of these options."""
     was, now = head.settings, options.settings
+    if not (options.chosen.max_bytes or now.max_disk_bytes):
+        return False  # it has no limit but the shard's budget
     if not head.max_bytes or bool(was.max_disk_bytes) != bool(now.max_disk_bytes):
         return True  # max_bytes and max_disk_bytes do not count the same
     if table.shard.size_limit(now, options.max_bytes) < head.max_bytes:
@@ -46,15 +48,10 @@ def has_fewer_bytes(table: Table, head: Head, options: TableOptions) -> bool:
     return not now.max_disk_bytes and _extra_item_bytes(now) > _extra_item_bytes(was)
 
 
-def needs_more_of_budget(table: Table, head: Head, options: TableOptions) -> bool:
-    """As `has_fewer_bytes`, for the memory that the shard's tables share."""
-    if _extra_item_bytes(options.settings) > _extra_item_bytes(head.settings):
-        return True
-    if options.chosen.max_bytes:
-        return False
-    # Releases 0.1 and 0.2 counted less of a table's memory, and could be killed for it.
-    had_other_limit = not head.HasField("chosen") or bool(head.chosen.max_bytes)
-    return had_other_limit or has_fewer_bytes(table, head, options)
+def needs_more_of_budget(head: Head, options: TableOptions) -> bool:
+    """Whether the same items would take more of the memory that the shard's tables share."""
+    begins_to_share = bool(head.chosen.max_bytes) and not options.chosen.max_bytes
+    return begins_to_share or _extra_item_bytes(options.settings) > _extra_item_bytes(head.settings)
 
 
 def past_capacity(table: Table, head: Head, now: pb.TableSettings) -> int:

@@ -33,7 +33,7 @@ class Contents:
 
     def __init__(self, table: Table, budget: Budget) -> None:
         self.table, self.writers, self.params = table, Writers(), ParamsStore()
-        self.on_drop: Callable[[], None] = lambda: None  # after the budget has pushed out items
+        self.on_drop: list[Callable[[], object]] = []  # called when the budget pushes out items
         self.budget = budget
         budget.add(self)
 
@@ -47,7 +47,7 @@ class Contents:
     def discard(self) -> None:
         """Takes it out of the budget, so that its memory is freed once nothing else has it."""
         self.budget.remove(self)
-        self.on_drop = lambda: None
+        self.on_drop.clear()
 
     @property
     def other_bytes(self) -> int:
@@ -56,7 +56,8 @@ class Contents:
         return self.params.held_bytes + _WRITER_BYTES * len(self.writers) + leased_bytes
 
     def note_drop(self) -> None:
-        self.on_drop()
+        for listener in self.on_drop:
+            listener()
 
     @contextlib.contextmanager
     def receiving_params(self, size_bytes: int) -> Iterator[None]:

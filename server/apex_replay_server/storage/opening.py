@@ -72,8 +72,11 @@ class Opening:
     def open(self, tables: Mapping[str, MakeEmpty]) -> dict[str, tuple[Contents, Journal]]:
         """Restores or creates these tables. Others may be in use meanwhile."""
         listed = self._features.manifest
+        # All are made first, so that no folder is left behind if the system has no memory for one.
+        empty = {name: make() for name, make in tables.items()}
         opened = {
-            name: self._open(name, how, name in listed.tables) for name, how in tables.items()
+            name: self._open(name, empty.pop(name), make, name in listed.tables)
+            for name, make in tables.items()
         }
         features = {feature for contents, _ in opened.values() for feature in contents.features()}
         if not (features <= set(listed.features) and set(tables) <= set(listed.tables)):
@@ -109,8 +112,11 @@ class Opening:
                 yield from features_of(parsed.record)
             yield from features_of_params(params.nest) if (params := reader.params()) else ()
 
-    def _open(self, table: str, make: MakeEmpty, is_stored: bool) -> tuple[Contents, Journal]:
-        name, contents = TABLE_PREFIX + table, make()
+    def _open(
+        self, table: str, contents: Contents, make: MakeEmpty, is_stored: bool
+    ) -> tuple[Contents, Journal]:
+        """`contents` is empty. A salvage needs `make` for another."""
+        name = TABLE_PREFIX + table
         found = table_folder(self._folder, table)
         if found is None:
             if is_stored:
@@ -134,7 +140,7 @@ class Opening:
             log.warning("%s: salvaged %s items", folder.path, f"{size:,}")
             contents.discard()
             del contents
-            return self._open(table, make, is_stored=True)
+            return self._open(table, make(), make, is_stored=True)
         if size:
             log.info("%s: restored %s items", folder.path, f"{size:,}")
         table_log, head = self._repair(folder, reader, contents.table.next_key)
@@ -208,7 +214,13 @@ def _salvaged_head(table: Table, reader: Reader) -> Head:
     """It keeps the stored options, since the user has yet to consent to what new ones cost."""
     head, stored = saving.head_of(table), reader.head
     if not reader.has_head:
-        head.max_bytes = 0  # so that the items are checked against the limit
+        # The stored options are unknown, so it gets ones that fit its items.
+        head.max_bytes = 0
+        head.settings.ClearField("priority_clip")
+        head.chosen.Clear()
+        if table.capacity.past_hard_capacity(table.settings, len(table.index)):
+            head.settings.capacity = len(table.index) * table.shard.count
+            head.settings.hard_capacity = max(head.settings.hard_capacity, head.settings.capacity)
         return head
     head.settings.CopyFrom(stored.settings)
     head.max_bytes, head.allowance_bytes = stored.max_bytes, stored.allowance_bytes

@@ -119,32 +119,38 @@ class _Restoring:
                 self._table.compact()
 
     def _stay_within_memory(self) -> None:
-        """It acts only well past a limit, since closing the holes takes time."""
+        """It leaves items out only well past a limit, since closing the holes takes time."""
         table, budget = self._table, self._contents.budget
-        if not self._is_far_past_limit():
+        is_budget_passed = budget.is_passed(self._contents)
+        if is_budget_passed:
+            budget.shrink_caches()
+        if not (self._is_far_past_max_bytes() or (is_budget_passed and self._is_far_past_budget())):
             return
         if self._deleted_later is None:
             # Or else items that are to be deleted would push out older ones that are not.
             self._deleted_later = self._reader.deleted_keys() if self._head.deleted else _NO_KEYS
             self._delete(self._deleted_later[self._deleted_later < table.next_key])
-        if self._may_leave_out and self._is_far_past_limit():
+        if self._may_leave_out:
             self._close_holes()
-            if self._has_fewer_bytes:
+            if self._is_far_past_max_bytes():
                 table.keep_within_bytes()
-            if budget.is_passed(self._contents, TOLERANCE):
+            if self._is_far_past_budget():
                 budget.make_room({})
 
-    def _is_far_past_limit(self) -> bool:
-        table, budget = self._table, self._contents.budget
-        can_shrink = not table.cold and (self._has_fewer_bytes or self._deleted_later is None)
-        if can_shrink and table.counted_bytes() > TOLERANCE * table.max_bytes:
-            return True
-        return not table.options.chosen.max_bytes and budget.is_passed(self._contents, TOLERANCE)
+    def _is_far_past_max_bytes(self) -> bool:
+        """Under the limit that it was stored with, only deleted items can be the cause."""
+        table = self._table
+        can_shrink = self._has_fewer_bytes or self._deleted_later is None
+        has_limit = bool(table.options.chosen.max_bytes) and not table.cold
+        return can_shrink and has_limit and table.counted_bytes() > TOLERANCE * table.max_bytes
+
+    def _is_far_past_budget(self) -> bool:
+        return self._contents.budget.fullness({}) > TOLERANCE
 
     def _settle_bytes(self) -> None:
         """Makes the table's count of bytes that of its live items, if it is past a limit."""
         table, stored = self._table, self._reader.head
-        if table.counted_bytes() > table.size_limit or self._contents.budget.free_bytes < 0:
+        if table.counted_bytes() > table.size_limit or self._contents.budget.fullness({}) > 1:
             self._close_holes()
         if self._has_fewer_bytes or not table.options.chosen.max_bytes:
             return

@@ -1,5 +1,6 @@
 """A shard's tables and params share one budget of memory."""
 
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -62,6 +63,41 @@ def test_a_table_with_max_bytes_gets_them_and_a_queue_loses_nothing():
         assert share(own) + share(queue) + share(rest) <= 1
 
 
+@pytest.mark.parametrize("order", [("hot", "cold"), ("cold", "hot")], ids="-".join)
+def test_items_that_are_on_the_disk_leave_memory_before_any_is_lost(tmp_path, order):
+    tables = {name: {"max_disk_bytes": "1G"} if name == "cold" else {} for name in order}
+    with Local(data_dir=tmp_path, tables=tables) as replay:
+        fill(ar.Client(replay, table="hot"), 12)
+        fill(ar.Client(replay, table="cold"), 20)
+    with Local(data_dir=tmp_path, tables=tables) as replay:
+        hot, cold = (ar.Client(replay, table=name).info() for name in ("hot", "cold"))
+        assert (hot.size, cold.size) == (1200, 2000)
+        assert 0 < cold.size_bytes - cold.cold_bytes < BUDGET - hot.size_bytes
+
+
+@pytest.mark.parametrize("own", [{}, {"max_bytes": "17M"}], ids=["shared", "own"])
+def test_a_kill_and_a_little_less_memory_leave_full_tables_as_they_were(tmp_path, monkeypatch, own):
+    def sizes(replay):
+        return [ar.Client(replay, table=name).info().size for name in tables]
+
+    tables = {"a": {}, "b": own, "c": {}}
+    with Local(data_dir=tmp_path / "data", tables=tables) as replay:
+        for name, megabytes in (("a", 18), ("c", 1), ("b", 18)):
+            fill(ar.Client(replay, table=name), megabytes)
+        killed, before = shutil.copytree(tmp_path / "data", tmp_path / "killed"), sizes(replay)
+    monkeypatch.setattr(memory_limit, "memory_limit_bytes", lambda: 10 * (BUDGET - 4096))
+    with Local(data_dir=killed, tables=tables) as replay:
+        assert sizes(replay) == before
+
+
+def test_a_change_that_the_system_refuses_costs_no_item():
+    with Local(capacity="10M") as replay, ar.Client(replay) as client:
+        client.insert({"x": np.zeros(150_000, np.uint8)})
+        with pytest.raises(ar.Unavailable, match="cannot reserve the memory"):
+            replay.configure(sampler="rank", capacity=10**12)
+        assert client.info().size == 150_000
+
+
 def test_params_count_twice_and_ones_that_would_crowd_out_the_items_are_refused():
     with Local() as replay, ar.Client(replay) as client:
         fill(client, 20)
@@ -90,7 +126,7 @@ def test_each_shape_of_whole_window_counts_and_new_masses_cost_no_item():
         assert 0.3 < sizes[2] / sizes[0] < 0.42
 
 
-@pytest.mark.parametrize(("program", "budget"), [(100e6, 0.8 * 3850e6), (2e9, 0.9 * (4e9 - 2**31))])
+@pytest.mark.parametrize(("program", "budget"), [(100e6, 0.8 * 3850e6), (1.9e9, 0.9 * 2e9)])
 def test_a_local_leaves_room_for_its_program(monkeypatch, program, budget):
     monkeypatch.setattr(memory_limit, "memory_limit_bytes", lambda: 4_000_000_000)
     monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=int(program)))

@@ -79,7 +79,7 @@ def test_a_program_that_raised_its_capacity_cannot_be_rerun_into_a_loss(tmp_path
     with Local(data_dir=tmp_path, capacity=1000) as replay:
         replay.configure(capacity=9000)
         fill(ar.Client(replay), range(9000), width=1)
-    reason = "drop the oldest 8,000 of its 9,000 stored items, which --capacity 9000 .* allow_drop"
+    reason = "drop the oldest 8,000 of its 9,000 stored items, which --capacity 9000 would keep"
     with pytest.raises(ar.InvalidInput, match=reason):
         Local(data_dir=tmp_path, capacity=1000, alpha=0.1, tables={"replay": {}, "new": {}})
     with Local(data_dir=tmp_path) as replay, ar.Client(replay) as client:
@@ -159,10 +159,11 @@ def test_a_rank_table_that_an_older_release_filled_keeps_the_room_that_it_had(tm
             assert ids_in(replay)[-1900:] == list(range(start - 1800, start + 100))
 
 
-def test_a_salvage_is_no_consent(tmp_path):
+@pytest.mark.parametrize("lost", ["state-*", "head"])
+def test_a_salvage_is_no_consent(tmp_path, lost):
     with Local(data_dir=tmp_path) as replay:
         fill(ar.Client(replay), range(1000))
-    next(tmp_path.glob("*/table-replay/state-*")).unlink()
+    next(tmp_path.glob(f"*/table-replay/{lost}")).unlink()
     for lower in ({"capacity": 10}, {"max_bytes": "20k"}):
         with pytest.raises(ar.InvalidInput, match="of its 1,000 stored items"):
             Local(data_dir=tmp_path, salvage=True, **lower)

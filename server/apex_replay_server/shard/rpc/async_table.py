@@ -62,6 +62,10 @@ class AsyncTable:
         self.disk = TableDisk(service, service.journal) if service.journal else None
         self._room, self._new_params = Signal(), Signal()
         self._trim_commit: asyncio.Future[None] | None = None  # no draw waits for it
+        # Later, since the drop may come from within one of this table's own exclusive steps.
+        service.contents.on_drop.append(
+            lambda: asyncio.get_running_loop().call_soon(self._commit_trim)
+        )
 
     async def insert(self, insert: Insert) -> pb.InsertResponse:
         response = await self._try_insert(insert)
@@ -89,8 +93,8 @@ class AsyncTable:
         if table.selector.consumes and service.needs_commit:
             # If it were answered first, a kill could make the queue deliver the items again.
             await self.disk.log.run(service.commit_draw(request.HasField("reader")), "never")
-        elif table.span.start != oldest and (not self._trim_commit or self._trim_commit.done()):
-            self._trim_commit = self.disk.log.run(service.commit_draw(has_lease=False), "never")
+        elif table.span.start != oldest:
+            self._commit_trim()
         return drawn
 
     async def read(self, steps: Steps[Result], gives_up: GivesUp = "always") -> Result:
@@ -150,6 +154,12 @@ class AsyncTable:
         params = self.service.params
         is_newer = await self._new_params.until(lambda: params.latest.version > version, wait_s)
         return params.latest if is_newer else None
+
+    def _commit_trim(self) -> None:
+        is_under_way = self._trim_commit is not None and not self._trim_commit.done()
+        if self.disk and self.service.needs_commit and not is_under_way:
+            steps = self.service.commit_draw(has_lease=False)
+            self._trim_commit = self.disk.log.run(steps, "never")
 
     async def _sample_cold(self, disk: TableDisk, request: pb.SampleRequest) -> Drawn:
         service, is_queue = self.service, self.service.table.selector.consumes

@@ -60,11 +60,11 @@ class Orders:
             case "measure" if change:
                 return change.fits(order.sizes)
             case "prepare" if change:
+                await asyncio.to_thread(change.create)
                 change.make_room()
                 for each in change.changes:
                     if table := self._calls.tables.get(each.service):
                         await table.run_slices(each.prepare())
-                await asyncio.to_thread(change.create)
                 return change.fits({})
             case "apply" if change:
                 await self._apply(change)
