@@ -4,7 +4,10 @@ Each buffer there has the steps 0 to 5, whose rewards are those numbers. They ar
 episode, except in her_running.pkl, whose last two steps are of a running one.
 """
 
+import base64
+import json
 import pickle
+import zipfile
 
 import pytest
 import stable_baselines3 as sb3
@@ -60,6 +63,22 @@ def test_a_shared_table_with_a_token_and_more_steps_than_buffer_size():
     model.load_replay_buffer(FOLDER / "shared.pkl")
     assert returns_of(model.replay_buffer) == [*range(6)]
     assert b"not a secret" not in pickle.dumps(model.replay_buffer)
+
+
+def test_a_model_with_its_buffer_does_not_save_its_token_again():
+    def has_token(path):
+        entries = json.loads(zipfile.ZipFile(path).read("data")).values()
+        pickles = [each.get(":serialized:", "") for each in entries if isinstance(each, dict)]
+        decoded = b"".join(map(base64.b64decode, pickles))
+        return b"not a secret" in decoded + str(entries).encode()
+
+    assert has_token(FOLDER / "token_with_buffer.zip")
+    model = sb3.DQN.load(FOLDER / "token_with_buffer.zip", device="cpu")
+    model.save("with.zip", include=["replay_buffer"])
+    model.save("without.zip")
+    assert not has_token("with.zip")
+    assert not has_token("without.zip")
+    assert sb3.DQN.load("with.zip").replay_buffer.client.info().size == 6
 
 
 @pytest.mark.parametrize(("truncates", "steps"), [(True, 6), (False, 4)])

@@ -170,6 +170,10 @@ class ReplayBuffer(BufferOnTable):
         self._has_model, self._is_weighted = True, _model.applies_weights(load.algorithm)
         self.alpha = load.given.get("alpha", self.alpha) if self._is_weighted else None
         if (keywords := load.given.get("replay_buffer_kwargs")) is None:
+            # A file of release 0.2 has the token's text there, which the model must not save again.
+            if saved := _model.saved_keywords():
+                newer = {name: given[name] for name in given.keys() & saved.keys()}
+                load.keywords["replay_buffer_kwargs"] = _model.fit_to_save(saved | newer)
             return self.address, self.table, self._access
         load.keywords["replay_buffer_kwargs"] = _model.fit_to_save(keywords)
         access: Any = {name: keywords[name] for name in keywords.keys() & Access.__optional_keys__}

@@ -5,13 +5,14 @@ nothing at all. It has no hook for either, so this file finds the model among th
 """
 
 import inspect
+import json
 import re
 import warnings
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple, cast
 
-from stable_baselines3.common import off_policy_algorithm
+from stable_baselines3.common import off_policy_algorithm, save_util
 
 import apex_replay as ar
 from apex_replay_adapters import _table
@@ -51,6 +52,16 @@ def model_load() -> ModelLoad | None:
             given = (names["custom_objects"] or {}) | names["kwargs"]
             return ModelLoad(names["cls"], names["kwargs"], given)
     return None
+
+
+def saved_keywords() -> dict[str, Any]:
+    """The `replay_buffer_kwargs` of the file that is being loaded, which SB3 has yet to read."""
+    name = "replay_buffer_kwargs"
+    for frame in _callers():
+        if frame.f_code is save_util.json_to_data.__code__:
+            entry = json.dumps({name: frame.f_locals["json_dict"].get(name)})
+            return save_util.json_to_data(entry).get(name) or {}
+    return {}
 
 
 def is_copy() -> bool:
