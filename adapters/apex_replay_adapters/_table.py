@@ -2,9 +2,11 @@
 
 import contextlib
 import logging
+import math
 import numbers
 import os
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
@@ -13,6 +15,10 @@ import apex_replay as ar
 from apex_replay_server import Local
 
 log = logging.getLogger("apex_replay")
+
+# Another trainer's load counts as over once the table has not grown for this long.
+_STILL_S = 3.0
+_POLL_S = 0.05
 
 Address = str | Sequence[str] | Local
 
@@ -70,6 +76,30 @@ def check_shared(
             f"{capacity:,}",
             f"{options['capacity']:,}",
         )
+
+
+def stands_for_checkpoint(client: ar.Client, steps: int, timeout_s: float | None) -> bool:
+    """Whether a shared table has a checkpoint's worth of steps, or gets them from another's load.
+
+    That is so if it has outlived its trainer. It is not if it was emptied, as by a restart, and
+    writers have only begun to fill it. Trainers save at different times, so half is enough.
+    """
+    enough = min(steps, client.info().capacity) / 2
+    started = changed = time.monotonic()
+    last_size = 0
+    while (size := client.info().size) < enough:
+        now = time.monotonic()
+        # An empty table that refused the import is claimed by a load that has yet to insert.
+        if size != last_size or not size:
+            last_size, changed = size, now
+        if now - changed > _STILL_S or now - started > (timeout_s or math.inf):
+            return False
+        time.sleep(_POLL_S)
+    log.warning(
+        "the checkpoint's items are not loaded, since the shared table has items; clear the "
+        "table first to go back to these"
+    )
+    return True
 
 
 def export_bytes(client: ar.Client) -> bytes:

@@ -16,7 +16,8 @@ import stable_baselines3 as sb3
 from stable_baselines3.common.callbacks import CheckpointCallback
 
 import apex_replay as ar
-from apex_replay_adapters.sb3 import PrioritizedDQN, ReplayBuffer, _on_table, _saved
+from apex_replay_adapters import _table
+from apex_replay_adapters.sb3 import PrioritizedDQN, ReplayBuffer, _on_table
 from apex_replay_server import Local
 from sb3_tasks import assert_same_rows, distinct_rows, model_of, noise
 
@@ -187,7 +188,7 @@ def test_a_shared_run_loads_a_private_buffer_into_its_table_or_refuses(serve):
 
 
 def test_a_checkpoint_is_not_dropped_for_a_few_steps_or_a_small_table(monkeypatch):
-    monkeypatch.setattr(_saved, "_STILL_S", 0.1)
+    monkeypatch.setattr(_table, "_STILL_S", 0.1)
     trainer(address=Local(capacity=2000)).learn(100).save_replay_buffer("buffer")
     with pytest.raises(ar.InvalidInput, match="100 steps, but the table's capacity is 50"):
         trainer(address=Local(capacity=50)).load_replay_buffer("buffer")

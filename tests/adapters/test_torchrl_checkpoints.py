@@ -10,6 +10,7 @@ from tensordict import NonTensorStack, TensorDict
 from torchrl.envs import ObservationNorm
 
 import apex_replay as ar
+from apex_replay_adapters import _table
 from apex_replay_adapters.torchrl import ReplayBuffer
 from apex_replay_server import Local
 from support import ROOT
@@ -68,10 +69,21 @@ def test_a_load_fills_a_shared_table_only_if_it_is_empty(how, serve):
     source, shared = filled(ReplayBuffer(), [numbered(9)]), ReplayBuffer(serve(shards=2).address)
     save_and_load(how, source, shared)
     shared.extend(numbered(1).set("late", torch.ones(1)))
-    with pytest.raises(ar.InvalidInput, match="has steps of its own"):
+    with pytest.raises(ar.InvalidInput, match="has 10 steps of its own"):
         save_and_load(how, source, shared)
     save_and_load(how, shared, ReplayBuffer(shared.address))  # as a trainer that has restarted
     assert (len(shared), shared.write_count, shared["late"].sum()) == (10, 10, 1)
+
+
+def test_a_checkpoint_is_not_dropped_for_the_few_steps_of_a_restarted_service(monkeypatch):
+    monkeypatch.setattr(_table, "_STILL_S", 0.1)
+    norm = ObservationNorm(0.0, 1.0, ["observation"])
+    filled(ReplayBuffer(Local(), transform=norm.clone()), [numbered(6)]).dumps("shared")
+    restarted = filled(ReplayBuffer(Local(), transform=norm), [numbered(2, 50)])
+    for folder in ("shared", RELEASED / "torchrl_steps"):
+        with pytest.raises(ar.InvalidInput, match="2 steps of its own, so the checkpoint's 6"):
+            restarted.loads(folder)
+    assert (observations(restarted), restarted.write_count) == ([50, 51], 2)
 
 
 @EITHER_WAY

@@ -304,8 +304,10 @@ class StepTable:
             raise ar.InvalidInput(f"the checkpoint's notes are damaged: {error!r}") from None
         with contextlib.ExitStack() as stack:
             export = None
-            if saved.items and (is_own or not info.size):
+            if saved.items:
                 export = Export(stack.enter_context(_table.as_file(saved.items)))
+            takes_steps = is_own or not info.size
+            if export and takes_steps:
                 export.check_fits(info, self._has_slices)
                 if not self.connection.is_alone and not export.has_spare:
                     export = stack.enter_context(with_spare(export, self._has_slices))
@@ -315,22 +317,21 @@ class StepTable:
                 self.connection.close_learners()
                 client.clear()
                 self._forget_contents()
-            if saved.items and not (export and export.fill(client, info)):
-                # A table that outlived its trainer has these steps, or later ones. Release 0.2
-                # did not note where a checkpoint was from.
-                if not saved.notes.get("was_shared", True):
-                    raise ar.InvalidInput(
-                        "the shared table has steps of its own, so the checkpoint's cannot take "
-                        "their place; call empty() first"
-                    )
-                _table.log.warning(
-                    "the checkpoint's steps are not loaded, since the shared table has steps, or "
-                    "another process is loading some; call empty() first to go back to these"
-                )
+            if export and not (takes_steps and export.fill(client, info)):
+                # Release 0.2 did not note where a checkpoint was from.
+                self._check_stands_for(client, export.size, saved.notes.get("was_shared", True))
         self._layout, self._unloaded = None, None
         self._optional |= optional
         self._late_keys |= {late.key: late for late in late_keys}
         self.set_write_count(written)
+
+    def _check_stands_for(self, client: ar.Client, steps: int, was_shared: bool) -> None:
+        timeout_s = self.connection.access.get("timeout", 60.0)
+        if not (was_shared and _table.stands_for_checkpoint(client, steps, timeout_s)):
+            raise ar.InvalidInput(
+                f"the shared table has {client.info().size:,} steps of its own, so the "
+                f"checkpoint's {steps:,} cannot take their place; call empty() first"
+            )
 
 
 def _joined(pages: list[Any]) -> Any:
