@@ -14,6 +14,7 @@ from torchrl.collectors import Collector
 from torchrl.data import (
     LazyTensorStorage,
     MultiStep,
+    PrioritizedSliceSampler,
     ReplayBufferEnsemble,
     SliceSampler,
     TensorDictReplayBuffer,
@@ -105,6 +106,31 @@ def test_with_no_ids_a_rollout_that_was_cut_short_does_not_go_on_into_the_next()
     slices = distinct(filled(ReplayBuffer(slice_len=2), rollouts).sample(2000), 2)
     assert len(slices) == 8
     assert torch.equal(slices["next", "observation"][:, 0], slices["observation"][:, 1])
+
+
+@pytest.mark.parametrize("length", [1, 5])
+def test_with_no_ids_slices_cross_batches_whose_observations_never_carry_over(length):
+    steps = numbered(20).set("next", numbered(20, 3).set("done", torch.zeros(20, 1).bool()))
+    ours = filled(ReplayBuffer(slice_len=4, alpha=0), steps.split(length))
+    theirs = filled(their_buffer(alpha=0, slice_len=4), steps.split(length))
+    assert_same(distinct(ours.sample(4000), 4), distinct(theirs.sample(4000), 4))
+
+
+def test_with_no_ids_single_steps_do_not_go_on_across_a_reset():
+    rollouts = [collected(0, seed)[0].exclude("collector") for seed in (0, 1)]
+    buffer = filled(ReplayBuffer(slice_len=2), torch.cat(rollouts).split(1))
+    assert len(distinct(buffer.sample(2000), 2)) == 8
+
+
+def test_with_an_alpha_of_0_slices_come_as_often_as_from_their_prioritized_sampler():
+    steps = numbered(8).set("episode", torch.tensor([0, 0, 1, 1, 1, 1, 1, 1]))
+    sampler = PrioritizedSliceSampler(400, 0, 0.4, slice_len=2)
+    theirs = TensorDictReplayBuffer(storage=LazyTensorStorage(400), sampler=sampler)
+    torch.manual_seed(0)
+    theirs.set_rng(torch.Generator().manual_seed(0))
+    for buffer in (ReplayBuffer(slice_len=2, alpha=0), theirs):
+        starts = filled(buffer, [steps]).sample(4000)["observation"][::2]
+        assert_law(starts.unique(return_counts=True)[1], np.full(6, 1 / 6))
 
 
 def test_add_takes_a_rollout_as_extend_does():
