@@ -1,9 +1,13 @@
 """These tests need the frameworks, so `make test-adapters` gives them their own environment."""
 
+import os
+
 import pytest
 import torch
 
 torch.set_num_threads(1)
+# For child processes too, whose threads would spin against the other tests on the same cores.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(autouse=True)
