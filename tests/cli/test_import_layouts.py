@@ -47,8 +47,8 @@ def page_items(request, monkeypatch):
 
 
 @pytest.fixture
-def load(client, tmp_path):
-    """Imports one file for each dict of arrays, and returns the summary."""
+def load(client, tmp_path, caplog):
+    """Imports one file for each dict of arrays, and returns the summary and what was logged."""
 
     def run(*files, **options):
         for index, arrays in enumerate(files):
@@ -56,7 +56,7 @@ def load(client, tmp_path):
         said = []
         count = client.import_from(tmp_path, progress=lambda *each: said.append(each), **options)
         assert count == client.info().size
-        return said[-1][2]
+        return "\n".join([said[-1][2], *caplog.messages])
 
     return run
 

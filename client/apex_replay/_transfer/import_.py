@@ -45,8 +45,6 @@ def import_from(
     progress: Progress,
 ) -> int:
     dataset, cluster = Dataset(request, progress), core.cluster
-    for line in summary.left_out(dataset):
-        log.warning("%s", line)
     room = Room(core)
     if if_empty and room.size:
         return 0
@@ -60,6 +58,8 @@ def import_from(
             target.insert(rehearsal, page, where)
             if must_fit:
                 room.check_items(rehearsal.needs.items, dataset.rows)
+    for line in summary.left_out(dataset):
+        log.warning("%s", line)
     if if_empty and not _may_fill(core):
         return 0
     room.refresh()

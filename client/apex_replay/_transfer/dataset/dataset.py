@@ -17,6 +17,7 @@ from apex_replay._transfer.page import Page
 from apex_replay._transfer.progress import Progress
 from apex_replay._transfer.request import Request
 from apex_replay._transfer.steps.alignment import Sign
+from apex_replay._transfer.steps.endings import Endings
 from apex_replay_proto import limits
 from apex_replay_proto.errors import InvalidInput
 
@@ -64,11 +65,20 @@ class Dataset:
         self.counts.clear()
         if self.fields is None:
             return
+        endings = Endings()
         for file in self.files:
             with self._opened(file) as parts:
                 for part in parts:
                     with _naming(part):
-                        yield from self._pages_of(file, part, self.fields)
+                        yield from self._pages_of(file, part, self.fields, endings)
+        with formats.naming(self._name()):
+            endings.check()
+
+    def _name(self) -> str:
+        """For an error about all the files."""
+        return (
+            str(self.files[0]) if len(self.files) == 1 else f"the set of {len(self.files):,} files"
+        )
 
     def _select(self) -> dict[str, str]:
         names: dict[str, None] = {}
@@ -126,9 +136,12 @@ class Dataset:
         if isinstance(reader, Reader) and reader.plan and reader.plan.is_complete:
             self.fields.pair_observations()
 
-    def _pages_of(self, file: Path, part: Part, fields: CommonFields) -> Iterator[tuple[Page, str]]:
+    def _pages_of(
+        self, file: Path, part: Part, fields: CommonFields, endings: Endings
+    ) -> Iterator[tuple[Page, str]]:
         reader = self._reader(file, part)
-        for page in reader.pages(self._signs) if isinstance(reader, Reader) else reader.pages():
+        pages = reader.pages(self._signs, endings) if isinstance(reader, Reader) else reader.pages()
+        for page in pages:
             where = f"in {part.name}, " if part.name else ""
             where += f"counting from row {page.first_row:,}, " if page.first_row else ""
             yield page._replace(data=fields.fitted(page.data)), f"cannot import {file}: {where}"

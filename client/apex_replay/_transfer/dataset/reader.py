@@ -12,8 +12,8 @@ from apex_replay._transfer.page import Page
 from apex_replay._transfer.request import Request
 from apex_replay._transfer.steps import alignment, names, sb3_arrays
 from apex_replay._transfer.steps.alignment import Alignment, Sign
+from apex_replay._transfer.steps.endings import Endings
 from apex_replay._transfer.steps.finder import EpisodeFinder
-from apex_replay._transfer.steps.marks import Mark, any_of
 from apex_replay._transfer.steps.plan import Plan, Survey
 from apex_replay_proto import limits
 from apex_replay_proto.codec.nest import Nest, dict_nest
@@ -87,13 +87,10 @@ class Reader:
         """What its rows show of its alignment, which may take reading a few columns through."""
         if not (plan := self._plan_with_unknown_alignment()):
             return Sign(0)
-        action, reward = ([plan.fields[n] for n in plan.of(role)] for role in ("action", "reward"))
-        ends = [plan.fields[name] for name in plan.of("terminated")]
-        ends += [plan.marks[Mark.LAST]] if Mark.LAST in plan.marks else []
-        return alignment.signs_in(action, reward, plan.marks[Mark.STARTS], any_of(ends, plan.rows))
+        return alignment.signs_in(plan)
 
-    def pages(self, signs: Sign) -> Iterator[Page]:
-        """`signs` are those of all the import's files."""
+    def pages(self, signs: Sign, endings: Endings) -> Iterator[Page]:
+        """`signs` and `endings` are those of all the import's files."""
         if self.plan is None:
             start = 0
             for fields in side_by_side(self._fields, self.items):
@@ -103,7 +100,7 @@ class Reader:
         own = Alignment(bool(self.plan.late), self.plan.late)
         if self._plan_with_unknown_alignment():
             own = alignment.told_by(signs, "reward" in self._pinned)
-        finder = EpisodeFinder(self.plan, own, self._request.autoreset)
+        finder = EpisodeFinder(self.plan, own, self._request.autoreset, endings)
         first_name = secrets.randbits(62)
         for steps in finder.steps():
             page = self._page(steps.fields, steps.first_row)

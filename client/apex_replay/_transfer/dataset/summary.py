@@ -6,9 +6,8 @@ from apex_replay._transfer.dataset.dataset import Dataset
 from apex_replay_proto.codec.schema import listed
 from apex_replay_proto.windows import STEP_FIELDS
 
-# What each of a Dataset's counts is of.
-_COUNTED = {
-    "breaks": "episodes end with no flag, where the next row does not follow on",
+# A Dataset's counts of the rows that are not imported.
+_LEFT_OUT_ROWS = {
     "resets": "rows of resets are left out",
     "unfinished": "last steps are left out, having no next observation and not being terminated",
     "unfilled": "rows at the buffer's end are left out, never having been filled",
@@ -16,7 +15,7 @@ _COUNTED = {
 
 
 def left_out(dataset: Dataset) -> Iterator[str]:
-    """A line for each reason why entries of the files are not imported."""
+    """A line for each reason why entries or rows of the files are not imported."""
     for reason, names in {
         ", having no rows": dataset.without_rows,
         ", being no part of a step": dataset.left_out,
@@ -25,6 +24,9 @@ def left_out(dataset: Dataset) -> Iterator[str]:
     }.items():
         if names:
             yield f"left out{reason}: {listed(names)}"
+    for name, text in _LEFT_OUT_ROWS.items():
+        if dataset.counts[name]:
+            yield f"{dataset.counts[name]:,} {text}"
 
 
 def summary(dataset: Dataset, items: int, kept: int, pushed_out: int) -> str:
@@ -44,9 +46,8 @@ def summary(dataset: Dataset, items: int, kept: int, pushed_out: int) -> str:
 def _details(dataset: Dataset) -> Iterator[str]:
     if renamed := [f"{old!r} as {new!r}" for old, new in dataset.renamed.items()]:
         yield f"read {', '.join(renamed[:20])}{' and more' if len(renamed) > 20 else ''}"
-    for name, text in _COUNTED.items():
-        if dataset.counts[name]:
-            yield f"{dataset.counts[name]:,} {text}"
+    if breaks := dataset.counts["breaks"]:
+        yield f"{breaks:,} episodes end with no flag, where the next row does not follow on"
     if dataset.fields and dataset.counts["episodes"]:
         names = {*dataset.fields.schema.nest.names, "truncated"}
         if missing := [name for name in STEP_FIELDS if name not in names]:

@@ -62,7 +62,7 @@ def opened(path: Path, kind: Format, memo: Memo) -> Iterator[Iterable[Part]]:
 
 
 @contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
+def naming(path: Path | str) -> Iterator[None]:
     """Whatever is wrong with the file becomes an InvalidInput that names it."""
     try:
         yield

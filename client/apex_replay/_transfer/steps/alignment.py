@@ -1,12 +1,14 @@
 """Which step a row's action and reward belong to, in files with a row for each observation.
 
-Programs that mark episodes with is_first and is_last agree on the names, but not on that. Each pads
-what has no value with zeros, which tells them apart:
+Programs that mark episodes with is_first and is_last agree on the names, but not on that. Their
+padding tells them apart:
 
-                 action                reward                zeros
-    RLDS         taken in this row     for that action       both in the last row
-    DreamerV2    led to this row       for that action       both in the first row
-    DreamerV3    taken in this row     for the one before    the last action, the first reward
+                 action                reward                padding
+    RLDS         taken in this row     for that action       both in the last row, of any value
+    DreamerV2    led to this row       for that action       zeros for both in the first row
+    DreamerV3    taken in this row     for the one before    zeros: last action, first reward
+
+Many robot datasets with RLDS's names have no padding: their terminal row is a step, with a reward.
 """
 
 import enum
@@ -15,12 +17,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay._transfer.files.column import Column, is_nonzero, side_by_side
+from apex_replay._transfer.files.column import Chunk, array_of, is_nonzero, side_by_side
+from apex_replay._transfer.steps import names
+from apex_replay._transfer.steps.marks import Mark
+from apex_replay._transfer.steps.plan import Plan
+from apex_replay_proto.arrays import Bools
 from apex_replay_proto.errors import InvalidInput
 
 
 class Sign(enum.Flag):
-    """What some files hold that is not zero."""
+    """What some file has. An action or a reward counts unless it is all zeros or NaN."""
 
     FIRST_ROW = enum.auto()
     FIRST_ACTION = enum.auto()
@@ -28,7 +34,14 @@ class Sign(enum.Flag):
     LAST_ROW = enum.auto()
     LAST_ACTION = enum.auto()
     LAST_REWARD = enum.auto()
+    TERMINAL_ROW = enum.auto()
+    TERMINAL_ACTION = enum.auto()
+    TERMINAL_REWARD = enum.auto()
     REWARD = enum.auto()
+    INTEGER_ACTIONS = enum.auto()  # of which 0 is as real as any other
+    DREAMER_V3_STEPID = enum.auto()
+    RLDS_OBSERVATION = enum.auto()
+    IS_TERMINAL = enum.auto()  # by which RLDS and Dreamer mean that the row's observation is final
 
 
 class Alignment(NamedTuple):
@@ -36,28 +49,48 @@ class Alignment(NamedTuple):
     from_next_row: tuple[str, ...] = ()  # the fields that a step finds there
 
 
-def signs_in(
-    action: Sequence[Column], reward: Sequence[Column], starts: Column, last: Column
-) -> Sign:
-    signs, columns = Sign(0), [*action, *reward, starts, last]
-    for page in side_by_side({column: column for column in columns}, starts.rows):
-        has_action, has_reward = (
-            np.logical_or.reduce([is_nonzero(page[column]) for column in own])
-            for own in (action, reward)
+def signs_in(plan: Plan) -> Sign:
+    """It reads the actions, the rewards and the markers through."""
+    action, reward, terminated = (
+        [plan.fields[name] for name in plan.of(role)] for role in ("action", "reward", "terminated")
+    )
+    starts = plan.marks[Mark.STARTS]
+    lasts = [*terminated, plan.marks[Mark.LAST]] if Mark.LAST in plan.marks else terminated
+    given = plan.survey.columns
+    found = {
+        Sign.INTEGER_ACTIONS: not any(column.row.dtype.startswith("float") for column in action),
+        Sign.DREAMER_V3_STEPID: "stepid" in given,
+        Sign.RLDS_OBSERVATION: any(names.matches("observation(/.*)?", name) for name in given),
+        Sign.IS_TERMINAL: "is_terminal" in given,
+    }
+    columns = [*action, *reward, starts, *lasts]
+    for page in side_by_side({column: column for column in columns}, plan.rows):
+        rows = len(array_of(page[starts]))
+        has_action, has_reward, is_first, is_last, is_terminal = (
+            _has_value([page[column] for column in own], rows)
+            for own in (action, reward, [starts], lasts, terminated)
         )
-        is_first, is_last = is_nonzero(page[starts]), is_nonzero(page[last])
-        for sign, rows in {
+        for sign, where in {
             Sign.FIRST_ROW: is_first,
             Sign.FIRST_ACTION: is_first & has_action,
             Sign.FIRST_REWARD: is_first & has_reward,
             Sign.LAST_ROW: is_last,
             Sign.LAST_ACTION: is_last & has_action,
             Sign.LAST_REWARD: is_last & has_reward,
+            Sign.TERMINAL_ROW: is_terminal,
+            Sign.TERMINAL_ACTION: is_terminal & has_action,
+            Sign.TERMINAL_REWARD: is_terminal & has_reward,
             Sign.REWARD: has_reward,
         }.items():
-            if rows.any():
-                signs |= sign
-    return signs
+            found[sign] = found.get(sign, False) or bool(where.any())
+    return Sign(sum(sign.value for sign, is_found in found.items() if is_found))
+
+
+def _has_value(chunks: Sequence[Chunk], rows: int) -> Bools:
+    found = np.zeros(rows, np.bool_)
+    for chunk in chunks:
+        found |= is_nonzero(np.nan_to_num(array_of(chunk)))
+    return found
 
 
 def told_by(signs: Sign, is_reward_pinned: bool) -> Alignment:
@@ -66,12 +99,20 @@ def told_by(signs: Sign, is_reward_pinned: bool) -> Alignment:
     pads_last_action = Sign.LAST_ROW in signs and Sign.LAST_ACTION not in signs
     has_last_reward = Sign.LAST_REWARD in signs
     cannot_be_late = Sign.REWARD not in signs and not pads_first_action
-    if is_reward_pinned or Sign.FIRST_REWARD in signs or cannot_be_late:
-        return Alignment(pads_last_action and not has_last_reward)
-    if pads_first_action and not pads_last_action:
-        return Alignment(True, ("action", "reward"))
-    if pads_last_action and not pads_first_action and has_last_reward:
+    if Sign.DREAMER_V3_STEPID in signs and not is_reward_pinned:
         return Alignment(True, ("reward",))
+    if is_reward_pinned or Sign.FIRST_REWARD in signs or cannot_be_late:
+        if Sign.TERMINAL_ROW not in signs:
+            return Alignment(pads_last_action and not has_last_reward)
+        # Only terminal rows count, since a truncated episode's last row is left out either way.
+        has_no_action = Sign.IS_TERMINAL in signs or Sign.TERMINAL_ACTION not in signs
+        return Alignment(has_no_action and Sign.TERMINAL_REWARD not in signs)
+    if Sign.INTEGER_ACTIONS not in signs:
+        # A robot's first action may well be to stand still, so RLDS's names leave a doubt.
+        if pads_first_action and not pads_last_action and Sign.RLDS_OBSERVATION not in signs:
+            return Alignment(True, ("action", "reward"))
+        if pads_last_action and not pads_first_action and has_last_reward:
+            return Alignment(True, ("reward",))
     raise InvalidInput(
         "its episodes start with a reward of 0, so it is not clear which step a row's reward is "
         "for. If it came on arriving at the row's observation, as in Dreamer, add --rename "

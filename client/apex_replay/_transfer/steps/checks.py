@@ -3,15 +3,12 @@
 import collections
 from typing import NamedTuple
 
-from apex_replay._transfer.steps.marks import Mark
 from apex_replay._transfer.steps.plan import Plan
 from apex_replay_proto import limits
 from apex_replay_proto.arrays import Bools, Ints
 from apex_replay_proto.errors import InvalidInput
 
 _MAX_WAITING_BYTES = 1 << 30
-# So many episodes of one greatest length, if that is no less than this, show a time limit.
-_EPISODES_AT_LIMIT, _SHORTEST_LIMIT = 3, 25
 # So many episodes that all start with no reward, where most steps have one, do not by chance.
 _UNREWARDED_STARTS, _REWARDED_SHARE = 5, 0.9
 
@@ -30,6 +27,7 @@ class Links(NamedTuple):
     has_moved: Bools  # its next_obs is known to differ from its obs
     terminated: Bools
     truncated: Bools
+    has_lingered: Bools  # `done` was already true in the row before it
     is_reset: Bools
     is_end: Bools  # for any of those reasons
     has_reward: Bools
@@ -51,7 +49,6 @@ class Checks:
     def __init__(self, plan: Plan, autoreset: str | None) -> None:
         self._plan, self._autoreset = plan, autoreset
         self._seen = collections.Counter[str]()
-        self._done_lengths = collections.Counter[int]()
 
     def see(self, links: Links) -> None:
         after, has_next = links.after, links.is_ready & links.has_next
@@ -70,9 +67,6 @@ class Checks:
                 f"an episode ends at row {row:,}, but the row after it is no reset, which starts "
                 "from that next_obs and has no reward; leave out --autoreset next_step"
             )
-        if self._plan.is_done_alone and not self._plan.ids:
-            lengths = (links.row + 1 - links.first_row)[links.is_ready & links.terminated]
-            self._done_lengths.update(lengths.tolist())
         if self._plan.done_may_linger:
             ends &= links.is_cut  # within a demonstration, `done` may only mean a success
         carries_on = ends & links.follows & links.has_moved[after]
@@ -93,13 +87,12 @@ class Checks:
                 "many; sort them by episode, and within each by time"
             )
 
-    def see_rewards(self, links: Links, is_step: Bools, is_unfinished: Bools) -> None:
+    def see_rewards(self, links: Links) -> None:
         """For a file whose next_obs is the next row's obs, and whose rows all hold steps."""
         has_reward = links.is_ready & links.has_reward
         is_start = links.is_ready & (links.row == links.first_row) & (links.row > 0)
         self._count(
-            kept_rewards=has_reward & is_step,
-            lost_rewards=has_reward & is_unfinished,
+            rewards=has_reward,
             starts=is_start,
             rewarded_starts=is_start & has_reward,
         )
@@ -132,27 +125,11 @@ class Checks:
                 f"whether the same episodes go on there. If they do, add --rename {name}=episode. "
                 "If two episodes have one id, save them with different ones."
             )
-        self._check_done()
         self._check_rewards()
-
-    def _check_done(self) -> None:
-        longest = max(self._done_lengths, default=0)
-        is_limit = longest >= _SHORTEST_LIMIT and self._done_lengths[longest] >= _EPISODES_AT_LIMIT
-        if is_limit and not self._plan.survey.is_delimited:
-            name = self._plan.marks[Mark.DONE].name
-            advice = "Save an array `timeouts` that is true at those ends."
-            if len(self._done_lengths) == 1:
-                advice = f"If it is one, add --rename {name}=truncated."
-            raise InvalidInput(
-                f"{name!r} ends {self._done_lengths[longest]:,} episodes after exactly {longest:,} "
-                f"steps and none later, which looks like a time limit. {advice} If they did "
-                f"terminate, add --rename {name}=terminated."
-            )
 
     def _check_rewards(self) -> None:
         seen, plan = self._seen, self._plan
-        rewards = seen["kept_rewards"] + seen["lost_rewards"]
-        is_dense = rewards >= _REWARDED_SHARE * (plan.rows - seen["starts"] - 1)
+        is_dense = seen["rewards"] >= _REWARDED_SHARE * (plan.rows - seen["starts"] - 1)
         are_starts_empty = seen["starts"] >= _UNREWARDED_STARTS and not seen["rewarded_starts"]
         if is_dense and are_starts_empty and not self._autoreset:
             raise InvalidInput(
@@ -161,12 +138,6 @@ class Checks:
                 "reward came on arriving at its observation, add --rename "
                 f"{plan.fields[plan.of('reward')[0]].name}=prev_reward. If it is a step like the "
                 "others, add --autoreset disabled."
-            )
-        if seen["lost_rewards"] and not (seen["kept_rewards"] or plan.has_flags):
-            raise InvalidInput(
-                "its only rewards are in its episodes' last rows, which have no next observation, "
-                "and no flag says that the episodes terminate there. Save an array `terminated` or "
-                "`next_obs`; or import the rows as separate items, with --no-episodes."
             )
 
     def _count(self, **rows: Bools) -> None:

@@ -24,6 +24,7 @@ from apex_replay._transfer.page import checked_positions
 from apex_replay._transfer.steps import marks
 from apex_replay._transfer.steps.alignment import Alignment
 from apex_replay._transfer.steps.checks import Checks, Links
+from apex_replay._transfer.steps.endings import Endings
 from apex_replay._transfer.steps.marks import Mark
 from apex_replay._transfer.steps.plan import Plan
 from apex_replay_proto.arrays import Bools, Ints, byte_rows
@@ -46,9 +47,11 @@ class EpisodeFinder:
             and rows that are left out, as "resets" or as "unfinished" steps with no next_obs.
     """
 
-    def __init__(self, plan: Plan, alignment: Alignment, autoreset: str | None) -> None:
+    def __init__(
+        self, plan: Plan, alignment: Alignment, autoreset: str | None, endings: Endings
+    ) -> None:
         self.counts = collections.Counter[str]()
-        self._plan, self._alignment = plan, alignment
+        self._plan, self._alignment, self._endings = plan, alignment, endings
         self._drops_resets = autoreset == "next_step"
         self._columns: dict[str | Mark, Column] = dict([*plan.fields.items(), *plan.marks.items()])
         self._columns[Mark.ROW] = computed("", plan.rows, "int64", lambda row: row)
@@ -71,10 +74,13 @@ class EpisodeFinder:
             count = len(flat(rows[Mark.ROW]))
             rows[Mark.FIRST_ROW] = np.full(count, -1)
             rows[Mark.IS_RESET] = np.zeros(count, np.bool_)
+            rows[Mark.HAS_LINGERED] = np.zeros(count, np.bool_)
             if waiting:
                 rows = {key: joined([waiting[key], chunk]) for key, chunk in rows.items()}
             links = self._links(rows)
             self._checks.see(links)
+            if self._plan.doubtful_flag and self._plan.of("reward"):
+                self._endings.see_flag(self._plan.doubtful_flag, links)
             steps = self._steps(rows, links)
             waiting = {key: chunk[~links.is_ready] for key, chunk in rows.items()}
             self._checks.see_waiting(int((~links.is_ready).sum()))
@@ -84,7 +90,7 @@ class EpisodeFinder:
         self._checks.finish()
 
     def _links(self, rows: Rows) -> Links:
-        """How the rows follow each other. It also fills in their FIRST_ROW and IS_RESET."""
+        """How the rows follow each other. It also fills in FIRST_ROW, HAS_LINGERED and IS_RESET."""
         plan, row, source = self._plan, flat(rows[Mark.ROW]), flat(rows[Mark.SOURCE])
         order = source.argsort(kind="stable")
         is_pair = source[order[1:]] == source[order[:-1]]
@@ -98,11 +104,15 @@ class EpisodeFinder:
         if Mark.POSITION in rows:
             positions = checked_positions(flat(rows[Mark.POSITION]))
             is_jump |= positions[after] != positions + 1
-        done = self._flag(rows, Mark.DONE)
+        done, truncated = self._flag(rows, Mark.DONE), self._flag(rows, "truncated")
+        has_lingered = flat(rows[Mark.HAS_LINGERED])
         if plan.done_may_linger:
             # A demonstration goes on for some steps after its success, with `done` true in all.
-            done = done & (is_cut | is_jump | ~done[after])
-        truncated = self._flag(rows, "truncated")
+            lingers = done & done[after] & ~(is_cut | is_jump)
+            has_lingered[after[lingers]] = True
+            done = done & ~lingers
+            if plan.is_done_truncated:
+                truncated = done
         terminated = self._flag(rows, "terminated") if "terminated" in rows else done & ~truncated
         truncated = truncated | (done & ~terminated)
         is_reset = flat(rows[Mark.IS_RESET])
@@ -125,6 +135,7 @@ class EpisodeFinder:
             has_moved=~self._are_equal(rows, slice(None)),
             terminated=terminated,
             truncated=truncated,
+            has_lingered=has_lingered,
             is_reset=is_reset,
             is_end=is_end,
             has_reward=has_reward,
@@ -138,6 +149,8 @@ class EpisodeFinder:
         is_step, next_obs_at = ~links.is_reset, np.where(is_end, np.arange(len(after)), after)
         if plan.makes_next_obs and self._alignment.last_row_is_no_step:
             is_step &= ~is_end
+            is_unfinished = is_end & ~(links.is_flagged | self._flag(rows, Mark.LAST))
+            self.counts["unfinished"] += int((is_unfinished & links.is_ready).sum())
             terminated, truncated, is_end = terminated[after], truncated[after], is_end[after]
         elif plan.makes_next_obs:
             # The row of a reset shows the last observation. Without that, a terminated step can do
@@ -148,7 +161,9 @@ class EpisodeFinder:
             is_step &= ~is_unfinished
             is_end = is_end | is_unfinished[after]
             self.counts["unfinished"] += int((is_unfinished & links.is_ready).sum())
-            self._checks.see_rewards(links, is_step, is_unfinished)
+            self._checks.see_rewards(links)
+            rewarded = links.is_ready & links.has_reward
+            self._endings.see_rewards(is_step[rewarded].any(), is_unfinished[rewarded].any())
         kept = np.flatnonzero(is_step & links.is_ready)
         first_rows = links.first_row[kept]
         self.counts["episodes"] += int((first_rows == links.row[kept]).sum())

@@ -24,6 +24,7 @@ class Mark(enum.Enum):
     LAST = enum.auto()  # its episode ends with it
     DONE = enum.auto()  # its episode ends with it, by termination or by a time limit
     FIRST_ROW = enum.auto()  # of its episode, or -1 until that has been found
+    HAS_LINGERED = enum.auto()  # `done` was already true in the row before it
     IS_RESET = enum.auto()  # it is no step, but a vector environment's reset
 
 

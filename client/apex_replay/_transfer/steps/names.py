@@ -31,8 +31,11 @@ LASTS = f"is_last|{_EPISODE}_ends?"
 OFFSETS = f"indices|offsets|{_EPISODE}_(ends?|starts?|offsets|idxs|indices|boundaries)"
 LENGTHS = f"{_EPISODE}_(lengths?|lens?)"
 OF_EPISODES = f"{OFFSETS}|{LENGTHS}|{_EPISODE}_(returns?|rets|rewards?)"
-# All of Dreamer's other arrays are parts of its observation.
-DREAMERS_OWN = "discount|logprob|log[_/].*|stepid|id|reset|priority|prev_(action|reward)"
+# All of Dreamer's other arrays are parts of its observation. DreamerV3 also saves its latents.
+DREAMERS_OWN = (
+    "discount|logprob|log[_/].*|stepid|id|reset|priority|prev_(action|reward)"
+    "|(enc|dyn|dec)/.*|deter|stoch"
+)
 
 
 def matches(pattern: str, name: str) -> bool:

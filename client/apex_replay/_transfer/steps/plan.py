@@ -95,7 +95,8 @@ class Plan:
         makes_next_obs: next_obs is the obs of the next row.
         has_extra_obs: one last observation has given next_obs, so the file is one episode.
         done_may_linger: `done` ends no episode in a row that another such row follows.
-        is_done_alone: no flag says which of the ends that `done` marks are time limits.
+        is_done_truncated: --rename has made `done` the flag `truncated`.
+        doubtful_flag: the file's name for a lone flag that may also mark time limits, or "".
         renamed, left_out: for the user, by the names in the file.
     """
 
@@ -107,7 +108,8 @@ class Plan:
         self.namesakes: dict[str, str] = {}
         self.renamed: dict[str, str] = {}
         self.left_out: list[str] = []
-        self.done_may_linger = self.is_done_alone = False
+        self.done_may_linger = self.is_done_truncated = False
+        self.doubtful_flag = ""
         stops = self._take_markers()
         self._name_flags(stops)
         for role in ("obs", "next_obs", "action", "reward"):
@@ -133,13 +135,10 @@ class Plan:
         return self.of("obs") if obs == next_obs else []
 
     @property
-    def has_flags(self) -> bool:
-        return Mark.DONE in self.marks or any(map(self.of, FLAGS))
-
-    @property
     def made_flags(self) -> list[str]:
         """The flags that are stored as the finder works them out, rather than as they are given."""
-        if self.is_complete or (Mark.DONE in self.marks and self.of("terminated")):
+        is_beside_done = Mark.DONE in self.marks and self.of("terminated")
+        if self.is_complete or is_beside_done or self.is_done_truncated:
             return ["terminated", "truncated"]
         return ["terminated"] if Mark.DONE in self.marks else []
 
@@ -184,6 +183,8 @@ class Plan:
             for name in given:
                 if stops is not None and self.fields[name].rows == len(stops) != self.rows:
                     self.fields[name] = _at_ends(self.fields[name], stops)
+                    if name == "terminal" and not found.candidates("truncated"):
+                        self.doubtful_flag = name  # imitation's is true at a time limit too
                 marks.check_one_value(self.fields[name], self.rows)
             if role == "done" and self.of("terminated") and self.of("truncated"):
                 self.namesakes |= dict.fromkeys(given, role)
@@ -197,11 +198,13 @@ class Plan:
         column = self.fields[role]
         if role == "done" or names.matches("(next/)?dones?", column.name):
             self.marks.setdefault(Mark.DONE, column)
+            self.done_may_linger = self.survey.is_delimited
+            self.is_done_truncated = role == "truncated"
             if role != "truncated":
                 del self.fields[role]
         if role == "done":
-            self.done_may_linger = self.survey.is_delimited
-            self.is_done_alone = not (self.of("terminated") or self.of("truncated"))
+            if not (self.of("terminated") or self.of("truncated")):
+                self.doubtful_flag = column.name
             self.renamed[column.name] = "truncated" if self.of("terminated") else "terminated"
 
     def _rename(self, new_names: Mapping[str, str]) -> None:
