@@ -1,5 +1,6 @@
 """import, of HDF5 files."""
 
+import re
 import sys
 import tracemalloc
 from pathlib import Path
@@ -151,6 +152,19 @@ def test_a_file_that_is_cut_short(refused):
     save(x=np.arange(10_000))
     Path("d.h5").write_bytes(Path("d.h5").read_bytes()[:5000])
     refused("damaged, or no HDF5 file", "d.h5")
+
+
+@pytest.mark.parametrize("chunks", [None, (3,)])
+def test_a_damaged_length_is_refused_before_it_is_allocated(run_import, refused, address, chunks):
+    with h5py.File("whole.h5", "w", userblock_size=512) as file:
+        file.create_dataset("say", data=["x" * 77] * 4, dtype=h5py.string_dtype(), chunks=chunks)
+    data = bytearray(Path("whole.h5").read_bytes())
+    # Such a length is followed by an address. The heap's copy has 8 bytes.
+    data[re.search(rb"M\0\0\0(?!\0{4})", data).start() + 3] = 0x10
+    Path("d.h5").write_bytes(data)
+    refused("a value of 'say' claims a length of 268,435,533", "d.h5")
+    run_import("whole.h5")
+    assert_same(contents(address).data, {"say": ["x" * 77] * 4})
 
 
 def test_without_h5py_the_extra_is_named(refused, monkeypatch):

@@ -29,6 +29,7 @@ from apex_replay._transfer.files.column import (
 )
 from apex_replay._transfer.files.paths import EPISODE_GROUP, natural_order
 from apex_replay_proto import limits
+from apex_replay_proto.arrays import Array
 from apex_replay_proto.codec import values
 from apex_replay_proto.codec.nest import BYTES, DTYPES, RAGGED, TEXT, Field, Variable, variable_nest
 from apex_replay_proto.errors import InvalidInput
@@ -132,9 +133,35 @@ def _column(name: str, dataset: Any, memo: Memo) -> Column:
         return (_encoded(name, kind, array) for array in _chunks(dataset, rows))
 
     if dataset.name not in memo:
+        _check_lengths(name, dataset)
         memo[dataset.name] = largest_row_bytes(chunks(_MEASURED_ROWS))
     row = variable_nest(kind, shape[1:])
     return Column(name, column.rows, row, memo[dataset.name], chunks)
+
+
+def _check_lengths(name: str, dataset: Any) -> None:
+    """libhdf5 allocates the length that a variable value claims, before it finds that it is wrong.
+
+    A value is stored as 4 bytes of length, an address, and 4 bytes of index. Compressed chunks are
+    not looked into; gzip's own checksum covers those.
+    """
+    settings, file = dataset.id.get_create_plist(), dataset.file.id
+    if not dataset.dtype.hasobject or settings.get_nfilters():
+        return
+    address_bytes, _ = file.get_create_plist().get_sizes()
+    stored = np.dtype([("length", "<u4"), ("rest", f"V{address_bytes + 4}")])
+
+    def check(found: Array) -> None:
+        if (length := int(found["length"].max(initial=0))) > file.get_filesize():
+            raise InvalidInput(f"it is damaged: a value of {name!r} claims a length of {length:,}")
+
+    def check_chunk(chunk: Any) -> None:
+        check(np.frombuffer(dataset.id.read_direct_chunk(chunk.chunk_offset)[1], stored))
+
+    if dataset.chunks:
+        dataset.id.chunk_iter(check_chunk)
+    elif (offset := dataset.id.get_offset()) is not None:
+        check(np.memmap(dataset.file.filename, stored, "r", offset, (dataset.size,)))
 
 
 def _variable_of(dtype: np.dtype[Any]) -> Variable | None:
