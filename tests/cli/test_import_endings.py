@@ -86,6 +86,16 @@ def test_done_at_many_lengths_is_termination(load, address, layout):
     assert_episodes(address, episodes)
 
 
+@pytest.mark.parametrize("layout", ["imitation", "ids"])
+def test_time_limits_among_terminations_need_timeouts(load, address, layout):
+    episodes = make_episodes([3, 25, 9, 25, 1, 25])
+    (arrays,) = with_done(layout, episodes)
+    with pytest.raises(ar.InvalidInput, match="Save an array `timeouts`"):
+        load([arrays])
+    load([arrays | {"timeouts": columns_of(episodes)["truncated"]}])
+    assert_episodes(address, episodes)
+
+
 def test_a_done_that_some_episodes_lack_at_the_limit_is_none(load, address):
     episodes = make_episodes([25] * 6)
     load([named(columns_of(episodes), **NAMES, done="terminated", episode_id="id")])

@@ -183,8 +183,6 @@ class Plan:
             for name in given:
                 if stops is not None and self.fields[name].rows == len(stops) != self.rows:
                     self.fields[name] = _at_ends(self.fields[name], stops)
-                    if name == "terminal" and not found.candidates("truncated"):
-                        self.doubtful_flag = name  # imitation's is true at a time limit too
                 marks.check_one_value(self.fields[name], self.rows)
             if role == "done" and self.of("terminated") and self.of("truncated"):
                 self.namesakes |= dict.fromkeys(given, role)
@@ -195,16 +193,19 @@ class Plan:
 
     def _take_done(self, role: str) -> None:
         """A `done` includes time limits, even if --rename has made it `terminated`."""
-        column = self.fields[role]
-        if role == "done" or names.matches("(next/)?dones?", column.name):
-            self.marks.setdefault(Mark.DONE, column)
-            self.done_may_linger = self.survey.is_delimited
-            self.is_done_truncated = role == "truncated"
-            if role != "truncated":
-                del self.fields[role]
+        column, survey = self.fields[role], self.survey
+        # The library `imitation` saves each episode's `done` under the name `terminal`.
+        is_imitations = column.name == "terminal" and survey.offsets == "indices"
+        if not (role == "done" or is_imitations or names.matches("(next/)?dones?", column.name)):
+            return
+        self.marks.setdefault(Mark.DONE, column)
+        self.done_may_linger = survey.is_delimited
+        self.is_done_truncated = role == "truncated"
+        if role != "truncated":
+            del self.fields[role]
+        if "terminated" not in survey.columns and not self.of("terminated"):
+            self.doubtful_flag = "" if survey.names.candidates("truncated") else column.name
         if role == "done":
-            if not (self.of("terminated") or self.of("truncated")):
-                self.doubtful_flag = column.name
             self.renamed[column.name] = "truncated" if self.of("terminated") else "terminated"
 
     def _rename(self, new_names: Mapping[str, str]) -> None:
