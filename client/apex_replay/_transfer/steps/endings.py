@@ -5,6 +5,7 @@ import collections
 import numpy as np
 
 from apex_replay._transfer.steps.checks import Links
+from apex_replay_proto.arrays import Bools
 from apex_replay_proto.errors import InvalidInput
 
 # So many episodes of the greatest length, with so many steps between them, show a time limit.
@@ -33,10 +34,11 @@ class Endings:
             elif not links.has_lingered[end]:  # a flag that lingers marks a success
                 self._lengths_at_flag[length] += 1
 
-    def see_rewards(self, is_any_kept: bool, is_any_lost: bool) -> None:
+    def see_rewards(self, links: Links, is_step: Bools, is_unfinished: Bools) -> None:
         """For a file whose unfinished last steps are left out."""
-        self._has_kept_reward |= is_any_kept
-        self._has_lost_reward |= is_any_lost
+        has_reward = links.is_ready & links.has_reward
+        self._has_kept_reward |= bool(is_step[has_reward].any())
+        self._has_lost_reward |= bool(is_unfinished[has_reward].any())
 
     def check(self) -> None:
         longest = max(self._lengths_at_flag, default=0)

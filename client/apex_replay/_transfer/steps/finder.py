@@ -162,8 +162,7 @@ class EpisodeFinder:
             is_end = is_end | is_unfinished[after]
             self.counts["unfinished"] += int((is_unfinished & links.is_ready).sum())
             self._checks.see_rewards(links)
-            rewarded = links.is_ready & links.has_reward
-            self._endings.see_rewards(is_step[rewarded].any(), is_unfinished[rewarded].any())
+            self._endings.see_rewards(links, is_step, is_unfinished)
         kept = np.flatnonzero(is_step & links.is_ready)
         first_rows = links.first_row[kept]
         self.counts["episodes"] += int((first_rows == links.row[kept]).sum())
