@@ -13,6 +13,7 @@ from apex_replay._base.client import BaseClient, TokenSource
 from apex_replay._batch import Batch, keys_in, weighted
 from apex_replay._connection.waits import pause
 from apex_replay._flow.deadlines import Deadline
+from apex_replay._flow.pacing import Urgency
 from apex_replay._info import TableInfo, table_info
 from apex_replay._inputs.convert import (
     choice_option,
@@ -59,8 +60,9 @@ class Client(BaseClient):
             to trust the public ones.
         timeout: the seconds that one call may wait, or None for ever.
 
-    A client may be made before its service starts, and shared between threads. `scan`, `expire`,
-    `export_to` and `snapshot` first flush the actors and learners that this process has open.
+    A client may be made before its service starts, and shared between threads. `export_to` and
+    `snapshot` first flush the actors and learners that this process has open. So does `scan`, as
+    far as a ratio or a queue allows.
     """
 
     def __init__(
@@ -148,7 +150,7 @@ class Client(BaseClient):
             fields: the only ones to fetch, such as ["reward", "obs.state", "extras"].
         """
         page = whole_option("page", page, 1, limits.REQUEST_ITEMS)
-        self._begin_with_all_stored()
+        held.store(self._cluster, self._begin(), Urgency.PACED)
         return self._kept_open_for(Scan(self._core).items(page, fields))
 
     def delete(self, keys: Any) -> int:
@@ -166,7 +168,7 @@ class Client(BaseClient):
 
         `field` has one number for each item, and is named as in `info().fields`: "extras.version".
         """
-        deadline = self._begin_with_all_stored()
+        deadline = self._begin()
         count = deletion.expire(self._cluster, field, below, deadline)
         return self._after_deleting(count, deadline)
 
@@ -238,7 +240,7 @@ class Client(BaseClient):
         from apex_replay._transfer.export import export_to  # which most programs never need
 
         file, force = path_option("path", path), flag("force", force)
-        self._begin_with_all_stored()
+        held.store(self._cluster, self._begin(), Urgency.BACKUP)
         return export_to(self._core, file, force, progress or no_progress)
 
     def import_from(
@@ -294,7 +296,7 @@ class Client(BaseClient):
 
         deadline, path = self._begin(), path_option("directory", directory)
         with contextlib.closing(self._connect(names.ANY_TABLE)) as cluster:
-            held.store(cluster, deadline)
+            held.store(cluster, deadline, Urgency.BACKUP)
             return snapshot(cluster, path, deadline, progress or no_progress)
 
     def _after_deleting(self, count: int, deadline: Deadline) -> int:
@@ -320,9 +322,3 @@ class Client(BaseClient):
     def _begin(self) -> Deadline:
         self._core.check()
         return self._core.deadline()
-
-    def _begin_with_all_stored(self) -> Deadline:
-        """For a call on the whole table, which must not miss what this process's clients hold."""
-        deadline = self._begin()
-        held.store(self._cluster, deadline)
-        return deadline

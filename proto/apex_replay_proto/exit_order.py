@@ -1,14 +1,18 @@
 """A program's clients store what they hold before the service that it started for them stops.
 
-If something is lost where no caller could be given an error, the process ends with status 1.
+If something is lost where no caller could be given an error, the process ends with status 1,
+or with the other status of failure that the program has asked for.
 """
 
 import atexit
 import contextlib
+import functools
 import logging
 import os
 import sys
+import threading
 from collections.abc import Callable, Collection
+from typing import Any
 
 log = logging.getLogger("apex_replay")
 
@@ -17,6 +21,7 @@ client_storers: list[Callable[[Collection[int]], None]] = []  # stores what they
 client_closers: list[Callable[[Collection[int]], None]] = []  # closes them, as the program ends
 
 _FAILURE = "_apex_replay_failure"
+_failing_status = [1]  # a list, so that a _Failure sees later changes
 
 
 class OwnService:
@@ -51,9 +56,32 @@ def close_or_fail(close: Callable[[], None], kind: str) -> None:
         close()
     except (Exception, KeyboardInterrupt) as error:
         why = str(error) or "it was interrupted"
-        log.error("closing the %s failed, so this process will end with status 1: %s", kind, why)
+        log.error(
+            "closing the %s failed, so this process will end with status %d: %s",
+            *(kind, _failing_status[0], why),
+        )
         if not _has_failed():
             setattr(sys, _FAILURE, _Failure())
+
+
+def note_ending(error: BaseException | None) -> None:
+    """If `error` is the program's request for a status of failure, a loss keeps that status."""
+    if isinstance(error, SystemExit) and threading.current_thread() is threading.main_thread():
+        is_failing = isinstance(error.code, int) and 0 < error.code < 256
+        _failing_status[0] = int(error.code or 1) if is_failing else 1
+
+
+@functools.cache
+def watch_sys_exit() -> None:
+    """Python shows a function of `atexit` no status, so it is noted when the program gives it."""
+    plain_exit = sys.exit
+
+    @functools.wraps(plain_exit)
+    def noting_exit(status: Any = None, /) -> Any:
+        note_ending(SystemExit(status))
+        plain_exit(status)
+
+    sys.exit = noting_exit  # type: ignore[assignment]
 
 
 def end_now_if_failed() -> None:
@@ -62,7 +90,7 @@ def end_now_if_failed() -> None:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):  # it is None, or closed
                 stream.flush()
-        os._exit(1)
+        os._exit(_failing_status[0])
 
 
 def _has_failed() -> bool:
@@ -71,7 +99,7 @@ def _has_failed() -> bool:
 
 
 class _Failure:
-    """Ends its process with status 1 when the interpreter frees it.
+    """Ends its process with a status of failure when the interpreter frees it.
 
     A function of `atexit` cannot change the status, and to end the process there would skip the
     program's other such functions and leave its files unwritten. So this is kept in the module
@@ -83,7 +111,8 @@ class _Failure:
         # By then, this module's names are gone.
         self._getpid = os.getpid
         self._exit = os._exit
+        self._status = _failing_status
 
     def __del__(self) -> None:
         if self._getpid() == self.pid:
-            self._exit(1)
+            self._exit(self._status[0])

@@ -16,6 +16,7 @@ from apex_replay._connection.waits import deadline_in
 from apex_replay._inputs.convert import finite_number
 from apex_replay._inputs.mix import check_table_name
 from apex_replay._local.cluster import LocalCluster
+from apex_replay_proto import exit_order
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.in_process import InProcess
 from apex_replay_proto.net import address as addresses
@@ -88,6 +89,7 @@ class BaseClient:
         elif isinstance(error, Exception):
             core.close_quietly(core.deadline())
         else:  # such as SystemExit, with which the process may end as if all were well
+            exit_order.note_ending(error)
             core.close_unattended(deadline_in(exits.wait_to_leave_s(core)))
 
     def _take_token(self, given: Any) -> Any:

@@ -14,6 +14,7 @@ from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.mix_cluster import Source
 from apex_replay._connection.waits import deadline_in
 from apex_replay._flow.deadlines import Deadline, Notices, log
+from apex_replay._flow.pacing import Urgency
 from apex_replay._flow.permit import Permit
 from apex_replay._inputs.warn_once import WarnOnce
 from apex_replay._local.cluster import LocalCluster
@@ -40,6 +41,8 @@ class Core:
         self.holders: list[Holder] = []
         self.source: Source = cluster  # or the tables of a mix
         self.holds_steps = False  # it is an actor
+        # A daemon thread adds its steps, and those from before its service's stop are stored.
+        self.is_left_running = False
         self._stopped_instances: list[int] | None = None  # shards that this process has stopped
         self.after_fork: list[Callable[[], None]] = [cluster.note_fork]
         self._notices, self._is_used_here = Notices(), False
@@ -87,20 +90,23 @@ class Core:
 
     def note_service_stops(self) -> None:
         self._stopped_instances = self.cluster.instance_ids()
+        self.is_left_running = False
 
     def has_service_stopped(self) -> bool:
         """Whether this process has stopped the service, and no other has answered since."""
         return self._stopped_instances == self.cluster.instance_ids()
 
     def has_steps_at_stake(self) -> bool:
-        """Not if the table ends with this process anyway."""
+        """Not if the table ends with this process anyway, or a daemon thread has outlasted it."""
+        if self.is_left_running and self.has_service_stopped():
+            return False
         ends_here = self.cluster.is_local or self.has_service_stopped()
         return self.holds_steps and (self.cluster.may_have_data_dir() or not ends_here)
 
-    def store_held(self, deadline: Deadline, is_last: bool) -> None:
+    def store_held(self, deadline: Deadline, urgency: Urgency) -> None:
         with self._unless_closed():
             for holder in self.holders:
-                holder.store_held(deadline, is_last)
+                holder.store_held(deadline, urgency)
 
     def discard_held(self, deadline: Deadline) -> None:
         with self._unless_closed():

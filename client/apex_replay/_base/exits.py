@@ -3,15 +3,18 @@
 import _thread
 import atexit
 import os
+import signal
 import sys
 import threading
 from collections.abc import Collection
+from types import FrameType
 from typing import Protocol
 
 from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.mix_cluster import Source
 from apex_replay._connection.waits import deadline_in, start_thread
 from apex_replay._flow.deadlines import Deadline
+from apex_replay._flow.pacing import Urgency
 from apex_replay._local.cluster import LocalCluster
 from apex_replay_proto import exit_order
 
@@ -39,7 +42,7 @@ class OpenClient(Protocol):
 
     def has_service_stopped(self) -> bool: ...
 
-    def store_held(self, deadline: Deadline, is_last: bool) -> None: ...
+    def store_held(self, deadline: Deadline, urgency: Urgency) -> None: ...
 
     def discard_held(self, deadline: Deadline) -> None: ...
 
@@ -51,7 +54,7 @@ class OpenClient(Protocol):
 # A dict's methods are atomic, so any thread may use this with no lock.
 _open_clients: dict[OpenClient, None] = {}
 # The ids of processes, since a forked child inherits them.
-_exiting_pid = _finalizer_pid = 0
+_exiting_pid = _finalizer_pid = _hurried_pid = 0
 
 
 def add(client: OpenClient) -> None:
@@ -75,8 +78,14 @@ def is_hurried(error: BaseException | None) -> bool:
 def wait_to_leave_s(client: OpenClient, is_service_up: bool = False) -> float:
     """How long a client may take to close, if its program is ending."""
     is_useless = client.has_service_stopped() and not is_service_up
-    uncaught = getattr(sys, "last_value", None)
-    if is_useless or is_hurried(uncaught) or not client.has_steps_at_stake():
+    if is_useless or not client.has_steps_at_stake():
+        return LEAVING_S
+    return _patience_s(client, getattr(sys, "last_value", None))
+
+
+def _patience_s(client: OpenClient, error: BaseException | None) -> float:
+    """For a client that has something to store, while `error` is ending the program."""
+    if is_hurried(error) or _hurried_pid == os.getpid():
         return LEAVING_S
     return client.timeout_s or PATIENCE_S
 
@@ -99,14 +108,35 @@ def close_dropped(client: OpenClient) -> None:
 
 
 def close_at_end_of_child() -> None:
-    """A "fork" or "forkserver" child of multiprocessing ends without running `atexit`."""
+    """For a child of multiprocessing, which sets no `sys.last_value` when an error ends it.
+
+    A "fork" or "forkserver" child also ends without running `atexit`.
+    """
     global _finalizer_pid
     multiprocessing = sys.modules.get("multiprocessing")
     if _finalizer_pid == os.getpid() or not multiprocessing or not multiprocessing.parent_process():
         return
     _finalizer_pid = os.getpid()
+    multiprocessing.util.Finalize(None, _note_error_of_child, exitpriority=1)
+    # From Python 3.13 on, the error is over before any finalizer runs.
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _note_ctrl_c)
     if multiprocessing.get_start_method(allow_none=True) != "spawn":
         multiprocessing.util.Finalize(None, _end_child, exitpriority=0)
+
+
+def _note_error_of_child() -> None:
+    global _hurried_pid
+    exit_order.note_ending(sys.exception())
+    if is_hurried(sys.exception()):
+        _hurried_pid = os.getpid()
+
+
+def _note_ctrl_c(number: int, frame: FrameType | None) -> None:
+    global _hurried_pid
+    _hurried_pid = os.getpid()
+    signal.default_int_handler(number, frame)
 
 
 def _end_child() -> None:
@@ -163,9 +193,9 @@ def _store_for_clients_of(ports: Collection[int]) -> None:
     errors = []
     for client in _clients_of(ports):
         if client.cluster.may_have_data_dir():
-            wait_s = LEAVING_S if is_hurried(sys.exception()) else client.timeout_s or PATIENCE_S
+            wait_s = _patience_s(client, sys.exception())
             try:
-                client.store_held(deadline_in(wait_s), is_last=True)
+                client.store_held(deadline_in(wait_s), Urgency.LAST)
             except Exception as error:
                 errors.append(error)
     if errors:

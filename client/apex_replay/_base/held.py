@@ -11,21 +11,21 @@ from typing import Protocol
 from apex_replay._base import exits
 from apex_replay._connection.cluster import Cluster
 from apex_replay._flow.deadlines import Deadline
+from apex_replay._flow.pacing import Urgency
 from apex_replay_proto import names
 
 
 class Holder(Protocol):
     """The part of an actor or a learner that holds something. Any thread may call it."""
 
-    def store_held(self, deadline: Deadline, is_last: bool) -> None:
-        """`is_last`: the service is about to stop, so nothing may wait for later."""
+    def store_held(self, deadline: Deadline, urgency: Urgency) -> None: ...
 
     def discard_held(self, deadline: Deadline) -> None: ...
 
 
-def store(cluster: Cluster, deadline: Deadline) -> None:
+def store(cluster: Cluster, deadline: Deadline, urgency: Urgency) -> None:
     for client in _clients_beside(cluster, deadline):
-        client.store_held(deadline, is_last=False)
+        client.store_held(deadline, urgency)
 
 
 def discard_steps(cluster: Cluster, deadline: Deadline) -> None:
@@ -49,5 +49,5 @@ def _clients_beside(cluster: Cluster, deadline: Deadline) -> Iterator[exits.Open
     cluster.find(deadline)
     for client in exits.open_clients():
         is_of_table = cluster.table == names.ANY_TABLE or cluster.table in client.source.tables
-        if is_of_table and cluster.has_same_service(client.cluster):
+        if is_of_table and cluster.has_same_service(client.cluster, deadline):
             yield client

@@ -18,6 +18,7 @@ from apex_replay._connection.deadlock_check import DeadlockCheck
 from apex_replay._connection.waits import deadline_in
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._flow.episodes import OpenEpisodes
+from apex_replay._flow.pacing import Urgency
 from apex_replay._flow.pending_block import PendingBlock
 from apex_replay._inputs.autoreset import Autoreset
 from apex_replay._inputs.convert import flag, flag_column
@@ -26,6 +27,7 @@ from apex_replay._local.writer import LocalWriter
 from apex_replay._trajectory.fast_path import BY_PERMIT
 from apex_replay._trajectory.recorder import ItemMaker, PriorityFn, Recorder, Sealed
 from apex_replay._writing.writer import Writer
+from apex_replay_proto import exit_order
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput, ReplayTimeout
 
@@ -81,6 +83,7 @@ class StepSender:
         core.finishers.append(self._finish)
         core.holders.append(self)
         core.holds_steps = True
+        exit_order.watch_sys_exit()
         self._deadlock_check.send_pending = self._send_pending  # last, as other threads call it
 
     def add_fast(self, step: tuple[Any, ...]) -> bool:
@@ -124,19 +127,20 @@ class StepSender:
         self._seal_when_room(True, deadline)
         self.writer.wait(lambda: self._backlog.is_empty() or self._core.failure, deadline, True)
 
-    def store_held(self, deadline: Deadline, is_last: bool) -> None:
-        """As `flush`, whatever the ratio. Unless it `is_last`, a full queue keeps items out."""
-        core = self._core
-        self._seal_for_other(deadline, lambda: self._seal_all(is_last or core.is_closing))
-        blocks = self.writer.unsettled.copy()
-        for block in blocks:
-            block.skips_ratio = True
+    def store_held(self, deadline: Deadline, urgency: Urgency) -> None:
+        core, is_last = self._core, urgency is Urgency.LAST
 
-        def is_over() -> object:
-            is_kept_out = self._cluster.is_queue and self._backlog.progress.is_held and not is_last
-            return is_kept_out or core.failure or self.writer.unsettled.isdisjoint(blocks)
+        def seal() -> None:
+            # A seal with no room would let the actor run further ahead at each call.
+            is_ahead = self._cluster.is_paced and not self._backlog.has_room()
+            if not (is_ahead and urgency is Urgency.PACED):
+                self._seal_all(is_last or core.is_closing)
 
-        self.writer.wait(is_over, deadline)
+        self._seal_for_other(deadline, seal)
+        self.writer.wait_for_unsettled(urgency, lambda: core.failure, deadline)
+        if is_last:
+            adder = self._deadlock_check.thread
+            core.is_left_running = any(t.daemon and t.ident == adder for t in threading.enumerate())
 
     def discard_held(self, deadline: Deadline) -> None:
         """Unfinished items go too, so the next step starts an episode."""

@@ -92,10 +92,16 @@ class Cluster(TableView[Link]):
     def instance_ids(self) -> list[int]:
         return [link.stats.instance_id for link in self.shards]
 
-    def has_same_service(self, other: "Cluster") -> bool:
+    def has_same_service(self, other: "Cluster", deadline: Deadline) -> bool:
         """A service has many addresses, so this also goes by the processes that have answered."""
-        shared = set(self.instance_ids()).intersection(other.instance_ids()) - {0}
-        return bool(shared) or self.given == other.given
+        if set(self.instance_ids()).intersection(other.instance_ids()) - {0}:
+            return True
+        if self.given != other.given:
+            return False
+        # The two have met different processes there, and only a shard knows if they are one job's.
+        live = {link.address for link in self.live()}
+        link = next((link for link in other.shards if link.address in live), None)
+        return link is None or not link.is_refused(other.table, deadline)
 
     def may_have_data_dir(self) -> bool:
         return not self.shards or any(link.description.has_data_dir for link in self.shards)

@@ -1,18 +1,20 @@
 """A client's link to one shard."""
 
+import contextlib
 import math
 import time
 
 from apex_replay._connection.ping_timeout import PingTimeout
-from apex_replay._flow.deadlines import log
+from apex_replay._flow.deadlines import Deadline, log
 from apex_replay._flow.table_view import ShardView
-from apex_replay_proto.errors import AccessDenied
+from apex_replay_proto.errors import AccessDenied, ReplayError
 from apex_replay_proto.net.address import Address
 from apex_replay_proto.transport import Dial, OtherJob, PingTimedOut, Transport
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # Behind less than this, the answer to a ping is not late on any link that is of use.
 _LARGE_TRANSFER_BYTES = 64 << 10
+_ASK_S = 5.0
 
 
 class Link(ShardView):
@@ -40,6 +42,16 @@ class Link(ShardView):
     def replace_transport(self, transport: Transport) -> None:
         old, self.transport = self.transport, transport
         old.close()
+
+    def is_refused(self, table: str, deadline: Deadline) -> bool:
+        """Asks whatever has this address now, since the link may not have met it yet."""
+        request = pb.DescribeRequest(table=table)
+        with contextlib.closing(self.new_transport()) as transport:
+            try:
+                transport.describe(request, deadline.remaining_s(_ASK_S)).result()
+            except ReplayError as error:
+                return isinstance(error, OtherJob | AccessDenied)
+        return False
 
     def note_description(self, description: pb.DescribeResponse) -> None:
         self.description, self.stats = description, description.stats

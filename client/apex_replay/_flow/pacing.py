@@ -9,12 +9,21 @@ Each shard holds a part of the lead, and takes it along when it leaves. Readers 
 level, so that the others' total is then about what it was.
 """
 
+import enum
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from apex_replay_proto import pace
 from apex_replay_proto.v1 import replay_pb2 as pb
+
+
+class Urgency(enum.Enum):
+    """How much of what a client holds must be stored for another client's call."""
+
+    PACED = enum.auto()  # what the ratio and a queue take at once, since a loop may make the call
+    BACKUP = enum.auto()  # all that a queue has room for, whatever the ratio says
+    LAST = enum.auto()  # everything, since the service is about to stop
 
 
 class Totals(NamedTuple):

@@ -20,6 +20,7 @@ from apex_replay._connection.mix_cluster import Source
 from apex_replay._connection.shared_buffers import SharedBuffers
 from apex_replay._connection.waits import Condition, deadline_in, start_thread
 from apex_replay._flow.deadlines import Deadline, poll_pause_s
+from apex_replay._flow.pacing import Urgency
 from apex_replay._sampling.queue_lease import QueueLease
 from apex_replay._sampling.reader import POLL_S, Reader, Spec
 from apex_replay._sampling.round_calls import RoundCalls, give_back
@@ -140,9 +141,9 @@ class Prefetcher:
         with self._changed:
             self._update_waits().flush(deadline)
 
-    def store_held(self, deadline: Deadline, is_last: bool) -> None:
+    def store_held(self, deadline: Deadline, urgency: Urgency) -> None:
         with self._changed:
-            self._update_waits().until_applied(deadline, waits_for_all=not is_last)
+            self._update_waits().until_applied(deadline, waits_for_all=urgency is not Urgency.LAST)
 
     def discard_held(self, deadline: Deadline) -> None:
         with self._changed:

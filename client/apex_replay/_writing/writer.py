@@ -16,6 +16,7 @@ from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.deadlock_check import DeadlockCheck
 from apex_replay._connection.waits import Condition, deadline_in, start_thread
 from apex_replay._flow.deadlines import Deadline
+from apex_replay._flow.pacing import Urgency
 from apex_replay._flow.pending_block import PendingBlock
 from apex_replay._writing.actions import Actions
 from apex_replay._writing.backlog import Backlog
@@ -102,6 +103,31 @@ class Writer:
             return False
 
         self._cluster.wait(self.changed, check, self._obstacle, deadline)
+
+    def wait_for_unsettled(
+        self, urgency: Urgency, has_failed: Callable[[], object], deadline: Deadline
+    ) -> None:
+        """For another client's call. Blocks that are submitted meanwhile do not count."""
+        cluster, blocks = self._cluster, self.unsettled.copy()
+        if urgency is not Urgency.PACED:
+            for block in blocks:
+                block.skips_ratio = True
+        elif blocks and cluster.is_queue:
+            cluster.describe(cluster.live(), deadline)  # for its size
+
+        def is_over() -> object:
+            if has_failed() or not (left := blocks & self.unsettled):
+                return True
+            if urgency is Urgency.LAST:
+                return False
+            is_held = self.backlog.progress.is_held
+            if urgency is Urgency.BACKUP:
+                return is_held and cluster.is_queue
+            # A shard waits a while for room before it answers that its queue is full.
+            room = cluster.settings.capacity - sum(link.stats.size for link in cluster.shards)
+            return is_held or (cluster.is_queue and min(block.items for block in left) > room)
+
+        self.wait(is_over, deadline)
 
     def _obstacle(self) -> ReplayError:
         obstacle = self.backlog.obstacle()

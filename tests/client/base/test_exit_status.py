@@ -125,3 +125,59 @@ def test_steps_that_a_local_s_data_directory_lacks_are_a_loss(tmp_path):
         held = fill(ar.Actor(replay, n_step=8), 9)
     """)
     assert (done.returncode, "the queue is full" in done.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "ending", ["fill(actor); sys.exit(99)", "with actor: fill(actor); raise SystemExit(99)"]
+)
+def test_lost_steps_leave_the_program_s_own_status_of_failure(ending):
+    done = run(f"""
+        actor = ar.Actor("127.0.0.1:{free_port()}", timeout=0.1)
+        {ending}
+    """)
+    assert (done.returncode, "10 items not acknowledged" in done.stderr) == (99, True)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no fork")
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_child_does_not_wait_out_its_timeout_after_ctrl_c(tmp_path, method):
+    script = tmp_path / "job.py"
+    body = f"""
+        import signal
+
+        def act():
+            global kept
+            ar._base.exits.LEAVING_S = 0.1
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            kept = fill(ar.Actor("127.0.0.1:{free_port()}", timeout=40))
+            signal.raise_signal(signal.SIGINT)
+
+        if __name__ == "__main__":
+            multiprocessing.get_context({method!r}).Process(target=act).start()
+    """
+    script.write_text(PRELUDE + textwrap.dedent(body))
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=60)
+    assert "gave up after 0.1 s" in done.stderr
+
+
+@pytest.mark.parametrize("is_daemon", [True, False])
+def test_only_a_daemon_thread_may_add_after_its_program_has_stopped_the_service(
+    tmp_path, is_daemon
+):
+    done = run(f"""
+        import threading
+        ar._base.exits.LEAVING_S = 0.1
+        turns = threading.Barrier(2)
+        def act():
+            for _ in range(2):
+                fill(actor)
+                turns.wait()
+                turns.wait()
+        with Server(port=0, data_dir={str(tmp_path)!r}) as server:
+            actor = ar.Actor(server.address)
+            threading.Thread(target=act, daemon={is_daemon}).start()
+            turns.wait()
+        for _ in range(3):
+            turns.wait()
+    """)
+    assert done.returncode == (0 if is_daemon else 1), done.stderr

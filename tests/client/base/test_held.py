@@ -43,11 +43,32 @@ def test_a_scan_cuts_no_episode(address, client):
     assert data["reward"].tolist() == [3] * 8 + [2, 1]
 
 
-def test_expire_covers_the_steps_of_open_actors(address, client):
+def test_expire_flushes_no_actor(address, client):
     with ar.Actor(address, n_step=1) as actor:
-        add_counting(actor, 6)
-        assert client.expire("obs", 4) == 4
-    assert scanned(client) == [4, 5]
+        add_counting(actor, 3)
+        actor.flush()
+        add_counting(actor, 3, start=3)
+        assert client.expire("obs", 4) == 3
+    assert scanned(client) == [3, 4, 5]
+
+
+@pytest.mark.slow_on_a_service
+@pytest.mark.parametrize(
+    "pace", [{"samples_per_insert": 1, "ratio_tolerance": 8}, {"sampler": "fifo", "capacity": 8}]
+)
+def test_scans_let_no_actor_pass_the_ratio_or_run_ahead_of_a_queue(serve, pace):
+    address = serve(**pace).address
+    with ar.Client(address) as client, ar.Actor(address, n_step=1) as actor:
+        backlog, steps = actor._sender.writer.backlog, 0
+        while backlog.has_room():
+            add_counting(actor, 1, start=steps)
+            steps += 1
+            assert 0 < len(scanned(client)) <= 9
+        waiting = backlog.items()
+        add_counting(actor, 1, start=steps)
+        assert len(scanned(client)) in (8, 9)
+        assert backlog.items() == waiting
+        client.clear()
 
 
 @pytest.mark.parametrize(

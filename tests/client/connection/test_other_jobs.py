@@ -113,3 +113,21 @@ def test_a_peer_may_come_back_on_its_directory_but_not_on_another(peers, tmp_pat
             assert_times_out(client, client.info, "another job", ar.Unavailable)
         start(0, data_dir=tmp_path / "ours")
         assert client.info().size == 1
+
+
+def test_calls_on_a_whole_table_leave_the_actor_of_another_job_alone(tmp_path):
+    port = free_port()
+    address = f"127.0.0.1:{port}"
+    actor = ar.Actor(address, n_step=1)
+    with Server(port=port, data_dir=tmp_path / "ours"):
+        add_counting(actor, 1, episode=1)
+    add_counting(actor, 1, start=1, episode=1)
+    with Server(port=port, data_dir=tmp_path / "theirs"), ar.Client(address, timeout=10) as theirs:
+        theirs.insert({"x": [1]})
+        assert len(list(theirs.scan())) == theirs.export_to(tmp_path / "theirs.npz") == 1
+        theirs.snapshot(tmp_path / "copy")
+        theirs.clear()
+        eventually(lambda: actor._cluster.shards[0].is_other_job)
+    with Server(port=port, data_dir=tmp_path / "ours"):
+        actor.close()
+        assert contents(address).data["obs"].tolist() == [0, 1]
