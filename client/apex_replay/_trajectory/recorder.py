@@ -299,8 +299,7 @@ class Recorder:
         episodes: OpenEpisodes,
     ) -> Sealed:
         """The finished items, as blocks. Neither the log nor the open episodes are changed yet."""
-        if is_flush:
-            self._resets.check_flush()
+        self._resets.check_seal(is_flush)
         blocks, kept, changes = list[PendingBlock](), [], []
         names = [name for name in self.log.carried if name in self._given_names]
         for steps in self.log.steps():

@@ -162,6 +162,15 @@ class StepLog:
         own = logged["obs"][logged["env"] == env]
         return self._rows_of(own[-1:].astype(np.int64)).reshape(-1) if len(own) else None
 
+    def newest_steps(self, count: int) -> tuple[Array, Bytes, Bytes]:
+        """Their rows, and the obs and the next_obs of each."""
+        steps = self._steps[: self._counts[_STEPS]][-count:]
+        obs, next_obs = (
+            self._rows_of(steps[name].astype(np.int64)).reshape(len(steps), self.obs.row_bytes)
+            for name in ("obs", "next_obs")
+        )
+        return steps, obs, next_obs
+
     def newest_observations(self, count: int) -> Bytes:
         """Of a stack, each frame is a row."""
         return self._obs_table[self.obs_rows : self._counts[_OBSERVATIONS]][-count:]
@@ -215,14 +224,15 @@ class StepLog:
         self.has_cut |= len(last) > 0
         self._steps["truncated"][last], self._last_step[envs] = True, _NO_STEP
 
-    def discard_from_first_ends(self) -> None:
+    def discard_from_first_ends(self, have_left: bool = False) -> None:
         """Each environment's first step that ends an episode gives no item, and nor do later ones.
 
-        The episode of that step ends before it, as truncated.
+        The episode of that step ends before it, as truncated. If those steps may `have_left` the
+        log, none in it gives an item.
         """
         logged = self._steps[: self._counts[_STEPS]]
         places, envs = np.flatnonzero(logged["env"] >= 0), logged["env"][logged["env"] >= 0]
-        ends = (logged["terminated"] | logged["truncated"])[places]
+        ends = (logged["terminated"] | logged["truncated"])[places] | have_left
         first_end = np.full(len(self._time), len(logged))
         np.minimum.at(first_end, envs[ends], places[ends])
         is_kept = places < first_end[envs]

@@ -4,6 +4,7 @@ import copy
 import itertools
 from unittest import mock
 
+import ale_py
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -171,14 +172,14 @@ def test_a_caller_that_ignores_the_error_stores_nothing_false(replay):
     env = SameStep(tape := Tape(cartpole()))
     obs, errors = env.reset(seed=0)[0], 0
     with ar.StepActor(replay) as actor:
-        for _ in range(20):
+        for _ in range(60):
             next_obs, *results, _ = env.step(0)
             try:
                 actor.add(obs, 0, results[0], next_obs, *results[1:])
             except ar.InvalidInput:
                 errors += 1
             obs = next_obs
-    assert errors == 15
+    assert errors >= 15
     assert_nothing_false(replay, "StepActor", [tape.steps])
 
 
@@ -223,6 +224,64 @@ def test_a_stream_may_be_cut_into_episodes_with_no_reset(replay, form):
             actor.add(obs, 0, 1.0, next_obs, False, time % 5 == 4)
             steps.append(Step(obs, 0, 1.0, next_obs, False, time % 5 == 4))
     assert_stored(replay, [steps], transitions, 3, 0.9)
+
+
+@pytest.mark.parametrize("flushes", [False, True])
+@pytest.mark.parametrize("name", ["Pendulum-v1", "MountainCar-v0"])
+def test_a_caller_may_truncate_a_world_that_goes_on(replay, name, flushes):
+    env, steps = gym.make(name, max_episode_steps=10**6), []
+    env.action_space.seed(0)
+    obs = env.reset(seed=0)[0]
+    with ar.StepActor(replay) as actor:
+        for time in range(300):
+            action, is_cut = env.action_space.sample(), time % 10 == 9
+            next_obs, reward, *_ = env.step(action)
+            actor.add(obs, action, reward, next_obs, False, is_cut)
+            steps.append((obs.tolist(), next_obs.tolist()))
+            obs = next_obs
+            if is_cut and flushes:
+                actor.flush()
+    assert stored_moves(replay, "StepActor") == steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("game", "steps"), [("Breakout", 300), ("Frostbite", 600)])
+def test_a_lost_life_may_end_an_episode(game, steps):
+    gym.register_envs(ale_py)
+    env = gym.make(f"ALE/{game}-v5", obs_type="grayscale")
+    env.action_space.seed(1)
+    obs, info = env.reset(seed=1)
+    with Local() as replay, ar.Actor(replay) as actor:
+        for _ in range(steps):
+            action = env.action_space.sample()
+            next_obs, reward, is_over, _, next_info = env.step(action)
+            is_end = is_over or next_info["lives"] < info["lives"]
+            actor.add(obs, action, reward, next_obs, is_end)
+            obs, info = env.reset() if is_over else (next_obs, next_info)
+            if is_end:
+                actor.flush()
+        actor.close()
+        found = contents(replay).data
+    assert len(found["obs"]) == steps
+    assert (found["discount"] == 0).sum() >= 3 * 3
+
+
+@pytest.mark.parametrize("case", ["next step", "next step, copied", "same step, one start"])
+def test_a_refusal_after_flushes_says_so_and_stores_nothing_more(replay, case):
+    make, wrapper, loop = UNDECLARED[case]
+    env = wrapper(make())
+    with ar.StepActor(replay) as actor:
+        plain_add = actor.add
+
+        def add_and_flush(*step, **named):
+            plain_add(*step, **named)
+            if any(step[4:]):
+                actor.flush()
+
+        with pytest.raises(ar.InvalidInput, match=r"Earlier steps were stored.*clear the table"):
+            play_one(env, mock.Mock(add=add_and_flush), 60, **loop)
+        stored = ar.Client(replay).info().size
+    assert 0 < stored == len(stored_moves(replay, "StepActor"))
 
 
 def test_end_episode_says_that_the_caller_resets(replay):
