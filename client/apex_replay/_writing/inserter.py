@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from apex_replay._inputs.episode_names import episode_ends, names_in
 from apex_replay._inputs.hidden_fields import check_not_hidden
 from apex_replay._inputs.variable import check_typed
 from apex_replay._inputs.warn_once import Warn
+from apex_replay._writing import import_order
 from apex_replay._writing.writer import Writer
 from apex_replay_proto import keys
 from apex_replay_proto.arrays import Array, Floats, Ints
@@ -111,11 +113,18 @@ class Inserter:
         backlog, items = self.writer.backlog, len(arrays[0])
         is_sorted = np.count_nonzero(np.diff(steps.sources)) < len(steps.names)
         stretch = backlog.seal_items(1 if is_sorted else len(steps.names))
-        for start in range(0, items, stretch):
-            rows = np.arange(start, min(start + stretch, items))
-            own: slice | Ints = slice(start, start + stretch)
+        is_export = steps.positions is not None
+        starts = [0]
+        if is_export and not is_sorted:
+            starts = import_order.starts_of_rounds(steps.sources, encoder.schema)
+        edges = [edge for part in pairwise([*starts, items]) for edge in range(*part, stretch)]
+        for start, stop in pairwise([*edges, items]):
+            rows = np.arange(start, stop)
+            own: slice | Ints = slice(start, stop)
             if not is_sorted:
-                own = rows = rows[steps.sources[own].argsort(kind="stable")]
+                sources = steps.sources[own]
+                ranks = import_order.first_rows(sources) if is_export else sources
+                own = rows = rows[ranks.argsort(kind="stable")]
             positions = None if steps.positions is None else steps.positions[own]
             with self._placing:
                 placed = self._episodes.place(
