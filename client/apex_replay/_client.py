@@ -272,6 +272,7 @@ class Client(BaseClient):
         """
         from apex_replay._transfer.import_ import import_from
         from apex_replay._transfer.request import Request
+        from apex_replay._transfer.snapshot import note_import
 
         self._core.check()
         paths = path if isinstance(path, Iterable) and not isinstance(path, str) else [path]
@@ -285,7 +286,9 @@ class Client(BaseClient):
         )
         inserter, if_empty = self._without_ratio(), flag("if_empty", if_empty)
         keep_newest, progress = flag("keep_newest", keep_newest), progress or no_progress
-        return import_from(self._core, inserter, request, if_empty, keep_newest, progress)
+        kept = import_from(self._core, inserter, request, if_empty, keep_newest, progress)
+        note_import(self._cluster, kept, self._core.deadline())
+        return kept
 
     def snapshot(self, directory: File, *, progress: Progress | None = None) -> int:
         """Copies every table of the service to a new folder here, which can be a `data_dir`.

@@ -61,6 +61,16 @@ def snapshot(cluster: Cluster, path: Path, deadline: Deadline, progress: Progres
     return done
 
 
+def note_import(cluster: Cluster, kept: int, deadline: Deadline) -> None:
+    """A table that holds just what an import has `kept` is restored, and has no loss to report."""
+    links = cluster.describe(cluster.live(), deadline)
+    if kept and len(links) == len(cluster.shards) and kept == sum(s.stats.size for s in links):
+        request = pb.DescribeRequest(table=cluster.table, is_restored=True)
+        cluster.call_each(
+            links, lambda link: link.transport.describe(request, deadline.remaining_s())
+        )
+
+
 def _describe(
     cluster: Cluster, table: str, deadline: Deadline, reports_loss: bool = False
 ) -> list[pb.DescribeResponse]:

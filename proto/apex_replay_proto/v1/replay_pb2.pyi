@@ -236,18 +236,20 @@ class Updates(_message.Message):
     def __init__(self, keys: _Optional[bytes] = ..., td_errors: _Optional[bytes] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
-    __slots__ = ("table", "claim_for", "features", "filler", "reports_loss")
+    __slots__ = ("table", "claim_for", "features", "filler", "reports_loss", "is_restored")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     CLAIM_FOR_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     FILLER_FIELD_NUMBER: _ClassVar[int]
     REPORTS_LOSS_FIELD_NUMBER: _ClassVar[int]
+    IS_RESTORED_FIELD_NUMBER: _ClassVar[int]
     table: str
     claim_for: int
     features: _containers.RepeatedScalarFieldContainer[str]
     filler: int
     reports_loss: bool
-    def __init__(self, table: _Optional[str] = ..., claim_for: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., filler: _Optional[int] = ..., reports_loss: bool = ...) -> None: ...
+    is_restored: bool
+    def __init__(self, table: _Optional[str] = ..., claim_for: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., filler: _Optional[int] = ..., reports_loss: bool = ..., is_restored: bool = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
     __slots__ = ("shard_index", "shard_count", "peers", "service_id", "settings", "schema", "stats", "version", "kernels", "resident_bytes", "cpu_s", "tables", "has_data_dir", "key_order", "claim", "features", "max_bytes", "may_fill", "may_change_settings", "reload_problem", "has_draw", "free_bytes", "extra_item_bytes", "extra_block_bytes", "extra_run_bytes", "job_ids", "origin", "losses")

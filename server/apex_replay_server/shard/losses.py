@@ -38,6 +38,9 @@ class Losses:
         self._started_empty.discard(table)
         self._first_heard_at.pop(table, None)
 
+    def note_restored(self, table: str) -> None:
+        self._started_empty.discard(table)
+
     def note_reported(self, table: str) -> None:
         self._reported.add(table)
 
