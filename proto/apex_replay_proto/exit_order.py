@@ -81,7 +81,7 @@ def watch_sys_exit() -> None:
         note_ending(SystemExit(status))
         plain_exit(status)
 
-    sys.exit = noting_exit  # type: ignore[assignment]
+    sys.exit = noting_exit
 
 
 def end_now_if_failed() -> None:

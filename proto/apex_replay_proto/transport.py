@@ -24,7 +24,7 @@ class PingTimedOut(Unavailable):
     """The shard is frozen or cut off, or else the link to it is slow."""
 
 
-class OtherJob(Unavailable):
+class RefusedByOtherJob(Unavailable):
     """Another job's service has the shard's address. The client's own may yet come back."""
 
 

@@ -27,7 +27,7 @@ from apex_replay_proto.errors import (
 )
 from apex_replay_proto.net import channels, grpc_options
 from apex_replay_proto.net.address import Address
-from apex_replay_proto.transport import FOREVER, JOB_HEADER, JobIds, OtherJob, PingTimedOut
+from apex_replay_proto.transport import FOREVER, JOB_HEADER, JobIds, PingTimedOut, RefusedByOtherJob
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -41,7 +41,7 @@ _ERRORS: dict[grpc.StatusCode, type[ReplayError]] = {
     _Code.DEADLINE_EXCEEDED: ReplayTimeout,
     _Code.UNAVAILABLE: Unavailable,
     _Code.CANCELLED: Unavailable,
-    _Code.FAILED_PRECONDITION: OtherJob,
+    _Code.FAILED_PRECONDITION: RefusedByOtherJob,
     _Code.UNIMPLEMENTED: Unavailable,
 }
 # gRPC counts in milliseconds of an int64, and takes a longer time for one long past.

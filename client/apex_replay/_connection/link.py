@@ -9,7 +9,7 @@ from apex_replay._flow.deadlines import Deadline, log
 from apex_replay._flow.table_view import ShardView
 from apex_replay_proto.errors import AccessDenied, ReplayError
 from apex_replay_proto.net.address import Address
-from apex_replay_proto.transport import Dial, OtherJob, PingTimedOut, Transport
+from apex_replay_proto.transport import Dial, PingTimedOut, RefusedByOtherJob, Transport
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # Behind less than this, the answer to a ping is not late on any link that is of use.
@@ -50,7 +50,7 @@ class Link(ShardView):
             try:
                 transport.describe(request, deadline.remaining_s(_ASK_S)).result()
             except ReplayError as error:
-                return isinstance(error, OtherJob | AccessDenied)
+                return isinstance(error, RefusedByOtherJob | AccessDenied)
         return False
 
     def note_description(self, description: pb.DescribeResponse) -> None:
@@ -64,7 +64,7 @@ class Link(ShardView):
 
     def note_problem(self, problem: object) -> None:
         self.problem, self.is_denied = str(problem), isinstance(problem, AccessDenied)
-        self.is_other_job = isinstance(problem, OtherJob)
+        self.is_other_job = isinstance(problem, RefusedByOtherJob)
 
     def note_down(self, problem: object) -> None:
         self.down_since, self.is_up = time.monotonic(), False

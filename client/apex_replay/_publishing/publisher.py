@@ -10,6 +10,7 @@ from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.link import Link
 from apex_replay._connection.waits import Condition, deadline_in, start_thread
 from apex_replay._flow.deadlines import Deadline
+from apex_replay._flow.pacing import Urgency
 from apex_replay._inputs.nests import flatten
 from apex_replay_proto import limits, names
 from apex_replay_proto.codec.nest import STRING, params_nest
@@ -81,7 +82,7 @@ class Publisher:
     def flush(self, deadline: Deadline) -> None:
         self._cluster.wait(self._changed, lambda: self._unsent is None, self._obstacle, deadline)
 
-    def store_held(self, deadline: Deadline, is_last: bool) -> None:
+    def store_held(self, deadline: Deadline, urgency: Urgency) -> None:
         self.flush(deadline)
 
     def discard_held(self, deadline: Deadline) -> None:

@@ -21,11 +21,11 @@ from apex_replay._connection.shared_buffers import SharedBuffers
 from apex_replay._connection.waits import Condition, deadline_in, start_thread
 from apex_replay._flow.deadlines import Deadline, poll_pause_s
 from apex_replay._flow.pacing import Urgency
+from apex_replay._sampling import update_waits
 from apex_replay._sampling.queue_lease import QueueLease
 from apex_replay._sampling.reader import POLL_S, Reader, Spec
 from apex_replay._sampling.round_calls import RoundCalls, give_back
 from apex_replay._sampling.rounds import Drawn, Round
-from apex_replay._sampling.update_waits import UpdateWaits
 from apex_replay._sampling.updates import DELAY_S, UpdateQueue, Updates
 from apex_replay_proto import limits, windows
 from apex_replay_proto.errors import ReplayError, Unavailable
@@ -132,18 +132,21 @@ class Prefetcher:
     def update(self, updates: Updates, table: int, deadline: Callable[[], Deadline]) -> None:
         with self._changed:
             if not self.updates.has_room():
-                self._update_waits().until(self.updates.has_room, deadline())
+                self._wait_for_updates(self.updates.has_room, deadline())
             self.updates.put(updates, table)
             if self.updates.due_at < self._wakes_at:
                 self._wake()
 
     def flush(self, deadline: Deadline) -> None:
         with self._changed:
-            self._update_waits().flush(deadline)
+            update_waits.flush(self.updates, self._wait_for_updates, deadline)
 
     def store_held(self, deadline: Deadline, urgency: Urgency) -> None:
         with self._changed:
-            self._update_waits().until_applied(deadline, waits_for_all=urgency is not Urgency.LAST)
+            if urgency is Urgency.LAST:
+                update_waits.apply_last(self.updates, self._wait_for_updates, deadline)
+            else:
+                self._wait_for_updates(self.updates.is_empty, deadline)
 
     def discard_held(self, deadline: Deadline) -> None:
         with self._changed:
@@ -155,7 +158,7 @@ class Prefetcher:
         """Draws no more, applies the updates, and gives a queue its unused batches back."""
         with self._changed:
             self._is_sampling, self._is_finished = False, True
-            self._update_waits().until_applied(deadline, waits_for_all=False)
+            update_waits.apply_last(self.updates, self._wait_for_updates, deadline)
         if isinstance(self._cluster, Cluster) and self._cluster.is_queue and self._threads:
             self._cluster.wait(
                 self._changed,
@@ -260,9 +263,20 @@ class Prefetcher:
             self._threads.append(start_thread("sample", self._run))
         self._changed.notify_all()
 
-    def _update_waits(self) -> UpdateWaits:
-        """A kept one would make a cycle, and so delay the freeing of the batches' memory."""
-        return UpdateWaits(self._cluster, self.updates, self._changed, self._wake)
+    def _wait_for_updates(self, is_done: Callable[[], bool], deadline: Deadline) -> None:
+        updates, cluster = self.updates, self._cluster
+
+        def check() -> bool:
+            if updates.resume():
+                self._wake()
+            return is_done()
+
+        if not check():
+            updates.make_due()
+            self._wake()
+        cluster.wait(
+            self._changed, check, lambda: update_waits.obstacle(updates, cluster), deadline
+        )
 
     def _batches_due(self) -> tuple[int, int]:
         """The size and the number of batches to ask for. It pays to wait for room for a round."""
