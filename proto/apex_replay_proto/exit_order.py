@@ -56,6 +56,8 @@ def close_or_fail(close: Callable[[], None], kind: str) -> None:
         close()
     except (Exception, KeyboardInterrupt) as error:
         why = str(error) or "it was interrupted"
+        if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            _failing_status[0] = 130  # as a shell reports a program that Ctrl-C has ended
         log.error(
             "closing the %s failed, so this process will end with status %d: %s",
             *(kind, _failing_status[0], why),

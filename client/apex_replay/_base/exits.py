@@ -3,11 +3,9 @@
 import _thread
 import atexit
 import os
-import signal
 import sys
 import threading
 from collections.abc import Collection
-from types import FrameType
 from typing import Protocol
 
 from apex_replay._connection.cluster import Cluster
@@ -118,25 +116,16 @@ def close_at_end_of_child() -> None:
         return
     _finalizer_pid = os.getpid()
     multiprocessing.util.Finalize(None, _note_error_of_child, exitpriority=1)
-    # From Python 3.13 on, the error is over before any finalizer runs.
-    is_main = threading.current_thread() is threading.main_thread()
-    if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, _note_ctrl_c)
     if multiprocessing.get_start_method(allow_none=True) != "spawn":
         multiprocessing.util.Finalize(None, _end_child, exitpriority=0)
 
 
 def _note_error_of_child() -> None:
+    """From Python 3.13 on, this sees none, since the error is over before any finalizer runs."""
     global _hurried_pid
     exit_order.note_ending(sys.exception())
     if is_hurried(sys.exception()):
         _hurried_pid = os.getpid()
-
-
-def _note_ctrl_c(number: int, frame: FrameType | None) -> None:
-    global _hurried_pid
-    _hurried_pid = os.getpid()
-    signal.default_int_handler(number, frame)
 
 
 def _end_child() -> None:

@@ -128,17 +128,23 @@ def test_steps_that_a_local_s_data_directory_lacks_are_a_loss(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "ending", ["fill(actor); sys.exit(99)", "with actor: fill(actor); raise SystemExit(99)"]
+    ("ending", "status"),
+    [
+        ("fill(actor); sys.exit(99)", 99),
+        ("with actor: fill(actor); raise SystemExit(99)", 99),
+        ("fill(actor); ar._base.exits.LEAVING_S = 0.1; raise KeyboardInterrupt", 130),
+    ],
 )
-def test_lost_steps_leave_the_program_s_own_status_of_failure(ending):
+def test_lost_steps_leave_the_program_s_own_status_of_failure(ending, status):
     done = run(f"""
         actor = ar.Actor("127.0.0.1:{free_port()}", timeout=0.1)
         {ending}
     """)
-    assert (done.returncode, "10 items not acknowledged" in done.stderr) == (99, True)
+    assert (done.returncode, "10 items not acknowledged" in done.stderr) == (status, True)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no fork")
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="no finalizer sees the error there")
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_a_child_does_not_wait_out_its_timeout_after_ctrl_c(tmp_path, method):
     script = tmp_path / "job.py"
