@@ -263,6 +263,7 @@ class ReplayBuffer(BufferOnTable):
             self._address,
             table=self.table,
             batch_size=batch_size,
+            beta=0.0,  # the quickest, and PrioritizedDQN makes its own weights
             stratified=bool(self.alpha),
             window=self._window(kind),
             **self._access,

@@ -156,10 +156,7 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
                 self._close_learners()  # so that the next draw looks whether the table is empty
         fields = (*step, terminated, done ^ terminated)
         for index, steps in enumerate(self._running):
-            own = (
-                _steps.map_parts(lambda rows, at=index: rows[at].copy(), part) for part in fields
-            )
-            steps.append((*own, plain[index]))
+            steps.append((*[_steps.row_of(part, index) for part in fields], plain[index]))
             if done[index]:
                 self._running[index] = []
                 self._store_episode(client, steps, self._added + 1)

@@ -1,5 +1,6 @@
 """From a table's batch to the samples that SB3's algorithms train on."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -92,33 +93,31 @@ def n_step(data: dict[str, Any], gamma: float, normalize: Normalize, env: Any) -
 
 def as_tensors(buffer: "ReplayBuffer", drawn: Transitions, env: Any, copy: bool) -> Any:
     """In the shapes and dtypes of SB3's arrays, on the buffer's device."""
-    space, shape, rows = buffer.observation_space, buffer.obs_shape, len(drawn.action)
-
-    is_plain = type(buffer).to_torch is buffers.BaseBuffer.to_torch and buffer.device == _CPU
-
-    def tensor(array: Any) -> Any:
-        array = np.ascontiguousarray(array)
-        if is_plain and not copy:
-            return torch.from_numpy(array)  # as to_torch does, but faster
-        return buffer.to_torch(array, copy)
-
-    def observations(obs: Any) -> Any:
-        if isinstance(obs, dict):
-            obs = {key: _shaped(obs[key], space[key].dtype, own) for key, own in shape.items()}
-        else:
-            obs = _shaped(obs, space.dtype, shape)
-        return map_parts(tensor, buffer._normalize_obs(obs, env))
-
+    tensor: Callable[[Any], Any] = torch.from_numpy  # as to_torch does, but faster
+    if copy or type(buffer).to_torch is not buffers.BaseBuffer.to_torch or buffer.device != _CPU:
+        tensor = functools.partial(_by_buffer, buffer, copy)
     is_dict = isinstance(drawn.obs, dict)
     kind = type_aliases.DictReplayBufferSamples if is_dict else type_aliases.ReplayBufferSamples
     return kind(
-        observations(drawn.obs),
+        _observations(buffer, drawn.obs, env, tensor),
         tensor(_shaped(drawn.action, buffer._action_dtype, (buffer.action_dim,))),
-        observations(drawn.next_obs),
-        tensor(drawn.terminated.astype(np.float32).reshape(rows, 1)),
+        _observations(buffer, drawn.next_obs, env, tensor),
+        tensor(drawn.terminated.astype(np.float32).reshape(-1, 1)),
         tensor(drawn.reward),
         None if drawn.discount is None else tensor(drawn.discount),
     )
+
+
+def _by_buffer(buffer: "ReplayBuffer", copy: bool, array: Any) -> Any:
+    return buffer.to_torch(array, copy)
+
+
+def _observations(buffer: "ReplayBuffer", obs: Any, env: Any, tensor: Callable[[Any], Any]) -> Any:
+    space, shape = buffer.observation_space, buffer.obs_shape
+    if not isinstance(obs, dict):
+        return tensor(buffer._normalize_obs(_shaped(obs, space.dtype, shape), env))
+    obs = {key: _shaped(obs[key], space[key].dtype, own) for key, own in shape.items()}
+    return map_parts(tensor, buffer._normalize_obs(obs, env))
 
 
 def _own_discounts(data: dict[str, Any], mask: Any = None) -> Any:
@@ -126,8 +125,9 @@ def _own_discounts(data: dict[str, Any], mask: Any = None) -> Any:
     if (factors := data.get("step_discount")) is None:
         return None
     real = factors if mask is None else factors[mask]
-    return None if real.astype(np.float32).tobytes() == _ONE * real.size else factors
+    return None if real.astype(np.float32, copy=False).tobytes() == _ONE * real.size else factors
 
 
 def _shaped(array: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
-    return np.asarray(array, dtype).reshape(len(array), *shape)
+    array = np.ascontiguousarray(array, dtype)
+    return array if array.shape[1:] == shape else array.reshape(len(array), *shape)

@@ -24,8 +24,15 @@ def map_parts(function: Callable[..., Any], value: Any) -> Any:
     return function(value)
 
 
+def row_of(value: Any, index: int) -> Any:
+    """A copy of one environment's part of an array, or of a flat dict of them."""
+    if isinstance(value, dict):
+        return {key: part[index].copy() for key, part in value.items()}
+    return value[index].copy()
+
+
 def stacked(values: Sequence[Any]) -> Any:
-    return _combined(np.stack, values)
+    return _combined(np.array, values)  # several times as fast as np.stack
 
 
 def joined(values: Sequence[Any]) -> Any:
