@@ -305,6 +305,20 @@ def test_a_draw_that_waits_lets_another_thread_add():
         assert samples[0].result(30)["observation"].tolist() == [[0], [1]]
 
 
+def test_it_can_tell_whether_a_service_that_is_slow_to_reach_has_a_slice(serve, monkeypatch):
+    buffer = filled(ReplayBuffer(serve().address, batch_size=2, slice_len=2), [numbered(1)])
+    sample = ar.Client.sample
+
+    def distant(client, *arguments, **keywords):
+        if buffer._table.connection._patience_s < 0.2:
+            raise ar.Unavailable("does not answer")
+        return sample(client, *arguments, **keywords)
+
+    monkeypatch.setattr(ar.Client, "sample", distant)
+    assert not buffer.can_sample()
+    assert filled(buffer, [numbered(1, 1)]).can_sample()
+
+
 def test_capacity_empty_and_the_seed():
     def draws(seed):
         torch.manual_seed(seed)

@@ -15,6 +15,7 @@ from apex_replay_server import Local
 
 EPSILON = 1e-8  # TorchRL's
 _DEFAULT_CAPACITY = 1_000_000
+_MOST_PATIENCE_S = 10.0
 
 
 class Drawn(NamedTuple):
@@ -30,6 +31,8 @@ class Connection:
 
     Its user makes the first call of `client` under a lock. One thread at a time draws.
     """
+
+    _patience_s = 0.05  # of `has_window`, which must have time to connect
 
     def __init__(
         self,
@@ -109,13 +112,20 @@ class Connection:
     def has_window(self, window: ar.Sequence) -> bool:
         """Only a draw can tell whether the table has such a window."""
         target = self._target()
-        target["timeout"] = 0.05
-        with ar.Client(**target) as impatient:
-            try:
-                impatient.sample(1, window=window)
-            except ar.ReplayTimeout:
-                return False
-        return True
+        while True:
+            target["timeout"] = self._patience_s
+            with ar.Client(**target) as impatient:
+                try:
+                    impatient.sample(1, window=window)
+                except ar.Unavailable:
+                    self.client.info()  # which raises if the service is away, not merely far
+                    if self._patience_s >= _MOST_PATIENCE_S:
+                        raise
+                    self._patience_s *= 2
+                except ar.ReplayTimeout:
+                    return False
+                else:
+                    return True
 
     def update(self, keys: Any, priorities: Any) -> None:
         (self._learner or self.client).update(keys, priorities)
