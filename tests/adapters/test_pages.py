@@ -23,6 +23,13 @@ def printed_by(script):
     return [line for line in output.splitlines() if "[torchrl]" not in line]
 
 
+def printed_here(script, capsys):
+    """Saves a new process's seconds of imports, where another test starts one with the same."""
+    capsys.readouterr()
+    exec(script, {})
+    return capsys.readouterr().out.splitlines()
+
+
 def test_stable_baselines3(serve):
     address = serve(sampler="uniform", capacity="1M").address
     assert printed_by(script_of("docs/sb3.md", address)) == ["500", "500"]
@@ -36,11 +43,12 @@ def test_the_lines_for_the_rl_zoo():
     assert model.replay_buffer.client.info().size == 9
 
 
-def test_the_lines_in_the_readme():
+def test_the_lines_in_the_readme(capsys):
     changed = code((ROOT / "README.md").read_text(), "diff").splitlines()
     script = "from stable_baselines3 import SAC\nenv = 'Pendulum-v1'\n"
     script += "".join(f"{line[1:]}\n" for line in changed if not line.startswith("-"))
-    assert printed_by(script + "print(model.learn(9).replay_buffer.client.info().size)") == ["9"]
+    script += "print(model.learn(9).replay_buffer.client.info().size)"
+    assert printed_here(script, capsys) == ["9"]
 
 
 def test_torchrl():
@@ -48,14 +56,15 @@ def test_torchrl():
 
 
 @pytest.mark.filterwarnings("ignore:.*is set to None")
-def test_minari(monkeypatch):
+def test_minari(monkeypatch, capsys):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path.cwd()))
     env, flags = gym.make("CartPole-v1"), [False] * 5
     obs = [env.reset(seed=0)[0], *(env.step(1)[0] for _ in flags)]
     episode = EpisodeBuffer(None, 0, None, obs, [1] * 5, [1.0] * 5, flags, flags)
     minari.create_dataset_from_buffers("cartpole/random-v0", [episode], env)
     script = script_of("docs/minari.md") + "print(steps, batch.obs.shape, batch.obs.dtype)\n"
-    assert printed_by(script + "print(model.replay_buffer.size())") == ["5 (512, 4) float32", "5"]
+    script += "print(model.replay_buffer.size())"
+    assert printed_here(script, capsys) == ["5 (512, 4) float32", "5"]
 
 
 def test_pettingzoo():
