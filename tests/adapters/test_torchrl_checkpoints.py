@@ -83,6 +83,8 @@ def test_a_checkpoint_is_not_dropped_for_the_few_steps_of_a_restarted_service(mo
     for folder in ("shared", RELEASED / "torchrl_steps"):
         with pytest.raises(ar.InvalidInput, match="2 steps of its own, so the checkpoint's 6"):
             restarted.loads(folder)
+    with pytest.raises(ar.InvalidInput, match="the checkpoint's 0"):
+        restarted.load_state_dict(ReplayBuffer(transform=norm.clone()).state_dict())
     assert (observations(restarted), restarted.write_count) == ([50, 51], 2)
 
 

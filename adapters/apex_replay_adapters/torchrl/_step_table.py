@@ -317,9 +317,10 @@ class StepTable:
                 self.connection.close_learners()
                 client.clear()
                 self._forget_contents()
-            if export and not (takes_steps and export.fill(client, info)):
+            if not takes_steps or (export and not export.fill(client, info)):
                 # Release 0.2 did not note where a checkpoint was from.
-                self._check_stands_for(client, export.size, saved.notes.get("was_shared", True))
+                was_shared = saved.notes.get("was_shared", True)
+                self._check_stands_for(client, export.size if export else 0, was_shared)
         self._layout, self._unloaded = None, None
         self._optional |= optional
         self._late_keys |= {late.key: late for late in late_keys}
@@ -330,7 +331,8 @@ class StepTable:
         if not (was_shared and _table.stands_for_checkpoint(client, steps, timeout_s)):
             raise ar.InvalidInput(
                 f"the shared table has {client.info().size:,} steps of its own, so the "
-                f"checkpoint's {steps:,} cannot take their place; call empty() first"
+                f"checkpoint's {steps:,} cannot take their place; first call "
+                "ReplayBuffer(address).empty()"
             )
 
 
