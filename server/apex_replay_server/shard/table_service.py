@@ -401,6 +401,7 @@ class TableService:
             finally:
                 self._being_written = None
         table.capacity.note_sizes(list(insert.request.shard_sizes))
+        oldest = table.span.start
         try:
             first_key = table.insert_checked(new, now_s)
         except Exception as error:  # such as memory that the system refuses
@@ -412,7 +413,7 @@ class TableService:
         self._disk_error = ""
         self.contents.budget.keep_within(self.contents)
         self._capacity_warnings.check()
-        if self.needs_commit:  # the insert has pushed out older items
+        if table.span.start != oldest and self.needs_commit:  # it has pushed out older items
             yield from self.commit_draw(has_lease=False)
         return first_key
 

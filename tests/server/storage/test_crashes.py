@@ -87,6 +87,11 @@ class TableRun(Crashes):
         for each, (key, priority) in after.items():
             assert self.given_keys.setdefault(each, key) == key
             self.allowed.setdefault(each, set()).add(priority)
+        if request and request[0][-1] in after:
+            # Those that it trimmed at once come back if a loss of power takes that trim.
+            for place, each in enumerate(reversed(request[0])):
+                self.given_keys[each] = after[request[0][-1]][0] - 256 * place
+                self.allowed.setdefault(each, set()).add(each)
         highest_key = max(self.given_keys.values(), default=0)
         unseen = set(request[0]) if request else set()  # even those trimmed at once
         for killed, unpowered in self.restarts():
