@@ -1,18 +1,16 @@
 """A program's clients store what they hold before the service that it started for them stops.
 
 If something is lost where no caller could be given an error, the process ends with status 1,
-or with the other status of failure that the program has asked for.
+or with the program's own status of failure if a client's `with` block has seen that.
 """
 
 import atexit
 import contextlib
-import functools
 import logging
 import os
 import sys
 import threading
 from collections.abc import Callable, Collection
-from typing import Any
 
 log = logging.getLogger("apex_replay")
 
@@ -71,19 +69,6 @@ def note_ending(error: BaseException | None) -> None:
     if isinstance(error, SystemExit) and threading.current_thread() is threading.main_thread():
         is_failing = isinstance(error.code, int) and 0 < error.code < 256
         _failing_status[0] = int(error.code or 1) if is_failing else 1
-
-
-@functools.cache
-def watch_sys_exit() -> None:
-    """Python shows a function of `atexit` no status, so it is noted when the program gives it."""
-    plain_exit = sys.exit
-
-    @functools.wraps(plain_exit)
-    def noting_exit(status: Any = None, /) -> Any:
-        note_ending(SystemExit(status))
-        plain_exit(status)
-
-    sys.exit = noting_exit
 
 
 def end_now_if_failed() -> None:

@@ -89,7 +89,8 @@ def test_past_max_bytes_the_oldest_go_with_a_warning(serve, capfd):
     with ar.Client(server.address) as client:
         for start in range(0, 10_000, 100):
             client.insert(ids(start, start + 100))
-    assert live_ids(server) == list(range(6900, 10_000))  # at 8 bytes each, and 24 of index
+    # An item takes 8 bytes and 24 of index, and each block 128.
+    assert live_ids(server) == list(range(7200, 10_000))
     assert capfd.readouterr().err.count("share of max_bytes") == 2
 
 

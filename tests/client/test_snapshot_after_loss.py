@@ -81,6 +81,24 @@ def test_a_shard_that_restarts_before_its_turn_ends_the_snapshot(serve, tmp_path
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
+def test_only_an_import_into_the_emptied_table_settles_the_loss(serve, tmp_path, caplog):
+    server = serve()
+    with ar.Client(server.address) as client:
+        client.insert(ITEMS)
+        client.export_to(tmp_path / "items.npz")
+        kill_shard(server)
+        client.import_from(tmp_path / "items.npz")
+        client.snapshot(tmp_path / "restored")
+        assert "lacks" not in caplog.text
+
+        kill_shard(server)
+        client.insert(ITEMS)
+        client.import_from(tmp_path / "items.npz")
+        with pytest.raises(ar.ReplayError, match="take the snapshot again"):
+            client.snapshot(tmp_path / "mixed")
+
+
 def test_a_loss_is_over_once_the_table_has_filled_up_again():
     losses = Losses(is_restart=True)
     losses.note_empty_start("a")

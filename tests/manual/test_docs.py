@@ -148,8 +148,9 @@ def test_the_commands(page, serve, folder):
     address, ids = serve(shards=2, tables={"replay": {}, "demos": {}}).address, np.arange(77)
     with ar.Client(address) as client:
         client.insert({"id": ids})
-    time = ids % 11
-    np.savez("demos.npz", obs=time, action=ids, reward=ids, next_obs=time + 1, done=time == 10)
+    time = np.concatenate([np.arange(length) for length in (5, 9, 14, 20, 29)])
+    done = np.roll(time, -1) == 0
+    np.savez("demos.npz", obs=time, action=ids, reward=ids, next_obs=time + 1, done=done)
     for line in commands_on(page):
         port = free_port()
         peers = f"127.0.0.1:{port},127.0.0.1:{free_port()} --port {port}"
@@ -165,9 +166,9 @@ def test_the_commands(page, serve, folder):
             with running([*COMMAND, *words]) as watcher:
                 assert any("77" in shown for shown in watcher.stdout)
         else:
-            done = run_command(*words)
-            assert done.returncode == 0, done.stderr
-            assert "77" in done.stdout or words[0] == "snapshot"  # the verify after it counts
+            ended = run_command(*words)
+            assert ended.returncode == 0, ended.stderr
+            assert "77" in ended.stdout or words[0] == "snapshot"  # the verify after it counts
 
 
 def test_the_reference_has_every_public_name_with_its_signature():

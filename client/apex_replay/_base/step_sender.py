@@ -27,7 +27,6 @@ from apex_replay._local.writer import LocalWriter
 from apex_replay._trajectory.fast_path import BY_PERMIT
 from apex_replay._trajectory.recorder import ItemMaker, PriorityFn, Recorder, Sealed
 from apex_replay._writing.writer import Writer
-from apex_replay_proto import exit_order
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput, ReplayTimeout
 
@@ -83,7 +82,6 @@ class StepSender:
         core.finishers.append(self._finish)
         core.holders.append(self)
         core.holds_steps = True
-        exit_order.watch_sys_exit()
         self._deadlock_check.send_pending = self._send_pending  # last, as other threads call it
 
     def add_fast(self, step: tuple[Any, ...]) -> bool:

@@ -90,6 +90,7 @@ class Table:
         self.store.expect(self.max_bytes, self._expected_bytes)
         self.cold = ColdItems(self.index, self.store, *self._log) if self._log else None
         self.dropped_for_bytes = self._turnover = 0
+        self.dropped_bytes = 0  # what those items counted for
         self._hole_bytes = 0.0  # an estimate, of those in the store
         self._compaction: Compaction | None = None
 
@@ -538,6 +539,8 @@ class Table:
         return self.store.first_within(limit, span, counted)
 
     def keep_within_bytes(self) -> None:
+        if not (self.cold or self.options.chosen.max_bytes):
+            return  # its only limit is the shard's budget
         self._drop_for_bytes(self.first_within_bytes(self.options, self.allowance_bytes))
         self.keep_newest_in_memory(self.max_bytes)
 
@@ -551,8 +554,9 @@ class Table:
 
     def _drop_for_bytes(self, first_kept: int) -> None:
         if first_kept > self.span.start:
-            size = len(self.index)
+            size, counted_bytes = len(self.index), self.counted_bytes()
             self.remove(range(self.span.start, first_kept))
+            self.dropped_bytes += counted_bytes - self.counted_bytes()
             self.dropped_for_bytes += size - len(self.index)
             self._maintain(0, 0)
 

@@ -81,6 +81,8 @@ class ShardService:
         response.MergeFrom(room_of(service.contents))
         if request.filler:
             response.may_fill = service.may_fill(request.filler)
+        if request.is_restored:
+            self.losses.note_restored(service.name)
         if request.reports_loss:
             self.losses.note_reported(service.name)
         return response

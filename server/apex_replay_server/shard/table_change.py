@@ -21,7 +21,7 @@ from apex_replay_server.storage.steps import Steps, at_once
 log = logging.getLogger("apex_replay_server")
 
 SLICE_ITEMS = 1 << 15
-# The size that an error suggests has this much to spare, as part of a table may not have been read.
+# The size that an error suggests has this much to spare.
 _SUGGESTED_ROOM = 1.1
 _HARD_CAPACITY = pb.TableSettings.HARD_CAPACITY_FIELD_NUMBER
 
@@ -140,13 +140,16 @@ class TableChange:
     def _bytes_for(self, items: int) -> dict[str, float | None]:
         """The option under which every shard could hold so many items like this one's."""
         table = self._table
-        scale = _SUGGESTED_ROOM * items * table.shard.count / max(len(table.index), 1)
-        footprint = table.footprint(self.options)
+        scale, footprint = _SUGGESTED_ROOM * table.shard.count, table.footprint(self.options)
+        counted_bytes = table.counted_bytes(self.options)
+        if self.left_out:
+            counted_bytes += table.dropped_bytes
         if not table.cold:
-            return {"max_bytes": math.ceil(scale * footprint.counted_bytes)}
+            return {"max_bytes": math.ceil(scale * counted_bytes)}
         if table.first_within_bytes(self.options, 0) > table.span.start:
-            return {"max_disk_bytes": math.ceil(scale * table.counted_bytes())}
-        return {"max_bytes": math.ceil(scale * footprint.of_index().counted_bytes)}
+            return {"max_disk_bytes": math.ceil(scale * counted_bytes)}
+        item_bytes = footprint.of_index().counted_bytes / max(len(table.index), 1)
+        return {"max_bytes": math.ceil(scale * item_bytes * items)}
 
     def _fill(self, law: Law, key: int) -> Steps[None]:
         """For a slice of the items from this key on."""

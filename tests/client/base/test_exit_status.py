@@ -130,12 +130,12 @@ def test_steps_that_a_local_s_data_directory_lacks_are_a_loss(tmp_path):
 @pytest.mark.parametrize(
     ("ending", "status"),
     [
-        ("fill(actor); sys.exit(99)", 99),
-        ("with actor: fill(actor); raise SystemExit(99)", 99),
+        ("fill(actor); sys.exit(99)", 1),
+        ("with actor: fill(actor); sys.exit(99)", 99),
         ("fill(actor); ar._base.exits.LEAVING_S = 0.1; raise KeyboardInterrupt", 130),
     ],
 )
-def test_lost_steps_leave_the_program_s_own_status_of_failure(ending, status):
+def test_lost_steps_leave_the_program_s_own_status_of_failure_where_it_can_be_seen(ending, status):
     done = run(f"""
         actor = ar.Actor("127.0.0.1:{free_port()}", timeout=0.1)
         {ending}

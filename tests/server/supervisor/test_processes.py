@@ -97,20 +97,17 @@ def test_a_script_that_forgets_close_exits_and_its_steps_arrive(client, address)
         from apex_replay_server import Server
         server = Server(port=0)
         actor, learner = ar.Actor({address!r}), ar.Learner({address!r}, batch_size=2)
-        stranded = ar.Actor("127.0.0.1:{free_port()}")
+        stranded = ar.Actor("127.0.0.1:{free_port()}", timeout=0.2)
         for time in range(9):
             actor.add(time, 0, 1, time + 1, False)
             stranded.add(time, 0, 1, time + 1, False)
         actor.poll_params()
         learner.update(learner.sample(), [1, 2])
         learner.publish([1.0])
-        # The exit's first deadline is for stranded clients. The others get all the time they need.
-        deadline_in, waits_s = ar._base.exits.deadline_in, [0.2]
-        ar._base.exits.deadline_in = lambda _: deadline_in(waits_s.pop() if waits_s else 60)
     """
     with running([sys.executable, "-c", script]) as process:
         log = process.communicate(timeout=30)[1]
-    assert process.returncode == 0
+    assert process.returncode == 1  # for the stranded actor's steps
     assert "Traceback" not in log
     assert "9 items not acknowledged" in log
     assert client.info().size == 9
