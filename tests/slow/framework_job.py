@@ -114,7 +114,7 @@ def check_moves(client):
     # Pinning needs an accelerator. This shows only that PyTorch's way to it reaches every tensor.
     with mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor.to("meta")):
         pinned = torch.utils.data._utils.pin_memory.pin_memory(batch)
-    assert all(tensor.is_meta for tensor in (pinned.weight, pinned["to"], *pinned.obs["arm"]))
+    assert all(tensor.is_meta for tensor in (pinned.weight, pinned["flag"], *pinned.obs["arm"]))
 
     moved = batch.apply(jax.device_put)
     assert isinstance(moved.obs["camera"], jax.Array)

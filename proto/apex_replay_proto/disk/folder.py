@@ -155,3 +155,11 @@ class Folder:
             shutil.rmtree(self.path / name)
         (self.path / name).mkdir()
         return self.child(name)
+
+
+def try_to_set_group(path: Path, group: int) -> bool:
+    """False if this user is not in that group, whose rights must then not go to another."""
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.chown(path, -1, group)
+    return path.stat().st_gid == group

@@ -1,12 +1,11 @@
 """Gives a copy of a data directory the permissions of the original."""
 
 import contextlib
-import os
 import stat
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from apex_replay_proto.disk.folder import try_to_set_group
 from apex_replay_server.storage.locking import LOCK
 
 
@@ -47,16 +46,8 @@ def _make_like(models: Sequence[Path], paths: Sequence[Path], owner_bits: int) -
         groups = {model.st_gid for model in found}
         for path in paths:
             path.chmod(owner_bits)
-            has_group = len(groups) == 1 and _set_group(path, *groups)
+            has_group = len(groups) == 1 and try_to_set_group(path, *groups)
             path.chmod(owner_bits | (mode if has_group else mode & stat.S_IRWXO))
     except OSError:
         return False
     return True
-
-
-def _set_group(path: Path, group: int) -> bool:
-    """False if this user is not in that group, whose rights must then not go to another."""
-    if sys.platform != "win32":
-        with contextlib.suppress(OSError):
-            os.chown(path, -1, group)
-    return path.stat().st_gid == group

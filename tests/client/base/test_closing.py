@@ -316,15 +316,17 @@ def use_a_client(address):
 
 
 @pytest.mark.slow
+@pytest.mark.service_only
 @pytest.mark.parametrize("use", [use_a_learner, use_an_actor, use_a_client])
-def test_closed_clients_leave_no_connection_or_thread(shared_sharded_server, sharded_address, use):
-    with ar.Learner(sharded_address) as learner, ar.Actor(sharded_address) as actor:
+def test_closed_clients_leave_no_connection_or_thread(serve, use):
+    server = serve(shards=3)  # its own, so that no other test's client connects to it meanwhile
+    with ar.Learner(server.address) as learner, ar.Actor(server.address) as actor:
         learner.publish([1.0])
         add_counting(actor, 9, episode=9)
-    threads, connections = our_threads(), connections_to(shared_sharded_server)
+    threads, connections = our_threads(), connections_to(server)
     for _ in range(15):
-        use(sharded_address)
-    eventually(lambda: connections_to(shared_sharded_server) <= connections)
+        use(server.address)
+    eventually(lambda: connections_to(server) <= connections)
     eventually(lambda: our_threads() <= threads)
 
 

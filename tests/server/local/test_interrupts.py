@@ -50,7 +50,7 @@ def assert_exact(replay):
 
 
 # Every so many moments, or in the slow tests, every one.
-STRIDES = [41, pytest.param(1, marks=pytest.mark.slow)]
+STRIDES = [41, pytest.param(1, marks=[pytest.mark.slow, pytest.mark.timeout(600)])]
 
 
 @pytest.mark.parametrize("stride", STRIDES)

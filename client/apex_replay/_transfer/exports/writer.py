@@ -22,6 +22,7 @@ from numpy.lib import format as npy
 from apex_replay._transfer.exports.layout import MANIFEST, FileLayout
 from apex_replay_proto.arrays import Array, byte_rows
 from apex_replay_proto.codec.nest import DTYPES, Nest
+from apex_replay_proto.disk.folder import try_to_set_group
 
 # An array that LZ4 shrinks to less than this is worth deflating.
 _COMPRESSIBLE = 0.7
@@ -68,11 +69,8 @@ def _create_like(new: Path, old: Path) -> Iterator[IO[bytes]]:
     with open(new, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         if before is not None:
             mode = stat.S_IMODE(before.st_mode)
-            if new.stat().st_gid != before.st_gid:
-                try:
-                    os.chown(new, -1, before.st_gid)
-                except PermissionError:  # the group's rights would go to another group
-                    mode &= ~stat.S_IRWXG
+            if not try_to_set_group(new, before.st_gid):
+                mode &= ~stat.S_IRWXG
             new.chmod(mode)
         yield file
 
