@@ -168,7 +168,9 @@ def test_ten_times_the_capacity_leaves_memory_and_disk_level_and_a_kill_brings_n
         live_bytes = len(kept) * 2025
         resident, stored = np.array(sizes).T
         assert stored.max() < 1.3 * live_bytes
-        assert resident[50:].max() < resident[10:50].max() + live_bytes
+        assert resident[50:].min() < resident[10:50].min() + live_bytes
+        # While a base is written, it holds the segments that a compaction has just emptied.
+        assert resident[50:].max() < resident[10:50].max() + 2 * live_bytes
         eventually(lambda: directory.size_bytes(tmp_path / "shard-0-of-1") < 2.2 * live_bytes)
         assert client.delete(next(client.scan(page=5, fields=[]))) == 5
         kill_shard(server)
