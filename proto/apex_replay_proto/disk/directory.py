@@ -3,6 +3,7 @@
 A folder is made under another name and renamed once it is whole, so one that is found is complete.
 """
 
+import contextlib
 import logging
 import re
 import secrets
@@ -34,7 +35,11 @@ def shards_in(root: Folder) -> list[tuple[int, int]]:
 
 
 def size_bytes(shard: Path) -> int:
-    return sum(file.lstat().st_size for file in shard.glob(f"{TABLE_PREFIX}*/*"))
+    size = 0
+    for file in shard.glob(f"{TABLE_PREFIX}*/*"):
+        with contextlib.suppress(FileNotFoundError):  # a running shard has just removed it
+            size += file.lstat().st_size
+    return size
 
 
 def table_names(shard: Folder) -> list[str]:

@@ -34,7 +34,7 @@ _MAX_SEGMENT_BYTES = 512 << 20
 # A store's first segment is too small for a huge page, so a nearly empty table takes little memory.
 _FIRST_SEGMENT_BYTES = 256 << 10
 # At most one block's worth is wasted at the end of a segment.
-_BLOCKS_PER_SEGMENT = 32
+_BLOCKS_PER_SEGMENT, _LEAST_BLOCKS_PER_SEGMENT = 32, 4
 # The oldest segment stays until all its blocks are dropped, so it must be a small part of the
 # whole.
 _SEGMENTS_IN_MAX_BYTES = 8
@@ -254,6 +254,8 @@ class BlockStore:
 
     def _new_segment(self, block_bytes: int) -> mmap | bytes:
         most = min(self._max_bytes // _SEGMENTS_IN_MAX_BYTES, _MAX_SEGMENT_BYTES)
+        # One live block keeps a whole segment, so a segment is not much larger than the store.
+        most = min(most, max(self.size_bytes // 2, _LEAST_BLOCKS_PER_SEGMENT * block_bytes))
         wanted = max(min(_BLOCKS_PER_SEGMENT * block_bytes, most), _MIN_SEGMENT_BYTES)
         in_budget = max(self._budget_bytes // _SEGMENTS_IN_BUDGET, _FIRST_SEGMENT_BYTES)
         if wanted > in_budget:
