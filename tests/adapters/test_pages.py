@@ -10,7 +10,7 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 from stable_baselines3 import SAC
 
-from pages import code, script_of
+from pages import RELEASED, code, script_of
 from support import ROOT, running
 
 pytestmark = pytest.mark.slow
@@ -33,6 +33,14 @@ def printed_here(script, capsys):
 def test_stable_baselines3(serve):
     address = serve(sampler="uniform", capacity="1M").address
     assert printed_by(script_of("docs/sb3.md", address)) == ["500", "500"]
+
+
+def test_the_pages_of_the_release(serve, capsys):
+    address = serve(sampler="uniform", capacity="1M").address
+    assert printed_here(script_of(RELEASED / "sb3.md", address), capsys) == ["500", "500"]
+    *_, shape, size = printed_here(script_of(RELEASED / "torchrl.md"), capsys)
+    assert (shape, size) == ("torch.Size([16, 4, 4])", "500")
+    assert printed_here(script_of(RELEASED / "pettingzoo.md"), capsys)[-1] == "{0, 1, 2, 3}"
 
 
 def test_the_lines_for_the_rl_zoo():
@@ -65,6 +73,8 @@ def test_minari(monkeypatch, capsys):
     script = script_of("docs/minari.md") + "print(steps, batch.obs.shape, batch.obs.dtype)\n"
     script += "print(model.replay_buffer.size())"
     assert printed_here(script, capsys) == ["5 (512, 4) float32", "5"]
+    released = script_of(RELEASED / "minari.md") + "print(steps, batch.obs.shape)"
+    assert printed_here(released, capsys) == ["5 (512, 4)"]
 
 
 def test_pettingzoo():

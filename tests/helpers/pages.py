@@ -6,6 +6,7 @@ from support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 ADAPTER_PAGES = [f"docs/{name}.md" for name in ("minari", "pettingzoo", "sb3", "torchrl")]
+RELEASED = ROOT / "tests/fixtures/manual-0.2"  # only the code of its pages
 ADDRESS = r"(localhost|replay\.example)(:50051)?"
 
 

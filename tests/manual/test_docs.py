@@ -40,7 +40,7 @@ def test_every_page_with_python_has_a_test():
         if code(page.read_text(), "python"):
             name = page.relative_to(ROOT).as_posix()
             source = (ROOT / ELSEWHERE.get(name, "tests/manual/test_docs.py")).read_text()
-            assert re.search(rf'(script_of\(|ROOT / )"{name}"', source), name
+            assert re.search(re.escape(f'"{name}"'), source), name
 
 
 def test_the_readme(serve):

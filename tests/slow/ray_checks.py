@@ -24,7 +24,7 @@ import apex_replay as ar
 import main_job
 from apex_replay_server.config.memory_limit import memory_limit_bytes
 from apex_replay_server.ray import RayServer
-from pages import script_of
+from pages import RELEASED, script_of
 
 HOSTS = ["127.0.0.2", "127.0.0.3", "127.0.0.4"]
 NODE = {"num_cpus": 2, "resources": {"TPU": 0}}
@@ -314,6 +314,13 @@ def test_the_code_of_the_manual(cluster, monkeypatch):
         output, _ = job.communicate()
     assert job.returncode == 0, output
     assert re.search(r"^127\.0\.0\.\d:\d+,127\.0\.0\.\d:\d+ 0$", output, re.MULTILINE)
+
+
+def test_the_code_of_the_released_manual_after_its_upgrade_step(cluster, monkeypatch):
+    script = script_of(RELEASED / "cluster.md").replace("RayServer(", "RayServer(no_auth=True, ")
+    with driver(cluster, monkeypatch, "-c", script) as job:
+        output, _ = job.communicate()
+    assert job.returncode == 0, output
 
 
 def test_the_example_learns(cluster, monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 import apex_replay as ar
 from building import copy_sources, users_environment
 from installation import CONSTRAINTS, Installation
-from pages import ADAPTER_PAGES, PAGES, code, script_of
+from pages import ADAPTER_PAGES, PAGES, RELEASED, code, script_of
 from support import ROOT, contents, running
 from type_checking import assert_just_the_mistakes_are_errors, type_errors
 
@@ -58,9 +58,13 @@ def test_a_learner_feeds_a_data_loader(installed, serve, sharded_client, sharded
     assert sharded_client.info().max_priority == 1.25
 
 
-def test_the_agent_of_the_manual_learns(installed, serve):
+# While the release's page has the same code, one run stands for both.
+@pytest.mark.parametrize(
+    "page", {script_of(page): page for page in (RELEASED / "agents.md", "docs/agents.md")}.values()
+)
+def test_the_agent_of_the_manual_learns(installed, serve, page):
     address = serve(shards=2, min_size="1k").address
-    installed.python("-c", script_of("docs/agents.md", address))
+    installed.python("-c", script_of(page, address))
     with ar.Client(address) as client:
         assert client.fetch_params().data["0.weight"].shape == (64, 4)
     # Each end is in 3 windows. Random play ends every 22 steps.
