@@ -13,7 +13,7 @@ NEWEST_PYTHON := 3.15
 PROTOC := ../.venv-stubs/bin/python -W ignore -m grpc_tools.protoc -I. --python_out=. --pyi_out=.
 export PATH := $(CURDIR)/$(PROGRAMS)/bin:$(PATH)
 
-.PHONY: profile demo test test-numpy test-slow test-adapters test-gpu programs docs lint format stubs public-names clean
+.PHONY: profile demo test test-numpy test-slow test-adapters test-gpu programs docs lint format stubs clean
 
 demo: $(VENV)/demo.installed
 	$(BIN)/apex-replay demo
@@ -66,10 +66,6 @@ format: $(VENV)/dev.installed
 stubs: .venv-stubs/installed
 	cd proto && $(PROTOC) --grpc_python_out=. apex_replay_proto/v1/*.proto
 	cd proto && $(PROTOC) apex_replay_proto/standard/*.proto
-
-# Pins what has become public. It only adds lines; see tests/test_public_names.py.
-public-names: $(VENV)/dev.installed
-	PYTHONPATH=tests/helpers $(BIN)/python tests/test_public_names.py
 
 clean:
 	rm -rf $(VENV) $(PROGRAMS) $(ADAPTERS) .venv-stubs build dist *.egg-info

@@ -4,6 +4,6 @@ Its Python may change in any release, but for the stubs that `v1` names and the 
 public under their names in `apex_replay`.
 """
 
-VERSION = "0.2.0"
+VERSION = "0.3.0.dev0"
 
 __all__: list[str] = []

@@ -17,6 +17,5 @@ def of_law(settings: pb.TableSettings) -> int:
 
 
 def _of_values(settings: pb.TableSettings, options: list[str]) -> int:
-    """Options of 0 are left out, so that a release with one more gives the same number."""
-    values = {name: value for name in options if (value := getattr(settings, name))}
+    values = [getattr(settings, name) for name in options]
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=8).digest(), "little")

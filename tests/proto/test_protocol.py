@@ -233,9 +233,6 @@ def test_steps_and_a_window(stub, insert_steps):
     assert sorted(found["id"].tolist()) == [[1, 2, 3], [2, 3, 0], [3, 0, 0], [11, 0, 0], [13, 0, 0]]
     assert (found["mask"] == (found["id"] > 0)).all()
     assert (drawn.stats.episodes, drawn.has_cut_window) == (3, True)
-    request.ClearField("features")
-    with pytest.raises(grpc.RpcError, match="must list 'episodes'"):
-        list(stub.Sample(request))
 
 
 @pytest.mark.parametrize(

@@ -231,12 +231,6 @@ class Cluster(TableView[Link]):
             self.wait_for_all(self.shards, deadline)
             answered = self.describe(self.shards, deadline)
 
-    def check_feature(self, feature: str, purpose: str) -> None:
-        """For the shards that have described themselves."""
-        for said in (link.description for link in self.shards):
-            if said.shard_count and feature not in said.features:
-                raise InvalidInput(f"the service is too old to {purpose}; upgrade it")
-
     def take_descriptions(self, answers: Mapping[Link, pb.DescribeResponse]) -> list[Link]:
         """Returns the shards that are still up. One that has restarted as the wrong one is not."""
         for link, description in answers.items():

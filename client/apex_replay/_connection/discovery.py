@@ -1,10 +1,12 @@
 """Finds a service's shards from the address of any one, and checks that they belong together."""
 
+import re
 import time
 from typing import NamedTuple
 
 from apex_replay._connection.link import Link
 from apex_replay._flow.deadlines import Deadline
+from apex_replay_proto import VERSION
 from apex_replay_proto.errors import InvalidInput, ReplayTimeout, Unavailable
 from apex_replay_proto.net import address
 from apex_replay_proto.net.address import Address
@@ -50,6 +52,7 @@ class Discovery:
                     self._check_open(link)
             return None
         reference = answered[0].description
+        _check_release(answered[0], reference)
         addresses = _shard_addresses(self.given, answered[0].address, reference)
         links = [self._open(each) for each in addresses]
         answered += self._ask([link for link in links if link not in asked], deadline)
@@ -131,10 +134,24 @@ def _in_order(links: list[Link]) -> list[Link]:
     return [told.get(index) or next(others) for index in range(len(links))]
 
 
+def _check_release(link: Link, found: pb.DescribeResponse) -> None:
+    """The protocol only grows, so a service of this release or of any later one fits."""
+
+    def major_and_minor(version: str) -> list[int]:
+        return [int(part) for part in re.findall(r"\d+", version)[:2]]
+
+    if major_and_minor(found.version) < major_and_minor(VERSION):
+        raise InvalidInput(
+            f"the shard at {link.address} runs apex-replay {found.version:.20}, which is older "
+            f"than this client's {VERSION}. Upgrade the service, or install its release here."
+        )
+
+
 def check_member(
     link: Link, found: pb.DescribeResponse, reference: pb.DescribeResponse, same_run: bool
 ) -> None:
     """Refuses a shard that is not the expected one of the service that `reference` describes."""
+    _check_release(link, found)
     expected = (link.index, reference.shard_count)
     other_service = same_run and found.service_id != reference.service_id
     if (found.shard_index, found.shard_count) != expected or other_service:

@@ -15,6 +15,6 @@ class DrawStreams:
         """A request has no time limit of its own: pings find a shard that no longer answers."""
         stream = self._streams.get(link)
         if not (stream and stream.is_open()):
-            stream = link.transport.open_draws() if link.description.has_draw else None
+            stream = link.transport.open_draws()
             self._streams[link] = stream
         return stream.send(request) if stream else link.transport.sample(request, FOREVER)

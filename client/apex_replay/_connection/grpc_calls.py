@@ -11,7 +11,6 @@ import grpc
 
 from apex_replay._connection.grpc_direct import DirectCall, Ended
 from apex_replay._connection.shared_buffer import InsertBuffer
-from apex_replay_proto import names
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.errors import ReplayError, Unavailable
 from apex_replay_proto.net import framing
@@ -113,7 +112,6 @@ class GrpcDrawStream:
         self._has_more = False
 
     def send(self, request: pb.SampleRequest) -> "GrpcDrawStream":
-        request.features[:] = names.FEATURES
         self._unread, self._has_more = [], True
         self._call.send(request.SerializeToString())
         return self

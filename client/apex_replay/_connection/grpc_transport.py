@@ -84,7 +84,6 @@ class GrpcTransport:
     def describe(
         self, request: pb.DescribeRequest, timeout_s: float, waits_to_connect: bool = False
     ) -> GrpcReply[pb.DescribeResponse]:
-        request.features[:] = names.FEATURES
         return self._reply("Describe", request, pb.DescribeResponse, timeout_s, waits_to_connect)
 
     def note_answered(self) -> None:
@@ -104,7 +103,6 @@ class GrpcTransport:
         return GrpcInsertStream(start, functools.partial(self._translate, "Insert"), buffer)
 
     def sample(self, request: pb.SampleRequest, timeout_s: float) -> GrpcItems[pb.SampleResponse]:
-        request.features[:] = names.FEATURES
         return GrpcItems(self._serialized("Sample", request, timeout_s), pb.SampleResponse)
 
     def open_draws(self) -> GrpcDrawStream | None:
@@ -123,7 +121,6 @@ class GrpcTransport:
     def sample_nothing(
         self, request: pb.SampleRequest, timeout_s: float
     ) -> GrpcReply[pb.SampleResponse]:
-        request.features[:] = names.FEATURES
         return self._reply("Sample", request, pb.SampleResponse, timeout_s)  # it has one response
 
     def share(self) -> GrpcStream[pb.ShareResponse]:
@@ -163,7 +160,6 @@ class GrpcTransport:
         return self._stream("FetchParams", request, pb.FetchParamsResponse, timeout_s)
 
     def snapshot(self, request: pb.SnapshotRequest) -> GrpcStream[pb.SnapshotResponse]:
-        request.features[:] = names.FEATURES
         return self._stream("Snapshot", request, pb.SnapshotResponse, FOREVER)
 
     def observe(

@@ -29,7 +29,7 @@ def open_buffer(call: Stream[pb.ShareResponse], for_inserts: bool) -> SharedBuff
     """Waits for the shard's offer. If there is none that this process can use, it ends the call."""
     try:
         offer = next(call, None)
-        if offer and offer.for_inserts == for_inserts and (memory := _opened(offer)):
+        if offer and (memory := _opened(offer, for_inserts)):
             return SharedBuffer(offer.id, memory, call)
     except (ReplayError, OSError, ValueError):
         pass
@@ -37,13 +37,13 @@ def open_buffer(call: Stream[pb.ShareResponse], for_inserts: bool) -> SharedBuff
     return None
 
 
-def _opened(offer: pb.ShareResponse) -> memoryview | None:
+def _opened(offer: pb.ShareResponse, for_inserts: bool) -> memoryview | None:
     """On another machine, these numbers lead nowhere, or to some other process's file."""
     path = f"/proc/{offer.pid}/fd/{offer.fd}"
     if not os.readlink(path).startswith(f"/memfd:{names.SHARE_NAME} "):
         return None
-    with open(path, "r+b" if offer.for_inserts else "rb") as file:
-        access = mmap.ACCESS_WRITE if offer.for_inserts else mmap.ACCESS_READ
+    with open(path, "r+b" if for_inserts else "rb") as file:
+        access = mmap.ACCESS_WRITE if for_inserts else mmap.ACCESS_READ
         memory = memoryview(mmap.mmap(file.fileno(), 0, access=access))
     return memory if offer.secret and memory[: len(offer.secret)] == offer.secret else None
 

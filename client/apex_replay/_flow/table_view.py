@@ -23,7 +23,7 @@ class ShardView:
 
 def has_several_laws(shards: Iterable[ShardView]) -> bool:
     """Whether these shards of one table have masses that cannot be compared."""
-    return len({shard.stats.law_id for shard in shards} - {0}) > 1  # an older shard has none
+    return len({shard.stats.law_id for shard in shards}) > 1
 
 
 Shard = TypeVar("Shard", bound=ShardView)

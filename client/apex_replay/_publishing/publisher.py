@@ -12,8 +12,8 @@ from apex_replay._connection.waits import Condition, deadline_in, start_thread
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._flow.pacing import Urgency
 from apex_replay._inputs.nests import flatten
-from apex_replay_proto import limits, names
-from apex_replay_proto.codec.nest import STRING, params_nest
+from apex_replay_proto import limits
+from apex_replay_proto.codec.nest import params_nest
 from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -24,7 +24,6 @@ _KEEP_S = 0.5
 class _Packed(NamedTuple):
     nest: pb.Node
     data: bytes
-    has_text: bool
 
 
 def pack(params: Any) -> _Packed:
@@ -35,14 +34,12 @@ def pack(params: Any) -> _Packed:
     node = nest.to_proto()
     params_nest(node)  # the shard's check, but at once
     data = b"".join(np.ascontiguousarray(array).reshape(-1).data for array in arrays)
-    return _Packed(node, data, any(part.kind == STRING for part in nest.containers()))
+    return _Packed(node, data)
 
 
 def send(cluster: Cluster, packed: _Packed, deadline: Deadline) -> tuple[Link, int] | None:
     """The shard that has taken them, and their version; or None if that shard failed."""
     links = cluster.describe_live(deadline)
-    if packed.has_text:
-        cluster.check_feature(names.TEXT_PARAMS, "hold params that have text")
 
     def requests() -> Iterator[pb.PublishParamsRequest]:
         yield pb.PublishParamsRequest(

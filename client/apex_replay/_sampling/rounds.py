@@ -105,8 +105,6 @@ class Round:
         ]
 
     def note_head(self, shard: ShardView, head: pb.SampleResponse) -> None:
-        if self._spec.window and not head.has_cut_window:
-            raise InvalidInput("the service is too old to cut windows; upgrade it")
         if head.HasField("eligible"):
             self._reader.note_eligible(shard, self._spec, head.eligible)
 

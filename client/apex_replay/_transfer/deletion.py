@@ -12,7 +12,7 @@ from apex_replay._connection.link import Link
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._inputs.convert import real_array
 from apex_replay_proto import keys as key_rules
-from apex_replay_proto import limits, names
+from apex_replay_proto import limits
 from apex_replay_proto.arrays import Ints
 from apex_replay_proto.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -71,7 +71,6 @@ def _send(
     deadline: Deadline,
 ) -> int:
     cluster.wait_for_all(requests, deadline)
-    cluster.check_feature(names.DELETIONS, "delete items")
     answers = cluster.call_all(
         requests,
         lambda link: link.transport.delete(requests[link], deadline.remaining_s()),

@@ -115,8 +115,6 @@ def _may_fill(core: Core) -> bool:
     if any(answer.stats.size for answer in describe(list(cluster.shards), 0)):
         return False
     (answer,) = describe([cluster.shards[0]], secrets.randbits(64) | 1)
-    if not answer.HasField("may_fill"):
-        raise InvalidInput(f"if_empty needs a newer service than this one, of {answer.version}")
     return answer.may_fill
 
 

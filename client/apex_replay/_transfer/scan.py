@@ -7,7 +7,7 @@ from apex_replay._base.core import Core
 from apex_replay._items import Items
 from apex_replay._sampling import lookup
 from apex_replay._sampling.lookup import Page
-from apex_replay_proto import keys, limits, names
+from apex_replay_proto import keys, limits
 from apex_replay_proto.codec.nest import Path, path_name
 from apex_replay_proto.codec.schema import Schema, listed
 from apex_replay_proto.errors import InvalidInput, ReplayError
@@ -37,8 +37,6 @@ class Scan:
         cluster = self._core.cluster
         left = {link: stats.size for link, stats in self._stats.items() if stats.size}
         from_key = dict.fromkeys(left, 0)
-        if fields:
-            cluster.check_feature(names.DELETIONS, "scan only some fields")
         while left and self.schema:
             self._core.check()
             link = max(left, key=lambda link: left[link] / self._stats[link].size)

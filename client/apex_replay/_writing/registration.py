@@ -7,7 +7,7 @@ from apex_replay._flow.table_view import ShardView, TableView
 from apex_replay._writing.actions import Actions
 from apex_replay._writing.calls import Call
 from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_proto.errors import Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # A shard that has just gone down may hold another schema, so it is waited for this long. That is
@@ -58,9 +58,6 @@ class Registration:
         request = pb.DescribeRequest(table=view.table, claim_for=schema.id)
         claims = [Call(shard, request) for shard in view.live()]
         yield from filter(None, (claims[:1], claims[1:]))
-        for call in claims:
-            if unknown := set(schema.features).difference(call.response.features):
-                raise InvalidInput(f"the service is too old to hold {min(unknown)}; upgrade it")
         fixed = [call.response for call in claims if call.response.HasField("schema")]
         for description in fixed:
             Schema.from_proto(description.schema).check_same(schema)

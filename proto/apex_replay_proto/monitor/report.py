@@ -114,16 +114,7 @@ def report_of(history: History) -> Report:
 
 def rates_by_shard(history: History) -> list[monitor_pb2.Rates | None]:
     """None for a shard that is down."""
-    steps, found = history.recent, list[monitor_pb2.Rates | None]()
-    for index, look in enumerate(history.looks):
-        rates = look.seen.rates
-        if not look.seen.HasField("rates"):  # a shard of version 0.1.0 only counts
-            now = sum((step.shards[index] for step in steps), Change())
-            rates = monitor_pb2.Rates(
-                inserted_per_s=now.per_s(now.inserted), sampled_per_s=now.per_s(now.sampled)
-            )
-        found.append(None if look.problem else rates)
-    return found
+    return [None if look.problem else look.seen.rates for look in history.looks]
 
 
 def effective_sample_size(surveys: Sequence[monitor_pb2.Survey]) -> float | None:

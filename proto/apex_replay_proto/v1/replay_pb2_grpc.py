@@ -197,7 +197,6 @@ class ReplayServicer(object):
     def Draw(self, request_iterator, context):
         """One Sample after another, at half the cost of a call for each. A request gets the responses that
         Sample would give it, and all but the last of them have `has_more`. An error ends the stream.
-        A shard has this call if it `has_draw`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

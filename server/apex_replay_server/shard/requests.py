@@ -71,15 +71,6 @@ def wanted_by(request: pb.SampleRequest) -> Wanted:
     return Wanted(counts, *how, reader, window, request.plain, request.ignores_min_size)
 
 
-def check_features(table: str, needed: Sequence[str], known: Sequence[str]) -> None:
-    """See FEATURES in replay.proto."""
-    if unknown := [name for name in needed if name not in known]:
-        raise InvalidInput(
-            f"table {table!r} holds {unknown[0]}, which this client cannot read; upgrade "
-            f"apex-replay (a client of your own must list {unknown[0]!r} in its `features`)"
-        )
-
-
 def keys_in(data: bytes) -> Ints:
     keys = from_bytes("keys", data, np.int64)
     check_count("keys", len(keys), "keys", limits.REQUEST_ITEMS)

@@ -73,7 +73,6 @@ class ShardService:
             may_change_settings=self.may_change_settings,
             reload_problem=self.reload_problem,
             version=VERSION,
-            features=names.FEATURES,
             kernels=kernels.IN_USE,
             resident_bytes=self._process.memory_info().rss,
             cpu_s=time.process_time(),

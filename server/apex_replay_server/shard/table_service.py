@@ -218,7 +218,6 @@ class TableService:
         response = pb.SampleResponse(
             drawn=parts is not None, stats=self.stats(), key_order=table.key_order
         )
-        response.has_cut_window = wanted.window is not None
         if windows.whole_shape(wanted.window):
             selector = table.selector_for(wanted.window)
             tree = selector.tree

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
+from apex_replay._connection import discovery
 from support import contents, eventually, free_port, shard_of, shard_pids
 from tunnel import Tunnel
 from waiting import assert_times_out
@@ -165,3 +166,17 @@ def test_a_full_queue_refuses_the_step_and_loses_none(serve):
         actor._core.timeout_s = 60
         actor.add(taken, 0, 0, taken + 1, False)
     assert contents(f"127.0.0.1:{port}").data["obs"].tolist() == list(range(taken + 1))
+
+
+@pytest.mark.parametrize("call", ["info", "clear", "fetch_params"])
+def test_a_service_of_an_earlier_release_is_refused(address, monkeypatch, call):
+    monkeypatch.setattr(discovery, "VERSION", "0.10.0")
+    refusal = f"runs apex-replay {ar.__version__}, which is older than this client's 0.10.0"
+    with ar.Client(address) as client, pytest.raises(ar.InvalidInput, match=refusal):
+        getattr(client, call)()
+
+
+def test_a_service_of_a_later_release_is_accepted(address, monkeypatch):
+    monkeypatch.setattr(discovery, "VERSION", "0.2.9")
+    with ar.Client(address) as client:
+        assert client.info().size == 0

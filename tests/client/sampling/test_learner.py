@@ -9,7 +9,6 @@ import pytest
 
 import apex_replay as ar
 from apex_replay._connection.grpc_transport import GrpcTransport
-from apex_replay._connection.link import Link
 from apex_replay._flow import deadlines
 from apex_replay._sampling import prefetch
 from apex_replay._sampling.columns import Recycler
@@ -110,25 +109,16 @@ def test_requests_overlap_but_never_two_with_updates(client, address, monkeypatc
 
 
 @pytest.mark.service_only
-@pytest.mark.parametrize(("has_draw", "streams"), [(True, {1, 2}), (False, {0})])
-def test_draws_share_a_stream_if_the_shard_has_that_call(
-    client, address, monkeypatch, has_draw, streams
-):
+def test_draws_share_a_stream(client, address, monkeypatch):
     client.insert({"id": np.arange(9)})
-    open_draws, note_description, opened = GrpcTransport.open_draws, Link.note_description, []
-
-    def as_described(link, description):
-        description.has_draw &= has_draw
-        note_description(link, description)
-
-    monkeypatch.setattr(Link, "note_description", as_described)
+    open_draws, opened = GrpcTransport.open_draws, []
     monkeypatch.setattr(
         GrpcTransport, "open_draws", lambda it: opened.append(open_draws(it)) or opened[-1]
     )
     with ar.Learner(address, batch_size=9, prefetch=0) as learner:
         for _ in range(20):
             assert sorted(learner.sample().id) == [*range(9)]
-    assert len(opened) in streams
+    assert len(opened) in (1, 2)
     assert all(opened)
 
 

@@ -25,7 +25,7 @@ from support import map_nest, run_command, shard_pids
 
 ROUNDS = 10 * int(os.environ.get("FUZZ_ROUNDS", 50))
 REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND)
-DESCRIBE = pb.DescribeRequest(features=names.FEATURES).SerializeToString()
+DESCRIBE = pb.DescribeRequest().SerializeToString()
 (STEPS,) = make_episodes([20], "picture goals")
 WINDOWS = [
     windows.NStep(3, 0.9),
@@ -74,8 +74,6 @@ def requests_for_steps(rng, keys, sequence, schema):
     found["Insert"].ClearField("blocks")
     found["Insert"].blocks.append(block._replace(runs=runs).to_proto())
     found["Sample"].window.CopyFrom(windows.to_proto(WINDOWS[rng.integers(len(WINDOWS))]))
-    for method in ("Describe", "Sample", "Snapshot"):
-        found[method].features.extend(names.FEATURES)
     return found
 
 
@@ -86,8 +84,6 @@ def requests_for_variable_fields(keys, sequence, schema):
     found["Insert"].schema_id = schema.id
     found["Insert"].ClearField("blocks")
     found["Insert"].blocks.append(block.to_proto())
-    for method in ("Describe", "Sample", "Snapshot"):
-        found[method].features.extend(names.FEATURES)
     return found
 
 

@@ -1,12 +1,12 @@
 """Which array of an export is which field.
 
 An export has a manifest, since names alone cannot tell a tuple from a dict. It is UTF-8 JSON in an
-array of bytes: {"version": 1, "schema": the protocol's Node, "columns": the array of each field in
+array of bytes: {"version": 3, "schema": the protocol's Node, "columns": the array of each field in
 order, "priority": the array of priorities, and, unless the dicts are sorted, "key_order": as in the
-protocol}. A table of steps has version 2, with "episode": the array of each step's episode's name,
-and "position": that of the steps before it there. A table with a variable field, a None or an
-integer key has version 3. The array of a variable field holds its values back to back, and
-"lengths" has, for each such field in order, the array of the values' lengths.
+protocol}. A table of steps adds "episode": the array of each step's episode's name, and "position":
+that of the steps before it there. The array of a variable field holds its values back to back, and
+"lengths" has, for each such field in order, the array of the values' lengths. Versions 1 and 2
+have only a part of this, and are read alike.
 """
 
 import json
@@ -19,7 +19,6 @@ from google.protobuf import json_format
 from apex_replay_proto.codec.nest import ARRAY, DICT, Nest
 from apex_replay_proto.codec.schema import Schema
 from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.names import EPISODES
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 MANIFEST = "apex_replay_manifest"
@@ -85,9 +84,7 @@ class FileLayout(NamedTuple):
             fields |= {"episode": self.episode, "position": self.position}
         if self.lengths:
             fields["lengths"] = self.lengths
-        # The lowest version that will do, so that earlier releases read all that they can.
-        version = 3 if set(self.schema.features) - {EPISODES} else 1 + self.schema.has_episodes
-        return json.dumps({"version": version, **fields}).encode()
+        return json.dumps({"version": _VERSION, **fields}).encode()
 
     @classmethod
     def from_manifest(cls, data: bytes, arrays: Mapping[str, Nest]) -> "FileLayout":

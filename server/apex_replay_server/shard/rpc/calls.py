@@ -3,11 +3,11 @@
 import asyncio
 import itertools
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 
 import numpy as np
 
-from apex_replay_proto import limits, names
+from apex_replay_proto import limits
 from apex_replay_proto.codec import blocks
 from apex_replay_proto.codec.blocks import Block
 from apex_replay_proto.codec.schema import Schema
@@ -17,7 +17,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.items import Found
 from apex_replay_server.memory.located import Located, Scratch, blocks_of
 from apex_replay_server.shard import deletion
-from apex_replay_server.shard.requests import Insert, check_features, published_nest
+from apex_replay_server.shard.requests import Insert, published_nest
 from apex_replay_server.shard.rpc.async_table import AsyncTable
 from apex_replay_server.shard.rpc.insert_queue import InsertQueue
 from apex_replay_server.shard.rpc.shared_buffers import SharedBuffers
@@ -27,6 +27,14 @@ from apex_replay_server.storage.steps import on_disk
 
 _HAS_MORE = pb.SampleResponse(has_more=True).SerializeToString()
 _SMALL_CHUNK_BYTES = 4096
+# The protocol documents these fields, so a program on the stubs may read them.
+_CONSTANT_DESCRIPTION = pb.DescribeResponse(
+    has_draw=True,
+    features=[
+        *("episodes", "variable_fields", "extended_nests"),
+        *("deletions", "text_params", "tuple_names"),
+    ],
+)
 _MAX_SNAPSHOTS = 2
 _LEASE_STEP_S = 0.5
 _SNAPSHOT_RECORDS = 64  # in a response
@@ -59,10 +67,8 @@ class Calls:
         self.shard.lapse_leases(_LEASE_STEP_S)
 
     async def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
-        is_any = request.table == names.ANY_TABLE
-        self._check_features(min(self.shard.tables) if is_any else request.table, request.features)
         response = self.shard.describe(request)
-        response.has_draw = True
+        response.MergeFrom(_CONSTANT_DESCRIPTION)
         return response
 
     async def register(self, request: pb.RegisterRequest) -> pb.RegisterResponse:
@@ -93,10 +99,10 @@ class Calls:
                 table.service.traffic.forget_actor(actor)
 
     async def sample(self, request: pb.SampleRequest, more: bytes = b"") -> Iterator[bytes]:
-        self._check_features(request.table, request.features)
         self.shard.note_sizes(request.table, request.shard_sizes)
         drawn = await self._table(request.table).sample(request)
         head, parts, schema = drawn.head(), drawn.parts, drawn.schema
+        head.has_cut_window = request.HasField("window")
         if parts and not request.plain:
             self._shared_buffers.put(request.share_id, parts, head)
         to_send = [] if head.shared else parts
@@ -169,7 +175,6 @@ class Calls:
     async def snapshot(self, request: pb.SnapshotRequest) -> AsyncGenerator[bytes, None]:
         table = self._table(request.table)
         service = table.service
-        check_features(service.name, service.contents.features(), request.features)
         if self._snapshots >= _MAX_SNAPSHOTS:
             raise Unavailable(f"{_MAX_SNAPSHOTS} snapshots are under way, which is the limit")
         self._snapshots += 1
@@ -179,11 +184,6 @@ class Calls:
                 yield pb.SnapshotResponse(records=group).SerializeToString()
         finally:
             self._snapshots -= 1
-
-    def _check_features(self, table: str, known: Sequence[str]) -> None:
-        service = self.shard.table(table)
-        if schema := service.table.schema:
-            check_features(service.name, schema.features, known)
 
     def _table(self, name: str) -> AsyncTable:
         return self.tables[self.shard.table(name)]
