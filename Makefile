@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # Many tests wait for other processes, so two at a time is about twice as fast.
 JOBS ?= --numprocesses 2 --dist worksteal
-SOURCES := pyproject.toml setup.py constraints.txt $(shell find proto server client -name '*.[ch]')
+SOURCES := pyproject.toml setup.py constraints.txt $(shell find core server client -name '*.[ch]')
 PROGRAMS := .venv-programs
 ADAPTERS := .venv-adapters
 # The last that the classifiers in pyproject.toml name.
@@ -69,7 +69,7 @@ stubs: .venv-stubs/installed
 
 clean:
 	rm -rf $(VENV) $(PROGRAMS) $(ADAPTERS) .venv-stubs build dist *.egg-info
-	find proto server client -name '*.so' -delete
+	find core server client -name '*.so' -delete
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

@@ -40,7 +40,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: [proto, server, client, adapters]
+          paths: [core, proto, server, client, adapters]
           options:
             extensions: [docs/_site/docstrings.py]
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
@@ -49,7 +49,7 @@ plugins:
             inherited_members: true
             group_by_category: false
             merge_init_into_class: true
-            preload_modules: [apex_replay_proto]  # where the errors are defined
+            preload_modules: [apex_replay_core]  # where the errors are defined
             separate_signature: true
             show_bases: false
             show_root_heading: true

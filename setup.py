@@ -4,7 +4,7 @@ import sys
 
 from setuptools import Extension, setup
 
-FRAMES = "proto/apex_replay_proto/codec/kernels"
+FRAMES = "core/apex_replay_core/codec/kernels"
 TREE = "server/apex_replay_server/memory/kernels"
 STEPS = "client/apex_replay/_trajectory/kernels"
 # MSVC knows `restrict` only when it is told the standard. The others would fuse a product and a
@@ -33,13 +33,13 @@ def kernels(name: str, sources: list[str]) -> Extension:
 
 
 READS = kernels(
-    "apex_replay_proto.disk.kernels._native", ["proto/apex_replay_proto/disk/kernels/read.c"]
+    "apex_replay_core.disk.kernels._native", ["core/apex_replay_core/disk/kernels/read.c"]
 )
 
 setup(
     ext_modules=[
         kernels(
-            "apex_replay_proto.codec.kernels._native",
+            "apex_replay_core.codec.kernels._native",
             [
                 f"{FRAMES}/{part}.c"
                 for part in ("module", "encode", "decode", "lz4", "packed", "gather", "values")

@@ -15,7 +15,7 @@ import numpy as np
 
 import apex_replay as ar
 from apex_replay_cli.loadtest.workloads import Checker, Tape, record
-from apex_replay_proto.disk.directory import size_bytes
+from apex_replay_core.disk.directory import size_bytes
 from apex_replay_server import Server
 from common import paced
 

@@ -15,8 +15,8 @@ from apex_replay._sequence_actor import SequenceActor
 from apex_replay._step_actor import StepActor
 from apex_replay._trajectory.sequences import sequence_priority
 from apex_replay._windows import Hindsight, NStep, Sequence
-from apex_replay_proto import VERSION as __version__
-from apex_replay_proto.errors import (
+from apex_replay_core import VERSION as __version__
+from apex_replay_core.errors import (
     AccessDenied,
     InvalidInput,
     ReplayError,

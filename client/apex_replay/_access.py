@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from apex_replay._connection.grpc_transport import Credentials, GrpcTransport
-from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.in_process import InProcess
-from apex_replay_proto.monitor.advice import Needs
-from apex_replay_proto.net import credentials
-from apex_replay_proto.transport import Dial, JobIds
+from apex_replay_core.errors import InvalidInput
+from apex_replay_core.health.advice import Needs
+from apex_replay_core.in_process import InProcess
+from apex_replay_core.net import credentials
+from apex_replay_core.transport import Dial, JobIds
 
 # What a client takes as its `address`.
 Service = str | Sequence[str] | InProcess

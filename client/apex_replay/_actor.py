@@ -15,9 +15,9 @@ from apex_replay._inputs.q_values import q_of_many, q_of_one
 from apex_replay._inputs.rewards import checked_shape
 from apex_replay._trajectory.nstep import NStepItems
 from apex_replay._trajectory.recorder import PriorityFn
-from apex_replay_proto import limits
-from apex_replay_proto.arrays import Array, Floats
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import limits
+from apex_replay_core.arrays import Array, Floats
+from apex_replay_core.errors import InvalidInput
 
 _NO_Q_VALUES = (
     "cannot be used with a reward_shape, as an array of rewards gives no one TD error; give "

@@ -14,7 +14,7 @@ from apex_replay._items import Items
 from apex_replay._sampling import planning
 from apex_replay._sampling.rounds import Drawn
 from apex_replay._windows import Hindsight, NStep, finish_relabelling
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.errors import InvalidInput
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar  # type checkers have it built in

@@ -41,7 +41,7 @@ from apex_replay._watch import reports
 from apex_replay._windows import Window, window_at
 from apex_replay._writing.inserter import Inserter
 from apex_replay._writing.writer import Writer
-from apex_replay_proto import limits, names
+from apex_replay_core import limits, names
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 _Result = TypeVar("_Result")

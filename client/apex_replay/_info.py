@@ -7,9 +7,9 @@ import numpy as np
 
 from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.link import Link
-from apex_replay_proto import pace
-from apex_replay_proto.codec.nest import BYTES, OBJECTS, TEXT
-from apex_replay_proto.codec.schema import Schema
+from apex_replay_core import pace
+from apex_replay_core.codec.nest import BYTES, OBJECTS, TEXT
+from apex_replay_core.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 

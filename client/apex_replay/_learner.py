@@ -21,8 +21,8 @@ from apex_replay._sampling.prefetch import MAX_PREFETCH, Prefetcher
 from apex_replay._sampling.reader import MAX_BETA, Normalization, Reader, Spec
 from apex_replay._sampling.updates import Updates
 from apex_replay._windows import Window, is_scheduled, window_at
-from apex_replay_proto import limits
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import limits
+from apex_replay_core.errors import InvalidInput
 
 if TYPE_CHECKING:
     # At run time a Learner registers itself as one, so that PyTorch need not be imported.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from apex_replay._inputs.convert import finite_number
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.errors import InvalidInput
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from apex_replay._inputs.env_options import options_for
 from apex_replay._inputs.rewards import checked_shape
 from apex_replay._trajectory.recorder import PriorityFn
 from apex_replay._trajectory.sequences import Sequences
-from apex_replay_proto import limits
+from apex_replay_core import limits
 
 
 class SequenceActor(BaseActor):

@@ -7,10 +7,10 @@ from typing import Any
 
 from apex_replay._connection.cluster import Cluster
 from apex_replay._info import ShardInfo, TableInfo
-from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
-from apex_replay_proto.monitor import advice, bins, health
-from apex_replay_proto.monitor.history import History, Look
-from apex_replay_proto.monitor.report import rates_by_shard, report_of
+from apex_replay_core.errors import ReplayError, ReplayTimeout, Unavailable
+from apex_replay_core.health import advice, bins, health
+from apex_replay_core.health.history import History, Look
+from apex_replay_core.health.report import rates_by_shard, report_of
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1.monitor_pb2 import Rates
 

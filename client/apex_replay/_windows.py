@@ -17,9 +17,9 @@ from apex_replay._inputs.convert import (
 )
 from apex_replay._inputs.ragged import Ragged
 from apex_replay._inputs.tensors import map_leaves
-from apex_replay_proto import limits, priorities, windows
-from apex_replay_proto.arrays import Array
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import limits, priorities, windows
+from apex_replay_core.arrays import Array
+from apex_replay_core.errors import InvalidInput
 
 # Takes the achieved goals, the new desired goals and the extras of some rows.
 GoalFunction = Callable[[Any, Any, Any], Any]

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, Unpack
 
-from apex_replay_proto import files, limits
-from apex_replay_proto.disk import directory
-from apex_replay_proto.disk.folder import Folder, boot_id
-from apex_replay_proto.errors import InvalidInput, ReplayError
+from apex_replay_core import limits
+from apex_replay_core import text_files as files
+from apex_replay_core.disk import directory
+from apex_replay_core.disk.folder import Folder, boot_id
+from apex_replay_core.errors import InvalidInput, ReplayError
 from apex_replay_server._server import Server
 from apex_replay_server.config import logs, spelling
 from apex_replay_server.config.keywords import ServeKeywords

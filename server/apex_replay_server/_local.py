@@ -4,9 +4,9 @@ import threading
 import weakref
 from typing import NoReturn, Self, Unpack
 
-from apex_replay_proto import exit_order, names
-from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.in_process import InProcess
+from apex_replay_core import exit_order, names
+from apex_replay_core.errors import InvalidInput
+from apex_replay_core.in_process import InProcess
 from apex_replay_server.config import changing
 from apex_replay_server.config.keywords import LocalKeywords, TableKeywords
 from apex_replay_server.config.memory_limit import memory_for_local

@@ -10,9 +10,9 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Self, Unpack
 
-from apex_replay_proto import exit_order, names
-from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
-from apex_replay_proto.net.address import Address
+from apex_replay_core import exit_order, names
+from apex_replay_core.errors import InvalidInput, ReplayError, Unavailable
+from apex_replay_core.net.address import Address
 from apex_replay_server.config import access, changing, variables
 from apex_replay_server.config.handshake import UNSAVED, Order
 from apex_replay_server.config.keywords import ServeKeywords, TableKeywords

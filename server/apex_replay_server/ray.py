@@ -19,11 +19,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self, Unpack
 
-from apex_replay_proto import exit_order
-from apex_replay_proto.disk import directory
-from apex_replay_proto.disk.folder import Folder
-from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
-from apex_replay_proto.net.address import Address
+from apex_replay_core import exit_order
+from apex_replay_core.disk import directory
+from apex_replay_core.disk.folder import Folder
+from apex_replay_core.errors import InvalidInput, ReplayError, Unavailable
+from apex_replay_core.net.address import Address
 from apex_replay_server._server import Server
 from apex_replay_server.config import access, scatter
 from apex_replay_server.config.keywords import ServeKeywords

@@ -9,7 +9,7 @@ import pytest
 
 import apex_replay as ar
 from apex_replay._transfer import page
-from apex_replay_proto.codec.encoder import Encoder
+from apex_replay_core.codec.encoder import Encoder
 
 pytestmark = [pytest.mark.both, pytest.mark.slow_on_a_service]
 

@@ -16,12 +16,12 @@ import apex_replay as ar
 import images
 from apex_replay._inputs import variable
 from apex_replay._inputs.nests import flatten_rows
-from apex_replay_proto.codec import blocks, kernels
-from apex_replay_proto.codec.encoder import Encoder
-from apex_replay_proto.codec.kernels import twin
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.net import framing
+from apex_replay_core.codec import blocks, kernels
+from apex_replay_core.codec.encoder import Encoder
+from apex_replay_core.codec.kernels import twin
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput
+from apex_replay_core.net import framing
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.located import Scratch
 from apex_replay_server.memory.store import BlockStore

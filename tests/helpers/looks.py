@@ -1,6 +1,6 @@
 """Made-up answers of shards, a second apart, for the tests of what watchers make of them."""
 
-from apex_replay_proto.monitor.history import History, Look
+from apex_replay_core.health.history import History, Look
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.config.settings import TableSettings
 

@@ -8,11 +8,11 @@ import json
 import numpy as np
 
 from apex_replay._inputs.nests import flatten_rows
-from apex_replay_proto import keys
-from apex_replay_proto.codec import blocks
-from apex_replay_proto.codec.encoder import Encoder
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.disk import directory
+from apex_replay_core import keys
+from apex_replay_core.codec import blocks
+from apex_replay_core.codec.encoder import Encoder
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.disk import directory
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config import consent
 from apex_replay_server.config.plan import TablePlan

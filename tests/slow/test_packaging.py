@@ -53,8 +53,8 @@ def test_one_wheel_holds_the_packages_their_types_the_protocol_and_the_kernels(w
         *(f"apex_replay_proto/{name}_pb2.pyi" for name in PROTOCOLS),
         *(f"{PAGE}/{file.name}" for file in (ROOT / "server" / PAGE).iterdir()),
         "apex_replay/_trajectory/kernels/_native.abi3.so",
-        "apex_replay_proto/codec/kernels/_native.abi3.so",
-        "apex_replay_proto/disk/kernels/_native.abi3.so",
+        "apex_replay_core/codec/kernels/_native.abi3.so",
+        "apex_replay_core/disk/kernels/_native.abi3.so",
         "apex_replay_server/memory/kernels/_native.abi3.so",
     }
 

@@ -54,7 +54,7 @@ def test_the_kernels_own_tests_are_clean(sanitized):
     tests = [
         "tests/server/memory/test_tree.py",
         "tests/server/memory/test_table.py",
-        "tests/proto/test_codec.py",
+        "tests/core/test_codec.py",
         "tests/client/trajectory/test_fast_path.py",
         "tests/client/trajectory/test_many_environments.py",
         "tests/server/memory/test_parts.py",

@@ -13,8 +13,8 @@ from apex_replay._local.params import LocalWatcher
 from apex_replay._params import Params
 from apex_replay._publishing.watcher import Watcher
 from apex_replay._trajectory.recorder import ItemMaker, PriorityFn
-from apex_replay_proto.arrays import Floats
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.arrays import Floats
+from apex_replay_core.errors import InvalidInput
 
 _MAX_ENVS = 1 << 16
 # The discount and Q-values of a step that gives none.

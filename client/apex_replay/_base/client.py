@@ -16,11 +16,11 @@ from apex_replay._connection.waits import deadline_in
 from apex_replay._inputs.convert import finite_number
 from apex_replay._inputs.mix import check_table_name
 from apex_replay._local.cluster import LocalCluster
-from apex_replay_proto import exit_order
-from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.in_process import InProcess
-from apex_replay_proto.net import address as addresses
-from apex_replay_proto.transport import JobIds
+from apex_replay_core import exit_order
+from apex_replay_core.errors import InvalidInput
+from apex_replay_core.in_process import InProcess
+from apex_replay_core.net import address as addresses
+from apex_replay_core.transport import JobIds
 
 
 def connect(address: Service, table: str, token: Any, tls: Any, job_ids: JobIds) -> Cluster:

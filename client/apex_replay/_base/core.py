@@ -18,8 +18,8 @@ from apex_replay._flow.pacing import Urgency
 from apex_replay._flow.permit import Permit
 from apex_replay._inputs.warn_once import WarnOnce
 from apex_replay._local.cluster import LocalCluster
-from apex_replay_proto import exit_order
-from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout
+from apex_replay_core import exit_order
+from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout
 
 
 class Core:

@@ -14,7 +14,7 @@ from apex_replay._connection.waits import deadline_in, start_thread
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._flow.pacing import Urgency
 from apex_replay._local.cluster import LocalCluster
-from apex_replay_proto import exit_order
+from apex_replay_core import exit_order
 
 # How long a client may still send once its program is on its way out, if no steps are at stake or
 # the program is in a hurry.

@@ -12,7 +12,7 @@ from apex_replay._base import exits
 from apex_replay._connection.cluster import Cluster
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._flow.pacing import Urgency
-from apex_replay_proto import names
+from apex_replay_core import names
 
 
 class Holder(Protocol):

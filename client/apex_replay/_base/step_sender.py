@@ -27,8 +27,8 @@ from apex_replay._local.writer import LocalWriter
 from apex_replay._trajectory.fast_path import BY_PERMIT
 from apex_replay._trajectory.recorder import ItemMaker, PriorityFn, Recorder, Sealed
 from apex_replay._writing.writer import Writer
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.errors import InvalidInput, ReplayTimeout
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput, ReplayTimeout
 
 # Steps that may wait for seconds are looked at seldom, as a process may have hundreds of actors.
 _TICK_S, _SLOW_TICK_S = 0.1, 0.5

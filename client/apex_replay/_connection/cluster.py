@@ -18,10 +18,10 @@ from apex_replay._connection.redial import describe_when_back
 from apex_replay._connection.waits import Condition, deadline_in, pause, start_thread
 from apex_replay._flow.deadlines import Deadline, Obstacle, log
 from apex_replay._flow.table_view import TableView, has_several_laws
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.errors import AccessDenied, InvalidInput, ReplayError, Unavailable
-from apex_replay_proto.net.address import Address
-from apex_replay_proto.transport import Dial, JobIds, Reply
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import AccessDenied, InvalidInput, ReplayError, Unavailable
+from apex_replay_core.net.address import Address
+from apex_replay_core.transport import Dial, JobIds, Reply
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # How long shards have to describe themselves after one has answered as a new run.

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from apex_replay._connection.mix_cluster import Source
-from apex_replay_proto.errors import ReplayError, ReplayTimeout
+from apex_replay_core.errors import ReplayError, ReplayTimeout
 
 _FLUSH_AFTER_S = 0.1
 

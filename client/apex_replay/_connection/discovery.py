@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from apex_replay._connection.link import Link
 from apex_replay._flow.deadlines import Deadline
-from apex_replay_proto import VERSION
-from apex_replay_proto.errors import InvalidInput, ReplayTimeout, Unavailable
-from apex_replay_proto.net import address
-from apex_replay_proto.net.address import Address
-from apex_replay_proto.transport import Dial
+from apex_replay_core import VERSION
+from apex_replay_core.errors import InvalidInput, ReplayTimeout, Unavailable
+from apex_replay_core.net import address
+from apex_replay_core.net.address import Address
+from apex_replay_core.transport import Dial
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # How long a shard has to say who it is before it counts as down.

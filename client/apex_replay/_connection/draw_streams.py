@@ -1,7 +1,7 @@
 """The streams on which one thread asks shards for batches, as that costs less than a call each."""
 
 from apex_replay._connection.link import Link
-from apex_replay_proto.transport import FOREVER, DrawStream, Items
+from apex_replay_core.transport import FOREVER, DrawStream, Items
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 

@@ -11,9 +11,9 @@ import grpc
 
 from apex_replay._connection.grpc_direct import DirectCall, Ended
 from apex_replay._connection.shared_buffer import InsertBuffer
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.errors import ReplayError, Unavailable
-from apex_replay_proto.net import framing
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.errors import ReplayError, Unavailable
+from apex_replay_core.net import framing
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 Result = TypeVar("Result")

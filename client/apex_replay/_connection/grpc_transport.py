@@ -17,17 +17,17 @@ from apex_replay._connection.grpc_calls import (
 )
 from apex_replay._connection.grpc_direct import DirectCall
 from apex_replay._connection.shared_buffer import InsertBuffer
-from apex_replay_proto import names
-from apex_replay_proto.errors import (
+from apex_replay_core import names
+from apex_replay_core.errors import (
     AccessDenied,
     InvalidInput,
     ReplayError,
     ReplayTimeout,
     Unavailable,
 )
-from apex_replay_proto.net import channels, grpc_options
-from apex_replay_proto.net.address import Address
-from apex_replay_proto.transport import FOREVER, JOB_HEADER, JobIds, PingTimedOut, RefusedByOtherJob
+from apex_replay_core.net import channels, grpc_options
+from apex_replay_core.net.address import Address
+from apex_replay_core.transport import FOREVER, JOB_HEADER, JobIds, PingTimedOut, RefusedByOtherJob
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
 

@@ -7,9 +7,9 @@ import time
 from apex_replay._connection.ping_timeout import PingTimeout
 from apex_replay._flow.deadlines import Deadline, log
 from apex_replay._flow.table_view import ShardView
-from apex_replay_proto.errors import AccessDenied, ReplayError
-from apex_replay_proto.net.address import Address
-from apex_replay_proto.transport import Dial, PingTimedOut, RefusedByOtherJob, Transport
+from apex_replay_core.errors import AccessDenied, ReplayError
+from apex_replay_core.net.address import Address
+from apex_replay_core.transport import Dial, PingTimedOut, RefusedByOtherJob, Transport
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # Behind less than this, the answer to a ping is not late on any link that is of use.

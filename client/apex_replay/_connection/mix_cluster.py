@@ -6,8 +6,8 @@ from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.link import Link
 from apex_replay._connection.waits import Condition
 from apex_replay._flow.deadlines import Deadline, Obstacle
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.errors import ReplayError
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import ReplayError
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 

@@ -7,7 +7,7 @@ during a large transfer, though the shard has answered in between. The wait is t
 
 import math
 
-from apex_replay_proto.net import grpc_options
+from apex_replay_core.net import grpc_options
 
 _GROWTH, _LONGEST_S = 4, 48.0
 # Time to send the transfer again, and for the next ping to be due.

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 
 from apex_replay._connection.link import Link
-from apex_replay_proto.errors import ReplayTimeout, Unavailable
-from apex_replay_proto.transport import Reply, Transport
+from apex_replay_core.errors import ReplayTimeout, Unavailable
+from apex_replay_core.transport import Reply, Transport
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 _NEW_CHANNEL_EVERY_S = 1.0

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import limits, names
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.errors import ReplayError
-from apex_replay_proto.transport import Stream
+from apex_replay_core import limits, names
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.errors import ReplayError
+from apex_replay_core.transport import Stream
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # Smaller requests gain too little to take one of a shard's few buffers.

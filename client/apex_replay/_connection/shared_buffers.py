@@ -5,7 +5,7 @@ import time
 
 from apex_replay._connection.link import Link
 from apex_replay._connection.shared_buffer import SharedBuffer, open_buffer
-from apex_replay_proto.codec.blocks import Block
+from apex_replay_core.codec.blocks import Block
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # After an answer that did not fit, a buffer is given up for so long. Later ones may be smaller.

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from apex_replay_proto.errors import ReplayError
+from apex_replay_core.errors import ReplayError
 
 log = logging.getLogger("apex_replay")
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from apex_replay._flow.episodes import Placed
-from apex_replay_proto.arrays import Ints
-from apex_replay_proto.codec.blocks import COUNT, ENDS, POSITION, Block
-from apex_replay_proto.codec.encoder import Column, Encoder, rows_of
+from apex_replay_core.arrays import Ints
+from apex_replay_core.codec.blocks import COUNT, ENDS, POSITION, Block
+from apex_replay_core.codec.encoder import Column, Encoder, rows_of
 
 
 def episode_blocks(

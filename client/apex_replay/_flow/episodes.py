@@ -10,9 +10,9 @@ import numpy as np
 
 from apex_replay._flow.pending_block import MAX_BLOCK_ITEMS
 from apex_replay._flow.table_view import TableView
-from apex_replay_proto import limits
-from apex_replay_proto.arrays import Bools, Ints
-from apex_replay_proto.codec.blocks import COUNT, ENDS, NAME, POSITION, RUN_COLUMNS
+from apex_replay_core import limits
+from apex_replay_core.arrays import Bools, Ints
+from apex_replay_core.codec.blocks import COUNT, ENDS, NAME, POSITION, RUN_COLUMNS
 
 _NO_SHARD = -1
 

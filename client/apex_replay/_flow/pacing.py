@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from apex_replay_proto import pace
+from apex_replay_core import pace
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 

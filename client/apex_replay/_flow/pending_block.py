@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from apex_replay_proto.arrays import Floats
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.codec.schema import Schema
+from apex_replay_core.arrays import Floats
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.schema import Schema
 
 MAX_BLOCK_ITEMS = 8192
 

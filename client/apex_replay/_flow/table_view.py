@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import Generic, TypeVar
 
 from apex_replay._flow import pacing
-from apex_replay_proto import names
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.errors import ReplayError, Unavailable
+from apex_replay_core import names
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import ReplayError, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 

@@ -17,8 +17,8 @@ from apex_replay._inputs import step_info
 from apex_replay._inputs.convert import choice_option, flag_column, to_array
 from apex_replay._inputs.packer import Packer
 from apex_replay._inputs.step_info import FINAL_OBS_NAMES, TIMED_OUT, StepInfo
-from apex_replay_proto.arrays import Bools, Bytes, Floats, Ints
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.arrays import Bools, Bytes, Floats, Ints
+from apex_replay_core.errors import InvalidInput
 
 MODES = ("next_step", "same_step", "disabled")
 WHICH_MODE = (

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from apex_replay._inputs.warn_once import Warn
-from apex_replay_proto import files, limits, priorities
-from apex_replay_proto.arrays import Array, Bools, Floats, Ints
-from apex_replay_proto.codec.nest import DTYPES
-from apex_replay_proto.codec.schema import RAGGED_ADVICE
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import limits, priorities
+from apex_replay_core import text_files as files
+from apex_replay_core.arrays import Array, Bools, Floats, Ints
+from apex_replay_core.codec.nest import DTYPES
+from apex_replay_core.codec.schema import RAGGED_ADVICE
+from apex_replay_core.errors import InvalidInput
 
 _DTYPES = frozenset(DTYPES.values())
 _FLOATS, _INT64 = (DTYPES["float32"], DTYPES["float64"]), DTYPES["int64"]

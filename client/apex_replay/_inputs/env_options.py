@@ -5,7 +5,7 @@ from typing import Any
 
 from apex_replay._inputs.autoreset import MODES, DeclaredMode
 from apex_replay._inputs.convert import choice_option
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.errors import InvalidInput
 
 # The wrappers that make a single environment reset itself: Gymnasium's, and its forerunner.
 _WRAPPER_MODES = {"Autoreset": "next_step", "AutoResetWrapper": "same_step"}

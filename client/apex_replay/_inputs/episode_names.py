@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from apex_replay._inputs.convert import flag_column, shown, to_array
-from apex_replay_proto.arrays import Array, Bools, Ints
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.arrays import Array, Bools, Ints
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput
 
 
 def names_in(episode: Any, rows: int) -> tuple[list[Hashable], Ints]:

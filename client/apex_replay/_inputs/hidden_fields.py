@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.errors import InvalidInput
 
 BATCH_ARRAYS = ("key", "weight", "probability", "priority")
 BATCH_NAMES = (*BATCH_ARRAYS, "data")

@@ -8,9 +8,9 @@ import numpy as np
 from apex_replay._inputs import variable
 from apex_replay._inputs.convert import cast, is_dict, shown, to_array, to_dict
 from apex_replay._inputs.warn_once import Warn
-from apex_replay_proto import limits
-from apex_replay_proto.arrays import Array
-from apex_replay_proto.codec.nest import (
+from apex_replay_core import limits
+from apex_replay_core.arrays import Array
+from apex_replay_core.codec.nest import (
     ARRAY,
     DICT,
     DTYPES,
@@ -28,8 +28,8 @@ from apex_replay_proto.codec.nest import (
     sorted_keys,
     variable_nest,
 )
-from apex_replay_proto.codec.schema import RAGGED_ADVICE, difference
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.codec.schema import RAGGED_ADVICE, difference
+from apex_replay_core.errors import InvalidInput
 
 Form = Literal["item", "rows", "params"]
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from apex_replay._inputs.convert import shown
-from apex_replay_proto.codec.values import object_array
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.codec.values import object_array
+from apex_replay_core.errors import InvalidInput
 
 
 class Objects:

@@ -10,9 +10,9 @@ from apex_replay._inputs.objects import Objects
 from apex_replay._inputs.ragged import Ragged
 from apex_replay._inputs.value_table import ValueTable
 from apex_replay._inputs.warn_once import Warn
-from apex_replay_proto.arrays import Array, Bytes, byte_rows, typed_rows
-from apex_replay_proto.codec.nest import ARRAY, NONE, OBJECTS, RAGGED, Nest, Path
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.arrays import Array, Bytes, byte_rows, typed_rows
+from apex_replay_core.codec.nest import ARRAY, NONE, OBJECTS, RAGGED, Nest, Path
+from apex_replay_core.errors import InvalidInput
 
 _WRAPPERS: dict[int, Any] = {RAGGED: Ragged, OBJECTS: Objects}
 

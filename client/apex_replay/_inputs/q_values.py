@@ -12,9 +12,9 @@ import numpy as np
 from apex_replay._inputs.convert import is_dict, real_array, to_array
 from apex_replay._inputs.objects import Objects
 from apex_replay._inputs.ragged import Ragged
-from apex_replay_proto import priorities
-from apex_replay_proto.arrays import Array, Floats
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import priorities
+from apex_replay_core.arrays import Array, Floats
+from apex_replay_core.errors import InvalidInput
 
 _LIMIT = float(np.finfo(np.float32).max)
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from apex_replay._inputs.convert import cast, shown, to_array, whole_option
 from apex_replay._inputs.warn_once import never_warn
-from apex_replay_proto.arrays import Array, Ints
-from apex_replay_proto.codec.nest import DTYPES
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.arrays import Array, Ints
+from apex_replay_core.codec.nest import DTYPES
+from apex_replay_core.errors import InvalidInput
 
 _ONE_ROW = "for a single environment, give its one row in a list: Ragged([row])"
 

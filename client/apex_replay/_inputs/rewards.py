@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from apex_replay._inputs.convert import real_array, whole_option
-from apex_replay_proto import limits, priorities
-from apex_replay_proto.arrays import Floats
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import limits, priorities
+from apex_replay_core.arrays import Floats
+from apex_replay_core.errors import InvalidInput
 
 _MAX_VALUES = 1 << 20
 

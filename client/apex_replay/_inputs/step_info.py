@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from apex_replay._inputs.convert import flag_column, shown, to_array, to_dict
-from apex_replay_proto.arrays import Bools, Ints
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.arrays import Bools, Ints
+from apex_replay_core.errors import InvalidInput
 
 # Where an episode's last observation is: in Gymnasium and Isaac Lab; in ManiSkill and older
 # Gymnasium; and in Stable-Baselines3.

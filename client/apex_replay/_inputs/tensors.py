@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from apex_replay._inputs.ragged import Ragged
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.errors import InvalidInput
 
 
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:

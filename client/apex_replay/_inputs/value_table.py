@@ -8,10 +8,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array
-from apex_replay_proto.codec import values
-from apex_replay_proto.codec.nest import Path
-from apex_replay_proto.codec.schema import Schema
+from apex_replay_core.arrays import Array
+from apex_replay_core.codec import values
+from apex_replay_core.codec.nest import Path
+from apex_replay_core.codec.schema import Schema
 
 _HANDLES = 1 << 32
 

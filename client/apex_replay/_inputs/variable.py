@@ -9,10 +9,10 @@ from apex_replay._inputs.convert import cast, check_list_size, to_array
 from apex_replay._inputs.objects import Objects
 from apex_replay._inputs.ragged import Ragged
 from apex_replay._inputs.warn_once import Warn
-from apex_replay_proto import limits
-from apex_replay_proto.arrays import Array, Bytes, Ints
-from apex_replay_proto.codec import objects
-from apex_replay_proto.codec.nest import (
+from apex_replay_core import limits
+from apex_replay_core.arrays import Array, Bytes, Ints
+from apex_replay_core.codec import objects
+from apex_replay_core.codec.nest import (
     BYTES,
     DTYPES,
     OBJECTS,
@@ -24,8 +24,8 @@ from apex_replay_proto.codec.nest import (
     decode_text,
     encode_text,
 )
-from apex_replay_proto.codec.values import ValueColumn, cell_sizes, object_array, split
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.codec.values import ValueColumn, cell_sizes, object_array, split
+from apex_replay_core.errors import InvalidInput
 
 _DECODERS: dict[int, Callable[[bytes], Any]] = {TEXT: decode_text, OBJECTS: objects.unpack}
 

@@ -12,7 +12,7 @@ from apex_replay._local.sampler import LocalSampler
 from apex_replay._sampling.reader import Spec
 from apex_replay._sampling.rounds import Drawn
 from apex_replay._sampling.updates import Updates
-from apex_replay_proto.windows import Window
+from apex_replay_core.windows import Window
 
 
 class LocalBatches:

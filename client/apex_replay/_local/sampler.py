@@ -12,9 +12,9 @@ from apex_replay._sampling.on_demand import OnDemandSampler
 from apex_replay._sampling.reader import Reader, Spec
 from apex_replay._sampling.round_calls import RoundCalls, by_calls
 from apex_replay._sampling.rounds import Drawn, Round
-from apex_replay_proto.arrays import Array
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.transport import FOREVER
+from apex_replay_core.arrays import Array
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.transport import FOREVER
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # A draw that goes on waiting flushes only this often, as small blocks compress badly.

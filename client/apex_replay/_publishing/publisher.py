@@ -12,9 +12,9 @@ from apex_replay._connection.waits import Condition, deadline_in, start_thread
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._flow.pacing import Urgency
 from apex_replay._inputs.nests import flatten
-from apex_replay_proto import limits
-from apex_replay_proto.codec.nest import params_nest
-from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout
+from apex_replay_core import limits
+from apex_replay_core.codec.nest import params_nest
+from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # How often a publisher looks whether its params have gone with their shard.

@@ -10,8 +10,8 @@ from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.link import Link
 from apex_replay._connection.waits import Condition, deadline_in, start_thread
 from apex_replay._flow.deadlines import Deadline
-from apex_replay_proto.codec.nest import params_nest
-from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
+from apex_replay_core.codec.nest import params_nest
+from apex_replay_core.errors import ReplayError, ReplayTimeout, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # One request waits this long for news before the watcher looks at the other shards again.

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from apex_replay._inputs import variable
-from apex_replay_proto.arrays import Bytes, Ints, keep_freed_memory, typed_rows
-from apex_replay_proto.codec import blocks
-from apex_replay_proto.codec.blocks import Block, Placer
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.codec.values import ValueColumn
-from apex_replay_proto.errors import Unavailable
+from apex_replay_core.arrays import Bytes, Ints, keep_freed_memory, typed_rows
+from apex_replay_core.codec import blocks
+from apex_replay_core.codec.blocks import Block, Placer
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.codec.values import ValueColumn
+from apex_replay_core.errors import Unavailable
 
 _RECYCLED_FROM_BYTES = 256 << 10
 # Enough for all that a learner has fetched ahead, or some of it would be fresh every time.

@@ -14,7 +14,7 @@ from apex_replay._sampling.reader import (
     check_batch,
     held_by_ratio,
 )
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.errors import InvalidInput
 
 _Table = tuple[TableView[Any], Sequence[ShardView]]
 

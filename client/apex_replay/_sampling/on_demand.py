@@ -11,7 +11,7 @@ from apex_replay._flow.deadlines import Deadline, poll_pause_s
 from apex_replay._sampling.reader import POLL_S, Reader, Spec
 from apex_replay._sampling.round_calls import RoundCalls, by_calls, give_back
 from apex_replay._sampling.rounds import Drawn, Round
-from apex_replay_proto.errors import ReplayError, ReplayTimeout
+from apex_replay_core.errors import ReplayError, ReplayTimeout
 
 # A request has this long even at the end of a wait, as its answer says why there is no batch.
 _LAST_REQUEST_S = 1.0

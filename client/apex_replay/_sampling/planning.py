@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from apex_replay._inputs.warn_once import Warn
-from apex_replay_proto.arrays import Array, Floats, Ints
+from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 NORMALIZATIONS = ("batch", "memory", "none")

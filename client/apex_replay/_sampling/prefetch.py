@@ -27,8 +27,8 @@ from apex_replay._sampling.reader import POLL_S, Reader, Spec
 from apex_replay._sampling.round_calls import RoundCalls, give_back
 from apex_replay._sampling.rounds import Drawn, Round
 from apex_replay._sampling.updates import DELAY_S, UpdateQueue, Updates
-from apex_replay_proto import limits, windows
-from apex_replay_proto.errors import ReplayError, Unavailable
+from apex_replay_core import limits, windows
+from apex_replay_core.errors import ReplayError, Unavailable
 
 MAX_PREFETCH = 1024
 # One thread asks while another decodes. Where requests overlap, two decode at once.

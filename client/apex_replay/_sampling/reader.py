@@ -11,8 +11,8 @@ from apex_replay._inputs.convert import choice_option, flag, whole_option
 from apex_replay._inputs.warn_once import Warn
 from apex_replay._sampling import planning
 from apex_replay._sampling.columns import Recycler
-from apex_replay_proto import limits, windows
-from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout
+from apex_replay_core import limits, windows
+from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # The longest pause between looks at a table that cannot be drawn from.

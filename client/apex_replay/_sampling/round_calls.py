@@ -11,9 +11,9 @@ from apex_replay._connection.shared_buffers import SharedBuffers
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._sampling.reader import Reader
 from apex_replay._sampling.rounds import Drawn, Round
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.errors import ReplayError, Unavailable
-from apex_replay_proto.transport import Items
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.errors import ReplayError, Unavailable
+from apex_replay_core.transport import Items
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 Ask = Callable[[Link, pb.SampleRequest], Items[pb.SampleResponse]]

@@ -11,13 +11,13 @@ from apex_replay._flow.table_view import ShardView, has_several_laws
 from apex_replay._sampling import planning
 from apex_replay._sampling.columns import Columns
 from apex_replay._sampling.reader import Reader, Spec
-from apex_replay_proto import windows
-from apex_replay_proto.arrays import Array, Floats, Ints, check_count
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.codec.schema import Schema, difference
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import windows
+from apex_replay_core.arrays import Array, Floats, Ints, check_count
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.schema import Schema, difference
+from apex_replay_core.errors import InvalidInput
+from apex_replay_core.windows import Window
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_proto.windows import Window
 
 
 class Drawn(NamedTuple):

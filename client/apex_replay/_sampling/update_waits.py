@@ -8,7 +8,7 @@ from collections.abc import Callable
 from apex_replay._connection.mix_cluster import Source
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._sampling.updates import UpdateQueue
-from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
+from apex_replay_core.errors import ReplayError, ReplayTimeout, Unavailable
 
 # Has the threads send updates until the function returns true.
 Wait = Callable[[Callable[[], bool], Deadline], None]

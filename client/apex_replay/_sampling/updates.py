@@ -12,9 +12,9 @@ from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.link import Link
 from apex_replay._flow.deadlines import Deadline, log
 from apex_replay._inputs.convert import finite_column, key_column
-from apex_replay_proto import keys, limits
-from apex_replay_proto.arrays import Floats, Ints
-from apex_replay_proto.transport import Reply
+from apex_replay_core import keys, limits
+from apex_replay_core.arrays import Floats, Ints
+from apex_replay_core.transport import Reply
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # Updates wait this long for a request for batches to take them, and then go alone.

@@ -6,8 +6,8 @@ import numpy as np
 
 from apex_replay._inputs.nests import leaves
 from apex_replay._trajectory.steplog import StepLog
-from apex_replay_proto.arrays import Bytes, Ints
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.arrays import Bytes, Ints
+from apex_replay_core.errors import InvalidInput
 
 # Steps, of any number of environments.
 _REFUSED_AT_BREAKS = 20

@@ -22,8 +22,8 @@ from apex_replay._inputs.packer import Packer
 from apex_replay._inputs.step_info import FINAL_OBS_NAMES, TIMED_OUT
 from apex_replay._trajectory import kernels
 from apex_replay._trajectory.steplog import StepLog
-from apex_replay_proto import limits
-from apex_replay_proto.codec.nest import ARRAY, DICT, NONE, TUPLE, Nest
+from apex_replay_core import limits
+from apex_replay_core.codec.nest import ARRAY, DICT, NONE, TUPLE, Nest
 
 # A step is a tuple of these. One that a kind of actor does not take has its default.
 ARGUMENTS = (

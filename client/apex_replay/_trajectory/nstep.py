@@ -18,10 +18,10 @@ import numpy as np
 from apex_replay._flow.episodes import EpisodeRows
 from apex_replay._trajectory import kernels
 from apex_replay._trajectory.steps import Steps, Window
-from apex_replay_proto.arrays import Array, Floats, Ints
-from apex_replay_proto.codec.encoder import Column
-from apex_replay_proto.codec.nest import Nest
-from apex_replay_proto.windows import FLAG, FLOAT
+from apex_replay_core.arrays import Array, Floats, Ints
+from apex_replay_core.codec.encoder import Column
+from apex_replay_core.codec.nest import Nest
+from apex_replay_core.windows import FLAG, FLOAT
 
 
 class Items(NamedTuple):

@@ -29,13 +29,13 @@ from apex_replay._trajectory.nstep import Items
 from apex_replay._trajectory.reset_check import ResetCheck
 from apex_replay._trajectory.steplog import StepLog
 from apex_replay._trajectory.steps import Steps, Window
-from apex_replay_proto import limits
-from apex_replay_proto.arrays import Bytes, Floats, Ints, byte_rows, keep_freed_memory
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.codec.encoder import Column, Encoder, arrays_of, rows_of
-from apex_replay_proto.codec.nest import ARRAY, Nest, dict_nest
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import limits
+from apex_replay_core.arrays import Bytes, Floats, Ints, byte_rows, keep_freed_memory
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.encoder import Column, Encoder, arrays_of, rows_of
+from apex_replay_core.codec.nest import ARRAY, Nest, dict_nest
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput
 
 # Steps are sealed into blocks when they fill the first size and there are enough of them from each
 # environment that few observations are repeated between blocks; in any case at the second size.

@@ -21,8 +21,8 @@ import numpy as np
 from apex_replay._inputs.autoreset import WHICH_MODE, Autoreset
 from apex_replay._inputs.value_table import ValueTable
 from apex_replay._trajectory.steplog import StepLog
-from apex_replay_proto.arrays import Bools, Bytes, Floats, Ints
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.arrays import Bools, Bytes, Floats, Ints
+from apex_replay_core.errors import InvalidInput
 
 # A single environment is refused once chance would explain its resets one time in 2**20. A flush
 # cannot wait for more episodes, and takes less.

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from apex_replay._inputs.convert import real_array, real_option
 from apex_replay._trajectory.nstep import Items
 from apex_replay._trajectory.steps import Steps, Window
-from apex_replay_proto import priorities
-from apex_replay_proto.arrays import Array, Ints
-from apex_replay_proto.codec.encoder import Column
-from apex_replay_proto.codec.nest import Nest
-from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.windows import FLAG, FLOAT
+from apex_replay_core import priorities
+from apex_replay_core.arrays import Array, Ints
+from apex_replay_core.codec.encoder import Column
+from apex_replay_core.codec.nest import Nest
+from apex_replay_core.errors import InvalidInput
+from apex_replay_core.windows import FLAG, FLOAT
 
 
 def sequence_priority(td_errors: Any, mask: Any, eta: float = 0.9) -> NDArray[np.float64]:

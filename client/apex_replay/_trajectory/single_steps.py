@@ -7,10 +7,10 @@ import numpy as np
 from apex_replay._flow.episodes import EpisodeRows
 from apex_replay._trajectory.nstep import Items
 from apex_replay._trajectory.steps import Steps, Window, take_rows
-from apex_replay_proto.arrays import Ints
-from apex_replay_proto.codec.encoder import Column
-from apex_replay_proto.codec.nest import Nest
-from apex_replay_proto.windows import FLAG, FLOAT
+from apex_replay_core.arrays import Ints
+from apex_replay_core.codec.encoder import Column
+from apex_replay_core.codec.nest import Nest
+from apex_replay_core.windows import FLAG, FLOAT
 
 
 class SingleSteps:

@@ -22,9 +22,9 @@ from apex_replay._inputs.packer import Packer
 from apex_replay._trajectory import kernels
 from apex_replay._trajectory.kernels.twin import NUMBERS, STEP
 from apex_replay._trajectory.steps import ZERO_OBS, Kept, Steps, Table, Window, take_rows
-from apex_replay_proto.arrays import Array, Bools, Bytes, Floats, Ints
-from apex_replay_proto.codec import kernels as block_kernels
-from apex_replay_proto.codec.nest import ARRAY, Nest, Path
+from apex_replay_core.arrays import Array, Bools, Bytes, Floats, Ints
+from apex_replay_core.codec import kernels as block_kernels
+from apex_replay_core.codec.nest import ARRAY, Nest, Path
 
 _ONE_STEP = struct.Struct("<6dq3i3?")
 _GROUP_STEPS = 15_000  # two blocks of small items

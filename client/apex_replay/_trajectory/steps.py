@@ -7,8 +7,8 @@ import numpy as np
 
 from apex_replay._inputs.packer import Packer
 from apex_replay._trajectory import kernels
-from apex_replay_proto.arrays import Array, Bools, Bytes, Ints
-from apex_replay_proto.codec.encoder import Column, Pick, Source
+from apex_replay_core.arrays import Array, Bools, Bytes, Ints
+from apex_replay_core.codec.encoder import Column, Pick, Source
 
 # The row of the log's table of observations that stays zero.
 ZERO_OBS = 0

@@ -11,10 +11,10 @@ from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.link import Link
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._inputs.convert import real_array
-from apex_replay_proto import keys as key_rules
-from apex_replay_proto import limits
-from apex_replay_proto.arrays import Ints
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import keys as key_rules
+from apex_replay_core import limits
+from apex_replay_core.arrays import Ints
+from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 

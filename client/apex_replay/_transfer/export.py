@@ -10,9 +10,9 @@ from apex_replay._transfer.exports.layout import FileLayout
 from apex_replay._transfer.page import PAGE_BYTES, page_items
 from apex_replay._transfer.progress import Progress
 from apex_replay._transfer.scan import Scan
-from apex_replay_proto.arrays import Array
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.arrays import Array
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput
 
 # With several shards, a file keeps their items in order only page by page.
 _PAGES_A_SHARD = 64

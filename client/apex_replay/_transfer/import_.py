@@ -20,11 +20,11 @@ from apex_replay._transfer.rehearsal import Rehearsal
 from apex_replay._transfer.request import Request
 from apex_replay._transfer.room import Outcome, Room
 from apex_replay._writing.inserter import Inserter
-from apex_replay_proto.arrays import Ints
-from apex_replay_proto.codec.schema import RAGGED_ADVICE, listed
-from apex_replay_proto.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
+from apex_replay_core.arrays import Ints
+from apex_replay_core.codec.schema import RAGGED_ADVICE, listed
+from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
+from apex_replay_core.windows import STEP_FIELDS
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_proto.windows import STEP_FIELDS
 
 # The numbers in a StepActor's steps: their dtypes, and the values of any that a file lacks.
 _OF_STEP_ACTOR: dict[str, np.generic] = {

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array, Ints
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.arrays import Array, Ints
+from apex_replay_core.errors import InvalidInput
 
 PAGE_BYTES = 16 << 20
 _PAGE_ITEMS = 1 << 16

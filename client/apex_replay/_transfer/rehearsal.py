@@ -8,10 +8,10 @@ from apex_replay._base.core import Core
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._transfer.room import Needs, Room
 from apex_replay._writing.inserter import Inserter
-from apex_replay_proto.arrays import Floats, Ints
-from apex_replay_proto.codec import blocks
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.arrays import Floats, Ints
+from apex_replay_core.codec import blocks
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput
 
 # Encoding cannot make fixed fields larger than this many times their size. Variable values have a
 # header each, and may be cast to the table's wider dtype.

@@ -8,9 +8,9 @@ from apex_replay._base.core import Core
 from apex_replay._connection.link import Link
 from apex_replay._sampling import lookup
 from apex_replay._transfer import deletion
-from apex_replay_proto import keys
-from apex_replay_proto.arrays import Ints
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import keys
+from apex_replay_core.arrays import Ints
+from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 _CONSENT = "or add --keep-newest (keep_newest=True) to let the oldest items go"

@@ -7,10 +7,10 @@ from apex_replay._base.core import Core
 from apex_replay._items import Items
 from apex_replay._sampling import lookup
 from apex_replay._sampling.lookup import Page
-from apex_replay_proto import keys, limits
-from apex_replay_proto.codec.nest import Path, path_name
-from apex_replay_proto.codec.schema import Schema, listed
-from apex_replay_proto.errors import InvalidInput, ReplayError
+from apex_replay_core import keys, limits
+from apex_replay_core.codec.nest import Path, path_name
+from apex_replay_core.codec.schema import Schema, listed
+from apex_replay_core.errors import InvalidInput, ReplayError
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 

@@ -9,11 +9,11 @@ from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.link import Link
 from apex_replay._flow.deadlines import Deadline, log
 from apex_replay._transfer.progress import Progress
-from apex_replay_proto.disk import directory, manifest
-from apex_replay_proto.disk.copying import write_table
-from apex_replay_proto.disk.folder import Folder
-from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
-from apex_replay_proto.names import is_table_name
+from apex_replay_core.disk import directory, manifest
+from apex_replay_core.disk.copying import write_table
+from apex_replay_core.disk.folder import Folder
+from apex_replay_core.errors import InvalidInput, ReplayError, Unavailable
+from apex_replay_core.names import is_table_name
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 _LOSSES_NAMED = 8

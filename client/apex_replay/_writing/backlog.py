@@ -6,7 +6,7 @@ from apex_replay._flow import pacing
 from apex_replay._flow.deadlines import Deadline
 from apex_replay._flow.pending_block import MAX_BLOCK_ITEMS
 from apex_replay._flow.table_view import TableView
-from apex_replay_proto.errors import ReplayError, ReplayTimeout, Unavailable
+from apex_replay_core.errors import ReplayError, ReplayTimeout, Unavailable
 
 _MAX_ITEMS = 1 << 15
 _MAX_BYTES = 64 << 20

@@ -9,8 +9,8 @@ from typing import Any
 from apex_replay._connection.cluster import Cluster
 from apex_replay._connection.link import Link
 from apex_replay._writing.calls import Call, NotSent
-from apex_replay_proto.errors import ReplayTimeout, Unavailable
-from apex_replay_proto.transport import FOREVER, InsertStream, Reply
+from apex_replay_core.errors import ReplayTimeout, Unavailable
+from apex_replay_core.transport import FOREVER, InsertStream, Reply
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # An open stream costs grpcio two threads, and lists the writer among the table's actors.

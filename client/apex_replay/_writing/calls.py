@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from apex_replay._flow.table_view import ShardView
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.errors import Unavailable
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.errors import Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 

@@ -6,8 +6,8 @@ wherever an episode comes up again. Short blocks are slow to send, and compress 
 
 import numpy as np
 
-from apex_replay_proto.arrays import Ints
-from apex_replay_proto.codec.schema import Schema
+from apex_replay_core.arrays import Ints
+from apex_replay_core.codec.schema import Schema
 
 _MAX_ROUNDS = 64  # in a page
 # Steps up to this size gain little from their neighbours. Larger ones need runs of this length.

@@ -21,13 +21,13 @@ from apex_replay._inputs.variable import check_typed
 from apex_replay._inputs.warn_once import Warn
 from apex_replay._writing import import_order
 from apex_replay._writing.writer import Writer
-from apex_replay_proto import keys
-from apex_replay_proto.arrays import Array, Floats, Ints
-from apex_replay_proto.codec import values
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.codec.encoder import Encoder
-from apex_replay_proto.codec.nest import Nest
-from apex_replay_proto.codec.schema import Schema
+from apex_replay_core import keys
+from apex_replay_core.arrays import Array, Floats, Ints
+from apex_replay_core.codec import values
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.encoder import Encoder
+from apex_replay_core.codec.nest import Nest
+from apex_replay_core.codec.schema import Schema
 
 # A block, the caller's rows that it holds, and the shard that it is for, if that matters.
 _Part = tuple[Block, slice | Ints, int | None]

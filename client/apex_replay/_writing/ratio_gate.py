@@ -10,7 +10,7 @@ from apex_replay._flow.pending_block import PendingBlock
 from apex_replay._flow.table_view import TableView
 from apex_replay._writing.actions import Actions
 from apex_replay._writing.calls import Call
-from apex_replay_proto.errors import Unavailable
+from apex_replay_core.errors import Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # Hundreds of actors may be asking at once whether the ratio lets them go on.

@@ -6,8 +6,8 @@ from typing import Any
 from apex_replay._flow.table_view import ShardView, TableView
 from apex_replay._writing.actions import Actions
 from apex_replay._writing.calls import Call
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.errors import Unavailable
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # A shard that has just gone down may hold another schema, so it is waited for this long. That is

@@ -17,9 +17,9 @@ from apex_replay._flow.pending_block import PendingBlock
 from apex_replay._flow.table_view import ShardView, TableView
 from apex_replay._writing.actions import Actions
 from apex_replay._writing.calls import Call, NotSent
-from apex_replay_proto import keys
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_core import keys
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # Blocks share a request only if they have had to wait. This much takes a shard milliseconds.

@@ -22,7 +22,7 @@ from apex_replay._writing.actions import Actions
 from apex_replay._writing.backlog import Backlog
 from apex_replay._writing.call_runner import CallRunner
 from apex_replay._writing.delivery import Delivery
-from apex_replay_proto.errors import ReplayError, Unavailable
+from apex_replay_core.errors import ReplayError, Unavailable
 
 # The pause before looking again for a service that has refused this client.
 _AFTER_REFUSAL_S = 1.0

@@ -3,8 +3,8 @@
 import ipaddress
 import secrets
 
-from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.net import credentials
+from apex_replay_core.errors import InvalidInput
+from apex_replay_core.net import credentials
 from apex_replay_server.config.options import Options
 from apex_replay_server.config.plan import Secrets
 

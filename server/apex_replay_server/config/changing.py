@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from apex_replay_proto import names
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import names
+from apex_replay_core.errors import InvalidInput
 from apex_replay_server.config import config_file
 from apex_replay_server.config.keywords import TableKeywords
 from apex_replay_server.config.memory_limit import shard_memory

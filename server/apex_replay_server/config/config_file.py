@@ -4,8 +4,8 @@ import re
 import tomllib
 from typing import Any
 
-from apex_replay_proto import files
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import text_files as files
+from apex_replay_core.errors import InvalidInput
 from apex_replay_server.config import spelling
 
 _MAX_BYTES = 1_000_000

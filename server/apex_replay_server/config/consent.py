@@ -6,8 +6,8 @@ Each shard says how its part of each table fits the new options. The decision is
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from apex_replay_proto import names
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import names
+from apex_replay_core.errors import InvalidInput
 
 
 @dataclass(frozen=True)

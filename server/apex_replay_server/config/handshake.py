@@ -17,7 +17,7 @@ import sys
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.errors import InvalidInput
 from apex_replay_server.config.consent import Fit, Fits, Sizes
 from apex_replay_server.config.plan import TablePlan, as_text, tables_from_json
 

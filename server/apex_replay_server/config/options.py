@@ -19,8 +19,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, SecretStr, ValidationError
 
-from apex_replay_proto import names
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import names
+from apex_replay_core.errors import InvalidInput
 from apex_replay_server.config import config_file, stored, variables
 from apex_replay_server.config.keywords import LocalKeywords
 from apex_replay_server.config.settings import (

@@ -3,7 +3,7 @@
 import os
 from secrets import randbits
 
-from apex_replay_proto.net.address import Address
+from apex_replay_core.net.address import Address
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.memory_limit import shard_memory
 from apex_replay_server.config.options import Options

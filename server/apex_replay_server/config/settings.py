@@ -8,8 +8,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from apex_replay_proto import files, limits, names
-from apex_replay_proto.net import address
+from apex_replay_core import limits, names
+from apex_replay_core import text_files as files
+from apex_replay_core.net import address
 from apex_replay_server.config import logs, spelling
 from apex_replay_server.memory.selectors import SELECTORS
 

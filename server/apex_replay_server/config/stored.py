@@ -4,8 +4,8 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from apex_replay_proto.disk import directory
-from apex_replay_proto.disk.folder import Folder
+from apex_replay_core.disk import directory
+from apex_replay_core.disk.folder import Folder
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.config.settings import TableSettings
 from apex_replay_server.storage.reader import Reader

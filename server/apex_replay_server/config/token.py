@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 
-from apex_replay_proto.net import credentials
+from apex_replay_core.net import credentials
 
 
 class Token:

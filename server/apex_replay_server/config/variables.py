@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.errors import InvalidInput
 from apex_replay_server.config.settings import OPTION_NAMES
 from apex_replay_server.config.spelling import option_name
 

@@ -8,7 +8,7 @@ import socket
 import ssl
 from collections.abc import Mapping
 
-from apex_replay_proto.net import address
+from apex_replay_core.net import address
 from apex_replay_server.config.plan import Secrets
 from apex_replay_server.config.settings import ServiceSettings
 from apex_replay_server.config.token import Token

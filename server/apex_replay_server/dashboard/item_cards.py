@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array, typed_rows
-from apex_replay_proto.codec import blocks
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.codec.nest import Field, Path
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.monitor.history import Look
+from apex_replay_core.arrays import Array, typed_rows
+from apex_replay_core.codec import blocks
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.nest import Field, Path
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.health.history import Look
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.dashboard import pictures, spelling
 

@@ -12,9 +12,9 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from apex_replay_proto.monitor import bins
-from apex_replay_proto.monitor.history import History
-from apex_replay_proto.monitor.report import effective_sample_size
+from apex_replay_core.health import bins
+from apex_replay_core.health.history import History
+from apex_replay_core.health.report import effective_sample_size
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.dashboard.probes import Answer
 from apex_replay_server.memory.capacity import Shard

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array, Bytes
+from apex_replay_core.arrays import Array, Bytes
 
 _MIN_SIDE = 16
 _MAX_SIDE, _THUMBNAIL_SIDE = 128, 48

@@ -8,8 +8,8 @@ import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from apex_replay_proto.monitor.advice import Needs
-from apex_replay_proto.monitor.history import LONGEST_GAP_S, History, Look
+from apex_replay_core.health.advice import Needs
+from apex_replay_core.health.history import LONGEST_GAP_S, History, Look
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.dashboard import item_cards, metrics, probes, state
 from apex_replay_server.dashboard.probes import Answer, Probe

@@ -5,8 +5,8 @@ from typing import Any
 
 import grpc
 
-from apex_replay_proto import names
-from apex_replay_proto.net import channels, credentials
+from apex_replay_core import names
+from apex_replay_core.net import channels, credentials
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_server.config.plan import Secrets
 

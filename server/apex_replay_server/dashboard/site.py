@@ -8,9 +8,9 @@ from importlib import resources
 from pathlib import PurePosixPath
 from urllib.parse import parse_qsl
 
-from apex_replay_proto.monitor.advice import Needs
-from apex_replay_proto.monitor.history import SPANS_S
-from apex_replay_proto.net.address import Address
+from apex_replay_core.health.advice import Needs
+from apex_replay_core.health.history import SPANS_S
+from apex_replay_core.net.address import Address
 from apex_replay_proto.v1 import replay_pb2
 from apex_replay_server.config.options import Options
 from apex_replay_server.config.plan import Secrets

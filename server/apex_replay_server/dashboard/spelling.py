@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from apex_replay_proto.arrays import Array
-from apex_replay_proto.codec import objects
-from apex_replay_proto.codec.nest import BYTES, RAGGED, TEXT, Variable, decode_text
-from apex_replay_proto.codec.values import cell_sizes
+from apex_replay_core.arrays import Array
+from apex_replay_core.codec import objects
+from apex_replay_core.codec.nest import BYTES, RAGGED, TEXT, Variable, decode_text
+from apex_replay_core.codec.values import cell_sizes
 
 _SHOWN_VALUES = 4
 _SHOWN_CHARACTERS = 300

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from apex_replay_proto import VERSION
-from apex_replay_proto.monitor import advice, bins, health
-from apex_replay_proto.monitor.history import POINTS, Change, History
-from apex_replay_proto.monitor.report import Report, rates_by_shard, report_of
-from apex_replay_proto.monitor.restarts import LastAnswer
+from apex_replay_core import VERSION
+from apex_replay_core.health import advice, bins, health
+from apex_replay_core.health.history import POINTS, Change, History
+from apex_replay_core.health.report import Report, rates_by_shard, report_of
+from apex_replay_core.health.restarts import LastAnswer
 from apex_replay_proto.v1 import monitor_pb2
 
 _LISTED_ACTORS = 512

@@ -8,9 +8,9 @@ import time
 
 import numpy as np
 
-from apex_replay_proto import limits, pace, windows
-from apex_replay_proto.arrays import Array
-from apex_replay_proto.in_process import BatchSpec, DirectDraw
+from apex_replay_core import limits, pace, windows
+from apex_replay_core.arrays import Array
+from apex_replay_core.in_process import BatchSpec, DirectDraw
 from apex_replay_server.memory import kernels
 from apex_replay_server.memory.items import Wanted
 from apex_replay_server.memory.kernels.twin import PLACE_COLUMNS

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
-from apex_replay_proto.codec.blocks import Block
+from apex_replay_core.codec.blocks import Block
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.items import Found
 from apex_replay_server.memory.located import Scratch, blocks_of

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.errors import InvalidInput
 from apex_replay_server.local.signals import run_uninterrupted
 
 Result = TypeVar("Result")

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import TypeVar
 
-from apex_replay_proto.arrays import Array, Floats, Ints
-from apex_replay_proto.errors import InvalidInput, Unavailable
-from apex_replay_proto.in_process import BatchSpec, DirectDraw
+from apex_replay_core.arrays import Array, Floats, Ints
+from apex_replay_core.errors import InvalidInput, Unavailable
+from apex_replay_core.in_process import BatchSpec, DirectDraw
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config import consent

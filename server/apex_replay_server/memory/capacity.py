@@ -7,7 +7,7 @@ leave. See CAPACITY in replay.proto.
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 

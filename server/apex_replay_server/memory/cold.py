@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array, Ints
-from apex_replay_proto.codec import blocks
+from apex_replay_core.arrays import Array, Ints
+from apex_replay_core.codec import blocks
 from apex_replay_server.memory.index import Index
 from apex_replay_server.memory.kernels.twin import PLACE_COLUMNS
 from apex_replay_server.memory.located import Located

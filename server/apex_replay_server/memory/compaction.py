@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array, Ints
-from apex_replay_proto.codec import blocks
+from apex_replay_core.arrays import Array, Ints
+from apex_replay_core.codec import blocks
 from apex_replay_server.memory.episodes import Episodes
 from apex_replay_server.memory.index import Index
 from apex_replay_server.memory.selectors import Selector

@@ -1,6 +1,6 @@
 """A table's counts of what has happened to it, and what the ratio needs of them."""
 
-from apex_replay_proto import pace
+from apex_replay_core import pace
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 

@@ -7,8 +7,8 @@ trim changes no address. It only adds a *wall*, which is the address of a step t
 
 import numpy as np
 
-from apex_replay_proto.arrays import Floats, Ints
-from apex_replay_proto.windows import Hindsight
+from apex_replay_core.arrays import Floats, Ints
+from apex_replay_core.windows import Hindsight
 from apex_replay_server.memory.kernels.twin import AHEAD, BACK
 from apex_replay_server.memory.run_list import ADDRESS, ARRIVAL, HOLE, RunList
 

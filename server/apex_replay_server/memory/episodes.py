@@ -10,10 +10,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from apex_replay_proto import limits
-from apex_replay_proto.arrays import Ints
-from apex_replay_proto.codec.blocks import COUNT, ENDS, NAME, POSITION, RUN_COLUMNS
-from apex_replay_proto.windows import Hindsight
+from apex_replay_core import limits
+from apex_replay_core.arrays import Ints
+from apex_replay_core.codec.blocks import COUNT, ENDS, NAME, POSITION, RUN_COLUMNS
+from apex_replay_core.windows import Hindsight
 from apex_replay_server.memory import kernels
 from apex_replay_server.memory.episode_index import INDEXED_RUN_BYTES, EpisodeIndex
 from apex_replay_server.memory.kernels.twin import AHEAD, BACK

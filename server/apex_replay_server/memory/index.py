@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array, Bools, Ints
+from apex_replay_core.arrays import Array, Bools, Ints
 from apex_replay_server.memory import kernels
 from apex_replay_server.memory.numbering import Numbering
 from apex_replay_server.memory.pages import SparseArray

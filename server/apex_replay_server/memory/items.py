@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from apex_replay_proto.arrays import Bools, Floats, Ints
-from apex_replay_proto.codec.blocks import Block
+from apex_replay_core.arrays import Bools, Floats, Ints
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.windows import Window
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_proto.windows import Window
 from apex_replay_server.memory.located import Group, Located, Windows
 
 

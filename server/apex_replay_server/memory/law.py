@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from apex_replay_proto import windows
-from apex_replay_proto.arrays import Bools, Floats, Ints
+from apex_replay_core import windows
+from apex_replay_core.arrays import Bools, Floats, Ints
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.episodes import Episodes
 from apex_replay_server.memory.index import Index

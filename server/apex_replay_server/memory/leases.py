@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto.arrays import Ints, from_bytes
-from apex_replay_proto.keys import STEP
+from apex_replay_core.arrays import Ints, from_bytes
+from apex_replay_core.keys import STEP
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Loans
 from apex_replay_server.memory.items import Found

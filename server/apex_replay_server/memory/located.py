@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from apex_replay_proto import limits
-from apex_replay_proto.arrays import Array, Bools, Bytes, Ints
-from apex_replay_proto.codec import kernels
-from apex_replay_proto.codec.blocks import (
+from apex_replay_core import limits
+from apex_replay_core.arrays import Array, Bools, Bytes, Ints
+from apex_replay_core.codec import kernels
+from apex_replay_core.codec.blocks import (
     REFERENCE_BYTES,
     Block,
     Layout,
@@ -17,9 +17,9 @@ from apex_replay_proto.codec.blocks import (
     layout_of,
     to_plain,
 )
-from apex_replay_proto.codec.kernels.twin import SEGMENT_SHIFT
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.codec.values import Segment, sizes_at
+from apex_replay_core.codec.kernels.twin import SEGMENT_SHIFT
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.codec.values import Segment, sizes_at
 from apex_replay_server.memory.kernels.twin import PLACE_COLUMNS, POOL, RECORD, SEGMENT
 
 ON_DISK = -1  # in the place of a cold item, for its segment

@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array, Ints
-from apex_replay_proto.codec import blocks
-from apex_replay_proto.codec.blocks import Block, Layout
-from apex_replay_proto.disk import outline, records
-from apex_replay_proto.disk.outline import Logged
+from apex_replay_core.arrays import Array, Ints
+from apex_replay_core.codec import blocks
+from apex_replay_core.codec.blocks import Block, Layout
+from apex_replay_core.disk import outline, records
+from apex_replay_core.disk.outline import Logged
 from apex_replay_proto.v1.storage_pb2 import Items
 from apex_replay_server.memory.log_view import (
     BLOCK_COLUMNS,

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from apex_replay_proto import keys
-from apex_replay_proto.arrays import Array, Bools, Bytes, Ints
-from apex_replay_proto.codec import kernels
-from apex_replay_proto.codec.blocks import REFERENCE_BYTES, Block, Layout
-from apex_replay_proto.disk.outline import CHECKSUM_BYTES
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import keys
+from apex_replay_core.arrays import Array, Bools, Bytes, Ints
+from apex_replay_core.codec import kernels
+from apex_replay_core.codec.blocks import REFERENCE_BYTES, Block, Layout
+from apex_replay_core.disk.outline import CHECKSUM_BYTES
+from apex_replay_core.errors import InvalidInput
 from apex_replay_server.memory.kernels import twin
 from apex_replay_server.memory.located import ON_DISK, Located
 

@@ -8,8 +8,8 @@ import copy
 
 import numpy as np
 
-from apex_replay_proto.arrays import Ints
-from apex_replay_proto.keys import STEP
+from apex_replay_core.arrays import Ints
+from apex_replay_core.keys import STEP
 
 NUMBER, KEY = range(2)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array
+from apex_replay_core.arrays import Array
 
 HUGE_PAGE_BYTES = 2 << 20
 _MADV_COLLAPSE = 25  # Linux 6.1 and later; the mmap module has no name for it

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array, Floats, Ints
+from apex_replay_core.arrays import Array, Floats, Ints
 
 RUN = 1 << 14
 _SAMPLES_PER_RUN = 32

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array, Ints
-from apex_replay_proto.codec.blocks import COUNT, ENDS, POSITION
+from apex_replay_core.arrays import Array, Ints
+from apex_replay_core.codec.blocks import COUNT, ENDS, POSITION
 from apex_replay_server.memory import pages
 from apex_replay_server.memory.kernels.twin import AHEAD, BACK, Runs
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from apex_replay_proto import keys
-from apex_replay_proto.arrays import Floats, Ints
-from apex_replay_proto.codec import blocks
-from apex_replay_proto.codec.schema import Schema
+from apex_replay_core import keys
+from apex_replay_core.arrays import Floats, Ints
+from apex_replay_core.codec import blocks
+from apex_replay_core.codec.schema import Schema
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.memory.items import Stored
 from apex_replay_server.memory.store import Kept

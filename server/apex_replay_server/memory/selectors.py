@@ -8,9 +8,9 @@ from typing import Self
 
 import numpy as np
 
-from apex_replay_proto import keys, names
-from apex_replay_proto.arrays import Bools, Floats, Ints
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import keys, names
+from apex_replay_core.arrays import Bools, Floats, Ints
+from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory import kernels, ranking
 from apex_replay_server.memory.index import Index, Subset

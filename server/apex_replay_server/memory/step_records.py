@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array, Ints
-from apex_replay_proto.codec import blocks, kernels
-from apex_replay_proto.codec.blocks import REFERENCE_BYTES, Layout
-from apex_replay_proto.codec.kernels.twin import SEGMENT_SHIFT
-from apex_replay_proto.codec.nest import Path
-from apex_replay_proto.codec.pool import Pool
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.codec.values import EMPTY_FRAME, Segment
+from apex_replay_core.arrays import Array, Ints
+from apex_replay_core.codec import blocks, kernels
+from apex_replay_core.codec.blocks import REFERENCE_BYTES, Layout
+from apex_replay_core.codec.kernels.twin import SEGMENT_SHIFT
+from apex_replay_core.codec.nest import Path
+from apex_replay_core.codec.pool import Pool
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.codec.values import EMPTY_FRAME, Segment
 from apex_replay_server.memory.located import (
     NO_POSITIONS,
     NO_SHAPES,

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array, Ints
-from apex_replay_proto.codec import kernels as block_kernels
-from apex_replay_proto.codec.blocks import Block, Layout
+from apex_replay_core.arrays import Array, Ints
+from apex_replay_core.codec import kernels as block_kernels
+from apex_replay_core.codec.blocks import Block, Layout
 from apex_replay_server.memory import kernels, pages
 from apex_replay_server.memory.kernels.twin import (
     BLOCK_COLUMNS,

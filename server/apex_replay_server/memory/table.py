@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import keys, limits, settings_ids, windows
-from apex_replay_proto import priorities as priority_rule
-from apex_replay_proto.arrays import Array, Bools, Floats, Ints
-from apex_replay_proto.codec import blocks
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import keys, limits, settings_ids, windows
+from apex_replay_core import priorities as priority_rule
+from apex_replay_core.arrays import Array, Bools, Floats, Ints
+from apex_replay_core.codec import blocks
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Chosen
 from apex_replay_server.memory import kernels

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from apex_replay_proto.arrays import Floats, Ints
+from apex_replay_core.arrays import Floats, Ints
 from apex_replay_server.memory import kernels
 from apex_replay_server.memory.kernels.twin import FAN_OUT
 from apex_replay_server.memory.pages import SparseArray, matching

@@ -6,7 +6,7 @@ and with their high first priorities they come to hold most of the mass.
 
 import numpy as np
 
-from apex_replay_proto.arrays import Floats, Ints
+from apex_replay_core.arrays import Floats, Ints
 from apex_replay_server.memory.episodes import Episodes
 from apex_replay_server.memory.index import Index
 from apex_replay_server.memory.selectors import Selector

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import limits, windows
-from apex_replay_proto.arrays import Array, Bools, Ints
-from apex_replay_proto.codec import values
-from apex_replay_proto.codec.blocks import Layout, Splits
-from apex_replay_proto.codec.nest import Path
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.windows import Hindsight, NStep, Sequence, Window
+from apex_replay_core import limits, windows
+from apex_replay_core.arrays import Array, Bools, Ints
+from apex_replay_core.codec import values
+from apex_replay_core.codec.blocks import Layout, Splits
+from apex_replay_core.codec.nest import Path
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.windows import Hindsight, NStep, Sequence, Window
 from apex_replay_server.memory import kernels
 from apex_replay_server.memory.episodes import Episodes
 from apex_replay_server.memory.located import NO_POSITIONS, Located, Windows

@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from apex_replay_proto import limits
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import limits
+from apex_replay_core.errors import InvalidInput
 
 
 class Writers:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array, Bools, Ints
-from apex_replay_proto.codec.schema import Schema, listed
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.arrays import Array, Bools, Ints
+from apex_replay_core.codec.schema import Schema, listed
+from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.items import Found
 from apex_replay_server.shard.requests import keys_in

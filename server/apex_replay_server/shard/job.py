@@ -14,9 +14,9 @@ import contextlib
 import hashlib
 import os
 
-from apex_replay_proto.disk import directory, manifest
-from apex_replay_proto.disk.folder import Folder
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.disk import directory, manifest
+from apex_replay_core.disk.folder import Folder
+from apex_replay_core.errors import InvalidInput
 from apex_replay_server.config.plan import ShardPlan
 
 # The variables by which Slurm, PBS, LSF and Grid Engine name a job. A requeued one keeps its name.

@@ -5,7 +5,7 @@ The shard keeps this itself, so that a `status` which has only just started know
 
 from collections import Counter, deque
 
-from apex_replay_proto.monitor.history import RECENT_S
+from apex_replay_core.health.history import RECENT_S
 from apex_replay_proto.v1 import monitor_pb2
 
 MARK_INTERVAL_S = 5.0

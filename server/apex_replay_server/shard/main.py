@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from apex_replay_proto.errors import ReplayError
+from apex_replay_core.errors import ReplayError
 from apex_replay_server.config import handshake, logs
 from apex_replay_server.config.handshake import UNSAVED, Done, Failed, Logged, Order, Ready
 from apex_replay_server.config.plan import ShardPlan

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.keys import era_of
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.keys import era_of
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.memory.items import Found
 from apex_replay_server.memory.kernels.twin import SEGMENT

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from apex_replay_proto import keys
-from apex_replay_proto.disk import directory
-from apex_replay_proto.disk.files import Damaged
-from apex_replay_proto.disk.folder import Folder, boot_id
-from apex_replay_proto.errors import InvalidInput, ReplayError, Unavailable
+from apex_replay_core import keys
+from apex_replay_core.disk import directory
+from apex_replay_core.disk.files import Damaged
+from apex_replay_core.disk.folder import Folder, boot_id
+from apex_replay_core.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Chosen
 from apex_replay_server.config.plan import ShardPlan, TablePlan

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import limits, windows
-from apex_replay_proto.arrays import Floats, Ints, from_bytes
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.codec.nest import params_nest
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import limits, windows
+from apex_replay_core.arrays import Floats, Ints, from_bytes
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.nest import params_nest
+from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.items import Incoming, Wanted
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import psutil
 
-from apex_replay_proto import VERSION, names
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import VERSION, names
+from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.plan import ShardPlan
 from apex_replay_server.memory import kernels

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from apex_replay_proto.keys import era_of
-from apex_replay_proto.monitor import bins
+from apex_replay_core.health import bins
+from apex_replay_core.keys import era_of
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_server.memory.table import Table
 

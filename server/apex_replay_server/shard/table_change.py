@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from apex_replay_proto import settings_ids
-from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_core import settings_ids
+from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.config.consent import Fit

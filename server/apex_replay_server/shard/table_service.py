@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import keys, limits, windows
-from apex_replay_proto.arrays import Array, Bools, Floats, Ints
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_core import keys, limits, windows
+from apex_replay_core.arrays import Array, Bools, Floats, Ints
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.items import Found, Wanted
 from apex_replay_server.memory.located import Located

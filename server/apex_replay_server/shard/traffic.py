@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from apex_replay_proto.arrays import Ints
-from apex_replay_proto.monitor import bins
-from apex_replay_proto.monitor.rates import Rate
+from apex_replay_core.arrays import Ints
+from apex_replay_core.health import bins
+from apex_replay_core.health.rates import Rate
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 
 _UNBINNED_AGES = 1 << 14

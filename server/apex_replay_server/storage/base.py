@@ -3,12 +3,12 @@
 import errno
 from collections.abc import Iterator
 
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.disk import files
-from apex_replay_proto.disk.folder import Folder
-from apex_replay_proto.disk.log import Segment
-from apex_replay_proto.disk.outline import Logged
-from apex_replay_proto.errors import ReplayError
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.disk import files
+from apex_replay_core.disk.folder import Folder
+from apex_replay_core.disk.log import Segment
+from apex_replay_core.disk.outline import Logged
+from apex_replay_core.errors import ReplayError
 from apex_replay_proto.v1.storage_pb2 import Record
 from apex_replay_server.memory.table import Table
 from apex_replay_server.storage.steps import Steps, on_disk

@@ -6,8 +6,8 @@ The options that it had are those of a `Head`: the stored one, or `saving.head_o
 import contextlib
 from collections.abc import Iterator
 
-from apex_replay_proto import pace
-from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_core import pace
+from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.memory.selectors import SELECTORS

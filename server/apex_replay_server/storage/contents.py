@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from apex_replay_proto import names
-from apex_replay_proto.arrays import from_bytes
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.disk.files import serialized
-from apex_replay_proto.disk.records import features_of_params
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import names
+from apex_replay_core.arrays import from_bytes
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.disk.files import serialized
+from apex_replay_core.disk.records import features_of_params
+from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head, Items, Lent, Record
 from apex_replay_proto.v1.storage_pb2 import Writers as WritersRecord
 from apex_replay_server.memory import saving

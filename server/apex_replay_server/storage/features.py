@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Collection
 
-from apex_replay_proto.disk.folder import Folder
-from apex_replay_proto.disk.manifest import Manifest, write
+from apex_replay_core.disk.folder import Folder
+from apex_replay_core.disk.manifest import Manifest, write
 from apex_replay_server.storage.steps import Steps, on_disk
 
 

@@ -16,12 +16,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import keys, names
-from apex_replay_proto.arrays import Ints
-from apex_replay_proto.disk import files
-from apex_replay_proto.disk.folder import Folder
-from apex_replay_proto.disk.log import Log, Segment
-from apex_replay_proto.disk.records import features_of_params
+from apex_replay_core import keys, names
+from apex_replay_core.arrays import Ints
+from apex_replay_core.disk import files
+from apex_replay_core.disk.folder import Folder
+from apex_replay_core.disk.log import Log, Segment
+from apex_replay_core.disk.records import features_of_params
 from apex_replay_proto.v1.storage_pb2 import Deleted, Head, Items, Loans, Position
 from apex_replay_server.memory import saving
 from apex_replay_server.memory.items import Incoming

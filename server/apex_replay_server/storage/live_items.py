@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import keys
-from apex_replay_proto.arrays import Bools, Floats, Ints
-from apex_replay_proto.codec import blocks
-from apex_replay_proto.codec.blocks import COUNT, ENDS, NAME, POSITION, Block
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.disk import records
-from apex_replay_proto.disk.records import Parsed
+from apex_replay_core import keys
+from apex_replay_core.arrays import Bools, Floats, Ints
+from apex_replay_core.codec import blocks
+from apex_replay_core.codec.blocks import COUNT, ENDS, NAME, POSITION, Block
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.disk import records
+from apex_replay_core.disk.records import Parsed
 from apex_replay_proto.v1.storage_pb2 import Head, Items, Lent, Loans
 from apex_replay_server.storage.reader import Reader
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import filelock
 
-from apex_replay_proto.errors import Unavailable
+from apex_replay_core.errors import Unavailable
 
 LOCK = "lock"
 # A shard whose parent was killed takes a moment to notice, and to save.

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from apex_replay_proto.arrays import Bytes, Ints
-from apex_replay_proto.disk.folder import Folder
-from apex_replay_proto.errors import Unavailable
+from apex_replay_core.arrays import Bytes, Ints
+from apex_replay_core.disk.folder import Folder
+from apex_replay_core.errors import Unavailable
 from apex_replay_server.memory.log_view import LogFile, Unreadable
 
 _PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)

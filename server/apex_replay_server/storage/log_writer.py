@@ -4,11 +4,11 @@ import errno
 import os
 from collections.abc import Collection, Sequence
 
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.disk import files
-from apex_replay_proto.disk.folder import Folder
-from apex_replay_proto.disk.log import Log
-from apex_replay_proto.disk.outline import Logged
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.disk import files
+from apex_replay_core.disk.folder import Folder
+from apex_replay_core.disk.log import Log
+from apex_replay_core.disk.outline import Logged
 from apex_replay_proto.v1.storage_pb2 import Deleted, Head, Items, Loans, Record
 
 # A queue must log its draws even when others have filled the disk, so it holds this much back.

@@ -4,21 +4,21 @@ import itertools
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 
-from apex_replay_proto.disk import files, manifest
-from apex_replay_proto.disk.copying import write_table
-from apex_replay_proto.disk.directory import (
+from apex_replay_core.disk import files, manifest
+from apex_replay_core.disk.copying import write_table
+from apex_replay_core.disk.directory import (
     NEW_PREFIX,
     TABLE_PREFIX,
     new_service,
     table_folder,
     table_names,
 )
-from apex_replay_proto.disk.files import UNFINISHED, Damage, Damaged
-from apex_replay_proto.disk.folder import Folder
-from apex_replay_proto.disk.log import Log
-from apex_replay_proto.disk.manifest import Manifest
-from apex_replay_proto.disk.records import features_of, features_of_params
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.disk.files import UNFINISHED, Damage, Damaged
+from apex_replay_core.disk.folder import Folder
+from apex_replay_core.disk.log import Log
+from apex_replay_core.disk.manifest import Manifest
+from apex_replay_core.disk.records import features_of, features_of_params
+from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.memory import cold, saving
 from apex_replay_server.memory.table import Table

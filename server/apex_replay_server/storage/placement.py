@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from apex_replay_proto.arrays import Ints
-from apex_replay_proto.codec.blocks import COUNT, ENDS, NAME, POSITION
+from apex_replay_core.arrays import Ints
+from apex_replay_core.codec.blocks import COUNT, ENDS, NAME, POSITION
 from apex_replay_server.memory.capacity import Shard
 
 # Each shard gets at least this many pieces, so that the ages of all shards' items are alike.

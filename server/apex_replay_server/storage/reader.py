@@ -12,14 +12,14 @@ from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
-from apex_replay_proto.arrays import Ints
-from apex_replay_proto.codec.nest import params_nest
-from apex_replay_proto.disk import files, records
-from apex_replay_proto.disk.files import Damage, Frame
-from apex_replay_proto.disk.folder import Folder
-from apex_replay_proto.disk.log import Segment
-from apex_replay_proto.disk.records import Parsed
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.arrays import Ints
+from apex_replay_core.codec.nest import params_nest
+from apex_replay_core.disk import files, records
+from apex_replay_core.disk.files import Damage, Frame
+from apex_replay_core.disk.folder import Folder
+from apex_replay_core.disk.log import Segment
+from apex_replay_core.disk.records import Parsed
+from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head, Items, Position
 from apex_replay_server.storage.params import Params
 

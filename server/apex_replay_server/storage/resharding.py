@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
-from apex_replay_proto import keys, names
-from apex_replay_proto.codec import blocks
-from apex_replay_proto.disk import directory, manifest
-from apex_replay_proto.disk.copying import TableWriter
-from apex_replay_proto.disk.files import Damage, serialized
-from apex_replay_proto.disk.folder import Folder
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import keys, names
+from apex_replay_core.codec import blocks
+from apex_replay_core.disk import directory, manifest
+from apex_replay_core.disk.copying import TableWriter
+from apex_replay_core.disk.files import Damage, serialized
+from apex_replay_core.disk.folder import Folder
+from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head, Items, Record
 from apex_replay_server.memory.capacity import Shard
 from apex_replay_server.memory.footprint import INDEX_BYTES

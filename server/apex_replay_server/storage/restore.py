@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto import keys
-from apex_replay_proto.arrays import Floats, Ints, from_bytes
-from apex_replay_proto.codec import blocks
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.disk import records
-from apex_replay_proto.disk.records import Parsed
+from apex_replay_core import keys
+from apex_replay_core.arrays import Floats, Ints, from_bytes
+from apex_replay_core.codec import blocks
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.disk import records
+from apex_replay_core.disk.records import Parsed
 from apex_replay_proto.v1.storage_pb2 import Head, Loans
 from apex_replay_server.memory import saving
 from apex_replay_server.memory.budget import TOLERANCE

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_proto.arrays import Ints
-from apex_replay_proto.disk import files
-from apex_replay_proto.disk.folder import Folder
+from apex_replay_core.arrays import Ints
+from apex_replay_core.disk import files
+from apex_replay_core.disk.folder import Folder
 from apex_replay_proto.v1.storage_pb2 import Head, Priorities, Record
 from apex_replay_server.memory.leases import LeaseSnapshot
 from apex_replay_server.storage.contents import Contents

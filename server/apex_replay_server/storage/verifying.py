@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from apex_replay_proto.disk import directory, manifest, records
-from apex_replay_proto.disk.files import Damage
-from apex_replay_proto.disk.folder import Folder
+from apex_replay_core.disk import directory, manifest, records
+from apex_replay_core.disk.files import Damage
+from apex_replay_core.disk.folder import Folder
 from apex_replay_server.storage import locking
 from apex_replay_server.storage.reader import Reader
 

@@ -3,10 +3,10 @@
 import contextlib
 import os
 
-from apex_replay_proto.disk import directory
-from apex_replay_proto.disk.files import Damaged
-from apex_replay_proto.disk.folder import Folder
-from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_core.disk import directory
+from apex_replay_core.disk.files import Damaged
+from apex_replay_core.disk.folder import Folder
+from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_server.config.settings import ServiceSettings
 
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from apex_replay_proto.errors import Unavailable
+from apex_replay_core.errors import Unavailable
 from apex_replay_server.config import consent
 from apex_replay_server.config.consent import Fits, Sizes
 from apex_replay_server.config.handshake import Order

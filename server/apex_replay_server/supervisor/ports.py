@@ -6,8 +6,8 @@ import os
 import socket
 from collections.abc import Iterator
 
-from apex_replay_proto.errors import InvalidInput, Unavailable
-from apex_replay_proto.net.address import Address
+from apex_replay_core.errors import InvalidInput, Unavailable
+from apex_replay_core.net.address import Address
 
 _TRIES = 100
 # For these hosts gRPC listens on both IPv4 and IPv6, whatever the system's resolver says.

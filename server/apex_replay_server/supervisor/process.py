@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_server.config import handshake
 from apex_replay_server.config.consent import Fits
 from apex_replay_server.config.handshake import Done, Failed, Logged, Order, Ready

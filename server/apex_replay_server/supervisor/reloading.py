@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from apex_replay_proto.errors import InvalidInput, ReplayError
+from apex_replay_core.errors import InvalidInput, ReplayError
 from apex_replay_server.config import config_file
 
 log = logging.getLogger("apex_replay_server")

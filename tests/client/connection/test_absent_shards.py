@@ -11,8 +11,8 @@ import pytest
 import apex_replay as ar
 from apex_replay._connection.link import Link
 from apex_replay._connection.ping_timeout import PingTimeout
-from apex_replay_proto.net.address import Address
-from apex_replay_proto.transport import PingTimedOut
+from apex_replay_core.net.address import Address
+from apex_replay_core.transport import PingTimedOut
 from support import add_counting, eventually, shard_of, shard_pids
 from tunnel import Tunnel
 

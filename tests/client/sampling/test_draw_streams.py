@@ -16,7 +16,7 @@ from apex_replay._connection import grpc_direct
 from apex_replay._connection.grpc_direct import DirectCall, Ended
 from apex_replay._sampling import prefetch
 from apex_replay._sampling.round_calls import RoundCalls
-from apex_replay_proto import names
+from apex_replay_core import names
 from apex_replay_proto.v1 import replay_pb2 as pb
 from support import eventually
 

@@ -12,7 +12,7 @@ import pytest
 import apex_replay as ar
 import images
 from apex_replay._connection import shared_buffer, shared_buffers
-from apex_replay_proto import limits
+from apex_replay_core import limits
 from apex_replay_proto.v1 import replay_pb2 as pb
 from support import assert_same, eventually, rows, shard_pids
 

@@ -9,7 +9,7 @@ import pytest
 import apex_replay as ar
 from apex_replay._trajectory import kernels, steplog
 from apex_replay._trajectory.kernels import twin
-from apex_replay_proto.codec import kernels as block_kernels
+from apex_replay_core.codec import kernels as block_kernels
 from apex_replay_server import Local
 from reference import Step, expected, sequences, transitions
 from support import assert_same, contents, native, rows, shard_pids

@@ -9,7 +9,7 @@ import pytest
 
 import apex_replay as ar
 from apex_replay._trajectory.recorder import Recorder
-from apex_replay_proto import limits
+from apex_replay_core import limits
 from support import assert_same, contents, no_timed_sealing, sealing_every
 
 pytestmark = [pytest.mark.both, pytest.mark.slow_on_a_service, pytest.mark.core]

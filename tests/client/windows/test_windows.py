@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import apex_replay as ar
-from apex_replay_proto import limits
+from apex_replay_core import limits
 from apex_replay_server import Local
 from histories import assert_windows, insert_steps, make_episodes
 from reference import episodes_of, transitions

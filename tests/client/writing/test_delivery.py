@@ -10,8 +10,8 @@ from apex_replay._flow.table_view import ShardView, TableView
 from apex_replay._writing.calls import NotSent
 from apex_replay._writing.delivery import Delivery
 from apex_replay._writing.shard_sizes import SizeRefresher
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.errors import AccessDenied, Unavailable
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.errors import AccessDenied, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from simulation.run import OLD
 

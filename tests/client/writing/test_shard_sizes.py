@@ -11,8 +11,8 @@ from apex_replay._inputs.warn_once import never_warn
 from apex_replay._sampling.reader import Reader, Spec
 from apex_replay._sampling.rounds import Round
 from apex_replay._writing.delivery import Delivery
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.codec.schema import Schema
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 SCHEMA = Schema(nests.flatten_items({"x": np.zeros(1)})[0], False)

@@ -9,7 +9,7 @@ import pytest
 
 import apex_replay as ar
 from apex_replay._connection import shared_buffer
-from apex_replay_proto import limits
+from apex_replay_core import limits
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
 from support import assert_same, contents, eventually, kill_shard, unchanging

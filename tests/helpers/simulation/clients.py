@@ -12,8 +12,8 @@ from apex_replay._sampling.rounds import Round
 from apex_replay._writing.backlog import Backlog
 from apex_replay._writing.calls import Call
 from apex_replay._writing.delivery import Delivery
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.errors import ReplayTimeout, Unavailable
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.errors import ReplayTimeout, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from simulation.world import Connection, Process
 

@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from apex_replay_proto import keys
-from apex_replay_proto.codec.nest import ARRAY, Nest, dict_nest
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import keys
+from apex_replay_core.codec.nest import ARRAY, Nest, dict_nest
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from simulation.clients import SimulatedReader, SimulatedWriter, clear
 from simulation.shard import Shard

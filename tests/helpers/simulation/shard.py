@@ -1,7 +1,7 @@
 """A shard as replay.proto describes it. An item is a number, and a block is a list of them."""
 
-from apex_replay_proto import keys
-from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_core import keys
+from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.writers import Writers
 from apex_replay_server.shard.schema_claim import SchemaClaim

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import apex_replay as ar
-from apex_replay_proto.net.address import Address
+from apex_replay_core.net.address import Address
 from apex_replay_server import Local
 from apex_replay_server.config import changing, scatter, stored
 from apex_replay_server.config.options import gather, load, resolve

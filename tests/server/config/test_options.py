@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from apex_replay import InvalidInput
-from apex_replay_proto.net import address
+from apex_replay_core.net import address
 from apex_replay_server import Server
 from apex_replay_server.config import changing, config_file
 from apex_replay_server.config.memory_limit import memory_limit_bytes

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_proto.net.address import Address
+from apex_replay_core.net.address import Address
 from apex_replay_server import Server
 from apex_replay_server.dashboard import listener
 from apex_replay_server.supervisor import ports

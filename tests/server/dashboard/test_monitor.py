@@ -7,10 +7,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from apex_replay_proto.monitor import bins
-from apex_replay_proto.monitor.history import POINTS, Change
-from apex_replay_proto.monitor.rates import Rate
-from apex_replay_proto.monitor.report import effective_sample_size, report_of
+from apex_replay_core.health import bins
+from apex_replay_core.health.history import POINTS, Change
+from apex_replay_core.health.rates import Rate
+from apex_replay_core.health.report import effective_sample_size, report_of
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.shard import survey
 from apex_replay_server.shard.last_minute import LastMinute

@@ -5,8 +5,8 @@ import psutil
 import pytest
 
 import apex_replay as ar
-from apex_replay_proto.monitor import health
-from apex_replay_proto.monitor.report import report_of
+from apex_replay_core.health import health
+from apex_replay_core.health.report import report_of
 from looks import DOWN, look, watched
 from support import eventually, free_port, run_command, shard_pids
 from watching import metrics_when, state_when, titles

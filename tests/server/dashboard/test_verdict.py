@@ -2,8 +2,8 @@
 
 import pytest
 
-from apex_replay_proto.monitor import health
-from apex_replay_proto.monitor.report import report_of
+from apex_replay_core.health import health
+from apex_replay_core.health.report import report_of
 from looks import DOWN, NOW_S, look, watched
 
 

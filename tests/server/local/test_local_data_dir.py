@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_proto.disk.folder import Folder
+from apex_replay_core.disk.folder import Folder
 from apex_replay_server import Local
 from apex_replay_server.storage import locking
 from support import add_counting, assert_same, contents, running

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
-from apex_replay_proto import keys, windows
-from apex_replay_proto.codec.encoder import Encoder
-from apex_replay_proto.codec.schema import Schema
+from apex_replay_core import keys, windows
+from apex_replay_core.codec.encoder import Encoder
+from apex_replay_core.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory import compaction, saving, store
 from apex_replay_server.memory.items import Incoming, Wanted

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from apex_replay_proto.windows import STRATEGIES, Hindsight
+from apex_replay_core.windows import STRATEGIES, Hindsight
 from apex_replay_server.memory import episode_index, kernels, run_list
 from apex_replay_server.memory import episodes as episodes_module
 from apex_replay_server.memory.episodes import Episodes

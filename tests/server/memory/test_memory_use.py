@@ -7,10 +7,10 @@ import numpy as np
 import psutil
 import pytest
 
-from apex_replay_proto import keys
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.codec.nest import ARRAY, Nest, dict_nest
-from apex_replay_proto.codec.schema import Schema
+from apex_replay_core import keys
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.nest import ARRAY, Nest, dict_nest
+from apex_replay_core.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Chosen
 from apex_replay_server.config.settings import TableSettings

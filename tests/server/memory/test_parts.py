@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from apex_replay_proto import keys
-from apex_replay_proto.codec import blocks
+from apex_replay_core import keys
+from apex_replay_core.codec import blocks
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.index import Index
 from apex_replay_server.memory.items import Wanted

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from apex_replay_proto.codec import blocks
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.codec import blocks
+from apex_replay_core.errors import InvalidInput
 from apex_replay_server.memory import compaction, store
 from apex_replay_server.memory.capacity import Shard
 from apex_replay_server.memory.items import Incoming, Wanted

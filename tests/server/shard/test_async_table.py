@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_proto import limits
-from apex_replay_proto.disk import files
+from apex_replay_core import limits
+from apex_replay_core.disk import files
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard.requests import Insert
 from apex_replay_server.shard.rpc import async_table

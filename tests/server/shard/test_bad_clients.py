@@ -15,8 +15,8 @@ import pytest
 
 import apex_replay as ar
 from apex_replay._inputs.nests import flatten_rows
-from apex_replay_proto import limits
-from apex_replay_proto.codec.schema import Schema
+from apex_replay_core import limits
+from apex_replay_core.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
 from support import COMMAND, contents, eventually, running, shard_pids, unchanging
@@ -232,7 +232,7 @@ def test_a_third_snapshot_is_refused_until_one_has_ended(address, client):
 
 
 def test_params_that_stall_halfway_are_given_up(serve, tmp_path, monkeypatch):
-    hurry = "from apex_replay_proto import limits; limits.PARAMS_WAIT_S = 0.3"
+    hurry = "from apex_replay_core import limits; limits.PARAMS_WAIT_S = 0.3"
     (tmp_path / "sitecustomize.py").write_text(hurry)  # which the shard runs as it starts
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
 

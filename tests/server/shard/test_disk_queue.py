@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from apex_replay_proto.disk import log
+from apex_replay_core.disk import log
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard.requests import Insert
 from apex_replay_server.shard.rpc.async_table import AsyncTable

@@ -13,10 +13,10 @@ import pytest
 
 import apex_replay as ar
 from apex_replay._inputs.nests import flatten_rows
-from apex_replay_proto import names, windows
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.codec.encoder import Encoder
-from apex_replay_proto.net import framing, grpc_options
+from apex_replay_core import names, windows
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.encoder import Encoder
+from apex_replay_core.net import framing, grpc_options
 from apex_replay_proto.v1 import replay_pb2 as pb
 from fuzzing import damaged, variable_columns, with_odd_values
 from histories import as_stored, insert_steps, make_episodes

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from apex_replay_proto.disk import log
+from apex_replay_core.disk import log
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.storage import log_writer, state
 from simulated_disk import Disk

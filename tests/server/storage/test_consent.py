@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_proto.disk import files
-from apex_replay_proto.disk.folder import Folder
+from apex_replay_core.disk import files
+from apex_replay_core.disk.folder import Folder
 from apex_replay_server import Local, Server, reshard
 from apex_replay_server.config import memory_limit
 from apex_replay_server.storage.reader import Reader

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_proto.disk import files, log, outline
+from apex_replay_core.disk import files, log, outline
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory import pages
 from apex_replay_server.storage import log_writer, state

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_proto.disk import files, log, manifest
-from apex_replay_proto.disk.files import Damaged
+from apex_replay_core.disk import files, log, manifest
+from apex_replay_core.disk.files import Damaged
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Record
 from apex_replay_server import Server

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_proto.net.address import Address
+from apex_replay_core.net.address import Address
 from apex_replay_server import Server
 from apex_replay_server.config import memory_limit, scatter
 from apex_replay_server.config.options import load

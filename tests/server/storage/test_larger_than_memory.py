@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_proto.disk import kernels, log
+from apex_replay_core.disk import kernels, log
 from apex_replay_server import Local, reshard, verify
 from apex_replay_server.memory import compaction, log_view
 from apex_replay_server.storage.steps import run_now

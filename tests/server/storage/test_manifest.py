@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from apex_replay_proto import names
-from apex_replay_proto.disk import manifest
+from apex_replay_core import names
+from apex_replay_core.disk import manifest
 from apex_replay_server.storage.features import Features
 from apex_replay_server.storage.steps import run_now
 from simulated_disk import Disk

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_proto.disk.folder import Folder
+from apex_replay_core.disk.folder import Folder
 from apex_replay_server import Local, reshard, verify
 from support import ROOT, assert_same, contents, rows, run_command, shard_of
 

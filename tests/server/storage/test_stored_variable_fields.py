@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import apex_replay as ar
-from apex_replay_proto.disk import directory
+from apex_replay_core.disk import directory
 from apex_replay_server import Local, verify
 from fuzzing import damaged, variable_columns
 from support import ROOT, assert_same, contents, eventually, kill_shard, shard_pids

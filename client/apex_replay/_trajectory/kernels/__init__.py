@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from apex_replay._trajectory.kernels import twin
-from apex_replay_proto.codec import kernels as block_kernels
+from apex_replay_core.codec import kernels as block_kernels
 
 if TYPE_CHECKING:
     active = twin

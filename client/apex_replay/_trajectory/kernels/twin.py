@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array, Bools, Floats, Ints
+from apex_replay_core.arrays import Array, Bools, Floats, Ints
 
 NAME = "numpy"
 

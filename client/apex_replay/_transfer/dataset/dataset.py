@@ -18,8 +18,8 @@ from apex_replay._transfer.progress import Progress
 from apex_replay._transfer.request import Request
 from apex_replay._transfer.steps.alignment import Sign
 from apex_replay._transfer.steps.endings import Endings
-from apex_replay_proto import limits
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import limits
+from apex_replay_core.errors import InvalidInput
 
 _MAX_ARRAYS = 4 * limits.FIELDS
 

@@ -9,9 +9,9 @@ from apex_replay._inputs import variable
 from apex_replay._inputs.objects import Objects
 from apex_replay._inputs.variable import Encoded
 from apex_replay._transfer.files.column import Chunk
-from apex_replay_proto.arrays import Array, byte_rows
-from apex_replay_proto.codec import values
-from apex_replay_proto.codec.nest import (
+from apex_replay_core.arrays import Array, byte_rows
+from apex_replay_core.codec import values
+from apex_replay_core.codec.nest import (
     DTYPES,
     OBJECTS,
     RAGGED,
@@ -22,8 +22,8 @@ from apex_replay_proto.codec.nest import (
     Variable,
     path_name,
 )
-from apex_replay_proto.codec.schema import RAGGED_ADVICE, Schema, difference
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.codec.schema import RAGGED_ADVICE, Schema, difference
+from apex_replay_core.errors import InvalidInput
 
 
 class CommonFields:

@@ -15,11 +15,11 @@ from apex_replay._transfer.steps.alignment import Alignment, Sign
 from apex_replay._transfer.steps.endings import Endings
 from apex_replay._transfer.steps.finder import EpisodeFinder
 from apex_replay._transfer.steps.plan import Plan, Survey
-from apex_replay_proto import limits
-from apex_replay_proto.codec.nest import Nest, dict_nest
-from apex_replay_proto.codec.schema import Schema, listed
-from apex_replay_proto.errors import InvalidInput
-from apex_replay_proto.windows import FLAG
+from apex_replay_core import limits
+from apex_replay_core.codec.nest import Nest, dict_nest
+from apex_replay_core.codec.schema import Schema, listed
+from apex_replay_core.errors import InvalidInput
+from apex_replay_core.windows import FLAG
 
 
 class Reader:

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable
 
 from apex_replay._transfer.exports.layout import MANIFEST
 from apex_replay._transfer.steps.names import is_within
-from apex_replay_proto.codec.schema import listed
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.codec.schema import listed
+from apex_replay_core.errors import InvalidInput
 
 
 def select(

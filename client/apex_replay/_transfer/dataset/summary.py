@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from apex_replay._transfer.dataset.dataset import Dataset
-from apex_replay_proto.codec.schema import listed
-from apex_replay_proto.windows import STEP_FIELDS
+from apex_replay_core.codec.schema import listed
+from apex_replay_core.windows import STEP_FIELDS
 
 # A Dataset's counts of the rows that are not imported.
 _LEFT_OUT_ROWS = {

@@ -16,9 +16,9 @@ from urllib.parse import quote
 
 from google.protobuf import json_format
 
-from apex_replay_proto.codec.nest import ARRAY, DICT, Nest
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.codec.nest import ARRAY, DICT, Nest
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 MANIFEST = "apex_replay_manifest"

@@ -9,7 +9,7 @@ from apex_replay._transfer.exports.layout import MANIFEST, FileLayout
 from apex_replay._transfer.files.column import Chunk, Column, array_of, side_by_side
 from apex_replay._transfer.page import Page, checked_positions
 from apex_replay._transfer.request import Request
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.errors import InvalidInput
 
 _MAX_MANIFEST_BYTES = 16 << 20
 

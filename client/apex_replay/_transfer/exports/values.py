@@ -7,11 +7,11 @@ import numpy as np
 from apex_replay._inputs.variable import Encoded
 from apex_replay._transfer.files.column import Column, Cursor, flat
 from apex_replay._transfer.page import PAGE_BYTES
-from apex_replay_proto import limits
-from apex_replay_proto.arrays import Array, Ints
-from apex_replay_proto.codec import values
-from apex_replay_proto.codec.nest import Field
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import limits
+from apex_replay_core.arrays import Array, Ints
+from apex_replay_core.codec import values
+from apex_replay_core.codec.nest import Field
+from apex_replay_core.errors import InvalidInput
 
 _CHUNK_BYTES = 1 << 20
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from apex_replay._inputs.variable import Encoded
 from apex_replay._transfer.page import page_items
-from apex_replay_proto import limits
-from apex_replay_proto.arrays import Array
-from apex_replay_proto.codec.nest import ARRAY, DTYPES, Nest
-from apex_replay_proto.codec.values import cell_sizes
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import limits
+from apex_replay_core.arrays import Array
+from apex_replay_core.codec.nest import ARRAY, DTYPES, Nest
+from apex_replay_core.codec.values import cell_sizes
+from apex_replay_core.errors import InvalidInput
 
 # Some rows of a column: numbers, or the values of a variable field.
 Chunk = Array | Encoded

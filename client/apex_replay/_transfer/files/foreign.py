@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.errors import InvalidInput
 
 _SAVE = "save its arrays with numpy.savez"
 _PICKLED = "which is pickled. Unpickling can run any code, so import never does it"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from apex_replay._transfer.files import foreign
 from apex_replay._transfer.files.column import Memo, Part
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.errors import InvalidInput
 
 
 class Format(NamedTuple):

@@ -28,11 +28,11 @@ from apex_replay._transfer.files.column import (
     unusable,
 )
 from apex_replay._transfer.files.paths import EPISODE_GROUP, natural_order
-from apex_replay_proto import limits
-from apex_replay_proto.arrays import Array
-from apex_replay_proto.codec import values
-from apex_replay_proto.codec.nest import BYTES, DTYPES, RAGGED, TEXT, Field, Variable, variable_nest
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import limits
+from apex_replay_core.arrays import Array
+from apex_replay_core.codec import values
+from apex_replay_core.codec.nest import BYTES, DTYPES, RAGGED, TEXT, Field, Variable, variable_nest
+from apex_replay_core.errors import InvalidInput
 
 DAMAGE = (OSError, RuntimeError, KeyError, ValueError, TypeError)
 

@@ -22,10 +22,10 @@ from apex_replay._inputs import variable
 from apex_replay._transfer.files import foreign
 from apex_replay._transfer.files.column import Chunk, Column, Memo, Part, numbers
 from apex_replay._transfer.files.paths import EPISODE_GROUP, natural_order
-from apex_replay_proto import limits
-from apex_replay_proto.arrays import Array
-from apex_replay_proto.codec.nest import BYTES, TEXT, Variable, variable_nest
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import limits
+from apex_replay_core.arrays import Array
+from apex_replay_core.codec.nest import BYTES, TEXT, Variable, variable_nest
+from apex_replay_core.errors import InvalidInput
 
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, tokenize.TokenError, SyntaxError)
 PICKLED = "needs pickle, which can run any code"

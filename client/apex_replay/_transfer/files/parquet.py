@@ -21,10 +21,10 @@ from apex_replay._inputs.objects import Objects
 from apex_replay._inputs.variable import Encoded
 from apex_replay._transfer.files.column import Chunk, Column, Memo, Part, numbers, unusable
 from apex_replay._transfer.page import PAGE_BYTES
-from apex_replay_proto.arrays import Array
-from apex_replay_proto.codec import values
-from apex_replay_proto.codec.nest import BYTES, OBJECTS, RAGGED, TEXT, Variable, variable_nest
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.arrays import Array
+from apex_replay_core.codec import values
+from apex_replay_core.codec.nest import BYTES, OBJECTS, RAGGED, TEXT, Variable, variable_nest
+from apex_replay_core.errors import InvalidInput
 
 DAMAGE = (pa.ArrowException, OSError, UnicodeDecodeError, KeyError)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from apex_replay._transfer.files import foreign
 from apex_replay._transfer.files.formats import FORMATS, naming
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.errors import InvalidInput
 
 # The name of a group within a file that holds one episode, as demo_0 does.
 EPISODE_GROUP = re.compile(r"(demo|episode|ep|traj|trajectory|rollout)[_-]?[0-9]+", re.IGNORECASE)

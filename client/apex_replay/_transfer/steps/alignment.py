@@ -21,8 +21,8 @@ from apex_replay._transfer.files.column import Chunk, array_of, is_nonzero, side
 from apex_replay._transfer.steps import names
 from apex_replay._transfer.steps.marks import Mark
 from apex_replay._transfer.steps.plan import Plan
-from apex_replay_proto.arrays import Bools
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.arrays import Bools
+from apex_replay_core.errors import InvalidInput
 
 
 class Sign(enum.Flag):

@@ -4,9 +4,9 @@ import collections
 from typing import NamedTuple
 
 from apex_replay._transfer.steps.plan import Plan
-from apex_replay_proto import limits
-from apex_replay_proto.arrays import Bools, Ints
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import limits
+from apex_replay_core.arrays import Bools, Ints
+from apex_replay_core.errors import InvalidInput
 
 _MAX_WAITING_BYTES = 1 << 30
 # So many episodes that all start with no reward, where most steps have one, do not by chance.

@@ -5,8 +5,8 @@ import collections
 import numpy as np
 
 from apex_replay._transfer.steps.checks import Links
-from apex_replay_proto.arrays import Bools
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.arrays import Bools
+from apex_replay_core.errors import InvalidInput
 
 # So many episodes of the greatest length, with so many steps between them, show a time limit.
 _EPISODES_AT_LIMIT, _STEPS_AT_LIMIT = 3, 75

@@ -27,7 +27,7 @@ from apex_replay._transfer.steps.checks import Checks, Links
 from apex_replay._transfer.steps.endings import Endings
 from apex_replay._transfer.steps.marks import Mark
 from apex_replay._transfer.steps.plan import Plan
-from apex_replay_proto.arrays import Bools, Ints, byte_rows
+from apex_replay_core.arrays import Bools, Ints, byte_rows
 
 Rows = dict[str | Mark, Chunk]
 

@@ -10,8 +10,8 @@ from apex_replay._inputs.variable import Encoded
 from apex_replay._transfer.files.column import Chunk, Column, computed, flat, side_by_side
 from apex_replay._transfer.files.column import numbers as number_column
 from apex_replay._transfer.steps import names
-from apex_replay_proto.arrays import Bools, Ints
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.arrays import Bools, Ints
+from apex_replay_core.errors import InvalidInput
 
 
 class Mark(enum.Enum):

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Mapping
 
 from apex_replay._transfer.files.column import Column
-from apex_replay_proto.codec.schema import listed
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.codec.schema import listed
+from apex_replay_core.errors import InvalidInput
 
 # Patterns take any letter case, and a dot for a slash. Of a role's, the first that matches counts.
 _ROLES = {

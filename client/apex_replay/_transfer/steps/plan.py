@@ -11,8 +11,8 @@ from apex_replay._transfer.files.npz import PICKLED
 from apex_replay._transfer.steps import marks, names
 from apex_replay._transfer.steps.marks import Mark
 from apex_replay._transfer.steps.names import FLAGS, Names, is_within
-from apex_replay_proto.arrays import Ints
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.arrays import Ints
+from apex_replay_core.errors import InvalidInput
 
 # A window adds fields of these names, so it could not be cut from steps that had them.
 _OF_WINDOWS = ("discount", "mask")

@@ -21,7 +21,7 @@ from apex_replay._transfer.files.column import (
     selected,
 )
 from apex_replay._transfer.steps.names import Names
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core.errors import InvalidInput
 
 
 class Unrolled(NamedTuple):

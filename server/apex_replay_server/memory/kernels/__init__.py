@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from apex_replay_proto.codec import kernels as block_kernels
+from apex_replay_core.codec import kernels as block_kernels
 from apex_replay_server.memory.kernels import twin
 
 if TYPE_CHECKING:

@@ -14,8 +14,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from apex_replay_proto.arrays import Array, Bools, Floats, Ints
-from apex_replay_proto.keys import STEP
+from apex_replay_core.arrays import Array, Bools, Floats, Ints
+from apex_replay_core.keys import STEP
 
 NAME = "numpy"
 FAN_OUT = 8

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Iterator, Sequence
 
-from apex_replay_proto.errors import Unavailable
+from apex_replay_core.errors import Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard import deletion
 from apex_replay_server.shard.requests import Insert

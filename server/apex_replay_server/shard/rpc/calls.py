@@ -7,12 +7,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 
 import numpy as np
 
-from apex_replay_proto import limits
-from apex_replay_proto.codec import blocks
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.codec.schema import Schema
-from apex_replay_proto.errors import InvalidInput, Unavailable
-from apex_replay_proto.net import framing
+from apex_replay_core import limits
+from apex_replay_core.codec import blocks
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput, Unavailable
+from apex_replay_core.net import framing
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.items import Found
 from apex_replay_server.memory.located import Located, Scratch, blocks_of

@@ -8,7 +8,7 @@ import time
 
 import psutil
 
-from apex_replay_proto import limits
+from apex_replay_core import limits
 
 log = logging.getLogger("apex_replay_server")
 

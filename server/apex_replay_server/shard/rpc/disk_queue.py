@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from apex_replay_proto.errors import ReplayError
+from apex_replay_core.errors import ReplayError
 from apex_replay_server.storage.steps import DiskCall, MustRestart, Result, Steps, attempt
 
 log = logging.getLogger("apex_replay_server")

@@ -2,9 +2,9 @@
 
 import grpc
 
-from apex_replay_proto import names
-from apex_replay_proto.errors import Unavailable
-from apex_replay_proto.net import grpc_options
+from apex_replay_core import names
+from apex_replay_core.errors import Unavailable
+from apex_replay_core.net import grpc_options
 from apex_replay_server.config.plan import Secrets
 from apex_replay_server.shard.rpc import routes
 from apex_replay_server.shard.rpc.calls import Calls

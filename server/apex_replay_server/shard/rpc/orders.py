@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from apex_replay_proto.errors import ReplayError
+from apex_replay_core.errors import ReplayError
 from apex_replay_server.config import handshake
 from apex_replay_server.config.consent import Fits
 from apex_replay_server.config.handshake import Done, Failed, Order, Working

@@ -9,8 +9,8 @@ from google.protobuf import text_format
 from google.protobuf.descriptor import FileDescriptor
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
-from apex_replay_proto import names
-from apex_replay_proto.errors import InvalidInput
+from apex_replay_core import names
+from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.standard import health_pb2
 from apex_replay_proto.standard import reflection_pb2 as pb
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from apex_replay_proto import limits, names
-from apex_replay_proto.errors import InvalidInput, Unavailable
-from apex_replay_proto.net import framing
+from apex_replay_core import limits, names
+from apex_replay_core.errors import InvalidInput, Unavailable
+from apex_replay_core.net import framing
+from apex_replay_core.transport import JOB_HEADER
 from apex_replay_proto.standard.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from apex_replay_proto.standard.reflection_pb2 import ServerReflectionRequest
-from apex_replay_proto.transport import JOB_HEADER
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard.job import OtherJob

@@ -14,10 +14,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from apex_replay_proto import limits, names
-from apex_replay_proto.arrays import Bytes
-from apex_replay_proto.codec.blocks import Block
-from apex_replay_proto.errors import InvalidInput, Unavailable
+from apex_replay_core import limits, names
+from apex_replay_core.arrays import Bytes
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.memory.items import Found
 from apex_replay_server.memory.located import gathered_into

@@ -5,8 +5,8 @@ from typing import Any
 
 import grpc
 
-from apex_replay_proto import names
-from apex_replay_proto.net import credentials
+from apex_replay_core import names
+from apex_replay_core.net import credentials
 from apex_replay_server.config.token import Token
 
 

@@ -1,0 +1,206 @@
+"""Turns columns of items into blocks, deciding what stays in the records and what is pooled."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from apex_replay_core import limits
+from apex_replay_core.arrays import Array, Bytes, Ints, byte_rows, typed_rows
+from apex_replay_core.codec import kernels
+from apex_replay_core.codec.blocks import Block, Split, layout_of
+from apex_replay_core.codec.pool import Pool, image_stride
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.codec.stacks import StackFinder
+
+# Below these sizes, a frame's header and references would cost about what pooling saves.
+_MIN_SHARED_BYTES = 33
+_MIN_UNSHARED_BYTES = 512
+# A block aims at the first size, if it compresses as the last did. It grows to hold enough items
+# that the observations which it shares with its neighbours are a small part of it. The second size
+# is its limit before compression.
+_BLOCK_BYTES = 2 << 20
+_MAX_BLOCK_BYTES = 32 << 20
+_ENOUGH_ITEMS = 128
+# The most that the distinct values of variable fields take in a block, beside its first item's.
+_VALUE_BYTES = 4 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Arrays that several items share, in order of time: array i is at table[rows[i], at:].
+
+    One that is longer than a row goes on in the rows that follow.
+    """
+
+    table: Bytes
+    at: int
+    rows: Ints
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    is_in_episodes: bool = False  # so that if any arrays are equal, some neighbours are
+
+    @property
+    def array_bytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape)
+
+
+class Pick(NamedTuple):
+    """A column of a source's arrays. `which` is (items,), or (items, steps) for sequences."""
+
+    source: Source
+    which: Ints
+
+    def arrays(self) -> Array:
+        source = self.source
+        columns = source.table[:, source.at : source.at + source.array_bytes]
+        rows = source.rows[self.which.reshape(-1)]
+        if columns.shape[1] < source.array_bytes:
+            columns = sliding_window_view(source.table.reshape(-1), source.array_bytes)
+            rows = rows * source.table.shape[1] + source.at
+        # take() is the faster, but would first copy all of a strided table.
+        picked = columns.take(rows, axis=0) if columns.flags.c_contiguous else columns[rows]
+        return typed_rows(picked, source.dtype, source.shape).reshape(
+            self.which.shape + source.shape
+        )
+
+
+Column = Array | Pick
+
+
+def rows_of(column: Column, rows: slice | Ints) -> Column:
+    return Pick(column.source, column.which[rows]) if isinstance(column, Pick) else column[rows]
+
+
+def arrays_of(column: Column) -> Array:
+    return column.arrays() if isinstance(column, Pick) else column
+
+
+class Encoder:
+    """Encodes the items of one schema.
+
+    It owns what it has learnt of them: which fields are frame stacks, and how well they compress.
+    One thread uses it at a time, with no lock.
+    """
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+        self._finders: dict[tuple[int, tuple[int, ...]], StackFinder] = {}
+        self._groups = _field_groups(schema)
+        self._compression = 1.0  # of the last block: its size before, over its size after
+
+    def blocks(
+        self, columns: Sequence[Column], items: int, max_items: int, shards: int = 1
+    ) -> Iterator[Block]:
+        """Blocks of similar size, in order, out of one column for each field of the schema.
+
+        Sent in turn to this many `shards`, they give each the same number of items, to within one,
+        unless they have to be cut for their values. The column of a variable field is its cells.
+        """
+        sources = {column.source for column in columns if isinstance(column, Pick)}
+        size = sum(len(source.rows) * source.array_bytes for source in sources)
+        size += sum(column.nbytes for column in columns if not isinstance(column, Pick))
+        item_bytes = max(size // items, 1)
+        aim = max(int(_BLOCK_BYTES * self._compression), _ENOUGH_ITEMS * item_bytes)
+        fitting = min(aim, _MAX_BLOCK_BYTES) // item_bytes
+        fitting = min(fitting, limits.DECODED_BYTES // self.schema.item_bytes)
+        count = -(-items // max(min(fitting, max_items), 1))
+        count = min(count + -count % max(shards, 1), items)
+        smallest, larger = divmod(items, count)
+        for number in range(count):
+            start, size = number * smallest + min(number, larger), smallest + (number < larger)
+            for rows in self._cut_by_values(columns, start, start + size):
+                block = self._block([rows_of(c, rows) for c in columns], rows.stop - rows.start)
+                self._compression = max(block.items * item_bytes / block.size_bytes, 1.0)
+                yield block
+
+    def _cut_by_values(self, columns: Sequence[Column], start: int, stop: int) -> Iterator[slice]:
+        own = (arrays_of(columns[field])[start:stop] for field in self.schema.variable)
+        cells = [each.reshape(stop - start, -1) for each in own]
+        if cells and sum(map(len, set().union(*(each.flat for each in cells)))) > _VALUE_BYTES:
+            seen, size = set[bytes](), 0
+            for row, values in enumerate(np.concatenate(cells, axis=1).tolist(), start):
+                size += sum(map(len, set(values) - seen)) if seen else 0
+                if size > _VALUE_BYTES:
+                    yield slice(start, row)
+                    start, seen, size = row, set(), 0
+                seen.update(values)
+        yield slice(start, stop)
+
+    def _block(self, columns: list[Column], items: int) -> Block:
+        for group in self._groups:
+            _merge_sources(columns, group)
+        pooled: dict[Source, dict[int, Ints]] = {}
+        for field, column in enumerate(columns):
+            if isinstance(column, Pick) and column.source.array_bytes >= _MIN_SHARED_BYTES:
+                pooled.setdefault(column.source, {})[field] = column.which.reshape(items, -1)
+        arrays = sum(index.shape[1] for picks in pooled.values() for index in picks.values())
+        max_parts = (limits.FRAMES_PER_ITEM - layout_of(self.schema, ()).values) // max(arrays, 1)
+        pool, references = Pool(), dict[Split, Array]()
+        for source, picks in pooled.items() if max_parts else ():
+            references |= self._pool(pool, source, picks, max_parts)
+
+        splits = tuple(sorted(references))
+        layout = layout_of(self.schema, splits)
+        if layout.variable:
+            found = pool.add_values([arrays_of(columns[field]) for field in layout.variable])
+            for field, own in zip(layout.variable, found, strict=True):
+                columns[field] = own
+        pieces = [np.ascontiguousarray(arrays_of(columns[field])) for field in layout.offsets]
+        pieces += [references[split] for split in splits]
+        return Block(items, kernels.active.interleave(pieces, items), pool.tobytes(), splits)
+
+    def _pool(
+        self, pool: Pool, source: Source, picks: dict[int, Ints], max_parts: int
+    ) -> dict[Split, Array]:
+        picked = np.concatenate([index.reshape(-1) for index in picks.values()], dtype=np.int64)
+        used, ranks = np.empty_like(picked), np.empty_like(picked)
+        used = used[: kernels.active.rank_distinct(picked, used, ranks)]
+        data, offsets = source.table.reshape(-1), source.rows.take(used) * source.table.shape[1]
+        offsets += source.at
+        key = (min(picks), source.shape)
+        if key not in self._finders:
+            self._finders[key] = StackFinder(source.shape, source.dtype.itemsize, max_parts)
+        cut = self._finders[key].cut(data, offsets)
+        stride = image_stride(cut.frame_shape, source.dtype)
+        stacks = pool.add(
+            *cut.frames(data, offsets), cut.frame_bytes, stride, source.is_in_episodes
+        )
+        references, start = {}, 0
+        of_stacks = stacks.astype(np.uint32).reshape(-1, cut.parts)
+        for field, index in picks.items():
+            own, start = ranks[start : start + index.size], start + index.size
+            split = Split(field, index.shape[1], cut.outer, cut.parts)
+            references[split] = of_stacks.take(own, axis=0).reshape(len(index), -1)
+        return references
+
+
+def _field_groups(schema: Schema) -> list[list[int]]:
+    """The fields worth pooling, each with its "next_" twin if it has one."""
+    groups: dict[object, list[int]] = {}
+    for index, (path, dtype, shape, variable) in enumerate(schema.fields):
+        if variable:
+            continue
+        stem = tuple(step.removeprefix("next_") if isinstance(step, str) else step for step in path)
+        groups.setdefault((stem, dtype, shape), []).append(index)
+    return [
+        sorted(group, key=lambda index: len(schema.fields[index].name))
+        for group in groups.values()
+        if schema.field_bytes[group[0]]
+        >= (_MIN_SHARED_BYTES if len(group) > 1 else _MIN_UNSHARED_BYTES)
+    ]
+
+
+def _merge_sources(columns: list[Column], group: list[int]) -> None:
+    """Makes the group's plain columns picks from one source, where equal frames will meet."""
+    arrays = [column for field in group if not isinstance(column := columns[field], Pick)]
+    if len(arrays) < len(group):
+        return
+    joined = np.stack(arrays, axis=1) if len(group) > 1 else arrays[0]
+    table = byte_rows(joined).reshape(len(joined) * len(group), -1)
+    source = Source(table, 0, np.arange(len(table)), joined.dtype, arrays[0].shape[1:])
+    for place, field in enumerate(group):
+        columns[field] = Pick(source, source.rows[place :: len(group)])

@@ -1,0 +1,131 @@
+"""Builds a block's pool: each distinct frame once, in the smallest encoding that decodes fast.
+
+A chain is a key frame (raw, LZ4 or packed), then frames that hold only the words that changed.
+"""
+
+import math
+from collections.abc import Sequence
+
+import lz4.block
+import numpy as np
+
+from apex_replay_core.arrays import Array, Bytes, Ints
+from apex_replay_core.codec import kernels, values
+from apex_replay_core.codec.kernels.twin import HEADER, KIND_SHIFT, LZ4, PACKED, RAW
+from apex_replay_core.codec.stacks import first_equal
+
+# An item is sent with its chains from their start, so these bound its size on the wire.
+_CHAIN_FRAMES = 24
+_CHAIN_KEY_SIZES = 4
+_MIN_COMPRESSED_BYTES = 128
+# An encoding must save a tenth to be worth its time.
+_WORTHWHILE = 0.9
+_MIN_STRIDE = 16
+_SMALL_BYTES, _SAMPLE_FRAMES = 1024, 128
+
+
+def image_stride(frame_shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> int:
+    """The bytes from a pixel to the one below it, or 0 if the frame is no 8-bit image."""
+    size = math.prod(frame_shape)
+    strides = (math.prod(frame_shape[axis:]) for axis in reversed(range(len(frame_shape))))
+    return next((s for s in strides if _MIN_STRIDE <= s < size and dtype == np.uint8), 0)
+
+
+class Pool:
+    """Owns the frames of one block while it is encoded. One thread uses it, with no lock."""
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+        self._size = 0
+
+    def add(
+        self, data: Bytes, offsets: Ints, size: int, stride: int, repeats_are_near: bool = False
+    ) -> Ints:
+        """Takes the frames of `size` bytes at `offsets` in `data`, and returns their references.
+
+        If `repeats_are_near`, many small frames are searched for repeats only if a sample has some.
+        """
+        is_worth_sampling = size < _SMALL_BYTES and len(offsets) > 4 * _SAMPLE_FRAMES
+        if repeats_are_near and is_worth_sampling and _is_noise(data, offsets, size, stride):
+            return self._add_raw(data, offsets, size)
+        first = first_equal(data, offsets, size)
+        is_new = first == np.arange(len(first))
+        are_all_new = is_new.all()
+        distinct = offsets if are_all_new else offsets[is_new]
+        if _compresses(data, distinct, size, stride):
+            references = self._add_chains(data, distinct, size, stride)
+        else:
+            references = self._add_raw(data, distinct, size)
+        return references if are_all_new else references.take((np.cumsum(is_new) - 1).take(first))
+
+    def add_values(self, columns: Sequence[Array]) -> list[Array]:
+        """Takes the cells of variable fields, and returns their references."""
+        references, pieces = values.frames_of(columns, self._size)
+        self._pieces += pieces
+        self._size += sum(map(len, pieces))
+        return references
+
+    def tobytes(self) -> bytes:
+        return b"".join(self._pieces)
+
+    def _append(self, piece: bytes) -> None:
+        self._pieces.append(piece)
+        self._size += len(piece)
+
+    def _add_raw(self, data: Bytes, offsets: Ints, size: int) -> Ints:
+        start = self._size
+        self._append(kernels.active.raw_frames(data, offsets, size))
+        return np.arange(start, self._size, HEADER.size + size)
+
+    def _add_chains(self, data: Bytes, offsets: Ints, size: int, stride: int) -> Ints:
+        # For each frame: where its chain starts, and how far from there the frame ends.
+        starts, ends = np.empty((2, len(offsets)), np.int64)
+        index, is_flat = 0, False
+        while index < len(offsets):
+            key = _key_frame(data[offsets[index] :][:size], stride, is_flat)
+            is_flat, most_bytes = len(key) < size // 3, _CHAIN_KEY_SIZES * len(key)
+            chain = slice(index, index + _CHAIN_FRAMES)
+            deltas, count = kernels.active.encode_deltas(
+                data, offsets[chain], size, len(key), most_bytes, ends[index + 1 :]
+            )
+            ends[index], starts[chain] = len(key), self._size
+            self._append(key + deltas)
+            index += 1 + count
+        # A frame starts where the one before it ends.
+        return np.append(starts[:1], (starts + ends)[:-1])
+
+
+def _key_frame(frame: Bytes, stride: int, is_flat: bool = False) -> bytes:
+    """`is_flat` says that the last key frame compressed well, so the first try is skipped."""
+    kind, body = LZ4, b"" if is_flat and stride else lz4.block.compress(frame, store_size=False)
+    if stride and len(body) <= len(frame) // 2:
+        body = kernels.active.compress_image(frame, stride)
+    if stride and len(body) > len(frame) // 2:
+        # LZ4 finds repeats, which a camera's noise destroys; neighbouring pixels are still alike.
+        packed = kernels.active.pack(frame, stride)
+        if len(packed) < len(body):
+            kind, body = PACKED, packed
+    if len(body) > _WORTHWHILE * len(frame):
+        kind, body = RAW, frame.tobytes()
+    return HEADER.pack(kind << KIND_SHIFT | len(body), len(frame), 0) + bytes(body)
+
+
+def _is_noise(data: Bytes, offsets: Ints, size: int, stride: int) -> bool:
+    """Whether a sample of neighbouring frames neither repeats nor compresses."""
+    sample = offsets[len(offsets) // 2 :][:_SAMPLE_FRAMES]
+    has_repeats = (first_equal(data, sample, size) != np.arange(len(sample))).any()
+    return not has_repeats and not _compresses(data, offsets, size, stride)
+
+
+def _compresses(data: Bytes, offsets: Ints, size: int, stride: int) -> bool:
+    """Tries a few frames, so that noise costs no work per frame."""
+    if size < _MIN_COMPRESSED_BYTES:
+        return False
+    limit, ends = int(_WORTHWHILE * size), np.empty(1, np.int64)
+    for index in {0, len(offsets) // 3, 2 * len(offsets) // 3}:
+        if len(_key_frame(data[offsets[index] :][:size], stride)) < limit:
+            return True
+        pair = offsets[index : index + 2]
+        if kernels.active.encode_deltas(data, pair, size, limit, 2 * limit, ends)[1]:
+            return True
+    return False

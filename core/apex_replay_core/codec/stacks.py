@@ -1,0 +1,100 @@
+"""Recognises frame stacks by their bytes, whatever their axis, depth, order and padding.
+
+Any cut of an array into frames is lossless, so a wrong guess costs space, never data.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from apex_replay_core.arrays import Bytes, Ints
+from apex_replay_core.codec import kernels
+
+_MAX_PARTS = 32
+# A smaller frame saves less than its references cost.
+_MIN_FRAME_BYTES = 16
+_ROWS_LOOKED_AT = 8
+_MIN_SHARE_MOVED = 0.1
+_MAX_BLOCKS_BETWEEN_LOOKS = 64
+
+
+class Cut(NamedTuple):
+    """An array's bytes as [outer][parts][inner], which is `parts` frames of this shape."""
+
+    outer: int
+    parts: int
+    inner: int
+    frame_shape: tuple[int, ...]
+
+    @property
+    def frame_bytes(self) -> int:
+        return self.outer * self.inner
+
+    def frames(self, data: Bytes, offsets: Ints) -> tuple[Bytes, Ints]:
+        """Where the frames of the arrays at `offsets` lie: in `data`, or else in a copy."""
+        if self.outer > 1:
+            planes = np.empty(len(offsets) * self.parts * self.frame_bytes, np.uint8)
+            kernels.active.unweave(data, offsets, self.outer, self.parts, self.inner, planes)
+            return planes, np.arange(0, len(planes), self.frame_bytes)
+        if self.parts == 1:
+            return data, offsets
+        return data, (offsets[:, None] + np.arange(self.parts) * self.inner).reshape(-1)
+
+
+def first_equal(data: Bytes, offsets: Ints, size: int) -> Ints:
+    """For each frame, the index of the first one with the same bytes."""
+    first = np.empty_like(offsets)
+    kernels.active.first_equal(data, offsets, size, first)
+    return first
+
+
+class StackFinder:
+    """Picks the cut for one kind of array, block after block, searching less and less often.
+
+    It owns the current cut. Only its Encoder uses it, with no lock.
+    """
+
+    def __init__(self, shape: tuple[int, ...], itemsize: int, max_parts: int) -> None:
+        self._cut = Cut(1, 1, math.prod(shape) * itemsize, shape)
+        self._candidates = sorted(
+            _cuts(shape, itemsize, min(max_parts, _MAX_PARTS)), key=lambda cut: cut.parts
+        )
+        self._blocks = self._next_look = 0
+
+    def cut(self, data: Bytes, offsets: Ints) -> Cut:
+        """`offsets` lead to arrays in `data`, in order of time."""
+        if self._blocks >= self._next_look and len(offsets) > 1:
+            self._next_look += min(self._blocks // 2 + 1, _MAX_BLOCKS_BETWEEN_LOOKS)
+            # A still screen is no evidence either way, so it leaves the cut as it was.
+            distinct = offsets[np.unique(first_equal(data, offsets, self._array_bytes()))]
+            best = _MIN_SHARE_MOVED
+            for cut in self._candidates:
+                if (share := _fraction_moved(cut, data, distinct[-_ROWS_LOOKED_AT:])) > best:
+                    self._cut, best = cut, share
+        self._blocks += 1
+        return self._cut
+
+    def _array_bytes(self) -> int:
+        return self._cut.parts * self._cut.frame_bytes
+
+
+def _cuts(shape: tuple[int, ...], itemsize: int, max_parts: int) -> Iterator[Cut]:
+    size = math.prod(shape) * itemsize
+    for axis, side in enumerate(shape):
+        outer = math.prod(shape[:axis])
+        for parts in range(2, min(side, max_parts) + 1):
+            if side % parts == 0 and size // parts >= _MIN_FRAME_BYTES:
+                frame_shape = (*shape[:axis], side // parts, *shape[axis + 1 :])
+                yield Cut(outer, parts, size // parts // outer, frame_shape)
+
+
+def _fraction_moved(cut: Cut, data: Bytes, offsets: Ints) -> float:
+    """The fraction of frames that an earlier array had, but only at another place in its stack."""
+    ids = first_equal(*cut.frames(data, offsets), cut.frame_bytes).reshape(-1, cut.parts)
+    moved = 0
+    for row in range(1, len(ids)):
+        seen = ids[row] < row * cut.parts
+        moved += int((seen & (ids[:row] != ids[row]).all(axis=0)).sum())
+    return moved / max(ids[1:].size, 1)

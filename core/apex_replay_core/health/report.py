@@ -1,0 +1,161 @@
+"""The figures of one table over all its shards, as the page and `status` show them."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from apex_replay_core import pace
+from apex_replay_core.health import bins
+from apex_replay_core.health.history import RECENT_S, Change, History, Look
+from apex_replay_proto.v1 import monitor_pb2
+
+
+@dataclass(frozen=True)
+class Actor:
+    name: str
+    silent_s: float
+    params_age_s: float | None  # since they were published; None if it has taken none
+    is_behind: bool  # newer params have been there for a minute
+
+
+@dataclass(frozen=True)
+class Recent:
+    """Counts of the last minute."""
+
+    sampled: int
+    stale_updates: int
+    refusals: int
+    dropped_for_bytes: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """Sums are over the shards that answer. None stands for what is not known."""
+
+    shards_up: int
+    size: int
+    inserted: int
+    sampled: int
+    inserted_per_s: float | None
+    sampled_per_s: float | None
+    since_insert_s: float | None
+    since_sample_s: float | None
+    waiting: pace.Side | None  # just now
+    # The side that has waited longer recently, and for what fraction of the time.
+    held: pace.Side | None
+    held_share: float
+    lead: float | None
+    recent: Recent
+    age_bins: dict[int, int]  # of recent draws
+    age_p50_s: float | None
+    age_p99_s: float | None
+    item_bins: dict[int, int]
+    mass_bins: dict[int, float]
+    surveyed_items: int
+    effective_sample_size: float | None
+    params_age_s: float | None
+    actor_count: int
+    actors: list[Actor]  # those with the oldest params first
+
+
+def report_of(history: History) -> Report:
+    looks = [look for look in history.looks if not look.problem]
+    seen = [look.seen for look in looks]
+    stats = [each.stats for each in seen]
+    now = sum((step.total for step in history.recent), Change())
+    minutes = [each.last_minute for each in seen]
+    age_bins = dict(sum((Counter(dict(each.age_bins)) for each in minutes), Counter[int]()))
+    surveys = [each.survey for each in seen] if all(s.HasField("survey") for s in seen) else []
+    item_bins, mass_bins = Counter[int](), dict[int, float]()
+    for survey in surveys:
+        item_bins.update(dict(survey.item_bins))
+        for number, mass in survey.mass_bins.items():
+            mass_bins[number] = mass_bins.get(number, 0) + mass
+    actors, waiting = _actors(looks), pace.waiting(history.settings, stats)
+    held_s = max(now.actors_waited_s, now.learners_waited_s)
+    held: pace.Side = "actors" if held_s == now.actors_waited_s else "learners"
+    rates = [each for each in rates_by_shard(history) if each is not None]
+    return Report(
+        shards_up=len(looks),
+        size=sum(each.size for each in stats),
+        inserted=sum(each.inserted for each in stats),
+        sampled=sum(each.sampled for each in stats),
+        inserted_per_s=sum(each.inserted_per_s for each in rates) if rates else None,
+        sampled_per_s=sum(each.sampled_per_s for each in rates) if rates else None,
+        since_insert_s=min(
+            (s.since_insert_s for s in seen if s.HasField("since_insert_s")), default=None
+        ),
+        since_sample_s=min(
+            (s.since_sample_s for s in seen if s.HasField("since_sample_s")), default=None
+        ),
+        waiting=waiting,
+        held=held if held_s else waiting,
+        held_share=now.per_s(held_s) or float(waiting is not None),
+        lead=pace.total_lead(history.settings, stats),
+        recent=Recent(
+            sampled=sum(age_bins.values()),
+            stale_updates=sum(each.stale_updates for each in minutes),
+            refusals=sum(each.refusals for each in minutes),
+            dropped_for_bytes=sum(each.dropped_for_bytes for each in minutes),
+        ),
+        age_bins=age_bins,
+        age_p50_s=bins.quantile(age_bins, 0.5),
+        age_p99_s=bins.quantile(age_bins, 0.99),
+        item_bins=dict(item_bins),
+        mass_bins=mass_bins,
+        surveyed_items=item_bins.total(),
+        effective_sample_size=effective_sample_size(surveys),
+        params_age_s=_params_age_s(looks),
+        actor_count=max([len(actors), *(each.actor_count for each in seen)]),
+        actors=actors,
+    )
+
+
+def rates_by_shard(history: History) -> list[monitor_pb2.Rates | None]:
+    """None for a shard that is down."""
+    return [None if look.problem else look.seen.rates for look in history.looks]
+
+
+def effective_sample_size(surveys: Sequence[monitor_pb2.Survey]) -> float | None:
+    """sum(mass) ** 2 / sum(mass ** 2), which is 1 / sum(probability ** 2)."""
+    mass = sum(sum(survey.mass_bins.values()) for survey in surveys)
+    squared = sum(survey.squared_mass for survey in surveys)
+    if not mass:  # draws are then uniform
+        return sum(sum(survey.item_bins.values()) for survey in surveys) or None
+    return mass / squared * mass if 0 < squared < math.inf else None
+
+
+def _params_age_s(looks: Sequence[Look], version: int | None = None) -> float | None:
+    """Of this version, or the latest. A version is the time on the shard that took it."""
+    if not looks:
+        return None
+    home = max(looks, key=lambda look: look.seen.stats.params_version)
+    version = home.seen.stats.params_version if version is None else version
+    return max(home.shard.time_s - version / 1e6, 0.0) if version else None
+
+
+def _actors(looks: Sequence[Look]) -> list[Actor]:
+    latest: dict[int, monitor_pb2.SeenActor] = {}
+    for actor in (actor for look in looks for actor in look.seen.actors):
+        if actor.silent_s <= latest.get(actor.sender.id, actor).silent_s:
+            latest[actor.sender.id] = actor
+    due = _version_due(looks)
+    return [
+        Actor(
+            name=actor.sender.name,
+            silent_s=actor.silent_s,
+            params_age_s=_params_age_s(looks, actor.sender.params_version),
+            is_behind=0 < actor.sender.params_version < due,
+        )
+        for actor in sorted(
+            latest.values(), key=lambda a: (a.sender.params_version or math.inf, a.sender.name)
+        )
+    ]
+
+
+def _version_due(looks: Sequence[Look]) -> int:
+    """The latest version of the params that is known to have existed a minute ago."""
+    if (_params_age_s(looks) or 0) >= RECENT_S:
+        return max(look.seen.stats.params_version for look in looks)
+    return max((look.seen.last_minute.params_version for look in looks), default=0)

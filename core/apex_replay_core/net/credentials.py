@@ -1,0 +1,95 @@
+"""Tokens, keys and certificates, read and checked alike at both ends.
+
+gRPC reports a bad file only as a failure to listen or connect, so they are checked here first. No
+message ever holds a secret.
+"""
+
+import os
+import ssl
+from typing import Any
+
+from apex_replay_core import text_files as files
+from apex_replay_core.errors import InvalidInput
+from apex_replay_core.net import certificates
+
+HEADER = "authorization"
+TOKEN_VARIABLE = "APEX_REPLAY_TOKEN"
+_MAX_TOKEN_LENGTH = 4096
+# The keys with which gRPC completes a handshake, as a service or as a client. It can check the
+# signatures of a few more.
+_OWN_KEYS = ("RSA", "ECDSA P-256", "ECDSA P-384")
+_AUTHORITY_KEYS = (*_OWN_KEYS, "ECDSA P-224", "ECDSA P-521", "Ed25519")
+_USE_ANOTHER_KEY = "Make one with RSA of 2048 bits or more, ECDSA P-256 or ECDSA P-384."
+# By OpenSSL's name for the reason.
+_WEAKNESSES = {
+    "EE_KEY_TOO_SMALL": "has too short a key",
+    "CA_KEY_TOO_SMALL": "comes with an authority that has too short a key",
+    "CA_MD_TOO_WEAK": "is signed with a hash as weak as SHA-1, where SHA-256 is needed",
+}
+
+
+def bearer(name: str, token: Any) -> str:
+    """The header's value for this token."""
+    # Text that was read from a file as plain UTF-8 still has the file's byte-order mark.
+    text = token.removeprefix("\ufeff").strip() if isinstance(token, str) else ""
+    if not (0 < len(text) <= _MAX_TOKEN_LENGTH and text.isascii() and text.isprintable()):
+        raise InvalidInput(f"{name} must be one line of 1 to {_MAX_TOKEN_LENGTH} ASCII characters")
+    return f"Bearer {text}"
+
+
+def read_token(path: str | os.PathLike[str]) -> str:
+    token = files.read_text("token file", path, is_secret=True).strip()
+    bearer(f"the token in {path}", token)
+    return token
+
+
+def read_authority(name: str, path: str | os.PathLike[str]) -> str:
+    """One usable certificate is enough, since a bundle may hold authorities of every kind."""
+    pem = _read_certificates(name, path)
+    kinds = certificates.key_kinds(pem)
+    if kinds and not any(kind in _AUTHORITY_KEYS for kind in kinds):
+        raise InvalidInput(
+            f"the authority in the {name} file {path} has a key of type {kinds[0]}, whose "
+            f"signatures gRPC cannot check. {_USE_ANOTHER_KEY}"
+        )
+    return pem
+
+
+def _read_certificates(name: str, path: str | os.PathLike[str]) -> str:
+    pem = files.read_text(f"{name} file", path)
+    try:
+        # Bundles have comments between their certificates, which need not be ASCII.
+        ascii_pem = pem.encode("ascii", "ignore").decode()
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=ascii_pem)
+    except (ssl.SSLError, ValueError):
+        raise InvalidInput(f"the {name} file {path} holds no certificate in PEM form") from None
+    return pem
+
+
+def read_identity(prefix: str, cert: Any, key: Any) -> tuple[str, str] | None:
+    """A private key and its certificate. `prefix` starts the names of the two options."""
+    if cert is None and key is None:
+        return None
+    if cert is None or key is None:
+        raise InvalidInput(f"{prefix}cert and {prefix}key go together: give both or neither")
+    key_pem = files.read_text(f"{prefix}key file", key, is_secret=True)
+    cert_pem = _read_certificates(f"{prefix}cert", cert)
+    kinds = certificates.key_kinds(cert_pem)
+    if kinds and kinds[0] not in _OWN_KEYS:
+        raise InvalidInput(
+            f"the certificate in the {prefix}cert file {cert} has a key of type {kinds[0]}, which "
+            f"gRPC cannot use. {_USE_ANOTHER_KEY}"
+        )
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(os.path.expanduser(cert), os.path.expanduser(key), password="")
+    except ssl.SSLError as error:
+        if weakness := _WEAKNESSES.get(error.reason):
+            raise InvalidInput(
+                f"the certificate in the {prefix}cert file {cert} {weakness}. {_USE_ANOTHER_KEY}"
+            ) from None
+        raise InvalidInput(
+            f"the {prefix}key file {key} must hold the key of the certificate in {cert}, in PEM "
+            "form and with no password"
+        ) from None
+    return key_pem, cert_pem

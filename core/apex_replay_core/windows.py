@@ -1,0 +1,208 @@
+"""The windows that a shard cuts around a drawn step, and the schema of the items that they give.
+
+Window in replay.proto says what each holds. Clients and shards both work out that schema here.
+"""
+
+import functools
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from apex_replay_core import limits
+from apex_replay_core.codec.nest import ARRAY, DICT, Nest, sorted_keys
+from apex_replay_core.codec.schema import Schema, difference
+from apex_replay_core.errors import InvalidInput
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+STRATEGIES = ("future", "final", "episode")
+FLOAT, FLAG = Nest(ARRAY, dtype="float32"), Nest(ARRAY, dtype="bool")
+
+
+@dataclass(frozen=True)
+class NStep:
+    n: int
+    gamma: float
+
+
+@dataclass(frozen=True)
+class Sequence:
+    length: int
+    burn_in: int
+    whole: bool
+
+
+@dataclass(frozen=True)
+class Hindsight:
+    gamma: float
+    strategy: str
+    share: float
+    achieved: str
+    desired: str
+
+
+Window = NStep | Sequence | Hindsight
+_NAMES = {NStep: "n_step", Sequence: "sequence", Hindsight: "hindsight"}
+_RANGES = {
+    "n": (1, limits.WINDOW),
+    "length": (1, limits.WINDOW),
+    "burn_in": (0, limits.WINDOW),
+    "gamma": (0, 1),
+    "share": (0, 1),
+}
+
+
+@functools.lru_cache(maxsize=64)
+def to_proto(window: Window) -> pb.Window:
+    return pb.Window(**{_NAMES[type(window)]: asdict(window)})
+
+
+def from_proto(message: pb.Window) -> Window:
+    for kind, name in _NAMES.items():
+        if message.WhichOneof("kind") == name:
+            own = getattr(message, name)
+            values = {field.name: getattr(own, field.name) for field in own.DESCRIPTOR.fields}
+            for field, (low, high) in _RANGES.items():
+                if not low <= values.get(field, low) <= high:
+                    raise InvalidInput(f"window.{field} is {values[field]}, not {low} to {high:,}")
+            if kind is Hindsight and own.strategy not in STRATEGIES:
+                raise InvalidInput(f"window.strategy is {own.strategy[:40]!r}, not of {STRATEGIES}")
+            window: Window = kind(**values)
+            return window
+    raise InvalidInput("window is of no kind that this service knows; upgrade it")
+
+
+def whole_shape(window: Window | None) -> tuple[int, int] | None:
+    """The steps that a drawn one must have before it and after it, if it must have any."""
+    is_whole = isinstance(window, Sequence) and window.whole
+    return (window.burn_in, window.length - 1) if is_whole else None  # type: ignore[union-attr]
+
+
+def steps_read(window: Window) -> int:
+    """The most steps that one window is made from."""
+    if isinstance(window, Sequence):
+        return window.burn_in + window.length
+    return window.n if isinstance(window, NStep) else 2
+
+
+def most_draws(schema: Schema, window: Window) -> int:
+    """In one request."""
+    steps = min(limits.WINDOW_STEPS, limits.WINDOW_BYTES // schema.item_bytes)
+    return steps // steps_read(window)
+
+
+def schema_of(schema: Schema, window: Window) -> Schema:
+    """Refuses a window that cannot be cut from a table of this schema."""
+    if not schema.has_episodes:
+        raise InvalidInput(
+            f"{type(window).__name__} needs a table that holds episodes, but this one's items are "
+            "not in any. Fill a table with a StepActor, or with insert(episode=)."
+        )
+    if isinstance(window, Sequence):
+        return _sequences(schema, steps_read(window))
+    return _transitions(
+        schema, (window.achieved, window.desired) if isinstance(window, Hindsight) else None
+    )
+
+
+def has_step_fields(schema: Schema) -> bool:
+    return not _lack_of_step_fields(schema)
+
+
+@functools.lru_cache(maxsize=64)
+def _sequences(schema: Schema, steps: int) -> Schema:
+    fields = _children(schema.nest)
+    obs = fields.get("obs")
+    fields = {name: nest.with_rows(steps) for name, nest in fields.items()}
+    if obs and has_step_fields(schema):
+        fields["obs"] = obs.with_rows(steps + 1)
+        del fields["next_obs"]
+    try:
+        return _with_fields(schema, fields, {"mask": FLAG.with_rows(steps)})
+    except InvalidInput as error:
+        raise InvalidInput(f"for a Sequence of {steps:,} steps, {error}") from None
+
+
+@functools.lru_cache(maxsize=64)
+def _transitions(schema: Schema, goals: tuple[str, str] | None) -> Schema:
+    if lack := _lack_of_step_fields(schema):
+        raise InvalidInput(
+            f"{'Hindsight' if goals else 'NStep'} needs the fields of a StepActor's steps "
+            f"({', '.join(STEP_FIELDS)}), but {lack}. A Sequence takes any fields."
+        )
+    fields = _children(schema.nest)
+    fields.pop("step_discount", None)
+    fields["reward"] = FLOAT._replace(shape=fields["reward"].shape)
+    fields["terminated"] = fields["truncated"] = FLAG
+    if goals is None:
+        return _with_fields(schema, fields, {"discount": FLOAT})
+    _check_goals(fields["obs"], *goals)
+    return _with_fields(schema, fields, {"discount": FLOAT, "relabelled": FLAG})
+
+
+@functools.lru_cache(maxsize=64)
+def _lack_of_step_fields(schema: Schema) -> str:
+    fields = _children(schema.nest)
+    if missing := [name for name in STEP_FIELDS if name not in fields]:
+        return f"the table has no {', '.join(missing)}"
+    obs, next_obs = fields["obs"], fields["next_obs"]
+    if obs.bare() != next_obs.bare():
+        return difference(obs.fields(("next_obs",)), next_obs.fields(("next_obs",)), "obs")
+    for name in ("reward", "terminated", "truncated", "step_discount"):
+        nest = fields.get(name, FLOAT)
+        if nest.kind != ARRAY or nest.variable or nest.dtype.startswith("complex"):
+            return f"its {name} is not an array of real numbers"
+        if name != "reward" and math.prod(nest.shape) != 1:
+            return f"its {name} has the shape {nest.shape}, rather than one value for a step"
+    return ""
+
+
+def _check_goals(obs: Nest, achieved: str, desired: str) -> None:
+    parts = _children(obs) if obs.kind == DICT else {}
+    for option, name in {"achieved": achieved, "desired": desired}.items():
+        if name not in parts:
+            has = f"it has {', '.join(map(repr, parts))}" if parts else "it is not a dict"
+            raise InvalidInput(
+                f"Hindsight needs obs[{name[:100]!r}], but {has}; name the {option} goal's key "
+                f"with {option}="
+            )
+    shapes = [{f.path: f.shape for f in parts[name].fields()} for name in (achieved, desired)]
+    if achieved == desired or shapes[0] != shapes[1]:
+        raise InvalidInput(
+            f"Hindsight puts obs[{achieved!r}] in the place of obs[{desired!r}], so they must be "
+            f"two parts of one shape, but have {list(shapes[0].values())} and "
+            f"{list(shapes[1].values())}"
+        )
+    for given, taken in zip(parts[achieved].fields(), parts[desired].fields(), strict=True):
+        if given.variable != taken.variable:
+            raise InvalidInput(
+                f"Hindsight puts obs[{achieved!r}] in the place of obs[{desired!r}], so they must "
+                f"be of one kind, but are {given} and {taken}"
+            )
+        is_rounded = taken.dtype.kind == "f" and given.dtype.kind != "c"
+        if not (is_rounded or np.can_cast(given.dtype, taken.dtype)):
+            raise InvalidInput(
+                f"Hindsight puts obs[{achieved!r}] in the place of obs[{desired!r}], but its "
+                f"{given.dtype} values may not fit in {taken.dtype}; give both goals one dtype"
+            )
+
+
+def _children(nest: Nest) -> dict[Any, Nest]:
+    """Those of a dict, in the order that users see."""
+    return {nest.names[i]: nest.children[i] for i in nest.order or range(len(nest.names))}
+
+
+def _with_fields(schema: Schema, fields: dict[Any, Nest], added: dict[Any, Nest]) -> Schema:
+    """If the table has a key order of its own, that is kept, and the added fields come last."""
+    if taken := sorted(added.keys() & fields.keys()):
+        raise InvalidInput(
+            f"the window adds a field {taken[0]!r}, but the table's items have one of that name; "
+            "store yours under another"
+        )
+    fields, names = fields | added, sorted_keys(fields | added)
+    nest = Nest(DICT, tuple(fields[name] for name in names), names)
+    if schema.nest.order and tuple(fields) != names:
+        nest = nest._replace(order=tuple(map(names.index, fields)))
+    return Schema(nest)
