@@ -6,7 +6,7 @@ from setuptools import Extension, setup
 
 FRAMES = "core/apex_replay_core/codec/kernels"
 TREE = "server/apex_replay_server/memory/kernels"
-STEPS = "client/apex_replay/_trajectory/kernels"
+STEPS = "client/apex_replay/_recording/kernels"
 # MSVC knows `restrict` only when it is told the standard. The others would fuse a product and a
 # sum on some processors, and then round otherwise than NumPy does.
 FLAGS = ["/std:c11"] if sys.platform == "win32" else ["-O3", "-g0", "-ffp-contract=off"]
@@ -51,7 +51,7 @@ setup(
         ),
         *([] if sys.platform == "win32" else [READS]),
         kernels(
-            "apex_replay._trajectory.kernels._native",
+            "apex_replay._recording.kernels._native",
             [f"{STEPS}/{part}.c" for part in ("module", "add", "arguments", "values")],
         ),
     ],

@@ -5,15 +5,15 @@ from apex_replay._actor import Actor
 from apex_replay._batch import Batch
 from apex_replay._client import Client
 from apex_replay._info import ShardInfo, TableInfo
-from apex_replay._inputs.objects import Objects
-from apex_replay._inputs.ragged import Ragged
 from apex_replay._items import Items
 from apex_replay._learner import Learner
 from apex_replay._params import Params
+from apex_replay._recording.sequences import sequence_priority
 from apex_replay._schedules import Linear
 from apex_replay._sequence_actor import SequenceActor
 from apex_replay._step_actor import StepActor
-from apex_replay._trajectory.sequences import sequence_priority
+from apex_replay._values.objects import Objects
+from apex_replay._values.ragged import Ragged
 from apex_replay._windows import Hindsight, NStep, Sequence
 from apex_replay_core import VERSION as __version__
 from apex_replay_core.errors import (

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from apex_replay._connection.grpc_transport import Credentials, GrpcTransport
+from apex_replay._remote.grpc_transport import Credentials, GrpcTransport
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.health.advice import Needs
 from apex_replay_core.in_process import InProcess

@@ -9,12 +9,12 @@ from apex_replay._access import TLS, File, Service
 from apex_replay._base.actor import BaseActor, discounts
 from apex_replay._base.client import TokenSource
 from apex_replay._base.options import ActorOptions, AutoresetMode, RewardShape
-from apex_replay._inputs.convert import flag, real_array, real_option, whole_option
-from apex_replay._inputs.env_options import options_for
-from apex_replay._inputs.q_values import q_of_many, q_of_one
-from apex_replay._inputs.rewards import checked_shape
-from apex_replay._trajectory.nstep import NStepItems
-from apex_replay._trajectory.recorder import PriorityFn
+from apex_replay._recording.env_options import options_for
+from apex_replay._recording.nstep import NStepItems
+from apex_replay._recording.q_values import q_of_many, q_of_one
+from apex_replay._recording.recorder import PriorityFn
+from apex_replay._recording.rewards import checked_shape
+from apex_replay._values.convert import flag, real_array, real_option, whole_option
 from apex_replay_core import limits
 from apex_replay_core.arrays import Array, Floats
 from apex_replay_core.errors import InvalidInput

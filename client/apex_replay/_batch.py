@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from apex_replay._inputs.hidden_fields import BATCH_ARRAYS, BATCH_NAMES, RESERVED_NAMES
-from apex_replay._inputs.tensors import map_arrays, torch_mover
-from apex_replay._inputs.warn_once import Warn
 from apex_replay._items import Items
-from apex_replay._sampling import planning
-from apex_replay._sampling.rounds import Drawn
+from apex_replay._remote.sampling import planning
+from apex_replay._remote.sampling.rounds import Drawn
+from apex_replay._values.hidden_fields import BATCH_ARRAYS, BATCH_NAMES, RESERVED_NAMES
+from apex_replay._values.tensors import map_arrays, torch_mover
+from apex_replay._values.warn_once import Warn
 from apex_replay._windows import Hindsight, NStep, finish_relabelling
 from apex_replay_core.errors import InvalidInput
 

@@ -11,11 +11,27 @@ from apex_replay._access import TLS, File, Service, needs_of
 from apex_replay._base import held
 from apex_replay._base.client import BaseClient, TokenSource
 from apex_replay._batch import Batch, keys_in, weighted
-from apex_replay._connection.waits import pause
-from apex_replay._flow.deadlines import Deadline
-from apex_replay._flow.pacing import Urgency
+from apex_replay._deadlines import Deadline
 from apex_replay._info import TableInfo, table_info
-from apex_replay._inputs.convert import (
+from apex_replay._items import Items
+from apex_replay._local.cluster import LocalCluster
+from apex_replay._local.sampler import LocalSampler
+from apex_replay._local.writer import LocalWriter
+from apex_replay._params import Params
+from apex_replay._remote.pacing import Urgency
+from apex_replay._remote.params import publisher
+from apex_replay._remote.params.watcher import fetch_latest
+from apex_replay._remote.sampling import lookup
+from apex_replay._remote.sampling.on_demand import OnDemandSampler
+from apex_replay._remote.sampling.reader import MAX_BETA, POLL_S, Normalization, Reader, Spec
+from apex_replay._remote.sampling.updates import Updates, apply_now
+from apex_replay._remote.waits import pause
+from apex_replay._remote.writing.inserter import Inserter
+from apex_replay._remote.writing.writer import Writer
+from apex_replay._transfer import deletion
+from apex_replay._transfer.progress import Progress, no_progress
+from apex_replay._transfer.scan import Scan
+from apex_replay._values.convert import (
     choice_option,
     flag,
     key_column,
@@ -23,24 +39,8 @@ from apex_replay._inputs.convert import (
     real_option,
     whole_option,
 )
-from apex_replay._items import Items
-from apex_replay._local.cluster import LocalCluster
-from apex_replay._local.sampler import LocalSampler
-from apex_replay._local.writer import LocalWriter
-from apex_replay._params import Params
-from apex_replay._publishing import publisher
-from apex_replay._publishing.watcher import fetch_latest
-from apex_replay._sampling import lookup
-from apex_replay._sampling.on_demand import OnDemandSampler
-from apex_replay._sampling.reader import MAX_BETA, POLL_S, Normalization, Reader, Spec
-from apex_replay._sampling.updates import Updates, apply_now
-from apex_replay._transfer import deletion
-from apex_replay._transfer.progress import Progress, no_progress
-from apex_replay._transfer.scan import Scan
 from apex_replay._watch import reports
 from apex_replay._windows import Window, window_at
-from apex_replay._writing.inserter import Inserter
-from apex_replay._writing.writer import Writer
 from apex_replay_core import limits, names
 from apex_replay_proto.v1 import replay_pb2 as pb
 

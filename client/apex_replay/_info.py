@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from apex_replay._connection.cluster import Cluster
-from apex_replay._connection.link import Link
+from apex_replay._remote.cluster import Cluster
+from apex_replay._remote.link import Link
 from apex_replay_core import pace
 from apex_replay_core.codec.nest import BYTES, OBJECTS, TEXT
 from apex_replay_core.codec.schema import Schema

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any, Never, Self, cast
 from apex_replay._access import TLS, File, Service
 from apex_replay._base.client import BaseClient, TokenSource
 from apex_replay._batch import Batch, keys_in, own_array, tables_of_rows, weighted
-from apex_replay._connection.mix_cluster import MixCluster, Source
-from apex_replay._inputs.convert import flag, real_option, whole_option
-from apex_replay._inputs.mix import Tables, mix_in
-from apex_replay._inputs.tensors import register_as_dataset
 from apex_replay._local.batches import LocalBatches
 from apex_replay._local.cluster import LocalCluster
 from apex_replay._local.params import LocalPublisher
 from apex_replay._local.sampler import LocalSampler
-from apex_replay._publishing.publisher import Publisher
-from apex_replay._sampling.mix_reader import MixReader
-from apex_replay._sampling.prefetch import MAX_PREFETCH, Prefetcher
-from apex_replay._sampling.reader import MAX_BETA, Normalization, Reader, Spec
-from apex_replay._sampling.updates import Updates
+from apex_replay._remote.mix_cluster import MixCluster, Source
+from apex_replay._remote.params.publisher import Publisher
+from apex_replay._remote.sampling.mix_reader import MixReader
+from apex_replay._remote.sampling.prefetch import MAX_PREFETCH, Prefetcher
+from apex_replay._remote.sampling.reader import MAX_BETA, Normalization, Reader, Spec
+from apex_replay._remote.sampling.updates import Updates
+from apex_replay._values.convert import flag, real_option, whole_option
+from apex_replay._values.mix import Tables, mix_in
+from apex_replay._values.tensors import register_as_dataset
 from apex_replay._windows import Window, is_scheduled, window_at
 from apex_replay_core import limits
 from apex_replay_core.errors import InvalidInput

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from apex_replay._inputs.tensors import map_arrays, torch_mover
+from apex_replay._values.tensors import map_arrays, torch_mover
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from apex_replay._inputs.convert import finite_number
+from apex_replay._values.convert import finite_number
 from apex_replay_core.errors import InvalidInput
 
 

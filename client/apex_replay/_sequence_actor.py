@@ -6,11 +6,11 @@ from apex_replay._access import TLS, File, Service
 from apex_replay._base.actor import PLAIN_NUMBERS, BaseActor
 from apex_replay._base.client import TokenSource
 from apex_replay._base.options import AutoresetMode, RewardShape, SequenceActorOptions
-from apex_replay._inputs.convert import whole_option
-from apex_replay._inputs.env_options import options_for
-from apex_replay._inputs.rewards import checked_shape
-from apex_replay._trajectory.recorder import PriorityFn
-from apex_replay._trajectory.sequences import Sequences
+from apex_replay._recording.env_options import options_for
+from apex_replay._recording.recorder import PriorityFn
+from apex_replay._recording.rewards import checked_shape
+from apex_replay._recording.sequences import Sequences
+from apex_replay._values.convert import whole_option
 from apex_replay_core import limits
 
 

@@ -6,10 +6,10 @@ from apex_replay._access import TLS, File, Service
 from apex_replay._base.actor import PLAIN_NUMBERS, BaseActor, discounts
 from apex_replay._base.client import TokenSource
 from apex_replay._base.options import AutoresetMode, RewardShape, StepActorOptions
-from apex_replay._inputs.env_options import options_for
-from apex_replay._inputs.rewards import checked_shape
-from apex_replay._trajectory.recorder import PriorityFn
-from apex_replay._trajectory.single_steps import SingleSteps
+from apex_replay._recording.env_options import options_for
+from apex_replay._recording.recorder import PriorityFn
+from apex_replay._recording.rewards import checked_shape
+from apex_replay._recording.single_steps import SingleSteps
 
 
 class StepActor(BaseActor):

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from apex_replay._connection.cluster import Cluster
 from apex_replay._info import ShardInfo, TableInfo
+from apex_replay._remote.cluster import Cluster
 from apex_replay_core.errors import ReplayError, ReplayTimeout, Unavailable
 from apex_replay_core.health import advice, bins, health
 from apex_replay_core.health.history import History, Look

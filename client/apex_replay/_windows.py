@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from apex_replay._inputs.convert import (
+from apex_replay._values.convert import (
     choice_option,
     finite_number,
     flag,
@@ -15,8 +15,8 @@ from apex_replay._inputs.convert import (
     real_option,
     whole_option,
 )
-from apex_replay._inputs.ragged import Ragged
-from apex_replay._inputs.tensors import map_leaves
+from apex_replay._values.ragged import Ragged
+from apex_replay._values.tensors import map_leaves
 from apex_replay_core import limits, priorities, windows
 from apex_replay_core.arrays import Array
 from apex_replay_core.errors import InvalidInput

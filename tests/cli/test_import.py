@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from apex_replay._remote.writing.inserter import Inserter
 from apex_replay._transfer import page
 from apex_replay._transfer.files import npz
-from apex_replay._writing.inserter import Inserter
 from support import assert_same, contents
 
 SAVERS = [np.savez, np.savez_compressed]

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 import apex_replay as ar
-from apex_replay._base import step_sender
-from apex_replay._connection.grpc_transport import GrpcTransport
-from apex_replay._trajectory.recorder import Recorder
+from apex_replay._recording import step_sender
+from apex_replay._recording.recorder import Recorder
+from apex_replay._remote.grpc_transport import GrpcTransport
 from support import add_counting, contents, eventually, shard_pids
 
 pytestmark = pytest.mark.both

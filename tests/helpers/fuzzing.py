@@ -14,8 +14,8 @@ from google.protobuf.message import DecodeError
 
 import apex_replay as ar
 import images
-from apex_replay._inputs import variable
-from apex_replay._inputs.nests import flatten_rows
+from apex_replay._values import variable
+from apex_replay._values.nests import flatten_rows
 from apex_replay_core.codec import blocks, kernels
 from apex_replay_core.codec.encoder import Encoder
 from apex_replay_core.codec.kernels import twin

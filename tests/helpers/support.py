@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay._trajectory.recorder import Recorder
+from apex_replay._recording.recorder import Recorder
 from apex_replay._transfer.scan import Scan
 from apex_replay_proto.v1 import replay_pb2 as pb
 

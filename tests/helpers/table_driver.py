@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from apex_replay._inputs.nests import flatten_rows
+from apex_replay._values.nests import flatten_rows
 from apex_replay_core import keys
 from apex_replay_core.codec import blocks
 from apex_replay_core.codec.encoder import Encoder

@@ -52,7 +52,7 @@ def test_one_wheel_holds_the_packages_their_types_the_protocol_and_the_kernels(w
         *(f"apex_replay_proto/{name}.proto" for name in PROTOCOLS),
         *(f"apex_replay_proto/{name}_pb2.pyi" for name in PROTOCOLS),
         *(f"{PAGE}/{file.name}" for file in (ROOT / "server" / PAGE).iterdir()),
-        "apex_replay/_trajectory/kernels/_native.abi3.so",
+        "apex_replay/_recording/kernels/_native.abi3.so",
         "apex_replay_core/codec/kernels/_native.abi3.so",
         "apex_replay_core/disk/kernels/_native.abi3.so",
         "apex_replay_server/memory/kernels/_native.abi3.so",
@@ -87,7 +87,7 @@ def test_the_wheel_runs_on_the_oldest_dependencies(wheel, tmp_path):
     assert "using the C kernels" in installation.run_main_job()
     # What one short job does not reach. The floors of grpcio, psutil and ale-py rest on these.
     tests = [
-        ROOT / "tests/client/trajectory/test_atari.py",
+        ROOT / "tests/client/recording/test_atari.py",
         ROOT / "tests/server/shard/test_bad_clients.py",
     ]
     chosen = ["-m", "slow or not slow", "-k", "atari or idle_client or connections"]

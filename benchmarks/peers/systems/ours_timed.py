@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 import apex_replay as ar
-from apex_replay._connection import shared_buffer
+from apex_replay._remote import shared_buffer
 from apex_replay_cli.own_service import own_service
 from apex_replay_server import Local
 

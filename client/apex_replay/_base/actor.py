@@ -5,14 +5,14 @@ from typing import Any
 
 from apex_replay._access import Service
 from apex_replay._base.client import BaseClient
-from apex_replay._base.step_sender import Step, StepSender
-from apex_replay._inputs.autoreset import Autoreset
-from apex_replay._inputs.convert import finite_column, whole_option
-from apex_replay._inputs.step_info import StepInfo
 from apex_replay._local.params import LocalWatcher
 from apex_replay._params import Params
-from apex_replay._publishing.watcher import Watcher
-from apex_replay._trajectory.recorder import ItemMaker, PriorityFn
+from apex_replay._recording.autoreset import Autoreset
+from apex_replay._recording.recorder import ItemMaker, PriorityFn
+from apex_replay._recording.step_info import StepInfo
+from apex_replay._recording.step_sender import Step, StepSender
+from apex_replay._remote.params.watcher import Watcher
+from apex_replay._values.convert import finite_column, whole_option
 from apex_replay_core.arrays import Floats
 from apex_replay_core.errors import InvalidInput
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Self
 from apex_replay._access import File, Service, dial_with
 from apex_replay._base import exits
 from apex_replay._base.core import Core
-from apex_replay._connection.cluster import Cluster
-from apex_replay._connection.token import Token
-from apex_replay._connection.waits import deadline_in
-from apex_replay._inputs.convert import finite_number
-from apex_replay._inputs.mix import check_table_name
 from apex_replay._local.cluster import LocalCluster
+from apex_replay._remote.cluster import Cluster
+from apex_replay._remote.token import Token
+from apex_replay._remote.waits import deadline_in
+from apex_replay._values.convert import finite_number
+from apex_replay._values.mix import check_table_name
 from apex_replay_core import exit_order
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.in_process import InProcess

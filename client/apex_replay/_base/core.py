@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator
 
 from apex_replay._base import exits
 from apex_replay._base.held import Holder
-from apex_replay._connection.cluster import Cluster
-from apex_replay._connection.mix_cluster import Source
-from apex_replay._connection.waits import deadline_in
-from apex_replay._flow.deadlines import Deadline, Notices, log
-from apex_replay._flow.pacing import Urgency
-from apex_replay._flow.permit import Permit
-from apex_replay._inputs.warn_once import WarnOnce
+from apex_replay._deadlines import Deadline, Notices, log
 from apex_replay._local.cluster import LocalCluster
+from apex_replay._recording.permit import Permit
+from apex_replay._remote.cluster import Cluster
+from apex_replay._remote.mix_cluster import Source
+from apex_replay._remote.pacing import Urgency
+from apex_replay._remote.waits import deadline_in
+from apex_replay._values.warn_once import WarnOnce
 from apex_replay_core import exit_order
 from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout
 

@@ -8,12 +8,12 @@ import threading
 from collections.abc import Collection
 from typing import Protocol
 
-from apex_replay._connection.cluster import Cluster
-from apex_replay._connection.mix_cluster import Source
-from apex_replay._connection.waits import deadline_in, start_thread
-from apex_replay._flow.deadlines import Deadline
-from apex_replay._flow.pacing import Urgency
+from apex_replay._deadlines import Deadline
 from apex_replay._local.cluster import LocalCluster
+from apex_replay._remote.cluster import Cluster
+from apex_replay._remote.mix_cluster import Source
+from apex_replay._remote.pacing import Urgency
+from apex_replay._remote.waits import deadline_in, start_thread
 from apex_replay_core import exit_order
 
 # How long a client may still send once its program is on its way out, if no steps are at stake or

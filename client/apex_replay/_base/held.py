@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from apex_replay._base import exits
-from apex_replay._connection.cluster import Cluster
-from apex_replay._flow.deadlines import Deadline
-from apex_replay._flow.pacing import Urgency
+from apex_replay._deadlines import Deadline
+from apex_replay._remote.cluster import Cluster
+from apex_replay._remote.pacing import Urgency
 from apex_replay_core import names
 
 

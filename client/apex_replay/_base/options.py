@@ -5,7 +5,7 @@ from typing import Literal, TypedDict
 
 from apex_replay._access import TLS, File
 from apex_replay._base.client import TokenSource
-from apex_replay._trajectory.recorder import PriorityFn
+from apex_replay._recording.recorder import PriorityFn
 
 # The Enum is Gymnasium's AutoresetMode.
 AutoresetMode = Literal["next_step", "same_step", "disabled"] | enum.Enum

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from apex_replay._connection.waits import deadline_in
-from apex_replay._flow.deadlines import Deadline
+from apex_replay._deadlines import Deadline
 from apex_replay._local.cluster import LocalCluster
 from apex_replay._local.sampler import LocalSampler
-from apex_replay._sampling.reader import Spec
-from apex_replay._sampling.rounds import Drawn
-from apex_replay._sampling.updates import Updates
+from apex_replay._remote.sampling.reader import Spec
+from apex_replay._remote.sampling.rounds import Drawn
+from apex_replay._remote.sampling.updates import Updates
+from apex_replay._remote.waits import deadline_in
 from apex_replay_core.windows import Window
 
 

@@ -5,10 +5,10 @@ import queue
 import threading
 from collections.abc import Callable
 
-from apex_replay._connection.cluster import WAKE_S, Cluster
-from apex_replay._connection.link import Link
-from apex_replay._connection.waits import Condition, deadline_in
-from apex_replay._flow.deadlines import Deadline, Obstacle
+from apex_replay._deadlines import Deadline, Obstacle
+from apex_replay._remote.cluster import WAKE_S, Cluster
+from apex_replay._remote.link import Link
+from apex_replay._remote.waits import Condition, deadline_in
 from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout
 from apex_replay_core.in_process import InProcessTransport
 from apex_replay_core.net.address import Address

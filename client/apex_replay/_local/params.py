@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from apex_replay._connection.waits import deadline_in
-from apex_replay._publishing.publisher import Publisher, pack
-from apex_replay._publishing.watcher import Fetched, Watcher, fetch
+from apex_replay._remote.params.publisher import Publisher, pack
+from apex_replay._remote.params.watcher import Fetched, Watcher, fetch
+from apex_replay._remote.waits import deadline_in
 
 
 class LocalPublisher(Publisher):

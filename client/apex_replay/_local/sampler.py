@@ -4,14 +4,14 @@ import threading
 import time
 from collections.abc import Callable
 
-from apex_replay._connection.mix_cluster import Source
-from apex_replay._flow.deadlines import Deadline
+from apex_replay._deadlines import Deadline
 from apex_replay._local.cluster import LocalCluster
-from apex_replay._sampling.columns import data_of
-from apex_replay._sampling.on_demand import OnDemandSampler
-from apex_replay._sampling.reader import Reader, Spec
-from apex_replay._sampling.round_calls import RoundCalls, by_calls
-from apex_replay._sampling.rounds import Drawn, Round
+from apex_replay._remote.mix_cluster import Source
+from apex_replay._remote.sampling.columns import data_of
+from apex_replay._remote.sampling.on_demand import OnDemandSampler
+from apex_replay._remote.sampling.reader import Reader, Spec
+from apex_replay._remote.sampling.round_calls import RoundCalls, by_calls
+from apex_replay._remote.sampling.rounds import Drawn, Round
 from apex_replay_core.arrays import Array
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.transport import FOREVER

@@ -4,12 +4,12 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-from apex_replay._flow.deadlines import Deadline
+from apex_replay._deadlines import Deadline
 from apex_replay._local.cluster import LocalCluster
-from apex_replay._writing.call_runner import CallRunner
-from apex_replay._writing.calls import Call
-from apex_replay._writing.delivery import Delivery
-from apex_replay._writing.writer import Writer
+from apex_replay._remote.writing.call_runner import CallRunner
+from apex_replay._remote.writing.calls import Call
+from apex_replay._remote.writing.delivery import Delivery
+from apex_replay._remote.writing.writer import Writer
 
 # Longer than any of Delivery's pauses, so each turn tries all that is waiting, whatever the clock.
 _TURN_S = 10.0

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from apex_replay._connection.cluster import Cluster
-from apex_replay._connection.link import Link
-from apex_replay._flow.deadlines import Deadline
-from apex_replay._inputs.convert import real_array
+from apex_replay._deadlines import Deadline
+from apex_replay._remote.cluster import Cluster
+from apex_replay._remote.link import Link
+from apex_replay._values.convert import real_array
 from apex_replay_core import keys as key_rules
 from apex_replay_core import limits
 from apex_replay_core.arrays import Ints

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from apex_replay._base.core import Core
-from apex_replay._connection.link import Link
-from apex_replay._flow.deadlines import log
-from apex_replay._inputs.convert import finite_column, flag_column
-from apex_replay._inputs.hidden_fields import RESERVED_NAMES
+from apex_replay._deadlines import log
+from apex_replay._remote.link import Link
+from apex_replay._remote.writing.inserter import Inserter
 from apex_replay._transfer.dataset import summary
 from apex_replay._transfer.dataset.dataset import Dataset
 from apex_replay._transfer.page import Page
@@ -19,7 +18,8 @@ from apex_replay._transfer.progress import Progress
 from apex_replay._transfer.rehearsal import Rehearsal
 from apex_replay._transfer.request import Request
 from apex_replay._transfer.room import Outcome, Room
-from apex_replay._writing.inserter import Inserter
+from apex_replay._values.convert import finite_column, flag_column
+from apex_replay._values.hidden_fields import RESERVED_NAMES
 from apex_replay_core.arrays import Ints
 from apex_replay_core.codec.schema import RAGGED_ADVICE, listed
 from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from apex_replay._base.core import Core
-from apex_replay._flow.deadlines import Deadline
+from apex_replay._deadlines import Deadline
+from apex_replay._remote.writing.inserter import Inserter
 from apex_replay._transfer.room import Needs, Room
-from apex_replay._writing.inserter import Inserter
 from apex_replay_core.arrays import Floats, Ints
 from apex_replay_core.codec import blocks
 from apex_replay_core.codec.schema import Schema

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from apex_replay._base.core import Core
-from apex_replay._connection.link import Link
-from apex_replay._sampling import lookup
+from apex_replay._remote.link import Link
+from apex_replay._remote.sampling import lookup
 from apex_replay._transfer import deletion
 from apex_replay_core import keys
 from apex_replay_core.arrays import Ints

@@ -5,8 +5,8 @@ from typing import Any
 
 from apex_replay._base.core import Core
 from apex_replay._items import Items
-from apex_replay._sampling import lookup
-from apex_replay._sampling.lookup import Page
+from apex_replay._remote.sampling import lookup
+from apex_replay._remote.sampling.lookup import Page
 from apex_replay_core import keys, limits
 from apex_replay_core.codec.nest import Path, path_name
 from apex_replay_core.codec.schema import Schema, listed

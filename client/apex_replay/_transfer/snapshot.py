@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from apex_replay._connection.cluster import Cluster
-from apex_replay._connection.link import Link
-from apex_replay._flow.deadlines import Deadline, log
+from apex_replay._deadlines import Deadline, log
+from apex_replay._remote.cluster import Cluster
+from apex_replay._remote.link import Link
 from apex_replay._transfer.progress import Progress
 from apex_replay_core.disk import directory, manifest
 from apex_replay_core.disk.copying import write_table

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import apex_replay as ar
-from apex_replay._flow.permit import Permit
+from apex_replay._recording.permit import Permit
 from support import (
     add_counting,
     contents,
@@ -91,7 +91,7 @@ def test_a_signal_handler_closes_an_actor_that_the_ratio_holds(serve):
         import itertools, signal, apex_replay as ar
         actor = ar.Actor({address!r}, n_step=1, timeout=None)
         signal.signal(signal.SIGTERM, lambda *_: actor.close())
-        ar._flow.deadlines._FIRST_NOTICE_S = 0.1
+        ar._deadlines._FIRST_NOTICE_S = 0.1
         try:
             for t in itertools.count():
                 actor.add(t, 0, 0, t + 1, False)

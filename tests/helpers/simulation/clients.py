@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from apex_replay._flow.deadlines import Deadline
-from apex_replay._flow.pending_block import PendingBlock
-from apex_replay._inputs.warn_once import never_warn
-from apex_replay._sampling.reader import Reader, Spec
-from apex_replay._sampling.rounds import Round
-from apex_replay._writing.backlog import Backlog
-from apex_replay._writing.calls import Call
-from apex_replay._writing.delivery import Delivery
+from apex_replay._deadlines import Deadline
+from apex_replay._recording.pending_block import PendingBlock
+from apex_replay._remote.sampling.reader import Reader, Spec
+from apex_replay._remote.sampling.rounds import Round
+from apex_replay._remote.writing.backlog import Backlog
+from apex_replay._remote.writing.calls import Call
+from apex_replay._remote.writing.delivery import Delivery
+from apex_replay._values.warn_once import never_warn
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.errors import ReplayTimeout, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb

@@ -4,8 +4,8 @@ import heapq
 import itertools
 import random
 
-from apex_replay._flow.table_view import ShardView, TableView
-from apex_replay._writing.calls import NotSent
+from apex_replay._remote.table_view import ShardView, TableView
+from apex_replay._remote.writing.calls import NotSent
 from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay._flow import deadlines
+from apex_replay import _deadlines as deadlines
 from support import add_counting, contents, eventually
 from tunnel import Tunnel
 from waiting import assert_times_out

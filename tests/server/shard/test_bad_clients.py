@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import apex_replay as ar
-from apex_replay._inputs.nests import flatten_rows
+from apex_replay._values.nests import flatten_rows
 from apex_replay_core import limits
 from apex_replay_core.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb

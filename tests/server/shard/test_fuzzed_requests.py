@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay._inputs.nests import flatten_rows
+from apex_replay._values.nests import flatten_rows
 from apex_replay_core import names, windows
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.encoder import Encoder

@@ -128,7 +128,7 @@ WAITS = {
 def test_an_endless_wait_says_why_and_ctrl_c_ends_it(address, wait):
     script = (
         "import apex_replay as ar\n"
-        "ar._flow.deadlines._FIRST_NOTICE_S = ar._base.exits.LEAVING_S = 0.2\n"
+        "ar._deadlines._FIRST_NOTICE_S = ar._base.exits.LEAVING_S = 0.2\n"
         f"address, nowhere = {address!r}, '127.0.0.1:{free_port()}'\n{WAITS[wait]}"
     )
     with running([sys.executable, "-c", script]) as process:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from apex_replay._inputs import variable
-from apex_replay._inputs.objects import Objects
-from apex_replay._inputs.variable import Encoded
 from apex_replay._transfer.files.column import Chunk
+from apex_replay._values import variable
+from apex_replay._values.objects import Objects
+from apex_replay._values.variable import Encoded
 from apex_replay_core.arrays import Array, byte_rows
 from apex_replay_core.codec import values
 from apex_replay_core.codec.nest import (

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from apex_replay._inputs.variable import Encoded
 from apex_replay._transfer.files.column import Column, Cursor, flat
 from apex_replay._transfer.page import PAGE_BYTES
+from apex_replay._values.variable import Encoded
 from apex_replay_core import limits
 from apex_replay_core.arrays import Array, Ints
 from apex_replay_core.codec import values

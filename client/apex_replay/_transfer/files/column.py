@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from apex_replay._inputs.variable import Encoded
 from apex_replay._transfer.page import page_items
+from apex_replay._values.variable import Encoded
 from apex_replay_core import limits
 from apex_replay_core.arrays import Array
 from apex_replay_core.codec.nest import ARRAY, DTYPES, Nest

@@ -15,9 +15,6 @@ from typing import Any
 import h5py
 import numpy as np
 
-from apex_replay._inputs import variable
-from apex_replay._inputs.ragged import Ragged
-from apex_replay._inputs.variable import Encoded
 from apex_replay._transfer.files.column import (
     Chunk,
     Column,
@@ -28,6 +25,9 @@ from apex_replay._transfer.files.column import (
     unusable,
 )
 from apex_replay._transfer.files.paths import EPISODE_GROUP, natural_order
+from apex_replay._values import variable
+from apex_replay._values.ragged import Ragged
+from apex_replay._values.variable import Encoded
 from apex_replay_core import limits
 from apex_replay_core.arrays import Array
 from apex_replay_core.codec import values

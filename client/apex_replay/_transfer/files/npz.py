@@ -18,10 +18,10 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from apex_replay._inputs import variable
 from apex_replay._transfer.files import foreign
 from apex_replay._transfer.files.column import Chunk, Column, Memo, Part, numbers
 from apex_replay._transfer.files.paths import EPISODE_GROUP, natural_order
+from apex_replay._values import variable
 from apex_replay_core import limits
 from apex_replay_core.arrays import Array
 from apex_replay_core.codec.nest import BYTES, TEXT, Variable, variable_nest

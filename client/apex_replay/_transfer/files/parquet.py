@@ -16,11 +16,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from apex_replay._inputs import variable
-from apex_replay._inputs.objects import Objects
-from apex_replay._inputs.variable import Encoded
 from apex_replay._transfer.files.column import Chunk, Column, Memo, Part, numbers, unusable
 from apex_replay._transfer.page import PAGE_BYTES
+from apex_replay._values import variable
+from apex_replay._values.objects import Objects
+from apex_replay._values.variable import Encoded
 from apex_replay_core.arrays import Array
 from apex_replay_core.codec import values
 from apex_replay_core.codec.nest import BYTES, OBJECTS, RAGGED, TEXT, Variable, variable_nest

@@ -6,10 +6,10 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
-from apex_replay._inputs.variable import Encoded
 from apex_replay._transfer.files.column import Chunk, Column, computed, flat, side_by_side
 from apex_replay._transfer.files.column import numbers as number_column
 from apex_replay._transfer.steps import names
+from apex_replay._values.variable import Encoded
 from apex_replay_core.arrays import Bools, Ints
 from apex_replay_core.errors import InvalidInput
 

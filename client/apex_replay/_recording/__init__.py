@@ -1,0 +1,1 @@
+"""Turns an actor's steps into blocks of items."""

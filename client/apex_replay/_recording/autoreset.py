@@ -1,0 +1,206 @@
+"""How the rows of an environment's step are to be read, by its autoreset mode. No I/O.
+
+next_step   An ending row has the true last observation. The environment's next row only resets
+            it, ignoring the action, and must give no item.
+same_step   An ending row has the next episode's first observation. The true last one is in `info`.
+disabled    An ending row has the true last observation, and the caller resets.
+
+An error here never suggests another mode without saying how to tell that it is the right one: a
+same-step environment that is declared as another can link episodes with no sign in its data.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from apex_replay._recording import step_info
+from apex_replay._recording.packer import Packer
+from apex_replay._recording.step_info import FINAL_OBS_NAMES, TIMED_OUT, StepInfo
+from apex_replay._values.convert import choice_option, flag_column, to_array
+from apex_replay_core.arrays import Bools, Bytes, Floats, Ints
+from apex_replay_core.errors import InvalidInput
+
+MODES = ("next_step", "same_step", "disabled")
+WHICH_MODE = (
+    "The mode is 'same_step' if the step that ends an episode returns the next one's first "
+    "observation, 'next_step' if the step after it does, and 'disabled' if only reset() does; "
+    "for_env() reads it from an environment that declares it."
+)
+
+
+class DeclaredMode(NamedTuple):
+    """A mode that the environment itself declares, rather than one that the user has named."""
+
+    name: str
+
+
+class Autoreset:
+    """Owns, for each environment, whether its last row ended an episode.
+
+    It is used under the actor's lock, except for `read`, which looks at no state.
+    """
+
+    def __init__(self, envs: int | None, mode: Any) -> None:
+        """`envs` is None for a single environment, whose steps have no axis of rows."""
+        if mode is None:
+            raise InvalidInput(f"with num_envs, autoreset is required. {WHICH_MODE}")
+        self.mode = choice_option("autoreset", mode, MODES)
+        self.is_vector = envs is not None
+        # A wrapper may change the reward of a row that only resets. Unless the environment itself
+        # declares its mode, such a reward is more likely the sign of a wrong mode.
+        self.is_declared = isinstance(mode, DeclaredMode)
+        self._all = np.arange(envs or 1)
+        self._has_ended = np.zeros(envs or 1, np.bool_)  # on its last row
+        self._has_row = np.zeros(envs or 1, np.bool_)
+
+    @property
+    def flags(self) -> tuple[Bools, Bools]:
+        """For the fast path, which sets them as `took` does."""
+        return self._has_ended, self._has_row
+
+    def read(self, info: Any) -> StepInfo:
+        return step_info.read(info, self._all, self.is_vector)
+
+    def is_after_end(self) -> bool:
+        """Whether a single environment's last step ended an episode."""
+        return bool(self._has_ended[0])
+
+    def resets(
+        self, envs: Ints, follows: tuple[Bools, Bools], reward: Floats, ended: Bools
+    ) -> Bools:
+        """Which rows only reset their environment. Raises if the rows contradict the mode."""
+        same, is_open = follows
+        after_end = self._has_ended[envs]
+        if self.mode == "same_step" or not after_end.any():
+            return np.zeros(len(envs), np.bool_)
+        if self.mode == "disabled":
+            _refuse(
+                envs,
+                after_end & same,
+                f"autoreset is 'disabled', but it goes on from its last observation. {WHICH_MODE} "
+                "Only if you did reset it, and got that same observation, call end_episode(mask).",
+            )
+            return np.zeros(len(envs), np.bool_)
+        # If every episode broke off at once, the caller has reset all environments.
+        if not self.is_vector or (is_open.any() and not same[is_open].any()):
+            after_end &= same
+        has_reward = (reward != 0) & (not self.is_declared)
+        _refuse(
+            envs,
+            after_end & (~same | ended | has_reward),
+            "autoreset is 'next_step', so this row can only reset it: from its last observation, "
+            f"with no end, and with reward 0 unless for_env() has read the mode. {WHICH_MODE} "
+            "Only if you did reset it yourself, call end_episode() first.",
+        )
+        return after_end
+
+    def first_resets(self, info: StepInfo, obs: Bytes, next_obs: Any) -> Bools:
+        """With partial batches, reset() returns only some environments' first observations.
+
+        The others arrive as rows of the first steps, though no action has led to them.
+        """
+        is_first, rows = ~self._has_row[info.envs], len(info.envs)
+        if rows == len(self._all) or not is_first.any():
+            return np.zeros(rows, np.bool_)
+        if "elapsed_step" in info.entries:  # envpool
+            name = 'info["elapsed_step"]'
+            elapsed = to_array(name, info.entries["elapsed_step"])
+            return is_first & flag_column(name, elapsed == 0, rows)
+        if "episode_frame_number" in info.entries:  # ale-py, which pads a new stack with zeros
+            stacks = to_array("next_obs", next_obs)
+            is_new = ~obs.any(axis=1)
+            if stacks.ndim > 2 and stacks.shape[1] > 1:
+                is_new |= ~stacks[:, :-1].reshape(rows, -1).any(axis=1)
+            return is_first & is_new
+        return np.zeros(rows, np.bool_)
+
+    def last_observations(
+        self, next_obs: Bytes, ended: Bools, info: StepInfo, packer: Packer
+    ) -> Bytes:
+        """`next_obs`, with the true last observation in each row that ends an episode."""
+        if not ended.any():
+            return next_obs
+        name = info.final_obs_name()
+        if self.mode == "same_step":
+            if name is None:
+                raise InvalidInput(self._no_last_observation())
+            return _with_final_rows(next_obs, ended, name, info.entries[name], packer)
+        if name and self._shows_same_step(next_obs, ended, name, info.entries[name], packer):
+            raise InvalidInput(
+                f'autoreset is {self.mode!r}, but info has "{name}", which only a same-step '
+                "environment gives. Pass autoreset='same_step', and keep passing info."
+            )
+        return next_obs
+
+    def check_single_info(self, next_obs: Bytes, info: Any, packer: Packer) -> None:
+        """For a step that ends the episode of a single environment that its caller resets."""
+        read = self.read(info if type(info) is dict else None)
+        if not (name := read.final_obs_name()):
+            return
+        try:
+            final = _with_final_rows(next_obs, np.ones(1, bool), name, read.entries[name], packer)
+        except InvalidInput:  # the caller gives observations in another form than the environment
+            return
+        if (final != next_obs).any():
+            raise InvalidInput(
+                f'the episode has ended, but next_obs is not its last observation, info["{name}"], '
+                "so the environment resets itself in the same step. Pass autoreset='same_step', "
+                "and keep passing info."
+            )
+
+    def took(self, envs: Ints, ended: Bools) -> None:
+        self._has_ended[envs] = ended
+        self._has_row[envs] = self.is_vector  # only partial batches need it
+
+    def were_reset(self, envs: Ints) -> None:
+        self._has_ended[envs] = self._has_row[envs] = False
+
+    def _shows_same_step(
+        self, next_obs: Bytes, ended: Bools, name: str, final: Any, packer: Packer
+    ) -> bool:
+        if name == "final_obs":
+            return True
+        # Environments of any mode use the older names for a copy of their last observation.
+        try:
+            return bool((_with_final_rows(next_obs, ended, name, final, packer) != next_obs).any())
+        except InvalidInput:
+            return not self.is_declared
+
+    def _no_last_observation(self) -> str:
+        names = ", ".join(f'info["{name}"]' for name in FINAL_OBS_NAMES)
+        doubt = "" if self.is_declared else f" {WHICH_MODE}"
+        return (
+            "autoreset is 'same_step' and an episode ended, so next_obs is the next episode's, but "
+            f"there is no info entry with the last observation ({names}). Pass the step's info, "
+            "and have the environment fill that in: in Isaac Lab, set compute_final_obs=True. "
+            f"Reading a same-step environment in another mode would link its episodes.{doubt}"
+        )
+
+
+def check_not_timed_out(terminated: Bools, info: StepInfo) -> None:
+    """Stable-Baselines3's `dones` also count time limits, after which the value is not 0."""
+    if info.timed_out is not None and (is_wrong := terminated & info.timed_out).any():
+        raise InvalidInput(
+            f'terminated[{is_wrong.argmax()}] is true, but its info has "{TIMED_OUT}". Pass '
+            f'truncated=[i.get("{TIMED_OUT}", False) for i in infos], and as terminated, the '
+            "dones that are not truncated."
+        )
+
+
+def _with_final_rows(next_obs: Bytes, ended: Bools, key: str, final: Any, packer: Packer) -> Bytes:
+    name, next_obs = f'info["{key}"]', next_obs.copy()
+    is_objects = isinstance(final, np.ndarray) and final.dtype == np.object_ and final.ndim
+    if isinstance(final, list) or is_objects:
+        if len(final) != len(ended):
+            raise InvalidInput(f"{name} has {len(final)} rows, but must have {len(ended)}")
+        for row in np.flatnonzero(ended).tolist():
+            next_obs[row] = memoryview(packer.one(name, packer.wrapped(final[row])))
+    else:
+        next_obs[ended] = packer.many(name, final, len(ended))[ended]
+    return next_obs
+
+
+def _refuse(envs: Ints, is_wrong: Bools, why: str) -> None:
+    if is_wrong.any():
+        env = envs[is_wrong.argmax()]
+        raise InvalidInput(f"environment {env} ended on its last step and {why}")

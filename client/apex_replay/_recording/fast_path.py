@@ -1,0 +1,106 @@
+"""The fast path of an actor's `add`, in C. The Python path is its specification.
+
+The first step's nests are compiled into lists of nodes, which the C code walks. It leaves a step to
+the Python path if that would refuse it or round a value, if an array needs a cast or a named tuple
+another order, if an episode breaks off with no flag, and for an environment's first row in a
+partial batch. Until a ResetCheck trusts the mode, it also leaves each row that follows an episode's
+end. Steps that have a variable field or a None have no fast path.
+"""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from apex_replay._recording import kernels
+from apex_replay._recording.autoreset import MODES, Autoreset
+from apex_replay._recording.packer import Packer
+from apex_replay._recording.permit import Permit
+from apex_replay._recording.step_info import FINAL_OBS_NAMES, TIMED_OUT
+from apex_replay._recording.steplog import StepLog
+from apex_replay._values.convert import is_dict, to_array, to_dict
+from apex_replay_core import limits
+from apex_replay_core.codec.nest import ARRAY, DICT, NONE, TUPLE, Nest
+
+# A step is a tuple of these. One that a kind of actor does not take has its default.
+ARGUMENTS = (
+    *("obs", "action", "reward", "next_obs", "terminated", "truncated"),
+    *("q_values", "next_q_values", "priority", "discount", "extras", "state", "info"),
+)
+INFO_KEYS = ("env_id", "_env_id", TIMED_OUT, *FINAL_OBS_NAMES)
+_TRUSTED, _DECLARED, _UNTRUSTED = range(3)  # as in add.h
+
+# Takes the number of fresh steps at which the log is full, and a step. It returns False, with
+# nothing changed, if the log is full or the step needs the Python path. A caller that has no lock
+# gives BY_PERMIT for that number.
+BY_PERMIT = -1
+FastPath = Callable[[int, tuple[Any, ...]], bool]
+
+
+def fast_path_into(
+    log: StepLog,
+    autoreset: Autoreset,
+    is_trusted: bool,
+    max_env_steps: int,
+    reward_limit: float,
+    permit: Permit,
+    last_next_obs: list[Any],
+) -> FastPath:
+    """It puts each step's next_obs, as it was given, in `last_next_obs[0]`."""
+    if not all(_is_plain(packer.nest) for packer in (log.obs, *log.carried.values())):
+        return lambda *_: False
+    to_plain = functools.partial(_to_plain, _tuple_names([log.obs, *log.carried.values()]))
+    is_plain_single = autoreset.mode == "disabled" and not autoreset.is_vector
+    mode = 0 if is_plain_single else 1 + MODES.index(autoreset.mode)
+    trust = _DECLARED if autoreset.is_declared else _TRUSTED if is_trusted else _UNTRUSTED
+    carried = [
+        (ARGUMENTS.index(name), nodes_of(packer.nest), log.carried_tables[name])
+        for name, packer in log.carried.items()
+    ]
+    return kernels.active.adder(
+        (*log.tables(), *autoreset.flags, permit.cells),
+        *(nodes_of(log.obs.nest), carried),
+        *(np.ndarray, np.generic, to_plain, INFO_KEYS, last_next_obs),
+        *(mode, autoreset.is_vector, trust),
+        *(log.obs_rows, max_env_steps, reward_limit, limits.PRIORITY),
+    )
+
+
+def _is_plain(nest: Nest) -> bool:
+    return nest.kind != NONE and not nest.variable and all(map(_is_plain, nest.children))
+
+
+def nodes_of(nest: Nest, key: object = None) -> list[tuple[int, object, int, Any]]:
+    """Depth first: each node's kind, its key, its number of children, and an array like it."""
+    like = np.empty(nest.shape, nest.dtype) if nest.kind == ARRAY else None
+    nodes = [((ARRAY, DICT, TUPLE).index(nest.kind), key, len(nest.children), like)]
+    for index, child in enumerate(nest.children):
+        nodes += nodes_of(child, nest.names[index] if nest.names else None)
+    return nodes
+
+
+def _tuple_names(packers: list[Packer]) -> set[tuple[str, ...]] | None:
+    """Those with which a named tuple is in the order of its node; None if no node has names."""
+    known = {each.tuple_names for packer in packers for each in packer.nest.containers()} - {()}
+    orders = collections.Counter(map(frozenset, known))
+    return {names for names in known if orders[frozenset(names)] == 1} if known else None
+
+
+def _to_plain(tuple_names: set[tuple[str, ...]] | None, value: Any) -> Any:
+    """For what C cannot read, such as a tensor: a dict, a tuple, an array in C order, or None."""
+    try:
+        if isinstance(value, tuple):
+            is_in_order = tuple_names is None or getattr(value, "_fields", None) in tuple_names
+            return tuple(value) if is_in_order else None
+        if is_dict(value):
+            return to_dict("", value)
+        if hasattr(value, "detach"):
+            # As `to_array` does, unless the tensor's dtype is one that NumPy lacks.
+            with contextlib.suppress(TypeError):
+                return np.asarray(value.numpy(force=True), order="C")
+        return np.asarray(to_array("", value), order="C")
+    except Exception:  # the Python path will say what is wrong
+        return None

@@ -1,0 +1,101 @@
+"""n-step transitions out of steps. No I/O.
+
+For the window of k <= n steps that starts at step t, with g[i] = gamma * discount[i]:
+
+    reward   = r[t] + g[t] r[t+1] + g[t] g[t+1] r[t+2] + ...    (k terms)
+    discount = g[t] ... g[t+k-1], or 0 if the window ends in termination
+    next_obs = obs[t+k]
+    TD error = reward + discount * max(Q[t+k]) - Q[t][action]
+
+k is below n only at an episode's end, so an episode of T steps gives T items.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from apex_replay._recording import kernels
+from apex_replay._recording.open_episodes import EpisodeRows
+from apex_replay._recording.steps import Steps, Window
+from apex_replay_core.arrays import Array, Floats, Ints
+from apex_replay_core.codec.encoder import Column
+from apex_replay_core.codec.nest import Nest
+from apex_replay_core.windows import FLAG, FLOAT
+
+
+class Items(NamedTuple):
+    """Each field's columns, in the order of its nest; and priorities, NaN where there is none."""
+
+    fields: dict[str, Sequence[Column]]
+    priorities: Floats
+    episodes: EpisodeRows | None = None  # if the items are steps
+
+
+class NStepItems:
+    """The ItemMaker of an Actor. It never changes."""
+
+    has_episodes = False
+
+    def __init__(self, n_step: int, gamma: float, reward_shape: tuple[int, ...]) -> None:
+        self.window, self.reward_shape = Window(n_step), reward_shape
+        self.steps_between_seals = 128
+        self._gamma = gamma
+
+    def nests(self, obs: Nest, carried: Mapping[str, Nest]) -> dict[str, Nest]:
+        reward = FLOAT._replace(shape=self.reward_shape)
+        own = {"reward": reward, "discount": FLOAT, "terminated": FLAG, "truncated": FLAG}
+        return {"obs": obs, "next_obs": obs, **own, **carried}
+
+    def items(self, steps: Steps, starts: Ints, carried: Sequence[str]) -> Items:
+        count = len(starts)
+        ends, priorities = np.empty(count, np.int64), np.empty(count)
+        sums, flags = np.empty((2, count), np.float32), np.empty((2, count), np.bool_)
+        kernels.active.sum_windows(
+            steps.rows,
+            steps.remaining,
+            starts,
+            self.window.length,
+            self._gamma,
+            ends,
+            sums,
+            flags,
+            priorities,
+        )
+        fields: dict[str, Sequence[Column]] = {
+            "obs": steps.observations(steps.obs_at.take(starts)),
+            "next_obs": steps.observations(steps.obs_at.take(ends) + 1),
+            "reward": [self._sum_arrays(steps, starts, ends) if self.reward_shape else sums[0]],
+            "discount": [sums[1]],
+            "terminated": [flags[0]],
+            "truncated": [flags[1]],
+        }
+        for name in carried:
+            is_next = name == "next_q_values"
+            fields[name] = [_next_q_values(steps, ends)] if is_next else steps.carried(name, starts)
+        return Items(fields, priorities)
+
+    def _sum_arrays(self, steps: Steps, starts: Ints, ends: Ints) -> Array:
+        """What `sum_windows` does for one number, element by element."""
+        rewards = steps.carried("reward", np.arange(len(steps.rows)))[0].reshape(
+            len(steps.rows), -1
+        )
+        gammas = self._gamma * steps["discount"][:, None]
+        total, discount = rewards[starts], gammas[starts]
+        for offset in range(1, int((ends - starts).max()) + 1):
+            inside = np.flatnonzero(starts + offset <= ends)
+            total[inside] += discount[inside] * rewards[starts[inside] + offset]
+            discount[inside] *= gammas[starts[inside] + offset]
+        summed: Array = total.astype(np.float32).reshape(-1, *self.reward_shape)
+        return summed
+
+
+def _next_q_values(steps: Steps, ends: Ints) -> Array:
+    has_next = steps.remaining[ends] > 1
+    (values,) = steps.carried("q_values", ends + has_next)
+    values[~has_next] = np.nan
+    # A terminal state is worth 0, and a NaN would survive its discount of 0.
+    values[steps["terminated"][ends]] = 0
+    is_given = ~np.isnan(steps["next_q_best"][ends])
+    values[is_given] = steps.carried("next_q_values", ends[is_given])[0]
+    return values

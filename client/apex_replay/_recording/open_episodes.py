@@ -1,0 +1,166 @@
+"""A writer's episodes: which steps follow which, and on which shard they stay. No I/O."""
+
+import heapq
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from apex_replay._recording.pending_block import MAX_BLOCK_ITEMS
+from apex_replay._remote.table_view import TableView
+from apex_replay_core import limits
+from apex_replay_core.arrays import Bools, Ints
+from apex_replay_core.codec.blocks import COUNT, ENDS, NAME, POSITION, RUN_COLUMNS
+
+_NO_SHARD = -1
+
+
+class EpisodeRows(NamedTuple):
+    """What is known of some steps. Those of one source are next to each other, and in order."""
+
+    names: Sequence[Hashable]  # of the sources: environments, or the names that a user gave
+    sources: Ints  # for each step, an index into those
+    ends: Bools  # its episode ends with it
+    positions: Ints | None = None  # the steps before it in its episode, if that is known
+
+
+class Placed(NamedTuple):
+    runs: Ints  # as in Block.runs, for all of the steps
+    shards: Ints  # for each run
+    remember: Callable[[], None]  # for when the steps are sure to be sent; safe to repeat
+
+
+class _Open(NamedTuple):
+    name: int
+    position: int  # of its next step
+    shard: int
+
+
+class OpenEpisodes:
+    """Owns each source's episode that may go on, and the shards' loads. Its caller locks it."""
+
+    def __init__(self, view: TableView[Any]) -> None:
+        self._view = view
+        self._open: OrderedDict[Hashable, _Open] = OrderedDict()  # the longest unused first
+        self._loads: _Loads | None = None
+
+    def place(self, rows: EpisodeRows) -> Placed:
+        runs, sources = _runs_of(rows)
+        shards = np.full(len(runs), _NO_SHARD)
+        (lasts,) = _is_last_of_source(sources).nonzero()
+        firsts = _firsts(lasts)
+        names = [rows.names[source] for source in sources[firsts].tolist()]
+        earlier = [self._open.get(name) for name in names]
+        if known := [(run, *own) for run, own in zip(firsts.tolist(), earlier, strict=True) if own]:
+            found = np.array(known)
+            if rows.positions is not None:
+                found = found[runs[found[:, 0], POSITION] == found[:, 2]]
+            runs[found[:, 0], :COUNT], shards[found[:, 0]] = found[:, 1:3], found[:, 3]
+        if len(self._view.shards) > 1:
+            self._loads = self._loads or _Loads(self._view)
+            self._loads.assign(runs, shards, [own for own in earlier if own], lasts)
+        else:
+            shards[:] = 0
+        later = list(zip(names, runs[lasts].tolist(), shards[lasts].tolist(), strict=True))
+
+        def remember() -> None:
+            for source, (name, position, count, ends), shard in later:
+                self._open.pop(source, None)
+                if not ends:
+                    self._open[source] = _Open(name, position + count, shard)
+            while len(self._open) > limits.OPEN_EPISODES_OF_CLIENT:
+                forgotten = self._open.popitem(last=False)[1]
+                if self._loads:
+                    self._loads.count_open(forgotten.shard, forgotten.position, -1)
+
+        return Placed(runs, shards, remember)
+
+
+def _runs_of(rows: EpisodeRows) -> tuple[Ints, Ints]:
+    """Runs that each start an episode under a new name, and their sources."""
+    is_last = _is_last_of_source(rows.sources) | rows.ends
+    if rows.positions is not None:
+        is_last[:-1] |= rows.positions[1:] - rows.positions[:-1] != 1
+    (lasts,) = is_last.nonzero()
+    firsts = _firsts(lasts)
+    runs = np.zeros((len(lasts), RUN_COLUMNS), np.int64)
+    # Not from a generator, whose state a fork would copy.
+    runs[:, NAME] = np.frombuffer(os.urandom(8 * len(lasts)), np.int64)
+    runs[:, COUNT], runs[:, ENDS] = lasts + 1 - firsts, rows.ends[lasts]
+    if rows.positions is not None:
+        runs[:, POSITION] = rows.positions[firsts]
+    return runs, rows.sources[lasts]
+
+
+def _is_last_of_source(sources: Ints) -> Bools:
+    return np.concatenate([sources[1:] != sources[:-1], [True]])
+
+
+def _firsts(lasts: Ints) -> Ints:
+    """Of stretches that lie side by side from 0."""
+    return np.concatenate([[0], lasts[:-1] + 1])
+
+
+def next_of(shard: int, usable: Sequence[int]) -> int:
+    """The shard itself, or else the one that takes all of its episodes in its place."""
+    return min(usable, key=lambda other: (other < shard, other))
+
+
+class _Loads:
+    """Owns the steps that each shard has been given, and those that its open episodes have."""
+
+    def __init__(self, view: TableView[Any]) -> None:
+        self._view, count = view, len(view.shards)
+        # Writers that each send little would otherwise leave the shards uneven by chance.
+        inserted = np.array([shard.stats.inserted for shard in view.shards])
+        fewest = min((shard.stats.inserted for shard in view.live()), default=0)
+        self._given = (inserted - fewest).clip(0, MAX_BLOCK_ITEMS)
+        self._open_episodes, self._open_steps = np.zeros((2, count), np.int64)
+        self._ended_episodes = self._ended_steps = 0
+        self._turn = int.from_bytes(os.urandom(2)) % count  # the first of equals
+
+    def count_open(self, shard: int, steps: int, sign: int) -> None:
+        self._open_episodes[shard] += sign
+        self._open_steps[shard] += sign * steps
+
+    def assign(self, runs: Ints, shards: Ints, replaced: list[_Open], lasts: Ints) -> None:
+        """Fills in `shards`. Each of `lasts` takes the place of its source's open episode."""
+        count = len(self._given)
+        live = [shard.index for shard in self._view.live()] or list(range(count))
+        for down in set(range(count)).difference(live):
+            shards[shards == down] = next_of(down, live)
+            # Once it is back, it gets its part from then on, not all that it missed.
+            self._given[down] = max(self._given[down], self._given[live].min())
+        for own in replaced:
+            self.count_open(own.shard, own.position, -1)
+        lengths, has_ended = runs[:, POSITION] + runs[:, COUNT], runs[:, ENDS] > 0
+        self._ended_episodes += int(has_ended.sum())
+        self._ended_steps += int(lengths[has_ended].sum())
+        stays_open = np.zeros(len(runs), np.bool_)
+        stays_open[lasts] = ~has_ended[lasts]
+        is_new = shards == _NO_SHARD
+        self._count(runs[~is_new], shards[~is_new], stays_open[~is_new])
+        if is_new.any():
+            # An open episode counts for as long as it is likely to get. Otherwise all those that
+            # start together would go to one shard.
+            likely = max(
+                self._ended_steps / max(self._ended_episodes, 1),
+                self._open_steps.sum() / max(self._open_episodes.sum(), 1),
+                lengths[stays_open].max(initial=0),
+            )
+            loads = self._given + (self._open_episodes * likely - self._open_steps).clip(0)
+            heap = sorted((loads.item(s), (s - self._turn) % count, s) for s in live)
+            chosen = []
+            for cost in np.where(stays_open, likely, runs[:, COUNT])[is_new].tolist():
+                load, turn, shard = heap[0]
+                heapq.heapreplace(heap, (load + cost, turn, shard))
+                chosen.append(shard)
+            shards[is_new] = chosen
+            self._count(runs[is_new], shards[is_new], stays_open[is_new])
+
+    def _count(self, runs: Ints, shards: Ints, stays_open: Bools) -> None:
+        np.add.at(self._given, shards, runs[:, COUNT])
+        np.add.at(self._open_episodes, shards, stays_open)
+        np.add.at(self._open_steps, shards, (runs[:, POSITION] + runs[:, COUNT]) * stays_open)

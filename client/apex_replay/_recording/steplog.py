@@ -1,0 +1,323 @@
+"""An actor's recent steps, from any number of environments. No I/O.
+
+Adding a step only copies it. Items are made later, for many steps at once, out of `Steps`.
+
+A step is written to free rows, and then made part of the log by assignments with no call between
+them. Python runs signal handlers only at calls and loops, so Ctrl-C cannot leave half a step.
+
+An observation is usually one row of its table. For a single environment with no autoreset, one that
+has the shape of a stack of frames takes a row for each frame, and is named by the first. Where the
+fast path finds that next_obs is obs moved on by a frame, it writes only the new frame.
+"""
+
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import numpy.ma  # or np.unique would, at a moment that a signal handler's seal could interrupt
+
+from apex_replay._recording import kernels
+from apex_replay._recording.kernels.twin import NUMBERS, STEP
+from apex_replay._recording.packer import Packer
+from apex_replay._recording.steps import ZERO_OBS, Kept, Steps, Table, Window, take_rows
+from apex_replay_core.arrays import Array, Bools, Bytes, Floats, Ints
+from apex_replay_core.codec import kernels as block_kernels
+from apex_replay_core.codec.nest import ARRAY, Nest, Path
+
+_ONE_STEP = struct.Struct("<6dq3i3?")
+_GROUP_STEPS = 15_000  # two blocks of small items
+_NO_STEP = -1
+_MAX_STACKED_FRAMES, _MIN_STACKED_FRAME_BYTES = 32, 1024
+# What the log counts: its rows of steps and of observations, its fresh steps, and the most of those
+# from one environment.
+_STEPS, _OBSERVATIONS, _FRESH, _LONGEST = range(4)
+
+
+class StepLog:
+    """Owns the tables of an actor's steps and observations. It is used under the actor's lock."""
+
+    def __init__(
+        self,
+        obs: Packer,
+        carried: Mapping[str, Packer],
+        envs: int,
+        window: Window,
+        room: int,
+        may_overlap: bool,
+    ) -> None:
+        """`carried` are the step's other nests. There is `room` for so many steps between seals.
+
+        With `may_overlap`, stacks may share frames, and `add_many` must not be used.
+        """
+        self.obs_rows = _stacked_frames(obs.nest) if may_overlap else 1  # of one observation
+        self.obs, self.carried = obs, carried
+        self.window = window
+        self._removed = 0  # steps before the last seal
+        self.has_cut = False  # since then
+        size = room + envs * (window.length + window.before + 1)
+        self._counts = np.array([0, self.obs_rows, 0, 0], np.int64).data
+        self._steps = np.zeros(size, STEP)
+        self._obs_row_bytes = obs.row_bytes // self.obs_rows
+        rows = (2 * size + envs + 1) * self.obs_rows
+        self._obs_table = np.zeros((rows, self._obs_row_bytes), np.uint8)
+        self.carried_tables = {
+            name: np.zeros((size, packer.row_bytes), np.uint8)
+            for name, packer in self.carried.items()
+        }
+        # For each environment: the last step of its open episode, and its last next_obs.
+        self._last_step = np.full(envs, _NO_STEP)
+        self._last_obs = np.full(envs, ZERO_OBS)
+        self._time = np.zeros(envs, np.int64)
+        self._fresh_of = np.zeros(envs, np.int64)
+        # One environment's steps are written through these, at a fraction of NumPy's cost.
+        self._cells = (
+            self._last_step.data,
+            self._last_obs.data,
+            self._time.data,
+            self._fresh_of.data,
+        )
+        self._step_bytes = self._steps.view(np.uint8).data
+        self._obs_bytes = self._obs_table.reshape(-1).data
+        self._table_bytes = {
+            name: table.reshape(-1).data for name, table in self.carried_tables.items()
+        }
+
+    @property
+    def fresh(self) -> int:
+        """The steps since the last seal."""
+        return self._counts[_FRESH]
+
+    @property
+    def longest(self) -> int:
+        """The most fresh steps that one environment has."""
+        return self._counts[_LONGEST]
+
+    @property
+    def total(self) -> int:
+        return self._removed + self.fresh
+
+    def tables(self) -> tuple[Any, ...]:
+        """What the fast path writes to. None of them is ever replaced."""
+        of_envs = (self._last_step, self._last_obs, self._time, self._fresh_of)
+        return (self._steps, self._obs_table, *of_envs, self._counts)
+
+    def follows_one(self, obs: bytes) -> tuple[bool, bool]:
+        """`follows`, for the only environment."""
+        at = self._cells[1][0] * self._obs_row_bytes
+        return obs.startswith(self._obs_bytes[at : at + len(obs)]), self._cells[0][0] != _NO_STEP
+
+    def add_one(
+        self,
+        follows: tuple[bool, bool],
+        obs: bytes,
+        next_obs: bytes,
+        carried: Mapping[str, bytes],
+        numbers: tuple[float, ...],
+        terminated: bool,
+        truncated: bool,
+    ) -> None:
+        """Adds a step of the only environment."""
+        (same, is_open), (last_step, last_obs, times, fresh_of) = follows, self._cells
+        counts = self._counts
+        at, row, size = counts[_STEPS], counts[_OBSERVATIONS], self._obs_row_bytes
+        obs_row, time = last_obs[0], times[0] + 1 if same and is_open else 0
+        if not same:
+            if is_open:
+                self.cut(np.zeros(1, np.int64))
+            self._obs_bytes[row * size : row * size + len(obs)] = obs
+            obs_row, row = row, row + self.obs_rows
+        self._obs_bytes[row * size : row * size + len(obs)] = next_obs
+        for name, value in carried.items():
+            self._table_bytes[name][at * len(value) : (at + 1) * len(value)] = value
+        _ONE_STEP.pack_into(
+            self._step_bytes,
+            at * STEP.itemsize,
+            *numbers,
+            *(time, 0, obs_row, row, terminated, truncated, False),
+        )
+        last_step[0] = _NO_STEP if terminated or truncated else at
+        last_obs[0], times[0] = row, time
+        counts[_STEPS], counts[_OBSERVATIONS] = at + 1, row + self.obs_rows
+        counts[_FRESH] = counts[_LONGEST] = fresh_of[0] = counts[_FRESH] + 1
+
+    def follows(self, envs: Ints, obs: Bytes) -> tuple[Bools, Bools]:
+        """For each row: whether obs is its environment's last next_obs, and its episode is open."""
+        same = np.empty(len(envs), np.bool_)
+        block_kernels.active.rows_equal(obs, self._obs_table, self._last_obs[envs], same)
+        return same, self._last_step[envs] != _NO_STEP
+
+    def has_one_step(self, envs: Ints) -> Bools:
+        """For the open episodes of these environments."""
+        is_first: Bools = self._time[envs] == 0
+        return is_first
+
+    def last_next_obs(self, envs: Ints) -> Bytes:
+        return self._rows_of(self._last_obs[envs]).reshape(len(envs), self.obs.row_bytes)
+
+    def last_obs(self, env: int) -> Bytes | None:
+        """The obs of an environment's latest step, unless that has left the log."""
+        logged = self._steps[: self._counts[_STEPS]]
+        own = logged["obs"][logged["env"] == env]
+        return self._rows_of(own[-1:].astype(np.int64)).reshape(-1) if len(own) else None
+
+    def newest_steps(self, count: int) -> tuple[Array, Bytes, Bytes]:
+        """Their rows, and the obs and the next_obs of each."""
+        steps = self._steps[: self._counts[_STEPS]][-count:]
+        obs, next_obs = (
+            self._rows_of(steps[name].astype(np.int64)).reshape(len(steps), self.obs.row_bytes)
+            for name in ("obs", "next_obs")
+        )
+        return steps, obs, next_obs
+
+    def newest_observations(self, count: int) -> Bytes:
+        """Of a stack, each frame is a row."""
+        return self._obs_table[self.obs_rows : self._counts[_OBSERVATIONS]][-count:]
+
+    def add_many(
+        self,
+        envs: Ints,
+        follows: tuple[Bools, Bools],
+        is_reset: Bools,
+        obs: Bytes,
+        next_obs: Bytes,
+        carried: Mapping[str, Bytes],
+        numbers: tuple[Floats | float, ...],
+        terminated: Bools,
+        truncated: Bools,
+    ) -> None:
+        """Adds a step of each of `envs`. Rows that are resets give no item."""
+        (same, is_open), count, counts = follows, len(envs), self._counts
+        here, row = slice(counts[_STEPS], counts[_STEPS] + count), counts[_OBSERVATIONS]
+        obs_rows = self._last_obs[envs]
+        if not same.all():
+            new = np.flatnonzero(~same)
+            self.cut(envs[new])
+            obs_rows[new] = np.arange(row, row + len(new))
+            self._obs_table[row : row + len(new)] = obs[new]
+            row += len(new)
+        self._obs_table[row : row + count] = next_obs
+        for name, value in carried.items():
+            self.carried_tables[name][here] = value
+        steps = self._steps[here]
+        for name, column in zip(NUMBERS, numbers, strict=True):
+            steps[name] = column
+        steps["time"] = times = (self._time[envs] + 1) * (same & is_open)
+        steps["env"] = np.where(is_reset, -1, envs)
+        steps["obs"] = obs_rows
+        steps["next_obs"] = next_rows = np.arange(row, row + count)
+        steps["terminated"], steps["truncated"], steps["is_sent"] = terminated, truncated, False
+        is_over = terminated | truncated | is_reset
+        last_steps = np.where(is_over, _NO_STEP, np.arange(here.start, here.stop))
+        fresh_of = self._fresh_of[envs] + 1
+        longest = max(counts[_LONGEST], int(fresh_of.max()))
+        self._last_step[envs], self._last_obs[envs], self._time[envs] = last_steps, next_rows, times
+        counts[_STEPS], counts[_OBSERVATIONS] = here.stop, row + count
+        counts[_FRESH] += count
+        self._fresh_of[envs], counts[_LONGEST] = fresh_of, longest
+
+    def cut(self, envs: Ints) -> None:
+        """Ends the open episodes of these environments, as truncated."""
+        last = self._last_step[envs]
+        last = last[last != _NO_STEP]
+        self.has_cut |= len(last) > 0
+        self._steps["truncated"][last], self._last_step[envs] = True, _NO_STEP
+
+    def discard_from_first_ends(self, have_left: bool = False) -> None:
+        """Each environment's first step that ends an episode gives no item, and nor do later ones.
+
+        The episode of that step ends before it, as truncated. If those steps may `have_left` the
+        log, none in it gives an item.
+        """
+        logged = self._steps[: self._counts[_STEPS]]
+        places, envs = np.flatnonzero(logged["env"] >= 0), logged["env"][logged["env"] >= 0]
+        ends = (logged["terminated"] | logged["truncated"])[places] | have_left
+        first_end = np.full(len(self._time), len(logged))
+        np.minimum.at(first_end, envs[ends], places[ends])
+        is_kept = places < first_end[envs]
+        last_kept = np.full(len(self._time), _NO_STEP)
+        np.maximum.at(last_kept, envs[is_kept], places[is_kept])
+        changed = np.flatnonzero(first_end < len(logged))
+        logged["env"][places[~is_kept]] = -1
+        self._last_step[changed] = last_kept[changed]
+        self.cut(changed)
+
+    def discard_lone_steps(self, envs: Ints) -> None:
+        """The open episodes of these environments, which have one step each, give no item."""
+        self._steps["env"][self._last_step[envs]], self._last_step[envs] = -1, _NO_STEP
+
+    def steps(self) -> Iterator[Steps]:
+        """All of them, in groups of whole environments that are small enough to stay in cache."""
+        logged = self._steps[: self._counts[_STEPS]]
+        order, ends = np.empty(len(logged), np.int64), np.empty(len(self._time), np.int64)
+        kernels.active.sort_steps(logged, order, ends)
+        edges, count = [0, ends.item(-1)], ends.item(-1)
+        if (groups := min(-(-count // _GROUP_STEPS), len(ends))) > 1:
+            edges[1:1] = ends[ends.searchsorted(np.arange(1, groups) * count // groups)].tolist()
+        obs = Table(self.obs, self._obs_table)
+        carried = {name: Table(p, self.carried_tables[name]) for name, p in self.carried.items()}
+        for start, stop in pairwise(edges):
+            yield Steps(logged, order[start:stop], self.window, obs, carried)
+
+    def handles(self) -> list[tuple[Path, Array]]:
+        """Those of each variable field that it holds."""
+        steps, observations = self._counts[_STEPS], self._counts[_OBSERVATIONS]
+        found = self.obs.handles_in(self._obs_table[:observations])
+        for name, packer in self.carried.items():
+            found += packer.handles_in(self.carried_tables[name][:steps])
+        return found
+
+    def removal_of_all_but(self, groups: list[Kept]) -> Callable[[], None]:
+        """A function that drops the other steps, and the observations that only they need.
+
+        It only assigns what is worked out here, so if Ctrl-C cuts it short, it can be run again.
+        """
+        rows, logged_at, is_latest = groups[0]
+        if len(groups) > 1:
+            rows = np.concatenate([_as_bytes(kept.rows) for kept in groups]).view(STEP)
+            logged_at = np.concatenate([kept.logged_at for kept in groups])
+            is_latest = np.concatenate([kept.is_latest for kept in groups])
+        needed = np.concatenate([[ZERO_OBS], rows["obs"], rows["next_obs"], self._last_obs])
+        used, moved_to = np.empty_like(needed), np.empty_like(needed)
+        used = used[: block_kernels.active.rank_distinct(needed, used, moved_to)]
+        moved_to *= self.obs_rows
+        count, last_step = len(rows), self._last_step.copy()
+        rows["obs"], rows["next_obs"] = moved_to[1 : 2 * count + 1].reshape(2, count)
+        last_step[rows["env"][is_latest]] = is_latest.nonzero()[0]
+        kept_rows = [
+            (_as_bytes(self._steps), _as_bytes(rows)),
+            (self._obs_table, self._rows_of(used)),
+            (self._last_obs, moved_to[2 * count + 1 :]),
+            (self._last_step, last_step),
+            *((table, take_rows(table, logged_at)) for table in self.carried_tables.values()),
+        ]
+        total = self.total
+
+        def remove() -> None:
+            for array, kept in kept_rows:
+                array[: len(kept)] = kept
+            self._counts[_STEPS], self._counts[_OBSERVATIONS] = count, len(used) * self.obs_rows
+            self._fresh_of[:] = self._counts[_LONGEST] = 0
+            self._removed, self._counts[_FRESH], self.has_cut = total, 0, False
+
+        return remove
+
+    def _rows_of(self, observations: Ints) -> Bytes:
+        if self.obs_rows > 1:
+            observations = (observations[:, None] + np.arange(self.obs_rows)).reshape(-1)
+        return take_rows(self._obs_table, observations)
+
+
+def _stacked_frames(obs: Nest) -> int:
+    """1 unless its shape is that of a stack along the first axis. A wrong guess does no harm."""
+    if obs.kind != ARRAY or obs.variable or not obs.shape:
+        return 1
+    frames, size = obs.shape[0], obs.fields()[0].size_bytes
+    is_like_stack = 1 < frames <= _MAX_STACKED_FRAMES and size >= frames * _MIN_STACKED_FRAME_BYTES
+    return frames if is_like_stack else 1
+
+
+def _as_bytes(rows: Array) -> Bytes:
+    """NumPy copies an array of records field by field, which is many times slower."""
+    return rows.view(np.uint8)

@@ -1,0 +1,105 @@
+"""Some environments' steps, taken out of the log in the order in which items are made. No I/O."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from apex_replay._recording import kernels
+from apex_replay._recording.packer import Packer
+from apex_replay_core.arrays import Array, Bools, Bytes, Ints
+from apex_replay_core.codec.encoder import Column, Pick, Source
+
+# The row of the log's table of observations that stays zero.
+ZERO_OBS = 0
+
+
+class Window(NamedTuple):
+    """An item starts every `period` steps, and covers `before` steps back and `length` ahead."""
+
+    length: int
+    period: int = 1
+    before: int = 0
+
+
+class Table(NamedTuple):
+    """The values of one nest, a row for each step, observation, or frame of a stack."""
+
+    packer: Packer
+    rows: Bytes
+
+
+class Kept(NamedTuple):
+    """The steps that later items need."""
+
+    rows: Array
+    logged_at: Ints
+    is_latest: Bools  # of its environment
+
+
+def take_rows(table: Array, index: Ints) -> Array:
+    rows = np.empty((len(index), *table.shape[1:]), table.dtype)
+    kernels.active.take_rows(table, index, rows)
+    return rows
+
+
+class Steps:
+    """Steps by environment, then by time, so that each episode is a run of rows.
+
+    It reads the log's tables, so it lasts for one seal, under the actor's lock.
+    """
+
+    def __init__(
+        self, logged: Array, order: Ints, window: Window, obs: Table, carried: Mapping[str, Table]
+    ) -> None:
+        """`order` are rows of `logged`, and has all of those of an environment or none."""
+        self.rows, self._order = take_rows(logged, order), order
+        self._window, self._carried = window, carried
+        count = len(order)
+        self.remaining = np.empty(count, np.int64)  # the run's steps from this one on
+        self._is_closed = np.empty(count, np.bool_)  # the run's episode is over
+        # A run of T steps has T + 1 observations, so step i's are at obs_at[i] and obs_at[i] + 1.
+        self.obs_at, obs_rows = np.empty(count, np.int64), np.empty(2 * count + 1, np.int64)
+        self.zero_obs_at = kernels.active.find_runs(
+            self.rows, self.remaining, self._is_closed, self.obs_at, obs_rows
+        )
+        obs_rows = obs_rows[: self.zero_obs_at + 1]
+        obs_rows[-1] = ZERO_OBS
+        self._sources = [
+            Source(obs.rows, start, obs_rows, field.dtype, field.shape, is_in_episodes=True)
+            for start, field in zip(obs.packer.starts, obs.packer.fields, strict=False)
+        ]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.rows[name]
+
+    def finished(self, is_flush: bool) -> Ints:
+        """The steps at which an item starts that can be made now.
+
+        An item that ends on its environment's latest step waits for the next, unless this is a
+        flush: that step brings its bootstrap value, or shows that the episode was cut there.
+        """
+        window, starts = self._window, np.empty(len(self.rows), np.int64)
+        needed = window.length + (not is_flush)
+        count = kernels.active.find_starts(
+            self.rows, self.remaining, self._is_closed, needed, window.period, starts
+        )
+        return starts[:count]
+
+    def observations(self, at: Ints) -> list[Column]:
+        return [Pick(source, at) for source in self._sources]
+
+    def carried(self, name: str, steps: Ints) -> list[Array]:
+        """The arrays of a carried nest, each with the shape of `steps` in front of its own."""
+        packer, table = self._carried[name]
+        arrays = packer.arrays(take_rows(table, self._order.take(steps.reshape(-1))))
+        return [array.reshape(steps.shape + array.shape[1:]) for array in arrays]
+
+    def kept_after(self, sent: Ints) -> Kept:
+        """For when the items that start at `sent` have been made."""
+        is_near_end = self.remaining <= self._window.length + self._window.before
+        (keep,) = (is_near_end & ~self._is_closed).nonzero()
+        rows = take_rows(self.rows, keep)
+        if len(sent):
+            rows["is_sent"] |= sent.take(sent.searchsorted(keep), mode="clip") == keep
+        return Kept(rows, self._order.take(keep), self.remaining.take(keep) == 1)

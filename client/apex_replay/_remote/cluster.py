@@ -1,0 +1,366 @@
+"""A client's connection to one table of a service: its shards, and which of them are up.
+
+A shard is down from a failed call until it answers again, which a thread of its own waits for.
+"""
+
+import ctypes
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Protocol, TypeVar
+
+from apex_replay._deadlines import Deadline, Obstacle, log
+from apex_replay._remote import discovery
+from apex_replay._remote.link import Link
+from apex_replay._remote.redial import describe_when_back
+from apex_replay._remote.table_view import TableView, has_several_laws
+from apex_replay._remote.waits import Condition, deadline_in, pause, start_thread
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import AccessDenied, InvalidInput, ReplayError, Unavailable
+from apex_replay_core.net.address import Address
+from apex_replay_core.transport import Dial, JobIds, Reply
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+# How long shards have to describe themselves after one has answered as a new run.
+_AFTER_RESTART_S = 1.0
+# How long a reader waits for the other shards, once one has taken another law.
+_CHANGE_OF_LAW_S = 2.0
+_RETRY_PAUSE_S, _CLOSE_S = 0.05, 1.0
+# Waits wake this often: for Ctrl-C on Windows, and for changes that nobody announces.
+WAKE_S = 0.1
+
+
+class _HasStats(Protocol):
+    @property
+    def stats(self) -> pb.Stats: ...
+
+
+Result = TypeVar("Result")
+Answer = TypeVar("Answer", bound=_HasStats)
+
+
+def _new_sender() -> pb.Sender:
+    name = f"{socket.gethostname()}:{os.getpid()}".encode(errors="replace").decode()
+    return pb.Sender(id=secrets.randbits(64) or 1, name=name)
+
+
+def _has_restarted(link: Link, said: pb.DescribeResponse | None) -> bool:
+    return said is not None and said.stats.instance_id != link.description.stats.instance_id
+
+
+class Cluster(TableView[Link]):
+    """Owns a client's links, and their health. All of the client's threads use it.
+
+    A shard goes up or down, or is found to have restarted, under `_changed`. `_finding` lets one
+    thread at a time look for the service; the others wait for it no longer than their deadlines.
+    """
+
+    is_local = False
+    why_closed = ""  # for errors, if it is not the user who has closed the client
+
+    def __init__(self, given: list[Address], table: str, dial: Dial, job_ids: JobIds) -> None:
+        super().__init__(table, _new_sender())
+        self.given = given
+        self._job_ids = job_ids  # which `dial`'s transports send
+        self.is_closed = self.is_forked = False
+        # Called, in any thread and with no lock held, when a shard goes up or down, and at close.
+        self.listeners: list[Callable[[], None]] = []
+        self._discovery = discovery.Discovery(given, table, dial)
+        self._reference = pb.DescribeResponse()  # what every shard must agree with
+        self._has_seen_all = self._has_guessed_ports = False
+        self._law_changed_at = time.monotonic()
+        self._finding = threading.Lock()
+        self._changed = Condition()
+
+    def note_fork(self) -> None:
+        """In a forked child. A client that has not connected yet is as good as new."""
+        self.is_forked = self._discovery.has_connected()
+        self.sender = _new_sender()
+
+    def live(self) -> list[Link]:
+        """The shards to use now.
+
+        If their ports were guessed from one address, there are none until each has answered once:
+        one that never does is behind an unpublished port, and to go on would leave out its items.
+        """
+        links = [link for link in self.shards if link.is_up]
+        return links if self._has_seen_all or not self._has_guessed_ports else []
+
+    def instance_ids(self) -> list[int]:
+        return [link.stats.instance_id for link in self.shards]
+
+    def has_same_service(self, other: "Cluster", deadline: Deadline) -> bool:
+        """A service has many addresses, so this also goes by the processes that have answered."""
+        if set(self.instance_ids()).intersection(other.instance_ids()) - {0}:
+            return True
+        if self.given != other.given:
+            return False
+        # The two have met different processes there, and only a shard knows if they are one job's.
+        live = {link.address for link in self.live()}
+        link = next((link for link in other.shards if link.address in live), None)
+        return link is None or not link.is_refused(other.table, deadline)
+
+    def may_have_data_dir(self) -> bool:
+        return not self.shards or any(link.description.has_data_dir for link in self.shards)
+
+    def waits_for_law(self) -> bool:
+        is_recent = time.monotonic() < self._law_changed_at + _CHANGE_OF_LAW_S
+        return is_recent and has_several_laws(self.live())
+
+    def obstacle(self, link: Link | None = None) -> ReplayError:
+        """Why `link`, or else the service, cannot be reached."""
+        link = link or next((link for link in self.shards if not link.is_up), None)
+        problem = link.problem if link else self._discovery.problem
+        if link and self._has_guessed_ports and not self._has_seen_all:
+            problem = f"{discovery.missing_port(link, len(self.shards))}. {problem}"
+        where = ",".join(map(str, self.given))
+        return Unavailable(f"waiting for the service at {where}: {problem}")
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise Unavailable("the client is closed")
+        if self.is_forked:
+            raise InvalidInput(
+                "this client connected before the process forked, which gRPC does not survive; "
+                "make it in the process that uses it, and start processes with 'spawn'"
+            )
+
+    def check_reachable(self) -> None:
+        """Raises if it is of no use to wait for a shard."""
+        self.check_open()
+        if self.shards and all(link.is_denied for link in self.shards):
+            raise AccessDenied(self.shards[0].problem)
+
+    def wait(
+        self,
+        changed: Condition,
+        is_done: Callable[[], object],
+        obstacle: Obstacle,
+        deadline: Deadline,
+    ) -> None:
+        """Waits until `is_done()`, or raises if time runs out or the client is closed."""
+        with changed:
+            while not is_done():
+                self.check_reachable()
+                deadline.check(obstacle)
+                changed.wait(deadline.remaining_s(WAKE_S))
+
+    def wait_for_live(self, deadline: Deadline) -> list[Link]:
+        self.find(deadline)
+        with self._changed:
+            self.wait(self._changed, self.live, self.obstacle, deadline)
+            return self.live()
+
+    def wait_for_all(self, links: Collection[Link], deadline: Deadline) -> None:
+        def down() -> Link | None:
+            return next((link for link in links if not link.is_up), None)
+
+        self.wait(self._changed, lambda: not down(), lambda: self.obstacle(down()), deadline)
+
+    def find(self, deadline: Deadline) -> None:
+        """Waits until the service has been found, though some of its shards may be down."""
+        while not self.try_to_find(deadline):
+            pause(deadline, _RETRY_PAUSE_S, self.obstacle)
+
+    def try_to_find(self, deadline: Deadline) -> bool:
+        self.check_open()
+        if not self.shards and self._finding.acquire(
+            timeout=deadline.remaining_s(discovery.DESCRIBE_S)
+        ):
+            try:
+                if not self.shards and (found := self._discovery.attempt(deadline)):
+                    self._take_found(found)
+            finally:
+                self._finding.release()
+        return bool(self.shards)
+
+    def note_stats(self, link: Link, stats: pb.Stats) -> None:
+        if stats.instance_id == link.stats.instance_id:
+            if stats.law_id != link.stats.law_id:
+                self._law_changed_at = time.monotonic()
+            link.stats = stats
+            if stats.settings_id == link.description.stats.settings_id:
+                return
+        # It has other settings now; or a restart may have brought those, or another shard, here.
+        try:
+            self.describe(
+                [each for each in self.shards if each.is_up], deadline_in(_AFTER_RESTART_S)
+            )
+        except ReplayError:
+            if stats.instance_id != link.stats.instance_id:
+                self.mark_down(link, "it restarted")
+
+    def mark_down(self, link: Link, problem: object) -> None:
+        with self._changed:
+            if not link.is_up or self.is_closed:
+                return
+            link.note_problem(problem)
+            link.note_down(problem)
+        start_thread("probe", self._probe, link)
+        log.warning("shard %d is down: %s", link.index, problem)
+        self._announce()
+
+    def describe(self, links: Iterable[Link], deadline: Deadline) -> list[Link]:
+        """Refreshes what is known of these shards, and returns those that answered."""
+        request = pb.DescribeRequest(table=self.table)
+        answers = self.call_each(
+            links, lambda link: link.transport.describe(request, deadline.remaining_s())
+        )
+        answered = self.take_descriptions(answers)
+        if first := next((answers[a] for a in answered if answers[a].HasField("schema")), None):
+            if self.schema is None or self.schema.proto != first.schema:
+                self.schema = Schema.from_proto(first.schema)
+            self.schema = self.schema.with_key_order(first.key_order)
+        elif answered:
+            self.schema = None
+        return answered
+
+    def describe_live(self, deadline: Deadline) -> list[Link]:
+        while not (links := self.describe(self.wait_for_live(deadline), deadline)):
+            deadline.check(self.obstacle)
+        return links
+
+    def describe_all(self, deadline: Deadline) -> None:
+        """Refreshes what is known of every shard, waiting for any that is down."""
+        self.find(deadline)
+        answered: list[Link] = []
+        while len(answered) < len(self.shards):
+            self.wait_for_all(self.shards, deadline)
+            answered = self.describe(self.shards, deadline)
+
+    def take_descriptions(self, answers: Mapping[Link, pb.DescribeResponse]) -> list[Link]:
+        """Returns the shards that are still up. One that has restarted as the wrong one is not."""
+        for link, description in answers.items():
+            try:
+                self._accept(link, description, answers)
+            except InvalidInput as error:
+                self.mark_down(link, error)
+        return [link for link in answers if link.is_up]
+
+    def call_each(
+        self, links: Iterable[Link], call: Callable[[Link], Reply[Result]]
+    ) -> dict[Link, Result]:
+        """Makes the calls side by side. A shard that fails is marked down, and left out."""
+        replies, answers = {link: call(link) for link in links}, {}
+        try:
+            for link, reply in replies.items():
+                try:
+                    answers[link] = reply.result()
+                except Unavailable as error:
+                    self.mark_down(link, error)
+        finally:
+            for reply in replies.values():
+                reply.cancel()
+        return answers
+
+    def call_all(
+        self, links: Collection[Link], call: Callable[[Link], Reply[Answer]], deadline: Deadline
+    ) -> list[Answer]:
+        """Makes calls that are safe to repeat, waiting for any shard that is down."""
+        answers: dict[Link, Answer] = {}
+        while left := [link for link in links if link not in answers]:
+            self.check_open()
+            self.wait_for_all(left, deadline)
+            answers |= self.call_each(left, call)
+        for link, answer in answers.items():
+            self.note_stats(link, answer.stats)
+        return list(answers.values())
+
+    def persist(self, link: Link, attempt: Callable[[], Result], deadline: Deadline) -> Result:
+        """Repeats `attempt`, which calls this shard, until the shard is there for it."""
+        while True:
+            self.check_open()
+            self.wait_for_all([link], deadline)
+            try:
+                return attempt()
+            except Unavailable as error:
+                self.mark_down(link, error)
+
+    def close(self) -> None:
+        self.is_closed = True
+        if not self.is_forked:
+            self._announce()
+            self.listeners = []  # which refer back to this
+            # If a signal handler or Ctrl-C has cut into grpcio, closing a channel may never end.
+            try:
+                start_thread("close", self._discovery.close).join(_CLOSE_S)
+            except RuntimeError:
+                # Early versions of Python 3.12 start no thread at exit. grpcio would then wait for
+                # one for ever when its channel was collected, so that must never happen.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._discovery))
+
+    def _announce(self) -> None:
+        self._changed.announce()
+        for listener in self.listeners:
+            listener()
+
+    def _take_found(self, found: discovery.Found) -> None:
+        self._reference, self.settings = found.reference, found.reference.settings
+        self._has_guessed_ports = found.has_guessed_ports
+        down = [link for link in found.links if not link.is_up]
+        for link in (link for link in found.links if link.is_up):
+            self._note_job(link)
+            said = link.description
+            if said.HasField("schema") and self.schema is None:
+                self.schema = Schema.from_proto(said.schema, said.key_order)
+        self._has_seen_all, self.shards = not down, found.links
+        for link in down:
+            start_thread("probe", self._probe, link)
+            if not found.has_guessed_ports:
+                log.warning("shard %d is down: %s", link.index, link.problem)
+        self._announce()
+
+    def _accept(
+        self, link: Link, description: pb.DescribeResponse, news: Mapping[Link, pb.DescribeResponse]
+    ) -> None:
+        """Takes what a shard says of itself, or raises if it has restarted as the wrong one.
+
+        `news` is what other shards have said in the same moment.
+        """
+        with self._changed:
+            if _has_restarted(link, description):
+                # A service restarted as a whole may have new settings, which then hold.
+                others = (o for o in self.shards if o is not link and o.is_up)
+                said = (o.description for o in others if not _has_restarted(o, news.get(o)))
+                reference = next(said, description)
+                if description.shard_count != len(self.shards):
+                    reference = self._reference
+                discovery.check_member(link, description, reference, not self._has_seen_all)
+                self._reference, self.settings = reference, reference.settings
+                if link.description.shard_count:
+                    fate = "its earlier items are gone"
+                    if description.has_data_dir:
+                        fate = f"has {description.stats.size:,} items from its data directory"
+                    log.warning("shard %d restarted, and %s", link.index, fate)
+            elif description.settings != link.description.settings:
+                self._reference, self.settings = description, description.settings
+                self._law_changed_at = time.monotonic()
+            link.note_description(description)
+            self._note_job(link)
+
+    def _note_job(self, link: Link) -> None:
+        self._job_ids[link.address] = " ".join(link.description.job_ids)
+
+    def _probe(self, link: Link) -> None:
+        while not self.is_closed:
+            try:
+                description = describe_when_back(link, self.table, lambda: not self.is_closed)
+                self._accept(link, description, {})
+            except ReplayError as error:
+                if isinstance(error, InvalidInput | AccessDenied) and str(error) != link.problem:
+                    log.warning("shard %d stays down: %s", link.index, error)
+                link.note_problem(error)
+                time.sleep(4 * _RETRY_PAUSE_S)
+                continue
+            log.info("shard %d is up", link.index)
+            link.note_return()
+            with self._changed:
+                link.is_up = True
+                self._has_seen_all |= all(other.is_up for other in self.shards)
+            self._announce()
+            break
+        if self.is_closed:
+            link.transport.close()  # it may be a new one

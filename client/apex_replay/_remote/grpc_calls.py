@@ -1,0 +1,204 @@
+"""grpcio's calls as the Reply, Stream, Items, DrawStream and InsertStream of transport.py."""
+
+import contextlib
+import itertools
+import queue
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, InvalidStateError
+from typing import Any, Generic, TypeVar
+
+import grpc
+
+from apex_replay._remote.grpc_direct import DirectCall, Ended
+from apex_replay._remote.shared_buffer import InsertBuffer
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.errors import ReplayError, Unavailable
+from apex_replay_core.net import framing
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+Result = TypeVar("Result")
+Head = TypeVar("Head", pb.SampleResponse, pb.GetResponse)
+Translate = Callable[[grpc.RpcError], ReplayError]
+_SMALL_MESSAGE_BYTES = 64 << 10  # which protobuf copies in less time than `framing` needs
+
+
+def closed() -> Unavailable:
+    return Unavailable("the client is closed")
+
+
+class GrpcReply(Generic[Result]):
+    """Wraps a future: one of grpcio's, or a standard one that an insert stream completes.
+
+    Both have locks of their own, so any thread may use it.
+    """
+
+    def __init__(self, future: Any, translate: Translate) -> None:
+        self._future, self._translate = future, translate
+
+    def result(self) -> Result:
+        try:
+            result: Result | None = self._future.result()
+        except grpc.RpcError as error:
+            raise self._translate(error) from None
+        except grpc.FutureCancelledError:
+            raise Unavailable("the call was cancelled") from None
+        finally:
+            self.cancel()  # after Ctrl-C, the call would go on
+        if result is None:
+            raise Unavailable("the shard gave no answer")
+        return result
+
+    def is_done(self) -> bool:
+        return bool(self._future.done())
+
+    def when_done(self, callback: Callable[[], object]) -> None:
+        self._future.add_done_callback(lambda _: callback())
+
+    def cancel(self) -> None:
+        self._future.cancel()
+
+
+class GrpcStream(Generic[Result]):
+    """Wraps a call with streamed responses. One thread reads it."""
+
+    def __init__(self, call: Any, translate: Translate) -> None:
+        self._call, self._translate = call, translate
+
+    def __iter__(self) -> Iterator[Result]:
+        return self
+
+    def __next__(self) -> Result:
+        try:
+            response: Result = next(self._call)
+        except grpc.RpcError as error:
+            raise self._translate(error) from None
+        except ValueError:  # what grpcio raises once the channel is closed
+            raise closed() from None
+        return response
+
+    def close(self) -> None:
+        self._call.cancel()
+
+
+class GrpcItems(Generic[Head]):
+    """Reads blocks out of serialized responses, without copying them. One thread reads it."""
+
+    def __init__(self, responses: GrpcStream[bytes], kind: type[Head]) -> None:
+        self._responses = responses
+        self._kind: type[Head] = kind
+        self._first: list[Block] = []
+
+    def head(self) -> Head:
+        if (message := next(self._responses, None)) is None:
+            raise Unavailable("the shard gave no answer")
+        self._first, head = framing.read(message, self._kind)
+        return head
+
+    def blocks(self) -> Iterator[Block]:
+        yield from self._first
+        for message in self._responses:
+            yield from framing.read(message, self._kind)[0]
+
+    def close(self) -> None:
+        self._responses.close()
+
+
+class GrpcDrawStream:
+    """Owns one Draw call, and is the Items of its latest request. One thread uses it."""
+
+    def __init__(self, call: DirectCall, translate: Translate) -> None:
+        self._call, self._translate = call, translate
+        self._unread: list[Block] = []
+        self._has_more = False
+
+    def send(self, request: pb.SampleRequest) -> "GrpcDrawStream":
+        self._unread, self._has_more = [], True
+        self._call.send(request.SerializeToString())
+        return self
+
+    def is_open(self) -> bool:
+        """False too if an answer was left unread, as it would be taken for the next one."""
+        if self._has_more or self._call.has_ended():
+            self.close()
+        return not self._call.is_freed()
+
+    def head(self) -> pb.SampleResponse:
+        try:
+            message = self._call.receive()
+        except Ended as end:
+            if end.code() == grpc.StatusCode.OK:
+                raise Unavailable("the shard gave no answer") from None
+            raise self._translate(end) from None
+        if len(message) > _SMALL_MESSAGE_BYTES:
+            self._unread, response = framing.read(message, pb.SampleResponse)
+        else:
+            response = pb.SampleResponse.FromString(message)
+            self._unread = [*map(Block.from_proto, response.blocks)]
+        self._has_more = response.has_more
+        return response
+
+    def blocks(self) -> Iterator[Block]:
+        while self._unread or self._has_more:
+            if self._unread:
+                yield self._unread.pop(0)
+            else:
+                self.head()
+
+    def close(self) -> None:
+        self._call.close()
+
+
+class GrpcInsertStream:
+    """Owns one Insert call, and the future of the request that is in flight on it.
+
+    grpcio has no way to read a stream without blocking. But it keeps a thread for each stream to
+    take requests from an iterator, so `_exchange` has that thread read each response too. The
+    writer's thread hands requests over through a queue, and there is no lock.
+    """
+
+    def __init__(
+        self, start: Callable[[Iterator[bytes]], Any], translate: Translate, buffer: InsertBuffer
+    ) -> None:
+        self._translate, self._buffer = translate, buffer
+        self._requests: queue.SimpleQueue[tuple[bytes, Sequence[Block]] | None] = (
+            queue.SimpleQueue()
+        )
+        self._response: Future[pb.InsertResponse] = Future()
+        self._call = start(self._exchange())
+        self._call.add_done_callback(self._end)
+
+    def send(
+        self, request: pb.InsertRequest, blocks: Sequence[Block]
+    ) -> GrpcReply[pb.InsertResponse]:
+        self._response = response = Future[pb.InsertResponse]()
+        self._requests.put((request.SerializeToString(), blocks))
+        if not self.is_open():
+            self._end(self._call)
+        return GrpcReply(response, self._translate)
+
+    def is_open(self) -> bool:
+        return not self._call.done()
+
+    def close(self) -> None:
+        self._requests.put(None)
+        self._call.cancel()
+
+    def _exchange(self) -> Iterator[bytes]:
+        for message in itertools.starmap(self._message, iter(self._requests.get, None)):
+            yield message
+            # If the call has ended, `_end` reports that.
+            with contextlib.suppress(grpc.RpcError, StopIteration, ValueError, InvalidStateError):
+                self._response.set_result(next(self._call))
+
+    def _message(self, request: bytes, blocks: Sequence[Block]) -> bytes:
+        if shared := self._buffer.put(blocks):
+            return request + shared.SerializeToString()  # joined messages are read as one
+        return framing.write(blocks, request, framing.INSERTED_BLOCKS)
+
+    def _end(self, call: Any) -> None:
+        self._requests.put(None)
+        self._buffer.close()
+        is_ok = call.code() == grpc.StatusCode.OK
+        error = Unavailable("the shard ended the insert stream") if is_ok else self._translate(call)
+        with contextlib.suppress(InvalidStateError):  # it has been answered
+            self._response.set_exception(error)

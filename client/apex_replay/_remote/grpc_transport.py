@@ -1,0 +1,255 @@
+"""The Transport over gRPC. No other module of the client opens a channel."""
+
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import grpc
+
+from apex_replay._remote.grpc_calls import (
+    GrpcDrawStream,
+    GrpcInsertStream,
+    GrpcItems,
+    GrpcReply,
+    GrpcStream,
+    closed,
+)
+from apex_replay._remote.grpc_direct import DirectCall
+from apex_replay._remote.shared_buffer import InsertBuffer
+from apex_replay_core import names
+from apex_replay_core.errors import (
+    AccessDenied,
+    InvalidInput,
+    ReplayError,
+    ReplayTimeout,
+    Unavailable,
+)
+from apex_replay_core.net import channels, grpc_options
+from apex_replay_core.net.address import Address
+from apex_replay_core.transport import FOREVER, JOB_HEADER, JobIds, PingTimedOut, RefusedByOtherJob
+from apex_replay_proto.v1 import monitor_pb2
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+_Code = grpc.StatusCode
+_ERRORS: dict[grpc.StatusCode, type[ReplayError]] = {
+    _Code.INVALID_ARGUMENT: InvalidInput,
+    _Code.NOT_FOUND: InvalidInput,
+    _Code.RESOURCE_EXHAUSTED: InvalidInput,
+    _Code.UNAUTHENTICATED: AccessDenied,
+    _Code.PERMISSION_DENIED: AccessDenied,
+    _Code.DEADLINE_EXCEEDED: ReplayTimeout,
+    _Code.UNAVAILABLE: Unavailable,
+    _Code.CANCELLED: Unavailable,
+    _Code.FAILED_PRECONDITION: RefusedByOtherJob,
+    _Code.UNIMPLEMENTED: Unavailable,
+}
+# gRPC counts in milliseconds of an int64, and takes a longer time for one long past.
+_LONGEST_TIMEOUT_S = 1e8
+
+
+class Credentials(NamedTuple):
+    """A client's token and certificates, read from their files."""
+
+    metadata: tuple[tuple[str, str], ...] | None = None
+    uses_tls: bool = False
+    authority: str | None = None
+    identity: tuple[str, str] | None = None
+    server_name: str | None = None
+
+
+class GrpcTransport:
+    """Owns one channel. Any thread may use it with no lock.
+
+    grpcio has locks of its own, and each method of a set or a dict is atomic.
+    """
+
+    def __init__(
+        self, credentials: Credentials, job_ids: JobIds, address: Address, ping_timeout_s: float
+    ) -> None:
+        self._address, self._token_metadata = address, credentials.metadata
+        self._job_ids = job_ids
+        self._may_need_tls = not credentials.uses_tls
+        options: dict[str, object] = {**grpc_options.ping_options(ping_timeout_s)}
+        options["grpc.enable_http_proxy"] = int(bool(os.environ.get("grpc_proxy")))  # noqa: SIM112
+        if credentials.server_name:
+            options["grpc.ssl_target_name_override"] = credentials.server_name
+        tls = None
+        if credentials.uses_tls:
+            tls = channels.tls(credentials.authority, credentials.identity)
+        self._channel: grpc.Channel | None = channels.dial(str(address), tls, options)
+        self._stubs: dict[tuple[str, str], Any] = {}
+        self._draws: set[DirectCall] = set()  # which would keep the connection open after `close`
+
+    def describe(
+        self, request: pb.DescribeRequest, timeout_s: float, waits_to_connect: bool = False
+    ) -> GrpcReply[pb.DescribeResponse]:
+        return self._reply("Describe", request, pb.DescribeResponse, timeout_s, waits_to_connect)
+
+    def note_answered(self) -> None:
+        self._may_need_tls = False
+
+    def register(
+        self, request: pb.RegisterRequest, timeout_s: float
+    ) -> GrpcReply[pb.RegisterResponse]:
+        return self._reply("Register", request, pb.RegisterResponse, timeout_s)
+
+    def open_inserts(self) -> GrpcInsertStream:
+        def start(requests: Iterator[bytes]) -> Any:
+            return self._start("stream_stream", "Insert", requests, pb.InsertResponse, FOREVER)
+
+        share = pb.ShareRequest(for_inserts=True)
+        buffer = InsertBuffer(lambda: self._stream("Share", share, pb.ShareResponse, FOREVER))
+        return GrpcInsertStream(start, functools.partial(self._translate, "Insert"), buffer)
+
+    def sample(self, request: pb.SampleRequest, timeout_s: float) -> GrpcItems[pb.SampleResponse]:
+        return GrpcItems(self._serialized("Sample", request, timeout_s), pb.SampleResponse)
+
+    def open_draws(self) -> GrpcDrawStream | None:
+        if (channel := self._channel) is None:
+            raise closed()
+        try:
+            call = DirectCall(channel, f"/{names.SERVICE}/Draw", self._metadata())
+        except NotImplementedError:
+            return None
+        except ValueError:  # what grpcio raises once the channel is closed
+            raise closed() from None
+        self._draws.difference_update([old for old in self._draws.copy() if old.is_freed()])
+        self._draws.add(call)
+        return GrpcDrawStream(call, functools.partial(self._translate, "Draw"))
+
+    def sample_nothing(
+        self, request: pb.SampleRequest, timeout_s: float
+    ) -> GrpcReply[pb.SampleResponse]:
+        return self._reply("Sample", request, pb.SampleResponse, timeout_s)  # it has one response
+
+    def share(self) -> GrpcStream[pb.ShareResponse]:
+        return self._stream("Share", pb.ShareRequest(), pb.ShareResponse, FOREVER)
+
+    def update(self, request: pb.UpdateRequest, timeout_s: float) -> GrpcReply[pb.UpdateResponse]:
+        return self._reply("Update", request, pb.UpdateResponse, timeout_s)
+
+    def get(self, request: pb.GetRequest, timeout_s: float) -> GrpcItems[pb.GetResponse]:
+        return GrpcItems(self._serialized("Get", request, timeout_s), pb.GetResponse)
+
+    def scan(self, request: pb.ScanRequest, timeout_s: float) -> GrpcItems[pb.GetResponse]:
+        return GrpcItems(self._serialized("Scan", request, timeout_s), pb.GetResponse)
+
+    def trim(self, request: pb.TrimRequest, timeout_s: float) -> GrpcReply[pb.TrimResponse]:
+        return self._reply("Trim", request, pb.TrimResponse, timeout_s)
+
+    def delete(
+        self, request: pb.DeleteRequest | pb.ExpireRequest, timeout_s: float
+    ) -> GrpcReply[pb.DeleteResponse]:
+        method = "Delete" if isinstance(request, pb.DeleteRequest) else "Expire"
+        return self._reply(method, request, pb.DeleteResponse, timeout_s)
+
+    def clear(self, request: pb.ClearRequest, timeout_s: float) -> GrpcReply[pb.ClearResponse]:
+        return self._reply("Clear", request, pb.ClearResponse, timeout_s)
+
+    def publish_params(
+        self, requests: Iterator[pb.PublishParamsRequest], timeout_s: float
+    ) -> GrpcReply[pb.PublishParamsResponse]:
+        method, messages = "PublishParams", (each.SerializeToString() for each in requests)
+        call = self._start("stream_unary", method, messages, pb.PublishParamsResponse, timeout_s)
+        return GrpcReply(call, functools.partial(self._translate, method))
+
+    def fetch_params(
+        self, request: pb.FetchParamsRequest, timeout_s: float
+    ) -> GrpcStream[pb.FetchParamsResponse]:
+        return self._stream("FetchParams", request, pb.FetchParamsResponse, timeout_s)
+
+    def snapshot(self, request: pb.SnapshotRequest) -> GrpcStream[pb.SnapshotResponse]:
+        return self._stream("Snapshot", request, pb.SnapshotResponse, FOREVER)
+
+    def observe(
+        self, request: monitor_pb2.ObserveRequest, timeout_s: float
+    ) -> GrpcReply[monitor_pb2.ObserveResponse]:
+        return self._reply("Observe", request, monitor_pb2.ObserveResponse, timeout_s)
+
+    def close(self) -> None:
+        # Let go of here, or the garbage collector would take grpcio's lock in some other thread.
+        channel, self._channel, self._stubs = self._channel, None, {}
+        if channel:
+            channel.close()
+        for call in self._draws.copy():
+            call.close()
+
+    def _reply(
+        self, method: str, request: Any, response: Any, timeout_s: float, waits: bool = False
+    ) -> GrpcReply[Any]:
+        message = request.SerializeToString()
+        call = self._start("unary_unary", method, message, response, timeout_s, waits)
+        return GrpcReply(call, functools.partial(self._translate, method))
+
+    def _serialized(self, method: str, request: Any, timeout_s: float) -> GrpcStream[bytes]:
+        """The fastest kind of call, as the caller's own thread reads it. Read it to its end.
+
+        If it is closed early, grpcio never frees it, nor its connection.
+        """
+        call = self._start("unary_stream", method, request.SerializeToString(), None, timeout_s)
+        return GrpcStream(call, functools.partial(self._translate, method))
+
+    def _stream(
+        self, method: str, request: Any, response: Any, timeout_s: float
+    ) -> GrpcStream[Any]:
+        """A call that may be closed early. On the wire, a stream of one request is a request."""
+        messages = iter([request.SerializeToString()])
+        call = self._start("stream_stream", method, messages, response, timeout_s)
+        return GrpcStream(call, functools.partial(self._translate, method))
+
+    def _start(
+        self,
+        kind: str,
+        method: str,
+        sent: Any,
+        response: Any,
+        timeout_s: float,
+        waits: bool = False,
+    ) -> Any:
+        """`sent` is serialized. With no class for the `response`, that stays serialized too."""
+        timeout = timeout_s if timeout_s < _LONGEST_TIMEOUT_S else None
+        try:
+            if (begin := self._stubs.get((kind, method))) is None:
+                if (channel := self._channel) is None:
+                    raise closed()
+                service = names.MONITOR_SERVICE if method == "Observe" else names.SERVICE
+                parse = response and response.FromString
+                stub = getattr(channel, kind)(f"/{service}/{method}", None, parse)
+                begin = self._stubs[kind, method] = stub.future if kind.endswith("unary") else stub
+            return begin(sent, timeout, self._metadata(), wait_for_ready=waits)
+        except ValueError:  # what grpcio raises once the channel is closed
+            raise closed() from None
+
+    def _metadata(self) -> tuple[tuple[str, str], ...] | None:
+        if ids := self._job_ids.get(self._address):
+            return (*(self._token_metadata or ()), (JOB_HEADER, ids))
+        return self._token_metadata
+
+    def _translate(self, method: str, error: grpc.RpcError) -> ReplayError:
+        kind, where = _ERRORS.get(error.code(), ReplayError), self._address
+        if kind is AccessDenied and self._token_metadata is None:
+            return kind(
+                f"{error.details()}. This client has no token. If it came from a pickle, as "
+                "through Ray, it has left behind any token that was given as text; the Path of "
+                "a token's file is kept."
+            )
+        if kind in (InvalidInput, AccessDenied):
+            return kind(error.details())
+        if kind is ReplayTimeout:
+            return kind(f"gave up waiting for the shard at {where} to answer {method}")
+        if error.code() == _Code.UNIMPLEMENTED:
+            return kind(f"{where} speaks gRPC, but has no apex-replay call {method}")
+        details = error.details() or ""
+        # gRPC has one code for all faults of a connection, so only its text tells them apart.
+        if "ping timeout" in details.replace("_", " "):
+            kind = PingTimedOut
+        return kind(f"{where}: {details}{self._hint(details)}")
+
+    def _hint(self, details: str) -> str:
+        """A shard hangs up alike at its limit and, if it uses TLS, on a client that does not."""
+        other_causes = ("refused", "timed out", "unreachable", "No route", "CERTIFICATE")
+        if "connect to all" not in details or any(cause in details for cause in other_causes):
+            return ""
+        tls = "; or else it uses TLS, and this client needs tls=" if self._may_need_tls else ""
+        return f" (it may be at its limit of connections, which its log would say{tls})"

@@ -1,0 +1,42 @@
+"""Real time and real threads, which the code with no I/O does without."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from apex_replay._deadlines import Deadline, Notices, Obstacle
+
+
+class Condition(threading.Condition):
+    """A Condition that keeps a KeyboardInterrupt.
+
+    Ctrl-C can end `wait` after it has released the lock and before it would take it back. The
+    standard class then raises a RuntimeError in the place of the KeyboardInterrupt.
+    """
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            self.release()
+        except RuntimeError:
+            if kind is None:
+                raise
+
+    def announce(self) -> None:
+        with self:
+            self.notify_all()
+
+
+def deadline_in(timeout_s: float | None, notices: Notices | None = None) -> Deadline:
+    return Deadline(timeout_s, time.monotonic, notices)
+
+
+def pause(deadline: Deadline, seconds: float, obstacle: Obstacle) -> None:
+    deadline.check(obstacle)
+    time.sleep(deadline.remaining_s(seconds))
+
+
+def start_thread(name: str, target: Callable[..., None], *args: object) -> threading.Thread:
+    """A daemon, so that a script that forgets close() still exits."""
+    thread = threading.Thread(target=target, args=args, name=f"apex-replay {name}", daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,241 @@
+"""A writer's blocks for one shard: in order, with one request in flight. No I/O.
+
+A request that may have been stored stays with its shard, which alone can recognise a repeat. It is
+sent again unchanged, and goes to another shard only after the writer's timeout.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from apex_replay._deadlines import log, poll_pause_s
+from apex_replay._recording.pending_block import PendingBlock
+from apex_replay._remote.table_view import ShardView, TableView
+from apex_replay._remote.writing.actions import Actions
+from apex_replay._remote.writing.calls import Call, NotSent
+from apex_replay_core import keys
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput, Unavailable
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+# Blocks share a request only if they have had to wait. This much takes a shard milliseconds.
+_REQUEST_BLOCKS, _REQUEST_BYTES = 64, 8 << 20
+_BUSY_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 0.5
+# A shard that cannot write its disk is given nothing for this long, if another can.
+_AVOID_S = 2.0
+
+
+@dataclass
+class _Request:
+    blocks: list[PendingBlock]
+    message: pb.InsertRequest
+    began_at: float
+    waits_since: float  # its first sending, or the shard's last sign that it may yet take it
+    size_before: int = 0  # the shard's, when it was sent
+    call: Call | None = None  # while it is in flight
+    retry_at: float = -math.inf
+    may_be_stored: bool = False
+    unanswered_by: int | None = None  # the instance_id of a shard that a copy may yet reach
+    waits_for_disk: bool = False  # which is full, failing or stalled
+    is_unregistered: bool = False  # it waits for its schema to be registered
+
+    def should_be_dropped(self) -> bool:
+        """To leave out abandoned blocks. If it may be stored, the others must keep its number."""
+        abandoned = [block.is_abandoned for block in self.blocks]
+        return all(abandoned) if self.may_be_stored else any(abandoned)
+
+
+class ShardQueue:
+    """Owns the blocks that have been given to one shard. Its Delivery's thread uses it."""
+
+    def __init__(self, view: TableView[Any], shard: ShardView, writer_id: int, load: int) -> None:
+        self.shard = shard
+        self.load = load  # the items that it has been given, by which the shards are kept even
+        self.possible_duplicates = 0
+        self.is_full = False  # the table is a queue, and has said that it has no room
+        self._view, self._writer_id, self._sequence = view, writer_id, 0
+        self._waiting: deque[PendingBlock] = deque()
+        self._request: _Request | None = None
+        self._disk_problem, self._avoided_until = "", -math.inf
+
+    def is_idle(self) -> bool:
+        return not self._request and not self._waiting
+
+    def is_writable(self, now: float) -> bool:
+        return self.shard.is_up and now >= self._avoided_until
+
+    def stranded_items(self) -> int:
+        """Those that wait for this shard while it is down or cannot write its disk."""
+        if not self._request or (self.shard.is_up and not self._request.waits_for_disk):
+            return 0
+        return sum(block.items for block in self._request.blocks)
+
+    def expected_size(self) -> int:
+        """The shard's size as last heard, with the items that are on their way to it."""
+        size, request = self.shard.stats.size, self._request
+        if not self.shard.is_up or self.stranded_items():
+            return size
+        if request:
+            # What was last heard of the shard may have the request's items already.
+            before = request.size_before if request.call or request.may_be_stored else size
+            size = max(size, before + sum(block.items for block in request.blocks))
+        return size + sum(block.items for block in self._waiting)
+
+    def disk_problem(self) -> str:
+        """Why items are waiting, if the shard's disk is the reason."""
+        is_stuck = self._request and self._request.waits_for_disk and self.shard.is_up
+        return self._disk_problem if is_stuck else ""
+
+    def needed_schema(self) -> Schema | None:
+        request = self._request
+        return request.blocks[0].schema if request and request.is_unregistered else None
+
+    def give(self, block: PendingBlock) -> None:
+        self.load += block.items
+        self._waiting.append(block)
+
+    def note_registration(self, error: Exception | None, retry_at: float, actions: Actions) -> None:
+        """The attempt to register `needed_schema` is over."""
+        assert self._request
+        self._request.is_unregistered, self._request.retry_at = False, retry_at
+        if error:
+            actions.fail(self._request.blocks, error)
+            self._request = None
+
+    def read_outcome(self, actions: Actions) -> bool:
+        """Takes the outcome of the call in flight, if it has one. Says if the shard answered."""
+        request = self._request
+        if request and (call := request.call) and call.is_done():
+            request.call = None
+            if isinstance(call.error, Unavailable):
+                if not isinstance(call.error, NotSent):
+                    request.may_be_stored, request.unanswered_by = (
+                        True,
+                        self.shard.stats.instance_id,
+                    )
+            elif call.error:
+                actions.fail(request.blocks, call.error)
+                self._request = None
+            else:
+                self._take_response(request, call.response, actions)
+                return True
+        return False
+
+    def take_back(self, timeout_s: float, actions: Actions) -> list[PendingBlock]:
+        """The blocks that should go to another shard. Call it only if one can take them."""
+        request, blocks = self._request, []
+        if self.shard.is_up and not (request and request.waits_for_disk):
+            return []
+        if request and not request.call:
+            if not request.may_be_stored or actions.is_time(request.waits_since + timeout_s):
+                blocks, self._request = request.blocks, None
+            if blocks and request.may_be_stored:
+                self._count_duplicates(sum(block.items for block in blocks))
+        blocks, self._waiting = [*blocks, *self._waiting], deque()
+        self.load -= sum(block.items for block in blocks)
+        return blocks
+
+    def send(self, actions: Actions, shard_sizes: Callable[[Actions], list[int] | None]) -> None:
+        """Starts the next call, if it is time to. `shard_sizes` gives None while they are stale."""
+        request = self._request
+        if request and not request.call and request.should_be_dropped():
+            self._waiting.extendleft(reversed(request.blocks))
+            request = None
+        self._request = request = request or self._next_request(actions)
+        is_ready = request and self.shard.is_up and not (request.call or request.is_unregistered)
+        if request and is_ready and actions.is_time(request.retry_at):
+            if (sizes := shard_sizes(actions)) is None:
+                return
+            if sizes:
+                sizes[self.shard.index] = self.shard.stats.size
+                request.message.shard_sizes[:] = sizes
+            if not request.may_be_stored:
+                request.waits_since, request.size_before = actions.now, self.shard.stats.size
+            blocks = [pending.block for pending in request.blocks]
+            request.call = actions.start(Call(self.shard, request.message, blocks))
+
+    def _take_response(
+        self, request: _Request, response: pb.InsertResponse, actions: Actions
+    ) -> None:
+        now, waited_s = actions.now, actions.now - request.began_at
+        disk_problem = response.unwritten or (response.stats.disk_problem if response.busy else "")
+        request.waits_for_disk, self.is_full = bool(disk_problem), response.full
+        if disk_problem:
+            self._note_disk_problem(disk_problem, now)
+        else:
+            request.waits_since = now
+        if response.unwritten:
+            request.may_be_stored = request.unanswered_by == response.stats.instance_id
+            request.retry_at = now + poll_pause_s(waited_s, _LONGEST_PAUSE_S)
+        elif response.busy:
+            spread = 0.5 + self._writer_id / 2**64  # so that writers do not all return at once
+            pause_s = poll_pause_s(_BUSY_PAUSE_S + waited_s, _LONGEST_PAUSE_S)
+            request.may_be_stored, request.retry_at = True, now + spread * pause_s
+        elif response.full:  # the shard has waited for room already, so there is no pause
+            request.may_be_stored = True
+        elif response.unregistered:
+            request.is_unregistered = True
+        elif response.HasField("refusal"):
+            actions.fail(request.blocks, InvalidInput(response.refusal))
+            self._request = None
+        else:
+            key, self._disk_problem, self._request = response.first_key, "", None
+            for block in request.blocks:
+                block.first_key, key = key, key + block.items * keys.STEP
+            actions.settled += request.blocks
+
+    def _note_disk_problem(self, problem: str, now: float) -> None:
+        if not self._disk_problem:
+            log.warning("shard %d %s", self.shard.index, problem)
+        self._disk_problem = f"shard {self.shard.index} {problem}"
+        self._avoided_until = now + _AVOID_S
+
+    def _count_duplicates(self, items: int) -> None:
+        self.possible_duplicates += items
+        log.warning(
+            "shard %d did not acknowledge %d items in time; they go to another shard, and are "
+            "duplicates if it kept them",
+            *(self.shard.index, items),
+        )
+
+    def _next_request(self, actions: Actions) -> _Request | None:
+        blocks: list[PendingBlock] = []
+        size_bytes, self.is_full = 0, False
+        while self._waiting and len(blocks) < _REQUEST_BLOCKS:
+            block = self._waiting[0]
+            if block.is_abandoned:
+                actions.settled.append(self._waiting.popleft())
+                continue
+            size_bytes += block.block.size_bytes
+            if blocks and (size_bytes > _REQUEST_BYTES or not blocks[0].can_share_request(block)):
+                break
+            blocks.append(self._waiting.popleft())
+        return _Request(blocks, self._message(blocks), actions.now, actions.now) if blocks else None
+
+    def _message(self, blocks: list[PendingBlock]) -> pb.InsertRequest:
+        self._sequence += 1
+        message = pb.InsertRequest(
+            table=self._view.table,
+            writer_id=self._writer_id,
+            sequence=self._sequence,
+            sender=self._view.sender,
+            schema_id=blocks[0].schema.id,
+            named_schema_id=blocks[0].schema.named_id,
+            priorities_are_final=blocks[0].are_priorities_final,
+        )
+        priorities = np.concatenate([block.priorities for block in blocks])
+        missing = np.isnan(priorities)
+        if not missing.any():
+            message.priorities = priorities.tobytes()
+            return message
+        if not missing.all():
+            message.priorities = np.where(missing, 0.0, priorities).tobytes()
+            message.has_priority = (~missing).tobytes()
+        others = [shard.stats for shard in self._view.live() if shard is not self.shard]
+        if highest := [stats.max_priority for stats in others if stats.size]:
+            message.max_priority_elsewhere = max(highest)
+        return message

@@ -1,1 +1,0 @@
-"""Turns an actor's steps into blocks of items. No I/O."""

@@ -1,0 +1,63 @@
+"""The argument `episode` of an insert, and the fields that end an episode."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from apex_replay._values.convert import flag_column, shown, to_array
+from apex_replay_core.arrays import Array, Bools, Ints
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput
+
+
+def names_in(episode: Any, rows: int) -> tuple[list[Hashable], Ints]:
+    """The distinct names, and for each row the index of its own."""
+    if isinstance(episode, list | tuple):
+        given = episode
+    elif isinstance(episode, np.ndarray) or hasattr(episode, "shape"):
+        array = episode if isinstance(episode, np.ndarray) else to_array("episode", episode)
+        if array.shape in ((rows,), (rows, 1)) and array.dtype.kind in "iuU":
+            names, indices = np.unique(array.reshape(-1), return_inverse=True)
+            return names.tolist(), indices
+        if not array.ndim:
+            return [_checked(array.item())], np.zeros(rows, np.int64)
+        given = array.tolist()
+    else:
+        return [_checked(episode)], np.zeros(rows, np.int64)
+    if len(given) != rows:
+        raise InvalidInput(
+            f"episode has {len(given)} names, but must be one name, or one for each of {rows} rows"
+        )
+    known: dict[Hashable, int] = {}
+    found = [known.setdefault(_checked(name), len(known)) for name in given]
+    return list(known), np.array(found, np.int64)
+
+
+def _checked(name: Any) -> Hashable:
+    name = name.item() if hasattr(name, "item") and not getattr(name, "ndim", 0) else name
+    if not isinstance(name, int | str) or isinstance(name, bool):
+        raise InvalidInput(
+            f"episode has the name {shown(name)}, but a name must be an int or a str"
+        )
+    return name
+
+
+def episode_ends(schema: Schema, arrays: list[Array]) -> Bools:
+    """The rows whose field `terminated` or `truncated` is true.
+
+    A NaN ends nothing: TD-MPC2 pads an episode's first row with it.
+    """
+    ends = np.zeros(len(arrays[0]), np.bool_)
+    for field, array in zip(schema.fields, arrays, strict=True):
+        if (name := field.path[0]) in ("terminated", "truncated"):
+            if len(field.path) > 1 or array.size != len(ends):
+                raise InvalidInput(
+                    f"{name} says where an episode ends, so it must be one flag for each row, but "
+                    f"{field.name} has shape {array.shape}; store that under another name"
+                )
+            flags = array.reshape(-1)
+            if flags.dtype.kind == "f":
+                flags = np.where(np.isnan(flags), 0, flags)
+            ends |= flag_column(str(name), flags, len(ends))
+    return ends
