@@ -5,7 +5,7 @@ import sys
 from setuptools import Extension, setup
 
 FRAMES = "core/apex_replay_core/codec/kernels"
-TREE = "server/apex_replay_server/memory/kernels"
+TREE = "server/apex_replay_server/table/kernels"
 STEPS = "client/apex_replay/_recording/kernels"
 # MSVC knows `restrict` only when it is told the standard. The others would fuse a product and a
 # sum on some processors, and then round otherwise than NumPy does.
@@ -46,7 +46,7 @@ setup(
             ],
         ),
         kernels(
-            "apex_replay_server.memory.kernels._native",
+            "apex_replay_server.table.kernels._native",
             [f"{TREE}/{part}.c" for part in ("tree", "items", "runs")],
         ),
         *([] if sys.platform == "win32" else [READS]),

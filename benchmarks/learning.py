@@ -27,7 +27,7 @@ WAYS = {
 
 def shards_of(process):
     children = psutil.Process(process.pid).children()
-    return [child for child in children if "apex_replay_server.shard.main" in child.cmdline()[-1]]
+    return [child for child in children if "apex_replay_server.rpc.main" in child.cmdline()[-1]]
 
 
 def run(sampler, kills_at, seed):

@@ -13,7 +13,7 @@ RUN /opt/pip/bin/pip --python /opt/apex-replay/bin/python install --no-cache-dir
     --constraint /src/constraints.txt '/src[demo]'
 # The install succeeds even if the C kernels do not compile.
 RUN APEX_REPLAY_KERNELS=c /opt/apex-replay/bin/python -c \
-    'import apex_replay._recording.kernels, apex_replay_server.memory.kernels'
+    'import apex_replay._recording.kernels, apex_replay_server.table.kernels'
 # Files keep the checkout's modes, which under a strict umask would shut out the image's user.
 RUN cp /src/docker/healthcheck.py /opt/apex-replay/ && chmod -R a+rX /opt/apex-replay
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import grpc
 import psutil
 
-SHARD_MODULE = "apex_replay_server.shard.main"
+SHARD_MODULE = "apex_replay_server.rpc.main"
 CHECK = "/grpc.health.v1.Health/Check"
 SERVING = b"\x08\x01"  # HealthCheckResponse(status=SERVING)
 TIMEOUT_S = 5

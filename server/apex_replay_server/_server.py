@@ -18,10 +18,10 @@ from apex_replay_server.config.handshake import UNSAVED, Order
 from apex_replay_server.config.keywords import ServeKeywords, TableKeywords
 from apex_replay_server.config.options import Options, load
 from apex_replay_server.config.planning import shard_plans, table_plans
-from apex_replay_server.memory import kernels
 from apex_replay_server.supervisor import data_dir, orders, ports
 from apex_replay_server.supervisor.process import PortTaken, ShardProcess
 from apex_replay_server.supervisor.reloading import Reloader
+from apex_replay_server.table import kernels
 
 if TYPE_CHECKING:
     from apex_replay_server.dashboard.site import Site

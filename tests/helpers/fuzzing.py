@@ -23,8 +23,8 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.net import framing
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.memory.located import Scratch
-from apex_replay_server.memory.store import BlockStore
+from apex_replay_server.table.store.block_store import BlockStore
+from apex_replay_server.table.store.located import Scratch
 
 
 @contextlib.contextmanager

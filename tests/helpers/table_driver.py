@@ -10,10 +10,10 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Chosen
 from apex_replay_server.config.settings import TableSettings
-from apex_replay_server.memory.capacity import Shard
-from apex_replay_server.memory.items import Incoming
-from apex_replay_server.memory.located import Scratch
-from apex_replay_server.memory.table import Table, TableOptions
+from apex_replay_server.table.capacity import Shard
+from apex_replay_server.table.items import Incoming
+from apex_replay_server.table.store.located import Scratch
+from apex_replay_server.table.table import Table, TableOptions
 
 SCRATCH = Scratch()
 

@@ -67,7 +67,7 @@ def shard_processes():
     return [
         process
         for process in psutil.process_iter(["cmdline"])
-        if "apex_replay_server.shard.main" in " ".join(process.info["cmdline"] or ())
+        if "apex_replay_server.rpc.main" in " ".join(process.info["cmdline"] or ())
     ]
 
 

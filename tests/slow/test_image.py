@@ -214,7 +214,7 @@ def test_it_adds_at_most_150_mb_to_its_base(engine, base, image):
 @pytest.mark.usefixtures("image")
 def test_the_build_fails_if_a_kernel_does_not_compile(engine, base, tmp_path):
     sources = copy_sources(tmp_path)
-    (sources / "server/apex_replay_server/memory/kernels/tree.c").write_text("#error\n")
+    (sources / "server/apex_replay_server/table/kernels/tree.c").write_text("#error\n")
     built = engine.build(sources, base, "localhost/apex-replay-test:broken")
     assert built.returncode != 0
     assert "the C kernels were not built" in built.stdout + built.stderr

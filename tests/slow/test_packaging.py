@@ -55,7 +55,7 @@ def test_one_wheel_holds_the_packages_their_types_the_protocol_and_the_kernels(w
         "apex_replay/_recording/kernels/_native.abi3.so",
         "apex_replay_core/codec/kernels/_native.abi3.so",
         "apex_replay_core/disk/kernels/_native.abi3.so",
-        "apex_replay_server/memory/kernels/_native.abi3.so",
+        "apex_replay_server/table/kernels/_native.abi3.so",
     }
 
 
@@ -88,7 +88,7 @@ def test_the_wheel_runs_on_the_oldest_dependencies(wheel, tmp_path):
     # What one short job does not reach. The floors of grpcio, psutil and ale-py rest on these.
     tests = [
         ROOT / "tests/client/recording/test_atari.py",
-        ROOT / "tests/server/shard/test_bad_clients.py",
+        ROOT / "tests/server/rpc/test_bad_clients.py",
     ]
     chosen = ["-m", "slow or not slow", "-k", "atari or idle_client or connections"]
     installation.python("-m", "pytest", "-p", "no:cacheprovider", *chosen, *tests)

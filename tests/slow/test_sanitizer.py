@@ -52,13 +52,13 @@ def test_fuzzed_blocks_touch_no_memory_but_their_own(sanitized):
 
 def test_the_kernels_own_tests_are_clean(sanitized):
     tests = [
-        "tests/server/memory/test_tree.py",
-        "tests/server/memory/test_table.py",
+        "tests/server/table/test_tree.py",
+        "tests/server/table/test_table.py",
         "tests/core/test_codec.py",
         "tests/client/recording/test_fast_path.py",
         "tests/client/recording/test_many_environments.py",
-        "tests/server/memory/test_parts.py",
-        "tests/server/memory/test_episodes.py",
+        "tests/server/table/test_parts.py",
+        "tests/server/table/test_episodes.py",
         "tests/server/local/test_local.py",
         "tests/client/windows/test_windows.py",
     ]

@@ -12,7 +12,7 @@ from apex_replay_core import limits, names
 from apex_replay_core import text_files as files
 from apex_replay_core.net import address
 from apex_replay_server.config import logs, spelling
-from apex_replay_server.memory.selectors import SELECTORS
+from apex_replay_server.table.samplers.selectors import SELECTORS
 
 SAMPLERS = tuple(SELECTORS)
 # No message shows the value of these options, which may be the secret itself, given by mistake.

@@ -17,7 +17,7 @@ from apex_replay_core.health.history import History
 from apex_replay_core.health.report import effective_sample_size
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.dashboard.probes import Answer
-from apex_replay_server.memory.capacity import Shard
+from apex_replay_server.table.capacity import Shard
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _AGE_DOUBLINGS = range(-4, 18)  # 62.5 ms to 36 h

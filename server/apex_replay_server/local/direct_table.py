@@ -11,14 +11,14 @@ import numpy as np
 from apex_replay_core import limits, pace, windows
 from apex_replay_core.arrays import Array
 from apex_replay_core.in_process import BatchSpec, DirectDraw
-from apex_replay_server.memory import kernels
-from apex_replay_server.memory.items import Wanted
-from apex_replay_server.memory.kernels.twin import PLACE_COLUMNS
-from apex_replay_server.memory.located import groups_of
-from apex_replay_server.memory.selectors import Selector
-from apex_replay_server.memory.windows import cut
 from apex_replay_server.shard.table_service import TableService
 from apex_replay_server.storage.steps import run_now
+from apex_replay_server.table import kernels
+from apex_replay_server.table.episodes.windows import cut
+from apex_replay_server.table.items import Wanted
+from apex_replay_server.table.kernels.twin import PLACE_COLUMNS
+from apex_replay_server.table.samplers.selectors import Selector
+from apex_replay_server.table.store.located import groups_of
 
 
 class DirectTable:

@@ -5,9 +5,9 @@ from typing import Generic, TypeVar
 
 from apex_replay_core.codec.blocks import Block
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.memory.items import Found
-from apex_replay_server.memory.located import Scratch, blocks_of
 from apex_replay_server.shard.requests import Insert
+from apex_replay_server.table.items import Found
+from apex_replay_server.table.store.located import Scratch, blocks_of
 
 Result = TypeVar("Result")
 

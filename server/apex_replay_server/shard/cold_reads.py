@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from apex_replay_server.memory.items import Found
-from apex_replay_server.memory.log_view import Unreadable
-from apex_replay_server.memory.table import Table
 from apex_replay_server.storage.steps import Result, Steps, on_disk
+from apex_replay_server.table.items import Found
+from apex_replay_server.table.store.log_view import Unreadable
+from apex_replay_server.table.table import Table
 
 log = logging.getLogger("apex_replay_server")
 

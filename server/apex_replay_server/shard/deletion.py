@@ -12,10 +12,10 @@ from apex_replay_core.arrays import Array, Bools, Ints
 from apex_replay_core.codec.schema import Schema, listed
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.memory.items import Found
 from apex_replay_server.shard.requests import keys_in
 from apex_replay_server.shard.table_service import TableService
 from apex_replay_server.storage.steps import Steps, at_once
+from apex_replay_server.table.items import Found
 
 SLICE_ITEMS = 1 << 14
 

@@ -8,16 +8,16 @@ import numpy as np
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.keys import era_of
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
-from apex_replay_server.memory.items import Found
-from apex_replay_server.memory.kernels.twin import SEGMENT
-from apex_replay_server.memory.located import ON_DISK, Located, Scratch, blocks_of
-from apex_replay_server.memory.windows import only
 from apex_replay_server.shard.last_minute import MARK_INTERVAL_S, LastMinute
 from apex_replay_server.shard.requests import check_count
 from apex_replay_server.shard.room import memory_of
 from apex_replay_server.shard.service import ShardService
 from apex_replay_server.shard.survey import CallLater, Surveyor
 from apex_replay_server.shard.table_service import TableService
+from apex_replay_server.table.episodes.windows import only
+from apex_replay_server.table.items import Found
+from apex_replay_server.table.kernels.twin import SEGMENT
+from apex_replay_server.table.store.located import ON_DISK, Located, Scratch, blocks_of
 
 _SURVEY_TIME_FRACTION = 0.01
 _MAX_TOP_ITEMS = 16

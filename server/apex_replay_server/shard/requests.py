@@ -11,7 +11,7 @@ from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.nest import params_nest
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.memory.items import Incoming, Wanted
+from apex_replay_server.table.items import Incoming, Wanted
 
 _MAX_BLOCKS = 4096
 _MAX_BATCHES = 4096

@@ -1,11 +1,11 @@
 """How many more bytes a table takes before any item is pushed out."""
 
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.memory.log_index import STATE_BYTES
-from apex_replay_server.memory.run_list import RUN_BYTES
-from apex_replay_server.memory.store import ROW_BYTES
-from apex_replay_server.memory.table import Table
 from apex_replay_server.storage.contents import Contents
+from apex_replay_server.table.episodes.run_list import RUN_BYTES
+from apex_replay_server.table.store.block_store import ROW_BYTES
+from apex_replay_server.table.store.log_index import STATE_BYTES
+from apex_replay_server.table.table import Table
 
 # In the log, an item has its priority and a run its four numbers. A block has the rest of its
 # record, which is mostly the schema, and checksums of under a hundredth of its size.

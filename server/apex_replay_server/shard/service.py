@@ -9,11 +9,11 @@ from apex_replay_core import VERSION, names
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.plan import ShardPlan
-from apex_replay_server.memory import kernels
 from apex_replay_server.shard.job import Job
 from apex_replay_server.shard.losses import Losses
 from apex_replay_server.shard.room import room_of
 from apex_replay_server.shard.table_service import TableService
+from apex_replay_server.table import kernels
 
 
 class NotFound(InvalidInput):

@@ -12,7 +12,7 @@ import numpy as np
 from apex_replay_core.health import bins
 from apex_replay_core.keys import era_of
 from apex_replay_proto.v1 import monitor_pb2
-from apex_replay_server.memory.table import Table
+from apex_replay_server.table.table import Table
 
 SLICE_ITEMS = 1 << 15
 _BETWEEN_SLICES_S = 0.002

@@ -11,12 +11,12 @@ from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.config.consent import Fit
-from apex_replay_server.memory import saving
-from apex_replay_server.memory.law import Law, clip_of
-from apex_replay_server.memory.table import TableOptions, terminated_field
 from apex_replay_server.shard.table_service import TableService
 from apex_replay_server.storage import changes
 from apex_replay_server.storage.steps import Steps, at_once
+from apex_replay_server.table import saving
+from apex_replay_server.table.samplers.law import Law, clip_of
+from apex_replay_server.table.table import TableOptions, terminated_field
 
 log = logging.getLogger("apex_replay_server")
 

@@ -21,9 +21,6 @@ from apex_replay_core.arrays import Array, Bools, Floats, Ints
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.memory.items import Found, Wanted
-from apex_replay_server.memory.located import Located
-from apex_replay_server.memory.windows import only
 from apex_replay_server.shard import requests
 from apex_replay_server.shard.capacity_warnings import CapacityWarnings
 from apex_replay_server.shard.cold_reads import ColdReads
@@ -34,6 +31,9 @@ from apex_replay_server.shard.writer_fairness import WriterFairness
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.journal import Journal
 from apex_replay_server.storage.steps import MustRestart, Steps
+from apex_replay_server.table.episodes.windows import only
+from apex_replay_server.table.items import Found, Wanted
+from apex_replay_server.table.store.located import Located
 
 log = logging.getLogger("apex_replay_server")
 

@@ -10,8 +10,8 @@ from apex_replay_core.disk.log import Segment
 from apex_replay_core.disk.outline import Logged
 from apex_replay_core.errors import ReplayError
 from apex_replay_proto.v1.storage_pb2 import Record
-from apex_replay_server.memory.table import Table
 from apex_replay_server.storage.steps import Steps, on_disk
+from apex_replay_server.table.table import Table
 
 # One step writes and syncs about this much, so that neither a stop nor a sync has long to wait.
 _STEP_BYTES = 16 << 20

@@ -10,8 +10,8 @@ from apex_replay_core import pace
 from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Head
-from apex_replay_server.memory.selectors import SELECTORS
-from apex_replay_server.memory.table import Table, TableOptions
+from apex_replay_server.table.samplers.selectors import SELECTORS
+from apex_replay_server.table.table import Table, TableOptions
 
 
 def check_kind(table: Table, head: Head) -> None:

@@ -23,8 +23,6 @@ from apex_replay_core.disk.folder import Folder
 from apex_replay_core.disk.log import Log, Segment
 from apex_replay_core.disk.records import features_of_params
 from apex_replay_proto.v1.storage_pb2 import Deleted, Head, Items, Loans, Position
-from apex_replay_server.memory import saving
-from apex_replay_server.memory.items import Incoming
 from apex_replay_server.storage.base import NewBase
 from apex_replay_server.storage.contents import Contents, params_records
 from apex_replay_server.storage.features import Features
@@ -32,6 +30,8 @@ from apex_replay_server.storage.log_files import LogFiles
 from apex_replay_server.storage.log_writer import LogWriter, remove_obsolete_files
 from apex_replay_server.storage.state import Changes, State
 from apex_replay_server.storage.steps import Steps, on_disk
+from apex_replay_server.table import saving
+from apex_replay_server.table.items import Incoming
 
 # Inserts leave this much of the disk free, beside room for the state and the params.
 SPARE_BYTES = 1 << 20

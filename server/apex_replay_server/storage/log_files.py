@@ -10,7 +10,7 @@ import numpy as np
 from apex_replay_core.arrays import Bytes, Ints
 from apex_replay_core.disk.folder import Folder
 from apex_replay_core.errors import Unavailable
-from apex_replay_server.memory.log_view import LogFile, Unreadable
+from apex_replay_server.table.store.log_view import LogFile, Unreadable
 
 _PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 

@@ -20,8 +20,6 @@ from apex_replay_core.disk.manifest import Manifest
 from apex_replay_core.disk.records import features_of, features_of_params
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head
-from apex_replay_server.memory import cold, saving
-from apex_replay_server.memory.table import Table
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.features import Features
 from apex_replay_server.storage.journal import Journal
@@ -29,6 +27,9 @@ from apex_replay_server.storage.log_files import LogFiles
 from apex_replay_server.storage.log_writer import remove_obsolete_files
 from apex_replay_server.storage.reader import Reader
 from apex_replay_server.storage.restore import restore
+from apex_replay_server.table import saving
+from apex_replay_server.table.store import cold
+from apex_replay_server.table.table import Table
 
 log = logging.getLogger("apex_replay_server")
 

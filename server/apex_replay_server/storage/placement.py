@@ -8,7 +8,7 @@ import numpy as np
 
 from apex_replay_core.arrays import Ints
 from apex_replay_core.codec.blocks import COUNT, ENDS, NAME, POSITION
-from apex_replay_server.memory.capacity import Shard
+from apex_replay_server.table.capacity import Shard
 
 # Each shard gets at least this many pieces, so that the ages of all shards' items are alike.
 _PIECES_A_SHARD = 16

@@ -20,14 +20,14 @@ from apex_replay_core.disk.files import Damage, serialized
 from apex_replay_core.disk.folder import Folder
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head, Items, Record
-from apex_replay_server.memory.capacity import Shard
-from apex_replay_server.memory.footprint import INDEX_BYTES
-from apex_replay_server.memory.log_index import STATE_BYTES
 from apex_replay_server.storage import locking, modes, placement
 from apex_replay_server.storage.contents import params_records
 from apex_replay_server.storage.live_items import LiveItems, Part
 from apex_replay_server.storage.reader import Reader
 from apex_replay_server.storage.verifying import Findings
+from apex_replay_server.table.capacity import Shard
+from apex_replay_server.table.footprint import INDEX_BYTES
+from apex_replay_server.table.store.log_index import STATE_BYTES
 
 _SUMMED = ("sampled", "stale_updates", "refusals", "deleted")
 # Episodes fill a shard to this fraction of its bytes, as items differ in size.

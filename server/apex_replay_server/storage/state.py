@@ -13,9 +13,9 @@ from apex_replay_core.arrays import Ints
 from apex_replay_core.disk import files
 from apex_replay_core.disk.folder import Folder
 from apex_replay_proto.v1.storage_pb2 import Head, Priorities, Record
-from apex_replay_server.memory.leases import LeaseSnapshot
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.steps import Steps, on_disk
+from apex_replay_server.table.leases import LeaseSnapshot
 
 # Priorities are read this many at a time, and the shard serves other calls in between.
 _CHUNK_ITEMS = 1 << 15

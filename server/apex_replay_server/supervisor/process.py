@@ -77,7 +77,7 @@ class ShardProcess:
         # where a stray random.py could lie, off the front of it.
         code = (
             f"import sys; sys.path += {[str(entry) for entry in sys.path]!r}; "
-            "from apex_replay_server.shard.main import main; main()"
+            "from apex_replay_server.rpc.main import main; main()"
         )
         with _job_signals_blocked():
             self._process = subprocess.Popen(

@@ -19,8 +19,8 @@ from apex_replay._remote import pacing
 from apex_replay._remote.pacing import Totals
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
-from apex_replay_server.memory.capacity import Shard
 from apex_replay_server.shard.writer_fairness import WriterFairness
+from apex_replay_server.table.capacity import Shard
 from support import add_counting, contents, eventually, run_command, running, shard_of
 from waiting import assert_times_out
 

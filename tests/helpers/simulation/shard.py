@@ -3,9 +3,9 @@
 from apex_replay_core import keys
 from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.memory.writers import Writers
 from apex_replay_server.shard.schema_claim import SchemaClaim
 from apex_replay_server.shard.writer_fairness import WriterFairness
+from apex_replay_server.storage.writers import Writers
 
 
 class Shard:

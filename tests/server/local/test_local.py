@@ -18,7 +18,7 @@ from apex_replay._base import exits
 from apex_replay._local.writer import LocalWriter
 from apex_replay_cli.loadtest.workloads import record
 from apex_replay_server import Local
-from apex_replay_server.memory import kernels
+from apex_replay_server.table import kernels
 from histories import insert_steps, make_episodes
 from support import add_counting, assert_same, contents, eventually, native, running
 

@@ -17,8 +17,8 @@ import pytest
 import apex_replay as ar
 from apex_replay_core.disk import files, log, outline
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.memory import pages
 from apex_replay_server.storage import log_writer, state
+from apex_replay_server.table.store import pages
 from simulated_disk import Disk
 from stored_shard import StoredShard, has_unlisted_steps, insert_request
 

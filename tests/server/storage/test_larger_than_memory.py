@@ -13,8 +13,8 @@ import pytest
 import apex_replay as ar
 from apex_replay_core.disk import kernels, log
 from apex_replay_server import Local, reshard, verify
-from apex_replay_server.memory import compaction, log_view
 from apex_replay_server.storage.steps import run_now
+from apex_replay_server.table.store import compaction, log_view
 from simulated_disk import Disk
 from stored_shard import StoredShard, ids_of, insert_request
 from support import assert_same, contents, eventually, native, run_command

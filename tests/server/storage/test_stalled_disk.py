@@ -26,7 +26,7 @@ def short_patience(tmp_path, monkeypatch):
     """Each shard runs this as it starts."""
     (tmp_path / "sitecustomize.py").write_text(
         "from apex_replay_server.shard import main\n"
-        "from apex_replay_server.shard.rpc import async_table\n"
+        "from apex_replay_server.rpc import async_table\n"
         "async_table._LOG_STALL_S = main._GIVE_UP_SAVING_S = 0.3\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)

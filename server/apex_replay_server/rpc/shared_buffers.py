@@ -1,0 +1,117 @@
+"""Memory that a shard shares with clients on its machine, to pass items with no copies by gRPC.
+
+It has no name in any file system. Only a process of the same user can open it, through /proc, and
+it goes when the last process that has it does.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+
+from apex_replay_core import limits, names
+from apex_replay_core.arrays import Bytes
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.errors import InvalidInput, Unavailable
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.shard.requests import Insert
+from apex_replay_server.table.items import Found
+from apex_replay_server.table.store.located import gathered_into
+
+_MFD_CLOEXEC = 1
+
+
+def _memfd_create(name: str) -> int:
+    """Conda's builds of Python, among others, have no os.memfd_create."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return descriptor
+
+
+class SharedBuffers:
+    """Owns the shard's buffers of one kind, by id. Only the event loop uses it, with no lock."""
+
+    def __init__(self, most_bytes: int, for_inserts: bool) -> None:
+        """Items that would take the buffers past `most_bytes` of memory travel by gRPC."""
+        self._most_bytes, self._for_inserts = most_bytes, for_inserts
+        # A writer may fill all of its buffer. A reader's takes memory only as far as `put` writes.
+        self._most = most_bytes // limits.SHARE_BYTES if for_inserts else limits.SHARES
+        self._buffers: dict[int, Bytes] = {}
+        self._written_bytes: dict[int, int] = {}
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[pb.ShareResponse | None]:
+        """Makes a buffer that lasts for the `with` block. Gives None if no more can be made."""
+        if sys.platform != "linux" or len(self._buffers) >= self._most:
+            yield None
+            return
+        offer = pb.ShareResponse(
+            id=secrets.randbits(64) or 1,
+            pid=os.getpid(),
+            secret=secrets.token_bytes(16),
+            for_inserts=self._for_inserts,
+        )
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError, AttributeError):  # an old C library lacks it too
+                offer.fd = _memfd_create(names.SHARE_NAME)
+                stack.callback(os.close, offer.fd)
+                os.ftruncate(offer.fd, limits.SHARE_BYTES)
+                memory = mmap.mmap(offer.fd, limits.SHARE_BYTES)
+                memory[: len(offer.secret)] = offer.secret
+                self._buffers[offer.id] = np.frombuffer(memory, np.uint8)
+                stack.callback(self._buffers.pop, offer.id)
+                self._written_bytes[offer.id] = 0
+                stack.callback(self._written_bytes.pop, offer.id)
+            yield offer if offer.id in self._buffers else None
+
+    def take(self, insert: Insert, must_copy: bool) -> Insert:
+        """The insert with its shared blocks, as views unless they may outlast its answer."""
+        request = insert.request
+        if (buffer := self._buffers.get(request.share_id)) is None:
+            raise Unavailable("the shared buffer of this insert has gone; send it again")
+        end, blocks = 0, list(insert.leading)
+        for each in request.shared:
+            if not end <= each.records_at <= each.pool_at <= each.end <= len(buffer):
+                raise InvalidInput("shared blocks must lie within their buffer, one after another")
+            end, memory = each.end, buffer.data[each.records_at : each.end]
+            memory, pool_at = (
+                memoryview(bytes(memory)) if must_copy else memory,
+                each.pool_at - each.records_at,
+            )
+            blocks.append(
+                Block.from_proto(each.block)._replace(
+                    records=memory[:pool_at], pool=memory[pool_at:]
+                )
+            )
+        return insert._replace(leading=blocks, size_bytes=insert.size_bytes + end)
+
+    def put(self, share_id: int, parts: list[Found], head: pb.SampleResponse) -> None:
+        """Sets `head.shared`, if there is such a buffer and all of the items fit in it."""
+        if (buffer := self._buffers.get(share_id)) is None:
+            return
+        written = self._written_bytes
+        buffer = buffer[: self._most_bytes - sum(written.values()) + written[share_id]]
+        at, done, shared = limits.SHARE_HEADER_BYTES, 0, []
+        for part in parts:
+            for group in part.groups(done):
+                if (block := gathered_into(group, buffer[at:])) is None:
+                    head.is_share_too_small = True
+                    return
+                shared.append(
+                    pb.SharedBlock(
+                        block=block._replace(records=b"", pool=b"").to_proto(),
+                        records_at=at,
+                        pool_at=at + len(block.records),
+                        end=at + block.size_bytes,
+                    )
+                )
+                at += block.size_bytes
+                written[share_id] = max(written[share_id], at)
+            done += len(part.keys)
+        head.shared.extend(shared)

@@ -1,0 +1,1 @@
+"""Which step of a table follows which, and the windows that are cut from them."""

@@ -1,0 +1,170 @@
+"""Which step of a table follows which. See Block.runs in replay.proto.
+
+Steps arrive in runs, whose numbers are consecutive. So only the runs are listed (run_list.py), and
+each is linked to the one before it and the one after it in its episode. The holes that deleted
+steps leave are runs too, with no links.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+import numpy as np
+
+from apex_replay_core import limits
+from apex_replay_core.arrays import Ints
+from apex_replay_core.codec.blocks import COUNT, ENDS, NAME, POSITION, RUN_COLUMNS
+from apex_replay_core.windows import Hindsight
+from apex_replay_server.table import kernels
+from apex_replay_server.table.episodes.episode_index import INDEXED_RUN_BYTES, EpisodeIndex
+from apex_replay_server.table.episodes.run_list import ARRIVAL, ENDED, HOLE, RUN_BYTES, RunList
+from apex_replay_server.table.kernels.twin import AHEAD, BACK
+
+# To walk along an episode of more runs than this takes longer than to search an EpisodeIndex.
+_MOST_RUNS_WALKED = 64
+# An entry of an OrderedDict, with its two tuples and their integers.
+_OPEN_EPISODE_BYTES = 340
+
+
+class Episodes:
+    """Owns the runs that have a live step, and the episodes that may go on. It has no lock."""
+
+    def __init__(self) -> None:
+        self.count = 0  # of the episodes that have a live step
+        self._runs = RunList()
+        # By the name and position of the step that would follow it: the number that an episode's
+        # last step had on arrival, and how many runs the episode has had. The oldest is first.
+        self._open: OrderedDict[tuple[int, int], tuple[int, int]] = OrderedDict()
+        # The arrival of the newest step whose episode has too many runs to walk along.
+        self._newest_of_long = -1
+        self._index: EpisodeIndex | None = None  # only once Hindsight has needed one
+
+    @property
+    def size_bytes(self) -> int:
+        """The memory that it holds, with room to grow. It falls as the oldest steps go."""
+        run_bytes = RUN_BYTES + (INDEXED_RUN_BYTES if self._index else 0)
+        return run_bytes * len(self._runs) + _OPEN_EPISODE_BYTES * len(self._open)
+
+    def add(self, first_number: int, runs: Ints) -> None:
+        """Takes the runs of a checked block, whose first item has this number."""
+        start = self._runs.append(first_number, runs)
+        self.count += len(runs)
+        partial = np.flatnonzero((runs[:, POSITION] > 0) | (runs[:, ENDS] == 0))
+        if len(partial):
+            self._link(start + partial, runs[partial].tolist())
+
+    def forget_before(self, number: int) -> None:
+        """The steps below this number are gone. The step that has it, if any, is live."""
+        runs = self._runs
+        if not len(runs) or number <= runs.firsts.item(0):
+            return
+        gone, firsts = runs.drop_before(number)
+        self.count -= gone
+        oldest_arrival = runs.labels.item(0, ARRIVAL) if len(runs) else number
+        while self._open and next(iter(self._open.values()))[0] < oldest_arrival:
+            self._open.popitem(last=False)
+        if self._index and self._index.is_worn_out:
+            self._index = None
+        if self._index:
+            self._index.cut(firsts[:0], firsts)
+
+    def delete(self, numbers: Ints) -> tuple[Ints, Ints]:
+        """Takes rising numbers. Returns the steps that now end episodes, and those that start."""
+        runs, gone = self._runs, np.append(numbers, -1)
+        before, _, after = self.follow(numbers, -1, 3).T
+        lasts, firsts = before[~np.isin(before, gone)], after[~np.isin(after, gone)]
+        self._forget_open(numbers[after < 0])
+        runs.split(np.setxor1d(numbers, numbers + 1, assume_unique=True))  # at stretches' edges
+        runs.links[runs.rows_at(numbers)] = 0, HOLE
+        runs.links[runs.rows_at(lasts), AHEAD] = ENDED
+        runs.links[runs.rows_at(firsts), BACK] = 0
+        self.count += len(lasts) - int(np.count_nonzero(after < 0))
+        if self._index:
+            self._index.cut(lasts, firsts)
+        return lasts, firsts
+
+    def move(self, numbers: range) -> None:
+        """The live steps among these numbers, which are whole runs, now come after the holes."""
+        self._runs.close_holes(numbers)
+
+    def run_start(self, number: int) -> int:
+        """The first number of the run that has this one."""
+        return self._runs.firsts[self._runs.rows_at(np.array([number]))].item()
+
+    def follow(self, numbers: Ints, offset: int, length: int) -> Ints:
+        """For each live step, the `length` steps from so many after it; -1 where there is none."""
+        found = np.empty((len(numbers), length), np.int64)
+        kernels.active.follow(self._runs.for_kernels(), numbers, offset, found)
+        return found
+
+    def with_goals(self, numbers: Ints, window: Hindsight, rng: np.random.Generator) -> Ints:
+        """A row for each live step: itself, and the step whose achieved goal it takes, or -1."""
+        found, uniform = np.empty((len(numbers), 2), np.int64), rng.random((2, len(numbers)))
+        if self._newest_of_long >= self._runs.labels.item(0, ARRIVAL):
+            if self._index is None or self._index.is_worn_out:
+                self._index = EpisodeIndex(self._runs)
+            found[:, 0], found[:, 1] = numbers, self._index.choose_goals(numbers, uniform, window)
+        else:
+            rule = window.strategy == "episode", window.strategy == "final", window.share
+            kernels.active.choose_goals(self._runs.for_kernels(), numbers, uniform, rule, found)
+        return found
+
+    def extent(self, numbers: Ints, most_before: int, most_after: int) -> Ints:
+        """Two rows: the live steps before each step in its episode, and those after it."""
+        found = np.empty((2, len(numbers)), np.int64)
+        kernels.active.extent(self._runs.for_kernels(), numbers, most_before, most_after, found)
+        return found
+
+    def labels(self, numbers: Ints) -> Ints:
+        """For each live step, the name of its episode and its position there."""
+        rows = self._runs.rows_at(numbers)
+        labels: Ints = self._runs.labels[rows, :COUNT]
+        labels[:, POSITION] += numbers - self._runs.firsts[rows]
+        return labels
+
+    def runs_now(self) -> Callable[[Ints], Ints]:
+        """A function that gives Block.runs for rising numbers that are live at this call."""
+        firsts, labels = self._runs.firsts.copy(), self._runs.labels[:, :COUNT].copy()
+        has_ended = self._runs.links[:, AHEAD] == ENDED
+
+        def runs_of(numbers: Ints) -> Ints:
+            rows = firsts.searchsorted(numbers, "right") - 1
+            rows, starts, counts = np.unique(rows, return_index=True, return_counts=True)
+            runs = np.empty((len(rows), RUN_COLUMNS), np.int64)
+            runs[:, NAME] = labels[rows, NAME]
+            runs[:, POSITION] = labels[rows, POSITION] + numbers[starts] - firsts[rows]
+            runs[:, COUNT], runs[:, ENDS] = counts, has_ended[rows]
+            return runs
+
+        return runs_of
+
+    def _forget_open(self, lasts: Ints) -> None:
+        """For episodes' last steps that are about to be deleted, so that nothing can follow."""
+        runs = self._runs
+        lasts = lasts[runs.links[runs.rows_at(lasts), AHEAD] != ENDED]
+        arrivals = runs.label(lasts, ARRIVAL).tolist()
+        for (name, position), arrival in zip(self.labels(lasts).tolist(), arrivals, strict=True):
+            # A later episode may have been given the same name.
+            if self._open.get((name, position + 1), (-1, 0))[0] == arrival:
+                del self._open[name, position + 1]
+
+    def _link(self, rows: Ints, new: list[list[int]]) -> None:
+        """Links each of these new runs to the one that it continues, if that is still live."""
+        runs, is_open, pairs = self._runs, self._open, []
+        for row, stop, run in zip(rows.tolist(), runs.firsts[rows + 1].tolist(), new, strict=True):
+            name, position, count, ends = run
+            before, earlier_runs = is_open.pop((name, position), (-1, 0))
+            if earlier_runs:
+                pairs.append((before, row))
+                if earlier_runs >= _MOST_RUNS_WALKED:
+                    self._newest_of_long = stop - 1
+            if not ends:
+                is_open[name, position + count] = stop - 1, earlier_runs + 1
+                if len(is_open) > limits.OPEN_EPISODES:
+                    is_open.popitem(last=False)
+        if pairs:
+            arrivals, later = np.array(pairs).T
+            earlier = np.maximum(runs.rows_at_arrivals(arrivals), 0)
+            is_live = runs.labels[earlier, ARRIVAL] + runs.counts(earlier) - 1 == arrivals
+            is_live &= runs.links[earlier, AHEAD] != HOLE
+            runs.join(earlier[is_live], later[is_live])
+            self.count -= int(np.count_nonzero(is_live))

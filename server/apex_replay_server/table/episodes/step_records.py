@@ -1,0 +1,113 @@
+"""The records of the steps that some windows are made from, read into columns.
+
+A pooled or variable field is not decoded. Its column says where each frame lies, so a window takes
+and moves its rows just as it does those of any other.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from apex_replay_core.arrays import Array, Ints
+from apex_replay_core.codec import blocks, kernels
+from apex_replay_core.codec.blocks import REFERENCE_BYTES, Layout
+from apex_replay_core.codec.kernels.twin import SEGMENT_SHIFT
+from apex_replay_core.codec.nest import Path
+from apex_replay_core.codec.pool import Pool
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.codec.values import EMPTY_FRAME, Segment
+from apex_replay_server.table.store.located import (
+    NO_POSITIONS,
+    NO_SHAPES,
+    Located,
+    Scratch,
+    places_in,
+    pools_of,
+)
+
+Columns = dict[Path, Array]
+
+
+class StepRecords(NamedTuple):
+    """Steps of one layout."""
+
+    schema: Schema
+    layout: Layout
+    places: Ints  # as in a Located
+    segments: tuple[Segment, ...]  # the store's, then an empty value, and zeros for each split
+
+    @classmethod
+    def as_stored(cls, schema: Schema, layout: Layout, steps: Located) -> "StepRecords":
+        return cls(schema, layout, steps.places, steps.segments + _zero_frames(layout))
+
+    @classmethod
+    def decoded(cls, schema: Schema, steps: Located) -> "StepRecords":
+        """For steps of any layouts."""
+        plain = blocks.to_plain(schema, steps.blocks(Scratch()), len(steps.places))
+        layout = blocks.layout_of(schema, ())
+        return cls(
+            schema,
+            layout,
+            places_in(plain, 0),
+            (b"".join([plain.records, plain.pool]), EMPTY_FRAME),
+        )
+
+    def columns(self, fields: tuple[int, ...], rows: Ints | None = None) -> Columns:
+        """New arrays, with a row for each step or for each of these."""
+        schema, layout, places, segments = self
+        places = places if rows is None else places.take(rows, axis=0)
+        (paths, within, kinds, pooled), count = _reading(schema, layout, fields), len(places)
+        arrays = [np.empty((count, *shape), dtype) for shape, dtype in kinds]
+        if count and arrays:
+            kernels.active.decode_stored(
+                segments, places, layout.record_bytes, within, NO_SHAPES, arrays, NO_POSITIONS
+            )
+        if pooled:
+            pools = pools_of(places)
+            for index in pooled:
+                arrays[index] = arrays[index] + pools
+        return dict(zip(paths, arrays, strict=True))
+
+    def zero(self, field: int) -> int:
+        """What stands for zeros in that field's column."""
+        pooled = self.layout.pooled
+        if field not in pooled and field not in self.schema.variable:
+            return 0
+        at = pooled.index(field) if field in pooled else -1
+        return (len(self.segments) - len(pooled) + at) << SEGMENT_SHIFT
+
+
+class _Reading(NamedTuple):
+    """How to read some fields. Of a pooled one, it is the references that are read."""
+
+    paths: list[Path]
+    within: Ints  # a row for each: its offset in a record, and its size
+    kinds: list[tuple[tuple[int, ...], np.dtype[Any]]]
+    pooled: list[int]  # indices into these lists
+
+
+@functools.lru_cache(maxsize=256)
+def _reading(schema: Schema, layout: Layout, fields: tuple[int, ...]) -> _Reading:
+    within, kinds = layout.fields.copy(), [(field.shape, field.dtype) for field in schema.fields]
+    for field in layout.variable:
+        kinds[field] = (schema.field_bytes[field] // REFERENCE_BYTES,), np.dtype(np.uint32)
+    offset = layout.references_at
+    for field, rows, _, parts in layout.splits:
+        within[field] = offset, REFERENCE_BYTES * rows * parts
+        kinds[field] = (rows * parts,), np.dtype(np.uint32)
+        offset += REFERENCE_BYTES * rows * parts
+    return _Reading(
+        [schema.fields[field].path for field in fields],
+        within[list(fields)],
+        [kinds[field] for field in fields],
+        [index for index, field in enumerate(fields) if field in layout.pooled + layout.variable],
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _zero_frames(layout: Layout) -> tuple[bytes, ...]:
+    pools = [Pool() for _ in layout.splits]
+    for pool, (_, outer, _, inner) in zip(pools, layout.shapes.tolist(), strict=True):
+        pool.add(np.zeros(outer * inner, np.uint8), np.zeros(1, np.int64), outer * inner, 0)
+    return (EMPTY_FRAME, *(pool.tobytes() for pool in pools))

@@ -1,0 +1,274 @@
+"""Cuts windows around drawn steps. Window in replay.proto says what each holds.
+
+A window is an ordinary item, of the schema that `windows.schema_of` gives. Its record is put
+together from those of its steps, and their frames stay encoded. Only a window whose steps were
+encoded in different ways is decoded here.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from apex_replay_core import limits, windows
+from apex_replay_core.arrays import Array, Bools, Ints
+from apex_replay_core.codec import values
+from apex_replay_core.codec.blocks import Layout, Splits
+from apex_replay_core.codec.nest import Path
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.windows import Hindsight, NStep, Sequence, Window
+from apex_replay_server.table import kernels
+from apex_replay_server.table.episodes.links import Episodes
+from apex_replay_server.table.episodes.step_records import Columns, StepRecords
+from apex_replay_server.table.store.located import NO_POSITIONS, Located, Windows
+
+
+class _Fields(NamedTuple):
+    """The fields of a table's steps, by what a window does with them."""
+
+    every: tuple[int, ...]
+    computed_from: tuple[int, ...] = ()  # or cast to, so they cannot stay encoded
+    summed: tuple[int, ...] = ()  # the reward, and any step_discount
+    of_first: tuple[int, ...] = ()  # those that a transition takes from its first step
+    of_last: tuple[int, ...] = ()
+    next_obs: tuple[int, ...] = ()
+    # Each field of obs or of a desired goal, and another whose values may stand in its column.
+    replaced: tuple[int, ...] = ()
+    replacing: tuple[int, ...] = ()
+
+
+class WindowSteps(NamedTuple):
+    """The steps of some windows: a row for each window."""
+
+    window: Window
+    schema: Schema
+    located: Located  # the drawn step stands in place of any that does not exist
+    exists: Bools
+    keys: Ints | None  # for a Sequence; -1 where there is no step
+
+
+def steps_for(
+    window: Window,
+    numbers: Ints,
+    schema: Schema,
+    episodes: Episodes,
+    locate: Callable[[Ints], Located],
+    keys_of: Callable[[Ints], Ints],
+    rng: np.random.Generator,
+) -> WindowSteps:
+    """For the windows of these live steps."""
+    steps = _steps_of(window, numbers, episodes, rng)
+    exists = steps >= 0
+    live_steps = np.where(exists, steps, numbers[:, None]).reshape(-1)
+    keys = None
+    if isinstance(window, Sequence):
+        keys = keys_of(live_steps).reshape(steps.shape)
+        keys[~exists] = -1
+    return WindowSteps(window, schema, locate(live_steps), exists, keys)
+
+
+def cut(steps: WindowSteps, plain: bool) -> list[Windows]:
+    """It reads any cold steps, and uses no table."""
+    window, schema, located, exists, _ = steps
+    if located.log:
+        located = located.read(_needs_frames(steps, plain))
+    layouts = located.layout_numbers.reshape(exists.shape)
+    if plain or len(located.layouts) == 1:
+        return [_group(window, schema, located, exists, None if plain else 0, NO_POSITIONS)]
+    of_rows = np.where((layouts == layouts[:, :1]).all(axis=1), layouts[:, 0], -1)
+    groups, places = [], np.arange(exists.size).reshape(exists.shape)
+    for number in np.unique(of_rows).tolist():
+        rows = np.flatnonzero(of_rows == number)
+        own, layout = located.rows(places[rows].reshape(-1)), None if number < 0 else number
+        groups.append(_group(window, schema, own, exists[rows], layout, rows.astype(np.uint32)))
+    return groups
+
+
+def _needs_frames(steps: WindowSteps, plain: bool) -> Bools | bool:
+    """A transition takes only its rewards from the steps between its first and its last."""
+    (window, schema, located, exists, _), (count, n) = steps, steps.exists.shape
+    if plain or len(located.layouts) > 1 or not isinstance(window, NStep):
+        return True
+    if not _can_stay_encoded(located.layouts[0], _fields(schema, None), n):
+        return True
+    needs = np.zeros_like(exists)
+    needs[:, 0] = needs[np.arange(count), exists.sum(axis=1) - 1] = True
+    return needs.reshape(-1)
+
+
+def _steps_of(window: Window, numbers: Ints, episodes: Episodes, rng: np.random.Generator) -> Ints:
+    """A row of steps for each window, with -1 where there is none."""
+    if isinstance(window, NStep):
+        return episodes.follow(numbers, 0, window.n)
+    if isinstance(window, Sequence):
+        return episodes.follow(numbers, -window.burn_in, window.burn_in + window.length)
+    return episodes.with_goals(numbers, window, rng)
+
+
+def _group(
+    window: Window,
+    schema: Schema,
+    located: Located,
+    exists: Bools,
+    layout_number: int | None,
+    positions: Array,
+) -> Windows:
+    """Windows whose steps all have this layout; or, with None, any."""
+    goals = (window.achieved, window.desired) if isinstance(window, Hindsight) else None
+    fields, result = _fields(schema, goals), windows.schema_of(schema, window)
+    layout = None if layout_number is None else located.layouts[layout_number]
+    if layout and _can_stay_encoded(layout, fields, exists.shape[1]):
+        steps = StepRecords.as_stored(schema, layout, located)
+    else:
+        steps = StepRecords.decoded(schema, located)
+    if isinstance(window, Sequence):
+        columns = _sequences(steps, fields, exists)
+    elif isinstance(window, NStep):
+        columns = _n_steps(steps, fields, exists, window.gamma)
+    else:
+        columns = _relabelled(steps, fields, exists[:, 1], window.gamma)
+
+    made = _assembled(steps, columns, result, len(exists), positions)
+    if result.variable:
+        sizes = values.sizes_at(made.segments, made.frames[:, : made.layout.values]).sum(axis=1)
+        values.check_item_bytes("a window that was drawn", result.item_bytes + int(sizes.max()))
+    return made
+
+
+def only(schema: Schema, items: Located, fields: tuple[int, ...], plain: bool) -> list[Windows]:
+    """The items with only these fields, as `Schema.only` has them."""
+    found, result = [], _only(schema, fields)
+    for group in items.groups()[: 1 if plain else None]:
+        if plain:
+            own, positions = StepRecords.decoded(schema, items), NO_POSITIONS
+        else:
+            own = StepRecords.as_stored(schema, group.layout, items.rows(group.rows))
+            positions = group.positions
+        found.append(_assembled(own, own.columns(fields), result, len(own.places), positions))
+    return found
+
+
+_only = functools.lru_cache(maxsize=16)(Schema.only)
+
+
+def _assembled(
+    steps: StepRecords, columns: Columns, result: Schema, count: int, positions: Array
+) -> Windows:
+    splits, pooled, plain = _assembly(steps.schema, steps.layout, result)
+    arrays = [np.ascontiguousarray(columns[path], dtype) for path, dtype in plain]
+    frames = [columns[path].reshape(count, -1) for path in pooled]
+    all_frames = np.concatenate(frames, axis=1) if pooled else np.empty((count, 0), np.int64)
+    return Windows(steps.segments, result, splits, arrays, all_frames, positions)
+
+
+@functools.lru_cache(maxsize=64)
+def _assembly(
+    schema: Schema, layout: Layout, result: Schema
+) -> tuple[Splits, list[Path], list[tuple[Path, np.dtype[Any]]]]:
+    """The windows' splits, the fields that have references, and the other fields."""
+    cuts = {schema.fields[split.field].path: split for split in layout.splits}
+    splits, pooled, plain = [], [result.fields[field].path for field in result.variable], []
+    for index, field in enumerate(result.fields):
+        if split := cuts.get(field.path):
+            steps = field.size_bytes // schema.field_bytes[split.field]
+            splits.append(split._replace(field=index, rows=steps * split.rows))
+            pooled.append(field.path)
+        elif not field.variable:
+            plain.append((field.path, field.dtype))
+    return tuple(splits), pooled, plain
+
+
+@functools.lru_cache(maxsize=64)
+def _fields(schema: Schema, goals: tuple[str, str] | None) -> _Fields:
+    by_path = {field.path: index for index, field in enumerate(schema.fields)}
+    every = tuple(by_path.values())
+    if not windows.has_step_fields(schema):
+        return _Fields(every)
+
+    def named(*names: str) -> tuple[int, ...]:
+        return tuple(index for path, index in by_path.items() if path[0] in names)
+
+    pairs = {}
+    for (name, *rest), index in by_path.items():
+        if goals is None and name == "obs":
+            pairs[index] = by_path["next_obs", *rest]
+        elif goals and name in ("obs", "next_obs") and rest[0] == goals[1]:
+            pairs[index] = by_path["next_obs", goals[0], *rest[1:]]
+    summed, flags = named("reward", "step_discount"), named("terminated", "truncated")
+    next_obs = named("next_obs")
+    of_first = tuple(index for index in every if index not in summed + flags + next_obs)
+    dtypes = [field.dtype for field in schema.fields]
+    cast = tuple(field for field, other in pairs.items() if dtypes[field] != dtypes[other])
+    return _Fields(
+        *(every, summed + flags + cast, summed, of_first, flags + next_obs, next_obs),
+        *(tuple(pairs), tuple(pairs.values())),
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _can_stay_encoded(layout: Layout, fields: _Fields, steps: int) -> bool:
+    cuts = dict(zip(layout.pooled, layout.shapes.tolist(), strict=True))
+    return (
+        layout.references * steps <= limits.FRAMES_PER_ITEM
+        and not cuts.keys() & fields.computed_from
+        and list(map(cuts.get, fields.replaced)) == list(map(cuts.get, fields.replacing))
+    )
+
+
+def _sequences(steps: StepRecords, fields: _Fields, exists: Bools) -> Columns:
+    (count, length), absent, described = exists.shape, np.flatnonzero(~exists), steps.schema.fields
+    kept = tuple(field for field in fields.every if field not in fields.next_obs)
+    columns = steps.columns(kept)
+    for field, (path, column) in zip(kept, columns.items(), strict=True):
+        if len(absent):
+            column[absent] = steps.zero(field)
+        columns[path] = column.reshape(count, length, *column.shape[1:])
+    rows, stops = np.arange(count), length - exists[:, ::-1].argmax(axis=1)
+    last = steps.columns(fields.next_obs, rows * length + stops - 1)
+    for obs, next_obs in zip(fields.replaced, fields.replacing, strict=True):
+        column = columns[path := described[obs].path]
+        columns[path] = np.concatenate([column, np.full_like(column[:, :1], steps.zero(obs))], 1)
+        columns[path][rows, stops] = last[described[next_obs].path]
+    columns.setdefault(("mask",), exists)
+    return columns
+
+
+def _n_steps(steps: StepRecords, fields: _Fields, exists: Bools, gamma: float) -> Columns:
+    (count, n), summed = exists.shape, steps.columns(fields.summed)
+    rewards = summed["reward",].astype(np.float64)
+    reward, discount = np.empty((count, *rewards.shape[1:])), np.empty(count)
+    firsts, lasts = np.arange(0, count * n, n), np.empty(count, np.int64)
+    kernels.active.sum_steps(exists, rewards, _gammas(summed, gamma), reward, discount, lasts)
+    columns = steps.columns(fields.of_first, firsts) | steps.columns(fields.of_last, lasts)
+    _flatten_flags(columns, discount)
+    discount[columns["terminated",]] = 0
+    return columns | {("reward",): reward, ("discount",): discount}
+
+
+def _relabelled(steps: StepRecords, fields: _Fields, is_relabelled: Bools, gamma: float) -> Columns:
+    rows, described = is_relabelled.nonzero()[0], steps.schema.fields
+    columns = steps.columns(fields.every, np.arange(0, len(steps.places), 2))
+    goals = steps.columns(tuple(dict.fromkeys(fields.replacing)), 2 * rows + 1)
+    for desired, achieved in zip(fields.replaced, fields.replacing, strict=True):
+        columns[described[desired].path][rows] = goals[described[achieved].path]
+    discount = _gammas(columns, gamma)
+    _flatten_flags(columns, discount)
+    return columns | {("discount",): discount, ("relabelled",): is_relabelled}
+
+
+def _flatten_flags(columns: Columns, discount: Array) -> None:
+    """A flag that is NaN becomes false, and makes its discount NaN, which clients refuse."""
+    for path in ("terminated",), ("truncated",):
+        flags = columns[path].reshape(-1)
+        if flags.dtype.kind == "f":
+            is_unknown = np.isnan(flags)
+            discount[is_unknown] = np.nan
+            flags = np.where(is_unknown, 0, flags)
+        columns[path] = flags.astype(np.bool_, copy=False)
+
+
+def _gammas(columns: Columns, gamma: float) -> Array:
+    if (discounts := columns.get(("step_discount",))) is None:
+        return np.full(len(columns["reward",]), gamma)
+    return np.multiply(discounts.reshape(-1), gamma, dtype=np.float64)

@@ -1,0 +1,217 @@
+"""A table's index: which items are live, their order of age, and the block that holds each.
+
+Items are numbered in order of arrival, and item n has the slot n % slot_count. The *span* is the
+range of numbers from the oldest live item on. A deleted item leaves a *hole* in it, until the older
+items are removed, or compaction.py gives them higher numbers. This module alone decides what is
+live.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from apex_replay_core.arrays import Array, Bools, Ints
+from apex_replay_server.table import kernels
+from apex_replay_server.table.numbering import Numbering
+from apex_replay_server.table.store.pages import SparseArray
+
+_MAX_CHUNK = 1 << 16
+
+
+class Index:
+    """Owns the span and its holes, the keys, and each slot's block number. It has no lock."""
+
+    def __init__(self, slot_count: int, first_key: int) -> None:
+        """The span may be at most `slot_count` long."""
+        self.slot_count = slot_count
+        self.span, self.holes = range(0), 0
+        self.numbering = Numbering(0, first_key)
+        self._blocks = SparseArray(slot_count, np.uint32)
+        self._is_hole = SparseArray(slot_count, np.bool_)
+
+    def __len__(self) -> int:
+        return len(self.span) - self.holes
+
+    @property
+    def size_bytes(self) -> int:
+        """The memory that it holds beyond the fixed bytes of each slot in the span."""
+        return self.numbering.size_bytes
+
+    @property
+    def first_key(self) -> int:
+        return self.numbering.key(self.span.start)
+
+    @property
+    def next_key(self) -> int:
+        return self.numbering.key(self.span.stop)
+
+    @property
+    def oldest_block(self) -> int | None:
+        """The block of the oldest live item."""
+        return int(self._blocks.values[self.span.start % self.slot_count]) if self.span else None
+
+    def restart_at(self, number: int, key: int) -> None:
+        """Gives the next item this number and key. The index must be empty."""
+        assert not self.span
+        self.span, self.numbering = range(number, number), Numbering(number, key)
+
+    def resize(self, slot_count: int) -> list[range]:
+        """Gives it more slots, and so its items other ones. Returns those that the span had."""
+        old, self.slot_count = self.slot_runs(self.span), slot_count
+        for array in (self._blocks, self._is_hole):
+            array.resize(slot_count, old, self.slot_runs(self.span))
+        return old
+
+    def add(self, count: int, block: int) -> Ints:
+        """Adds the newest items, which lie in this block. Returns their slots."""
+        start, stop = self.span.stop, self.span.stop + count
+        assert stop - self.span.start <= self.slot_count
+        self.span = range(self.span.start, stop)
+        runs = self.slot_runs(range(start, stop))
+        for run in runs:
+            self._blocks.values[run.start : run.stop] = block
+        return np.concatenate([np.arange(run.start, run.stop) for run in runs])
+
+    def remove(self, numbers: range) -> None:
+        """They must be the start of the span, as `oldest` gives it."""
+        assert numbers == self.span[: len(numbers)]
+        for run in self.slot_runs(numbers) if self.holes else ():
+            flags = self._is_hole.values[run.start : run.stop]
+            self.holes -= int(np.count_nonzero(flags))
+            flags[:] = False
+        self.span = range(numbers.stop, self.span.stop)
+        self.numbering.forget_before(numbers.stop)
+
+    def delete(self, slots: Ints) -> None:
+        """Leaves holes for these distinct live items. Follow it with `remove(oldest(0))`."""
+        self._is_hole.values[slots] = True
+        self.holes += len(slots)
+
+    def move(self, numbers: range, keys: Ints, blocks: Array) -> None:
+        """Puts the live items among these numbers, with these keys and blocks, after the holes."""
+        slots = self.slots_of(np.arange(numbers.stop - len(keys), numbers.stop))
+        for run in self.slot_runs(numbers):
+            self._is_hole.values[run.start : run.stop] = True
+        self._is_hole.values[slots], self._blocks.values[slots] = False, blocks
+        self.numbering.move(numbers, keys)
+
+    def are_holes(self, slots: Ints | slice) -> Bools:
+        return self._is_hole.values[slots]
+
+    def live_among(self, numbers: range) -> Ints:
+        """They must be in the span."""
+        if not self.holes:
+            return np.arange(numbers.start, numbers.stop)
+        flags = [self._is_hole.values[run.start : run.stop] for run in self.slot_runs(numbers)]
+        return numbers.start + np.flatnonzero(~np.concatenate(flags))
+
+    def oldest(self, count: int, start: int | None = None) -> range:
+        """The numbers that hold the `count` oldest live items from `start`, and the holes after."""
+        rest = self.span if start is None else range(start, self.span.stop)
+        if not self.holes:
+            return rest[:count]
+        for chunk in _chunks(rest, count):
+            if len(live := self.live_among(chunk)) > count:
+                return range(rest.start, live.item(count))
+            count -= len(live)
+        return rest
+
+    def live_from(self, key: int, count: int) -> Ints:
+        """The numbers of the `count` oldest live items whose keys are at least this."""
+        start = min(max(self.numbering.first_from(key), self.span.start), self.span.stop)
+        return self.live_among(self.oldest(count, start))
+
+    def start_of_newest(self, count: int) -> int:
+        """The number of the oldest of the `count` newest live items. There must be that many."""
+        for chunk in _chunks(self.span[::-1], count) if self.holes and count else ():
+            if len(live := self.live_among(chunk[::-1])) >= count:
+                return live.item(-count)
+            count -= len(live)
+        return self.span.stop - count
+
+    def for_kernels(self) -> tuple[int, Ints, Array]:
+        return self.span.start, self.numbering.jumps, self._blocks.values
+
+    def live_for_kernels(self) -> tuple[Ints, int, int, int]:
+        return self.numbering.jumps, self.span.start, self.span.stop, self.slot_count
+
+    def live_slots(self, keys: Ints) -> tuple[Ints, int]:
+        """The slot of each key, or -1 if its item is not live; and the number that are."""
+        slots = np.empty(len(keys), np.int64)
+        count = kernels.active.live_slots(keys, *self.live_for_kernels(), slots)
+        if self.holes:
+            slots[self.are_holes(slots)] = -1
+            count = int(np.count_nonzero(slots >= 0))
+        return slots, count
+
+    def slots_of(self, numbers: Ints) -> Ints:
+        """For live items. This is numbers % slot_count, without the division."""
+        count = self.slot_count
+        first = self.span.start // count * count
+        slots = numbers - first
+        if self.span.stop > first + count:
+            slots -= (slots >= count) * count
+        return slots
+
+    def items_at(self, slots: Ints) -> tuple[Ints, Ints, Array]:
+        """The numbers, keys and blocks of the live items in these slots."""
+        count = len(slots)
+        found = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, np.uint32)
+        kernels.active.items_at(slots, *self.for_kernels(), *found)
+        return found
+
+    def numbers_of(self, keys: Ints) -> Ints:
+        """For live items."""
+        return self.items_at(self.live_slots(keys)[0])[0]
+
+    def blocks_of(self, numbers: Ints) -> Array:
+        """For live items."""
+        return self._blocks.values.take(self.slots_of(numbers))
+
+    def slot_runs(self, numbers: range) -> list[range]:
+        """The slots of these numbers of the span: one run, or two where the ring wraps."""
+        start = numbers.start % self.slot_count
+        stop = start + len(numbers)
+        if stop <= self.slot_count:
+            return [range(start, stop)]
+        return [range(start, self.slot_count), range(stop - self.slot_count)]
+
+    def release_memory(self) -> None:
+        """Returns to the system the pages in which no slot is live."""
+        for array in (self._blocks, self._is_hole):
+            array.keep_only(self.slot_runs(self.span))
+
+
+def _chunks(numbers: range, wanted: int) -> Iterator[range]:
+    """Ever larger, so that the search for `wanted` live items reads little past them."""
+    size = min(wanted + 64, _MAX_CHUNK)
+    while numbers:
+        yield numbers[:size]
+        numbers, size = numbers[size:], min(2 * size, _MAX_CHUNK)
+
+
+class Subset:
+    """Some of an index's live items. It owns a flag for each slot, and has no lock."""
+
+    def __init__(self, index: Index) -> None:
+        self.size, self._index = 0, index
+        self._flags = SparseArray(index.slot_count, np.bool_)
+
+    def has(self, slots: Ints) -> Bools:
+        return self._flags.values.take(slots)
+
+    def set(self, slots: Ints, is_in: bool) -> None:
+        """`slots` are distinct."""
+        self.size += len(slots) * is_in - int(np.count_nonzero(self.has(slots)))
+        self._flags.values[slots] = is_in
+
+    def resize(self, slot_count: int, old: Sequence[range], new: Sequence[range]) -> None:
+        self._flags.resize(slot_count, old, new)
+
+    def slots(self) -> Ints:
+        """All of them, oldest first. It takes time in proportion to the index."""
+        runs, flags = self._index.slot_runs(self._index.span), self._flags.values
+        return np.concatenate([r.start + np.flatnonzero(flags[r.start : r.stop]) for r in runs])
+
+    def release_memory(self) -> None:
+        self._flags.keep_only(self._index.slot_runs(self._index.span))

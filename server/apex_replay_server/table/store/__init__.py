@@ -1,0 +1,1 @@
+"""Where a table keeps its items' bytes, in memory or in the log."""

@@ -1,0 +1,311 @@
+"""Items whose bytes have been found, and how to gather them into new blocks."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from apex_replay_core import limits
+from apex_replay_core.arrays import Array, Bools, Bytes, Ints
+from apex_replay_core.codec import kernels
+from apex_replay_core.codec.blocks import (
+    REFERENCE_BYTES,
+    Block,
+    Layout,
+    Splits,
+    field_of,
+    layout_of,
+    to_plain,
+)
+from apex_replay_core.codec.kernels.twin import SEGMENT_SHIFT
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.codec.values import Segment, sizes_at
+from apex_replay_server.table.kernels.twin import PLACE_COLUMNS, POOL, RECORD, SEGMENT
+
+ON_DISK = -1  # in the place of a cold item, for its segment
+NO_POSITIONS = np.zeros(0, np.uint32)
+NO_SHAPES = np.zeros((0, 4), np.int64)
+
+
+class Scratch:
+    """Owns the buffers in which items are gathered into blocks. One thread uses it at a time."""
+
+    def __init__(self) -> None:
+        self.records = np.empty(limits.CHUNK_BYTES, np.uint8)
+        self.pool = np.empty(limits.CHUNK_BYTES, np.uint8)
+
+
+class _Log(Protocol):
+    def read(self, items: "Located", with_frames: Bools | bool) -> "Located": ...
+
+
+class Located(NamedTuple):
+    """Where some items lie. It keeps their segments alive, even after the items are removed."""
+
+    segments: tuple[Segment, ...]
+    layouts: tuple[Layout, ...]
+    places: Ints  # a row for each item, with the columns of kernels/twin.py
+    layout_numbers: Ints
+    born_us: Ints
+    first_segment: int | None = None  # the store's number of segments[0]; None for a private copy
+    log: _Log | None = (
+        None  # if any items are cold, which must be `read` before their bytes are used
+    )
+
+    @classmethod
+    def in_blocks(cls, blocks: Sequence[tuple[Block, Layout, float]]) -> "Located":
+        """The items of blocks that are in no store. Each block comes with its time of insertion."""
+        layouts = {layout.splits: layout for _, layout, _ in blocks}
+        counts = [block.items for block, _, _ in blocks]
+        return cls(
+            tuple(b"".join([block.records, block.pool]) for block, _, _ in blocks),
+            tuple(layouts.values()),
+            np.concatenate([places_in(block, at) for at, (block, _, _) in enumerate(blocks)]),
+            np.repeat([list(layouts).index(layout.splits) for _, layout, _ in blocks], counts),
+            np.repeat([int(born_s * 1e6) for _, _, born_s in blocks], counts),
+        )
+
+    def rows(self, rows: slice | Ints) -> "Located":
+        return Located(
+            self.segments,
+            self.layouts,
+            self.places[rows],
+            self.layout_numbers[rows],
+            self.born_us[rows],
+            self.first_segment,
+            self.log,
+        )
+
+    def read(self, with_frames: Bools | bool = True) -> "Located":
+        """The same items, all in memory. It may wait for the disk, and any thread may call it.
+
+        Of the items that are not `with_frames`, only the fields in the record may then be used.
+        """
+        return self.log.read(self, with_frames) if self.log else self
+
+    def copied(self) -> "Located":
+        """The same items in memory of their own, which keeps no other item alive."""
+        segments, places, done = list[bytes](), np.empty_like(self.places), 0
+        for block in self.blocks(Scratch()):
+            positions = np.frombuffer(block.positions, np.uint32)
+            rows = positions if len(positions) else slice(done, done + block.items)
+            places[rows] = places_in(block, len(segments))
+            segments.append(b"".join([block.records, block.pool]))
+            done += block.items
+        return Located(
+            tuple(segments), self.layouts, places, self.layout_numbers.copy(), self.born_us.copy()
+        )
+
+    def column(self, schema: Schema, field: int) -> Array:
+        """One fixed field of these items."""
+        described = schema.fields[field]
+        column = np.empty((len(self.places), *described.shape), described.dtype)
+        for group in self.groups():
+            if field in group.layout.pooled:
+                plain = to_plain(
+                    schema,
+                    blocks_of([group._replace(positions=NO_POSITIONS)], Scratch()),
+                    group.items,
+                )
+                column[group.rows] = field_of(schema, plain, field)
+            else:
+                column[group.rows] = (
+                    group.read(field).view(column.dtype).reshape(-1, *described.shape)
+                )
+        return column
+
+    def fitting(self, schema: Schema, size_bytes: int, fields: Collection[int] = ()) -> int:
+        """How many of the first items decode to at most so much: in these fields, or else all."""
+        fixed = sum(schema.field_bytes[field] for field in fields) if fields else schema.item_bytes
+        sizes = fixed + self.value_bytes(schema, fields)
+        return int(sizes.cumsum().searchsorted(min(size_bytes, 2**62), "right"))
+
+    def value_bytes(self, schema: Schema, fields: Collection[int] = ()) -> Ints:
+        """For each item, the size of its variable fields' values: of these fields, or else all."""
+        sizes = np.zeros(len(self.places), np.int64)
+        for group in self.groups() if schema.variable else ():
+            for field in schema.variable.keys() & (fields or schema.variable):
+                sizes[group.rows] += sizes_at(self.segments, group.value_places(field)).sum(axis=1)
+        return sizes
+
+    def groups(self, first_position: int = 0) -> list["Group"]:
+        return groups_of(
+            self.segments, self.layouts, self.places, self.layout_numbers, first_position
+        )
+
+    def blocks(self, scratch: Scratch, first_position: int = 0) -> Iterator[Block]:
+        """These items as blocks of bounded size. Each is valid until `scratch` is used again."""
+        return blocks_of(self.groups(first_position), scratch)
+
+
+class Group(NamedTuple):
+    """The located items that have one layout. `positions` is empty if all items have it."""
+
+    segments: tuple[Segment, ...]
+    layout: Layout
+    places: Ints
+    positions: Array
+
+    @property
+    def items(self) -> int:
+        return len(self.places)
+
+    @property
+    def rows(self) -> slice | Array:
+        return self.positions if len(self.positions) else slice(None)
+
+    def read(self, field: int) -> Bytes:
+        """What the records hold of a field that has no split."""
+        layout, within = self.layout, self.layout.fields[field : field + 1]
+        found = np.empty((self.items, within.item(1)), np.uint8)
+        kernels.active.decode_stored(
+            self.segments,
+            self.places,
+            layout.record_bytes,
+            within,
+            NO_SHAPES,
+            [found],
+            NO_POSITIONS,
+        )
+        return found
+
+    def value_places(self, field: int) -> Ints:
+        """Where each item's values of a variable field lie."""
+        found: Ints = self.read(field).view(np.uint32) + pools_of(self.places)
+        return found
+
+    def after(self, items: int) -> "Group":
+        return self._replace(places=self.places[items:], positions=self.positions[items:])
+
+    def decode(self, columns: Sequence[Any]) -> None:
+        """Writes the items to their rows of each field's array or ValueColumn."""
+        (segments, layout, places, positions), fields = self, self.layout.fields
+        if layout.variable:
+            for field in layout.variable:
+                columns[field].put(self.rows, segments, self.value_places(field))
+            fixed = [field for field in range(len(columns)) if field not in layout.variable]
+            fields, columns = fields[fixed], [columns[field] for field in fixed]
+        kernels.active.decode_stored(
+            segments, places, layout.record_bytes, fields, layout.shapes, columns, positions
+        )
+
+    def gathered(self, records: Bytes, pool: Bytes) -> Block:
+        """A block of as many of the items as fit in these buffers."""
+        layout, size = self.layout, self.layout.record_bytes
+        items, used = kernels.active.gather(
+            self.segments, self.places, size, layout.references, records, pool
+        )
+        positions = self.positions[:items].tobytes()
+        return Block(
+            items, records[: items * size].data, pool[:used].data, layout.splits, positions
+        )
+
+
+class Windows(NamedTuple):
+    """As a Group, for items made from several steps. Their frames are still in the store."""
+
+    segments: tuple[Segment, ...]
+    schema: Schema
+    splits: Splits
+    columns: list[Array]  # a column for each fixed field that is not pooled
+    frames: Ints  # as `gather_frames` takes them
+    positions: Array
+
+    @property
+    def layout(self) -> Layout:
+        return layout_of(self.schema, self.splits)
+
+    @property
+    def items(self) -> int:
+        return len(self.frames)
+
+    def after(self, items: int) -> "Windows":
+        columns, positions = [column[items:] for column in self.columns], self.positions[items:]
+        return self._replace(columns=columns, frames=self.frames[items:], positions=positions)
+
+    def decode(self, columns: Sequence[Any]) -> None:
+        layout, has_positions = self.layout, len(self.positions) > 0
+        rows = self.positions.astype(np.int64) if has_positions else np.arange(self.items)
+        for field, own in zip(layout.offsets, self.columns, strict=False):
+            columns[field][rows if has_positions else slice(None)] = own
+        frames = self.frames
+        for field in layout.variable:
+            places, frames = np.hsplit(frames, [self.schema.field_bytes[field] // REFERENCE_BYTES])
+            columns[field].put(rows, self.segments, places)
+        if self.splits:
+            pooled, frames = (
+                [columns[field] for field in layout.pooled],
+                np.ascontiguousarray(frames),
+            )
+            kernels.active.decode_places(self.segments, frames, layout.shapes, pooled, rows)
+
+    def gathered(self, records: Bytes, pool: Bytes) -> Block:
+        size, used = self.layout.record_bytes, 0
+        if not (items := min(self.items, len(records) // size)):
+            return Block(0, b"")
+        columns = [column[:items] for column in self.columns]
+        columns.append(np.empty((items, self.frames.shape[1]), np.uint32))
+        records = records[: items * size]
+        records.data[:] = kernels.active.interleave(columns, items)
+        if self.layout.references:
+            items, used = kernels.active.gather_frames(
+                self.segments, self.frames[:items], size, records, pool
+            )
+        positions = self.positions[:items].tobytes()
+        return Block(items, records[: items * size].data, pool[:used].data, self.splits, positions)
+
+
+def blocks_of(groups: Sequence[Group | Windows], scratch: Scratch) -> Iterator[Block]:
+    """The items as blocks of bounded size. Each is valid until `scratch` is used again."""
+    for group in groups:
+        records, pool, most = scratch.records, scratch.pool, group.items
+        while group.items:
+            if (block := group.gathered(records[: most * group.layout.record_bytes], pool)).items:
+                # Records are copied before it is known how many of their frames fit, so the next
+                # block tries only a few more than this one has.
+                group, most = group.after(block.items), block.items + block.items // 4 + 16
+                yield block
+            elif len(records) < group.layout.record_bytes:
+                records = np.empty(group.layout.record_bytes, np.uint8)
+            else:
+                pool = np.empty(2 * len(pool), np.uint8)
+
+
+def gathered_into(group: Group | Windows, space: Bytes) -> Block | None:
+    """A block of all the items, records first, or None if they do not fit."""
+    pool_at = group.items * group.layout.record_bytes
+    block = group.gathered(space[:pool_at], space[pool_at:])
+    return block if block.items == group.items else None
+
+
+def groups_of(
+    segments: tuple[Segment, ...],
+    layouts: tuple[Layout, ...],
+    places: Ints,
+    layout_numbers: Ints,
+    first_position: int = 0,
+) -> list[Group]:
+    if not len(places):
+        return []
+    if len(layouts) == 1 or (layout_numbers == layout_numbers[0]).all():
+        return [Group(segments, layouts[layout_numbers.item(0)], places, NO_POSITIONS)]
+    groups = []
+    for number in np.unique(layout_numbers).tolist():
+        rows = np.flatnonzero(layout_numbers == number)
+        positions = (first_position + rows).astype(np.uint32)
+        groups.append(Group(segments, layouts[number], places[rows], positions))
+    return groups
+
+
+def pools_of(places: Ints) -> Ints:
+    """A column of what to add to these items' references, to get the places of their frames."""
+    pools: Ints = (places[:, SEGMENT] << SEGMENT_SHIFT | places[:, POOL])[:, None]
+    return pools
+
+
+def places_in(block: Block, segment: int) -> Ints:
+    """For a segment that holds just this block's records and then its pool."""
+    places = np.empty((block.items, PLACE_COLUMNS), np.int64)
+    places[:] = segment, 0, len(block.records), len(block.pool)
+    places[:, RECORD] = np.arange(block.items) * (len(block.records) // block.items)
+    return places
