@@ -17,7 +17,6 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config import consent
 from apex_replay_server.config.plan import TablePlan
 from apex_replay_server.config.settings import TableSettings
-from apex_replay_server.shard.budget import Budget
 from apex_replay_server.shard.opening import options_of
 from apex_replay_server.shard.requests import Insert
 from apex_replay_server.shard.table_change import TableChange
@@ -25,6 +24,7 @@ from apex_replay_server.shard.table_service import TableService
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.opening import Opening
 from apex_replay_server.storage.steps import attempt, run_now
+from apex_replay_server.table.budget import Budget
 from apex_replay_server.table.capacity import Shard
 from apex_replay_server.table.store.located import Scratch
 from apex_replay_server.table.table import Table

@@ -18,11 +18,11 @@ from apex_replay_core.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Chosen
 from apex_replay_server.config.plan import ShardPlan, TablePlan
-from apex_replay_server.shard.budget import Budget
 from apex_replay_server.shard.table_service import TableService
 from apex_replay_server.storage import changes, locking
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.opening import Opening
+from apex_replay_server.table.budget import Budget
 from apex_replay_server.table.capacity import Shard
 from apex_replay_server.table.table import Table, TableOptions
 

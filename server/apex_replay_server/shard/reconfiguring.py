@@ -9,12 +9,12 @@ A change goes through these steps, and until the last it can be abandoned:
 
 from apex_replay_server.config.consent import Fit, Fits, Sizes
 from apex_replay_server.config.plan import ShardPlan, TablePlan
-from apex_replay_server.shard.budget import TOLERANCE, Budget
 from apex_replay_server.shard.opening import Opener, options_of
 from apex_replay_server.shard.service import ShardService
 from apex_replay_server.shard.table_change import TableChange
 from apex_replay_server.shard.table_service import TableService
 from apex_replay_server.storage.steps import run_now
+from apex_replay_server.table.budget import TOLERANCE, Budget
 from apex_replay_server.table.table import Table, TableOptions
 
 

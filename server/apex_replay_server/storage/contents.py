@@ -15,10 +15,10 @@ from apex_replay_core.disk.records import features_of_params
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head, Items, Lent, Record
 from apex_replay_proto.v1.storage_pb2 import Writers as WritersRecord
-from apex_replay_server.shard.budget import Budget
 from apex_replay_server.storage.params import Params, ParamsStore
 from apex_replay_server.storage.writers import Writers
 from apex_replay_server.table import saving
+from apex_replay_server.table.budget import Budget
 from apex_replay_server.table.items import Stored
 from apex_replay_server.table.leases import LeaseSnapshot
 from apex_replay_server.table.store.located import Scratch

@@ -16,11 +16,11 @@ from apex_replay_core.codec.blocks import Block
 from apex_replay_core.disk import records
 from apex_replay_core.disk.records import Parsed
 from apex_replay_proto.v1.storage_pb2 import Head, Loans
-from apex_replay_server.shard.budget import TOLERANCE
 from apex_replay_server.storage import changes
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.reader import Reader
 from apex_replay_server.table import saving
+from apex_replay_server.table.budget import TOLERANCE
 from apex_replay_server.table.items import Found, Stored
 from apex_replay_server.table.samplers.law import clip_of
 from apex_replay_server.table.store.located import Located

@@ -10,7 +10,7 @@ import pytest
 from apex_replay_core.health import bins
 from apex_replay_core.health.history import POINTS, Change
 from apex_replay_core.health.rates import Rate
-from apex_replay_core.health.report import effective_sample_size, report_of
+from apex_replay_core.health.report import effective_sample_size
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.shard import survey
 from apex_replay_server.shard.last_minute import LastMinute
@@ -140,15 +140,16 @@ def test_the_totals_leave_out_what_was_restored_and_outlast_a_clear():
     assert [value for _, value in seen.totals.ListFields()] == [23] * 4
 
 
-def test_rates_from_counters_alone_pass_over_a_clear_an_outage_and_a_restart():
+def test_recent_counts_pass_over_a_clear_an_outage_and_a_restart():
     def looks_at(t):
         cleared = look(t, 10 * t, 40 * t) if t < 65 else look(t, 10 * (t - 64), 40 * (t - 64), 999)
         restarted = DOWN if t == 67 else look(t, 3 * t, stats={"instance_id": int(t > 67)})
         return [cleared, restarted]
 
     history = watched(looks_at)
-    report = report_of(history)
-    assert (report.inserted_per_s, report.sampled_per_s) == (10 + 3 * 8 / 10, 40)
+    first, second = (sum((step.shards[i] for step in history.recent), Change()) for i in (0, 1))
+    assert (first.per_s(first.inserted), first.per_s(first.sampled)) == (10, 40)
+    assert second.per_s(second.inserted) == 3 * 8 / 10
     assert sum(step.total.shard_down_s for step in history.recent) == 1
 
 

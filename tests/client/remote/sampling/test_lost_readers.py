@@ -17,7 +17,7 @@ from waiting import assert_times_out
 
 READER = """if True:
     import sys, apex_replay as ar
-    ar._sampling.queue_lease._FIRST_LENGTH_S = 3
+    ar._remote.sampling.queue_lease._FIRST_LENGTH_S = 3
     learner = ar.Learner(sys.argv[1], batch_size=4, prefetch=int(sys.argv[2]))
     for _ in sys.stdin:
         batch = learner.sample()
