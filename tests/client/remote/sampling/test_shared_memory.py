@@ -84,9 +84,9 @@ def test_shares_are_bounded_and_go_with_their_learners(serve, routes):
 def test_an_offer_that_leads_elsewhere_is_declined(serve, routes, monkeypatch, wrong):
     server, opened = serve(), shared_buffer._opened
 
-    def as_if_from_afar(offer):
+    def as_if_from_afar(offer, for_inserts):
         offer.MergeFrom(pb.ShareResponse(**wrong))
-        return opened(offer)
+        return opened(offer, for_inserts)
 
     monkeypatch.setattr(shared_buffer, "_opened", as_if_from_afar)
     with ar.Learner(server.address, batch_size=8) as learner:
