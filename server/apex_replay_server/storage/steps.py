@@ -1,53 +1,14 @@
-"""Work on a table that needs the disk, written so that the caller chooses where disk calls run.
+"""The former names of disk_work.py, until its callers have moved."""
 
-Such work is a generator. Its own code reads and changes the table, and never blocks. It yields each
-disk call as a function, and is resumed with that function's result or exception. `run_now` makes
-the calls on the caller's thread; a shard's process makes them on another (shard/rpc/disk_queue.py).
-"""
+from apex_replay_server.storage.disk_work import (
+    DiskCall,
+    MustRestart,
+    Result,
+    at_once,
+    attempt,
+    on_disk,
+    run_now,
+)
+from apex_replay_server.storage.disk_work import DiskWork as Steps
 
-import functools
-from collections.abc import Callable, Generator
-from typing import Any, ParamSpec, TypeVar
-
-Result = TypeVar("Result")
-Arguments = ParamSpec("Arguments")
-DiskCall = Callable[[], Any]
-Steps = Generator[DiskCall, Any, Result]
-
-
-class MustRestart(Exception):
-    """The log has a record that the table could not take, so only a restore brings them in step."""
-
-
-def on_disk(
-    call: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
-) -> Steps[Result]:
-    """`yield from on_disk(f, x)` is `f(x)`, made wherever disk calls run. `f` must use no table."""
-    result: Result = yield functools.partial(call, *args, **kwargs)
-    return result
-
-
-def at_once(result: Result) -> Steps[Result]:
-    """Work that needs no disk call."""
-    yield from ()
-    return result
-
-
-def attempt(call: DiskCall) -> tuple[Any, Exception | None]:
-    """Makes a disk call. Returns its result, or the exception that it raised."""
-    try:
-        return call(), None
-    except Exception as error:
-        return None, error
-
-
-def run_now(steps: Steps[Result]) -> Result:
-    """Runs the work to its end on this thread."""
-    result, error = None, None
-    while True:
-        try:
-            call = steps.throw(error) if error else steps.send(result)
-        except StopIteration as stop:
-            outcome: Result = stop.value
-            return outcome
-        result, error = attempt(call)
+__all__ = ["DiskCall", "MustRestart", "Result", "Steps", "at_once", "attempt", "on_disk", "run_now"]
