@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 import apex_replay as ar
 from apex_replay import _deadlines as deadlines
-from apex_replay._remote import pacing
-from apex_replay._remote.pacing import Totals
+from apex_replay._sampling import pacing
+from apex_replay._sampling.pacing import Totals
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
 from apex_replay_server.shard.writer_fairness import WriterFairness

@@ -4,16 +4,12 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import numpy as np
 
 from apex_replay._deadlines import Deadline, log
 from apex_replay._remote.cluster import Cluster
 from apex_replay._remote.link import Link
-from apex_replay._values.convert import finite_column, key_column
-from apex_replay_core import keys, limits
-from apex_replay_core.arrays import Floats, Ints
+from apex_replay._sampling.updates import Updates as Updates
+from apex_replay_core import limits
 from apex_replay_core.transport import Reply
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -22,50 +18,6 @@ DELAY_S = 0.02
 _QUEUED_KEYS = 1 << 18
 # Nothing is drawn from a shard that is down, so only a caller with keys of its own reaches these.
 _PARKED_KEYS, _PARKED_PARTS = 1 << 20, 2048
-
-
-class Updates(NamedTuple):
-    keys: Ints
-    td_errors: Floats
-
-    @classmethod
-    def checked(cls, item_keys: Any, td_errors: Any, shards: int) -> "Updates":
-        """Copies of the arguments. `shards` is 0 while their number is not known."""
-        given = key_column(item_keys)
-        keys.check(given, range(shards or limits.SHARDS))
-        return cls(given, finite_column("td_errors", td_errors, len(given)))
-
-    @classmethod
-    def joined(cls, parts: list["Updates"]) -> "Updates":
-        return cls(*(np.concatenate(columns) for columns in zip(*parts, strict=True)))
-
-    def rows(self, rows: Any) -> "Updates":
-        return Updates(self.keys[rows], self.td_errors[rows])
-
-    def in_requests(self) -> list["Updates"]:
-        """Parts that each fit one request. No key is in two of them."""
-        if len(self.keys) <= limits.REQUEST_ITEMS:
-            return [self]
-        last = len(self.keys) - 1 - np.unique(self.keys[::-1], return_index=True)[1]
-        starts = range(0, len(last), limits.REQUEST_ITEMS)
-        return [self.rows(last[start : start + limits.REQUEST_ITEMS]) for start in starts]
-
-    def by_shard(self, links: list[Link]) -> dict[Link, "Updates"]:
-        """`links` are all of the service's shards."""
-        if len(links) == 1:
-            return {links[0]: self}
-        keys.check(self.keys, range(len(links)))
-        shards = keys.shards_of(self.keys).astype(np.uint16)
-        own_keys, td_errors = self.rows(shards.argsort(kind="stable"))
-        ends = np.bincount(shards, minlength=len(links)).cumsum().tolist()
-        return {
-            link: Updates(own_keys[start:end], td_errors[start:end])
-            for link, start, end in zip(links, [0, *ends], ends, strict=False)
-            if end > start
-        }
-
-    def to_proto(self) -> pb.Updates:
-        return pb.Updates(keys=self.keys.tobytes(), td_errors=self.td_errors.tobytes())
 
 
 def apply_now(cluster: Cluster, updates: Updates, deadline: Deadline) -> int:

@@ -1,0 +1,1 @@
+"""What it takes to draw a batch from any backend: its plan, its weights and its memory. No I/O."""
