@@ -144,7 +144,7 @@ class TableSettings(_message.Message):
     def __init__(self, capacity: _Optional[int] = ..., hard_capacity: _Optional[int] = ..., min_size: _Optional[int] = ..., trim_every: _Optional[int] = ..., sampler: _Optional[str] = ..., alpha: _Optional[float] = ..., epsilon: _Optional[float] = ..., priority_clip: _Optional[float] = ..., terminal_bias: _Optional[float] = ..., samples_per_insert: _Optional[float] = ..., ratio_tolerance: _Optional[int] = ..., max_disk_bytes: _Optional[int] = ...) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("shard_index", "instance_id", "size", "mass", "min_mass", "max_priority", "size_bytes", "inserted", "sampled", "trimmed", "stale_updates", "refusals", "total_sample_age_s", "params_version", "schema_id", "writers_wait", "readers_wait", "next_key", "disk_bytes", "disk_problem", "lead_offset", "min_size_share", "episodes", "deleted", "can_lengthen_warm_up", "cold_bytes", "is_read_stalled", "settings_id", "law_id")
+    __slots__ = ("shard_index", "instance_id", "size", "mass", "min_mass", "max_priority", "size_bytes", "inserted", "sampled", "trimmed", "stale_updates", "refusals", "total_sample_age_s", "params_version", "schema_id", "writers_wait", "readers_wait", "next_key", "disk_bytes", "disk_problem", "lead_offset", "min_size_share", "episodes", "deleted", "can_lengthen_warm_up", "cold_bytes", "is_read_stalled", "settings_id", "law_id", "uses_alpha", "has_fixed_masses")
     SHARD_INDEX_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -174,6 +174,8 @@ class Stats(_message.Message):
     IS_READ_STALLED_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_ID_FIELD_NUMBER: _ClassVar[int]
     LAW_ID_FIELD_NUMBER: _ClassVar[int]
+    USES_ALPHA_FIELD_NUMBER: _ClassVar[int]
+    HAS_FIXED_MASSES_FIELD_NUMBER: _ClassVar[int]
     shard_index: int
     instance_id: int
     size: int
@@ -203,7 +205,9 @@ class Stats(_message.Message):
     is_read_stalled: bool
     settings_id: int
     law_id: int
-    def __init__(self, shard_index: _Optional[int] = ..., instance_id: _Optional[int] = ..., size: _Optional[int] = ..., mass: _Optional[float] = ..., min_mass: _Optional[float] = ..., max_priority: _Optional[float] = ..., size_bytes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., params_version: _Optional[int] = ..., schema_id: _Optional[int] = ..., writers_wait: bool = ..., readers_wait: bool = ..., next_key: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., disk_problem: _Optional[str] = ..., lead_offset: _Optional[float] = ..., min_size_share: _Optional[int] = ..., episodes: _Optional[int] = ..., deleted: _Optional[int] = ..., can_lengthen_warm_up: bool = ..., cold_bytes: _Optional[int] = ..., is_read_stalled: bool = ..., settings_id: _Optional[int] = ..., law_id: _Optional[int] = ...) -> None: ...
+    uses_alpha: bool
+    has_fixed_masses: bool
+    def __init__(self, shard_index: _Optional[int] = ..., instance_id: _Optional[int] = ..., size: _Optional[int] = ..., mass: _Optional[float] = ..., min_mass: _Optional[float] = ..., max_priority: _Optional[float] = ..., size_bytes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., params_version: _Optional[int] = ..., schema_id: _Optional[int] = ..., writers_wait: bool = ..., readers_wait: bool = ..., next_key: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., disk_problem: _Optional[str] = ..., lead_offset: _Optional[float] = ..., min_size_share: _Optional[int] = ..., episodes: _Optional[int] = ..., deleted: _Optional[int] = ..., can_lengthen_warm_up: bool = ..., cold_bytes: _Optional[int] = ..., is_read_stalled: bool = ..., settings_id: _Optional[int] = ..., law_id: _Optional[int] = ..., uses_alpha: bool = ..., has_fixed_masses: bool = ...) -> None: ...
 
 class Reader(_message.Message):
     __slots__ = ("id", "used", "kept", "lease_s")
@@ -673,15 +677,33 @@ class FetchParamsResponse(_message.Message):
     def __init__(self, chunk: _Optional[bytes] = ..., version: _Optional[int] = ..., nest: _Optional[_Union[Node, _Mapping]] = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
-    __slots__ = ("table", "features")
+    __slots__ = ("table", "features", "directory")
+    class Directory(_message.Message):
+        __slots__ = ("id", "tables")
+        ID_FIELD_NUMBER: _ClassVar[int]
+        TABLES_FIELD_NUMBER: _ClassVar[int]
+        id: str
+        tables: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, id: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ...) -> None: ...
     TABLE_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
+    DIRECTORY_FIELD_NUMBER: _ClassVar[int]
     table: str
     features: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, table: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
+    directory: SnapshotRequest.Directory
+    def __init__(self, table: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ..., directory: _Optional[_Union[SnapshotRequest.Directory, _Mapping]] = ...) -> None: ...
 
 class SnapshotResponse(_message.Message):
-    __slots__ = ("records",)
+    __slots__ = ("records", "files")
+    class FilePart(_message.Message):
+        __slots__ = ("path", "data")
+        PATH_FIELD_NUMBER: _ClassVar[int]
+        DATA_FIELD_NUMBER: _ClassVar[int]
+        path: str
+        data: bytes
+        def __init__(self, path: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
     RECORDS_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
     records: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, records: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    files: _containers.RepeatedCompositeFieldContainer[SnapshotResponse.FilePart]
+    def __init__(self, records: _Optional[_Iterable[bytes]] = ..., files: _Optional[_Iterable[_Union[SnapshotResponse.FilePart, _Mapping]]] = ...) -> None: ...
