@@ -11,15 +11,15 @@ from typing import Any, NoReturn, Unpack
 
 from apex_replay_core import limits
 from apex_replay_core import text_files as files
-from apex_replay_core.disk import directory
-from apex_replay_core.disk.folder import Folder, boot_id
 from apex_replay_core.errors import InvalidInput, ReplayError
 from apex_replay_server._server import Server
 from apex_replay_server.config import logs, spelling
 from apex_replay_server.config.keywords import ServeKeywords
 from apex_replay_server.config.options import load
 from apex_replay_server.config.settings import ServiceSettings, TableSettings
-from apex_replay_server.storage import resharding, verifying
+from apex_replay_server.storage import directory, resharding, verifying
+from apex_replay_server.storage.folder import Folder, boot_id
+from apex_replay_server.storage.table_files import Report
 
 log = logging.getLogger("apex_replay_server")
 
@@ -91,8 +91,9 @@ def verify(
     `progress` is as for `Client.export_to`.
     """
     path = _folder(data_dir)
-    found = verifying.verify(Folder(path), boot_id(), _counting(path, "checking", 1, progress))
-    return Findings(items=found.items, damage=list(map(str, found.damage)), notes=found.notes)
+    report = Report(on_bytes=_counting(path, "checking", 1, progress))
+    found = verifying.verify(Folder(path), boot_id(), report)
+    return Findings(items=found.items, damage=list(map(str, report.damage)), notes=found.notes)
 
 
 def reshard(
@@ -107,7 +108,8 @@ def reshard(
     `new_dir` must be empty or absent, and is so again after an error. Damage is InvalidInput.
     `progress` is as for `Client.export_to`.
     """
-    path, new_path = _folder(data_dir), _path("new_dir", new_dir)
+    path = _folder(data_dir)
+    new_path = _path("new_dir", new_dir)
     if not isinstance(shards, numbers.Integral) or not 1 <= shards <= limits.SHARDS:
         raise InvalidInput(f"shards is {shards!r:.60}, but must be from 1 to {limits.SHARDS}")
     on_bytes = _counting(path, "resharding", 2, progress)
@@ -133,7 +135,8 @@ def _counting(
     path: Path, phase: str, passes: int, progress: Callable[[str, float, str], object] | None
 ) -> Callable[[int], None]:
     """A function that is told of the bytes read, in so many passes over the directory."""
-    total, done = max(sum(map(directory.size_bytes, path.glob("shard-*"))), 1), 0.0
+    total = max(sum(map(directory.size_bytes, path.glob("shard-*"))), 1)
+    done = 0.0
 
     def on_bytes(size_bytes: int) -> None:
         nonlocal done

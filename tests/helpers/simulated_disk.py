@@ -95,7 +95,7 @@ class Disk:
 
 
 class SimulatedFolder:
-    """Stands in for disk.folder.Folder."""
+    """Stands in for storage.folder.Folder."""
 
     def __init__(self, disk, directory, path):
         self._disk, self.directory, self.path = disk, directory, path

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import json
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from apex_replay_core import keys
 from apex_replay_core.codec import blocks
 from apex_replay_core.codec.encoder import Encoder
 from apex_replay_core.codec.schema import Schema
-from apex_replay_core.disk import directory
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config import consent
 from apex_replay_server.config.plan import TablePlan
@@ -21,9 +19,10 @@ from apex_replay_server.shard.opening import options_of
 from apex_replay_server.shard.requests import Insert
 from apex_replay_server.shard.table_change import TableChange
 from apex_replay_server.shard.table_service import TableService
+from apex_replay_server.storage import directory
 from apex_replay_server.storage.contents import Contents
-from apex_replay_server.storage.opening import Opening
-from apex_replay_server.storage.steps import attempt, run_now
+from apex_replay_server.storage.disk_work import attempt, run_now
+from apex_replay_server.storage.restore import ShardFolder
 from apex_replay_server.table.budget import Budget
 from apex_replay_server.table.capacity import Shard
 from apex_replay_server.table.store.located import Scratch
@@ -82,16 +81,6 @@ def insert_request(ids, priorities, writer_id=0, sequence=0, labels=None):
     )
 
 
-def has_unlisted_steps(disk):
-    """Whether any table's log has a step, though the manifest would let an older release in."""
-    shard = disk.root.entries.get("shard-0-of-1")
-    entries = shard.entries if shard else {}
-    if "manifest.json" not in entries or json.loads(entries["manifest.json"].data)["format"] == 2:
-        return False
-    tables = [folder for name, folder in entries.items() if name.startswith("table-")]
-    return any(STEP_SCHEMA.serialized in f.data for t in tables for f in t.entries.values())
-
-
 def ids_of(found):
     """Also checks that the rest of each item belongs to its id."""
     if not len(found.keys):
@@ -114,12 +103,21 @@ class StoredShard:
             return Contents(Table(own, Shard(0, 1), serial, np.random.default_rng(0)), Budget())
 
         directory.prepare(disk.folder(), [0], 1, salvage)
-        opening = Opening(disk.folder().child("shard-0-of-1"), 0, disk.boot_id, salvage, allow_drop)
-        contents, self.journal = opening.open({"replay": make})["replay"]
+        folder = ShardFolder(
+            disk.folder().child("shard-0-of-1"), 0, disk.boot_id, salvage, allow_drop
+        )
+        is_stored = "replay" in folder.stored_tables()
+        opened = (
+            folder.restore({"replay": make})
+            if is_stored
+            else folder.accept(["replay"], {"replay": make})
+        )
+        contents, self.journal = opened["replay"]
         self.served, self.table = TableService("replay", contents, self.journal, 1), contents.table
         change = TableChange(self.served, own, is_restored=True)
         if not allow_drop:
             consent.check([{"replay": change.fit(None)}])
+        folder.accept(["replay"], {})
         run_now(change.apply())
 
     def insert(self, request, during_write=lambda: None):
@@ -148,8 +146,8 @@ class StoredShard:
 
     def save(self, before_disk_call=lambda is_exclusive: None):
         interleaved(self.journal.save_params(), lambda: before_disk_call(False))
-        with contextlib.suppress(OSError):  # a full disk has no room for a base
-            self._run(self.journal.write_base(), before_disk_call)
+        with contextlib.suppress(OSError):  # a full disk has no room for a compacted log
+            self._run(self.journal.compact_log(), before_disk_call)
         self._run(self.journal.save(), before_disk_call)
 
     def _run(self, phases, before_disk_call):

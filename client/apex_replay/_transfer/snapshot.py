@@ -1,64 +1,127 @@
-"""Copies every table of a service into a new data directory."""
+"""Copies every table of a service into a new data directory.
+
+The shards send the directory as named files, so the client knows nothing of its format.
+"""
 
 import contextlib
+import re
+import secrets
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
 from apex_replay._deadlines import Deadline, log
 from apex_replay._remote.cluster import Cluster
-from apex_replay._remote.link import Link
 from apex_replay._transfer.progress import Progress
-from apex_replay_core.disk import directory, manifest
-from apex_replay_core.disk.copying import write_table
-from apex_replay_core.disk.folder import Folder
 from apex_replay_core.errors import InvalidInput, ReplayError, Unavailable
-from apex_replay_core.names import is_table_name
+from apex_replay_core.file_system import NEW_PREFIX, sync_file, sync_folder
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 _LOSSES_NAMED = 8
+# No name is empty or starts with a dot, so a path cannot lead out of the directory.
+_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
+_PATH = re.compile(rf"{_NAME}(/{_NAME}){{0,7}}")
 
 
 def snapshot(cluster: Cluster, path: Path, deadline: Deadline, progress: Progress) -> int:
-    """It needs every shard. Returns the bytes that it has copied."""
+    """Returns the bytes that it has copied. It needs every shard."""
     cluster.find(deadline)
     cluster.wait_for_all(cluster.shards, deadline)
-    tables, done = sorted(cluster.shards[0].description.tables), 0
-    if not all(map(is_table_name, tables)):
-        raise ReplayError(f"the service's tables {tables} cannot name folders")
+    tables = sorted(cluster.shards[0].description.tables)
     described = {table: _describe(cluster, table, deadline) for table in tables}
     _check_losses(cluster, described, deadline)
     sizes = (said.stats for own in described.values() for said in own)
     total = max(sum(stats.size_bytes + 8 * stats.size for stats in sizes), 1)
-
-    def records(link: Link, table: str) -> Iterator[bytes]:
-        nonlocal done
-        with contextlib.closing(link.transport.snapshot(pb.SnapshotRequest(table=table))) as call:
-            for record in (record for response in call for record in response.records):
-                done += len(record)
-                progress("copying", min(done / total, 1), f"{done / 1e6:,.1f} MB")
-                yield record
-
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    root, service = Folder(path), directory.new_service()
-    if set(root.names()) - {"lost+found"}:
-        raise InvalidInput(f"{path} is not empty; name a new folder")
-    names = [directory.shard_name(link.index, len(cluster.shards)) for link in cluster.shards]
-    with contextlib.ExitStack() as undo:
-        for link, name in zip(cluster.shards, names, strict=True):
-            shard = root.make_folder(directory.NEW_PREFIX + name)
-            undo.callback(shutil.rmtree, shard.path, ignore_errors=True)
-            listed = manifest.Manifest(service, tables, origin=link.description.origin)
+    wanted = pb.SnapshotRequest.Directory(id=secrets.token_hex(8), tables=tables)
+    new = NewDirectory(path)
+    try:
+        for link in cluster.shards:
             for table in tables:
-                own = shard.make_folder(directory.TABLE_PREFIX + table)
-                listed = listed.with_features(write_table(own, records(link, table)))
-            manifest.write(shard, listed)
+                request = pb.SnapshotRequest(table=table, directory=wanted)
+                with contextlib.closing(link.transport.snapshot(request)) as call:
+                    for response in _as_files(call, request, link, len(cluster.shards)):
+                        for part in response.files:
+                            new.append(part.path, part.data)
+                        done = new.size_bytes
+                        progress("copying", min(done / total, 1), f"{done / 1e6:,.1f} MB")
+                new.sync_files()
         deadline.renew()
         cluster.describe_all(deadline)
         _check_no_restart(cluster, described[tables[0]])
-        undo.pop_all()
-    directory.put_in_place(root, names)
-    return done
+    except BaseException:
+        new.discard()
+        raise
+    new.put_in_place()
+    return new.size_bytes
+
+
+def _as_files(call, request, link, count):  # type: ignore
+    """For a shard that still answers with records."""
+    import importlib
+    import itertools
+
+    first = next(call := iter(call))
+    if not first.records:
+        return itertools.chain([first], call)
+    copying = importlib.import_module("apex_replay_server.storage.copying")
+    records = copying.records
+    bodies = (body for each in itertools.chain([first], call) for body in each.records)
+    read = (records.framing.read(body, records.Record) for body in bodies)
+    entries = (records.Entry(record, blocks) for blocks, record in read)
+    shard = copying.directory.shard_name(link.index, count)
+    return copying._file_responses(
+        copying._snapshot_files(entries, shard, request, link.description.origin)
+    )
+
+
+class NewDirectory:
+    """Takes the files that shards send. They get their real names only once all are whole."""
+
+    def __init__(self, path: Path) -> None:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if {each.name for each in path.iterdir()} - {"lost+found"}:
+            raise InvalidInput(f"{path} is not empty; name a new folder")
+        self.size_bytes = 0
+        self._root = path
+        self._open_files: set[Path] = set()  # those that the call under way has begun
+        self._folders: set[Path] = set()
+        self._top_names: set[str] = set()
+
+    def append(self, name: str, data: bytes) -> None:
+        """`name` comes from the network. It may not be that of a file which is already synced."""
+        if not _PATH.fullmatch(name):
+            raise ReplayError(f"a shard sent the path {name!r:.200}, which a snapshot cannot hold")
+        path = self._root / (NEW_PREFIX + name)
+        is_new = path not in self._open_files
+        if is_new:
+            self._top_names.add(name.partition("/")[0])
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._folders.update(path.parents[: name.count("/")])
+        with open(path, "xb" if is_new else "ab") as file:
+            file.write(data)
+        self._open_files.add(path)
+        self.size_bytes += len(data)
+
+    def sync_files(self) -> None:
+        """Ends the files of one call."""
+        while self._open_files:
+            sync_file(self._open_files.pop())
+
+    def put_in_place(self) -> None:
+        root = self._root
+        for folder in [*self._folders, root]:
+            sync_folder(folder)
+        for name in sorted(
+            self._top_names, key=lambda name: (root / (NEW_PREFIX + name)).is_file()
+        ):
+            (root / (NEW_PREFIX + name)).rename(root / name)
+            sync_folder(root)
+
+    def discard(self) -> None:
+        for name in self._top_names:
+            path = self._root / (NEW_PREFIX + name)
+            shutil.rmtree(path, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
 def note_import(cluster: Cluster, kept: int, deadline: Deadline) -> None:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from apex_replay_core import limits, names
+from apex_replay_core import limits
 from apex_replay_core.codec.nest import (
     ARRAY,
     DICT,
@@ -62,14 +62,6 @@ class Schema:
         for keys in (each.names for each in containers if each.names != sorted_keys(each.names)):
             raise InvalidInput(f"the names in a schema must be sorted, unlike {list(keys)}")
         self.has_tuple_names = any(each.tuple_names for each in containers)
-        uses = {
-            names.EPISODES: has_episodes,
-            names.VARIABLE_FIELDS: self.variable,
-            names.EXTENDED_NESTS: any(map(_is_extended, containers)),
-        }
-        self.features = [feature for feature, is_used in uses.items() if is_used]
-        # A reader that does not know of the names only does without them.
-        self.stored_features = self.features + [names.TUPLE_NAMES] * self.has_tuple_names
         root = nest._replace(kind=STEPS) if has_episodes else nest
         self.proto = root.to_proto()
         self.serialized = unnamed = self.proto.SerializeToString()
@@ -145,10 +137,6 @@ class Schema:
 
 def _digest(serialized: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(serialized, digest_size=8).digest(), "little") or 1
-
-
-def _is_extended(container: Nest) -> bool:
-    return container.kind == NONE or not all(isinstance(key, str) for key in container.names)
 
 
 def listed(names: Iterable[object]) -> str:

@@ -1,1 +1,1 @@
-"""The files of a data directory, which a shard keeps and a client's snapshot writes."""
+"""Former import paths, until their importers have moved to apex_replay_server.storage."""

@@ -7,18 +7,18 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Record(_message.Message):
-    __slots__ = ("blocks", "number", "head", "items", "priorities", "writers", "lent", "loans", "params", "deleted", "outline", "blocks_end")
+    __slots__ = ("blocks", "number", "head", "items", "priorities", "writers", "leased_items", "leases", "params", "deleted", "pieces", "blocks_end")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     HEAD_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     PRIORITIES_FIELD_NUMBER: _ClassVar[int]
     WRITERS_FIELD_NUMBER: _ClassVar[int]
-    LENT_FIELD_NUMBER: _ClassVar[int]
-    LOANS_FIELD_NUMBER: _ClassVar[int]
+    LEASED_ITEMS_FIELD_NUMBER: _ClassVar[int]
+    LEASES_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
     DELETED_FIELD_NUMBER: _ClassVar[int]
-    OUTLINE_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_END_FIELD_NUMBER: _ClassVar[int]
     blocks: _containers.RepeatedCompositeFieldContainer[_replay_pb2.Block]
     number: int
@@ -26,15 +26,15 @@ class Record(_message.Message):
     items: Items
     priorities: Priorities
     writers: Writers
-    lent: Lent
-    loans: Loans
+    leased_items: LeasedItems
+    leases: Loans
     params: _replay_pb2.FetchParamsResponse
     deleted: Deleted
-    outline: Outline
+    pieces: PieceChecksums
     blocks_end: int
-    def __init__(self, blocks: _Optional[_Iterable[_Union[_replay_pb2.Block, _Mapping]]] = ..., number: _Optional[int] = ..., head: _Optional[_Union[Head, _Mapping]] = ..., items: _Optional[_Union[Items, _Mapping]] = ..., priorities: _Optional[_Union[Priorities, _Mapping]] = ..., writers: _Optional[_Union[Writers, _Mapping]] = ..., lent: _Optional[_Union[Lent, _Mapping]] = ..., loans: _Optional[_Union[Loans, _Mapping]] = ..., params: _Optional[_Union[_replay_pb2.FetchParamsResponse, _Mapping]] = ..., deleted: _Optional[_Union[Deleted, _Mapping]] = ..., outline: _Optional[_Union[Outline, _Mapping]] = ..., blocks_end: _Optional[int] = ...) -> None: ...
+    def __init__(self, blocks: _Optional[_Iterable[_Union[_replay_pb2.Block, _Mapping]]] = ..., number: _Optional[int] = ..., head: _Optional[_Union[Head, _Mapping]] = ..., items: _Optional[_Union[Items, _Mapping]] = ..., priorities: _Optional[_Union[Priorities, _Mapping]] = ..., writers: _Optional[_Union[Writers, _Mapping]] = ..., leased_items: _Optional[_Union[LeasedItems, _Mapping]] = ..., leases: _Optional[_Union[Loans, _Mapping]] = ..., params: _Optional[_Union[_replay_pb2.FetchParamsResponse, _Mapping]] = ..., deleted: _Optional[_Union[Deleted, _Mapping]] = ..., pieces: _Optional[_Union[PieceChecksums, _Mapping]] = ..., blocks_end: _Optional[int] = ...) -> None: ...
 
-class Outline(_message.Message):
+class PieceChecksums(_message.Message):
     __slots__ = ("places", "edges", "checksums")
     class Place(_message.Message):
         __slots__ = ("block", "pool_at", "pool_bytes", "records_at")
@@ -50,13 +50,13 @@ class Outline(_message.Message):
     PLACES_FIELD_NUMBER: _ClassVar[int]
     EDGES_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
-    places: _containers.RepeatedCompositeFieldContainer[Outline.Place]
+    places: _containers.RepeatedCompositeFieldContainer[PieceChecksums.Place]
     edges: bytes
     checksums: bytes
-    def __init__(self, places: _Optional[_Iterable[_Union[Outline.Place, _Mapping]]] = ..., edges: _Optional[bytes] = ..., checksums: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, places: _Optional[_Iterable[_Union[PieceChecksums.Place, _Mapping]]] = ..., edges: _Optional[bytes] = ..., checksums: _Optional[bytes] = ...) -> None: ...
 
 class Head(_message.Message):
-    __slots__ = ("first_key", "cleared_key", "next_key", "inserted", "sampled", "stale_updates", "refusals", "total_sample_age_s", "batches", "lead_offset", "settings", "max_bytes", "chosen", "allowance_bytes", "deleted", "table_id", "start", "written", "synced", "boot_id", "state_number", "state_bytes", "has_params", "base_bytes")
+    __slots__ = ("first_key", "cleared_key", "next_key", "inserted", "sampled", "stale_updates", "refusals", "total_sample_age_s", "batches", "lead_offset", "settings", "max_bytes", "chosen", "allowance_bytes", "deleted", "table_id", "start", "written", "synced", "boot_id", "state_number", "state_bytes", "has_params", "compacted_bytes")
     FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
     CLEARED_KEY_FIELD_NUMBER: _ClassVar[int]
     NEXT_KEY_FIELD_NUMBER: _ClassVar[int]
@@ -80,7 +80,7 @@ class Head(_message.Message):
     STATE_NUMBER_FIELD_NUMBER: _ClassVar[int]
     STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
     HAS_PARAMS_FIELD_NUMBER: _ClassVar[int]
-    BASE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    COMPACTED_BYTES_FIELD_NUMBER: _ClassVar[int]
     first_key: int
     cleared_key: int
     next_key: int
@@ -104,8 +104,8 @@ class Head(_message.Message):
     state_number: int
     state_bytes: int
     has_params: bool
-    base_bytes: int
-    def __init__(self, first_key: _Optional[int] = ..., cleared_key: _Optional[int] = ..., next_key: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., batches: _Optional[int] = ..., lead_offset: _Optional[float] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ..., max_bytes: _Optional[int] = ..., chosen: _Optional[_Union[Chosen, _Mapping]] = ..., allowance_bytes: _Optional[int] = ..., deleted: _Optional[int] = ..., table_id: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., written: _Optional[_Union[Position, _Mapping]] = ..., synced: _Optional[_Union[Position, _Mapping]] = ..., boot_id: _Optional[int] = ..., state_number: _Optional[int] = ..., state_bytes: _Optional[int] = ..., has_params: bool = ..., base_bytes: _Optional[int] = ...) -> None: ...
+    compacted_bytes: int
+    def __init__(self, first_key: _Optional[int] = ..., cleared_key: _Optional[int] = ..., next_key: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., batches: _Optional[int] = ..., lead_offset: _Optional[float] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ..., max_bytes: _Optional[int] = ..., chosen: _Optional[_Union[Chosen, _Mapping]] = ..., allowance_bytes: _Optional[int] = ..., deleted: _Optional[int] = ..., table_id: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., written: _Optional[_Union[Position, _Mapping]] = ..., synced: _Optional[_Union[Position, _Mapping]] = ..., boot_id: _Optional[int] = ..., state_number: _Optional[int] = ..., state_bytes: _Optional[int] = ..., has_params: bool = ..., compacted_bytes: _Optional[int] = ...) -> None: ...
 
 class Chosen(_message.Message):
     __slots__ = ("settings", "max_bytes")
@@ -169,7 +169,7 @@ class Writers(_message.Message):
     progress: bytes
     def __init__(self, progress: _Optional[bytes] = ...) -> None: ...
 
-class Lent(_message.Message):
+class LeasedItems(_message.Message):
     __slots__ = ("schema", "keys", "priorities", "born_s", "key_order")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]

@@ -1,5 +1,16 @@
-"""Internal. The data directory. docs/storage.md gives its format, and the order of its writes.
+"""The data directory. docs/storage.md gives its format, and the order of its writes.
+
+    directory, folder, locking    which folders and files there are, and every call on a disk
+    records                       what the files hold
+    journal, log, state,          keep a table's folder in step with the running table
+      compacted_log
+    table_files, stored_table     read a table's folder: its intact records, and its live items
+    restore, verifying,           the users of that reader
+      resharding
+    copying                       makes a new table's folder, here or as a snapshot
 
 It has no threads and no event loop. Opening a directory blocks. Whatever touches the disk after
-that is written as steps (steps.py), so that the caller chooses the thread for each disk call.
+that is DiskWork, so that the caller chooses the thread for each disk call.
 """
+
+from apex_replay_server.storage import former  # noqa: F401

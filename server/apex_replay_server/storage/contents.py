@@ -1,59 +1,131 @@
-"""All that a shard keeps of a table, and the records that stand for it."""
+"""All that a shard keeps of a table: its items, its latest params and its writers' progress."""
 
 import contextlib
-import itertools
-from collections.abc import Callable, Iterator
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from apex_replay_core import names
-from apex_replay_core.arrays import from_bytes
-from apex_replay_core.codec.blocks import Block
-from apex_replay_core.codec.schema import Schema
-from apex_replay_core.disk.files import serialized
-from apex_replay_core.disk.records import features_of_params
+from apex_replay_core import limits
 from apex_replay_core.errors import InvalidInput
-from apex_replay_proto.v1.storage_pb2 import Head, Items, Lent, Record
-from apex_replay_proto.v1.storage_pb2 import Writers as WritersRecord
-from apex_replay_server.storage.params import Params, ParamsStore
-from apex_replay_server.storage.writers import Writers
-from apex_replay_server.table import saving
+from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.table.budget import Budget
-from apex_replay_server.table.items import Stored
-from apex_replay_server.table.leases import LeaseSnapshot
-from apex_replay_server.table.store.located import Scratch
 from apex_replay_server.table.table import Table
 
 # An entry of Writers: one of an OrderedDict, with its tuple and three integers.
 _WRITER_BYTES = 280
 
 
+@dataclass(frozen=True, eq=False)
+class Params:
+    version: int
+    nest: pb.Node
+    chunks: list[bytes]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(map(len, self.chunks))
+
+    def responses(self) -> Iterator[pb.FetchParamsResponse]:
+        """One for each chunk. The first has the version and the nest."""
+        for index, chunk in enumerate(self.chunks):
+            if index == 0:
+                yield pb.FetchParamsResponse(chunk=chunk, version=self.version, nest=self.nest)
+            else:
+                yield pb.FetchParamsResponse(chunk=chunk)
+
+
+class ParamsStore:
+    """Owns the latest params, which are replaced and never changed. The table's thread uses it."""
+
+    def __init__(self) -> None:
+        self.latest = Params(0, pb.Node(), [])
+        self.arriving_bytes = 0
+        self._latest_bytes = 0
+        # The sizes of earlier versions, for as long as a fetch or a save still reads them.
+        self._earlier = weakref.WeakKeyDictionary[Params, int]()
+
+    @property
+    def held_bytes(self) -> int:
+        """The memory of the params, always with room for the next version to arrive."""
+        others = self.arriving_bytes + (sum(self._earlier.values()) if self._earlier else 0)
+        return self._latest_bytes + max(others, self._latest_bytes)
+
+    def publish(self, nest: pb.Node, chunks: list[bytes], above_version: int) -> int:
+        # The clock makes versions rise across restarts, with nothing stored.
+        version = max(time.time_ns() // 1000, self.latest.version + 1, above_version + 1)
+        self.replace(Params(version, nest, chunks))
+        return version
+
+    def replace(self, params: Params) -> None:
+        self._earlier[self.latest] = self._latest_bytes
+        self.latest = params
+        self._latest_bytes = params.size_bytes
+
+
+class Writers:
+    """How far each recent writer has got, so that a request sent again is not stored again."""
+
+    def __init__(self) -> None:
+        # By writer id, the sequence number and first key of its last stored request; oldest first.
+        self._last: OrderedDict[int, tuple[int, int]] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._last)
+
+    def stored_as(self, writer_id: int, sequence: int) -> int | None:
+        """The first key that this request was given, or None if it has not been stored."""
+        last, first_key = self._last.get(writer_id, (-1, None))
+        if sequence < last:
+            raise InvalidInput(f"sequence is {sequence}, but {last} came before it")
+        return first_key if sequence == last else None
+
+    def note(self, writer_id: int, sequence: int, first_key: int) -> None:
+        if writer_id and sequence >= self._last.get(writer_id, (0, 0))[0]:
+            self._last[writer_id] = (sequence, first_key)
+            self._last.move_to_end(writer_id)
+            if len(self._last) > limits.REMEMBERED_WRITERS:
+                self._last.popitem(last=False)
+
+    def progress(self, only: Collection[int] | None = None) -> bytes:
+        """The field Writers.progress of storage.proto, for these writers or for all."""
+        ids = list(self._last) if only is None else [i for i in only if i in self._last]
+        rows = np.empty((len(ids), 3), np.uint64)
+        rows[:, 0] = np.fromiter(ids, np.uint64, len(ids))
+        for column in (0, 1):
+            rows[:, column + 1] = np.fromiter((self._last[i][column] for i in ids), np.uint64)
+        return rows.tobytes()
+
+
 class Contents:
     """Owns a table, its writers' progress and its params. One thread at a time uses it."""
 
     def __init__(self, table: Table, budget: Budget) -> None:
-        self.table, self.writers, self.params = table, Writers(), ParamsStore()
+        self.table = table
+        self.writers = Writers()
+        self.params = ParamsStore()
         self.on_drop: list[Callable[[], object]] = []  # called when the budget pushes out items
         self.budget = budget
         budget.add(self)
 
     def join(self, budget: Budget) -> None:
-        """Counts it against this budget, in place of the one that it had."""
+        """Moves the table to another budget."""
         if budget is not self.budget:
             self.budget.remove(self)
             self.budget = budget
             budget.add(self)
 
     def discard(self) -> None:
-        """Takes it out of the budget, so that its memory is freed once nothing else has it."""
+        """Takes the table out of the budget, which would otherwise keep its memory alive."""
         self.budget.remove(self)
         self.on_drop.clear()
 
     @property
     def other_bytes(self) -> int:
-        selector = self.table.selector
-        leased_bytes = selector.leases.copied_bytes() if selector.consumes else 0
-        return self.params.held_bytes + _WRITER_BYTES * len(self.writers) + leased_bytes
+        return self.params.held_bytes + _WRITER_BYTES * len(self.writers)
 
     def note_drop(self) -> None:
         for listener in self.on_drop:
@@ -62,7 +134,8 @@ class Contents:
     @contextlib.contextmanager
     def receiving_params(self, size_bytes: int) -> Iterator[None]:
         """Makes room for params that arrive during the `with` block, or refuses them."""
-        budget, params = self.budget, self.params
+        budget = self.budget
+        params = self.params
         params.arriving_bytes += size_bytes
         # A second version will arrive while this one is held, so its room is needed too.
         extra_bytes = max(2 * size_bytes - params.held_bytes, 0)
@@ -79,71 +152,3 @@ class Contents:
             yield
         finally:
             params.arriving_bytes -= size_bytes + extra_bytes
-
-    def records(self, head: Head | None = None) -> Iterator[bytes]:
-        """Everything as it is at this call, however slowly it is then read."""
-        parts = (
-            [serialized(Record(head=head or saving.head_of(self.table)))],
-            itertools.starmap(serialized, self.item_records()),
-            [self.writers_record()],
-            self.lease_records(self.table.selector.leases.snapshot()),
-            params_records(self.params.latest),
-        )
-        return (record for part in parts for record in part)
-
-    def item_records(self, cleared_key: int = 0) -> Iterator[tuple[Record, list[Block]]]:
-        """The live items as they are at this call."""
-        schema, found = self.table.schema, saving.stored_now(self.table)
-        return (_items_record(schema, stored, cleared_key) for stored in found if schema)
-
-    def features(self) -> list[str]:
-        """Those that a reader of its records must know."""
-        schema, deletions = self.table.schema, [names.DELETIONS] * bool(self.table.counters.deleted)
-        of_params = features_of_params(self.params.latest.nest)
-        return [*(schema.stored_features if schema else ()), *deletions, *of_params]
-
-    def writers_record(self, only: set[int] | None = None) -> bytes:
-        return serialized(Record(writers=WritersRecord(progress=self.writers.progress(only))))
-
-    def lease_records(self, leases: LeaseSnapshot) -> Iterator[bytes]:
-        """The items that may come back to a queue, and then who has them."""
-        if self.table.schema is None or not self.table.selector.leases.version:
-            return iter(())
-        return _lease_records(self.table.schema, leases)
-
-
-def params_records(params: Params) -> Iterator[bytes]:
-    return (serialized(Record(params=part)) for part in params.responses())
-
-
-def _items_record(schema: Schema, stored: Stored, cleared_key: int) -> tuple[Record, list[Block]]:
-    items = Items(
-        schema=schema.serialized,
-        key_order=schema.key_order,
-        first_key=stored.first_key,
-        inserted=stored.first_number,
-        priorities=stored.priorities.tobytes(),
-        born_s=stored.born_s,
-        cleared_key=cleared_key,
-        keys=None if stored.keys is None else stored.keys.tobytes(),
-    )
-    return Record(items=items), [stored.block]
-
-
-def _lease_records(schema: Schema, leases: LeaseSnapshot) -> Iterator[bytes]:
-    scratch = Scratch()
-    for part in leases.parts:
-        done = 0
-        for block in part.items.blocks(scratch):
-            rows = from_bytes("positions", block.positions, np.uint32).astype(np.int64)
-            own = part.rows(rows if len(rows) else slice(done, done + block.items))
-            done += block.items
-            lent = Lent(
-                schema=schema.serialized,
-                key_order=schema.key_order,
-                keys=own.keys.tobytes(),
-                priorities=own.priorities.tobytes(),
-                born_s=float(own.items.born_us.mean()) / 1e6,
-            )
-            yield serialized(Record(lent=lent), [block._replace(positions=b"")])
-    yield serialized(Record(loans=leases.record))

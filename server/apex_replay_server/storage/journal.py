@@ -4,8 +4,8 @@ Before a call is answered, what it changed is written to the log and the head, w
 process. A save makes it outlast the machine, adds the priorities, and removes obsolete files. The
 head never names anything as synced before it is, and nothing is removed that a synced head names.
 
-Steps that write the log or the head are *exclusive*: the caller runs them one after another, each
-to its end. Draws, updates and the other parts of a save may run while one waits for the disk.
+Work that writes the log or the head is *exclusive*: the caller runs one piece of it at a time, each
+to its end. Draws, updates and the other phases of a save may run while it waits for the disk.
 """
 
 import contextlib
@@ -16,31 +16,30 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_core import keys, names
+from apex_replay_core import keys
 from apex_replay_core.arrays import Ints
-from apex_replay_core.disk import files
-from apex_replay_core.disk.folder import Folder
-from apex_replay_core.disk.log import Log, Segment
-from apex_replay_core.disk.records import features_of_params
-from apex_replay_proto.v1.storage_pb2 import Deleted, Head, Items, Loans, Position
-from apex_replay_server.storage.base import NewBase
-from apex_replay_server.storage.contents import Contents, params_records
-from apex_replay_server.storage.features import Features
-from apex_replay_server.storage.log_files import LogFiles
-from apex_replay_server.storage.log_writer import LogWriter, remove_obsolete_files
-from apex_replay_server.storage.state import Changes, State
-from apex_replay_server.storage.steps import Steps, on_disk
+from apex_replay_proto.v1.storage_pb2 import Deleted, Head, Position, Record
+from apex_replay_server.storage import copying, directory, records
+from apex_replay_server.storage.compacted_log import CompactedLog
+from apex_replay_server.storage.contents import Contents
+from apex_replay_server.storage.disk_work import DiskWork, on_disk
+from apex_replay_server.storage.folder import replace_file
+from apex_replay_server.storage.log import Log, LogFiles, remove_obsolete_files
+from apex_replay_server.storage.records import Entry
+from apex_replay_server.storage.state import StateChanges, StateFile
 from apex_replay_server.table import saving
 from apex_replay_server.table.items import Incoming
+from apex_replay_server.table.leases import LeaseSnapshot
+from apex_replay_server.table.queue import Queue
 
 # Inserts leave this much of the disk free, beside room for the state and the params.
 SPARE_BYTES = 1 << 20
 
 
 class Phase(NamedTuple):
-    """One part of a save."""
+    """One part of a save, or of a compaction of the log."""
 
-    steps: Steps[None]
+    work: DiskWork[None]
     is_exclusive: bool
 
 
@@ -49,51 +48,47 @@ class _Save:
     """What the phases of one save hand on to each other."""
 
     log_end: Position = field(default_factory=Position)
-    changes: Changes | None = None
+    changes: StateChanges | None = None
     # How many of the log's oldest files can go: if the changes are saved, and if they are not.
     obsolete: int = 0
     obsolete_anyway: int = 0
-    base: Segment | None = None  # to take the place of those before it, if the changes are saved
+    compacted: CompactedLog | None = None  # to be put to use, if the changes are saved
     head: Head | None = None  # written, and still to be synced
     failure: OSError | None = None
 
 
 class Journal:
-    """Owns the record of what the folder holds so far, and the state file.
+    """Owns the record of what the folder holds so far.
 
-    Only the table's thread uses it, with no lock. Its disk calls use only the folder and the
-    LogWriter.
+    Only the table's thread uses it, with no lock. Its disk calls use only the folder and the Log.
     """
 
-    def __init__(
-        self,
-        folder: Folder,
-        contents: Contents,
-        log: Log,
-        head: Head,
-        features: Features,
-        log_files: LogFiles,
-    ) -> None:
+    def __init__(self, contents: Contents, log: Log, head: Head, log_files: LogFiles) -> None:
         """`head` has this run's boot_id, and names a state file and params that exist."""
-        self.folder, self._features = folder, features
+        self.folder = log.folder
+        self.log_files = log_files
         self.opened_head = head  # which has the options that the table was stored with
-        self._contents, self._table, self._log = contents, contents.table, log
-        self._leases = contents.table.selector.leases
-        self._writer = LogWriter(folder, log, keeps_reserve=contents.table.selector.consumes)
-        self._state = State(folder, contents, head)
-        self._boot_id, self._cleared_key = head.boot_id, head.cleared_key
+        self._contents = contents
+        self._table = table = contents.table
+        self._queue = table if isinstance(table, Queue) else None
+        self._log = log
+        self._state = StateFile(log.folder, contents, head)
+        self._compacting: CompactedLog | None = None
+        self._cleared_key = head.cleared_key
+        # For the next head, which may call an item gone only once the log says which reader has it.
+        self._first_key = table.first_key
+        self._logged_leases: LeaseSnapshot | None = None
+        # Restored leases are logged again, as the log's last ones may name items that never left.
+        self._logged_lease_version = 0
+        if self._queue and self._queue.lease_version:
+            self._logged_leases = self._queue.lease_snapshot()
+        self._params_version = contents.params.latest.version
+        self._params_bytes = contents.params.latest.size_bytes
         self._synced: Position = head.synced
-        self._synced_head, self._deletions_end = Head(), Position()
-        # Restored leases are logged again, since the log's last ones may name items that never
-        # left.
-        self._logged_leases = self._leases.snapshot()._replace(version=0)
-        # The head may call an item gone only once the log says which reader has it.
-        self._first_key = self._table.first_key
-        latest = contents.params.latest
-        self._params_version, self._params_bytes = latest.version, latest.size_bytes
+        self._synced_head = Head()
         self._failed_sync: OSError | None = None
-        self._new_base: NewBase | None = None
-        self.log_files, self._still_read = log_files, set[str]()  # obsolete files
+        self._deletions_end = Position()
+        self._still_read: set[str] = set()  # obsolete files that a read of cold items needs
 
     @property
     def size_bytes(self) -> int:
@@ -102,99 +97,109 @@ class Journal:
     @property
     def free_bytes(self) -> int:
         """On the disk, as the last insert found it."""
-        return self._writer.free_bytes
+        return self._log.free_bytes
 
     @property
     def head_error(self) -> OSError | None:
         """Why the head is behind the log, if a write of it has failed since."""
-        return self._writer.head_error
+        return self._log.head_error
 
     @property
     def needs_commit(self) -> bool:
         return self._has_unlogged_leases() or self._head_lags(self._table.first_key)
 
-    def append(self, new: Incoming, writer_id: int, sequence: int, now_s: float) -> Steps[None]:
+    # What a call writes before it is answered
+
+    def append(self, new: Incoming, writer_id: int, sequence: int, now_s: float) -> DiskWork[None]:
         """Exclusive. Logs a checked insert, or raises OSError with nothing logged.
 
         The caller stores the items as soon as this ends. If that trims the table, it must `commit`
         before it answers, since a restore removes only what the head and the log say is gone.
         """
-        table, count = self._table, len(new.priorities)
+        table = self._table
         assert table.schema is not None
         self._check_synced()
-        if table.schema.stored_features:
-            yield from self._features.add(table.schema.stored_features)
-        needed = sum(block.size_bytes for block in new.blocks) + 2 * self._state.whole_bytes
-        needed += self._contents.params.latest.size_bytes + SPARE_BYTES
+        needed_bytes = sum(block.size_bytes for block in new.blocks) + 2 * self._state.whole_bytes
+        needed_bytes += self._contents.params.latest.size_bytes + SPARE_BYTES
         self._note_removals()
-        head, default = self._head(), table.default_priority(new)
-        items = Items(
-            schema=table.schema.serialized,
-            key_order=table.schema.key_order,
-            cleared_key=self._cleared_key,
-            first_key=head.next_key,
-            inserted=head.inserted,
-            priorities=table.priorities_for(new).tobytes(),
-            born_s=now_s,
-            writer_id=writer_id,
-            sequence=sequence,
+        head = self._head()
+        priorities = table.priorities_for(new)
+        items = records.new_items(table.schema, head.next_key, head.inserted, priorities, now_s)
+        items.cleared_key = self._cleared_key
+        items.writer_id = writer_id
+        items.sequence = sequence
+        head.inserted += len(priorities)
+        head.next_key += keys.STEP * len(priorities)
+        logged = yield from on_disk(
+            self._log.append_items,
+            Entry(Record(items=items), new.blocks),
+            head,
+            needed_bytes,
+            with_pieces=table.has_log,
+            keeps_reserve=self._queue is not None,
         )
-        head.inserted += count
-        head.next_key += keys.STEP * count
-        logged = yield from on_disk(self._writer.append_items, items, new.blocks, needed, head)
-        if logged and table.cold:
-            table.cold.log.add(items, logged)
+        if logged and table.log_index:
+            table.log_index.add(logged)
         if writer_id:
             self._state.note_writer(writer_id)
-        # The highest priority may have changed during the write, and may change between blocks.
-        default_may_differ = len(new.blocks) > 1 or table.default_priority(new) != default
-        if default_may_differ and not new.has_priority.all():
+        # An item with no priority gets the highest, which may have changed during the write, and
+        # may change between blocks.
+        if not new.has_priority.all() and (
+            len(new.blocks) > 1 or (table.priorities_for(new) != priorities).any()
+        ):
             self.note_priorities(np.arange(items.first_key, head.next_key, keys.STEP))
 
-    def append_deletion(self, item_keys: Ints) -> Steps[None]:
+    def append_deletion(self, item_keys: Ints) -> DiskWork[None]:
         """Exclusive. As `append`, for live items that the caller then deletes."""
         self._check_synced()
-        yield from self._features.add([names.DELETIONS])
         self._note_removals()
         head = self._head()
         head.deleted += len(item_keys)
         deleted = Deleted(keys=item_keys.tobytes(), deleted=head.deleted)
-        yield from on_disk(self._writer.append_deletion, deleted, head)
+        yield from on_disk(self._log.append, Entry(Record(deleted=deleted)), head)
         self._deletions_end = self._log.end
 
     def note_priorities(self, item_keys: Ints) -> None:
+        """The next save writes these items' priorities."""
         self._state.note_priorities(item_keys)
 
-    def commit_clear(self) -> Steps[None]:
+    def commit_clear(self) -> DiskWork[None]:
         """Exclusive. Records that the table has just been cleared."""
         self._cleared_key = self._first_key = self._table.next_key
-        self._logged_leases = self._logged_leases._replace(record=Loans(), parts=[])
+        self._logged_leases = None
         self._state.needs_rewrite = True
         yield from self.commit()
 
-    def commit_settings(self) -> Steps[None]:
+    def commit_settings(self) -> DiskWork[None]:
         """Exclusive. Records that the table has just taken other settings."""
         self._state.note_clip()
-        self._writer.head_is_behind = True
+        self._log.head_is_behind = True
         yield from self.commit()
 
-    def commit(self) -> Steps[None]:
+    def commit(self) -> DiskWork[None]:
         """Exclusive. Writes which items are live and which are leased, if that has changed."""
         first_key = self._table.first_key
-        try:
-            if self._has_unlogged_leases():
-                leases, head = self._leases.snapshot(), self._head()
-                head.first_key = first_key
-                yield from on_disk(self._writer.append_leases, leases.record, head)
-                self._logged_leases = leases
-            self._first_key = first_key
-        except OSError:
-            yield from self._update_head()  # which takes no free space, so a clear still counts
-            raise
+        if self._queue and self._has_unlogged_leases():
+            leases = self._queue.lease_snapshot()
+            head = self._head()
+            head.first_key = first_key
+            try:
+                yield from on_disk(self._log.append_leases, leases.record, head)
+            except OSError:
+                yield from self._update_head()  # which takes no free space, so a clear still counts
+                raise
+            self._logged_leases = leases
+            self._logged_lease_version = leases.version
+        self._first_key = first_key
         yield from self._update_head()
 
+    # What is written in the background
+
     def save(self) -> list[Phase]:
-        """One save at a time. Run its phases in order, and stop at one that raises OSError."""
+        """The phases of a save. Run them in order, and never two saves at once.
+
+        Stop at a phase that raises OSError.
+        """
         save = _Save()
         return [
             Phase(self._plan_save(save), is_exclusive=True),
@@ -203,78 +208,81 @@ class Journal:
             Phase(self._sync_head(save), is_exclusive=False),
         ]
 
-    def write_base(self) -> Iterator[Phase]:
-        """One at a time, and as `save`. It has phases only if the log is mostly deleted items.
+    def compact_log(self) -> Iterator[Phase]:
+        """Yields the phases that compact the log, if that is due. Run them as those of `save`.
 
-        The caller may stop between them. The next save puts a whole base to use.
+        The caller may stop between them. The next save puts a finished compacted log to use.
         """
-        table, log = self._table, self._log
-        obsolete = log.obsolete_files(self._first_key, self._cleared_key)
-        is_due = table.span and log.is_mostly_deleted(obsolete, len(table.index), table.size_bytes)
-        if is_due and not (self._failed_sync or (self._new_base and self._new_base.is_written)):
-            yield Phase(self._begin_base(), is_exclusive=True)
-            while self._new_base and not self._new_base.is_written:
-                yield Phase(self._go_on_with(self._new_base), is_exclusive=False)
+        table = self._table
+        if (
+            self._failed_sync
+            or not table.size
+            or (self._compacting and self._compacting.is_written)
+        ):
+            return
+        obsolete = self._log.obsolete_files(self._first_key, self._cleared_key)
+        if self._log.is_worth_compacting(obsolete, table.size, table.size_bytes):
+            yield Phase(self._begin_compacting(), is_exclusive=True)
+            while self._compacting and not self._compacting.is_written:
+                yield Phase(self._compact_slice(self._compacting), is_exclusive=False)
 
-    def save_params(self) -> Steps[None]:
-        """One at a time."""
-        params, table_id = self._contents.params.latest, self._log.table_id
+    def save_params(self) -> DiskWork[None]:
+        """Writes the params if they are new. Never run two of these at once."""
+        params = self._contents.params.latest
         if params.version != self._params_version:
-            pieces: Iterator[bytes] = (
+            pieces = (
                 piece
-                for record in params_records(params)
-                for piece in files.framed(table_id, record)
+                for entry in copying.params_entries(params)
+                for piece in records.framed_entry(self._log.table_id, entry)
             )
-            yield from self._features.add(features_of_params(params.nest))
-            yield from on_disk(files.replace, self.folder, files.PARAMS, pieces)
-            self._params_version, self._params_bytes = params.version, params.size_bytes
+            yield from on_disk(replace_file, self.folder, directory.PARAMS, pieces)
+            self._params_version = params.version
+            self._params_bytes = params.size_bytes
 
-    def _check_synced(self) -> None:
-        if self._failed_sync:
-            raise OSError(self._failed_sync.errno, f"{self._failed_sync.strerror} in a sync")
+    def _begin_compacting(self) -> DiskWork[None]:
+        table = self._table
+        self._compacting = None
+        yield from on_disk(self._log.begin_segment)
+        if table.size:  # or else the compacted log would lack the schema
+            needed_bytes = table.size_bytes + 4 * self._state.whole_bytes + SPARE_BYTES
+            self._compacting = CompactedLog(self._log, table, self._cleared_key, needed_bytes)
 
-    def _begin_base(self) -> Steps[None]:
-        self._new_base, table, log = None, self._table, self._log
-        yield from on_disk(self._writer.begin_segment)
-        if table.span:  # or else it would lack the schema
-            needed = table.size_bytes + 4 * self._state.whole_bytes + SPARE_BYTES
-            records = self._contents.item_records(self._cleared_key)
-            self._new_base = NewBase(
-                self.folder, log.table_id, log.segments[-1], records, needed, table
-            )
-
-    def _go_on_with(self, base: NewBase) -> Steps[None]:
+    def _compact_slice(self, compacting: CompactedLog) -> DiskWork[None]:
         try:
-            yield from base.write_some()
+            yield from compacting.write_slice()
         except OSError:
-            self._new_base = None
+            self._compacting = None
             raise
 
-    def _plan_save(self, save: _Save) -> Steps[None]:
+    def _plan_save(self, save: _Save) -> DiskWork[None]:
         if self._failed_sync:
             raise self._failed_sync
-        log, base = self._log, self._new_base
-        # It lacks the items that a queue had given out, whose leases must be logged after it.
-        save.base = base.file if base and base.is_written else None
+        log = self._log
+        # A compacted log lacks the items that a queue had given out, so a commit must follow it.
+        if self._compacting and self._compacting.is_written:
+            save.compacted = self._compacting
         try:
             yield from self.commit()
         except OSError as error:
-            save.failure, save.base = error, None  # the rest of the save may free some space
+            save.failure = error  # the rest of the save may free some space
+            save.compacted = None
         if 0 < log.segments[-1].next_key <= self._cleared_key:
             with contextlib.suppress(OSError):
-                yield from on_disk(self._writer.begin_segment)
+                yield from on_disk(log.begin_segment)
         leases = self._logged_leases
-        oldest_key = min([self._first_key, *(int(part.keys[0]) for part in leases.parts)])
+        leased_keys = [int(part.keys[0]) for part in leases.parts] if leases else []
         save.log_end = log.end
         save.obsolete = log.obsolete_files(self._first_key, self._cleared_key)
-        save.obsolete_anyway = log.obsolete_files(oldest_key, self._cleared_key)
-        # A new state file has the leases and their items, so their segments of the log can go.
-        self._state.needs_rewrite |= bool(save.obsolete or save.base) and self._leases.version > 0
-        # The state may name only requests and leases that are synced, so it is taken before the
-        # sync.
+        save.obsolete_anyway = log.obsolete_files(
+            min([self._first_key, *leased_keys]), self._cleared_key
+        )
+        if leases and (save.obsolete or save.compacted):
+            # A new state file has the leases and their items, so their part of the log can go.
+            self._state.needs_rewrite = True
+        # The state may name only requests and leases that are synced, so this precedes the sync.
         save.changes = self._state.take_changes(leases)
 
-    def _sync_and_write_state(self, save: _Save) -> Steps[None]:
+    def _sync_and_write_state(self, save: _Save) -> DiskWork[None]:
         try:
             yield from self._sync_log(save.log_end)
         except OSError:
@@ -284,48 +292,51 @@ class Journal:
             if save.changes:
                 yield from self._state.write(save.changes, self._sync_deletions())
         except OSError as error:
-            save.failure, save.obsolete, save.base = error, save.obsolete_anyway, None
+            save.failure = error
+            save.obsolete = save.obsolete_anyway
+            save.compacted = None
             self._state.needs_rewrite = True
 
-    def _write_saved_head(self, save: _Save) -> Steps[None]:
-        log, new = self._log, self._new_base
-        if save.base and new:
-            log.start_from(save.base)
-            new.put_to_use()
-            self._new_base = None
+    def _write_saved_head(self, save: _Save) -> DiskWork[None]:
+        log = self._log
+        if save.compacted:
+            save.compacted.put_to_use()
+            self._compacting = None
+        elif self._compacting:  # the segment that it will precede must stay
+            log.forget(min(save.obsolete, log.files_before(self._compacting.file.number)))
         else:
-            log.forget(
-                min(save.obsolete, log.files_before(new.file.number)) if new else save.obsolete
-            )
+            log.forget(save.obsolete)
         self._note_removals()  # the state lacks the priorities of items that went during the save
-        if (head := self._writer.with_log_positions(self._head())) != self._synced_head:
-            yield from on_disk(self._writer.write_head, head)
+        head = self._head()
+        log.add_positions(head)
+        if head != self._synced_head:
+            yield from on_disk(log.write_head, head)
             save.head = head
 
-    def _sync_head(self, save: _Save) -> Steps[None]:
+    def _sync_head(self, save: _Save) -> DiskWork[None]:
         if save.head is not None:
-            yield from on_disk(self.folder.sync_file, files.HEAD)
+            yield from on_disk(self.folder.sync_file, directory.HEAD)
             self._synced_head = save.head
         in_use = self.log_files.in_use()
         if save.head is not None or self._still_read - in_use:
-            new_base = self._new_base.file.number if self._new_base else None
+            being_compacted = self._compacting.file.number if self._compacting else None
             self._still_read = yield from on_disk(
-                remove_obsolete_files, self.folder, self._synced_head, new_base, in_use
+                remove_obsolete_files, self.folder, self._synced_head, being_compacted, in_use
             )
         if save.failure:
             raise save.failure
 
-    def _sync_deletions(self) -> Steps[None]:
+    def _sync_deletions(self) -> DiskWork[None]:
         """The state lacks the priorities of items that were deleted while it was written."""
         if self._deletions_end.record > self._synced.record:
             yield from self._sync_log(self._deletions_end)
 
-    def _sync_log(self, end: Position) -> Steps[None]:
+    def _sync_log(self, end: Position) -> DiskWork[None]:
         if end == self._synced:
             return
         try:
             for number in range(self._synced.segment, end.segment + 1):
-                yield from on_disk(self.folder.sync_file, files.numbered(files.LOG, number))
+                yield from on_disk(self.folder.sync_file, directory.numbered(directory.LOG, number))
             if end.segment > self._synced.segment:
                 yield from on_disk(self.folder.sync_names)
         except OSError as error:
@@ -335,29 +346,38 @@ class Journal:
             raise
         self._synced = end
 
+    def _check_synced(self) -> None:
+        if self._failed_sync:
+            raise OSError(self._failed_sync.errno, f"{self._failed_sync.strerror} in a sync")
+
+    # The head
+
     def _note_removals(self) -> None:
         """Lets the next head name the items that are gone, unless their leases must come first."""
         if not self._has_unlogged_leases():
             self._first_key = self._table.first_key
 
     def _has_unlogged_leases(self) -> bool:
-        return self._leases.version != self._logged_leases.version
+        return self._queue is not None and self._queue.lease_version != self._logged_lease_version
 
     def _head_lags(self, first_key: int) -> bool:
-        written = self._writer.head
-        is_same = (written.first_key, written.cleared_key) == (first_key, self._cleared_key)
-        return self._writer.head_is_behind or not is_same
+        written = self._log.head
+        is_same = written.first_key == first_key and written.cleared_key == self._cleared_key
+        return self._log.head_is_behind or not is_same
 
-    def _update_head(self) -> Steps[None]:
+    def _update_head(self) -> DiskWork[None]:
         if self._head_lags(self._first_key):
-            yield from on_disk(self._writer.write_head, self._head())
+            yield from on_disk(self._log.write_head, self._head())
 
     def _head(self) -> Head:
-        """All of it but the log's start and end, which the LogWriter adds."""
+        """The whole head, but for the positions that the Log adds."""
         head = saving.head_of(self._table)
-        head.first_key, head.cleared_key = self._first_key, self._cleared_key
-        head.boot_id, head.table_id = self._boot_id, self._log.table_id
-        head.state_number, head.state_bytes = self._state.number, self._state.size_bytes
+        head.first_key = self._first_key
+        head.cleared_key = self._cleared_key
+        head.boot_id = self.opened_head.boot_id
+        head.table_id = self._log.table_id
+        head.state_number = self._state.number
+        head.state_bytes = self._state.size_bytes
         head.has_params = bool(self._params_version)
         head.synced.CopyFrom(self._synced)
         return head

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from apex_replay_core.disk.folder import try_to_set_group
+from apex_replay_core.file_system import try_to_set_group
 from apex_replay_server.storage.locking import LOCK
 
 

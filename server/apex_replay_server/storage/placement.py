@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from apex_replay_core.arrays import Ints
-from apex_replay_core.codec.blocks import COUNT, ENDS, NAME, POSITION
-from apex_replay_server.table.capacity import Shard
+from apex_replay_core.codec.blocks import NAME
+from apex_replay_server.table.table_options import ShardPosition
 
 # Each shard gets at least this many pieces, so that the ages of all shards' items are alike.
 _PIECES_A_SHARD = 16
@@ -21,13 +21,10 @@ class Placement:
         """`room` is the items that the limits on bytes allow, over all shards."""
         self.cuts = 0  # of episodes that had to go on at another shard
         self._sizes = np.zeros(shards, np.int64)
-        self._planned = np.zeros(
-            shards, np.int64
-        )  # with the rest of the episodes that it has begun
-        self._equal, self._most = (
-            np.array([Shard(index, shards).portion(total) for index in range(shards)])
-            for total in (items, max(items, room))
-        )
+        self._planned = np.zeros(shards, np.int64)  # with the rest of the episodes begun there
+        positions = [ShardPosition(index, shards) for index in range(shards)]
+        self._equal = np.array([each.portion(items) for each in positions])
+        self._most = np.array([each.portion(max(items, room)) for each in positions])
         self._piece = max(items // (shards * _PIECES_A_SHARD), 1)
         # By its old shard and name: an episode's new shard and name, and its steps yet to come.
         self._episodes: dict[tuple[int, int], tuple[int, int, int]] = {}
@@ -39,7 +36,8 @@ class Placement:
             shard = int((self._equal - self._sizes).argmax())
             own = min(count - done, self._piece, int(self._equal[shard] - self._sizes[shard]))
             self._sizes[shard] += own
-            yield shard, np.arange(done, done := done + own)
+            yield shard, np.arange(done, done + own)
+            done += own
 
     def of_steps(
         self, source: int, steps: Ints, lengths: Mapping[int, int]
@@ -62,7 +60,8 @@ class Placement:
                 own = min(stop - start, int(self._most[shard] - self._sizes[shard]))
                 self._sizes[shard] += own
                 self._episodes[old] = (shard, name, left - own)
-                shards[start : start + own], steps[start : start + own, NAME] = shard, name
+                shards[start : start + own] = shard
+                steps[start : start + own, NAME] = name
                 start += own
         return ((shard, np.flatnonzero(shards == shard)) for shard in np.unique(shards).tolist())
 
@@ -70,13 +69,3 @@ class Placement:
         shard = int(np.where(self._sizes < self._most, self._planned, np.inf).argmin())
         self._planned[shard] += length
         return shard, secrets.randbits(63), length
-
-
-def joined(steps: Ints) -> Ints:
-    """Runs of one step each, as runs that are as long as they can be."""
-    follows = (np.diff(steps[:, NAME]) == 0) & (np.diff(steps[:, POSITION]) == 1)
-    starts = np.flatnonzero(np.append(True, ~follows | (steps[:-1, ENDS] == 1)))
-    runs: Ints = steps[starts]
-    runs[:, COUNT] = np.diff(starts, append=len(steps))
-    runs[:, ENDS] = steps[starts + runs[:, COUNT] - 1, ENDS]
-    return runs

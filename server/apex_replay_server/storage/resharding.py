@@ -4,30 +4,37 @@ The new shards' folders get their names only once all of them are whole.
 """
 
 import contextlib
-import functools
 import heapq
 import itertools
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NoReturn
+
+import numpy as np
 
 from apex_replay_core import keys, names
 from apex_replay_core.codec import blocks
-from apex_replay_core.disk import directory, manifest
-from apex_replay_core.disk.copying import TableWriter
-from apex_replay_core.disk.files import Damage, serialized
-from apex_replay_core.disk.folder import Folder
+from apex_replay_core.codec.blocks import COUNT, NAME
 from apex_replay_core.errors import InvalidInput
-from apex_replay_proto.v1.storage_pb2 import Head, Items, Record
-from apex_replay_server.storage import locking, modes, placement
-from apex_replay_server.storage.contents import params_records
-from apex_replay_server.storage.live_items import LiveItems, Part
-from apex_replay_server.storage.reader import Reader
-from apex_replay_server.storage.verifying import Findings
-from apex_replay_server.table.capacity import Shard
-from apex_replay_server.table.footprint import INDEX_BYTES
+from apex_replay_core.file_system import NEW_PREFIX
+from apex_replay_proto.v1.storage_pb2 import Head, Loans, Record
+from apex_replay_server.storage import copying, directory, locking, modes, records
+from apex_replay_server.storage.contents import Params
+from apex_replay_server.storage.directory import TABLE_PREFIX, Damage, Damaged, Manifest
+from apex_replay_server.storage.folder import Folder
+from apex_replay_server.storage.placement import Placement
+from apex_replay_server.storage.records import Entry
+from apex_replay_server.storage.stored_table import (
+    StoredBlock,
+    StoredTable,
+    joined_runs,
+    single_steps,
+)
+from apex_replay_server.storage.table_files import Report
+from apex_replay_server.storage.verifying import Tally, table_folders
 from apex_replay_server.table.store.log_index import STATE_BYTES
+from apex_replay_server.table.table_options import INDEX_BYTES, ShardPosition
 
 _SUMMED = ("sampled", "stale_updates", "refusals", "deleted")
 # Episodes fill a shard to this fraction of its bytes, as items differ in size.
@@ -41,165 +48,170 @@ def reshard(
     boot_id: int,
     now_s: float,
     on_bytes: Callable[[int], None],
-) -> Findings:
-    old, findings = _old_shards(root), Findings()
-    with contextlib.ExitStack() as stack:
+) -> Tally:
+    report = Report(stops_at_damage=True, on_bytes=on_bytes)
+    tally = Tally()
+    with _refusing_damage(), contextlib.ExitStack() as stack:
+        old = _old_shards(root)
         for shard in old:
             stack.enter_context(locking.locked_for_reading(shard.path))
-        tables = _tables(old)
-        with _new_shards(root, new_path, count) as new:
-            # First, since that is how a start tells an unfinished directory from an empty one.
-            for shard, table in itertools.product(new, tables):
-                shard.make_folder(directory.TABLE_PREFIX + table)
-            service = directory.new_service()
-            listed = [
-                manifest.Manifest(service, sorted(tables), origin=_job(old, index))
-                for index in range(count)
+        old_tables = [table_folders(shard, report) for shard in old]
+        tables = sorted({table for folders in old_tables for table in folders})
+        new = stack.enter_context(_new_shards(root, new_path, count))
+        # First, since that is how a start tells an unfinished directory from an empty one.
+        for shard, table in itertools.product(new, tables):
+            shard.make_folder(TABLE_PREFIX + table)
+        for table in tables:
+            sources = [
+                _OldPart(StoredTable(folder, index, boot_id, report))
+                for index, folders in enumerate(old_tables)
+                if (folder := folders.get(table))
             ]
-            for table, folders in tables.items():
-                sources = [
-                    LiveItems(functools.partial(Reader, folder, index, boot_id, _refuse, on_bytes))
-                    for index, folder in folders.items()
-                ]
-                writers = [
-                    TableWriter(shard.child(directory.TABLE_PREFIX + table)) for shard in new
-                ]
-                _write_table(table, sources, writers, now_s, findings)
-                listed = [a.with_features(b.finish()) for a, b in zip(listed, writers, strict=True)]
-                del sources
-            for shard, own in zip(new, listed, strict=True):
-                manifest.write(shard, own)
-    return findings
+            folders = [shard.child(TABLE_PREFIX + table) for shard in new]
+            _copy_table(table, sources, folders, now_s, tally)
+            del sources
+        service = directory.new_service()
+        for index, shard in enumerate(new):
+            job = _job_of(old[index if index < len(old) else 0])
+            directory.write_manifest(shard, Manifest(service, tables, job))
+    return tally
 
 
-def _refuse(damage: Damage) -> NoReturn:
-    raise InvalidInput(f"{damage}. `serve --salvage` keeps what is intact; reshard after that.")
+class _OldPart:
+    """One old shard's part of a table. It is read once to count, and again to copy."""
+
+    def __init__(self, stored: StoredTable) -> None:
+        self._stored = stored
+        self.episode_steps = Counter[int]()  # by the episode's name
+        self.size_bytes = 0
+        live_keys = [np.zeros(0, np.int64)]
+        priorities = [np.zeros(0)]
+        for each in stored.live_blocks():
+            live_keys.append(each.keys)
+            priorities.append(each.priorities)
+            self.size_bytes += each.block.size_bytes
+            for name, count in blocks.runs_of(each.block)[:, [NAME, COUNT]].tolist():
+                self.episode_steps[name] += count
+        all_keys = np.concatenate(live_keys)
+        self._priorities = np.concatenate(priorities)
+        for changed, values in stored.later_priorities():
+            places = all_keys.searchsorted(changed)
+            is_live = places < all_keys.searchsorted(changed, "right")
+            self._priorities[places[is_live]] = values[is_live]
+        # Items whose lease would lapse were never handed to a user. The others may have been.
+        leases = stored.leases or Loans()
+        unused = b"".join(lease.spans for lease in leases.loans if lease.lease_s)
+        held = b"".join(lease.spans for lease in leases.loans if not lease.lease_s)
+        self._returned = stored.leased_blocks(leases.returned_spans + unused)
+        self.held = sum(len(each.keys) for each in stored.leased_blocks(held))
+        self.size = len(all_keys) + sum(len(each.keys) for each in self._returned)
+        self.head = stored.head
+        self.schema = stored.schema
+        self.params = stored.params()
+
+    def blocks(self) -> Iterator[StoredBlock]:
+        """Oldest first, with their latest priorities."""
+        yield from self._returned
+        done = 0
+        for each in self._stored.live_blocks():
+            yield each._replace(priorities=self._priorities[done : done + len(each.keys)])
+            done += len(each.keys)
 
 
-def _job(old: list[Folder], index: int) -> str:
-    """That of the old shard with this index, or else of the first."""
-    found = manifest.read(old[index if index < len(old) else 0])
-    return _refuse(found) if isinstance(found, Damage) else found.job
+class _NewPart:
+    """One new shard's part of a table."""
 
+    def __init__(self, folder: Folder, head: Head) -> None:
+        self._head = head
+        self._encoder = copying.TableEncoder(head)
+        self._writer = copying.FolderWriter(folder)
 
-def _old_shards(root: Folder) -> list[Folder]:
-    shards = directory.stored_shards(root)
-    count = shards[0][1]
-    folders = [directory.shard_name(index, count) for index in range(count)]
-    if any(own != count for _, own in shards):
-        raise InvalidInput(f"{root.path} has folders for different numbers of shards")
-    for name in itertools.filterfalse(root.has_folder, folders):
-        raise InvalidInput(
-            f"{root.path} lacks {name}; if peers have a directory each, copy all their shard "
-            "folders into one"
+    def add(self, each: StoredBlock) -> None:
+        head = self._head
+        items = records.new_items(
+            each.schema, head.next_key, head.inserted, each.priorities, each.born_s
         )
-    for damage in directory.foreign_shards(root, folders):
-        _refuse(damage)
-    return list(map(root.child, folders))
+        head.inserted += each.block.items
+        head.next_key += keys.STEP * each.block.items
+        self._writer.write(self._encoder.add(Entry(Record(items=items), [each.block])))
+
+    def finish(self, params: Params | None) -> None:
+        for entry in copying.params_entries(params) if params else ():
+            self._writer.write(self._encoder.add(entry))
+        for part in self._encoder.finish():
+            self._writer.write(part)
 
 
-def _tables(shards: list[Folder]) -> dict[str, dict[int, Folder]]:
-    """Each table's folders, by shard. That includes tables which were last left out."""
-    found: dict[str, dict[int, Folder]] = {}
-    for index, shard in enumerate(shards):
-        if isinstance(listed := manifest.read(shard), Damage):
-            _refuse(listed)
-        for table in sorted({*listed.tables, *directory.table_names(shard)}):
-            if (name := directory.table_folder(shard, table)) is None:
-                _refuse(Damage(shard.path / (directory.TABLE_PREFIX + table), "is missing"))
-            found.setdefault(table, {})[index] = shard.child(name)
-    return found
-
-
-@contextlib.contextmanager
-def _new_shards(old: Folder, path: Path, count: int) -> Iterator[list[Folder]]:
-    if path.resolve().is_relative_to(old.path.resolve()):
-        raise InvalidInput(f"{path} is within {old.path}, which must stay as it is")
-    root, shards = Folder(path), [directory.shard_name(index, count) for index in range(count)]
-    with contextlib.ExitStack() as undo:
-        if not path.exists():
-            path.mkdir(mode=0o700, parents=True)
-            undo.callback(shutil.rmtree, path, ignore_errors=True)
-        elif not path.is_dir() or set(root.names()) - {"lost+found"}:
-            raise InvalidInput(f"{path} is not an empty folder; name a new one")
-        for name in shards:
-            undo.callback(shutil.rmtree, path / (directory.NEW_PREFIX + name), ignore_errors=True)
-        folders = [root.make_folder(directory.NEW_PREFIX + name) for name in shards]
-        with modes.kept(old.path, path, [folder.path for folder in folders]):
-            yield folders
-            undo.pop_all()
-            directory.put_in_place(root, shards)
-
-
-def _write_table(
-    table: str,
-    sources: list[LiveItems],
-    writers: list[TableWriter],
-    now_s: float,
-    findings: Findings,
+def _copy_table(
+    table: str, sources: list[_OldPart], folders: list[Folder], now_s: float, tally: Tally
 ) -> None:
     if len({source.schema.id for source in sources if source.size and source.schema}) > 1:
         raise InvalidInput(f"table {table!r} has other fields on some shards than on others")
-    size = findings.items[table] = sum(source.size for source in sources)
+    size = tally.items[table] = sum(source.size for source in sources)
+    count = len(folders)
     # Above every old key, so that none of those names a new item.
-    serial = max(keys.first_serial(table, now_s), *(s.next_key // keys.STEP + 1 for s in sources))
-    heads = [
-        _first_head(sources, Shard(index, len(writers)), serial) for index in range(len(writers))
+    serial = max(source.head.next_key // keys.STEP + 1 for source in sources)
+    serial = max(serial, keys.first_serial(table, now_s))
+    new = [
+        _NewPart(folder, _first_head(sources, ShardPosition(index, count), serial))
+        for index, folder in enumerate(folders)
     ]
-    for writer, head in zip(writers, heads, strict=True):
-        writer.add(serialized(Record(head=head)))  # for its settings; the last one counts
     # A queue stays on the first shard, since to divide it would lose its order.
-    is_queue = heads[0].settings.sampler == names.QUEUE
-    placing = placement.Placement(
-        1 if is_queue else len(writers), size, _room(sources, len(writers))
-    )
-    numbered = (
-        zip(itertools.repeat(index), source.parts()) for index, source in enumerate(sources)
-    )
-    for index, part in heapq.merge(*numbered, key=lambda each: each[1].born_s):
-        if part.schema.has_episodes:
-            steps = part.steps()
-            for shard, rows in placing.of_steps(index, steps, sources[index].episode_steps):
-                runs = placement.joined(steps[rows]).tobytes()
-                writers[shard].add(_items_record(part.only(rows), runs, heads[shard]))
-        else:
-            for shard, rows in placing.of_items(len(part.rows)):
-                writers[shard].add(_items_record(part.only(rows), b"", heads[shard]))
-    if is_queue and len(writers) > 1:
-        findings.notes.append(
+    is_queue = sources[0].head.settings.sampler == names.QUEUE
+    placement = Placement(1 if is_queue else count, size, _room(sources, count))
+    for shard, each in _placed(sources, placement):
+        new[shard].add(each)
+    published = [source.params for source in sources if source.params]
+    for part in new:
+        part.finish(max(published, key=lambda params: params.version, default=None))
+    if is_queue and count > 1:
+        tally.notes.append(
             f"table {table!r} is a queue, which needs 1 shard, so serve without it. Its items are "
             "kept in order, for a later reshard to 1."
         )
-    published = [source.params for source in sources if source.params]
-    params = max(published, key=lambda each: each.version, default=None)
-    for writer, head in zip(writers, heads, strict=True):
-        writer.add(serialized(Record(head=head)))
-        for record in params_records(params) if params else ():
-            writer.add(record)
-    if placing.cuts:
-        findings.notes.append(
-            f"table {table!r}: {placing.cuts:,} episodes are cut, as their shard was full"
+    if placement.cuts:
+        tally.notes.append(
+            f"table {table!r}: {placement.cuts:,} episodes are cut, as their shard was full"
         )
-    if leased := sum(source.leased for source in sources):
-        findings.notes.append(f"table {table!r}: {leased:,} items that readers held are left out")
+    if held := sum(source.held for source in sources):
+        tally.notes.append(f"table {table!r}: {held:,} items that readers held are left out")
 
 
-def _room(sources: list[LiveItems], shards: int) -> int:
+def _placed(sources: list[_OldPart], placement: Placement) -> Iterator[tuple[int, StoredBlock]]:
+    """The blocks of all the old shards in order of age, each part with its new shard."""
+    numbered = (
+        zip(itertools.repeat(index), source.blocks()) for index, source in enumerate(sources)
+    )
+    for index, each in heapq.merge(*numbered, key=lambda pair: pair[1].born_s):
+        if each.schema.has_episodes:
+            steps = single_steps(each.block)
+            for shard, rows in placement.of_steps(index, steps, sources[index].episode_steps):
+                own = each.only(rows)
+                renamed = own.block._replace(runs=joined_runs(steps[rows]))
+                yield shard, own._replace(block=renamed)
+        else:
+            for shard, rows in placement.of_items(len(each.keys)):
+                yield shard, each.only(rows)
+
+
+def _room(sources: list[_OldPart], shards: int) -> int:
     """About how many items the table's limit on bytes allows, over so many shards."""
-    head, size = sources[0].head, sum(source.size for source in sources)
-    if not (size and (limit := sum(source.head.max_bytes for source in sources))):
+    size = sum(source.size for source in sources)
+    limit = sum(source.head.max_bytes for source in sources)
+    if not (size and limit):
         return size * shards
     item_bytes = sum(source.size_bytes for source in sources) / size
-    item_bytes += STATE_BYTES if head.settings.max_disk_bytes else INDEX_BYTES
+    item_bytes += STATE_BYTES if sources[0].head.settings.max_disk_bytes else INDEX_BYTES
     return int(_MOST_FILLED * limit / item_bytes)
 
 
-def _first_head(sources: list[LiveItems], shard: Shard, serial: int) -> Head:
-    """Of a new shard with no items yet. It has its portion of each count of what is gone.
+def _first_head(sources: list[_OldPart], shard: ShardPosition, serial: int) -> Head:
+    """The head of a new shard with no items yet. It has its portion of each count of what is gone.
 
     It has no max_bytes, so the first start checks that the shard's items fit.
     """
-    old, key = [source.head for source in sources], keys.make(serial, shard.index)
+    old = [source.head for source in sources]
+    key = keys.make(serial, shard.index)
     gone = max(sum(source.head.inserted - source.size for source in sources), 0)
     head = Head(first_key=key, next_key=key, inserted=shard.portion(gone), settings=old[0].settings)
     for name in _SUMMED:
@@ -212,18 +224,55 @@ def _first_head(sources: list[LiveItems], shard: Shard, serial: int) -> Head:
     return head
 
 
-def _items_record(part: Part, runs: bytes, head: Head) -> bytes:
-    """It counts the items in the head."""
-    layout = blocks.layout_of(part.schema, part.block.splits)
-    block = blocks.select(layout, part.block, part.rows)._replace(runs=runs)
-    items = Items(
-        schema=part.schema.serialized,
-        key_order=part.schema.key_order,
-        first_key=head.next_key,
-        inserted=head.inserted,
-        priorities=part.priorities.tobytes(),
-        born_s=part.born_s,
-    )
-    head.inserted += block.items
-    head.next_key += keys.STEP * block.items
-    return serialized(Record(items=items), [block])
+@contextlib.contextmanager
+def _refusing_damage() -> Iterator[None]:
+    try:
+        yield
+    except Damaged as error:
+        raise InvalidInput(
+            f"{error.damage}. `serve --salvage` keeps what is intact; reshard after that."
+        ) from None
+
+
+def _job_of(shard: Folder) -> str:
+    if isinstance(manifest := directory.read_manifest(shard), Damage):
+        raise Damaged(manifest)
+    return manifest.job
+
+
+def _old_shards(root: Folder) -> list[Folder]:
+    shards = directory.stored_shards(root)
+    count = shards[0][1]
+    folders = [directory.shard_name(index, count) for index in range(count)]
+    if any(own != count for _, own in shards):
+        raise InvalidInput(f"{root.path} has folders for different numbers of shards")
+    if absent := [name for name in folders if not root.has_folder(name)]:
+        raise InvalidInput(
+            f"{root.path} lacks {absent[0]}; if peers have a directory each, copy all their shard "
+            "folders into one"
+        )
+    if foreign := directory.foreign_shards(root, folders):
+        raise Damaged(foreign[0])
+    return list(map(root.child, folders))
+
+
+@contextlib.contextmanager
+def _new_shards(old: Folder, path: Path, count: int) -> Iterator[list[Folder]]:
+    """Empty folders, which get their names after the block, or are removed if it fails."""
+    if path.resolve().is_relative_to(old.path.resolve()):
+        raise InvalidInput(f"{path} is within {old.path}, which must stay as it is")
+    root = Folder(path)
+    shards = [directory.shard_name(index, count) for index in range(count)]
+    with contextlib.ExitStack() as undo:
+        if not path.exists():
+            path.mkdir(mode=0o700, parents=True)
+            undo.callback(shutil.rmtree, path, ignore_errors=True)
+        elif not path.is_dir() or set(root.names()) - {"lost+found"}:
+            raise InvalidInput(f"{path} is not an empty folder; name a new one")
+        for name in shards:
+            undo.callback(shutil.rmtree, path / (NEW_PREFIX + name), ignore_errors=True)
+        folders = [root.make_folder(NEW_PREFIX + name) for name in shards]
+        with modes.kept(old.path, path, [folder.path for folder in folders]):
+            yield folders
+            undo.pop_all()
+            directory.put_in_place(root, shards)

@@ -1,208 +1,333 @@
-"""Puts what a Reader finds into an empty table.
+"""Opens a shard's folder: restores its tables, and repairs, refuses or salvages damaged ones.
 
-The head and the log say which items are gone, and a restore only repeats that. It leaves out other
-items for one reason: they would not fit in memory. Those are counted in `dropped_for_bytes`, and
-stay on the disk until the user has allowed their loss (config/consent.py).
+`restore` only reads, unless it must salvage. So a start can still be refused after it, and the
+release that wrote the folder can then open it again. `accept` makes the first changes.
+
+A restore leaves out live items for one reason: they would not fit in memory. Those are counted in
+`dropped_for_bytes`, and stay on the disk until the user has allowed their loss (config/consent.py).
 """
 
-from typing import NamedTuple
-
-import numpy as np
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
 
 from apex_replay_core import keys
-from apex_replay_core.arrays import Floats, Ints, from_bytes
-from apex_replay_core.codec import blocks
-from apex_replay_core.codec.blocks import Block
-from apex_replay_core.disk import records
-from apex_replay_core.disk.records import Parsed
-from apex_replay_proto.v1.storage_pb2 import Head, Loans
-from apex_replay_server.storage import changes
+from apex_replay_core.errors import InvalidInput, ReplayError, Unavailable
+from apex_replay_core.file_system import NEW_PREFIX
+from apex_replay_proto.v1.storage_pb2 import Head
+from apex_replay_server.storage import copying, directory, locking, records
 from apex_replay_server.storage.contents import Contents
-from apex_replay_server.storage.reader import Reader
+from apex_replay_server.storage.directory import TABLE_PREFIX, Damage, Damaged, Manifest
+from apex_replay_server.storage.folder import UNFINISHED_SUFFIX, Folder, boot_id
+from apex_replay_server.storage.journal import Journal
+from apex_replay_server.storage.log import Log, LogFiles, remove_obsolete_files
+from apex_replay_server.storage.stored_table import StoredBlock, StoredTable
+from apex_replay_server.storage.table_files import Report
 from apex_replay_server.table import saving
 from apex_replay_server.table.budget import TOLERANCE
-from apex_replay_server.table.items import Found, Stored
-from apex_replay_server.table.samplers.law import clip_of
-from apex_replay_server.table.store.located import Located
+from apex_replay_server.table.items import Stored
+from apex_replay_server.table.queue import Queue
+from apex_replay_server.table.store.cold import KEPT_FRACTION
 
+log = logging.getLogger("apex_replay_server")
+
+_DAMAGE_LOGGED = 20
+_PROGRESS_EVERY_S = 1.0
 # For a clock that has been set back: more keys than any crash can have left unrecorded.
 _KEYS_SKIPPED = keys.STEP << 32
-_NO_KEYS = np.zeros(0, np.int64)
+
+MakeEmpty = Callable[[], Contents]
+OpenTables = dict[str, tuple[Contents, Journal]]
 
 
-class _Drawn(NamedTuple):
-    """A block with items that have been drawn from a queue, and so may be leased."""
+class ShardFolder:
+    """Owns a shard's manifest. One thread at a time uses it, while other tables may be in use."""
 
-    block: Block
-    keys: Ints
-    priorities: Floats
-    born_s: float
+    def __init__(
+        self,
+        folder: Folder,
+        shard_index: int,
+        boot_id: int,
+        salvage: bool = False,
+        allow_drop: bool = False,
+        on_bytes: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        self._folder = folder
+        self._shard_index = shard_index
+        self._boot_id = boot_id
+        self._salvage = salvage
+        self._allow_drop = allow_drop
+        self._on_bytes = on_bytes
+        self._was_accepted = False
+        self._unrepaired: list[tuple[StoredTable, Head]] = []  # restored, and awaiting `accept`
+        with _naming_errors(folder.path):
+            self._stored_manifest = found = directory.read_manifest(folder)
+            if isinstance(found, Damage):
+                self._pass_over(found)
+                found = Manifest("", [])
+        self._manifest = found._replace(format=directory.FORMAT)
+        if not found.job:
+            self._manifest = self._manifest._replace(origin=directory.new_service())
 
+    @classmethod
+    @contextlib.contextmanager
+    def locked(
+        cls, data_dir: Path, shard_index: int, shard_count: int, *, salvage: bool, allow_drop: bool
+    ) -> Iterator["ShardFolder"]:
+        """A shard's folder in a directory that `directory.prepare_path` has made ready."""
+        path = data_dir / directory.shard_name(shard_index, shard_count)
+        with contextlib.ExitStack() as stack:
+            with _naming_errors(path):
+                stack.enter_context(locking.locked(path))
+                progress = _ProgressLog(path)
+            yield cls(Folder(path), shard_index, boot_id(), salvage, allow_drop, progress.add)
 
-def restore(reader: Reader, contents: Contents, may_leave_out: bool) -> int:
-    """Returns the key at which the table was last cleared."""
-    changes.check_kind(contents.table, reader.head)
-    return _Restoring(reader, contents, may_leave_out).run()
+    @property
+    def job(self) -> str:
+        """Names the job whose data this is."""
+        return self._manifest.job
 
+    def stored_tables(self) -> set[str]:
+        """The tables that have a folder, or should."""
+        with _naming_errors(self._folder.path):
+            return {*self._manifest.tables, *directory.table_names(self._folder)}
 
-class _Restoring:
-    """Owns what one restore has read so far. The thread that opens the table uses it."""
+    def restore(self, tables: Mapping[str, MakeEmpty]) -> OpenTables:
+        """Reads these stored tables. Their journals must not write until after `accept`."""
+        self._unrepaired = []
+        with _naming_errors(self._folder.path):
+            return self._open_all(tables)
 
-    def __init__(self, reader: Reader, contents: Contents, may_leave_out: bool) -> None:
-        self._reader, self._head = reader, reader.head
-        self._contents, self._table = contents, contents.table
-        self._may_leave_out = may_leave_out
-        self._has_fewer_bytes = changes.has_fewer_bytes(
-            self._table, reader.head, self._table.options
+    def accept(self, configured: Collection[str], new: Mapping[str, MakeEmpty]) -> OpenTables:
+        """Readies the folder for writing, and creates the `new` tables.
+
+        `configured` names all the tables that the shard will serve.
+        """
+        with _naming_errors(self._folder.path):
+            listed = {*self._manifest.tables, *configured}
+            if not self._was_accepted:
+                self._folder.sync_names()  # a kill may have come just after a new manifest
+                self._write_manifest()
+                # A table that is not set up leaves the manifest once the user deletes its folder.
+                listed &= {*configured, *self._warn_of_tables_besides(configured)}
+                self._was_accepted = True
+            created = self._open_all(new)
+            while self._unrepaired:
+                _repair(*self._unrepaired.pop())
+            self._manifest = self._manifest._replace(tables=sorted(listed))
+            self._write_manifest()
+        return created
+
+    def _write_manifest(self) -> None:
+        """This is what migrates an earlier format, so it must precede any write of a table."""
+        if self._manifest == self._stored_manifest:
+            return
+        if isinstance(self._stored_manifest, Damage) and directory.MANIFEST in self._folder.names():
+            _set_aside(self._folder, "damaged", directory.MANIFEST)
+        directory.write_manifest(self._folder, self._manifest)
+        self._stored_manifest = self._manifest
+
+    def _warn_of_tables_besides(self, configured: Collection[str]) -> list[str]:
+        others = [name for name in directory.table_names(self._folder) if name not in configured]
+        for name in others:
+            path = self._folder.path / (TABLE_PREFIX + name)
+            log.warning("%s is left alone, since no table %r is set up", path, name)
+        return others
+
+    def _open_all(self, tables: Mapping[str, MakeEmpty]) -> OpenTables:
+        # All are made first, so that no folder is left behind if the system has no memory for one.
+        empty = {name: make() for name, make in tables.items()}
+        return {name: self._open(name, empty.pop(name), make) for name, make in tables.items()}
+
+    def _open(self, name: str, contents: Contents, make: MakeEmpty) -> tuple[Contents, Journal]:
+        """`contents` is empty. A salvage needs `make` for another."""
+        table = contents.table
+        folder = self._find_or_create(name, contents)
+        report = Report(stops_at_damage=not self._salvage, on_bytes=self._on_bytes)
+        stored = StoredTable(folder, self._shard_index, self._boot_id, report, self._salvage)
+        log_files = LogFiles(folder)
+        if table.settings.max_disk_bytes:
+            table.use_log(log_files.named, log_files.read_ranges)
+        try:
+            self._fill(contents, stored)
+        except InvalidInput as error:
+            raise InvalidInput(f"{folder.path}: {error}") from None
+        size = table.stats().size
+        if report.damage:
+            for damage in report.damage[:_DAMAGE_LOGGED]:
+                self._pass_over(damage)
+            head = saving.salvaged_head(table, stored.head if stored.has_head else None)
+            self._write_table(name, contents, head)
+            log.warning("%s: salvaged %s items", folder.path, f"{size:,}")
+            contents.discard()
+            del contents, table, stored  # so that the items are not in memory twice
+            return self._open(name, make(), make)
+        if size:
+            log.info("%s: restored %s items", folder.path, f"{size:,}")
+        walk = stored.log
+        table_log = Log(
+            folder, stored.head.table_id, walk.segments, walk.next_record, walk.compacted
         )
-        self._drawn: list[_Drawn] = []
-        self._leases: Loans | None = None
-        self._deleted_later: Ints | None = None  # known once memory has run short
+        head = Head()
+        head.CopyFrom(stored.head)
+        head.written.CopyFrom(table_log.end)
+        head.synced.CopyFrom(table_log.end)
+        head.boot_id = self._boot_id
+        head.next_key = table.next_key
+        self._unrepaired.append((stored, head))
+        return contents, Journal(contents, table_log, head, log_files)
 
-    def run(self) -> int:
-        reader, table, by_clock = self._reader, self._table, self._table.next_key
-        table.laws[0].clip = clip_of(reader.head.settings)  # a lower one needs consent
-        for parsed in reader.log():
-            if parsed.kind == "items":
-                self._take_items(parsed)
-            elif parsed.kind == "deleted":
-                self._delete(records.keys_of(parsed.record.deleted.keys))
-                if parsed.record.number >= self._head.written.record:  # the head missed it
-                    self._head.deleted = parsed.record.deleted.deleted
-            else:
-                self._leases = parsed.record.loans
-        logged_leases = self._leases
-        for parsed in reader.state():
-            self._take_state(parsed)
-        self._leases = logged_leases or self._leases
-        self._settle_bytes()
-        used = max(reader.head.next_key, reader.next_key)
-        saving.resume(table, self._head, by_clock if by_clock > used else used + _KEYS_SKIPPED)
-        self._take_leases()
-        if params := reader.params():
-            self._contents.params.replace(params)
-        return self._head.cleared_key
+    def _fill(self, contents: Contents, stored: StoredTable) -> None:
+        """Puts all that is stored into the empty table."""
+        table = contents.table
+        next_key = table.next_key  # which comes from the clock
+        restoring = saving.Restoring(table, stored.head)
+        whole_bytes = None
+        # A salvage must find all damage, and a bias needs each item's flag.
+        if table.has_log and not (self._salvage or table.settings.terminal_bias):
+            whole_bytes = int(KEPT_FRACTION * table.options.max_bytes)
+        for each in stored.live_blocks(table.has_log, whole_bytes):
+            if each.logged and table.log_index:
+                table.log_index.add(each.logged)
+            restoring.add(each.schema, _for_table(each))
+            self._stay_within_memory(contents, restoring)
+        for item_keys, priorities in stored.later_priorities():
+            restoring.set_priorities(item_keys, priorities)
+        if stored.schema:
+            table.register(stored.schema)  # which stays when every item has left
+        if next_key <= stored.head.next_key:
+            next_key = stored.head.next_key + _KEYS_SKIPPED
+        restoring.finish(stored.head, next_key)
+        if isinstance(table, Queue) and (leases := stored.leases):
+            spans = leases.returned_spans + b"".join(lease.spans for lease in leases.loans)
+            leased = stored.leased_blocks(spans)
+            for each in leased:
+                table.register(each.schema)
+            table.restore_leases(
+                leases, [_for_table(each)._replace(keys=each.keys) for each in leased]
+            )
+        contents.writers = stored.writers
+        if params := stored.params():
+            contents.params.replace(params)
 
-    def _take_items(self, parsed: Parsed) -> None:
-        items, table = parsed.record.items, self._table
-        self._contents.writers.note(items.writer_id, items.sequence, items.first_key)
-        if items.cleared_key > self._head.cleared_key:  # a clear that the head missed
-            self._head = Head(first_key=items.cleared_key, cleared_key=items.cleared_key)
-            self._drawn = []
-            table.clear()
-        if items.first_key < self._head.cleared_key:
-            return
-        table.register(schema := records.schema_of(items))
-        priorities, done = records.priorities_of(items.priorities, parsed.items), 0
-        all_keys = records.item_keys(items, parsed.items)
-        if table.cold and parsed.logged and all_keys[-1] >= self._head.first_key:
-            table.cold.log.add(items, parsed.logged)
-        for block in parsed.blocks:
-            own_keys, own = all_keys[done:][: block.items], priorities[done:][: block.items]
-            gone = int(own_keys.searchsorted(self._head.first_key))
-            if gone and table.selector.consumes:
-                self._drawn.append(_Drawn(block, own_keys, own, items.born_s))
-            if gone < block.items:
-                key, listed = own_keys.item(0), own_keys if items.keys else None
-                stored = Stored(block, own, key, items.inserted + done, items.born_s, listed)
-                saving.restore(table, schema, stored, gone)
-                if (later := self._deleted_later) is not None:
-                    start, stop = later.searchsorted([key, own_keys[-1] + 1])
-                    self._delete(later[start:stop])
-                self._stay_within_memory()
-            done += block.items
-
-    def _delete(self, item_keys: Ints) -> None:
-        if len(item_keys):
-            self._table.delete(item_keys)
-            while self._table.is_compaction_due():
-                self._table.compact()
-
-    def _stay_within_memory(self) -> None:
-        """It leaves items out only well past a limit, since closing the holes takes time."""
-        table, budget = self._table, self._contents.budget
-        is_budget_passed = budget.is_passed(self._contents)
-        if is_budget_passed:
+    def _stay_within_memory(self, contents: Contents, restoring: saving.Restoring) -> None:
+        budget = contents.budget
+        is_passed = budget.is_passed(contents)
+        if is_passed:
             budget.shrink_caches()
-        if not (self._is_far_past_max_bytes() or (is_budget_passed and self._is_far_past_budget())):
-            return
-        if self._deleted_later is None:
-            # Or else items that are to be deleted would push out older ones that are not.
-            self._deleted_later = self._reader.deleted_keys() if self._head.deleted else _NO_KEYS
-            self._delete(self._deleted_later[self._deleted_later < table.next_key])
-        if self._may_leave_out:
-            self._close_holes()
-            if self._is_far_past_max_bytes():
-                table.keep_within_bytes()
-            if self._is_far_past_budget():
+        # A salvage writes what it has read, so to leave items out would lose them.
+        if self._allow_drop or not self._salvage:
+            restoring.keep_within_max_bytes()
+            if is_passed and budget.fullness({}) > TOLERANCE:
                 budget.make_room({})
 
-    def _is_far_past_max_bytes(self) -> bool:
-        """Under the limit that it was stored with, only deleted items can be the cause."""
-        table = self._table
-        can_shrink = self._has_fewer_bytes or self._deleted_later is None
-        has_limit = bool(table.options.chosen.max_bytes) and not table.cold
-        return can_shrink and has_limit and table.counted_bytes() > TOLERANCE * table.max_bytes
+    def _find_or_create(self, name: str, empty: Contents) -> Folder:
+        wanted = TABLE_PREFIX + name
+        found = directory.table_folder(self._folder, name)
+        if found is None:
+            if name in self._manifest.tables:
+                self._pass_over(Damage(self._folder.path / wanted, "is missing"))
+            self._write_table(name, empty, saving.head_of(empty.table))
+        elif found != wanted:
+            _rename(self._folder, found, wanted)
+        return self._folder.child(wanted)
 
-    def _is_far_past_budget(self) -> bool:
-        return self._contents.budget.fullness({}) > TOLERANCE
+    def _write_table(self, name: str, contents: Contents, head: Head) -> None:
+        """Puts a new folder in the table's place."""
+        self._write_manifest()
+        wanted = TABLE_PREFIX + name
+        writer = copying.FolderWriter(self._folder.make_folder(NEW_PREFIX + wanted))
+        for part in copying.table_files(copying.table_entries(contents, head)):
+            writer.write(part)
+            self._on_bytes(0)
+        self._folder.sync_names()
+        if wanted in self._folder.names():
+            _set_aside(self._folder, "damaged", wanted)
+        _rename(self._folder, NEW_PREFIX + wanted, wanted)
 
-    def _settle_bytes(self) -> None:
-        """Makes the table's count of bytes that of its live items, if it is past a limit."""
-        table, stored = self._table, self._reader.head
-        if table.counted_bytes() > table.size_limit or self._contents.budget.fullness({}) > 1:
-            self._close_holes()
-        if self._has_fewer_bytes or not table.options.chosen.max_bytes:
-            return
-        if stored.HasField("chosen"):
-            room_bytes = stored.max_bytes + stored.allowance_bytes
-        else:
-            room_bytes = table.counted_bytes()
-        table.allowance_bytes = max(room_bytes - table.size_limit, 0)
+    def _pass_over(self, damage: Damage) -> None:
+        """Only a salvage may go on after damage."""
+        if not self._salvage:
+            raise Damaged(damage)
+        log.warning("salvaging: %s", damage)
 
-    def _close_holes(self) -> None:
-        while self._table.index.holes:
-            self._table.compact()
 
-    def _take_state(self, parsed: Parsed) -> None:
-        record = parsed.record
-        if parsed.kind == "priorities":
-            found = records.keys_of(record.priorities.keys)
-            values = records.priorities_of(record.priorities.priorities, len(found))
-            saving.restore_priorities(self._table, found, values)
-        elif parsed.kind == "writers":
-            rows = from_bytes("progress", record.writers.progress, np.uint64).reshape(-1, 3)
-            for row in rows.tolist():
-                self._contents.writers.note(*row)
-        elif parsed.kind == "loans":
-            self._leases = record.loans
-        else:
-            self._take_leased_items(parsed)
+def _for_table(each: StoredBlock) -> Stored:
+    first_key = each.keys.item(0)
+    has_gaps = each.keys.item(-1) - first_key != keys.STEP * (len(each.keys) - 1)
+    listed = each.keys if has_gaps else None
+    return Stored(each.block, each.priorities, first_key, each.first_number, each.born_s, listed)
 
-    def _take_leased_items(self, parsed: Parsed) -> None:
-        lent, done = parsed.record.lent, 0
-        found = records.keys_of(lent.keys)
-        if found[0] >= self._head.cleared_key and self._table.selector.consumes:
-            self._table.register(records.schema_of(lent))
-            priorities = records.priorities_of(lent.priorities, len(found))
-            for block in parsed.blocks:
-                rows, done = slice(done, done + block.items), done + block.items
-                self._drawn.append(_Drawn(block, found[rows], priorities[rows], lent.born_s))
 
-    def _take_leases(self) -> None:
-        if self._leases is not None and self._table.selector.consumes:
-            self._table.selector.leases.restore(self._leases, self._drawn_items())
+def _repair(stored: StoredTable, head: Head) -> None:
+    """Cuts off what follows the log's last sound record, syncs the rest, and writes this head."""
+    folder = stored.folder
+    walk = stored.log
+    last = walk.segments[-1]
+    if walk.torn:
+        log.warning("%s ends in a torn write, which is cut off", folder.path / walk.torn)
+    if (lost := stored.head.written.record - walk.next_record) > 0:
+        log.warning("%s: its last %d writes went with the machine's restart", folder.path, lost)
+    for number in reversed(directory.numbers_in(folder, directory.LOG)):
+        if number > last.number:
+            _set_aside(folder, "torn", directory.numbered(directory.LOG, number))
+    for number in directory.numbers_in(folder, directory.COMPACTED_LOG):
+        if number > head.start.segment:
+            folder.remove(directory.numbered(directory.COMPACTED_LOG, number))
+    folder.remove(directory.PARAMS + UNFINISHED_SUFFIX)
+    folder.sync_names()
+    folder.truncate(last.name, last.size_bytes)
+    for segment in walk.segments:
+        if segment.number >= stored.head.synced.segment:
+            folder.sync_file(segment.name)
+    folder.write(directory.HEAD, 0, records.head_sector(head))
+    folder.sync_file(directory.HEAD)
+    remove_obsolete_files(folder, head)
 
-    def _drawn_items(self) -> Found | None:
-        """Each item that has left the queue, once, in order of key."""
-        schema, drawn = self._table.schema, self._drawn
-        if not (schema and drawn):
-            return None
-        found = np.concatenate([each.keys for each in drawn])
-        priorities = np.concatenate([each.priorities for each in drawn])
-        located = Located.in_blocks(
-            [(d.block, blocks.layout_of(schema, d.block.splits), d.born_s) for d in drawn]
-        )
-        rows = np.unique(found, return_index=True)[1]
-        items = Found(found, priorities, np.ones(len(found)), located)
-        return items.rows(rows[found[rows] < self._head.first_key])
+
+def _rename(folder: Folder, name: str, new_name: str) -> None:
+    folder.rename(name, new_name)
+    folder.sync_names()
+
+
+def _set_aside(folder: Folder, why: str, name: str) -> None:
+    taken = folder.names()
+    aside = next(n for i in itertools.count(1) if (n := f"{why}-{i}-{name}") not in taken)
+    _rename(folder, name, aside)
+    log.warning("what was %s is kept as %s, for you to delete", why, folder.path / aside)
+
+
+@contextlib.contextmanager
+def _naming_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Damaged as error:
+        raise InvalidInput(str(error)) from None
+    except ReplayError:
+        raise
+    except OSError as error:
+        raise Unavailable(f"cannot use {error.filename or path}: {error.strerror}") from None
+    except (RuntimeError, MemoryError) as error:
+        raise Unavailable(f"cannot restore {path}: {error!r}") from None
+
+
+class _ProgressLog:
+    """Counts the bytes that a restore has read, and logs that now and then."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._total_bytes = directory.size_bytes(path)
+        self._done_bytes = 0
+        self._shown_at = time.monotonic()
+
+    def add(self, size_bytes: int) -> None:
+        self._done_bytes += size_bytes
+        if time.monotonic() > self._shown_at + _PROGRESS_EVERY_S:
+            self._shown_at = time.monotonic()
+            percent = 100 * min(self._done_bytes / max(self._total_bytes, 1), 1)
+            log.info(
+                "restoring %s: %.0f%% of %.0f MB", self._path, percent, self._total_bytes / 1e6
+            )

@@ -9,89 +9,105 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_core.arrays import Ints
-from apex_replay_core.disk import files
-from apex_replay_core.disk.folder import Folder
+from apex_replay_core.arrays import Floats, Ints
 from apex_replay_proto.v1.storage_pb2 import Head, Priorities, Record
+from apex_replay_server.storage import copying, directory, records
 from apex_replay_server.storage.contents import Contents
-from apex_replay_server.storage.steps import Steps, on_disk
+from apex_replay_server.storage.disk_work import DiskWork, on_disk
+from apex_replay_server.storage.folder import Folder
+from apex_replay_server.storage.records import Entry
 from apex_replay_server.table.leases import LeaseSnapshot
 
 # Priorities are read this many at a time, and the shard serves other calls in between.
 _CHUNK_ITEMS = 1 << 15
-_ITEM_BYTES, _WRITER_BYTES = 16, 24
+_ITEM_BYTES = 16
+_WRITER_BYTES = 24
 MIN_REWRITE_BYTES = 1 << 18
 
 
-class Changes(NamedTuple):
+class StateChanges(NamedTuple):
     starts_new_file: bool
-    records: Iterator[bytes]  # each reads its priorities from the table when it is made
+    entries: Iterator[Entry]  # each reads its priorities from the table when it is made
 
 
-class State:
+class StateFile:
     """Owns the list of keys and writers that have changed since the last save.
 
     Only the table's thread uses it, with no lock.
     """
 
     def __init__(self, folder: Folder, contents: Contents, head: Head) -> None:
-        self.number, self.size_bytes = head.state_number, head.state_bytes  # as far as it is synced
-        self.needs_rewrite, self._clip = False, head.settings.priority_clip
+        # Which file is in use, and how much of it is synced.
+        self.number = head.state_number
+        self.size_bytes = head.state_bytes
+        self.needs_rewrite = False
+        self._folder = folder
+        self._contents = contents
+        self._table = contents.table
         self._table_id = head.table_id
-        self._folder, self._contents, self._table = folder, contents, contents.table
-        self._keys: list[Ints] = []
-        self._key_count = 0
-        self._writers: set[int] = set()
+        self._clip = head.settings.priority_clip
+        self._changed_keys: list[Ints] = []
+        self._changed_count = 0
+        self._changed_writers: set[int] = set()
         self.note_clip()
 
     @property
     def whole_bytes(self) -> int:
         """About what a new file would take."""
-        return _ITEM_BYTES * len(self._table.index) + _WRITER_BYTES * len(self._contents.writers)
+        return _ITEM_BYTES * self._table.size + _WRITER_BYTES * len(self._contents.writers)
 
     def note_priorities(self, keys: Ints) -> None:
-        self._key_count += len(keys)
-        self.needs_rewrite |= self._key_count > len(self._table.index)
+        self._changed_count += len(keys)
+        self.needs_rewrite |= self._changed_count > self._table.size
         if len(keys) and not self.needs_rewrite:
-            self._keys.append(keys)
+            self._changed_keys.append(keys)
 
     def note_clip(self) -> None:
         """A new clip has changed priorities that no update will mention."""
-        old, self._clip = self._clip, self._table.settings.priority_clip
-        self.needs_rewrite |= old != self._clip
+        clip = self._table.settings.priority_clip
+        self.needs_rewrite |= clip != self._clip
+        self._clip = clip
 
     def note_writer(self, writer_id: int) -> None:
-        self._writers.add(writer_id)
-        if len(self._writers) > len(self._contents.writers):  # some are forgotten already
-            self._writers, self.needs_rewrite = set(), True
+        self._changed_writers.add(writer_id)
+        if len(self._changed_writers) > len(self._contents.writers):  # some are forgotten already
+            self._changed_writers = set()
+            self.needs_rewrite = True
 
-    def take_changes(self, leases: LeaseSnapshot) -> Changes | None:
-        """What the next save must write. `leases` are the last ones in the log."""
-        is_new = self.needs_rewrite or self.size_bytes > 3 * self.whole_bytes + MIN_REWRITE_BYTES
-        keys, writers = self._keys, self._writers
-        self._keys, self._key_count, self._writers, self.needs_rewrite = [], 0, set(), False
-        if not (is_new or keys or writers):
-            return None
-        first = [self._contents.writers_record(None if is_new else writers)]
-        if not is_new and self.number:
-            return Changes(
-                False, itertools.chain(first, map(self._priorities, self._changed(keys)))
+    def take_changes(self, leases: LeaseSnapshot | None) -> StateChanges | None:
+        """What the next save must write. `leases` are the last ones in a queue's log."""
+        changes = None
+        if self.needs_rewrite or self.size_bytes > 3 * self.whole_bytes + MIN_REWRITE_BYTES:
+            entries = itertools.chain(
+                [copying.writers_entry(self._contents)],
+                copying.lease_entries(self._table.schema, leases),
+                self._all_priorities(),
             )
-        priorities = map(self._priorities, self._all() if is_new else self._changed(keys))
-        return Changes(
-            True, itertools.chain(first, self._contents.lease_records(leases), priorities)
-        )
+            changes = StateChanges(True, entries)
+        elif self._changed_keys or self._changed_writers:
+            entries = itertools.chain(
+                [copying.writers_entry(self._contents, self._changed_writers)],
+                self._priorities_of(self._changed_keys),
+            )
+            changes = StateChanges(not self.number, entries)
+        self._changed_keys = []
+        self._changed_count = 0
+        self._changed_writers = set()
+        self.needs_rewrite = False
+        return changes
 
-    def write(self, changes: Changes, before_use: Steps[None]) -> Steps[None]:
-        """`before_use` runs after the last record, and before any head can name them."""
-        is_new, records = changes
-        folder, number = self._folder, self.number + is_new
-        name, size = files.numbered(files.STATE, number), 0 if is_new else self.size_bytes
+    def write(self, changes: StateChanges, before_use: DiskWork[None]) -> DiskWork[None]:
+        """`before_use` runs after the last record, and before any head can name the records."""
+        folder = self._folder
+        is_new = changes.starts_new_file
+        number = self.number + 1 if is_new else self.number
+        size = 0 if is_new else self.size_bytes
+        name = directory.numbered(directory.STATE, number)
         try:
             if is_new:
                 yield from on_disk(folder.create, name)
-            for record in records:
-                frame = files.framed(self._table_id, record)
+            for entry in changes.entries:
+                frame = records.framed_entry(self._table_id, entry)
                 size = yield from on_disk(folder.write, name, size, *frame)
             yield from on_disk(folder.sync_file, name)
             if is_new:
@@ -101,33 +117,38 @@ class State:
             if is_new:
                 yield from on_disk(folder.remove, name)
             raise
-        self.number, self.size_bytes = number, size
+        self.number = number
+        self.size_bytes = size
 
-    def _all(self) -> Iterator[Ints]:
-        """By key, since a compaction may change the numbers between two chunks."""
-        index, key, stop = self._table.index, 0, self._table.next_key
-        while key < stop and len(numbers := index.live_from(key, _CHUNK_ITEMS)):
-            key = index.numbering.key(numbers.item(-1)) + 1
-            yield numbers
+    def _all_priorities(self) -> Iterator[Entry]:
+        key = 0
+        stop = self._table.next_key
+        while key < stop and len((found := self._table.priorities_from(key, _CHUNK_ITEMS)).keys):
+            key = found.keys.item(-1) + 1
+            yield _priorities_entry(found.keys, found.priorities)
 
-    def _changed(self, keys: list[Ints]) -> Iterator[Ints]:
-        group, count = [], 0
-        for part in (k[i : i + _CHUNK_ITEMS] for k in keys for i in range(0, len(k), _CHUNK_ITEMS)):
-            group.append(part)
-            if (count := count + len(part)) >= _CHUNK_ITEMS:
-                yield self._live_among(group)
-                group, count = [], 0
-        if group:
-            yield self._live_among(group)
+    def _priorities_of(self, changed: list[Ints]) -> Iterator[Entry]:
+        for keys in _in_chunks(changed):
+            found = self._table.priorities_of(keys)
+            yield _priorities_entry(found.keys, found.priorities)
 
-    def _live_among(self, keys: list[Ints]) -> Ints:
-        index = self._table.index
-        slots = index.live_slots(np.concatenate(keys))[0]
-        return index.items_at(slots[slots >= 0])[0]
 
-    def _priorities(self, numbers: Ints) -> bytes:
-        index, tree = self._table.index, self._table.selector.tree
-        slots = index.slots_of(numbers)
-        keys, values = index.items_at(slots)[1], tree.priorities(slots)
-        priorities = Priorities(keys=keys.tobytes(), priorities=values.tobytes())
-        return files.serialized(Record(priorities=priorities))
+def _in_chunks(arrays: list[Ints]) -> Iterator[Ints]:
+    """Their values, about _CHUNK_ITEMS at a time, with no pause to join them all."""
+    group = []
+    count = 0
+    for array in arrays:
+        for start in range(0, len(array), _CHUNK_ITEMS):
+            group.append(array[start : start + _CHUNK_ITEMS])
+            count += len(group[-1])
+            if count >= _CHUNK_ITEMS:
+                yield np.concatenate(group)
+                group = []
+                count = 0
+    if group:
+        yield np.concatenate(group)
+
+
+def _priorities_entry(keys: Ints, priorities: Floats) -> Entry:
+    changed = Priorities(keys=keys.tobytes(), priorities=priorities.tobytes())
+    return Entry(Record(priorities=changed))

@@ -5,9 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from apex_replay_core.disk import log
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.storage import log_writer, state
+from apex_replay_server.storage import log, state
 from simulated_disk import Disk
 from stored_shard import StoredShard, insert_request, interleaved
 
@@ -36,7 +35,7 @@ def test_a_default_priority_that_changes_during_the_write_is_saved():
 def test_a_queue_delivers_each_item_once_whenever_draws_come_between_its_writes(seed, monkeypatch):
     """A draw is applied at once, but its reader gets the items only after a later commit."""
     monkeypatch.setattr(log, "MIN_SEGMENT_BYTES", 1200)
-    monkeypatch.setattr(log_writer, "RESERVE_BYTES", 100)
+    monkeypatch.setattr(log, "RESERVE_BYTES", 100)
     monkeypatch.setattr(state, "MIN_REWRITE_BYTES", 100)
     rng, options = random.Random(seed), {"sampler": "fifo", "capacity": 1000}
     shard = StoredShard(disk := Disk(), **options)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_core.disk import files
-from apex_replay_core.disk.folder import Folder
 from apex_replay_server import Local, Server, reshard
 from apex_replay_server.config import memory_limit
-from apex_replay_server.storage.reader import Reader
+from apex_replay_server.storage import records
+from apex_replay_server.storage.folder import Folder
+from apex_replay_server.storage.table_files import stored_head
 from apex_replay_server.supervisor import reloading
 from support import contents, eventually
 
@@ -147,10 +147,10 @@ def test_a_rank_table_that_an_older_release_filled_keeps_the_room_that_it_had(tm
         fill(client := ar.Client(replay), range(2000), width=1)
         max_bytes = client.info().size_bytes + 24 * 2000  # as 0.1 counted under every sampler
     folder = Folder(tmp_path / "shard-0-of-1/table-replay")
-    head = Reader(folder, 0, 0, pytest.fail, lambda _: None).head
+    head = stored_head(folder, 0)
     head.ClearField("chosen")
     head.max_bytes = max_bytes
-    files.write_head(folder, head)
+    folder.write("head", 0, records.head_sector(head))
     for start in (2000, 2100):
         with Local(data_dir=tmp_path, max_bytes=max_bytes) as replay:
             before = ids_in(replay)

@@ -15,12 +15,11 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_core.disk import files, log, outline
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.storage import log_writer, state
-from apex_replay_server.table.store import pages
+from apex_replay_server.storage import log, records, state
+from apex_replay_server.table.store import pages, piece_checksums
 from simulated_disk import Disk
-from stored_shard import StoredShard, has_unlisted_steps, insert_request
+from stored_shard import StoredShard, insert_request
 
 SEEDS = range(int(os.environ.get("CRASH_SEEDS", 2)))
 RING, SOFT = {"capacity": 12, "hard_capacity": 12}, {"capacity": 12, "hard_capacity": 18}
@@ -31,9 +30,9 @@ COLD = {"max_disk_bytes": 2**30, "max_bytes": 4000}
 @pytest.fixture(autouse=True)
 def small_files(monkeypatch):
     monkeypatch.setattr(log, "MIN_SEGMENT_BYTES", 1200)
-    monkeypatch.setattr(files, "MIN_SKIMMED_BYTES", 100)
-    monkeypatch.setattr(outline, "PIECE_BYTES", 64)
-    monkeypatch.setattr(log_writer, "RESERVE_BYTES", 100)
+    monkeypatch.setattr(records, "MIN_SKIMMED_BYTES", 100)
+    monkeypatch.setattr(piece_checksums, "PIECE_BYTES", 64)
+    monkeypatch.setattr(log, "RESERVE_BYTES", 100)
     monkeypatch.setattr(state, "MIN_REWRITE_BYTES", 100)
     monkeypatch.setattr(pages.mmap, "MADV_HUGEPAGE", pages.mmap.MADV_NORMAL, raising=False)
 
@@ -111,7 +110,7 @@ class TableRun(Crashes):
             assert not found.keys() & self.saved_deleted
             assert unpowered.table.next_key > highest_key
         self.items = after
-        self.counts["bases"] += self.shard.journal._log.base is not None
+        self.counts["compacted"] += self.shard.journal._log.compacted is not None
         self.counts[f"size {len(after)}"] += 1
 
     def sound_items(self, shard, unseen):
@@ -229,7 +228,6 @@ class StepRun(TableRun):
         return ids, insert_request(ids, ids, writer_id, ids[0], labels)
 
     def restarts(self):
-        assert not any(has_unlisted_steps(disk) for pair in self._left for disk in pair)
         for killed, unpowered in super().restarts():
             self.check_links(unpowered)
             yield killed, unpowered
@@ -262,7 +260,7 @@ class StepRun(TableRun):
 )
 def test_steps_keep_their_links_and_gain_no_others(seed, options, turns):
     run = StepRun(seed, options)
-    for run.disk.is_full in (True, False, False):  # the first to be stored changes the format
+    for run.disk.is_full in (True, False, False):
         request = run.new_request(15, 1)
         assert bool(run.shard.insert(request[1]).unwritten) == run.disk.is_full
         run.check(request)
@@ -291,38 +289,8 @@ def test_deleted_items_stay_gone_and_the_others_stay(kind, options, seed, turns)
         run.disk.is_full = turn % 30 >= 27
         run.rng.choices([run.change, run.save, run.crash], [10, 4, not run.disk.is_full])[0]()
     assert run.deleted
-    assert run.counts["bases"] or seed > 2  # not every run of a long series needs one
+    assert run.counts["compacted"] or seed > 2  # not every run of a long series needs one
     print(f"\ncrash points: {run.points}")
-
-
-def first_steps():
-    return insert_request([1, 2], [1, 1], 1, 1, [(7, 0, False), (7, 1, False)])
-
-
-def test_a_change_of_format_that_a_kill_cut_short_outlasts_a_later_loss_of_power():
-    shard, killed = StoredShard(disk := Disk(), **RING), []
-    disk.on_step = lambda _: killed.append(disk.killed())
-    shard.insert(first_steps())
-    assert len(killed) > 5
-    for left in killed:
-        shard = StoredShard(left, **RING)
-        shard.insert(first_steps())
-        shard.save()
-        assert not any(has_unlisted_steps(left.unpowered(random.Random(n))) for n in range(20))
-
-
-@pytest.mark.parametrize("fault", ["is_full", "failing_syncs"])
-def test_steps_are_not_taken_until_the_format_can_be_changed(fault):
-    shard = StoredShard(disk := Disk(), **RING)
-    names = disk.folder().child("shard-0-of-1").names
-    before = names()
-    setattr(disk, fault, True)
-    assert shard.insert(first_steps()).unwritten
-    assert (names(), shard.items()) == (before, {})
-    setattr(disk, fault, False)
-    assert shard.insert(first_steps()).first_key
-    assert not has_unlisted_steps(disk)
-    assert StoredShard(disk.killed(), **RING).neighbours() == {1: (None, 2), 2: (1, None)}
 
 
 class QueueRun(Crashes):

@@ -12,18 +12,19 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_core.disk import files, log, manifest
-from apex_replay_core.disk.files import Damaged
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Record
 from apex_replay_server import Server
-from apex_replay_server.storage.verifying import Findings, verify_shard
+from apex_replay_server.storage import directory, log, records
+from apex_replay_server.storage.table_files import Report
+from apex_replay_server.storage.verifying import Tally, verify_shard
 from fuzzing import damaged, with_odd_values
 from simulated_disk import Disk, File
-from stored_shard import StoredShard, has_unlisted_steps, insert_request
+from stored_shard import StoredShard, insert_request
 from support import contents, run_command
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 100))
+REFUSED = "Damaged data is neither served nor changed"
 SHARD, TABLE = "shard-0-of-1", "table-replay"
 
 
@@ -62,14 +63,14 @@ def everything(node):
 
 
 def damage_found(disk):
-    verify_shard(disk.folder().child(SHARD), 0, disk.boot_id, lambda _: None, found := Findings())
-    return found.damage
+    verify_shard(disk.folder().child(SHARD), 0, disk.boot_id, report := Report(), Tally())
+    return report.damage
 
 
 def harms(data):
     yield "missing", None
     yield "empty", b""
-    ends = [frame.end for frame in files.frames(io.BytesIO(data))]
+    ends = [frame.end for frame in records.frames(io.BytesIO(data))]
     for size in {1, len(data) // 2, len(data) - 2, *ends[:-1]}:
         yield f"cut at {size}", data[:size]
     for at in {0, 5, 9, 11, *range(13, len(data) - 1, 97), len(data) - 2}:
@@ -90,7 +91,7 @@ def test_any_harm_to_any_file_is_named_and_left_as_it_is(name):
         if data is None:
             del entries(disk, name)[name]
         before = everything(disk.root)
-        with pytest.raises(Damaged, match=f"/{name} "):
+        with pytest.raises(ar.InvalidInput, match=f"/{name} .*{REFUSED}"):
             StoredShard(disk)
         assert {damage.path.name for damage in damage_found(disk)} == {name}, harm
         assert everything(disk.root) == before, harm
@@ -112,7 +113,7 @@ def test_any_harm_to_any_file_is_named_and_left_as_it_is(name):
 def test_a_file_of_another_table_is_named(name):
     disk, other = filled()[0], filled()[0]
     entries(disk, name)[name] = entries(other, name)[name]
-    with pytest.raises(Damaged, match="another table or copy"):
+    with pytest.raises(ar.InvalidInput, match=f"another table or copy.*{REFUSED}"):
         StoredShard(disk)
 
 
@@ -132,7 +133,7 @@ def test_a_salvage_never_joins_the_steps_on_either_side_of_a_lost_record():
     whole, items = filled(has_steps=True)
     harmed = 0
     for name, file in entries(whole, "head").items():
-        for frame in files.frames(io.BytesIO(file.data)) if name.startswith("log") else ():
+        for frame in records.frames(io.BytesIO(file.data)) if name.startswith("log") else ():
             disk, data = whole.killed(), bytearray(file.data)
             data[frame.end - 1] ^= 1
             entries(disk, name)[name] = File(bytes(data))
@@ -147,28 +148,6 @@ def test_a_salvage_never_joins_the_steps_on_either_side_of_a_lost_record():
             assert StoredShard(disk).neighbours() == found
             harmed += 1
     assert harmed == 10
-
-
-@pytest.mark.parametrize("table", ["in use", "just cleared", "left out"])
-def test_a_salvaged_manifest_lists_the_features_of_every_log(table):
-    disk, _ = filled(has_steps=True)
-    shard = entries(disk, "manifest.json")
-    if table == "just cleared":
-        StoredShard(disk).clear()
-    elif table == "left out":
-        shard["table-other"] = shard.pop(TABLE)
-    del shard["manifest.json"]
-    StoredShard(disk, salvage=True)
-    assert not has_unlisted_steps(disk)
-
-
-def test_a_salvaged_manifest_stays_at_format_1_without_steps():
-    disk, _ = filled()
-    shard = entries(disk, "manifest.json")
-    shard["table-other"] = shard[TABLE].left(None)
-    del shard["manifest.json"]
-    StoredShard(disk, salvage=True)
-    assert json.loads(entries(disk, "manifest.json")["manifest.json"].data)["format"] == 1
 
 
 def test_a_torn_last_write_is_cut_off_and_logged(caplog):
@@ -207,33 +186,27 @@ def test_the_commands_name_damage_and_salvage_on_a_real_disk(tmp_path):
     assert run_command("verify", tmp_path / SHARD / TABLE).returncode == 2
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ({"format": 3}, "has format 3"),
-        ({"format": 2, "service": "", "tables": [], "features": ["films"]}, "says .* hold 'films'"),
-    ],
-)
-def test_a_newer_format_is_refused_even_by_a_salvage(content, message):
-    disk, newer = filled()[0], content | {"checksum": manifest.checksum(content)}
+def test_a_newer_format_is_refused_even_by_a_salvage():
+    disk, content = filled()[0], {"format": 4}
+    newer = content | {"checksum": directory.manifest_checksum(content)}
     entries(disk, "manifest.json")["manifest.json"] = File(json.dumps(newer).encode())
     before = everything(disk.root)
-    with pytest.raises(ar.InvalidInput, match=rf"manifest\.json {message}.*upgrade"):
+    with pytest.raises(ar.InvalidInput, match=r"manifest\.json has format 4.*upgrade"):
         StoredShard(disk, salvage=True)
     assert everything(disk.root) == before
 
 
 def with_a_sound_checksum(rng, name, data):
     """One of the file's records is changed, as a bug in a writer might."""
-    found = [frame for frame in files.frames(io.BytesIO(data)) if frame.body]
+    found = [frame for frame in records.frames(io.BytesIO(data)) if frame.body]
     bodies = [frame.body for frame in found]
     at = rng.integers(len(bodies))
     if rng.random() < 0.3:
         bodies[at] = damaged(rng, bodies[at])
     else:
         bodies[at] = with_odd_values(rng, Record.FromString(bodies[at])).SerializeToString()
-    data = b"".join(piece for body in bodies for piece in files.framed(found[0].table_id, body))
-    return data.ljust(files.HEAD_BYTES, b"\0") if name == "head" else data
+    data = b"".join(piece for body in bodies for piece in records.framed(found[0].table_id, body))
+    return data.ljust(records.HEAD_BYTES, b"\0") if name == "head" else data
 
 
 @pytest.mark.slow
@@ -256,13 +229,13 @@ def test_the_reader_withstands_any_file(kind):
             shard = StoredShard(disk, **options)
             assert not found, seed
             assert is_forged or shard.items() == items, seed
-        except Damaged:
+        except ar.InvalidInput as error:
+            if REFUSED not in str(error):  # but the settings that a forged head claims
+                assert (name, is_forged) == ("head", True)
+                continue
             assert found, seed
             assert everything(disk.root) == before, seed
             shard, refused = StoredShard(disk, salvage=True, **options), refused + 1
-        except ar.InvalidInput:  # for the settings that a forged head claims
-            assert (name, is_forged) == ("head", True)
-            continue
         shard.table.scan(0, 100)
         shard.served.stats()
         shard.save()

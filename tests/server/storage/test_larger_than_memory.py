@@ -1,7 +1,6 @@
 """Tables with max_disk_bytes give just what they would give from memory."""
 
 import contextlib
-import itertools
 import os
 import signal
 import sys
@@ -11,13 +10,14 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_core.disk import kernels, log
 from apex_replay_server import Local, reshard, verify
-from apex_replay_server.storage.steps import run_now
+from apex_replay_server.storage import log
+from apex_replay_server.storage.disk_work import run_now
+from apex_replay_server.storage.folder import Folder
 from apex_replay_server.table.store import compaction, log_view
 from simulated_disk import Disk
 from stored_shard import StoredShard, ids_of, insert_request
-from support import assert_same, contents, eventually, native, run_command
+from support import assert_same, contents, eventually, run_command
 
 COLD = {"max_bytes": "300k", "max_disk_bytes": "1G"}
 WINDOWS = [
@@ -340,21 +340,21 @@ def test_status_shows_memory_against_disk(serve, tmp_path):
     assert (rows["in memory"][1], rows["only on disk"][1]) == ("kB", "MB")
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="there is no C kernel for Windows")
-def test_the_kernel_reads_what_its_twin_reads(tmp_path):
-    rng, paths = np.random.default_rng(0), [str(tmp_path / name) for name in ("a", "ü", "c")]
-    files = [rng.bytes(5000) for _ in paths]
-    for path, data in zip(paths, files, strict=True):
-        Path(path).write_bytes(data)
-    for module, limit in itertools.product((kernels.twin, native(kernels)), (4000, 5000)):
-        offsets, sizes, counts = (
-            np.array([7, 0, limit, 9]),
-            np.array([3, 1000, 1, 0]),
-            np.array([2, 0, 2]),
-        )
-        out, progress = np.zeros(1004, np.uint8), np.zeros(1, np.int64)
-        short = module.read_ranges(paths, counts, offsets, sizes, out, progress)
-        assert (short, progress[0] > 0) == (-1 if limit < 5000 else 2, True)
-        assert out.tobytes().startswith(files[0][7:10] + files[0][:1000] + files[2][limit:][:1])
-    with pytest.raises(ValueError, match="lengths"):
-        native(kernels).read_ranges(paths, counts, offsets, sizes, out[1:], progress)
+def test_ranges_of_several_files_are_read_in_order(tmp_path):
+    first, second = (np.random.default_rng(seed).bytes(5000) for seed in (0, 1))
+    (tmp_path / "a").write_bytes(first)
+    (tmp_path / "ü").write_bytes(second)
+    out, progress = np.zeros(1004, np.uint8), np.zeros(1, np.int64)
+
+    def read(name, offset):
+        ranges = [("a", [7, 0], [3, 1000]), (name, [offset, 9], [1, 0])]
+        ranges = [(name, np.array(offsets), np.array(sizes)) for name, offsets, sizes in ranges]
+        Folder(tmp_path).read_ranges(ranges, out, progress)
+
+    read("ü", 4999)
+    assert out.tobytes() == first[7:10] + first[:1000] + second[4999:]
+    assert progress[0] > 0
+    with pytest.raises(EOFError, match="ü"):
+        read("ü", 5000)
+    with pytest.raises(FileNotFoundError, match="gone"):
+        read("gone", 0)

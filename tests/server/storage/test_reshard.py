@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_core.disk.folder import Folder
 from apex_replay_server import Local, reshard, verify
+from apex_replay_server.storage.folder import Folder
 from support import ROOT, assert_same, contents, rows, run_command, shard_of
 
 pytestmark = pytest.mark.slow

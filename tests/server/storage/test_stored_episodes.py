@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import shutil
 
 import numpy as np
@@ -38,11 +37,6 @@ def insert_in_turns(client, episodes, start=0, stop=1000):
         insert_steps(client, list(itertools.chain(*parts)), names)
 
 
-def formats(folder):
-    found = (json.loads(path.read_text()) for path in sorted(folder.glob("*/manifest.json")))
-    return [(each["format"], *each.get("features", [])) for each in found]
-
-
 def verified(folder):
     result = CliRunner().invoke(verify.command, [str(folder)])
     assert result.exit_code == 0, result.output
@@ -53,9 +47,7 @@ def verified(folder):
 def test_a_local_and_a_service_open_each_others_episodes(tmp_path, first, second):
     episodes = make_episodes([1, 23, 40, 2, 17], "stack")
     with opened(first, tmp_path) as address, ar.Client(address) as client:
-        assert formats(tmp_path) == [(1,)]
         insert_in_turns(client, episodes, stop=30)
-        assert formats(tmp_path) == [(2, "episodes")]
     assert "73 items" in verified(tmp_path)
     with opened(second, tmp_path) as address:
         assert_windows(address, episodes, WINDOWS)
@@ -74,7 +66,7 @@ def test_a_smaller_capacity_cuts_episodes_as_a_trim_does(tmp_path, capacity):
             assert_windows(replay, episodes, WINDOWS)
 
 
-def test_a_cleared_table_takes_the_other_kind_of_item_and_stays_at_format_2(tmp_path):
+def test_a_cleared_table_takes_the_other_kind_of_item(tmp_path):
     episodes = make_episodes([12, 9])
     for has_steps in (True, False, True):
         with Local(data_dir=tmp_path) as replay, ar.Client(replay) as client:
@@ -82,7 +74,6 @@ def test_a_cleared_table_takes_the_other_kind_of_item_and_stays_at_format_2(tmp_
             insert_in_turns(client, episodes) if has_steps else client.insert({"x": np.arange(21)})
         with Local(data_dir=tmp_path) as replay, ar.Client(replay) as client:
             assert (client.info().size, client.info().episodes) == (21, 2 * has_steps)
-        assert formats(tmp_path) == [(2, "episodes")]
 
 
 def test_a_table_of_steps_joins_a_directory_of_format_1(tmp_path):
@@ -91,12 +82,10 @@ def test_a_table_of_steps_joins_a_directory_of_format_1(tmp_path):
     episodes = make_episodes([12, 9])
     with Local(data_dir=folder, tables=old | {"steps": {}}) as replay:
         before = contents(replay)
-        assert formats(folder) == [(1,)]
         with ar.Client(replay, table="steps") as client:
             insert_in_turns(client, episodes)
     with Local(data_dir=folder, tables=old) as replay:  # with the steps left out
         assert_same(tuple(contents(replay)), tuple(before))
-    assert formats(folder) == [(2, "episodes")]
     assert "21 items" in verified(folder)
     with Local(data_dir=folder, tables={"steps": {}}) as replay:
         batch = ar.Client(replay, table="steps").sample(4, window=ar.Sequence(12, whole=True))
@@ -144,7 +133,6 @@ def test_a_snapshot_keeps_cut_and_open_episodes_and_these_go_on(tmp_path):
             before = contents(server.address)
             result = CliRunner().invoke(snapshot.command, [server.address, str(tmp_path)])
             assert result.exit_code == 0, result.output
-        assert formats(tmp_path) == [(2, "episodes")]
         assert "30 items" in verified(tmp_path)
         with Server(data_dir=tmp_path, **options | {"capacity": 100}) as server:
             assert_same(tuple(contents(server.address)), tuple(before))

@@ -2,7 +2,6 @@
 
 import collections
 import io
-import json
 import shutil
 import zipfile
 
@@ -11,8 +10,8 @@ import psutil
 import pytest
 
 import apex_replay as ar
-from apex_replay_core.disk import directory
 from apex_replay_server import Local, verify
+from apex_replay_server.storage import directory
 from fuzzing import damaged, variable_columns
 from support import ROOT, assert_same, contents, eventually, kill_shard, shard_pids
 
@@ -54,8 +53,6 @@ def test_a_restart_a_snapshot_and_an_export_keep_them(serve, tmp_path):
     for folder in (tmp_path / "data", tmp_path / "copy"):
         found = verify(folder)
         assert (found.items, found.damage) == ({"replay": 22}, [])
-        manifest = json.loads((folder / "shard-0-of-1/manifest.json").read_text())
-        assert len(manifest["features"]) == 6
         with ar.Client(address := serve(data_dir=folder).address) as client:
             assert_filled(client, address)
             assert_same(contents(address).keys, keys)
@@ -82,7 +79,7 @@ def test_an_export_has_the_documented_layout(tmp_path):
 
 
 def test_the_fixture_of_these_features_opens_whole(tmp_path):
-    """Never write it again. It is as `fill` leaves it, with a base amid the deletions."""
+    """Never write it again. It is as `fill` leaves it, with a compacted log amid the deletions."""
     folder = shutil.copytree(ROOT / "tests/fixtures/format-2-features", tmp_path / "data")
     assert list(folder.glob("*/*/base-*"))
     with Local(data_dir=folder) as replay, ar.Client(replay) as client:

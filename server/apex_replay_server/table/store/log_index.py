@@ -8,12 +8,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from apex_replay_core import keys
 from apex_replay_core.arrays import Array, Ints
 from apex_replay_core.codec import blocks
 from apex_replay_core.codec.blocks import Block, Layout
-from apex_replay_core.disk import outline, records
-from apex_replay_core.disk.outline import Logged
-from apex_replay_proto.v1.storage_pb2 import Items
 from apex_replay_server.table.store.log_view import (
     BLOCK_COLUMNS,
     BYTES,
@@ -25,6 +23,7 @@ from apex_replay_server.table.store.log_view import (
     LogView,
     ReadRanges,
 )
+from apex_replay_server.table.store.piece_checksums import LoggedRecord, pieces_of
 
 # What the state file may take for an item.
 STATE_BYTES = 52
@@ -101,21 +100,22 @@ class LogIndex:
             found, listed, edges, checksums, self._files, self._file_starts, self._read_ranges
         )
 
-    def add(self, items: Items, logged: Logged) -> None:
+    def add(self, logged: LoggedRecord) -> None:
         """Takes the next record of items."""
         if not self._files or self._files[-1].name != logged.file:
             self._files += (self._file_named(logged.file),)
             self._file_starts = np.append(self._file_starts, self._end)
-        body, schema = self._file_starts.item(-1) + logged.body_at, records.schema_of(items)
-        places, rows, done = logged.outline.places, [], 0
-        item_keys = records.item_keys(items, sum(place.block.count for place in places))
-        is_listed, born_us = bool(items.keys), int(items.born_s * 1e6)
-        for place in places:
+        body = self._file_starts.item(-1) + logged.body_at
+        is_listed = logged.keys[-1] - logged.keys[0] != keys.STEP * (len(logged.keys) - 1)
+        born_us = int(logged.born_s * 1e6)
+        rows = []
+        done = 0
+        for place in logged.pieces.places:
             block = Block.from_proto(place.block)
-            layout = blocks.layout_of(schema, block.splits)
+            layout = blocks.layout_of(logged.schema, block.splits)
             rows.append(
                 [
-                    *(item_keys[done], block.items, is_listed),
+                    *(logged.keys[done], block.items, is_listed),
                     *(body + place.records_at, layout.record_bytes),
                     *(body + place.pool_at, place.pool_bytes),
                     *(self._layout_number(layout), born_us, self._items + done, self._bytes),
@@ -123,12 +123,14 @@ class LogIndex:
             )
             done += block.items
             self._bytes += place.pool_bytes + block.items * layout.record_bytes
-        edges, checksums = outline.pieces_of(logged.outline)
+        edges, checksums = pieces_of(logged.pieces)
         self._blocks.extend(np.array(rows, np.int64))
-        self._listed.extend(item_keys[: done * is_listed])
+        if is_listed:
+            self._listed.extend(logged.keys)
         self._edges.extend(body + edges.astype(np.int64))
         self._checksums.extend(checksums)
-        self._items, self._end = self._items + done, self._file_starts.item(-1) + logged.end
+        self._items += done
+        self._end = self._file_starts.item(-1) + logged.end
 
     def forget_before(self, key: int) -> None:
         """The items below this key are gone."""
@@ -143,20 +145,20 @@ class LogIndex:
         row = bisect.bisect_left(rows, -disk_bytes, key=lambda row: -self._disk_bytes_from(row))
         return int(found[row, FIRST_KEY])
 
-    def for_base(self) -> "LogIndex":
-        """An empty one, for the records of a new base."""
+    def for_compacted(self) -> "LogIndex":
+        """An empty one, for the records of a new compacted log."""
         return LogIndex(self._file_named, self._read_ranges, self._layout_number)
 
-    def start_from(self, base: "LogIndex", key: int) -> None:
-        """Puts what `for_base` gave in the place of all the records below this key."""
+    def start_from(self, compacted: "LogIndex", key: int) -> None:
+        """Puts what `for_compacted` gave in the place of all the records below this key."""
         self._drop(int(self._blocks.values[:, FIRST_KEY].searchsorted(key)))
-        old, own = base.view(), self.view()
-        # The base gets the addresses and counts just below those that are left.
-        address = (own.file_starts.item(0) if own.files else self._end) - base._end
+        old, own = compacted.view(), self.view()
+        # The compacted log gets the addresses and counts just below those that are left.
+        address = (own.file_starts.item(0) if own.files else self._end) - compacted._end
         shift = np.zeros(BLOCK_COLUMNS, np.int64)
         shift[[RECORDS, POOL]] = address
         counts = own.blocks[0, [ITEMS, BYTES]] if own.files else [self._items, self._bytes]
-        shift[[ITEMS, BYTES]] = np.subtract(counts, [base._items, base._bytes])
+        shift[[ITEMS, BYTES]] = np.subtract(counts, [compacted._items, compacted._bytes])
         self._blocks = _Rows(np.concatenate([old.blocks + shift, own.blocks]))
         self._listed = _Rows(np.concatenate([old.listed_keys, own.listed_keys]))
         self._edges = _Rows(np.concatenate([old.edges + address, own.edges]))

@@ -15,10 +15,10 @@ from apex_replay_core import keys
 from apex_replay_core.arrays import Array, Bools, Bytes, Ints
 from apex_replay_core.codec import kernels
 from apex_replay_core.codec.blocks import REFERENCE_BYTES, Block, Layout
-from apex_replay_core.disk.outline import CHECKSUM_BYTES
 from apex_replay_core.errors import InvalidInput
 from apex_replay_server.table.kernels import twin
 from apex_replay_server.table.store.located import ON_DISK, Located
+from apex_replay_server.table.store.piece_checksums import CHECKSUM_BYTES
 
 # A row for each block. ITEMS and BYTES count those of all earlier blocks.
 FIRST_KEY, COUNT, IS_LISTED, RECORDS, RECORD_BYTES, POOL, POOL_BYTES, LAYOUT, BORN_US = range(9)

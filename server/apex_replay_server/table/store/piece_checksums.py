@@ -1,7 +1,7 @@
-"""A record's outline, with which a part of its blocks can be read and checked without the rest.
+"""Checksums with which a part of a logged record's blocks can be read and checked alone.
 
 The blocks are cut into *pieces* of about a page, such that no item's record and no chain of frames
-is cut. The outline has the frame's running CRC-32 at each edge between pieces.
+is cut. The log keeps the record's running CRC-32 at each edge between pieces.
 """
 
 import itertools
@@ -17,62 +17,71 @@ from apex_replay_core.codec.blocks import Block, Layout
 from apex_replay_core.codec.kernels.twin import HEADER, KIND_SHIFT
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
-from apex_replay_proto.v1.storage_pb2 import Outline
+from apex_replay_proto.v1.storage_pb2 import PieceChecksums
 
 PIECE_BYTES = 4096
 CHECKSUM_BYTES = 4  # no piece is shorter
 
 
-class Logged(NamedTuple):
-    """Where a record of items lies in the log."""
+class LoggedRecord(NamedTuple):
+    """Where a record of items lies in the log, and which items it has."""
 
     file: str
     body_at: int
     end: int
-    outline: Outline
+    pieces: PieceChecksums
+    schema: Schema
+    keys: Ints
+    born_s: float
 
 
-def outline_of(schema: Schema, body: bytes, found: Sequence[Block], end: int, crc: int) -> Outline:
-    """For checked blocks that are views of body[:end]. `crc` is the checksum before the body."""
-    outline, cuts = Outline(), []
-    for block in found:
-        layout, records_at = blocks.layout_of(schema, block.splits), _offset_in(body, block.records)
+def compute(
+    schema: Schema, body: bytes, views: Sequence[Block], end: int, crc: int
+) -> PieceChecksums:
+    """`views` are checked blocks within body[:end]. `crc` is the checksum before the body."""
+    pieces = PieceChecksums()
+    cuts = []
+    for block in views:
+        layout = blocks.layout_of(schema, block.splits)
+        records_at = _offset_in(body, block.records)
         pool_at = _offset_in(body, block.pool) if len(block.pool) else records_at
         bare = block._replace(records=b"", pool=b"").to_proto()
-        outline.places.add(
+        pieces.places.add(
             block=bare, pool_at=pool_at, pool_bytes=len(block.pool), records_at=records_at
         )
         rows = np.arange(0, block.items, max(PIECE_BYTES // layout.record_bytes, 1))
         cuts += [pool_at + _chain_starts(layout, block), records_at + layout.record_bytes * rows]
-    edges, data = _edges(np.sort(np.concatenate(cuts)), end), memoryview(body)
-    pieces = (data[start:stop] for start, stop in itertools.pairwise(edges.tolist()))
-    checksums = itertools.accumulate(
-        pieces, lambda before, piece: crc32(piece, before), initial=crc
-    )
-    outline.edges = edges.astype(np.uint32).tobytes()
-    outline.checksums = np.fromiter(checksums, np.uint32).tobytes()
-    return outline
+    edges = _edges(np.sort(np.concatenate(cuts)), end)
+    data = memoryview(body)
+    checksums = [crc]
+    for start, stop in itertools.pairwise(edges.tolist()):
+        checksums.append(crc32(data[start:stop], checksums[-1]))
+    pieces.edges = edges.astype(np.uint32).tobytes()
+    pieces.checksums = np.array(checksums, np.uint32).tobytes()
+    return pieces
 
 
-def pieces_of(outline: Outline) -> tuple[Array, Array]:
+def pieces_of(pieces: PieceChecksums) -> tuple[Array, Array]:
     """The edges, and the checksum at each."""
-    edges = from_bytes("edges", outline.edges, np.uint32)
-    return edges, from_bytes("checksums", outline.checksums, np.uint32, len(edges))
+    edges = from_bytes("edges", pieces.edges, np.uint32)
+    return edges, from_bytes("checksums", pieces.checksums, np.uint32, len(edges))
 
 
-def bare_blocks(schema: Schema, outline: Outline) -> list[Block]:
-    """The blocks without their records and pools. Raises InvalidInput if the outline is unsound."""
-    edges, found = pieces_of(outline)[0].astype(np.int64), []
+def bare_blocks(schema: Schema, pieces: PieceChecksums) -> list[Block]:
+    """The blocks without their records and pools. Raises InvalidInput if `pieces` is unsound."""
+    edges = pieces_of(pieces)[0].astype(np.int64)
     if len(edges) < 2 or edges[0] or np.diff(edges).min() < CHECKSUM_BYTES:
         raise InvalidInput("its pieces do not follow each other")
+    found = []
     done = 0
-    for place in outline.places:
-        found.append(block := Block.from_proto(place.block)._replace(records=b"", pool=b""))
+    for place in pieces.places:
+        block = Block.from_proto(place.block)._replace(records=b"", pool=b"")
         blocks.check_runs(schema, block)
         is_in_order = done <= place.pool_at <= place.records_at - place.pool_bytes
         done = place.records_at + block.items * blocks.layout_of(schema, block.splits).record_bytes
         if not (block.items and is_in_order and done <= edges[-1]):
             raise InvalidInput("its blocks do not follow each other")
+        found.append(block)
     return found
 
 

@@ -1,0 +1,259 @@
+"""Copies a table: as records, as the files of a new folder, or as the answer to a snapshot."""
+
+import itertools
+import re
+import secrets
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from apex_replay_core import limits, names
+from apex_replay_core.arrays import from_bytes
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_proto.v1.storage_pb2 import Head, LeasedItems, Position, Record, Writers
+from apex_replay_server.storage import directory, records
+from apex_replay_server.storage.contents import Contents, Params
+from apex_replay_server.storage.folder import Folder, replace_file
+from apex_replay_server.storage.log import Segment
+from apex_replay_server.storage.records import Entry
+from apex_replay_server.table import saving
+from apex_replay_server.table.items import Stored
+from apex_replay_server.table.leases import LeaseSnapshot
+from apex_replay_server.table.queue import Queue
+from apex_replay_server.table.store.located import Scratch
+from apex_replay_server.table.table import Table
+
+_STATE_NUMBER = 1
+_STATE = directory.numbered(directory.STATE, _STATE_NUMBER)
+_PARTS_IN_RESPONSE = 64
+
+
+# A table as records. Each of these functions fixes its result when it is called. Any thread may
+# then iterate, however slowly, which reads the disk if some items are cold.
+
+
+def table_entries(contents: Contents, head: Head) -> Iterator[Entry]:
+    """The whole table, starting with this head."""
+    table = contents.table
+    leases = table.lease_snapshot() if isinstance(table, Queue) else None
+    return itertools.chain(
+        [Entry(Record(head=head))],
+        item_entries(table),
+        [writers_entry(contents)],
+        lease_entries(table.schema, leases),
+        params_entries(contents.params.latest),
+    )
+
+
+def item_entries(table: Table, cleared_key: int = 0) -> Iterator[Entry]:
+    if (schema := table.schema) is None:
+        return iter(())
+    return (_items_entry(schema, stored, cleared_key) for stored in saving.stored_now(table))
+
+
+def writers_entry(contents: Contents, only: set[int] | None = None) -> Entry:
+    return Entry(Record(writers=Writers(progress=contents.writers.progress(only))))
+
+
+def lease_entries(schema: Schema | None, leases: LeaseSnapshot | None) -> Iterator[Entry]:
+    """The items that may come back to a queue, and then who has them."""
+    if schema is None or leases is None:
+        return
+    scratch = Scratch()
+    for part in leases.parts:
+        done = 0
+        for block in part.items.blocks(scratch):
+            rows = from_bytes("positions", block.positions, np.uint32).astype(np.int64)
+            own = part.rows(rows if len(rows) else slice(done, done + block.items))
+            done += block.items
+            leased = LeasedItems(
+                schema=schema.serialized,
+                key_order=schema.key_order,
+                keys=own.keys.tobytes(),
+                priorities=own.priorities.tobytes(),
+                born_s=float(own.items.born_us.mean()) / 1e6,
+            )
+            yield Entry(Record(leased_items=leased), [block._replace(positions=b"")])
+    yield Entry(Record(leases=leases.record))
+
+
+def params_entries(params: Params) -> Iterator[Entry]:
+    return (Entry(Record(params=part)) for part in params.responses())
+
+
+def _items_entry(schema: Schema, stored: Stored, cleared_key: int) -> Entry:
+    items = records.new_items(
+        schema, stored.first_key, stored.first_number, stored.priorities, stored.born_s
+    )
+    items.cleared_key = cleared_key
+    if stored.keys is not None:
+        items.keys = stored.keys.tobytes()
+    return Entry(Record(items=items), [stored.block])
+
+
+# Records as files
+
+
+class FilePart(NamedTuple):
+    """Bytes to append to a file."""
+
+    name: str
+    pieces: list[bytes]
+
+
+class TableEncoder:
+    """Lays records out as the files of a new table's folder. It has no I/O."""
+
+    def __init__(self, head: Head) -> None:
+        """`head` may change until `finish`."""
+        self._head = head
+        self._table_id = secrets.randbits(64)
+        self._segment = Segment(0, 0)
+        self._log_bytes = 0
+        self._next_record = 0
+        self._state_bytes = 0
+        self._has_params = False
+
+    def add(self, entry: Entry) -> FilePart:
+        if entry.kind == "items":
+            return self._add_to_log(entry)
+        pieces = records.framed_entry(self._table_id, entry)
+        if entry.kind == "params":
+            self._has_params = True
+            return FilePart(directory.PARAMS, pieces)
+        self._state_bytes += sum(map(len, pieces))
+        return FilePart(_STATE, pieces)
+
+    def finish(self) -> list[FilePart]:
+        """The files that must exist even if they are empty, and last of all the head."""
+        end = Position(segment=self._segment.number, record=self._next_record)
+        head = Head(
+            table_id=self._table_id,
+            start=Position(),
+            written=end,
+            synced=end,
+            state_number=_STATE_NUMBER,
+            state_bytes=self._state_bytes,
+            has_params=self._has_params,
+        )
+        head.MergeFrom(self._head)
+        return [
+            FilePart(self._segment.name, []),
+            FilePart(_STATE, []),
+            FilePart(directory.HEAD, [records.head_sector(head)]),
+        ]
+
+    def _add_to_log(self, entry: Entry) -> FilePart:
+        if self._segment.is_full(self._log_bytes):
+            self._segment = Segment(self._segment.number + 1, self._next_record)
+        entry.record.number = self._next_record
+        self._next_record += 1
+        with_pieces = self._head.settings.max_disk_bytes > 0
+        pieces = records.framed_entry(self._table_id, entry, with_pieces)
+        size = sum(map(len, pieces))
+        self._segment.size_bytes += size
+        self._log_bytes += size
+        return FilePart(self._segment.name, pieces)
+
+
+def table_files(entries: Iterator[Entry]) -> Iterator[FilePart]:
+    """The files for what `table_entries` gave."""
+    encoder = TableEncoder(next(entries).record.head)
+    yield from map(encoder.add, entries)
+    yield from encoder.finish()
+
+
+class FolderWriter:
+    """Fills a table's empty folder. The head appears only once all else is synced."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._sizes: dict[str, int] = {}
+
+    def write(self, part: FilePart) -> None:
+        folder = self._folder
+        if part.name == directory.HEAD:
+            for name in self._sizes:
+                folder.sync_file(name)
+            folder.sync_names()
+            replace_file(folder, part.name, part.pieces)
+            return
+        if part.name not in self._sizes:
+            folder.create(part.name)
+            self._sizes[part.name] = 0
+        if part.pieces:
+            self._sizes[part.name] = folder.write(part.name, self._sizes[part.name], *part.pieces)
+
+
+# The Snapshot call
+
+
+def snapshot_responses(
+    contents: Contents, request: pb.SnapshotRequest, job: str
+) -> Iterator[pb.SnapshotResponse]:
+    """The table as it is at this call. Any thread may iterate, which may read the disk."""
+    entries = table_entries(contents, saving.head_of(contents.table))
+    if not request.HasField("directory"):
+        return _record_responses(entries)
+    _check_directory(request.directory, request.table or names.DEFAULT_TABLE)
+    shard = directory.shard_name(contents.table.shard.index, contents.table.shard.count)
+    return _file_responses(_snapshot_files(entries, shard, request, job))
+
+
+def _snapshot_files(
+    entries: Iterator[Entry], shard: str, request: pb.SnapshotRequest, job: str
+) -> Iterator[FilePart]:
+    """The table's files, named by their paths in the directory."""
+    table = request.table or names.DEFAULT_TABLE
+    for part in table_files(entries):
+        yield part._replace(name=f"{shard}/{directory.TABLE_PREFIX}{table}/{part.name}")
+    tables = request.directory.tables
+    if table == tables[0]:  # the shard's own files come with one of its tables
+        manifest = directory.Manifest(request.directory.id, sorted(tables), job)
+        yield FilePart(f"{shard}/{directory.MANIFEST}", [manifest.serialized()])
+        yield FilePart(directory.MARK_PREFIX + shard, [])
+
+
+def _check_directory(wanted: pb.SnapshotRequest.Directory, table: str) -> None:
+    if not re.fullmatch("[A-Za-z0-9]{1,64}", wanted.id):
+        raise InvalidInput(
+            f"directory.id is {wanted.id!r:.80}, but must be 1 to 64 letters or digits"
+        )
+    if table not in wanted.tables or not all(map(names.is_table_name, wanted.tables)):
+        raise InvalidInput(
+            f"directory.tables is {list(wanted.tables)!r:.200}, but must be the names of tables, "
+            f"with {table!r} among them"
+        )
+
+
+def _record_responses(entries: Iterator[Entry]) -> Iterator[pb.SnapshotResponse]:
+    parts = (FilePart("", [entry.serialized()]) for entry in entries)
+    for group in _groups(parts):
+        yield pb.SnapshotResponse(records=[part.pieces[0] for part in group])
+
+
+def _file_responses(parts: Iterable[FilePart]) -> Iterator[pb.SnapshotResponse]:
+    for group in _groups(parts):
+        response = pb.SnapshotResponse()
+        for path, own in itertools.groupby(group, lambda part: part.name):
+            data = b"".join(piece for part in own for piece in part.pieces)
+            response.files.add(path=path, data=data)
+        yield response
+
+
+def _groups(parts: Iterable[FilePart]) -> Iterator[list[FilePart]]:
+    """The parts for each response, which is bounded in size and in the time taken to make it."""
+    group = []
+    size = 0
+    for part in parts:
+        group.append(part)
+        size += sum(map(len, part.pieces))
+        if size >= limits.CHUNK_BYTES or len(group) == _PARTS_IN_RESPONSE:
+            yield group
+            group = []
+            size = 0
+    if group:
+        yield group

@@ -1,0 +1,287 @@
+"""The one reader of a table's folder, for a restore, `verify` and `reshard`.
+
+It yields what is live, reports damage, and changes no file. It decides nothing: an item is gone
+only if the head or the log says so.
+
+A record of items does not say what has happened to them since. So the reader first looks ahead for
+deletions, and for a clear that the head has missed. Then it streams the log, less what is gone.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from apex_replay_core.arrays import Floats, Ints, from_bytes
+from apex_replay_core.codec import blocks
+from apex_replay_core.codec.blocks import COUNT, ENDS, NAME, POSITION, Block
+from apex_replay_core.codec.nest import params_nest
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput
+from apex_replay_proto.v1.storage_pb2 import Head, Items, LeasedItems, Loans
+from apex_replay_server.storage import directory, records
+from apex_replay_server.storage.contents import Params, Writers
+from apex_replay_server.storage.folder import Folder
+from apex_replay_server.storage.records import Entry
+from apex_replay_server.storage.table_files import (
+    LogWalk,
+    Placed,
+    Report,
+    TableFiles,
+    out_of_place,
+)
+from apex_replay_server.table.store.piece_checksums import LoggedRecord
+
+# The fields of a Head that a clear sets back to 0.
+_COUNTERS = (
+    *("inserted", "sampled", "deleted", "stale_updates", "refusals", "batches"),
+    *("total_sample_age_s", "lead_offset", "allowance_bytes"),
+)
+
+
+class StoredBlock(NamedTuple):
+    """A block whose items are all live. The arrays have an entry for each."""
+
+    schema: Schema
+    block: Block  # with no records or pool, if it was skimmed
+    keys: Ints
+    priorities: Floats  # as logged; see `StoredTable.later_priorities`
+    born_s: float
+    # How many inserts came before its first item, counting later deleted items as earlier. So the
+    # numbers of the live items have no gaps, and end at the count of inserts.
+    first_number: int = 0
+    logged: LoggedRecord | None = None  # with a record's first live block, if it was asked for
+
+    def only(self, rows: Ints) -> "StoredBlock":
+        """`rows` must rise."""
+        block = self.block
+        if len(rows) == block.items:
+            return self
+        if len(block.records):
+            selected = blocks.select(blocks.layout_of(self.schema, block.splits), block, rows)
+        else:
+            selected = block._replace(items=len(rows))
+        if block.runs:
+            selected = selected._replace(runs=joined_runs(single_steps(block)[rows]))
+        return self._replace(block=selected, keys=self.keys[rows], priorities=self.priorities[rows])
+
+
+class StoredTable:
+    """Owns what has been read of one table's folder. One thread uses it.
+
+    Use `live_blocks` and then `later_priorities`, each to its end. Only then are `head`, `schema`,
+    `writers`, `leases` and `leased_blocks` complete. `live_blocks` may be used again afterwards.
+    """
+
+    def __init__(
+        self, folder: Folder, shard_index: int, boot_id: int, report: Report, salvage: bool = False
+    ) -> None:
+        """With `salvage`, it takes nothing on trust, and so reads the whole log twice."""
+        self.folder = folder
+        self._files = TableFiles(folder, shard_index, report)
+        self._boot_id = boot_id
+        self.has_head = self._files.head is not None
+        self.head = Head()  # the stored one, and all that the log adds to it
+        self.head.CopyFrom(self._files.head or Head())
+        self.schema: Schema | None = None
+        self.writers = Writers()
+        self.leases: Loans | None = None
+        self.log = LogWalk(self._files, boot_id)  # the last pass of `live_blocks`
+        self._leased_copies: list[StoredBlock] = []
+        # For the passes that come before and after the one that reports damage.
+        quiet = Report(on_bytes=lambda _: report.on_bytes(0))
+        self._quiet_files = TableFiles(folder, shard_index, quiet)
+        self._deleted_keys = self._look_ahead(is_thorough=salvage or not self.has_head)
+
+    def live_blocks(
+        self, locates: bool = False, whole_bytes: int | None = None
+    ) -> Iterator[StoredBlock]:
+        """The live items, oldest first. A queue's leased and returned items are not among them.
+
+        For a table that is larger than memory, `locates` fills in `StoredBlock.logged`, and
+        `whole_bytes` lets all but the log's last so many bytes be skimmed.
+        """
+        self.log = LogWalk(self._files, self._boot_id)
+        for placed in self.log.every_record(whole_bytes):
+            record = placed.entry.record
+            if not self._was_foreseen(placed.entry):
+                self._files.damaged(placed.file, out_of_place(placed.frame))
+            elif placed.entry.kind == "items":
+                items = record.items
+                self.writers.note(items.writer_id, items.sequence, items.first_key)
+                if items.first_key >= self.head.cleared_key:
+                    self.schema = records.schema_of(items)
+                    yield from self._live_in(placed, locates)
+            elif placed.entry.kind == "leases":
+                self.leases = record.leases
+        self.head.next_key = max(self.head.next_key, self.log.next_key)
+
+    def later_priorities(self) -> Iterator[tuple[Ints, Floats]]:
+        """Keys and priorities that replace the logged ones, and earlier ones of these.
+
+        Some of the keys are no longer live. It also reads the rest of the state file.
+        """
+        has_logged_leases = self.leases is not None  # which are newer than the state's
+        for entry in self._state():
+            record = entry.record
+            match entry.kind:
+                case "priorities":
+                    found = records.keys_of(record.priorities.keys)
+                    yield found, records.priorities_of(record.priorities.priorities, len(found))
+                case "writers":
+                    progress = from_bytes("progress", record.writers.progress, np.uint64)
+                    for row in progress.reshape(-1, 3).tolist():
+                        self.writers.note(*row)
+                case "leased_items":
+                    found = records.keys_of(record.leased_items.keys)
+                    self._leased_copies += _blocks_of(entry, record.leased_items, found)
+                case "leases" if not has_logged_leases:
+                    self.leases = record.leases
+
+    def leased_blocks(self, spans: bytes) -> list[StoredBlock]:
+        """The items that have left a queue and lie in these spans of `leases`, each once.
+
+        Each is in the state file, or at the front of the log, or both.
+        """
+        edges = records.keys_of(spans).reshape(-1, 2)
+        if not len(edges):
+            return []
+        firsts = np.sort(edges[:, 0])
+        lasts = np.sort(edges[:, 1])
+        found = []
+        seen = set[int]()
+        for each in itertools.chain(self._leased_copies, self._front_of_log()):
+            is_wanted = firsts.searchsorted(each.keys, "right") > lasts.searchsorted(each.keys)
+            is_wanted &= (self.head.cleared_key <= each.keys) & (each.keys < self.head.first_key)
+            rows = [row for row in np.flatnonzero(is_wanted) if each.keys.item(row) not in seen]
+            if rows:
+                found.append(each.only(np.array(rows)))
+                seen.update(found[-1].keys.tolist())
+        return sorted(found, key=lambda each: each.keys.item(0))
+
+    def params(self) -> Params | None:
+        if not self.head.has_params and directory.PARAMS not in self.folder.names():
+            return None
+        parts = [
+            each.entry.record.params for each in self._files.read(directory.PARAMS, ["params"])
+        ]
+        if not parts:
+            return None
+        params = Params(parts[0].version, parts[0].nest, [part.chunk for part in parts])
+        try:
+            fields = params_nest(params.nest).fields()
+            if params.size_bytes != sum(field.size_bytes for field in fields):
+                raise InvalidInput("it lacks some of its arrays' bytes")
+            if not 0 < params.version < 2**63:
+                raise InvalidInput("its version is out of range")
+        except InvalidInput as error:
+            self._files.damaged(directory.PARAMS, f"is damaged: {error}")
+            return None
+        return params
+
+    def _look_ahead(self, is_thorough: bool) -> Ints:
+        """Brings the head up to date with the log, and returns the deleted keys, rising."""
+        head = self.head
+        walk = LogWalk(self._quiet_files, self._boot_id)
+        if is_thorough:
+            found = walk.every_record()
+        else:
+            # If the head counts no deletions, there can be some only among the records it missed.
+            found = walk.without_sure_items(only_last_files=not head.deleted)
+        deleted = []
+        for entry, _, _ in found:
+            record = entry.record
+            if entry.kind == "items":
+                if record.items.cleared_key > head.cleared_key:
+                    head.first_key = head.cleared_key = record.items.cleared_key
+                    for name in _COUNTERS:
+                        head.ClearField(name)
+                if record.items.first_key >= head.cleared_key:
+                    head.inserted = max(head.inserted, record.items.inserted + entry.items)
+            elif entry.kind == "deleted":
+                deleted.append(record.deleted.keys)
+                if (records.keys_of(record.deleted.keys) >= head.cleared_key).any():
+                    head.deleted = max(head.deleted, record.deleted.deleted)
+        return np.unique(records.keys_of(b"".join(deleted)))
+
+    def _was_foreseen(self, entry: Entry) -> bool:
+        """False for a clear or a deletion that the head should have told of, but did not."""
+        if entry.kind == "deleted":
+            gone = records.keys_of(entry.record.deleted.keys)
+            gone = gone[gone >= self.head.first_key]
+            known = self._deleted_keys
+            return bool((known.searchsorted(gone) < known.searchsorted(gone, "right")).all())
+        return entry.record.items.cleared_key <= self.head.cleared_key
+
+    def _live_in(self, placed: Placed, locates: bool) -> Iterator[StoredBlock]:
+        entry = placed.entry
+        items = entry.record.items
+        all_keys = records.item_keys(items, entry.items)
+        for each in _blocks_of(entry, items, all_keys):
+            if not len(rows := self._live_rows(each.keys)):
+                continue
+            first_key = each.keys[rows[0]]
+            deleted_later = len(self._deleted_keys) - self._deleted_keys.searchsorted(first_key)
+            number = items.inserted + int(all_keys.searchsorted(first_key) + deleted_later)
+            logged = records.locate(placed.file, placed.frame, entry) if locates else None
+            locates = False
+            yield each.only(rows)._replace(first_number=number, logged=logged)
+
+    def _live_rows(self, item_keys: Ints) -> Ints:
+        is_live = item_keys >= self.head.first_key
+        if len(deleted := self._deleted_keys):
+            is_live &= deleted.searchsorted(item_keys) == deleted.searchsorted(item_keys, "right")
+        return is_live.nonzero()[0]
+
+    def _state(self) -> Iterator[Entry]:
+        if self.has_head:
+            number = self.head.state_number
+        else:
+            number = max(directory.numbers_in(self.folder, directory.STATE), default=0)
+        if number:
+            name = directory.numbered(directory.STATE, number)
+            size = self.head.state_bytes if self.has_head else None
+            kinds = ["priorities", "writers", "leased_items", "leases"]
+            yield from (placed.entry for placed in self._files.read(name, kinds, size))
+
+    def _front_of_log(self) -> Iterator[StoredBlock]:
+        """The blocks of the records that start below the head's first key."""
+        for entry, _, _ in LogWalk(self._quiet_files, self._boot_id).every_record():
+            if entry.kind == "items":
+                items = entry.record.items
+                if items.first_key >= self.head.first_key:
+                    return
+                yield from _blocks_of(entry, items, records.item_keys(items, entry.items))
+
+
+def _blocks_of(entry: Entry, record: Items | LeasedItems, item_keys: Ints) -> Iterator[StoredBlock]:
+    schema = records.schema_of(record)
+    priorities = records.priorities_of(record.priorities, len(item_keys))
+    done = 0
+    for block in entry.blocks:
+        rows = slice(done, done + block.items)
+        yield StoredBlock(schema, block, item_keys[rows], priorities[rows], record.born_s)
+        done += block.items
+
+
+def single_steps(block: Block) -> Ints:
+    """For each item of a block of steps, a run that has that step alone."""
+    runs = blocks.runs_of(block)
+    counts = runs[:, COUNT]
+    steps: Ints = runs.repeat(counts, axis=0)
+    places = np.arange(block.items) - (counts.cumsum() - counts).repeat(counts)
+    steps[:, POSITION] += places
+    steps[:, ENDS] &= places == steps[:, COUNT] - 1
+    steps[:, COUNT] = 1
+    return steps
+
+
+def joined_runs(steps: Ints) -> bytes:
+    """Runs of one step each, as `Block.runs` that are as long as they can be."""
+    follows = (np.diff(steps[:, NAME]) == 0) & (np.diff(steps[:, POSITION]) == 1)
+    starts = np.flatnonzero(np.append(True, ~follows | (steps[:-1, ENDS] == 1)))
+    runs: Ints = steps[starts]
+    runs[:, COUNT] = np.diff(starts, append=len(steps))
+    runs[:, ENDS] = steps[starts + runs[:, COUNT] - 1, ENDS]
+    return runs.tobytes()
