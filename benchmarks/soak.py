@@ -15,8 +15,8 @@ import numpy as np
 
 import apex_replay as ar
 from apex_replay_cli.loadtest.workloads import Checker, Tape, record
-from apex_replay_core.disk.directory import size_bytes
 from apex_replay_server import Server
+from apex_replay_server.storage.directory import size_bytes
 from common import paced
 
 
