@@ -2,10 +2,9 @@
 
 from apex_replay._access import TLS
 from apex_replay._actor import Actor
-from apex_replay._batch import Batch
+from apex_replay._batch import Batch, Items
 from apex_replay._client import Client
 from apex_replay._info import ShardInfo, TableInfo
-from apex_replay._items import Items
 from apex_replay._learner import Learner
 from apex_replay._params import Params
 from apex_replay._recording.sequences import sequence_priority

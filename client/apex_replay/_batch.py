@@ -1,15 +1,14 @@
-"""What a learner gets."""
+"""What a draw and a scan return."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from apex_replay._items import Items
-from apex_replay._remote.sampling import planning
-from apex_replay._remote.sampling.rounds import Drawn
+from apex_replay._sampling.rounds import Drawn, weights
 from apex_replay._values.hidden_fields import BATCH_ARRAYS, BATCH_NAMES, RESERVED_NAMES
 from apex_replay._values.tensors import map_arrays, torch_mover
 from apex_replay._values.warn_once import Warn
@@ -142,6 +141,27 @@ class Batch(Generic[Weight]):
         return f"the batch has no field {name!r}; it has {names}"
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Items:
+    """A page of `Client.scan`, with one row for each item.
+
+    Attributes:
+        key: (n,) int64. Names the items for `delete`, `update` and `get`.
+        priority: (n,) float64.
+        data: their fields, nested as they went in.
+    """
+
+    key: NDArray[np.int64]
+    priority: NDArray[np.float64]
+    data: dict[Any, Any]
+
+    def __len__(self) -> int:
+        return len(self.key)
+
+    def __repr__(self) -> str:
+        return f"Items({len(self)} with {', '.join(map(str, self.data)) or 'no fields'})"
+
+
 def own_array(batch: Batch[Any], name: str) -> Any:
     """One of BATCH_ARRAYS, even if the items have a field of that name."""
     try:
@@ -158,7 +178,7 @@ def weighted(
         finish_relabelling(window, drawn.data)
     if isinstance(window, (NStep, Hindsight)):
         _check_returns(window, drawn)
-    weight = planning.weights(drawn.relative_probability, beta, warn)
+    weight = weights(drawn.relative_probability, beta, warn)
     batch: Batch = Batch(drawn.key, weight, drawn.probability, drawn.priority, drawn.data)
     batch._drawn_from = tables[0] if drawn.table is None else MixedRows(tables, drawn.table)
     if drawn.step_key is not None and "step_key" not in drawn.data:  # a field keeps its name

@@ -1,4 +1,4 @@
-"""The plain client."""
+"""Client, which makes each call on a table in the caller's thread and waits for its result."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,30 +7,21 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from apex_replay import _other_clients, _scan, _table_calls
 from apex_replay._access import TLS, File, Service, needs_of
-from apex_replay._base import held
-from apex_replay._base.client import BaseClient, TokenSource
-from apex_replay._batch import Batch, keys_in, weighted
+from apex_replay._backend import Backend
+from apex_replay._base_client import BaseClient, TokenSource
+from apex_replay._batch import Batch, Items, keys_in, weighted
 from apex_replay._deadlines import Deadline
+from apex_replay._guard import Urgency
 from apex_replay._info import TableInfo, table_info
-from apex_replay._items import Items
-from apex_replay._local.cluster import LocalCluster
-from apex_replay._local.sampler import LocalSampler
 from apex_replay._local.writer import LocalWriter
-from apex_replay._params import Params
-from apex_replay._remote.pacing import Urgency
-from apex_replay._remote.params import publisher
-from apex_replay._remote.params.watcher import fetch_latest
-from apex_replay._remote.sampling import lookup
-from apex_replay._remote.sampling.on_demand import OnDemandSampler
-from apex_replay._remote.sampling.reader import MAX_BETA, POLL_S, Normalization, Reader, Spec
-from apex_replay._remote.sampling.updates import Updates, apply_now
-from apex_replay._remote.waits import pause
+from apex_replay._params import Params, pack
 from apex_replay._remote.writing.inserter import Inserter
 from apex_replay._remote.writing.writer import Writer
-from apex_replay._transfer import deletion
+from apex_replay._sampling.columns import Recycler
+from apex_replay._sampling.reader import MAX_BETA, Normalization, Spec
 from apex_replay._transfer.progress import Progress, no_progress
-from apex_replay._transfer.scan import Scan
 from apex_replay._values.convert import (
     choice_option,
     flag,
@@ -42,7 +33,6 @@ from apex_replay._values.convert import (
 from apex_replay._watch import reports
 from apex_replay._windows import Window, window_at
 from apex_replay_core import limits, names
-from apex_replay_proto.v1 import replay_pb2 as pb
 
 _Result = TypeVar("_Result")
 
@@ -75,19 +65,12 @@ class Client(BaseClient):
         timeout: float | None = 60.0,
     ) -> None:
         super().__init__(address, table, token, tls, timeout)
-        core = self._core
-        cluster = self._cluster
+        self._sampler = self._backend.new_sampler()
+        self._guard.holders.append(self._sampler)
         self._inserter = self._new_inserter()
-        self._importer: Inserter | None = None
+        self._importer: Inserter | None = None  # see _without_ratio
+        self._recycler = Recycler()  # for `get`
         self._needs = needs_of(self._token, tls)
-        self._sampler: OnDemandSampler
-        reader = Reader(cluster, core.warn)
-        if isinstance(cluster, LocalCluster):
-            self._sampler = LocalSampler(cluster, cluster, reader, core.check_open)
-        else:
-            self._sampler = OnDemandSampler(cluster, reader, core.check_open)
-        core.finishers.append(self._sampler.finish)
-        core.after_fork.append(self._sampler.reader.reseed)
 
     def insert(
         self, data: Any, priorities: Any = None, episode: Any = None, *, ignore_ratio: bool = False
@@ -126,19 +109,19 @@ class Client(BaseClient):
         spec = Spec.checked(batch_size, normalize, stratified, replace, window_at(window, None))
         beta = real_option("beta", beta, 0, MAX_BETA)
         drawn = self._sampler.draw(spec, deadline)
-        return weighted(drawn, beta, window, self._cluster.tables, self._core.warn)
+        return weighted(drawn, beta, window, self._backend.tables, self._guard.warn)
 
     def update(self, keys: Any, td_errors: Any) -> int:
         """Sets the priorities of `keys` (or a Batch). Returns how many distinct keys were live."""
-        cluster, deadline = self._cluster, self._begin()
-        cluster.find(deadline)
-        updates = Updates.checked(keys_in(keys, cluster.table), td_errors, len(cluster.shards))
-        return sum(apply_now(cluster, part, deadline) for part in updates.in_requests())
+        deadline = self._begin()
+        return _table_calls.update(
+            self._backend, keys_in(keys, self._backend.table), td_errors, deadline
+        )
 
     def get(self, keys: Any) -> dict[str, Any]:
         """The items with these keys (or a Batch's), in order. One that is gone is InvalidInput."""
-        deadline, column = self._begin(), key_column(keys_in(keys, self._cluster.table))
-        return lookup.get(self._cluster, column, self._sampler.reader.recycler, deadline)
+        deadline = self._begin()
+        return _scan.get(self._backend, self._checked_keys(keys), self._recycler, deadline)
 
     def scan(self, page: int = 4096, fields: str | Iterable[str] | None = None) -> Iterator[Items]:
         """The items that the table has now, oldest first on each shard. None counts as drawn.
@@ -150,8 +133,8 @@ class Client(BaseClient):
             fields: the only ones to fetch, such as ["reward", "obs.state", "extras"].
         """
         page = whole_option("page", page, 1, limits.REQUEST_ITEMS)
-        held.store(self._cluster, self._begin(), Urgency.PACED)
-        return self._kept_open_for(Scan(self._core).items(page, fields))
+        _other_clients.store_held(self._backend, self._begin(), Urgency.PACED)
+        return self._kept_open_for(_scan.Scan(self._backend).items(page, fields))
 
     def delete(self, keys: Any) -> int:
         """Removes these items (or those of a Batch) for good. Returns how many were live.
@@ -160,72 +143,54 @@ class Client(BaseClient):
         a Learner has already drawn ahead may still hold them, if it is in another process or the
         table is a queue or has a ratio.
         """
-        deadline, column = self._begin(), key_column(keys_in(keys, self._cluster.table))
-        return self._after_deleting(deletion.delete(self._cluster, column, deadline), deadline)
+        deadline = self._begin()
+        return _table_calls.delete(self._backend, self._checked_keys(keys), deadline)
 
     def expire(self, field: str, below: Any) -> int:
         """Deletes each item whose `field` is less than `below`, and returns how many.
 
         `field` has one number for each item, and is named as in `info().fields`: "extras.version".
         """
-        deadline = self._begin()
-        count = deletion.expire(self._cluster, field, below, deadline)
-        return self._after_deleting(count, deadline)
+        return _table_calls.expire(self._backend, field, below, self._begin())
 
     def trim(self) -> int:
         """Removes the oldest items down to the capacity, and returns their number."""
-        return deletion.trim(self._cluster, self._begin())
+        return _table_calls.trim(self._backend, self._begin())
 
     def clear(self) -> None:
         """Removes every item and the schema, and sets the counters to 0. Params stay.
 
         The steps that this process's actors hold go too, as do its learners' prefetched batches.
         """
-        cluster, deadline = self._cluster, self._begin()
-        held.discard_steps(cluster, deadline)
-        request = pb.ClearRequest(table=cluster.table)
-        cluster.call_all(
-            cluster.shards,
-            lambda link: link.transport.clear(request, deadline.remaining_s()),
-            deadline,
-        )
-        cluster.schema = None
-        held.discard_batches(cluster, deadline, is_cleared=True)
+        _table_calls.clear(self._backend, self._begin())
 
     def publish(self, params: Any) -> int:
         """As `Learner.publish`, but it waits until they are stored, and returns their version."""
-        deadline, packed = self._begin(), publisher.pack(params)
-        while not (sent := publisher.send(self._cluster, packed, deadline)):
-            deadline.check(self._cluster.obstacle)
-        return sent[1]
+        deadline = self._begin()
+        return self._backend.params.publish_now(pack(params), deadline)
 
     def fetch_params(self) -> Params | None:
         """The latest params that a learner published, or None if there are none."""
-        fetched = fetch_latest(self._cluster, self._begin())
-        return Params(*fetched) if fetched else None
+        return self._backend.params.fetch(self._begin())
 
     def info(self) -> TableInfo:
         """Sizes and counters, in total and by shard. It does not wait for a shard that is down."""
-        cluster, deadline = self._cluster, self._begin()
-        cluster.find(deadline)
-        deadline = deadline.at_least(1.0)  # a frozen shard may have taken all the time
-        while not (answered := cluster.describe([s for s in cluster.shards if s.is_up], deadline)):
-            cluster.check_reachable()
-            pause(deadline, POLL_S, cluster.obstacle)
-        return table_info(cluster, answered)
+        answered = self._backend.describe_reachable(self._begin())
+        return table_info(self._backend.view, answered)
 
     def tables(self) -> list[str]:
         """The names of all the service's tables, sorted. This client's own need not be one."""
         deadline = self._begin()
-        with contextlib.closing(self._connect(names.ANY_TABLE)) as cluster:
-            return sorted(cluster.describe_live(deadline)[0].description.tables)
+        with self._backend_for_all_tables() as backend:
+            shard, *_ = backend.describe_live(deadline)
+            return sorted(shard.description.tables)
 
     def watch(self) -> Iterator[dict[str, Any]]:
         """Once a second, what `apex-replay status --json` prints. A Local has none of it.
 
         While the service is away, a report has only `table` and `error`.
         """
-        return reports(self._cluster, self.info, self._needs)
+        return reports(self._backend, self.info, self._needs)
 
     def export_to(
         self, path: File, *, force: bool = False, progress: Progress | None = None
@@ -239,9 +204,10 @@ class Client(BaseClient):
         """
         from apex_replay._transfer.export import export_to  # which most programs never need
 
-        file, force = path_option("path", path), flag("force", force)
-        held.store(self._cluster, self._begin(), Urgency.BACKUP)
-        return export_to(self._core, file, force, progress or no_progress)
+        file = path_option("path", path)
+        force = flag("force", force)
+        _other_clients.store_held(self._backend, self._begin(), Urgency.BACKUP)
+        return export_to(self._backend, file, force, progress or no_progress)
 
     def import_from(
         self,
@@ -272,9 +238,8 @@ class Client(BaseClient):
         """
         from apex_replay._transfer.import_ import import_from
         from apex_replay._transfer.request import Request
-        from apex_replay._transfer.snapshot import note_import
 
-        self._core.check()
+        self._guard.check()
         paths = path if isinstance(path, Iterable) and not isinstance(path, str) else [path]
         request = Request(
             [path_option("path", each) for each in paths],
@@ -284,11 +249,14 @@ class Client(BaseClient):
             None if episodes is None else flag("episodes", episodes),
             autoreset and choice_option("autoreset", autoreset, ("next_step", "disabled")),
         )
-        inserter, if_empty = self._without_ratio(), flag("if_empty", if_empty)
-        keep_newest, progress = flag("keep_newest", keep_newest), progress or no_progress
-        kept = import_from(self._core, inserter, request, if_empty, keep_newest, progress)
-        note_import(self._cluster, kept, self._core.deadline())
-        return kept
+        return import_from(
+            self._backend,
+            self._without_ratio(),
+            request,
+            flag("if_empty", if_empty),
+            flag("keep_newest", keep_newest),
+            progress or no_progress,
+        )
 
     def snapshot(self, directory: File, *, progress: Progress | None = None) -> int:
         """Copies every table of the service to a new folder here, which can be a `data_dir`.
@@ -297,31 +265,43 @@ class Client(BaseClient):
         """
         from apex_replay._transfer.snapshot import snapshot
 
-        deadline, path = self._begin(), path_option("directory", directory)
-        with contextlib.closing(self._connect(names.ANY_TABLE)) as cluster:
-            held.store(cluster, deadline, Urgency.BACKUP)
+        deadline = self._begin()
+        path = path_option("directory", directory)
+        with self._backend_for_all_tables() as backend:
+            _other_clients.store_held(backend, deadline, Urgency.BACKUP)
+            cluster = backend.guard.old_cluster(self._connect.keywords["address"])
             return snapshot(cluster, path, deadline, progress or no_progress)
 
-    def _after_deleting(self, count: int, deadline: Deadline) -> int:
-        if count:
-            held.discard_batches(self._cluster, deadline, is_cleared=False)
-        return count
+    def _begin(self) -> Deadline:
+        """Begins a call: raises if the client is closed or has failed, and starts the timeout."""
+        self._guard.check()
+        return self._guard.deadline()
+
+    def _checked_keys(self, batch_or_keys: Any) -> NDArray[np.int64]:
+        return key_column(keys_in(batch_or_keys, self._backend.table))
+
+    @contextlib.contextmanager
+    def _backend_for_all_tables(self) -> Iterator[Backend]:
+        """A second connection, which works even if the service lacks this client's table."""
+        guard = type(self._guard)(self._guard.kind, self._guard.timeout_s)
+        backend = self._connect(guard, names.ANY_TABLE)
+        try:
+            yield backend
+        finally:
+            guard.close(guard.deadline())
 
     def _new_inserter(self) -> Inserter:
         core, new_writer = self._core, LocalWriter if self._cluster.is_local else Writer
         return Inserter(self._cluster, core.timeout_s, core.warn, new_writer)
 
     def _kept_open_for(self, results: Iterator[_Result]) -> Iterator[_Result]:
-        """It refers to this client, which in `Client(address).scan()` nothing else does."""
+        """Keeps this client alive, since in `Client(address).scan()` nothing else refers to it."""
         yield from results
 
     def _without_ratio(self) -> Inserter:
+        """A second Inserter, made when it is first needed, that never waits for the learners."""
         if self._importer is None:
             importer = self._new_inserter()
             importer.writer.ignore_ratio()
             self._importer = importer
         return self._importer
-
-    def _begin(self) -> Deadline:
-        self._core.check()
-        return self._core.deadline()

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ log = logging.getLogger("apex_replay")
 _FIRST_NOTICE_S = 3.0
 _MAX_NOTICE_GAP_S = 300.0
 _QUIET_S = 60.0
+# Waits wake this often: for Ctrl-C on Windows, and for changes that nobody announces.
+WAKE_S = 0.1
 
 # Reads a monotonic time, in seconds.
 Clock = Callable[[], float]
@@ -32,7 +35,8 @@ class Deadline:
     def __init__(
         self, timeout_s: float | None, clock: Clock, notices: Notices | None = None
     ) -> None:
-        self._timeout_s, self._clock = math.inf if timeout_s is None else timeout_s, clock
+        self._timeout_s = math.inf if timeout_s is None else timeout_s
+        self._clock = clock
         self._started = self._renewed = clock()
         self._notices = notices or Notices()
         self._notice_after_s = max(_FIRST_NOTICE_S, self._notices.quiet_until - self._started)
@@ -60,6 +64,16 @@ class Deadline:
             self._notice_after_s = waited_s + min(2 * waited_s, _MAX_NOTICE_GAP_S)
             self._notices.quiet_until = self._clock() + _QUIET_S
             log.warning("%.0f s so far %s", waited_s, obstacle())
+
+
+def deadline_in(timeout_s: float | None, notices: Notices | None = None) -> Deadline:
+    """On the real clock. None waits for ever."""
+    return Deadline(timeout_s, time.monotonic, notices)
+
+
+def pause(deadline: Deadline, seconds: float, obstacle: Obstacle) -> None:
+    deadline.check(obstacle)
+    time.sleep(deadline.remaining_s(seconds))
 
 
 def poll_pause_s(waited_s: float, longest_s: float) -> float:

@@ -1,12 +1,12 @@
 """What `Client.info` returns."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
-from apex_replay._remote.cluster import Cluster
-from apex_replay._remote.link import Link
+from apex_replay._table_view import ShardView, TableView
 from apex_replay_core import pace
 from apex_replay_core.codec.nest import BYTES, OBJECTS, TEXT
 from apex_replay_core.codec.schema import Schema
@@ -95,14 +95,14 @@ _DTYPES: dict[int, type] = {TEXT: str, BYTES: bytes, OBJECTS: object}
 _COUNTS = tuple(_Counts.__dataclass_fields__)
 
 
-def table_info(cluster: Cluster, answered: list[Link]) -> TableInfo:
+def table_info(view: TableView[ShardView], answered: Collection[ShardView]) -> TableInfo:
     shards = []
-    for link in cluster.shards:
-        said = link.description if link in answered else pb.DescribeResponse()
+    for shard in view.shards:
+        said = shard.description if shard in answered else pb.DescribeResponse()
         shards.append(
             ShardInfo(
-                address=str(link.address),
-                up=link in answered,
+                address=shard.location,
+                up=shard in answered,
                 kernels=said.kernels,
                 resident_bytes=said.resident_bytes,
                 cpu_s=said.cpu_s,
@@ -112,16 +112,16 @@ def table_info(cluster: Cluster, answered: list[Link]) -> TableInfo:
         )
     totals = {name: sum(getattr(shard, name) for shard in shards) for name in _COUNTS}
     totals["max_priority"] = max(shard.max_priority for shard in shards)
-    settings = cluster.settings
+    settings = view.settings
     return TableInfo(
         capacity=settings.capacity,
         min_size=settings.min_size,
         ready=totals["size"] >= max(settings.min_size, 1),
         samples_per_insert=settings.samples_per_insert or None,
-        waiting=pace.waiting(settings, [link.description.stats for link in answered]),
+        waiting=pace.waiting(settings, [shard.description.stats for shard in answered]),
         shards=tuple(shards),
-        fields=_fields(cluster.schema) if cluster.schema else {},
-        options=_options(settings, sum(link.description.max_bytes for link in answered)),
+        fields=_fields(view.schema) if view.schema else {},
+        options=_options(settings, sum(shard.description.max_bytes for shard in answered)),
         **totals,
     )
 

@@ -1,22 +1,16 @@
-"""The learner's client."""
+"""Learner, the client of a training loop: batches in, TD errors and params out."""
 
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Never, Self, cast
 
 from apex_replay._access import TLS, File, Service
-from apex_replay._base.client import BaseClient, TokenSource
+from apex_replay._base_client import BaseClient, TokenSource
 from apex_replay._batch import Batch, keys_in, own_array, tables_of_rows, weighted
-from apex_replay._local.batches import LocalBatches
-from apex_replay._local.cluster import LocalCluster
-from apex_replay._local.params import LocalPublisher
-from apex_replay._local.sampler import LocalSampler
-from apex_replay._remote.mix_cluster import MixCluster, Source
-from apex_replay._remote.params.publisher import Publisher
-from apex_replay._remote.sampling.mix_reader import MixReader
-from apex_replay._remote.sampling.prefetch import MAX_PREFETCH, Prefetcher
-from apex_replay._remote.sampling.reader import MAX_BETA, Normalization, Reader, Spec
-from apex_replay._remote.sampling.updates import Updates
+from apex_replay._params import pack
+from apex_replay._remote.sampling.prefetch import MAX_PREFETCH
+from apex_replay._sampling.reader import MAX_BETA, Normalization, Spec
+from apex_replay._sampling.updates import Updates
 from apex_replay._values.convert import flag, real_option, whole_option
 from apex_replay._values.mix import Tables, mix_in
 from apex_replay._values.tensors import register_as_dataset
@@ -51,7 +45,7 @@ class Learner(BaseClient, _Dataset):
     Args:
         address, token, tls, timeout: as for Client.
         table: a name; or several, whose items have the same fields. With {"online": 3, "demos": 1},
-            each fills its share of every batch by its own law. With ["online", "demos"], they are
+            each fills its share of every batch by its own sampler. With ["online", "demos"], they are
             one memory. The field `table` then has each row's index among them.
         window: what to cut around each drawn step of a table that holds episodes: an NStep, a
             Sequence or a Hindsight. None gives the items as they are.
@@ -87,46 +81,25 @@ class Learner(BaseClient, _Dataset):
         tls: TLS | File | bool | None = None,
         timeout: float | None = 60.0,
     ) -> None:
-        self._window, self._is_scheduled = window, is_scheduled(window)
-        fixed = None if self._is_scheduled else window_at(window, None)
-        spec = Spec.checked(batch_size, normalize, stratified, replace, fixed)
+        self._window = window
+        self._is_scheduled = is_scheduled(window)  # the window changes from batch to batch
+        fixed_window = None if self._is_scheduled else window_at(window, None)
+        self._spec = Spec.checked(batch_size, normalize, stratified, replace, fixed_window)
         if prefetch is not None:
             prefetch = whole_option("prefetch", prefetch, 0, MAX_PREFETCH)
+        if self._is_scheduled:
+            prefetch = 0  # the next batch's window is not known yet
         self._beta = beta if callable(beta) else real_option("beta", beta, 0, MAX_BETA)
         shared_memory = flag("shared_memory", shared_memory)
-        mix = mix_in(table)
-        first = mix.tables[0] if mix else cast(str, table)
-        super().__init__(address, first, token, tls, timeout)
-        self._delivered = 0
-        core, cluster = self._core, self._cluster
-        source: Source = cluster
-        if mix:
-            clusters = [cluster, *map(self._connect, mix.tables[1:])]
-            source = MixCluster(clusters)
-            core.after_fork.append(source.note_fork)
-            seed = cluster.transport.new_seed() if isinstance(cluster, LocalCluster) else None
-        reader = (
-            MixReader(clusters, mix.shares, core.warn, seed) if mix else Reader(cluster, core.warn)
-        )
-        self._tables, self._is_mix = source.tables, reader.is_mix
-        self._prefetcher: Prefetcher | LocalBatches
-        if isinstance(cluster, LocalCluster):
-            sampler = LocalSampler(cluster, source, reader, core.check_open, is_learner=True)
-            self._prefetcher = LocalBatches(cluster, source.tables, sampler, spec)
-        else:
-            prefetch = 0 if self._is_scheduled else prefetch  # the next window is not known yet
-            self._prefetcher = Prefetcher(source, reader, spec, prefetch, shared_memory, core.fail)
-        self._publisher = (LocalPublisher if cluster.is_local else Publisher)(cluster, core.fail)
-        self._core.finishers += [self._prefetcher.finish, self._publisher.flush]
-        self._core.after_fork.append(self._prefetcher.reader.reseed)
-        if isinstance(self._prefetcher, Prefetcher):
-            core.source = source
-            core.holders += [self._prefetcher, self._publisher]
+        super().__init__(address, mix_in(table) or cast(str, table), token, tls, timeout)
+        self._feed = self._backend.new_feed(self._spec, prefetch, shared_memory)
+        self._guard.holders += [self._feed, self._backend.params]
+        self._delivered = 0  # batches, for the schedules
 
     @property
     def dropped_updates(self) -> int:
         """The number of keys whose updates were dropped because their shard stayed down."""
-        return self._prefetcher.dropped_updates
+        return self._feed.dropped_updates
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Self]:
@@ -139,16 +112,19 @@ class Learner(BaseClient, _Dataset):
 
         One of another `batch_size` than the Learner's own is drawn on demand, never ahead.
         """
+        spec = self._spec
         if batch_size is not None:
             batch_size = whole_option("batch_size", batch_size, 1, limits.REQUEST_ITEMS)
-        return self._next(batch_size, waits_while_paced=False)
+            if batch_size != spec.batch_size:
+                spec = spec._replace(batch_size=batch_size)
+        return self._next(spec, waits_while_paced=False)
 
     def __iter__(self) -> Self:
         if _is_in_loader_worker():
-            self._cluster.find(self._core.deadline())
-            if self._cluster.is_queue:
+            self._backend.find(self._guard.deadline())
+            if self._backend.view.is_queue:
                 raise InvalidInput(
-                    f"table {self._cluster.table!r} is a queue, whose items a DataLoader's workers "
+                    f"table {self._backend.table!r} is a queue, whose items a DataLoader's workers "
                     "would lose, as they discard the batches that they have loaded ahead; use "
                     "num_workers=0, since a Learner already fetches in the background"
                 )
@@ -156,7 +132,7 @@ class Learner(BaseClient, _Dataset):
 
     def __next__(self) -> Batch:
         """The next batch. It waits for min_size or the ratio for as long as the service answers."""
-        return self._next(None, waits_while_paced=True)
+        return self._next(self._spec, waits_while_paced=True)
 
     def update(self, batch_or_keys: Any, td_errors: Any) -> None:
         """Sets priorities to abs(td_errors) + epsilon. Checks at once, sends in the background.
@@ -164,53 +140,52 @@ class Learner(BaseClient, _Dataset):
         `td_errors` is (B,) or (B, 1). Keys whose items are gone are skipped. With a mix of tables,
         it takes only the batch.
         """
-        self._core.check()
-        if self._is_mix:
-            tables = tables_of_rows(batch_or_keys, self._tables)
-            keys = own_array(batch_or_keys, "key")
-            updates = Updates.checked(keys, td_errors, len(self._cluster.shards))
-            for table in set(tables.tolist()):
-                self._prefetcher.update(updates.rows(tables == table), table, self._core.deadline)
+        self._guard.check()
+        backend = self._backend
+        if backend.mix:
+            self._update_mix(batch_or_keys, td_errors)
             return
-        keys = keys_in(batch_or_keys, self._cluster.table)
-        if isinstance(self._prefetcher, LocalBatches) and self._prefetcher.update_fast(
-            keys, td_errors
-        ):
-            return
-        updates = Updates.checked(keys, td_errors, len(self._cluster.shards))
-        if len(updates.keys):
-            self._prefetcher.update(updates, 0, self._core.deadline)
+        keys = keys_in(batch_or_keys, backend.table)
+        if not self._feed.try_update(keys, td_errors):
+            updates = Updates.checked(keys, td_errors, len(backend.view.shards))
+            if len(updates.keys):
+                self._feed.update(updates, 0)
 
     def publish(self, params: Any) -> None:
         """Copies a nest of arrays and text, and sends it in the background. The latest wins."""
-        self._core.check()
-        self._publisher.publish(params)
+        self._guard.check()
+        self._backend.params.publish(pack(params))
 
     def flush(self) -> None:
         """Waits until every update and publish so far is applied, also on a shard that is down.
 
         If that shard is not back in time, its updates are dropped, and this raises Unavailable.
         """
-        self._core.check()
-        deadline = self._core.deadline()
-        self._prefetcher.flush(deadline)
-        self._publisher.flush(deadline)
-        self._core.check()
+        self._guard.check()
+        deadline = self._guard.deadline()
+        self._feed.flush(deadline)
+        self._backend.params.flush(deadline)
+        self._guard.check()
 
-    def _next(self, size: int | None, waits_while_paced: bool) -> Batch:
-        self._core.check()
+    def _next(self, spec: Spec, waits_while_paced: bool) -> Batch:
+        self._guard.check()
         beta = self._beta
         if callable(beta):
             beta = real_option(f"beta({self._delivered})", beta(self._delivered), 0, MAX_BETA)
         if self._is_scheduled:
-            self._prefetcher.use_window(window_at(self._window, self._delivered))
-        drawn = self._prefetcher.take(
-            size, self._core.deadline, self._core.check, waits_while_paced
-        )
-        batch = weighted(drawn, beta, self._window, self._tables, self._core.warn)
+            spec = spec._replace(window=window_at(self._window, self._delivered))
+        drawn = self._feed.take(spec, waits_while_paced)
+        batch = weighted(drawn, beta, self._window, self._backend.tables, self._guard.warn)
         self._delivered += 1
-        self._prefetcher.refill()
+        self._feed.refill()
         return batch
+
+    def _update_mix(self, batch: Any, td_errors: Any) -> None:
+        tables = tables_of_rows(batch, self._backend.tables)
+        shards = len(self._backend.view.shards)
+        updates = Updates.checked(own_array(batch, "key"), td_errors, shards)
+        for table in set(tables.tolist()):
+            self._feed.update(updates.rows(tables == table), table)
 
 
 def _is_in_loader_worker() -> bool:

@@ -5,59 +5,50 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from apex_replay._backend import Backend
 from apex_replay._info import ShardInfo, TableInfo
-from apex_replay._remote.cluster import Cluster
-from apex_replay_core.errors import ReplayError, ReplayTimeout, Unavailable
+from apex_replay_core.errors import ReplayTimeout, Unavailable
 from apex_replay_core.health import advice, bins, health
-from apex_replay_core.health.history import History, Look
+from apex_replay_core.health.history import History
 from apex_replay_core.health.report import rates_by_shard, report_of
-from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1.monitor_pb2 import Rates
 
 Report = dict[str, Any]
 
-_INTERVAL_S, _TIMEOUT_S = 1.0, 3.0
+_INTERVAL_S = 1.0
 
 
 def reports(
-    cluster: Cluster, info: Callable[[], TableInfo], needs: advice.Needs
+    backend: Backend, info: Callable[[], TableInfo], needs: advice.Needs
 ) -> Iterator[Report]:
-    before, history = info(), History(cluster.settings)
-    _look(cluster, history)
+    before = info()
+    history = History(backend.view.settings)
+    _look(backend, history)
     while True:
         time.sleep(_INTERVAL_S)
         try:
             now = info()
         except (Unavailable, ReplayTimeout) as error:
-            yield {"table": cluster.table, "error": str(error)}
+            yield {"table": backend.table, "error": str(error)}
             continue
-        _look(cluster, history)
+        _look(backend, history)
         summary = _summary(before, now, [each or Rates() for each in rates_by_shard(history)])
         _add_restarts(summary, history)
-        yield {"table": cluster.table} | summary | _health(cluster, history, needs)
+        yield {"table": backend.table} | summary | _health(backend, history, needs)
         before = now
 
 
-def _look(cluster: Cluster, history: History) -> None:
-    request, looks = monitor_pb2.ObserveRequest(tables=[cluster.table]), []
-    calls = {s: s.transport.observe(request, _TIMEOUT_S) for s in cluster.shards if s.is_up}
-    for link in cluster.shards:
-        try:
-            answer = calls[link].result() if link in calls else link.problem or "it is silent"
-        except ReplayError as error:
-            answer = str(error)
-        looks.append(Look.of(str(link.address), answer, cluster.table))
-    history.settings = cluster.settings  # which may have changed
+def _look(backend: Backend, history: History) -> None:
+    looks = backend.observe()
+    history.settings = backend.view.settings  # which may have changed
     history.add(looks, time.time())
 
 
-def _health(cluster: Cluster, history: History, needs: advice.Needs) -> Report:
+def _health(backend: Backend, history: History, needs: advice.Needs) -> Report:
     report = report_of(history)
     findings = health.findings(history, report)
     ages_s = [actor.params_age_s for actor in report.actors if actor.params_age_s is not None]
-    start = advice.first_steps(
-        ",".join(map(str, cluster.given)), cluster.table, history.settings, needs
-    )
+    start = advice.first_steps(backend.address, backend.table, history.settings, needs)
     return {
         "health": findings[0].level,
         "findings": [dataclasses.asdict(finding) for finding in findings],

@@ -1,1 +1,3 @@
-"""What the public clients share: opening and closing, and an actor's way of sending steps."""
+"""Old names, until their users have moved."""
+
+from apex_replay import _exits as exits  # noqa: F401

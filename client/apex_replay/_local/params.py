@@ -1,17 +1,7 @@
 """Publishes params to a Local, and fetches them from it, in the caller's thread."""
 
-from typing import Any
-
-from apex_replay._remote.params.publisher import Publisher, pack
 from apex_replay._remote.params.watcher import Fetched, Watcher, fetch
 from apex_replay._remote.waits import deadline_in
-
-
-class LocalPublisher(Publisher):
-    """Nothing is ever left unsent."""
-
-    def publish(self, params: Any) -> None:
-        self._send(pack(params))
 
 
 class LocalWatcher(Watcher):

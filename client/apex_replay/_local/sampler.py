@@ -1,65 +1,86 @@
-"""Draws from a Local in the caller's thread, decoding straight from the table's memory."""
+"""Draws from a Local and updates it, in the caller's thread.
+
+Most draws need no message, and decode straight from the table's memory. A queue, a mix and a draw
+that has to wait go by the same `Round` as a service's.
+"""
 
 import threading
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from apex_replay._deadlines import Deadline
-from apex_replay._local.cluster import LocalCluster
-from apex_replay._remote.mix_cluster import Source
-from apex_replay._remote.sampling.columns import data_of
-from apex_replay._remote.sampling.on_demand import OnDemandSampler
-from apex_replay._remote.sampling.reader import Reader, Spec
-from apex_replay._remote.sampling.round_calls import RoundCalls, by_calls
-from apex_replay._remote.sampling.rounds import Drawn, Round
+import numpy as np
+
+from apex_replay._deadlines import Deadline, deadline_in
+from apex_replay._guard import Urgency
+from apex_replay._other_clients import DeadlockCheck
+from apex_replay._sampling.columns import data_of
+from apex_replay._sampling.reader import Reader, Spec
+from apex_replay._sampling.rounds import Drawn, Round
+from apex_replay._sampling.updates import Updates
 from apex_replay_core.arrays import Array
 from apex_replay_core.codec.schema import Schema
-from apex_replay_core.transport import FOREVER
+from apex_replay_core.errors import ReplayError, ReplayTimeout
 from apex_replay_proto.v1 import replay_pb2 as pb
+
+if TYPE_CHECKING:
+    from apex_replay._local.backend import LocalBackend
 
 # A draw that goes on waiting flushes only this often, as small blocks compress badly.
 _FLUSH_EVERY_S = 0.25
 
 
-class LocalSampler(OnDemandSampler):
-    """Any thread may draw. It owns what it has worked out for the last batch, with no lock."""
+class LocalSampler:
+    """Both a Client's Sampler and a Learner's Feed. Any thread may use it.
+
+    A queue's reader must have one request under way at a time, so there threads take `_queue_turn`.
+    """
+
+    dropped_updates = 0
 
     def __init__(
-        self,
-        cluster: LocalCluster,
-        source: Source,
-        reader: Reader,
-        check_open: Callable[[], None],
-        is_learner: bool = False,
+        self, backend: "LocalBackend", reader: Reader, deadlock_check: DeadlockCheck
     ) -> None:
-        """`source` is the `cluster` itself, or a mix whose first table is that one's."""
-        super().__init__(source, reader, check_open)
-        self._local, self._transport = cluster, cluster.transport
-        self._is_queue = source.is_queue
-        self._needs_messages = self._is_queue or reader.is_mix
-        if is_learner:
-            self._deadlock_check.note_use()
-        self._spec: Spec | None = None
-        self._columns: tuple[Schema | None, int, Callable[[], list[Array]]] = (None, 0, list)
+        self.reader = reader
+        self._backend = backend
+        self._guard = backend.guard
+        self._shard = backend.shard
+        self._table = backend.table
+        self._deadlock_check = deadlock_check
+        self._needs_rounds = reader.is_queue or reader.is_mix
+        self._queue_turn = threading.RLock()  # a signal handler may close it during a request
+        self._has_asked_queue = False
+        # Kept from the last batch, to save time. Each is replaced whole, so they need no lock.
+        self._checked_spec: Spec | None = None
+        self._allocator: tuple[Schema | None, int, Callable[[], list[Array]]] = (None, 0, list)
+
+    # Drawing
 
     def draw(self, spec: Spec, deadline: Deadline) -> Drawn:
         self._deadlock_check.note_use()
-        return self.draw_now(spec) or self._wait_to_draw(spec, deadline)
+        return self._draw_directly(spec) or self._wait_to_draw(spec, deadline)
 
-    def draw_now(self, spec: Spec) -> Drawn | None:
-        """The fast path of `draw`. Returns None, with nothing changed, if the batch needs that."""
-        if self._needs_messages:
+    def take(self, spec: Spec, waits_while_paced: bool) -> Drawn:
+        if drawn := self._draw_directly(spec):
+            return drawn
+        self._deadlock_check.note_use()
+        deadline = deadline_in(None) if waits_while_paced else self._guard.deadline()
+        return self._wait_to_draw(spec, deadline)
+
+    def _draw_directly(self, spec: Spec) -> Drawn | None:
+        """Returns None, with nothing changed, if the batch must wait or needs a round."""
+        if self._needs_rounds:
             return None
-        if spec is not self._spec:
+        if spec is not self._checked_spec:
             self.reader.check(spec)
-            self._spec = spec
-        if not (drawn := self._transport.draw(self._local.table, spec)):
+            self._checked_spec = spec
+        if not (drawn := self._shard.draw(self._table, spec)):
             return None
         keys, values, groups, schema, step_keys = drawn
-        known_schema, known_size, allocate = self._columns
+        known_schema, known_size, allocate = self._allocator
         if schema is not known_schema or len(keys) != known_size:
             allocate = self.reader.recycler.allocator(schema, len(keys))
-            self._columns = (schema, len(keys), allocate)
+            self._allocator = (schema, len(keys), allocate)
         columns = allocate()
         for group in groups:
             group.decode(columns)
@@ -70,41 +91,107 @@ class LocalSampler(OnDemandSampler):
         return Drawn(keys, values[2], values[1], values[0], data, spec.window, None, step_keys)
 
     def _wait_to_draw(self, spec: Spec, deadline: Deadline) -> Drawn:
-        drawn, flush_at = list[Drawn](), 0.0
+        drawn: Drawn | None = None
+        flush_at = 0.0
 
         def has_drawn() -> bool:
-            nonlocal flush_at
-            self._check_open()
-            batch = self._try(spec, deadline)
+            nonlocal drawn, flush_at
+            self._guard.check_open()
+            drawn = self._try_to_draw(spec)
             is_last_try = threading.active_count() == 1 or not deadline.remaining_s()
-            if batch is None and (is_last_try or time.monotonic() >= flush_at):
+            if drawn is None and (is_last_try or time.monotonic() >= flush_at):
                 self._deadlock_check.flush_all_actors()
                 flush_at = time.monotonic() + _FLUSH_EVERY_S
-                batch = self._try(spec, deadline)
-            drawn.extend([batch] if batch else [])
-            return bool(drawn)
+                drawn = self._try_to_draw(spec)
+            return drawn is not None
 
-        self._local.wait_for_change(has_drawn, lambda: self._obstacle(spec), deadline)
-        return drawn[0]
+        self._backend.wait_for_change(has_drawn, lambda: self._obstacle(spec), deadline)
+        assert drawn is not None
+        return drawn
 
-    def _try(self, spec: Spec, deadline: Deadline) -> Drawn | None:
-        if self._is_queue:
-            return self._try_queue(spec, deadline)
-        if drawn := self.draw_now(spec):
+    def _try_to_draw(self, spec: Spec) -> Drawn | None:
+        if self.reader.is_queue and not self.reader.is_mix:
+            return self._draw_from_queue(spec)
+        if drawn := self._draw_directly(spec):
             return drawn
-        # A round for no batch brings the counts: to plan a mix by, or to say why a batch waits.
-        links = self._cluster.live()
-        round_ = Round(self.reader, links, spec, 0, is_waiting=False)
-        RoundCalls(self._cluster, links, round_, by_calls(FOREVER)).read_heads()
-        return self._ask(spec, deadline, True)[0]  # which shows in `info` that a reader waits
+        # A round for no batch brings the counts: to split a mix by, or to say why a batch waits.
+        self._run_round(spec, is_waiting=False)
+        return self._run_round(spec, is_waiting=True)
 
-    def _try_queue(self, spec: Spec, deadline: Deadline) -> Drawn | None:
-        """With a lease, so that Ctrl-C loses no batch."""
-        try:
-            return self._ask_queue(spec, deadline, True)[0]
-        finally:
-            if self._is_finished:  # a signal handler has closed the client, perhaps before the draw
+    def _draw_from_queue(self, spec: Spec) -> Drawn | None:
+        """The shard leases the items until the next request, so Ctrl-C loses no batch."""
+        with self._queue_turn:
+            self._has_asked_queue = True
+            try:
+                self._guard.check_open()  # or `finish` may have run already
+                drawn = self._run_round(spec, is_waiting=True)
+                if drawn is None or self._guard.is_closing:
+                    return None
                 progress = self.reader.progress
+                progress.used += spec.batch_size
                 progress.kept = progress.used
-                request = pb.SampleRequest(table=self._local.table, reader=progress)
-                self._transport.sample_nothing(request, FOREVER)
+                return drawn
+            finally:
+                # A signal handler's close() may have come before the request.
+                if self._guard.is_closing:
+                    self._give_back()
+
+    def _run_round(self, spec: Spec, is_waiting: bool) -> Drawn | None:
+        """Asks for a batch if the caller `is_waiting` for one and the counts allow it."""
+        reader = self.reader
+        shards = reader.live()
+        batches = reader.batches(shards, spec, 1, is_fresh=True) if is_waiting else 0
+        round_ = Round(reader, shards, spec, batches, is_waiting)
+        answers = [self._shard.sample(request) for request in round_.requests()]
+        heads = [answer.head() for answer in answers]
+        for view, head in zip(reader.views, heads, strict=True):
+            round_.note_head(view.shards[0], head)
+            self._backend.note_stats(view, head.stats)
+        if not (batches and round_.was_kept(heads)):
+            return None
+        return round_.assemble(heads, [answer.blocks() for answer in answers])[0]
+
+    def _obstacle(self, spec: Spec) -> ReplayError:
+        obstacle = self.reader.obstacle(spec)
+        if self.reader.waits_for_writers(spec):
+            return self._deadlock_check.explain(obstacle)
+        return obstacle
+
+    # Updating
+
+    def try_update(self, keys: Any, td_errors: Any) -> bool:
+        are_arrays = type(keys) is np.ndarray and type(td_errors) is np.ndarray
+        return are_arrays and self._shard.try_set_priorities(self._table, keys, td_errors)
+
+    def update(self, updates: Updates, table: int) -> None:
+        self._shard.set_priorities(self._backend.tables[table], updates.keys, updates.td_errors)
+
+    # Nothing is drawn ahead and no update waits, so only a queue's lease is ever held.
+
+    def refill(self) -> None:
+        pass
+
+    def flush(self, deadline: Deadline) -> None:
+        pass
+
+    def store_held(self, deadline: Deadline, urgency: Urgency) -> None:
+        pass
+
+    def discard_held(self, deadline: Deadline) -> None:
+        pass
+
+    def finish(self, deadline: Deadline) -> None:
+        if not self._has_asked_queue:
+            return
+        if not self._queue_turn.acquire(timeout=deadline.remaining_s(threading.TIMEOUT_MAX)):
+            raise ReplayTimeout("gave up waiting for another thread's draw to end")
+        try:
+            self._give_back()
+        finally:
+            self._queue_turn.release()
+
+    def _give_back(self) -> None:
+        """Ends the lease: the queue forgets what the user has had, and gets the rest back."""
+        progress = self.reader.progress
+        progress.kept = progress.used
+        self._shard.sample(pb.SampleRequest(table=self._table, reader=progress))

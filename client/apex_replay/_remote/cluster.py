@@ -4,20 +4,19 @@ A shard is down from a failed call until it answers again, which a thread of its
 """
 
 import ctypes
-import os
-import secrets
-import socket
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Protocol, TypeVar
 
-from apex_replay._deadlines import Deadline, Obstacle, log
+from apex_replay._deadlines import WAKE_S as WAKE_S
+from apex_replay._deadlines import Deadline, Obstacle, deadline_in, log, pause
+from apex_replay._guard import Guard
 from apex_replay._remote import discovery
 from apex_replay._remote.link import Link
 from apex_replay._remote.redial import describe_when_back
-from apex_replay._remote.table_view import TableView, has_several_laws
-from apex_replay._remote.waits import Condition, deadline_in, pause, start_thread
+from apex_replay._remote.waits import Condition, start_thread
+from apex_replay._table_view import TableView, has_several_laws, new_sender
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import AccessDenied, InvalidInput, ReplayError, Unavailable
 from apex_replay_core.net.address import Address
@@ -28,9 +27,8 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 _AFTER_RESTART_S = 1.0
 # How long a reader waits for the other shards, once one has taken another law.
 _CHANGE_OF_LAW_S = 2.0
-_RETRY_PAUSE_S, _CLOSE_S = 0.05, 1.0
-# Waits wake this often: for Ctrl-C on Windows, and for changes that nobody announces.
-WAKE_S = 0.1
+_RETRY_PAUSE_S = 0.05
+_CLOSE_S = 1.0
 
 
 class _HasStats(Protocol):
@@ -40,11 +38,6 @@ class _HasStats(Protocol):
 
 Result = TypeVar("Result")
 Answer = TypeVar("Answer", bound=_HasStats)
-
-
-def _new_sender() -> pb.Sender:
-    name = f"{socket.gethostname()}:{os.getpid()}".encode(errors="replace").decode()
-    return pb.Sender(id=secrets.randbits(64) or 1, name=name)
 
 
 def _has_restarted(link: Link, said: pb.DescribeResponse | None) -> bool:
@@ -59,26 +52,35 @@ class Cluster(TableView[Link]):
     """
 
     is_local = False
-    why_closed = ""  # for errors, if it is not the user who has closed the client
 
-    def __init__(self, given: list[Address], table: str, dial: Dial, job_ids: JobIds) -> None:
-        super().__init__(table, _new_sender())
+    def __init__(
+        self, guard: Guard, given: list[Address], table: str, dial: Dial, job_ids: JobIds
+    ) -> None:
+        super().__init__(table, new_sender())
+        self.guard = guard
         self.given = given
-        self._job_ids = job_ids  # which `dial`'s transports send
-        self.is_closed = self.is_forked = False
         # Called, in any thread and with no lock held, when a shard goes up or down, and at close.
         self.listeners: list[Callable[[], None]] = []
+        self._job_ids = job_ids  # which `dial`'s transports send
         self._discovery = discovery.Discovery(given, table, dial)
         self._reference = pb.DescribeResponse()  # what every shard must agree with
-        self._has_seen_all = self._has_guessed_ports = False
+        self._has_seen_all = False
+        self._has_guessed_ports = False
         self._law_changed_at = time.monotonic()
         self._finding = threading.Lock()
         self._changed = Condition()
+        guard.on_fork.append(self._take_new_name)
 
-    def note_fork(self) -> None:
-        """In a forked child. A client that has not connected yet is as good as new."""
-        self.is_forked = self._discovery.has_connected()
-        self.sender = _new_sender()
+    @property
+    def is_closed(self) -> bool:
+        return self.guard.is_closed
+
+    @property
+    def is_forked(self) -> bool:
+        return self.guard.is_forked
+
+    def has_connected(self) -> bool:
+        return self._discovery.has_connected()
 
     def live(self) -> list[Link]:
         """The shards to use now.
@@ -88,23 +90,6 @@ class Cluster(TableView[Link]):
         """
         links = [link for link in self.shards if link.is_up]
         return links if self._has_seen_all or not self._has_guessed_ports else []
-
-    def instance_ids(self) -> list[int]:
-        return [link.stats.instance_id for link in self.shards]
-
-    def has_same_service(self, other: "Cluster", deadline: Deadline) -> bool:
-        """A service has many addresses, so this also goes by the processes that have answered."""
-        if set(self.instance_ids()).intersection(other.instance_ids()) - {0}:
-            return True
-        if self.given != other.given:
-            return False
-        # The two have met different processes there, and only a shard knows if they are one job's.
-        live = {link.address for link in self.live()}
-        link = next((link for link in other.shards if link.address in live), None)
-        return link is None or not link.is_refused(other.table, deadline)
-
-    def may_have_data_dir(self) -> bool:
-        return not self.shards or any(link.description.has_data_dir for link in self.shards)
 
     def waits_for_law(self) -> bool:
         is_recent = time.monotonic() < self._law_changed_at + _CHANGE_OF_LAW_S
@@ -120,13 +105,7 @@ class Cluster(TableView[Link]):
         return Unavailable(f"waiting for the service at {where}: {problem}")
 
     def check_open(self) -> None:
-        if self.is_closed:
-            raise Unavailable("the client is closed")
-        if self.is_forked:
-            raise InvalidInput(
-                "this client connected before the process forked, which gRPC does not survive; "
-                "make it in the process that uses it, and start processes with 'spawn'"
-            )
+        self.guard.check_connected()
 
     def check_reachable(self) -> None:
         """Raises if it is of no use to wait for a shard."""
@@ -210,17 +189,21 @@ class Cluster(TableView[Link]):
             links, lambda link: link.transport.describe(request, deadline.remaining_s())
         )
         answered = self.take_descriptions(answers)
-        if first := next((answers[a] for a in answered if answers[a].HasField("schema")), None):
-            if self.schema is None or self.schema.proto != first.schema:
-                self.schema = Schema.from_proto(first.schema)
-            self.schema = self.schema.with_key_order(first.key_order)
-        elif answered:
-            self.schema = None
+        self.note_schema([answers[link] for link in answered])
         return answered
 
     def describe_live(self, deadline: Deadline) -> list[Link]:
         while not (links := self.describe(self.wait_for_live(deadline), deadline)):
             deadline.check(self.obstacle)
+        return links
+
+    def describe_reachable(self, deadline: Deadline) -> list[Link]:
+        """As `describe_live`, and it also works while a guessed port has never answered."""
+        self.find(deadline)
+        deadline = deadline.at_least(1.0)  # a frozen shard may have taken all the time
+        while not (links := self.describe([link for link in self.shards if link.is_up], deadline)):
+            self.check_reachable()
+            pause(deadline, _RETRY_PAUSE_S, self.obstacle)
         return links
 
     def describe_all(self, deadline: Deadline) -> None:
@@ -280,7 +263,7 @@ class Cluster(TableView[Link]):
                 self.mark_down(link, error)
 
     def close(self) -> None:
-        self.is_closed = True
+        """For the backend, once the guard is closed."""
         if not self.is_forked:
             self._announce()
             self.listeners = []  # which refer back to this
@@ -291,6 +274,10 @@ class Cluster(TableView[Link]):
                 # Early versions of Python 3.12 start no thread at exit. grpcio would then wait for
                 # one for ever when its channel was collected, so that must never happen.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._discovery))
+
+    def _take_new_name(self) -> None:
+        """Each forked copy of a client is a sender of its own."""
+        self.sender = new_sender()
 
     def _announce(self) -> None:
         self._changed.announce()

@@ -6,7 +6,7 @@ import time
 
 from apex_replay._deadlines import Deadline, log
 from apex_replay._remote.ping_timeout import PingTimeout
-from apex_replay._remote.table_view import ShardView
+from apex_replay._table_view import ShardView
 from apex_replay_core.errors import AccessDenied, ReplayError
 from apex_replay_core.net.address import Address
 from apex_replay_core.transport import Dial, PingTimedOut, RefusedByOtherJob, Transport
@@ -25,11 +25,13 @@ class Link(ShardView):
     """
 
     def __init__(self, address: Address, dial: Dial) -> None:
-        super().__init__()
-        self.address, self._dial, self._ping = address, dial, PingTimeout()
-        self.description = pb.DescribeResponse()
-        self.problem, self.is_denied = "", False  # why it is down
-        self.is_other_job = False  # likewise
+        super().__init__(location=str(address))
+        self.address = address
+        self.problem = ""  # why the shard is down
+        self.is_denied = False  # the problem is this client's credentials
+        self.is_other_job = False  # the problem is that another job's service has the address
+        self._dial = dial
+        self._ping = PingTimeout()
         self._has_large_transfer = False  # since it was last down
         self.transport = self.new_transport()
 

@@ -1,10 +1,10 @@
 """Real time and real threads, which the code with no I/O does without."""
 
 import threading
-import time
 from collections.abc import Callable
 
-from apex_replay._deadlines import Deadline, Notices, Obstacle
+from apex_replay._deadlines import deadline_in as deadline_in
+from apex_replay._deadlines import pause as pause
 
 
 class Condition(threading.Condition):
@@ -24,15 +24,6 @@ class Condition(threading.Condition):
     def announce(self) -> None:
         with self:
             self.notify_all()
-
-
-def deadline_in(timeout_s: float | None, notices: Notices | None = None) -> Deadline:
-    return Deadline(timeout_s, time.monotonic, notices)
-
-
-def pause(deadline: Deadline, seconds: float, obstacle: Obstacle) -> None:
-    deadline.check(obstacle)
-    time.sleep(deadline.remaining_s(seconds))
 
 
 def start_thread(name: str, target: Callable[..., None], *args: object) -> threading.Thread:

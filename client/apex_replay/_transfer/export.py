@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from apex_replay._base.core import Core
+from apex_replay._backend import Backend
+from apex_replay._scan import Scan
 from apex_replay._transfer.exports import writer
 from apex_replay._transfer.exports.layout import FileLayout
 from apex_replay._transfer.page import PAGE_BYTES, page_items
 from apex_replay._transfer.progress import Progress
-from apex_replay._transfer.scan import Scan
 from apex_replay_core.arrays import Array
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
@@ -18,12 +18,12 @@ from apex_replay_core.errors import InvalidInput
 _PAGES_A_SHARD = 64
 
 
-def export_to(core: Core, path: Path, force: bool, progress: Progress) -> int:
+def export_to(backend: Backend, path: Path, force: bool, progress: Progress) -> int:
     if os.path.exists(path) and not force:
         raise InvalidInput(f"{path} exists; add --force, or force=True, to replace it")
-    scan = Scan(core)
+    scan = Scan(backend)
     if scan.schema is None or not scan.sizes:
-        raise InvalidInput(f"table {core.cluster.table!r} is empty, so there is nothing to export")
+        raise InvalidInput(f"table {backend.table!r} is empty, so there is nothing to export")
     layout, pages = FileLayout.for_export(scan.schema), _pages(scan, scan.schema, progress)
     return writer.write(path, layout, pages, lambda fraction: progress("writing", fraction, ""))
 

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from apex_replay._base.core import Core
-from apex_replay._deadlines import log
-from apex_replay._remote.link import Link
+from apex_replay._backend import Backend
+from apex_replay._deadlines import deadline_in, log
 from apex_replay._remote.writing.inserter import Inserter
 from apex_replay._transfer.dataset import summary
 from apex_replay._transfer.dataset.dataset import Dataset
@@ -33,25 +32,26 @@ _OF_STEP_ACTOR: dict[str, np.generic] = {
     "truncated": np.bool_(False),
     "step_discount": np.float32(1),
 }
+_NOTE_S = 5.0
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def import_from(
-    core: Core,
+    backend: Backend,
     inserter: Inserter,
     request: Request,
     if_empty: bool,
     keep_newest: bool,
     progress: Progress,
 ) -> int:
-    dataset, cluster = Dataset(request, progress), core.cluster
-    room = Room(core)
+    dataset = Dataset(request, progress)
+    room = Room(backend)
     if if_empty and room.size:
         return 0
-    target = _Target(core, dataset)
-    must_fit = not (keep_newest or cluster.is_queue)  # a queue's inserts wait for its readers
+    target = _Target(backend, dataset)
+    must_fit = not (keep_newest or backend.view.is_queue)  # a queue's inserts wait for its readers
     rehearsal = Rehearsal(
-        core, inserter, room if must_fit else None, dataset.rows, dataset.size_bytes
+        backend, inserter, room if must_fit else None, dataset.rows, dataset.size_bytes
     )
     with contextlib.closing(_pages(dataset, "checking", progress)) as pages:
         for page, where in pages:
@@ -60,12 +60,14 @@ def import_from(
                 room.check_items(rehearsal.needs.items, dataset.rows)
     for line in summary.left_out(dataset):
         log.warning("%s", line)
-    if if_empty and not _may_fill(core):
+    if if_empty and not _may_fill(backend):
         return 0
     room.refresh()
     if must_fit:
         room.check(rehearsal.needs, dataset.rows)
-    outcome, page_bytes, in_flight = Outcome(core), iter(rehearsal.needs.page_bytes), 0
+    outcome = Outcome(backend)
+    page_bytes = iter(rehearsal.needs.page_bytes)
+    in_flight = 0
     try:
         with contextlib.closing(_pages(dataset, "inserting", progress)) as pages:
             for page, where in pages:
@@ -85,6 +87,7 @@ def import_from(
             "filled, cleared or restarted meanwhile"
         )
     progress("imported", 1.0, summary.summary(dataset, outcome.inserted, kept, pushed_out))
+    _note_if_restored(backend, kept)
     return kept
 
 
@@ -102,36 +105,42 @@ def _pages(
     progress(phase, 1.0, f"{done:,} items")
 
 
-def _may_fill(core: Core) -> bool:
+def _may_fill(backend: Backend) -> bool:
     """Whether every shard is empty, and no other importer has just been told so."""
-    cluster, deadline = core.cluster, core.deadline()
-
-    def describe(links: list[Link], filler: int) -> list[pb.DescribeResponse]:
-        request = pb.DescribeRequest(table=cluster.table, filler=filler)
-        return cluster.call_all(
-            links, lambda link: link.transport.describe(request, deadline.remaining_s()), deadline
-        )
-
-    if any(answer.stats.size for answer in describe(list(cluster.shards), 0)):
+    deadline = backend.guard.deadline()
+    answers = backend.ask_each(pb.DescribeRequest(table=backend.table), deadline)
+    if any(answer.stats.size for answer in answers):
         return False
-    (answer,) = describe([cluster.shards[0]], secrets.randbits(64) | 1)
-    return answer.may_fill
+    request = pb.DescribeRequest(table=backend.table, filler=secrets.randbits(64) | 1)
+    return backend.ask(0, request, deadline).may_fill
+
+
+def _note_if_restored(backend: Backend, kept: int) -> None:
+    """A table that holds just what an import has `kept` is restored, and has no loss to report."""
+    shards = backend.view.shards
+    if kept and kept == sum(shard.stats.size for shard in shards):
+        request = pb.DescribeRequest(table=backend.table, is_restored=True)
+        # The import has worked, whether or not every shard hears this.
+        with contextlib.suppress(ReplayTimeout, Unavailable):
+            backend.ask_each(request, deadline_in(_NOTE_S))
 
 
 class _Target:
     """Owns the table's schema as it was at the start. One thread uses it."""
 
-    def __init__(self, core: Core, dataset: Dataset) -> None:
-        self._core, self._schema = core, core.cluster.schema
+    def __init__(self, backend: Backend, dataset: Dataset) -> None:
+        self._backend = backend
+        self._schema = backend.view.schema
         if self._schema and dataset.fields:
             dataset.fields.follow(self._schema)
 
     def insert(self, inserter: Inserter, page: Page, where: str) -> Ints:
         """`where` starts any error that the page causes."""
-        self._core.check()
+        self._backend.guard.check()
         try:
             self._check(page)
-            data, deadline = self._completed(page), self._core.deadline()
+            data = self._completed(page)
+            deadline = self._backend.guard.deadline()
             return inserter.insert(
                 data, page.priorities, page.is_exported, deadline, page.episodes, page.positions
             )
@@ -142,7 +151,7 @@ class _Target:
     def _check(self, page: Page) -> None:
         """What an insert refuses too, but here with the way out that an import has."""
         is_steps, schema = page.episodes is not None, self._schema
-        if is_steps and self._core.cluster.is_queue:
+        if is_steps and self._backend.view.is_queue:
             way_out = "use another" if page.is_exported else "import with --no-episodes"
             raise InvalidInput(f"the table is a queue, which cannot hold episodes; {way_out}")
         if page.is_exported:

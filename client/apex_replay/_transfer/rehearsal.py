@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from apex_replay._base.core import Core
+from apex_replay._backend import Backend
 from apex_replay._deadlines import Deadline
 from apex_replay._remote.writing.inserter import Inserter
 from apex_replay._transfer.room import Needs, Room
@@ -29,12 +29,13 @@ class Rehearsal(Inserter):
     """
 
     def __init__(
-        self, core: Core, real: Inserter, room: Room | None, rows: int, raw_bytes: int
+        self, backend: Backend, real: Inserter, room: Room | None, rows: int, raw_bytes: int
     ) -> None:
+        core = backend.guard
         super().__init__(core.cluster, core.timeout_s, core.warn, lambda *_: real.writer)
         self.needs = Needs()
         self._room, self._rows, self._raw_bytes = room, rows, raw_bytes
-        shards = len(core.cluster.shards)
+        shards = len(backend.view.shards)
         self._shard_items, self._shard_bytes = [0] * shards, [0] * shards
         self._largest_block_bytes = 0
 

@@ -4,10 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from apex_replay._base.core import Core
-from apex_replay._remote.link import Link
-from apex_replay._remote.sampling import lookup
-from apex_replay._transfer import deletion
+from apex_replay import _scan, _table_calls
+from apex_replay._backend import Backend
+from apex_replay._table_view import ShardView
 from apex_replay_core import keys
 from apex_replay_core.arrays import Ints
 from apex_replay_core.errors import InvalidInput
@@ -31,16 +30,15 @@ class Room:
     The capacity is for the whole table, and bytes are for each shard. One thread uses it.
     """
 
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
         self.refresh()
 
     def refresh(self) -> None:
-        cluster = self._core.cluster
-        cluster.describe_all(self._core.deadline())
-        self._said = [link.description for link in cluster.shards]
+        self._backend.describe_all(self._backend.guard.deadline())
+        self._said = [shard.description for shard in self._backend.view.shards]
         self.size = sum(said.stats.size for said in self._said)
-        self._settings = cluster.settings
+        self._settings = self._backend.view.settings
         self.least_bytes = min(said.free_bytes for said in self._said)
 
     def with_extras(self, size_bytes: int, items: int, blocks: int, runs: int) -> int:
@@ -54,7 +52,7 @@ class Room:
         capacity = self._settings.capacity
         if items and self.size + items > capacity:
             raise InvalidInput(
-                f"the import has {rows:,} rows, but table {self._core.cluster.table!r} has room "
+                f"the import has {rows:,} rows, but table {self._backend.table!r} has room "
                 f"for {max(capacity - self.size, 0):,}: it holds {self.size:,} items, and its "
                 f"capacity is {capacity:,}. Nothing was imported. Raise the capacity to "
                 f"{self.size + rows:,}, {_CONSENT}."
@@ -67,7 +65,7 @@ class Room:
             where = " on one of its shards" if len(self._said) > 1 else ""
             raise InvalidInput(
                 f"the import's {needs.items:,} items take {needs.shard_bytes:,} bytes of table "
-                f"{self._core.cluster.table!r}{where}, but its {limit} leaves {self.least_bytes:,} "
+                f"{self._backend.table!r}{where}, but its {limit} leaves {self.least_bytes:,} "
                 f"beside the {self.size:,} items that it holds. Nothing was imported. Raise "
                 f"{limit}, {_CONSENT}."
             )
@@ -78,7 +76,7 @@ class Room:
         free_bytes = sum(said.free_bytes for said in self._said)
         if self.size + items > self._settings.capacity or size_bytes > free_bytes:
             raise InvalidInput(
-                f"table {self._core.cluster.table!r} has filled up meanwhile, at {self.size:,} "
+                f"table {self._backend.table!r} has filled up meanwhile, at {self.size:,} "
                 "items, so the import stopped before it would push any out"
             )
 
@@ -89,9 +87,9 @@ class Outcome:
     Make it once every shard has been described, and before the first insert.
     """
 
-    def __init__(self, core: Core) -> None:
-        self._core = core
-        self._before = {link: link.stats for link in core.cluster.shards}
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._before = {shard: shard.stats for shard in backend.view.shards}
         self._ranges: dict[int, list[range]] = {}
         self.inserted = 0
 
@@ -109,25 +107,26 @@ class Outcome:
 
         With `trims`, the table is first cut to its capacity, as its next trim would do anyway.
         """
-        cluster = self._core.cluster
-        if cluster.is_queue or not self.inserted:  # what has left a queue was drawn, not lost
+        backend = self._backend
+        if backend.view.is_queue or not self.inserted:  # what has left a queue was drawn, not lost
             return self.inserted, 0
         if trims:
-            deletion.trim(cluster, self._core.deadline())
-        cluster.describe_all(self._core.deadline())
-        kept = sum(self._kept(cluster.shards[shard]) for shard in self._ranges)
-        removed = sum(link.stats.trimmed - stats.trimmed for link, stats in self._before.items())
+            _table_calls.trim(backend, backend.guard.deadline())
+        backend.describe_all(backend.guard.deadline())
+        kept = sum(self._kept(backend.view.shards[index]) for index in self._ranges)
+        removed = sum(shard.stats.trimmed - stats.trimmed for shard, stats in self._before.items())
         return kept, max(removed - (self.inserted - kept), 0)
 
-    def _kept(self, link: Link) -> int:
+    def _kept(self, shard: ShardView) -> int:
         """Items leave a shard oldest first, so its oldest key says which are left."""
-        cluster, before, ranges = self._core.cluster, self._before[link], self._ranges[link.index]
-        if (link.stats.trimmed, keys.era_of(link.stats)) == (before.trimmed, keys.era_of(before)):
+        before, now = self._before[shard], shard.stats
+        ranges = self._ranges[shard.index]
+        if now.trimmed == before.trimmed and keys.era_of(now) == keys.era_of(before):
             return sum(map(len, ranges))
-        if cluster.schema is None:
+        if (schema := self._backend.view.schema) is None:
             return 0
-        request = pb.ScanRequest(table=cluster.table, max_items=1)
-        oldest = lookup.scan(cluster, link, cluster.schema, request, self._core.deadline()).keys
+        request = pb.ScanRequest(table=self._backend.table, max_items=1)
+        oldest = _scan.read_page(self._backend, shard.index, schema, request).keys
         if not len(oldest):
             return 0
         return sum(len(range(max(r.start, int(oldest[0])), r.stop, r.step)) for r in ranges)

@@ -1,0 +1,222 @@
+"""The backend for a service: a Cluster for each table, and calls over gRPC."""
+
+import _thread
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import cast
+
+from apex_replay._backend import Backend, Decode, Feed, Removal, Result, Sampler
+from apex_replay._deadlines import Deadline, deadline_in
+from apex_replay._guard import Guard
+from apex_replay._remote.cluster import Cluster
+from apex_replay._remote.link import Link
+from apex_replay._remote.params_channel import RemoteParams
+from apex_replay._remote.waits import start_thread
+from apex_replay._sampling.reader import Spec
+from apex_replay._values.mix import Mix
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import ReplayError, ReplayTimeout
+from apex_replay_core.health.history import Look
+from apex_replay_core.net.address import Address
+from apex_replay_core.transport import Dial, JobIds, Reply
+from apex_replay_proto.v1 import monitor_pb2
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+_OBSERVE_S = 3.0
+
+
+class RemoteBackend(Backend):
+    """Owns the clusters, which do their own locking. It connects when it is first used."""
+
+    other_user = "process"
+    fork_advice = (
+        "this client connected before the process forked, which gRPC does not survive; "
+        "make it in the process that uses it, and start processes with 'spawn'"
+    )
+
+    def __init__(
+        self, guard: Guard, table: str | Mix, given: list[Address], dial: Dial, job_ids: JobIds
+    ) -> None:
+        super().__init__(guard, table)
+        self.clusters = [Cluster(guard, given, name, dial, job_ids) for name in self.tables]
+        self.cluster = self.clusters[0]
+        self.views = list(self.clusters)
+        self.params = RemoteParams(self.cluster)
+        self.service = tuple(given)
+        self.address = ",".join(map(str, given))
+        self._stopped_instances: list[int] | None = None  # shards that this process has stopped
+
+    # A client's parts
+
+    def new_sampler(self) -> Sampler:
+        from apex_replay._remote.interim import OldSampler
+
+        return cast(Sampler, OldSampler(self))
+
+    def new_feed(self, spec: Spec, prefetch: int | None, shared_memory: bool) -> Feed:
+        from apex_replay._remote.interim import OldFeed
+
+        return cast(Feed, OldFeed(self, spec, prefetch, shared_memory))
+
+    # Descriptions
+
+    def find(self, deadline: Deadline) -> None:
+        self.cluster.find(deadline)
+
+    def describe_live(self, deadline: Deadline) -> list[Link]:
+        return self.cluster.describe_live(deadline)
+
+    def describe_reachable(self, deadline: Deadline) -> list[Link]:
+        return self.cluster.describe_reachable(deadline)
+
+    def describe_all(self, deadline: Deadline) -> None:
+        self.cluster.describe_all(deadline)
+
+    def first_schema(self, deadline: Deadline) -> Schema | None:
+        cluster = self.cluster
+        try:
+            if cluster.shards:
+                cluster.describe(cluster.live(), deadline)
+            else:
+                cluster.try_to_find(deadline)
+        except ReplayTimeout:
+            return None
+        return cluster.schema
+
+    def ask(
+        self, shard: int, request: pb.DescribeRequest, deadline: Deadline
+    ) -> pb.DescribeResponse:
+        (answer,) = self.cluster.call_all(
+            self._links([shard]),
+            lambda link: link.transport.describe(request, deadline.remaining_s()),
+            deadline,
+        )
+        return answer
+
+    def observe(self) -> list[Look]:
+        request = monitor_pb2.ObserveRequest(tables=[self.table])
+        links = self.cluster.shards
+        calls = {link: link.transport.observe(request, _OBSERVE_S) for link in links if link.is_up}
+        looks = []
+        for link in links:
+            try:
+                answer = calls[link].result() if link in calls else link.problem or "it is silent"
+            except ReplayError as error:
+                answer = str(error)
+            looks.append(Look.of(link.location, answer, self.table))
+        return looks
+
+    # The table's other operations
+
+    def read(
+        self,
+        shard: int,
+        request: pb.GetRequest | pb.ScanRequest,
+        decode: Decode[Result],
+        deadline: Deadline,
+    ) -> Result:
+        link = self.cluster.shards[shard]
+
+        def attempt() -> Result:
+            link.note_transfer()
+            if isinstance(request, pb.GetRequest):
+                call = link.transport.get(request, deadline.remaining_s())
+            else:
+                call = link.transport.scan(request, deadline.remaining_s())
+            with contextlib.closing(call):
+                head = call.head()
+                if head.HasField("stats"):
+                    self.cluster.note_stats(link, head.stats)
+                return decode(head, call.blocks())
+
+        return self.cluster.persist(link, attempt, deadline)
+
+    def update(self, requests: Mapping[int, pb.UpdateRequest], deadline: Deadline) -> int:
+        def send(link: Link) -> Reply[pb.UpdateResponse]:
+            link.note_transfer(requests[link.index].ByteSize())
+            return link.transport.update(requests[link.index], deadline.remaining_s())
+
+        answers = self.cluster.call_all(self._links(requests), send, deadline)
+        return sum(answer.live for answer in answers)
+
+    def delete(self, requests: Mapping[int, Removal], deadline: Deadline) -> int:
+        answers = self.cluster.call_all(
+            self._links(requests),
+            lambda link: link.transport.delete(requests[link.index], deadline.remaining_s()),
+            deadline,
+        )
+        return sum(answer.deleted for answer in answers)
+
+    def trim(self, request: pb.TrimRequest, deadline: Deadline) -> int:
+        answers = self.cluster.call_all(
+            self.cluster.shards,
+            lambda link: link.transport.trim(request, deadline.remaining_s()),
+            deadline,
+        )
+        return sum(answer.removed for answer in answers)
+
+    def clear(self, request: pb.ClearRequest, deadline: Deadline) -> None:
+        self.cluster.call_all(
+            self.cluster.shards,
+            lambda link: link.transport.clear(request, deadline.remaining_s()),
+            deadline,
+        )
+
+    def snapshot(self, shard: int, request: pb.SnapshotRequest) -> Iterator[pb.SnapshotResponse]:
+        with contextlib.closing(self.cluster.shards[shard].transport.snapshot(request)) as call:
+            yield from call
+
+    def _links(self, shards: Collection[int]) -> list[Link]:
+        return [self.cluster.shards[shard] for shard in shards]
+
+    # For the guard, and for the end of the program
+
+    def has_connected(self) -> bool:
+        return any(cluster.has_connected() for cluster in self.clusters)
+
+    def has_same_service(self, other: Backend, deadline: Deadline) -> bool:
+        """A service has many addresses, so this also goes by the processes that have answered."""
+        if not isinstance(other, RemoteBackend):
+            return False
+        if set(self.view.instance_ids()).intersection(other.view.instance_ids()) - {0}:
+            return True
+        if self.service != other.service:
+            return False
+        # The two have met different processes there, and only a shard knows if they are one job's.
+        live = {link.address for link in self.cluster.live()}
+        link = next((link for link in other.cluster.shards if link.address in live), None)
+        return link is None or not link.is_refused(other.table, deadline)
+
+    def note_stop_of(self, ports: Collection[int]) -> bool:
+        """A host has many names, so a service on another host with the same port counts too."""
+        links = self.cluster.shards
+        if any(link.is_other_job for link in links):
+            return False
+        addresses = [link.address for link in links] or self.cluster.given
+        own_ports = {address.port for address in addresses}
+        if own_ports.issubset(ports):
+            self._stopped_instances = self.view.instance_ids()
+            self.guard.note_service_stops()
+        return not own_ports.isdisjoint(ports)
+
+    def has_service_stopped(self) -> bool:
+        return self._stopped_instances == self.view.instance_ids()
+
+    def may_outlast_process(self) -> bool:
+        return self.view.may_have_data_dir() or not self.has_service_stopped()
+
+    def postpone_if_mid_call(self, close: Callable[[], None]) -> bool:
+        """Nothing is postponed: background threads do the sending, whatever the caller was at."""
+        return False
+
+    def close_dropped(self) -> None:
+        guard = self.guard
+        # An actor's steps wait for the service until the program ends.
+        deadline = deadline_in(None if guard.holds_steps else guard.timeout_s)
+        # Thread.start takes a lock and waits, so it is left to a bare thread.
+        _thread.start_new_thread(start_thread, ("close", guard.close_unattended, deadline))
+
+    def close(self) -> None:
+        super().close()
+        for cluster in self.clusters:
+            cluster.close()

@@ -1,0 +1,207 @@
+"""Takes a learner's params to a service, and from there to the actors, in the background."""
+
+import contextlib
+import time
+from typing import NamedTuple
+
+from apex_replay._deadlines import Deadline, deadline_in
+from apex_replay._guard import Urgency
+from apex_replay._params import PackedParams, Params, no_params_yet, unpack
+from apex_replay._remote.cluster import Cluster
+from apex_replay._remote.link import Link
+from apex_replay._remote.waits import Condition, start_thread
+from apex_replay_core.errors import ReplayError, ReplayTimeout, Unavailable
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+# How often the publishing thread looks whether its params have gone with their shard.
+_KEEP_S = 0.5
+# One request waits this long for news before the watching thread looks at the other shards again.
+_WATCH_S = 5.0
+_MIN_REFETCH_S, _MAX_REFETCH_S = 0.02, 10.0
+
+
+class _Stored(NamedTuple):
+    """Params that a shard has taken."""
+
+    packed: PackedParams
+    version: int
+    link: Link
+    instance_id: int  # of the shard's run that took them
+
+
+class RemoteParams:
+    """A ParamsChannel. `publish` starts a thread that sends, and `poll` one that fetches.
+
+    Those threads and the client's callers share its attributes under `_changed`.
+    """
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._guard = cluster.guard
+        self._changed = Condition()
+        self._unsent: PackedParams | None = None
+        self._is_publishing = False
+        self._untaken: Params | None = None
+        self._version = 0  # of the last params fetched
+        self._polled_at = 0.0
+        self._is_watching = False
+        cluster.listeners.append(self._changed.announce)
+
+    # Publishing
+
+    def publish_now(self, packed: PackedParams, deadline: Deadline) -> int:
+        while not (stored := self._send(packed, deadline)):
+            deadline.check(self._cluster.obstacle)
+        return stored.version
+
+    def publish(self, packed: PackedParams) -> None:
+        with self._changed:
+            self._unsent = packed
+            if not self._is_publishing:
+                start_thread("publish", self._keep_published)
+                self._is_publishing = True
+            self._changed.notify_all()
+
+    def flush(self, deadline: Deadline) -> None:
+        obstacle = ReplayTimeout("waiting for the service to take the published params")
+        self._cluster.wait(
+            self._changed,
+            lambda: self._unsent is None,
+            lambda: self._unless_down(obstacle),
+            deadline,
+        )
+
+    def finish(self, deadline: Deadline) -> None:
+        self.flush(deadline)
+
+    def store_held(self, deadline: Deadline, urgency: Urgency) -> None:
+        self.flush(deadline)
+
+    def discard_held(self, deadline: Deadline) -> None:
+        """Params outlast a clear."""
+
+    def _keep_published(self) -> None:
+        stored: _Stored | None = None
+        while not self._guard.is_closed:
+            with self._changed:
+                self._changed.wait_for(lambda: self._unsent or self._guard.is_closed, _KEEP_S)
+                if stored and not self._unsent and self._is_lost(stored):
+                    self._unsent = stored.packed
+                    stored = None
+                packed = self._unsent
+            if packed is None:
+                continue
+            try:
+                if not (sent := self._send(packed, deadline_in(None))):
+                    continue
+                stored = sent
+            except Exception as error:
+                self._guard.fail(error)
+            with self._changed:
+                if self._unsent is packed:
+                    self._unsent = None
+                self._changed.notify_all()
+
+    def _send(self, packed: PackedParams, deadline: Deadline) -> _Stored | None:
+        """Sends to the lowest shard that is up. Returns None if that shard fails."""
+        cluster = self._cluster
+        link = cluster.describe_live(deadline)[0]
+        latest = max(shard.stats.params_version for shard in cluster.shards)
+        requests = packed.requests(cluster.table, latest)
+        link.note_transfer(len(packed.data))
+        answers = cluster.call_each(
+            [link], lambda link: link.transport.publish_params(requests, deadline.remaining_s())
+        )
+        if not answers:
+            return None
+        return _Stored(packed, answers[link].version, link, link.stats.instance_id)
+
+    def _is_lost(self, stored: _Stored) -> bool:
+        """Whether their shard has gone since, and another can take them."""
+        is_there = stored.link.is_up and stored.link.stats.instance_id == stored.instance_id
+        return not is_there and bool(self._cluster.live())
+
+    # Fetching
+
+    def fetch(self, deadline: Deadline) -> Params | None:
+        while True:
+            self._guard.check_connected()
+            link = self._best_shard(deadline)
+            try:
+                return self._fetch_from(link, 0, 0, deadline)
+            except Unavailable as error:
+                self._cluster.mark_down(link, error)
+
+    def poll(self) -> Params | None:
+        self._polled_at = time.monotonic()
+        if self._untaken is None and self._is_watching:
+            return None
+        with self._changed:
+            if not self._is_watching:
+                self._is_watching = True
+                start_thread("params", self._keep_watching)
+            params, self._untaken = self._untaken, None
+            if params:
+                self._cluster.sender.params_version = params.version
+            self._changed.notify_all()
+            return params
+
+    def wait_for_news(self, deadline: Deadline) -> None:
+        self._cluster.wait(
+            self._changed,
+            lambda: self._untaken or self._guard.failure,
+            lambda: self._unless_down(no_params_yet(self._cluster.table, self._version)),
+            deadline,
+        )
+
+    def _keep_watching(self) -> None:
+        link = None
+        try:
+            while not self._guard.is_closed:
+                link = self._watch(link or self._best_shard(deadline_in(None)))
+        except Exception as error:
+            self._guard.fail(error)
+        finally:
+            self._is_watching = False
+            if self._guard.is_closed:
+                self._untaken = None
+
+    def _watch(self, link: Link) -> Link | None:
+        """Waits for news on one shard. Returns the shard if it had any."""
+        try:
+            params = self._fetch_from(link, self._version, _WATCH_S, deadline_in(None))
+        except Unavailable as error:
+            self._cluster.mark_down(link, error)
+            return None
+        if params is None:
+            return None
+        with self._changed:
+            self._untaken = params
+            self._version = params.version
+            self._changed.notify_all()
+            # Untaken params are replaced ever more rarely, so an actor that polls seldom gets
+            # fresh ones without downloading every version.
+            idle_s = time.monotonic() - self._polled_at
+            self._changed.wait_for(
+                lambda: self._untaken is None or self._guard.is_closed,
+                min(max(idle_s / 2, _MIN_REFETCH_S), _MAX_REFETCH_S),
+            )
+        return link
+
+    def _best_shard(self, deadline: Deadline) -> Link:
+        """The one with the latest params; or else the lowest, where the next will be published."""
+        links = self._cluster.describe_live(deadline)
+        return max(links, key=lambda link: link.stats.params_version)
+
+    def _fetch_from(
+        self, link: Link, newer_than: int, wait_s: float, deadline: Deadline
+    ) -> Params | None:
+        table = self._cluster.table
+        request = pb.FetchParamsRequest(table=table, newer_than=newer_than, wait_s=wait_s)
+        link.note_transfer()
+        call = link.transport.fetch_params(request, deadline.remaining_s())
+        with contextlib.closing(call):
+            return unpack(call)
+
+    def _unless_down(self, obstacle: ReplayError) -> ReplayError:
+        return obstacle if self._cluster.live() else self._cluster.obstacle()

@@ -1,0 +1,170 @@
+"""Reads a table's items by key, or all of them in order, rather than by chance."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from apex_replay._backend import Backend
+from apex_replay._batch import Items
+from apex_replay._deadlines import Deadline
+from apex_replay._sampling.columns import Columns, Recycler
+from apex_replay_core import keys as key_rules
+from apex_replay_core import limits
+from apex_replay_core.arrays import Floats, Ints, from_bytes
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.nest import Path, path_name
+from apex_replay_core.codec.schema import Schema, listed
+from apex_replay_core.errors import InvalidInput, ReplayError
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+
+class ScannedPage(NamedTuple):
+    """Items of one shard, oldest first."""
+
+    keys: Ints
+    priorities: Floats
+    columns: Columns
+    episodes: Ints | None  # of steps: a row for each, with its episode's name and its position
+
+
+def get(backend: Backend, keys: Ints, recycler: Recycler, deadline: Deadline) -> dict[str, Any]:
+    backend.describe_live(deadline)
+    view = backend.view
+    key_rules.check(keys, range(len(view.shards)))
+    if view.schema is None:
+        raise InvalidInput(f"table {view.table!r} is empty, so every key is gone")
+    columns = Columns(view.schema, len(keys), recycler)
+
+    def decode(rows: Ints, head: pb.GetResponse, blocks: Iterator[Block]) -> None:
+        _check_schema(head, columns.schema)
+        columns.fill(blocks, len(rows), rows)
+
+    owners = key_rules.shards_of(keys)
+    for shard in range(len(view.shards)):
+        own_rows = np.flatnonzero(owners == shard)
+        for start in range(0, len(own_rows), limits.REQUEST_ITEMS):
+            rows = own_rows[start : start + limits.REQUEST_ITEMS]
+            request = pb.GetRequest(table=view.table, keys=keys[rows].tobytes())
+            backend.read(shard, request, functools.partial(decode, rows), deadline)
+    return columns.data()
+
+
+def read_page(backend: Backend, shard: int, schema: Schema, request: pb.ScanRequest) -> ScannedPage:
+    """`schema` is the table's."""
+
+    def decode(head: pb.GetResponse, blocks: Iterator[Block]) -> ScannedPage:
+        _check_schema(head, schema)
+        keys = from_bytes("keys", head.keys, np.int64)
+        asked = schema.only(request.fields) if request.fields else schema
+        columns = Columns(asked, len(keys), Recycler())
+        columns.fill(blocks, len(keys), None)
+        priorities = from_bytes("priorities", head.priorities, np.float64, len(keys))
+        episodes = None
+        if schema.has_episodes:
+            episodes = from_bytes("episodes", head.episodes, np.int64, 2 * len(keys)).reshape(-1, 2)
+        return ScannedPage(keys, priorities, columns, episodes)
+
+    return backend.read(shard, request, decode, backend.guard.deadline())
+
+
+class Scan:
+    """Reads the items that a table has when this is made. One thread uses it.
+
+    It needs every shard, since a part of the table would pass for all of it.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        backend.describe_all(backend.guard.deadline())
+        self._at_start = [shard.stats for shard in backend.view.shards]
+        self.sizes = [stats.size for stats in self._at_start if stats.size]
+        self.schema = backend.view.schema
+
+    def pages(
+        self, max_items: int, max_bytes: int, fields: Sequence[int] = ()
+    ) -> Iterator[tuple[int, ScannedPage, slice]]:
+        """Each with its shard's index, and its rows that were there at the start.
+
+        The shards take turns, so that all of them end at about the same time.
+        """
+        backend, at_start = self._backend, self._at_start
+        left = {shard: stats.size for shard, stats in enumerate(at_start) if stats.size}
+        from_key = dict.fromkeys(left, 0)
+        while left and self.schema:
+            backend.guard.check()
+            shard = max(left, key=lambda shard: left[shard] / at_start[shard].size)
+            request = pb.ScanRequest(
+                table=backend.table,
+                from_key=from_key[shard],
+                max_items=min(max_items, at_start[shard].size),
+                max_bytes=max_bytes,
+                fields=fields,
+            )
+            page = read_page(backend, shard, self.schema, request)
+            if key_rules.era_of(backend.view.shards[shard].stats) != key_rules.era_of(
+                at_start[shard]
+            ):
+                raise ReplayError(f"shard {shard} was cleared or restarted while it was read")
+            # It ends by key, not by count, since a reader may give older items back to a queue.
+            stop = at_start[shard].next_key
+            count = int(page.keys.searchsorted(stop))
+            left[shard] -= count
+            if not count or count < len(page.keys) or page.keys[-1] + key_rules.STEP >= stop:
+                del left[shard]
+            if count:
+                from_key[shard] = int(page.keys[count - 1]) + key_rules.STEP
+                yield shard, page, slice(count)
+
+    def items(self, max_items: int, names_of_fields: Any) -> Iterator[Items]:
+        """For `Client.scan`. It checks the names at once."""
+        if (schema := self.schema) is None:
+            return iter(())
+        wanted = None if names_of_fields is None else _fields_named(schema, names_of_fields)
+        fields = [] if wanted is None else wanted
+        if wanted is not None and not any(schema.field_bytes[field] for field in wanted):
+            # No item can be empty, so the smallest field comes along.
+            sizes = [(i in schema.variable, n, i) for i, n in enumerate(schema.field_bytes) if n]
+            fields = sorted([*wanted, min(sizes)[2]])
+        paths = [schema.fields[field].path for field in wanted or ()]
+
+        def items(page: ScannedPage, rows: slice) -> Items:
+            data = page.columns.data(rows)
+            data = data if wanted is None else _only(data, paths)
+            return Items(page.keys[rows].copy(), page.priorities[rows].copy(), data)
+
+        pages = self.pages(max_items, limits.ITEM_BYTES, fields)
+        return (items(page, rows) for _, page, rows in pages)
+
+
+def _check_schema(head: pb.GetResponse, schema: Schema) -> None:
+    if head.HasField("schema"):
+        Schema.from_proto(head.schema).check_same(schema)
+
+
+def _fields_named(schema: Schema, wanted: Any) -> list[int]:
+    """Those at or under these names, such as "reward", "obs" and "extras.version"."""
+    wanted = [wanted] if isinstance(wanted, str) else wanted
+    if not isinstance(wanted, Iterable):
+        raise InvalidInput(f"fields is {wanted!r:.60}, but must be a list of names, or None")
+    found = set[int]()
+    for name in wanted:
+        own = [
+            index
+            for index, (path, *_) in enumerate(schema.fields)
+            if any(name == path_name(path[:depth]) for depth in range(1, len(path) + 1))
+        ]
+        if not own:
+            known = listed(field.name for field in schema.fields)
+            raise InvalidInput(f"fields has {name!r:.100}, but the table has only {known}")
+        found.update(own)
+    return sorted(found)
+
+
+def _only(data: Any, paths: list[Path]) -> Any:
+    """Without the entries of dicts that lead to none of these. A tuple has None for those."""
+    if not isinstance(data, dict):
+        return data
+    below = {key: [path[1:] for path in paths if path[0] == key] for key in data}
+    return {key: _only(data[key], own) for key, own in below.items() if own}

@@ -1,0 +1,87 @@
+"""The calls that change stored items: each is checked, split by shard, and given to a backend."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from apex_replay import _other_clients
+from apex_replay._backend import Backend
+from apex_replay._deadlines import Deadline
+from apex_replay._sampling.updates import Updates
+from apex_replay._values.convert import real_array
+from apex_replay_core import keys as key_rules
+from apex_replay_core import limits
+from apex_replay_core.arrays import Ints
+from apex_replay_core.errors import InvalidInput
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+
+def update(backend: Backend, keys: Any, td_errors: Any, deadline: Deadline) -> int:
+    """Returns how many distinct keys were live."""
+    backend.find(deadline)
+    shards = range(len(backend.view.shards))
+    live = 0
+    for part in Updates.checked(keys, td_errors, len(shards)).in_requests():
+        requests = {
+            shard: pb.UpdateRequest(table=backend.table, updates=own.to_proto())
+            for shard, own in part.by_shard(shards).items()
+        }
+        live += backend.update(requests, deadline)
+    return live
+
+
+def delete(backend: Backend, keys: Ints, deadline: Deadline) -> int:
+    backend.find(deadline)
+    key_rules.check(keys, range(len(backend.view.shards)))
+    deleted = 0
+    for start in range(0, len(keys), limits.REQUEST_ITEMS):
+        part = keys[start : start + limits.REQUEST_ITEMS]
+        owners = key_rules.shards_of(part)
+        requests = {
+            shard: pb.DeleteRequest(table=backend.table, keys=part[owners == shard].tobytes())
+            for shard in np.unique(owners).tolist()
+        }
+        deleted += backend.delete(requests, deadline)
+    if deleted:
+        _other_clients.discard_batches(backend, deadline, is_cleared=False)
+    return deleted
+
+
+def expire(backend: Backend, field: Any, below: Any, deadline: Deadline) -> int:
+    if not isinstance(field, str) or not field.isprintable():
+        raise InvalidInput(f'field is {field!r:.60}, but must be a name, such as "extras.version"')
+    request = pb.ExpireRequest(table=backend.table, field=field, **_below(below))
+    backend.find(deadline)
+    deleted = backend.delete({shard.index: request for shard in backend.view.shards}, deadline)
+    if deleted:
+        _other_clients.discard_batches(backend, deadline, is_cleared=False)
+    return deleted
+
+
+def trim(backend: Backend, deadline: Deadline) -> int:
+    backend.describe_all(deadline)
+    request = pb.TrimRequest(table=backend.table, shard_sizes=backend.view.shard_sizes())
+    return backend.trim(request, deadline)
+
+
+def clear(backend: Backend, deadline: Deadline) -> None:
+    _other_clients.discard_steps(backend, deadline)
+    backend.clear(pb.ClearRequest(table=backend.table), deadline)
+    backend.view.schema = None
+    _other_clients.discard_batches(backend, deadline, is_cleared=True)
+
+
+def _below(given: Any) -> dict[str, Any]:
+    """An integer stays one, as a float would round a version or a time in nanoseconds."""
+    number = given
+    if not isinstance(given, numbers.Real) and (array := real_array("below", given)).size == 1:
+        number = array.item()
+    if isinstance(number, int | np.integer):
+        if -(2**63) <= (number := int(number)) < 2**64:
+            return {"integer" if number < 0 else "unsigned": number}
+        return {"real": float(min(max(number, -(10**308)), 10**308))}
+    if not isinstance(number, numbers.Real) or math.isnan(number):
+        raise InvalidInput(f"below is {given!r:.60}, but must be one number")
+    return {"real": float(number)}
