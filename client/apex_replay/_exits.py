@@ -1,6 +1,6 @@
 """Closes the clients that a program leaves open: when it ends, or stops its own service.
 
-`apex_replay_core.exit_order` says when that happens. This module says how long each client may take.
+`apex_replay_core.exit_order` says when that happens, and this module how long each client may take.
 """
 
 import os

@@ -45,8 +45,8 @@ class Learner(BaseClient, _Dataset):
     Args:
         address, token, tls, timeout: as for Client.
         table: a name; or several, whose items have the same fields. With {"online": 3, "demos": 1},
-            each fills its share of every batch by its own sampler. With ["online", "demos"], they are
-            one memory. The field `table` then has each row's index among them.
+            each fills its share of every batch by its own sampler. With ["online", "demos"], they
+            are one memory. The field `table` then has each row's index among them.
         window: what to cut around each drawn step of a table that holds episodes: an NStep, a
             Sequence or a Hindsight. None gives the items as they are.
         batch_size: the items in a batch.
@@ -92,7 +92,7 @@ class Learner(BaseClient, _Dataset):
         self._beta = beta if callable(beta) else real_option("beta", beta, 0, MAX_BETA)
         shared_memory = flag("shared_memory", shared_memory)
         super().__init__(address, mix_in(table) or cast(str, table), token, tls, timeout)
-        self._feed = self._backend.new_feed(self._spec, prefetch, shared_memory)
+        self._feed = self._prefetcher = self._backend.new_feed(self._spec, prefetch, shared_memory)
         self._guard.holders += [self._feed, self._backend.params]
         self._delivered = 0  # batches, for the schedules
 

@@ -17,7 +17,7 @@ from apex_replay._values.mix import Mix
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, ReplayTimeout
 from apex_replay_core.health.history import Look
-from apex_replay_core.in_process import LocalShard
+from apex_replay_core.in_process import InProcessTransport as LocalShard
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 
