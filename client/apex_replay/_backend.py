@@ -7,7 +7,7 @@ requests, which replay.proto describes, and deals with shards that are down.
 """
 
 import abc
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
 from apex_replay._deadlines import Deadline
@@ -171,7 +171,9 @@ class Backend(abc.ABC):
         """On every shard."""
 
     @abc.abstractmethod
-    def snapshot(self, shard: int, request: pb.SnapshotRequest) -> Iterator[pb.SnapshotResponse]:
+    def snapshot(
+        self, shard: int, request: pb.SnapshotRequest
+    ) -> Generator[pb.SnapshotResponse, None, None]:
         """It raises if the shard is down."""
 
     # For the guard, and for the end of the program

@@ -269,8 +269,7 @@ class Client(BaseClient):
         path = path_option("directory", directory)
         with self._backend_for_all_tables() as backend:
             _other_clients.store_held(backend, deadline, Urgency.BACKUP)
-            cluster = backend.guard.old_cluster(self._connect.keywords["address"])
-            return snapshot(cluster, path, deadline, progress or no_progress)
+            return snapshot(backend, path, deadline, progress or no_progress)
 
     def _begin(self) -> Deadline:
         """Begins a call: raises if the client is closed or has failed, and starts the timeout."""
@@ -283,7 +282,7 @@ class Client(BaseClient):
     @contextlib.contextmanager
     def _backend_for_all_tables(self) -> Iterator[Backend]:
         """A second connection, which works even if the service lacks this client's table."""
-        guard = type(self._guard)(self._guard.kind, self._guard.timeout_s)
+        guard = Guard(self._guard.kind, self._guard.timeout_s)
         backend = self._connect(guard, names.ANY_TABLE)
         try:
             yield backend

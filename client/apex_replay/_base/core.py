@@ -29,10 +29,18 @@ class Core(Guard):
 
 class _Direct:
     def __init__(self, transport):
-        for name in (
-            "waiters closers draw set_priorities try_set_priorities new_seed exclusively postpone "
-            "is_mid_call snapshot"
-        ).split():
+        for name in [
+            "waiters",
+            "closers",
+            "draw",
+            "set_priorities",
+            "try_set_priorities",
+            "new_seed",
+            "exclusively",
+            "postpone",
+            "is_mid_call",
+            "snapshot",
+        ]:
             setattr(self, name, getattr(transport, name))
         self._transport = transport
 

@@ -3,7 +3,7 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Mapping
 
 from apex_replay import _exits
 from apex_replay._backend import Backend, Decode, Feed, Removal, Result, Sampler
@@ -156,8 +156,10 @@ class LocalBackend(Backend):
     def clear(self, request: pb.ClearRequest, deadline: Deadline) -> None:
         self.note_stats(self.view, self.shard.clear(request).stats)
 
-    def snapshot(self, shard: int, request: pb.SnapshotRequest) -> Iterator[pb.SnapshotResponse]:
-        return self.shard.snapshot(request)
+    def snapshot(
+        self, shard: int, request: pb.SnapshotRequest
+    ) -> Generator[pb.SnapshotResponse, None, None]:
+        yield from self.shard.snapshot(request)
 
     # For the guard, and for the end of the program
 

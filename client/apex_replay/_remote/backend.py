@@ -2,7 +2,7 @@
 
 import _thread
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Mapping
 from typing import cast
 
 from apex_replay._backend import Backend, Decode, Feed, Removal, Result, Sampler
@@ -162,7 +162,9 @@ class RemoteBackend(Backend):
             deadline,
         )
 
-    def snapshot(self, shard: int, request: pb.SnapshotRequest) -> Iterator[pb.SnapshotResponse]:
+    def snapshot(
+        self, shard: int, request: pb.SnapshotRequest
+    ) -> Generator[pb.SnapshotResponse, None, None]:
         with contextlib.closing(self.cluster.shards[shard].transport.snapshot(request)) as call:
             yield from call
 

@@ -9,8 +9,8 @@ import secrets
 import shutil
 from pathlib import Path
 
+from apex_replay._backend import Backend
 from apex_replay._deadlines import Deadline, log
-from apex_replay._remote.cluster import Cluster
 from apex_replay._transfer.progress import Progress
 from apex_replay_core.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_core.file_system import NEW_PREFIX, sync_file, sync_folder
@@ -22,31 +22,33 @@ _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 _PATH = re.compile(rf"{_NAME}(/{_NAME}){{0,7}}")
 
 
-def snapshot(cluster: Cluster, path: Path, deadline: Deadline, progress: Progress) -> int:
+def snapshot(backend: Backend, path: Path, deadline: Deadline, progress: Progress) -> int:
     """Returns the bytes that it has copied. It needs every shard."""
-    cluster.find(deadline)
-    cluster.wait_for_all(cluster.shards, deadline)
-    tables = sorted(cluster.shards[0].description.tables)
-    described = {table: _describe(cluster, table, deadline) for table in tables}
-    _check_losses(cluster, described, deadline)
+    backend.describe_all(deadline)
+    shards = backend.view.shards
+    tables = sorted(shards[0].description.tables)
+    described = {
+        name: backend.ask_each(pb.DescribeRequest(table=name), deadline) for name in tables
+    }
+    _check_losses(backend, described, deadline)
     sizes = (said.stats for own in described.values() for said in own)
     total = max(sum(stats.size_bytes + 8 * stats.size for stats in sizes), 1)
     wanted = pb.SnapshotRequest.Directory(id=secrets.token_hex(8), tables=tables)
     new = NewDirectory(path)
     try:
-        for link in cluster.shards:
+        for shard in shards:
             for table in tables:
                 request = pb.SnapshotRequest(table=table, directory=wanted)
-                with contextlib.closing(link.transport.snapshot(request)) as call:
-                    for response in _as_files(call, request, link, len(cluster.shards)):
+                with contextlib.closing(backend.snapshot(shard.index, request)) as call:
+                    for response in _as_files(call, request, shard, len(shards)):
                         for part in response.files:
                             new.append(part.path, part.data)
                         done = new.size_bytes
                         progress("copying", min(done / total, 1), f"{done / 1e6:,.1f} MB")
                 new.sync_files()
         deadline.renew()
-        cluster.describe_all(deadline)
-        _check_no_restart(cluster, described[tables[0]])
+        backend.describe_all(deadline)
+        _check_no_restart(backend, described[tables[0]])
     except BaseException:
         new.discard()
         raise
@@ -124,31 +126,8 @@ class NewDirectory:
                 path.unlink()
 
 
-def note_import(cluster: Cluster, kept: int, deadline: Deadline) -> None:
-    """A table that holds just what an import has `kept` is restored, and has no loss to report."""
-    links = cluster.describe(cluster.live(), deadline)
-    if kept and len(links) == len(cluster.shards) and kept == sum(s.stats.size for s in links):
-        request = pb.DescribeRequest(table=cluster.table, is_restored=True)
-        cluster.call_each(
-            links, lambda link: link.transport.describe(request, deadline.remaining_s())
-        )
-
-
-def _describe(
-    cluster: Cluster, table: str, deadline: Deadline, reports_loss: bool = False
-) -> list[pb.DescribeResponse]:
-    """By shard."""
-    request = pb.DescribeRequest(table=table, reports_loss=reports_loss)
-    answers = cluster.call_all(
-        cluster.shards,
-        lambda link: link.transport.describe(request, deadline.remaining_s()),
-        deadline,
-    )
-    return sorted(answers, key=lambda answer: answer.shard_index)
-
-
 def _check_losses(
-    cluster: Cluster, described: dict[str, list[pb.DescribeResponse]], deadline: Deadline
+    backend: Backend, described: dict[str, list[pb.DescribeResponse]], deadline: Deadline
 ) -> None:
     """Refuses the first snapshot after a shard has lost its items. See LOSSES in replay.proto."""
     lost = [
@@ -165,7 +144,7 @@ def _check_losses(
         log.warning("the snapshot lacks some items: %s", what)
         return
     for table in {table for table, _ in lost}:
-        _describe(cluster, table, deadline, reports_loss=True)
+        backend.ask_each(pb.DescribeRequest(table=table, reports_loss=True), deadline)
     raise ReplayError(
         f"no snapshot was taken, since {what}. Keep any earlier snapshot. To copy the items that "
         "are left, take the snapshot again; to keep items through a restart, give the service a "
@@ -181,8 +160,8 @@ def _has_lost(said: pb.DescribeResponse, every: list[pb.DescribeResponse]) -> bo
     return losses.is_restart or had_items_s_ago > losses.started_empty_s_ago
 
 
-def _check_no_restart(cluster: Cluster, before: list[pb.DescribeResponse]) -> None:
+def _check_no_restart(backend: Backend, before: list[pb.DescribeResponse]) -> None:
     """A shard may have restarted after it was asked about its losses, and before its turn."""
-    for said, now in zip(before, cluster.instance_ids(), strict=True):
+    for said, now in zip(before, backend.view.instance_ids(), strict=True):
         if not said.has_data_dir and now != said.stats.instance_id:
             raise Unavailable(f"shard {said.shard_index} lost its items during the snapshot")

@@ -22,7 +22,7 @@ from numpy.lib import format as npy
 from apex_replay._transfer.exports.layout import MANIFEST, FileLayout
 from apex_replay_core.arrays import Array, byte_rows
 from apex_replay_core.codec.nest import DTYPES, Nest
-from apex_replay_core.disk.folder import try_to_set_group
+from apex_replay_core.file_system import try_to_set_group
 
 # An array that LZ4 shrinks to less than this is worth deflating.
 _COMPRESSIBLE = 0.7
