@@ -32,24 +32,19 @@ def kernels(name: str, sources: list[str]) -> Extension:
     )
 
 
-READS = kernels(
-    "apex_replay_core.disk.kernels._native", ["core/apex_replay_core/disk/kernels/read.c"]
-)
-
 setup(
     ext_modules=[
         kernels(
             "apex_replay_core.codec.kernels._native",
             [
                 f"{FRAMES}/{part}.c"
-                for part in ("module", "encode", "decode", "lz4", "packed", "gather", "values")
+                for part in ("module", "encode", "decode", "packed", "gather", "values")
             ],
         ),
         kernels(
             "apex_replay_server.table.kernels._native",
             [f"{TREE}/{part}.c" for part in ("tree", "items", "runs")],
         ),
-        *([] if sys.platform == "win32" else [READS]),
         kernels(
             "apex_replay._recording.kernels._native",
             [f"{STEPS}/{part}.c" for part in ("module", "add", "arguments", "values")],

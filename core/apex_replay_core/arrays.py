@@ -1,6 +1,8 @@
 """Names for the array types, and conversions between arrays and bytes fields."""
 
+import functools
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -49,3 +51,19 @@ def byte_rows(array: Array) -> Bytes:
 def typed_rows(rows: Bytes, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
     """The inverse of `byte_rows`."""
     return rows.view(dtype).reshape(len(rows), *shape)
+
+
+def interleave(columns: Sequence[Array], count: int) -> Bytes:
+    """Records back to back, each made of one row of every column. Columns must be C-contiguous."""
+    record = _record_dtype(tuple(column.nbytes // count for column in columns))
+    records = np.empty(count, record)
+    for name, column in zip(record.names or (), columns, strict=True):
+        if column.size:
+            records[name] = np.frombuffer(column, record[name])
+    return records.view(np.uint8)
+
+
+@functools.lru_cache(maxsize=64)
+def _record_dtype(field_bytes: tuple[int, ...]) -> np.dtype[Any]:
+    """Each field is one opaque value, which NumPy copies several times faster than its bytes."""
+    return np.dtype([("", f"V{size}") for size in field_bytes])

@@ -1,7 +1,6 @@
 """Blocks and frames, with no gRPC."""
 
 import functools
-from unittest import mock
 
 import lz4.block
 import numpy as np
@@ -124,9 +123,7 @@ def test_c_and_numpy_write_the_same_blocks(seed, height, width, depth):
     obs = images.stacks(frames, depth, functools.partial(np.stack, axis=rng.choice([0, -1])))
     with fuzzing.using(native(kernels)):
         from_c = round_trip(obs)
-    # Of this one kernel, any LZ4 block is right.
-    same_lz4 = mock.patch.object(twin, "compress_image", native(kernels).compress_image)
-    with fuzzing.using(twin), same_lz4:
+    with fuzzing.using(twin):
         assert round_trip(obs) == from_c
 
 
@@ -136,13 +133,12 @@ def test_c_and_numpy_write_the_same_blocks(seed, height, width, depth):
     st.integers(16, 300),
     st.sampled_from([0, 0, 270, 8_180, 65_500, 70_000]),
 )
-def test_the_lz4_library_decodes_our_compressed_images(runs, stride, gap):
-    """The gap of noise puts repeats beyond the reach of the encoder's lists, or of LZ4."""
+def test_what_the_lz4_library_writes_passes_our_check(runs, stride, gap):
+    """The gap of noise puts repeats beyond the reach of LZ4."""
     part = b"".join(piece * repeats for piece, repeats in runs).ljust(stride, b"\0")
     data = part + np.random.default_rng(gap).bytes(gap) + part
     for size in range(max(len(data) - 13, stride), len(data) + 1):
-        body = kernels.active.compress_image(np.frombuffer(data, np.uint8, size), stride)
-        assert lz4.block.decompress(body, uncompressed_size=size) == data[:size]
+        body = lz4.block.compress(data[:size], "high_compression", store_size=False)
         blocks.check(*single(frame(twin.LZ4, body, size), size))
 
 

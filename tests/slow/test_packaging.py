@@ -54,7 +54,6 @@ def test_one_wheel_holds_the_packages_their_types_the_protocol_and_the_kernels(w
         *(f"{PAGE}/{file.name}" for file in (ROOT / "server" / PAGE).iterdir()),
         "apex_replay/_recording/kernels/_native.abi3.so",
         "apex_replay_core/codec/kernels/_native.abi3.so",
-        "apex_replay_core/disk/kernels/_native.abi3.so",
         "apex_replay_server/table/kernels/_native.abi3.so",
     }
 

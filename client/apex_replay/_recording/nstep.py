@@ -1,13 +1,10 @@
 """n-step transitions out of steps. No I/O.
 
-For the window of k <= n steps that starts at step t, with g[i] = gamma * discount[i]:
+The item of step t covers k steps, which is n or what is left of the episode. So an episode of T
+steps gives T items. `n_step_returns` defines an item's reward and discount, and the rest is:
 
-    reward   = r[t] + g[t] r[t+1] + g[t] g[t+1] r[t+2] + ...    (k terms)
-    discount = g[t] ... g[t+k-1], or 0 if the window ends in termination
     next_obs = obs[t+k]
     TD error = reward + discount * max(Q[t+k]) - Q[t][action]
-
-k is below n only at an episode's end, so an episode of T steps gives T items.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,6 +18,7 @@ from apex_replay._recording.steps import Steps, Window
 from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_core.codec.encoder import Column
 from apex_replay_core.codec.nest import Nest
+from apex_replay_core.nstep import n_step_returns
 from apex_replay_core.windows import FLAG, FLOAT
 
 
@@ -38,7 +36,8 @@ class NStepItems:
     has_episodes = False
 
     def __init__(self, n_step: int, gamma: float, reward_shape: tuple[int, ...]) -> None:
-        self.window, self.reward_shape = Window(n_step), reward_shape
+        self.window = Window(n_step)
+        self.reward_shape = reward_shape
         self.steps_between_seals = 128
         self._gamma = gamma
 
@@ -49,8 +48,10 @@ class NStepItems:
 
     def items(self, steps: Steps, starts: Ints, carried: Sequence[str]) -> Items:
         count = len(starts)
-        ends, priorities = np.empty(count, np.int64), np.empty(count)
-        sums, flags = np.empty((2, count), np.float32), np.empty((2, count), np.bool_)
+        ends = np.empty(count, np.int64)
+        sums = np.empty((2, count), np.float32)
+        flags = np.empty((2, count), np.bool_)
+        priorities = np.empty(count)
         kernels.active.sum_windows(
             steps.rows,
             steps.remaining,
@@ -65,7 +66,7 @@ class NStepItems:
         fields: dict[str, Sequence[Column]] = {
             "obs": steps.observations(steps.obs_at.take(starts)),
             "next_obs": steps.observations(steps.obs_at.take(ends) + 1),
-            "reward": [self._sum_arrays(steps, starts, ends) if self.reward_shape else sums[0]],
+            "reward": [self._array_rewards(steps, starts, ends) if self.reward_shape else sums[0]],
             "discount": [sums[1]],
             "terminated": [flags[0]],
             "truncated": [flags[1]],
@@ -75,22 +76,17 @@ class NStepItems:
             fields[name] = [_next_q_values(steps, ends)] if is_next else steps.carried(name, starts)
         return Items(fields, priorities)
 
-    def _sum_arrays(self, steps: Steps, starts: Ints, ends: Ints) -> Array:
-        """What `sum_windows` does for one number, element by element."""
-        rewards = steps.carried("reward", np.arange(len(steps.rows)))[0].reshape(
-            len(steps.rows), -1
-        )
-        gammas = self._gamma * steps["discount"][:, None]
-        total, discount = rewards[starts], gammas[starts]
-        for offset in range(1, int((ends - starts).max()) + 1):
-            inside = np.flatnonzero(starts + offset <= ends)
-            total[inside] += discount[inside] * rewards[starts[inside] + offset]
-            discount[inside] *= gammas[starts[inside] + offset]
-        summed: Array = total.astype(np.float32).reshape(-1, *self.reward_shape)
-        return summed
+    def _array_rewards(self, steps: Steps, starts: Ints, ends: Ints) -> Array:
+        """The kernel sums only rewards that are single numbers."""
+        (rewards,) = steps.carried("reward", np.arange(len(steps.rows)))
+        gammas = self._gamma * steps["discount"]
+        lengths = ends - starts + 1
+        total, _ = n_step_returns(rewards, gammas, starts, lengths, steps["terminated"][ends])
+        return total.astype(np.float32).reshape(-1, *self.reward_shape)
 
 
 def _next_q_values(steps: Steps, ends: Ints) -> Array:
+    """Q[t+k]: as given with the last step, or else those of the step after it, or else NaN."""
     has_next = steps.remaining[ends] > 1
     (values,) = steps.carried("q_values", ends + has_next)
     values[~has_next] = np.nan

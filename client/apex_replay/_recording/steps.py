@@ -38,9 +38,7 @@ class Kept(NamedTuple):
 
 
 def take_rows(table: Array, index: Ints) -> Array:
-    rows = np.empty((len(index), *table.shape[1:]), table.dtype)
-    kernels.active.take_rows(table, index, rows)
-    return rows
+    return table.take(index, axis=0)
 
 
 class Steps:
@@ -53,7 +51,7 @@ class Steps:
         self, logged: Array, order: Ints, window: Window, obs: Table, carried: Mapping[str, Table]
     ) -> None:
         """`order` are rows of `logged`, and has all of those of an environment or none."""
-        self.rows, self._order = take_rows(logged, order), order
+        self.rows, self._order = logged.take(order), order
         self._window, self._carried = window, carried
         count = len(order)
         self.remaining = np.empty(count, np.int64)  # the run's steps from this one on
@@ -79,12 +77,13 @@ class Steps:
         An item that ends on its environment's latest step waits for the next, unless this is a
         flush: that step brings its bootstrap value, or shows that the episode was cut there.
         """
-        window, starts = self._window, np.empty(len(self.rows), np.int64)
-        needed = window.length + (not is_flush)
-        count = kernels.active.find_starts(
-            self.rows, self.remaining, self._is_closed, needed, window.period, starts
-        )
-        return starts[:count]
+        window = self._window
+        needed = window.length if is_flush else window.length + 1
+        is_finished = (self._is_closed | (self.remaining >= needed)) & ~self.rows["is_sent"]
+        if window.period > 1:
+            is_finished &= self.rows["time"] % window.period == 0
+        starts: Ints = is_finished.nonzero()[0]
+        return starts
 
     def observations(self, at: Ints) -> list[Column]:
         return [Pick(source, at) for source in self._sources]
@@ -92,14 +91,14 @@ class Steps:
     def carried(self, name: str, steps: Ints) -> list[Array]:
         """The arrays of a carried nest, each with the shape of `steps` in front of its own."""
         packer, table = self._carried[name]
-        arrays = packer.arrays(take_rows(table, self._order.take(steps.reshape(-1))))
+        arrays = packer.arrays(table.take(self._order.take(steps.reshape(-1)), axis=0))
         return [array.reshape(steps.shape + array.shape[1:]) for array in arrays]
 
     def kept_after(self, sent: Ints) -> Kept:
         """For when the items that start at `sent` have been made."""
         is_near_end = self.remaining <= self._window.length + self._window.before
         (keep,) = (is_near_end & ~self._is_closed).nonzero()
-        rows = take_rows(self.rows, keep)
+        rows = self.rows.take(keep)
         if len(sent):
             rows["is_sent"] |= sent.take(sent.searchsorted(keep), mode="clip") == keep
         return Kept(rows, self._order.take(keep), self.remaining.take(keep) == 1)

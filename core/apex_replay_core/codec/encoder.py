@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from apex_replay_core import limits
-from apex_replay_core.arrays import Array, Bytes, Ints, byte_rows, typed_rows
+from apex_replay_core.arrays import Array, Bytes, Ints, byte_rows, interleave, typed_rows
 from apex_replay_core.codec import kernels
 from apex_replay_core.codec.blocks import Block, Split, layout_of
 from apex_replay_core.codec.pool import Pool, image_stride
@@ -151,7 +151,7 @@ class Encoder:
                 columns[field] = own
         pieces = [np.ascontiguousarray(arrays_of(columns[field])) for field in layout.offsets]
         pieces += [references[split] for split in splits]
-        return Block(items, kernels.active.interleave(pieces, items), pool.tobytes(), splits)
+        return Block(items, interleave(pieces, items).tobytes(), pool.tobytes(), splits)
 
     def _pool(
         self, pool: Pool, source: Source, picks: dict[int, Ints], max_parts: int

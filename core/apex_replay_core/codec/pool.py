@@ -99,7 +99,8 @@ def _key_frame(frame: Bytes, stride: int, is_flat: bool = False) -> bytes:
     """`is_flat` says that the last key frame compressed well, so the first try is skipped."""
     kind, body = LZ4, b"" if is_flat and stride else lz4.block.compress(frame, store_size=False)
     if stride and len(body) <= len(frame) // 2:
-        body = kernels.active.compress_image(frame, stride)
+        # A frame is decoded hundreds of times, and longer matches decode in two thirds of the time.
+        body = lz4.block.compress(frame, "high_compression", compression=3, store_size=False)
     if stride and len(body) > len(frame) // 2:
         # LZ4 finds repeats, which a camera's noise destroys; neighbouring pixels are still alike.
         packed = kernels.active.pack(frame, stride)

@@ -96,8 +96,8 @@ static int64_t write_rows(const Log *restrict log, const Given *restrict g, int6
         int is_end = step->terminated | step->truncated, is_open = last_step[env] != NO_STEP;
         int is_same = is_same_row(&log->obs, g->obs, row, table + last_obs[env] * size);
         int is_reset = log->mode == NEXT_STEP && has_ended[env];
-        if ((is_open && !is_same) ||
-            (has_ended[env] && (log->trust == UNTRUSTED || (log->mode == DISABLED && is_same))) ||
+        if ((is_open && !is_same) || (log->trust == UNTRUSTED && (has_ended[env] || is_end)) ||
+            (has_ended[env] && log->mode == DISABLED && is_same) ||
             (is_reset && (!is_same || is_end || (step->reward != 0 && log->trust != DECLARED))))
             return -1;
         step->time = is_open ? times[env] + 1 : 0;

@@ -1,7 +1,7 @@
 /* The kernels that make items of a log's steps. twin.py specifies them; every index is checked. */
 #include "steps.h"
 
-enum { LONG_WORK_STEPS = 1 << 14, AHEAD = 16 };
+enum { LONG_WORK_STEPS = 1 << 14 };
 
 #define STEP_COUNT(buffer) ((int64_t)((buffer).len / sizeof(Step)))
 
@@ -37,32 +37,6 @@ static PyObject *py_sort_steps(PyObject *self, PyObject *args) {
     return none_or_raise(problem);
 }
 
-static Problem take_rows(const uint8_t *table, int64_t rows, int64_t size, const int64_t *index,
-                         int64_t count, uint8_t *out) {
-    for (int64_t i = 0; i < count; i++) {
-        if (index[i] < 0 || index[i] >= rows) return "a row is out of range";
-        int64_t later = index[i + AHEAD < count ? i + AHEAD : i];
-        if (later >= 0 && later < rows)
-            PREFETCH(table + later * size), PREFETCH(table + later * size + size - 1);
-        /* A copy of constant size needs no call. */
-        if (size == sizeof(Step)) memcpy(out + i * size, table + index[i] * size, sizeof(Step));
-        else memcpy(out + i * size, table + index[i] * size, size);
-    }
-    return NULL;
-}
-
-static PyObject *py_take_rows(PyObject *self, PyObject *args) {
-    Py_buffer table, index, out;
-    if (!PyArg_ParseTuple(args, "y*y*w*", &table, &index, &out)) return NULL;
-    int64_t count = COUNT(index), size = count ? out.len / count : 0;
-    Problem problem = NULL;
-    if (size)
-        RUN(out.len > LONG_WORK_BYTES,
-            problem = take_rows(table.buf, table.len / size, size, index.buf, count, out.buf));
-    RELEASE(&table, &index, &out);
-    return none_or_raise(problem);
-}
-
 static int64_t find_runs(const Step *rows, int64_t count, int64_t *remaining, uint8_t *is_closed,
                          int64_t *obs_at, int64_t *obs_rows) {
     int64_t observations = 0;
@@ -91,26 +65,9 @@ static PyObject *py_find_runs(PyObject *self, PyObject *args) {
     return agree ? PyLong_FromLongLong(found) : raise_problem(WRONG_LENGTHS);
 }
 
-static PyObject *py_find_starts(PyObject *self, PyObject *args) {
-    Py_buffer rows, remaining, is_closed, out;
-    long long needed, period;
-    if (!PyArg_ParseTuple(args, "y*y*y*LLw*", &rows, &remaining, &is_closed, &needed, &period, &out))
-        return NULL;
-    int64_t count = STEP_COUNT(rows), found = 0;
-    int agree =
-        COUNT(remaining) == count && is_closed.len == count && COUNT(out) == count && period > 0;
-    for (int64_t i = 0; agree && i < count; i++) {
-        const Step *step = (const Step *)rows.buf + i;
-        int is_whole = ((uint8_t *)is_closed.buf)[i] || ((int64_t *)remaining.buf)[i] >= needed;
-        ((int64_t *)out.buf)[found] = i;
-        found += is_whole && !step->is_sent && (period == 1 || step->time % period == 0);
-    }
-    RELEASE(&rows, &remaining, &is_closed, &out);
-    return agree ? PyLong_FromLongLong(found) : raise_problem(WRONG_LENGTHS);
-}
-
 typedef struct { int64_t count, *ends; float *sums; uint8_t *flags; double *priorities; } Items;
 
+/* The return is that of apex_replay_core/nstep.py, term by term, so that both round alike. */
 static Problem sum_windows(const Step *rows, int64_t count, const int64_t *remaining,
                            const int64_t *starts, int64_t n_step, double gamma, Items items) {
     for (int64_t i = 0; i < items.count; i++) {
@@ -158,8 +115,7 @@ static PyObject *py_sum_windows(PyObject *self, PyObject *args) {
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 
 static PyMethodDef methods[] = {
-    METHOD(adder),       METHOD(sort_steps),  METHOD(take_rows),     METHOD(find_runs),
-    METHOD(find_starts), METHOD(sum_windows), {NULL, NULL, 0, NULL},
+    METHOD(adder), METHOD(sort_steps), METHOD(find_runs), METHOD(sum_windows), {NULL, NULL, 0, NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
 

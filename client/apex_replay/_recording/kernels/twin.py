@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from apex_replay_core.arrays import Array, Bools, Floats, Ints
+from apex_replay_core.nstep import n_step_returns
 
 NAME = "numpy"
 
@@ -48,13 +49,6 @@ def sort_steps(rows: Array, order: Ints, ends: Ints) -> None:
     order[: len(found)], ends[:] = found, np.bincount(env[found], minlength=len(ends)).cumsum()
 
 
-def take_rows(table: Array, index: Ints, out: Array) -> None:
-    """out[i] is table[index[i]]. The C kernel asks for rows ahead, which NumPy does not."""
-    if ((index < 0) | (index >= len(table))).any():
-        raise ValueError("a row is out of range")
-    out[:] = table.take(index, axis=0)
-
-
 def find_runs(rows: Array, remaining: Ints, is_closed: Bools, obs_at: Ints, obs_rows: Ints) -> int:
     """Cuts sorted rows into runs, each of one episode. Returns the number of their observations.
 
@@ -68,16 +62,6 @@ def find_runs(rows: Array, remaining: Ints, is_closed: Bools, obs_at: Ints, obs_
     remaining[:], is_closed[:], obs_at[:] = last - index + 1, has_ended[last], index + run
     obs_rows[obs_at + 1], obs_rows[obs_at] = rows["next_obs"], rows["obs"]
     return len(rows) + int(is_last.sum())
-
-
-def find_starts(
-    rows: Array, remaining: Ints, is_closed: Bools, needed: int, period: int, out: Ints
-) -> int:
-    """Lists the unsent rows at which an item starts that has `needed` steps or a closed run."""
-    is_whole = is_closed | (remaining >= needed)
-    found = np.flatnonzero(is_whole & (rows["time"] % period == 0) & ~rows["is_sent"])
-    out[: len(found)] = found
-    return len(found)
 
 
 def sum_windows(
@@ -98,14 +82,9 @@ def sum_windows(
     """
     lengths = np.minimum(remaining[starts], n_step)
     ends[:] = starts + lengths - 1
-    rewards, gammas = rows["reward"].copy(), gamma * rows["discount"]
-    reward, discount = rewards[starts], gammas[starts]
-    for offset in range(1, int(lengths.max(initial=0))):
-        inside, at = offset < lengths, np.minimum(starts + offset, ends)
-        reward = np.where(inside, reward + discount * rewards[at], reward)
-        discount *= np.where(inside, gammas[at], 1)
     flags[:] = rows["terminated"][ends], rows["truncated"][ends]
-    discount[flags[0]] = 0
+    rewards = np.ascontiguousarray(rows["reward"])
+    reward, discount = n_step_returns(rewards, gamma * rows["discount"], starts, lengths, flags[0])
     sums[:] = reward, discount
     td_error = reward + discount * _bootstrap(rows, remaining, ends) - rows["q_chosen"][starts]
     given = rows["priority"][starts]

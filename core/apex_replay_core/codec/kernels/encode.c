@@ -69,22 +69,6 @@ Problem raw_frames(Span data, const int64_t *offsets, int64_t count, int64_t siz
     return NULL;
 }
 
-static inline void interleave_as(const uint8_t *column, int64_t count, int64_t width, uint8_t *out,
-                                 int64_t record_bytes) {
-    for (int64_t i = 0; i < count; i++) memcpy(out + i * record_bytes, column + i * width, width);
-}
-
-void interleave(const uint8_t *column, int64_t count, int64_t width, uint8_t *out,
-                int64_t record_bytes) {
-    switch (width) { /* A copy of constant size is a single move. */
-    case 1: interleave_as(column, count, 1, out, record_bytes); break;
-    case 4: interleave_as(column, count, 4, out, record_bytes); break;
-    case 8: interleave_as(column, count, 8, out, record_bytes); break;
-    case 16: interleave_as(column, count, 16, out, record_bytes); break;
-    default: interleave_as(column, count, width, out, record_bytes);
-    }
-}
-
 static inline void unweave_as(const uint8_t *restrict woven, int64_t outer, int64_t parts,
                               int64_t inner, uint8_t *restrict planes) {
     for (int64_t o = 0; o < outer; o++)

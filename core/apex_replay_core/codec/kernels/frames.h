@@ -79,16 +79,13 @@ void sort_references(const uint8_t *references, int64_t count, uint64_t *order);
 
 Problem first_equal(Span data, const int64_t *offsets, int64_t count, int64_t size, int64_t *out);
 Problem raw_frames(Span data, const int64_t *offsets, int64_t count, int64_t size, uint8_t *out);
-void interleave(const uint8_t *column, int64_t count, int64_t width, uint8_t *out,
-                int64_t record_bytes);
 void unweave(const uint8_t *woven, Shape shape, uint8_t *planes);
 /* `out` has room for count * key_bytes. */
 Problem encode_deltas(Span data, const int64_t *offsets, int64_t count, int64_t size,
                       int64_t key_bytes, int64_t most_bytes, uint8_t *out, int64_t *ends,
                       int64_t *encoded);
-/* The room that `out` needs for either of the two encodings of an image. */
-#define IMAGE_BOUND(size) ((size) + (size) / (2 * GROUP) + 4 * GROUP)
-int64_t compress_image(Span frame, int64_t stride, uint8_t *out);
+/* The room that `out` needs for a packed frame. */
+#define PACKED_BOUND(size) ((size) + (size) / (2 * GROUP) + 4 * GROUP)
 int64_t pack(Span frame, int64_t stride, uint8_t *out);
 Problem decode_packed(Frame frame, uint8_t *out);
 

@@ -91,29 +91,6 @@ static PyObject *py_raw_frames(PyObject *self, PyObject *args) {
     return problem ? raise_problem(problem) : frames;
 }
 
-static PyObject *py_interleave(PyObject *self, PyObject *args) {
-    PyObject *objects;
-    long long count;
-    if (!PyArg_ParseTuple(args, "OL", &objects, &count)) return NULL;
-    Held held;
-    Span column;
-    int64_t size = 0;
-    Problem problem = hold(&held, objects, PyBUF_SIMPLE);
-    for (int64_t f = 0; f < held.count && !problem; f++)
-        if (!(problem = take(&held, f, &column))) {
-            if (count < 1 || column.size % count) problem = WRONG_LENGTHS;
-            size += column.size;
-        }
-    PyObject *records = problem ? NULL : PyBytes_FromStringAndSize(NULL, size);
-    uint8_t *out = records ? (uint8_t *)PyBytes_AsString(records) : NULL;
-    for (int64_t f = 0; out && f < held.count && !take(&held, f, &column);
-         f++, out += column.size / count)
-        RUN(column.size > LONG_WORK_BYTES,
-            interleave(column.data, count, column.size / count, out, size / count));
-    let_go(&held);
-    return problem ? raise_problem(problem) : records;
-}
-
 static Problem unweave_all(Span data, const int64_t *offsets, int64_t count, Shape s, Span out) {
     if (!is_sound(s)) return "a shape is out of range";
     int64_t size = s.outer * s.parts * s.inner;
@@ -161,27 +138,21 @@ static PyObject *py_encode_deltas(PyObject *self, PyObject *args) {
     return result;
 }
 
-static PyObject *encode_image(PyObject *args, int64_t (*encode)(Span, int64_t, uint8_t *)) {
+static PyObject *py_pack(PyObject *self, PyObject *args) {
     Py_buffer frame;
     long long stride;
     if (!PyArg_ParseTuple(args, "y*L", &frame, &stride)) return NULL;
-    uint8_t *out = malloc(IMAGE_BOUND(frame.len));
+    uint8_t *out = malloc(PACKED_BOUND(frame.len));
     Problem problem = stride < GROUP || stride > frame.len ? "the stride is out of range"
                       : out                                ? NULL
                                                            : NO_MEMORY;
     int64_t length = 0;
-    if (!problem) RUN(frame.len > LONG_WORK_BYTES, length = encode(span(frame), stride, out));
+    if (!problem) RUN(frame.len > LONG_WORK_BYTES, length = pack(span(frame), stride, out));
     PyObject *result =
         problem ? raise_problem(problem) : PyBytes_FromStringAndSize((char *)out, length);
     free(out);
     RELEASE(&frame);
     return result;
-}
-
-static PyObject *py_pack(PyObject *self, PyObject *args) { return encode_image(args, pack); }
-
-static PyObject *py_compress_image(PyObject *self, PyObject *args) {
-    return encode_image(args, compress_image);
 }
 
 static PyObject *py_check_frames(PyObject *self, PyObject *args) {
@@ -469,9 +440,9 @@ static PyMethodDef methods[] = {
     METHOD(encode_deltas), METHOD(pack),          METHOD(check_frames),
     METHOD(decode_frames), METHOD(spread),        METHOD(gather),
     METHOD(decode_stored), METHOD(first_outside), METHOD(first_foreign),
-    METHOD(raw_frames),    METHOD(interleave),    METHOD(rank_distinct),
+    METHOD(raw_frames),    METHOD(rank_distinct),
     METHOD(store_bytes),   METHOD(gather_frames), METHOD(decode_places),
-    METHOD(value_sizes),   METHOD(join_values),   METHOD(compress_image),
+    METHOD(value_sizes),   METHOD(join_values),
     {NULL, NULL, 0, NULL},
 };
 

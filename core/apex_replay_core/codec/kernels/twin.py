@@ -85,14 +85,6 @@ def raw_frames(data: Bytes, offsets: Ints, size: int) -> bytes:
     return frames.tobytes()
 
 
-def interleave(columns: Sequence[Array], count: int) -> bytes:
-    """Records out of contiguous columns of `count` rows: the inverse of `spread`."""
-    _require(
-        count > 0 and all(len(c) == count for c in columns), "the arguments' lengths do not agree"
-    )
-    return np.concatenate([byte_rows(column) for column in columns], axis=1).tobytes()
-
-
 def unweave(data: Bytes, offsets: Ints, outer: int, parts: int, inner: int, out: Bytes) -> None:
     """Copies the bytes [outer][parts][inner] at each offset to `out` as [parts][outer][inner]."""
     data, planes = _bytes(data), out.reshape(len(offsets), parts, outer, inner)
@@ -127,12 +119,6 @@ def encode_deltas(
         ends[len(frames) - 1] = end = end + len(frames[-1])
         before = words
     return b"".join(frames), len(frames)
-
-
-def compress_image(frame: Bytes, stride: int) -> bytes:
-    """Any LZ4 block of the frame. The C kernel's has other bytes, and decodes faster."""
-    _require(_GROUP <= stride <= len(frame), "the stride is out of range")
-    return bytes(lz4.block.compress(frame, "high_compression", compression=2, store_size=False))
 
 
 def pack(frame: Bytes, stride: int) -> bytes:

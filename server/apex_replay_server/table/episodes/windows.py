@@ -17,8 +17,8 @@ from apex_replay_core.codec import values
 from apex_replay_core.codec.blocks import Layout, Splits
 from apex_replay_core.codec.nest import Path
 from apex_replay_core.codec.schema import Schema
+from apex_replay_core.nstep import n_step_returns
 from apex_replay_core.windows import Hindsight, NStep, Sequence, Window
-from apex_replay_server.table import kernels
 from apex_replay_server.table.episodes.links import Episodes
 from apex_replay_server.table.episodes.step_records import Columns, StepRecords
 from apex_replay_server.table.store.located import NO_POSITIONS, Located, Windows
@@ -235,14 +235,17 @@ def _sequences(steps: StepRecords, fields: _Fields, exists: Bools) -> Columns:
 
 
 def _n_steps(steps: StepRecords, fields: _Fields, exists: Bools, gamma: float) -> Columns:
-    (count, n), summed = exists.shape, steps.columns(fields.summed)
-    rewards = summed["reward",].astype(np.float64)
-    reward, discount = np.empty((count, *rewards.shape[1:])), np.empty(count)
-    firsts, lasts = np.arange(0, count * n, n), np.empty(count, np.int64)
-    kernels.active.sum_steps(exists, rewards, _gammas(summed, gamma), reward, discount, lasts)
+    count, n = exists.shape
+    firsts = np.arange(0, count * n, n)
+    lengths = exists @ np.ones(n, np.int64)  # a few times faster than a sum over so short an axis
+    lasts = firsts + lengths - 1
     columns = steps.columns(fields.of_first, firsts) | steps.columns(fields.of_last, lasts)
-    _flatten_flags(columns, discount)
-    discount[columns["terminated",]] = 0
+    summed = steps.columns(fields.summed)
+    gammas = _gammas(summed, gamma)
+    _flatten_flags(columns, gammas, lasts)
+    reward, discount = n_step_returns(
+        summed["reward",], gammas, firsts, lengths, columns["terminated",]
+    )
     return columns | {("reward",): reward, ("discount",): discount}
 
 
@@ -253,17 +256,17 @@ def _relabelled(steps: StepRecords, fields: _Fields, is_relabelled: Bools, gamma
     for desired, achieved in zip(fields.replaced, fields.replacing, strict=True):
         columns[described[desired].path][rows] = goals[described[achieved].path]
     discount = _gammas(columns, gamma)
-    _flatten_flags(columns, discount)
+    _flatten_flags(columns, discount, np.arange(len(discount)))
     return columns | {("discount",): discount, ("relabelled",): is_relabelled}
 
 
-def _flatten_flags(columns: Columns, discount: Array) -> None:
+def _flatten_flags(columns: Columns, gammas: Array, rows: Ints) -> None:
     """A flag that is NaN becomes false, and makes its discount NaN, which clients refuse."""
     for path in ("terminated",), ("truncated",):
         flags = columns[path].reshape(-1)
         if flags.dtype.kind == "f":
             is_unknown = np.isnan(flags)
-            discount[is_unknown] = np.nan
+            gammas[rows[is_unknown]] = np.nan
             flags = np.where(is_unknown, 0, flags)
         columns[path] = flags.astype(np.bool_, copy=False)
 

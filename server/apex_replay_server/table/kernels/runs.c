@@ -1,4 +1,4 @@
-/* The kernels that follow an episode from step to step, a run at a time, and sum along it. */
+/* The kernels that follow an episode from step to step, a run at a time. */
 #include "items.h"
 
 /* A row of `links`: how many runs away the episode goes on, or at most 0. */
@@ -140,28 +140,4 @@ PyObject *py_choose_goals(PyObject *self, PyObject *args) {
     }
     RELEASE(&firsts, &links, &numbers, &uniform, &out);
     return none_or_raise(problem);
-}
-
-PyObject *py_sum_steps(PyObject *self, PyObject *args) {
-    Py_buffer exists, rewards, gammas, sums, products, lasts;
-    if (!PyArg_ParseTuple(args, "y*y*y*w*w*w*", &exists, &rewards, &gammas, &sums, &products, &lasts))
-        return NULL;
-    int64_t count = COUNT(lasts), n = count ? exists.len / count : 0;
-    int64_t width = count ? COUNT(sums) / count : 0;
-    int is_sound = n > 0 && COUNT(gammas) == count * n && COUNT(products) == count &&
-                   COUNT(rewards) / (count * n) == width;
-    const double *reward = rewards.buf, *gamma = gammas.buf;
-    for (int64_t i = 0; i < count && is_sound; i++) {
-        double *sum = (double *)sums.buf + i * width, product = gamma[i * n];
-        int64_t step = i * n;
-        for (int64_t j = 0; j < width; j++) sum[j] = reward[step * width + j];
-        while (step + 1 < (i + 1) * n && ((const uint8_t *)exists.buf)[step + 1]) {
-            step++;
-            for (int64_t j = 0; j < width; j++) sum[j] += product * reward[step * width + j];
-            product *= gamma[step];
-        }
-        ((double *)products.buf)[i] = product, ((int64_t *)lasts.buf)[i] = step;
-    }
-    RELEASE(&exists, &rewards, &gammas, &sums, &products, &lasts);
-    return none_or_raise(is_sound ? NULL : WRONG_LENGTHS);
 }

@@ -14,7 +14,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from apex_replay_core.arrays import Array, Bools, Floats, Ints
+from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_core.keys import STEP
 
 NAME = "numpy"
@@ -222,24 +222,6 @@ def choose_goals(
     if not is_final:
         goals = _walk(runs, firsts, (uniform[0] * (after + 1)).astype(np.int64), AHEAD)[0]
     out[:, 0], out[:, 1] = numbers, np.where(uniform[1] < share, goals, -1)
-
-
-def sum_steps(
-    exists: Bools, rewards: Floats, gammas: Floats, sums: Floats, products: Floats, lasts: Ints
-) -> None:
-    """The discounted sums of n-step windows, in the order of an Actor's, so that they round alike.
-
-    `exists` is (windows, n), and true for each window's first steps. `rewards` and `gammas` have a
-    row for each of those places, and `lasts` gets the row of each window's last step.
-    """
-    count, n = exists.shape
-    lasts[:] = np.arange(0, count * n, n)
-    sums[:], products[:] = rewards[lasts], gammas[lasts]
-    for offset in range(1, n):
-        own = np.flatnonzero(exists[:, offset])
-        lasts[own] += 1
-        sums[own] += (products[own] * rewards[lasts[own]].T).T
-        products[own] *= gammas[lasts[own]]
 
 
 def _walk(runs: Runs, numbers: Ints, most: Ints, way: int) -> tuple[Ints, Ints]:

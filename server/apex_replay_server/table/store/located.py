@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from apex_replay_core import limits
-from apex_replay_core.arrays import Array, Bools, Bytes, Ints
+from apex_replay_core.arrays import Array, Bools, Bytes, Ints, interleave
 from apex_replay_core.codec import kernels
 from apex_replay_core.codec.blocks import (
     REFERENCE_BYTES,
@@ -246,7 +246,7 @@ class Windows(NamedTuple):
         columns = [column[:items] for column in self.columns]
         columns.append(np.empty((items, self.frames.shape[1]), np.uint32))
         records = records[: items * size]
-        records.data[:] = kernels.active.interleave(columns, items)
+        records[:] = interleave(columns, items)
         if self.layout.references:
             items, used = kernels.active.gather_frames(
                 self.segments, self.frames[:items], size, records, pool
