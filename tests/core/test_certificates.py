@@ -9,6 +9,7 @@ from apex_replay_server import Server
 
 CURVE = "ec -pkeyopt ec_paramgen_curve:"
 P_256 = f"{CURVE}P-256"
+WRONG_TYPE = "a type of key that gRPC cannot use"
 
 
 @pytest.fixture
@@ -30,19 +31,22 @@ def certify(tmp_path, pems):
 @pytest.mark.parametrize(
     ("key_type", "cause"),
     [
-        ("ed25519", "of type Ed25519"),
-        ("ed448", "of type Ed448"),
-        (f"{CURVE}P-521", "of type ECDSA P-521"),
-        (f"{CURVE}P-224", "of type ECDSA P-224"),
-        (f"{CURVE}secp256k1", "of type ECDSA secp256k1"),
-        (f"{P_256} -pkeyopt ec_param_enc:explicit", "explicit curve parameters"),
-        ("rsa-pss -pkeyopt rsa_keygen_bits:2048", "of type RSA-PSS"),
+        ("ed25519", WRONG_TYPE),
+        ("ed448", WRONG_TYPE),
+        (f"{CURVE}P-521", WRONG_TYPE),
+        (f"{CURVE}P-224", WRONG_TYPE),
+        (f"{CURVE}secp256k1", WRONG_TYPE),
+        (f"{P_256} -pkeyopt ec_param_enc:explicit", WRONG_TYPE),
+        ("rsa-pss -pkeyopt rsa_keygen_bits:2048", WRONG_TYPE),
         ("rsa:1024", "too short a key"),
     ],
 )
-def test_a_key_that_cannot_be_used_is_refused_by_name(certify, key_type, cause):
-    own = certify("own", key_type)
-    message = rf"own\.pem .*{cause}.*Make one with RSA"
+def test_a_key_that_cannot_be_used_is_refused_at_the_start(certify, key_type, cause):
+    """Its authority has a usable key, and follows it in the file."""
+    authority = certify("authority", P_256)
+    own = certify("own", key_type, authority)
+    own["cert"].write_text(own["cert"].read_text() + authority["cert"].read_text())
+    message = rf"own\.pem .*{cause}.*Make one with RSA.*P-256.*P-384"
     with pytest.raises(ar.InvalidInput, match=message):
         Server(port=0, tls_cert=own["cert"], tls_key=own["key"])
     with pytest.raises(ar.InvalidInput, match=message):
@@ -68,9 +72,10 @@ def test_the_keys_that_are_accepted_work_on_both_sides(
         assert len(client.insert({"x": [1]})) == 1
 
 
-def test_an_authority_whose_signatures_cannot_be_checked_is_refused_by_name(certify, pems):
-    authority, own = certify("authority", "ed448")["cert"], pems["server"]
-    with pytest.raises(ar.InvalidInput, match=r"tls_client_ca file .* of type Ed448"):
+def test_an_authority_whose_signatures_cannot_be_checked_is_refused(certify, pems):
+    authority = certify("authority", "ed448", certify("root", "ed25519"))["cert"]
+    own = pems["server"]
+    with pytest.raises(ar.InvalidInput, match=r"tls_client_ca file .* types that work are RSA"):
         Server(port=0, tls_cert=own["cert"], tls_key=own["key"], tls_client_ca=authority)
-    with pytest.raises(ar.InvalidInput, match=r"tls\.ca file .* of type Ed448"):
+    with pytest.raises(ar.InvalidInput, match=r"tls\.ca file .* types that work are RSA"):
         ar.Client("localhost", tls=authority)

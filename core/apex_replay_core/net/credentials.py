@@ -4,21 +4,32 @@ gRPC reports a bad file only as a failure to listen or connect, so they are chec
 message ever holds a secret.
 """
 
+import base64
 import os
+import re
 import ssl
 from typing import Any
 
-from apex_replay_core import text_files as files
+from apex_replay_core import text_files
 from apex_replay_core.errors import InvalidInput
-from apex_replay_core.net import certificates
 
 HEADER = "authorization"
 TOKEN_VARIABLE = "APEX_REPLAY_TOKEN"
 _MAX_TOKEN_LENGTH = 4096
-# The keys with which gRPC completes a handshake, as a service or as a client. It can check the
-# signatures of a few more.
-_OWN_KEYS = ("RSA", "ECDSA P-256", "ECDSA P-384")
-_AUTHORITY_KEYS = (*_OWN_KEYS, "ECDSA P-224", "ECDSA P-521", "Ed25519")
+_CERTIFICATE = re.compile(r"-----BEGIN (?:X509 )?CERTIFICATE-----([^-]*)-----END")
+# The ssl module loads more types of key than gRPC can use, and does not tell a key's type. A
+# certificate names its key's type by an object identifier, so the check looks for these.
+_OWN_KEYS = {
+    "RSA": "06092a864886f70d010101",
+    "ECDSA P-256": "06082a8648ce3d030107",
+    "ECDSA P-384": "06052b81040022",
+}
+# gRPC can check the signatures of a few more.
+_AUTHORITY_KEYS = _OWN_KEYS | {
+    "ECDSA P-224": "06052b81040021",
+    "ECDSA P-521": "06052b81040023",
+    "Ed25519": "300506032b65700321",  # with what follows in a key, as a signature has the same name
+}
 _USE_ANOTHER_KEY = "Make one with RSA of 2048 bits or more, ECDSA P-256 or ECDSA P-384."
 # By OpenSSL's name for the reason.
 _WEAKNESSES = {
@@ -38,7 +49,7 @@ def bearer(name: str, token: Any) -> str:
 
 
 def read_token(path: str | os.PathLike[str]) -> str:
-    token = files.read_text("token file", path, is_secret=True).strip()
+    token = text_files.read_text("token file", path, is_secret=True).strip()
     bearer(f"the token in {path}", token)
     return token
 
@@ -46,17 +57,22 @@ def read_token(path: str | os.PathLike[str]) -> str:
 def read_authority(name: str, path: str | os.PathLike[str]) -> str:
     """One usable certificate is enough, since a bundle may hold authorities of every kind."""
     pem = _read_certificates(name, path)
-    kinds = certificates.key_kinds(pem)
-    if kinds and not any(kind in _AUTHORITY_KEYS for kind in kinds):
+    certificates = _CERTIFICATE.findall(pem)
+    if certificates and not any(_has_key(each, _AUTHORITY_KEYS) for each in certificates):
         raise InvalidInput(
-            f"the authority in the {name} file {path} has a key of type {kinds[0]}, whose "
-            f"signatures gRPC cannot check. {_USE_ANOTHER_KEY}"
+            f"the authority in the {name} file {path} has a type of key whose signatures gRPC "
+            f"cannot check. The types that work are {', '.join(_AUTHORITY_KEYS)}."
         )
     return pem
 
 
+def _has_key(certificate: str, key_types: dict[str, str]) -> bool:
+    der = base64.b64decode(certificate.encode())
+    return any(bytes.fromhex(identifier) in der for identifier in key_types.values())
+
+
 def _read_certificates(name: str, path: str | os.PathLike[str]) -> str:
-    pem = files.read_text(f"{name} file", path)
+    pem = text_files.read_text(f"{name} file", path)
     try:
         # Bundles have comments between their certificates, which need not be ASCII.
         ascii_pem = pem.encode("ascii", "ignore").decode()
@@ -72,13 +88,13 @@ def read_identity(prefix: str, cert: Any, key: Any) -> tuple[str, str] | None:
         return None
     if cert is None or key is None:
         raise InvalidInput(f"{prefix}cert and {prefix}key go together: give both or neither")
-    key_pem = files.read_text(f"{prefix}key file", key, is_secret=True)
+    key_pem = text_files.read_text(f"{prefix}key file", key, is_secret=True)
     cert_pem = _read_certificates(f"{prefix}cert", cert)
-    kinds = certificates.key_kinds(cert_pem)
-    if kinds and kinds[0] not in _OWN_KEYS:
+    first = _CERTIFICATE.search(cert_pem)  # any others are its authorities
+    if first and not _has_key(first[1], _OWN_KEYS):
         raise InvalidInput(
-            f"the certificate in the {prefix}cert file {cert} has a key of type {kinds[0]}, which "
-            f"gRPC cannot use. {_USE_ANOTHER_KEY}"
+            f"the certificate in the {prefix}cert file {cert} has a type of key that gRPC cannot "
+            f"use. {_USE_ANOTHER_KEY}"
         )
     try:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -46,7 +46,7 @@ def _token_of(options: Options) -> str | None:
     if options.source.token is None:
         return None
     token = options.source.token.get_secret_value()
-    credentials.bearer(credentials.TOKEN_VARIABLE, token)  # checks it
+    credentials.bearer(credentials.TOKEN_VARIABLE, token)  # refuses a malformed token
     return token
 
 
