@@ -19,7 +19,8 @@ def first_steps(
     address: str, table: str, settings: replay_pb2.TableSettings, needs: Needs
 ) -> list[tuple[str, str]]:
     """Pairs of a purpose and its code. Words in capitals stand for the user's own values."""
-    arguments, flags = [f'"{address}"'], [shlex.quote(address), "--seconds 60"]
+    arguments = [f'"{address}"']
+    flags = [shlex.quote(address), "--seconds 60"]
     if table != names.DEFAULT_TABLE:
         arguments.append(f'table="{table}"')
         flags.append(f"--table {shlex.quote(table)}")

@@ -7,7 +7,8 @@ import numpy as np
 from apex_replay_core.arrays import Floats, Ints
 
 PER_DOUBLING = 4
-LOWEST, _HIGHEST = -800, 801  # priorities end at 1e60, and a little more for epsilon
+LOWEST = -800
+_HIGHEST = 801  # priorities end at 1e60, and a little more for epsilon
 COUNT = _HIGHEST - LOWEST + 1
 
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from apex_replay_core import names
-from apex_replay_core.health.history import History
+from apex_replay_core.health.history import History, Restarts
 from apex_replay_core.health.report import Report
-from apex_replay_core.health.restarts import Restarts
 
 Level = Literal["failing", "warning", "idle", "healthy"]
 
@@ -29,14 +28,19 @@ class Finding:
 
 
 def findings(history: History, report: Report) -> list[Finding]:
-    """At least one, the gravest first. The first is the verdict."""
-    found = [*_outage(history), *_disk_faults(history), *_options(history), *_restarts(history)]
+    """At least one finding, the gravest first. The first is the verdict."""
+    found = [
+        *_outage(history),
+        *_disk_faults(history),
+        *_option_faults(history),
+        *_restarts(history),
+    ]
     if not all(look.problem for look in history.looks):
         found += [*_stalls(history, report), *_skew(history, report), *_waste(history, report)]
     if is_new(history, report):
         who = "Learners are waiting" if report.waiting else "The table is empty"
         found.append(Finding("idle", "No items yet", f"{who}. Start an actor."))
-    return found or [_calm(history, report)]
+    return found or [_usual_state(history, report)]
 
 
 def is_new(history: History, report: Report) -> bool:
@@ -52,8 +56,8 @@ def _outage(history: History) -> Iterator[Finding]:
     reason = first.problem.removeprefix(f"{first.address}: ").rstrip(".")
     sentences = [f"No answer from {first.address}: {reason}."]
     if known := [index for index in down if index in history.last_answers]:
-        held = _some(sum(history.last_answers[index].stats.size for index in known), "item")
-        sentences.append(f"{_shards(known)} held {held} when last heard from.")
+        held = _count_of(sum(history.last_answers[index].stats.size for index in known), "item")
+        sentences.append(f"{_shard_list(known)} held {held} when last heard from.")
     if len(down) < len(looks):
         sentences.append("The figures are of the shards that answer.")
     title = f"{len(down)} of {len(looks)} shards are" if down[1:] else f"Shard {down[0]} is"
@@ -73,11 +77,11 @@ def _disk_faults(history: History) -> Iterator[Finding]:
             )
 
 
-def _options(history: History) -> Iterator[Finding]:
+def _option_faults(history: History) -> Iterator[Finding]:
     looks = history.looks
     if refused := [index for index, look in enumerate(looks) if look.shard.reload_problem]:
         problem = looks[refused[0]].shard.reload_problem.rstrip(".")
-        who = f"{_shards(refused)} kept the earlier options"
+        who = f"{_shard_list(refused)} kept the earlier options"
         yield Finding("warning", "The config file is not applied", f"{who}: {problem}.")
     if len({look.seen.stats.settings_id for look in looks} - {0}) > 1:
         yield Finding(
@@ -89,7 +93,7 @@ def _options(history: History) -> Iterator[Finding]:
 
 
 def _restarts(history: History) -> Iterator[Finding]:
-    """While any restart is recent, all of them are told, so that the totals never fall."""
+    """While any restart is recent, all restarts are reported, so that the totals never fall."""
     all_shards = {index: history.restarts_of(index) for index in range(len(history.looks))}
     restarted = {index: own for index, own in all_shards.items() if own.total}
     if not any(history.looked_at - own.at < RESTART_SHOWN_S for own in restarted.values()):
@@ -105,8 +109,8 @@ def _restarts(history: History) -> Iterator[Finding]:
         times = "" if is_one else ", the last"
         if max(counts) > 1:
             times = f" {counts[0] if is_one else sum(counts):,} times, the last"
-        who = "The service" if is_service else _shards([*group])
-        ago = _time(history.looked_at - max(own.at for own in group.values()))
+        who = "The service" if is_service else _shard_list([*group])
+        ago = _duration(history.looked_at - max(own.at for own in group.values()))
         outcome = _restored if has_data_dir else _came_back_empty
         detail = outcome("It" if is_one else "They", [*group.values()])
         title = f"{who} restarted{times} {ago} ago"
@@ -116,7 +120,7 @@ def _restarts(history: History) -> Iterator[Finding]:
 def _came_back_empty(subject: str, shards: Sequence[Restarts]) -> str:
     is_repeated = any(own.total > 1 for own in shards)
     empty = f"came back empty{' each time' if is_repeated else ''}, since there is no data_dir."
-    lost = _some(sum(own.lost_items for own in shards), "item")
+    lost = _count_of(sum(own.lost_items for own in shards), "item")
     if all(own.size_before is None for own in shards):
         return f"{subject} {empty}"
     if any(own.unseen for own in shards):
@@ -128,23 +132,24 @@ def _came_back_empty(subject: str, shards: Sequence[Restarts]) -> str:
 
 def _restored(subject: str, shards: Sequence[Restarts]) -> str:
     sizes = [own.size_before for own in shards if own.size_before is not None]
-    count = _some(sum(own.restored_items for own in shards), "item")
+    count = _count_of(sum(own.restored_items for own in shards), "item")
     words = f"restored {count} from the data directory."
     if len(sizes) == len(shards):
-        words = f"held {_some(sum(sizes), 'item')} when last seen before, and {words}"
+        words = f"held {_count_of(sum(sizes), 'item')} when last seen before, and {words}"
     if any(own.total > 1 for own in shards):
         subject = f"The last time, {subject.lower()}"
     if lost := sum(own.lost_items for own in shards):
-        return f"{subject} {words} In all, at least {_some(lost, 'item')} did not come back."
+        return f"{subject} {words} In all, at least {_count_of(lost, 'item')} did not come back."
     return f"{subject} {words}"
 
 
 def _stalls(history: History, report: Report) -> Iterator[Finding]:
-    (no_insert_s, no_sample_s), waiting = _quiet_s(report), report.waiting
-    has_inserted, has_sampled = (
-        t is not None for t in (report.since_insert_s, report.since_sample_s)
-    )
-    is_inserting, is_sampling = bool(report.inserted_per_s), bool(report.sampled_per_s)
+    no_insert_s, no_sample_s = _quiet_s(report)
+    waiting = report.waiting
+    has_inserted = report.since_insert_s is not None
+    has_sampled = report.since_sample_s is not None
+    is_inserting = bool(report.inserted_per_s)
+    is_sampling = bool(report.sampled_per_s)
     are_actors_missed = waiting == "learners" or (is_sampling and not waiting)
     is_disk_at_fault = any(look.seen.stats.disk_problem for look in history.looks)
     if has_inserted and no_insert_s >= _QUIET_S and are_actors_missed and not is_disk_at_fault:
@@ -152,23 +157,23 @@ def _stalls(history: History, report: Report) -> Iterator[Finding]:
         effect = "wait for them" if waiting else drawing
         yield Finding(
             "warning",
-            f"Nothing inserted for {_time(no_insert_s)}",
+            f"Nothing inserted for {_duration(no_insert_s)}",
             f"The actors have stopped, and the learners {effect}.",
         )
-    could_sample = has_sampled and is_inserting and not _is_short(history, report)
+    could_sample = has_sampled and is_inserting and not _is_below_min_size(history, report)
     if no_sample_s >= _QUIET_S and (waiting == "actors" or could_sample):
         detail = {
             "actors": "No learner is drawing, and the actors wait for them.",
             "learners": "The actors keep inserting, but the learners still wait for a batch.",
             None: "No learner is drawing, and the actors keep inserting.",
         }[waiting]
-        yield Finding("warning", f"Nothing sampled for {_time(no_sample_s)}", detail)
+        yield Finding("warning", f"Nothing sampled for {_duration(no_sample_s)}", detail)
     if behind := [actor for actor in report.actors if actor.is_behind]:
         yield Finding(
             "warning",
-            f"{len(behind):,} of {_some(report.actor_count, 'actor')} on old params",
+            f"{len(behind):,} of {_count_of(report.actor_count, 'actor')} on old params",
             f"Newer ones have been there for over a minute. {behind[0].name} has those of "
-            f"{_time(behind[0].params_age_s or 0)} ago. Call poll_params more often.",
+            f"{_duration(behind[0].params_age_s or 0)} ago. Call poll_params more often.",
         )
 
 
@@ -177,7 +182,7 @@ def _waste(history: History, report: Report) -> Iterator[Finding]:
     if recent.refusals:
         yield Finding(
             "warning",
-            f"{_some(recent.refusals, 'request')} refused in the last minute",
+            f"{_count_of(recent.refusals, 'request')} refused in the last minute",
             "The reason went to the client, as an error.",
         )
     are_many_stale = recent.stale_updates > _STALE_FRACTION * max(recent.sampled, _MANY_ITEMS)
@@ -197,9 +202,11 @@ def _waste(history: History, report: Report) -> Iterator[Finding]:
         )
     capacity = history.settings.capacity * report.shards_up // len(history.looks)
     if recent.dropped_for_bytes and report.size < capacity:
-        what, limit = "Memory", "its max_bytes, or else the memory that the shard's tables share"
+        what = "Memory"
+        limit = "its max_bytes, or else the memory that the shard's tables share"
         if history.settings.max_disk_bytes:
-            what, limit = "The data directory", "its max_disk_bytes"
+            what = "The data directory"
+            limit = "its max_disk_bytes"
         yield Finding(
             "warning",
             f"{what} is full before the capacity is reached",
@@ -209,7 +216,8 @@ def _waste(history: History, report: Report) -> Iterator[Finding]:
 
 
 def _skew(history: History, report: Report) -> Iterator[Finding]:
-    effective, items = report.effective_sample_size, report.surveyed_items
+    effective = report.effective_sample_size
+    items = report.surveyed_items
     # Ranks give the same masses whatever the priorities are.
     is_meaningful = history.settings.sampler != "rank" and items >= _MANY_ITEMS
     if is_meaningful and effective and effective < _EFFECTIVE_FRACTION * items:
@@ -220,7 +228,9 @@ def _skew(history: History, report: Report) -> Iterator[Finding]:
             "errors, lower alpha, or set priority_clip.",
         )
     sizes = {i: look.seen.stats.size for i, look in enumerate(history.looks) if not look.problem}
-    index, least, most = min(sizes, key=sizes.__getitem__), min(sizes.values()), max(sizes.values())
+    index = min(sizes, key=sizes.__getitem__)
+    least = sizes[index]
+    most = max(sizes.values())
     if most >= _MANY_SHARD_ITEMS and least < most / 2:
         yield Finding(
             "warning",
@@ -230,22 +240,23 @@ def _skew(history: History, report: Report) -> Iterator[Finding]:
         )
 
 
-def _calm(history: History, report: Report) -> Finding:
-    """A side is said to be at work only while the rate that is shown beside this is above 0."""
-    settings, inserted_per_s = history.settings, report.inserted_per_s
-    last_insert = _last("insert", report.since_insert_s)
-    last_draw = _last("draw", report.since_sample_s)
+def _usual_state(history: History, report: Report) -> Finding:
+    """The verdict when nothing is wrong. A side counts as active only if its rate is above 0."""
+    settings = history.settings
+    inserted_per_s = report.inserted_per_s
+    last_insert = _time_since("insert", report.since_insert_s)
+    last_draw = _time_since("draw", report.since_sample_s)
     if not (inserted_per_s or report.sampled_per_s):
         detail = f"Nothing is being inserted or sampled.{last_insert}{last_draw}"
         if report.waiting:
             detail += f" The {report.waiting} are waiting."
-        if _is_short(history, report) and not _is_queue(history):
-            detail += f" Draws start at {_some(settings.min_size, 'item')}."
+        if _is_below_min_size(history, report) and not _is_queue(history):
+            detail += f" Draws start at {_count_of(settings.min_size, 'item')}."
         return Finding("idle", "Idle", detail)
     if not inserted_per_s:
         return Finding("healthy", "Healthy", f"Learners are drawing stored items.{last_insert}")
-    if _is_short(history, report) and not _is_queue(history):
-        when = _time((settings.min_size - report.size) / inserted_per_s)
+    if _is_below_min_size(history, report) and not _is_queue(history):
+        when = _duration((settings.min_size - report.size) / inserted_per_s)
         detail = f"Draws start at {settings.min_size:,} items, in about {when}."
         return Finding("idle", "Filling", detail)
     if report.since_sample_s is None and report.waiting == "learners":
@@ -262,8 +273,8 @@ def _calm(history: History, report: Report) -> Finding:
     return Finding("healthy", "Healthy", f"Items are flowing in and out. {pace}")
 
 
-def _last(event: str, since_s: float | None) -> str:
-    return "" if since_s is None else f" The last {event} was {_time(since_s)} ago."
+def _time_since(event: str, since_s: float | None) -> str:
+    return "" if since_s is None else f" The last {event} was {_duration(since_s)} ago."
 
 
 def _quiet_s(report: Report) -> tuple[float, float]:
@@ -276,7 +287,7 @@ def _quiet_s(report: Report) -> tuple[float, float]:
     )
 
 
-def _is_short(history: History, report: Report) -> bool:
+def _is_below_min_size(history: History, report: Report) -> bool:
     return report.size < history.settings.min_size
 
 
@@ -284,7 +295,7 @@ def _is_queue(history: History) -> bool:
     return history.settings.sampler == names.QUEUE
 
 
-def _shards(indices: Sequence[int]) -> str:
+def _shard_list(indices: Sequence[int]) -> str:
     names = [str(index) for index in indices[:_NAMED_SHARDS]]
     if more := len(indices) - len(names):
         names.append(f"{more} more")
@@ -292,11 +303,11 @@ def _shards(indices: Sequence[int]) -> str:
     return f"Shards {', '.join(others)} and {last}" if others else f"Shard {last}"
 
 
-def _some(count: float, noun: str) -> str:
-    return f"{count:,.0f} {noun}{'s' * (count != 1)}"
+def _count_of(count: float, noun: str) -> str:
+    return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
 
 
-def _time(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     for unit, scale in (("h", 3600), ("min", 60)):
         if seconds >= 2 * scale:
             return f"{seconds / scale:.0f} {unit}"

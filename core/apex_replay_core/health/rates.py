@@ -1,7 +1,7 @@
 """Items a second, for items that arrive in bursts.
 
 An actor with images sends a block every second or two. A window with fixed ends would hold now one
-block more and now one fewer, so this one runs from one arrival to another.
+block more and now one fewer, so the rate is measured from one arrival to another.
 """
 
 import itertools
@@ -18,7 +18,8 @@ class Rate:
     """
 
     def __init__(self, now_s: float) -> None:
-        self._started_at, self._total = now_s, 0
+        self._started_at = now_s
+        self._total = 0
         # The time and the running total at the last arrival of each slot that had one. There is
         # room for the window, and for the arrival before it.
         self._arrivals = deque[tuple[float, int]](maxlen=int(WINDOW_S * _SLOTS_PER_S) + 2)

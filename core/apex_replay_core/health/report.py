@@ -12,7 +12,7 @@ from apex_replay_proto.v1 import monitor_pb2
 
 
 @dataclass(frozen=True)
-class Actor:
+class ActorStatus:
     name: str
     silent_s: float
     params_age_s: float | None  # since they were published; None if it has taken none
@@ -20,7 +20,7 @@ class Actor:
 
 
 @dataclass(frozen=True)
-class Recent:
+class LastMinute:
     """Counts of the last minute."""
 
     sampled: int
@@ -46,7 +46,7 @@ class Report:
     held: pace.Side | None
     held_share: float
     lead: float | None
-    recent: Recent
+    recent: LastMinute
     age_bins: dict[int, int]  # of recent draws
     age_p50_s: float | None
     age_p99_s: float | None
@@ -56,25 +56,27 @@ class Report:
     effective_sample_size: float | None
     params_age_s: float | None
     actor_count: int
-    actors: list[Actor]  # those with the oldest params first
+    actors: list[ActorStatus]  # those with the oldest params first
 
 
 def report_of(history: History) -> Report:
     looks = [look for look in history.looks if not look.problem]
     seen = [look.seen for look in looks]
     stats = [each.stats for each in seen]
-    now = sum((step.total for step in history.recent), Change())
-    minutes = [each.last_minute for each in seen]
-    age_bins = dict(sum((Counter(dict(each.age_bins)) for each in minutes), Counter[int]()))
+    recent_change = sum((interval.total for interval in history.recent), Change())
+    last_minutes = [each.last_minute for each in seen]
+    age_bins = dict(sum((Counter(dict(each.age_bins)) for each in last_minutes), Counter[int]()))
     surveys = [each.survey for each in seen] if all(s.HasField("survey") for s in seen) else []
-    item_bins, mass_bins = Counter[int](), dict[int, float]()
+    item_bins = Counter[int]()
+    mass_bins: dict[int, float] = {}
     for survey in surveys:
         item_bins.update(dict(survey.item_bins))
         for number, mass in survey.mass_bins.items():
             mass_bins[number] = mass_bins.get(number, 0) + mass
-    actors, waiting = _actors(looks), pace.waiting(history.settings, stats)
-    held_s = max(now.actors_waited_s, now.learners_waited_s)
-    held: pace.Side = "actors" if held_s == now.actors_waited_s else "learners"
+    actors = _actors(looks)
+    waiting = pace.waiting(history.settings, stats)
+    held_s = max(recent_change.actors_waited_s, recent_change.learners_waited_s)
+    held: pace.Side = "actors" if held_s == recent_change.actors_waited_s else "learners"
     rates = [each for each in rates_by_shard(history) if each is not None]
     return Report(
         shards_up=len(looks),
@@ -91,13 +93,13 @@ def report_of(history: History) -> Report:
         ),
         waiting=waiting,
         held=held if held_s else waiting,
-        held_share=now.per_s(held_s) or float(waiting is not None),
+        held_share=recent_change.per_s(held_s) or float(waiting is not None),
         lead=pace.total_lead(history.settings, stats),
-        recent=Recent(
+        recent=LastMinute(
             sampled=sum(age_bins.values()),
-            stale_updates=sum(each.stale_updates for each in minutes),
-            refusals=sum(each.refusals for each in minutes),
-            dropped_for_bytes=sum(each.dropped_for_bytes for each in minutes),
+            stale_updates=sum(each.stale_updates for each in last_minutes),
+            refusals=sum(each.refusals for each in last_minutes),
+            dropped_for_bytes=sum(each.dropped_for_bytes for each in last_minutes),
         ),
         age_bins=age_bins,
         age_p50_s=bins.quantile(age_bins, 0.5),
@@ -127,7 +129,7 @@ def effective_sample_size(surveys: Sequence[monitor_pb2.Survey]) -> float | None
 
 
 def _params_age_s(looks: Sequence[Look], version: int | None = None) -> float | None:
-    """Of this version, or the latest. A version is the time on the shard that took it."""
+    """The age of this version of the params, or of the latest. A version is its time of arrival."""
     if not looks:
         return None
     home = max(looks, key=lambda look: look.seen.stats.params_version)
@@ -135,14 +137,14 @@ def _params_age_s(looks: Sequence[Look], version: int | None = None) -> float | 
     return max(home.shard.time_s - version / 1e6, 0.0) if version else None
 
 
-def _actors(looks: Sequence[Look]) -> list[Actor]:
+def _actors(looks: Sequence[Look]) -> list[ActorStatus]:
     latest: dict[int, monitor_pb2.SeenActor] = {}
     for actor in (actor for look in looks for actor in look.seen.actors):
         if actor.silent_s <= latest.get(actor.sender.id, actor).silent_s:
             latest[actor.sender.id] = actor
     due = _version_due(looks)
     return [
-        Actor(
+        ActorStatus(
             name=actor.sender.name,
             silent_s=actor.silent_s,
             params_age_s=_params_age_s(looks, actor.sender.params_version),

@@ -15,14 +15,15 @@ from apex_replay_core.codec.nest import Field, Path
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.health.history import Look
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
-from apex_replay_server.dashboard import pictures, spelling
+from apex_replay_server.dashboard import pictures, value_text
 
 Card = dict[str, Any]
 
 TOP_ITEMS = 8
 _DRAWN_FIELDS = 8  # further images are listed with their first values
-# A card shows so many until the user asks for all fields.
-_OPEN_PICTURES, _OPEN_VALUES = 4, 10
+# A card shows this many pictures and values until the user asks for all fields.
+_OPEN_PICTURES = 4
+_OPEN_VALUES = 10
 _LEADING_OBS_FIELDS = 4
 _STEP_FIELDS = ("action", "reward", "discount", "terminated", "truncated")
 _COLD = "Only on disk, which this page never reads. Client.get reads it."
@@ -39,7 +40,7 @@ def _card(item: monitor_pb2.TopItem, seen: monitor_pb2.Observation) -> Card:
     card: Card = {
         "key": str(item.key),  # a JavaScript number would round it
         "shard": seen.stats.shard_index,
-        "priority": spelling.number(item.priority),
+        "priority": value_text.number(item.priority),
         "age_s": item.age_s,
     }
     if item.is_cold:
@@ -79,7 +80,7 @@ def _fields(schema: Schema, arrays: dict[Path, Array]) -> Card:
     leading = [field for field in listed if field.path[0] == "obs"][:_LEADING_OBS_FIELDS]
     listed.sort(key=lambda field: (field not in leading, field.path[0] not in _STEP_FIELDS))
     values = [
-        {"name": field.name, "is_open": place < _OPEN_VALUES} | _spelled(field, arrays)._asdict()
+        {"name": field.name, "is_open": place < _OPEN_VALUES} | _text_of(field, arrays)._asdict()
         for place, field in enumerate(listed)
     ]
     return {"pictures": drawn, "values": values}
@@ -91,13 +92,13 @@ def _rank(field: Field) -> tuple[bool, bool]:
 
 
 def _picture(field: Field, picture: pictures.Picture) -> dict[str, Any]:
-    notes = [spelling.shape(field.shape)]
+    notes = [value_text.shape(field.shape)]
     if picture.has_alpha:
         notes.append("alpha left out")
     if picture.frame_count > len(picture.frames):
         notes.append(f"{len(picture.frames)} of {picture.frame_count:,} frames")
     if picture.scale:
-        notes.append("scale " + " to ".join(map(spelling.number, picture.scale)))
+        notes.append("scale " + " to ".join(map(value_text.number, picture.scale)))
     if not picture.is_finite:
         notes.append("has nan or inf")
     stack = picture.frames if picture.frame_count > 1 else []
@@ -109,9 +110,9 @@ def _picture(field: Field, picture: pictures.Picture) -> dict[str, Any]:
     }
 
 
-def _spelled(field: Field, arrays: dict[Path, Array]) -> spelling.Spelled:
+def _text_of(field: Field, arrays: dict[Path, Array]) -> value_text.ValueText:
     if field.path not in arrays:
-        return spelling.Spelled("", "not shown")
+        return value_text.ValueText("", "not shown")
     if field.variable:
-        return spelling.variable(field.variable, arrays[field.path])
-    return spelling.array(arrays[field.path])
+        return value_text.variable(field.variable, arrays[field.path])
+    return value_text.array(arrays[field.path])

@@ -42,7 +42,7 @@ class Response(NamedTuple):
         return cls(status, f"{reason}\n".encode(), headers=headers)
 
 
-_ALWAYS = (
+_COMMON_HEADERS = (
     ("Connection", "close"),
     ("Cache-Control", "no-store"),
     ("X-Content-Type-Options", "nosniff"),
@@ -67,7 +67,9 @@ class Listener:
         tls: ssl.SSLContext | None,
         answer: Callable[[Request], Response],
     ) -> None:
-        self._sockets, self._tls, self._answer = bound, tls, answer
+        self._sockets = bound
+        self._tls = tls
+        self._answer = answer
         self._open: dict[asyncio.Task[None], None] = {}  # oldest first
         self._loop = asyncio.new_event_loop()
         self._accepting = self._loop.create_task(self._accept_on_all())
@@ -125,23 +127,27 @@ class Listener:
                     raise
 
     async def _exchange(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        http, wants_body = h11.Connection(h11.SERVER, _HEAD_BYTES), True
+        http = h11.Connection(h11.SERVER, _HEAD_BYTES)
+        wants_body = True
         try:
             while (event := http.next_event()) is h11.NEED_DATA:
                 http.receive_data(await reader.read(_HEAD_BYTES))
             if not isinstance(event, h11.Request):
                 return
-            response, wants_body = self._response_to(event), event.method != b"HEAD"
+            response = self._response_to(event)
+            wants_body = event.method != b"HEAD"
         except h11.RemoteProtocolError as error:
-            # Its text may quote a header, and so a token.
+            # The error's own text is not sent, since it may quote a header, and so a token.
             response = Response.refusal(error.error_status_hint, "The request is not valid HTTP.")
         status, body, content_type, headers = response
         own = [("Content-Type", content_type), ("Content-Length", str(len(body))), *headers]
         head = h11.Response(
-            status_code=status, reason=HTTPStatus(status).phrase, headers=[*own, *_ALWAYS]
+            status_code=status, reason=HTTPStatus(status).phrase, headers=[*own, *_COMMON_HEADERS]
         )
         writer.write(http.send(head))
-        for start in range(0, len(body) * wants_body, _WRITE_BYTES):
+        if not wants_body:
+            return
+        for start in range(0, len(body), _WRITE_BYTES):
             writer.write(body[start : start + _WRITE_BYTES])
             await writer.drain()
 

@@ -23,7 +23,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _AGE_DOUBLINGS = range(-4, 18)  # 62.5 ms to 36 h
 
 
-class _Part(NamedTuple):
+class _ShardTable(NamedTuple):
     """One table on one shard."""
 
     shard: Shard
@@ -60,7 +60,7 @@ _OF_SHARDS: dict[str, tuple[str, Callable[[monitor_pb2.ObserveResponse], float]]
     "shard_cpu_seconds_total": ("Processor time of the shard's process.", lambda a: a.cpu_s),
     "shard_restarts_total": ("Times that the service restarted the shard.", lambda a: a.restarts),
 }
-_OF_TABLES: dict[str, tuple[str, Callable[[_Part], float | None]]] = {
+_OF_TABLES: dict[str, tuple[str, Callable[[_ShardTable], float | None]]] = {
     "size_items": ("Live items.", lambda p: p.stats.size),
     "episodes": ("Episodes with a live step, in a table of steps.", lambda p: p.stats.episodes),
     "capacity_items": (
@@ -81,7 +81,7 @@ _OF_TABLES: dict[str, tuple[str, Callable[[_Part], float | None]]] = {
         lambda p: bool(p.stats.disk_problem),
     ),
     "inserted_items_total": ("Items inserted.", lambda p: p.seen.totals.inserted),
-    "sampled_items_total": ("Items drawn.", _Part.sampled),
+    "sampled_items_total": ("Items drawn.", _ShardTable.sampled),
     "trimmed_items_total": ("Items removed to make room.", lambda p: p.seen.totals.trimmed),
     "deleted_items_total": ("Items deleted or expired.", lambda p: p.seen.totals.deleted),
     "lost_items_total": (
@@ -108,7 +108,7 @@ _OF_TABLES: dict[str, tuple[str, Callable[[_Part], float | None]]] = {
     ),
     "oldest_actor_params_timestamp_seconds": (
         "When the oldest params that an actor uses were published.",
-        _Part.oldest_params_s,
+        _ShardTable.oldest_params_s,
     ),
 }
 
@@ -116,7 +116,7 @@ _OF_TABLES: dict[str, tuple[str, Callable[[_Part], float | None]]] = {
 def text(tables: Mapping[str, History], answers: Mapping[int, Answer], shards: int) -> bytes:
     up = {index: answer for index, answer in answers.items() if not isinstance(answer, str)}
     parts = [
-        _Part(Shard(index, shards), tables[seen.table], answer, seen)
+        _ShardTable(Shard(index, shards), tables[seen.table], answer, seen)
         for index, answer in up.items()
         for seen in answer.tables
     ]
@@ -153,7 +153,7 @@ def _of_shards(
         yield family
 
 
-def _of_tables(parts: list[_Part]) -> Iterator[Metric]:
+def _of_tables(parts: list[_ShardTable]) -> Iterator[Metric]:
     for name, (meaning, read) in _OF_TABLES.items():
         family = _family(name, meaning, "table", "shard")
         for part in parts:
@@ -162,7 +162,7 @@ def _of_tables(parts: list[_Part]) -> Iterator[Metric]:
         yield family
 
 
-def _ages(parts: list[_Part]) -> Metric:
+def _ages(parts: list[_ShardTable]) -> Metric:
     family = HistogramMetricFamily(
         "apex_replay_sample_age_seconds", "From insert to draw.", labels=["table", "shard"]
     )

@@ -10,9 +10,10 @@ import numpy as np
 from apex_replay_core.arrays import Array, Bytes
 
 _MIN_SIDE = 16
-_MAX_SIDE, _THUMBNAIL_SIDE = 128, 48
+_MAX_SIDE = 128
+_THUMBNAIL_SIDE = 48
 _FRAMES = 4
-# So many channels are taken for stacked RGB frames, and any other number for gray ones.
+# With these numbers of channels an array is taken for RGB frames, and otherwise for gray ones.
 _RGB_CHANNELS = (3, 6, 9, 12)
 _USUAL_SCALES = ((0, 1), (-1, 1), (0, 255))
 # Values that take up less of a scale would look blank on it, and get a scale of their own.

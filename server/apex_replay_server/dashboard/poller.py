@@ -1,5 +1,6 @@
 """Polls the shards once a second, and makes the page's state and the metrics from the answers."""
 
+import copy
 import json
 import logging
 import math
@@ -38,13 +39,15 @@ class Poller:
     ) -> None:
         """`shards` are all of the service's, and `local` the indices of this machine's."""
         self._histories = {name: History(settings) for name, settings in tables.items()}
-        self._shards, self._local, self._needs = shards, local, needs
+        self._shards = shards
+        self._local = local
+        self._needs = needs
         self._answers: dict[int, Answer] = {}
         self._run_id = secrets.token_hex(8)  # by which an open page sees that the service restarted
         self._top_items: dict[str, list[item_cards.Card]] = {}
         self._top_items_id = self._run_id
         # Caches of what has been made from the last answers.
-        self._views: dict[str, state.View] = {}
+        self._statuses: dict[str, state.TableStatus] = {}
         self._bodies: dict[object, bytes] = {}
         self._viewed_at = self._top_items_at = -math.inf
         self._lock = threading.Lock()
@@ -66,15 +69,15 @@ class Poller:
         return self._cached("metrics", make)
 
     def state(self, table: str, span_s: int, top_items_id: str) -> bytes:
-        """`top_items_id` names those that the page has. They are large, and are not sent twice."""
+        """`top_items_id` names the item cards that the page has. Cards are too large to resend."""
 
         def make() -> bytes:
             if time.time() - self._histories[table].looked_at > LONGEST_GAP_S:
                 return b"null"  # the peers are about to be asked
-            self._views = self._views or {
-                n: state.View.of(h) for n, h in self._histories.items() if h.looks
+            self._statuses = self._statuses or {
+                n: state.TableStatus.of(h) for n, h in self._histories.items() if h.looks
             }
-            shown = state.of(self._views, table, span_s, self._needs)
+            shown = state.page_state(self._statuses, table, span_s, self._needs)
             shown["run_id"] = self._run_id
             shown["top_items_id"] = latest_id
             if not has_latest:
@@ -83,7 +86,8 @@ class Poller:
 
         self._viewed_at = time.monotonic()
         with self._lock:
-            latest_id, top_items = f"{table}-{self._top_items_id}", self._top_items.get(table)
+            latest_id = f"{table}-{self._top_items_id}"
+            top_items = self._top_items.get(table)
         has_latest = top_items_id == latest_id
         return self._cached((table, span_s, latest_id, has_latest), make)
 
@@ -116,16 +120,22 @@ class Poller:
     def _note_settings(self, answers: Sequence[Answer]) -> None:
         """This machine's shards may have taken other options, or more tables."""
         with self._lock:
-            for seen in (seen for a in answers if not isinstance(a, str) for seen in a.tables):
-                settings = replay_pb2.TableSettings.FromString(seen.settings.SerializeToString())
-                self._histories.setdefault(seen.table, History(settings)).settings = settings
+            for answer in answers:
+                if isinstance(answer, str):
+                    continue
+                for seen in answer.tables:
+                    settings = copy.deepcopy(
+                        seen.settings
+                    )  # a part would keep the answer in memory
+                    self._histories.setdefault(seen.table, History(settings)).settings = settings
 
     def _ask(self) -> None:
         now = time.monotonic()
         wants_all = now < self._viewed_at + _ASK_PEERS_FOR_S
         asked = list(range(len(self._shards)) if wants_all else self._local)
-        wants_top = self._viewed_at > self._top_items_at <= now - _TOP_ITEMS_INTERVAL_S
-        request = monitor_pb2.ObserveRequest(top_items=item_cards.TOP_ITEMS * wants_top)
+        was_viewed_since = self._viewed_at > self._top_items_at
+        wants_top = was_viewed_since and now >= self._top_items_at + _TOP_ITEMS_INTERVAL_S
+        request = monitor_pb2.ObserveRequest(top_items=item_cards.TOP_ITEMS if wants_top else 0)
         answers = probes.ask([self._shards[index] for index in asked], request)
         self._note_settings(
             [a for index, a in zip(asked, answers, strict=True) if index in self._local]
@@ -143,12 +153,14 @@ class Poller:
             top_items = {table: item_cards.highest(own) for table, own in looks.items()}
         with self._lock:
             self._answers = dict(zip(asked, answers, strict=True))
-            self._views, self._bodies = {}, {}
+            self._statuses = {}
+            self._bodies = {}
             if wants_top:
-                self._top_items, self._top_items_id = top_items, secrets.token_hex(8)
+                self._top_items = top_items
+                self._top_items_id = secrets.token_hex(8)
             for table, own in looks.items():
                 if len(asked) == len(self._shards):
                     self._histories[table].add(own, time.time())
                 else:  # the metrics count this machine's losses, whether or not a page is open
                     for index, look in zip(asked, own, strict=True):
-                        self._histories[table].remember(index, look, time.time())
+                        self._histories[table].note_restarts(index, look, time.time())

@@ -31,7 +31,8 @@ class Probe:
     ) -> None:
         """`address` is the one that users know. `route` gives the one to dial, which may change."""
         self.address = address
-        self._route, self._tls = route, tls
+        self._route = route
+        self._tls = tls
         self._metadata = ((credentials.HEADER, credentials.bearer("", token)),) if token else None
         self._dialled = ""
         self._channel: grpc.Channel | None = None
@@ -41,7 +42,8 @@ class Probe:
         if (route := self._route()) != self._dialled:
             self.close()
         if self._channel is None:
-            self._dialled, self._channel = route, channels.dial(route, self._tls, {})
+            self._dialled = route
+            self._channel = channels.dial(route, self._tls, {})
         observe = self._channel.unary_unary(
             f"/{names.MONITOR_SERVICE}/Observe",
             monitor_pb2.ObserveRequest.SerializeToString,
@@ -66,7 +68,7 @@ class Probe:
         return answer
 
     def cancel(self) -> None:
-        """From any thread."""
+        """Any thread may call this."""
         if self._call is not None:
             self._call.cancel()
 

@@ -50,9 +50,12 @@ class Site:
         token = secrets.dashboard_token or secrets.token
         shards = [Probe(str(address), route, token) for address, route in local]
         if service.peers:
-            (own,), (index,), trust = shards, service.own_indices, probes.tls_for_peers(secrets)
+            (own,) = shards  # a machine of a cluster has one shard
+            (index,) = service.own_indices
+            own.address = service.peers[index]
+            trust = probes.tls_for_peers(secrets)
             shards = [Probe(peer, peer.__str__, secrets.token, trust) for peer in service.peers]
-            own.address, shards[index] = service.peers[index], own
+            shards[index] = own
         tables = {
             name: replay_pb2.TableSettings(**table.resolved())
             for name, table in options.tables.items()
@@ -83,8 +86,10 @@ class Site:
         return self._files.get(path) or Response.refusal(404, "This port has / and /metrics.")
 
     def _state(self, query: dict[str, str]) -> Response:
-        tables, spans = self._poller.tables, {str(span): span for span in SPANS_S}
-        table, span = query.get("table", tables[0]), query.get("span_s", str(SPANS_S[0]))
+        tables = self._poller.tables
+        spans = {str(span): span for span in SPANS_S}
+        table = query.get("table", tables[0])
+        span = query.get("span_s", str(SPANS_S[0]))
         if table not in tables:
             return Response(404, json.dumps({"tables": tables}).encode(), "application/json")
         if span not in spans:
@@ -94,7 +99,7 @@ class Site:
 
 
 def _files() -> dict[str, Response]:
-    """By path. No request ever names a file on disk."""
+    """The page's files, by URL path. No request ever names a file on disk."""
     files = {
         f"/page/{file.name}": Response(200, file.read_bytes(), kind)
         for file in (resources.files(__package__) / "page").iterdir()

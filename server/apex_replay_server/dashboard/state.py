@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 from apex_replay_core import VERSION
 from apex_replay_core.health import advice, bins, health
-from apex_replay_core.health.history import POINTS, Change, History
+from apex_replay_core.health.history import POINTS, Change, History, LastAnswer
 from apex_replay_core.health.report import Report, rates_by_shard, report_of
-from apex_replay_core.health.restarts import LastAnswer
 from apex_replay_proto.v1 import monitor_pb2
 
 _LISTED_ACTORS = 512
@@ -24,19 +23,21 @@ _SETTINGS = (
 _STATS = ("size", "episodes", "size_bytes", "cold_bytes", "mass", "disk_bytes", "disk_problem")
 
 
-class View(NamedTuple):
+class TableStatus(NamedTuple):
     history: History
     report: Report
     findings: list[health.Finding]
 
     @classmethod
-    def of(cls, history: History) -> "View":
+    def of(cls, history: History) -> "TableStatus":
         report = report_of(history)
         return cls(history, report, health.findings(history, report))
 
 
-def of(views: Mapping[str, View], table: str, span_s: int, needs: advice.Needs) -> dict[str, Any]:
-    history, report, findings = views[table]
+def page_state(
+    statuses: Mapping[str, TableStatus], table: str, span_s: int, needs: advice.Needs
+) -> dict[str, Any]:
+    history, report, findings = statuses[table]
     # One address leads a client to all the shards.
     first_steps = advice.first_steps(history.looks[0].address, table, history.settings, needs)
     report = dataclasses.replace(report, actors=report.actors[:_LISTED_ACTORS])
@@ -49,7 +50,7 @@ def of(views: Mapping[str, View], table: str, span_s: int, needs: advice.Needs) 
         "span_s": span_s,
         "step_s": span_s // POINTS,
         "table": table,
-        "tables": [_table(name, view) for name, view in views.items()],
+        "tables": [_table(name, status) for name, status in statuses.items()],
         "restart_shown_s": health.RESTART_SHOWN_S,
         "settings": {name: getattr(history.settings, name) for name in _SETTINGS},
         "findings": [dataclasses.asdict(finding) for finding in findings],
@@ -69,7 +70,7 @@ def of(views: Mapping[str, View], table: str, span_s: int, needs: advice.Needs) 
 
 def _shard(history: History, index: int, rates: monitor_pb2.Rates | None) -> dict[str, Any]:
     address, shard, seen, problem = history.looks[index]
-    now = sum((step.shards[index] for step in history.recent), Change())
+    now = sum((interval.shards[index] for interval in history.recent), Change())
     restarts = history.restarts_of(index)
     return {
         "address": address,
@@ -95,13 +96,13 @@ def _memory_bytes(seen: monitor_pb2.Observation) -> int:
     return max(seen.max_bytes - seen.free_bytes, 0)
 
 
-def _table(name: str, view: View) -> dict[str, Any]:
-    """Its tab, and what the page remembers of it in case the whole service restarts."""
-    history = view.history
+def _table(name: str, status: TableStatus) -> dict[str, Any]:
+    """A table's tab, and what the page remembers of it in case the whole service restarts."""
+    history = status.history
     parts = [history.last_answers.get(index) for index in range(len(history.looks))]
     return {
         "name": name,
-        "level": view.findings[0].level,
+        "level": status.findings[0].level,
         "parts": [part and _part(part) for part in parts],
     }
 

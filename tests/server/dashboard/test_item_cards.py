@@ -8,7 +8,7 @@ import pytest
 import apex_replay as ar
 from apex_replay_cli import units
 from apex_replay_server import Server
-from apex_replay_server.dashboard import pictures, spelling
+from apex_replay_server.dashboard import pictures, value_text
 from watching import get, state_when
 
 RNG = np.random.default_rng(0)
@@ -129,7 +129,7 @@ def test_values_of_any_range_are_visible(values, dtype, scale, shades):
     ],
 )
 def test_numbers_read_naturally(value, expected):
-    assert spelling.number(value) == expected
+    assert value_text.number(value) == expected
 
 
 def test_status_spells_numbers_naturally_too():

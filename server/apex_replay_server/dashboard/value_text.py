@@ -14,10 +14,11 @@ _SHOWN_CHARACTERS = 300
 _SHOWN_LINES = 12
 _DIGITS = 4
 # Floats outside this range are written with an exponent.
-_SMALLEST_PLAIN, _LARGEST_PLAIN = 1e-4, 1e9
+_SMALLEST_PLAIN = 1e-4
+_LARGEST_PLAIN = 1e9
 
 
-class Spelled(NamedTuple):
+class ValueText(NamedTuple):
     """`text` comes from the item. `note` is the page's own, and says what is left out."""
 
     text: str
@@ -42,37 +43,38 @@ def shape(sides: Sequence[int]) -> str:
     return "\N{MULTIPLICATION SIGN}".join(f"{side:,}" for side in sides)
 
 
-def array(values: Array) -> Spelled:
+def array(values: Array) -> ValueText:
     """Its first values, and its shape if those are not all."""
     if not values.size:
-        return Spelled("", "empty")
+        return ValueText("", "empty")
     first = values.flat[:_SHOWN_VALUES].tolist()
     note = f"… of {shape(values.shape)}" if values.size > len(first) else ""
-    return Spelled(", ".join(map(number, first)), note)
+    return ValueText(", ".join(map(number, first)), note)
 
 
-def variable(kind: Variable, cells: Array) -> Spelled:
+def variable(kind: Variable, cells: Array) -> ValueText:
     """The lengths of ragged rows; or else the start of the first value that is not padding."""
     if kind.kind == RAGGED:
         lengths = array(cell_sizes(cells) // kind.element_bytes)
         label = "length" if len(cells) == 1 else "lengths"
-        return Spelled("", f"{label} {lengths.text} {lengths.note}".strip())
+        return ValueText("", f"{label} {lengths.text} {lengths.note}".strip())
     value = next(filter(None, cells), b"")
     if kind.kind == BYTES:
-        text, note = "", f"{len(value):,} bytes"
+        text = ""
+        note = f"{len(value):,} bytes"
     else:
         text, note = _start(
             decode_text(value) if kind.kind == TEXT else repr(objects.unpack(value))
         )
     if len(cells) > 1:
         note = f"{note} (1 of {len(cells):,} values)".strip()
-    return Spelled(text, note)
+    return ValueText(text, note)
 
 
-def _start(text: str) -> Spelled:
+def _start(text: str) -> ValueText:
     if not text:
-        return Spelled("", "empty")
+        return ValueText("", "empty")
     shown = "".join(text[:_SHOWN_CHARACTERS].splitlines(keepends=True)[:_SHOWN_LINES])
     note = f"… of {len(text):,} characters" if len(shown) < len(text) else ""
     # A browser cannot show half of a character.
-    return Spelled(shown.encode(errors="replace").decode(), note)
+    return ValueText(shown.encode(errors="replace").decode(), note)
