@@ -46,7 +46,8 @@ def sort_steps(rows: Array, order: Ints, ends: Ints) -> None:
     # Small integers are sorted by radix, in linear time.
     found = env.astype(np.min_scalar_type(-len(ends))).argsort(kind="stable")
     found = found[np.count_nonzero(env < 0) :]
-    order[: len(found)], ends[:] = found, np.bincount(env[found], minlength=len(ends)).cumsum()
+    order[: len(found)] = found
+    ends[:] = np.bincount(env[found], minlength=len(ends)).cumsum()
 
 
 def find_runs(rows: Array, remaining: Ints, is_closed: Bools, obs_at: Ints, obs_rows: Ints) -> int:
@@ -58,9 +59,13 @@ def find_runs(rows: Array, remaining: Ints, is_closed: Bools, obs_at: Ints, obs_
     has_ended = rows["terminated"] | rows["truncated"]
     is_last = has_ended | (np.diff(rows["env"], append=-1) != 0)
     run = np.cumsum(is_last) - is_last
-    last, index = np.flatnonzero(is_last)[run], np.arange(len(rows))
-    remaining[:], is_closed[:], obs_at[:] = last - index + 1, has_ended[last], index + run
-    obs_rows[obs_at + 1], obs_rows[obs_at] = rows["next_obs"], rows["obs"]
+    last = np.flatnonzero(is_last)[run]
+    index = np.arange(len(rows))
+    remaining[:] = last - index + 1
+    is_closed[:] = has_ended[last]
+    obs_at[:] = index + run
+    obs_rows[obs_at + 1] = rows["next_obs"]
+    obs_rows[obs_at] = rows["obs"]
     return len(rows) + int(is_last.sum())
 
 

@@ -43,16 +43,19 @@ def tree_set(
     if ((slots < 0) | (slots >= starts[1])).any():
         raise ValueError("a slot is out of range")
     nodes, from_end = np.unique(slots[::-1], return_index=True)
-    sums[nodes], maxs[nodes] = masses[::-1][from_end], priorities[::-1][from_end]
+    sums[nodes] = masses[::-1][from_end]
+    maxs[nodes] = priorities[::-1][from_end]
     for below, above in pairwise(starts.tolist()):
-        nodes = nodes // FAN_OUT
-        nodes = nodes[np.diff(nodes, prepend=-1) > 0]
+        nodes = nodes // FAN_OUT  # a repeated parent only gets the same values twice
+        if len(nodes) > (above - below) // FAN_OUT:
+            nodes = np.arange((above - below) // FAN_OUT)
         children = _children(sums, below, nodes)
         smallest = _children(mins, below, nodes) if below else children
-        smallest = np.where(smallest > 0, smallest, np.inf).min(axis=1)
-        sums[above + nodes] = children.cumsum(axis=1)[:, -1]
-        mins[above + nodes] = np.where(smallest < np.inf, smallest, 0)
-        maxs[above + nodes] = _children(maxs, below, nodes).max(axis=1)
+        least = np.minimum.reduce(np.where(smallest > 0, smallest, np.inf))
+        parents = above + nodes
+        sums[parents] = np.add.accumulate(children)[-1]
+        mins[parents] = np.where(least < np.inf, least, 0)
+        maxs[parents] = np.maximum.reduce(_children(maxs, below, nodes))
 
 
 def tree_find(sums: Floats, starts: Ints, targets: Floats, slots: Ints) -> None:
@@ -61,19 +64,24 @@ def tree_find(sums: Floats, starts: Ints, targets: Floats, slots: Ints) -> None:
     Rounding can leave a target past the end of its node. It then takes the node's last child that
     has mass, so a leaf of mass 0 is never found while any leaf has mass.
     """
-    rows = np.arange(len(targets))
+    columns = np.arange(len(targets))
+    running = np.zeros((FAN_OUT + 1, len(targets)))  # running[c] is the mass before child c
     slots[:] = 0
     for start in starts[-2::-1].tolist():
         children = _children(sums, start, slots)
-        running = children.cumsum(axis=1)
-        last_with_mass = ((children > 0) * np.arange(FAN_OUT)).max(axis=1)
-        child = np.minimum((running <= targets[:, None]).sum(axis=1), last_with_mass)
-        targets = targets - np.where(child > 0, running[rows, child - 1], 0)
-        slots[:] = slots * FAN_OUT + child
+        for child in range(FAN_OUT):
+            np.add(running[child], children[child], out=running[child + 1])
+        chosen = np.add.reduce(running[1:] <= targets, dtype=np.int64)
+        if (is_past_end := chosen == FAN_OUT).any():
+            has_mass = children[:, is_past_end].T > 0
+            chosen[is_past_end] = np.where(has_mass, np.arange(FAN_OUT), 0).max(axis=1)
+        targets = targets - running[chosen, columns]
+        slots[:] = slots * FAN_OUT + chosen
 
 
 def _children(values: Floats, start: int, nodes: Ints) -> Floats:
-    return values[start:].reshape(-1, FAN_OUT).take(nodes, axis=0)
+    """(FAN_OUT, nodes): NumPy reduces over a short first axis far faster than over a last one."""
+    return values[start:].reshape(-1, FAN_OUT).take(nodes, axis=0).T.copy()
 
 
 def stratify(randoms: Floats, scale: float, out: Floats) -> None:
@@ -95,7 +103,8 @@ def items_at(
     """
     numbers[:] = (slots - oldest) % len(table) + oldest
     first_numbers, first_keys = jumps[jumps[1:, 0].searchsorted(numbers, "right")].T
-    keys[:], blocks[:] = first_keys + (numbers - first_numbers) * STEP, table.take(slots)
+    keys[:] = first_keys + (numbers - first_numbers) * STEP
+    blocks[:] = table.take(slots)
 
 
 def live_slots(keys: Ints, jumps: Ints, start: int, stop: int, slot_count: int, out: Ints) -> int:
@@ -122,7 +131,9 @@ def locate(
 ) -> None:
     """Finds item numbers[i] in block blocks[i]. rows[0] describes `first_block`, modulo 2**32."""
     own = rows.take(np.subtract(blocks, first_block, dtype=np.uint32).astype(np.int64), axis=0)
-    places[:], layouts[:], born_us[:] = own[:, :PLACE_COLUMNS], own[:, LAYOUT], own[:, BORN_US]
+    layouts[:] = own[:, LAYOUT]
+    born_us[:] = own[:, BORN_US]
+    places[:] = own[:, :PLACE_COLUMNS]
     places[:, SEGMENT] -= first_segment
     places[:, RECORD] += (numbers - own[:, FIRST]) * own[:, RECORD_BYTES]
 
@@ -149,17 +160,21 @@ def draw_batch(
         least: the probability whose weight is 1, or -1 for the batch's lowest.
         out: the keys; rows of priorities, probabilities, and those over `least`; places; layouts.
     """
-    (sums, maxs, starts), (keys, values, places, layouts) = tree, out
-    mass, points = sums[starts[-1]], np.empty(len(keys))
-    slots, numbers, born_us = (np.empty_like(keys) for _ in range(3))
+    sums, maxs, starts = tree
+    keys, values, places, layouts = out
+    mass = sums[starts[-1]]
+    points = np.empty(len(keys))
+    slots, numbers, born_us = np.empty((3, len(keys)), np.int64)
+    blocks = np.empty(len(keys), np.uint32)
     if len(randoms) == len(keys):
         points = randoms * mass
     else:
         stratify(randoms, mass, points)
     tree_find(sums, starts, points, slots)
-    items_at(slots, *index, numbers, keys, blocks := np.empty(len(keys), np.uint32))
+    items_at(slots, *index, numbers, keys, blocks)
     locate(*store, blocks, numbers, places, layouts, born_us)
-    values[0], values[1] = maxs[slots], sums[slots] / mass
+    values[0] = maxs[slots]
+    values[1] = sums[slots] / mass
     with np.errstate(all="ignore"):
         values[2] = values[1] / (values[1].min() if least < 0 else least)
     return total_age(born_us, now_us)
@@ -216,21 +231,26 @@ def choose_goals(
     `rule` says whether earlier steps may give it, whether only the last may, and the chance of a
     new goal. uniform[0, i] picks the step, and uniform[1, i] whether there is one.
     """
-    (from_start, is_final, share), far = rule, np.full(len(numbers), np.iinfo(np.int64).max)
-    firsts = _walk(runs, numbers, far * from_start, BACK)[0]
+    from_start, is_final, share = rule
+    far = np.full(len(numbers), np.iinfo(np.int64).max)
+    firsts = _walk(runs, numbers, far, BACK)[0] if from_start else numbers
     goals, after = _walk(runs, firsts, far, AHEAD)
     if not is_final:
         goals = _walk(runs, firsts, (uniform[0] * (after + 1)).astype(np.int64), AHEAD)[0]
-    out[:, 0], out[:, 1] = numbers, np.where(uniform[1] < share, goals, -1)
+    out[:, 0] = numbers
+    out[:, 1] = np.where(uniform[1] < share, goals, -1)
 
 
 def _walk(runs: Runs, numbers: Ints, most: Ints, way: int) -> tuple[Ints, Ints]:
-    """Goes up to so many steps from each number. Returns where that ends, and how far it is."""
+    """Goes up to most[i] steps from numbers[i]. Returns the steps reached, and the distances."""
     firsts, links, oldest = runs
     if ((numbers < max(oldest, firsts[0])) | (numbers >= firsts[-1])).any():
         raise ValueError("a step is not live")
-    run, at, left = firsts.searchsorted(numbers, "right") - 1, numbers.copy(), most.copy()
-    going, sign = np.flatnonzero(left), 1 if way == AHEAD else -1
+    run = firsts.searchsorted(numbers, "right") - 1
+    at = numbers.copy()
+    left = most.copy()
+    going = np.flatnonzero(left)
+    sign = 1 if way == AHEAD else -1
     while len(going):
         own = run[going]
         edge = firsts[own + 1] - 1 if way == AHEAD else np.maximum(firsts[own], oldest)
@@ -239,7 +259,9 @@ def _walk(runs: Runs, numbers: Ints, most: Ints, way: int) -> tuple[Ints, Ints]:
         left[going] -= moved
         linked = own + sign * links[own, way]
         goes_on = (left[going] > 0) & (links[own, way] > 0) & (linked >= 0)
-        going, linked = going[goes_on], linked[goes_on]
-        run[going], at[going] = linked, firsts[linked] if way == AHEAD else firsts[linked + 1] - 1
+        going = going[goes_on]
+        linked = linked[goes_on]
+        run[going] = linked
+        at[going] = firsts[linked] if way == AHEAD else firsts[linked + 1] - 1
         left[going] -= 1
     return at, most - left
