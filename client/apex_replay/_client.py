@@ -13,7 +13,7 @@ from apex_replay._backend import Backend
 from apex_replay._base_client import BaseClient, TokenSource
 from apex_replay._batch import Batch, Items, keys_in, weighted
 from apex_replay._deadlines import Deadline
-from apex_replay._guard import Urgency
+from apex_replay._guard import Guard, Urgency
 from apex_replay._info import TableInfo, table_info
 from apex_replay._local.writer import LocalWriter
 from apex_replay._params import Params, pack
