@@ -8,8 +8,7 @@ from apex_replay._access import TLS, File, Service
 from apex_replay._base_client import BaseClient, TokenSource
 from apex_replay._batch import Batch, keys_in, own_array, tables_of_rows, weighted
 from apex_replay._params import pack
-from apex_replay._remote.sampling.prefetch import MAX_PREFETCH
-from apex_replay._sampling.reader import MAX_BETA, Normalization, Spec
+from apex_replay._sampling.reader import MAX_BETA, MAX_PREFETCH, Normalization, Spec
 from apex_replay._sampling.updates import Updates
 from apex_replay._values.convert import flag, real_option, whole_option
 from apex_replay._values.mix import Tables, mix_in
@@ -92,7 +91,7 @@ class Learner(BaseClient, _Dataset):
         self._beta = beta if callable(beta) else real_option("beta", beta, 0, MAX_BETA)
         shared_memory = flag("shared_memory", shared_memory)
         super().__init__(address, mix_in(table) or cast(str, table), token, tls, timeout)
-        self._feed = self._prefetcher = self._backend.new_feed(self._spec, prefetch, shared_memory)
+        self._feed = self._backend.new_feed(self._spec, prefetch, shared_memory)
         self._guard.holders += [self._feed, self._backend.params]
         self._delivered = 0  # batches, for the schedules
 

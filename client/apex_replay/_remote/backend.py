@@ -3,7 +3,6 @@
 import _thread
 import contextlib
 from collections.abc import Callable, Collection, Generator, Mapping
-from typing import cast
 
 from apex_replay._backend import Backend, Decode, Feed, Removal, Result, Sampler
 from apex_replay._deadlines import Deadline, deadline_in
@@ -11,6 +10,7 @@ from apex_replay._guard import Guard
 from apex_replay._remote.cluster import Cluster
 from apex_replay._remote.link import Link
 from apex_replay._remote.params_channel import RemoteParams
+from apex_replay._remote.sampling.driver import RemoteFeed, RemoteSampler
 from apex_replay._remote.waits import start_thread
 from apex_replay._sampling.reader import Spec
 from apex_replay._values.mix import Mix
@@ -49,14 +49,15 @@ class RemoteBackend(Backend):
     # A client's parts
 
     def new_sampler(self) -> Sampler:
-        from apex_replay._remote.interim import OldSampler
-
-        return cast(Sampler, OldSampler(self))
+        deadlock_check = self.deadlock_check("samples")
+        return RemoteSampler(self.clusters, self.new_reader(), self.guard, deadlock_check)
 
     def new_feed(self, spec: Spec, prefetch: int | None, shared_memory: bool) -> Feed:
-        from apex_replay._remote.interim import OldFeed
-
-        return cast(Feed, OldFeed(self, spec, prefetch, shared_memory))
+        reader = self.new_reader()
+        deadlock_check = self.deadlock_check("samples")
+        return RemoteFeed(
+            self.clusters, reader, self.guard, deadlock_check, spec, prefetch, shared_memory
+        )
 
     # Descriptions
 

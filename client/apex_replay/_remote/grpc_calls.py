@@ -1,4 +1,4 @@
-"""grpcio's calls as the Reply, Stream, Items, DrawStream and InsertStream of transport.py."""
+"""grpcio's calls as the Reply, Stream, Items and InsertStream of transport.py."""
 
 import contextlib
 import itertools
@@ -9,7 +9,6 @@ from typing import Any, Generic, TypeVar
 
 import grpc
 
-from apex_replay._remote.grpc_direct import DirectCall, Ended
 from apex_replay._remote.shared_buffer import InsertBuffer
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.errors import ReplayError, Unavailable
@@ -19,7 +18,6 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 Result = TypeVar("Result")
 Head = TypeVar("Head", pb.SampleResponse, pb.GetResponse)
 Translate = Callable[[grpc.RpcError], ReplayError]
-_SMALL_MESSAGE_BYTES = 64 << 10  # which protobuf copies in less time than `framing` needs
 
 
 def closed() -> Unavailable:
@@ -33,7 +31,8 @@ class GrpcReply(Generic[Result]):
     """
 
     def __init__(self, future: Any, translate: Translate) -> None:
-        self._future, self._translate = future, translate
+        self._future = future
+        self._translate = translate
 
     def result(self) -> Result:
         try:
@@ -62,7 +61,8 @@ class GrpcStream(Generic[Result]):
     """Wraps a call with streamed responses. One thread reads it."""
 
     def __init__(self, call: Any, translate: Translate) -> None:
-        self._call, self._translate = call, translate
+        self._call = call
+        self._translate = translate
 
     def __iter__(self) -> Iterator[Result]:
         return self
@@ -103,51 +103,6 @@ class GrpcItems(Generic[Head]):
         self._responses.close()
 
 
-class GrpcDrawStream:
-    """Owns one Draw call, and is the Items of its latest request. One thread uses it."""
-
-    def __init__(self, call: DirectCall, translate: Translate) -> None:
-        self._call, self._translate = call, translate
-        self._unread: list[Block] = []
-        self._has_more = False
-
-    def send(self, request: pb.SampleRequest) -> "GrpcDrawStream":
-        self._unread, self._has_more = [], True
-        self._call.send(request.SerializeToString())
-        return self
-
-    def is_open(self) -> bool:
-        """False too if an answer was left unread, as it would be taken for the next one."""
-        if self._has_more or self._call.has_ended():
-            self.close()
-        return not self._call.is_freed()
-
-    def head(self) -> pb.SampleResponse:
-        try:
-            message = self._call.receive()
-        except Ended as end:
-            if end.code() == grpc.StatusCode.OK:
-                raise Unavailable("the shard gave no answer") from None
-            raise self._translate(end) from None
-        if len(message) > _SMALL_MESSAGE_BYTES:
-            self._unread, response = framing.read(message, pb.SampleResponse)
-        else:
-            response = pb.SampleResponse.FromString(message)
-            self._unread = [*map(Block.from_proto, response.blocks)]
-        self._has_more = response.has_more
-        return response
-
-    def blocks(self) -> Iterator[Block]:
-        while self._unread or self._has_more:
-            if self._unread:
-                yield self._unread.pop(0)
-            else:
-                self.head()
-
-    def close(self) -> None:
-        self._call.close()
-
-
 class GrpcInsertStream:
     """Owns one Insert call, and the future of the request that is in flight on it.
 
@@ -159,7 +114,8 @@ class GrpcInsertStream:
     def __init__(
         self, start: Callable[[Iterator[bytes]], Any], translate: Translate, buffer: InsertBuffer
     ) -> None:
-        self._translate, self._buffer = translate, buffer
+        self._translate = translate
+        self._buffer = buffer
         self._requests: queue.SimpleQueue[tuple[bytes, Sequence[Block]] | None] = (
             queue.SimpleQueue()
         )

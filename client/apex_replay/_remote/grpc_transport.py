@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import grpc
 
 from apex_replay._remote.grpc_calls import (
-    GrpcDrawStream,
     GrpcInsertStream,
     GrpcItems,
     GrpcReply,
     GrpcStream,
     closed,
 )
-from apex_replay._remote.grpc_direct import DirectCall
+from apex_replay._remote.grpc_direct import DirectCall, GrpcDrawStream, PublicCall
 from apex_replay._remote.shared_buffer import InsertBuffer
 from apex_replay_core import names
 from apex_replay_core.errors import (
@@ -67,7 +66,8 @@ class GrpcTransport:
     def __init__(
         self, credentials: Credentials, job_ids: JobIds, address: Address, ping_timeout_s: float
     ) -> None:
-        self._address, self._token_metadata = address, credentials.metadata
+        self._address = address
+        self._token_metadata = credentials.metadata
         self._job_ids = job_ids
         self._may_need_tls = not credentials.uses_tls
         options: dict[str, object] = {**grpc_options.ping_options(ping_timeout_s)}
@@ -79,7 +79,8 @@ class GrpcTransport:
             tls = channels.tls(credentials.authority, credentials.identity)
         self._channel: grpc.Channel | None = channels.dial(str(address), tls, options)
         self._stubs: dict[tuple[str, str], Any] = {}
-        self._draws: set[DirectCall] = set()  # which would keep the connection open after `close`
+        # These would keep the connection open after `close`.
+        self._draws: set[DirectCall | PublicCall] = set()
 
     def describe(
         self, request: pb.DescribeRequest, timeout_s: float, waits_to_connect: bool = False
@@ -105,13 +106,12 @@ class GrpcTransport:
     def sample(self, request: pb.SampleRequest, timeout_s: float) -> GrpcItems[pb.SampleResponse]:
         return GrpcItems(self._serialized("Sample", request, timeout_s), pb.SampleResponse)
 
-    def open_draws(self) -> GrpcDrawStream | None:
+    def open_draws(self) -> GrpcDrawStream:
         if (channel := self._channel) is None:
             raise closed()
+        kind = DirectCall if DirectCall.is_usable() else PublicCall
         try:
-            call = DirectCall(channel, f"/{names.SERVICE}/Draw", self._metadata())
-        except NotImplementedError:
-            return None
+            call = kind(channel, f"/{names.SERVICE}/Draw", self._metadata())
         except ValueError:  # what grpcio raises once the channel is closed
             raise closed() from None
         self._draws.difference_update([old for old in self._draws.copy() if old.is_freed()])
@@ -168,8 +168,10 @@ class GrpcTransport:
         return self._reply("Observe", request, monitor_pb2.ObserveResponse, timeout_s)
 
     def close(self) -> None:
-        # Let go of here, or the garbage collector would take grpcio's lock in some other thread.
-        channel, self._channel, self._stubs = self._channel, None, {}
+        # Drop the channel now, or the garbage collector would take grpcio's lock in some thread.
+        channel = self._channel
+        self._channel = None
+        self._stubs = {}
         if channel:
             channel.close()
         for call in self._draws.copy():
@@ -227,7 +229,8 @@ class GrpcTransport:
         return self._token_metadata
 
     def _translate(self, method: str, error: grpc.RpcError) -> ReplayError:
-        kind, where = _ERRORS.get(error.code(), ReplayError), self._address
+        kind = _ERRORS.get(error.code(), ReplayError)
+        where = self._address
         if kind is AccessDenied and self._token_metadata is None:
             return kind(
                 f"{error.details()}. This client has no token. If it came from a pickle, as "

@@ -55,24 +55,25 @@ class InsertBuffer:
     """
 
     def __init__(self, share: Callable[[], Stream[pb.ShareResponse]]) -> None:
-        self._share, self._may_ask = share, sys.platform == "linux"
+        self._share = share
+        self._may_ask = sys.platform == "linux"
         self._call: Stream[pb.ShareResponse] | None = None
         self._buffer: SharedBuffer | None = None
         self._is_closed = False
 
     def put(self, blocks: Sequence[Block]) -> pb.InsertRequest | None:
         """Returns the fields that name these blocks, or None if they are to go over gRPC."""
-        size, at = sum(block.size_bytes for block in blocks), limits.SHARE_HEADER_BYTES
+        size = sum(block.size_bytes for block in blocks)
+        at = limits.SHARE_HEADER_BYTES
         if size >= _MIN_INSERT_BYTES and self._may_ask:
             self._ask()
         if (buffer := self._buffer) is None or at + size > len(buffer.memory):
             return None
-        fields, memory = (
-            pb.InsertRequest(share_id=buffer.id),
-            np.frombuffer(buffer.memory, np.uint8),
-        )
+        fields = pb.InsertRequest(share_id=buffer.id)
+        memory = np.frombuffer(buffer.memory, np.uint8)
         for block in blocks:
-            pool_at, end = at + len(block.records), at + block.size_bytes
+            pool_at = at + len(block.records)
+            end = at + block.size_bytes
             # NumPy copies with the GIL released.
             memory[at:pool_at] = np.frombuffer(block.records, np.uint8)
             memory[pool_at:end] = np.frombuffer(block.pool, np.uint8)
@@ -82,7 +83,8 @@ class InsertBuffer:
         return fields
 
     def close(self) -> None:
-        self._is_closed, self._buffer = True, None
+        self._is_closed = True
+        self._buffer = None
         if call := self._call:
             call.close()
 

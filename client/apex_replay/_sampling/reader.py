@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from apex_replay._remote.table_view import ShardView, TableView
 from apex_replay._sampling import pacing
 from apex_replay._sampling.columns import Recycler
+from apex_replay._table_view import ShardView, TableView
 from apex_replay._values.convert import choice_option, flag, whole_option
 from apex_replay._values.warn_once import Warn
 from apex_replay_core import limits, windows
@@ -19,6 +19,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 # The longest pause between looks at a table that cannot be drawn from.
 POLL_S = 0.02
 MAX_BETA = 16.0
+MAX_PREFETCH = 1024
 NORMALIZATIONS = ("batch", "memory", "none")
 _REMEMBERED_COUNTS = 4096
 
@@ -123,6 +124,8 @@ class Reader:
 
     def live(self) -> list[ShardView]:
         """The shards to ask: none, unless every table has some that are up."""
+        if not self.is_mix:
+            return self.views[0].live()
         live = [view.live() for view in self.views]
         return [shard for own in live for shard in own] if all(live) else []
 

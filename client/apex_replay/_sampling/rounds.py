@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex_replay._remote.table_view import ShardView, has_several_laws
 from apex_replay._sampling import pacing
 from apex_replay._sampling.columns import Columns
 from apex_replay._sampling.reader import Reader, Spec
+from apex_replay._table_view import ShardView, has_several_laws
 from apex_replay._values.warn_once import Warn
 from apex_replay_core import windows
 from apex_replay_core.arrays import Array, Floats, Ints, check_count

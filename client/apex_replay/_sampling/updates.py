@@ -26,6 +26,8 @@ class Updates(NamedTuple):
 
     @classmethod
     def joined(cls, parts: list["Updates"]) -> "Updates":
+        if len(parts) == 1:
+            return parts[0]
         return cls(*(np.concatenate(columns) for columns in zip(*parts, strict=True)))
 
     def rows(self, rows: Any) -> "Updates":

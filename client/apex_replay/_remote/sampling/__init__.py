@@ -1,1 +1,1 @@
-"""Draws batches from the shards, and sends priority updates back."""
+"""Sampling from a service. prefetcher.py decides what to ask for, and driver.py asks."""

@@ -1,8 +1,8 @@
 """A learner's claim on the batches that it has fetched from a queue and not handed out. No I/O.
 
-The shard takes those back once it has not heard from the learner for the length of the lease, so a
-learner that is killed loses none. A learner that was only cut off or suspended counts the same time
-from a little earlier, and then hands out none of them, so that no item goes to two readers.
+The shard takes the batches back once it has not heard from the learner for the length of the lease,
+so a learner that is killed loses none. A learner that was only cut off or suspended counts the same
+time from a little earlier, and then hands out none of them, so that no item goes to two readers.
 """
 
 import math
@@ -18,14 +18,15 @@ _MARGIN_S = 1.0
 class QueueLease:
     """Owns the times of one reader's lease. It is used under the Prefetcher's lock.
 
-    On any other table it has no request to note, and so is never due and never lapses.
+    Until it has noted a request, as on any other table, it is never due and never lapses.
     """
 
     def __init__(self) -> None:
         self.lapses_at = math.inf
         self._length_s = _FIRST_LENGTH_S
         self._asked_at = math.inf
-        self._sent_used = self._confirmed_used = 0  # as in pb.Reader
+        self._sent_used = 0  # the `used` of the last request
+        self._confirmed_used = 0  # and of the last one that was answered
 
     def due_at(self, progress: pb.Reader) -> float:
         """When to send a request, though no batch is wanted."""

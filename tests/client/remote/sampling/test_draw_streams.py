@@ -1,11 +1,12 @@
 """A learner's requests on its streams: long answers, ends, and two that fail together."""
 
 import os
+import re
 import subprocess
 import sys
 import threading
 import time
-from types import SimpleNamespace
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -13,9 +14,9 @@ import pytest
 
 import apex_replay as ar
 from apex_replay._remote import grpc_direct
-from apex_replay._remote.grpc_direct import DirectCall, Ended
-from apex_replay._remote.sampling import prefetch
-from apex_replay._remote.sampling.round_calls import RoundCalls
+from apex_replay._remote.grpc_direct import DirectCall, PublicCall
+from apex_replay._remote.sampling import prefetcher
+from apex_replay._remote.sampling.draw_calls import DrawCalls
 from apex_replay_core import names
 from apex_replay_proto.v1 import replay_pb2 as pb
 from support import eventually
@@ -23,16 +24,16 @@ from support import eventually
 DRAW = f"/{names.SERVICE}/Draw"
 
 
-@pytest.fixture
-def call(address):
+@pytest.fixture(params=[DirectCall, PublicCall])
+def call(request, address):
     with grpc.insecure_channel(address) as channel:
-        call = DirectCall(channel, DRAW, None)
+        call = request.param(channel, DRAW, None)
         yield call
         call.close()
         assert call.is_freed()
 
 
-def test_a_direct_call_stays_open_while_unused(client, call):
+def test_a_call_stays_open_while_unused(client, call):
     client.insert({"id": np.arange(3)})
     for _ in range(3):
         call.send(pb.SampleRequest(counts=[2]).SerializeToString())
@@ -41,35 +42,41 @@ def test_a_direct_call_stays_open_while_unused(client, call):
         assert not call.has_ended()
 
 
-def test_a_direct_call_that_has_ended_says_why_each_time(call):
+def test_a_call_that_has_ended_says_why_each_time(call):
     for _ in range(3):
         call.send(pb.SampleRequest(table="other").SerializeToString())
-        with pytest.raises(Ended) as raised:
+        with pytest.raises(grpc.RpcError) as raised:
             call.receive()
         assert raised.value.code() == grpc.StatusCode.NOT_FOUND
         assert "'other'" in raised.value.details()
         assert call.has_ended()
 
 
-def test_closing_a_direct_call_wakes_the_thread_that_waits_on_it(call):
+def test_closing_a_call_wakes_the_thread_that_waits_on_it(call):
     threading.Timer(0.05, call.close).start()
-    with pytest.raises(Ended) as raised:
+    with pytest.raises(grpc.RpcError) as raised:
         call.receive()
     assert raised.value.code() == grpc.StatusCode.CANCELLED
 
 
-def test_a_learner_draws_by_calls_if_grpcio_has_another_private_layer(client, address, monkeypatch):
-    keys, refused = client.insert({"id": np.arange(9)}), []
+def test_the_pinned_and_the_installed_grpcio_are_tested_ones():
+    constraints = (Path(__file__).parents[4] / "constraints.txt").read_text()
+    assert re.search(r"^grpcio==(\d+\.\d+)", constraints, re.M)[1] in grpc_direct.TESTED_GRPCIO
+    assert DirectCall.is_usable(), f"grpcio {grpc.__version__} is not in TESTED_GRPCIO"
 
-    def import_module(name):
-        refused.append(name)
-        raise ImportError(name)
 
-    monkeypatch.setattr(grpc_direct, "importlib", SimpleNamespace(import_module=import_module))
+@pytest.mark.parametrize("version", ["1.79.0", "1.8.0", "1.860.0", "2.0.0"])
+def test_with_an_untested_grpcio_a_learner_keeps_out_of_its_private_layer(
+    client, address, monkeypatch, version
+):
+    keys = client.insert({"id": np.arange(9)})
+    monkeypatch.setattr(grpc, "__version__", version)
+    monkeypatch.setattr(grpc_direct, "importlib", None)
+    threads = set(threading.enumerate())
     with ar.Learner(address, batch_size=9, prefetch=0) as learner:
         for _ in range(3):
             assert sorted(learner.sample().key) == sorted(keys)
-    assert refused
+    eventually(lambda: threads.issuperset(threading.enumerate()))
 
 
 @pytest.mark.slow
@@ -112,14 +119,14 @@ def test_two_requests_that_fail_together_raise_once(client, address, monkeypatch
         failed.append(True)
         raise ar.InvalidInput("refused")
 
-    monkeypatch.setattr(prefetch, "_MIN_AHEAD", prefetch._OVERLAP_AHEAD)
+    monkeypatch.setattr(prefetcher, "_MIN_AHEAD", prefetcher._OVERLAP_AHEAD)
     with ar.Learner(address, batch_size=4) as learner:
         with monkeypatch.context() as patch:
-            patch.setattr(RoundCalls, "read_heads", fail)
+            patch.setattr(DrawCalls, "read_heads", fail)
             with pytest.raises(ar.InvalidInput, match="refused"):
                 learner.sample()
             has_raised.set()
-            eventually(lambda: len(failed) == 2 and not learner._prefetcher._in_round)
+            eventually(lambda: len(failed) == 2 and not learner._feed._prefetcher.requests)
         learner.update(keys, np.full(9, 2))
         learner.flush()
         assert client.info().mass == 18

@@ -1,5 +1,6 @@
 import itertools
 import logging
+import math
 import threading
 import time
 import weakref
@@ -10,9 +11,9 @@ import pytest
 import apex_replay as ar
 from apex_replay import _deadlines as deadlines
 from apex_replay._remote.grpc_transport import GrpcTransport
-from apex_replay._remote.sampling import prefetch
-from apex_replay._remote.sampling.columns import Recycler
-from apex_replay._remote.sampling.round_calls import RoundCalls
+from apex_replay._remote.sampling import prefetcher
+from apex_replay._remote.sampling.draw_calls import DrawCalls
+from apex_replay._sampling.columns import Recycler
 from support import contents, eventually, free_port
 from waiting import assert_times_out
 
@@ -83,20 +84,20 @@ def test_prefetch_is_bounded(client, address, prefetch, most):
 @pytest.mark.service_only
 def test_requests_overlap_but_never_two_with_updates(client, address, monkeypatch):
     keys = client.insert({"id": np.arange(9)})
-    begin, read_heads, unanswered, seen = RoundCalls.__init__, RoundCalls.read_heads, {}, set()
+    begin, read_heads, unanswered, seen = DrawCalls.send, DrawCalls.read_heads, {}, set()
 
-    def noting(calls, *arguments):
-        unanswered[calls] = bool(arguments[4])
+    def noting(calls, links, requests):
+        unanswered[calls] = requests[0].HasField("updates")
         seen.add(tuple(sorted(unanswered.copy().values())))
-        begin(calls, *arguments)
+        begin(calls, links, requests)
 
     def slowly(calls):
         time.sleep(0.003)
         read_heads(calls)
         del unanswered[calls]
 
-    monkeypatch.setattr(RoundCalls, "__init__", noting)
-    monkeypatch.setattr(RoundCalls, "read_heads", slowly)
+    monkeypatch.setattr(DrawCalls, "send", noting)
+    monkeypatch.setattr(DrawCalls, "read_heads", slowly)
     with ar.Learner(address, batch_size=4) as learner:
         for turn in range(1, 100_000):
             learner.sample()
@@ -119,7 +120,6 @@ def test_draws_share_a_stream(client, address, monkeypatch):
         for _ in range(20):
             assert sorted(learner.sample().id) == [*range(9)]
     assert len(opened) in (1, 2)
-    assert all(opened)
 
 
 def test_with_no_prefetch_an_earlier_update_in_flight_does_not_pass_for_the_last(
@@ -138,15 +138,12 @@ def test_with_no_prefetch_an_earlier_update_in_flight_does_not_pass_for_the_last
 def test_batches_fetched_for_a_fast_loop_are_dropped_after_a_pause(client, address, monkeypatch):
     keys = client.insert({"id": [0, 1]}, [1, 0])
     with ar.Learner(address, batch_size=1) as learner:
-        eventually(
-            lambda: [learner.sample() for _ in range(50)] and len(learner._prefetcher._ready) > 8
-        )
-        eventually(
-            lambda: not learner._prefetcher._coming and not learner._prefetcher._batches_due()[1]
-        )
+        state = learner._feed._prefetcher
+        eventually(lambda: [learner.sample() for _ in range(50)] and len(state._ahead.ready) > 8)
+        eventually(lambda: not state.requests and state.wake_at() == math.inf)
         learner.update(keys, [0, 1])
         learner.flush()
-        monkeypatch.setattr(prefetch, "_PAUSE_S", 0)
+        monkeypatch.setattr(prefetcher, "_PAUSE_S", 0)
         assert [learner.sample().id[0] for _ in range(3)][-1] == 1
 
 

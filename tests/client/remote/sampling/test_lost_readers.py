@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay._remote.sampling import updates
+from apex_replay._remote.sampling import update_queue
 from apex_replay._remote.sampling.queue_lease import QueueLease
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server import Local
@@ -21,7 +21,7 @@ READER = """if True:
     learner = ar.Learner(sys.argv[1], batch_size=4, prefetch=int(sys.argv[2]))
     for _ in sys.stdin:
         batch = learner.sample()
-        while learner._prefetcher._lease.due_at(learner._prefetcher.reader.progress) == 0:
+        while learner._feed._prefetcher._lease.due_at(learner._feed.reader.progress) == 0:
             pass
         print(*batch.id, flush=True)
 """
@@ -175,7 +175,7 @@ def test_flush_raises_once_for_updates_that_a_dead_shard_never_gets(peers, monke
         assert_times_out(learner, learner.flush, "10 priority updates were dropped", ar.Unavailable)
         learner.flush()
 
-        monkeypatch.setattr(updates, "_PARKED_KEYS", 4)
+        monkeypatch.setattr(update_queue, "_BACKLOG_KEYS", 4)
         learner.update(keys[shard_of(keys) == 2], np.ones(10))
         with pytest.raises(ar.Unavailable, match="10 priority updates were dropped"):
             learner.flush()

@@ -211,4 +211,4 @@ def test_a_mix_goes_on_through_a_kill_and_closes_every_connection(serve, tmp_pat
         kill_shard(server, 1)
         for _ in range(3):
             eventually(lambda: len(set(learner.sample().key)) == 18)
-    assert all(cluster.is_closed for cluster in learner._prefetcher._cluster.clusters)
+    assert all(cluster.is_closed for cluster in learner._feed._clusters)

@@ -11,7 +11,8 @@ import pytest
 
 import apex_replay as ar
 import images
-from apex_replay._remote import shared_buffer, shared_buffers
+from apex_replay._remote import shared_buffer
+from apex_replay._remote.sampling import draw_calls
 from apex_replay_core import limits
 from apex_replay_proto.v1 import replay_pb2 as pb
 from support import assert_same, eventually, rows, shard_pids
@@ -31,14 +32,14 @@ def shares_of(pid):
 @pytest.fixture
 def routes(monkeypatch):
     """For each response with items, whether they came through a share."""
-    found, blocks = [], shared_buffers.SharedBuffers.blocks
+    found, blocks = [], draw_calls.Routes.shared_blocks
 
     def noting(shares, link, head):
         if head.keys:
             found.append(bool(head.shared))
         return blocks(shares, link, head)
 
-    monkeypatch.setattr(shared_buffers.SharedBuffers, "blocks", noting)
+    monkeypatch.setattr(draw_calls.Routes, "shared_blocks", noting)
     return found
 
 
@@ -107,7 +108,7 @@ def test_a_batch_that_is_larger_than_a_share_comes_over_grpc(address, client, ro
 def test_smaller_batches_after_one_that_was_too_large_are_shared_again(
     address, client, routes, monkeypatch
 ):
-    monkeypatch.setattr(shared_buffers, "_TOO_SMALL_S", 0)
+    monkeypatch.setattr(draw_calls, "_TOO_SMALL_S", 0)
     noise = np.random.default_rng(0).integers(0, 256, (4, limits.SHARE_BYTES // 8), np.uint8)
     client.insert(data := {"id": np.arange(4), "obs": noise})
     with ar.Learner(address, batch_size=1, prefetch=0) as learner:

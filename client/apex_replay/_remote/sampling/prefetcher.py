@@ -1,0 +1,350 @@
+"""Decides when to ask the shards for batches, and who gets them. No I/O, threads or clock.
+
+A driver tells the Prefetcher what callers do, calls `begin_request` once `wake_at` has come, makes
+that request, and reports how it went:
+
+    begin_request -> note_heads -> note_batches
+          |              |
+          +--------------+-> note_failure
+
+The rules that it keeps:
+- A batch goes only to a caller who asks with the Spec that it was drawn by.
+- Only the learner's own Spec is drawn ahead. Any other is drawn once a caller waits for it, by the
+  masses as they are then, and goes first.
+- Updates ride on requests. Only one unanswered request has any, so shards apply them in order.
+- Under a ratio, each request is planned from the answer to the last. On a queue there is only one
+  request at a time, and the batches that are ready are always the next items of this reader.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from apex_replay._deadlines import poll_pause_s
+from apex_replay._remote.sampling.queue_lease import QueueLease
+from apex_replay._remote.sampling.update_queue import UpdateQueue
+from apex_replay._sampling.reader import POLL_S, Reader, Spec
+from apex_replay._sampling.rounds import Drawn, Round
+from apex_replay._table_view import ShardView
+from apex_replay_core import limits, windows
+from apex_replay_proto.v1 import replay_pb2 as pb
+
+# One thread asks while another decodes. Where requests overlap, two decode at once.
+_THREADS, _OVERLAP_THREADS = 2, 3
+# Left to itself, prefetch covers this much of the learner's own time, within these bounds.
+_AHEAD_S = 0.01
+_MIN_AHEAD, _MAX_AHEAD = 2, 64
+_OVERLAP_AHEAD = 6  # from here on, requests overlap
+_AHEAD_BYTES = 256 << 20
+_ROUND_BYTES = 26 << 20  # as sent: within a shared buffer, with some to spare
+# Masses that were heard longer ago than this are heard again before a batch is split by them.
+_FRESH_S = 0.25
+_PAUSE_S = 0.5  # a learner that takes no batch for this long has paused
+
+
+@dataclass(eq=False)
+class Demand:
+    """Batches of one Spec: those that are drawn ahead, or the one that a caller waits for."""
+
+    spec: Spec
+    ready: deque[Drawn] = field(default_factory=deque)
+    heard_at: float = -math.inf  # when a request for it was last answered
+    held_since: float = math.inf  # since when the shards have had nothing to give
+    ask_at: float = -math.inf  # not before this, so that a table that is held is not flooded
+
+    def note_held(self, is_held: bool, now: float) -> None:
+        if is_held:
+            self.held_since = min(self.held_since, now)
+            self.ask_at = now + poll_pause_s(now - self.held_since, POLL_S)
+        else:
+            self.held_since = math.inf
+            self.ask_at = -math.inf
+
+
+@dataclass(eq=False)
+class Request:
+    """A round to make. With no `shards`, the driver waits for the service instead, for a while."""
+
+    demand: Demand
+    spec: Spec
+    shards: list[ShardView]
+    maker: int | None = None  # the caller who makes it in their own thread, if one does
+    batches: int = 0  # with 0, it only carries updates and brings stats
+    is_awaited: bool = False  # a caller waits for a batch, which `status` then shows
+    updates: dict[ShardView, pb.Updates] = field(default_factory=dict)
+    sequence: int = 0  # with it, a shard refuses the request if it arrives after a later one
+    is_answered: bool = False
+    is_complete: bool = False  # every shard has answered
+    is_stale: bool = False  # its batches must not be handed out
+    follows_failure: bool = False  # another request has failed since it began
+
+    def plan(self, reader: Reader) -> tuple[Round, list[pb.SampleRequest]]:
+        """The round, and a message for each shard. This needs no lock."""
+        round_ = Round(reader, self.shards, self.spec, self.batches, self.is_awaited)
+        messages = round_.requests()
+        for shard, message in zip(self.shards, messages, strict=True):
+            if shard in self.updates:
+                message.updates.CopyFrom(self.updates[shard])
+            if shard in self.updates or message.HasField("reader"):
+                message.reader.id = reader.progress.id
+                message.reader.sequence = self.sequence
+        return round_, messages
+
+
+class Depth(NamedTuple):
+    """How far ahead to draw."""
+
+    batches: int = 1  # ready or asked for
+    per_round: int = 1
+    overlaps: bool = False  # several requests may be unanswered, so that shards never wait for us
+
+    @property
+    def threads(self) -> int:
+        return _OVERLAP_THREADS if self.overlaps else _THREADS
+
+    @classmethod
+    def of(cls, reader: Reader, spec: Spec, prefetch: int | None, training_s: float) -> "Depth":
+        schema = reader.schema
+        size = spec.batch_size
+        batch_bytes = size * schema.item_bytes if schema else _AHEAD_BYTES
+        if schema and schema.variable:
+            batch_bytes = size * reader.sent_item_bytes or _AHEAD_BYTES
+        most_items = limits.REQUEST_ITEMS
+        if window := spec.window:
+            most_items = min(most_items, windows.most_draws(schema, window)) if schema else size
+            if isinstance(window, windows.Sequence):
+                batch_bytes *= windows.steps_read(window)
+        if prefetch is None:
+            batches = int(min(_AHEAD_S / max(training_s, 1e-6), _AHEAD_BYTES / batch_bytes))
+            batches = min(max(batches, _MIN_AHEAD), _MAX_AHEAD)
+        else:
+            batches = prefetch
+        if reader.is_queue:  # which gives all that is asked for, or nothing
+            return cls(batches)
+        overlaps = prefetch is None and batches >= _OVERLAP_AHEAD and not reader.is_paced
+        sent_bytes = size * reader.sent_item_bytes or batch_bytes
+        threads = _OVERLAP_THREADS if overlaps else _THREADS
+        per_round = min(batches // threads, _ROUND_BYTES // sent_bytes, most_items // size)
+        return cls(batches, max(per_round, 1), overlaps)
+
+
+class Prefetcher:
+    """Owns a client's ready batches, its requests and its updates. Its driver holds one lock.
+
+    A `caller` is a number for each thread that waits. A signal handler may call `finish` in the
+    middle of any method that the user's thread runs.
+    """
+
+    def __init__(self, reader: Reader, spec: Spec, prefetch: int | None) -> None:
+        """`prefetch` is the most batches of `spec` to draw ahead; None adapts to the learner."""
+        self.updates = UpdateQueue(reader)
+        self.depth = Depth()
+        self.requests: list[Request] = []  # those under way
+        self.answered_at = -math.inf  # when a shard last answered
+        self._reader = reader
+        self._prefetch = prefetch
+        self._ahead = Demand(spec)
+        self._callers: dict[int, Demand] = {}
+        self._lease = QueueLease()
+        self._taken_at = -math.inf
+        self._training_s = _AHEAD_S  # a running mean of the learner's time between batches
+        self._draws_ahead = False  # from the first wait for the learner's own Spec
+        self._has_failed = False  # nothing is drawn until a caller waits again
+        self._is_finished = False
+
+    # What callers do.
+
+    def take(self, spec: Spec, now: float) -> Drawn | None:
+        """A batch that was drawn ahead. Without one, call `wait_for`."""
+        idle_s = now - self._taken_at
+        self._training_s += (min(idle_s, _AHEAD_S) - self._training_s) / 4
+        if idle_s > _PAUSE_S:
+            self._drop_surplus()
+        return self._hand_out(self._ahead, now) if spec == self._ahead.spec else None
+
+    def wait_for(self, caller: int, spec: Spec, now: float) -> Drawn | None:
+        """Call it after each change, until it gives the batch; and in any case `stop_waiting`."""
+        if (demand := self._callers.get(caller)) is None:
+            is_ahead = self._prefetch != 0 and spec == self._ahead.spec
+            demand = self._callers[caller] = self._ahead if is_ahead else Demand(spec)
+        if demand is self._ahead:
+            self._draws_ahead = True
+        self._has_failed = False
+        return self._hand_out(demand, now)
+
+    def stop_waiting(self, caller: int) -> None:
+        """Forgets what was drawn for this caller alone, and any request that Ctrl-C cut short."""
+        self.requests = [request for request in self.requests if request.maker != caller]
+        demand = self._callers.pop(caller, self._ahead)
+        if demand is not self._ahead:
+            self._drop(demand)
+
+    def discard(self) -> None:
+        """Drops every batch that has been drawn or asked for. A queue gets them back."""
+        for demand in [self._ahead, *self._callers.values()]:
+            self._drop(demand)
+
+    def finish(self) -> None:
+        """From now on, requests only carry updates."""
+        self._is_finished = True
+        self._reader.progress.sequence += 1  # for the call that gives a queue its items back
+        self.discard()
+
+    def is_learner_active(self, now: float) -> bool:
+        return now < self._taken_at + _PAUSE_S
+
+    # What the driver does.
+
+    def wake_at(self, maker: int | None = None) -> float:
+        """When to begin the next request, unless something else happens first.
+
+        A `maker` is a caller with no background threads, who makes their own batch's requests.
+        """
+        demand, batches = self._due(maker)
+        ask_at = demand.ask_at if batches else math.inf
+        if self.requests and not self._may_ask(demand if batches else None, maker):
+            return math.inf
+        if maker is not None:
+            return ask_at
+        renew_at = math.inf if self._is_finished else self._lease.due_at(self._reader.progress)
+        return min(ask_at, renew_at, self.updates.due_at())
+
+    def begin_request(self, now: float, maker: int | None = None) -> Request | None:
+        """None if no request is due. Raises if the batch or an update does not fit the table."""
+        reader = self._reader
+        if self._prefetch != 0:
+            self.depth = Depth.of(reader, self._ahead.spec, self._prefetch, self._training_s)
+        if now > self._lease.lapses_at:  # the queue may have given the ready items to another
+            self.discard()
+        if now < self.wake_at(maker):
+            return None
+        demand, wanted = self._due(maker)
+        # Updates alone must get through, even if the shards refuse the window.
+        spec = demand.spec if wanted else demand.spec._replace(window=None)
+        reader.progress.sequence += 1
+        request = Request(demand, spec, reader.live(), maker, sequence=reader.progress.sequence)
+        if request.shards:
+            fresh_s = _FRESH_S if demand is self._ahead else math.inf
+            is_fresh = now - demand.heard_at < fresh_s
+            request.batches = reader.batches(request.shards, spec, wanted, is_fresh)
+            request.is_awaited = is_fresh and demand in self._callers.values()
+            request.updates = self.updates.take(request.shards)
+            if reader.is_queue and demand is not self._ahead:
+                self._drop(self._ahead)  # which has the queue's oldest items
+            if reader.is_queue and maker is None:  # only background threads can renew a lease
+                self._lease.begin_request(reader.progress, now)
+        self.requests.append(request)
+        return request
+
+    def note_heads(
+        self, request: Request, unanswered: Sequence[ShardView], was_kept: bool, now: float
+    ) -> None:
+        """Each shard has applied its updates and begun to answer, or else is `unanswered`."""
+        request.is_answered = True
+        request.is_complete = not unanswered
+        if request.updates:
+            self.updates.end_request(unanswered)
+        if len(unanswered) < len(request.shards):
+            self.answered_at = request.demand.heard_at = now
+        if request.batches:
+            is_held = not was_kept
+        else:
+            is_held = bool(unanswered) or self._reader.is_held(request.shards, request.spec)
+        request.demand.note_held(is_held, now)
+
+    def note_batches(self, request: Request, drawn: list[Drawn], now: float) -> None:
+        """Ends a request. `drawn` is empty if its plan did not hold, or a shard failed."""
+        if request not in self.requests:
+            return
+        self.requests.remove(request)
+        if self._reader.is_queue and request.is_complete and request.maker is None:
+            self._lease.note_answer(now)
+        if request.batches and not drawn:
+            request.demand.note_held(True, now)
+        elif not request.is_stale:
+            request.demand.ready += drawn
+            self._reader.progress.kept += len(drawn) * request.spec.batch_size
+
+    def note_failure(self, request: Request | None, has_service: bool = True) -> bool:
+        """Ends a request, or the attempt to begin one. Returns whether to tell the user."""
+        is_news = True
+        if request:
+            self.requests.remove(request)
+            is_news = not (request.follows_failure or (request.is_answered and self._is_finished))
+            if request.updates and not request.is_answered:
+                # They may be the cause, so they go again only if another request has the blame.
+                self.updates.end_request([] if is_news else request.shards)
+        if is_news:
+            self._has_failed = True
+            self._draws_ahead = False
+            for other in self.requests:
+                other.follows_failure = True
+            if not has_service:
+                self.updates.clear()
+        return is_news
+
+    def _hand_out(self, demand: Demand, now: float) -> Drawn | None:
+        # Python runs signal handlers only at calls, and there is none here. So a handler's close()
+        # can neither take this batch away after the check, nor give it back to the queue too.
+        if not demand.ready or now > self._lease.lapses_at:
+            return None
+        drawn = demand.ready[0]
+        del demand.ready[0]
+        self._reader.progress.used += demand.spec.batch_size
+        self._taken_at = now
+        return drawn
+
+    def _drop(self, demand: Demand) -> None:
+        for request in self.requests:
+            if request.demand is demand:
+                request.is_stale = True
+        if demand.ready:  # on a queue no other demand has any, and the next request returns these
+            demand.ready.clear()
+            self._reader.progress.kept = self._reader.progress.used
+
+    def _drop_surplus(self) -> None:
+        """Batches that were fetched for a fast loop are out of date once it has paused."""
+        if self._prefetch is None and not self._reader.is_paced:
+            self._ahead.ready = deque(list(self._ahead.ready)[-_MIN_AHEAD:])
+            self._training_s = _AHEAD_S
+            self.depth = Depth(_MIN_AHEAD)
+
+    def _due(self, maker: int | None) -> tuple[Demand, int]:
+        """Which demand to ask for next, and how many batches."""
+        ahead = self._ahead
+        if self._has_failed or self._is_finished:
+            return ahead, 0
+        on_demand = [demand for demand in self._callers.values() if demand is not ahead]
+        if on_demand:
+            if self._reader.is_queue and any(demand.ready for demand in on_demand):
+                return ahead, 0  # its caller must take it first
+            if maker is not None:
+                on_demand = [self._callers[maker]] if maker in self._callers else []
+            unserved = [d for d in on_demand if not (d.ready or self._coming(d))]
+            return (min(unserved, key=lambda d: d.ask_at), 1) if unserved else (ahead, 0)
+        depth = self.depth
+        room = max(depth.batches, len(self._callers)) - len(ahead.ready) - self._coming(ahead)
+        # It pays to wait until there is room for a whole round.
+        return ahead, depth.per_round if self._draws_ahead and room >= depth.per_round else 0
+
+    def _coming(self, demand: Demand) -> int:
+        coming = 0
+        for request in self.requests:
+            if request.demand is demand:
+                coming += request.batches
+        return coming
+
+    def _may_ask(self, demand: Demand | None, maker: int | None) -> bool:
+        """Whether a request for `demand`, or for no batch, may join those that are under way."""
+        if self._reader.is_queue:
+            return False
+        unanswered = [request for request in self.requests if not request.is_answered]
+        if not unanswered:
+            return True
+        if maker is not None:
+            return not self._reader.is_paced
+        ahead = self._ahead
+        is_flowing = all(request.batches and request.demand is ahead for request in unanswered)
+        return demand is ahead and self.depth.overlaps and is_flowing and ahead.ask_at == -math.inf
