@@ -1,16 +1,18 @@
-"""What a client needs of a shard in its own process, beside the Transport.
+"""What a client needs of a shard in its own process.
 
 Clients and the server never import each other, so `Local` and its clients meet here.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
 from typing import Protocol, TypeVar
 
-from apex_replay_core.arrays import Array, Floats, Ints
+from apex_replay_core.arrays import Array, Bools, Floats, Ints
+from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.transport import Transport
 from apex_replay_core.windows import Window
+from apex_replay_proto.v1 import replay_pb2 as pb
 
 Result = TypeVar("Result")
 
@@ -30,14 +32,12 @@ BatchSpec = tuple[int, str, bool, bool, Window | None]
 DirectDraw = tuple[Ints, Floats, Sequence[StoredItems], Schema, Ints | None]
 
 
-class InProcessTransport(Transport, Protocol):
-    """Every call is over when it returns, having run in the caller's thread. None waits."""
-
+class _Direct(Protocol):
     # Any thread may add to and remove from these two.
-    waiters: set[SimpleQueue[None]]  # each gets a None when items or params come or go
-    closers: dict[
-        object, Callable[[], None]
-    ]  # by client: its close(), which the shard's runs first
+    # Each waiter gets a None when items or params come or go.
+    waiters: set[SimpleQueue[None]]
+    # By client, its close(). The shard's own close() runs these first.
+    closers: dict[object, Callable[[], None]]
 
     def draw(self, table: str, spec: BatchSpec) -> DirectDraw | None:
         """`sample`, for one batch and with no messages. None if min_size or the ratio forbids it.
@@ -55,7 +55,10 @@ class InProcessTransport(Transport, Protocol):
         """For a client's own random numbers: the next from the shard's seed, if it has one."""
 
     def exclusively(self, function: Callable[[], Result]) -> Result:
-        """Runs a function, while other threads' calls and all signal handlers wait for it."""
+        """Runs a function to its end, whatever signal handlers raise. Others' calls wait for it.
+
+        The function may run on another thread, so it must not need a lock that the caller holds.
+        """
 
     def postpone(self, function: Callable[[], None]) -> None:
         """Has a function run between two calls, at the next chance. It takes no lock."""
@@ -64,7 +67,60 @@ class InProcessTransport(Transport, Protocol):
         """Whether the caller is a signal handler or finalizer that has interrupted a call."""
 
 
+class InProcessTransport(Transport, _Direct, Protocol):
+    pass
+
+
+class InProcessShard(_Direct, Protocol):
+    """Any thread may call it. A call is over when it returns, and waits only for the lock and disk.
+
+    replay.proto says what the calls with messages do.
+    """
+
+    def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse: ...
+
+    def register(self, request: pb.RegisterRequest) -> pb.RegisterResponse: ...
+
+    def insert(self, request: pb.InsertRequest, blocks: Sequence[Block]) -> pb.InsertResponse: ...
+
+    def sample(self, request: pb.SampleRequest) -> tuple[pb.SampleResponse, Iterator[Block]]: ...
+
+    def update(self, request: pb.UpdateRequest) -> pb.UpdateResponse: ...
+
+    def get(self, request: pb.GetRequest) -> tuple[pb.GetResponse, Iterator[Block]]: ...
+
+    def scan(self, request: pb.ScanRequest) -> tuple[pb.GetResponse, Iterator[Block]]: ...
+
+    def snapshot(self, request: pb.SnapshotRequest) -> Iterator[pb.SnapshotResponse]: ...
+
+    def trim(self, request: pb.TrimRequest) -> pb.TrimResponse: ...
+
+    def delete(self, request: pb.DeleteRequest | pb.ExpireRequest) -> pb.DeleteResponse: ...
+
+    def clear(self, request: pb.ClearRequest) -> pb.ClearResponse: ...
+
+    def publish_params(self, table: str, nest: pb.Node, data: bytes) -> int:
+        """Takes a checked nest and the bytes of its arrays, and returns their version."""
+
+    def fetch_params(self, table: str, newer_than: int) -> Iterator[pb.FetchParamsResponse]: ...
+
+    def append(
+        self,
+        table: str,
+        schema: Schema,
+        blocks: Sequence[Block],
+        priorities: Floats | None = None,
+        has_priority: Bools | None = None,
+    ) -> int | None:
+        """`register` and `insert`, with no messages. Returns the first key.
+
+        It returns None if a queue has no room, and raises for a refusal or a disk at fault. Nothing
+        is stored then.
+        """
+
+
 class InProcess:
     """The base of `Local`, by which a client tells it from an address."""
 
+    _shard: InProcessShard
     _transport: InProcessTransport

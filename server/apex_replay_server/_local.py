@@ -13,6 +13,7 @@ from apex_replay_server.config.memory_limit import memory_for_local
 from apex_replay_server.config.options import load_for_local
 from apex_replay_server.config.plan import Secrets
 from apex_replay_server.config.planning import shard_plans, table_plans
+from apex_replay_server.local.local_shard import LocalShard
 from apex_replay_server.local.shard_lock import OTHER_PROCESS
 from apex_replay_server.local.transport import LocalTransport
 from apex_replay_server.supervisor import data_dir
@@ -42,15 +43,16 @@ class Local(InProcess):
         (plan,) = shard_plans(loaded, 0, Secrets())
         self._options, self._configuring = loaded, threading.Lock()
         self._budget_bytes = plan.budget_bytes
-        self._transport: LocalTransport = LocalTransport(plan)
-        weakref.finalize(self, exit_order.close_or_fail, self._transport.shut_down, "Local")
+        self._shard: LocalShard = LocalShard(plan)
+        self._transport = LocalTransport(self._shard)  # type: ignore[assignment]
+        weakref.finalize(self, exit_order.close_or_fail, self._shard.close, "Local")
 
     def configure(self, table: str = names.DEFAULT_TABLE, **options: Unpack[TableKeywords]) -> None:
         """Changes a table's options, or adds the table, as `Server.configure` does."""
         with self._configuring:
             new = changing.with_keywords(self._options, table, options)
             plans = table_plans(new, self._budget_bytes)
-            self._transport.configure(plans, lambda: setattr(self, "_options", new))
+            self._shard.configure(plans, lambda: setattr(self, "_options", new))
 
     def close(self) -> None:
         """Closes its clients, which store what they hold, and then frees the tables.
@@ -58,13 +60,13 @@ class Local(InProcess):
         Their items are gone, unless there is a data_dir. With one, it raises if the last save
         fails or a client cannot store its steps, and is closed even so. A second call does nothing.
         """
-        self._transport.shut_down()
+        self._shard.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        (self._transport.shut_down_quietly if kind else self._transport.shut_down)()
+        (self._shard.close_quietly if kind else self._shard.close)()
 
     def __reduce__(self) -> NoReturn:
         raise InvalidInput(OTHER_PROCESS)

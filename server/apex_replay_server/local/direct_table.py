@@ -1,6 +1,6 @@
 """The fast path of a Local's draws and updates: no messages, and one kernel for most of each.
 
-`TableService.sample` and `TableService.update` are its specification. With one seed, both give the
+`ServedTable.sample` and `ServedTable.update` are its specification. With one seed, both give the
 same batches.
 """
 
@@ -11,8 +11,9 @@ import numpy as np
 from apex_replay_core import limits, pace, windows
 from apex_replay_core.arrays import Array
 from apex_replay_core.in_process import BatchSpec, DirectDraw
-from apex_replay_server.shard.table_service import TableService
-from apex_replay_server.storage.steps import run_now
+from apex_replay_server.shard import draws
+from apex_replay_server.shard.served_table import ServedTable
+from apex_replay_server.storage.disk_work import run_now
 from apex_replay_server.table import kernels
 from apex_replay_server.table.episodes.windows import cut
 from apex_replay_server.table.items import Wanted
@@ -24,12 +25,12 @@ from apex_replay_server.table.store.located import groups_of
 class DirectTable:
     """Owns nothing but copies of the table's settings. It is used under the ShardLock."""
 
-    def __init__(self, service: TableService) -> None:
+    def __init__(self, service: ServedTable) -> None:
         self._service, self._table = service, service.table
         table, settings = service.table, service.table.settings
         # Then a draw that needs no trim only counts, and an update changes the tree in one call.
         self.is_safe_to_interrupt = kernels.IN_USE == "c" and not (
-            service.journal or table.selector.needs_upkeep
+            service.disk.journal or table.selector.needs_upkeep
         )
         self._min_size, self._has_ratio = max(settings.min_size, 1), settings.samples_per_insert > 0
         self._rule = (settings.epsilon, table.clip, limits.PRIORITY)
@@ -41,11 +42,11 @@ class DirectTable:
         wanted = None
         if window or not replace or not table.selector.tree.mass or table.cold:
             wanted = Wanted((size,), not stratified, not replace, window=window)
-            self._service.check_draw(wanted)
-        if window and self._service.lacks_index_of(window):
+            draws.check_draw(self._service, wanted)
+        if window and draws.lacks_view(self._service, window):
             if not may_trim:
                 return None
-            self._service.index_whole_windows(window)
+            draws.add_view(self._service, window)
         if len(table.index) < self._min_size or (not may_trim and table.counters.is_trim_due(1)):
             return None
         if self._has_ratio and not pace.batches_allowed(
@@ -58,7 +59,7 @@ class DirectTable:
             drawn = self._draw_by_mass(selector, spec)
         elif not (drawn := self._draw_any(wanted, normalize)):
             return None
-        self._service.note_drawn()
+        self._service.reader_waited_at = -np.inf
         if self._has_ratio:
             table.counters.charge(0, None)
         table.count_batches(1)
@@ -107,7 +108,10 @@ class DirectTable:
         table = self._table
         if not (parts := table.draw(wanted, time.time())):
             return None
-        found, selector = run_now(self._service.read(parts[0])), table.selector_for(wanted.window)
+        found, selector = (
+            run_now(self._service.disk.load(parts[0])),
+            table.selector_for(wanted.window),
+        )
         values, mass = np.ones((3, len(found.keys))), selector.tree.mass
         values[0], values[1] = found.priorities, found.masses / mass if mass else 1 / selector.size
         if mass:

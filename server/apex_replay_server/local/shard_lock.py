@@ -8,12 +8,13 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from apex_replay_core.errors import InvalidInput
 from apex_replay_server.local.signals import run_uninterrupted
 
 Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
 
 OTHER_PROCESS = (
     "a Local lives in the process that made it, and neither it nor its clients can be used in "
@@ -27,10 +28,11 @@ class ShardLock:
 
     def __init__(self) -> None:
         self.is_closed = False
-        self._lock, self._pid = threading.RLock(), os.getpid()
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
         self._postponed: deque[Callable[[], None]] = deque()
-        # The thread that is in `exclusively`, and the one that is in a call; or 0.
-        self._holding_thread = self._calling_thread = 0
+        self._holding_thread = 0  # the thread that is in `exclusively`, if any
+        self._calling_thread = 0  # the thread that is in a call, if any
 
     def is_forked(self) -> bool:
         return os.getpid() != self._pid
@@ -42,7 +44,7 @@ class ShardLock:
         self._postponed.append(function)
 
     def exclusively(self, function: Callable[[], Result]) -> Result:
-        """For work that must not be cut short. It may make calls by the next two methods."""
+        """For work that must not be cut short. The work may use `call` and `call_briefly`."""
         if self.is_forked():  # first, since the lock may have been taken at the fork
             raise InvalidInput(OTHER_PROCESS)
         if self.is_mid_call():
@@ -56,19 +58,23 @@ class ShardLock:
                 finally:
                     self._holding_thread = 0
 
-        self._run_postponed()
+        if self._postponed:
+            self._run_postponed()
         try:
             return run_uninterrupted(run)
         finally:
-            self._run_postponed()
+            if self._postponed:
+                self._run_postponed()
 
-    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    def call(self, function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         """Runs one call on the shard, to its end."""
         if self._holding_thread == threading.get_ident():
             return self.call_briefly(function, *arguments)
         return self.exclusively(lambda: self.call_briefly(function, *arguments))
 
-    def call_briefly(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    def call_briefly(
+        self, function: Callable[[*Arguments], Result], *arguments: *Arguments
+    ) -> Result:
         """For a call that is safe to cut short anywhere, and so need not hold signals back."""
         thread = threading.get_ident()
         if self._calling_thread == thread:

@@ -13,15 +13,13 @@ from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_core.net import framing
+from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.rpc.async_table import AsyncTable
-from apex_replay_server.rpc.insert_queue import InsertQueue
+from apex_replay_server.rpc.runner import Runner
 from apex_replay_server.rpc.shared_buffers import SharedBuffers
-from apex_replay_server.shard import deletion
-from apex_replay_server.shard.requests import Insert, published_nest
-from apex_replay_server.shard.service import ShardService
-from apex_replay_server.shard.table_service import TableService
-from apex_replay_server.storage.steps import on_disk
+from apex_replay_server.shard import draws, inserts, publishing, reads, removals
+from apex_replay_server.shard.observer import Observer
+from apex_replay_server.shard.shard import Shard
 from apex_replay_server.table.items import Found
 from apex_replay_server.table.store.located import Located, Scratch, blocks_of
 
@@ -37,76 +35,66 @@ _CONSTANT_DESCRIPTION = pb.DescribeResponse(
 )
 _MAX_SNAPSHOTS = 2
 _LEASE_STEP_S = 0.5
-_SNAPSHOT_RECORDS = 64  # in a response
 
 
 class Calls:
-    """Owns what all of a shard's calls have in common: buffers, the insert queue and some limits.
+    """Has a method for each call, which runs the call's operation.
 
-    Only the event loop uses it, with no lock.
+    Owns the shared buffers, and the limits on what calls may hold at once. Only the event loop uses
+    it, with no lock.
     """
 
-    def __init__(self, shard: ShardService, shared_bytes: int) -> None:
+    def __init__(self, shard: Shard, runner: Runner) -> None:
         self.shard = shard
-        self.tables = {service: AsyncTable(service) for service in shard.tables.values()}
-        self._insert_queue = InsertQueue()
+        self.observer = Observer(shard, asyncio.get_running_loop().call_later)
+        self._runner = runner
+        shared_bytes = shard.plan.shared_bytes
         insert_bytes = min(shared_bytes // 4, limits.INSERT_SHARES * limits.SHARE_BYTES)
         self._insert_buffers = SharedBuffers(insert_bytes, for_inserts=True)
-        self._shared_buffers = SharedBuffers(shared_bytes - insert_bytes, for_inserts=False)
-        self._snapshots = self._arriving_params_bytes = 0
+        self._draw_buffers = SharedBuffers(shared_bytes - insert_bytes, for_inserts=False)
+        self._snapshots = 0
+        self._arriving_params_bytes = 0
         self._scratch = Scratch()
-
-    def add_table(self, service: TableService) -> AsyncTable:
-        """For one that the shard has just been given."""
-        self.tables[service] = AsyncTable(service)
-        return self.tables[service]
-
-    def keep_lapsing_leases(self) -> None:
-        """It counts its own turns, so that no reader loses its lease while the shard is frozen."""
-        asyncio.get_running_loop().call_later(_LEASE_STEP_S, self.keep_lapsing_leases)
-        self.shard.lapse_leases(_LEASE_STEP_S)
+        self._keep_lapsing_leases()
 
     async def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
         response = self.shard.describe(request)
         response.MergeFrom(_CONSTANT_DESCRIPTION)
         return response
 
-    async def register(self, request: pb.RegisterRequest) -> pb.RegisterResponse:
-        return self.shard.table(request.table).register(request)
+    async def observe(self, request: monitor_pb2.ObserveRequest) -> monitor_pb2.ObserveResponse:
+        return self.observer.observe(request)
 
-    async def insert(self, inserts: AsyncIterator[Insert]) -> AsyncGenerator[bytes, None]:
-        table, actor = None, 0
+    async def register(self, request: pb.RegisterRequest) -> pb.RegisterResponse:
+        return inserts.register(self.shard, request)
+
+    async def insert(self, stream: AsyncIterator[inserts.Insert]) -> AsyncGenerator[bytes, None]:
+        served = None
+        actor = 0
         try:
-            async for insert in inserts:
-                table, actor = self._table(insert.table), insert.request.sender.id
-                self.shard.note_sizes(insert.table, insert.request.shard_sizes)
+            async for insert in stream:
+                served = self.shard.table(insert.table)
+                actor = insert.request.sender.id
                 if insert.request.shared:
-                    # A write to a stalled disk goes on after the answer.
-                    insert = self._insert_buffers.take(insert, must_copy=bool(table.disk))
-                if self._insert_queue.is_full(table):
-                    response = pb.InsertResponse(
-                        sequence=insert.request.sequence, busy=True, stats=table.service.stats()
-                    )
-                else:
-                    with self._insert_queue.counting(table, insert.size_bytes):
-                        if not table.disk:  # whose own queue lets inserts through one at a time
-                            await self._insert_queue.wait_for_turn()
-                        response = await table.insert(insert)
+                    # A write to a stalled disk goes on after the answer, and so needs a copy.
+                    insert = self._insert_buffers.take(insert, must_copy=bool(served.disk.journal))
+                response = await self._runner.run(inserts.insert(self.shard, insert))
                 del insert  # an idle stream must not hold its last blocks
                 yield response.SerializeToString()
         finally:
-            if table:
-                table.service.traffic.forget_actor(actor)
+            if served:
+                served.traffic.forget_actor(actor)
 
     async def sample(self, request: pb.SampleRequest, more: bytes = b"") -> Iterator[bytes]:
-        self.shard.note_sizes(request.table, request.shard_sizes)
-        drawn = await self._table(request.table).sample(request)
-        head, parts, schema = drawn.head(), drawn.parts, drawn.schema
+        answer = await self._runner.run(draws.sample(self.shard, request))
+        head = answer.head()
         head.has_cut_window = request.HasField("window")
-        if parts and not request.plain:
-            self._shared_buffers.put(request.share_id, parts, head)
-        to_send = [] if head.shared else parts
-        return self._responses(schema, to_send, request.plain, head.SerializeToString(), more)
+        if answer.parts and not request.plain:
+            self._draw_buffers.put(request.share_id, answer.parts, head)
+        to_send = [] if head.shared else answer.parts
+        return self._responses(
+            answer.schema, to_send, request.plain, head.SerializeToString(), more
+        )
 
     async def draw(self, requests: AsyncIterator[pb.SampleRequest]) -> AsyncGenerator[bytes, None]:
         async for request in requests:
@@ -115,35 +103,31 @@ class Calls:
             del response  # an idle stream must not hold it
 
     async def share(self, request: pb.ShareRequest) -> AsyncGenerator[bytes, None]:
-        buffers = self._insert_buffers if request.for_inserts else self._shared_buffers
+        buffers = self._insert_buffers if request.for_inserts else self._draw_buffers
         with buffers.open() as offer:
             if offer:
                 yield offer.SerializeToString()
                 await asyncio.Event().wait()
 
     async def update(self, request: pb.UpdateRequest) -> pb.UpdateResponse:
-        return self.shard.table(request.table).update(request)
+        return draws.update(self.shard, request)
 
     async def get(self, request: pb.GetRequest) -> Iterator[bytes]:
-        table = self._table(request.table)
-        head, found, schema = await table.read(table.service.get(request))
+        head, found, schema = await self._runner.run(reads.get(self.shard, request))
         return self._responses(schema, [found], request.plain, head.SerializeToString())
 
     async def scan(self, request: pb.ScanRequest) -> Iterator[bytes]:
-        table = self._table(request.table)
-        head, found, schema = await table.read(table.service.scan(request))
+        head, found, schema = await self._runner.run(reads.scan(self.shard, request))
         return self._responses(schema, [found], request.plain, head.SerializeToString())
 
     async def trim(self, request: pb.TrimRequest) -> pb.TrimResponse:
-        return await self._table(request.table).trim(request.shard_sizes)
+        return await self._runner.run(removals.trim(self.shard, request))
 
-    async def delete(self, request: deletion.Request) -> pb.DeleteResponse:
-        return await self._table(request.table).delete(request)
+    async def delete(self, request: pb.DeleteRequest | pb.ExpireRequest) -> pb.DeleteResponse:
+        return await self._runner.run(removals.delete(self.shard, request))
 
     async def clear(self, request: pb.ClearRequest) -> pb.ClearResponse:
-        table = self._table(request.table)
-        self.shard.losses.note_clear(table.service.name)
-        return await table.clear()
+        return await self._runner.run(removals.clear(self.shard, request))
 
     async def publish_params(
         self, requests: AsyncIterator[pb.PublishParamsRequest]
@@ -151,48 +135,51 @@ class Calls:
         first = await anext(requests, None)
         if first is None or not first.HasField("nest"):
             raise InvalidInput("nest is missing from the first request")
-        table = self._table(first.table)
-        nest, size_bytes = published_nest(first)
+        served = self.shard.table(first.table)
+        nest, size_bytes = publishing.checked_nest(first)
         if self._arriving_params_bytes + size_bytes > limits.PARAMS_BYTES:
             raise Unavailable("too many params are arriving at once; try again")
         self._arriving_params_bytes += size_bytes
         try:
-            with table.service.contents.receiving_params(size_bytes):
+            with served.contents.receiving_params(size_bytes):
+                await self._runner.run(self.shard.commit_removals())
                 chunks = await _chunks(first, requests, size_bytes)
         finally:
             self._arriving_params_bytes -= size_bytes
-        version = table.publish_params(nest, chunks, first.above_version)
+        version = await self._runner.run(
+            publishing.publish_params(self.shard, first.table, nest, chunks, first.above_version)
+        )
         return pb.PublishParamsResponse(version=version)
 
     async def fetch_params(self, request: pb.FetchParamsRequest) -> AsyncGenerator[bytes, None]:
-        table = self._table(request.table)
-        if not 0 <= request.wait_s <= limits.PARAMS_WAIT_S:
-            raise InvalidInput(f"wait_s is {request.wait_s}, not 0 to {limits.PARAMS_WAIT_S:g}")
-        if params := await table.params_newer_than(request.newer_than, request.wait_s):
-            for response in params.responses():
-                yield response.SerializeToString()
+        fetch = publishing.fetch_params(
+            self.shard, request.table, request.newer_than, request.wait_s
+        )
+        for response in await self._runner.run(fetch):
+            yield response.SerializeToString()
 
     async def snapshot(self, request: pb.SnapshotRequest) -> AsyncGenerator[bytes, None]:
-        table = self._table(request.table)
-        service = table.service
         if self._snapshots >= _MAX_SNAPSHOTS:
             raise Unavailable(f"{_MAX_SNAPSHOTS} snapshots are under way, which is the limit")
         self._snapshots += 1
         try:
-            records = service.contents.records()
-            while group := await table.read(on_disk(_next_group, records)):
-                yield pb.SnapshotResponse(records=group).SerializeToString()
+            snapshot = reads.Snapshot(self.shard, request)
+            while (response := await self._runner.run(snapshot.next_response())) is not None:
+                yield response.SerializeToString()
         finally:
             self._snapshots -= 1
 
-    def _table(self, name: str) -> AsyncTable:
-        return self.tables[self.shard.table(name)]
+    def _keep_lapsing_leases(self) -> None:
+        """It counts its own turns, so that no reader loses its lease while the shard is frozen."""
+        asyncio.get_running_loop().call_later(_LEASE_STEP_S, self._keep_lapsing_leases)
+        self.shard.lapse_leases(_LEASE_STEP_S)
 
     def _responses(
         self, schema: Schema | None, parts: list[Found], plain: bool, head: bytes, more: bytes = b""
     ) -> Iterator[bytes]:
         """The items in bounded responses: `head` in the first, and `more` in all but the last."""
-        done, unsent = 0, sum(len(part.keys) for part in parts)
+        done = 0
+        unsent = sum(len(part.keys) for part in parts)
         if not unsent:
             yield head
             return
@@ -214,21 +201,12 @@ class Calls:
             yield blocks.to_plain(schema, some.blocks(self._scratch), len(some.places))
 
 
-def _next_group(records: Iterator[bytes]) -> list[bytes]:
-    """For one response of a snapshot."""
-    group, size = [], 0
-    for record in itertools.islice(records, _SNAPSHOT_RECORDS):
-        group.append(record)
-        if (size := size + len(record)) >= limits.CHUNK_BYTES:
-            break
-    return group
-
-
 async def _chunks(
     first: pb.PublishParamsRequest, rest: AsyncIterator[pb.PublishParamsRequest], wanted: int
 ) -> list[bytes]:
     chunks = [first.chunk]
-    size, started = len(chunks[0]), time.monotonic()
+    size = len(first.chunk)
+    started = time.monotonic()
     try:
         while size <= wanted:
             behind_s = max(time.monotonic() - started - size / limits.SLOWEST_BYTES_PER_S, 0)

@@ -1,4 +1,4 @@
-"""Runs steps (storage/steps.py) with their own code on the event loop and their disk calls off it.
+"""Runs DiskWork with its own code on the event loop, and its disk calls on another thread.
 
 Work that has begun always runs to its end, even if its caller has gone or given up. Otherwise a
 record could be in the log while its items were not in the table.
@@ -13,24 +13,17 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from apex_replay_core.errors import ReplayError
-from apex_replay_server.storage.steps import DiskCall, MustRestart, Result, Steps, attempt
+from apex_replay_server.shard.operation import GivesUp, Stalled
+from apex_replay_server.storage.disk_work import DiskCall, DiskWork, MustRestart, Result, attempt
 
 log = logging.getLogger("apex_replay_server")
 
-# When a caller stops waiting for a stalled disk: at any time, only if its work has not begun, or
-# never.
-GivesUp = Literal["always", "before it begins", "never"]
-
-
-class Stalled(Exception):
-    """The caller gave up. Its work never runs, unless it had begun."""
-
 
 class _Job(NamedTuple):
-    steps: Steps[Any]
+    work: DiskWork[Any]
     outcome: asyncio.Future[Any]
     gives_up: GivesUp
     is_bulk: bool
@@ -47,13 +40,15 @@ class DiskQueue:
         self,
         name: str,
         stall_s: float,
-        on_stall_change: Callable[[], None],
-        progress: Callable[[], int] = int,
+        on_stall_change: Callable[[bool], None],
+        progress: Callable[[], int] | None = None,
     ) -> None:
         """A call has stalled once it has gone `stall_s` with no change in `progress`."""
-        self._progress, self._last_progress = progress, 0
+        self._progress = progress or (lambda: 0)
+        self._last_progress = 0
         self.is_stalled = False
-        self._stall_s, self._on_stall_change = stall_s, on_stall_change
+        self._stall_s = stall_s
+        self._on_stall_change = on_stall_change
         self._loop = asyncio.get_running_loop()
         self._waiting = deque[_Job]()
         self._current: _Job | None = None  # it is waiting for a disk call
@@ -68,19 +63,22 @@ class DiskQueue:
         return self._loop.time() - self._called_at if self._current else 0.0
 
     def run(
-        self, steps: Steps[Result], gives_up: GivesUp, is_bulk: bool = False
+        self, work: DiskWork[Result], gives_up: GivesUp, is_bulk: bool = False
     ) -> asyncio.Future[Result]:
         """The work's result, or Stalled. Cancelling it withdraws work that has not begun.
 
         Other work goes ahead of bulk work, so that a flood of inserts holds up no draw or save.
         """
-        job = _Job(steps, self._loop.create_future(), gives_up, is_bulk)
+        job = _Job(work, self._loop.create_future(), gives_up, is_bulk)
         if self.is_stalled and gives_up != "never":
             job.outcome.set_exception(Stalled())
+            return job.outcome
+        if is_bulk:
+            self._waiting.append(job)
         else:
-            ahead = itertools.takewhile(lambda other: not other.is_bulk, self._waiting)
-            self._waiting.insert(len(self._waiting if is_bulk else list(ahead)), job)
-            self._start_waiting()
+            ahead = list(itertools.takewhile(lambda other: not other.is_bulk, self._waiting))
+            self._waiting.insert(len(ahead), job)
+        self._start_waiting()
         return job.outcome
 
     def _start_waiting(self) -> None:
@@ -91,7 +89,7 @@ class DiskQueue:
     def _advance(self, job: _Job, result: object, error: Exception | None) -> None:
         """Runs the job up to its next disk call, or to its end."""
         try:
-            call = job.steps.throw(error) if error else job.steps.send(result)
+            call = job.work.throw(error) if error else job.work.send(result)
         except StopIteration as stop:
             if not job.outcome.done():
                 job.outcome.set_result(stop.value)
@@ -105,7 +103,8 @@ class DiskQueue:
                 context = {"message": "work on the disk failed", "exception": failure}
                 self._loop.call_exception_handler(context)
         else:
-            self._current, self._called_at = job, self._loop.time()
+            self._current = job
+            self._called_at = self._loop.time()
             self._last_progress = self._progress()
             self._calls.put(call)
             self._set_timer()
@@ -116,11 +115,12 @@ class DiskQueue:
                 self._loop.call_soon_threadsafe(self._on_return, *attempt(self._calls.get()))
 
     def _on_return(self, result: object, error: Exception | None) -> None:
-        job, self._current = self._current, None
+        job = self._current
         assert job is not None
+        self._current = None
         if self.is_stalled:
             self.is_stalled = False
-            self._on_stall_change()
+            self._on_stall_change(False)
         self._advance(job, result, error)
         self._start_waiting()
 
@@ -135,12 +135,13 @@ class DiskQueue:
         if self._current is None:
             return
         if called_at == self._called_at and self._progress() != self._last_progress:
-            self._called_at, self._last_progress = self._loop.time(), self._progress()
+            self._called_at = self._loop.time()
+            self._last_progress = self._progress()
         if called_at != self._called_at:
             self._set_timer()
             return
         self.is_stalled = True
-        self._on_stall_change()
+        self._on_stall_change(True)
         leaving = [job for job in self._waiting if job.gives_up != "never"]
         self._waiting = deque(job for job in self._waiting if job.gives_up == "never")
         if self._current.gives_up == "always":

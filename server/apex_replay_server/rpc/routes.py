@@ -21,10 +21,9 @@ from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.rpc import reflection
 from apex_replay_server.rpc.calls import Calls
+from apex_replay_server.shard.inserts import Insert
 from apex_replay_server.shard.job import OtherJob
-from apex_replay_server.shard.observer import Observer
-from apex_replay_server.shard.requests import Insert
-from apex_replay_server.shard.service import NotFound, ShardService
+from apex_replay_server.shard.shard import NotFound, Shard
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 Request = TypeVar("Request", bound=Message)
@@ -40,8 +39,10 @@ class _Call:
     Only the event loop uses it.
     """
 
-    def __init__(self, shard: ShardService, kind: type[Message], context: Context) -> None:
-        self._shard, self._kind, self._context = shard, kind, context
+    def __init__(self, shard: Shard, kind: type[Message], context: Context) -> None:
+        self._shard = shard
+        self._kind = kind
+        self._context = context
         self._table: str | None = None
 
     def parse(self, data: bytes) -> Any:
@@ -115,7 +116,7 @@ class _InsertCall(_Call):
 class _Handlers:
     """Makes gRPC's handler for each kind of method."""
 
-    def __init__(self, shard: ShardService) -> None:
+    def __init__(self, shard: Shard) -> None:
         self._shard = shard
 
     def unary(self, kind: type[Request], method: Callable[[Request], Awaitable[Message]]) -> Any:
@@ -185,13 +186,7 @@ def handlers(calls: Calls) -> dict[str, grpc.GenericRpcHandler]:
         "FetchParams": streaming(pb.FetchParamsRequest, calls.fetch_params, limits.PARAMS_WAIT_S),
         "Snapshot": streaming(pb.SnapshotRequest, calls.snapshot),
     }
-    calls.keep_lapsing_leases()
-    observer = Observer(calls.shard, asyncio.get_running_loop().call_later)
-
-    async def observe(request: monitor_pb2.ObserveRequest) -> monitor_pb2.ObserveResponse:
-        return observer.observe(request)
-
-    monitor = {"Observe": unary(monitor_pb2.ObserveRequest, observe)}
+    monitor = {"Observe": unary(monitor_pb2.ObserveRequest, calls.observe)}
     health = {
         "Check": unary(HealthCheckRequest, _check_health),
         "Watch": streaming(HealthCheckRequest, _watch_health),

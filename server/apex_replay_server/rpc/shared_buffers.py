@@ -19,7 +19,7 @@ from apex_replay_core.arrays import Bytes
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.shard.requests import Insert
+from apex_replay_server.shard.inserts import Insert
 from apex_replay_server.table.items import Found
 from apex_replay_server.table.store.located import gathered_into
 

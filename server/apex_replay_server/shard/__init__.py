@@ -1,6 +1,6 @@
-"""One shard: what each call does to its tables.
+"""One shard: its tables, and each operation on them, written once and with no I/O.
 
-The modules at this level are plain synchronous code, with no threads, event loop or gRPC. One
-thread at a time uses them, called the table's thread. `rpc` adds the waiting and binds the calls to
-gRPC, and `main` runs that as a process.
+The operations are in inserts.py, draws.py, reads.py, removals.py, publishing.py, saves.py and
+reconfiguring.py. operation.py says how to run one: local/ does so in the caller's thread, and rpc/
+on an event loop. One thread at a time uses a shard, so nothing here has a lock.
 """

@@ -2,8 +2,8 @@
 
 import logging
 import math
-import time
 
+from apex_replay_server.shard.operation import Clock
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.journal import Journal
 
@@ -15,11 +15,22 @@ _WARNING_GAP_S = 600.0
 class CapacityWarnings:
     """Owns the record of what it has warned of. Only the table's thread uses it."""
 
-    def __init__(self, name: str, contents: Contents, journal: Journal | None) -> None:
-        self._name, self._table, self._journal = name, contents.table, journal
+    def __init__(
+        self, name: str, contents: Contents, journal: Journal | None, clock: Clock
+    ) -> None:
+        self._name = name
         self._contents = contents
-        self._has_forecast = self._has_large_index = False
-        self._dropped, self._warned_at = contents.table.dropped_for_bytes, -math.inf
+        self._table = contents.table
+        self._journal = journal
+        self._clock = clock
+        self.start_over()
+
+    def start_over(self) -> None:
+        """Forgets what it has warned of, as the table has other options now."""
+        self._has_forecast = False
+        self._has_large_index = False
+        self._dropped = self._table.dropped_for_bytes
+        self._warned_at = -math.inf
 
     def check(self) -> None:
         """Call it after each insert, and when another table has pushed out items of this one."""
@@ -28,8 +39,8 @@ class CapacityWarnings:
             self._has_forecast = True
             self._forecast()
         dropped, self._dropped = self._dropped, table.dropped_for_bytes
-        if self._dropped > dropped and time.monotonic() > self._warned_at + _WARNING_GAP_S:
-            self._warned_at = time.monotonic()
+        if self._dropped > dropped and self._clock.monotonic() > self._warned_at + _WARNING_GAP_S:
+            self._warned_at = self._clock.monotonic()
             log.warning(
                 "table %r: this shard's share of %s, %s B, holds only %s items, so the "
                 "oldest are dropped before the capacity is reached",

@@ -4,7 +4,7 @@ A snapshot asks, since it would otherwise pass for a whole one. See LOSSES in re
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -12,9 +12,10 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 class Losses:
     """Owns these notes for all of a shard's tables. Only the tables' thread uses it."""
 
-    def __init__(self, is_restart: bool) -> None:
+    def __init__(self, is_restart: bool, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
         self._is_restart = is_restart
-        self._started_at = time.monotonic()
+        self._started_at = self._clock()
         self._started_empty: set[str] = set()
         self._reported: set[str] = set()
         # By table and shard: when a client first said that that shard had items.
@@ -32,7 +33,7 @@ class Losses:
         if len(heard_at) < len(shard_sizes):
             for shard, size in enumerate(shard_sizes):
                 if size and shard not in heard_at:
-                    heard_at[shard] = time.monotonic()
+                    heard_at[shard] = self._clock()
 
     def note_clear(self, table: str) -> None:
         self._started_empty.discard(table)
@@ -45,7 +46,7 @@ class Losses:
         self._reported.add(table)
 
     def of(self, table: str, stats: pb.Stats) -> pb.Losses:
-        now = time.monotonic()
+        now = self._clock()
         losses = pb.Losses(is_restart=self._is_restart, was_reported=table in self._reported)
         # Once the table has filled up, the items from before would have been trimmed anyway.
         if table in self._started_empty and not stats.trimmed:

@@ -9,11 +9,10 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_core.keys import era_of
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.shard.last_minute import MARK_INTERVAL_S, LastMinute
-from apex_replay_server.shard.requests import check_count
 from apex_replay_server.shard.room import memory_of
-from apex_replay_server.shard.service import ShardService
+from apex_replay_server.shard.served_table import ServedTable
+from apex_replay_server.shard.shard import Shard, check_count
 from apex_replay_server.shard.survey import CallLater, Surveyor
-from apex_replay_server.shard.table_service import TableService
 from apex_replay_server.table.episodes.windows import only
 from apex_replay_server.table.items import Found
 from apex_replay_server.table.kernels.twin import SEGMENT
@@ -31,20 +30,19 @@ class Observer:
     Only the tables' thread uses it.
     """
 
-    def __init__(self, shard: ShardService, call_later: CallLater) -> None:
+    def __init__(self, shard: Shard, call_later: CallLater) -> None:
         self._shard = shard
         self._call_later = call_later
-        self._surveyors: dict[TableService, Surveyor] = {}
-        self._at_start: dict[TableService, replay_pb2.Stats] = {}
-        self._last_minutes: dict[TableService, LastMinute] = {}
-        shard.listeners.append(self._watch)
-        for service in shard.tables.values():
-            self._watch(service)
+        self._surveyors: dict[ServedTable, Surveyor] = {}
+        self._at_start: dict[ServedTable, replay_pb2.Stats] = {}
+        self._last_minutes: dict[ServedTable, LastMinute] = {}
+        self.watch_new_tables()
         self._scratch = Scratch()
         self._started_at = time.monotonic()
 
     def observe(self, request: monitor_pb2.ObserveRequest) -> monitor_pb2.ObserveResponse:
         check_count("top_items", request.top_items, "items", _MAX_TOP_ITEMS)
+        self.watch_new_tables()
         shard = self._shard
         check_count("tables", len(request.tables), "tables", len(shard.tables))
         tables = {name: shard.table(name) for name in request.tables} or shard.tables
@@ -60,37 +58,40 @@ class Observer:
             reload_problem=about.reload_problem,
             restarts=shard.plan.restarts,
         )
-        for name, service in tables.items():
-            self._fill_in(response.tables.add(table=name), service, request.top_items)
+        for name, served in tables.items():
+            self._fill_in(response.tables.add(table=name), served, request.top_items)
         return response
 
-    def _watch(self, service: TableService) -> None:
+    def watch_new_tables(self) -> None:
+        for served in self._shard.tables.values():
+            if served not in self._surveyors:
+                self._watch(served)
+
+    def _watch(self, served: ServedTable) -> None:
         fraction = _SURVEY_TIME_FRACTION / len(self._shard.tables)
-        self._surveyors[service] = Surveyor(service.table, fraction, self._call_later)
-        self._at_start[service] = service.stats()
-        service.traffic.note_start(self._at_start[service])
-        self._last_minutes[service] = LastMinute()
-        self._keep_marking(service)
+        self._surveyors[served] = Surveyor(served.table, fraction, self._call_later)
+        self._at_start[served] = served.stats()
+        served.traffic.note_start(self._at_start[served])
+        self._last_minutes[served] = LastMinute()
+        self._keep_marking(served)
 
-    def _keep_marking(self, service: TableService) -> None:
-        self._last_minutes[service].mark(_counts(service))
-        self._call_later(MARK_INTERVAL_S, lambda: self._keep_marking(service))
+    def _keep_marking(self, served: ServedTable) -> None:
+        self._last_minutes[served].mark(_counts(served))
+        self._call_later(MARK_INTERVAL_S, lambda: self._keep_marking(served))
 
-    def _fill_in(
-        self, seen: monitor_pb2.Observation, service: TableService, top_items: int
-    ) -> None:
-        table = service.table
-        seen.MergeFrom(_counts(service))
-        seen.last_minute.CopyFrom(self._last_minutes[service].until(seen))
+    def _fill_in(self, seen: monitor_pb2.Observation, served: ServedTable, top_items: int) -> None:
+        table = served.table
+        seen.MergeFrom(_counts(served))
+        seen.last_minute.CopyFrom(self._last_minutes[served].until(seen))
         seen.settings.CopyFrom(table.settings)
-        if era_of(self._at_start[service]) == era_of(seen.stats):
-            seen.at_start.CopyFrom(self._at_start[service])
-        seen.restored_items = self._at_start[service].size
-        seen.max_bytes, seen.free_bytes = memory_of(service.contents)
-        service.traffic.fill_in_activity(seen)
+        if era_of(self._at_start[served]) == era_of(seen.stats):
+            seen.at_start.CopyFrom(self._at_start[served])
+        seen.restored_items = self._at_start[served].size
+        seen.max_bytes, seen.free_bytes = memory_of(served.contents)
+        served.traffic.fill_in_activity(seen)
         if table.selector.consumes:
             return
-        if (survey := self._surveyors[service].latest()) is not None:
+        if (survey := self._surveyors[served].latest()) is not None:
             seen.survey.CopyFrom(survey)
         if top_items and table.schema:
             seen.schema.CopyFrom(table.schema.proto)
@@ -128,9 +129,9 @@ class Observer:
             item.small_block.CopyFrom(block.to_proto())
 
 
-def _counts(service: TableService) -> monitor_pb2.Observation:
+def _counts(served: ServedTable) -> monitor_pb2.Observation:
     seen = monitor_pb2.Observation(
-        stats=service.stats(), dropped_for_bytes=service.table.dropped_for_bytes
+        stats=served.stats(), dropped_for_bytes=served.table.dropped_for_bytes
     )
-    service.traffic.fill_in_counts(seen)
+    served.traffic.fill_in_counts(seen)
     return seen

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import secrets
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +17,8 @@ from apex_replay_core.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Chosen
 from apex_replay_server.config.plan import ShardPlan, TablePlan
-from apex_replay_server.shard.table_service import TableService
+from apex_replay_server.shard.operation import Clock
+from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.storage import changes, locking
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.opening import Opening
@@ -41,9 +41,13 @@ def options_of(plan: TablePlan) -> TableOptions:
 class Opener:
     """Owns the shard's budget, and its folder if it has one. One thread at a time opens tables."""
 
-    def __init__(self, plan: ShardPlan, stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self, plan: ShardPlan, stack: contextlib.ExitStack, instance_id: int, clock: Clock
+    ) -> None:
         """The data directory, which must have been prepared, stays locked until `stack` closes."""
-        self._plan, self._instance_id = plan, secrets.randbits(64)
+        self._plan = plan
+        self._instance_id = instance_id
+        self._clock = clock
         self.budget = Budget(plan.budget_bytes)
         self._opening: Opening | None = None
         if plan.data_dir:
@@ -67,17 +71,22 @@ class Opener:
             stored = self._opening.stored_tables() if self._opening else ()
         return {name: plan for name, plan in tables.items() if name in stored}
 
-    def open_tables(self, tables: dict[str, TablePlan], budget: Budget) -> list[TableService]:
+    def open_tables(self, tables: dict[str, TablePlan], budget: Budget) -> list[ServedTable]:
         """A stored one needs its TableChange applied before it is served."""
         makers = {
             name: functools.partial(self._empty, name, plan, budget)
             for name, plan in tables.items()
         }
         if self._opening is None:
-            return [TableService(n, make(), None, self._instance_id) for n, make in makers.items()]
+            return [
+                ServedTable(n, make(), None, self._instance_id, self._clock)
+                for n, make in makers.items()
+            ]
         with self._naming_errors():
             opened = self._opening.open(makers)
-        return [TableService(name, *own, self._instance_id) for name, own in opened.items()]
+        return [
+            ServedTable(name, *own, self._instance_id, self._clock) for name, own in opened.items()
+        ]
 
     @contextlib.contextmanager
     def _naming_errors(self) -> Iterator[None]:
@@ -98,7 +107,7 @@ class Opener:
         plan = self._plan
         shard = Shard(plan.shard_index, plan.shard_count)
         seed = None if plan.seed is None else [plan.seed, shard.index, *name.encode()]
-        serial, rng = keys.first_serial(name, time.time()), np.random.default_rng(seed)
+        serial, rng = keys.first_serial(name, self._clock.wall()), np.random.default_rng(seed)
         with changes.reserving_memory(name, table.settings):
             return Contents(Table(options_of(table), shard, serial, rng), budget)
 

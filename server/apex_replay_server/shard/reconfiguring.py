@@ -1,125 +1,168 @@
-"""Gives a shard other table options and more tables. A start does so to a shard that has none.
+"""The operation that gives a shard other table options and more tables.
 
-A change goes through these steps, and until the last it can be abandoned:
-1. `restore` reads the stored tables that the shard does not serve yet.
-2. `fits` says what the options would cost, for config/consent.py to decide on.
-3. `create`, `make_room` and each table's `prepare` do the slow work, while the shard goes on.
-4. `add_tables` and each table's `apply` put the options to use.
+A start is the same operation, on a shard that has no table yet.
 """
 
+import contextlib
+import secrets
+from collections.abc import Callable
+
+from apex_replay_server.config import consent
 from apex_replay_server.config.consent import Fit, Fits, Sizes
 from apex_replay_server.config.plan import ShardPlan, TablePlan
 from apex_replay_server.shard.opening import Opener, options_of
-from apex_replay_server.shard.service import ShardService
+from apex_replay_server.shard.operation import (
+    REAL_TIME,
+    Blocking,
+    Clock,
+    Operation,
+    Pause,
+    run_at_once,
+)
+from apex_replay_server.shard.served_table import ServedTable
+from apex_replay_server.shard.shard import Shard
 from apex_replay_server.shard.table_change import TableChange
-from apex_replay_server.shard.table_service import TableService
-from apex_replay_server.storage.steps import run_now
 from apex_replay_server.table.budget import TOLERANCE, Budget
 from apex_replay_server.table.table import Table, TableOptions
 
+# Decides from a change's `fits` whether it may go on, and raises if it may not.
+Consent = Callable[["ShardChange"], Operation[None]]
 
-def begin_start(plan: ShardPlan, opener: Opener) -> "ShardChange":
-    """A shard's start, up to the decision on its `fits`. Follow it with `finish_start`."""
-    start = ShardChange(ShardService(plan, {}), opener, plan.tables)
-    start.restore()
-    return start
+
+def refuse_losses(change: "ShardChange") -> Operation[None]:
+    """The Consent of a shard that has no parent to ask, and may lose nothing."""
+    consent.check([change.fits({})])
+    yield from ()
+
+
+def start(
+    plan: ShardPlan,
+    stack: contextlib.ExitStack,
+    clock: Clock = REAL_TIME,
+    ask: Consent | None = None,
+    instance_id: int | None = None,
+) -> Shard:
+    """Its data directory, which must have been prepared, stays locked until `stack` closes."""
+    instance_id = secrets.randbits(64) if instance_id is None else instance_id
+    shard = Shard(plan, Opener(plan, stack, instance_id, clock), clock)
+    run_at_once(change_tables(shard, plan.tables, ask))
+    return shard
+
+
+def change_tables(
+    shard: Shard, plans: dict[str, TablePlan], ask: Consent | None = None
+) -> Operation[None]:
+    """One at a time. With no `ask`, the oldest items go if the new limits have no room for them.
+
+    The shard goes on serving meanwhile. An error leaves its tables with the options that they had.
+    """
+    change = ShardChange(shard, plans)
+    try:
+        yield Blocking(change.restore_tables)
+        if ask:
+            yield from ask(change)
+        yield Blocking(change.create_tables)
+        yield from change.prepare()
+        if ask and shard.tables:  # they may have taken more items since the first answer
+            yield from ask(change)
+        yield from change.apply()
+    finally:
+        change.abandon()
 
 
 class ShardChange:
-    """Owns one change of a shard's tables.
+    """Owns one change of a shard's tables. `change_tables` takes it through its steps."""
 
-    `restore` and `create` block, and may run on any thread. All else runs on the tables' thread.
-    """
-
-    def __init__(self, shard: ShardService, opener: Opener, plans: dict[str, TablePlan]) -> None:
-        self.changes = [
-            TableChange(service, options_of(plans[name]), is_restored=False)
-            for name, service in shard.tables.items()
-            if service.table.options != options_of(plans[name])
+    def __init__(self, shard: Shard, plans: dict[str, TablePlan]) -> None:
+        self._shard = shard
+        self._budget = shard.opener.budget
+        self._plans = plans
+        self._changes = [
+            TableChange(served, options_of(plans[name]), is_restored=False)
+            for name, served in shard.tables.items()
+            if served.table.options != options_of(plans[name])
         ]
-        self.new_tables: list[TableService] = []
-        self._shard, self._opener, self._budget = shard, opener, opener.budget
-        self._order = list(plans)
-        self._unserved = {name: plan for name, plan in plans.items() if name not in shard.tables}
-        # Another thread must not push out the items of tables that are in use, so new tables are
-        # read under a budget of their own.
-        part_bytes = self._budget.size_bytes * len(self._unserved) // len(plans)
-        self._new_budget = Budget(max(self._budget.count_free_bytes(), part_bytes))
+        self._new_tables: dict[str, ServedTable] = {}
+        self._unopened = {name: plan for name, plan in plans.items() if name not in shard.tables}
+        # A restore runs on another thread, which must not push out the items of tables in service.
+        # So it reads the new tables under a budget of their own.
+        part_bytes = self._budget.size_bytes * len(self._unopened) // len(plans)
+        self._restore_budget = Budget(max(self._budget.count_free_bytes(), part_bytes))
 
-    def restore(self) -> None:
-        stored = self._opener.stored_among(self._unserved)
-        self.new_tables = self._opener.open_tables(stored, self._new_budget)
-        for service in self.new_tables:
-            self.changes.append(TableChange(service, service.table.options, is_restored=True))
-            del self._unserved[service.name]
+    def restore_tables(self) -> None:
+        """Reads the stored tables that the shard does not serve yet."""
+        stored = self._shard.opener.stored_among(self._unopened)
+        for served in self._shard.opener.open_tables(stored, self._restore_budget):
+            self._new_tables[served.name] = served
+            del self._unopened[served.name]
+            self._changes.append(TableChange(served, served.table.options, is_restored=True))
+
+    def create_tables(self) -> None:
+        for served in self._shard.opener.open_tables(self._unopened, Budget()):
+            self._new_tables[served.name] = served
 
     def fits(self, sizes: Sizes) -> Fits:
-        """`sizes` has each table's on all shards, if those are known. No item changes."""
+        """What the change would cost each table. `sizes` has their sizes on all shards, if known."""
         self._join_budget()
-        services = [*self._shard.tables.values(), *self.new_tables]
-        for service in services:
-            service.table.capacity.note_sizes(sizes.get(service.name, ()))
+        tables = self._shard.tables | self._new_tables
+        for name, served in tables.items():
+            served.table.capacity.note_sizes(sizes.get(name, ()))
         limits = self._budget.limits(self._planned()) if self._needs_room() else {}
-        changes = {change.service: change for change in self.changes}
+        changes = {change.served.name: change for change in self._changes}
         fits = {}
-        for service in services:
-            table = service.table
-            if service in changes or table in limits:
-                change = changes.get(service) or TableChange(service, table.options, False)
+        for name, served in tables.items():
+            table = served.table
+            if name in changes or table in limits:
+                change = changes.get(name) or TableChange(served, table.options, is_restored=False)
                 change.check()
-                fits[service.name] = change.fit(limits.get(table))
+                fits[name] = change.fit(limits.get(table))
             else:
-                fits[service.name] = Fit(len(table.index))
+                fits[name] = Fit(len(table.index))
         return fits
 
-    def make_room(self) -> None:
-        """Preparing new options takes the memory that they need, so any items go for that first.
-
-        What the system may refuse comes before that.
-        """
+    def prepare(self) -> Operation[None]:
+        """Does all the slow work, a slice at a time."""
         self._join_budget()
-        for change in self.changes:
+        # Ask first for what the system may refuse, and only then drop items to make room.
+        for change in self._changes:
             change.reserve()
         if self._needs_room():
             self._budget.make_room(self._planned())
+            yield from self._shard.commit_removals()
+        for change in self._changes:
+            for work in change.prepare():
+                yield from change.served.disk.read(work)
+                yield Pause()
+        for change in self._changes:  # a table may have got its schema meanwhile
+            change.check()
 
-    def create(self) -> None:
-        self.new_tables += self._opener.open_tables(self._unserved, Budget())
-        self._unserved = {}
-
-    def add_tables(self) -> list[TableService]:
-        self._join_budget()
-        added = sorted(self.new_tables, key=lambda service: self._order.index(service.name))
-        self.new_tables = []
-        for service in added:
-            self._shard.add(service)
-        return added
+    def apply(self) -> Operation[None]:
+        """Puts the options to use. A restored table has them before any client can reach it."""
+        for change in self._changes:
+            if change.served.name in self._new_tables:
+                yield from change.served.disk.write(change.apply(), "never")
+        in_service = [each for each in self._changes if each.served.name in self._shard.tables]
+        for name in self._plans:
+            if name in self._new_tables:
+                self._shard.add(self._new_tables.pop(name))
+        for change in in_service:
+            yield from change.served.disk.write(change.apply(), "never")
 
     def abandon(self) -> None:
-        """After the change is applied, this does nothing."""
-        for change in self.changes:
+        """Frees all that has been prepared and not applied."""
+        for change in self._changes:
             change.abandon()
-        for service in self.new_tables:
-            service.contents.discard()
-        self.changes, self.new_tables = [], []
-
-    def finish_start(self) -> ShardService:
-        """Steps 3 and 4, for a shard that serves nobody yet."""
-        self.create()
-        self.make_room()
-        self.add_tables()
-        for change in self.changes:
-            run_now(change.apply())
-        return self._shard
+        for served in self._new_tables.values():
+            served.contents.discard()
 
     def _join_budget(self) -> None:
-        for service in self.new_tables:
-            service.contents.join(self._budget)
+        for served in self._new_tables.values():
+            served.contents.join(self._budget)
 
     def _planned(self) -> dict[Table, TableOptions]:
-        return {change.service.table: change.options for change in self.changes}
+        return {change.served.table: change.options for change in self._changes}
 
     def _needs_room(self) -> bool:
-        """Tables get the tolerance only if they are as they were stored."""
-        is_exact = any(change.needs_more_of_budget or change.left_out for change in self.changes)
+        """Tables may pass the budget by its tolerance only if they are as they were stored."""
+        is_exact = any(change.needs_more_of_budget or change.left_out for change in self._changes)
         return self._budget.fullness(self._planned()) > (1 if is_exact else TOLERANCE)

@@ -11,9 +11,9 @@ from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.config.consent import Fit
-from apex_replay_server.shard.table_service import TableService
+from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.storage import changes
-from apex_replay_server.storage.steps import Steps, at_once
+from apex_replay_server.storage.disk_work import DiskWork, at_once
 from apex_replay_server.table import saving
 from apex_replay_server.table.samplers.law import Law, clip_of
 from apex_replay_server.table.table import TableOptions, terminated_field
@@ -29,10 +29,10 @@ _HARD_CAPACITY = pb.TableSettings.HARD_CAPACITY_FIELD_NUMBER
 class TableChange:
     """Owns one table's next law, until that is applied. Only the table's thread uses it."""
 
-    def __init__(self, service: TableService, options: TableOptions, is_restored: bool) -> None:
+    def __init__(self, served: ServedTable, options: TableOptions, is_restored: bool) -> None:
         """A table that `is_restored` already draws by the new options, but for the clip."""
-        self.service, self.options = service, options
-        self._table, self._is_restored = service.table, is_restored
+        self.served, self.options = served, options
+        self._table, self._is_restored = served.table, is_restored
         self.check()
 
     @property
@@ -45,9 +45,9 @@ class TableChange:
         return self._table.dropped_for_bytes if self._is_restored else 0
 
     def check(self) -> None:
-        name, schema = self.service.name, self._table.schema
-        if self.service.disk_stall:
-            raise Unavailable(f"table {name!r} {self.service.disk_stall}")
+        name, schema = self.served.name, self._table.schema
+        if self.served.disk.stall:
+            raise Unavailable(f"table {name!r} {self.served.disk.stall}")
         if self.options.settings.terminal_bias and schema and terminated_field(schema) is None:
             raise InvalidInput(
                 f"table {name!r}: a terminal_bias needs a field 'terminated', which its items lack"
@@ -81,12 +81,12 @@ class TableChange:
         """Gets the index and the next law from the system. They take memory only once filled."""
         table, settings = self._table, self.options.settings
         self.check()
-        with changes.reserving_memory(self.service.name, settings):
+        with changes.reserving_memory(self.served.name, settings):
             table.make_slots_for(settings)
             if settings_ids.of_law(settings) != settings_ids.of_law(table.settings):
                 table.laws.append(table.laws[0].successor(settings, table.episodes))
 
-    def prepare(self) -> Iterator[Steps[None]]:
+    def prepare(self) -> Iterator[DiskWork[None]]:
         """Fills the next law. Each may read cold items, and the table may be used between them."""
         table = self._table
         if len(table.laws) == 1:
@@ -107,7 +107,7 @@ class TableChange:
     def abandon(self) -> None:
         del self._table.laws[1:]
 
-    def apply(self) -> Steps[None]:
+    def apply(self) -> DiskWork[None]:
         """Exclusive, and it cannot fail: a head that is not written now is written later."""
         table, before = self._table, self._before()
         table.take_options(self.options)
@@ -118,14 +118,17 @@ class TableChange:
         table.keep_newest_in_memory(table.max_bytes)
         if self._is_restored and (dropped := trimmed + table.dropped_for_bytes):
             log.warning(
-                "table %r: the oldest %s items are dropped", self.service.name, f"{dropped:,}"
+                "table %r: the oldest %s items are dropped", self.served.name, f"{dropped:,}"
             )
         changes.restart_ratio(table, before)
-        yield from self.service.commit_settings()
+        self.served.capacity_warnings.start_over()
+        self.served.items_changed.announce()
+        if journal := self.served.disk.journal:
+            yield from self.served.disk.try_to(journal.commit_settings())
 
     def _before(self) -> Head:
-        if self._is_restored and self.service.journal:
-            return self.service.journal.opened_head
+        if self._is_restored and self.served.disk.journal:
+            return self.served.disk.journal.opened_head
         return saving.head_of(self._table)
 
     def _past_bytes(self, before: Head, memory_bytes: int | None) -> int:
@@ -151,13 +154,13 @@ class TableChange:
         item_bytes = footprint.of_index().counted_bytes / max(len(table.index), 1)
         return {"max_bytes": math.ceil(scale * item_bytes * items)}
 
-    def _fill(self, law: Law, key: int) -> Steps[None]:
+    def _fill(self, law: Law, key: int) -> DiskWork[None]:
         """For a slice of the items from this key on."""
         table, old, is_terminal = self._table, self._table.laws[0], None
         found = table.oldest(SLICE_ITEMS, key)
         if law.has_bias and not old.has_bias and table.schema and len(found.keys):
             field = terminated_field(table.schema) or 0
-            flags = yield from self.service.column(found.items, table.schema, field)
+            flags = yield from self.served.disk.column(found.items, table.schema, field)
             is_terminal = np.asarray(flags.reshape(len(flags), -1).any(axis=1))
         slots = table.index.live_slots(found.keys)[0]  # the table may have changed during a read
         live = slots[slots >= 0]

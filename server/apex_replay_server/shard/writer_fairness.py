@@ -26,6 +26,9 @@ class WriterFairness:
         return False
 
     def got_on(self, writer: int) -> None:
-        """Notes that a writer has sent an insert, and so is no longer held."""
+        self.note_insert(writer)
+
+    def note_insert(self, writer: int) -> None:
+        """A writer that has sent an insert is no longer held."""
         if writer == self._first:
             self._heard_s = -math.inf

@@ -1,0 +1,290 @@
+"""The shard of a Local: runs each operation in the caller's thread, under one lock."""
+
+import contextlib
+import inspect
+import logging
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from queue import SimpleQueue
+from typing import TypeVar, TypeVarTuple
+
+import numpy as np
+
+from apex_replay_core import limits
+from apex_replay_core.arrays import Array, Bools, Floats, Ints
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput, Unavailable
+from apex_replay_core.in_process import BatchSpec, DirectDraw
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.config.plan import ShardPlan, TablePlan
+from apex_replay_server.local.direct_table import DirectTable
+from apex_replay_server.local.save_schedule import SaveSchedule
+from apex_replay_server.local.shard_lock import ShardLock
+from apex_replay_server.shard import draws, inserts, publishing, reads, reconfiguring, removals
+from apex_replay_server.shard.operation import Operation, Paused, run_at_once, run_until_pause
+from apex_replay_server.shard.saves import TableSaves
+from apex_replay_server.shard.shard import NotFound
+from apex_replay_server.storage.disk_work import MustRestart
+from apex_replay_server.table.items import Found, Incoming
+from apex_replay_server.table.store.located import Scratch, blocks_of
+
+log = logging.getLogger("apex_replay_server")
+
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
+
+
+class LocalShard:
+    """The InProcessShard of in_process.py. Owns the shard and its data directory.
+
+    Any thread may call it, and takes the ShardLock.
+    """
+
+    def __init__(self, plan: ShardPlan) -> None:
+        self.waiters: set[SimpleQueue[None]] = set()
+        self.closers: dict[object, Callable[[], None]] = {}
+        self._lock = ShardLock()
+        self._seeds = None if plan.seed is None else random.Random(plan.seed)
+        with contextlib.ExitStack() as stack:
+            ask = None if plan.allow_drop else reconfiguring.refuse_losses
+            self._shard = reconfiguring.start(plan, stack, ask=ask)
+            self._directory_lock = stack.pop_all()
+        self._schedules: dict[str, SaveSchedule] = {}
+        self._direct: dict[str, DirectTable] = {}
+        self._adopt_tables()
+
+    # The operations, with their messages
+
+    def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
+        try:
+            return self._lock.call(self._shard.describe, request)
+        except NotFound as error:  # a client makes this call first
+            raise InvalidInput(str(error).replace("this service", "this Local")) from None
+
+    def register(self, request: pb.RegisterRequest) -> pb.RegisterResponse:
+        return self._call(request.table, inserts.register, self._shard, request)
+
+    def insert(self, request: pb.InsertRequest, blocks: Sequence[Block]) -> pb.InsertResponse:
+        insert = inserts.Insert(request, blocks, is_from_this_process=True)
+        return self._run(request.table, inserts.insert(self._shard, insert))
+
+    def sample(self, request: pb.SampleRequest) -> tuple[pb.SampleResponse, Iterator[Block]]:
+        answer = self._run(request.table, draws.sample(self._shard, request))
+        # Which writer has waited longest goes by the clock, and would make seeded runs differ.
+        answer.response.writer_yields = False
+        return answer.head(), _blocks_in(answer.parts)
+
+    def update(self, request: pb.UpdateRequest) -> pb.UpdateResponse:
+        return self._call(request.table, draws.update, self._shard, request)
+
+    def get(self, request: pb.GetRequest) -> tuple[pb.GetResponse, Iterator[Block]]:
+        answer = self._run(request.table, reads.get(self._shard, request))
+        return answer.head, _blocks_in([answer.found])
+
+    def scan(self, request: pb.ScanRequest) -> tuple[pb.GetResponse, Iterator[Block]]:
+        answer = self._run(request.table, reads.scan(self._shard, request))
+        return answer.head, _blocks_in([answer.found])
+
+    def snapshot(self, request: pb.SnapshotRequest) -> Iterator[pb.SnapshotResponse]:
+        snapshot = self._call(request.table, reads.Snapshot, self._shard, request)
+        return _responses_of(snapshot)
+
+    def trim(self, request: pb.TrimRequest) -> pb.TrimResponse:
+        return self._run(request.table, removals.trim(self._shard, request))
+
+    def delete(self, request: pb.DeleteRequest | pb.ExpireRequest) -> pb.DeleteResponse:
+        return self._run(request.table, removals.delete(self._shard, request))
+
+    def clear(self, request: pb.ClearRequest) -> pb.ClearResponse:
+        return self._run(request.table, removals.clear(self._shard, request))
+
+    def publish_params(self, table: str, nest: pb.Node, data: bytes) -> int:
+        size = limits.CHUNK_BYTES
+        chunks = [data[start : start + size] for start in range(0, len(data), size)] or [b""]
+        return self._run(table, publishing.publish_params(self._shard, table, nest, chunks))
+
+    def fetch_params(self, table: str, newer_than: int) -> Iterator[pb.FetchParamsResponse]:
+        # A close() that interrupts a brief call is postponed, and so might never get to save.
+        call = self._lock.call if self._schedules else self._lock.call_briefly
+        return call(run_at_once, publishing.fetch_params(self._shard, table, newer_than))
+
+    # The operations of a training loop, with no messages
+
+    def append(
+        self,
+        table: str,
+        schema: Schema,
+        blocks: Sequence[Block],
+        priorities: Floats | None = None,
+        has_priority: Bools | None = None,
+    ) -> int | None:
+        count = sum(block.items for block in blocks)
+        if has_priority is None:
+            has_priority = np.full(count, priorities is not None)
+        if priorities is None:
+            priorities = np.zeros(count)
+        new = Incoming(blocks, priorities, has_priority, are_blocks_trusted=True)
+        return self._run(table, inserts.append(self._shard, table, schema, new))
+
+    def draw(self, table: str, spec: BatchSpec) -> DirectDraw | None:
+        direct, drawn = self._direct.get(table), None
+        if direct and direct.is_safe_to_interrupt:
+            drawn = self._lock.call_briefly(direct.draw, spec, False)
+        drawn = drawn or self._run(table, self._draw(table, spec))
+        if drawn and self.waiters:
+            self._wake_waiters()
+        return drawn
+
+    def _draw(self, table: str, spec: BatchSpec) -> Operation[DirectDraw | None]:
+        drawn = self._direct[self._shard.table(table).name].draw(spec, True)
+        yield from self._shard.commit_removals()
+        return drawn
+
+    def set_priorities(self, table: str, keys: Ints, td_errors: Floats) -> None:
+        if not self.try_set_priorities(table, keys, td_errors):
+            self._call(
+                table, lambda: draws.set_priorities(self._shard.table(table), keys, td_errors)
+            )
+
+    def try_set_priorities(self, table: str, keys: Array, td_errors: Array) -> bool:
+        if (direct := self._direct.get(table)) and direct.is_safe_to_interrupt:
+            return self._lock.call_briefly(direct.update, keys, td_errors)
+        return False
+
+    # For its clients' own state
+
+    def new_seed(self) -> int | None:
+        return self._seeds.getrandbits(64) if self._seeds else None
+
+    def exclusively(self, function: Callable[[], Result]) -> Result:
+        return self._lock.exclusively(function)
+
+    def postpone(self, function: Callable[[], None]) -> None:
+        self._lock.postpone(function)
+
+    def is_mid_call(self) -> bool:
+        return self._lock.is_mid_call()
+
+    # For the Local
+
+    def configure(self, tables: dict[str, TablePlan], on_applied: Callable[[], None]) -> None:
+        """One at a time. No signal handler runs between the change and `on_applied`."""
+
+        def change() -> Operation[None]:
+            yield from reconfiguring.change_tables(self._shard, tables)
+            self._adopt_tables()
+            on_applied()
+            self._wake_waiters()
+
+        self._run(None, change())
+
+    def close(self) -> None:
+        """Closes the clients, saves, and frees the tables. Then it raises if anything was lost."""
+        lock = self._lock
+        if lock.is_closed or lock.is_forked():
+            return
+        if lock.is_mid_call():
+            lock.postpone(self.close_quietly)
+            return
+        errors: list[Exception] = []
+        for close_client in list(self.closers.values()):
+            try:
+                close_client()
+            except Exception as error:
+                errors.append(error)
+        has_data_dir = bool(self._schedules)
+        with contextlib.suppress(InvalidInput):  # another thread has closed it since
+            if not lock.call(self._save_and_free):
+                raise Unavailable(
+                    "the last save failed, so the data directory may have older priorities and "
+                    "params"
+                ) from next(iter(errors), None)
+        if errors and has_data_dir:  # otherwise, what the clients could not store is gone anyway
+            raise errors[0]
+
+    def close_quietly(self) -> None:
+        """For when an error would hide the one that matters, or has nowhere to go."""
+        try:
+            self.close()
+        except Exception as error:
+            log.warning("closing the Local failed: %s", error)
+
+    # The runner
+
+    def _run(self, table: str | None, operation: Operation[Result]) -> Result:
+        """It lets go of the lock at each Pause, so other threads and Ctrl-C need not wait long."""
+        try:
+            while isinstance(result := self._call(table, run_until_pause, operation), Paused):
+                time.sleep(0)  # or no other thread might get the lock
+        except BaseException:
+            if inspect.getgeneratorstate(operation) == inspect.GEN_SUSPENDED:
+                with contextlib.suppress(InvalidInput):  # the Local has closed
+                    self._lock.call(operation.close)
+            raise
+        return result
+
+    def _call(
+        self, table: str | None, function: Callable[[*Arguments], Result], *arguments: *Arguments
+    ) -> Result:
+        """Runs a function under the lock, and then any save that is due."""
+
+        def call() -> Result:
+            try:
+                result = function(*arguments)
+            except InvalidInput:
+                if table is not None:
+                    self._shard.count_refusal(table)
+                raise
+            except MustRestart as error:
+                self._free()
+                raise Unavailable(f"the Local has closed, as it {error}; open it again") from error
+            for schedule in self._schedules.values():
+                schedule.save_if_due()
+            return result
+
+        return self._lock.call(call)
+
+    def _adopt_tables(self) -> None:
+        for name, served in self._shard.tables.items():
+            self._direct[name] = DirectTable(served)
+            served.items_changed.listeners.add(self._wake_waiters)
+            served.params_changed.listeners.add(self._wake_waiters)
+            if served.disk.journal and name not in self._schedules:
+                self._schedules[name] = SaveSchedule(TableSaves(served.disk, served.disk.journal))
+
+    def _wake_waiters(self) -> None:
+        for waiter in self.waiters.copy():
+            waiter.put(None)
+
+    def _save_and_free(self) -> bool:
+        try:
+            are_saved = [schedule.save_last() for schedule in self._schedules.values()]
+        finally:
+            self._free()
+        return all(are_saved)
+
+    def _free(self) -> None:
+        self._lock.is_closed = True
+        self._shard.drop_tables()
+        self._direct = {}
+        self._schedules = {}
+        self._directory_lock.close()
+        self._wake_waiters()
+
+
+def _blocks_in(parts: list[Found]) -> Iterator[Block]:
+    """Gathers the items as they are read, with no lock."""
+    done = 0
+    for part in parts:
+        for group in part.groups(done):
+            for block in blocks_of([group], Scratch()):
+                # A reader takes a variable field's values only after the last block.
+                yield block._replace(pool=bytes(block.pool)) if group.layout.variable else block
+        done += len(part.keys)
+
+
+def _responses_of(snapshot: reads.Snapshot) -> Iterator[pb.SnapshotResponse]:
+    while (response := run_at_once(snapshot.next_response())) is not None:
+        yield response

@@ -1,0 +1,267 @@
+"""The operations that put items into a table: Register, Insert, and a Local's `append`.
+
+Items are written to the log first, and become visible only once that has succeeded.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from apex_replay_core import keys
+from apex_replay_core.arrays import from_bytes
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.shard.operation import (
+    GivesUp,
+    Lane,
+    OnDisk,
+    Operation,
+    Stalled,
+    TakeTurn,
+    Wait,
+)
+from apex_replay_server.shard.served_table import ServedTable
+from apex_replay_server.shard.shard import Shard, check_count
+from apex_replay_server.storage.disk_work import DiskWork, MustRestart, run_now
+from apex_replay_server.table.items import Incoming
+
+_MAX_BLOCKS = 4096
+# Once a table's waiting inserts hold more than this, the next ones are answered `busy`.
+_MAX_WAITING_BYTES = 64 << 20
+_WAIT_FOR_ROOM_S = 1.0
+
+
+class Insert(NamedTuple):
+    """An insert request. Its first blocks may come beside the message, which saves a copy."""
+
+    request: pb.InsertRequest
+    leading: Sequence[Block] = ()
+    size_bytes: int = 0
+    is_from_this_process: bool = False
+
+    @property
+    def table(self) -> str:
+        return self.request.table
+
+    @property
+    def items(self) -> int:
+        in_message = sum(block.count for block in self.request.blocks)
+        return in_message + sum(block.items for block in self.leading)
+
+    def incoming(self) -> Incoming:
+        """The items as a table takes them. Raises InvalidInput for a malformed request."""
+        request = self.request
+        items = self.items
+        if not items:
+            raise InvalidInput("blocks hold no items")
+        check_count("blocks", items, "items")
+        blocks = [*self.leading, *map(Block.from_proto, request.blocks)]
+        if any(block.positions for block in blocks):
+            raise InvalidInput("a block has positions, which are for responses only")
+        if data := request.priorities:
+            priorities = from_bytes("priorities", data, np.float64, items)
+            has_priority = np.ones(items, bool)
+        else:
+            priorities = np.zeros(items)
+            has_priority = np.zeros(items, bool)
+        if data := request.has_priority:
+            has_priority &= from_bytes("has_priority", data, np.uint8, items) != 0
+        has_elsewhere = request.HasField("max_priority_elsewhere")
+        return Incoming(
+            blocks,
+            priorities,
+            has_priority,
+            max_priority_elsewhere=request.max_priority_elsewhere if has_elsewhere else None,
+            priorities_are_final=request.priorities_are_final,
+            are_blocks_trusted=self.is_from_this_process,
+        )
+
+
+def register(shard: Shard, request: pb.RegisterRequest) -> pb.RegisterResponse:
+    served = shard.table(request.table)
+    schema = Schema.from_proto(request.schema, request.key_order)
+    if served.schema_claim.is_lost(request.claim):
+        return pb.RegisterResponse(is_claim_lost=True)
+    served.table.register(schema)
+    return pb.RegisterResponse(schema_id=schema.id, key_order=served.table.key_order)
+
+
+def insert(shard: Shard, insert: Insert) -> Operation[pb.InsertResponse]:
+    """Every outcome is in the response, a refusal too. A full queue first waits a while for room."""
+    request = insert.request
+    served = shard.table(request.table)
+    shard.note_sizes(served, request.shard_sizes)
+    if served.waiting_insert_bytes > _MAX_WAITING_BYTES:
+        return pb.InsertResponse(sequence=request.sequence, busy=True, stats=served.stats())
+    served.waiting_insert_bytes += insert.size_bytes
+    try:
+        if served.disk.journal is None:  # or else the log's lane lines the inserts up
+            yield TakeTurn()
+        response = yield from _attempt(served, insert)
+        if response.full:
+            response = yield from _retry_when_room(served, insert)
+    finally:
+        served.waiting_insert_bytes -= insert.size_bytes
+    yield from shard.commit_removals()
+    return response
+
+
+def append(shard: Shard, table: str, schema: Schema, new: Incoming) -> Operation[int | None]:
+    """An insert with no messages, for a writer that never sends the same items again.
+
+    Returns the first key, or None if a queue has no room.
+    """
+    served = shard.table(table)
+    if schema is not served.table.schema:
+        served.table.register(schema)
+    if not served.table.has_room():
+        served.writer_waited_at = shard.clock.monotonic()
+        return None
+    first_key = yield from served.disk.write(_store(served, new))
+    served.writer_waited_at = -math.inf
+    yield from shard.commit_removals()
+    return first_key
+
+
+def _retry_when_room(served: ServedTable, insert: Insert) -> Operation[pb.InsertResponse]:
+    now = served.clock.monotonic
+    end = now() + _WAIT_FOR_ROOM_S
+    can_go_on = functools.partial(_can_go_on, served, insert)
+    while True:
+        has_room = yield Wait(served.items_changed, can_go_on, end - now())
+        response = yield from _attempt(served, insert)
+        if not (response.full and has_room and now() < end):
+            return response
+
+
+def _can_go_on(served: ServedTable, insert: Insert) -> bool:
+    """Whether an insert that was answered `full` would now get further."""
+    try:
+        first_key = _stored_as(served, insert)
+    except InvalidInput:
+        return True  # it would be refused
+    if first_key is None:
+        return served.table.has_room()
+    return _is_visible(served, insert, first_key)
+
+
+def _attempt(served: ServedTable, insert: Insert) -> Operation[pb.InsertResponse]:
+    if served.disk.journal is None:
+        return run_now(answer(served, insert))
+    # With no writer_id a repeat is not recognised, so no answer is true until the write returns.
+    gives_up: GivesUp = "always" if insert.request.writer_id else "before it begins"
+    response: pb.InsertResponse
+    try:
+        work = answer(served, insert)
+        response = yield OnDisk(served.disk, Lane.LOG, work, gives_up, is_bulk=True)
+    except Stalled:
+        response = run_now(answer(served, insert, is_stalled=True))
+    return response
+
+
+def answer(
+    served: ServedTable, insert: Insert, is_stalled: bool = False
+) -> DiskWork[pb.InsertResponse]:
+    """One try at an insert, in the log's lane. If that lane `is_stalled`, it makes no disk call."""
+    request = insert.request
+    table = served.table
+    served.traffic.note_actor(request.sender)
+    served.fairness.note_insert(request.sender.id)
+    response = pb.InsertResponse(sequence=request.sequence)
+    try:
+        check_count("blocks", len(insert.leading) + len(request.blocks), "blocks", _MAX_BLOCKS)
+        if request.writer_id and served.being_written == (request.writer_id, request.sequence):
+            # The stalled write may yet succeed. `busy` makes the client ask here again, whereas it
+            # would send an `unwritten` request to another shard.
+            response.busy = True
+        elif (first_key := _stored_as(served, insert)) is not None:
+            _acknowledge(served, insert, first_key, response)
+        elif not table.has_room():
+            response.full = True
+        elif not (table.schema and table.schema.takes(request.schema_id, request.named_schema_id)):
+            response.unregistered = True
+        elif is_stalled:
+            response.unwritten = served.disk.stall_message(Lane.LOG)
+        elif not request.writer_id and table.selector.consumes:
+            raise InvalidInput("writer_id is 0, but a queue must recognise a request sent again")
+        else:
+            new = insert.incoming()
+            first_key = yield from _store(
+                served, new, request.writer_id, request.sequence, request.shard_sizes
+            )
+            _acknowledge(served, insert, first_key, response)
+    except InvalidInput as error:
+        table.counters.refusals += 1
+        response.refusal = str(error)
+    except OSError as error:
+        response.unwritten = served.disk.note_write_error(error)
+    if response.full:
+        served.writer_waited_at = served.clock.monotonic()
+    response.stats.CopyFrom(served.stats())
+    return response
+
+
+def _store(
+    served: ServedTable,
+    new: Incoming,
+    writer_id: int = 0,
+    sequence: int = 0,
+    sizes: Sequence[int] = (),
+) -> DiskWork[int]:
+    """Checks the items, logs them and stores them. Returns the first key."""
+    table = served.table
+    journal = served.disk.journal
+    now_s = served.clock.wall()
+    table.check_insert(new)
+    table.capacity.check_sizes(sizes)
+    if journal:
+        served.being_written = (writer_id, sequence)
+        try:
+            if table.selector.consumes:
+                # Log first the draws that made the room, or a restore could find too many items.
+                yield from journal.commit()
+            yield from journal.append(new, writer_id, sequence, now_s)
+        finally:
+            served.being_written = None
+    table.capacity.note_sizes(list(sizes))
+    oldest_key = table.first_key if journal else 0
+    try:
+        first_key = table.insert_checked(new, now_s)
+    except Exception as error:  # such as memory that the system refuses
+        if journal:
+            raise MustRestart(f"cannot store items that are in the log: {error!r}") from error
+        raise
+    served.contents.writers.note(writer_id, sequence, first_key)
+    served.traffic.note_insert(len(new.priorities))
+    served.keep_within_budget()
+    served.items_changed.announce()
+    if journal:
+        served.disk.note_written()
+        if table.first_key != oldest_key and journal.needs_commit:  # older items were pushed out
+            yield from served.disk.try_to(journal.commit())
+    return first_key
+
+
+def _acknowledge(
+    served: ServedTable, insert: Insert, first_key: int, response: pb.InsertResponse
+) -> None:
+    """A queue keeps the writer of stored items waiting until they are all within its capacity."""
+    if _is_visible(served, insert, first_key):
+        response.first_key = first_key
+        served.writer_waited_at = -math.inf
+        served.items_changed.announce()  # for a Local's threads that wait on the same writer
+    else:
+        response.full = True
+
+
+def _stored_as(served: ServedTable, insert: Insert) -> int | None:
+    return served.contents.writers.stored_as(insert.request.writer_id, insert.request.sequence)
+
+
+def _is_visible(served: ServedTable, insert: Insert, first_key: int) -> bool:
+    return served.table.selector.is_visible(first_key + keys.STEP * (insert.items - 1))

@@ -1,0 +1,45 @@
+"""The operations on a table's params: PublishParams and FetchParams."""
+
+from collections.abc import Iterator
+
+from apex_replay_core import limits
+from apex_replay_core.codec.nest import params_nest
+from apex_replay_core.errors import InvalidInput
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.shard.operation import Operation, Wait
+from apex_replay_server.shard.shard import Shard, check_count
+
+
+def checked_nest(first: pb.PublishParamsRequest) -> tuple[pb.Node, int]:
+    """The nest of the params that this request starts, and the bytes of their arrays."""
+    if first.above_version >= 2**62:
+        raise InvalidInput(f"above_version is {first.above_version}, which is no version")
+    nest = params_nest(first.nest)
+    size_bytes = sum(array.size_bytes for array in nest.fields())
+    check_count("params", size_bytes, "bytes", limits.PARAMS_BYTES)
+    return nest.to_proto(), size_bytes
+
+
+def publish_params(
+    shard: Shard, table: str, nest: pb.Node, chunks: list[bytes], above_version: int = 0
+) -> Operation[int]:
+    """Takes a checked nest with all of its bytes, and returns their version."""
+    served = shard.table(table)
+    with served.contents.receiving_params(sum(map(len, chunks))):
+        version = served.contents.params.publish(nest, chunks, above_version)
+    served.params_changed.announce()
+    yield from shard.commit_removals()
+    return version
+
+
+def fetch_params(
+    shard: Shard, table: str, newer_than: int, wait_s: float = 0.0
+) -> Operation[Iterator[pb.FetchParamsResponse]]:
+    """The latest params, or no response if none are newer by the end of the wait."""
+    served = shard.table(table)
+    if not 0 <= wait_s <= limits.PARAMS_WAIT_S:
+        raise InvalidInput(f"wait_s is {wait_s}, not 0 to {limits.PARAMS_WAIT_S:g}")
+    params = served.contents.params
+    if (yield Wait(served.params_changed, lambda: params.latest.version > newer_than, wait_s)):
+        return params.latest.responses()
+    return iter(())

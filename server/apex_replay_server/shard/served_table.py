@@ -1,0 +1,84 @@
+"""A table in service: the table itself, and all that a shard keeps beside it."""
+
+import math
+
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.shard.capacity_warnings import CapacityWarnings
+from apex_replay_server.shard.operation import REAL_TIME, Clock, Lane, Signal
+from apex_replay_server.shard.schema_claim import SchemaClaim
+from apex_replay_server.shard.table_disk import TableDisk
+from apex_replay_server.shard.traffic import Traffic
+from apex_replay_server.shard.writer_fairness import WriterFairness
+from apex_replay_server.storage.contents import Contents
+from apex_replay_server.storage.journal import Journal
+
+# For this long after a client last said that it waits, the stats say that it does.
+_STILL_WAITING_S = 2.0
+_FILLER_S = 30.0  # for a filler's first insert to arrive
+
+
+class ServedTable:
+    """The state that the operations on one table share. They read and write its attributes."""
+
+    def __init__(
+        self,
+        name: str,
+        contents: Contents,
+        journal: Journal | None,
+        instance_id: int,
+        clock: Clock = REAL_TIME,
+    ) -> None:
+        self.name = name
+        self.contents = contents
+        self.table = contents.table
+        self.clock = clock
+        self.disk = TableDisk(name, contents.table, journal, clock)
+        self.items_changed = Signal()
+        self.params_changed = Signal()
+        self.traffic = Traffic(clock.monotonic)
+        self.capacity_warnings = CapacityWarnings(name, contents, journal, clock)
+        contents.on_drop.append(self.capacity_warnings.check)
+        self.schema_claim = SchemaClaim(instance_id or 1)
+        self.fairness = WriterFairness()
+        self.writer_waited_at = self.reader_waited_at = -math.inf
+        self.waiting_insert_bytes = 0
+        # The writer's id and the sequence number of the insert that the log is taking.
+        self.being_written: tuple[int, int] | None = None
+        self._instance_id = instance_id
+        self._filler = 0
+        self._filler_until = -math.inf
+
+    def stats(self) -> pb.Stats:
+        return self.completed(self.table.stats())
+
+    def completed(self, stats: pb.Stats) -> pb.Stats:
+        """Adds to the table's own stats the fields that only the shard knows."""
+        since = self.clock.monotonic() - _STILL_WAITING_S
+        stats.instance_id = self._instance_id
+        stats.params_version = self.contents.params.latest.version
+        stats.writers_wait = self.writer_waited_at > since
+        stats.readers_wait = self.reader_waited_at > since
+        if journal := self.disk.journal:
+            stats.disk_bytes = journal.size_bytes
+            stats.disk_problem = self.disk.problem
+            stats.is_read_stalled = Lane.READS in self.disk.stalled_lanes
+        return stats
+
+    def keep_within_budget(self) -> None:
+        """Call it when the table has grown. It may push items out of any of the shard's tables."""
+        self.contents.budget.keep_within(self.contents)
+        self.capacity_warnings.check()
+
+    def may_fill(self, filler: int) -> bool:
+        """Of the callers that would fill an empty table at the same time, lets one go on."""
+        now = self.clock.monotonic()
+        if len(self.table.index) or (filler != self._filler and now < self._filler_until):
+            return False
+        self._filler = filler
+        self._filler_until = now + _FILLER_S
+        return True
+
+    def cancel_claims(self) -> None:
+        """After a clear, any writer may set the schema, and any may fill the table."""
+        self.schema_claim.cancel()
+        self._filler_until = -math.inf
