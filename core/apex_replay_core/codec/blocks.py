@@ -104,6 +104,11 @@ class Layout:
             [(self.offsets.get(field, -1), size) for field, size in enumerate(schema.field_bytes)],
             np.int64,
         )
+        # As `fields`, but for a pooled field the offset and size of its references.
+        self.in_record, offset = self.fields.copy(), self.references_at
+        for field, rows, _, parts in splits:
+            self.in_record[field] = offset, REFERENCE_BYTES * rows * parts
+            offset += REFERENCE_BYTES * rows * parts
         # One row a split: rows, outer, parts, inner.
         self.shapes: Ints = np.array(
             [(*split[1:], _inner(schema, split)) for split in splits], np.int64

@@ -89,7 +89,7 @@ class Encoder:
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
         self._finders: dict[tuple[int, tuple[int, ...]], StackFinder] = {}
-        self._groups = _field_groups(schema)
+        self._groups = fields_to_pool(schema)
         self._compression = 1.0  # of the last block: its size before, over its size after
 
     def blocks(
@@ -178,7 +178,7 @@ class Encoder:
         return references
 
 
-def _field_groups(schema: Schema) -> list[list[int]]:
+def fields_to_pool(schema: Schema) -> list[list[int]]:
     """The fields worth pooling, each with its "next_" twin if it has one."""
     groups: dict[object, list[int]] = {}
     for index, (path, dtype, shape, variable) in enumerate(schema.fields):

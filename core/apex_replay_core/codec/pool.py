@@ -17,7 +17,7 @@ from apex_replay_core.codec.stacks import first_equal
 # An item is sent with its chains from their start, so these bound its size on the wire.
 _CHAIN_FRAMES = 24
 _CHAIN_KEY_SIZES = 4
-_MIN_COMPRESSED_BYTES = 128
+MIN_COMPRESSED_BYTES = 128
 # An encoding must save a tenth to be worth its time.
 _WORTHWHILE = 0.9
 _MIN_STRIDE = 16
@@ -47,16 +47,19 @@ class Pool:
         """
         is_worth_sampling = size < _SMALL_BYTES and len(offsets) > 4 * _SAMPLE_FRAMES
         if repeats_are_near and is_worth_sampling and _is_noise(data, offsets, size, stride):
-            return self._add_raw(data, offsets, size)
+            return self.add_raw(data, offsets, size)
         first = first_equal(data, offsets, size)
         is_new = first == np.arange(len(first))
-        are_all_new = is_new.all()
-        distinct = offsets if are_all_new else offsets[is_new]
-        if _compresses(data, distinct, size, stride):
-            references = self._add_chains(data, distinct, size, stride)
-        else:
-            references = self._add_raw(data, distinct, size)
-        return references if are_all_new else references.take((np.cumsum(is_new) - 1).take(first))
+        if is_new.all():
+            return self.add_distinct(data, offsets, size, stride)
+        references = self.add_distinct(data, offsets[is_new], size, stride)
+        return references.take((np.cumsum(is_new) - 1).take(first))
+
+    def add_distinct(self, data: Bytes, offsets: Ints, size: int, stride: int) -> Ints:
+        """As `add`, for frames that are known to differ. Neighbours should be alike."""
+        if _compresses(data, offsets, size, stride):
+            return self._add_chains(data, offsets, size, stride)
+        return self.add_raw(data, offsets, size)
 
     def add_values(self, columns: Sequence[Array]) -> list[Array]:
         """Takes the cells of variable fields, and returns their references."""
@@ -72,7 +75,8 @@ class Pool:
         self._pieces.append(piece)
         self._size += len(piece)
 
-    def _add_raw(self, data: Bytes, offsets: Ints, size: int) -> Ints:
+    def add_raw(self, data: Bytes, offsets: Ints, size: int) -> Ints:
+        """As `add`, with no search for repeats and no compression."""
         start = self._size
         self._append(kernels.active.raw_frames(data, offsets, size))
         return np.arange(start, self._size, HEADER.size + size)
@@ -120,7 +124,7 @@ def _is_noise(data: Bytes, offsets: Ints, size: int, stride: int) -> bool:
 
 def _compresses(data: Bytes, offsets: Ints, size: int, stride: int) -> bool:
     """Tries a few frames, so that noise costs no work per frame."""
-    if size < _MIN_COMPRESSED_BYTES:
+    if size < MIN_COMPRESSED_BYTES:
         return False
     limit, ends = int(_WORTHWHILE * size), np.empty(1, np.int64)
     for index in {0, len(offsets) // 3, 2 * len(offsets) // 3}:

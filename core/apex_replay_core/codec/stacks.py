@@ -16,6 +16,9 @@ _MAX_PARTS = 32
 # A smaller frame saves less than its references cost.
 _MIN_FRAME_BYTES = 16
 _ROWS_LOOKED_AT = 8
+# Where streams are interleaved, an array's predecessor lies further back. So many rows take too
+# long for every cut, so they are only for cuts along an axis that is short enough to be a stack.
+_INTERLEAVED_ROWS_LOOKED_AT = 256
 _MIN_SHARE_MOVED = 0.1
 _MAX_BLOCKS_BETWEEN_LOOKS = 64
 
@@ -53,10 +56,13 @@ def first_equal(data: Bytes, offsets: Ints, size: int) -> Ints:
 class StackFinder:
     """Picks the cut for one kind of array, block after block, searching less and less often.
 
-    It owns the current cut. Only its Encoder uses it, with no lock.
+    It owns the current cut. One thread uses it at a time, with no lock.
     """
 
-    def __init__(self, shape: tuple[int, ...], itemsize: int, max_parts: int) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], itemsize: int, max_parts: int, is_interleaved: bool = False
+    ) -> None:
+        self._shape, self._is_interleaved = shape, is_interleaved
         self._cut = Cut(1, 1, math.prod(shape) * itemsize, shape)
         self._candidates = sorted(
             _cuts(shape, itemsize, min(max_parts, _MAX_PARTS)), key=lambda cut: cut.parts
@@ -71,13 +77,26 @@ class StackFinder:
             distinct = offsets[np.unique(first_equal(data, offsets, self._array_bytes()))]
             best = _MIN_SHARE_MOVED
             for cut in self._candidates:
-                if (share := _fraction_moved(cut, data, distinct[-_ROWS_LOOKED_AT:])) > best:
+                if (share := _fraction_moved(cut, data, distinct[-self._rows_for(cut) :])) > best:
                     self._cut, best = cut, share
         self._blocks += 1
         return self._cut
 
+    def _rows_for(self, cut: Cut) -> int:
+        sides = zip(self._shape, cut.frame_shape, strict=True)
+        if self._is_interleaved and all(side == own or side <= _MAX_PARTS for side, own in sides):
+            return _INTERLEAVED_ROWS_LOOKED_AT
+        return _ROWS_LOOKED_AT
+
     def _array_bytes(self) -> int:
         return self._cut.parts * self._cut.frame_bytes
+
+
+def cut_of(shape: tuple[int, ...], itemsize: int, size: int, outer: int, parts: int) -> Cut:
+    """The cut that a block names, for arrays of `size` bytes. It need not follow their axes."""
+    found = (Cut(1, 1, math.prod(shape) * itemsize, shape), *_cuts(shape, itemsize, _MAX_PARTS))
+    flat = Cut(outer, parts, size // outer // parts, (size // parts,))
+    return next((cut for cut in found if cut[:3] == flat[:3]), flat)
 
 
 def _cuts(shape: tuple[int, ...], itemsize: int, max_parts: int) -> Iterator[Cut]:

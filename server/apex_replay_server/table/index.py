@@ -24,7 +24,8 @@ class Index:
     def __init__(self, slot_count: int, first_key: int) -> None:
         """The span may be at most `slot_count` long."""
         self.slot_count = slot_count
-        self.span, self.holes = range(0), 0
+        self.span = range(0)
+        self.holes = 0
         self.numbering = Numbering(0, first_key)
         self._blocks = SparseArray(slot_count, np.uint32)
         self._is_hole = SparseArray(slot_count, np.bool_)
@@ -34,7 +35,7 @@ class Index:
 
     @property
     def size_bytes(self) -> int:
-        """The memory that it holds beyond the fixed bytes of each slot in the span."""
+        """The memory that the index holds beyond the fixed bytes of each slot in the span."""
         return self.numbering.size_bytes
 
     @property
@@ -53,11 +54,13 @@ class Index:
     def restart_at(self, number: int, key: int) -> None:
         """Gives the next item this number and key. The index must be empty."""
         assert not self.span
-        self.span, self.numbering = range(number, number), Numbering(number, key)
+        self.span = range(number, number)
+        self.numbering = Numbering(number, key)
 
     def resize(self, slot_count: int) -> list[range]:
-        """Gives it more slots, and so its items other ones. Returns those that the span had."""
-        old, self.slot_count = self.slot_runs(self.span), slot_count
+        """Grows the ring, which gives the items other slots. Returns those that the span had."""
+        old = self.slot_runs(self.span)
+        self.slot_count = slot_count
         for array in (self._blocks, self._is_hole):
             array.resize(slot_count, old, self.slot_runs(self.span))
         return old
@@ -70,10 +73,12 @@ class Index:
         runs = self.slot_runs(range(start, stop))
         for run in runs:
             self._blocks.values[run.start : run.stop] = block
+        if len(runs) == 1:
+            return np.arange(runs[0].start, runs[0].stop)
         return np.concatenate([np.arange(run.start, run.stop) for run in runs])
 
     def remove(self, numbers: range) -> None:
-        """They must be the start of the span, as `oldest` gives it."""
+        """The numbers must be the start of the span, as `oldest` gives it."""
         assert numbers == self.span[: len(numbers)]
         for run in self.slot_runs(numbers) if self.holes else ():
             flags = self._is_hole.values[run.start : run.stop]
@@ -87,19 +92,28 @@ class Index:
         self._is_hole.values[slots] = True
         self.holes += len(slots)
 
-    def move(self, numbers: range, keys: Ints, blocks: Array) -> None:
-        """Puts the live items among these numbers, with these keys and blocks, after the holes."""
-        slots = self.slots_of(np.arange(numbers.stop - len(keys), numbers.stop))
+    def set_block(self, numbers: range, blocks: Array | int) -> None:
+        """These items of the span now lie in this block, or each in its own one of these."""
+        self._blocks.values[self.slots_of(np.arange(numbers.start, numbers.stop))] = blocks
+
+    def move(self, numbers: range, kept: Ints, blocks: Array) -> None:
+        """Gives the `kept` ones of these numbers the last of them, and these blocks.
+
+        They keep their keys, and a hole stays one. The numbers before them become holes.
+        """
+        were_holes = self.are_holes(self.slots_of(kept))
+        slots = self.slots_of(np.arange(numbers.stop - len(kept), numbers.stop))
         for run in self.slot_runs(numbers):
             self._is_hole.values[run.start : run.stop] = True
-        self._is_hole.values[slots], self._blocks.values[slots] = False, blocks
-        self.numbering.move(numbers, keys)
+        self._is_hole.values[slots] = were_holes
+        self._blocks.values[slots] = blocks
+        self.numbering.move(numbers, self.numbering.keys(kept))
 
     def are_holes(self, slots: Ints | slice) -> Bools:
         return self._is_hole.values[slots]
 
     def live_among(self, numbers: range) -> Ints:
-        """They must be in the span."""
+        """The live ones among these numbers of the span."""
         if not self.holes:
             return np.arange(numbers.start, numbers.stop)
         flags = [self._is_hole.values[run.start : run.stop] for run in self.slot_runs(numbers)]

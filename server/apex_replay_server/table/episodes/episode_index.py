@@ -39,7 +39,7 @@ class EpisodeIndex:
 
     @property
     def is_worn_out(self) -> bool:
-        """It forgets nothing. So once most of its steps are gone, a new one should be made."""
+        """An index forgets nothing. So once most of its steps are gone, a new one should be made."""
         first, stop = self._runs.firsts.item(0), self._runs.firsts.item(-1)
         return stop - self._made_at > min(2 * (stop - first), _PLACES // 4)
 
@@ -76,10 +76,12 @@ class EpisodeIndex:
         runs, stop = self._runs, self._runs.firsts.item(-1)
         if self._next_arrival == stop:
             return
-        start = int(runs.labels[:, ARRIVAL].searchsorted(self._next_arrival))
+        first_new = int(runs.labels[:, ARRIVAL].searchsorted(self._next_arrival))
         episodes = self._episodes
-        for low in range(start, len(runs), _ROWS_AT_ONCE):
+        for low in range(first_new, len(runs), _ROWS_AT_ONCE):
             episodes += self._give_addresses(low, min(low + _ROWS_AT_ONCE, len(runs)), episodes)
+        # The run before these may have been lengthened since it got its address.
+        start = max(first_new - 1, 0)
         is_live = runs.links[start:, AHEAD] != HOLE
         to_last = np.diff(runs.firsts[start:])[is_live] - 1
         self._last_arrivals.add(

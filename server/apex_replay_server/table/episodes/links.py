@@ -7,11 +7,12 @@ steps leave are runs too, with no links.
 
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from apex_replay_core import limits
-from apex_replay_core.arrays import Ints
+from apex_replay_core.arrays import Bools, Ints
 from apex_replay_core.codec.blocks import COUNT, ENDS, NAME, POSITION, RUN_COLUMNS
 from apex_replay_core.windows import Hindsight
 from apex_replay_server.table import kernels
@@ -25,10 +26,33 @@ _MOST_RUNS_WALKED = 64
 _OPEN_EPISODE_BYTES = 340
 
 
+class FrozenRuns(NamedTuple):
+    """The runs as they were at one moment. Any thread may use them."""
+
+    firsts: Ints
+    labels: Ints
+    has_ended: Bools
+
+    def of(self, numbers: Ints) -> Ints:
+        """Block.runs for these rising numbers, which were live and in one block."""
+        rows = self.firsts.searchsorted(numbers, "right") - 1
+        rows, starts, counts = np.unique(rows, return_index=True, return_counts=True)
+        runs = np.empty((len(rows), RUN_COLUMNS), np.int64)
+        runs[:, NAME] = self.labels[rows, NAME]
+        runs[:, POSITION] = self.labels[rows, POSITION] + numbers[starts] - self.firsts[rows]
+        runs[:, COUNT] = counts
+        # A run of the list may go on in the next block.
+        runs[:, ENDS] = self.has_ended[rows] & (numbers[starts] + counts == self.firsts[rows + 1])
+        return runs
+
+
 class Episodes:
     """Owns the runs that have a live step, and the episodes that may go on. It has no lock."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self.count = 0  # of the episodes that have a live step
         self._runs = RunList()
         # By the name and position of the step that would follow it: the number that an episode's
@@ -40,12 +64,17 @@ class Episodes:
 
     @property
     def size_bytes(self) -> int:
-        """The memory that it holds, with room to grow. It falls as the oldest steps go."""
+        """The memory of the runs, with room to grow. It falls as the oldest steps go."""
         run_bytes = RUN_BYTES + (INDEXED_RUN_BYTES if self._index else 0)
         return run_bytes * len(self._runs) + _OPEN_EPISODE_BYTES * len(self._open)
 
     def add(self, first_number: int, runs: Ints) -> None:
         """Takes the runs of a checked block, whose first item has this number."""
+        if self._lengthen_newest(first_number, runs[0].tolist()):
+            if len(runs) == 1:
+                return
+            first_number += runs.item(0, COUNT)
+            runs = runs[1:]
         start = self._runs.append(first_number, runs)
         self.count += len(runs)
         partial = np.flatnonzero((runs[:, POSITION] > 0) | (runs[:, ENDS] == 0))
@@ -83,7 +112,7 @@ class Episodes:
         return lasts, firsts
 
     def move(self, numbers: range) -> None:
-        """The live steps among these numbers, which are whole runs, now come after the holes."""
+        """The live steps among these numbers now come after the holes."""
         self._runs.close_holes(numbers)
 
     def run_start(self, number: int) -> int:
@@ -121,21 +150,29 @@ class Episodes:
         labels[:, POSITION] += numbers - self._runs.firsts[rows]
         return labels
 
+    def frozen(self) -> FrozenRuns:
+        runs = self._runs
+        has_ended = runs.links[:, AHEAD] == ENDED
+        return FrozenRuns(runs.firsts.copy(), runs.labels[:, :COUNT].copy(), has_ended)
+
     def runs_now(self) -> Callable[[Ints], Ints]:
-        """A function that gives Block.runs for rising numbers that are live at this call."""
-        firsts, labels = self._runs.firsts.copy(), self._runs.labels[:, :COUNT].copy()
-        has_ended = self._runs.links[:, AHEAD] == ENDED
+        return self.frozen().of
 
-        def runs_of(numbers: Ints) -> Ints:
-            rows = firsts.searchsorted(numbers, "right") - 1
-            rows, starts, counts = np.unique(rows, return_index=True, return_counts=True)
-            runs = np.empty((len(rows), RUN_COLUMNS), np.int64)
-            runs[:, NAME] = labels[rows, NAME]
-            runs[:, POSITION] = labels[rows, POSITION] + numbers[starts] - firsts[rows]
-            runs[:, COUNT], runs[:, ENDS] = counts, has_ended[rows]
-            return runs
-
-        return runs_of
+    def _lengthen_newest(self, first_number: int, run: list[int]) -> bool:
+        """Adds this run to the newest one, if it continues that. Steps that one environment sends
+        one at a time then take no more rows than if they had come together."""
+        name, position, count, ends = run
+        last_arrival, run_count = self._open.get((name, position), (-1, 0))
+        if not run_count or last_arrival != first_number - 1:
+            return False
+        if not self._runs.lengthen_last(count, bool(ends)):
+            return False
+        del self._open[name, position]
+        if not ends:
+            self._open[name, position + count] = last_arrival + count, run_count
+        if run_count > _MOST_RUNS_WALKED:
+            self._newest_of_long = last_arrival + count
+        return True
 
     def _forget_open(self, lasts: Ints) -> None:
         """For episodes' last steps that are about to be deleted, so that nothing can follow."""

@@ -88,12 +88,25 @@ class RunList:
         stop = start + len(runs)
         self.firsts[start] = first_number
         self.firsts[start + 1 : stop + 1] = stops
-        self.links[start:stop, AHEAD] = runs[:, ENDS] * ENDED
+        self.links[start:stop, AHEAD] = np.where(runs[:, ENDS], ENDED, 0)
         self.labels[start:stop, :COUNT] = runs[:, :COUNT]
         self.labels[start:stop, ARRIVAL] = self.firsts[start:stop]
         if spares:
             self._make_spare_from(stop)
         return start
+
+    def lengthen_last(self, count: int, ends: bool) -> bool:
+        """Adds steps to the last run, unless its steps have been deleted or renumbered."""
+        stop = self.firsts.item(-1)
+        row = int(self.firsts.searchsorted(stop)) - 1  # only spare rows follow it
+        if row < 0 or self.links.item(row, AHEAD) != 0:
+            return False
+        if self.labels.item(row, ARRIVAL) != self.firsts.item(row):
+            return False
+        self.firsts[row + 1 :] = self.labels[row + 1 :, ARRIVAL] = stop + count
+        if ends:
+            self.links[row, AHEAD] = ENDED
+        return True
 
     def join(self, earlier: Ints, later: Ints) -> None:
         self.links[earlier, AHEAD] = self.links[later, BACK] = later - earlier
@@ -131,7 +144,9 @@ class RunList:
             doublings += 1
 
     def close_holes(self, numbers: range) -> None:
-        """Gives the live runs among these numbers the last of them, after one hole."""
+        """Gives the live steps among these numbers the last of them, after one hole."""
+        edges = np.array([numbers.start, numbers.stop])
+        self.split(edges[edges < self.firsts[-1]])  # a run may reach from one block into the next
         low, high = self.rows_at(np.array([numbers.start, numbers.stop - 1])).tolist()
         rows = np.arange(low, high + 1)
         live = rows[self.links[rows, AHEAD] != HOLE]
@@ -265,7 +280,7 @@ def _in_pieces(runs: _Lifted, numbers: Ints) -> _Lifted:
     whole = runs.firsts.searchsorted(firsts, "right") - 1
     offsets, labels = firsts - runs.firsts[whole], runs.labels[whole]
     labels[:, POSITION:] += offsets[:, None]
-    arrivals = labels[offsets > 0, ARRIVAL]
+    arrivals = labels[(offsets > 0) & (runs.ends[whole] != HOLE), ARRIVAL]
     earlier, later = np.append(runs.earlier, arrivals - 1), np.append(runs.later, arrivals)
     return _Lifted(firsts, runs.ends[whole], labels, earlier, later)
 

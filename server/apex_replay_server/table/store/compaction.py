@@ -45,7 +45,7 @@ class Compaction:
             selector.move(slots, new_slots)
         if self._episodes.count:
             self._episodes.move(range(start, top))
-        index.move(range(start, top), index.numbering.keys(live), in_blocks)
+        index.move(range(start, top), live, in_blocks)
         self._gap = range(start, first)
 
     def _rewrite(self, old: list[Kept], live: Ints, first: int) -> Array:

@@ -6,16 +6,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from apex_replay_core import limits
-from apex_replay_core.arrays import Array, Bools, Bytes, Ints, interleave
+from apex_replay_core.arrays import Array, Bools, Bytes, Ints, interleave, typed_rows
 from apex_replay_core.codec import kernels
 from apex_replay_core.codec.blocks import (
     REFERENCE_BYTES,
     Block,
     Layout,
     Splits,
-    field_of,
     layout_of,
-    to_plain,
 )
 from apex_replay_core.codec.kernels.twin import SEGMENT_SHIFT
 from apex_replay_core.codec.schema import Schema
@@ -47,10 +45,8 @@ class Located(NamedTuple):
     places: Ints  # a row for each item, with the columns of kernels/twin.py
     layout_numbers: Ints
     born_us: Ints
-    first_segment: int | None = None  # the store's number of segments[0]; None for a private copy
-    log: _Log | None = (
-        None  # if any items are cold, which must be `read` before their bytes are used
-    )
+    first_segment: int | None = None  # `Store.first_segment` at the time; None for a private copy
+    log: _Log | None = None  # set if any items are cold, which must be `read` before use
 
     @classmethod
     def in_blocks(cls, blocks: Sequence[tuple[Block, Layout, float]]) -> "Located":
@@ -99,19 +95,16 @@ class Located(NamedTuple):
     def column(self, schema: Schema, field: int) -> Array:
         """One fixed field of these items."""
         described = schema.fields[field]
-        column = np.empty((len(self.places), *described.shape), described.dtype)
-        for group in self.groups():
-            if field in group.layout.pooled:
-                plain = to_plain(
-                    schema,
-                    blocks_of([group._replace(positions=NO_POSITIONS)], Scratch()),
-                    group.items,
-                )
-                column[group.rows] = field_of(schema, plain, field)
-            else:
-                column[group.rows] = (
-                    group.read(field).view(column.dtype).reshape(-1, *described.shape)
-                )
+        return typed_rows(self.field_bytes(schema, field), described.dtype, described.shape)
+
+    def field_bytes(self, schema: Schema, field: int, groups: Sequence["Group"] = ()) -> Bytes:
+        """As `column`, with a row of bytes for each item. Pass `groups()` if it is at hand."""
+        groups = groups or self.groups()
+        if len(groups) == 1:
+            return groups[0].field_bytes(field)
+        column = np.empty((len(self.places), schema.field_bytes[field]), np.uint8)
+        for group in groups:
+            column[group.rows] = group.field_bytes(field)
         return column
 
     def fitting(self, schema: Schema, size_bytes: int, fields: Collection[int] = ()) -> int:
@@ -125,7 +118,7 @@ class Located(NamedTuple):
         sizes = np.zeros(len(self.places), np.int64)
         for group in self.groups() if schema.variable else ():
             for field in schema.variable.keys() & (fields or schema.variable):
-                sizes[group.rows] += sizes_at(self.segments, group.value_places(field)).sum(axis=1)
+                sizes[group.rows] += sizes_at(self.segments, group.frame_places(field)).sum(axis=1)
         return sizes
 
     def groups(self, first_position: int = 0) -> list["Group"]:
@@ -154,9 +147,19 @@ class Group(NamedTuple):
     def rows(self) -> slice | Array:
         return self.positions if len(self.positions) else slice(None)
 
-    def read(self, field: int) -> Bytes:
-        """What the records hold of a field that has no split."""
-        layout, within = self.layout, self.layout.fields[field : field + 1]
+    def field_bytes(self, field: int) -> Bytes:
+        """One fixed field, decoded, with a row for each item."""
+        layout = self.layout
+        if field not in layout.pooled:
+            return self._in_records(field)
+        found = np.empty((self.items, layout.fields.item(field, 1)), np.uint8)
+        frames, shapes = self.frame_places(field), layout.shapes[[layout.pooled.index(field)]]
+        kernels.active.decode_places(self.segments, frames, shapes, [found], np.arange(self.items))
+        return found
+
+    def _in_records(self, field: int) -> Bytes:
+        """What the records hold of a field: its bytes, or its references."""
+        layout, within = self.layout, self.layout.in_record[field : field + 1]
         found = np.empty((self.items, within.item(1)), np.uint8)
         kernels.active.decode_stored(
             self.segments,
@@ -169,9 +172,9 @@ class Group(NamedTuple):
         )
         return found
 
-    def value_places(self, field: int) -> Ints:
-        """Where each item's values of a variable field lie."""
-        found: Ints = self.read(field).view(np.uint32) + pools_of(self.places)
+    def frame_places(self, field: int) -> Ints:
+        """Where each item's frames of a pooled or variable field lie."""
+        found: Ints = self._in_records(field).view(np.uint32) + pools_of(self.places)
         return found
 
     def after(self, items: int) -> "Group":
@@ -182,7 +185,7 @@ class Group(NamedTuple):
         (segments, layout, places, positions), fields = self, self.layout.fields
         if layout.variable:
             for field in layout.variable:
-                columns[field].put(self.rows, segments, self.value_places(field))
+                columns[field].put(self.rows, segments, self.frame_places(field))
             fixed = [field for field in range(len(columns)) if field not in layout.variable]
             fields, columns = fields[fixed], [columns[field] for field in fixed]
         kernels.active.decode_stored(
@@ -287,13 +290,16 @@ def groups_of(
 ) -> list[Group]:
     if not len(places):
         return []
-    if len(layouts) == 1 or (layout_numbers == layout_numbers[0]).all():
-        return [Group(segments, layouts[layout_numbers.item(0)], places, NO_POSITIONS)]
+    # bincount rather than unique, which takes longer than to decode a small batch
+    counts = np.bincount(layout_numbers).tolist() if len(layouts) > 1 else [len(places)]
+    if counts[-1] == len(places):
+        return [Group(segments, layouts[len(counts) - 1], places, NO_POSITIONS)]
     groups = []
-    for number in np.unique(layout_numbers).tolist():
-        rows = np.flatnonzero(layout_numbers == number)
-        positions = (first_position + rows).astype(np.uint32)
-        groups.append(Group(segments, layouts[number], places[rows], positions))
+    for number, count in enumerate(counts):
+        if count:
+            (rows,) = (layout_numbers == number).nonzero()
+            positions = (first_position + rows).astype(np.uint32)
+            groups.append(Group(segments, layouts[number], places.take(rows, axis=0), positions))
     return groups
 
 

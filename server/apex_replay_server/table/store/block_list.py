@@ -1,0 +1,233 @@
+"""The blocks that a store has in memory, oldest first, and where an item's bytes lie in them.
+
+Each block has a row, with the columns of kernels/twin.py. A block's number is that of its row since
+the list began. The index keeps those numbers modulo 2**32.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from apex_replay_core.arrays import Array, Ints
+from apex_replay_core.codec.blocks import Block, Layout, Splits
+from apex_replay_core.codec.values import Segment
+from apex_replay_server.table import kernels
+from apex_replay_server.table.kernels.twin import (
+    BLOCK_COLUMNS,
+    FIRST,
+    PLACE_COLUMNS,
+    POOL,
+    POOL_BYTES,
+    RECORD,
+    RECORD_BYTES,
+    SEGMENT,
+)
+from apex_replay_server.table.store.located import Located
+from apex_replay_server.table.store.segments import Segments
+
+# A block's row, with the room that is kept for more rows.
+ROW_BYTES = 2 * 8 * BLOCK_COLUMNS
+_MIN_ROWS = 256
+_BLOCK_NUMBERS = 2**32
+_VACANT = -1  # as the segment of a row whose block a compaction has moved to a later row
+
+
+class ListedBlock(NamedTuple):
+    block: Block
+    layout: Layout
+    first_number: int  # of its first item
+    born_us: int
+    place: tuple[int, int] | None = None  # its segment and offset, if it has been written
+
+
+class BlockList:
+    """Owns the rows, the layouts that they name, and the segments. It has no lock."""
+
+    def __init__(self) -> None:
+        self.segments = Segments()
+        self.layouts: tuple[Layout, ...] = ()
+        self._layout_numbers: dict[Splits, int] = {}
+        self._rows = np.zeros((_MIN_ROWS, BLOCK_COLUMNS), np.int64)
+        self._head = self._tail = 0  # the blocks are _rows[_head:_tail]
+        self._number_of_row_0 = 0
+
+    def __len__(self) -> int:
+        return self._tail - self._head
+
+    @property
+    def next_block(self) -> int:
+        return self._number_of_row_0 + self._tail
+
+    def first_number(self) -> int | None:
+        """The number of the oldest block's first item, or None if there is no block."""
+        while len(self) and self._rows.item(self._head, SEGMENT) == _VACANT:
+            self._head += 1
+        return self._rows.item(self._head, FIRST) if len(self) else None
+
+    def layout_number(self, layout: Layout) -> int:
+        """The layout's index in `layouts`, to which a new one is added."""
+        if layout.splits not in self._layout_numbers:
+            self._layout_numbers[layout.splits] = len(self.layouts)
+            self.layouts += (layout,)
+        return self._layout_numbers[layout.splits]
+
+    # Reading
+
+    def for_kernels(self) -> tuple[Ints, int, int]:
+        return self._rows, self._number_of_row_0 % _BLOCK_NUMBERS, 0
+
+    def locate(self, in_blocks: Array, numbers: Ints) -> Located:
+        """Finds the item numbers[i] in the block in_blocks[i], which must not have been dropped."""
+        count, segments = len(numbers), self.segments
+        places = np.empty((count, PLACE_COLUMNS), np.int64)
+        layouts = np.empty(count, np.int64)
+        born_us = np.empty(count, np.int64)
+        kernels.active.locate(*self.for_kernels(), in_blocks, numbers, places, layouts, born_us)
+        return Located(
+            segments.buffers, self.layouts, places, layouts, born_us, segments.freed_count
+        )
+
+    def mean_item_bytes(self, in_blocks: Array) -> Array:
+        rows = self._rows[in_blocks - np.uint32(self._number_of_row_0 % _BLOCK_NUMBERS)]
+        items = (rows[:, POOL] - rows[:, RECORD]) // rows[:, RECORD_BYTES]
+        means: Array = _sizes(rows) / items
+        return means
+
+    def newest_before(self, stop: int) -> Iterator[ListedBlock]:
+        """The blocks before this one, newest first. The list must not change meanwhile."""
+        for row in reversed(range(self._head, stop - self._number_of_row_0)):
+            if self._rows.item(row, SEGMENT) != _VACANT:
+                yield self._at(row)
+
+    def frozen(self) -> Iterator[ListedBlock]:
+        """The blocks as they are at this call, oldest first. Any thread may iterate."""
+        rows = self._rows[self._head : self._tail]
+        rows = rows[rows[:, SEGMENT] != _VACANT]
+        return _read_rows(rows, list(self.segments.buffers), self.layouts)
+
+    def first_within(self, size_bytes: int, span: range, all_bytes: int) -> int:
+        """The item from which the newest blocks fit this size. The last block always fits.
+
+        The span takes `all_bytes` now, and what is not in blocks is spread evenly over its items.
+        """
+        first, oldest = span.start, self._head
+        size = self.segments.used_bytes
+        extra_item_bytes = (all_bytes - size) / max(len(span), 1)
+        for row in range(self._head + 1, self._tail):
+            if size + (span.stop - first) * extra_item_bytes <= size_bytes:
+                break
+            if self._rows.item(row, SEGMENT) != _VACANT:
+                size -= int(_sizes(self._rows[oldest]))
+                first, oldest = self._rows.item(row, FIRST), row
+        return first
+
+    # Changing
+
+    def append(self, new: ListedBlock, is_apart: bool = False) -> int:
+        """Returns the block's number in the index. One that `is_apart` is soon to be replaced."""
+        if self._tail == len(self._rows):
+            kept = self._rows[self._head :]
+            self._rows = np.zeros((max(2 * len(kept), _MIN_ROWS), BLOCK_COLUMNS), np.int64)
+            self._rows[: len(kept)] = kept
+            self._number_of_row_0 += self._head
+            self._head, self._tail = 0, len(kept)
+        self._rows[self._tail] = self._written(new, is_apart)
+        self._tail += 1
+        return (self._number_of_row_0 + self._tail - 1) % _BLOCK_NUMBERS
+
+    def replace_newest(self, count: int, new: ListedBlock, is_apart: bool) -> int:
+        """As `append`, in the place of the `count` newest blocks."""
+        row, first = self._written(new, is_apart), self._tail - count
+        self._release(self._rows[first : self._tail], will_refill=True)
+        self._rows[first] = row
+        self._tail = first + 1
+        return (self.next_block - 1) % _BLOCK_NUMBERS
+
+    def replace(self, old: range, stop: int, new: Sequence[ListedBlock]) -> Array:
+        """Drops some blocks, and lists others under the last numbers below `stop`. Returns those.
+
+        The rows from old.stop to `stop` must be vacant. A new block with a `place` is not copied.
+        """
+        written = [self._written(block) for block in new]
+        rows = self._rows[old.start - self._number_of_row_0 : old.stop - self._number_of_row_0]
+        self._release(rows)
+        rows[:] = 0
+        rows[:, SEGMENT] = _VACANT
+        for number, row in enumerate(written, stop - len(new)):
+            self._rows[number - self._number_of_row_0] = row
+        return np.arange(stop - len(new), stop).astype(np.uint32)
+
+    def copy_out_of(self, segment: int, most_blocks: int, most_bytes: int) -> None:
+        """Copies some of a segment's blocks to the open one. The last of them frees the segment."""
+        segments = self._rows[self._head : self._tail, SEGMENT]
+        for row in (self._head + np.flatnonzero(segments == segment)[:most_blocks]).tolist():
+            old = self._at(row)
+            self._rows[row] = self._written(old._replace(place=None))
+            self.segments.release([segment], [old.block.size_bytes])
+            most_bytes -= old.block.size_bytes
+            if most_bytes <= 0:
+                return
+
+    def drop_before(self, block: int | None, will_refill: bool = False) -> None:
+        """Drops the blocks that are older than this one, or all of them if it is None."""
+        head = self._tail if block is None else (block - self._number_of_row_0) % _BLOCK_NUMBERS
+        if head != self._head:
+            self._release(self._rows[self._head : head], will_refill)
+            self._head = head
+
+    def keep_within(self, size_bytes: int) -> None:
+        """Drops the oldest blocks until the others fit this size."""
+        head, size = self._head, self.segments.used_bytes
+        while size > max(size_bytes, 0):
+            size -= int(_sizes(self._rows[head]))
+            head += 1
+        self.drop_before((self._number_of_row_0 + head) % _BLOCK_NUMBERS)
+
+    def _at(self, row: int) -> ListedBlock:
+        segment = self.segments.buffers[self._rows.item(row, SEGMENT)]
+        return _listed(self._rows[row], segment, self.layouts)
+
+    def _written(self, new: ListedBlock, is_apart: bool = False) -> tuple[int, ...]:
+        """Gives the block's bytes a place if they have none, and returns its row."""
+        block, layout, first_number, born_us, place = new
+        if place:
+            self.segments.retain(place[0], block.size_bytes)
+        else:
+            place = self.segments.write_apart(block) if is_apart else self.segments.write(block)
+        pool_at = place[1] + len(block.records)
+        described = first_number, layout.record_bytes, self.layout_number(layout), born_us
+        return (*place, pool_at, len(block.pool), *described)
+
+    def _release(self, rows: Ints, will_refill: bool = False) -> None:
+        listed = [row for row in rows.tolist() if row[SEGMENT] != _VACANT]
+        sizes = [row[POOL] + row[POOL_BYTES] - row[RECORD] for row in listed]
+        self.segments.release([row[SEGMENT] for row in listed], sizes, will_refill)
+
+
+def _read_rows(
+    rows: Ints, segments: list[Segment], layouts: Sequence[Layout]
+) -> Iterator[ListedBlock]:
+    """Lets go of each segment after its last block, so that a dropped one can be freed."""
+    blocks_left = Counter(rows[:, SEGMENT].tolist())
+    for row in rows:
+        number = row.item(SEGMENT)
+        yield _listed(row, segments[number], layouts)
+        blocks_left[number] -= 1
+        if not blocks_left[number]:
+            segments[number] = b""
+
+
+def _listed(row: Ints, segment: Segment, layouts: Sequence[Layout]) -> ListedBlock:
+    number, records_at, pool_at, pool_bytes, first, record_bytes, layout, born_us = row.tolist()
+    data = memoryview(segment)
+    records, pool = data[records_at:pool_at], data[pool_at:][:pool_bytes]
+    block = Block(len(records) // record_bytes, records, pool, layouts[layout].splits)
+    return ListedBlock(block, layouts[layout], first, born_us, (number, records_at))
+
+
+def _sizes(rows: Ints) -> Ints:
+    """A block's pool follows its records."""
+    sizes: Ints = rows[..., POOL] + rows[..., POOL_BYTES] - rows[..., RECORD]
+    return sizes

@@ -1,0 +1,145 @@
+"""Closes the holes that deleted items leave, and frees their bytes, a slice at a time.
+
+A pass goes from the newest block to the oldest, and gives their items the highest numbers that are
+free. So the holes gather in one *gap*, which moves to the start of the span and is removed there.
+Keys and the order of age stay as they are, and between two slices the store may be used in any way.
+
+Only a sparse block is written anew, with its live items alone, and nothing is decoded for that. A
+dense block keeps its bytes where they are, and its few holes. If that leaves a segment sparse, the
+blocks in it are copied out, so that it can be freed.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from apex_replay_core.arrays import Array, Ints
+from apex_replay_core.codec import blocks
+from apex_replay_server.table.episodes.links import Episodes
+from apex_replay_server.table.index import Index
+from apex_replay_server.table.store.block_list import ROW_BYTES, BlockList, ListedBlock
+from apex_replay_server.table.store.located import Located
+from apex_replay_server.table.store.merging import MAX_SPREAD_US, Merger
+
+# A slice ends with the block that takes it to any of these.
+SLICE_ITEMS = 1 << 15
+SLICE_BYTES = 8 << 20
+SLICE_BLOCKS = 256
+# A block is dense while at most this fraction of its items are gone.
+_DENSE_HOLES = 1 / 32
+# Neighbours that have shrunk below this size are merged, since their rows would outweigh them.
+_SMALL_BLOCK_BYTES = 8 * ROW_BYTES
+
+
+class Moved(NamedTuple):
+    """The live items that a slice has given other slots. The two sets of slots may overlap."""
+
+    old_slots: Ints
+    new_slots: Ints
+
+
+_NOTHING_MOVED = Moved(np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+
+class Compaction:
+    """Owns the gap of one pass: its numbers, and its vacant rows. It has no lock."""
+
+    def __init__(
+        self, index: Index, listed: BlockList, episodes: Episodes, merger: Merger, every_hole: bool
+    ) -> None:
+        self._index, self._listed, self._episodes, self._merger = index, listed, episodes, merger
+        # The list of runs keeps no holes, and one deleted value may be most of its block.
+        schema = merger.schema
+        is_strict = every_hole or schema.has_episodes or schema.variable
+        self._most_holes = 0 if is_strict else _DENSE_HOLES
+        self._gap = range(index.span.stop, index.span.stop)
+        self._row_gap = range(listed.next_block, listed.next_block)
+
+    @property
+    def is_over(self) -> bool:
+        return self._gap.start <= self._index.span.start and not self._listed.segments.sparse()
+
+    def step(self) -> Moved:
+        """After each slice, the caller removes any holes from the start of the span."""
+        has_more = self._gap.start > self._index.span.start
+        old = self._next_blocks() if has_more else []
+        # The segment of the next block is about to lose more blocks, so it can wait.
+        waiting = old[-1].place[0] if old and old[-1].place else None
+        if sparse := [number for number in self._listed.segments.sparse() if number != waiting]:
+            self._listed.copy_out_of(sparse[0], SLICE_BLOCKS, SLICE_BYTES)
+            return _NOTHING_MOVED
+        return self._move(old) if has_more else _NOTHING_MOVED
+
+    def _next_blocks(self) -> list[ListedBlock]:
+        """Oldest first. There are none once the pass has reached the cold items."""
+        found, items, size_bytes = [], 0, 0
+        for listed in self._listed.newest_before(self._row_gap.start):
+            found.append(listed)
+            items += listed.block.items
+            size_bytes += listed.block.size_bytes
+            if items >= SLICE_ITEMS or size_bytes >= SLICE_BYTES or len(found) >= SLICE_BLOCKS:
+                break
+        return found[::-1]
+
+    def _move(self, old: list[ListedBlock]) -> Moved:
+        """Moves these blocks' items, or else some cold ones, to the far side of the gap."""
+        index, top = self._index, self._gap.stop
+        start = max(old[0].first_number if old else self._gap.start - SLICE_ITEMS, index.span.start)
+        live = index.live_among(range(start, self._gap.start))
+        if old:
+            kept, in_blocks = self._rewrite(old, live)
+        else:
+            kept, in_blocks = live, np.zeros(len(live), np.uint32)
+        first = top - len(kept)
+        self._gap = range(start, first)
+        if first == start:  # no hole has been closed yet, so the numbers stay
+            index.set_block(range(start, top), in_blocks)
+            return _NOTHING_MOVED
+        moved = Moved(index.slots_of(live), index.slots_of(first + kept.searchsorted(live)))
+        if self._merger.schema.has_episodes:
+            self._episodes.move(range(start, top))
+        index.move(range(start, top), kept, in_blocks)
+        return moved
+
+    def _rewrite(self, old: list[ListedBlock], live: Ints) -> tuple[Ints, Array]:
+        """Returns the numbers that are kept, which are all of a dense block's, and their blocks."""
+        edges = live.searchsorted([listed.first_number for listed in old[1:]])
+        new, kept = [], [live[:0]]
+        for listed, own in zip(old, np.split(live, edges), strict=True):
+            first, items = listed.first_number, listed.block.items
+            if items - len(own) <= self._most_holes * items and first >= self._index.span.start:
+                new.append(listed)
+                kept.append(np.arange(first, first + items))
+            elif len(own):
+                block = blocks.select(listed.layout, listed.block, own - first)
+                new.append(listed._replace(block=block, place=None))
+                kept.append(own)
+        new = self._with_small_ones_merged(new)
+        counts = [listed.block.items for listed in new]
+        first = self._gap.stop - sum(counts)
+        for at, count in enumerate(counts):
+            new[at] = new[at]._replace(first_number=first)
+            first += count
+        vacant, top = self._row_gap.start, self._row_gap.stop
+        numbers = self._listed.replace(range(vacant - len(old), vacant), top, new)
+        self._row_gap = range(vacant - len(old), top - len(new))
+        return np.concatenate(kept), numbers.repeat(np.array(counts, np.int64))
+
+    def _with_small_ones_merged(self, found: list[ListedBlock]) -> list[ListedBlock]:
+        groups: list[list[ListedBlock]] = []
+        for listed in found:
+            if groups and _may_be_merged(groups[-1][0], listed):
+                groups[-1].append(listed)
+            else:
+                groups.append([listed])
+        return [group[0] if len(group) == 1 else self._merged(group) for group in groups]
+
+    def _merged(self, group: list[ListedBlock]) -> ListedBlock:
+        items = Located.in_blocks([(each.block, each.layout, each.born_us / 1e6) for each in group])
+        block, layout, born_us, _ = self._merger.merge(items)
+        return ListedBlock(block, layout, group[0].first_number, born_us)
+
+
+def _may_be_merged(first: ListedBlock, later: ListedBlock) -> bool:
+    are_small = max(first.block.size_bytes, later.block.size_bytes) < _SMALL_BLOCK_BYTES
+    return are_small and abs(later.born_us - first.born_us) <= MAX_SPREAD_US

@@ -1,0 +1,224 @@
+"""Encodes the items of many blocks as one, as well as if they had been inserted together.
+
+The items keep their order. Equal frames are kept once, and each stream's frames are put next to
+each other, since a chain holds only what changed from one frame to the next. Frames are decoded
+once each, not once for each item that has them.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from apex_replay_core import limits
+from apex_replay_core.arrays import Array, Bytes, Ints
+from apex_replay_core.codec import kernels
+from apex_replay_core.codec.blocks import Block, Layout, Split, layout_of
+from apex_replay_core.codec.encoder import fields_to_pool
+from apex_replay_core.codec.pool import MIN_COMPRESSED_BYTES, Pool, image_stride
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.codec.stacks import Cut, StackFinder, cut_of, first_equal
+from apex_replay_core.codec.values import ValueColumn
+from apex_replay_server.table.store.located import Group, Located
+
+# A block has one time of insertion, so only blocks whose times are this close may be merged.
+MAX_SPREAD_US = 60_000_000
+_FRAMES_AT_ONCE = 1024
+_COMPARED_PAIRS = 16
+
+
+class Merged(NamedTuple):
+    block: Block
+    layout: Layout
+    born_us: int  # the mean of its items' times
+    decoded_bytes: int  # of its records and its distinct frames: the work of merging it again
+
+
+class _Frames(NamedTuple):
+    """The decoded frames of some fields. `of_items` has a row of indices into `offsets`."""
+
+    data: Bytes
+    offsets: Ints
+    of_items: Ints
+
+
+class Merger:
+    """Owns what it has learnt of one schema's frame stacks. It has no lock."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+        self._field_groups = fields_to_pool(schema)
+        self._finders: dict[tuple[int, int], StackFinder] = {}  # by field and rows
+
+    def merge(self, items: Located, episodes: Ints | None = None) -> Merged:
+        """The items must be in memory. `episodes` names each one's episode, if they are steps."""
+        schema, groups, count = self.schema, items.groups(), len(items.places)
+        model = max(groups, key=lambda group: (_has_stacks(group.layout), group.items)).layout
+        pool, references, decoded_bytes = Pool(), dict[Split, Array](), 0
+        for fields, split, most_frames in self._pooled_fields(model):
+            frames = _decode_frames(schema, groups, fields, split, count)
+            frames, cut = self._cut(frames, split, most_frames)
+            stride = image_stride(cut.frame_shape, schema.fields[split.field].dtype)
+            found, distinct = _add_to_pool(pool, frames, cut.frame_bytes, stride, episodes)
+            decoded_bytes += distinct * cut.frame_bytes
+            for field, own in zip(fields, np.hsplit(found, len(fields)), strict=True):
+                references[Split(field, split.rows, cut.outer, cut.parts)] = own
+
+        layout = layout_of(schema, tuple(sorted(references)))
+        fixed = [field for field in layout.offsets if field not in schema.variable]
+        pieces = [items.field_bytes(schema, field, groups) for field in fixed]
+        if layout.variable:
+            pieces += pool.add_values([_cells(schema, groups, f, count) for f in layout.variable])
+        pieces += [references[split].astype(np.uint32) for split in layout.splits]
+        records = np.concatenate([piece.view(np.uint8) for piece in pieces], axis=1)
+        block = Block(count, records.reshape(-1).data, pool.tobytes(), layout.splits)
+        first_us = items.born_us.item(0)
+        born_us = first_us + int((items.born_us - first_us).mean())
+        return Merged(block, layout, born_us, max(decoded_bytes + records.size, block.size_bytes))
+
+    def _pooled_fields(self, model: Layout) -> list[tuple[list[int], Split, int]]:
+        """The groups of fields that share frames. Each has its split in the `model`, and the most
+        frames that one of its fields may have in an item."""
+        grouped = {field for fields in self._field_groups for field in fields}
+        groups = self._field_groups + [[field] for field in model.pooled if field not in grouped]
+        splits = {split.field: split for split in model.splits}
+        most = (limits.FRAMES_PER_ITEM - model.values) // max(sum(map(len, groups)), 1)
+        found = []
+        for fields in groups if most else ():
+            split = splits.get(fields[0], Split(fields[0]))
+            found.append(
+                (fields, split if split.rows * split.parts <= most else Split(fields[0]), most)
+            )
+        return found
+
+    def _cut(self, frames: _Frames, split: Split, most_frames: int) -> tuple[_Frames, Cut]:
+        """Cuts whole arrays into the frames of their stack, if they turn out to be stacks."""
+        field = self.schema.fields[split.field]
+        shape = field.shape[1:] if split.rows > 1 else field.shape
+        size = field.size_bytes // split.rows
+        cut = cut_of(shape, field.dtype.itemsize, size, split.outer, split.parts)
+        if split.parts > 1 or cut.frame_shape != shape:
+            return frames, cut
+        key = split.field, split.rows
+        if key not in self._finders:
+            most = most_frames // split.rows
+            self._finders[key] = StackFinder(shape, field.dtype.itemsize, most, is_interleaved=True)
+        cut = self._finders[key].cut(frames.data, frames.offsets)
+        if cut.parts * split.rows > most_frames:
+            return frames, Cut(1, 1, size, shape)
+        of_items = frames.of_items[:, :, None] * cut.parts + np.arange(cut.parts)
+        data, offsets = cut.frames(frames.data, frames.offsets)
+        return _Frames(data, offsets, of_items.reshape(len(of_items), -1)), cut
+
+
+def _has_stacks(layout: Layout) -> bool:
+    return any(split.rows * split.parts > 1 for split in layout.splits)
+
+
+def _cells(schema: Schema, groups: Sequence[Group], field: int, count: int) -> Array:
+    column = ValueColumn(schema.fields[field], count)
+    for group in groups:
+        column.put(group.rows, group.segments, group.frame_places(field))
+    return column.cells()
+
+
+def _decode_frames(
+    schema: Schema, groups: Sequence[Group], fields: list[int], split: Split, count: int
+) -> _Frames:
+    """The frames that these fields would have with this split."""
+    per_field = split.rows * split.parts
+    size = schema.field_bytes[split.field] // per_field
+    of_items = np.empty((count, len(fields) * per_field), np.int64)
+    tables, done = [], 0
+    for group in groups:
+        if all(split._replace(field=field) in group.layout.splits for field in fields):
+            table, indices = _distinct_frames(group, fields, size)
+        else:
+            arrays = np.stack([group.field_bytes(field) for field in fields], axis=1)
+            woven = arrays.reshape(-1, split.outer, split.parts, size // split.outer)
+            table = woven.swapaxes(1, 2).reshape(-1, size)
+            indices = np.arange(len(table))
+        of_items[group.rows] = done + indices.reshape(group.items, -1)
+        tables.append(table)
+        done += len(table)
+    data = (np.concatenate(tables) if len(tables) > 1 else tables[0]).reshape(-1)
+    return _Frames(data, np.arange(0, len(data), size), of_items)
+
+
+def _distinct_frames(group: Group, fields: list[int], size: int) -> tuple[Bytes, Ints]:
+    """Decodes each stored frame of these fields once. Also gives each reference's row."""
+    places = np.concatenate([group.frame_places(field) for field in fields], axis=1)
+    places, indices = np.unique(places.reshape(-1), return_inverse=True)
+    table = np.empty((len(places), size), np.uint8)
+    for start in range(0, len(places), _FRAMES_AT_ONCE):
+        # As the frames of one item, so that the kernel walks each chain only once.
+        some = places[None, start : start + _FRAMES_AT_ONCE]
+        shapes = np.array([[some.size, 1, 1, size]], np.int64)
+        out = table[start : start + _FRAMES_AT_ONCE].reshape(1, -1)
+        kernels.active.decode_places(group.segments, some, shapes, [out], np.zeros(1, np.int64))
+    return table, indices
+
+
+def _add_to_pool(
+    pool: Pool, frames: _Frames, size: int, stride: int, episodes: Ints | None
+) -> tuple[Ints, int]:
+    """Returns the items' references, and the number of distinct frames."""
+    data, offsets, of_items = frames
+    first = first_equal(data, offsets, size)
+    if size < MIN_COMPRESSED_BYTES:  # such frames form no chains, so their order does not matter
+        distinct = np.flatnonzero(first == np.arange(len(first)))
+    else:
+        distinct = _chain_order(frames._replace(of_items=first[of_items]), size, episodes)
+    references = np.empty(len(offsets), np.int64)
+    references[distinct] = pool.add_distinct(data, offsets[distinct], size, stride)
+    return references[first[of_items]], len(distinct)
+
+
+def _chain_order(frames: _Frames, size: int, episodes: Ints | None) -> Ints:
+    """The distinct frames by stream, unless neighbours are more alike in order of arrival."""
+    streams = _streams_of(frames.of_items) if episodes is None else _first_of_equal(episodes)
+    by_arrival = _in_order_of_first_use(frames.of_items)
+    if (np.diff(streams) >= 0).all():
+        return by_arrival
+    by_stream = _in_order_of_first_use(frames.of_items[streams.argsort(kind="stable")])
+    return min(by_stream, by_arrival, key=lambda order: _changed_bytes(frames, order, size))
+
+
+def _streams_of(of_items: Ints) -> Ints:
+    """For each item, the first item of its stream.
+
+    An item follows the one that brought the newest of the frames that it shares with earlier items.
+    Environments share some frames too, as after a reset, so an item has at most one follower.
+    """
+    count, width = of_items.shape
+    items = np.arange(count)
+    bringers = _first_of_equal(of_items.reshape(-1)).reshape(count, width) // width
+    brings_any = (bringers == items[:, None]).any(axis=1)
+    before = np.where(bringers < items[:, None], bringers, -1).max(axis=1)
+    followers = np.flatnonzero(brings_any & (before >= 0))
+    followed, first = np.unique(before[followers], return_index=True)
+    streams = items.copy()
+    streams[followers[first]] = followed
+    while (streams[streams] != streams).any():  # each round doubles how far back an item looks
+        streams = streams[streams]
+    return streams
+
+
+def _first_of_equal(values: Ints) -> Ints:
+    """[7, 3, 7] gives [0, 1, 0]."""
+    _, first, which = np.unique(values, return_index=True, return_inverse=True)
+    return first[which]
+
+
+def _in_order_of_first_use(of_items: Ints) -> Ints:
+    used = of_items.reshape(-1)
+    return used[np.sort(np.unique(used, return_index=True)[1])]
+
+
+def _changed_bytes(frames: _Frames, order: Ints, size: int) -> int:
+    """Between some neighbouring frames, in this order."""
+    offsets = frames.offsets[order]
+    step = max(len(order) // _COMPARED_PAIRS, 1) | 1  # odd, as the number of streams is often even
+    pairs = zip(offsets[:-1:step].tolist(), offsets[1::step].tolist(), strict=True)
+    data = frames.data
+    return sum(int(np.count_nonzero(data[a : a + size] != data[b : b + size])) for a, b in pairs)

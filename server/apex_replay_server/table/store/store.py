@@ -1,0 +1,372 @@
+"""A table's store: which items are live, and the way from an item's number to its bytes.
+
+It knows nothing of priorities or limits. Its parts are:
+
+    index.py, episodes/     which items are live, with their keys; which step follows which
+    block_list.py           the blocks in memory, which lie in segments.py
+    tail.py                 the newest small blocks, until merging.py makes one of them
+    compaction.py           closes the holes that deleted items leave
+    log_index.py            where the log has each item, if the table may be larger than memory
+
+With a log, only the newest blocks stay in memory. The items before those are *cold*. They are live
+like any others, and differ only in that a `Located` must be read before their bytes are used.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from apex_replay_core.arrays import Array, Bools, Ints
+from apex_replay_core.codec import blocks
+from apex_replay_core.codec.blocks import Block, Layout
+from apex_replay_core.codec.schema import Schema
+from apex_replay_server.table.episodes.links import Episodes
+from apex_replay_server.table.index import Index
+from apex_replay_server.table.kernels.twin import PLACE_COLUMNS
+from apex_replay_server.table.numbering import Numbering
+from apex_replay_server.table.store.block_list import ROW_BYTES, BlockList, ListedBlock
+from apex_replay_server.table.store.compacting import Compaction, Moved
+from apex_replay_server.table.store.located import Group, Located, groups_of
+from apex_replay_server.table.store.log_index import LogIndex
+from apex_replay_server.table.store.log_view import (
+    BORN_US,
+    FIRST_KEY,
+    LAYOUT,
+    LogFile,
+    LogView,
+    ReadRanges,
+)
+from apex_replay_server.table.store.tail import Tail
+
+__all__ = ["KEPT_FRACTION", "MOST_HOLES", "ROW_BYTES", "LiveBlock", "Moved", "Store", "StoreBytes"]
+
+# A compaction is due once holes are this fraction of the live items, in number or in bytes.
+MOST_HOLES = 0.25
+# Or this fraction of max_bytes, since they take the room of live items.
+_MOST_WASTE = 1 / 16
+# Of the memory of a table with a log, the rest is for the open segment and for items being read.
+KEPT_FRACTION = 0.75
+_NO_NUMBERS = np.zeros(0, np.int64)
+
+
+class StoreBytes(NamedTuple):
+    blocks: int
+    lists: int  # of blocks, runs, keys and the log's pieces
+    slack: int  # of the segments, what no block uses
+
+
+class LiveBlock(NamedTuple):
+    """A block of only live items, with its runs if they are steps."""
+
+    block: Block
+    numbers: Ints
+    keys: Ints
+    born_s: float
+
+
+class Store:
+    """Owns its parts, and has no lock. Others may read `index` and `episodes`, and add to `log`."""
+
+    def __init__(self, slot_count: int, first_key: int) -> None:
+        self.index = Index(slot_count, first_key)
+        self.episodes = Episodes()
+        self._log_files: tuple[Callable[[str], LogFile], ReadRanges] | None = None
+        self._limits = 2**62, 2**62
+        self._start_empty()
+
+    def use_log(self, file_named: Callable[[str], LogFile], read_ranges: ReadRanges) -> None:
+        """Lets an empty store outgrow memory. Add each record to `log` before its blocks."""
+        self._log_files = file_named, read_ranges
+        self._start_empty()
+
+    def expect(self, max_bytes: int, budget_bytes: int) -> None:
+        """Says about how much memory it will get. The store itself never drops an item for that."""
+        self._limits = max_bytes, budget_bytes
+        self._blocks.segments.max_bytes = max_bytes
+        self._blocks.segments.budget_bytes = budget_bytes
+
+    def _start_empty(self) -> None:
+        self._blocks = BlockList()
+        self.expect(*self._limits)
+        self.log: LogIndex | None = None
+        if self._log_files:
+            self.log = LogIndex(*self._log_files, self._blocks.layout_number)
+        self._tail: Tail | None = None  # from the first block on
+        self._compaction: Compaction | None = None
+        self._hole_bytes = 0.0  # an estimate, for the holes since the last compaction began
+
+    # Adding and removing
+
+    def resize(self, slot_count: int) -> list[range]:
+        """Gives the items other slots, among more. Returns the slots that the span had."""
+        return self.index.resize(slot_count)
+
+    def continue_at(self, number: int, key: int) -> None:
+        """Gives the next item this key, and this number too if it is the store's first."""
+        if not self.index.span.stop:
+            self.index.restart_at(number, key)
+        self.index.numbering.jump(self.index.span.stop, key)
+
+    def append(
+        self,
+        schema: Schema,
+        block: Block,
+        now_s: float,
+        skipped: int = 0,
+        item_keys: Ints | None = None,
+    ) -> Ints:
+        """Stores a checked block, less its first `skipped` items, and returns their slots.
+
+        The index must have slots for them, and be empty if any are skipped. A block with no
+        records is in the log alone, and all older ones become cold too.
+        """
+        index, first = self.index, self.index.span.stop
+        if self._tail is None:
+            self._tail = Tail(schema, self._blocks, index, self.episodes)
+        if len(block.records):
+            layout = blocks.layout_of(schema, block.splits)
+            number = self._tail.append(ListedBlock(block, layout, first, int(now_s * 1e6)))
+        else:
+            number = 0
+            self._blocks.drop_before(None)
+            self._tail.note_drop()
+        if skipped:
+            index.restart_at(first + skipped, index.numbering.key(first + skipped))
+        if item_keys is not None:
+            index.numbering.jump_to_each(first + skipped, item_keys[skipped:])
+        slots = index.add(block.items - skipped, number)
+        if block.runs:
+            self.episodes.add(first, blocks.runs_of(block))
+            if skipped:
+                self.episodes.forget_before(index.span.start)
+        return slots
+
+    def remove(self, numbers: range, will_refill: bool = False) -> None:
+        """Removes the start of the span, as `index.oldest` gives it.
+
+        With `will_refill`, freed memory is kept for the blocks that are about to come.
+        """
+        if not numbers:
+            return
+        index, holes = self.index, self.index.holes
+        self.episodes.forget_before(numbers.stop)
+        index.remove(numbers)
+        if self.log:
+            self.log.forget_before(index.first_key)
+        if not (self.log and self._cold()):
+            self._blocks.drop_before(index.oldest_block, will_refill)
+            self._used_tail.note_drop()
+        self._hole_bytes *= index.holes / max(holes, 1)
+
+    def delete(self, slots: Ints) -> tuple[Ints, Ints]:
+        """Leaves holes for distinct live items, oldest first. Follow it with `remove(oldest(0))`.
+
+        Returns the numbers of the steps that now end an episode, and of those that now start one.
+        """
+        if not len(slots):
+            return _NO_NUMBERS, _NO_NUMBERS
+        schema = self._used_tail.merger.schema
+        numbers, _, in_blocks = self.index.items_at(slots)
+        is_hot = numbers >= self._cold().stop
+        value_bytes = self._blocks.locate(in_blocks[is_hot], numbers[is_hot]).value_bytes(schema)
+        mean_bytes = self._blocks.mean_item_bytes(in_blocks[is_hot])
+        self._hole_bytes += np.maximum(mean_bytes, value_bytes).sum()
+        edges = self.episodes.delete(numbers) if schema.has_episodes else (_NO_NUMBERS, _NO_NUMBERS)
+        self.index.delete(slots)
+        return edges
+
+    def clear(self) -> None:
+        """Removes every item. Numbers start from 0 again, and keys go on."""
+        self.index.remove(self.index.span)
+        self.index.restart_at(0, self.index.next_key)
+        self.episodes.clear()
+        self._start_empty()
+
+    # Upkeep
+
+    @property
+    def is_compacting(self) -> bool:
+        return self._compaction is not None
+
+    def is_compaction_due(self) -> bool:
+        if self._compaction or self.index.holes > MOST_HOLES * len(self.index):
+            return True
+        live_bytes = max(self.size_bytes - self._hole_bytes, 0)
+        max_bytes = self._blocks.segments.max_bytes
+        return self._hole_bytes > min(MOST_HOLES * live_bytes, _MOST_WASTE * max_bytes)
+
+    def compact(self, every_hole: bool = False) -> Moved:
+        """Does one slice of a compaction. Follow it with `remove(oldest(0))`.
+
+        Dense blocks keep their holes, unless the pass began with `every_hole`.
+        """
+        if self._compaction is None:
+            self.merge_tail()  # since a pass moves the blocks that the tail would replace
+            self._hole_bytes = 0.0
+            parts = self.index, self._blocks, self.episodes, self._used_tail.merger
+            self._compaction = Compaction(*parts, every_hole)
+        moved = self._compaction.step()
+        if self._compaction.is_over:
+            self._compaction = None
+        return moved
+
+    def merge_tail(self) -> None:
+        """Merges the newest small blocks now, rather than when enough have gathered."""
+        if self._tail:
+            self._tail.close()
+
+    def keep_in_memory(self, memory_bytes: int, index_bytes: int) -> None:
+        """With a log, makes the oldest blocks cold until the others fit beside the index."""
+        if self.log and self._tail:
+            self._blocks.keep_within(int(KEPT_FRACTION * memory_bytes) - index_bytes)
+            self._tail.note_drop()
+
+    def drop_spares(self) -> None:
+        self._blocks.segments.drop_spares()
+
+    def release_memory(self) -> None:
+        self.index.release_memory()
+
+    # Reading
+
+    @property
+    def layouts(self) -> tuple[Layout, ...]:
+        return self._blocks.layouts
+
+    @property
+    def first_segment(self) -> int:
+        """How many segments have been freed. A Located with a lower count keeps some alive."""
+        return self._blocks.segments.freed_count
+
+    def locate(self, numbers: Ints, in_blocks: Array | None = None) -> Located:
+        """Finds live items. Pass their blocks if `index.items_at` has given them already."""
+        if in_blocks is None:
+            in_blocks = self.index.blocks_of(numbers)
+        if self.log and (is_cold := numbers < self._cold().stop).any():
+            return self._locate_with_cold(numbers, in_blocks, is_cold, self.log.view())
+        return self._blocks.locate(in_blocks, numbers)
+
+    def for_kernels(self) -> tuple[Ints, int, int]:
+        """For `draw_batch`, which cannot find cold items."""
+        return self._blocks.for_kernels()
+
+    def groups(self, places: Ints, layout_numbers: Ints) -> list[Group]:
+        """The items that `draw_batch` has just found."""
+        listed = self._blocks
+        return groups_of(listed.segments.buffers, listed.layouts, places, layout_numbers)
+
+    def live_blocks(self) -> Iterator[LiveBlock]:
+        """The items that are live at this call, oldest first.
+
+        Any thread may iterate, which reads the disk if some are cold.
+        """
+        live = _FrozenIndex(self.index)
+        found = _hot_blocks(live, self._blocks.frozen())
+        if self.log and (cold := self._cold()):
+            found = itertools.chain(_cold_blocks(live, cold, self.log.view(), self.layouts), found)
+        if not self.episodes.count:
+            return found
+        runs = self.episodes.frozen()
+        return (
+            each._replace(block=each.block._replace(runs=runs.of(each.numbers).tobytes()))
+            for each in found
+        )
+
+    # Sizes
+
+    @property
+    def size_bytes(self) -> int:
+        """Of the blocks, in memory or cold."""
+        return self._blocks.segments.used_bytes + self.cold_bytes
+
+    @property
+    def cold_bytes(self) -> int:
+        """An estimate, as the log does not say which of its items are deleted."""
+        if not (self.log and self._cold()):
+            return 0
+        all_bytes = int(self.log.mean_item_bytes * len(self.index))
+        return max(all_bytes - self._blocks.segments.used_bytes, 1)
+
+    def memory(self) -> StoreBytes:
+        lists = ROW_BYTES * len(self._blocks) + self.episodes.size_bytes + self.index.size_bytes
+        if self.log:
+            lists += self.log.size_bytes
+        segments = self._blocks.segments
+        return StoreBytes(segments.used_bytes, lists, segments.slack_bytes)
+
+    def disk_bytes(self) -> int:
+        """What counts against max_disk_bytes."""
+        return self.log.disk_bytes if self.log and self.index.span else 0
+
+    def first_within(self, size_bytes: int, all_bytes: int) -> int:
+        """The oldest item that fits this much memory, if all of them now take `all_bytes`."""
+        return self._blocks.first_within(size_bytes, self.index.span, all_bytes)
+
+    def first_within_disk(self, disk_bytes: int) -> int:
+        """The oldest item that fits this much of the log. The newest block always fits."""
+        assert self.log is not None
+        number = self.index.numbering.first_from(self.log.first_key_within(disk_bytes))
+        return min(max(number, self.index.span.start), self.index.span.stop)
+
+    @property
+    def _used_tail(self) -> Tail:
+        assert self._tail is not None, "the store has had no block"
+        return self._tail
+
+    def _cold(self) -> range:
+        """The start of the span, up to the first item in memory."""
+        span, first = self.index.span, self._blocks.first_number()
+        return span if first is None else range(span.start, max(first, span.start))
+
+    def _locate_with_cold(
+        self, numbers: Ints, in_blocks: Array, is_cold: Bools, log: LogView
+    ) -> Located:
+        is_hot = ~is_cold
+        hot = self._blocks.locate(in_blocks[is_hot], numbers[is_hot])
+        places = np.empty((len(numbers), PLACE_COLUMNS), np.int64)
+        layouts, born_us = np.empty((2, len(numbers)), np.int64)
+        places[is_hot] = hot.places
+        layouts[is_hot] = hot.layout_numbers
+        born_us[is_hot] = hot.born_us
+        cold_keys = self.index.numbering.keys(numbers[is_cold])
+        places[is_cold], layouts[is_cold], born_us[is_cold] = log.locate(cold_keys)
+        return hot._replace(places=places, layout_numbers=layouts, born_us=born_us, log=log)
+
+
+class _FrozenIndex:
+    """Which items were live at one moment, and their keys. Any thread may use it."""
+
+    def __init__(self, index: Index) -> None:
+        self.numbering: Numbering = index.numbering.copy()
+        self._start = index.span.start
+        runs = index.slot_runs(index.span)
+        self._is_hole = np.concatenate([index.are_holes(slice(r.start, r.stop)) for r in runs])
+
+    def live_among(self, start: int, stop: int) -> Ints:
+        numbers = np.arange(max(start, self._start), stop)
+        return numbers[~self._is_hole[numbers - self._start]]
+
+
+def _hot_blocks(index: _FrozenIndex, found: Iterator[ListedBlock]) -> Iterator[LiveBlock]:
+    for block, layout, first, born_us, _ in found:
+        if len(live := index.live_among(first, first + block.items)):
+            own = blocks.select(layout, block, live - first)
+            yield LiveBlock(own, live, index.numbering.keys(live), born_us / 1e6)
+
+
+def _cold_blocks(
+    index: _FrozenIndex, cold: range, log: LogView, layouts: tuple[Layout, ...]
+) -> Iterator[LiveBlock]:
+    start = cold.start
+    for row in range(len(log.blocks)):
+        stop = cold.stop
+        if row + 1 < len(log.blocks):
+            later = index.numbering.first_from(log.blocks.item(row + 1, FIRST_KEY))
+            stop = max(min(later, stop), start)
+        if len(live := index.live_among(start, stop)):
+            layout, keys = layouts[log.blocks.item(row, LAYOUT)], index.numbering.keys(live)
+            block = blocks.select(layout, *log.whole_block(row, layout, keys))
+            yield LiveBlock(block, live, keys, log.blocks.item(row, BORN_US) / 1e6)
+        start = stop
