@@ -4,10 +4,11 @@ Clients and the server never import each other, so `Local` and its clients meet 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from queue import SimpleQueue
 from typing import Protocol, TypeVar
 
-from apex_replay_core.arrays import Array, Bools, Floats, Ints
+from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.transport import Transport
@@ -77,6 +78,10 @@ class InProcessShard(_Direct, Protocol):
     replay.proto says what the calls with messages do.
     """
 
+    @property
+    def lock(self) -> AbstractContextManager[object]:
+        """Keeps other threads' calls out, between several calls of this thread."""
+
     def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse: ...
 
     def register(self, request: pb.RegisterRequest) -> pb.RegisterResponse: ...
@@ -109,14 +114,20 @@ class InProcessShard(_Direct, Protocol):
         table: str,
         schema: Schema,
         blocks: Sequence[Block],
-        priorities: Floats | None = None,
-        has_priority: Bools | None = None,
+        priorities: Floats,
+        are_final: bool,
     ) -> int | None:
-        """`register` and `insert`, with no messages. Returns the first key.
+        """`register` and `insert`, with no messages. A priority of NaN stands for none.
 
-        It returns None if a queue has no room, and raises for a refusal or a disk at fault. Nothing
-        is stored then.
+        Returns the first key, or None if a queue has no room. It raises for a refusal or a disk at
+        fault, and nothing is stored then.
         """
+
+    def is_visible(self, table: str, last_key: int) -> bool:
+        """Whether the writer of this item may go on. Only a queue past its capacity says no."""
+
+    def locate(self, table: str, keys: Ints) -> Sequence[StoredItems]:
+        """For live items that are in memory."""
 
 
 class InProcess:

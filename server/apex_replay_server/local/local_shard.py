@@ -12,11 +12,11 @@ from typing import TypeVar, TypeVarTuple
 import numpy as np
 
 from apex_replay_core import limits
-from apex_replay_core.arrays import Array, Bools, Floats, Ints
+from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, Unavailable
-from apex_replay_core.in_process import BatchSpec, DirectDraw
+from apex_replay_core.in_process import BatchSpec, DirectDraw, StoredItems
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.plan import ShardPlan, TablePlan
 from apex_replay_server.local.direct_table import DirectTable
@@ -46,6 +46,7 @@ class LocalShard:
         self.waiters: set[SimpleQueue[None]] = set()
         self.closers: dict[object, Callable[[], None]] = {}
         self._lock = ShardLock()
+        self.lock = self._lock.lock
         self._seeds = None if plan.seed is None else random.Random(plan.seed)
         with contextlib.ExitStack() as stack:
             ask = None if plan.allow_drop else reconfiguring.refuse_losses
@@ -117,16 +118,21 @@ class LocalShard:
         table: str,
         schema: Schema,
         blocks: Sequence[Block],
-        priorities: Floats | None = None,
-        has_priority: Bools | None = None,
+        priorities: Floats,
+        are_final: bool,
     ) -> int | None:
-        count = sum(block.items for block in blocks)
-        if has_priority is None:
-            has_priority = np.full(count, priorities is not None)
-        if priorities is None:
-            priorities = np.zeros(count)
-        new = Incoming(blocks, priorities, has_priority, are_blocks_trusted=True)
+        has_priority = ~np.isnan(priorities)
+        given = np.where(has_priority, priorities, 0.0)
+        new = Incoming(blocks, given, has_priority, None, are_final, are_blocks_trusted=True)
         return self._run(table, inserts.append(self._shard, table, schema, new))
+
+    def is_visible(self, table: str, last_key: int) -> bool:
+        return self._lock.call_briefly(
+            lambda: inserts.writer_may_go_on(self._shard.table(table), last_key)
+        )
+
+    def locate(self, table: str, keys: Ints) -> Sequence[StoredItems]:
+        return self._lock.call_briefly(lambda: self._shard.table(table).table.get(keys).groups())
 
     def draw(self, table: str, spec: BatchSpec) -> DirectDraw | None:
         direct, drawn = self._direct.get(table), None

@@ -92,7 +92,7 @@ def register(shard: Shard, request: pb.RegisterRequest) -> pb.RegisterResponse:
 
 
 def insert(shard: Shard, insert: Insert) -> Operation[pb.InsertResponse]:
-    """Every outcome is in the response, a refusal too. A full queue first waits a while for room."""
+    """Every outcome is in the response, a refusal too. It waits a while for room in a queue."""
     request = insert.request
     served = shard.table(request.table)
     shard.note_sizes(served, request.shard_sizes)
@@ -128,6 +128,13 @@ def append(shard: Shard, table: str, schema: Schema, new: Incoming) -> Operation
     return first_key
 
 
+def writer_may_go_on(served: ServedTable, last_key: int) -> bool:
+    """A queue keeps the writer of stored items waiting until they are all within its capacity."""
+    is_visible = served.table.selector.is_visible(last_key)
+    served.writer_waited_at = -math.inf if is_visible else served.clock.monotonic()
+    return is_visible
+
+
 def _retry_when_room(served: ServedTable, insert: Insert) -> Operation[pb.InsertResponse]:
     now = served.clock.monotonic
     end = now() + _WAIT_FOR_ROOM_S
@@ -147,7 +154,7 @@ def _can_go_on(served: ServedTable, insert: Insert) -> bool:
         return True  # it would be refused
     if first_key is None:
         return served.table.has_room()
-    return _is_visible(served, insert, first_key)
+    return served.table.selector.is_visible(_last_key(insert, first_key))
 
 
 def _attempt(served: ServedTable, insert: Insert) -> Operation[pb.InsertResponse]:
@@ -183,6 +190,7 @@ def answer(
             _acknowledge(served, insert, first_key, response)
         elif not table.has_room():
             response.full = True
+            served.writer_waited_at = served.clock.monotonic()
         elif not (table.schema and table.schema.takes(request.schema_id, request.named_schema_id)):
             response.unregistered = True
         elif is_stalled:
@@ -200,8 +208,6 @@ def answer(
         response.refusal = str(error)
     except OSError as error:
         response.unwritten = served.disk.note_write_error(error)
-    if response.full:
-        served.writer_waited_at = served.clock.monotonic()
     response.stats.CopyFrom(served.stats())
     return response
 
@@ -250,10 +256,8 @@ def _store(
 def _acknowledge(
     served: ServedTable, insert: Insert, first_key: int, response: pb.InsertResponse
 ) -> None:
-    """A queue keeps the writer of stored items waiting until they are all within its capacity."""
-    if _is_visible(served, insert, first_key):
+    if writer_may_go_on(served, _last_key(insert, first_key)):
         response.first_key = first_key
-        served.writer_waited_at = -math.inf
         served.items_changed.announce()  # for a Local's threads that wait on the same writer
     else:
         response.full = True
@@ -263,5 +267,5 @@ def _stored_as(served: ServedTable, insert: Insert) -> int | None:
     return served.contents.writers.stored_as(insert.request.writer_id, insert.request.sequence)
 
 
-def _is_visible(served: ServedTable, insert: Insert, first_key: int) -> bool:
-    return served.table.selector.is_visible(first_key + keys.STEP * (insert.items - 1))
+def _last_key(insert: Insert, first_key: int) -> int:
+    return first_key + keys.STEP * (insert.items - 1)

@@ -102,7 +102,7 @@ class ShardChange:
             self._new_tables[served.name] = served
 
     def fits(self, sizes: Sizes) -> Fits:
-        """What the change would cost each table. `sizes` has their sizes on all shards, if known."""
+        """What the change would cost each table. `sizes` has those on all shards, if known."""
         self._join_budget()
         tables = self._shard.tables | self._new_tables
         for name, served in tables.items():

@@ -36,6 +36,7 @@ class Shard:
         self.opener = opener
         self.clock = clock
         self.tables: dict[str, ServedTable] = {}
+        self.stored_tables: list[ServedTable] = []  # those with a journal
         self.job = Job(plan)
         # A shard that is restarted on its data directory has lost nothing.
         self.losses = Losses(plan.is_restart and plan.data_dir is None, clock.monotonic)
@@ -44,6 +45,8 @@ class Shard:
 
     def add(self, served: ServedTable) -> None:
         self.tables[served.name] = served
+        if served.disk.journal:
+            self.stored_tables.append(served)
         if served.stats().inserted:
             self.job.note_stored_items()
         elif served.name in self.plan.tables:  # any other table is new, and so has lost nothing
@@ -106,9 +109,8 @@ class Shard:
 
     def commit_removals(self) -> Operation[None]:
         """Ends each operation that may push items out, of its own table or of any other."""
-        if self.plan.data_dir:
-            for served in list(self.tables.values()):
-                yield from served.disk.commit_soon()
+        for served in self.stored_tables:
+            yield from served.disk.commit_soon()
 
     def lapse_leases(self, elapsed_s: float) -> None:
         """Gives each queue back the items of readers that have been silent for too long."""
@@ -125,6 +127,7 @@ class Shard:
         for served in self.tables.values():
             served.contents.discard()
         self.tables = {}
+        self.stored_tables = []
 
     @functools.cached_property
     def _process(self) -> psutil.Process:

@@ -86,7 +86,7 @@ def test_a_handler_may_close_at_any_moment_and_every_step_taken_is_kept(what, st
         replay = Local(capacity=100, alpha=1, epsilon=0)
         with sealing_every(2):
             actor, learner = ar.Actor(replay, n_step=1), ar.Learner(replay, batch_size=4)
-            table, taken = replay._transport._shard.table("replay").table, 1
+            table, taken = replay._shard._shard.table("replay").table, 1
             add(actor, 0)
             close = (actor if what == "actor" else replay).close
             with signal_at(moment, lambda *_, close=close: close(), signal.SIGTERM) as raised:

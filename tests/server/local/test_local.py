@@ -296,7 +296,7 @@ def test_threads_may_share_it(options):
 def test_closing_it_closes_its_clients_and_frees_its_memory():
     replay = Local()
     actor, learner = ar.Actor(replay), ar.Learner(replay)
-    table = weakref.ref(replay._transport._shard.table("replay").table)
+    table = weakref.ref(replay._shard._shard.table("replay").table)
     add_counting(actor, 5)
     learner.sample()
     replay.close()
@@ -328,7 +328,7 @@ def test_a_dropped_actor_waits_for_room_in_a_queue_and_holds_nobody_up():
         assert [t for _ in range(3) for t in learner.sample().obs] == list(range(6))
         with pytest.raises(ar.ReplayTimeout):
             learner.sample()
-        assert len(replay._transport.closers) == 1  # the actor has closed
+        assert len(replay._shard.closers) == 1  # the actor has closed
 
 
 def test_its_options_are_a_tables_and_a_file_may_hold_a_services_too(tmp_path, monkeypatch):
@@ -368,7 +368,7 @@ def test_a_finalizer_may_close_an_actor_in_the_middle_of_anothers_insert(tmp_pat
         first, second = (ar.Actor(replay, n_step=1) for _ in range(2))
         add_counting(first, 7)
         add_counting(second, 5, start=7)
-        store = replay._transport._shard.table("replay").table.store
+        store = replay._shard._shard.table("replay").table.store
         append = store.append
 
         def interrupted(*arguments):  # as the garbage collector could

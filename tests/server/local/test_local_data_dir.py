@@ -45,8 +45,8 @@ def test_after_a_kill_it_has_its_items_and_the_priorities_of_its_last_save(tmp_p
     script = f"""if True:
         import os, time, numpy, apex_replay as ar
         from apex_replay_server import Local
-        from apex_replay_server.local import saving
-        saving._EVERY_S, saving._TIME_FRACTION = 0, 1e9
+        from apex_replay_server.local import save_schedule
+        save_schedule.saves.EVERY_S, save_schedule._TIME_FRACTION = 0, 1e9
         client = ar.Client(Local(data_dir={str(tmp_path)!r}, **{OPTIONS}, trim_every=1))
         keys = client.insert({{"id": numpy.arange(160)}})
         client.update(keys, numpy.arange(160.0))

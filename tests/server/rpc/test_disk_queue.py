@@ -7,11 +7,12 @@ import pytest
 
 from apex_replay_core.disk import log
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.rpc.async_table import AsyncTable
-from apex_replay_server.rpc.disk_queue import DiskQueue, Stalled
-from apex_replay_server.rpc.saving import keep_saved
-from apex_replay_server.shard.requests import Insert
-from apex_replay_server.storage.steps import on_disk
+from apex_replay_server.rpc.disk_queue import DiskQueue
+from apex_replay_server.rpc.runner import Runner
+from apex_replay_server.shard import draws, inserts, publishing, removals
+from apex_replay_server.shard.operation import Stalled
+from apex_replay_server.shard.saves import TableSaves
+from apex_replay_server.storage.disk_work import on_disk
 from simulated_disk import Disk, SimulatedFolder
 from stored_shard import SCHEMA, StoredShard, insert_request
 
@@ -24,7 +25,7 @@ def work(name, done, call=lambda: None):
 
 def test_a_caller_that_goes_withdraws_only_work_that_has_not_begun():
     async def run():
-        queue, done, disk_returns = DiskQueue("test", 60, lambda: None), [], threading.Event()
+        queue, done, disk_returns = DiskQueue("test", 60, lambda _: None), [], threading.Event()
         begun = queue.run(work("begun", done, disk_returns.wait), "always")
         waiting = queue.run(work("waiting", done), "always")
         last = queue.run(work("last", done), "always")
@@ -39,7 +40,7 @@ def test_a_caller_that_goes_withdraws_only_work_that_has_not_begun():
 def test_work_that_gave_up_on_a_stall_never_runs_unless_it_had_begun():
     async def run():
         changes, done, disk_returns = [], [], threading.Event()
-        queue = DiskQueue("test", 0.01, lambda: changes.append(queue.is_stalled))
+        queue = DiskQueue("test", 0.01, changes.append)
         begun = queue.run(work("begun", done, disk_returns.wait), "always")
         waiting = queue.run(work("waiting", done), "before it begins")
         patient = queue.run(work("patient", done), "never")
@@ -72,18 +73,21 @@ def test_no_disk_call_runs_on_the_event_loop(sampler, monkeypatch):
             monkeypatch.setattr(SimulatedFolder, name, recording(name, method))
 
     async def run():
-        table, stopped = AsyncTable(shard.served), asyncio.Event()
+        runner, stopped = Runner(), asyncio.Event()
         shard.table.register(SCHEMA)
         for start in range(1, 60, 3):
             ids = range(start, start + 3)
-            assert (await table.insert(Insert(insert_request(ids, ids, 1, start)))).first_key
+            insert = inserts.Insert(insert_request(ids, ids, 1, start))
+            assert (await runner.run(inserts.insert(shard.shard, insert))).first_key
             reader = pb.Reader(id=1, used=start - 1, kept=start - 1)
-            assert (await table.sample(pb.SampleRequest(counts=[3], reader=reader))).parts
-        table.publish_params(pb.Node(dtype="uint8", shape=[2]), [b"ab"], 0)
-        await table.trim()
-        await table.clear()
+            request = pb.SampleRequest(counts=[3], reader=reader)
+            assert (await runner.run(draws.sample(shard.shard, request))).parts
+        nest = pb.Node(dtype="uint8", shape=[2])
+        await runner.run(publishing.publish_params(shard.shard, "", nest, [b"ab"]))
+        await runner.run(removals.trim(shard.shard, pb.TrimRequest()))
+        await runner.run(removals.clear(shard.shard, pb.ClearRequest()))
         stopped.set()
-        assert await keep_saved(table.disk, stopped)
+        assert await runner.keep_saved(TableSaves(shard.served.disk, shard.journal), stopped)
 
     asyncio.run(run())
     assert {name for name, _ in calls} >= {"free_bytes", "create", "write", "sync_file", "remove"}

@@ -13,10 +13,8 @@ from apex_replay_server.config import handshake
 from apex_replay_server.config.options import load
 from apex_replay_server.config.plan import Secrets, ShardPlan
 from apex_replay_server.config.planning import shard_plans
-from apex_replay_server.shard.opening import Opener
-from apex_replay_server.shard.reconfiguring import begin_start
-from apex_replay_server.shard.requests import Insert
-from apex_replay_server.storage.steps import run_now
+from apex_replay_server.shard import draws, inserts, reconfiguring
+from apex_replay_server.shard.operation import run_at_once
 from apex_replay_server.supervisor import data_dir
 from apex_replay_server.supervisor.process import PortTaken, ShardProcess
 from stored_shard import SCHEMA, ids_of, insert_request
@@ -66,11 +64,12 @@ def test_a_shard_with_a_data_directory_needs_no_thread_or_event_loop(tmp_path):
     (plan,) = shard_plans(options, 0, Secrets())
     data_dir.prepare(options.service)
     with contextlib.ExitStack() as stack:
-        table = begin_start(plan, Opener(plan, stack)).finish_start().table("replay")
-        table.register(pb.RegisterRequest(schema=SCHEMA.proto))
-        assert run_now(table.insert(Insert(insert_request([1, 2], [1, 1])))).first_key
+        shard = reconfiguring.start(plan, stack)
+        inserts.register(shard, pb.RegisterRequest(schema=SCHEMA.proto))
+        insert = inserts.Insert(insert_request([1, 2], [1, 1]))
+        assert run_at_once(inserts.insert(shard, insert)).first_key
     with contextlib.ExitStack() as stack:
-        table = begin_start(plan, Opener(plan, stack)).finish_start().table("")
-        (drawn,) = table.sample(pb.SampleRequest(counts=[2])).parts
+        shard = reconfiguring.start(plan, stack)
+        (drawn,) = run_at_once(draws.sample(shard, pb.SampleRequest(counts=[2]))).parts
         assert set(threading.enumerate()) <= threads
     assert sorted(ids_of(drawn)) == [1, 2]

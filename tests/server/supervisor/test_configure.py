@@ -110,7 +110,7 @@ def test_whatever_happens_between_its_slices_is_in_the_new_law(monkeypatch, samp
             turns.append(client.trim())
 
         with monkeypatch.context() as patch:
-            patch.setattr("apex_replay_server.local.transport.time.sleep", meanwhile)
+            patch.setattr("apex_replay_server.local.local_shard.time.sleep", meanwhile)
             replay.configure(sampler=sampler, alpha=0.5, terminal_bias=2, priority_clip=15)
         stored = contents(replay)
         ids, masses = stored.data["id"], stored.priorities**0.5

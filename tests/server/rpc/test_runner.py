@@ -12,9 +12,9 @@ import apex_replay as ar
 from apex_replay_core import limits
 from apex_replay_core.disk import files
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.rpc import async_table
-from apex_replay_server.rpc.async_table import AsyncTable
-from apex_replay_server.shard.requests import Insert
+from apex_replay_server.rpc.runner import Runner
+from apex_replay_server.shard import draws, inserts, removals
+from apex_replay_server.storage.disk_work import at_once
 from simulated_disk import Disk
 from stored_shard import SCHEMA, StoredShard, insert_request
 from support import contents
@@ -22,22 +22,25 @@ from support import contents
 
 def served(disk, **options):
     (shard := StoredShard(disk, **options)).table.register(SCHEMA)
-    return shard, AsyncTable(shard.served)
+    return shard, Runner()
 
 
-def insert(ids, writer_id):
-    return Insert(insert_request(ids, np.ones(len(ids)), writer_id, 1))
+def insert(shard, ids, writer_id):
+    request = insert_request(ids, np.ones(len(ids)), writer_id, 1)
+    return inserts.insert(shard.shard, inserts.Insert(request))
 
 
 def test_a_queues_draw_goes_ahead_of_the_inserts_that_wait():
     async def run():
-        shard, table = served(Disk(), sampler="fifo")
-        await table.insert(insert([0], 1))
-        inserts = [asyncio.create_task(table.insert(insert([n], n))) for n in range(2, 50)]
+        shard, runner = served(Disk(), sampler="fifo")
+        await runner.run(insert(shard, [0], 1))
+        waiting = [asyncio.create_task(runner.run(insert(shard, [n], n))) for n in range(2, 50)]
         await asyncio.sleep(0)
-        await table.sample(pb.SampleRequest(counts=[1], reader=pb.Reader(id=1)))
+        await runner.run(
+            draws.sample(shard.shard, pb.SampleRequest(counts=[1], reader=pb.Reader(id=1)))
+        )
         assert shard.table.span.stop <= 3
-        assert all(response.first_key for response in await asyncio.gather(*inserts))
+        assert all(response.first_key for response in await asyncio.gather(*waiting))
 
     asyncio.run(run())
 
@@ -56,10 +59,10 @@ def test_a_kill_after_an_insert_into_room_that_a_draw_has_just_made_loses_nothin
 
 def test_a_draw_that_trims_has_that_written_without_waiting_for_a_save():
     async def run():
-        _, table = served(disk := Disk(), capacity=4, hard_capacity=10, trim_every=1)
-        await table.insert(insert(range(6), 1))
-        await table.sample(pb.SampleRequest(counts=[1]))
-        await table._trim_commit
+        shard, runner = served(disk := Disk(), capacity=4, hard_capacity=10, trim_every=1)
+        await runner.run(insert(shard, range(6), 1))
+        await runner.run(draws.sample(shard.shard, pb.SampleRequest(counts=[1])))
+        await runner.run(shard.served.disk.write(at_once(None)))  # which waits its turn
         assert list(StoredShard(disk.killed(), capacity=4, hard_capacity=10).items()) == [
             2,
             3,
@@ -71,16 +74,16 @@ def test_a_draw_that_trims_has_that_written_without_waiting_for_a_save():
 
 
 def test_a_clear_wakes_an_insert_that_waits_for_room(monkeypatch):
-    monkeypatch.setattr(async_table, "_WAIT_FOR_ROOM_S", 600)
+    monkeypatch.setattr(inserts, "_WAIT_FOR_ROOM_S", 600)
 
     async def run():
-        shard, table = served(Disk(), sampler="fifo", capacity=2)
-        await table.insert(insert([0, 1], 1))
-        waiting = asyncio.create_task(table.insert(insert([2], 2)))
+        shard, runner = served(Disk(), sampler="fifo", capacity=2)
+        await runner.run(insert(shard, [0, 1], 1))
+        waiting = asyncio.create_task(runner.run(insert(shard, [2], 2)))
         while not shard.served.stats().writers_wait:
             await asyncio.sleep(0)
         await asyncio.sleep(0.01)
-        await table.clear()
+        await runner.run(removals.clear(shard.shard, pb.ClearRequest()))
         assert (await asyncio.wait_for(waiting, 20)).unregistered
 
     asyncio.run(run())

@@ -1,0 +1,1 @@
+SLICE_ITEMS = 1 << 14
