@@ -21,7 +21,7 @@ from apex_replay._remote.writing.inserter import Inserter
 from apex_replay._remote.writing.writer import Writer
 from apex_replay._sampling.columns import Recycler
 from apex_replay._sampling.reader import MAX_BETA, Normalization, Spec
-from apex_replay._transfer.progress import Progress, no_progress
+from apex_replay._transfer.options import Progress, no_progress
 from apex_replay._values.convert import (
     choice_option,
     flag,
@@ -237,11 +237,11 @@ class Client(BaseClient):
             progress: as for `export_to`. The last phase is "imported", with a summary.
         """
         from apex_replay._transfer.import_ import import_from
-        from apex_replay._transfer.request import Request
+        from apex_replay._transfer.options import ImportRequest
 
         self._guard.check()
         paths = path if isinstance(path, Iterable) and not isinstance(path, str) else [path]
-        request = Request(
+        request = ImportRequest(
             [path_option("path", each) for each in paths],
             priority,
             [skip] if isinstance(skip, str) else list(skip),

@@ -12,10 +12,9 @@ from apex_replay._deadlines import deadline_in, log
 from apex_replay._remote.writing.inserter import Inserter
 from apex_replay._transfer.dataset import summary
 from apex_replay._transfer.dataset.dataset import Dataset
+from apex_replay._transfer.options import ImportRequest, Progress
 from apex_replay._transfer.page import Page
-from apex_replay._transfer.progress import Progress
 from apex_replay._transfer.rehearsal import Rehearsal
-from apex_replay._transfer.request import Request
 from apex_replay._transfer.room import Outcome, Room
 from apex_replay._values.convert import finite_column, flag_column
 from apex_replay._values.hidden_fields import RESERVED_NAMES
@@ -39,7 +38,7 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 def import_from(
     backend: Backend,
     inserter: Inserter,
-    request: Request,
+    request: ImportRequest,
     if_empty: bool,
     keep_newest: bool,
     progress: Progress,

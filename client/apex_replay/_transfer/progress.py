@@ -1,10 +1,5 @@
-"""How a long call says how far it has got."""
+"""Moved to options.py."""
 
-from collections.abc import Callable
+from apex_replay._transfer.options import Progress
 
-# Takes the phase, the fraction of it that is done, and a few figures for a person to read.
-Progress = Callable[[str, float, str], object]
-
-
-def no_progress(phase: str, fraction: float, figures: str) -> None:
-    pass
+__all__ = ["Progress"]

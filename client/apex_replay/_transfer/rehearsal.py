@@ -7,7 +7,7 @@ import numpy as np
 from apex_replay._backend import Backend
 from apex_replay._deadlines import Deadline
 from apex_replay._remote.writing.inserter import Inserter
-from apex_replay._transfer.room import Needs, Room
+from apex_replay._transfer.room import ImportNeeds, Room
 from apex_replay_core.arrays import Floats, Ints
 from apex_replay_core.codec import blocks
 from apex_replay_core.codec.schema import Schema
@@ -33,7 +33,7 @@ class Rehearsal(Inserter):
     ) -> None:
         core = backend.guard
         super().__init__(core.cluster, core.timeout_s, core.warn, lambda *_: real.writer)
-        self.needs = Needs()
+        self.needs = ImportNeeds()
         self._room, self._rows, self._raw_bytes = room, rows, raw_bytes
         shards = len(backend.view.shards)
         self._shard_items, self._shard_bytes = [0] * shards, [0] * shards

@@ -16,7 +16,7 @@ _CONSENT = "or add --keep-newest (keep_newest=True) to let the oldest items go"
 
 
 @dataclass
-class Needs:
+class ImportNeeds:
     """What an import takes in a table."""
 
     items: int = 0
@@ -58,7 +58,7 @@ class Room:
                 f"{self.size + rows:,}, {_CONSENT}."
             )
 
-    def check(self, needs: Needs, rows: int) -> None:
+    def check(self, needs: ImportNeeds, rows: int) -> None:
         self.check_items(needs.items, rows)
         if needs.shard_bytes > self.least_bytes:
             limit = "max_disk_bytes" if self._settings.max_disk_bytes else "max_bytes"

@@ -3,22 +3,22 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator
 from pathlib import Path
 
+from apex_replay._transfer.dataset.export_reader import ExportReader
 from apex_replay._transfer.dataset.fields import CommonFields
-from apex_replay._transfer.dataset.reader import Reader
-from apex_replay._transfer.dataset.selection import select
-from apex_replay._transfer.exports.layout import MANIFEST
-from apex_replay._transfer.exports.reader import ExportReader
+from apex_replay._transfer.dataset.user_file_reader import UserFileReader
+from apex_replay._transfer.export_layout import MANIFEST
 from apex_replay._transfer.files import formats, paths
 from apex_replay._transfer.files.column import Column, Memo, Part
+from apex_replay._transfer.options import ImportRequest, Progress
 from apex_replay._transfer.page import Page
-from apex_replay._transfer.progress import Progress
-from apex_replay._transfer.request import Request
 from apex_replay._transfer.steps.alignment import Sign
-from apex_replay._transfer.steps.endings import Endings
+from apex_replay._transfer.steps.checks import Endings
+from apex_replay._transfer.steps.field_names import is_within
 from apex_replay_core import limits
+from apex_replay_core.codec.schema import listed
 from apex_replay_core.errors import InvalidInput
 
 _MAX_ARRAYS = 4 * limits.FIELDS
@@ -33,10 +33,10 @@ class Dataset:
         priorities: the names of the arrays that hold them, and None if a file has none.
         skipped, without_rows, left_out: the entries that are left out: by --skip, for having no
             rows, and for being no part of a step. Like `renamed`, they go by the files' names.
-        counts: as a Reader's, for all the files of the last `pages`.
+        counts: as a UserFileReader's, for all the files of the last `pages`.
     """
 
-    def __init__(self, request: Request, progress: Progress) -> None:
+    def __init__(self, request: ImportRequest, progress: Progress) -> None:
         self._request, self.files = request, paths.files_in(request.paths)
         self._memos: dict[Path, Memo] = {file: {} for file in self.files}
         self._new_names = self._select()
@@ -86,7 +86,7 @@ class Dataset:
             with self._opened(file) as parts:
                 for part in parts:
                     names |= dict.fromkeys(part.columns)
-        new_names = select(names, self._request.skip, self._request.rename)
+        new_names = _new_names(names, self._request.skip, self._request.rename)
         self.skipped = [name for name in names if name not in new_names]
         self.skipped_by_prefix = not set(self._request.skip).issuperset(self.skipped)
         return new_names
@@ -99,7 +99,7 @@ class Dataset:
         with formats.opened(file, memo["format"], memo) as parts:
             yield iter(parts)
 
-    def _reader(self, file: Path, part: Part) -> Reader | ExportReader:
+    def _reader(self, file: Path, part: Part) -> UserFileReader | ExportReader:
         columns: dict[str, Column] = {}
         for old, open_column in part.columns.items():
             if (name := self._new_names.get(old)) is None:
@@ -114,12 +114,12 @@ class Dataset:
         memo = self._memos[file]
         is_npz = memo["format"] is formats.NPZ
         options = (self._request, self._priority, self._pinned)
-        return Reader(columns, *options, bool(part.name), is_npz, memo)
+        return UserFileReader(columns, *options, bool(part.name), is_npz, memo)
 
     def _add(self, file: Path, part: Part) -> None:
         reader = self._reader(file, part)
         self.left_out |= dict.fromkeys(part.left_out)
-        if isinstance(reader, Reader):
+        if isinstance(reader, UserFileReader):
             self.without_rows |= dict.fromkeys(reader.without_rows)
             self._signs |= reader.signs()
             if reader.plan:
@@ -132,20 +132,24 @@ class Dataset:
         self.priorities[reader.priority] = None
         owner = f"{part.name} of {file}" if part.name else str(file)
         self.fields = self.fields or CommonFields(reader.schema, owner, reader.template)
-        self.fields.add(reader.schema, reader.lists if isinstance(reader, Reader) else ())
-        if isinstance(reader, Reader) and reader.plan and reader.plan.is_complete:
+        self.fields.add(reader.schema, reader.lists if isinstance(reader, UserFileReader) else ())
+        if isinstance(reader, UserFileReader) and reader.plan and reader.plan.is_complete:
             self.fields.pair_observations()
 
     def _pages_of(
         self, file: Path, part: Part, fields: CommonFields, endings: Endings
     ) -> Iterator[tuple[Page, str]]:
         reader = self._reader(file, part)
-        pages = reader.pages(self._signs, endings) if isinstance(reader, Reader) else reader.pages()
+        pages = (
+            reader.pages(self._signs, endings)
+            if isinstance(reader, UserFileReader)
+            else reader.pages()
+        )
         for page in pages:
             where = f"in {part.name}, " if part.name else ""
             where += f"counting from row {page.first_row:,}, " if page.first_row else ""
             yield page._replace(data=fields.fitted(page.data)), f"cannot import {file}: {where}"
-        if isinstance(reader, Reader):
+        if isinstance(reader, UserFileReader):
             self.counts += reader.counts
 
 
@@ -155,3 +159,42 @@ def _naming(part: Part) -> Iterator[None]:
         yield
     except InvalidInput as error:
         raise InvalidInput(f"in {part.name}, {error}" if part.name else str(error)) from None
+
+
+def _new_names(
+    names: Collection[str], skip: Iterable[str], rename: Iterable[tuple[str, str]]
+) -> dict[str, str]:
+    """The new name of each array that is kept. --skip and --rename both go by the names in the files."""
+    skipped = {name for prefix in skip for name in _skipped(names, prefix)}
+    kept = [name for name in names if name not in skipped]
+    renames = _renames(kept, rename)
+    return {name: _renamed(name, renames) for name in kept}
+
+
+def _skipped(names: Collection[str], prefix: str) -> list[str]:
+    """A whole name means that array alone, so that skipping obs leaves obs_next."""
+    if prefix in names:
+        return [prefix]
+    found = [name for name in names if name.startswith(prefix) and name != MANIFEST]
+    if not prefix or not found:
+        raise InvalidInput(f"there is no array {prefix!r} to skip, only {listed(names)}")
+    return found
+
+
+def _renames(names: Collection[str], pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    renames: dict[str, str] = {}
+    for pair in pairs:
+        old, new = (part.removesuffix("/") for part in pair)
+        if not old or not all(new.split("/")) or MANIFEST in (old, new):
+            given = "=".join(filter(None, pair))
+            raise InvalidInput(f"--rename is {given!r}, but must be OLD=NEW, as in rew=reward")
+        if not any(is_within(name, old) for name in names):
+            raise InvalidInput(f"there is no array {old!r} to rename, only {listed(names)}")
+        if renames.setdefault(old, new) != new:
+            raise InvalidInput(f"--rename gives {old!r} two names, {renames[old]!r} and {new!r}")
+    return renames
+
+
+def _renamed(name: str, renames: dict[str, str]) -> str:
+    old = max((old for old in renames if is_within(name, old)), key=len, default=None)
+    return name if old is None else renames[old] + name.removeprefix(old)

@@ -18,9 +18,9 @@ from typing import NamedTuple
 import numpy as np
 
 from apex_replay._transfer.files.column import Chunk, array_of, is_nonzero, side_by_side
-from apex_replay._transfer.steps import names
+from apex_replay._transfer.steps import field_names
 from apex_replay._transfer.steps.marks import Mark
-from apex_replay._transfer.steps.plan import Plan
+from apex_replay._transfer.steps.step_plan import StepPlan
 from apex_replay_core.arrays import Bools
 from apex_replay_core.errors import InvalidInput
 
@@ -49,7 +49,7 @@ class Alignment(NamedTuple):
     from_next_row: tuple[str, ...] = ()  # the fields that a step finds there
 
 
-def signs_in(plan: Plan) -> Sign:
+def signs_in(plan: StepPlan) -> Sign:
     """It reads the actions, the rewards and the markers through."""
     action, reward, terminated = (
         [plan.fields[name] for name in plan.of(role)] for role in ("action", "reward", "terminated")
@@ -60,7 +60,9 @@ def signs_in(plan: Plan) -> Sign:
     found = {
         Sign.INTEGER_ACTIONS: not any(column.row.dtype.startswith("float") for column in action),
         Sign.DREAMER_V3_STEPID: "stepid" in given,
-        Sign.RLDS_OBSERVATION: any(names.matches("observation(/.*)?", name) for name in given),
+        Sign.RLDS_OBSERVATION: any(
+            field_names.matches("observation(/.*)?", name) for name in given
+        ),
         Sign.IS_TERMINAL: "is_terminal" in given,
     }
     columns = [*action, *reward, starts, *lasts]

@@ -1,9 +1,14 @@
-"""Refuses a file of steps whose episodes cannot be told for certain, and names the cause."""
+"""Refuses an import whose episodes cannot be told for certain, and names the cause.
+
+`FileChecks` looks at one file of steps. `Endings` looks at how episodes end in all of them.
+"""
 
 import collections
 from typing import NamedTuple
 
-from apex_replay._transfer.steps.plan import Plan
+import numpy as np
+
+from apex_replay._transfer.steps.step_plan import StepPlan
 from apex_replay_core import limits
 from apex_replay_core.arrays import Bools, Ints
 from apex_replay_core.errors import InvalidInput
@@ -11,9 +16,11 @@ from apex_replay_core.errors import InvalidInput
 _MAX_WAITING_BYTES = 1 << 30
 # So many episodes that all start with no reward, where most steps have one, do not by chance.
 _UNREWARDED_STARTS, _REWARDED_SHARE = 5, 0.9
+# So many episodes of the greatest length, with so many steps between them, show a time limit.
+_EPISODES_AT_LIMIT, _STEPS_AT_LIMIT = 3, 75
 
 
-class Links(NamedTuple):
+class RowLinks(NamedTuple):
     """How some rows follow each other. Each array has a value for each of them."""
 
     row: Ints  # its number in the file
@@ -43,14 +50,14 @@ class Links(NamedTuple):
         return self.is_ready & self.is_jump & ~(self.is_flagged | self.is_cut | self.is_reset)
 
 
-class Checks:
+class FileChecks:
     """Owns counts of what one file's rows have shown so far. One thread uses it."""
 
-    def __init__(self, plan: Plan, autoreset: str | None) -> None:
+    def __init__(self, plan: StepPlan, autoreset: str | None) -> None:
         self._plan, self._autoreset = plan, autoreset
         self._seen = collections.Counter[str]()
 
-    def see(self, links: Links) -> None:
+    def see(self, links: RowLinks) -> None:
         after, has_next = links.after, links.is_ready & links.has_next
         ends = has_next & links.is_flagged
         self._check_namesakes(links)
@@ -87,7 +94,7 @@ class Checks:
                 "many; sort them by episode, and within each by time"
             )
 
-    def see_rewards(self, links: Links) -> None:
+    def see_rewards(self, links: RowLinks) -> None:
         """For a file whose next_obs is the next row's obs, and whose rows all hold steps."""
         has_reward = links.is_ready & links.has_reward
         is_start = links.is_ready & (links.row == links.first_row) & (links.row > 0)
@@ -143,7 +150,7 @@ class Checks:
     def _count(self, **rows: Bools) -> None:
         self._seen.update({name: int(flags.sum()) for name, flags in rows.items()})
 
-    def _check_namesakes(self, links: Links) -> None:
+    def _check_namesakes(self, links: RowLinks) -> None:
         flags = {"terminated": links.terminated, "truncated": links.truncated}
         for name, role in self._plan.namesakes.items():
             is_unheeded = links.namesakes[name] & ~flags.get(role, links.is_end) & links.is_ready
@@ -157,7 +164,7 @@ class Checks:
                     "with --skip."
                 )
 
-    def _count_returning_ids(self, links: Links) -> None:
+    def _count_returning_ids(self, links: RowLinks) -> None:
         """An id that comes back after one row is of an environment that takes turns with others.
 
         After a stretch of rows it may be that too, or else the id of a second episode.
@@ -171,6 +178,55 @@ class Checks:
         )
 
 
-def _first(links: Links, where: Bools) -> int | None:
+def _first(links: RowLinks, where: Bools) -> int | None:
     """The number in the file of the first such row."""
     return int(links.row[where][0]) if where.any() else None
+
+
+class Endings:
+    """Owns counts of how the episodes of one pass over the files end. One thread uses it."""
+
+    def __init__(self) -> None:
+        self._flag = ""
+        self._open_lengths = collections.Counter[int]()  # by each episode's first row
+        self._lengths_at_flag = collections.Counter[int]()
+        self._longest_unflagged = 0
+        self._has_kept_reward = self._has_lost_reward = False
+
+    def see_flag(self, name: str, links: RowLinks) -> None:
+        """For a file in which the flag `name` may mark time limits as well as terminations."""
+        self._flag = name
+        first_rows, counts = np.unique(links.first_row[links.is_ready], return_counts=True)
+        self._open_lengths.update(dict(zip(first_rows.tolist(), counts.tolist(), strict=True)))
+        for end in np.flatnonzero(links.is_ready & links.is_end):
+            length = self._open_lengths.pop(int(links.first_row[end]))
+            if not links.terminated[end]:
+                self._longest_unflagged = max(self._longest_unflagged, length)
+            elif not links.has_lingered[end]:  # a flag that lingers marks a success
+                self._lengths_at_flag[length] += 1
+
+    def see_rewards(self, links: RowLinks, is_step: Bools, is_unfinished: Bools) -> None:
+        """For a file whose unfinished last steps are left out."""
+        has_reward = links.is_ready & links.has_reward
+        self._has_kept_reward |= bool(is_step[has_reward].any())
+        self._has_lost_reward |= bool(is_unfinished[has_reward].any())
+
+    def check(self) -> None:
+        longest = max(self._lengths_at_flag, default=0)
+        episodes, name = self._lengths_at_flag[longest], self._flag
+        are_many = episodes >= _EPISODES_AT_LIMIT and episodes * longest >= _STEPS_AT_LIMIT
+        if are_many and longest > max(self._longest_unflagged, 1):
+            advice = "Save an array `timeouts` that is true at those ends."
+            if len(self._lengths_at_flag) == 1:
+                advice = f"If it is one, add --rename {name}=truncated."
+            raise InvalidInput(
+                f"{name!r} ends {episodes:,} episodes after exactly {longest:,} steps and none "
+                f"later, which looks like a time limit. {advice} If they did terminate, add "
+                f"--rename {name}=terminated."
+            )
+        if self._has_lost_reward and not self._has_kept_reward:
+            raise InvalidInput(
+                "its only rewards are in its episodes' last rows, which have no next observation, "
+                "and no flag says that the episodes terminate there. Save an array `terminated` or "
+                "`next_obs`; or import the rows as separate items, with --no-episodes."
+            )

@@ -23,16 +23,15 @@ from apex_replay._transfer.files.column import (
 from apex_replay._transfer.page import checked_positions
 from apex_replay._transfer.steps import marks
 from apex_replay._transfer.steps.alignment import Alignment
-from apex_replay._transfer.steps.checks import Checks, Links
-from apex_replay._transfer.steps.endings import Endings
+from apex_replay._transfer.steps.checks import Endings, FileChecks, RowLinks
 from apex_replay._transfer.steps.marks import Mark
-from apex_replay._transfer.steps.plan import Plan
+from apex_replay._transfer.steps.step_plan import StepPlan
 from apex_replay_core.arrays import Bools, Ints, byte_rows
 
 Rows = dict[str | Mark, Chunk]
 
 
-class Steps(NamedTuple):
+class StepRows(NamedTuple):
     fields: dict[str, Chunk]
     first_rows: Ints  # of each step's episode, which names that within the file
     positions: Ints | None
@@ -48,7 +47,7 @@ class EpisodeFinder:
     """
 
     def __init__(
-        self, plan: Plan, alignment: Alignment, autoreset: str | None, endings: Endings
+        self, plan: StepPlan, alignment: Alignment, autoreset: str | None, endings: Endings
     ) -> None:
         self.counts = collections.Counter[str]()
         self._plan, self._alignment, self._endings = plan, alignment, endings
@@ -66,9 +65,9 @@ class EpisodeFinder:
             self._columns[Mark.LAST] = marks.any_of(lasts, plan.rows)
         elif ids:
             self._columns[Mark.SOURCE] = ids.sources()
-        self._checks = Checks(plan, autoreset)
+        self._checks = FileChecks(plan, autoreset)
 
-    def steps(self) -> Iterator[Steps]:
+    def steps(self) -> Iterator[StepRows]:
         waiting: Rows = {}
         for rows in side_by_side(self._columns, self._plan.rows):
             count = len(flat(rows[Mark.ROW]))
@@ -89,7 +88,7 @@ class EpisodeFinder:
                 yield steps
         self._checks.finish()
 
-    def _links(self, rows: Rows) -> Links:
+    def _links(self, rows: Rows) -> RowLinks:
         """How the rows follow each other. It also fills in FIRST_ROW, HAS_LINGERED and IS_RESET."""
         plan, row, source = self._plan, flat(rows[Mark.ROW]), flat(rows[Mark.SOURCE])
         order = source.argsort(kind="stable")
@@ -123,7 +122,7 @@ class EpisodeFinder:
         has_reward = np.zeros(len(row), np.bool_)
         for name in plan.of("reward"):
             has_reward |= is_nonzero(rows[name])
-        return Links(
+        return RowLinks(
             row=row,
             first_row=flat(rows[Mark.FIRST_ROW]),
             after=after,
@@ -142,7 +141,7 @@ class EpisodeFinder:
             namesakes={name: self._flag(rows, name) for name in plan.namesakes},
         )
 
-    def _steps(self, rows: Rows, links: Links) -> Steps | None:
+    def _steps(self, rows: Rows, links: RowLinks) -> StepRows | None:
         """Those of the rows that are ready and are steps, with their flags and next_obs."""
         plan, after = self._plan, links.after
         terminated, truncated, is_end = links.terminated, links.truncated, links.is_end
@@ -185,7 +184,7 @@ class EpisodeFinder:
         positions = None
         if Mark.POSITION in rows:
             positions = flat(rows[Mark.POSITION])[kept].astype(np.int64)
-        return Steps(fields, first_rows, positions, int(links.row[kept[0]]))
+        return StepRows(fields, first_rows, positions, int(links.row[kept[0]]))
 
     def _flag(self, rows: Rows, key: str | Mark) -> Bools:
         """All false if the file lacks it."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from apex_replay._transfer.files.column import Chunk, Column, computed, flat, side_by_side
 from apex_replay._transfer.files.column import numbers as number_column
-from apex_replay._transfer.steps import names
+from apex_replay._transfer.steps import field_names
 from apex_replay._values.variable import Encoded
 from apex_replay_core.arrays import Bools, Ints
 from apex_replay_core.errors import InvalidInput
@@ -78,8 +78,8 @@ def true_before(stops: Ints, rows: int) -> Column:
 
 def stops_in(name: str, column: Column, rows: int) -> Ints:
     """The row after each episode's last, from an array of offsets or of lengths."""
-    is_lengths = names.matches(names.LENGTHS, name)
-    is_ends = not is_lengths and names.matches(".*_ends?", name)
+    is_lengths = field_names.matches(field_names.LENGTHS, name)
+    is_ends = not is_lengths and field_names.matches(".*_ends?", name)
     if column.is_number and column.rows <= rows + 1:
         given = column.whole()
         if ((given >= 0) & (given <= rows) & (given % 1 == 0)).all():

@@ -20,7 +20,7 @@ from apex_replay._transfer.files.column import (
     like,
     selected,
 )
-from apex_replay._transfer.steps.names import Names
+from apex_replay._transfer.steps.field_names import Names
 from apex_replay_core.errors import InvalidInput
 
 

@@ -6,15 +6,15 @@ import shlex
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from apex_replay._transfer.exports.layout import PRIORITY
+from apex_replay._transfer.export_layout import PRIORITY
 from apex_replay._transfer.files.column import Chunk, Column, Memo, array_of, side_by_side
+from apex_replay._transfer.options import ImportRequest
 from apex_replay._transfer.page import Page
-from apex_replay._transfer.request import Request
-from apex_replay._transfer.steps import alignment, names, sb3_arrays
+from apex_replay._transfer.steps import alignment, field_names, sb3_arrays
 from apex_replay._transfer.steps.alignment import Alignment, Sign
-from apex_replay._transfer.steps.endings import Endings
+from apex_replay._transfer.steps.checks import Endings
 from apex_replay._transfer.steps.finder import EpisodeFinder
-from apex_replay._transfer.steps.plan import Plan, Survey
+from apex_replay._transfer.steps.step_plan import StepPlan, Survey
 from apex_replay_core import limits
 from apex_replay_core.codec.nest import Nest, dict_nest
 from apex_replay_core.codec.schema import Schema, listed
@@ -22,7 +22,7 @@ from apex_replay_core.errors import InvalidInput
 from apex_replay_core.windows import FLAG
 
 
-class Reader:
+class UserFileReader:
     """For one part of an open file. Making one checks the headers.
 
     Args:
@@ -43,7 +43,7 @@ class Reader:
     def __init__(
         self,
         columns: Mapping[str, Column],
-        request: Request,
+        request: ImportRequest,
         priority: str | None,
         pinned: Collection[str],
         is_episode: bool,
@@ -60,7 +60,7 @@ class Reader:
         is_steps = survey.has_episodes if request.episodes is None else request.episodes
         if request.autoreset and not is_steps:
             raise InvalidInput("--autoreset is for steps; add --episodes")
-        self.plan = Plan(survey) if is_steps and survey.rows else None
+        self.plan = StepPlan(survey) if is_steps and survey.rows else None
         self._fields = fields = self.plan.fields if self.plan else dict(columns)
         self.items = survey.rows
         self.without_rows = self._take_those_without_rows()
@@ -112,7 +112,7 @@ class Reader:
         priorities = array_of(fields.pop(self.priority)) if self.priority else None
         return Page(items, _grouped(fields), priorities, False, first_row=first_row)
 
-    def _plan_with_unknown_alignment(self) -> Plan | None:
+    def _plan_with_unknown_alignment(self) -> StepPlan | None:
         plan = self.plan
         is_unknown = plan and plan.makes_next_obs and plan.survey.names.is_dreamers
         return plan if plan and is_unknown and not plan.late else None
@@ -124,7 +124,7 @@ class Reader:
             raise InvalidInput("it has only single values, and no array with a row for each item")
         return [fields.pop(name).name for name in found]
 
-    def _check_time_limits(self, plan: Plan) -> None:
+    def _check_time_limits(self, plan: StepPlan) -> None:
         """A file that marks only terminations may hide the resets at its time limits."""
         is_marked = plan.survey.is_delimited or plan.survey.ids or plan.marks
         if not (is_marked or plan.compared or plan.of("truncated") or self._request.episodes):
@@ -143,13 +143,13 @@ def _check_columns(columns: Mapping[str, Column], items: int, is_steps: bool) ->
         problem = column.problem
         if not problem and column.rows != items:
             problem = f"has {column.rows:,} rows, but {usual!r} has {items:,}"
-            if not is_steps and names.is_vital(name):
+            if not is_steps and field_names.is_vital(name):
                 problem += " (if the rows are steps of episodes, add --episodes)"
         if name.count("/") >= limits.NEST_DEPTH:
             problem = f"is nested over {limits.NEST_DEPTH} levels deep"
         if problem:
             problems.append(f"{column.name[:200]!r} {problem}")
-            spare += [] if names.is_vital(name) else [f"--skip {shlex.quote(column.name)}"]
+            spare += [] if field_names.is_vital(name) else [f"--skip {shlex.quote(column.name)}"]
     if problems:
         advice = (
             f", or leave out what the items do not need with {' '.join(spare)}" if spare else ""

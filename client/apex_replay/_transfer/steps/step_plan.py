@@ -8,9 +8,9 @@ import numpy as np
 
 from apex_replay._transfer.files.column import Column, computed, selected, usual_rows
 from apex_replay._transfer.files.npz import PICKLED
-from apex_replay._transfer.steps import marks, names
+from apex_replay._transfer.steps import field_names, marks
+from apex_replay._transfer.steps.field_names import FLAGS, Names, is_within
 from apex_replay._transfer.steps.marks import Mark
-from apex_replay._transfer.steps.names import FLAGS, Names, is_within
 from apex_replay_core.arrays import Ints
 from apex_replay_core.errors import InvalidInput
 
@@ -46,26 +46,28 @@ class Survey:
         actions = [name for own in found.candidates("action").values() for name in own]
         obs = [name for own in found.candidates("obs").values() for name in own]
         # Observations may have more rows than there are steps, and some arrays have fewer.
-        short = found.like(names.OF_EPISODES)
+        short = found.like(field_names.OF_EPISODES)
         others = [name for name in columns if name not in obs and name not in short]
         counts = [usual_rows(columns[n] for n in own) for own in (actions, others, obs, short)]
         self.rows = next(filter(None, counts), 0)
-        self.ids = self._for_each_step(names.EPISODE_IDS)
-        self.starts = self._for_each_step(names.STARTS)
-        self.lasts = self._for_each_step(names.LASTS)
-        offsets = self._for_each_episode(names.OFFSETS)
+        self.ids = self._for_each_step(field_names.EPISODE_IDS)
+        self.starts = self._for_each_step(field_names.STARTS)
+        self.lasts = self._for_each_step(field_names.LASTS)
+        offsets = self._for_each_episode(field_names.OFFSETS)
         if not (offsets or self.ids or self.starts or self.lasts):
-            offsets = self._for_each_episode(names.LENGTHS)
+            offsets = self._for_each_episode(field_names.LENGTHS)
         self.offsets = offsets[0] if offsets else None
         # Our own `episode` may as well number environments.
         given = {own for name in self.ids for own in (name, columns[name].name)} - {"episode"}
-        self.has_foreign_ids = has_ids = any(names.matches(names.EPISODE_IDS, n) for n in given)
+        self.has_foreign_ids = has_ids = any(
+            field_names.matches(field_names.EPISODE_IDS, n) for n in given
+        )
         self.is_delimited = bool(is_episode or offsets or has_ids or self.starts or self.lasts)
         is_plural = found.like("observations(/.*)?") or len(found.like("actions|rewards")) == 2
         has_fields = (obs or found.is_dreamers) and (actions or found.like("prev_action"))
         self.is_foreign = bool(has_fields and (is_foreign or is_plural or self.is_delimited))
         ends = [found.candidates(role) for role in (*FLAGS, "next_obs")]
-        has_positions = bool(found.like(names.POSITIONS))
+        has_positions = bool(found.like(field_names.POSITIONS))
         has_extra_obs = any(columns[name].rows == self.rows + 1 for name in obs)
         has_ends = self.is_delimited or self.ids or has_positions or has_extra_obs or any(ends)
         self.has_episodes = bool(self.is_foreign and has_ends) or is_episode
@@ -75,14 +77,15 @@ class Survey:
         return [
             name
             for name in self.names.like(pattern)
-            if self.columns[name].rows == self.rows or not names.matches(names.OFFSETS, name)
+            if self.columns[name].rows == self.rows
+            or not field_names.matches(field_names.OFFSETS, name)
         ]
 
     def _for_each_episode(self, pattern: str) -> list[str]:
         return [name for name in self.names.like(pattern) if self.columns[name].rows != self.rows]
 
 
-class Plan:
+class StepPlan:
     """The fields and the marks of a file's steps.
 
     Attributes:
@@ -158,11 +161,11 @@ class Plan:
         """Returns the row after each episode's last, if offsets give those."""
         survey, found, stops = self.survey, self.survey.names, None
         self.ids = [self._take(name, may_be_text=True) for name in survey.ids]
-        for name in found.like(names.POSITIONS)[:1]:
+        for name in found.like(field_names.POSITIONS)[:1]:
             marks.check_one_value(self.fields[name], self.rows)
             self.marks[Mark.POSITION] = self.fields.pop(name) if self.ids else self.fields[name]
         # An environment's id stays a field, since it may also say which task a step is from.
-        for name in found.like(names.ENV_IDS):
+        for name in found.like(field_names.ENV_IDS):
             marks.check_one_value(self.fields[name], self.rows, may_be_text=True)
             self.ids.append(self.fields[name])
         if survey.starts:
@@ -196,7 +199,9 @@ class Plan:
         column, survey = self.fields[role], self.survey
         # The library `imitation` saves each episode's `done` under the name `terminal`.
         is_imitations = column.name == "terminal" and survey.offsets == "indices"
-        if not (role == "done" or is_imitations or names.matches("(next/)?dones?", column.name)):
+        if not (
+            role == "done" or is_imitations or field_names.matches("(next/)?dones?", column.name)
+        ):
             return
         self.marks.setdefault(Mark.DONE, column)
         self.done_may_linger = survey.is_delimited
@@ -255,7 +260,9 @@ class Plan:
         known = {*self.of("action"), *self.of("reward"), *FLAGS, *self.namesakes}
         parts = [
             name
-            for name in self.survey.names.like(f"(?!({names.DREAMERS_OWN}|{names.ENV_IDS})$).*")
+            for name in self.survey.names.like(
+                f"(?!({field_names.DREAMERS_OWN}|{field_names.ENV_IDS})$).*"
+            )
             if name in self.fields and name not in known and self.fields[name].rows == self.rows
         ]
         self._rename({name: f"obs/{name}" if len(parts) > 1 else "obs" for name in parts})
@@ -263,9 +270,11 @@ class Plan:
     def _leave_out(self, stops: Ints | None) -> None:
         """What describes the episodes or the whole file, and so is no part of a step."""
         for name, column in list(self.fields.items()):
-            is_of_episodes = names.matches(names.OF_EPISODES, name)
+            is_of_episodes = field_names.matches(field_names.OF_EPISODES, name)
             is_of_episodes |= stops is not None and column.rows == len(stops)
-            is_of_episodes &= column.rows != self.rows and not names.matches("obs(/.*)?", name)
+            is_of_episodes &= column.rows != self.rows and not field_names.matches(
+                "obs(/.*)?", name
+            )
             is_pickled_infos = name == "infos" and PICKLED in column.problem
             is_metadata = name.startswith("metadata/") or is_pickled_infos
             if is_of_episodes or (is_metadata and self.survey.is_foreign):
