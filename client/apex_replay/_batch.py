@@ -188,7 +188,8 @@ def weighted(
 
 def _check_returns(window: object, drawn: Drawn) -> None:
     """Steps may hold NaN, but a transition that is computed from one is of no use to a learner."""
-    reward, discount = drawn.data["reward"], drawn.data["discount"]
+    reward = drawn.data["reward"]
+    discount = drawn.data["discount"]
     # Sums of squares are the quickest test, though large finite values can fail it too.
     if math.isfinite(float(np.vdot(reward, reward)) + float(np.vdot(discount, discount))):
         return

@@ -127,7 +127,8 @@ def table_info(view: TableView[ShardView], answered: Collection[ShardView]) -> T
 
 
 def _fields(schema: Schema) -> dict[str, tuple[np.dtype[Any], tuple[int | None, ...]]]:
-    by_path, found = {each.path: each for each in schema.fields}, dict[str, Any]()
+    by_path = {each.path: each for each in schema.fields}
+    found = dict[str, Any]()
     for own in map(by_path.__getitem__, schema.nest.paths_in_key_order()):
         if not (variable := own.variable):
             found[own.name] = own.dtype, own.shape

@@ -89,7 +89,8 @@ class Scan:
 
         The shards take turns, so that all of them end at about the same time.
         """
-        backend, at_start = self._backend, self._at_start
+        backend = self._backend
+        at_start = self._at_start
         left = {shard: stats.size for shard, stats in enumerate(at_start) if stats.size}
         from_key = dict.fromkeys(left, 0)
         while left and self.schema:

@@ -97,7 +97,8 @@ def _summary(before: TableInfo, now: TableInfo, rates: list[Rates]) -> Report:
     for part, (inserted_per_s, sampled_per_s, sampled, age_s) in zip(
         [*report["shards"], report], [*changes, total], strict=True
     ):
-        part["inserted_per_s"], part["sampled_per_s"] = inserted_per_s, sampled_per_s
+        part["inserted_per_s"] = inserted_per_s
+        part["sampled_per_s"] = sampled_per_s
         part["recent_replay_ratio"] = sampled_per_s / inserted_per_s if inserted_per_s else None
         part["replay_ratio"] = part["sampled"] / part["inserted"] if part["inserted"] else None
         part["sample_age_s"] = age_s / sampled if sampled else None

@@ -92,18 +92,22 @@ class Hindsight:
     desired: str = "desired_goal"
 
     def __post_init__(self) -> None:
-        for name in ("compute_reward", "compute_terminated")[
-            : 2 - (self.compute_terminated is None)
-        ]:
-            if not callable(function := getattr(self, name)):
-                raise InvalidInput(f"{name} is {function!r:.60}, but must be a function")
+        _check_function("compute_reward", self.compute_reward)
+        if self.compute_terminated is not None:
+            _check_function("compute_terminated", self.compute_terminated)
         for name in ("achieved", "desired"):
             if not isinstance(key := getattr(self, name), str) or not key.isprintable():
                 raise InvalidInput(f"{name} is {key!r:.60}, but must be a key of the observation")
         window_at(self, None)
 
 
+# A user's window. `window_at` checks it, and turns it into the form that a shard is sent.
 Window = NStep | Sequence | Hindsight
+
+
+def _check_function(name: str, value: object) -> None:
+    if not callable(value):
+        raise InvalidInput(f"{name} is {value!r:.60}, but must be a function")
 
 
 def is_scheduled(window: object) -> bool:
@@ -132,7 +136,8 @@ def window_at(window: object, batches: int | None) -> windows.Window | None:
         raise InvalidInput(
             f"window is {window!r:.60}, but must be an NStep, a Sequence, a Hindsight or None"
         )
-    n, gamma = window.n, window.gamma
+    n = window.n
+    gamma = window.gamma
     if batches is None and is_scheduled(window):
         raise InvalidInput(
             "this NStep has a function of the number of batches, which only a Learner counts; "
@@ -162,7 +167,8 @@ def finish_relabelling(window: Hindsight, data: dict[str, Any]) -> None:
         priorities.check("the result of compute_reward", found, _FLOAT32_MAX)
         reward[rows] = found.reshape(shape)
         if window.compute_terminated:
-            name, ends = "compute_terminated", _call(window, "compute_terminated", data, rows)
+            name = "compute_terminated"
+            ends = _call(window, name, data, rows)
             if not np.ndim(ends) and len(rows) > 1 and np.asarray(ends).dtype.kind != "O":
                 raise InvalidInput(f"{name} returned one value, but was given {len(rows)} rows")
             data["terminated"][rows] = flag_column(f"the result of {name}", ends, len(rows))

@@ -1,4 +1,4 @@
-"""The calls that a client can make to one shard, whatever carries them.
+"""The calls that a client can make to one shard of a service.
 
 replay.proto says what each call does. Its messages hold the small fields, and the items travel
 beside them as Blocks, so that a transport need not serialize anything. Every failure is a
@@ -100,8 +100,8 @@ class Transport(Protocol):
 
     def sample(self, request: pb.SampleRequest, timeout_s: float) -> Items[pb.SampleResponse]: ...
 
-    def open_draws(self) -> DrawStream | None:
-        """It lasts until an error, or until this is closed. With None, use `sample`."""
+    def open_draws(self) -> DrawStream:
+        """It lasts until an error, or until this is closed."""
 
     def sample_nothing(
         self, request: pb.SampleRequest, timeout_s: float

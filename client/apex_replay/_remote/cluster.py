@@ -14,7 +14,6 @@ from apex_replay._deadlines import Deadline, Obstacle, deadline_in, log, pause
 from apex_replay._guard import Guard
 from apex_replay._remote import discovery
 from apex_replay._remote.link import Link
-from apex_replay._remote.redial import describe_when_back
 from apex_replay._remote.waits import Condition, start_thread
 from apex_replay._table_view import TableView, has_several_laws, new_sender
 from apex_replay_core.codec.schema import Schema
@@ -227,7 +226,8 @@ class Cluster(TableView[Link]):
         self, links: Iterable[Link], call: Callable[[Link], Reply[Result]]
     ) -> dict[Link, Result]:
         """Makes the calls side by side. A shard that fails is marked down, and left out."""
-        replies, answers = {link: call(link) for link in links}, {}
+        replies = {link: call(link) for link in links}
+        answers = {}
         try:
             for link, reply in replies.items():
                 try:
@@ -284,8 +284,9 @@ class Cluster(TableView[Link]):
         for listener in self.listeners:
             listener()
 
-    def _take_found(self, found: discovery.Found) -> None:
-        self._reference, self.settings = found.reference, found.reference.settings
+    def _take_found(self, found: discovery.FoundService) -> None:
+        self._reference = found.reference
+        self.settings = found.reference.settings
         self._has_guessed_ports = found.has_guessed_ports
         down = [link for link in found.links if not link.is_up]
         for link in (link for link in found.links if link.is_up):
@@ -293,7 +294,8 @@ class Cluster(TableView[Link]):
             said = link.description
             if said.HasField("schema") and self.schema is None:
                 self.schema = Schema.from_proto(said.schema, said.key_order)
-        self._has_seen_all, self.shards = not down, found.links
+        self._has_seen_all = not down
+        self.shards = found.links  # last, since other threads take it to mean that all is ready
         for link in down:
             start_thread("probe", self._probe, link)
             if not found.has_guessed_ports:
@@ -316,14 +318,16 @@ class Cluster(TableView[Link]):
                 if description.shard_count != len(self.shards):
                     reference = self._reference
                 discovery.check_member(link, description, reference, not self._has_seen_all)
-                self._reference, self.settings = reference, reference.settings
+                self._reference = reference
+                self.settings = reference.settings
                 if link.description.shard_count:
                     fate = "its earlier items are gone"
                     if description.has_data_dir:
                         fate = f"has {description.stats.size:,} items from its data directory"
                     log.warning("shard %d restarted, and %s", link.index, fate)
             elif description.settings != link.description.settings:
-                self._reference, self.settings = description, description.settings
+                self._reference = description
+                self.settings = description.settings
                 self._law_changed_at = time.monotonic()
             link.note_description(description)
             self._note_job(link)
@@ -334,7 +338,9 @@ class Cluster(TableView[Link]):
     def _probe(self, link: Link) -> None:
         while not self.is_closed:
             try:
-                description = describe_when_back(link, self.table, lambda: not self.is_closed)
+                description = discovery.describe_when_back(
+                    link, self.table, lambda: not self.is_closed
+                )
                 self._accept(link, description, {})
             except ReplayError as error:
                 if isinstance(error, InvalidInput | AccessDenied) and str(error) != link.problem:

@@ -1,7 +1,15 @@
-"""Finds a service's shards from the address of any one, and checks that they belong together."""
+"""Finds a service's shards from the address of any one, and finds a lost shard again.
+
+It also checks that the shards belong together.
+
+A channel backs off for up to two minutes from a name that does not resolve, and the kernel ever
+longer from a host that does not answer. So each search also tries a new channel every second.
+"""
 
 import re
+import threading
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from apex_replay._deadlines import Deadline
@@ -10,15 +18,15 @@ from apex_replay_core import VERSION
 from apex_replay_core.errors import InvalidInput, ReplayTimeout, Unavailable
 from apex_replay_core.net import address
 from apex_replay_core.net.address import Address
-from apex_replay_core.transport import Dial
+from apex_replay_core.transport import Dial, Reply, Transport
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # How long a shard has to say who it is before it counts as down.
 DESCRIBE_S = 5.0
-_REDIAL_S = 1.0
+_NEW_CHANNEL_EVERY_S = 1.0
 
 
-class Found(NamedTuple):
+class FoundService(NamedTuple):
     links: list[Link]  # by index; those that answered are up
     reference: pb.DescribeResponse  # of the first that answered
     has_guessed_ports: bool
@@ -33,19 +41,22 @@ class Discovery:
     def __init__(self, given: list[Address], table: str, dial: Dial) -> None:
         self.given = given
         self.problem = "it has not been tried"
-        self._table, self._dial = table, dial
+        self._table = table
+        self._dial = dial
         self._opened: dict[Address, Link] = {}
-        self._dialled_at, self._is_closed = time.monotonic(), False
+        self._dialled_at = time.monotonic()
+        self._is_closed = False
 
     def has_connected(self) -> bool:
         return bool(self._opened)
 
-    def attempt(self, deadline: Deadline) -> Found | None:
+    def attempt(self, deadline: Deadline) -> FoundService | None:
         """None if none of the given addresses answers."""
-        began_at, asked = time.monotonic(), [self._open(each) for each in self.given]
+        began_at = time.monotonic()
+        asked = [self._open(each) for each in self.given]
         if not (answered := self._ask(asked, deadline)):
             self.problem = "; ".join(link.problem for link in asked)
-            if time.monotonic() > self._dialled_at + _REDIAL_S:  # see redial.py
+            if time.monotonic() > self._dialled_at + _NEW_CHANNEL_EVERY_S:
                 self._dialled_at = time.monotonic()
                 for link in set(asked):
                     link.replace_transport(link.new_transport())
@@ -70,8 +81,11 @@ class Discovery:
             link.index = link.index if link in links else link.description.shard_index
             check_member(link, link.description, reference, same_run=True)
         for link in links:
-            link.is_up, link.down_since = link in answered, began_at
-        return Found(links, reference, bool(reference.service_id) and addresses is not self.given)
+            link.is_up = link in answered
+            link.down_since = began_at
+        return FoundService(
+            links, reference, bool(reference.service_id) and addresses is not self.given
+        )
 
     def close(self) -> None:
         self._is_closed = True
@@ -171,7 +185,8 @@ def check_member(
     if found.may_change_settings or reference.may_change_settings:
         return  # new settings may reach one after the other
     for name in pb.TableSettings.DESCRIPTOR.fields_by_name:
-        ours, theirs = getattr(reference.settings, name), getattr(found.settings, name)
+        ours = getattr(reference.settings, name)
+        theirs = getattr(found.settings, name)
         if ours != theirs:
             raise InvalidInput(
                 f"the shards disagree on {name}: shard {link.index} at {link.address} has "
@@ -187,3 +202,47 @@ def missing_port(link: Link, count: int) -> str:
         f"service is in a container or behind a tunnel, publish port {link.address.port} as well "
         f"(all of {first}-{first + count - 1}), or give every shard's address"
     )
+
+
+def describe_when_back(
+    link: Link, table: str, is_wanted: Callable[[], bool]
+) -> pb.DescribeResponse:
+    """Waits for a shard that is down to answer. The link keeps the transport that reached it."""
+    request = pb.DescribeRequest(table=table)
+    changed = threading.Event()
+    attempts: dict[Transport, Reply[pb.DescribeResponse]] = {}
+
+    def begin(transport: Transport) -> None:
+        attempts[transport] = transport.describe(request, DESCRIBE_S, waits_to_connect=True)
+        attempts[transport].when_done(changed.set)
+
+    def end(transport: Transport) -> None:
+        attempts.pop(transport).cancel()
+        if transport is not link.transport:
+            transport.close()
+
+    try:
+        begin(link.transport)
+        next_at = time.monotonic() + _NEW_CHANNEL_EVERY_S
+        while is_wanted():
+            changed.wait(max(next_at - time.monotonic(), 0))
+            changed.clear()
+            for transport in [each for each, reply in attempts.items() if reply.is_done()]:
+                try:
+                    description = attempts[transport].result()
+                    if transport is not link.transport:
+                        link.replace_transport(transport)
+                    return description
+                except Unavailable as error:
+                    link.note_problem(error)
+                except ReplayTimeout:
+                    pass
+                finally:
+                    end(transport)
+            if time.monotonic() >= next_at:
+                next_at = time.monotonic() + _NEW_CHANNEL_EVERY_S
+                begin(link.new_transport())
+        raise Unavailable("the client is closed")
+    finally:
+        for transport in list(attempts):
+            end(transport)

@@ -1,20 +1,24 @@
-"""A client's link to one shard."""
+"""A client's link to one shard, and how long that shard may take to answer a ping."""
 
 import contextlib
 import math
 import time
 
 from apex_replay._deadlines import Deadline, log
-from apex_replay._remote.ping_timeout import PingTimeout
 from apex_replay._table_view import ShardView
 from apex_replay_core.errors import AccessDenied, ReplayError
+from apex_replay_core.net import grpc_options
 from apex_replay_core.net.address import Address
 from apex_replay_core.transport import Dial, PingTimedOut, RefusedByOtherJob, Transport
 from apex_replay_proto.v1 import replay_pb2 as pb
 
-# Behind less than this, the answer to a ping is not late on any link that is of use.
+# A smaller transfer does not delay the answer to a ping on any usable link.
 _LARGE_TRANSFER_BYTES = 64 << 10
 _ASK_S = 5.0
+_PING_GROWTH = 4
+_LONGEST_PING_S = 48.0
+# Time to send the transfer again, and for the next ping to be due.
+_RETRY_S = 3.0
 
 
 class Link(ShardView):
@@ -56,7 +60,8 @@ class Link(ShardView):
         return False
 
     def note_description(self, description: pb.DescribeResponse) -> None:
-        self.description, self.stats = description, description.stats
+        self.description = description
+        self.stats = description.stats
         self.transport.note_answered()
 
     def note_transfer(self, size_bytes: float = math.inf) -> None:
@@ -65,11 +70,13 @@ class Link(ShardView):
             self._has_large_transfer = True
 
     def note_problem(self, problem: object) -> None:
-        self.problem, self.is_denied = str(problem), isinstance(problem, AccessDenied)
+        self.problem = str(problem)
+        self.is_denied = isinstance(problem, AccessDenied)
         self.is_other_job = isinstance(problem, RefusedByOtherJob)
 
     def note_down(self, problem: object) -> None:
-        self.down_since, self.is_up = time.monotonic(), False
+        self.down_since = time.monotonic()
+        self.is_up = False
         may_be_slow = isinstance(problem, PingTimedOut) and self._has_large_transfer
         self._ping.note_failure(may_be_slow, self.down_since)
         self._has_large_transfer = False
@@ -79,6 +86,35 @@ class Link(ShardView):
         if self._ping.note_return(time.monotonic()):
             log.warning(
                 "the link to shard %d is slow, so it now has %g s to answer a ping",
-                *(self.index, self._ping.seconds),
+                self.index,
+                self._ping.seconds,
             )
             self.replace_transport(self.new_transport())
+
+
+class PingTimeout:
+    """How long one link waits for the answer to a ping.
+
+    A short wait notices a frozen shard soon. But the answer queues behind the data, so on a slow
+    link every large transfer would be cut off. That shows as two timeouts in a row, each during a
+    large transfer, though the shard has answered in between. The wait is then made longer.
+
+    Only the thread that marks the link down, and then its probe, use this.
+    """
+
+    def __init__(self) -> None:
+        self.seconds = grpc_options.PING_TIMEOUT_S
+        self._was_timeout = self._is_repeat = False
+        self._returned_at = -math.inf  # after the last failure
+
+    def note_failure(self, is_timeout: bool, now: float) -> None:
+        is_soon = now < self._returned_at + self.seconds + _RETRY_S
+        self._is_repeat = is_timeout and self._was_timeout and is_soon
+        self._was_timeout = is_timeout
+
+    def note_return(self, now: float) -> bool:
+        """The shard answers again. Returns True if that has made the timeout longer."""
+        self._returned_at = now
+        if grows := self._is_repeat and self.seconds < _LONGEST_PING_S:
+            self.seconds *= _PING_GROWTH
+        return grows

@@ -17,7 +17,8 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 _KEEP_S = 0.5
 # One request waits this long for news before the watching thread looks at the other shards again.
 _WATCH_S = 5.0
-_MIN_REFETCH_S, _MAX_REFETCH_S = 0.02, 10.0
+_MIN_REFETCH_S = 0.02
+_MAX_REFETCH_S = 10.0
 
 
 class _Stored(NamedTuple):

@@ -5,13 +5,13 @@ pages are first spooled, compressed, beside the file.
 """
 
 import contextlib
+import dataclasses
 import os
 import secrets
 import stat
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
@@ -42,17 +42,20 @@ def export_to(backend: Backend, path: Path, force: bool, progress: Progress) -> 
     scan = Scan(backend)
     if scan.schema is None or not scan.sizes:
         raise InvalidInput(f"table {backend.table!r} is empty, so there is nothing to export")
-    layout, pages = FileLayout.for_export(scan.schema), _pages(scan, scan.schema, progress)
+    layout = FileLayout.for_export(scan.schema)
+    pages = _pages(scan, scan.schema, progress)
     return _write(path, layout, pages, lambda fraction: progress("writing", fraction, ""))
 
 
 def _pages(scan: Scan, schema: Schema, progress: Progress) -> Iterator[list[Array]]:
     """Each has the arrays of `FileLayout.arrays`."""
-    step, done = page_items(schema.item_bytes), 0
+    step = page_items(schema.item_bytes)
+    done = 0
     if len(scan.sizes) > 1:
         step = min(step, max(scan.sizes) // _PAGES_A_SHARD + 1)
     for shard, page, rows in scan.pages(step, PAGE_BYTES):
-        arrays, lengths = [], []
+        arrays = []
+        lengths = []
         for field, column in zip(schema.fields, page.columns.arrays, strict=True):
             if variable := field.variable:
                 joined, sizes = column.joined(rows)
@@ -69,14 +72,16 @@ def _pages(scan: Scan, schema: Schema, progress: Progress) -> Iterator[list[Arra
         progress("reading", done / sum(scan.sizes), f"{done:,} items")
 
 
-@dataclass
+@dataclasses.dataclass
 class _Spooled:
-    """One array."""
+    """Where the compressed pieces of one array lie in the spool."""
 
     row: Nest
     rows: int = 0
     size_bytes: int = 0
-    pieces: list[tuple[int, int]] = field(default_factory=list)  # each one's offset and size
+    pieces: list[tuple[int, int]] = dataclasses.field(
+        default_factory=list
+    )  # each one's offset and size
 
 
 def _write(
@@ -119,7 +124,8 @@ def _create_like(new: Path, old: Path) -> Iterator[IO[bytes]]:
 def _spool(pages: Iterable[list[Array]], arrays: list[_Spooled], spool: IO[bytes]) -> None:
     for page in pages:
         for own, array in zip(arrays, page, strict=True):
-            own.rows, own.size_bytes = own.rows + len(array), own.size_bytes + array.nbytes
+            own.rows = own.rows + len(array)
+            own.size_bytes = own.size_bytes + array.nbytes
             if array.size:
                 own.pieces.append((spool.tell(), spool.write(lz4.block.compress(byte_rows(array)))))
 
@@ -131,7 +137,9 @@ def _fill(
     spool: IO[bytes],
     report: Callable[[float], object],
 ) -> None:
-    done, total, schema = 0, spool.tell(), layout.schema
+    done = 0
+    total = spool.tell()
+    schema = layout.schema
     names = dict(zip((each.path for each in schema.fields), layout.columns, strict=True))
     in_key_order = [names[path] for path in schema.nest.paths_in_key_order()]
     for name in dict.fromkeys([*in_key_order, *arrays]):

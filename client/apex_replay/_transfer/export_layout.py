@@ -39,7 +39,8 @@ class FileLayout(NamedTuple):
 
     def arrays(self) -> dict[str, Nest]:
         """One row of each array: the fields, the lengths, and then the others."""
-        fields, rows = self.schema.fields, []
+        fields = self.schema.fields
+        rows = []
         for _, dtype, shape, variable in fields:
             rows.append(
                 (variable.dtype or "uint8", variable.shape) if variable else (dtype.name, shape)
@@ -52,7 +53,8 @@ class FileLayout(NamedTuple):
 
     @classmethod
     def for_export(cls, schema: Schema) -> "FileLayout":
-        taken, columns = {MANIFEST}, []
+        taken = {MANIFEST}
+        columns = []
         wanted = ["/".join(_safe(str(step)) for step in field.path) for field in schema.fields]
         lengths = [f"{wanted[field]}/lengths" for field in schema.variable]
         for field in schema.variable:
@@ -67,7 +69,8 @@ class FileLayout(NamedTuple):
                 name += "_"
             taken.add(name)
             columns.append(name)
-        fields, lengths = columns[: len(wanted)], columns[len(wanted) :][: len(lengths)]
+        fields = columns[: len(wanted)]
+        lengths = columns[len(wanted) :][: len(lengths)]
         priority, *of_steps = columns[len(wanted) + len(lengths) :]
         return cls(schema, fields, priority, *of_steps)._replace(lengths=lengths)
 

@@ -149,16 +149,19 @@ class _Target:
 
     def _check(self, page: Page) -> None:
         """What an insert refuses too, but here with the way out that an import has."""
-        is_steps, schema = page.episodes is not None, self._schema
+        is_steps = page.episodes is not None
+        schema = self._schema
         if is_steps and self._backend.view.is_queue:
             way_out = "use another" if page.is_exported else "import with --no-episodes"
             raise InvalidInput(f"the table is a queue, which cannot hold episodes; {way_out}")
         if page.is_exported:
             return
         if schema and schema.has_episodes != is_steps:
-            holds, flag = "steps of episodes", "if the rows are steps in order, add --episodes"
+            holds = "steps of episodes"
+            flag = "if the rows are steps in order, add --episodes"
             if is_steps:
-                holds, flag = "items that are not in episodes", "import with --no-episodes"
+                holds = "items that are not in episodes"
+                flag = "import with --no-episodes"
             raise InvalidInput(f"the table holds {holds}; use another table, or {flag}")
         if not schema and (taken := [name for name in RESERVED_NAMES if name in page.data]):
             flags = " ".join(f"--rename {name}=extras/{name}" for name in taken)

@@ -119,7 +119,8 @@ class Outcome:
 
     def _kept(self, shard: ShardView) -> int:
         """Items leave a shard oldest first, so its oldest key says which are left."""
-        before, now = self._before[shard], shard.stats
+        before = self._before[shard]
+        now = shard.stats
         ranges = self._ranges[shard.index]
         if now.trimmed == before.trimmed and keys.era_of(now) == keys.era_of(before):
             return sum(map(len, ranges))

@@ -20,7 +20,8 @@ from apex_replay_core.codec.schema import RAGGED_ADVICE
 from apex_replay_core.errors import InvalidInput
 
 _DTYPES = frozenset(DTYPES.values())
-_FLOATS, _INT64 = (DTYPES["float32"], DTYPES["float64"]), DTYPES["int64"]
+_FLOATS = (DTYPES["float32"], DTYPES["float64"])
+_INT64 = DTYPES["int64"]
 _NARROW_FLOATS = ("bfloat16", "float8")
 # Of nested lists that are read as one array.
 _MAX_LIST_VALUES = 1 << 28
@@ -31,7 +32,9 @@ class _ShortRepr(reprlib.Repr):
 
     def __init__(self) -> None:
         super().__init__()
-        self.maxlevel, self.maxstring, self.maxother = 3, 60, 60
+        self.maxlevel = 3
+        self.maxstring = 60
+        self.maxother = 60
 
     def repr_instance(self, x: Any, level: int) -> str:
         holds_objects = isinstance(x, np.ndarray) and x.dtype == object
@@ -46,12 +49,13 @@ def shown(value: Any) -> str:
 
 
 def check_list_size(name: str, value: Any) -> None:
-    """Before NumPy reads nested lists, which may share their children. Their first ones tell."""
+    """Refuses huge nested lists before NumPy reads them. Lists may share their children."""
     count = 1
     for _ in range(limits.DIMENSIONS + 2):  # a further axis of rows, and then the values
         if not (isinstance(value, list | tuple) and value):
             return
-        count, value = count * len(value), value[0]
+        count *= len(value)
+        value = value[0]
         if count > _MAX_LIST_VALUES:
             raise InvalidInput(
                 f"{name} is nested lists of more than {_MAX_LIST_VALUES:,} values, which is the "

@@ -51,7 +51,9 @@ class _Walk:
 
     def __init__(self, form: Form, name: str) -> None:
         self.arrays: list[Array] = []
-        self._form, self._name, self._parts = form, name, 1
+        self._form = form
+        self._name = name
+        self._parts = 1
         self._max_parts = limits.PARAMS_NODES if form == "params" else ITEM_NODES
 
     def visit(self, value: Any, path: Path) -> Nest:
@@ -120,7 +122,8 @@ def leaves(nest: Nest, value: Any) -> list[Any]:
     parts = to_dict("obs", value) if nest.kind == DICT else value
     keys: Sequence[str | int] = nest.names or range(len(nest.children))
     if nest.tuple_names and (names := names_of_tuple(value)):
-        parts, keys = dict(zip(names, value, strict=True)), nest.tuple_names
+        parts = dict(zip(names, value, strict=True))
+        keys = nest.tuple_names
     pairs = zip(keys, nest.children, strict=True)
     return [leaf for key, child in pairs for leaf in leaves(child, parts[key])]
 
@@ -153,11 +156,13 @@ def flatten_rows(value: Any, path: Path, rows: int | None) -> tuple[Nest, list[A
     If that number is given, a scalar stands for every row.
     """
     nest, arrays = flatten(value, path, "rows")
-    fields, rule = nest.fields(path), f"{rows} rows, one for each environment"
+    fields = nest.fields(path)
+    rule = f"{rows} rows, one for each environment"
     if rows is not None:
         arrays = [array if array.ndim else np.full(rows, array) for array in arrays]
     elif arrays and arrays[0].ndim:
-        rows, rule = len(arrays[0]), f"{len(arrays[0])} rows, as {fields[0].name} has"
+        rows = len(arrays[0])
+        rule = f"{len(arrays[0])} rows, as {fields[0].name} has"
     else:
         rule = "one row for each item"
     for field, array in zip(fields, arrays, strict=True):
@@ -206,7 +211,8 @@ def conform(
     if nest == wanted:
         return arrays
     nest, arrays = matched_by_name(nest, arrays, wanted, path, owner)
-    fields, given = wanted.fields(path), nest.fields(path)
+    fields = wanted.fields(path)
+    given = nest.fields(path)
     if with_dtypes(nest, arrays, path, fields).bare() != wanted.bare():
         raise InvalidInput(difference(fields, given, owner))
     return [
@@ -233,7 +239,8 @@ def matched_by_name(
 
 
 def _matched(nest: Nest, wanted: Nest, path: Path, owner: str, moved_from: list[Path]) -> Nest:
-    steps, others = nest.children_by_key(), wanted.children_by_key()
+    steps = nest.children_by_key()
+    others = wanted.children_by_key()
     if nest.kind == ARRAY:
         moved_from.append(path)
     if nest.kind == TUPLE and wanted.tuple_names and len(steps) == len(others):
@@ -256,7 +263,8 @@ def _matched(nest: Nest, wanted: Nest, path: Path, owner: str, moved_from: list[
 
 def with_dtypes(nest: Nest, arrays: list[Array], path: Path, fields: list[Field]) -> Nest:
     """The nest of these arrays, with the dtypes of those `fields` that lie at the same paths."""
-    known, own = {field.path: field for field in fields}, iter(arrays)
+    known = {field.path: field for field in fields}
+    own = iter(arrays)
 
     def adopt(at: Path, leaf: Nest) -> Nest:
         array = next(own)

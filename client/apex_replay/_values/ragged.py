@@ -74,7 +74,8 @@ class Ragged:
     def _set(self, values: Array, lengths: Ints) -> None:
         self.values: Any = values
         self.lengths: Any = lengths.reshape(-1)
-        self._shape, self._is_typed = lengths.shape, True
+        self._shape = lengths.shape
+        self._is_typed = True
         # These stay on the host, so that finding a row never waits for a device.
         self._edges: Ints = np.concatenate([[0], self.lengths.cumsum()])
 
@@ -88,7 +89,8 @@ class Ragged:
         """One row, as a view of `values`. A slice, a mask or an array of indices gives a Ragged."""
         if hasattr(index, "detach"):  # PyTorch, which may be on a device
             index = to_array("index", index)
-        starts, stops = self._edges[:-1][index], self._edges[1:][index]
+        starts = self._edges[:-1][index]
+        stops = self._edges[1:][index]
         if not np.ndim(starts):
             return self.values[int(starts) : int(stops)]
         lengths = (stops - starts).reshape(-1)
@@ -111,7 +113,8 @@ class Ragged:
 
         `length` is the longest row's by default, and may not be less.
         """
-        lengths, values = np.diff(self._edges), self.values
+        lengths = np.diff(self._edges)
+        values = self.values
         longest = int(lengths.max(initial=0))
         length = longest if length is None else whole_option("length", length, 0, 2**40)
         if length < longest:
@@ -119,10 +122,8 @@ class Ragged:
                 f"length is {length:,}, but a row has {longest:,} elements; to cut rows short, "
                 f"take padded()[:, :{length}]"
             )
-        shape, is_real = (
-            (len(self), length, *values.shape[1:]),
-            np.arange(length) < lengths[:, None],
-        )
+        shape = (len(self), length, *values.shape[1:])
+        is_real = np.arange(length) < lengths[:, None]
         if hasattr(values, "at"):  # JAX, whose arrays never change
             full = values.__array_namespace__().full(shape, fill, values.dtype)
             return full.at[is_real.nonzero()].set(values)
@@ -140,8 +141,11 @@ class Ragged:
 
     def _map(self, function: Callable[[Any], Any]) -> Self:
         moved = self.__new__(type(self))
-        moved.values, moved.lengths = function(self.values), function(self.lengths)
-        moved._edges, moved._shape, moved._is_typed = self._edges, self._shape, self._is_typed
+        moved.values = function(self.values)
+        moved.lengths = function(self.lengths)
+        moved._edges = self._edges
+        moved._shape = self._shape
+        moved._is_typed = self._is_typed
         return moved
 
 

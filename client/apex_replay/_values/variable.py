@@ -34,7 +34,8 @@ class Encoded:
     """A variable field's values. It may stand in a nest in the place of the user's own form."""
 
     def __init__(self, variable: Variable, cells: Array) -> None:
-        self.variable, self.cells = variable, cells
+        self.variable = variable
+        self.cells = cells
 
     def __getitem__(self, rows: Any) -> "Encoded":
         return Encoded(self.variable, self.cells[rows])
@@ -52,7 +53,8 @@ def encode(name: str, value: Any, has_rows: bool) -> Encoded | None:
     if not isinstance(value, Ragged | Objects):
         return _text(name, value) if _looks_like_text(value) else None
     found = _ragged(name, value) if isinstance(value, Ragged) else _objects(name, value)
-    variable, cells = found.variable, found.cells
+    variable = found.variable
+    cells = found.cells
     if not has_rows and len(cells) != 1:
         raise InvalidInput(
             f"{name} has {len(cells)} rows, but a single environment gives one: write "
@@ -124,7 +126,8 @@ def cast_cells(field: Field, given: Variable, cells: Array, owner: str, warn: Wa
     assert field.variable
     if given.dtype == field.variable.dtype or not any(cells.flat):
         return cells
-    old, new = DTYPES[given.dtype], DTYPES[field.variable.dtype]
+    old = DTYPES[given.dtype]
+    new = DTYPES[field.variable.dtype]
     values = cast(field.name, np.frombuffer(b"".join(cells.flat), old), new, owner, warn)
     return split(values.view(np.uint8), cell_sizes(cells) // old.itemsize * new.itemsize)
 

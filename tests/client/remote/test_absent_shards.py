@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay._remote.link import Link
-from apex_replay._remote.ping_timeout import PingTimeout
+from apex_replay._remote.link import Link, PingTimeout
 from apex_replay_core.net.address import Address
 from apex_replay_core.transport import PingTimedOut
 from support import add_counting, eventually, shard_of, shard_pids

@@ -37,7 +37,8 @@ class Dataset:
     """
 
     def __init__(self, request: ImportRequest, progress: Progress) -> None:
-        self._request, self.files = request, paths.files_in(request.paths)
+        self._request = request
+        self.files = paths.files_in(request.paths)
         self._memos: dict[Path, Memo] = {file: {} for file in self.files}
         self._new_names = self._select()
         self._priority = request.priority and self._new_names.get(
@@ -140,11 +141,10 @@ class Dataset:
         self, file: Path, part: Part, fields: CommonFields, endings: Endings
     ) -> Iterator[tuple[Page, str]]:
         reader = self._reader(file, part)
-        pages = (
-            reader.pages(self._signs, endings)
-            if isinstance(reader, UserFileReader)
-            else reader.pages()
-        )
+        if isinstance(reader, ExportReader):
+            pages = reader.pages()
+        else:
+            pages = reader.pages(self._signs, endings)
         for page in pages:
             where = f"in {part.name}, " if part.name else ""
             where += f"counting from row {page.first_row:,}, " if page.first_row else ""

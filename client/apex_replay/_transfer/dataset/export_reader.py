@@ -43,7 +43,8 @@ class ExportReader:
                 raise InvalidInput(f"it is an export, but {column.name!r} {column.problem}")
         rows = {name: column.row for name, column in self._columns.items()}
         self._layout = layout = FileLayout.from_manifest(manifest.whole().tobytes(), rows)
-        self.schema, self.priority = layout.schema, layout.priority
+        self.schema = layout.schema
+        self.priority = layout.priority
         self.template = self.schema.nest.build(None for _ in layout.columns)
         self.size_bytes = sum(column.rows * column.row_bytes for column in self._columns.values())
         # The values of variable fields have other rows.
@@ -98,8 +99,11 @@ class _VariableField:
     """Owns the position in the array of one field's values. One thread reads it, in order."""
 
     def __init__(self, field: Field, column: Column, lengths_name: str) -> None:
-        self.name, self.lengths_name = column.name, lengths_name
-        self._field, self._column, self._left = field, column, column.rows
+        self.name = column.name
+        self.lengths_name = lengths_name
+        self._field = field
+        self._column = column
+        self._left = column.rows
         self._cursor = Cursor(column, max(_CHUNK_BYTES // column.row_bytes, 1))
 
     def sizes(self, lengths: Array) -> Ints:
@@ -114,10 +118,11 @@ class _VariableField:
 
     def read(self, lengths: Array) -> Encoded:
         assert self._field.variable
-        sizes, self._left = self.sizes(lengths), self._left - int(lengths.sum())
+        sizes = self.sizes(lengths)
+        count = int(lengths.sum())
+        self._left -= count
         if self._left < 0:
             raise self._wrong_sum()
-        count = int(lengths.sum())
         found = flat(self._cursor.read(count)) if count else np.empty(0, np.uint8)
         joined = np.ascontiguousarray(found, found.dtype.newbyteorder("="))
         cells = values.split(joined.view(np.uint8), sizes)

@@ -35,7 +35,9 @@ class CommonFields:
     """
 
     def __init__(self, schema: Schema, owner: str, template: Any) -> None:
-        self.schema, self._owner, self._template = schema, owner, template
+        self.schema = schema
+        self._owner = owner
+        self._template = template
         self._fields = {field.path: field for field in schema.fields}
         self._lists: set[Path] = set()
 
@@ -47,7 +49,8 @@ class CommonFields:
                 "steps, or import them into two tables"
             )
         self._lists.update(lists)
-        fields, is_alike = [], _containers(schema) == _containers(self.schema)
+        fields = []
+        is_alike = _containers(schema) == _containers(self.schema)
         for field in schema.fields:
             known = self._fields.get(field.path)
             if common := known and self._common(known, field):
@@ -81,7 +84,8 @@ class CommonFields:
         if ours.path in self._lists and (
             ours.variable or theirs.variable or ours.shape != theirs.shape
         ):
-            ours, theirs = _as_ragged(ours), _as_ragged(theirs)
+            ours = _as_ragged(ours)
+            theirs = _as_ragged(theirs)
         if ours.shape != theirs.shape or bool(ours.variable) != bool(theirs.variable):
             return None
         if not (ours.variable and theirs.variable):
@@ -130,7 +134,8 @@ def _converted(chunk: Chunk, field: Field) -> Chunk:
     if wanted.kind == OBJECTS:
         texts = Objects(variable.decode(chunk.variable, chunk.cells))
         return variable.encode(field.name, texts, has_rows=True) or chunk
-    old, new = DTYPES[chunk.variable.dtype], DTYPES[wanted.dtype]
+    old = DTYPES[chunk.variable.dtype]
+    new = DTYPES[wanted.dtype]
     joined = _cast(np.frombuffer(b"".join(chunk.cells.flat), old), new, field.path)
     sizes = values.cell_sizes(chunk.cells) // old.itemsize * new.itemsize
     return Encoded(wanted, values.split(joined.view(np.uint8), sizes))

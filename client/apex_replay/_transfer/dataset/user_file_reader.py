@@ -50,11 +50,14 @@ class UserFileReader:
         is_npz: bool,
         memo: Memo,
     ) -> None:
-        self.counts, self._request, self._pinned = collections.Counter[str](), request, pinned
+        self.counts = collections.Counter[str]()
+        self._request = request
+        self._pinned = pinned
         is_foreign = not is_npz
         may_be_steps = request.episodes is not False
         if not is_episode and (buffer := sb3_arrays.unrolled(columns, may_be_steps, memo)):
-            columns, is_foreign = buffer.columns, is_foreign or buffer.has_env_axis
+            columns = buffer.columns
+            is_foreign = is_foreign or buffer.has_env_axis
             self.counts["unfilled"] = buffer.unfilled_rows
         survey = Survey(columns, pinned, is_episode, is_foreign)
         is_steps = survey.has_episodes if request.episodes is None else request.episodes
@@ -138,7 +141,8 @@ class UserFileReader:
 def _check_columns(columns: Mapping[str, Column], items: int, is_steps: bool) -> None:
     """Names every array that cannot be a field, so that one more run is enough."""
     usual = next((column.name for column in columns.values() if column.rows == items), "")
-    problems, spare = [], []
+    problems = []
+    spare = []
     for name, column in columns.items():
         problem = column.problem
         if not problem and column.rows != items:

@@ -124,7 +124,8 @@ class Cursor:
     """Owns a position in a column, and the rest of the chunk there. One thread uses it."""
 
     def __init__(self, column: Column, chunk_rows: int) -> None:
-        self._column, self._chunks = column, column.chunks(chunk_rows)
+        self._column = column
+        self._chunks = column.chunks(chunk_rows)
         self._rest: Chunk = np.empty(0)
 
     def read(self, rows: int) -> Chunk:

@@ -97,12 +97,14 @@ def _child(group: Any, name: str, links_left: int = _MAX_LINKS) -> Any:
 
 def _columns(root: Any, memo: Memo) -> dict[str, Callable[[], Column]]:
     columns: dict[str, Callable[[], Column]] = {}
-    groups, entries = [("", root)], 0
+    groups = [("", root)]
+    entries = 0
     for prefix, group in groups:
         for own_name in group:
             if (entries := entries + 1) > _MAX_ENTRIES:
                 raise InvalidInput(f"it has over {_MAX_ENTRIES:,} groups and datasets for an item")
-            name, child = f"{prefix}{own_name}", _child(group, own_name)
+            name = f"{prefix}{own_name}"
+            child = _child(group, own_name)
             if isinstance(child, h5py.Dataset):
                 columns[name] = functools.partial(_column, name, child, memo)
             elif isinstance(child, str):
@@ -145,7 +147,8 @@ def _check_lengths(name: str, dataset: Any) -> None:
     A value is stored as 4 bytes of length, an address, and 4 bytes of index. Compressed chunks are
     not looked into; gzip's own checksum covers those.
     """
-    settings, file = dataset.id.get_create_plist(), dataset.file.id
+    settings = dataset.id.get_create_plist()
+    file = dataset.file.id
     if not dataset.dtype.hasobject or settings.get_nfilters():
         return
     address_bytes, _ = file.get_create_plist().get_sizes()
@@ -188,7 +191,8 @@ def _chunks(dataset: Any, rows: int) -> Iterator[Chunk]:
         yield np.reshape(dataset[()], 1)
         return
     if dataset.chunks and not dataset.dtype.hasobject:
-        chunk_rows, row_bytes = dataset.chunks[0], dataset.nbytes // max(len(dataset), 1)
+        chunk_rows = dataset.chunks[0]
+        row_bytes = dataset.nbytes // max(len(dataset), 1)
         rows = max(
             rows - rows % chunk_rows, min(chunk_rows, _READ_AHEAD_BYTES // (row_bytes + 1)), 1
         )

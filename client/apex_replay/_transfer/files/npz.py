@@ -66,7 +66,9 @@ def _in_groups(columns: Mapping[str, Callable[[], Column]]) -> list[Part]:
 
 def _column(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Column:
     array = _Array(archive, entry)
-    name, dtype, row_shape = array.name, array.dtype, array.shape[1:]
+    name = array.name
+    dtype = array.dtype
+    row_shape = array.shape[1:]
     column = numbers(name, array.shape, dtype, array.chunks)
     if dtype.hasobject:
         # numpy.savez pickles a dict of arrays as one value, which must not pass for a setting.
@@ -86,7 +88,8 @@ class _Array:
 
     def __init__(self, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> None:
         self.name = entry.filename.removesuffix(".npy")
-        self._archive, self._entry = archive, entry
+        self._archive = archive
+        self._entry = entry
         with archive.open(entry) as stream:
             try:
                 is_first = npy.read_magic(stream) == (1, 0)
@@ -130,7 +133,8 @@ class _Array:
 
     def _gather(self, source: IO[bytes], offset: int, start: int, count: int) -> Array:
         """Some rows of an array in Fortran order, which has a run of all rows for each element."""
-        elements, size = math.prod(self.shape[1:]), self.dtype.itemsize
+        elements = math.prod(self.shape[1:])
+        size = self.dtype.itemsize
         run_bytes = self._rows * size
         window = np.empty((elements, count), self.dtype)
         step = max(_READ_BYTES // run_bytes, 1)

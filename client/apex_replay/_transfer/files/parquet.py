@@ -66,15 +66,20 @@ class _Leaf:
 
     def __init__(self, file: Any, metadata: Any, steps: tuple[str, ...], kind: Any) -> None:
         self.name = "/".join(steps)
-        self._file, self._metadata, self._steps = file, metadata, steps
-        self._given_kind, self._rows = kind, metadata.num_rows
-        self._depth, self._kind = 0, _plain(kind)  # of its lists, and of the values in them
+        self._file = file
+        self._metadata = metadata
+        self._steps = steps
+        self._given_kind = kind
+        self._rows = metadata.num_rows
+        self._depth = 0  # of its lists
+        self._kind = _plain(kind)  # of the values in those lists
         while _is_list(self._kind):
             self._depth += 1
             self._kind = _plain(self._kind.value_type)
 
     def column(self, memo: Memo) -> Column:
-        kind, types = self._kind, pa.types
+        kind = self._kind
+        types = pa.types
         is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
         if not self._rows or (is_number and not self._depth):
             return self._arrays(()) if is_number else unusable(self.name, "is empty", 0)
@@ -106,7 +111,8 @@ class _Leaf:
             is_fixed = pa.types.is_fixed_size_list(_plain(self._given_kind))
             shape = (min(outer), *shape)
             if isinstance(tensor := self._given_kind, pa.FixedShapeTensorType):
-                shape, axes = tuple(tensor.shape), tensor.permutation or []
+                shape = tuple(tensor.shape)
+                axes = tensor.permutation or []
                 if axes != sorted(axes):
                     return unusable(self.name, "holds tensors that are not in C order", self._rows)
             return dataclasses.replace(self._arrays(shape), is_list=not is_fixed)
@@ -161,7 +167,8 @@ class _Leaf:
 
     def _survey(self) -> _Survey:
         lengths: list[set[int]] = [set() for _ in range(self._depth)]
-        nulls, row_bytes = [False] * (self._depth + 1), 1
+        nulls = [False] * (self._depth + 1)
+        row_bytes = 1
         # A first guess, from what all columns take before a dictionary's values are repeated.
         groups = map(self._metadata.row_group, range(self._metadata.num_row_groups))
         guess = max(group.total_byte_size // max(group.num_rows, 1) for group in groups)

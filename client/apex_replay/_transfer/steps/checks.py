@@ -15,9 +15,11 @@ from apex_replay_core.errors import InvalidInput
 
 _MAX_WAITING_BYTES = 1 << 30
 # So many episodes that all start with no reward, where most steps have one, do not by chance.
-_UNREWARDED_STARTS, _REWARDED_SHARE = 5, 0.9
+_UNREWARDED_STARTS = 5
+_REWARDED_SHARE = 0.9
 # So many episodes of the greatest length, with so many steps between them, show a time limit.
-_EPISODES_AT_LIMIT, _STEPS_AT_LIMIT = 3, 75
+_EPISODES_AT_LIMIT = 3
+_STEPS_AT_LIMIT = 75
 
 
 class RowLinks(NamedTuple):
@@ -54,11 +56,13 @@ class FileChecks:
     """Owns counts of what one file's rows have shown so far. One thread uses it."""
 
     def __init__(self, plan: StepPlan, autoreset: str | None) -> None:
-        self._plan, self._autoreset = plan, autoreset
+        self._plan = plan
+        self._autoreset = autoreset
         self._seen = collections.Counter[str]()
 
     def see(self, links: RowLinks) -> None:
-        after, has_next = links.after, links.is_ready & links.has_next
+        after = links.after
+        has_next = links.is_ready & links.has_next
         ends = has_next & links.is_flagged
         self._check_namesakes(links)
         self._count_returning_ids(links)
@@ -105,7 +109,8 @@ class FileChecks:
         )
 
     def finish(self) -> None:
-        seen, plan = self._seen, self._plan
+        seen = self._seen
+        plan = self._plan
         if seen["breaks"] > max(seen["links"], 2):
             raise InvalidInput(
                 f"{seen['breaks']:,} of its {plan.rows:,} rows have a next_obs or a position that "
@@ -135,7 +140,8 @@ class FileChecks:
         self._check_rewards()
 
     def _check_rewards(self) -> None:
-        seen, plan = self._seen, self._plan
+        seen = self._seen
+        plan = self._plan
         is_dense = seen["rewards"] >= _REWARDED_SHARE * (plan.rows - seen["starts"] - 1)
         are_starts_empty = seen["starts"] >= _UNREWARDED_STARTS and not seen["rewarded_starts"]
         if is_dense and are_starts_empty and not self._autoreset:
@@ -169,7 +175,8 @@ class FileChecks:
 
         After a stretch of rows it may be that too, or else the id of a second episode.
         """
-        row, after = links.row, links.after
+        row = links.row
+        after = links.after
         is_adjacent = links.has_next & (row[after] == row + 1)
         is_before_gap = links.has_next & ~is_adjacent & ~links.is_end
         self._count(
@@ -213,7 +220,8 @@ class Endings:
 
     def check(self) -> None:
         longest = max(self._lengths_at_flag, default=0)
-        episodes, name = self._lengths_at_flag[longest], self._flag
+        episodes = self._lengths_at_flag[longest]
+        name = self._flag
         are_many = episodes >= _EPISODES_AT_LIMIT and episodes * longest >= _STEPS_AT_LIMIT
         if are_many and longest > max(self._longest_unflagged, 1):
             advice = "Save an array `timeouts` that is true at those ends."

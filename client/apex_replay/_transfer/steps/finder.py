@@ -50,7 +50,9 @@ class EpisodeFinder:
         self, plan: StepPlan, alignment: Alignment, autoreset: str | None, endings: Endings
     ) -> None:
         self.counts = collections.Counter[str]()
-        self._plan, self._alignment, self._endings = plan, alignment, endings
+        self._plan = plan
+        self._alignment = alignment
+        self._endings = endings
         self._drops_resets = autoreset == "next_step"
         self._columns: dict[str | Mark, Column] = dict([*plan.fields.items(), *plan.marks.items()])
         self._columns[Mark.ROW] = computed("", plan.rows, "int64", lambda row: row)
@@ -90,7 +92,9 @@ class EpisodeFinder:
 
     def _links(self, rows: Rows) -> RowLinks:
         """How the rows follow each other. It also fills in FIRST_ROW, HAS_LINGERED and IS_RESET."""
-        plan, row, source = self._plan, flat(rows[Mark.ROW]), flat(rows[Mark.SOURCE])
+        plan = self._plan
+        row = flat(rows[Mark.ROW])
+        source = flat(rows[Mark.SOURCE])
         order = source.argsort(kind="stable")
         is_pair = source[order[1:]] == source[order[:-1]]
         after = np.arange(len(row))
@@ -103,7 +107,8 @@ class EpisodeFinder:
         if Mark.POSITION in rows:
             positions = checked_positions(flat(rows[Mark.POSITION]))
             is_jump |= positions[after] != positions + 1
-        done, truncated = self._flag(rows, Mark.DONE), self._flag(rows, "truncated")
+        done = self._flag(rows, Mark.DONE)
+        truncated = self._flag(rows, "truncated")
         has_lingered = flat(rows[Mark.HAS_LINGERED])
         if plan.done_may_linger:
             # A demonstration goes on for some steps after its success, with `done` true in all.
@@ -143,14 +148,20 @@ class EpisodeFinder:
 
     def _steps(self, rows: Rows, links: RowLinks) -> StepRows | None:
         """Those of the rows that are ready and are steps, with their flags and next_obs."""
-        plan, after = self._plan, links.after
-        terminated, truncated, is_end = links.terminated, links.truncated, links.is_end
-        is_step, next_obs_at = ~links.is_reset, np.where(is_end, np.arange(len(after)), after)
+        plan = self._plan
+        after = links.after
+        terminated = links.terminated
+        truncated = links.truncated
+        is_end = links.is_end
+        is_step = ~links.is_reset
+        next_obs_at = np.where(is_end, np.arange(len(after)), after)
         if plan.makes_next_obs and self._alignment.last_row_is_no_step:
             is_step &= ~is_end
             is_unfinished = is_end & ~(links.is_flagged | self._flag(rows, Mark.LAST))
             self.counts["unfinished"] += int((is_unfinished & links.is_ready).sum())
-            terminated, truncated, is_end = terminated[after], truncated[after], is_end[after]
+            terminated = terminated[after]
+            truncated = truncated[after]
+            is_end = is_end[after]
         elif plan.makes_next_obs:
             # The row of a reset shows the last observation. Without that, a terminated step can do
             # without one, and a truncated one cannot.
@@ -197,7 +208,8 @@ class EpisodeFinder:
         """Whether each row's next_obs is the obs of these others, if that can be told."""
         equal = np.ones(len(flat(rows[Mark.ROW])), np.bool_)
         for name in self._plan.compared:
-            obs, next_obs = array_of(rows[name])[others], array_of(rows[f"next_{name}"])
+            obs = array_of(rows[name])[others]
+            next_obs = array_of(rows[f"next_{name}"])
             if obs.dtype != object:
                 # As bytes, so that a NaN equals itself; and in the narrower dtype of the two.
                 dtype = min(obs.dtype, next_obs.dtype, key=lambda each: each.itemsize)

@@ -110,13 +110,17 @@ class Ids:
     """
 
     def __init__(self, columns: Sequence[Column], rows: int) -> None:
-        self._columns, self._rows = columns, rows
+        self._columns = columns
+        self._rows = rows
         self._last_row: dict[Hashable, int] = {}
-        start, stretches, last = 0, 0, None
+        start = 0
+        stretches = 0
+        last = None
         for ids in self._pages():
             self._last_row.update(zip(ids, itertools.count(start)))
             stretches += sum(1 for _ in itertools.groupby(ids)) - (ids[0] == last)
-            start, last = start + len(ids), ids[-1]
+            start = start + len(ids)
+            last = ids[-1]
         self.last_rows: Ints = np.sort(np.fromiter(self._last_row.values(), np.int64))
         self.are_contiguous = stretches == len(self._last_row)
 

@@ -32,7 +32,8 @@ class Unrolled(NamedTuple):
 
 def unrolled(given: Mapping[str, Column], may_be_steps: bool, memo: Memo) -> Unrolled | None:
     """None if the arrays are not from such a buffer. With steps, `episode` is the environment."""
-    columns, names = dict(given), Names(given, ())
+    columns = dict(given)
+    names = Names(given, ())
     by_file_name = {column.name: column for column in columns.values() if column.rows}
     has_next_obs = bool(names.candidates("next_obs"))
     if not (by_file_name.keys() >= {"actions", "rewards", "dones"} and names.candidates("obs")):
@@ -126,5 +127,6 @@ def _without_env_axis(column: Column, envs: int) -> Column:
             array = array_of(chunk)
             yield like(chunk, array.reshape(len(array) * envs, *row.shape))
 
-    rows, row_bytes = column.rows * envs, column.row_bytes // envs
+    rows = column.rows * envs
+    row_bytes = column.row_bytes // envs
     return dataclasses.replace(column, rows=rows, row=row, row_bytes=row_bytes, chunks=chunks)

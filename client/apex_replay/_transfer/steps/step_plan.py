@@ -41,7 +41,9 @@ class Survey:
     ) -> None:
         if "meta/episode_ends" in columns:  # Diffusion Policy's
             columns = {re.sub("^(data|meta)/", "", name): c for name, c in columns.items()}
-        self.columns, self.pinned, self.is_episode = columns, pinned, is_episode
+        self.columns = columns
+        self.pinned = pinned
+        self.is_episode = is_episode
         self.names = found = Names(columns, pinned)
         actions = [name for own in found.candidates("action").values() for name in own]
         obs = [name for own in found.candidates("obs").values() for name in own]
@@ -104,7 +106,8 @@ class StepPlan:
     """
 
     def __init__(self, survey: Survey) -> None:
-        self.survey, self.rows = survey, survey.rows
+        self.survey = survey
+        self.rows = survey.rows
         self.fields = dict(survey.columns)
         self.marks: dict[Mark, Column] = {}
         self.ids: list[Column] = []
@@ -159,7 +162,9 @@ class StepPlan:
 
     def _take_markers(self) -> Ints | None:
         """Returns the row after each episode's last, if offsets give those."""
-        survey, found, stops = self.survey, self.survey.names, None
+        survey = self.survey
+        found = self.survey.names
+        stops = None
         self.ids = [self._take(name, may_be_text=True) for name in survey.ids]
         for name in found.like(field_names.POSITIONS)[:1]:
             marks.check_one_value(self.fields[name], self.rows)
@@ -196,7 +201,8 @@ class StepPlan:
 
     def _take_done(self, role: str) -> None:
         """A `done` includes time limits, even if --rename has made it `terminated`."""
-        column, survey = self.fields[role], self.survey
+        column = self.fields[role]
+        survey = self.survey
         # The library `imitation` saves each episode's `done` under the name `terminal`.
         is_imitations = column.name == "terminal" and survey.offsets == "indices"
         if not (
