@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from apex_replay import _exits
 from apex_replay._access import File, Service, dial_with
 from apex_replay._backend import Backend
-from apex_replay._base.core import Core, shard_of
+from apex_replay._base.core import Core
 from apex_replay._guard import Guard, open_guards
 from apex_replay._local.backend import LocalBackend
 from apex_replay._remote.backend import RemoteBackend
@@ -28,7 +28,7 @@ def connect(
 ) -> Backend:
     """The one place that tells a Local from a service."""
     if isinstance(address, InProcess):
-        return LocalBackend(guard, table, shard_of(address))
+        return LocalBackend(guard, table, address._shard)
     given = addresses.parse(address)
     return RemoteBackend(guard, table, given, dial_with(token, tls, job_ids), job_ids)
 

@@ -1,4 +1,4 @@
-"""Params, which a learner publishes and actors fetch, and their form in requests."""
+"""Params, which a learner publishes and actors fetch, and how they are packed."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -38,14 +38,6 @@ class PackedParams(NamedTuple):
 
     nest: pb.Node
     data: bytes
-
-    def requests(self, table: str, above_version: int) -> Iterator[pb.PublishParamsRequest]:
-        size = limits.CHUNK_BYTES
-        yield pb.PublishParamsRequest(
-            chunk=self.data[:size], table=table, nest=self.nest, above_version=above_version
-        )
-        for start in range(size, len(self.data), size):
-            yield pb.PublishParamsRequest(chunk=self.data[start : start + size])
 
 
 class ParamsChannel(Holder, Protocol):

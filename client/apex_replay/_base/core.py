@@ -25,34 +25,3 @@ class Core(Guard):
             self, address._transport, self.backend.table
         )
         return self.cluster
-
-
-class _Direct:
-    def __init__(self, transport):
-        for name in [
-            "waiters",
-            "closers",
-            "draw",
-            "set_priorities",
-            "try_set_priorities",
-            "new_seed",
-            "exclusively",
-            "postpone",
-            "is_mid_call",
-            "snapshot",
-        ]:
-            setattr(self, name, getattr(transport, name))
-        self._transport = transport
-
-    def __getattr__(self, name):
-        def call(request):
-            answer = getattr(self._transport, name)(request, float("inf"))
-            return answer.result() if hasattr(answer, "result") else answer
-
-        return call
-
-
-def shard_of(local):
-    if not hasattr(local, "_shard"):
-        local._shard = _Direct(local._transport)
-    return local._shard

@@ -17,7 +17,7 @@ from apex_replay._values.mix import Mix
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, ReplayTimeout
 from apex_replay_core.health.history import Look
-from apex_replay_core.in_process import InProcessTransport as LocalShard
+from apex_replay_core.in_process import InProcessShard
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 
@@ -31,7 +31,7 @@ class LocalBackend(Backend):
         "between processes, start an apex_replay_server.Server, and use its address."
     )
 
-    def __init__(self, guard: Guard, table: str | Mix, shard: LocalShard) -> None:
+    def __init__(self, guard: Guard, table: str | Mix, shard: InProcessShard) -> None:
         super().__init__(guard, table)
         self.shard = shard
         self.service = id(shard)
@@ -132,13 +132,12 @@ class LocalBackend(Backend):
         deadline: Deadline,
     ) -> Result:
         if isinstance(request, pb.GetRequest):
-            found = self.shard.get(request)
+            head, blocks = self.shard.get(request)
         else:
-            found = self.shard.scan(request)
-        head = found.head()
+            head, blocks = self.shard.scan(request)
         if head.HasField("stats"):
             self.note_stats(self.view, head.stats)
-        return decode(head, found.blocks())
+        return decode(head, blocks)
 
     def update(self, requests: Mapping[int, pb.UpdateRequest], deadline: Deadline) -> int:
         return sum(self.shard.update(request).live for request in requests.values())

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from apex_replay._deadlines import Deadline
 from apex_replay._guard import Urgency
 from apex_replay._params import PackedParams, Params, no_params_yet, unpack
-from apex_replay_proto.v1 import replay_pb2 as pb
 
 if TYPE_CHECKING:
     from apex_replay._local.backend import LocalBackend
@@ -17,14 +16,16 @@ class LocalParams:
 
     def __init__(self, backend: "LocalBackend") -> None:
         self._backend = backend
+        self._shard = backend.shard
+        self._table = backend.table
         self._polling = threading.RLock()
         self._version = 0  # of the last params that `poll` returned
 
     def publish_now(self, packed: PackedParams, deadline: Deadline) -> int:
-        return self._store(packed)
+        return self._shard.publish_params(self._table, packed.nest, packed.data)
 
     def publish(self, packed: PackedParams) -> None:
-        self._store(packed)
+        self._shard.publish_params(self._table, packed.nest, packed.data)
 
     def flush(self, deadline: Deadline) -> None:
         pass
@@ -39,11 +40,11 @@ class LocalParams:
         pass
 
     def fetch(self, deadline: Deadline) -> Params | None:
-        return unpack(self._backend.shard.fetch_params(self._request(0)))
+        return unpack(self._shard.fetch_params(self._table, 0))
 
     def poll(self) -> Params | None:
         with self._polling:
-            params = unpack(self._backend.shard.fetch_params(self._request(self._version)))
+            params = unpack(self._shard.fetch_params(self._table, self._version))
             if params:
                 self._version = params.version
             return params
@@ -52,15 +53,9 @@ class LocalParams:
         backend = self._backend
 
         def has_news() -> object:
-            first_chunk = next(backend.shard.fetch_params(self._request(self._version)), None)
+            first_chunk = next(self._shard.fetch_params(self._table, self._version), None)
             return first_chunk is not None or backend.guard.failure
 
         backend.wait_for_change(
             has_news, lambda: no_params_yet(backend.table, self._version), deadline
         )
-
-    def _store(self, packed: PackedParams) -> int:
-        return self._backend.shard.publish_params(packed.requests(self._backend.table, 0)).version
-
-    def _request(self, newer_than: int) -> pb.FetchParamsRequest:
-        return pb.FetchParamsRequest(table=self._backend.table, newer_than=newer_than)

@@ -143,13 +143,13 @@ class LocalSampler:
         batches = reader.batches(shards, spec, 1, is_fresh=True) if is_waiting else 0
         round_ = Round(reader, shards, spec, batches, is_waiting)
         answers = [self._shard.sample(request) for request in round_.requests()]
-        heads = [answer.head() for answer in answers]
+        heads = [head for head, _ in answers]
         for view, head in zip(reader.views, heads, strict=True):
             round_.note_head(view.shards[0], head)
             self._backend.note_stats(view, head.stats)
         if not (batches and round_.was_kept(heads)):
             return None
-        return round_.assemble(heads, [answer.blocks() for answer in answers])[0]
+        return round_.assemble(heads, [blocks for _, blocks in answers])[0]
 
     def _obstacle(self, spec: Spec) -> ReplayError:
         obstacle = self.reader.obstacle(spec)

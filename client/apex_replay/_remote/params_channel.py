@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from apex_replay._deadlines import Deadline, deadline_in
@@ -10,6 +11,7 @@ from apex_replay._params import PackedParams, Params, no_params_yet, unpack
 from apex_replay._remote.cluster import Cluster
 from apex_replay._remote.link import Link
 from apex_replay._remote.waits import Condition, start_thread
+from apex_replay_core import limits
 from apex_replay_core.errors import ReplayError, ReplayTimeout, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -108,7 +110,7 @@ class RemoteParams:
         cluster = self._cluster
         link = cluster.describe_live(deadline)[0]
         latest = max(shard.stats.params_version for shard in cluster.shards)
-        requests = packed.requests(cluster.table, latest)
+        requests = _requests(packed, cluster.table, latest)
         link.note_transfer(len(packed.data))
         answers = cluster.call_each(
             [link], lambda link: link.transport.publish_params(requests, deadline.remaining_s())
@@ -206,3 +208,14 @@ class RemoteParams:
 
     def _unless_down(self, obstacle: ReplayError) -> ReplayError:
         return obstacle if self._cluster.live() else self._cluster.obstacle()
+
+
+def _requests(
+    packed: PackedParams, table: str, above_version: int
+) -> Iterator[pb.PublishParamsRequest]:
+    size = limits.CHUNK_BYTES
+    yield pb.PublishParamsRequest(
+        chunk=packed.data[:size], table=table, nest=packed.nest, above_version=above_version
+    )
+    for start in range(size, len(packed.data), size):
+        yield pb.PublishParamsRequest(chunk=packed.data[start : start + size])

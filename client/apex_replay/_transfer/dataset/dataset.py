@@ -164,7 +164,7 @@ def _naming(part: Part) -> Iterator[None]:
 def _new_names(
     names: Collection[str], skip: Iterable[str], rename: Iterable[tuple[str, str]]
 ) -> dict[str, str]:
-    """The new name of each array that is kept. --skip and --rename both go by the names in the files."""
+    """The new name of each array that is kept. --skip and --rename go by the files' own names."""
     skipped = {name for prefix in skip for name in _skipped(names, prefix)}
     kept = [name for name in names if name not in skipped]
     renames = _renames(kept, rename)
