@@ -25,6 +25,7 @@ _MIN_UNSHARED_BYTES = 512
 _BLOCK_BYTES = 2 << 20
 _MAX_BLOCK_BYTES = 32 << 20
 _ENOUGH_ITEMS = 128
+FEWEST_ITEMS_IN_FINAL_BLOCK = 64
 # The most that the distinct values of variable fields take in a block, beside its first item's.
 _VALUE_BYTES = 4 << 20
 
@@ -139,7 +140,10 @@ class Encoder:
                 pooled.setdefault(column.source, {})[field] = column.which.reshape(items, -1)
         arrays = sum(index.shape[1] for picks in pooled.values() for index in picks.values())
         max_parts = (limits.FRAMES_PER_ITEM - layout_of(self.schema, ()).values) // max(arrays, 1)
-        pool, references = Pool(), dict[Split, Array]()
+        # The store merges blocks of a few steps with their neighbours, and compresses them anew.
+        has_sequences = any(i.shape[1] > 1 for picks in pooled.values() for i in picks.values())
+        pool = Pool(is_final=has_sequences or items >= FEWEST_ITEMS_IN_FINAL_BLOCK)
+        references: dict[Split, Array] = {}
         for source, picks in pooled.items() if max_parts else ():
             references |= self._pool(pool, source, picks, max_parts)
 

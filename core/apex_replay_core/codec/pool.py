@@ -34,7 +34,9 @@ def image_stride(frame_shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> i
 class Pool:
     """Owns the frames of one block while it is encoded. One thread uses it, with no lock."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_final: bool = True) -> None:
+        """A pool that is not final will soon be encoded again, so it is compressed with haste."""
+        self._is_final = is_final
         self._pieces: list[bytes] = []
         self._size = 0
 
@@ -47,7 +49,7 @@ class Pool:
         """
         is_worth_sampling = size < _SMALL_BYTES and len(offsets) > 4 * _SAMPLE_FRAMES
         if repeats_are_near and is_worth_sampling and _is_noise(data, offsets, size, stride):
-            return self.add_raw(data, offsets, size)
+            return self._add_raw(data, offsets, size)
         first = first_equal(data, offsets, size)
         is_new = first == np.arange(len(first))
         if is_new.all():
@@ -59,7 +61,7 @@ class Pool:
         """As `add`, for frames that are known to differ. Neighbours should be alike."""
         if _compresses(data, offsets, size, stride):
             return self._add_chains(data, offsets, size, stride)
-        return self.add_raw(data, offsets, size)
+        return self._add_raw(data, offsets, size)
 
     def add_values(self, columns: Sequence[Array]) -> list[Array]:
         """Takes the cells of variable fields, and returns their references."""
@@ -75,8 +77,7 @@ class Pool:
         self._pieces.append(piece)
         self._size += len(piece)
 
-    def add_raw(self, data: Bytes, offsets: Ints, size: int) -> Ints:
-        """As `add`, with no search for repeats and no compression."""
+    def _add_raw(self, data: Bytes, offsets: Ints, size: int) -> Ints:
         start = self._size
         self._append(kernels.active.raw_frames(data, offsets, size))
         return np.arange(start, self._size, HEADER.size + size)
@@ -84,25 +85,31 @@ class Pool:
     def _add_chains(self, data: Bytes, offsets: Ints, size: int, stride: int) -> Ints:
         # For each frame: where its chain starts, and how far from there the frame ends.
         starts, ends = np.empty((2, len(offsets)), np.int64)
-        index, is_flat = 0, False
+        index = 0
+        is_flat = False
         while index < len(offsets):
-            key = _key_frame(data[offsets[index] :][:size], stride, is_flat)
-            is_flat, most_bytes = len(key) < size // 3, _CHAIN_KEY_SIZES * len(key)
+            key = _key_frame(data[offsets[index] :][:size], stride, self._is_final, is_flat)
+            is_flat = len(key) < size // 3
+            most_bytes = _CHAIN_KEY_SIZES * len(key)
             chain = slice(index, index + _CHAIN_FRAMES)
             deltas, count = kernels.active.encode_deltas(
                 data, offsets[chain], size, len(key), most_bytes, ends[index + 1 :]
             )
-            ends[index], starts[chain] = len(key), self._size
+            ends[index] = len(key)
+            starts[chain] = self._size
             self._append(key + deltas)
             index += 1 + count
         # A frame starts where the one before it ends.
         return np.append(starts[:1], (starts + ends)[:-1])
 
 
-def _key_frame(frame: Bytes, stride: int, is_flat: bool = False) -> bytes:
-    """`is_flat` says that the last key frame compressed well, so the first try is skipped."""
-    kind, body = LZ4, b"" if is_flat and stride else lz4.block.compress(frame, store_size=False)
-    if stride and len(body) <= len(frame) // 2:
+def _key_frame(frame: Bytes, stride: int, is_final: bool, is_flat: bool = False) -> bytes:
+    """`is_flat` says that the last key frame compressed well, so the first try can be skipped."""
+    kind, body = LZ4, b""
+    is_thorough = is_final and stride > 0
+    if not (is_thorough and is_flat):
+        body = lz4.block.compress(frame, store_size=False)
+    if is_thorough and len(body) <= len(frame) // 2:
         # A frame is decoded hundreds of times, and longer matches decode in two thirds of the time.
         body = lz4.block.compress(frame, "high_compression", compression=3, store_size=False)
     if stride and len(body) > len(frame) // 2:
@@ -128,7 +135,7 @@ def _compresses(data: Bytes, offsets: Ints, size: int, stride: int) -> bool:
         return False
     limit, ends = int(_WORTHWHILE * size), np.empty(1, np.int64)
     for index in {0, len(offsets) // 3, 2 * len(offsets) // 3}:
-        if len(_key_frame(data[offsets[index] :][:size], stride)) < limit:
+        if len(_key_frame(data[offsets[index] :][:size], stride, is_final=False)) < limit:
             return True
         pair = offsets[index : index + 2]
         if kernels.active.encode_deltas(data, pair, size, limit, 2 * limit, ends)[1]:

@@ -66,7 +66,7 @@ def transitions(rng, count, streams, axis):
 @pytest.mark.parametrize(("seed", "streams", "axis"), [(0, 1, 2), (1, 3, 4), (2, 5, 2)])
 def test_merges_and_compactions_change_no_item(seed, streams, axis, monkeypatch):
     monkeypatch.setattr(tail, "FEWEST_NEW", 3)
-    monkeypatch.setattr(tail, "FEWEST_FINAL_ITEMS", 40)
+    monkeypatch.setattr(tail, "FINAL_ITEMS", 40)
     monkeypatch.setattr(compaction, "SLICE_BLOCKS", 2)
     rng = np.random.default_rng(seed)
     filled, live = Filled(transitions(rng, 800, streams, axis)), []
@@ -125,8 +125,8 @@ def test_blocks_that_gain_nothing_from_a_merge_are_soon_left_as_they_are(monkeyp
     monkeypatch.setattr(tail.Merger, "merge", lambda *args: merged.append(args) or merge(*args))
     filled.store.expect(2**20, 2**62)
     for _ in range(30):
-        filled.append(100)
-    assert len(merged) <= 3
+        filled.append(50)
+    assert 0 < len(merged) <= 3
 
 
 def test_a_compaction_leaves_the_bytes_of_dense_blocks_where_they_are():

@@ -50,11 +50,13 @@ class Merger:
         self._field_groups = fields_to_pool(schema)
         self._finders: dict[tuple[int, int], StackFinder] = {}  # by field and rows
 
-    def merge(self, items: Located, episodes: Ints | None = None) -> Merged:
+    def merge(self, items: Located, episodes: Ints | None = None, is_final: bool = True) -> Merged:
         """The items must be in memory. `episodes` names each one's episode, if they are steps."""
         schema, groups, count = self.schema, items.groups(), len(items.places)
         model = max(groups, key=lambda group: (_has_stacks(group.layout), group.items)).layout
-        pool, references, decoded_bytes = Pool(), dict[Split, Array](), 0
+        pool = Pool(is_final)
+        references: dict[Split, Array] = {}
+        decoded_bytes = 0
         for fields, split, most_frames in self._pooled_fields(model):
             frames = _decode_frames(schema, groups, fields, split, count)
             frames, cut = self._cut(frames, split, most_frames)

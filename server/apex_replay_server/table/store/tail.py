@@ -7,6 +7,9 @@ be drawn at once, and merges them in two stages:
 1. The new blocks become one *short* block, as soon as they take a noticeable part of the memory.
 2. The short blocks become one that is final, once that holds many steps of each stream.
 
+Blocks that a writer has encoded well gain nothing from that, and go past the tail. It tells most of
+them by their long streams, and finds out about the others by trying.
+
 A merge changes only where the items' bytes lie. Their numbers, slots and keys stay.
 """
 
@@ -14,8 +17,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_core.codec.blocks import NAME, Block
-from apex_replay_core.codec.encoder import fields_to_pool
+from apex_replay_core.codec import blocks
+from apex_replay_core.codec.blocks import NAME
+from apex_replay_core.codec.encoder import FEWEST_ITEMS_IN_FINAL_BLOCK, fields_to_pool
 from apex_replay_core.codec.schema import Schema
 from apex_replay_server.table.episodes.links import Episodes
 from apex_replay_server.table.index import Index
@@ -29,27 +33,32 @@ FEWEST_NEW = 8
 _MOST_NEW = 128
 _MOST_NEW_DECODED_BYTES = 8 << 20
 # Short blocks are merged early, when all but the first take this fraction, or there are this many.
-_SHORT_FRACTION = 1 / 16
+_SHORT_FRACTION = 1 / 10
 _MOST_SHORT = 32
-# A block is final with a quarter of the table's items, within these bounds; or at these sizes. The
-# second size bounds the time that one merge takes.
-FEWEST_FINAL_ITEMS = 128
-_MOST_FINAL_ITEMS = 4096
+# A block is final at any of these sizes. The last bounds the time that one merge takes.
+FINAL_ITEMS = 4096
 _FINAL_BYTES = 2 << 20
 _FINAL_DECODED_BYTES = 16 << 20
+# The oldest block stays until its last item has left. So once items leave, a block is final with
+# this fraction of the table's items, if that is more than a few.
+_FINAL_FRACTION = 1 / 6
+_FEWEST_FINAL_ITEMS = 128
 # A limit on bytes drops whole blocks, so neither a block nor the new ones may be much of it.
 _BLOCKS_IN_LIMIT = 32
 
-# A block goes to the tail if its items take this much more than those of a merged block did.
-_WASTEFUL = 1.15
-# The data may change, so that figure falls by this factor with each block that goes past the tail,
-# until one is tried again. One merge may raise it by the second factor, if it had so many items.
+# A merge that leaves more than this fraction of the bytes shows that its blocks were good.
+_NO_GAIN = 0.9
+# Later blocks are taken to be good too, unless their items are this much larger than those were.
+_TOLERANCE = 1.15
+# The data may change, so that size falls by this factor with each block that goes past, until one
+# is tried again. A try may raise it by the second factor.
 _DECAY = 1 - 1 / 4096
 _MOST_RISE = 1.25
-_TELLING_ITEMS = 64
-# A block of this many items is as good as a merged one, if its writer has compressed it at all.
-_LARGE_ITEMS = 1024
-_COMPRESSED = 0.9
+# A block is good without a try if its streams are long: if its runs have this many steps, or else
+# if its first items each bring about one new frame to each group of fields.
+_LONG_RUN_STEPS = 32
+_ITEMS_LOOKED_AT = 128
+_FRAMES_PER_ITEM = 1.25
 # What an item takes outside its block, and what a block takes here beside its row.
 _SLOT_BYTES = 24
 _ENTRY_BYTES = 256
@@ -62,30 +71,36 @@ class _Entry(NamedTuple):
     first_born_us: int
     size_bytes: int  # with its row and its entry
     decoded_bytes: int
-    inserted_blocks: int
+    inserted_blocks: int  # these three are of the blocks as they came
+    inserted_items: int
+    inserted_bytes: int
 
 
 class Tail:
     """Owns an entry for each of the list's newest blocks. It has no lock."""
 
-    def __init__(self, schema: Schema, blocks: BlockList, index: Index, episodes: Episodes) -> None:
+    def __init__(self, schema: Schema, listed: BlockList, index: Index, episodes: Episodes) -> None:
         self.merger = Merger(schema)
-        self._schema, self._blocks, self._index, self._episodes = schema, blocks, index, episodes
+        self._schema = schema
+        self._blocks = listed
+        self._index = index
+        self._episodes = episodes
         self._short: list[_Entry] = []
         self._new: list[_Entry] = []
         self._new_bytes = 0
         self._new_decoded_bytes = 0
-        pooled = {field for fields in fields_to_pool(schema) for field in fields}
+        self._field_groups = fields_to_pool(schema)
+        pooled = {field for fields in self._field_groups for field in fields}
         sizes = [size for field, size in enumerate(schema.field_bytes) if field not in pooled]
         self._least_item_bytes = _SLOT_BYTES + sum(sizes)
-        self._merged_item_bytes: float | None = None  # the figure that _WASTEFUL is about
+        self._good_item_bytes: float | None = None  # in blocks that a merge did not improve
 
     def append(self, new: ListedBlock) -> int:
         """As `BlockList.append`. A merge that is due comes first, so its failure loses nothing."""
         block = new.block
         size = block.size_bytes
         decoded_bytes = max(block.items * self._schema.item_bytes, size)
-        is_wasteful = self._is_wasteful(block, size, decoded_bytes)
+        is_wasteful = decoded_bytes <= _FINAL_DECODED_BYTES and self._is_wasteful(new)
         if entries := self._short or self._new:
             if not is_wasteful or abs(new.born_us - entries[0].first_born_us) > MAX_SPREAD_US:
                 self.close()
@@ -93,9 +108,10 @@ class Tail:
                 self._merge_new()
         number = self._blocks.append(new, is_wasteful)
         if is_wasteful:
-            size += ROW_BYTES + _ENTRY_BYTES
-            self._new.append(_Entry(new.first_number, new.born_us, size, decoded_bytes, 1))
-            self._new_bytes += size
+            held = size + ROW_BYTES + _ENTRY_BYTES
+            entry = _Entry(new.first_number, new.born_us, held, decoded_bytes, 1, block.items, size)
+            self._new.append(entry)
+            self._new_bytes += held
             self._new_decoded_bytes += decoded_bytes
         return number
 
@@ -114,17 +130,25 @@ class Tail:
                 self._new_bytes -= dropped.size_bytes
                 self._new_decoded_bytes -= dropped.decoded_bytes
 
-    def _is_wasteful(self, block: Block, size_bytes: int, decoded_bytes: int) -> bool:
-        if decoded_bytes > _FINAL_DECODED_BYTES:
-            return False
-        if block.items >= _LARGE_ITEMS and size_bytes < _COMPRESSED * decoded_bytes:
-            return False
-        merged = self._merged_item_bytes
-        if _item_bytes(size_bytes, block.items) > _WASTEFUL * (merged or self._least_item_bytes):
-            return True
-        if merged:
-            self._merged_item_bytes = max(merged * _DECAY, self._least_item_bytes)
+    def _is_wasteful(self, new: ListedBlock) -> bool:
+        good = self._good_item_bytes
+        item_bytes = _item_bytes(new.block.size_bytes, new.block.items)
+        if item_bytes > _TOLERANCE * (good or self._least_item_bytes):
+            return not self._has_long_streams(new)
+        if good:
+            self._good_item_bytes = max(good * _DECAY, self._least_item_bytes)
         return False
+
+    def _has_long_streams(self, new: ListedBlock) -> bool:
+        block, layout = new.block, new.layout
+        if block.items < FEWEST_ITEMS_IN_FINAL_BLOCK or not layout.splits:
+            return False
+        if block.runs:
+            return block.items >= _LONG_RUN_STEPS * len(blocks.runs_of(block))
+        count = min(block.items, _ITEMS_LOOKED_AT)
+        first = block._replace(items=count, records=block.records[: count * layout.record_bytes])
+        frames = set(blocks.references_of(layout, first)[:, layout.values :].ravel().tolist())
+        return len(frames) <= _FRAMES_PER_ITEM * count * max(len(self._field_groups), 1)
 
     def _is_merge_due(self) -> bool:
         count, size = len(self._new), self._new_bytes
@@ -138,7 +162,9 @@ class Tail:
         """Merges the new blocks, and the short ones with them if that is due too."""
         short, total = self._short, _sum(self._short + self._new)
         items = self._index.span.stop - total.first_number
-        enough = min(max(len(self._index) // 4, FEWEST_FINAL_ITEMS), _MOST_FINAL_ITEMS)
+        enough = FINAL_ITEMS
+        if self._index.span.start:
+            enough = min(max(int(_FINAL_FRACTION * len(self._index)), _FEWEST_FINAL_ITEMS), enough)
         short_bytes = sum(entry.size_bytes for entry in short)
         is_final = (
             (items >= enough and total.inserted_blocks >= FEWEST_NEW)
@@ -158,7 +184,8 @@ class Tail:
         span = range(max(total.first_number, index.span.start), index.span.stop)
         numbers = np.arange(span.start, span.stop)
         names = self._episodes.labels(numbers)[:, NAME] if self._schema.has_episodes else None
-        merged = self.merger.merge(self._blocks.locate(index.blocks_of(numbers), numbers), names)
+        items = self._blocks.locate(index.blocks_of(numbers), numbers)
+        merged = self.merger.merge(items, names, is_final)
         new = ListedBlock(merged.block, merged.layout, span.start, merged.born_us)
         index.set_block(span, self._blocks.replace_newest(len(entries), new, not is_final))
 
@@ -167,12 +194,22 @@ class Tail:
         self._new = []
         self._new_bytes = self._new_decoded_bytes = 0
         size = merged.block.size_bytes
-        if not is_final:
-            size += ROW_BYTES + _ENTRY_BYTES
-            self._short.append(total._replace(size_bytes=size, decoded_bytes=merged.decoded_bytes))
-        elif len(span) >= _TELLING_ITEMS or total.decoded_bytes >= _MOST_NEW_DECODED_BYTES:
-            item_bytes, before = _item_bytes(size, len(span)), self._merged_item_bytes
-            self._merged_item_bytes = min(item_bytes, _MOST_RISE * before) if before else item_bytes
+        if is_final:
+            self._learn(total, _item_bytes(size, len(span)))
+        else:
+            held = size + ROW_BYTES + _ENTRY_BYTES
+            self._short.append(total._replace(size_bytes=held, decoded_bytes=merged.decoded_bytes))
+
+    def _learn(self, total: _Entry, merged_item_bytes: float) -> None:
+        """Notes whether these blocks gained from their merge."""
+        count, good = total.inserted_blocks, self._good_item_bytes
+        item_bytes = _item_bytes(total.inserted_bytes / count, total.inserted_items / count)
+        if merged_item_bytes < _NO_GAIN * item_bytes:
+            self._good_item_bytes = None
+        elif good:
+            self._good_item_bytes = max(min(item_bytes, _MOST_RISE * good), good)
+        elif count > 1:  # a block by itself cannot show what its neighbours would share
+            self._good_item_bytes = item_bytes
 
     def _table_bytes(self) -> int:
         return self._blocks.segments.used_bytes + _SLOT_BYTES * len(self._index)
@@ -182,10 +219,10 @@ class Tail:
         return min(segments.max_bytes, segments.budget_bytes) // _BLOCKS_IN_LIMIT
 
 
-def _item_bytes(block_bytes: int, items: int) -> float:
+def _item_bytes(block_bytes: float, items: float) -> float:
     return (block_bytes + ROW_BYTES) / items + _SLOT_BYTES
 
 
 def _sum(entries: list[_Entry]) -> _Entry:
-    numbers, born_us, sizes, decoded_sizes, inserted_blocks = zip(*entries, strict=True)
-    return _Entry(numbers[0], born_us[0], sum(sizes), sum(decoded_sizes), sum(inserted_blocks))
+    numbers, born_us, *sizes = zip(*entries, strict=True)
+    return _Entry(numbers[0], born_us[0], *map(sum, sizes))
