@@ -13,12 +13,14 @@ from apex_replay_core.codec.encoder import Encoder
 from apex_replay_core.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config import consent
-from apex_replay_server.config.plan import TablePlan
+from apex_replay_server.config.plan import ShardPlan, TablePlan
 from apex_replay_server.config.settings import TableSettings
+from apex_replay_server.shard import draws, inserts, removals
+from apex_replay_server.shard import shard as shards
 from apex_replay_server.shard.opening import options_of
-from apex_replay_server.shard.requests import Insert
+from apex_replay_server.shard.operation import REAL_TIME, run_at_once
+from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.table_change import TableChange
-from apex_replay_server.shard.table_service import TableService
 from apex_replay_server.storage import directory
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.disk_work import attempt, run_now
@@ -113,36 +115,36 @@ class StoredShard:
             else folder.accept(["replay"], {"replay": make})
         )
         contents, self.journal = opened["replay"]
-        self.served, self.table = TableService("replay", contents, self.journal, 1), contents.table
+        self.served, self.table = ServedTable("replay", contents, self.journal, 1), contents.table
         change = TableChange(self.served, own, is_restored=True)
         if not allow_drop:
             consent.check([{"replay": change.fit(None)}])
         folder.accept(["replay"], {})
         run_now(change.apply())
+        self.shard = shards.Shard(ShardPlan({}), None, REAL_TIME)
+        self.shard.add(self.served)
 
     def insert(self, request, during_write=lambda: None):
         self.table.register(STEP_SCHEMA if request.schema_id == STEP_SCHEMA.id else SCHEMA)
-        return interleaved(self.served.insert(Insert(request)), during_write)
+        return interleaved(inserts.answer(self.served, inserts.Insert(request)), during_write)
 
     def draw(self, count, reader=None, commits=True):
-        oldest = self.table.span.start
         request = pb.SampleRequest(counts=[count] if count else [], reader=reader)
-        drawn = run_now(self.served.sample_and_read(request))
-        if commits and (self.table.selector.consumes or self.table.span.start != oldest):
-            run_now(self.served.commit_draw(has_lease=reader is not None))
+        if commits:
+            drawn = run_at_once(draws.sample(self.shard, request))
+        else:
+            drawn = run_now(draws.draw_and_load(self.served, request))
         return [each for part in drawn.parts for each in ids_of(part)]
 
     def trim(self):
-        return run_now(self.served.trim())
+        return run_at_once(removals.trim(self.shard, pb.TrimRequest()))
 
     def delete(self, item_keys):
-        deleted = run_now(self.served.delete(np.array(item_keys, np.int64)))
-        while self.table.is_compaction_due():
-            self.table.compact()
-        return deleted
+        request = pb.DeleteRequest(keys=np.array(item_keys, np.int64).tobytes())
+        return run_at_once(removals.delete(self.shard, request)).deleted
 
     def clear(self):
-        return run_now(self.served.clear())
+        return run_at_once(removals.clear(self.shard, pb.ClearRequest()))
 
     def save(self, before_disk_call=lambda is_exclusive: None):
         interleaved(self.journal.save_params(), lambda: before_disk_call(False))

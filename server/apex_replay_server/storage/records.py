@@ -37,6 +37,7 @@ _BLOCKS_END_TAG = Record(blocks_end=1).SerializeToString()[0]
 _BLOCKS_END = struct.Struct("<BI")  # the last field of a record that has piece checksums
 _MAX_NUMBER = 2**63 - 2**56  # leaves room to add to any counter or key within an int64
 _MAX_TIME_S = 2.0**40
+_MAX_PRIORITY_BITS = np.float64(2 * limits.PRIORITY).view(np.uint64)
 
 
 class Entry(NamedTuple):
@@ -250,7 +251,7 @@ def keys_of(data: bytes, count: int | None = None) -> Ints:
 def item_keys(items: Items, count: int) -> Ints:
     if listed := items.keys:
         return keys_of(listed, count)
-    return items.first_key + keys.STEP * np.arange(count)
+    return np.arange(items.first_key, items.first_key + keys.STEP * count, keys.STEP)
 
 
 def key_after(items: Items, count: int) -> int:
@@ -323,13 +324,13 @@ def _check_keys(found: Ints, shard: range) -> None:
         keys.check(found, shard)
     except InvalidInput:
         raise InvalidInput("it has keys that are not this shard's") from None
-    _require((found < _MAX_NUMBER).all(), "a key is out of range")
+    _require(found.max(initial=0) < _MAX_NUMBER, "a key is out of range")
 
 
 def _check_priorities(data: bytes, count: int) -> None:
-    values = priorities_of(data, count)
-    fine = ~np.signbit(values) & (values <= 2 * limits.PRIORITY)
-    _require(fine.all(), "a priority is out of range")
+    # As unsigned integers, floats from 0 on keep their order, and negatives and NaN come last.
+    highest = from_bytes("priorities", data, np.uint64, count).max(initial=0)
+    _require(highest <= _MAX_PRIORITY_BITS, "a priority is out of range")
 
 
 def _require(holds: object, problem: str) -> None:

@@ -30,12 +30,14 @@ from apex_replay_server.table import saving
 from apex_replay_server.table.budget import TOLERANCE
 from apex_replay_server.table.items import Stored
 from apex_replay_server.table.queue import Queue
-from apex_replay_server.table.store.cold import KEPT_FRACTION
+from apex_replay_server.table.store.store import KEPT_FRACTION
+from apex_replay_server.table.table_options import INDEX_BYTES
 
 log = logging.getLogger("apex_replay_server")
 
 _DAMAGE_LOGGED = 20
 _PROGRESS_EVERY_S = 1.0
+_CHECK_MEMORY_BYTES = 1 << 18  # to count the memory after each block takes a tenth of a restore
 # For a clock that has been set back: more keys than any crash can have left unrecorded.
 _KEYS_SKIPPED = keys.STEP << 32
 
@@ -184,16 +186,21 @@ class ShardFolder:
         """Puts all that is stored into the empty table."""
         table = contents.table
         next_key = table.next_key  # which comes from the clock
-        restoring = saving.Restoring(table, stored.head)
+        restoring = saving.Restoring(table, stored.head if stored.has_head else Head())
         whole_bytes = None
         # A salvage must find all damage, and a bias needs each item's flag.
         if table.has_log and not (self._salvage or table.settings.terminal_bias):
             whole_bytes = int(KEPT_FRACTION * table.options.max_bytes)
+        unchecked_bytes = 0
         for each in stored.live_blocks(table.has_log, whole_bytes):
             if each.logged and table.log_index:
                 table.log_index.add(each.logged)
             restoring.add(each.schema, _for_table(each))
-            self._stay_within_memory(contents, restoring)
+            unchecked_bytes += each.block.size_bytes + INDEX_BYTES * each.block.items
+            if unchecked_bytes > _CHECK_MEMORY_BYTES:
+                self._stay_within_memory(contents, restoring)
+                unchecked_bytes = 0
+        self._stay_within_memory(contents, restoring)
         for item_keys, priorities in stored.later_priorities():
             restoring.set_priorities(item_keys, priorities)
         if stored.schema:

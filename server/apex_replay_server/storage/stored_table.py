@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_core.arrays import Floats, Ints, from_bytes
+from apex_replay_core.arrays import Bools, Floats, Ints, from_bytes
 from apex_replay_core.codec import blocks
 from apex_replay_core.codec.blocks import COUNT, ENDS, NAME, POSITION, Block
 from apex_replay_core.codec.nest import params_nest
@@ -103,19 +103,23 @@ class StoredTable:
         `whole_bytes` lets all but the log's last so many bytes be skimmed.
         """
         self.log = LogWalk(self._files, self._boot_id)
+        head = self.head
         for placed in self.log.every_record(whole_bytes):
             record = placed.entry.record
-            if not self._was_foreseen(placed.entry):
-                self._files.damaged(placed.file, out_of_place(placed.frame))
-            elif placed.entry.kind == "items":
-                items = record.items
-                self.writers.note(items.writer_id, items.sequence, items.first_key)
-                if items.first_key >= self.head.cleared_key:
-                    self.schema = records.schema_of(items)
-                    yield from self._live_in(placed, locates)
-            elif placed.entry.kind == "leases":
-                self.leases = record.leases
-        self.head.next_key = max(self.head.next_key, self.log.next_key)
+            match placed.entry.kind:
+                case "items" if record.items.cleared_key <= head.cleared_key:
+                    items = record.items
+                    self.writers.note(items.writer_id, items.sequence, items.first_key)
+                    if items.first_key >= head.cleared_key:
+                        self.schema = records.schema_of(items)
+                        yield from self._live_in(placed, locates)
+                case "deleted" if not self._are_live(records.keys_of(record.deleted.keys)).any():
+                    pass
+                case "leases":
+                    self.leases = record.leases
+                case _:  # a clear or a deletion that the head should have told of
+                    self._files.damaged(placed.file, out_of_place(placed.frame))
+        head.next_key = max(head.next_key, self.log.next_key)
 
     def later_priorities(self) -> Iterator[tuple[Ints, Floats]]:
         """Keys and priorities that replace the logged ones, and earlier ones of these.
@@ -205,34 +209,29 @@ class StoredTable:
                     head.deleted = max(head.deleted, record.deleted.deleted)
         return np.unique(records.keys_of(b"".join(deleted)))
 
-    def _was_foreseen(self, entry: Entry) -> bool:
-        """False for a clear or a deletion that the head should have told of, but did not."""
-        if entry.kind == "deleted":
-            gone = records.keys_of(entry.record.deleted.keys)
-            gone = gone[gone >= self.head.first_key]
-            known = self._deleted_keys
-            return bool((known.searchsorted(gone) < known.searchsorted(gone, "right")).all())
-        return entry.record.items.cleared_key <= self.head.cleared_key
-
     def _live_in(self, placed: Placed, locates: bool) -> Iterator[StoredBlock]:
         entry = placed.entry
         items = entry.record.items
         all_keys = records.item_keys(items, entry.items)
-        for each in _blocks_of(entry, items, all_keys):
-            if not len(rows := self._live_rows(each.keys)):
-                continue
-            first_key = each.keys[rows[0]]
-            deleted_later = len(self._deleted_keys) - self._deleted_keys.searchsorted(first_key)
-            number = items.inserted + int(all_keys.searchsorted(first_key) + deleted_later)
-            logged = records.locate(placed.file, placed.frame, entry) if locates else None
-            locates = False
-            yield each.only(rows)._replace(first_number=number, logged=logged)
+        deleted = self._deleted_keys
+        for each in _blocks_of(entry, items, all_keys, items.inserted):
+            if len(deleted) or items.first_key < self.head.first_key:
+                rows = self._are_live(each.keys).nonzero()[0]
+                if not len(rows):
+                    continue
+                deleted_later = len(deleted) - deleted.searchsorted(each.keys[rows[0]])
+                number = each.first_number + int(rows[0] + deleted_later)
+                each = each.only(rows)._replace(first_number=number)
+            if locates:
+                each = each._replace(logged=records.locate(placed.file, placed.frame, entry))
+                locates = False
+            yield each
 
-    def _live_rows(self, item_keys: Ints) -> Ints:
+    def _are_live(self, item_keys: Ints) -> Bools:
         is_live = item_keys >= self.head.first_key
         if len(deleted := self._deleted_keys):
-            is_live &= deleted.searchsorted(item_keys) == deleted.searchsorted(item_keys, "right")
-        return is_live.nonzero()[0]
+            is_live &= deleted.take(deleted.searchsorted(item_keys), mode="clip") != item_keys
+        return is_live
 
     def _state(self) -> Iterator[Entry]:
         if self.has_head:
@@ -255,13 +254,17 @@ class StoredTable:
                 yield from _blocks_of(entry, items, records.item_keys(items, entry.items))
 
 
-def _blocks_of(entry: Entry, record: Items | LeasedItems, item_keys: Ints) -> Iterator[StoredBlock]:
+def _blocks_of(
+    entry: Entry, record: Items | LeasedItems, item_keys: Ints, first_number: int = 0
+) -> Iterator[StoredBlock]:
     schema = records.schema_of(record)
     priorities = records.priorities_of(record.priorities, len(item_keys))
     done = 0
     for block in entry.blocks:
         rows = slice(done, done + block.items)
-        yield StoredBlock(schema, block, item_keys[rows], priorities[rows], record.born_s)
+        yield StoredBlock(
+            schema, block, item_keys[rows], priorities[rows], record.born_s, first_number + done
+        )
         done += block.items
 
 

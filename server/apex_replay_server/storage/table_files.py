@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple
 
 from apex_replay_core.errors import InvalidInput
-from apex_replay_proto.v1.storage_pb2 import Head, Items, Position
+from apex_replay_proto.v1.storage_pb2 import Head, Position
 from apex_replay_server.storage import directory, records
 from apex_replay_server.storage.directory import COMPACTED_LOG, HEAD, LOG, Damage, Damaged
 from apex_replay_server.storage.folder import Folder
@@ -148,7 +148,9 @@ class LogWalk:
             self._has_compacted = head.compacted_bytes > 0
         self.next_record = head.start.record if head else 0
         self._knows_next_record = head is not None  # False after a damaged stretch
-        self._last_items = Items()
+        # Those of the last record of items.
+        self._schema = b""
+        self._cleared_key = 0
         self._skim_before: dict[str, int] = {}
         self._skips_items = False
 
@@ -251,11 +253,11 @@ class LogWalk:
             entry = self._files.parse(frame, _LOG_KINDS)
             self._check_order(entry, frame)
         except InvalidInput as error:
-            if not (self._is_next_sure() or self._files.is_foreign(frame)):
-                self.torn = segment.name
-            else:
+            if self._is_next_sure() or self._files.is_foreign(frame):
                 self._files.damaged(segment.name, str(error))
                 self._knows_next_record = False
+            else:
+                self.torn = segment.name
             return None
         if self._knows_next_record and entry.record.number != self.next_record:
             if not self._is_next_sure():
@@ -275,11 +277,11 @@ class LogWalk:
         if entry.kind != "items":
             return
         items = entry.record.items
-        last = self._last_items
-        keeps_schema = items.cleared_key == last.cleared_key and last.schema in (b"", items.schema)
-        if items.first_key < self.next_key or not (
-            keeps_schema or items.cleared_key > last.cleared_key
-        ):
+        if items.cleared_key == self._cleared_key:
+            follows = self._schema in (b"", items.schema)
+        else:
+            follows = items.cleared_key > self._cleared_key
+        if not follows or items.first_key < self.next_key:
             raise InvalidInput(out_of_place(frame))
 
     def _count(self, file: Segment, entry: Entry, frame: Frame) -> None:
@@ -287,7 +289,8 @@ class LogWalk:
         if entry.kind == "items":
             items = entry.record.items
             self.next_key = file.next_key
-            self._last_items = Items(schema=items.schema, cleared_key=items.cleared_key)
+            self._schema = items.schema
+            self._cleared_key = items.cleared_key
 
     def _report_gap(self, segment: Segment, frame: Frame) -> None:
         """Some records are missing before this frame."""

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.shard import draws
 from apex_replay_server.storage import log, state
 from simulated_disk import Disk
 from stored_shard import StoredShard, insert_request, interleaved
@@ -23,7 +24,7 @@ def test_a_default_priority_that_changes_during_the_write_is_saved():
     first = np.array([shard.insert(insert_request([1, 2], [1, 1])).first_key])
     shard.save()
     shard.insert(
-        insert_request([3], []), lambda: shard.served.set_priorities(first, np.array([7.0]))
+        insert_request([3], []), lambda: draws.set_priorities(shard.served, first, np.array([7.0]))
     )
     shard.save()
     assert [priority for _, priority in shard.items().values()] == [7, 1, 7]
@@ -59,7 +60,7 @@ def test_a_queue_delivers_each_item_once_whenever_draws_come_between_its_writes(
         if start % 3 == 0:
             shard.save(meanwhile)
         answered = dict(unanswered)
-        interleaved(shard.served.commit_draw(has_lease=True), meanwhile)
+        interleaved(shard.journal.commit(), meanwhile)
         for number, drawn in answered.items():
             del unanswered[number]
             if rng.random() < 0.8:  # or else the answer is lost

@@ -16,6 +16,7 @@ import pytest
 
 import apex_replay as ar
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.shard import draws
 from apex_replay_server.storage import log, records, state
 from apex_replay_server.table.store import pages, piece_checksums
 from simulated_disk import Disk
@@ -120,7 +121,7 @@ class TableRun(Crashes):
             assert each in unseen or key == self.given_keys[each]
             assert each in unseen or priority in self.allowed[each]
         assert shard.table.stats().mass == sum(priority for _, priority in found.values())
-        assert self.saved_version <= shard.served.params.latest.version <= self.version
+        assert self.saved_version <= shard.served.contents.params.latest.version <= self.version
         return found
 
     def change(self):
@@ -133,8 +134,8 @@ class TableRun(Crashes):
                     assert shard.items() == self.items
             case 1:
                 some = np.array([key for key, _ in self.items.values()][:: rng.randint(1, 5)], int)
-                shard.served.set_priorities(
-                    some, np.array([float(rng.randint(0, 99)) for _ in some])
+                draws.set_priorities(
+                    shard.served, some, np.array([float(rng.randint(0, 99)) for _ in some])
                 )
             case 2:
                 shard.trim()
@@ -144,7 +145,7 @@ class TableRun(Crashes):
                 shard.clear()
             case 5:
                 nest = pb.Node(dtype="uint8", shape=[4])
-                self.version = shard.served.params.publish(nest, [b"ab", b"cd"], 0)
+                self.version = shard.served.contents.params.publish(nest, [b"ab", b"cd"], 0)
             case 6:
                 # The oldest mostly stays, so that no file of the log can simply go.
                 doomed = [
@@ -186,7 +187,7 @@ class TableRun(Crashes):
         self.items = self.shard.items()
         self.saved &= self.items.keys()
         self.deleted -= self.items.keys()
-        self.version = self.shard.served.params.latest.version
+        self.version = self.shard.served.contents.params.latest.version
         self.check()
 
 

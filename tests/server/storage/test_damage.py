@@ -15,6 +15,7 @@ import apex_replay as ar
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Record
 from apex_replay_server import Server
+from apex_replay_server.shard import draws
 from apex_replay_server.storage import directory, log, records
 from apex_replay_server.storage.table_files import Report
 from apex_replay_server.storage.verifying import Tally, verify_shard
@@ -38,8 +39,8 @@ def filled(has_steps=False, **options):
             shard.insert(insert_request(ids, ids, 7, start, has_steps and labels_of(ids)))
             if options:
                 shard.draw(3, pb.Reader(id=1, used=start // 4, kept=start // 4 * 3))
-        shard.served.set_priorities(np.array([shard.table.first_key]), np.array([0.5]))
-        shard.served.params.publish(pb.Node(dtype="uint8", shape=[4]), [b"ab", b"cd"], 0)
+        draws.set_priorities(shard.served, np.array([shard.table.first_key]), np.array([0.5]))
+        shard.served.contents.params.publish(pb.Node(dtype="uint8", shape=[4]), [b"ab", b"cd"], 0)
         shard.save()
         shard.insert(insert_request([37, 38], [37, 38], 7, 37, has_steps and labels_of([37, 38])))
     return disk, shard.items()

@@ -280,7 +280,7 @@ def test_a_file_outlasts_its_items_for_as_long_as_a_read_needs_it(monkeypatch):
         drawn = shard.table.scan(0, 4) if not first else drawn  # noqa: F821
     shard.trim()
     shard.save()
-    assert ids_of(run_now(shard.served.read(drawn))) == [0, 1, 2, 3]
+    assert ids_of(run_now(shard.served.disk.load(drawn))) == [0, 1, 2, 3]
     held = disk.root.size()
     del drawn
     shard.save()

@@ -25,9 +25,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's f
 def short_patience(tmp_path, monkeypatch):
     """Each shard runs this as it starts."""
     (tmp_path / "sitecustomize.py").write_text(
-        "from apex_replay_server.shard import main\n"
-        "from apex_replay_server.rpc import async_table\n"
-        "async_table._LOG_STALL_S = main._GIVE_UP_SAVING_S = 0.3\n"
+        "from apex_replay_server.rpc import main, runner\n"
+        "runner.STALL_S[runner.Lane.LOG] = main._GIVE_UP_SAVING_S = 0.3\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
 
