@@ -13,7 +13,8 @@ import numpy as np
 import apex_replay as ar
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
-from support import ROOT, assert_same, contents, run_command
+from apex_replay_server import verify
+from support import ROOT, assert_same, contents
 
 FIXTURES = ROOT / "tests/fixtures"
 TABLES = {"replay": {"capacity": 20, "alpha": 1}, "queue": {"sampler": "fifo", "capacity": 20}}
@@ -21,7 +22,7 @@ TABLES = {"replay": {"capacity": 20, "alpha": 1}, "queue": {"sampler": "fifo", "
 
 def test_it_opens_whole(serve, tmp_path):
     folder = shutil.copytree(FIXTURES / "format-1", tmp_path / "data")
-    assert run_command("verify", folder).returncode == 0
+    assert verify(folder).damage == []
     address = serve(data_dir=folder, tables=TABLES).address
     with np.load(FIXTURES / "format-1.npz") as file:
         wanted = dict(file)

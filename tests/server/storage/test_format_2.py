@@ -10,8 +10,9 @@ import shutil
 import numpy as np
 
 import apex_replay as ar
+from apex_replay_server import Local, verify
 from histories import assert_windows, make_episodes
-from support import ROOT, assert_same, contents, run_command
+from support import ROOT, assert_same, contents
 
 FIXTURES = ROOT / "tests/fixtures"
 TABLES = {"replay": {"capacity": 40, "alpha": 0}, "items": {}}
@@ -28,7 +29,7 @@ def assert_holds_the_steps(address):
 
 def test_it_opens_whole(serve, tmp_path):
     folder = shutil.copytree(FIXTURES / "format-2", tmp_path / "data")
-    assert run_command("verify", folder).returncode == 0
+    assert verify(folder).damage == []
     address = serve(data_dir=folder, tables=TABLES).address
     assert_holds_the_steps(address)
     with np.load(FIXTURES / "format-2.npz") as file:
@@ -37,7 +38,7 @@ def test_it_opens_whole(serve, tmp_path):
         assert (items.info().episodes, sorted(items.sample(5).x)) == (0, list(range(5)))
 
 
-def test_its_export_imports_whole(serve):
-    address = serve(tables=TABLES).address
-    assert run_command("import", address, FIXTURES / "format-2.npz").returncode == 0
-    assert_holds_the_steps(address)
+def test_its_export_imports_whole():
+    with Local(tables=TABLES) as replay:
+        ar.Client(replay).import_from(FIXTURES / "format-2.npz")
+        assert_holds_the_steps(replay)

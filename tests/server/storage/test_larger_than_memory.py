@@ -142,7 +142,7 @@ def test_a_queue_gives_its_cold_items_once_and_in_order(serve, tmp_path):
 
 def test_a_queue_at_max_disk_bytes_makes_its_writer_wait(tmp_path):
     with Local(sampler="fifo", data_dir=tmp_path, max_bytes="300k", max_disk_bytes="1M") as replay:
-        client = ar.Client(replay, timeout=1)
+        client = ar.Client(replay, timeout=0.2)
         with pytest.raises(ar.ReplayTimeout):
             insert_noise(client, range(1000))
         assert 300 < client.info().size < 400
