@@ -4,7 +4,6 @@ Clients and the server never import each other, so `Local` and its clients meet 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from queue import SimpleQueue
 from typing import Protocol, TypeVar
 
@@ -78,10 +77,6 @@ class InProcessShard(_Direct, Protocol):
     replay.proto says what the calls with messages do.
     """
 
-    @property
-    def lock(self) -> AbstractContextManager[object]:
-        """Keeps other threads' calls out, between several calls of this thread."""
-
     def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse: ...
 
     def register(self, request: pb.RegisterRequest) -> pb.RegisterResponse: ...
@@ -125,6 +120,9 @@ class InProcessShard(_Direct, Protocol):
 
     def is_visible(self, table: str, last_key: int) -> bool:
         """Whether the writer of this item may go on. Only a queue past its capacity says no."""
+
+    def settings(self, table: str) -> pb.TableSettings:
+        """The table's own object, which must not be changed. `configure` replaces it."""
 
     def locate(self, table: str, keys: Ints) -> Sequence[StoredItems]:
         """For live items that are in memory."""

@@ -12,11 +12,10 @@ from apex_replay_server.config.keywords import LocalKeywords, TableKeywords
 from apex_replay_server.config.memory_limit import memory_for_local
 from apex_replay_server.config.options import load_for_local
 from apex_replay_server.config.plan import Secrets
-from apex_replay_server.config.planning import shard_plans, table_plans
+from apex_replay_server.config.planning import prepare_data_dir, shard_plans, table_plans
 from apex_replay_server.local.local_shard import LocalShard
 from apex_replay_server.local.shard_lock import OTHER_PROCESS
 from apex_replay_server.local.transport import LocalTransport
-from apex_replay_server.supervisor import data_dir
 
 
 class Local(InProcess):
@@ -39,7 +38,7 @@ class Local(InProcess):
 
     def __init__(self, **options: Unpack[LocalKeywords]) -> None:
         loaded = load_for_local(options)._replace(shard_memory_bytes=memory_for_local())
-        data_dir.prepare(loaded.service)
+        prepare_data_dir(loaded)
         (plan,) = shard_plans(loaded, 0, Secrets())
         self._options, self._configuring = loaded, threading.Lock()
         self._budget_bytes = plan.budget_bytes

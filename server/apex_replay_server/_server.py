@@ -17,8 +17,8 @@ from apex_replay_server.config import access, changing, variables
 from apex_replay_server.config.handshake import UNSAVED, Order
 from apex_replay_server.config.keywords import ServeKeywords, TableKeywords
 from apex_replay_server.config.options import Options, load
-from apex_replay_server.config.planning import shard_plans, table_plans
-from apex_replay_server.supervisor import data_dir, orders, ports
+from apex_replay_server.config.planning import prepare_data_dir, shard_plans, table_plans
+from apex_replay_server.supervisor import orders, ports
 from apex_replay_server.supervisor.process import PortTaken, ShardProcess
 from apex_replay_server.supervisor.reloading import Reloader
 from apex_replay_server.table import kernels
@@ -200,7 +200,7 @@ class Server:
         service = options.service
         port = service.port or ports.find_free(service.host, service.shards)
         ports.check_free(service.host, port, service.shards)
-        data_dir.prepare(service)
+        prepare_data_dir(options)
         for plan in shard_plans(options, port, self._secrets):
             self._shards.append(ShardProcess(plan))
         if self._shards[0].plan.waits_for_consent:

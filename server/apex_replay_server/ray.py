@@ -20,8 +20,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, Unpack
 
 from apex_replay_core import exit_order
-from apex_replay_core.disk import directory
-from apex_replay_core.disk.folder import Folder
 from apex_replay_core.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_core.net.address import Address
 from apex_replay_server._server import Server
@@ -29,6 +27,8 @@ from apex_replay_server.config import access, scatter
 from apex_replay_server.config.keywords import ServeKeywords
 from apex_replay_server.config.options import Options, Source, gather, resolve
 from apex_replay_server.config.settings import ServiceSettings
+from apex_replay_server.storage import directory
+from apex_replay_server.storage.folder import Folder
 from apex_replay_server.supervisor import ports
 
 try:

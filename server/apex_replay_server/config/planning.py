@@ -8,6 +8,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.memory_limit import shard_memory
 from apex_replay_server.config.options import Options
 from apex_replay_server.config.plan import Secrets, ShardPlan, TablePlan
+from apex_replay_server.storage import directory
 
 
 def table_plans(options: Options, budget_bytes: int) -> dict[str, TablePlan]:
@@ -17,6 +18,13 @@ def table_plans(options: Options, budget_bytes: int) -> dict[str, TablePlan]:
         settings = pb.TableSettings(**table.resolved())
         plans[name] = TablePlan(settings, max_bytes, tuple(table.given()), table.max_bytes or 0)
     return plans
+
+
+def prepare_data_dir(options: Options) -> None:
+    """Makes any data directory ready for this machine's shards, before one of them starts."""
+    service = options.service
+    if path := service.data_dir:
+        directory.prepare_path(path, service.own_indices, service.shard_count, service.salvage)
 
 
 def shard_plans(options: Options, first_port: int, secrets: Secrets) -> list[ShardPlan]:

@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from apex_replay_core.disk import directory
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.net import address
 from apex_replay_core.net.address import Address
 from apex_replay_server.config.options import Options, Source, resolve, with_stored
+from apex_replay_server.storage import directory
 
 
 class Node(NamedTuple):

@@ -4,11 +4,11 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from apex_replay_core.disk import directory
-from apex_replay_core.disk.folder import Folder
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.config.settings import TableSettings
-from apex_replay_server.storage.reader import Reader
+from apex_replay_server.storage import directory
+from apex_replay_server.storage.folder import Folder
+from apex_replay_server.storage.table_files import stored_head
 
 # A message does not list a field that is 0, and these have another default.
 _OMITTED_IF_ZERO = ("trim_every", "alpha", "epsilon", "min_size")
@@ -36,9 +36,8 @@ def _of_shard(shard: Folder, index: int) -> dict[str, dict[str, Any]]:
     found = {}
     for table in sorted(directory.table_names(shard)):
         folder = shard.child(directory.TABLE_PREFIX + table)
-        reader = Reader(folder, index, 0, on_damage=lambda _: None, on_bytes=lambda _: None)
-        if reader.has_head:
-            found[table] = _chosen_in(reader.head)
+        if (head := stored_head(folder, index)) is not None:
+            found[table] = _chosen_in(head)
     return found
 
 

@@ -46,7 +46,6 @@ class LocalShard:
         self.waiters: set[SimpleQueue[None]] = set()
         self.closers: dict[object, Callable[[], None]] = {}
         self._lock = ShardLock()
-        self.lock = self._lock.lock
         self._seeds = None if plan.seed is None else random.Random(plan.seed)
         with contextlib.ExitStack() as stack:
             ask = None if plan.allow_drop else reconfiguring.refuse_losses
@@ -130,6 +129,9 @@ class LocalShard:
         return self._lock.call_briefly(
             lambda: inserts.writer_may_go_on(self._shard.table(table), last_key)
         )
+
+    def settings(self, table: str) -> pb.TableSettings:
+        return self._lock.call_briefly(self._shard.table, table).table.settings
 
     def locate(self, table: str, keys: Ints) -> Sequence[StoredItems]:
         return self._lock.call_briefly(lambda: self._shard.table(table).table.get(keys).groups())

@@ -28,7 +28,7 @@ class ShardLock:
 
     def __init__(self) -> None:
         self.is_closed = False
-        self.lock = threading.RLock()
+        self._lock = threading.RLock()
         self._pid = os.getpid()
         self._postponed: deque[Callable[[], None]] = deque()
         self._holding_thread = 0  # the thread that is in `exclusively`, if any
@@ -51,7 +51,7 @@ class ShardLock:
             raise self._refusal()
 
         def run() -> Result:
-            with self.lock:
+            with self._lock:
                 self._holding_thread = threading.get_ident()
                 try:
                     return function()
@@ -82,7 +82,7 @@ class ShardLock:
         if self._postponed:
             self._run_postponed()
         try:
-            with self.lock:
+            with self._lock:
                 if self.is_closed:
                     raise self._refusal()
                 try:

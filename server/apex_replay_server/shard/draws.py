@@ -42,6 +42,8 @@ class SampleAnswer(NamedTuple):
 
 def sample(shard: Shard, request: pb.SampleRequest) -> Operation[SampleAnswer]:
     served = shard.table(request.table)
+    if request.reader.sequence:
+        served.check_order(request.reader)
     shard.note_sizes(served, request.shard_sizes)
     if served.table.selector.consumes:
         return (yield from _take_from_queue(served, request))

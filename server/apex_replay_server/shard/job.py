@@ -14,10 +14,9 @@ import contextlib
 import hashlib
 import os
 
-from apex_replay_core.disk import directory, manifest
-from apex_replay_core.disk.folder import Folder
 from apex_replay_core.errors import InvalidInput
 from apex_replay_server.config.plan import ShardPlan
+from apex_replay_server.storage import directory
 
 # The variables by which Slurm, PBS, LSF and Grid Engine name a job. A requeued one keeps its name.
 _SCHEDULERS_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
@@ -30,8 +29,13 @@ class OtherJob(InvalidInput):
 class Job:
     """Owns a shard's ids. Only the tables' thread uses it."""
 
-    def __init__(self, plan: ShardPlan) -> None:
-        self.origin = _origin(plan)
+    def __init__(self, plan: ShardPlan, stored_origin: str | None) -> None:
+        if stored_origin:
+            self.origin = stored_origin
+        elif plan.service_id:
+            self.origin = f"{plan.service_id:016x}"
+        else:
+            self.origin = directory.new_service()
         self._has_data_dir = plan.data_dir is not None
         self._lasting = [_id_of("origin", self.origin)]
         if plan.service_id:
@@ -62,15 +66,6 @@ class Job:
             "that again on its data directory or snapshot; or if it had none, as the same user in "
             "the same folder. To use the new service, make a new client."
         )
-
-
-def _origin(plan: ShardPlan) -> str:
-    if plan.data_dir:
-        path = plan.data_dir / directory.shard_name(plan.shard_index, plan.shard_count)
-        found = manifest.read(Folder(path))
-        if isinstance(found, manifest.Manifest) and found.job:
-            return found.job
-    return f"{plan.service_id:016x}" if plan.service_id else directory.new_service()
 
 
 def _launch_id(plan: ShardPlan) -> str:

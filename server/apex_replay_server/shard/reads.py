@@ -1,12 +1,9 @@
 """The operations that read items and change nothing: Get, Scan and Snapshot."""
 
-import itertools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_core import limits
 from apex_replay_core.arrays import Ints, from_bytes
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
@@ -14,13 +11,13 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard.operation import Operation
 from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import Shard, check_count
+from apex_replay_server.storage.copying import snapshot_responses
 from apex_replay_server.storage.disk_work import DiskWork, on_disk
 from apex_replay_server.table.episodes.windows import only
 from apex_replay_server.table.items import Found
 
 _COLD_PAGE_BYTES = 16 << 20  # about the most that one scan reads from the disk
 _LABEL_BYTES = 16  # for each item, in GetResponse.episodes
-_SNAPSHOT_RECORDS = 64  # in a response
 
 
 class ReadAnswer(NamedTuple):
@@ -54,20 +51,11 @@ class Snapshot:
     def __init__(self, shard: Shard, request: pb.SnapshotRequest) -> None:
         served = shard.table(request.table)
         self._disk = served.disk
-        self._records = served.contents.records()
+        self._responses = snapshot_responses(served.contents, request, shard.job.origin)
 
     def next_response(self) -> Operation[pb.SnapshotResponse | None]:
         """None after the last. It uses no table."""
-        return self._disk.read(on_disk(_next_response, self._records))
-
-
-def _next_response(records: Iterator[bytes]) -> pb.SnapshotResponse | None:
-    group, size = [], 0
-    for record in itertools.islice(records, _SNAPSHOT_RECORDS):
-        group.append(record)
-        if (size := size + len(record)) >= limits.CHUNK_BYTES:
-            break
-    return pb.SnapshotResponse(records=group) if group else None
+        return self._disk.read(on_disk(lambda: next(self._responses, None)))
 
 
 def _get(served: ServedTable, keys: Ints) -> DiskWork[ReadAnswer]:

@@ -22,6 +22,7 @@ from apex_replay_server.shard.operation import (
 from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import Shard
 from apex_replay_server.shard.table_change import TableChange
+from apex_replay_server.storage.restore import ShardFolder
 from apex_replay_server.table.budget import TOLERANCE, Budget
 from apex_replay_server.table.table import Table, TableOptions
 
@@ -41,10 +42,23 @@ def start(
     clock: Clock = REAL_TIME,
     ask: Consent | None = None,
     instance_id: int | None = None,
+    folder: ShardFolder | None = None,
 ) -> Shard:
-    """Its data directory, which must have been prepared, stays locked until `stack` closes."""
+    """Its data directory, which must have been prepared, stays locked until `stack` closes.
+
+    A simulation gives the `instance_id`, and a `folder` in place of the data directory.
+    """
+    if plan.data_dir and folder is None:
+        locked = ShardFolder.locked(
+            plan.data_dir,
+            plan.shard_index,
+            plan.shard_count,
+            salvage=plan.salvage,
+            allow_drop=plan.allow_drop,
+        )
+        folder = stack.enter_context(locked)
     instance_id = secrets.randbits(64) if instance_id is None else instance_id
-    shard = Shard(plan, Opener(plan, stack, instance_id, clock), clock)
+    shard = Shard(plan, Opener(plan, folder, instance_id, clock), clock)
     run_at_once(change_tables(shard, plan.tables, ask))
     return shard
 
@@ -91,14 +105,13 @@ class ShardChange:
 
     def restore_tables(self) -> None:
         """Reads the stored tables that the shard does not serve yet."""
-        stored = self._shard.opener.stored_among(self._unopened)
-        for served in self._shard.opener.open_tables(stored, self._restore_budget):
+        for served in self._shard.opener.restore(self._unopened, self._restore_budget):
             self._new_tables[served.name] = served
             del self._unopened[served.name]
             self._changes.append(TableChange(served, served.table.options, is_restored=True))
 
     def create_tables(self) -> None:
-        for served in self._shard.opener.open_tables(self._unopened, Budget()):
+        for served in self._shard.opener.create(self._unopened, self._plans):
             self._new_tables[served.name] = served
 
     def fits(self, sizes: Sizes) -> Fits:

@@ -55,7 +55,7 @@ class TableSaves:
             return [Phase(journal.save_params(), is_exclusive=False)]
 
         self._params = RepeatedSave(disk, Lane.PARAMS, params_phases, _PARAMS_EVERY_S)
-        self._compaction = RepeatedSave(disk, Lane.PARAMS, journal.write_base, EVERY_S)
+        self._compaction = RepeatedSave(disk, Lane.PARAMS, journal.compact_log, EVERY_S)
         self._state = RepeatedSave(disk, Lane.STATE, journal.save, EVERY_S)
         # The state comes last, as its save puts the other two to use.
         self.repeated = (self._params, self._compaction, self._state)

@@ -1,7 +1,9 @@
 """A table in service: the table itself, and all that a shard keeps beside it."""
 
 import math
+from collections import OrderedDict
 
+from apex_replay_core.errors import Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard.capacity_warnings import CapacityWarnings
 from apex_replay_server.shard.operation import REAL_TIME, Clock, Lane, Signal
@@ -15,6 +17,7 @@ from apex_replay_server.storage.journal import Journal
 # For this long after a client last said that it waits, the stats say that it does.
 _STILL_WAITING_S = 2.0
 _FILLER_S = 30.0  # for a filler's first insert to arrive
+_REMEMBERED_READERS = 1024
 
 
 class ServedTable:
@@ -45,6 +48,8 @@ class ServedTable:
         # The writer's id and the sequence number of the insert that the log is taking.
         self.being_written: tuple[int, int] | None = None
         self._instance_id = instance_id
+        # By reader, its last sequence number. The reader that has been silent longest is first.
+        self._reader_sequences: OrderedDict[int, int] = OrderedDict()
         self._filler = 0
         self._filler_until = -math.inf
 
@@ -68,6 +73,16 @@ class ServedTable:
         """Call it when the table has grown. It may push items out of any of the shard's tables."""
         self.contents.budget.keep_within(self.contents)
         self.capacity_warnings.check()
+
+    def check_order(self, reader: pb.Reader) -> None:
+        """Refuses a request that a later one of the same reader has overtaken."""
+        sequences = self._reader_sequences
+        if reader.sequence < sequences.get(reader.id, 0):
+            raise Unavailable("a later request of this reader has arrived already")
+        sequences[reader.id] = reader.sequence
+        sequences.move_to_end(reader.id)
+        if len(sequences) > _REMEMBERED_READERS:
+            sequences.popitem(last=False)
 
     def may_fill(self, filler: int) -> bool:
         """Of the callers that would fill an empty table at the same time, lets one go on."""

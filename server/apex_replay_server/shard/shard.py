@@ -37,7 +37,7 @@ class Shard:
         self.clock = clock
         self.tables: dict[str, ServedTable] = {}
         self.stored_tables: list[ServedTable] = []  # those with a journal
-        self.job = Job(plan)
+        self.job = Job(plan, opener.folder.job if opener and opener.folder else None)
         # A shard that is restarted on its data directory has lost nothing.
         self.losses = Losses(plan.is_restart and plan.data_dir is None, clock.monotonic)
         self.may_change_settings = plan.reloads

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_core.disk.folder import Folder
 from apex_replay_server import Local
 from apex_replay_server.storage import locking
+from apex_replay_server.storage.folder import Folder
 from support import add_counting, assert_same, contents, running
 
 OPTIONS = {"capacity": 150, "alpha": 1, "epsilon": 0}

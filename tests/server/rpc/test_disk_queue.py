@@ -5,13 +5,13 @@ import threading
 
 import pytest
 
-from apex_replay_core.disk import log
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.rpc.disk_queue import DiskQueue
 from apex_replay_server.rpc.runner import Runner
 from apex_replay_server.shard import draws, inserts, publishing, removals
 from apex_replay_server.shard.operation import Stalled
 from apex_replay_server.shard.saves import TableSaves
+from apex_replay_server.storage import log
 from apex_replay_server.storage.disk_work import on_disk
 from simulated_disk import Disk, SimulatedFolder
 from stored_shard import SCHEMA, StoredShard, insert_request

@@ -10,11 +10,11 @@ import pytest
 
 import apex_replay as ar
 from apex_replay_core import limits
-from apex_replay_core.disk import files
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.rpc.runner import Runner
 from apex_replay_server.shard import draws, inserts, removals
 from apex_replay_server.storage.disk_work import at_once
+from apex_replay_server.storage.log import Log
 from simulated_disk import Disk
 from stored_shard import SCHEMA, StoredShard, insert_request
 from support import contents
@@ -91,7 +91,7 @@ def test_a_clear_wakes_an_insert_that_waits_for_room(monkeypatch):
 
 def test_a_head_that_cannot_be_written_is_a_disk_problem_until_it_can():
     shard = StoredShard(Disk())
-    with mock.patch.object(files, "write_head", side_effect=OSError(errno.EIO, "I/O error")):
+    with mock.patch.object(Log, "write_head", side_effect=OSError(errno.EIO, "I/O error")):
         response = shard.insert(insert_request([1], [1]))
     assert (bool(response.first_key), "I/O error" in response.stats.disk_problem) == (True, True)
     assert not shard.insert(insert_request([2], [1])).stats.disk_problem

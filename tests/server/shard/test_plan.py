@@ -12,10 +12,9 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config import handshake
 from apex_replay_server.config.options import load
 from apex_replay_server.config.plan import Secrets, ShardPlan
-from apex_replay_server.config.planning import shard_plans
+from apex_replay_server.config.planning import prepare_data_dir, shard_plans
 from apex_replay_server.shard import draws, inserts, reconfiguring
 from apex_replay_server.shard.operation import run_at_once
-from apex_replay_server.supervisor import data_dir
 from apex_replay_server.supervisor.process import PortTaken, ShardProcess
 from stored_shard import SCHEMA, ids_of, insert_request
 
@@ -41,9 +40,9 @@ def test_messages_arrive_as_they_were_sent_and_other_output_is_skipped():
 
 def test_a_failed_restore_is_not_taken_for_a_port_in_use(serve, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
-        "from apex_replay_server.storage import opening\n"
+        "from apex_replay_server.storage import restore\n"
         "def fail(*_): raise RuntimeError('made up')\n"
-        "opening.restore = fail\n"
+        "restore.ShardFolder._fill = fail\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with pytest.raises(ar.Unavailable, match=r"cannot restore .*shard-0-of-1.*made up") as raised:
@@ -62,7 +61,7 @@ def test_a_port_that_is_taken_after_the_check_is_reported_as_such():
 def test_a_shard_with_a_data_directory_needs_no_thread_or_event_loop(tmp_path):
     options, threads = load({"data_dir": tmp_path}, {}), set(threading.enumerate())
     (plan,) = shard_plans(options, 0, Secrets())
-    data_dir.prepare(options.service)
+    prepare_data_dir(options)
     with contextlib.ExitStack() as stack:
         shard = reconfiguring.start(plan, stack)
         inserts.register(shard, pb.RegisterRequest(schema=SCHEMA.proto))
