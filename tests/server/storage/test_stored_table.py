@@ -111,7 +111,8 @@ def test_a_log_of_single_rows_is_compacted_though_none_was_deleted(monkeypatch):
 
 def test_a_restore_verify_and_a_reshard_find_the_same_items(tmp_path):
     rng = random.Random(0)
-    with Local(data_dir=tmp_path / "old", capacity=60) as replay, ar.Client(replay) as client:
+    options = {"capacity": 60, "hard_capacity": 100}
+    with Local(data_dir=tmp_path / "old", **options) as replay, ar.Client(replay) as client:
         for first in range(0, 100, 10):
             keys = client.insert({"id": np.arange(first, first + 10)}, episode=[first // 30] * 10)
             client.update(keys[:3], [rng.random() for _ in range(3)])
