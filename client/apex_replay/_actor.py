@@ -1,28 +1,17 @@
 """The actor's client, for n-step transitions."""
 
-import math
 from typing import Any, Self, Unpack
 
-import numpy as np
-
 from apex_replay._access import TLS, File, Service
-from apex_replay._base.actor import BaseActor, discounts
-from apex_replay._base.client import TokenSource
-from apex_replay._base.options import ActorOptions, AutoresetMode, RewardShape
+from apex_replay._base_actor import ActorOptions, AutoresetMode, BaseActor, RewardShape, recipe_of
+from apex_replay._base_client import TokenSource
+from apex_replay._recording.arguments import NO_Q_VALUES, checked_reward_shape
 from apex_replay._recording.env_options import options_for
 from apex_replay._recording.nstep import NStepItems
-from apex_replay._recording.q_values import q_of_many, q_of_one
 from apex_replay._recording.recorder import PriorityFn
-from apex_replay._recording.rewards import checked_shape
-from apex_replay._values.convert import flag, real_array, real_option, whole_option
+from apex_replay._values.convert import flag, real_option, whole_option
 from apex_replay_core import limits
-from apex_replay_core.arrays import Array, Floats
 from apex_replay_core.errors import InvalidInput
-
-_NO_Q_VALUES = (
-    "cannot be used with a reward_shape, as an array of rewards gives no one TD error; give "
-    "priority= or a priority_fn, and store Q-values in extras"
-)
 
 
 class Actor(BaseActor):
@@ -48,8 +37,8 @@ class Actor(BaseActor):
         autoreset: how the environment resets itself: "next_step", "same_step" or "disabled". A
             vector environment needs it; a single one is taken to be reset by its caller.
         priority_fn: gives initial priorities to items that have no other. It gets a dict like a
-            batch's data, for some hundreds of items, in the thread that calls `add` or `flush`;
-            or on a Local, in one whose draw would have to wait.
+            batch's data, for many items at once, in the thread that calls `add` or `flush`. On a
+            Local it also runs in a thread that reads the table, for the items since the last read.
         keep_q_values: also stores `q_values` and `next_q_values` with each item.
         reward_shape: the shape of one step's reward, if that is an array. Sums go by element, and
             `discount` stays one number. It cannot be used with Q-values.
@@ -74,15 +63,13 @@ class Actor(BaseActor):
         maker = NStepItems(
             whole_option("n_step", n_step, 1, limits.WINDOW),
             real_option("gamma", gamma, 0, 1),
-            checked_shape(reward_shape),
+            checked_reward_shape(reward_shape),
         )
-        self._keep_q_values = flag("keep_q_values", keep_q_values)
-        self._has_array_rewards = bool(maker.reward_shape)
-        if self._has_array_rewards and self._keep_q_values:
-            raise InvalidInput(f"keep_q_values {_NO_Q_VALUES}")
-        super().__init__(
-            address, maker, num_envs, autoreset, priority_fn, table, token, tls, timeout
-        )
+        keep_q_values = flag("keep_q_values", keep_q_values)
+        if maker.reward_shape and keep_q_values:
+            raise InvalidInput(f"keep_q_values {NO_Q_VALUES}")
+        recipe = recipe_of(maker, num_envs, autoreset, priority_fn, keep_q_values)
+        super().__init__(address, recipe, table, token, tls, timeout)
 
     @classmethod
     def for_env(cls, address: Service, env: Any, **options: Unpack[ActorOptions]) -> Self:
@@ -119,45 +106,8 @@ class Actor(BaseActor):
             extras: any nest of arrays, stored with the item that starts here.
             info: the step's info, for a vector environment or one that resets itself.
         """
-        step = (  # as in fast_path.ARGUMENTS
+        arguments = (  # as in fast_path.ARGUMENTS
             obs, action, reward, next_obs, terminated, truncated,
             q_values, next_q_values, priority, discount, extras, None, info,
         )  # fmt: skip
-        if self._sender.add_by_permit(step) or self._sender.add_fast(step):
-            return
-        if self._has_array_rewards and (q_values is not None or next_q_values is not None):
-            raise InvalidInput(f"{'next_' * (q_values is None)}q_values {_NO_Q_VALUES}")
-        step_info = self._read_info(info)
-        rows = self._rows(step_info)
-        carried = {"action": action}
-        if extras is not None:
-            carried["extras"] = extras
-        if self._keep_q_values:
-            carried |= _kept(q_values, next_q_values)
-        chosen: Floats | float
-        best: Floats | float
-        next_best: Floats | float
-        chosen = best = next_best = math.nan
-        if rows is None:
-            if q_values is not None:
-                chosen, best = q_of_one("q_values", q_values, action)
-            if next_q_values is not None:
-                next_best = q_of_one("next_q_values", next_q_values, None)[1]
-        else:
-            if q_values is not None:
-                chosen, best = q_of_many("q_values", q_values, action, rows)
-            if next_q_values is not None:
-                next_best = q_of_many("next_q_values", next_q_values, None, rows)[1]
-        numbers = (discounts(discount, rows), chosen, best, next_best)
-        results = (reward, terminated, truncated, priority, numbers, info)
-        self._add((obs, next_obs, carried, *results), step_info)
-
-
-def _kept(q_values: Any, next_q_values: Any) -> dict[str, Array]:
-    if q_values is None:
-        raise InvalidInput("q_values is missing, but keep_q_values stores it with every step")
-    values = real_array("q_values", q_values)
-    if values.dtype.kind != "f":  # a first Q of integer 0 must not fix an integer dtype
-        values = values.astype(np.float64)
-    # Where it is not given, the log ignores whatever stands in its place.
-    return {"q_values": values, "next_q_values": values if next_q_values is None else next_q_values}
+        self._sender.add(arguments)

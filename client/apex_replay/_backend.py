@@ -14,6 +14,8 @@ from apex_replay._deadlines import Deadline
 from apex_replay._guard import Guard, Holder
 from apex_replay._other_clients import DeadlockCheck, Side
 from apex_replay._params import ParamsChannel
+from apex_replay._recording.step_sender import StepSender
+from apex_replay._recording.writer import Writer
 from apex_replay._sampling.reader import Reader, Spec
 from apex_replay._sampling.rounds import Drawn
 from apex_replay._sampling.updates import Updates
@@ -85,6 +87,10 @@ class Backend(abc.ABC):
         return self.views[0]
 
     # A client's parts
+
+    @abc.abstractmethod
+    def new_writer(self, sender: StepSender | None) -> Writer:
+        """For an actor's sender, or with None for a Client's inserts."""
 
     @abc.abstractmethod
     def new_sampler(self) -> Sampler: ...

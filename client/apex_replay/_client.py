@@ -15,10 +15,8 @@ from apex_replay._batch import Batch, Items, keys_in, weighted
 from apex_replay._deadlines import Deadline
 from apex_replay._guard import Guard, Urgency
 from apex_replay._info import TableInfo, table_info
-from apex_replay._local.writer import LocalWriter
 from apex_replay._params import Params, pack
-from apex_replay._remote.writing.inserter import Inserter
-from apex_replay._remote.writing.writer import Writer
+from apex_replay._recording.inserter import Inserter
 from apex_replay._sampling.columns import Recycler
 from apex_replay._sampling.reader import MAX_BETA, Normalization, Spec
 from apex_replay._transfer.options import Progress, no_progress
@@ -67,7 +65,7 @@ class Client(BaseClient):
         super().__init__(address, table, token, tls, timeout)
         self._sampler = self._backend.new_sampler()
         self._guard.holders.append(self._sampler)
-        self._inserter = self._new_inserter()
+        self._inserter = Inserter(self._backend)
         self._importer: Inserter | None = None  # see _without_ratio
         self._recycler = Recycler()  # for `get`
         self._needs = needs_of(self._token, tls)
@@ -289,10 +287,6 @@ class Client(BaseClient):
         finally:
             guard.close(guard.deadline())
 
-    def _new_inserter(self) -> Inserter:
-        core, new_writer = self._core, LocalWriter if self._cluster.is_local else Writer
-        return Inserter(self._cluster, core.timeout_s, core.warn, new_writer)
-
     def _kept_open_for(self, results: Iterator[_Result]) -> Iterator[_Result]:
         """Keeps this client alive, since in `Client(address).scan()` nothing else refers to it."""
         yield from results
@@ -300,7 +294,5 @@ class Client(BaseClient):
     def _without_ratio(self) -> Inserter:
         """A second Inserter, made when it is first needed, that never waits for the learners."""
         if self._importer is None:
-            importer = self._new_inserter()
-            importer.writer.ignore_ratio()
-            self._importer = importer
+            self._importer = Inserter(self._backend, keeps_ratio=False)
         return self._importer

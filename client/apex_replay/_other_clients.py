@@ -86,12 +86,6 @@ class DeadlockCheck:
             if check.send_pending and check.thread == threading.get_ident():
                 check.send_pending(is_flush)
 
-    def flush_all_actors(self) -> None:
-        """Flushes the actors of every thread and table, for a reader that waits on a Local."""
-        for check in self._of_service():
-            if check.send_pending:
-                check.send_pending(True)
-
     def explain(self, obstacle: ReplayError) -> ReplayError:
         """`obstacle` is why this thread waits for the other side."""
         others = self._other_side()

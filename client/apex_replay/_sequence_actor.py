@@ -3,12 +3,17 @@
 from typing import Any, Self, Unpack
 
 from apex_replay._access import TLS, File, Service
-from apex_replay._base.actor import PLAIN_NUMBERS, BaseActor
-from apex_replay._base.client import TokenSource
-from apex_replay._base.options import AutoresetMode, RewardShape, SequenceActorOptions
+from apex_replay._base_actor import (
+    AutoresetMode,
+    BaseActor,
+    RewardShape,
+    SequenceActorOptions,
+    recipe_of,
+)
+from apex_replay._base_client import TokenSource
+from apex_replay._recording.arguments import checked_reward_shape
 from apex_replay._recording.env_options import options_for
 from apex_replay._recording.recorder import PriorityFn
-from apex_replay._recording.rewards import checked_shape
 from apex_replay._recording.sequences import Sequences
 from apex_replay._values.convert import whole_option
 from apex_replay_core import limits
@@ -50,11 +55,10 @@ class SequenceActor(BaseActor):
             whole_option("length", length, 1, limits.WINDOW),
             whole_option("period", period, 1, limits.WINDOW),
             whole_option("burn_in", burn_in, 0, limits.WINDOW),
-            checked_shape(reward_shape),
+            checked_reward_shape(reward_shape),
         )
-        super().__init__(
-            address, maker, num_envs, autoreset, priority_fn, table, token, tls, timeout
-        )
+        recipe = recipe_of(maker, num_envs, autoreset, priority_fn)
+        super().__init__(address, recipe, table, token, tls, timeout)
 
     @classmethod
     def for_env(cls, address: Service, env: Any, **options: Unpack[SequenceActorOptions]) -> Self:
@@ -84,16 +88,8 @@ class SequenceActor(BaseActor):
             extras: any nest of arrays, stored for each step.
             info: the step's info, for a vector environment or one that resets itself.
         """
-        given = (  # as in fast_path.ARGUMENTS
+        arguments = (  # as in fast_path.ARGUMENTS
             obs, action, reward, next_obs, terminated, truncated,
             None, None, priority, 1.0, extras, state, info,
         )  # fmt: skip
-        if self._sender.add_by_permit(given) or self._sender.add_fast(given):
-            return
-        carried = {"action": action}
-        if extras is not None:
-            carried["extras"] = extras
-        if state is not None:
-            carried["state"] = state
-        results = (reward, terminated, truncated, priority, PLAIN_NUMBERS, info)
-        self._add((obs, next_obs, carried, *results), self._read_info(info))
+        self._sender.add(arguments)

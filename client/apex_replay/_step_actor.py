@@ -3,12 +3,17 @@
 from typing import Any, Self, Unpack
 
 from apex_replay._access import TLS, File, Service
-from apex_replay._base.actor import PLAIN_NUMBERS, BaseActor, discounts
-from apex_replay._base.client import TokenSource
-from apex_replay._base.options import AutoresetMode, RewardShape, StepActorOptions
+from apex_replay._base_actor import (
+    AutoresetMode,
+    BaseActor,
+    RewardShape,
+    StepActorOptions,
+    recipe_of,
+)
+from apex_replay._base_client import TokenSource
+from apex_replay._recording.arguments import checked_reward_shape
 from apex_replay._recording.env_options import options_for
 from apex_replay._recording.recorder import PriorityFn
-from apex_replay._recording.rewards import checked_shape
 from apex_replay._recording.single_steps import SingleSteps
 
 
@@ -40,10 +45,9 @@ class StepActor(BaseActor):
         tls: TLS | File | bool | None = None,
         timeout: float | None = 60.0,
     ) -> None:
-        maker = SingleSteps(checked_shape(reward_shape))
-        super().__init__(
-            address, maker, num_envs, autoreset, priority_fn, table, token, tls, timeout
-        )
+        maker = SingleSteps(checked_reward_shape(reward_shape))
+        recipe = recipe_of(maker, num_envs, autoreset, priority_fn)
+        super().__init__(address, recipe, table, token, tls, timeout)
 
     @classmethod
     def for_env(cls, address: Service, env: Any, **options: Unpack[StepActorOptions]) -> Self:
@@ -65,15 +69,8 @@ class StepActor(BaseActor):
         info: Any = None,
     ) -> None:
         """Copies one step, as `Actor.add` does. `discount` is stored as `step_discount`."""
-        given = (  # as in fast_path.ARGUMENTS
+        arguments = (  # as in fast_path.ARGUMENTS
             obs, action, reward, next_obs, terminated, truncated,
             None, None, priority, discount, extras, None, info,
         )  # fmt: skip
-        if self._sender.add_by_permit(given) or self._sender.add_fast(given):
-            return
-        step_info, carried = self._read_info(info), {"action": action}
-        if extras is not None:
-            carried["extras"] = extras
-        numbers = (discounts(discount, self._rows(step_info)), *PLAIN_NUMBERS[1:])
-        results = (reward, terminated, truncated, priority, numbers, info)
-        self._add((obs, next_obs, carried, *results), step_info)
+        self._sender.add(arguments)

@@ -9,8 +9,12 @@ from apex_replay import _exits
 from apex_replay._backend import Backend, Decode, Feed, Removal, Result, Sampler
 from apex_replay._deadlines import WAKE_S, Deadline, Obstacle, deadline_in
 from apex_replay._guard import Guard
+from apex_replay._local.open_tail import OpenTail
 from apex_replay._local.params_channel import LocalParams
 from apex_replay._local.sampler import LocalSampler
+from apex_replay._local.writer import LocalWriter
+from apex_replay._recording.step_sender import StepSender
+from apex_replay._recording.writer import Writer
 from apex_replay._sampling.reader import Spec
 from apex_replay._table_view import ShardView, TableView, new_sender
 from apex_replay._values.mix import Mix
@@ -22,7 +26,10 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 
 
 class LocalBackend(Backend):
-    """The shard has the only lock. No call waits for it long, so few need their deadline."""
+    """No call waits long for the shard's lock, so few need their deadline.
+
+    Each call on a table begins with `tail.store`, so that it sees the actors' latest items.
+    """
 
     address = "local"
     other_user = "thread"
@@ -34,6 +41,7 @@ class LocalBackend(Backend):
     def __init__(self, guard: Guard, table: str | Mix, shard: InProcessShard) -> None:
         super().__init__(guard, table)
         self.shard = shard
+        self.tail = OpenTail.of(shard)
         self.service = id(shard)
         self.views = [TableView(name, new_sender()) for name in self.tables]
         for view in self.views:
@@ -44,6 +52,9 @@ class LocalBackend(Backend):
         shard.closers[self] = self._close_with_local
 
     # A client's parts
+
+    def new_writer(self, sender: StepSender | None) -> Writer:
+        return LocalWriter(self, sender)
 
     def new_sampler(self) -> Sampler:
         return LocalSampler(self, self.new_reader(), self.deadlock_check("samples"))
@@ -57,7 +68,11 @@ class LocalBackend(Backend):
         return LocalSampler(self, reader, deadlock_check)
 
     def wait_for_change(
-        self, is_done: Callable[[], object], obstacle: Obstacle, deadline: Deadline
+        self,
+        is_done: Callable[[], object],
+        obstacle: Obstacle,
+        deadline: Deadline,
+        poll_s: float = WAKE_S,
     ) -> None:
         """Waits until `is_done()`, which it asks again whenever a thread has changed the Local."""
         changes: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -76,7 +91,7 @@ class LocalBackend(Backend):
                     )
                 deadline.check(obstacle)
                 with contextlib.suppress(queue.Empty):
-                    changes.get(timeout=deadline.remaining_s(WAKE_S))
+                    changes.get(timeout=deadline.remaining_s(poll_s))
                     for _ in range(changes.qsize()):
                         changes.get_nowait()
         finally:
@@ -88,9 +103,10 @@ class LocalBackend(Backend):
         """The shard was described when this was made."""
 
     def describe_all(self, deadline: Deadline) -> None:
-        self._describe(self.view)
+        self.describe_live(deadline)
 
     def describe_live(self, deadline: Deadline) -> list[ShardView]:
+        self.tail.store(self.table)
         self._describe(self.view)
         return self.view.shards
 
@@ -103,6 +119,7 @@ class LocalBackend(Backend):
     def ask(
         self, shard: int, request: pb.DescribeRequest, deadline: Deadline
     ) -> pb.DescribeResponse:
+        self.tail.store(request.table)
         return self.shard.describe(request)
 
     def observe(self) -> list[Look]:
@@ -131,6 +148,7 @@ class LocalBackend(Backend):
         decode: Decode[Result],
         deadline: Deadline,
     ) -> Result:
+        self.tail.store(self.table)
         if isinstance(request, pb.GetRequest):
             head, blocks = self.shard.get(request)
         else:
@@ -140,14 +158,17 @@ class LocalBackend(Backend):
         return decode(head, blocks)
 
     def update(self, requests: Mapping[int, pb.UpdateRequest], deadline: Deadline) -> int:
+        self.tail.store(self.table)
         return sum(self.shard.update(request).live for request in requests.values())
 
     def delete(self, requests: Mapping[int, Removal], deadline: Deadline) -> int:
+        self.tail.store(self.table)
         answer = self.shard.delete(requests[0])
         self.note_stats(self.view, answer.stats)
         return answer.deleted
 
     def trim(self, request: pb.TrimRequest, deadline: Deadline) -> int:
+        self.tail.store(self.table)
         answer = self.shard.trim(request)
         self.note_stats(self.view, answer.stats)
         return answer.removed
@@ -189,6 +210,7 @@ class LocalBackend(Backend):
     def close(self) -> None:
         super().close()
         self.shard.closers.pop(self, None)
+        self.tail.remove_closed_actors(self.table)
 
     def _close_with_local(self) -> None:
         self.guard.close(deadline_in(_exits.LEAVING_S), why=", as its Local is")

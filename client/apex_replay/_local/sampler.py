@@ -26,7 +26,9 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 if TYPE_CHECKING:
     from apex_replay._local.backend import LocalBackend
 
-# A draw that goes on waiting flushes only this often, as small blocks compress badly.
+# An actor's `add` wakes nobody, so a draw that waits looks for new items this often.
+_POLL_S = 0.01
+# A flush costs an item its bootstrap value, so a draw that goes on waiting flushes only this often.
 _FLUSH_EVERY_S = 0.25
 
 
@@ -45,6 +47,7 @@ class LocalSampler:
         self._backend = backend
         self._guard = backend.guard
         self._shard = backend.shard
+        self._tail = backend.tail
         self._table = backend.table
         self._deadlock_check = deadlock_check
         self._needs_rounds = reader.is_queue or reader.is_mix
@@ -74,7 +77,7 @@ class LocalSampler:
         if spec is not self._checked_spec:
             self.reader.check(spec)
             self._checked_spec = spec
-        if not (drawn := self._shard.draw(self._table, spec)):
+        if not (drawn := self._tail.draw(self._table, spec)):
             return None
         keys, values, groups, schema, step_keys = drawn
         known_schema, known_size, allocate = self._allocator
@@ -100,16 +103,19 @@ class LocalSampler:
             drawn = self._try_to_draw(spec)
             is_last_try = threading.active_count() == 1 or not deadline.remaining_s()
             if drawn is None and (is_last_try or time.monotonic() >= flush_at):
-                self._deadlock_check.flush_all_actors()
+                for table in self._backend.tables:
+                    self._tail.flush(table)
                 flush_at = time.monotonic() + _FLUSH_EVERY_S
                 drawn = self._try_to_draw(spec)
             return drawn is not None
 
-        self._backend.wait_for_change(has_drawn, lambda: self._obstacle(spec), deadline)
+        self._backend.wait_for_change(has_drawn, lambda: self._obstacle(spec), deadline, _POLL_S)
         assert drawn is not None
         return drawn
 
     def _try_to_draw(self, spec: Spec) -> Drawn | None:
+        for table in self._backend.tables:
+            self._tail.store(table)
         if self.reader.is_queue and not self.reader.is_mix:
             return self._draw_from_queue(spec)
         if drawn := self._draw_directly(spec):
@@ -160,11 +166,14 @@ class LocalSampler:
     # Updating
 
     def try_update(self, keys: Any, td_errors: Any) -> bool:
+        self._tail.before_update(self._table)
         are_arrays = type(keys) is np.ndarray and type(td_errors) is np.ndarray
         return are_arrays and self._shard.try_set_priorities(self._table, keys, td_errors)
 
     def update(self, updates: Updates, table: int) -> None:
-        self._shard.set_priorities(self._backend.tables[table], updates.keys, updates.td_errors)
+        name = self._backend.tables[table]
+        self._tail.before_update(name)
+        self._shard.set_priorities(name, updates.keys, updates.td_errors)
 
     # Nothing is drawn ahead and no update waits, so only a queue's lease is ever held.
 

@@ -42,35 +42,29 @@ class Autoreset:
 
     def __init__(self, envs: int | None, mode: Any) -> None:
         """`envs` is None for a single environment, whose steps have no axis of rows."""
-        if mode is None:
+        if mode is None and envs is not None:
             raise InvalidInput(f"with num_envs, autoreset is required. {WHICH_MODE}")
-        self.mode = choice_option("autoreset", mode, MODES)
+        self.mode = "disabled" if mode is None else choice_option("autoreset", mode, MODES)
+        self.envs = envs or 1
         self.is_vector = envs is not None
+        self.is_plain = envs is None and self.mode == "disabled"  # one that its caller resets
         # A wrapper may change the reward of a row that only resets. Unless the environment itself
         # declares its mode, such a reward is more likely the sign of a wrong mode.
-        self.is_declared = isinstance(mode, DeclaredMode)
-        self._all = np.arange(envs or 1)
-        self._has_ended = np.zeros(envs or 1, np.bool_)  # on its last row
-        self._has_row = np.zeros(envs or 1, np.bool_)
-
-    @property
-    def flags(self) -> tuple[Bools, Bools]:
-        """For the fast path, which sets them as `took` does."""
-        return self._has_ended, self._has_row
+        self.is_declared = isinstance(mode, DeclaredMode) and not self.is_plain
+        self._all = np.arange(self.envs)
+        # For each environment. The fast path sets both, as `note_rows` does.
+        self.has_ended = np.zeros(self.envs, np.bool_)  # its last row ended an episode
+        self.has_row = np.zeros(self.envs, np.bool_)  # it has had a row since its caller's reset
 
     def read(self, info: Any) -> StepInfo:
         return step_info.read(info, self._all, self.is_vector)
-
-    def is_after_end(self) -> bool:
-        """Whether a single environment's last step ended an episode."""
-        return bool(self._has_ended[0])
 
     def resets(
         self, envs: Ints, follows: tuple[Bools, Bools], reward: Floats, ended: Bools
     ) -> Bools:
         """Which rows only reset their environment. Raises if the rows contradict the mode."""
         same, is_open = follows
-        after_end = self._has_ended[envs]
+        after_end = self.has_ended[envs]
         if self.mode == "same_step" or not after_end.any():
             return np.zeros(len(envs), np.bool_)
         if self.mode == "disabled":
@@ -99,7 +93,7 @@ class Autoreset:
 
         The others arrive as rows of the first steps, though no action has led to them.
         """
-        is_first, rows = ~self._has_row[info.envs], len(info.envs)
+        is_first, rows = ~self.has_row[info.envs], len(info.envs)
         if rows == len(self._all) or not is_first.any():
             return np.zeros(rows, np.bool_)
         if "elapsed_step" in info.entries:  # envpool
@@ -148,12 +142,12 @@ class Autoreset:
                 "and keep passing info."
             )
 
-    def took(self, envs: Ints, ended: Bools) -> None:
-        self._has_ended[envs] = ended
-        self._has_row[envs] = self.is_vector  # only partial batches need it
+    def note_rows(self, envs: Ints, ended: Bools) -> None:
+        self.has_ended[envs] = ended
+        self.has_row[envs] = self.is_vector  # only partial batches need it
 
-    def were_reset(self, envs: Ints) -> None:
-        self._has_ended[envs] = self._has_row[envs] = False
+    def note_reset_by_caller(self, envs: Ints) -> None:
+        self.has_ended[envs] = self.has_row[envs] = False
 
     def _shows_same_step(
         self, next_obs: Bytes, ended: Bools, name: str, final: Any, packer: Packer

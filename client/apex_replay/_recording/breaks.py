@@ -18,13 +18,26 @@ class Breaks:
 
     def __init__(self, log: StepLog, links_steps: bool) -> None:
         """`links_steps`: an item, or a window that is cut later, may cover several steps."""
-        self._log, self._packer, self._links_steps = log, log.obs, links_steps
+        self._log = log
+        self._packer = log.obs
+        self._links_steps = links_steps
+        self._suspect_rows = 0  # of the first step, if its obs and next_obs share an array
         self._lone_steps = 0  # those that a break made an episode of their own
         self._calls = 0  # that had such a break
 
     def holds_steps(self) -> bool:
-        """Whether most steps so far have been cut off from both of their neighbours."""
-        return self._lone_steps > self._log.total / 2
+        """Whether the log may hold a false step, which later steps would show.
+
+        That is so if most steps have been cut off from both of their neighbours, and for a first
+        step whose obs the environment may have overwritten.
+        """
+        total = self._log.total
+        return total <= self._suspect_rows or self._lone_steps > total / 2
+
+    def note_first_step(self, obs: Any, next_obs: Any, rows: int) -> None:
+        for array, next_array in self._arrays_of(obs, next_obs):
+            if getattr(array, "shape", ()) and _memory_of(array) == _memory_of(next_array):
+                self._suspect_rows = rows
 
     def check(self, values: tuple[Any, Any, Any], obs_rows: Bytes, envs: Ints) -> None:
         """For a step that breaks off the open episodes of `envs`, whose rows are `obs_rows`.
@@ -56,14 +69,11 @@ class Breaks:
         After a real reset, an array that they do not share has changed too. One that they share
         may then be a goal that stays the same for a whole episode.
         """
-        starts, overwritten = self._packer.starts, None
+        starts = self._packer.starts
+        overwritten = None
         differs = obs_rows != self._log.last_next_obs(envs)
         is_reset = np.zeros(len(differs), np.bool_)
-        try:
-            found = [leaves(self._packer.nest, value) for value in values]
-        except (InvalidInput, LookupError, TypeError):  # not the nest of obs, so none of its arrays
-            return
-        for index, parts in enumerate(zip(*found, strict=True)):
+        for index, parts in enumerate(self._arrays_of(*values)):
             has_changed = differs[:, starts[index] : starts[index + 1]].any(axis=1)
             if len(set(map(_memory_of, parts))) > 1:
                 is_reset |= has_changed
@@ -77,6 +87,14 @@ class Breaks:
                 "overwrites at every step, so obs is lost before add() sees it; copy obs (each of "
                 "its arrays, if it is a dict or tuple) before calling step()"
             )
+
+    def _arrays_of(self, *observations: Any) -> list[tuple[Any, ...]]:
+        """For each field, its array in each of these, as the caller gave them."""
+        try:
+            found = [leaves(self._packer.nest, obs) for obs in observations]
+        except (InvalidInput, LookupError, TypeError):  # not the nest of obs, so none of its arrays
+            return []
+        return list(zip(*found, strict=True))
 
     def _discard_overwritten(self, envs: Ints, field: slice) -> None:
         """The step before may have lost its obs in the same way, with nothing to show it yet."""

@@ -3,8 +3,8 @@
 The first step's nests are compiled into lists of nodes, which the C code walks. It leaves a step to
 the Python path if that would refuse it or round a value, if an array needs a cast or a named tuple
 another order, if an episode breaks off with no flag, and for an environment's first row in a
-partial batch. Until a ResetCheck trusts the mode, it also leaves each row that follows an episode's
-end. Steps that have a variable field or a None have no fast path.
+partial batch. Until a ResetCheck trusts the mode, it also leaves each row that ends an episode or
+follows an end. Steps that have a variable field or a None have no fast path.
 """
 
 import collections
@@ -40,6 +40,10 @@ BY_PERMIT = -1
 FastPath = Callable[[int, tuple[Any, ...]], bool]
 
 
+def no_fast_path(seal_at: int, arguments: tuple[Any, ...]) -> bool:
+    return False
+
+
 def fast_path_into(
     log: StepLog,
     autoreset: Autoreset,
@@ -49,19 +53,18 @@ def fast_path_into(
     permit: Permit,
     last_next_obs: list[Any],
 ) -> FastPath:
-    """It puts each step's next_obs, as it was given, in `last_next_obs[0]`."""
+    """The result puts each step's next_obs, as it was given, in `last_next_obs[0]`."""
     if not all(_is_plain(packer.nest) for packer in (log.obs, *log.carried.values())):
-        return lambda *_: False
+        return no_fast_path
     to_plain = functools.partial(_to_plain, _tuple_names([log.obs, *log.carried.values()]))
-    is_plain_single = autoreset.mode == "disabled" and not autoreset.is_vector
-    mode = 0 if is_plain_single else 1 + MODES.index(autoreset.mode)
+    mode = 0 if autoreset.is_plain else 1 + MODES.index(autoreset.mode)
     trust = _DECLARED if autoreset.is_declared else _TRUSTED if is_trusted else _UNTRUSTED
     carried = [
         (ARGUMENTS.index(name), nodes_of(packer.nest), log.carried_tables[name])
         for name, packer in log.carried.items()
     ]
     return kernels.active.adder(
-        (*log.tables(), *autoreset.flags, permit.cells),
+        (*log.tables(), autoreset.has_ended, autoreset.has_row, permit.cells),
         *(nodes_of(log.obs.nest), carried),
         *(np.ndarray, np.generic, to_plain, INFO_KEYS, last_next_obs),
         *(mode, autoreset.is_vector, trust),

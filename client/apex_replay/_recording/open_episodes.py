@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex_replay._recording.pending_block import MAX_BLOCK_ITEMS
-from apex_replay._remote.table_view import TableView
+from apex_replay._recording.backlog import MAX_BLOCK_ITEMS
+from apex_replay._table_view import TableView
 from apex_replay_core import limits
 from apex_replay_core.arrays import Bools, Ints
 from apex_replay_core.codec.blocks import COUNT, ENDS, NAME, POSITION, RUN_COLUMNS

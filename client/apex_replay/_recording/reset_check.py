@@ -26,17 +26,24 @@ from apex_replay_core.errors import InvalidInput
 
 # A single environment is refused once chance would explain its resets one time in 2**20. A flush
 # cannot wait for more episodes, and takes less.
-_REFUSED_AT_BITS, _REFUSED_AT_FLUSH_BITS = 20, 8
-# It also needs such a lead of the signs of a reset over those against one. If those against lead
-# by the last number, its caller carries on after its ends.
-_REFUSED_AT_SIGNS, _REFUSED_AT_FLUSH_SIGNS, _TRUSTED_AT_SIGNS = 6, 4, 20
+_REFUSED_AT_BITS = 20
+_REFUSED_AT_FLUSH_BITS = 8
+# A refusal also needs the signs of a reset to outnumber the signs against one by this much.
+_REFUSED_AT_SIGNS = 6
+_REFUSED_AT_FLUSH_SIGNS = 4
+# If the signs against lead by this much, the caller simply carries on after its ends.
+_TRUSTED_AT_SIGNS = 20
 # For "next_step": the lead of the rows that speak for the mode, or against it, that decides.
-_TRUSTED_AT_VOTES, _REFUSED_AT_VOTES, _REFUSED_AT_FLUSH_VOTES = 3, 6, 4
+_TRUSTED_AT_VOTES = 3
+_REFUSED_AT_VOTES = 6
+_REFUSED_AT_FLUSH_VOTES = 4
 # Ends that show nothing, as with constant observations: the first few keep their steps back all the
 # same, and after many the mode is trusted.
-_HELD_ENDS, _MAX_ENDS = 3, 1000
-# Of a step's rows, or of the log's observations, only so many are looked at, or measured against.
-_MAX_ROWS, _MAX_COMPARED, _MAX_MEASURED = 256, 8, 32
+_HELD_ENDS = 3
+_MAX_ENDS = 1000
+_MAX_ROWS = 256  # of a step or of the log, that are looked at
+_MAX_COMPARED = 8  # first observations, from which distances are measured
+_MAX_MEASURED = 32  # recent steps, which show how much an ordinary step changes
 _SCREEN_BYTES = 128  # or more; Atari's RAM has so many
 
 _SINGLE_RESETS_ITSELF = (
@@ -57,15 +64,19 @@ class ResetCheck:
     """Owns what an actor's resets have shown so far. It is used under the actor's lock."""
 
     def __init__(self, log: StepLog, values: ValueTable, autoreset: Autoreset) -> None:
-        self._log, self._values, self._autoreset = log, values, autoreset
-        self._has_ended = autoreset.flags[0]
+        self._log = log
+        self._values = values
+        self._autoreset = autoreset
+        self._has_ended = autoreset.has_ended
         # A same-step mode cannot be wrong unnoticed, as it needs the last observation in info.
         self.is_trusted = autoreset.is_declared or autoreset.mode == "same_step"
         self._refusal = ""
         self._ends = 0
         self._doubt = 0.0  # bits, or votes
         # Fingerprints of observations: first ones, last ones that were weighed, and any at all.
-        self._starts, self._lasts, self._seen = set[int](), set[int](), set[int]()
+        self._starts = set[int]()
+        self._lasts = set[int]()
+        self._seen = set[int]()
         self._first_obs: Any = None  # as the caller gave it
         self._first_rows: Bytes = np.empty((0, 0), np.uint8)
         self._starts_with_reward = False
@@ -92,7 +103,8 @@ class ResetCheck:
 
     def note_first_step(self, obs: Any, obs_rows: Bytes, reward: Floats | float) -> None:
         self._starts = set(map(self._fingerprint, obs_rows[:_MAX_ROWS]))
-        self._first_obs, self._first_rows = obs, obs_rows[:_MAX_COMPARED].copy()
+        self._first_obs = obs
+        self._first_rows = obs_rows[:_MAX_COMPARED].copy()
         self._starts_with_reward = bool(np.all(reward))
 
     def note_reset_by_caller(self, envs: Ints) -> None:
@@ -106,10 +118,18 @@ class ResetCheck:
         """The log's finished items are about to leave it."""
         if is_flush and (why := self._reason_at_flush()):
             self._refuse(why)
-        if not self.is_trusted and (self._ends or self._has_ended.any()):
-            self._has_sealed_ends = True
-            if self._autoreset.mode == "disabled" and not self._autoreset.is_vector:
-                self._measure_steps()
+        if self.is_trusted:
+            return
+        has_ends = bool(self._ends or self._has_ended.any())
+        self._has_sealed_ends |= has_ends
+        if not self._autoreset.is_plain:
+            return
+        # A Local that is read at every step leaves no steps in the log to compare an end with.
+        if 0 < self._log.fresh < _MAX_MEASURED and self._ordinary_steps < _MAX_ROWS:
+            self._measure_steps(self._log.fresh)
+            self._note_observations()
+        elif has_ends:
+            self._measure_steps(_MAX_MEASURED)
 
     def check_single(
         self, obs: Any, last_next_obs: Any, goes_on: bool, next_row: Bytes, may_be_reset: bool
@@ -125,8 +145,9 @@ class ResetCheck:
         if not goes_on:
             self.is_trusted = True
             return
-        self._measure_steps()
-        before, last = self._before_end, self._log.last_next_obs(np.zeros(1, np.int64))[0]
+        self._measure_steps(_MAX_MEASURED)
+        before = self._before_end
+        last = self._log.last_next_obs(np.zeros(1, np.int64))[0]
         self._before_end = None
         is_next_step = may_be_reset and self._vote_for_next_step(before, last, next_row) > 0
         is_same_step = before is not None and self._vote_for_reset(before, last, next_row) > 0
@@ -141,7 +162,7 @@ class ResetCheck:
         is_news |= is_next_step and self._is_start(next_row)
         if (is_next_step or is_same_step) and is_news and not self._is_start(last):
             self._lasts.add(self._fingerprint(last))
-            self._seen |= {hash(bytes(row)) for row in self._log.newest_observations(_MAX_ROWS)}
+            self._note_observations()
             self._doubt += math.log2(max(len(self._seen), 2))
         if self._doubt >= _REFUSED_AT_BITS and self._signs() >= _REFUSED_AT_SIGNS:
             self._refuse(_SINGLE_RESETS_ITSELF)
@@ -172,7 +193,8 @@ class ResetCheck:
         for row in np.flatnonzero(is_reset)[:_MAX_ROWS].tolist():
             if self.is_trusted:
                 break
-            before, last = self._log.last_obs(envs[row]), self._log.last_next_obs(envs[[row]])[0]
+            before = self._log.last_obs(envs[row])
+            last = self._log.last_next_obs(envs[[row]])[0]
             self._doubt -= self._vote_for_next_step(before, last, next_rows[row])
             if self._doubt >= _REFUSED_AT_VOTES:
                 self._refuse(_LOOKS_LIKE_SAME_STEP)
@@ -211,13 +233,17 @@ class ResetCheck:
     def _signs(self) -> float:
         return max(self._same_step_signs, self._next_step_signs)
 
-    def _measure_steps(self) -> None:
+    def _note_observations(self) -> None:
+        self._seen |= {hash(bytes(row)) for row in self._log.newest_observations(_MAX_ROWS)}
+
+    def _measure_steps(self, count: int) -> None:
         """Notes what a single environment's latest steps are like, while the log has them."""
-        steps, obs, next_obs = self._log.newest_steps(_MAX_MEASURED)
+        steps, obs, next_obs = self._log.newest_steps(count)
         if not len(steps):
             return
         self._before_end = obs[-1]
-        has_ended, has_reward = steps["terminated"] | steps["truncated"], steps["reward"] != 0
+        has_ended = steps["terminated"] | steps["truncated"]
+        has_reward = steps["reward"] != 0
         is_inside = ~has_ended & (steps["time"] > 0)
         for row in np.flatnonzero(is_inside).tolist():
             change = self._distance(obs[row], next_obs[row][None])
@@ -289,7 +315,8 @@ class ResetCheck:
 
     def _distance(self, obs: Bytes, others: Bytes) -> float:
         """To the nearest of the others."""
-        packer, totals = self._log.obs, np.zeros(len(others))
+        packer = self._log.obs
+        totals = np.zeros(len(others))
         for field, rows in zip(packer.fields, packer.arrays(np.vstack([obs, others])), strict=True):
             if not field.variable:
                 with np.errstate(all="ignore"):

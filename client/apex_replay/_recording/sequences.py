@@ -33,7 +33,8 @@ def sequence_priority(td_errors: Any, mask: Any, eta: float = 0.9) -> NDArray[np
         (B,) float64, or one number for one sequence.
     """
     eta = real_option("eta", eta, 0, 1)
-    errors, is_real = real_array("td_errors", td_errors), real_array("mask", mask) != 0
+    errors = real_array("td_errors", td_errors)
+    is_real = real_array("mask", mask) != 0
     if errors.shape == (*is_real.shape, 1):
         errors = errors[..., 0]
     if errors.shape != is_real.shape or not errors.ndim:
@@ -56,7 +57,8 @@ class Sequences:
     def __init__(
         self, length: int, period: int, burn_in: int, reward_shape: tuple[int, ...]
     ) -> None:
-        self.window, self.reward_shape = Window(length, period, burn_in), reward_shape
+        self.window = Window(length, period, burn_in)
+        self.reward_shape = reward_shape
         # Neighbouring blocks each store the steps that their sequences share.
         self.steps_between_seals = max(4 * (length + burn_in), 128)
 

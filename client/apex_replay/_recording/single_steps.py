@@ -6,7 +6,7 @@ import numpy as np
 
 from apex_replay._recording.nstep import Items
 from apex_replay._recording.open_episodes import EpisodeRows
-from apex_replay._recording.steps import Steps, Window, take_rows
+from apex_replay._recording.steps import Steps, Window
 from apex_replay_core.arrays import Ints
 from apex_replay_core.codec.encoder import Column
 from apex_replay_core.codec.nest import Nest
@@ -19,7 +19,8 @@ class SingleSteps:
     has_episodes = True
 
     def __init__(self, reward_shape: tuple[int, ...]) -> None:
-        self.window, self.reward_shape = Window(1), reward_shape
+        self.window = Window(1)
+        self.reward_shape = reward_shape
         self.steps_between_seals = 128
 
     def nests(self, obs: Nest, carried: Mapping[str, Nest]) -> dict[str, Nest]:
@@ -31,11 +32,14 @@ class SingleSteps:
         # With one environment, the steps nearly always lie side by side, and need no copy.
         own = slice(starts.item(0), starts.item(-1) + 1)
         if own.stop - own.start == len(starts):
-            rows, obs_at = steps.rows[own], steps.obs_at[own]
+            rows = steps.rows[own]
+            obs_at = steps.obs_at[own]
         else:
-            rows, obs_at = take_rows(steps.rows, starts), steps.obs_at.take(starts)
+            rows = steps.rows.take(starts)
+            obs_at = steps.obs_at.take(starts)
         rewards = steps.carried("reward", starts)[0] if self.reward_shape else rows["reward"]
-        terminated, truncated = rows["terminated"].copy(), rows["truncated"].copy()
+        terminated = rows["terminated"].copy()
+        truncated = rows["truncated"].copy()
         fields: dict[str, Sequence[Column]] = {
             "obs": steps.observations(obs_at),
             "next_obs": steps.observations(obs_at + 1),

@@ -10,6 +10,7 @@ has the shape of a stack of frames takes a row for each frame, and is named by t
 fast path finds that next_obs is obs moved on by a frame, it writes only the new frame.
 """
 
+import math
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
@@ -21,15 +22,16 @@ import numpy.ma  # or np.unique would, at a moment that a signal handler's seal 
 from apex_replay._recording import kernels
 from apex_replay._recording.kernels.twin import NUMBERS, STEP
 from apex_replay._recording.packer import Packer
-from apex_replay._recording.steps import ZERO_OBS, Kept, Steps, Table, Window, take_rows
+from apex_replay._recording.steps import ZERO_OBS, Extent, Kept, LoggedNest, Steps, Window
 from apex_replay_core.arrays import Array, Bools, Bytes, Floats, Ints
 from apex_replay_core.codec import kernels as block_kernels
 from apex_replay_core.codec.nest import ARRAY, Nest, Path
 
-_ONE_STEP = struct.Struct("<6dq3i3?")
+_ONE_STEP = struct.Struct("<6dq3i3?x")
 _GROUP_STEPS = 15_000  # two blocks of small items
 _NO_STEP = -1
-_MAX_STACKED_FRAMES, _MIN_STACKED_FRAME_BYTES = 32, 1024
+_MAX_STACKED_FRAMES = 32
+_MIN_STACKED_FRAME_BYTES = 1024
 # What the log counts: its rows of steps and of observations, its fresh steps, and the most of those
 # from one environment.
 _STEPS, _OBSERVATIONS, _FRESH, _LONGEST = range(4)
@@ -52,10 +54,14 @@ class StepLog:
         With `may_overlap`, stacks may share frames, and `add_many` must not be used.
         """
         self.obs_rows = _stacked_frames(obs.nest) if may_overlap else 1  # of one observation
-        self.obs, self.carried = obs, carried
+        self.obs = obs
+        self.carried = carried
         self.window = window
-        self._removed = 0  # steps before the last seal
-        self.has_cut = False  # since then
+        self.sealed_steps = 0  # those before the last seal
+        self._kept_steps = 0  # those that the last seal left in the log
+        self._has_cut = False  # since the last seal
+        self._kept_items = False  # the last seal may have left complete items behind
+        self._plain_count: tuple[int, int] | None = (0, 0)  # see count_plain_items: rows and items
         size = room + envs * (window.length + window.before + 1)
         self._counts = np.array([0, self.obs_rows, 0, 0], np.int64).data
         self._steps = np.zeros(size, STEP)
@@ -96,7 +102,39 @@ class StepLog:
 
     @property
     def total(self) -> int:
-        return self._removed + self.fresh
+        return self.sealed_steps + self._counts[_FRESH]
+
+    def has_changed(self) -> bool:
+        """Since the last seal."""
+        return self._counts[_FRESH] > 0 or self._has_cut
+
+    def may_hold_items(self) -> bool:
+        """False only if it has no complete item."""
+        return self._counts[_FRESH] > 0 or self._has_cut or self._kept_items
+
+    def count_plain_items(self) -> int | None:
+        """One environment's complete items, or None unless they surely have no priority.
+
+        It is a quick way to the length of `Steps.finished`, which reads each row only once.
+        """
+        if self._plain_count is None or self._has_cut or self._kept_items:
+            return None
+        start, items = self._plain_count
+        stop = self._counts[_STEPS]
+        length, period, _ = self.window
+        rows = _ONE_STEP.iter_unpack(self._step_bytes[start * STEP.itemsize : stop * STEP.itemsize])
+        for at, row in enumerate(rows, start):
+            _, priority, _, _, q_best, _, time, env, _, _, terminated, truncated, _ = row
+            if not (math.isnan(priority) and math.isnan(q_best)):
+                self._plain_count = None
+                return None
+            # A step completes the item that ends on it, and an episode's last also any later ones.
+            first = time + 1 - length
+            last = time if terminated or truncated else first
+            if at >= self._kept_steps and env >= 0 and last >= 0:
+                items += last // period - (max(first, 0) - 1) // period
+        self._plain_count = (stop, items)
+        return items
 
     def tables(self) -> tuple[Any, ...]:
         """What the fast path writes to. None of them is ever replaced."""
@@ -119,15 +157,20 @@ class StepLog:
         truncated: bool,
     ) -> None:
         """Adds a step of the only environment."""
-        (same, is_open), (last_step, last_obs, times, fresh_of) = follows, self._cells
+        same, is_open = follows
+        last_step, last_obs, times, fresh_of = self._cells
         counts = self._counts
-        at, row, size = counts[_STEPS], counts[_OBSERVATIONS], self._obs_row_bytes
-        obs_row, time = last_obs[0], times[0] + 1 if same and is_open else 0
+        at = counts[_STEPS]
+        row = counts[_OBSERVATIONS]
+        size = self._obs_row_bytes
+        obs_row = last_obs[0]
+        time = times[0] + 1 if same and is_open else 0
         if not same:
             if is_open:
                 self.cut(np.zeros(1, np.int64))
             self._obs_bytes[row * size : row * size + len(obs)] = obs
-            obs_row, row = row, row + self.obs_rows
+            obs_row = row
+            row += self.obs_rows
         self._obs_bytes[row * size : row * size + len(obs)] = next_obs
         for name, value in carried.items():
             self._table_bytes[name][at * len(value) : (at + 1) * len(value)] = value
@@ -138,14 +181,15 @@ class StepLog:
             *(time, 0, obs_row, row, terminated, truncated, False),
         )
         last_step[0] = _NO_STEP if terminated or truncated else at
-        last_obs[0], times[0] = row, time
-        counts[_STEPS], counts[_OBSERVATIONS] = at + 1, row + self.obs_rows
+        last_obs[0] = row
+        times[0] = time
+        counts[_STEPS] = at + 1
+        counts[_OBSERVATIONS] = row + self.obs_rows
         counts[_FRESH] = counts[_LONGEST] = fresh_of[0] = counts[_FRESH] + 1
 
     def follows(self, envs: Ints, obs: Bytes) -> tuple[Bools, Bools]:
         """For each row: whether obs is its environment's last next_obs, and its episode is open."""
-        same = np.empty(len(envs), np.bool_)
-        block_kernels.active.rows_equal(obs, self._obs_table, self._last_obs[envs], same)
+        same = (obs == self._obs_table.take(self._last_obs[envs], axis=0)).all(axis=1)
         return same, self._last_step[envs] != _NO_STEP
 
     def has_one_step(self, envs: Ints) -> Bools:
@@ -188,8 +232,11 @@ class StepLog:
         truncated: Bools,
     ) -> None:
         """Adds a step of each of `envs`. Rows that are resets give no item."""
-        (same, is_open), count, counts = follows, len(envs), self._counts
-        here, row = slice(counts[_STEPS], counts[_STEPS] + count), counts[_OBSERVATIONS]
+        same, is_open = follows
+        count = len(envs)
+        counts = self._counts
+        here = slice(counts[_STEPS], counts[_STEPS] + count)
+        row = counts[_OBSERVATIONS]
         obs_rows = self._last_obs[envs]
         if not same.all():
             new = np.flatnonzero(~same)
@@ -203,26 +250,36 @@ class StepLog:
         steps = self._steps[here]
         for name, column in zip(NUMBERS, numbers, strict=True):
             steps[name] = column
-        steps["time"] = times = (self._time[envs] + 1) * (same & is_open)
+        steps["time"] = times = np.where(same & is_open, self._time[envs] + 1, 0)
         steps["env"] = np.where(is_reset, -1, envs)
         steps["obs"] = obs_rows
         steps["next_obs"] = next_rows = np.arange(row, row + count)
-        steps["terminated"], steps["truncated"], steps["is_sent"] = terminated, truncated, False
+        steps["terminated"] = terminated
+        steps["truncated"] = truncated
+        steps["is_sent"] = False
         is_over = terminated | truncated | is_reset
         last_steps = np.where(is_over, _NO_STEP, np.arange(here.start, here.stop))
         fresh_of = self._fresh_of[envs] + 1
         longest = max(counts[_LONGEST], int(fresh_of.max()))
-        self._last_step[envs], self._last_obs[envs], self._time[envs] = last_steps, next_rows, times
-        counts[_STEPS], counts[_OBSERVATIONS] = here.stop, row + count
+        self._last_step[envs] = last_steps
+        self._last_obs[envs] = next_rows
+        self._time[envs] = times
+        self._fresh_of[envs] = fresh_of
+        counts[_STEPS] = here.stop
+        counts[_OBSERVATIONS] = row + count
         counts[_FRESH] += count
-        self._fresh_of[envs], counts[_LONGEST] = fresh_of, longest
+        counts[_LONGEST] = longest
 
     def cut(self, envs: Ints) -> None:
         """Ends the open episodes of these environments, as truncated."""
         last = self._last_step[envs]
         last = last[last != _NO_STEP]
-        self.has_cut |= len(last) > 0
-        self._steps["truncated"][last], self._last_step[envs] = True, _NO_STEP
+        self._has_cut |= len(last) > 0
+        self._steps["truncated"][last] = True
+        self._last_step[envs] = _NO_STEP
+
+    def cut_all(self) -> None:
+        self.cut(np.arange(len(self._time)))
 
     def discard_from_first_ends(self, have_left: bool = False) -> None:
         """Each environment's first step that ends an episode gives no item, and nor do later ones.
@@ -231,7 +288,8 @@ class StepLog:
         log, none in it gives an item.
         """
         logged = self._steps[: self._counts[_STEPS]]
-        places, envs = np.flatnonzero(logged["env"] >= 0), logged["env"][logged["env"] >= 0]
+        places = np.flatnonzero(logged["env"] >= 0)
+        envs = logged["env"][places]
         ends = (logged["terminated"] | logged["truncated"])[places] | have_left
         first_end = np.full(len(self._time), len(logged))
         np.minimum.at(first_end, envs[ends], places[ends])
@@ -241,34 +299,41 @@ class StepLog:
         changed = np.flatnonzero(first_end < len(logged))
         logged["env"][places[~is_kept]] = -1
         self._last_step[changed] = last_kept[changed]
+        self._plain_count = None
         self.cut(changed)
 
     def discard_lone_steps(self, envs: Ints) -> None:
         """The open episodes of these environments, which have one step each, give no item."""
-        self._steps["env"][self._last_step[envs]], self._last_step[envs] = -1, _NO_STEP
+        self._steps["env"][self._last_step[envs]] = -1
+        self._last_step[envs] = _NO_STEP
+        self._plain_count = None
 
     def steps(self) -> Iterator[Steps]:
         """All of them, in groups of whole environments that are small enough to stay in cache."""
         logged = self._steps[: self._counts[_STEPS]]
-        order, ends = np.empty(len(logged), np.int64), np.empty(len(self._time), np.int64)
+        order = np.empty(len(logged), np.int64)
+        ends = np.empty(len(self._time), np.int64)
         kernels.active.sort_steps(logged, order, ends)
-        edges, count = [0, ends.item(-1)], ends.item(-1)
+        count = ends.item(-1)
+        edges = [0, count]
         if (groups := min(-(-count // _GROUP_STEPS), len(ends))) > 1:
             edges[1:1] = ends[ends.searchsorted(np.arange(1, groups) * count // groups)].tolist()
-        obs = Table(self.obs, self._obs_table)
-        carried = {name: Table(p, self.carried_tables[name]) for name, p in self.carried.items()}
+        obs = LoggedNest(self.obs, self._obs_table)
+        carried = {
+            name: LoggedNest(p, self.carried_tables[name]) for name, p in self.carried.items()
+        }
         for start, stop in pairwise(edges):
             yield Steps(logged, order[start:stop], self.window, obs, carried)
 
     def handles(self) -> list[tuple[Path, Array]]:
         """Those of each variable field that it holds."""
-        steps, observations = self._counts[_STEPS], self._counts[_OBSERVATIONS]
-        found = self.obs.handles_in(self._obs_table[:observations])
+        steps = self._counts[_STEPS]
+        found = self.obs.handles_in(self._obs_table[: self._counts[_OBSERVATIONS]])
         for name, packer in self.carried.items():
             found += packer.handles_in(self.carried_tables[name][:steps])
         return found
 
-    def removal_of_all_but(self, groups: list[Kept]) -> Callable[[], None]:
+    def removal_of_all_but(self, groups: list[Kept], extent: Extent) -> Callable[[], None]:
         """A function that drops the other steps, and the observations that only they need.
 
         It only assigns what is worked out here, so if Ctrl-C cuts it short, it can be run again.
@@ -279,10 +344,12 @@ class StepLog:
             logged_at = np.concatenate([kept.logged_at for kept in groups])
             is_latest = np.concatenate([kept.is_latest for kept in groups])
         needed = np.concatenate([[ZERO_OBS], rows["obs"], rows["next_obs"], self._last_obs])
-        used, moved_to = np.empty_like(needed), np.empty_like(needed)
+        used = np.empty_like(needed)
+        moved_to = np.empty_like(needed)
         used = used[: block_kernels.active.rank_distinct(needed, used, moved_to)]
         moved_to *= self.obs_rows
-        count, last_step = len(rows), self._last_step.copy()
+        count = len(rows)
+        last_step = self._last_step.copy()
         rows["obs"], rows["next_obs"] = moved_to[1 : 2 * count + 1].reshape(2, count)
         last_step[rows["env"][is_latest]] = is_latest.nonzero()[0]
         kept_rows = [
@@ -290,30 +357,35 @@ class StepLog:
             (self._obs_table, self._rows_of(used)),
             (self._last_obs, moved_to[2 * count + 1 :]),
             (self._last_step, last_step),
-            *((table, take_rows(table, logged_at)) for table in self.carried_tables.values()),
+            *((table, table.take(logged_at, axis=0)) for table in self.carried_tables.values()),
         ]
         total = self.total
 
         def remove() -> None:
             for array, kept in kept_rows:
                 array[: len(kept)] = kept
-            self._counts[_STEPS], self._counts[_OBSERVATIONS] = count, len(used) * self.obs_rows
-            self._fresh_of[:] = self._counts[_LONGEST] = 0
-            self._removed, self._counts[_FRESH], self.has_cut = total, 0, False
+            self._counts[_STEPS] = self._kept_steps = count
+            self._counts[_OBSERVATIONS] = len(used) * self.obs_rows
+            self._counts[_FRESH] = self._counts[_LONGEST] = self._fresh_of[:] = 0
+            self.sealed_steps = total
+            self._has_cut = False
+            self._kept_items = extent is Extent.SETTLED
+            self._plain_count = (0, 0)
 
         return remove
 
     def _rows_of(self, observations: Ints) -> Bytes:
         if self.obs_rows > 1:
             observations = (observations[:, None] + np.arange(self.obs_rows)).reshape(-1)
-        return take_rows(self._obs_table, observations)
+        return self._obs_table.take(observations, axis=0)
 
 
 def _stacked_frames(obs: Nest) -> int:
     """1 unless its shape is that of a stack along the first axis. A wrong guess does no harm."""
     if obs.kind != ARRAY or obs.variable or not obs.shape:
         return 1
-    frames, size = obs.shape[0], obs.fields()[0].size_bytes
+    frames = obs.shape[0]
+    size = obs.fields()[0].size_bytes
     is_like_stack = 1 < frames <= _MAX_STACKED_FRAMES and size >= frames * _MIN_STACKED_FRAME_BYTES
     return frames if is_like_stack else 1
 

@@ -1,5 +1,6 @@
 """Some environments' steps, taken out of the log in the order in which items are made. No I/O."""
 
+import enum
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -22,7 +23,18 @@ class Window(NamedTuple):
     before: int = 0
 
 
-class Table(NamedTuple):
+class Extent(enum.Enum):
+    """Which of the items that end on an environment's latest step a seal takes.
+
+    The next step may bring such an item's bootstrap value, or show that its episode was cut there.
+    """
+
+    SETTLED = enum.auto()  # none of them
+    COMPLETE = enum.auto()  # those that do not wait for the next step's Q-values
+    FLUSH = enum.auto()  # all of them
+
+
+class LoggedNest(NamedTuple):
     """The values of one nest, a row for each step, observation, or frame of a stack."""
 
     packer: Packer
@@ -37,10 +49,6 @@ class Kept(NamedTuple):
     is_latest: Bools  # of its environment
 
 
-def take_rows(table: Array, index: Ints) -> Array:
-    return table.take(index, axis=0)
-
-
 class Steps:
     """Steps by environment, then by time, so that each episode is a run of rows.
 
@@ -48,16 +56,24 @@ class Steps:
     """
 
     def __init__(
-        self, logged: Array, order: Ints, window: Window, obs: Table, carried: Mapping[str, Table]
+        self,
+        logged: Array,
+        order: Ints,
+        window: Window,
+        obs: LoggedNest,
+        carried: Mapping[str, LoggedNest],
     ) -> None:
         """`order` are rows of `logged`, and has all of those of an environment or none."""
-        self.rows, self._order = logged.take(order), order
-        self._window, self._carried = window, carried
+        self.rows = logged.take(order)
+        self._order = order
+        self._window = window
+        self._carried = carried
         count = len(order)
         self.remaining = np.empty(count, np.int64)  # the run's steps from this one on
         self._is_closed = np.empty(count, np.bool_)  # the run's episode is over
         # A run of T steps has T + 1 observations, so step i's are at obs_at[i] and obs_at[i] + 1.
-        self.obs_at, obs_rows = np.empty(count, np.int64), np.empty(2 * count + 1, np.int64)
+        self.obs_at = np.empty(count, np.int64)
+        obs_rows = np.empty(2 * count + 1, np.int64)
         self.zero_obs_at = kernels.active.find_runs(
             self.rows, self.remaining, self._is_closed, self.obs_at, obs_rows
         )
@@ -71,14 +87,14 @@ class Steps:
     def __getitem__(self, name: str) -> Any:
         return self.rows[name]
 
-    def finished(self, is_flush: bool) -> Ints:
-        """The steps at which an item starts that can be made now.
-
-        An item that ends on its environment's latest step waits for the next, unless this is a
-        flush: that step brings its bootstrap value, or shows that the episode was cut there.
-        """
+    def finished(self, extent: Extent) -> Ints:
+        """The steps at which an item starts that can be made now."""
         window = self._window
-        needed = window.length if is_flush else window.length + 1
+        needed: Ints | int = window.length + 1 if extent is Extent.SETTLED else window.length
+        if extent is Extent.COMPLETE and not (lacks_q := np.isnan(self.rows["q_best"])).all():
+            awaits_q = ~lacks_q & np.isnan(self.rows["next_q_best"])
+            last_of_run = np.arange(len(self.rows)) + self.remaining - 1
+            needed = window.length + awaits_q[last_of_run]
         is_finished = (self._is_closed | (self.remaining >= needed)) & ~self.rows["is_sent"]
         if window.period > 1:
             is_finished &= self.rows["time"] % window.period == 0

@@ -7,11 +7,14 @@ from collections.abc import Callable, Collection, Generator, Mapping
 from apex_replay._backend import Backend, Decode, Feed, Removal, Result, Sampler
 from apex_replay._deadlines import Deadline, deadline_in
 from apex_replay._guard import Guard
+from apex_replay._recording.step_sender import StepSender
+from apex_replay._recording.writer import Writer
 from apex_replay._remote.cluster import Cluster
 from apex_replay._remote.link import Link
 from apex_replay._remote.params_channel import RemoteParams
 from apex_replay._remote.sampling.driver import RemoteFeed, RemoteSampler
 from apex_replay._remote.waits import start_thread
+from apex_replay._remote.writing.writer import RemoteWriter
 from apex_replay._sampling.reader import Spec
 from apex_replay._values.mix import Mix
 from apex_replay_core.codec.schema import Schema
@@ -47,6 +50,9 @@ class RemoteBackend(Backend):
         self._stopped_instances: list[int] | None = None  # shards that this process has stopped
 
     # A client's parts
+
+    def new_writer(self, sender: StepSender | None) -> Writer:
+        return RemoteWriter(self, sender)
 
     def new_sampler(self) -> Sampler:
         deadlock_check = self.deadlock_check("samples")

@@ -9,7 +9,7 @@ import numpy as np
 
 from apex_replay._backend import Backend
 from apex_replay._deadlines import deadline_in, log
-from apex_replay._remote.writing.inserter import Inserter
+from apex_replay._recording.inserter import Inserter
 from apex_replay._transfer.dataset import summary
 from apex_replay._transfer.dataset.dataset import Dataset
 from apex_replay._transfer.options import ImportRequest, Progress
@@ -49,9 +49,7 @@ def import_from(
         return 0
     target = _Target(backend, dataset)
     must_fit = not (keep_newest or backend.view.is_queue)  # a queue's inserts wait for its readers
-    rehearsal = Rehearsal(
-        backend, inserter, room if must_fit else None, dataset.rows, dataset.size_bytes
-    )
+    rehearsal = Rehearsal(backend, room if must_fit else None, dataset.rows, dataset.size_bytes)
     with contextlib.closing(_pages(dataset, "checking", progress)) as pages:
         for page, where in pages:
             target.insert(rehearsal, page, where)

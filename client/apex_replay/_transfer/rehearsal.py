@@ -6,7 +6,8 @@ import numpy as np
 
 from apex_replay._backend import Backend
 from apex_replay._deadlines import Deadline
-from apex_replay._remote.writing.inserter import Inserter
+from apex_replay._recording.inserter import Inserter
+from apex_replay._recording.parts import Part
 from apex_replay._transfer.room import ImportNeeds, Room
 from apex_replay_core.arrays import Floats, Ints
 from apex_replay_core.codec import blocks
@@ -28,11 +29,8 @@ class Rehearsal(Inserter):
         rows, raw_bytes: of all the files.
     """
 
-    def __init__(
-        self, backend: Backend, real: Inserter, room: Room | None, rows: int, raw_bytes: int
-    ) -> None:
-        core = backend.guard
-        super().__init__(core.cluster, core.timeout_s, core.warn, lambda *_: real.writer)
+    def __init__(self, backend: Backend, room: Room | None, rows: int, raw_bytes: int) -> None:
+        super().__init__(backend, keeps_ratio=False)
         self.needs = ImportNeeds()
         self._room, self._rows, self._raw_bytes = room, rows, raw_bytes
         shards = len(backend.view.shards)
@@ -42,7 +40,7 @@ class Rehearsal(Inserter):
     def _send(
         self,
         schema: Schema,
-        parts: Iterator[tuple[blocks.Block, slice | Ints, int | None]],
+        parts: Iterator[Part],
         priorities: Floats,
         are_final: bool,
         deadline: Deadline,
@@ -58,14 +56,14 @@ class Rehearsal(Inserter):
     def _check_as_a_shard(self, schema: Schema) -> None:
         Schema.from_proto(schema.proto)
         has_terminated = any(f.path == ("terminated",) and not f.variable for f in schema.fields)
-        if self._cluster.settings.terminal_bias and not has_terminated:
+        if self._view.settings.terminal_bias and not has_terminated:
             raise InvalidInput("the table has a terminal_bias, so items need a field 'terminated'")
 
     def _page_bytes(
         self,
         room: Room,
         schema: Schema,
-        parts: Iterator[tuple[blocks.Block, slice | Ints, int | None]],
+        parts: Iterator[Part],
         items: int,
     ) -> int:
         """What a page takes on all shards together, or more. It also updates `needs`."""

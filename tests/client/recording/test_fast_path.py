@@ -223,22 +223,22 @@ def outcome(actor, step):
         actor.add(**step)
     except ar.InvalidInput as error:
         return str(error)
-    log = actor._sender._recorder.log
+    log, autoreset = actor._sender._recorder.log, actor._sender.recipe.autoreset
     steps, observations, *others, counts = log.tables()
     return (
         str(steps[: counts[0]].tolist()),
         observations[: counts[1]].tobytes(),
         [table[: counts[0]].tobytes() for table in log.carried_tables.values()],
         [table.tolist() for table in (*others, counts)],
-        actor._autoreset and np.array(actor._autoreset.flags).tolist(),
-        sorted(actor._core.warn._topics),
+        [autoreset.has_ended.tolist(), autoreset.has_row.tolist()],
+        sorted(actor._guard.warn._topics),
     )
 
 
 def compare(monkeypatch, kind, mode, envs, seeds, oddness):
     """Returns whether the fast path took each of the steps that it was given."""
     adder, taken = native(kernels).adder, []
-    monkeypatch.setattr(StepSender, "_finish", lambda *_: None)
+    monkeypatch.setattr(StepSender, "finish", lambda *_: None)
 
     def counting(*arguments):
         add = adder(*arguments)

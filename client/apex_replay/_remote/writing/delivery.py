@@ -12,15 +12,14 @@ import random
 from collections import deque
 from typing import Any
 
+from apex_replay._recording.backlog import MAX_BLOCK_ITEMS, PendingBlock, Progress, block_items
 from apex_replay._recording.open_episodes import next_of
-from apex_replay._recording.pending_block import MAX_BLOCK_ITEMS, PendingBlock
-from apex_replay._remote.table_view import TableView
-from apex_replay._remote.writing.actions import Actions
-from apex_replay._remote.writing.backlog import Progress, block_items
+from apex_replay._remote.writing.calls import Actions
 from apex_replay._remote.writing.ratio_gate import RatioGate
 from apex_replay._remote.writing.registration import Registration
 from apex_replay._remote.writing.shard_queue import ShardQueue
 from apex_replay._remote.writing.shard_sizes import SizeRefresher
+from apex_replay._table_view import TableView
 
 # Two writers that keep taking each other's claims must not try again in step.
 _LONGEST_REGISTRATION_PAUSE_S = 0.05
@@ -64,7 +63,7 @@ class Delivery:
         for pending in actions.settled:
             self._settled_items += pending.items
             self._settled_bytes += pending.block.size_bytes
-            pending.block = pending.block._replace(records=b"", pool=b"")
+            pending.release_bytes()
         return actions
 
     def progress(self) -> Progress:

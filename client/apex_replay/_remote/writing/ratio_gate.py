@@ -5,11 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from apex_replay._deadlines import poll_pause_s
-from apex_replay._recording.pending_block import PendingBlock
-from apex_replay._remote import pacing
-from apex_replay._remote.table_view import TableView
-from apex_replay._remote.writing.actions import Actions
-from apex_replay._remote.writing.calls import Call
+from apex_replay._recording.backlog import PendingBlock
+from apex_replay._remote.writing.calls import Actions, Call
+from apex_replay._sampling import pacing
+from apex_replay._table_view import TableView
 from apex_replay_core.errors import Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 

@@ -3,9 +3,8 @@
 from collections.abc import Generator
 from typing import Any
 
-from apex_replay._remote.table_view import ShardView, TableView
-from apex_replay._remote.writing.actions import Actions
-from apex_replay._remote.writing.calls import Call
+from apex_replay._remote.writing.calls import Actions, Call
+from apex_replay._table_view import ShardView, TableView
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb

@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 
 from apex_replay._deadlines import log, poll_pause_s
-from apex_replay._recording.pending_block import PendingBlock
-from apex_replay._remote.table_view import ShardView, TableView
-from apex_replay._remote.writing.actions import Actions
-from apex_replay._remote.writing.calls import Call, NotSent
+from apex_replay._recording.backlog import PendingBlock
+from apex_replay._remote.writing.calls import Actions, Call, NotSent
+from apex_replay._table_view import ShardView, TableView
 from apex_replay_core import keys
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, Unavailable

@@ -7,9 +7,8 @@ replay.proto). A writer may send to one shard only, or seldom, so it also asks t
 import math
 from typing import Any
 
-from apex_replay._remote.table_view import ShardView, TableView
-from apex_replay._remote.writing.actions import Actions
-from apex_replay._remote.writing.calls import Call
+from apex_replay._remote.writing.calls import Actions, Call
+from apex_replay._table_view import ShardView, TableView
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # A size is asked for again at the first age. From the second on, inserts wait for the answer.

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from apex_replay._recording.pending_block import PendingBlock
+from apex_replay._recording.backlog import PendingBlock
 from apex_replay._remote.table_view import ShardView, TableView
 from apex_replay._remote.writing.calls import NotSent
 from apex_replay._remote.writing.delivery import Delivery

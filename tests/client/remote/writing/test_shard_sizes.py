@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from apex_replay._recording.pending_block import PendingBlock
+from apex_replay._recording.backlog import PendingBlock
 from apex_replay._remote.sampling.reader import Reader, Spec
 from apex_replay._remote.sampling.rounds import Round
 from apex_replay._remote.table_view import ShardView, TableView

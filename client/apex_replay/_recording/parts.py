@@ -1,4 +1,4 @@
-"""Encodes steps into blocks, each for one shard and with its runs. No I/O."""
+"""Encodes columns into blocks, and says which rows each holds and which shard it is for. No I/O."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,21 +9,36 @@ from apex_replay_core.arrays import Ints
 from apex_replay_core.codec.blocks import COUNT, ENDS, POSITION, Block
 from apex_replay_core.codec.encoder import Column, Encoder, rows_of
 
+# A block, the rows that it holds, and the shard that it is for, if that matters.
+Part = tuple[Block, slice | Ints, int | None]
+
+
+def item_blocks(
+    encoder: Encoder, columns: Sequence[Column], items: int, max_items: int, shards: int = 1
+) -> Iterator[tuple[Block, slice, None]]:
+    """For items that any shard can take."""
+    done = 0
+    for block in encoder.blocks(columns, items, max_items, shards):
+        yield block, slice(done, done + block.items), None
+        done += block.items
+
 
 def episode_blocks(
     encoder: Encoder, columns: Sequence[Column], placed: Placed, max_items: int
-) -> Iterator[tuple[Block, slice | Ints, int]]:
-    """Each block, the rows that it holds, and its shard."""
-    counts, shards = placed.runs[:, COUNT], sorted(set(placed.shards.tolist()))
+) -> Iterator[Part]:
+    """For steps, which go to the shards of their episodes, with their runs."""
+    counts = placed.runs[:, COUNT]
+    shards = sorted(set(placed.shards.tolist()))
     for shard in shards:
-        runs, rows, own = placed.runs, None, columns
+        runs = placed.runs
+        rows = None
+        own = columns
         if len(shards) > 1:
             runs = runs[placed.shards == shard]
             rows = np.flatnonzero((placed.shards == shard).repeat(counts))
             own = [rows_of(column, rows) for column in columns]
-        stops, done = runs[:, COUNT].cumsum(), 0
-        for block in encoder.blocks(own, stops.item(-1), max_items):
-            part, done = slice(done, done + block.items), done + block.items
+        stops = runs[:, COUNT].cumsum()
+        for block, part, _ in item_blocks(encoder, own, stops.item(-1), max_items):
             within = runs if block.items == stops[-1] else _runs_within(runs, stops, part)
             yield block._replace(runs=within.tobytes()), part if rows is None else rows[part], shard
 
@@ -31,7 +46,8 @@ def episode_blocks(
 def _runs_within(runs: Ints, stops: Ints, rows: slice) -> Ints:
     first, last = stops.searchsorted([rows.start, rows.stop - 1], "right").tolist()
     within = runs[first : last + 1].copy()
-    earlier, later = rows.start - (stops[first] - runs[first, COUNT]), stops[last] - rows.stop
+    earlier = rows.start - (stops[first] - runs[first, COUNT])
+    later = stops[last] - rows.stop
     within[0, POSITION] += earlier
     within[0, COUNT] -= earlier
     within[-1, COUNT] -= later

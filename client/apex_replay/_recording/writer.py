@@ -1,0 +1,157 @@
+"""The way from sealed blocks to a table, which each backend completes in its own Writer.
+
+Callers put blocks in a queue and read a Backlog, so one that is interrupted anywhere leaves nothing
+locked or half done.
+"""
+
+import abc
+import queue
+import threading
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, ClassVar
+
+from apex_replay._deadlines import Deadline
+from apex_replay._guard import Urgency
+from apex_replay._recording.backlog import Backlog, PendingBlock
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput, ReplayError
+
+if TYPE_CHECKING:
+    from apex_replay._backend import Backend
+    from apex_replay._recording.step_sender import StepSender
+
+
+class Writer(abc.ABC):
+    """Owns a client's blocks from `submit` until they are settled. Any thread may use it.
+
+    The `sender` is that of an actor, which gets a block's error at its next call. Without one, each
+    caller reads the errors of its own blocks.
+    """
+
+    # Whether it has its sender seal the steps that have grown old.
+    seals_by_age: ClassVar[bool]
+
+    def __init__(self, backend: "Backend", sender: "StepSender | None") -> None:
+        self.backlog = Backlog(backend.view)
+        self.deadlock_check = backend.deadlock_check("adds")
+        self.refused_schema: Schema | None = None  # of an actor's steps, by the table
+        # Of the actor's next items, which draws count before they are stored. See open_tail.py.
+        self.pending_priorities: list[float] = []
+        self._backend = backend
+        self._guard = backend.guard
+        self._sender = sender
+        self._unsettled: set[PendingBlock] = set()  # whose methods are atomic
+        self._inbox: queue.SimpleQueue[PendingBlock | Callable[[], None]] = queue.SimpleQueue()
+        self._submitting = threading.RLock()  # never held to wait
+
+    @abc.abstractmethod
+    def note_first_step(self) -> None:
+        """From now on, the sender may have steps to seal."""
+
+    @abc.abstractmethod
+    def start(self) -> None:
+        """Sets the submitted blocks on their way. It waits neither for room nor for a service."""
+
+    @abc.abstractmethod
+    def _wake(self) -> None:
+        """Tells whatever sends the blocks that their flags have changed."""
+
+    @abc.abstractmethod
+    def _wait_until(self, is_done: Callable[[], object], deadline: Deadline) -> None:
+        """Sends blocks until `is_done()`, or raises `_obstacle()`."""
+
+    def submit(self, *blocks: PendingBlock) -> None:
+        """Call `start` or `wait` next. A block that was submitted before is left alone."""
+        with self._submitting:
+            for block in blocks:
+                items, size_bytes = self.backlog.submitted
+                submitted = (items + block.items, size_bytes + block.block.size_bytes)
+                if not block.is_submitted:
+                    self._unsettled.add(block)
+                    # Python runs signal handlers only after a call, so Ctrl-C cannot part these.
+                    block.is_submitted = True
+                    self.backlog.submitted = submitted
+                    self._inbox.put(block)
+
+    def ignore_ratio(self) -> None:
+        self.backlog.keeps_ratio = False
+        self._wake()
+
+    def abandon(self, blocks: Iterable[PendingBlock]) -> None:
+        """These need not be sent any more, though some may be on their way."""
+        for block in blocks:
+            block.is_abandoned = True
+        self._wake()
+
+    def abandon_unsettled(self, deadline: Deadline) -> None:
+        blocks = self._unsettled.copy()
+        self.abandon(blocks)
+        # A request that is under way must not arrive after what the caller does next.
+        self.wait(lambda: self._unsettled.isdisjoint(blocks), deadline)
+
+    def wait(
+        self, is_done: Callable[[], object], deadline: Deadline, waits_while_paced: bool = False
+    ) -> None:
+        """Waits until `is_done()`. `Backlog.extend` says when the deadline does not run."""
+        sampled = self.backlog.sampled()
+
+        def check() -> object:
+            nonlocal sampled
+            if done := is_done():
+                return done
+            sampled = self.backlog.extend(deadline, sampled, waits_while_paced)
+            return False
+
+        self._wait_until(check, deadline)
+
+    def wait_until_stored(self, deadline: Deadline, waits_while_paced: bool = False) -> None:
+        """Or until the guard has a failure."""
+        self.wait(
+            lambda: self.backlog.is_empty() or self._guard.failure, deadline, waits_while_paced
+        )
+
+    def wait_for_unsettled(self, urgency: Urgency, deadline: Deadline) -> None:
+        """For another client's call. Blocks that are submitted meanwhile do not count."""
+        view = self.backlog.view
+        blocks = self._unsettled.copy()
+        if urgency is not Urgency.PACED:
+            for block in blocks:
+                block.skips_ratio = True
+        elif blocks and view.is_queue:
+            self._backend.describe_live(deadline)  # for the queue's size
+
+        def is_over() -> object:
+            left = blocks & self._unsettled
+            if self._guard.failure or not left:
+                return True
+            if urgency is Urgency.LAST:
+                return False
+            is_held = self.backlog.progress.is_held
+            if urgency is Urgency.BACKUP:
+                return is_held and view.is_queue
+            # A shard waits a while for room before it answers that its queue is full.
+            room = view.settings.capacity - sum(shard.stats.size for shard in view.shards)
+            return is_held or (view.is_queue and min(block.items for block in left) > room)
+
+        self.wait(is_over, deadline)
+
+    def _note_settled(self, block: PendingBlock) -> None:
+        if block.error and self._sender:
+            self._fail_actor(block.error, block.schema)
+        self._unsettled.discard(block)
+
+    def _fail_actor(self, error: BaseException, schema: Schema) -> None:
+        if not isinstance(error, InvalidInput):
+            self._guard.fail(error)
+        elif schema is not self.refused_schema:
+            # The steps in the log are of the same schema, so the actor starts afresh.
+            self.refused_schema = schema
+            self._guard.fail(
+                InvalidInput(f"the service refused this actor's steps, which are dropped: {error}")
+            )
+
+    def _obstacle(self) -> ReplayError:
+        obstacle = self.backlog.obstacle()
+        if self.backlog.progress.is_held and self.backlog.view.live():
+            return self.deadlock_check.explain(obstacle)
+        return obstacle
