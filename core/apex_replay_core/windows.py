@@ -1,6 +1,6 @@
 """The windows that a shard cuts around a drawn step, and the schema of the items that they give.
 
-Window in replay.proto says what each holds. Clients and shards both work out that schema here.
+Window in replay.proto says what each kind holds. Clients and shards both get the schema here.
 """
 
 import functools
@@ -18,7 +18,8 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 
 STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 STRATEGIES = ("future", "final", "episode")
-FLOAT, FLAG = Nest(ARRAY, dtype="float32"), Nest(ARRAY, dtype="bool")
+FLOAT = Nest(ARRAY, dtype="float32")
+FLAG = Nest(ARRAY, dtype="bool")
 
 
 @dataclass(frozen=True)
@@ -75,26 +76,29 @@ def from_proto(message: pb.Window) -> Window:
 
 
 def whole_shape(window: Window | None) -> tuple[int, int] | None:
-    """The steps that a drawn one must have before it and after it, if it must have any."""
-    is_whole = isinstance(window, Sequence) and window.whole
-    return (window.burn_in, window.length - 1) if is_whole else None  # type: ignore[union-attr]
+    """For a whole Sequence, the steps that a drawn step must have before it and after it."""
+    if isinstance(window, Sequence) and window.whole:
+        return window.burn_in, window.length - 1
+    return None
 
 
 def steps_read(window: Window) -> int:
     """The most steps that one window is made from."""
     if isinstance(window, Sequence):
         return window.burn_in + window.length
-    return window.n if isinstance(window, NStep) else 2
+    if isinstance(window, NStep):
+        return window.n
+    return 2  # the drawn step, and the step that gives the new goal
 
 
 def most_draws(schema: Schema, window: Window) -> int:
-    """In one request."""
+    """The most windows that one request may draw."""
     steps = min(limits.WINDOW_STEPS, limits.WINDOW_BYTES // schema.item_bytes)
     return steps // steps_read(window)
 
 
 def schema_of(schema: Schema, window: Window) -> Schema:
-    """Refuses a window that cannot be cut from a table of this schema."""
+    """The schema of the windows. Refuses a window that cannot be cut from such a table."""
     if not schema.has_episodes:
         raise InvalidInput(
             f"{type(window).__name__} needs a table that holds episodes, but this one's items are "
@@ -102,9 +106,9 @@ def schema_of(schema: Schema, window: Window) -> Schema:
         )
     if isinstance(window, Sequence):
         return _sequences(schema, steps_read(window))
-    return _transitions(
-        schema, (window.achieved, window.desired) if isinstance(window, Hindsight) else None
-    )
+    if isinstance(window, Hindsight):
+        return _transitions(schema, (window.achieved, window.desired))
+    return _transitions(schema, None)
 
 
 def has_step_fields(schema: Schema) -> bool:
@@ -127,6 +131,7 @@ def _sequences(schema: Schema, steps: int) -> Schema:
 
 @functools.lru_cache(maxsize=64)
 def _transitions(schema: Schema, goals: tuple[str, str] | None) -> Schema:
+    """`goals` are the keys of the achieved and the desired goal, or None for an NStep."""
     if lack := _lack_of_step_fields(schema):
         raise InvalidInput(
             f"{'Hindsight' if goals else 'NStep'} needs the fields of a StepActor's steps "
@@ -144,10 +149,12 @@ def _transitions(schema: Schema, goals: tuple[str, str] | None) -> Schema:
 
 @functools.lru_cache(maxsize=64)
 def _lack_of_step_fields(schema: Schema) -> str:
+    """Why the items are not a StepActor's steps, or "" if they are."""
     fields = _children(schema.nest)
     if missing := [name for name in STEP_FIELDS if name not in fields]:
         return f"the table has no {', '.join(missing)}"
-    obs, next_obs = fields["obs"], fields["next_obs"]
+    obs = fields["obs"]
+    next_obs = fields["next_obs"]
     if obs.bare() != next_obs.bare():
         return difference(obs.fields(("next_obs",)), next_obs.fields(("next_obs",)), "obs")
     for name in ("reward", "terminated", "truncated", "step_discount"):
@@ -190,7 +197,7 @@ def _check_goals(obs: Nest, achieved: str, desired: str) -> None:
 
 
 def _children(nest: Nest) -> dict[Any, Nest]:
-    """Those of a dict, in the order that users see."""
+    """A dict's children by key, in the order that users see."""
     return {nest.names[i]: nest.children[i] for i in nest.order or range(len(nest.names))}
 
 
@@ -201,7 +208,8 @@ def _with_fields(schema: Schema, fields: dict[Any, Nest], added: dict[Any, Nest]
             f"the window adds a field {taken[0]!r}, but the table's items have one of that name; "
             "store yours under another"
         )
-    fields, names = fields | added, sorted_keys(fields | added)
+    fields = fields | added
+    names = sorted_keys(fields)
     nest = Nest(DICT, tuple(fields[name] for name in names), names)
     if schema.nest.order and tuple(fields) != names:
         nest = nest._replace(order=tuple(map(names.index, fields)))

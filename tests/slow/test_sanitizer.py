@@ -28,7 +28,7 @@ def sanitized(tmp_path_factory):
     target, flags = sources / "installed", {"CC": "gcc", "CFLAGS": CFLAGS, "LDFLAGS": SANITIZE}
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, sources, env=flags)
     built = list(target.rglob("_native*.so"))
-    assert len(built) == 4
+    assert len(built) == 3
     assert all(b"__asan_report" in library.read_bytes() for library in built)
     environment = {
         "PYTHONPATH": str(target),

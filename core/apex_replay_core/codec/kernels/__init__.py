@@ -28,7 +28,7 @@ def choose(package: str, twin: ModuleType) -> ModuleType:
         return twin
 
 
-# The twin is the specification of both, so its signatures are the ones to check against.
+# The twin is the specification of both, so mypy checks calls against its signatures.
 if TYPE_CHECKING:
     active = twin
 else:
