@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import fuzzing
 import images
-from apex_replay._remote.sampling.columns import Columns, Recycler
+from apex_replay._sampling.columns import Columns, Recycler
 from apex_replay._values.nests import flatten_rows
 from apex_replay_core.codec import blocks, kernels
 from apex_replay_core.codec.blocks import Block, Split

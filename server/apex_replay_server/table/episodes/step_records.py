@@ -1,7 +1,7 @@
 """The records of the steps that some windows are made from, read into columns.
 
 A pooled or variable field is not decoded. Its column says where each frame lies, so a window takes
-and moves its rows just as it does those of any other.
+and moves its rows just as it does those of any other field.
 """
 
 import functools
@@ -43,7 +43,7 @@ class StepRecords(NamedTuple):
 
     @classmethod
     def decoded(cls, schema: Schema, steps: Located) -> "StepRecords":
-        """For steps of any layouts."""
+        """Decodes steps of any layouts into one block with no frames."""
         plain = blocks.to_plain(schema, steps.blocks(Scratch()), len(steps.places))
         layout = blocks.layout_of(schema, ())
         return cls(
@@ -54,10 +54,11 @@ class StepRecords(NamedTuple):
         )
 
     def columns(self, fields: tuple[int, ...], rows: Ints | None = None) -> Columns:
-        """New arrays, with a row for each step or for each of these."""
+        """These fields as new arrays, with a row for each step, or for each of `rows`."""
         schema, layout, places, segments = self
         places = places if rows is None else places.take(rows, axis=0)
-        (paths, within, kinds, pooled), count = _reading(schema, layout, fields), len(places)
+        paths, within, kinds, pooled = _reading(schema, layout, fields)
+        count = len(places)
         arrays = [np.empty((count, *shape), dtype) for shape, dtype in kinds]
         if count and arrays:
             kernels.active.decode_stored(
@@ -70,7 +71,7 @@ class StepRecords(NamedTuple):
         return dict(zip(paths, arrays, strict=True))
 
     def zero(self, field: int) -> int:
-        """What stands for zeros in that field's column."""
+        """The value for an absent step in this field's column: 0, or the place of zeros."""
         pooled = self.layout.pooled
         if field not in pooled and field not in self.schema.variable:
             return 0
@@ -79,29 +80,25 @@ class StepRecords(NamedTuple):
 
 
 class _Reading(NamedTuple):
-    """How to read some fields. Of a pooled one, it is the references that are read."""
+    """How to read some fields. Of a pooled or variable field, the references are read."""
 
     paths: list[Path]
     within: Ints  # a row for each: its offset in a record, and its size
-    kinds: list[tuple[tuple[int, ...], np.dtype[Any]]]
+    kinds: list[tuple[tuple[int, ...], np.dtype[Any]]]  # each one's shape and dtype
     pooled: list[int]  # indices into these lists
 
 
 @functools.lru_cache(maxsize=256)
 def _reading(schema: Schema, layout: Layout, fields: tuple[int, ...]) -> _Reading:
-    within, kinds = layout.fields.copy(), [(field.shape, field.dtype) for field in schema.fields]
-    for field in layout.variable:
-        kinds[field] = (schema.field_bytes[field] // REFERENCE_BYTES,), np.dtype(np.uint32)
-    offset = layout.references_at
-    for field, rows, _, parts in layout.splits:
-        within[field] = offset, REFERENCE_BYTES * rows * parts
-        kinds[field] = (rows * parts,), np.dtype(np.uint32)
-        offset += REFERENCE_BYTES * rows * parts
+    kinds = [(field.shape, field.dtype) for field in schema.fields]
+    referring = layout.pooled + layout.variable
+    for field in referring:
+        kinds[field] = (layout.in_record.item(field, 1) // REFERENCE_BYTES,), np.dtype(np.uint32)
     return _Reading(
         [schema.fields[field].path for field in fields],
-        within[list(fields)],
+        layout.in_record[list(fields)],
         [kinds[field] for field in fields],
-        [index for index, field in enumerate(fields) if field in layout.pooled + layout.variable],
+        [index for index, field in enumerate(fields) if field in referring],
     )
 
 

@@ -1,4 +1,4 @@
-"""Cuts windows around drawn steps. Window in replay.proto says what each holds.
+"""Cuts windows around drawn steps. Window in replay.proto says what each kind holds.
 
 A window is an ordinary item, of the schema that `windows.schema_of` gives. Its record is put
 together from those of its steps, and their frames stay encoded. Only a window whose steps were
@@ -28,12 +28,13 @@ class _Fields(NamedTuple):
     """The fields of a table's steps, by what a window does with them."""
 
     every: tuple[int, ...]
-    computed_from: tuple[int, ...] = ()  # or cast to, so they cannot stay encoded
+    must_be_decoded: tuple[int, ...] = ()  # a window computes with them, or casts them
     summed: tuple[int, ...] = ()  # the reward, and any step_discount
-    of_first: tuple[int, ...] = ()  # those that a transition takes from its first step
-    of_last: tuple[int, ...] = ()
+    of_first: tuple[int, ...] = ()  # a transition takes these from its first step,
+    of_last: tuple[int, ...] = ()  # and these from its last
     next_obs: tuple[int, ...] = ()
-    # Each field of obs or of a desired goal, and another whose values may stand in its column.
+    # Values of replacing[i] go into the column of replaced[i]: next_obs into a Sequence's obs, or
+    # an achieved goal into a desired one.
     replaced: tuple[int, ...] = ()
     replacing: tuple[int, ...] = ()
 
@@ -44,7 +45,7 @@ class WindowSteps(NamedTuple):
     window: Window
     schema: Schema
     located: Located  # the drawn step stands in place of any that does not exist
-    exists: Bools
+    exists: Bools  # (windows, steps)
     keys: Ints | None  # for a Sequence; -1 where there is no step
 
 
@@ -57,7 +58,7 @@ def steps_for(
     keys_of: Callable[[Ints], Ints],
     rng: np.random.Generator,
 ) -> WindowSteps:
-    """For the windows of these live steps."""
+    """Finds the steps of the window around each of these live steps. `cut` then reads them."""
     steps = _steps_of(window, numbers, episodes, rng)
     exists = steps >= 0
     live_steps = np.where(exists, steps, numbers[:, None]).reshape(-1)
@@ -69,25 +70,32 @@ def steps_for(
 
 
 def cut(steps: WindowSteps, plain: bool) -> list[Windows]:
-    """It reads any cold steps, and uses no table."""
+    """The windows, in groups of one layout, or with `plain` in one group with nothing encoded.
+
+    Cold steps are read from the disk here. No table is used, so any thread may call this.
+    """
     window, schema, located, exists, _ = steps
     if located.log:
         located = located.read(_needs_frames(steps, plain))
     layouts = located.layout_numbers.reshape(exists.shape)
     if plain or len(located.layouts) == 1:
         return [_group(window, schema, located, exists, None if plain else 0, NO_POSITIONS)]
+    # Each window's layout, or -1 if its steps have several.
     of_rows = np.where((layouts == layouts[:, :1]).all(axis=1), layouts[:, 0], -1)
-    groups, places = [], np.arange(exists.size).reshape(exists.shape)
+    groups = []
+    places = np.arange(exists.size).reshape(exists.shape)
     for number in np.unique(of_rows).tolist():
         rows = np.flatnonzero(of_rows == number)
-        own, layout = located.rows(places[rows].reshape(-1)), None if number < 0 else number
+        own = located.rows(places[rows].reshape(-1))
+        layout = None if number < 0 else number
         groups.append(_group(window, schema, own, exists[rows], layout, rows.astype(np.uint32)))
     return groups
 
 
 def _needs_frames(steps: WindowSteps, plain: bool) -> Bools | bool:
-    """A transition takes only its rewards from the steps between its first and its last."""
-    (window, schema, located, exists, _), (count, n) = steps, steps.exists.shape
+    """The steps whose frames must be read. A transition needs those of its first and last."""
+    window, schema, located, exists, _ = steps
+    count, n = exists.shape
     if plain or len(located.layouts) > 1 or not isinstance(window, NStep):
         return True
     if not _can_stay_encoded(located.layouts[0], _fields(schema, None), n):
@@ -114,9 +122,10 @@ def _group(
     layout_number: int | None,
     positions: Array,
 ) -> Windows:
-    """Windows whose steps all have this layout; or, with None, any."""
+    """Cuts windows whose steps all have one layout. With None, it decodes steps of any layouts."""
     goals = (window.achieved, window.desired) if isinstance(window, Hindsight) else None
-    fields, result = _fields(schema, goals), windows.schema_of(schema, window)
+    fields = _fields(schema, goals)
+    result = windows.schema_of(schema, window)
     layout = None if layout_number is None else located.layouts[layout_number]
     if layout and _can_stay_encoded(layout, fields, exists.shape[1]):
         steps = StepRecords.as_stored(schema, layout, located)
@@ -138,14 +147,15 @@ def _group(
 
 def only(schema: Schema, items: Located, fields: tuple[int, ...], plain: bool) -> list[Windows]:
     """The items with only these fields, as `Schema.only` has them."""
-    found, result = [], _only(schema, fields)
-    for group in items.groups()[: 1 if plain else None]:
+    result = _only(schema, fields)
+    found = []
+    for group in items.groups():
         if plain:
-            own, positions = StepRecords.decoded(schema, items), NO_POSITIONS
-        else:
-            own = StepRecords.as_stored(schema, group.layout, items.rows(group.rows))
-            positions = group.positions
-        found.append(_assembled(own, own.columns(fields), result, len(own.places), positions))
+            decoded = StepRecords.decoded(schema, items)
+            columns = decoded.columns(fields)
+            return [_assembled(decoded, columns, result, len(items.places), NO_POSITIONS)]
+        own = StepRecords.as_stored(schema, group.layout, items.rows(group.rows))
+        found.append(_assembled(own, own.columns(fields), result, group.items, group.positions))
     return found
 
 
@@ -168,7 +178,9 @@ def _assembly(
 ) -> tuple[Splits, list[Path], list[tuple[Path, np.dtype[Any]]]]:
     """The windows' splits, the fields that have references, and the other fields."""
     cuts = {schema.fields[split.field].path: split for split in layout.splits}
-    splits, pooled, plain = [], [result.fields[field].path for field in result.variable], []
+    splits = []
+    pooled = [result.fields[field].path for field in result.variable]
+    plain = []
     for index, field in enumerate(result.fields):
         if split := cuts.get(field.path):
             steps = field.size_bytes // schema.field_bytes[split.field]
@@ -181,6 +193,7 @@ def _assembly(
 
 @functools.lru_cache(maxsize=64)
 def _fields(schema: Schema, goals: tuple[str, str] | None) -> _Fields:
+    """`goals` are the keys of Hindsight's achieved and desired goal."""
     by_path = {field.path: index for index, field in enumerate(schema.fields)}
     every = tuple(by_path.values())
     if not windows.has_step_fields(schema):
@@ -195,14 +208,21 @@ def _fields(schema: Schema, goals: tuple[str, str] | None) -> _Fields:
             pairs[index] = by_path["next_obs", *rest]
         elif goals and name in ("obs", "next_obs") and rest[0] == goals[1]:
             pairs[index] = by_path["next_obs", goals[0], *rest[1:]]
-    summed, flags = named("reward", "step_discount"), named("terminated", "truncated")
+    summed = named("reward", "step_discount")
+    flags = named("terminated", "truncated")
     next_obs = named("next_obs")
     of_first = tuple(index for index in every if index not in summed + flags + next_obs)
     dtypes = [field.dtype for field in schema.fields]
     cast = tuple(field for field, other in pairs.items() if dtypes[field] != dtypes[other])
     return _Fields(
-        *(every, summed + flags + cast, summed, of_first, flags + next_obs, next_obs),
-        *(tuple(pairs), tuple(pairs.values())),
+        every=every,
+        must_be_decoded=summed + flags + cast,
+        summed=summed,
+        of_first=of_first,
+        of_last=flags + next_obs,
+        next_obs=next_obs,
+        replaced=tuple(pairs),
+        replacing=tuple(pairs.values()),
     )
 
 
@@ -211,23 +231,28 @@ def _can_stay_encoded(layout: Layout, fields: _Fields, steps: int) -> bool:
     cuts = dict(zip(layout.pooled, layout.shapes.tolist(), strict=True))
     return (
         layout.references * steps <= limits.FRAMES_PER_ITEM
-        and not cuts.keys() & fields.computed_from
+        and not cuts.keys() & fields.must_be_decoded
         and list(map(cuts.get, fields.replaced)) == list(map(cuts.get, fields.replacing))
     )
 
 
 def _sequences(steps: StepRecords, fields: _Fields, exists: Bools) -> Columns:
-    (count, length), absent, described = exists.shape, np.flatnonzero(~exists), steps.schema.fields
+    """Absent steps are zeros. obs gets one more row, for the next_obs of the last step."""
+    count, length = exists.shape
+    absent = np.flatnonzero(~exists)
+    described = steps.schema.fields
     kept = tuple(field for field in fields.every if field not in fields.next_obs)
     columns = steps.columns(kept)
     for field, (path, column) in zip(kept, columns.items(), strict=True):
         if len(absent):
             column[absent] = steps.zero(field)
         columns[path] = column.reshape(count, length, *column.shape[1:])
-    rows, stops = np.arange(count), length - exists[:, ::-1].argmax(axis=1)
+    rows = np.arange(count)
+    stops = length - exists[:, ::-1].argmax(axis=1)
     last = steps.columns(fields.next_obs, rows * length + stops - 1)
     for obs, next_obs in zip(fields.replaced, fields.replacing, strict=True):
-        column = columns[path := described[obs].path]
+        path = described[obs].path
+        column = columns[path]
         columns[path] = np.concatenate([column, np.full_like(column[:, :1], steps.zero(obs))], 1)
         columns[path][rows, stops] = last[described[next_obs].path]
     columns.setdefault(("mask",), exists)
@@ -250,7 +275,9 @@ def _n_steps(steps: StepRecords, fields: _Fields, exists: Bools, gamma: float) -
 
 
 def _relabelled(steps: StepRecords, fields: _Fields, is_relabelled: Bools, gamma: float) -> Columns:
-    rows, described = is_relabelled.nonzero()[0], steps.schema.fields
+    """The steps come in pairs: the drawn one, and then the one that gives its new goal."""
+    (rows,) = is_relabelled.nonzero()
+    described = steps.schema.fields
     columns = steps.columns(fields.every, np.arange(0, len(steps.places), 2))
     goals = steps.columns(tuple(dict.fromkeys(fields.replacing)), 2 * rows + 1)
     for desired, achieved in zip(fields.replaced, fields.replacing, strict=True):
@@ -261,7 +288,10 @@ def _relabelled(steps: StepRecords, fields: _Fields, is_relabelled: Bools, gamma
 
 
 def _flatten_flags(columns: Columns, gammas: Array, rows: Ints) -> None:
-    """A flag that is NaN becomes false, and makes its discount NaN, which clients refuse."""
+    """Makes each flag one bool for each window. Window i has its flags from step rows[i].
+
+    A flag that is NaN becomes false. Its step's gamma becomes NaN, and clients refuse the discount.
+    """
     for path in ("terminated",), ("truncated",):
         flags = columns[path].reshape(-1)
         if flags.dtype.kind == "f":
@@ -272,6 +302,7 @@ def _flatten_flags(columns: Columns, gammas: Array, rows: Ints) -> None:
 
 
 def _gammas(columns: Columns, gamma: float) -> Array:
+    """For each step, gamma times its own discount."""
     if (discounts := columns.get(("step_discount",))) is None:
         return np.full(len(columns["reward",]), gamma)
     return np.multiply(discounts.reshape(-1), gamma, dtype=np.float64)
