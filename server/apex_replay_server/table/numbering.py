@@ -22,11 +22,11 @@ class Numbering:
 
     @property
     def size_bytes(self) -> int:
-        """With the room that it keeps for as many jumps again."""
+        """With the room that is kept for as many jumps again."""
         return 2 * self.jumps.nbytes
 
     def copy(self) -> "Numbering":
-        """It stays right for the items that have a number now."""
+        """The copy stays right for the items that have a number now."""
         return copy.copy(self)
 
     def jump(self, number: int, key: int) -> None:
@@ -70,7 +70,8 @@ class Numbering:
         return int(min([first - (own - key) // STEP, *(jump[NUMBER] for jump in later)]))
 
     def _extend(self, new: Ints) -> None:
-        room, kept = self._room, int(self.jumps[:, NUMBER].searchsorted(new[0, NUMBER]))
+        room = self._room
+        kept = int(self.jumps[:, NUMBER].searchsorted(new[0, NUMBER]))
         if kept + len(new) > len(room):
             room = np.resize(room[:kept], (2 * (kept + len(new)), 2))
         room[kept : kept + len(new)] = new
@@ -87,5 +88,10 @@ class Numbering:
 
 
 def _jumps_of(first_number: int, keys: Ints) -> Ints:
-    (starts,) = (np.diff(keys, prepend=keys[0]) != STEP).nonzero()
-    return np.stack([first_number + starts, keys[starts]], axis=1)
+    is_start = np.ones(len(keys), bool)
+    is_start[1:] = keys[1:] - keys[:-1] != STEP
+    (starts,) = is_start.nonzero()
+    jumps = np.empty((len(starts), 2), np.int64)
+    jumps[:, NUMBER] = first_number + starts
+    jumps[:, KEY] = keys[starts]
+    return jumps

@@ -28,6 +28,7 @@ class Lists:
         self.before, self.after, self.labels = {}, {}, {}
         self.streams = [(0, None)] * 4  # for each name: the next position, and the last step
         self.block_starts, self.gap = [], None
+        self.unsorted_from = 0
 
     def live(self):
         return {s: n for n, s in enumerate(self.steps) if n >= self.oldest and s is not None}
@@ -49,6 +50,14 @@ class Lists:
         self.block_starts.append(first)
         self.episodes.add(first, np.array(runs, np.int64))
 
+    def merge_and_sort(self):
+        """As the store does with its newest blocks."""
+        first = max(self.unsorted_from, self.oldest)
+        if first < len(self.steps):
+            self.episodes.sort_newest(first)
+            self.block_starts = [start for start in self.block_starts if start < first] + [first]
+        self.unsorted_from = len(self.steps)
+
     def trim(self, most):
         self.oldest = min(self.oldest + int(self.rng.integers(most + 1)), len(self.steps))
         self.oldest = min(self.live().values(), default=len(self.steps))
@@ -61,12 +70,13 @@ class Lists:
             for step in gone:
                 self.steps[live.pop(step)] = None
             for found, links in (lasts, self.before), (firsts, self.after):
-                assert found.tolist() == [live[links[s]] for s in gone if links.get(s) in live]
+                assert sorted(found) == sorted(live[links[s]] for s in gone if links.get(s) in live)
             self.trim(0)
 
     def compact_a_slice(self):
         if self.gap is None or self.gap.start <= self.oldest:
             self.gap = range(len(self.steps), len(self.steps))
+            self.unsorted_from = len(self.steps)
         older = [start for start in self.block_starts if start < self.gap.start]
         newer = self.block_starts[len(older) :]
         start, stop = max([*older[-6:][:1], self.oldest]), self.gap.stop
@@ -90,6 +100,12 @@ class Lists:
         followed = episodes.follow(numbers, offset, 6).tolist()
         extents = episodes.extent(numbers, 5, 2**62).T.tolist()
         assert episodes.labels(numbers).tolist() == [self.labels[self.steps[n]] for n in numbers]
+        runs = episodes.frozen().of(np.array(list(lists))).tolist()
+        saved = [[name, position + i] for name, position, count, _ in runs for i in range(count)]
+        assert saved == [self.labels[step] for step in live]
+        for last, run in zip(np.cumsum([run[2] for run in runs]) - 1, runs, strict=True):
+            step = self.steps[list(lists)[last]] if run[3] else None
+            assert step is None or self.after.get(step) not in live
         window = Hindsight(1, STRATEGIES[rng.integers(3)], 0.8, "achieved", "desired")
         goals = episodes.with_goals(numbers, window, np.random.default_rng(len(live))).tolist()
         choices, chances = np.random.default_rng(len(live)).random((2, len(numbers)))
@@ -103,7 +119,7 @@ class Lists:
             assert goals[row] == [number, goal]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(6))
 def test_steps_follow_each_other_as_in_plain_lists(seed, each_kernel, monkeypatch):
     if seed % 2:  # so that a small table does all that a large one would
         monkeypatch.setattr(episodes_module, "_MOST_RUNS_WALKED", 3)
@@ -115,11 +131,13 @@ def test_steps_follow_each_other_as_in_plain_lists(seed, each_kernel, monkeypatc
     lists = Lists(rng := np.random.default_rng(seed))
     for _ in range(120):
         lists.add()
+        if seed >= 4 and rng.random() < 0.1:
+            lists.merge_and_sort()
         if rng.random() < (0.3 if seed % 4 < 2 else 0.02):
             lists.trim(40)
-        if rng.random() < 0.4:
+        if rng.random() < (0.4 if seed < 4 else 0.1):
             lists.delete()
-        for _ in range(rng.integers(3)):
+        for _ in range(rng.integers(3) if seed < 4 or rng.random() < 0.1 else 0):
             lists.compact_a_slice()
         if rng.random() < 0.5:
             lists.check()

@@ -3,6 +3,9 @@
 Steps arrive in runs, whose numbers are consecutive. So only the runs are listed (run_list.py), and
 each is linked to the one before it and the one after it in its episode. The holes that deleted
 steps leave are runs too, with no links.
+
+Callers give and get the index's numbers. The list has sorted numbers, which differ where episodes
+were interleaved (step_order.py). The private methods use only those.
 """
 
 from collections import OrderedDict
@@ -18,6 +21,7 @@ from apex_replay_core.windows import Hindsight
 from apex_replay_server.table import kernels
 from apex_replay_server.table.episodes.episode_index import INDEXED_RUN_BYTES, EpisodeIndex
 from apex_replay_server.table.episodes.run_list import ARRIVAL, ENDED, HOLE, RUN_BYTES, RunList
+from apex_replay_server.table.episodes.step_order import MOST_SORTED_STEPS, StepOrder
 from apex_replay_server.table.kernels.twin import AHEAD, BACK
 
 # To walk along an episode of more runs than this takes longer than to search an EpisodeIndex.
@@ -32,17 +36,20 @@ class FrozenRuns(NamedTuple):
     firsts: Ints
     labels: Ints
     has_ended: Bools
+    order: StepOrder
 
     def of(self, numbers: Ints) -> Ints:
         """Block.runs for these rising numbers, which were live and in one block."""
-        rows = self.firsts.searchsorted(numbers, "right") - 1
-        rows, starts, counts = np.unique(rows, return_index=True, return_counts=True)
+        steps = self.order.to_sorted(numbers)
+        rows = self.firsts.searchsorted(steps, "right") - 1
+        starts = np.flatnonzero(np.diff(rows, prepend=-1))
+        counts = np.diff(starts, append=len(rows))
+        rows, firsts = rows[starts], steps[starts]
         runs = np.empty((len(rows), RUN_COLUMNS), np.int64)
         runs[:, NAME] = self.labels[rows, NAME]
-        runs[:, POSITION] = self.labels[rows, POSITION] + numbers[starts] - self.firsts[rows]
+        runs[:, POSITION] = self.labels[rows, POSITION] + firsts - self.firsts[rows]
         runs[:, COUNT] = counts
-        # A run of the list may go on in the next block.
-        runs[:, ENDS] = self.has_ended[rows] & (numbers[starts] + counts == self.firsts[rows + 1])
+        runs[:, ENDS] = self.has_ended[rows] & (firsts + counts == self.firsts[rows + 1])
         return runs
 
 
@@ -55,6 +62,8 @@ class Episodes:
     def clear(self) -> None:
         self.count = 0  # of the episodes that have a live step
         self._runs = RunList()
+        self._order = StepOrder()
+        self._forgotten_before = 0
         # By the name and position of the step that would follow it: the number that an episode's
         # last step had on arrival, and how many runs the episode has had. The oldest is first.
         self._open: OrderedDict[tuple[int, int], tuple[int, int]] = OrderedDict()
@@ -66,7 +75,8 @@ class Episodes:
     def size_bytes(self) -> int:
         """The memory of the runs, with room to grow. It falls as the oldest steps go."""
         run_bytes = RUN_BYTES + (INDEXED_RUN_BYTES if self._index else 0)
-        return run_bytes * len(self._runs) + _OPEN_EPISODE_BYTES * len(self._open)
+        open_bytes = _OPEN_EPISODE_BYTES * len(self._open)
+        return run_bytes * len(self._runs) + open_bytes + self._order.size_bytes
 
     def add(self, first_number: int, runs: Ints) -> None:
         """Takes the runs of a checked block, whose first item has this number."""
@@ -81,8 +91,110 @@ class Episodes:
         if len(partial):
             self._link(start + partial, runs[partial].tolist())
 
+    def sort_newest(self, first_number: int) -> None:
+        """Shortens the list, if episodes are interleaved from this number on.
+
+        The steps from there must be in one block, and be neither sorted nor moved yet.
+        """
+        runs = self._runs
+        stop = runs.firsts.item(-1)
+        if stop - first_number > MOST_SORTED_STEPS:
+            return
+        if (numbers := runs.sort_newest(first_number)) is None:
+            return
+        span = range(stop - len(numbers), stop)
+        self._order.set(span, numbers, np.arange(span.start, span.stop))
+        self._index = None  # its addresses lead to the old rows
+        if self._newest_of_long >= span.start:
+            self._newest_of_long = stop - 1
+        low = runs.rows_at(np.array([span.start])).item()
+        lasts = runs.firsts[low + 1 :][runs.links[low:, AHEAD] == 0] - 1
+        old_lasts = numbers[lasts - span.start].tolist()
+        labels = self._labels(lasts).tolist()
+        for (name, position), last, old in zip(labels, lasts.tolist(), old_lasts, strict=True):
+            arrival, run_count = self._open.get((name, position + 1), (-1, 0))
+            if arrival == old:
+                self._open[name, position + 1] = last, run_count
+
     def forget_before(self, number: int) -> None:
         """The steps below this number are gone. The step that has it, if any, is live."""
+        edge = self._order.edge_before(number)
+        first_live = number
+        if self._order.overlaps(range(edge, number + 1)):
+            # In a sorted block, the oldest steps lie among later ones.
+            steps = self._order.to_sorted(np.arange(max(edge, self._forgotten_before), number))
+            if len(steps := np.sort(steps[self._runs.is_live(steps)])):
+                self._delete(steps)
+            steps = np.arange(edge, self._order.to_sorted(np.array([number])).item() + 1)
+            first_live = steps.item(self._runs.is_live(steps).argmax())
+        self._order.forget_before(edge)
+        self._forgotten_before = number
+        self._drop_before(first_live)
+
+    def delete(self, numbers: Ints) -> tuple[Ints, Ints]:
+        """Takes live steps. Returns the steps that now end episodes, and those that start."""
+        lasts, firsts = self._delete(np.sort(self._order.to_sorted(numbers)))
+        return self._order.to_numbers(lasts), self._order.to_numbers(firsts)
+
+    def move(self, numbers: range) -> None:
+        """The live steps among these numbers now come after the holes.
+
+        The numbers must start at the oldest live step or at `edge_before`, and stop at such an edge.
+        """
+        order, runs = self._order, self._runs
+        if order.overlaps(numbers):
+            numbers = range(order.edge_before(numbers.start), numbers.stop)
+            steps = np.arange(numbers.start, numbers.stop)
+            live = order.to_numbers(steps[runs.is_live(steps)])
+            new = np.arange(numbers.stop - len(live), numbers.stop)
+            order.set(numbers, new, new[live.argsort()])
+        runs.close_holes(range(max(numbers.start, runs.firsts.item(0)), numbers.stop))
+
+    def edge_before(self, number: int) -> int:
+        """The highest number up to this one that does not lie within a sorted block."""
+        return self._order.edge_before(number)
+
+    def run_start(self, number: int) -> int:
+        return self._runs.firsts[self._runs.rows_at(np.array([number]))].item()
+
+    def follow(self, numbers: Ints, offset: int, length: int) -> Ints:
+        """For each live step, the `length` steps from so many after it; -1 where there is none."""
+        return self._order.to_numbers(self._follow(self._order.to_sorted(numbers), offset, length))
+
+    def with_goals(self, numbers: Ints, window: Hindsight, rng: np.random.Generator) -> Ints:
+        """A row for each live step: itself, and the step whose achieved goal it takes, or -1."""
+        steps = self._order.to_sorted(numbers)
+        found = np.empty((len(steps), 2), np.int64)
+        uniform = rng.random((2, len(steps)))
+        if self._newest_of_long >= self._runs.labels.item(0, ARRIVAL):
+            if self._index is None or self._index.is_worn_out:
+                self._index = EpisodeIndex(self._runs)
+            found[:, 0] = steps
+            found[:, 1] = self._index.choose_goals(steps, uniform, window)
+        else:
+            rule = window.strategy == "episode", window.strategy == "final", window.share
+            kernels.active.choose_goals(self._runs.for_kernels(), steps, uniform, rule, found)
+        return self._order.to_numbers(found)
+
+    def extent(self, numbers: Ints, most_before: int, most_after: int) -> Ints:
+        """Two rows: the live steps before each step in its episode, and those after it."""
+        steps, found = self._order.to_sorted(numbers), np.empty((2, len(numbers)), np.int64)
+        kernels.active.extent(self._runs.for_kernels(), steps, most_before, most_after, found)
+        return found
+
+    def labels(self, numbers: Ints) -> Ints:
+        """For each live step, the name of its episode and its position there."""
+        return self._labels(self._order.to_sorted(numbers))
+
+    def frozen(self) -> FrozenRuns:
+        runs = self._runs
+        labels, has_ended = runs.labels[:, :COUNT].copy(), runs.links[:, AHEAD] == ENDED
+        return FrozenRuns(runs.firsts.copy(), labels, has_ended, self._order.copy())
+
+    def runs_now(self) -> Callable[[Ints], Ints]:
+        return self.frozen().of
+
+    def _drop_before(self, number: int) -> None:
         runs = self._runs
         if not len(runs) or number <= runs.firsts.item(0):
             return
@@ -96,10 +208,10 @@ class Episodes:
         if self._index:
             self._index.cut(firsts[:0], firsts)
 
-    def delete(self, numbers: Ints) -> tuple[Ints, Ints]:
-        """Takes rising numbers. Returns the steps that now end episodes, and those that start."""
+    def _delete(self, numbers: Ints) -> tuple[Ints, Ints]:
+        """The numbers must rise."""
         runs, gone = self._runs, np.append(numbers, -1)
-        before, _, after = self.follow(numbers, -1, 3).T
+        before, _, after = self._follow(numbers, -1, 3).T
         lasts, firsts = before[~np.isin(before, gone)], after[~np.isin(after, gone)]
         self._forget_open(numbers[after < 0])
         runs.split(np.setxor1d(numbers, numbers + 1, assume_unique=True))  # at stretches' edges
@@ -111,52 +223,16 @@ class Episodes:
             self._index.cut(lasts, firsts)
         return lasts, firsts
 
-    def move(self, numbers: range) -> None:
-        """The live steps among these numbers now come after the holes."""
-        self._runs.close_holes(numbers)
-
-    def run_start(self, number: int) -> int:
-        """The first number of the run that has this one."""
-        return self._runs.firsts[self._runs.rows_at(np.array([number]))].item()
-
-    def follow(self, numbers: Ints, offset: int, length: int) -> Ints:
-        """For each live step, the `length` steps from so many after it; -1 where there is none."""
+    def _follow(self, numbers: Ints, offset: int, length: int) -> Ints:
         found = np.empty((len(numbers), length), np.int64)
         kernels.active.follow(self._runs.for_kernels(), numbers, offset, found)
         return found
 
-    def with_goals(self, numbers: Ints, window: Hindsight, rng: np.random.Generator) -> Ints:
-        """A row for each live step: itself, and the step whose achieved goal it takes, or -1."""
-        found, uniform = np.empty((len(numbers), 2), np.int64), rng.random((2, len(numbers)))
-        if self._newest_of_long >= self._runs.labels.item(0, ARRIVAL):
-            if self._index is None or self._index.is_worn_out:
-                self._index = EpisodeIndex(self._runs)
-            found[:, 0], found[:, 1] = numbers, self._index.choose_goals(numbers, uniform, window)
-        else:
-            rule = window.strategy == "episode", window.strategy == "final", window.share
-            kernels.active.choose_goals(self._runs.for_kernels(), numbers, uniform, rule, found)
-        return found
-
-    def extent(self, numbers: Ints, most_before: int, most_after: int) -> Ints:
-        """Two rows: the live steps before each step in its episode, and those after it."""
-        found = np.empty((2, len(numbers)), np.int64)
-        kernels.active.extent(self._runs.for_kernels(), numbers, most_before, most_after, found)
-        return found
-
-    def labels(self, numbers: Ints) -> Ints:
-        """For each live step, the name of its episode and its position there."""
+    def _labels(self, numbers: Ints) -> Ints:
         rows = self._runs.rows_at(numbers)
         labels: Ints = self._runs.labels[rows, :COUNT]
         labels[:, POSITION] += numbers - self._runs.firsts[rows]
         return labels
-
-    def frozen(self) -> FrozenRuns:
-        runs = self._runs
-        has_ended = runs.links[:, AHEAD] == ENDED
-        return FrozenRuns(runs.firsts.copy(), runs.labels[:, :COUNT].copy(), has_ended)
-
-    def runs_now(self) -> Callable[[Ints], Ints]:
-        return self.frozen().of
 
     def _lengthen_newest(self, first_number: int, run: list[int]) -> bool:
         """Adds this run to the newest one, if it continues that. Steps that one environment sends
@@ -179,7 +255,7 @@ class Episodes:
         runs = self._runs
         lasts = lasts[runs.links[runs.rows_at(lasts), AHEAD] != ENDED]
         arrivals = runs.label(lasts, ARRIVAL).tolist()
-        for (name, position), arrival in zip(self.labels(lasts).tolist(), arrivals, strict=True):
+        for (name, position), arrival in zip(self._labels(lasts).tolist(), arrivals, strict=True):
             # A later episode may have been given the same name.
             if self._open.get((name, position + 1), (-1, 0))[0] == arrival:
                 del self._open[name, position + 1]

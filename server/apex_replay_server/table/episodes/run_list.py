@@ -6,6 +6,8 @@ array. A deletion splits a run, which takes more rows. So that it need not move 
 A split spreads out the smallest group of rows around it that has enough spare ones. (This is a
 packed-memory array.)
 
+Every number here is a sorted number (step_order.py).
+
 Every link joins two rows of the list, and is stored in both. Whatever removes a row clears them.
 """
 
@@ -13,8 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_core.arrays import Array, Ints
-from apex_replay_core.codec.blocks import COUNT, ENDS, POSITION
+from apex_replay_core.arrays import Array, Bools, Ints
+from apex_replay_core.codec.blocks import COUNT, ENDS, POSITION, RUN_COLUMNS
 from apex_replay_server.table.kernels.twin import AHEAD, BACK, Runs
 from apex_replay_server.table.store import pages
 
@@ -77,6 +79,12 @@ class RunList:
         labels: Ints = self.labels[rows, column] + (numbers - self.firsts[rows])
         return labels
 
+    def is_live(self, numbers: Ints) -> Bools:
+        """For numbers below the stop of the last run."""
+        is_in_hole = self.links[self.rows_at(numbers), AHEAD] == HOLE
+        is_live: Bools = (numbers >= self.firsts[0]) & ~is_in_hole
+        return is_live
+
     def append(self, first_number: int, runs: Ints) -> int:
         """Adds the runs of a block, with no links. Returns the row of the first."""
         stops = first_number + runs[:, COUNT].cumsum()
@@ -107,6 +115,38 @@ class RunList:
         if ends:
             self.links[row, AHEAD] = ENDED
         return True
+
+    def sort_newest(self, first_number: int) -> Ints | None:
+        """Makes one run of each episode's runs from this number on, unless that saves few rows.
+
+        Returns the numbers that the steps had, in their new order. They must be those of arrival.
+        """
+        low = int(self.firsts.searchsorted(first_number))
+        rows = low + np.flatnonzero(np.diff(self.firsts[low:]))
+        earlier = rows - self.links[rows, BACK]
+        episodes = rows.searchsorted(np.where(earlier < low, rows, earlier))
+        while (episodes[episodes] != episodes).any():  # each round looks twice as far back
+            episodes = episodes[episodes]
+        order = episodes.argsort(kind="stable")
+        starts = np.flatnonzero(np.diff(episodes[order], prepend=-1))
+        if 2 * len(starts) >= len(rows):
+            return None
+        rows, earlier = rows[order], earlier[order][starts]
+        counts, first = self.counts(rows), self.firsts.item(low)
+        old_numbers = self.firsts[rows].repeat(counts) + _places_in_groups(counts)
+        runs = np.zeros((len(starts), RUN_COLUMNS), np.int64)
+        runs[:, :COUNT] = self.labels[rows[starts], :COUNT]
+        runs[:, COUNT] = np.add.reduceat(counts, starts)
+        ends = self.links[rows[np.append(starts[1:], len(rows)) - 1], AHEAD]
+        (continuing,) = (earlier < low).nonzero()
+        continued = self.firsts[earlier[continuing]]
+
+        self.links[earlier[continuing], AHEAD] = self.links[low:] = 0
+        self._use_rows(self._head, low)
+        start = self.append(first, runs)
+        self.links[start : start + len(runs), AHEAD] = ends
+        self.join(self.rows_at(continued), start + continuing)
+        return old_numbers
 
     def join(self, earlier: Ints, later: Ints) -> None:
         self.links[earlier, AHEAD] = self.links[later, BACK] = later - earlier

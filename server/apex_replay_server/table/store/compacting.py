@@ -84,7 +84,11 @@ class Compaction:
     def _move(self, old: list[ListedBlock]) -> Moved:
         """Moves these blocks' items, or else some cold ones, to the far side of the gap."""
         index, top = self._index, self._gap.stop
-        start = max(old[0].first_number if old else self._gap.start - SLICE_ITEMS, index.span.start)
+        if old:
+            start = old[0].first_number
+        else:
+            start = self._episodes.edge_before(self._gap.start - SLICE_ITEMS)
+        start = max(start, index.span.start)
         live = index.live_among(range(start, self._gap.start))
         if old:
             kept, in_blocks = self._rewrite(old, live)

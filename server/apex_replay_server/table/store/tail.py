@@ -22,6 +22,7 @@ from apex_replay_core.codec.blocks import NAME
 from apex_replay_core.codec.encoder import FEWEST_ITEMS_IN_FINAL_BLOCK, fields_to_pool
 from apex_replay_core.codec.schema import Schema
 from apex_replay_server.table.episodes.links import Episodes
+from apex_replay_server.table.episodes.run_list import RUN_BYTES
 from apex_replay_server.table.index import Index
 from apex_replay_server.table.store.block_list import ROW_BYTES, BlockList, ListedBlock
 from apex_replay_server.table.store.merging import MAX_SPREAD_US, Merger
@@ -73,7 +74,7 @@ class _Entry(NamedTuple):
     decoded_bytes: int
     inserted_blocks: int  # these three are of the blocks as they came
     inserted_items: int
-    inserted_bytes: int
+    inserted_bytes: int  # with their runs
 
 
 class Tail:
@@ -100,7 +101,8 @@ class Tail:
         block = new.block
         size = block.size_bytes
         decoded_bytes = max(block.items * self._schema.item_bytes, size)
-        is_wasteful = decoded_bytes <= _FINAL_DECODED_BYTES and self._is_wasteful(new)
+        with_runs = size + RUN_BYTES * len(blocks.runs_of(block)) if block.runs else size
+        is_wasteful = decoded_bytes <= _FINAL_DECODED_BYTES and self._is_wasteful(new, with_runs)
         if entries := self._short or self._new:
             if not is_wasteful or abs(new.born_us - entries[0].first_born_us) > MAX_SPREAD_US:
                 self.close()
@@ -109,8 +111,8 @@ class Tail:
         number = self._blocks.append(new, is_wasteful)
         if is_wasteful:
             held = size + ROW_BYTES + _ENTRY_BYTES
-            entry = _Entry(new.first_number, new.born_us, held, decoded_bytes, 1, block.items, size)
-            self._new.append(entry)
+            inserted = 1, block.items, with_runs
+            self._new.append(_Entry(new.first_number, new.born_us, held, decoded_bytes, *inserted))
             self._new_bytes += held
             self._new_decoded_bytes += decoded_bytes
         return number
@@ -130,9 +132,9 @@ class Tail:
                 self._new_bytes -= dropped.size_bytes
                 self._new_decoded_bytes -= dropped.decoded_bytes
 
-    def _is_wasteful(self, new: ListedBlock) -> bool:
+    def _is_wasteful(self, new: ListedBlock, size_bytes: int) -> bool:
         good = self._good_item_bytes
-        item_bytes = _item_bytes(new.block.size_bytes, new.block.items)
+        item_bytes = _item_bytes(size_bytes, new.block.items)
         if item_bytes > _TOLERANCE * (good or self._least_item_bytes):
             return not self._has_long_streams(new)
         if good:
@@ -195,7 +197,11 @@ class Tail:
         self._new_bytes = self._new_decoded_bytes = 0
         size = merged.block.size_bytes
         if is_final:
-            self._learn(total, _item_bytes(size, len(span)))
+            run_bytes = 0
+            if names is not None:
+                self._episodes.sort_newest(span.start)
+                run_bytes = RUN_BYTES * len(np.unique(names))
+            self._learn(total, _item_bytes(size + run_bytes, len(span)))
         else:
             held = size + ROW_BYTES + _ENTRY_BYTES
             self._short.append(total._replace(size_bytes=held, decoded_bytes=merged.decoded_bytes))
