@@ -6,7 +6,7 @@ import typing
 import pytest
 
 import apex_replay as ar
-from apex_replay._base.options import ActorOptions, AutoresetMode, SequenceActorOptions
+from apex_replay._base_actor import ActorOptions, AutoresetMode, SequenceActorOptions
 from apex_replay._recording.autoreset import MODES
 from apex_replay._remote.sampling.planning import NORMALIZATIONS
 from apex_replay._remote.sampling.reader import Normalization

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from apex_replay._remote.writing.inserter import Inserter
+from apex_replay._recording.inserter import Inserter
 from apex_replay._transfer import page
 from apex_replay._transfer.files import npz
 from support import assert_same, contents
