@@ -1,5 +1,6 @@
 """Ctrl-C and other signals at any moment, as in a notebook, leave a Local exact."""
 
+import _signal
 import contextlib
 import itertools
 import signal
@@ -10,23 +11,34 @@ import pytest
 
 import apex_replay as ar
 from apex_replay_server import Local
+from apex_replay_server.local import signals
 from support import contents, sealing_every
 
 pytestmark = pytest.mark.core
 
 
 @contextlib.contextmanager
-def signal_at(moment, handler, number=signal.SIGINT):
-    """Raises a real signal at that call or return in our code. Gives a list that says if it did."""
+def signal_at(moment, handler, number=signal.SIGINT, has_c_handler=False):
+    """Raises a real signal at that call or return in our code. Gives a list that says if it did.
+
+    While a Local holds the handler back, a signal is only noted, and so all of those moments have
+    one outcome. Only the ones in the code that does the holding count.
+    """
     calls, raised = itertools.count(), []
 
     def profile(frame, event, _):
-        is_ours = event != "c_call" and "apex_replay" in frame.f_code.co_filename
-        if is_ours and next(calls) == moment:
+        path = frame.f_code.co_filename
+        if event == "c_call" or "apex_replay" not in path:
+            return
+        is_held = _signal.getsignal(number) is not handler
+        if (not is_held or path == signals.__file__) and next(calls) == moment:
             raised.append(True)
+            sys.setprofile(None)
             signal.raise_signal(number)
 
     before = signal.signal(number, handler)
+    if has_c_handler:
+        signal.siginterrupt(number, False)  # which a Local cannot tell from one
     sys.setprofile(profile)
     try:
         yield raised
@@ -51,11 +63,13 @@ def assert_exact(replay):
 
 # Every so many moments, or in the slow tests, every one.
 STRIDES = [41, pytest.param(1, marks=[pytest.mark.slow, pytest.mark.timeout(600)])]
+ON_POSIX = pytest.mark.skipif(sys.platform == "win32", reason="needs siginterrupt")
 
 
 @pytest.mark.parametrize("stride", STRIDES)
-@pytest.mark.parametrize("has_disk", [False, True])
-def test_ctrl_c_at_any_moment_loses_repeats_and_damages_nothing(tmp_path, has_disk, stride):
+@pytest.mark.parametrize("case", ["memory", "disk", pytest.param("c handler", marks=ON_POSIX)])
+def test_ctrl_c_at_any_moment_loses_repeats_and_damages_nothing(tmp_path, case, stride):
+    has_disk = case == "disk"
     options = {"capacity": 5, "hard_capacity": 7, "trim_every": 2, "alpha": 1, "epsilon": 0}
     options["data_dir"] = tmp_path if has_disk else None
     with sealing_every(2), Local(**options) as replay:
@@ -64,7 +78,9 @@ def test_ctrl_c_at_any_moment_loses_repeats_and_damages_nothing(tmp_path, has_di
         for moment in itertools.count(0, stride):
             with (
                 contextlib.suppress(KeyboardInterrupt),
-                signal_at(moment, signal.default_int_handler) as raised,
+                signal_at(
+                    moment, signal.default_int_handler, has_c_handler=case == "c handler"
+                ) as raised,
             ):
                 for _ in range(3):
                     add(actor, actor._sender._recorder.log.total)
@@ -80,8 +96,13 @@ def test_ctrl_c_at_any_moment_loses_repeats_and_damages_nothing(tmp_path, has_di
 
 
 @pytest.mark.parametrize("stride", STRIDES)
-@pytest.mark.parametrize("what", ["actor", "replay"])
-def test_a_handler_may_close_at_any_moment_and_every_step_taken_is_kept(what, stride):
+@pytest.mark.parametrize(
+    ("what", "has_c_handler"),
+    [("actor", False), ("replay", False), pytest.param("replay", True, marks=ON_POSIX)],
+)
+def test_a_handler_may_close_at_any_moment_and_every_step_taken_is_kept(
+    what, has_c_handler, stride
+):
     for moment in itertools.count(0, stride):
         replay = Local(capacity=100, alpha=1, epsilon=0)
         with sealing_every(2):
@@ -89,7 +110,9 @@ def test_a_handler_may_close_at_any_moment_and_every_step_taken_is_kept(what, st
             table, taken = replay._shard._shard.table("replay").table, 1
             add(actor, 0)
             close = (actor if what == "actor" else replay).close
-            with signal_at(moment, lambda *_, close=close: close(), signal.SIGTERM) as raised:
+            with signal_at(
+                moment, lambda *_, close=close: close(), signal.SIGTERM, has_c_handler
+            ) as raised:
                 try:
                     while taken < 4:
                         add(actor, taken)
