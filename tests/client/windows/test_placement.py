@@ -71,12 +71,12 @@ def test_an_episode_goes_on_elsewhere_while_its_shard_is_down(peers):
             step.add_to(actor)
         actor.flush()
         servers[lost := int(sizes(client).argmax())].close()
-        actor._cluster.describe(actor._cluster.shards, actor._core.deadline())
+        actor._backend.cluster.describe(actor._backend.cluster.shards, actor._guard.deadline())
         for step in episode[40:65]:
             step.add_to(actor)
         actor.flush()
         start(lost)
-        eventually(lambda: len(actor._cluster.live()) == 3)
+        eventually(lambda: len(actor._backend.cluster.live()) == 3)
         for step in episode[65:]:
             step.add_to(actor)
     with ar.Client(address) as client:
