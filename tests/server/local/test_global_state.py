@@ -127,7 +127,7 @@ def test_nothing_else_of_the_process_changes(tmp_path):
                     actor.add(np.zeros(3), t, 0.0, np.ones(3), False)
                 actor.flush()
                 learner.update(learner.sample(), [1.0, 2.0])
-                learner.publish_params({{"w": np.ones(2)}})
+                learner.publish({{"w": np.ones(2)}})
                 check(address)
 
         before = state()

@@ -66,10 +66,16 @@ STRIDES = [41, pytest.param(1, marks=[pytest.mark.slow, pytest.mark.timeout(600)
 ON_POSIX = pytest.mark.skipif(sys.platform == "win32", reason="needs siginterrupt")
 
 
+def stride_for(stride, has_c_handler):
+    """Most moments are the same with a C handler, so the quick tests try fewer of those."""
+    return 4 * stride + 1 if has_c_handler and stride > 1 else stride
+
+
 @pytest.mark.parametrize("stride", STRIDES)
 @pytest.mark.parametrize("case", ["memory", "disk", pytest.param("c handler", marks=ON_POSIX)])
 def test_ctrl_c_at_any_moment_loses_repeats_and_damages_nothing(tmp_path, case, stride):
     has_disk = case == "disk"
+    stride = stride_for(stride, case == "c handler")
     options = {"capacity": 5, "hard_capacity": 7, "trim_every": 2, "alpha": 1, "epsilon": 0}
     options["data_dir"] = tmp_path if has_disk else None
     with sealing_every(2), Local(**options) as replay:
@@ -103,7 +109,7 @@ def test_ctrl_c_at_any_moment_loses_repeats_and_damages_nothing(tmp_path, case, 
 def test_a_handler_may_close_at_any_moment_and_every_step_taken_is_kept(
     what, has_c_handler, stride
 ):
-    for moment in itertools.count(0, stride):
+    for moment in itertools.count(0, stride_for(stride, has_c_handler)):
         replay = Local(capacity=100, alpha=1, epsilon=0)
         with sealing_every(2):
             actor, learner = ar.Actor(replay, n_step=1), ar.Learner(replay, batch_size=4)

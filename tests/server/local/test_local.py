@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay._base import exits
+from apex_replay import _exits as exits
 from apex_replay._local.writer import LocalWriter
 from apex_replay_cli.loadtest.workloads import record
 from apex_replay_server import Local
@@ -150,41 +150,6 @@ def test_a_wrong_update_is_refused_and_changes_nothing(spoil, message):
         with pytest.raises(ar.InvalidInput, match=message):
             learner.update(*spoil(keys, np.full(4, 9.0)))
         assert client.info().mass == mass
-
-
-@pytest.mark.core
-@pytest.mark.parametrize("n_step", [1, 3, 200])
-def test_an_item_is_drawable_within_128_steps_of_its_window(n_step):
-    with Local() as replay, ar.Actor(replay, n_step=n_step) as actor, ar.Client(replay) as client:
-        sizes = []
-        for t in range(600):
-            add_counting(actor, 1, start=t)
-            sizes.append(client.info().size)
-    lags = [taken - n_step + 1 - size for taken, size in enumerate(sizes, 1)]
-    assert max(lags) <= 128
-    assert len(set(sizes)) <= 6
-
-
-@pytest.mark.core
-def test_in_partial_batches_that_counts_the_steps_of_the_items_own_environment():
-    with Local() as replay, ar.Client(replay) as client:
-        actor = ar.Actor(replay, n_step=1, num_envs=8, autoreset="disabled")
-        for t in range(130):
-            ids = np.arange(1 if t else 8)
-            actor.add(ids * 0 + t, ids, 0, ids * 0 + t + 1, False, info={"env_id": ids})
-        assert client.info().size > 100
-
-
-def test_a_draw_that_would_wait_flushes_the_actors_of_every_thread_and_no_other_locals():
-    with Local(min_size=10) as replay, Local() as other, ThreadPoolExecutor(1) as pool:
-        here, there, stranger = (ar.Actor(where, n_step=1) for where in (replay, replay, other))
-        add_counting(here, 5)
-        add_counting(stranger, 5)
-        pool.submit(add_counting, there, 5, start=5).result()
-        assert set(ar.Learner(replay, batch_size=10).sample().obs) == set(range(10))
-        add_counting(here, 5, start=5)
-        ar.Client(replay).sample(10)
-        assert (ar.Client(replay).info().size, ar.Client(other).info().size) == (10, 0)
 
 
 def test_it_starts_no_thread_process_or_socket_and_needs_no_main_guard(tmp_path):

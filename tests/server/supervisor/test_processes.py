@@ -128,7 +128,7 @@ WAITS = {
 def test_an_endless_wait_says_why_and_ctrl_c_ends_it(address, wait):
     script = (
         "import apex_replay as ar\n"
-        "ar._deadlines._FIRST_NOTICE_S = ar._base.exits.LEAVING_S = 0.2\n"
+        "ar._deadlines._FIRST_NOTICE_S = ar._exits.LEAVING_S = 0.2\n"
         f"address, nowhere = {address!r}, '127.0.0.1:{free_port()}'\n{WAITS[wait]}"
     )
     with running([sys.executable, "-c", script]) as process:
@@ -138,7 +138,7 @@ def test_an_endless_wait_says_why_and_ctrl_c_ends_it(address, wait):
 
 
 def test_ctrl_c_just_as_a_wait_lets_go_of_its_lock_is_still_ctrl_c(monkeypatch):
-    monkeypatch.setattr(ar._base.exits, "LEAVING_S", 0.2)
+    monkeypatch.setattr(ar._exits, "LEAVING_S", 0.2)
 
     def interrupt(_, event, function):
         if event == "c_return" and function.__name__ == "_release_save":
