@@ -3,32 +3,23 @@
 import contextlib
 import functools
 import itertools
+import time
 
 import numpy as np
 
 from apex_replay._values.nests import flatten_rows
-from apex_replay_core import keys
 from apex_replay_core.codec import blocks
 from apex_replay_core.codec.encoder import Encoder
 from apex_replay_core.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.config import consent
 from apex_replay_server.config.plan import ShardPlan, TablePlan
 from apex_replay_server.config.settings import TableSettings
-from apex_replay_server.shard import draws, inserts, removals
-from apex_replay_server.shard import shard as shards
-from apex_replay_server.shard.opening import options_of
-from apex_replay_server.shard.operation import REAL_TIME, run_at_once
-from apex_replay_server.shard.served_table import ServedTable
-from apex_replay_server.shard.table_change import TableChange
+from apex_replay_server.shard import draws, inserts, reconfiguring, removals
+from apex_replay_server.shard.operation import Clock, run_at_once
 from apex_replay_server.storage import directory
-from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.disk_work import attempt, run_now
 from apex_replay_server.storage.restore import ShardFolder
-from apex_replay_server.table.budget import Budget
-from apex_replay_server.table.capacity import Shard
 from apex_replay_server.table.store.located import Scratch
-from apex_replay_server.table.table import Table
 
 SCRATCH = Scratch()
 WIDTH = 520  # enough to be pooled
@@ -98,31 +89,19 @@ class StoredShard:
 
     def __init__(self, disk, salvage=False, max_bytes=2**40, allow_drop=False, **options):
         settings = pb.TableSettings(**TableSettings(alpha=1, epsilon=0, **options).resolved())
-        own = options_of(TablePlan(settings, max_bytes, tuple(options), max_bytes))
-
-        def make():
-            serial = keys.first_serial("replay", 0)
-            return Contents(Table(own, Shard(0, 1), serial, np.random.default_rng(0)), Budget())
-
+        table = TablePlan(settings, max_bytes, tuple(options), max_bytes)
         directory.prepare(disk.folder(), [0], 1, salvage)
-        folder = ShardFolder(
-            disk.folder().child("shard-0-of-1"), 0, disk.boot_id, salvage, allow_drop
+        self.shard = reconfiguring.start(
+            ShardPlan({"replay": table}, seed=0),
+            contextlib.ExitStack(),
+            Clock(time.monotonic, wall=lambda: 0.0),
+            ask=None if allow_drop else reconfiguring.refuse_losses,
+            folder=ShardFolder(
+                disk.folder().child("shard-0-of-1"), 0, disk.boot_id, salvage, allow_drop
+            ),
         )
-        is_stored = "replay" in folder.stored_tables()
-        opened = (
-            folder.restore({"replay": make})
-            if is_stored
-            else folder.accept(["replay"], {"replay": make})
-        )
-        contents, self.journal = opened["replay"]
-        self.served, self.table = ServedTable("replay", contents, self.journal, 1), contents.table
-        change = TableChange(self.served, own, is_restored=True)
-        if not allow_drop:
-            consent.check([{"replay": change.fit(None)}])
-        folder.accept(["replay"], {})
-        run_now(change.apply())
-        self.shard = shards.Shard(ShardPlan({}), None, REAL_TIME)
-        self.shard.add(self.served)
+        self.served = self.shard.table("replay")
+        self.table, self.journal = self.served.table, self.served.disk.journal
 
     def insert(self, request, during_write=lambda: None):
         self.table.register(STEP_SCHEMA if request.schema_id == STEP_SCHEMA.id else SCHEMA)

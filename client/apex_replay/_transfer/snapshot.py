@@ -4,6 +4,7 @@ The shards send the directory as named files, so the client knows nothing of its
 """
 
 import contextlib
+import itertools
 import re
 import secrets
 import shutil
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from apex_replay._backend import Backend
 from apex_replay._deadlines import Deadline, log
-from apex_replay._transfer.progress import Progress
+from apex_replay._transfer.options import Progress
 from apex_replay_core.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_core.file_system import NEW_PREFIX, sync_file, sync_folder
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -36,16 +37,15 @@ def snapshot(backend: Backend, path: Path, deadline: Deadline, progress: Progres
     wanted = pb.SnapshotRequest.Directory(id=secrets.token_hex(8), tables=tables)
     new = NewDirectory(path)
     try:
-        for shard in shards:
-            for table in tables:
-                request = pb.SnapshotRequest(table=table, directory=wanted)
-                with contextlib.closing(backend.snapshot(shard.index, request)) as call:
-                    for response in _as_files(call, request, shard, len(shards)):
-                        for part in response.files:
-                            new.append(part.path, part.data)
-                        done = new.size_bytes
-                        progress("copying", min(done / total, 1), f"{done / 1e6:,.1f} MB")
-                new.sync_files()
+        for shard, table in itertools.product(shards, tables):
+            request = pb.SnapshotRequest(table=table, directory=wanted)
+            with contextlib.closing(backend.snapshot(shard.index, request)) as responses:
+                for response in responses:
+                    for part in response.files:
+                        new.append(part.path, part.data)
+                    done = new.size_bytes
+                    progress("copying", min(done / total, 1), f"{done / 1e6:,.1f} MB")
+            new.sync_files()
         deadline.renew()
         backend.describe_all(deadline)
         _check_no_restart(backend, described[tables[0]])
@@ -54,25 +54,6 @@ def snapshot(backend: Backend, path: Path, deadline: Deadline, progress: Progres
         raise
     new.put_in_place()
     return new.size_bytes
-
-
-def _as_files(call, request, link, count):  # type: ignore
-    """For a shard that still answers with records."""
-    import importlib
-    import itertools
-
-    first = next(call := iter(call))
-    if not first.records:
-        return itertools.chain([first], call)
-    copying = importlib.import_module("apex_replay_server.storage.copying")
-    records = copying.records
-    bodies = (body for each in itertools.chain([first], call) for body in each.records)
-    read = (records.framing.read(body, records.Record) for body in bodies)
-    entries = (records.Entry(record, blocks) for blocks, record in read)
-    shard = copying.directory.shard_name(link.index, count)
-    return copying._file_responses(
-        copying._snapshot_files(entries, shard, request, link.description.origin)
-    )
 
 
 class NewDirectory:
@@ -112,10 +93,9 @@ class NewDirectory:
         root = self._root
         for folder in [*self._folders, root]:
             sync_folder(folder)
-        for name in sorted(
-            self._top_names, key=lambda name: (root / (NEW_PREFIX + name)).is_file()
-        ):
-            (root / (NEW_PREFIX + name)).rename(root / name)
+        unfinished = [root / (NEW_PREFIX + name) for name in sorted(self._top_names)]
+        for path in sorted(unfinished, key=Path.is_file):  # the folders first
+            path.rename(root / path.name.removeprefix(NEW_PREFIX))
             sync_folder(root)
 
     def discard(self) -> None:

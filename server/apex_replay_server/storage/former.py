@@ -110,17 +110,5 @@ def _adapt_table():
     )
 
 
-def _adapt_shard():
-    from apex_replay_server.storage import contents, copying, journal
-    from apex_replay_server.table.saving import head_of
-
-    journal.Journal.write_base = journal.Journal.compact_log
-    journal.Phase.steps = property(lambda phase: phase.work)
-    contents.Contents.records = lambda c: (
-        entry.serialized() for entry in copying.table_entries(c, head_of(c.table))
-    )
-
-
 if importlib.util.find_spec("apex_replay_server.table.queue") is None:
     _adapt_table()
-_adapt_shard()

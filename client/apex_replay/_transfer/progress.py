@@ -1,5 +1,0 @@
-"""Moved to options.py."""
-
-from apex_replay._transfer.options import Progress
-
-__all__ = ["Progress"]
