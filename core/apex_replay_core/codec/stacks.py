@@ -67,11 +67,15 @@ class StackFinder:
         self._candidates = sorted(
             _cuts(shape, itemsize, min(max_parts, _MAX_PARTS)), key=lambda cut: cut.parts
         )
-        self._blocks = self._next_look = 0
+        self._blocks = self._next_look = self._most_rows_seen = 0
 
     def cut(self, data: Bytes, offsets: Ints) -> Cut:
         """`offsets` lead to arrays in `data`, in order of time."""
-        if self._blocks >= self._next_look and len(offsets) > 1:
+        # With many streams, only a longer stretch than any before may show one of them twice.
+        is_longer = min(len(offsets), _INTERLEAVED_ROWS_LOOKED_AT) >= 2 * self._most_rows_seen
+        is_due = self._blocks >= self._next_look or (self._is_interleaved and is_longer)
+        if is_due and len(offsets) > 1:
+            self._most_rows_seen = max(self._most_rows_seen, len(offsets))
             self._next_look += min(self._blocks // 2 + 1, _MAX_BLOCKS_BETWEEN_LOOKS)
             # A still screen is no evidence either way, so it leaves the cut as it was.
             distinct = offsets[np.unique(first_equal(data, offsets, self._array_bytes()))]

@@ -56,7 +56,8 @@ class Lists:
         if first < len(self.steps):
             self.episodes.sort_newest(first)
             self.block_starts = [start for start in self.block_starts if start < first] + [first]
-        self.unsorted_from = len(self.steps)
+        if self.rng.random() < 0.5:  # or else the block is merged again with later ones
+            self.unsorted_from = len(self.steps)
 
     def trim(self, most):
         self.oldest = min(self.oldest + int(self.rng.integers(most + 1)), len(self.steps))

@@ -39,7 +39,7 @@ class EpisodeIndex:
 
     @property
     def is_worn_out(self) -> bool:
-        """An index forgets nothing. So once most of its steps are gone, a new one should be made."""
+        """An index forgets nothing, so it is made anew once most of its steps are gone."""
         first, stop = self._runs.firsts.item(0), self._runs.firsts.item(-1)
         return stop - self._made_at > min(2 * (stop - first), _PLACES // 4)
 

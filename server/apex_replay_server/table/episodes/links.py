@@ -94,16 +94,17 @@ class Episodes:
     def sort_newest(self, first_number: int) -> None:
         """Shortens the list, if episodes are interleaved from this number on.
 
-        The steps from there must be in one block, and be neither sorted nor moved yet.
+        The steps from there must be in one block, and no compaction may have moved them.
         """
         runs = self._runs
         stop = runs.firsts.item(-1)
+        first_number = self._order.edge_before(first_number)
         if stop - first_number > MOST_SORTED_STEPS:
             return
         if (numbers := runs.sort_newest(first_number)) is None:
             return
         span = range(stop - len(numbers), stop)
-        self._order.set(span, numbers, np.arange(span.start, span.stop))
+        self._order.rearrange(numbers, stop)
         self._index = None  # its addresses lead to the old rows
         if self._newest_of_long >= span.start:
             self._newest_of_long = stop - 1
@@ -139,15 +140,13 @@ class Episodes:
     def move(self, numbers: range) -> None:
         """The live steps among these numbers now come after the holes.
 
-        The numbers must start at the oldest live step or at `edge_before`, and stop at such an edge.
+        The numbers must start at the oldest live step or at `edge_before`, and stop at an edge.
         """
         order, runs = self._order, self._runs
         if order.overlaps(numbers):
             numbers = range(order.edge_before(numbers.start), numbers.stop)
             steps = np.arange(numbers.start, numbers.stop)
-            live = order.to_numbers(steps[runs.is_live(steps)])
-            new = np.arange(numbers.stop - len(live), numbers.stop)
-            order.set(numbers, new, new[live.argsort()])
+            order.close_holes(numbers, steps[runs.is_live(steps)])
         runs.close_holes(range(max(numbers.start, runs.firsts.item(0)), numbers.stop))
 
     def edge_before(self, number: int) -> int:

@@ -119,7 +119,7 @@ class RunList:
     def sort_newest(self, first_number: int) -> Ints | None:
         """Makes one run of each episode's runs from this number on, unless that saves few rows.
 
-        Returns the numbers that the steps had, in their new order. They must be those of arrival.
+        Returns the numbers that the steps had, in their new order. The new ones are their arrivals.
         """
         low = int(self.firsts.searchsorted(first_number))
         rows = low + np.flatnonzero(np.diff(self.firsts[low:]))

@@ -63,26 +63,40 @@ class StepOrder:
             number = min(lowest, number)
         return number
 
-    def set(self, numbers: range, moved: Ints, sorted_numbers: Ints) -> None:
-        """Gives the `moved` ones of these numbers their sorted numbers, and the others their own.
+    def rearrange(self, old_sorted_numbers: Ints, stop: int) -> None:
+        """These steps, which have the sorted numbers just below `stop`, take those in this order."""
+        start = stop - len(old_sorted_numbers)
+        numbers = self.to_numbers(old_sorted_numbers)
+        self._cover(range(start, stop))
+        self._pair(numbers, np.arange(start, stop))
+
+    def close_holes(self, numbers: range, live_sorted_numbers: Ints) -> None:
+        """The live steps get the last of these numbers, and keep both of their orders.
 
         The range must start and stop at edges.
         """
-        old = self._covered or numbers
-        covered = range(min(old.start, numbers.start), max(old.stop, numbers.stop))
-        if covered.start <= self._first or covered.stop >= self._first + len(self._to_sorted):
-            self._reallocate(covered)
-        self._covered = covered
-        entries = slice(numbers.start - self._first, numbers.stop - self._first)
-        self._to_sorted[entries] = self._to_number[entries] = 0
-        self._to_sorted[moved - self._first] = sorted_numbers - moved
-        self._to_number[sorted_numbers - self._first] = moved - sorted_numbers
+        live = self.to_numbers(live_sorted_numbers)
+        self._cover(numbers)
+        holes, new = np.split(np.arange(numbers.start, numbers.stop), [len(numbers) - len(live)])
+        self._pair(holes, holes)
+        self._pair(new, new[live.argsort()])
 
     def forget_before(self, edge: int) -> None:
         if self._covered and edge > self._covered.start:
             self._covered = range(edge, max(edge, self._covered.stop))
             if len(self._to_sorted) > 2 * len(self._covered):
                 self._reallocate(self._covered)
+
+    def _pair(self, numbers: Ints, sorted_numbers: Ints) -> None:
+        self._to_sorted[numbers - self._first] = sorted_numbers - numbers
+        self._to_number[sorted_numbers - self._first] = numbers - sorted_numbers
+
+    def _cover(self, numbers: range) -> None:
+        old = self._covered or numbers
+        covered = range(min(old.start, numbers.start), max(old.stop, numbers.stop))
+        if covered.start <= self._first or covered.stop >= self._first + len(self._to_sorted):
+            self._reallocate(covered)
+        self._covered = covered
 
     def _reallocate(self, covered: range) -> None:
         to_sorted, to_number = np.zeros((2, len(covered) * 5 // 4 + 2), np.int16)

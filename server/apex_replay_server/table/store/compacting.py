@@ -140,8 +140,8 @@ class Compaction:
 
     def _merged(self, group: list[ListedBlock]) -> ListedBlock:
         items = Located.in_blocks([(each.block, each.layout, each.born_us / 1e6) for each in group])
-        block, layout, born_us, _ = self._merger.merge(items)
-        return ListedBlock(block, layout, group[0].first_number, born_us)
+        merged = self._merger.merge(items)
+        return ListedBlock(merged.block, merged.layout, group[0].first_number, merged.born_us)
 
 
 def _may_be_merged(first: ListedBlock, later: ListedBlock) -> bool:

@@ -32,6 +32,7 @@ class Merged(NamedTuple):
     layout: Layout
     born_us: int  # the mean of its items' times
     decoded_bytes: int  # of its records and its distinct frames: the work of merging it again
+    streams: int  # that its items came in, as far as that shows
 
 
 class _Frames(NamedTuple):
@@ -57,12 +58,24 @@ class Merger:
         pool = Pool(is_final)
         references: dict[Split, Array] = {}
         decoded_bytes = 0
+        stream_counts = []
         for fields, split, most_frames in self._pooled_fields(model):
             frames = _decode_frames(schema, groups, fields, split, count)
             frames, cut = self._cut(frames, split, most_frames)
             stride = image_stride(cut.frame_shape, schema.fields[split.field].dtype)
-            found, distinct = _add_to_pool(pool, frames, cut.frame_bytes, stride, episodes)
-            decoded_bytes += distinct * cut.frame_bytes
+            frames = _without_repeats(frames, cut.frame_bytes)
+            if cut.frame_bytes < MIN_COMPRESSED_BYTES:  # such frames form no chains
+                order = np.flatnonzero(np.bincount(frames.of_items.reshape(-1)))
+            else:
+                streams = _streams_of(frames.of_items, episodes)
+                stream_counts.append(int(np.count_nonzero(streams == np.arange(count))))
+                order = _chain_order(frames, cut.frame_bytes, streams)
+            in_pool = np.empty(len(frames.offsets), np.uint32)
+            in_pool[order] = pool.add_distinct(
+                frames.data, frames.offsets[order], cut.frame_bytes, stride
+            )
+            found = in_pool[frames.of_items]
+            decoded_bytes += len(order) * cut.frame_bytes
             for field, own in zip(fields, np.hsplit(found, len(fields)), strict=True):
                 references[Split(field, split.rows, cut.outer, cut.parts)] = own
 
@@ -71,12 +84,13 @@ class Merger:
         pieces = [items.field_bytes(schema, field, groups) for field in fixed]
         if layout.variable:
             pieces += pool.add_values([_cells(schema, groups, f, count) for f in layout.variable])
-        pieces += [references[split].astype(np.uint32) for split in layout.splits]
+        pieces += [np.ascontiguousarray(references[split]) for split in layout.splits]
         records = np.concatenate([piece.view(np.uint8) for piece in pieces], axis=1)
         block = Block(count, records.reshape(-1).data, pool.tobytes(), layout.splits)
         first_us = items.born_us.item(0)
         born_us = first_us + int((items.born_us - first_us).mean())
-        return Merged(block, layout, born_us, max(decoded_bytes + records.size, block.size_bytes))
+        decoded_bytes = max(decoded_bytes + records.size, block.size_bytes)
+        return Merged(block, layout, born_us, decoded_bytes, max(stream_counts, default=count))
 
     def _pooled_fields(self, model: Layout) -> list[tuple[list[int], Split, int]]:
         """The groups of fields that share frames. Each has its split in the `model`, and the most
@@ -161,24 +175,13 @@ def _distinct_frames(group: Group, fields: list[int], size: int) -> tuple[Bytes,
     return table, indices
 
 
-def _add_to_pool(
-    pool: Pool, frames: _Frames, size: int, stride: int, episodes: Ints | None
-) -> tuple[Ints, int]:
-    """Returns the items' references, and the number of distinct frames."""
-    data, offsets, of_items = frames
-    first = first_equal(data, offsets, size)
-    if size < MIN_COMPRESSED_BYTES:  # such frames form no chains, so their order does not matter
-        distinct = np.flatnonzero(first == np.arange(len(first)))
-    else:
-        distinct = _chain_order(frames._replace(of_items=first[of_items]), size, episodes)
-    references = np.empty(len(offsets), np.int64)
-    references[distinct] = pool.add_distinct(data, offsets[distinct], size, stride)
-    return references[first[of_items]], len(distinct)
+def _without_repeats(frames: _Frames, size: int) -> _Frames:
+    """Makes the items refer only to the first of equal frames."""
+    return frames._replace(of_items=first_equal(frames.data, frames.offsets, size)[frames.of_items])
 
 
-def _chain_order(frames: _Frames, size: int, episodes: Ints | None) -> Ints:
+def _chain_order(frames: _Frames, size: int, streams: Ints) -> Ints:
     """The distinct frames by stream, unless neighbours are more alike in order of arrival."""
-    streams = _streams_of(frames.of_items) if episodes is None else _first_of_equal(episodes)
     by_arrival = _in_order_of_first_use(frames.of_items)
     if (np.diff(streams) >= 0).all():
         return by_arrival
@@ -186,12 +189,15 @@ def _chain_order(frames: _Frames, size: int, episodes: Ints | None) -> Ints:
     return min(by_stream, by_arrival, key=lambda order: _changed_bytes(frames, order, size))
 
 
-def _streams_of(of_items: Ints) -> Ints:
+def _streams_of(of_items: Ints, episodes: Ints | None) -> Ints:
     """For each item, the first item of its stream.
 
-    An item follows the one that brought the newest of the frames that it shares with earlier items.
-    Environments share some frames too, as after a reset, so an item has at most one follower.
+    Outside episodes, an item follows the one that brought the newest of the frames that it shares
+    with earlier items. Environments share some frames too, as after a reset, so an item has at most
+    one follower among those that bring a new frame.
     """
+    if episodes is not None:
+        return _first_of_equal(episodes)
     count, width = of_items.shape
     items = np.arange(count)
     bringers = _first_of_equal(of_items.reshape(-1)).reshape(count, width) // width
@@ -199,7 +205,7 @@ def _streams_of(of_items: Ints) -> Ints:
     before = np.where(bringers < items[:, None], bringers, -1).max(axis=1)
     followers = np.flatnonzero(brings_any & (before >= 0))
     followed, first = np.unique(before[followers], return_index=True)
-    streams = items.copy()
+    streams = np.where(brings_any, items, before)
     streams[followers[first]] = followed
     while (streams[streams] != streams).any():  # each round doubles how far back an item looks
         streams = streams[streams]

@@ -37,6 +37,7 @@ _MOST_NEW_DECODED_BYTES = 8 << 20
 _SHORT_FRACTION = 1 / 10
 _MOST_SHORT = 32
 # A block is final at any of these sizes. The last bounds the time that one merge takes.
+_FINAL_STEPS_PER_STREAM = 96
 FINAL_ITEMS = 4096
 _FINAL_BYTES = 2 << 20
 _FINAL_DECODED_BYTES = 16 << 20
@@ -70,7 +71,7 @@ class _Entry(NamedTuple):
 
     first_number: int
     first_born_us: int
-    size_bytes: int  # with its row and its entry
+    size_bytes: int  # with its runs, its row and its entry
     decoded_bytes: int
     inserted_blocks: int  # these three are of the blocks as they came
     inserted_items: int
@@ -90,6 +91,7 @@ class Tail:
         self._new: list[_Entry] = []
         self._new_bytes = 0
         self._new_decoded_bytes = 0
+        self._streams = FINAL_ITEMS  # in the last merge
         self._field_groups = fields_to_pool(schema)
         pooled = {field for fields in self._field_groups for field in fields}
         sizes = [size for field, size in enumerate(schema.field_bytes) if field not in pooled]
@@ -110,7 +112,7 @@ class Tail:
                 self._merge_new()
         number = self._blocks.append(new, is_wasteful)
         if is_wasteful:
-            held = size + ROW_BYTES + _ENTRY_BYTES
+            held = with_runs + ROW_BYTES + _ENTRY_BYTES
             inserted = 1, block.items, with_runs
             self._new.append(_Entry(new.first_number, new.born_us, held, decoded_bytes, *inserted))
             self._new_bytes += held
@@ -164,7 +166,7 @@ class Tail:
         """Merges the new blocks, and the short ones with them if that is due too."""
         short, total = self._short, _sum(self._short + self._new)
         items = self._index.span.stop - total.first_number
-        enough = FINAL_ITEMS
+        enough = min(_FINAL_STEPS_PER_STREAM * self._streams, FINAL_ITEMS)
         if self._index.span.start:
             enough = min(max(int(_FINAL_FRACTION * len(self._index)), _FEWEST_FINAL_ITEMS), enough)
         short_bytes = sum(entry.size_bytes for entry in short)
@@ -196,12 +198,12 @@ class Tail:
         self._new = []
         self._new_bytes = self._new_decoded_bytes = 0
         size = merged.block.size_bytes
+        self._streams = merged.streams
+        if names is not None:
+            self._episodes.sort_newest(span.start)
+            size += RUN_BYTES * len(np.unique(names))
         if is_final:
-            run_bytes = 0
-            if names is not None:
-                self._episodes.sort_newest(span.start)
-                run_bytes = RUN_BYTES * len(np.unique(names))
-            self._learn(total, _item_bytes(size + run_bytes, len(span)))
+            self._learn(total, _item_bytes(size, len(span)))
         else:
             held = size + ROW_BYTES + _ENTRY_BYTES
             self._short.append(total._replace(size_bytes=held, decoded_bytes=merged.decoded_bytes))
