@@ -79,14 +79,14 @@ def leave_options_to_the_data_directory(world):
 
 # Thresholds that only a far larger table, or a longer run, would pass.
 _SMALL_THRESHOLDS = {
-    "local.saving._EVERY_S": 0,
-    "local.saving._TIME_FRACTION": np.inf,
+    "shard.saves.EVERY_S": 0,
+    "local.save_schedule._TIME_FRACTION": np.inf,
     "table.store.compaction.SLICE_BLOCKS": 2,
     "table.store.compaction.SLICE_ITEMS": 9,
     "table.episodes.links._MOST_RUNS_WALKED": 2,
     "table.episodes.run_list._MIN_ROWS": 4,
     "table.episodes.run_list._SMALLEST_GROUP_ROWS": 2,
-    "shard.deletion.SLICE_ITEMS": 11,
+    "shard.removals.SLICE_ITEMS": 11,
     "storage.journal.SPARE_BYTES": 1000,
     "storage.state.MIN_REWRITE_BYTES": 500,
 }
