@@ -24,6 +24,11 @@ def closed() -> Unavailable:
     return Unavailable("the client is closed")
 
 
+def translated(error: grpc.RpcError, translate: Translate) -> ReplayError:
+    # grpcio raises the call itself, so its traceback would keep the caller's frames in a cycle.
+    return translate(error.with_traceback(None))
+
+
 class GrpcReply(Generic[Result]):
     """Wraps a future: one of grpcio's, or a standard one that an insert stream completes.
 
@@ -38,7 +43,7 @@ class GrpcReply(Generic[Result]):
         try:
             result: Result | None = self._future.result()
         except grpc.RpcError as error:
-            raise self._translate(error) from None
+            raise translated(error, self._translate) from None
         except grpc.FutureCancelledError:
             raise Unavailable("the call was cancelled") from None
         finally:
@@ -71,7 +76,7 @@ class GrpcStream(Generic[Result]):
         try:
             response: Result = next(self._call)
         except grpc.RpcError as error:
-            raise self._translate(error) from None
+            raise translated(error, self._translate) from None
         except ValueError:  # what grpcio raises once the channel is closed
             raise closed() from None
         return response

@@ -15,7 +15,7 @@ from typing import Any
 
 import grpc
 
-from apex_replay._remote.grpc_calls import Translate
+from apex_replay._remote.grpc_calls import Translate, translated
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.errors import Unavailable
 from apex_replay_core.net import framing
@@ -203,7 +203,7 @@ class GrpcDrawStream:
         except grpc.RpcError as end:
             if end.code() == grpc.StatusCode.OK:
                 raise Unavailable("the shard gave no answer") from None
-            raise self._translate(end) from None
+            raise translated(end, self._translate) from None
         if len(message) > _SMALL_MESSAGE_BYTES:
             self._unread, response = framing.read(message, pb.SampleResponse)
         else:
