@@ -16,8 +16,6 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout
 from apex_replay_proto.v1 import replay_pb2 as pb
 
-# The longest pause between looks at a table that cannot be drawn from.
-POLL_S = 0.02
 MAX_BETA = 16.0
 MAX_PREFETCH = 1024
 NORMALIZATIONS = ("batch", "memory", "none")
@@ -263,11 +261,6 @@ def _allowed_by_ratio(table: TableShards, batch_size: int) -> int:
     if not view.settings.samples_per_insert:
         return limits.REQUEST_ITEMS
     return pacing.batches_allowed(view.settings, view.totals(list(table.shards)), batch_size)
-
-
-def check_batch(settings: pb.TableSettings, spec: Spec) -> None:
-    """As `Reader.check`, for one table."""
-    _check_size(settings, spec.batch_size, not spec.replace)
 
 
 def _check_size(settings: pb.TableSettings, size: int, is_distinct: bool) -> None:

@@ -256,7 +256,7 @@ def test_status_says_which_side_waits_and_a_held_actor_outlasts_its_timeout(serv
                 200,
                 210,
             )
-            actor._core.timeout_s = 20
+            actor._guard.timeout_s = 20
             add_counting(actor, 5, episode=5)
             assert len(waiting.result()) == 10
 
@@ -304,9 +304,9 @@ def test_the_turn_goes_to_the_longest_wait_until_it_gets_on_or_goes():
         (1, 1.4, 11.6, True),
     ]
     assert [fairness.must_yield(*ask[:3]) for ask in asks] == [ask[3] for ask in asks]
-    fairness.got_on(1)
+    fairness.note_insert(1)
     assert fairness.must_yield(1, 1.5, 11.7)
-    fairness.got_on(2)
+    fairness.note_insert(2)
     assert not fairness.must_yield(1, 1.6, 11.8)
 
 

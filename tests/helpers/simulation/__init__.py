@@ -1,1 +1,1 @@
-"""Writers and readers against simulated shards, on a simulated clock. Start at run.py."""
+"""Real writers, learners and shards, on a simulated clock, network and disk. Start at run.py."""

@@ -25,7 +25,7 @@ from typing import NamedTuple
 from apex_replay._deadlines import poll_pause_s
 from apex_replay._remote.sampling.queue_lease import QueueLease
 from apex_replay._remote.sampling.update_queue import UpdateQueue
-from apex_replay._sampling.reader import POLL_S, Reader, Spec
+from apex_replay._sampling.reader import Reader, Spec
 from apex_replay._sampling.rounds import Drawn, Round
 from apex_replay._table_view import ShardView
 from apex_replay_core import limits, windows
@@ -41,6 +41,7 @@ _AHEAD_BYTES = 256 << 20
 _ROUND_BYTES = 26 << 20  # as sent: within a shared buffer, with some to spare
 # Masses that were heard longer ago than this are heard again before a batch is split by them.
 _FRESH_S = 0.25
+_POLL_S = 0.02  # the longest pause between looks at a table that cannot be drawn from
 _PAUSE_S = 0.5  # a learner that takes no batch for this long has paused
 
 
@@ -57,7 +58,7 @@ class Demand:
     def note_held(self, is_held: bool, now: float) -> None:
         if is_held:
             self.held_since = min(self.held_since, now)
-            self.ask_at = now + poll_pause_s(now - self.held_since, POLL_S)
+            self.ask_at = now + poll_pause_s(now - self.held_since, _POLL_S)
         else:
             self.held_since = math.inf
             self.ask_at = -math.inf
@@ -214,7 +215,7 @@ class Prefetcher:
     def begin_request(self, now: float, maker: int | None = None) -> Request | None:
         """None if no request is due. Raises if the batch or an update does not fit the table."""
         reader = self._reader
-        if self._prefetch != 0:
+        if self._draws_ahead:
             self.depth = Depth.of(reader, self._ahead.spec, self._prefetch, self._training_s)
         if now > self._lease.lapses_at:  # the queue may have given the ready items to another
             self.discard()

@@ -3,9 +3,9 @@
 from typing import Any
 
 from apex_replay._sampling import reader
-from apex_replay._sampling.reader import MAX_BETA, POLL_S, Normalization, Spec
+from apex_replay._sampling.reader import MAX_BETA, Normalization, Spec
 
-__all__ = ["MAX_BETA", "POLL_S", "Normalization", "Reader", "Spec"]
+__all__ = ["MAX_BETA", "Normalization", "Reader", "Spec"]
 
 
 class Reader(reader.Reader):

@@ -205,7 +205,7 @@ def test_closing_wakes_a_thread_that_waits(address):
 
     thread = threading.Thread(target=wait)
     thread.start()
-    eventually(lambda: learner._cluster.shards)
+    eventually(lambda: learner._backend.view.shards)
     learner.close()
     thread.join()
     assert len(errors) == 1

@@ -74,17 +74,17 @@ class Queue:
     """A queue of 20 items, whose time passes only when a test says so."""
 
     def __init__(self, replay):
-        self.client, self._transport = ar.Client(replay), replay._transport
+        self.client, self._shard = ar.Client(replay), replay._shard
         self._keys = self.client.insert({"id": np.arange(20)})
 
     def ask(self, count, reader_id=1, lease_s=5, **progress):
         reader = pb.Reader(id=reader_id, lease_s=lease_s, **progress)
         request = pb.SampleRequest(counts=[count] if count else [], reader=reader)
-        keys = np.frombuffer(self._transport.sample(request, 1).head().keys, np.int64)
+        keys = np.frombuffer(self._shard.sample(request)[0].keys, np.int64)
         return self._keys.searchsorted(keys).tolist()
 
     def wait(self, seconds):
-        self._transport._shard.lapse_leases(seconds)
+        self._shard._shard.lapse_leases(seconds)
         info = self.client.info()
         assert info.size + info.sampled == 20
         return info.size

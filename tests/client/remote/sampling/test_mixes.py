@@ -9,6 +9,7 @@ import pytest
 import apex_replay as ar
 from apex_replay_server import Local
 from support import add_counting, assert_law, eventually, kill_shard, shard_of
+from waiting import assert_times_out
 
 pytestmark = pytest.mark.both
 TABLES = {"online": {}, "demos": {}}
@@ -103,15 +104,11 @@ def test_updates_go_to_each_rows_own_table(serve, shards):
 @pytest.mark.parametrize("shards", [1, 3])
 def test_one_memory_needs_its_min_size_only_in_all(serve, shards):
     address = serve(shards=shards, tables={"online": {"min_size": 5}, "demos": {}}).address
-    options = {"batch_size": 4, "timeout": 0.5}
     with ar.Client(address, table="demos") as demos, ar.Client(address, table="online") as online:
         demos.insert({"id": np.arange(4)})
-        with ar.Learner(address, table=["online", "demos"], **options) as learner:
-            with pytest.raises(
-                ar.ReplayTimeout,
-                match="'online' with 'demos' to reach its min_size of 5 items; it has 4",
-            ):
-                learner.sample()
+        with ar.Learner(address, table=["online", "demos"], batch_size=4) as learner:
+            why = "'online' with 'demos' to reach its min_size of 5 items; it has 4"
+            assert_times_out(learner, learner.sample, why)
         demos.insert({"id": [4]})
         with ar.Learner(address, table=["online", "demos"], batch_size=4) as learner:
             assert (learner.sample().table == 1).all()
@@ -120,9 +117,8 @@ def test_one_memory_needs_its_min_size_only_in_all(serve, shards):
         online.insert({"id": [9]})
         with ar.Learner(address, table=["online", "demos"], batch_size=6) as learner:
             assert sorted(learner.sample().id) == [0, 1, 2, 3, 4, 9]
-        with ar.Learner(address, table={"demos": 1, "online": 1}, **options) as learner:
-            with pytest.raises(ar.ReplayTimeout, match="table 'online' to reach its min_size of 5"):
-                learner.sample()
+        with ar.Learner(address, table={"demos": 1, "online": 1}, batch_size=4) as learner:
+            assert_times_out(learner, learner.sample, "table 'online' to reach its min_size of 5")
 
 
 @pytest.mark.slow_on_a_service
@@ -131,11 +127,10 @@ def test_a_table_keeps_its_ratio_in_a_mix(serve, shards):
     paced = {"samples_per_insert": 2, "min_size": 6, "ratio_tolerance": 12}
     address = serve(shards=shards, tables={"online": paced, "demos": {}}).address
     fill(address)
-    with ar.Learner(address, table={"online": 1, "demos": 1}, batch_size=8, timeout=1) as learner:
+    with ar.Learner(address, table={"online": 1, "demos": 1}, batch_size=8) as learner:
         for _ in range(6):  # 2 * (12 - 6) + 12 items, at 4 a batch
             learner.sample()
-        with pytest.raises(ar.ReplayTimeout, match="actors to add to table 'online'"):
-            learner.sample()
+        assert_times_out(learner, learner.sample, "actors to add to table 'online'")
 
 
 @pytest.mark.parametrize("table", [["online", "demos"], {"online": 1, "demos": 1}])
@@ -211,4 +206,5 @@ def test_a_mix_goes_on_through_a_kill_and_closes_every_connection(serve, tmp_pat
         kill_shard(server, 1)
         for _ in range(3):
             eventually(lambda: len(set(learner.sample().key)) == 18)
-    assert all(cluster.is_closed for cluster in learner._feed._clusters)
+    links = [link for cluster in learner._backend.clusters for link in cluster.shards]
+    assert [link.transport._channel for link in links] == [None] * 4

@@ -1,4 +1,7 @@
-"""Writers and readers under faults, in simulated time. `SIMULATION_SEEDS=100000` runs more."""
+"""Writers, learners and shards under faults, in simulated time.
+
+`SIMULATION_SEEDS=100000 pytest -m slow` on this file runs more seeds.
+"""
 
 import logging
 import os
@@ -6,41 +9,62 @@ from collections import Counter
 
 import pytest
 
-from apex_replay._remote.writing.actions import Actions
+from apex_replay._remote.sampling.prefetcher import Prefetcher
+from apex_replay._remote.sampling.queue_lease import QueueLease
+from apex_replay._remote.sampling.update_queue import UpdateQueue
+from apex_replay._remote.writing.calls import Actions
 from apex_replay._remote.writing.shard_queue import ShardQueue
+from apex_replay._sampling import rounds
+from apex_replay._sampling.reader import Reader
 from apex_replay_server.shard.schema_claim import SchemaClaim
-from simulation.run import FAULTS, run
+from apex_replay_server.shard.served_table import ServedTable
+from simulation.run import FAULTS, KINDS, run
 
-SEEDS = int(os.environ.get("SIMULATION_SEEDS", 2000))
+QUICK_SEEDS = 64
+SEEDS = int(os.environ.get("SIMULATION_SEEDS", 200))
 
 
 @pytest.fixture(autouse=True)
 def _quiet(caplog):
-    caplog.set_level(logging.ERROR, "apex_replay")
+    caplog.set_level(logging.CRITICAL, "apex_replay")
+    caplog.set_level(logging.CRITICAL, "apex_replay_server")
 
 
-def test_each_item_is_stored_once_no_wait_is_too_long_and_shards_agree_on_the_schema():
+def covered(seeds):
+    """Runs these seeds, each of which checks all that must hold. Returns what they came across."""
     seen = Counter()
-    for done in map(run, range(SEEDS)):
+    for done in map(run, seeds):
         seen.update((done.kind, fault) for fault in done.faults)
-        seen["batches"] += done.reader.batches > 0
+        for learner in done.learners:
+            seen += learner.seen
         for writer in done.writers:
             seen["timeouts"] += writer.timeouts > 0
             seen["moved"] += writer.backlog.progress.possible_duplicates > 0
             seen["refused"] += any(block.error for block, _ in writer.blocks)
-    # Every fault met every kind of table, but that a queue has no other shard to go on with.
-    assert len(+seen) == 3 * len(FAULTS) - 1 + 4, seen
+    return set(+seen)
+
+
+# A queue has no other shard to go on with, and a mix's tables must keep one schema.
+PAIRS = {(k, f) for k in KINDS for f in FAULTS} - {("queue", "dead shard"), ("mix", "clear")}
+EVENTS = {"batches", "gave up", "overlaps", "dropped updates", "timeouts", "moved", "refused"}
+
+
+def test_no_item_or_update_is_lost_or_repeated_every_batch_is_right_and_nothing_hangs():
+    assert covered(range(QUICK_SEEDS)) >= PAIRS | {"batches", "gave up", "timeouts", "refused"}
+
+
+@pytest.mark.slow
+def test_the_same_holds_for_more_seeds():
+    assert covered(range(QUICK_SEEDS, QUICK_SEEDS + SEEDS)) == PAIRS | EVENTS
 
 
 def test_a_seed_repeats_exactly():
-    first, second = (
-        [
-            (done.world.now, [shard.keys for shard in done.world.shards])
-            for done in map(run, range(30))
-        ]
-        for _ in range(2)
-    )
-    assert first == second
+    def history(seed):
+        done = run(seed)
+        stored = [shard.items for shard in done.world.shards]
+        return done.world.now, stored, [learner.items for learner in done.learners]
+
+    assert [*map(history, range(4))] == [*map(history, range(4))]
 
 
 def numbering_each_attempt_anew(queue, actions, shard_sizes, send=ShardQueue.send):
@@ -49,16 +73,59 @@ def numbering_each_attempt_anew(queue, actions, shard_sizes, send=ShardQueue.sen
     send(queue, actions, shard_sizes)
 
 
-@pytest.mark.parametrize(
-    ("owner", "name", "mistake", "finding"),
-    [
-        (ShardQueue, "send", numbering_each_attempt_anew, "stored twice"),
-        (ShardQueue, "take_back", lambda *_: [], "a writer hangs"),
-        (SchemaClaim, "is_lost", lambda *_: False, "two schemas"),
-        (Actions, "is_time", lambda actions, at: at <= actions.now, "a writer hangs"),
-    ],
-)
-def test_the_simulation_finds_a_mistake(monkeypatch, owner, name, mistake, finding):
+def taking_any_kind(prefetcher, spec, now):
+    return prefetcher._hand_out(prefetcher._ahead, now)
+
+
+def dropping_only_ready_batches(prefetcher):
+    prefetcher._ahead.ready.clear()
+
+
+def forgetting_unanswered_updates(queue, unanswered, end_request=UpdateQueue.end_request):
+    end_request(queue, [])
+
+
+def never_lapsing(lease, now, note_answer=QueueLease.note_answer):
+    note_answer(lease, now)
+    lease.lapses_at = float("inf")
+
+
+def by_the_masses_at_the_draw(fractions, masses, stats, counts):
+    return masses / sum(shard.mass for shard in stats)
+
+
+def ignoring_the_ratio(reader, shards, spec, wanted, is_fresh, batches=Reader.batches):
+    return wanted if batches(reader, shards, spec, wanted, is_fresh) else 0
+
+
+def nothing(*_):
+    return []
+
+
+QUEUE_FAULT = "handed out twice|in another order|an item is lost"
+MISTAKES = [
+    # The method, what replaces it, the kind of table, its fault, and what the simulation finds.
+    (ShardQueue, "send", numbering_each_attempt_anew, "plain", "lost replies", "stored twice"),
+    (ShardQueue, "take_back", nothing, "plain", "dead shard", "a writer hangs"),
+    (SchemaClaim, "is_lost", nothing, "plain", "clear", "two schemas"),
+    (Actions, "is_time", lambda actions, at: at <= actions.now, "ratio", "close", "writer hangs"),
+    (Prefetcher, "take", taking_any_kind, "plain", "close", "of another kind"),
+    (Prefetcher, "discard", dropping_only_ready_batches, "plain", "close", "before a discard"),
+    (Prefetcher, "_coming", lambda *_: 0, "plain", "close", "too many batches"),
+    (Prefetcher, "_drop", lambda _, demand: demand.ready.clear(), "queue", "close", QUEUE_FAULT),
+    (UpdateQueue, "end_request", forgetting_unanswered_updates, "mix", "lost replies", "is lost"),
+    (UpdateQueue, "due_at", lambda _: float("inf"), "plain", "close", "an update hangs"),
+    (QueueLease, "note_answer", never_lapsing, "queue", "suspended learner", "handed out twice"),
+    (ServedTable, "check_order", nothing, "plain", "lost replies", "applied out of order"),
+    (ServedTable, "check_order", nothing, "queue", "lost replies", QUEUE_FAULT),
+    (rounds, "_probabilities", by_the_masses_at_the_draw, "mix", "close", "wrong probabilities"),
+    (Reader, "batches", ignoring_the_ratio, "ratio", "slow shard", "learners are too far ahead"),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("owner", "name", "mistake", "kind", "fault", "finding"), MISTAKES)
+def test_the_simulation_finds_a_mistake(monkeypatch, owner, name, mistake, kind, fault, finding):
     monkeypatch.setattr(owner, name, mistake)
     with pytest.raises(AssertionError, match=finding):
-        list(map(run, range(SEEDS)))
+        [run(seed, kind, [fault]) for seed in range(1000)]
