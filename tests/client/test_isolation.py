@@ -3,6 +3,7 @@
 import signal
 import sys
 import warnings
+from pathlib import Path
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,13 @@ import pytest
 
 import apex_replay as ar
 from support import add_counting, contents, eventually, no_timed_sealing, running
+
+
+def test_importing_and_using_clients_changes_no_setting_of_the_process(serve, tmp_path):
+    script = Path(__file__).with_name("global_state.py")
+    with running([sys.executable, script, serve().address, tmp_path]) as process:
+        output, log = process.communicate(timeout=60)
+    assert output == "[]\n", log
 
 
 def test_threads_that_share_a_client_leave_the_warning_filters_alone(client):

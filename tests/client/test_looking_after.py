@@ -10,6 +10,7 @@ import pytest
 
 import apex_replay as ar
 from support import assert_law, assert_same, contents, eventually, unchanging
+from waiting import assert_times_out
 
 pytestmark = [pytest.mark.both, pytest.mark.slow_on_a_service, pytest.mark.core]
 
@@ -196,11 +197,10 @@ def test_batches_of_several_sizes_take_a_queues_items_in_order(serve):
 def test_an_import_ignores_the_ratio_and_a_later_insert_does_not(serve, tmp_path):
     np.savez(tmp_path / "a.npz", rew=np.arange(5000), note=["é"] * 5000, other=np.arange(3))
     address = serve(samples_per_insert=1, ratio_tolerance=10).address
-    with ar.Client(address, timeout=0.5) as client:
+    with ar.Client(address) as client:
         assert client.import_from(tmp_path, rename={"rew": "reward"}, skip="other") == 5000
         assert_same(contents(address).data, {"reward": np.arange(5000), "note": ["é"] * 5000})
-        with pytest.raises(ar.ReplayTimeout):
-            client.insert({"reward": [1], "note": [""]})
+        assert_times_out(client, lambda: client.insert({"reward": [1], "note": [""]}), "learners")
 
 
 @pytest.mark.parametrize("shards", [1, 2])
@@ -223,14 +223,13 @@ def test_a_reader_that_a_deletion_leaves_short_lets_the_writers_go_on(serve, sha
 
 def test_refilling_a_table_to_min_size_earns_no_samples(serve):
     address = serve(min_size=100, samples_per_insert=2, ratio_tolerance=50).address
-    with ar.Client(address, timeout=0.5) as client:
+    with ar.Client(address) as client:
         for version in range(4):
             client.expire("version", version)
             client.insert({"version": np.full(100, version)})
             client.sample(10)
         client.sample(10)
-        with pytest.raises(ar.ReplayTimeout, match="50 items are sampled"):
-            client.sample(10)
+        assert_times_out(client, lambda: client.sample(10), "50 items are sampled")
 
 
 def test_deleted_items_give_their_room_under_max_bytes_to_new_ones(serve):

@@ -10,18 +10,36 @@ import pytest
 import apex_replay as ar
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1 import replay_pb2_grpc
+from apex_replay_server import Server
 from support import assert_same, eventually, free_port, shard_pids
 from waiting import assert_times_out
 
 pytestmark = pytest.mark.both
 
 
-def test_params_come_back_as_a_writable_copy_in_their_order(serve):
-    address, weights = serve(shards=2).address, np.arange(6, dtype=np.float32).reshape(2, 3)
+@pytest.fixture(scope="module")
+def two_shards():
+    """Params outlast a clear, so each test has a table of its own."""
+    with Server(port=0, shards=2, tables={"copied": {}, "polled": {}, "unchanged": {}}) as server:
+        yield server.address
+
+
+@pytest.fixture
+def address(transport, serve, request):
+    if transport == "local":
+        return serve(tables={"copied": {}, "polled": {}}).address
+    return request.getfixturevalue("two_shards")
+
+
+def test_params_come_back_as_a_writable_copy_in_their_order(address):
+    weights = np.arange(6, dtype=np.float32).reshape(2, 3)
     state = collections.OrderedDict(
         z=[weights.T, np.zeros(0)], a=({"step": 2**60 + 1}, None), sizes=[1, 2], on=True
     )
-    with ar.Client(address) as client, ar.Learner(address) as learner:
+    with (
+        ar.Client(address, table="copied") as client,
+        ar.Learner(address, table="copied") as learner,
+    ):
         assert client.fetch_params() is None
         learner.publish(state)
         weights[:] = -1
@@ -35,15 +53,15 @@ def test_params_come_back_as_a_writable_copy_in_their_order(serve):
     assert_same((data["sizes"], data["on"]), (np.array([1, 2]), np.True_))
 
 
-def test_an_actor_gets_each_version_at_most_once_and_the_latest_wins(serve):
-    address, seen = serve(shards=2).address, []
+def test_an_actor_gets_each_version_at_most_once_and_the_latest_wins(address):
+    seen = []
 
     def has_seen(number):
         if params := actor.poll_params():
             seen.append((params.version, int(params.data)))
         return seen and seen[-1][1] == number
 
-    with ar.Actor(address) as actor, ar.Learner(address) as learner:
+    with ar.Actor(address, table="polled") as actor, ar.Learner(address, table="polled") as learner:
         assert actor.poll_params() is None
         for number in range(200):
             learner.publish(np.array(number))
@@ -55,14 +73,14 @@ def test_an_actor_gets_each_version_at_most_once_and_the_latest_wins(serve):
 
 
 @pytest.mark.service_only
-def test_nothing_is_sent_when_params_are_unchanged(serve):
-    address = serve().address
-    with ar.Learner(address) as learner:
+def test_nothing_is_sent_when_params_are_unchanged(address):
+    with ar.Learner(address, table="unchanged") as learner:
         learner.publish({"w": np.ones(3)})
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         fetch = replay_pb2_grpc.ReplayStub(channel).FetchParams
-        (response,) = fetch(pb.FetchParamsRequest())
-        assert not list(fetch(pb.FetchParamsRequest(newer_than=response.version, wait_s=0.05)))
+        (response,) = fetch(pb.FetchParamsRequest(table="unchanged"))
+        request = pb.FetchParamsRequest(table="unchanged", newer_than=response.version, wait_s=0.05)
+        assert not list(fetch(request))
 
 
 @pytest.mark.slow
@@ -129,10 +147,9 @@ def test_an_actor_can_wait_for_params(serve):
 
 
 @pytest.mark.service_only
-def test_a_wait_for_params_names_what_else_is_wrong(serve):
-    with ar.Actor(serve().address, table="other") as actor:
+def test_a_wait_for_params_names_what_else_is_wrong(address):
+    with ar.Actor(address, table="other") as actor:
         with pytest.raises(ar.InvalidInput, match="no table 'other'"):
             actor.wait_for_params()
-    with ar.Actor(f"127.0.0.1:{free_port()}", timeout=0.5) as actor:
-        with pytest.raises(ar.Unavailable, match=r"127\.0\.0\.1"):
-            actor.wait_for_params()
+    with ar.Actor(f"127.0.0.1:{free_port()}") as actor:
+        assert_times_out(actor, actor.wait_for_params, r"127\.0\.0\.1", ar.Unavailable)

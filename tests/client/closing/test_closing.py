@@ -69,7 +69,7 @@ def test_a_program_ends_while_a_daemon_thread_waits_for_room_in_a_queue(serve):
     address = serve(sampler="fifo", capacity=8).address
     script = f"""if True:
         import itertools, threading, time, apex_replay as ar
-        ar._base.exits.PATIENCE_S = 0.2
+        ar._exits.PATIENCE_S = 0.2
         actor = ar.Actor({address!r}, n_step=1, timeout=None)
         def act():
             for t in itertools.count():
@@ -205,8 +205,8 @@ def test_a_close_that_another_thread_gives_up_on_fails_too(serve):
         actor = ar.Actor(address, n_step=8)
         add_counting(actor, 12)
         slow = pool.submit(actor.close)
-        eventually(lambda: actor._core.is_closing)
-        actor._core.timeout_s = 0.1
+        eventually(lambda: actor._guard.is_closing)
+        actor._guard.timeout_s = 0.1
         with pytest.raises(ar.ReplayTimeout):
             actor.close()
         assert isinstance(slow.exception(20), ar.Unavailable)
@@ -228,6 +228,21 @@ def test_a_dropped_actor_waits_past_its_timeout_for_a_service_that_starts_late(s
     add_counting(ar.Actor(f"127.0.0.1:{port}", timeout=0.05), 5)
     with ar.Client(serve(port=port).address) as client:
         eventually(lambda: client.info().size == 5)
+
+
+@pytest.mark.service_only
+def test_a_client_whose_call_has_failed_closes_as_soon_as_it_is_dropped():
+    """An error of grpcio can keep its caller's frames in a cycle, until the collector runs."""
+    gc.disable()
+    try:
+        client = ar.Client(f"127.0.0.1:{free_port()}", timeout=0.05)
+        with contextlib.suppress(ar.Unavailable):
+            client.info()
+        guard = client._guard
+        del client
+        eventually(lambda: guard.is_closed)
+    finally:
+        gc.enable()
 
 
 def test_other_calls_from_inside_a_call_are_refused_and_lose_nothing(address):

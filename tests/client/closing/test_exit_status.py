@@ -107,7 +107,7 @@ def test_lost_steps_give_a_forked_child_status_1_and_not_its_parent():
 
 def test_steps_for_a_table_that_ends_with_the_program_are_no_loss():
     done = run("""
-        ar._base.exits.LEAVING_S = 0.1
+        ar._exits.LEAVING_S = 0.1
         replay = Local(sampler="fifo", capacity=8)
         held = fill(ar.Actor(replay, n_step=8), 9)
         with Server(port=0) as server:
@@ -132,7 +132,7 @@ def test_steps_that_a_local_s_data_directory_lacks_are_a_loss(tmp_path):
     [
         ("fill(actor); sys.exit(99)", 1),
         ("with actor: fill(actor); sys.exit(99)", 99),
-        ("fill(actor); ar._base.exits.LEAVING_S = 0.1; raise KeyboardInterrupt", 130),
+        ("fill(actor); ar._exits.LEAVING_S = 0.1; raise KeyboardInterrupt", 130),
     ],
 )
 def test_lost_steps_leave_the_program_s_own_status_of_failure_where_it_can_be_seen(ending, status):
@@ -153,7 +153,7 @@ def test_a_child_does_not_wait_out_its_timeout_after_ctrl_c(tmp_path, method):
 
         def act():
             global kept
-            ar._base.exits.LEAVING_S = 0.1
+            ar._exits.LEAVING_S = 0.1
             signal.signal(signal.SIGINT, signal.default_int_handler)
             kept = fill(ar.Actor("127.0.0.1:{free_port()}", timeout=40))
             signal.raise_signal(signal.SIGINT)
@@ -172,7 +172,7 @@ def test_only_a_daemon_thread_may_add_after_its_program_has_stopped_the_service(
 ):
     done = run(f"""
         import threading
-        ar._base.exits.LEAVING_S = 0.1
+        ar._exits.LEAVING_S = 0.1
         turns = threading.Barrier(2)
         def act():
             for _ in range(2):

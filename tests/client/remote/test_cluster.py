@@ -109,10 +109,10 @@ def test_a_client_that_only_watches_follows_a_restart_of_the_whole_service(serve
         assert client.info().capacity == 50
 
 
-def test_a_shard_of_another_service_is_refused(serve):
-    ours, theirs = (ar.Client(serve(shards=2).address) for _ in range(2))
+def test_a_shard_of_another_service_is_refused(serve, shared_sharded_server):
+    ours, theirs = ar.Client(shared_sharded_server.address), ar.Client(serve(shards=3).address)
     with ours, theirs:
-        mixed = [ours.info().shards[0].address, theirs.info().shards[1].address]
+        mixed = [shard.address for shard in (ours.info().shards[0], *theirs.info().shards[1:])]
     with ar.Client(mixed) as client, pytest.raises(ar.InvalidInput, match="of another service"):
         client.info()
 
@@ -163,7 +163,7 @@ def test_a_full_queue_refuses_the_step_and_loses_none(serve):
                 taken += 1
         with ar.Client(serve(port=port).address) as client:
             eventually(lambda: client.info().size > taken - 5000)
-        actor._core.timeout_s = 60
+        actor._guard.timeout_s = 60
         actor.add(taken, 0, 0, taken + 1, False)
     assert contents(f"127.0.0.1:{port}").data["obs"].tolist() == list(range(taken + 1))
 

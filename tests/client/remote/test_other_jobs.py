@@ -26,7 +26,7 @@ def test_a_peer_that_comes_later_with_another_list_stays_down(serve):
     with ar.Client(ours) as client:
         client.info()
         serve(port=shared.split(":")[1], peers=f"{theirs},{shared}", shard_index=1)
-        eventually(lambda: "of another service" in client._cluster.shards[1].problem)
+        eventually(lambda: "of another service" in client._backend.cluster.shards[1].problem)
         assert [shard.up for shard in client.info().shards] == [True, False]
 
 
@@ -127,7 +127,7 @@ def test_calls_on_a_whole_table_leave_the_actor_of_another_job_alone(tmp_path):
         assert len(list(theirs.scan())) == theirs.export_to(tmp_path / "theirs.npz") == 1
         theirs.snapshot(tmp_path / "copy")
         theirs.clear()
-        eventually(lambda: actor._cluster.shards[0].is_other_job)
+        eventually(lambda: actor._backend.cluster.shards[0].is_other_job)
     with Server(port=port, data_dir=tmp_path / "ours"):
         actor.close()
         assert contents(address).data["obs"].tolist() == [0, 1]

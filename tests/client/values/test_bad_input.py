@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from support import assert_same, contents, eventually, free_port, unchanging
+from support import assert_same, contents, emptied, eventually, free_port, unchanging
 
 pytestmark = [pytest.mark.core, pytest.mark.both]
 NAN, INF = float("nan"), float("inf")
@@ -69,14 +69,25 @@ CALLS = [
 ]
 
 
-@pytest.mark.parametrize(("call", "message"), CALLS, ids=[message for _, message in CALLS])
-def test_a_client_refuses(sharded_client, call, message):
-    keys = np.concatenate([sharded_client.insert(good(), [2, 3]) for _ in range(2)])
-    before = unchanging(sharded_client.info())
-    with pytest.raises(ar.InvalidInput, match=message):
-        call(sharded_client, keys)
-    assert unchanging(sharded_client.info()) == before
-    assert sharded_client.update(sharded_client.insert(good()), [1, 1]) == 2
+class TestRefusals:
+    """The cases share a client and its first items, as none of them may change anything."""
+
+    @pytest.fixture(scope="class")
+    def client(self, shared_sharded_server):
+        with ar.Client(emptied(shared_sharded_server), timeout=20) as client:
+            yield client
+
+    @pytest.fixture(scope="class")
+    def keys(self, client):
+        return np.concatenate([client.insert(good(), [2, 3]) for _ in range(2)])
+
+    @pytest.mark.parametrize(("call", "message"), CALLS, ids=[message for _, message in CALLS])
+    def test_a_client_refuses(self, client, keys, call, message):
+        before = unchanging(client.info())
+        with pytest.raises(ar.InvalidInput, match=message):
+            call(client, keys.copy())
+        assert unchanging(client.info()) == before
+        assert client.update(client.insert(good()), [1, 1]) == 2
 
 
 def test_a_refused_first_insert_fixes_no_schema(client):
@@ -159,7 +170,7 @@ def test_a_refusal_in_the_background_is_raised_by_the_next_call(client, address)
         with ar.Actor(address) as rival:
             rival.add(**step(0))
         actor.end_episode()
-        eventually(lambda: actor._core.failure)
+        eventually(lambda: actor._guard.failure)
         with pytest.raises(ar.InvalidInput, match=r"refused this actor's steps.*obs is int64"):
             actor.add(**step(5))
         actor.add(**step(5))
