@@ -31,7 +31,7 @@ def logger_settings(name):
 
 
 def state():
-    _, generator_words, generator_position, *_ = np.random.get_state()
+    _, generator_words, generator_position, *_ = np.random.get_state()  # noqa: NPY002
     return {
         "environment": dict(os.environ),
         "directory": os.getcwd(),

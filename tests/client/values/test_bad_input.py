@@ -69,20 +69,18 @@ CALLS = [
 ]
 
 
+@pytest.fixture(scope="class")
+def client_and_keys(shared_sharded_server):
+    with ar.Client(emptied(shared_sharded_server), timeout=20) as client:
+        yield client, np.concatenate([client.insert(good(), [2, 3]) for _ in range(2)])
+
+
 class TestRefusals:
     """The cases share a client and its first items, as none of them may change anything."""
 
-    @pytest.fixture(scope="class")
-    def client(self, shared_sharded_server):
-        with ar.Client(emptied(shared_sharded_server), timeout=20) as client:
-            yield client
-
-    @pytest.fixture(scope="class")
-    def keys(self, client):
-        return np.concatenate([client.insert(good(), [2, 3]) for _ in range(2)])
-
     @pytest.mark.parametrize(("call", "message"), CALLS, ids=[message for _, message in CALLS])
-    def test_a_client_refuses(self, client, keys, call, message):
+    def test_a_client_refuses(self, client_and_keys, call, message):
+        client, keys = client_and_keys
         before = unchanging(client.info())
         with pytest.raises(ar.InvalidInput, match=message):
             call(client, keys.copy())
