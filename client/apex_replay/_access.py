@@ -4,7 +4,10 @@ import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import ForkingPickler
+from types import NoneType
+from typing import Any, Self, SupportsIndex
 
 from apex_replay._remote.grpc_transport import Credentials, GrpcTransport
 from apex_replay_core.errors import InvalidInput
@@ -32,6 +35,36 @@ class TLS:
     cert: File | None = None
     key: File | None = None
     server_name: str | None = None
+
+
+class Token(str):
+    """A token that was given as text. It stays out of pickles, which end up in files.
+
+    A copy in memory receives it, and so does another process of `multiprocessing`. In any other
+    pickle it becomes None, so the client that is loaded reads APEX_REPLAY_TOKEN.
+    """
+
+    __slots__ = ()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        # A process's arguments may be wrapped in a pickle of their own, as SubprocVecEnv's are.
+        if get_spawning_popen() is not None:
+            return _with_secret(self)
+        return NoneType, ()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        return "<token>"
+
+
+def _with_secret(token: Token) -> tuple[Any, ...]:
+    return Token, (str(token),)
+
+
+# This pickler writes only to other processes: a pool's tasks, and what goes into queues and pipes.
+ForkingPickler.register(Token, _with_secret)
 
 
 def needs_of(token: Any, tls: Any) -> Needs:

@@ -27,6 +27,7 @@ from apex_replay_core.health.history import Look
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 Result = TypeVar("Result")
+ALL_SHARDS = slice(None)
 Removal = pb.DeleteRequest | pb.ExpireRequest
 # Decodes the answer to a get or a scan.
 Decode = Callable[[pb.GetResponse, Iterator[Block]], Result]
@@ -134,15 +135,10 @@ class Backend(abc.ABC):
         """The table's schema. It is None if there is none, or the service has not said in time."""
 
     @abc.abstractmethod
-    def ask(
-        self, shard: int, request: pb.DescribeRequest, deadline: Deadline
-    ) -> pb.DescribeResponse:
-        """For a request with more than a table's name, or for another table."""
-
     def ask_each(
-        self, request: pb.DescribeRequest, deadline: Deadline
+        self, request: pb.DescribeRequest, deadline: Deadline, shards: slice = ALL_SHARDS
     ) -> list[pb.DescribeResponse]:
-        return [self.ask(shard.index, request, deadline) for shard in self.view.shards]
+        """For a request with more than a table's name, or for another table. Answers by index."""
 
     @abc.abstractmethod
     def observe(self) -> list[Look]:

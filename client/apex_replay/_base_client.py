@@ -8,13 +8,11 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from apex_replay import _exits
-from apex_replay._access import File, Service, dial_with
+from apex_replay._access import File, Service, Token, dial_with
 from apex_replay._backend import Backend
-from apex_replay._base.core import Core
 from apex_replay._guard import Guard, open_guards
 from apex_replay._local.backend import LocalBackend
 from apex_replay._remote.backend import RemoteBackend
-from apex_replay._remote.token import Token
 from apex_replay._values.convert import finite_number
 from apex_replay._values.mix import Mix, check_table_name
 from apex_replay_core.errors import InvalidInput
@@ -51,7 +49,7 @@ class BaseClient:
     ) -> None:
         if not isinstance(table, Mix):
             check_table_name(table)
-        self._guard = self._core = Core(type(self).__name__, _checked_timeout(timeout))
+        self._guard = self._core = Guard(type(self).__name__, _checked_timeout(timeout))
         self._token = self._take_token(token)
         # All of a client's backends share `job_ids`, and so keep to the same job's service. This
         # also keeps a Local from being collected, and so closed, while the client can be used.
@@ -59,7 +57,7 @@ class BaseClient:
             connect, address=address, token=self._token, tls=tls, job_ids={}
         )
         self._backend = self._connect(self._guard, table)
-        self._cluster = self._core.old_cluster(address)
+        self._cluster = getattr(self._backend, "cluster", None)
         open_guards[self._guard] = None
         weakref.finalize(self, self._guard.note_dropped).atexit = False
 

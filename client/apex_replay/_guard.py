@@ -13,6 +13,7 @@ as soon as its user drops it.
 """
 
 import contextlib
+import enum
 import logging
 import threading
 from collections.abc import Callable, Iterator
@@ -20,13 +21,20 @@ from typing import TYPE_CHECKING, Protocol
 
 from apex_replay._deadlines import Deadline, Notices, deadline_in, log
 from apex_replay._recording.permit import Permit
-from apex_replay._remote.pacing import Urgency as Urgency
 from apex_replay._values.warn_once import WarnOnce
 from apex_replay_core import exit_order
 from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
 
 if TYPE_CHECKING:
     from apex_replay._backend import Backend
+
+
+class Urgency(enum.Enum):
+    """How much of what a client holds must be stored for another client's call."""
+
+    PACED = enum.auto()  # what the ratio and a queue take at once, since a loop may make the call
+    BACKUP = enum.auto()  # all that a queue has room for, whatever the ratio says
+    LAST = enum.auto()  # everything, since the service is about to stop
 
 
 class Holder(Protocol):

@@ -12,12 +12,12 @@ from typing import Protocol, TypeVar
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.errors import Unavailable
 from apex_replay_core.net.address import Address
+from apex_replay_core.net.grpc_options import JOB_HEADER as JOB_HEADER
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 Result_co = TypeVar("Result_co", covariant=True)
 FOREVER = math.inf
-JOB_HEADER = "apex-replay-job"  # the metadata of JOBS in replay.proto
 
 
 class PingTimedOut(Unavailable):

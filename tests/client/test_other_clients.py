@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
+from apex_replay._recording.steps import Extent
 from apex_replay_server import Local
 from support import add_counting, contents, eventually, no_timed_sealing
 
@@ -18,6 +19,11 @@ def actors_hold_their_steps():
 
 def scanned(client, field="obs"):
     return [value for page in client.scan() for value in page.data[field].tolist()]
+
+
+def add_one_held_step(actor, obs):
+    """Its item waits for the next step's Q-values, so even a Local shows it only after a flush."""
+    add_counting(actor, 1, start=obs, q_values=lambda _: [0.0, 0.0])
 
 
 def test_export_snapshot_and_scan_have_the_steps_of_open_actors(address, client, tmp_path):
@@ -47,9 +53,9 @@ def test_expire_flushes_no_actor(address, client):
     with ar.Actor(address, n_step=1) as actor:
         add_counting(actor, 3)
         actor.flush()
-        add_counting(actor, 3, start=3)
+        add_one_held_step(actor, 3)
         assert client.expire("obs", 4) == 3
-    assert scanned(client) == [3, 4, 5]
+    assert scanned(client) == [3]
 
 
 @pytest.mark.slow_on_a_service
@@ -110,7 +116,8 @@ def test_the_ratio_keeps_no_step_out_of_an_export_and_holds_again_after_it(serve
         add_counting(actor, 12)
         assert client.export_to(tmp_path / "all.npz") == 12
         add_counting(actor, 1, start=12)
-        actor._sender._send_pending(True)
+        actor._sender.seal_if_free(Extent.FLUSH)
+        actor._sender.writer.start()
         eventually(lambda: actor._sender.writer.backlog.progress.is_held)
         assert client.info().size == 12
 
@@ -123,14 +130,15 @@ def test_other_tables_and_services_are_left_alone_except_by_a_snapshot(serve, tm
         ar.Actor(address, table="b", n_step=1) as neighbour,
         ar.Actor(elsewhere, table="a", n_step=1) as stranger,
     ):
-        add_counting(neighbour, 3)
-        add_counting(stranger, 4)
+        add_counting(neighbour, 2)
+        add_one_held_step(neighbour, 2)
+        add_one_held_step(stranger, 0)
         client.clear()
         client.snapshot(tmp_path / "copy")
         assert ar.Client(elsewhere, table="a").info().size == 0
     with Local(tables={"a": {}, "b": {}}, data_dir=tmp_path / "copy") as copy:
         assert len(contents(copy, table="b").keys) == 3
-    assert len(contents(elsewhere, table="a").keys) == 4
+    assert len(contents(elsewhere, table="a").keys) == 1
 
 
 @pytest.mark.service_only

@@ -21,7 +21,7 @@ def assert_times_out(client, call, reason, kind=ar.ReplayTimeout):
     Only this call gets a short timeout, so the client's other calls may take their time.
     """
     for timeout_s in _TIMEOUTS_S:
-        with mock.patch.object(client._core, "timeout_s", timeout_s):
+        with mock.patch.object(client._guard, "timeout_s", timeout_s):
             with pytest.raises((ar.ReplayTimeout, ar.Unavailable)) as caught:
                 call()
         if isinstance(caught.value, kind) and re.search(reason, str(caught.value)):

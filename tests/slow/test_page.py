@@ -128,7 +128,7 @@ def test_the_page_follows_a_run_from_empty_to_gone(browser, serve):
     priorities = np.repeat([1.0, 9.0], [300, 100])
     priorities[350] = 9.25
     with ar.Client(server.address) as client, ar.Client(server.address, table="colour") as other:
-        client._cluster.sender.name = MARKUP
+        client._backend.cluster.sender.name = MARKUP
         keys = client.insert({"obs": obs, MARKUP: np.arange(400)}, priorities)
         other.insert({"camera": colour})
         client.sample(1200)

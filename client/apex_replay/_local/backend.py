@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Collection, Generator, Mapping
 
 from apex_replay import _exits
-from apex_replay._backend import Backend, Decode, Feed, Removal, Result, Sampler
+from apex_replay._backend import ALL_SHARDS, Backend, Decode, Feed, Removal, Result, Sampler
 from apex_replay._deadlines import WAKE_S, Deadline, Obstacle, deadline_in
 from apex_replay._guard import Guard
 from apex_replay._local.open_tail import OpenTail
@@ -116,11 +116,11 @@ class LocalBackend(Backend):
         self._describe(self.view)
         return self.view.schema
 
-    def ask(
-        self, shard: int, request: pb.DescribeRequest, deadline: Deadline
-    ) -> pb.DescribeResponse:
+    def ask_each(
+        self, request: pb.DescribeRequest, deadline: Deadline, shards: slice = ALL_SHARDS
+    ) -> list[pb.DescribeResponse]:
         self.tail.store(request.table)
-        return self.shard.describe(request)
+        return [self.shard.describe(request)]
 
     def observe(self) -> list[Look]:
         raise InvalidInput("a Local has no status page or metrics; use Client.info(), or a Server")

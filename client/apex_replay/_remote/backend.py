@@ -4,7 +4,7 @@ import _thread
 import contextlib
 from collections.abc import Callable, Collection, Generator, Mapping
 
-from apex_replay._backend import Backend, Decode, Feed, Removal, Result, Sampler
+from apex_replay._backend import ALL_SHARDS, Backend, Decode, Feed, Removal, Result, Sampler
 from apex_replay._deadlines import Deadline, deadline_in
 from apex_replay._guard import Guard
 from apex_replay._recording.step_sender import StepSender
@@ -90,15 +90,15 @@ class RemoteBackend(Backend):
             return None
         return cluster.schema
 
-    def ask(
-        self, shard: int, request: pb.DescribeRequest, deadline: Deadline
-    ) -> pb.DescribeResponse:
-        (answer,) = self.cluster.call_all(
-            self._links([shard]),
+    def ask_each(
+        self, request: pb.DescribeRequest, deadline: Deadline, shards: slice = ALL_SHARDS
+    ) -> list[pb.DescribeResponse]:
+        answers = self.cluster.call_all(
+            self.cluster.shards[shards],
             lambda link: link.transport.describe(request, deadline.remaining_s()),
             deadline,
         )
-        return answer
+        return sorted(answers, key=lambda answer: answer.shard_index)
 
     def observe(self) -> list[Look]:
         request = monitor_pb2.ObserveRequest(tables=[self.table])

@@ -9,8 +9,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Protocol, TypeVar
 
-from apex_replay._deadlines import WAKE_S as WAKE_S
-from apex_replay._deadlines import Deadline, Obstacle, deadline_in, log, pause
+from apex_replay._deadlines import WAKE_S, Deadline, Obstacle, deadline_in, log, pause
 from apex_replay._guard import Guard
 from apex_replay._remote import discovery
 from apex_replay._remote.link import Link
@@ -24,7 +23,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 
 # How long shards have to describe themselves after one has answered as a new run.
 _AFTER_RESTART_S = 1.0
-# How long a reader waits for the other shards, once one has taken another law.
+# How long a reader waits for the other shards, once one has taken other sampling options.
 _CHANGE_OF_LAW_S = 2.0
 _RETRY_PAUSE_S = 0.05
 _CLOSE_S = 1.0
@@ -50,8 +49,6 @@ class Cluster(TableView[Link]):
     thread at a time look for the service; the others wait for it no longer than their deadlines.
     """
 
-    is_local = False
-
     def __init__(
         self, guard: Guard, given: list[Address], table: str, dial: Dial, job_ids: JobIds
     ) -> None:
@@ -69,14 +66,6 @@ class Cluster(TableView[Link]):
         self._finding = threading.Lock()
         self._changed = Condition()
         guard.on_fork.append(self._take_new_name)
-
-    @property
-    def is_closed(self) -> bool:
-        return self.guard.is_closed
-
-    @property
-    def is_forked(self) -> bool:
-        return self.guard.is_forked
 
     def has_connected(self) -> bool:
         return self._discovery.has_connected()
@@ -103,12 +92,9 @@ class Cluster(TableView[Link]):
         where = ",".join(map(str, self.given))
         return Unavailable(f"waiting for the service at {where}: {problem}")
 
-    def check_open(self) -> None:
-        self.guard.check_connected()
-
     def check_reachable(self) -> None:
         """Raises if it is of no use to wait for a shard."""
-        self.check_open()
+        self.guard.check_connected()
         if self.shards and all(link.is_denied for link in self.shards):
             raise AccessDenied(self.shards[0].problem)
 
@@ -144,7 +130,7 @@ class Cluster(TableView[Link]):
             pause(deadline, _RETRY_PAUSE_S, self.obstacle)
 
     def try_to_find(self, deadline: Deadline) -> bool:
-        self.check_open()
+        self.guard.check_connected()
         if not self.shards and self._finding.acquire(
             timeout=deadline.remaining_s(discovery.DESCRIBE_S)
         ):
@@ -173,7 +159,7 @@ class Cluster(TableView[Link]):
 
     def mark_down(self, link: Link, problem: object) -> None:
         with self._changed:
-            if not link.is_up or self.is_closed:
+            if not link.is_up or self.guard.is_closed:
                 return
             link.note_problem(problem)
             link.note_down(problem)
@@ -245,7 +231,7 @@ class Cluster(TableView[Link]):
         """Makes calls that are safe to repeat, waiting for any shard that is down."""
         answers: dict[Link, Answer] = {}
         while left := [link for link in links if link not in answers]:
-            self.check_open()
+            self.guard.check_connected()
             self.wait_for_all(left, deadline)
             answers |= self.call_each(left, call)
         for link, answer in answers.items():
@@ -255,7 +241,7 @@ class Cluster(TableView[Link]):
     def persist(self, link: Link, attempt: Callable[[], Result], deadline: Deadline) -> Result:
         """Repeats `attempt`, which calls this shard, until the shard is there for it."""
         while True:
-            self.check_open()
+            self.guard.check_connected()
             self.wait_for_all([link], deadline)
             try:
                 return attempt()
@@ -264,7 +250,7 @@ class Cluster(TableView[Link]):
 
     def close(self) -> None:
         """For the backend, once the guard is closed."""
-        if not self.is_forked:
+        if not self.guard.is_forked:
             self._announce()
             self.listeners = []  # which refer back to this
             # If a signal handler or Ctrl-C has cut into grpcio, closing a channel may never end.
@@ -336,10 +322,10 @@ class Cluster(TableView[Link]):
         self._job_ids[link.address] = " ".join(link.description.job_ids)
 
     def _probe(self, link: Link) -> None:
-        while not self.is_closed:
+        while not self.guard.is_closed:
             try:
                 description = discovery.describe_when_back(
-                    link, self.table, lambda: not self.is_closed
+                    link, self.table, lambda: not self.guard.is_closed
                 )
                 self._accept(link, description, {})
             except ReplayError as error:
@@ -355,5 +341,5 @@ class Cluster(TableView[Link]):
                 self._has_seen_all |= all(other.is_up for other in self.shards)
             self._announce()
             break
-        if self.is_closed:
+        if self.guard.is_closed:
             link.transport.close()  # it may be a new one

@@ -1,10 +1,7 @@
-"""Real time and real threads, which the code with no I/O does without."""
+"""The background threads of a client of a service, and the condition that they wait on."""
 
 import threading
 from collections.abc import Callable
-
-from apex_replay._deadlines import deadline_in as deadline_in
-from apex_replay._deadlines import pause as pause
 
 
 class Condition(threading.Condition):

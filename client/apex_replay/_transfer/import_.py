@@ -109,7 +109,8 @@ def _may_fill(backend: Backend) -> bool:
     if any(answer.stats.size for answer in answers):
         return False
     request = pb.DescribeRequest(table=backend.table, filler=secrets.randbits(64) | 1)
-    return backend.ask(0, request, deadline).may_fill
+    (answer,) = backend.ask_each(request, deadline, shards=slice(1))  # the first shard decides
+    return answer.may_fill
 
 
 def _note_if_restored(backend: Backend, kept: int) -> None:

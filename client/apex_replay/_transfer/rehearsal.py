@@ -16,7 +16,8 @@ from apex_replay_core.errors import InvalidInput
 
 # Encoding cannot make fixed fields larger than this many times their size. Variable values have a
 # header each, and may be cast to the table's wider dtype.
-_FIXED_GROWTH, _VARIABLE_GROWTH = 2, 8
+_FIXED_GROWTH = 2
+_VARIABLE_GROWTH = 8
 
 
 class Rehearsal(Inserter):
@@ -32,9 +33,12 @@ class Rehearsal(Inserter):
     def __init__(self, backend: Backend, room: Room | None, rows: int, raw_bytes: int) -> None:
         super().__init__(backend, keeps_ratio=False)
         self.needs = ImportNeeds()
-        self._room, self._rows, self._raw_bytes = room, rows, raw_bytes
+        self._room = room
+        self._rows = rows
+        self._raw_bytes = raw_bytes
         shards = len(backend.view.shards)
-        self._shard_items, self._shard_bytes = [0] * shards, [0] * shards
+        self._shard_items = [0] * shards
+        self._shard_bytes = [0] * shards
         self._largest_block_bytes = 0
 
     def _send(

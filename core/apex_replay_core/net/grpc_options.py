@@ -2,6 +2,7 @@
 
 from apex_replay_core import limits
 
+JOB_HEADER = "apex-replay-job"  # the metadata of JOBS in replay.proto
 # A client starts with this, and waits longer on a link that proves slow.
 PING_TIMEOUT_S = 3.0
 

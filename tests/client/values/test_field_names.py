@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay._remote.writing import inserter
+from apex_replay._recording import inserter
 from apex_replay_server import Local
 from support import contents, no_timed_sealing
 

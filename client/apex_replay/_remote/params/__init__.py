@@ -1,1 +1,0 @@
-"""Takes a learner's params to the service, and from there to the actors."""
