@@ -18,7 +18,7 @@ import pytest
 
 import apex_replay as ar
 from apex_replay._recording.recorder import Recorder
-from apex_replay._transfer.scan import Scan
+from apex_replay._scan import Scan
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 ROOT = Path(__file__).parents[2]
@@ -122,7 +122,7 @@ class Contents(NamedTuple):
 def contents(address, **keywords):
     """Everything in a table, shard after shard and oldest first: keys, priorities and data."""
     with ar.Client(address, timeout=20, **keywords) as client:
-        found = sorted(Scan(client._core).pages(1 << 20, 0), key=lambda each: each[0])
+        found = sorted(Scan(client._backend).pages(1 << 20, 0), key=lambda each: each[0])
     no_episodes = np.empty((0, 2), np.int64)
     pages = [
         (p.keys, p.priorities, p.columns.data(), no_episodes if p.episodes is None else p.episodes)
