@@ -173,10 +173,10 @@ def own_array(batch: Batch[Any], name: str) -> Any:
 def weighted(
     drawn: Drawn, beta: float, window: object, tables: tuple[str, ...], warn: Warn
 ) -> Batch:
-    """It runs the user's functions of a Hindsight window."""
-    if isinstance(window, Hindsight):
-        finish_relabelling(window, drawn.data)
+    """Makes a draw into the user's Batch. It runs the user's functions of a Hindsight window."""
     if isinstance(window, (NStep, Hindsight)):
+        if isinstance(window, Hindsight):
+            finish_relabelling(window, drawn.data)
         _check_returns(window, drawn)
     weight = weights(drawn.relative_probability, beta, warn)
     batch: Batch = Batch(drawn.key, weight, drawn.probability, drawn.priority, drawn.data)
@@ -207,17 +207,18 @@ def keys_in(batch_or_keys: Any, table: str) -> Any:
     """The keys of a batch, which must be from `table`; or else the argument itself."""
     if not isinstance(batch_or_keys, Batch):
         return batch_or_keys.key if isinstance(batch_or_keys, Items) else batch_or_keys
-    if isinstance(drawn_from := batch_or_keys._drawn_from, MixedRows):
+    drawn_from = batch_or_keys._drawn_from
+    if drawn_from == table or drawn_from is None:
+        return own_array(batch_or_keys, "key")
+    if isinstance(drawn_from, MixedRows):
         raise InvalidInput(
             f"the batch is a mix of the tables {list(drawn_from.tables)}, but this client is for "
             f"table {table!r} alone; give it the keys of that table's rows, by batch.table"
         )
-    if drawn_from not in (None, table):
-        raise InvalidInput(
-            f"the batch was drawn from table {drawn_from!r}, but this client is for table "
-            f"{table!r}; use a client with table={drawn_from!r}"
-        )
-    return own_array(batch_or_keys, "key")
+    raise InvalidInput(
+        f"the batch was drawn from table {drawn_from!r}, but this client is for table "
+        f"{table!r}; use a client with table={drawn_from!r}"
+    )
 
 
 def tables_of_rows(batch: Any, tables: tuple[str, ...]) -> NDArray[np.int64]:

@@ -118,7 +118,7 @@ class FileLayout(NamedTuple):
         return layout
 
     def _way_to_change(self) -> str:
-        """For a user who has changed, skipped or renamed an array."""
+        """Advice for a user who has changed, skipped or renamed an array of an export."""
         schema = self.schema
         is_plain = all(each.kind == DICT for each in schema.nest.containers())
         is_plain &= all(isinstance(step, str) for field in schema.fields for step in field.path)

@@ -10,7 +10,7 @@ RESERVED_NAMES = (*BATCH_NAMES, "apply", "pin_memory", "to")
 
 
 def check_not_hidden(names: Collection[str | int]) -> None:
-    """`names` are those at the top of a table's first items."""
+    """Refuses a table's first items if any of their top-level `names` is reserved."""
     for name in names:
         if name in RESERVED_NAMES:
             raise InvalidInput(

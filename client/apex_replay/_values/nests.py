@@ -37,7 +37,7 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def flatten(value: Any, path: Path, form: Form = "item") -> tuple[Nest, list[Array]]:
-    """A nest and its arrays. That of a variable field is its cells.
+    """Takes a value apart into a nest and its arrays. A variable field's array holds cells.
 
     In an "item" or in "rows" of them, a dict's arrays are sorted by name, and a list is an array.
     In "params", they stay in order, and a list is a container unless it holds only numbers.
@@ -94,7 +94,7 @@ class _Walk:
         return Nest(ARRAY, dtype=_DTYPE_NAMES[array.dtype], shape=array.shape)
 
     def _count(self, parts: int) -> None:
-        """Before they are visited, since a few containers that share children can hold billions."""
+        """Counts parts before they are visited, since shared children can add up to billions."""
         self._parts += parts
         if self._parts > self._max_parts:
             raise InvalidInput(
@@ -104,7 +104,7 @@ class _Walk:
 
 
 def names_of_tuple(value: Any) -> tuple[str, ...]:
-    """Empty unless it is a named tuple."""
+    """The field names of a named tuple. Any other tuple has none."""
     names = getattr(value, "_fields", ())
     return tuple(names) if len(names) == len(value) and all(map(_is_name, names)) else ()
 
@@ -129,7 +129,7 @@ def leaves(nest: Nest, value: Any) -> list[Any]:
 
 
 def _keyed(mapping: dict[Any, Any], path: Path) -> dict[str | int, Any]:
-    """With checked keys, of which the integers are plain ones."""
+    """The dict with its keys checked, and with integer keys as plain ints."""
     if all(map(_is_name, mapping)):
         return mapping
     for key in mapping:

@@ -136,7 +136,7 @@ class Ragged:
         return padded
 
     def _rows(self, items: Any) -> Any:
-        """Those of some items of a batch, with all of their steps."""
+        """The rows of some items of a batch, with all of their steps."""
         return self[np.arange(len(self)).reshape(self._shape)[items]]
 
     def _map(self, function: Callable[[Any], Any]) -> Self:

@@ -133,7 +133,7 @@ def cast_cells(field: Field, given: Variable, cells: Array, owner: str, warn: Wa
 
 
 def check_typed(nest: Nest) -> None:
-    """For a table's first items, which fix its dtypes."""
+    """Refuses a table's first items if they leave the dtype of a field open."""
     for field in nest.fields():
         if field.variable == Variable(RAGGED):
             raise InvalidInput(

@@ -25,7 +25,7 @@ _MAX_ARRAYS = 4 * limits.FIELDS
 
 
 class Dataset:
-    """Making one checks the files' headers. One thread reads them, a file at a time.
+    """The files of an import. Making it checks their headers, and one thread then reads them.
 
     Attributes:
         rows, size_bytes: of all the files' arrays.
@@ -62,7 +62,7 @@ class Dataset:
                         self._add(file, part)
 
     def pages(self) -> Generator[tuple[Page, str], None, None]:
-        """Each with the start of an error about it, which names its file and its first row."""
+        """Yields each page, with a prefix for errors that names its file and its first row."""
         self.counts.clear()
         if self.fields is None:
             return
@@ -76,7 +76,7 @@ class Dataset:
             endings.check()
 
     def _name(self) -> str:
-        """For an error about all the files."""
+        """How an error about all the files names them."""
         return (
             str(self.files[0]) if len(self.files) == 1 else f"the set of {len(self.files):,} files"
         )

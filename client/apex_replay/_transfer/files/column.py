@@ -18,14 +18,14 @@ from apex_replay_core.errors import InvalidInput
 
 # Some rows of a column: numbers, or the values of a variable field.
 Chunk = Array | Encoded
-# What has been learnt of one file by reading it through, so that no later pass has to again.
+# What has been learnt of one file by reading it through, so that later passes can skip that.
 Memo = dict[object, Any]
 _Key = TypeVar("_Key")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Column:
-    """It can be read any number of times while its file is open."""
+    """One array of a file. It can be read any number of times while the file is open."""
 
     name: str  # in the file
     rows: int
@@ -44,11 +44,11 @@ class Column:
         return is_real and math.prod(self.row.shape) == 1
 
     def in_pages(self) -> Iterator[Chunk]:
-        """For reading it through by itself."""
+        """Reads this column alone, a page at a time."""
         return self.chunks(page_items(self.row_bytes))
 
     def whole(self) -> Array:
-        """For a short column of numbers."""
+        """Reads all of a short column of numbers."""
         return np.concatenate([np.empty(0, self.row.dtype), *map(flat, self.in_pages())])
 
 
@@ -116,7 +116,7 @@ def joined(chunks: Sequence[Chunk]) -> Chunk:
 
 
 def largest_row_bytes(chunks: Iterable[Encoded]) -> int:
-    """For `Column.row_bytes`."""
+    """The mean size of a row in the chunk where that is greatest, for `Column.row_bytes`."""
     return max((int(cell_sizes(c.cells).sum()) // len(c.cells) for c in chunks), default=0) + 1
 
 
@@ -150,7 +150,7 @@ class Cursor:
 
 
 def selected(column: Column, rows: int, is_kept: Callable[[Array], Array]) -> Column:
-    """With only so many `rows`. `is_kept` takes the numbers of some, and gives a flag for each."""
+    """The column with only the `rows` rows whose numbers `is_kept` maps to true."""
 
     def chunks(step: int) -> Iterator[Chunk]:
         start = 0
@@ -165,7 +165,7 @@ def selected(column: Column, rows: int, is_kept: Callable[[Array], Array]) -> Co
 
 
 def side_by_side(columns: Mapping[_Key, Column], rows: int) -> Iterator[dict[_Key, Chunk]]:
-    """A page at a time of columns that all have so many `rows`."""
+    """Reads columns that all have `rows` rows together, a page at a time."""
     step = page_items(sum(column.row_bytes for column in columns.values()))
     cursors = {key: Cursor(column, step) for key, column in columns.items()}
     for start in range(0, rows, step):

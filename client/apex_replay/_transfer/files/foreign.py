@@ -56,7 +56,7 @@ ZARR = f"it is a Zarr store; read it with zarr, and {_SAVE}, named by their path
 
 
 def check_start(path: Path, start: bytes) -> None:
-    """For a file that starts as none of the formats that are read."""
+    """Refuses a file of a known format that import does not read, and says how to convert it."""
     causes = [cause for first, cause in _BY_START.items() if start.startswith(first)]
     # A shard of a TFRecord is named like train.tfrecord-00000-of-00008.
     suffixes = [suffix.lower().partition("-")[0] for suffix in reversed(path.suffixes)]

@@ -56,7 +56,7 @@ def parts(path: Path, memo: Memo) -> Iterator[Iterable[Part]]:
 
 
 def _parts(file: Any, memo: Memo) -> Iterator[Part]:
-    """One for each group such as robomimic's data/demo_0; or else one for the whole file."""
+    """A part for each group such as robomimic's data/demo_0, or else one for the whole file."""
     for parent in (file, _child(file, "data")):
         if not isinstance(parent, h5py.Group):
             continue
@@ -117,7 +117,7 @@ def _columns(root: Any, memo: Memo) -> dict[str, Callable[[], Column]]:
 
 
 def _column(name: str, dataset: Any, memo: Memo) -> Column:
-    # Before its shape, for which a virtual dataset may open its sources.
+    # Checked before the shape, since a virtual dataset may open its sources to get that.
     settings = dataset.id.get_create_plist()
     if settings.get_layout() == h5py.h5d.VIRTUAL or settings.get_external_count():
         return unusable(name, _IN_OTHER_FILES)

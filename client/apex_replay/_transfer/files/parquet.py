@@ -43,7 +43,7 @@ class _Survey(NamedTuple):
 
 @contextlib.contextmanager
 def parts(path: Path, memo: Memo) -> Iterator[Collection[Part]]:
-    # Not by its name, which pyarrow would take for a URL if it looked like one.
+    # pyarrow gets an open file, since it would take a name that looks like a URL for one.
     with pa.OSFile(str(path)) as file:
         metadata = pq.read_metadata(file)
         columns: dict[str, Callable[[], Column]] = {}
@@ -99,7 +99,7 @@ class _Leaf:
         return self._variable(field, survey, functools.partial(self._cells, field))
 
     def _lists(self, survey: _Survey) -> Column | None:
-        """None if the lists are no arrays, not even ragged ones."""
+        """Reads a column of lists. Returns None if they are not arrays, even ragged ones."""
         outer, *inner = survey.lengths
         has_gaps = any(survey.nulls[1:-1]) or (
             survey.nulls[-1] and not pa.types.is_floating(self._kind)

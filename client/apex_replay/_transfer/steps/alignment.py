@@ -26,7 +26,7 @@ from apex_replay_core.errors import InvalidInput
 
 
 class Sign(enum.Flag):
-    """What some file has. An action or a reward counts unless it is all zeros or NaN."""
+    """Evidence of an alignment. An action or a reward counts unless it is all zeros or NaN."""
 
     FIRST_ROW = enum.auto()
     FIRST_ACTION = enum.auto()
@@ -50,7 +50,7 @@ class Alignment(NamedTuple):
 
 
 def signs_in(plan: StepPlan) -> Sign:
-    """It reads the actions, the rewards and the markers through."""
+    """Reads a file's actions, rewards and markers through, and returns what they show."""
     action, reward, terminated = (
         [plan.fields[name] for name in plan.of(role)] for role in ("action", "reward", "terminated")
     )
@@ -96,7 +96,7 @@ def _has_value(chunks: Sequence[Chunk], rows: int) -> Bools:
 
 
 def told_by(signs: Sign, is_reward_pinned: bool) -> Alignment:
-    """`signs` are those of all the files of an import."""
+    """The alignment that the `signs` of all the files of an import show."""
     pads_first_action = Sign.FIRST_ROW in signs and Sign.FIRST_ACTION not in signs
     pads_last_action = Sign.LAST_ROW in signs and Sign.LAST_ACTION not in signs
     has_last_reward = Sign.LAST_REWARD in signs

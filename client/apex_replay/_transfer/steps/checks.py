@@ -14,10 +14,10 @@ from apex_replay_core.arrays import Bools, Ints
 from apex_replay_core.errors import InvalidInput
 
 _MAX_WAITING_BYTES = 1 << 30
-# So many episodes that all start with no reward, where most steps have one, do not by chance.
+# If most steps have a reward, it is no chance that this many episodes all start without one.
 _UNREWARDED_STARTS = 5
 _REWARDED_SHARE = 0.9
-# So many episodes of the greatest length, with so many steps between them, show a time limit.
+# This many episodes of the greatest length, with this many steps in all, show a time limit.
 _EPISODES_AT_LIMIT = 3
 _STEPS_AT_LIMIT = 75
 
@@ -48,7 +48,7 @@ class RowLinks(NamedTuple):
 
     @property
     def is_break(self) -> Bools:
-        """It is ready, and only a jump ends its episode."""
+        """The ready rows whose episode ends for no reason but a jump."""
         return self.is_ready & self.is_jump & ~(self.is_flagged | self.is_cut | self.is_reset)
 
 
@@ -186,7 +186,7 @@ class FileChecks:
 
 
 def _first(links: RowLinks, where: Bools) -> int | None:
-    """The number in the file of the first such row."""
+    """The file's number for the first row where `where` is true."""
     return int(links.row[where][0]) if where.any() else None
 
 

@@ -7,7 +7,7 @@ from apex_replay._transfer.files.column import Column
 from apex_replay_core.codec.schema import listed
 from apex_replay_core.errors import InvalidInput
 
-# Patterns take any letter case, and a dot for a slash. Of a role's, the first that matches counts.
+# Patterns take any letter case, and a dot for a slash. A role's first match counts.
 _ROLES = {
     "obs": ("obs|obses|observations?", "states?"),
     "next_obs": ("next[_/](obs|obses|observations?)|(obs|observations?)_next|new_obs",),
@@ -68,7 +68,7 @@ class Names:
         return [name for name in self._free if matches(pattern, name)]
 
     def candidates(self, role: str) -> dict[str, dict[str, str]]:
-        """The arrays or groups that may have this role, the one of our own name first.
+        """The arrays or groups that may have this role, starting with the one of our name for it.
 
         Each has its arrays' names, and what those become. A flag's namesakes are all there, since
         they must agree. For other roles our own name settles it.

@@ -147,7 +147,7 @@ class EpisodeFinder:
         )
 
     def _steps(self, rows: Rows, links: RowLinks) -> StepRows | None:
-        """Those of the rows that are ready and are steps, with their flags and next_obs."""
+        """The rows that are ready and are steps, with their flags and next_obs."""
         plan = self._plan
         after = links.after
         terminated = links.terminated
@@ -198,7 +198,7 @@ class EpisodeFinder:
         return StepRows(fields, first_rows, positions, int(links.row[kept[0]]))
 
     def _flag(self, rows: Rows, key: str | Mark) -> Bools:
-        """All false if the file lacks it."""
+        """A column of flags, which are all false if the file lacks it."""
         row = flat(rows[Mark.ROW])
         if key not in rows:
             return np.zeros(len(row), np.bool_)
@@ -219,7 +219,7 @@ class EpisodeFinder:
 
 
 def _first_rows(row: Ints, known: Ints, order: Ints, is_pair: Bools, is_end: Bools) -> Ints:
-    """Each row's episode's first. `order` puts the rows of each source together."""
+    """The first row of each row's episode. `order` groups the rows by source."""
     goes_on = np.append(False, is_pair & ~is_end[order[:-1]])
     own = np.where(known < 0, row, known)[order]
     latest_start = np.maximum.accumulate(np.where(goes_on, 0, np.arange(len(row))))

@@ -44,7 +44,7 @@ def check_one_value(column: Column, rows: int, may_be_text: bool = False) -> Non
 
 
 def flags(name: str, chunk: Chunk, rows: Ints) -> Bools:
-    """`rows` are their numbers in the file. A NaN is false, as it is for an insert."""
+    """Values as flags; a NaN is false, as for an insert. `rows` are their row numbers."""
     values = flat(chunk)
     if (is_wrong := (values != 0) & (values != 1) & (values == values)).any():
         raise InvalidInput(
@@ -125,7 +125,7 @@ class Ids:
         self.are_contiguous = stretches == len(self._last_row)
 
     def sources(self) -> Column:
-        """For Mark.SOURCE."""
+        """The column for Mark.SOURCE."""
 
         def chunks(_: int) -> Iterator[Chunk]:
             for ids in self._pages():

@@ -133,7 +133,7 @@ class StepPlan:
 
     @functools.cached_property
     def compared(self) -> list[str]:
-        """The fields of obs, if next_obs has the like of them. Use it once they are checked."""
+        """The fields of obs, if next_obs has the same ones. Use it after the checks."""
         obs, next_obs = (
             {name.removeprefix(role): self.fields[name].row._replace(dtype="") for name in own}
             for role, own in (("obs", self.of("obs")), ("next_obs", self.of("next_obs")))
