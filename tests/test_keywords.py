@@ -8,8 +8,7 @@ import pytest
 import apex_replay as ar
 from apex_replay._base_actor import ActorOptions, AutoresetMode, SequenceActorOptions
 from apex_replay._recording.autoreset import MODES
-from apex_replay._remote.sampling.planning import NORMALIZATIONS
-from apex_replay._remote.sampling.reader import Normalization
+from apex_replay._sampling.reader import NORMALIZATIONS, Normalization
 from apex_replay_server.config.keywords import ServeKeywords
 from apex_replay_server.config.logs import FORMATS
 from apex_replay_server.config.settings import SAMPLERS, ServiceSettings, TableSettings
