@@ -7,7 +7,7 @@ from apex_replay_core.errors import Unavailable
 from apex_replay_core.net import grpc_options
 from apex_replay_server.config.plan import Secrets
 from apex_replay_server.rpc import routes
-from apex_replay_server.rpc.calls import Calls
+from apex_replay_server.rpc.service import ReplayService
 from apex_replay_server.rpc.connection_limit import allow_connections, warn_at_limit
 from apex_replay_server.rpc.token_check import TokenCheck
 
@@ -16,9 +16,9 @@ class CannotBind(Unavailable):
     pass
 
 
-def listeners(calls: Calls, address: str, secrets: Secrets) -> tuple[list[grpc.aio.Server], str]:
+def listeners(service: ReplayService, address: str, secrets: Secrets) -> tuple[list[grpc.aio.Server], str]:
     """The servers, and with TLS, the address of the plain one on loopback."""
-    handlers, connections = routes.handlers(calls), allow_connections()
+    handlers, connections = routes.handlers(service), allow_connections()
     server = grpc.aio.server(
         handlers=list(handlers.values()),
         interceptors=[TokenCheck(secrets.token)] if secrets.token else [],

@@ -17,7 +17,7 @@ from apex_replay_core.errors import ReplayError
 from apex_replay_server.config import handshake, logs
 from apex_replay_server.config.handshake import UNSAVED, Failed, Ready
 from apex_replay_server.config.plan import ShardPlan
-from apex_replay_server.rpc.calls import Calls
+from apex_replay_server.rpc.service import ReplayService
 from apex_replay_server.rpc.listening import CannotBind, listeners
 from apex_replay_server.rpc.parent import Parent
 from apex_replay_server.rpc.runner import Runner
@@ -54,8 +54,8 @@ class _Program:
             with parent.forwarding_log():
                 ask = parent.ask_consent if plan.waits_for_consent else None
                 shard = reconfiguring.start(plan, stack, ask=ask)
-            calls = Calls(shard, self._runner)
-            servers, plain_address = listeners(calls, plan.address, plan.secrets)
+            service = ReplayService(shard, self._runner)
+            servers, plain_address = listeners(service, plan.address, plan.secrets)
         except ReplayError as error:
             failed = Failed.of(error)
             parent.tell(Failed("port", failed.reason) if isinstance(error, CannotBind) else failed)
@@ -63,9 +63,9 @@ class _Program:
         self._has_started = True
         for server in servers:
             await server.start()
-        self._adopt_tables(calls)
+        self._adopt_tables(service)
         obeying = asyncio.create_task(
-            parent.obey(shard, self._runner, lambda: self._adopt_tables(calls))
+            parent.obey(shard, self._runner, lambda: self._adopt_tables(service))
         )
         obeying.add_done_callback(self._stop_after)
         parent.tell(Ready(plain_address))
@@ -80,10 +80,10 @@ class _Program:
             await asyncio.wait(tasks, timeout=1)
         return 0 if is_saved else UNSAVED
 
-    def _adopt_tables(self, calls: Calls) -> None:
+    def _adopt_tables(self, service: ReplayService) -> None:
         """Starts to watch and to save each table that is new."""
-        calls.observer.watch_new_tables()
-        for name, served in calls.shard.tables.items():
+        service.observer.watch_new_tables()
+        for name, served in service.shard.tables.items():
             if served.disk.journal and name not in self._savers:
                 saves = TableSaves(served.disk, served.disk.journal)
                 task = asyncio.create_task(self._runner.keep_saved(saves, self._calls_have_ended))

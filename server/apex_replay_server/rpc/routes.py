@@ -20,7 +20,7 @@ from apex_replay_proto.standard.reflection_pb2 import ServerReflectionRequest
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.rpc import reflection
-from apex_replay_server.rpc.calls import Calls
+from apex_replay_server.rpc.service import ReplayService
 from apex_replay_server.shard.inserts import Insert
 from apex_replay_server.shard.job import OtherJob
 from apex_replay_server.shard.shard import NotFound, Shard
@@ -164,29 +164,29 @@ class _Handlers:
         return handle
 
 
-def handlers(calls: Calls) -> dict[str, grpc.GenericRpcHandler]:
+def handlers(service: ReplayService) -> dict[str, grpc.GenericRpcHandler]:
     """By the name of their gRPC service."""
-    make = _Handlers(calls.shard)
+    make = _Handlers(service.shard)
     unary, streaming = make.unary, make.streaming
     replay = {
-        "Describe": unary(pb.DescribeRequest, calls.describe),
-        "Register": unary(pb.RegisterRequest, calls.register),
-        "Insert": make.two_way(pb.InsertRequest, calls.insert, _InsertCall),
-        "Sample": streaming(pb.SampleRequest, calls.sample),
-        "Draw": make.two_way(pb.SampleRequest, calls.draw),
-        "Share": streaming(pb.ShareRequest, calls.share),
-        "Update": unary(pb.UpdateRequest, calls.update),
-        "Get": streaming(pb.GetRequest, calls.get),
-        "Scan": streaming(pb.ScanRequest, calls.scan),
-        "Trim": unary(pb.TrimRequest, calls.trim),
-        "Delete": unary(pb.DeleteRequest, calls.delete),
-        "Expire": unary(pb.ExpireRequest, calls.delete),
-        "Clear": unary(pb.ClearRequest, calls.clear),
-        "PublishParams": make.client_streaming(pb.PublishParamsRequest, calls.publish_params),
-        "FetchParams": streaming(pb.FetchParamsRequest, calls.fetch_params, limits.PARAMS_WAIT_S),
-        "Snapshot": streaming(pb.SnapshotRequest, calls.snapshot),
+        "Describe": unary(pb.DescribeRequest, service.describe),
+        "Register": unary(pb.RegisterRequest, service.register),
+        "Insert": make.two_way(pb.InsertRequest, service.insert, _InsertCall),
+        "Sample": streaming(pb.SampleRequest, service.sample),
+        "Draw": make.two_way(pb.SampleRequest, service.draw),
+        "Share": streaming(pb.ShareRequest, service.share),
+        "Update": unary(pb.UpdateRequest, service.update),
+        "Get": streaming(pb.GetRequest, service.get),
+        "Scan": streaming(pb.ScanRequest, service.scan),
+        "Trim": unary(pb.TrimRequest, service.trim),
+        "Delete": unary(pb.DeleteRequest, service.delete),
+        "Expire": unary(pb.ExpireRequest, service.delete),
+        "Clear": unary(pb.ClearRequest, service.clear),
+        "PublishParams": make.client_streaming(pb.PublishParamsRequest, service.publish_params),
+        "FetchParams": streaming(pb.FetchParamsRequest, service.fetch_params, limits.PARAMS_WAIT_S),
+        "Snapshot": streaming(pb.SnapshotRequest, service.snapshot),
     }
-    monitor = {"Observe": unary(monitor_pb2.ObserveRequest, calls.observe)}
+    monitor = {"Observe": unary(monitor_pb2.ObserveRequest, service.observe)}
     health = {
         "Check": unary(HealthCheckRequest, _check_health),
         "Watch": streaming(HealthCheckRequest, _watch_health),

@@ -37,7 +37,7 @@ _MAX_SNAPSHOTS = 2
 _LEASE_STEP_S = 0.5
 
 
-class Calls:
+class ReplayService:
     """Has a method for each call, which runs the call's operation.
 
     Owns the shared buffers, and the limits on what calls may hold at once. Only the event loop uses
