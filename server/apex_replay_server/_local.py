@@ -40,7 +40,8 @@ class Local(InProcess):
         loaded = load_for_local(options)._replace(shard_memory_bytes=memory_for_local())
         prepare_data_dir(loaded)
         (plan,) = shard_plans(loaded, 0, Secrets())
-        self._options, self._configuring = loaded, threading.Lock()
+        self._options = loaded
+        self._configuring = threading.Lock()
         self._budget_bytes = plan.budget_bytes
         self._shard: LocalShard = LocalShard(plan)
         self._transport = LocalTransport(self._shard)  # type: ignore[assignment]

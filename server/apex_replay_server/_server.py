@@ -70,7 +70,8 @@ class Server:
         self._shards: list[ShardProcess] = []
         self._stopping = threading.Event()
         self._restarting = threading.Lock()
-        self._options, self._configuring = options, threading.Lock()
+        self._options = options
+        self._configuring = threading.Lock()
         self._reloader: Reloader | None = None
         self._owner = os.getpid()
         self._http_url: str | None = None
@@ -80,7 +81,7 @@ class Server:
             bound = None
             if service.http_port is not None:  # first, so that a port in use fails at once
                 bound = http.enter_context(ports.listen_for_http(service.host, service.http_port))
-            self._listening = self._start_trying(options)
+            self._listening = self._start_with_retries(options)
             if bound:
                 self._site = self._start_site(bound, options)
                 http.callback(self._site.close)
@@ -157,7 +158,9 @@ class Server:
         if os.getpid() != self._owner or self._stopping.is_set():
             raise InvalidInput("this Server is closed, or belongs to the process that made it")
         with self._configuring:
-            old, new, shards = self._options, next_options(self._options), list(self._shards)
+            old = self._options
+            new = next_options(self._options)
+            shards = list(self._shards)
             tables = table_plans(new, shards[0].plan.budget_bytes)
             with orders.prepared(shards, tables, allow_drop), self._restarting:
                 if shards != self._shards or self._stopping.is_set():
@@ -169,12 +172,13 @@ class Server:
             if table != old.tables.get(name):
                 log.info("table %r: %s", name, table.summary())
 
-    def _start_trying(self, options: Options) -> Address:
-        for _ in range(0 if options.service.port else _FREE_PORT_TRIES - 1):
-            try:
-                return self._start(options)
-            except PortTaken:
-                self._stop_shards()
+    def _start_with_retries(self, options: Options) -> Address:
+        if not options.service.port:
+            for _ in range(_FREE_PORT_TRIES - 1):
+                try:
+                    return self._start(options)
+                except PortTaken:
+                    self._stop_shards()
         return self._start(options)
 
     def _start_site(self, bound: list[socket.socket], options: Options) -> "Site":

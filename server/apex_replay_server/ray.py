@@ -25,7 +25,7 @@ from apex_replay_core.net.address import Address
 from apex_replay_server._server import Server
 from apex_replay_server.config import access, scatter
 from apex_replay_server.config.keywords import ServeKeywords
-from apex_replay_server.config.options import Options, Source, gather, resolve
+from apex_replay_server.config.options import Options, OptionSources, gather, resolve
 from apex_replay_server.config.settings import ServiceSettings
 from apex_replay_server.storage import directory
 from apex_replay_server.storage.folder import Folder
@@ -152,9 +152,12 @@ class RayServer:
         return f"shard {index} on {self._peers[index]}"
 
     def _kill_shards(self) -> None:
-        actors, self._shards, self._reservations = self._shards + self._reservations, [], []
-        for actor in actors if ray.is_initialized() else ():
-            ray.kill(actor)
+        actors = self._shards + self._reservations
+        self._shards = []
+        self._reservations = []
+        if ray.is_initialized():
+            for actor in actors:
+                ray.kill(actor)
 
 
 class _Deadline(NamedTuple):
@@ -238,7 +241,8 @@ def _reserving(
 
 
 def _survey(count: int, data_dir: Path | None) -> scatter.Node:
-    host, stored_shards = ray.util.get_node_ip_address(), []
+    host = ray.util.get_node_ip_address()
+    stored_shards = []
     if data_dir:
         with contextlib.suppress(OSError):  # it is new, or the shard will say what is wrong with it
             stored_shards = directory.shards_in(Folder(data_dir))
@@ -273,7 +277,7 @@ class _Shard:
     The Server restarts the shard's process, and Ray restarts the actor.
     """
 
-    def __init__(self, source: Source, memory_bytes: int | None) -> None:
+    def __init__(self, source: OptionSources, memory_bytes: int | None) -> None:
         self._problem: ReplayError | None = None
         # Ray's own property calls what Ray has deprecated, and would warn in the user's log.
         with warnings.catch_warnings(action="ignore"):

@@ -10,7 +10,7 @@ from apex_replay_core.errors import InvalidInput
 from apex_replay_server.config import config_file
 from apex_replay_server.config.keywords import TableKeywords
 from apex_replay_server.config.memory_limit import shard_memory
-from apex_replay_server.config.options import Options, Source, resolve
+from apex_replay_server.config.options import Options, OptionSources, resolve
 from apex_replay_server.config.settings import ServiceSettings
 from apex_replay_server.config.spelling import option_name
 
@@ -27,7 +27,7 @@ _ENDS_IN_A_NUMBER = re.compile(r"=[ \t]*[+-]?\d[\w.+-]*\Z")
 
 
 def with_keywords(old: Options, table: str, keywords: Mapping[str, Any]) -> Options:
-    """These outrank all that set the table's options so far. None stands for the default."""
+    """The keywords outrank all that set the table's options so far. None stands for the default."""
     if not names.is_table_name(table):
         raise InvalidInput(
             f"table is {table!r:.80}, but must be 1 to 64 letters, digits, '_', '-' or '.'"
@@ -46,9 +46,11 @@ def with_file(old: Options, text: str) -> Options:
     was = _written(old.source.file_text or "")
     if was and not config_file.parse(text, old.source.file_path):
         raise InvalidInput("it has no options now, so it may be half written")
-    new, now = _next(old, old.source._replace(file_text=text)), _written(text)
+    new = _next(old, old.source._replace(file_text=text))
+    now = _written(text)
     for table in old.tables:
-        before, after = _limits(old, table), _limits(new, table)
+        before = _limits(old, table)
+        after = _limits(new, table)
         if not (lower := [name for name in _LIMITS if after[name] < before[name]]):
             continue
         what = f"it would lower the {lower[0]} of table {table!r}, and may be half written"
@@ -58,20 +60,21 @@ def with_file(old: Options, text: str) -> Options:
         if _ENDS_IN_A_NUMBER.search(text):
             raise InvalidInput(f"{what}, as it ends in a number; end that line with a line break")
     # The data directory may hold items of a table that is added, which its limits would drop.
-    if new.service.data_dir and _ENDS_IN_A_NUMBER.search(text):
-        for table in new.tables.keys() - old.tables.keys():
-            raise InvalidInput(
-                f"it adds table {table!r}, and may be half written, as it ends in a number; end "
-                "that line with a line break"
-            )
+    added = new.tables.keys() - old.tables.keys()
+    if added and new.service.data_dir and _ENDS_IN_A_NUMBER.search(text):
+        raise InvalidInput(
+            f"it adds table {min(added)!r}, and may be half written, as it ends in a number; end "
+            "that line with a line break"
+        )
     return new
 
 
-def _next(old: Options, source: Source) -> Options:
+def _next(old: Options, source: OptionSources) -> Options:
     new = resolve(source)._replace(
         neighbours=old.neighbours, shard_memory_bytes=old.shard_memory_bytes
     )
-    was, now = _top_level(old.source.file_text), _top_level(source.file_text)
+    was = _top_level(old.source.file_text)
+    now = _top_level(source.file_text)
     for name in ServiceSettings.model_fields:
         is_other = getattr(old.service, name) != getattr(new.service, name)
         # What a relative path stands for changes with the working folder, though the file does not.
@@ -97,7 +100,7 @@ def _next(old: Options, source: Source) -> Options:
 
 
 def _top_level(text: str | None) -> dict[str, Any]:
-    """Of a file that is known to be sound."""
+    """The top-level options of a file that is known to be sound."""
     return {option_name(name): value for name, value in config_file.parse(text or "", "").items()}
 
 

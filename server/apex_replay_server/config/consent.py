@@ -64,7 +64,8 @@ def _where(table: str) -> str:
 
 
 def _loss(parts: Sequence[Fit]) -> str:
-    size, effects = sum(part.size for part in parts), []
+    size = sum(part.size for part in parts)
+    effects = []
     if dropped := sum(part.dropped for part in parts):
         effects.append(f"drop the oldest {dropped:,}")
     if clipped := sum(part.clipped for part in parts):

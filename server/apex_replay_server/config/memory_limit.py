@@ -13,7 +13,8 @@ from apex_replay_server.config.options import Options
 # What a shard takes before it holds anything. Of the rest, one fraction is the budget of its
 # tables, and one is for the buffers that it shares with clients. What is left is for messages.
 _SHARD_BYTES = 150_000_000
-_TABLES_FRACTION, _SHARED_FRACTION = 0.8, 0.1
+_TABLES_FRACTION = 0.8
+_SHARED_FRACTION = 0.1
 # Past memory.high the kernel does not kill a process, but slows it almost to a halt.
 _V2_FILES = ("memory.max", "memory.high")
 # memory.stat has the limit of parents that a container cannot see, such as its task's on ECS.
@@ -32,9 +33,11 @@ def memory_limit_bytes(root: Path = Path("/")) -> int:
     for membership in memberships:
         _, controllers, group = membership.split(":", 2)
         if not controllers:
-            folder, names = root / "sys/fs/cgroup", _V2_FILES
+            folder = root / "sys/fs/cgroup"
+            names = _V2_FILES
         elif "memory" in controllers.split(","):
-            folder, names = root / "sys/fs/cgroup/memory", _V1_FILES
+            folder = root / "sys/fs/cgroup/memory"
+            names = _V1_FILES
         else:
             continue
         own = PurePosixPath(group.lstrip("/"))

@@ -49,7 +49,7 @@ class _Value(NamedTuple):
 Layer = dict[str, _Value]
 
 
-class Source(NamedTuple):
+class OptionSources(NamedTuple):
     """All that options are made from, as it was when it was read."""
 
     keywords: Mapping[str, Any]  # by the options' own spelling
@@ -71,7 +71,7 @@ class Source(NamedTuple):
 class Options(NamedTuple):
     service: ServiceSettings
     tables: dict[str, TableSettings]
-    source: Source
+    source: OptionSources
     neighbours: int = 0  # other servers' shards, with which this one's share the memory
     shard_memory_bytes: int | None = None  # what a launcher has reserved for each shard
 
@@ -87,7 +87,7 @@ class _Layers(NamedTuple):
 
     @property
     def tables(self) -> list[str]:
-        """Those that the start names."""
+        """The tables that the start names."""
         return list(self.file_sections | self.keyword_sections) or [names.DEFAULT_TABLE]
 
     def file_names(self, table: str) -> bool:
@@ -114,15 +114,15 @@ def load(
 
 def gather(
     keywords: Mapping[str, Any], environment: Mapping[str, str], ignored: Collection[str] = ()
-) -> Source:
-    """It reads the config file, but not the data directory."""
+) -> OptionSources:
+    """Reads the config file, but not the data directory."""
     given = {n: each.value for n, each in _layer(_without_unset(keywords), _KEYWORDS, "").items()}
     if "tables" in given:  # a copy, since the caller may go on to change its own
         sections = _sections(_Value(given["tables"], ""))
         given["tables"] = {name: dict(given["tables"][name]) for name in sections}
     found = variables.read(environment)
     token = found.pop("token", None)
-    source = Source(
+    source = OptionSources(
         keywords=given,
         variables=_of_variables(found),
         image_defaults=_of_variables(variables.image_defaults(environment)),
@@ -137,13 +137,14 @@ def gather(
     return source
 
 
-def with_stored(source: Source) -> Source:
+def with_stored(source: OptionSources) -> OptionSources:
     """Adds what the data directory has stored, if there is one."""
     layers = _layers(source)
     service = _service(source, layers)
     if not service.data_dir:
         return source
-    found, unnamed = {}, []
+    found = {}
+    unnamed = []
     taken = set(map(_folder_name, layers.tables))
     for table, values in stored.read(service.data_dir, service.shard_index or 0).items():
         if layers.file_names(table):
@@ -157,8 +158,8 @@ def with_stored(source: Source) -> Source:
     return source._replace(stored=found, unnamed=tuple(unnamed))
 
 
-def resolve(source: Source) -> Options:
-    """It reads no file."""
+def resolve(source: OptionSources) -> Options:
+    """Checks the values and works out each table's options. It reads no file."""
     layers = _layers(source)
     service = _service(source, layers)
     served = [*layers.tables, *source.configured]
@@ -182,12 +183,13 @@ def resolve(source: Source) -> Options:
 
 
 def _folder_name(table: str) -> str:
-    """As the least exact file systems spell it."""
+    """A table's name as the least exact file systems spell it."""
     return table.lower().rstrip(".")
 
 
-def _layers(source: Source) -> _Layers:
-    above, file = _above_file(source), Layer()
+def _layers(source: OptionSources) -> _Layers:
+    above = _above_file(source)
+    file = Layer()
     if config := above.pop("config", None):
         values = config_file.parse(source.file_text or "", config.value)
         file = _layer(values, OPTION_NAMES | {"tables"}, f" (in {config.value})")
@@ -197,11 +199,11 @@ def _layers(source: Source) -> _Layers:
     return _Layers(above, file, keyword_sections, file_sections, has_file=bool(config))
 
 
-def _service(source: Source, layers: _Layers) -> ServiceSettings:
+def _service(source: OptionSources, layers: _Layers) -> ServiceSettings:
     return _validate(ServiceSettings, source.image_defaults | layers.file | layers.above_file, "")
 
 
-def _table_layer(table: str, source: Source, layers: _Layers) -> Layer:
+def _table_layer(table: str, source: OptionSources, layers: _Layers) -> Layer:
     layer = {} if layers.file_names(table) else dict(source.stored.get(table, {}))
     # What a start gives for all of its tables does not reach those that it does not know of.
     if table in layers.tables or table not in source.unnamed:
@@ -223,12 +225,12 @@ def _without_unset(keywords: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _above_file(source: Source) -> Layer:
+def _above_file(source: OptionSources) -> Layer:
     keywords = source.keywords.items()
     return source.variables | {name: _Value(v, "") for name, v in keywords if v is not None}
 
 
-def _of_variables(found: Mapping[str, variables.Variable]) -> Layer:
+def _of_variables(found: Mapping[str, variables.EnvironmentVariable]) -> Layer:
     return {name: _Value(each.value, f" (from {each.spelled})") for name, each in found.items()}
 
 

@@ -12,7 +12,8 @@ from apex_replay_server.storage import directory
 
 
 def table_plans(options: Options, budget_bytes: int) -> dict[str, TablePlan]:
-    shards, plans = options.service.shard_count, {}
+    shards = options.service.shard_count
+    plans = {}
     for name, table in options.tables.items():
         max_bytes = table.max_bytes // shards if table.max_bytes else budget_bytes
         settings = pb.TableSettings(**table.resolved())
@@ -28,7 +29,8 @@ def prepare_data_dir(options: Options) -> None:
 
 
 def shard_plans(options: Options, first_port: int, secrets: Secrets) -> list[ShardPlan]:
-    service, memory = options.service, shard_memory(options)
+    service = options.service
+    memory = shard_memory(options)
     tables = table_plans(options, memory.budget_bytes)
     service_id = 0 if service.peers else randbits(64) or 1
     return [

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.net import address
 from apex_replay_core.net.address import Address
-from apex_replay_server.config.options import Options, Source, resolve, with_stored
+from apex_replay_server.config.options import Options, OptionSources, resolve, with_stored
 from apex_replay_server.storage import directory
 
 
@@ -36,7 +36,8 @@ def peers(options: Options, nodes: list[Node]) -> list[Address]:
 def check_stored(options: Options, nodes: list[Node], peers: list[Address]) -> None:
     """Refuses to resume a run if a shard would start empty, its items being on another machine."""
     stored = {node.host: node.stored_shards for node in nodes}
-    count, data_dir = len(peers), options.service.data_dir
+    count = len(peers)
+    data_dir = options.service.data_dir
     # A shard itself refuses a directory that was written for another count.
     is_resumed = any(found == count for shards in stored.values() for _, found in shards)
     if not is_resumed or options.service.salvage:
@@ -51,7 +52,7 @@ def check_stored(options: Options, nodes: list[Node], peers: list[Address]) -> N
             )
 
 
-def source(options: Options, peers: list[Address], index: int) -> Source:
+def source(options: Options, peers: list[Address], index: int) -> OptionSources:
     """For one shard, to be read by `own_options`."""
     given = options.service.model_dump(exclude_unset=True)
     paths = {  # a worker's folder is not the caller's
@@ -71,7 +72,7 @@ def source(options: Options, peers: list[Address], index: int) -> Source:
     return _with_keywords(options.source, paths | own)
 
 
-def own_options(source: Source, is_restart: bool) -> Options:
+def own_options(source: OptionSources, is_restart: bool) -> Options:
     """On the shard's machine, whose data directory has a say, and whose environment has none."""
     if is_restart:  # the user's consent was for the first start
         source = _with_keywords(source, {"salvage": False, "allow_drop": False})
@@ -80,5 +81,5 @@ def own_options(source: Source, is_restart: bool) -> Options:
     return options._replace(neighbours=hosts.count(hosts[source.keywords["shard_index"]]) - 1)
 
 
-def _with_keywords(source: Source, keywords: dict[str, Any]) -> Source:
+def _with_keywords(source: OptionSources, keywords: dict[str, Any]) -> OptionSources:
     return source._replace(keywords={**source.keywords, **keywords})

@@ -60,7 +60,8 @@ def _amount(value: object, units: dict[str, int]) -> Decimal | None:
         match = _AMOUNT.fullmatch(value.strip().lower())
         if not match or match["unit"] not in units or len(match["digits"]) > _MOST_DIGITS:
             return None
-        digits, unit = match["digits"], value.strip()[match.start("unit") :]
+        digits = match["digits"]
+        unit = value.strip()[match.start("unit") :]
         if is_ambiguous(digits):
             raise ValueError(
                 "has a point that may be a decimal point or a separator of thousands; write it "

@@ -26,12 +26,12 @@ _ACCESS_WORDS = re.compile(r"token|tls|ssl|cert|auth|secret|password|api_?key")
 _LEAST_LIKENESS = 0.65
 
 
-class Variable(NamedTuple):
+class EnvironmentVariable(NamedTuple):
     spelled: str
     value: str
 
 
-def read(environment: Mapping[str, str]) -> dict[str, Variable]:
+def read(environment: Mapping[str, str]) -> dict[str, EnvironmentVariable]:
     """By the option that each sets, or "config" or "token". It refuses a misspelt one."""
     found = {}
     for name, variable in _with_prefix(environment):
@@ -42,7 +42,7 @@ def read(environment: Mapping[str, str]) -> dict[str, Variable]:
     return found
 
 
-def image_defaults(environment: Mapping[str, str]) -> dict[str, Variable]:
+def image_defaults(environment: Mapping[str, str]) -> dict[str, EnvironmentVariable]:
     """By option. An option's own variable takes the default away, even if it is empty."""
     return {
         option: variable
@@ -58,18 +58,18 @@ def warn_of_strays(environment: Mapping[str, str]) -> None:
             log.warning("%r is ignored, being no option", variable.spelled)
 
 
-def _with_prefix(environment: Mapping[str, str]) -> Iterator[tuple[str, Variable]]:
+def _with_prefix(environment: Mapping[str, str]) -> Iterator[tuple[str, EnvironmentVariable]]:
     for spelled, value in environment.items():
         is_ours = spelled.upper().startswith(_PREFIX)
         if is_ours and value.strip() and not value.startswith(_SERVICE_LINKS):
-            yield option_name(spelled[len(_PREFIX) :]), Variable(spelled, value)
+            yield option_name(spelled[len(_PREFIX) :]), EnvironmentVariable(spelled, value)
 
 
 def _is_stray(name: str) -> bool:
     return not (name in _NAMES or name in _IMAGE_DEFAULTS or _OTHER_NAMES.fullmatch(name))
 
 
-def _refuse_if_misspelt(name: str, variable: Variable) -> None:
+def _refuse_if_misspelt(name: str, variable: EnvironmentVariable) -> None:
     if close := difflib.get_close_matches(name, _NAMES, n=1, cutoff=_LEAST_LIKENESS):
         advice = f"Did you mean {_PREFIX}{close[0].upper()}?"
     elif _ACCESS_WORDS.search(name):

@@ -44,7 +44,8 @@ def warn_at_limit(address: str, port: int, limit: int) -> None:
 
 
 def _watch(address: str, port: int, limit: int) -> None:
-    process, pause_s = psutil.Process(), _CHECK_INTERVAL_S
+    process = psutil.Process()
+    pause_s = _CHECK_INTERVAL_S
     while True:
         time.sleep(pause_s)
         began = time.thread_time()

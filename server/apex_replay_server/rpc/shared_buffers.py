@@ -39,16 +39,17 @@ class SharedBuffers:
 
     def __init__(self, most_bytes: int, for_inserts: bool) -> None:
         """Items that would take the buffers past `most_bytes` of memory travel by gRPC."""
-        self._most_bytes, self._for_inserts = most_bytes, for_inserts
+        self._most_bytes = most_bytes
+        self._for_inserts = for_inserts
         # A writer may fill all of its buffer. A reader's takes memory only as far as `put` writes.
-        self._most = most_bytes // limits.SHARE_BYTES if for_inserts else limits.SHARES
+        self._most_buffers = most_bytes // limits.SHARE_BYTES if for_inserts else limits.SHARES
         self._buffers: dict[int, Bytes] = {}
         self._written_bytes: dict[int, int] = {}
 
     @contextlib.contextmanager
     def open(self) -> Iterator[pb.ShareResponse | None]:
         """Makes a buffer that lasts for the `with` block. Gives None if no more can be made."""
-        if sys.platform != "linux" or len(self._buffers) >= self._most:
+        if sys.platform != "linux" or len(self._buffers) >= self._most_buffers:
             yield None
             return
         offer = pb.ShareResponse(
@@ -75,15 +76,16 @@ class SharedBuffers:
         request = insert.request
         if (buffer := self._buffers.get(request.share_id)) is None:
             raise Unavailable("the shared buffer of this insert has gone; send it again")
-        end, blocks = 0, list(insert.leading)
+        end = 0
+        blocks = list(insert.leading)
         for each in request.shared:
             if not end <= each.records_at <= each.pool_at <= each.end <= len(buffer):
                 raise InvalidInput("shared blocks must lie within their buffer, one after another")
-            end, memory = each.end, buffer.data[each.records_at : each.end]
-            memory, pool_at = (
-                memoryview(bytes(memory)) if must_copy else memory,
-                each.pool_at - each.records_at,
-            )
+            end = each.end
+            memory = buffer.data[each.records_at : each.end]
+            if must_copy:
+                memory = memoryview(bytes(memory))
+            pool_at = each.pool_at - each.records_at
             blocks.append(
                 Block.from_proto(each.block)._replace(
                     records=memory[:pool_at], pool=memory[pool_at:]
@@ -97,7 +99,9 @@ class SharedBuffers:
             return
         written = self._written_bytes
         buffer = buffer[: self._most_bytes - sum(written.values()) + written[share_id]]
-        at, done, shared = limits.SHARE_HEADER_BYTES, 0, []
+        at = limits.SHARE_HEADER_BYTES
+        done = 0
+        shared = []
         for part in parts:
             for group in part.groups(done):
                 if (block := gathered_into(group, buffer[at:])) is None:

@@ -10,7 +10,8 @@ class SchemaClaim:
 
     def __init__(self, first_claim: int) -> None:
         """`first_claim` is above 0, and random, so that no claim outlasts a restart."""
-        self._claim, self._schema_id = first_claim, 0
+        self._claim = first_claim
+        self._schema_id = 0
 
     def claim(self, schema_id: int, registered_id: int) -> int:
         """Writers of one schema share a claim. Once a schema is registered, no other gets one."""

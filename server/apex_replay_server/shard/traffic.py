@@ -28,7 +28,8 @@ class Traffic:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._inserts, self._draws = Rate(clock()), Rate(clock())
+        self._inserts = Rate(clock())
+        self._draws = Rate(clock())
         self._offsets = Counter[str]()  # what to add to a counter of Stats, to get its total
         self._ages_us = np.empty(_UNBINNED_AGES, np.int64)
         self._unbinned = 0
@@ -53,7 +54,8 @@ class Traffic:
         if len(born_us) > _UNBINNED_AGES:
             self._bin(int(now_s * 1e6) - born_us)
         else:
-            start, self._unbinned = self._unbinned, self._unbinned + len(born_us)
+            start = self._unbinned
+            self._unbinned += len(born_us)
             np.subtract(int(now_s * 1e6), born_us, self._ages_us[start : self._unbinned])
 
     def note_actor(self, sender: replay_pb2.Sender) -> None:
@@ -88,10 +90,13 @@ class Traffic:
         latest = itertools.islice(reversed(self._actors.items()), _LISTED_ACTORS)
         for actor, (name, version, heard_at) in latest:
             sender = seen.actors.add(silent_s=now - heard_at).sender
-            sender.id, sender.name, sender.params_version = actor, name, version
+            sender.id = actor
+            sender.name = name
+            sender.params_version = version
 
     def _forget_silent(self) -> None:
-        actors, since = self._actors, self._clock() - _FORGET_AFTER_S
+        actors = self._actors
+        since = self._clock() - _FORGET_AFTER_S
         while len(actors) > _REMEMBERED_ACTORS or (
             actors and next(iter(actors.values()))[2] < since
         ):

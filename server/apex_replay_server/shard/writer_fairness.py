@@ -14,14 +14,18 @@ class WriterFairness:
     """Owns the id of the writer that has waited longest. Only the table's thread uses it."""
 
     def __init__(self) -> None:
-        self._first, self._since_s, self._heard_s = 0, math.inf, -math.inf
+        self._first = 0
+        self._since_s = math.inf
+        self._heard_s = -math.inf
 
     def must_yield(self, writer: int, waited_s: float, now_s: float) -> bool:
         """Notes that a writer has asked. Returns True if another has waited longer."""
-        has_gone, since_s = now_s > self._heard_s + _FORGOTTEN_S, now_s - waited_s
+        has_gone = now_s > self._heard_s + _FORGOTTEN_S
+        since_s = now_s - waited_s
         if writer != self._first and not has_gone and not since_s < self._since_s:
             return True
-        self._first, self._since_s = writer, since_s
+        self._first = writer
+        self._since_s = since_s
         self._heard_s = now_s if waited_s > 0 else -math.inf
         return False
 

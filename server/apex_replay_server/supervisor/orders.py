@@ -53,9 +53,10 @@ def prepared(
     except BaseException as error:
         for shard in shards:
             shard.give(Order("abandon"))
-        for shard in shards if isinstance(error, Exception) else ():  # Ctrl-C must not wait
-            with contextlib.suppress(Unavailable):
-                shard.wait_for_answers()
+        if isinstance(error, Exception):  # Ctrl-C must not wait
+            for shard in shards:
+                with contextlib.suppress(Unavailable):
+                    shard.wait_for_answers()
         raise
 
 
@@ -67,7 +68,7 @@ def apply(shards: Sequence[ShardProcess], tables: dict[str, TablePlan]) -> None:
 
 
 def wait_until_applied(shards: Sequence[ShardProcess]) -> None:
-    """One that is slow has its order, and follows as soon as it can."""
+    """A shard that is slow has its order, and follows as soon as it can."""
     for shard in shards:
         with contextlib.suppress(Unavailable):
             shard.wait_for_answers(_APPLY_S)

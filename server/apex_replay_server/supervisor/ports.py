@@ -61,7 +61,8 @@ def listen_for_http(host: str, port: int) -> Iterator[list[socket.socket]]:
 def _listen_on_all(host: str, port: int) -> list[socket.socket]:
     names = _BOTH_FAMILIES.get(host.lower(), (host,))
     found = {a for name in names for a in socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM)}
-    bound, absent = [], []
+    bound = []
+    absent = []
     with contextlib.ExitStack() as on_failure:
         for family, _, _, _, target in sorted(found):
             try:

@@ -23,7 +23,8 @@ log = logging.getLogger("apex_replay_server")
 
 _SILENCE_S = 60.0  # a shard that says nothing for this long while it starts is killed
 _ANSWER_S = 10.0  # for a sign of life, after an order
-_STOP_TIMEOUT_S, _SAVING_TIMEOUT_S = 5.0, 60.0
+_STOP_TIMEOUT_S = 5.0
+_SAVING_TIMEOUT_S = 60.0
 # glibc otherwise returns the buffers of large messages to the system, and every new one then pays
 # for its page faults. Other allocators ignore these.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
@@ -42,7 +43,7 @@ class PortTaken(Unavailable):
 
 @contextlib.contextmanager
 def _job_signals_blocked() -> Iterator[None]:
-    """A child of this thread inherits the block, which covers the time until it ignores them."""
+    """Blocks them in this thread only. A child inherits that, until it ignores the signals."""
     if sys.platform == "win32":
         yield
         return
@@ -118,27 +119,30 @@ class ShardProcess:
         raise kind(f"the shard on {self.plan.address} did not start: {failed.reason}")
 
     def check_free(self) -> None:
-        """Raises Unavailable unless it can take an order now."""
+        """Raises Unavailable unless the shard can take an order now."""
         with contextlib.suppress(queue.Empty):
             while self._unanswered:
-                self._unanswered -= isinstance(self._answers.get_nowait(), Done | Failed)
+                if isinstance(self._answers.get_nowait(), Done | Failed):
+                    self._unanswered -= 1
         if not self.is_ready or self._unanswered or self.exit_status() is not None:
             raise Unavailable(f"the shard on {self.plan.address} is not answering; try again")
 
     def give(self, order: Order) -> None:
-        with contextlib.suppress(RuntimeError):  # it has been started
+        with contextlib.suppress(RuntimeError):  # the thread has been started
             self._reader.start()
         self._unanswered += 1
         self._write(order.encode())
 
     def wait_for_answers(self, at_most_s: float = math.inf) -> Fits:
         """Raises if the last order failed."""
-        message, end = None, time.monotonic() + at_most_s
+        message = None
+        end = time.monotonic() + at_most_s
         with contextlib.suppress(queue.Empty):
             while self._unanswered and time.monotonic() < end:
                 if (message := self._answers.get(timeout=_ANSWER_S)) is None:
                     break
-                self._unanswered -= isinstance(message, Done | Failed)
+                if isinstance(message, Done | Failed):
+                    self._unanswered -= 1
         if self._unanswered:
             raise Unavailable(f"the shard on {self.plan.address} is not answering; try again")
         if isinstance(message, Failed):
@@ -168,13 +172,13 @@ class ShardProcess:
 
     def _write(self, line: bytes) -> None:
         assert self._process.stdin is not None
-        # If it has gone or was asked to stop, the wait for its answer will say so.
+        # If the shard has gone or was asked to stop, the wait for its answer will say so.
         with contextlib.suppress(OSError, ValueError):
             self._process.stdin.write(line)
 
     def _read_answers(self) -> None:
         assert self._process.stdout is not None
-        with contextlib.suppress(ValueError):  # it was stopped before this began
+        with contextlib.suppress(ValueError):  # the pipe was closed before this thread began
             for message in filter(None, map(handshake.decode, self._process.stdout)):
                 self._answers.put(message)
         self._answers.put(None)

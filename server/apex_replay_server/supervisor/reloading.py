@@ -24,8 +24,11 @@ class Reloader:
         self, path: Path, text: str, apply: Callable[[str], None], report: Callable[[str], None]
     ) -> None:
         """`text` is the version in use. `report` is told why the file is not, or "" once it is."""
-        self._path, self._apply, self._report = path, apply, report
-        self._applied, self._problem = text, ""
+        self._path = path
+        self._apply = apply
+        self._report = report
+        self._applied = text
+        self._problem = ""
         self._logged = (text, "")
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="apex-replay reload", daemon=True)
@@ -38,11 +41,13 @@ class Reloader:
         self._thread.join()
 
     def _run(self) -> None:
-        last, looks = self._look(), 0
+        last = self._look()
+        repeats = 0  # how many looks in a row have found the same as the one before
         while not self._stopping.wait(_LOOK_EVERY_S):
             found = self._look()
-            last, looks = found, looks + 1 if found == last else 0
-            if looks % _RETRY_EVERY_LOOKS == 1:
+            repeats = repeats + 1 if found == last else 0
+            last = found
+            if repeats % _RETRY_EVERY_LOOKS == 1:
                 self._take(*found)
 
     def _look(self) -> tuple[str, str]:
