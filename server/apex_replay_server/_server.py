@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 log = logging.getLogger("apex_replay_server")
 
 _CHECK_INTERVAL_S = 0.2
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0  # between starts that fail
+# Between starts that fail.
+_FIRST_PAUSE_S = 0.5
+_LONGEST_PAUSE_S = 30.0
 # Another program may take a free port between our finding it and the shard's binding it.
 _FREE_PORT_TRIES = 3
 _MAX_PROBLEM_LENGTH = 2000

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import urllib.request
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -106,7 +107,8 @@ def test_whatever_happens_between_its_slices_is_in_the_new_law(monkeypatch, samp
             keys = contents(replay).keys
             fill(client, 1000 + 20 * len(turns) + np.arange(20))
             client.update(rng.choice(keys, 50), rng.random(50) * 20)
-            client.delete(rng.choice(keys, 25))
+            with mock.patch("time.sleep"):  # a deletion has slices too
+                client.delete(rng.choice(keys, 25))
             turns.append(client.trim())
 
         with monkeypatch.context() as patch:
