@@ -59,21 +59,6 @@ static PyObject *py_rank_distinct(PyObject *self, PyObject *args) {
     return problem ? raise_problem(problem) : PyLong_FromLongLong(count);
 }
 
-static PyObject *py_rows_equal(PyObject *self, PyObject *args) {
-    Py_buffer rows, table, index, out;
-    if (!PyArg_ParseTuple(args, "y*y*y*w*", &rows, &table, &index, &out)) return NULL;
-    int64_t count = COUNT(index), size = count ? rows.len / count : 0;
-    Problem problem = out.len == count ? NULL : WRONG_LENGTHS;
-    for (int64_t i = 0; i < count && !problem; i++) {
-        int64_t row = ((int64_t *)index.buf)[i];
-        if (row < 0 || (size && row >= table.len / size)) problem = "a row is out of range";
-        else ((uint8_t *)out.buf)[i] =
-                !memcmp((uint8_t *)rows.buf + i * size, (uint8_t *)table.buf + row * size, size);
-    }
-    RELEASE(&rows, &table, &index, &out);
-    return none_or_raise(problem);
-}
-
 static PyObject *py_raw_frames(PyObject *self, PyObject *args) {
     Py_buffer data, offsets;
     long long size;
@@ -436,13 +421,11 @@ static PyObject *py_first_foreign(PyObject *self, PyObject *args) {
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 
 static PyMethodDef methods[] = {
-    METHOD(first_equal),   METHOD(rows_equal),    METHOD(unweave),
-    METHOD(encode_deltas), METHOD(pack),          METHOD(check_frames),
-    METHOD(decode_frames), METHOD(spread),        METHOD(gather),
-    METHOD(decode_stored), METHOD(first_outside), METHOD(first_foreign),
-    METHOD(raw_frames),    METHOD(rank_distinct),
-    METHOD(store_bytes),   METHOD(gather_frames), METHOD(decode_places),
-    METHOD(value_sizes),   METHOD(join_values),
+    METHOD(first_equal),   METHOD(rank_distinct), METHOD(raw_frames),    METHOD(unweave),
+    METHOD(encode_deltas), METHOD(pack),          METHOD(check_frames),  METHOD(decode_frames),
+    METHOD(spread),        METHOD(value_sizes),   METHOD(join_values),   METHOD(gather),
+    METHOD(gather_frames), METHOD(decode_places), METHOD(decode_stored), METHOD(store_bytes),
+    METHOD(first_outside), METHOD(first_foreign),
     {NULL, NULL, 0, NULL},
 };
 

@@ -91,12 +91,6 @@ def rank_distinct(values: Ints, distinct: Ints, ranks: Ints) -> int:
     return len(found)
 
 
-def rows_equal(rows: Bytes, table: Bytes, index: Ints, out: Array) -> None:
-    """out[i] says whether rows[i] equals table[index[i]]."""
-    _require(((index >= 0) & (index < len(table))).all(), "a row is out of range")
-    out[:] = (rows == table[index]).all(axis=1)
-
-
 def raw_frames(data: Bytes, offsets: Ints, size: int) -> bytes:
     """The `size` bytes at each offset as a RAW frame, back to back."""
     frames = np.empty((len(offsets), HEADER.size + size), np.uint8)
