@@ -5,6 +5,8 @@ message ever holds a secret.
 """
 
 import base64
+import hashlib
+import hmac
 import os
 import re
 import ssl
@@ -46,6 +48,21 @@ def bearer(name: str, token: Any) -> str:
     if not (0 < len(text) <= _MAX_TOKEN_LENGTH and text.isascii() and text.isprintable()):
         raise InvalidInput(f"{name} must be one line of 1 to {_MAX_TOKEN_LENGTH} ASCII characters")
     return f"Bearer {text}"
+
+
+class ExpectedToken:
+    """Checks headers against a service's token. It never changes, so any thread may use it."""
+
+    def __init__(self, token: str) -> None:
+        self._expected = _digest(bearer("token", token))
+
+    def is_in(self, header: str | bytes) -> bool:
+        return hmac.compare_digest(_digest(header), self._expected)
+
+
+def _digest(value: str | bytes) -> bytes:
+    # Digests have one length, so that the comparison's time does not tell the token's.
+    return hashlib.sha256(value if isinstance(value, bytes) else value.encode()).digest()
 
 
 def read_token(path: str | os.PathLike[str]) -> str:

@@ -8,10 +8,9 @@ import socket
 import ssl
 from collections.abc import Mapping
 
-from apex_replay_core.net import address
+from apex_replay_core.net import address, credentials
 from apex_replay_server.config.plan import Secrets
 from apex_replay_server.config.settings import ServiceSettings
-from apex_replay_server.config.token import Token
 from apex_replay_server.dashboard.listener import Request, Response
 
 _HOST = re.compile(r"(?:\[(?P<ipv6>[^]]+)\]|(?P<name>[^:]+?)\.?)(?::[0-9]*)?")
@@ -38,7 +37,7 @@ class Gate:
         self, service: ServiceSettings, token: str | None, files: Mapping[str, Response]
     ) -> None:
         """`files` are the page's own, by path. They are the same for every service."""
-        self._token = Token(token) if token else None
+        self._token = credentials.ExpectedToken(token) if token else None
         self._files = files
         self._has_tls = bool(service.tls_cert)
         peers = [peer.host for peer in address.parse(service.peers)] if service.peers else []

@@ -13,7 +13,7 @@ from apex_replay_core.health.rates import Rate
 from apex_replay_core.health.report import effective_sample_size
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.shard import survey
-from apex_replay_server.shard.last_minute import LastMinute
+from apex_replay_server.shard.observer import LastMinute
 from apex_replay_server.shard.traffic import Traffic
 from looks import DOWN, NOW_S, look, watched
 from table_driver import Driver
