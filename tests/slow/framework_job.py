@@ -11,6 +11,7 @@ import torch
 from tensordict import TensorDict
 
 import apex_replay as ar
+from apex_replay._recording.recorder import Recorder
 from apex_replay_server import Local, Server
 
 warnings.simplefilter("error", UserWarning)  # PyTorch warns of arrays that are not writable
@@ -173,7 +174,7 @@ def check_fast_path(address, client):
     obs = [TensorDict({"x": torch.full((2, 3), float(t))}, batch_size=[2]) for t in range(5)]
     with (
         ar.Actor(address, n_step=1, num_envs=2, autoreset="same_step") as actor,
-        mock.patch.object(actor._sender, "add", wraps=actor._sender.add) as python_path,
+        mock.patch.object(Recorder, "add", autospec=True, side_effect=Recorder.add) as python_path,
     ):
         for t in range(4):
             action, reward = strided([t, t], "int64"), needing_grad([1.0, 2.0], "bfloat16")

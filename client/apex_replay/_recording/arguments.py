@@ -111,7 +111,8 @@ def reward_rows(value: Any, shape: tuple[int, ...], rows: int | None, limit: flo
 
     A single 0 stands for all zeros, as wrappers give it on a step that only resets.
     """
-    array, wanted = real_array("reward", value), shape if rows is None else (rows, *shape)
+    array = real_array("reward", value)
+    wanted = shape if rows is None else (rows, *shape)
     if not array.ndim and array == 0:
         array = np.zeros(wanted)
     if array.shape != wanted:
@@ -161,7 +162,8 @@ def _of_one_environment(name: str, q_values: Any, action: Any) -> tuple[float, f
         values = q_values.tolist()
         is_index = isinstance(action, (int, np.integer)) and 0 <= action < len(values)
         if is_index and not math.isnan(sum(values)):
-            chosen, best = values[action], max(values)
+            chosen = values[action]
+            best = max(values)
             if chosen >= -_MAX_Q and best <= _MAX_Q:
                 return chosen, best
     array = real_array(name, q_values)

@@ -93,7 +93,8 @@ class Autoreset:
 
         The others arrive as rows of the first steps, though no action has led to them.
         """
-        is_first, rows = ~self.has_row[info.envs], len(info.envs)
+        is_first = ~self.has_row[info.envs]
+        rows = len(info.envs)
         if rows == len(self._all) or not is_first.any():
             return np.zeros(rows, np.bool_)
         if "elapsed_step" in info.entries:  # envpool
@@ -182,7 +183,8 @@ def check_not_timed_out(terminated: Bools, info: StepInfo) -> None:
 
 
 def _with_final_rows(next_obs: Bytes, ended: Bools, key: str, final: Any, packer: Packer) -> Bytes:
-    name, next_obs = f'info["{key}"]', next_obs.copy()
+    name = f'info["{key}"]'
+    next_obs = next_obs.copy()
     is_objects = isinstance(final, np.ndarray) and final.dtype == np.object_ and final.ndim
     if isinstance(final, list) or is_objects:
         if len(final) != len(ended):

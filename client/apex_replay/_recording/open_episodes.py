@@ -57,7 +57,8 @@ class OpenEpisodes:
             found = np.array(known)
             if rows.positions is not None:
                 found = found[runs[found[:, 0], POSITION] == found[:, 2]]
-            runs[found[:, 0], :COUNT], shards[found[:, 0]] = found[:, 1:3], found[:, 3]
+            runs[found[:, 0], :COUNT] = found[:, 1:3]
+            shards[found[:, 0]] = found[:, 3]
         if len(self._view.shards) > 1:
             self._loads = self._loads or _Loads(self._view)
             self._loads.assign(runs, shards, [own for own in earlier if own], lasts)
@@ -88,7 +89,8 @@ def _runs_of(rows: EpisodeRows) -> tuple[Ints, Ints]:
     runs = np.zeros((len(lasts), RUN_COLUMNS), np.int64)
     # Not from a generator, whose state a fork would copy.
     runs[:, NAME] = np.frombuffer(os.urandom(8 * len(lasts)), np.int64)
-    runs[:, COUNT], runs[:, ENDS] = lasts + 1 - firsts, rows.ends[lasts]
+    runs[:, COUNT] = lasts + 1 - firsts
+    runs[:, ENDS] = rows.ends[lasts]
     if rows.positions is not None:
         runs[:, POSITION] = rows.positions[firsts]
     return runs, rows.sources[lasts]
@@ -112,7 +114,8 @@ class _Loads:
     """Owns the steps that each shard has been given, and those that its open episodes have."""
 
     def __init__(self, view: TableView[Any]) -> None:
-        self._view, count = view, len(view.shards)
+        self._view = view
+        count = len(view.shards)
         # Writers that each send little would otherwise leave the shards uneven by chance.
         inserted = np.array([shard.stats.inserted for shard in view.shards])
         fewest = min((shard.stats.inserted for shard in view.live()), default=0)
@@ -135,7 +138,8 @@ class _Loads:
             self._given[down] = max(self._given[down], self._given[live].min())
         for own in replaced:
             self.count_open(own.shard, own.position, -1)
-        lengths, has_ended = runs[:, POSITION] + runs[:, COUNT], runs[:, ENDS] > 0
+        lengths = runs[:, POSITION] + runs[:, COUNT]
+        has_ended = runs[:, ENDS] > 0
         self._ended_episodes += int(has_ended.sum())
         self._ended_steps += int(lengths[has_ended].sum())
         stays_open = np.zeros(len(runs), np.bool_)

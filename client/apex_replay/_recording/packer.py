@@ -26,7 +26,9 @@ class Packer:
     _OWNER = "this actor's first step"
 
     def __init__(self, nest: Nest, root: str, table: ValueTable, warn: Warn) -> None:
-        self.nest, self._table, self._warn = nest, table, warn
+        self.nest = nest
+        self._table = table
+        self._warn = warn
         self.fields = nest.fields((root,))
         self._variable = [index for index, field in enumerate(self.fields) if field.variable]
         self.starts = np.cumsum([0] + [field.size_bytes for field in self.fields]).tolist()

@@ -17,7 +17,8 @@ class Permit:
         self.cells = np.zeros(2, np.uint64).data
 
     def grant(self, thread: int, seal_at: int) -> None:
-        self.cells[_SEAL_AT], self.cells[_THREAD] = seal_at, thread
+        self.cells[_SEAL_AT] = seal_at
+        self.cells[_THREAD] = thread
 
     def withdraw(self) -> None:
         self.cells[_THREAD] = 0

@@ -24,7 +24,9 @@ class ValueTable:
 
     def __init__(self, schema: Schema) -> None:
         self.fresh_bytes = 0  # since `keep_only`
-        self._values, self._handles, self._next = {0: b""}, {b"": 0}, itertools.count(1)
+        self._values = {0: b""}
+        self._handles = {b"": 0}
+        self._next = itertools.count(1)
         self._fixed_bytes = schema.item_bytes
         # By the path of a step's field: its values in one item, and the largest of them in the log.
         self._in_item: dict[Path, int] = {}
@@ -35,7 +37,8 @@ class ValueTable:
 
     def handles(self, path: Path, cells: Array) -> Array:
         """Refuses values with which an item could pass the limit."""
-        path, largest = _in_step(path), max(map(len, cells.flat))
+        path = _in_step(path)
+        largest = max(map(len, cells.flat))
         if largest > self._largest.get(path, 0):
             sizes = self._largest | {path: largest}
             most = self._fixed_bytes + sum(self._in_item[at] * size for at, size in sizes.items())
@@ -51,18 +54,25 @@ class ValueTable:
 
     def keep_only(self, used: Iterable[tuple[Path, Array]]) -> None:
         """Takes each field's path, and the handles of it that are still in the log."""
-        kept, largest = {0: b""}, {}
+        kept = {0: b""}
+        largest = {}
         for path, handles in used:
             own = {handle: self._values[handle] for handle in set(handles.ravel().tolist())}
-            kept, largest[path] = kept | own, max(map(len, own.values()), default=0)
+            kept |= own
+            largest[path] = max(map(len, own.values()), default=0)
         handles_of = {value: handle for handle, value in kept.items()}
-        self._values, self._handles, self._largest, self.fresh_bytes = kept, handles_of, largest, 0
+        # No call comes between these, so Ctrl-C cannot part them.
+        self._values = kept
+        self._handles = handles_of
+        self._largest = largest
+        self.fresh_bytes = 0
 
     def _handle(self, value: bytes) -> int:
         if value not in self._handles:
             while (handle := next(self._next) % _HANDLES) in self._values:
                 pass
-            self._values[handle], self._handles[value] = value, handle
+            self._values[handle] = value
+            self._handles[value] = handle
             self.fresh_bytes += len(value)
         return self._handles[value]
 

@@ -37,7 +37,9 @@ class Delivery:
         actors that start together would fill one shard first.
         """
         self.keeps_ratio = True
-        self._view, self._timeout_s, self._rng = view, timeout_s, rng
+        self._view = view
+        self._timeout_s = timeout_s
+        self._rng = rng
         self._starts_anywhere = starts_anywhere
         self._unassigned: deque[PendingBlock] = deque()
         self._queues: list[ShardQueue] = []  # of equal loads, the earlier is given a block first
@@ -98,7 +100,8 @@ class Delivery:
             attempt.advance(actions)
             if not attempt.is_over:
                 return
-            self._registration, retry_at = None, actions.now
+            self._registration = None
+            retry_at = actions.now
             if not attempt.has_succeeded:
                 retry_at += self._rng.uniform(0, _LONGEST_REGISTRATION_PAUSE_S)
             for queue in self._queues:
@@ -155,7 +158,8 @@ class Delivery:
         return [queue for queue in queues if queue.is_writable(now)] or queues
 
     def _new_queues(self) -> list[ShardQueue]:
-        view, shards = self._view, self._view.shards
+        view = self._view
+        shards = self._view.shards
         first = self._rng.randrange(len(shards)) if self._starts_anywhere else 0
         # Writers that each send little would otherwise leave the shards uneven by chance.
         fewest = min((shard.stats.inserted for shard in view.live()), default=0)

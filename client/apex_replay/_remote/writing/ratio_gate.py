@@ -27,20 +27,25 @@ class RatioGate:
 
     def reset(self) -> None:
         """For when no block waits at the gate. Answers that are under way would go stale."""
-        self.held_since, self._calls, self._ask_at = None, [], -math.inf
+        self.held_since = None
+        self._calls = []
+        self._ask_at = -math.inf
 
     def allowed(self, blocks: Iterable[PendingBlock], actions: Actions) -> int:
         """How many of these blocks may go now. Raises an error of a shard that is up."""
         if not self._calls or not all(call.is_done() for call in self._calls):
             return 0
-        calls, self._calls, now = self._calls, [], actions.now
+        calls = self._calls
+        self._calls = []
+        now = actions.now
         for call in calls:
             if call.error and not isinstance(call.error, Unavailable):
                 raise call.error
         if not (responses := [call.response for call in calls if not call.error]):
             return 0
         if count := self._count(blocks, responses):
-            self.held_since, self._opened_at = None, now
+            self.held_since = None
+            self._opened_at = now
         else:
             self.held_since = now if self.held_since is None else self.held_since
             self._ask_at = now + poll_pause_s(now - self.held_since, _LONGEST_POLL_S)
@@ -56,7 +61,8 @@ class RatioGate:
         request = pb.SampleRequest(table=view.table, sender=view.sender)
         request.known_schema_id = view.schema.id if view.schema else 0
         if self.held_since is not None:
-            request.writer_waits, request.writer_waited_s = True, actions.now - self.held_since
+            request.writer_waits = True
+            request.writer_waited_s = actions.now - self.held_since
         self._calls = [actions.start(Call(shard, request)) for shard in view.live()]
 
     def _count(self, blocks: Iterable[PendingBlock], responses: list[pb.SampleResponse]) -> int:

@@ -29,7 +29,8 @@ class Registration:
         self.schema = schema
         self.is_over = self.has_succeeded = False
         self.error: Exception | None = None
-        self._view, self._steps = view, self._run()
+        self._view = view
+        self._steps = self._run()
         self._calls: list[Call] = []
         self._return_s = min(SHARD_RETURN_S, timeout_s / 2)
 
@@ -49,11 +50,13 @@ class Registration:
         except Unavailable:
             self.is_over = True
         except Exception as error:
-            self.is_over, self.error = True, error
+            self.is_over = True
+            self.error = error
 
     def _run(self) -> Generator[list[Call], None, None]:
         """Yields the calls of each step, and goes on once all of them have been answered."""
-        view, schema = self._view, self.schema
+        view = self._view
+        schema = self.schema
         request = pb.DescribeRequest(table=view.table, claim_for=schema.id)
         claims = [Call(shard, request) for shard in view.live()]
         yield from filter(None, (claims[:1], claims[1:]))

@@ -22,8 +22,10 @@ from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # Blocks share a request only if they have had to wait. This much takes a shard milliseconds.
-_REQUEST_BLOCKS, _REQUEST_BYTES = 64, 8 << 20
-_BUSY_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 0.5
+_REQUEST_BLOCKS = 64
+_REQUEST_BYTES = 8 << 20
+_BUSY_PAUSE_S = 0.05
+_LONGEST_PAUSE_S = 0.5
 # A shard that cannot write its disk is given nothing for this long, if another can.
 _AVOID_S = 2.0
 
@@ -56,10 +58,13 @@ class ShardQueue:
         self.load = load  # the items that it has been given, by which the shards are kept even
         self.possible_duplicates = 0
         self.is_full = False  # the table is a queue, and has said that it has no room
-        self._view, self._writer_id, self._sequence = view, writer_id, 0
+        self._view = view
+        self._writer_id = writer_id
+        self._sequence = 0
         self._waiting: deque[PendingBlock] = deque()
         self._request: _Request | None = None
-        self._disk_problem, self._avoided_until = "", -math.inf
+        self._disk_problem = ""
+        self._avoided_until = -math.inf
 
     def is_idle(self) -> bool:
         return not self._request and not self._waiting
@@ -75,7 +80,8 @@ class ShardQueue:
 
     def expected_size(self) -> int:
         """The shard's size as last heard, with the items that are on their way to it."""
-        size, request = self.shard.stats.size, self._request
+        size = self.shard.stats.size
+        request = self._request
         if not self.shard.is_up or self.stranded_items():
             return size
         if request:
@@ -100,7 +106,8 @@ class ShardQueue:
     def note_registration(self, error: Exception | None, retry_at: float, actions: Actions) -> None:
         """The attempt to register `needed_schema` is over."""
         assert self._request
-        self._request.is_unregistered, self._request.retry_at = False, retry_at
+        self._request.is_unregistered = False
+        self._request.retry_at = retry_at
         if error:
             actions.fail(self._request.blocks, error)
             self._request = None
@@ -112,10 +119,8 @@ class ShardQueue:
             request.call = None
             if isinstance(call.error, Unavailable):
                 if not isinstance(call.error, NotSent):
-                    request.may_be_stored, request.unanswered_by = (
-                        True,
-                        self.shard.stats.instance_id,
-                    )
+                    request.may_be_stored = True
+                    request.unanswered_by = self.shard.stats.instance_id
             elif call.error:
                 actions.fail(request.blocks, call.error)
                 self._request = None
@@ -126,15 +131,18 @@ class ShardQueue:
 
     def take_back(self, timeout_s: float, actions: Actions) -> list[PendingBlock]:
         """The blocks that should go to another shard. Call it only if one can take them."""
-        request, blocks = self._request, []
+        request = self._request
+        blocks = []
         if self.shard.is_up and not (request and request.waits_for_disk):
             return []
         if request and not request.call:
             if not request.may_be_stored or actions.is_time(request.waits_since + timeout_s):
-                blocks, self._request = request.blocks, None
+                blocks = request.blocks
+                self._request = None
             if blocks and request.may_be_stored:
                 self._count_duplicates(sum(block.items for block in blocks))
-        blocks, self._waiting = [*blocks, *self._waiting], deque()
+        blocks = [*blocks, *self._waiting]
+        self._waiting = deque()
         self.load -= sum(block.items for block in blocks)
         return blocks
 
@@ -153,16 +161,19 @@ class ShardQueue:
                 sizes[self.shard.index] = self.shard.stats.size
                 request.message.shard_sizes[:] = sizes
             if not request.may_be_stored:
-                request.waits_since, request.size_before = actions.now, self.shard.stats.size
+                request.waits_since = actions.now
+                request.size_before = self.shard.stats.size
             blocks = [pending.block for pending in request.blocks]
             request.call = actions.start(Call(self.shard, request.message, blocks))
 
     def _take_response(
         self, request: _Request, response: pb.InsertResponse, actions: Actions
     ) -> None:
-        now, waited_s = actions.now, actions.now - request.began_at
+        now = actions.now
+        waited_s = actions.now - request.began_at
         disk_problem = response.unwritten or (response.stats.disk_problem if response.busy else "")
-        request.waits_for_disk, self.is_full = bool(disk_problem), response.full
+        request.waits_for_disk = bool(disk_problem)
+        self.is_full = response.full
         if disk_problem:
             self._note_disk_problem(disk_problem, now)
         else:
@@ -173,7 +184,8 @@ class ShardQueue:
         elif response.busy:
             spread = 0.5 + self._writer_id / 2**64  # so that writers do not all return at once
             pause_s = poll_pause_s(_BUSY_PAUSE_S + waited_s, _LONGEST_PAUSE_S)
-            request.may_be_stored, request.retry_at = True, now + spread * pause_s
+            request.may_be_stored = True
+            request.retry_at = now + spread * pause_s
         elif response.full:  # the shard has waited for room already, so there is no pause
             request.may_be_stored = True
         elif response.unregistered:
@@ -182,9 +194,12 @@ class ShardQueue:
             actions.fail(request.blocks, InvalidInput(response.refusal))
             self._request = None
         else:
-            key, self._disk_problem, self._request = response.first_key, "", None
+            key = response.first_key
+            self._disk_problem = ""
+            self._request = None
             for block in request.blocks:
-                block.first_key, key = key, key + block.items * keys.STEP
+                block.first_key = key
+                key = key + block.items * keys.STEP
             actions.settled += request.blocks
 
     def _note_disk_problem(self, problem: str, now: float) -> None:
@@ -203,7 +218,8 @@ class ShardQueue:
 
     def _next_request(self, actions: Actions) -> _Request | None:
         blocks: list[PendingBlock] = []
-        size_bytes, self.is_full = 0, False
+        size_bytes = 0
+        self.is_full = False
         while self._waiting and len(blocks) < _REQUEST_BLOCKS:
             block = self._waiting[0]
             if block.is_abandoned:

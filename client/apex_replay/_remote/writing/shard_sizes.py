@@ -12,7 +12,8 @@ from apex_replay._table_view import ShardView, TableView
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # A size is asked for again at the first age. From the second on, inserts wait for the answer.
-_ASK_AFTER_S, _STALE_AFTER_S = 1.0, 1.5
+_ASK_AFTER_S = 1.0
+_STALE_AFTER_S = 1.5
 # A shard that is slower than this to answer counts with its last known size, as one that is down.
 _ANSWER_S = 0.25
 

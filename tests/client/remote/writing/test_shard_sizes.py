@@ -5,10 +5,10 @@ import random
 import numpy as np
 
 from apex_replay._recording.backlog import PendingBlock
-from apex_replay._remote.sampling.reader import Reader, Spec
-from apex_replay._remote.sampling.rounds import Round
-from apex_replay._remote.table_view import ShardView, TableView
 from apex_replay._remote.writing.delivery import Delivery
+from apex_replay._sampling.reader import Reader, Spec
+from apex_replay._sampling.rounds import Round
+from apex_replay._table_view import ShardView, TableView
 from apex_replay._values import nests
 from apex_replay._values.warn_once import never_warn
 from apex_replay_core.codec.blocks import Block
@@ -92,5 +92,5 @@ def test_a_draw_has_every_shard_s_size_unless_there_is_only_one():
         view = view_of(sizes)
         view.shards[-1].is_up = len(sizes) == 1
         spec = Spec(2, "batch", True, True)
-        requests = Round(Reader(view, never_warn), view.live(), spec, 1, False).requests()
+        requests = Round(Reader([view], never_warn), view.live(), spec, 1, False).requests()
         assert {tuple(request.shard_sizes) for request in requests} == {tuple(expected)}
