@@ -9,14 +9,6 @@ DEFAULT_TABLE = "replay"
 ANY_TABLE = "*"  # to Describe, for a caller that knows no name
 SHARE_NAME = "apex-replay"
 QUEUE = "fifo"  # the sampler that makes a table a queue
-# What a table may hold beyond plain items. A caller or a release that lacks one is refused by name.
-EPISODES = "episodes"
-VARIABLE_FIELDS = "variable_fields"
-EXTENDED_NESTS = "extended_nests"
-DELETIONS = "deletions"
-TEXT_PARAMS = "text_params"
-TUPLE_NAMES = "tuple_names"
-FEATURES = (EPISODES, VARIABLE_FIELDS, EXTENDED_NESTS, DELETIONS, TEXT_PARAMS, TUPLE_NAMES)
 
 _TABLE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 

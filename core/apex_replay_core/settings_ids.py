@@ -5,15 +5,15 @@ import hashlib
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # The options on which an item's mass depends, given its priority.
-_LAW_OPTIONS = ("sampler", "alpha", "priority_clip", "terminal_bias")
+_MASS_OPTIONS = ("sampler", "alpha", "priority_clip", "terminal_bias")
 
 
 def of(settings: pb.TableSettings) -> int:
     return _of_values(settings, [*pb.TableSettings.DESCRIPTOR.fields_by_name])
 
 
-def of_law(settings: pb.TableSettings) -> int:
-    return _of_values(settings, [*_LAW_OPTIONS])
+def of_masses(settings: pb.TableSettings) -> int:
+    return _of_values(settings, [*_MASS_OPTIONS])
 
 
 def _of_values(settings: pb.TableSettings, options: list[str]) -> int:

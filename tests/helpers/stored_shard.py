@@ -147,8 +147,9 @@ class StoredShard:
 
     def neighbours(self):
         """By each step's id: those of the steps before and after it in a window, or None."""
-        ids = dict(
-            zip(self.table.index.live_among(self.table.span).tolist(), self.items(), strict=True)
-        )
-        found = self.table.episodes.follow(np.array(list(ids), np.int64), -1, 3).tolist()
+        index = self.table._parts.index
+        ids = dict(zip(index.live_among(index.span).tolist(), self.items(), strict=True))
+        found = self.table._parts.store.episodes.follow(
+            np.array(list(ids), np.int64), -1, 3
+        ).tolist()
         return {ids[own]: (ids.get(before), ids.get(after)) for before, own, after in found}

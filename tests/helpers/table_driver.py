@@ -10,10 +10,10 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Chosen
 from apex_replay_server.config.settings import TableSettings
-from apex_replay_server.table.capacity import Shard
-from apex_replay_server.table.items import Incoming
+from apex_replay_server.table.items import Incoming, Wanted
+from apex_replay_server.table.queue import new_table
 from apex_replay_server.table.store.located import Scratch
-from apex_replay_server.table.table import Table, TableOptions
+from apex_replay_server.table.table_options import ShardPosition, TableOptions
 
 SCRATCH = Scratch()
 
@@ -27,9 +27,9 @@ class Driver:
 
     def __init__(self, width=3, max_bytes=2**40, **options):
         self.settings = pb.TableSettings(**TableSettings(**options).resolved())
-        self.table = Table(
+        self.table = new_table(
             TableOptions(self.settings, max_bytes, Chosen(max_bytes=max_bytes)),
-            Shard(0, 1),
+            ShardPosition(0, 1),
             keys.first_serial("replay", 0),
             np.random.default_rng(0),
         )
@@ -42,8 +42,17 @@ class Driver:
         new = list(Encoder(self.schema).blocks(columns, len(ids), len(ids)))
         if ids[0] % 2:  # so that the table holds two layouts
             new = [blocks.to_plain(self.schema, new, len(ids))]
-        first = self.table.insert(Incoming(new, np.nan_to_num(values), ~np.isnan(values)), 0)
-        return first + keys.STEP * np.arange(len(ids))
+        incoming = Incoming(new, np.nan_to_num(values), ~np.isnan(values))
+        self.table.check_insert(incoming)
+        return self.table.insert(incoming, 0) + keys.STEP * np.arange(len(ids))
+
+    def draw(self, size, **how):
+        (found,) = self.table.draw(Wanted([size], **how), 0).parts
+        return found
+
+    def count_batches(self, count):
+        """As if they had been drawn."""
+        self.table.draw(Wanted([0] * count), 0)
 
     def ids(self, found):
         if not len(found.keys):

@@ -81,8 +81,8 @@ def leave_options_to_the_data_directory(world):
 _SMALL_THRESHOLDS = {
     "shard.saves.EVERY_S": 0,
     "local.save_schedule._TIME_FRACTION": np.inf,
-    "table.store.compaction.SLICE_BLOCKS": 2,
-    "table.store.compaction.SLICE_ITEMS": 9,
+    "table.store.compacting.SLICE_BLOCKS": 2,
+    "table.store.compacting.SLICE_ITEMS": 9,
     "table.episodes.links._MOST_RUNS_WALKED": 2,
     "table.episodes.run_list._MIN_ROWS": 4,
     "table.episodes.run_list._SMALLEST_GROUP_ROWS": 2,

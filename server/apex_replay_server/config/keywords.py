@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
+from apex_replay_server.table.samplers import SamplerName
+
 # Each also takes its spelling on the command line, such as "2M" or "8GiB". None is the default.
 _Number = float | str | None
 _Path = str | os.PathLike[str] | None
@@ -17,7 +19,7 @@ class TableKeywords(TypedDict, total=False):
     max_disk_bytes: _Number
     min_size: _Number
     trim_every: _Number
-    sampler: Literal["proportional", "uniform", "rank", "fifo"] | None
+    sampler: Literal[SamplerName, "fifo"] | None
     alpha: _Number
     epsilon: _Number
     priority_clip: _Number

@@ -12,9 +12,9 @@ from apex_replay_core import limits, names
 from apex_replay_core import text_files as files
 from apex_replay_core.net import address
 from apex_replay_server.config import logs, spelling
-from apex_replay_server.table.samplers.selectors import SELECTORS
+from apex_replay_server.table import samplers
 
-SAMPLERS = tuple(SELECTORS)
+SAMPLERS = (*samplers.SAMPLERS, names.QUEUE)
 # No message shows the value of these options, which may be the secret itself, given by mistake.
 SECRET_FILES = ("token_file", "tls_key")
 _LEAST_BYTES = 10_000

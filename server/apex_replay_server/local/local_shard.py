@@ -19,12 +19,12 @@ from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_core.in_process import BatchSpec, DirectDraw, StoredItems
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.plan import ShardPlan, TablePlan
-from apex_replay_server.local.direct_table import DirectTable
 from apex_replay_server.local.save_schedule import SaveSchedule
 from apex_replay_server.local.shard_lock import ShardLock
 from apex_replay_server.shard import draws, inserts, publishing, reads, reconfiguring, removals
 from apex_replay_server.shard.operation import Operation, Paused, run_at_once, run_until_pause
 from apex_replay_server.shard.saves import TableSaves
+from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import NotFound
 from apex_replay_server.storage.disk_work import MustRestart
 from apex_replay_server.table.items import Found, Incoming
@@ -52,7 +52,7 @@ class LocalShard:
             self._shard = reconfiguring.start(plan, stack, ask=ask)
             self._directory_lock = stack.pop_all()
         self._schedules: dict[str, SaveSchedule] = {}
-        self._direct: dict[str, DirectTable] = {}
+        self._in_memory: dict[str, ServedTable] = {}  # the tables that have no data directory
         self._adopt_tables()
 
     # The operations, with their messages
@@ -137,16 +137,16 @@ class LocalShard:
         return self._lock.call_briefly(lambda: self._shard.table(table).table.get(keys).groups())
 
     def draw(self, table: str, spec: BatchSpec) -> DirectDraw | None:
-        direct, drawn = self._direct.get(table), None
-        if direct and direct.is_safe_to_interrupt:
-            drawn = self._lock.call_briefly(direct.draw, spec, False)
+        drawn = None
+        if (served := self._in_memory.get(table)) and served.table.is_safe_to_interrupt:
+            drawn = self._lock.call_briefly(draws.draw_batch, served, spec, False)
         drawn = drawn or self._run(table, self._draw(table, spec))
         if drawn and self.waiters:
             self._wake_waiters()
         return drawn
 
     def _draw(self, table: str, spec: BatchSpec) -> Operation[DirectDraw | None]:
-        drawn = self._direct[self._shard.table(table).name].draw(spec, True)
+        drawn = draws.draw_batch(self._shard.table(table), spec, may_evict=True)
         yield from self._shard.commit_removals()
         return drawn
 
@@ -157,8 +157,8 @@ class LocalShard:
             )
 
     def try_set_priorities(self, table: str, keys: Array, td_errors: Array) -> bool:
-        if (direct := self._direct.get(table)) and direct.is_safe_to_interrupt:
-            return self._lock.call_briefly(direct.update, keys, td_errors)
+        if served := self._in_memory.get(table):
+            return self._lock.call_briefly(served.table.try_update, keys, td_errors)
         return False
 
     # For its clients' own state
@@ -256,7 +256,8 @@ class LocalShard:
 
     def _adopt_tables(self) -> None:
         for name, served in self._shard.tables.items():
-            self._direct[name] = DirectTable(served)
+            if not served.disk.journal:
+                self._in_memory[name] = served
             served.items_changed.listeners.add(self._wake_waiters)
             served.params_changed.listeners.add(self._wake_waiters)
             if served.disk.journal and name not in self._schedules:
@@ -276,7 +277,7 @@ class LocalShard:
     def _free(self) -> None:
         self._lock.is_closed = True
         self._shard.drop_tables()
-        self._direct = {}
+        self._in_memory = {}
         self._schedules = {}
         self._directory_lock.close()
         self._wake_waiters()

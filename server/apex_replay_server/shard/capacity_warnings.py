@@ -6,6 +6,7 @@ import math
 from apex_replay_server.shard.operation import Clock
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.journal import Journal
+from apex_replay_server.table.budget import Usage
 
 log = logging.getLogger("apex_replay_server")
 
@@ -35,7 +36,7 @@ class CapacityWarnings:
     def check(self) -> None:
         """Call it after each insert, and when another table has pushed out items of this one."""
         table = self._table
-        if not self._has_forecast and table.span:
+        if not self._has_forecast and table.size:
             self._has_forecast = True
             self._forecast()
         dropped, self._dropped = self._dropped, table.dropped_for_bytes
@@ -44,33 +45,36 @@ class CapacityWarnings:
             log.warning(
                 "table %r: this shard's share of %s, %s B, holds only %s items, so the "
                 "oldest are dropped before the capacity is reached",
-                *(self._name, self._limit_name, f"{self._limit:,}", f"{len(table.index):,}"),
+                *(
+                    self._name,
+                    self._limit_name,
+                    f"{self._usage().limit_bytes:,}",
+                    f"{table.size:,}",
+                ),
                 extra={"table": self._name},
             )
 
-        if table.cold and not self._has_large_index:
-            self._has_large_index = table.footprint().of_index().counted_bytes > table.max_bytes
+        if table.has_log and not self._has_large_index:
+            self._has_large_index = self._usage().index_bytes > table.options.max_bytes
             if self._has_large_index:
                 log.warning(
                     "table %r: the index of this shard's %s items needs more memory than its share "
                     "of max_bytes, %s B, and takes it",
-                    *(self._name, f"{len(table.index):,}", f"{table.max_bytes:,}"),
+                    *(self._name, f"{table.size:,}", f"{table.options.max_bytes:,}"),
                     extra={"table": self._name},
                 )
 
     @property
     def _limit_name(self) -> str:
-        return "max_disk_bytes" if self._table.cold else "max_bytes"
+        return "max_disk_bytes" if self._table.has_log else "max_bytes"
 
-    @property
-    def _limit(self) -> int:
-        table = self._table
-        return table.size_limit if table.cold else self._contents.budget.limit_of(table)
+    def _usage(self) -> Usage:
+        return self._contents.budget.usage_of(self._table)
 
     def _forecast(self) -> None:
         table = self._table
-        each = table.size_bytes // len(table.index) + table.extra_item_bytes
-        rooms = {self._limit_name: self._limit}
+        each = self._usage().item_bytes
+        rooms = {self._limit_name: self._usage().limit_bytes}
         if journal := self._journal:
             rooms["the disk"] = journal.free_bytes + journal.size_bytes
         where = min(rooms, key=rooms.__getitem__)

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_core import limits, windows
+from apex_replay_core import windows
 from apex_replay_core.arrays import Bools, Floats, Ints, from_bytes
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, Unavailable
+from apex_replay_core.in_process import BatchSpec, DirectDraw
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard.operation import Lane, OnDisk, Operation, Stalled
 from apex_replay_server.shard.reads import keys_in
@@ -17,6 +18,8 @@ from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import Shard, check_count
 from apex_replay_server.storage.disk_work import DiskWork
 from apex_replay_server.table.items import Found, Wanted
+from apex_replay_server.table.queue import Queue
+from apex_replay_server.table.store.log_view import Unreadable
 
 _MAX_BATCHES = 4096
 
@@ -45,10 +48,10 @@ def sample(shard: Shard, request: pb.SampleRequest) -> Operation[SampleAnswer]:
     if request.reader.sequence:
         served.check_order(request.reader)
     shard.note_sizes(served, request.shard_sizes)
-    if served.table.selector.consumes:
+    if isinstance(served.table, Queue):
         return (yield from _take_from_queue(served, request))
     answer: SampleAnswer
-    if served.table.cold and any(request.counts):
+    if served.table.has_log and any(request.counts):
         try:
             answer = yield OnDisk(served.disk, Lane.READS, draw_and_load(served, request), "always")
         except Stalled:
@@ -80,7 +83,7 @@ def _take_from_queue(served: ServedTable, request: pb.SampleRequest) -> Operatio
     if request.counts and Lane.LOG in disk.stalled_lanes:
         raise Unavailable(disk.stall_message(Lane.LOG))
     # A reader's requests must keep their order, as each may give items back.
-    if served.table.cold and (has_reader or any(request.counts)):
+    if served.table.has_log and (has_reader or any(request.counts)):
         answer = yield from disk.read(draw_and_load(served, request), "before it begins")
     else:
         answer = _draw(served, request)
@@ -94,19 +97,19 @@ def _take_from_queue(served: ServedTable, request: pb.SampleRequest) -> Operatio
 def draw_and_load(served: ServedTable, request: pb.SampleRequest) -> DiskWork[SampleAnswer]:
     """A draw from a table that may have cold items."""
     oldest = None
-    if served.table.selector.consumes:
-        check_draw(served, _wanted_by(request))
-        oldest = yield from _load_oldest(served, sum(request.counts))
+    if isinstance(served.table, Queue):
+        _check_draw(served, _wanted_by(request))
+        oldest = yield from _load_oldest(served, served.table, sum(request.counts))
     answer = _draw(served, request, oldest)
     for index, part in enumerate(answer.parts):
         answer.parts[index] = yield from served.disk.load(part)
     return answer
 
 
-def _load_oldest(served: ServedTable, count: int) -> DiskWork[Found | None]:
+def _load_oldest(served: ServedTable, queue: Queue, count: int) -> DiskWork[Found | None]:
     """A queue's next items, if any are cold. It reads again if they change during the read."""
     loaded = None
-    while (found := served.table.oldest(count)).read:
+    while (found := queue.oldest(count)).read:
         if loaded and np.array_equal(loaded.keys, found.keys):
             return found._replace(items=loaded.items, read=None)
         loaded = yield from served.disk.cold_read(functools.partial(_in_own_memory, found))
@@ -130,71 +133,73 @@ def _draw(
     served: ServedTable, request: pb.SampleRequest, oldest: Found | None = None
 ) -> SampleAnswer:
     table = served.table
-    wanted = _wanted_by(request)
-    check_draw(served, wanted)
-    if not -limits.PRIORITY <= request.lead_offset <= 0:
-        raise InvalidInput(f"lead_offset is {request.lead_offset}, but must be at most 0")
-    check_count("warm_up", request.warm_up, "items", table.settings.min_size)
-    table.capacity.check_sizes(sizes := request.shard_sizes)
+    wanted = _wanted_by(request, oldest)
+    _check_draw(served, wanted)
     if request.HasField("updates"):
         set_priorities(served, *_updates_in(request.updates))
-    if sizes:
-        table.capacity.note_sizes(list(sizes))
-    add_view(served, wanted.window)
-    if request.HasField("lead_offset"):
-        table.counters.lengthen_warm_up(request.lead_offset)
+    _add_view(served, wanted.window)
     now_s = served.clock.wall()
-    lease_version = table.selector.leases.version
-    parts = table.draw(wanted, now_s, oldest)
-    if parts is not None and len(wanted.counts):
-        moved = sum(request.counts) - request.charged if request.HasField("charged") else 0
-        table.counters.charge(moved, request.warm_up if request.HasField("warm_up") else None)
+    lease_version = _lease_version(served)
+    parts, stats, eligible = table.draw(wanted, now_s)
     for part in parts or ():
         served.traffic.note_draw(part.items.born_us, now_s)
     _note_waiting(served, request, is_drawn=parts is not None)
     response = pb.SampleResponse(
-        drawn=parts is not None, stats=served.stats(), key_order=table.key_order
+        drawn=parts is not None,
+        stats=served.completed(stats),
+        key_order=table.key_order,
+        eligible=eligible,
     )
-    if windows.whole_shape(wanted.window):
-        selector = table.selector_for(wanted.window)
-        tree = selector.tree
-        eligible = pb.Stats(size=selector.size, mass=tree.mass, min_mass=tree.min_mass)
-        response.eligible.CopyFrom(eligible)
     if writer := request.sender.id:
         now = served.clock.monotonic()
         response.writer_yields = served.fairness.must_yield(writer, request.writer_waited_s, now)
     schema = table.schema
     if schema and (schema.id != request.known_schema_id or schema.has_tuple_names):
         response.schema.CopyFrom(schema.proto)
-    if response.drawn:
-        table.count_batches(len(wanted.counts))
-        if sizes:
-            table.keep_within_hard_capacity()
-    if parts or table.selector.leases.version != lease_version:
+    if parts or _lease_version(served) != lease_version:
         served.items_changed.announce()
     return SampleAnswer(response, parts or [], schema)
 
 
-def check_draw(served: ServedTable, wanted: Wanted) -> None:
-    """An error about a window names the table, since a mix has several."""
+def draw_batch(served: ServedTable, spec: BatchSpec, may_evict: bool) -> DirectDraw | None:
+    """A Local's draw of one batch, with no messages. See `Table.draw_batch`."""
+    size, _, _, replace, window = spec
+    if window and may_evict:
+        _check_draw(served, Wanted((size,), distinct=not replace, window=window))
+        _add_view(served, window)
+    try:
+        batch = served.table.draw_batch(spec, served.clock.wall(), may_evict)
+    except Unreadable as error:
+        served.disk.note_read_error(error)
+        raise
+    except InvalidInput as error:
+        raise _naming_table(served, window, error) from None
+    if batch:
+        served.reader_waited_at = -math.inf
+    return batch
+
+
+def _check_draw(served: ServedTable, wanted: Wanted) -> None:
     try:
         served.table.check_draw(wanted)
     except InvalidInput as error:
-        if not wanted.window:
-            raise
-        raise InvalidInput(f"table {served.name!r}: {error}") from None
+        raise _naming_table(served, wanted.window, error) from None
 
 
-def lacks_view(served: ServedTable, window: windows.Window | None) -> bool:
-    shape = windows.whole_shape(window)
-    return shape is not None and shape not in served.table.laws[0].whole.selectors
+def _naming_table(
+    served: ServedTable, window: windows.Window | None, error: InvalidInput
+) -> InvalidInput:
+    """An error about a window names the table, since a mix has several."""
+    return InvalidInput(f"table {served.name!r}: {error}") if window else error
 
 
-def add_view(served: ServedTable, window: windows.Window | None) -> None:
-    if lacks_view(served, window):
-        served.table.selector_for(window)
-        served.table.keep_within_bytes()
+def _add_view(served: ServedTable, window: windows.Window | None) -> None:
+    if served.table.add_view(window):
         served.keep_within_budget()
+
+
+def _lease_version(served: ServedTable) -> int:
+    return served.table.lease_version if isinstance(served.table, Queue) else 0
 
 
 def _note_waiting(served: ServedTable, request: pb.SampleRequest, is_drawn: bool) -> None:
@@ -207,7 +212,7 @@ def _note_waiting(served: ServedTable, request: pb.SampleRequest, is_drawn: bool
         served.reader_waited_at = -math.inf
 
 
-def _wanted_by(request: pb.SampleRequest) -> Wanted:
+def _wanted_by(request: pb.SampleRequest, oldest: Found | None = None) -> Wanted:
     check_count("counts", len(request.counts), "batches", _MAX_BATCHES)
     counts = list(request.counts)
     check_count("counts", sum(counts), "items")
@@ -220,6 +225,11 @@ def _wanted_by(request: pb.SampleRequest) -> Wanted:
         window=windows.from_proto(request.window) if request.HasField("window") else None,
         plain=request.plain,
         ignores_min_size=request.ignores_min_size,
+        shard_sizes=request.shard_sizes,
+        charged=request.charged if request.HasField("charged") else None,
+        warm_up=request.warm_up if request.HasField("warm_up") else None,
+        lead_offset=request.lead_offset if request.HasField("lead_offset") else None,
+        oldest=oldest,
     )
 
 

@@ -29,6 +29,7 @@ from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import Shard, check_count
 from apex_replay_server.storage.disk_work import DiskWork, MustRestart, run_now
 from apex_replay_server.table.items import Incoming
+from apex_replay_server.table.queue import Queue
 
 _MAX_BLOCKS = 4096
 # Once a table's waiting inserts hold more than this, the next ones are answered `busy`.
@@ -79,6 +80,7 @@ class Insert(NamedTuple):
             max_priority_elsewhere=request.max_priority_elsewhere if has_elsewhere else None,
             priorities_are_final=request.priorities_are_final,
             are_blocks_trusted=self.is_from_this_process,
+            shard_sizes=request.shard_sizes,
         )
 
 
@@ -130,7 +132,7 @@ def append(shard: Shard, table: str, schema: Schema, new: Incoming) -> Operation
 
 def writer_may_go_on(served: ServedTable, last_key: int) -> bool:
     """A queue keeps the writer of stored items waiting until they are all within its capacity."""
-    is_visible = served.table.selector.is_visible(last_key)
+    is_visible = served.table.is_visible(last_key)
     served.writer_waited_at = -math.inf if is_visible else served.clock.monotonic()
     return is_visible
 
@@ -154,7 +156,7 @@ def _can_go_on(served: ServedTable, insert: Insert) -> bool:
         return True  # it would be refused
     if first_key is None:
         return served.table.has_room()
-    return served.table.selector.is_visible(_last_key(insert, first_key))
+    return served.table.is_visible(_last_key(insert, first_key))
 
 
 def _attempt(served: ServedTable, insert: Insert) -> Operation[pb.InsertResponse]:
@@ -195,16 +197,14 @@ def answer(
             response.unregistered = True
         elif is_stalled:
             response.unwritten = served.disk.stall_message(Lane.LOG)
-        elif not request.writer_id and table.selector.consumes:
+        elif not request.writer_id and isinstance(table, Queue):
             raise InvalidInput("writer_id is 0, but a queue must recognise a request sent again")
         else:
             new = insert.incoming()
-            first_key = yield from _store(
-                served, new, request.writer_id, request.sequence, request.shard_sizes
-            )
+            first_key = yield from _store(served, new, request.writer_id, request.sequence)
             _acknowledge(served, insert, first_key, response)
     except InvalidInput as error:
-        table.counters.refusals += 1
+        table.note_refusal()
         response.refusal = str(error)
     except OSError as error:
         response.unwritten = served.disk.note_write_error(error)
@@ -217,27 +217,24 @@ def _store(
     new: Incoming,
     writer_id: int = 0,
     sequence: int = 0,
-    sizes: Sequence[int] = (),
 ) -> DiskWork[int]:
     """Checks the items, logs them and stores them. Returns the first key."""
     table = served.table
     journal = served.disk.journal
     now_s = served.clock.wall()
     table.check_insert(new)
-    table.capacity.check_sizes(sizes)
     if journal:
         served.being_written = (writer_id, sequence)
         try:
-            if table.selector.consumes:
+            if isinstance(table, Queue):
                 # Log first the draws that made the room, or a restore could find too many items.
                 yield from journal.commit()
             yield from journal.append(new, writer_id, sequence, now_s)
         finally:
             served.being_written = None
-    table.capacity.note_sizes(list(sizes))
     oldest_key = table.first_key if journal else 0
     try:
-        first_key = table.insert_checked(new, now_s)
+        first_key = table.insert(new, now_s)
     except Exception as error:  # such as memory that the system refuses
         if journal:
             raise MustRestart(f"cannot store items that are in the log: {error!r}") from error

@@ -9,13 +9,13 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_core.keys import era_of
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.shard.last_minute import MARK_INTERVAL_S, LastMinute
-from apex_replay_server.shard.room import memory_of
 from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import Shard, check_count
 from apex_replay_server.shard.survey import CallLater, Surveyor
 from apex_replay_server.table.episodes.windows import only
 from apex_replay_server.table.items import Found
 from apex_replay_server.table.kernels.twin import SEGMENT
+from apex_replay_server.table.queue import Queue
 from apex_replay_server.table.store.located import ON_DISK, Located, Scratch, blocks_of
 
 _SURVEY_TIME_FRACTION = 0.01
@@ -87,9 +87,11 @@ class Observer:
         if era_of(self._at_start[served]) == era_of(seen.stats):
             seen.at_start.CopyFrom(self._at_start[served])
         seen.restored_items = self._at_start[served].size
-        seen.max_bytes, seen.free_bytes = memory_of(served.contents)
+        usage = served.contents.budget.usage_of(table)
+        seen.max_bytes = usage.memory_bytes
+        seen.free_bytes = usage.free_bytes
         served.traffic.fill_in_activity(seen)
-        if table.selector.consumes:
+        if isinstance(table, Queue):
             return
         if (survey := self._surveyors[served].latest()) is not None:
             seen.survey.CopyFrom(survey)

@@ -11,13 +11,13 @@ from apex_replay_proto.v1.storage_pb2 import Chosen
 from apex_replay_server.config.plan import ShardPlan, TablePlan
 from apex_replay_server.shard.operation import Clock
 from apex_replay_server.shard.served_table import ServedTable
-from apex_replay_server.storage import changes
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.journal import Journal
 from apex_replay_server.storage.restore import MakeEmpty, ShardFolder
 from apex_replay_server.table.budget import Budget
-from apex_replay_server.table.capacity import Shard
-from apex_replay_server.table.table import Table, TableOptions
+from apex_replay_server.table.option_change import reserving_memory
+from apex_replay_server.table.queue import new_table
+from apex_replay_server.table.table_options import ShardPosition, TableOptions
 
 
 def options_of(plan: TablePlan) -> TableOptions:
@@ -66,9 +66,9 @@ class Opener:
 
     def _empty(self, name: str, table: TablePlan, budget: Budget) -> Contents:
         plan = self._plan
-        shard = Shard(plan.shard_index, plan.shard_count)
+        shard = ShardPosition(plan.shard_index, plan.shard_count)
         seed = None if plan.seed is None else [plan.seed, shard.index, *name.encode()]
         serial = keys.first_serial(name, self._clock.wall())
         rng = np.random.default_rng(seed)
-        with changes.reserving_memory(name, table.settings):
-            return Contents(Table(options_of(table), shard, serial, rng), budget)
+        with reserving_memory(name, table.settings):
+            return Contents(new_table(options_of(table), shard, serial, rng), budget)

@@ -78,7 +78,7 @@ def _scan(served: ServedTable, request: pb.ScanRequest) -> DiskWork[ReadAnswer]:
             f"fields is {list(fields[:20])}, but must rise, below {len(schema.fields)}"
         )
     if found.read:
-        page_items = _COLD_PAGE_BYTES * len(table.index) // max(table.size_bytes, 1) + 1
+        page_items = _COLD_PAGE_BYTES * table.size // max(table.size_bytes, 1) + 1
         found = found.rows(slice(page_items))
     head = _head_of(served, found)
     found = yield from served.disk.load(found)
@@ -101,5 +101,5 @@ def _head_of(served: ServedTable, found: Found) -> pb.GetResponse:
         stats=served.stats(),
         keys=found.keys.tobytes(),
         priorities=found.priorities.tobytes(),
-        episodes=table.labels(found.keys).tobytes() if table.episodes.count else None,
+        episodes=table.labels(found.keys).tobytes(),
     )

@@ -4,9 +4,11 @@ A start is the same operation, on a shard that has no table yet.
 """
 
 import contextlib
+import logging
 import secrets
 from collections.abc import Callable
 
+from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_server.config import consent
 from apex_replay_server.config.consent import Fit, Fits, Sizes
 from apex_replay_server.config.plan import ShardPlan, TablePlan
@@ -21,10 +23,14 @@ from apex_replay_server.shard.operation import (
 )
 from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import Shard
-from apex_replay_server.shard.table_change import TableChange
+from apex_replay_server.storage.disk_work import DiskWork
 from apex_replay_server.storage.restore import ShardFolder
 from apex_replay_server.table.budget import TOLERANCE, Budget
-from apex_replay_server.table.table import Table, TableOptions
+from apex_replay_server.table.option_change import OptionChange, reserving_memory
+from apex_replay_server.table.table import Table
+from apex_replay_server.table.table_options import TableOptions
+
+log = logging.getLogger("apex_replay_server")
 
 # Decides from a change's `fits` whether it may go on, and raises if it may not.
 Consent = Callable[["ShardChange"], Operation[None]]
@@ -91,11 +97,11 @@ class ShardChange:
         self._shard = shard
         self._budget = shard.opener.budget
         self._plans = plans
-        self._changes = [
-            TableChange(served, options_of(plans[name]), is_restored=False)
+        self._changes = {
+            served: _checked(served, OptionChange(served.table, options_of(plans[name])))
             for name, served in shard.tables.items()
             if served.table.options != options_of(plans[name])
-        ]
+        }
         self._new_tables: dict[str, ServedTable] = {}
         self._unopened = {name: plan for name, plan in plans.items() if name not in shard.tables}
         # A restore runs on another thread, which must not push out the items of tables in service.
@@ -108,7 +114,10 @@ class ShardChange:
         for served in self._shard.opener.restore(self._unopened, self._restore_budget):
             self._new_tables[served.name] = served
             del self._unopened[served.name]
-            self._changes.append(TableChange(served, served.table.options, is_restored=True))
+            assert served.disk.journal is not None
+            stored_head = served.disk.journal.opened_head
+            change = OptionChange(served.table, served.table.options, stored_head)
+            self._changes[served] = _checked(served, change)
 
     def create_tables(self) -> None:
         for served in self._shard.opener.create(self._unopened, self._plans):
@@ -119,51 +128,61 @@ class ShardChange:
         self._join_budget()
         tables = self._shard.tables | self._new_tables
         for name, served in tables.items():
-            served.table.capacity.note_sizes(sizes.get(name, ()))
+            served.table.note_shard_sizes(sizes.get(name, ()))
         limits = self._budget.limits(self._planned()) if self._needs_room() else {}
-        changes = {change.served.name: change for change in self._changes}
         fits = {}
         for name, served in tables.items():
             table = served.table
-            if name in changes or table in limits:
-                change = changes.get(name) or TableChange(served, table.options, is_restored=False)
-                change.check()
-                fits[name] = change.fit(limits.get(table))
+            if served in self._changes or table in limits:
+                change = self._changes.get(served) or OptionChange(table, table.options)
+                fits[name] = Fit(*_checked(served, change).cost(limits.get(table)))
             else:
-                fits[name] = Fit(len(table.index))
+                fits[name] = Fit(table.size)
         return fits
 
     def prepare(self) -> Operation[None]:
         """Does all the slow work, a slice at a time."""
         self._join_budget()
         # Ask first for what the system may refuse, and only then drop items to make room.
-        for change in self._changes:
-            change.reserve()
+        for served, change in self._changes.items():
+            with reserving_memory(served.name, change.options.settings):
+                _checked(served, change).reserve()
         if self._needs_room():
             self._budget.make_room(self._planned())
             yield from self._shard.commit_removals()
-        for change in self._changes:
-            for work in change.prepare():
-                yield from change.served.disk.read(work)
+        for served, change in self._changes.items():
+            for read in change.prepare():
+                if read:
+                    yield from served.disk.read(served.disk.cold_read(read))
                 yield Pause()
-        for change in self._changes:  # a table may have got its schema meanwhile
-            change.check()
+        for served, change in self._changes.items():  # a table may have got its schema meanwhile
+            _checked(served, change)
 
     def apply(self) -> Operation[None]:
         """Puts the options to use. A restored table has them before any client can reach it."""
-        for change in self._changes:
-            if change.served.name in self._new_tables:
-                yield from change.served.disk.write(change.apply(), "never")
-        in_service = [each for each in self._changes if each.served.name in self._shard.tables]
+        in_service = [served for served in self._changes if served.name in self._shard.tables]
+        for served in self._changes:
+            if served not in in_service:
+                yield from served.disk.write(self._apply_to(served, is_restored=True), "never")
         for name in self._plans:
             if name in self._new_tables:
                 self._shard.add(self._new_tables.pop(name))
-        for change in in_service:
-            yield from change.served.disk.write(change.apply(), "never")
+        for served in in_service:
+            yield from served.disk.write(self._apply_to(served, is_restored=False), "never")
+
+    def _apply_to(self, served: ServedTable, is_restored: bool) -> DiskWork[None]:
+        """It cannot fail: a head that is not written now is written later."""
+        dropped = self._changes[served].apply()
+        if dropped and is_restored:
+            log.warning("table %r: the oldest %s items are dropped", served.name, f"{dropped:,}")
+        served.capacity_warnings.start_over()
+        served.items_changed.announce()
+        if journal := served.disk.journal:
+            yield from served.disk.try_to(journal.commit_settings())
 
     def abandon(self) -> None:
         """Frees all that has been prepared and not applied."""
-        for change in self._changes:
+        for change in self._changes.values():
             change.abandon()
         for served in self._new_tables.values():
             served.contents.discard()
@@ -173,9 +192,20 @@ class ShardChange:
             served.contents.join(self._budget)
 
     def _planned(self) -> dict[Table, TableOptions]:
-        return {change.served.table: change.options for change in self._changes}
+        return {served.table: change.options for served, change in self._changes.items()}
 
     def _needs_room(self) -> bool:
         """Tables may pass the budget by its tolerance only if they are as they were stored."""
-        is_exact = any(change.needs_more_of_budget or change.left_out for change in self._changes)
+        changes = self._changes.values()
+        is_exact = any(change.needs_more_of_budget or change.left_out for change in changes)
         return self._budget.fullness(self._planned()) > (1 if is_exact else TOLERANCE)
+
+
+def _checked(served: ServedTable, change: OptionChange) -> OptionChange:
+    if served.disk.stall:
+        raise Unavailable(f"table {served.name!r} {served.disk.stall}")
+    try:
+        change.check()
+    except InvalidInput as error:
+        raise InvalidInput(f"table {served.name!r}: {error}") from None
+    return change

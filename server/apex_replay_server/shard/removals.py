@@ -17,6 +17,7 @@ from apex_replay_server.shard.reads import keys_in
 from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import Shard
 from apex_replay_server.storage.disk_work import DiskWork
+from apex_replay_server.table.queue import Queue
 
 SLICE_ITEMS = 1 << 14
 
@@ -40,8 +41,7 @@ def delete(
         deleted = yield from _delete_keys(served, request)
     else:
         deleted = yield from _expire(served, request)
-    while served.table.is_compaction_due():
-        served.table.compact()
+    while served.table.compact():
         yield Pause()
     return pb.DeleteResponse(deleted=deleted, stats=served.stats())
 
@@ -82,8 +82,7 @@ def _expire(served: ServedTable, request: pb.ExpireRequest) -> Operation[int]:
 
 
 def _trim(served: ServedTable, request: pb.TrimRequest) -> DiskWork[pb.TrimResponse]:
-    served.table.capacity.check_sizes(request.shard_sizes)
-    served.table.capacity.note_sizes(list(request.shard_sizes))
+    served.table.note_shard_sizes(request.shard_sizes)
     removed = served.table.trim()
     yield from served.disk.commit()
     return pb.TrimResponse(removed=removed, stats=served.stats())
@@ -103,12 +102,12 @@ def _delete(served: ServedTable, item_keys: Ints) -> DiskWork[int]:
     """Returns how many of the keys were live."""
     table = served.table
     disk = served.disk
-    if disk.journal and len(live_keys := table.live_keys(item_keys)):
+    if disk.journal and len(live_keys := table.priorities_of(item_keys).keys):
         yield from disk.journal.append_deletion(live_keys)
     deleted = table.delete(item_keys)
     served.items_changed.announce()
     # Only the leases say which of the items that went back to a queue are gone.
-    yield from disk.commit() if table.selector.consumes else disk.try_to(disk.commit())
+    yield from disk.commit() if isinstance(table, Queue) else disk.try_to(disk.commit())
     return deleted
 
 

@@ -87,7 +87,7 @@ class ServedTable:
     def may_fill(self, filler: int) -> bool:
         """Of the callers that would fill an empty table at the same time, lets one go on."""
         now = self.clock.monotonic()
-        if len(self.table.index) or (filler != self._filler and now < self._filler_until):
+        if self.table.size or (filler != self._filler and now < self._filler_until):
             return False
         self._filler = filler
         self._filler_until = now + _FILLER_S

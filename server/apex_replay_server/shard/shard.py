@@ -14,9 +14,9 @@ from apex_replay_server.shard.job import Job
 from apex_replay_server.shard.losses import Losses
 from apex_replay_server.shard.opening import Opener
 from apex_replay_server.shard.operation import Clock, Operation
-from apex_replay_server.shard.room import room_of
 from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.table import kernels
+from apex_replay_server.table.queue import Queue
 
 
 class NotFound(InvalidInput):
@@ -89,7 +89,7 @@ class Shard:
             resident_bytes=self._process.memory_info().rss,
             cpu_s=time.process_time(),
         )
-        response.MergeFrom(room_of(served.contents))
+        response.MergeFrom(served.contents.budget.room_of(table))
         if request.filler:
             response.may_fill = served.may_fill(request.filler)
         if request.is_restored:
@@ -114,13 +114,13 @@ class Shard:
 
     def lapse_leases(self, elapsed_s: float) -> None:
         """Gives each queue back the items of readers that have been silent for too long."""
-        for table in (served.table for served in self.tables.values()):
-            if returned := table.selector.leases.lapse(elapsed_s):
-                table.counters.sampled = max(table.counters.sampled - returned, 0)
+        for served in self.tables.values():
+            if isinstance(served.table, Queue):
+                served.table.lapse_leases(elapsed_s)
 
     def count_refusal(self, table: str) -> None:
         if served := self.tables.get(table or names.DEFAULT_TABLE):
-            served.table.counters.refusals += 1
+            served.table.note_refusal()
 
     def drop_tables(self) -> None:
         """Frees their memory at once, with no wait for the garbage collector."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from apex_replay_core.health import bins
-from apex_replay_core.keys import era_of
+from apex_replay_core.keys import STEP, era_of
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_server.table.table import Table
 
@@ -24,22 +24,17 @@ CallLater = Callable[[float, Callable[[], None]], object]
 def in_slices(table: Table) -> Iterator[monitor_pb2.Survey | None]:
     """Yields None after each slice but the last, and then the result."""
     items, masses, squared = np.zeros(bins.COUNT, np.int64), np.zeros(bins.COUNT), 0.0
-    # Newest first, since trims take the oldest.
-    stop = table.span.stop
-    while stop - 1 in table.span:
-        newest = range(table.span.start, stop)[-SLICE_ITEMS:]
-        run = table.index.slot_runs(newest)[-1]
-        priority, mass = table.selector.tree.leaves(run)
-        if table.index.holes:
-            is_live = ~table.index.are_holes(slice(run.start, run.stop))
-            priority, mass = priority[is_live], mass[is_live]
+    key = 0
+    stop_key = table.next_key
+    while key < stop_key:
+        keys, priority, mass = table.priorities_from(key, SLICE_ITEMS)
         places = bins.places(priority)
         items += np.bincount(places, minlength=bins.COUNT)
         masses += np.bincount(places, mass, bins.COUNT)
         with np.errstate(over="ignore"):
             squared += float(mass @ mass)
-        stop -= len(run)
-        if stop - 1 in table.span:
+        key = keys.item(-1) + STEP if len(keys) == SLICE_ITEMS else stop_key
+        if key < stop_key:
             yield None
     yield monitor_pb2.Survey(
         item_bins=bins.sparse(items), mass_bins=bins.sparse(masses), squared_mass=squared

@@ -81,6 +81,13 @@ class TableDisk:
             log.error("cannot write to %s: %s; inserts wait for it", self.path, error.strerror)
         return self._write_problem
 
+    def note_read_error(self, error: Unreadable) -> None:
+        self._read_problem = f"{_CANNOT_READ}: {error}"
+        now = self._clock.monotonic()
+        if now > self._read_logged_at + _LOG_EVERY_S:
+            self._read_logged_at = now
+            log.error("%s", error, extra={"table": self._name})
+
     def note_written(self) -> None:
         self._write_problem = ""
 
@@ -127,7 +134,7 @@ class TableDisk:
 
     def read(self, work: DiskWork[Result], gives_up: GivesUp = "always") -> Operation[Result]:
         """Runs work whose only disk calls read cold items. A stall raises Unavailable."""
-        if not self._table.cold:
+        if not self._table.has_log:
             return run_now(work)
         return (yield from self._run(Lane.READS, work, gives_up))
 
@@ -149,11 +156,7 @@ class TableDisk:
         try:
             return (yield from on_disk(read))
         except Unreadable as error:
-            self._read_problem = f"{_CANNOT_READ}: {error}"
-            now = self._clock.monotonic()
-            if now > self._read_logged_at + _LOG_EVERY_S:
-                self._read_logged_at = now
-                log.error("%s", error, extra={"table": self._name})
+            self.note_read_error(error)
             raise
 
     def _run(self, lane: Lane, work: DiskWork[Result], gives_up: GivesUp) -> Operation[Result]:

@@ -12,5 +12,3 @@
 It has no threads and no event loop. Opening a directory blocks. Whatever touches the disk after
 that is DiskWork, so that the caller chooses the thread for each disk call.
 """
-
-from apex_replay_server.storage import former  # noqa: F401

@@ -1,20 +1,22 @@
-"""Internal. The replay memory of one shard. It has no gRPC, threads, files or clock.
+"""The replay memory of one shard. It has no gRPC, threads, files or clock.
 
-A `Table` joins three parts, each of which also works alone:
+The rest of the server uses these, and none of their names that start with an underscore:
 
-    index.py      which items are live, their order of age, and the block that holds each
-    store.py      the blocks' bytes
-    selectors.py  which items a draw takes: proportional, uniform, rank or fifo
+    table.py          `Table`: inserts, updates, draws, reads and removal
+    queue.py          `Queue`, whose draws remove their items; its leases are in leases.py
+    table_options.py  what a table is made from; items.py has what goes in and comes out
+    option_change.py  takes a table to other options
+    saving.py         takes its contents out for a disk, and puts them back
+    budget.py         shares a shard's memory among its tables
 
-Deleted items leave holes in those, which compaction.py closes. saving.py takes a table's contents
-out for a disk, and puts them back. capacity.py says how many items a shard may keep, and budget.py
-shares its memory among its tables, by what footprint.py counts.
+Those modules share a table's `_parts` and `_bytes`. parts.py keeps the parts in step, and each of
+them also works alone:
 
-If the items are steps, three more come in:
-
-    episodes.py   which step follows which, with run_list.py and episode_index.py
-    whole.py      a selector for each shape of whole window
-    windows.py    cuts windows around drawn steps
+    store/            which items are live, and their bytes; with index.py and episodes/
+    slot_columns.py   values for each slot that may change
+    views.py          the items that a draw chooses among, each set with its own tree.py
+    samplers/         how a draw chooses; drawing.py makes a batch of the choice
+    evictors.py       which items leave; capacity.py and byte_limits.py say how many
 
 An item has a key (its name for ever), a number (its place in the shard's order of arrival) and a
 slot (its place in the arrays that have an entry for each item).

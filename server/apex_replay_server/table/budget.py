@@ -6,17 +6,31 @@ the disk too give up their copies in memory. After that, the largest tables lose
 """
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.table.byte_limits import Footprint, sampler_item_bytes
 from apex_replay_server.table.capacity import fair_level
-from apex_replay_server.table.footprint import Footprint
-from apex_replay_server.table.table import Table, TableOptions
+from apex_replay_server.table.episodes.run_list import RUN_BYTES
+from apex_replay_server.table.queue import Queue
+from apex_replay_server.table.store.log_index import STATE_BYTES
+from apex_replay_server.table.store.store import ROW_BYTES
+from apex_replay_server.table.table import Table
+from apex_replay_server.table.table_options import INDEX_BYTES, TableOptions
 
 # The tables that share keep this fraction of the budget, whatever the others are promised.
 _LEAST_SHARED = 1 / 8
 # Stored tables open whole if they need up to this multiple of their room. The memory that a shard
 # finds differs a little from one start to the next, and a kill may leave one insert too many.
 TOLERANCE = 9 / 8
+# In the log, an item has its priority and a run its four numbers. A block has the rest of its
+# record, which is mostly the schema, and checksums of under a hundredth of its size.
+_LOGGED_ITEM_BYTES = 8
+_LOGGED_RUN_BYTES = 32
+_LOGGED_BLOCK_BYTES = 1024
+_LOGGED_FRACTION = 0.99
+# Against the budget, a new segment and new huge pages count before they are full.
+_BUDGET_SLACK = 1 / 8
 
 Planned = Mapping[Table, TableOptions]  # tables that are about to get these options
 
@@ -27,10 +41,20 @@ class Member(Protocol):
 
     @property
     def other_bytes(self) -> int:
-        """What the shard holds for the table beside its items, such as params."""
+        """What the shard holds for the table outside it, such as params."""
 
     def note_drop(self) -> None:
         """The budget has pushed out some of the table's items."""
+
+
+class Usage(NamedTuple):
+    """How full one table is, for `status` and for warnings."""
+
+    memory_bytes: int  # the most that it may hold now
+    free_bytes: int  # of `limit_bytes`
+    limit_bytes: int  # its part of max_disk_bytes if it has one, or else `memory_bytes`
+    item_bytes: int  # the mean so far, with each item's part of the index
+    index_bytes: int  # what stays in memory if every item is cold
 
 
 class Budget:
@@ -44,26 +68,27 @@ class Budget:
     def add(self, member: Member) -> None:
         self._held[member] = _held_by(member)
         for each in self._held:
-            each.table.expect_memory(self.size_bytes // len(self._held))
+            each.table._bytes.note_limits(self.size_bytes // len(self._held))
 
     def remove(self, member: Member) -> None:
         del self._held[member]
 
     def count_free_bytes(self) -> int:
-        """It is negative while the budget is passed."""
+        """The result is negative while the budget is passed."""
         self._held = {member: _held_by(member) for member in self._held}
         return self.size_bytes - sum(self._held.values())
 
     @property
     def other_bytes(self) -> int:
-        return sum(member.other_bytes for member in self._held)
+        """What no eviction can free."""
+        return sum(map(_fixed_bytes, self._held))
 
     def is_passed(self, grown: Member) -> bool:
         self._held[grown] = _held_by(grown)
         if sum(self._held.values()) <= self.size_bytes:
             return False
         for member in self._held:
-            member.table.store.drop_spares()
+            member.table._parts.store.drop_spares()
         return self.count_free_bytes() < 0
 
     def keep_within(self, grown: Member) -> None:
@@ -72,21 +97,22 @@ class Budget:
             self.make_room({})
 
     def make_room(self, planned: Planned) -> None:
-        """Pushes out items until the tables fit."""
+        """Evicts items until the tables fit."""
         limits = self.limits(planned)
         for member in self._held:
-            if (table := member.table) in limits:
-                table.keep_within_memory(limits[table], planned.get(table, table.options))
+            table = member.table
+            if table in limits:
+                table._bytes.keep_within_memory(limits[table], planned.get(table, table.options))
                 member.note_drop()
         self.shrink_caches()
 
     def shrink_caches(self) -> None:
         """Tables that may be larger than memory keep in it only what the others leave room for."""
         room, sharing = self._shared_room({})
-        if caching := [table for table in sharing if table.cold]:
-            free = max(room - sum(footprint.held_bytes for footprint in sharing.values()), 0)
-            for table in caching:
-                table.keep_newest_in_memory(sharing[table].held_bytes + free // len(caching))
+        free = max(room - sum(footprint.held_bytes for footprint in sharing.values()), 0)
+        caching = [table for table in sharing if table.has_log]
+        for table in caching:
+            table._bytes.keep_newest_in_memory(sharing[table].held_bytes + free // len(caching))
 
     def limits(self, planned: Planned) -> dict[Table, int]:
         """The tables that would have to lose items, each with the memory that it may hold."""
@@ -103,33 +129,80 @@ class Budget:
         room, sharing = self._shared_room(planned, counts_slack=False)
         return sum(footprint.held_bytes for footprint in sharing.values()) / room
 
-    def limit_of(self, table: Table) -> int:
+    def usage_of(self, table: Table) -> Usage:
+        own = table._bytes
+        footprint = own.footprint()
+        memory_bytes = self._limit_of(table)
+        free_bytes = own.free_bytes if own.has_own_limit else memory_bytes - footprint.held_bytes
+        return Usage(
+            memory_bytes,
+            max(free_bytes, 0),
+            limit_bytes=own.limit_bytes if table.has_log else memory_bytes,
+            item_bytes=table.size_bytes // max(table.size, 1) + _index_item_bytes(table),
+            index_bytes=footprint.of_index().counted_bytes,
+        )
+
+    def room_of(self, table: Table) -> pb.DescribeResponse:
+        """What an import may count on. Only `free_bytes` and the three `extra_` fields are set."""
+        if table.has_log:
+            schema_bytes = len(table.schema.serialized) if table.schema else 0
+            return pb.DescribeResponse(
+                free_bytes=max(int(_LOGGED_FRACTION * table._bytes.free_bytes), 0),
+                extra_item_bytes=STATE_BYTES + _LOGGED_ITEM_BYTES,
+                extra_block_bytes=_LOGGED_BLOCK_BYTES + schema_bytes,
+                extra_run_bytes=_LOGGED_RUN_BYTES,
+            )
+        if table.options.chosen.max_bytes:
+            free_bytes = table._bytes.free_bytes
+            copies = 1
+        else:
+            free_bytes = self.count_free_bytes() - int(_BUDGET_SLACK * self.size_bytes)
+            copies = 2  # see Footprint.held_bytes
+        return pb.DescribeResponse(
+            free_bytes=max(free_bytes, 0),
+            extra_item_bytes=copies * table._bytes.footprint().views * _index_item_bytes(table),
+            extra_block_bytes=copies * ROW_BYTES,
+            extra_run_bytes=copies * RUN_BYTES,
+        )
+
+    def _limit_of(self, table: Table) -> int:
         """The most that this table could hold, while the others hold no more than they do now."""
         if table.options.chosen.max_bytes:
-            return table.max_bytes
+            return table.options.max_bytes
         room, sharing = self._shared_room({})
         if sharing.pop(table, None) is None:
-            return self.size_bytes // len(self._held)  # see Table.has_room
+            return self.size_bytes // len(self._held)  # see Queue.has_room
         return fair_level(room, (footprint.held_bytes for footprint in sharing.values()))
 
     def _shared_room(
         self, planned: Planned, counts_slack: bool = True
     ) -> tuple[int, dict[Table, Footprint]]:
         """The room for the tables that share, and what each of those needs to keep its items."""
-        room, sharing = self.size_bytes, {}
+        room = self.size_bytes
+        sharing = {}
         for member in self._held:
             table = member.table
             options = planned.get(table, table.options)
-            footprint = table.footprint(options)
+            footprint = table._bytes.footprint(options)
             if not counts_slack:
                 footprint = footprint._replace(segment_slack_bytes=0)
-            room -= member.other_bytes
-            if options.chosen.max_bytes or table.selector.consumes:  # a queue drops nothing
+            room -= _fixed_bytes(member)
+            if options.chosen.max_bytes or isinstance(table, Queue):
                 room -= footprint.held_bytes
             else:
-                sharing[table] = footprint.of_index() if table.cold else footprint
+                sharing[table] = footprint.of_index() if table.has_log else footprint
         return max(room, int(_LEAST_SHARED * self.size_bytes), 1), sharing
 
 
 def _held_by(member: Member) -> int:
-    return member.table.footprint().held_bytes + member.other_bytes
+    return member.table._bytes.footprint().held_bytes + _fixed_bytes(member)
+
+
+def _fixed_bytes(member: Member) -> int:
+    table = member.table
+    leased_bytes = table._leases.copied_bytes() if isinstance(table, Queue) else 0
+    return member.other_bytes + leased_bytes
+
+
+def _index_item_bytes(table: Table) -> int:
+    return INDEX_BYTES + sampler_item_bytes(table.settings)

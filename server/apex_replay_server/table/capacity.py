@@ -5,24 +5,10 @@ leave. See CAPACITY in replay.proto.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
-
-
-@dataclass(frozen=True)
-class Shard:
-    index: int
-    count: int
-
-    def portion(self, total: int) -> int:
-        """This shard's part of a total that all shards divide evenly."""
-        return total // self.count + (self.index < total % self.count)
-
-    def size_limit(self, settings: pb.TableSettings, max_bytes: int) -> int:
-        """Past so many bytes, the oldest items go."""
-        return self.portion(settings.max_disk_bytes) if settings.max_disk_bytes else max_bytes
+from apex_replay_server.table.table_options import ShardPosition
 
 
 def fair_level(total: int, others: Iterable[int]) -> int:
@@ -39,7 +25,7 @@ def fair_level(total: int, others: Iterable[int]) -> int:
 class Capacity:
     """Owns what a shard has last heard of the other shards' sizes. It has no lock."""
 
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: ShardPosition) -> None:
         self._shard = shard
         self._sizes: Sequence[int] = ()
 
@@ -52,7 +38,7 @@ class Capacity:
     def note_sizes(self, sizes: Sequence[int]) -> None:
         """Takes every shard's size, by index. An empty list tells nothing."""
         if sizes:
-            self._sizes = sizes
+            self._sizes = list(sizes)
 
     def past_capacity(self, settings: pb.TableSettings, size: int) -> int:
         """How many of this shard's `size` items a trim removes."""
@@ -65,13 +51,17 @@ class Capacity:
         return 0
 
     def _excess(self, size: int, total: int) -> int:
-        own, portion = self._shard.index, self._shard.portion(total)
+        portion = self._shard.portion(total)
         if size <= portion or not self._sizes:
             return max(size - portion, 0)
-        lower, higher = self._sizes[:own], self._sizes[own + 1 :]
+        lower = self._sizes[: self._shard.index]
+        higher = self._sizes[self._shard.index + 1 :]
         level = fair_level(total, [*lower, *higher])
         # What the level leaves of the total goes to the lowest of the shards that are above it.
         left = total - level - sum(min(other, level) for other in [*lower, *higher])
         if left > sum(other > level for other in lower):
             level += 1
         return max(size - level, 0)
+
+
+Shard = ShardPosition  # until its last importers have moved

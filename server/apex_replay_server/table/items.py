@@ -17,9 +17,9 @@ class Found(NamedTuple):
     priorities: Floats
     masses: Floats
     items: Located
-    windows: list[Windows] | None = None  # which a reader then gets in place of the items
-    # If any that are needed are cold: gives these items again, once it has read them. Any thread
-    # may call it.
+    windows: list[Windows] | None = None  # if set, a reader gets these in place of the items
+    # Set if some of the items are cold. It reads them from the disk, and returns a Found that has
+    # their bytes. Any thread may call it.
     read: Callable[[], "Found"] | None = None
     step_keys: Ints | None = None  # for a Sequence, a row for each window
 
@@ -33,17 +33,11 @@ class Found(NamedTuple):
 
     @classmethod
     def of(cls, keys: Ints, priorities: Floats, masses: Floats, items: Located) -> "Found":
-        """With `read`, if that is needed."""
+        """Sets `read` if some of the items are cold."""
+        found = cls(keys, priorities, masses, items)
         if items.log is None:
-            return cls(keys, priorities, masses, items)
-        return cls(
-            keys,
-            priorities,
-            masses,
-            items,
-            None,
-            lambda: cls(keys, priorities, masses, items.read()),
-        )
+            return found
+        return found._replace(read=lambda: found._replace(items=items.read()))
 
 
 class Incoming(NamedTuple):
@@ -55,6 +49,7 @@ class Incoming(NamedTuple):
     max_priority_elsewhere: float | None = None
     priorities_are_final: bool = False
     are_blocks_trusted: bool = False  # this process has encoded them, so they need no check
+    shard_sizes: Sequence[int] = ()  # see CAPACITY in replay.proto
 
 
 class Stored(NamedTuple):
@@ -79,3 +74,25 @@ class Wanted(NamedTuple):
     window: Window | None = None
     plain: bool = False  # windows are to be decoded, and so in order
     ignores_min_size: bool = False
+    shard_sizes: Sequence[int] = ()  # see CAPACITY in replay.proto
+    # See RATIO in replay.proto for these three.
+    charged: int | None = None
+    warm_up: int | None = None
+    lead_offset: float | None = None
+    oldest: Found | None = None  # a queue's next items, if they were cold and have been read
+
+
+class Draw(NamedTuple):
+    """The answer to a `Wanted`."""
+
+    parts: list[Found] | None  # None if the table cannot give the items just now
+    stats: pb.Stats  # as the items were drawn, before any trim that followed
+    eligible: pb.Stats | None  # of the items that it drew among, if those are not all
+
+
+class Priorities(NamedTuple):
+    """Of live items, in order of key."""
+
+    keys: Ints
+    priorities: Floats
+    masses: Floats

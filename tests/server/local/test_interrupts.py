@@ -128,7 +128,7 @@ def test_a_handler_may_close_at_any_moment_and_every_step_taken_is_kept(
                     assert "closed" in str(error)  # noqa: PT017
         if not raised:
             break
-        assert (len(table.index), table.stats().mass) == (taken, taken * (taken + 1) / 2)
+        assert (table.size, table.stats().mass) == (taken, taken * (taken + 1) / 2)
         replay.close()
     assert moment > 300
 

@@ -333,7 +333,7 @@ def test_a_finalizer_may_close_an_actor_in_the_middle_of_anothers_insert(tmp_pat
         first, second = (ar.Actor(replay, n_step=1) for _ in range(2))
         add_counting(first, 7)
         add_counting(second, 5, start=7)
-        store = replay._shard._shard.table("replay").table.store
+        store = replay._shard._shard.table("replay").table._parts.store
         append = store.append
 
         def interrupted(*arguments):  # as the garbage collector could

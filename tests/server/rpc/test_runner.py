@@ -39,7 +39,7 @@ def test_a_queues_draw_goes_ahead_of_the_inserts_that_wait():
         await runner.run(
             draws.sample(shard.shard, pb.SampleRequest(counts=[1], reader=pb.Reader(id=1)))
         )
-        assert shard.table.span.stop <= 3
+        assert shard.table.stats().inserted <= 3
         assert all(response.first_key for response in await asyncio.gather(*waiting))
 
     asyncio.run(run())
@@ -103,14 +103,14 @@ def test_a_shard_that_is_refused_memory_for_logged_items_restores_them_once(
 ):
     (tmp_path / "sitecustomize.py").write_text(f"""if True:
         import pathlib
-        from apex_replay_server.table.store.block_store import BlockStore
-        append, marker = BlockStore.append, pathlib.Path({str(tmp_path / "refused")!r})
+        from apex_replay_server.table.store.store import Store
+        append, marker = Store.append, pathlib.Path({str(tmp_path / "refused")!r})
         def refusing_once(*arguments):
             if marker.exists():
                 return append(*arguments)
             marker.touch()
             raise OSError({errno.ENOMEM}, "Cannot allocate memory")
-        BlockStore.append = refusing_once
+        Store.append = refusing_once
     """)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with serve(data_dir=tmp_path / "data") as server, ar.Client(server.address) as client:

@@ -101,7 +101,9 @@ class TableRun(Crashes):
             if request and not self.disk.is_full:  # its writer had no answer, and sends it again
                 assert killed.insert(request[1]).first_key
                 assert after.keys() <= killed.items().keys()
-                assert killed.table.span.stop == self.shard.table.span.stop
+                assert (
+                    killed.table._parts.index.span.stop == self.shard.table._parts.index.span.stop
+                )
             found = self.sound_items(unpowered, unseen)
             # Trims may be lost too, and a later one then falls elsewhere beyond the capacity.
             newest = set(list(after)[-self.options["capacity"] :])

@@ -15,8 +15,8 @@ import apex_replay as ar
 from apex_replay_server import Local, Server
 from apex_replay_server.config import changing
 from apex_replay_server.config.options import load
-from apex_replay_server.shard import table_change
 from apex_replay_server.supervisor import process, reloading
+from apex_replay_server.table import option_change
 from support import assert_same, contents, eventually, kill_shard, run_command, shard_pids
 
 PLAIN = {"alpha": 1, "epsilon": 0}
@@ -66,7 +66,7 @@ CHANGES = [
 )
 @pytest.mark.parametrize("change", CHANGES, ids=lambda change: "-".join(change))
 def test_it_has_the_effect_of_a_restart(tmp_path, monkeypatch, change, cold):
-    monkeypatch.setattr(table_change, "SLICE_ITEMS", 64)
+    monkeypatch.setattr(option_change, "SLICE_ITEMS", 64)
     before, window, found = {"capacity": 400, **PLAIN, **cold}, ar.Sequence(3, whole=True), []
     for name in ("restarted", "configured"):
         replay = Local(data_dir=tmp_path / name, **before)
@@ -96,7 +96,7 @@ def test_it_has_the_effect_of_a_restart(tmp_path, monkeypatch, change, cold):
 
 @pytest.mark.parametrize("sampler", ["proportional", "rank"])
 def test_whatever_happens_between_its_slices_is_in_the_new_law(monkeypatch, sampler):
-    monkeypatch.setattr(table_change, "SLICE_ITEMS", 50)
+    monkeypatch.setattr(option_change, "SLICE_ITEMS", 50)
     rng, window, turns = np.random.default_rng(0), ar.Sequence(3, whole=True), []
     with Local(capacity=600, **PLAIN) as replay:
         client = ar.Client(replay)

@@ -5,7 +5,8 @@ import pytest
 
 import apex_replay as ar
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.table.capacity import Capacity, Shard
+from apex_replay_server.table.capacity import Capacity
+from apex_replay_server.table.table_options import ShardPosition
 from support import contents, kill_shard
 from waiting import wait_for_all_shards
 
@@ -18,7 +19,7 @@ def test_trims_take_from_the_fullest_shards_until_the_table_is_at_its_capacity()
         while sum(wanted) > total:
             wanted[max(range(len(wanted)), key=lambda i: (wanted[i], i))] -= 1
         for index, size in enumerate(sizes):
-            capacity = Capacity(Shard(index, len(sizes)))
+            capacity = Capacity(ShardPosition(index, len(sizes)))
             capacity.note_sizes(sizes)
             excess = capacity.past_capacity(pb.TableSettings(capacity=total), size)
             assert size - excess == wanted[index], (sizes, total)

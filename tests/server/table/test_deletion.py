@@ -11,8 +11,8 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.table import saving
 from apex_replay_server.table.items import Incoming, Wanted
-from apex_replay_server.table.store import block_store as store
-from apex_replay_server.table.store import compaction
+from apex_replay_server.table.store import compacting as compaction
+from apex_replay_server.table.store import segments as store
 from stored_shard import runs_of
 from table_driver import Driver, columns_of
 
@@ -65,11 +65,11 @@ class Steps:
 
     def check(self):
         table, ids = self.table, list(self.live)
-        found, numbers = table.scan(0, 999), table.index.live_among(table.span)
+        found, numbers = table.scan(0, 999), table._parts.index.live_among(table._parts.index.span)
         assert dict(zip(self.real.ids(found), found.keys.tolist(), strict=True)) == self.live
         assert table.labels(found.keys).tolist() == [[*self.labels[i][:2]] for i in ids]
         around, id_of = [*map(self.episode_around, ids)], dict(zip(numbers, ids, strict=True))
-        followed = table.episodes.follow(numbers, -1, 3).tolist()
+        followed = table._parts.store.episodes.follow(numbers, -1, 3).tolist()
         assert [[*map(id_of.get, row)] for row in followed] == [
             [(before or [None])[0], each, (after or [None])[0]]
             for each, (before, after) in zip(ids, around, strict=True)
@@ -82,8 +82,8 @@ class Steps:
                 for i, (b, a) in zip(ids, around, strict=True)
                 if len(b) >= before and len(a) >= after
             ]
-            selector = table.selector_for(windows.Sequence(after + 1, before, whole=True))
-            slots = table.index.slots_of(numbers[np.isin(ids, whole)])
+            selector = table._parts.views.view_for(windows.Sequence(after + 1, before, whole=True))
+            slots = table._parts.index.slots_of(numbers[np.isin(ids, whole)])
             assert selector.size == len(whole)
             assert selector.tree.masses(slots).tolist() == pytest.approx(self.masses(whole))
             assert selector.tree.mass == pytest.approx(sum(self.masses(whole)))
@@ -108,14 +108,16 @@ def test_episodes_windows_and_masses_are_those_of_the_live_steps(sampler, seed):
             run.insert()
         elif operation == 1:
             run.delete()
-        elif run.table.index.holes:
-            run.table.compact()
+        elif run.table._parts.index.holes:
+            run.table._parts.compact()
         run.check()
     copy = Steps(seed, sampler=sampler, capacity=40, hard_capacity=45)
     copy.labels, copy.live = run.labels, run.live
+    head = saving.head_of(run.table)
+    restoring = saving.Restoring(copy.table, head)
     for stored in saving.stored_now(run.table):
-        saving.restore(copy.table, run.schema, stored, 0)
-    saving.resume(copy.table, saving.head_of(run.table), run.table.next_key)
+        restoring.add(run.schema, stored)
+    restoring.finish(head, run.table.next_key)
     copy.check()
     assert copy.table.stats().inserted == len(run.labels)
 
@@ -127,7 +129,7 @@ def test_distinct_and_massless_draws_pass_over_the_holes():
     ):
         real = Driver(**options)
         real.table.delete(real.insert(np.arange(24), np.zeros(24))[[3, 4, 11, 23]])
-        assert sorted(real.ids(real.table.draw(wanted, 0)[0])) == sorted(
+        assert sorted(real.ids(real.table.draw(wanted, 0).parts[0])) == sorted(
             {*range(24)} - {3, 4, 11, 23}
         )
 
@@ -142,22 +144,22 @@ def test_a_terminal_bias_moves_with_its_item():
         Incoming([*Encoder(schema).blocks([ids, flags], 30, 4)], np.ones(30), ids >= 0), 0
     )
     real.table.delete(first + keys.STEP * ids[1::2])
-    while real.table.is_compaction_due():
-        real.table.compact()
+    while real.table.compact():
+        pass
     real.table.update(left := first + keys.STEP * ids[::2], np.full(15, 2.0))
-    assert not real.table.index.holes
+    assert not real.table._parts.index.holes
     assert real.table.get(left).masses.tolist() == [20, 2, 2] * 5
 
 
 def test_a_queue_gives_its_live_items_in_order_and_has_room_for_the_deleted():
     real, reader = Driver(sampler="fifo", capacity=10), pb.Reader(id=1)
     table, given = real.table, real.insert(np.arange(14), np.ones(14))
-    assert real.ids(table.draw(Wanted([3], reader=reader), 0)[0]) == [0, 1, 2]
+    assert real.ids(table.draw(Wanted([3], reader=reader), 0).parts[0]) == [0, 1, 2]
     table.draw(Wanted([], reader=reader), 0)  # which gives them back
-    assert (table.has_room(), table.selector.is_visible(given[-1])) == (False, False)
+    assert (table.has_room(), table.is_visible(given[-1])) == (False, False)
     assert table.delete(given[[1, 4, 5, 12]]) == 4
-    assert (table.has_room(), table.selector.is_visible(given[-1])) == (True, True)
-    drawn = [each for part in table.draw(Wanted([10]), 0) for each in real.ids(part)]
+    assert (table.has_room(), table.is_visible(given[-1])) == (True, True)
+    drawn = [each for part in table.draw(Wanted([10]), 0).parts for each in real.ids(part)]
     assert drawn == [0, 2, 3, 6, 7, 8, 9, 10, 11, 13]
 
 
@@ -166,7 +168,7 @@ def test_a_compaction_keeps_frames_shared():
     given = real.insert(np.zeros(1000, int), np.ones(1000))
     before = real.table.size_bytes
     real.table.delete(given[1::2])
-    real.table.compact()
+    real.table._parts.compact()
     assert real.table.size_bytes < 0.6 * before
 
 
@@ -176,8 +178,8 @@ def test_one_old_item_keeps_neither_memory_nor_slots(monkeypatch):
     kept = real.insert(np.arange(500), np.ones(500))
     for start in range(1000, 11_000, 100):
         real.table.delete(real.insert(np.arange(start, start + 100), np.ones(100)))
-        while real.table.is_compaction_due():
-            real.table.compact()
-        held.append((len(real.table.store.segments), real.table.size_bytes))
+        while real.table.compact():
+            pass
+        held.append((len(real.table._parts.store._blocks.segments.buffers), real.table.size_bytes))
     assert real.table.scan(0, 999).keys.tolist() == kept.tolist()
     assert np.max(held, axis=0).tolist() <= [3, 1.25 * 500 * 11]

@@ -1,6 +1,7 @@
 """A table's memory follows its live items, and stays near max_bytes."""
 
 import gc
+import os
 import sys
 
 import numpy as np
@@ -14,10 +15,10 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Chosen
 from apex_replay_server.config.settings import TableSettings
-from apex_replay_server.table.capacity import Shard
 from apex_replay_server.table.items import Incoming, Wanted
-from apex_replay_server.table.store.block_store import ROW_BYTES
-from apex_replay_server.table.table import Table, TableOptions
+from apex_replay_server.table.queue import new_table
+from apex_replay_server.table.store.store import ROW_BYTES
+from apex_replay_server.table.table_options import ShardPosition, TableOptions
 from table_driver import Driver
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="measures Linux's resident memory")
@@ -30,21 +31,21 @@ def resident_bytes():
     return sum(each.rss for each in psutil.Process().memory_maps() if each.path == "[anon]")
 
 
-def insert_zeros(driver, count):
+def insert_noise(driver, count):
     driver.table.register(driver.schema)
-    block = Block(count, bytes(count * (8 + driver.width)))
+    block = Block(count, os.urandom(count * (8 + driver.width)))  # which no merge can shrink
     driver.table.insert(Incoming([block], np.ones(count), np.ones(count, bool)), 0)
 
 
 def draw(table, count, **reader):
-    return table.draw(Wanted(np.array([count]), reader=pb.Reader(**reader)), 0)
+    return table.draw(Wanted(np.array([count]), reader=pb.Reader(**reader)), 0).parts
 
 
 @on_linux
 def test_memory_does_not_grow_with_the_items_that_have_come_and_gone():
     before, real = resident_bytes(), Driver(capacity="100M", max_bytes=2 * MB)
     for _ in range(500):
-        insert_zeros(real, 10_000)
+        insert_noise(real, 10_000)
     assert real.table.stats().inserted == 5_000_000  # which at 20 B each would be 100 MB
     assert resident_bytes() - before < 20 * MB
 
@@ -63,7 +64,7 @@ def test_a_nearly_empty_table_takes_next_to_no_memory(sampler):
 def test_a_clear_returns_the_memory():
     real = Driver()
     for _ in range(150):
-        insert_zeros(real, 10_000)
+        insert_noise(real, 10_000)
     full = resident_bytes()
     real.table.clear()
     assert full - resident_bytes() > 1_500_000 * (11 + 20)
@@ -76,10 +77,10 @@ def test_returning_pages_leaves_the_live_items_as_they_are_around_the_ring(live)
         ids = np.arange(start, start + 40_000)
         real.insert(ids, ids + 1.0)
         real.table.trim()
-        kept, stats = real.table.span, real.table.stats()
+        kept, stats = real.table._parts.index.span, real.table.stats()
         assert stats.mass == (kept.start + 1 + kept.stop) * len(kept) / 2
         assert (stats.min_mass, stats.max_priority) == (kept.start + 1, kept.stop)
-        (drawn,) = real.table.draw(Wanted(np.array([200])), 0)
+        (drawn,) = real.table.draw(Wanted(np.array([200])), 0).parts
         assert real.ids(drawn) == (drawn.priorities - 1).tolist()
 
 
@@ -87,7 +88,7 @@ def test_returning_pages_leaves_the_live_items_as_they_are_around_the_ring(live)
 def test_max_bytes_counts_what_the_sampler_keeps_for_each_item(sampler, item_bytes):
     real = Driver(sampler=sampler, max_bytes=1000 * item_bytes + 10 * ROW_BYTES + 100)
     for _ in range(30):
-        insert_zeros(real, 100)
+        insert_noise(real, 100)
     assert real.table.stats().size == 1000
 
 
@@ -101,7 +102,7 @@ def test_killed_readers_of_a_queue_hold_only_their_own_items():
         first_ids += real.ids(leased)
         del leased
         while table.has_room():
-            insert_zeros(real, 100)
+            insert_noise(real, 100)
         table.draw(Wanted(np.array([table.stats().size])), 0)
     assert resident_bytes() - before < 40 * MB
     for reader in range(1, 16):
@@ -114,7 +115,7 @@ def test_items_that_silent_readers_hold_count_against_up_to_half_of_max_bytes():
     table, sizes = real.table, []
     for reader in range(1, 13):
         while table.has_room():
-            insert_zeros(real, 10)
+            insert_noise(real, 10)
         sizes.append(table.stats().size)
         draw(table, 100, id=reader)  # 1 MB
         while table.stats().size:
@@ -129,12 +130,12 @@ def test_returning_pages_leaves_the_terminal_bias_of_the_live_items():
     )
     options = TableOptions(pb.TableSettings(**settings.resolved()), 2**40, Chosen())
     serial, rng = keys.first_serial("replay", 0), np.random.default_rng(0)
-    table = Table(options, Shard(0, 1), serial, rng)
+    table = new_table(options, ShardPosition(0, 1), serial, rng)
     table.register(Schema(dict_nest({"terminated": Nest(ARRAY, dtype="bool")})))
     ones = np.ones(40_000)
     for _ in range(20):
         table.insert(Incoming([Block(40_000, bytes([0, 1]) * 20_000)], ones, ones > 0), 0)
         table.trim()
-        size = len(table.index)
+        size = table.size
         table.update(table.first_key + keys.STEP * np.arange(size), np.ones(size))
         assert table.stats().mass == 1.5 * size

@@ -1,17 +1,15 @@
-"""A table's index, block store and selectors each work alone, and items leave by one way."""
+"""Each of a table's parts works alone."""
 
 import numpy as np
 import pytest
 
 from apex_replay_core import keys
-from apex_replay_core.codec import blocks
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.table.evictors import Oldest
 from apex_replay_server.table.index import Index
-from apex_replay_server.table.items import Wanted
-from apex_replay_server.table.samplers.selectors import SELECTORS
-from apex_replay_server.table.store.block_store import BlockStore
-from apex_replay_server.table.store.located import Scratch
-from stored_shard import SCHEMA
+from apex_replay_server.table.slot_columns import SlotColumn
+from apex_replay_server.table.table import Table
+from apex_replay_server.table.views import FilteredView, View
 from table_driver import Driver
 
 pytestmark = pytest.mark.core
@@ -37,20 +35,15 @@ def test_the_index_follows_a_dict_around_its_ring():
         assert index.oldest_block == min(blocks_by_key.values(), default=None)
 
 
-def test_the_store_gives_back_an_items_bytes_even_after_its_block_is_dropped():
-    store, layout = BlockStore(), blocks.layout_of(SCHEMA, ())
-    records = [bytes([number]) * layout.record_bytes for number in range(6)]
-    old, new = (
-        store.append(blocks.Block(3, b"".join(records[at : at + 3])), layout, at, 0)
-        for at in (0, 3)
-    )
-    located = store.locate(np.array([new, old], np.uint32), np.array([4, 2]))
-    store.drop_before(new)
-    assert store.size_bytes == 3 * layout.record_bytes
-    for items in (located, located.copied()):
-        assert [bytes(block.records) for block in items.blocks(Scratch())] == [
-            records[4] + records[2]
-        ]
+def test_keys_that_a_restart_has_jumped_over_are_not_live():
+    index = Index(8, first_key=1)
+    index.add(3, block=0)
+    index.numbering.jump(3, 1 + 10 * keys.STEP)
+    index.add(2, block=1)
+    index.remove(range(1))
+    slots, _ = index.live_slots(1 + keys.STEP * np.arange(-1, 13))
+    assert slots.tolist() == [-1, -1, 1, 2, *[-1] * 7, 3, 4, -1]
+    assert (index.items_at(np.arange(1, 5))[1] // keys.STEP).tolist() == [1, 2, 10, 11]
 
 
 def test_a_copy_keeps_the_order_of_items_of_several_layouts():
@@ -62,69 +55,101 @@ def test_a_copy_keeps_the_order_of_items_of_several_layouts():
     assert real.ids(found._replace(items=found.items.copied())) == order.tolist()
 
 
+def drawn_counts(view, count):
+    """One draw from each of `count` equal strata gives exactly the distribution's counts."""
+    return np.bincount(view.select([count], False, False), minlength=4).tolist()
+
+
 @pytest.mark.parametrize(
-    ("sampler", "count", "wanted_counts"),
+    ("sampler", "wanted_counts"),
     [
-        # One draw from each of `count` equal strata gives exactly the law's counts.
-        ("proportional", 9, [0, 2, 3, 4]),
-        ("uniform", 9, [0, 3, 3, 3]),
-        ("rank", 11, [0, 2, 3, 6]),  # masses of 1/3, 1/2 and 1
-        ("fifo", 2, [0, 1, 1, 0]),
+        ("proportional", [0, 2, 3, 4]),
+        ("uniform", [0, 3, 3, 3]),
+        ("rank", [0, 2, 3, 6]),  # masses of 1/3, 1/2 and 1
     ],
 )
-def test_a_selector_needs_only_an_index(sampler, count, wanted_counts):
-    settings, index = pb.TableSettings(sampler=sampler, alpha=1, capacity=8), Index(8, 1)
-    selector = SELECTORS[sampler](settings, index, np.random.default_rng(0))
-    selector.add(index.add(4, block=0), np.array([1.0, 2, 3, 4]))
-    selector.remove(range(1))
+def test_a_view_and_its_sampler_need_only_an_index(sampler, wanted_counts):
+    index = Index(8, 1)
+    view = View(pb.TableSettings(sampler=sampler, alpha=1), index, np.random.default_rng(0))
+    view.set_priorities(index.add(4, block=0), np.array([1.0, 2, 3, 4]))
+    view.remove(range(1))
     index.remove(range(1))
-    selector.catch_up()
-    slots = selector.select(Wanted(np.array([count])), is_only_shard=True)
-    assert np.bincount(slots, minlength=4).tolist() == wanted_counts
+    view.refresh_masses()
+    assert drawn_counts(view, sum(wanted_counts)) == wanted_counts
+    assert Oldest().victims(view, 2) == range(1, 3)
+
+
+class IsOdd:
+    def passes(self, numbers):
+        return numbers % 2 == 1
+
+    def joining(self, newest):
+        return np.array(newest)[self.passes(np.array(newest))]
+
+    def leaving(self, oldest):
+        return iter(())
+
+
+def test_a_filtered_view_draws_as_from_a_table_of_the_items_that_pass():
+    index = Index(8, 1)
+    settings = pb.TableSettings(sampler="proportional", alpha=1)
+    index.add(2, block=0)
+    view = FilteredView(IsOdd(), settings, index, np.random.default_rng(0))
+    view.fill(np.arange(2), np.array([1.0, 2]))
+    view.add(index.add(2, block=1), np.array([3.0, 4]))
+    assert (view.size, view.reported_totals(), drawn_counts(view, 6)) == (2, (6, 2), [0, 2, 0, 4])
+    view.remove(range(2))
+    index.remove(range(2))
+    assert (view.size, view.reported_totals(), drawn_counts(view, 6)) == (1, (4, 4), [0, 0, 0, 6])
+
+
+def test_a_column_follows_its_items_to_other_slots():
+    index = Index(4, 1)
+    column = SlotColumn(index, np.int32)
+    index.add(3, block=0)
+    index.remove(range(3))
+    column.set(index.add(3, block=1), np.array([30, 40, 50]))  # around the end of the ring
+    column.resize(index.resize(10))
+    assert column.get(index.slots_of(np.arange(3, 6))).tolist() == [30, 40, 50]
+    column.move(np.array([3, 4]), np.array([4, 5]))
+    assert column.get(np.array([4, 5])).tolist() == [30, 40]
+
+
+class LowestPriority:
+    def victims(self, items, count):
+        numbers = items.index.live_among(items.index.span)
+        priorities = items.tree.priorities(items.index.slots_of(numbers))
+        return np.sort(numbers[priorities.argsort()[:count]])
 
 
 @pytest.mark.parametrize(
-    ("options", "act", "left"),
+    ("options", "oldest_leaves", "lowest_leaves"),
     [
-        ({"capacity": 4, "hard_capacity": 20}, lambda table: table.trim(), 4),
-        ({"capacity": 6, "hard_capacity": 8}, lambda table: None, 6),
-        ({"max_bytes": 200}, lambda table: None, 5),
-        ({}, lambda table: table.clear(), 0),
-        ({"sampler": "fifo"}, lambda table: table.draw(Wanted(np.array([7])), 0), 3),
+        ({"capacity": 4, "hard_capacity": 20}, [6, 7, 8, 9], [0, 2, 6, 8]),
+        ({"capacity": 6, "hard_capacity": 8}, [4, 5, 6, 7, 8, 9], [0, 5, 6, 7, 8, 9]),
+        ({"max_bytes": 200}, [5, 6, 7, 8, 9], [0, 2, 4, 6, 8]),
     ],
-    ids=["trim", "hard_capacity", "max_bytes", "clear", "queue"],
+    ids=["trim", "hard_capacity", "max_bytes"],
 )
-def test_every_item_leaves_through_remove(options, act, left):
-    real, removed = Driver(**options), []
-    remove = real.table.remove
-    real.table.remove = lambda numbers, **how: (removed.extend(numbers), remove(numbers, **how))
+def test_every_limit_asks_the_evictor(monkeypatch, options, oldest_leaves, lowest_leaves):
+    priorities = np.array([9.0, 1, 8, 2, 5, 3, 7, 0.5, 6, 4])
+    for evictor, left in ((Oldest(), oldest_leaves), (LowestPriority(), lowest_leaves)):
+        monkeypatch.setattr(Table, "_new_evictor", lambda _, evictor=evictor: evictor)
+        real = Driver(alpha=1, epsilon=0, **options)
+        for start in (0, 5):
+            real.insert(np.arange(start, start + 5), priorities[start : start + 5])
+        real.table.trim()
+        assert real.ids(real.table.scan(0, 10)) == left
+        stats = real.table.stats()
+        assert (stats.trimmed, stats.mass) == (10 - len(left), priorities[left].sum())
+
+
+def test_a_queue_and_a_clear_remove_items_with_no_evictor():
+    real = Driver(sampler="fifo", capacity=8, hard_capacity=8, max_bytes=200)
     for start in (0, 5):
         real.insert(np.arange(start, start + 5), np.ones(5))
-    act(real.table)
-    assert removed == list(range(10 - left))
-    assert real.ids(real.table.scan(0, 10)) == list(range(10 - left, 10))
-
-
-def test_a_dropped_segment_is_used_again_unless_located_items_lie_in_it():
-    store, layout, held = BlockStore(), blocks.layout_of(SCHEMA, ()), {}
-    count = (1 << 18) // layout.record_bytes
-    for turn in range(200):
-        records = bytes([turn]) * (count * layout.record_bytes)
-        number = store.append(blocks.Block(count, records), layout, turn * count, 0)
-        store.drop_before(number, will_refill=True)
-        if turn in (5, 40):
-            held[turn] = store.locate(np.array([number], np.uint32), np.array([turn * count]))
-    for turn, items in held.items():
-        assert set(next(items.blocks(Scratch())).records) == {turn}
-    assert np.frombuffer(store.segments[-1], np.uint8)[20 * len(records)] != 0  # not fresh
-
-
-def test_keys_that_a_restart_has_jumped_over_are_not_live():
-    index = Index(8, first_key=1)
-    index.add(3, block=0)
-    index.numbering.jump(3, 1 + 10 * keys.STEP)
-    index.add(2, block=1)
-    index.remove(range(1))
-    slots, _ = index.live_slots(1 + keys.STEP * np.arange(-1, 13))
-    assert slots.tolist() == [-1, -1, 1, 2, *[-1] * 7, 3, 4, -1]
-    assert (index.items_at(np.arange(1, 5))[1] // keys.STEP).tolist() == [1, 2, 10, 11]
+    assert real.table.trim() == 0
+    assert real.ids(real.draw(7)) == list(range(7))
+    assert real.ids(real.table.scan(0, 10)) == [7, 8, 9]
+    real.table.clear()
+    assert real.ids(real.table.scan(0, 10)) == []

@@ -89,12 +89,12 @@ def test_a_batch_lost_on_the_way_is_delivered_again(serve):
         with ar.Client(tunnel.address) as client, ThreadPoolExecutor(1) as pool:
             assert client.sample(2).id.tolist() == [0, 1]
             tunnel.is_losing_answers = True
-            client._core.timeout_s = 1
+            client._guard.timeout_s = 1
             lost = pool.submit(client.sample, 3)
             eventually(lambda: direct.info().size == 4)
             assert isinstance(lost.exception(), ar.ReplayTimeout)
             tunnel.cut()
-            client._core.timeout_s = 20
+            client._guard.timeout_s = 20
             assert client.sample(4).id.tolist() == [2, 3, 4, 5]
 
 
@@ -127,7 +127,7 @@ def test_a_full_queue_holds_an_actor_past_its_timeout(serve):
         thread.start()
         thread.join(2.5)
         assert thread.is_alive()
-        actor._core.timeout_s = 20
+        actor._guard.timeout_s = 20
         assert np.concatenate([client.sample(8).obs for _ in range(5)]).tolist() == list(range(40))
         thread.join()
 

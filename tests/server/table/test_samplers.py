@@ -1,4 +1,4 @@
-"""The laws of the uniform and rank samplers, and of the terminal bias."""
+"""The distributions of the uniform and rank samplers, and of the terminal bias."""
 
 import itertools
 
@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import apex_replay as ar
-from apex_replay_server.table.items import Wanted
-from apex_replay_server.table.samplers import ranking
+from apex_replay_server.table.samplers import rank
 from support import assert_law, shard_of
 from table_driver import Driver
 from waiting import assert_times_out
@@ -32,7 +31,7 @@ def assert_drawn_by(address, masses, **options):
 @pytest.mark.slow_on_a_service
 @pytest.mark.parametrize("bias", [0, 2.5])
 @pytest.mark.parametrize("sampler", ["uniform", "proportional", "rank"])
-def test_each_law_over_three_shards(serve, sampler, bias):
+def test_each_distribution_over_three_shards(serve, sampler, bias):
     address = serve(shards=3, sampler=sampler, alpha=0.7, epsilon=0, terminal_bias=bias).address
     ids, priorities = np.arange(40), np.random.default_rng(0).permutation(40) + 1.0
     with ar.Client(address) as client:
@@ -109,9 +108,9 @@ def test_no_replacement_is_refused_where_it_cannot_be_had(serve, options, messag
 def test_the_sliced_sort_is_a_stable_sort_in_small_slices(seed, count, kinds, is_sorted):
     values = np.random.default_rng(seed).integers(kinds, size=count).astype(float)
     values = np.sort(values) if is_sorted else values
-    slices = list(ranking.in_slices(count, values.__getitem__))
+    slices = list(rank.sort_in_slices(count, values.__getitem__))
     assert (np.concatenate([rows for _, rows, _ in slices]) == values.argsort(kind="stable")).all()
-    assert max(work for work, _, _ in slices) <= 2 * ranking.RUN
+    assert max(work for work, _, _ in slices) <= 2 * rank.RUN
 
 
 def true_masses(priorities):
@@ -130,9 +129,7 @@ def test_a_large_table_is_reranked_within_the_stated_batches_while_it_changes():
         real.insert(
             np.arange(start, start + 1500), np.where(start % 9000, rng.random(1500), np.nan)
         )
-        (batch,) = table.draw(Wanted(np.array([512])), 0)
-        table.update(batch.keys, rng.random(512).round(2))
-        table.count_batches(1)
+        table.update(real.draw(512).keys, rng.random(512).round(2))
         live, stats = table.scan(0, 10**6), table.stats()
         assert stats.mass == pytest.approx(live.masses.sum(), rel=1e-12)
         assert live.masses.all()
@@ -140,7 +137,7 @@ def test_a_large_table_is_reranked_within_the_stated_batches_while_it_changes():
         assert stats.mass == pytest.approx(true_masses(live.priorities).sum(), rel=0.5)
     table.trim()
     for _ in range(2 * (60_000 // 2048 + 2)):  # the refresh under way, then a whole one
-        table.count_batches(1)
+        real.count_batches(1)
     live = table.scan(0, 10**6)
     np.testing.assert_allclose(live.masses, true_masses(live.priorities), rtol=1e-12)
 
@@ -149,7 +146,7 @@ def test_between_refreshes_a_new_top_priority_goes_ahead_of_a_flood_of_equal_one
     real = Driver(sampler="rank", alpha=0.7, epsilon=0)
     keys = real.insert(np.arange(50_000), np.random.default_rng(0).random(50_000))
     real.table.update(keys[:1], np.array([9000.0]))
-    real.table.count_batches(200)
+    real.count_batches(200)
     real.table.update(keys[:1], np.zeros(1))
     flood = real.insert(np.arange(2000), np.ones(2000))
     real.table.update(keys[1:3], np.array([500.0, 1000.0]))

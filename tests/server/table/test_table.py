@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from apex_replay_core.codec import blocks
 from apex_replay_core.errors import InvalidInput
-from apex_replay_server.table.capacity import Shard
-from apex_replay_server.table.items import Incoming, Wanted
-from apex_replay_server.table.store import block_store as store
-from apex_replay_server.table.store import compaction
+from apex_replay_server.table.items import Incoming
+from apex_replay_server.table.store import compacting as compaction
+from apex_replay_server.table.store import segments
+from apex_replay_server.table.table_options import ShardPosition
 from table_driver import Driver
 
 pytestmark = pytest.mark.core
@@ -108,12 +108,11 @@ def test_the_table_agrees_with_the_model(
             assert stale == len(set(some.tolist()) - model.items.keys())
             model.update(some, new)
         elif operation == 2 and model.items:
-            (drawn,) = table.draw(Wanted(np.array([33]), independent=rng.random() < 0.5), 0)
+            drawn = real.draw(33, independent=rng.random() < 0.5)
             wanted = [model.items[key] for key in drawn.keys.tolist()]
             assert drawn.priorities.tolist() == [priority for _, priority in wanted]
             assert drawn.masses == pytest.approx([model.mass(p) for _, p in wanted], 1e-14, 0)
             assert drawn.masses.all() or not any(p for _, p in model.items.values())
-            table.count_batches(1)
             model.count_batch()
             assert real.ids(drawn) == [id_ for id_, _ in wanted]  # also if that trimmed them
         elif operation == 3:
@@ -124,8 +123,8 @@ def test_the_table_agrees_with_the_model(
         elif operation == 5 and given_out:
             some = rng.choice(given_out[-2 * capacity :], rng.choice([1, 5, capacity]))
             assert table.delete(some) == model.delete(some)
-        elif operation == 6 and table.index.holes:  # which may leave a compaction half done
-            table.compact()
+        elif operation == 6 and table._parts.index.holes:
+            table._parts.compact()  # one slice, due or not, which may leave a pass half done
 
         stats, everything = table.stats(), table.scan(0, 1000)
         priorities = [priority for _, priority in model.items.values()]
@@ -141,7 +140,7 @@ def test_the_table_agrees_with_the_model(
 
 @pytest.mark.slow
 def test_memory_is_returned_over_many_turnovers(monkeypatch):
-    monkeypatch.setattr(store, "_MIN_SEGMENT_BYTES", 4096)
+    monkeypatch.setattr(segments, "_MIN_SEGMENT_BYTES", 4096)
     real, held = Driver(capacity=3000, hard_capacity=3000), []
     for start in range(0, 90_000, 10):
         real.insert(np.arange(start, start + 10), np.ones(10))
@@ -153,7 +152,7 @@ def test_memory_is_returned_over_many_turnovers(monkeypatch):
 
 def test_block_numbers_may_wrap():
     real = Driver(capacity=50)
-    real.table.store._row_base = 2**32 - 3
+    real.table._parts.store._blocks._row_base = 2**32 - 3
     for start in range(0, 40, 5):
         real.insert(np.arange(start, start + 5), np.ones(5))
     assert real.ids(real.table.scan(0, 50)) == list(range(40))
@@ -173,12 +172,12 @@ def test_a_bad_block_after_a_good_one_stores_neither():
     before = real.table.stats()
     new = [blocks.Block(1, bytes(11)), blocks.Block(1, bytes(10))]
     with pytest.raises(InvalidInput, match="10 bytes of records"):
-        real.table.insert(Incoming(new, np.ones(2), np.ones(2, bool)), 0)
+        real.table.check_insert(Incoming(new, np.ones(2), np.ones(2, bool)))
     assert real.table.stats() == before
 
 
 def test_portions_of_capacity_add_up():
-    assert [Shard(index, 3).portion(101) for index in range(3)] == [34, 34, 33]
+    assert [ShardPosition(index, 3).portion(101) for index in range(3)] == [34, 34, 33]
 
 
 def test_large_trims_leave_exactly_the_live_mass_around_the_ring():
@@ -186,5 +185,6 @@ def test_large_trims_leave_exactly_the_live_mass_around_the_ring():
     for start in range(0, 130_000, 13_000):
         real.insert(np.arange(start, start + 13_000), np.arange(start, start + 13_000) + 1.0)
         real.table.trim()
-        live, stats = real.table.span, real.table.stats()
+        stats = real.table.stats()
+        live = range(stats.inserted - stats.size, stats.inserted)
         assert (stats.mass, stats.min_mass) == (sum(live) + len(live), live.start + 1)

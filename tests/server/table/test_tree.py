@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from apex_replay_server.table import kernels
 from apex_replay_server.table.kernels import twin
-from apex_replay_server.table.samplers.tree import Tree
+from apex_replay_server.table.tree import Tree
 from support import native
 
 

@@ -1,6 +1,6 @@
 """A tree over slots that knows the sum and minimum of their masses, and their highest priority.
 
-It cannot drift: a parent is always recomputed from its children, never adjusted.
+Its sums cannot drift: a parent is always recomputed from its children, never adjusted.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,8 @@ class Tree:
     """Owns the three arrays of nodes that kernels/twin.py describes. It has no lock."""
 
     def __init__(self, slots: int) -> None:
-        starts, nodes = [0], max(slots, 2)
+        starts = [0]
+        nodes = max(slots, 2)
         while nodes > 1:
             nodes = -(-nodes // FAN_OUT)
             starts.append(starts[-1] + nodes * FAN_OUT)

@@ -1,0 +1,127 @@
+"""Turns a view's choice of slots into a batch: the general way, and a Local's one-kernel way.
+
+With one seed, both ways give the same batches.
+"""
+
+import numpy as np
+
+from apex_replay_core import windows
+from apex_replay_core.arrays import Ints
+from apex_replay_core.errors import InvalidInput
+from apex_replay_core.in_process import BatchSpec, DirectDraw
+from apex_replay_server.table import kernels
+from apex_replay_server.table.episodes.windows import WindowSteps, cut, steps_for
+from apex_replay_server.table.items import Found, Wanted
+from apex_replay_server.table.kernels.twin import PLACE_COLUMNS
+from apex_replay_server.table.parts import Parts
+from apex_replay_server.table.views import View
+
+_LOWEST_IN_BATCH = -1.0  # as the kernel's `least`
+
+
+def check(parts: Parts, wanted: Wanted) -> None:
+    """Refuses what the table's sampler, or its items, could never give."""
+    views = parts.views
+    if wanted.distinct and (views.has_bias or not views.of_all.sampler.has_unit_masses):
+        settings = parts.options.settings
+        raise InvalidInput(
+            "replace=False needs equal masses: the sampler 'uniform' and no terminal_bias. "
+            f"This table has {settings.sampler!r} and {settings.terminal_bias:g}."
+        )
+    window = wanted.window
+    if window and parts.schema:
+        windows.schema_of(parts.schema, window)
+        draws = sum(wanted.counts)
+        most = windows.most_draws(parts.schema, window)
+        if draws > most:
+            raise InvalidInput(
+                f"{draws:,} windows of {windows.steps_read(window):,} steps are too much for "
+                f"one draw, which takes {most:,} of them; use a smaller batch or window"
+            )
+
+
+def draw_from(parts: Parts, view: View, wanted: Wanted) -> Found | None:
+    """None if the view cannot give the items now.
+
+    With several shards, clients see to min_size, and say when to draw although there is no mass.
+    """
+    if parts.shard.count == 1:
+        if len(parts.index) < parts.min_size and not wanted.ignores_min_size:
+            return None
+    elif not (view.tree.mass or wanted.allow_massless):
+        return None
+    if view.size < (max(wanted.counts) if wanted.distinct else 1):
+        return None
+    slots = view.select(wanted.counts, wanted.independent, wanted.distinct)
+    found = parts.found_at(slots, view)
+    if not wanted.window:
+        return found
+    steps = _window_steps(parts, parts.index.items_at(slots)[0], wanted.window)
+
+    def with_windows() -> Found:
+        return Found(*found[:4], cut(steps, wanted.plain), step_keys=steps.keys)
+
+    if steps.located.log:
+        return Found(*found[:4], read=with_windows, step_keys=steps.keys)
+    return with_windows()
+
+
+def as_batch(parts: Parts, view: View, found: Found, spec: BatchSpec) -> DirectDraw:
+    """Adds the probabilities that a service's client would compute. It reads any cold items."""
+    assert parts.schema is not None
+    _, normalize, _, _, window = spec
+    if found.read:
+        found = found.read()
+    values = np.ones((3, len(found.keys)))
+    values[0] = found.priorities
+    if view.tree.mass:
+        values[1] = found.masses / view.sampler.shard_mass()
+        least = values[1].min() if normalize == "batch" else _least_probability(view, normalize)
+        with np.errstate(over="ignore", divide="ignore"):
+            values[2] = values[1] / least
+    else:
+        values[1] = 1 / view.size
+    schema = windows.schema_of(parts.schema, window) if window else parts.schema
+    return found.keys, values, found.groups(), schema, found.step_keys
+
+
+def draw_by_kernel(parts: Parts, view: View, spec: BatchSpec, now_s: float) -> DirectDraw:
+    """`draw_from` and `as_batch` in one, for a draw by mass, with replacement, from memory."""
+    assert parts.schema is not None
+    size, normalize, stratified, _, window = spec
+    least = _LOWEST_IN_BATCH if normalize == "batch" else _least_probability(view, normalize)
+    keys = np.empty(size, np.int64)
+    values = np.empty((3, size))
+    places = np.empty((size, PLACE_COLUMNS), np.int64)
+    layouts = np.empty(size, np.int64)
+    age_us = kernels.active.draw_batch(
+        view.tree.for_kernels,
+        parts.index.for_kernels(),
+        parts.store.for_kernels(),
+        parts.rng.random(2 * size if stratified else size),
+        least,
+        now_s * 1e6,
+        (keys, values, places, layouts),
+    )
+    parts.counters.count_drawn(size, age_us)
+    if not window:
+        return keys, values, parts.store.groups(places, layouts), parts.schema, None
+    steps = _window_steps(parts, parts.index.numbers_of(keys), window)
+    schema = windows.schema_of(parts.schema, window)
+    return keys, values, cut(steps, plain=False), schema, steps.keys
+
+
+def _least_probability(view: View, normalize: str) -> float:
+    """The probability whose weight is 1, under "memory" and "none"."""
+    if normalize == "memory":
+        return view.tree.min_mass / view.tree.mass
+    return 1 / view.size
+
+
+def _window_steps(parts: Parts, numbers: Ints, window: windows.Window) -> WindowSteps:
+    assert parts.schema is not None
+    store = parts.store
+    keys_of = store.index.numbering.keys
+    return steps_for(
+        window, numbers, parts.schema, store.episodes, store.locate, keys_of, parts.rng
+    )

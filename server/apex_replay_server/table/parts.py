@@ -1,0 +1,242 @@
+"""A table's parts, and the few changes that must reach all of them.
+
+Items come in through `append`. They leave through `remove`, at the old end, or through `delete`,
+which leaves holes for `compact` to close. Nothing here checks its input or applies a limit.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from apex_replay_core import keys
+from apex_replay_core.arrays import Array, Bools, Floats, Ints
+from apex_replay_core.codec import blocks
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.schema import Schema
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.table.capacity import Capacity
+from apex_replay_server.table.counters import Counters
+from apex_replay_server.table.evictors import Evictor
+from apex_replay_server.table.items import Found
+from apex_replay_server.table.slot_columns import SlotColumn
+from apex_replay_server.table.store.store import Store
+from apex_replay_server.table.table_options import ShardPosition, TableOptions
+from apex_replay_server.table.tree import Tree
+from apex_replay_server.table.views import View, Views
+
+TERMINAL = "terminal"  # the column of flags that a terminal_bias needs
+
+# The store compacts once holes are a quarter of the items. There are slots for twice as many holes,
+# so that inserts need not wait for that.
+_SLOTS_PER_ITEM = 1.5
+_LEAST_SLOTS_PER_ITEM = 1.25
+# Unused pages go back to the system each time that a quarter of the items have come or gone, but
+# at least and at most so many.
+_RELEASE_AFTER_ITEMS = 1 << 13
+_RELEASE_BEFORE_ITEMS = 1 << 16
+
+
+class Parts:
+    """Owns all of a table's state. Only the modules of this package see it."""
+
+    def __init__(
+        self,
+        options: TableOptions,
+        shard: ShardPosition,
+        first_serial: int,
+        rng: np.random.Generator,
+        evictor: Evictor | None,
+    ) -> None:
+        """With no `evictor`, no limit ever removes an item."""
+        settings = options.settings
+        self.shard = shard
+        self.rng = rng
+        self.evictor = evictor
+        self.schema: Schema | None = None
+        self.counters = Counters(settings, shard)
+        self.capacity = Capacity(shard)
+        self.store = Store(self._slots_for(settings), keys.make(first_serial, shard.index))
+        self.index = self.store.index
+        self.columns: dict[str, SlotColumn] = {}
+        self.views = self.new_views(settings)
+        # While new sampling options are being prepared, every change reaches their views too.
+        self.next_views: Views | None = None
+        self._turnover = 0  # items that have come or gone since memory was last released
+        self.take_options(options)
+
+    def take_options(self, options: TableOptions) -> None:
+        settings = options.settings
+        self.options = options
+        self.counters.take_settings(settings)
+        # Reading a message's field takes longer than some whole steps of a small draw.
+        self.min_size = settings.min_size
+        self.epsilon = settings.epsilon
+
+    def new_views(self, settings: pb.TableSettings) -> Views:
+        """Empty ones. It adds any column that they need."""
+        if settings.terminal_bias and TERMINAL not in self.columns:
+            self.columns[TERMINAL] = SlotColumn(self.index, np.bool_)
+        is_terminal = self.columns.get(TERMINAL)
+        return Views(settings, self.index, self.store.episodes, self.rng, is_terminal)
+
+    def make_slots_for(self, settings: pb.TableSettings) -> None:
+        """If the index has too few, this takes time in proportion to the table."""
+        self._grow(self._slots_for(settings))
+
+    def final_priorities(self, td_errors: Floats) -> Floats:
+        priorities = np.abs(td_errors)
+        priorities += self.epsilon
+        return self.views.clipped(priorities)
+
+    def default_priority(self, max_elsewhere: float | None = None) -> float:
+        """For items that come with none: the highest live priority on any shard."""
+        known = [self.views.of_all.tree.max_priority] if self.index.span else []
+        if max_elsewhere is not None:
+            known.append(abs(max_elsewhere))
+        return min(max(known, default=1.0), self.views.clip)
+
+    def past_capacity(self, settings: pb.TableSettings) -> int:
+        """How many items a trim evicts."""
+        if self.evictor is None:
+            return 0
+        return self.capacity.past_capacity(settings, len(self.index))
+
+    def past_hard_capacity(self, settings: pb.TableSettings, new_items: int = 0) -> int:
+        """How many items must go at once, if so many more are to be stored."""
+        if self.evictor is None:
+            return 0
+        return self.capacity.past_hard_capacity(settings, len(self.index) + new_items)
+
+    def found_at(self, slots: Ints, view: View | None = None) -> Found:
+        """The live items in these slots, with their masses in this view."""
+        view = view or self.views.of_all
+        numbers, item_keys, in_blocks = self.index.items_at(slots)
+        located = self.store.locate(numbers, in_blocks)
+        priorities = view.tree.priorities(slots)
+        return Found.of(item_keys, priorities, view.reported_masses(slots), located)
+
+    def append(
+        self,
+        block: Block,
+        priorities: Floats,
+        now_s: float,
+        skipped: int = 0,
+        item_keys: Ints | None = None,
+    ) -> None:
+        """Stores a block, less its first `skipped` items. To skip any, the table must be empty."""
+        assert self.schema is not None
+        index = self.index
+        added = block.items - skipped
+        if _LEAST_SLOTS_PER_ITEM * (len(index) + added) > index.slot_count:
+            self._grow(2 * (len(index) + added))
+        while len(index.span) + added > index.slot_count:
+            self.compact(every_hole=True)
+        slots = self.store.append(self.schema, block, now_s, skipped, item_keys)
+        if TERMINAL in self.columns:
+            flags = blocks.field_of(self.schema, block, terminated_field(self.schema) or 0)
+            self.columns[TERMINAL].set(slots, are_terminal(flags, block.items)[skipped:])
+        for views in self._view_sets():
+            views.add(slots, priorities[skipped:])
+        self._count_turnover(added)
+
+    def set_priorities(self, slots: Ints, priorities: Floats) -> None:
+        for views in self._view_sets():
+            views.set_priorities(slots, priorities)
+
+    def evict(self, count: int, will_refill: bool = False) -> None:
+        """Removes the items that the evictor names. There must be so many."""
+        assert self.evictor is not None
+        victims = self.evictor.victims(self.views.of_all, count)
+        if isinstance(victims, range):
+            self.remove(victims, will_refill)
+        else:
+            self.delete(self.index.slots_of(victims))
+
+    def remove(self, oldest: range, will_refill: bool = False) -> None:
+        """Removes the start of the span, as `Index.oldest` gives it."""
+        if oldest:
+            for view in self._each_view():
+                view.remove(oldest)
+            self.store.remove(oldest, will_refill)
+            self._count_turnover(len(oldest))
+
+    def delete(self, slots: Ints) -> None:
+        """Removes live items from anywhere. They must be distinct, and in order of key."""
+        for view in self._each_view():
+            view.delete(slots)
+        lasts, firsts = self.store.delete(slots)
+        for views in self._view_sets():
+            for filtered in views.filtered.values():
+                filtered.cut(lasts, firsts)
+        self._remove_leading_holes()
+
+    def compact(self, every_hole: bool = False) -> None:
+        """Does one slice of a compaction, which gives items other slots."""
+        slots, new_slots = self.store.compact(every_hole)
+        for part in self._per_slot():
+            part.move(slots, new_slots)
+        self._remove_leading_holes()
+        if not self.store.is_compacting:
+            self.maintain()
+
+    def clear(self) -> None:
+        for views in self._view_sets():
+            views.clear()
+        self.store.clear()
+        self.schema = None
+        self.counters = Counters(self.options.settings, self.shard)
+        self.capacity = Capacity(self.shard)
+        self._release_memory()
+
+    def maintain(self, batches: int = 0, inserted: int = 0) -> None:
+        """Call it after each draw and each change, so that samplers can do their upkeep."""
+        if self.views.of_all.sampler.needs_upkeep:
+            for view in self.views:
+                view.sampler.maintain(batches, inserted)
+
+    def _view_sets(self) -> tuple[Views, ...]:
+        return (self.views, self.next_views) if self.next_views else (self.views,)
+
+    def _each_view(self) -> Iterator[View]:
+        for views in self._view_sets():
+            yield from views
+
+    def _per_slot(self) -> list[View | SlotColumn]:
+        """Everything beside the store that has an entry for each slot."""
+        return [*self._each_view(), *self.columns.values()]
+
+    def _remove_leading_holes(self) -> None:
+        self.remove(self.index.oldest(0))
+
+    def _slots_for(self, settings: pb.TableSettings) -> int:
+        return int(_SLOTS_PER_ITEM * self.shard.portion(settings.hard_capacity))
+
+    def _grow(self, slot_count: int) -> None:
+        if slot_count > self.index.slot_count:
+            Tree(slot_count)  # so that nothing has changed if the system refuses so much memory
+            old_slots = self.store.resize(slot_count)
+            for part in self._per_slot():
+                part.resize(old_slots)
+
+    def _count_turnover(self, items: int) -> None:
+        self._turnover += items
+        if self._turnover < _RELEASE_AFTER_ITEMS:
+            return
+        if self._turnover >= min(len(self.index) // 4, _RELEASE_BEFORE_ITEMS):
+            self._release_memory()
+
+    def _release_memory(self) -> None:
+        self._turnover = 0
+        self.store.release_memory()
+        for part in self._per_slot():
+            part.release_memory()
+
+
+def terminated_field(schema: Schema) -> int | None:
+    paths = [None if field.variable else field.path for field in schema.fields]
+    return paths.index(("terminated",)) if ("terminated",) in paths else None
+
+
+def are_terminal(terminated: Array, items: int) -> Bools:
+    """An item that holds several steps is terminal if any of them is."""
+    return np.asarray(terminated.reshape(items, -1).any(axis=1))
