@@ -2,7 +2,7 @@
 
     directory, folder, locking    which folders and files there are, and every call on a disk
     records                       what the files hold
-    journal, log, state,          keep a table's folder in step with the running table
+    journal, log, state_file,     keep a table's folder in step with the running table
       compacted_log
     table_files, stored_table     read a table's folder: its intact records, and its live items
     restore, verifying,           the users of that reader

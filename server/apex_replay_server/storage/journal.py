@@ -26,7 +26,7 @@ from apex_replay_server.storage.disk_work import DiskWork, on_disk
 from apex_replay_server.storage.folder import replace_file
 from apex_replay_server.storage.log import Log, LogFiles, remove_obsolete_files
 from apex_replay_server.storage.records import Entry
-from apex_replay_server.storage.state import StateChanges, StateFile
+from apex_replay_server.storage.state_file import StateChanges, StateFile
 from apex_replay_server.table import saving
 from apex_replay_server.table.items import Incoming
 from apex_replay_server.table.leases import LeaseSnapshot

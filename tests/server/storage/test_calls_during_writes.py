@@ -7,7 +7,7 @@ import pytest
 
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard import draws
-from apex_replay_server.storage import log, state
+from apex_replay_server.storage import log, state_file
 from simulated_disk import Disk
 from stored_shard import StoredShard, insert_request, interleaved
 
@@ -37,7 +37,7 @@ def test_a_queue_delivers_each_item_once_whenever_draws_come_between_its_writes(
     """A draw is applied at once, but its reader gets the items only after a later commit."""
     monkeypatch.setattr(log, "MIN_SEGMENT_BYTES", 1200)
     monkeypatch.setattr(log, "RESERVE_BYTES", 100)
-    monkeypatch.setattr(state, "MIN_REWRITE_BYTES", 100)
+    monkeypatch.setattr(state_file, "MIN_REWRITE_BYTES", 100)
     rng, options = random.Random(seed), {"sampler": "fifo", "capacity": 1000}
     shard = StoredShard(disk := Disk(), **options)
     readers, unused, unanswered = [pb.Reader(id=n) for n in (1, 2, 3)], set(), {}

@@ -17,7 +17,7 @@ import pytest
 import apex_replay as ar
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard import draws
-from apex_replay_server.storage import log, records, state
+from apex_replay_server.storage import log, records, state_file
 from apex_replay_server.table.store import pages, piece_checksums
 from simulated_disk import Disk
 from stored_shard import StoredShard, insert_request
@@ -34,7 +34,7 @@ def small_files(monkeypatch):
     monkeypatch.setattr(records, "MIN_SKIMMED_BYTES", 100)
     monkeypatch.setattr(piece_checksums, "PIECE_BYTES", 64)
     monkeypatch.setattr(log, "RESERVE_BYTES", 100)
-    monkeypatch.setattr(state, "MIN_REWRITE_BYTES", 100)
+    monkeypatch.setattr(state_file, "MIN_REWRITE_BYTES", 100)
     monkeypatch.setattr(pages.mmap, "MADV_HUGEPAGE", pages.mmap.MADV_NORMAL, raising=False)
 
 
