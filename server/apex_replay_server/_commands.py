@@ -19,7 +19,7 @@ from apex_replay_server.config.options import load
 from apex_replay_server.config.settings import ServiceSettings, TableSettings
 from apex_replay_server.storage import directory, resharding, verifying
 from apex_replay_server.storage.folder import Folder, boot_id
-from apex_replay_server.storage.table_files import Report
+from apex_replay_server.storage.table_files import DamageReport
 
 log = logging.getLogger("apex_replay_server")
 
@@ -91,7 +91,7 @@ def verify(
     `progress` is as for `Client.export_to`.
     """
     path = _folder(data_dir)
-    report = Report(on_bytes=_counting(path, "checking", 1, progress))
+    report = DamageReport(on_bytes=_counting(path, "checking", 1, progress))
     found = verifying.verify(Folder(path), boot_id(), report)
     return Findings(items=found.items, damage=list(map(str, report.damage)), notes=found.notes)
 

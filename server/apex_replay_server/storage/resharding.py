@@ -31,8 +31,8 @@ from apex_replay_server.storage.stored_table import (
     joined_runs,
     single_steps,
 )
-from apex_replay_server.storage.table_files import Report
-from apex_replay_server.storage.verifying import Tally, table_folders
+from apex_replay_server.storage.table_files import DamageReport
+from apex_replay_server.storage.verifying import Census, table_folders
 from apex_replay_server.table.store.log_index import STATE_BYTES
 from apex_replay_server.table.table_options import INDEX_BYTES, ShardPosition
 
@@ -48,9 +48,9 @@ def reshard(
     boot_id: int,
     now_s: float,
     on_bytes: Callable[[int], None],
-) -> Tally:
-    report = Report(stops_at_damage=True, on_bytes=on_bytes)
-    tally = Tally()
+) -> Census:
+    report = DamageReport(stops_at_damage=True, on_bytes=on_bytes)
+    census = Census()
     with _refusing_damage(), contextlib.ExitStack() as stack:
         old = _old_shards(root)
         for shard in old:
@@ -68,13 +68,13 @@ def reshard(
                 if (folder := folders.get(table))
             ]
             folders = [shard.child(TABLE_PREFIX + table) for shard in new]
-            _copy_table(table, sources, folders, now_s, tally)
+            _copy_table(table, sources, folders, now_s, census)
             del sources
         service = directory.new_service()
         for index, shard in enumerate(new):
             job = _job_of(old[index if index < len(old) else 0])
             directory.write_manifest(shard, Manifest(service, tables, job))
-    return tally
+    return census
 
 
 class _OldPart:
@@ -143,11 +143,11 @@ class _NewPart:
 
 
 def _copy_table(
-    table: str, sources: list[_OldPart], folders: list[Folder], now_s: float, tally: Tally
+    table: str, sources: list[_OldPart], folders: list[Folder], now_s: float, census: Census
 ) -> None:
     if len({source.schema.id for source in sources if source.size and source.schema}) > 1:
         raise InvalidInput(f"table {table!r} has other fields on some shards than on others")
-    size = tally.items[table] = sum(source.size for source in sources)
+    size = census.items[table] = sum(source.size for source in sources)
     count = len(folders)
     # Above every old key, so that none of those names a new item.
     serial = max(source.head.next_key // keys.STEP + 1 for source in sources)
@@ -165,16 +165,16 @@ def _copy_table(
     for part in new:
         part.finish(max(published, key=lambda params: params.version, default=None))
     if is_queue and count > 1:
-        tally.notes.append(
+        census.notes.append(
             f"table {table!r} is a queue, which needs 1 shard, so serve without it. Its items are "
             "kept in order, for a later reshard to 1."
         )
     if placement.cuts:
-        tally.notes.append(
+        census.notes.append(
             f"table {table!r}: {placement.cuts:,} episodes are cut, as their shard was full"
         )
     if held := sum(source.held for source in sources):
-        tally.notes.append(f"table {table!r}: {held:,} items that readers held are left out")
+        census.notes.append(f"table {table!r}: {held:,} items that readers held are left out")
 
 
 def _placed(sources: list[_OldPart], placement: Placement) -> Iterator[tuple[int, StoredBlock]]:

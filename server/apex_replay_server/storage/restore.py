@@ -25,7 +25,7 @@ from apex_replay_server.storage.folder import UNFINISHED_SUFFIX, Folder, boot_id
 from apex_replay_server.storage.journal import Journal
 from apex_replay_server.storage.log import Log, LogFiles, remove_obsolete_files
 from apex_replay_server.storage.stored_table import StoredBlock, StoredTable
-from apex_replay_server.storage.table_files import Report
+from apex_replay_server.storage.table_files import DamageReport
 from apex_replay_server.table import saving
 from apex_replay_server.table.budget import TOLERANCE
 from apex_replay_server.table.items import Stored
@@ -148,7 +148,7 @@ class ShardFolder:
         """`contents` is empty. A salvage needs `make` for another."""
         table = contents.table
         folder = self._find_or_create(name, contents)
-        report = Report(stops_at_damage=not self._salvage, on_bytes=self._on_bytes)
+        report = DamageReport(stops_at_damage=not self._salvage, on_bytes=self._on_bytes)
         stored = StoredTable(folder, self._shard_index, self._boot_id, report, self._salvage)
         log_files = LogFiles(folder)
         if table.settings.max_disk_bytes:

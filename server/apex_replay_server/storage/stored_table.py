@@ -25,9 +25,9 @@ from apex_replay_server.storage.contents import Params, Writers
 from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.records import Entry
 from apex_replay_server.storage.table_files import (
+    DamageReport,
+    FileEntry,
     LogWalk,
-    Placed,
-    Report,
     TableFiles,
     out_of_place,
 )
@@ -75,7 +75,12 @@ class StoredTable:
     """
 
     def __init__(
-        self, folder: Folder, shard_index: int, boot_id: int, report: Report, salvage: bool = False
+        self,
+        folder: Folder,
+        shard_index: int,
+        boot_id: int,
+        report: DamageReport,
+        salvage: bool = False,
     ) -> None:
         """With `salvage`, it takes nothing on trust, and so reads the whole log twice."""
         self.folder = folder
@@ -90,7 +95,7 @@ class StoredTable:
         self.log = LogWalk(self._files, boot_id)  # the last pass of `live_blocks`
         self._leased_copies: list[StoredBlock] = []
         # For the passes that come before and after the one that reports damage.
-        quiet = Report(on_bytes=lambda _: report.on_bytes(0))
+        quiet = DamageReport(on_bytes=lambda _: report.on_bytes(0))
         self._quiet_files = TableFiles(folder, shard_index, quiet)
         self._deleted_keys = self._look_ahead(is_thorough=salvage or not self.has_head)
 
@@ -104,21 +109,21 @@ class StoredTable:
         """
         self.log = LogWalk(self._files, self._boot_id)
         head = self.head
-        for placed in self.log.every_record(whole_bytes):
-            record = placed.entry.record
-            match placed.entry.kind:
+        for in_file in self.log.every_record(whole_bytes):
+            record = in_file.entry.record
+            match in_file.entry.kind:
                 case "items" if record.items.cleared_key <= head.cleared_key:
                     items = record.items
                     self.writers.note(items.writer_id, items.sequence, items.first_key)
                     if items.first_key >= head.cleared_key:
                         self.schema = records.schema_of(items)
-                        yield from self._live_in(placed, locates)
+                        yield from self._live_in(in_file, locates)
                 case "deleted" if not self._are_live(records.keys_of(record.deleted.keys)).any():
                     pass
                 case "leases":
                     self.leases = record.leases
                 case _:  # a clear or a deletion that the head should have told of
-                    self._files.damaged(placed.file, out_of_place(placed.frame))
+                    self._files.damaged(in_file.file, out_of_place(in_file.frame))
         head.next_key = max(head.next_key, self.log.next_key)
 
     def later_priorities(self) -> Iterator[tuple[Ints, Floats]]:
@@ -209,8 +214,8 @@ class StoredTable:
                     head.deleted = max(head.deleted, record.deleted.deleted)
         return np.unique(records.keys_of(b"".join(deleted)))
 
-    def _live_in(self, placed: Placed, locates: bool) -> Iterator[StoredBlock]:
-        entry = placed.entry
+    def _live_in(self, in_file: FileEntry, locates: bool) -> Iterator[StoredBlock]:
+        entry = in_file.entry
         items = entry.record.items
         all_keys = records.item_keys(items, entry.items)
         deleted = self._deleted_keys
@@ -223,7 +228,7 @@ class StoredTable:
                 number = each.first_number + int(rows[0] + deleted_later)
                 each = each.only(rows)._replace(first_number=number)
             if locates:
-                each = each._replace(logged=records.locate(placed.file, placed.frame, entry))
+                each = each._replace(logged=records.locate(in_file.file, in_file.frame, entry))
                 locates = False
             yield each
 
@@ -242,7 +247,7 @@ class StoredTable:
             name = directory.numbered(directory.STATE, number)
             size = self.head.state_bytes if self.has_head else None
             kinds = ["priorities", "writers", "leased_items", "leases"]
-            yield from (placed.entry for placed in self._files.read(name, kinds, size))
+            yield from (each.entry for each in self._files.read(name, kinds, size))
 
     def _front_of_log(self) -> Iterator[StoredBlock]:
         """The blocks of the records that start below the head's first key."""

@@ -23,7 +23,7 @@ _LOG_KINDS = ("items", "leases", "deleted")
 
 
 @dataclass
-class Report:
+class DamageReport:
     """Takes the damage that a reading finds, and its progress."""
 
     stops_at_damage: bool = False
@@ -36,7 +36,7 @@ class Report:
         self.damage.append(damage)
 
 
-class Placed(NamedTuple):
+class FileEntry(NamedTuple):
     """An intact record, and where it lies."""
 
     entry: Entry
@@ -45,13 +45,13 @@ class Placed(NamedTuple):
 
 
 def stored_head(folder: Folder, shard_index: int) -> Head | None:
-    return TableFiles(folder, shard_index, Report()).head
+    return TableFiles(folder, shard_index, DamageReport()).head
 
 
 class TableFiles:
     """One table's folder, whose head is read at once. One thread uses it."""
 
-    def __init__(self, folder: Folder, shard_index: int, report: Report) -> None:
+    def __init__(self, folder: Folder, shard_index: int, report: DamageReport) -> None:
         self.folder = folder
         self.report = report
         self._shard_index = shard_index
@@ -60,7 +60,7 @@ class TableFiles:
 
     def read(
         self, name: str, kinds: Collection[str], size: int | None = None, skim_before: int = 0
-    ) -> Iterator[Placed]:
+    ) -> Iterator[FileEntry]:
         """The records of a file that must be whole, or must be so for its first `size` bytes."""
         end = 0
         with self.naming_errors(name), self.folder.open(name) as file:
@@ -72,7 +72,7 @@ class TableFiles:
                 except InvalidInput as error:
                     self.damaged(name, str(error))
                 else:
-                    yield Placed(entry, name, frame)
+                    yield FileEntry(entry, name, frame)
             if end < (1 if size is None else size):
                 self.damaged(name, "is cut short" if end else "is empty")
 
@@ -154,7 +154,7 @@ class LogWalk:
         self._skim_before: dict[str, int] = {}
         self._skips_items = False
 
-    def every_record(self, whole_bytes: int | None = None) -> Iterator[Placed]:
+    def every_record(self, whole_bytes: int | None = None) -> Iterator[FileEntry]:
         """With `whole_bytes`, it skims where it can, but for the log's last so many bytes.
 
         Only a sure record is skimmed, since a torn write is found by reading it.
@@ -166,7 +166,7 @@ class LogWalk:
             yield from self._read_compacted(self.compacted)
         yield from self._read_segments(self._first)
 
-    def without_sure_items(self, only_last_files: bool) -> Iterator[Placed]:
+    def without_sure_items(self, only_last_files: bool) -> Iterator[FileEntry]:
         """A quick pass, which steps over the sure records of items without reading them.
 
         With `only_last_files`, it starts at the file in which the sure records end.
@@ -194,19 +194,19 @@ class LogWalk:
                 self._skim_before[name] = size - whole_bytes
                 whole_bytes = max(whole_bytes - size, 0)
 
-    def _read_compacted(self, file: Segment) -> Iterator[Placed]:
+    def _read_compacted(self, file: Segment) -> Iterator[FileEntry]:
         size = self._head.compacted_bytes if self._head else None
         skim_before = self._skim_before.get(file.name, 0)
-        for placed in self._files.read(file.name, ["items"], size, skim_before):
+        for found in self._files.read(file.name, ["items"], size, skim_before):
             try:
-                self._check_order(placed.entry, placed.frame)
+                self._check_order(found.entry, found.frame)
             except InvalidInput as error:
                 self._files.damaged(file.name, str(error))
             else:
-                self._count(file, placed.entry, placed.frame)
-                yield placed
+                self._count(file, found.entry, found.frame)
+                yield found
 
-    def _read_segments(self, first: int) -> Iterator[Placed]:
+    def _read_segments(self, first: int) -> Iterator[FileEntry]:
         numbers = [number for number in self._present if number >= first]
         reads_every_byte = not (self._skim_before or self._skips_items)
         wanted = first
@@ -231,7 +231,7 @@ class LogWalk:
         elif self._knows_next_record and self._is_next_sure():
             self._files.damaged(self.segments[-1].name, "is cut short")
 
-    def _read_segment(self, segment: Segment, file: BinaryIO) -> Iterator[Placed]:
+    def _read_segment(self, segment: Segment, file: BinaryIO) -> Iterator[FileEntry]:
         size = file.seek(0, os.SEEK_END)
         offset = 0
         while offset < size and not self.torn:
@@ -245,7 +245,7 @@ class LogWalk:
             self._files.report.on_bytes(frame.end - offset)
             offset = frame.end
             if entry := self._take(segment, frame):
-                yield Placed(entry, segment.name, frame)
+                yield FileEntry(entry, segment.name, frame)
 
     def _take(self, segment: Segment, frame: Frame) -> Entry | None:
         """The frame's record; or None, if the frame is damaged or the log ends before it."""

@@ -17,8 +17,8 @@ from apex_replay_proto.v1.storage_pb2 import Record
 from apex_replay_server import Server
 from apex_replay_server.shard import draws
 from apex_replay_server.storage import directory, log, records
-from apex_replay_server.storage.table_files import Report
-from apex_replay_server.storage.verifying import Tally, verify_shard
+from apex_replay_server.storage.table_files import DamageReport
+from apex_replay_server.storage.verifying import Census, verify_shard
 from fuzzing import damaged, with_odd_values
 from simulated_disk import Disk, File
 from stored_shard import StoredShard, insert_request
@@ -64,7 +64,7 @@ def everything(node):
 
 
 def damage_found(disk):
-    verify_shard(disk.folder().child(SHARD), 0, disk.boot_id, report := Report(), Tally())
+    verify_shard(disk.folder().child(SHARD), 0, disk.boot_id, report := DamageReport(), Census())
     return report.damage
 
 

@@ -11,7 +11,7 @@ import apex_replay as ar
 from apex_replay_server import Local, reshard, verify
 from apex_replay_server.storage import log, records
 from apex_replay_server.storage.stored_table import StoredTable
-from apex_replay_server.storage.table_files import Report
+from apex_replay_server.storage.table_files import DamageReport
 from simulated_disk import Disk
 from stored_shard import StoredShard, insert_request
 from support import assert_same, contents
@@ -27,7 +27,7 @@ def table_folder(disk):
 
 
 def read(disk):
-    stored = StoredTable(table_folder(disk), 0, disk.boot_id, Report(stops_at_damage=True))
+    stored = StoredTable(table_folder(disk), 0, disk.boot_id, DamageReport(stops_at_damage=True))
     return stored, list(stored.live_blocks())
 
 
