@@ -9,12 +9,11 @@ from multiprocessing.reduction import ForkingPickler
 from types import NoneType
 from typing import Any, Self, SupportsIndex
 
-from apex_replay._remote.grpc_transport import Credentials, GrpcTransport
+from apex_replay._remote.grpc_transport import Credentials, Dial, GrpcTransport, JobIds
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.health.advice import Needs
 from apex_replay_core.in_process import InProcess
 from apex_replay_core.net import credentials
-from apex_replay_core.transport import Dial, JobIds
 
 # What a client takes as its `address`.
 Service = str | Sequence[str] | InProcess

@@ -13,12 +13,12 @@ from apex_replay._backend import Backend
 from apex_replay._guard import Guard, open_guards
 from apex_replay._local.backend import LocalBackend
 from apex_replay._remote.backend import RemoteBackend
+from apex_replay._remote.grpc_transport import JobIds
 from apex_replay._values.convert import finite_number
 from apex_replay._values.mix import Mix, check_table_name
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.in_process import InProcess
 from apex_replay_core.net import address as addresses
-from apex_replay_core.transport import JobIds
 
 
 def connect(

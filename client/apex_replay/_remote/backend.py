@@ -10,6 +10,8 @@ from apex_replay._guard import Guard
 from apex_replay._recording.step_sender import StepSender
 from apex_replay._recording.writer import Writer
 from apex_replay._remote.cluster import Cluster
+from apex_replay._remote.grpc_calls import GrpcReply
+from apex_replay._remote.grpc_transport import Dial, JobIds
 from apex_replay._remote.link import Link
 from apex_replay._remote.params_channel import RemoteParams
 from apex_replay._remote.sampling.driver import RemoteFeed, RemoteSampler
@@ -21,7 +23,6 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import ReplayError, ReplayTimeout
 from apex_replay_core.health.history import Look
 from apex_replay_core.net.address import Address
-from apex_replay_core.transport import Dial, JobIds, Reply
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -139,7 +140,7 @@ class RemoteBackend(Backend):
         return self.cluster.persist(link, attempt, deadline)
 
     def update(self, requests: Mapping[int, pb.UpdateRequest], deadline: Deadline) -> int:
-        def send(link: Link) -> Reply[pb.UpdateResponse]:
+        def send(link: Link) -> GrpcReply[pb.UpdateResponse]:
             link.note_transfer(requests[link.index].ByteSize())
             return link.transport.update(requests[link.index], deadline.remaining_s())
 

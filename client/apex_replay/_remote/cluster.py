@@ -12,13 +12,14 @@ from typing import Protocol, TypeVar
 from apex_replay._deadlines import WAKE_S, Deadline, Obstacle, deadline_in, log, pause
 from apex_replay._guard import Guard
 from apex_replay._remote import discovery
+from apex_replay._remote.grpc_calls import GrpcReply
+from apex_replay._remote.grpc_transport import Dial, JobIds
 from apex_replay._remote.link import Link
 from apex_replay._remote.waits import Condition, start_thread
 from apex_replay._table_view import TableView, has_several_laws, new_sender
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import AccessDenied, InvalidInput, ReplayError, Unavailable
 from apex_replay_core.net.address import Address
-from apex_replay_core.transport import Dial, JobIds, Reply
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # How long shards have to describe themselves after one has answered as a new run.
@@ -209,7 +210,7 @@ class Cluster(TableView[Link]):
         return [link for link in answers if link.is_up]
 
     def call_each(
-        self, links: Iterable[Link], call: Callable[[Link], Reply[Result]]
+        self, links: Iterable[Link], call: Callable[[Link], GrpcReply[Result]]
     ) -> dict[Link, Result]:
         """Makes the calls side by side. A shard that fails is marked down, and left out."""
         replies = {link: call(link) for link in links}
@@ -226,7 +227,7 @@ class Cluster(TableView[Link]):
         return answers
 
     def call_all(
-        self, links: Collection[Link], call: Callable[[Link], Reply[Answer]], deadline: Deadline
+        self, links: Collection[Link], call: Callable[[Link], GrpcReply[Answer]], deadline: Deadline
     ) -> list[Answer]:
         """Makes calls that are safe to repeat, waiting for any shard that is down."""
         answers: dict[Link, Answer] = {}

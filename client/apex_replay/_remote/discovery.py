@@ -13,12 +13,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from apex_replay._deadlines import Deadline
+from apex_replay._remote.grpc_calls import GrpcReply
+from apex_replay._remote.grpc_transport import Dial, GrpcTransport
 from apex_replay._remote.link import Link
 from apex_replay_core import VERSION
 from apex_replay_core.errors import InvalidInput, ReplayTimeout, Unavailable
 from apex_replay_core.net import address
 from apex_replay_core.net.address import Address
-from apex_replay_core.transport import Dial, Reply, Transport
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # How long a shard has to say who it is before it counts as down.
@@ -210,13 +211,13 @@ def describe_when_back(
     """Waits for a shard that is down to answer. The link keeps the transport that reached it."""
     request = pb.DescribeRequest(table=table)
     changed = threading.Event()
-    attempts: dict[Transport, Reply[pb.DescribeResponse]] = {}
+    attempts: dict[GrpcTransport, GrpcReply[pb.DescribeResponse]] = {}
 
-    def begin(transport: Transport) -> None:
+    def begin(transport: GrpcTransport) -> None:
         attempts[transport] = transport.describe(request, DESCRIBE_S, waits_to_connect=True)
         attempts[transport].when_done(changed.set)
 
-    def end(transport: Transport) -> None:
+    def end(transport: GrpcTransport) -> None:
         attempts.pop(transport).cancel()
         if transport is not link.transport:
             transport.close()

@@ -1,4 +1,4 @@
-"""grpcio's calls as the Reply, Stream, Items and InsertStream of transport.py."""
+"""Wraps grpcio's calls, so that they raise only ReplayErrors and give items as Blocks."""
 
 import contextlib
 import itertools

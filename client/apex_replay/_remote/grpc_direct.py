@@ -176,7 +176,7 @@ class PublicCall:
 
 
 class GrpcDrawStream:
-    """Owns one Draw call, and is the Items of its latest request. One thread uses it."""
+    """Owns one Draw call, and reads the answer to its latest request. One thread uses it."""
 
     def __init__(self, call: DirectCall | PublicCall, translate: Translate) -> None:
         self._call = call

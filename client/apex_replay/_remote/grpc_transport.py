@@ -1,8 +1,13 @@
-"""The Transport over gRPC. No other module of the client opens a channel."""
+"""The calls that a client can make to one shard. No other module of the client opens a channel.
+
+replay.proto says what each call does. Starting one never waits. Every failure is a ReplayError:
+Unavailable if the shard may answer later, and ReplayTimeout once `timeout_s` is over.
+"""
 
 import functools
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import grpc
@@ -26,9 +31,23 @@ from apex_replay_core.errors import (
 )
 from apex_replay_core.net import channels, grpc_options
 from apex_replay_core.net.address import Address
-from apex_replay_core.transport import FOREVER, JOB_HEADER, JobIds, PingTimedOut, RefusedByOtherJob
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
+
+FOREVER = math.inf
+# The value of JOB_HEADER for each shard that a client has accepted. Its connections share one.
+JobIds = dict[Address, str]
+# Takes an address and the timeout of a ping. The transport connects when it is first used.
+Dial = Callable[[Address, float], "GrpcTransport"]
+
+
+class PingTimedOut(Unavailable):
+    """The shard is frozen or cut off, or else the link to it is slow."""
+
+
+class RefusedByOtherJob(Unavailable):
+    """Another job's service has the shard's address. The client's own may yet come back."""
+
 
 _Code = grpc.StatusCode
 _ERRORS: dict[grpc.StatusCode, type[ReplayError]] = {
@@ -88,6 +107,7 @@ class GrpcTransport:
         return self._reply("Describe", request, pb.DescribeResponse, timeout_s, waits_to_connect)
 
     def note_answered(self) -> None:
+        """The shard has answered this client before, so errors need not doubt its settings."""
         self._may_need_tls = False
 
     def register(
@@ -118,9 +138,8 @@ class GrpcTransport:
         self._draws.add(call)
         return GrpcDrawStream(call, functools.partial(self._translate, "Draw"))
 
-    def sample_nothing(
-        self, request: pb.SampleRequest, timeout_s: float
-    ) -> GrpcReply[pb.SampleResponse]:
+    def poll(self, request: pb.SampleRequest, timeout_s: float) -> GrpcReply[pb.SampleResponse]:
+        """A Sample that asks for no items: to hear the counters, or to return a queue's items."""
         return self._reply("Sample", request, pb.SampleResponse, timeout_s)  # it has one response
 
     def share(self) -> GrpcStream[pb.ShareResponse]:
@@ -168,6 +187,7 @@ class GrpcTransport:
         return self._reply("Observe", request, monitor_pb2.ObserveResponse, timeout_s)
 
     def close(self) -> None:
+        """Ends every call that is under way with Unavailable."""
         # Drop the channel now, or the garbage collector would take grpcio's lock in some thread.
         channel = self._channel
         self._channel = None
@@ -225,7 +245,7 @@ class GrpcTransport:
 
     def _metadata(self) -> tuple[tuple[str, str], ...] | None:
         if ids := self._job_ids.get(self._address):
-            return (*(self._token_metadata or ()), (JOB_HEADER, ids))
+            return (*(self._token_metadata or ()), (grpc_options.JOB_HEADER, ids))
         return self._token_metadata
 
     def _translate(self, method: str, error: grpc.RpcError) -> ReplayError:

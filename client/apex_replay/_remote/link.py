@@ -5,11 +5,11 @@ import math
 import time
 
 from apex_replay._deadlines import Deadline, log
+from apex_replay._remote.grpc_transport import Dial, GrpcTransport, PingTimedOut, RefusedByOtherJob
 from apex_replay._table_view import ShardView
 from apex_replay_core.errors import AccessDenied, ReplayError
 from apex_replay_core.net import grpc_options
 from apex_replay_core.net.address import Address
-from apex_replay_core.transport import Dial, PingTimedOut, RefusedByOtherJob, Transport
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # A smaller transfer does not delay the answer to a ping on any usable link.
@@ -39,13 +39,13 @@ class Link(ShardView):
         self._has_large_transfer = False  # since it was last down
         self.transport = self.new_transport()
 
-    def new_transport(self) -> Transport:
+    def new_transport(self) -> GrpcTransport:
         transport = self._dial(self.address, self._ping.seconds)
         if self.description.shard_count:
             transport.note_answered()
         return transport
 
-    def replace_transport(self, transport: Transport) -> None:
+    def replace_transport(self, transport: GrpcTransport) -> None:
         old, self.transport = self.transport, transport
         old.close()
 

@@ -5,15 +5,17 @@ import mmap
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from apex_replay_core import limits, names
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.errors import ReplayError
-from apex_replay_core.transport import Stream
 from apex_replay_proto.v1 import replay_pb2 as pb
+
+if TYPE_CHECKING:
+    from apex_replay._remote.grpc_calls import GrpcStream
 
 # Smaller requests gain too little to take one of a shard's few buffers.
 _MIN_INSERT_BYTES = 512 << 10
@@ -22,10 +24,10 @@ _MIN_INSERT_BYTES = 512 << 10
 class SharedBuffer(NamedTuple):
     id: int
     memory: memoryview
-    call: Stream[pb.ShareResponse]  # the shard keeps the buffer until this is closed
+    call: "GrpcStream[pb.ShareResponse]"  # the shard keeps the buffer until this is closed
 
 
-def open_buffer(call: Stream[pb.ShareResponse], for_inserts: bool) -> SharedBuffer | None:
+def open_buffer(call: "GrpcStream[pb.ShareResponse]", for_inserts: bool) -> SharedBuffer | None:
     """Waits for the shard's offer. If there is none that this process can use, it ends the call."""
     try:
         offer = next(call, None)
@@ -54,10 +56,10 @@ class InsertBuffer:
     The stream's thread calls `put`. Any thread may call `close`, with no lock.
     """
 
-    def __init__(self, share: Callable[[], Stream[pb.ShareResponse]]) -> None:
+    def __init__(self, share: Callable[[], "GrpcStream[pb.ShareResponse]"]) -> None:
         self._share = share
         self._may_ask = sys.platform == "linux"
-        self._call: Stream[pb.ShareResponse] | None = None
+        self._call: GrpcStream[pb.ShareResponse] | None = None
         self._buffer: SharedBuffer | None = None
         self._is_closed = False
 

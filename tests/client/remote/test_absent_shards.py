@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
+from apex_replay._remote.grpc_transport import PingTimedOut
 from apex_replay._remote.link import Link, PingTimeout
 from apex_replay_core.net.address import Address
-from apex_replay_core.transport import PingTimedOut
 from support import add_counting, eventually, shard_of, shard_pids
 from tunnel import Tunnel
 

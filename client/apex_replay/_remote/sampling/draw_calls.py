@@ -7,16 +7,20 @@ import time
 from collections.abc import Iterator, Sequence
 
 from apex_replay._remote.cluster import Cluster
+from apex_replay._remote.grpc_calls import GrpcItems
+from apex_replay._remote.grpc_direct import GrpcDrawStream
 from apex_replay._remote.link import Link
 from apex_replay._remote.shared_buffer import SharedBuffer, open_buffer
 from apex_replay._sampling.rounds import Drawn, Round
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.errors import ReplayError, Unavailable
-from apex_replay_core.transport import DrawStream, Items
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # After an answer that did not fit, a buffer is given up for so long. Later ones may be smaller.
 _TOO_SMALL_S = 5.0
+
+# The answer to one request: its `head`, and then its `blocks`.
+_DrawCall = GrpcItems[pb.SampleResponse] | GrpcDrawStream
 
 
 class Routes:
@@ -29,12 +33,12 @@ class Routes:
         """With a `timeout_s`, each request is a call of its own. Else pings find a dead shard."""
         self._timeout_s = timeout_s
         self._uses_buffers = shared_memory and sys.platform == "linux"
-        self._streams: dict[Link, DrawStream] = {}
+        self._streams: dict[Link, GrpcDrawStream] = {}
         self._buffers: dict[Link, SharedBuffer] = {}
         self._refused_by: dict[Link, int] = {}  # the instance_id of a shard that gave no buffer
         self._given_up_until: dict[Link, float] = {}
 
-    def ask(self, link: Link, request: pb.SampleRequest) -> Items[pb.SampleResponse]:
+    def ask(self, link: Link, request: pb.SampleRequest) -> _DrawCall:
         if self._timeout_s is not None:
             return link.transport.sample(request, self._timeout_s)
         if self._uses_buffers and any(request.counts) and (buffer := self._buffer(link)):
@@ -87,7 +91,7 @@ class DrawCalls:
         self._clusters = clusters
         self._round = round_
         self._routes = routes
-        self._calls: dict[Link, Items[pb.SampleResponse]] = {}
+        self._calls: dict[Link, _DrawCall] = {}
         self._heads: list[pb.SampleResponse] = []
         self._shared: dict[Link, list[Block]] = {}
 
@@ -122,7 +126,7 @@ class DrawCalls:
             self._read_to_the_end()
         return []
 
-    def _read_head(self, link: Link, call: Items[pb.SampleResponse]) -> None:
+    def _read_head(self, link: Link, call: _DrawCall) -> None:
         try:
             head = call.head()
         except Unavailable as error:

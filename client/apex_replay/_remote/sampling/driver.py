@@ -106,7 +106,7 @@ class _Driver:
         request = pb.SampleRequest(table=cluster.table, reader=self.reader.progress)
         cluster.call_all(
             cluster.shards,
-            lambda link: link.transport.sample_nothing(request, deadline.remaining_s()),
+            lambda link: link.transport.poll(request, deadline.remaining_s()),
             deadline,
         )
 

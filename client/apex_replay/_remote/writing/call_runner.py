@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from apex_replay._remote.cluster import Cluster
+from apex_replay._remote.grpc_calls import GrpcInsertStream, GrpcReply
+from apex_replay._remote.grpc_transport import FOREVER
 from apex_replay._remote.link import Link
 from apex_replay._remote.writing.calls import Call, NotSent
 from apex_replay_core.errors import ReplayTimeout, Unavailable
-from apex_replay_core.transport import FOREVER, InsertStream, Reply
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # An open stream costs grpcio two threads, and lists the writer among the table's actors.
@@ -25,7 +26,7 @@ class CallRunner:
     def __init__(self, cluster: Cluster, post: Callable[[Callable[[], None]], None]) -> None:
         """`post` may be called in any thread, and has the writer's thread run a function."""
         self._cluster, self._post = cluster, post
-        self._streams: dict[Link, InsertStream] = {}
+        self._streams: dict[Link, GrpcInsertStream] = {}
         self._used_at = math.inf
 
     def start(self, call: Call) -> None:
@@ -48,10 +49,10 @@ class CallRunner:
         while self._streams:
             self._streams.popitem()[1].close()
 
-    def _begin(self, link: Link, call: Call) -> Reply[Any]:
+    def _begin(self, link: Link, call: Call) -> GrpcReply[Any]:
         transport, request = link.transport, call.request
         if isinstance(request, pb.SampleRequest):
-            return transport.sample_nothing(request, FOREVER)
+            return transport.poll(request, FOREVER)
         if isinstance(request, pb.RegisterRequest):
             return transport.register(request, FOREVER)
         if isinstance(request, pb.DescribeRequest):
@@ -62,12 +63,12 @@ class CallRunner:
         self._streams.pop(link, None)
         return transport.describe(pb.DescribeRequest(table=self._cluster.table), _DESCRIBE_S)
 
-    def _when_done(self, reply: Reply[Any], link: Link, call: Call) -> None:
+    def _when_done(self, reply: GrpcReply[Any], link: Link, call: Call) -> None:
         # A finished reply keeps its callback, which must not keep the call's blocks in memory.
         finishing = [functools.partial(self._finish, reply, link, call)]
         reply.when_done(lambda: self._post(finishing.pop()))
 
-    def _finish(self, reply: Reply[Any], link: Link, call: Call) -> None:
+    def _finish(self, reply: GrpcReply[Any], link: Link, call: Call) -> None:
         try:
             response = reply.result()
             if isinstance(response, pb.DescribeResponse):

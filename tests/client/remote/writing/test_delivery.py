@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from apex_replay._recording.backlog import PendingBlock
-from apex_replay._remote.table_view import ShardView, TableView
 from apex_replay._remote.writing.calls import NotSent
 from apex_replay._remote.writing.delivery import Delivery
 from apex_replay._remote.writing.shard_sizes import SizeRefresher
+from apex_replay._table_view import ShardView, TableView
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.errors import AccessDenied, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb

@@ -97,7 +97,7 @@ def test_blocks_that_are_not_in_a_buffer_are_refused(client, address, is_known, 
         stub = ReplayStub(channel)
         offer = next(share := stub.Share(pb.ShareRequest(for_inserts=True)))
         request = pb.InsertRequest(
-            share_id=offer.id + (not is_known), schema_id=client._cluster.schema.id
+            share_id=offer.id + (not is_known), schema_id=client._backend.cluster.schema.id
         )
         for records_at, pool_at, end in offsets:
             request.shared.add(
