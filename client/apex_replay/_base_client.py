@@ -57,7 +57,6 @@ class BaseClient:
             connect, address=address, token=self._token, tls=tls, job_ids={}
         )
         self._backend = self._connect(self._guard, table)
-        self._cluster = getattr(self._backend, "cluster", None)
         open_guards[self._guard] = None
         weakref.finalize(self, self._guard.note_dropped).atexit = False
 

@@ -1,3 +1,0 @@
-"""Old names, until their users have moved."""
-
-from apex_replay import _exits as exits  # noqa: F401
