@@ -49,7 +49,7 @@ class BaseClient:
     ) -> None:
         if not isinstance(table, Mix):
             check_table_name(table)
-        self._guard = self._core = Guard(type(self).__name__, _checked_timeout(timeout))
+        self._guard = Guard(type(self).__name__, _checked_timeout(timeout))
         self._token = self._take_token(token)
         # All of a client's backends share `job_ids`, and so keep to the same job's service. This
         # also keeps a Local from being collected, and so closed, while the client can be used.
