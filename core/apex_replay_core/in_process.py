@@ -10,7 +10,6 @@ from typing import Protocol, TypeVar
 from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.schema import Schema
-from apex_replay_core.transport import Transport
 from apex_replay_core.windows import Window
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -32,56 +31,18 @@ BatchSpec = tuple[int, str, bool, bool, Window | None]
 DirectDraw = tuple[Ints, Floats, Sequence[StoredItems], Schema, Ints | None]
 
 
-class _Direct(Protocol):
+class InProcessShard(Protocol):
+    """Any thread may call it. A call is over when it returns, and waits for no other client."""
+
     # Any thread may add to and remove from these two.
     # Each waiter gets a None when items or params come or go.
     waiters: set[SimpleQueue[None]]
     # By client, its close(). The shard's own close() runs these first.
     closers: dict[object, Callable[[], None]]
 
-    def draw(self, table: str, spec: BatchSpec) -> DirectDraw | None:
-        """`sample`, for one batch and with no messages. None if min_size or the ratio forbids it.
-
-        It is not for queues, whose readers need leases.
-        """
-
-    def set_priorities(self, table: str, keys: Ints, td_errors: Floats) -> None:
-        """`update`, with no messages. It may keep the arrays."""
-
-    def try_set_priorities(self, table: str, keys: Array, td_errors: Array) -> bool:
-        """The fast path of that, for any arrays. If it returns False, it has changed nothing."""
-
-    def new_seed(self) -> int | None:
-        """For a client's own random numbers: the next from the shard's seed, if it has one."""
-
-    def exclusively(self, function: Callable[[], Result]) -> Result:
-        """Runs a function to its end, whatever signal handlers raise. Others' calls wait for it.
-
-        The function may run on another thread, so it must not need a lock that the caller holds.
-        """
-
-    def postpone(self, function: Callable[[], None]) -> None:
-        """Has a function run between two calls, at the next chance. It takes no lock."""
-
-    def is_mid_call(self) -> bool:
-        """Whether the caller is a signal handler or finalizer that has interrupted a call."""
-
-
-class InProcessTransport(Transport, _Direct, Protocol):
-    pass
-
-
-class InProcessShard(_Direct, Protocol):
-    """Any thread may call it. A call is over when it returns, and waits only for the lock and disk.
-
-    replay.proto says what the calls with messages do.
-    """
+    # With messages. replay.proto says what each of these does.
 
     def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse: ...
-
-    def register(self, request: pb.RegisterRequest) -> pb.RegisterResponse: ...
-
-    def insert(self, request: pb.InsertRequest, blocks: Sequence[Block]) -> pb.InsertResponse: ...
 
     def sample(self, request: pb.SampleRequest) -> tuple[pb.SampleResponse, Iterator[Block]]: ...
 
@@ -104,6 +65,8 @@ class InProcessShard(_Direct, Protocol):
 
     def fetch_params(self, table: str, newer_than: int) -> Iterator[pb.FetchParamsResponse]: ...
 
+    # With no messages, for a training loop.
+
     def append(
         self,
         table: str,
@@ -112,7 +75,7 @@ class InProcessShard(_Direct, Protocol):
         priorities: Floats,
         are_final: bool,
     ) -> int | None:
-        """`register` and `insert`, with no messages. A priority of NaN stands for none.
+        """Registers the schema and inserts the items. A priority of NaN stands for none.
 
         Returns the first key, or None if a queue has no room. It raises for a refusal or a disk at
         fault, and nothing is stored then.
@@ -127,9 +90,37 @@ class InProcessShard(_Direct, Protocol):
     def locate(self, table: str, keys: Ints) -> Sequence[StoredItems]:
         """For live items that are in memory."""
 
+    def draw(self, table: str, spec: BatchSpec) -> DirectDraw | None:
+        """Draws one batch. None if min_size or the ratio forbids it.
+
+        It is not for queues, whose readers need leases.
+        """
+
+    def set_priorities(self, table: str, keys: Ints, td_errors: Floats) -> None:
+        """Sets the priorities of those keys that are live. It may keep the arrays."""
+
+    def try_set_priorities(self, table: str, keys: Array, td_errors: Array) -> bool:
+        """The fast path of `set_priorities`, for any arrays. False means that nothing changed."""
+
+    # For the clients' own state.
+
+    def new_seed(self) -> int | None:
+        """For a client's own random numbers: the next from the shard's seed, if it has one."""
+
+    def exclusively(self, function: Callable[[], Result]) -> Result:
+        """Runs a function to its end, whatever signal handlers raise. Others' calls wait for it.
+
+        The function may run on another thread, so it must not need a lock that the caller holds.
+        """
+
+    def postpone(self, function: Callable[[], None]) -> None:
+        """Has a function run between two calls, at the next chance. It takes no lock."""
+
+    def is_mid_call(self) -> bool:
+        """Whether the caller is a signal handler or finalizer that has interrupted a call."""
+
 
 class InProcess:
     """The base of `Local`, by which a client tells it from an address."""
 
     _shard: InProcessShard
-    _transport: InProcessTransport

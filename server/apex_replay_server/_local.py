@@ -15,7 +15,6 @@ from apex_replay_server.config.plan import Secrets
 from apex_replay_server.config.planning import prepare_data_dir, shard_plans, table_plans
 from apex_replay_server.local.local_shard import LocalShard
 from apex_replay_server.local.shard_lock import OTHER_PROCESS
-from apex_replay_server.local.transport import LocalTransport
 
 
 class Local(InProcess):
@@ -44,7 +43,6 @@ class Local(InProcess):
         self._configuring = threading.Lock()
         self._budget_bytes = plan.budget_bytes
         self._shard: LocalShard = LocalShard(plan)
-        self._transport = LocalTransport(self._shard)  # type: ignore[assignment]
         weakref.finalize(self, exit_order.close_or_fail, self._shard.close, "Local")
 
     def configure(self, table: str = names.DEFAULT_TABLE, **options: Unpack[TableKeywords]) -> None:
@@ -66,7 +64,10 @@ class Local(InProcess):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        (self._shard.close_quietly if kind else self._shard.close)()
+        if kind:
+            self._shard.close_quietly()
+        else:
+            self._shard.close()
 
     def __reduce__(self) -> NoReturn:
         raise InvalidInput(OTHER_PROCESS)

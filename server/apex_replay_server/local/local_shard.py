@@ -63,13 +63,6 @@ class LocalShard:
         except NotFound as error:  # a client makes this call first
             raise InvalidInput(str(error).replace("this service", "this Local")) from None
 
-    def register(self, request: pb.RegisterRequest) -> pb.RegisterResponse:
-        return self._call(request.table, inserts.register, self._shard, request)
-
-    def insert(self, request: pb.InsertRequest, blocks: Sequence[Block]) -> pb.InsertResponse:
-        insert = inserts.Insert(request, blocks, is_from_this_process=True)
-        return self._run(request.table, inserts.insert(self._shard, insert))
-
     def sample(self, request: pb.SampleRequest) -> tuple[pb.SampleResponse, Iterator[Block]]:
         answer = self._run(request.table, draws.sample(self._shard, request))
         # Which writer has waited longest goes by the clock, and would make seeded runs differ.

@@ -9,7 +9,6 @@ from apex_replay_core import names
 from apex_replay_core.errors import Unavailable
 from apex_replay_core.net import credentials, grpc_options
 from apex_replay_server.config.plan import Secrets
-from apex_replay_server.config.token import Token
 from apex_replay_server.rpc import routes
 from apex_replay_server.rpc.connection_limit import allow_connections, warn_at_limit
 from apex_replay_server.rpc.service import ReplayService
@@ -67,7 +66,7 @@ class _TokenCheck(grpc.aio.ServerInterceptor):
     """Refuses calls that lack the service's token, before any of their messages is read."""
 
     def __init__(self, token: str) -> None:
-        self._token = Token(token)
+        self._token = credentials.ExpectedToken(token)
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any

@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError, Message
 from apex_replay_core import limits, names
 from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_core.net import framing
-from apex_replay_core.transport import JOB_HEADER
+from apex_replay_core.net.grpc_options import JOB_HEADER
 from apex_replay_proto.standard import health_pb2, reflection_pb2
 from apex_replay_proto.standard.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from apex_replay_proto.v1 import monitor_pb2

@@ -46,7 +46,7 @@ class SampleAnswer(NamedTuple):
 def sample(shard: Shard, request: pb.SampleRequest) -> Operation[SampleAnswer]:
     served = shard.table(request.table)
     if request.reader.sequence:
-        served.check_order(request.reader)
+        served.reader_order.check(request.reader)
     shard.note_sizes(served, request.shard_sizes)
     if isinstance(served.table, Queue):
         return (yield from _take_from_queue(served, request))

@@ -1,14 +1,16 @@
 """What the call of monitor.proto does on a shard."""
 
 import time
+from collections import Counter, deque
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from apex_replay_core.codec.schema import Schema
+from apex_replay_core.health.history import RECENT_S
 from apex_replay_core.keys import era_of
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
-from apex_replay_server.shard.last_minute import MARK_INTERVAL_S, LastMinute
 from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import Shard, check_count
 from apex_replay_server.shard.survey import CallLater, Surveyor
@@ -22,20 +24,52 @@ _SURVEY_TIME_FRACTION = 0.01
 _MAX_TOP_ITEMS = 16
 _TOP_ITEMS_BYTES = 4 << 20
 _SMALL_FIELD_BYTES = 1024
+_MARK_INTERVAL_S = 5.0
+_MARKS = int(RECENT_S / _MARK_INTERVAL_S) + 1
+
+
+class LastMinute:
+    """A table's counts at intervals over the last minute.
+
+    The shard keeps these itself, so that a `status` which has only just started knows them too. The
+    methods take an Observation with its `stats`, `totals`, `age_bins` and `dropped_for_bytes`.
+    """
+
+    def __init__(self) -> None:
+        self._marks = deque[monitor_pb2.Observation](maxlen=_MARKS)
+
+    def mark(self, seen: monitor_pb2.Observation) -> None:
+        """Call it when the table opens, and then every _MARK_INTERVAL_S."""
+        self._marks.append(seen)
+
+    def until(self, seen: monitor_pb2.Observation) -> monitor_pb2.Recent:
+        first = self._marks[0]
+        is_a_minute_old = len(self._marks) == _MARKS
+        return monitor_pb2.Recent(
+            stale_updates=seen.totals.stale_updates - first.totals.stale_updates,
+            refusals=seen.totals.refusals - first.totals.refusals,
+            # A clear sets this count to 0.
+            dropped_for_bytes=max(seen.dropped_for_bytes - first.dropped_for_bytes, 0),
+            age_bins=Counter(dict(seen.age_bins)) - Counter(dict(first.age_bins)),
+            params_version=first.stats.params_version if is_a_minute_old else 0,
+        )
+
+
+class _Watch(NamedTuple):
+    """What the observer keeps of one table."""
+
+    surveyor: Surveyor
+    recent: LastMinute
+    at_start: replay_pb2.Stats
 
 
 class Observer:
-    """Owns each table's surveyor, its last minute and its stats at the start.
-
-    Only the tables' thread uses it.
-    """
+    """Answers Observe. Owns what it keeps of each table, and only the tables' thread uses it."""
 
     def __init__(self, shard: Shard, call_later: CallLater) -> None:
         self._shard = shard
         self._call_later = call_later
-        self._surveyors: dict[ServedTable, Surveyor] = {}
-        self._at_start: dict[ServedTable, replay_pb2.Stats] = {}
-        self._last_minutes: dict[ServedTable, LastMinute] = {}
+        self._watches: dict[ServedTable, _Watch] = {}
         self.watch_new_tables()
         self._scratch = Scratch()
         self._started_at = time.monotonic()
@@ -64,36 +98,36 @@ class Observer:
 
     def watch_new_tables(self) -> None:
         for served in self._shard.tables.values():
-            if served not in self._surveyors:
+            if served not in self._watches:
                 self._watch(served)
 
     def _watch(self, served: ServedTable) -> None:
         fraction = _SURVEY_TIME_FRACTION / len(self._shard.tables)
-        self._surveyors[served] = Surveyor(served.table, fraction, self._call_later)
-        self._at_start[served] = served.stats()
-        served.traffic.note_start(self._at_start[served])
-        self._last_minutes[served] = LastMinute()
+        surveyor = Surveyor(served.table, fraction, self._call_later)
+        self._watches[served] = watch = _Watch(surveyor, LastMinute(), served.stats())
+        served.traffic.note_start(watch.at_start)
         self._keep_marking(served)
 
     def _keep_marking(self, served: ServedTable) -> None:
-        self._last_minutes[served].mark(_counts(served))
-        self._call_later(MARK_INTERVAL_S, lambda: self._keep_marking(served))
+        self._watches[served].recent.mark(_counts(served))
+        self._call_later(_MARK_INTERVAL_S, lambda: self._keep_marking(served))
 
     def _fill_in(self, seen: monitor_pb2.Observation, served: ServedTable, top_items: int) -> None:
         table = served.table
+        watch = self._watches[served]
         seen.MergeFrom(_counts(served))
-        seen.last_minute.CopyFrom(self._last_minutes[served].until(seen))
+        seen.last_minute.CopyFrom(watch.recent.until(seen))
         seen.settings.CopyFrom(table.settings)
-        if era_of(self._at_start[served]) == era_of(seen.stats):
-            seen.at_start.CopyFrom(self._at_start[served])
-        seen.restored_items = self._at_start[served].size
+        if era_of(watch.at_start) == era_of(seen.stats):
+            seen.at_start.CopyFrom(watch.at_start)
+        seen.restored_items = watch.at_start.size
         usage = served.contents.budget.usage_of(table)
         seen.max_bytes = usage.memory_bytes
         seen.free_bytes = usage.free_bytes
         served.traffic.fill_in_activity(seen)
         if isinstance(table, Queue):
             return
-        if (survey := self._surveyors[served].latest()) is not None:
+        if (survey := watch.surveyor.latest()) is not None:
             seen.survey.CopyFrom(survey)
         if top_items and table.schema:
             seen.schema.CopyFrom(table.schema.proto)

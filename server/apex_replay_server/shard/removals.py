@@ -91,7 +91,8 @@ def _trim(served: ServedTable, request: pb.TrimRequest) -> DiskWork[pb.TrimRespo
 def _clear(served: ServedTable) -> DiskWork[pb.ClearResponse]:
     served.traffic.note_clear(served.table.stats())
     served.table.clear()
-    served.cancel_claims()
+    served.schema_claim.cancel()
+    served.fill_claim.cancel()
     served.items_changed.announce()
     if journal := served.disk.journal:
         yield from journal.commit_clear()

@@ -1,23 +1,18 @@
 """A table in service: the table itself, and all that a shard keeps beside it."""
 
 import math
-from collections import OrderedDict
 
-from apex_replay_core.errors import Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.shard.arbitration import FillClaim, ReaderOrder, SchemaClaim, WriterFairness
 from apex_replay_server.shard.capacity_warnings import CapacityWarnings
-from apex_replay_server.shard.operation import REAL_TIME, Clock, Lane, Signal
-from apex_replay_server.shard.schema_claim import SchemaClaim
+from apex_replay_server.shard.operation import Clock, Lane, Signal
 from apex_replay_server.shard.table_disk import TableDisk
 from apex_replay_server.shard.traffic import Traffic
-from apex_replay_server.shard.writer_fairness import WriterFairness
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.journal import Journal
 
 # For this long after a client last said that it waits, the stats say that it does.
 _STILL_WAITING_S = 2.0
-_FILLER_S = 30.0  # for a filler's first insert to arrive
-_REMEMBERED_READERS = 1024
 
 
 class ServedTable:
@@ -29,7 +24,7 @@ class ServedTable:
         contents: Contents,
         journal: Journal | None,
         instance_id: int,
-        clock: Clock = REAL_TIME,
+        clock: Clock,
     ) -> None:
         self.name = name
         self.contents = contents
@@ -42,16 +37,14 @@ class ServedTable:
         self.capacity_warnings = CapacityWarnings(name, contents, journal, clock)
         contents.on_drop.append(self.capacity_warnings.check)
         self.schema_claim = SchemaClaim(instance_id or 1)
+        self.fill_claim = FillClaim()
+        self.reader_order = ReaderOrder()
         self.fairness = WriterFairness()
         self.writer_waited_at = self.reader_waited_at = -math.inf
         self.waiting_insert_bytes = 0
         # The writer's id and the sequence number of the insert that the log is taking.
         self.being_written: tuple[int, int] | None = None
         self._instance_id = instance_id
-        # By reader, its last sequence number. The reader that has been silent longest is first.
-        self._reader_sequences: OrderedDict[int, int] = OrderedDict()
-        self._filler = 0
-        self._filler_until = -math.inf
 
     def stats(self) -> pb.Stats:
         return self.completed(self.table.stats())
@@ -73,27 +66,3 @@ class ServedTable:
         """Call it when the table has grown. It may push items out of any of the shard's tables."""
         self.contents.budget.keep_within(self.contents)
         self.capacity_warnings.check()
-
-    def check_order(self, reader: pb.Reader) -> None:
-        """Refuses a request that a later one of the same reader has overtaken."""
-        sequences = self._reader_sequences
-        if reader.sequence < sequences.get(reader.id, 0):
-            raise Unavailable("a later request of this reader has arrived already")
-        sequences[reader.id] = reader.sequence
-        sequences.move_to_end(reader.id)
-        if len(sequences) > _REMEMBERED_READERS:
-            sequences.popitem(last=False)
-
-    def may_fill(self, filler: int) -> bool:
-        """Of the callers that would fill an empty table at the same time, lets one go on."""
-        now = self.clock.monotonic()
-        if self.table.size or (filler != self._filler and now < self._filler_until):
-            return False
-        self._filler = filler
-        self._filler_until = now + _FILLER_S
-        return True
-
-    def cancel_claims(self) -> None:
-        """After a clear, any writer may set the schema, and any may fill the table."""
-        self.schema_claim.cancel()
-        self._filler_until = -math.inf

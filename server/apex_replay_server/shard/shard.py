@@ -37,7 +37,7 @@ class Shard:
         self.clock = clock
         self.tables: dict[str, ServedTable] = {}
         self.stored_tables: list[ServedTable] = []  # those with a journal
-        self.job = Job(plan, opener.folder.job if opener and opener.folder else None)
+        self.job = Job(plan, opener.folder.job if opener.folder else None)
         # A shard that is restarted on its data directory has lost nothing.
         self.losses = Losses(plan.is_restart and plan.data_dir is None, clock.monotonic)
         self.may_change_settings = plan.reloads
@@ -90,8 +90,8 @@ class Shard:
             cpu_s=time.process_time(),
         )
         response.MergeFrom(served.contents.budget.room_of(table))
-        if request.filler:
-            response.may_fill = served.may_fill(request.filler)
+        if request.filler and not stats.size:
+            response.may_fill = served.fill_claim.claim(request.filler, self.clock.monotonic())
         if request.is_restored:
             self.losses.note_restored(served.name)
         if request.reports_loss:

@@ -19,7 +19,7 @@ from apex_replay._sampling import pacing
 from apex_replay._sampling.pacing import Totals
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
-from apex_replay_server.shard.writer_fairness import WriterFairness
+from apex_replay_server.shard.arbitration import WriterFairness
 from apex_replay_server.table.capacity import Shard
 from support import add_counting, contents, eventually, run_command, running, shard_of
 from waiting import assert_times_out

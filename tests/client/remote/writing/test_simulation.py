@@ -16,8 +16,7 @@ from apex_replay._remote.writing.calls import Actions
 from apex_replay._remote.writing.shard_queue import ShardQueue
 from apex_replay._sampling import rounds
 from apex_replay._sampling.reader import Reader
-from apex_replay_server.shard.schema_claim import SchemaClaim
-from apex_replay_server.shard.served_table import ServedTable
+from apex_replay_server.shard.arbitration import ReaderOrder, SchemaClaim
 from simulation.run import FAULTS, KINDS, run
 
 QUICK_SEEDS = 64
@@ -116,8 +115,8 @@ MISTAKES = [
     (UpdateQueue, "end_request", forgetting_unanswered_updates, "mix", "lost replies", "is lost"),
     (UpdateQueue, "due_at", lambda _: float("inf"), "plain", "close", "an update hangs"),
     (QueueLease, "note_answer", never_lapsing, "queue", "suspended learner", "handed out twice"),
-    (ServedTable, "check_order", nothing, "plain", "lost replies", "applied out of order"),
-    (ServedTable, "check_order", nothing, "queue", "lost replies", QUEUE_FAULT),
+    (ReaderOrder, "check", nothing, "plain", "lost replies", "applied out of order"),
+    (ReaderOrder, "check", nothing, "queue", "lost replies", QUEUE_FAULT),
     (rounds, "_probabilities", by_the_masses_at_the_draw, "mix", "close", "wrong probabilities"),
     (Reader, "batches", ignoring_the_ratio, "ratio", "slow shard", "learners are too far ahead"),
 ]
