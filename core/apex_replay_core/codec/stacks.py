@@ -56,51 +56,58 @@ def first_equal(data: Bytes, offsets: Ints, size: int) -> Ints:
 class StackFinder:
     """Picks the cut for one kind of array, block after block, searching less and less often.
 
-    It owns the current cut. One thread uses it at a time, with no lock.
+    It owns the `current` cut. One thread uses it at a time, with no lock.
     """
 
     def __init__(
         self, shape: tuple[int, ...], itemsize: int, max_parts: int, is_interleaved: bool = False
     ) -> None:
         self._shape, self._is_interleaved = shape, is_interleaved
-        self._cut = Cut(1, 1, math.prod(shape) * itemsize, shape)
+        self.current = Cut(1, 1, math.prod(shape) * itemsize, shape)
         self._candidates = sorted(
             _cuts(shape, itemsize, min(max_parts, _MAX_PARTS)), key=lambda cut: cut.parts
         )
         self._blocks = self._next_look = self._most_rows_seen = 0
+        self._share_to_beat = _MIN_SHARE_MOVED
+
+    def suggest(self, outer: int, parts: int) -> None:
+        """Takes the cut that someone else has found, unless the finder has one of its own."""
+        if self.current.parts == 1:
+            same = (cut for cut in self._candidates if (cut.outer, cut.parts) == (outer, parts))
+            self.current = next(same, self.current)
+
+    def would_learn_from(self, rows: int) -> bool:
+        """With many streams, only a longer stretch than any before may show one of them twice."""
+        rows = min(rows, _INTERLEAVED_ROWS_LOOKED_AT)
+        return self._is_interleaved and rows >= 2 * self._most_rows_seen
 
     def cut(self, data: Bytes, offsets: Ints) -> Cut:
         """`offsets` lead to arrays in `data`, in order of time."""
-        # With many streams, only a longer stretch than any before may show one of them twice.
-        is_longer = min(len(offsets), _INTERLEAVED_ROWS_LOOKED_AT) >= 2 * self._most_rows_seen
-        is_due = self._blocks >= self._next_look or (self._is_interleaved and is_longer)
+        is_due = self._blocks >= self._next_look or self.would_learn_from(len(offsets))
         if is_due and len(offsets) > 1:
-            self._most_rows_seen = max(self._most_rows_seen, len(offsets))
             self._next_look += min(self._blocks // 2 + 1, _MAX_BLOCKS_BETWEEN_LOOKS)
-            # A still screen is no evidence either way, so it leaves the cut as it was.
-            distinct = offsets[np.unique(first_equal(data, offsets, self._array_bytes()))]
-            best = _MIN_SHARE_MOVED
-            for cut in self._candidates:
-                if (share := _fraction_moved(cut, data, distinct[-self._rows_for(cut) :])) > best:
-                    self._cut, best = cut, share
+            self._look(data, offsets)
         self._blocks += 1
-        return self._cut
+        return self.current
+
+    def _look(self, data: Bytes, offsets: Ints) -> None:
+        """A still screen is no evidence either way, so it leaves the cut as it was."""
+        array_bytes = self.current.parts * self.current.frame_bytes
+        distinct = offsets[np.unique(first_equal(data, offsets, array_bytes))]
+        best = _MIN_SHARE_MOVED if self.would_learn_from(len(offsets)) else self._share_to_beat
+        for cut in self._candidates:
+            if (share := _fraction_moved(cut, data, distinct[-self._rows_for(cut) :])) > best:
+                self.current = cut
+                best = share
+        if self._is_interleaved:  # so that a stretch with no stream twice in it undoes nothing
+            self._share_to_beat = best
+            self._most_rows_seen = max(self._most_rows_seen, len(offsets))
 
     def _rows_for(self, cut: Cut) -> int:
         sides = zip(self._shape, cut.frame_shape, strict=True)
         if self._is_interleaved and all(side == own or side <= _MAX_PARTS for side, own in sides):
             return _INTERLEAVED_ROWS_LOOKED_AT
         return _ROWS_LOOKED_AT
-
-    def _array_bytes(self) -> int:
-        return self._cut.parts * self._cut.frame_bytes
-
-
-def cut_of(shape: tuple[int, ...], itemsize: int, size: int, outer: int, parts: int) -> Cut:
-    """The cut that a block names, for arrays of `size` bytes. It need not follow their axes."""
-    found = (Cut(1, 1, math.prod(shape) * itemsize, shape), *_cuts(shape, itemsize, _MAX_PARTS))
-    flat = Cut(outer, parts, size // outer // parts, (size // parts,))
-    return next((cut for cut in found if cut[:3] == flat[:3]), flat)
 
 
 def _cuts(shape: tuple[int, ...], itemsize: int, max_parts: int) -> Iterator[Cut]:

@@ -17,14 +17,16 @@ from apex_replay_core.codec.blocks import Block, Layout, Split, layout_of
 from apex_replay_core.codec.encoder import fields_to_pool
 from apex_replay_core.codec.pool import MIN_COMPRESSED_BYTES, Pool, image_stride
 from apex_replay_core.codec.schema import Schema
-from apex_replay_core.codec.stacks import Cut, StackFinder, cut_of, first_equal
+from apex_replay_core.codec.stacks import Cut, StackFinder, first_equal
 from apex_replay_core.codec.values import ValueColumn
 from apex_replay_server.table.store.located import Group, Located
 
 # A block has one time of insertion, so only blocks whose times are this close may be merged.
 MAX_SPREAD_US = 60_000_000
+# Items that came as stacks are decoded whole to check their cut only if they take this little.
+_MOST_CHECKED_BYTES = 32 << 20
 _FRAMES_AT_ONCE = 1024
-_COMPARED_PAIRS = 16
+_COMPARED_PAIRS = 32
 
 
 class Merged(NamedTuple):
@@ -49,6 +51,9 @@ class Merger:
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
         self._field_groups = fields_to_pool(schema)
+        # So many for each field keep an item within the limit, whichever fields are pooled.
+        values = layout_of(schema, ()).values
+        self._most_frames = (limits.FRAMES_PER_ITEM - values) // len(schema.fields)
         self._finders: dict[tuple[int, int], StackFinder] = {}  # by field and rows
 
     def merge(self, items: Located, episodes: Ints | None = None, is_final: bool = True) -> Merged:
@@ -59,9 +64,8 @@ class Merger:
         references: dict[Split, Array] = {}
         decoded_bytes = 0
         stream_counts = []
-        for fields, split, most_frames in self._pooled_fields(model):
-            frames = _decode_frames(schema, groups, fields, split, count)
-            frames, cut = self._cut(frames, split, most_frames)
+        for fields, split in self._pooled_fields(model):
+            frames, cut = self._frames_of(groups, fields, split, count)
             stride = image_stride(cut.frame_shape, schema.fields[split.field].dtype)
             frames = _without_repeats(frames, cut.frame_bytes)
             if cut.frame_bytes < MIN_COMPRESSED_BYTES:  # such frames form no chains
@@ -92,39 +96,46 @@ class Merger:
         decoded_bytes = max(decoded_bytes + records.size, block.size_bytes)
         return Merged(block, layout, born_us, decoded_bytes, max(stream_counts, default=count))
 
-    def _pooled_fields(self, model: Layout) -> list[tuple[list[int], Split, int]]:
-        """The groups of fields that share frames. Each has its split in the `model`, and the most
-        frames that one of its fields may have in an item."""
+    def _pooled_fields(self, model: Layout) -> list[tuple[list[int], Split]]:
+        """The groups of fields that share frames, each with the split that the `model` suggests."""
         grouped = {field for fields in self._field_groups for field in fields}
         groups = self._field_groups + [[field] for field in model.pooled if field not in grouped]
         splits = {split.field: split for split in model.splits}
-        most = (limits.FRAMES_PER_ITEM - model.values) // max(sum(map(len, groups)), 1)
         found = []
-        for fields in groups if most else ():
+        for fields in groups:
             split = splits.get(fields[0], Split(fields[0]))
-            found.append(
-                (fields, split if split.rows * split.parts <= most else Split(fields[0]), most)
-            )
-        return found
+            if split.rows > self._most_frames or self._array_shape(split) is None:
+                split = Split(split.field)
+            found.append((fields, split))
+        return found if self._most_frames else []
 
-    def _cut(self, frames: _Frames, split: Split, most_frames: int) -> tuple[_Frames, Cut]:
-        """Cuts whole arrays into the frames of their stack, if they turn out to be stacks."""
-        field = self.schema.fields[split.field]
-        shape = field.shape[1:] if split.rows > 1 else field.shape
-        size = field.size_bytes // split.rows
-        cut = cut_of(shape, field.dtype.itemsize, size, split.outer, split.parts)
-        if split.parts > 1 or cut.frame_shape != shape:
-            return frames, cut
-        key = split.field, split.rows
+    def _array_shape(self, split: Split) -> tuple[int, ...] | None:
+        """That of each of a field's `rows` arrays, or None if the field's first axis has others."""
+        shape = self.schema.fields[split.field].shape
+        if split.rows == 1:
+            return shape
+        return shape[1:] if shape[:1] == (split.rows,) else None
+
+    def _frames_of(
+        self, groups: Sequence[Group], fields: list[int], split: Split, count: int
+    ) -> tuple[_Frames, Cut]:
+        """Decodes these fields as frames: those of their stacks, if they turn out to be stacks."""
+        schema, key = self.schema, (split.field, split.rows)
         if key not in self._finders:
-            most = most_frames // split.rows
-            self._finders[key] = StackFinder(shape, field.dtype.itemsize, most, is_interleaved=True)
-        cut = self._finders[key].cut(frames.data, frames.offsets)
-        if cut.parts * split.rows > most_frames:
-            return frames, Cut(1, 1, size, shape)
-        of_items = frames.of_items[:, :, None] * cut.parts + np.arange(cut.parts)
-        data, offsets = cut.frames(frames.data, frames.offsets)
-        return _Frames(data, offsets, of_items.reshape(len(of_items), -1)), cut
+            shape, itemsize = self._array_shape(split) or (), schema.fields[key[0]].dtype.itemsize
+            max_parts = self._most_frames // split.rows
+            self._finders[key] = StackFinder(shape, itemsize, max_parts, is_interleaved=True)
+        finder = self._finders[key]
+        finder.suggest(split.outer, split.parts)
+        is_small = count * schema.item_bytes <= _MOST_CHECKED_BYTES
+        if split.parts > 1 and not (is_small and finder.would_learn_from(count)):
+            cut = finder.current
+            split = split._replace(outer=cut.outer, parts=cut.parts)
+            return _decode_frames(schema, groups, fields, split, count), cut
+        arrays = _decode_frames(schema, groups, fields, Split(split.field, split.rows), count)
+        cut = finder.cut(arrays.data, arrays.offsets)
+        of_items = arrays.of_items[:, :, None] * cut.parts + np.arange(cut.parts)
+        return _Frames(*cut.frames(arrays.data, arrays.offsets), of_items.reshape(count, -1)), cut
 
 
 def _has_stacks(layout: Layout) -> bool:
@@ -224,9 +235,10 @@ def _in_order_of_first_use(of_items: Ints) -> Ints:
 
 
 def _changed_bytes(frames: _Frames, order: Ints, size: int) -> int:
-    """Between some neighbouring frames, in this order."""
+    """Between typical neighbours in this order. A mean would be swayed by one reset."""
     offsets = frames.offsets[order]
     step = max(len(order) // _COMPARED_PAIRS, 1) | 1  # odd, as the number of streams is often even
     pairs = zip(offsets[:-1:step].tolist(), offsets[1::step].tolist(), strict=True)
     data = frames.data
-    return sum(int(np.count_nonzero(data[a : a + size] != data[b : b + size])) for a, b in pairs)
+    changed = [np.count_nonzero(data[a : a + size] != data[b : b + size]) for a, b in pairs]
+    return int(sorted(changed)[len(changed) // 2]) if changed else 0

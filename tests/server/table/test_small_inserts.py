@@ -1,0 +1,113 @@
+"""Rows that are inserted one at a time take at most 1.3 times the bytes of the same rows together."""
+
+import numpy as np
+import pytest
+
+import apex_replay as ar
+import images
+from apex_replay._values.nests import flatten_rows
+from apex_replay_core.codec.encoder import Encoder
+from apex_replay_core.codec.schema import Schema
+from apex_replay_server.table.store.store import Store
+from support import assert_same, contents, no_timed_sealing, rows
+
+MOST = 1.3
+SLOT_BYTES = 24  # in the index and the tree
+
+
+def observations(kind, count, seed):
+    rng = np.random.default_rng(seed)
+    if kind in ("tiny", "vectors"):
+        return rng.random((count, 1 if kind == "tiny" else 40), np.float32)
+    frames = images.game(rng, count + 3, (32, 32))
+    frames[:, 20:24] = images.noise(rng, count + 3, (4, 32))  # as much change as Atari has
+    return images.stacks(frames, 4, lambda stack: np.stack(stack, 0 if kind == "stacks" else -1))
+
+
+def played(kind, steps, streams, are_steps):
+    """The rows of some environments that step in turn, and the environment of each row."""
+    obs = np.stack([observations(kind, steps + 1, seed) for seed in range(streams)], axis=1)
+    obs = obs.reshape(-1, *obs.shape[2:])
+    data = {"obs": obs[:-streams], "reward": np.arange(steps * streams, dtype=np.float32)}
+    if not are_steps:
+        data["next_obs"] = obs[streams:]
+    return data, np.tile(np.arange(streams), steps)
+
+
+def held_bytes(data, names, parts, are_steps):
+    """All that a store holds for these rows, if they come in these parts: not only the blocks."""
+    nest, arrays = flatten_rows(data, (), None)
+    schema, store = Schema(nest, are_steps), Store(len(names), 0)
+    encoder, streams = Encoder(schema), names.max() + 1
+    for part in parts:
+        position = part[0] // streams
+        for block in encoder.blocks([array[part] for array in arrays], len(part), len(part)):
+            runs = np.array([names[part[0]], position, block.items, 0], np.int64).tobytes()
+            store.append(schema, block._replace(runs=runs if are_steps else b""), 0)
+            position += block.items
+    return store.memory().blocks + store.memory().lists + SLOT_BYTES * len(names)
+
+
+@pytest.mark.parametrize(
+    ("kind", "streams", "are_steps"),
+    [
+        ("tiny", 1, False),
+        ("tiny", 4, True),
+        ("vectors", 3, False),
+        ("stacks", 1, True),
+        ("stacks", 4, False),
+        pytest.param("stacks", 12, True, marks=pytest.mark.slow),
+        pytest.param("channels last", 12, False, marks=pytest.mark.slow),
+    ],
+)
+def test_a_store_holds_little_more_for_single_rows(kind, streams, are_steps):
+    data, names = played(kind, max(600 // streams, 150), streams, are_steps)
+    by_stream = [np.flatnonzero(names == name) for name in range(streams)]
+    together = held_bytes(data, names, by_stream, are_steps)
+    assert held_bytes(data, names, np.arange(len(names))[:, None], are_steps) < MOST * together
+
+
+@pytest.mark.both
+@pytest.mark.slow_on_a_service
+@pytest.mark.parametrize("are_steps", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_single_inserts_stay_small_and_exact_through_a_restart(serve, tmp_path, are_steps):
+    data, names = played("stacks", 200, 2, are_steps)
+    episodes = names if are_steps else None
+    with ar.Client(serve().address) as client:
+        client.insert(data, episode=episodes)
+        most_bytes = MOST * client.info().size_bytes
+    service = serve(data_dir=tmp_path)
+    with ar.Client(service.address) as client:
+        keys = [
+            client.insert(rows(data, [row]), [row + 1.0], episodes[[row]] if are_steps else None)
+            for row in range(len(names))
+        ]
+        assert client.info().size_bytes < most_bytes
+    before = contents(service.address)
+    assert_same(before.data, data)
+    assert before.keys.tolist() == np.concatenate(keys).tolist()
+    service.close()
+    service = serve(data_dir=tmp_path)
+    assert_same(tuple(contents(service.address)), tuple(before))
+    with ar.Client(service.address) as client:
+        assert client.info().size_bytes < most_bytes
+
+
+@pytest.mark.both
+@pytest.mark.slow
+@pytest.mark.parametrize("actor_class", [ar.Actor, ar.StepActor])
+def test_an_actor_that_flushes_at_every_step_takes_little_more(serve, actor_class):
+    streams, sizes = 4, []
+    data, _ = played("stacks", 300, streams, are_steps=False)
+    zeros, never = np.zeros(streams), np.zeros(streams, bool)
+    for flushes in (False, True):
+        address = serve().address
+        with no_timed_sealing(), actor_class(address, num_envs=streams) as actor:
+            for start in range(0, len(data["obs"]), streams):
+                step = rows(data, slice(start, start + streams))
+                actor.add(step["obs"], zeros, zeros, step["next_obs"], never, never)
+                if flushes:
+                    actor.flush()
+        with ar.Client(address) as client:
+            sizes.append(client.info().size_bytes)
+    assert sizes[1] < MOST * sizes[0]
