@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
+from apex_replay_server import Local
 from support import assert_same, contents, free_port, rows, shard_of
 from waiting import assert_times_out
 
@@ -214,3 +215,14 @@ def test_clear_frees_the_schema_on_every_shard(sharded_client, sharded_address):
             other.insert(ids(0, 9))
         assert other.sample(1).x.tolist() == [1]
         assert other.info().inserted == 1
+
+
+def test_a_draw_from_a_local_goes_by_its_latest_options():
+    with (
+        Local(sampler="uniform", capacity=4) as replay,
+        ar.Learner(replay, replace=False) as learner,
+    ):
+        replay.configure(capacity=8)
+        with ar.Client(replay) as client:
+            client.insert(ids(0, 8))
+        assert sorted(learner.sample(8).id) == list(range(8))

@@ -20,7 +20,7 @@ from apex_replay._sampling.rounds import Drawn, Round
 from apex_replay._sampling.updates import Updates
 from apex_replay_core.arrays import Array
 from apex_replay_core.codec.schema import Schema
-from apex_replay_core.errors import ReplayError, ReplayTimeout
+from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 if TYPE_CHECKING:
@@ -75,8 +75,7 @@ class LocalSampler:
         if self._needs_rounds:
             return None
         if spec is not self._checked_spec:
-            self.reader.check(spec)
-            self._checked_spec = spec
+            self._check(spec)
         if not (drawn := self._tail.draw(self._table, spec)):
             return None
         keys, values, groups, schema, step_keys = drawn
@@ -92,6 +91,15 @@ class LocalSampler:
         else:
             data = schema.build(columns)
         return Drawn(keys, values[2], values[1], values[0], data, spec.window, None, step_keys)
+
+    def _check(self, spec: Spec) -> None:
+        try:
+            self.reader.check(spec)
+        except InvalidInput:
+            # A direct draw brings no news of the table, whose options may have changed.
+            self._backend.describe_all(self._guard.deadline())
+            self.reader.check(spec)
+        self._checked_spec = spec
 
     def _wait_to_draw(self, spec: Spec, deadline: Deadline) -> Drawn:
         drawn: Drawn | None = None
