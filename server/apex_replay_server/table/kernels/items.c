@@ -152,15 +152,6 @@ PyObject *py_locate(PyObject *self, PyObject *args) {
     return none_or_raise(problem);
 }
 
-PyObject *py_total_age(PyObject *self, PyObject *args) {
-    Py_buffer born_us;
-    double now_us;
-    if (!PyArg_ParseTuple(args, "y*d", &born_us, &now_us)) return NULL;
-    double total = total_age(born_us.buf, COUNT(born_us), now_us);
-    RELEASE(&born_us);
-    return PyFloat_FromDouble(total);
-}
-
 static void weigh(const double *sums, const double *maxs, double mass, const int64_t *slots,
                   int64_t count, double least, double *values) {
     double *probabilities = values + count, lowest = INFINITY;

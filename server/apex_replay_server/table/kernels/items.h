@@ -12,7 +12,6 @@ PyObject *py_stratify(PyObject *self, PyObject *args);
 PyObject *py_items_at(PyObject *self, PyObject *args);
 PyObject *py_live_slots(PyObject *self, PyObject *args);
 PyObject *py_locate(PyObject *self, PyObject *args);
-PyObject *py_total_age(PyObject *self, PyObject *args);
 PyObject *py_draw_batch(PyObject *self, PyObject *args);
 PyObject *py_read_updates(PyObject *self, PyObject *args);
 

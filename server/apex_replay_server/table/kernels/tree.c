@@ -176,9 +176,9 @@ static PyObject *py_tree_find(PyObject *self, PyObject *args) {
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 
 static PyMethodDef methods[] = {
-    METHOD(tree_set),   METHOD(tree_find), METHOD(stratify),  METHOD(items_at),
-    METHOD(live_slots), METHOD(locate),    METHOD(total_age), METHOD(draw_batch),
-    METHOD(read_updates), METHOD(extent), METHOD(follow), METHOD(choose_goals),
+    METHOD(tree_set),   METHOD(tree_find), METHOD(stratify),   METHOD(items_at),
+    METHOD(live_slots), METHOD(locate),    METHOD(draw_batch), METHOD(read_updates),
+    METHOD(extent),     METHOD(follow),    METHOD(choose_goals),
     {NULL, NULL, 0, NULL},
 };
 

@@ -138,10 +138,6 @@ def locate(
     places[:, RECORD] += (numbers - own[:, FIRST]) * own[:, RECORD_BYTES]
 
 
-def total_age(born_us: Ints, now_us: float) -> float:
-    return float((now_us - born_us).cumsum()[-1]) if len(born_us) else 0.0
-
-
 def draw_batch(
     tree: tuple[Floats, Floats, Ints],
     index: tuple[int, Ints, Array],
@@ -177,7 +173,7 @@ def draw_batch(
     values[1] = sums[slots] / mass
     with np.errstate(all="ignore"):
         values[2] = values[1] / (values[1].min() if least < 0 else least)
-    return total_age(born_us, now_us)
+    return float((now_us - born_us).cumsum()[-1]) if len(keys) else 0.0
 
 
 def read_updates(
