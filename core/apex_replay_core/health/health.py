@@ -218,8 +218,9 @@ def _waste(history: History, report: Report) -> Iterator[Finding]:
 def _skew(history: History, report: Report) -> Iterator[Finding]:
     effective = report.effective_sample_size
     items = report.surveyed_items
-    # Ranks give the same masses whatever the priorities are.
-    is_meaningful = history.settings.sampler != "rank" and items >= _MANY_ITEMS
+    # Some samplers, such as "rank", give the same masses whatever the priorities are.
+    has_fixed_masses = any(look.seen.stats.has_fixed_masses for look in history.looks)
+    is_meaningful = not has_fixed_masses and items >= _MANY_ITEMS
     if is_meaningful and effective and effective < _EFFECTIVE_FRACTION * items:
         yield Finding(
             "warning",

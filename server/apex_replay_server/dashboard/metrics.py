@@ -17,7 +17,7 @@ from apex_replay_core.health.history import History
 from apex_replay_core.health.report import effective_sample_size
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.dashboard.probes import Answer
-from apex_replay_server.table.capacity import Shard
+from apex_replay_server.table.table_options import ShardPosition
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _AGE_DOUBLINGS = range(-4, 18)  # 62.5 ms to 36 h
@@ -26,7 +26,7 @@ _AGE_DOUBLINGS = range(-4, 18)  # 62.5 ms to 36 h
 class _ShardTable(NamedTuple):
     """One table on one shard."""
 
-    shard: Shard
+    shard: ShardPosition
     history: History
     answer: monitor_pb2.ObserveResponse
     seen: monitor_pb2.Observation
@@ -116,7 +116,7 @@ _OF_TABLES: dict[str, tuple[str, Callable[[_ShardTable], float | None]]] = {
 def text(tables: Mapping[str, History], answers: Mapping[int, Answer], shards: int) -> bytes:
     up = {index: answer for index, answer in answers.items() if not isinstance(answer, str)}
     parts = [
-        _ShardTable(Shard(index, shards), tables[seen.table], answer, seen)
+        _ShardTable(ShardPosition(index, shards), tables[seen.table], answer, seen)
         for index, answer in up.items()
         for seen in answer.tables
     ]

@@ -20,7 +20,16 @@ _SETTINGS = (
     "ratio_tolerance",
     "max_disk_bytes",
 )
-_STATS = ("size", "episodes", "size_bytes", "cold_bytes", "mass", "disk_bytes", "disk_problem")
+_STATS = (
+    "size",
+    "episodes",
+    "size_bytes",
+    "cold_bytes",
+    "mass",
+    "uses_alpha",
+    "disk_bytes",
+    "disk_problem",
+)
 
 
 class TableStatus(NamedTuple):

@@ -48,7 +48,12 @@ VERDICTS = [
     ("healthy", "Healthy", lambda t: [shard(t, t, t)], {}),
     ("healthy", "Healthy", lambda t: [shard(t, since_insert_s=None)], {}),
     ("healthy", "Healthy", lambda t: [shard(t, since_insert_s=29, survey=skewed(51))], {}),
-    ("healthy", "Healthy", lambda t: [shard(t, survey=skewed(5))], {"sampler": "rank"}),
+    (
+        "healthy",
+        "Healthy",
+        lambda t: [shard(t, survey=skewed(5), stats={"has_fixed_masses": True})],
+        {"sampler": "rank"},
+    ),
     ("healthy", "Healthy", lambda t: [shard(t, last_minute=stale(600))], {}),
     ("healthy", "Healthy", lambda t: [publishing(t, 1, 59)], {}),
     ("idle", "No items yet", lambda t: [shard(t, stats={"size": 0}, since_insert_s=None)], {}),

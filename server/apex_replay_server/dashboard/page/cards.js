@@ -55,7 +55,7 @@ function fill(state) {
   const stored = units.size(sum(shards.map((shard) => shard.size_bytes)));
   const hot = units.size(sum(shards.map((shard) => shard.size_bytes - shard.cold_bytes)));
   const inMemory = settings.max_disk_bytes ? `, ${hot} in memory` : "";
-  const exponent = ["proportional", "rank"].includes(sampler) ? `, alpha ${alpha}` : "";
+  const exponent = shards.some((shard) => shard.uses_alpha) ? `, alpha ${alpha}` : "";
   const held = episodes ? `${units.whole(episodes)} episode${episodes > 1 ? "s" : ""} · ` : "";
   show("#sampler", `${held}${stored} stored${inMemory} · ${sampler}${exponent}`);
 }
