@@ -4,8 +4,9 @@ The capacity, max_bytes and the shard's budget each say only how many items must
 `Parts.evict`, which asks the table's evictor which ones. A new rule is a class in this file, which
 `Table._new_evictor` picks.
 
-The log records the first live key, which covers victims at the old end. The keys of any others
-must be logged as a deletion, or a restart would bring them back.
+The log records the first live key, which covers victims at the old end. Any others leave holes, as
+deleted items do. Their keys must be logged as a deletion, or a restart would bring them back; and
+their bytes stay until the shard calls `Table.compact`.
 """
 
 from typing import Protocol

@@ -74,9 +74,9 @@ class Parts:
 
     def new_views(self, settings: pb.TableSettings) -> Views:
         """Empty ones. It adds any column that they need."""
-        if settings.terminal_bias and TERMINAL not in self.columns:
-            self.columns[TERMINAL] = SlotColumn(self.index, np.bool_)
-        is_terminal = self.columns.get(TERMINAL)
+        is_terminal = None
+        if settings.terminal_bias:
+            is_terminal = self.columns.setdefault(TERMINAL, SlotColumn(self.index, np.bool_))
         return Views(settings, self.index, self.store.episodes, self.rng, is_terminal)
 
     def make_slots_for(self, settings: pb.TableSettings) -> None:

@@ -55,12 +55,12 @@ class View:
         rng: np.random.Generator,
         is_terminal: SlotColumn | None = None,
     ) -> None:
-        """`is_terminal` is needed if the settings have a terminal_bias."""
+        """`is_terminal` is for settings that have a terminal_bias."""
         self.index = index
         self.tree = Tree(index.slot_count)
         self.moves = 0  # rises whenever items get other slots
         self._bias = settings.terminal_bias
-        self._is_terminal = is_terminal if self._bias else None
+        self._is_terminal = is_terminal
         self.sampler = sampler_named(settings.sampler)(self, settings.alpha, rng)
 
     # What samplers and evictors use
@@ -102,12 +102,11 @@ class View:
     def reported_masses(self, slots: Ints) -> Floats:
         """As clients are told them: scaled so that all add up to the sampler's `shard_mass`."""
         masses = self.tree.masses(slots)
-        scale = self._scale()
-        return masses if scale == 1 else masses * scale
+        return masses * self._scale() if self.sampler.scales_masses else masses
 
     def reported_totals(self) -> tuple[float, float]:
         """The sum of the reported masses, and the least of them above 0."""
-        scale = self._scale()
+        scale = self._scale() if self.sampler.scales_masses else 1.0
         return self.tree.mass * scale, self.tree.min_mass * scale
 
     # Changes

@@ -22,10 +22,11 @@ def drawn(address, batches, **options):
 
 
 def assert_drawn_by(address, masses, **options):
-    batches, law = drawn(address, 600, batch_size=20, **options), masses / masses.sum()
+    batches = drawn(address, 600, batch_size=20, **options)
+    wanted = masses / masses.sum()
     ids = np.concatenate([batch.id for batch in batches])
-    assert_law(np.bincount(ids, minlength=len(law)), law)
-    np.testing.assert_allclose(np.concatenate([b.probability for b in batches]), law[ids], 1e-12)
+    assert_law(np.bincount(ids, minlength=len(wanted)), wanted)
+    np.testing.assert_allclose(np.concatenate([b.probability for b in batches]), wanted[ids], 1e-12)
 
 
 @pytest.mark.slow_on_a_service
@@ -133,7 +134,7 @@ def test_a_large_table_is_reranked_within_the_stated_batches_while_it_changes():
         live, stats = table.scan(0, 10**6), table.stats()
         assert stats.mass == pytest.approx(live.masses.sum(), rel=1e-12)
         assert live.masses.all()
-        # Between refreshes, the law stays near the true one.
+        # Between refreshes, the distribution stays near the true one.
         assert stats.mass == pytest.approx(true_masses(live.priorities).sum(), rel=0.5)
     table.trim()
     for _ in range(2 * (60_000 // 2048 + 2)):  # the refresh under way, then a whole one

@@ -34,13 +34,15 @@ class Sampler:
     # Every mass is 1. That allows replace=False, for which the view draws without `select`.
     has_unit_masses: ClassVar[bool] = False
 
-    # These two follow from the methods that a subclass defines, so it cannot forget to set them.
+    # These follow from the methods that a subclass defines, so it cannot forget to set them.
     draws_by_mass: ClassVar[bool]  # a Local may then draw with one kernel, and skip `select`
     needs_upkeep: ClassVar[bool]
+    scales_masses: ClassVar[bool]
 
     def __init_subclass__(cls, name: str) -> None:
         cls.draws_by_mass = cls.select is Sampler.select
         cls.needs_upkeep = cls.maintain is not Sampler.maintain
+        cls.scales_masses = cls.shard_mass is not Sampler.shard_mass
         SAMPLERS[name] = cls
 
     def __init__(self, view: "View", alpha: float, rng: np.random.Generator) -> None:
