@@ -27,12 +27,12 @@ class Record(_message.Message):
     priorities: Priorities
     writers: Writers
     leased_items: LeasedItems
-    leases: Loans
+    leases: LeaseRecord
     params: _replay_pb2.FetchParamsResponse
     deleted: Deleted
     pieces: PieceChecksums
     blocks_end: int
-    def __init__(self, blocks: _Optional[_Iterable[_Union[_replay_pb2.Block, _Mapping]]] = ..., number: _Optional[int] = ..., head: _Optional[_Union[Head, _Mapping]] = ..., items: _Optional[_Union[Items, _Mapping]] = ..., priorities: _Optional[_Union[Priorities, _Mapping]] = ..., writers: _Optional[_Union[Writers, _Mapping]] = ..., leased_items: _Optional[_Union[LeasedItems, _Mapping]] = ..., leases: _Optional[_Union[Loans, _Mapping]] = ..., params: _Optional[_Union[_replay_pb2.FetchParamsResponse, _Mapping]] = ..., deleted: _Optional[_Union[Deleted, _Mapping]] = ..., pieces: _Optional[_Union[PieceChecksums, _Mapping]] = ..., blocks_end: _Optional[int] = ...) -> None: ...
+    def __init__(self, blocks: _Optional[_Iterable[_Union[_replay_pb2.Block, _Mapping]]] = ..., number: _Optional[int] = ..., head: _Optional[_Union[Head, _Mapping]] = ..., items: _Optional[_Union[Items, _Mapping]] = ..., priorities: _Optional[_Union[Priorities, _Mapping]] = ..., writers: _Optional[_Union[Writers, _Mapping]] = ..., leased_items: _Optional[_Union[LeasedItems, _Mapping]] = ..., leases: _Optional[_Union[LeaseRecord, _Mapping]] = ..., params: _Optional[_Union[_replay_pb2.FetchParamsResponse, _Mapping]] = ..., deleted: _Optional[_Union[Deleted, _Mapping]] = ..., pieces: _Optional[_Union[PieceChecksums, _Mapping]] = ..., blocks_end: _Optional[int] = ...) -> None: ...
 
 class PieceChecksums(_message.Message):
     __slots__ = ("places", "edges", "checksums")
@@ -183,9 +183,9 @@ class LeasedItems(_message.Message):
     key_order: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, schema: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., born_s: _Optional[float] = ..., key_order: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class Loans(_message.Message):
-    __slots__ = ("returned_spans", "loans", "returned")
-    class Loan(_message.Message):
+class LeaseRecord(_message.Message):
+    __slots__ = ("returned_spans", "leases", "returned")
+    class Lease(_message.Message):
         __slots__ = ("reader_id", "start", "spans", "lease_s")
         READER_ID_FIELD_NUMBER: _ClassVar[int]
         START_FIELD_NUMBER: _ClassVar[int]
@@ -197,9 +197,9 @@ class Loans(_message.Message):
         lease_s: int
         def __init__(self, reader_id: _Optional[int] = ..., start: _Optional[int] = ..., spans: _Optional[bytes] = ..., lease_s: _Optional[int] = ...) -> None: ...
     RETURNED_SPANS_FIELD_NUMBER: _ClassVar[int]
-    LOANS_FIELD_NUMBER: _ClassVar[int]
+    LEASES_FIELD_NUMBER: _ClassVar[int]
     RETURNED_FIELD_NUMBER: _ClassVar[int]
     returned_spans: bytes
-    loans: _containers.RepeatedCompositeFieldContainer[Loans.Loan]
+    leases: _containers.RepeatedCompositeFieldContainer[LeaseRecord.Lease]
     returned: int
-    def __init__(self, returned_spans: _Optional[bytes] = ..., loans: _Optional[_Iterable[_Union[Loans.Loan, _Mapping]]] = ..., returned: _Optional[int] = ...) -> None: ...
+    def __init__(self, returned_spans: _Optional[bytes] = ..., leases: _Optional[_Iterable[_Union[LeaseRecord.Lease, _Mapping]]] = ..., returned: _Optional[int] = ...) -> None: ...

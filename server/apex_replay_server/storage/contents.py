@@ -20,7 +20,7 @@ _WRITER_BYTES = 280
 
 
 @dataclass(frozen=True, eq=False)
-class Params:
+class StoredParams:
     version: int
     nest: pb.Node
     chunks: list[bytes]
@@ -42,11 +42,11 @@ class ParamsStore:
     """Owns the latest params, which are replaced and never changed. The table's thread uses it."""
 
     def __init__(self) -> None:
-        self.latest = Params(0, pb.Node(), [])
+        self.latest = StoredParams(0, pb.Node(), [])
         self.arriving_bytes = 0
         self._latest_bytes = 0
         # The sizes of earlier versions, for as long as a fetch or a save still reads them.
-        self._earlier = weakref.WeakKeyDictionary[Params, int]()
+        self._earlier = weakref.WeakKeyDictionary[StoredParams, int]()
 
     @property
     def held_bytes(self) -> int:
@@ -57,10 +57,10 @@ class ParamsStore:
     def publish(self, nest: pb.Node, chunks: list[bytes], above_version: int) -> int:
         # The clock makes versions rise across restarts, with nothing stored.
         version = max(time.time_ns() // 1000, self.latest.version + 1, above_version + 1)
-        self.replace(Params(version, nest, chunks))
+        self.replace(StoredParams(version, nest, chunks))
         return version
 
-    def replace(self, params: Params) -> None:
+    def replace(self, params: StoredParams) -> None:
         self._earlier[self.latest] = self._latest_bytes
         self.latest = params
         self._latest_bytes = params.size_bytes

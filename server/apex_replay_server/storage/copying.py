@@ -15,7 +15,7 @@ from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Head, LeasedItems, Position, Record, Writers
 from apex_replay_server.storage import directory, records
-from apex_replay_server.storage.contents import Contents, Params
+from apex_replay_server.storage.contents import Contents, StoredParams
 from apex_replay_server.storage.folder import Folder, replace_file
 from apex_replay_server.storage.log import Segment
 from apex_replay_server.storage.records import Entry
@@ -80,7 +80,7 @@ def lease_entries(schema: Schema | None, leases: LeaseSnapshot | None) -> Iterat
     yield Entry(Record(leases=leases.record))
 
 
-def params_entries(params: Params) -> Iterator[Entry]:
+def params_entries(params: StoredParams) -> Iterator[Entry]:
     return (Entry(Record(params=part)) for part in params.responses())
 
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from apex_replay_core.arrays import Bytes
 from apex_replay_core.errors import Unavailable
-from apex_replay_proto.v1.storage_pb2 import Head, Loans, Position, Record
+from apex_replay_proto.v1.storage_pb2 import Head, LeaseRecord, Position, Record
 from apex_replay_server.storage import directory, records
 from apex_replay_server.storage.folder import Folder, Ranges
 from apex_replay_server.storage.records import Entry, Frame
@@ -129,7 +129,7 @@ class Log:
             self._has_reserve = True
         return self.append(entry, head, with_pieces)
 
-    def append_leases(self, leases: Loans, head: Head) -> None:
+    def append_leases(self, leases: LeaseRecord, head: Head) -> None:
         """As `append`, but on a full disk it uses the reserve."""
         try:
             self.append(Entry(Record(leases=leases)), head)

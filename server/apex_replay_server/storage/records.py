@@ -293,7 +293,7 @@ def _check(entry: Entry, shard: range) -> None:
             _require(len(record.writers.progress) % 24 == 0, "it has part of a writer")
             _check_keys(keys_of(record.writers.progress)[2::3], shard)
         case "leases":
-            spans = [record.leases.returned_spans, *(each.spans for each in record.leases.loans)]
+            spans = [record.leases.returned_spans, *(each.spans for each in record.leases.leases)]
             _require(all(len(each) % 16 == 0 for each in spans), "it has part of a span")
 
 

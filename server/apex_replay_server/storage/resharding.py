@@ -18,9 +18,9 @@ from apex_replay_core.codec import blocks
 from apex_replay_core.codec.blocks import COUNT, NAME
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.file_system import NEW_PREFIX
-from apex_replay_proto.v1.storage_pb2 import Head, Loans, Record
+from apex_replay_proto.v1.storage_pb2 import Head, LeaseRecord, Record
 from apex_replay_server.storage import copying, directory, locking, modes, records
-from apex_replay_server.storage.contents import Params
+from apex_replay_server.storage.contents import StoredParams
 from apex_replay_server.storage.directory import TABLE_PREFIX, Damage, Damaged, Manifest
 from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.placement import Placement
@@ -99,9 +99,9 @@ class _OldPart:
             is_live = places < all_keys.searchsorted(changed, "right")
             self._priorities[places[is_live]] = values[is_live]
         # Items whose lease would lapse were never handed to a user. The others may have been.
-        leases = stored.leases or Loans()
-        unused = b"".join(lease.spans for lease in leases.loans if lease.lease_s)
-        held = b"".join(lease.spans for lease in leases.loans if not lease.lease_s)
+        leases = stored.leases or LeaseRecord()
+        unused = b"".join(lease.spans for lease in leases.leases if lease.lease_s)
+        held = b"".join(lease.spans for lease in leases.leases if not lease.lease_s)
         self._returned = stored.leased_blocks(leases.returned_spans + unused)
         self.held = sum(len(each.keys) for each in stored.leased_blocks(held))
         self.size = len(all_keys) + sum(len(each.keys) for each in self._returned)
@@ -135,7 +135,7 @@ class _NewPart:
         head.next_key += keys.STEP * each.block.items
         self._writer.write(self._encoder.add(Entry(Record(items=items), [each.block])))
 
-    def finish(self, params: Params | None) -> None:
+    def finish(self, params: StoredParams | None) -> None:
         for entry in copying.params_entries(params) if params else ():
             self._writer.write(self._encoder.add(entry))
         for part in self._encoder.finish():

@@ -209,7 +209,7 @@ class ShardFolder:
             next_key = stored.head.next_key + _KEYS_SKIPPED
         restoring.finish(stored.head, next_key)
         if isinstance(table, Queue) and (leases := stored.leases):
-            spans = leases.returned_spans + b"".join(lease.spans for lease in leases.loans)
+            spans = leases.returned_spans + b"".join(lease.spans for lease in leases.leases)
             leased = stored.leased_blocks(spans)
             for each in leased:
                 table.register(each.schema)

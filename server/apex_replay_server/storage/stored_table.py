@@ -19,9 +19,9 @@ from apex_replay_core.codec.blocks import COUNT, ENDS, NAME, POSITION, Block
 from apex_replay_core.codec.nest import params_nest
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
-from apex_replay_proto.v1.storage_pb2 import Head, Items, LeasedItems, Loans
+from apex_replay_proto.v1.storage_pb2 import Head, Items, LeasedItems, LeaseRecord
 from apex_replay_server.storage import directory, records
-from apex_replay_server.storage.contents import Params, Writers
+from apex_replay_server.storage.contents import StoredParams, Writers
 from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.records import Entry
 from apex_replay_server.storage.table_files import (
@@ -91,7 +91,7 @@ class StoredTable:
         self.head.CopyFrom(self._files.head or Head())
         self.schema: Schema | None = None
         self.writers = Writers()
-        self.leases: Loans | None = None
+        self.leases: LeaseRecord | None = None
         self.log = LogWalk(self._files, boot_id)  # the last pass of `live_blocks`
         self._leased_copies: list[StoredBlock] = []
         # For the passes that come before and after the one that reports damage.
@@ -169,7 +169,7 @@ class StoredTable:
                 seen.update(found[-1].keys.tolist())
         return sorted(found, key=lambda each: each.keys.item(0))
 
-    def params(self) -> Params | None:
+    def params(self) -> StoredParams | None:
         if not self.head.has_params and directory.PARAMS not in self.folder.names():
             return None
         parts = [
@@ -177,7 +177,7 @@ class StoredTable:
         ]
         if not parts:
             return None
-        params = Params(parts[0].version, parts[0].nest, [part.chunk for part in parts])
+        params = StoredParams(parts[0].version, parts[0].nest, [part.chunk for part in parts])
         try:
             fields = params_nest(params.nest).fields()
             if params.size_bytes != sum(field.size_bytes for field in fields):

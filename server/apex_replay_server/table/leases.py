@@ -18,7 +18,7 @@ import numpy as np
 from apex_replay_core.arrays import Ints, from_bytes
 from apex_replay_core.keys import STEP
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_proto.v1.storage_pb2 import Loans
+from apex_replay_proto.v1.storage_pb2 import LeaseRecord
 from apex_replay_server.table.items import Found
 
 _REMEMBERED_READERS = 256
@@ -43,7 +43,7 @@ class LeaseSnapshot(NamedTuple):
     """The leases at one version: the stored format's record of who has what, and the items."""
 
     version: int
-    record: Loans
+    record: LeaseRecord
     parts: list[Found]
 
 
@@ -135,10 +135,10 @@ class Leases:
         return sum(len(segment) for each in copies.values() for segment in each.segments)
 
     def snapshot(self) -> LeaseSnapshot:
-        record = Loans(returned=self.returned_count, returned_spans=_spans(self.returned))
+        record = LeaseRecord(returned=self.returned_count, returned_spans=_spans(self.returned))
         for reader_id, lease in self._leases.items():
             if lease.parts:
-                record.loans.add(
+                record.leases.add(
                     reader_id=reader_id,
                     start=lease.start,
                     spans=_spans(lease.parts),
@@ -146,7 +146,7 @@ class Leases:
                 )
         return LeaseSnapshot(self.version, record, [p for parts in self._lists() for p in parts])
 
-    def restore(self, record: Loans, items: Found | None) -> None:
+    def restore(self, record: LeaseRecord, items: Found | None) -> None:
         """`items` are in order of key. Any that the record names but they lack are skipped."""
 
         def parts(data: bytes) -> list[Found]:
@@ -160,7 +160,7 @@ class Leases:
             return [_copied(items.rows(own)) for own in rising if len(own)]
 
         self.returned = parts(record.returned_spans)
-        for lease in record.loans:
+        for lease in record.leases:
             self._leases[lease.reader_id] = _Lease(lease.start, parts(lease.spans), lease.lease_s)
         self.version += 1
 

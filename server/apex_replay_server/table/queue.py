@@ -19,7 +19,7 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.in_process import BatchSpec
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_proto.v1.storage_pb2 import Loans
+from apex_replay_proto.v1.storage_pb2 import LeaseRecord
 from apex_replay_server.table.items import Found, Stored, Wanted
 from apex_replay_server.table.leases import Leases, LeaseSnapshot
 from apex_replay_server.table.store.located import Located
@@ -169,7 +169,7 @@ class Queue(Table):
         self._parts.counters.count_returned(returned)
         return returned
 
-    def restore_leases(self, record: Loans, leased: Sequence[Stored]) -> None:
+    def restore_leases(self, record: LeaseRecord, leased: Sequence[Stored]) -> None:
         """`leased` has the items that the record names, with their `keys`, in any order."""
         self._leases.restore(record, _in_order_of_key(self.schema, leased))
 
