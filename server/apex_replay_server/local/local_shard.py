@@ -133,14 +133,9 @@ class LocalShard:
         drawn = None
         if (served := self._in_memory.get(table)) and served.table.is_safe_to_interrupt:
             drawn = self._lock.call_briefly(draws.draw_batch, served, spec, False)
-        drawn = drawn or self._run(table, self._draw(table, spec))
+        drawn = drawn or self._run(table, draws.draw_batch_and_evict(self._shard, table, spec))
         if drawn and self.waiters:
             self._wake_waiters()
-        return drawn
-
-    def _draw(self, table: str, spec: BatchSpec) -> Operation[DirectDraw | None]:
-        drawn = draws.draw_batch(self._shard.table(table), spec, may_evict=True)
-        yield from self._shard.commit_removals()
         return drawn
 
     def set_priorities(self, table: str, keys: Ints, td_errors: Floats) -> None:
@@ -249,11 +244,11 @@ class LocalShard:
 
     def _adopt_tables(self) -> None:
         for name, served in self._shard.tables.items():
-            if not served.disk.journal:
-                self._in_memory[name] = served
             served.items_changed.listeners.add(self._wake_waiters)
             served.params_changed.listeners.add(self._wake_waiters)
-            if served.disk.journal and name not in self._schedules:
+            if served.disk.journal is None:
+                self._in_memory[name] = served
+            elif name not in self._schedules:
                 self._schedules[name] = SaveSchedule(TableSaves(served.disk, served.disk.journal))
 
     def _wake_waiters(self) -> None:

@@ -14,7 +14,7 @@ _WARNING_GAP_S = 600.0
 
 
 class CapacityWarnings:
-    """Owns the record of what it has warned of. Only the table's thread uses it."""
+    """Remembers which warnings one table has had, so that they are not repeated."""
 
     def __init__(
         self, name: str, contents: Contents, journal: Journal | None, clock: Clock
@@ -39,50 +39,50 @@ class CapacityWarnings:
         if not self._has_forecast and table.size:
             self._has_forecast = True
             self._forecast()
-        dropped, self._dropped = self._dropped, table.dropped_for_bytes
-        if self._dropped > dropped and self._clock.monotonic() > self._warned_at + _WARNING_GAP_S:
-            self._warned_at = self._clock.monotonic()
-            log.warning(
-                "table %r: this shard's share of %s, %s B, holds only %s items, so the "
-                "oldest are dropped before the capacity is reached",
-                *(
-                    self._name,
-                    self._limit_name,
-                    f"{self._usage().limit_bytes:,}",
-                    f"{table.size:,}",
-                ),
-                extra={"table": self._name},
+        if table.dropped_for_bytes > self._dropped:
+            self._warn_of_drops()
+        self._dropped = table.dropped_for_bytes
+        if table.has_log and not self._has_large_index:
+            self._check_index()
+
+    def _forecast(self) -> None:
+        usage = self._usage()
+        rooms = {self._limit_name(): usage.limit_bytes}
+        if journal := self._journal:
+            rooms["the disk"] = journal.free_bytes + journal.size_bytes
+        where = min(rooms, key=rooms.__getitem__)
+        fitting = rooms[where] // usage.item_bytes
+        capacity = self._table.shard.portion(self._table.settings.capacity)
+        if fitting < capacity:
+            self._warn(
+                f"the capacity will not fit. At {usage.item_bytes:,} B an item so far, {where} has "
+                f"room for about {fitting:,} of this shard's {capacity:,}."
             )
 
-        if table.has_log and not self._has_large_index:
-            self._has_large_index = self._usage().index_bytes > table.options.max_bytes
-            if self._has_large_index:
-                log.warning(
-                    "table %r: the index of this shard's %s items needs more memory than its share "
-                    "of max_bytes, %s B, and takes it",
-                    *(self._name, f"{table.size:,}", f"{table.options.max_bytes:,}"),
-                    extra={"table": self._name},
-                )
+    def _warn_of_drops(self) -> None:
+        now = self._clock.monotonic()
+        if now > self._warned_at + _WARNING_GAP_S:
+            self._warned_at = now
+            self._warn(
+                f"this shard's share of {self._limit_name()}, {self._usage().limit_bytes:,} B, "
+                f"holds only {self._table.size:,} items, so the oldest are dropped before the "
+                "capacity is reached"
+            )
 
-    @property
+    def _check_index(self) -> None:
+        max_bytes = self._table.options.max_bytes
+        if self._usage().index_bytes > max_bytes:
+            self._has_large_index = True
+            self._warn(
+                f"the index of this shard's {self._table.size:,} items needs more memory than its "
+                f"share of max_bytes, {max_bytes:,} B, and takes it"
+            )
+
     def _limit_name(self) -> str:
         return "max_disk_bytes" if self._table.has_log else "max_bytes"
 
     def _usage(self) -> Usage:
         return self._contents.budget.usage_of(self._table)
 
-    def _forecast(self) -> None:
-        table = self._table
-        each = self._usage().item_bytes
-        rooms = {self._limit_name: self._usage().limit_bytes}
-        if journal := self._journal:
-            rooms["the disk"] = journal.free_bytes + journal.size_bytes
-        where = min(rooms, key=rooms.__getitem__)
-        capacity = table.shard.portion(table.settings.capacity)
-        if (fitting := rooms[where] // each) < capacity:
-            log.warning(
-                "table %r: the capacity will not fit. At %s B an item so far, %s has room for "
-                "about %s of this shard's %s.",
-                *(self._name, f"{each:,}", where, f"{fitting:,}", f"{capacity:,}"),
-                extra={"table": self._name},
-            )
+    def _warn(self, text: str) -> None:
+        log.warning("table %r: %s", self._name, text, extra={"table": self._name})

@@ -45,8 +45,6 @@ class SampleAnswer(NamedTuple):
 
 def sample(shard: Shard, request: pb.SampleRequest) -> Operation[SampleAnswer]:
     served = shard.table(request.table)
-    if request.reader.sequence:
-        served.reader_order.check(request.reader)
     shard.note_sizes(served, request.shard_sizes)
     if isinstance(served.table, Queue):
         return (yield from _take_from_queue(served, request))
@@ -124,7 +122,8 @@ def _in_own_memory(found: Found) -> Found:
 def _draw_nothing(served: ServedTable, request: pb.SampleRequest) -> SampleAnswer:
     """While cold items cannot be read, a request still has its updates applied."""
     window = request.window if request.HasField("window") else None
-    answer = _draw(served, pb.SampleRequest(updates=request.updates, window=window))
+    poll = pb.SampleRequest(updates=request.updates, window=window, reader=request.reader)
+    answer = _draw(served, poll)
     answer.response.drawn = False
     return answer
 
@@ -135,6 +134,8 @@ def _draw(
     table = served.table
     wanted = _wanted_by(request, oldest)
     _check_draw(served, wanted)
+    if request.reader.sequence:
+        served.reader_order.check(request.reader)
     if request.HasField("updates"):
         set_priorities(served, *_updates_in(request.updates))
     _add_view(served, wanted.window)
@@ -161,10 +162,17 @@ def _draw(
     return SampleAnswer(response, parts or [], schema)
 
 
+def draw_batch_and_evict(shard: Shard, table: str, spec: BatchSpec) -> Operation[DirectDraw | None]:
+    """`draw_batch`, with any trim that falls due and any view that its window needs."""
+    batch = draw_batch(shard.table(table), spec, may_evict=True)
+    yield from shard.commit_removals()
+    return batch
+
+
 def draw_batch(served: ServedTable, spec: BatchSpec, may_evict: bool) -> DirectDraw | None:
     """A Local's draw of one batch, with no messages. See `Table.draw_batch`."""
     size, _, _, replace, window = spec
-    if window and may_evict:
+    if window and may_evict:  # a new view takes memory, and may push items out
         _check_draw(served, Wanted((size,), distinct=not replace, window=window))
         _add_view(served, window)
     try:

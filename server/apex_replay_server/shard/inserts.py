@@ -43,7 +43,6 @@ class Insert(NamedTuple):
     request: pb.InsertRequest
     leading: Sequence[Block] = ()
     size_bytes: int = 0
-    is_from_this_process: bool = False
 
     @property
     def table(self) -> str:
@@ -79,7 +78,6 @@ class Insert(NamedTuple):
             has_priority,
             max_priority_elsewhere=request.max_priority_elsewhere if has_elsewhere else None,
             priorities_are_final=request.priorities_are_final,
-            are_blocks_trusted=self.is_from_this_process,
             shard_sizes=request.shard_sizes,
         )
 
@@ -255,7 +253,6 @@ def _acknowledge(
 ) -> None:
     if writer_may_go_on(served, _last_key(insert, first_key)):
         response.first_key = first_key
-        served.items_changed.announce()  # for a Local's threads that wait on the same writer
     else:
         response.full = True
 

@@ -4,15 +4,20 @@ A start is the same operation, on a shard that has no table yet.
 """
 
 import contextlib
+import functools
 import logging
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
+import numpy as np
+
+from apex_replay_core import keys
 from apex_replay_core.errors import InvalidInput, Unavailable
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_proto.v1.storage_pb2 import Chosen
 from apex_replay_server.config import consent
 from apex_replay_server.config.consent import Fit, Fits, Sizes
 from apex_replay_server.config.plan import ShardPlan, TablePlan
-from apex_replay_server.shard.opening import Opener, options_of
 from apex_replay_server.shard.operation import (
     REAL_TIME,
     Blocking,
@@ -23,12 +28,15 @@ from apex_replay_server.shard.operation import (
 )
 from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import Shard
+from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.disk_work import DiskWork
-from apex_replay_server.storage.restore import ShardFolder
+from apex_replay_server.storage.journal import Journal
+from apex_replay_server.storage.restore import MakeEmpty, ShardFolder
 from apex_replay_server.table.budget import TOLERANCE, Budget
 from apex_replay_server.table.option_change import OptionChange, reserving_memory
+from apex_replay_server.table.queue import new_table
 from apex_replay_server.table.table import Table
-from apex_replay_server.table.table_options import TableOptions
+from apex_replay_server.table.table_options import ShardPosition, TableOptions
 
 log = logging.getLogger("apex_replay_server")
 
@@ -50,7 +58,7 @@ def start(
     instance_id: int | None = None,
     folder: ShardFolder | None = None,
 ) -> Shard:
-    """Its data directory, which must have been prepared, stays locked until `stack` closes.
+    """Makes a shard with the plan's tables. Its data directory stays locked until `stack` closes.
 
     A simulation gives the `instance_id`, and a `folder` in place of the data directory.
     """
@@ -64,7 +72,7 @@ def start(
         )
         folder = stack.enter_context(locked)
     instance_id = secrets.randbits(64) if instance_id is None else instance_id
-    shard = Shard(plan, Opener(plan, folder, instance_id, clock), clock)
+    shard = Shard(plan, folder, instance_id, clock)
     run_at_once(change_tables(shard, plan.tables, ask))
     return shard
 
@@ -95,15 +103,15 @@ class ShardChange:
 
     def __init__(self, shard: Shard, plans: dict[str, TablePlan]) -> None:
         self._shard = shard
-        self._budget = shard.opener.budget
+        self._budget = shard.budget
         self._plans = plans
         self._changes = {
-            served: _checked(served, OptionChange(served.table, options_of(plans[name])))
+            served: _checked(served, OptionChange(served.table, _options_of(plans[name])))
             for name, served in shard.tables.items()
-            if served.table.options != options_of(plans[name])
+            if served.table.options != _options_of(plans[name])
         }
         self._new_tables: dict[str, ServedTable] = {}
-        self._unopened = {name: plan for name, plan in plans.items() if name not in shard.tables}
+        self._unopened = [name for name in plans if name not in shard.tables]
         # A restore runs on another thread, which must not push out the items of tables in service.
         # So it reads the new tables under a budget of their own.
         part_bytes = self._budget.size_bytes * len(self._unopened) // len(plans)
@@ -111,17 +119,32 @@ class ShardChange:
 
     def restore_tables(self) -> None:
         """Reads the stored tables that the shard does not serve yet."""
-        for served in self._shard.opener.restore(self._unopened, self._restore_budget):
-            self._new_tables[served.name] = served
-            del self._unopened[served.name]
-            assert served.disk.journal is not None
-            stored_head = served.disk.journal.opened_head
-            change = OptionChange(served.table, served.table.options, stored_head)
+        shard = self._shard
+        if shard.folder is None:
+            return
+        stored = shard.folder.stored_tables()
+        makers = self._makers(
+            [name for name in self._unopened if name in stored], self._restore_budget
+        )
+        for name, (contents, journal) in shard.folder.restore(makers).items():
+            served = ServedTable(name, contents, journal, shard.instance_id, shard.clock)
+            self._new_tables[name] = served
+            self._unopened.remove(name)
+            change = OptionChange(served.table, served.table.options, journal.opened_head)
             self._changes[served] = _checked(served, change)
 
     def create_tables(self) -> None:
-        for served in self._shard.opener.create(self._unopened, self._plans):
-            self._new_tables[served.name] = served
+        """Makes the tables that are new. This is the first step that writes to the disk."""
+        shard = self._shard
+        makers = self._makers(self._unopened, Budget())
+        created: Mapping[str, tuple[Contents, Journal | None]]
+        if shard.folder:
+            created = shard.folder.accept(self._plans, makers)
+        else:
+            created = {name: (make(), None) for name, make in makers.items()}
+        for name, (contents, journal) in created.items():
+            served = ServedTable(name, contents, journal, shard.instance_id, shard.clock)
+            self._new_tables[name] = served
 
     def fits(self, sizes: Sizes) -> Fits:
         """What the change would cost each table. `sizes` has those on all shards, if known."""
@@ -187,6 +210,19 @@ class ShardChange:
         for served in self._new_tables.values():
             served.contents.discard()
 
+    def _makers(self, names: list[str], budget: Budget) -> dict[str, MakeEmpty]:
+        return {name: functools.partial(self._make_empty, name, budget) for name in names}
+
+    def _make_empty(self, name: str, budget: Budget) -> Contents:
+        plan = self._shard.plan
+        options = _options_of(self._plans[name])
+        position = ShardPosition(plan.shard_index, plan.shard_count)
+        serial = keys.first_serial(name, self._shard.clock.wall())
+        seed = None if plan.seed is None else [plan.seed, position.index, *name.encode()]
+        with reserving_memory(name, options.settings):
+            table = new_table(options, position, serial, np.random.default_rng(seed))
+        return Contents(table, budget)
+
     def _join_budget(self) -> None:
         for served in self._new_tables.values():
             served.contents.join(self._budget)
@@ -199,6 +235,13 @@ class ShardChange:
         changes = self._changes.values()
         is_exact = any(change.needs_more_of_budget or change.left_out for change in changes)
         return self._budget.fullness(self._planned()) > (1 if is_exact else TOLERANCE)
+
+
+def _options_of(plan: TablePlan) -> TableOptions:
+    fields = pb.TableSettings.DESCRIPTOR.fields
+    numbers = [field.number for field in fields if field.name in plan.given]
+    chosen = Chosen(settings=numbers, max_bytes=plan.given_max_bytes)
+    return TableOptions(plan.settings, plan.max_bytes, chosen)
 
 
 def _checked(served: ServedTable, change: OptionChange) -> OptionChange:

@@ -12,10 +12,11 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.plan import ShardPlan
 from apex_replay_server.shard.job import Job
 from apex_replay_server.shard.losses import Losses
-from apex_replay_server.shard.opening import Opener
 from apex_replay_server.shard.operation import Clock, Operation
 from apex_replay_server.shard.served_table import ServedTable
+from apex_replay_server.storage.restore import ShardFolder
 from apex_replay_server.table import kernels
+from apex_replay_server.table.budget import Budget
 from apex_replay_server.table.queue import Queue
 
 
@@ -31,13 +32,17 @@ def check_count(name: str, count: int, unit: str, limit: int = limits.REQUEST_IT
 class Shard:
     """Owns the tables. Every operation takes the shard and a request; `reconfiguring` makes one."""
 
-    def __init__(self, plan: ShardPlan, opener: Opener, clock: Clock) -> None:
+    def __init__(
+        self, plan: ShardPlan, folder: ShardFolder | None, instance_id: int, clock: Clock
+    ) -> None:
         self.plan = plan
-        self.opener = opener
+        self.folder = folder
+        self.instance_id = instance_id  # by which clients notice a restart
+        self.budget = Budget(plan.budget_bytes)
         self.clock = clock
         self.tables: dict[str, ServedTable] = {}
         self.stored_tables: list[ServedTable] = []  # those with a journal
-        self.job = Job(plan, opener.folder.job if opener.folder else None)
+        self.job = Job(plan, folder.job if folder else None)
         # A shard that is restarted on its data directory has lost nothing.
         self.losses = Losses(plan.is_restart and plan.data_dir is None, clock.monotonic)
         self.may_change_settings = plan.reloads
@@ -89,7 +94,7 @@ class Shard:
             resident_bytes=self._process.memory_info().rss,
             cpu_s=time.process_time(),
         )
-        response.MergeFrom(served.contents.budget.room_of(table))
+        response.MergeFrom(self.budget.room_of(table))
         if request.filler and not stats.size:
             response.may_fill = served.fill_claim.claim(request.filler, self.clock.monotonic())
         if request.is_restored:

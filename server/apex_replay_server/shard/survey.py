@@ -6,9 +6,11 @@ however many watch, surveys take a fixed small fraction of the shard's time.
 
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from apex_replay_core.arrays import Floats, Ints
 from apex_replay_core.health import bins
 from apex_replay_core.keys import STEP, era_of
 from apex_replay_proto.v1 import monitor_pb2
@@ -21,24 +23,47 @@ _BETWEEN_SLICES_S = 0.002
 CallLater = Callable[[float, Callable[[], None]], object]
 
 
+class _Slice(NamedTuple):
+    """The counts of the live items whose keys are in a range."""
+
+    keys: range
+    items: Ints  # for each bin of priority
+    masses: Floats  # likewise
+    squared_mass: float
+
+
 def in_slices(table: Table) -> Iterator[monitor_pb2.Survey | None]:
-    """Yields None after each slice but the last, and then the result."""
-    items, masses, squared = np.zeros(bins.COUNT, np.int64), np.zeros(bins.COUNT), 0.0
-    key = 0
+    """Yields None after each slice but the last, and then the result.
+
+    The result leaves out the items that have come, or been trimmed, since the first slice.
+    """
     stop_key = table.next_key
-    while key < stop_key:
-        keys, priority, mass = table.priorities_from(key, SLICE_ITEMS)
-        places = bins.places(priority)
-        items += np.bincount(places, minlength=bins.COUNT)
-        masses += np.bincount(places, mass, bins.COUNT)
-        with np.errstate(over="ignore"):
-            squared += float(mass @ mass)
-        key = keys.item(-1) + STEP if len(keys) == SLICE_ITEMS else stop_key
-        if key < stop_key:
-            yield None
+    slices = [_count(table, range(table.first_key, stop_key))]
+    while slices[-1].keys.stop < stop_key:
+        yield None
+        slices.append(_count(table, range(slices[-1].keys.stop, stop_key)))
+    slices = [each for each in slices if each.keys.stop > table.first_key]
+    if slices and slices[0].keys.start < table.first_key:  # a trim has taken some of this slice
+        slices[0] = _count(table, slices[0].keys)
     yield monitor_pb2.Survey(
-        item_bins=bins.sparse(items), mass_bins=bins.sparse(masses), squared_mass=squared
+        item_bins=bins.sparse(sum((each.items for each in slices), np.zeros(bins.COUNT, np.int64))),
+        mass_bins=bins.sparse(sum((each.masses for each in slices), np.zeros(bins.COUNT))),
+        squared_mass=sum(each.squared_mass for each in slices),
     )
+
+
+def _count(table: Table, among: range) -> _Slice:
+    """Counts up to SLICE_ITEMS of the oldest items whose keys are in this range."""
+    keys, priorities, masses = table.priorities_from(among.start, SLICE_ITEMS)
+    count = int(keys.searchsorted(among.stop))
+    if count == SLICE_ITEMS:
+        among = range(among.start, keys.item(-1) + STEP)
+    places = bins.places(priorities[:count])
+    masses = masses[:count]
+    with np.errstate(over="ignore"):
+        squared_mass = float(masses @ masses)
+    items = np.bincount(places, minlength=bins.COUNT)
+    return _Slice(among, items, np.bincount(places, masses, bins.COUNT), squared_mass)
 
 
 class Surveyor:
@@ -46,7 +71,8 @@ class Surveyor:
 
     def __init__(self, table: Table, time_fraction: float, call_later: CallLater) -> None:
         self._call_later = call_later
-        self._table, self._time_fraction = table, time_fraction
+        self._table = table
+        self._time_fraction = time_fraction
         self._latest: monitor_pb2.Survey | None = None
         self._pass: Iterator[monitor_pb2.Survey | None] | None = None
         self._era = 0
@@ -55,9 +81,13 @@ class Surveyor:
     def latest(self) -> monitor_pb2.Survey | None:
         """The last result. It starts a pass if one is due, which for a small table ends at once."""
         if (era := era_of(self._table.stats())) != self._era:
-            self._era, self._latest, self._pass, self._due_at = era, None, None, 0.0
+            self._era = era
+            self._latest = None
+            self._pass = None
+            self._due_at = 0.0
         if self._pass is None and time.monotonic() >= self._due_at:
-            self._pass, self._due_at = in_slices(self._table), time.monotonic()
+            self._pass = in_slices(self._table)
+            self._due_at = time.monotonic()
             self._step(self._pass)
         return self._latest
 
@@ -70,4 +100,5 @@ class Surveyor:
         if result is None:
             self._call_later(_BETWEEN_SLICES_S, lambda: self._step(current))
         else:
-            self._latest, self._pass = result, None
+            self._latest = result
+            self._pass = None

@@ -1,1 +1,0 @@
-SLICE_ITEMS = 1 << 14
