@@ -1,1 +1,0 @@
-from apex_replay_server.storage.contents import Writers as Writers
