@@ -63,7 +63,8 @@ def _count(table: Table, among: range) -> _Slice:
     with np.errstate(over="ignore"):
         squared_mass = float(masses @ masses)
     items = np.bincount(places, minlength=bins.COUNT)
-    return _Slice(among, items, np.bincount(places, masses, bins.COUNT), squared_mass)
+    mass_bins = np.asarray(np.bincount(places, masses, bins.COUNT), np.float64)
+    return _Slice(among, items, mass_bins, squared_mass)
 
 
 class Surveyor:
