@@ -23,8 +23,7 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.net import framing
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.table.store.block_store import BlockStore
-from apex_replay_server.table.store.located import Scratch
+from apex_replay_server.table.store.located import Located, Scratch
 
 
 @contextlib.contextmanager
@@ -164,10 +163,7 @@ def decoded(schema, block):
             blocks.to_plain(schema, [block], min(block.items, 99))
         return None
     items = blocks.to_plain(schema, [block], block.items)
-    store = BlockStore()
-    number = store.append(block, blocks.layout_of(schema, block.splits), 0, 0)
-    in_block = np.full(block.items, number, np.uint32)
-    located = store.locate(in_block, np.arange(block.items))
+    located = Located.in_blocks([(block, blocks.layout_of(schema, block.splits), 0)])
     assert blocks.to_plain(schema, located.blocks(SCRATCH), block.items) == items
     columns, wanted = (blocks.byte_columns(schema, block.items) for _ in range(2))
     located.groups()[0].decode(columns)

@@ -83,12 +83,14 @@ _SMALL_THRESHOLDS = {
     "local.save_schedule._TIME_FRACTION": np.inf,
     "table.store.compacting.SLICE_BLOCKS": 2,
     "table.store.compacting.SLICE_ITEMS": 9,
+    "table.store.tail.FEWEST_NEW": 2,
+    "table.store.tail.FINAL_ITEMS": 30,
     "table.episodes.links._MOST_RUNS_WALKED": 2,
     "table.episodes.run_list._MIN_ROWS": 4,
     "table.episodes.run_list._SMALLEST_GROUP_ROWS": 2,
     "shard.removals.SLICE_ITEMS": 11,
     "storage.journal.SPARE_BYTES": 1000,
-    "storage.state.MIN_REWRITE_BYTES": 500,
+    "storage.state_file.MIN_REWRITE_BYTES": 500,
 }
 
 
@@ -151,6 +153,7 @@ def go_on_from_a_snapshot(world):
     world.client.snapshot(path := world.service.new_path())
     world.stop()
     world.service.data_dir = path
+    world.is_from_a_snapshot = True
     world.start()
 
 
@@ -202,7 +205,9 @@ def _take_new_keys(world, table):
     table.items, table.stale_keys = {}, []
     world.store([by_value[value] for value in values], page.key.tolist(), table.has_steps)
     ages = [(item.shard, item.call) for item in table.in_order()]
-    assert ages == sorted(ages), "the order of age has changed"
+    # A snapshot or a compacted log has merged blocks, whose items are then of one age.
+    if table.is_queue or not (table.deleted or world.is_from_a_snapshot):
+        assert ages == sorted(ages), "the order of age has changed"
 
 
 # Export and import

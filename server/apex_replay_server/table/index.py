@@ -6,7 +6,7 @@ items are removed, or compaction.py gives them higher numbers. This module alone
 live.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -202,30 +202,3 @@ def _chunks(numbers: range, wanted: int) -> Iterator[range]:
     while numbers:
         yield numbers[:size]
         numbers, size = numbers[size:], min(2 * size, _MAX_CHUNK)
-
-
-class Subset:
-    """Some of an index's live items. It owns a flag for each slot, and has no lock."""
-
-    def __init__(self, index: Index) -> None:
-        self.size, self._index = 0, index
-        self._flags = SparseArray(index.slot_count, np.bool_)
-
-    def has(self, slots: Ints) -> Bools:
-        return self._flags.values.take(slots)
-
-    def set(self, slots: Ints, is_in: bool) -> None:
-        """`slots` are distinct."""
-        self.size += len(slots) * is_in - int(np.count_nonzero(self.has(slots)))
-        self._flags.values[slots] = is_in
-
-    def resize(self, slot_count: int, old: Sequence[range], new: Sequence[range]) -> None:
-        self._flags.resize(slot_count, old, new)
-
-    def slots(self) -> Ints:
-        """All of them, oldest first. It takes time in proportion to the index."""
-        runs, flags = self._index.slot_runs(self._index.span), self._flags.values
-        return np.concatenate([r.start + np.flatnonzero(flags[r.start : r.stop]) for r in runs])
-
-    def release_memory(self) -> None:
-        self._flags.keep_only(self._index.slot_runs(self._index.span))

@@ -11,6 +11,7 @@ from apex_replay_core.codec.encoder import Encoder
 from apex_replay_core.codec.schema import Schema
 from apex_replay_server.table.store import compacting as compaction
 from apex_replay_server.table.store import segments, tail
+from apex_replay_server.table.store.located import Scratch
 from apex_replay_server.table.store.store import Store
 
 FIRST_KEY = keys.make(keys.first_serial("replay", 0), 0)
@@ -97,6 +98,33 @@ def test_merges_and_compactions_change_no_item(seed, streams, axis, monkeypatch)
     assert len(saved) < 50
     ids = [blocks.field_of(filled.schema, each.block, 0) for each in saved]
     assert np.concatenate(ids).tolist() == live
+
+
+def test_it_gives_back_an_items_bytes_even_after_its_block_is_dropped():
+    filled = Filled({"id": np.arange(600)})
+    filled.append(300)
+    filled.append(300)
+    located = filled.store.locate(np.array([400, 2]))
+    filled.store.remove(range(300))
+    assert filled.store.size_bytes == 300 * 8
+    for items in (located, located.copied()):
+        records = [bytes(block.records) for block in items.blocks(Scratch())]
+        assert records == [np.array([400, 2]).tobytes()]
+
+
+def test_a_dropped_segment_is_used_again_unless_located_items_lie_in_it():
+    count, held = 1 << 15, {}
+    filled = Filled({"id": np.arange(1)}, slots=2 * count)
+    store = filled.store
+    for turn in range(200):
+        store.append(filled.schema, blocks.Block(count, bytes([turn]) * (8 * count)), 0)
+        store.remove(store.index.oldest(len(store.index) - count), will_refill=True)
+        newest = store.locate(np.array([turn * count]))
+        if turn in (5, 40):
+            held[turn] = newest
+    for turn, items in held.items():
+        assert set(next(items.blocks(Scratch())).records) == {turn}
+    assert newest.segments[newest.places[0, 0]][20 * 8 * count] != 0  # not fresh
 
 
 def test_items_that_were_located_stay_readable_after_their_blocks_are_merged():

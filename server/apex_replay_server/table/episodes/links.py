@@ -9,7 +9,6 @@ were interleaved (step_order.py). The private methods use only those.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -153,9 +152,6 @@ class Episodes:
         """The highest number up to this one that does not lie within a sorted block."""
         return self._order.edge_before(number)
 
-    def run_start(self, number: int) -> int:
-        return self._runs.firsts[self._runs.rows_at(np.array([number]))].item()
-
     def follow(self, numbers: Ints, offset: int, length: int) -> Ints:
         """For each live step, the `length` steps from so many after it; -1 where there is none."""
         return self._order.to_numbers(self._follow(self._order.to_sorted(numbers), offset, length))
@@ -189,9 +185,6 @@ class Episodes:
         runs = self._runs
         labels, has_ended = runs.labels[:, :COUNT].copy(), runs.links[:, AHEAD] == ENDED
         return FrozenRuns(runs.firsts.copy(), labels, has_ended, self._order.copy())
-
-    def runs_now(self) -> Callable[[Ints], Ints]:
-        return self.frozen().of
 
     def _drop_before(self, number: int) -> None:
         runs = self._runs
