@@ -81,8 +81,8 @@ def leave_options_to_the_data_directory(world):
 _SMALL_THRESHOLDS = {
     "shard.saves.EVERY_S": 0,
     "local.save_schedule._TIME_FRACTION": np.inf,
-    "table.store.compacting.SLICE_BLOCKS": 2,
-    "table.store.compacting.SLICE_ITEMS": 9,
+    "table.store.compaction.SLICE_BLOCKS": 2,
+    "table.store.compaction.SLICE_ITEMS": 9,
     "table.store.tail.FEWEST_NEW": 2,
     "table.store.tail.FINAL_ITEMS": 30,
     "table.episodes.links._MOST_RUNS_WALKED": 2,

@@ -11,7 +11,7 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.table import saving
 from apex_replay_server.table.items import Incoming, Wanted
-from apex_replay_server.table.store import compacting as compaction
+from apex_replay_server.table.store import compaction
 from apex_replay_server.table.store import segments as store
 from stored_shard import runs_of
 from table_driver import Driver, columns_of

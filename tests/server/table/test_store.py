@@ -9,8 +9,7 @@ from apex_replay_core import keys
 from apex_replay_core.codec import blocks
 from apex_replay_core.codec.encoder import Encoder
 from apex_replay_core.codec.schema import Schema
-from apex_replay_server.table.store import compacting as compaction
-from apex_replay_server.table.store import segments, tail
+from apex_replay_server.table.store import compaction, segments, tail
 from apex_replay_server.table.store.located import Scratch
 from apex_replay_server.table.store.store import Store
 

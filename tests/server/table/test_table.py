@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from apex_replay_core.codec import blocks
 from apex_replay_core.errors import InvalidInput
 from apex_replay_server.table.items import Incoming
-from apex_replay_server.table.store import compacting as compaction
-from apex_replay_server.table.store import segments
+from apex_replay_server.table.store import compaction, segments
 from apex_replay_server.table.table_options import ShardPosition
 from table_driver import Driver
 

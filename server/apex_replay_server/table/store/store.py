@@ -27,7 +27,7 @@ from apex_replay_server.table.index import Index
 from apex_replay_server.table.kernels.twin import PLACE_COLUMNS
 from apex_replay_server.table.numbering import Numbering
 from apex_replay_server.table.store.block_list import ROW_BYTES, BlockList, ListedBlock
-from apex_replay_server.table.store.compacting import Compaction, Moved
+from apex_replay_server.table.store.compaction import Compaction, Moved
 from apex_replay_server.table.store.located import Group, Located, groups_of
 from apex_replay_server.table.store.log_index import LogIndex
 from apex_replay_server.table.store.log_view import (
