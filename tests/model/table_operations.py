@@ -153,7 +153,6 @@ def go_on_from_a_snapshot(world):
     world.client.snapshot(path := world.service.new_path())
     world.stop()
     world.service.data_dir = path
-    world.is_from_a_snapshot = True
     world.start()
 
 
@@ -206,7 +205,8 @@ def _take_new_keys(world, table):
     world.store([by_value[value] for value in values], page.key.tolist(), table.has_steps)
     ages = [(item.shard, item.call) for item in table.in_order()]
     # A snapshot or a compacted log has merged blocks, whose items are then of one age.
-    if table.is_queue or not (table.deleted or world.is_from_a_snapshot):
+    is_from_a_snapshot = any(go_on_from_a_snapshot.__name__ in line for line in world.history)
+    if table.is_queue or not (table.deleted or is_from_a_snapshot):
         assert ages == sorted(ages), "the order of age has changed"
 
 

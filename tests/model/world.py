@@ -22,7 +22,6 @@ class World:
         self.tables, self.clients = {}, {}
         self.name = "replay"  # of the table that the next operation is for
         self.names_options = True  # at a start, rather than leave them to the data directory
-        self.is_from_a_snapshot = False
         self.exports = []
         self.history = []
         self.patches, self.is_patched = pytest.MonkeyPatch(), False

@@ -1,4 +1,4 @@
-"""Rows that are inserted one at a time take at most 1.3 times the bytes of the same rows together."""
+"""Rows inserted one at a time take at most 1.3 times the bytes of the same rows together."""
 
 import numpy as np
 import pytest
@@ -68,8 +68,8 @@ def test_a_store_holds_little_more_for_single_rows(kind, streams, are_steps):
 
 
 @pytest.mark.both
-@pytest.mark.slow_on_a_service
-@pytest.mark.parametrize("are_steps", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("are_steps", [False, True])
 def test_single_inserts_stay_small_and_exact_through_a_restart(serve, tmp_path, are_steps):
     data, names = played("stacks", 200, 2, are_steps)
     episodes = names if are_steps else None
@@ -102,7 +102,10 @@ def test_an_actor_that_flushes_at_every_step_takes_little_more(serve, actor_clas
     zeros, never = np.zeros(streams), np.zeros(streams, bool)
     for flushes in (False, True):
         address = serve().address
-        with no_timed_sealing(), actor_class(address, num_envs=streams) as actor:
+        with (
+            no_timed_sealing(),
+            actor_class(address, num_envs=streams, autoreset="disabled") as actor,
+        ):
             for start in range(0, len(data["obs"]), streams):
                 step = rows(data, slice(start, start + streams))
                 actor.add(step["obs"], zeros, zeros, step["next_obs"], never, never)
