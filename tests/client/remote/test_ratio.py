@@ -20,7 +20,7 @@ from apex_replay._sampling.pacing import Totals
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
 from apex_replay_server.shard.arbitration import WriterFairness
-from apex_replay_server.table.capacity import Shard
+from apex_replay_server.table.table_options import ShardPosition
 from support import add_counting, contents, eventually, run_command, running, shard_of
 from waiting import assert_times_out
 
@@ -342,7 +342,7 @@ def test_in_simulation_no_shard_takes_much_of_the_lead_away_or_brings_it(seed, s
     rng = np.random.default_rng(seed)
     table = pb.TableSettings(samples_per_insert=ratio, ratio_tolerance=40, min_size=1001)
     stats = [pb.Stats() for _ in range(shards)]
-    shares = [Shard(index, shards).portion(1001) for index in range(shards)]
+    shares = [ShardPosition(index, shards).portion(1001) for index in range(shards)]
 
     def totals(live):
         return Totals.of(table, [stats[index] for index in live])

@@ -260,8 +260,11 @@ class Prefetcher:
         if request not in self.requests:
             return
         self.requests.remove(request)
-        if self._reader.is_queue and request.is_complete and request.maker is None:
-            self._lease.note_answer(now)
+        if self._reader.is_queue and request.maker is None:
+            if request.is_complete:
+                self._lease.note_answer(now)
+            else:
+                self._lease.note_no_answer()
         if request.batches and not drawn:
             request.demand.note_held(True, now)
         elif not request.is_stale:

@@ -51,3 +51,7 @@ class QueueLease:
             self.lapses_at = renewed_until
         if now - self._asked_at > self._length_s / 4:  # a slow link must get batches through too
             self._length_s = min(2 * self._length_s, _LONGEST_S)
+
+    def note_no_answer(self) -> None:
+        """The shard may not have heard of the batches handed out, so tell it again at once."""
+        self._sent_used = self._confirmed_used

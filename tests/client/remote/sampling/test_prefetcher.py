@@ -137,3 +137,17 @@ def test_no_request_has_more_updates_than_a_shard_takes():
         answer(prefetcher, request, 1)
     assert sent == [[limits.REQUEST_ITEMS - 1], [0, 2, limits.REQUEST_ITEMS - 2]]
     assert prefetcher.updates.is_empty()
+
+
+def test_a_lost_report_of_a_batch_from_a_queue_is_made_again_at_once():
+    """Until the queue has it, a learner that is killed or suspended has that batch drawn again."""
+    prefetcher, view = prefetcher_of(0, sampler="fifo")
+    prefetcher.wait_for(1, OWN, 0)
+    answer_all(prefetcher, 0)
+    assert prefetcher.wait_for(1, OWN, 0)
+    prefetcher.stop_waiting(1)
+    report = prefetcher.begin_request(0)
+    prefetcher.note_heads(report, view.shards, False, 0.1)
+    prefetcher.note_batches(report, [], 0.1)
+    assert answer_all(prefetcher, 0.1) == [0]
+    assert prefetcher.wake_at() == math.inf
