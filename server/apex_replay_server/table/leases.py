@@ -96,7 +96,8 @@ class Leases:
     def take_returned(self, count: int) -> list[Found]:
         """Removes and gives the `count` oldest returned items."""
         parts, self.returned = _split(self.returned, count)
-        self.version += bool(parts)
+        if parts:
+            self.version += 1
         return parts
 
     def delete_returned(self, item_keys: Ints) -> int:
@@ -104,7 +105,8 @@ class Leases:
         before = self.returned_count
         kept = (part.rows(np.flatnonzero(~np.isin(part.keys, item_keys))) for part in self.returned)
         self.returned = [part for part in kept if len(part.keys)]
-        self.version += before > self.returned_count
+        if self.returned_count < before:
+            self.version += 1
         return before - self.returned_count
 
     def grant(self, reader_id: int, parts: list[Found]) -> None:
@@ -113,8 +115,11 @@ class Leases:
         self.version += 1
 
     def clear(self) -> None:
-        self.version += bool(self.version)
-        self.returned, self._leases, self._copied_before = [], OrderedDict(), 0
+        if self.version:
+            self.version += 1
+        self.returned = []
+        self._leases = OrderedDict()
+        self._copied_before = 0
 
     def copy_out(self, before_segment: int) -> None:
         """Gives memory of their own to the items that keep an earlier segment than this alive."""
@@ -169,11 +174,12 @@ class Leases:
             self.returned = sorted(self.returned + parts, key=lambda part: int(part.keys[0]))
 
     def _forget_one(self, besides: int) -> None:
-        """The reader that has been silent longest, of those whose items are not to come back."""
+        """Forgets the reader that has been silent longest, of those whose lease will not lapse."""
         for reader_id, lease in self._leases.items():
             if reader_id != besides and not lease.will_lapse():
                 del self._leases[reader_id]
-                self.version += bool(lease.parts)
+                if lease.parts:
+                    self.version += 1
                 return
 
     def _lists(self) -> list[list[Found]]:
@@ -199,7 +205,8 @@ def _spans(parts: list[Found]) -> bytes:
 
 def _split(parts: list[Found], count: int) -> tuple[list[Found], list[Found]]:
     """The first `count` items, and the rest."""
-    front, rest = [], []
+    front = []
+    rest = []
     for part in parts:
         if count >= len(part.keys):
             front.append(part)

@@ -12,6 +12,7 @@ from apex_replay_server import Local
 from apex_replay_server.config import memory_limit
 
 BUDGET = 16_000_000
+NOISE = np.random.SFC64(0)
 
 
 @pytest.fixture(autouse=True)
@@ -20,9 +21,9 @@ def small_machine(monkeypatch):
 
 
 def fill(client, megabytes):
-    noise = np.random.default_rng(0).integers(0, 256, (25, 10_000), np.uint8)
+    """No row repeats, since a table stores equal ones only once when it merges blocks."""
     for _ in range(4 * megabytes):
-        client.insert({"noise": noise})
+        client.insert({"noise": NOISE.random_raw((25, 1250)).view(np.uint8)})
 
 
 def share(client):
@@ -137,7 +138,7 @@ def test_a_local_leaves_room_for_its_program(monkeypatch, program, budget):
 def test_max_bytes_counts_runs_and_a_full_table_stays_level():
     with Local(max_bytes="1M") as replay, ar.Client(replay) as client:
         sizes = []
-        for _ in range(100):
-            client.insert({"x": np.zeros(256, np.uint8)}, episode=np.arange(256))
+        for _ in range(100):  # each step is a whole episode, and so a run
+            client.insert({"terminated": np.ones(256, bool)}, episode=np.arange(256))
             sizes.append(client.info().size)
         assert 9_000 < min(sizes[50:]) <= max(sizes) < 1_000_000 / (1 + 24 + 64)

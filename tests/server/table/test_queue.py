@@ -1,4 +1,4 @@
-"""The fifo sampler."""
+"""A queue: a table whose sampler is "fifo"."""
 
 import contextlib
 import itertools

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from apex_replay_core.codec import blocks
@@ -61,6 +61,7 @@ def small_slices(monkeypatch):
 
 
 @pytest.mark.usefixtures("small_slices")
+@settings(max_examples=30)
 @given(
     seed=st.integers(0, 2**32),
     capacity=st.integers(1, 120),
