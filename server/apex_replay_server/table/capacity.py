@@ -62,6 +62,3 @@ class Capacity:
         if left > sum(other > level for other in lower):
             level += 1
         return max(size - level, 0)
-
-
-Shard = ShardPosition  # until its last importers have moved
