@@ -20,6 +20,7 @@ def kernels(name: str, sources: list[str]) -> Extension:
             f"{FRAMES}/buffers.h",
             f"{FRAMES}/frames.h",
             f"{FRAMES}/held.h",
+            f"{FRAMES}/nstep.h",
             f"{STEPS}/steps.h",
             f"{STEPS}/add.h",
             f"{TREE}/items.h",

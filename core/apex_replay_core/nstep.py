@@ -19,8 +19,8 @@ def n_step_returns(
     no value follows, and the discount is 0. If it was truncated, or has not gone on yet, the
     discount stays that of the k steps.
 
-    The terms are added in that order, in float64. The actor's C kernel `sum_windows` does the same,
-    so all callers get the same bits.
+    The terms are added in that order, in float64. The C kernels do the same, through
+    codec/kernels/nstep.h, so all callers get the same bits.
 
     Args:
         rewards: (steps, ...) r. An array reward is summed element by element.

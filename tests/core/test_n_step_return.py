@@ -6,6 +6,8 @@ import pytest
 import apex_replay as ar
 from apex_replay_core.nstep import n_step_returns
 from apex_replay_server import Local
+from apex_replay_server.table import kernels
+from support import native
 
 pytestmark = pytest.mark.core
 REWARDS = np.array([1, 10, 100, np.inf])
@@ -28,6 +30,19 @@ def test_windows_worked_out_on_paper(scale):
     found = n_step_returns(np.multiply.outer(REWARDS, scale), GAMMAS, firsts, lengths, terminated)
     assert found[0].tolist() == np.multiply.outer(reward, scale).tolist()
     assert found[1].tolist() == discount.tolist()
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (2, 3)])
+def test_the_c_form_gives_the_same_float64_bits(shape):
+    rng = np.random.default_rng(0)
+    rewards = rng.normal(0, 1e6, (50 * 7, *shape))
+    gammas = rng.random(50 * 7)
+    lengths = rng.integers(1, 8, 50)
+    terminated = rng.random(50) < 0.3
+    found = np.empty((50, *shape)), np.empty(50)
+    native(kernels).sum_steps(rewards, gammas, lengths, terminated, *found)
+    wanted = n_step_returns(rewards, gammas, 7 * np.arange(50), lengths, terminated)
+    assert [each.tobytes() for each in found] == [each.tobytes() for each in wanted]
 
 
 @pytest.mark.parametrize("reward_shape", [(), (3,), (2, 2)])

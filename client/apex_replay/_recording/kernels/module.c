@@ -1,4 +1,5 @@
 /* The kernels that make items of a log's steps. twin.py specifies them; every index is checked. */
+#include "nstep.h"
 #include "steps.h"
 
 enum { LONG_WORK_STEPS = 1 << 14 };
@@ -67,18 +68,17 @@ static PyObject *py_find_runs(PyObject *self, PyObject *args) {
 
 typedef struct { int64_t count, *ends; float *sums; uint8_t *flags; double *priorities; } Items;
 
-/* The return is that of apex_replay_core/nstep.py, term by term, so that both round alike. */
 static Problem sum_windows(const Step *rows, int64_t count, const int64_t *remaining,
                            const int64_t *starts, int64_t n_step, double gamma, Items items) {
     for (int64_t i = 0; i < items.count; i++) {
         int64_t start = starts[i];
         if (start < 0 || start >= count || remaining[start] < 1 || remaining[start] > count - start)
             return "a window is out of range";
-        int64_t end = start + (remaining[start] < n_step ? remaining[start] : n_step) - 1;
-        double reward = rows[start].reward, discount = gamma * rows[start].discount;
-        for (int64_t at = start + 1; at <= end; at++)
-            reward += discount * rows[at].reward, discount *= gamma * rows[at].discount;
-        if (rows[end].terminated) discount = 0;
+        int64_t length = remaining[start] < n_step ? remaining[start] : n_step, end = start + length - 1;
+        PerStep rewards = {&rows[start].reward, sizeof(Step)};
+        PerStep discounts = {&rows[start].discount, sizeof(Step)};
+        double reward = n_step_reward(rewards, discounts, gamma, length);
+        double discount = n_step_discount(discounts, gamma, length, rows[end].terminated);
         double priority = rows[start].priority, best = rows[end].next_q_best;
         if (isnan(priority) && !isnan(rows[start].q_chosen)) {
             for (int64_t at = end + (remaining[start] > n_step); isnan(best) && at >= start; at--)

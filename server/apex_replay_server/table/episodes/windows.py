@@ -17,8 +17,8 @@ from apex_replay_core.codec import values
 from apex_replay_core.codec.blocks import Layout, Splits
 from apex_replay_core.codec.nest import Path
 from apex_replay_core.codec.schema import Schema
-from apex_replay_core.nstep import n_step_returns
 from apex_replay_core.windows import Hindsight, NStep, Sequence, Window
+from apex_replay_server.table import kernels
 from apex_replay_server.table.episodes.links import Episodes
 from apex_replay_server.table.episodes.step_records import Columns, StepRecords
 from apex_replay_server.table.store.located import NO_POSITIONS, Located, Windows
@@ -260,17 +260,19 @@ def _sequences(steps: StepRecords, fields: _Fields, exists: Bools) -> Columns:
 
 
 def _n_steps(steps: StepRecords, fields: _Fields, exists: Bools, gamma: float) -> Columns:
+    """`n_step_returns` defines the reward and the discount."""
     count, n = exists.shape
     firsts = np.arange(0, count * n, n)
-    lengths = exists @ np.ones(n, np.int64)  # a few times faster than a sum over so short an axis
+    lengths = exists.T.copy().sum(axis=0)  # NumPy sums over a short last axis far more slowly
     lasts = firsts + lengths - 1
     columns = steps.columns(fields.of_first, firsts) | steps.columns(fields.of_last, lasts)
     summed = steps.columns(fields.summed)
     gammas = _gammas(summed, gamma)
     _flatten_flags(columns, gammas, lasts)
-    reward, discount = n_step_returns(
-        summed["reward",], gammas, firsts, lengths, columns["terminated",]
-    )
+    rewards = summed["reward",].astype(np.float64)
+    reward = np.empty((count, *rewards.shape[1:]))
+    discount = np.empty(count)
+    kernels.active.sum_steps(rewards, gammas, lengths, columns["terminated",], reward, discount)
     return columns | {("reward",): reward, ("discount",): discount}
 
 

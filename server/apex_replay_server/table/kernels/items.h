@@ -19,3 +19,4 @@ PyObject *py_read_updates(PyObject *self, PyObject *args);
 PyObject *py_extent(PyObject *self, PyObject *args);
 PyObject *py_follow(PyObject *self, PyObject *args);
 PyObject *py_choose_goals(PyObject *self, PyObject *args);
+PyObject *py_sum_steps(PyObject *self, PyObject *args);

@@ -1,5 +1,6 @@
-/* The kernels that follow an episode from step to step, a run at a time. */
+/* The kernels that follow an episode from step to step, a run at a time, and sum along it. */
 #include "items.h"
+#include "nstep.h"
 
 /* A row of `links`: how many runs away the episode goes on, or at most 0. */
 typedef struct { int32_t back, ahead; } Links;
@@ -140,4 +141,26 @@ PyObject *py_choose_goals(PyObject *self, PyObject *args) {
     }
     RELEASE(&firsts, &links, &numbers, &uniform, &out);
     return none_or_raise(problem);
+}
+
+PyObject *py_sum_steps(PyObject *self, PyObject *args) {
+    Py_buffer rewards, gammas, lengths, terminated, sums, discounts;
+    if (!PyArg_ParseTuple(args, "y*y*y*y*w*w*", &rewards, &gammas, &lengths, &terminated, &sums,
+                          &discounts))
+        return NULL;
+    int64_t count = COUNT(lengths), n = count ? COUNT(gammas) / count : 0;
+    int64_t width = count ? COUNT(sums) / count : 0;
+    int agree = terminated.len == count && COUNT(discounts) == count && COUNT(rewards) == count * n * width;
+    for (int64_t i = 0; i < count && agree; i++) {
+        int64_t length = ((const int64_t *)lengths.buf)[i];
+        if (!(agree = length >= 1 && length <= n)) break;
+        PerStep own = {(const double *)gammas.buf + i * n, 8};
+        for (int64_t j = 0; j < width; j++) {
+            PerStep element = {(const double *)rewards.buf + i * n * width + j, 8 * width};
+            ((double *)sums.buf)[i * width + j] = n_step_reward(element, own, 1, length);
+        }
+        ((double *)discounts.buf)[i] = n_step_discount(own, 1, length, ((uint8_t *)terminated.buf)[i]);
+    }
+    RELEASE(&rewards, &gammas, &lengths, &terminated, &sums, &discounts);
+    return none_or_raise(agree ? NULL : WRONG_LENGTHS);
 }

@@ -178,7 +178,7 @@ static PyObject *py_tree_find(PyObject *self, PyObject *args) {
 static PyMethodDef methods[] = {
     METHOD(tree_set),   METHOD(tree_find), METHOD(stratify),   METHOD(items_at),
     METHOD(live_slots), METHOD(locate),    METHOD(draw_batch), METHOD(read_updates),
-    METHOD(extent),     METHOD(follow),    METHOD(choose_goals),
+    METHOD(extent),     METHOD(follow),    METHOD(choose_goals), METHOD(sum_steps),
     {NULL, NULL, 0, NULL},
 };
 

@@ -14,8 +14,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from apex_replay_core.arrays import Array, Floats, Ints
+from apex_replay_core.arrays import Array, Bools, Floats, Ints
 from apex_replay_core.keys import STEP
+from apex_replay_core.nstep import n_step_returns
 
 NAME = "numpy"
 FAN_OUT = 8
@@ -235,6 +236,19 @@ def choose_goals(
         goals = _walk(runs, firsts, (uniform[0] * (after + 1)).astype(np.int64), AHEAD)[0]
     out[:, 0] = numbers
     out[:, 1] = np.where(uniform[1] < share, goals, -1)
+
+
+def sum_steps(
+    rewards: Floats,
+    gammas: Floats,
+    lengths: Ints,
+    terminated: Bools,
+    sums: Floats,
+    discounts: Floats,
+) -> None:
+    """`n_step_returns` for windows that lie back to back, each padded to the same n steps."""
+    firsts = np.arange(0, len(gammas), len(gammas) // len(lengths))
+    sums[:], discounts[:] = n_step_returns(rewards, gammas, firsts, lengths, terminated)
 
 
 def _walk(runs: Runs, numbers: Ints, most: Ints, way: int) -> tuple[Ints, Ints]:
