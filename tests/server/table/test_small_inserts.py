@@ -8,6 +8,7 @@ import images
 from apex_replay._values.nests import flatten_rows
 from apex_replay_core.codec.encoder import Encoder
 from apex_replay_core.codec.schema import Schema
+from apex_replay_server import Local
 from apex_replay_server.table.store.store import Store
 from support import assert_same, contents, no_timed_sealing, rows
 
@@ -114,3 +115,20 @@ def test_an_actor_that_flushes_at_every_step_takes_little_more(serve, actor_clas
         with ar.Client(address) as client:
             sizes.append(client.info().size_bytes)
     assert sizes[1] < MOST * sizes[0]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*max_bytes")
+@pytest.mark.parametrize(("streams", "are_steps"), [(1, False), (6, False), (6, True)])
+def test_a_table_that_single_rows_have_filled_loses_none_at_a_restart(tmp_path, streams, are_steps):
+    """A restore merges other blocks together than the running table did."""
+    data, names = played("stacks", 2400 // streams, streams, are_steps)
+    before = None
+    for some in np.array_split(np.arange(len(names)), 6):
+        with Local(data_dir=tmp_path, max_bytes=200_000) as replay, ar.Client(replay) as client:
+            if before:
+                assert_same(tuple(contents(replay)), tuple(before))
+            for row in some:
+                client.insert(rows(data, [row]), episode=names[[row]] if are_steps else None)
+            before = contents(replay)
+    assert 200 < len(before.keys) < 1000
