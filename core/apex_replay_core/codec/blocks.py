@@ -105,7 +105,8 @@ class Layout:
             np.int64,
         )
         # As `fields`, but for a pooled field the offset and size of its references.
-        self.in_record, offset = self.fields.copy(), self.references_at
+        self.in_record = self.fields.copy()
+        offset = self.references_at
         for field, rows, _, parts in splits:
             self.in_record[field] = offset, REFERENCE_BYTES * rows * parts
             offset += REFERENCE_BYTES * rows * parts
@@ -116,7 +117,8 @@ class Layout:
 
 
 def _inner(schema: Schema, split: Split) -> int:
-    size, pieces = schema.field_bytes[split.field], split.rows * split.outer * split.parts
+    size = schema.field_bytes[split.field]
+    pieces = split.rows * split.outer * split.parts
     if not size or not pieces or size % pieces:
         raise InvalidInput(
             f"{split} does not divide the {size} bytes of {schema.fields[split.field].name}"
@@ -165,13 +167,13 @@ def check(schema: Schema, *blocks: Block) -> None:
 
 
 def _references(layout: Layout, block: Block, field: int) -> Array:
-    """Those of a variable field, with a row for each item."""
+    """The references of a variable field, with a row for each item."""
     at, size = layout.fields[field].tolist()
     return _table(block)[:, at : at + size].copy().view(np.uint32)
 
 
 def references_of(layout: Layout, block: Block) -> Array:
-    """All of them, with a row for each item."""
+    """All the references, with a row for each item."""
     at = layout.record_bytes - REFERENCE_BYTES * layout.references
     return _table(block)[:, at:].copy().view(np.uint32)
 
@@ -200,7 +202,7 @@ def check_runs(schema: Schema, block: Block) -> None:
 
 
 def byte_columns(schema: Schema, items: int) -> list[Any]:
-    """What `decode` needs for so many items."""
+    """Empty columns for so many items, as `decode` takes them."""
     return [
         ValueColumn(field, items) if field.variable else np.empty((items, size), np.uint8)
         for field, size in zip(schema.fields, schema.field_bytes, strict=True)
@@ -228,11 +230,13 @@ def select(layout: Layout, block: Block, rows: Ints) -> Block:
     """These rising rows of a checked block, which share their frames as they did. No runs."""
     if len(rows) == block.items:
         return block._replace(runs=b"")
-    records, pool = _table(block)[rows], np.empty(len(block.pool), np.uint8)
+    records = _table(block)[rows]
+    pool = np.empty(len(block.pool), np.uint8)
     if layout.references:
         # Gathered as one record that has all of their references, each frame is copied once.
         references = records[:, -REFERENCE_BYTES * layout.references :]
-        size, moved = references.size, np.empty(references.shape, np.uint8)
+        size = references.size
+        moved = np.empty(references.shape, np.uint8)
         place = np.array([[0, 0, size, len(pool)]], np.int64)
         source = [references.tobytes() + block.pool]
         count = size // REFERENCE_BYTES
@@ -265,7 +269,8 @@ class Placer:
         return self._done == self._items
 
     def place(self, block: Block) -> Ints:
-        start, self._done = self._done, self._done + block.items
+        start = self._done
+        self._done = self._done + block.items
         if self._done <= self._items:
             if not block.positions:
                 return np.arange(start, self._done)
@@ -277,7 +282,8 @@ class Placer:
 
 def to_plain(schema: Schema, blocks: Iterable[Block], items: int) -> Block:
     """The `items` items of these blocks, as one plain block."""
-    columns, placer = byte_columns(schema, items), Placer(items)
+    columns = byte_columns(schema, items)
+    placer = Placer(items)
     for block in blocks:
         if schema.variable:  # whose values are read at the end, when its memory may be in use again
             block = block._replace(pool=bytes(block.pool))

@@ -112,7 +112,8 @@ class Encoder:
         count = min(count + -count % max(shards, 1), items)
         smallest, larger = divmod(items, count)
         for number in range(count):
-            start, size = number * smallest + min(number, larger), smallest + (number < larger)
+            start = number * smallest + min(number, larger)
+            size = smallest + (number < larger)
             for rows in self._cut_by_values(columns, start, start + size):
                 block = self._block([rows_of(c, rows) for c in columns], rows.stop - rows.start)
                 self._compression = max(block.items * item_bytes / block.size_bytes, 1.0)
@@ -122,12 +123,15 @@ class Encoder:
         own = (arrays_of(columns[field])[start:stop] for field in self.schema.variable)
         cells = [each.reshape(stop - start, -1) for each in own]
         if cells and sum(map(len, set().union(*(each.flat for each in cells)))) > _VALUE_BYTES:
-            seen, size = set[bytes](), 0
+            seen = set[bytes]()
+            size = 0
             for row, values in enumerate(np.concatenate(cells, axis=1).tolist(), start):
                 size += sum(map(len, set(values) - seen)) if seen else 0
                 if size > _VALUE_BYTES:
                     yield slice(start, row)
-                    start, seen, size = row, set(), 0
+                    start = row
+                    seen = set()
+                    size = 0
                 seen.update(values)
         yield slice(start, stop)
 
@@ -161,9 +165,11 @@ class Encoder:
         self, pool: Pool, source: Source, picks: dict[int, Ints], max_parts: int
     ) -> dict[Split, Array]:
         picked = np.concatenate([index.reshape(-1) for index in picks.values()], dtype=np.int64)
-        used, ranks = np.empty_like(picked), np.empty_like(picked)
+        used = np.empty_like(picked)
+        ranks = np.empty_like(picked)
         used = used[: kernels.active.rank_distinct(picked, used, ranks)]
-        data, offsets = source.table.reshape(-1), source.rows.take(used) * source.table.shape[1]
+        data = source.table.reshape(-1)
+        offsets = source.rows.take(used) * source.table.shape[1]
         offsets += source.at
         key = (min(picks), source.shape)
         if key not in self._finders:
@@ -173,10 +179,12 @@ class Encoder:
         stacks = pool.add(
             *cut.frames(data, offsets), cut.frame_bytes, stride, source.is_in_episodes
         )
-        references, start = {}, 0
+        references = {}
+        start = 0
         of_stacks = stacks.astype(np.uint32).reshape(-1, cut.parts)
         for field, index in picks.items():
-            own, start = ranks[start : start + index.size], start + index.size
+            own = ranks[start : start + index.size]
+            start = start + index.size
             split = Split(field, index.shape[1], cut.outer, cut.parts)
             references[split] = of_stacks.take(own, axis=0).reshape(len(index), -1)
         return references

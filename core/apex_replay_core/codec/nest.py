@@ -16,9 +16,16 @@ from apex_replay_core.arrays import Buffer
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 
-ARRAY, DICT, TUPLE = pb.Node.ARRAY, pb.Node.DICT, pb.Node.TUPLE
-LIST, NONE, STEPS = pb.Node.LIST, pb.Node.NONE, pb.Node.STEPS
-TEXT, BYTES, RAGGED, OBJECTS = pb.Node.TEXT, pb.Node.BYTES, pb.Node.RAGGED, pb.Node.OBJECTS
+ARRAY = pb.Node.ARRAY
+DICT = pb.Node.DICT
+TUPLE = pb.Node.TUPLE
+LIST = pb.Node.LIST
+NONE = pb.Node.NONE
+STEPS = pb.Node.STEPS
+TEXT = pb.Node.TEXT
+BYTES = pb.Node.BYTES
+RAGGED = pb.Node.RAGGED
+OBJECTS = pb.Node.OBJECTS
 STRING = pb.Node.STRING
 _VARIABLE_KINDS = {TEXT: "text", BYTES: "bytes", RAGGED: "Ragged", OBJECTS: "Objects"}
 
@@ -139,7 +146,7 @@ class Nest(NamedTuple):
         return self.map(lambda _, leaf: leaf._replace(shape=(count, *leaf.shape)))
 
     def paths_in_key_order(self, path: Path = ()) -> list[Path]:
-        """Those of the arrays, as users see them."""
+        """The paths of the arrays, in the order in which users see them."""
         if self.kind == ARRAY:
             return [path]
         steps = list(self._steps())
@@ -285,7 +292,8 @@ def _key(node: pb.Node) -> str | int:
 
 
 def _read_variable(node: pb.Node, where: str) -> Nest:
-    variable, shape = Variable(node.kind), _shape(node.shape, where)
+    variable = Variable(node.kind)
+    shape = _shape(node.shape, where)
     if node.kind == RAGGED:
         variable = Variable(RAGGED, _dtype(node, where), _shape(node.element_shape, where))
     if 0 in (*shape, *variable.shape):

@@ -23,7 +23,7 @@ def pack(value: Any) -> bytes:
 
 
 def unpack(data: Buffer) -> Any:
-    """For data that has passed `check`."""
+    """Decodes data that has passed `check`."""
     try:
         return msgpack.unpackb(
             data or b"\xc0", strict_map_key=False, unicode_errors=_SURROGATES, max_ext_len=0

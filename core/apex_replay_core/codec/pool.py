@@ -21,7 +21,8 @@ MIN_COMPRESSED_BYTES = 128
 # An encoding must save a tenth to be worth its time.
 _WORTHWHILE = 0.9
 _MIN_STRIDE = 16
-_SMALL_BYTES, _SAMPLE_FRAMES = 1024, 128
+_SMALL_BYTES = 1024
+_SAMPLE_FRAMES = 128
 
 
 def image_stride(frame_shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> int:
@@ -133,7 +134,8 @@ def _compresses(data: Bytes, offsets: Ints, size: int, stride: int) -> bool:
     """Tries a few frames, so that noise costs no work per frame."""
     if size < MIN_COMPRESSED_BYTES:
         return False
-    limit, ends = int(_WORTHWHILE * size), np.empty(1, np.int64)
+    limit = int(_WORTHWHILE * size)
+    ends = np.empty(1, np.int64)
     for index in {0, len(offsets) // 3, 2 * len(offsets) // 3}:
         if len(_key_frame(data[offsets[index] :][:size], stride, is_final=False)) < limit:
             return True

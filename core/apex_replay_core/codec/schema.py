@@ -41,7 +41,8 @@ class Schema:
     def __init__(self, nest: Nest, has_episodes: bool = False) -> None:
         if nest.kind != DICT:
             raise InvalidInput("an item must be a dict of arrays")
-        self.nest, self.has_episodes = nest, has_episodes
+        self.nest = nest
+        self.has_episodes = has_episodes
         self.fields = nest.fields()
         self.field_bytes = [field.size_bytes for field in self.fields]
         self.item_bytes = sum(self.field_bytes)
@@ -81,7 +82,7 @@ class Schema:
         return cls(item_nest(node).with_key_order(key_order), has_episodes)
 
     def only(self, fields: Collection[int]) -> Schema:
-        """That of items which have None in the place of every other field."""
+        """The schema of items that have None in the place of every other field."""
         paths = {self.fields[field].path for field in fields}
         return Schema(self.nest.map(lambda path, array: array if path in paths else Nest(NONE)))
 
@@ -114,7 +115,7 @@ class Schema:
         self.check_tuple_names(other, "the table")
 
     def check_tuple_names(self, other: Schema, owner: str) -> None:
-        """For schemas of one id, whose values go by position. `owner` is whoever has this one."""
+        """Refuses a schema of the same id whose tuples have other names. `owner` has this one."""
         for ours, theirs in zip(self.nest.containers(), other.nest.containers(), strict=True):
             if ours.tuple_names and theirs.tuple_names not in ((), ours.tuple_names):
                 raise InvalidInput(
@@ -140,7 +141,7 @@ def _digest(serialized: bytes) -> int:
 
 
 def listed(names: Iterable[object]) -> str:
-    """For a message."""
+    """The first few names, quoted, for an error message."""
     quoted = [repr(name) for name in names]
     more = f" and {len(quoted) - _MAX_LISTED} more" if len(quoted) > _MAX_LISTED else ""
     return ", ".join(quoted[:_MAX_LISTED]) + more

@@ -62,7 +62,8 @@ class StackFinder:
     def __init__(
         self, shape: tuple[int, ...], itemsize: int, max_parts: int, is_interleaved: bool = False
     ) -> None:
-        self._shape, self._is_interleaved = shape, is_interleaved
+        self._shape = shape
+        self._is_interleaved = is_interleaved
         self.current = Cut(1, 1, math.prod(shape) * itemsize, shape)
         self._candidates = sorted(
             _cuts(shape, itemsize, min(max_parts, _MAX_PARTS)), key=lambda cut: cut.parts

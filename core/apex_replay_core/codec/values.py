@@ -32,7 +32,8 @@ def cell_sizes(cells: Array) -> Ints:
 
 def split(joined: Bytes, sizes: Ints) -> Array:
     """Cells of these sizes, out of their bytes back to back."""
-    data, edges = joined.data, itertools.pairwise([0, *sizes.cumsum().tolist()])
+    data = joined.data
+    edges = itertools.pairwise([0, *sizes.cumsum().tolist()])
     return object_array((bytes(data[start:stop]) for start, stop in edges), sizes.shape)
 
 
@@ -41,7 +42,8 @@ def frames_of(columns: Sequence[Array], at: int) -> tuple[list[Array], list[byte
     offsets = dict.fromkeys(itertools.chain.from_iterable(cells.flat for cells in columns), 0)
     pieces = []
     for value in offsets:
-        offsets[value], at = at, at + HEADER.size + len(value)
+        offsets[value] = at
+        at = at + HEADER.size + len(value)
         pieces += [HEADER.pack(VALUE << KIND_SHIFT | len(value), len(value), 0), value]
     found = (np.fromiter(map(offsets.get, cells.flat), np.uint32, cells.size) for cells in columns)
     return [own.reshape(len(columns[0]), -1) for own in found], pieces

@@ -2,7 +2,7 @@
 
 Items are numbered in order of arrival, and item n has the slot n % slot_count. The *span* is the
 range of numbers from the oldest live item on. A deleted item leaves a *hole* in it, until the older
-items are removed, or compaction.py gives them higher numbers. This module alone decides what is
+items are removed, or a compaction gives them higher numbers. This module alone decides what is
 live.
 """
 
@@ -159,12 +159,12 @@ class Index:
         return slots, count
 
     def slots_of(self, numbers: Ints) -> Ints:
-        """For live items. This is numbers % slot_count, without the division."""
+        """The slots of numbers in the span. This is numbers % slot_count, without the division."""
         count = self.slot_count
         first = self.span.start // count * count
         slots = numbers - first
         if self.span.stop > first + count:
-            slots -= (slots >= count) * count
+            slots -= (slots >= count) * count  # faster than a mask, as half may wrap
         return slots
 
     def items_at(self, slots: Ints) -> tuple[Ints, Ints, Array]:
@@ -175,11 +175,11 @@ class Index:
         return found
 
     def numbers_of(self, keys: Ints) -> Ints:
-        """For live items."""
+        """The numbers of live items."""
         return self.items_at(self.live_slots(keys)[0])[0]
 
     def blocks_of(self, numbers: Ints) -> Array:
-        """For live items."""
+        """The block of each of these numbers of the span."""
         return self._blocks.values.take(self.slots_of(numbers))
 
     def slot_runs(self, numbers: range) -> list[range]:
@@ -197,8 +197,9 @@ class Index:
 
 
 def _chunks(numbers: range, wanted: int) -> Iterator[range]:
-    """Ever larger, so that the search for `wanted` live items reads little past them."""
+    """Ever larger chunks, so that the search for `wanted` live items reads little past them."""
     size = min(wanted + 64, _MAX_CHUNK)
     while numbers:
         yield numbers[:size]
-        numbers, size = numbers[size:], min(2 * size, _MAX_CHUNK)
+        numbers = numbers[size:]
+        size = min(2 * size, _MAX_CHUNK)

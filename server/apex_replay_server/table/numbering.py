@@ -78,7 +78,8 @@ class Numbering:
         self._set(room, kept + len(new))
 
     def _set(self, room: Ints, count: int | None = None) -> None:
-        self._room, self.jumps = room, room[:count]
+        self._room = room
+        self.jumps = room[:count]
         self._last: list[int] = self.jumps[-1].tolist()
 
     def _stretch(self, column: int, value: int) -> int:

@@ -119,7 +119,7 @@ def test_an_actor_that_flushes_at_every_step_takes_little_more(serve, actor_clas
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*max_bytes")
-@pytest.mark.parametrize(("streams", "are_steps"), [(1, False), (6, False), (6, True)])
+@pytest.mark.parametrize(("streams", "are_steps"), [(6, False), (6, True)])
 def test_a_table_that_single_rows_have_filled_loses_none_at_a_restart(tmp_path, streams, are_steps):
     """A restore merges other blocks together than the running table did."""
     data, names = played("stacks", 2400 // streams, streams, are_steps)

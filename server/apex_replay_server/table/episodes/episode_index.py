@@ -17,7 +17,8 @@ INDEXED_RUN_BYTES = 48
 _ROWS_AT_ONCE = 1 << 12  # so that they stay in the cache
 _PLACE_BITS = 32
 _PLACES = (1 << _PLACE_BITS) - 1
-_BELOW_ALL, _ABOVE_ALL = -2, np.iinfo(np.int64).max
+_BELOW_ALL = -2
+_ABOVE_ALL = np.iinfo(np.int64).max
 # Each of a _SortedMap's arrays is at least this many times as long as the next.
 _LEVEL_RATIO = 16
 _SMALLEST_LEVEL = 1024
@@ -26,7 +27,7 @@ _SMALLEST_LEVEL = 1024
 class EpisodeIndex:
     """Owns the walls, the addresses of the runs' last steps, and the label ADDRESS. No lock.
 
-    It takes in new runs only at a draw, so inserts do not pay for it.
+    New runs are taken in only at a draw, so that inserts do not pay for them.
     """
 
     def __init__(self, runs: RunList) -> None:
@@ -44,8 +45,9 @@ class EpisodeIndex:
         return stop - self._made_at > min(2 * (stop - first), _PLACES // 4)
 
     def cut(self, lasts: Ints, firsts: Ints) -> None:
-        """For the live steps that now end an episode, and those that now start one."""
-        runs, numbers = self._runs, np.concatenate([lasts, firsts])
+        """Adds walls after the steps that now end an episode, and before those that start one."""
+        runs = self._runs
+        numbers = np.concatenate([lasts, firsts])
         walls = runs.label(numbers, ADDRESS) + np.repeat([1, -1], [len(lasts), len(firsts)])
         walls = walls[runs.label(numbers, ARRIVAL) < self._next_arrival]
         self._walls.add(walls, walls)
@@ -53,7 +55,8 @@ class EpisodeIndex:
     def choose_goals(self, numbers: Ints, uniform: Floats, window: Hindsight) -> Ints:
         """The goals that the kernel `choose_goals` finds by walking."""
         self._take_new_runs()
-        runs, (relabelled,) = self._runs, (uniform[1] < window.share).nonzero()
+        runs = self._runs
+        (relabelled,) = (uniform[1] < window.share).nonzero()
         own = runs.label(numbers[relabelled], ADDRESS)
         lasts = np.minimum(
             self._last_arrivals.floor(own | _PLACES), self._walls.ceiling(own)[0] - 1
@@ -67,13 +70,15 @@ class EpisodeIndex:
         addresses = firsts + (uniform[0, relabelled] * (lasts + 1 - firsts)).astype(np.int64)
         last_addresses, last_arrivals = self._last_arrivals.ceiling(addresses)
         arrivals = last_arrivals - (last_addresses - addresses)
-        rows, goals = runs.rows_at_arrivals(arrivals), np.full(len(numbers), -1)
+        rows = runs.rows_at_arrivals(arrivals)
+        goals = np.full(len(numbers), -1)
         goals[relabelled] = runs.firsts[rows] + (arrivals - runs.labels[rows, ARRIVAL])
         return goals
 
     def _take_new_runs(self) -> None:
         """Ctrl-C may cut this short, as it is safe to run again."""
-        runs, stop = self._runs, self._runs.firsts.item(-1)
+        runs = self._runs
+        stop = self._runs.firsts.item(-1)
         if self._next_arrival == stop:
             return
         first_new = int(runs.labels[:, ARRIVAL].searchsorted(self._next_arrival))
@@ -92,8 +97,9 @@ class EpisodeIndex:
         self._next_arrival = stop
 
     def _give_addresses(self, low: int, high: int, first_episode: int) -> int:
-        """To these rows, once all earlier ones have theirs. Returns how many start an episode."""
-        runs, rows = self._runs, np.arange(low, high)
+        """Addresses these rows, after all earlier ones. Returns how many start an episode."""
+        runs = self._runs
+        rows = np.arange(low, high)
         earlier = rows - runs.links[low:high, BACK]  # the row itself, if it starts an episode
         # The address of each run, or for now its distance from the run `low + origins[i]`.
         addresses = np.where(earlier < low, runs.labels[earlier, ADDRESS], 0)
@@ -121,7 +127,8 @@ class _SortedMap:
         if not len(keys):
             return
         levels = self._levels.copy()
-        keys, values = np.append(keys, [_BELOW_ALL, _ABOVE_ALL]), np.append(values, [0, 0])
+        keys = np.append(keys, [_BELOW_ALL, _ABOVE_ALL])
+        values = np.append(values, [0, 0])
         while levels and len(levels[-1][0]) < max(_LEVEL_RATIO * len(keys), _SMALLEST_LEVEL):
             older_keys, older_values = levels.pop()
             keys = np.concatenate([older_keys[1:-1], keys])
@@ -138,7 +145,8 @@ class _SortedMap:
 
     def ceiling(self, wanted: Ints) -> tuple[Ints, Ints]:
         """For each, the lowest key that is not below it, and that key's value."""
-        found, found_values = np.full(len(wanted), _ABOVE_ALL), np.zeros(len(wanted), np.int64)
+        found = np.full(len(wanted), _ABOVE_ALL)
+        found_values = np.zeros(len(wanted), np.int64)
         for keys, values in self._levels:
             at = keys.searchsorted(wanted)
             found_values = np.where(keys[at] < found, values[at], found_values)

@@ -43,7 +43,8 @@ class FrozenRuns(NamedTuple):
         rows = self.firsts.searchsorted(steps, "right") - 1
         starts = np.flatnonzero(np.diff(rows, prepend=-1))
         counts = np.diff(starts, append=len(rows))
-        rows, firsts = rows[starts], steps[starts]
+        rows = rows[starts]
+        firsts = steps[starts]
         runs = np.empty((len(rows), RUN_COLUMNS), np.int64)
         runs[:, NAME] = self.labels[rows, NAME]
         runs[:, POSITION] = self.labels[rows, POSITION] + firsts - self.firsts[rows]
@@ -141,7 +142,8 @@ class Episodes:
 
         The numbers must start at the oldest live step or at `edge_before`, and stop at an edge.
         """
-        order, runs = self._order, self._runs
+        order = self._order
+        runs = self._runs
         if order.overlaps(numbers):
             numbers = range(order.edge_before(numbers.start), numbers.stop)
             steps = np.arange(numbers.start, numbers.stop)
@@ -173,7 +175,8 @@ class Episodes:
 
     def extent(self, numbers: Ints, most_before: int, most_after: int) -> Ints:
         """Two rows: the live steps before each step in its episode, and those after it."""
-        steps, found = self._order.to_sorted(numbers), np.empty((2, len(numbers)), np.int64)
+        steps = self._order.to_sorted(numbers)
+        found = np.empty((2, len(numbers)), np.int64)
         kernels.active.extent(self._runs.for_kernels(), steps, most_before, most_after, found)
         return found
 
@@ -183,7 +186,8 @@ class Episodes:
 
     def frozen(self) -> FrozenRuns:
         runs = self._runs
-        labels, has_ended = runs.labels[:, :COUNT].copy(), runs.links[:, AHEAD] == ENDED
+        labels = runs.labels[:, :COUNT].copy()
+        has_ended = runs.links[:, AHEAD] == ENDED
         return FrozenRuns(runs.firsts.copy(), labels, has_ended, self._order.copy())
 
     def _drop_before(self, number: int) -> None:
@@ -202,7 +206,8 @@ class Episodes:
 
     def _delete(self, numbers: Ints) -> tuple[Ints, Ints]:
         """The numbers must rise."""
-        runs, gone = self._runs, np.append(numbers, -1)
+        runs = self._runs
+        gone = np.append(numbers, -1)
         before, _, after = self._follow(numbers, -1, 3).T
         lasts, firsts = before[~np.isin(before, gone)], after[~np.isin(after, gone)]
         self._forget_open(numbers[after < 0])
@@ -243,7 +248,7 @@ class Episodes:
         return True
 
     def _forget_open(self, lasts: Ints) -> None:
-        """For episodes' last steps that are about to be deleted, so that nothing can follow."""
+        """Closes the episodes whose last steps these are, since those are about to be deleted."""
         runs = self._runs
         lasts = lasts[runs.links[runs.rows_at(lasts), AHEAD] != ENDED]
         arrivals = runs.label(lasts, ARRIVAL).tolist()
@@ -254,18 +259,20 @@ class Episodes:
 
     def _link(self, rows: Ints, new: list[list[int]]) -> None:
         """Links each of these new runs to the one that it continues, if that is still live."""
-        runs, is_open, pairs = self._runs, self._open, []
+        runs = self._runs
+        open_episodes = self._open
+        pairs = []
         for row, stop, run in zip(rows.tolist(), runs.firsts[rows + 1].tolist(), new, strict=True):
             name, position, count, ends = run
-            before, earlier_runs = is_open.pop((name, position), (-1, 0))
+            before, earlier_runs = open_episodes.pop((name, position), (-1, 0))
             if earlier_runs:
                 pairs.append((before, row))
                 if earlier_runs >= _MOST_RUNS_WALKED:
                     self._newest_of_long = stop - 1
             if not ends:
-                is_open[name, position + count] = stop - 1, earlier_runs + 1
-                if len(is_open) > limits.OPEN_EPISODES:
-                    is_open.popitem(last=False)
+                open_episodes[name, position + count] = stop - 1, earlier_runs + 1
+                if len(open_episodes) > limits.OPEN_EPISODES:
+                    open_episodes.popitem(last=False)
         if pairs:
             arrivals, later = np.array(pairs).T
             earlier = np.maximum(runs.rows_at_arrivals(arrivals), 0)

@@ -21,15 +21,19 @@ from apex_replay_server.table.kernels.twin import AHEAD, BACK, Runs
 from apex_replay_server.table.store import pages
 
 # As links ahead. A HOLE is a spare row, or one of deleted steps.
-ENDED, HOLE = -1, -2
+ENDED = -1
+HOLE = -2
 # The labels of a run's first step: NAME, POSITION, the number that the step had on arrival, and its
 # address in an EpisodeIndex. All but NAME rise by one with each step. Arrivals rise with the rows.
-ARRIVAL, ADDRESS, _LABEL_COLUMNS = 2, 3, 4
+ARRIVAL = 2
+ADDRESS = 3
+_LABEL_COLUMNS = 4
 
 # A row takes 48 bytes, and the arrays have room for 1 to 1.5 times the rows that are in use.
 RUN_BYTES = 64
 _MIN_ROWS = 256
-_MAPPED_FROM_BYTES, _HUGE_PAGES_FROM_BYTES = 128 << 10, 8 << 20
+_MAPPED_FROM_BYTES = 128 << 10
+_HUGE_PAGES_FROM_BYTES = 8 << 20
 _SMALLEST_GROUP_ROWS = 32
 _RUNS_PER_SPARE = 4
 # Each doubling of a group must leave this much more of it spare. So to spread out a large group
@@ -70,7 +74,7 @@ class RunList:
         return self.firsts.searchsorted(numbers, "right") - 1
 
     def rows_at_arrivals(self, arrivals: Ints) -> Ints:
-        """For a step that is no longer live, this gives some other row, or -1."""
+        """The rows of the steps with these arrivals. A step that is gone gets another, or -1."""
         return self.labels[:, ARRIVAL].searchsorted(arrivals, "right") - 1
 
     def label(self, numbers: Ints, column: int) -> Ints:
@@ -80,7 +84,7 @@ class RunList:
         return labels
 
     def is_live(self, numbers: Ints) -> Bools:
-        """For numbers below the stop of the last run."""
+        """Whether each is a live step. All must be below the stop of the last run."""
         is_in_hole = self.links[self.rows_at(numbers), AHEAD] == HOLE
         is_live: Bools = (numbers >= self.firsts[0]) & ~is_in_hole
         return is_live
@@ -91,7 +95,8 @@ class RunList:
         self._splittable += min(len(runs), stops.item(-1) - first_number - len(runs))
         spares = 0
         if self._splittable >= _SMALLEST_GROUP_ROWS:
-            spares, self._splittable = self._splittable // _RUNS_PER_SPARE, 0
+            spares = self._splittable // _RUNS_PER_SPARE
+            self._splittable = 0
         start = self._add_rows(len(runs) + spares)
         stop = start + len(runs)
         self.firsts[start] = first_number
@@ -131,8 +136,10 @@ class RunList:
         starts = np.flatnonzero(np.diff(episodes[order], prepend=-1))
         if 2 * len(starts) >= len(rows):
             return None
-        rows, earlier = rows[order], earlier[order][starts]
-        counts, first = self.counts(rows), self.firsts.item(low)
+        rows = rows[order]
+        earlier = earlier[order][starts]
+        counts = self.counts(rows)
+        first = self.firsts.item(low)
         old_numbers = self.firsts[rows].repeat(counts) + _places_in_groups(counts)
         runs = np.zeros((len(starts), RUN_COLUMNS), np.int64)
         runs[:, :COUNT] = self.labels[rows[starts], :COUNT]
@@ -171,7 +178,8 @@ class RunList:
 
     def split(self, numbers: Ints) -> None:
         """Makes each of these rising numbers start a run, which is linked to the rest."""
-        numbers, doublings = numbers[self.firsts[self.rows_at(numbers)] != numbers], 0
+        numbers = numbers[self.firsts[self.rows_at(numbers)] != numbers]
+        doublings = 0
         while len(numbers):
             size = _SMALLEST_GROUP_ROWS << doublings
             low, high = self.rows_at(numbers[[0, -1]]).tolist()
@@ -280,16 +288,21 @@ class RunList:
         return start
 
     def _reallocate(self, more_rows: int) -> None:
-        firsts, links, labels = self.firsts, self.links, self.labels
+        firsts = self.firsts
+        links = self.links
+        labels = self.labels
         used = np.flatnonzero(np.diff(firsts))
         if len(used) and 2 * len(used) < len(self):  # compactions have left too many spare rows
-            lifted, rows = self._lift(used), len(used) + len(used) // _RUNS_PER_SPARE
+            lifted = self._lift(used)
+            rows = len(used) + len(used) // _RUNS_PER_SPARE
             self._allocate(rows, more_rows)
             self.firsts[-1] = firsts[-1]
             self._spread_one_group(lifted, range(rows))
         else:
             self._allocate(len(links), more_rows)
-            self.firsts[:], self.links[:], self.labels[:] = firsts, links, labels
+            self.firsts[:] = firsts
+            self.links[:] = links
+            self.labels[:] = labels
 
     def _allocate(self, rows: int, more_rows: int) -> None:
         size = max((rows + more_rows) * 5 // 4, _MIN_ROWS) if rows + more_rows else 0
@@ -318,7 +331,8 @@ def _in_pieces(runs: _Lifted, numbers: Ints) -> _Lifted:
     """Splits the runs before each of these numbers, which lie within them."""
     firsts = np.sort(np.concatenate([runs.firsts, numbers]))
     whole = runs.firsts.searchsorted(firsts, "right") - 1
-    offsets, labels = firsts - runs.firsts[whole], runs.labels[whole]
+    offsets = firsts - runs.firsts[whole]
+    labels = runs.labels[whole]
     labels[:, POSITION:] += offsets[:, None]
     arrivals = labels[(offsets > 0) & (runs.ends[whole] != HOLE), ARRIVAL]
     earlier, later = np.append(runs.earlier, arrivals - 1), np.append(runs.later, arrivals)

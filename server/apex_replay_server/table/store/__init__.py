@@ -1,1 +1,1 @@
-"""Where a table keeps its items' bytes, in memory or in the log."""
+"""Which items a table has, and where their bytes are: in memory or in the log. See store.py."""

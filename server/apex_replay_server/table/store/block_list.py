@@ -80,7 +80,8 @@ class BlockList:
 
     def locate(self, in_blocks: Array, numbers: Ints) -> Located:
         """Finds the item numbers[i] in the block in_blocks[i], which must not have been dropped."""
-        count, segments = len(numbers), self.segments
+        count = len(numbers)
+        segments = self.segments
         places = np.empty((count, PLACE_COLUMNS), np.int64)
         layouts = np.empty(count, np.int64)
         born_us = np.empty(count, np.int64)
@@ -139,7 +140,8 @@ class BlockList:
 
     def replace_newest(self, count: int, new: ListedBlock, is_apart: bool) -> int:
         """As `append`, in the place of the `count` newest blocks."""
-        row, first = self._written(new, is_apart), self._tail - count
+        row = self._written(new, is_apart)
+        first = self._tail - count
         self._release(self._rows[first : self._tail], will_refill=True)
         self._rows[first] = row
         self._tail = first + 1
@@ -179,7 +181,8 @@ class BlockList:
 
     def keep_within(self, size_bytes: int) -> None:
         """Drops the oldest blocks until the others fit this size."""
-        head, size = self._head, self.segments.used_bytes
+        head = self._head
+        size = self.segments.used_bytes
         while size > max(size_bytes, 0):
             size -= int(_sizes(self._rows[head]))
             head += 1
@@ -222,7 +225,8 @@ def _read_rows(
 def _listed(row: Ints, segment: Segment, layouts: Sequence[Layout]) -> ListedBlock:
     number, records_at, pool_at, pool_bytes, first, record_bytes, layout, born_us = row.tolist()
     data = memoryview(segment)
-    records, pool = data[records_at:pool_at], data[pool_at:][:pool_bytes]
+    records = data[records_at:pool_at]
+    pool = data[pool_at:][:pool_bytes]
     block = Block(len(records) // record_bytes, records, pool, layouts[layout].splits)
     return ListedBlock(block, layouts[layout], first, born_us, (number, records_at))
 

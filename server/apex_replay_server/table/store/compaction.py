@@ -47,7 +47,10 @@ class Compaction:
     def __init__(
         self, index: Index, listed: BlockList, episodes: Episodes, merger: Merger, every_hole: bool
     ) -> None:
-        self._index, self._listed, self._episodes, self._merger = index, listed, episodes, merger
+        self._index = index
+        self._listed = listed
+        self._episodes = episodes
+        self._merger = merger
         # The list of runs keeps no holes, and one deleted value may be most of its block.
         schema = merger.schema
         is_strict = every_hole or schema.has_episodes or schema.variable
@@ -72,7 +75,9 @@ class Compaction:
 
     def _next_blocks(self) -> list[ListedBlock]:
         """Oldest first. There are none once the pass has reached the cold items."""
-        found, items, size_bytes = [], 0, 0
+        found = []
+        items = 0
+        size_bytes = 0
         for listed in self._listed.newest_before(self._row_gap.start):
             found.append(listed)
             items += listed.block.items
@@ -83,7 +88,8 @@ class Compaction:
 
     def _move(self, old: list[ListedBlock]) -> Moved:
         """Moves these blocks' items, or else some cold ones, to the far side of the gap."""
-        index, top = self._index, self._gap.stop
+        index = self._index
+        top = self._gap.stop
         if old:
             start = old[0].first_number
         else:
@@ -93,7 +99,8 @@ class Compaction:
         if old:
             kept, in_blocks = self._rewrite(old, live)
         else:
-            kept, in_blocks = live, np.zeros(len(live), np.uint32)
+            kept = live
+            in_blocks = np.zeros(len(live), np.uint32)
         first = top - len(kept)
         self._gap = range(start, first)
         if first == start:  # no hole has been closed yet, so the numbers stay
@@ -108,9 +115,11 @@ class Compaction:
     def _rewrite(self, old: list[ListedBlock], live: Ints) -> tuple[Ints, Array]:
         """Returns the numbers that are kept, which are all of a dense block's, and their blocks."""
         edges = live.searchsorted([listed.first_number for listed in old[1:]])
-        new, kept = [], [live[:0]]
+        new = []
+        kept = [live[:0]]
         for listed, own in zip(old, np.split(live, edges), strict=True):
-            first, items = listed.first_number, listed.block.items
+            first = listed.first_number
+            items = listed.block.items
             if items - len(own) <= self._most_holes * items and first >= self._index.span.start:
                 new.append(listed)
                 kept.append(np.arange(first, first + items))
@@ -124,7 +133,8 @@ class Compaction:
         for at, count in enumerate(counts):
             new[at] = new[at]._replace(first_number=first)
             first += count
-        vacant, top = self._row_gap.start, self._row_gap.stop
+        vacant = self._row_gap.start
+        top = self._row_gap.stop
         numbers = self._listed.replace(range(vacant - len(old), vacant), top, new)
         self._row_gap = range(vacant - len(old), top - len(new))
         return np.concatenate(kept), numbers.repeat(np.array(counts, np.int64))

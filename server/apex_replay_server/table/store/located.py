@@ -38,7 +38,7 @@ class _Log(Protocol):
 
 
 class Located(NamedTuple):
-    """Where some items lie. It keeps their segments alive, even after the items are removed."""
+    """Where some items lie. Their segments stay alive with this, even if the items are removed."""
 
     segments: tuple[Segment, ...]
     layouts: tuple[Layout, ...]
@@ -73,7 +73,7 @@ class Located(NamedTuple):
         )
 
     def read(self, with_frames: Bools | bool = True) -> "Located":
-        """The same items, all in memory. It may wait for the disk, and any thread may call it.
+        """The same items, all in memory. Any thread may call this, and wait for the disk.
 
         Of the items that are not `with_frames`, only the fields in the record may then be used.
         """
@@ -81,7 +81,9 @@ class Located(NamedTuple):
 
     def copied(self) -> "Located":
         """The same items in memory of their own, which keeps no other item alive."""
-        segments, places, done = list[bytes](), np.empty_like(self.places), 0
+        segments = list[bytes]()
+        places = np.empty_like(self.places)
+        done = 0
         for block in self.blocks(Scratch()):
             positions = np.frombuffer(block.positions, np.uint32)
             rows = positions if len(positions) else slice(done, done + block.items)
@@ -153,13 +155,15 @@ class Group(NamedTuple):
         if field not in layout.pooled:
             return self._in_records(field)
         found = np.empty((self.items, layout.fields.item(field, 1)), np.uint8)
-        frames, shapes = self.frame_places(field), layout.shapes[[layout.pooled.index(field)]]
+        frames = self.frame_places(field)
+        shapes = layout.shapes[[layout.pooled.index(field)]]
         kernels.active.decode_places(self.segments, frames, shapes, [found], np.arange(self.items))
         return found
 
     def _in_records(self, field: int) -> Bytes:
         """What the records hold of a field: its bytes, or its references."""
-        layout, within = self.layout, self.layout.in_record[field : field + 1]
+        layout = self.layout
+        within = self.layout.in_record[field : field + 1]
         found = np.empty((self.items, within.item(1)), np.uint8)
         kernels.active.decode_stored(
             self.segments,
@@ -182,19 +186,22 @@ class Group(NamedTuple):
 
     def decode(self, columns: Sequence[Any]) -> None:
         """Writes the items to their rows of each field's array or ValueColumn."""
-        (segments, layout, places, positions), fields = self, self.layout.fields
+        (segments, layout, places, positions) = self
+        fields = self.layout.fields
         if layout.variable:
             for field in layout.variable:
                 columns[field].put(self.rows, segments, self.frame_places(field))
             fixed = [field for field in range(len(columns)) if field not in layout.variable]
-            fields, columns = fields[fixed], [columns[field] for field in fixed]
+            fields = fields[fixed]
+            columns = [columns[field] for field in fixed]
         kernels.active.decode_stored(
             segments, places, layout.record_bytes, fields, layout.shapes, columns, positions
         )
 
     def gathered(self, records: Bytes, pool: Bytes) -> Block:
         """A block of as many of the items as fit in these buffers."""
-        layout, size = self.layout, self.layout.record_bytes
+        layout = self.layout
+        size = self.layout.record_bytes
         items, used = kernels.active.gather(
             self.segments, self.places, size, layout.references, records, pool
         )
@@ -205,7 +212,7 @@ class Group(NamedTuple):
 
 
 class Windows(NamedTuple):
-    """As a Group, for items made from several steps. Their frames are still in the store."""
+    """Like a Group, but each item is made from several steps. The frames stay in the store."""
 
     segments: tuple[Segment, ...]
     schema: Schema
@@ -223,11 +230,13 @@ class Windows(NamedTuple):
         return len(self.frames)
 
     def after(self, items: int) -> "Windows":
-        columns, positions = [column[items:] for column in self.columns], self.positions[items:]
+        columns = [column[items:] for column in self.columns]
+        positions = self.positions[items:]
         return self._replace(columns=columns, frames=self.frames[items:], positions=positions)
 
     def decode(self, columns: Sequence[Any]) -> None:
-        layout, has_positions = self.layout, len(self.positions) > 0
+        layout = self.layout
+        has_positions = len(self.positions) > 0
         rows = self.positions.astype(np.int64) if has_positions else np.arange(self.items)
         for field, own in zip(layout.offsets, self.columns, strict=False):
             columns[field][rows if has_positions else slice(None)] = own
@@ -236,14 +245,13 @@ class Windows(NamedTuple):
             places, frames = np.hsplit(frames, [self.schema.field_bytes[field] // REFERENCE_BYTES])
             columns[field].put(rows, self.segments, places)
         if self.splits:
-            pooled, frames = (
-                [columns[field] for field in layout.pooled],
-                np.ascontiguousarray(frames),
-            )
+            pooled = [columns[field] for field in layout.pooled]
+            frames = np.ascontiguousarray(frames)
             kernels.active.decode_places(self.segments, frames, layout.shapes, pooled, rows)
 
     def gathered(self, records: Bytes, pool: Bytes) -> Block:
-        size, used = self.layout.record_bytes, 0
+        size = self.layout.record_bytes
+        used = 0
         if not (items := min(self.items, len(records) // size)):
             return Block(0, b"")
         columns = [column[:items] for column in self.columns]
@@ -261,12 +269,15 @@ class Windows(NamedTuple):
 def blocks_of(groups: Sequence[Group | Windows], scratch: Scratch) -> Iterator[Block]:
     """The items as blocks of bounded size. Each is valid until `scratch` is used again."""
     for group in groups:
-        records, pool, most = scratch.records, scratch.pool, group.items
+        records = scratch.records
+        pool = scratch.pool
+        most = group.items
         while group.items:
             if (block := group.gathered(records[: most * group.layout.record_bytes], pool)).items:
                 # Records are copied before it is known how many of their frames fit, so the next
                 # block tries only a few more than this one has.
-                group, most = group.after(block.items), block.items + block.items // 4 + 16
+                group = group.after(block.items)
+                most = block.items + block.items // 4 + 16
                 yield block
             elif len(records) < group.layout.record_bytes:
                 records = np.empty(group.layout.record_bytes, np.uint8)
@@ -310,7 +321,7 @@ def pools_of(places: Ints) -> Ints:
 
 
 def places_in(block: Block, segment: int) -> Ints:
-    """For a segment that holds just this block's records and then its pool."""
+    """The places of a block's items, in a segment that holds just its records and then its pool."""
     places = np.empty((block.items, PLACE_COLUMNS), np.int64)
     places[:] = segment, 0, len(block.records), len(block.pool)
     places[:, RECORD] = np.arange(block.items) * (len(block.records) // block.items)

@@ -1,6 +1,7 @@
 """Where the log has the items of a table that may be larger than memory.
 
-It finds items by key, so a compaction, which changes only their numbers, does not concern it.
+Items are found by key, so a compaction in memory, which changes only their numbers, needs no
+change here.
 """
 
 import bisect
@@ -44,12 +45,14 @@ class _Rows:
         count = len(self.values) + len(new)
         if self._head + count > len(self._room):
             self._room = np.empty((count * 5 // 4, *new.shape[1:]), self.values.dtype)
-            self._room[: len(self.values)], self._head = self.values, 0
+            self._room[: len(self.values)] = self.values
+            self._head = 0
         self._room[self._head + len(self.values) : self._head + count] = new
         self.values = self._room[self._head : self._head + count]
 
     def drop(self, count: int) -> None:
-        self.values, self._head = self.values[count:], self._head + count
+        self.values = self.values[count:]
+        self._head = self._head + count
 
 
 class LogIndex:
@@ -64,10 +67,12 @@ class LogIndex:
         read_ranges: ReadRanges,
         layout_number: Callable[[Layout], int],
     ) -> None:
-        self._file_named, self._read_ranges = file_named, read_ranges
+        self._file_named = file_named
+        self._read_ranges = read_ranges
         self._layout_number = layout_number
         self._blocks = _Rows(np.zeros((0, BLOCK_COLUMNS), np.int64))
-        self._listed, self._edges = _Rows(np.zeros(0, np.int64)), _Rows(np.zeros(0, np.int64))
+        self._listed = _Rows(np.zeros(0, np.int64))
+        self._edges = _Rows(np.zeros(0, np.int64))
         self._checksums = _Rows(np.zeros(0, np.uint32))
         self._files: tuple[LogFile, ...] = ()
         self._file_starts: Ints = np.zeros(0, np.int64)
@@ -75,7 +80,7 @@ class LogIndex:
 
     @property
     def size_bytes(self) -> int:
-        """Its own memory."""
+        """The memory of the index itself."""
         parts = (self._blocks, self._listed, self._edges, self._checksums)
         return sum(part.size_bytes for part in parts)
 
@@ -152,7 +157,8 @@ class LogIndex:
     def start_from(self, compacted: "LogIndex", key: int) -> None:
         """Puts what `for_compacted` gave in the place of all the records below this key."""
         self._drop(int(self._blocks.values[:, FIRST_KEY].searchsorted(key)))
-        old, own = compacted.view(), self.view()
+        old = compacted.view()
+        own = self.view()
         # The compacted log gets the addresses and counts just below those that are left.
         address = (own.file_starts.item(0) if own.files else self._end) - compacted._end
         shift = np.zeros(BLOCK_COLUMNS, np.int64)
@@ -175,7 +181,9 @@ class LogIndex:
         if not count:
             return
         self._blocks.drop(count)
-        listed, pieces, files = len(self._listed.values), len(self._edges.values), len(self._files)
+        listed = len(self._listed.values)
+        pieces = len(self._edges.values)
+        files = len(self._files)
         if len(first := self._blocks.values[:1]):
             listed = int(self._listed.values.searchsorted(first.item(FIRST_KEY)))
             pieces = int(self._edges.values.searchsorted(first.item(POOL), "right")) - 1
@@ -183,4 +191,5 @@ class LogIndex:
         self._listed.drop(listed)
         self._edges.drop(pieces)
         self._checksums.drop(pieces)
-        self._files, self._file_starts = self._files[files:], self._file_starts[files:]
+        self._files = self._files[files:]
+        self._file_starts = self._file_starts[files:]

@@ -52,7 +52,7 @@ ReadRanges = Callable[[Sequence[tuple[str, Ints, Ints]], Bytes], None]
 
 
 class LogView(NamedTuple):
-    """It never changes, so any thread may use it."""
+    """A view never changes, so any thread may use it."""
 
     blocks: Ints
     listed_keys: Ints  # of the items of all the blocks whose keys have gaps
@@ -63,28 +63,33 @@ class LogView(NamedTuple):
     read_ranges: ReadRanges
 
     def locate(self, item_keys: Ints) -> tuple[Ints, Ints, Ints]:
-        """For live items: their places, by address; their layouts; and their times of insertion."""
+        """Live items' places (as addresses), layout numbers and times of insertion."""
         found = self.blocks[self.blocks[:, FIRST_KEY].searchsorted(item_keys, "right") - 1]
         places = np.empty((len(found), twin.PLACE_COLUMNS), np.int64)
         places[:, twin.SEGMENT] = ON_DISK
         places[:, twin.RECORD] = (
             found[:, RECORDS] + self._rows(found, item_keys) * found[:, RECORD_BYTES]
         )
-        places[:, twin.POOL], places[:, twin.POOL_BYTES] = found[:, POOL], found[:, POOL_BYTES]
+        places[:, twin.POOL] = found[:, POOL]
+        places[:, twin.POOL_BYTES] = found[:, POOL_BYTES]
         return places, found[:, LAYOUT], found[:, BORN_US]
 
     def read(self, items: Located, with_frames: Bools | bool) -> Located:
         """See `Located.read`."""
-        segments, places = list(items.segments), items.places.copy()
-        is_cold, has_frames = places[:, twin.SEGMENT] == ON_DISK, np.ones(len(places), bool)
+        segments = list(items.segments)
+        places = items.places.copy()
+        is_cold = places[:, twin.SEGMENT] == ON_DISK
+        has_frames = np.ones(len(places), bool)
         has_frames &= with_frames
         for number in np.unique(items.layout_numbers[is_cold]).tolist():
             own = np.flatnonzero(is_cold & (items.layout_numbers == number))
             for rows in np.split(own, range(_RECORDS_AT_ONCE, len(own), _RECORDS_AT_ONCE)):
-                layout, pools = items.layouts[number], places[rows, twin.POOL]
+                layout = items.layouts[number]
+                pools = places[rows, twin.POOL]
                 records = self._records(places[rows, twin.RECORD], layout.record_bytes)
                 for count, data in self._with_frames(layout, records, pools, has_frames[rows]):
-                    some, rows = rows[:count], rows[count:]
+                    some = rows[:count]
+                    rows = rows[count:]
                     places[some] = len(segments), 0, 0, len(data)
                     places[some, twin.RECORD] = np.arange(count) * layout.record_bytes
                     segments.append(data.data)
@@ -96,7 +101,8 @@ class LogView(NamedTuple):
         pool_at, records_at, count = (found.item(column) for column in (POOL, RECORDS, COUNT))
         end = records_at + count * layout.record_bytes
         first, last = self._pieces_at(np.array([pool_at, end - 1])).tolist()
-        data, start = self._read_pieces(np.arange(first, last + 1))[0].data, self.edges[first]
+        data = self._read_pieces(np.arange(first, last + 1))[0].data
+        start = self.edges[first]
         pool = data[pool_at - start :][: found.item(POOL_BYTES)]
         block = Block(count, data[records_at - start : end - start], pool, layout.splits)
         return block, self._rows(found, item_keys)
@@ -168,7 +174,7 @@ class LogView(NamedTuple):
         ]
 
     def _check(self, pieces: Ints, data: Bytes, offsets: Ints) -> None:
-        """With one call for all the pieces, since each call must win the GIL back.
+        """Checks all the pieces with one call of crc32, since each call must win the GIL back.
 
         To flip bits of a running CRC is the same as to flip them in the next four bytes. So that
         leads from the checksum at the end of each piece to the one at the start of the next.

@@ -58,7 +58,9 @@ class Merger:
 
     def merge(self, items: Located, episodes: Ints | None = None, is_final: bool = True) -> Merged:
         """The items must be in memory. `episodes` names each one's episode, if they are steps."""
-        schema, groups, count = self.schema, items.groups(), len(items.places)
+        schema = self.schema
+        groups = items.groups()
+        count = len(items.places)
         model = max(groups, key=lambda group: (_has_stacks(group.layout), group.items)).layout
         pool = Pool(is_final)
         references: dict[Split, Array] = {}
@@ -120,9 +122,11 @@ class Merger:
         self, groups: Sequence[Group], fields: list[int], split: Split, count: int
     ) -> tuple[_Frames, Cut]:
         """Decodes these fields as frames: those of their stacks, if they turn out to be stacks."""
-        schema, key = self.schema, (split.field, split.rows)
+        schema = self.schema
+        key = (split.field, split.rows)
         if key not in self._finders:
-            shape, itemsize = self._array_shape(split) or (), schema.fields[key[0]].dtype.itemsize
+            shape = self._array_shape(split) or ()
+            itemsize = schema.fields[key[0]].dtype.itemsize
             max_parts = self._most_frames // split.rows
             self._finders[key] = StackFinder(shape, itemsize, max_parts, is_interleaved=True)
         finder = self._finders[key]
@@ -156,7 +160,8 @@ def _decode_frames(
     per_field = split.rows * split.parts
     size = schema.field_bytes[split.field] // per_field
     of_items = np.empty((count, len(fields) * per_field), np.int64)
-    tables, done = [], 0
+    tables = []
+    done = 0
     for group in groups:
         if all(split._replace(field=field) in group.layout.splits for field in fields):
             table, indices = _distinct_frames(group, fields, size)

@@ -15,8 +15,9 @@ _SMALL_REGION_BYTES = 128 << 10
 
 
 def allocate(size_bytes: int, huge_pages: bool) -> mmap.mmap:
-    """Draws read all over the memory, so with small pages nearly every read misses the TLB.
+    """Maps zeroed memory, with huge pages or small ones.
 
+    Draws read all over the memory, so with small pages nearly every read misses the TLB.
     A huge page, though, takes 2 MiB from its first write on.
     """
     if size_bytes > HUGE_PAGE_BYTES:
@@ -43,7 +44,7 @@ class SparseArray:
         self._huge_regions: set[int] = set()  # by their first entry
 
     def resize(self, count: int, old: Sequence[range], new: Sequence[range]) -> None:
-        """Gives it this length, and moves the values of the `old` entries to the `new` ones."""
+        """Changes the length, and moves the values of the `old` entries to the `new` ones."""
         values = self.values
         self._allocate(count, values.dtype.type)
         for source, target in matching(old, new):
@@ -56,7 +57,8 @@ class SparseArray:
         `used` counts from the start of the region, which by default is the whole array. Each of the
         region's other entries either keeps its value or becomes 0.
         """
-        region, size = region or range(len(self.values)), self.values.itemsize
+        region = region or range(len(self.values))
+        size = self.values.itemsize
         if len(region) * size < _SMALL_REGION_BYTES:
             return
         start, stop = region.start * size, region.stop * size
@@ -65,16 +67,15 @@ class SparseArray:
         page_bytes = HUGE_PAGE_BYTES if is_huge else mmap.PAGESIZE
         edges = [start, *(edge for span in spans for edge in span), stop]
         for gap_start, gap_stop in zip(edges[::2], edges[1::2], strict=True):
-            first, last = (
-                self._round_up(gap_start, page_bytes),
-                self._round_down(gap_stop, page_bytes),
-            )
+            first = self._round_up(gap_start, page_bytes)
+            last = self._round_down(gap_stop, page_bytes)
             if sys.platform != "win32":
                 _advise(self._memory, mmap.MADV_DONTNEED, first, last)
 
     def _choose_page_size(self, region: range, spans: list[tuple[int, int]]) -> bool:
         """Returns True for huge pages. Two thresholds keep it from changing back and forth."""
-        was_huge, size = region.start in self._huge_regions, self.values.itemsize
+        was_huge = region.start in self._huge_regions
+        size = self.values.itemsize
         used_bytes = sum(stop - start for start, stop in spans)
         # Below these sizes, the partly used pages at its ends would outweigh the array.
         is_huge = used_bytes >= (HUGE_PAGE_BYTES * 3 // 4 if was_huge else HUGE_PAGE_BYTES)

@@ -54,10 +54,12 @@ class Segments:
 
     def write(self, block: Block) -> tuple[int, int]:
         """Copies the block's records and then its pool. Returns their segment and offset."""
-        size, number = block.size_bytes, self._open
+        size = block.size_bytes
+        number = self._open
         if number is None or self._written[number] + size > len(self.buffers[number]):
             number = self._open_new(size)
-        segment, offset = self.buffers[number], self._written[number]
+        segment = self.buffers[number]
+        offset = self._written[number]
         assert isinstance(segment, mmap)
         kernels.active.store_bytes(segment, offset, block.records)
         kernels.active.store_bytes(segment, offset + len(block.records), block.pool)

@@ -122,7 +122,8 @@ class Store:
         The index must have slots for them, and be empty if any are skipped. A block with no
         records is in the log alone, and all older ones become cold too.
         """
-        index, first = self.index, self.index.span.stop
+        index = self.index
+        first = self.index.span.stop
         if self._tail is None:
             self._tail = Tail(schema, self._blocks, index, self.episodes)
         if len(block.records):
@@ -150,7 +151,8 @@ class Store:
         """
         if not numbers:
             return
-        index, holes = self.index, self.index.holes
+        index = self.index
+        holes = self.index.holes
         self.episodes.forget_before(numbers.stop)
         index.remove(numbers)
         if self.log:
@@ -317,7 +319,8 @@ class Store:
 
     def _cold(self) -> range:
         """The start of the span, up to the first item in memory."""
-        span, first = self.index.span, self._blocks.first_number()
+        span = self.index.span
+        first = self._blocks.first_number()
         return span if first is None else range(span.start, max(first, span.start))
 
     def _locate_with_cold(
@@ -366,7 +369,8 @@ def _cold_blocks(
             later = index.numbering.first_from(log.blocks.item(row + 1, FIRST_KEY))
             stop = max(min(later, stop), start)
         if len(live := index.live_among(start, stop)):
-            layout, keys = layouts[log.blocks.item(row, LAYOUT)], index.numbering.keys(live)
+            layout = layouts[log.blocks.item(row, LAYOUT)]
+            keys = index.numbering.keys(live)
             block = blocks.select(layout, *log.whole_block(row, layout, keys))
             yield LiveBlock(block, live, keys, log.blocks.item(row, BORN_US) / 1e6)
         start = stop

@@ -91,12 +91,13 @@ class Tail:
         self._new: list[_Entry] = []
         self._new_bytes = 0
         self._new_decoded_bytes = 0
+        self._is_dropping = False
         self._streams = FINAL_ITEMS  # in the last merge
         self._field_groups = fields_to_pool(schema)
         pooled = {field for fields in self._field_groups for field in fields}
         sizes = [size for field, size in enumerate(schema.field_bytes) if field not in pooled]
         self._least_item_bytes = _SLOT_BYTES + sum(sizes)
-        self._good_item_bytes: float | None = None  # in blocks that a merge did not improve
+        self._good_item_bytes: float | None = None  # in blocks that a merge would not improve
 
     def append(self, new: ListedBlock) -> int:
         """As `BlockList.append`. A merge that is due comes first, so its failure loses nothing."""
@@ -125,7 +126,8 @@ class Tail:
             self._merge(self._short + self._new, is_final=True)
 
     def note_drop(self) -> None:
-        """Call it when the list has dropped its oldest blocks, which may have been the tail's."""
+        """Call it when the oldest items have left memory, perhaps with blocks of the tail."""
+        self._is_dropping = True
         for _ in range(len(self._short) + len(self._new) - len(self._blocks)):
             if self._short:
                 del self._short[0]
@@ -137,14 +139,18 @@ class Tail:
     def _is_wasteful(self, new: ListedBlock, size_bytes: int) -> bool:
         good = self._good_item_bytes
         item_bytes = _item_bytes(size_bytes, new.block.items)
-        if item_bytes > _TOLERANCE * (good or self._least_item_bytes):
-            return not self._has_long_streams(new)
-        if good:
-            self._good_item_bytes = max(good * _DECAY, self._least_item_bytes)
-        return False
+        if item_bytes <= _TOLERANCE * (good or self._least_item_bytes):
+            if good:
+                self._good_item_bytes = max(good * _DECAY, self._least_item_bytes)
+            return False
+        if self._has_long_streams(new):
+            self._good_item_bytes = item_bytes  # which spares the next blocks that look
+            return False
+        return True
 
     def _has_long_streams(self, new: ListedBlock) -> bool:
-        block, layout = new.block, new.layout
+        block = new.block
+        layout = new.layout
         if block.items < FEWEST_ITEMS_IN_FINAL_BLOCK or not layout.splits:
             return False
         if block.runs:
@@ -155,7 +161,8 @@ class Tail:
         return len(frames) <= _FRAMES_PER_ITEM * count * max(len(self._field_groups), 1)
 
     def _is_merge_due(self) -> bool:
-        count, size = len(self._new), self._new_bytes
+        count = len(self._new)
+        size = self._new_bytes
         if count >= _MOST_NEW or self._new_decoded_bytes >= _MOST_NEW_DECODED_BYTES:
             return True
         if size >= self._bytes_in_limit():
@@ -164,10 +171,11 @@ class Tail:
 
     def _merge_new(self) -> None:
         """Merges the new blocks, and the short ones with them if that is due too."""
-        short, total = self._short, _sum(self._short + self._new)
+        short = self._short
+        total = _sum(self._short + self._new)
         items = self._index.span.stop - total.first_number
         enough = min(_FINAL_STEPS_PER_STREAM * self._streams, FINAL_ITEMS)
-        if self._index.span.start:
+        if self._is_dropping:
             enough = min(max(int(_FINAL_FRACTION * len(self._index)), _FEWEST_FINAL_ITEMS), enough)
         short_bytes = sum(entry.size_bytes for entry in short)
         is_final = (
@@ -184,7 +192,8 @@ class Tail:
 
     def _merge(self, entries: list[_Entry], is_final: bool) -> None:
         """`entries` are the newest: all the new ones, and none or all of the short ones."""
-        index, total = self._index, _sum(entries)
+        index = self._index
+        total = _sum(entries)
         span = range(max(total.first_number, index.span.start), index.span.stop)
         numbers = np.arange(span.start, span.stop)
         names = self._episodes.labels(numbers)[:, NAME] if self._schema.has_episodes else None
@@ -210,7 +219,8 @@ class Tail:
 
     def _learn(self, total: _Entry, merged_item_bytes: float) -> None:
         """Notes whether these blocks gained from their merge."""
-        count, good = total.inserted_blocks, self._good_item_bytes
+        count = total.inserted_blocks
+        good = self._good_item_bytes
         item_bytes = _item_bytes(total.inserted_bytes / count, total.inserted_items / count)
         if merged_item_bytes < _NO_GAIN * item_bytes:
             self._good_item_bytes = None
