@@ -17,9 +17,9 @@ typedef struct { Py_buffer jumps; long long start, stop, slot_count; } Live;
 #define LIVE "y*LLL"
 #define LIVE_OF(live) &live.jumps, &live.start, &live.stop, &live.slot_count
 
-typedef struct { Py_buffer rows; long long first_block, first_segment; } Store;
-#define STORE "y*LL"
-#define STORE_OF(store) &store.rows, &store.first_block, &store.first_segment
+typedef struct { Py_buffer rows; long long first_block; } Store;
+#define STORE "y*L"
+#define STORE_OF(store) &store.rows, &store.first_block
 
 static Problem stratify(const double *randoms, int64_t count, double scale, double *out) {
     const double *ranks = randoms + count;
@@ -90,7 +90,7 @@ static Problem locate(const Store *store, const uint32_t *blocks, const int64_t 
         int64_t at = (uint32_t)(blocks[i] - (uint32_t)store->first_block);
         if (at >= COUNT(store->rows) / BLOCK_COLUMNS) return "a block is out of range";
         const int64_t *row = (const int64_t *)store->rows.buf + at * BLOCK_COLUMNS;
-        place[SEGMENT] = row[SEGMENT] - store->first_segment;
+        place[SEGMENT] = row[SEGMENT];
         place[RECORD] = row[RECORD] + (numbers[i] - row[FIRST]) * row[RECORD_BYTES];
         place[POOL] = row[POOL], place[POOL_BYTES] = row[POOL_BYTES];
         layouts[i] = row[LAYOUT], born_us[i] = row[BORN_US];

@@ -123,7 +123,6 @@ def live_slots(keys: Ints, jumps: Ints, start: int, stop: int, slot_count: int, 
 def locate(
     rows: Ints,
     first_block: int,
-    first_segment: int,
     blocks: Array,
     numbers: Ints,
     places: Ints,
@@ -135,14 +134,13 @@ def locate(
     layouts[:] = own[:, LAYOUT]
     born_us[:] = own[:, BORN_US]
     places[:] = own[:, :PLACE_COLUMNS]
-    places[:, SEGMENT] -= first_segment
     places[:, RECORD] += (numbers - own[:, FIRST]) * own[:, RECORD_BYTES]
 
 
 def draw_batch(
     tree: tuple[Floats, Floats, Ints],
     index: tuple[int, Ints, Array],
-    store: tuple[Ints, int, int],
+    store: tuple[Ints, int],
     randoms: Floats,
     least: float,
     now_us: float,

@@ -75,8 +75,8 @@ class BlockList:
 
     # Reading
 
-    def for_kernels(self) -> tuple[Ints, int, int]:
-        return self._rows, self._number_of_row_0 % _BLOCK_NUMBERS, 0
+    def for_kernels(self) -> tuple[Ints, int]:
+        return self._rows, self._number_of_row_0 % _BLOCK_NUMBERS
 
     def locate(self, in_blocks: Array, numbers: Ints) -> Located:
         """Finds the item numbers[i] in the block in_blocks[i], which must not have been dropped."""

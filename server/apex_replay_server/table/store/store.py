@@ -250,7 +250,7 @@ class Store:
             return self._locate_with_cold(numbers, in_blocks, is_cold, self.log.view())
         return self._blocks.locate(in_blocks, numbers)
 
-    def for_kernels(self) -> tuple[Ints, int, int]:
+    def for_kernels(self) -> tuple[Ints, int]:
         """For `draw_batch`, which cannot find cold items."""
         return self._blocks.for_kernels()
 
