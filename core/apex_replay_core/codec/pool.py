@@ -56,7 +56,8 @@ class Pool:
         if is_new.all():
             return self.add_distinct(data, offsets, size, stride)
         references = self.add_distinct(data, offsets[is_new], size, stride)
-        return references.take((np.cumsum(is_new) - 1).take(first))
+        found: Ints = references.take((np.cumsum(is_new) - 1).take(first))
+        return found
 
     def add_distinct(self, data: Bytes, offsets: Ints, size: int, stride: int) -> Ints:
         """As `add`, for frames that are known to differ. Neighbours should be alike."""

@@ -64,7 +64,7 @@ class StepOrder:
         return number
 
     def rearrange(self, old_sorted_numbers: Ints, stop: int) -> None:
-        """These steps, which have the sorted numbers just below `stop`, take those in this order."""
+        """Deals out the sorted numbers just below `stop` again, to their steps in this order."""
         start = stop - len(old_sorted_numbers)
         numbers = self.to_numbers(old_sorted_numbers)
         self._cover(range(start, stop))
