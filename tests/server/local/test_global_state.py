@@ -35,7 +35,7 @@ def action_of(number):
 
 def run(*parts):
     script = "".join(map(textwrap.dedent, (ACTIONS, *parts)))
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)  # noqa: PLW1510
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done
 
@@ -94,8 +94,8 @@ def test_nothing_else_of_the_process_changes(tmp_path):
         def state():
             os.umask(umask := os.umask(0))
             signal.set_wakeup_fd(wakeup_fd := signal.set_wakeup_fd(-1))
-            loggers = [logging.getLogger(name) for name in (None, "apex_replay", "apex_replay_server")]
-            limits = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
+            loggers = map(logging.getLogger, (None, "apex_replay", "apex_replay_server"))
+            limits = [each for name, each in vars(resource).items() if name.startswith("RLIMIT_")]
             environ = ctypes.POINTER(ctypes.c_char_p).in_dll(libc, "environ")
             return dict(
                 actions=[action_of(number) for number in signal.valid_signals()],

@@ -17,7 +17,7 @@ import apex_replay as ar
 from apex_replay import _exits as exits
 from apex_replay._local.writer import LocalWriter
 from apex_replay_cli.loadtest.workloads import record
-from apex_replay_server import Local
+from apex_replay_server import Local, Server
 from apex_replay_server.table import kernels
 from histories import insert_steps, make_episodes
 from support import add_counting, assert_same, contents, eventually, native, running
@@ -61,26 +61,40 @@ def test_a_seed_gives_the_same_batches_whatever_the_clock_does(options):
     ]
 
 
+DRAWN_TABLES = {
+    name: {"capacity": 300, "trim_every": 9, **options}
+    for name, options in {
+        "plain": {},
+        "uniform": {"sampler": "uniform"},
+        "rank": {"sampler": "rank"},
+        "biased": {"terminal_bias": 3, "priority_clip": 4, "epsilon": 0},
+    }.items()
+}
+CUT_TABLES = {
+    f"steps-{sampler}": {"capacity": 90, "trim_every": 4, "sampler": sampler}
+    for sampler in ("proportional", "rank")
+}
+
+
+@pytest.fixture(scope="module")
+def seeded_pair():
+    """A service and a Local with one seed. Each test has a table of its own in both."""
+    options = {"seed": 5, "tables": DRAWN_TABLES | CUT_TABLES}
+    with Server(port=0, **options) as server, Local(**options) as replay:
+        yield server.address, replay
+
+
 @pytest.mark.core
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"sampler": "uniform"},
-        {"sampler": "rank"},
-        {"terminal_bias": 3, "priority_clip": 4, "epsilon": 0},
-    ],
-    ids=str,
-)
-def test_with_one_seed_it_draws_just_what_a_service_draws(serve, options):
-    options |= {"seed": 5, "capacity": 300, "trim_every": 9}
-    ways = itertools.product(
-        ("batch", "memory", "none"), (True, False), {True, options.get("sampler") != "uniform"}
-    )
+@pytest.mark.parametrize("table", DRAWN_TABLES)
+def test_with_one_seed_it_draws_just_what_a_service_draws(seeded_pair, table):
+    ways = itertools.product(("batch", "memory", "none"), (True, False), {True, table != "uniform"})
     ways, results = list(ways), []
-    for address in (serve(**options).address, Local(**options)):
+    for address in seeded_pair:
         seen = []
-        with ar.Client(address) as client, ar.Learner(address, prefetch=0) as learner:
+        with (
+            ar.Client(address, table=table) as client,
+            ar.Learner(address, table=table, prefetch=0) as learner,
+        ):
             for turn, (normalize, stratified, replace) in enumerate(ways * 3):
                 ids = np.arange(40 * turn, 40 * turn + 40)
                 # Blocks of two layouts, and at first no mass at all.
@@ -101,13 +115,13 @@ def test_with_one_seed_it_draws_just_what_a_service_draws(serve, options):
     assert_same(*results)
 
 
-@pytest.mark.parametrize("sampler", ["proportional", "rank"])
-def test_with_one_seed_it_cuts_just_the_windows_that_a_service_cuts(serve, sampler):
-    options, results = {"seed": 5, "capacity": 90, "trim_every": 4, "sampler": sampler}, []
+@pytest.mark.parametrize("table", CUT_TABLES)
+def test_with_one_seed_it_cuts_just_the_windows_that_a_service_cuts(seeded_pair, table):
+    results = []
     hindsight = ar.Hindsight(lambda achieved, goal, info: (achieved - goal).sum(axis=1))
     windows = [ar.NStep(3), ar.Sequence(4, 1), ar.Sequence(4, 1, whole=True), hindsight]
-    for address in (serve(**options).address, Local(**options)):
-        with ar.Client(address) as client:
+    for address in seeded_pair:
+        with ar.Client(address, table=table) as client:
             seen = []
             for turn, way in enumerate(itertools.product(windows, ("batch", "memory", "none"))):
                 (steps,) = make_episodes([15], "picture goals", first=20 * turn)

@@ -211,7 +211,7 @@ def test_calls_beyond_a_connections_limit_wait_for_one_to_end(address):
         waiting = stub.Describe.future(pb.DescribeRequest(), 20)
         assert other.Describe(pb.DescribeRequest(), 10).shard_count == 1
         with pytest.raises(grpc.FutureTimeoutError):
-            waiting.result(0.5)
+            waiting.result(0.25)
         held.pop().cancel()
         assert waiting.result().shard_count == 1
 
@@ -286,9 +286,12 @@ def test_a_small_block_that_decodes_to_a_huge_one_is_refused(address, client):
 
 
 def test_the_first_insert_warns_of_a_capacity_that_cannot_fit(serve, capfd):
-    with ar.Client(serve(max_bytes="100M", capacity="9k").address) as client:
+    address = serve(
+        max_bytes="100M", tables={"fits": {"capacity": "9k"}, "over": {"capacity": "11k"}}
+    ).address
+    with ar.Client(address, table="fits") as client:
         client.insert(noise(5))
     assert "will not fit" not in capfd.readouterr().err
-    with ar.Client(serve(max_bytes="100M", capacity="11k").address) as client:
+    with ar.Client(address, table="over") as client:
         client.insert(noise(5))
     assert "max_bytes has room for about 9,9" in capfd.readouterr().err

@@ -128,7 +128,9 @@ def test_no_request_crashes_hangs_or_half_applies(serve, tmp_path, capfd, kind):
             if kind == "steps":
                 request = requests_for_steps(rng, keys, seed, client._backend.cluster.schema)[like]
             elif kind == "variable":
-                request = requests_for_variable_fields(keys, seed, client._backend.cluster.schema)[like]
+                request = requests_for_variable_fields(keys, seed, client._backend.cluster.schema)[
+                    like
+                ]
             else:
                 request = sound_requests(keys, seed)[like]
             if seed % 3 or not request.ByteSize():

@@ -83,8 +83,8 @@ def test_it_has_the_effect_of_a_restart(tmp_path, monkeypatch, change, cold):
         fill(client, range(900, 920))
         info, laws = client.info(), []
         for each in (None, window):
-            batch = client.sample(20_000, window=each)
-            ids, rows = np.unique(batch.data["id"].reshape(20_000, -1)[:, 0], return_index=True)
+            batch = client.sample(10_000, window=each)  # stratified, so it has every item
+            ids, rows = np.unique(batch.data["id"].reshape(10_000, -1)[:, 0], return_index=True)
             laws.append(dict(zip(ids.tolist(), batch.probability[rows].round(12), strict=True)))
         replay.close()
         with Local(data_dir=tmp_path / name) as again:
@@ -95,7 +95,7 @@ def test_it_has_the_effect_of_a_restart(tmp_path, monkeypatch, change, cold):
 
 
 @pytest.mark.parametrize("sampler", ["proportional", "rank"])
-def test_whatever_happens_between_its_slices_is_in_the_new_law(monkeypatch, sampler):
+def test_whatever_happens_between_its_slices_is_in_the_new_distribution(monkeypatch, sampler):
     monkeypatch.setattr(option_change, "SLICE_ITEMS", 50)
     rng, window, turns = np.random.default_rng(0), ar.Sequence(3, whole=True), []
     with Local(capacity=600, **PLAIN) as replay:
@@ -202,7 +202,7 @@ def test_running_clients_take_up_a_ratio_and_drop_it_again(either):
 
 
 @pytest.mark.slow
-def test_every_batch_has_one_law_while_three_shards_change_over(serve):
+def test_every_batch_has_one_distribution_while_three_shards_change_over(serve):
     server, alphas, seen = serve(shards=3, **PLAIN), (1, 0.2, 2), []
     with ar.Client(server.address) as client:
         for start in range(0, 60_000, 1000):
