@@ -327,8 +327,8 @@ class RemoteFeed(_Driver):
             self._threads.append(start_thread("sample", self._run))
 
     def _wake_a_thread(self) -> None:
-        """Unless one will wake in time by itself."""
-        if self._prefetcher.wake_at() < self._wakes_at:
+        """Unless one has been woken already, or will wake in time by itself."""
+        if self._wakes_at > -math.inf and self._prefetcher.wake_at() < self._wakes_at:
             self._work.notify()
             self._wakes_at = -math.inf
 

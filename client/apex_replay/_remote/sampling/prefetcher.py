@@ -320,8 +320,7 @@ class Prefetcher:
         ahead = self._ahead
         if self._has_failed or self._is_finished:
             return ahead, 0
-        on_demand = [demand for demand in self._callers.values() if demand is not ahead]
-        if on_demand:
+        if self._callers and (on_demand := [d for d in self._callers.values() if d is not ahead]):
             if self._reader.is_queue and any(demand.ready for demand in on_demand):
                 return ahead, 0  # its caller must take it first
             if maker is not None:
@@ -342,13 +341,12 @@ class Prefetcher:
 
     def _may_ask(self, demand: Demand | None, maker: int | None) -> bool:
         """Whether a request for `demand`, or for no batch, may join those that are under way."""
-        if self._reader.is_queue:
-            return False
         unanswered = [request for request in self.requests if not request.is_answered]
         if not unanswered:
-            return True
+            return not self._reader.is_queue
         if maker is not None:
             return not self._reader.is_paced
         ahead = self._ahead
-        is_flowing = all(request.batches and request.demand is ahead for request in unanswered)
-        return demand is ahead and self.depth.overlaps and is_flowing and ahead.ask_at == -math.inf
+        if demand is not ahead or not self.depth.overlaps or ahead.held_since < math.inf:
+            return False
+        return all(request.batches and request.demand is ahead for request in unanswered)
