@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 import apex_replay as ar
-from apex_replay._recording import step_sender
 from apex_replay._recording.recorder import Recorder
 from apex_replay._remote.grpc_transport import GrpcTransport
+from apex_replay._remote.writing import writer as remote_writer
 from support import add_counting, contents, eventually, shard_pids
 
 pytestmark = pytest.mark.both
@@ -77,7 +77,7 @@ def test_the_actors_of_a_process_take_turns_to_seal_in_the_background(client, ad
         return seal(recorder, *arguments)
 
     monkeypatch.setattr(Recorder, "seal", slow_seal)
-    monkeypatch.setattr(step_sender, "_SLOW_TICK_S", 20.0)
+    monkeypatch.setattr(remote_writer, "_SLOW_TICK_S", 20.0)
     with contextlib.ExitStack() as stack:
         for _ in range(20):
             add_counting(stack.enter_context(ar.Actor(address, n_step=1)), 5, episode=5)
