@@ -346,7 +346,7 @@ def _decode_rising(
     pools: Mapping[int, memoryview], places: list[int], size: int
 ) -> dict[int, Buffer]:
     """The frames at these rising places. Each chain is decoded once, however many it has."""
-    decoded = {}
+    decoded: dict[int, Buffer] = {}
     frame: Buffer = b""
     chain_place = -1
     offset = length = 0  # of the chain: where its next frame starts, and how many came before
