@@ -29,6 +29,8 @@ BatchSpec = tuple[int, str, bool, bool, Window | None]
 # 1; its items; their schema; and for a Sequence, its steps' keys. A plain tuple, as making a named
 # one would show in a small draw.
 DirectDraw = tuple[Ints, Floats, Sequence[StoredItems], Schema, Ints | None]
+# The rows of a batch that are pending items, and which of those items each one is.
+PendingRows = tuple[Ints, Ints]
 
 
 class InProcessShard(Protocol):
@@ -74,11 +76,13 @@ class InProcessShard(Protocol):
         blocks: Sequence[Block],
         priorities: Floats,
         are_final: bool,
+        are_pending: bool,
     ) -> int | None:
         """Registers the schema and inserts the items. A priority of NaN stands for none.
 
-        Returns the first key, or None if a queue has no room. It raises for a refusal or a disk at
-        fault, and nothing is stored then.
+        If the first items `are_pending`, they keep the priorities that they have. Returns the first
+        key; or None if a queue has no room, or if other items are pending. It raises for a refusal
+        or a disk at fault, and nothing is stored then.
         """
 
     def is_visible(self, table: str, last_key: int) -> bool:
@@ -87,8 +91,21 @@ class InProcessShard(Protocol):
     def settings(self, table: str) -> pb.TableSettings:
         """The table's own object, which must not be changed. `configure` replaces it."""
 
-    def locate(self, table: str, keys: Ints) -> Sequence[StoredItems]:
-        """For live items that are in memory."""
+    def add_pending(self, table: str, count: int, given: Floats | None) -> bool:
+        """Gives keys and priorities to the next `count` items, which are appended later.
+
+        `given` has each one's own priority or NaN, and those that are pending already are skipped.
+        Only `draw_with_pending` and `try_set_priorities` see them. Returns False if the table
+        cannot have so many. See open_tail.py in the client.
+        """
+
+    def draw_with_pending(
+        self, table: str, spec: BatchSpec
+    ) -> tuple[DirectDraw, PendingRows | None] | None:
+        """`draw`, whose caller fills in the rows of pending items. None if they must be stored."""
+
+    def drop_pending(self, table: str) -> None:
+        """For pending items that will never be appended."""
 
     def draw(self, table: str, spec: BatchSpec) -> DirectDraw | None:
         """Draws one batch. None if min_size or the ratio forbids it.

@@ -3,10 +3,11 @@
 The plain way is `store`: before a call looks at a table, that table's actors seal and append what
 they have. For one step, that takes several times as long as a draw and an update together.
 
-So where a table has one actor of one environment, a draw only gives the new items their priorities,
-and the table draws as if it held these *pending* items. They are stored when a draw lands on one,
-before any other call, and before the actor could change them. Keys, priorities and batches are the
-same either way, to the last bit.
+So where a table has one actor of one environment, a draw or an update only makes the new items
+*pending*: they get their keys and priorities in the table (see its pending_items.py), and their
+bytes stay in the actor's log. A draw that lands on one reads it from there. They are stored before
+any other call, when the log is full, and before the actor could change them. Keys, priorities and
+batches are the same either way, to the last bit.
 
 Locks are taken in one order: an actor's, and then the shard's.
 """
@@ -16,17 +17,11 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from apex_replay._recording.step_sender import StepSender
 from apex_replay._recording.steps import Extent
-from apex_replay_core import keys
-from apex_replay_core.arrays import Array, Ints
-from apex_replay_core.codec.blocks import byte_columns
-from apex_replay_core.codec.schema import Schema
-from apex_replay_core.in_process import BatchSpec, DirectDraw, InProcessShard, StoredItems
-
-PendingRows = tuple[Ints, Ints]  # TEMP
+from apex_replay_core.arrays import Array, Floats, Ints
+from apex_replay_core.errors import ReplayError
+from apex_replay_core.in_process import BatchSpec, DirectDraw, InProcessShard
 
 if TYPE_CHECKING:
     from apex_replay._local.writer import LocalWriter
@@ -59,13 +54,23 @@ class OpenTail:
 
     def remove_closed_actors(self, table: str) -> None:
         with _registering:
-            actors = self._actors.get(table, ())
-            self._actors[table] = [actor for actor in actors if not actor.sender.guard.is_closed]
+            actors = self._actors.get(table, [])
+            closed = [actor for actor in actors if actor.sender.guard.is_closed]
+            self._actors[table] = [actor for actor in actors if actor not in closed]
+        for actor in closed:
+            if not actor.sender.guard.is_forked:
+                actor.writer.drop_pending()  # if its close has failed
 
     def store(self, table: str) -> None:
         """Stores every complete item, as far as the ratio or a queue allows."""
         for actor in self._actors.get(table, ()):
             actor.store(Extent.COMPLETE)
+
+    def store_pending(self, table: str) -> None:
+        """Pending items have the next keys, so no other can be stored before them."""
+        for actor in self._actors.get(table, ()):
+            if actor.writer.pending_items:
+                actor.store(Extent.COMPLETE)
 
     def flush(self, table: str) -> None:
         """For a draw that would wait: also stores the items that wait for Q-values or in doubt."""
@@ -76,18 +81,28 @@ class OpenTail:
     def draw(self, table: str, spec: BatchSpec) -> DirectDraw | None:
         """As `InProcessShard.draw`, from all the complete items."""
         actors = self._actors.get(table, ())
-        if len(actors) == 1 and (drawn := actors[0].draw_with_pending(spec)):
-            return drawn
+        if len(actors) == 1:
+            return actors[0].draw(spec)
         for actor in actors:
             actor.store(Extent.COMPLETE)
         return self._shard.draw(table, spec)
 
-    def before_update(self, table: str) -> None:
-        """An item with no priority gets the table's highest, which an update may change."""
+    def try_update(self, table: str, item_keys: Array, td_errors: Array) -> bool:
+        """As `InProcessShard.try_set_priorities`, for stored and pending items."""
+        # An item with no priority gets the table's highest, so it must come before the update.
         actors = self._actors.get(table, ())
-        if len(actors) == 1 and actors[0].make_items_pending():
-            return
-        for actor in actors:
+        if not (len(actors) == 1 and actors[0].make_items_pending()):
+            self._store_before_update(table)
+        return self._shard.try_set_priorities(table, item_keys, td_errors)
+
+    def update(self, table: str, item_keys: Ints, td_errors: Floats) -> None:
+        if not self.try_update(table, item_keys, td_errors):
+            self._store_before_update(table)
+            self._shard.set_priorities(table, item_keys, td_errors)
+
+    def _store_before_update(self, table: str) -> None:
+        """The items of a priority_fn have priorities of their own, so they can wait for a read."""
+        for actor in self._actors.get(table, ()):
             if actor.sender.recipe.priority_fn is None:
                 actor.store(Extent.COMPLETE)
 
@@ -100,101 +115,107 @@ class _ActorTail:
     ) -> None:
         assert sender.recorder
         self.sender = sender
+        self.writer = writer
         self._shard = shard
         self._table = table
-        self._writer = writer
         self._recorder = sender.recorder
         self._log = sender.recorder.log
-        # One environment's items are sealed in the order in which they became complete.
-        self._may_pend = (
-            hasattr(shard, "draw_with_pending")
-            and sender.recipe.autoreset.envs == 1
+        # Only one environment's items are sealed in the order in which they became complete.
+        self._has_one_stream = (
+            sender.recipe.autoreset.envs == 1
             and sender.recipe.priority_fn is None
+            and not sender.recorder.schema.variable
         )
-        self._counted_steps = 0  # the log's total when items last became pending
+        self._added_steps = 0  # the actor's steps when the table last got pending items
 
     def store(self, extent: Extent) -> None:
         must_seal = extent is Extent.FLUSH or self._log.may_hold_items() or self.sender.is_due
-        if not must_seal and self._writer.backlog.is_empty():
+        if not must_seal and self.writer.backlog.is_empty():
             return
         if self._shard.is_mid_call():  # the shard is about to refuse this caller
             return
-        self._writer.start()  # which may make room
-        # A priority_fn may be waiting for this thread, and its items are not complete before it is.
-        while must_seal and not self._recorder.is_in_priority_fn:
-            if self.sender.seal_if_free(extent, _LOCK_WAIT_S):
-                break
-        self._writer.start()
+        try:
+            self.writer.start()  # which may make room
+            # A priority_fn may be waiting for this thread, and no item is complete before it ends.
+            while must_seal and not self._recorder.is_in_priority_fn:
+                if self.sender.seal_if_free(extent, _LOCK_WAIT_S):
+                    break
+            self.writer.start()
+        except ReplayError:
+            if not self.sender.guard.is_closed:  # otherwise its close() has dealt with its steps
+                raise
 
     def make_items_pending(self) -> bool:
-        """Returns False if the complete items have to be stored instead."""
-        if self._writer.pending_priorities and self._counted_steps == self._log.total:
+        """Returns False if there are complete items that have to be stored instead."""
+        if self.writer.pending_items and self._added_steps == self._log.total:
             return True
-        return self._may_have_pending() and bool(self.sender.run_if_idle(self._count_new_items))
+        if not self._log.may_hold_items():
+            return self.writer.backlog.is_empty()
+        return self._may_pend() and bool(self.sender.run_if_idle(self._add_pending))
 
-    def draw_with_pending(self, spec: BatchSpec) -> DirectDraw | None:
-        """Returns None if the complete items have to be stored first."""
-        return self.sender.run_if_idle(self._draw, spec) if self._may_have_pending() else None
+    def draw(self, spec: BatchSpec) -> DirectDraw | None:
+        if self._log.may_hold_items():
+            if self._may_pend() and (drawn := self.sender.run_if_idle(self._draw, spec)):
+                return drawn
+            self.store(Extent.COMPLETE)
+        elif not self.writer.backlog.is_empty():
+            self.store(Extent.COMPLETE)
+        return self._shard.draw(self._table, spec)
 
-    def _may_have_pending(self) -> bool:
-        return self._may_pend and self._log.may_hold_items() and not self._shard.is_mid_call()
+    def _may_pend(self) -> bool:
+        return self._has_one_stream and not self._shard.is_mid_call()
 
-    def _count_new_items(self) -> bool:
+    def _add_pending(self) -> bool:
+        """Makes every complete item pending, or else returns False."""
+        writer = self.writer
         recorder = self._recorder
-        known = len(self._writer.pending_priorities)
-        steps = self._log.total  # first, since the actor's thread may be adding more
-        if not self._writer.backlog.is_empty() or recorder is not self.sender.recorder:
+        steps = self._log.total  # the actor's thread may be adding more
+        if not writer.backlog.is_empty():
             return False
-        if known and steps == self._counted_steps:
+        # Doubt begins only in a step before which the pending items are stored.
+        if not writer.pending_items and (recorder.is_in_doubt() or not self.sender.recorder):
+            return False
+        if writer.pending_items and steps == self._added_steps:
             return True
-        if recorder.is_in_doubt() or (default := self._writer.default_priority()) is None:
-            return False
-        if (count := self._log.count_plain_items()) is not None:
-            self._writer.pending_priorities += [default] * (count - known)
-        else:
+        given = None
+        if (count := self._log.count_plain_items(steps)) is None:
             self.sender.guard.permit.withdraw()
-            self._writer.add_pending(recorder.complete_priorities(known), default)
-        self._counted_steps = steps
+            steps = self._log.total
+            given = recorder.complete_priorities()
+            count = len(given)
+        # The writer is told first, so that after Ctrl-C it knows of all that the table may have.
+        before = (writer.pending_items, writer.pending_steps)
+        writer.pending_items = count
+        writer.pending_steps = steps
+        if not self._shard.add_pending(self._table, count, given):
+            writer.pending_items, writer.pending_steps = before
+            return False
+        self._added_steps = steps
         return True
 
     def _draw(self, spec: BatchSpec) -> DirectDraw | None:
-        if not self._count_new_items():
-            return None
-        pending = np.array(self._writer.pending_priorities)
-        found = self._shard.draw_with_pending(self._table, spec, pending)
-        # A signal handler's close() has stored the items, perhaps before the draw counted them.
-        if not found or self.sender.guard.is_closed:
+        """Returns None if the complete items have to be stored first."""
+        if not (
+            self._add_pending() and (found := self._shard.draw_with_pending(self._table, spec))
+        ):
             return None
         drawn, landed = found
         if landed is None:
             return drawn
-        return self._shard.exclusively(lambda: self._store_drawn(drawn, landed))
-
-    def _store_drawn(self, drawn: DirectDraw, landed: PendingRows) -> DirectDraw | None:
-        """Stores the pending items, and gives the batch's rows for them their keys and bytes."""
-        if not self._writer.pending_priorities:  # the actor has just closed
+        if self.sender.guard.is_closed:  # by a signal handler, so the items have left the log
             return None
-        self.sender.seal_now(Extent.COMPLETE)
-        blocks = self._writer.store_waiting()
-        if not (blocks and all(block.first_key for block in blocks)):
-            return None
-        item_keys, values, groups, schema, step_keys = drawn
         rows, positions = landed
-        item_keys[rows] = new_keys = blocks[0].first_key + keys.STEP * positions
-        new = _ItemsInRows(self._shard.locate(self._table, new_keys), rows, schema)
-        return item_keys, values, [*groups, new], schema, step_keys
+        item_keys, values, groups, schema, step_keys = drawn
+        pending = _RowsOfBatch(rows, self._recorder.complete_items(positions))
+        return item_keys, values, [*groups, pending], schema, step_keys
 
 
-class _ItemsInRows(NamedTuple):
-    """StoredItems that replace some rows of a batch."""
+class _RowsOfBatch(NamedTuple):
+    """Pending items, as StoredItems that replace some rows of a batch."""
 
-    groups: Sequence[StoredItems]
     rows: Ints
-    schema: Schema
+    fields: list[Array]
 
     def decode(self, columns: Sequence[Array]) -> None:
-        own = byte_columns(self.schema, len(self.rows))
-        for group in self.groups:
-            group.decode(own)
-        for column, values in zip(columns, own, strict=True):
-            column.reshape(len(column), -1).view(np.uint8)[self.rows] = values
+        for column, values in zip(columns, self.fields, strict=True):
+            column[self.rows] = values

@@ -174,14 +174,11 @@ class LocalSampler:
     # Updating
 
     def try_update(self, keys: Any, td_errors: Any) -> bool:
-        self._tail.before_update(self._table)
         are_arrays = type(keys) is np.ndarray and type(td_errors) is np.ndarray
-        return are_arrays and self._shard.try_set_priorities(self._table, keys, td_errors)
+        return are_arrays and self._tail.try_update(self._table, keys, td_errors)
 
     def update(self, updates: Updates, table: int) -> None:
-        name = self._backend.tables[table]
-        self._tail.before_update(name)
-        self._shard.set_priorities(name, updates.keys, updates.td_errors)
+        self._tail.update(self._backend.tables[table], updates.keys, updates.td_errors)
 
     # Nothing is drawn ahead and no update waits, so only a queue's lease is ever held.
 

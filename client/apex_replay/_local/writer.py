@@ -1,19 +1,15 @@
 """The Writer for a Local: it appends blocks to the table, in the thread that starts it or waits."""
 
-import math
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from apex_replay._deadlines import Deadline, log
-from apex_replay._recording.backlog import PendingBlock, Progress
+from apex_replay._recording.backlog import PendingBlock
 from apex_replay._recording.step_sender import StepSender
 from apex_replay._recording.writer import Writer
 from apex_replay._sampling import pacing
 from apex_replay_core import keys
-from apex_replay_core.arrays import Floats
 from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -35,7 +31,7 @@ class LocalWriter(Writer):
         self._shard = backend.shard
         self._table = backend.table
         self._waiting: deque[PendingBlock] = deque()
-        self._hidden_key = 0  # of the first waiting block, if it lies past a queue's capacity
+        self._appended_key: int | None = None  # of the first waiting block; see _is_visible
 
     def note_first_step(self) -> None:
         assert self._sender
@@ -43,49 +39,39 @@ class LocalWriter(Writer):
 
     def start(self) -> None:
         """Stores all that the table takes now."""
+        if self.backlog.is_empty():
+            return
         if self._sender is None:  # the actors' steps came before this insert
             self._local.tail.store(self._table)
-        if not self.backlog.is_empty():
-            self._shard.exclusively(self.store_waiting)
+        elif not self.pending_items:
+            self._local.tail.store_pending(self._table)
+        self._shard.exclusively(self._store_waiting)
 
-    def store_waiting(self) -> list[PendingBlock]:
-        """`start`, for a caller that is in `shard.exclusively`. Returns the blocks it settles."""
-        settled: list[PendingBlock] = []
+    def _store_waiting(self) -> None:
         if self._guard.is_closed:  # by a signal handler, which has stored these same steps
-            return settled
+            return
         while not self._inbox.empty():
             block = self._inbox.get()
             assert isinstance(block, PendingBlock)
             self._waiting.append(block)
-        self.backlog.view.settings = self._shard.describe(
-            pb.DescribeRequest(table=self._table)
-        ).settings
+        self.backlog.view.settings = self._shard.settings(self._table)
         disk_problem = ""
         try:
             while self._waiting and self._try_to_settle(self._waiting[0]):
-                settled.append(self._remove_first())
+                self._remove_first()
         except Unavailable as error:
             disk_problem = f"shard 0 {error}"
             if not self.backlog.progress.disk_problem:
                 log.warning("%s", disk_problem)
         is_held = bool(self._waiting) and not disk_problem
-        items, size_bytes = self.backlog.progress[:2]
-        self.backlog.progress = Progress(
-            items, size_bytes, is_held=is_held, disk_problem=disk_problem
+        self.backlog.progress = self.backlog.progress._replace(
+            is_held=is_held, disk_problem=disk_problem
         )
-        return settled
 
-    def default_priority(self) -> float | None:
-        """For the actor's next item, or None if the table cannot draw with pending items."""
-        default = self._shard.default_priority(self._table)
-        if default is None or not self.pending_priorities:
-            return default
-        return max(default, max(self.pending_priorities))
-
-    def add_pending(self, given: Floats, default: float) -> None:
-        """Gives the actor's next items the priorities that an insert would give them now."""
-        final = self._shard.final_priorities(self._table, given)
-        self.pending_priorities += np.where(np.isnan(final), default, final).tolist()
+    def drop_pending(self) -> None:
+        if self.pending_items:
+            self._shard.drop_pending(self._table)
+            self.pending_items = 0
 
     def _wake(self) -> None:
         """There is no thread, and the next `start` sees what has changed."""
@@ -99,48 +85,53 @@ class LocalWriter(Writer):
             self._local.wait_for_change(store_and_check, self._obstacle, deadline)
 
     def _try_to_settle(self, block: PendingBlock) -> bool:
-        """Returns False if the block must wait for the table's readers."""
+        """Returns False if the block must wait."""
         if block.is_abandoned:
             return True
-        if not self._hidden_key:
-            if not self._fits_ratio(block):
+        if not self._appended_key:
+            if not (self.pending_items or self._fits_ratio(block)):
                 return False
             try:
-                self._hidden_key = self._append(block) or 0
+                self._appended_key = self._append(block)
             except InvalidInput as error:
                 block.error = error
                 return True
-        if self.backlog.view.is_queue:
-            last_key = self._hidden_key + keys.STEP * (block.items - 1)
-            if not (self._hidden_key and self._shard.is_visible(self._table, last_key)):
-                self._poll(writer_waits=True)
-                return False
-        block.first_key = self._hidden_key
+        if not (self._appended_key and self._is_visible(block)):
+            self._poll(writer_waits=True)
+            return False
+        block.first_key = self._appended_key
         return True
 
     def _append(self, block: PendingBlock) -> int | None:
-        """Returns the first key, or None if the table is a full queue."""
-        priorities = block.priorities
-        are_final = block.are_priorities_final
-        if known := len(self.pending_priorities):
-            if known < block.items:
-                default = self.default_priority()
-                self.add_pending(priorities[known:], math.nan if default is None else default)
-            priorities = np.array(self.pending_priorities[: block.items])
-            are_final = True
-        return self._shard.append(self._table, block.schema, [block.block], priorities, are_final)
+        return self._shard.append(
+            self._table,
+            block.schema,
+            [block.block],
+            block.priorities,
+            block.are_priorities_final,
+            are_pending=self.pending_items > 0,
+        )
 
-    def _remove_first(self) -> PendingBlock:
+    def _is_visible(self, block: PendingBlock) -> bool:
+        """A queue stores a whole block, but keeps its writer until all of it is within capacity."""
+        assert self._appended_key
+        last_key = self._appended_key + keys.STEP * (block.items - 1)
+        return not self.backlog.view.is_queue or self._shard.is_visible(self._table, last_key)
+
+    def _remove_first(self) -> None:
         block = self._waiting.popleft()
-        self._hidden_key = 0
-        del self.pending_priorities[: block.items]
+        self._appended_key = None
+        if block.first_key:
+            self.pending_items = max(self.pending_items - block.items, 0)
+        else:
+            self.drop_pending()
         self._note_settled(block)
-        items, size_bytes, *rest = self.backlog.progress
-        self.backlog.progress = Progress(
-            items + block.items, size_bytes + block.block.size_bytes, *rest
+        progress = self.backlog.progress
+        self.backlog.progress = progress._replace(
+            settled_items=progress.settled_items + block.items,
+            settled_bytes=progress.settled_bytes + block.block.size_bytes,
         )
         block.release_bytes()
-        return block
 
     def _fits_ratio(self, block: PendingBlock) -> bool:
         view = self.backlog.view

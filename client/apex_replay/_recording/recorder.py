@@ -32,7 +32,7 @@ from apex_replay._values.convert import finite_column, finite_number, flag, flag
 from apex_replay._values.variable import check_typed, decode
 from apex_replay._values.warn_once import Warn, never_warn
 from apex_replay_core import limits
-from apex_replay_core.arrays import Bytes, Floats, Ints, byte_rows, keep_freed_memory
+from apex_replay_core.arrays import Array, Bytes, Floats, Ints, byte_rows, keep_freed_memory
 from apex_replay_core.codec.encoder import Column, Encoder, arrays_of, rows_of
 from apex_replay_core.codec.nest import ARRAY, Nest, dict_nest
 from apex_replay_core.codec.schema import Schema
@@ -148,6 +148,8 @@ class Recorder:
         self._resets = ResetCheck(self.log, values, autoreset)
         self._episodes = OpenEpisodes(backlog.view)
         self._encoder = Encoder(self.schema)
+        # The last items that `complete_items` has made. They refer to the log, so a seal ends them.
+        self._complete: tuple[int, list[Column]] = (0, [])
         self._last_next_obs: list[Any] = [None]  # as the caller gave it
         self._fast_paths = {
             is_trusted: fast_path_into(
@@ -316,6 +318,7 @@ class Recorder:
     def seal(self, extent: Extent) -> Sealed:
         """Makes blocks of the finished items. It changes neither the log nor the open episodes."""
         self._resets.check_seal(is_flush=extent is Extent.FLUSH)
+        self._complete = (0, [])
         sealed = Sealed([], [])
         kept = []
         for steps in self.log.steps():
@@ -331,24 +334,37 @@ class Recorder:
 
     def discard(self) -> None:
         """Drops every step, so that the next one starts an episode."""
+        self._complete = (0, [])
         self.log.cut_all()
         kept = [steps.kept_after(np.empty(0, np.int64)) for steps in self.log.steps()]
         self.log.removal_of_all_but(kept, Extent.FLUSH)()
         self._episodes = OpenEpisodes(self._backlog.view)
 
-    def complete_priorities(self, skipped: int) -> Floats:
-        """Those of one environment's complete items but the first `skipped`; NaN if it has none."""
+    def complete_priorities(self) -> Floats:
+        """Those of one environment's complete items, with NaN for an item that has none."""
         (steps,) = self.log.steps()
-        starts = steps.finished(Extent.COMPLETE)[skipped:]
-        if not len(starts):
-            return np.empty(0)
-        return self._maker.items(steps, starts, ()).priorities
+        starts = steps.finished(Extent.COMPLETE)
+        return self._maker.items(steps, starts, ()).priorities if len(starts) else np.empty(0)
 
-    def _blocks(self, items: Items, changes: list[Callable[[], None]]) -> Iterator[PendingBlock]:
-        count = len(items.priorities)
+    def complete_items(self, positions: Ints) -> list[Array]:
+        """Each field of some of one environment's complete items, 0 being the oldest."""
+        count, columns = self._complete
+        if positions.max() >= count:
+            (steps,) = self.log.steps()
+            starts = steps.finished(Extent.COMPLETE)
+            columns = self._columns_of(self._maker.items(steps, starts, list(self._carried_names)))
+            self._complete = (len(starts), columns)
+        return [arrays_of(rows_of(column, positions)) for column in columns]
+
+    def _columns_of(self, items: Items) -> list[Column]:
         columns = [column for name in self.schema.nest.names for column in items.fields[str(name)]]
         for field in self.schema.variable:
             columns[field] = self._values.cells(arrays_of(columns[field]))
+        return columns
+
+    def _blocks(self, items: Items, changes: list[Callable[[], None]]) -> Iterator[PendingBlock]:
+        count = len(items.priorities)
+        columns = self._columns_of(items)
         parts: Iterator[Part]
         if items.episodes:
             placed = self._episodes.place(items.episodes)

@@ -130,7 +130,8 @@ class StepSender:
 
     def _end_episodes(self, envs: Ints) -> None:
         if recorder := self.recorder:
-            self._seal_pending_items()
+            if self.writer.pending_items and recorder.log.has_open_episode():
+                self._seal_pending_items()
             recorder.end_episodes(envs)
 
     # The writer's calls
@@ -151,22 +152,22 @@ class StepSender:
 
     def seal_if_free(self, extent: Extent, wait_s: float = 0) -> bool:
         """Seals if there is room. Returns False if another thread has the lock for `wait_s`."""
-        if not self._lock.acquire(timeout=wait_s):
-            return False
         try:
+            if not self._lock.acquire(timeout=wait_s):
+                return False
             recorder = self.recorder
             if not recorder or self._is_busy or self.guard.failure or self.guard.is_closed:
                 return True
             must_wait = extent is Extent.COMPLETE and recorder.is_in_doubt()
             if self._backlog.has_room() and not must_wait:
-                self.seal_now(extent)
+                self._run_busy(self._seal, extent)
+            return True
         finally:
-            self._lock.release()
-        return True
-
-    def seal_now(self, extent: Extent) -> None:
-        """For the lock's holder."""
-        self._run_busy(self._seal, extent)
+            # Ctrl-C may come just after `acquire`, so only the lock itself knows who holds it.
+            try:  # noqa: SIM105 - `suppress` is Python code, which Ctrl-C could stop in
+                self._lock.release()
+            except RuntimeError:
+                pass
 
     # The guard's calls
 
@@ -180,7 +181,7 @@ class StepSender:
                 if urgency is Urgency.LAST or self.guard.is_closing:
                     self._run_busy(self._seal_last_steps)
                 else:
-                    self.seal_now(Extent.FLUSH)
+                    self._run_busy(self._seal, Extent.FLUSH)
         self.writer.wait_for_unsettled(urgency, deadline)
 
     def discard_held(self, deadline: Deadline) -> None:
@@ -234,14 +235,16 @@ class StepSender:
 
     def _seal_pending_items(self) -> None:
         """Items that draws already count must not change, as a cut or a refusal would make them."""
-        if self.writer.pending_priorities:
-            self._seal(Extent.COMPLETE)
+        if self.writer.pending_items:
+            self._seal(Extent.SETTLED)
             self.writer.start()
 
     def _seal(self, extent: Extent) -> None:
         if recorder := self.recorder:
-            if extent is Extent.SETTLED and self.writer.pending_priorities:
-                extent = Extent.COMPLETE
+            # Every pending item must go, and those may include the one that ends on the last step.
+            if extent is Extent.SETTLED and self.writer.pending_items:
+                if self.writer.pending_steps == recorder.log.total:
+                    extent = Extent.COMPLETE
             sealed = recorder.seal(extent)
             self.guard.check_connected()  # a signal handler's close() may have sent these steps
             self.is_due = True

@@ -112,15 +112,15 @@ class StepLog:
         """False only if it has no complete item."""
         return self._counts[_FRESH] > 0 or self._has_cut or self._kept_items
 
-    def count_plain_items(self) -> int | None:
-        """One environment's complete items, or None unless they surely have no priority.
+    def count_plain_items(self, total: int) -> int | None:
+        """One environment's complete items after `total` steps; None if any may have a priority.
 
         It is a quick way to the length of `Steps.finished`, which reads each row only once.
         """
-        if self._plain_count is None or self._has_cut or self._kept_items:
+        if self._plain_count is None:
             return None
         start, items = self._plain_count
-        stop = self._counts[_STEPS]
+        stop = self._kept_steps + total - self.sealed_steps
         length, period, _ = self.window
         rows = _ONE_STEP.iter_unpack(self._step_bytes[start * STEP.itemsize : stop * STEP.itemsize])
         for at, row in enumerate(rows, start):
@@ -131,8 +131,10 @@ class StepLog:
             # A step completes the item that ends on it, and an episode's last also any later ones.
             first = time + 1 - length
             last = time if terminated or truncated else first
-            if at >= self._kept_steps and env >= 0 and last >= 0:
+            if at >= self._kept_steps - 1 and env >= 0 and last >= 0:
                 items += last // period - (max(first, 0) - 1) // period
+                if at < self._kept_steps and first >= 0 and self._steps["is_sent"][at + 1 - length]:
+                    items -= 1
         self._plain_count = (stop, items)
         return items
 
@@ -274,9 +276,14 @@ class StepLog:
         """Ends the open episodes of these environments, as truncated."""
         last = self._last_step[envs]
         last = last[last != _NO_STEP]
-        self._has_cut |= len(last) > 0
+        if len(last):
+            self._has_cut = True
+            self._plain_count = (0, 0)
         self._steps["truncated"][last] = True
         self._last_step[envs] = _NO_STEP
+
+    def has_open_episode(self) -> bool:
+        return bool((self._last_step != _NO_STEP).any())
 
     def cut_all(self) -> None:
         self.cut(np.arange(len(self._time)))
@@ -299,14 +306,14 @@ class StepLog:
         changed = np.flatnonzero(first_end < len(logged))
         logged["env"][places[~is_kept]] = -1
         self._last_step[changed] = last_kept[changed]
-        self._plain_count = None
+        self._plain_count = (0, 0)
         self.cut(changed)
 
     def discard_lone_steps(self, envs: Ints) -> None:
         """The open episodes of these environments, which have one step each, give no item."""
         self._steps["env"][self._last_step[envs]] = -1
         self._last_step[envs] = _NO_STEP
-        self._plain_count = None
+        self._plain_count = (0, 0)
 
     def steps(self) -> Iterator[Steps]:
         """All of them, in groups of whole environments that are small enough to stay in cache."""

@@ -35,8 +35,10 @@ class Writer(abc.ABC):
         self.backlog = Backlog(backend.view)
         self.deadlock_check = backend.deadlock_check("adds")
         self.refused_schema: Schema | None = None  # of an actor's steps, by the table
-        # Of the actor's next items, which draws count before they are stored. See open_tail.py.
-        self.pending_priorities: list[float] = []
+        # The actor's next items that the table counts before they are stored (see open_tail.py),
+        # and all the steps that the actor had taken by then.
+        self.pending_items = 0
+        self.pending_steps = 0
         self._backend = backend
         self._guard = backend.guard
         self._sender = sender

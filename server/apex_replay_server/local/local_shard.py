@@ -16,7 +16,7 @@ from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, Unavailable
-from apex_replay_core.in_process import BatchSpec, DirectDraw, StoredItems
+from apex_replay_core.in_process import BatchSpec, DirectDraw, PendingRows
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.plan import ShardPlan, TablePlan
 from apex_replay_server.local.save_schedule import SaveSchedule
@@ -59,7 +59,7 @@ class LocalShard:
 
     def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
         try:
-            return self._lock.call(self._shard.describe, request)
+            return self._call(None, self._shard.describe, request)
         except NotFound as error:  # a client makes this call first
             raise InvalidInput(str(error).replace("this service", "this Local")) from None
 
@@ -112,11 +112,12 @@ class LocalShard:
         blocks: Sequence[Block],
         priorities: Floats,
         are_final: bool,
+        are_pending: bool,
     ) -> int | None:
         has_priority = ~np.isnan(priorities)
         given = np.where(has_priority, priorities, 0.0)
         new = Incoming(blocks, given, has_priority, None, are_final, are_blocks_trusted=True)
-        return self._run(table, inserts.append(self._shard, table, schema, new))
+        return self._run(table, inserts.append(self._shard, table, schema, new, are_pending))
 
     def is_visible(self, table: str, last_key: int) -> bool:
         return self._lock.call_briefly(
@@ -126,8 +127,21 @@ class LocalShard:
     def settings(self, table: str) -> pb.TableSettings:
         return self._lock.call_briefly(self._shard.table, table).table.settings
 
-    def locate(self, table: str, keys: Ints) -> Sequence[StoredItems]:
-        return self._lock.call_briefly(lambda: self._shard.table(table).table.get(keys).groups())
+    def add_pending(self, table: str, count: int, given: Floats | None) -> bool:
+        if served := self._in_memory.get(table):
+            return self._lock.call_briefly(served.table.pending_items.add, count, given)
+        return False
+
+    def draw_with_pending(
+        self, table: str, spec: BatchSpec
+    ) -> tuple[DirectDraw, PendingRows | None] | None:
+        if served := self._in_memory.get(table):
+            return self._lock.call_briefly(draws.draw_with_pending, served, spec)
+        return None
+
+    def drop_pending(self, table: str) -> None:
+        if served := self._in_memory.get(table):
+            self._lock.call(served.table.pending_items.drop)
 
     def draw(self, table: str, spec: BatchSpec) -> DirectDraw | None:
         drawn = None
@@ -227,6 +241,9 @@ class LocalShard:
         """Runs a function under the lock, and then any save that is due."""
 
         def call() -> Result:
+            # Those of every table, since a change of one may evict items of another.
+            for served in self._in_memory.values():
+                served.table.pending_items.set_aside()
             try:
                 result = function(*arguments)
             except InvalidInput:

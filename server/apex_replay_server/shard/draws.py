@@ -10,7 +10,7 @@ from apex_replay_core import windows
 from apex_replay_core.arrays import Bools, Floats, Ints, from_bytes
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, Unavailable
-from apex_replay_core.in_process import BatchSpec, DirectDraw
+from apex_replay_core.in_process import BatchSpec, DirectDraw, PendingRows
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard.operation import Lane, OnDisk, Operation, Stalled
 from apex_replay_server.shard.reads import keys_in
@@ -185,6 +185,15 @@ def draw_batch(served: ServedTable, spec: BatchSpec, may_evict: bool) -> DirectD
     if batch:
         served.reader_waited_at = -math.inf
     return batch
+
+
+def draw_with_pending(
+    served: ServedTable, spec: BatchSpec
+) -> tuple[DirectDraw, PendingRows | None] | None:
+    """`draw_batch`, from the stored items and the pending ones."""
+    if found := served.table.pending_items.draw(spec, served.clock.wall()):
+        served.reader_waited_at = -math.inf
+    return found
 
 
 def _check_draw(served: ServedTable, wanted: Wanted) -> None:

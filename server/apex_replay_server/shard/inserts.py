@@ -111,12 +111,18 @@ def insert(shard: Shard, insert: Insert) -> Operation[pb.InsertResponse]:
     return response
 
 
-def append(shard: Shard, table: str, schema: Schema, new: Incoming) -> Operation[int | None]:
+def append(
+    shard: Shard, table: str, schema: Schema, new: Incoming, are_pending: bool
+) -> Operation[int | None]:
     """An insert with no messages, for a writer that never sends the same items again.
 
-    Returns the first key, or None if a queue has no room.
+    Returns the first key; or None if a queue has no room, or if other items are pending.
     """
     served = shard.table(table)
+    if are_pending:
+        new = served.table.pending_items.take(new)
+    elif len(served.table.pending_items):  # they have been promised the next keys
+        return None
     if schema is not served.table.schema:
         served.table.register(schema)
     if not served.table.has_room():

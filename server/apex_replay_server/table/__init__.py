@@ -8,6 +8,7 @@ The rest of the server uses these, and none of their names that start with an un
     option_change.py  takes a table to other options
     saving.py         takes its contents out for a disk, and puts them back
     budget.py         shares a shard's memory among its tables
+    pending_items.py  items that a Local draws from before they are stored
 
 Those modules share a table's `_parts` and `_bytes`. parts.py keeps the parts in step, and each of
 them also works alone:

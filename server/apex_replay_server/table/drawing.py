@@ -6,7 +6,7 @@ With one seed, both ways give the same batches.
 import numpy as np
 
 from apex_replay_core import windows
-from apex_replay_core.arrays import Ints
+from apex_replay_core.arrays import Floats, Ints
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.in_process import BatchSpec, DirectDraw
 from apex_replay_server.table import kernels
@@ -88,8 +88,23 @@ def as_batch(parts: Parts, view: View, found: Found, spec: BatchSpec) -> DirectD
 def draw_by_kernel(parts: Parts, view: View, spec: BatchSpec, now_s: float) -> DirectDraw:
     """`draw_from` and `as_batch` in one, for a draw by mass, with replacement, from memory."""
     assert parts.schema is not None
-    size, normalize, stratified, _, window = spec
-    least = _LOWEST_IN_BATCH if normalize == "batch" else _least_probability(view, normalize)
+    window = spec[4]
+    keys, values, places, layouts = run_kernel(parts, view, spec, now_s)
+    if not window:
+        return keys, values, parts.store.groups(places, layouts), parts.schema, None
+    steps = _window_steps(parts, parts.index.numbers_of(keys), window)
+    schema = windows.schema_of(parts.schema, window)
+    return keys, values, cut(steps, plain=False), schema, steps.keys
+
+
+def run_kernel(
+    parts: Parts, view: View, spec: BatchSpec, now_s: float, pending_items: int = 0
+) -> tuple[Ints, Floats, Ints, Ints]:
+    """Draws a batch and counts its items. The results are the `out` of the kernel `draw_batch`."""
+    size, normalize, stratified, _, _ = spec
+    least = _LOWEST_IN_BATCH
+    if normalize != "batch":
+        least = _least_probability(view, normalize, pending_items)
     keys = np.empty(size, np.int64)
     values = np.empty((3, size))
     places = np.empty((size, PLACE_COLUMNS), np.int64)
@@ -104,18 +119,14 @@ def draw_by_kernel(parts: Parts, view: View, spec: BatchSpec, now_s: float) -> D
         (keys, values, places, layouts),
     )
     parts.counters.count_drawn(size, age_us)
-    if not window:
-        return keys, values, parts.store.groups(places, layouts), parts.schema, None
-    steps = _window_steps(parts, parts.index.numbers_of(keys), window)
-    schema = windows.schema_of(parts.schema, window)
-    return keys, values, cut(steps, plain=False), schema, steps.keys
+    return keys, values, places, layouts
 
 
-def _least_probability(view: View, normalize: str) -> float:
+def _least_probability(view: View, normalize: str, pending_items: int = 0) -> float:
     """The probability whose weight is 1, under "memory" and "none"."""
     if normalize == "memory":
         return view.tree.min_mass / view.tree.mass
-    return 1 / view.size
+    return 1 / (view.size + pending_items)
 
 
 def _window_steps(parts: Parts, numbers: Ints, window: windows.Window) -> WindowSteps:

@@ -77,6 +77,16 @@ class Index:
             return np.arange(runs[0].start, runs[0].stop)
         return np.concatenate([np.arange(run.start, run.stop) for run in runs])
 
+    def prepare_next_slots(self, start: int, stop: int) -> Ints:
+        """The slots of items to come, 0 being the next. Kernels find the newest block there."""
+        end = self.span.stop % self.slot_count
+        slots = np.arange(end + start, end + stop)
+        if end + stop > self.slot_count:
+            slots %= self.slot_count
+        blocks = self._blocks.values
+        blocks[slots] = blocks[end - 1]
+        return slots
+
     def remove(self, numbers: range) -> None:
         """The numbers must be the start of the span, as `oldest` gives it."""
         assert numbers == self.span[: len(numbers)]
@@ -146,8 +156,9 @@ class Index:
     def for_kernels(self) -> tuple[int, Ints, Array]:
         return self.span.start, self.numbering.jumps, self._blocks.values
 
-    def live_for_kernels(self) -> tuple[Ints, int, int, int]:
-        return self.numbering.jumps, self.span.start, self.span.stop, self.slot_count
+    def live_for_kernels(self, pending_items: int = 0) -> tuple[Ints, int, int, int]:
+        span = self.span
+        return self.numbering.jumps, span.start, span.stop + pending_items, self.slot_count
 
     def live_slots(self, keys: Ints) -> tuple[Ints, int]:
         """The slot of each key, or -1 if its item is not live; and the number that are."""

@@ -21,6 +21,7 @@ from apex_replay_server.table.byte_limits import ByteLimits
 from apex_replay_server.table.evictors import Evictor, Oldest
 from apex_replay_server.table.items import Draw, Found, Incoming, Priorities, Wanted
 from apex_replay_server.table.parts import TERMINAL, Parts, terminated_field
+from apex_replay_server.table.pending_items import PendingItems
 from apex_replay_server.table.store.log_index import LogIndex
 from apex_replay_server.table.store.log_view import LogFile, ReadRanges
 from apex_replay_server.table.table_options import ShardPosition, TableOptions
@@ -43,6 +44,7 @@ class Table:
         self._own_shard = range(shard.index, shard.index + 1)
         self._parts = Parts(options, shard, first_serial, rng, self._new_evictor())
         self._bytes = ByteLimits(self._parts)
+        self.pending_items = PendingItems(self._parts)  # only a Local has any
         self._note_options()
 
     def _new_evictor(self) -> Evictor | None:
@@ -58,6 +60,7 @@ class Table:
         self.is_safe_to_interrupt = (
             kernels.IN_USE == "c" and sampler.draws_by_mass and not sampler.needs_upkeep
         )
+        self.pending_items.note_options()
         self._fixed_stats = pb.Stats(
             shard_index=self.shard.index,
             settings_id=settings_ids.of(self.settings),
@@ -237,7 +240,7 @@ class Table:
         index = parts.index
         slots = np.empty(item_keys.size, np.int64)
         priorities = np.empty(item_keys.size)
-        live = index.live_for_kernels()
+        live = index.live_for_kernels(self.pending_items.in_tree)
         rule = (parts.epsilon, views.clip, limits.PRIORITY)
         if not kernels.active.read_updates(item_keys, td_errors, live, rule, slots, priorities):
             return False
@@ -306,6 +309,8 @@ class Table:
                 return None
             view = parts.views.view_for(window)
         if len(parts.index) < parts.min_size or (not may_evict and counters.is_trim_due(1)):
+            return None
+        if self.pending_items.in_tree:  # they must be set aside first
             return None
         if counters.ratio and not counters.allows_batch(parts.index.span.stop, size):
             return None

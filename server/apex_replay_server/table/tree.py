@@ -3,7 +3,8 @@
 Its sums cannot drift: a parent is always recomputed from its children, never adjusted.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -69,6 +70,11 @@ class Tree:
         kernels.active.tree_set(
             self._sums, self._mins, self._maxs, self._starts, slots, masses, priorities
         )
+
+    def prepared_set(self, slots: Ints, masses: Floats, priorities: Floats) -> Callable[[], None]:
+        """`set`, for later. With the C kernels, calling the result runs no Python code."""
+        arrays = (self._sums, self._mins, self._maxs, self._starts)
+        return functools.partial(kernels.active.tree_set, *arrays, slots, masses, priorities)
 
     def resized(self, slots: int, old: Sequence[range], new: Sequence[range]) -> "Tree":
         """A tree with so many slots, whose `new` ones have the values of these `old` ones."""

@@ -12,6 +12,7 @@ import pytest
 import apex_replay as ar
 from apex_replay._recording import kernels, recorder
 from apex_replay._recording.kernels import twin
+from apex_replay._recording.step_sender import StepSender
 from apex_replay_server import Local
 from reference import Step, assert_stored, sequences, transitions
 from support import contents, eventually, sealing_every
@@ -28,11 +29,20 @@ ACTORS = {
 KINDS = ["Actor", *(pytest.param(kind, marks=pytest.mark.slow) for kind in list(ACTORS)[1:])]
 
 
-@pytest.fixture(params=["C", pytest.param("Python", marks=pytest.mark.slow)])
-def replay(request):
-    """A table for an actor whose steps take that path."""
-    adder = kernels.active.adder if request.param == "C" else twin.adder
-    with mock.patch.object(kernels.active, "adder", adder), Local() as replay:
+PATHS = ["C", pytest.param("Python", marks=pytest.mark.slow)]
+# Reads leave the actor's log nearly empty, so the check has fewer steps to go by.
+also_read_at_every_step = pytest.mark.parametrize("replay", [*PATHS, "read"], indirect=True)
+
+
+@pytest.fixture(params=PATHS)
+def replay(request, monkeypatch):
+    """A table for an actor whose steps take that path, or one that is read after every step."""
+    if request.param == "Python":
+        monkeypatch.setattr(kernels.active, "adder", twin.adder)
+    with Local() as replay:
+        if request.param == "read":
+            add, client = StepSender.add, ar.Client(replay)
+            monkeypatch.setattr(StepSender, "add", lambda *step: (add(*step), client.info()))
         yield replay
 
 
@@ -148,6 +158,7 @@ UNDECLARED = {  # an environment, its wrapper, and how the loop differs
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("case", UNDECLARED)
+@also_read_at_every_step
 def test_a_single_environment_that_resets_itself_is_refused(replay, case, kind):
     make, wrapper, loop = UNDECLARED[case]
     env = wrapper(tape := Tape(make()))
@@ -204,6 +215,7 @@ def test_right_steps_that_look_like_that_are_stored(replay, case, with_info):
     assert_stored(replay, [tape.steps], transitions, 3, 0.9)
 
 
+@also_read_at_every_step
 def test_a_reset_may_land_on_the_last_observation_by_chance(replay):
     steps, coincidences = [], 0
     for seed in range(25):
@@ -217,6 +229,7 @@ def test_a_reset_may_land_on_the_last_observation_by_chance(replay):
 
 
 @pytest.mark.parametrize("form", [int, as_array])
+@also_read_at_every_step
 def test_a_stream_may_be_cut_into_episodes_with_no_reset(replay, form):
     with ar.Actor(replay, gamma=0.9) as actor:
         observations, steps = list(map(form, range(201))), []
@@ -228,6 +241,7 @@ def test_a_stream_may_be_cut_into_episodes_with_no_reset(replay, form):
 
 @pytest.mark.parametrize("flushes", [False, True])
 @pytest.mark.parametrize("name", ["Pendulum-v1", "MountainCar-v0"])
+@also_read_at_every_step
 def test_a_caller_may_truncate_a_world_that_goes_on(replay, name, flushes):
     env, steps = gym.make(name, max_episode_steps=10**6), []
     env.action_space.seed(0)
@@ -330,6 +344,7 @@ def vector(make, mode):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("mode", ["next_step", "disabled"])
 @pytest.mark.parametrize("case", WITHOUT_INFO)
+@also_read_at_every_step
 def test_a_same_step_vector_in_another_mode_is_refused_without_info(replay, case, mode, kind):
     env = vector(WITHOUT_INFO[case], "SameStep")
     with sealing_every(3), ACTORS[kind](replay, num_envs=2, autoreset=mode) as actor:
@@ -363,6 +378,7 @@ def test_for_env_with_no_mode_given_takes_the_declared_one(replay):
 
 @pytest.mark.parametrize("envs", [None, 3])
 @pytest.mark.parametrize("kind", KINDS)
+@also_read_at_every_step
 def test_obs_that_never_follows_next_obs_is_refused(replay, kind, envs):
     options = {"num_envs": envs, "autoreset": "next_step"} if envs else {}
 
@@ -389,6 +405,7 @@ def test_steps_that_follow_nothing_may_be_right(replay, way):
 
 
 @pytest.mark.parametrize("envs", [None, 2])
+@also_read_at_every_step
 def test_a_first_step_whose_obs_was_overwritten_is_not_stored(replay, envs):
     buffer = np.zeros((envs, 3) if envs else 3)
     with ar.StepActor(replay, num_envs=envs, autoreset="disabled") as actor:

@@ -41,4 +41,4 @@ def test_a_table_hands_out_none_of_its_parts(sampler):
     table = Driver(sampler=sampler).table
     kinds = {type(getattr(table, name)) for name in dir(table) if not name.startswith("_")}
     own = {kind.__name__ for kind in kinds if kind.__module__.startswith(PACKAGE)}
-    assert own == {"ShardPosition", "TableOptions"}
+    assert own == {"PendingItems", "ShardPosition", "TableOptions"}
