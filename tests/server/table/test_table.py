@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from apex_replay_core.codec import blocks
 from apex_replay_core.errors import InvalidInput
 from apex_replay_server.table.items import Incoming
-from apex_replay_server.table.store import compaction, segments
+from apex_replay_server.table.store import compaction, segments, tail
 from apex_replay_server.table.table_options import ShardPosition
 from table_driver import Driver
 
@@ -141,6 +141,7 @@ def test_the_table_agrees_with_the_model(
 @pytest.mark.slow
 def test_memory_is_returned_over_many_turnovers(monkeypatch):
     monkeypatch.setattr(segments, "_MIN_SEGMENT_BYTES", 4096)
+    monkeypatch.setattr(tail, "_TOLERANCE", math.inf)  # so that no blocks are merged
     real, held = Driver(capacity=3000, hard_capacity=3000), []
     for start in range(0, 90_000, 10):
         real.insert(np.arange(start, start + 10), np.ones(10))
