@@ -17,6 +17,8 @@ from apex_replay_server.table.parts import Parts
 from apex_replay_server.table.views import View
 
 _LOWEST_IN_BATCH = -1.0  # as the kernel's `least`
+# NumPy's sum would add a third to the time of a small draw.
+_MOST_ADDED_IN_PYTHON = 256
 
 
 def check(parts: Parts, wanted: Wanted) -> None:
@@ -64,6 +66,17 @@ def draw_from(parts: Parts, view: View, wanted: Wanted) -> Found | None:
     if steps.located.log:
         return Found(*found[:4], read=with_windows, step_keys=steps.keys)
     return with_windows()
+
+
+def count_items(parts: Parts, found: Found, now_s: float) -> None:
+    """Counts drawn items and their ages. `draw_by_kernel` does that by itself."""
+    born_us = found.items.born_us
+    now_us = int(now_s * 1e6)
+    if len(born_us) <= _MOST_ADDED_IN_PYTHON:
+        total_age_us = len(born_us) * now_us - sum(born_us.tolist())
+    else:
+        total_age_us = (now_us - born_us).sum(dtype=np.float64).item()
+    parts.counters.count_drawn(len(born_us), total_age_us)
 
 
 def as_batch(parts: Parts, view: View, found: Found, spec: BatchSpec) -> DirectDraw:

@@ -278,7 +278,7 @@ class Table:
         view = parts.views.view_for(wanted.window)
         found = self._take(view, wanted)
         for part in found or ():
-            self._count_items(part, now_s)
+            drawing.count_items(parts, part, now_s)
         if found is not None and len(wanted.counts):
             moved = 0 if wanted.charged is None else sum(wanted.counts) - wanted.charged
             parts.counters.charge(moved, wanted.warm_up)
@@ -320,7 +320,7 @@ class Table:
             wanted = Wanted((size,), not stratified, not replace, window=window)
             if not (found := drawing.draw_from(parts, view, wanted)):
                 return None
-            self._count_items(found, now_s)
+            drawing.count_items(parts, found, now_s)
             batch = drawing.as_batch(parts, view, found, spec)
         if counters.ratio:
             counters.charge()
@@ -332,10 +332,6 @@ class Table:
             return []
         found = drawing.draw_from(self._parts, view, wanted)
         return [found] if found else None
-
-    def _count_items(self, found: Found, now_s: float) -> None:
-        total_age_us = float((now_s * 1e6 - found.items.born_us).sum())
-        self._parts.counters.count_drawn(len(found.keys), total_age_us)
 
     def _count_batches(self, batches: int) -> None:
         parts = self._parts
