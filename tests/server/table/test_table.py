@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from apex_replay_core.codec import blocks
 from apex_replay_core.errors import InvalidInput
-from apex_replay_server.table.items import Incoming
+from apex_replay_server.table.items import Incoming, Wanted
 from apex_replay_server.table.store import compaction, segments, tail
 from apex_replay_server.table.table_options import ShardPosition
 from table_driver import Driver
@@ -189,3 +189,11 @@ def test_large_trims_leave_exactly_the_live_mass_around_the_ring():
         stats = real.table.stats()
         live = range(stats.inserted - stats.size, stats.inserted)
         assert (stats.mass, stats.min_mass) == (sum(live) + len(live), live.start + 1)
+
+
+@pytest.mark.parametrize("size", [3, 1000])
+def test_the_ages_of_small_and_large_draws_add_up(size):
+    real = Driver()
+    real.insert(np.arange(5), np.ones(5))  # at the time 0
+    stats = real.table.draw(Wanted([size]), now_s=2.5).stats
+    assert (stats.sampled, stats.total_sample_age_s) == (size, 2.5 * size)
