@@ -1,6 +1,7 @@
 """Made-up episodes, and plain reconstructions of the windows that are cut from them."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 
@@ -90,7 +91,8 @@ def expected_window(window, part, t):
         dataclasses.replace(step, extras=(step.extras, np.float32(step.discount)))
         for step in part[start : t + window.length]
     ]
-    item = list(sequences(steps, window.length, max(t - start, 1), window.burn_in))[t > start][0]
+    made = sequences(steps, window.length, max(t - start, 1), window.burn_in)
+    item = next(itertools.islice(made, 1 if t > start else 0, None))[0]
     item["extras"], item["step_discount"] = item["extras"]
     return item
 
