@@ -109,14 +109,17 @@ def test_an_answer_of_several_responses_is_not_taken_for_the_next(client, addres
             assert (batch.row == rows[batch.id]).all()
 
 
-def test_two_requests_that_fail_together_raise_once(client, address, monkeypatch):
+def test_requests_that_fail_together_raise_once(client, address, monkeypatch):
     keys = client.insert({"id": np.arange(9)})
-    both_asked, has_raised, failed = threading.Barrier(2), threading.Event(), []
+    asked = []
+    has_raised = threading.Event()
 
-    def fail(_):
-        if both_asked.wait(20):
+    def fail(calls):
+        asked.append(calls)
+        if calls is asked[0]:
+            eventually(lambda: len(asked) > 1)
+        else:
             has_raised.wait(20)
-        failed.append(True)
         raise ar.InvalidInput("refused")
 
     monkeypatch.setattr(prefetcher, "_MIN_AHEAD", prefetcher._OVERLAP_AHEAD)
@@ -126,7 +129,7 @@ def test_two_requests_that_fail_together_raise_once(client, address, monkeypatch
             with pytest.raises(ar.InvalidInput, match="refused"):
                 learner.sample()
             has_raised.set()
-            eventually(lambda: len(failed) == 2 and not learner._feed._prefetcher.requests)
+            eventually(lambda: not learner._feed._prefetcher.requests)
         learner.update(keys, np.full(9, 2))
         learner.flush()
         assert client.info().mass == 18
