@@ -25,7 +25,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 # How long shards have to describe themselves after one has answered as a new run.
 _AFTER_RESTART_S = 1.0
 # How long a reader waits for the other shards, once one has taken other sampling options.
-_CHANGE_OF_LAW_S = 2.0
+_CHANGE_OF_OPTIONS_S = 2.0
 _RETRY_PAUSE_S = 0.05
 _CLOSE_S = 1.0
 
@@ -63,7 +63,7 @@ class Cluster(TableView[Link]):
         self._reference = pb.DescribeResponse()  # what every shard must agree with
         self._has_seen_all = False
         self._has_guessed_ports = False
-        self._law_changed_at = time.monotonic()
+        self._options_changed_at = time.monotonic()
         self._finding = threading.Lock()
         self._changed = Condition()
         guard.on_fork.append(self._take_new_name)
@@ -81,7 +81,7 @@ class Cluster(TableView[Link]):
         return links if self._has_seen_all or not self._has_guessed_ports else []
 
     def waits_for_law(self) -> bool:
-        is_recent = time.monotonic() < self._law_changed_at + _CHANGE_OF_LAW_S
+        is_recent = time.monotonic() < self._options_changed_at + _CHANGE_OF_OPTIONS_S
         return is_recent and has_several_laws(self.live())
 
     def obstacle(self, link: Link | None = None) -> ReplayError:
@@ -145,7 +145,7 @@ class Cluster(TableView[Link]):
     def note_stats(self, link: Link, stats: pb.Stats) -> None:
         if stats.instance_id == link.stats.instance_id:
             if stats.law_id != link.stats.law_id:
-                self._law_changed_at = time.monotonic()
+                self._options_changed_at = time.monotonic()
             link.stats = stats
             if stats.settings_id == link.description.stats.settings_id:
                 return
@@ -315,7 +315,7 @@ class Cluster(TableView[Link]):
             elif description.settings != link.description.settings:
                 self._reference = description
                 self.settings = description.settings
-                self._law_changed_at = time.monotonic()
+                self._options_changed_at = time.monotonic()
             link.note_description(description)
             self._note_job(link)
 
