@@ -100,9 +100,12 @@ class InProcessShard(Protocol):
         """
 
     def draw_with_pending(
-        self, table: str, spec: BatchSpec
+        self, table: str, spec: BatchSpec, count: int, given: Floats | None
     ) -> tuple[DirectDraw, PendingRows | None] | None:
-        """`draw`, whose caller fills in the rows of pending items. None if they must be stored."""
+        """`add_pending` and `draw`. The caller must fill in the rows that are pending items.
+
+        Returns None if they have to be appended first.
+        """
 
     def drop_pending(self, table: str) -> None:
         """For pending items that will never be appended."""

@@ -101,9 +101,9 @@ class OpenTail:
             self._shard.set_priorities(table, item_keys, td_errors)
 
     def _store_before_update(self, table: str) -> None:
-        """The items of a priority_fn have priorities of their own, so they can wait for a read."""
+        """The items of a priority_fn need no default priority, and an update frees no held ones."""
         for actor in self._actors.get(table, ()):
-            if actor.sender.recipe.priority_fn is None:
+            if not (actor.sender.recipe.priority_fn or actor.writer.backlog.progress.is_held):
                 actor.store(Extent.COMPLETE)
 
 
@@ -126,6 +126,8 @@ class _ActorTail:
             and sender.recipe.priority_fn is None
             and not sender.recorder.schema.variable
         )
+        self._table_has_room = False  # for pending items, after the last draw that stored some
+        self._given: Floats | None = None  # their own priorities, if any may have one
         self._added_steps = 0  # the actor's steps when the table last got pending items
 
     def store(self, extent: Extent) -> None:
@@ -136,11 +138,13 @@ class _ActorTail:
             return
         try:
             self.writer.start()  # which may make room
+            submitted = self.writer.backlog.submitted
             # A priority_fn may be waiting for this thread, and no item is complete before it ends.
             while must_seal and not self._recorder.is_in_priority_fn:
                 if self.sender.seal_if_free(extent, _LOCK_WAIT_S):
                     break
-            self.writer.start()
+            if self.writer.backlog.submitted != submitted:
+                self.writer.start()
         except ReplayError:
             if not self.sender.guard.is_closed:  # otherwise its close() has dealt with its steps
                 raise
@@ -151,54 +155,41 @@ class _ActorTail:
             return True
         if not self._log.may_hold_items():
             return self.writer.backlog.is_empty()
-        return self._may_pend() and bool(self.sender.run_if_idle(self._add_pending))
+        may_pend = self._table_has_room and not self._shard.is_mid_call()
+        return may_pend and bool(self.sender.run_if_idle(self._add_pending))
 
     def draw(self, spec: BatchSpec) -> DirectDraw | None:
-        if self._log.may_hold_items():
-            if self._may_pend() and (drawn := self.sender.run_if_idle(self._draw, spec)):
+        _, _, _, replace, window = spec
+        if self._has_one_stream and replace and not window and self._log.may_hold_items():
+            may_pend = self._table_has_room and not self._shard.is_mid_call()
+            if may_pend and (drawn := self.sender.run_if_idle(self._draw, spec)):
                 return drawn
             self.store(Extent.COMPLETE)
-        elif not self.writer.backlog.is_empty():
-            self.store(Extent.COMPLETE)
+            drawn = self._shard.draw(self._table, spec)
+            if not self.writer.pending_items:
+                self._table_has_room = self._shard.add_pending(self._table, 0, None)
+            return drawn
+        self.store(Extent.COMPLETE)
         return self._shard.draw(self._table, spec)
 
-    def _may_pend(self) -> bool:
-        return self._has_one_stream and not self._shard.is_mid_call()
-
     def _add_pending(self) -> bool:
-        """Makes every complete item pending, or else returns False."""
         writer = self.writer
-        recorder = self._recorder
-        steps = self._log.total  # the actor's thread may be adding more
-        if not writer.backlog.is_empty():
-            return False
-        # Doubt begins only in a step before which the pending items are stored.
-        if not writer.pending_items and (recorder.is_in_doubt() or not self.sender.recorder):
-            return False
-        if writer.pending_items and steps == self._added_steps:
+        if self._count() and self._shard.add_pending(
+            self._table, writer.pending_items, self._given
+        ):
+            self._added_steps = writer.pending_steps
             return True
-        given = None
-        if (count := self._log.count_plain_items(steps)) is None:
-            self.sender.guard.permit.withdraw()
-            steps = self._log.total
-            given = recorder.complete_priorities()
-            count = len(given)
-        # The writer is told first, so that after Ctrl-C it knows of all that the table may have.
-        before = (writer.pending_items, writer.pending_steps)
-        writer.pending_items = count
-        writer.pending_steps = steps
-        if not self._shard.add_pending(self._table, count, given):
-            writer.pending_items, writer.pending_steps = before
-            return False
-        self._added_steps = steps
-        return True
+        return False
 
     def _draw(self, spec: BatchSpec) -> DirectDraw | None:
         """Returns None if the complete items have to be stored first."""
-        if not (
-            self._add_pending() and (found := self._shard.draw_with_pending(self._table, spec))
-        ):
+        writer = self.writer
+        if not self._count():
             return None
+        found = self._shard.draw_with_pending(self._table, spec, writer.pending_items, self._given)
+        if not found:
+            return None
+        self._added_steps = writer.pending_steps
         drawn, landed = found
         if landed is None:
             return drawn
@@ -208,6 +199,31 @@ class _ActorTail:
         item_keys, values, groups, schema, step_keys = drawn
         pending = _RowsOfBatch(rows, self._recorder.complete_items(positions))
         return item_keys, values, [*groups, pending], schema, step_keys
+
+    def _count(self) -> bool:
+        """Makes every complete item a pending one of the writer, or else returns False.
+
+        The table is told next. If it refuses them, the caller stores them at once.
+        """
+        writer = self.writer
+        steps = self._log.total  # the actor's thread may be adding more
+        if not writer.backlog.is_empty():
+            return False
+        if not writer.pending_items:
+            # Doubt begins only in a step before which the pending items are stored.
+            if self._recorder.is_in_doubt() or self._recorder is not self.sender.recorder:
+                return False
+        elif steps == self._added_steps:
+            return True
+        self._given = None
+        if (count := self._log.count_plain_items(steps)) is None:
+            self.sender.guard.permit.withdraw()
+            steps = self._log.total
+            self._given = self._recorder.complete_priorities()
+            count = len(self._given)
+        writer.pending_items = count
+        writer.pending_steps = steps
+        return True
 
 
 class _RowsOfBatch(NamedTuple):

@@ -64,6 +64,8 @@ class LocalWriter(Writer):
             if not self.backlog.progress.disk_problem:
                 log.warning("%s", disk_problem)
         is_held = bool(self._waiting) and not disk_problem
+        if is_held and not self.backlog.progress.is_held:
+            self._poll(writer_waits=True)
         self.backlog.progress = self.backlog.progress._replace(
             is_held=is_held, disk_problem=disk_problem
         )
@@ -97,7 +99,6 @@ class LocalWriter(Writer):
                 block.error = error
                 return True
         if not (self._appended_key and self._is_visible(block)):
-            self._poll(writer_waits=True)
             return False
         block.first_key = self._appended_key
         return True
@@ -137,11 +138,8 @@ class LocalWriter(Writer):
         view = self.backlog.view
         if block.skips_ratio or not (view.settings.samples_per_insert and self.backlog.keeps_ratio):
             return True
-        self._poll(writer_waits=False)
-        if pacing.may_insert(view.settings, view.totals(view.shards), block.items):
-            return True
-        self._poll(writer_waits=True)
-        return False
+        self._poll(writer_waits=self.backlog.progress.is_held)
+        return pacing.may_insert(view.settings, view.totals(view.shards), block.items)
 
     def _poll(self, writer_waits: bool) -> None:
         """Refreshes the table's counts. A writer that waits shows in `info`."""

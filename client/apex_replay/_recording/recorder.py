@@ -33,7 +33,7 @@ from apex_replay._values.variable import check_typed, decode
 from apex_replay._values.warn_once import Warn, never_warn
 from apex_replay_core import limits
 from apex_replay_core.arrays import Array, Bytes, Floats, Ints, byte_rows, keep_freed_memory
-from apex_replay_core.codec.encoder import Column, Encoder, arrays_of, rows_of
+from apex_replay_core.codec.encoder import Column, Encoder, Pick, arrays_of, rows_of
 from apex_replay_core.codec.nest import ARRAY, Nest, dict_nest
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
@@ -42,6 +42,8 @@ _LARGE_LOG_BYTES = 8 << 20
 _SEAL_VALUE_BYTES = 32 << 20  # of variable fields
 # A larger step is copied with the GIL released, and so under the actor's lock.
 _MAX_UNLOCKED_BYTES = 1 << 19
+# It is quicker to copy so many bytes of items once, than to pick a few out of the log each time.
+_MAX_COPIED_BYTES = 1 << 17
 # Steps that may turn out to be false wait so much longer: for one more step, or for some episodes.
 _NEXT_STEP_WAIT_S = 0.5
 _DOUBTFUL_WAIT_S = 3.0
@@ -349,12 +351,19 @@ class Recorder:
     def complete_items(self, positions: Ints) -> list[Array]:
         """Each field of some of one environment's complete items, 0 being the oldest."""
         count, columns = self._complete
-        if positions.max() >= count:
+        if max(positions.tolist()) >= count:
             (steps,) = self.log.steps()
             starts = steps.finished(Extent.COMPLETE)
             columns = self._columns_of(self._maker.items(steps, starts, list(self._carried_names)))
+            if len(starts) * self.schema.item_bytes <= _MAX_COPIED_BYTES:
+                columns = [arrays_of(column) for column in columns]
             self._complete = (len(starts), columns)
-        return [arrays_of(rows_of(column, positions)) for column in columns]
+        return [
+            arrays_of(rows_of(column, positions))
+            if isinstance(column, Pick)
+            else column.take(positions, axis=0)
+            for column in columns
+        ]
 
     def _columns_of(self, items: Items) -> list[Column]:
         columns = [column for name in self.schema.nest.names for column in items.fields[str(name)]]

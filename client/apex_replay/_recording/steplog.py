@@ -27,7 +27,10 @@ from apex_replay_core.arrays import Array, Bools, Bytes, Floats, Ints
 from apex_replay_core.codec import kernels as block_kernels
 from apex_replay_core.codec.nest import ARRAY, Nest, Path
 
+# A row of STEP.
 _ONE_STEP = struct.Struct("<6dq3i3?x")
+# Of those, only the priority, the best Q, the time, the environment and the two ends.
+_COUNTED = struct.Struct("<8xd16xd8xqi8x??2x")
 _GROUP_STEPS = 15_000  # two blocks of small items
 _NO_STEP = -1
 _MAX_STACKED_FRAMES = 32
@@ -122,9 +125,9 @@ class StepLog:
         start, items = self._plain_count
         stop = self._kept_steps + total - self.sealed_steps
         length, period, _ = self.window
-        rows = _ONE_STEP.iter_unpack(self._step_bytes[start * STEP.itemsize : stop * STEP.itemsize])
-        for at, row in enumerate(rows, start):
-            _, priority, _, _, q_best, _, time, env, _, _, terminated, truncated, _ = row
+        for at in range(start, stop):
+            row = _COUNTED.unpack_from(self._step_bytes, at * _COUNTED.size)
+            priority, q_best, time, env, terminated, truncated = row
             if not (math.isnan(priority) and math.isnan(q_best)):
                 self._plain_count = None
                 return None

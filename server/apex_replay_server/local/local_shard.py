@@ -133,10 +133,10 @@ class LocalShard:
         return False
 
     def draw_with_pending(
-        self, table: str, spec: BatchSpec
+        self, table: str, spec: BatchSpec, count: int, given: Floats | None
     ) -> tuple[DirectDraw, PendingRows | None] | None:
         if served := self._in_memory.get(table):
-            return self._lock.call_briefly(draws.draw_with_pending, served, spec)
+            return self._lock.call_briefly(draws.draw_with_pending, served, spec, count, given)
         return None
 
     def drop_pending(self, table: str) -> None:

@@ -188,10 +188,10 @@ def draw_batch(served: ServedTable, spec: BatchSpec, may_evict: bool) -> DirectD
 
 
 def draw_with_pending(
-    served: ServedTable, spec: BatchSpec
+    served: ServedTable, spec: BatchSpec, count: int, given: Floats | None
 ) -> tuple[DirectDraw, PendingRows | None] | None:
-    """`draw_batch`, from the stored items and the pending ones."""
-    if found := served.table.pending_items.draw(spec, served.clock.wall()):
+    """`draw_batch`, from the stored items and `count` pending ones."""
+    if found := served.table.pending_items.draw(spec, count, given, served.clock.wall()):
         served.reader_waited_at = -math.inf
     return found
 

@@ -77,11 +77,11 @@ class Index:
             return np.arange(runs[0].start, runs[0].stop)
         return np.concatenate([np.arange(run.start, run.stop) for run in runs])
 
-    def prepare_next_slots(self, start: int, stop: int) -> Ints:
-        """The slots of items to come, 0 being the next. Kernels find the newest block there."""
+    def prepare_next_slots(self, count: int) -> Ints:
+        """The slots that `add` will give next. Until then, kernels find the newest block there."""
         end = self.span.stop % self.slot_count
-        slots = np.arange(end + start, end + stop)
-        if end + stop > self.slot_count:
+        slots = np.arange(end, end + count)
+        if end + count > self.slot_count:
             slots %= self.slot_count
         blocks = self._blocks.values
         blocks[slots] = blocks[end - 1]

@@ -8,10 +8,12 @@ Only `add`, `draw` and `Table.try_update` expect those leaves. Call `set_aside` 
 else, and insert nothing but the pending items until they have been taken.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from apex_replay_core import keys
-from apex_replay_core.arrays import Floats
+from apex_replay_core.arrays import Floats, Ints
 from apex_replay_core.in_process import BatchSpec, DirectDraw, PendingRows
 from apex_replay_server.table import drawing, kernels
 from apex_replay_server.table.items import Incoming
@@ -20,7 +22,16 @@ from apex_replay_server.table.samplers.sampler import Proportional, Uniform
 
 # Another sampler may keep state when it gives out masses, so it must be asked once for each item.
 _STATELESS_SAMPLERS = (Proportional, Uniform)
+_MAX_ITEMS = 512
 _NONE = np.zeros(0)
+
+
+class _Room(NamedTuple):
+    """Where pending items go. It holds until the table changes."""
+
+    slots: Ints  # of the next inserts, as far as those would evict and move nothing
+    first_key: int
+    place: Ints  # of the newest stored item, which stands in for them in a batch
 
 
 class PendingItems:
@@ -30,75 +41,74 @@ class PendingItems:
         self.in_tree = 0  # all of them, or else none
         self._aside = _NONE  # their priorities, while they are not in the tree
         self._parts = parts
-        self.note_options()
+        self._room: _Room | None = None
+        self._defaults = (_NONE, _NONE)  # the last priorities and masses of items that had none
 
     def __len__(self) -> int:
         return self.in_tree + len(self._aside)
-
-    def note_options(self) -> None:
-        parts = self._parts
-        self._hard_capacity = parts.options.settings.hard_capacity
-        self._is_possible = (
-            kernels.IN_USE == "c"  # Ctrl-C could stop the NumPy kernels half way
-            and parts.evictor is not None
-            and type(parts.views.of_all.sampler) in _STATELESS_SAMPLERS
-            and not (parts.views.has_bias or parts.counters.ratio)
-        )
 
     def add(self, count: int, given: Floats | None) -> bool:
         """Makes it `count` items, in the tree. Returns False if they have to be stored instead.
 
         `given` has each item's own priority or NaN. Those that are pending already keep theirs.
         """
-        if count == self.in_tree and count:
-            return True
-        if not self._has_room_for(count):
+        room = self._room = self._room or self._find_room()
+        if room is None or count > len(room.slots):
             return False
+        parts = self._parts
         if len(self._aside):
-            self._add_leaves(self._parts.views.clipped(self._aside))
-        if count > self.in_tree:
-            parts = self._parts
-            default = parts.default_priority()  # as for an insert, since the tree has the others
-            if given is None:
-                self._add_leaves(np.array([default] * (count - self.in_tree)))
-            else:
-                own = parts.final_priorities(given[self.in_tree :])
-                self._add_leaves(np.where(np.isnan(own), default, own))
+            self._add_leaves(room, *self._with_masses(parts.views.clipped(self._aside)))
+        if (new := count - self.in_tree) <= 0:
+            return True
+        default = parts.views.of_all.tree.max_priority  # the tree has the other pending ones too
+        if given is not None:
+            own = parts.final_priorities(given[self.in_tree :])
+            priorities, masses = self._with_masses(np.where(np.isnan(own), default, own))
+        else:
+            priorities, masses = self._defaults
+            if len(priorities) != new or priorities.item(0) != default:
+                priorities, masses = self._defaults = self._with_masses(np.full(new, default))
+        self._add_leaves(room, priorities, masses)
         return True
 
-    def draw(self, spec: BatchSpec, now_s: float) -> tuple[DirectDraw, PendingRows | None] | None:
-        """`Table.draw_batch`. The rows of pending items hold the bytes of another item.
+    def draw(
+        self, spec: BatchSpec, count: int, given: Floats | None, now_s: float
+    ) -> tuple[DirectDraw, PendingRows | None] | None:
+        """`add` and `Table.draw_batch`. The rows of pending items hold the bytes of another item.
 
-        Returns None, with nothing changed, if the draw needs them to be stored.
+        Returns None, with nothing drawn, if they have to be stored first.
         """
         parts = self._parts
         view = parts.views.of_all
         _, _, _, replace, window = spec
         if window or not replace or parts.counters.is_trim_due(1):
             return None
-        if not ((self.in_tree or self.add(len(self._aside), None)) and view.tree.mass):
+        if not (self.add(count, given) and view.tree.mass):
             return None
-        item_keys, values, places, layouts = drawing.run_kernel(
-            parts, view, spec, now_s, self.in_tree
-        )
+        item_keys, values, places, layouts = drawing.run_kernel(parts, view, spec, now_s, count)
         parts.counters.batches += 1
-        landed = None
-        next_key = parts.index.next_key
-        if item_keys.item(item_keys.argmax()) >= next_key:
-            (rows,) = (item_keys >= next_key).nonzero()
-            landed = (rows, (item_keys[rows] - next_key) // keys.STEP)
-            places[rows] = parts.store.locate(np.array([parts.index.span.stop - 1])).places
+        assert self._room is not None
         assert parts.schema is not None
+        _, first_key, place = self._room
+        landed = None
+        if item_keys.item(item_keys.argmax()) >= first_key:
+            (rows,) = (item_keys >= first_key).nonzero()
+            landed = (rows, (item_keys.take(rows) - first_key) // keys.STEP)
+            places[rows] = place
         return (item_keys, values, parts.store.groups(places, layouts), parts.schema, None), landed
 
     def set_aside(self) -> None:
         """Takes the leaves out of the tree, until the next `add`."""
+        if self._room is None:
+            return
         if self.in_tree:
             tree = self._parts.views.of_all.tree
-            slots = self._parts.index.prepare_next_slots(0, self.in_tree)
+            slots = self._room.slots[: self.in_tree]
             self._aside = tree.priorities(slots)
             self.in_tree = 0
             tree.set(slots, np.zeros(len(slots)), np.zeros(len(slots)))
+        self._room = None
+        self._defaults = (_NONE, _NONE)
 
     def take(self, new: Incoming) -> Incoming:
         """For an insert that starts with the oldest of them: gives it their priorities."""
@@ -118,25 +128,36 @@ class PendingItems:
         self.set_aside()
         self._aside = _NONE
 
-    def _add_leaves(self, priorities: Floats) -> None:
-        view = self._parts.views.of_all
+    def _with_masses(self, priorities: Floats) -> tuple[Floats, Floats]:
+        return priorities, self._parts.views.of_all.sampler.masses(priorities)
+
+    def _add_leaves(self, room: _Room, priorities: Floats, masses: Floats) -> None:
         count = self.in_tree + len(priorities)
-        slots = self._parts.index.prepare_next_slots(self.in_tree, count)
-        set_leaves = view.tree.prepared_set(slots, view.sampler.masses(priorities), priorities)
+        slots = room.slots[self.in_tree : count]
+        set_leaves = self._parts.views.of_all.tree.prepared_set(slots, masses, priorities)
         # No Python code runs between these three, so Ctrl-C cannot part them.
         self.in_tree = count
         self._aside = _NONE
         set_leaves()
 
-    def _has_room_for(self, count: int) -> bool:
-        """Whether the table can be drawn from, and so many inserts would evict and move nothing."""
+    def _find_room(self) -> _Room | None:
+        """None unless the table's draws go by one kernel, and need nothing but masses."""
         parts = self._parts
         index = parts.index
-        span = len(index.span)
-        size = span - index.holes
-        if not (self._is_possible and size) or size < parts.min_size or parts.store.log:
-            return False
-        # The newest item lends its bytes to the rows of pending ones, so it must be live.
-        if index.holes and index.are_holes(index.slots_of(np.array([index.span.stop - 1])))[0]:
-            return False
-        return size + count <= self._hard_capacity and span + count <= index.slot_count
+        if (
+            kernels.IN_USE != "c"  # Ctrl-C could stop the NumPy kernels half way
+            or type(parts.views.of_all.sampler) not in _STATELESS_SAMPLERS
+            or parts.evictor is None  # a queue
+            or parts.views.has_bias
+            or parts.counters.ratio
+            or parts.store.log
+            or len(index) < max(parts.min_size, 1)
+        ):
+            return None
+        newest = np.array([index.span.stop - 1])
+        if index.holes and index.are_holes(index.slots_of(newest)).any():
+            return None
+        below_capacity = parts.options.settings.hard_capacity - len(index)
+        count = min(below_capacity, index.slot_count - len(index.span), _MAX_ITEMS)
+        place = parts.store.locate(newest).places
+        return _Room(index.prepare_next_slots(count), index.next_key, place)

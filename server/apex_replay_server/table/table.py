@@ -60,7 +60,6 @@ class Table:
         self.is_safe_to_interrupt = (
             kernels.IN_USE == "c" and sampler.draws_by_mass and not sampler.needs_upkeep
         )
-        self.pending_items.note_options()
         self._fixed_stats = pb.Stats(
             shard_index=self.shard.index,
             settings_id=settings_ids.of(self.settings),

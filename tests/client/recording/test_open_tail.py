@@ -188,7 +188,7 @@ def test_pending_items_give_the_very_batches_that_storing_each_step_gives(seed):
         found = random_run(seed, kind, options)
     with (
         counting_seals() as plain_seals,
-        mock.patch.object(_ActorTail, "_may_pend", return_value=False),
+        mock.patch.object(_ActorTail, "_count", return_value=False),
     ):
         assert_same(found, random_run(seed, kind, options))
     assert seals.call_count < 0.7 * plain_seals.call_count
