@@ -17,10 +17,10 @@ from apex_replay_core.errors import ReplayError
 from apex_replay_server.config import handshake, logs
 from apex_replay_server.config.handshake import UNSAVED, Failed, Ready
 from apex_replay_server.config.plan import ShardPlan
-from apex_replay_server.rpc.service import ReplayService
 from apex_replay_server.rpc.listening import CannotBind, listeners
 from apex_replay_server.rpc.parent import Parent
 from apex_replay_server.rpc.runner import Runner
+from apex_replay_server.rpc.service import ReplayService
 from apex_replay_server.shard import reconfiguring
 from apex_replay_server.shard.saves import TableSaves
 

@@ -1,4 +1,4 @@
-"""The calls of replay.proto as streams of messages: parts of requests in, parts of answers out."""
+"""The calls of replay.proto behind gRPC: runs each one's operation, and frames its answer."""
 
 import asyncio
 import itertools
@@ -170,7 +170,7 @@ class ReplayService:
             self._snapshots -= 1
 
     def _keep_lapsing_leases(self) -> None:
-        """It counts its own turns, so that no reader loses its lease while the shard is frozen."""
+        """Counts turns in place of time, so that no reader loses its lease to a frozen shard."""
         asyncio.get_running_loop().call_later(_LEASE_STEP_S, self._keep_lapsing_leases)
         self.shard.lapse_leases(_LEASE_STEP_S)
 

@@ -6,8 +6,8 @@ See JOBS in replay.proto. A shard goes by up to three ids:
     origin   its data directory's, which a snapshot and a reshard keep
     launch   who started it, and from where; or with peers, their list
 
-The last says little, so it counts only for a shard that starts with no items, and never for the
-clients of a `serve` that had a data directory.
+The launch id says little, so it counts only for a shard that starts with no items, and never for
+the clients of a `serve` that had a data directory.
 """
 
 import contextlib
@@ -42,13 +42,13 @@ class Job:
             self._lasting.append(_id_of("run", plan.service_id))
         launch = _launch_id(plan)
         self._launch: str | None = launch
-        # What clients are told. A shard that takes this one's place must go by one of them.
+        # The ids that clients are told. A shard that takes this one's place must have one of them.
         self.ids = self._lasting.copy()
         if plan.peers or not self._has_data_dir:
             self.ids.append(launch)
 
     def note_stored_items(self) -> None:
-        """The shard has not started empty."""
+        """The shard has not started empty, so its launch id no longer counts."""
         self._launch = None
 
     def check(self, ids: list[str]) -> bool:
@@ -73,7 +73,7 @@ def _launch_id(plan: ShardPlan) -> str:
         return _id_of("peers", plan.peers, plan.data_dir)
     user = os.getuid() if hasattr(os, "getuid") else os.environ.get("USERNAME")
     folder = None
-    with contextlib.suppress(OSError):  # it has been removed
+    with contextlib.suppress(OSError):  # the working folder has been removed
         folder = os.getcwd()
     return _id_of("launch", user, folder, *map(os.environ.get, _SCHEDULERS_JOB_VARIABLES))
 

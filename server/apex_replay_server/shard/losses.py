@@ -1,6 +1,6 @@
 """What a shard knows of items that went with an earlier process: its own, or a peer's.
 
-A snapshot asks, since it would otherwise pass for a whole one. See LOSSES in replay.proto.
+A client asks before a snapshot, which would otherwise pass for whole. See LOSSES in replay.proto.
 """
 
 import time
@@ -10,7 +10,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 
 
 class Losses:
-    """Owns these notes for all of a shard's tables. Only the tables' thread uses it."""
+    """Owns the notes on losses, for all of a shard's tables."""
 
     def __init__(self, is_restart: bool, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock

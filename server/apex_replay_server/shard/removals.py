@@ -134,7 +134,7 @@ def _scalar_field(schema: Schema, name: str) -> int:
 
 
 def _are_below(values: Array, below: float) -> Bools:
-    """Exactly, for integers of any size. A float is compared as the field would store it."""
+    """Integers of any size are compared exactly, and a float as the field would store it."""
     if values.dtype.kind == "f":
         with np.errstate(over="ignore"):
             rounded = float(np.float64(below).astype(values.dtype))

@@ -69,7 +69,7 @@ class Traffic:
         self._actors.pop(actor, None)
 
     def fill_in_counts(self, seen: monitor_pb2.Observation) -> None:
-        """The totals and the ages. `seen` must have its `stats` already."""
+        """Fills in the totals and the ages. `seen` must have its `stats` already."""
         for name in _TOTALS:
             setattr(seen.totals, name, getattr(seen.stats, name) + self._offsets[name])
         self._bin_waiting()
@@ -77,7 +77,7 @@ class Traffic:
         seen.age_sum_s = self._age_sum_s
 
     def fill_in_activity(self, seen: monitor_pb2.Observation) -> None:
-        """The rates and the actors."""
+        """Fills in the rates and the actors."""
         now = self._clock()
         seen.rates.inserted_per_s = self._inserts.per_s(now)
         seen.rates.sampled_per_s = self._draws.per_s(now)
