@@ -21,7 +21,7 @@ from apex_replay._recording.step_sender import StepSender
 from apex_replay._recording.steps import Extent
 from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_core.errors import ReplayError
-from apex_replay_core.in_process import BatchSpec, DirectDraw, InProcessShard
+from apex_replay_core.in_process import BatchSpec, DirectDraw, InProcessShard, PendingRows
 
 if TYPE_CHECKING:
     from apex_replay._local.writer import LocalWriter
@@ -174,27 +174,40 @@ class _ActorTail:
 
     def _add_pending(self) -> bool:
         writer = self.writer
-        if self._count() and self._shard.add_pending(
-            self._table, writer.pending_items, self._given
-        ):
+        if not self._count():
+            return False
+        is_added = self._shard.add_pending(self._table, writer.pending_items, self._given)
+        if self.sender.guard.is_closed:
+            self._undo_after_close()
+        elif is_added:
             self._added_steps = writer.pending_steps
-            return True
-        return False
+        return is_added
 
     def _draw(self, spec: BatchSpec) -> DirectDraw | None:
         """Returns None if the complete items have to be stored first."""
         writer = self.writer
-        if not self._count():
+        drawn = None
+        try:
+            if self._count():
+                count = writer.pending_items
+                if found := self._shard.draw_with_pending(self._table, spec, count, self._given):
+                    self._added_steps = writer.pending_steps
+                    drawn, landed = found
+                    if landed:
+                        drawn = self._filled_in(drawn, landed)
+        except Exception:  # after a close(), the log that was being read is empty
+            if not self.sender.guard.is_closed:
+                raise
+        if self.sender.guard.is_closed:
+            self._undo_after_close()
             return None
-        found = self._shard.draw_with_pending(self._table, spec, writer.pending_items, self._given)
-        if not found:
-            return None
-        self._added_steps = writer.pending_steps
-        drawn, landed = found
-        if landed is None:
-            return drawn
-        if self.sender.guard.is_closed:  # by a signal handler, so the items have left the log
-            return None
+        return drawn
+
+    def _undo_after_close(self) -> None:
+        """A signal handler's close() has come in between, and has stored these same items."""
+        self._shard.drop_pending(self._table)
+
+    def _filled_in(self, drawn: DirectDraw, landed: PendingRows) -> DirectDraw:
         rows, positions = landed
         item_keys, values, groups, schema, step_keys = drawn
         pending = _RowsOfBatch(rows, self._recorder.complete_items(positions))
