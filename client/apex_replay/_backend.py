@@ -23,7 +23,7 @@ from apex_replay._table_view import ShardView, TableView
 from apex_replay._values.mix import Mix
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.schema import Schema
-from apex_replay_core.health.history import Look
+from apex_replay_core.health.history import ShardPoll
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 Result = TypeVar("Result")
@@ -33,7 +33,7 @@ Removal = pb.DeleteRequest | pb.ExpireRequest
 Decode = Callable[[pb.GetResponse, Iterator[Block]], Result]
 
 
-class Sampler(Holder, Protocol):
+class BatchSource(Holder, Protocol):
     """Draws a Client's batches, each in the thread that asks for it."""
 
     def draw(self, spec: Spec, deadline: Deadline) -> Drawn: ...
@@ -94,7 +94,7 @@ class Backend(abc.ABC):
         """For an actor's sender, or with None for a Client's inserts."""
 
     @abc.abstractmethod
-    def new_sampler(self) -> Sampler: ...
+    def new_batch_source(self) -> BatchSource: ...
 
     @abc.abstractmethod
     def new_feed(self, spec: Spec, prefetch: int | None, shared_memory: bool) -> Feed:
@@ -141,7 +141,7 @@ class Backend(abc.ABC):
         """For a request with more than a table's name, or for another table. Answers by index."""
 
     @abc.abstractmethod
-    def observe(self) -> list[Look]:
+    def observe(self) -> list[ShardPoll]:
         """Each shard's metrics, or why it gave none. It waits for no shard that is down."""
 
     # The table's other operations

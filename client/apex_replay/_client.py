@@ -19,7 +19,7 @@ from apex_replay._params import Params, pack
 from apex_replay._recording.inserter import Inserter
 from apex_replay._sampling.columns import Recycler
 from apex_replay._sampling.reader import MAX_BETA, Normalization, Spec
-from apex_replay._transfer.options import Progress, no_progress
+from apex_replay._transfer.import_options import Progress, no_progress
 from apex_replay._values.convert import (
     choice_option,
     flag,
@@ -63,7 +63,7 @@ class Client(BaseClient):
         timeout: float | None = 60.0,
     ) -> None:
         super().__init__(address, table, token, tls, timeout)
-        self._sampler = self._backend.new_sampler()
+        self._sampler = self._backend.new_batch_source()
         self._guard.holders.append(self._sampler)
         self._inserter = Inserter(self._backend)
         self._importer: Inserter | None = None  # see _without_ratio
@@ -235,7 +235,7 @@ class Client(BaseClient):
             progress: as for `export_to`. The last phase is "imported", with a summary.
         """
         from apex_replay._transfer.import_ import import_from
-        from apex_replay._transfer.options import ImportRequest
+        from apex_replay._transfer.import_options import ImportRequest
 
         self._guard.check()
         paths = path if isinstance(path, Iterable) and not isinstance(path, str) else [path]

@@ -26,7 +26,7 @@ class ShardView:
         self.stats = pb.Stats()  # from the latest answer of any kind
 
 
-def has_several_laws(shards: Iterable[ShardView]) -> bool:
+def has_several_distributions(shards: Iterable[ShardView]) -> bool:
     """Whether these shards of one table have masses that cannot be compared."""
     return len({shard.stats.law_id for shard in shards}) > 1
 
@@ -81,7 +81,7 @@ class TableView(Generic[Shard]):
     def may_have_data_dir(self) -> bool:
         return not self.shards or any(shard.description.has_data_dir for shard in self.shards)
 
-    def waits_for_law(self) -> bool:
+    def waits_for_same_options(self) -> bool:
         """Whether some shards have just taken other sampling options, and the rest may follow."""
         return False
 

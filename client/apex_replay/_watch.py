@@ -8,7 +8,7 @@ from typing import Any
 from apex_replay._backend import Backend
 from apex_replay._info import ShardInfo, TableInfo
 from apex_replay_core.errors import ReplayTimeout, Unavailable
-from apex_replay_core.health import advice, bins, health
+from apex_replay_core.health import advice, bins, verdict
 from apex_replay_core.health.history import History
 from apex_replay_core.health.report import rates_by_shard, report_of
 from apex_replay_proto.v1.monitor_pb2 import Rates
@@ -23,7 +23,7 @@ def reports(
 ) -> Iterator[Report]:
     before = info()
     history = History(backend.view.settings)
-    _look(backend, history)
+    _poll(backend, history)
     while True:
         time.sleep(_INTERVAL_S)
         try:
@@ -31,22 +31,22 @@ def reports(
         except (Unavailable, ReplayTimeout) as error:
             yield {"table": backend.table, "error": str(error)}
             continue
-        _look(backend, history)
+        _poll(backend, history)
         summary = _summary(before, now, [each or Rates() for each in rates_by_shard(history)])
         _add_restarts(summary, history)
         yield {"table": backend.table} | summary | _health(backend, history, needs)
         before = now
 
 
-def _look(backend: Backend, history: History) -> None:
-    looks = backend.observe()
+def _poll(backend: Backend, history: History) -> None:
+    polls = backend.observe()
     history.settings = backend.view.settings  # which may have changed
-    history.add(looks, time.time())
+    history.add(polls, time.time())
 
 
 def _health(backend: Backend, history: History, needs: advice.Needs) -> Report:
     report = report_of(history)
-    findings = health.findings(history, report)
+    findings = verdict.findings(history, report)
     ages_s = [actor.params_age_s for actor in report.actors if actor.params_age_s is not None]
     start = advice.first_steps(backend.address, backend.table, history.settings, needs)
     return {
@@ -60,15 +60,15 @@ def _health(backend: Backend, history: History, needs: advice.Needs) -> Report:
         "oldest_actor_params_age_s": max(ages_s, default=None),
         "priority_histogram": _histogram(report.item_bins),
         "sample_age_histogram": _histogram(report.age_bins),
-        "first_steps": start if health.is_new(history, report) else [],
+        "first_steps": start if verdict.is_new(history, report) else [],
     }
 
 
 def _add_restarts(summary: Report, history: History) -> None:
     shards = summary["shards"]
-    for index, (part, look) in enumerate(zip(shards, history.looks, strict=True)):
+    for index, (part, poll) in enumerate(zip(shards, history.polls, strict=True)):
         restarts = history.restarts_of(index)
-        part["uptime_s"] = None if look.problem else look.shard.uptime_s
+        part["uptime_s"] = None if poll.problem else poll.shard.uptime_s
         part["restarts"] = restarts.total
         # What a shard held before this watcher first saw it is not known, which 0 would hide.
         is_unknown = restarts.total and restarts.size_before is None

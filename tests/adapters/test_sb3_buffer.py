@@ -23,7 +23,7 @@ from sb3_tasks import (
     noise,
     weights_of,
 )
-from support import assert_law
+from support import assert_distribution
 
 pytestmark = pytest.mark.slow
 OURS = {"replay_buffer_class": ReplayBuffer}
@@ -112,7 +112,7 @@ def test_draws_are_uniform_and_a_small_table_has_its_newest_step():
         buffer.add([step], [step + 1], [0], [0], [False], [{}])
         drawn = buffer.sample(2000).observations[:, 0]
         assert drawn.max() == step
-    assert_law(np.bincount(drawn), np.full(20, 1 / 20))
+    assert_distribution(np.bincount(drawn), np.full(20, 1 / 20))
 
 
 @pytest.mark.parametrize("algorithm", [sb3.DQN, sb3.SAC, sb3.TD3, PrioritizedDQN])

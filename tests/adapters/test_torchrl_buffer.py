@@ -35,7 +35,7 @@ from torchrl.envs import (
 import apex_replay as ar
 from apex_replay_adapters.torchrl import ReplayBuffer
 from apex_replay_server import Local
-from support import assert_law
+from support import assert_distribution
 from torchrl_twin import filled, first_of_each, numbered, plain, priorities, their_buffer
 
 pytestmark = pytest.mark.slow
@@ -129,7 +129,7 @@ def test_with_an_alpha_of_0_slices_come_as_often_as_from_their_prioritized_sampl
     theirs.set_rng(torch.Generator().manual_seed(0))
     for buffer in (ReplayBuffer(slice_len=2, alpha=0), theirs):
         starts = filled(buffer, [steps]).sample(4000)["observation"][::2]
-        assert_law(starts.unique(return_counts=True)[1], np.full(6, 1 / 6))
+        assert_distribution(starts.unique(return_counts=True)[1], np.full(6, 1 / 6))
 
 
 def test_add_takes_a_rollout_as_extend_does():
@@ -161,7 +161,7 @@ def test_priorities_and_weights_follow_their_formulas():
     keys = buffer.extend(data)
     sample, info = buffer.sample(4000, return_info=True)
     masses = 1 + sample["observation"][:, 0]
-    assert_law(np.bincount(masses - 1), np.arange(1, 5) / 10)
+    assert_distribution(np.bincount(masses - 1), np.arange(1, 5) / 10)
     torch.testing.assert_close(sample["priority_weight"], masses**-0.8)
     assert torch.equal(info["index"], keys[masses - 1])
 

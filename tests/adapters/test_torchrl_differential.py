@@ -14,7 +14,7 @@ from torchrl.envs import ObservationNorm, RenameTransform
 
 from apex_replay_adapters.torchrl import ReplayBuffer
 from apex_replay_server import Local
-from support import assert_law
+from support import assert_distribution
 from torchrl_twin import first_of_each, plain, their_buffer
 
 pytestmark = pytest.mark.slow
@@ -241,7 +241,7 @@ class Case:
         masses = weights[:, 0].double().numpy() ** (-1 / theirs.sampler.beta if self.alpha else 1)
         counts = samples[0][0]["step"][:: self.slice_len or 1].unique(return_counts=True)[1]
         if len(counts) > 1:
-            assert_law(counts, masses / masses.sum())
+            assert_distribution(counts, masses / masses.sum())
 
 
 def by_step(buffer):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from support import assert_law, assert_same, contents, eventually, unchanging
+from support import assert_distribution, assert_same, contents, eventually, unchanging
 from waiting import assert_times_out
 
 pytestmark = [pytest.mark.both, pytest.mark.slow_on_a_service, pytest.mark.core]
@@ -55,7 +55,9 @@ def test_the_law_is_that_of_the_items_that_are_left(serve, sampler):
         masses = is_live * {"proportional": ids + 1, "uniform": 1, "rank": 1 / ranks}[sampler]
         batches, law = [learner.sample() for _ in range(10)], masses / masses.sum()
     assert batches[0].probability == pytest.approx(law[batches[0].id])
-    assert_law(np.bincount(np.concatenate([batch.id for batch in batches]), minlength=40), law)
+    assert_distribution(
+        np.bincount(np.concatenate([batch.id for batch in batches]), minlength=40), law
+    )
 
 
 def test_a_deleted_step_cuts_its_episode_in_two(client):

@@ -181,7 +181,7 @@ def shard_of(keys):
     return keys % 256 - 1
 
 
-def assert_law(counts, probabilities):
+def assert_distribution(counts, probabilities):
     """A chi-square test that a right sampler fails once in a million runs."""
     from scipy import stats  # slow to import, and spawned environments import this module
 

@@ -13,7 +13,7 @@ import pytest
 
 import apex_replay as ar
 from pages import code
-from support import ROOT, add_counting, assert_law, contents, eventually, run_command
+from support import ROOT, add_counting, assert_distribution, contents, eventually, run_command
 
 PAGE = (ROOT / "docs/recipes.md").read_text()
 PREAMBLE, *SECTIONS = re.split(r"^## ", PAGE, flags=re.MULTILINE)
@@ -66,7 +66,7 @@ def test_plain_dqn_ring(recipe):
     made.actor.flush()
     assert made.client.info().ready
     drawn = draws(made.learner, 1000)
-    assert_law(np.bincount(drawn), np.full(1000, 1e-3))
+    assert_distribution(np.bincount(drawn), np.full(1000, 1e-3))
     assert all(len(set(batch)) == 32 for batch in drawn.reshape(-1, 32).tolist())
     assert_formulas(made.learner.sample(), np.ones(1000), beta=0.4)
     add_counting(made.actor, 99_007, start=1000)
@@ -112,7 +112,7 @@ def test_rank_based_per(recipe):
     add_counting(made.actor, 200, priority=lambda t: 0.9 ** ranks[t])
     made.actor.flush()
     assert_formulas(made.learner.sample(), ranks**-0.7, beta=0.5)
-    assert_law(np.bincount(draws(made.learner, 500)), ranks**-0.7 / (ranks**-0.7).sum())
+    assert_distribution(np.bincount(draws(made.learner, 500)), ranks**-0.7 / (ranks**-0.7).sum())
 
 
 @pytest.mark.slow
@@ -153,7 +153,7 @@ def test_game_over_bias(recipe):
     masses = np.where(np.arange(100) % 10 == 9, 5, 1)
     assert len(contents(made.server.address).keys) == 100
     assert_formulas(made.learner.sample(), masses, beta=0)
-    assert_law(np.bincount(draws(made.learner, 500)), masses / 140)
+    assert_distribution(np.bincount(draws(made.learner, 500)), masses / 140)
 
 
 def test_r2d2(recipe):
@@ -212,7 +212,7 @@ def test_td_mpc2(recipe):
     batch, obs = made.learner.sample(), draws(made.learner, 10)
     assert (batch.action.shape, batch.mask.all()) == ((256, 3), True)
     assert (obs == obs[:, :1] + np.arange(4)).all()
-    assert_law(np.bincount(obs[:, 0], minlength=50), (np.arange(50) % 5 < 3) / 30)
+    assert_distribution(np.bincount(obs[:, 0], minlength=50), (np.arange(50) % 5 < 3) / 30)
 
 
 def test_dreamer(recipe):
@@ -225,7 +225,7 @@ def test_dreamer(recipe):
     assert batch.is_first.shape == (16, 64)
     assert (batch.is_first == ((batch.obs + batch.obs // 80) % 10 == 0)).all()
     assert (obs == obs[:, :1] + np.arange(64)).all()
-    assert_law(np.bincount(obs[:, 0], minlength=160), (np.arange(160) % 80 <= 16) / 34)
+    assert_distribution(np.bincount(obs[:, 0], minlength=160), (np.arange(160) % 80 <= 16) / 34)
 
 
 def test_rlpd(recipe):
@@ -240,7 +240,9 @@ def test_rlpd(recipe):
         assert np.bincount(batch.table).tolist() == [128, 128]
         assert (batch.table == (batch.obs >= 1000)).all()
         assert (batch.weight == 1).all()
-    assert_law(np.bincount(draws(made.learner, 50)), np.repeat([0.5 / 1000, 0.5 / 20], [1000, 20]))
+    assert_distribution(
+        np.bincount(draws(made.learner, 50)), np.repeat([0.5 / 1000, 0.5 / 20], [1000, 20])
+    )
 
 
 def test_dqfd(recipe):

@@ -8,7 +8,7 @@ from unittest import mock
 
 import grpc
 
-from apex_replay._remote.grpc_direct import DirectCall
+from apex_replay._remote.grpc_draws import DirectCall
 
 from ..case import Case, require
 from ..children import child

@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable, Collection, Generator, Mapping
 
 from apex_replay import _exits
-from apex_replay._backend import ALL_SHARDS, Backend, Decode, Feed, Removal, Result, Sampler
+from apex_replay._backend import ALL_SHARDS, Backend, BatchSource, Decode, Feed, Removal, Result
 from apex_replay._deadlines import WAKE_S, Deadline, Obstacle, deadline_in
 from apex_replay._guard import Guard
+from apex_replay._local.batch_source import LocalBatchSource
 from apex_replay._local.open_tail import OpenTail
 from apex_replay._local.params_channel import LocalParams
-from apex_replay._local.sampler import LocalSampler
 from apex_replay._local.writer import LocalWriter
 from apex_replay._recording.step_sender import StepSender
 from apex_replay._recording.writer import Writer
@@ -20,7 +20,7 @@ from apex_replay._table_view import ShardView, TableView, new_sender
 from apex_replay._values.mix import Mix
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, ReplayTimeout
-from apex_replay_core.health.history import Look
+from apex_replay_core.health.history import ShardPoll
 from apex_replay_core.in_process import InProcessShard
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -56,8 +56,8 @@ class LocalBackend(Backend):
     def new_writer(self, sender: StepSender | None) -> Writer:
         return LocalWriter(self, sender)
 
-    def new_sampler(self) -> Sampler:
-        return LocalSampler(self, self.new_reader(), self.deadlock_check("samples"))
+    def new_batch_source(self) -> BatchSource:
+        return LocalBatchSource(self, self.new_reader(), self.deadlock_check("samples"))
 
     def new_feed(self, spec: Spec, prefetch: int | None, shared_memory: bool) -> Feed:
         """Nothing is drawn ahead, since a draw takes less time than to hand it over would."""
@@ -65,7 +65,7 @@ class LocalBackend(Backend):
         reader = self.new_reader(self.shard.new_seed() if self.mix else None)
         deadlock_check = self.deadlock_check("samples")
         deadlock_check.note_use()
-        return LocalSampler(self, reader, deadlock_check)
+        return LocalBatchSource(self, reader, deadlock_check)
 
     def wait_for_change(
         self,
@@ -122,7 +122,7 @@ class LocalBackend(Backend):
         self.tail.store(request.table)
         return [self.shard.describe(request)]
 
-    def observe(self) -> list[Look]:
+    def observe(self) -> list[ShardPoll]:
         raise InvalidInput("a Local has no status page or metrics; use Client.info(), or a Server")
 
     def note_stats(self, view: TableView[ShardView], stats: pb.Stats) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 
 from apex_replay._deadlines import Deadline
 from apex_replay._recording.backlog import PendingBlock
+from apex_replay._recording.block_parts import Part, episode_blocks, item_blocks
 from apex_replay._recording.open_episodes import EpisodeRows, OpenEpisodes
-from apex_replay._recording.parts import Part, episode_blocks, item_blocks
 from apex_replay._values import nests
 from apex_replay._values.convert import finite_column
 from apex_replay._values.episode_names import episode_ends, names_in

@@ -14,12 +14,12 @@ import numpy as np
 from apex_replay._recording.arguments import Arguments, Step, read_step, reward_rows
 from apex_replay._recording.autoreset import Autoreset, check_not_timed_out
 from apex_replay._recording.backlog import Backlog, PendingBlock
+from apex_replay._recording.block_parts import Part, episode_blocks, item_blocks
 from apex_replay._recording.breaks import Breaks
 from apex_replay._recording.fast_path import FastPath, fast_path_into
 from apex_replay._recording.nstep import Items
 from apex_replay._recording.open_episodes import OpenEpisodes
 from apex_replay._recording.packer import Packer
-from apex_replay._recording.parts import Part, episode_blocks, item_blocks
 from apex_replay._recording.permit import Permit
 from apex_replay._recording.reset_check import ResetCheck
 from apex_replay._recording.seal_limits import ENOUGH_STEPS, seal_limits

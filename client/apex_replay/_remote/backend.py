@@ -4,7 +4,7 @@ import _thread
 import contextlib
 from collections.abc import Callable, Collection, Generator, Mapping
 
-from apex_replay._backend import ALL_SHARDS, Backend, Decode, Feed, Removal, Result, Sampler
+from apex_replay._backend import ALL_SHARDS, Backend, BatchSource, Decode, Feed, Removal, Result
 from apex_replay._deadlines import Deadline, deadline_in
 from apex_replay._guard import Guard
 from apex_replay._recording.step_sender import StepSender
@@ -14,14 +14,14 @@ from apex_replay._remote.grpc_calls import GrpcReply
 from apex_replay._remote.grpc_transport import Dial, JobIds
 from apex_replay._remote.link import Link
 from apex_replay._remote.params_channel import RemoteParams
-from apex_replay._remote.sampling.driver import RemoteFeed, RemoteSampler
-from apex_replay._remote.waits import start_thread
+from apex_replay._remote.sampling.driver import RemoteBatchSource, RemoteFeed
+from apex_replay._remote.threads import start_thread
 from apex_replay._remote.writing.writer import RemoteWriter
 from apex_replay._sampling.reader import Spec
 from apex_replay._values.mix import Mix
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import ReplayError, ReplayTimeout
-from apex_replay_core.health.history import Look
+from apex_replay_core.health.history import ShardPoll
 from apex_replay_core.net.address import Address
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -55,9 +55,9 @@ class RemoteBackend(Backend):
     def new_writer(self, sender: StepSender | None) -> Writer:
         return RemoteWriter(self, sender)
 
-    def new_sampler(self) -> Sampler:
+    def new_batch_source(self) -> BatchSource:
         deadlock_check = self.deadlock_check("samples")
-        return RemoteSampler(self.clusters, self.new_reader(), self.guard, deadlock_check)
+        return RemoteBatchSource(self.clusters, self.new_reader(), self.guard, deadlock_check)
 
     def new_feed(self, spec: Spec, prefetch: int | None, shared_memory: bool) -> Feed:
         reader = self.new_reader()
@@ -101,18 +101,18 @@ class RemoteBackend(Backend):
         )
         return sorted(answers, key=lambda answer: answer.shard_index)
 
-    def observe(self) -> list[Look]:
+    def observe(self) -> list[ShardPoll]:
         request = monitor_pb2.ObserveRequest(tables=[self.table])
         links = self.cluster.shards
         calls = {link: link.transport.observe(request, _OBSERVE_S) for link in links if link.is_up}
-        looks = []
+        polls = []
         for link in links:
             try:
                 answer = calls[link].result() if link in calls else link.problem or "it is silent"
             except ReplayError as error:
                 answer = str(error)
-            looks.append(Look.of(link.location, answer, self.table))
-        return looks
+            polls.append(ShardPoll.of(link.location, answer, self.table))
+        return polls
 
     # The table's other operations
 

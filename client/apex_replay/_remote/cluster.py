@@ -15,8 +15,8 @@ from apex_replay._remote import discovery
 from apex_replay._remote.grpc_calls import GrpcReply
 from apex_replay._remote.grpc_transport import Dial, JobIds
 from apex_replay._remote.link import Link
-from apex_replay._remote.waits import Condition, start_thread
-from apex_replay._table_view import TableView, has_several_laws, new_sender
+from apex_replay._remote.threads import Condition, start_thread
+from apex_replay._table_view import TableView, has_several_distributions, new_sender
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import AccessDenied, InvalidInput, ReplayError, Unavailable
 from apex_replay_core.net.address import Address
@@ -80,9 +80,9 @@ class Cluster(TableView[Link]):
         links = [link for link in self.shards if link.is_up]
         return links if self._has_seen_all or not self._has_guessed_ports else []
 
-    def waits_for_law(self) -> bool:
+    def waits_for_same_options(self) -> bool:
         is_recent = time.monotonic() < self._options_changed_at + _CHANGE_OF_OPTIONS_S
-        return is_recent and has_several_laws(self.live())
+        return is_recent and has_several_distributions(self.live())
 
     def obstacle(self, link: Link | None = None) -> ReplayError:
         """Why `link`, or else the service, cannot be reached."""

@@ -19,7 +19,7 @@ from apex_replay._remote.grpc_calls import (
     GrpcStream,
     closed,
 )
-from apex_replay._remote.grpc_direct import DirectCall, GrpcDrawStream, PublicCall
+from apex_replay._remote.grpc_draws import DirectCall, GrpcDrawStream, PublicCall
 from apex_replay._remote.shared_buffer import InsertBuffer
 from apex_replay_core import names
 from apex_replay_core.errors import (

@@ -10,7 +10,7 @@ from apex_replay._guard import Urgency
 from apex_replay._params import PackedParams, Params, no_params_yet, unpack
 from apex_replay._remote.cluster import Cluster
 from apex_replay._remote.link import Link
-from apex_replay._remote.waits import Condition, start_thread
+from apex_replay._remote.threads import Condition, start_thread
 from apex_replay_core import limits
 from apex_replay_core.errors import ReplayError, ReplayTimeout, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb

@@ -237,7 +237,7 @@ class Reader:
         if size < max(min_size, distinct):
             limit = "its min_size" if min_size >= distinct else "the batch_size"
             need = f"reach {limit} of {max(min_size, distinct):,} items; it has {size:,}"
-        elif any(view.waits_for_law() for view in views):
+        elif any(view.waits_for_same_options() for view in views):
             need = "have the same options on all its shards"
         elif drawable >= distinct:
             return ""

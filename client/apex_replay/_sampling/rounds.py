@@ -17,7 +17,7 @@ import numpy as np
 from apex_replay._sampling import pacing
 from apex_replay._sampling.columns import Columns
 from apex_replay._sampling.reader import Reader, Spec
-from apex_replay._table_view import ShardView, has_several_laws
+from apex_replay._table_view import ShardView, has_several_distributions
 from apex_replay._values.warn_once import Warn
 from apex_replay_core import windows
 from apex_replay_core.arrays import Array, Floats, Ints, check_count
@@ -207,7 +207,7 @@ class Round:
             shares = np.array([memory.share for memory in self._memories])
             sizes = _rounded(shares, sizes[:, 0], reader.rng)
         self._counts[:] = 0
-        are_comparable = not any(has_several_laws(table.shards) for table in self._tables)
+        are_comparable = not any(has_several_distributions(table.shards) for table in self._tables)
         for memory, own_sizes in zip(self._memories, sizes.T, strict=True):
             stats = [reader.drawable(shard, spec) for shard in self._shards[memory.columns]]
             if not are_comparable:

@@ -22,7 +22,7 @@ from numpy.lib import format as npy
 from apex_replay._backend import Backend
 from apex_replay._scan import Scan
 from apex_replay._transfer.export_layout import MANIFEST, FileLayout
-from apex_replay._transfer.options import Progress
+from apex_replay._transfer.import_options import Progress
 from apex_replay._transfer.page import PAGE_BYTES, page_items
 from apex_replay_core.arrays import Array, byte_rows
 from apex_replay_core.codec.nest import DTYPES, Nest

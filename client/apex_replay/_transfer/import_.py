@@ -12,7 +12,7 @@ from apex_replay._deadlines import deadline_in, log
 from apex_replay._recording.inserter import Inserter
 from apex_replay._transfer.dataset import summary
 from apex_replay._transfer.dataset.dataset import Dataset
-from apex_replay._transfer.options import ImportRequest, Progress
+from apex_replay._transfer.import_options import ImportRequest, Progress
 from apex_replay._transfer.page import Page
 from apex_replay._transfer.rehearsal import Rehearsal
 from apex_replay._transfer.room import Outcome, Room

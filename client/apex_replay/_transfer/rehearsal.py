@@ -6,8 +6,8 @@ import numpy as np
 
 from apex_replay._backend import Backend
 from apex_replay._deadlines import Deadline
+from apex_replay._recording.block_parts import Part
 from apex_replay._recording.inserter import Inserter
-from apex_replay._recording.parts import Part
 from apex_replay._transfer.room import ImportNeeds, Room
 from apex_replay_core.arrays import Floats, Ints
 from apex_replay_core.codec import blocks

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from apex_replay._backend import Backend
 from apex_replay._deadlines import Deadline, log
-from apex_replay._transfer.options import Progress
+from apex_replay._transfer.import_options import Progress
 from apex_replay_core.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_core.file_system import NEW_PREFIX, sync_file, sync_folder
 from apex_replay_proto.v1 import replay_pb2 as pb

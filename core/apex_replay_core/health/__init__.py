@@ -1,3 +1,3 @@
-"""The figures that shards report, kept in a `history` and made into a `report` and a `health`
-verdict. The status page and `Client.watch` share them. No I/O.
+"""The figures that shards report, kept in a `history` and made into a `report` and a
+`verdict`. The status page and `Client.watch` share them. No I/O.
 """

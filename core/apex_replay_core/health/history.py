@@ -17,7 +17,7 @@ POINTS = 150
 LONGEST_GAP_S = 30.0
 
 
-class Look(NamedTuple):
+class ShardPoll(NamedTuple):
     """One shard's answer to one poll about the table, or why there is none."""
 
     address: str
@@ -26,7 +26,7 @@ class Look(NamedTuple):
     problem: str = ""
 
     @classmethod
-    def of(cls, address: str, answer: monitor_pb2.ObserveResponse | str, table: str) -> "Look":
+    def of(cls, address: str, answer: monitor_pb2.ObserveResponse | str, table: str) -> "ShardPoll":
         if not isinstance(answer, str):
             for seen in answer.tables:
                 if seen.table == table:
@@ -101,46 +101,46 @@ class History:
 
     def __init__(self, settings: replay_pb2.TableSettings) -> None:
         self.settings = settings
-        self.looks: Sequence[Look] = ()
-        self.looked_at = -math.inf
+        self.polls: Sequence[ShardPoll] = ()
+        self.polled_at = -math.inf
         self.recent: deque[Interval] = deque()  # of the last WINDOW_S
         self.last_answers: dict[int, LastAnswer] = {}  # by shard
         # By span: each point's start, and what happened from then on.
         self.points = {span: deque[tuple[float, Change]](maxlen=POINTS) for span in SPANS_S}
 
-    def add(self, looks: Sequence[Look], now_s: float) -> None:
-        for index, look in enumerate(looks):
-            self.note_restarts(index, look, now_s)
-        if 0 < now_s - self.looked_at <= LONGEST_GAP_S:
-            interval = self._interval(looks, now_s)
+    def add(self, polls: Sequence[ShardPoll], now_s: float) -> None:
+        for index, poll in enumerate(polls):
+            self.note_restarts(index, poll, now_s)
+        if 0 < now_s - self.polled_at <= LONGEST_GAP_S:
+            interval = self._interval(polls, now_s)
             self.recent.append(interval)
             self._add_to_charts(interval)
         while self.recent and self.recent[0].ended_at <= now_s - WINDOW_S:
             self.recent.popleft()
-        self.looks = looks
-        self.looked_at = now_s
+        self.polls = polls
+        self.polled_at = now_s
 
-    def note_restarts(self, index: int, look: Look, now_s: float) -> None:
+    def note_restarts(self, index: int, poll: ShardPoll, now_s: float) -> None:
         """Notes whether one shard has restarted. `add` does so for every shard."""
-        if not look.problem:
+        if not poll.problem:
             before = self.last_answers.get(index)
-            self.last_answers[index] = _last_answer(before, look.shard, look.seen, now_s)
+            self.last_answers[index] = _last_answer(before, poll.shard, poll.seen, now_s)
 
     def restarts_of(self, index: int) -> Restarts:
         last = self.last_answers.get(index)
         return last.restarts if last else Restarts()
 
-    def _interval(self, looks: Sequence[Look], now_s: float) -> Interval:
-        seconds = now_s - self.looked_at
-        shards = [_change(*pair, seconds) for pair in zip(self.looks, looks, strict=True)]
-        waiting = pace.waiting(self.settings, [look.seen.stats for look in looks])
+    def _interval(self, polls: Sequence[ShardPoll], now_s: float) -> Interval:
+        seconds = now_s - self.polled_at
+        shards = [_change(*pair, seconds) for pair in zip(self.polls, polls, strict=True)]
+        waiting = pace.waiting(self.settings, [poll.seen.stats for poll in polls])
         total = sum(shards, Change())
         total.seconds = seconds
         if waiting == "actors":
             total.actors_waited_s = seconds
         elif waiting == "learners":
             total.learners_waited_s = seconds
-        if any(look.problem for look in looks):
+        if any(poll.problem for poll in polls):
             total.shard_down_s = seconds
         return Interval(now_s, total, shards)
 
@@ -152,12 +152,12 @@ class History:
             points.append((start, so_far + interval.total))
 
 
-def _is_same_process(before: Look, now: Look) -> bool:
+def _is_same_process(before: ShardPoll, now: ShardPoll) -> bool:
     is_up = not (before.problem or now.problem)
     return is_up and before.seen.stats.instance_id == now.seen.stats.instance_id
 
 
-def _change(before: Look, now: Look, seconds: float) -> Change:
+def _change(before: ShardPoll, now: ShardPoll, seconds: float) -> Change:
     if not _is_same_process(before, now):
         return Change(seconds)
     old = before.seen

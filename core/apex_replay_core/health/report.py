@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from apex_replay_core import pace
 from apex_replay_core.health import bins
-from apex_replay_core.health.history import RECENT_S, Change, History, Look
+from apex_replay_core.health.history import RECENT_S, Change, History, ShardPoll
 from apex_replay_proto.v1 import monitor_pb2
 
 
@@ -60,8 +60,8 @@ class Report:
 
 
 def report_of(history: History) -> Report:
-    looks = [look for look in history.looks if not look.problem]
-    seen = [look.seen for look in looks]
+    polls = [poll for poll in history.polls if not poll.problem]
+    seen = [poll.seen for poll in polls]
     stats = [each.stats for each in seen]
     recent_change = sum((interval.total for interval in history.recent), Change())
     last_minutes = [each.last_minute for each in seen]
@@ -73,13 +73,13 @@ def report_of(history: History) -> Report:
         item_bins.update(dict(survey.item_bins))
         for number, mass in survey.mass_bins.items():
             mass_bins[number] = mass_bins.get(number, 0) + mass
-    actors = _actors(looks)
+    actors = _actors(polls)
     waiting = pace.waiting(history.settings, stats)
     held_s = max(recent_change.actors_waited_s, recent_change.learners_waited_s)
     held: pace.Side = "actors" if held_s == recent_change.actors_waited_s else "learners"
     rates = [each for each in rates_by_shard(history) if each is not None]
     return Report(
-        shards_up=len(looks),
+        shards_up=len(polls),
         size=sum(each.size for each in stats),
         inserted=sum(each.inserted for each in stats),
         sampled=sum(each.sampled for each in stats),
@@ -108,7 +108,7 @@ def report_of(history: History) -> Report:
         mass_bins=mass_bins,
         surveyed_items=item_bins.total(),
         effective_sample_size=effective_sample_size(surveys),
-        params_age_s=_params_age_s(looks),
+        params_age_s=_params_age_s(polls),
         actor_count=max([len(actors), *(each.actor_count for each in seen)]),
         actors=actors,
     )
@@ -116,7 +116,7 @@ def report_of(history: History) -> Report:
 
 def rates_by_shard(history: History) -> list[monitor_pb2.Rates | None]:
     """None for a shard that is down."""
-    return [None if look.problem else look.seen.rates for look in history.looks]
+    return [None if poll.problem else poll.seen.rates for poll in history.polls]
 
 
 def effective_sample_size(surveys: Sequence[monitor_pb2.Survey]) -> float | None:
@@ -128,26 +128,26 @@ def effective_sample_size(surveys: Sequence[monitor_pb2.Survey]) -> float | None
     return mass / squared * mass if 0 < squared < math.inf else None
 
 
-def _params_age_s(looks: Sequence[Look], version: int | None = None) -> float | None:
+def _params_age_s(polls: Sequence[ShardPoll], version: int | None = None) -> float | None:
     """The age of this version of the params, or of the latest. A version is its time of arrival."""
-    if not looks:
+    if not polls:
         return None
-    home = max(looks, key=lambda look: look.seen.stats.params_version)
+    home = max(polls, key=lambda poll: poll.seen.stats.params_version)
     version = home.seen.stats.params_version if version is None else version
     return max(home.shard.time_s - version / 1e6, 0.0) if version else None
 
 
-def _actors(looks: Sequence[Look]) -> list[ActorStatus]:
+def _actors(polls: Sequence[ShardPoll]) -> list[ActorStatus]:
     latest: dict[int, monitor_pb2.SeenActor] = {}
-    for actor in (actor for look in looks for actor in look.seen.actors):
+    for actor in (actor for poll in polls for actor in poll.seen.actors):
         if actor.silent_s <= latest.get(actor.sender.id, actor).silent_s:
             latest[actor.sender.id] = actor
-    due = _version_due(looks)
+    due = _version_due(polls)
     return [
         ActorStatus(
             name=actor.sender.name,
             silent_s=actor.silent_s,
-            params_age_s=_params_age_s(looks, actor.sender.params_version),
+            params_age_s=_params_age_s(polls, actor.sender.params_version),
             is_behind=0 < actor.sender.params_version < due,
         )
         for actor in sorted(
@@ -156,8 +156,8 @@ def _actors(looks: Sequence[Look]) -> list[ActorStatus]:
     ]
 
 
-def _version_due(looks: Sequence[Look]) -> int:
+def _version_due(polls: Sequence[ShardPoll]) -> int:
     """The latest version of the params that is known to have existed a minute ago."""
-    if (_params_age_s(looks) or 0) >= RECENT_S:
-        return max(look.seen.stats.params_version for look in looks)
-    return max((look.seen.last_minute.params_version for look in looks), default=0)
+    if (_params_age_s(polls) or 0) >= RECENT_S:
+        return max(poll.seen.stats.params_version for poll in polls)
+    return max((poll.seen.last_minute.params_version for poll in polls), default=0)

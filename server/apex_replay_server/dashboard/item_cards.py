@@ -13,7 +13,7 @@ from apex_replay_core.codec import blocks
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.nest import Field, Path
 from apex_replay_core.codec.schema import Schema
-from apex_replay_core.health.history import Look
+from apex_replay_core.health.history import ShardPoll
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.dashboard import pictures, value_text
 
@@ -30,8 +30,8 @@ _COLD = "Only on disk, which this page never reads. Client.get reads it."
 _TOO_LARGE = "Large fields are left out, since a shard sends at most 4 MiB for this list."
 
 
-def highest(looks: Sequence[Look]) -> list[Card]:
-    found = [(item, look.seen) for look in looks for item in look.seen.top_items]
+def highest(polls: Sequence[ShardPoll]) -> list[Card]:
+    found = [(item, poll.seen) for poll in polls for item in poll.seen.top_items]
     found.sort(key=lambda pair: -pair[0].priority)
     return [_card(item, seen) for item, seen in found[:TOP_ITEMS]]
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from apex_replay_core.health.advice import Needs
-from apex_replay_core.health.history import LONGEST_GAP_S, History, Look
+from apex_replay_core.health.history import LONGEST_GAP_S, History, ShardPoll
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.dashboard import item_cards, metrics, probes, state
 from apex_replay_server.dashboard.probes import Answer, Probe
@@ -72,10 +72,10 @@ class Poller:
         """`top_items_id` names the item cards that the page has. Cards are too large to resend."""
 
         def make() -> bytes:
-            if time.time() - self._histories[table].looked_at > LONGEST_GAP_S:
+            if time.time() - self._histories[table].polled_at > LONGEST_GAP_S:
                 return b"null"  # the peers are about to be asked
             self._statuses = self._statuses or {
-                n: state.TableStatus.of(h) for n, h in self._histories.items() if h.looks
+                n: state.TableStatus.of(h) for n, h in self._histories.items() if h.polls
             }
             shown = state.page_state(self._statuses, table, span_s, self._needs)
             shown["run_id"] = self._run_id
@@ -140,9 +140,9 @@ class Poller:
         self._note_settings(
             [a for index, a in zip(asked, answers, strict=True) if index in self._local]
         )
-        looks = {
+        polls = {
             table: [
-                Look.of(self._shards[index].address, answer, table)
+                ShardPoll.of(self._shards[index].address, answer, table)
                 for index, answer in zip(asked, answers, strict=True)
             ]
             for table in self._histories
@@ -150,7 +150,7 @@ class Poller:
         top_items = {}
         if wants_top:
             self._top_items_at = now
-            top_items = {table: item_cards.highest(own) for table, own in looks.items()}
+            top_items = {table: item_cards.highest(own) for table, own in polls.items()}
         with self._lock:
             self._answers = dict(zip(asked, answers, strict=True))
             self._statuses = {}
@@ -158,9 +158,9 @@ class Poller:
             if wants_top:
                 self._top_items = top_items
                 self._top_items_id = secrets.token_hex(8)
-            for table, own in looks.items():
+            for table, own in polls.items():
                 if len(asked) == len(self._shards):
                     self._histories[table].add(own, time.time())
                 else:  # the metrics count this machine's losses, whether or not a page is open
-                    for index, look in zip(asked, own, strict=True):
-                        self._histories[table].note_restarts(index, look, time.time())
+                    for index, poll in zip(asked, own, strict=True):
+                        self._histories[table].note_restarts(index, poll, time.time())

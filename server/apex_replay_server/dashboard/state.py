@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from apex_replay_core import VERSION
-from apex_replay_core.health import advice, bins, health
+from apex_replay_core.health import advice, bins, verdict
 from apex_replay_core.health.history import POINTS, Change, History, LastAnswer
 from apex_replay_core.health.report import Report, rates_by_shard, report_of
 from apex_replay_proto.v1 import monitor_pb2
@@ -35,12 +35,12 @@ _STATS = (
 class TableStatus(NamedTuple):
     history: History
     report: Report
-    findings: list[health.Finding]
+    findings: list[verdict.Finding]
 
     @classmethod
     def of(cls, history: History) -> "TableStatus":
         report = report_of(history)
-        return cls(history, report, health.findings(history, report))
+        return cls(history, report, verdict.findings(history, report))
 
 
 def page_state(
@@ -48,22 +48,22 @@ def page_state(
 ) -> dict[str, Any]:
     history, report, findings = statuses[table]
     # One address leads a client to all the shards.
-    first_steps = advice.first_steps(history.looks[0].address, table, history.settings, needs)
+    first_steps = advice.first_steps(history.polls[0].address, table, history.settings, needs)
     report = dataclasses.replace(report, actors=report.actors[:_LISTED_ACTORS])
     points = [
-        (at, change) for at, change in history.points[span_s] if at > history.looked_at - span_s
+        (at, change) for at, change in history.points[span_s] if at > history.polled_at - span_s
     ]
     return {
         "version": VERSION,
-        "time_s": history.looked_at,
+        "time_s": history.polled_at,
         "span_s": span_s,
         "step_s": span_s // POINTS,
         "table": table,
         "tables": [_table(name, status) for name, status in statuses.items()],
-        "restart_shown_s": health.RESTART_SHOWN_S,
+        "restart_shown_s": verdict.RESTART_SHOWN_S,
         "settings": {name: getattr(history.settings, name) for name in _SETTINGS},
         "findings": [dataclasses.asdict(finding) for finding in findings],
-        "first_steps": first_steps if health.is_new(history, report) else [],
+        "first_steps": first_steps if verdict.is_new(history, report) else [],
         "report": dataclasses.asdict(report),
         "shards": [_shard(history, *each) for each in enumerate(rates_by_shard(history))],
         "bins": {"per_doubling": bins.PER_DOUBLING, "lowest": bins.LOWEST},
@@ -78,7 +78,7 @@ def page_state(
 
 
 def _shard(history: History, index: int, rates: monitor_pb2.Rates | None) -> dict[str, Any]:
-    address, shard, seen, problem = history.looks[index]
+    address, shard, seen, problem = history.polls[index]
     now = sum((interval.shards[index] for interval in history.recent), Change())
     restarts = history.restarts_of(index)
     return {
@@ -108,7 +108,7 @@ def _memory_bytes(seen: monitor_pb2.Observation) -> int:
 def _table(name: str, status: TableStatus) -> dict[str, Any]:
     """A table's tab, and what the page remembers of it in case the whole service restarts."""
     history = status.history
-    parts = [history.last_answers.get(index) for index in range(len(history.looks))]
+    parts = [history.last_answers.get(index) for index in range(len(history.polls))]
     return {
         "name": name,
         "level": status.findings[0].level,

@@ -14,7 +14,7 @@ from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import Shard, check_count
 from apex_replay_server.shard.survey import CallLater, Surveyor
-from apex_replay_server.table.episodes.windows import only
+from apex_replay_server.table.episodes.cutting import only
 from apex_replay_server.table.items import Found
 from apex_replay_server.table.kernels.twin import SEGMENT
 from apex_replay_server.table.queue import Queue
@@ -28,7 +28,7 @@ _MARK_INTERVAL_S = 5.0
 _MARKS = int(RECENT_S / _MARK_INTERVAL_S) + 1
 
 
-class LastMinute:
+class RecentCounts:
     """A table's counts at intervals over the last minute.
 
     The shard keeps these itself, so that a `status` which has only just started knows them too. The
@@ -59,7 +59,7 @@ class _Watch(NamedTuple):
     """What the observer keeps of one table."""
 
     surveyor: Surveyor
-    recent: LastMinute
+    recent: RecentCounts
     at_start: replay_pb2.Stats
 
 
@@ -104,7 +104,7 @@ class Observer:
     def _watch(self, served: ServedTable) -> None:
         fraction = _SURVEY_TIME_FRACTION / len(self._shard.tables)
         surveyor = Surveyor(served.table, fraction, self._call_later)
-        self._watches[served] = watch = _Watch(surveyor, LastMinute(), served.stats())
+        self._watches[served] = watch = _Watch(surveyor, RecentCounts(), served.stats())
         served.traffic.note_start(watch.at_start)
         self._keep_marking(served)
 

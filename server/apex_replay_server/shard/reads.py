@@ -13,7 +13,7 @@ from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import Shard, check_count
 from apex_replay_server.storage.copying import snapshot_responses
 from apex_replay_server.storage.disk_work import DiskWork, on_disk
-from apex_replay_server.table.episodes.windows import only
+from apex_replay_server.table.episodes.cutting import only
 from apex_replay_server.table.items import Found
 
 _COLD_PAGE_BYTES = 16 << 20  # about the most that one scan reads from the disk

@@ -10,7 +10,7 @@ from apex_replay_core.arrays import Floats, Ints
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.in_process import BatchSpec, DirectDraw
 from apex_replay_server.table import kernels
-from apex_replay_server.table.episodes.windows import WindowSteps, cut, steps_for
+from apex_replay_server.table.episodes.cutting import WindowSteps, cut, steps_for
 from apex_replay_server.table.items import Found, Wanted
 from apex_replay_server.table.kernels.twin import PLACE_COLUMNS
 from apex_replay_server.table.parts import Parts

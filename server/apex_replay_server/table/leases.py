@@ -128,7 +128,7 @@ class Leases:
         self._copied_before = before_segment
         for parts in self._lists():
             for at, part in enumerate(parts):
-                segment = part.items.first_segment
+                segment = part.items.segments_freed
                 if segment is not None and segment < before_segment:
                     parts[at] = _copied(part)
                     self.version += 1  # so that no snapshot keeps the segment either
@@ -136,7 +136,7 @@ class Leases:
     def copied_bytes(self) -> int:
         """The memory that items take outside the block store."""
         located = (part.items for parts in self._lists() for part in parts)
-        copies = {id(each.segments): each for each in located if each.first_segment is None}
+        copies = {id(each.segments): each for each in located if each.segments_freed is None}
         return sum(len(segment) for each in copies.values() for segment in each.segments)
 
     def snapshot(self) -> LeaseSnapshot:

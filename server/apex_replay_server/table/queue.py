@@ -122,7 +122,7 @@ class Queue(Table):
         if leases.returned_count + self.size < self._needed:
             return None
         # A reader that keeps up is at most one segment behind, and its items are never copied.
-        leases.copy_out(parts.store.first_segment - 1)
+        leases.copy_out(parts.store.segments_freed - 1)
         rest = max(count - leases.returned_count, 0)
         found = leases.take_returned(count - rest)
         if rest:

@@ -12,7 +12,7 @@ from apex_replay._local.open_tail import _ActorTail
 from apex_replay._recording import kernels
 from apex_replay._recording.recorder import Recorder
 from apex_replay_server import Local
-from support import add_counting, assert_law, assert_same, contents, native
+from support import add_counting, assert_distribution, assert_same, contents, native
 
 pytestmark = pytest.mark.core
 
@@ -142,7 +142,7 @@ def test_the_newest_steps_are_drawn_as_often_as_their_mass_says():
             counts += np.bincount(np.minimum(t - learner.sample().obs, ages), minlength=ages + 1)
             chance += 1 / (t + 1) / 1200
     assert counts[0] > 10  # of 28 expected
-    assert_law(counts, [chance] * ages + [1 - ages * chance])
+    assert_distribution(counts, [chance] * ages + [1 - ages * chance])
 
 
 def random_run(seed, kind, options):

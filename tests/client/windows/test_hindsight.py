@@ -7,7 +7,7 @@ import pytest
 
 import apex_replay as ar
 from histories import expected_window, live_parts, make_episodes
-from support import assert_law, assert_same, rows, sealing_every
+from support import assert_distribution, assert_same, rows, sealing_every
 
 pytestmark = [pytest.mark.core, pytest.mark.both]
 
@@ -62,7 +62,7 @@ def test_the_law_of_the_goals(address, client, strategy):
     goals = np.where(batch.relabelled, batch.obs["desired_goal"][:, 0] - 1, 8).astype(int)
     law = np.triu(np.ones((8, 8))) if strategy == "future" else np.ones((8, 8))
     law = np.c_[0.75 * law / law.sum(axis=1, keepdims=True), np.full(8, 0.25)] / 8
-    assert_law(np.bincount(batch.action * 9 + goals, minlength=72), law.ravel())
+    assert_distribution(np.bincount(batch.action * 9 + goals, minlength=72), law.ravel())
 
 
 def test_a_share_of_0_calls_nothing(address, client):

@@ -9,7 +9,7 @@ import pytest
 
 import apex_replay as ar
 from apex_replay_server import Local
-from support import assert_law, shard_of
+from support import assert_distribution, shard_of
 
 pytestmark = pytest.mark.both
 LENGTHS = [9, 8, 10, 2, 3, 7]
@@ -44,7 +44,7 @@ def test_the_law_and_the_weights_over_unequal_shards(serve, shards, stratified):
     with ar.Learner(address, window=WINDOW, **options) as learner:
         batches = list(itertools.islice(learner, 600))
     ids = np.concatenate([batch.id[:, 1] for batch in batches])
-    assert_law(np.bincount(ids, minlength=len(law)), law)
+    assert_distribution(np.bincount(ids, minlength=len(law)), law)
     np.testing.assert_allclose(np.concatenate([b.probability for b in batches]), law[ids], 1e-12)
 
 
@@ -80,7 +80,9 @@ def test_eligible_steps_with_no_mass_are_drawn_evenly(serve, shards):
     with ar.Client(serve(shards=shards, epsilon=0).address) as client:
         client.update(fill(client), ~IS_ELIGIBLE)
         batch = client.sample(4000, window=WINDOW, stratified=False)
-    assert_law(np.bincount(batch.id[:, 1], minlength=len(TIME)), IS_ELIGIBLE / IS_ELIGIBLE.sum())
+    assert_distribution(
+        np.bincount(batch.id[:, 1], minlength=len(TIME)), IS_ELIGIBLE / IS_ELIGIBLE.sum()
+    )
     np.testing.assert_allclose(batch.probability, 1 / IS_ELIGIBLE.sum())
 
 

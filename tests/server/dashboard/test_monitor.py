@@ -13,9 +13,9 @@ from apex_replay_core.health.rates import Rate
 from apex_replay_core.health.report import effective_sample_size
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.shard import survey
-from apex_replay_server.shard.observer import LastMinute
+from apex_replay_server.shard.observer import RecentCounts
 from apex_replay_server.shard.traffic import Traffic
-from looks import DOWN, NOW_S, look, watched
+from made_up_polls import DOWN, NOW_S, poll, watched
 from table_driver import Driver
 
 
@@ -141,12 +141,12 @@ def test_the_totals_leave_out_what_was_restored_and_outlast_a_clear():
 
 
 def test_recent_counts_pass_over_a_clear_an_outage_and_a_restart():
-    def looks_at(t):
-        cleared = look(t, 10 * t, 40 * t) if t < 65 else look(t, 10 * (t - 64), 40 * (t - 64), 999)
-        restarted = DOWN if t == 67 else look(t, 3 * t, stats={"instance_id": int(t > 67)})
+    def polls_at(t):
+        cleared = poll(t, 10 * t, 40 * t) if t < 65 else poll(t, 10 * (t - 64), 40 * (t - 64), 999)
+        restarted = DOWN if t == 67 else poll(t, 3 * t, stats={"instance_id": int(t > 67)})
         return [cleared, restarted]
 
-    history = watched(looks_at)
+    history = watched(polls_at)
     first, second = (sum((step.shards[i] for step in history.recent), Change()) for i in (0, 1))
     assert (first.per_s(first.inserted), first.per_s(first.sampled)) == (10, 40)
     assert second.per_s(second.inserted) == 3 * 8 / 10
@@ -154,7 +154,7 @@ def test_recent_counts_pass_over_a_clear_an_outage_and_a_restart():
 
 
 def test_history_is_bounded_and_loses_no_count():
-    history = watched(lambda t: [look(t, 7 * t)], seconds=1000)
+    history = watched(lambda t: [poll(t, 7 * t)], seconds=1000)
     assert (len(history.recent), len(history.points[300])) == (10, POINTS)
     assert sum((change for _, change in history.points[3600]), Change()).inserted == 7000
 
@@ -168,7 +168,7 @@ def test_a_shard_counts_the_last_minute_by_itself():
             age_bins={1: second, 9: min(second, 20)},
         )
 
-    last_minute, found = LastMinute(), {}
+    last_minute, found = RecentCounts(), {}
     for second in range(0, 101, 5):
         last_minute.mark(counts(second))
         found[second + 2] = last_minute.until(counts(second + 2))

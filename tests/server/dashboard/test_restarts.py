@@ -5,9 +5,9 @@ import psutil
 import pytest
 
 import apex_replay as ar
-from apex_replay_core.health import health
+from apex_replay_core.health import verdict
 from apex_replay_core.health.report import report_of
-from looks import DOWN, look, watched
+from made_up_polls import DOWN, poll, watched
 from support import eventually, free_port, run_command, shard_pids
 from watching import metrics_when, state_when, titles
 
@@ -25,7 +25,7 @@ def look_at(second, processes):
     if size is None:
         return DOWN
     restored_size, restored_inserts = restored or (0, 0)
-    return look(
+    return poll(
         second,
         inserted,
         stats={"instance_id": len(started), "size": size},
@@ -97,7 +97,7 @@ STORIES = {
 @pytest.mark.parametrize(("shards", "lost", "expected"), STORIES.values(), ids=STORIES)
 def test_restarts_and_their_losses_add_up(shards, lost, expected):
     history = watched(lambda second: [look_at(second, each) for each in shards])
-    findings = health.findings(history, report_of(history))
+    findings = verdict.findings(history, report_of(history))
     said = [f"{each.title}. {each.detail}" for each in findings if each.level == "warning"]
     assert said == ([expected + LOG] if expected else [])
     assert [history.restarts_of(index).lost_items for index in range(len(shards))] == lost

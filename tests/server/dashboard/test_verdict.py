@@ -2,9 +2,9 @@
 
 import pytest
 
-from apex_replay_core.health import health
+from apex_replay_core.health import verdict
 from apex_replay_core.health.report import report_of
-from looks import DOWN, NOW_S, look, watched
+from made_up_polls import DOWN, NOW_S, poll, watched
 
 
 def shard(second, *counts, since_insert_s=0, since_sample_s=0.1, **others):
@@ -12,16 +12,16 @@ def shard(second, *counts, since_insert_s=0, since_sample_s=0.1, **others):
     quiet = {"since_insert_s": since_insert_s, "since_sample_s": since_sample_s}
     inserts, samples = (100 * (each is not None and each < 10) for each in quiet.values())
     rates = {"inserted_per_s": inserts, "sampled_per_s": samples}
-    return look(second, *counts, rates=rates, **quiet, **others)
+    return poll(second, *counts, rates=rates, **quiet, **others)
 
 
-def findings(looks_at, **options):
-    history = watched(looks_at, **options)
-    return health.findings(history, report_of(history))
+def findings(polls_at, **options):
+    history = watched(polls_at, **options)
+    return verdict.findings(history, report_of(history))
 
 
-def words(looks_at, **options):
-    return [f"{each.title}. {each.detail}" for each in findings(looks_at, **options)]
+def words(polls_at, **options):
+    return [f"{each.title}. {each.detail}" for each in findings(polls_at, **options)]
 
 
 def actor(second, age_s):
@@ -93,9 +93,9 @@ VERDICTS = [
 ]
 
 
-@pytest.mark.parametrize(("level", "title", "looks_at", "options"), VERDICTS)
-def test_the_verdict(level, title, looks_at, options):
-    verdict = findings(looks_at, **options)[0]
+@pytest.mark.parametrize(("level", "title", "polls_at", "options"), VERDICTS)
+def test_the_verdict(level, title, polls_at, options):
+    verdict = findings(polls_at, **options)[0]
     assert (verdict.level, verdict.title[: len(title)]) == (level, title)
 
 
@@ -149,10 +149,10 @@ def test_an_empty_table_is_said_to_be_so_under_a_warning_but_not_while_a_shard_i
 
 
 def test_a_queue_gets_advice_that_fits_a_queue():
-    def looks_at(t):
+    def polls_at(t):
         return [shard(t, last_minute=stale(6000), since_insert_s=31)]
 
-    stalled, updated = words(looks_at, sampler="fifo")
+    stalled, updated = words(polls_at, sampler="fifo")
     assert stalled.endswith("the learners are emptying the queue.")
     assert updated.startswith("Updates to a queue have no effect")
     assert "capacity" not in updated

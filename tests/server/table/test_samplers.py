@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import apex_replay as ar
 from apex_replay_server.table.samplers import rank
-from support import assert_law, shard_of
+from support import assert_distribution, shard_of
 from table_driver import Driver
 from waiting import assert_times_out
 
@@ -25,7 +25,7 @@ def assert_drawn_by(address, masses, **options):
     batches = drawn(address, 600, batch_size=20, **options)
     wanted = masses / masses.sum()
     ids = np.concatenate([batch.id for batch in batches])
-    assert_law(np.bincount(ids, minlength=len(wanted)), wanted)
+    assert_distribution(np.bincount(ids, minlength=len(wanted)), wanted)
     np.testing.assert_allclose(np.concatenate([b.probability for b in batches]), wanted[ids], 1e-12)
 
 
@@ -77,10 +77,10 @@ def test_draws_without_replacement(serve, shards, stratified):
     np.testing.assert_allclose([batch.probability * 7, batch.weight], 1, rtol=1e-6)
     options = {"batch_size": 2, "replace": False, "stratified": stratified}
     pairs = np.array([batch.id for batch in drawn(address, 3000, **options)])
-    assert_law(np.bincount(pairs[:, 0]), np.full(7, 1 / 7))
+    assert_distribution(np.bincount(pairs[:, 0]), np.full(7, 1 / 7))
     assert (pairs[:, 0] != pairs[:, 1]).all()
     if not stratified:
-        assert_law(np.bincount(pairs @ [7, 1], minlength=49), (1 - np.eye(7)).ravel() / 42)
+        assert_distribution(np.bincount(pairs @ [7, 1], minlength=49), (1 - np.eye(7)).ravel() / 42)
 
 
 @pytest.mark.slow

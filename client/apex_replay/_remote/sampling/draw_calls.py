@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from apex_replay._remote.cluster import Cluster
 from apex_replay._remote.grpc_calls import GrpcItems
-from apex_replay._remote.grpc_direct import GrpcDrawStream
+from apex_replay._remote.grpc_draws import GrpcDrawStream
 from apex_replay._remote.link import Link
 from apex_replay._remote.shared_buffer import SharedBuffer, open_buffer
 from apex_replay._sampling.rounds import Drawn, Round

@@ -19,7 +19,7 @@ from apex_replay._remote.link import Link
 from apex_replay._remote.sampling.draw_calls import DrawCalls, Routes
 from apex_replay._remote.sampling.prefetcher import Prefetcher, Request
 from apex_replay._remote.sampling.update_queue import DELAY_S
-from apex_replay._remote.waits import Condition, start_thread
+from apex_replay._remote.threads import Condition, start_thread
 from apex_replay._sampling.reader import Reader, Spec
 from apex_replay._sampling.rounds import Drawn
 from apex_replay._sampling.updates import Updates
@@ -116,7 +116,7 @@ class _Driver:
         return not any(each.shards and each.maker != thread for each in self._prefetcher.requests)
 
 
-class RemoteSampler(_Driver):
+class RemoteBatchSource(_Driver):
     """Draws for `Client.sample`, in the caller's own thread. Any number of threads may call it."""
 
     def __init__(

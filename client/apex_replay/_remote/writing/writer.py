@@ -14,7 +14,7 @@ from apex_replay._recording.backlog import PendingBlock
 from apex_replay._recording.step_sender import StepSender
 from apex_replay._recording.steps import Extent
 from apex_replay._recording.writer import Writer
-from apex_replay._remote.waits import Condition, start_thread
+from apex_replay._remote.threads import Condition, start_thread
 from apex_replay._remote.writing.call_runner import CallRunner
 from apex_replay._remote.writing.delivery import Delivery
 from apex_replay_core.errors import ReplayError, Unavailable

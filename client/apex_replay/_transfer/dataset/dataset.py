@@ -12,7 +12,7 @@ from apex_replay._transfer.dataset.user_file_reader import UserFileReader
 from apex_replay._transfer.export_layout import MANIFEST
 from apex_replay._transfer.files import formats, paths
 from apex_replay._transfer.files.column import Column, Memo, Part
-from apex_replay._transfer.options import ImportRequest, Progress
+from apex_replay._transfer.import_options import ImportRequest, Progress
 from apex_replay._transfer.page import Page
 from apex_replay._transfer.steps.alignment import Sign
 from apex_replay._transfer.steps.checks import Endings

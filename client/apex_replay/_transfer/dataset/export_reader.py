@@ -6,7 +6,7 @@ import numpy as np
 
 from apex_replay._transfer.export_layout import MANIFEST, FileLayout
 from apex_replay._transfer.files.column import Chunk, Column, Cursor, array_of, flat, side_by_side
-from apex_replay._transfer.options import ImportRequest
+from apex_replay._transfer.import_options import ImportRequest
 from apex_replay._transfer.page import PAGE_BYTES, Page, checked_positions
 from apex_replay._values.variable import Encoded
 from apex_replay_core import limits

@@ -8,7 +8,7 @@ from typing import Any
 
 from apex_replay._transfer.export_layout import PRIORITY
 from apex_replay._transfer.files.column import Chunk, Column, Memo, array_of, side_by_side
-from apex_replay._transfer.options import ImportRequest
+from apex_replay._transfer.import_options import ImportRequest
 from apex_replay._transfer.page import Page
 from apex_replay._transfer.steps import alignment, field_names, sb3_arrays
 from apex_replay._transfer.steps.alignment import Alignment, Sign

@@ -45,7 +45,7 @@ class Located(NamedTuple):
     places: Ints  # a row for each item, with the columns of kernels/twin.py
     layout_numbers: Ints
     born_us: Ints
-    first_segment: int | None = None  # `Store.first_segment` at the time; None for a private copy
+    segments_freed: int | None = None  # `Store.segments_freed` at the time; None for a private copy
     log: _Log | None = None  # set if any items are cold, which must be `read` before use
 
     @classmethod
@@ -68,7 +68,7 @@ class Located(NamedTuple):
             self.places[rows],
             self.layout_numbers[rows],
             self.born_us[rows],
-            self.first_segment,
+            self.segments_freed,
             self.log,
         )
 

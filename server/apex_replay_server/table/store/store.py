@@ -238,7 +238,7 @@ class Store:
         return self._blocks.layouts
 
     @property
-    def first_segment(self) -> int:
+    def segments_freed(self) -> int:
         """How many segments have been freed. A Located with a lower count keeps some alive."""
         return self._blocks.segments.freed_count
 

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay._remote import grpc_direct
-from apex_replay._remote.grpc_direct import DirectCall, PublicCall
+from apex_replay._remote import grpc_draws as grpc_draws
+from apex_replay._remote.grpc_draws import DirectCall, PublicCall
 from apex_replay._remote.sampling import prefetcher
 from apex_replay._remote.sampling.draw_calls import DrawCalls
 from apex_replay_core import names
@@ -38,7 +38,7 @@ def test_a_call_stays_open_while_unused(client, call):
     for _ in range(3):
         call.send(pb.SampleRequest(counts=[2]).SerializeToString())
         assert len(pb.SampleResponse.FromString(call.receive()).keys) == 2 * 8
-        time.sleep(2 * grpc_direct._RECENT_S)
+        time.sleep(2 * grpc_draws._RECENT_S)
         assert not call.has_ended()
 
 
@@ -61,7 +61,7 @@ def test_closing_a_call_wakes_the_thread_that_waits_on_it(call):
 
 def test_the_pinned_and_the_installed_grpcio_are_tested_ones():
     constraints = (Path(__file__).parents[4] / "constraints.txt").read_text()
-    assert re.search(r"^grpcio==(\d+\.\d+)", constraints, re.M)[1] in grpc_direct.TESTED_GRPCIO
+    assert re.search(r"^grpcio==(\d+\.\d+)", constraints, re.M)[1] in grpc_draws.TESTED_GRPCIO
     assert DirectCall.is_usable(), f"grpcio {grpc.__version__} is not in TESTED_GRPCIO"
 
 
@@ -71,7 +71,7 @@ def test_with_an_untested_grpcio_a_learner_keeps_out_of_its_private_layer(
 ):
     keys = client.insert({"id": np.arange(9)})
     monkeypatch.setattr(grpc, "__version__", version)
-    monkeypatch.setattr(grpc_direct, "importlib", None)
+    monkeypatch.setattr(grpc_draws, "importlib", None)
     threads = set(threading.enumerate())
     with ar.Learner(address, batch_size=9, prefetch=0) as learner:
         for _ in range(3):

@@ -8,7 +8,7 @@ import pytest
 
 import apex_replay as ar
 from apex_replay_server import Local
-from support import add_counting, assert_law, eventually, kill_shard, shard_of
+from support import add_counting, assert_distribution, eventually, kill_shard, shard_of
 from waiting import assert_times_out
 
 pytestmark = pytest.mark.both
@@ -37,10 +37,10 @@ def test_each_table_fills_its_share_by_its_own_law(serve, shards, stratified):
     with ar.Learner(address, table={"online": 3, "demos": 1}, **options) as learner:
         batches = list(itertools.islice(learner, 400))
     tables, ids = (np.array([batch[name] for batch in batches]) for name in ("table", "id"))
-    assert_law(np.bincount(tables.sum(axis=1))[5:], [0.5, 0.5])  # of the 5.5 from demos
-    assert_law(tables.sum(axis=0), np.full(22, 1 / 22))
+    assert_distribution(np.bincount(tables.sum(axis=1))[5:], [0.5, 0.5])  # of the 5.5 from demos
+    assert_distribution(tables.sum(axis=0), np.full(22, 1 / 22))
     for table, law in enumerate(laws):
-        assert_law(np.bincount(ids[tables == table]), law)
+        assert_distribution(np.bincount(ids[tables == table]), law)
         for batch in batches[:20]:
             own = law[batch.id[batch.table == table]]
             np.testing.assert_allclose(batch.probability[batch.table == table], own)
@@ -59,7 +59,7 @@ def test_a_list_of_tables_is_one_memory(serve, shards, stratified):
     with ar.Learner(address, table=["online", "demos"], **options) as learner:
         batches = list(itertools.islice(learner, 400))
     ids = np.concatenate([batch.id + 12 * batch.table for batch in batches])
-    assert_law(np.bincount(ids), law)
+    assert_distribution(np.bincount(ids), law)
     np.testing.assert_allclose(np.concatenate([batch.probability for batch in batches]), law[ids])
 
 

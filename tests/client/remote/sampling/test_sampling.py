@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import apex_replay as ar
 from apex_replay._sampling import rounds
 from apex_replay_proto.v1 import replay_pb2 as pb
-from support import assert_law, shard_of
+from support import assert_distribution, shard_of
 
 pytestmark = [pytest.mark.core, pytest.mark.both]
 ITEMS = 30
@@ -37,7 +37,7 @@ def test_draws_over_unequal_shards_follow_one_law(
     with ar.Learner(sharded_address, **options) as learner:
         batches = list(itertools.islice(learner, 20_000 // batch_size))
     ids = np.concatenate([batch.id for batch in batches])
-    assert_law(np.bincount(ids, minlength=ITEMS), law)
+    assert_distribution(np.bincount(ids, minlength=ITEMS), law)
     assert (np.concatenate([batch.key for batch in batches]) == keys[ids]).all()
     np.testing.assert_allclose(np.concatenate([b.probability for b in batches]), law[ids], 1e-12)
 
@@ -49,7 +49,7 @@ def test_every_row_of_a_batch_follows_the_law(serve, shards):
         client.insert({"id": np.arange(6)}, np.arange(1, 7))
         ids = np.array([learner.sample().id for _ in range(3000)])
     for row in ids.T:
-        assert_law(np.bincount(row), np.arange(1, 7) / 21)
+        assert_distribution(np.bincount(row), np.arange(1, 7) / 21)
 
 
 def test_strata_bound_each_count_and_independent_draws_do_not(client):
@@ -64,7 +64,7 @@ def test_independent_draws_are_independent_across_shards(sharded_client, sharded
     assert sorted(shard_of(keys)) == [0, 1, 2]
     with ar.Learner(sharded_address, batch_size=2, stratified=False, prefetch=512) as learner:
         pairs = np.array([learner.sample().id for _ in range(4000)])
-    assert_law(np.bincount(pairs @ [3, 1]), np.outer([1, 2, 3], [1, 2, 3]).ravel() / 36)
+    assert_distribution(np.bincount(pairs @ [3, 1]), np.outer([1, 2, 3], [1, 2, 3]).ravel() / 36)
 
 
 @pytest.mark.parametrize("shards", [1, 3])
@@ -91,7 +91,7 @@ def test_priorities_probabilities_and_weights_match_the_formulas(serve, shards):
 def test_items_of_no_mass_are_drawn_only_if_all_are(sharded_client):
     keys = sharded_client.insert({"id": np.arange(7)}, np.zeros(7))
     batch = sharded_client.sample(7000, stratified=False, normalize="memory")
-    assert_law(np.bincount(batch.id), np.full(7, 1 / 7))
+    assert_distribution(np.bincount(batch.id), np.full(7, 1 / 7))
     np.testing.assert_allclose(batch.probability, 1 / 7)
     np.testing.assert_allclose(batch.weight, 1, rtol=1e-6)
     sharded_client.update(keys[3:4], [1e-200])

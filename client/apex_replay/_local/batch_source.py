@@ -32,8 +32,8 @@ _POLL_S = 0.01
 _FLUSH_EVERY_S = 0.25
 
 
-class LocalSampler:
-    """Both a Client's Sampler and a Learner's Feed. Any thread may use it.
+class LocalBatchSource:
+    """Both a Client's BatchSource and a Learner's Feed. Any thread may use it.
 
     A queue's reader must have one request under way at a time, so there threads take `_queue_turn`.
     """

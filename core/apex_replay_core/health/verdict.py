@@ -35,7 +35,7 @@ def findings(history: History, report: Report) -> list[Finding]:
         *_option_faults(history),
         *_restarts(history),
     ]
-    if not all(look.problem for look in history.looks):
+    if not all(poll.problem for poll in history.polls):
         found += [*_stalls(history, report), *_skew(history, report), *_waste(history, report)]
     if is_new(history, report):
         who = "Learners are waiting" if report.waiting else "The table is empty"
@@ -45,45 +45,45 @@ def findings(history: History, report: Report) -> list[Finding]:
 
 def is_new(history: History, report: Report) -> bool:
     """Whether the table is known to be empty, with nothing inserted since its start or a clear."""
-    return report.shards_up == len(history.looks) and not (report.size or report.inserted)
+    return report.shards_up == len(history.polls) and not (report.size or report.inserted)
 
 
 def _outage(history: History) -> Iterator[Finding]:
-    looks = history.looks
-    if not (down := [index for index, look in enumerate(looks) if look.problem]):
+    polls = history.polls
+    if not (down := [index for index, poll in enumerate(polls) if poll.problem]):
         return
-    first = looks[down[0]]
+    first = polls[down[0]]
     reason = first.problem.removeprefix(f"{first.address}: ").rstrip(".")
     sentences = [f"No answer from {first.address}: {reason}."]
     if known := [index for index in down if index in history.last_answers]:
         held = _count_of(sum(history.last_answers[index].stats.size for index in known), "item")
         sentences.append(f"{_shard_list(known)} held {held} when last heard from.")
-    if len(down) < len(looks):
+    if len(down) < len(polls):
         sentences.append("The figures are of the shards that answer.")
-    title = f"{len(down)} of {len(looks)} shards are" if down[1:] else f"Shard {down[0]} is"
+    title = f"{len(down)} of {len(polls)} shards are" if down[1:] else f"Shard {down[0]} is"
     yield Finding("failing", f"{title} down", " ".join(sentences))
 
 
 def _disk_faults(history: History) -> Iterator[Finding]:
-    for index, look in enumerate(history.looks):
-        if (problem := look.seen.stats.disk_problem).startswith("cannot read"):
+    for index, poll in enumerate(history.polls):
+        if (problem := poll.seen.stats.disk_problem).startswith("cannot read"):
             yield Finding(
                 "failing", f"Shard {index} cannot read from disk", f"It {problem.rstrip('.')}."
             )
         elif problem:
-            effect = "go to other shards, or wait" if history.looks[1:] else "wait"
+            effect = "go to other shards, or wait" if history.polls[1:] else "wait"
             yield Finding(
                 "failing", f"Shard {index} cannot write to disk", f"It {problem}. Inserts {effect}."
             )
 
 
 def _option_faults(history: History) -> Iterator[Finding]:
-    looks = history.looks
-    if refused := [index for index, look in enumerate(looks) if look.shard.reload_problem]:
-        problem = looks[refused[0]].shard.reload_problem.rstrip(".")
+    polls = history.polls
+    if refused := [index for index, poll in enumerate(polls) if poll.shard.reload_problem]:
+        problem = polls[refused[0]].shard.reload_problem.rstrip(".")
         who = f"{_shard_list(refused)} kept the earlier options"
         yield Finding("warning", "The config file is not applied", f"{who}: {problem}.")
-    if len({look.seen.stats.settings_id for look in looks} - {0}) > 1:
+    if len({poll.seen.stats.settings_id for poll in polls} - {0}) > 1:
         yield Finding(
             "warning",
             "The shards have different options",
@@ -94,9 +94,9 @@ def _option_faults(history: History) -> Iterator[Finding]:
 
 def _restarts(history: History) -> Iterator[Finding]:
     """While any restart is recent, all restarts are reported, so that the totals never fall."""
-    all_shards = {index: history.restarts_of(index) for index in range(len(history.looks))}
+    all_shards = {index: history.restarts_of(index) for index in range(len(history.polls))}
     restarted = {index: own for index, own in all_shards.items() if own.total}
-    if not any(history.looked_at - own.at < RESTART_SHOWN_S for own in restarted.values()):
+    if not any(history.polled_at - own.at < RESTART_SHOWN_S for own in restarted.values()):
         return
     for has_data_dir in (False, True):
         group = {i: own for i, own in restarted.items() if own.has_data_dir == has_data_dir}
@@ -110,7 +110,7 @@ def _restarts(history: History) -> Iterator[Finding]:
         if max(counts) > 1:
             times = f" {counts[0] if is_one else sum(counts):,} times, the last"
         who = "The service" if is_service else _shard_list([*group])
-        ago = _duration(history.looked_at - max(own.at for own in group.values()))
+        ago = _duration(history.polled_at - max(own.at for own in group.values()))
         outcome = _restored if has_data_dir else _came_back_empty
         detail = outcome("It" if is_one else "They", [*group.values()])
         title = f"{who} restarted{times} {ago} ago"
@@ -151,7 +151,7 @@ def _stalls(history: History, report: Report) -> Iterator[Finding]:
     is_inserting = bool(report.inserted_per_s)
     is_sampling = bool(report.sampled_per_s)
     are_actors_missed = waiting == "learners" or (is_sampling and not waiting)
-    is_disk_at_fault = any(look.seen.stats.disk_problem for look in history.looks)
+    is_disk_at_fault = any(poll.seen.stats.disk_problem for poll in history.polls)
     if has_inserted and no_insert_s >= _QUIET_S and are_actors_missed and not is_disk_at_fault:
         drawing = "are emptying the queue" if _is_queue(history) else "keep drawing the same items"
         effect = "wait for them" if waiting else drawing
@@ -200,7 +200,7 @@ def _waste(history: History, report: Report) -> Iterator[Finding]:
             f"In the last minute {recent.stale_updates:,.0f} were for items that were gone, of "
             f"{recent.sampled:,.0f} sampled. Raise the capacity, or lower the prefetch.",
         )
-    capacity = history.settings.capacity * report.shards_up // len(history.looks)
+    capacity = history.settings.capacity * report.shards_up // len(history.polls)
     if recent.dropped_for_bytes and report.size < capacity:
         what = "Memory"
         limit = "its max_bytes, or else the memory that the shard's tables share"
@@ -219,7 +219,7 @@ def _skew(history: History, report: Report) -> Iterator[Finding]:
     effective = report.effective_sample_size
     items = report.surveyed_items
     # Some samplers, such as "rank", give the same masses whatever the priorities are.
-    has_fixed_masses = any(look.seen.stats.has_fixed_masses for look in history.looks)
+    has_fixed_masses = any(poll.seen.stats.has_fixed_masses for poll in history.polls)
     is_meaningful = not has_fixed_masses and items >= _MANY_ITEMS
     if is_meaningful and effective and effective < _EFFECTIVE_FRACTION * items:
         yield Finding(
@@ -228,7 +228,7 @@ def _skew(history: History, report: Report) -> Iterator[Finding]:
             f"The effective sample size is {effective:,.0f} of {items:,} items. Look for huge TD "
             "errors, lower alpha, or set priority_clip.",
         )
-    sizes = {i: look.seen.stats.size for i, look in enumerate(history.looks) if not look.problem}
+    sizes = {i: poll.seen.stats.size for i, poll in enumerate(history.polls) if not poll.problem}
     index = min(sizes, key=sizes.__getitem__)
     least = sizes[index]
     most = max(sizes.values())
