@@ -242,9 +242,9 @@ class StepSender:
     def _seal(self, extent: Extent) -> None:
         if recorder := self.recorder:
             # Every pending item must go, and those may include the one that ends on the last step.
-            if extent is Extent.SETTLED and self.writer.pending_items:
-                if self.writer.pending_steps == recorder.log.total:
-                    extent = Extent.COMPLETE
+            is_last_counted = self.writer.pending_steps == recorder.log.total
+            if extent is Extent.SETTLED and self.writer.pending_items and is_last_counted:
+                extent = Extent.COMPLETE
             sealed = recorder.seal(extent)
             self.guard.check_connected()  # a signal handler's close() may have sent these steps
             self.is_due = True

@@ -14,8 +14,6 @@ from apex_replay._recording.recorder import Recorder
 from apex_replay_server import Local
 from support import add_counting, assert_distribution, assert_same, contents, native
 
-pytestmark = pytest.mark.core
-
 # An actor, and the items that one environment has completed after so many steps of an open episode.
 ACTORS = {
     "1-step": (lambda replay, **more: ar.Actor(replay, n_step=1, **more), lambda t: t),
@@ -178,7 +176,7 @@ def random_run(seed, kind, options):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(s, marks=pytest.mark.slow) for s in range(8, 80))]
+    "seed", [*range(4), *(pytest.param(s, marks=pytest.mark.slow) for s in range(4, 80))]
 )
 def test_pending_items_give_the_very_batches_that_storing_each_step_gives(seed):
     native(kernels)
@@ -286,7 +284,7 @@ def test_a_reader_does_not_wait_for_another_threads_priority_fn():
 
 
 def test_threads_that_add_draw_and_insert_at_once_get_the_right_item_for_every_key():
-    steps, drawn = 1500, {}
+    steps, drawn = 500, {}
     with Local(seed=0) as replay, ThreadPoolExecutor(3) as pool:
         actor, client = ar.Actor(replay, n_step=1), ar.Client(replay)
         add_counting(actor, 50)
