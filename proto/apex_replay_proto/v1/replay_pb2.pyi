@@ -144,7 +144,7 @@ class TableSettings(_message.Message):
     def __init__(self, capacity: _Optional[int] = ..., hard_capacity: _Optional[int] = ..., min_size: _Optional[int] = ..., trim_every: _Optional[int] = ..., sampler: _Optional[str] = ..., alpha: _Optional[float] = ..., epsilon: _Optional[float] = ..., priority_clip: _Optional[float] = ..., terminal_bias: _Optional[float] = ..., samples_per_insert: _Optional[float] = ..., ratio_tolerance: _Optional[int] = ..., max_disk_bytes: _Optional[int] = ...) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("shard_index", "instance_id", "size", "mass", "min_mass", "max_priority", "size_bytes", "inserted", "sampled", "trimmed", "stale_updates", "refusals", "total_sample_age_s", "params_version", "schema_id", "writers_wait", "readers_wait", "next_key", "disk_bytes", "disk_problem", "lead_offset", "min_size_share", "episodes", "deleted", "can_lengthen_warm_up", "cold_bytes", "is_read_stalled", "settings_id", "law_id", "uses_alpha", "has_fixed_masses")
+    __slots__ = ("shard_index", "instance_id", "size", "mass", "min_mass", "max_priority", "size_bytes", "inserted", "sampled", "trimmed", "stale_updates", "refusals", "total_sample_age_s", "params_version", "schema_id", "writers_wait", "readers_wait", "next_key", "disk_bytes", "disk_problem", "lead_offset", "min_size_share", "episodes", "deleted", "can_lengthen_warm_up", "cold_bytes", "is_read_stalled", "settings_id", "law_id", "uses_alpha", "has_fixed_masses", "params_cleared_version")
     SHARD_INDEX_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -176,6 +176,7 @@ class Stats(_message.Message):
     LAW_ID_FIELD_NUMBER: _ClassVar[int]
     USES_ALPHA_FIELD_NUMBER: _ClassVar[int]
     HAS_FIXED_MASSES_FIELD_NUMBER: _ClassVar[int]
+    PARAMS_CLEARED_VERSION_FIELD_NUMBER: _ClassVar[int]
     shard_index: int
     instance_id: int
     size: int
@@ -207,7 +208,8 @@ class Stats(_message.Message):
     law_id: int
     uses_alpha: bool
     has_fixed_masses: bool
-    def __init__(self, shard_index: _Optional[int] = ..., instance_id: _Optional[int] = ..., size: _Optional[int] = ..., mass: _Optional[float] = ..., min_mass: _Optional[float] = ..., max_priority: _Optional[float] = ..., size_bytes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., params_version: _Optional[int] = ..., schema_id: _Optional[int] = ..., writers_wait: bool = ..., readers_wait: bool = ..., next_key: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., disk_problem: _Optional[str] = ..., lead_offset: _Optional[float] = ..., min_size_share: _Optional[int] = ..., episodes: _Optional[int] = ..., deleted: _Optional[int] = ..., can_lengthen_warm_up: bool = ..., cold_bytes: _Optional[int] = ..., is_read_stalled: bool = ..., settings_id: _Optional[int] = ..., law_id: _Optional[int] = ..., uses_alpha: bool = ..., has_fixed_masses: bool = ...) -> None: ...
+    params_cleared_version: int
+    def __init__(self, shard_index: _Optional[int] = ..., instance_id: _Optional[int] = ..., size: _Optional[int] = ..., mass: _Optional[float] = ..., min_mass: _Optional[float] = ..., max_priority: _Optional[float] = ..., size_bytes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., params_version: _Optional[int] = ..., schema_id: _Optional[int] = ..., writers_wait: bool = ..., readers_wait: bool = ..., next_key: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., disk_problem: _Optional[str] = ..., lead_offset: _Optional[float] = ..., min_size_share: _Optional[int] = ..., episodes: _Optional[int] = ..., deleted: _Optional[int] = ..., can_lengthen_warm_up: bool = ..., cold_bytes: _Optional[int] = ..., is_read_stalled: bool = ..., settings_id: _Optional[int] = ..., law_id: _Optional[int] = ..., uses_alpha: bool = ..., has_fixed_masses: bool = ..., params_cleared_version: _Optional[int] = ...) -> None: ...
 
 class Reader(_message.Message):
     __slots__ = ("id", "used", "kept", "lease_s", "sequence")
@@ -233,6 +235,16 @@ class Sender(_message.Message):
     params_version: int
     def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., params_version: _Optional[int] = ...) -> None: ...
 
+class Receipt(_message.Message):
+    __slots__ = ("id", "number", "first_key")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    number: int
+    first_key: int
+    def __init__(self, id: _Optional[int] = ..., number: _Optional[int] = ..., first_key: _Optional[int] = ...) -> None: ...
+
 class Updates(_message.Message):
     __slots__ = ("keys", "td_errors")
     KEYS_FIELD_NUMBER: _ClassVar[int]
@@ -242,23 +254,25 @@ class Updates(_message.Message):
     def __init__(self, keys: _Optional[bytes] = ..., td_errors: _Optional[bytes] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
-    __slots__ = ("table", "claim_for", "features", "filler", "reports_loss", "is_restored")
+    __slots__ = ("table", "claim_for", "features", "filler", "reports_loss", "is_restored", "receipt_ids")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     CLAIM_FOR_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     FILLER_FIELD_NUMBER: _ClassVar[int]
     REPORTS_LOSS_FIELD_NUMBER: _ClassVar[int]
     IS_RESTORED_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_IDS_FIELD_NUMBER: _ClassVar[int]
     table: str
     claim_for: int
     features: _containers.RepeatedScalarFieldContainer[str]
     filler: int
     reports_loss: bool
     is_restored: bool
-    def __init__(self, table: _Optional[str] = ..., claim_for: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., filler: _Optional[int] = ..., reports_loss: bool = ..., is_restored: bool = ...) -> None: ...
+    receipt_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, table: _Optional[str] = ..., claim_for: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., filler: _Optional[int] = ..., reports_loss: bool = ..., is_restored: bool = ..., receipt_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("shard_index", "shard_count", "peers", "service_id", "settings", "schema", "stats", "version", "kernels", "resident_bytes", "cpu_s", "tables", "has_data_dir", "key_order", "claim", "features", "max_bytes", "may_fill", "may_change_settings", "reload_problem", "has_draw", "free_bytes", "extra_item_bytes", "extra_block_bytes", "extra_run_bytes", "job_ids", "origin", "losses")
+    __slots__ = ("shard_index", "shard_count", "peers", "service_id", "settings", "schema", "stats", "version", "kernels", "resident_bytes", "cpu_s", "tables", "has_data_dir", "key_order", "claim", "features", "max_bytes", "may_fill", "may_change_settings", "reload_problem", "has_draw", "free_bytes", "extra_item_bytes", "extra_block_bytes", "extra_run_bytes", "job_ids", "origin", "losses", "receipts")
     SHARD_INDEX_FIELD_NUMBER: _ClassVar[int]
     SHARD_COUNT_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
@@ -287,6 +301,7 @@ class DescribeResponse(_message.Message):
     JOB_IDS_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     LOSSES_FIELD_NUMBER: _ClassVar[int]
+    RECEIPTS_FIELD_NUMBER: _ClassVar[int]
     shard_index: int
     shard_count: int
     peers: _containers.RepeatedScalarFieldContainer[str]
@@ -315,7 +330,8 @@ class DescribeResponse(_message.Message):
     job_ids: _containers.RepeatedScalarFieldContainer[str]
     origin: str
     losses: Losses
-    def __init__(self, shard_index: _Optional[int] = ..., shard_count: _Optional[int] = ..., peers: _Optional[_Iterable[str]] = ..., service_id: _Optional[int] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., tables: _Optional[_Iterable[str]] = ..., has_data_dir: bool = ..., key_order: _Optional[_Iterable[int]] = ..., claim: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., max_bytes: _Optional[int] = ..., may_fill: bool = ..., may_change_settings: bool = ..., reload_problem: _Optional[str] = ..., has_draw: bool = ..., free_bytes: _Optional[int] = ..., extra_item_bytes: _Optional[int] = ..., extra_block_bytes: _Optional[int] = ..., extra_run_bytes: _Optional[int] = ..., job_ids: _Optional[_Iterable[str]] = ..., origin: _Optional[str] = ..., losses: _Optional[_Union[Losses, _Mapping]] = ...) -> None: ...
+    receipts: _containers.RepeatedCompositeFieldContainer[Receipt]
+    def __init__(self, shard_index: _Optional[int] = ..., shard_count: _Optional[int] = ..., peers: _Optional[_Iterable[str]] = ..., service_id: _Optional[int] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., tables: _Optional[_Iterable[str]] = ..., has_data_dir: bool = ..., key_order: _Optional[_Iterable[int]] = ..., claim: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., max_bytes: _Optional[int] = ..., may_fill: bool = ..., may_change_settings: bool = ..., reload_problem: _Optional[str] = ..., has_draw: bool = ..., free_bytes: _Optional[int] = ..., extra_item_bytes: _Optional[int] = ..., extra_block_bytes: _Optional[int] = ..., extra_run_bytes: _Optional[int] = ..., job_ids: _Optional[_Iterable[str]] = ..., origin: _Optional[str] = ..., losses: _Optional[_Union[Losses, _Mapping]] = ..., receipts: _Optional[_Iterable[_Union[Receipt, _Mapping]]] = ...) -> None: ...
 
 class Losses(_message.Message):
     __slots__ = ("started_empty_s_ago", "is_restart", "was_reported", "had_items_s_ago")
@@ -359,7 +375,7 @@ class RegisterResponse(_message.Message):
     def __init__(self, schema_id: _Optional[int] = ..., key_order: _Optional[_Iterable[int]] = ..., is_claim_lost: bool = ...) -> None: ...
 
 class InsertRequest(_message.Message):
-    __slots__ = ("table", "writer_id", "sequence", "schema_id", "blocks", "priorities", "has_priority", "max_priority_elsewhere", "priorities_are_final", "sender", "share_id", "shared", "shard_sizes", "named_schema_id")
+    __slots__ = ("table", "writer_id", "sequence", "schema_id", "blocks", "priorities", "has_priority", "max_priority_elsewhere", "priorities_are_final", "sender", "share_id", "shared", "shard_sizes", "named_schema_id", "receipts")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     WRITER_ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
@@ -374,6 +390,7 @@ class InsertRequest(_message.Message):
     SHARED_FIELD_NUMBER: _ClassVar[int]
     SHARD_SIZES_FIELD_NUMBER: _ClassVar[int]
     NAMED_SCHEMA_ID_FIELD_NUMBER: _ClassVar[int]
+    RECEIPTS_FIELD_NUMBER: _ClassVar[int]
     table: str
     writer_id: int
     sequence: int
@@ -388,10 +405,11 @@ class InsertRequest(_message.Message):
     shared: _containers.RepeatedCompositeFieldContainer[SharedBlock]
     shard_sizes: _containers.RepeatedScalarFieldContainer[int]
     named_schema_id: int
-    def __init__(self, table: _Optional[str] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ..., schema_id: _Optional[int] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., priorities: _Optional[bytes] = ..., has_priority: _Optional[bytes] = ..., max_priority_elsewhere: _Optional[float] = ..., priorities_are_final: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ..., share_id: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[SharedBlock, _Mapping]]] = ..., shard_sizes: _Optional[_Iterable[int]] = ..., named_schema_id: _Optional[int] = ...) -> None: ...
+    receipts: _containers.RepeatedCompositeFieldContainer[Receipt]
+    def __init__(self, table: _Optional[str] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ..., schema_id: _Optional[int] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., priorities: _Optional[bytes] = ..., has_priority: _Optional[bytes] = ..., max_priority_elsewhere: _Optional[float] = ..., priorities_are_final: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ..., share_id: _Optional[int] = ..., shared: _Optional[_Iterable[_Union[SharedBlock, _Mapping]]] = ..., shard_sizes: _Optional[_Iterable[int]] = ..., named_schema_id: _Optional[int] = ..., receipts: _Optional[_Iterable[_Union[Receipt, _Mapping]]] = ...) -> None: ...
 
 class InsertResponse(_message.Message):
-    __slots__ = ("sequence", "first_key", "refusal", "unregistered", "full", "busy", "unwritten", "stats")
+    __slots__ = ("sequence", "first_key", "refusal", "unregistered", "full", "busy", "unwritten", "stats", "snapshot_age_s")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
@@ -400,6 +418,7 @@ class InsertResponse(_message.Message):
     BUSY_FIELD_NUMBER: _ClassVar[int]
     UNWRITTEN_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_AGE_S_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     first_key: int
     refusal: str
@@ -408,7 +427,8 @@ class InsertResponse(_message.Message):
     busy: bool
     unwritten: str
     stats: Stats
-    def __init__(self, sequence: _Optional[int] = ..., first_key: _Optional[int] = ..., refusal: _Optional[str] = ..., unregistered: bool = ..., full: bool = ..., busy: bool = ..., unwritten: _Optional[str] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
+    snapshot_age_s: float
+    def __init__(self, sequence: _Optional[int] = ..., first_key: _Optional[int] = ..., refusal: _Optional[str] = ..., unregistered: bool = ..., full: bool = ..., busy: bool = ..., unwritten: _Optional[str] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., snapshot_age_s: _Optional[float] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
     __slots__ = ("table", "updates", "counts", "independent", "allow_massless", "plain", "known_schema_id", "distinct", "reader", "writer_waits", "reader_waits", "sender", "share_id", "writer_waited_s", "charged", "warm_up", "features", "window", "ignores_min_size", "lead_offset", "shard_sizes")
@@ -629,10 +649,14 @@ class TrimResponse(_message.Message):
     def __init__(self, removed: _Optional[int] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
 
 class ClearRequest(_message.Message):
-    __slots__ = ("table",)
+    __slots__ = ("table", "params", "above_version")
     TABLE_FIELD_NUMBER: _ClassVar[int]
+    PARAMS_FIELD_NUMBER: _ClassVar[int]
+    ABOVE_VERSION_FIELD_NUMBER: _ClassVar[int]
     table: str
-    def __init__(self, table: _Optional[str] = ...) -> None: ...
+    params: bool
+    above_version: int
+    def __init__(self, table: _Optional[str] = ..., params: bool = ..., above_version: _Optional[int] = ...) -> None: ...
 
 class ClearResponse(_message.Message):
     __slots__ = ("stats",)
@@ -641,16 +665,18 @@ class ClearResponse(_message.Message):
     def __init__(self, stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
 
 class PublishParamsRequest(_message.Message):
-    __slots__ = ("chunk", "table", "nest", "above_version")
+    __slots__ = ("chunk", "table", "nest", "above_version", "step")
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     NEST_FIELD_NUMBER: _ClassVar[int]
     ABOVE_VERSION_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
     chunk: bytes
     table: str
     nest: Node
     above_version: int
-    def __init__(self, chunk: _Optional[bytes] = ..., table: _Optional[str] = ..., nest: _Optional[_Union[Node, _Mapping]] = ..., above_version: _Optional[int] = ...) -> None: ...
+    step: int
+    def __init__(self, chunk: _Optional[bytes] = ..., table: _Optional[str] = ..., nest: _Optional[_Union[Node, _Mapping]] = ..., above_version: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
 
 class PublishParamsResponse(_message.Message):
     __slots__ = ("version",)
@@ -669,41 +695,71 @@ class FetchParamsRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ..., newer_than: _Optional[int] = ..., wait_s: _Optional[float] = ...) -> None: ...
 
 class FetchParamsResponse(_message.Message):
-    __slots__ = ("chunk", "version", "nest")
+    __slots__ = ("chunk", "version", "nest", "step", "is_cleared")
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     NEST_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    IS_CLEARED_FIELD_NUMBER: _ClassVar[int]
     chunk: bytes
     version: int
     nest: Node
-    def __init__(self, chunk: _Optional[bytes] = ..., version: _Optional[int] = ..., nest: _Optional[_Union[Node, _Mapping]] = ...) -> None: ...
+    step: int
+    is_cleared: bool
+    def __init__(self, chunk: _Optional[bytes] = ..., version: _Optional[int] = ..., nest: _Optional[_Union[Node, _Mapping]] = ..., step: _Optional[int] = ..., is_cleared: bool = ...) -> None: ...
+
+class UnstoredItems(_message.Message):
+    __slots__ = ("mark", "schema", "key_order", "blocks", "priorities", "priorities_are_final", "receipts")
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    KEY_ORDER_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITIES_FIELD_NUMBER: _ClassVar[int]
+    PRIORITIES_ARE_FINAL_FIELD_NUMBER: _ClassVar[int]
+    RECEIPTS_FIELD_NUMBER: _ClassVar[int]
+    mark: int
+    schema: Node
+    key_order: _containers.RepeatedScalarFieldContainer[int]
+    blocks: _containers.RepeatedCompositeFieldContainer[Block]
+    priorities: bytes
+    priorities_are_final: bool
+    receipts: _containers.RepeatedCompositeFieldContainer[Receipt]
+    def __init__(self, mark: _Optional[int] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., key_order: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., priorities: _Optional[bytes] = ..., priorities_are_final: bool = ..., receipts: _Optional[_Iterable[_Union[Receipt, _Mapping]]] = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
-    __slots__ = ("table", "features", "directory")
+    __slots__ = ("table", "features", "directory", "unstored")
     class Directory(_message.Message):
-        __slots__ = ("id", "tables")
+        __slots__ = ("id", "tables", "old_files", "old_head")
         ID_FIELD_NUMBER: _ClassVar[int]
         TABLES_FIELD_NUMBER: _ClassVar[int]
+        OLD_FILES_FIELD_NUMBER: _ClassVar[int]
+        OLD_HEAD_FIELD_NUMBER: _ClassVar[int]
         id: str
         tables: _containers.RepeatedScalarFieldContainer[str]
-        def __init__(self, id: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ...) -> None: ...
+        old_files: _containers.RepeatedScalarFieldContainer[str]
+        old_head: bytes
+        def __init__(self, id: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., old_files: _Optional[_Iterable[str]] = ..., old_head: _Optional[bytes] = ...) -> None: ...
     TABLE_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     DIRECTORY_FIELD_NUMBER: _ClassVar[int]
+    UNSTORED_FIELD_NUMBER: _ClassVar[int]
     table: str
     features: _containers.RepeatedScalarFieldContainer[str]
     directory: SnapshotRequest.Directory
-    def __init__(self, table: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ..., directory: _Optional[_Union[SnapshotRequest.Directory, _Mapping]] = ...) -> None: ...
+    unstored: _containers.RepeatedCompositeFieldContainer[UnstoredItems]
+    def __init__(self, table: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ..., directory: _Optional[_Union[SnapshotRequest.Directory, _Mapping]] = ..., unstored: _Optional[_Iterable[_Union[UnstoredItems, _Mapping]]] = ...) -> None: ...
 
 class SnapshotResponse(_message.Message):
     __slots__ = ("records", "files")
     class FilePart(_message.Message):
-        __slots__ = ("path", "data")
+        __slots__ = ("path", "data", "is_kept")
         PATH_FIELD_NUMBER: _ClassVar[int]
         DATA_FIELD_NUMBER: _ClassVar[int]
+        IS_KEPT_FIELD_NUMBER: _ClassVar[int]
         path: str
         data: bytes
-        def __init__(self, path: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
+        is_kept: bool
+        def __init__(self, path: _Optional[str] = ..., data: _Optional[bytes] = ..., is_kept: bool = ...) -> None: ...
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     records: _containers.RepeatedScalarFieldContainer[bytes]

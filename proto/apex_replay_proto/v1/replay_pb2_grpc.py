@@ -268,8 +268,8 @@ class ReplayServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Clear(self, request, context):
-        """Removes every item and the schema, and sets the counters to 0. Params stay, and keys are not
-        reused. Waits as Trim does. A repeat also removes what was inserted in between.
+        """Removes every item and the schema, and sets the counters to 0. Params stay unless `params` is
+        set, and keys are not reused. Waits as Trim does. A repeat also removes what came in between.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Record(_message.Message):
-    __slots__ = ("blocks", "number", "head", "items", "priorities", "writers", "leased_items", "leases", "params", "deleted", "pieces", "blocks_end")
+    __slots__ = ("blocks", "number", "head", "items", "priorities", "writers", "leased_items", "leases", "params", "deleted", "draw_state", "unstored", "pieces", "blocks_end")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     HEAD_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +18,8 @@ class Record(_message.Message):
     LEASES_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
     DELETED_FIELD_NUMBER: _ClassVar[int]
+    DRAW_STATE_FIELD_NUMBER: _ClassVar[int]
+    UNSTORED_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_END_FIELD_NUMBER: _ClassVar[int]
     blocks: _containers.RepeatedCompositeFieldContainer[_replay_pb2.Block]
@@ -30,9 +32,11 @@ class Record(_message.Message):
     leases: LeaseRecord
     params: _replay_pb2.FetchParamsResponse
     deleted: Deleted
+    draw_state: bytes
+    unstored: _replay_pb2.UnstoredItems
     pieces: PieceChecksums
     blocks_end: int
-    def __init__(self, blocks: _Optional[_Iterable[_Union[_replay_pb2.Block, _Mapping]]] = ..., number: _Optional[int] = ..., head: _Optional[_Union[Head, _Mapping]] = ..., items: _Optional[_Union[Items, _Mapping]] = ..., priorities: _Optional[_Union[Priorities, _Mapping]] = ..., writers: _Optional[_Union[Writers, _Mapping]] = ..., leased_items: _Optional[_Union[LeasedItems, _Mapping]] = ..., leases: _Optional[_Union[LeaseRecord, _Mapping]] = ..., params: _Optional[_Union[_replay_pb2.FetchParamsResponse, _Mapping]] = ..., deleted: _Optional[_Union[Deleted, _Mapping]] = ..., pieces: _Optional[_Union[PieceChecksums, _Mapping]] = ..., blocks_end: _Optional[int] = ...) -> None: ...
+    def __init__(self, blocks: _Optional[_Iterable[_Union[_replay_pb2.Block, _Mapping]]] = ..., number: _Optional[int] = ..., head: _Optional[_Union[Head, _Mapping]] = ..., items: _Optional[_Union[Items, _Mapping]] = ..., priorities: _Optional[_Union[Priorities, _Mapping]] = ..., writers: _Optional[_Union[Writers, _Mapping]] = ..., leased_items: _Optional[_Union[LeasedItems, _Mapping]] = ..., leases: _Optional[_Union[LeaseRecord, _Mapping]] = ..., params: _Optional[_Union[_replay_pb2.FetchParamsResponse, _Mapping]] = ..., deleted: _Optional[_Union[Deleted, _Mapping]] = ..., draw_state: _Optional[bytes] = ..., unstored: _Optional[_Union[_replay_pb2.UnstoredItems, _Mapping]] = ..., pieces: _Optional[_Union[PieceChecksums, _Mapping]] = ..., blocks_end: _Optional[int] = ...) -> None: ...
 
 class PieceChecksums(_message.Message):
     __slots__ = ("places", "edges", "checksums")
@@ -56,7 +60,7 @@ class PieceChecksums(_message.Message):
     def __init__(self, places: _Optional[_Iterable[_Union[PieceChecksums.Place, _Mapping]]] = ..., edges: _Optional[bytes] = ..., checksums: _Optional[bytes] = ...) -> None: ...
 
 class Head(_message.Message):
-    __slots__ = ("first_key", "cleared_key", "next_key", "inserted", "sampled", "stale_updates", "refusals", "total_sample_age_s", "batches", "lead_offset", "settings", "max_bytes", "chosen", "allowance_bytes", "deleted", "table_id", "start", "written", "synced", "boot_id", "state_number", "state_bytes", "has_params", "compacted_bytes")
+    __slots__ = ("first_key", "cleared_key", "next_key", "inserted", "sampled", "stale_updates", "refusals", "total_sample_age_s", "batches", "lead_offset", "settings", "max_bytes", "chosen", "allowance_bytes", "deleted", "table_id", "start", "written", "synced", "boot_id", "state_number", "state_bytes", "has_params", "compacted_bytes", "snapshot")
     FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
     CLEARED_KEY_FIELD_NUMBER: _ClassVar[int]
     NEXT_KEY_FIELD_NUMBER: _ClassVar[int]
@@ -81,6 +85,7 @@ class Head(_message.Message):
     STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
     HAS_PARAMS_FIELD_NUMBER: _ClassVar[int]
     COMPACTED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     first_key: int
     cleared_key: int
     next_key: int
@@ -105,7 +110,33 @@ class Head(_message.Message):
     state_bytes: int
     has_params: bool
     compacted_bytes: int
-    def __init__(self, first_key: _Optional[int] = ..., cleared_key: _Optional[int] = ..., next_key: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., batches: _Optional[int] = ..., lead_offset: _Optional[float] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ..., max_bytes: _Optional[int] = ..., chosen: _Optional[_Union[Chosen, _Mapping]] = ..., allowance_bytes: _Optional[int] = ..., deleted: _Optional[int] = ..., table_id: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., written: _Optional[_Union[Position, _Mapping]] = ..., synced: _Optional[_Union[Position, _Mapping]] = ..., boot_id: _Optional[int] = ..., state_number: _Optional[int] = ..., state_bytes: _Optional[int] = ..., has_params: bool = ..., compacted_bytes: _Optional[int] = ...) -> None: ...
+    snapshot: TableCopy
+    def __init__(self, first_key: _Optional[int] = ..., cleared_key: _Optional[int] = ..., next_key: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., batches: _Optional[int] = ..., lead_offset: _Optional[float] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ..., max_bytes: _Optional[int] = ..., chosen: _Optional[_Union[Chosen, _Mapping]] = ..., allowance_bytes: _Optional[int] = ..., deleted: _Optional[int] = ..., table_id: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., written: _Optional[_Union[Position, _Mapping]] = ..., synced: _Optional[_Union[Position, _Mapping]] = ..., boot_id: _Optional[int] = ..., state_number: _Optional[int] = ..., state_bytes: _Optional[int] = ..., has_params: bool = ..., compacted_bytes: _Optional[int] = ..., snapshot: _Optional[_Union[TableCopy, _Mapping]] = ...) -> None: ...
+
+class TableCopy(_message.Message):
+    __slots__ = ("item_files", "id", "table_run", "params_version", "seed")
+    class ItemFile(_message.Message):
+        __slots__ = ("first_key", "last_key", "items", "size_bytes")
+        FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
+        LAST_KEY_FIELD_NUMBER: _ClassVar[int]
+        ITEMS_FIELD_NUMBER: _ClassVar[int]
+        SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+        first_key: int
+        last_key: int
+        items: int
+        size_bytes: int
+        def __init__(self, first_key: _Optional[int] = ..., last_key: _Optional[int] = ..., items: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+    ITEM_FILES_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TABLE_RUN_FIELD_NUMBER: _ClassVar[int]
+    PARAMS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    item_files: _containers.RepeatedCompositeFieldContainer[TableCopy.ItemFile]
+    id: int
+    table_run: int
+    params_version: int
+    seed: int
+    def __init__(self, item_files: _Optional[_Iterable[_Union[TableCopy.ItemFile, _Mapping]]] = ..., id: _Optional[int] = ..., table_run: _Optional[int] = ..., params_version: _Optional[int] = ..., seed: _Optional[int] = ...) -> None: ...
 
 class Chosen(_message.Message):
     __slots__ = ("settings", "max_bytes")
@@ -124,7 +155,7 @@ class Position(_message.Message):
     def __init__(self, segment: _Optional[int] = ..., record: _Optional[int] = ...) -> None: ...
 
 class Items(_message.Message):
-    __slots__ = ("schema", "cleared_key", "first_key", "inserted", "priorities", "born_s", "writer_id", "sequence", "key_order", "keys")
+    __slots__ = ("schema", "cleared_key", "first_key", "inserted", "priorities", "born_s", "writer_id", "sequence", "key_order", "keys", "block_born_s", "item_born_s", "receipts")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     CLEARED_KEY_FIELD_NUMBER: _ClassVar[int]
     FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
@@ -135,6 +166,9 @@ class Items(_message.Message):
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     KEY_ORDER_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_BORN_S_FIELD_NUMBER: _ClassVar[int]
+    ITEM_BORN_S_FIELD_NUMBER: _ClassVar[int]
+    RECEIPTS_FIELD_NUMBER: _ClassVar[int]
     schema: bytes
     cleared_key: int
     first_key: int
@@ -145,7 +179,10 @@ class Items(_message.Message):
     sequence: int
     key_order: _containers.RepeatedScalarFieldContainer[int]
     keys: bytes
-    def __init__(self, schema: _Optional[bytes] = ..., cleared_key: _Optional[int] = ..., first_key: _Optional[int] = ..., inserted: _Optional[int] = ..., priorities: _Optional[bytes] = ..., born_s: _Optional[float] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ..., key_order: _Optional[_Iterable[int]] = ..., keys: _Optional[bytes] = ...) -> None: ...
+    block_born_s: bytes
+    item_born_s: bytes
+    receipts: _containers.RepeatedCompositeFieldContainer[_replay_pb2.Receipt]
+    def __init__(self, schema: _Optional[bytes] = ..., cleared_key: _Optional[int] = ..., first_key: _Optional[int] = ..., inserted: _Optional[int] = ..., priorities: _Optional[bytes] = ..., born_s: _Optional[float] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ..., key_order: _Optional[_Iterable[int]] = ..., keys: _Optional[bytes] = ..., block_born_s: _Optional[bytes] = ..., item_born_s: _Optional[bytes] = ..., receipts: _Optional[_Iterable[_Union[_replay_pb2.Receipt, _Mapping]]] = ...) -> None: ...
 
 class Deleted(_message.Message):
     __slots__ = ("keys", "deleted")
@@ -156,12 +193,14 @@ class Deleted(_message.Message):
     def __init__(self, keys: _Optional[bytes] = ..., deleted: _Optional[int] = ...) -> None: ...
 
 class Priorities(_message.Message):
-    __slots__ = ("keys", "priorities")
+    __slots__ = ("keys", "priorities", "first_key")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     PRIORITIES_FIELD_NUMBER: _ClassVar[int]
+    FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     priorities: bytes
-    def __init__(self, keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ...) -> None: ...
+    first_key: int
+    def __init__(self, keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., first_key: _Optional[int] = ...) -> None: ...
 
 class Writers(_message.Message):
     __slots__ = ("progress",)
