@@ -21,8 +21,9 @@ demo: $(VENV)/demo.installed
 test: $(VENV)/dev.installed
 	$(BIN)/pytest $(JOBS)
 
+# Where a test runs against both, the Local stands for the service too, but for windows.
 test-numpy: $(VENV)/dev.installed
-	APEX_REPLAY_KERNELS=numpy $(BIN)/pytest $(JOBS) -m core
+	APEX_REPLAY_KERNELS=numpy $(BIN)/pytest $(JOBS) -m core -k 'not grpc or windows'
 
 # Those in tests/slow build images and clusters, which need the machine to themselves.
 test-slow: $(VENV)/dev.installed test-adapters

@@ -18,7 +18,6 @@ from reference import Step, assert_stored, sequences, transitions
 from support import contents, eventually, sealing_every
 from taping import Tape, assert_as_taped, play
 
-pytestmark = pytest.mark.core
 ACTORS = {
     "Actor": lambda address, **options: ar.Actor(address, gamma=0.9, **options),
     "StepActor": ar.StepActor,

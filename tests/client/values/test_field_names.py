@@ -13,7 +13,7 @@ from apex_replay._recording import inserter
 from apex_replay_server import Local
 from support import contents, no_timed_sealing
 
-pytestmark = [pytest.mark.core, pytest.mark.both, pytest.mark.slow_on_a_service]
+pytestmark = [pytest.mark.both, pytest.mark.slow_on_a_service]
 XY, YX = collections.namedtuple("XY", "x y"), collections.namedtuple("YX", "y x")
 AB = collections.namedtuple("AB", "a b")
 

@@ -11,8 +11,6 @@ import pytest
 import apex_replay as ar
 from apex_replay_server import Local
 
-pytestmark = pytest.mark.core
-
 
 def shared(container, leaf=None):
     """15 levels deep and 8 wide."""

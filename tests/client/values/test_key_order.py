@@ -11,7 +11,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
 from support import assert_same, emptied, key_order, map_nest, run_command, shard_of
 
-pytestmark = [pytest.mark.core, pytest.mark.both]
+pytestmark = pytest.mark.both
 
 
 def observation(value):

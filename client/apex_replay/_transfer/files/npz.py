@@ -8,6 +8,7 @@ import shutil
 import struct
 import sys
 import tempfile
+import threading
 import tokenize
 import zipfile
 import zlib
@@ -37,6 +38,8 @@ _READ_BYTES = 64 << 10
 _WINDOW_CHUNKS = 4
 # A pickled object up to this size is taken for a setting, such as a seed of None.
 _SMALL_PICKLE_BYTES = 1024
+# NumPy parses a header with `ast`, which fails in Python 3.11 if two threads use it at once.
+_parsing = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -94,7 +97,8 @@ class _Array:
             try:
                 is_first = npy.read_magic(stream) == (1, 0)
                 read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-                self.shape, is_fortran, self.dtype = read(stream)
+                with _parsing:
+                    self.shape, is_fortran, self.dtype = read(stream)
                 if min(self.shape, default=0) < 0:
                     raise ValueError(f"its shape is {self.shape}")
             except (ValueError, TypeError) as error:
