@@ -1,4 +1,4 @@
-"""The table behind a framework's buffer: where it is, and how a checkpoint holds its items."""
+"""The table behind a framework's buffer: its options, and the rules for one that is shared."""
 
 import contextlib
 import logging
@@ -19,6 +19,8 @@ log = logging.getLogger("apex_replay")
 # Another trainer's load counts as over once the table has not grown for this long.
 _STILL_S = 3.0
 _POLL_S = 0.05
+# The adapters know how these draw. With an alpha of 0, each gives all items the same chance.
+_KNOWN_SAMPLERS = ("uniform", "proportional", "rank")
 
 Address = str | Sequence[str] | Local
 
@@ -48,8 +50,28 @@ def fit_to_pickle(access: Access) -> Access:
 
 def own_options(capacity: int, alpha: float, epsilon: float) -> dict[str, Any]:
     """Of a table that is a plain ring, as the frameworks' own buffers are."""
-    law = {"alpha": alpha, "epsilon": epsilon} if alpha else {"sampler": "uniform"}
-    return {"capacity": capacity, "hard_capacity": capacity, **law}
+    return {"capacity": capacity, "hard_capacity": capacity, **sampling_options(alpha, epsilon)}
+
+
+def sampling_options(alpha: float, epsilon: float) -> dict[str, Any]:
+    if not alpha:
+        return {"sampler": "uniform"}
+    return {"sampler": "proportional", "alpha": alpha, "epsilon": epsilon}
+
+
+def alpha_of(info: ar.TableInfo) -> float:
+    """0 if priorities do not matter to the table's draws. Refuses an unknown sampler."""
+    sampler = info.options["sampler"]
+    if sampler == "fifo":
+        raise ar.InvalidInput(
+            "the table is a queue (sampler 'fifo'), from which nothing is redrawn"
+        )
+    if sampler not in _KNOWN_SAMPLERS:
+        raise ar.InvalidInput(
+            f"the table has the sampler {sampler!r}, but this buffer needs one that draws "
+            f"uniformly or by priority; use a table with one of {', '.join(_KNOWN_SAMPLERS)}"
+        )
+    return 0.0 if sampler == "uniform" else float(info.options["alpha"])
 
 
 def check_shared(
@@ -59,12 +81,8 @@ def check_shared(
 
     Capacities that differ by less than `slack` count as equal.
     """
-    options = client.info().options
-    if options["sampler"] == "fifo":
-        raise ar.InvalidInput(
-            "the table is a queue (sampler 'fifo'), from which nothing is redrawn"
-        )
-    its_alpha = 0 if options["sampler"] == "uniform" else options["alpha"]
+    info = client.info()
+    options, its_alpha = info.options, alpha_of(info)
     if alpha is not None and alpha != its_alpha:
         raise ar.InvalidInput(
             f"alpha is {alpha:g}, but the shared table draws with {its_alpha:g}; give that, or "

@@ -105,7 +105,7 @@ def test_buffer_size_is_the_capacity(envs):
     assert ours.size() == ours.client.info().size == 0
 
 
-def test_draws_are_uniform_and_a_small_table_has_its_newest_step():
+def test_draws_are_uniform():
     buffer = ReplayBuffer(100, spaces.Discrete(50), spaces.Discrete(2), "cpu")
     np.random.seed(0)  # noqa: NPY002
     for step in range(20):

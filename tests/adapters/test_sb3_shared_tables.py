@@ -7,6 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.envs import BitFlippingEnv
 
 import apex_replay as ar
+from apex_replay_adapters import _table, torchrl
 from apex_replay_adapters.sb3 import HerReplayBuffer, PrioritizedDQN, ReplayBuffer
 from apex_replay_server import Local
 from sb3_tasks import BOX, distinct_rows, model_of, noise
@@ -34,6 +35,21 @@ def write(replay, actions, shape=(3,), kind=ar.StepActor, discounts=None):
 def test_a_table_that_is_skewed_by_its_options(options, reason):
     with pytest.raises(ar.InvalidInput, match=f"since it has {reason}.*no importance weights"):
         sharing(Local(capacity=2000, **options), learning_starts=20).learn(40)
+
+
+def test_both_adapters_refuse_a_sampler_that_they_do_not_know(monkeypatch):
+    """Its alpha of 0 need not mean that it draws uniformly."""
+    monkeypatch.setattr(_table, "_KNOWN_SAMPLERS", ("uniform", "proportional"))
+    replay = Local(capacity=2000, sampler="uniform")
+    drawing = sharing(replay).learn(8).replay_buffer
+    replay.configure(sampler="rank", alpha=0)
+    for buffer in (
+        drawing,
+        sharing(replay).replay_buffer,
+        torchrl.ReplayBuffer(replay, None, 4, 0),
+    ):
+        with pytest.raises(ar.InvalidInput, match="the sampler 'rank', but this buffer needs"):
+            buffer.sample(4)
 
 
 @pytest.mark.parametrize("has_drawn", [False, True])

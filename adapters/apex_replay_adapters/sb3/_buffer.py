@@ -14,9 +14,10 @@ from apex_replay_adapters.sb3._on_table import CLIENTS, BufferOnTable
 from apex_replay_adapters.sb3._samples import DrawnRows, Transitions
 from apex_replay_adapters.sb3._shared import SharedTable
 
-# An actor stores steps up to 128 at a time. While the table is small, a draw first stores them
-# once they are this fraction of it, so that early training sees its newest steps.
-_MOST_UNSTORED = 1 / 32
+# Steps reach a service with a delay. For the first steps of a run, a draw first sends them once
+# they are this fraction of all, so that early training does not see only its oldest steps.
+_EARLY_STEPS = 4096
+_MOST_UNSENT = 1 / 32
 _TIMED_OUT = "TimeLimit.truncated"
 
 
@@ -243,9 +244,8 @@ class ReplayBuffer(BufferOnTable):
         self._advance(steps // self.n_envs)
 
     def _draw(self, batch_size: int) -> ar.Batch:
-        unstored = self._added - self._flushed
-        if self._added < 128 / _MOST_UNSTORED and unstored > _MOST_UNSTORED * self._added:
-            self._flush()
+        if self._added < _EARLY_STEPS and self._added - self._flushed > _MOST_UNSENT * self._added:
+            self._send_steps()
         return self._draw_window(batch_size, self.n_steps)
 
     def _draw_window(self, batch_size: int, kind: Any) -> ar.Batch:
@@ -257,7 +257,8 @@ class ReplayBuffer(BufferOnTable):
 
     def _new_learner(self, batch_size: int, kind: Any) -> ar.Learner:
         self._checked_client()
-        if not self.client.info().size:
+        # On a Local, `info` stores the actor's steps, which a run that had not stopped would not.
+        if self._actor is None and not self.client.info().size:
             self._note_empty()
         self._learners[kind] = ar.Learner(
             self._address,

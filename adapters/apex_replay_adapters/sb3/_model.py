@@ -146,8 +146,15 @@ def fit_to_save(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def hide_false_warning(kind: type) -> None:
-    """SB3 warns that a custom buffer ignores the model's `n_steps`, and names it by `__name__`."""
-    warnings.filterwarnings("ignore", rf"`n_steps=\d+` is ignored .*`{re.escape(kind.__name__)}`")
+    """SB3 warns that a custom buffer ignores the model's `n_steps`, and names it by `__name__`.
+
+    It does so before it calls any code of the buffer, so only a filter that is already there can
+    hide that. This one matches no other warning, module or class.
+    """
+    message = rf"`n_steps=\d+` is ignored .*`{re.escape(kind.__name__)}`"
+    warnings.filterwarnings(
+        "ignore", message, UserWarning, re.escape(off_policy_algorithm.__name__)
+    )
 
 
 def _check_agreement(of_model: dict[str, Any], keywords: dict[str, Any]) -> None:

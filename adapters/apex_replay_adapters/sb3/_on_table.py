@@ -64,7 +64,7 @@ class BufferOnTable(buffers.ReplayBuffer):
     def client(self) -> ar.Client:
         """A client of the table, for `info`, `scan`, `delete` and so on. Every step is stored."""
         client = self._client or self._connect()
-        self._flush()
+        self._send_steps()
         return client
 
     def size(self) -> int:
@@ -92,7 +92,7 @@ class BufferOnTable(buffers.ReplayBuffer):
         if isinstance(self.address, Local):  # it cannot be pickled, so the result has its own
             return state | self._steps_to_save() | {"address": None}
         if state["_is_copy"] and self.address is not None:
-            self._flush()
+            self._send_steps()
             return state
         return state | self._steps_to_save()
 
@@ -168,7 +168,10 @@ class BufferOnTable(buffers.ReplayBuffer):
         timeout_s = self._access.get("timeout", 60.0)
         return _saved.restore(client, self._saved, self._was_shared, timeout_s)
 
-    def _flush(self) -> None:
+    def _send_steps(self) -> None:
+        """To a service. Any call to a Local already sees them."""
+        if isinstance(self._address, Local):
+            return
         if self._actor is not None and self._flushed < self._added:
             self._actor.flush()
             self._flushed = self._added

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 import apex_replay as ar
+from apex_replay_adapters import _table
 from apex_replay_adapters.sb3._steps import ACTION_LIMIT
 
 # The table's options can change, so they are read again after this many batches.
@@ -47,8 +48,7 @@ class SharedTable:
         if has_changed or self._batches % _BATCHES_BETWEEN_LOOKS == 0:
             info = self._client.info()
             self._check_fields(info)
-            options = info.options
-            self._draws_by_priority = options["sampler"] != "uniform" and options["alpha"] > 0
+            self._draws_by_priority = _table.alpha_of(info) > 0
             if must_be_uniform:
                 self._check_equal_masses(info)
         if must_be_uniform and self._draws_by_priority and _differ(batch.priority):

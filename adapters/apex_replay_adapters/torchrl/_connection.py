@@ -103,8 +103,6 @@ class Connection:
                 batch.weight[:] = (batch.priority**self.alpha / lowest_mass).clip(min=1) ** -beta
         if window is None:
             return Drawn(columns, batch.key, batch.weight)
-        if not hasattr(batch, "step_key"):
-            raise ar.InvalidInput("the service is too old to name the steps of slices; upgrade it")
         del columns["mask"]
         keys, weights = batch.step_key.reshape(-1), batch.weight.repeat(window.length)
         return Drawn(_end_to_end(columns, window.length), keys, weights)
@@ -142,7 +140,7 @@ class Connection:
                 "change it with the service's configure()"
             )
         if holder := self._service or self._local:
-            holder.configure(self.table, alpha=alpha, sampler="proportional", epsilon=EPSILON)
+            holder.configure(self.table, **_table.sampling_options(alpha, EPSILON))
         self.alpha = alpha
 
     def start_private_service(self) -> None:
