@@ -103,6 +103,9 @@ class SimulatedFolder:
     def read_ahead(self, name):
         pass
 
+    def path_of(self, name):
+        return self.path / name
+
     def _node(self, name):
         if name not in self.directory.entries:
             raise FileNotFoundError(errno.ENOENT, "No such file or directory", name)

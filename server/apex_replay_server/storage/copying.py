@@ -12,11 +12,12 @@ from apex_replay_core import limits, names
 from apex_replay_core.arrays import from_bytes
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
+from apex_replay_core.file_system import replace_file
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Head, LeasedItems, Position, Record, Writers
 from apex_replay_server.storage import directory, records
 from apex_replay_server.storage.contents import Contents, StoredParams
-from apex_replay_server.storage.folder import Folder, replace_file
+from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.log import Segment
 from apex_replay_server.storage.records import Entry
 from apex_replay_server.table import saving
@@ -140,6 +141,7 @@ class TableEncoder:
             has_params=self._has_params,
         )
         head.MergeFrom(self._head)
+        head.ClearField("snapshot")
         return [
             FilePart(self._segment.name, []),
             FilePart(_STATE, []),

@@ -9,15 +9,15 @@ import logging
 import os
 import re
 import secrets
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from apex_replay_core import VERSION
+from apex_replay_core import VERSION, snapshot_index
 from apex_replay_core.errors import InvalidInput, Unavailable
-from apex_replay_core.file_system import NEW_PREFIX
-from apex_replay_server.storage.folder import Folder, replace_file
+from apex_replay_core.file_system import NEW_PREFIX, replace_file
+from apex_replay_core.snapshot_index import checksummed_json, json_checksum
+from apex_replay_server.storage.folder import Folder
 
 log = logging.getLogger("apex_replay_server")
 
@@ -26,13 +26,14 @@ MANIFEST = "manifest.json"
 TABLE_PREFIX = "table-"
 MARK_PREFIX = "has-"  # an empty file beside a shard's folder, which shows when the folder has gone
 
-# The files of a table's folder. Those of the last three kinds are `numbered`.
+# The files of a table's folder. Those of the last four kinds are `numbered`.
 HEAD = "head"
 PARAMS = "params"
 RESERVE = "reserve"
 LOG = "log"
 STATE = "state"
 COMPACTED_LOG = "base"
+ITEMS = "items"  # only in a snapshot, where they stand for the log
 
 _SHARD = re.compile(r"shard-(0|[1-9][0-9]{0,2})-of-([1-9][0-9]{0,2})")
 _MAX_MANIFEST_BYTES = 1 << 20
@@ -87,13 +88,7 @@ class Manifest(NamedTuple):
         return self.origin or self.service
 
     def serialized(self) -> bytes:
-        content = self._asdict()
-        return json.dumps({**content, "checksum": manifest_checksum(content)}).encode() + b"\n"
-
-
-def manifest_checksum(content: dict[str, object]) -> int:
-    """Every format keeps this rule, so that a newer format can be told from a flipped bit."""
-    return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+        return checksummed_json(self._asdict())
 
 
 def write_manifest(shard: Folder, manifest: Manifest) -> None:
@@ -102,7 +97,7 @@ def write_manifest(shard: Folder, manifest: Manifest) -> None:
 
 def read_manifest(shard: Folder) -> Manifest | Damage:
     """A newer format raises InvalidInput, since nothing can be salvaged from it."""
-    path = shard.path / MANIFEST
+    path = shard.path_of(MANIFEST)
     try:
         with shard.open(MANIFEST) as file:
             data = file.read(_MAX_MANIFEST_BYTES)
@@ -115,7 +110,7 @@ def read_manifest(shard: Folder) -> Manifest | Damage:
         content = {}
     version = content.get("format")
     is_known = version in range(1, FORMAT + 1)
-    if content.pop("checksum", None) != manifest_checksum(content):
+    if content.pop("checksum", None) != json_checksum(content):
         claim = "" if is_known else f", and says format {version!r:.20} for {FORMAT}"
         return Damage(path, f"fails its checksum{claim}")
     if not is_known:
@@ -205,9 +200,14 @@ def prepare_path(path: Path, indices: Sequence[int], count: int, salvage: bool) 
 
 def prepare(root: Folder, indices: Sequence[int], count: int, salvage: bool) -> None:
     """Makes any of these shards' folders that are missing. Refuses another service's directory."""
+    names = root.names()
+    if any(map(snapshot_index.is_snapshot_file, names)):
+        raise InvalidInput(
+            f"{root.path} is a snapshot's folder, so it cannot be a data_dir. Start from it with "
+            "--restore, or restore=..., which only reads it; a data_dir beside that gets a copy."
+        )
     _check_finished(root)
     known = shards_in(root)
-    names = root.names()
     if MANIFEST in names and table_names(root):
         raise InvalidInput(f"{root.path} is one shard's folder; give its parent as the data_dir")
     if other := next((found for _, found in known if found != count), None):

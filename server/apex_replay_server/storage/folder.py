@@ -1,26 +1,21 @@
-"""Every way in which storage touches a disk. Tests put a simulated one in its place.
-
-No file is held open, so a write to one that has been deleted fails rather than vanishes.
-"""
+"""Every way in which storage touches a disk. Tests put a simulated one in its place."""
 
 import contextlib
 import hashlib
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from io import FileIO
 from pathlib import Path
-from typing import BinaryIO
 
 import psutil
 
-from apex_replay_core import file_system
 from apex_replay_core.arrays import Bytes, Ints
+from apex_replay_core.file_system import UNFINISHED_SUFFIX as UNFINISHED_SUFFIX
+from apex_replay_core.file_system import BasicFolder
 
-UNFINISHED_SUFFIX = ".new"
 _ADVICE_BYTES = 1 << 20  # the kernel ignores what a larger piece has beyond about this
-_WRITE_FLAGS = os.O_WRONLY | getattr(os, "O_BINARY", 0)
 
 Ranges = Sequence[tuple[str, Ints, Ints]]  # a file's name, with offsets and sizes in it
 
@@ -51,25 +46,11 @@ def _read_into(file: FileIO, offset: int, part: memoryview) -> bool:
     return True
 
 
-def _write_some(descriptor: int, offset: int, pieces: list[memoryview]) -> int:
-    """Returns how many bytes it wrote."""
-    if hasattr(os, "pwritev"):
-        return int(os.pwritev(descriptor, pieces, offset))
-    os.lseek(descriptor, offset, os.SEEK_SET)
-    return os.write(descriptor, pieces[0])
-
-
-class Folder:
+class Folder(BasicFolder):
     """A folder on a real disk. It holds only its path, so any thread may use it."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
 
     def child(self, name: str) -> "Folder":
         return Folder(self.path / name)
-
-    def names(self) -> list[str]:
-        return sorted(os.listdir(self.path))
 
     def has_folder(self, name: str) -> bool:
         return (self.path / name).is_dir()
@@ -83,12 +64,6 @@ class Folder:
             with contextlib.suppress(OSError), self.open(name) as file:
                 for at in range(0, self.size_bytes(name), _ADVICE_BYTES):
                     os.posix_fadvise(file.fileno(), at, _ADVICE_BYTES, os.POSIX_FADV_WILLNEED)
-
-    def open(self, name: str) -> BinaryIO:
-        return open(self.path / name, "rb")
-
-    def size_bytes(self, name: str) -> int:
-        return os.path.getsize(self.path / name)
 
     def read_ranges(self, ranges: Ranges, buffer: Bytes, progress: Ints) -> None:
         """Fills the buffer from these files, at these offsets and with these sizes, in order.
@@ -123,41 +98,8 @@ class Folder:
         except OSError as error:
             raise OSError(error.errno, error.strerror, path) from None
 
-    def create(self, name: str) -> None:
-        """An empty file, in place of any of that name."""
-        open(self.path / name, "wb").close()
-
-    def write(self, name: str, offset: int, *pieces: bytes) -> int:
-        """Returns the offset after the last piece."""
-        # Each system call gives up the GIL and must win it back, so this makes few of them.
-        descriptor = os.open(os.path.join(self.path, name), _WRITE_FLAGS)
-        try:
-            left = [memoryview(piece) for piece in pieces if piece]
-            while left:
-                written = _write_some(descriptor, offset, left)
-                offset += written
-                while left and written >= len(left[0]):
-                    written -= len(left.pop(0))
-                if written:
-                    left[0] = left[0][written:]
-        finally:
-            os.close(descriptor)
-        return offset
-
     def truncate(self, name: str, size: int) -> None:
         os.truncate(self.path / name, size)
-
-    def sync_file(self, name: str) -> None:
-        file_system.sync_file(self.path / name)
-
-    def sync_names(self) -> None:
-        file_system.sync_folder(self.path)
-
-    def rename(self, name: str, new_name: str) -> None:
-        os.replace(self.path / name, self.path / new_name)
-
-    def remove(self, name: str) -> None:
-        (self.path / name).unlink(missing_ok=True)
 
     def make_folder(self, name: str) -> "Folder":
         """An empty folder, in place of any of that name."""
@@ -165,19 +107,3 @@ class Folder:
             shutil.rmtree(self.path / name)
         (self.path / name).mkdir()
         return self.child(name)
-
-
-def replace_file(folder: Folder, name: str, pieces: Iterable[bytes]) -> None:
-    """Writes a whole file. A crash leaves either the old file or the new one."""
-    unfinished = name + UNFINISHED_SUFFIX
-    size = 0
-    try:
-        folder.create(unfinished)
-        for piece in pieces:
-            size = folder.write(unfinished, size, piece)
-        folder.sync_file(unfinished)
-    except OSError:
-        folder.remove(unfinished)
-        raise
-    folder.rename(unfinished, name)
-    folder.sync_names()

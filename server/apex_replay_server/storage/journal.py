@@ -10,7 +10,7 @@ to its end. Draws, updates and the other phases of a save may run while it waits
 
 import contextlib
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,12 +18,13 @@ import numpy as np
 
 from apex_replay_core import keys
 from apex_replay_core.arrays import Ints
+from apex_replay_core.file_system import replace_file
+from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Deleted, Head, Position, Record
 from apex_replay_server.storage import copying, directory, records
 from apex_replay_server.storage.compacted_log import CompactedLog
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.disk_work import DiskWork, on_disk
-from apex_replay_server.storage.folder import replace_file
 from apex_replay_server.storage.log import Log, LogFiles, remove_obsolete_files
 from apex_replay_server.storage.records import Entry
 from apex_replay_server.storage.state_file import StateChanges, StateFile
@@ -110,7 +111,14 @@ class Journal:
 
     # What a call writes before it is answered
 
-    def append(self, new: Incoming, writer_id: int, sequence: int, now_s: float) -> DiskWork[None]:
+    def append(
+        self,
+        new: Incoming,
+        writer_id: int,
+        sequence: int,
+        now_s: float,
+        receipts: Sequence[pb.Receipt] = (),
+    ) -> DiskWork[None]:
         """Exclusive. Logs a checked insert, or raises OSError with nothing logged.
 
         The caller stores the items as soon as this ends. If that trims the table, it must `commit`
@@ -128,6 +136,7 @@ class Journal:
         items.cleared_key = self._cleared_key
         items.writer_id = writer_id
         items.sequence = sequence
+        items.receipts.extend(receipts)
         head.inserted += len(priorities)
         head.next_key += keys.STEP * len(priorities)
         logged = yield from on_disk(
@@ -142,6 +151,8 @@ class Journal:
             table.log_index.add(logged)
         if writer_id:
             self._state.note_writer(writer_id)
+        for receipt in receipts:
+            self._state.note_writer(receipt.id)
         # An item with no priority gets the highest, which may have changed during the write, and
         # may change between blocks.
         if not new.has_priority.all() and (

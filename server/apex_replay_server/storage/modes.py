@@ -5,6 +5,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from apex_replay_core import snapshot_index
 from apex_replay_core.file_system import try_to_set_group
 from apex_replay_server.storage.locking import LOCK
 
@@ -30,6 +31,8 @@ def kept(old: Path, new: Path, new_shards: Sequence[Path]) -> Iterator[None]:
 
 def _shard_contents(root: Path) -> tuple[list[Path], list[Path]]:
     """The folders and the files that belong to the shards."""
+    if (root / snapshot_index.INDEX).exists():
+        return [root], [path for path in root.iterdir() if snapshot_index.is_data_file(path.name)]
     paths = [*root.glob("*shard-*"), *root.glob("shard-*/**/*")]
     # filelock chooses the mode of a lock, which holds nothing.
     files = [path for path in paths if path.is_file() and path.name != LOCK]

@@ -21,7 +21,14 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.net import framing
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_proto.v1.storage_pb2 import Head, Items, LeasedItems, PieceChecksums, Record
+from apex_replay_proto.v1.storage_pb2 import (
+    Head,
+    Items,
+    LeasedItems,
+    PieceChecksums,
+    Priorities,
+    Record,
+)
 from apex_replay_server.table.store import piece_checksums
 from apex_replay_server.table.store.piece_checksums import LoggedRecord
 
@@ -261,6 +268,29 @@ def key_after(items: Items, count: int) -> int:
     return items.first_key + keys.STEP * count
 
 
+def priority_keys(record: Priorities) -> Ints:
+    if listed := record.keys:
+        return keys_of(listed)
+    return record.first_key + keys.STEP * np.arange(len(record.priorities) // 8)
+
+
+def block_times(record: Items | LeasedItems, count: int) -> list[float]:
+    """The time of insertion of each of a record's `count` blocks."""
+    if isinstance(record, Items) and (listed := record.block_born_s):
+        times: list[float] = from_bytes("block_born_s", listed, np.float64, count).tolist()
+        return times
+    return [record.born_s] * count
+
+
+def check_unstored(entry: Entry) -> None:
+    """Raises InvalidInput unless these items could be inserted into a table of their schema."""
+    unstored = entry.record.unstored
+    _require(0 < entry.items <= limits.REQUEST_ITEMS, "its number of items is out of range")
+    blocks.check(Schema.from_proto(unstored.schema, tuple(unstored.key_order)), *entry.blocks)
+    given = priorities_of(unstored.priorities, entry.items)
+    _require(not (np.abs(given) > 2 * limits.PRIORITY).any(), "a priority is out of range")
+
+
 def priorities_of(data: bytes, count: int) -> Floats:
     return from_bytes("priorities", data, np.float64, count)
 
@@ -276,6 +306,8 @@ def _check(entry: Entry, shard: range) -> None:
             _check_keys(np.array([items.first_key]), shard)
             _require(0 <= items.cleared_key <= items.first_key, "it comes before its clear")
             _require(items.inserted < _MAX_NUMBER, "its counter is out of range")
+            _check_times(items.block_born_s, len(entry.blocks))
+            _check_times(items.item_born_s, entry.items)
             if items.keys:
                 _check_keys(listed := keys_of(items.keys, entry.items), shard)
                 are_rising = listed[0] == items.first_key and (np.diff(listed) > 0).all()
@@ -287,8 +319,10 @@ def _check(entry: Entry, shard: range) -> None:
             _check_items(entry, record.leased_items)
             _check_keys(keys_of(record.leased_items.keys, entry.items), shard)
         case "priorities":
-            _check_keys(found := keys_of(record.priorities.keys), shard)
+            _check_keys(found := priority_keys(record.priorities), shard)
             _check_priorities(record.priorities.priorities, len(found))
+        case "unstored":
+            check_unstored(entry)
         case "writers":
             _require(len(record.writers.progress) % 24 == 0, "it has part of a writer")
             _check_keys(keys_of(record.writers.progress)[2::3], shard)
@@ -307,6 +341,7 @@ def _check_head(head: Head, shard: range) -> None:
         0 <= head.cleared_key <= head.first_key <= head.next_key
         and max(*counters, head.deleted, *records) < _MAX_NUMBER
         and max(*segments, head.state_number) < 10**17
+        and sum(file.items for file in head.snapshot.item_files) <= head.inserted
         and np.isfinite([head.total_sample_age_s, head.lead_offset]).all()
         and (segments, records) == (sorted(segments), sorted(records)),
         "its numbers contradict each other",
@@ -317,6 +352,12 @@ def _check_items(entry: Entry, record: Items | LeasedItems) -> None:
     _require(0 < entry.items <= limits.REQUEST_ITEMS, "its number of items is out of range")
     _require(0 <= record.born_s < _MAX_TIME_S, "its time is out of range")
     _check_priorities(record.priorities, entry.items)
+
+
+def _check_times(data: bytes, count: int) -> None:
+    if data:
+        times = from_bytes("times", data, np.float64, count)
+        _require(0 <= times.min() <= times.max() < _MAX_TIME_S, "a time is out of range")
 
 
 def _check_keys(found: Ints, shard: range) -> None:

@@ -11,10 +11,11 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple
 
+from apex_replay_core import keys
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head, Position
 from apex_replay_server.storage import directory, records
-from apex_replay_server.storage.directory import COMPACTED_LOG, HEAD, LOG, Damage, Damaged
+from apex_replay_server.storage.directory import COMPACTED_LOG, HEAD, ITEMS, LOG, Damage, Damaged
 from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.log import Segment
 from apex_replay_server.storage.records import HEAD_BYTES, Entry, Frame
@@ -94,7 +95,7 @@ class TableFiles:
         return bool(frame.body) and self._table_id not in (None, frame.table_id)
 
     def damaged(self, name: str, problem: str) -> None:
-        self.report.add(Damage(self.folder.path / name, problem))
+        self.report.add(Damage(self.folder.path_of(name), problem))
 
     @contextlib.contextmanager
     def naming_errors(self, name: str) -> Iterator[None]:
@@ -110,12 +111,13 @@ class TableFiles:
 
     def _read_head(self) -> Head | None:
         with self.naming_errors(HEAD), self.folder.open(HEAD) as file:
-            frame = next(records.frames(file, HEAD_BYTES), None)
+            frame = next(records.frames(file), None)
             try:
                 if frame is None:
                     raise InvalidInput("is empty")
                 file.seek(frame.end)
-                if frame.body and file.read(HEAD_BYTES) != bytes(HEAD_BYTES - frame.end):
+                padding = bytes(max(HEAD_BYTES - frame.end, 0))  # a snapshot's may be longer
+                if frame.body and file.read(HEAD_BYTES) != padding:
                     raise InvalidInput(f"does not end in zeros at {HEAD_BYTES} bytes")
                 head = self.parse(frame, ["head"]).record.head
             except InvalidInput as error:
@@ -159,11 +161,15 @@ class LogWalk:
 
         Only a sure record is skimmed, since a torn write is found by reading it.
         """
+        if self._head and self._head.HasField("snapshot"):
+            yield from self._read_item_files(self._head)
+            return
         if whole_bytes is not None:
             self._plan_skimming(whole_bytes)
         if self._has_compacted:
             self.compacted = Segment(self._first, self.next_record, kind=COMPACTED_LOG)
-            yield from self._read_compacted(self.compacted)
+            size_bytes = self._head.compacted_bytes if self._head else None
+            yield from self._read_whole(self.compacted, size_bytes)
         yield from self._read_segments(self._first)
 
     def without_sure_items(self, only_last_files: bool) -> Iterator[FileEntry]:
@@ -171,6 +177,8 @@ class LogWalk:
 
         With `only_last_files`, it starts at the file in which the sure records end.
         """
+        if self._head and self._head.HasField("snapshot"):
+            return iter(())
         self._skips_items = True
         if not only_last_files or self._sure.segment == self._first:
             return self._read_segments(self._first)
@@ -194,10 +202,30 @@ class LogWalk:
                 self._skim_before[name] = size - whole_bytes
                 whole_bytes = max(whole_bytes - size, 0)
 
-    def _read_compacted(self, file: Segment) -> Iterator[FileEntry]:
-        size = self._head.compacted_bytes if self._head else None
+    def _read_item_files(self, head: Head) -> Iterator[FileEntry]:
+        """A snapshot's. It numbers their items anew, since deletions may have followed a file."""
+        listed = head.snapshot.item_files
+        files = [Segment(each.first_key, 0, kind=ITEMS) for each in listed]
+        number = head.inserted - sum(each.items for each in listed)
+        for index, (file, promised) in enumerate(zip(files, listed, strict=True)):
+            for following in files[index + 1 : index + 2]:
+                self._folder.read_ahead(following.name)
+            faults = len(self._files.report.damage)
+            for found in self._read_whole(file, promised.size_bytes):
+                found.entry.record.items.inserted = number
+                number += found.entry.items
+                yield found
+            is_as_listed = (file.items, file.next_key - keys.STEP) == (
+                promised.items,
+                promised.last_key,
+            )
+            if not is_as_listed and faults == len(self._files.report.damage):
+                self._files.damaged(file.name, "has other items than the head says")
+
+    def _read_whole(self, file: Segment, size_bytes: int | None) -> Iterator[FileEntry]:
+        """A file of items that was synced before any head named it."""
         skim_before = self._skim_before.get(file.name, 0)
-        for found in self._files.read(file.name, ["items"], size, skim_before):
+        for found in self._files.read(file.name, ["items"], size_bytes, skim_before):
             try:
                 self._check_order(found.entry, found.frame)
             except InvalidInput as error:

@@ -189,7 +189,7 @@ def test_the_commands_name_damage_and_salvage_on_a_real_disk(tmp_path):
 
 def test_a_newer_format_is_refused_even_by_a_salvage():
     disk, content = filled()[0], {"format": 4}
-    newer = content | {"checksum": directory.manifest_checksum(content)}
+    newer = content | {"checksum": directory.json_checksum(content)}
     entries(disk, "manifest.json")["manifest.json"] = File(json.dumps(newer).encode())
     before = everything(disk.root)
     with pytest.raises(ar.InvalidInput, match=r"manifest\.json has format 4.*upgrade"):

@@ -42,7 +42,7 @@ def test_a_crash_during_a_migration_loses_nothing_and_no_write_precedes_it():
     shard.insert(insert_request([1, 2, 3], [1, 2, 3]))
     shard.save()
     old = {"format": 2, "service": "a", "tables": ["replay"], "features": ["deletions"]}
-    text = json.dumps(old | {"checksum": directory.manifest_checksum(old)})
+    text = json.dumps(old | {"checksum": directory.json_checksum(old)})
     shard_folder = disk.root.entries["shard-0-of-1"]
     shard_folder.entries["manifest.json"] = File(text.encode())
     rng, left = random.Random(0), []
