@@ -14,6 +14,10 @@ from apex_replay_core.errors import ReplayError, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 
+class Resharded(Unavailable):
+    """The service has come back with another number of shards since this call began."""
+
+
 class ShardView:
     """What is known of one shard. Any thread may read it, and only its backend changes it."""
 
@@ -21,6 +25,7 @@ class ShardView:
         self.index = index
         self.location = location  # where the client reaches it, for people to read
         self.is_up = False
+        self.is_retired = False  # down for good: the service now has another number of shards
         self.down_since = -math.inf
         self.description = pb.DescribeResponse()
         self.stats = pb.Stats()  # from the latest answer of any kind
@@ -49,7 +54,10 @@ class TableView(Generic[Shard]):
     def __init__(self, table: str, sender: pb.Sender) -> None:
         self.table = table
         self.sender = sender
-        self.shards: list[Shard] = []  # by index; empty until the service has been found
+        # By index; empty until the service has been found. A reshard replaces the list and all
+        # of its shards, so read it once where its length matters.
+        self.shards: list[Shard] = []
+        self.retired: list[Shard] = []  # those from before a reshard
         self.settings = pb.TableSettings()
         self.schema: Schema | None = None  # as last heard
 
@@ -65,6 +73,28 @@ class TableView(Generic[Shard]):
     def is_paced(self) -> bool:
         """Whether writers and readers may have to wait for each other."""
         return self.is_queue or self.settings.samples_per_insert > 0
+
+    @property
+    def most_shards(self) -> int:
+        """The most that it has had. A key from before a reshard may name any of those."""
+        count = len(self.shards)
+        if self.retired:
+            return max(count, 1 + max(shard.index for shard in self.retired))
+        return count
+
+    def replace_shards(self, shards: list[Shard]) -> None:
+        """Retires any shards that it had."""
+        old = self.shards
+        for shard in old:
+            shard.is_up = False
+        self.retired = [*self.retired, *old]
+        self.shards = shards
+        for shard in old:  # last, so that whoever sees this finds the new ones
+            shard.is_retired = True
+
+    def has_shard(self, shard: ShardView) -> bool:
+        """Whether it is this table's, or was when a call to it began."""
+        return shard in self.shards or shard in self.retired
 
     def live(self) -> list[Shard]:
         """The shards to use now."""
