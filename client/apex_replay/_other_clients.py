@@ -23,12 +23,12 @@ _FLUSH_AFTER_S = 0.1
 
 
 def store_held(backend: "Backend", deadline: Deadline, urgency: Urgency) -> None:
-    for guard in _clients_of_table(backend, deadline):
+    for guard in clients_of_table(backend, deadline):
         guard.store_held(deadline, urgency)
 
 
 def discard_steps(backend: "Backend", deadline: Deadline) -> None:
-    for guard in _clients_of_table(backend, deadline):
+    for guard in clients_of_table(backend, deadline):
         if guard.holds_steps:
             guard.discard_held(deadline)
 
@@ -38,13 +38,13 @@ def discard_batches(backend: "Backend", deadline: Deadline, is_cleared: bool) ->
 
     Batches that a ratio has counted as sampled, or that a queue has given out, go only in a clear.
     """
-    for guard in _clients_of_table(backend, deadline):
+    for guard in clients_of_table(backend, deadline):
         is_paced = any(view.is_paced for view in guard.backend.views)
         if not guard.holds_steps and (is_cleared or not is_paced):
             guard.discard_held(deadline)
 
 
-def _clients_of_table(backend: "Backend", deadline: Deadline) -> Iterator[Guard]:
+def clients_of_table(backend: "Backend", deadline: Deadline) -> Iterator[Guard]:
     """For a backend of ANY_TABLE, the clients of all the service's tables."""
     backend.find(deadline)
     for other in _usable_backends():
