@@ -7,6 +7,7 @@ The rest of the server uses these, and none of their names that start with an un
     table_options.py  what a table is made from; items.py has what goes in and comes out
     option_change.py  takes a table to other options
     saving.py         takes its contents out for a disk, and puts them back
+    draw_state.py     what else a snapshot needs, for the table to go on with the very same draws
     budget.py         shares a shard's memory among its tables
     pending_items.py  items that a Local draws from before they are stored
 

@@ -13,8 +13,8 @@ from apex_replay_server.table.byte_limits import Footprint, sampler_item_bytes
 from apex_replay_server.table.capacity import fair_level
 from apex_replay_server.table.episodes.run_list import RUN_BYTES
 from apex_replay_server.table.queue import Queue
+from apex_replay_server.table.store.block_list import ROW_BYTES
 from apex_replay_server.table.store.log_index import STATE_BYTES
-from apex_replay_server.table.store.store import ROW_BYTES
 from apex_replay_server.table.table import Table
 from apex_replay_server.table.table_options import INDEX_BYTES, TableOptions
 

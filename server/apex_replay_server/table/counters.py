@@ -21,7 +21,7 @@ class Counters:
         self.total_sample_age_s = 0.0
         self.lead_offset = 0.0
         self.min_size_share: int | None = None  # set once the shard has drawn under a ratio
-        self._has_deleted = False  # since the last draw under a ratio
+        self.has_deleted = False  # since the last draw under a ratio
         self._shard = shard
         self.take_settings(settings)
 
@@ -44,7 +44,7 @@ class Counters:
         """`size` items are left. Inserts that bring that back to min_size will earn no samples."""
         self.deleted += items
         if items:
-            self._has_deleted = True
+            self.has_deleted = True
         missing = min(items, max(self._min_size_portion - size, 0))
         self.lead_offset -= self.ratio * missing
 
@@ -63,7 +63,7 @@ class Counters:
         if not self.ratio:
             return
         self.lead_offset += moved
-        self._has_deleted = False
+        self.has_deleted = False
         if self.min_size_share is None:
             self.min_size_share = self._min_size_portion
             if warm_up is not None:
@@ -75,7 +75,7 @@ class Counters:
 
         At other times the ratio holds, even if one reader lacks the items that it needs.
         """
-        return self.ratio > 0 and (self.min_size_share is None or self._has_deleted)
+        return self.ratio > 0 and (self.min_size_share is None or self.has_deleted)
 
     def check_warm_up(self, warm_up: int | None, lead_offset: float | None) -> None:
         if lead_offset is not None and not -limits.PRIORITY <= lead_offset <= 0:

@@ -106,28 +106,31 @@ class Index:
         """These items of the span now lie in this block, or each in its own one of these."""
         self._blocks.values[self.slots_of(np.arange(numbers.start, numbers.stop))] = blocks
 
-    def move(self, numbers: range, kept: Ints, blocks: Array) -> None:
-        """Gives the `kept` ones of these numbers the last of them, and these blocks.
+    def move(self, numbers: range, live: Ints, blocks: Array) -> None:
+        """Gives the `live` ones of these numbers the last of them, and these blocks.
 
-        They keep their keys, and a hole stays one. The numbers before them become holes.
+        They keep their keys. The numbers before them become holes.
         """
-        were_holes = self.are_holes(self.slots_of(kept))
-        slots = self.slots_of(np.arange(numbers.stop - len(kept), numbers.stop))
+        slots = self.slots_of(np.arange(numbers.stop - len(live), numbers.stop))
         for run in self.slot_runs(numbers):
             self._is_hole.values[run.start : run.stop] = True
-        self._is_hole.values[slots] = were_holes
+        self._is_hole.values[slots] = False
         self._blocks.values[slots] = blocks
-        self.numbering.move(numbers, self.numbering.keys(kept))
+        self.numbering.move(numbers, self.numbering.keys(live))
 
     def are_holes(self, slots: Ints | slice) -> Bools:
         return self._is_hole.values[slots]
+
+    def holes_among(self, numbers: range) -> Bools:
+        """A flag for each of these numbers of the span."""
+        runs = self.slot_runs(numbers)
+        return np.concatenate([self._is_hole.values[run.start : run.stop] for run in runs])
 
     def live_among(self, numbers: range) -> Ints:
         """The live ones among these numbers of the span."""
         if not self.holes:
             return np.arange(numbers.start, numbers.stop)
-        flags = [self._is_hole.values[run.start : run.stop] for run in self.slot_runs(numbers)]
-        return numbers.start + np.flatnonzero(~np.concatenate(flags))
+        return numbers.start + np.flatnonzero(~self.holes_among(numbers))
 
     def oldest(self, count: int, start: int | None = None) -> range:
         """The numbers that hold the `count` oldest live items from `start`, and the holes after."""

@@ -61,6 +61,7 @@ class Stored(NamedTuple):
     first_number: int
     born_s: float
     keys: Ints | None = None  # if they do not rise evenly from the first
+    item_born_s: Floats | None = None  # if they came in several inserts
 
 
 class Wanted(NamedTuple):

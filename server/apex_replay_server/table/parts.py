@@ -51,11 +51,15 @@ class Parts:
         settings = options.settings
         self.shard = shard
         self.rng = rng
+        # A generator that has a seed was made from a list. A restored one keeps its first seed.
+        entropy = getattr(rng.bit_generator.seed_seq, "entropy", None)
+        self.seed: list[int] | None = entropy if isinstance(entropy, list) else None
         self.evictor = evictor
         self.schema: Schema | None = None
         self.counters = Counters(settings, shard)
         self.capacity = Capacity(shard)
-        self.store = Store(self._slots_for(settings), keys.make(first_serial, shard.index))
+        first_key = keys.make(first_serial, shard.index)
+        self.store = Store(self._slots_for(settings), first_key, has_other_shards=shard.count > 1)
         self.index = self.store.index
         self.columns: dict[str, SlotColumn] = {}
         self.views = self.new_views(settings)
@@ -81,7 +85,14 @@ class Parts:
 
     def make_slots_for(self, settings: pb.TableSettings) -> None:
         """If the index has too few, this takes time in proportion to the table."""
-        self._grow(self._slots_for(settings))
+        self.grow(self._slots_for(settings))
+
+    def grow(self, slot_count: int) -> None:
+        if slot_count > self.index.slot_count:
+            Tree(slot_count)  # so that nothing has changed if the system refuses so much memory
+            old_slots = self.store.resize(slot_count)
+            for part in self._per_slot():
+                part.resize(old_slots)
 
     def final_priorities(self, td_errors: Floats) -> Floats:
         priorities = np.abs(td_errors)
@@ -124,20 +135,32 @@ class Parts:
         item_keys: Ints | None = None,
     ) -> None:
         """Stores a block, less its first `skipped` items. To skip any, the table must be empty."""
-        assert self.schema is not None
         index = self.index
         added = block.items - skipped
         if _LEAST_SLOTS_PER_ITEM * (len(index) + added) > index.slot_count:
-            self._grow(2 * (len(index) + added))
+            self.grow(2 * (len(index) + added))
         while len(index.span) + added > index.slot_count:
-            self.compact(every_hole=True)
+            self.compact()
+        self.append_in_free_slots(block, priorities, now_s, skipped, item_keys)
+
+    def append_in_free_slots(
+        self,
+        block: Block,
+        priorities: Floats,
+        now_s: float,
+        skipped: int = 0,
+        item_keys: Ints | None = None,
+    ) -> Ints:
+        """As `append`, if the span has room to grow so much. Returns the items' slots."""
+        assert self.schema is not None
         slots = self.store.append(self.schema, block, now_s, skipped, item_keys)
         if TERMINAL in self.columns:
             flags = blocks.field_of(self.schema, block, terminated_field(self.schema) or 0)
             self.columns[TERMINAL].set(slots, are_terminal(flags, block.items)[skipped:])
         for views in self._view_sets():
             views.add(slots, priorities[skipped:])
-        self._count_turnover(added)
+        self._count_turnover(len(slots))
+        return slots
 
     def set_priorities(self, slots: Ints, priorities: Floats) -> None:
         for views in self._view_sets():
@@ -170,11 +193,12 @@ class Parts:
                 filtered.cut(lasts, firsts)
         self._remove_leading_holes()
 
-    def compact(self, every_hole: bool = False) -> None:
+    def compact(self) -> None:
         """Does one slice of a compaction, which gives items other slots."""
-        slots, new_slots = self.store.compact(every_hole)
-        for part in self._per_slot():
-            part.move(slots, new_slots)
+        slots, new_slots = self.store.compact()
+        if len(slots):
+            for part in self._per_slot():
+                part.move(slots, new_slots)
         self._remove_leading_holes()
         if not self.store.is_compacting:
             self.maintain()
@@ -210,13 +234,6 @@ class Parts:
 
     def _slots_for(self, settings: pb.TableSettings) -> int:
         return int(_SLOTS_PER_ITEM * self.shard.portion(settings.hard_capacity))
-
-    def _grow(self, slot_count: int) -> None:
-        if slot_count > self.index.slot_count:
-            Tree(slot_count)  # so that nothing has changed if the system refuses so much memory
-            old_slots = self.store.resize(slot_count)
-            for part in self._per_slot():
-                part.resize(old_slots)
 
     def _count_turnover(self, items: int) -> None:
         self._turnover += items

@@ -143,6 +143,10 @@ class Table:
         stats.MergeFrom(self._fixed_stats)
         return stats
 
+    def new_seed(self) -> int:
+        """A seed for a reader's own random numbers, taken from the table's generator."""
+        return int(self._parts.rng.integers(2**63))
+
     # Inserts
 
     def register(self, schema: Schema) -> None:

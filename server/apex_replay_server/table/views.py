@@ -15,7 +15,7 @@ from typing import Protocol
 import numpy as np
 
 from apex_replay_core import windows
-from apex_replay_core.arrays import Bools, Floats, Ints
+from apex_replay_core.arrays import Array, Bools, Floats, Ints
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.table.episodes.links import Episodes
 from apex_replay_server.table.index import Index
@@ -32,6 +32,9 @@ _LARGE_REMOVAL_ITEMS = 1 << 13
 
 class Predicate(Protocol):
     """Says which items a view has. Equal predicates share a view. Arrays hold items' numbers."""
+
+    def window(self) -> windows.Window:
+        """A window for which `Views.predicate_of` gives it."""
 
     def passes(self, numbers: Ints) -> Bools: ...
 
@@ -146,6 +149,21 @@ class View:
     def refresh_masses(self) -> None:
         for _ in self.sampler.refresh():
             pass
+
+    def state(self) -> dict[str, Array]:
+        """What does not follow from the items' priorities. See draw_state.py."""
+        if not (state := self.sampler.state()):
+            return {}
+        runs = self.index.slot_runs(self.index.span)
+        return {"masses": np.concatenate([self.tree.leaves(run)[1] for run in runs]), **state}
+
+    def take_state(self, state: dict[str, Array]) -> None:
+        """The items must have the numbers and the priorities that they had at `state`."""
+        if state:
+            span = self.index.span
+            slots = self.index.slots_of(np.arange(span.start, span.stop))
+            self.tree.set(slots, state["masses"], self.tree.priorities(slots))
+            self.sampler.take_state(state)
 
     def _set(self, slots: Ints, priorities: Floats, masses: Floats) -> None:
         if self._is_terminal:

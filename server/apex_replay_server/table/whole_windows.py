@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from apex_replay_core import windows
 from apex_replay_core.arrays import Bools, Ints
 from apex_replay_server.table.episodes.links import Episodes
 
@@ -21,6 +22,9 @@ class HasWholeWindow(NamedTuple):
     episodes: Episodes
     before: int
     after: int
+
+    def window(self) -> windows.Window:
+        return windows.Sequence(length=self.after + 1, burn_in=self.before, whole=True)
 
     def passes(self, numbers: Ints) -> Bools:
         before, after = self.episodes.extent(numbers, self.before, self.after)

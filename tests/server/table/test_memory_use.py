@@ -17,7 +17,7 @@ from apex_replay_proto.v1.storage_pb2 import Chosen
 from apex_replay_server.config.settings import TableSettings
 from apex_replay_server.table.items import Incoming, Wanted
 from apex_replay_server.table.queue import new_table
-from apex_replay_server.table.store.store import ROW_BYTES
+from apex_replay_server.table.store.block_list import ROW_BYTES
 from apex_replay_server.table.table_options import ShardPosition, TableOptions
 from table_driver import Driver
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import apex_replay as ar
-from apex_replay_server.table.samplers import rank
+from apex_replay_server.table.samplers import sliced_sort
 from support import assert_distribution, shard_of
 from table_driver import Driver
 from waiting import assert_times_out
@@ -109,9 +109,10 @@ def test_no_replacement_is_refused_where_it_cannot_be_had(serve, options, messag
 def test_the_sliced_sort_is_a_stable_sort_in_small_slices(seed, count, kinds, is_sorted):
     values = np.random.default_rng(seed).integers(kinds, size=count).astype(float)
     values = np.sort(values) if is_sorted else values
-    slices = list(rank.sort_in_slices(count, values.__getitem__))
+    sort = sliced_sort.SlicedSort(count)
+    slices = list(iter(lambda: sort.next_slice(values.__getitem__), None))
     assert (np.concatenate([rows for _, rows, _ in slices]) == values.argsort(kind="stable")).all()
-    assert max(work for work, _, _ in slices) <= 2 * rank.RUN
+    assert max(work for work, _, _ in slices) <= 2 * sliced_sort.RUN
 
 
 def true_masses(priorities):

@@ -156,19 +156,19 @@ def test_blocks_that_gain_nothing_from_a_merge_are_soon_left_as_they_are(monkeyp
     assert 0 < len(merged) <= 3
 
 
-def test_a_compaction_leaves_the_bytes_of_dense_blocks_where_they_are():
+def test_a_compaction_leaves_the_bytes_of_whole_blocks_where_they_are():
     filled = Filled({"id": np.arange(4000)})
     for _ in range(4):
         filled.append(1000)
     before = filled.store.locate(np.array([0, 1000, 2001])).places
-    gone = np.r_[5, 1500, 2000, 2002:2990, 3000:3900]
+    gone = np.r_[2000, 2002:2990, 3000:3900]
     filled.delete(gone)
     filled.compact()
     filled.assert_holds(np.setdiff1d(np.arange(4000), gone))
     numbers, rows = filled.live()
     after = filled.store.locate(numbers[rows.searchsorted([0, 1000, 2001])]).places
     assert (after == before).all(axis=1).tolist() == [True, True, False]
-    assert filled.store.index.holes == 2
+    assert filled.store.index.holes == 0
 
 
 @pytest.mark.parametrize("victims", ["anywhere", "all but some whole blocks"])
@@ -181,7 +181,7 @@ def test_memory_stays_level_while_items_leave_from_anywhere(victims, monkeypatch
     for _ in range(21 * size // count):
         filled.append(count)
         numbers, rows = filled.live()
-        if victims != "anywhere":  # so that each of many segments is left with one dense block
+        if victims != "anywhere":  # so that each of many segments is left with one whole block
             numbers = numbers[rows // count % 30 > 0]
         excess = max(len(rows) - size, 0)
         filled.delete(rng.choice(numbers, excess, replace=False))

@@ -7,6 +7,7 @@ import numpy as np
 
 from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_server.table.samplers.sampler import Sampler
+from apex_replay_server.table.samplers.sliced_sort import Slice, SlicedSort
 
 if TYPE_CHECKING:
     from apex_replay_server.table.views import View
@@ -16,8 +17,6 @@ _ALWAYS_EXACT_ITEMS = 8192
 _WORK_PER_BATCH = 4096
 _WORK_PER_INSERT = 4
 
-RUN = 1 << 14  # the values that one slice sorts
-_SAMPLES_PER_RUN = 32
 _TRACKED_VALUES = 4096
 
 
@@ -39,7 +38,7 @@ class Rank(Sampler, name="rank"):
         self._ranking = Ranking(np.zeros(0))  # of the priorities negated, so that they rise
         # The span and size at the start of the last sort; None once a priority has changed.
         self._sorted_for: tuple[range, int] | None = None
-        self._sort: Iterator[int] | None = None  # the one that is under way
+        self._sort: _Sort | None = None  # the one that is under way
         self._work_due = 0
 
     def masses(self, priorities: Floats) -> Floats:
@@ -56,58 +55,101 @@ class Rank(Sampler, name="rank"):
             for _ in self.refresh():
                 pass
             return
-        self._sort = self._sort or self._new_sort()
         self._work_due += batches * _WORK_PER_BATCH + inserted * _WORK_PER_INSERT
         while self._work_due > 0:
-            work = next(self._sort, None)
+            if self._sort is None or self._sort.is_stale:
+                self._sort = self._new_sort()
+            work = self._advance(self._sort)
             if work is None:
-                self._end_sort()
                 return
             self._work_due -= work
 
     def refresh(self) -> Iterator[None]:
-        for _ in self._new_sort():
+        sort = self._new_sort()
+        while self._advance(sort) is not None:
             yield
-        self._end_sort()
+            if sort.is_stale:
+                sort = self._new_sort()
 
-    def _end_sort(self) -> None:
-        self._sort = None
-        self._work_due = 0
-
-    def _new_sort(self) -> Iterator[int]:
-        """Yields the work of each slice. It starts again if items move to other slots."""
-        moves = None
-        while moves != self.view.moves:
-            moves = self.view.moves
-            for work in self._sort_and_set_masses():
-                yield work
-                if moves != self.view.moves:
-                    break
-
-    def _sort_and_set_masses(self) -> Iterator[int]:
+    def state(self) -> dict[str, Array]:
         view = self.view
-        index = view.index
-        span = index.span
-        self._sorted_for = (span, view.size)
+        is_sorted = self._sort is None and self._sorted_for == (view.index.span, view.size)
+        state = self._ranking.state()
+        if self._sort and not self._sort.is_stale:
+            is_sorted = self._sorted_for == (view.index.span, view.size)
+            state |= self._sort.state()
+        return state | {"progress": np.array([is_sorted, self._work_due], np.int64)}
 
-        def negated(rows: Ints) -> Floats:
-            """Row 0 is the newest item. Slots outside the view get infinity, and so come last."""
-            # An item that was removed meanwhile reads as the oldest one, and is left out below.
-            slots = index.slots_of(np.maximum(span.stop - 1 - rows, index.span.start))
-            return np.where(view.contains(slots), -view.tree.priorities(slots), np.inf)
+    def take_state(self, state: dict[str, Array]) -> None:
+        view = self.view
+        is_sorted, self._work_due = state["progress"].tolist()
+        self._sorted_for = (view.index.span, view.size) if is_sorted else None
+        self._ranking = Ranking.from_state(state)
+        self._sort = _Sort.from_state(view, state) if "sort" in state else None
 
-        ordered = np.empty(len(span))
-        done = 0
-        for work, rows, values in sort_in_slices(len(span), negated):
-            ordered[done : done + len(rows)] = values
-            numbers = span.stop - 1 - rows
-            ranks = done + 1.0 + np.arange(len(rows))
-            unchanged = (numbers >= index.span.start) & (negated(rows) == values)
-            unchanged &= values < np.inf
-            view.set_masses(index.slots_of(numbers[unchanged]), ranks[unchanged] ** -self.alpha)
-            done += len(rows)
-            yield work
-        self._ranking = Ranking(ordered[: ordered.searchsorted(np.inf)])
+    def _new_sort(self) -> "_Sort":
+        self._sorted_for = (self.view.index.span, self.view.size)
+        return _Sort(self.view, self.view.index.span)
+
+    def _advance(self, sort: "_Sort") -> int | None:
+        """Does one slice, and returns its work; or else ends the sort, and returns None."""
+        first_rank = sort.done + 1.0
+        if (result := sort.next_slice()) is None:
+            self._ranking = Ranking(sort.ordered[: sort.ordered.searchsorted(np.inf)])
+            self._sort = None
+            self._work_due = 0
+            return None
+        work, rows, values = result
+        index = self.view.index
+        numbers = sort.span.stop - 1 - rows
+        unchanged = (numbers >= index.span.start) & (sort.negated(rows) == values)
+        unchanged &= values < np.inf
+        ranks = first_rank + np.flatnonzero(unchanged)
+        self.view.set_masses(index.slots_of(numbers[unchanged]), ranks**-self.alpha)
+        return work
+
+
+class _Sort:
+    """One sort of a view's negated priorities. Row 0 is the newest item of its `span`."""
+
+    def __init__(self, view: "View", span: range) -> None:
+        self.span = span
+        self.ordered = np.empty(len(span))
+        self.done = 0  # how much of `ordered` is filled
+        self._view = view
+        self._moves = view.moves
+        self._sliced = SlicedSort(len(span))
+
+    @classmethod
+    def from_state(cls, view: "View", state: dict[str, Array]) -> "_Sort":
+        """It does the slices again, with the values that they read the first time."""
+        start, stop, slices = state["sort"].tolist()
+        sort = cls(view, range(start, stop))
+        for _ in range(slices):
+            sort.next_slice(state["sort_values"].__getitem__)
+        return sort
+
+    def state(self) -> dict[str, Array]:
+        progress = np.array([self.span.start, self.span.stop, self._sliced.slices_done])
+        return {"sort": progress, "sort_values": self._sliced.values_read()}
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether items have moved to other slots, so that the sort must start again."""
+        return self._moves != self._view.moves
+
+    def negated(self, rows: Ints) -> Floats:
+        """Slots outside the view get infinity, and so come last."""
+        view = self._view
+        # An item that was removed meanwhile reads as the oldest one, and gets no mass.
+        slots = view.index.slots_of(np.maximum(self.span.stop - 1 - rows, view.index.span.start))
+        return np.where(view.contains(slots), -view.tree.priorities(slots), np.inf)
+
+    def next_slice(self, read: Callable[[Ints], Floats] | None = None) -> Slice | None:
+        if result := self._sliced.next_slice(read or self.negated):
+            self.ordered[self.done : self.done + len(result.values)] = result.values
+            self.done += len(result.values)
+        return result
 
 
 class Ranking:
@@ -123,6 +165,22 @@ class Ranking:
         self._new_in_gap = np.zeros(len(ordered) + 1, np.int64)
         self._lowest: Floats = np.zeros(0)  # the distinct new values
         self._counts: Array = np.zeros(0)
+
+    @classmethod
+    def from_state(cls, state: dict[str, Array]) -> "Ranking":
+        ranking = cls(state["ordered"])
+        ranking._new_in_gap = state["new_in_gap"]
+        ranking._lowest = state["lowest"]
+        ranking._counts = state["counts"]
+        return ranking
+
+    def state(self) -> dict[str, Array]:
+        return {
+            "ordered": self._ordered,
+            "new_in_gap": self._new_in_gap.copy(),
+            "lowest": self._lowest,
+            "counts": self._counts,
+        }
 
     def ranks(self, values: Floats, size: int) -> Floats:
         """Ranks from 1, among `size` values that are spread as the sorted ones were."""
@@ -154,57 +212,3 @@ class Ranking:
         lowest, which = np.unique(np.append(self._lowest, values), return_inverse=True)
         counts = np.bincount(which, np.append(self._counts, np.ones(len(values))))
         self._lowest, self._counts = lowest[:_TRACKED_VALUES], counts[:_TRACKED_VALUES]
-
-
-def sort_in_slices(
-    count: int, read: Callable[[Ints], Floats]
-) -> Iterator[tuple[int, Ints, Floats]]:
-    """Sorts the values `read(rows)` of rows 0 to count - 1, reading each once.
-
-    It is a stable sample sort, no slice of which handles more than some thousands of values. Runs
-    are sorted one by one; regular samples of them give the edges of buckets; then each bucket is
-    gathered from all the runs and sorted.
-
-    Yields the work done, and the next rows and values in order; early slices have none.
-    """
-    rows, values = np.empty(count, np.int64), np.empty(count)
-    starts = np.arange(0, count, RUN)
-    samples = []
-    for start in starts.tolist():
-        own = np.arange(start, min(start + RUN, count))
-        unsorted = read(own)
-        run = slice(start, start + RUN)
-        order = unsorted.argsort(kind="stable")
-        rows[run], values[run] = own[order], unsorted[order]
-        # Runs are sampled at different offsets, or like runs would all give the same few values.
-        step = RUN // _SAMPLES_PER_RUN
-        samples.append(values[run][start // RUN * 197 % step :: step])
-        yield len(own), rows[:0], values[:0]
-    if len(starts) <= 1:
-        yield count, rows, values
-        return
-
-    # Values equal to an edge are a bucket of their own, which may be huge but needs no sorting.
-    edges = np.unique(np.sort(np.concatenate(samples))[::_SAMPLES_PER_RUN])
-    bounds = np.zeros((2 * len(edges) + 2, len(starts)), np.uint16)
-    for index, start in enumerate(starts.tolist()):
-        run_values = values[start : start + RUN]
-        bounds[1:-1:2, index] = run_values.searchsorted(edges, "left")
-        bounds[2:-1:2, index] = run_values.searchsorted(edges, "right")
-        bounds[-1, index] = len(run_values)
-        yield len(edges), rows[:0], values[:0]
-    for bucket in range(len(bounds) - 1):
-        firsts = starts + bounds[bucket]
-        lengths = starts + bounds[bucket + 1] - firsts
-        is_huge_tie = bucket % 2 and lengths.sum() > RUN
-        for runs in np.arange(len(starts))[:, None] if is_huge_tie else [slice(None)]:
-            at = _ranges(firsts[runs], lengths[runs])
-            at = at[values[at].argsort(kind="stable")]
-            yield len(at), rows[at], values[at]
-
-
-def _ranges(firsts: Ints, lengths: Ints) -> Ints:
-    """The ranges of these lengths from these starts, joined."""
-    ends = lengths.cumsum()
-    joined: Ints = np.arange(ends[-1]) + (firsts - ends + lengths).repeat(lengths)
-    return joined

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from apex_replay_core import names
-from apex_replay_core.arrays import Floats, Ints
+from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_server.table import kernels
 
 if TYPE_CHECKING:
@@ -69,6 +69,16 @@ class Sampler:
     def refresh(self) -> Iterator[None]:
         """Makes every mass exact, a slice at a time. The table may be used between two slices."""
         return iter(())
+
+    def state(self) -> dict[str, Array]:
+        """What it remembers, for a snapshot: arrays that it will not change afterwards.
+
+        If there are any, the view's masses are saved with them.
+        """
+        return {}
+
+    def take_state(self, state: dict[str, Array]) -> None:
+        """Goes on from `state`. The view is again as it was then."""
 
 
 class Proportional(Sampler, name="proportional"):

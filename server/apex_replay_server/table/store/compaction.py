@@ -4,9 +4,11 @@ A pass goes from the newest block to the oldest, and gives their items the highe
 free. So the holes gather in one *gap*, which moves to the start of the span and is removed there.
 Keys and the order of age stay as they are, and between two slices the store may be used in any way.
 
-Only a sparse block is written anew, with its live items alone, and nothing is decoded for that. A
-dense block keeps its bytes where they are, and its few holes. If that leaves a segment sparse, the
-blocks in it are copied out, so that it can be freed.
+Only a block that has lost items is written anew, and nothing is decoded for that. If that leaves a
+segment sparse, the other blocks in it are copied out, so that it can be freed.
+
+A pass closes every hole. So the slots that items end in, and with them all later draws, do not
+depend on how the items lie in blocks.
 """
 
 from typing import NamedTuple
@@ -18,6 +20,7 @@ from apex_replay_core.codec import blocks
 from apex_replay_server.table.episodes.links import Episodes
 from apex_replay_server.table.index import Index
 from apex_replay_server.table.store.block_list import ROW_BYTES, BlockList, ListedBlock
+from apex_replay_server.table.store.item_times import ItemTimes
 from apex_replay_server.table.store.located import Located
 from apex_replay_server.table.store.merging import MAX_SPREAD_US, Merger
 
@@ -25,8 +28,6 @@ from apex_replay_server.table.store.merging import MAX_SPREAD_US, Merger
 SLICE_ITEMS = 1 << 15
 SLICE_BYTES = 8 << 20
 SLICE_BLOCKS = 256
-# A block is dense while at most this fraction of its items are gone.
-_DENSE_HOLES = 1 / 32
 # Neighbours that have shrunk below this size are merged, since their rows would outweigh them.
 _SMALL_BLOCK_BYTES = 8 * ROW_BYTES
 
@@ -45,16 +46,13 @@ class Compaction:
     """Owns the gap of one pass: its numbers, and its vacant rows. It has no lock."""
 
     def __init__(
-        self, index: Index, listed: BlockList, episodes: Episodes, merger: Merger, every_hole: bool
+        self, index: Index, listed: BlockList, episodes: Episodes, times: ItemTimes, merger: Merger
     ) -> None:
         self._index = index
         self._listed = listed
         self._episodes = episodes
+        self._times = times
         self._merger = merger
-        # The list of runs keeps no holes, and one deleted value may be most of its block.
-        schema = merger.schema
-        is_strict = every_hole or schema.has_episodes or schema.variable
-        self._most_holes = 0 if is_strict else _DENSE_HOLES
         self._gap = range(index.span.stop, index.span.stop)
         self._row_gap = range(listed.next_block, listed.next_block)
 
@@ -96,38 +94,30 @@ class Compaction:
             start = self._episodes.edge_before(self._gap.start - SLICE_ITEMS)
         start = max(start, index.span.start)
         live = index.live_among(range(start, self._gap.start))
-        if old:
-            kept, in_blocks = self._rewrite(old, live)
-        else:
-            kept = live
-            in_blocks = np.zeros(len(live), np.uint32)
-        first = top - len(kept)
+        in_blocks = self._rewrite(old, live) if old else np.zeros(len(live), np.uint32)
+        first = top - len(live)
         self._gap = range(start, first)
         if first == start:  # no hole has been closed yet, so the numbers stay
             index.set_block(range(start, top), in_blocks)
             return _NOTHING_MOVED
-        moved = Moved(index.slots_of(live), index.slots_of(first + kept.searchsorted(live)))
+        moved = Moved(index.slots_of(live), index.slots_of(np.arange(first, top)))
         if self._merger.schema.has_episodes:
             self._episodes.move(range(start, top))
-        index.move(range(start, top), kept, in_blocks)
+        self._times.move(*moved)
+        index.move(range(start, top), live, in_blocks)
         return moved
 
-    def _rewrite(self, old: list[ListedBlock], live: Ints) -> tuple[Ints, Array]:
-        """Returns the numbers that are kept, which are all of a dense block's, and their blocks."""
+    def _rewrite(self, old: list[ListedBlock], live: Ints) -> Array:
+        """Lists the blocks anew, with only their `live` items. Returns each item's new block."""
         edges = live.searchsorted([listed.first_number for listed in old[1:]])
         new = []
-        kept = [live[:0]]
         for listed, own in zip(old, np.split(live, edges), strict=True):
-            first = listed.first_number
-            items = listed.block.items
-            if items - len(own) <= self._most_holes * items and first >= self._index.span.start:
+            if len(own) == listed.block.items:
                 new.append(listed)
-                kept.append(np.arange(first, first + items))
             elif len(own):
-                block = blocks.select(listed.layout, listed.block, own - first)
+                block = blocks.select(listed.layout, listed.block, own - listed.first_number)
                 new.append(listed._replace(block=block, place=None))
-                kept.append(own)
-        new = self._with_small_ones_merged(new)
+        new = self._with_small_ones_merged(new, live)
         counts = [listed.block.items for listed in new]
         first = self._gap.stop - sum(counts)
         for at, count in enumerate(counts):
@@ -137,20 +127,24 @@ class Compaction:
         top = self._row_gap.stop
         numbers = self._listed.replace(range(vacant - len(old), vacant), top, new)
         self._row_gap = range(vacant - len(old), top - len(new))
-        return np.concatenate(kept), numbers.repeat(np.array(counts, np.int64))
+        return numbers.repeat(np.array(counts, np.int64))
 
-    def _with_small_ones_merged(self, found: list[ListedBlock]) -> list[ListedBlock]:
+    def _with_small_ones_merged(self, found: list[ListedBlock], numbers: Ints) -> list[ListedBlock]:
         groups: list[list[ListedBlock]] = []
         for listed in found:
             if groups and _may_be_merged(groups[-1][0], listed):
                 groups[-1].append(listed)
             else:
                 groups.append([listed])
-        return [group[0] if len(group) == 1 else self._merged(group) for group in groups]
+        stops = np.cumsum([sum(each.block.items for each in group) for group in groups], dtype=int)
+        return list(map(self._merged, groups, np.split(numbers, stops[:-1])))
 
-    def _merged(self, group: list[ListedBlock]) -> ListedBlock:
+    def _merged(self, group: list[ListedBlock], numbers: Ints) -> ListedBlock:
+        if len(group) == 1:
+            return group[0]
         items = Located.in_blocks([(each.block, each.layout, each.born_us / 1e6) for each in group])
         merged = self._merger.merge(items)
+        self._times.keep(numbers, items.born_us)
         return ListedBlock(merged.block, merged.layout, group[0].first_number, merged.born_us)
 
 

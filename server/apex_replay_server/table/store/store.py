@@ -5,6 +5,7 @@ It knows nothing of priorities or limits. Its parts are:
     index.py, episodes/     which items are live, with their keys; which step follows which
     block_list.py           the blocks in memory, which lie in segments.py
     tail.py                 the newest small blocks, until merging.py makes one of them
+    item_times.py           when each item of a merged block was inserted
     compaction.py           closes the holes that deleted items leave
     log_index.py            where the log has each item, if the table may be larger than memory
 
@@ -28,6 +29,7 @@ from apex_replay_server.table.kernels.twin import PLACE_COLUMNS
 from apex_replay_server.table.numbering import Numbering
 from apex_replay_server.table.store.block_list import ROW_BYTES, BlockList, ListedBlock
 from apex_replay_server.table.store.compaction import Compaction, Moved
+from apex_replay_server.table.store.item_times import ItemTimes
 from apex_replay_server.table.store.located import Group, Located, groups_of
 from apex_replay_server.table.store.log_index import LogIndex
 from apex_replay_server.table.store.log_view import (
@@ -40,12 +42,12 @@ from apex_replay_server.table.store.log_view import (
 )
 from apex_replay_server.table.store.tail import Tail
 
-__all__ = ["KEPT_FRACTION", "MOST_HOLES", "ROW_BYTES", "LiveBlock", "Moved", "Store", "StoreBytes"]
-
-# A compaction is due once holes are this fraction of the live items, in number or in bytes.
+# A compaction is due once holes are this fraction of the live items, in number or by the size of
+# their values. Neither depends on how blocks are encoded, since a compaction changes later draws.
 MOST_HOLES = 0.25
-# Or this fraction of max_bytes, since they take the room of live items.
+# It is also due once they take this fraction of max_bytes, which is the room of live items.
 _MOST_WASTE = 1 / 16
+_SAMPLED_ITEMS = 256
 # Of the memory of a table with a log, the rest is for the open segment and for items being read.
 KEPT_FRACTION = 0.75
 _NO_NUMBERS = np.zeros(0, np.int64)
@@ -55,6 +57,13 @@ class StoreBytes(NamedTuple):
     blocks: int
     lists: int  # of blocks, runs, keys and the log's pieces
     slack: int  # of the segments, what no block uses
+
+
+class Waste(NamedTuple):
+    """Estimates, for the holes that have appeared since the last compaction began."""
+
+    stored_bytes: float = 0.0
+    value_bytes: float = 0.0  # of variable fields
 
 
 class LiveBlock(NamedTuple):
@@ -69,9 +78,10 @@ class LiveBlock(NamedTuple):
 class Store:
     """Owns its parts, and has no lock. Others may read `index` and `episodes`, and add to `log`."""
 
-    def __init__(self, slot_count: int, first_key: int) -> None:
+    def __init__(self, slot_count: int, first_key: int, has_other_shards: bool = False) -> None:
         self.index = Index(slot_count, first_key)
         self.episodes = Episodes()
+        self.times = ItemTimes(self.index, are_needed=has_other_shards)
         self._log_files: tuple[Callable[[str], LogFile], ReadRanges] | None = None
         self._limits = 2**62, 2**62
         self._start_empty()
@@ -95,13 +105,15 @@ class Store:
             self.log = LogIndex(*self._log_files, self._blocks.layout_number)
         self._tail: Tail | None = None  # from the first block on
         self._compaction: Compaction | None = None
-        self._hole_bytes = 0.0  # an estimate, for the holes since the last compaction began
+        self.waste = Waste()
 
     # Adding and removing
 
     def resize(self, slot_count: int) -> list[range]:
         """Gives the items other slots, among more. Returns the slots that the span had."""
-        return self.index.resize(slot_count)
+        old_slots = self.index.resize(slot_count)
+        self.times.resize(old_slots)
+        return old_slots
 
     def continue_at(self, number: int, key: int) -> None:
         """Gives the next item this key, and this number too if it is the store's first."""
@@ -125,7 +137,7 @@ class Store:
         index = self.index
         first = self.index.span.stop
         if self._tail is None:
-            self._tail = Tail(schema, self._blocks, index, self.episodes)
+            self._tail = Tail(schema, self._blocks, index, self.episodes, self.times)
         if len(block.records):
             layout = blocks.layout_of(schema, block.splits)
             number = self._tail.append(ListedBlock(block, layout, first, int(now_s * 1e6)))
@@ -154,13 +166,15 @@ class Store:
         index = self.index
         holes = self.index.holes
         self.episodes.forget_before(numbers.stop)
+        self.times.remove(numbers)
         index.remove(numbers)
         if self.log:
             self.log.forget_before(index.first_key)
         if not (self.log and self._cold()):
             self._blocks.drop_before(index.oldest_block, will_refill)
             self._used_tail.note_drop()
-        self._hole_bytes *= index.holes / max(holes, 1)
+        if holes:
+            self.waste = Waste(*(size * (index.holes / holes) for size in self.waste))
 
     def delete(self, slots: Ints) -> tuple[Ints, Ints]:
         """Leaves holes for distinct live items, oldest first. Follow it with `remove(oldest(0))`.
@@ -174,13 +188,18 @@ class Store:
         is_hot = numbers >= self._cold().stop
         value_bytes = self._blocks.locate(in_blocks[is_hot], numbers[is_hot]).value_bytes(schema)
         mean_bytes = self._blocks.mean_item_bytes(in_blocks[is_hot])
-        self._hole_bytes += np.maximum(mean_bytes, value_bytes).sum()
+        self.waste = Waste(
+            self.waste.stored_bytes + np.maximum(mean_bytes, value_bytes).sum().item(),
+            self.waste.value_bytes + value_bytes.sum().item(),
+        )
+        self.times.delete(slots)
         edges = self.episodes.delete(numbers) if schema.has_episodes else (_NO_NUMBERS, _NO_NUMBERS)
         self.index.delete(slots)
         return edges
 
     def clear(self) -> None:
         """Removes every item. Numbers start from 0 again, and keys go on."""
+        self.times.remove(self.index.span)
         self.index.remove(self.index.span)
         self.index.restart_at(0, self.index.next_key)
         self.episodes.clear()
@@ -195,20 +214,18 @@ class Store:
     def is_compaction_due(self) -> bool:
         if self._compaction or self.index.holes > MOST_HOLES * len(self.index):
             return True
-        live_bytes = max(self.size_bytes - self._hole_bytes, 0)
-        max_bytes = self._blocks.segments.max_bytes
-        return self._hole_bytes > min(MOST_HOLES * live_bytes, _MOST_WASTE * max_bytes)
+        if self.waste.stored_bytes > _MOST_WASTE * self._blocks.segments.max_bytes:
+            return True
+        value_bytes = self.waste.value_bytes
+        return value_bytes > 0 and value_bytes > MOST_HOLES * self._estimate_decoded_bytes()
 
-    def compact(self, every_hole: bool = False) -> Moved:
-        """Does one slice of a compaction. Follow it with `remove(oldest(0))`.
-
-        Dense blocks keep their holes, unless the pass began with `every_hole`.
-        """
+    def compact(self) -> Moved:
+        """Does one slice of a compaction. Follow it with `remove(oldest(0))`."""
         if self._compaction is None:
             self.merge_tail()  # since a pass moves the blocks that the tail would replace
-            self._hole_bytes = 0.0
-            parts = self.index, self._blocks, self.episodes, self._used_tail.merger
-            self._compaction = Compaction(*parts, every_hole)
+            self.waste = Waste()
+            parts = self.index, self._blocks, self.episodes, self.times, self._used_tail.merger
+            self._compaction = Compaction(*parts)
         moved = self._compaction.step()
         if self._compaction.is_over:
             self._compaction = None
@@ -230,6 +247,7 @@ class Store:
 
     def release_memory(self) -> None:
         self.index.release_memory()
+        self.times.release_memory()
 
     # Reading
 
@@ -293,6 +311,7 @@ class Store:
 
     def memory(self) -> StoreBytes:
         lists = ROW_BYTES * len(self._blocks) + self.episodes.size_bytes + self.index.size_bytes
+        lists += self.times.size_bytes
         if self.log:
             lists += self.log.size_bytes
         segments = self._blocks.segments
@@ -316,6 +335,14 @@ class Store:
     def _used_tail(self) -> Tail:
         assert self._tail is not None, "the store has had no block"
         return self._tail
+
+    def _estimate_decoded_bytes(self) -> float:
+        """Of the live items in memory, from evenly spaced ones."""
+        schema = self._used_tail.merger.schema
+        step = max(len(self.index.span) // _SAMPLED_ITEMS, 1)
+        numbers = np.arange(self._cold().stop, self.index.span.stop, step)
+        numbers = numbers[~self.index.are_holes(self.index.slots_of(numbers))]
+        return step * float((schema.item_bytes + self.locate(numbers).value_bytes(schema)).sum())
 
     def _cold(self) -> range:
         """The start of the span, up to the first item in memory."""

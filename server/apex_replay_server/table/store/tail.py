@@ -25,6 +25,7 @@ from apex_replay_server.table.episodes.links import Episodes
 from apex_replay_server.table.episodes.run_list import RUN_BYTES
 from apex_replay_server.table.index import Index
 from apex_replay_server.table.store.block_list import ROW_BYTES, BlockList, ListedBlock
+from apex_replay_server.table.store.item_times import ItemTimes
 from apex_replay_server.table.store.merging import MAX_SPREAD_US, Merger
 
 # New blocks are merged when there are FEWEST_NEW and they take this fraction of the table's memory,
@@ -81,12 +82,15 @@ class _Entry(NamedTuple):
 class Tail:
     """Owns an entry for each of the list's newest blocks. It has no lock."""
 
-    def __init__(self, schema: Schema, listed: BlockList, index: Index, episodes: Episodes) -> None:
+    def __init__(
+        self, schema: Schema, listed: BlockList, index: Index, episodes: Episodes, times: ItemTimes
+    ) -> None:
         self.merger = Merger(schema)
         self._schema = schema
         self._blocks = listed
         self._index = index
         self._episodes = episodes
+        self._times = times
         self._short: list[_Entry] = []
         self._new: list[_Entry] = []
         self._new_bytes = 0
@@ -200,6 +204,8 @@ class Tail:
         items = self._blocks.locate(index.blocks_of(numbers), numbers)
         merged = self.merger.merge(items, names, is_final)
         new = ListedBlock(merged.block, merged.layout, span.start, merged.born_us)
+        if len(entries) > 1:
+            self._times.keep(numbers, items.born_us)
         index.set_block(span, self._blocks.replace_newest(len(entries), new, not is_final))
 
         if len(entries) > len(self._new):
