@@ -41,8 +41,8 @@ class Predicate(Protocol):
     def joining(self, newest: range) -> Ints:
         """The items, new or not, that pass now that these have been added."""
 
-    def leaving(self, oldest: range) -> Iterator[Ints]:
-        """The other items that stop passing once these are removed."""
+    def leaving(self, oldest: Ints) -> Iterator[Ints]:
+        """The other items that stop passing once these live ones are removed."""
 
     def cut_off(self, lasts: Ints, firsts: Ints) -> Iterator[Ints]:
         """The items that stop passing as a deletion makes these steps end and start episodes."""
@@ -227,7 +227,7 @@ class FilteredView(View):
         self._change_members(self._predicate.joining(range(stop - len(slots), stop)), True)
 
     def remove(self, oldest: range) -> None:
-        for numbers in self._predicate.leaving(oldest):
+        for numbers in self._predicate.leaving(self.index.live_among(oldest)):
             self._change_members(numbers, False)
         self._set_members(self.index.slots_of(np.arange(oldest.start, oldest.stop)), False)
         super().remove(oldest)

@@ -39,11 +39,11 @@ class HasWholeWindow(NamedTuple):
             steps = steps[self.episodes.extent(steps, self.before, 0)[0] == self.before]
         return steps
 
-    def leaving(self, oldest: range) -> Iterator[Ints]:
+    def leaving(self, oldest: Ints) -> Iterator[Ints]:
         # Each old step is the first of at most one window.
-        if self.before:
-            steps = self.episodes.follow(np.arange(oldest.start, oldest.stop), self.before, 1)
-            yield steps[steps >= oldest.stop]
+        if self.before and len(oldest):
+            steps = self.episodes.follow(oldest, self.before, 1)
+            yield steps[steps > oldest[-1]]
 
     def cut_off(self, lasts: Ints, firsts: Ints) -> Iterator[Ints]:
         yield from self._near(lasts, 1 - self.after, self.after)
