@@ -17,7 +17,7 @@ from apex_replay_server.config import logs, spelling
 from apex_replay_server.config.keywords import ServeKeywords
 from apex_replay_server.config.options import load
 from apex_replay_server.config.settings import ServiceSettings, TableSettings
-from apex_replay_server.storage import directory, resharding, verifying
+from apex_replay_server.storage import resharding, snapshot_folder, verifying
 from apex_replay_server.storage.folder import Folder, boot_id
 from apex_replay_server.storage.table_files import DamageReport
 
@@ -90,9 +90,9 @@ def verify(
 
     `progress` is as for `Client.export_to`.
     """
-    path = _folder(data_dir)
-    report = DamageReport(on_bytes=_counting(path, "checking", 1, progress))
-    found = verifying.verify(Folder(path), boot_id(), report)
+    root = _root(data_dir)
+    report = DamageReport(on_bytes=_counting(root, "checking", 1, progress))
+    found = verifying.verify(root, boot_id(), report)
     return Findings(items=found.items, damage=list(map(str, report.damage)), notes=found.notes)
 
 
@@ -103,19 +103,17 @@ def reshard(
     *,
     progress: Callable[[str, float, str], object] | None = None,
 ) -> Findings:
-    """Writes a data directory that is not in use anew, for this many shards. It changes no file.
+    """Writes a snapshot, or a data directory that is not in use, as one for this many shards.
 
-    `new_dir` must be empty or absent, and is so again after an error. Damage is InvalidInput.
-    `progress` is as for `Client.export_to`.
+    It changes no file. `new_dir` must be empty or absent, and is so again after an error. Damage
+    is InvalidInput. `progress` is as for `Client.export_to`.
     """
-    path = _folder(data_dir)
+    root = _root(data_dir)
     new_path = _path("new_dir", new_dir)
     if not isinstance(shards, numbers.Integral) or not 1 <= shards <= limits.SHARDS:
         raise InvalidInput(f"shards is {shards!r:.60}, but must be from 1 to {limits.SHARDS}")
-    on_bytes = _counting(path, "resharding", 2, progress)
-    found = resharding.reshard(
-        Folder(path), new_path, int(shards), boot_id(), time.time(), on_bytes
-    )
+    on_bytes = _counting(root, "resharding", 2, progress)
+    found = resharding.reshard(root, new_path, int(shards), boot_id(), time.time(), on_bytes)
     return Findings(items=found.items, damage=[], notes=found.notes)
 
 
@@ -125,17 +123,17 @@ def _path(name: str, value: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(value))
 
 
-def _folder(data_dir: str | os.PathLike[str]) -> Path:
+def _root(data_dir: str | os.PathLike[str]) -> Folder:
     if not (path := _path("data_dir", data_dir)).is_dir():
         raise InvalidInput(f"{path} is no folder")
-    return path
+    return snapshot_folder.for_reading(path)
 
 
 def _counting(
-    path: Path, phase: str, passes: int, progress: Callable[[str, float, str], object] | None
+    root: Folder, phase: str, passes: int, progress: Callable[[str, float, str], object] | None
 ) -> Callable[[int], None]:
     """A function that is told of the bytes read, in so many passes over the directory."""
-    total = max(sum(map(directory.size_bytes, path.glob("shard-*"))), 1)
+    total = max(snapshot_folder.size_bytes(root), 1)
     done = 0.0
 
     def on_bytes(size_bytes: int) -> None:

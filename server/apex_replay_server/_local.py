@@ -23,14 +23,15 @@ class Local(InProcess):
         with Local(capacity="1M", seed=0) as replay:
             actor, learner = apex_replay.Actor(replay), apex_replay.Learner(replay)
 
-    It takes a table's options as Server does, and `tables`, `config`, `data_dir`, `salvage`,
-    `allow_drop` and `seed`. It reads no environment variable, and ignores a `config` file's other
-    options.
+    It takes a table's options as Server does, and `tables`, `config`, `data_dir`, `restore`,
+    `salvage`, `allow_drop` and `seed`. It reads no environment variable, and ignores a `config`
+    file's other options.
 
     With a `seed`, the same calls give the same batches. Threads may share it; processes cannot.
 
-    Raises InvalidInput for a wrong option or a damaged data directory, and Unavailable if that
-    directory is in use or cannot be written.
+    Raises InvalidInput for a wrong option, or a damaged data directory or snapshot. Raises
+    Unavailable if that directory is in use or cannot be written, or the snapshot is replaced while
+    it is read.
     """
 
     # Its clients refer to it, so it closes by itself once they too are dropped, or else at exit.

@@ -77,6 +77,7 @@ class Server:
         self._reloader: Reloader | None = None
         self._owner = os.getpid()
         self._http_url: str | None = None
+        self._is_data_dir_ready = False
         service = options.service
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as http:
             on_failure.callback(self._stop_shards)
@@ -206,7 +207,9 @@ class Server:
         service = options.service
         port = service.port or ports.find_free(service.host, service.shards)
         ports.check_free(service.host, port, service.shards)
-        prepare_data_dir(options)
+        if not self._is_data_dir_ready:  # a second try must not restore again
+            prepare_data_dir(options)
+            self._is_data_dir_ready = True
         for plan in shard_plans(options, port, self._secrets):
             self._shards.append(ShardProcess(plan))
         if self._shards[0].plan.waits_for_consent:

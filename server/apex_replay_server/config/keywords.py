@@ -32,6 +32,7 @@ class LocalKeywords(TableKeywords, total=False):
     config: _Path
     tables: Mapping[str, Mapping[str, Any]] | None
     data_dir: _Path
+    restore: _Path
     salvage: bool | None
     allow_drop: bool | None
     seed: _Number

@@ -5,7 +5,7 @@
 3. The environment.
 4. The TOML file. A `[tables.NAME]` section overrides the top level, and the file is the whole
    truth for the tables that it names.
-5. What the data directory has stored for the table, and the container image's defaults.
+5. What the data directory or the snapshot has stored for the table, and the image's defaults.
 
 The word `default` gives a table's option its default, whatever the later sources say. So does None
 in a section or in `configure`. A plain keyword that is None sets aside only the stored value.
@@ -31,11 +31,15 @@ from apex_replay_server.config.settings import (
     TableSettings,
 )
 from apex_replay_server.config.spelling import is_default, nearest, option_name
+from apex_replay_server.storage import restore_source
+from apex_replay_server.storage.restore_source import RestoreSource
 
 _TABLE_OPTIONS = frozenset(TableSettings.model_fields)
 _KEYWORDS = OPTION_NAMES | {"config", "tables"}
 _SERVER_OPTIONS = OPTION_NAMES - frozenset(LocalKeywords.__annotations__)
 _STORED = " (stored in the data directory)"
+_IN_SNAPSHOT = " (stored in the snapshot)"
+_KEEPERS = {_STORED: "data directory", _IN_SNAPSHOT: "snapshot"}
 _SHOWN_LENGTH = 200
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -60,6 +64,7 @@ class OptionSources(NamedTuple):
     file_path: Path | None = None
     file_text: str | None = None
     stored: Mapping[str, Layer] = {}
+    restore: RestoreSource | None = None  # what `with_stored` has found for that option
     unnamed: tuple[str, ...] = ()  # the stored tables that this start serves without naming them
     configured: Mapping[str, Layer] = {}
 
@@ -137,19 +142,24 @@ def gather(
     return source
 
 
-def with_stored(source: OptionSources) -> OptionSources:
-    """Adds what the data directory has stored, if there is one."""
+def with_stored(source: OptionSources, is_restart: bool = False) -> OptionSources:
+    """Adds what the snapshot or else the data directory has stored. A restart restores nothing."""
     layers = _layers(source)
     service = _service(source, layers)
-    if not service.data_dir:
+    folder = service.data_dir or service.restore
+    if service.restore and not is_restart:
+        source = source._replace(restore=restore_source.find(service.restore))
+        folder = service.restore
+    if not folder:
         return source
+    origin = _STORED if folder == service.data_dir else _IN_SNAPSHOT
     found = {}
     unnamed = []
     taken = set(map(_folder_name, layers.tables))
-    for table, values in stored.read(service.data_dir, service.shard_index or 0).items():
+    for table, values in stored.read(folder, service.shard_index or 0).items():
         if layers.file_names(table):
             continue
-        found[table] = _layer(values, _TABLE_OPTIONS, _STORED)
+        found[table] = _layer(values, _TABLE_OPTIONS, origin)
         # After a reshard to several shards, a queue waits in the directory for a reshard to one.
         can_be_served = values.get("sampler") != names.QUEUE or service.shard_count == 1
         if can_be_served and _folder_name(table) not in taken:
@@ -285,10 +295,11 @@ def _validate(model: type[Model], layer: Layer, where: str) -> Model:
 def _advice_on_stored(options: Collection[str], layer: Layer) -> str:
     """The end of an error about these options, for those that this start did not give."""
     return "".join(
-        f". The data directory has {name} {layer[name].value} stored from an earlier run: give "
-        f"another value, or reset it with --{name.replace('_', '-')} default, or {name}=None"
+        f". The {_KEEPERS[layer[name].origin]} has {name} {layer[name].value} stored from an "
+        f"earlier run: give another value, or reset it with --{name.replace('_', '-')} default, "
+        f"or {name}=None"
         for name in options
-        if name in layer and layer[name].origin == _STORED
+        if name in layer and layer[name].origin in _KEEPERS
     )
 
 

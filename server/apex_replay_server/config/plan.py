@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.storage.restore_source import RestoreSource
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,6 +47,7 @@ class ShardPlan:
     service_id: int = 0
     seed: int | None = None
     data_dir: Path | None = None
+    restore: RestoreSource | None = None  # unless it has filled the data_dir
     salvage: bool = False
     allow_drop: bool = False
     budget_bytes: int = 2**62  # for its tables and params
@@ -65,7 +67,7 @@ class ShardPlan:
     @property
     def waits_for_consent(self) -> bool:
         """A restart needs none, as it has the options that the shard was running with."""
-        return self.data_dir is not None and not self.is_restart
+        return bool(self.data_dir or self.restore) and not self.is_restart
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), default=as_text)
@@ -76,6 +78,7 @@ class ShardPlan:
         values["tables"] = tables_from_json(values["tables"])
         values["peers"] = tuple(values["peers"])
         values["data_dir"] = values["data_dir"] and Path(values["data_dir"])
+        values["restore"] = values["restore"] and RestoreSource(*values["restore"])
         values["secrets"] = Secrets(**values["secrets"])
         return cls(**values)
 

@@ -8,7 +8,8 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.memory_limit import shard_memory
 from apex_replay_server.config.options import Options
 from apex_replay_server.config.plan import Secrets, ShardPlan, TablePlan
-from apex_replay_server.storage import directory
+from apex_replay_server.storage import directory, filling
+from apex_replay_server.storage.folder import Folder
 
 
 def table_plans(options: Options, budget_bytes: int) -> dict[str, TablePlan]:
@@ -22,10 +23,19 @@ def table_plans(options: Options, budget_bytes: int) -> dict[str, TablePlan]:
 
 
 def prepare_data_dir(options: Options) -> None:
-    """Makes any data directory ready for this machine's shards, before one of them starts."""
+    """Readies any data directory for this machine's shards. Call it once, before they start."""
     service = options.service
     if path := service.data_dir:
-        directory.prepare_path(path, service.own_indices, service.shard_count, service.salvage)
+        shards = service.own_indices, service.shard_count
+        if source := options.source.restore:
+            filling.fill(
+                Folder(path),
+                source,
+                *shards,
+                allow_drop=service.allow_drop,
+                salvage=service.salvage,
+            )
+        directory.prepare_path(path, *shards, service.salvage)
 
 
 def shard_plans(options: Options, first_port: int, secrets: Secrets) -> list[ShardPlan]:
@@ -42,6 +52,7 @@ def shard_plans(options: Options, first_port: int, secrets: Secrets) -> list[Sha
             service_id=service_id,
             seed=service.seed,
             data_dir=service.data_dir,
+            restore=None if service.data_dir else options.source.restore,
             salvage=service.salvage,
             allow_drop=service.allow_drop,
             budget_bytes=memory.budget_bytes,

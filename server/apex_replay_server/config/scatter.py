@@ -40,7 +40,7 @@ def check_stored(options: Options, nodes: list[Node], peers: list[Address]) -> N
     data_dir = options.service.data_dir
     # A shard itself refuses a directory that was written for another count.
     is_resumed = any(found == count for shards in stored.values() for _, found in shards)
-    if not is_resumed or options.service.salvage:
+    if not is_resumed or options.service.salvage or options.service.restore:
         return
     for index, peer in enumerate(peers):
         if (index, count) not in stored[peer.host]:
@@ -76,7 +76,7 @@ def own_options(source: OptionSources, is_restart: bool) -> Options:
     """On the shard's machine, whose data directory has a say, and whose environment has none."""
     if is_restart:  # the user's consent was for the first start
         source = _with_keywords(source, {"salvage": False, "allow_drop": False})
-    options = resolve(with_stored(source))
+    options = resolve(with_stored(source, is_restart))
     hosts = [peer.host for peer in address.parse(options.service.peers)]
     return options._replace(neighbours=hosts.count(hosts[source.keywords["shard_index"]]) - 1)
 

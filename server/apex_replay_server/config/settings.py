@@ -73,7 +73,12 @@ class ServiceSettings(_Settings):
     data_dir: Path | None = Field(
         None, description="A folder that keeps the tables across restarts.  [default: memory only]"
     )
-    salvage: bool = Field(False, description="Keep what is intact of a damaged data directory.")
+    restore: Path | None = Field(
+        None, description="Start from this snapshot, which is only read. It fills any data_dir."
+    )
+    salvage: bool = Field(
+        False, description="Keep what is intact of a damaged data directory or snapshot."
+    )
     allow_drop: bool = Field(
         False, description="This start, or a reload, may drop stored items to fit its options."
     )
@@ -117,9 +122,9 @@ class ServiceSettings(_Settings):
             raise ValueError("must be a name or an IP address; the port is an option of its own")
         return host.removeprefix("[").removesuffix("]")
 
-    @field_validator("data_dir", mode="before")
+    @field_validator("data_dir", "restore", mode="before")
     @classmethod
-    def _read_data_dir(cls, value: Any) -> Path:
+    def _read_folder(cls, value: Any) -> Path:
         if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
             raise ValueError("must be the path of a folder")
         if mistake := files.escape_in(value):
@@ -160,8 +165,8 @@ class ServiceSettings(_Settings):
     def _check(self) -> Self:
         if bool(self.peers) != (self.shard_index is not None):
             raise ValueError("peers and shard_index go together: give both or neither")
-        if self.salvage and not self.data_dir:
-            raise ValueError("salvage needs a data_dir")
+        if self.salvage and not (self.data_dir or self.restore):
+            raise ValueError("salvage needs a data_dir, or restore")
         if self.peers and self.shards != 1:
             raise ValueError("peers makes this one shard of a cluster, so shards must be 1")
         if (self.shard_index or 0) >= self.shard_count:
@@ -263,7 +268,9 @@ class TableSettings(_Settings):
     def check_service(self, service: ServiceSettings) -> None:
         count = service.shard_count
         if self.max_disk_bytes and not service.data_dir:
-            raise Conflict("max_disk_bytes needs a data_dir, from which older items are read")
+            raise Conflict(
+                "max_disk_bytes needs a data_dir, from which older items are read", "max_disk_bytes"
+            )
         if self.sampler == names.QUEUE and count > 1:
             raise Conflict(
                 f"a fifo table keeps one order, so it needs 1 shard, not {count}", "sampler"

@@ -1,12 +1,13 @@
-"""The table options that a data directory has stored."""
+"""The table options that a data directory or a snapshot has stored."""
 
 import contextlib
 from pathlib import Path
 from typing import Any
 
+from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.config.settings import TableSettings
-from apex_replay_server.storage import directory
+from apex_replay_server.storage import directory, snapshot_folder
 from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.table_files import stored_head
 
@@ -16,15 +17,15 @@ _OMITTED_IF_ZERO = ("trim_every", "alpha", "epsilon", "min_size")
 _DERIVED = ("hard_capacity", "ratio_tolerance")
 
 
-def read(data_dir: Path, shard_index: int = 0) -> dict[str, dict[str, Any]]:
+def read(path: Path, shard_index: int = 0) -> dict[str, dict[str, Any]]:
     """For each stored table, the options that were set when it last ran.
 
     They come from this shard's folder, or from another's if this one has no sound head. What cannot
     be read is passed over here, since opening the directory names it.
     """
     found: dict[str, dict[str, Any]] = {}
-    root = Folder(data_dir)
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, InvalidInput):
+        root = snapshot_folder.for_reading(path)
         shards = sorted(directory.shards_in(root), key=lambda shard: shard[0] != shard_index)
         for index, count in shards:
             with contextlib.suppress(OSError):

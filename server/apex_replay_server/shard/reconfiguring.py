@@ -14,7 +14,7 @@ import numpy as np
 from apex_replay_core import keys
 from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_proto.v1.storage_pb2 import Chosen
+from apex_replay_proto.v1.storage_pb2 import Chosen, Head
 from apex_replay_server.config import consent
 from apex_replay_server.config.consent import Fit, Fits, Sizes
 from apex_replay_server.config.plan import ShardPlan, TablePlan
@@ -28,10 +28,12 @@ from apex_replay_server.shard.operation import (
 )
 from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import Shard
+from apex_replay_server.storage import restore_source
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.disk_work import DiskWork
 from apex_replay_server.storage.journal import Journal
 from apex_replay_server.storage.restore import MakeEmpty, ShardFolder
+from apex_replay_server.storage.restore_source import RestoreSource
 from apex_replay_server.table.budget import TOLERANCE, Budget
 from apex_replay_server.table.option_change import OptionChange, reserving_memory
 from apex_replay_server.table.queue import new_table
@@ -120,18 +122,34 @@ class ShardChange:
     def restore_tables(self) -> None:
         """Reads the stored tables that the shard does not serve yet."""
         shard = self._shard
-        if shard.folder is None:
-            return
-        stored = shard.folder.stored_tables()
-        makers = self._makers(
-            [name for name in self._unopened if name in stored], self._restore_budget
-        )
-        for name, (contents, journal) in shard.folder.restore(makers).items():
-            served = ServedTable(name, contents, journal, shard.instance_id, shard.clock)
-            self._new_tables[name] = served
-            self._unopened.remove(name)
-            change = OptionChange(served.table, served.table.options, journal.opened_head)
-            self._changes[served] = _checked(served, change)
+        if shard.folder:
+            stored = shard.folder.stored_tables()
+            names = [name for name in self._unopened if name in stored]
+            makers = self._makers(names, self._restore_budget)
+            for name, (contents, journal) in shard.folder.restore(makers).items():
+                self._add_restored(name, contents, journal, journal.opened_head)
+        # A restart must not go back to the snapshot, behind the other shards and the clients.
+        elif shard.plan.restore and not (shard.tables or shard.plan.is_restart):
+            self._restore_snapshot(shard.plan.restore)
+
+    def _restore_snapshot(self, source: RestoreSource) -> None:
+        with restore_source.opened(source, self._shard.plan.salvage) as found:
+            for name in found.tables:
+                if name in self._plans:
+                    contents = self._make_empty(name, self._restore_budget)
+                    self._add_restored(name, contents, None, found.load(name, contents))
+                else:
+                    log.warning("table %r of %s is not set up, and is left out", name, source.path)
+
+    def _add_restored(
+        self, name: str, contents: Contents, journal: Journal | None, stored: Head | None
+    ) -> None:
+        shard = self._shard
+        served = ServedTable(name, contents, journal, shard.instance_id, shard.clock)
+        self._new_tables[name] = served
+        self._unopened.remove(name)
+        change = OptionChange(served.table, served.table.options, stored)
+        self._changes[served] = _checked(served, change)
 
     def create_tables(self) -> None:
         """Makes the tables that are new. This is the first step that writes to the disk."""

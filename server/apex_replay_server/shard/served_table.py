@@ -44,6 +44,7 @@ class ServedTable:
         self.waiting_insert_bytes = 0
         # The writer's id and the sequence number of the insert that the log is taking.
         self.being_written: tuple[int, int] | None = None
+        self.snapshot_began_at: float | None = None  # the last one of this table
         self._instance_id = instance_id
 
     def stats(self) -> pb.Stats:

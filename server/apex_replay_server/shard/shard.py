@@ -42,7 +42,8 @@ class Shard:
         self.clock = clock
         self.tables: dict[str, ServedTable] = {}
         self.stored_tables: list[ServedTable] = []  # those with a journal
-        self.job = Job(plan, folder.job if folder else None)
+        origin = plan.restore.job_of(plan.shard_index) if plan.restore else None
+        self.job = Job(plan, folder.job if folder else origin)
         # A shard that is restarted on its data directory has lost nothing.
         self.losses = Losses(plan.is_restart and plan.data_dir is None, clock.monotonic)
         self.may_change_settings = plan.reloads

@@ -1,6 +1,7 @@
-"""Writes a data directory anew for another number of shards, a table at a time.
+"""Divides stored tables among another number of shards, for `reshard` and for a restore.
 
-The new shards' folders get their names only once all of them are whole.
+The division depends only on what is stored. So shards that each read all of a snapshot, and keep
+their own part, get each item once between them.
 """
 
 import contextlib
@@ -8,23 +9,25 @@ import heapq
 import itertools
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from apex_replay_core import keys, names
+from apex_replay_core.arrays import Floats, Ints
 from apex_replay_core.codec import blocks
 from apex_replay_core.codec.blocks import COUNT, NAME
+from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.file_system import NEW_PREFIX
-from apex_replay_proto.v1.storage_pb2 import Head, LeaseRecord, Record
-from apex_replay_server.storage import copying, directory, locking, modes, records
-from apex_replay_server.storage.contents import StoredParams
+from apex_replay_proto.v1.storage_pb2 import Head, LeaseRecord
+from apex_replay_server.storage import directory, locking, modes
+from apex_replay_server.storage.contents import StoredParams, Writers
 from apex_replay_server.storage.directory import TABLE_PREFIX, Damage, Damaged, Manifest
 from apex_replay_server.storage.folder import Folder
+from apex_replay_server.storage.new_folder import NewTableFolder
 from apex_replay_server.storage.placement import Placement
-from apex_replay_server.storage.records import Entry
 from apex_replay_server.storage.stored_table import (
     StoredBlock,
     StoredTable,
@@ -49,10 +52,11 @@ def reshard(
     now_s: float,
     on_bytes: Callable[[int], None],
 ) -> Census:
+    """Writes a data directory anew. The new shards' folders get their names once all are whole."""
     report = DamageReport(stops_at_damage=True, on_bytes=on_bytes)
     census = Census()
     with _refusing_damage(), contextlib.ExitStack() as stack:
-        old = _old_shards(root)
+        old = all_shards(root)
         for shard in old:
             stack.enter_context(locking.locked_for_reading(shard.path))
         old_tables = [table_folders(shard, report) for shard in old]
@@ -62,17 +66,20 @@ def reshard(
         for shard, table in itertools.product(new, tables):
             shard.make_folder(TABLE_PREFIX + table)
         for table in tables:
-            sources = [
-                _OldPart(StoredTable(folder, index, boot_id, report))
+            stored = [
+                StoredTable(folder, index, boot_id, report)
                 for index, folders in enumerate(old_tables)
                 if (folder := folders.get(table))
             ]
-            folders = [shard.child(TABLE_PREFIX + table) for shard in new]
-            _copy_table(table, sources, folders, now_s, census)
-            del sources
+            resharded = Resharded(table, stored, count, now_s)
+            empty = [shard.child(TABLE_PREFIX + table) for shard in new]
+            resharded.write(dict(enumerate(empty)), latest_params(stored))
+            census.items[table] = resharded.size
+            census.notes += resharded.notes()
+            del stored, resharded
         service = directory.new_service()
         for index, shard in enumerate(new):
-            job = _job_of(old[index if index < len(old) else 0])
+            job = job_of(old[index if index < len(old) else 0])
             directory.write_manifest(shard, Manifest(service, tables, job))
     return census
 
@@ -107,7 +114,6 @@ class _OldPart:
         self.size = len(all_keys) + sum(len(each.keys) for each in self._returned)
         self.head = stored.head
         self.schema = stored.schema
-        self.params = stored.params()
 
     def blocks(self) -> Iterator[StoredBlock]:
         """Oldest first, with their latest priorities."""
@@ -118,80 +124,116 @@ class _OldPart:
             done += len(each.keys)
 
 
-class _NewPart:
-    """One new shard's part of a table."""
+class Resharded:
+    """One table, divided among `count` new shards. Use `write` or one of the `parts`, once."""
 
-    def __init__(self, folder: Folder, head: Head) -> None:
-        self._head = head
-        self._encoder = copying.TableEncoder(head)
-        self._writer = copying.FolderWriter(folder)
-
-    def add(self, each: StoredBlock) -> None:
-        head = self._head
-        items = records.new_items(
-            each.schema, head.next_key, head.inserted, each.priorities, each.born_s
+    def __init__(self, table: str, stored: list[StoredTable], count: int, now_s: float) -> None:
+        self._table = table
+        self._sources = sources = list(map(_OldPart, stored))
+        if len({source.schema.id for source in sources if source.size and source.schema}) > 1:
+            raise InvalidInput(f"table {table!r} has other fields on some shards than on others")
+        self.size = sum(source.size for source in sources)
+        # Above every old key, so that none of those names a new item.
+        serial = max(source.head.next_key // keys.STEP + 1 for source in sources)
+        serial = max(serial, keys.first_serial(table, now_s))
+        self.parts = [
+            NewPart(self, index, _first_head(sources, ShardPosition(index, count), serial))
+            for index in range(count)
+        ]
+        # A writer may send a request again to any new shard, so each must know all the writers.
+        # The keys that it then answers with are from before the clock's start, and name no item.
+        for old in stored:
+            progress = np.frombuffer(old.writers.progress(), np.uint64).reshape(-1, 3).tolist()
+            for index, part in enumerate(self.parts):
+                no_key = keys.make(keys.first_serial(table, 0), index)
+                for writer_id, sequence, _ in progress:
+                    part.writers.note(writer_id, sequence, no_key)
+        # A queue stays on the first shard, since to divide it would lose its order.
+        self._is_queue = sources[0].head.settings.sampler == names.QUEUE
+        self._placement = Placement(
+            1 if self._is_queue else count, self.size, _room(sources, count)
         )
+
+    def write(self, empty: dict[int, Folder], params: StoredParams | None) -> None:
+        """Fills the table's folder of each of these new shards."""
+        new = {index: NewTableFolder(folder, self.parts[index]) for index, folder in empty.items()}
+        for index, each in self.blocks(new):
+            new[index].add(each)
+        for folder in new.values():
+            folder.finish(params)
+
+    def blocks(self, shards: Container[int]) -> Iterator[tuple[int, StoredBlock]]:
+        """The blocks of these new shards in order of age, each with its shard and its new keys."""
+        sources = self._sources
+        numbered = (zip(itertools.repeat(i), source.blocks()) for i, source in enumerate(sources))
+        for index, each in heapq.merge(*numbered, key=lambda pair: pair[1].born_s):
+            steps = single_steps(each.block) if each.schema.has_episodes else None
+            if steps is None:
+                placed = self._placement.of_items(len(each.keys))
+            else:
+                placed = self._placement.of_steps(index, steps, sources[index].episode_steps)
+            for shard, rows in placed:
+                if shard in shards:
+                    own = each.only(rows)
+                    if steps is not None:  # whose episodes have new names
+                        own = own._replace(block=own.block._replace(runs=joined_runs(steps[rows])))
+                    yield shard, self.parts[shard].numbered(own)
+
+    def notes(self) -> list[str]:
+        """What the user should know, once the blocks have been read."""
+        notes = []
+        table = f"table {self._table!r}"
+        if self._is_queue and len(self.parts) > 1:
+            notes.append(
+                f"{table} is a queue, which needs 1 shard, so serve without it. Its items are "
+                "kept in order, for a later reshard to 1."
+            )
+        if cuts := self._placement.cuts:
+            notes.append(f"{table}: {cuts:,} episodes are cut, as their shard was full")
+        if held := sum(source.held for source in self._sources):
+            notes.append(f"{table}: {held:,} items that readers held are left out")
+        return notes
+
+
+class NewPart:
+    """One new shard's part of a table, as a TableReader."""
+
+    has_head = True
+    is_unserved = True
+
+    def __init__(self, table: Resharded, index: int, head: Head) -> None:
+        self.head = head
+        self.schema: Schema | None = None
+        self.writers = Writers()
+        self.leases: LeaseRecord | None = None
+        self._table = table
+        self._index = index
+
+    def numbered(self, each: StoredBlock) -> StoredBlock:
+        """Gives the part's next block its keys."""
+        head = self.head
+        first_key = head.next_key
+        first_number = head.inserted
         head.inserted += each.block.items
         head.next_key += keys.STEP * each.block.items
-        self._writer.write(self._encoder.add(Entry(Record(items=items), [each.block])))
+        new_keys = np.arange(first_key, head.next_key, keys.STEP)
+        return each._replace(keys=new_keys, first_number=first_number)
 
-    def finish(self, params: StoredParams | None) -> None:
-        for entry in copying.params_entries(params) if params else ():
-            self._writer.write(self._encoder.add(entry))
-        for part in self._encoder.finish():
-            self._writer.write(part)
+    def live_blocks(
+        self, locates: bool = False, whole_bytes: int | None = None
+    ) -> Iterator[StoredBlock]:
+        return (each for _, each in self._table.blocks([self._index]))
 
+    def later_priorities(self) -> Iterator[tuple[Ints, Floats]]:
+        return iter(())
 
-def _copy_table(
-    table: str, sources: list[_OldPart], folders: list[Folder], now_s: float, census: Census
-) -> None:
-    if len({source.schema.id for source in sources if source.size and source.schema}) > 1:
-        raise InvalidInput(f"table {table!r} has other fields on some shards than on others")
-    size = census.items[table] = sum(source.size for source in sources)
-    count = len(folders)
-    # Above every old key, so that none of those names a new item.
-    serial = max(source.head.next_key // keys.STEP + 1 for source in sources)
-    serial = max(serial, keys.first_serial(table, now_s))
-    new = [
-        _NewPart(folder, _first_head(sources, ShardPosition(index, count), serial))
-        for index, folder in enumerate(folders)
-    ]
-    # A queue stays on the first shard, since to divide it would lose its order.
-    is_queue = sources[0].head.settings.sampler == names.QUEUE
-    placement = Placement(1 if is_queue else count, size, _room(sources, count))
-    for shard, each in _placed(sources, placement):
-        new[shard].add(each)
-    published = [source.params for source in sources if source.params]
-    for part in new:
-        part.finish(max(published, key=lambda params: params.version, default=None))
-    if is_queue and count > 1:
-        census.notes.append(
-            f"table {table!r} is a queue, which needs 1 shard, so serve without it. Its items are "
-            "kept in order, for a later reshard to 1."
-        )
-    if placement.cuts:
-        census.notes.append(
-            f"table {table!r}: {placement.cuts:,} episodes are cut, as their shard was full"
-        )
-    if held := sum(source.held for source in sources):
-        census.notes.append(f"table {table!r}: {held:,} items that readers held are left out")
+    def leased_blocks(self, spans: bytes) -> list[StoredBlock]:
+        return []
 
 
-def _placed(sources: list[_OldPart], placement: Placement) -> Iterator[tuple[int, StoredBlock]]:
-    """The blocks of all the old shards in order of age, each part with its new shard."""
-    numbered = (
-        zip(itertools.repeat(index), source.blocks()) for index, source in enumerate(sources)
-    )
-    for index, each in heapq.merge(*numbered, key=lambda pair: pair[1].born_s):
-        if each.schema.has_episodes:
-            steps = single_steps(each.block)
-            for shard, rows in placement.of_steps(index, steps, sources[index].episode_steps):
-                own = each.only(rows)
-                renamed = own.block._replace(runs=joined_runs(steps[rows]))
-                yield shard, own._replace(block=renamed)
-        else:
-            for shard, rows in placement.of_items(len(each.keys)):
-                yield shard, each.only(rows)
+def latest_params(stored: Iterable[StoredTable]) -> StoredParams | None:
+    published = filter(None, (each.params() for each in stored))
+    return max(published, key=lambda params: params.version, default=None)
 
 
 def _room(sources: list[_OldPart], shards: int) -> int:
@@ -234,13 +276,13 @@ def _refusing_damage() -> Iterator[None]:
         ) from None
 
 
-def _job_of(shard: Folder) -> str:
+def job_of(shard: Folder) -> str:
     if isinstance(manifest := directory.read_manifest(shard), Damage):
         raise Damaged(manifest)
     return manifest.job
 
 
-def _old_shards(root: Folder) -> list[Folder]:
+def all_shards(root: Folder) -> list[Folder]:
     shards = directory.stored_shards(root)
     count = shards[0][1]
     folders = [directory.shard_name(index, count) for index in range(count)]

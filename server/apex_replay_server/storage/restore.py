@@ -2,44 +2,30 @@
 
 `restore` only reads, unless it must salvage. So a start can still be refused after it, and the
 release that wrote the folder can then open it again. `accept` makes the first changes.
-
-A restore leaves out live items for one reason: they would not fit in memory. Those are counted in
-`dropped_for_bytes`, and stay on the disk until the user has allowed their loss (config/consent.py).
 """
 
 import contextlib
 import itertools
 import logging
-import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
-from apex_replay_core import keys
-from apex_replay_core.errors import InvalidInput, ReplayError, Unavailable
+from apex_replay_core.errors import InvalidInput
 from apex_replay_core.file_system import NEW_PREFIX
 from apex_replay_proto.v1.storage_pb2 import Head
-from apex_replay_server.storage import copying, directory, locking, records
+from apex_replay_server.storage import copying, directory, loading, locking, records
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.directory import TABLE_PREFIX, Damage, Damaged, Manifest
+from apex_replay_server.storage.filling import UNSERVED
 from apex_replay_server.storage.folder import UNFINISHED_SUFFIX, Folder, boot_id
 from apex_replay_server.storage.journal import Journal
 from apex_replay_server.storage.log import Log, LogFiles, remove_obsolete_files
-from apex_replay_server.storage.stored_table import StoredBlock, StoredTable
+from apex_replay_server.storage.restore_source import ProgressLog, naming_errors, warn_of_salvaged
+from apex_replay_server.storage.stored_table import StoredTable
 from apex_replay_server.storage.table_files import DamageReport
 from apex_replay_server.table import saving
-from apex_replay_server.table.budget import TOLERANCE
-from apex_replay_server.table.items import Stored
-from apex_replay_server.table.queue import Queue
-from apex_replay_server.table.store.store import KEPT_FRACTION
-from apex_replay_server.table.table_options import INDEX_BYTES
 
 log = logging.getLogger("apex_replay_server")
-
-_DAMAGE_LOGGED = 20
-_PROGRESS_EVERY_S = 1.0
-_CHECK_MEMORY_BYTES = 1 << 18  # to count the memory after each block takes a tenth of a restore
-# For a clock that has been set back: more keys than any crash can have left unrecorded.
-_KEYS_SKIPPED = keys.STEP << 32
 
 MakeEmpty = Callable[[], Contents]
 OpenTables = dict[str, tuple[Contents, Journal]]
@@ -65,7 +51,7 @@ class ShardFolder:
         self._on_bytes = on_bytes
         self._was_accepted = False
         self._unrepaired: list[tuple[StoredTable, Head]] = []  # restored, and awaiting `accept`
-        with _naming_errors(folder.path):
+        with naming_errors(folder.path):
             self._stored_manifest = found = directory.read_manifest(folder)
             if isinstance(found, Damage):
                 self._pass_over(found)
@@ -82,9 +68,9 @@ class ShardFolder:
         """A shard's folder in a directory that `directory.prepare_path` has made ready."""
         path = data_dir / directory.shard_name(shard_index, shard_count)
         with contextlib.ExitStack() as stack:
-            with _naming_errors(path):
+            with naming_errors(path):
                 stack.enter_context(locking.locked(path))
-                progress = _ProgressLog(path)
+                progress = ProgressLog(path, directory.size_bytes(path))
             yield cls(Folder(path), shard_index, boot_id(), salvage, allow_drop, progress.add)
 
     @property
@@ -94,13 +80,13 @@ class ShardFolder:
 
     def stored_tables(self) -> set[str]:
         """The tables that have a folder, or should."""
-        with _naming_errors(self._folder.path):
+        with naming_errors(self._folder.path):
             return {*self._manifest.tables, *directory.table_names(self._folder)}
 
     def restore(self, tables: Mapping[str, MakeEmpty]) -> OpenTables:
         """Reads these stored tables. Their journals must not write until after `accept`."""
         self._unrepaired = []
-        with _naming_errors(self._folder.path):
+        with naming_errors(self._folder.path):
             return self._open_all(tables)
 
     def accept(self, configured: Collection[str], new: Mapping[str, MakeEmpty]) -> OpenTables:
@@ -108,11 +94,14 @@ class ShardFolder:
 
         `configured` names all the tables that the shard will serve.
         """
-        with _naming_errors(self._folder.path):
+        with naming_errors(self._folder.path):
             listed = {*self._manifest.tables, *configured}
             if not self._was_accepted:
                 self._folder.sync_names()  # a kill may have come just after a new manifest
                 self._write_manifest()
+                if UNSERVED in self._folder.names():
+                    self._folder.remove(UNSERVED)
+                    self._folder.sync_names()
                 # A table that is not set up leaves the manifest once the user deletes its folder.
                 listed &= {*configured, *self._warn_of_tables_besides(configured)}
                 self._was_accepted = True
@@ -154,13 +143,16 @@ class ShardFolder:
         if table.settings.max_disk_bytes:
             table.use_log(log_files.named, log_files.read_ranges)
         try:
-            self._fill(contents, stored)
+            # A salvage must find all damage. It writes what it has read, and would lose the rest.
+            may_leave_out = self._allow_drop or not self._salvage
+            loading.load(contents, stored, not self._salvage, may_leave_out)
         except InvalidInput as error:
             raise InvalidInput(f"{folder.path}: {error}") from None
+        if params := stored.params():
+            contents.params.replace(params)
         size = table.stats().size
         if report.damage:
-            for damage in report.damage[:_DAMAGE_LOGGED]:
-                self._pass_over(damage)
+            warn_of_salvaged(report.damage)
             head = saving.salvaged_head(table, stored.head if stored.has_head else None)
             self._write_table(name, contents, head)
             log.warning("%s: salvaged %s items", folder.path, f"{size:,}")
@@ -181,55 +173,6 @@ class ShardFolder:
         head.next_key = table.next_key
         self._unrepaired.append((stored, head))
         return contents, Journal(contents, table_log, head, log_files)
-
-    def _fill(self, contents: Contents, stored: StoredTable) -> None:
-        """Puts all that is stored into the empty table."""
-        table = contents.table
-        next_key = table.next_key  # which comes from the clock
-        restoring = saving.Restoring(table, stored.head if stored.has_head else Head())
-        whole_bytes = None
-        # A salvage must find all damage, and a bias needs each item's flag.
-        if table.has_log and not (self._salvage or table.settings.terminal_bias):
-            whole_bytes = int(KEPT_FRACTION * table.options.max_bytes)
-        unchecked_bytes = 0
-        for each in stored.live_blocks(table.has_log, whole_bytes):
-            if each.logged and table.log_index:
-                table.log_index.add(each.logged)
-            restoring.add(each.schema, _for_table(each))
-            unchecked_bytes += each.block.size_bytes + INDEX_BYTES * each.block.items
-            if unchecked_bytes > _CHECK_MEMORY_BYTES:
-                self._stay_within_memory(contents, restoring)
-                unchecked_bytes = 0
-        self._stay_within_memory(contents, restoring)
-        for item_keys, priorities in stored.later_priorities():
-            restoring.set_priorities(item_keys, priorities)
-        if stored.schema:
-            table.register(stored.schema)  # which stays when every item has left
-        if next_key <= stored.head.next_key:
-            next_key = stored.head.next_key + _KEYS_SKIPPED
-        restoring.finish(stored.head, next_key)
-        if isinstance(table, Queue) and (leases := stored.leases):
-            spans = leases.returned_spans + b"".join(lease.spans for lease in leases.leases)
-            leased = stored.leased_blocks(spans)
-            for each in leased:
-                table.register(each.schema)
-            table.restore_leases(
-                leases, [_for_table(each)._replace(keys=each.keys) for each in leased]
-            )
-        contents.writers = stored.writers
-        if params := stored.params():
-            contents.params.replace(params)
-
-    def _stay_within_memory(self, contents: Contents, restoring: saving.Restoring) -> None:
-        budget = contents.budget
-        is_passed = budget.is_passed(contents)
-        if is_passed:
-            budget.shrink_caches()
-        # A salvage writes what it has read, so to leave items out would lose them.
-        if self._allow_drop or not self._salvage:
-            restoring.keep_within_max_bytes()
-            if is_passed and budget.fullness({}) > TOLERANCE:
-                budget.make_room({})
 
     def _find_or_create(self, name: str, empty: Contents) -> Folder:
         wanted = TABLE_PREFIX + name
@@ -260,13 +203,6 @@ class ShardFolder:
         if not self._salvage:
             raise Damaged(damage)
         log.warning("salvaging: %s", damage)
-
-
-def _for_table(each: StoredBlock) -> Stored:
-    first_key = each.keys.item(0)
-    has_gaps = each.keys.item(-1) - first_key != keys.STEP * (len(each.keys) - 1)
-    listed = each.keys if has_gaps else None
-    return Stored(each.block, each.priorities, first_key, each.first_number, each.born_s, listed)
 
 
 def _repair(stored: StoredTable, head: Head) -> None:
@@ -305,36 +241,3 @@ def _set_aside(folder: Folder, why: str, name: str) -> None:
     aside = next(n for i in itertools.count(1) if (n := f"{why}-{i}-{name}") not in taken)
     _rename(folder, name, aside)
     log.warning("what was %s is kept as %s, for you to delete", why, folder.path / aside)
-
-
-@contextlib.contextmanager
-def _naming_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Damaged as error:
-        raise InvalidInput(str(error)) from None
-    except ReplayError:
-        raise
-    except OSError as error:
-        raise Unavailable(f"cannot use {error.filename or path}: {error.strerror}") from None
-    except (RuntimeError, MemoryError) as error:
-        raise Unavailable(f"cannot restore {path}: {error!r}") from None
-
-
-class _ProgressLog:
-    """Counts the bytes that a restore has read, and logs that now and then."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._total_bytes = directory.size_bytes(path)
-        self._done_bytes = 0
-        self._shown_at = time.monotonic()
-
-    def add(self, size_bytes: int) -> None:
-        self._done_bytes += size_bytes
-        if time.monotonic() > self._shown_at + _PROGRESS_EVERY_S:
-            self._shown_at = time.monotonic()
-            percent = 100 * min(self._done_bytes / max(self._total_bytes, 1), 1)
-            log.info(
-                "restoring %s: %.0f%% of %.0f MB", self._path, percent, self._total_bytes / 1e6
-            )

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from apex_replay_core import keys
 from apex_replay_core.arrays import Bools, Floats, Ints, from_bytes
 from apex_replay_core.codec import blocks
 from apex_replay_core.codec.blocks import COUNT, ENDS, NAME, POSITION, Block
@@ -53,6 +54,11 @@ class StoredBlock(NamedTuple):
     first_number: int = 0
     logged: LoggedRecord | None = None  # with a record's first live block, if it was asked for
 
+    @property
+    def has_gaps(self) -> bool:
+        """Whether any keys between its first and its last are not its own."""
+        return self.keys.item(-1) - self.keys.item(0) != keys.STEP * (len(self.keys) - 1)
+
     def only(self, rows: Ints) -> "StoredBlock":
         """`rows` must rise."""
         block = self.block
@@ -89,6 +95,8 @@ class StoredTable:
         self.has_head = self._files.head is not None
         self.head = Head()  # the stored one, and all that the log adds to it
         self.head.CopyFrom(self._files.head or Head())
+        # True for a snapshot, and for a copy that no start has accepted yet.
+        self.is_unserved = self.has_head and not self.head.boot_id
         self.schema: Schema | None = None
         self.writers = Writers()
         self.leases: LeaseRecord | None = None
@@ -115,6 +123,8 @@ class StoredTable:
                 case "items" if record.items.cleared_key <= head.cleared_key:
                     items = record.items
                     self.writers.note(items.writer_id, items.sequence, items.first_key)
+                    for receipt in items.receipts:
+                        self.writers.note(receipt.id, receipt.number, items.first_key)
                     if items.first_key >= head.cleared_key:
                         self.schema = records.schema_of(items)
                         yield from self._live_in(in_file, locates)
@@ -136,7 +146,7 @@ class StoredTable:
             record = entry.record
             match entry.kind:
                 case "priorities":
-                    found = records.keys_of(record.priorities.keys)
+                    found = records.priority_keys(record.priorities)
                     yield found, records.priorities_of(record.priorities.priorities, len(found))
                 case "writers":
                     progress = from_bytes("progress", record.writers.progress, np.uint64)
@@ -246,7 +256,7 @@ class StoredTable:
         if number:
             name = directory.numbered(directory.STATE, number)
             size = self.head.state_bytes if self.has_head else None
-            kinds = ["priorities", "writers", "leased_items", "leases"]
+            kinds = ["priorities", "writers", "leased_items", "leases", "draw_state", "unstored"]
             yield from (each.entry for each in self._files.read(name, kinds, size))
 
     def _front_of_log(self) -> Iterator[StoredBlock]:
@@ -265,10 +275,11 @@ def _blocks_of(
     schema = records.schema_of(record)
     priorities = records.priorities_of(record.priorities, len(item_keys))
     done = 0
-    for block in entry.blocks:
+    times = records.block_times(record, len(entry.blocks))
+    for block, born_s in zip(entry.blocks, times, strict=True):
         rows = slice(done, done + block.items)
         yield StoredBlock(
-            schema, block, item_keys[rows], priorities[rows], record.born_s, first_number + done
+            schema, block, item_keys[rows], priorities[rows], born_s, first_number + done
         )
         done += block.items
 

@@ -40,9 +40,9 @@ def test_messages_arrive_as_they_were_sent_and_other_output_is_skipped():
 
 def test_a_failed_restore_is_not_taken_for_a_port_in_use(serve, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
-        "from apex_replay_server.storage import restore\n"
+        "from apex_replay_server.storage import loading\n"
         "def fail(*_): raise RuntimeError('made up')\n"
-        "restore.ShardFolder._fill = fail\n"
+        "loading.load = fail\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with pytest.raises(ar.Unavailable, match=r"cannot restore .*shard-0-of-1.*made up") as raised:
