@@ -256,18 +256,22 @@ class Client(BaseClient):
             progress or no_progress,
         )
 
-    def snapshot(self, directory: File, *, progress: Progress | None = None) -> int:
-        """Copies every table of the service to a new folder here, which can be a `data_dir`.
+    def snapshot(
+        self, directory: File, *, force: bool = False, progress: Progress | None = None
+    ) -> int:
+        """Copies every table of the service to a folder here, which `restore=` starts from.
 
-        Returns the bytes that it has copied. `progress` is as for `export_to`.
+        With `force`, it replaces a snapshot that is there, all or nothing, and writes only what is
+        new. Returns the bytes that it has written. `progress` is as for `export_to`.
         """
         from apex_replay._transfer.snapshot import snapshot
 
         deadline = self._begin()
         path = path_option("directory", directory)
+        is_forced = flag("force", force)
         with self._backend_for_all_tables() as backend:
             _other_clients.store_held(backend, deadline, Urgency.BACKUP)
-            return snapshot(backend, path, deadline, progress or no_progress)
+            return snapshot(backend, path, deadline, progress or no_progress, is_forced)
 
     def _begin(self) -> Deadline:
         """Begins a call: raises if the client is closed or has failed, and starts the timeout."""

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 NEW_PREFIX = "new-"  # before the name of a folder or file that is not whole yet
 UNFINISHED_SUFFIX = ".new"  # after the name of a file that is to replace another
+_LEAST_STARTED_BYTES = 1 << 18
 _WRITE_FLAGS = os.O_WRONLY | getattr(os, "O_BINARY", 0)
 # How file systems such as CIFS and VirtualBox's shares say that they sync only files.
 _CANNOT_SYNC_FOLDERS = (errno.EINVAL, errno.EBADF, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
@@ -58,6 +59,13 @@ class BasicFolder:
         finally:
             os.close(descriptor)
         return offset
+
+    def start_sync(self, name: str, start: int, stop: int) -> None:
+        """Has the disk take these bytes in the background, so that `sync_file` waits less."""
+        if sys.platform == "linux" and stop - start >= _LEAST_STARTED_BYTES:
+            with contextlib.suppress(OSError), open(self.path / name, "rb", buffering=0) as file:
+                # This begins the writing of changed pages, and drops only those already written.
+                os.posix_fadvise(file.fileno(), start, stop - start, os.POSIX_FADV_DONTNEED)
 
     def sync_file(self, name: str) -> None:
         sync_file(self.path / name)

@@ -164,6 +164,9 @@ class SimulatedFolder:
         self._disk.on_step("truncate")
         self._node(name).set(self._node(name).data[:size])
 
+    def start_sync(self, name, start, stop):
+        pass
+
     def sync_file(self, name):
         self._disk.on_step("sync")
         if self._disk.failing_syncs:

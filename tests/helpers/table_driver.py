@@ -10,7 +10,8 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Chosen
 from apex_replay_server.config.settings import TableSettings
-from apex_replay_server.table.items import Incoming, Wanted
+from apex_replay_server.table import saving
+from apex_replay_server.table.items import Incoming, Stored, Wanted
 from apex_replay_server.table.queue import new_table
 from apex_replay_server.table.store.located import Scratch
 from apex_replay_server.table.table_options import ShardPosition, TableOptions
@@ -20,6 +21,19 @@ SCRATCH = Scratch()
 
 def columns_of(ids, width):
     return {"id": ids, "obs": (ids[:, None] + np.arange(width)).astype(np.uint8)}
+
+
+def stored_blocks(table):
+    """Its live items, as `saving.Restoring` takes them."""
+    for group in saving.stored_now(table):
+        start = 0
+        for block, born_s in zip(group.blocks, group.born_s.tolist(), strict=True):
+            rows = slice(start, start + block.items)
+            own = group.keys[rows]
+            times = None if group.item_born_s is None else group.item_born_s[rows]
+            number = group.first_number + start
+            yield Stored(block, group.priorities[rows], own.item(0), number, born_s, own, times)
+            start += block.items
 
 
 class Driver:

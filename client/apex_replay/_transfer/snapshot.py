@@ -1,30 +1,28 @@
-"""Copies every table of a service into a new data directory.
+"""Copies every table of a service into a snapshot's folder.
 
-The shards send the directory as named files, so the client knows nothing of its format.
+The shards send named files, and say which of the earlier snapshot's to keep. So the client knows
+nothing of what is in them.
 """
 
 import contextlib
 import itertools
-import re
-import secrets
-import shutil
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from apex_replay._backend import Backend
 from apex_replay._deadlines import Deadline, log
 from apex_replay._transfer.import_options import Progress
-from apex_replay_core.errors import InvalidInput, ReplayError, Unavailable
-from apex_replay_core.file_system import NEW_PREFIX, sync_file, sync_folder
+from apex_replay._transfer.snapshot_writer import SnapshotWriter, locked_folder, replacing
+from apex_replay_core.errors import ReplayError, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 _LOSSES_NAMED = 8
-# No name is empty or starts with a dot, so a path cannot lead out of the directory.
-_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
-_PATH = re.compile(rf"{_NAME}(/{_NAME}){{0,7}}")
 
 
-def snapshot(backend: Backend, path: Path, deadline: Deadline, progress: Progress) -> int:
-    """Returns the bytes that it has copied. It needs every shard."""
+def snapshot(
+    backend: Backend, path: Path, deadline: Deadline, progress: Progress, force: bool
+) -> int:
+    """Returns the bytes that it has written. It needs every shard."""
     backend.describe_all(deadline)
     shards = backend.view.shards
     tables = sorted(shards[0].description.tables)
@@ -34,76 +32,50 @@ def snapshot(backend: Backend, path: Path, deadline: Deadline, progress: Progres
     _check_losses(backend, described, deadline)
     sizes = (said.stats for own in described.values() for said in own)
     total = max(sum(stats.size_bytes + 8 * stats.size for stats in sizes), 1)
-    wanted = pb.SnapshotRequest.Directory(id=secrets.token_hex(8), tables=tables)
-    new = NewDirectory(path)
-    try:
+
+    def show_progress() -> None:
+        done = (writer.written_bytes + writer.kept_bytes) / total
+        progress("copying", min(done, 1), f"{writer.written_bytes / 1e6:,.1f} MB")
+
+    with locked_folder(path, force, deadline.remaining_s()) as folder, replacing(folder) as writer:
         for shard, table in itertools.product(shards, tables):
-            request = pb.SnapshotRequest(table=table, directory=wanted)
+            request = request_for(writer, shard.index, len(shards), table, tables)
             with contextlib.closing(backend.snapshot(shard.index, request)) as responses:
-                for response in responses:
-                    for part in response.files:
-                        new.append(part.path, part.data)
-                    done = new.size_bytes
-                    progress("copying", min(done / total, 1), f"{done / 1e6:,.1f} MB")
-            new.sync_files()
+                write_files(writer, responses, show_progress)
         deadline.renew()
         backend.describe_all(deadline)
         _check_no_restart(backend, described[tables[0]])
-    except BaseException:
-        new.discard()
-        raise
-    new.put_in_place()
-    return new.size_bytes
+    return writer.written_bytes
 
 
-class NewDirectory:
-    """Takes the files that shards send. They get their real names only once all are whole."""
+def request_for(
+    writer: SnapshotWriter, shard: int, shard_count: int, table: str, tables: list[str]
+) -> pb.SnapshotRequest:
+    prefix = f"shard-{shard}-of-{shard_count}/table-{table}/"
+    wanted = pb.SnapshotRequest.Directory(
+        id=writer.id,
+        tables=tables,
+        old_files=writer.old_names(prefix),
+        old_head=writer.old_bytes(prefix + "head"),
+    )
+    return pb.SnapshotRequest(table=table, directory=wanted)
 
-    def __init__(self, path: Path) -> None:
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if {each.name for each in path.iterdir()} - {"lost+found"}:
-            raise InvalidInput(f"{path} is not empty; name a new folder")
-        self.size_bytes = 0
-        self._root = path
-        self._open_files: set[Path] = set()  # those that the call under way has begun
-        self._folders: set[Path] = set()
-        self._top_names: set[str] = set()
 
-    def append(self, name: str, data: bytes) -> None:
-        """`name` comes from the network. It may not be that of a file which is already synced."""
-        if not _PATH.fullmatch(name):
-            raise ReplayError(f"a shard sent the path {name!r:.200}, which a snapshot cannot hold")
-        path = self._root / (NEW_PREFIX + name)
-        is_new = path not in self._open_files
-        if is_new:
-            self._top_names.add(name.partition("/")[0])
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._folders.update(path.parents[: name.count("/")])
-        with open(path, "xb" if is_new else "ab") as file:
-            file.write(data)
-        self._open_files.add(path)
-        self.size_bytes += len(data)
-
-    def sync_files(self) -> None:
-        """Ends the files of one call."""
-        while self._open_files:
-            sync_file(self._open_files.pop())
-
-    def put_in_place(self) -> None:
-        root = self._root
-        for folder in [*self._folders, root]:
-            sync_folder(folder)
-        unfinished = [root / (NEW_PREFIX + name) for name in sorted(self._top_names)]
-        for path in sorted(unfinished, key=Path.is_file):  # the folders first
-            path.rename(root / path.name.removeprefix(NEW_PREFIX))
-            sync_folder(root)
-
-    def discard(self) -> None:
-        for name in self._top_names:
-            path = self._root / (NEW_PREFIX + name)
-            shutil.rmtree(path, ignore_errors=True)
-            with contextlib.suppress(OSError):
-                path.unlink()
+def write_files(
+    writer: SnapshotWriter,
+    responses: Iterable[pb.SnapshotResponse],
+    on_response: Callable[[], object],
+) -> None:
+    """Takes the answer to one call."""
+    for response in responses:
+        by_file = itertools.groupby(response.files, lambda part: (part.path, part.is_kept))
+        for (path, is_kept), parts in by_file:
+            if is_kept:
+                writer.keep(path)
+            else:
+                writer.append(path, *(part.data for part in parts))
+        on_response()
+    writer.end_call()
 
 
 def _check_losses(

@@ -114,7 +114,7 @@ class Head(_message.Message):
     def __init__(self, first_key: _Optional[int] = ..., cleared_key: _Optional[int] = ..., next_key: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., batches: _Optional[int] = ..., lead_offset: _Optional[float] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ..., max_bytes: _Optional[int] = ..., chosen: _Optional[_Union[Chosen, _Mapping]] = ..., allowance_bytes: _Optional[int] = ..., deleted: _Optional[int] = ..., table_id: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., written: _Optional[_Union[Position, _Mapping]] = ..., synced: _Optional[_Union[Position, _Mapping]] = ..., boot_id: _Optional[int] = ..., state_number: _Optional[int] = ..., state_bytes: _Optional[int] = ..., has_params: bool = ..., compacted_bytes: _Optional[int] = ..., snapshot: _Optional[_Union[TableCopy, _Mapping]] = ...) -> None: ...
 
 class TableCopy(_message.Message):
-    __slots__ = ("item_files", "id", "table_run", "params_version", "seed")
+    __slots__ = ("item_files", "id", "table_run", "params_version")
     class ItemFile(_message.Message):
         __slots__ = ("first_key", "last_key", "items", "size_bytes")
         FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
@@ -130,13 +130,11 @@ class TableCopy(_message.Message):
     ID_FIELD_NUMBER: _ClassVar[int]
     TABLE_RUN_FIELD_NUMBER: _ClassVar[int]
     PARAMS_VERSION_FIELD_NUMBER: _ClassVar[int]
-    SEED_FIELD_NUMBER: _ClassVar[int]
     item_files: _containers.RepeatedCompositeFieldContainer[TableCopy.ItemFile]
     id: int
     table_run: int
     params_version: int
-    seed: int
-    def __init__(self, item_files: _Optional[_Iterable[_Union[TableCopy.ItemFile, _Mapping]]] = ..., id: _Optional[int] = ..., table_run: _Optional[int] = ..., params_version: _Optional[int] = ..., seed: _Optional[int] = ...) -> None: ...
+    def __init__(self, item_files: _Optional[_Iterable[_Union[TableCopy.ItemFile, _Mapping]]] = ..., id: _Optional[int] = ..., table_run: _Optional[int] = ..., params_version: _Optional[int] = ...) -> None: ...
 
 class Chosen(_message.Message):
     __slots__ = ("settings", "max_bytes")

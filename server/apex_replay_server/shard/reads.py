@@ -11,8 +11,8 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard.operation import Operation
 from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import Shard, check_count
-from apex_replay_server.storage.copying import snapshot_responses
 from apex_replay_server.storage.disk_work import DiskWork, on_disk
+from apex_replay_server.storage.snapshots import snapshot_responses
 from apex_replay_server.table.episodes.cutting import only
 from apex_replay_server.table.items import Found
 

@@ -7,7 +7,8 @@
     table_files, stored_table     read a table's folder: its intact records, and its live items
     restore, verifying,           the users of that reader
       resharding
-    copying                       makes a new table's folder, here or as a snapshot
+    copying                       makes a new table's folder
+    snapshots, snapshot_folder    make a snapshot's files, and read them as a data directory
 
 It has no threads and no event loop. Opening a directory blocks. Whatever touches the disk after
 that is DiskWork, so that the caller chooses the thread for each disk call.

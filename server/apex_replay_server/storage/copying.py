@@ -1,19 +1,15 @@
-"""Copies a table: as records, as the files of a new folder, or as the answer to a snapshot."""
+"""Copies a table: as records, or as the files of a new folder."""
 
 import itertools
-import re
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_core import limits, names
 from apex_replay_core.arrays import from_bytes
 from apex_replay_core.codec.schema import Schema
-from apex_replay_core.errors import InvalidInput
 from apex_replay_core.file_system import replace_file
-from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Head, LeasedItems, Position, Record, Writers
 from apex_replay_server.storage import directory, records
 from apex_replay_server.storage.contents import Contents, StoredParams
@@ -21,15 +17,14 @@ from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.log import Segment
 from apex_replay_server.storage.records import Entry
 from apex_replay_server.table import saving
-from apex_replay_server.table.items import Stored
 from apex_replay_server.table.leases import LeaseSnapshot
 from apex_replay_server.table.queue import Queue
 from apex_replay_server.table.store.located import Scratch
 from apex_replay_server.table.table import Table
 
-_STATE_NUMBER = 1
-_STATE = directory.numbered(directory.STATE, _STATE_NUMBER)
-_PARTS_IN_RESPONSE = 64
+# The state file of a new folder.
+STATE_NUMBER = 1
+STATE_NAME = directory.numbered(directory.STATE, STATE_NUMBER)
 
 
 # A table as records. Each of these functions fixes its result when it is called. Any thread may
@@ -38,21 +33,29 @@ _PARTS_IN_RESPONSE = 64
 
 def table_entries(contents: Contents, head: Head) -> Iterator[Entry]:
     """The whole table, starting with this head."""
-    table = contents.table
-    leases = table.lease_snapshot() if isinstance(table, Queue) else None
     return itertools.chain(
         [Entry(Record(head=head))],
-        item_entries(table),
-        [writers_entry(contents)],
-        lease_entries(table.schema, leases),
+        item_entries(contents.table),
+        state_entries(contents),
         params_entries(contents.params.latest),
     )
 
 
-def item_entries(table: Table, cleared_key: int = 0) -> Iterator[Entry]:
+def item_entries(
+    table: Table, cleared_key: int = 0, key_ranges: Sequence[range] | None = None
+) -> Iterator[Entry]:
+    """The live items: all, or those in these ranges of keys. No record spans two ranges."""
     if (schema := table.schema) is None:
         return iter(())
-    return (_items_entry(schema, stored, cleared_key) for stored in saving.stored_now(table))
+    groups = saving.stored_now(table, key_ranges)
+    return (_items_entry(schema, group, cleared_key) for group in groups)
+
+
+def state_entries(contents: Contents) -> Iterator[Entry]:
+    """The writers' progress, and a queue's leases."""
+    table = contents.table
+    leases = table.lease_snapshot() if isinstance(table, Queue) else None
+    return itertools.chain([writers_entry(contents)], lease_entries(table.schema, leases))
 
 
 def writers_entry(contents: Contents, only: set[int] | None = None) -> Entry:
@@ -85,14 +88,18 @@ def params_entries(params: StoredParams) -> Iterator[Entry]:
     return (Entry(Record(params=part)) for part in params.responses())
 
 
-def _items_entry(schema: Schema, stored: Stored, cleared_key: int) -> Entry:
+def _items_entry(schema: Schema, group: saving.StoredGroup, cleared_key: int) -> Entry:
     items = records.new_items(
-        schema, stored.first_key, stored.first_number, stored.priorities, stored.born_s
+        schema, group.keys.item(0), group.first_number, group.priorities, group.born_s.mean()
     )
     items.cleared_key = cleared_key
-    if stored.keys is not None:
-        items.keys = stored.keys.tobytes()
-    return Entry(Record(items=items), [stored.block])
+    if not records.are_consecutive(group.keys):
+        items.keys = group.keys.tobytes()
+    if len(group.blocks) > 1:
+        items.block_born_s = group.born_s.tobytes()
+    if group.item_born_s is not None:
+        items.item_born_s = group.item_born_s.tobytes()
+    return Entry(Record(items=items), group.blocks)
 
 
 # Records as files
@@ -126,7 +133,7 @@ class TableEncoder:
             self._has_params = True
             return FilePart(directory.PARAMS, pieces)
         self._state_bytes += sum(map(len, pieces))
-        return FilePart(_STATE, pieces)
+        return FilePart(STATE_NAME, pieces)
 
     def finish(self) -> list[FilePart]:
         """The files that must exist even if they are empty, and last of all the head."""
@@ -136,7 +143,7 @@ class TableEncoder:
             start=Position(),
             written=end,
             synced=end,
-            state_number=_STATE_NUMBER,
+            state_number=STATE_NUMBER,
             state_bytes=self._state_bytes,
             has_params=self._has_params,
         )
@@ -144,7 +151,7 @@ class TableEncoder:
         head.ClearField("snapshot")
         return [
             FilePart(self._segment.name, []),
-            FilePart(_STATE, []),
+            FilePart(STATE_NAME, []),
             FilePart(directory.HEAD, [records.head_sector(head)]),
         ]
 
@@ -188,74 +195,3 @@ class FolderWriter:
             self._sizes[part.name] = 0
         if part.pieces:
             self._sizes[part.name] = folder.write(part.name, self._sizes[part.name], *part.pieces)
-
-
-# The Snapshot call
-
-
-def snapshot_responses(
-    contents: Contents, request: pb.SnapshotRequest, job: str
-) -> Iterator[pb.SnapshotResponse]:
-    """The table as it is at this call. Any thread may iterate, which may read the disk."""
-    entries = table_entries(contents, saving.head_of(contents.table))
-    if not request.HasField("directory"):
-        return _record_responses(entries)
-    _check_directory(request.directory, request.table or names.DEFAULT_TABLE)
-    shard = directory.shard_name(contents.table.shard.index, contents.table.shard.count)
-    return _file_responses(_snapshot_files(entries, shard, request, job))
-
-
-def _snapshot_files(
-    entries: Iterator[Entry], shard: str, request: pb.SnapshotRequest, job: str
-) -> Iterator[FilePart]:
-    """The table's files, named by their paths in the directory."""
-    table = request.table or names.DEFAULT_TABLE
-    for part in table_files(entries):
-        yield part._replace(name=f"{shard}/{directory.TABLE_PREFIX}{table}/{part.name}")
-    tables = request.directory.tables
-    if table == tables[0]:  # the shard's own files come with one of its tables
-        manifest = directory.Manifest(request.directory.id, sorted(tables), job)
-        yield FilePart(f"{shard}/{directory.MANIFEST}", [manifest.serialized()])
-        yield FilePart(directory.MARK_PREFIX + shard, [])
-
-
-def _check_directory(wanted: pb.SnapshotRequest.Directory, table: str) -> None:
-    if not re.fullmatch("[A-Za-z0-9]{1,64}", wanted.id):
-        raise InvalidInput(
-            f"directory.id is {wanted.id!r:.80}, but must be 1 to 64 letters or digits"
-        )
-    if table not in wanted.tables or not all(map(names.is_table_name, wanted.tables)):
-        raise InvalidInput(
-            f"directory.tables is {list(wanted.tables)!r:.200}, but must be the names of tables, "
-            f"with {table!r} among them"
-        )
-
-
-def _record_responses(entries: Iterator[Entry]) -> Iterator[pb.SnapshotResponse]:
-    parts = (FilePart("", [entry.serialized()]) for entry in entries)
-    for group in _groups(parts):
-        yield pb.SnapshotResponse(records=[part.pieces[0] for part in group])
-
-
-def _file_responses(parts: Iterable[FilePart]) -> Iterator[pb.SnapshotResponse]:
-    for group in _groups(parts):
-        response = pb.SnapshotResponse()
-        for path, own in itertools.groupby(group, lambda part: part.name):
-            data = b"".join(piece for part in own for piece in part.pieces)
-            response.files.add(path=path, data=data)
-        yield response
-
-
-def _groups(parts: Iterable[FilePart]) -> Iterator[list[FilePart]]:
-    """The parts for each response, which is bounded in size and in the time taken to make it."""
-    group = []
-    size = 0
-    for part in parts:
-        group.append(part)
-        size += sum(map(len, part.pieces))
-        if size >= limits.CHUNK_BYTES or len(group) == _PARTS_IN_RESPONSE:
-            yield group
-            group = []
-            size = 0
-    if group:
-        yield group

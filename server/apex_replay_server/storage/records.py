@@ -4,6 +4,8 @@ A frame's checksum shows that a record is as it was written. `parse` checks that
 """
 
 import functools
+import io
+import itertools
 import os
 import struct
 from collections.abc import Collection, Iterator, Sequence
@@ -205,6 +207,14 @@ def parse(frame: Frame, kinds: Collection[str], shard_index: int) -> Entry:
     return entry
 
 
+def head_in(data: bytes, shard_index: int) -> Head | None:
+    """For the bytes of a head's file. None if they are not sound."""
+    try:
+        return parse(read_frame(io.BytesIO(data), 0, len(data)), ["head"], shard_index).record.head
+    except InvalidInput:
+        return None
+
+
 def locate(file: str, frame: Frame, entry: Entry) -> LoggedRecord:
     """For a record of items. If the frame has its blocks, the piece checksums come from those."""
     record = entry.record
@@ -266,6 +276,22 @@ def key_after(items: Items, count: int) -> int:
     if listed := items.keys:
         return int(keys_of(listed)[-1]) + keys.STEP
     return items.first_key + keys.STEP * count
+
+
+def are_consecutive(rising_keys: Ints) -> bool:
+    """Whether there are any, and each is the next after the one before it."""
+    count = len(rising_keys)
+    return count > 0 and rising_keys.item(-1) - rising_keys.item(0) == keys.STEP * (count - 1)
+
+
+def priorities_entry(rising_keys: Ints, priorities: Floats) -> Entry:
+    record = Record()
+    record.priorities.priorities = priorities.tobytes()
+    if are_consecutive(rising_keys):
+        record.priorities.first_key = rising_keys.item(0)
+    else:
+        record.priorities.keys = rising_keys.tobytes()
+    return Entry(record)
 
 
 def priority_keys(record: Priorities) -> Ints:
@@ -334,6 +360,7 @@ def _check(entry: Entry, shard: range) -> None:
 def _check_head(head: Head, shard: range) -> None:
     _check_keys(np.array([head.first_key, head.next_key]), shard)
     counters = (head.inserted, head.sampled, head.stale_updates, head.refusals, head.batches)
+    item_files = head.snapshot.item_files
     places = (head.start, head.synced, head.written)
     segments = [place.segment for place in places]
     records = [place.record for place in places]
@@ -341,7 +368,9 @@ def _check_head(head: Head, shard: range) -> None:
         0 <= head.cleared_key <= head.first_key <= head.next_key
         and max(*counters, head.deleted, *records) < _MAX_NUMBER
         and max(*segments, head.state_number) < 10**17
-        and sum(file.items for file in head.snapshot.item_files) <= head.inserted
+        and sum(file.items for file in item_files) <= head.inserted
+        and all(file.first_key <= file.last_key for file in item_files)
+        and all(one.last_key < after.first_key for one, after in itertools.pairwise(item_files))
         and np.isfinite([head.total_sample_age_s, head.lead_offset]).all()
         and (segments, records) == (sorted(segments), sorted(records)),
         "its numbers contradict each other",

@@ -78,11 +78,6 @@ def viewed(root: Folder) -> Folder:
     return root
 
 
-def was_replaced(root: Folder) -> bool:
-    """Whether a newer snapshot has taken the place of the one that `for_reading` gave."""
-    return isinstance(root, SnapshotFolder) and snapshot_index.read(root.real) != root.index
-
-
 def size_bytes(root: Folder) -> int:
     """About how much a reading of all its tables reads."""
     if isinstance(root, SnapshotFolder):

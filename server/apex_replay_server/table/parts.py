@@ -18,6 +18,7 @@ from apex_replay_server.table.capacity import Capacity
 from apex_replay_server.table.counters import Counters
 from apex_replay_server.table.evictors import Evictor
 from apex_replay_server.table.items import Found
+from apex_replay_server.table.lineage import Lineage
 from apex_replay_server.table.slot_columns import SlotColumn
 from apex_replay_server.table.store.store import Store
 from apex_replay_server.table.table_options import ShardPosition, TableOptions
@@ -55,6 +56,7 @@ class Parts:
         entropy = getattr(rng.bit_generator.seed_seq, "entropy", None)
         self.seed: list[int] | None = entropy if isinstance(entropy, list) else None
         self.evictor = evictor
+        self.lineage = Lineage()
         self.schema: Schema | None = None
         self.counters = Counters(settings, shard)
         self.capacity = Capacity(shard)

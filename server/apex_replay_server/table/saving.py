@@ -1,21 +1,40 @@
 """A table's contents on their way to a disk, and back."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_core import keys, names
+from apex_replay_core import names
 from apex_replay_core.arrays import Floats, Ints
+from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.table.budget import TOLERANCE
+from apex_replay_server.table.draw_state import Resuming
+from apex_replay_server.table.index import Index
 from apex_replay_server.table.items import Stored
+from apex_replay_server.table.lineage import Lineage
 from apex_replay_server.table.queue import Queue
+from apex_replay_server.table.store.item_times import FrozenTimes
+from apex_replay_server.table.store.live_blocks import FrozenIndex, LiveBlocks
 from apex_replay_server.table.table import Table
 from apex_replay_server.table.table_options import clip_of
 
 _COUNTERS = ("sampled", "stale_updates", "refusals", "total_sample_age_s", "batches", "lead_offset")
+_PRIORITIES_AT_ONCE = 1 << 17
+
+
+class StoredGroup(NamedTuple):
+    """Neighbouring blocks, with all else that is known of their items."""
+
+    blocks: list[Block]
+    born_s: Floats  # of each block
+    keys: Ints
+    priorities: Floats
+    first_number: int
+    item_born_s: Floats | None  # if a block has items of several inserts
 
 
 def head_of(table: Table) -> Head:
@@ -56,26 +75,87 @@ def salvaged_head(table: Table, stored: Head | None) -> Head:
     return head
 
 
-def stored_now(table: Table) -> Iterator[Stored]:
-    """The items that are live at this call, numbered as if there had been no holes.
+def lineage_of(table: Table) -> Lineage:
+    return table._parts.lineage
 
-    Any thread may iterate, which reads the disk if some are cold.
+
+def count_live(table: Table, key_range: range) -> int:
+    index = table._parts.index
+    numbers = _numbers_in(index, key_range)
+    holes = 0
+    for run in index.slot_runs(numbers) if index.holes else ():
+        holes += int(np.count_nonzero(index.are_holes(slice(run.start, run.stop))))
+    return len(numbers) - holes
+
+
+def stored_now(table: Table, key_ranges: Sequence[range] | None = None) -> Iterator[StoredGroup]:
+    """The items that are live at this call: all, or those in these rising ranges of keys.
+
+    All of them are numbered as if there had been no holes. Any thread may iterate, which reads the
+    disk if some are cold.
     """
     parts = table._parts
-    span = parts.index.span
+    index = parts.index
+    ranges = [index.span] if key_ranges is None else [_numbers_in(index, r) for r in key_ranges]
+    # Last first, so that each can be let go of after its items.
+    priorities = [(numbers, _copy_priorities(table, numbers)) for numbers in reversed(ranges)]
+    groups = parts.store.live_blocks(ranges)
+    times = parts.store.times.frozen()
+
+    def read(number: int) -> Iterator[StoredGroup]:
+        for group in groups:
+            while group.numbers.item(0) not in priorities[-1][0]:
+                priorities.pop()
+            numbers, copied = priorities[-1]
+            own = copied[group.numbers - numbers.start]
+            item_born_s = _item_times(times, group)
+            yield StoredGroup(group.blocks, group.born_s, group.keys, own, number, item_born_s)
+            number += len(own)
+
+    return read(index.span.stop - table.size)
+
+
+def priorities_now(table: Table, key_ranges: Sequence[range]) -> Iterator[tuple[Ints, Floats]]:
+    """The keys and priorities of what `stored_now` would give, some at a time."""
+    index = table._parts.index
+    frozen = FrozenIndex(index)
+    ranges = [_numbers_in(index, key_range) for key_range in key_ranges]
+    priorities = [_copy_priorities(table, numbers) for numbers in ranges]
+
+    def read() -> Iterator[tuple[Ints, Floats]]:
+        for numbers, copied in zip(ranges, priorities, strict=True):
+            for start in range(0, len(numbers), _PRIORITIES_AT_ONCE):
+                live = frozen.live_among(numbers[start : start + _PRIORITIES_AT_ONCE])
+                if len(live):
+                    yield frozen.numbering.keys(live), copied[live - numbers.start]
+
+    return read()
+
+
+def _numbers_in(index: Index, key_range: range) -> range:
+    first_from = index.numbering.first_from
+    start = min(max(first_from(key_range.start), index.span.start), index.span.stop)
+    return range(start, min(max(first_from(key_range.stop), start), index.span.stop))
+
+
+def _copy_priorities(table: Table, numbers: range) -> Floats:
+    parts = table._parts
     tree = parts.views.of_all.tree
-    priorities = np.concatenate([tree.leaves(run)[0] for run in parts.index.slot_runs(span)])
-    live_blocks = parts.store.live_blocks()
+    return np.concatenate([tree.leaves(run)[0] for run in parts.index.slot_runs(numbers)])
 
-    def read(number: int) -> Iterator[Stored]:
-        for block, numbers, item_keys, born_s in live_blocks:
-            has_gaps = (np.diff(item_keys) != keys.STEP).any()
-            own = priorities[numbers - span.start]
-            listed = item_keys if has_gaps else None
-            yield Stored(block, own, item_keys.item(0), number, born_s, listed)
-            number += len(numbers)
 
-    return read(span.stop - table.size)
+def _item_times(times: FrozenTimes, group: LiveBlocks) -> Floats | None:
+    if times.of(group.numbers, group.born_s.item(0)) is None:
+        return None
+    counts = [block.items for block in group.blocks]
+    found = group.born_s.repeat(counts)
+    start = 0
+    for count, born_s in zip(counts, group.born_s.tolist(), strict=True):
+        rows = slice(start, start + count)
+        if (own := times.of(group.numbers[rows], born_s)) is not None:
+            found[rows] = own
+        start += count
+    return found
 
 
 class Restoring:
@@ -84,7 +164,8 @@ class Restoring:
     It applies none of the table's limits, since the user may have yet to consent to new ones.
     """
 
-    def __init__(self, table: Table, head: Head) -> None:
+    def __init__(self, table: Table, head: Head, drawn: bytes | None = None) -> None:
+        """`drawn` is what `draw_state.capture` gave, if the table is to get just those items."""
         was_queue = head.settings.sampler == names.QUEUE
         if head.inserted and was_queue != isinstance(table, Queue):
             raise InvalidInput(
@@ -97,14 +178,12 @@ class Restoring:
         self._bytes = table._bytes
         self._has_tighter_limit = self._bytes.is_tighter_than(head, table.options)
         self._parts.views.clip = clip_of(head.settings)
+        self._resuming = Resuming(table, drawn)
 
     def add(self, schema: Schema, stored: Stored) -> None:
         """Takes checked blocks, oldest first. One with no records is in the log alone."""
-        parts = self._parts
         self._table.register(schema)
-        parts.store.continue_at(stored.first_number, stored.first_key)
-        parts.append(stored.block, stored.priorities, stored.born_s, item_keys=stored.keys)
-        parts.maintain(inserted=stored.block.items)
+        self._resuming.append(stored)
         self._bytes.keep_newest_in_memory(self._table.options.max_bytes)
 
     def keep_within_max_bytes(self) -> None:
@@ -126,16 +205,17 @@ class Restoring:
     def finish(self, head: Head, next_key: int) -> None:
         """Takes the counters from `head`. New items get keys from `next_key`."""
         parts = self._parts
-        parts.store.merge_tail()
-        self._set_allowance(head)
         parts.store.continue_at(head.inserted, next_key)
         for name in _COUNTERS:
             setattr(parts.counters, name, getattr(head, name))
         # After a loss of power, the head may count deletions that the log has lost.
         parts.counters.deleted = min(head.deleted, parts.index.span.stop - len(parts.index))
+        if head.HasField("snapshot"):
+            parts.lineage.restored_from = head.snapshot.id
         if head.batches:
             parts.counters.charge()
-        parts.views.of_all.refresh_masses()
+        self._resuming.finish()
+        self._set_allowance(head)
 
     def _set_allowance(self, stored: Head) -> None:
         """Items that fitted max_bytes when they were stored still fit, however they count now."""

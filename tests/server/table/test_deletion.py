@@ -14,7 +14,7 @@ from apex_replay_server.table.items import Incoming, Wanted
 from apex_replay_server.table.store import compaction
 from apex_replay_server.table.store import segments as store
 from stored_shard import runs_of
-from table_driver import Driver, columns_of
+from table_driver import Driver, columns_of, stored_blocks
 
 pytestmark = pytest.mark.core
 
@@ -115,7 +115,7 @@ def test_episodes_windows_and_masses_are_those_of_the_live_steps(sampler, seed):
     copy.labels, copy.live = run.labels, run.live
     head = saving.head_of(run.table)
     restoring = saving.Restoring(copy.table, head)
-    for stored in saving.stored_now(run.table):
+    for stored in stored_blocks(run.table):
         restoring.add(run.schema, stored)
     restoring.finish(head, run.table.next_key)
     copy.check()

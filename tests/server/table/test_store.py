@@ -93,9 +93,9 @@ def test_merges_and_compactions_change_no_item(seed, streams, axis, monkeypatch)
             expected = [moved.get(slot, slot) for slot in store.index.slots_of(numbers).tolist()]
             assert store.index.slots_of(filled.live()[0]).tolist() == expected
         filled.assert_holds(live)
-    saved = list(store.live_blocks())
+    saved = [block for group in store.live_blocks([store.index.span]) for block in group.blocks]
     assert len(saved) < 50
-    ids = [blocks.field_of(filled.schema, each.block, 0) for each in saved]
+    ids = [blocks.field_of(filled.schema, block, 0) for block in saved]
     assert np.concatenate(ids).tolist() == live
 
 

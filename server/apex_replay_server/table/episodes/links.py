@@ -37,11 +37,13 @@ class FrozenRuns(NamedTuple):
     has_ended: Bools
     order: StepOrder
 
-    def of(self, numbers: Ints) -> Ints:
-        """Block.runs for these rising numbers, which were live and in one block."""
+    def of(self, numbers: Ints, block_starts: Ints | int = 0) -> Ints:
+        """Block.runs for all the live numbers of a range, cut at these indices into them."""
         steps = self.order.to_sorted(numbers)
         rows = self.firsts.searchsorted(steps, "right") - 1
-        starts = np.flatnonzero(np.diff(rows, prepend=-1))
+        is_start = np.diff(rows, prepend=-1) != 0
+        is_start[block_starts] = True
+        starts = np.flatnonzero(is_start)
         counts = np.diff(starts, append=len(rows))
         rows = rows[starts]
         firsts = steps[starts]

@@ -102,11 +102,14 @@ class BlockList:
             if self._rows.item(row, SEGMENT) != _VACANT:
                 yield self._at(row)
 
-    def frozen(self) -> Iterator[ListedBlock]:
-        """The blocks as they are at this call, oldest first. Any thread may iterate."""
+    def frozen(self, numbers: range) -> Iterator[ListedBlock]:
+        """The blocks with these items as they are now, oldest first. Any thread may iterate."""
         rows = self._rows[self._head : self._tail]
-        rows = rows[rows[:, SEGMENT] != _VACANT]
-        return _read_rows(rows, list(self.segments.buffers), self.layouts)
+        rows = rows[(rows[:, SEGMENT] != _VACANT) & (rows[:, FIRST] < numbers.stop)]
+        rows = rows[max(rows[:, FIRST].searchsorted(numbers.start, "right") - 1, 0) :]
+        buffers = self.segments.buffers
+        segments = {number: buffers[number] for number in np.unique(rows[:, SEGMENT]).tolist()}
+        return _read_rows(rows, segments, self.layouts)
 
     def first_within(self, size_bytes: int, span: range, all_bytes: int) -> int:
         """The item from which the newest blocks fit this size. The last block always fits.
@@ -210,7 +213,7 @@ class BlockList:
 
 
 def _read_rows(
-    rows: Ints, segments: list[Segment], layouts: Sequence[Layout]
+    rows: Ints, segments: dict[int, Segment], layouts: Sequence[Layout]
 ) -> Iterator[ListedBlock]:
     """Lets go of each segment after its last block, so that a dropped one can be freed."""
     blocks_left = Counter(rows[:, SEGMENT].tolist())
@@ -219,7 +222,7 @@ def _read_rows(
         yield _listed(row, segments[number], layouts)
         blocks_left[number] -= 1
         if not blocks_left[number]:
-            segments[number] = b""
+            del segments[number]
 
 
 def _listed(row: Ints, segment: Segment, layouts: Sequence[Layout]) -> ListedBlock:

@@ -7,6 +7,7 @@ It knows nothing of priorities or limits. Its parts are:
     tail.py                 the newest small blocks, until merging.py makes one of them
     item_times.py           when each item of a merged block was inserted
     compaction.py           closes the holes that deleted items leave
+    live_blocks.py          the live items at one moment, for a copy
     log_index.py            where the log has each item, if the table may be larger than memory
 
 With a log, only the newest blocks stay in memory. The items before those are *cold*. They are live
@@ -14,7 +15,7 @@ like any others, and differ only in that a `Located` must be read before their b
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,16 +27,19 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_server.table.episodes.links import Episodes
 from apex_replay_server.table.index import Index
 from apex_replay_server.table.kernels.twin import PLACE_COLUMNS
-from apex_replay_server.table.numbering import Numbering
 from apex_replay_server.table.store.block_list import ROW_BYTES, BlockList, ListedBlock
 from apex_replay_server.table.store.compaction import Compaction, Moved
 from apex_replay_server.table.store.item_times import ItemTimes
+from apex_replay_server.table.store.live_blocks import (
+    FrozenIndex,
+    LiveBlocks,
+    cold_parts,
+    grouped,
+    hot_parts,
+)
 from apex_replay_server.table.store.located import Group, Located, groups_of
 from apex_replay_server.table.store.log_index import LogIndex
 from apex_replay_server.table.store.log_view import (
-    BORN_US,
-    FIRST_KEY,
-    LAYOUT,
     LogFile,
     LogView,
     ReadRanges,
@@ -64,15 +68,6 @@ class Waste(NamedTuple):
 
     stored_bytes: float = 0.0
     value_bytes: float = 0.0  # of variable fields
-
-
-class LiveBlock(NamedTuple):
-    """A block of only live items, with its runs if they are steps."""
-
-    block: Block
-    numbers: Ints
-    keys: Ints
-    born_s: float
 
 
 class Store:
@@ -277,22 +272,23 @@ class Store:
         listed = self._blocks
         return groups_of(listed.segments.buffers, listed.layouts, places, layout_numbers)
 
-    def live_blocks(self) -> Iterator[LiveBlock]:
-        """The items that are live at this call, oldest first.
+    def live_blocks(self, ranges: Sequence[range]) -> Iterator[LiveBlocks]:
+        """The items that are live at this call, in these ranges of the span. No group spans two.
 
         Any thread may iterate, which reads the disk if some are cold.
         """
-        live = _FrozenIndex(self.index)
-        found = _hot_blocks(live, self._blocks.frozen())
-        if self.log and (cold := self._cold()):
-            found = itertools.chain(_cold_blocks(live, cold, self.log.view(), self.layouts), found)
-        if not self.episodes.count:
-            return found
-        runs = self.episodes.frozen()
-        return (
-            each._replace(block=each.block._replace(runs=runs.of(each.numbers).tobytes()))
-            for each in found
-        )
+        live = FrozenIndex(self.index)
+        runs = self.episodes.frozen() if self.episodes.count else None
+        first_hot = self._cold().stop if self.log else 0
+        groups = []
+        for wanted in filter(None, ranges):
+            hot = range(max(wanted.start, first_hot), wanted.stop)
+            parts = hot_parts(live, hot, self._blocks.frozen(hot))
+            if self.log and (cold := range(wanted.start, min(wanted.stop, first_hot))):
+                read = cold_parts(live, cold, self.log.view(), self.layouts)
+                parts = itertools.chain(read, parts)
+            groups.append(grouped(live, runs, parts))
+        return itertools.chain(*groups)
 
     # Sizes
 
@@ -363,41 +359,3 @@ class Store:
         cold_keys = self.index.numbering.keys(numbers[is_cold])
         places[is_cold], layouts[is_cold], born_us[is_cold] = log.locate(cold_keys)
         return hot._replace(places=places, layout_numbers=layouts, born_us=born_us, log=log)
-
-
-class _FrozenIndex:
-    """Which items were live at one moment, and their keys. Any thread may use it."""
-
-    def __init__(self, index: Index) -> None:
-        self.numbering: Numbering = index.numbering.copy()
-        self._start = index.span.start
-        runs = index.slot_runs(index.span)
-        self._is_hole = np.concatenate([index.are_holes(slice(r.start, r.stop)) for r in runs])
-
-    def live_among(self, start: int, stop: int) -> Ints:
-        numbers = np.arange(max(start, self._start), stop)
-        return numbers[~self._is_hole[numbers - self._start]]
-
-
-def _hot_blocks(index: _FrozenIndex, found: Iterator[ListedBlock]) -> Iterator[LiveBlock]:
-    for block, layout, first, born_us, _ in found:
-        if len(live := index.live_among(first, first + block.items)):
-            own = blocks.select(layout, block, live - first)
-            yield LiveBlock(own, live, index.numbering.keys(live), born_us / 1e6)
-
-
-def _cold_blocks(
-    index: _FrozenIndex, cold: range, log: LogView, layouts: tuple[Layout, ...]
-) -> Iterator[LiveBlock]:
-    start = cold.start
-    for row in range(len(log.blocks)):
-        stop = cold.stop
-        if row + 1 < len(log.blocks):
-            later = index.numbering.first_from(log.blocks.item(row + 1, FIRST_KEY))
-            stop = max(min(later, stop), start)
-        if len(live := index.live_among(start, stop)):
-            layout = layouts[log.blocks.item(row, LAYOUT)]
-            keys = index.numbering.keys(live)
-            block = blocks.select(layout, *log.whole_block(row, layout, keys))
-            yield LiveBlock(block, live, keys, log.blocks.item(row, BORN_US) / 1e6)
-        start = stop
