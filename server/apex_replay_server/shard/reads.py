@@ -52,6 +52,7 @@ class Snapshot:
         served = shard.table(request.table)
         self._disk = served.disk
         self._responses = snapshot_responses(served.contents, request, shard.job.origin)
+        served.snapshot_began_at = served.clock.monotonic()
 
     def next_response(self) -> Operation[pb.SnapshotResponse | None]:
         """None after the last. It uses no table."""

@@ -80,7 +80,8 @@ def change(shard, rng, ids):
         shard.table.update(found.keys, found.priorities + 1)
 
 
-@pytest.mark.parametrize("options", [RING, pytest.param(COLD, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("options", [RING, COLD])
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_kill_or_a_loss_of_power_leaves_the_old_snapshot_or_the_new(seed, options):
     rng, ids = random.Random(seed), itertools.count(1)
