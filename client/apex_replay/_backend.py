@@ -10,6 +10,8 @@ import abc
 from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
+
 from apex_replay._deadlines import Deadline
 from apex_replay._guard import Guard, Holder
 from apex_replay._other_clients import DeadlockCheck, Side
@@ -58,7 +60,13 @@ class Feed(Holder, Protocol):
         """`table` is an index into the backend's `tables`."""
 
     def flush(self, deadline: Deadline) -> None:
-        """Waits until every update so far is applied."""
+        """Waits until every update so far is applied, and a queue has heard what was used."""
+
+    def generator(self) -> np.random.Generator | None:
+        """The one that splits batches among shards and tables. None if it has not needed one."""
+
+    def resume(self, generator: np.random.Generator | None) -> None:
+        """Goes on with a saved `generator()`."""
 
 
 class Backend(abc.ABC):
@@ -100,10 +108,10 @@ class Backend(abc.ABC):
     def new_feed(self, spec: Spec, prefetch: int | None, shared_memory: bool) -> Feed:
         """`spec` is the Learner's usual kind of batch. The rest are its arguments."""
 
-    def new_reader(self, seed: int | None = None) -> Reader:
+    def new_reader(self) -> Reader:
         mix = self.mix
         shares = mix.shares if mix else None
-        reader = Reader(self.views, self.guard.warn, seed, is_mix=mix is not None, shares=shares)
+        reader = Reader(self.views, self.guard.warn, is_mix=mix is not None, shares=shares)
         self.guard.on_fork.append(reader.reseed)
         return reader
 

@@ -15,7 +15,7 @@ from apex_replay._batch import Batch, Items, keys_in, weighted
 from apex_replay._deadlines import Deadline
 from apex_replay._guard import Guard, Urgency
 from apex_replay._info import TableInfo, table_info
-from apex_replay._params import Params, pack
+from apex_replay._params import MAX_NUMBER, Params, pack
 from apex_replay._recording.inserter import Inserter
 from apex_replay._sampling.columns import Recycler
 from apex_replay._sampling.reader import MAX_BETA, Normalization, Spec
@@ -155,21 +155,29 @@ class Client(BaseClient):
         """Removes the oldest items down to the capacity, and returns their number."""
         return _table_calls.trim(self._backend, self._begin())
 
-    def clear(self) -> None:
-        """Removes every item and the schema, and sets the counters to 0. Params stay.
+    def clear(self, params: bool = False) -> None:
+        """Removes every item and the schema, and sets the counters to 0.
 
         The steps that this process's actors hold go too, as do its learners' prefetched batches.
+        The published params stay, unless `params` is true.
         """
-        _table_calls.clear(self._backend, self._begin())
+        _table_calls.clear(self._backend, flag("params", params), self._begin())
 
-    def publish(self, params: Any) -> int:
+    def publish(self, params: Any, step: int | None = None) -> int:
         """As `Learner.publish`, but it waits until they are stored, and returns their version."""
         deadline = self._begin()
-        return self._backend.params.publish_now(pack(params), deadline)
+        return self._backend.params.publish_now(pack(params, step), deadline)
 
-    def fetch_params(self) -> Params | None:
-        """The latest params that a learner published, or None if there are none."""
-        return self._backend.params.fetch(self._begin())
+    def fetch_params(self, newer_than: int | None = None) -> Params | None:
+        """The latest params that a learner published, or None if there are none.
+
+        Args:
+            newer_than: a `Params.version`. Unless the latest is above it, the result is None, and
+                no data is moved.
+        """
+        deadline = self._begin()
+        known = 0 if newer_than is None else whole_option("newer_than", newer_than, 0, MAX_NUMBER)
+        return self._backend.params.fetch(known, deadline)
 
     def info(self) -> TableInfo:
         """Sizes and counters, in total and by shard. It does not wait for a shard that is down."""

@@ -1,9 +1,10 @@
 """Learner, the client of a training loop: batches in, TD errors and params out."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Never, Self, cast
 
+from apex_replay import _states
 from apex_replay._access import TLS, File, Service
 from apex_replay._base_client import BaseClient, TokenSource
 from apex_replay._batch import Batch, keys_in, own_array, tables_of_rows, weighted
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
 else:
     _Dataset = object
+
+_STATE_VERSION = 1
 
 
 class Learner(BaseClient, _Dataset):
@@ -146,25 +149,52 @@ class Learner(BaseClient, _Dataset):
             return
         keys = keys_in(batch_or_keys, backend.table)
         if not self._feed.try_update(keys, td_errors):
-            updates = Updates.checked(keys, td_errors, len(backend.view.shards))
+            updates = Updates.checked(keys, td_errors, backend.view.most_shards)
             if len(updates.keys):
                 self._feed.update(updates, 0)
 
-    def publish(self, params: Any) -> None:
-        """Copies a nest of arrays and text, and sends it in the background. The latest wins."""
+    def publish(self, params: Any, step: int | None = None) -> None:
+        """Copies a nest of arrays and text, and sends it in the background. The latest wins.
+
+        `step` is a number of your own, such as the training step. Actors get it as `Params.step`.
+        """
         self._guard.check()
-        self._backend.params.publish(pack(params))
+        self._backend.params.publish(pack(params, step))
 
     def flush(self) -> None:
         """Waits until every update and publish so far is applied, also on a shard that is down.
 
         If that shard is not back in time, its updates are dropped, and this raises Unavailable.
+        It also waits until a queue knows which batches have been handed out.
         """
         self._guard.check()
         deadline = self._guard.deadline()
         self._feed.flush(deadline)
         self._backend.params.flush(deadline)
         self._guard.check()
+
+    def state_dict(self) -> dict[str, Any]:
+        """This learner's count of batches, which its schedules go by, and its random generator.
+
+        They are plain Python values, to save beside a snapshot. It makes no call, so it works while
+        the service is away, and after `close`. Batches that were drawn ahead are not counted.
+        """
+        generator = self._feed.generator()
+        return {
+            "kind": "Learner",
+            "version": _STATE_VERSION,
+            "batches": self._delivered,
+            "generator": None if generator is None else _states.generator_state(generator),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a result of `state_dict`. The options stay those of this Learner."""
+        self._guard.check()
+        _states.check_header(state, "Learner", _STATE_VERSION)
+        batches = whole_option("state['batches']", _states.entry(state, "batches"), 0, 2**63 - 1)
+        stored = _states.entry(state, "generator")
+        self._feed.resume(None if stored is None else _states.generator_from(stored))
+        self._delivered = batches
 
     def _next(self, spec: Spec, waits_while_paced: bool) -> Batch:
         self._guard.check()
@@ -181,7 +211,7 @@ class Learner(BaseClient, _Dataset):
 
     def _update_mix(self, batch: Any, td_errors: Any) -> None:
         tables = tables_of_rows(batch, self._backend.tables)
-        shards = len(self._backend.view.shards)
+        shards = max(view.most_shards for view in self._backend.views)
         updates = Updates.checked(own_array(batch, "key"), td_errors, shards)
         for table in set(tables.tolist()):
             self._feed.update(updates.rows(tables == table), table)

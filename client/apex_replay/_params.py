@@ -1,19 +1,22 @@
 """Params, which a learner publishes and actors fetch, and how they are packed."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from apex_replay._deadlines import Deadline
 from apex_replay._guard import Holder
+from apex_replay._values.convert import whole_option
 from apex_replay._values.nests import flatten
 from apex_replay._values.tensors import map_arrays, torch_mover
 from apex_replay_core import limits
 from apex_replay_core.codec.nest import params_nest
 from apex_replay_core.errors import InvalidInput, ReplayTimeout, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
+
+MAX_NUMBER = 2**63 - 1  # of a version or a step
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,15 +25,18 @@ class Params:
 
     Attributes:
         version: higher for later params, also across restarts. Versions are not consecutive.
+            Params that a snapshot restores get a new one.
         data: the nest as it was published, with NumPy arrays in place of tensors and numbers.
+        step: the number that their publisher gave them, if any.
     """
 
     version: int
     data: Any = field(repr=False)
+    step: int | None = None
 
     def to(self, device: Any) -> "Params":
         """These params as PyTorch tensors: `network.load_state_dict(params.to("cpu").data)`."""
-        return Params(self.version, map_arrays(torch_mover(device, False), self.data))
+        return replace(self, data=map_arrays(torch_mover(device, False), self.data))
 
 
 class PackedParams(NamedTuple):
@@ -38,6 +44,7 @@ class PackedParams(NamedTuple):
 
     nest: pb.Node
     data: bytes
+    step: int | None
 
 
 class ParamsChannel(Holder, Protocol):
@@ -52,8 +59,11 @@ class ParamsChannel(Holder, Protocol):
     def flush(self, deadline: Deadline) -> None:
         """Waits until the params of the last `publish` are stored."""
 
-    def fetch(self, deadline: Deadline) -> Params | None:
-        """The latest params, if there are any."""
+    def forget(self, cleared_version: int) -> None:
+        """Drops the params that it keeps, if a clear has removed them from the table."""
+
+    def fetch(self, newer_than: int, deadline: Deadline) -> Params | None:
+        """The latest params, if their version is above that."""
 
     def poll(self) -> Params | None:
         """The latest params, unless an earlier poll has returned them. It never waits."""
@@ -62,7 +72,9 @@ class ParamsChannel(Holder, Protocol):
         """Waits until `poll` has something to return, or the guard has a failure."""
 
 
-def pack(params: Any) -> PackedParams:
+def pack(params: Any, step: Any) -> PackedParams:
+    if step is not None:
+        step = whole_option("step", step, 0, MAX_NUMBER)
     nest, arrays = flatten(params, ("params",), "params")
     size = sum(array.nbytes for array in arrays)
     if size > limits.PARAMS_BYTES:
@@ -70,7 +82,7 @@ def pack(params: Any) -> PackedParams:
     node = nest.to_proto()
     params_nest(node)  # the shard's check, but at once
     data = b"".join(np.ascontiguousarray(array).reshape(-1).data for array in arrays)
-    return PackedParams(node, data)
+    return PackedParams(node, data, step)
 
 
 def unpack(responses: Iterator[pb.FetchParamsResponse]) -> Params | None:
@@ -91,7 +103,13 @@ def unpack(responses: Iterator[pb.FetchParamsResponse]) -> Params | None:
             space[:size] = chunk[:size]
             space = space[size:]
             chunk = chunk[size:]
-    return Params(first.version, nest.build(iter(arrays)))
+    step = first.step if first.HasField("step") else None
+    return Params(first.version, nest.build(iter(arrays)), step)
+
+
+def latest_version(stats: Iterable[pb.Stats]) -> int:
+    """Of these shards' params, or of a clear that has removed them."""
+    return max(max(each.params_version, each.params_cleared_version) for each in stats)
 
 
 def no_params_yet(table: str, known_version: int) -> ReplayTimeout:

@@ -32,7 +32,12 @@ class ScannedPage(NamedTuple):
 def get(backend: Backend, keys: Ints, recycler: Recycler, deadline: Deadline) -> dict[str, Any]:
     backend.describe_live(deadline)
     view = backend.view
-    key_rules.check(keys, range(len(view.shards)))
+    key_rules.check(keys, range(view.most_shards))
+    shards = len(view.shards)
+    owners = key_rules.shards_of(keys)
+    if (is_gone := owners >= shards).any():
+        row = int(is_gone.argmax())
+        raise InvalidInput(f"keys[{row}] is {keys[row]}, which is gone: a reshard changes all keys")
     if view.schema is None:
         raise InvalidInput(f"table {view.table!r} is empty, so every key is gone")
     columns = Columns(view.schema, len(keys), recycler)
@@ -41,8 +46,7 @@ def get(backend: Backend, keys: Ints, recycler: Recycler, deadline: Deadline) ->
         _check_schema(head, columns.schema)
         columns.fill(blocks, len(rows), rows)
 
-    owners = key_rules.shards_of(keys)
-    for shard in range(len(view.shards)):
+    for shard in range(shards):
         own_rows = np.flatnonzero(owners == shard)
         for start in range(0, len(own_rows), limits.REQUEST_ITEMS):
             rows = own_rows[start : start + limits.REQUEST_ITEMS]

@@ -9,6 +9,7 @@ import numpy as np
 from apex_replay import _other_clients
 from apex_replay._backend import Backend
 from apex_replay._deadlines import Deadline
+from apex_replay._params import ParamsChannel, latest_version
 from apex_replay._sampling.updates import Updates
 from apex_replay._values.convert import real_array
 from apex_replay_core import keys as key_rules
@@ -21,12 +22,12 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 def update(backend: Backend, keys: Any, td_errors: Any, deadline: Deadline) -> int:
     """Returns how many distinct keys were live."""
     backend.find(deadline)
-    shards = range(len(backend.view.shards))
+    view = backend.view
     live = 0
-    for part in Updates.checked(keys, td_errors, len(shards)).in_requests():
+    for part in Updates.checked(keys, td_errors, view.most_shards).in_requests():
         requests = {
             shard: pb.UpdateRequest(table=backend.table, updates=own.to_proto())
-            for shard, own in part.by_shard(shards).items()
+            for shard, own in part.by_shard(range(len(view.shards)), view.most_shards).items()
         }
         live += backend.update(requests, deadline)
     return live
@@ -34,7 +35,7 @@ def update(backend: Backend, keys: Any, td_errors: Any, deadline: Deadline) -> i
 
 def delete(backend: Backend, keys: Ints, deadline: Deadline) -> int:
     backend.find(deadline)
-    key_rules.check(keys, range(len(backend.view.shards)))
+    key_rules.check(keys, range(backend.view.most_shards))
     deleted = 0
     for start in range(0, len(keys), limits.REQUEST_ITEMS):
         part = keys[start : start + limits.REQUEST_ITEMS]
@@ -66,11 +67,26 @@ def trim(backend: Backend, deadline: Deadline) -> int:
     return backend.trim(request, deadline)
 
 
-def clear(backend: Backend, deadline: Deadline) -> None:
+def clear(backend: Backend, with_params: bool, deadline: Deadline) -> None:
+    request = pb.ClearRequest(table=backend.table, params=with_params)
+    channels = _params_channels(backend, deadline) if with_params else []
+    for channel in channels:
+        channel.flush(deadline)  # or params that were published before the clear could follow it
+    if with_params:
+        backend.describe_all(deadline)
+        request.above_version = latest_version(shard.stats for shard in backend.view.shards)
     _other_clients.discard_steps(backend, deadline)
-    backend.clear(pb.ClearRequest(table=backend.table), deadline)
+    backend.clear(request, deadline)
     backend.view.schema = None
     _other_clients.discard_batches(backend, deadline, is_cleared=True)
+    for channel in channels:
+        channel.forget(request.above_version + 1)
+
+
+def _params_channels(backend: Backend, deadline: Deadline) -> list[ParamsChannel]:
+    """Those of this process's clients. A mix publishes only to its first table."""
+    others = (guard.backend for guard in _other_clients.clients_of_table(backend, deadline))
+    return [other.params for other in others if other.table == backend.table]
 
 
 def _below(given: Any) -> dict[str, Any]:

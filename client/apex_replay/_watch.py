@@ -31,6 +31,9 @@ def reports(
         except (Unavailable, ReplayTimeout) as error:
             yield {"table": backend.table, "error": str(error)}
             continue
+        if len(now.shards) != len(before.shards):  # a reshard, across which nothing compares
+            before = now
+            history = History(backend.view.settings)
         _poll(backend, history)
         summary = _summary(before, now, [each or Rates() for each in rates_by_shard(history)])
         _add_restarts(summary, history)

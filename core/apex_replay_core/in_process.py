@@ -62,7 +62,7 @@ class InProcessShard(Protocol):
 
     def clear(self, request: pb.ClearRequest) -> pb.ClearResponse: ...
 
-    def publish_params(self, table: str, nest: pb.Node, data: bytes) -> int:
+    def publish_params(self, table: str, nest: pb.Node, data: bytes, step: int | None) -> int:
         """Takes a checked nest and the bytes of its arrays, and returns their version."""
 
     def fetch_params(self, table: str, newer_than: int) -> Iterator[pb.FetchParamsResponse]: ...
@@ -124,8 +124,8 @@ class InProcessShard(Protocol):
 
     # For the clients' own state.
 
-    def new_seed(self) -> int | None:
-        """For a client's own random numbers: the next from the shard's seed, if it has one."""
+    def new_seed(self, table: str) -> int:
+        """For a client's own random numbers. It comes from the table's generator."""
 
     def exclusively(self, function: Callable[[], Result]) -> Result:
         """Runs a function to its end, whatever signal handlers raise. Others' calls wait for it.

@@ -5,6 +5,8 @@ import queue
 import threading
 from collections.abc import Callable, Collection, Generator, Mapping
 
+import numpy as np
+
 from apex_replay import _exits
 from apex_replay._backend import ALL_SHARDS, Backend, BatchSource, Decode, Feed, Removal, Result
 from apex_replay._deadlines import WAKE_S, Deadline, Obstacle, deadline_in
@@ -61,10 +63,11 @@ class LocalBackend(Backend):
 
     def new_feed(self, spec: Spec, prefetch: int | None, shared_memory: bool) -> Feed:
         """Nothing is drawn ahead, since a draw takes less time than to hand it over would."""
-        # Only a mix needs random numbers of its own, to split a batch among its tables.
-        reader = self.new_reader(self.shard.new_seed() if self.mix else None)
         deadlock_check = self.deadlock_check("samples")
         deadlock_check.note_use()
+        reader = self.new_reader()
+        if self.mix:
+            reader.rng = np.random.default_rng(self.shard.new_seed(self.table))
         return LocalBatchSource(self, reader, deadlock_check)
 
     def wait_for_change(

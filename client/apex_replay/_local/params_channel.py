@@ -22,10 +22,10 @@ class LocalParams:
         self._version = 0  # of the last params that `poll` returned
 
     def publish_now(self, packed: PackedParams, deadline: Deadline) -> int:
-        return self._shard.publish_params(self._table, packed.nest, packed.data)
+        return self._shard.publish_params(self._table, *packed)
 
     def publish(self, packed: PackedParams) -> None:
-        self._shard.publish_params(self._table, packed.nest, packed.data)
+        self._shard.publish_params(self._table, *packed)
 
     def flush(self, deadline: Deadline) -> None:
         pass
@@ -39,8 +39,11 @@ class LocalParams:
     def discard_held(self, deadline: Deadline) -> None:
         pass
 
-    def fetch(self, deadline: Deadline) -> Params | None:
-        return unpack(self._shard.fetch_params(self._table, 0))
+    def forget(self, cleared_version: int) -> None:
+        pass
+
+    def fetch(self, newer_than: int, deadline: Deadline) -> Params | None:
+        return unpack(self._shard.fetch_params(self._table, newer_than))
 
     def poll(self) -> Params | None:
         with self._polling:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from apex_replay._deadlines import Deadline, deadline_in
 from apex_replay._guard import Urgency
-from apex_replay._params import PackedParams, Params, no_params_yet, unpack
+from apex_replay._params import PackedParams, Params, latest_version, no_params_yet, unpack
 from apex_replay._remote.cluster import Cluster
 from apex_replay._remote.link import Link
 from apex_replay._remote.threads import Condition, start_thread
@@ -17,6 +17,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 
 # How often the publishing thread looks whether its params have gone with their shard.
 _KEEP_S = 0.5
+_LOOK_S = 2.0  # for a shard's answer to such a look
 # One request waits this long for news before the watching thread looks at the other shards again.
 _WATCH_S = 5.0
 _MIN_REFETCH_S = 0.02
@@ -43,9 +44,10 @@ class RemoteParams:
         self._guard = cluster.guard
         self._changed = Condition()
         self._unsent: PackedParams | None = None
+        self._kept: _Stored | None = None  # the last that `publish` sent, in case they are lost
         self._is_publishing = False
         self._untaken: Params | None = None
-        self._version = 0  # of the last params fetched
+        self._version = 0  # no params up to this one are wanted
         self._polled_at = 0.0
         self._is_watching = False
         cluster.listeners.append(self._changed.announce)
@@ -53,8 +55,9 @@ class RemoteParams:
     # Publishing
 
     def publish_now(self, packed: PackedParams, deadline: Deadline) -> int:
-        while not (stored := self._send(packed, deadline)):
-            deadline.check(self._cluster.obstacle)
+        cluster = self._cluster
+        while not (stored := self._send(packed, cluster.describe_live(deadline), deadline)):
+            deadline.check(cluster.obstacle)
         return stored.version
 
     def publish(self, packed: PackedParams) -> None:
@@ -81,57 +84,92 @@ class RemoteParams:
         self.flush(deadline)
 
     def discard_held(self, deadline: Deadline) -> None:
-        """Params outlast a clear."""
+        """Params outlast a clear of the items."""
+
+    def forget(self, cleared_version: int) -> None:
+        with self._changed:
+            if self._kept and self._kept.version < cleared_version:
+                self._kept = None
+            if self._version < cleared_version:
+                self._version = cleared_version
+                self._untaken = None
 
     def _keep_published(self) -> None:
-        stored: _Stored | None = None
         while not self._guard.is_closed:
             with self._changed:
                 self._changed.wait_for(lambda: self._unsent or self._guard.is_closed, _KEEP_S)
-                if stored and not self._unsent and self._is_lost(stored):
-                    self._unsent = stored.packed
-                    stored = None
                 packed = self._unsent
-            if packed is None:
-                continue
+                kept = self._kept
             try:
-                if not (sent := self._send(packed, deadline_in(None))):
-                    continue
-                stored = sent
+                if packed:
+                    self._send_unsent(packed)
+                elif kept and not self._guard.is_closed:
+                    self._send_again_if_lost(kept)
             except Exception as error:
                 self._guard.fail(error)
-            with self._changed:
-                if self._unsent is packed:
-                    self._unsent = None
-                self._changed.notify_all()
+                self._note_done(packed, None)
 
-    def _send(self, packed: PackedParams, deadline: Deadline) -> _Stored | None:
-        """Sends to the lowest shard that is up. Returns None if that shard fails."""
+    def _send_unsent(self, packed: PackedParams) -> None:
+        deadline = deadline_in(None)
+        if stored := self._send(packed, self._cluster.describe_live(deadline), deadline):
+            self._note_done(packed, stored)
+
+    def _note_done(self, packed: PackedParams | None, stored: _Stored | None) -> None:
+        with self._changed:
+            self._kept = stored
+            if self._unsent is packed:
+                self._unsent = None
+            self._changed.notify_all()
+
+    def _send_again_if_lost(self, kept: _Stored) -> None:
+        """Params that have gone with their shard go to another, unless there is a later version.
+
+        A clear and a restore each make a later version, so this undoes neither.
+        """
         cluster = self._cluster
-        link = cluster.describe_live(deadline)[0]
-        latest = max(shard.stats.params_version for shard in cluster.shards)
+        if kept.link.is_up and kept.link.stats.instance_id == kept.instance_id:
+            self.forget(self._cleared_version(kept.link))
+            return
+        if not (links := cluster.describe(cluster.live(), deadline_in(None))):
+            return
+        latest = latest_version(link.stats for link in links)
+        if latest > kept.version:
+            self._kept = None
+        elif latest == kept.version:  # a data directory has brought them back
+            link = max(links, key=lambda link: link.stats.params_version)
+            self._kept = kept._replace(link=link, instance_id=link.stats.instance_id)
+        elif self._kept is kept and (stored := self._send(kept.packed, links, deadline_in(None))):
+            self._kept = stored
+
+    def _cleared_version(self, link: Link) -> int:
+        """Asks, since a learner that is idle hears no stats. A shard that is silent gives 0."""
+        request = pb.DescribeRequest(table=self._cluster.table)
+        try:
+            return link.transport.describe(request, _LOOK_S).result().stats.params_cleared_version
+        except ReplayError:
+            return 0
+
+    def _send(self, packed: PackedParams, live: list[Link], deadline: Deadline) -> _Stored | None:
+        """Sends to the lowest of the shards that have just answered. None if that shard fails."""
+        cluster = self._cluster
+        link = live[0]
+        instance_id = link.stats.instance_id
+        latest = latest_version(shard.stats for shard in cluster.shards)
         requests = _requests(packed, cluster.table, latest)
         link.note_transfer(len(packed.data))
         answers = cluster.call_each(
             [link], lambda link: link.transport.publish_params(requests, deadline.remaining_s())
         )
-        if not answers:
-            return None
-        return _Stored(packed, answers[link].version, link, link.stats.instance_id)
-
-    def _is_lost(self, stored: _Stored) -> bool:
-        """Whether their shard has gone since, and another can take them."""
-        is_there = stored.link.is_up and stored.link.stats.instance_id == stored.instance_id
-        return not is_there and bool(self._cluster.live())
+        return _Stored(packed, answers[link].version, link, instance_id) if answers else None
 
     # Fetching
 
-    def fetch(self, deadline: Deadline) -> Params | None:
+    def fetch(self, newer_than: int, deadline: Deadline) -> Params | None:
         while True:
             self._guard.check_connected()
             link = self._best_shard(deadline)
             try:
-                return self._fetch_from(link, 0, 0, deadline)
+                return self._fetch_from(link, newer_than, 0, deadline)
             except Unavailable as error:
                 self._cluster.mark_down(link, error)
 
@@ -153,7 +191,9 @@ class RemoteParams:
         self._cluster.wait(
             self._changed,
             lambda: self._untaken or self._guard.failure,
-            lambda: self._unless_down(no_params_yet(self._cluster.table, self._version)),
+            lambda: self._unless_down(
+                no_params_yet(self._cluster.table, self._cluster.sender.params_version)
+            ),
             deadline,
         )
 
@@ -179,6 +219,8 @@ class RemoteParams:
         if params is None:
             return None
         with self._changed:
+            if params.version < self._version:  # they were cleared while they were on their way
+                return link
             self._untaken = params
             self._version = params.version
             self._changed.notify_all()
@@ -215,7 +257,11 @@ def _requests(
 ) -> Iterator[pb.PublishParamsRequest]:
     size = limits.CHUNK_BYTES
     yield pb.PublishParamsRequest(
-        chunk=packed.data[:size], table=table, nest=packed.nest, above_version=above_version
+        chunk=packed.data[:size],
+        table=table,
+        nest=packed.nest,
+        above_version=above_version,
+        step=packed.step,
     )
     for start in range(size, len(packed.data), size):
         yield pb.PublishParamsRequest(chunk=packed.data[start : start + size])

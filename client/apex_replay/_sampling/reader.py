@@ -130,7 +130,7 @@ class Reader:
     def tables(self, shards: Sequence[ShardView]) -> list[TableShards]:
         if not self.is_mix:
             return [TableShards(self.views[0], shards)]
-        return [TableShards(view, [s for s in shards if s in view.shards]) for view in self.views]
+        return [TableShards(view, [*filter(view.has_shard, shards)]) for view in self.views]
 
     def memories(self, shards: Sequence[ShardView]) -> list[Memory]:
         tables = self.tables(shards)

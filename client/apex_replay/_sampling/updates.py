@@ -19,7 +19,7 @@ class Updates(NamedTuple):
 
     @classmethod
     def checked(cls, item_keys: Any, td_errors: Any, shards: int) -> "Updates":
-        """Copies of the arguments. `shards` is 0 while their number is not known."""
+        """Copies of the arguments. `shards` is TableView.most_shards, or 0 if that is unknown."""
         given = key_column(item_keys)
         keys.check(given, range(shards or limits.SHARDS))
         return cls(given, finite_column("td_errors", td_errors, len(given)))
@@ -41,11 +41,11 @@ class Updates(NamedTuple):
         starts = range(0, len(last), limits.REQUEST_ITEMS)
         return [self.rows(last[start : start + limits.REQUEST_ITEMS]) for start in starts]
 
-    def by_shard(self, shards: Sequence[Shard]) -> dict[Shard, "Updates"]:
-        """`shards` are all of the table's, by index."""
-        if len(shards) == 1:
+    def by_shard(self, shards: Sequence[Shard], most_shards: int) -> dict[Shard, "Updates"]:
+        """`shards` are all of the table's, by index. Keys of shards that are gone are left out."""
+        if most_shards == 1:
             return {shards[0]: self}
-        keys.check(self.keys, range(len(shards)))
+        keys.check(self.keys, range(most_shards))
         owners = keys.shards_of(self.keys).astype(np.uint16)
         own_keys, td_errors = self.rows(owners.argsort(kind="stable"))
         ends = np.bincount(owners, minlength=len(shards)).cumsum().tolist()

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import logging
-import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
@@ -46,7 +45,6 @@ class LocalShard:
         self.waiters: set[SimpleQueue[None]] = set()
         self.closers: dict[object, Callable[[], None]] = {}
         self._lock = ShardLock()
-        self._seeds = None if plan.seed is None else random.Random(plan.seed)
         with contextlib.ExitStack() as stack:
             ask = None if plan.allow_drop else reconfiguring.refuse_losses
             self._shard = reconfiguring.start(plan, stack, ask=ask)
@@ -93,10 +91,11 @@ class LocalShard:
     def clear(self, request: pb.ClearRequest) -> pb.ClearResponse:
         return self._run(request.table, removals.clear(self._shard, request))
 
-    def publish_params(self, table: str, nest: pb.Node, data: bytes) -> int:
+    def publish_params(self, table: str, nest: pb.Node, data: bytes, step: int | None) -> int:
         size = limits.CHUNK_BYTES
         chunks = [data[start : start + size] for start in range(0, len(data), size)] or [b""]
-        return self._run(table, publishing.publish_params(self._shard, table, nest, chunks))
+        publish = publishing.publish_params(self._shard, table, nest, chunks, step=step)
+        return self._run(table, publish)
 
     def fetch_params(self, table: str, newer_than: int) -> Iterator[pb.FetchParamsResponse]:
         # A close() that interrupts a brief call is postponed, and so might never get to save.
@@ -165,8 +164,8 @@ class LocalShard:
 
     # For its clients' own state
 
-    def new_seed(self) -> int | None:
-        return self._seeds.getrandbits(64) if self._seeds else None
+    def new_seed(self, table: str) -> int:
+        return self._lock.call_briefly(lambda: self._shard.table(table).table.new_seed())
 
     def exclusively(self, function: Callable[[], Result]) -> Result:
         return self._lock.exclusively(function)

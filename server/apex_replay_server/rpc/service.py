@@ -146,10 +146,11 @@ class ReplayService:
                 chunks = await _chunks(first, requests, size_bytes)
         finally:
             self._arriving_params_bytes -= size_bytes
-        version = await self._runner.run(
-            publishing.publish_params(self.shard, first.table, nest, chunks, first.above_version)
+        step = first.step if first.HasField("step") else None
+        publish = publishing.publish_params(
+            self.shard, first.table, nest, chunks, first.above_version, step
         )
-        return pb.PublishParamsResponse(version=version)
+        return pb.PublishParamsResponse(version=await self._runner.run(publish))
 
     async def fetch_params(self, request: pb.FetchParamsRequest) -> AsyncGenerator[bytes, None]:
         fetch = publishing.fetch_params(

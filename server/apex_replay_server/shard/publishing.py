@@ -1,4 +1,4 @@
-"""The operations on a table's params: PublishParams and FetchParams."""
+"""The operations on a table's params: PublishParams, FetchParams, and their part of Clear."""
 
 from collections.abc import Iterator
 
@@ -6,14 +6,20 @@ from apex_replay_core import limits
 from apex_replay_core.codec.nest import params_nest
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.shard.operation import Operation, Wait
+from apex_replay_server.shard.operation import Lane, Operation, Wait
+from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import Shard, check_count
+from apex_replay_server.storage.contents import StoredParams
+
+
+def check_above_version(above_version: int) -> None:
+    if above_version >= 2**62:
+        raise InvalidInput(f"above_version is {above_version}, which is no version")
 
 
 def checked_nest(first: pb.PublishParamsRequest) -> tuple[pb.Node, int]:
     """The nest of the params that this request starts, and the bytes of their arrays."""
-    if first.above_version >= 2**62:
-        raise InvalidInput(f"above_version is {first.above_version}, which is no version")
+    check_above_version(first.above_version)
     nest = params_nest(first.nest)
     size_bytes = sum(array.size_bytes for array in nest.fields())
     check_count("params", size_bytes, "bytes", limits.PARAMS_BYTES)
@@ -21,15 +27,30 @@ def checked_nest(first: pb.PublishParamsRequest) -> tuple[pb.Node, int]:
 
 
 def publish_params(
-    shard: Shard, table: str, nest: pb.Node, chunks: list[bytes], above_version: int = 0
+    shard: Shard,
+    table: str,
+    nest: pb.Node,
+    chunks: list[bytes],
+    above_version: int = 0,
+    step: int | None = None,
 ) -> Operation[int]:
     """Takes a checked nest with all of its bytes, and returns their version."""
     served = shard.table(table)
+    params = served.contents.params
     with served.contents.receiving_params(sum(map(len, chunks))):
-        version = served.contents.params.publish(nest, chunks, above_version)
+        version = params.next_version(above_version)
+        params.replace(StoredParams(version, nest, chunks, step))
     served.params_changed.announce()
     yield from shard.commit_removals()
     return version
+
+
+def clear_params(served: ServedTable, above_version: int) -> Operation[None]:
+    """It waits for the disk, so that no kill can bring the params back."""
+    params = served.contents.params
+    params.replace(StoredParams.cleared(params.next_version(above_version)))
+    if journal := served.disk.journal:
+        yield from served.disk.write(journal.save_params(), lane=Lane.PARAMS)
 
 
 def fetch_params(
@@ -40,6 +61,6 @@ def fetch_params(
     if not 0 <= wait_s <= limits.PARAMS_WAIT_S:
         raise InvalidInput(f"wait_s is {wait_s}, not 0 to {limits.PARAMS_WAIT_S:g}")
     params = served.contents.params
-    if (yield Wait(served.params_changed, lambda: params.latest.version > newer_than, wait_s)):
+    if (yield Wait(served.params_changed, lambda: params.version > newer_than, wait_s)):
         return params.latest.responses()
     return iter(())

@@ -12,6 +12,7 @@ from apex_replay_core.arrays import Array, Bools, Ints
 from apex_replay_core.codec.schema import Schema, listed
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.shard import publishing
 from apex_replay_server.shard.operation import Operation, Pause
 from apex_replay_server.shard.reads import keys_in
 from apex_replay_server.shard.served_table import ServedTable
@@ -29,6 +30,9 @@ def trim(shard: Shard, request: pb.TrimRequest) -> Operation[pb.TrimResponse]:
 
 def clear(shard: Shard, request: pb.ClearRequest) -> Operation[pb.ClearResponse]:
     served = shard.table(request.table)
+    publishing.check_above_version(request.above_version)
+    if request.params:
+        yield from publishing.clear_params(served, request.above_version)
     shard.losses.note_clear(served.name)
     return (yield from served.disk.write(_clear(served)))
 

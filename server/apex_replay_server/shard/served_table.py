@@ -54,7 +54,8 @@ class ServedTable:
         """Adds to the table's own stats the fields that only the shard knows."""
         since = self.clock.monotonic() - _STILL_WAITING_S
         stats.instance_id = self._instance_id
-        stats.params_version = self.contents.params.latest.version
+        stats.params_version = self.contents.params.version
+        stats.params_cleared_version = self.contents.params.cleared_version
         stats.writers_wait = self.writer_waited_at > since
         stats.readers_wait = self.reader_waited_at > since
         if journal := self.disk.journal:

@@ -93,11 +93,13 @@ class TableDisk:
 
     # Writes
 
-    def write(self, work: DiskWork[Result], gives_up: GivesUp = "always") -> Operation[Result]:
+    def write(
+        self, work: DiskWork[Result], gives_up: GivesUp = "always", lane: Lane = Lane.LOG
+    ) -> Operation[Result]:
         """Runs work that changes the table and its log. A disk at fault raises Unavailable."""
         if self.journal is None:
             return run_now(work)
-        return (yield from self._run(Lane.LOG, self._reporting_errors(work), gives_up))
+        return (yield from self._run(lane, self._reporting_errors(work), gives_up))
 
     @property
     def needs_commit(self) -> bool:

@@ -187,7 +187,7 @@ class StoredTable:
         ]
         if not parts:
             return None
-        params = StoredParams(parts[0].version, parts[0].nest, [part.chunk for part in parts])
+        params = StoredParams.from_responses(parts)
         try:
             fields = params_nest(params.nest).fields()
             if params.size_bytes != sum(field.size_bytes for field in fields):

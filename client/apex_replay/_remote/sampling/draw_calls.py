@@ -72,6 +72,8 @@ class Routes:
     def _buffer(self, link: Link) -> SharedBuffer | None:
         if link in self._buffers:
             return self._buffers[link]
+        for retired in [each for each in self._buffers if each.is_retired]:
+            self.drop_buffer(retired)
         is_refused = self._refused_by.get(link) == link.stats.instance_id
         if is_refused or time.monotonic() < self._given_up_until.get(link, 0.0):
             return None
@@ -151,7 +153,7 @@ class DrawCalls:
     def _cluster_of(self, link: Link) -> Cluster:
         if len(self._clusters) == 1:
             return self._clusters[0]
-        return next(cluster for cluster in self._clusters if link in cluster.shards)
+        return next(cluster for cluster in self._clusters if cluster.has_shard(link))
 
     @contextlib.contextmanager
     def _ending_on_error(self) -> Iterator[None]:

@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable
 from typing import Any, cast
 
+import numpy as np
+
 from apex_replay._deadlines import Deadline, deadline_in
 from apex_replay._guard import Guard, Urgency
 from apex_replay._other_clients import DeadlockCheck
@@ -242,10 +244,24 @@ class RemoteFeed(_Driver):
             if count := self._updates.dropped - self._reported_drops:
                 self._reported_drops += count
                 raise Unavailable(f"{count:,} priority updates were dropped: {why}")
+        self._report_to_queue(deadline)
+
+    def generator(self) -> np.random.Generator:
+        return self.reader.rng
+
+    def resume(self, generator: np.random.Generator | None) -> None:
+        if generator is not None:
+            self.reader.rng = generator
+        # The batches that are ready may be of a service that has since been restored. But a ratio
+        # has counted them, and would not make up for them.
+        if self.reader.is_queue or not self.reader.is_paced:
+            self.discard_held(self._guard.deadline())
 
     def store_held(self, deadline: Deadline, urgency: Urgency) -> None:
         is_last = urgency is Urgency.LAST
         self._wait_for_updates(self._is_settled if is_last else self._updates.is_empty, deadline)
+        if urgency is Urgency.BACKUP:
+            self._report_to_queue(deadline)
 
     def discard_held(self, deadline: Deadline) -> None:
         with self._lock:
@@ -299,6 +315,22 @@ class RemoteFeed(_Driver):
                 self._start_threads()
                 self._wake_a_thread()
             self._clusters[0].wait(self._changed, is_done, self._update_obstacle, deadline)
+
+    def _report_to_queue(self, deadline: Deadline) -> None:
+        """Until a queue has heard which batches were handed out, a snapshot would repeat them."""
+        cluster = self._clusters[0]
+
+        def obstacle() -> ReplayError:
+            if not cluster.live():
+                return cluster.obstacle()
+            return ReplayTimeout("waiting to tell the queue which batches have been used")
+
+        with self._changed:
+            used = self.reader.progress.used
+            self._wake_a_thread()
+            cluster.wait(
+                self._changed, lambda: self._prefetcher.has_reported(used), obstacle, deadline
+            )
 
     def _is_settled(self) -> bool:
         """Whether the updates are applied. Those for a shard that would come back empty go."""

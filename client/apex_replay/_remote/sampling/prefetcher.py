@@ -193,6 +193,10 @@ class Prefetcher:
         self._reader.progress.sequence += 1  # for the call that gives a queue its items back
         self.discard()
 
+    def has_reported(self, used: int) -> bool:
+        """Whether a queue knows that the user has had this many items. True for other tables."""
+        return self._lease.has_reported(used)
+
     def is_learner_active(self, now: float) -> bool:
         return now < self._taken_at + _PAUSE_S
 

@@ -35,6 +35,10 @@ class QueueLease:
         # Until the shard hears of a batch that was handed out, a kill would deliver it again.
         return 0.0 if progress.used > self._sent_used else self._asked_at + _RENEW_EVERY_S
 
+    def has_reported(self, used: int) -> bool:
+        """Whether the shard knows that the user has had this many items."""
+        return self._asked_at == math.inf or self._confirmed_used >= used
+
     def begin_request(self, progress: pb.Reader, now: float) -> None:
         """One at a time. If the lease has lapsed, first give up the batches that were kept."""
         if progress.kept == progress.used:  # a new lease begins

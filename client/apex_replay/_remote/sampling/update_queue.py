@@ -47,7 +47,7 @@ class UpdateQueue:
 
     def due_at(self) -> float:
         """When to send a request, if none for batches has taken the updates by then."""
-        if self._backlogs and any(shard.is_up for shard in self._backlogs):
+        if self._backlogs and any(shard.is_up or shard.is_retired for shard in self._backlogs):
             return -math.inf
         return self._send_at
 
@@ -64,6 +64,8 @@ class UpdateQueue:
         """As many as one round holds; or none, until the last round that took some has ended."""
         if self._in_flight or not (self._unsorted or self._backlogs):
             return {}
+        for retired in [shard for shard in self._backlogs if shard.is_retired]:
+            del self._backlogs[retired]  # a reshard gives every item a new key, so these are stale
         waiting = sum(_count(self._backlogs.get(shard, ())) for shard in live)
         self._sort(room=limits.REQUEST_ITEMS - waiting)
         for shard in live:
@@ -87,7 +89,7 @@ class UpdateQueue:
 
     def absent_shards(self) -> list[ShardView]:
         """Those that are down and have a backlog, while the rest of the service goes on."""
-        absent = [shard for shard in self._backlogs if not shard.is_up]
+        absent = [shard for shard in self._backlogs if not (shard.is_up or shard.is_retired)]
         return absent if absent and self._reader.live() else []
 
     def give_up_on(self, shard: ShardView) -> None:
@@ -108,8 +110,8 @@ class UpdateQueue:
         self._unsorted_keys = sum(len(part.keys) for _, part in self._unsorted)
         self.hurry()
         for table, parts in by_table.items():
-            shards = self._reader.views[table].shards
-            for shard, own in Updates.joined(parts).by_shard(shards).items():
+            view = self._reader.views[table]
+            for shard, own in Updates.joined(parts).by_shard(view.shards, view.most_shards).items():
                 self._backlogs.setdefault(shard, deque()).append(own)
 
     def _bound_backlogs(self, down: list[ShardView]) -> None:
