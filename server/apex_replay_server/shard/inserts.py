@@ -4,6 +4,7 @@ Items are written to the log first, and become visible only once that has succee
 """
 
 import functools
+import logging
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from apex_replay_core import keys
-from apex_replay_core.arrays import from_bytes
+from apex_replay_core.arrays import Floats, from_bytes
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
@@ -31,7 +32,10 @@ from apex_replay_server.storage.disk_work import DiskWork, MustRestart, run_now
 from apex_replay_server.table.items import Incoming
 from apex_replay_server.table.queue import Queue
 
+log = logging.getLogger("apex_replay_server")
+
 _MAX_BLOCKS = 4096
+_MAX_RECEIPTS = 4096
 # Once a table's waiting inserts hold more than this, the next ones are answered `busy`.
 _MAX_WAITING_BYTES = 64 << 20
 _WAIT_FOR_ROOM_S = 1.0
@@ -112,7 +116,12 @@ def insert(shard: Shard, insert: Insert) -> Operation[pb.InsertResponse]:
 
 
 def append(
-    shard: Shard, table: str, schema: Schema, new: Incoming, are_pending: bool
+    shard: Shard,
+    table: str,
+    schema: Schema,
+    new: Incoming,
+    are_pending: bool,
+    receipts: Sequence[tuple[int, int]] = (),
 ) -> Operation[int | None]:
     """An insert with no messages, for a writer that never sends the same items again.
 
@@ -128,10 +137,36 @@ def append(
     if not served.table.has_room():
         served.writer_waited_at = shard.clock.monotonic()
         return None
-    first_key = yield from served.disk.write(_store(served, new))
+    noted = [pb.Receipt(id=receipt_id, number=number) for receipt_id, number in receipts]
+    first_key = yield from served.disk.write(_store(served, new, noted))
     served.writer_waited_at = -math.inf
     yield from shard.commit_removals()
     return first_key
+
+
+def own_items(blocks: Sequence[Block], priorities: Floats, are_final: bool) -> Incoming:
+    """For blocks that were made in this process, or checked. A priority of NaN stands for none."""
+    has_priority = ~np.isnan(priorities)
+    given = np.where(has_priority, priorities, 0.0)
+    return Incoming(blocks, given, has_priority, None, are_final, are_blocks_trusted=True)
+
+
+def store_unstored(shard: Shard, table: str) -> Operation[None]:
+    """Inserts a restored snapshot's copy of what its actors held, as far as a queue has room."""
+    waiting = shard.table(table).contents.unstored
+    while waiting:
+        entry = waiting[0]
+        unstored = entry.record.unstored
+        schema = Schema.from_proto(unstored.schema, unstored.key_order)
+        priorities = np.frombuffer(unstored.priorities, np.float64)
+        new = own_items(entry.blocks, priorities, unstored.priorities_are_final)
+        receipts = [(receipt.id, receipt.number) for receipt in unstored.receipts]
+        try:
+            if not (yield from append(shard, table, schema, new, False, receipts)):
+                return
+        except InvalidInput as error:  # as their actor would have been told
+            log.warning("table %r refused %d items of an actor: %s", table, entry.items, error)
+        del waiting[0]
 
 
 def writer_may_go_on(served: ServedTable, last_key: int) -> bool:
@@ -188,6 +223,7 @@ def answer(
     response = pb.InsertResponse(sequence=request.sequence)
     try:
         check_count("blocks", len(insert.leading) + len(request.blocks), "blocks", _MAX_BLOCKS)
+        check_count("receipts", len(request.receipts), "receipts", _MAX_RECEIPTS)
         if request.writer_id and served.being_written == (request.writer_id, request.sequence):
             # The stalled write may yet succeed. `busy` makes the client ask here again, whereas it
             # would send an `unwritten` request to another shard.
@@ -205,7 +241,8 @@ def answer(
             raise InvalidInput("writer_id is 0, but a queue must recognise a request sent again")
         else:
             new = insert.incoming()
-            first_key = yield from _store(served, new, request.writer_id, request.sequence)
+            work = _store(served, new, request.receipts, request.writer_id, request.sequence)
+            first_key = yield from work
             _acknowledge(served, insert, first_key, response)
     except InvalidInput as error:
         table.note_refusal()
@@ -213,12 +250,15 @@ def answer(
     except OSError as error:
         response.unwritten = served.disk.note_write_error(error)
     response.stats.CopyFrom(served.stats())
+    if served.snapshot_began_at is not None:
+        response.snapshot_age_s = served.clock.monotonic() - served.snapshot_began_at
     return response
 
 
 def _store(
     served: ServedTable,
     new: Incoming,
+    receipts: Sequence[pb.Receipt],
     writer_id: int = 0,
     sequence: int = 0,
 ) -> DiskWork[int]:
@@ -233,7 +273,7 @@ def _store(
             if isinstance(table, Queue):
                 # Log first the draws that made the room, or a restore could find too many items.
                 yield from journal.commit()
-            yield from journal.append(new, writer_id, sequence, now_s)
+            yield from journal.append(new, writer_id, sequence, now_s, receipts)
         finally:
             served.being_written = None
     oldest_key = table.first_key if journal else 0
@@ -244,6 +284,8 @@ def _store(
             raise MustRestart(f"cannot store items that are in the log: {error!r}") from error
         raise
     served.contents.writers.note(writer_id, sequence, first_key)
+    for receipt in receipts:
+        served.contents.writers.note(receipt.id, receipt.number, first_key)
     served.traffic.note_insert(len(new.priorities))
     served.keep_within_budget()
     served.items_changed.announce()
