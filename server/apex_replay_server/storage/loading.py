@@ -13,6 +13,7 @@ from apex_replay_core.arrays import Floats, Ints
 from apex_replay_core.codec.schema import Schema
 from apex_replay_proto.v1.storage_pb2 import Head, LeaseRecord
 from apex_replay_server.storage.contents import Contents, Writers
+from apex_replay_server.storage.records import Entry
 from apex_replay_server.storage.stored_table import StoredBlock
 from apex_replay_server.table import saving
 from apex_replay_server.table.budget import TOLERANCE
@@ -36,6 +37,12 @@ class TableReader(Protocol):
     writers: Writers
     leases: LeaseRecord | None
 
+    @property
+    def draw_state(self) -> bytes | None: ...
+
+    @property
+    def unstored(self) -> list[Entry]: ...
+
     def live_blocks(
         self, locates: bool = False, whole_bytes: int | None = None
     ) -> Iterator[StoredBlock]: ...
@@ -51,7 +58,9 @@ def load(
     """Loads all but the params. With `may_skim`, it need not read the items that will be cold."""
     table = contents.table
     key_by_clock = table.next_key
-    restoring = saving.Restoring(table, stored.head if stored.has_head else Head())
+    restoring = saving.Restoring(
+        table, stored.head if stored.has_head else Head(), stored.draw_state
+    )
 
     def stay_within_memory() -> None:
         budget = contents.budget
@@ -91,6 +100,7 @@ def load(
         if stored.is_unserved:  # the batches that were drawn ahead are the next ones again
             table.lapse_leases(math.inf)
     contents.writers = stored.writers
+    contents.unstored = stored.unstored
 
 
 def leased_blocks(stored: TableReader) -> list[StoredBlock]:
@@ -110,4 +120,12 @@ def _next_key(key_by_clock: int, stored: Head) -> int:
 def _for_table(each: StoredBlock) -> Stored:
     listed = each.keys if each.has_gaps else None
     first_key = each.keys.item(0)
-    return Stored(each.block, each.priorities, first_key, each.first_number, each.born_s, listed)
+    return Stored(
+        each.block,
+        each.priorities,
+        first_key,
+        each.first_number,
+        each.born_s,
+        listed,
+        each.item_born_s,
+    )

@@ -1,5 +1,6 @@
 """Writes what a reader yields as a new table's folder, with little of it in memory at a time."""
 
+from apex_replay_core import limits
 from apex_replay_proto.v1.storage_pb2 import Head, LeasedItems, Priorities, Record, Writers
 from apex_replay_server.storage import copying, loading, records
 from apex_replay_server.storage.contents import StoredParams
@@ -30,6 +31,8 @@ class NewTableFolder:
         )
         if each.has_gaps:
             items.keys = each.keys.tobytes()
+        if each.item_born_s is not None:
+            items.item_born_s = each.item_born_s.tobytes()
         self._write(Entry(Record(items=items), [each.block]))
 
     def finish(self, params: StoredParams | None) -> None:
@@ -42,6 +45,11 @@ class NewTableFolder:
             for each in loading.leased_blocks(stored):
                 self._write(_leased_entry(each))
             self._write(Entry(Record(leases=stored.leases)))
+        draw_state = stored.draw_state or b""
+        for start in range(0, len(draw_state), limits.CHUNK_BYTES):
+            self._write(Entry(Record(draw_state=draw_state[start : start + limits.CHUNK_BYTES])))
+        for entry in stored.unstored:
+            self._write(entry)
         for entry in copying.params_entries(params) if params else ():
             self._write(entry)
         self._head.CopyFrom(stored.head)

@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -29,19 +29,19 @@ class Placement:
         # By its old shard and name: an episode's new shard and name, and its steps yet to come.
         self._episodes: dict[tuple[int, int], tuple[int, int, int]] = {}
 
-    def of_items(self, count: int) -> Iterator[tuple[int, Ints]]:
-        """Each shard that gets some of the next `count` items, and which."""
+    def of_items(self, count: int) -> Ints:
+        """The new shard of each of the next `count` items."""
+        shards = np.empty(count, np.int64)
         done = 0
         while done < count:
             shard = int((self._equal - self._sizes).argmax())
             own = min(count - done, self._piece, int(self._equal[shard] - self._sizes[shard]))
             self._sizes[shard] += own
-            yield shard, np.arange(done, done + own)
+            shards[done : done + own] = shard
             done += own
+        return shards
 
-    def of_steps(
-        self, source: int, steps: Ints, lengths: Mapping[int, int]
-    ) -> Iterator[tuple[int, Ints]]:
+    def of_steps(self, source: int, steps: Ints, lengths: Mapping[int, int]) -> Ints:
         """As `of_items`, for runs of one step each, to which it gives their new names.
 
         Episodes get new ones since two old shards may have parts of one, which were not linked.
@@ -63,7 +63,7 @@ class Placement:
                 shards[start : start + own] = shard
                 steps[start : start + own, NAME] = name
                 start += own
-        return ((shard, np.flatnonzero(shards == shard)) for shard in np.unique(shards).tolist())
+        return shards
 
     def _begin(self, length: int) -> tuple[int, int, int]:
         shard = int(np.where(self._sizes < self._most, self._planned, np.inf).argmin())

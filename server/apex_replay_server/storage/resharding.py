@@ -9,7 +9,7 @@ import heapq
 import itertools
 import shutil
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -23,11 +23,12 @@ from apex_replay_core.errors import InvalidInput
 from apex_replay_core.file_system import NEW_PREFIX
 from apex_replay_proto.v1.storage_pb2 import Head, LeaseRecord
 from apex_replay_server.storage import directory, locking, modes
-from apex_replay_server.storage.contents import StoredParams, Writers
+from apex_replay_server.storage.contents import StoredParams, Writers, latest_of
 from apex_replay_server.storage.directory import TABLE_PREFIX, Damage, Damaged, Manifest
 from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.new_folder import NewTableFolder
 from apex_replay_server.storage.placement import Placement
+from apex_replay_server.storage.records import Entry
 from apex_replay_server.storage.stored_table import (
     StoredBlock,
     StoredTable,
@@ -42,6 +43,7 @@ from apex_replay_server.table.table_options import INDEX_BYTES, ShardPosition
 _SUMMED = ("sampled", "stale_updates", "refusals", "deleted")
 # Episodes fill a shard to this fraction of its bytes, as items differ in size.
 _MOST_FILLED = 0.9
+_PIECE_GAP_S = 2e-6  # a table keeps whole microseconds
 
 
 def reshard(
@@ -73,8 +75,10 @@ def reshard(
             ]
             resharded = Resharded(table, stored, count, now_s)
             empty = [shard.child(TABLE_PREFIX + table) for shard in new]
-            resharded.write(dict(enumerate(empty)), latest_params(stored))
-            census.items[table] = resharded.size
+            resharded.write(dict(enumerate(empty)), latest_of(each.params() for each in stored))
+            census.items[table] = resharded.size + sum(
+                entry.items for entry in resharded.parts[0].unstored
+            )
             census.notes += resharded.notes()
             del stored, resharded
         service = directory.new_service()
@@ -120,7 +124,8 @@ class _OldPart:
         yield from self._returned
         done = 0
         for each in self._stored.live_blocks():
-            yield each._replace(priorities=self._priorities[done : done + len(each.keys)])
+            latest = self._priorities[done : done + len(each.keys)]
+            yield from each._replace(priorities=latest).by_time()
             done += len(each.keys)
 
 
@@ -140,6 +145,7 @@ class Resharded:
             NewPart(self, index, _first_head(sources, ShardPosition(index, count), serial))
             for index in range(count)
         ]
+        self.parts[0].unstored = [entry for old in stored for entry in old.unstored]
         # A writer may send a request again to any new shard, so each must know all the writers.
         # The keys that it then answers with are from before the clock's start, and name no item.
         for old in stored:
@@ -166,17 +172,21 @@ class Resharded:
         """The blocks of these new shards in order of age, each with its shard and its new keys."""
         sources = self._sources
         numbered = (zip(itertools.repeat(i), source.blocks()) for i, source in enumerate(sources))
+        last_s = 0.0
         for index, each in heapq.merge(*numbered, key=lambda pair: pair[1].born_s):
             steps = single_steps(each.block) if each.schema.has_episodes else None
             if steps is None:
                 placed = self._placement.of_items(len(each.keys))
             else:
                 placed = self._placement.of_steps(index, steps, sources[index].episode_steps)
-            for shard, rows in placed:
+            # Only times order the items of several shards, so each piece of a block gets its own.
+            pieces = np.cumsum(np.diff(placed, prepend=placed[0]) != 0)
+            times = max(each.born_s, last_s + _PIECE_GAP_S) + _PIECE_GAP_S * pieces
+            last_s = times.item(-1)
+            for shard in np.unique(placed).tolist():
                 if shard in shards:
-                    own = each.only(rows)
-                    if steps is not None:  # whose episodes have new names
-                        own = own._replace(block=own.block._replace(runs=joined_runs(steps[rows])))
+                    rows = np.flatnonzero(placed == shard)
+                    own = _piece(each, rows, times[rows], steps)
                     yield shard, self.parts[shard].numbered(own)
 
     def notes(self) -> list[str]:
@@ -200,12 +210,14 @@ class NewPart:
 
     has_head = True
     is_unserved = True
+    draw_state = None
 
     def __init__(self, table: Resharded, index: int, head: Head) -> None:
         self.head = head
         self.schema: Schema | None = None
         self.writers = Writers()
         self.leases: LeaseRecord | None = None
+        self.unstored: list[Entry] = []
         self._table = table
         self._index = index
 
@@ -231,9 +243,12 @@ class NewPart:
         return []
 
 
-def latest_params(stored: Iterable[StoredTable]) -> StoredParams | None:
-    published = filter(None, (each.params() for each in stored))
-    return max(published, key=lambda params: params.version, default=None)
+def _piece(each: StoredBlock, rows: Ints, times: Floats, steps: Ints | None) -> StoredBlock:
+    """These rows, with these times. If they are steps, `steps` has their episodes' new names."""
+    own = each.only(rows)
+    if steps is not None:
+        own = own._replace(block=own.block._replace(runs=joined_runs(steps[rows])))
+    return own._replace(born_s=times.item(0), item_born_s=times if times[0] < times[-1] else None)
 
 
 def _room(sources: list[_OldPart], shards: int) -> int:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from apex_replay_core.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.storage import directory, loading, locking, resharding, snapshot_folder
-from apex_replay_server.storage.contents import Contents, StoredParams
+from apex_replay_server.storage.contents import Contents, StoredParams, latest_of, restored
 from apex_replay_server.storage.directory import Damage, Damaged
 from apex_replay_server.storage.folder import Folder, boot_id
 from apex_replay_server.storage.new_folder import NewTableFolder
@@ -104,8 +104,7 @@ class SourceTables:
         reader: loading.TableReader | None = stored.get(shard.index)
         if shard.count != self._shard_count:
             reader = self._resharded(table, stored, shard.count).parts[shard.index]
-        if params := self._params(stored):
-            contents.params.replace(params)
+        contents.params.replace(self._params(stored))
         if reader is None:
             return None
         try:
@@ -147,8 +146,9 @@ class SourceTables:
     def _resharded(self, table: str, stored: dict[int, StoredTable], count: int) -> Resharded:
         return Resharded(table, list(stored.values()), count, self._found_at_s)
 
-    def _params(self, stored: dict[int, StoredTable]) -> StoredParams | None:
-        return resharding.latest_params(stored.values())
+    def _params(self, stored: dict[int, StoredTable]) -> StoredParams:
+        """Every shard gets the latest of any, as a new version that running actors will take."""
+        return restored(latest_of(each.params() for each in stored.values()), self._found_at_s)
 
 
 class ProgressLog:

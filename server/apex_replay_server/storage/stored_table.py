@@ -7,6 +7,7 @@ A record of items does not say what has happened to them since. So the reader fi
 deletions, and for a clear that the head has missed. Then it streams the log, less what is gone.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -53,6 +54,7 @@ class StoredBlock(NamedTuple):
     # numbers of the live items have no gaps, and end at the count of inserts.
     first_number: int = 0
     logged: LoggedRecord | None = None  # with a record's first live block, if it was asked for
+    item_born_s: Floats | None = None  # if its items came in several inserts
 
     @property
     def has_gaps(self) -> bool:
@@ -70,7 +72,21 @@ class StoredBlock(NamedTuple):
             selected = block._replace(items=len(rows))
         if block.runs:
             selected = selected._replace(runs=joined_runs(single_steps(block)[rows]))
-        return self._replace(block=selected, keys=self.keys[rows], priorities=self.priorities[rows])
+        return self._replace(
+            block=selected,
+            keys=self.keys[rows],
+            priorities=self.priorities[rows],
+            item_born_s=None if self.item_born_s is None else self.item_born_s[rows],
+        )
+
+    def by_time(self) -> Iterator["StoredBlock"]:
+        """A part for each insert that the block has items of."""
+        if self.item_born_s is None:
+            yield self
+            return
+        edges = np.flatnonzero(np.diff(self.item_born_s)) + 1
+        for rows in np.split(np.arange(len(self.keys)), edges):
+            yield self.only(rows)._replace(born_s=self.item_born_s.item(rows[0]), item_born_s=None)
 
 
 class StoredTable:
@@ -107,6 +123,21 @@ class StoredTable:
         self._quiet_files = TableFiles(folder, shard_index, quiet)
         self._deleted_keys = self._look_ahead(is_thorough=salvage or not self.has_head)
 
+    @property
+    def draw_state(self) -> bytes | None:
+        """See table/draw_state.py. It is out of date once the table has been served."""
+        entries = self._unserved_state
+        return b"".join(entry.record.draw_state for entry in entries) or None
+
+    @property
+    def unstored(self) -> list[Entry]:
+        """The items that a Local's actors held at a snapshot, which are still to be inserted."""
+        return [entry for entry in self._unserved_state if entry.kind == "unstored"]
+
+    @functools.cached_property
+    def _unserved_state(self) -> list[Entry]:
+        return list(self._state()) if self.is_unserved else []
+
     def live_blocks(
         self, locates: bool = False, whole_bytes: int | None = None
     ) -> Iterator[StoredBlock]:
@@ -142,7 +173,7 @@ class StoredTable:
         Some of the keys are no longer live. It also reads the rest of the state file.
         """
         has_logged_leases = self.leases is not None  # which are newer than the state's
-        for entry in self._state():
+        for entry in self._unserved_state if self.is_unserved else self._state():
             record = entry.record
             match entry.kind:
                 case "priorities":
@@ -274,12 +305,22 @@ def _blocks_of(
 ) -> Iterator[StoredBlock]:
     schema = records.schema_of(record)
     priorities = records.priorities_of(record.priorities, len(item_keys))
-    done = 0
     times = records.block_times(record, len(entry.blocks))
+    item_times = None
+    if isinstance(record, Items) and (listed := record.item_born_s):
+        item_times = from_bytes("item_born_s", listed, np.float64)
+    done = 0
     for block, born_s in zip(entry.blocks, times, strict=True):
         rows = slice(done, done + block.items)
+        own_times = None if item_times is None else item_times[rows]
         yield StoredBlock(
-            schema, block, item_keys[rows], priorities[rows], born_s, first_number + done
+            schema,
+            block,
+            item_keys[rows],
+            priorities[rows],
+            born_s,
+            first_number + done,
+            item_born_s=own_times,
         )
         done += block.items
 
