@@ -5,8 +5,6 @@ import queue
 import threading
 from collections.abc import Callable, Collection, Generator, Mapping
 
-import numpy as np
-
 from apex_replay import _exits
 from apex_replay._backend import ALL_SHARDS, Backend, BatchSource, Decode, Feed, Removal, Result
 from apex_replay._deadlines import WAKE_S, Deadline, Obstacle, deadline_in
@@ -65,10 +63,7 @@ class LocalBackend(Backend):
         """Nothing is drawn ahead, since a draw takes less time than to hand it over would."""
         deadlock_check = self.deadlock_check("samples")
         deadlock_check.note_use()
-        reader = self.new_reader()
-        if self.mix:
-            reader.rng = np.random.default_rng(self.shard.new_seed(self.table))
-        return LocalBatchSource(self, reader, deadlock_check)
+        return LocalBatchSource(self, self.new_reader(), deadlock_check)
 
     def wait_for_change(
         self,

@@ -53,6 +53,8 @@ class LocalBatchSource:
         self._needs_rounds = reader.is_queue or reader.is_mix
         self._queue_turn = threading.RLock()  # a signal handler may close it during a request
         self._has_asked_queue = False
+        self._queue_drawer: int | None = None  # the thread whose batch is leased, but not counted
+        self._generator: np.random.Generator | None = None  # only a mix needs one
         # Kept from the last batch, to save time. Each is replaced whole, so they need no lock.
         self._checked_spec: Spec | None = None
         self._allocator: tuple[Schema | None, int, Callable[[], list[Array]]] = (None, 0, list)
@@ -137,6 +139,7 @@ class LocalBatchSource:
         with self._queue_turn:
             self._has_asked_queue = True
             try:
+                self._queue_drawer = threading.get_ident()
                 self._guard.check_open()  # or `finish` may have run already
                 drawn = self._run_round(spec, is_waiting=True)
                 if drawn is None or self._guard.is_closing:
@@ -146,6 +149,7 @@ class LocalBatchSource:
                 progress.kept = progress.used
                 return drawn
             finally:
+                self._queue_drawer = None
                 # A signal handler's close() may have come before the request.
                 if self._guard.is_closing:
                     self._give_back()
@@ -155,6 +159,9 @@ class LocalBatchSource:
         reader = self.reader
         shards = reader.live()
         batches = reader.batches(shards, spec, 1, is_fresh=True) if is_waiting else 0
+        if batches and reader.is_mix and self._generator is None:
+            # From the table, and only now, so that a snapshot or a loaded state decides it.
+            self.resume(np.random.default_rng(self._shard.new_seed(self._table)))
         round_ = Round(reader, shards, spec, batches, is_waiting)
         answers = [self._shard.sample(request) for request in round_.requests()]
         heads = [head for head, _ in answers]
@@ -170,6 +177,14 @@ class LocalBatchSource:
         if self.reader.waits_for_writers(spec):
             return self._deadlock_check.explain(obstacle)
         return obstacle
+
+    def generator(self) -> np.random.Generator | None:
+        return self._generator
+
+    def resume(self, generator: np.random.Generator | None) -> None:
+        self._generator = generator
+        if generator is not None:
+            self.reader.rng = generator
 
     # Updating
 
@@ -189,12 +204,17 @@ class LocalBatchSource:
         pass
 
     def store_held(self, deadline: Deadline, urgency: Urgency) -> None:
-        pass
+        """Keeps a lease out of a snapshot, unless a signal handler takes that during a draw."""
+        if urgency is Urgency.BACKUP and self._queue_drawer != threading.get_ident():
+            self._end_lease(deadline)
 
     def discard_held(self, deadline: Deadline) -> None:
         pass
 
     def finish(self, deadline: Deadline) -> None:
+        self._end_lease(deadline)
+
+    def _end_lease(self, deadline: Deadline) -> None:
         if not self._has_asked_queue:
             return
         if not self._queue_turn.acquire(timeout=deadline.remaining_s(threading.TIMEOUT_MAX)):
