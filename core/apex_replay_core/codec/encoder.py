@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from apex_replay_core import limits
-from apex_replay_core.arrays import Array, Bytes, Ints, byte_rows, interleave, typed_rows
+from apex_replay_core.arrays import Array, Bytes, Ints, byte_rows, interleave
 from apex_replay_core.codec import kernels
 from apex_replay_core.codec.blocks import Block, Split, layout_of
 from apex_replay_core.codec.pool import Pool, image_stride
@@ -30,23 +29,28 @@ FEWEST_ITEMS_IN_FINAL_BLOCK = 64
 _VALUE_BYTES = 4 << 20
 
 
-@dataclass(frozen=True, eq=False)
 class Source:
     """Arrays that several items share, in order of time: array i is at table[rows[i], at:].
 
-    One that is longer than a row goes on in the rows that follow.
+    One that is longer than a row goes on in the rows that follow. It never changes.
     """
 
-    table: Bytes
-    at: int
-    rows: Ints
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    is_in_episodes: bool = False  # so that if any arrays are equal, some neighbours are
-
-    @property
-    def array_bytes(self) -> int:
-        return self.dtype.itemsize * math.prod(self.shape)
+    def __init__(
+        self,
+        table: Bytes,
+        at: int,
+        rows: Ints,
+        dtype: np.dtype[Any],
+        shape: tuple[int, ...],
+        is_in_episodes: bool = False,
+    ) -> None:
+        self.table = table
+        self.at = at
+        self.rows = rows
+        self.dtype = dtype
+        self.shape = shape
+        self.is_in_episodes = is_in_episodes  # so that if any arrays are equal, some neighbours are
+        self.array_bytes = dtype.itemsize * math.prod(shape)
 
 
 class Pick(NamedTuple):
@@ -57,16 +61,17 @@ class Pick(NamedTuple):
 
     def arrays(self) -> Array:
         source = self.source
-        columns = source.table[:, source.at : source.at + source.array_bytes]
-        rows = source.rows[self.which.reshape(-1)]
-        if columns.shape[1] < source.array_bytes:
-            columns = sliding_window_view(source.table.reshape(-1), source.array_bytes)
-            rows = rows * source.table.shape[1] + source.at
-        # take() is the faster, but would first copy all of a strided table.
-        picked = columns.take(rows, axis=0) if columns.flags.c_contiguous else columns[rows]
-        return typed_rows(picked, source.dtype, source.shape).reshape(
-            self.which.shape + source.shape
-        )
+        table = source.table
+        size = source.array_bytes
+        rows = source.rows.take(self.which.reshape(-1))
+        if size == table.shape[1]:
+            picked = table.take(rows, axis=0)
+        elif size < table.shape[1]:
+            picked = table[rows, source.at : source.at + size]
+        else:
+            windows = sliding_window_view(table.reshape(-1), size)
+            picked = windows[rows * table.shape[1] + source.at]
+        return picked.view(source.dtype).reshape(self.which.shape + source.shape)
 
 
 Column = Array | Pick
@@ -91,6 +96,10 @@ class Encoder:
         self.schema = schema
         self._finders: dict[tuple[int, tuple[int, ...]], StackFinder] = {}
         self._groups = fields_to_pool(schema)
+        self._most_frames = limits.FRAMES_PER_ITEM - layout_of(schema, ()).values  # of an item
+        # So few items always fit one block, and say little of how well a full one compresses.
+        few_items = min(FEWEST_ITEMS_IN_FINAL_BLOCK, _BLOCK_BYTES // schema.item_bytes)
+        self._few_items = 0 if schema.variable else few_items
         self._compression = 1.0  # of the last block: its size before, over its size after
 
     def blocks(
@@ -101,6 +110,9 @@ class Encoder:
         Sent in turn to this many `shards`, they give each the same number of items, to within one,
         unless they have to be cut for their values. The column of a variable field is its cells.
         """
+        if items <= min(self._few_items, max_items) and shards <= 1:
+            yield self._block(list(columns), items)
+            return
         sources = {column.source for column in columns if isinstance(column, Pick)}
         size = sum(len(source.rows) * source.array_bytes for source in sources)
         size += sum(column.nbytes for column in columns if not isinstance(column, Pick))
@@ -142,10 +154,10 @@ class Encoder:
         for field, column in enumerate(columns):
             if isinstance(column, Pick) and column.source.array_bytes >= _MIN_SHARED_BYTES:
                 pooled.setdefault(column.source, {})[field] = column.which.reshape(items, -1)
-        arrays = sum(index.shape[1] for picks in pooled.values() for index in picks.values())
-        max_parts = (limits.FRAMES_PER_ITEM - layout_of(self.schema, ()).values) // max(arrays, 1)
+        arrays = [index.shape[1] for picks in pooled.values() for index in picks.values()]
+        max_parts = self._most_frames // max(sum(arrays), 1)
         # The store merges blocks of a few steps with their neighbours, and compresses them anew.
-        has_sequences = any(i.shape[1] > 1 for picks in pooled.values() for i in picks.values())
+        has_sequences = sum(arrays) > len(arrays)
         pool = Pool(is_final=has_sequences or items >= FEWEST_ITEMS_IN_FINAL_BLOCK)
         references: dict[Split, Array] = {}
         for source, picks in pooled.items() if max_parts else ():
@@ -159,7 +171,11 @@ class Encoder:
                 columns[field] = own
         pieces = [np.ascontiguousarray(arrays_of(columns[field])) for field in layout.offsets]
         pieces += [references[split] for split in splits]
-        return Block(items, interleave(pieces, items).tobytes(), pool.tobytes(), splits)
+        if items == 1:
+            records = b"".join([piece.tobytes() for piece in pieces])
+        else:
+            records = interleave(pieces, items).tobytes()
+        return Block(items, records, pool.tobytes(), splits)
 
     def _pool(
         self, pool: Pool, source: Source, picks: dict[int, Ints], max_parts: int

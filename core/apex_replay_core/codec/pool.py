@@ -3,6 +3,7 @@
 A chain is a key frame (raw, LZ4 or packed), then frames that hold only the words that changed.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -16,7 +17,7 @@ from apex_replay_core.codec.stacks import first_equal
 
 # An item is sent with its chains from their start, so these bound its size on the wire.
 _CHAIN_FRAMES = 24
-_CHAIN_KEY_SIZES = 4
+_CHAIN_KEY_SIZES = 4.3
 MIN_COMPRESSED_BYTES = 128
 # An encoding must save a tenth to be worth its time.
 _WORTHWHILE = 0.9
@@ -25,6 +26,7 @@ _SMALL_BYTES = 1024
 _SAMPLE_FRAMES = 128
 
 
+@functools.lru_cache(maxsize=64)
 def image_stride(frame_shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> int:
     """The bytes from a pixel to the one below it, or 0 if the frame is no 8-bit image."""
     size = math.prod(frame_shape)
@@ -53,15 +55,17 @@ class Pool:
             return self._add_raw(data, offsets, size)
         first = first_equal(data, offsets, size)
         is_new = first == np.arange(len(first))
-        if is_new.all():
+        if np.count_nonzero(is_new) == len(first):
             return self.add_distinct(data, offsets, size, stride)
         references = self.add_distinct(data, offsets[is_new], size, stride)
-        found: Ints = references.take((np.cumsum(is_new) - 1).take(first))
+        found: Ints = references.take((is_new.cumsum() - 1).take(first))
         return found
 
     def add_distinct(self, data: Bytes, offsets: Ints, size: int, stride: int) -> Ints:
         """As `add`, for frames that are known to differ. Neighbours should be alike."""
-        if _compresses(data, offsets, size, stride):
+        # To try a few frames of an image would take as long as to encode all of a small block's.
+        is_short_image = stride and size >= _SMALL_BYTES and len(offsets) <= _CHAIN_FRAMES
+        if is_short_image or _compresses(data, offsets, size, stride):
             return self._add_chains(data, offsets, size, stride)
         return self._add_raw(data, offsets, size)
 
@@ -92,7 +96,7 @@ class Pool:
         while index < len(offsets):
             key = _key_frame(data[offsets[index] :][:size], stride, self._is_final, is_flat)
             is_flat = len(key) < size // 3
-            most_bytes = _CHAIN_KEY_SIZES * len(key)
+            most_bytes = int(_CHAIN_KEY_SIZES * len(key))
             chain = slice(index, index + _CHAIN_FRAMES)
             deltas, count = kernels.active.encode_deltas(
                 data, offsets[chain], size, len(key), most_bytes, ends[index + 1 :]
@@ -102,7 +106,7 @@ class Pool:
             self._append(key + deltas)
             index += 1 + count
         # A frame starts where the one before it ends.
-        return np.append(starts[:1], (starts + ends)[:-1])
+        return np.concatenate([starts[:1], (starts + ends)[:-1]])
 
 
 def _key_frame(frame: Bytes, stride: int, is_final: bool, is_flat: bool = False) -> bytes:
@@ -113,7 +117,7 @@ def _key_frame(frame: Bytes, stride: int, is_final: bool, is_flat: bool = False)
         body = lz4.block.compress(frame, store_size=False)
     if is_thorough and len(body) <= len(frame) // 2:
         # A frame is decoded hundreds of times, and longer matches decode in two thirds of the time.
-        body = lz4.block.compress(frame, "high_compression", compression=3, store_size=False)
+        body = lz4.block.compress(frame, "high_compression", compression=2, store_size=False)
     if stride and len(body) > len(frame) // 2:
         # LZ4 finds repeats, which a camera's noise destroys; neighbouring pixels are still alike.
         packed = kernels.active.pack(frame, stride)

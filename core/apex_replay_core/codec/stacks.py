@@ -21,6 +21,9 @@ _ROWS_LOOKED_AT = 8
 _INTERLEAVED_ROWS_LOOKED_AT = 256
 _MIN_SHARE_MOVED = 0.1
 _MAX_BLOCKS_BETWEEN_LOOKS = 64
+# A look takes far longer than a small block does. After the first looks, a block with fewer rows
+# than this counts only in proportion.
+_ROWS_OF_BLOCK = 64
 
 
 class Cut(NamedTuple):
@@ -68,7 +71,8 @@ class StackFinder:
         self._candidates = sorted(
             _cuts(shape, itemsize, min(max_parts, _MAX_PARTS)), key=lambda cut: cut.parts
         )
-        self._blocks = self._next_look = self._most_rows_seen = 0
+        self._blocks = self._next_look = 0.0
+        self._most_rows_seen = 0
         self._share_to_beat = _MIN_SHARE_MOVED
 
     def suggest(self, outer: int, parts: int) -> None:
@@ -88,7 +92,8 @@ class StackFinder:
         if is_due and len(offsets) > 1:
             self._next_look += min(self._blocks // 2 + 1, _MAX_BLOCKS_BETWEEN_LOOKS)
             self._look(data, offsets)
-        self._blocks += 1
+        is_early = self._blocks < _MAX_BLOCKS_BETWEEN_LOOKS
+        self._blocks += 1 if is_early else min(len(offsets) / _ROWS_OF_BLOCK, 1)
         return self.current
 
     def _look(self, data: Bytes, offsets: Ints) -> None:
