@@ -35,7 +35,7 @@ def test_export_snapshot_and_scan_have_the_steps_of_open_actors(address, client,
         client.snapshot(tmp_path / "copy")
         add_counting(second, 1, start=103)
         assert sorted(scanned(client)) == [*range(7), *range(100, 104)]
-    with Local(data_dir=tmp_path / "copy") as copy:
+    with Local(restore=tmp_path / "copy") as copy:
         assert sorted(contents(copy).data["obs"]) == [*range(7), *range(100, 103)]
 
 
@@ -136,7 +136,7 @@ def test_other_tables_and_services_are_left_alone_except_by_a_snapshot(serve, tm
         client.clear()
         client.snapshot(tmp_path / "copy")
         assert ar.Client(elsewhere, table="a").info().size == 0
-    with Local(tables={"a": {}, "b": {}}, data_dir=tmp_path / "copy") as copy:
+    with Local(tables={"a": {}, "b": {}}, restore=tmp_path / "copy") as copy:
         assert len(contents(copy, table="b").keys) == 3
     assert len(contents(elsewhere, table="a").keys) == 1
 

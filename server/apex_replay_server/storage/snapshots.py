@@ -94,6 +94,7 @@ class _Copy:
         self._params = () if earlier.has_params else copying.params_entries(params)
         self._state = itertools.chain(
             copying.state_entries(contents),
+            contents.unstored.copy(),
             unstored,
             _draw_state_entries(draw_state.capture(table)),
             itertools.starmap(records.priorities_entry, saving.priorities_now(table, kept_keys)),

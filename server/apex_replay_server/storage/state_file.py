@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_core.arrays import Floats, Ints
-from apex_replay_proto.v1.storage_pb2 import Head, Priorities, Record
+from apex_replay_core.arrays import Ints
+from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.storage import copying, directory, records
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.disk_work import DiskWork, on_disk
@@ -125,12 +125,12 @@ class StateFile:
         stop = self._table.next_key
         while key < stop and len((found := self._table.priorities_from(key, _CHUNK_ITEMS)).keys):
             key = found.keys.item(-1) + 1
-            yield _priorities_entry(found.keys, found.priorities)
+            yield records.priorities_entry(found.keys, found.priorities)
 
     def _priorities_of(self, changed: list[Ints]) -> Iterator[Entry]:
         for keys in _in_chunks(changed):
             found = self._table.priorities_of(keys)
-            yield _priorities_entry(found.keys, found.priorities)
+            yield records.priorities_entry(found.keys, found.priorities)
 
 
 def _in_chunks(arrays: list[Ints]) -> Iterator[Ints]:
@@ -147,8 +147,3 @@ def _in_chunks(arrays: list[Ints]) -> Iterator[Ints]:
                 count = 0
     if group:
         yield np.concatenate(group)
-
-
-def _priorities_entry(keys: Ints, priorities: Floats) -> Entry:
-    changed = Priorities(keys=keys.tobytes(), priorities=priorities.tobytes())
-    return Entry(Record(priorities=changed))

@@ -66,11 +66,12 @@ def test_no_call_reaches_another_directory_s_service_and_steps_wait_for_their_ow
 def test_a_client_follows_its_job_to_a_snapshot_and_a_reshard_but_not_to_no_directory(tmp_path):
     port = free_port()
     with ar.Client(f"127.0.0.1:{port}") as client:
-        for step, data_dir in enumerate([None, None, "copy", "copy", "resharded"]):
+        for step, data_dir in enumerate([None, None, "data", "data", "resharded"]):
             if data_dir == "resharded":
-                done = run_command("reshard", tmp_path / "copy", tmp_path / data_dir, "--shards", 1)
+                done = run_command("reshard", tmp_path / "data", tmp_path / data_dir, "--shards", 1)
                 assert done.returncode == 0, done.stderr
-            with Server(port=port, data_dir=data_dir and tmp_path / data_dir):
+            restore = tmp_path / "copy" if step == 2 else None
+            with Server(port=port, data_dir=data_dir and tmp_path / data_dir, restore=restore):
                 client.insert({"x": [step]})
                 assert client.info().size == max(step, 1)
                 if step == 1:

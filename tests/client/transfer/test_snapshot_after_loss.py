@@ -78,7 +78,8 @@ def test_a_shard_that_restarts_before_its_turn_ends_the_snapshot(serve, tmp_path
         client.insert(ITEMS)
         with pytest.raises(ar.Unavailable):
             client.snapshot(tmp_path, progress=kill_once)
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.glob("snapshot-*"))
+    assert not list(tmp_path.glob("*.json"))
 
 
 @pytest.mark.slow

@@ -113,8 +113,8 @@ def test_options_that_a_start_leaves_out_keep_their_values(tmp_path):
         fill(client := ar.Client(replay), range(10))
         client.snapshot(tmp_path / "snapshot")
     reshard(tmp_path / "snapshot", tmp_path / "resharded", 1)
-    for name in ("data", "snapshot", "resharded"):
-        with Local(data_dir=tmp_path / name, capacity=800) as replay:
+    for option, name in ("data_dir", "data"), ("restore", "snapshot"), ("data_dir", "resharded"):
+        with Local(**{option: tmp_path / name}, capacity=800) as replay:
             options = ar.Client(replay).info().options
             assert {option: options[option] for option in chosen} == chosen
             assert options["hard_capacity"] == 1000  # it was never set, so it follows the capacity

@@ -311,18 +311,18 @@ def test_a_snapshot_of_a_service_with_no_data_directory_serves_the_same(serve, t
         learner.flush()
         copied = run_command("snapshot", address, tmp_path / "copy")
         assert copied.returncode == 0, copied.stderr
-        assert "serve --shards 2 --data-dir" in copied.stdout
+        assert "serve --shards 2 --restore" in copied.stdout
         assert "is not empty" in run_command("snapshot", address, tmp_path / "copy").stderr
         verified = run_command("verify", tmp_path / "copy")
         assert (verified.returncode, "'replay': 700 items" in verified.stdout) == (0, True)
-        with served(tmp_path / "copy", **options) as (server, restored):
+        with served(tmp_path / "data", restore=tmp_path / "copy", **options) as (server, restored):
             assert_same(tuple(contents(server.address)), tuple(contents(address)))
             assert counters(restored.info()) == counters(client.info())
             assert restored.fetch_params().data[0].tolist() == [0, 1, 2]
             assert not set(restored.insert(items(0, 9, 9000))) & set(
                 client.insert(items(0, 9, 9000))
             )
-            assert "in use" in run_command("verify", tmp_path / "copy").stderr
+            assert "in use" in run_command("verify", tmp_path / "data").stderr
     assert "restored 350 items" in caplog.text
 
 

@@ -93,8 +93,8 @@ def test_a_file_system_that_cannot_sync_folders_keeps_items_and_snapshots(make_f
         assert run_command("snapshot", address, tmp_path / "copy").returncode == 0
         process.terminate()
         assert process.wait(60) == 0
-    for name in ("data", "copy"):
-        with Server(port=0, data_dir=tmp_path / name) as server:
+    for options in {"data_dir": tmp_path / "data"}, {"restore": tmp_path / "copy"}:
+        with Server(port=0, **options) as server:
             assert contents(server.address).data["id"].tolist() == [1, 2]
 
 

@@ -93,7 +93,7 @@ def test_tables_keep_their_items_priorities_order_episodes_params_and_counters(
     with ar.Client(address, table="steps") as client:
         old_keys = old_keys[shard_of(old_keys) < new]
         assert client.update(old_keys, np.ones(len(old_keys))) == 0
-    copy = serve(shards=old, data_dir=tmp_path / "copy", tables=TABLES).address
+    copy = serve(shards=old, restore=tmp_path / "copy", tables=TABLES).address
     assert windows_in(address) == windows_in(copy)
 
 

@@ -117,7 +117,7 @@ def test_a_step_actors_episodes_are_restored_from_a_snapshot_of_three_shards(ser
             step.add_to(actor)
     assert ar.Client(server.address).trim()
     assert run_command("snapshot", server.address, tmp_path).returncode == 0
-    copy = serve(shards=3, capacity=150, data_dir=tmp_path).address
+    copy = serve(shards=3, capacity=150, restore=tmp_path).address
     assert_same(tuple(contents(copy)), tuple(contents(server.address)))
     assert_windows(copy, episodes, WINDOWS, 200)
 
@@ -134,7 +134,7 @@ def test_a_snapshot_keeps_cut_and_open_episodes_and_these_go_on(tmp_path):
             result = CliRunner().invoke(snapshot.command, [server.address, str(tmp_path)])
             assert result.exit_code == 0, result.output
         assert "30 items" in verified(tmp_path)
-        with Server(data_dir=tmp_path, **options | {"capacity": 100}) as server:
+        with Server(restore=tmp_path, **options | {"capacity": 100}) as server:
             assert_same(tuple(contents(server.address)), tuple(before))
             assert_windows(server.address, episodes, WINDOWS)
             insert_steps(client, episodes[1][20:], 1)

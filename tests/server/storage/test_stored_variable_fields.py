@@ -50,10 +50,10 @@ def test_a_restart_a_snapshot_and_an_export_keep_them(serve, tmp_path):
         assert client.snapshot(tmp_path / "copy") > 0
         assert client.export_to(tmp_path / "all.npz") == 22
     first.close()
-    for folder in (tmp_path / "data", tmp_path / "copy"):
+    for option, folder in ("data_dir", tmp_path / "data"), ("restore", tmp_path / "copy"):
         found = verify(folder)
         assert (found.items, found.damage) == ({"replay": 22}, [])
-        with ar.Client(address := serve(data_dir=folder).address) as client:
+        with ar.Client(address := serve(**{option: folder}).address) as client:
             assert_filled(client, address)
             assert_same(contents(address).keys, keys)
             assert (client.info().deleted, client.info().inserted) == (8, 30)
