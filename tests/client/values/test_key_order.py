@@ -113,7 +113,10 @@ def test_it_outlasts_a_restart_a_snapshot_and_an_export(serve, tmp_path, options
         assert run_command("export", server.address, tmp_path / "items.npz").returncode == 0
     imported = serve(**options).address
     assert run_command("import", imported, tmp_path / "items.npz").returncode == 0
-    reopened = [serve(data_dir=tmp_path / name, **options).address for name in ("data", "copy")]
+    reopened = [
+        serve(data_dir=tmp_path / "data", **options).address,
+        serve(restore=tmp_path / "copy", **options).address,
+    ]
     for address in (imported, *reopened):
         with ar.Client(address) as client:
             client.insert(backwards(items()))
