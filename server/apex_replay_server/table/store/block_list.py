@@ -4,7 +4,7 @@ Each block has a row, with the columns of kernels/twin.py. A block's number is t
 the list began. The index keeps those numbers modulo 2**32.
 """
 
-from collections import Counter
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,7 +16,9 @@ from apex_replay_core.codec.values import Segment
 from apex_replay_server.table import kernels
 from apex_replay_server.table.kernels.twin import (
     BLOCK_COLUMNS,
+    BORN_US,
     FIRST,
+    LAYOUT,
     PLACE_COLUMNS,
     POOL,
     POOL_BYTES,
@@ -40,6 +42,29 @@ class ListedBlock(NamedTuple):
     first_number: int  # of its first item
     born_us: int
     place: tuple[int, int] | None = None  # its segment and offset, if it has been written
+
+
+class FrozenBlocks:
+    """Some blocks as they were at one moment, oldest first. Any one thread may use it."""
+
+    def __init__(self, rows: Ints, segments: Sequence[Segment], layouts: Sequence[Layout]) -> None:
+        self.layouts = layouts
+        self.firsts = rows[:, FIRST]
+        self.born_us = rows[:, BORN_US]
+        self.counts = _counts(rows)
+        self.sizes = _sizes(rows)
+        self._rows = rows
+        self._last_rows = dict(zip(rows[:, SEGMENT].tolist(), itertools.count()))
+        self._segments = {number: memoryview(segments[number]) for number in self._last_rows}
+
+    def take(self, start: int, stop: int) -> list[Block]:
+        """Take them in order. A segment is let go after its last block, so that it can be freed."""
+        rows = self._rows[start:stop].tolist()
+        found = [_block_of(row, self._segments[row[SEGMENT]], self.layouts) for row in rows]
+        for number in {row[SEGMENT] for row in rows}:
+            if self._last_rows[number] < stop:
+                del self._segments[number]
+        return found
 
 
 class BlockList:
@@ -92,8 +117,7 @@ class BlockList:
 
     def mean_item_bytes(self, in_blocks: Array) -> Array:
         rows = self._rows[in_blocks - np.uint32(self._number_of_row_0 % _BLOCK_NUMBERS)]
-        items = (rows[:, POOL] - rows[:, RECORD]) // rows[:, RECORD_BYTES]
-        means: Array = _sizes(rows) / items
+        means: Array = _sizes(rows) / _counts(rows)
         return means
 
     def newest_before(self, stop: int) -> Iterator[ListedBlock]:
@@ -102,14 +126,12 @@ class BlockList:
             if self._rows.item(row, SEGMENT) != _VACANT:
                 yield self._at(row)
 
-    def frozen(self, numbers: range) -> Iterator[ListedBlock]:
-        """The blocks with these items as they are now, oldest first. Any thread may iterate."""
+    def frozen(self, numbers: range) -> FrozenBlocks:
+        """The blocks that have these items."""
         rows = self._rows[self._head : self._tail]
         rows = rows[(rows[:, SEGMENT] != _VACANT) & (rows[:, FIRST] < numbers.stop)]
         rows = rows[max(rows[:, FIRST].searchsorted(numbers.start, "right") - 1, 0) :]
-        buffers = self.segments.buffers
-        segments = {number: buffers[number] for number in np.unique(rows[:, SEGMENT]).tolist()}
-        return _read_rows(rows, segments, self.layouts)
+        return FrozenBlocks(rows, self.segments.buffers, self.layouts)
 
     def first_within(self, size_bytes: int, span: range, all_bytes: int) -> int:
         """The item from which the newest blocks fit this size. The last block always fits.
@@ -192,8 +214,10 @@ class BlockList:
         self.drop_before((self._number_of_row_0 + head) % _BLOCK_NUMBERS)
 
     def _at(self, row: int) -> ListedBlock:
-        segment = self.segments.buffers[self._rows.item(row, SEGMENT)]
-        return _listed(self._rows[row], segment, self.layouts)
+        own = self._rows[row].tolist()
+        block = _block_of(own, memoryview(self.segments.buffers[own[SEGMENT]]), self.layouts)
+        place = own[SEGMENT], own[RECORD]
+        return ListedBlock(block, self.layouts[own[LAYOUT]], own[FIRST], own[BORN_US], place)
 
     def _written(self, new: ListedBlock, is_apart: bool = False) -> tuple[int, ...]:
         """Gives the block's bytes a place if they have none, and returns its row."""
@@ -212,26 +236,17 @@ class BlockList:
         self.segments.release([row[SEGMENT] for row in listed], sizes, will_refill)
 
 
-def _read_rows(
-    rows: Ints, segments: dict[int, Segment], layouts: Sequence[Layout]
-) -> Iterator[ListedBlock]:
-    """Lets go of each segment after its last block, so that a dropped one can be freed."""
-    blocks_left = Counter(rows[:, SEGMENT].tolist())
-    for row in rows:
-        number = row.item(SEGMENT)
-        yield _listed(row, segments[number], layouts)
-        blocks_left[number] -= 1
-        if not blocks_left[number]:
-            del segments[number]
+def _block_of(row: list[int], segment: memoryview, layouts: Sequence[Layout]) -> Block:
+    _, records_at, pool_at, pool_bytes, _, record_bytes, layout, _ = row
+    records = segment[records_at:pool_at]
+    pool = segment[pool_at : pool_at + pool_bytes]
+    return Block(len(records) // record_bytes, records, pool, layouts[layout].splits)
 
 
-def _listed(row: Ints, segment: Segment, layouts: Sequence[Layout]) -> ListedBlock:
-    number, records_at, pool_at, pool_bytes, first, record_bytes, layout, born_us = row.tolist()
-    data = memoryview(segment)
-    records = data[records_at:pool_at]
-    pool = data[pool_at:][:pool_bytes]
-    block = Block(len(records) // record_bytes, records, pool, layouts[layout].splits)
-    return ListedBlock(block, layouts[layout], first, born_us, (number, records_at))
+def _counts(rows: Ints) -> Ints:
+    """Of each block's items."""
+    counts: Ints = (rows[:, POOL] - rows[:, RECORD]) // rows[:, RECORD_BYTES]
+    return counts
 
 
 def _sizes(rows: Ints) -> Ints:

@@ -5,7 +5,7 @@ once for a group.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from apex_replay_core.codec import blocks
 from apex_replay_core.codec.blocks import COUNT, Block, Layout
 from apex_replay_server.table.episodes.links import FrozenRuns
 from apex_replay_server.table.index import Index
-from apex_replay_server.table.store.block_list import ListedBlock
+from apex_replay_server.table.store.block_list import FrozenBlocks
 from apex_replay_server.table.store.log_view import BORN_US, FIRST_KEY, LAYOUT, LogView
 
 # A group takes about this much, unless it is one larger block. Its items and blocks count too,
@@ -32,14 +32,6 @@ class LiveBlocks(NamedTuple):
     born_s: Floats  # of each block
     numbers: Ints
     keys: Ints
-
-
-class LivePart(NamedTuple):
-    """The live items of one block, which lie among these numbers."""
-
-    block: Block
-    numbers: range
-    born_us: int
 
 
 class FrozenIndex:
@@ -60,27 +52,45 @@ class FrozenIndex:
             return every
         return every[~self._is_hole[every - self._start]]
 
-    def are_all_live(self, numbers: range) -> bool:
-        if self._is_hole is None:
-            return True
-        return not self._is_hole[numbers.start - self._start : numbers.stop - self._start].any()
+
+def hot_groups(
+    index: FrozenIndex, runs: FrozenRuns | None, wanted: range, listed: FrozenBlocks
+) -> Iterator[LiveBlocks]:
+    """`listed` has all the blocks with items of `wanted`."""
+    ends = (listed.sizes + _ITEM_BYTES * listed.counts + _BLOCK_BYTES).cumsum()
+    stop = 0
+    while stop < len(ends):
+        start = stop
+        room = GROUP_BYTES + (ends.item(start - 1) if start else 0)
+        stop = max(int(ends.searchsorted(room, "right")), start + 1)
+        found = listed.take(start, stop)
+        firsts = listed.firsts[start:stop]
+        born_us = listed.born_us[start:stop]
+        counts = listed.counts[start:stop]
+        end = min(firsts.item(-1) + counts.item(-1), wanted.stop)
+        live = index.live_among(range(max(firsts.item(0), wanted.start), end))
+        if len(live) < counts.sum():
+            own = np.split(live, live.searchsorted(firsts[1:]))
+            kept = [row for row, numbers in enumerate(own) if len(numbers)]
+            layouts = {layout.splits: layout for layout in listed.layouts}
+            found = [
+                blocks.select(layouts[found[row].splits], found[row], own[row] - firsts[row])
+                for row in kept
+            ]
+            born_us = born_us[kept]
+        if found:
+            keys = index.numbering.keys(live)
+            yield LiveBlocks(_with_runs(found, live, runs), born_us / 1e6, live, keys)
 
 
-def hot_parts(
-    index: FrozenIndex, wanted: range, found: Iterable[ListedBlock]
-) -> Iterator[LivePart]:
-    for block, layout, first, born_us, _ in found:
-        numbers = range(max(first, wanted.start), min(first + block.items, wanted.stop))
-        if len(numbers) == block.items and index.are_all_live(numbers):
-            yield LivePart(block, numbers, born_us)
-        elif len(live := index.live_among(numbers)):
-            yield LivePart(blocks.select(layout, block, live - first), numbers, born_us)
-
-
-def cold_parts(
-    index: FrozenIndex, wanted: range, log: LogView, layouts: tuple[Layout, ...]
-) -> Iterator[LivePart]:
-    """It reads the disk. All of `wanted` must be cold."""
+def cold_groups(
+    index: FrozenIndex,
+    runs: FrozenRuns | None,
+    wanted: range,
+    log: LogView,
+    layouts: tuple[Layout, ...],
+) -> Iterator[LiveBlocks]:
+    """A block at a time, which it reads from the disk. All of `wanted` must be cold."""
     start = min(index.live_among(wanted)[:1].tolist(), default=wanted.stop)
     first_keys = log.blocks[:, FIRST_KEY]
     row = max(int(first_keys.searchsorted(index.numbering.key(start), "right")) - 1, 0)
@@ -91,41 +101,22 @@ def cold_parts(
             stop = max(min(later, stop), start)
         if len(live := index.live_among(range(start, stop))):
             layout = layouts[log.blocks.item(row, LAYOUT)]
-            whole = log.whole_block(row, layout, index.numbering.keys(live))
-            block = blocks.select(layout, *whole)
-            yield LivePart(block, range(start, stop), log.blocks.item(row, BORN_US))
+            keys = index.numbering.keys(live)
+            block = blocks.select(layout, *log.whole_block(row, layout, keys))
+            born_s = log.blocks[row : row + 1, BORN_US] / 1e6
+            yield LiveBlocks(_with_runs([block], live, runs), born_s, live, keys)
         start = stop
         row += 1
 
 
-def grouped(
-    index: FrozenIndex, runs: FrozenRuns | None, parts: Iterable[LivePart]
-) -> Iterator[LiveBlocks]:
-    """The parts must be those of one range of numbers, in order."""
-    group: list[LivePart] = []
-    group_bytes = 0
-    for part in parts:
-        size = part.block.size_bytes + _ITEM_BYTES * part.block.items + _BLOCK_BYTES
-        if group and group_bytes + size > GROUP_BYTES:
-            yield _joined(index, runs, group)
-            group = []
-            group_bytes = 0
-        group.append(part)
-        group_bytes += size
-    if group:
-        yield _joined(index, runs, group)
-
-
-def _joined(index: FrozenIndex, runs: FrozenRuns | None, parts: list[LivePart]) -> LiveBlocks:
-    numbers = index.live_among(range(parts[0].numbers.start, parts[-1].numbers.stop))
-    found = [part.block for part in parts]
-    if runs:
-        edges = np.cumsum([0, *(block.items for block in found)])
-        rows = runs.of(numbers, edges[:-1])
-        row_edges = np.append(0, rows[:, COUNT].cumsum()).searchsorted(edges).tolist()
-        found = [
-            Block(block.items, block.records, block.pool, block.splits, runs=rows[a:b].tobytes())
-            for block, (a, b) in zip(found, itertools.pairwise(row_edges), strict=True)
-        ]
-    born_s = np.array([part.born_us for part in parts]) / 1e6
-    return LiveBlocks(found, born_s, numbers, index.numbering.keys(numbers))
+def _with_runs(found: list[Block], numbers: Ints, runs: FrozenRuns | None) -> list[Block]:
+    if runs is None:
+        return found
+    edges = np.cumsum([0, *(block.items for block in found)])
+    rows = runs.of(numbers, edges[:-1])
+    data = rows.tobytes()
+    offsets = np.append(0, rows[:, COUNT].cumsum()).searchsorted(edges) * rows[0].nbytes
+    return [
+        Block(block.items, block.records, block.pool, block.splits, b"", data[start:stop])
+        for block, (start, stop) in zip(found, itertools.pairwise(offsets.tolist()), strict=True)
+    ]

@@ -33,9 +33,8 @@ from apex_replay_server.table.store.item_times import ItemTimes
 from apex_replay_server.table.store.live_blocks import (
     FrozenIndex,
     LiveBlocks,
-    cold_parts,
-    grouped,
-    hot_parts,
+    cold_groups,
+    hot_groups,
 )
 from apex_replay_server.table.store.located import Group, Located, groups_of
 from apex_replay_server.table.store.log_index import LogIndex
@@ -281,13 +280,11 @@ class Store:
         runs = self.episodes.frozen() if self.episodes.count else None
         first_hot = self._cold().stop if self.log else 0
         groups = []
-        for wanted in filter(None, ranges):
-            hot = range(max(wanted.start, first_hot), wanted.stop)
-            parts = hot_parts(live, hot, self._blocks.frozen(hot))
+        for wanted in ranges:
             if self.log and (cold := range(wanted.start, min(wanted.stop, first_hot))):
-                read = cold_parts(live, cold, self.log.view(), self.layouts)
-                parts = itertools.chain(read, parts)
-            groups.append(grouped(live, runs, parts))
+                groups.append(cold_groups(live, runs, cold, self.log.view(), self.layouts))
+            if hot := range(max(wanted.start, first_hot), wanted.stop):
+                groups.append(hot_groups(live, runs, hot, self._blocks.frozen(hot)))
         return itertools.chain(*groups)
 
     # Sizes
