@@ -1,6 +1,8 @@
 """A snapshot's folder: what `force` replaces, keeps and refuses. And the call on the stubs."""
 
+import itertools
 import shutil
+import sys
 import threading
 
 import grpc
@@ -16,7 +18,7 @@ from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
 from apex_replay_proto.v1.storage_pb2 import Record
 from apex_replay_server import Local, reshard, verify
 from apex_replay_server.storage import snapshots
-from support import ROOT, assert_same, contents, run_command
+from support import ROOT, assert_same, contents, eventually, run_command, running
 
 WIDTH = 500
 
@@ -179,6 +181,65 @@ def test_a_reshard_of_a_snapshot_is_as_private_as_the_snapshot(tmp_path):
     assert reshard(tmp_path / "copy", tmp_path / "wider", 2).items == {"replay": 10}
     assert not (tmp_path / "wider/shard-0-of-2").stat().st_mode & 0o077
     assert not any(path.stat().st_mode & 0o002 for path in (tmp_path / "wider").rglob("*"))
+
+
+def test_a_queue_comes_back_from_kept_files_with_what_was_not_drawn(tmp_path):
+    with Local(sampler="fifo") as replay, ar.Client(replay) as client:
+        insert(replay, range(100))
+        take(replay, tmp_path)
+        assert client.sample(30).id.tolist() == list(range(30))
+        insert(replay, range(100, 105))
+        assert take(replay, tmp_path) < 15 * WIDTH
+    with Local(restore=tmp_path) as replay, ar.Client(replay) as client:
+        assert client.info().size == 75
+        assert client.sample(75).id.tolist() == list(range(30, 105))
+
+
+@pytest.mark.slow
+def test_each_snapshot_of_a_busy_service_has_all_that_was_acknowledged_before_it(serve, tmp_path):
+    address, acknowledged, is_over = serve(shards=2).address, [], threading.Event()
+
+    def write():
+        with ar.Client(address) as client:
+            for start in itertools.takewhile(lambda _: not is_over.is_set(), range(0, 10**5, 50)):
+                ids = np.arange(start, start + 50)
+                client.insert({"id": ids, "obs": np.zeros((50, 20))})
+                acknowledged.extend(ids.tolist())
+
+    writer = threading.Thread(target=write)
+    writer.start()
+    try:
+        eventually(lambda: acknowledged)
+        for _ in range(6):
+            before = set(acknowledged)
+            take(address, tmp_path)
+            with Local(restore=tmp_path) as restored:
+                found = contents(restored).data["id"].tolist()
+            assert len(found) == len(set(found))
+            assert before <= set(found)
+    finally:
+        is_over.set()
+        writer.join()
+
+
+@pytest.mark.slow
+def test_a_killed_process_leaves_the_old_snapshot_and_no_lock(tmp_path):
+    script = """if True:
+        import os, sys, numpy as np, apex_replay as ar, apex_replay_server as server
+        client = ar.Client(server.Local(restore=sys.argv[1]))
+        client.insert({"id": np.arange(9000), "obs": np.ones((9000, 500), np.uint8)})
+        client.snapshot(sys.argv[1], force=True, progress=lambda *_: os._exit(9))
+    """
+    with Local() as replay:
+        insert(replay, range(10))
+        take(replay, tmp_path)
+        count = len(files_in(tmp_path))
+        with running([sys.executable, "-c", script, tmp_path]) as process:
+            assert process.wait(60) == 9
+        assert len(files_in(tmp_path)) > count
+        assert_holds(tmp_path, replay)
+        take(replay, tmp_path)
+        assert len(files_in(tmp_path)) == count
 
 
 @pytest.mark.slow
