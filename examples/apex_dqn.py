@@ -6,7 +6,9 @@
 
 Actor processes each step a vector environment, exploring at rates of their own. This process
 learns, and publishes its network to them. Run it again with the same --run-dir, after Ctrl-C or a
-kill, and it goes on from its last checkpoint, with its options and its replay memory as they were.
+kill, and it goes on from its last checkpoint, with its options and its replay memory as they were
+then. On SIGTERM, as from a scheduler, it takes a checkpoint and ends. The actors start new episodes
+when it resumes, since their environments are not saved.
 
 Each line of output is a checkpoint: `updates` so far, the actors' `steps`, and the greedy policy's
 mean `return`. On Acrobot, random play gets -500 and a good policy about -85. Standard error gets
@@ -116,7 +118,8 @@ def end_with_the_learner() -> None:
 
 
 def act(address: str, options: argparse.Namespace, index: int, first_update: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the learner
+    for number in (signal.SIGINT, signal.SIGTERM):  # which are for the learner
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=end_with_the_learner, daemon=True).start()
     torch.set_num_threads(1)
     rng = np.random.default_rng([options.seed, index, first_update])
@@ -168,25 +171,63 @@ class Agent:
         self.updates += 1
         return target - q
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, notes: dict) -> None:
         """As plain arrays, under names such as "adam/0/exp_avg", so that loading runs no code."""
         parts = {"network": self.network.state_dict(), "target": self.target.state_dict()}
         parts |= {f"adam/{i}": own for i, own in self.optimizer.state_dict()["state"].items()}
         arrays = {f"{p}/{name}": t.cpu() for p, own in parts.items() for name, t in own.items()}
-        np.savez(unfinished := path.with_suffix(".new.npz"), updates=self.updates, **arrays)
+        unfinished = path.with_suffix(".new.npz")
+        np.savez(unfinished, updates=self.updates, notes=json.dumps(notes), **arrays)
         unfinished.replace(path)
 
-    def load(self, path: Path) -> None:
+    def load(self, path: Path) -> dict:
+        """Returns the notes that were saved with it."""
+        with np.load(path) as file:
+            arrays = dict(file)
+        self.updates = int(arrays.pop("updates"))
+        notes = json.loads(str(arrays.pop("notes", {})))
         parts = collections.defaultdict(dict)
-        with np.load(path) as arrays:
-            for key, array in arrays.items():
-                part, _, name = key.rpartition("/")
-                parts[part][name] = torch.as_tensor(array)
-        self.updates = int(parts.pop("")["updates"])
+        for key, array in arrays.items():
+            part, _, name = key.rpartition("/")
+            parts[part][name] = torch.as_tensor(array)
         self.network.load_state_dict(parts.pop("network"))
         self.target.load_state_dict(parts.pop("target"))
         moments = {int(part.removeprefix("adam/")): own for part, own in parts.items()}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        return notes
+
+
+class Checkpoints:
+    """The agent's file names the snapshot that goes with it, and is replaced last.
+
+    Snapshots take turns in two folders, so a kill at any moment leaves a pair that matches.
+    """
+
+    def __init__(self, run_dir: Path | None, agent: Agent) -> None:
+        self.run_dir, self.agent, self.notes = run_dir, agent, {}
+        if run_dir and (run_dir / "model.npz").exists():
+            self.notes = agent.load(run_dir / "model.npz")
+
+    def server_options(self) -> dict:
+        if not self.run_dir:
+            return {}
+        options = {"data_dir": self.run_dir / "replay"}  # so that a shard's crash loses nothing
+        if snapshot := self.notes.get("snapshot"):
+            # What the data directory has is from after the checkpoint, and may go.
+            options |= {"restore": self.run_dir / snapshot, "allow_drop": True}
+        return options
+
+    def save(self, learner: ar.Learner, client: ar.Client | None) -> None:
+        """With no client, the replay memory is left out."""
+        if not self.run_dir:
+            return
+        notes = {"learner": learner.state_dict()}
+        if client:
+            was_a = self.notes.get("snapshot") == "snapshot-a"
+            notes["snapshot"] = "snapshot-b" if was_a else "snapshot-a"
+            client.snapshot(self.run_dir / notes["snapshot"], force=True)
+        self.agent.save(self.run_dir / "model.npz", notes)
+        self.notes = notes
 
 
 def greedy_return(network: DuelingNetwork, envs: gym.vector.VectorEnv, seed: int) -> float:
@@ -209,11 +250,17 @@ def batches(learner: ar.Learner, actors: int) -> Iterator[ar.Batch]:
 
 
 def learn(
-    address: str, agent: Agent, envs: gym.vector.VectorEnv, options: argparse.Namespace
+    address: str, checkpoints: Checkpoints, envs: gym.vector.VectorEnv, options: argparse.Namespace
 ) -> None:
+    agent = checkpoints.agent
+    preempted = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: preempted.set())
     learner = ar.Learner(address, batch_size=options.batch_size, beta=BETA)
     with learner, ar.Client(address) as client:
-        learner.publish(agent.network.state_dict())
+        own_service = None if options.address else client  # another's is not ours to restore
+        if state := checkpoints.notes.get("learner"):
+            learner.load_state_dict(state)
+        learner.publish(agent.network.state_dict(), step=agent.updates)
         watch = Stopwatch("learner")
         for batch in batches(learner, options.actors):
             watch.lap("sample")
@@ -221,13 +268,15 @@ def learn(
             watch.lap("train")
             learner.update(batch, td_errors)
             if agent.updates % options.publish_every == 0:
-                learner.publish(agent.network.state_dict())
+                learner.publish(agent.network.state_dict(), step=agent.updates)
             watch.lap("update and publish")
             if agent.updates % options.target_every == 0:
                 agent.target.load_state_dict(agent.network.state_dict())
+            if preempted.is_set():
+                checkpoints.save(learner, own_service)
+                sys.exit(f"stopped by SIGTERM after {agent.updates} updates")
             if agent.updates % options.evaluate_every == 0 or agent.updates == options.updates:
-                if options.run_dir:
-                    agent.save(options.run_dir / "model.npz")
+                checkpoints.save(learner, own_service)
                 mean = greedy_return(agent.network, envs, seed=agent.updates)
                 steps = client.info().inserted
                 print(f"updates {agent.updates}  steps {steps}  return {mean:.1f}", flush=True)
@@ -272,8 +321,7 @@ def main() -> None:
     agent = Agent(envs, options)
     if options.run_dir:
         options.run_dir.mkdir(parents=True, exist_ok=True)
-        if (options.run_dir / "model.npz").exists():
-            agent.load(options.run_dir / "model.npz")
+    checkpoints = Checkpoints(options.run_dir, agent)
     if agent.updates >= options.updates:
         sys.exit(f"{options.run_dir} has {agent.updates} updates already; raise --updates to go on")
 
@@ -281,8 +329,8 @@ def main() -> None:
         if not (address := options.address):
             names = ("shards", "sampler", "capacity", "min_size", "samples_per_insert")
             table = {name: getattr(options, name) for name in names}
-            data_dir = options.run_dir and options.run_dir / "replay"
-            address = stack.enter_context(Server(port=0, data_dir=data_dir, **table)).address
+            server = Server(port=0, **table, **checkpoints.server_options())
+            address = stack.enter_context(server).address
         if options.run_dir:
             save_options(options)
         print(f"watch it with: apex-replay status {address} --watch", file=sys.stderr)
@@ -290,8 +338,8 @@ def main() -> None:
         for index in range(options.actors):
             actor = spawn.Process(target=act, args=(address, options, index, agent.updates))
             actor.start()
-            stack.callback(actor.terminate)
-        learn(address, agent, envs, options)
+            stack.callback(actor.kill)
+        learn(address, checkpoints, envs, options)
 
 
 if __name__ == "__main__":
