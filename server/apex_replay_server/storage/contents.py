@@ -127,6 +127,10 @@ class Writers:
             raise InvalidInput(f"sequence is {sequence}, but {last} came before it")
         return first_key if sequence == last else None
 
+    def highest(self, writer_id: int) -> int:
+        """Its last sequence number, or 0 if it is unknown."""
+        return self._last.get(writer_id, (0, 0))[0]
+
     def note(self, writer_id: int, sequence: int, first_key: int) -> None:
         if writer_id and sequence >= self._last.get(writer_id, (0, 0))[0]:
             self._last[writer_id] = (sequence, first_key)
@@ -172,6 +176,15 @@ class Contents:
     @property
     def other_bytes(self) -> int:
         return self.params.held_bytes + _WRITER_BYTES * len(self.writers)
+
+    def receipts(self, ids: Collection[int]) -> list[pb.Receipt]:
+        """See RECEIPTS in replay.proto. The `unstored` items count, as they will be inserted."""
+        numbers = {each: self.writers.highest(each) for each in ids}
+        for entry in self.unstored:
+            for receipt in entry.record.unstored.receipts:
+                if receipt.id in numbers:
+                    numbers[receipt.id] = max(numbers[receipt.id], receipt.number)
+        return [pb.Receipt(id=each, number=number) for each, number in numbers.items() if number]
 
     def note_drop(self) -> None:
         for listener in self.on_drop:
