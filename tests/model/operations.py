@@ -215,18 +215,20 @@ def get(world):
 
 @operation(12, when=can_be_sampled)
 def sample(world):
-    if way := _way_to_sample(world):
+    if way := way_to_sample(world):
         size, window, options = way
-        _draw(world, lambda: world.client.sample(size, window=window, **options), window, options)
+        checked_draw(
+            world, lambda: world.client.sample(size, window=window, **options), window, options
+        )
 
 
 @operation(2, when=can_be_sampled)
 def sample_and_update_with_a_learner(world):
-    if way := _way_to_sample(world):
+    if way := way_to_sample(world):
         size, window, options = way
         more = {"table": world.name, "batch_size": size, "prefetch": 0, "window": window}
         with ar.Learner(world.service.address, **more, **options) as learner:
-            batch = _draw(world, learner.sample, window, options)
+            batch = checked_draw(world, learner.sample, window, options)
             learner.update(batch, np.array(td_errors := world.td_errors(size)))
         _set_priorities(world, batch.key.tolist(), td_errors)
 
@@ -256,7 +258,7 @@ def _window(rng):
     )
 
 
-def _way_to_sample(world):
+def way_to_sample(world):
     """A batch size that reaches most items, a window, and options. None if the draw would wait."""
     table, rng = world.table, world.rng
     window = _window(rng) if table.has_steps else None
@@ -274,7 +276,7 @@ def _way_to_sample(world):
     return size, window, options
 
 
-def _draw(world, draw, window, options):
+def checked_draw(world, draw, window, options):
     batch = draw()
     draws.check_data(world, batch, window)
     draws.check_law(world, batch, window, options)

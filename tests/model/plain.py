@@ -1,7 +1,8 @@
 """The model of a table: what the manual promises, written in the plainest way."""
 
+import copy
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from model import rows
 from support import shard_of
@@ -68,6 +69,16 @@ class Table:
         self.has_steps = None  # until the first insert
         self.inserted = self.deleted = 0
         self.open_episodes = {}  # by its name, the last step of each of this client's
+
+    def copy(self):
+        """As a snapshot has it: no kill brings back an earlier priority."""
+        other = copy.copy(self)
+        copies = {item: replace(item, earlier_priorities=set()) for item in self.items.values()}
+        for item in copies.values():
+            item.before, item.after = copies.get(item.before), copies.get(item.after)
+        other.items = {item.key: item for item in copies.values()}
+        other.stale_keys, other.open_episodes = list(self.stale_keys), {}
+        return other
 
     # Options
 

@@ -13,6 +13,7 @@ class _Service:
     def __init__(self, folder, seed):
         self._paths = (folder / str(number) for number in itertools.count())
         self._seed, self.data_dir = seed, self.new_path()
+        self.snapshot_path = self.new_path()
         self.replay = None
 
     def new_path(self):

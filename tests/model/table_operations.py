@@ -6,7 +6,15 @@ import pytest
 import apex_replay as ar
 import apex_replay_server
 from model import plain
-from model.operations import delete_keys, has_items, operation
+from model.operations import (
+    can_be_sampled,
+    checked_draw,
+    delete_keys,
+    has_items,
+    operation,
+    way_to_sample,
+)
+from support import assert_same
 
 # Options
 
@@ -148,12 +156,62 @@ def kill(world):
                 item.set_priority(priority)
 
 
-@operation(0.7, is_for_all_tables=True)
-def go_on_from_a_snapshot(world):
-    world.client.snapshot(path := world.service.new_path())
+@operation(1.5, is_for_all_tables=True)
+def take_a_snapshot(world):
+    """Always into one folder, so each reuses what it can of the one before."""
+    world.client.snapshot(world.service.snapshot_path, force=True)
+    world.snapshot = world.service.shards, {name: t.copy() for name, t in world.tables.items()}
+
+
+@operation(1.2, is_for_all_tables=True)
+def stop_and_resume(world):
+    """A Local must then draw what it would have drawn."""
+    take_a_snapshot(world)
+    way = world.service.is_local and can_be_sampled(world) and way_to_sample(world)
+    if not way:
+        go_back_to_the_snapshot(world)
+        return
+    size, window, options = way
+
+    def draw():
+        return world.client.sample(size, window=window, **options)
+
+    expected = draw()
+    go_back_to_the_snapshot(world)
+    batch = checked_draw(world, draw, window, options)
+    for name in ("data", "key", "probability", "weight"):
+        assert_same(getattr(batch, name), getattr(expected, name))
+
+
+@operation(0.4, when=lambda world: world.snapshot, is_for_all_tables=True)
+def go_back_to_the_snapshot(world):
+    """Onto any number of shards, and into a new data directory or the one in use."""
+    service, (old_shards, tables) = world.service, world.snapshot
     world.stop()
-    world.service.data_dir = path
-    world.start()
+    keeps_directory = world.tables.keys() == tables.keys() and world.rng.random() < 0.3
+    if not keeps_directory:
+        service.shards, service.data_dir = world.rng.choice(service.shard_counts), None
+    world.tables = {name: table.copy() for name, table in tables.items()}
+    world.name = world.name if world.name in tables else "replay"
+    world.note(f"from {old_shards} to {service.shards} shards")
+    may_be_in_memory = not any(table.option("max_disk_bytes") for table in tables.values())
+    if not keeps_directory and may_be_in_memory and world.rng.random() < 0.4:
+        world.note("by way of no data directory")
+        _restore(world)
+        take_a_snapshot(world)
+        world.stop()
+    service.data_dir = service.data_dir or service.new_path()
+    _restore(world, allow_drop=keeps_directory)
+
+
+def _restore(world, **options):
+    service = world.service
+    if service.shards == world.snapshot[0]:
+        world.start(restore=service.snapshot_path, **options)
+        return
+    _start_with_enough_bytes(world, restore=service.snapshot_path, **options)
+    for table in world.each_table():  # only the service's log tells of cuts
+        _take_new_keys(world, table, may_cut_episodes=True)
 
 
 @operation(0.5, is_for_all_tables=True)
@@ -170,17 +228,13 @@ def reshard(world):
     world.note(f"to {shards} {notes}")
     _start_with_enough_bytes(world)
     for table in world.each_table():
-        _take_new_keys(world, table)
-        for item in table.items.values():
-            if item.before and item.before.shard != item.shard:
-                assert _has_cut_episodes(notes), "an episode was cut without a word"
-                item.before.after = item.before = None
+        _take_new_keys(world, table, may_cut_episodes=_has_cut_episodes(notes))
 
 
-def _start_with_enough_bytes(world):
+def _start_with_enough_bytes(world, **options):
     """Items that are put into other blocks share fewer pictures, and so may need more bytes."""
     try:
-        world.start()
+        world.start(**options)
     except ar.InvalidInput as refusal:
         if "bytes" not in str(refusal):
             raise
@@ -189,7 +243,7 @@ def _start_with_enough_bytes(world):
                 limit = "max_disk_bytes" if table.option("max_disk_bytes") else "max_bytes"
                 table.take_options({limit: 10**8})
         names_options, world.names_options = world.names_options, True
-        world.start()
+        world.start(**options)
         world.names_options = names_options
 
 
@@ -197,17 +251,18 @@ def _has_cut_episodes(notes):
     return any("episodes are cut" in note for note in notes)
 
 
-def _take_new_keys(world, table):
+def _take_new_keys(world, table, may_cut_episodes):
     page, by_value = world.scan(), {item.value: item for item in table.items.values()}
     values = page.data["action"].tolist()
     assert sorted(values) == sorted(by_value), "other items are live"
     table.items, table.stale_keys = {}, []
     world.store([by_value[value] for value in values], page.key.tolist(), table.has_steps)
     ages = [(item.shard, item.call) for item in table.in_order()]
-    # A snapshot or a compacted log has merged blocks, whose items are then of one age.
-    is_from_a_snapshot = any(go_on_from_a_snapshot.__name__ in line for line in world.history)
-    if table.is_queue or not (table.deleted or is_from_a_snapshot):
-        assert ages == sorted(ages), "the order of age has changed"
+    assert ages == sorted(ages), "the order of age has changed"
+    for item in table.items.values():
+        if item.before and item.before.shard != item.shard:
+            assert may_cut_episodes, "an episode was cut without a word"
+            item.before.after = item.before = None
 
 
 # Export and import

@@ -23,6 +23,7 @@ class World:
         self.name = "replay"  # of the table that the next operation is for
         self.names_options = True  # at a start, rather than leave them to the data directory
         self.exports = []
+        self.snapshot = None  # the last one's number of shards, and its model of each table
         self.history = []
         self.patches, self.is_patched = pytest.MonkeyPatch(), False
         self._serials, self._calls, self._keys_seen = itertools.count(1), itertools.count(), {}
