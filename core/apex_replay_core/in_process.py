@@ -77,6 +77,7 @@ class InProcessShard(Protocol):
         priorities: Floats,
         are_final: bool,
         are_pending: bool,
+        receipts: Sequence[tuple[int, int]] = (),
     ) -> int | None:
         """Registers the schema and inserts the items. A priority of NaN stands for none.
 
@@ -84,6 +85,15 @@ class InProcessShard(Protocol):
         key; or None if a queue has no room, or if other items are pending. It raises for a refusal
         or a disk at fault, and nothing is stored then.
         """
+
+    def store_unstored(self, table: str) -> None:
+        """Inserts a restored snapshot's copy of what its actors held. Call it before any read.
+
+        `append`, `draw` and `try_set_priorities` do so themselves.
+        """
+
+    def claim(self, table: str, mark: int) -> None:
+        """Drops the part of that copy which has this mark, as a loaded state has the same items."""
 
     def is_visible(self, table: str, last_key: int) -> bool:
         """Whether the writer of this item may go on. Only a queue past its capacity says no."""

@@ -1,14 +1,13 @@
 """The shard of a Local: runs each operation in the caller's thread, under one lock."""
 
 import contextlib
+import functools
 import inspect
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
 from typing import TypeVar, TypeVarTuple
-
-import numpy as np
 
 from apex_replay_core import limits
 from apex_replay_core.arrays import Array, Floats, Ints
@@ -26,7 +25,7 @@ from apex_replay_server.shard.saves import TableSaves
 from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import NotFound
 from apex_replay_server.storage.disk_work import MustRestart
-from apex_replay_server.table.items import Found, Incoming
+from apex_replay_server.table.items import Found
 from apex_replay_server.table.store.located import Scratch, blocks_of
 
 log = logging.getLogger("apex_replay_server")
@@ -51,6 +50,7 @@ class LocalShard:
             self._directory_lock = stack.pop_all()
         self._schedules: dict[str, SaveSchedule] = {}
         self._in_memory: dict[str, ServedTable] = {}  # the tables that have no data directory
+        self._with_unstored: set[str] = set()  # the tables whose `contents.unstored` has items
         self._adopt_tables()
 
     # The operations, with their messages
@@ -89,6 +89,7 @@ class LocalShard:
         return self._run(request.table, removals.delete(self._shard, request))
 
     def clear(self, request: pb.ClearRequest) -> pb.ClearResponse:
+        self._keep_unstored(request.table, lambda mark: False)
         return self._run(request.table, removals.clear(self._shard, request))
 
     def publish_params(self, table: str, nest: pb.Node, data: bytes, step: int | None) -> int:
@@ -112,11 +113,30 @@ class LocalShard:
         priorities: Floats,
         are_final: bool,
         are_pending: bool,
+        receipts: Sequence[tuple[int, int]] = (),
     ) -> int | None:
-        has_priority = ~np.isnan(priorities)
-        given = np.where(has_priority, priorities, 0.0)
-        new = Incoming(blocks, given, has_priority, None, are_final, are_blocks_trusted=True)
-        return self._run(table, inserts.append(self._shard, table, schema, new, are_pending))
+        self.store_unstored(table)
+        new = inserts.own_items(blocks, priorities, are_final)
+        operation = inserts.append(self._shard, table, schema, new, are_pending, receipts)
+        return self._run(table, operation)
+
+    def store_unstored(self, table: str) -> None:
+        if table in self._with_unstored:
+            self._run(table, inserts.store_unstored(self._shard, table))
+            self._keep_unstored(table, lambda mark: True)
+
+    def claim(self, table: str, mark: int) -> None:
+        self._keep_unstored(table, lambda other: other != mark)
+
+    def _keep_unstored(self, table: str, keeps: Callable[[int], bool]) -> None:
+        def change() -> None:
+            entries = self._shard.table(table).contents.unstored
+            entries[:] = [entry for entry in entries if keeps(entry.record.unstored.mark)]
+            if not entries:
+                self._with_unstored.discard(table)
+
+        if table in self._with_unstored:
+            self._lock.call(change)
 
     def is_visible(self, table: str, last_key: int) -> bool:
         return self._lock.call_briefly(
@@ -143,6 +163,8 @@ class LocalShard:
             self._lock.call(served.table.pending_items.drop)
 
     def draw(self, table: str, spec: BatchSpec) -> DirectDraw | None:
+        if self._with_unstored:
+            self.store_unstored(table)
         drawn = None
         if (served := self._in_memory.get(table)) and served.table.is_safe_to_interrupt:
             drawn = self._lock.call_briefly(draws.draw_batch, served, spec, False)
@@ -158,6 +180,8 @@ class LocalShard:
             )
 
     def try_set_priorities(self, table: str, keys: Array, td_errors: Array) -> bool:
+        if self._with_unstored:
+            self.store_unstored(table)
         if served := self._in_memory.get(table):
             return self._lock.call_briefly(served.table.try_update, keys, td_errors)
         return False
@@ -198,9 +222,10 @@ class LocalShard:
             lock.postpone(self.close_quietly)
             return
         errors: list[Exception] = []
-        for close_client in list(self.closers.values()):
+        unstored = [functools.partial(self.store_unstored, name) for name in self._schedules]
+        for finish in [*unstored, *self.closers.values()]:
             try:
-                close_client()
+                finish()
             except Exception as error:
                 errors.append(error)
         has_data_dir = bool(self._schedules)
@@ -262,6 +287,8 @@ class LocalShard:
         for name, served in self._shard.tables.items():
             served.items_changed.listeners.add(self._wake_waiters)
             served.params_changed.listeners.add(self._wake_waiters)
+            if served.contents.unstored:
+                self._with_unstored.add(name)
             if served.disk.journal is None:
                 self._in_memory[name] = served
             elif name not in self._schedules:

@@ -21,8 +21,10 @@ from apex_replay_server.rpc.listening import CannotBind, listeners
 from apex_replay_server.rpc.parent import Parent
 from apex_replay_server.rpc.runner import Runner
 from apex_replay_server.rpc.service import ReplayService
-from apex_replay_server.shard import reconfiguring
+from apex_replay_server.shard import inserts, reconfiguring
+from apex_replay_server.shard.operation import run_at_once
 from apex_replay_server.shard.saves import TableSaves
+from apex_replay_server.shard.shard import Shard
 
 log = logging.getLogger("apex_replay_server")
 
@@ -54,6 +56,7 @@ class _Program:
             with parent.forwarding_log():
                 ask = parent.ask_consent if plan.waits_for_consent else None
                 shard = reconfiguring.start(plan, stack, ask=ask)
+                _store_unstored(shard)
             service = ReplayService(shard, self._runner)
             servers, plain_address = listeners(service, plan.address, plan.secrets)
         except ReplayError as error:
@@ -113,6 +116,18 @@ class _Program:
                     log.error("cannot save to %s: the disk does not respond", disk.path)
                     os._exit(UNSAVED)  # the directory must stay locked while a write may land
         return all(await asyncio.gather(*tasks))
+
+
+def _store_unstored(shard: Shard) -> None:
+    """Inserts what a Local's actors held at its snapshot. Their states will not send it again."""
+    for name, served in shard.tables.items():
+        run_at_once(inserts.store_unstored(shard, name))
+        if left := sum(entry.items for entry in served.contents.unstored):
+            log.warning(
+                "queue %r is full, so %s items that actors held are left to their states",
+                *(name, f"{left:,}"),
+            )
+        served.contents.unstored.clear()
 
 
 async def _serve(plan: ShardPlan, stack: contextlib.ExitStack) -> int:

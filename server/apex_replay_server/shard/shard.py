@@ -96,6 +96,7 @@ class Shard:
             cpu_s=time.process_time(),
         )
         response.MergeFrom(self.budget.room_of(table))
+        response.receipts.extend(served.contents.receipts(request.receipt_ids))
         if request.filler and not stats.size:
             response.may_fill = served.fill_claim.claim(request.filler, self.clock.monotonic())
         if request.is_restored:
