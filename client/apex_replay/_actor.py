@@ -60,15 +60,14 @@ class Actor(BaseActor):
         tls: TLS | File | bool | None = None,
         timeout: float | None = 60.0,
     ) -> None:
-        maker = NStepItems(
-            whole_option("n_step", n_step, 1, limits.WINDOW),
-            real_option("gamma", gamma, 0, 1),
-            checked_reward_shape(reward_shape),
-        )
+        n_step = whole_option("n_step", n_step, 1, limits.WINDOW)
+        gamma = real_option("gamma", gamma, 0, 1)
+        maker = NStepItems(n_step, gamma, checked_reward_shape(reward_shape))
         keep_q_values = flag("keep_q_values", keep_q_values)
         if maker.reward_shape and keep_q_values:
             raise InvalidInput(f"keep_q_values {NO_Q_VALUES}")
-        recipe = recipe_of(maker, num_envs, autoreset, priority_fn, keep_q_values)
+        own = {"n_step": n_step, "gamma": gamma, "keep_q_values": keep_q_values}
+        recipe = recipe_of("Actor", maker, num_envs, autoreset, priority_fn, **own)
         super().__init__(address, recipe, table, token, tls, timeout)
 
     @classmethod

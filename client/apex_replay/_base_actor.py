@@ -1,11 +1,13 @@
 """The methods and keywords that the three kinds of actor share."""
 
 import enum
+from collections.abc import Mapping
 from typing import Any, Literal, TypedDict
 
 from apex_replay._access import TLS, File, Service
 from apex_replay._base_client import BaseClient, TokenSource
 from apex_replay._params import Params
+from apex_replay._recording.actor_state import Identity
 from apex_replay._recording.autoreset import Autoreset
 from apex_replay._recording.recorder import ItemMaker, PriorityFn, Recipe
 from apex_replay._recording.step_sender import StepSender
@@ -45,17 +47,23 @@ class SequenceActorOptions(StepActorOptions, total=False):
 
 
 def recipe_of(
+    kind: str,
     maker: ItemMaker,
     num_envs: int | None,
     autoreset: AutoresetMode | None,
     priority_fn: PriorityFn | None,
-    keeps_q_values: bool = False,
+    **own: Any,
 ) -> Recipe:
+    """`own` are the checked options that only this `kind` of actor has."""
     if priority_fn is not None and not callable(priority_fn):
         raise InvalidInput(f"priority_fn is {priority_fn!r:.60}, but must be a function")
     if num_envs is not None:
         num_envs = whole_option("num_envs", num_envs, 1, _MAX_ENVS)
-    return Recipe(maker, Autoreset(num_envs, autoreset), priority_fn, keeps_q_values)
+    reading = Autoreset(num_envs, autoreset)
+    shape = list(maker.reward_shape)
+    options = {**own, "num_envs": num_envs, "autoreset": reading.mode, "reward_shape": shape}
+    keeps_q_values = own.get("keep_q_values", False)
+    return Recipe(maker, reading, priority_fn, keeps_q_values, Identity(kind, options))
 
 
 class BaseActor(BaseClient):
@@ -91,6 +99,23 @@ class BaseActor(BaseClient):
         self._guard.check()
         self._sender.flush(self._guard.deadline())
         self._guard.check()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The unfinished items and open episodes, as plain values, to save beside a snapshot.
+
+        It waits for no service, and the actor can go on. Call it before `close`.
+        """
+        self._guard.check()
+        return self._sender.state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from the state of an actor with the same options. Call it before the first `add`.
+
+        Items that the table already has are not stored again. If the next `obs` does not follow
+        the state's last, that episode ends as truncated.
+        """
+        self._guard.check()
+        self._sender.load(state)
 
     def poll_params(self) -> Params | None:
         """The latest published params, if they have not been returned before. Never waits.

@@ -34,6 +34,7 @@ class Urgency(enum.Enum):
 
     PACED = enum.auto()  # what the ratio and a queue take at once, since a loop may make the call
     BACKUP = enum.auto()  # all that a queue has room for, whatever the ratio says
+    SNAPSHOT = enum.auto()  # as BACKUP, except on a Local, whose snapshot copies what actors hold
     LAST = enum.auto()  # everything, since the service is about to stop
 
 

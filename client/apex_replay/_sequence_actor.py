@@ -57,7 +57,8 @@ class SequenceActor(BaseActor):
             whole_option("burn_in", burn_in, 0, limits.WINDOW),
             checked_reward_shape(reward_shape),
         )
-        recipe = recipe_of(maker, num_envs, autoreset, priority_fn)
+        own = dict(zip(("length", "period", "burn_in"), maker.window, strict=True))
+        recipe = recipe_of("SequenceActor", maker, num_envs, autoreset, priority_fn, **own)
         super().__init__(address, recipe, table, token, tls, timeout)
 
     @classmethod

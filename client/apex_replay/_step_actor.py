@@ -46,7 +46,7 @@ class StepActor(BaseActor):
         timeout: float | None = 60.0,
     ) -> None:
         maker = SingleSteps(checked_reward_shape(reward_shape))
-        recipe = recipe_of(maker, num_envs, autoreset, priority_fn)
+        recipe = recipe_of("StepActor", maker, num_envs, autoreset, priority_fn)
         super().__init__(address, recipe, table, token, tls, timeout)
 
     @classmethod

@@ -12,9 +12,10 @@ batches are the same either way, to the last bit.
 Locks are taken in one order: an actor's, and then the shard's.
 """
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from apex_replay._recording.step_sender import StepSender
@@ -22,6 +23,7 @@ from apex_replay._recording.steps import Extent
 from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_core.errors import ReplayError
 from apex_replay_core.in_process import BatchSpec, DirectDraw, InProcessShard, PendingRows
+from apex_replay_proto.v1 import replay_pb2 as pb
 
 if TYPE_CHECKING:
     from apex_replay._local.writer import LocalWriter
@@ -50,7 +52,8 @@ class OpenTail:
     def add_actor(self, table: str, sender: StepSender, writer: "LocalWriter") -> None:
         with _registering:
             others = [actor for actor in self._actors.get(table, ()) if actor.sender is not sender]
-            self._actors[table] = [*others, _ActorTail(self._shard, table, sender, writer)]
+            actors = [*others, _ActorTail(self._shard, table, sender, writer)]
+            self._actors[table] = sorted(actors, key=lambda actor: actor.sender.turn)
 
     def remove_closed_actors(self, table: str) -> None:
         with _registering:
@@ -63,6 +66,7 @@ class OpenTail:
 
     def store(self, table: str) -> None:
         """Stores every complete item, as far as the ratio or a queue allows."""
+        self._shard.store_unstored(table)
         for actor in self._actors.get(table, ()):
             actor.store(Extent.COMPLETE)
 
@@ -70,7 +74,21 @@ class OpenTail:
         """Pending items have the next keys, so no other can be stored before them."""
         for actor in self._actors.get(table, ()):
             if actor.writer.pending_items:
-                actor.store(Extent.COMPLETE)
+                actor.sender.seal_pending_items()
+                actor.writer.start()
+
+    def snapshot(self, request: pb.SnapshotRequest) -> Iterator[pb.SnapshotResponse]:
+        """Freezes the table and a copy of what its actors hold, and changes no later draw."""
+        with contextlib.ExitStack() as stack:
+            actors = self._actors.get(request.table, ())
+            copies = [stack.enter_context(actor.sender.holding_steps()) for actor in actors]
+
+            def freeze() -> Iterator[pb.SnapshotResponse]:
+                for copy in copies:
+                    request.unstored.extend(copy())
+                return self._shard.snapshot(request)
+
+            return self._shard.exclusively(freeze)
 
     def flush(self, table: str) -> None:
         """For a draw that would wait: also stores the items that wait for Q-values or in doubt."""

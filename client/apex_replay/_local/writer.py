@@ -1,13 +1,13 @@
 """The Writer for a Local: it appends blocks to the table, in the thread that starts it or waits."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
 from apex_replay._deadlines import Deadline, log
 from apex_replay._recording.backlog import PendingBlock
 from apex_replay._recording.step_sender import StepSender
-from apex_replay._recording.writer import Writer
+from apex_replay._recording.writer import Writer, is_stored
 from apex_replay._sampling import pacing
 from apex_replay_core import keys
 from apex_replay_core.errors import InvalidInput, Unavailable
@@ -24,6 +24,7 @@ class LocalWriter(Writer):
     """
 
     seals_by_age = False
+    is_copied_by_snapshots = True
 
     def __init__(self, backend: "LocalBackend", sender: StepSender | None) -> None:
         super().__init__(backend, sender)
@@ -31,7 +32,6 @@ class LocalWriter(Writer):
         self._shard = backend.shard
         self._table = backend.table
         self._waiting: deque[PendingBlock] = deque()
-        self._appended_key: int | None = None  # of the first waiting block; see _is_visible
 
     def note_first_step(self) -> None:
         assert self._sender
@@ -46,6 +46,28 @@ class LocalWriter(Writer):
         elif not self.pending_items:
             self._local.tail.store_pending(self._table)
         self._shard.exclusively(self._store_waiting)
+
+    def stored_receipts(
+        self, ids: Collection[int], claim: int, deadline: Deadline
+    ) -> dict[int, int]:
+        self._shard.claim(self._table, claim)
+        answer = self._shard.describe(pb.DescribeRequest(table=self._table, receipt_ids=ids))
+        return {receipt.id: receipt.number for receipt in answer.receipts}
+
+    def blocks_to_save(self) -> list[PendingBlock]:
+        if self._shard.is_mid_call():  # a snapshot has the lock already
+            return super().blocks_to_save()
+        return self._shard.exclusively(super().blocks_to_save)
+
+    def resume(self, blocks: list[PendingBlock], stored: Mapping[int, int], is_held: bool) -> None:
+        """A block that a queue has stored but does not show yet still holds this writer back."""
+        for block in blocks:
+            if not is_stored(block, stored):
+                block.appended_key = 0
+                self.submit(block)
+            elif block.appended_key:
+                self.submit(block)
+        self.backlog.progress = self.backlog.progress._replace(is_held=is_held)
 
     def _store_waiting(self) -> None:
         if self._guard.is_closed:  # by a signal handler, which has stored these same steps
@@ -90,17 +112,17 @@ class LocalWriter(Writer):
         """Returns False if the block must wait."""
         if block.is_abandoned:
             return True
-        if not self._appended_key:
+        if not block.appended_key:
             if not (self.pending_items or self._fits_ratio(block)):
                 return False
             try:
-                self._appended_key = self._append(block)
+                block.appended_key = self._append(block) or 0
             except InvalidInput as error:
                 block.error = error
                 return True
-        if not (self._appended_key and self._is_visible(block)):
+        if not (block.appended_key and self._is_visible(block)):
             return False
-        block.first_key = self._appended_key
+        block.first_key = block.appended_key
         return True
 
     def _append(self, block: PendingBlock) -> int | None:
@@ -111,17 +133,16 @@ class LocalWriter(Writer):
             block.priorities,
             block.are_priorities_final,
             are_pending=self.pending_items > 0,
+            receipts=block.to_note(),
         )
 
     def _is_visible(self, block: PendingBlock) -> bool:
         """A queue stores a whole block, but keeps its writer until all of it is within capacity."""
-        assert self._appended_key
-        last_key = self._appended_key + keys.STEP * (block.items - 1)
+        last_key = block.appended_key + keys.STEP * (block.items - 1)
         return not self.backlog.view.is_queue or self._shard.is_visible(self._table, last_key)
 
     def _remove_first(self) -> None:
         block = self._waiting.popleft()
-        self._appended_key = None
         if block.first_key:
             self.pending_items = max(self.pending_items - block.items, 0)
         else:

@@ -9,6 +9,7 @@ An error here never suggests another mode without saying how to tell that it is 
 same-step environment that is declared as another can link episodes with no sign in its data.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,10 +79,9 @@ class Autoreset:
         # If every episode broke off at once, the caller has reset all environments.
         if not self.is_vector or (is_open.any() and not same[is_open].any()):
             after_end &= same
-        has_reward = (reward != 0) & (not self.is_declared)
         _refuse(
             envs,
-            after_end & (~same | ended | has_reward),
+            after_end & self._cannot_reset(same, reward, ended),
             "autoreset is 'next_step', so this row can only reset it: from its last observation, "
             f"with no end, and with reward 0 unless for_env() has read the mode. {WHICH_MODE} "
             "Only if you did reset it yourself, call end_episode() first.",
@@ -149,6 +149,32 @@ class Autoreset:
 
     def note_reset_by_caller(self, envs: Ints) -> None:
         self.has_ended[envs] = self.has_row[envs] = False
+
+    def has_restarted(
+        self, envs: Ints, follows: tuple[Bools, Bools], reward: Floats, ended: Bools
+    ) -> bool:
+        """For the first rows after `load`: whether they come from new environments.
+
+        A new environment may by chance start where the old one stopped, so most rows decide.
+        """
+        same, is_open = follows
+        after_end = self.has_ended[envs]
+        if self.mode != "next_step":
+            return self.mode == "disabled" and bool((after_end & same).any())
+        cannot_reset = after_end & self._cannot_reset(same, reward, ended)
+        return bool(cannot_reset.any() or 2 * (is_open & ~same).sum() > is_open.sum())
+
+    def state(self) -> dict[str, bytes]:
+        return {"has_ended": self.has_ended.tobytes(), "has_row": self.has_row.tobytes()}
+
+    def load(self, state: Mapping[str, bytes]) -> None:
+        self.has_ended[:] = np.frombuffer(state["has_ended"], np.bool_)
+        self.has_row[:] = np.frombuffer(state["has_row"], np.bool_)
+
+    def _cannot_reset(self, same: Bools, reward: Floats, ended: Bools) -> Bools:
+        """The rows that are unlike one that only resets its environment."""
+        has_reward: Bools = (reward != 0) & (not self.is_declared)
+        return ~same | ended | has_reward
 
     def _shows_same_step(
         self, next_obs: Bytes, ended: Bools, name: str, final: Any, packer: Packer

@@ -1,9 +1,10 @@
 """A writer's unsettled blocks as its callers see them: how many fit, and why they wait. No I/O."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from apex_replay._deadlines import Deadline
+from apex_replay._recording.marks import Receipt
 from apex_replay._sampling import pacing
 from apex_replay._table_view import TableView
 from apex_replay_core.arrays import Floats
@@ -34,9 +35,13 @@ class PendingBlock:
     priorities: Floats  # NaN for an item that has none
     are_priorities_final: bool = False
     shard: int | None = None  # where its episodes are, if it holds steps
+    mark: Receipt | None = None  # of an actor's seal; see marks.py
+    receipts: list[Receipt] = field(default_factory=list)  # a shard that has any has the block
     is_submitted: bool = False
     is_abandoned: bool = False  # its caller has stopped waiting, so it need not be sent
     skips_ratio: bool = False  # another client's call waits for it
+    appended_key: int = 0  # a Local has stored it, though its queue may have no room to show it
+    snapshot_at: float | None = None  # when one began that may lack it, though it is acknowledged
     first_key: int = 0
     error: BaseException | None = None
 
@@ -48,6 +53,10 @@ class PendingBlock:
         same_kind = self.are_priorities_final == other.are_priorities_final
         same_names = self.schema.named_id == other.schema.named_id
         return same_kind and same_names and self.schema.id == other.schema.id
+
+    def to_note(self) -> list[Receipt]:
+        """The receipts for its insert to carry."""
+        return [self.mark, *self.receipts] if self.mark else []
 
     def is_settled(self) -> bool:
         return bool(self.first_key or self.error)

@@ -61,6 +61,12 @@ class Breaks:
                 "left out."
             )
 
+    def state(self) -> list[int]:
+        return [self._suspect_rows, self._lone_steps, self._calls]
+
+    def load(self, state: list[int]) -> None:
+        self._suspect_rows, self._lone_steps, self._calls = state
+
     def _check_not_overwritten(
         self, values: tuple[Any, Any, Any], obs_rows: Bytes, envs: Ints
     ) -> None:

@@ -77,6 +77,16 @@ class Inserter:
         parts = self._steps(encoder, arrays, steps) if steps else self._items(encoder, arrays)
         return self._send(encoder.schema, parts, given, are_final, deadline)
 
+    def state(self) -> dict[str, Any]:
+        """The open episodes, as plain values."""
+        with self._placing:
+            return self._episodes.state()
+
+    def load(self, state: Any) -> None:
+        """Replaces the open episodes. For a damaged state, it raises and changes nothing."""
+        with self._placing:
+            self._episodes.load(state)
+
     def _fit(
         self, schema: Schema, nest: Nest, arrays: list[Array], needs_stats: bool, deadline: Deadline
     ) -> tuple[Encoder, list[Array]]:

@@ -1,18 +1,22 @@
 """A writer's episodes: which steps follow which, and on which shard they stay. No I/O."""
 
+import hashlib
 import heapq
+import operator
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from apex_replay._recording.backlog import MAX_BLOCK_ITEMS
-from apex_replay._table_view import TableView
+from apex_replay._table_view import ShardView, TableView
+from apex_replay._values.convert import shown
 from apex_replay_core import limits
 from apex_replay_core.arrays import Bools, Ints
 from apex_replay_core.codec.blocks import COUNT, ENDS, NAME, POSITION, RUN_COLUMNS
+from apex_replay_core.errors import InvalidInput
 
 _NO_SHARD = -1
 
@@ -45,9 +49,14 @@ class OpenEpisodes:
         self._view = view
         self._open: OrderedDict[Hashable, _Open] = OrderedDict()  # the longest unused first
         self._loads: _Loads | None = None
+        self._shards: Sequence[ShardView] = ()  # those that the episodes were placed on
+        self._shard_count = 0  # theirs, or that of a loaded state
 
-    def place(self, rows: EpisodeRows) -> Placed:
-        runs, sources = _runs_of(rows)
+    def place(self, rows: EpisodeRows, seed: bytes | None = None) -> Placed:
+        """New episodes get random names. With a `seed`, the same rows get the same ones again."""
+        if self._shards is not (now := self._view.shards):
+            self._take_shards(now)
+        runs, sources = _runs_of(rows, seed or os.urandom(16))
         shards = np.full(len(runs), _NO_SHARD)
         (lasts,) = _is_last_of_source(sources).nonzero()
         firsts = _firsts(lasts)
@@ -59,8 +68,8 @@ class OpenEpisodes:
                 found = found[runs[found[:, 0], POSITION] == found[:, 2]]
             runs[found[:, 0], :COUNT] = found[:, 1:3]
             shards[found[:, 0]] = found[:, 3]
-        if len(self._view.shards) > 1:
-            self._loads = self._loads or _Loads(self._view)
+        if len(self._shards) > 1:
+            self._loads = self._loads or _Loads(self._view, self._shards, self._open.values())
             self._loads.assign(runs, shards, [own for own in earlier if own], lasts)
         else:
             shards[:] = 0
@@ -78,8 +87,44 @@ class OpenEpisodes:
 
         return Placed(runs, shards, remember)
 
+    def state(self) -> dict[str, Any]:
+        return {
+            "shards": self._shard_count,
+            "open": [[source, *own] for source, own in self._open.items()],
+        }
 
-def _runs_of(rows: EpisodeRows) -> tuple[Ints, Ints]:
+    def load(self, state: Any) -> None:
+        """Replaces the open episodes. For a damaged state, it raises and changes nothing."""
+        try:
+            shards = operator.index(state["shards"])
+            found = OrderedDict((source, _checked(own, shards)) for source, *own in state["open"])
+        except (LookupError, TypeError, ValueError):
+            raise InvalidInput(
+                f"the state's episodes are {shown(state)}, which is not as state_dict() made them"
+            ) from None
+        self._open = found
+        self._shards = ()
+        self._shard_count = shards
+
+    def _take_shards(self, shards: Sequence[ShardView]) -> None:
+        """A reshard has moved the episodes' earlier steps, so each goes on at any new shard."""
+        if self._shards or len(shards) != self._shard_count:
+            for source, own in list(self._open.items()):
+                self._open[source] = own._replace(shard=_NO_SHARD)
+        self._loads = None
+        self._shards = shards
+        self._shard_count = len(shards)
+
+
+def _checked(saved: list[Any], shards: int) -> _Open:
+    own = _Open(*map(operator.index, saved))
+    fits = -(2**63) <= own.name < 2**63 and 0 < own.position < 2**62
+    if not (fits and _NO_SHARD <= own.shard < shards):
+        raise ValueError(own)
+    return own
+
+
+def _runs_of(rows: EpisodeRows, seed: bytes) -> tuple[Ints, Ints]:
     """Runs that each start an episode under a new name, and their sources."""
     is_last = _is_last_of_source(rows.sources) | rows.ends
     if rows.positions is not None:
@@ -87,13 +132,14 @@ def _runs_of(rows: EpisodeRows) -> tuple[Ints, Ints]:
     (lasts,) = is_last.nonzero()
     firsts = _firsts(lasts)
     runs = np.zeros((len(lasts), RUN_COLUMNS), np.int64)
-    # Not from a generator, whose state a fork would copy.
-    runs[:, NAME] = np.frombuffer(os.urandom(8 * len(lasts)), np.int64)
+    sources = rows.sources[lasts]
+    names = hashlib.shake_128(seed + sources.tobytes()).digest(8 * len(lasts))
+    runs[:, NAME] = np.frombuffer(names, np.int64)
     runs[:, COUNT] = lasts + 1 - firsts
     runs[:, ENDS] = rows.ends[lasts]
     if rows.positions is not None:
         runs[:, POSITION] = rows.positions[firsts]
-    return runs, rows.sources[lasts]
+    return runs, sources
 
 
 def _is_last_of_source(sources: Ints) -> Bools:
@@ -113,25 +159,32 @@ def next_of(shard: int, usable: Sequence[int]) -> int:
 class _Loads:
     """Owns the steps that each shard has been given, and those that its open episodes have."""
 
-    def __init__(self, view: TableView[Any]) -> None:
+    def __init__(
+        self, view: TableView[Any], shards: Sequence[ShardView], episodes: Iterable[_Open]
+    ) -> None:
         self._view = view
-        count = len(view.shards)
+        count = len(shards)
         # Writers that each send little would otherwise leave the shards uneven by chance.
-        inserted = np.array([shard.stats.inserted for shard in view.shards])
+        inserted = np.array([shard.stats.inserted for shard in shards])
         fewest = min((shard.stats.inserted for shard in view.live()), default=0)
         self._given = (inserted - fewest).clip(0, MAX_BLOCK_ITEMS)
         self._open_episodes, self._open_steps = np.zeros((2, count), np.int64)
         self._ended_episodes = self._ended_steps = 0
         self._turn = int.from_bytes(os.urandom(2)) % count  # the first of equals
+        for own in episodes:
+            self.count_open(own.shard, own.position, 1)
 
     def count_open(self, shard: int, steps: int, sign: int) -> None:
-        self._open_episodes[shard] += sign
-        self._open_steps[shard] += sign * steps
+        if shard != _NO_SHARD:
+            self._open_episodes[shard] += sign
+            self._open_steps[shard] += sign * steps
 
     def assign(self, runs: Ints, shards: Ints, replaced: list[_Open], lasts: Ints) -> None:
         """Fills in `shards`. Each of `lasts` takes the place of its source's open episode."""
         count = len(self._given)
-        live = [shard.index for shard in self._view.live()] or list(range(count))
+        # The view may have just taken more shards, which the next call will follow.
+        live = [shard.index for shard in self._view.live() if shard.index < count]
+        live = live or list(range(count))
         for down in set(range(count)).difference(live):
             shards[shards == down] = next_of(down, live)
             # Once it is back, it gets its part from then on, not all that it missed.

@@ -5,29 +5,32 @@ and what its resets have shown. Every method checks all of its input before it c
 """
 
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from apex_replay._recording.actor_state import Identity
 from apex_replay._recording.arguments import Arguments, Step, read_step, reward_rows
 from apex_replay._recording.autoreset import Autoreset, check_not_timed_out
 from apex_replay._recording.backlog import Backlog, PendingBlock
 from apex_replay._recording.block_parts import Part, episode_blocks, item_blocks
 from apex_replay._recording.breaks import Breaks
-from apex_replay._recording.fast_path import FastPath, fast_path_into
+from apex_replay._recording.fast_path import FastPath, fast_path_into, no_fast_path
+from apex_replay._recording.marks import MAX_CUTS, Moment, mark_of, new_id, read_mark
 from apex_replay._recording.nstep import Items
-from apex_replay._recording.open_episodes import OpenEpisodes
+from apex_replay._recording.open_episodes import OpenEpisodes, Placed
 from apex_replay._recording.packer import Packer
 from apex_replay._recording.permit import Permit
 from apex_replay._recording.reset_check import ResetCheck
 from apex_replay._recording.seal_limits import ENOUGH_STEPS, seal_limits
 from apex_replay._recording.step_info import StepInfo
+from apex_replay._recording.step_nests import StepNests
 from apex_replay._recording.steplog import StepLog
 from apex_replay._recording.steps import Extent, Steps, Window
 from apex_replay._recording.value_table import ValueTable
-from apex_replay._values import nests
 from apex_replay._values.convert import finite_column, finite_number, flag, flag_column
 from apex_replay._values.variable import check_typed, decode
 from apex_replay._values.warn_once import Warn, never_warn
@@ -73,6 +76,7 @@ class Recipe(NamedTuple):
     autoreset: Autoreset
     priority_fn: PriorityFn | None
     keeps_q_values: bool
+    identity: Identity
 
     def read(self, arguments: Arguments) -> Step:
         has_array_rewards = bool(self.maker.reward_shape)
@@ -97,30 +101,34 @@ class Recorder:
     def __init__(
         self,
         recipe: Recipe,
-        first: Step,
+        nests: StepNests,
         table: Schema | None,
         backlog: Backlog,
         seals_by_age: bool,
         permit: Permit,
         warn: Warn,
     ) -> None:
-        """The first step fixes the nests, in the dtypes of the `table` if it has a schema.
-
-        Unless a thread `seals_by_age`, the log is full sooner.
-        """
+        """`table` is its schema, if it has one. Unless `seals_by_age`, the log is full sooner."""
         maker = self._maker = recipe.maker
         autoreset = self._autoreset = recipe.autoreset
         self._priority_fn = recipe.priority_fn
         self._backlog = backlog
         self.is_in_priority_fn = False
+        self.actor_id = new_id()  # which a loaded state replaces
+        self._sealed_mark = 0  # the highest so far
+        self._last_cut = Moment(0)
+        self._name_seed = os.urandom(16)  # of new episodes
+        self._is_resuming = False  # a state has been loaded, and no step has come since
 
-        obs, carried = _nests_of(first, table)
+        self._nests = nests
+        obs = nests.obs
+        carried = dict(nests.carried)
         self.schema = Schema(dict_nest(maker.nests(obs, carried)), maker.has_episodes)
         if table is not None:
             table.check_same(self.schema)
         check_typed(dict_nest({"obs": obs}))  # before next_obs, which has obs's dtypes
         check_typed(self.schema.nest)
-        self._carried_names = carried.copy().keys()
+        self._carried_names = nests.carried.keys()
         if maker.reward_shape:  # such rewards are logged as one more nest
             carried["reward"] = Nest(ARRAY, dtype="float64", shape=maker.reward_shape)
         # No sum of a window's rewards may overflow a float32.
@@ -172,7 +180,7 @@ class Recorder:
     @property
     def fast_path(self) -> FastPath:
         """`add` in C, for most steps."""
-        return self._fast_paths[self._resets.is_trusted]
+        return no_fast_path if self._is_resuming else self._fast_paths[self._resets.is_trusted]
 
     def add(self, step: Step) -> None:
         if step.carried.keys() != self._carried_names:
@@ -182,12 +190,26 @@ class Recorder:
         else:
             self._add_one(step)
         self._last_next_obs[0] = step.next_obs
+        self._is_resuming = False
 
     def end_episodes(self, envs: Ints) -> None:
         """The caller is about to reset these environments."""
         self._resets.note_reset_by_caller(envs)
+        self._count_cut()
         self.log.cut(envs)
         self._autoreset.note_reset_by_caller(envs)
+
+    def cut_all(self) -> None:
+        """Ends every open episode, as the actor closes."""
+        self._count_cut()
+        self.log.cut_all()
+
+    def _count_cut(self) -> None:
+        steps, cuts = self._moment(self.log.total)
+        self._last_cut = Moment(steps, min(cuts + 1, MAX_CUTS))
+
+    def _moment(self, steps: int) -> Moment:
+        return self._last_cut if self._last_cut.steps == steps else Moment(steps)
 
     def _needs_autoreset(self, step: Step) -> bool:
         """Within an episode, a single environment's steps are the same in every mode."""
@@ -259,6 +281,8 @@ class Recorder:
         next_obs = autoreset.last_observations(next_obs, ended, info, self._final_obs)
         if not log.total:
             self._note_first_step(step, obs, reward)
+        if self._is_resuming and autoreset.has_restarted(envs, follows, reward, ended):
+            autoreset.note_reset_by_caller(np.arange(autoreset.envs))
         has_info = step.given_info is not None
         is_reset = self._resets.resets(envs, follows, reward, ended, next_obs, has_info)
         is_reset |= autoreset.first_resets(info, obs, step.next_obs)
@@ -317,19 +341,39 @@ class Recorder:
 
     # Making items
 
-    def seal(self, extent: Extent) -> Sealed:
-        """Makes blocks of the finished items. It changes neither the log nor the open episodes."""
-        self._resets.check_seal(is_flush=extent is Extent.FLUSH)
+    def seal(self, extent: Extent, total: int | None = None) -> Sealed:
+        """Makes blocks of the items that were finished after `total` steps, or that are now.
+
+        It changes neither the log nor the open episodes.
+        """
+        if extent is Extent.FLUSH:
+            self._resets.check_flush()
+        self._resets.note_seal()
         self._complete = (0, [])
-        sealed = Sealed([], [])
+        return self._sealed(extent, self.log.total if total is None else total)
+
+    def preview(self) -> list[PendingBlock]:
+        """The blocks that a flush would make. Later seals are as if this had not been called."""
+        self._resets.check_flush()
+        return self._sealed(Extent.FLUSH, self.log.total).blocks
+
+    def _sealed(self, extent: Extent, total: int, makes_blocks: bool = True) -> Sealed:
+        later = self.log.total - total
+        mark = max(mark_of(self._moment(total), extent), self._sealed_mark)
+        sealed = Sealed([], [lambda: setattr(self, "_sealed_mark", mark)])
         kept = []
-        for steps in self.log.steps():
+        for steps in self.log.steps(later):
             starts = steps.finished(extent)
             if len(starts):
                 items = self._maker.items(steps, starts, list(self._carried_names))
-                sealed.blocks.extend(self._blocks(items, sealed.changes))
+                placed = None
+                if items.episodes:
+                    placed = self._episodes.place(items.episodes, self._name_seed + b"%d" % mark)
+                    sealed.changes.append(placed.remember)
+                if makes_blocks:
+                    sealed.blocks.extend(self._blocks(items, placed, mark))
             kept.append(steps.kept_after(starts))
-        sealed.changes.append(self.log.removal_of_all_but(kept, extent))
+        sealed.changes.append(self.log.removal_of_all_but(kept, extent, later))
         if self.schema.variable:
             sealed.changes.append(lambda: self._values.keep_only(self.log.handles()))
         return sealed
@@ -337,7 +381,7 @@ class Recorder:
     def discard(self) -> None:
         """Drops every step, so that the next one starts an episode."""
         self._complete = (0, [])
-        self.log.cut_all()
+        self.cut_all()
         kept = [steps.kept_after(np.empty(0, np.int64)) for steps in self.log.steps()]
         self.log.removal_of_all_but(kept, Extent.FLUSH)()
         self._episodes = OpenEpisodes(self._backlog.view)
@@ -371,13 +415,11 @@ class Recorder:
             columns[field] = self._values.cells(arrays_of(columns[field]))
         return columns
 
-    def _blocks(self, items: Items, changes: list[Callable[[], None]]) -> Iterator[PendingBlock]:
+    def _blocks(self, items: Items, placed: Placed | None, mark: int) -> Iterator[PendingBlock]:
         count = len(items.priorities)
         columns = self._columns_of(items)
         parts: Iterator[Part]
-        if items.episodes:
-            placed = self._episodes.place(items.episodes)
-            changes.append(placed.remember)
+        if placed:
             most = self._backlog.block_items(count, count)
             parts = episode_blocks(self._encoder, columns, placed, most)
         else:
@@ -389,7 +431,9 @@ class Recorder:
                 own = [rows_of(column, rows) for column in columns]
                 found = self._call_priority_fn(self._priority_fn, own, block.items)
                 priorities = np.where(is_missing, found, priorities)
-            yield PendingBlock(self.schema, block, priorities, shard=shard)
+            yield PendingBlock(
+                self.schema, block, priorities, shard=shard, mark=(self.actor_id, mark)
+            )
 
     def _call_priority_fn(self, function: PriorityFn, columns: list[Column], items: int) -> Floats:
         arrays: list[Any] = [arrays_of(column) for column in columns]
@@ -402,27 +446,55 @@ class Recorder:
             self.is_in_priority_fn = False
         return finite_column("the result of priority_fn", found, items)
 
+    # Saved states
 
-def _nests_of(first: Step, table: Schema | None) -> tuple[Nest, dict[str, Nest]]:
-    """Those of a step's obs, and of what it carries."""
-    obs = _nest_of("obs", first.obs, first.rows, table)
-    carried = {name: _nest_of(name, v, first.rows, table) for name, v in first.carried.items()}
-    if "next_q_values" in carried:
-        carried["next_q_values"] = carried["q_values"]
-    return obs, carried
+    def position(self) -> tuple[int, ...]:
+        """The same for two states of an actor only if they hold the same steps."""
+        return (self.actor_id, *self._moment(self.log.total), self._sealed_mark)
 
+    def state(self) -> dict[str, Any]:
+        return {
+            "nests": self._nests.state(),
+            "actor_id": self.actor_id,
+            "sealed_mark": self._sealed_mark,
+            "last_cut": self._last_cut,
+            "name_seed": self._name_seed,
+            "log": self.log.state(),
+            "values": self._values.state(),
+            "autoreset": self._autoreset.state(),
+            "resets": self._resets.state(),
+            "breaks": self._breaks.state(),
+            "episodes": self._episodes.state(),
+        }
 
-def _nest_of(name: str, value: Any, rows: int | None, table: Schema | None) -> Nest:
-    if value is None:
-        raise InvalidInput(f"{name} is None, which may stand only for a part of a dict or a tuple")
-    found = (
-        nests.flatten(value, (name,)) if rows is None else nests.flatten_rows(value, (name,), rows)
-    )
-    if table is None:
-        return found[0]
-    if known := table.nest.children_by_key().get(name):
-        found = nests.matched_by_name(*found, known, (name,), "the table")
-    return nests.with_dtypes(*found, (name,), table.fields)
+    def load(self, state: Mapping[str, Any]) -> None:
+        """For a new Recorder. It changes nothing outside this one. Call `resume` next."""
+        self.actor_id = state["actor_id"]
+        self._sealed_mark = state["sealed_mark"]
+        self._last_cut = Moment(*state["last_cut"])
+        self._name_seed = state["name_seed"]
+        self.log.load(state["log"])
+        self._values.load(state["values"])
+        self._resets.load(state["resets"])
+        self._breaks.load(state["breaks"])
+        self._episodes.load(state["episodes"])
+        self._is_resuming = True
+
+    def resume(self, state: Mapping[str, Any], stored_mark: int) -> None:
+        """Leaves out the items that the table got after the state was taken. See marks.py."""
+        if stored_mark > self._sealed_mark:
+            moment, extent = read_mark(stored_mark)
+            if moment <= self._moment(self.log.total):
+                self._sealed(extent, moment.steps, makes_blocks=False).remove_from_log()
+            else:
+                # The actor went on, or closed. Any of its items may be stored, so none is sent.
+                self.log.mark_all_as_sent()
+                self._episodes = OpenEpisodes(self._backlog.view)
+                self.log.sealed_steps += moment.steps - self.log.total
+                self._last_cut = moment
+            self._sealed_mark = stored_mark
+        self._name_seed = os.urandom(16)  # a state may be loaded more than once
+        self._autoreset.load(state["autoreset"])
 
 
 def _as_row(packed: bytes) -> Bytes:

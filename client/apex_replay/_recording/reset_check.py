@@ -14,6 +14,8 @@ there is doubt, the actor keeps its steps back, so that a refusal can leave out 
 """
 
 import math
+import zlib
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -45,6 +47,12 @@ _MAX_ROWS = 256  # of a step or of the log, that are looked at
 _MAX_COMPARED = 8  # first observations, from which distances are measured
 _MAX_MEASURED = 32  # recent steps, which show how much an ordinary step changes
 _SCREEN_BYTES = 128  # or more; Atari's RAM has so many
+# The attributes that a saved state holds as they are, and those that are sets.
+_SAVED = (
+    *("_refusal", "_ends", "_doubt", "_starts_with_reward", "_has_sealed_ends", "_same_step_signs"),
+    *("_next_step_signs", "_largest_change", "_ordinary_steps", "_eventful_steps"),
+)
+_SAVED_SETS = ("_starts", "_lasts", "_seen")
 
 _SINGLE_RESETS_ITSELF = (
     "obs is the last observation of the episode that has just ended, and the steps there look like "
@@ -77,7 +85,7 @@ class ResetCheck:
         self._starts = set[int]()
         self._lasts = set[int]()
         self._seen = set[int]()
-        self._first_obs: Any = None  # as the caller gave it
+        self._first_obs: Any = None  # as the caller gave it; None after `load`
         self._first_rows: Bytes = np.empty((0, 0), np.uint8)
         self._starts_with_reward = False
         self._has_sealed_ends = False
@@ -114,10 +122,13 @@ class ResetCheck:
             self._refusal = ""
             self.is_trusted |= self._autoreset.mode == "disabled"
 
-    def check_seal(self, is_flush: bool) -> None:
-        """The log's finished items are about to leave it."""
-        if is_flush and (why := self._reason_at_flush()):
+    def check_flush(self) -> None:
+        """A flush cannot wait for more episodes, so it refuses on less evidence."""
+        if why := self._reason_at_flush():
             self._refuse(why)
+
+    def note_seal(self) -> None:
+        """The log's finished items are about to leave it."""
         if self.is_trusted:
             return
         has_ends = bool(self._ends or self._has_ended.any())
@@ -154,7 +165,8 @@ class ResetCheck:
         self._weigh_signs(before, last, next_row, may_be_reset)
         # reset() gives a new array, unless it gives the same one every time.
         is_array = not (np.isscalar(obs) or isinstance(obs, tuple))
-        if is_array and obs is last_next_obs and obs is not self._first_obs:
+        is_first = self._is_start(last) if self._first_obs is None else obs is self._first_obs
+        if is_array and obs is last_next_obs and not is_first:
             self._doubt = max(self._doubt, _REFUSED_AT_BITS)
         # An end on a first observation shows nothing. Nor does one on an earlier end's, which may
         # be another start, unless the step after it leads back to the first.
@@ -202,6 +214,29 @@ class ResetCheck:
             self._count_end()
         return is_reset
 
+    def state(self) -> dict[str, Any] | None:
+        """None once the mode is trusted, as nothing else matters then."""
+        if self.is_trusted:
+            return None
+        return {
+            **{name: getattr(self, name) for name in _SAVED},
+            **{name: sorted(getattr(self, name)) for name in _SAVED_SETS},
+            "first_rows": [row.tobytes() for row in self._first_rows],
+            "before_end": None if self._before_end is None else self._before_end.tobytes(),
+        }
+
+    def load(self, state: Mapping[str, Any] | None) -> None:
+        if state is None:
+            self.is_trusted = True
+            return
+        for name in _SAVED:
+            setattr(self, name, state[name])
+        for name in _SAVED_SETS:
+            setattr(self, name, set(state[name]))
+        self._first_rows = np.stack([np.frombuffer(row, np.uint8) for row in state["first_rows"]])
+        if state["before_end"] is not None:
+            self._before_end = np.frombuffer(state["before_end"], np.uint8)
+
     def _reason_at_flush(self) -> str:
         if self.is_trusted:
             return ""
@@ -234,7 +269,7 @@ class ResetCheck:
         return max(self._same_step_signs, self._next_step_signs)
 
     def _note_observations(self) -> None:
-        self._seen |= {hash(bytes(row)) for row in self._log.newest_observations(_MAX_ROWS)}
+        self._seen |= set(map(zlib.crc32, self._log.newest_observations(_MAX_ROWS)))
 
     def _measure_steps(self, count: int) -> None:
         """Notes what a single environment's latest steps are like, while the log has them."""
@@ -305,13 +340,13 @@ class ResetCheck:
         return self._fingerprint(obs) in self._starts
 
     def _fingerprint(self, obs: Bytes) -> int:
-        """The handles of variable values may change, so the values themselves count."""
+        """The same in every process. Handles may change, so variable values themselves count."""
         packer = self._log.obs
-        parts = (
-            tuple(self._values.cells(array).flat) if field.variable else array.tobytes()
-            for field, array in zip(packer.fields, packer.arrays(obs[None]), strict=True)
-        )
-        return hash(tuple(parts))
+        checksum = 0
+        for field, array in zip(packer.fields, packer.arrays(obs[None]), strict=True):
+            for part in self._values.cells(array).flat if field.variable else [array.tobytes()]:
+                checksum = zlib.crc32(part, checksum ^ len(part))
+        return checksum
 
     def _distance(self, obs: Bytes, others: Bytes) -> float:
         """To the nearest of the others."""

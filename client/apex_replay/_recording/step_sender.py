@@ -12,6 +12,7 @@ The rules that this file keeps:
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,13 +20,17 @@ import numpy as np
 
 from apex_replay._deadlines import Deadline, deadline_in
 from apex_replay._guard import Urgency
+from apex_replay._recording import actor_state
 from apex_replay._recording.arguments import Arguments
 from apex_replay._recording.fast_path import BY_PERMIT, FastPath, no_fast_path
 from apex_replay._recording.recorder import Recipe, Recorder, Sealed
+from apex_replay._recording.step_nests import StepNests
 from apex_replay._recording.steps import Extent
 from apex_replay._values.convert import flag_column
 from apex_replay_core.arrays import Ints
+from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, ReplayTimeout
+from apex_replay_proto.v1 import replay_pb2 as pb
 
 if TYPE_CHECKING:
     from apex_replay._backend import Backend
@@ -47,6 +52,7 @@ class StepSender:
         self.recipe = recipe
         self._lock = threading.RLock()
         self.is_due = False  # the log must be sealed before it takes another step
+        self.turn = 0  # orders a Local's actors: the time of the first step, which a state keeps
         self._backend = backend
         self._recorder: Recorder | None = None
         self._fast_path: FastPath = no_fast_path
@@ -72,7 +78,7 @@ class StepSender:
         self.guard.check()
         self.guard.adding_thread = self.writer.deadlock_check.thread = threading.get_ident()
         while True:
-            new = None if self.recorder else self._new_recorder(arguments)
+            new = None if self.recorder else self._first_recorder(arguments)
             if self._change(self._try_to_add, arguments, new):
                 return
             self._seal_when_room(Extent.SETTLED, self.guard.deadline())
@@ -85,14 +91,28 @@ class StepSender:
         self._seal_when_room(Extent.FLUSH, deadline)
         self.writer.wait_until_stored(deadline, waits_while_paced=True)
 
-    def _new_recorder(self, arguments: Arguments) -> Recorder:
+    def _first_recorder(self, arguments: Arguments) -> Recorder:
         first = self.recipe.read(arguments)
+        table = self._table_schema()
+        return self._new_recorder(StepNests.of(first, table), table)
+
+    def _table_schema(self) -> Schema | None:
+        wait_s = self.guard.deadline().remaining_s(_FIRST_LOOK_S)
+        return self._backend.first_schema(deadline_in(wait_s))
+
+    def _new_recorder(self, nests: StepNests, table: Schema | None) -> Recorder:
         guard = self.guard
-        table = self._backend.first_schema(deadline_in(guard.deadline().remaining_s(_FIRST_LOOK_S)))
         seals_by_age = self.writer.seals_by_age
         return Recorder(
-            self.recipe, first, table, self._backlog, seals_by_age, guard.permit, guard.warn
+            self.recipe, nests, table, self._backlog, seals_by_age, guard.permit, guard.warn
         )
+
+    def _begin_with(self, recorder: Recorder, turn: int) -> None:
+        self.turn = turn
+        self.writer.pending_steps = 0
+        self._backlog.needs_shards = self.recipe.maker.has_episodes
+        self._recorder = recorder
+        self.writer.note_first_step()
 
     def _try_to_add(self, arguments: Arguments, new: Recorder | None) -> bool:
         """Returns False, with the step not taken, if the log must be sealed first."""
@@ -108,9 +128,7 @@ class StepSender:
                 recorder.add(self.recipe.read(arguments))
         elif recorder := new:
             recorder.add(self.recipe.read(arguments))
-            self._recorder = recorder
-            self._backlog.needs_shards = self.recipe.maker.has_episodes
-            self.writer.note_first_step()
+            self._begin_with(recorder, time.time_ns())
         else:
             return False
         # A signal handler may have closed the actor, and only a step from before that was sent.
@@ -130,9 +148,87 @@ class StepSender:
 
     def _end_episodes(self, envs: Ints) -> None:
         if recorder := self.recorder:
-            if self.writer.pending_items and recorder.log.has_open_episode():
+            if recorder.log.has_open_episode():
                 self._seal_pending_items()
             recorder.end_episodes(envs)
+
+    # Saved states
+
+    def state(self) -> dict[str, Any]:
+        return actor_state.pack(self.recipe.identity, self._change(self._contents))
+
+    def load(self, state: Any) -> None:
+        contents = actor_state.unpack(self.recipe.identity, state)
+        self._change(self._check_has_no_steps)
+        if contents is None:
+            return
+        saved = contents["recorder"]
+        recorder = self._new_recorder(StepNests.load(saved["nests"]), self._table_schema())
+        recorder.load(saved)
+        blocks = [actor_state.block_from(each, recorder.schema) for each in contents["blocks"]]
+        ids = {receipt_id for block in blocks for receipt_id, _ in block.receipts}
+        claim = actor_state.claim_of(recorder.position(), blocks)
+        stored = self.writer.stored_receipts(
+            {recorder.actor_id, *ids}, claim, self.guard.deadline()
+        )
+
+        def resume() -> None:
+            self._check_has_no_steps()
+            recorder.resume(saved, stored.get(recorder.actor_id, 0))
+            recorder.hold_at_most(self._backlog.seal_items())
+            self.writer.resume(blocks, stored, contents["is_held"])
+            self._begin_with(recorder, contents["turn"])
+
+        self._change(resume)
+
+    @contextlib.contextmanager
+    def holding_steps(self) -> Iterator[Callable[[], list[pb.UnstoredItems]]]:
+        """For a Local's snapshot: keeps the log still, and gives a way to copy the unstored items.
+
+        Any reader may store the writer's blocks, so call the result under the shard's lock.
+        """
+        with self._locked(self.guard.deadline()):
+            recorder = self.recorder
+            # The call may come from this actor's own priority_fn.
+            if not recorder or self._is_busy or self.guard.failure or self.guard.is_closed:
+                yield list
+                return
+            self._run_busy(self._seal_pending_items)
+            in_log = self._run_busy(recorder.preview)
+            position = recorder.position()
+            yield lambda: actor_state.unstored_items(position, self.writer.blocks_to_save(), in_log)
+
+    def _contents(self) -> dict[str, Any] | None:
+        if not (recorder := self.recorder):
+            return None
+        self._seal_pending_items()
+        if self.writer.seals_by_age:
+            self._seal_for_state(recorder)
+        return {
+            "recorder": recorder.state(),
+            "blocks": list(map(actor_state.block_state, self.writer.blocks_to_save())),
+            "is_held": self._backlog.progress.is_held,
+            "turn": self.turn,
+        }
+
+    def _seal_for_state(self, recorder: Recorder) -> None:
+        """A later seal by age might reach only some shards in time for their snapshots.
+
+        Blocks that a state holds can be found one by one. A StepActor's newest steps go too, so
+        that a close has nothing to send, and leaves the episodes open on their shards.
+        """
+        backlog = self._backlog
+        if recorder.is_in_doubt() or (backlog.needs_shards and not backlog.view.shards):
+            return
+        self._seal(Extent.COMPLETE if self.recipe.maker.has_episodes else Extent.SETTLED)
+        self.is_due = not backlog.has_room()  # or else states would let the actor run ahead
+
+    def _check_has_no_steps(self) -> None:
+        if self.recorder:
+            raise InvalidInput(
+                "this actor already has steps, or a state; load a state into a new actor, before "
+                "its first add()"
+            )
 
     # The writer's calls
 
@@ -149,6 +245,12 @@ class StepSender:
                 return function(*arguments)
             finally:
                 self._is_busy = False
+
+    def seal_pending_items(self) -> None:
+        """For another writer, whose items cannot be stored before them."""
+        with self._lock:
+            if not (self._is_busy or self.guard.is_closed):
+                self._run_busy(self._seal_pending_items)
 
     def seal_if_free(self, extent: Extent, wait_s: float = 0) -> bool:
         """Seals if there is room. Returns False if another thread has the lock for `wait_s`."""
@@ -172,6 +274,8 @@ class StepSender:
     # The guard's calls
 
     def store_held(self, deadline: Deadline, urgency: Urgency) -> None:
+        if urgency is Urgency.SNAPSHOT and self.writer.is_copied_by_snapshots:
+            return
         with self._locked(deadline):
             # A seal with no room would let the actor run further ahead at each call.
             is_ahead = self._backlog.view.is_paced and not self._backlog.has_room()
@@ -230,22 +334,30 @@ class StepSender:
     def _seal_last_steps(self) -> None:
         if recorder := self.recorder:
             self._seal_pending_items()
-            recorder.log.cut_all()
+            recorder.cut_all()
         self._seal(Extent.FLUSH)
 
     def _seal_pending_items(self) -> None:
         """Items that draws already count must not change, as a cut or a refusal would make them."""
-        if self.writer.pending_items:
+        if self._has_counted_steps():
             self._seal(Extent.SETTLED)
             self.writer.start()
 
+    def _has_counted_steps(self) -> bool:
+        """Whether a read of a Local has put off its seal, by making the items pending."""
+        recorder = self.recorder
+        writer = self.writer
+        if not (recorder and self._backlog.is_empty()):
+            return False
+        return writer.pending_items > 0 or writer.pending_steps > recorder.log.sealed_steps
+
     def _seal(self, extent: Extent) -> None:
         if recorder := self.recorder:
-            # Every pending item must go, and those may include the one that ends on the last step.
-            is_last_counted = self.writer.pending_steps == recorder.log.total
-            if extent is Extent.SETTLED and self.writer.pending_items and is_last_counted:
-                extent = Extent.COMPLETE
-            sealed = recorder.seal(extent)
+            if extent is Extent.SETTLED and self._has_counted_steps():
+                # Just the seal that was put off, so that later ones fall where they would have.
+                sealed = recorder.seal(Extent.COMPLETE, self.writer.pending_steps)
+            else:
+                sealed = recorder.seal(extent)
             self.guard.check_connected()  # a signal handler's close() may have sent these steps
             self.is_due = True
             self._sealed = sealed

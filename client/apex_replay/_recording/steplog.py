@@ -318,9 +318,9 @@ class StepLog:
         self._last_step[envs] = _NO_STEP
         self._plain_count = (0, 0)
 
-    def steps(self) -> Iterator[Steps]:
-        """All of them, in groups of whole environments that are small enough to stay in cache."""
-        logged = self._steps[: self._counts[_STEPS]]
+    def steps(self, later: int = 0) -> Iterator[Steps]:
+        """All but the newest `later`, in groups of whole environments that fit in a cache."""
+        logged = self._steps[: self._counts[_STEPS] - later]
         order = np.empty(len(logged), np.int64)
         ends = np.empty(len(self._time), np.int64)
         kernels.active.sort_steps(logged, order, ends)
@@ -343,16 +343,22 @@ class StepLog:
             found += packer.handles_in(self.carried_tables[name][:steps])
         return found
 
-    def removal_of_all_but(self, groups: list[Kept], extent: Extent) -> Callable[[], None]:
+    def removal_of_all_but(
+        self, groups: list[Kept], extent: Extent, later: int = 0
+    ) -> Callable[[], None]:
         """A function that drops the other steps, and the observations that only they need.
 
-        It only assigns what is worked out here, so if Ctrl-C cuts it short, it can be run again.
+        The newest `later` steps stay too, and stay fresh. The function only assigns what is worked
+        out here, so if Ctrl-C cuts it short, it can be run again.
         """
-        rows, logged_at, is_latest = groups[0]
+        logged = self._counts[_STEPS]
+        if later:
+            newest = np.arange(logged - later, logged)
+            groups = [*groups, Kept(self._steps.take(newest), newest)]
+        rows, logged_at = groups[0]
         if len(groups) > 1:
             rows = np.concatenate([_as_bytes(kept.rows) for kept in groups]).view(STEP)
             logged_at = np.concatenate([kept.logged_at for kept in groups])
-            is_latest = np.concatenate([kept.is_latest for kept in groups])
         needed = np.concatenate([[ZERO_OBS], rows["obs"], rows["next_obs"], self._last_obs])
         used = np.empty_like(needed)
         moved_to = np.empty_like(needed)
@@ -361,6 +367,7 @@ class StepLog:
         count = len(rows)
         last_step = self._last_step.copy()
         rows["obs"], rows["next_obs"] = moved_to[1 : 2 * count + 1].reshape(2, count)
+        is_latest = logged_at == last_step[rows["env"]]
         last_step[rows["env"][is_latest]] = is_latest.nonzero()[0]
         kept_rows = [
             (_as_bytes(self._steps), _as_bytes(rows)),
@@ -369,20 +376,58 @@ class StepLog:
             (self._last_step, last_step),
             *((table, table.take(logged_at, axis=0)) for table in self.carried_tables.values()),
         ]
-        total = self.total
+        sealed_steps = self.total - later
+        longest = later // len(self._time)
 
         def remove() -> None:
             for array, kept in kept_rows:
                 array[: len(kept)] = kept
-            self._counts[_STEPS] = self._kept_steps = count
+            self._counts[_STEPS] = count
+            self._kept_steps = count - later
             self._counts[_OBSERVATIONS] = len(used) * self.obs_rows
-            self._counts[_FRESH] = self._counts[_LONGEST] = self._fresh_of[:] = 0
-            self.sealed_steps = total
+            self._counts[_FRESH] = later
+            self._counts[_LONGEST] = self._fresh_of[:] = longest
+            self.sealed_steps = sealed_steps
             self._has_cut = False
             self._kept_items = extent is Extent.SETTLED
             self._plain_count = (0, 0)
 
         return remove
+
+    def mark_all_as_sent(self) -> None:
+        """The steps so far start no more items, though later items may look back at them."""
+        self._steps["is_sent"][: self._counts[_STEPS]] = True
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "counts": self._counts.tolist(),
+            "tables": {name: rows.tobytes() for name, rows in self._rows_in_use().items()},
+            "sealed_steps": self.sealed_steps,
+            "kept_steps": self._kept_steps,
+            "has_cut": self._has_cut,
+            "kept_items": self._kept_items,
+        }
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        self._counts[:] = np.array(state["counts"], np.int64).data
+        for name, rows in self._rows_in_use().items():
+            rows[:] = np.frombuffer(state["tables"][name], rows.dtype).reshape(rows.shape)
+        self.sealed_steps = state["sealed_steps"]
+        self._kept_steps = state["kept_steps"]
+        self._has_cut = state["has_cut"]
+        self._kept_items = state["kept_items"]
+
+    def _rows_in_use(self) -> dict[str, Array]:
+        steps = self._counts[_STEPS]
+        return {
+            "steps": _as_bytes(self._steps[:steps]),
+            "obs": self._obs_table[: self._counts[_OBSERVATIONS]],
+            "last_step": self._last_step,
+            "last_obs": self._last_obs,
+            "time": self._time,
+            "fresh_of": self._fresh_of,
+            **{name: table[:steps] for name, table in self.carried_tables.items()},
+        }
 
     def _rows_of(self, observations: Ints) -> Bytes:
         if self.obs_rows > 1:

@@ -8,7 +8,7 @@ import numpy as np
 
 from apex_replay._recording import kernels
 from apex_replay._recording.packer import Packer
-from apex_replay_core.arrays import Array, Bools, Bytes, Ints
+from apex_replay_core.arrays import Array, Bytes, Ints
 from apex_replay_core.codec.encoder import Column, Pick, Source
 
 # The row of the log's table of observations that stays zero.
@@ -29,9 +29,10 @@ class Extent(enum.Enum):
     The next step may bring such an item's bootstrap value, or show that its episode was cut there.
     """
 
-    SETTLED = enum.auto()  # none of them
-    COMPLETE = enum.auto()  # those that do not wait for the next step's Q-values
-    FLUSH = enum.auto()  # all of them
+    # The values are stored, in marks.
+    SETTLED = 1  # none of them
+    COMPLETE = 2  # those that do not wait for the next step's Q-values
+    FLUSH = 3  # all of them
 
 
 class LoggedNest(NamedTuple):
@@ -46,7 +47,6 @@ class Kept(NamedTuple):
 
     rows: Array
     logged_at: Ints
-    is_latest: Bools  # of its environment
 
 
 class Steps:
@@ -117,4 +117,4 @@ class Steps:
         rows = self.rows.take(keep)
         if len(sent):
             rows["is_sent"] |= sent.take(sent.searchsorted(keep), mode="clip") == keep
-        return Kept(rows, self._order.take(keep), self.remaining.take(keep) == 1)
+        return Kept(rows, self._order.take(keep))

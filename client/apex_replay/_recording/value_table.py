@@ -4,7 +4,8 @@ Equal values have equal handles, so that comparing two rows compares their value
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -66,6 +67,20 @@ class ValueTable:
         self._handles = handles_of
         self._largest = largest
         self.fresh_bytes = 0
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "values": list(self._values.items()),
+            "largest": list(self._largest.items()),
+            "fresh_bytes": self.fresh_bytes,
+        }
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        self._values = dict(state["values"])
+        self._handles = {value: handle for handle, value in self._values.items()}
+        self._next = itertools.count(max(self._values) + 1)
+        self._largest = {tuple(path): size for path, size in state["largest"]}
+        self.fresh_bytes = state["fresh_bytes"]
 
     def _handle(self, value: bytes) -> int:
         if value not in self._handles:

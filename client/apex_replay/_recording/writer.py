@@ -5,14 +5,16 @@ locked or half done.
 """
 
 import abc
+import dataclasses
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, ClassVar
 
 from apex_replay._deadlines import Deadline
 from apex_replay._guard import Urgency
 from apex_replay._recording.backlog import Backlog, PendingBlock
+from apex_replay._recording.marks import new_id
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, ReplayError
 
@@ -30,6 +32,8 @@ class Writer(abc.ABC):
 
     # Whether it has its sender seal the steps that have grown old.
     seals_by_age: ClassVar[bool]
+    # Whether a snapshot copies what its sender holds, rather than have that stored first.
+    is_copied_by_snapshots: ClassVar[bool]
 
     def __init__(self, backend: "Backend", sender: "StepSender | None") -> None:
         self.backlog = Backlog(backend.view)
@@ -42,7 +46,7 @@ class Writer(abc.ABC):
         self._backend = backend
         self._guard = backend.guard
         self._sender = sender
-        self._unsettled: set[PendingBlock] = set()  # whose methods are atomic
+        self._unsettled: dict[PendingBlock, None] = {}  # in order; a dict's methods are atomic
         self._inbox: queue.SimpleQueue[PendingBlock | Callable[[], None]] = queue.SimpleQueue()
         self._submitting = threading.RLock()  # never held to wait
 
@@ -53,6 +57,22 @@ class Writer(abc.ABC):
     @abc.abstractmethod
     def start(self) -> None:
         """Sets the submitted blocks on their way. It waits neither for room nor for a service."""
+
+    @abc.abstractmethod
+    def stored_receipts(
+        self, ids: Collection[int], claim: int, deadline: Deadline
+    ) -> dict[int, int]:
+        """The table's number for each of these ids that it knows. No actor's items are stored.
+
+        A Local first drops the snapshot's copy of a state's items, if that has this `claim`.
+        """
+
+    @abc.abstractmethod
+    def resume(self, blocks: list[PendingBlock], stored: Mapping[int, int], is_held: bool) -> None:
+        """Submits those of a state's blocks that the `stored` receipts do not show in the table.
+
+        `is_held` if they were waiting for the table's readers.
+        """
 
     @abc.abstractmethod
     def _wake(self) -> None:
@@ -69,11 +89,25 @@ class Writer(abc.ABC):
                 items, size_bytes = self.backlog.submitted
                 submitted = (items + block.items, size_bytes + block.block.size_bytes)
                 if not block.is_submitted:
-                    self._unsettled.add(block)
+                    self._unsettled[block] = None
                     # Python runs signal handlers only after a call, so Ctrl-C cannot part these.
                     block.is_submitted = True
                     self.backlog.submitted = submitted
                     self._inbox.put(block)
+
+    def blocks_to_save(self) -> list[PendingBlock]:
+        """Copies of those that a snapshot may lack, in order, each with a receipt to find it by."""
+        saved = []
+        for block in self._blocks_at_risk():
+            # A ShardQueue adds its receipt and then reads these, so one of the two is sure to be
+            # both saved here and sent.
+            if not (block.receipts or block.appended_key):
+                block.receipts.append((new_id(), 1))
+            copy = dataclasses.replace(block, receipts=block.receipts.copy())
+            has_bytes = block.snapshot_at is not None or not block.is_settled()
+            if has_bytes and not block.is_abandoned and block.schema is not self.refused_schema:
+                saved.append(copy)
+        return saved
 
     def ignore_ratio(self) -> None:
         self.backlog.keeps_ratio = False
@@ -86,10 +120,10 @@ class Writer(abc.ABC):
         self._wake()
 
     def abandon_unsettled(self, deadline: Deadline) -> None:
-        blocks = self._unsettled.copy()
+        blocks = self._blocks_at_risk()
         self.abandon(blocks)
         # A request that is under way must not arrive after what the caller does next.
-        self.wait(lambda: self._unsettled.isdisjoint(blocks), deadline)
+        self.wait(lambda: blocks.keys().isdisjoint(self._unsettled.copy()), deadline)
 
     def wait(
         self, is_done: Callable[[], object], deadline: Deadline, waits_while_paced: bool = False
@@ -123,13 +157,13 @@ class Writer(abc.ABC):
             self._backend.describe_live(deadline)  # for the queue's size
 
         def is_over() -> object:
-            left = blocks & self._unsettled
+            left = blocks.keys() & self._unsettled.copy()
             if self._guard.failure or not left:
                 return True
             if urgency is Urgency.LAST:
                 return False
             is_held = self.backlog.progress.is_held
-            if urgency is Urgency.BACKUP:
+            if urgency is not Urgency.PACED:
                 return is_held and view.is_queue
             # A shard waits a while for room before it answers that its queue is full.
             room = view.settings.capacity - sum(shard.stats.size for shard in view.shards)
@@ -137,10 +171,14 @@ class Writer(abc.ABC):
 
         self.wait(is_over, deadline)
 
+    def _blocks_at_risk(self) -> dict[PendingBlock, None]:
+        """Those that a snapshot may lack, in order."""
+        return self._unsettled.copy()
+
     def _note_settled(self, block: PendingBlock) -> None:
         if block.error and self._sender:
             self._fail_actor(block.error, block.schema)
-        self._unsettled.discard(block)
+        self._unsettled.pop(block, None)
 
     def _fail_actor(self, error: BaseException, schema: Schema) -> None:
         if not isinstance(error, InvalidInput):
@@ -157,3 +195,9 @@ class Writer(abc.ABC):
         if self.backlog.progress.is_held and self.backlog.view.live():
             return self.deadlock_check.explain(obstacle)
         return obstacle
+
+
+def is_stored(block: PendingBlock, stored: Mapping[int, int]) -> bool:
+    """By the table's receipts. A Local appends in order, so there the seal's mark is enough."""
+    receipts = block.to_note() if block.appended_key else block.receipts
+    return any(stored.get(receipt_id, 0) >= number for receipt_id, number in receipts)

@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from apex_replay._remote.cluster import Cluster
 from apex_replay._remote.grpc_calls import GrpcInsertStream, GrpcReply
@@ -30,7 +30,7 @@ class CallRunner:
         self._used_at = math.inf
 
     def start(self, call: Call) -> None:
-        link = self._cluster.shards[call.shard.index]
+        link = cast(Link, call.shard)
         self._used_at = time.monotonic()
         link.note_transfer(sum(block.size_bytes for block in call.blocks))
         try:

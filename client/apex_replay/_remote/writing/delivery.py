@@ -57,6 +57,8 @@ class Delivery:
         for queue in self._queues:
             if queue.read_outcome(actions):
                 self._sizes.note_heard(queue.shard, now)
+        if self._queues and self._queues[0].shard.is_retired:
+            self._follow_reshard()
         self._register(actions)
         self._take_back(actions)
         self._assign(actions)
@@ -65,7 +67,8 @@ class Delivery:
         for pending in actions.settled:
             self._settled_items += pending.items
             self._settled_bytes += pending.block.size_bytes
-            pending.release_bytes()
+            if pending.snapshot_at is None:
+                pending.release_bytes()
         return actions
 
     def progress(self) -> Progress:
@@ -82,6 +85,18 @@ class Delivery:
             self._gate.held_since is not None or any(queue.is_full for queue in queues),
             next(filter(None, (queue.disk_problem() for queue in queues)), ""),
         )
+
+    def _follow_reshard(self) -> None:
+        """Moves the blocks to the new shards, once every call to the old ones has ended."""
+        old = self._queues
+        if any(queue.has_call() for queue in old):
+            return
+        self._queues = self._new_queues()
+        self._registration = None
+        by_index = {queue.shard.index: queue for queue in self._queues}
+        for queue in old:
+            heir = by_index[next_of(queue.shard.index, list(by_index))]
+            self._unassigned.extendleft(reversed(queue.hand_over(heir)))
 
     def _shard_sizes(self, actions: Actions) -> list[int] | None:
         """For an insert that is ready to go: by index, or None while it must wait for them."""

@@ -1,7 +1,8 @@
 """A writer's blocks for one shard: in order, with one request in flight. No I/O.
 
 A request that may have been stored stays with its shard, which alone can recognise a repeat. It is
-sent again unchanged, and goes to another shard only after the writer's timeout.
+sent again unchanged, and goes to another shard only after the writer's timeout. After a reshard,
+any of the new shards can recognise it.
 """
 
 import math
@@ -63,11 +64,16 @@ class ShardQueue:
         self._sequence = 0
         self._waiting: deque[PendingBlock] = deque()
         self._request: _Request | None = None
+        # From retired shards, which may have stored them.
+        self._inherited: deque[_Request] = deque()
         self._disk_problem = ""
         self._avoided_until = -math.inf
 
     def is_idle(self) -> bool:
-        return not self._request and not self._waiting
+        return not (self._request or self._waiting or self._inherited)
+
+    def has_call(self) -> bool:
+        return bool(self._request and self._request.call)
 
     def is_writable(self, now: float) -> bool:
         return self.shard.is_up and now >= self._avoided_until
@@ -146,6 +152,18 @@ class ShardQueue:
         self.load -= sum(block.items for block in blocks)
         return blocks
 
+    def hand_over(self, heir: "ShardQueue") -> list[PendingBlock]:
+        """For a retired shard. `heir` gets what it may have stored; the rest is returned."""
+        blocks = []
+        for request in filter(None, (self._request, *self._inherited)):
+            if request.may_be_stored:
+                request.message.ClearField("shard_sizes")
+                heir._inherited.append(request)
+            else:
+                blocks += request.blocks
+        heir.possible_duplicates += self.possible_duplicates
+        return [*blocks, *self._waiting]
+
     def send(self, actions: Actions, shard_sizes: Callable[[Actions], list[int] | None]) -> None:
         """Starts the next call, if it is time to. `shard_sizes` gives None while they are stale."""
         request = self._request
@@ -198,6 +216,8 @@ class ShardQueue:
             self._disk_problem = ""
             self._request = None
             for block in request.blocks:
+                if block.mark and response.HasField("snapshot_age_s"):
+                    block.snapshot_at = now - response.snapshot_age_s
                 block.first_key = key
                 key = key + block.items * keys.STEP
             actions.settled += request.blocks
@@ -220,6 +240,8 @@ class ShardQueue:
         blocks: list[PendingBlock] = []
         size_bytes = 0
         self.is_full = False
+        if self._inherited:
+            return self._inherited.popleft()
         while self._waiting and len(blocks) < _REQUEST_BLOCKS:
             block = self._waiting[0]
             if block.is_abandoned:
@@ -230,6 +252,18 @@ class ShardQueue:
                 break
             blocks.append(self._waiting.popleft())
         return _Request(blocks, self._message(blocks), actions.now, actions.now) if blocks else None
+
+    def _receipts_for(self, blocks: list[PendingBlock]) -> dict[int, int]:
+        """For a new request. Its own number becomes a receipt of each of an actor's blocks."""
+        receipts: dict[int, int] = {}
+        for block in blocks:
+            if block.mark:
+                # First, so that `Writer.blocks_to_save` misses no receipt in another thread.
+                block.receipts.append((self._writer_id, self._sequence))
+            for receipt_id, number in block.to_note():
+                receipts[receipt_id] = max(number, receipts.get(receipt_id, 0))
+        receipts.pop(self._writer_id, None)  # which the shard notes anyway
+        return receipts
 
     def _message(self, blocks: list[PendingBlock]) -> pb.InsertRequest:
         self._sequence += 1
@@ -242,6 +276,8 @@ class ShardQueue:
             named_schema_id=blocks[0].schema.named_id,
             priorities_are_final=blocks[0].are_priorities_final,
         )
+        for receipt_id, number in self._receipts_for(blocks).items():
+            message.receipts.add(id=receipt_id, number=number)
         priorities = np.concatenate([block.priorities for block in blocks])
         missing = np.isnan(priorities)
         if not missing.any():

@@ -6,18 +6,20 @@ import queue
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
 from apex_replay._deadlines import Deadline, deadline_in
 from apex_replay._recording.backlog import PendingBlock
 from apex_replay._recording.step_sender import StepSender
 from apex_replay._recording.steps import Extent
-from apex_replay._recording.writer import Writer
+from apex_replay._recording.writer import Writer, is_stored
 from apex_replay._remote.threads import Condition, start_thread
 from apex_replay._remote.writing.call_runner import CallRunner
 from apex_replay._remote.writing.delivery import Delivery
 from apex_replay_core.errors import ReplayError, Unavailable
+from apex_replay_proto.v1 import replay_pb2 as pb
 
 if TYPE_CHECKING:
     from apex_replay._remote.backend import RemoteBackend
@@ -27,6 +29,10 @@ _AFTER_REFUSAL_S = 1.0
 _TICK_S = 0.1
 # Steps that may wait for seconds are looked at seldom, as a process may have hundreds of actors.
 _SLOW_TICK_S = 0.5
+# An actor keeps the blocks that are stored after a snapshot has begun, for a state that it may take
+# next. It keeps the newest so many bytes, until it stores more this long after the snapshot.
+_KEPT_BYTES = 64 << 20
+_KEPT_S = 60.0
 # Writers' threads take turns to seal, though none waits long for its turn. A hundred at once
 # would spend their time passing the GIL around, while holding up the callers of `add`.
 _sealing = threading.Lock()
@@ -39,6 +45,7 @@ class RemoteWriter(Writer):
     """
 
     seals_by_age = True
+    is_copied_by_snapshots = False
 
     def __init__(self, backend: "RemoteBackend", sender: StepSender | None) -> None:
         super().__init__(backend, sender)
@@ -47,6 +54,8 @@ class RemoteWriter(Writer):
         self._has_thread = threading.Lock()  # taken for good by the thread that runs
         self._crash: Exception | None = None
         self._find_at = 0.0
+        self._kept: deque[PendingBlock] = deque()  # see _KEPT_BYTES
+        self._kept_bytes = 0
         # The steps that had left the actor's log at the last tick, and since when others wait.
         self._sealed_steps = 0
         self._waiting_since = 0.0
@@ -70,6 +79,27 @@ class RemoteWriter(Writer):
                 self._seal(sender, Extent.FLUSH)
             elif recorder.log.has_changed():
                 self._seal(sender, Extent.SETTLED)
+
+    def stored_receipts(
+        self, ids: Collection[int], claim: int, deadline: Deadline
+    ) -> dict[int, int]:
+        self._backend.find(deadline)
+        request = pb.DescribeRequest(table=self._backend.table, receipt_ids=ids)
+        stored: dict[int, int] = {}
+        for answer in self._backend.ask_each(request, deadline):
+            for receipt in answer.receipts:
+                stored[receipt.id] = max(receipt.number, stored.get(receipt.id, 0))
+        return stored
+
+    def resume(self, blocks: list[PendingBlock], stored: Mapping[int, int], is_held: bool) -> None:
+        for block in blocks:
+            if not is_stored(block, stored):
+                block.appended_key = 0
+                self.submit(block)
+
+    def _blocks_at_risk(self) -> dict[PendingBlock, None]:
+        unsettled = self._unsettled.copy()  # first, as a block is kept before it leaves these
+        return dict.fromkeys(self._kept.copy()) | unsettled
 
     def _wake(self) -> None:
         if self._has_thread.locked():
@@ -129,8 +159,10 @@ class RemoteWriter(Writer):
     def _advance(self, delivery: Delivery, runner: CallRunner) -> float:
         """Reports the delivery's outcomes and starts its calls. Returns when to do so again."""
         delivery.keeps_ratio = self.backlog.keeps_ratio
-        actions = delivery.advance(time.monotonic())
+        now = time.monotonic()
+        actions = delivery.advance(now)
         for block in actions.settled:
+            self._keep(block, now)
             self._note_settled(block)
         if (progress := delivery.progress()) != self.backlog.progress:
             self.backlog.progress = progress
@@ -138,6 +170,16 @@ class RemoteWriter(Writer):
         for call in actions.calls:
             runner.start(call)
         return runner.close_if_idle() if self.backlog.is_empty() else actions.wake_at
+
+    def _keep(self, block: PendingBlock, now: float) -> None:
+        kept = self._kept
+        if block.snapshot_at is not None:
+            kept.append(block)
+            self._kept_bytes += block.block.size_bytes
+        while kept:
+            if self._kept_bytes <= _KEPT_BYTES and now - (kept[0].snapshot_at or 0) <= _KEPT_S:
+                return
+            self._kept_bytes -= kept.popleft().block.size_bytes
 
     def _find(self) -> None:
         """An actor may start before its service, which is then looked for at every tick."""
