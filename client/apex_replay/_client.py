@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from apex_replay import _other_clients, _scan, _table_calls
+from apex_replay import _other_clients, _scan, _states, _table_calls
 from apex_replay._access import TLS, File, Service, needs_of
 from apex_replay._backend import Backend
 from apex_replay._base_client import BaseClient, TokenSource
@@ -31,8 +31,10 @@ from apex_replay._values.convert import (
 from apex_replay._watch import reports
 from apex_replay._windows import Window, window_at
 from apex_replay_core import limits, names
+from apex_replay_core.errors import InvalidInput
 
 _Result = TypeVar("_Result")
+_STATE_VERSION = 1
 
 
 class Client(BaseClient):
@@ -280,6 +282,31 @@ class Client(BaseClient):
         with self._backend_for_all_tables() as backend:
             _other_clients.store_held(backend, deadline, Urgency.BACKUP)
             return snapshot(backend, path, deadline, progress or no_progress, is_forced)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The episodes that `insert` has left open, as plain values, to save beside a snapshot."""
+        return {
+            "kind": "Client",
+            "version": _STATE_VERSION,
+            "episodes": self._inserter.state(),
+            "episodes_ignoring_ratio": self._importer.state() if self._importer else None,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Lets `insert` go on with the episodes of that state, by their names."""
+        self._guard.check()
+        _states.check_header(state, "Client", _STATE_VERSION)
+        ignoring_ratio = _states.entry(state, "episodes_ignoring_ratio")
+        before = self._inserter.state()
+        self._inserter.load(_states.entry(state, "episodes"))
+        try:
+            if ignoring_ratio is None:
+                self._importer = None
+            else:
+                self._without_ratio().load(ignoring_ratio)
+        except InvalidInput:
+            self._inserter.load(before)
+            raise
 
     def _begin(self) -> Deadline:
         """Begins a call: raises if the client is closed or has failed, and starts the timeout."""
