@@ -99,7 +99,10 @@ def stored_now(table: Table, key_ranges: Sequence[range] | None = None) -> Itera
     ranges = [index.span] if key_ranges is None else [_numbers_in(index, r) for r in key_ranges]
     # Last first, so that each can be let go of after its items.
     priorities = [(numbers, _copy_priorities(table, numbers)) for numbers in reversed(ranges)]
-    groups = parts.store.live_blocks(ranges)
+    # Large blocks are read back far faster. But several shards need each insert's time, for the
+    # order of their items, and a limit on bytes evicts whole blocks.
+    joins = table.shard.count == 1 and not table._bytes.has_own_limit
+    groups = parts.store.live_blocks(ranges, joins)
     times = parts.store.times.frozen()
 
     def read(number: int) -> Iterator[StoredGroup]:

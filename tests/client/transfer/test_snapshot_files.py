@@ -286,3 +286,21 @@ def test_a_program_on_the_stubs_gets_records_or_files(serve):
         for wrong in ({"id": "", "tables": ["replay"]}, {"id": "a", "tables": ["other"]}):
             with pytest.raises(grpc.RpcError, match=r"directory\.(id|tables) is"):
                 list(stub.Snapshot(pb.SnapshotRequest(directory=wrong)))
+
+
+def test_small_blocks_of_every_kind_of_field_come_back_whole_when_joined(tmp_path):
+    rng = np.random.default_rng(0)
+    screen = rng.integers(256, size=(40, 40), dtype=np.uint8)
+    with Local() as replay, ar.Client(replay) as client:
+        for turn in range(6):
+            obs = np.stack([screen] * 150)  # so that most frames are differences from a key frame
+            obs[:, turn, :3] = rng.integers(256, size=(150, 3))
+            texts = ["é" * (row % 3) + str(turn) * (row % 2) for row in range(150)]
+            found = client.insert({"obs": obs, "text": texts}, episode=turn % 2)
+        client.delete(found[3:5])
+        take(replay, tmp_path)
+        assert_holds(tmp_path, replay)
+        with Local(restore=tmp_path) as restored:
+            for each, is_joined in (replay, False), (restored, True):
+                table = each._shard._shard.table("replay").table
+                assert (len(table._parts.store._blocks) < 3) == is_joined

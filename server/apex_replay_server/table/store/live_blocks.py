@@ -5,24 +5,27 @@ once for a group.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from apex_replay_core import limits
 from apex_replay_core.arrays import Floats, Ints
 from apex_replay_core.codec import blocks
-from apex_replay_core.codec.blocks import COUNT, Block, Layout
+from apex_replay_core.codec.blocks import COUNT, REFERENCE_BYTES, Block, Layout, Splits
 from apex_replay_server.table.episodes.links import FrozenRuns
 from apex_replay_server.table.index import Index
 from apex_replay_server.table.store.block_list import FrozenBlocks
 from apex_replay_server.table.store.log_view import BORN_US, FIRST_KEY, LAYOUT, LogView
+from apex_replay_server.table.store.merging import MAX_SPREAD_US
 
 # A group takes about this much, unless it is one larger block. Its items and blocks count too,
 # which bounds the time that it takes to make.
 GROUP_BYTES = 1 << 20
 _ITEM_BYTES = 8
 _BLOCK_BYTES = 1 << 10
+_MOST_DECODED_BYTES = limits.DECODED_BYTES // 2  # of a block that is joined
 
 
 class LiveBlocks(NamedTuple):
@@ -54,10 +57,11 @@ class FrozenIndex:
 
 
 def hot_groups(
-    index: FrozenIndex, runs: FrozenRuns | None, wanted: range, listed: FrozenBlocks
+    index: FrozenIndex, runs: FrozenRuns | None, wanted: range, listed: FrozenBlocks, joins: bool
 ) -> Iterator[LiveBlocks]:
     """`listed` has all the blocks with items of `wanted`."""
     ends = (listed.sizes + _ITEM_BYTES * listed.counts + _BLOCK_BYTES).cumsum()
+    layouts = {layout.splits: layout for layout in listed.layouts}
     stop = 0
     while stop < len(ends):
         start = stop
@@ -72,12 +76,13 @@ def hot_groups(
         if len(live) < counts.sum():
             own = np.split(live, live.searchsorted(firsts[1:]))
             kept = [row for row, numbers in enumerate(own) if len(numbers)]
-            layouts = {layout.splits: layout for layout in listed.layouts}
             found = [
                 blocks.select(layouts[found[row].splits], found[row], own[row] - firsts[row])
                 for row in kept
             ]
             born_us = born_us[kept]
+        if found and joins:
+            found, born_us = _joined(found, born_us, layouts)
         if found:
             keys = index.numbering.keys(live)
             yield LiveBlocks(_with_runs(found, live, runs), born_us / 1e6, live, keys)
@@ -107,6 +112,47 @@ def cold_groups(
             yield LiveBlocks(_with_runs([block], live, runs), born_s, live, keys)
         start = stop
         row += 1
+
+
+def _joined(
+    found: list[Block], born_us: Ints, layouts: Mapping[Splits, Layout]
+) -> tuple[list[Block], Ints]:
+    """Makes one block of neighbours that have one layout and were inserted at about one time."""
+    periods = (born_us - born_us[0]) // MAX_SPREAD_US
+    kinds = zip([block.splits for block in found], periods.tolist(), strict=True)
+    joined = []
+    times = []
+    start = 0
+    for (splits, _), alike in itertools.groupby(kinds):
+        layout = layouts[splits]
+        stop = start + len(list(alike))
+        # A block that is small only since it compresses well may be close to the limit by itself.
+        items = sum(block.items for block in found[start:stop])
+        step = stop - start if items * _decoded_item_bytes(layout) <= _MOST_DECODED_BYTES else 1
+        for first in range(start, stop, step):
+            joined.append(_one_block(layout, found[first : first + step]))
+            times.append(born_us[first] + (born_us[first : first + step] - born_us[first]).mean())
+        start = stop
+    return joined, np.array(times, np.int64)
+
+
+def _decoded_item_bytes(layout: Layout) -> int:
+    return int(layout.fields[:, 1].sum())
+
+
+def _one_block(layout: Layout, found: list[Block]) -> Block:
+    """A frame holds no offsets, so only the records' references change."""
+    if len(found) == 1:
+        return found[0]
+    counts = [block.items for block in found]
+    records = bytearray().join([block.records for block in found])
+    pools = [block.pool for block in found]
+    if layout.references:
+        table = np.frombuffer(records, np.uint8).reshape(-1, layout.record_bytes)
+        references = table[:, -REFERENCE_BYTES * layout.references :].view(np.uint32)
+        offsets = np.cumsum([0, *map(len, pools[:-1])], dtype=np.uint32)
+        references += offsets.repeat(counts)[:, None]
+    return Block(sum(counts), memoryview(records), b"".join(pools), layout.splits)
 
 
 def _with_runs(found: list[Block], numbers: Ints, runs: FrozenRuns | None) -> list[Block]:

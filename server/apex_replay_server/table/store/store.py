@@ -271,10 +271,11 @@ class Store:
         listed = self._blocks
         return groups_of(listed.segments.buffers, listed.layouts, places, layout_numbers)
 
-    def live_blocks(self, ranges: Sequence[range]) -> Iterator[LiveBlocks]:
+    def live_blocks(self, ranges: Sequence[range], joins: bool = False) -> Iterator[LiveBlocks]:
         """The items that are live at this call, in these ranges of the span. No group spans two.
 
-        Any thread may iterate, which reads the disk if some are cold.
+        With `joins`, small blocks come as large ones, with the mean of their times. Any thread may
+        iterate, which reads the disk if some are cold.
         """
         live = FrozenIndex(self.index)
         runs = self.episodes.frozen() if self.episodes.count else None
@@ -284,7 +285,7 @@ class Store:
             if self.log and (cold := range(wanted.start, min(wanted.stop, first_hot))):
                 groups.append(cold_groups(live, runs, cold, self.log.view(), self.layouts))
             if hot := range(max(wanted.start, first_hot), wanted.stop):
-                groups.append(hot_groups(live, runs, hot, self._blocks.frozen(hot)))
+                groups.append(hot_groups(live, runs, hot, self._blocks.frozen(hot), joins))
         return itertools.chain(*groups)
 
     # Sizes
