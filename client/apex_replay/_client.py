@@ -280,7 +280,7 @@ class Client(BaseClient):
         path = path_option("directory", directory)
         is_forced = flag("force", force)
         with self._backend_for_all_tables() as backend:
-            _other_clients.store_held(backend, deadline, Urgency.BACKUP)
+            _other_clients.store_held(backend, deadline, Urgency.SNAPSHOT)
             return snapshot(backend, path, deadline, progress or no_progress, is_forced)
 
     def state_dict(self) -> dict[str, Any]:

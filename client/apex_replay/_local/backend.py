@@ -18,6 +18,7 @@ from apex_replay._recording.writer import Writer
 from apex_replay._sampling.reader import Spec
 from apex_replay._table_view import ShardView, TableView, new_sender
 from apex_replay._values.mix import Mix
+from apex_replay_core import names
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, ReplayTimeout
 from apex_replay_core.health.history import ShardPoll
@@ -117,7 +118,8 @@ class LocalBackend(Backend):
     def ask_each(
         self, request: pb.DescribeRequest, deadline: Deadline, shards: slice = ALL_SHARDS
     ) -> list[pb.DescribeResponse]:
-        self.tail.store(request.table)
+        if self.table != names.ANY_TABLE:  # a snapshot's, which must store nothing
+            self.tail.store(request.table)
         return [self.shard.describe(request)]
 
     def observe(self) -> list[ShardPoll]:
@@ -177,7 +179,7 @@ class LocalBackend(Backend):
     def snapshot(
         self, shard: int, request: pb.SnapshotRequest
     ) -> Generator[pb.SnapshotResponse, None, None]:
-        yield from self.shard.snapshot(request)
+        yield from self.tail.snapshot(request)
 
     # For the guard, and for the end of the program
 

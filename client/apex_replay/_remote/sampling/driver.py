@@ -260,7 +260,7 @@ class RemoteFeed(_Driver):
     def store_held(self, deadline: Deadline, urgency: Urgency) -> None:
         is_last = urgency is Urgency.LAST
         self._wait_for_updates(self._is_settled if is_last else self._updates.is_empty, deadline)
-        if urgency is Urgency.BACKUP:
+        if urgency is Urgency.SNAPSHOT:
             self._report_to_queue(deadline)
 
     def discard_held(self, deadline: Deadline) -> None:
