@@ -46,10 +46,9 @@ class RestoreSource(NamedTuple):
 def find(path: Path) -> RestoreSource:
     """Raises InvalidInput unless the folder is a finished snapshot or data directory."""
     with naming_errors(path):
-        if not path.is_dir() or not set(Folder(path).names()) - {"lost+found"}:
-            what = "is empty" if path.is_dir() else "is no folder"
+        if problem := _lack_of_tables(path):
             raise InvalidInput(
-                f"restore is {path}, which {what}. Name the folder of a snapshot; or, for a job "
+                f"restore is {path}, which {problem}. Name the folder of a snapshot; or, for a job "
                 "that has taken none yet, leave restore out."
             )
         shards = resharding.all_shards(snapshot_folder.for_reading(path))
@@ -173,6 +172,14 @@ class ProgressLog:
 def warn_of_salvaged(damage: list[Damage]) -> None:
     for each in list(dict.fromkeys(damage))[:_DAMAGE_LOGGED]:
         log.warning("salvaging: %s", each)
+
+
+def _lack_of_tables(path: Path) -> str:
+    if not path.is_dir():
+        return "is no folder"
+    if directory.shards_in(snapshot_folder.for_reading(path)):
+        return ""
+    return "has no snapshot" if Folder(path).names() else "is empty"
 
 
 def _fingerprint(shards: list[Folder]) -> str:
