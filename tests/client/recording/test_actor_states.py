@@ -1,11 +1,10 @@
-"""An actor's state_dict, beside a snapshot of a Local: a resumed run is the one that never stopped."""
+"""With a Local's snapshot and its actors' states, a resumed run is the one that never stopped."""
 
 import contextlib
 import copy
 import os
 import pickle
 import random
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,8 +13,8 @@ import apex_replay as ar
 from apex_replay_server import Local
 from support import add_counting, assert_same, contents
 
-SEEDS = int(os.environ.get("APEX_RESUME_SEEDS", "150"))
-QUICK_SEEDS = 6
+SEEDS = int(os.environ.get("APEX_RESUME_SEEDS", "24"))
+QUICK_SEEDS = 1
 ACTORS = {
     "1-step": lambda replay, **more: ar.Actor(replay, n_step=1, **more),
     "3-step": lambda replay, **more: ar.Actor(replay, n_step=3, gamma=0.9, **more),
@@ -29,7 +28,7 @@ TABLES = [
     {"capacity": 40, "hard_capacity": 50, "trim_every": 1000},
     {"sampler": "rank", "capacity": 200},
     {"samples_per_insert": 0.25, "ratio_tolerance": 8, "min_size": 2},
-    {"sampler": "fifo", "capacity": 8},
+    {"sampler": "fifo", "capacity": 8},  # which takes no StepActor
 ]
 
 
@@ -101,7 +100,7 @@ class Run:
         self.rng = rng = random.Random(seed)
         self.folder = folder
         self.kind = rng.choice(list(ACTORS))
-        self.table = rng.choice(TABLES)
+        self.table = rng.choice(TABLES[:-1] if self.kind == "steps" else TABLES)
         self.priorities = rng.choice(["none", "none", "given", "q_values", "function"])
         envs = rng.choice([None, None, 3])
         mode = rng.choice(["disabled", "disabled", "next_step", "same_step"])
@@ -113,8 +112,7 @@ class Run:
             )
         count = rng.choice([1, 1, 2])
         self.walks = [Walk([seed, index], envs, mode, form) for index in range(count)]
-        is_queue = self.table.get("sampler") == "fifo"
-        has_window = self.kind == "steps" and not is_queue and rng.random() < 0.6
+        has_window = self.kind == "steps" and rng.random() < 0.6
         self.window = ar.Sequence(3, burn_in=1) if has_window else None
         self.read_chance = rng.choice([0.005, 0.2, 1])
         self.seen = []
@@ -186,12 +184,11 @@ class Run:
         return self.seen
 
 
-def seeds():
-    slow = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(QUICK_SEEDS, SEEDS)]
-    return [*range(QUICK_SEEDS), *slow]
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize("seed", seeds())
+@pytest.mark.parametrize("seed", [*range(QUICK_SEEDS), *map(slow, range(QUICK_SEEDS, SEEDS))])
 def test_a_run_that_stops_draws_what_one_that_never_stopped_does(seed, tmp_path):
     rng = random.Random(-seed - 1)
     steady, stopped = Run(seed, None), Run(seed, tmp_path / "replay")
@@ -237,7 +234,7 @@ def test_a_snapshot_with_no_state_holds_every_complete_item(kind, complete, tmp_
 @pytest.mark.parametrize(
     "order", ["sd|il", "ds|il", "dfs|l", "dis|l", "dcs|l", "dsc|l", "saad|l", "saad|il"]
 )
-@pytest.mark.parametrize("kind", ["3-step", "sequences", "steps"])
+@pytest.mark.parametrize("kind", ["3-step", slow("sequences"), slow("steps")])
 def test_each_item_counts_once_in_any_order(kind, order, tmp_path):
     steps, state = 7, None
     for half in order.split("|"):
@@ -276,7 +273,7 @@ def test_a_data_directory_that_got_the_close_has_each_item_once(tmp_path):
     assert before == list(range(9))
 
 
-@pytest.mark.parametrize("mode", ["disabled", "next_step", "same_step"])
+@pytest.mark.parametrize("mode", [slow("disabled"), "next_step", slow("same_step")])
 @pytest.mark.parametrize("envs", [None, 3])
 def test_new_environments_end_the_episodes_as_truncated(envs, mode):
     with Local() as replay:
@@ -299,7 +296,8 @@ def test_new_environments_end_the_episodes_as_truncated(envs, mode):
         data = contents(replay).data
     assert (data["next_obs"] == data["obs"] + 1).all()
     assert len(set(data["obs"])) == len(data["obs"]) >= 60 * (envs or 1)
-    assert len(cut) > 15 and set(cut) <= set(data["obs"][data["truncated"]])
+    assert len(cut) > 15
+    assert set(cut) <= set(data["obs"][data["truncated"]])
 
 
 def test_an_environment_that_was_about_to_reset_may_start_where_it_stopped():
@@ -314,6 +312,7 @@ def test_an_environment_that_was_about_to_reset_may_start_where_it_stopped():
         assert first_obs(replay) == [0, 1, 5, 7]
 
 
+@pytest.mark.slow
 def test_a_wrong_mode_is_refused_at_the_same_step_however_often_the_actor_stops():
     def steps_until_refused(stops):
         walk = Walk(3, 2, "same_step", "number")

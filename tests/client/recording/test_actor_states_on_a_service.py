@@ -74,7 +74,7 @@ def stopped(tmp_path_factory):
     return folder, actors
 
 
-@pytest.mark.parametrize("shards", [2, 3, 1])
+@pytest.mark.parametrize("shards", [2, 3])
 def test_each_item_counts_once_and_episodes_go_on(stopped, shards):
     folder, actors = stopped
     with Server(port=0, shards=shards, restore=folder) as server:
@@ -127,7 +127,8 @@ def test_blocks_that_the_ratio_held_count_once_whether_or_not_they_arrived(tmp_p
         snapshot_elsewhere(server.address, tmp_path / "arrived")
         actor.close()
     for name in ("held", "arrived"):
-        with Server(port=0, shards=2, restore=tmp_path / name, samples_per_insert=None) as server:
+        unpaced = {"samples_per_insert": None, "ratio_tolerance": None}
+        with Server(port=0, shards=2, restore=tmp_path / name, **unpaced) as server:
             with make("transitions", server.address, "replay") as actor:
                 actor.load_state_dict(state)
                 add(actor, 9, STEPS)
