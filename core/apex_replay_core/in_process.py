@@ -29,8 +29,24 @@ BatchSpec = tuple[int, str, bool, bool, Window | None]
 # 1; its items; their schema; and for a Sequence, its steps' keys. A plain tuple, as making a named
 # one would show in a small draw.
 DirectDraw = tuple[Ints, Floats, Sequence[StoredItems], Schema, Ints | None]
-# The rows of a batch that are pending items, and which of those items each one is.
-PendingRows = tuple[Ints, Ints]
+
+
+class PendingSource(Protocol):
+    """An actor's complete items that are not stored yet. See open_tail.py in the client."""
+
+    priorities: Floats | None  # of the pending ones: each one's own or NaN; None if none has any
+
+    def make_pending(self, most: int) -> int | None:
+        """Promises to append them next, and returns their number.
+
+        It returns None, and promises no more than before, if they must be stored or are too many.
+        """
+
+    def fields(self, positions: Ints) -> list[Array]:
+        """Each field of some pending items, 0 being the oldest."""
+
+    def store_pending(self) -> None:
+        """Appends them now. Unlike the other two, it must not be called with the shard's lock."""
 
 
 class InProcessShard(Protocol):
@@ -101,21 +117,16 @@ class InProcessShard(Protocol):
     def settings(self, table: str) -> pb.TableSettings:
         """The table's own object, which must not be changed. `configure` replaces it."""
 
-    def add_pending(self, table: str, count: int, given: Floats | None) -> bool:
-        """Gives keys and priorities to the next `count` items, which are appended later.
+    def add_pending(self, table: str, source: PendingSource) -> bool:
+        """Gives keys and priorities to the source's items, or else returns False.
 
-        `given` has each one's own priority or NaN, and those that are pending already are skipped.
-        Only `draw_with_pending` and `try_set_priorities` see them. Returns False if the table
-        cannot have so many. See open_tail.py in the client.
+        Only `draw_with_pending` and `try_set_priorities` see them until they are appended.
         """
 
     def draw_with_pending(
-        self, table: str, spec: BatchSpec, count: int, given: Floats | None
-    ) -> tuple[DirectDraw, PendingRows | None] | None:
-        """`add_pending` and `draw`. The caller must fill in the rows that are pending items.
-
-        Returns None if they have to be appended first.
-        """
+        self, table: str, spec: BatchSpec, source: PendingSource
+    ) -> DirectDraw | None:
+        """`add_pending` and `draw`. Returns None if the items have to be appended first."""
 
     def drop_pending(self, table: str) -> None:
         """For pending items that will never be appended."""

@@ -1,9 +1,9 @@
 """Lets every call to a Local see its actors' items as soon as they are complete.
 
 The plain way is `store`: before a call looks at a table, that table's actors seal and append what
-they have. For one step, that takes several times as long as a draw and an update together.
+they have. For a few steps, that takes several times as long as a draw and an update together.
 
-So where a table has one actor of one environment, a draw or an update only makes the new items
+So where a table has one actor, a draw or an update puts that seal off, and only makes the new items
 *pending*: they get their keys and priorities in the table (see its pending_items.py), and their
 bytes stay in the actor's log. A draw that lands on one reads it from there. They are stored before
 any other call, when the log is full, and before the actor could change them. Keys, priorities and
@@ -15,14 +15,15 @@ Locks are taken in one order: an actor's, and then the shard's.
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from apex_replay._recording.step_sender import StepSender
 from apex_replay._recording.steps import Extent
 from apex_replay_core.arrays import Array, Floats, Ints
+from apex_replay_core.codec.encoder import Column, arrays_of, rows_of
 from apex_replay_core.errors import ReplayError
-from apex_replay_core.in_process import BatchSpec, DirectDraw, InProcessShard, PendingRows
+from apex_replay_core.in_process import BatchSpec, DirectDraw, InProcessShard
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 if TYPE_CHECKING:
@@ -30,6 +31,13 @@ if TYPE_CHECKING:
 
 # How often a reader that waits for an actor's lock checks that priority_fn has not begun.
 _LOCK_WAIT_S = 0.005
+# To count more steps than this one by one would save little beside their seal.
+_MOST_COUNTED_STEPS = 128
+# The items of several environments alternate, so the store must find their block small enough to
+# merge and sort.
+_MOST_ALTERNATING_BYTES = 8 << 20
+# It is quicker to copy so many bytes of items once, than to pick a few out of the log each time.
+_MOST_COPIED_BYTES = 1 << 17
 
 # By the id of a Local's shard. A tail lasts as long as any client of that Local.
 _tails: weakref.WeakValueDictionary[int, "OpenTail"] = weakref.WeakValueDictionary()
@@ -56,13 +64,13 @@ class OpenTail:
             self._actors[table] = sorted(actors, key=lambda actor: actor.sender.turn)
 
     def remove_closed_actors(self, table: str) -> None:
-        with _registering:
-            actors = self._actors.get(table, [])
-            closed = [actor for actor in actors if actor.sender.guard.is_closed]
-            self._actors[table] = [actor for actor in actors if actor not in closed]
-        for actor in closed:
+        closed = [actor for actor in self._actors.get(table, ()) if actor.sender.guard.is_closed]
+        for actor in closed:  # first, or another actor could take its pending items for its own
             if not actor.sender.guard.is_forked:
                 actor.writer.drop_pending()  # if its close has failed
+        with _registering:
+            actors = self._actors.get(table, [])
+            self._actors[table] = [actor for actor in actors if actor not in closed]
 
     def store(self, table: str) -> None:
         """Stores every complete item, as far as the ratio or a queue allows."""
@@ -73,9 +81,7 @@ class OpenTail:
     def store_pending(self, table: str) -> None:
         """Pending items have the next keys, so no other can be stored before them."""
         for actor in self._actors.get(table, ()):
-            if actor.writer.pending_items:
-                actor.sender.seal_pending_items()
-                actor.writer.start()
+            actor.store_pending()
 
     def snapshot(self, request: pb.SnapshotRequest) -> Iterator[pb.SnapshotResponse]:
         """Freezes the table and a copy of what its actors hold, and changes no later draw."""
@@ -126,7 +132,11 @@ class OpenTail:
 
 
 class _ActorTail:
-    """One actor's complete items that are not stored yet. It changes under the actor's lock."""
+    """The PendingSource of one actor. It changes under the actor's lock.
+
+    The shard counts and reads the items within its own call. A close() that interrupts a call is
+    postponed, so none can store them in between.
+    """
 
     def __init__(
         self, shard: InProcessShard, table: str, sender: StepSender, writer: "LocalWriter"
@@ -134,19 +144,16 @@ class _ActorTail:
         assert sender.recorder
         self.sender = sender
         self.writer = writer
+        self.priorities: Floats | None = None
         self._shard = shard
         self._table = table
         self._recorder = sender.recorder
         self._log = sender.recorder.log
-        # Only one environment's items are sealed in the order in which they became complete.
-        self._has_one_stream = (
-            sender.recipe.autoreset.envs == 1
-            and sender.recipe.priority_fn is None
-            and not sender.recorder.schema.variable
-        )
-        self._table_has_room = False  # for pending items, after the last draw that stored some
-        self._given: Floats | None = None  # their own priorities, if any may have one
-        self._added_steps = 0  # the actor's steps when the table last got pending items
+        self._envs = sender.recipe.autoreset.envs
+        schema = sender.recorder.schema
+        self._may_be_pending = sender.recipe.priority_fn is None and not schema.variable
+        self._steps_in_table = -1  # the actor's steps when the table last took its pending items
+        self._columns: tuple[int, list[Column]] = (0, [])  # of so many of the first pending items
 
     def store(self, extent: Extent) -> None:
         must_seal = extent is Extent.FLUSH or self._log.may_hold_items() or self.sender.is_due
@@ -161,108 +168,115 @@ class _ActorTail:
             while must_seal and not self._recorder.is_in_priority_fn:
                 if self.sender.seal_if_free(extent, _LOCK_WAIT_S):
                     break
-            if self.writer.backlog.submitted != submitted:
+            # Unless the table holds it back, another thread may have sealed and not yet started.
+            if self.writer.backlog.submitted != submitted or not self._is_held_back():
                 self.writer.start()
         except ReplayError:
             if not self.sender.guard.is_closed:  # otherwise its close() has dealt with its steps
                 raise
 
+    def store_pending(self) -> None:
+        if self.writer.pending_items and not self._shard.is_mid_call():
+            self.sender.seal_pending_items()
+            self.writer.start()
+
     def make_items_pending(self) -> bool:
         """Returns False if there are complete items that have to be stored instead."""
-        if self.writer.pending_items and self._added_steps == self._log.total:
+        writer = self.writer
+        if writer.pending_items and self._steps_in_table == self._log.total:
             return True
         if not self._log.may_hold_items():
-            return self.writer.backlog.is_empty()
-        may_pend = self._table_has_room and not self._shard.is_mid_call()
-        return may_pend and bool(self.sender.run_if_idle(self._add_pending))
+            return writer.backlog.is_empty() and not self.sender.is_due
+        if not self._may_be_pending or self._shard.is_mid_call():
+            return False
+        return bool(self.sender.run_if_idle(self._add_pending))
 
     def draw(self, spec: BatchSpec) -> DirectDraw | None:
-        _, _, _, replace, window = spec
-        if self._has_one_stream and replace and not window and self._log.may_hold_items():
-            may_pend = self._table_has_room and not self._shard.is_mid_call()
-            if may_pend and (drawn := self.sender.run_if_idle(self._draw, spec)):
-                return drawn
-            self.store(Extent.COMPLETE)
-            drawn = self._shard.draw(self._table, spec)
-            if not self.writer.pending_items:
-                self._table_has_room = self._shard.add_pending(self._table, 0, None)
+        drawn = None
+        if self._may_be_pending and self._log.may_hold_items() and not self._shard.is_mid_call():
+            drawn = self.sender.run_if_idle(self._draw_with_pending, spec)
+        if drawn:
             return drawn
         self.store(Extent.COMPLETE)
         return self._shard.draw(self._table, spec)
 
     def _add_pending(self) -> bool:
-        writer = self.writer
-        if not self._count():
-            return False
-        is_added = self._shard.add_pending(self._table, writer.pending_items, self._given)
-        if self.sender.guard.is_closed:
-            self._undo_after_close()
-        elif is_added:
-            self._added_steps = writer.pending_steps
+        if is_added := self._shard.add_pending(self._table, self):
+            self._steps_in_table = self.writer.pending_steps
         return is_added
 
-    def _draw(self, spec: BatchSpec) -> DirectDraw | None:
-        """Returns None if the complete items have to be stored first."""
-        writer = self.writer
-        drawn = None
-        try:
-            if self._count():
-                count = writer.pending_items
-                if found := self._shard.draw_with_pending(self._table, spec, count, self._given):
-                    self._added_steps = writer.pending_steps
-                    drawn, landed = found
-                    if landed:
-                        drawn = self._filled_in(drawn, landed)
-        except Exception:  # after a close(), the log that was being read is empty
-            if not self.sender.guard.is_closed:
-                raise
-        if self.sender.guard.is_closed:
-            self._undo_after_close()
-            return None
+    def _draw_with_pending(self, spec: BatchSpec) -> DirectDraw | None:
+        if drawn := self._shard.draw_with_pending(self._table, spec, self):
+            self._steps_in_table = self.writer.pending_steps
         return drawn
 
-    def _undo_after_close(self) -> None:
-        """A signal handler's close() has come in between, and has stored these same items."""
-        self._shard.drop_pending(self._table)
+    def _is_held_back(self) -> bool:
+        progress = self.writer.backlog.progress
+        return progress.is_held or bool(progress.disk_problem)
 
-    def _filled_in(self, drawn: DirectDraw, landed: PendingRows) -> DirectDraw:
-        rows, positions = landed
-        item_keys, values, groups, schema, step_keys = drawn
-        pending = _RowsOfBatch(rows, self._recorder.complete_items(positions))
-        return item_keys, values, [*groups, pending], schema, step_keys
+    # The shard's calls
 
-    def _count(self) -> bool:
-        """Makes every complete item a pending one of the writer, or else returns False.
-
-        The table is told next. If it refuses them, the caller stores them at once.
-        """
+    def make_pending(self, most: int) -> int | None:
         writer = self.writer
-        steps = self._log.total  # the actor's thread may be adding more
-        if not writer.backlog.is_empty():
-            return False
-        if not writer.pending_items:
-            # Doubt begins only in a step before which the pending items are stored.
-            if self._recorder.is_in_doubt() or self._recorder is not self.sender.recorder:
-                return False
-        elif steps == self._added_steps:
-            return True
-        self._given = None
-        if (count := self._log.count_plain_items(steps)) is None:
-            self.sender.guard.permit.withdraw()
-            steps = self._log.total
-            self._given = self._recorder.complete_priorities()
-            count = len(self._given)
+        log = self._log
+        steps = log.total  # the actor's thread may be adding more
+        if self.sender.guard.is_closing or not writer.backlog.is_empty():
+            return None
+        if not (writer.pending_items or self._may_begin()):
+            return None
+        rows = log.rows_after(steps)
+        if self._envs > 1 and not self._can_count_many(steps, most):
+            return None
+        priorities = None
+        if (count := log.count_plain_items(rows)) is None:
+            if self._envs > 1:
+                return None
+            if writer.pending_items and steps == writer.pending_steps:
+                count = writer.pending_items
+                priorities = self.priorities
+            else:
+                self.sender.guard.permit.withdraw()
+                steps = log.total
+                columns, priorities = self._recorder.complete_items()
+                count = len(priorities)
+                self._columns = (count, columns)
+        if count > most:
+            return None
+        if self._envs > 1 and rows not in log.reads[-1:]:
+            log.reads.append(rows)
+        self.priorities = priorities
         writer.pending_items = count
         writer.pending_steps = steps
-        return True
+        return count
 
+    def fields(self, positions: Ints) -> list[Array]:
+        count, columns = self._columns
+        if max(positions.tolist()) >= count:
+            count = self.writer.pending_items  # later items may yet change places
+            columns, _ = self._recorder.complete_items()
+            if count * self._recorder.schema.item_bytes <= _MOST_COPIED_BYTES:
+                columns = [arrays_of(column) for column in columns]
+            self._columns = (count, columns)
+        return [arrays_of(rows_of(column, positions)) for column in columns]
 
-class _RowsOfBatch(NamedTuple):
-    """Pending items, as StoredItems that replace some rows of a batch."""
+    def _may_begin(self) -> bool:
+        """For the first pending items since a seal.
 
-    rows: Ints
-    fields: list[Array]
+        Doubt begins, and an episode is cut, only after the pending items have been stored.
+        """
+        recorder = self._recorder
+        self._columns = (0, [])
+        self._steps_in_table = -1
+        if recorder is not self.sender.recorder or recorder.is_in_doubt():
+            return False
+        return self._log.has_only_fresh_items()
 
-    def decode(self, columns: Sequence[Array]) -> None:
-        for column, values in zip(columns, self.fields, strict=True):
-            column[self.rows] = values
+    def _can_count_many(self, steps: int, most: int) -> bool:
+        """For several environments, each of which must have given a row to every `add`."""
+        log = self._log
+        fresh = steps - log.sealed_steps
+        return (
+            fresh == log.longest * self._envs
+            and steps - max(self.writer.pending_steps, log.sealed_steps) <= _MOST_COUNTED_STEPS
+            and fresh <= min(most, _MOST_ALTERNATING_BYTES // self._recorder.schema.item_bytes)
+        )

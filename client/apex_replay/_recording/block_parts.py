@@ -43,6 +43,21 @@ def episode_blocks(
             yield block._replace(runs=within.tobytes()), part if rows is None else rows[part], shard
 
 
+def reordered(placed: Placed, order: Ints) -> Placed:
+    """For the same steps in another order, in which each episode keeps its own."""
+    counts = placed.runs[:, COUNT]
+    run_of_step = np.arange(len(counts)).repeat(counts)[order]
+    is_first = (np.diff(order, prepend=-2) != 1) | (np.diff(run_of_step, prepend=-1) != 0)
+    (firsts,) = is_first.nonzero()
+    old = run_of_step[firsts]
+    earlier = order[firsts] - (counts.cumsum() - counts)[old]  # steps of the old run
+    runs = placed.runs[old]
+    runs[:, POSITION] += earlier
+    runs[:, COUNT] = np.diff(firsts, append=len(order))
+    runs[:, ENDS] &= earlier + runs[:, COUNT] == counts[old]
+    return placed._replace(runs=runs, shards=placed.shards[old])
+
+
 def _runs_within(runs: Ints, stops: Ints, rows: slice) -> Ints:
     first, last = stops.searchsorted([rows.start, rows.stop - 1], "right").tolist()
     within = runs[first : last + 1].copy()

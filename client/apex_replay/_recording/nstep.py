@@ -16,7 +16,7 @@ from apex_replay._recording import kernels
 from apex_replay._recording.open_episodes import EpisodeRows
 from apex_replay._recording.steps import Steps, Window
 from apex_replay_core.arrays import Array, Floats, Ints
-from apex_replay_core.codec.encoder import Column
+from apex_replay_core.codec.encoder import Column, rows_of
 from apex_replay_core.codec.nest import Nest
 from apex_replay_core.nstep import n_step_returns
 from apex_replay_core.windows import FLAG, FLOAT
@@ -28,6 +28,13 @@ class Items(NamedTuple):
     fields: dict[str, Sequence[Column]]
     priorities: Floats
     episodes: EpisodeRows | None = None  # if the items are steps
+
+    def rows(self, rows: Ints) -> "Items":
+        """It leaves out the episodes."""
+        fields: dict[str, Sequence[Column]] = {
+            name: [rows_of(column, rows) for column in own] for name, own in self.fields.items()
+        }
+        return Items(fields, self.priorities[rows])
 
 
 class NStepItems:

@@ -16,7 +16,7 @@ from apex_replay._recording.actor_state import Identity
 from apex_replay._recording.arguments import Arguments, Step, read_step, reward_rows
 from apex_replay._recording.autoreset import Autoreset, check_not_timed_out
 from apex_replay._recording.backlog import Backlog, PendingBlock
-from apex_replay._recording.block_parts import Part, episode_blocks, item_blocks
+from apex_replay._recording.block_parts import Part, episode_blocks, item_blocks, reordered
 from apex_replay._recording.breaks import Breaks
 from apex_replay._recording.fast_path import FastPath, fast_path_into, no_fast_path
 from apex_replay._recording.marks import MAX_CUTS, Moment, mark_of, new_id, read_mark
@@ -35,8 +35,8 @@ from apex_replay._values.convert import finite_column, finite_number, flag, flag
 from apex_replay._values.variable import check_typed, decode
 from apex_replay._values.warn_once import Warn, never_warn
 from apex_replay_core import limits
-from apex_replay_core.arrays import Array, Bytes, Floats, Ints, byte_rows, keep_freed_memory
-from apex_replay_core.codec.encoder import Column, Encoder, Pick, arrays_of, rows_of
+from apex_replay_core.arrays import Bytes, Floats, Ints, byte_rows, keep_freed_memory
+from apex_replay_core.codec.encoder import Column, Encoder, arrays_of, rows_of
 from apex_replay_core.codec.nest import ARRAY, Nest, dict_nest
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
@@ -45,8 +45,6 @@ _LARGE_LOG_BYTES = 8 << 20
 _SEAL_VALUE_BYTES = 32 << 20  # of variable fields
 # A larger step is copied with the GIL released, and so under the actor's lock.
 _MAX_UNLOCKED_BYTES = 1 << 19
-# It is quicker to copy so many bytes of items once, than to pick a few out of the log each time.
-_MAX_COPIED_BYTES = 1 << 17
 # Steps that may turn out to be false wait so much longer: for one more step, or for some episodes.
 _NEXT_STEP_WAIT_S = 0.5
 _DOUBTFUL_WAIT_S = 3.0
@@ -158,8 +156,6 @@ class Recorder:
         self._resets = ResetCheck(self.log, values, autoreset)
         self._episodes = OpenEpisodes(backlog.view)
         self._encoder = Encoder(self.schema)
-        # The last items that `complete_items` has made. They refer to the log, so a seal ends them.
-        self._complete: tuple[int, list[Column]] = (0, [])
         self._last_next_obs: list[Any] = [None]  # as the caller gave it
         self._fast_paths = {
             is_trusted: fast_path_into(
@@ -349,7 +345,6 @@ class Recorder:
         if extent is Extent.FLUSH:
             self._resets.check_flush()
         self._resets.note_seal()
-        self._complete = (0, [])
         return self._sealed(extent, self.log.total if total is None else total)
 
     def preview(self) -> list[PendingBlock]:
@@ -370,6 +365,9 @@ class Recorder:
                 if items.episodes:
                     placed = self._episodes.place(items.episodes, self._name_seed + b"%d" % mark)
                     sealed.changes.append(placed.remember)
+                if (order := steps.in_order_of_reads(starts, self.log.reads)) is not None:
+                    items = items.rows(order)
+                    placed = placed and reordered(placed, order)
                 if makes_blocks:
                     sealed.blocks.extend(self._blocks(items, placed, mark))
             kept.append(steps.kept_after(starts))
@@ -380,34 +378,21 @@ class Recorder:
 
     def discard(self) -> None:
         """Drops every step, so that the next one starts an episode."""
-        self._complete = (0, [])
         self.cut_all()
         kept = [steps.kept_after(np.empty(0, np.int64)) for steps in self.log.steps()]
         self.log.removal_of_all_but(kept, Extent.FLUSH)()
         self._episodes = OpenEpisodes(self._backlog.view)
 
-    def complete_priorities(self) -> Floats:
-        """Those of one environment's complete items, with NaN for an item that has none."""
+    def complete_items(self) -> tuple[list[Column], Floats]:
+        """Their columns and priorities, as a seal would give them. They last until the next one."""
         (steps,) = self.log.steps()
         starts = steps.finished(Extent.COMPLETE)
-        return self._maker.items(steps, starts, ()).priorities if len(starts) else np.empty(0)
-
-    def complete_items(self, positions: Ints) -> list[Array]:
-        """Each field of some of one environment's complete items, 0 being the oldest."""
-        count, columns = self._complete
-        if max(positions.tolist()) >= count:
-            (steps,) = self.log.steps()
-            starts = steps.finished(Extent.COMPLETE)
-            columns = self._columns_of(self._maker.items(steps, starts, list(self._carried_names)))
-            if len(starts) * self.schema.item_bytes <= _MAX_COPIED_BYTES:
-                columns = [arrays_of(column) for column in columns]
-            self._complete = (len(starts), columns)
-        return [
-            arrays_of(rows_of(column, positions))
-            if isinstance(column, Pick)
-            else column.take(positions, axis=0)
-            for column in columns
-        ]
+        if not len(starts):
+            return [], np.empty(0)
+        items = self._maker.items(steps, starts, list(self._carried_names))
+        if (order := steps.in_order_of_reads(starts, self.log.reads)) is not None:
+            items = items.rows(order)
+        return self._columns_of(items), items.priorities
 
     def _columns_of(self, items: Items) -> list[Column]:
         columns = [column for name in self.schema.nest.names for column in items.fields[str(name)]]

@@ -148,7 +148,7 @@ class StepSender:
 
     def _end_episodes(self, envs: Ints) -> None:
         if recorder := self.recorder:
-            if recorder.log.has_open_episode():
+            if recorder.log.has_open_episode(envs):
                 self._seal_pending_items()
             recorder.end_episodes(envs)
 

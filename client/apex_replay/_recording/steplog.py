@@ -64,6 +64,8 @@ class StepLog:
         self._kept_steps = 0  # those that the last seal left in the log
         self._has_cut = False  # since the last seal
         self._kept_items = False  # the last seal may have left complete items behind
+        # The rows that it had at each read of a Local since the last seal; see open_tail.py.
+        self.reads: list[int] = []
         self._plain_count: tuple[int, int] | None = (0, 0)  # see count_plain_items: rows and items
         size = room + envs * (window.length + window.before + 1)
         self._counts = np.array([0, self.obs_rows, 0, 0], np.int64).data
@@ -115,30 +117,38 @@ class StepLog:
         """False only if it has no complete item."""
         return self._counts[_FRESH] > 0 or self._has_cut or self._kept_items
 
-    def count_plain_items(self, total: int) -> int | None:
-        """One environment's complete items after `total` steps; None if any may have a priority.
+    def has_only_fresh_items(self) -> bool:
+        """Whether fresh steps have completed all of its items, rather than cuts or older steps."""
+        return not (self._has_cut or self._kept_items)
+
+    def rows_after(self, total: int) -> int:
+        """The rows that it had after so many steps, which must not be before the last seal."""
+        return self._kept_steps + total - self.sealed_steps
+
+    def count_plain_items(self, rows: int) -> int | None:
+        """The items that fresh steps in the first `rows` complete; None if any has a priority.
 
         It is a quick way to the length of `Steps.finished`, which reads each row only once.
         """
         if self._plain_count is None:
             return None
         start, items = self._plain_count
-        stop = self._kept_steps + total - self.sealed_steps
         length, period, _ = self.window
-        for at in range(start, stop):
+        for at in range(start, rows):
             row = _COUNTED.unpack_from(self._step_bytes, at * _COUNTED.size)
             priority, q_best, time, env, terminated, truncated = row
             if not (math.isnan(priority) and math.isnan(q_best)):
                 self._plain_count = None
                 return None
+            if at < self._kept_steps or env < 0:
+                continue
             # A step completes the item that ends on it, and an episode's last also any later ones.
             first = time + 1 - length
-            last = time if terminated or truncated else first
-            if at >= self._kept_steps - 1 and env >= 0 and last >= 0:
-                items += last // period - (max(first, 0) - 1) // period
-                if at < self._kept_steps and first >= 0 and self._steps["is_sent"][at + 1 - length]:
-                    items -= 1
-        self._plain_count = (stop, items)
+            if terminated or truncated:
+                items += time // period - (max(first, 0) - 1) // period
+            elif first >= 0 and not first % period:
+                items += 1
+        self._plain_count = (rows, items)
         return items
 
     def tables(self) -> tuple[Any, ...]:
@@ -285,8 +295,8 @@ class StepLog:
         self._steps["truncated"][last] = True
         self._last_step[envs] = _NO_STEP
 
-    def has_open_episode(self) -> bool:
-        return bool((self._last_step != _NO_STEP).any())
+    def has_open_episode(self, envs: Ints) -> bool:
+        return bool((self._last_step[envs] != _NO_STEP).any())
 
     def cut_all(self) -> None:
         self.cut(np.arange(len(self._time)))
@@ -326,7 +336,7 @@ class StepLog:
         kernels.active.sort_steps(logged, order, ends)
         count = ends.item(-1)
         edges = [0, count]
-        if (groups := min(-(-count // _GROUP_STEPS), len(ends))) > 1:
+        if not self.reads and (groups := min(-(-count // _GROUP_STEPS), len(ends))) > 1:
             edges[1:1] = ends[ends.searchsorted(np.arange(1, groups) * count // groups)].tolist()
         obs = LoggedNest(self.obs, self._obs_table)
         carried = {
@@ -390,13 +400,16 @@ class StepLog:
             self.sealed_steps = sealed_steps
             self._has_cut = False
             self._kept_items = extent is Extent.SETTLED
+            self.reads = []
             self._plain_count = (0, 0)
 
         return remove
 
     def mark_all_as_sent(self) -> None:
         """The steps so far start no more items, though later items may look back at them."""
-        self._steps["is_sent"][: self._counts[_STEPS]] = True
+        logged = self._steps[: self._counts[_STEPS]]
+        logged["is_sent"] = True
+        logged["priority"] = 0  # which no item uses, but `count_plain_items` must not count them
 
     def state(self) -> dict[str, Any]:
         return {

@@ -1,7 +1,7 @@
 """Some environments' steps, taken out of the log in the order in which items are made. No I/O."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,6 +100,17 @@ class Steps:
             is_finished &= self.rows["time"] % window.period == 0
         starts: Ints = is_finished.nonzero()[0]
         return starts
+
+    def in_order_of_reads(self, starts: Ints, reads: Sequence[int]) -> Ints | None:
+        """The order that these items would have if each read had sealed the log, unless it is this.
+
+        `reads` are the rows that the log had then. No item that a read counted waits for Q-values.
+        """
+        if not reads:
+            return None
+        lasts = starts + np.minimum(self.remaining.take(starts), self._window.length) - 1
+        turns = np.searchsorted(reads, self._order.take(lasts), "right")
+        return turns.argsort(kind="stable")
 
     def observations(self, at: Ints) -> list[Column]:
         return [Pick(source, at) for source in self._sources]

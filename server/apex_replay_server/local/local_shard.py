@@ -14,7 +14,7 @@ from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, Unavailable
-from apex_replay_core.in_process import BatchSpec, DirectDraw, PendingRows
+from apex_replay_core.in_process import BatchSpec, DirectDraw, PendingSource
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.plan import ShardPlan, TablePlan
 from apex_replay_server.local.save_schedule import SaveSchedule
@@ -146,16 +146,16 @@ class LocalShard:
     def settings(self, table: str) -> pb.TableSettings:
         return self._lock.call_briefly(self._shard.table, table).table.settings
 
-    def add_pending(self, table: str, count: int, given: Floats | None) -> bool:
-        if served := self._in_memory.get(table):
-            return self._lock.call_briefly(served.table.pending_items.add, count, given)
+    def add_pending(self, table: str, source: PendingSource) -> bool:
+        if (served := self._in_memory.get(table)) and table not in self._with_unstored:
+            return self._lock.call_briefly(served.table.pending_items.add, source)
         return False
 
     def draw_with_pending(
-        self, table: str, spec: BatchSpec, count: int, given: Floats | None
-    ) -> tuple[DirectDraw, PendingRows | None] | None:
-        if served := self._in_memory.get(table):
-            return self._lock.call_briefly(draws.draw_with_pending, served, spec, count, given)
+        self, table: str, spec: BatchSpec, source: PendingSource
+    ) -> DirectDraw | None:
+        if (served := self._in_memory.get(table)) and table not in self._with_unstored:
+            return self._lock.call_briefly(draws.draw_with_pending, served, spec, source)
         return None
 
     def drop_pending(self, table: str) -> None:
@@ -211,6 +211,10 @@ class LocalShard:
             on_applied()
             self._wake_waiters()
 
+        # The new options must meet the table as draws have seen it.
+        for served in list(self._in_memory.values()):
+            if source := served.table.pending_items.source:
+                source.store_pending()
         self._run(None, change())
 
     def close(self) -> None:

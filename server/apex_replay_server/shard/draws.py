@@ -10,7 +10,7 @@ from apex_replay_core import windows
 from apex_replay_core.arrays import Bools, Floats, Ints, from_bytes
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, Unavailable
-from apex_replay_core.in_process import BatchSpec, DirectDraw, PendingRows
+from apex_replay_core.in_process import BatchSpec, DirectDraw, PendingSource
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard.operation import Lane, OnDisk, Operation, Stalled
 from apex_replay_server.shard.reads import keys_in
@@ -188,12 +188,15 @@ def draw_batch(served: ServedTable, spec: BatchSpec, may_evict: bool) -> DirectD
 
 
 def draw_with_pending(
-    served: ServedTable, spec: BatchSpec, count: int, given: Floats | None
-) -> tuple[DirectDraw, PendingRows | None] | None:
-    """`draw_batch`, from the stored items and `count` pending ones."""
-    if found := served.table.pending_items.draw(spec, count, given, served.clock.wall()):
+    served: ServedTable, spec: BatchSpec, source: PendingSource
+) -> DirectDraw | None:
+    """`draw_batch`, from the stored items and the source's."""
+    size, _, _, replace, window = spec
+    if window:
+        _check_draw(served, Wanted((size,), distinct=not replace, window=window))
+    if batch := served.table.pending_items.draw(spec, source, served.clock.wall()):
         served.reader_waited_at = -math.inf
-    return found
+    return batch
 
 
 def _check_draw(served: ServedTable, wanted: Wanted) -> None:

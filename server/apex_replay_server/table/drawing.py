@@ -60,12 +60,12 @@ def draw_from(parts: Parts, view: View, wanted: Wanted) -> Found | None:
         return found
     steps = _window_steps(parts, parts.index.items_at(slots)[0], wanted.window)
 
-    def with_windows() -> Found:
+    def cut_windows() -> Found:
         return Found(*found[:4], cut(steps, wanted.plain), step_keys=steps.keys)
 
     if steps.located.log:
-        return Found(*found[:4], read=with_windows, step_keys=steps.keys)
-    return with_windows()
+        return Found(*found[:4], read=cut_windows, step_keys=steps.keys)
+    return cut_windows()
 
 
 def count_items(parts: Parts, found: Found, now_s: float) -> None:
@@ -101,19 +101,27 @@ def as_batch(parts: Parts, view: View, found: Found, spec: BatchSpec) -> DirectD
 def draw_by_kernel(parts: Parts, view: View, spec: BatchSpec, now_s: float) -> DirectDraw:
     """`draw_from` and `as_batch` in one, for a draw by mass, with replacement, from memory."""
     assert parts.schema is not None
-    window = spec[4]
-    keys, values, places, layouts = run_kernel(parts, view, spec, now_s)
-    if not window:
-        return keys, values, parts.store.groups(places, layouts), parts.schema, None
-    steps = _window_steps(parts, parts.index.numbers_of(keys), window)
+    keys, values, places, layouts, age_us = run_kernel(parts, view, spec, now_s)
+    parts.counters.count_drawn(len(keys), age_us)
+    if window := spec[4]:
+        return with_windows(parts, keys, values, parts.index.numbers_of(keys), window)
+    return keys, values, parts.store.groups(places, layouts), parts.schema, None
+
+
+def with_windows(
+    parts: Parts, keys: Ints, values: Floats, numbers: Ints, window: windows.Window
+) -> DirectDraw:
+    """The batch of the windows around the steps that `run_kernel` has drawn."""
+    assert parts.schema is not None
+    steps = _window_steps(parts, numbers, window)
     schema = windows.schema_of(parts.schema, window)
     return keys, values, cut(steps, plain=False), schema, steps.keys
 
 
 def run_kernel(
     parts: Parts, view: View, spec: BatchSpec, now_s: float, pending_items: int = 0
-) -> tuple[Ints, Floats, Ints, Ints]:
-    """Draws a batch and counts its items. The results are the `out` of the kernel `draw_batch`."""
+) -> tuple[Ints, Floats, Ints, Ints, float]:
+    """Draws a batch, and gives the `out` of the kernel `draw_batch` and the items' total age."""
     size, normalize, stratified, _, _ = spec
     least = _LOWEST_IN_BATCH
     if normalize != "batch":
@@ -131,8 +139,7 @@ def run_kernel(
         now_s * 1e6,
         (keys, values, places, layouts),
     )
-    parts.counters.count_drawn(size, age_us)
-    return keys, values, places, layouts
+    return keys, values, places, layouts, age_us
 
 
 def _least_probability(view: View, normalize: str, pending_items: int = 0) -> float:

@@ -159,9 +159,9 @@ class Index:
     def for_kernels(self) -> tuple[int, Ints, Array]:
         return self.span.start, self.numbering.jumps, self._blocks.values
 
-    def live_for_kernels(self, pending_items: int = 0) -> tuple[Ints, int, int, int]:
+    def live_for_kernels(self) -> tuple[Ints, int, int, int]:
         span = self.span
-        return self.numbering.jumps, span.start, span.stop + pending_items, self.slot_count
+        return self.numbering.jumps, span.start, span.stop, self.slot_count
 
     def live_slots(self, keys: Ints) -> tuple[Ints, int]:
         """The slot of each key, or -1 if its item is not live; and the number that are."""

@@ -2,20 +2,23 @@
 
 A Local uses them so that a draw can see an actor's newest items without the cost of storing them;
 see open_tail.py in the client. They are the next items to be inserted, and have leaves in the tree
-at the slots that they will get.
+at the slots that they will get. In a full ring, where each new item pushes out the oldest, the
+leaves of those oldest items are 0 meanwhile.
 
 Only `add`, `draw` and `Table.try_update` expect those leaves. Call `set_aside` before anything
 else, and insert nothing but the pending items until they have been taken.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_core import keys
-from apex_replay_core.arrays import Floats, Ints
-from apex_replay_core.in_process import BatchSpec, DirectDraw, PendingRows
+from apex_replay_core import keys, windows
+from apex_replay_core.arrays import Array, Floats, Ints
+from apex_replay_core.in_process import BatchSpec, DirectDraw, PendingSource
 from apex_replay_server.table import drawing, kernels
+from apex_replay_server.table.evictors import Oldest
 from apex_replay_server.table.items import Incoming
 from apex_replay_server.table.parts import Parts
 from apex_replay_server.table.samplers.sampler import Proportional, Uniform
@@ -29,9 +32,32 @@ _NONE = np.zeros(0)
 class _Room(NamedTuple):
     """Where pending items go. It holds until the table changes."""
 
-    slots: Ints  # of the next inserts, as far as those would evict and move nothing
+    items: int
+    is_ring: bool  # each new item pushes out the oldest
+    # Those of the next inserts. In a ring, each is followed by that of the item that it pushes out.
+    slots: Ints
     first_key: int
     place: Ints  # of the newest stored item, which stands in for them in a batch
+
+
+class _Leaves(NamedTuple):
+    """The values for some of a room's slots."""
+
+    items: int
+    priorities: Floats
+    masses: Floats
+
+
+class _RowsOfBatch(NamedTuple):
+    """Pending items, as StoredItems that replace some rows of a batch."""
+
+    rows: Ints
+    fields: list[Array]
+
+    def decode(self, columns: Sequence[Array]) -> None:
+        rows, fields = self
+        for column, values in zip(columns, fields, strict=True):
+            column[rows] = values
 
 
 class PendingItems:
@@ -39,87 +65,102 @@ class PendingItems:
 
     def __init__(self, parts: Parts) -> None:
         self.in_tree = 0  # all of them, or else none
+        self.source: PendingSource | None = None  # while there are any
         self._aside = _NONE  # their priorities, while they are not in the tree
         self._parts = parts
         self._room: _Room | None = None
-        self._defaults = (_NONE, _NONE)  # the last priorities and masses of items that had none
+        self._defaults: _Leaves | None = None  # of the last items that had no priority
 
     def __len__(self) -> int:
         return self.in_tree + len(self._aside)
 
-    def add(self, count: int, given: Floats | None) -> bool:
-        """Makes it `count` items, in the tree. Returns False if they have to be stored instead.
+    def live_for_kernels(self) -> tuple[Ints, int, int, int]:
+        """As the index's, once they have been stored."""
+        jumps, start, stop, slot_count = self._parts.index.live_for_kernels()
+        if self._room and self._room.is_ring:
+            start += self.in_tree
+        return jumps, start, stop + self.in_tree, slot_count
 
-        `given` has each item's own priority or NaN. Those that are pending already keep theirs.
-        """
+    def add(self, source: PendingSource, most: int = _MAX_ITEMS) -> bool:
+        """Puts all of its complete items in the tree. Returns False if they have to be stored."""
         room = self._room = self._room or self._find_room()
-        if room is None or count > len(room.slots):
+        if room is None or (count := source.make_pending(min(room.items, most))) is None:
             return False
         parts = self._parts
         if len(self._aside):
-            self._add_leaves(room, *self._with_masses(parts.views.clipped(self._aside)))
+            self._set(room, self._leaves(room, parts.views.clipped(self._aside)))
         if (new := count - self.in_tree) <= 0:
             return True
+        self.source = source
         default = parts.views.of_all.tree.max_priority  # the tree has the other pending ones too
-        if given is not None:
+        if (given := source.priorities) is not None:
             own = parts.final_priorities(given[self.in_tree :])
-            priorities, masses = self._with_masses(np.where(np.isnan(own), default, own))
+            leaves = self._leaves(room, np.where(np.isnan(own), default, own))
         else:
-            priorities, masses = self._defaults
-            if len(priorities) != new or priorities.item(0) != default:
-                priorities, masses = self._defaults = self._with_masses(np.full(new, default))
-        self._add_leaves(room, priorities, masses)
+            known = self._defaults
+            if not (known and known.items == new and known.priorities.item(0) == default):
+                known = self._defaults = self._leaves(room, np.full(new, default))
+            leaves = known
+        self._set(room, leaves)
         return True
 
-    def draw(
-        self, spec: BatchSpec, count: int, given: Floats | None, now_s: float
-    ) -> tuple[DirectDraw, PendingRows | None] | None:
-        """`add` and `Table.draw_batch`. The rows of pending items hold the bytes of another item.
-
-        Returns None, with nothing drawn, if they have to be stored first.
-        """
+    def draw(self, spec: BatchSpec, source: PendingSource, now_s: float) -> DirectDraw | None:
+        """`add` and `Table.draw_batch`. It draws nothing if they must be stored first."""
         parts = self._parts
         view = parts.views.of_all
         _, _, _, replace, window = spec
-        if window or not replace or parts.counters.is_trim_due(1):
+        if not replace or parts.counters.is_trim_due(1):
             return None
-        if not (self.add(count, given) and view.tree.mass):
+        if window:
+            return self._draw_windows(spec, window, source, now_s)
+        if not (self.add(source) and view.tree.mass):
             return None
-        item_keys, values, places, layouts = drawing.run_kernel(parts, view, spec, now_s, count)
-        parts.counters.batches += 1
         assert self._room is not None
         assert parts.schema is not None
-        _, first_key, place = self._room
-        landed = None
-        if item_keys.item(item_keys.argmax()) >= first_key:
-            (rows,) = (item_keys >= first_key).nonzero()
-            landed = (rows, (item_keys.take(rows) - first_key) // keys.STEP)
-            places[rows] = place
-        return (item_keys, values, parts.store.groups(places, layouts), parts.schema, None), landed
+        _, is_ring, _, first_key, place = self._room
+        added = 0 if is_ring else self.in_tree
+        item_keys, values, places, layouts, age_us = drawing.run_kernel(
+            parts, view, spec, now_s, added
+        )
+        self._count_batch(len(item_keys), age_us)
+        if item_keys.item(item_keys.argmax()) < first_key:
+            return item_keys, values, parts.store.groups(places, layouts), parts.schema, None
+        (rows,) = (item_keys >= first_key).nonzero()
+        places[rows] = place
+        landed = _RowsOfBatch(rows, source.fields((item_keys.take(rows) - first_key) // keys.STEP))
+        return item_keys, values, [*parts.store.groups(places, layouts), landed], parts.schema, None
 
     def set_aside(self) -> None:
-        """Takes the leaves out of the tree, until the next `add`."""
-        if self._room is None:
+        """Takes their leaves out of the tree until the next `add`. Ctrl-C must not stop this."""
+        if (room := self._room) is None:
             return
-        if self.in_tree:
+        self._room = self._defaults = None
+        if count := self.in_tree:
             tree = self._parts.views.of_all.tree
-            slots = self._room.slots[: self.in_tree]
+            slots = (room.slots[::2] if room.is_ring else room.slots)[:count].copy()
             self._aside = tree.priorities(slots)
             self.in_tree = 0
-            tree.set(slots, np.zeros(len(slots)), np.zeros(len(slots)))
-        self._room = None
-        self._defaults = (_NONE, _NONE)
+            tree.set(slots, np.zeros(count), np.zeros(count))
+            if room.is_ring:
+                self._parts.evict(count, will_refill=True)
 
     def take(self, new: Incoming) -> Incoming:
         """For an insert that starts with the oldest of them: gives it their priorities."""
         if not len(self._aside):
             return new
         parts = self._parts
-        default = parts.default_priority(self._aside.max())
-        priorities = np.where(new.has_priority, parts.final_priorities(new.priorities), default)
-        priorities[: len(self._aside)] = self._aside[: len(priorities)]
-        self._aside = self._aside[len(priorities) :]
-        has_priority = np.ones(len(priorities), np.bool_)
+        count = len(new.priorities)
+        priorities = self._aside[:count]
+        if len(priorities) < count:
+            later = slice(len(priorities), count)
+            default = parts.default_priority(self._aside.max())
+            given = parts.final_priorities(new.priorities[later])
+            own = np.where(new.has_priority[later], given, default)
+            priorities = np.concatenate([priorities, own])
+        self._aside = self._aside[count:]
+        if not len(self._aside):
+            self.source = None
+        has_priority = np.ones(count, np.bool_)
         return new._replace(
             priorities=priorities, has_priority=has_priority, priorities_are_final=True
         )
@@ -127,16 +168,60 @@ class PendingItems:
     def drop(self) -> None:
         self.set_aside()
         self._aside = _NONE
+        self.source = None
 
-    def _with_masses(self, priorities: Floats) -> tuple[Floats, Floats]:
-        return priorities, self._parts.views.of_all.sampler.masses(priorities)
+    def _draw_windows(
+        self, spec: BatchSpec, window: windows.Window, source: PendingSource, now_s: float
+    ) -> DirectDraw | None:
+        """Windows are cut from stored steps alone, so it takes back a draw that needs others.
 
-    def _add_leaves(self, room: _Room, priorities: Floats, masses: Floats) -> None:
-        count = self.in_tree + len(priorities)
-        slots = room.slots[self.in_tree : count]
+        Once those are stored, the same random numbers draw the same steps.
+        """
+        parts = self._parts
+        view = parts.views.of_all
+        if isinstance(window, windows.Hindsight) or windows.whole_shape(window):
+            return None
+        # With more pending steps than this, most draws would be taken back.
+        if not (self.add(source, len(parts.index) // spec[0]) and view.tree.mass):
+            return None
+        assert self._room is not None
+        _, is_ring, _, first_key, _ = self._room
+        steps = window.n if isinstance(window, windows.NStep) else window.length
+        if is_ring and steps < windows.steps_read(window):
+            return None  # its burn-in could have steps that have been pushed out
+        random_state = parts.rng.bit_generator.state
+        added = 0 if is_ring else self.in_tree
+        item_keys, values, _, _, age_us = drawing.run_kernel(parts, view, spec, now_s, added)
+        if item_keys.item(item_keys.argmax()) < first_key:
+            numbers = parts.index.numbers_of(item_keys)
+            if not parts.store.episodes.may_grow(numbers, steps):
+                self._count_batch(len(item_keys), age_us)
+                return drawing.with_windows(parts, item_keys, values, numbers, window)
+        parts.rng.bit_generator.state = random_state
+        return None
+
+    def _count_batch(self, items: int, total_age_us: float) -> None:
+        counters = self._parts.counters
+        counters.count_drawn(items, total_age_us)
+        counters.batches += 1
+
+    def _leaves(self, room: _Room, priorities: Floats) -> _Leaves:
+        masses = self._parts.views.of_all.sampler.masses(priorities)
+        if not room.is_ring:
+            return _Leaves(len(priorities), priorities, masses)
+        with_zeros = np.zeros((2, 2 * len(priorities)))
+        with_zeros[0, ::2] = priorities
+        with_zeros[1, ::2] = masses
+        return _Leaves(len(priorities), *with_zeros)
+
+    def _set(self, room: _Room, leaves: _Leaves) -> None:
+        """For the items that follow those in the tree."""
+        items, priorities, masses = leaves
+        start = 2 * self.in_tree if room.is_ring else self.in_tree
+        slots = room.slots[start : start + len(masses)]
         set_leaves = self._parts.views.of_all.tree.prepared_set(slots, masses, priorities)
         # No Python code runs between these three, so Ctrl-C cannot part them.
-        self.in_tree = count
+        self.in_tree += items
         self._aside = _NONE
         set_leaves()
 
@@ -144,11 +229,13 @@ class PendingItems:
         """None unless the table's draws go by one kernel, and need nothing but masses."""
         parts = self._parts
         index = parts.index
+        settings = parts.options.settings
         if (
             kernels.IN_USE != "c"  # Ctrl-C could stop the NumPy kernels half way
             or type(parts.views.of_all.sampler) not in _STATELESS_SAMPLERS
-            or parts.evictor is None  # a queue
+            or not isinstance(parts.evictor, Oldest)
             or parts.views.has_bias
+            or parts.views.filtered
             or parts.counters.ratio
             or parts.store.log
             or len(index) < max(parts.min_size, 1)
@@ -157,7 +244,11 @@ class PendingItems:
         newest = np.array([index.span.stop - 1])
         if index.holes and index.are_holes(index.slots_of(newest)).any():
             return None
-        below_capacity = parts.options.settings.hard_capacity - len(index)
-        count = min(below_capacity, index.slot_count - len(index.span), _MAX_ITEMS)
-        place = parts.store.locate(newest).places
-        return _Room(index.prepare_next_slots(count), index.next_key, place)
+        is_ring = len(index) == settings.capacity == settings.hard_capacity and not index.holes
+        fitting = len(index) - 1 if is_ring else settings.hard_capacity - len(index)
+        count = max(min(fitting, index.slot_count - len(index.span), _MAX_ITEMS), 0)
+        slots = index.prepare_next_slots(count)
+        if is_ring:
+            oldest = index.slots_of(np.arange(index.span.start, index.span.start + count))
+            slots = np.column_stack([slots, oldest]).reshape(-1)
+        return _Room(count, is_ring, slots, index.next_key, parts.store.locate(newest).places)

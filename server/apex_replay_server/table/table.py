@@ -243,7 +243,7 @@ class Table:
         index = parts.index
         slots = np.empty(item_keys.size, np.int64)
         priorities = np.empty(item_keys.size)
-        live = index.live_for_kernels(self.pending_items.in_tree)
+        live = self.pending_items.live_for_kernels()
         rule = (parts.epsilon, views.clip, limits.PRIORITY)
         if not kernels.active.read_updates(item_keys, td_errors, live, rule, slots, priorities):
             return False

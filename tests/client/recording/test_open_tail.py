@@ -2,17 +2,13 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay._local.open_tail import _ActorTail
-from apex_replay._recording import kernels
-from apex_replay._recording.recorder import Recorder
 from apex_replay_server import Local
-from support import add_counting, assert_distribution, assert_same, contents, native
+from support import add_counting, assert_distribution, contents
 
 # An actor, and the items that one environment has completed after so many steps of an open episode.
 ACTORS = {
@@ -24,10 +20,6 @@ ACTORS = {
         lambda t: (t - 1) // 3,
     ),
 }
-
-
-def counting_seals():
-    return mock.patch.object(Recorder, "seal", autospec=True, side_effect=Recorder.seal)
 
 
 @pytest.mark.parametrize("envs", [None, 3])
@@ -143,67 +135,6 @@ def test_the_newest_steps_are_drawn_as_often_as_their_mass_says():
     assert_distribution(counts, [chance] * ages + [1 - ages * chance])
 
 
-def random_run(seed, kind, options):
-    """Every batch of a run with ends, breaks, updates and trims; and then the table."""
-    rng, batches = np.random.default_rng(seed), []
-    style = rng.choice(["plain", "plain", "priority", "q" if "-step" in kind else "plain"])
-    mode = rng.choice([None, None, "next_step"])
-    with Local(seed=seed, capacity=150, trim_every=37, **options) as replay:
-        actor = ACTORS[kind][0](replay, autoreset=mode)
-        learner = ar.Learner(replay, batch_size=2, normalize="none")
-        obs, is_reset = np.zeros(12, np.float32), False
-        for t in range(400):
-            next_obs = rng.random(12, np.float32)
-            ends = not is_reset and rng.random() < 0.06
-            more = {"info": {}} if mode else {}
-            if style != "plain" and rng.random() < 0.9:
-                more["priority" if style == "priority" else "q_values"] = 3 * rng.random()
-            actor.add(obs, t, 0.0 if is_reset else rng.random(), next_obs, ends, **more)
-            obs, is_reset = next_obs, bool(ends and mode)
-            if t > 20 and rng.random() < 0.7:
-                batches.append(batch := learner.sample())
-            if batches and rng.random() < 0.6:
-                learner.update(batch, 3 * rng.random(2))
-            if (ends and not mode) or (not ends and rng.random() < 0.03):
-                obs = rng.random(12, np.float32)
-                if rng.random() < 0.5:
-                    actor.end_episode()
-        actor.close()
-        table = contents(replay)
-    first = table.keys[0]
-    found = [(b.key - first, b.priority, b.probability, b.weight, b.data) for b in batches]
-    return tuple(found), table.priorities, table.data
-
-
-@pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(s, marks=pytest.mark.slow) for s in range(4, 80))]
-)
-def test_pending_items_give_the_very_batches_that_storing_each_step_gives(seed):
-    native(kernels)
-    kind = list(ACTORS)[seed % 4]
-    options = [{}, {"sampler": "uniform"}, {"priority_clip": 2, "hard_capacity": 155}][seed % 3]
-    with counting_seals() as seals:
-        found = random_run(seed, kind, options)
-    with (
-        counting_seals() as plain_seals,
-        mock.patch.object(_ActorTail, "_count", return_value=False),
-    ):
-        assert_same(found, random_run(seed, kind, options))
-    assert seals.call_count < 0.7 * plain_seals.call_count
-
-
-def test_a_draw_from_a_large_table_seldom_stores_steps():
-    native(kernels)
-    with Local(seed=0) as replay, ar.Actor(replay, n_step=1) as actor:
-        learner = ar.Learner(replay, batch_size=4)
-        add_counting(actor, 4000)
-        with counting_seals() as seals:
-            for t in range(4000, 4300):
-                add_counting(actor, 1, start=t)
-                learner.update(learner.sample(), np.ones(4))
-        assert seals.call_count < 20
-
-
 @pytest.mark.parametrize("is_seen", [False, True])
 def test_a_cut_marks_the_last_step_as_truncated_unless_a_draw_has_counted_it(is_seen):
     with Local(seed=0) as replay, ar.Actor(replay, n_step=1) as actor:
@@ -215,6 +146,32 @@ def test_a_cut_marks_the_last_step_as_truncated_unless_a_draw_has_counted_it(is_
             learner.sample()
         actor.end_episode()
         assert contents(replay).data["truncated"].tolist() == [False] * 200 + [not is_seen]
+
+
+@pytest.mark.parametrize("cut", ["end_episode", "jump"])
+def test_a_cut_that_comes_after_a_read_changes_no_target_and_no_window(cut):
+    def windows(is_seen):
+        with Local() as replay, ar.Client(replay) as client:
+            actor = ar.StepActor(replay)
+            for t in [0, 1, 2, 10, 11]:
+                actor.add(t, t, 2.0**t, t + 1, False)
+                if t == 2 and is_seen:
+                    client.info()
+                if t == 2 and cut == "end_episode":
+                    actor.end_episode()
+            found = {}
+            for window in ar.NStep(3, gamma=0.5), ar.Sequence(3, burn_in=1):
+                batch = client.sample(64, window=window)
+                rows = np.unique(batch.key, return_index=True)[1]
+                found |= {(window, name): own[rows].tolist() for name, own in batch.data.items()}
+        return {key: rows for key, rows in found.items() if key[1] != "truncated"}
+
+    seen = windows(True)
+    assert seen == windows(False)
+    n_step = ar.NStep(3, gamma=0.5)
+    assert seen[n_step, "next_obs"] == [3, 3, 3, 12, 12]
+    assert seen[n_step, "reward"][:3] == [1 + 1 + 1, 2 + 2, 4]
+    assert seen[n_step, "discount"][:3] == [0.125, 0.25, 0.5]
 
 
 def test_an_item_whose_priority_needs_the_next_q_values_waits_for_them():

@@ -160,6 +160,15 @@ class Episodes:
         """For each live step, the `length` steps from so many after it; -1 where there is none."""
         return self._order.to_numbers(self._follow(self._order.to_sorted(numbers), offset, length))
 
+    def may_grow(self, numbers: Ints, length: int) -> bool:
+        """Whether a later step could join the `length` steps from any of these live ones."""
+        steps = self._follow(self._order.to_sorted(numbers), 0, length)
+        (short,) = (steps[:, -1] < 0).nonzero()
+        if not len(short):
+            return False
+        lasts = steps.take(short, axis=0).max(axis=1)
+        return 0 in self._runs.links[self._runs.rows_at(lasts), AHEAD].tolist()
+
     def with_goals(self, numbers: Ints, window: Hindsight, rng: np.random.Generator) -> Ints:
         """A row for each live step: itself, and the step whose achieved goal it takes, or -1."""
         steps = self._order.to_sorted(numbers)
