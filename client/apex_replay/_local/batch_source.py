@@ -205,7 +205,7 @@ class LocalBatchSource:
 
     def store_held(self, deadline: Deadline, urgency: Urgency) -> None:
         """Keeps a lease out of a snapshot, unless a signal handler takes that during a draw."""
-        if urgency is Urgency.BACKUP and self._queue_drawer != threading.get_ident():
+        if urgency is Urgency.SNAPSHOT and self._queue_drawer != threading.get_ident():
             self._end_lease(deadline)
 
     def discard_held(self, deadline: Deadline) -> None:

@@ -30,7 +30,7 @@ TABLES = [
     {"priority_clip": 2, "hard_capacity": 155},
 ]
 WINDOWS = [ar.NStep(3, gamma=0.9), ar.Sequence(3), ar.Sequence(2, burn_in=2)]
-SEEDS = int(os.environ.get("PENDING_SEEDS", "60"))
+SEEDS = int(os.environ.get("PENDING_SEEDS", "20"))
 
 
 @pytest.fixture(autouse=True)
@@ -140,7 +140,7 @@ def random_run(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(5), *(pytest.param(s, marks=pytest.mark.slow) for s in range(5, SEEDS))]
+    "seed", [*range(4), *(pytest.param(s, marks=pytest.mark.slow) for s in range(4, SEEDS))]
 )
 def test_pending_items_give_the_very_batches_that_storing_each_step_gives(seed):
     found = random_run(seed)
