@@ -1,5 +1,7 @@
 """With a snapshot of a service and its actors' states, each item counts once after a resume."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import numpy as np
 import pytest
 
@@ -94,6 +96,30 @@ def test_each_item_counts_once_and_episodes_go_on(stopped, shards):
             elif "cs" not in each.order:
                 steps = np.minimum(STEPS - obs % 100, 3)
                 assert (found.data["next_obs"] == obs + steps).all(), each.table
+
+
+def test_an_actor_may_add_all_through_the_snapshot_and_a_data_directory_works_too(tmp_path):
+    def add_endless(actor, t):
+        obs = np.arange(ENVS) * 10**6 + t
+        actor.add(obs, obs % 2, 1.0, obs + 1, np.zeros(ENVS, bool))
+
+    steps = 0
+    with Server(port=0, shards=2, data_dir=tmp_path / "data") as server:
+        with make("transitions", server.address, "replay") as actor, ThreadPoolExecutor(1) as pool:
+            snapshot = pool.submit(snapshot_elsewhere, server.address, tmp_path / "replay")
+            while wait([snapshot], timeout=0.005).not_done or steps < 3:
+                add_endless(actor, steps)
+                steps += 1
+            snapshot.result()
+            actor.flush()
+            state = actor.state_dict()
+    for source in ({"restore": tmp_path / "replay"}, {"data_dir": tmp_path / "data"}):
+        with Server(port=0, shards=2, **source) as server:
+            with make("transitions", server.address, "replay") as actor:
+                actor.load_state_dict(state)
+                add_endless(actor, steps)
+            obs = contents(server.address).data["obs"]
+        assert sorted(obs) == [env * 10**6 + t for env in range(ENVS) for t in range(steps + 1)]
 
 
 def test_a_state_waits_for_no_service_and_keeps_what_was_never_sent():
