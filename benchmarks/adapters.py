@@ -1,14 +1,18 @@
-"""Stable-Baselines3 on its buffers and on ours: adapters.py speed [cpu] | memory | returns.
+"""Stable-Baselines3 on its buffers and on ours: adapters.py CASE.
 
-`speed cpu` counts processor time, for a busy machine. `returns` takes the path of its plot.
+The cases are `speed [cpu]`, `memory`, `checkpoints [vectors|atari] [cpu]` and `returns [PLOT]`.
+`cpu` counts processor time, for a busy machine.
 Run it in the environment that `make test-adapters` sets up. PyTorch gets one thread.
 """
 
+import copy
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import ale_py
 import gymnasium as gym
@@ -29,6 +33,9 @@ gym.register_envs(ale_py)
 torch.set_num_threads(1)
 
 SEEDS, EVALUATIONS, ATARI_STEPS, TURNS = range(5), 10, 200_000, 101
+CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
+# Each case's steps and turns. SB3's own Atari buffer takes 56 kB a step, in memory and on the disk.
+CHECKPOINTS = {"vectors": (200_000, 11), "atari": (20_000, 3)}
 BUFFERS = {"theirs": None, "ours": ours.ReplayBuffer}
 HER_BUFFERS = {"theirs": sb3.HerReplayBuffer, "ours": ours.HerReplayBuffer}
 # Those of RL Baselines3 Zoo for CartPole.
@@ -60,7 +67,7 @@ def pool(processes):
 
 def speed(clock="wall"):
     """Default settings. The two take turns in one process, and go on from where they were."""
-    now = {"wall": time.perf_counter, "cpu": time.process_time}[clock]
+    now = CLOCKS[clock]
     for algorithm, env, steps in ((sb3.SAC, "Pendulum-v1", 20), (sb3.DQN, "CartPole-v1", 400)):
         models = {
             name: algorithm("MlpPolicy", env, replay_buffer_class=kind, seed=0).learn(15 * steps)
@@ -96,6 +103,75 @@ def memory():
     with pool(2) as processes:
         theirs, own = processes.map(growth_bytes, BUFFERS)
     print(f"{own / 1e6:,.0f} MB against {theirs / 1e6:,.0f} MB: 1/{theirs / own:.0f}")
+
+
+class Vectors(gym.Env):
+    """Random values in the shapes of MuJoCo's HalfCheetah, with episodes of 1000 steps."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (17,))
+    action_space = gym.spaces.Box(-1, 1, (6,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._steps = 0
+        return self.np_random.standard_normal(17, np.float32), {}
+
+    def step(self, action):
+        self._steps += 1
+        obs = self.np_random.standard_normal(17, np.float32)
+        return obs, float(obs[0]), False, self._steps == 1000, {}
+
+
+def filled_models(case, steps):
+    """One for each buffer, which is full of the same steps."""
+    if case == "atari":
+        algorithm, policy = sb3.DQN, "CnnPolicy"
+        env = VecFrameStack(make_atari_env("MsPacmanNoFrameskip-v4", seed=0), 4)
+    else:
+        algorithm, policy, env = sb3.SAC, "MlpPolicy", Vectors()
+    models = {
+        name: algorithm(policy, env, buffer_size=steps, replay_buffer_class=kind, seed=0)
+        for name, kind in BUFFERS.items()
+    }
+    env, space = models["ours"].env, models["ours"].action_space
+    obs = env.reset()
+    for _ in range(steps):
+        action = np.array([space.sample()])
+        next_obs, reward, done, infos = env.step(action)
+        last = infos[0]["terminal_observation"][None] if done[0] else next_obs
+        for model in models.values():
+            model.replay_buffer.add(obs, last, action, reward, done, infos)
+        obs = next_obs
+    return models
+
+
+def checkpoints(*words):
+    """A load counts until the first batch is drawn. The file is in the page cache."""
+    now = CLOCKS["cpu" if "cpu" in words else "wall"]
+    for case in [word for word in words if word != "cpu"] or CHECKPOINTS:
+        steps, turns = CHECKPOINTS[case]
+        models = filled_models(case, steps)
+        times = {(call, name): [] for call in ("save", "load") for name in models}
+        for turn in range(turns):
+            for name in sorted(models, reverse=turn % 2):
+                with tempfile.TemporaryDirectory() as folder:
+                    model, path = models[name], Path(folder, "buffer.pkl")
+                    started = now()
+                    model.save_replay_buffer(path)
+                    times["save", name].append(now() - started)
+                    # Another model loads, so that each turn saves a buffer that `add` has filled.
+                    loader = copy.copy(model)
+                    started = now()
+                    loader.load_replay_buffer(path)
+                    loader.replay_buffer.sample(32)
+                    times["load", name].append(now() - started)
+                    del loader
+        for call in ("save", "load"):
+            own, theirs = (np.median(times[call, name]) for name in ("ours", "theirs"))
+            print(
+                f"{case}, {steps:,} steps, {call}: {own * 1e3:,.1f} ms against "
+                f"{theirs * 1e3:,.1f} ms; ratio {own / theirs:.3f}"
+            )
 
 
 def model_for(task, way, seed):
@@ -148,4 +224,5 @@ def returns(plot="adapters.png"):
 
 
 if __name__ == "__main__":
-    {"speed": speed, "memory": memory, "returns": returns}[sys.argv[1]](*sys.argv[2:])
+    cases = {"speed": speed, "memory": memory, "checkpoints": checkpoints, "returns": returns}
+    cases[sys.argv[1]](*sys.argv[2:])

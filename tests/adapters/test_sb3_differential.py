@@ -101,22 +101,14 @@ def normalizer_for(random, env):
 def drive(random, pair, env, jumps, draws):
     np.random.seed(int(random.integers(2**31)))  # noqa: NPY002 - both buffers draw by it
     normalizer, adds = normalizer_for(random, env), calls_of_add(random, pair[1], jumps)
-    has_n_steps = isinstance(pair[1], buffers.NStepReplayBuffer)
-    events = ["none", "end", "pickle", "deepcopy"]
-    if pair[0].n_envs > 1 and pair[0].buffer_size < 16:
-        del events[2:]  # Differs: a checkpoint's steps leave by episode.
     for _ in range(6):
-        event = pick(random, events)
-        for left in reversed(range(random.integers(1, 9))):
+        event = pick(random, ["none", "end", "pickle", "deepcopy"])
+        for _ in range(random.integers(1, 9)):
             arguments = next(adds)
-            if has_n_steps and not left and event in ("pickle", "deepcopy"):
-                arguments[4][:] = True  # Differs: an n-step return stops at a checkpoint.
             for buffer in pair:
                 buffer.add(*copy.deepcopy(arguments))
-            if pair[0].n_envs > 1:
-                pair[
-                    0
-                ].client.info()  # Differs: steps that are stored together leave by environment.
+            if pair[0].n_envs > 1:  # Differs: steps that are stored together leave by environment.
+                pair[0].client.info()
         if event in ("pickle", "deepcopy"):
             pair = copy.deepcopy(pair) if event == "deepcopy" else pickle.loads(pickle.dumps(pair))
         for buffer in pair:

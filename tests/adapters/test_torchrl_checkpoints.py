@@ -115,10 +115,10 @@ def test_a_refused_checkpoint_changes_neither_steps_nor_transforms():
     buffer, state = new(1.0, slice_len=2), new(5.0, slice_len=2).state_dict()
     items = state["_storage"]["items"]
     flipped = items.clone()
-    flipped[items.numpy().tobytes().index(b"observation.npy") + 60] ^= 1  # in that array
+    flipped[items.numpy().tobytes().rindex(b"observation")] ^= 1
     for wrong, message in [
-        (state | {"_storage": state["_storage"] | {"items": items[:-40]}}, r"checkpoint\.npz"),
-        (state | {"_storage": state["_storage"] | {"items": flipped}}, r"checkpoint\.npz"),
+        (state | {"_storage": state["_storage"] | {"items": items[:-40]}}, "cannot be loaded"),
+        (state | {"_storage": state["_storage"] | {"items": flipped}}, "cannot be loaded"),
         (state | {"_transforms": {}}, "the checkpoint's transforms"),
         (new(5.0).state_dict(), "saved without slice_len"),
         ({}, "another buffer's"),

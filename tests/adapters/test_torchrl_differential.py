@@ -199,8 +199,8 @@ class Case:
 
     def checkpoint(self):
         """Ours is saved and loaded, and must still be as theirs, which went on."""
-        self.extend(ends=True)
         how, old = self.rng.choice(["state_dict", "dumps", "torch.save", "deepcopy"]), self.ours
+        self.extend(ends=old.address is not None)  # a shared table's trajectories end at a load
         if how in ("state_dict", "dumps"):
             self.ours = self.new_buffer()
         if how == "state_dict":

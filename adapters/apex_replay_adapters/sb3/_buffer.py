@@ -35,6 +35,7 @@ class ReplayBuffer(BufferOnTable):
         table, token, tls, timeout: as for apex_replay.Client.
 
     It connects at its first use. A pickled buffer, as from `save_replay_buffer`, holds the steps.
+    With no address, it goes on to draw what the saved buffer would have drawn.
     """
 
     n_steps: int
@@ -43,8 +44,7 @@ class ReplayBuffer(BufferOnTable):
     _has_model = False  # which stores continuous actions scaled to [-1, 1]
     _is_weighted = False  # its model applies importance weights
     _casts: tuple[_steps.Cast, ...]  # for obs, next_obs, action, reward and done
-    _last_next_obs: bytes | list[bytes] | None
-    _NOT_SAVED = (*CLIENTS, "_casts", "_last_next_obs")
+    _NOT_SAVED = (*CLIENTS, "_casts")
 
     def __init__(
         self,
@@ -182,7 +182,6 @@ class ReplayBuffer(BufferOnTable):
 
     def _forget_clients(self) -> None:
         super()._forget_clients()
-        self._last_next_obs = None
         self._casts = (
             _steps.cast_to_space("obs", self.observation_space, self.n_envs),
             _steps.cast_to_space("next_obs", self.observation_space, self.n_envs),
@@ -204,7 +203,7 @@ class ReplayBuffer(BufferOnTable):
         self, step: _steps.Step, done: Any, terminated: Any, truncated: Any, infos: Any
     ) -> None:
         """`truncated` is None if no row is."""
-        actor = self._actor or self._new_actor()
+        actor = self._actor or self._first_actor()
         last = self._last_next_obs
         # SB3 takes transitions in any order, where an actor would take that for a mistake.
         if last is not None and (obs := _steps.as_bytes(step[0])) != last:
@@ -220,10 +219,9 @@ class ReplayBuffer(BufferOnTable):
         is_compared = may_go_on and self.n_steps == 1
         self._last_next_obs = _steps.as_bytes(step[3]) if is_compared else None
 
-    def _new_actor(self) -> ar.StepActor:
-        self._checked_client()
-        envs: dict[str, Any] = {"num_envs": self.n_envs, "autoreset": "disabled"}
-        self._actor = ar.StepActor(self._address, table=self.table, **envs, **self._access)
+    def _first_actor(self) -> ar.StepActor:
+        self._checked_client()  # which may restore one
+        self._actor = self._actor or self._actor_on(self._address)
         return self._actor
 
     def _recorded_steps(self, steps: dict[str, Any], action_space: Any) -> dict[str, Any]:

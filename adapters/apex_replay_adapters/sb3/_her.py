@@ -35,7 +35,9 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
     # SB3 drops a whole episode when it overwrites the first step. This has the keys of the
     # episodes in the buffer's own table, by the value of `_added` at which that would happen.
     _expiring: dict[int, list[Any]]
-    _saved_keys: Any = None  # those that the steps in `_saved` had, in order
+    _saved_keys: Any = (
+        None  # in an older checkpoint, those that the steps in `_saved` had, in order
+    )
 
     def __init__(
         self,
@@ -94,7 +96,7 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
                 steps[-1] = (*transition, ~truncated, truncated, info)
                 self._unstored.append(steps)
                 self._running[index] = []
-        if self._client is not None or self.address is None:
+        if self._unstored and (self._client is not None or self.address is None):
             self._store_unstored(self.client)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
@@ -185,12 +187,6 @@ class HerReplayBuffer(ReplayBuffer, sb3.HerReplayBuffer):
         if self.copy_info_dict:
             raise ar.InvalidInput("copy_info_dict is True, but a dataset's infos are not imported")
         return super()._recorded_steps(steps, action_space)
-
-    def _steps_to_save(self) -> dict[str, Any]:
-        saved = super()._steps_to_save()
-        if saved:
-            saved["_saved_keys"] = _keys_of(self.client) if self._expiring else None
-        return saved
 
     def _restore(self, client: ar.Client) -> bool:
         is_added = super()._restore(client)

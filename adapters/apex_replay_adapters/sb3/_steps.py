@@ -78,6 +78,13 @@ def cast_action(dtype: Any, shape: tuple[int, ...]) -> Cast:
     return convert
 
 
+def bytes_of(space: Any) -> int:
+    """Of one value."""
+    if isinstance(space, spaces.Dict):
+        return sum(bytes_of(part) for part in space.values())
+    return int(np.prod(space.shape)) * int(space.dtype.itemsize)
+
+
 def check_infos(infos: Any, envs: int) -> None:
     if isinstance(infos, Mapping) or len(infos) not in (1, envs):
         raise ar.InvalidInput(

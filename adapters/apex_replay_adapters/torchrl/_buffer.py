@@ -23,7 +23,8 @@ from apex_replay_adapters._table import Access, Address
 from apex_replay_adapters.torchrl import _checkpoints, _reshaping
 from apex_replay_adapters.torchrl._connection import Connection
 from apex_replay_adapters.torchrl._samplers import PrioritizedTableSampler, sampler_for
-from apex_replay_adapters.torchrl._step_table import Saved, StepTable
+from apex_replay_adapters.torchrl._saved import Saved
+from apex_replay_adapters.torchrl._step_table import StepTable
 from apex_replay_adapters.torchrl._storage import TableStorage, TableWriter, refuse
 from apex_replay_adapters.torchrl._tensordicts import Inverted, as_key, take_apart
 from apex_replay_server import parse_count
@@ -158,13 +159,15 @@ class ReplayBuffer(TensorDictReplayBuffer):
                 raise ar.InvalidInput(
                     f"give the buffer the checkpoint's transforms before loading it. {error}"
                 ) from None
-            super().load_state_dict(state)
+            # A snapshot goes on exactly only if it is restored with the alpha that it had.
+            alpha = self._sampler.alpha_after(state["_sampler"])
+            super().load_state_dict(state | {"_storage": state["_storage"] | {"alpha": alpha}})
         except ar.ReplayError:
             self._transform.load_state_dict(before)
             raise
 
     def dumps(self, path: str | os.PathLike[str]) -> None:
-        """Writes a folder: the table's export as items.npz, and the rest as state.json."""
+        """Writes a folder: the table's snapshot or export, and the rest as state.json."""
         state = {
             "_sampler": self._sampler.state_dict(),
             "_writer": self._writer.state_dict(),

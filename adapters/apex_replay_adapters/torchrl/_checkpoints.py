@@ -1,23 +1,61 @@
-"""The folder that `dumps` writes, and the checkpoints of release 0.2.
+"""The table in a state_dict, the folder that `dumps` writes, and the checkpoints of release 0.2.
 
-TorchRL's own folder has pickles, so this one has the table's export and a JSON file instead.
+TorchRL's own folder has pickles, so this one has a JSON file beside the table's snapshot or export.
 """
 
 import base64
 import json
+import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.envs.transforms.transforms import _CallableTransform
 
 import apex_replay as ar
 from apex_replay_adapters.torchrl._layout import dtype_named, name_of
+from apex_replay_adapters.torchrl._saved import Saved, damaged_notes
 from apex_replay_adapters.torchrl._step_table import StepTable
 
 _ITEMS_FILE, _STATE_FILE = "items.npz", "state.json"
+# Saves use these in turn, so that the state file and the snapshot that it names change at once.
+_SNAPSHOTS = ("steps-a", "steps-b")
+
+
+def storage_state(saved: Saved) -> dict[str, Any]:
+    """The steps are one tensor of bytes. `torch.load` reads it all with weights_only."""
+    notes, files = saved.notes, saved.snapshot
+    assert isinstance(saved.items, bytes)
+    assert not isinstance(files, Path)
+    parts = [np.frombuffer(saved.items, np.uint8)]
+    if files is not None:
+        notes = notes | {"file_bytes": {name: len(each) for name, each in files.items()}}
+        parts = list(files.values())
+    items = torch.from_numpy(np.concatenate(parts))
+    return {"items": items, "notes": json.dumps(notes, default=_to_json)}
+
+
+def saved_in(state: dict[str, Any]) -> Saved:
+    """From `storage_state`, `read_folder` or `upgraded`."""
+    if not {"items", "notes"} <= state.keys():
+        raise ar.InvalidInput("state_dict has no 'items', so it is another buffer's")
+    items = state["items"]
+    try:
+        notes = json.loads(state["notes"], object_hook=_from_json)
+        sizes = notes.pop("file_bytes", {})
+        starts = np.cumsum([0, *sizes.values()], dtype=np.int64)[1:-1]
+    except (ValueError, TypeError, AttributeError) as error:
+        raise damaged_notes(error) from None
+    if isinstance(items, Path | bytes):
+        return Saved(items, notes, state.get("snapshot"))
+    memory = items.cpu().numpy()
+    if not sizes:
+        return Saved(memory.tobytes(), notes)
+    return Saved(b"", notes, dict(zip(sizes, np.split(memory, starts), strict=True)))
 
 
 def write_folder(folder: Path, table: StepTable, state: dict[str, Any]) -> None:
@@ -25,22 +63,52 @@ def write_folder(folder: Path, table: StepTable, state: dict[str, Any]) -> None:
     # First, so that a state that cannot be saved leaves an earlier checkpoint whole.
     plain = json.loads(json.dumps(state, default=_to_json))
     folder.mkdir(parents=True, exist_ok=True)
-    size = table.export_to(folder / _ITEMS_FILE)
-    plain |= {"size": size, "_storage": {"notes": json.dumps(table.notes())}}
-    (unfinished := folder / f"{_STATE_FILE}.tmp").write_text(json.dumps(plain))
+    earlier = _earlier_steps(folder)
+    name = next(name for name in _SNAPSHOTS if folder / name != earlier)
+    saved = table.save_to(folder / _ITEMS_FILE, folder / name)
+    plain["_storage"] = {"notes": json.dumps(saved.notes, default=_to_json)}
+    plain["snapshot"] = name if saved.snapshot else None
+    plain["has_export"] = bool(saved.items)
+    with open(unfinished := folder / f"{_STATE_FILE}.tmp", "w") as file:
+        json.dump(plain, file)
+        file.flush()
+        os.fsync(file.fileno())
     unfinished.replace(folder / _STATE_FILE)
+    if earlier is None or earlier == saved.items:
+        return
+    if earlier.is_dir():
+        shutil.rmtree(earlier)
+    else:
+        earlier.unlink(missing_ok=True)
 
 
 def read_folder(folder: Path) -> dict[str, Any]:
-    """A state_dict, whose steps are a file's path."""
+    """A state_dict, whose steps are the path of an export or of a snapshot."""
     try:
         text = (folder / _STATE_FILE).read_bytes()
         state: dict[str, Any] = json.loads(text, object_hook=_from_json)
-        # Release 0.2 had the steps at the top of a state_dict.
-        state.get("_storage", state)["items"] = folder / _ITEMS_FILE if state["size"] else b""
+        # Release 0.2 had the steps at the top of a state_dict, and their number.
+        storage = state.get("_storage", state)
+        has_export = state["has_export"] if "has_export" in state else state["size"]
+        storage["items"] = folder / _ITEMS_FILE if has_export else b""
+        storage["snapshot"] = None
+        if (name := state.pop("snapshot", None)) is not None:
+            if name not in _SNAPSHOTS:
+                raise ValueError(f"its snapshot is {name!r:.200}, and not one of {_SNAPSHOTS}")
+            storage["snapshot"] = folder / name
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise ar.InvalidInput(f"{folder} is not a folder that dumps() wrote: {error}") from error
     return state
+
+
+def _earlier_steps(folder: Path) -> Path | None:
+    """The snapshot or export of the checkpoint that is in the folder, if one is."""
+    try:
+        state = read_folder(folder)
+    except ar.InvalidInput:
+        return None
+    storage = state.get("_storage", state)
+    return storage["snapshot"] or storage["items"] or None
 
 
 def upgraded(state: dict[str, Any], transform: Any, batch_size: int | None) -> dict[str, Any]:
@@ -82,6 +150,8 @@ def _prefixes_of_callables(transform: Any) -> Iterator[str]:
 
 
 def _to_json(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return {"$base64": base64.b64encode(value).decode()}
     if isinstance(value, TensorDictBase):
         return {"$tensordict": dict(value.items()), "shape": list(value.shape)}
     if isinstance(value, torch.Tensor):
@@ -92,6 +162,8 @@ def _to_json(value: Any) -> Any:
 
 
 def _from_json(value: dict[str, Any]) -> Any:
+    if "$base64" in value:
+        return base64.b64decode(value["$base64"])
     if "$tensordict" in value:
         return TensorDict(value["$tensordict"], value["shape"])
     if value.get("$bytes"):

@@ -1,6 +1,7 @@
 """Where the buffer's table is: in a Local of its own, in a private service, or at an address."""
 
 import os
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -8,9 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 import apex_replay as ar
-from apex_replay_adapters import _table
+from apex_replay_adapters import _snapshot_files, _table
+from apex_replay_adapters._snapshot_files import Files
 from apex_replay_adapters._table import Access, Address
 from apex_replay_adapters.torchrl._private_service import PrivateService
+from apex_replay_adapters.torchrl._saved import Resume
 from apex_replay_server import Local
 
 EPSILON = 1e-8  # TorchRL's
@@ -64,11 +67,17 @@ class Connection:
         return self.address is None and self._service is None
 
     @property
+    def has_table(self) -> bool:
+        """False until the first use of a table that is the buffer's alone."""
+        return self.is_open or not self.is_alone
+
+    @property
     def client(self) -> ar.Client:
         if self._client is None:
             if self.is_alone:
-                seed = int(torch.randint(2**31, (), device="cpu"))
-                self._local = Local(tables={self.table: {}}, seed=seed, **self._own_options())
+                self._local = Local(
+                    tables={self.table: {}}, seed=_new_seed(), **self._own_options()
+                )
             client = ar.Client(**self._target())
             if self.address is not None:
                 _table.check_shared(client, self.capacity, self.alpha)
@@ -143,6 +152,20 @@ class Connection:
             holder.configure(self.table, **_table.sampling_options(alpha, EPSILON))
         self.alpha = alpha
 
+    def restore(self, snapshot: Files | Path, resume: Resume, alpha: float) -> None:
+        """Puts a new Local in place of the buffer's own, which an error leaves as it is."""
+        options = _table.own_options(self.max_size(), alpha, EPSILON)
+        seed = _new_seed() if resume.needs_seed else None
+        local = _snapshot_files.restore(snapshot, tables={resume.table: {}}, seed=seed, **options)
+        client = ar.Client(local, table=resume.table, **self.access)
+        client.load_state_dict(resume.client)
+        old = self._local
+        self.close_learners()
+        self.table, self.alpha = resume.table, alpha
+        self._local, self._client, self._pid = local, client, os.getpid()
+        if old is not None:
+            old.close()
+
     def start_private_service(self) -> None:
         """Before the first use. The table is then in a child process."""
         self._service = PrivateService(tables={self.table: {}}, **self._own_options())
@@ -197,6 +220,10 @@ class Connection:
 
     def _own_options(self) -> dict[str, Any]:
         return _table.own_options(self.max_size(), self.alpha, EPSILON)
+
+
+def _new_seed() -> int:
+    return int(torch.randint(2**31, (), device="cpu"))
 
 
 def _apart(batch: ar.Batch) -> tuple[ar.Batch, dict[str, Any]]:

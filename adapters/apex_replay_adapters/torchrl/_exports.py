@@ -1,4 +1,4 @@
-"""Reads a table's export, which is how a checkpoint holds the steps."""
+"""Reads a table's export, which is how steps leave and enter a shared table."""
 
 import contextlib
 import tempfile
@@ -13,6 +13,18 @@ from numpy.typing import NDArray
 import apex_replay as ar
 from apex_replay_adapters.torchrl._layout import SPARE
 from apex_replay_server import Local
+
+NO_TRAJECTORIES = (
+    "the checkpoint was saved without slice_len, so it has no trajectories; load it into a buffer "
+    "without slice_len, and call extend(that[:]) on this one"
+)
+
+
+def too_many_steps(steps: int, capacity: int) -> ar.InvalidInput:
+    return ar.InvalidInput(
+        f"the checkpoint has {steps:,} steps, but the buffer's capacity is {capacity:,}; load it "
+        "into a buffer that holds them all"
+    )
 
 
 class Export:
@@ -31,15 +43,9 @@ class Export:
     def check_fits(self, table: ar.TableInfo, has_slices: bool) -> None:
         # A shared table may hold more than its capacity between trims, and so may its checkpoint.
         if self.size > table.options["hard_capacity"]:
-            raise ar.InvalidInput(
-                f"the checkpoint has {self.size:,} steps, but the buffer's capacity is "
-                f"{table.capacity:,}; load it into a buffer that holds them all"
-            )
+            raise too_many_steps(self.size, table.capacity)
         if has_slices and not any(name.rstrip("_") == "episode_step" for name in self._names):
-            raise ar.InvalidInput(
-                "the checkpoint was saved without slice_len, so it has no trajectories; load it "
-                "into a buffer without slice_len, and call extend(that[:]) on this one"
-            )
+            raise ar.InvalidInput(NO_TRAJECTORIES)
 
     def fill(self, client: ar.Client, table: ar.TableInfo) -> bool:
         """Returns False, and adds nothing, if the table has steps."""

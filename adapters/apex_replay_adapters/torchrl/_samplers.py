@@ -97,8 +97,13 @@ class TableSampler(Sampler):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._highest.fill_(state_dict.get("highest_priority", 1.0))
-        self._note_table()
+        if "highest_priority" not in state_dict:  # of release 0.2
+            self._note_table()
         self._batches = state_dict.get("batches", 0)
+
+    def alpha_after(self, state_dict: dict[str, Any]) -> float:
+        """The table's alpha once this state is loaded."""
+        return self._table.connection.alpha
 
     def dumps(self, path: str | os.PathLike[str]) -> NoReturn:
         refuse("saving or loading its sampler alone", "call the buffer's own dumps() or loads()")
@@ -147,15 +152,20 @@ class PrioritizedTableSampler(TableSampler, PrioritizedSampler):
     def max_size(self) -> int:
         return self._table.connection.max_size()
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"is_prioritized": True}  # even if alpha has fallen to 0
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As in TorchRL, the checkpoint's alpha and beta apply, since a scheduler may set them."""
         super().load_state_dict(state_dict)
-        if not state_dict.get("alpha"):  # of a buffer that was not prioritized
-            return
-        if self._table.connection.address is None:
-            self.alpha = state_dict["alpha"]
-        if not callable(self._beta):
+        self.alpha = self.alpha_after(state_dict)
+        if _is_prioritized(state_dict) and not callable(self._beta):
             self._beta = state_dict.get("beta", self._beta)
+
+    def alpha_after(self, state_dict: dict[str, Any]) -> float:
+        if _is_prioritized(state_dict) and self._table.connection.address is None:
+            return float(state_dict["alpha"])
+        return self.alpha
 
 
 class TableSliceSampler(TableSampler, SliceSampler):
@@ -230,6 +240,10 @@ class _EveryRow:
 
     def get(self, key: Any, default: Any = None) -> Any:
         return self._tensors.get(as_key(key), default)
+
+
+def _is_prioritized(state_dict: dict[str, Any]) -> bool:
+    return bool(state_dict.get("is_prioritized") or state_dict.get("alpha"))
 
 
 def _check_shapes(index: Any, priority: Any) -> None:

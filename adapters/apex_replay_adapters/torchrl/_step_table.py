@@ -2,37 +2,33 @@
 
 import contextlib
 import threading
+from collections.abc import Iterator
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import apex_replay as ar
-from apex_replay_adapters import _table
+from apex_replay_adapters import _snapshot_files, _table
+from apex_replay_adapters._snapshot_files import Files
+from apex_replay_adapters.torchrl import _importing
 from apex_replay_adapters.torchrl._connection import Connection
 from apex_replay_adapters.torchrl._copying import (
     Conversion,
     Moves,
     copy_steps,
     scratch_table,
-    with_spare,
 )
-from apex_replay_adapters.torchrl._exports import Export
+from apex_replay_adapters.torchrl._exports import NO_TRAJECTORIES, too_many_steps
 from apex_replay_adapters.torchrl._layout import LateKey, Layout, nest_of
+from apex_replay_adapters.torchrl._saved import Resume, Saved, damaged_notes
 from apex_replay_adapters.torchrl._tensordicts import Key, Steps, put_together
 from apex_replay_adapters.torchrl._trajectories import NO_TAILS, Markers, episodes_of
 from apex_replay_server import Local
 
 Keys = NDArray[np.int64]
-
-
-class Saved(NamedTuple):
-    """All that a checkpoint has of the table."""
-
-    items: Path | bytes  # an export; or no bytes, for no steps
-    notes: dict[str, Any]  # plain values, from `StepTable.notes`
 
 
 class StepTable:
@@ -58,9 +54,9 @@ class StepTable:
     def client(self) -> ar.Client:
         if self._unloaded or not self.connection.is_open:
             with self._lock:
-                client = self.connection.client
                 if saved := self._unloaded:
-                    self._load(client, saved)
+                    self.load(saved)
+                return self.connection.client
         return self.connection.client
 
     def info(self) -> ar.TableInfo:
@@ -128,7 +124,8 @@ class StepTable:
 
     def set_write_count(self, written: int) -> None:
         """A shared table may itself have counted more, and then that applies."""
-        self._written_before = max(written - self.connection.client.info().inserted, 0)
+        inserted = self.connection.client.info().inserted if self.connection.has_table else 0
+        self._written_before = max(written - inserted, 0)
 
     def share(self) -> None:
         """Moves the buffer's own table into a child process, where other processes can use it."""
@@ -153,34 +150,54 @@ class StepTable:
             self.connection, self._layout = new, None
             old.close()
 
-    def notes(self) -> dict[str, Any]:
-        if self._unloaded:
-            return self._unloaded.notes
-        return {
-            "write_count": self.write_count,
-            "was_shared": self.connection.address is not None,
-            "optional_keys": sorted(map(list, self._optional)),
-            "late_keys": sorted(late.name for late in self._late_keys.values()),
-        }
-
     def saved(self) -> Saved:
-        """A copy that has not been used yet needs no table for this."""
+        """In memory. A copy that has not been used yet needs no table for this."""
         if self._unloaded:
             return self._unloaded
-        with self._between_rebuilds():
-            self.connection.flush()
-            return Saved(_table.export_bytes(self.client), self.notes())
+        with self._while_saving() as notes:
+            if self.connection.address is not None:
+                return Saved(_table.export_bytes(self.client), notes)
+            if "resume" not in notes:
+                return Saved(b"", notes)
+            return Saved(
+                b"", notes, _snapshot_files.take(self.client, self.client.info().size_bytes)
+            )
 
-    def export_to(self, path: Path) -> int:
-        """Returns the number of steps. If there are none, it writes no file."""
-        with self._between_rebuilds():
-            self.connection.flush()
-            return self.client.export_to(path, force=True) if self.client.info().size else 0
+    def save_to(self, export: Path, snapshot: Path) -> Saved:
+        """As `saved`, but the steps go to whichever path suits the table."""
+        if self._unloaded:
+            self.client  # noqa: B018 - which loads the steps
+        with self._while_saving() as notes:
+            if "resume" in notes:
+                self.client.snapshot(snapshot, force=True)
+                return Saved(b"", notes, snapshot)
+            if self.connection.address is None or not self.client.info().size:
+                return Saved(b"", notes)
+            self.client.export_to(export, force=True)
+            return Saved(export, notes)
 
-    def load(self, saved: Saved) -> None:
-        """Replaces the buffer's own steps. A shared table takes them only if it is empty."""
+    def load(self, saved: Saved, alpha: float | None = None) -> None:
+        """Replaces the buffer's own steps. A shared table takes them only if it is empty.
+
+        `alpha` is the one that the buffer is about to get, if that is another.
+        """
+        try:
+            optional = {tuple(key) for key in saved.notes.get("optional_keys", ())}
+            late_keys = [LateKey.named(name) for name in saved.notes.get("late_keys", ())]
+            written = int(saved.notes["write_count"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise damaged_notes(error) from None
         with self._lock:
-            self._load(self.connection.client, saved)
+            if not self.connection.is_alone or saved.items:
+                self._import(saved)
+            elif saved.snapshot is not None:
+                self._restore(saved.snapshot, Resume.in_notes(saved.notes), alpha)
+            else:
+                self.close()  # like the saved buffer, it takes its seed at its first use
+            self._layout, self._unloaded = None, None
+            self._optional |= optional
+            self._late_keys |= {late.key: late for late in late_keys}
+            self.set_write_count(written)
 
     def close(self) -> None:
         self.connection.close()
@@ -198,6 +215,43 @@ class StepTable:
         names = ("_written_before", "_optional", "_late_keys")
         known = {name: getattr(self, name) for name in names}
         return StepTable, (self.connection.for_worker(), self._has_slices), known
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StepTable":
+        """Copies that are made of one state, one after another, must not all draw alike."""
+        saved = self.saved()
+        if resume := saved.notes.get("resume"):
+            saved = saved._replace(notes=saved.notes | {"resume": resume | {"needs_seed": True}})
+        other = StepTable(self.connection.for_copy(), self._has_slices)
+        vars(other).update(_unloaded=saved)
+        return other
+
+    @contextlib.contextmanager
+    def _while_saving(self) -> Iterator[dict[str, Any]]:
+        """Yields the notes, and keeps writes to an own table from making them untrue.
+
+        It makes no table, since that would take a number from PyTorch's generator.
+        """
+        connection = self.connection
+        with self._lock if connection.address is None else contextlib.nullcontext():
+            connection.flush()
+            notes = {
+                "write_count": self.write_count if connection.has_table else self._written_before,
+                "was_shared": connection.address is not None,
+                "optional_keys": sorted(map(list, self._optional)),
+                "late_keys": sorted(late.name for late in self._late_keys.values()),
+            }
+            if connection.address is None and connection.has_table:
+                info = self.client.info()
+                notes["resume"] = Resume(
+                    table=connection.table,
+                    size=info.size,
+                    has_episodes=bool(info.episodes),
+                    client=self.client.state_dict(),
+                    next_episode=self._next_episode,
+                    tails=self._tails,
+                    tail_keys=self._tail_keys,
+                ).to_plain()
+            yield notes
 
     def _forget_contents(self) -> None:
         self._layout = None
@@ -294,46 +348,25 @@ class StepTable:
         self._tails = self._tails._replace(episodes=episodes)
         self._tail_keys = moves.keys_now(self._tail_keys)
 
-    def _load(self, client: ar.Client, saved: Saved) -> None:
-        is_own, info = self.connection.address is None, client.info()
-        try:
-            optional = {tuple(key) for key in saved.notes.get("optional_keys", ())}
-            late_keys = [LateKey.named(name) for name in saved.notes.get("late_keys", ())]
-            written = int(saved.notes["write_count"])
-        except (KeyError, TypeError, ValueError) as error:
-            raise ar.InvalidInput(f"the checkpoint's notes are damaged: {error!r}") from None
-        with contextlib.ExitStack() as stack:
-            export = None
-            if saved.items:
-                export = Export(stack.enter_context(_table.as_file(saved.items)))
-            takes_steps = is_own or not info.size
-            if export and takes_steps:
-                export.check_fits(info, self._has_slices)
-                if not self.connection.is_alone and not export.has_spare:
-                    export = stack.enter_context(with_spare(export, self._has_slices))
-                elif info.size:
-                    export.check()  # so that a damaged checkpoint leaves the steps as they are
-            if is_own:
-                self.connection.close_learners()
-                client.clear()
-                self._forget_contents()
-            if not takes_steps or (export and not export.fill(client, info)):
-                # Release 0.2 did not note where a checkpoint was from.
-                was_shared = saved.notes.get("was_shared", True)
-                self._check_stands_for(client, export.size if export else 0, was_shared)
-        self._layout, self._unloaded = None, None
-        self._optional |= optional
-        self._late_keys |= {late.key: late for late in late_keys}
-        self.set_write_count(written)
+    def _restore(self, snapshot: Files | Path, resume: Resume, alpha: float | None) -> None:
+        if resume.size > self.connection.max_size():
+            raise too_many_steps(resume.size, self.connection.max_size())
+        if self._has_slices and resume.size and not resume.has_episodes:
+            raise ar.InvalidInput(NO_TRAJECTORIES)
+        self.connection.restore(snapshot, resume, self.connection.alpha if alpha is None else alpha)
+        self._forget_contents()
+        self._next_episode = resume.next_episode
+        self._tails, self._tail_keys = resume.tails, resume.tail_keys
 
-    def _check_stands_for(self, client: ar.Client, steps: int, was_shared: bool) -> None:
-        timeout_s = self.connection.access.get("timeout", 60.0)
-        if not (was_shared and _table.stands_for_checkpoint(client, steps, timeout_s)):
-            raise ar.InvalidInput(
-                f"the shared table has {client.info().size:,} steps of its own, so the "
-                f"checkpoint's {steps:,} cannot take their place; first call "
-                "ReplayBuffer(address).empty()"
-            )
+    def _import(self, saved: Saved) -> None:
+        connection = self.connection
+        with _importing.checked_export(connection, saved, self._has_slices) as export:
+            if connection.address is None:
+                connection.close_learners()
+                connection.client.clear()
+                self._forget_contents()
+            # Release 0.2 did not note where a checkpoint was from.
+            _importing.fill(connection, export, saved.notes.get("was_shared", True))
 
 
 def _joined(pages: list[Any]) -> Any:

@@ -1,10 +1,8 @@
 """The table as a TorchRL storage and writer. An index is a step's key, not a position."""
 
-import json
 import os
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,7 +10,8 @@ import torch
 from torchrl.data import Storage, Writer
 
 import apex_replay as ar
-from apex_replay_adapters.torchrl._step_table import Keys, Saved, StepTable
+from apex_replay_adapters.torchrl import _checkpoints
+from apex_replay_adapters.torchrl._step_table import Keys, StepTable
 
 _LOWEST_KEY = 2**60
 
@@ -94,18 +93,10 @@ class TableStorage(Storage):
     register_load_hook = register_save_hook
 
     def state_dict(self) -> dict[str, Any]:
-        """The steps are the bytes of an export. `torch.load` reads it all with weights_only."""
-        items, notes = self.table.saved()
-        assert isinstance(items, bytes)
-        tensor = torch.from_numpy(np.frombuffer(items, np.uint8).copy())
-        return {"items": tensor, "notes": json.dumps(notes)}
+        return _checkpoints.storage_state(self.table.saved())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if not {"items", "notes"} <= state_dict.keys():
-            raise ar.InvalidInput("state_dict has no 'items', so it is another buffer's")
-        if not isinstance(items := state_dict["items"], Path | bytes):
-            items = items.cpu().numpy().tobytes()
-        self.table.load(Saved(items, json.loads(state_dict["notes"])))
+        self.table.load(_checkpoints.saved_in(state_dict), state_dict.get("alpha"))
 
     def dumps(self, path: str | os.PathLike[str]) -> NoReturn:
         refuse("saving or loading its storage alone", "call the buffer's own dumps() or loads()")
