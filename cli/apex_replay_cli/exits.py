@@ -22,7 +22,8 @@ def status_of(error: Exception) -> int | None:
 def unwind_on_signals(status: int | None = None) -> None:
     """Makes Ctrl-C and SIGTERM run the clean-ups, which a second one cannot cut short.
 
-    The exit status is `status`, or else the shell's for that signal.
+    The exit status is `status`, or else the shell's for that signal. A command that was started
+    with SIGTERM ignored leaves it so: a batch script needs its service for a last snapshot.
     """
 
     def stop(number: int, _: object) -> None:
@@ -30,8 +31,9 @@ def unwind_on_signals(status: int | None = None) -> None:
             signal.signal(each, signal.SIG_IGN)
         raise SystemExit(128 + number if status is None else status)
 
-    for number in _STOP_SIGNALS:
-        signal.signal(number, stop)
+    signal.signal(signal.SIGINT, stop)  # which a shell ignores, unasked, for a command with &
+    if signal.getsignal(signal.SIGTERM) is not signal.SIG_IGN:
+        signal.signal(signal.SIGTERM, stop)
 
 
 @contextlib.contextmanager

@@ -29,6 +29,8 @@ def command(**flags: Any) -> None:
 
     A table's option that is left out keeps the value stored in the data directory. The value
     `default` resets it.
+
+    If it is started with SIGTERM ignored, as after `trap "" TERM`, only SIGINT stops it.
     """
     # click gives None or False for a flag that was left out, and None would reset a stored option.
     serve(**{name: value for name, value in flags.items() if value not in (None, False)})

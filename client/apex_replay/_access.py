@@ -84,7 +84,7 @@ def dial_with(token: Any, tls: Any, job_ids: JobIds) -> Dial:
     elif token is None:
         name = credentials.TOKEN_VARIABLE
         token = os.environ.get(name, "").strip() or None
-    metadata = None if token is None else ((credentials.HEADER, credentials.bearer(name, token)),)
+    metadata = credentials.metadata_of(token, name)
 
     if tls is None or tls is False:
         return functools.partial(GrpcTransport, Credentials(metadata), job_ids)

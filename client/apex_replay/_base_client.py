@@ -5,7 +5,7 @@ import math
 import numbers
 import weakref
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from apex_replay import _exits
 from apex_replay._access import File, Service, Token, dial_with
@@ -13,12 +13,16 @@ from apex_replay._backend import Backend
 from apex_replay._guard import Guard, open_guards
 from apex_replay._local.backend import LocalBackend
 from apex_replay._remote.backend import RemoteBackend
+from apex_replay._remote.discovery import Given
 from apex_replay._remote.grpc_transport import JobIds
 from apex_replay._values.convert import finite_number
 from apex_replay._values.mix import Mix, check_table_name
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.in_process import InProcess
 from apex_replay_core.net import address as addresses
+from apex_replay_core.net import rendezvous
+
+Argument = TypeVar("Argument")
 
 
 def connect(
@@ -27,7 +31,8 @@ def connect(
     """The one place that tells a Local from a service."""
     if isinstance(address, InProcess):
         return LocalBackend(guard, table, address._shard)
-    given = addresses.parse(address)
+    folder = rendezvous.folder_in(address)
+    given: Given = rendezvous.Rendezvous(folder) if folder else addresses.parse(address)
     return RemoteBackend(guard, table, given, dial_with(token, tls, job_ids), job_ids)
 
 
@@ -51,6 +56,8 @@ class BaseClient:
             check_table_name(table)
         self._guard = Guard(type(self).__name__, _checked_timeout(timeout))
         self._token = self._take_token(token)
+        if folder := rendezvous.folder_in(address):  # the working folder may change
+            address = self._replace_argument(address, f"{rendezvous.SCHEME}{folder}")
         # All of a client's backends share `job_ids`, and so keep to the same job's service. This
         # also keeps a Local from being collected, and so closed, while the client can be used.
         self._connect = functools.partial(
@@ -90,17 +97,18 @@ class BaseClient:
     def _take_token(self, given: Any) -> Any:
         """The token to use. It replaces the given one among the arguments that a copy gets."""
         token = given._token if isinstance(given, BaseClient) else given
-        if isinstance(token, str):
-            token = Token(token)
+        return self._replace_argument(given, Token(token) if isinstance(token, str) else token)
 
-        def guarded(argument: Any) -> Any:
-            return token if argument is given else argument
+    def _replace_argument(self, given: object, used: Argument) -> Argument:
+        """For a copy of this client. It goes by identity, as a subclass may use any name."""
 
-        # By identity, since a subclass may take the token under any name.
+        def replaced(argument: Any) -> Any:
+            return used if argument is given else argument
+
         args, keywords = self._arguments
-        keywords = {name: guarded(argument) for name, argument in keywords.items()}
-        self._arguments = (tuple(map(guarded, args)), keywords)
-        return token
+        keywords = {name: replaced(argument) for name, argument in keywords.items()}
+        self._arguments = (tuple(map(replaced, args)), keywords)
+        return used
 
 
 def _checked_timeout(timeout: Any) -> float | None:

@@ -19,6 +19,7 @@ from apex_replay_server.config.keywords import ServeKeywords, TableKeywords
 from apex_replay_server.config.options import Options, load
 from apex_replay_server.config.planning import prepare_data_dir, shard_plans, table_plans
 from apex_replay_server.supervisor import orders, ports
+from apex_replay_server.supervisor.announcing import Announcer
 from apex_replay_server.supervisor.process import PortTaken, ShardProcess
 from apex_replay_server.supervisor.reloading import Reloader
 from apex_replay_server.table import kernels
@@ -47,8 +48,9 @@ class Server:
         with Server(port=0, shards=2, capacity="2M") as server:
             client = apex_replay.Client(server.address)
 
-    Raises InvalidInput for a wrong option, a damaged data directory, or a `host` beyond loopback
-    with no token, client certificates or `no_auth`. Raises Unavailable if a shard cannot start.
+    Raises InvalidInput for a wrong option, a damaged data directory, a `rendezvous` that is in
+    use, or a `host` beyond loopback with no token, client certificates or `no_auth`. Raises
+    Unavailable if a shard cannot start.
     """
 
     # It owns the shards' processes and the status page. One monitor thread for each shard restarts
@@ -78,13 +80,22 @@ class Server:
         self._owner = os.getpid()
         self._http_url: str | None = None
         self._is_data_dir_ready = False
+        self._announcer: Announcer | None = None
         service = options.service
+        self._host = service.host
+        if service.rendezvous and "host" not in service.model_fields_set:
+            self._host = ports.machine_address()
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as http:
+            if service.rendezvous:  # before a long restore, or a change of the data directory
+                self._announcer = Announcer(service.rendezvous, service, self._host)
+                on_failure.callback(self._announcer.close)
             on_failure.callback(self._stop_shards)
             bound = None
             if service.http_port is not None:  # first, so that a port in use fails at once
-                bound = http.enter_context(ports.listen_for_http(service.host, service.http_port))
+                bound = http.enter_context(ports.listen_for_http(self._host, service.http_port))
             self._listening = self._start_with_retries(options)
+            if self._announcer:
+                self._announcer.announce(self._listening.port, self._secrets.token)
             if bound:
                 self._site = self._start_site(bound, options)
                 http.callback(self._site.close)
@@ -110,7 +121,9 @@ class Server:
 
     @property
     def address(self) -> str:
-        """What a client on this machine dials."""
+        """What a client on this machine dials. With a rendezvous, that is "file:DIR"."""
+        if self._announcer:
+            return str(self._announcer.rendezvous)
         host, port = self._listening
         return str(Address(_LOOPBACK_FOR.get(host, host), port))
 
@@ -205,19 +218,20 @@ class Server:
 
     def _start(self, options: Options) -> Address:
         service = options.service
-        port = service.port or ports.find_free(service.host, service.shards)
-        ports.check_free(service.host, port, service.shards)
+        port = service.port or ports.find_free(self._host, service.shards)
+        ports.check_free(self._host, port, service.shards)
         if not self._is_data_dir_ready:  # a second try must not restore again
             prepare_data_dir(options)
             self._is_data_dir_ready = True
-        for plan in shard_plans(options, port, self._secrets):
+        announcement_id = self._announcer.announcement.id if self._announcer else ""
+        for plan in shard_plans(options, port, self._secrets, self._host, announcement_id):
             self._shards.append(ShardProcess(plan))
         if self._shards[0].plan.waits_for_consent:
             orders.consent_to_start(self._shards)
         for shard in self._shards:
             shard.wait_until_ready()
             log.info("shard on %s is process %d", shard.plan.address, shard.pid)
-        return Address(service.host, port)
+        return Address(self._host, port)
 
     def _monitor(self, index: int) -> None:
         pause_s = _CHECK_INTERVAL_S
@@ -260,6 +274,8 @@ class Server:
             monitor.join()
         shards = list(self._shards)
         self._stop_shards()
+        if self._announcer:  # only now, since a successor would find the data directory in use
+            self._announcer.close()
         if self._reloader:
             self._reloader.join()
         if any(shard.exit_status() == UNSAVED for shard in shards):

@@ -9,7 +9,8 @@ from apex_replay._deadlines import Deadline, deadline_in
 from apex_replay._guard import Guard
 from apex_replay._recording.step_sender import StepSender
 from apex_replay._recording.writer import Writer
-from apex_replay._remote.cluster import Cluster
+from apex_replay._remote.cluster import Answer, Cluster
+from apex_replay._remote.discovery import Given
 from apex_replay._remote.grpc_calls import GrpcReply
 from apex_replay._remote.grpc_transport import Dial, JobIds
 from apex_replay._remote.link import Link
@@ -22,11 +23,18 @@ from apex_replay._values.mix import Mix
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import ReplayError, ReplayTimeout
 from apex_replay_core.health.history import ShardPoll
-from apex_replay_core.net.address import Address
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 _OBSERVE_S = 3.0
+
+# Picks some of a table's shards.
+_Choose = Callable[[list[Link]], list[Link]]
+
+
+def _only(indices: Collection[int]) -> _Choose:
+    """For calls by key. The keys of a shard that a reshard has removed are stale."""
+    return lambda links: [link for link in links if link.index in indices]
 
 
 class RemoteBackend(Backend):
@@ -39,15 +47,14 @@ class RemoteBackend(Backend):
     )
 
     def __init__(
-        self, guard: Guard, table: str | Mix, given: list[Address], dial: Dial, job_ids: JobIds
+        self, guard: Guard, table: str | Mix, given: Given, dial: Dial, job_ids: JobIds
     ) -> None:
         super().__init__(guard, table)
         self.clusters = [Cluster(guard, given, name, dial, job_ids) for name in self.tables]
         self.cluster = self.clusters[0]
         self.views = list(self.clusters)
         self.params = RemoteParams(self.cluster)
-        self.service = tuple(given)
-        self.address = ",".join(map(str, given))
+        self.service = self.address = self.cluster.address
         self._stopped_instances: list[int] | None = None  # shards that this process has stopped
 
     # A client's parts
@@ -94,8 +101,8 @@ class RemoteBackend(Backend):
     def ask_each(
         self, request: pb.DescribeRequest, deadline: Deadline, shards: slice = ALL_SHARDS
     ) -> list[pb.DescribeResponse]:
-        answers = self.cluster.call_all(
-            self.cluster.shards[shards],
+        answers = self._call(
+            lambda links: links[shards],
             lambda link: link.transport.describe(request, deadline.remaining_s()),
             deadline,
         )
@@ -123,7 +130,7 @@ class RemoteBackend(Backend):
         decode: Decode[Result],
         deadline: Deadline,
     ) -> Result:
-        link = self.cluster.shards[shard]
+        link = self._link(shard)
 
         def attempt() -> Result:
             link.note_transfer()
@@ -144,40 +151,55 @@ class RemoteBackend(Backend):
             link.note_transfer(requests[link.index].ByteSize())
             return link.transport.update(requests[link.index], deadline.remaining_s())
 
-        answers = self.cluster.call_all(self._links(requests), send, deadline)
-        return sum(answer.live for answer in answers)
+        return sum(answer.live for answer in self._call(_only(requests), send, deadline))
 
     def delete(self, requests: Mapping[int, Removal], deadline: Deadline) -> int:
-        answers = self.cluster.call_all(
-            self._links(requests),
-            lambda link: link.transport.delete(requests[link.index], deadline.remaining_s()),
+        first = next(iter(requests.values()))
+        is_for_all = isinstance(first, pb.ExpireRequest)  # also for those that a reshard adds
+        answers = self._call(
+            list if is_for_all else _only(requests),
+            lambda link: link.transport.delete(
+                requests.get(link.index, first), deadline.remaining_s()
+            ),
             deadline,
         )
         return sum(answer.deleted for answer in answers)
 
     def trim(self, request: pb.TrimRequest, deadline: Deadline) -> int:
-        answers = self.cluster.call_all(
-            self.cluster.shards,
-            lambda link: link.transport.trim(request, deadline.remaining_s()),
-            deadline,
+        def choose(links: list[Link]) -> list[Link]:
+            if len(request.shard_sizes) != len(links):  # a reshard has come between
+                request.shard_sizes[:] = self.cluster.shard_sizes()
+            return links
+
+        answers = self._call(
+            choose, lambda link: link.transport.trim(request, deadline.remaining_s()), deadline
         )
         return sum(answer.removed for answer in answers)
 
     def clear(self, request: pb.ClearRequest, deadline: Deadline) -> None:
-        self.cluster.call_all(
-            self.cluster.shards,
-            lambda link: link.transport.clear(request, deadline.remaining_s()),
-            deadline,
+        self._call(
+            list, lambda link: link.transport.clear(request, deadline.remaining_s()), deadline
         )
 
     def snapshot(
         self, shard: int, request: pb.SnapshotRequest
     ) -> Generator[pb.SnapshotResponse, None, None]:
-        with contextlib.closing(self.cluster.shards[shard].transport.snapshot(request)) as call:
+        with contextlib.closing(self._link(shard).transport.snapshot(request)) as call:
             yield from call
 
-    def _links(self, shards: Collection[int]) -> list[Link]:
-        return [self.cluster.shards[shard] for shard in shards]
+    def _link(self, shard: int) -> Link:
+        if shard >= len(links := self.cluster.shards):
+            raise self.cluster.resharded()
+        return links[shard]
+
+    def _call(
+        self, choose: _Choose, call: Callable[[Link], GrpcReply[Answer]], deadline: Deadline
+    ) -> list[Answer]:
+        """Calls the chosen shards. After a reshard, it chooses among the new ones."""
+        cluster = self.cluster
+        return cluster.across_reshards(
+            lambda links: cluster.call_all(choose(links), call, deadline)
+        )
 
     # For the guard, and for the end of the program
 
@@ -199,12 +221,10 @@ class RemoteBackend(Backend):
 
     def note_stop_of(self, ports: Collection[int]) -> bool:
         """A host has many names, so a service on another host with the same port counts too."""
-        links = self.cluster.shards
-        if any(link.is_other_job for link in links):
+        if any(link.is_other_job for link in self.cluster.shards):
             return False
-        addresses = [link.address for link in links] or self.cluster.given
-        own_ports = {address.port for address in addresses}
-        if own_ports.issubset(ports):
+        own_ports = {address.port for address in self.cluster.addresses()}
+        if own_ports and own_ports.issubset(ports):
             self._stopped_instances = self.view.instance_ids()
             self.guard.note_service_stops()
         return not own_ports.isdisjoint(ports)

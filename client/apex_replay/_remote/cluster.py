@@ -1,8 +1,10 @@
 """A client's connection to one table of a service: its shards, and which of them are up.
 
 A shard is down from a failed call until it answers again, which a thread of its own waits for.
+If the service comes back with another number of shards, every link is retired, and new ones follow.
 """
 
+import contextlib
 import ctypes
 import threading
 import time
@@ -11,15 +13,16 @@ from typing import Protocol, TypeVar
 
 from apex_replay._deadlines import WAKE_S, Deadline, Obstacle, deadline_in, log, pause
 from apex_replay._guard import Guard
-from apex_replay._remote import discovery
+from apex_replay._remote import discovery, probing
+from apex_replay._remote.discovery import Given
 from apex_replay._remote.grpc_calls import GrpcReply
 from apex_replay._remote.grpc_transport import Dial, JobIds
 from apex_replay._remote.link import Link
 from apex_replay._remote.threads import Condition, start_thread
-from apex_replay._table_view import TableView, has_several_distributions, new_sender
-from apex_replay_core.codec.schema import Schema
+from apex_replay._table_view import Resharded, TableView, has_several_distributions, new_sender
 from apex_replay_core.errors import AccessDenied, InvalidInput, ReplayError, Unavailable
 from apex_replay_core.net.address import Address
+from apex_replay_core.net.rendezvous import Rendezvous
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # How long shards have to describe themselves after one has answered as a new run.
@@ -50,12 +53,11 @@ class Cluster(TableView[Link]):
     thread at a time look for the service; the others wait for it no longer than their deadlines.
     """
 
-    def __init__(
-        self, guard: Guard, given: list[Address], table: str, dial: Dial, job_ids: JobIds
-    ) -> None:
+    def __init__(self, guard: Guard, given: Given, table: str, dial: Dial, job_ids: JobIds) -> None:
         super().__init__(table, new_sender())
         self.guard = guard
         self.given = given
+        self.address = ",".join(map(str, given)) if isinstance(given, list) else str(given)
         # Called, in any thread and with no lock held, when a shard goes up or down, and at close.
         self.listeners: list[Callable[[], None]] = []
         self._job_ids = job_ids  # which `dial`'s transports send
@@ -63,22 +65,33 @@ class Cluster(TableView[Link]):
         self._reference = pb.DescribeResponse()  # what every shard must agree with
         self._has_seen_all = False
         self._has_guessed_ports = False
+        self._needs_all_at_first = False
         self._options_changed_at = time.monotonic()
         self._finding = threading.Lock()
         self._changed = Condition()
         guard.on_fork.append(self._take_new_name)
 
     def has_connected(self) -> bool:
-        return self._discovery.has_connected()
+        return self._discovery.has_connected
+
+    def addresses(self) -> list[Address]:
+        """Of its shards, as far as they are known without a call."""
+        if isinstance(self.given, list):
+            return [link.address for link in self.shards] or self.given
+        try:
+            return [place.address for place in self.given.places() if place]
+        except ReplayError:
+            return []
 
     def live(self) -> list[Link]:
         """The shards to use now.
 
         If their ports were guessed from one address, there are none until each has answered once:
         one that never does is behind an unpublished port, and to go on would leave out its items.
+        So too in a rendezvous, where one that has not answered is probably still starting.
         """
         links = [link for link in self.shards if link.is_up]
-        return links if self._has_seen_all or not self._has_guessed_ports else []
+        return links if self._has_seen_all or not self._needs_all_at_first else []
 
     def waits_for_same_options(self) -> bool:
         is_recent = time.monotonic() < self._options_changed_at + _CHANGE_OF_OPTIONS_S
@@ -90,8 +103,7 @@ class Cluster(TableView[Link]):
         problem = link.problem if link else self._discovery.problem
         if link and self._has_guessed_ports and not self._has_seen_all:
             problem = f"{discovery.missing_port(link, len(self.shards))}. {problem}"
-        where = ",".join(map(str, self.given))
-        return Unavailable(f"waiting for the service at {where}: {problem}")
+        return Unavailable(f"waiting for the service at {self.address}: {problem}")
 
     def check_reachable(self) -> None:
         """Raises if it is of no use to wait for a shard."""
@@ -120,10 +132,29 @@ class Cluster(TableView[Link]):
             return self.live()
 
     def wait_for_all(self, links: Collection[Link], deadline: Deadline) -> None:
+        """Raises Resharded if they will never be back."""
+
         def down() -> Link | None:
             return next((link for link in links if not link.is_up), None)
 
-        self.wait(self._changed, lambda: not down(), lambda: self.obstacle(down()), deadline)
+        def are_up() -> bool:
+            if any(link.is_retired for link in links):
+                raise self.resharded()
+            return not down()
+
+        self.wait(self._changed, are_up, lambda: self.obstacle(down()), deadline)
+
+    def resharded(self) -> Resharded:
+        return Resharded(
+            f"the service at {self.address} has come back with a shard count of "
+            f"{len(self.shards)} during this call; make the call again"
+        )
+
+    def across_reshards(self, attempt: Callable[[list[Link]], Result]) -> Result:
+        """Calls `attempt` with the shards, and again with the new ones after any reshard."""
+        while True:
+            with contextlib.suppress(Resharded):
+                return attempt(self.shards)
 
     def find(self, deadline: Deadline) -> None:
         """Waits until the service has been found, though some of its shards may be down."""
@@ -164,7 +195,7 @@ class Cluster(TableView[Link]):
                 return
             link.note_problem(problem)
             link.note_down(problem)
-        start_thread("probe", self._probe, link)
+        start_thread("probe", probing.probe, self, link)
         log.warning("shard %d is down: %s", link.index, problem)
         self._announce()
 
@@ -195,10 +226,13 @@ class Cluster(TableView[Link]):
     def describe_all(self, deadline: Deadline) -> None:
         """Refreshes what is known of every shard, waiting for any that is down."""
         self.find(deadline)
-        answered: list[Link] = []
-        while len(answered) < len(self.shards):
-            self.wait_for_all(self.shards, deadline)
-            answered = self.describe(self.shards, deadline)
+
+        def describe(links: list[Link]) -> None:
+            self.wait_for_all(links, deadline)
+            while len(self.describe(links, deadline)) < len(links):
+                self.wait_for_all(links, deadline)
+
+        self.across_reshards(describe)
 
     def take_descriptions(self, answers: Mapping[Link, pb.DescribeResponse]) -> list[Link]:
         """Returns the shards that are still up. One that has restarted as the wrong one is not."""
@@ -262,6 +296,41 @@ class Cluster(TableView[Link]):
                 # one for ever when its channel was collected, so that must never happen.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._discovery))
 
+    # For the thread that waits for a shard that is down
+
+    def needs(self, link: Link) -> bool:
+        return not (self.guard.is_closed or link.is_retired)
+
+    def mark_up(self, link: Link, description: pb.DescribeResponse) -> None:
+        """Raises InvalidInput if it has come back as the wrong shard."""
+        self._accept(link, description, {})
+        link.note_return()
+        with self._changed:
+            link.is_up = not link.is_retired
+            self._has_seen_all |= all(other.is_up for other in self.shards)
+        log.info("shard %d is up", link.index)
+        self._announce()
+
+    def note_new_start(self) -> None:
+        """The whole service is starting again, so `live` waits for all of it."""
+        with self._changed:
+            self._has_seen_all = all(link.is_up for link in self.shards)
+
+    def find_again(self, link: Link, through: Address | None) -> None:
+        """Replaces all links, unless another one's thread has. Raises if that must wait."""
+        with self._finding:
+            if not self.needs(link):
+                return
+            if not (found := self._discovery.attempt(deadline_in(None), through)):
+                raise Unavailable(self._discovery.problem)
+            old = self.shards
+            log.warning("the service has gone from %d shards to %d", len(old), len(found.links))
+            self._take_found(found)
+        # A call that was planned just before may still begin, and must fail as a shard's would.
+        time.sleep(_CLOSE_S)
+        for each in old:
+            each.transport.close()
+
     def _take_new_name(self) -> None:
         """Each forked copy of a client is a sender of its own."""
         self.sender = new_sender()
@@ -272,20 +341,21 @@ class Cluster(TableView[Link]):
             listener()
 
     def _take_found(self, found: discovery.FoundService) -> None:
-        self._reference = found.reference
-        self.settings = found.reference.settings
-        self._has_guessed_ports = found.has_guessed_ports
+        up = [link for link in found.links if link.is_up]
         down = [link for link in found.links if not link.is_up]
-        for link in (link for link in found.links if link.is_up):
-            self._note_job(link)
-            said = link.description
-            if said.HasField("schema") and self.schema is None:
-                self.schema = Schema.from_proto(said.schema, said.key_order)
-        self._has_seen_all = not down
-        self.shards = found.links  # last, since other threads take it to mean that all is ready
+        with self._changed:
+            self._reference = found.reference
+            self.settings = found.reference.settings
+            self._has_guessed_ports = found.has_guessed_ports
+            self._needs_all_at_first = found.has_guessed_ports or isinstance(self.given, Rendezvous)
+            self._has_seen_all = not down
+            for link in up:
+                self._note_job(link)
+            self.note_schema([link.description for link in up])
+            self.replace_shards(found.links)  # last: other threads take it to mean all is ready
         for link in down:
-            start_thread("probe", self._probe, link)
-            if not found.has_guessed_ports:
+            start_thread("probe", probing.probe, self, link)
+            if not self._needs_all_at_first:
                 log.warning("shard %d is down: %s", link.index, link.problem)
         self._announce()
 
@@ -297,6 +367,8 @@ class Cluster(TableView[Link]):
         `news` is what other shards have said in the same moment.
         """
         with self._changed:
+            if link.is_retired:
+                return
             if _has_restarted(link, description):
                 # A service restarted as a whole may have new settings, which then hold.
                 others = (o for o in self.shards if o is not link and o.is_up)
@@ -320,27 +392,4 @@ class Cluster(TableView[Link]):
             self._note_job(link)
 
     def _note_job(self, link: Link) -> None:
-        self._job_ids[link.address] = " ".join(link.description.job_ids)
-
-    def _probe(self, link: Link) -> None:
-        while not self.guard.is_closed:
-            try:
-                description = discovery.describe_when_back(
-                    link, self.table, lambda: not self.guard.is_closed
-                )
-                self._accept(link, description, {})
-            except ReplayError as error:
-                if isinstance(error, InvalidInput | AccessDenied) and str(error) != link.problem:
-                    log.warning("shard %d stays down: %s", link.index, error)
-                link.note_problem(error)
-                time.sleep(4 * _RETRY_PAUSE_S)
-                continue
-            log.info("shard %d is up", link.index)
-            link.note_return()
-            with self._changed:
-                link.is_up = True
-                self._has_seen_all |= all(other.is_up for other in self.shards)
-            self._announce()
-            break
-        if self.guard.is_closed:
-            link.transport.close()  # it may be a new one
+        self._job_ids[link.place.name] = " ".join(link.description.job_ids)

@@ -1,4 +1,4 @@
-"""Finds a service's shards from the address of any one, and finds a lost shard again.
+"""Finds a service's shards, from the address of any one or in a rendezvous.
 
 It also checks that the shards belong together.
 
@@ -7,24 +7,25 @@ longer from a host that does not answer. So each search also tries a new channel
 """
 
 import re
-import threading
 import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 from apex_replay._deadlines import Deadline
-from apex_replay._remote.grpc_calls import GrpcReply
-from apex_replay._remote.grpc_transport import Dial, GrpcTransport
+from apex_replay._remote.grpc_transport import Dial
 from apex_replay._remote.link import Link
 from apex_replay_core import VERSION
 from apex_replay_core.errors import InvalidInput, ReplayTimeout, Unavailable
 from apex_replay_core.net import address
-from apex_replay_core.net.address import Address
+from apex_replay_core.net.address import Address, Place
+from apex_replay_core.net.rendezvous import Rendezvous
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # How long a shard has to say who it is before it counts as down.
 DESCRIBE_S = 5.0
-_NEW_CHANNEL_EVERY_S = 1.0
+NEW_CHANNEL_EVERY_S = 1.0
+
+# What a client's `address` says.
+Given = list[Address] | Rendezvous
 
 
 class FoundService(NamedTuple):
@@ -39,43 +40,36 @@ class Discovery:
     `close` may come from any other, with no lock: whichever of the two runs last closes a new link.
     """
 
-    def __init__(self, given: list[Address], table: str, dial: Dial) -> None:
+    def __init__(self, given: Given, table: str, dial: Dial) -> None:
         self.given = given
         self.problem = "it has not been tried"
+        self.has_connected = False
         self._table = table
         self._dial = dial
-        self._opened: dict[Address, Link] = {}
+        self._tried: dict[Place, Link] = {}  # since the service was last found
+        self._found: list[Link] = []
         self._dialled_at = time.monotonic()
         self._is_closed = False
 
-    def has_connected(self) -> bool:
-        return bool(self._opened)
+    def attempt(self, deadline: Deadline, through: Address | None = None) -> FoundService | None:
+        """None if nothing answers. The links are new each time that it finds the service.
 
-    def attempt(self, deadline: Deadline) -> FoundService | None:
-        """None if none of the given addresses answers."""
+        `through` is where a shard is known to be, which is then asked in place of those given.
+        """
         began_at = time.monotonic()
-        asked = [self._open(each) for each in self.given]
+        asked = self._links_to_ask(through)
         if not (answered := self._ask(asked, deadline)):
-            self.problem = "; ".join(link.problem for link in asked)
-            if time.monotonic() > self._dialled_at + _NEW_CHANNEL_EVERY_S:
-                self._dialled_at = time.monotonic()
-                for link in set(asked):
-                    link.replace_transport(link.new_transport())
-                    self._check_open(link)
+            self._note_silence(asked)
             return None
         reference = answered[0].description
         _check_release(answered[0], reference)
-        addresses = _shard_addresses(self.given, answered[0].address, reference)
-        links = [self._open(each) for each in addresses]
-        answered += self._ask([link for link in links if link not in asked], deadline)
-        if addresses is self.given:
-            links = _in_order(links)
-        else:
-            # The name dialled may stand for any shard, so a peer's own is better if it works.
-            own = links[reference.shard_index]
-            if own.description.stats.instance_id != reference.stats.instance_id:
-                links[reference.shard_index] = answered[0]
-                answered = [link for link in answered if link is not own]
+        links = asked
+        has_guessed_ports = False
+        if isinstance(self.given, list):
+            links = self._complete(self.given, asked, answered, deadline)
+            has_guessed_ports = bool(reference.service_id) and not _is_list_of_all(
+                self.given, answered[0]
+            )
         for index, link in enumerate(links):
             link.index = index
         for link in answered:
@@ -84,20 +78,69 @@ class Discovery:
         for link in links:
             link.is_up = link in answered
             link.down_since = began_at
-        return FoundService(
-            links, reference, bool(reference.service_id) and addresses is not self.given
-        )
+        self._found = [*self._found, *links]
+        self._close_tried(but=links)
+        self._tried = {}
+        return FoundService(links, reference, has_guessed_ports)
 
     def close(self) -> None:
         self._is_closed = True
-        for link in list(self._opened.values()):
+        for link in [*self._tried.values(), *self._found]:
             link.transport.close()
 
-    def _open(self, where: Address) -> Link:
-        if where not in self._opened:
-            self._opened[where] = Link(where, self._dial)
-        self._check_open(self._opened[where])
-        return self._opened[where]
+    def _links_to_ask(self, through: Address | None) -> list[Link]:
+        if isinstance(self.given, list):
+            return [self._open(Place(each)) for each in ([through] if through else self.given)]
+        try:
+            places = self.given.all_places()
+        except Unavailable as error:
+            self.problem = str(error)
+            return []
+        links = list(map(self._open, places))
+        self._close_tried(but=links)  # they were for files that an earlier job had left
+        return links
+
+    def _note_silence(self, asked: list[Link]) -> None:
+        if not asked:
+            return
+        self.problem = "; ".join(link.problem for link in asked)
+        if time.monotonic() > self._dialled_at + NEW_CHANNEL_EVERY_S:
+            self._dialled_at = time.monotonic()
+            for link in set(asked):
+                link.replace_transport(link.new_transport())
+                self._check_open(link)
+
+    def _complete(
+        self, given: list[Address], asked: list[Link], answered: list[Link], deadline: Deadline
+    ) -> list[Link]:
+        """A link for each shard, by index. It asks the new ones, and updates `answered`."""
+        first = answered[0]
+        reference = first.description
+        is_listed = _is_list_of_all(given, first)
+        addresses = given if is_listed else _shard_addresses(first.address, reference)
+        links = [self._open(Place(each)) for each in addresses]
+        answered += self._ask([link for link in links if link not in asked], deadline)
+        if is_listed:
+            return _in_order(links)
+        # The name dialled may stand for any shard, so a peer's own is better if it works.
+        own = links[reference.shard_index]
+        if own.description.stats.instance_id != reference.stats.instance_id:
+            links[reference.shard_index] = first
+            if own in answered:
+                answered.remove(own)
+        return links
+
+    def _open(self, place: Place) -> Link:
+        if place not in self._tried:
+            self.has_connected = True
+            self._tried[place] = Link(place, self._dial)
+        self._check_open(self._tried[place])
+        return self._tried[place]
+
+    def _close_tried(self, but: list[Link]) -> None:
+        for link in [link for link in self._tried.values() if link not in but]:
+            link.transport.close()
+            del self._tried[link.place]
 
     def _check_open(self, link: Link) -> None:
         if self._is_closed:
@@ -121,14 +164,19 @@ class Discovery:
         return answered
 
 
-def _shard_addresses(
-    given: list[Address], answered: Address, first: pb.DescribeResponse
-) -> list[Address]:
-    """An address for each shard, by index as far as that is known before they answer."""
-    if len(given) == first.shard_count:
-        return given
+def _is_list_of_all(given: list[Address], answered: Link) -> bool:
+    return len(given) == answered.description.shard_count and answered.address in given
+
+
+def _shard_addresses(answered: Address, first: pb.DescribeResponse) -> list[Address]:
+    """An address for each shard, by index."""
     if first.peers:
         return address.parse(list(first.peers))
+    if not first.service_id and first.shard_count > 1:
+        raise InvalidInput(
+            f"{answered} is one of {first.shard_count} peers that meet in a rendezvous; connect "
+            'to "file:DIR", with the folder that they were given'
+        )
     base = answered.port - first.shard_index
     if not 1 <= base <= 65536 - first.shard_count:
         raise InvalidInput(
@@ -203,47 +251,3 @@ def missing_port(link: Link, count: int) -> str:
         f"service is in a container or behind a tunnel, publish port {link.address.port} as well "
         f"(all of {first}-{first + count - 1}), or give every shard's address"
     )
-
-
-def describe_when_back(
-    link: Link, table: str, is_wanted: Callable[[], bool]
-) -> pb.DescribeResponse:
-    """Waits for a shard that is down to answer. The link keeps the transport that reached it."""
-    request = pb.DescribeRequest(table=table)
-    changed = threading.Event()
-    attempts: dict[GrpcTransport, GrpcReply[pb.DescribeResponse]] = {}
-
-    def begin(transport: GrpcTransport) -> None:
-        attempts[transport] = transport.describe(request, DESCRIBE_S, waits_to_connect=True)
-        attempts[transport].when_done(changed.set)
-
-    def end(transport: GrpcTransport) -> None:
-        attempts.pop(transport).cancel()
-        if transport is not link.transport:
-            transport.close()
-
-    try:
-        begin(link.transport)
-        next_at = time.monotonic() + _NEW_CHANNEL_EVERY_S
-        while is_wanted():
-            changed.wait(max(next_at - time.monotonic(), 0))
-            changed.clear()
-            for transport in [each for each, reply in attempts.items() if reply.is_done()]:
-                try:
-                    description = attempts[transport].result()
-                    if transport is not link.transport:
-                        link.replace_transport(transport)
-                    return description
-                except Unavailable as error:
-                    link.note_problem(error)
-                except ReplayTimeout:
-                    pass
-                finally:
-                    end(transport)
-            if time.monotonic() >= next_at:
-                next_at = time.monotonic() + _NEW_CHANNEL_EVERY_S
-                begin(link.new_transport())
-        raise Unavailable("the client is closed")
-    finally:
-        for transport in list(attempts):
-            end(transport)

@@ -29,16 +29,16 @@ from apex_replay_core.errors import (
     ReplayTimeout,
     Unavailable,
 )
-from apex_replay_core.net import channels, grpc_options
-from apex_replay_core.net.address import Address
+from apex_replay_core.net import channels, credentials, grpc_options
+from apex_replay_core.net.address import Address, Place
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 FOREVER = math.inf
-# The value of JOB_HEADER for each shard that a client has accepted. Its connections share one.
-JobIds = dict[Address, str]
-# Takes an address and the timeout of a ping. The transport connects when it is first used.
-Dial = Callable[[Address, float], "GrpcTransport"]
+# By Place.name, the job_ids of each shard that a client has accepted. Its connections share one.
+JobIds = dict[Address | int, str]
+# Takes a shard's place and the timeout of a ping. The transport connects when it is first used.
+Dial = Callable[[Place, float], "GrpcTransport"]
 
 
 class PingTimedOut(Unavailable):
@@ -69,7 +69,7 @@ _LONGEST_TIMEOUT_S = 1e8
 class Credentials(NamedTuple):
     """A client's token and certificates, read from their files."""
 
-    metadata: tuple[tuple[str, str], ...] | None = None
+    metadata: tuple[tuple[str, str], ...] = ()
     uses_tls: bool = False
     authority: str | None = None
     identity: tuple[str, str] | None = None
@@ -83,20 +83,19 @@ class GrpcTransport:
     """
 
     def __init__(
-        self, credentials: Credentials, job_ids: JobIds, address: Address, ping_timeout_s: float
+        self, own: Credentials, job_ids: JobIds, place: Place, ping_timeout_s: float
     ) -> None:
-        self._address = address
-        self._token_metadata = credentials.metadata
+        self._place = place
+        self._token_metadata = credentials.metadata_of(place.token) or own.metadata
         self._job_ids = job_ids
-        self._may_need_tls = not credentials.uses_tls
+        self._shard_count = 0  # once the shard has answered this client
+        self._uses_tls = own.uses_tls
         options: dict[str, object] = {**grpc_options.ping_options(ping_timeout_s)}
         options["grpc.enable_http_proxy"] = int(bool(os.environ.get("grpc_proxy")))  # noqa: SIM112
-        if credentials.server_name:
-            options["grpc.ssl_target_name_override"] = credentials.server_name
-        tls = None
-        if credentials.uses_tls:
-            tls = channels.tls(credentials.authority, credentials.identity)
-        self._channel: grpc.Channel | None = channels.dial(str(address), tls, options)
+        if own.server_name:
+            options["grpc.ssl_target_name_override"] = own.server_name
+        tls = channels.tls(own.authority, own.identity) if own.uses_tls else None
+        self._channel: grpc.Channel | None = channels.dial(str(place.address), tls, options)
         self._stubs: dict[tuple[str, str], Any] = {}
         # These would keep the connection open after `close`.
         self._draws: set[DirectCall | PublicCall] = set()
@@ -106,9 +105,9 @@ class GrpcTransport:
     ) -> GrpcReply[pb.DescribeResponse]:
         return self._reply("Describe", request, pb.DescribeResponse, timeout_s, waits_to_connect)
 
-    def note_answered(self) -> None:
-        """The shard has answered this client before, so errors need not doubt its settings."""
-        self._may_need_tls = False
+    def note_answered(self, shard_count: int) -> None:
+        """From now on, a shard of a service with another count refuses every call but Describe."""
+        self._shard_count = shard_count
 
     def register(
         self, request: pb.RegisterRequest, timeout_s: float
@@ -131,7 +130,7 @@ class GrpcTransport:
             raise closed()
         kind = DirectCall if DirectCall.is_usable() else PublicCall
         try:
-            call = kind(channel, f"/{names.SERVICE}/Draw", self._metadata())
+            call = kind(channel, f"/{names.SERVICE}/Draw", self._metadata("Draw"))
         except ValueError:  # what grpcio raises once the channel is closed
             raise closed() from None
         self._draws.difference_update([old for old in self._draws.copy() if old.is_freed()])
@@ -239,19 +238,26 @@ class GrpcTransport:
                 parse = response and response.FromString
                 stub = getattr(channel, kind)(f"/{service}/{method}", None, parse)
                 begin = self._stubs[kind, method] = stub.future if kind.endswith("unary") else stub
-            return begin(sent, timeout, self._metadata(), wait_for_ready=waits)
+            return begin(sent, timeout, self._metadata(method), wait_for_ready=waits)
         except ValueError:  # what grpcio raises once the channel is closed
             raise closed() from None
 
-    def _metadata(self) -> tuple[tuple[str, str], ...] | None:
-        if ids := self._job_ids.get(self._address):
-            return (*(self._token_metadata or ()), (grpc_options.JOB_HEADER, ids))
-        return self._token_metadata
+    def _metadata(self, method: str) -> tuple[tuple[str, str], ...] | None:
+        """See JOBS in replay.proto."""
+        place = self._place
+        ids = f"{place.announcement_id} {self._job_ids.get(place.name, '')}".strip()
+        if not ids:
+            return self._token_metadata or None
+        if self._shard_count and method != "Describe":
+            ids += f" {grpc_options.SHARD_COUNT_MARK}{self._shard_count}"
+        return (*self._token_metadata, (grpc_options.JOB_HEADER, ids))
 
     def _translate(self, method: str, error: grpc.RpcError) -> ReplayError:
         kind = _ERRORS.get(error.code(), ReplayError)
-        where = self._address
-        if kind is AccessDenied and self._token_metadata is None:
+        where = self._place.address
+        if self._place.announcement_id and kind in (AccessDenied, RefusedByOtherJob):
+            return RefusedByOtherJob(f"the shard that was announced at {where} has ended")
+        if kind is AccessDenied and not self._token_metadata:
             return kind(
                 f"{error.details()}. This client has no token. If it came from a pickle, as "
                 "through Ray, it has left behind any token that was given as text; the Path of "
@@ -274,5 +280,6 @@ class GrpcTransport:
         other_causes = ("refused", "timed out", "unreachable", "No route", "CERTIFICATE")
         if "connect to all" not in details or any(cause in details for cause in other_causes):
             return ""
-        tls = "; or else it uses TLS, and this client needs tls=" if self._may_need_tls else ""
+        may_need_tls = not (self._uses_tls or self._shard_count)
+        tls = "; or else it uses TLS, and this client needs tls=" if may_need_tls else ""
         return f" (it may be at its limit of connections, which its log would say{tls})"

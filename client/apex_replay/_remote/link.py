@@ -9,7 +9,7 @@ from apex_replay._remote.grpc_transport import Dial, GrpcTransport, PingTimedOut
 from apex_replay._table_view import ShardView
 from apex_replay_core.errors import AccessDenied, ReplayError
 from apex_replay_core.net import grpc_options
-from apex_replay_core.net.address import Address
+from apex_replay_core.net.address import Address, Place
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 # A smaller transfer does not delay the answer to a ping on any usable link.
@@ -25,12 +25,12 @@ class Link(ShardView):
     """Owns the transport to one shard, and what is known of that shard.
 
     Any thread may read it and make calls. Its Cluster changes it, and only the thread that waits
-    for the shard to come back replaces its transport.
+    for the shard to come back replaces its transport or its place.
     """
 
-    def __init__(self, address: Address, dial: Dial) -> None:
-        super().__init__(location=str(address))
-        self.address = address
+    def __init__(self, place: Place, dial: Dial) -> None:
+        super().__init__(location=str(place.address))
+        self.place = place
         self.problem = ""  # why the shard is down
         self.is_denied = False  # the problem is this client's credentials
         self.is_other_job = False  # the problem is that another job's service has the address
@@ -39,11 +39,19 @@ class Link(ShardView):
         self._has_large_transfer = False  # since it was last down
         self.transport = self.new_transport()
 
+    @property
+    def address(self) -> Address:
+        return self.place.address
+
     def new_transport(self) -> GrpcTransport:
-        transport = self._dial(self.address, self._ping.seconds)
-        if self.description.shard_count:
-            transport.note_answered()
+        transport = self._dial(self.place, self._ping.seconds)
+        transport.note_answered(self.description.shard_count)
         return transport
+
+    def move_to(self, place: Place) -> None:
+        self.place = place
+        self.location = str(place.address)
+        self.replace_transport(self.new_transport())
 
     def replace_transport(self, transport: GrpcTransport) -> None:
         old, self.transport = self.transport, transport
@@ -62,7 +70,7 @@ class Link(ShardView):
     def note_description(self, description: pb.DescribeResponse) -> None:
         self.description = description
         self.stats = description.stats
-        self.transport.note_answered()
+        self.transport.note_answered(description.shard_count)
 
     def note_transfer(self, size_bytes: float = math.inf) -> None:
         """A call is about to move so many bytes, or else an unknown number."""

@@ -1,9 +1,11 @@
 """What to run to put the first items into an empty table."""
 
+import json
 import shlex
 from typing import NamedTuple
 
 from apex_replay_core import names
+from apex_replay_core.net import rendezvous
 from apex_replay_proto.v1 import replay_pb2
 
 
@@ -13,18 +15,20 @@ class Needs(NamedTuple):
     token: bool = False
     tls: bool = False
     certificate: bool = False
+    address: str = ""  # if it is not a shard's own
 
 
 def first_steps(
     address: str, table: str, settings: replay_pb2.TableSettings, needs: Needs
 ) -> list[tuple[str, str]]:
     """Pairs of a purpose and its code. Words in capitals stand for the user's own values."""
-    arguments = [f'"{address}"']
+    address = needs.address or address
+    arguments = [json.dumps(address, ensure_ascii=False)]  # a folder's name may need escapes
     flags = [shlex.quote(address), "--seconds 60"]
     if table != names.DEFAULT_TABLE:
         arguments.append(f'table="{table}"')
         flags.append(f"--table {shlex.quote(table)}")
-    if needs.token:
+    if needs.token and not address.startswith(rendezvous.SCHEME):
         arguments.append("token=TOKEN")
         flags.append("--token-file TOKEN_FILE")
     if needs.tls:

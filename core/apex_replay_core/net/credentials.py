@@ -50,6 +50,11 @@ def bearer(name: str, token: Any) -> str:
     return f"Bearer {text}"
 
 
+def metadata_of(token: Any, name: str = "the token") -> tuple[tuple[str, str], ...]:
+    """What a call sends for this token, if there is one."""
+    return () if token is None else ((HEADER, bearer(name, token)),)
+
+
 class ExpectedToken:
     """Checks headers against a service's token. It never changes, so any thread may use it."""
 

@@ -3,6 +3,7 @@
 from apex_replay_core import limits
 
 JOB_HEADER = "apex-replay-job"  # the metadata of JOBS in replay.proto
+SHARD_COUNT_MARK = "shards="  # in that metadata, before the count that the call was planned for
 # A client starts with this, and waits longer on a link that proves slow.
 PING_TIMEOUT_S = 3.0
 

@@ -29,7 +29,7 @@ def secrets_of(options: Options) -> Secrets:
 def check_closed(options: Options) -> None:
     """Refuses a service that any machine could call, on the shards' ports or the HTTP port."""
     service = options.service
-    has_token = service.token_file or options.source.token
+    has_token = service.token_file or options.source.token or service.rendezvous
     if not (_is_loopback(service.host) or has_token or service.tls_client_ca or service.no_auth):
         raise InvalidInput(
             f"host is {service.host!r}, but the service has neither a token nor client "
@@ -44,7 +44,9 @@ def _token_of(options: Options) -> str | None:
     if options.service.token_file:
         return credentials.read_token(options.service.token_file)
     if options.source.token is None:
-        return None
+        # A new one for each start: a client may send it to whoever has the port afterwards.
+        is_announced = options.service.rendezvous and not options.service.no_auth
+        return secrets.token_hex() if is_announced else None
     token = options.source.token.get_secret_value()
     credentials.bearer(credentials.TOKEN_VARIABLE, token)  # refuses a malformed token
     return token

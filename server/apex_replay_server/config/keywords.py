@@ -44,6 +44,8 @@ class ServeKeywords(LocalKeywords, total=False):
     port: _Number
     shards: _Number
     peers: _Names
+    rendezvous: _Path
+    peer_count: _Number
     shard_index: _Number
     token_file: _Path
     no_auth: bool | None

@@ -12,6 +12,9 @@ from typing import Any, Self
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.storage.restore_source import RestoreSource
 
+# The variables by which Slurm, PBS, LSF and Grid Engine name a job. A requeued one keeps its name.
+SCHEDULERS_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
+
 
 @dataclass(frozen=True, repr=False)
 class Secrets:
@@ -44,7 +47,8 @@ class ShardPlan:
     shard_index: int = 0
     shard_count: int = 1
     peers: tuple[str, ...] = ()
-    service_id: int = 0
+    service_id: int = 0  # alike in the shards of one `serve`; 0 for a peer
+    announcement_id: str = ""  # with a rendezvous
     seed: int | None = None
     data_dir: Path | None = None
     restore: RestoreSource | None = None  # unless it has filled the data_dir
@@ -59,6 +63,11 @@ class ShardPlan:
     reloads: bool = False
     restarts: int = 0  # how many earlier processes of this shard have died
     parent_pid: int = 0
+
+    @property
+    def is_peer(self) -> bool:
+        """Whether the other shards have parents of their own."""
+        return self.shard_count > 1 and not self.service_id
 
     @property
     def is_restart(self) -> bool:

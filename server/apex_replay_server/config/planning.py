@@ -38,11 +38,14 @@ def prepare_data_dir(options: Options) -> None:
         directory.prepare_path(path, *shards, service.salvage)
 
 
-def shard_plans(options: Options, first_port: int, secrets: Secrets) -> list[ShardPlan]:
+def shard_plans(
+    options: Options, first_port: int, secrets: Secrets, host: str = "", announcement_id: str = ""
+) -> list[ShardPlan]:
+    """`host` takes the place of that option."""
     service = options.service
     memory = shard_memory(options)
     tables = table_plans(options, memory.budget_bytes)
-    service_id = 0 if service.peers else randbits(64) or 1
+    service_id = 0 if service.shard_index is not None else randbits(64) or 1
     return [
         ShardPlan(
             tables=tables,
@@ -50,6 +53,7 @@ def shard_plans(options: Options, first_port: int, secrets: Secrets) -> list[Sha
             shard_count=service.shard_count,
             peers=tuple(service.peers),
             service_id=service_id,
+            announcement_id=announcement_id,
             seed=service.seed,
             data_dir=service.data_dir,
             restore=None if service.data_dir else options.source.restore,
@@ -57,7 +61,7 @@ def shard_plans(options: Options, first_port: int, secrets: Secrets) -> list[Sha
             allow_drop=service.allow_drop,
             budget_bytes=memory.budget_bytes,
             shared_bytes=memory.shared_bytes,
-            address=str(Address(service.host, port)),
+            address=str(Address(host or service.host, port)),
             secrets=secrets,
             log_format=service.log_format,
             reloads=service.reload,

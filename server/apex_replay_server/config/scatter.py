@@ -18,6 +18,8 @@ class Node(NamedTuple):
 
 
 def check(options: Options) -> None:
+    if options.service.rendezvous:
+        raise InvalidInput("rendezvous is not offered here; pass the server's address through Ray")
     if options.service.peers:
         raise InvalidInput("peers and shard_index are set for each shard here; give only shards")
     if options.service.reload:

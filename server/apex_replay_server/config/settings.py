@@ -69,6 +69,14 @@ class ServiceSettings(_Settings):
         max_length=limits.SHARDS,
         description="Every shard of a cluster as clients reach it, in order: A,B,C.",
     )
+    rendezvous: Path | None = Field(
+        None,
+        description="Listen on a free port of this machine's network address, and announce it in "
+        "this folder, with a token. Clients connect to file:FOLDER.",
+    )
+    peer_count: Count | None = Field(
+        None, ge=1, le=limits.SHARDS, description="How many peers meet in the rendezvous."
+    )
     shard_index: Count | None = Field(None, description="Which of the peers this is, from 0.")
     data_dir: Path | None = Field(
         None, description="A folder that keeps the tables across restarts.  [default: memory only]"
@@ -107,13 +115,18 @@ class ServiceSettings(_Settings):
 
     @property
     def shard_count(self) -> int:
-        return len(self.peers) or self.shards
+        return len(self.peers) or self.peer_count or self.shards
 
     @property
     def own_indices(self) -> range:
         """Of the shards that this server starts."""
         first = self.shard_index or 0
         return range(first, first + self.shards)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_any_port_for_a_rendezvous(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {"port": 0, **values} if "rendezvous" in values else values
 
     @field_validator("host")
     @classmethod
@@ -122,7 +135,7 @@ class ServiceSettings(_Settings):
             raise ValueError("must be a name or an IP address; the port is an option of its own")
         return host.removeprefix("[").removesuffix("]")
 
-    @field_validator("data_dir", "restore", mode="before")
+    @field_validator("data_dir", "restore", "rendezvous", mode="before")
     @classmethod
     def _read_folder(cls, value: Any) -> Path:
         if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
@@ -163,22 +176,31 @@ class ServiceSettings(_Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if bool(self.peers) != (self.shard_index is not None):
-            raise ValueError("peers and shard_index go together: give both or neither")
+        self._check_peers()
         if self.salvage and not (self.data_dir or self.restore):
             raise ValueError("salvage needs a data_dir, or restore")
-        if self.peers and self.shards != 1:
-            raise ValueError("peers makes this one shard of a cluster, so shards must be 1")
-        if (self.shard_index or 0) >= self.shard_count:
-            raise ValueError(
-                f"shard_index is {self.shard_index}, but {len(self.peers)} peers are numbered "
-                f"0 to {len(self.peers) - 1}"
-            )
         if self.port + self.shards - 1 > 65535:
             raise ValueError(f"{self.shards} shards from port {self.port} would pass port 65535")
         if self.port and self.http_port in range(self.port, self.port + self.shards):
             raise ValueError(f"http_port is {self.http_port}, which a shard takes; choose another")
         return self
+
+    def _check_peers(self) -> None:
+        if self.rendezvous and self.peers:
+            raise ValueError("peers find each other in a rendezvous; give peer_count, not peers")
+        if self.peer_count and not self.rendezvous:
+            raise ValueError("peer_count needs a rendezvous, in which the peers find each other")
+        option = "peer_count" if self.rendezvous else "peers"
+        has_peers = bool(self.peers or self.peer_count)
+        if has_peers != (self.shard_index is not None):
+            raise ValueError(f"{option} and shard_index go together: give both or neither")
+        if has_peers and self.shards != 1:
+            raise ValueError(f"{option} makes this one shard of a cluster, so shards must be 1")
+        if (self.shard_index or 0) >= self.shard_count:
+            raise ValueError(
+                f"shard_index is {self.shard_index}, but {self.shard_count} peers are numbered "
+                f"0 to {self.shard_count - 1}"
+            )
 
 
 class TableSettings(_Settings):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from apex_replay_core.errors import InvalidInput
+from apex_replay_server.config.plan import SCHEDULERS_JOB_VARIABLES
 from apex_replay_server.config.settings import OPTION_NAMES
 from apex_replay_server.config.spelling import option_name
 
@@ -56,6 +57,12 @@ def warn_of_strays(environment: Mapping[str, str]) -> None:
     for name, variable in _with_prefix(environment):
         if _is_stray(name):
             log.warning("%r is ignored, being no option", variable.spelled)
+
+
+def scheduler_run(environment: Mapping[str, str]) -> str:
+    """Names this run of a scheduler's job, which a requeue ends. It is empty outside one."""
+    names = (*SCHEDULERS_JOB_VARIABLES, "SLURM_RESTART_COUNT")
+    return " ".join(f"{name}={environment[name]}" for name in names if name in environment)
 
 
 def _with_prefix(environment: Mapping[str, str]) -> Iterator[tuple[str, EnvironmentVariable]]:

@@ -6,7 +6,10 @@ from typing import Any
 import grpc
 
 from apex_replay_core import names
+from apex_replay_core.errors import ReplayError
 from apex_replay_core.net import channels, credentials
+from apex_replay_core.net.grpc_options import JOB_HEADER
+from apex_replay_core.net.rendezvous import Rendezvous
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_server.config.plan import Secrets
 
@@ -33,7 +36,7 @@ class Probe:
         self.address = address
         self._route = route
         self._tls = tls
-        self._metadata = ((credentials.HEADER, credentials.bearer("", token)),) if token else None
+        self._metadata = credentials.metadata_of(token)
         self._dialled = ""
         self._channel: grpc.Channel | None = None
         self._call: Any = None
@@ -76,6 +79,33 @@ class Probe:
         if self._channel:
             self._channel.close()
         self._channel = None
+
+
+class AnnouncedProbe(Probe):
+    """For a peer of a rendezvous, whose address and token change whenever it is started."""
+
+    def __init__(
+        self, rendezvous: Rendezvous, index: int, tls: grpc.ChannelCredentials | None
+    ) -> None:
+        super().__init__(str(rendezvous), lambda: self.address, None, tls)
+        self._rendezvous = rendezvous
+        self._index = index
+        self._problem = ""
+
+    def start(self, request: monitor_pb2.ObserveRequest) -> None:
+        try:
+            place = self._rendezvous.place_of(self._index)
+        except ReplayError as error:
+            self._problem = str(error)
+            return
+        self._problem = ""
+        self.address = str(place.address)
+        job = (JOB_HEADER, place.announcement_id)
+        self._metadata = (*credentials.metadata_of(place.token), job)
+        super().start(request)
+
+    def finish(self) -> Answer:
+        return self._problem or super().finish()
 
 
 def ask(probes: Sequence[Probe], request: monitor_pb2.ObserveRequest) -> list[Answer]:

@@ -11,13 +11,14 @@ from urllib.parse import parse_qsl
 from apex_replay_core.health.advice import Needs
 from apex_replay_core.health.history import SPANS_S
 from apex_replay_core.net.address import Address
+from apex_replay_core.net.rendezvous import Rendezvous
 from apex_replay_proto.v1 import replay_pb2
 from apex_replay_server.config.options import Options
 from apex_replay_server.config.plan import Secrets
 from apex_replay_server.dashboard import gate, metrics, probes
 from apex_replay_server.dashboard.listener import Listener, Request, Response
 from apex_replay_server.dashboard.poller import Poller
-from apex_replay_server.dashboard.probes import Probe
+from apex_replay_server.dashboard.probes import AnnouncedProbe, Probe
 
 _TYPES = {
     ".html": "text/html; charset=utf-8",
@@ -49,18 +50,23 @@ class Site:
         tls = gate.tls_of(service, secrets)
         token = secrets.dashboard_token or secrets.token
         shards = [Probe(str(address), route, token) for address, route in local]
-        if service.peers:
+        rendezvous = Rendezvous(service.rendezvous) if service.rendezvous else None
+        if (index := service.shard_index) is not None:
             (own,) = shards  # a machine of a cluster has one shard
-            (index,) = service.own_indices
-            own.address = service.peers[index]
             trust = probes.tls_for_peers(secrets)
-            shards = [Probe(peer, peer.__str__, secrets.token, trust) for peer in service.peers]
+            if rendezvous:
+                shards = [AnnouncedProbe(rendezvous, i, trust) for i in range(service.shard_count)]
+            else:
+                own.address = service.peers[index]
+                shards = [Probe(peer, peer.__str__, secrets.token, trust) for peer in service.peers]
             shards[index] = own
         tables = {
             name: replay_pb2.TableSettings(**table.resolved())
             for name, table in options.tables.items()
         }
         needs = Needs(bool(secrets.token), bool(secrets.tls_identity), bool(secrets.client_ca))
+        if rendezvous:
+            needs = needs._replace(address=str(rendezvous))
         with contextlib.ExitStack() as stack:
             self._poller = Poller(tables, shards, service.own_indices, needs)
             stack.callback(self._poller.close)

@@ -8,6 +8,9 @@ See JOBS in replay.proto. A shard goes by up to three ids:
 
 The launch id says little, so it counts only for a shard that starts with no items, and never for
 the clients of a `serve` that had a data directory.
+
+A shard of a rendezvous goes by its announcement's id alone, as the folder says whose job it is. It
+uses its origin only to tell whether it has the items that a client knew.
 """
 
 import contextlib
@@ -15,11 +18,11 @@ import hashlib
 import os
 
 from apex_replay_core.errors import InvalidInput
-from apex_replay_server.config.plan import ShardPlan
+from apex_replay_core.net.grpc_options import SHARD_COUNT_MARK
+from apex_replay_server.config.plan import SCHEDULERS_JOB_VARIABLES, ShardPlan
 from apex_replay_server.storage import directory
 
-# The variables by which Slurm, PBS, LSF and Grid Engine name a job. A requeued one keeps its name.
-_SCHEDULERS_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
+_ORIGIN_MARK = "origin="
 
 
 class OtherJob(InvalidInput):
@@ -46,16 +49,34 @@ class Job:
         self.ids = self._lasting.copy()
         if plan.peers or not self._has_data_dir:
             self.ids.append(launch)
+        self._shard_count = str(plan.shard_count)
+        self._announcement_id = plan.announcement_id
+        if plan.announcement_id:
+            # With the mark, no shard that merely has this one's port accepts the origin.
+            self.ids = [plan.announcement_id, _ORIGIN_MARK + self._lasting[0]]
 
     def note_stored_items(self) -> None:
         """The shard has not started empty, so its launch id no longer counts."""
         self._launch = None
 
     def check(self, ids: list[str]) -> bool:
-        """Refuses a client that knows another job's `ids`.
+        """Refuses a client that knows another job's `ids`, or another number of shards.
 
         Returns whether the client knew an earlier shard of this job, whose items this one lacks.
         """
+        is_after_loss = self._check_job(ids)
+        if _contradicts(ids, SHARD_COUNT_MARK, self._shard_count):
+            raise OtherJob(f"the service now has a shard count of {self._shard_count}")
+        return is_after_loss
+
+    def _check_job(self, ids: list[str]) -> bool:
+        if self._announcement_id:
+            if self._announcement_id not in ids:
+                raise OtherJob(
+                    "another job's service, with a rendezvous, has taken the place of this "
+                    'client\'s. To use the new service, make a new client of its "file:DIR".'
+                )
+            return _contradicts(ids, _ORIGIN_MARK, self._lasting[0])
         if any(own in ids for own in self._lasting):
             return False
         if self._launch in ids:
@@ -68,6 +89,10 @@ class Job:
         )
 
 
+def _contradicts(ids: list[str], mark: str, own: str) -> bool:
+    return any(each.startswith(mark) and each != mark + own for each in ids)
+
+
 def _launch_id(plan: ShardPlan) -> str:
     if plan.peers:
         return _id_of("peers", plan.peers, plan.data_dir)
@@ -75,7 +100,7 @@ def _launch_id(plan: ShardPlan) -> str:
     folder = None
     with contextlib.suppress(OSError):  # the working folder has been removed
         folder = os.getcwd()
-    return _id_of("launch", user, folder, *map(os.environ.get, _SCHEDULERS_JOB_VARIABLES))
+    return _id_of("launch", user, folder, *map(os.environ.get, SCHEDULERS_JOB_VARIABLES))
 
 
 def _id_of(*facts: object) -> str:

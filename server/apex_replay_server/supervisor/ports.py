@@ -1,14 +1,19 @@
-"""Finds and checks the ports that the service will listen on."""
+"""Finds and checks the address and the ports that the service will listen on."""
 
 import contextlib
 import errno
+import ipaddress
 import os
 import socket
 from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
 
 from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_core.net.address import Address
 
+WILDCARDS = ("0.0.0.0", "::")
 _TRIES = 100
 # For these hosts gRPC listens on both IPv4 and IPv6, whatever the system's resolver says.
 _BOTH_FAMILIES = {
@@ -16,6 +21,33 @@ _BOTH_FAMILIES = {
     "::": ("0.0.0.0", "::"),
     "localhost": ("127.0.0.1", "::1"),
 }
+
+
+def machine_address(routes: Path = Path("/proc/net/route")) -> str:
+    """The address at which other machines most likely reach this one. It sends no packet.
+
+    That is the one of the default route's interface, or else of the first that is up, and IPv4
+    rather than IPv6. A machine with no network has loopback.
+    """
+    is_up = {name: stats.isup for name, stats in psutil.net_if_stats().items()}
+    default = _default_interface(routes)
+    found = []
+    for interface, addresses in psutil.net_if_addrs().items():
+        for each in addresses:
+            if is_up.get(interface) and each.family in (socket.AF_INET, socket.AF_INET6):
+                address = ipaddress.ip_address(each.address)
+                if not (address.is_loopback or address.is_link_local):
+                    found.append(((interface != default, address.version), each.address))
+    return min(found, key=lambda pair: pair[0])[1] if found else "127.0.0.1"
+
+
+def _default_interface(routes: Path) -> str | None:
+    """From Linux's table of routes, whose columns 1 and 7 are the destination and its mask."""
+    with contextlib.suppress(OSError):
+        for row in map(str.split, routes.read_text().splitlines()):  # the best route comes first
+            if row[1:2] == row[7:8] == ["00000000"]:
+                return row[0]
+    return None
 
 
 def check_free(host: str, port: int, count: int) -> None:
@@ -37,6 +69,12 @@ def find_free(host: str, count: int) -> int:
             continue
         return port
     raise Unavailable(f"found no {count} consecutive free ports on {host}")
+
+
+def listen_on_any_port(host: str) -> socket.socket:
+    with _explained(Address(host, 0), "", "port"):
+        family, _, _, _, target = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(target, family=family)
 
 
 @contextlib.contextmanager

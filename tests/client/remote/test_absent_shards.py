@@ -11,7 +11,7 @@ import pytest
 import apex_replay as ar
 from apex_replay._remote.grpc_transport import PingTimedOut
 from apex_replay._remote.link import Link, PingTimeout
-from apex_replay_core.net.address import Address
+from apex_replay_core.net.address import Address, Place
 from support import add_counting, eventually, shard_of, shard_pids
 from tunnel import Tunnel
 
@@ -146,7 +146,7 @@ def test_only_timeouts_in_a_row_make_a_ping_wait_longer(outages, seconds):
 @pytest.mark.parametrize(("size_bytes", "seconds"), [(10_000, [3]), (1_000_000, [3, 12])])
 def test_timeouts_with_little_on_the_way_leave_a_link_quick_to_notice_faults(size_bytes, seconds):
     dial = mock.Mock()
-    link = Link(Address("host", 1), dial)
+    link = Link(Place(Address("host", 1)), dial)
     for _ in range(2):
         link.note_transfer(size_bytes)
         link.note_down(PingTimedOut())
