@@ -4,11 +4,12 @@ protobuf copies a bytes field when it is set, serialized, parsed and read. So th
 framed here, as ordinary protobuf fields at the front of their message, and protobuf does the rest.
 """
 
+import functools
 from collections.abc import Iterable
 from typing import TypeVar
 
 from apex_replay_core.arrays import Buffer
-from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.blocks import Block, Splits
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Record
 
@@ -25,13 +26,13 @@ _MAX_LEADING = 4096
 def write(blocks: Iterable[Block], rest: bytes = b"", tag: int = _BLOCKS) -> bytes:
     """A serialized message: `blocks`, then the serialized `rest` of it."""
     pieces: list[Buffer] = []
-    for block in blocks:
-        parts: list[Buffer] = [
-            *(_header(_POOL, len(block.pool)), block.pool),
-            *(_header(_RECORDS, len(block.records)), block.records),
-            block._replace(pool=b"", records=b"").to_proto().SerializeToString(),
-        ]
-        pieces += [_header(tag, sum(map(len, parts))), *parts]
+    for items, records, pool, splits, positions, runs in blocks:
+        before_pool = _header(_POOL, len(pool))
+        before_records = _header(_RECORDS, len(records))
+        others = pb.Block(count=items, positions=bytes(positions), runs=runs).SerializeToString()
+        others += _serialized_splits(splits)
+        size = len(before_pool) + len(pool) + len(before_records) + len(records) + len(others)
+        pieces += [_header(tag, size), before_pool, pool, before_records, records, others]
     return b"".join([*pieces, rest])
 
 
@@ -60,6 +61,12 @@ def read_leading(
     return blocks, kind.FromString(bytes(rest))
 
 
+@functools.lru_cache(maxsize=256)
+def _serialized_splits(splits: Splits) -> bytes:
+    return Block(0, b"", splits=splits).to_proto().SerializeToString()
+
+
+@functools.lru_cache(maxsize=1024)
 def _header(tag: int, length: int) -> bytes:
     header = bytearray([tag])
     while length > 0x7F:
