@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Protocol
 
 from apex_replay._deadlines import Deadline, Notices, deadline_in, log
-from apex_replay._recording.permit import Permit
+from apex_replay._recording.fast_path import Permit
 from apex_replay._values.warn_once import WarnOnce
 from apex_replay_core import exit_order
 from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable

@@ -1,4 +1,4 @@
-"""The fast path of an actor's `add`, in C. The Python path is its specification.
+"""The fast path of an actor's `add`, in C. python_path.py is its specification.
 
 The first step's nests are compiled into lists of nodes, which the C code walks. It leaves a step to
 the Python path if that would refuse it or round a value, if an array needs a cast or a named tuple
@@ -18,7 +18,6 @@ import numpy as np
 from apex_replay._recording import kernels
 from apex_replay._recording.autoreset import MODES, Autoreset
 from apex_replay._recording.packer import Packer
-from apex_replay._recording.permit import Permit
 from apex_replay._recording.step_info import FINAL_OBS_NAMES, TIMED_OUT
 from apex_replay._recording.steplog import StepLog
 from apex_replay._values.convert import is_dict, to_array, to_dict
@@ -32,12 +31,32 @@ ARGUMENTS = (
 )
 INFO_KEYS = ("env_id", "_env_id", TIMED_OUT, *FINAL_OBS_NAMES)
 _TRUSTED, _DECLARED, _UNTRUSTED = range(3)  # as in add.h
+_THREAD, _SEAL_AT = range(2)  # of a Permit's cells
 
 # Takes the number of fresh steps at which the log is full, and a step. It returns False, with
 # nothing changed, if the log is full or the step needs the Python path. A caller that has no lock
 # gives BY_PERMIT for that number.
 BY_PERMIT = -1
 FastPath = Callable[[int, tuple[Any, ...]], bool]
+
+
+class Permit:
+    """Lets one thread add an actor's steps with no lock, which would take a third of each `add`.
+
+    The C code holds the GIL from its look at the permit until the step is in the log. So it is
+    enough to withdraw the permit before any other use of the log. Any thread may, with no lock.
+    """
+
+    def __init__(self) -> None:
+        # The thread that may add, or 0; and the number of fresh steps at which it must stop.
+        self.cells = np.zeros(2, np.uint64).data
+
+    def grant(self, thread: int, seal_at: int) -> None:
+        self.cells[_SEAL_AT] = seal_at
+        self.cells[_THREAD] = thread
+
+    def withdraw(self) -> None:
+        self.cells[_THREAD] = 0
 
 
 def no_fast_path(seal_at: int, arguments: tuple[Any, ...]) -> bool:

@@ -1,10 +1,9 @@
-"""Checks an actor's steps, logs them, and seals them into blocks of items. No I/O.
+"""Logs an actor's steps, and seals them into blocks of items. No I/O.
 
 A Recorder holds all that an actor remembers: the log of its unfinished items, its open episodes,
-and what its resets have shown. Every method checks all of its input before it changes anything.
+and what its resets have shown. Steps enter the log by fast_path.py or python_path.py.
 """
 
-import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,33 +12,28 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from apex_replay._recording.actor_state import Identity
-from apex_replay._recording.arguments import Arguments, Step, read_step, reward_rows
-from apex_replay._recording.autoreset import Autoreset, check_not_timed_out
+from apex_replay._recording.arguments import Arguments, Step, read_step
+from apex_replay._recording.autoreset import Autoreset
 from apex_replay._recording.backlog import Backlog, PendingBlock
 from apex_replay._recording.block_parts import Part, episode_blocks, item_blocks, reordered
-from apex_replay._recording.breaks import Breaks
-from apex_replay._recording.fast_path import FastPath, fast_path_into, no_fast_path
+from apex_replay._recording.fast_path import FastPath, Permit, fast_path_into, no_fast_path
 from apex_replay._recording.marks import MAX_CUTS, Moment, mark_of, new_id, read_mark
 from apex_replay._recording.nstep import Items
 from apex_replay._recording.open_episodes import OpenEpisodes, Placed
 from apex_replay._recording.packer import Packer
-from apex_replay._recording.permit import Permit
-from apex_replay._recording.reset_check import ResetCheck
+from apex_replay._recording.python_path import PythonPath
 from apex_replay._recording.seal_limits import ENOUGH_STEPS, seal_limits
-from apex_replay._recording.step_info import StepInfo
 from apex_replay._recording.step_nests import StepNests
 from apex_replay._recording.steplog import StepLog
 from apex_replay._recording.steps import Extent, Steps, Window
 from apex_replay._recording.value_table import ValueTable
-from apex_replay._values.convert import finite_column, finite_number, flag, flag_column
+from apex_replay._values.convert import finite_column
 from apex_replay._values.variable import check_typed, decode
-from apex_replay._values.warn_once import Warn, never_warn
-from apex_replay_core import limits
-from apex_replay_core.arrays import Bytes, Floats, Ints, byte_rows, keep_freed_memory
+from apex_replay._values.warn_once import Warn
+from apex_replay_core.arrays import Floats, Ints, keep_freed_memory
 from apex_replay_core.codec.encoder import Column, Encoder, arrays_of, rows_of
 from apex_replay_core.codec.nest import ARRAY, Nest, dict_nest
 from apex_replay_core.codec.schema import Schema
-from apex_replay_core.errors import InvalidInput
 
 _LARGE_LOG_BYTES = 8 << 20
 _SEAL_VALUE_BYTES = 32 << 20  # of variable fields
@@ -116,7 +110,6 @@ class Recorder:
         self._sealed_mark = 0  # the highest so far
         self._last_cut = Moment(0)
         self._name_seed = os.urandom(16)  # of new episodes
-        self._is_resuming = False  # a state has been loaded, and no step has come since
 
         self._nests = nests
         obs = nests.obs
@@ -129,9 +122,6 @@ class Recorder:
         self._carried_names = nests.carried.keys()
         if maker.reward_shape:  # such rewards are logged as one more nest
             carried["reward"] = Nest(ARRAY, dtype="float64", shape=maker.reward_shape)
-        # No sum of a window's rewards may overflow a float32.
-        longest = limits.WINDOW if maker.has_episodes else maker.window.length
-        self._reward_limit = float(np.finfo(np.float32).max) / longest
 
         self.limits = seal_limits(maker.window, autoreset.envs, obs, carried.values())
         self._room = self.limits.room_steps
@@ -150,22 +140,22 @@ class Recorder:
             self._room,
             may_overlap=autoreset.is_plain,
         )
-        # Gymnasium casts every observation to the dtype of its space, except an episode's last.
-        self._final_obs = Packer(obs, "obs", values, never_warn)
-        self._breaks = Breaks(self.log, maker.has_episodes or maker.window.length > 1)
-        self._resets = ResetCheck(self.log, values, autoreset)
+        python_path = self._python_path = PythonPath(
+            self.log, values, autoreset, self._carried_names, maker.reward_shape, maker.has_episodes
+        )
+        self._breaks = python_path.breaks
+        self._resets = python_path.resets
         self._episodes = OpenEpisodes(backlog.view)
         self._encoder = Encoder(self.schema)
-        self._last_next_obs: list[Any] = [None]  # as the caller gave it
         self._fast_paths = {
             is_trusted: fast_path_into(
                 self.log,
                 autoreset,
                 is_trusted,
                 self._max_env_steps,
-                self._reward_limit,
+                python_path.reward_limit,
                 permit,
-                self._last_next_obs,
+                python_path.last_next_obs,
             )
             for is_trusted in (False, True)
         }
@@ -176,17 +166,12 @@ class Recorder:
     @property
     def fast_path(self) -> FastPath:
         """`add` in C, for most steps."""
-        return no_fast_path if self._is_resuming else self._fast_paths[self._resets.is_trusted]
+        if self._python_path.is_resuming:
+            return no_fast_path
+        return self._fast_paths[self._resets.is_trusted]
 
     def add(self, step: Step) -> None:
-        if step.carried.keys() != self._carried_names:
-            self._refuse_names(step.carried)
-        if step.info and self._needs_autoreset(step):
-            self._add_rows(step, step.info)
-        else:
-            self._add_one(step)
-        self._last_next_obs[0] = step.next_obs
-        self._is_resuming = False
+        self._python_path.add(step)
 
     def end_episodes(self, envs: Ints) -> None:
         """The caller is about to reset these environments."""
@@ -206,108 +191,6 @@ class Recorder:
 
     def _moment(self, steps: int) -> Moment:
         return self._last_cut if self._last_cut.steps == steps else Moment(steps)
-
-    def _needs_autoreset(self, step: Step) -> bool:
-        """Within an episode, a single environment's steps are the same in every mode."""
-        if self._autoreset.is_vector or self._autoreset.has_ended[0]:
-            return True
-        return flag("terminated", step.terminated) or flag("truncated", step.truncated)
-
-    def _add_one(self, step: Step) -> None:
-        obs, next_obs, carried, reward, terminated, truncated, priority, numbers = step[:8]
-        log = self.log
-        obs_bytes = log.obs.one("obs", obs)
-        follows = is_same, is_open = log.follows_one(obs_bytes)
-        next_bytes = log.obs.one("next_obs", next_obs)
-        packed = {name: log.carried[name].one(name, value) for name, value in carried.items()}
-        if self._maker.reward_shape:
-            rewards, has_any = self._array_rewards(step)
-            packed["reward"] = rewards.tobytes()
-            reward = has_any.item()
-        reward = finite_number("reward", reward, self._reward_limit)
-        priority = math.nan if priority is None else finite_number("priority", priority)
-        terminated = terminated is not False and flag("terminated", terminated)
-        truncated = truncated is not False and flag("truncated", truncated)
-        ended = terminated or truncated
-        if ended:
-            self._autoreset.check_single_info(_as_row(next_bytes), step.given_info, self._final_obs)
-        if is_open and not is_same:
-            given = (obs, next_obs, self._last_next_obs[0])
-            self._breaks.check(given, _as_row(obs_bytes), np.zeros(1, np.int64))
-        if not log.total:
-            self._note_first_step(step, _as_row(obs_bytes), reward)
-        elif not self._resets.is_trusted and self._autoreset.has_ended[0]:
-            may_be_reset = not (reward or ended)
-            next_row = _as_row(next_bytes)[0]
-            self._resets.check_single(obs, self._last_next_obs[0], is_same, next_row, may_be_reset)
-        numbers = (reward, priority, *numbers)
-        log.add_one(follows, obs_bytes, next_bytes, packed, numbers, terminated, truncated)
-        self._autoreset.has_ended[0] = ended
-
-    def _add_rows(self, step: Step, info: StepInfo) -> None:
-        """As `_add_one`, with a row for each of `info.envs`, read as the autoreset mode says."""
-        log = self.log
-        autoreset = self._autoreset
-        envs = info.envs
-        count = len(envs)
-
-        def packed(packer: Packer, name: str, value: Any) -> Bytes:
-            if autoreset.is_vector:
-                return packer.many(name, value, count)
-            return _as_row(packer.one(name, value))
-
-        obs = packed(log.obs, "obs", step.obs)
-        next_obs = packed(log.obs, "next_obs", step.next_obs)
-        carried = {name: packed(log.carried[name], name, v) for name, v in step.carried.items()}
-        reward = step.reward
-        if self._maker.reward_shape:
-            carried["reward"], reward = self._array_rewards(step)
-        reward = finite_column("reward", reward, count, self._reward_limit, broadcast=True)
-        priority: Floats | float = math.nan
-        if step.priority is not None:
-            priority = finite_column("priority", step.priority, count, broadcast=True)
-        terminated = flag_column("terminated", step.terminated, count)
-        truncated = flag_column("truncated", step.truncated, count)
-        ended = terminated | truncated
-        follows = is_same, is_open = log.follows(envs, obs)
-        if (is_break := is_open & ~is_same).any():
-            given = (step.obs, step.next_obs, self._last_next_obs[0])
-            self._breaks.check(given, obs[is_break], envs[is_break])
-        check_not_timed_out(terminated, info)
-        next_obs = autoreset.last_observations(next_obs, ended, info, self._final_obs)
-        if not log.total:
-            self._note_first_step(step, obs, reward)
-        if self._is_resuming and autoreset.has_restarted(envs, follows, reward, ended):
-            autoreset.note_reset_by_caller(np.arange(autoreset.envs))
-        has_info = step.given_info is not None
-        is_reset = self._resets.resets(envs, follows, reward, ended, next_obs, has_info)
-        is_reset |= autoreset.first_resets(info, obs, step.next_obs)
-        *others, next_best = step.numbers
-        if autoreset.mode == "same_step":
-            # In an ending row, the caller's next_obs and its Q-values are the next episode's.
-            next_best = np.where(ended, np.nan, next_best)
-        numbers = (reward, priority, *others, next_best)
-        log.add_many(
-            envs, follows, is_reset, obs, next_obs, carried, numbers, terminated, truncated
-        )
-        autoreset.note_rows(envs, ended)
-
-    def _note_first_step(self, step: Step, obs_rows: Bytes, reward: Floats | float) -> None:
-        self._resets.note_first_step(step.obs, obs_rows, reward)
-        self._breaks.note_first_step(step.obs, step.next_obs, len(obs_rows))
-
-    def _array_rewards(self, step: Step) -> tuple[Bytes, Floats]:
-        """Their rows, and for the log's one number, 1 where any of a row is not 0."""
-        rewards = reward_rows(step.reward, self._maker.reward_shape, step.rows, self._reward_limit)
-        return byte_rows(rewards), np.sign(np.abs(rewards).max(axis=1))
-
-    def _refuse_names(self, carried: Mapping[str, Any]) -> None:
-        name = min(carried.keys() ^ self._carried_names)
-        first, now = ("no", "is given") if name in carried else ("some", "is missing")
-        raise InvalidInput(
-            f"{name} {now}, but this actor's first step had {first} {name}; every item of a table "
-            "has the same fields, so give it with every step or with none"
-        )
 
     # When to seal
 
@@ -463,7 +346,7 @@ class Recorder:
         self._resets.load(state["resets"])
         self._breaks.load(state["breaks"])
         self._episodes.load(state["episodes"])
-        self._is_resuming = True
+        self._python_path.is_resuming = True
 
     def resume(self, state: Mapping[str, Any], stored_mark: int) -> None:
         """Leaves out the items that the table got after the state was taken. See marks.py."""
@@ -480,7 +363,3 @@ class Recorder:
             self._sealed_mark = stored_mark
         self._name_seed = os.urandom(16)  # a state may be loaded more than once
         self._autoreset.load(state["autoreset"])
-
-
-def _as_row(packed: bytes) -> Bytes:
-    return np.frombuffer(packed, np.uint8)[None]

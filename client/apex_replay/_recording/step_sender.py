@@ -12,7 +12,6 @@ The rules that this file keeps:
 
 import contextlib
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -47,12 +46,14 @@ class StepSender:
     `_lock` is reentrant, so that a signal handler can close the actor in the middle of an `add`.
     """
 
+    _last_turn = 0  # the highest in this process
+
     def __init__(self, backend: "Backend", recipe: Recipe) -> None:
         self.guard = backend.guard
         self.recipe = recipe
         self._lock = threading.RLock()
         self.is_due = False  # the log must be sealed before it takes another step
-        self.turn = 0  # orders a Local's actors: the time of the first step, which a state keeps
+        self.turn = 0  # a Local stores its actors' items in this order, which a state keeps
         self._backend = backend
         self._recorder: Recorder | None = None
         self._fast_path: FastPath = no_fast_path
@@ -107,8 +108,10 @@ class StepSender:
             self.recipe, nests, table, self._backlog, seals_by_age, guard.permit, guard.warn
         )
 
-    def _begin_with(self, recorder: Recorder, turn: int) -> None:
-        self.turn = turn
+    def _begin_with(self, recorder: Recorder, turn: int | None = None) -> None:
+        """With no `turn`, the actor comes after all those that have begun or resumed so far."""
+        self.turn = turn or StepSender._last_turn + 1
+        StepSender._last_turn = max(StepSender._last_turn, self.turn)
         self.writer.pending_steps = 0
         self._backlog.needs_shards = self.recipe.maker.has_episodes
         self._recorder = recorder
@@ -128,7 +131,7 @@ class StepSender:
                 recorder.add(self.recipe.read(arguments))
         elif recorder := new:
             recorder.add(self.recipe.read(arguments))
-            self._begin_with(recorder, time.time_ns())
+            self._begin_with(recorder)
         else:
             return False
         # A signal handler may have closed the actor, and only a step from before that was sent.
