@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import apex_replay as ar
-from apex_replay._recording.permit import Permit
+from apex_replay._recording.fast_path import Permit
 from support import (
     add_counting,
     contents,

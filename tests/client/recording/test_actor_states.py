@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import json
 import os
 import pickle
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -353,6 +355,20 @@ def state():
 
 def test_a_state_is_plain_values(state):
     assert_plain(state)
+
+
+@pytest.mark.parametrize("kind", ["3-step", "sequences", "steps"])
+def test_a_stored_state_of_version_1_loads(kind):
+    """Each is of an actor that had taken the first 7 of these steps."""
+    path = Path(__file__).parents[2] / "fixtures" / "actor-states-1.json"
+    state = json.loads(path.read_text())[kind]
+    with Local() as resumed, Local() as steady:
+        with ACTORS[kind](resumed) as actor:
+            actor.load_state_dict(state | {"data": bytes.fromhex(state["data"])})
+            add_counting(actor, 3, start=7, extras=str)
+        with ACTORS[kind](steady) as actor:
+            add_counting(actor, 10, extras=str)
+        assert_same(contents(resumed).data, contents(steady).data)
 
 
 def flipped(data):
