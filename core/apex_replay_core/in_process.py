@@ -42,7 +42,7 @@ class PendingSource(Protocol):
         It returns None, and promises no more than before, if they must be stored or are too many.
         """
 
-    def fields(self, positions: Ints) -> list[Array]:
+    def fields(self, positions: Ints | slice) -> list[Array]:
         """Each field of some pending items, 0 being the oldest."""
 
     def store_pending(self) -> None:

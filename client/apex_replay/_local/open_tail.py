@@ -38,6 +38,8 @@ _MOST_COUNTED_STEPS = 128
 _MOST_ALTERNATING_BYTES = 8 << 20
 # It is quicker to copy so many bytes of items once, than to pick a few out of the log each time.
 _MOST_COPIED_BYTES = 1 << 17
+# After each draw in a row that had to store the items, so many more draws store them untried.
+_MOST_UNTRIED_DRAWS = 32
 
 # By the id of a Local's shard. A tail lasts as long as any client of that Local.
 _tails: weakref.WeakValueDictionary[int, "OpenTail"] = weakref.WeakValueDictionary()
@@ -153,6 +155,8 @@ class _ActorTail:
         schema = sender.recorder.schema
         self._may_be_pending = sender.recipe.priority_fn is None and not schema.variable
         self._steps_in_table = -1  # the actor's steps when the table last took its pending items
+        self._refusals = 0  # of draws with pending items, in a row
+        self._untried_draws = 0
         self._columns: tuple[int, list[Column]] = (0, [])  # of so many of the first pending items
 
     def store(self, extent: Extent) -> None:
@@ -187,16 +191,19 @@ class _ActorTail:
             return True
         if not self._log.may_hold_items():
             return writer.backlog.is_empty() and not self.sender.is_due
-        if not self._may_be_pending or self._shard.is_mid_call():
+        if not self._may_be_pending or self._untried_draws or self._shard.is_mid_call():
             return False
         return bool(self.sender.run_if_idle(self._add_pending))
 
     def draw(self, spec: BatchSpec) -> DirectDraw | None:
-        drawn = None
-        if self._may_be_pending and self._log.may_hold_items() and not self._shard.is_mid_call():
-            drawn = self.sender.run_if_idle(self._draw_with_pending, spec)
-        if drawn:
-            return drawn
+        if self._log.may_hold_items():
+            if self._untried_draws:
+                self._untried_draws -= 1
+            elif self._may_be_pending and not self._shard.is_mid_call():
+                if drawn := self.sender.run_if_idle(self._draw_with_pending, spec):
+                    return drawn
+                self._untried_draws = min(self._refusals, _MOST_UNTRIED_DRAWS)
+                self._refusals += 1
         self.store(Extent.COMPLETE)
         return self._shard.draw(self._table, spec)
 
@@ -208,6 +215,7 @@ class _ActorTail:
     def _draw_with_pending(self, spec: BatchSpec) -> DirectDraw | None:
         if drawn := self._shard.draw_with_pending(self._table, spec, self):
             self._steps_in_table = self.writer.pending_steps
+            self._refusals = 0
         return drawn
 
     def _is_held_back(self) -> bool:
@@ -249,9 +257,10 @@ class _ActorTail:
         writer.pending_steps = steps
         return count
 
-    def fields(self, positions: Ints) -> list[Array]:
+    def fields(self, positions: Ints | slice) -> list[Array]:
         count, columns = self._columns
-        if max(positions.tolist()) >= count:
+        stop = positions.stop if isinstance(positions, slice) else max(positions.tolist()) + 1
+        if stop > count:
             count = self.writer.pending_items  # later items may yet change places
             columns, _ = self._recorder.complete_items()
             if count * self._recorder.schema.item_bytes <= _MOST_COPIED_BYTES:

@@ -91,7 +91,8 @@ class Steps:
         """The steps at which an item starts that can be made now."""
         window = self._window
         needed: Ints | int = window.length + 1 if extent is Extent.SETTLED else window.length
-        if extent is Extent.COMPLETE and not (lacks_q := np.isnan(self.rows["q_best"])).all():
+        lacks_q = np.isnan(self.rows["q_best"]) if extent is Extent.COMPLETE else None
+        if lacks_q is not None and np.count_nonzero(lacks_q) < len(lacks_q):
             awaits_q = ~lacks_q & np.isnan(self.rows["next_q_best"])
             last_of_run = np.arange(len(self.rows)) + self.remaining - 1
             needed = window.length + awaits_q[last_of_run]
@@ -119,6 +120,8 @@ class Steps:
         """The arrays of a carried nest, each with the shape of `steps` in front of its own."""
         packer, table = self._carried[name]
         arrays = packer.arrays(table.take(self._order.take(steps.reshape(-1)), axis=0))
+        if steps.ndim == 1:
+            return arrays
         return [array.reshape(steps.shape + array.shape[1:]) for array in arrays]
 
     def kept_after(self, sent: Ints) -> Kept:

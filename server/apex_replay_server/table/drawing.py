@@ -3,6 +3,8 @@
 With one seed, both ways give the same batches.
 """
 
+from typing import Any
+
 import numpy as np
 
 from apex_replay_core import windows
@@ -19,6 +21,9 @@ from apex_replay_server.table.views import View
 _LOWEST_IN_BATCH = -1.0  # as the kernel's `least`
 # NumPy's sum would add a third to the time of a small draw.
 _MOST_ADDED_IN_PYTHON = 256
+
+# The tree, the index and the store, as the kernel `draw_batch` takes them.
+KernelTables = tuple[Any, Any, Any]
 
 
 def check(parts: Parts, wanted: Wanted) -> None:
@@ -101,7 +106,8 @@ def as_batch(parts: Parts, view: View, found: Found, spec: BatchSpec) -> DirectD
 def draw_by_kernel(parts: Parts, view: View, spec: BatchSpec, now_s: float) -> DirectDraw:
     """`draw_from` and `as_batch` in one, for a draw by mass, with replacement, from memory."""
     assert parts.schema is not None
-    keys, values, places, layouts, age_us = run_kernel(parts, view, spec, now_s)
+    tables = kernel_tables(parts, view)
+    keys, values, places, layouts, age_us = run_kernel(tables, view, spec, now_s)
     parts.counters.count_drawn(len(keys), age_us)
     if window := spec[4]:
         return with_windows(parts, keys, values, parts.index.numbers_of(keys), window)
@@ -118,8 +124,13 @@ def with_windows(
     return keys, values, cut(steps, plain=False), schema, steps.keys
 
 
+def kernel_tables(parts: Parts, view: View) -> KernelTables:
+    """They hold until items come or go."""
+    return view.tree.for_kernels, parts.index.for_kernels(), parts.store.for_kernels()
+
+
 def run_kernel(
-    parts: Parts, view: View, spec: BatchSpec, now_s: float, pending_items: int = 0
+    tables: KernelTables, view: View, spec: BatchSpec, now_s: float, pending_items: int = 0
 ) -> tuple[Ints, Floats, Ints, Ints, float]:
     """Draws a batch, and gives the `out` of the kernel `draw_batch` and the items' total age."""
     size, normalize, stratified, _, _ = spec
@@ -130,15 +141,10 @@ def run_kernel(
     values = np.empty((3, size))
     places = np.empty((size, PLACE_COLUMNS), np.int64)
     layouts = np.empty(size, np.int64)
-    age_us = kernels.active.draw_batch(
-        view.tree.for_kernels,
-        parts.index.for_kernels(),
-        parts.store.for_kernels(),
-        parts.rng.random(2 * size if stratified else size),
-        least,
-        now_s * 1e6,
-        (keys, values, places, layouts),
-    )
+    tree, index, store = tables
+    randoms = view.sampler.rng.random(2 * size if stratified else size)
+    out = (keys, values, places, layouts)
+    age_us = kernels.active.draw_batch(tree, index, store, randoms, least, now_s * 1e6, out)
     return keys, values, places, layouts, age_us
 
 

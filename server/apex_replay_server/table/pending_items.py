@@ -38,6 +38,8 @@ class _Room(NamedTuple):
     slots: Ints
     first_key: int
     place: Ints  # of the newest stored item, which stands in for them in a batch
+    live: tuple[Ints, int, int, int]  # the index's `live_for_kernels`
+    for_kernels: drawing.KernelTables
 
 
 class _Leaves(NamedTuple):
@@ -51,7 +53,7 @@ class _Leaves(NamedTuple):
 class _RowsOfBatch(NamedTuple):
     """Pending items, as StoredItems that replace some rows of a batch."""
 
-    rows: Ints
+    rows: Ints | slice
     fields: list[Array]
 
     def decode(self, columns: Sequence[Array]) -> None:
@@ -76,8 +78,10 @@ class PendingItems:
 
     def live_for_kernels(self) -> tuple[Ints, int, int, int]:
         """As the index's, once they have been stored."""
-        jumps, start, stop, slot_count = self._parts.index.live_for_kernels()
-        if self._room and self._room.is_ring:
+        if (room := self._room) is None:
+            return self._parts.index.live_for_kernels()
+        jumps, start, stop, slot_count = room.live
+        if room.is_ring:
             start += self.in_tree
         return jumps, start, stop + self.in_tree, slot_count
 
@@ -115,19 +119,19 @@ class PendingItems:
             return self._draw_windows(spec, window, source, now_s)
         if not (self.add(source) and view.tree.mass):
             return None
-        assert self._room is not None
+        room = self._room
+        assert room is not None
         assert parts.schema is not None
-        _, is_ring, _, first_key, place = self._room
-        added = 0 if is_ring else self.in_tree
+        added = 0 if room.is_ring else self.in_tree
         item_keys, values, places, layouts, age_us = drawing.run_kernel(
-            parts, view, spec, now_s, added
+            room.for_kernels, view, spec, now_s, added
         )
-        self._count_batch(len(item_keys), age_us)
-        if item_keys.item(item_keys.argmax()) < first_key:
+        parts.counters.count_drawn(len(item_keys), age_us)
+        parts.counters.batches += 1
+        if item_keys.item(item_keys.argmax()) < room.first_key:
             return item_keys, values, parts.store.groups(places, layouts), parts.schema, None
-        (rows,) = (item_keys >= first_key).nonzero()
-        places[rows] = place
-        landed = _RowsOfBatch(rows, source.fields((item_keys.take(rows) - first_key) // keys.STEP))
+        landed = _pending_rows(item_keys, room.first_key, source)
+        places[landed.rows] = room.place
         return item_keys, values, [*parts.store.groups(places, layouts), landed], parts.schema, None
 
     def set_aside(self) -> None:
@@ -184,26 +188,23 @@ class PendingItems:
         # With more pending steps than this, most draws would be taken back.
         if not (self.add(source, len(parts.index) // spec[0]) and view.tree.mass):
             return None
-        assert self._room is not None
-        _, is_ring, _, first_key, _ = self._room
+        room = self._room
+        assert room is not None
         steps = window.n if isinstance(window, windows.NStep) else window.length
-        if is_ring and steps < windows.steps_read(window):
+        if room.is_ring and steps < windows.steps_read(window):
             return None  # its burn-in could have steps that have been pushed out
         random_state = parts.rng.bit_generator.state
-        added = 0 if is_ring else self.in_tree
-        item_keys, values, _, _, age_us = drawing.run_kernel(parts, view, spec, now_s, added)
-        if item_keys.item(item_keys.argmax()) < first_key:
+        added = 0 if room.is_ring else self.in_tree
+        drawn = drawing.run_kernel(room.for_kernels, view, spec, now_s, added)
+        item_keys, values, _, _, age_us = drawn
+        if item_keys.item(item_keys.argmax()) < room.first_key:
             numbers = parts.index.numbers_of(item_keys)
             if not parts.store.episodes.may_grow(numbers, steps):
-                self._count_batch(len(item_keys), age_us)
+                parts.counters.count_drawn(len(item_keys), age_us)
+                parts.counters.batches += 1
                 return drawing.with_windows(parts, item_keys, values, numbers, window)
         parts.rng.bit_generator.state = random_state
         return None
-
-    def _count_batch(self, items: int, total_age_us: float) -> None:
-        counters = self._parts.counters
-        counters.count_drawn(items, total_age_us)
-        counters.batches += 1
 
     def _leaves(self, room: _Room, priorities: Floats) -> _Leaves:
         masses = self._parts.views.of_all.sampler.masses(priorities)
@@ -251,4 +252,16 @@ class PendingItems:
         if is_ring:
             oldest = index.slots_of(np.arange(index.span.start, index.span.start + count))
             slots = np.column_stack([slots, oldest]).reshape(-1)
-        return _Room(count, is_ring, slots, index.next_key, parts.store.locate(newest).places)
+        place = parts.store.locate(newest).places
+        tables = drawing.kernel_tables(parts, parts.views.of_all)
+        return _Room(count, is_ring, slots, index.next_key, place, index.live_for_kernels(), tables)
+
+
+def _pending_rows(item_keys: Ints, first_key: int, source: PendingSource) -> _RowsOfBatch:
+    (rows,) = (item_keys >= first_key).nonzero()
+    if len(rows) > 1:
+        return _RowsOfBatch(rows, source.fields((item_keys.take(rows) - first_key) // keys.STEP))
+    # There is mostly just one, and NumPy takes a slice several times faster than an array of rows.
+    row = rows.item()
+    position = (item_keys.item(row) - first_key) // keys.STEP
+    return _RowsOfBatch(slice(row, row + 1), source.fields(slice(position, position + 1)))

@@ -72,11 +72,15 @@ def stride_for(stride, has_c_handler):
 
 
 @pytest.mark.parametrize("stride", STRIDES)
-@pytest.mark.parametrize("case", ["memory", "disk", pytest.param("c handler", marks=ON_POSIX)])
+@pytest.mark.parametrize(
+    "case", ["memory", "ring", "disk", pytest.param("c handler", marks=ON_POSIX)]
+)
 def test_ctrl_c_at_any_moment_loses_repeats_and_damages_nothing(tmp_path, case, stride):
     has_disk = case == "disk"
     stride = stride_for(stride, case == "c handler")
     options = {"capacity": 5, "hard_capacity": 7, "trim_every": 2, "alpha": 1, "epsilon": 0}
+    if case == "ring":  # whose items stay pending over several draws
+        options |= {"hard_capacity": 5, "trim_every": 7}
     options["data_dir"] = tmp_path if has_disk else None
     with sealing_every(2), Local(**options) as replay:
         actor, learner = ar.Actor(replay, n_step=1), ar.Learner(replay, batch_size=4)
