@@ -404,7 +404,8 @@ class StepSender:
     @contextlib.contextmanager
     def _locked(self, deadline: Deadline) -> Iterator[None]:
         """For the guard's calls. A StepActor first needs to know its shards, to place episodes."""
-        if self._backlog.needs_shards:
+        # Only if it must, since on a Local a wait stores any block that the ratio now lets in.
+        if self._backlog.needs_shards and not self._backlog.view.shards:
             self.writer.wait(lambda: self._backlog.view.shards or self.guard.failure, deadline)
         if not self._lock.acquire(timeout=deadline.remaining_s(threading.TIMEOUT_MAX)):
             raise ReplayTimeout("gave up waiting for another thread to return from priority_fn")
