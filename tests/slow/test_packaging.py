@@ -18,6 +18,7 @@ PACKAGES = (
     "apex_replay",
     "apex_replay_adapters",
     "apex_replay_cli",
+    "apex_replay_core",
     "apex_replay_proto",
     "apex_replay_server",
 )
