@@ -14,9 +14,9 @@ from apex_replay_core.codec import blocks
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.table import evictors
 from apex_replay_server.table.capacity import Capacity
 from apex_replay_server.table.counters import Counters
-from apex_replay_server.table.evictors import Evictor
 from apex_replay_server.table.items import Found
 from apex_replay_server.table.lineage import Lineage
 from apex_replay_server.table.slot_columns import SlotColumn
@@ -46,16 +46,13 @@ class Parts:
         shard: ShardPosition,
         first_serial: int,
         rng: np.random.Generator,
-        evictor: Evictor | None,
     ) -> None:
-        """With no `evictor`, no limit ever removes an item."""
         settings = options.settings
         self.shard = shard
         self.rng = rng
         # A generator that has a seed was made from a list. A restored one keeps its first seed.
         entropy = getattr(rng.bit_generator.seed_seq, "entropy", None)
         self.seed: list[int] | None = entropy if isinstance(entropy, list) else None
-        self.evictor = evictor
         self.lineage = Lineage()
         self.schema: Schema | None = None
         self.counters = Counters(settings, shard)
@@ -73,6 +70,7 @@ class Parts:
     def take_options(self, options: TableOptions) -> None:
         settings = options.settings
         self.options = options
+        self.evictor = evictors.evictor_for(settings)
         self.counters.take_settings(settings)
         # Reading a message's field takes longer than some whole steps of a small draw.
         self.min_size = settings.min_size
@@ -176,6 +174,8 @@ class Parts:
             self.remove(victims, will_refill)
         else:
             self.delete(self.index.slots_of(victims))
+            while self.store.is_compaction_due():  # or their bytes would push out ever more items
+                self.compact()
 
     def remove(self, oldest: range, will_refill: bool = False) -> None:
         """Removes the start of the span, as `Index.oldest` gives it."""

@@ -48,9 +48,6 @@ class Queue(Table):
         self._leases = Leases()
         self._needed = 0  # the items that the last draw needed
 
-    def _new_evictor(self) -> None:
-        return None
-
     def stats(self) -> pb.Stats:
         """They count what a reader can draw."""
         stats = super().stats()

@@ -18,7 +18,6 @@ from apex_replay_core.in_process import BatchSpec, DirectDraw
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.table import drawing, kernels
 from apex_replay_server.table.byte_limits import ByteLimits
-from apex_replay_server.table.evictors import Evictor, Oldest
 from apex_replay_server.table.items import Draw, Found, Incoming, Priorities, Wanted
 from apex_replay_server.table.parts import TERMINAL, Parts, terminated_field
 from apex_replay_server.table.pending_items import PendingItems
@@ -42,13 +41,10 @@ class Table:
     ) -> None:
         self.shard = shard
         self._own_shard = range(shard.index, shard.index + 1)
-        self._parts = Parts(options, shard, first_serial, rng, self._new_evictor())
+        self._parts = Parts(options, shard, first_serial, rng)
         self._bytes = ByteLimits(self._parts)
         self.pending_items = PendingItems(self._parts)  # only a Local has any
         self._note_options()
-
-    def _new_evictor(self) -> Evictor | None:
-        return Oldest()
 
     def _note_options(self) -> None:
         """Works out again what follows from the options."""

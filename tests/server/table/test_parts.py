@@ -5,10 +5,9 @@ import pytest
 
 from apex_replay_core import keys
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.table.evictors import Oldest
+from apex_replay_server.table import evictors
 from apex_replay_server.table.index import Index
 from apex_replay_server.table.slot_columns import SlotColumn
-from apex_replay_server.table.table import Table
 from apex_replay_server.table.views import FilteredView, View
 from table_driver import Driver
 
@@ -76,7 +75,7 @@ def test_a_view_and_its_sampler_need_only_an_index(sampler, wanted_counts):
     index.remove(range(1))
     view.refresh_masses()
     assert drawn_counts(view, sum(wanted_counts)) == wanted_counts
-    assert Oldest().victims(view, 2) == range(1, 3)
+    assert evictors.Oldest().victims(view, 2) == range(1, 3)
 
 
 class IsOdd:
@@ -133,8 +132,8 @@ class LowestPriority:
 )
 def test_every_limit_asks_the_evictor(monkeypatch, options, oldest_leaves, lowest_leaves):
     priorities = np.array([9.0, 1, 8, 2, 5, 3, 7, 0.5, 6, 4])
-    for evictor, left in ((Oldest(), oldest_leaves), (LowestPriority(), lowest_leaves)):
-        monkeypatch.setattr(Table, "_new_evictor", lambda _, evictor=evictor: evictor)
+    for evictor, left in ((evictors.Oldest(), oldest_leaves), (LowestPriority(), lowest_leaves)):
+        monkeypatch.setattr(evictors, "evictor_for", lambda _, evictor=evictor: evictor)
         real = Driver(alpha=1, epsilon=0, **options)
         for start in (0, 5):
             real.insert(np.arange(start, start + 5), priorities[start : start + 5])
@@ -142,6 +141,16 @@ def test_every_limit_asks_the_evictor(monkeypatch, options, oldest_leaves, lowes
         assert real.ids(real.table.scan(0, 10)) == left
         stats = real.table.stats()
         assert (stats.trimmed, stats.mass) == (10 - len(left), priorities[left].sum())
+
+
+def test_a_table_that_evicts_from_anywhere_stays_nearly_full_under_max_bytes(monkeypatch):
+    monkeypatch.setattr(evictors, "evictor_for", lambda _: LowestPriority())
+    real, rng, sizes = Driver(100, max_bytes=60_000), np.random.default_rng(0), []
+    for start in range(1, 2000, 20):
+        real.insert(np.arange(start, start + 20), rng.random(20))
+        sizes.append(real.table.size)
+    assert min(sizes[30:]) > 0.7 * max(sizes)
+    assert real.table.size_bytes < 60_000
 
 
 def test_a_queue_and_a_clear_remove_items_with_no_evictor():

@@ -35,8 +35,8 @@ def played(kind, steps, streams, are_steps):
     return data, np.tile(np.arange(streams), steps)
 
 
-def held_bytes(data, names, parts, are_steps):
-    """All that a store holds for these rows, if they come in these parts: not only the blocks."""
+def stores(data, names, parts, are_steps, capacity=10**9):
+    """Yields a store after each of these parts of the rows has come."""
     nest, arrays = flatten_rows(data, (), None)
     schema, store = Schema(nest, are_steps), Store(len(names), 0)
     encoder, streams = Encoder(schema), names.max() + 1
@@ -46,6 +46,13 @@ def held_bytes(data, names, parts, are_steps):
             runs = np.array([names[part[0]], position, block.items, 0], np.int64).tobytes()
             store.append(schema, block._replace(runs=runs if are_steps else b""), 0)
             position += block.items
+        store.remove(store.index.oldest(max(len(store.index) - capacity, 0)))
+        yield store
+
+
+def held_bytes(data, names, parts, are_steps):
+    """All that a store holds for these rows, if they come in these parts: not only the blocks."""
+    *_, store = stores(data, names, parts, are_steps)
     return store.memory().blocks + store.memory().lists + SLOT_BYTES * len(names)
 
 
@@ -66,6 +73,23 @@ def test_a_store_holds_little_more_for_single_rows(kind, streams, are_steps):
     by_stream = [np.flatnonzero(names == name) for name in range(streams)]
     together = held_bytes(data, names, by_stream, are_steps)
     assert held_bytes(data, names, np.arange(len(names))[:, None], are_steps) < MOST * together
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("are_steps", [False, True])
+def test_a_small_full_table_of_many_streams_holds_little_more_on_average(are_steps):
+    streams, capacity = 32, 512
+    data, names = played("stacks", 50, streams, are_steps)
+    by_stream = [np.flatnonzero(names[:capacity] == name) for name in range(streams)]
+    *_, together = stores(data, names, by_stream, are_steps)
+    sizes = []
+    for store in stores(data, names, np.arange(len(names))[:, None], are_steps, capacity):
+        sizes.append(store.size_bytes)
+        if len(sizes) % 100 == 0:
+            numbers = store.index.live_among(store.index.span)
+            found = store.locate(numbers).column(store._used_tail.merger.schema, int(not are_steps))
+            assert np.array_equal(found, data["obs"][numbers])
+    assert np.mean(sizes[capacity:]) < MOST * together.size_bytes
 
 
 @pytest.mark.both

@@ -19,9 +19,9 @@ FIRST_KEY = keys.make(keys.first_serial("replay", 0), 0)
 class Filled:
     """A store of rows out of `columns`. Row i has the i-th key, whatever becomes of its number."""
 
-    def __init__(self, columns, slots=4096):
+    def __init__(self, columns, slots=4096, has_other_shards=False):
         nest, self.arrays = flatten_rows(columns, (), None)[:2]
-        self.schema, self.store = Schema(nest), Store(slots, FIRST_KEY)
+        self.schema, self.store = Schema(nest), Store(slots, FIRST_KEY, has_other_shards)
         self.encoder, self.appended = Encoder(self.schema), 0
 
     def append(self, count, now_s=0.0, is_plain=False):
@@ -144,6 +144,24 @@ def test_a_merge_keeps_the_mean_age_and_joins_no_items_that_are_a_minute_apart()
     assert len(np.unique(born_s)) < 20
     assert born_s.mean() == pytest.approx(times_s.mean(), abs=1e-4)
     assert np.abs(born_s - times_s).max() <= 60
+
+
+def test_on_several_shards_merged_items_keep_their_own_times(monkeypatch):
+    monkeypatch.setattr(tail, "FINAL_ITEMS", 20)
+    filled = Filled({"id": np.arange(300)}, slots=512, has_other_shards=True)
+    store, times_s = filled.store, 1.8e9 + np.arange(300) / 8
+    for now_s in times_s:
+        filled.append(1, now_s)
+    store.remove(range(25))
+    filled.delete(np.arange(30, 300, 2))
+    store.resize(700)
+    filled.compact()  # which merges the blocks again, since they are tiny
+    numbers, rows = filled.live()
+    assert len(np.unique(block_s := store.locate(numbers).born_us / 1e6)) < 10
+    assert store.times.frozen().of(numbers, block_s[0]).tolist() == times_s[rows].tolist()
+    assert store.times.size_bytes == 4 * len(rows)
+    store.clear()
+    assert store.times.size_bytes == 0
 
 
 def test_blocks_that_gain_nothing_from_a_merge_are_soon_left_as_they_are(monkeypatch):

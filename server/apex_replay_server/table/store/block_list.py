@@ -120,6 +120,10 @@ class BlockList:
         means: Array = _sizes(rows) / _counts(rows)
         return means
 
+    def oldest(self) -> ListedBlock:
+        self.first_number()  # which passes any vacant rows
+        return self._at(self._head)
+
     def newest_before(self, stop: int) -> Iterator[ListedBlock]:
         """The blocks before this one, newest first. The list must not change meanwhile."""
         for row in reversed(range(self._head, stop - self._number_of_row_0)):
@@ -171,6 +175,11 @@ class BlockList:
         self._rows[first] = row
         self._tail = first + 1
         return (self.next_block - 1) % _BLOCK_NUMBERS
+
+    def replace_oldest(self, new: ListedBlock) -> None:
+        """It takes the number of the block that `oldest` gave."""
+        number = self._number_of_row_0 + self._head
+        self.replace(range(number, number + 1), number + 1, [new])
 
     def replace(self, old: range, stop: int, new: Sequence[ListedBlock]) -> Array:
         """Drops some blocks, and lists others under the last numbers below `stop`. Returns those.

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from apex_replay_core.arrays import Ints
 from apex_replay_core.codec import blocks
 from apex_replay_core.codec.blocks import NAME
 from apex_replay_core.codec.encoder import FEWEST_ITEMS_IN_FINAL_BLOCK, fields_to_pool
@@ -26,6 +27,7 @@ from apex_replay_server.table.episodes.run_list import RUN_BYTES
 from apex_replay_server.table.index import Index
 from apex_replay_server.table.store.block_list import ROW_BYTES, BlockList, ListedBlock
 from apex_replay_server.table.store.item_times import ItemTimes
+from apex_replay_server.table.store.located import Located
 from apex_replay_server.table.store.merging import MAX_SPREAD_US, Merger
 
 # New blocks are merged when there are FEWEST_NEW and they take this fraction of the table's memory,
@@ -42,10 +44,11 @@ _FINAL_STEPS_PER_STREAM = 96
 FINAL_ITEMS = 4096
 _FINAL_BYTES = 2 << 20
 _FINAL_DECODED_BYTES = 16 << 20
-# The oldest block stays until its last item has left. So once items leave, a block is final with
-# this fraction of the table's items, if that is more than a few.
-_FINAL_FRACTION = 1 / 6
-_FEWEST_FINAL_ITEMS = 128
+# The oldest block stays until its last item has left. In a small table that would waste much, so it
+# is encoded again once the items that it has lost are this fraction of the table's.
+_MOST_GONE = 1 / 10
+# The items of a final block decode to up to this multiple of its distinct frames.
+_USES_OF_A_FRAME = 8
 # A limit on bytes drops whole blocks, so neither a block nor the new ones may be much of it.
 _BLOCKS_IN_LIMIT = 32
 
@@ -95,7 +98,6 @@ class Tail:
         self._new: list[_Entry] = []
         self._new_bytes = 0
         self._new_decoded_bytes = 0
-        self._is_dropping = False
         self._streams = FINAL_ITEMS  # in the last merge
         self._field_groups = fields_to_pool(schema)
         pooled = {field for fields in self._field_groups for field in fields}
@@ -115,6 +117,7 @@ class Tail:
                 self.close()
             elif self._is_merge_due():
                 self._merge_new()
+                self._shorten_oldest()
         number = self._blocks.append(new, is_wasteful)
         if is_wasteful:
             held = with_runs + ROW_BYTES + _ENTRY_BYTES
@@ -131,7 +134,6 @@ class Tail:
 
     def note_drop(self) -> None:
         """Call it when the oldest items have left memory, perhaps with blocks of the tail."""
-        self._is_dropping = True
         for _ in range(len(self._short) + len(self._new) - len(self._blocks)):
             if self._short:
                 del self._short[0]
@@ -179,8 +181,6 @@ class Tail:
         total = _sum(self._short + self._new)
         items = self._index.span.stop - total.first_number
         enough = min(_FINAL_STEPS_PER_STREAM * self._streams, FINAL_ITEMS)
-        if self._is_dropping:
-            enough = min(max(int(_FINAL_FRACTION * len(self._index)), _FEWEST_FINAL_ITEMS), enough)
         short_bytes = sum(entry.size_bytes for entry in short)
         is_final = (
             (items >= enough and total.inserted_blocks >= FEWEST_NEW)
@@ -194,18 +194,35 @@ class Tail:
         else:
             self._merge(self._new, is_final=False)
 
+    def _shorten_oldest(self) -> None:
+        index = self._index
+        oldest = self._blocks.oldest()
+        if len(self._blocks) == len(self._short):
+            return  # it is a short block, whose next merge leaves out the items that are gone
+        live = range(index.span.start, oldest.first_number + oldest.block.items)
+        has_lost_many = live.start - oldest.first_number > _MOST_GONE * len(index)
+        decoded_bytes = len(live) * self._schema.item_bytes
+        if has_lost_many and decoded_bytes <= _USES_OF_A_FRAME * _FINAL_DECODED_BYTES:
+            merged = self.merger.merge(*self._located(live))
+            new = ListedBlock(merged.block, merged.layout, live.start, merged.born_us)
+            self._blocks.replace_oldest(new)
+
+    def _located(self, span: range) -> tuple[Located, Ints | None]:
+        """These items, and the names of their episodes if they are steps."""
+        numbers = np.arange(span.start, span.stop)
+        names = self._episodes.labels(numbers)[:, NAME] if self._schema.has_episodes else None
+        return self._blocks.locate(self._index.blocks_of(numbers), numbers), names
+
     def _merge(self, entries: list[_Entry], is_final: bool) -> None:
         """`entries` are the newest: all the new ones, and none or all of the short ones."""
         index = self._index
         total = _sum(entries)
         span = range(max(total.first_number, index.span.start), index.span.stop)
-        numbers = np.arange(span.start, span.stop)
-        names = self._episodes.labels(numbers)[:, NAME] if self._schema.has_episodes else None
-        items = self._blocks.locate(index.blocks_of(numbers), numbers)
+        items, names = self._located(span)
         merged = self.merger.merge(items, names, is_final)
         new = ListedBlock(merged.block, merged.layout, span.start, merged.born_us)
         if len(entries) > 1:
-            self._times.keep(numbers, items.born_us)
+            self._times.keep(np.arange(span.start, span.stop), items.born_us)
         index.set_block(span, self._blocks.replace_newest(len(entries), new, not is_final))
 
         if len(entries) > len(self._new):
