@@ -20,6 +20,8 @@ from apex_replay_server.table.store.block_list import FrozenBlocks
 from apex_replay_server.table.store.log_view import BORN_US, FIRST_KEY, LAYOUT, LogView
 from apex_replay_server.table.store.merging import MAX_SPREAD_US
 
+# A limit on bytes evicts whole blocks, so a joined one is at most about this part of its table.
+JOINED_FRACTION = 1 / 32
 # A group takes about this much, unless it is one larger block. Its items and blocks count too,
 # which bounds the time that it takes to make.
 GROUP_BYTES = 1 << 20
@@ -62,6 +64,7 @@ def hot_groups(
     """`listed` has all the blocks with items of `wanted`."""
     ends = (listed.sizes + _ITEM_BYTES * listed.counts + _BLOCK_BYTES).cumsum()
     layouts = {layout.splits: layout for layout in listed.layouts}
+    joined_bytes = int(JOINED_FRACTION * listed.sizes.sum()) if joins else 0
     stop = 0
     while stop < len(ends):
         start = stop
@@ -81,8 +84,8 @@ def hot_groups(
                 for row in kept
             ]
             born_us = born_us[kept]
-        if found and joins:
-            found, born_us = _joined(found, born_us, layouts)
+        if found and joined_bytes:
+            found, born_us = _joined(found, born_us, layouts, joined_bytes)
         if found:
             keys = index.numbering.keys(live)
             yield LiveBlocks(_with_runs(found, live, runs), born_us / 1e6, live, keys)
@@ -115,22 +118,23 @@ def cold_groups(
 
 
 def _joined(
-    found: list[Block], born_us: Ints, layouts: Mapping[Splits, Layout]
+    found: list[Block], born_us: Ints, layouts: Mapping[Splits, Layout], joined_bytes: int
 ) -> tuple[list[Block], Ints]:
     """Makes one block of neighbours that have one layout and were inserted at about one time."""
     periods = (born_us - born_us[0]) // MAX_SPREAD_US
-    kinds = zip([block.splits for block in found], periods.tolist(), strict=True)
+    shares = np.cumsum([block.size_bytes for block in found]) // joined_bytes
+    kinds = zip([block.splits for block in found], periods.tolist(), shares.tolist(), strict=True)
     joined = []
     times = []
     start = 0
-    for (splits, _), alike in itertools.groupby(kinds):
+    for (splits, *_), alike in itertools.groupby(kinds):
         layout = layouts[splits]
         stop = start + len(list(alike))
         # A block that is small only since it compresses well may be close to the limit by itself.
         items = sum(block.items for block in found[start:stop])
         step = stop - start if items * _decoded_item_bytes(layout) <= _MOST_DECODED_BYTES else 1
         for first in range(start, stop, step):
-            joined.append(_one_block(layout, found[first : first + step]))
+            joined.append(one_block(layout, found[first : first + step]))
             times.append(born_us[first] + (born_us[first : first + step] - born_us[first]).mean())
         start = stop
     return joined, np.array(times, np.int64)
@@ -140,7 +144,7 @@ def _decoded_item_bytes(layout: Layout) -> int:
     return int(layout.fields[:, 1].sum())
 
 
-def _one_block(layout: Layout, found: list[Block]) -> Block:
+def one_block(layout: Layout, found: list[Block]) -> Block:
     """A frame holds no offsets, so only the records' references change."""
     if len(found) == 1:
         return found[0]
