@@ -17,6 +17,7 @@ from apex_replay_server.config.settings import TableSettings
 from apex_replay_server.shard import draws, inserts, reconfiguring, removals
 from apex_replay_server.shard.operation import Clock, run_at_once
 from apex_replay_server.storage import directory
+from apex_replay_server.storage.contents import StoredParams
 from apex_replay_server.storage.disk_work import attempt, run_now
 from apex_replay_server.storage.restore import ShardFolder
 from apex_replay_server.table.store.located import Scratch
@@ -114,6 +115,13 @@ class StoredShard:
         else:
             drawn = run_now(draws.draw_and_load(self.served, request))
         return [each for part in drawn.parts for each in ids_of(part)]
+
+    def publish(self):
+        """Returns the version."""
+        params = self.served.contents.params
+        nest = pb.Node(dtype="uint8", shape=[4])
+        params.replace(StoredParams(params.next_version(0), nest, [b"ab", b"cd"]))
+        return params.version
 
     def trim(self):
         return run_at_once(removals.trim(self.shard, pb.TrimRequest()))

@@ -52,6 +52,7 @@ def verify_shard(
         if stored.leases:
             returned = stored.leased_blocks(stored.leases.returned_spans)
             census.items[table] += sum(len(each.keys) for each in returned)
+        census.items[table] += sum(entry.items for entry in stored.unstored)
         stored.params()
         if torn := stored.log.torn:
             path = folder.path / torn

@@ -18,7 +18,8 @@ from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
 from apex_replay_proto.v1.storage_pb2 import Record
 from apex_replay_server import Local, reshard, verify
 from apex_replay_server.storage import snapshots
-from support import ROOT, assert_same, contents, eventually, run_command, running
+from apex_replay_server.table.store import live_blocks
+from support import ROOT, add_counting, assert_same, contents, eventually, run_command, running
 
 WIDTH = 500
 
@@ -174,6 +175,13 @@ def test_an_unfinished_snapshot_is_refused_and_an_interrupted_one_is_removed(tmp
     assert verify(tmp_path).items == {"replay": 5}
 
 
+def test_verify_counts_the_items_that_an_actor_held(tmp_path):
+    with Local() as replay, ar.Actor(replay, n_step=1) as actor:
+        add_counting(actor, 7)
+        take(replay, tmp_path)
+    assert verify(tmp_path).items == {"replay": 7}
+
+
 def test_a_reshard_of_a_snapshot_is_as_private_as_the_snapshot(tmp_path):
     with Local() as replay:
         insert(replay, range(10))
@@ -288,7 +296,8 @@ def test_a_program_on_the_stubs_gets_records_or_files(serve):
                 list(stub.Snapshot(pb.SnapshotRequest(directory=wrong)))
 
 
-def test_small_blocks_of_every_kind_of_field_come_back_whole_when_joined(tmp_path):
+def test_small_blocks_of_every_kind_of_field_come_back_whole_when_joined(tmp_path, monkeypatch):
+    monkeypatch.setattr(live_blocks, "JOINED_FRACTION", 2)
     rng = np.random.default_rng(0)
     screen = rng.integers(256, size=(40, 40), dtype=np.uint8)
     with Local() as replay, ar.Client(replay) as client:

@@ -146,8 +146,7 @@ class TableRun(Crashes):
             case 4:
                 shard.clear()
             case 5:
-                nest = pb.Node(dtype="uint8", shape=[4])
-                self.version = shard.served.contents.params.publish(nest, [b"ab", b"cd"], 0)
+                self.version = shard.publish()
             case 6:
                 # The oldest mostly stays, so that no file of the log can simply go.
                 doomed = [

@@ -40,7 +40,7 @@ def filled(has_steps=False, **options):
             if options:
                 shard.draw(3, pb.Reader(id=1, used=start // 4, kept=start // 4 * 3))
         draws.set_priorities(shard.served, np.array([shard.table.first_key]), np.array([0.5]))
-        shard.served.contents.params.publish(pb.Node(dtype="uint8", shape=[4]), [b"ab", b"cd"], 0)
+        shard.publish()
         shard.save()
         shard.insert(insert_request([37, 38], [37, 38], 7, 37, has_steps and labels_of([37, 38])))
     return disk, shard.items()
