@@ -66,9 +66,9 @@ class LocalBatchSource:
         return self._draw_directly(spec) or self._wait_to_draw(spec, deadline)
 
     def take(self, spec: Spec, waits_while_paced: bool) -> Drawn:
+        self._deadlock_check.note_use()
         if drawn := self._draw_directly(spec):
             return drawn
-        self._deadlock_check.note_use()
         deadline = deadline_in(None) if waits_while_paced else self._guard.deadline()
         return self._wait_to_draw(spec, deadline)
 

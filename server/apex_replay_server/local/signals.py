@@ -112,7 +112,8 @@ def _run_on_another_thread(function: Callable[[], Result]) -> Result:
             except BaseException as error:
                 errors.append(error)
             # Logging enters a bare thread here, and a Local would count it as alive for ever.
-            threading._active.pop(threading.get_ident(), None)  # type: ignore[attr-defined]
+            # Python 3.13 and later take it out by themselves, so they may drop this private name.
+            getattr(threading, "_active", {}).pop(threading.get_ident(), None)
         unfinished.release()
 
     try:

@@ -1,7 +1,10 @@
 """Pending items save a Local most of its seals, and change nothing that a user can see."""
 
 import contextlib
+import itertools
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -184,3 +187,54 @@ def test_a_draw_counts_once_the_items_of_an_actor_that_was_dropped(has_pending):
         batch, info = run()
     np.testing.assert_allclose(batch.probability, 1 / 41)
     assert (info.size, info.sampled) == (41, 5 * 8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hard_capacity", [600, 900])
+@pytest.mark.parametrize("envs", [1, 3])
+def test_threads_that_add_draw_and_change_the_table_get_the_right_item_for_every_key(
+    envs, hard_capacity
+):
+    steps = 700
+    drawn = {}
+    options = {"capacity": 600, "hard_capacity": hard_capacity, "alpha": 1, "epsilon": 0}
+    with Local(**options) as replay, ThreadPoolExecutor(3) as pool:
+        client = ar.Client(replay)
+        actor = ar.StepActor(replay, num_envs=envs, autoreset="disabled")
+
+        def act(times):
+            for t in times:
+                obs = t + 10_000 * np.arange(envs)
+                actor.add(obs, obs, 0, obs + 1, False)
+                if t % 97 == 96:
+                    actor.end_episode()
+                threading.Event().wait(1e-4)
+
+        def learn(window):
+            learner = ar.Learner(replay, batch_size=4, window=window)
+            while not acting.done():
+                batch = learner.sample()
+                ahead = batch.next_obs - batch.obs
+                assert (ahead == (-np.log2(batch.discount) if window else 1)).all()
+                for key, obs in zip(batch.key.tolist(), batch.obs.tolist(), strict=True):
+                    assert drawn.setdefault(key, obs) == obs
+                learner.update(batch, 1.0 + batch.obs % 3)
+
+        act(range(200))
+        acting = pool.submit(act, range(200, steps))
+        learners = [pool.submit(learn, window) for window in (None, ar.NStep(3, gamma=0.5))]
+        calls = itertools.cycle(
+            [client.trim, lambda: client.publish({"w": np.ones(1)}), replay.configure]
+        )
+        while not acting.done():
+            next(calls)()
+            threading.Event().wait(0.02)
+        for each in [acting, *learners]:
+            each.result()
+        stored = contents(replay)
+        info = client.info()
+    assert (info.inserted, info.mass) == (steps * envs, stored.priorities.sum())
+    by_key = dict(zip(stored.keys.tolist(), stored.data["obs"].tolist(), strict=True))
+    assert len(set((drawn | by_key).values())) == len(drawn | by_key)
+    assert drawn.keys() & by_key.keys()
+    assert all(drawn.get(key, obs) == obs for key, obs in by_key.items())
