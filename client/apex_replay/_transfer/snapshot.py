@@ -44,6 +44,8 @@ def snapshot(
                 write_files(writer, responses, show_progress)
         deadline.renew()
         backend.describe_all(deadline)
+        if backend.view.shards is not shards:
+            raise Unavailable("the service was resharded during the snapshot; take it again")
         _check_no_restart(backend, described[tables[0]])
     return writer.written_bytes
 

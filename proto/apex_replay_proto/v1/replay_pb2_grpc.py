@@ -104,7 +104,8 @@ class ReplayServicer(object):
 
         To find the other shards: if `peers` is set, it lists them by index. Otherwise shard i is on
         the host that you dialled, at the port that you dialled - shard_index + i. Describe each,
-        and check its shard_index, service_id and peers.
+        and check its shard_index, service_id and peers. Peers of a rendezvous have neither `peers`
+        nor a service_id, and are found only in its folder.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -7,6 +7,8 @@
     table_files, stored_table     read a table's folder: its intact records, and its live items
     restore, verifying,           the users of that reader
       resharding
+    restore_source, filling       start from a snapshot: in memory, or by way of a data directory
+    loading, new_folder           put what the reader yields into a table, or into a folder
     copying                       makes a new table's folder
     snapshots, snapshot_folder    make a snapshot's files, and read them as a data directory
 

@@ -58,7 +58,7 @@ def indexed(folder, kind):
     return folder / next(file.name for path, file in index.items() if kind in path)
 
 
-@pytest.mark.parametrize("episode", [None, "one"])
+@pytest.mark.parametrize("episode", [pytest.param(None, marks=pytest.mark.slow), "one"])
 def test_a_forced_snapshot_writes_only_what_is_new(tmp_path, episode):
     with Local(capacity=250, hard_capacity=250) as replay, ar.Client(replay) as client:
         old_keys = insert(replay, range(200), episode=episode)
@@ -106,7 +106,7 @@ def test_no_file_is_kept_for_other_items_under_the_same_keys(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("kind", ["items", "head", "index"])
-@pytest.mark.parametrize("harm", ["removed", "cut"])
+@pytest.mark.parametrize("harm", ["removed", pytest.param("cut", marks=pytest.mark.slow)])
 def test_a_harmed_file_is_named_and_the_next_snapshot_mends_it(tmp_path, kind, harm):
     with Local() as replay:
         insert(replay, range(10))
