@@ -21,10 +21,11 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 
 def update(backend: Backend, keys: Any, td_errors: Any, deadline: Deadline) -> int:
     """Returns how many distinct keys were live."""
-    backend.find(deadline)
+    updates = Updates.checked(keys, td_errors, 0)
+    _check_shards_of(updates.keys, backend, deadline)
     view = backend.view
     live = 0
-    for part in Updates.checked(keys, td_errors, view.most_shards).in_requests():
+    for part in updates.in_requests():
         requests = {
             shard: pb.UpdateRequest(table=backend.table, updates=own.to_proto())
             for shard, own in part.by_shard(range(len(view.shards)), view.most_shards).items()
@@ -34,8 +35,8 @@ def update(backend: Backend, keys: Any, td_errors: Any, deadline: Deadline) -> i
 
 
 def delete(backend: Backend, keys: Ints, deadline: Deadline) -> int:
-    backend.find(deadline)
-    key_rules.check(keys, range(backend.view.most_shards))
+    key_rules.check(keys, range(limits.SHARDS))
+    _check_shards_of(keys, backend, deadline)
     deleted = 0
     for start in range(0, len(keys), limits.REQUEST_ITEMS):
         part = keys[start : start + limits.REQUEST_ITEMS]
@@ -87,6 +88,16 @@ def _params_channels(backend: Backend, deadline: Deadline) -> list[ParamsChannel
     """Those of this process's clients. A mix publishes only to its first table."""
     others = (guard.backend for guard in _other_clients.clients_of_table(backend, deadline))
     return [other.params for other in others if other.table == backend.table]
+
+
+def _check_shards_of(keys: Ints, backend: Backend, deadline: Deadline) -> None:
+    """A client that has been idle may not know yet of the shards that a reshard has added."""
+    backend.find(deadline)
+    try:
+        key_rules.check(keys, range(backend.view.most_shards))
+    except InvalidInput:
+        backend.describe_live(deadline)
+        key_rules.check(keys, range(backend.view.most_shards))
 
 
 def _below(given: Any) -> dict[str, Any]:
