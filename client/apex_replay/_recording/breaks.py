@@ -32,7 +32,8 @@ class Breaks:
         step whose obs the environment may have overwritten.
         """
         total = self._log.total
-        return total <= self._suspect_rows or self._lone_steps > total / 2
+        # The newest step does not count, as only the next one shows whether it is cut off.
+        return total <= self._suspect_rows or self._lone_steps > (total - 1) / 2
 
     def note_first_step(self, obs: Any, next_obs: Any, rows: int) -> None:
         for array, next_array in self._arrays_of(obs, next_obs):
@@ -50,7 +51,7 @@ class Breaks:
             return
         self._lone_steps += lone
         self._calls += 1
-        if self._calls >= _REFUSED_AT_BREAKS and self.holds_steps():
+        if self._calls >= _REFUSED_AT_BREAKS and self._lone_steps > log.total / 2:
             log.cut(envs)
             log.discard_from_first_ends()
             raise InvalidInput(
