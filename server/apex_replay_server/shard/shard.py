@@ -111,7 +111,7 @@ class Shard:
 
     def note_sizes(self, served: ServedTable, shard_sizes: Sequence[int]) -> None:
         """Only peers need the sizes: any other shard has a parent to say that it has restarted."""
-        if self.plan.peers and len(shard_sizes) == self.plan.shard_count:
+        if self.plan.is_peer and len(shard_sizes) == self.plan.shard_count:
             self.losses.note_sizes(served.name, shard_sizes)
 
     def commit_removals(self) -> Operation[None]:

@@ -14,7 +14,7 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_proto.v1.storage_pb2 import Head, LeaseRecord
 from apex_replay_server.storage.contents import Contents, Writers
 from apex_replay_server.storage.records import Entry
-from apex_replay_server.storage.stored_table import StoredBlock
+from apex_replay_server.storage.stored_block import StoredBlock
 from apex_replay_server.table import saving
 from apex_replay_server.table.budget import TOLERANCE
 from apex_replay_server.table.items import Stored
@@ -44,7 +44,7 @@ class TableReader(Protocol):
     def unstored(self) -> list[Entry]: ...
 
     def live_blocks(
-        self, locates: bool = False, whole_bytes: int | None = None
+        self, locates: bool = False, whole_bytes: int | None = None, joins: bool = False
     ) -> Iterator[StoredBlock]: ...
 
     def later_priorities(self) -> Iterator[tuple[Ints, Floats]]: ...
@@ -76,7 +76,9 @@ def load(
     if table.has_log and may_skim and not table.settings.terminal_bias:  # it needs each item's flag
         whole_bytes = int(KEPT_FRACTION * table.options.max_bytes)
     unchecked_bytes = 0
-    for each in stored.live_blocks(table.has_log, whole_bytes):
+    # Several shards need each insert's time, and a limit on bytes evicts whole blocks.
+    joins = table.shard.count == 1 and not (table.has_log or table.options.chosen.max_bytes)
+    for each in stored.live_blocks(table.has_log, whole_bytes, joins):
         if each.logged and table.log_index:
             table.log_index.add(each.logged)
         restoring.add(each.schema, _for_table(each))

@@ -7,7 +7,7 @@ from apex_replay_server.storage.contents import StoredParams
 from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.loading import TableReader
 from apex_replay_server.storage.records import Entry
-from apex_replay_server.storage.stored_table import StoredBlock
+from apex_replay_server.storage.stored_block import StoredBlock
 
 # The fields of a Head that describe its folder's files, and not the table.
 _OF_THE_FILES = (

@@ -29,12 +29,8 @@ from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.new_folder import NewTableFolder
 from apex_replay_server.storage.placement import Placement
 from apex_replay_server.storage.records import Entry
-from apex_replay_server.storage.stored_table import (
-    StoredBlock,
-    StoredTable,
-    joined_runs,
-    single_steps,
-)
+from apex_replay_server.storage.stored_block import StoredBlock, joined_runs, single_steps
+from apex_replay_server.storage.stored_table import StoredTable
 from apex_replay_server.storage.table_files import DamageReport
 from apex_replay_server.storage.verifying import Census, table_folders
 from apex_replay_server.table.store.log_index import STATE_BYTES
@@ -232,7 +228,7 @@ class NewPart:
         return each._replace(keys=new_keys, first_number=first_number)
 
     def live_blocks(
-        self, locates: bool = False, whole_bytes: int | None = None
+        self, locates: bool = False, whole_bytes: int | None = None, joins: bool = False
     ) -> Iterator[StoredBlock]:
         return (each for _, each in self._table.blocks([self._index]))
 

@@ -10,22 +10,19 @@ deletions, and for a clear that the head has missed. Then it streams the log, le
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_core import keys
 from apex_replay_core.arrays import Bools, Floats, Ints, from_bytes
-from apex_replay_core.codec import blocks
-from apex_replay_core.codec.blocks import COUNT, ENDS, NAME, POSITION, Block
 from apex_replay_core.codec.nest import params_nest
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
-from apex_replay_proto.v1.storage_pb2 import Head, Items, LeasedItems, LeaseRecord
+from apex_replay_proto.v1.storage_pb2 import Head, LeaseRecord
 from apex_replay_server.storage import directory, records
 from apex_replay_server.storage.contents import StoredParams, Writers
 from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.records import Entry
+from apex_replay_server.storage.stored_block import StoredBlock, blocks_of, joined
 from apex_replay_server.storage.table_files import (
     DamageReport,
     FileEntry,
@@ -33,60 +30,12 @@ from apex_replay_server.storage.table_files import (
     TableFiles,
     out_of_place,
 )
-from apex_replay_server.table.store.piece_checksums import LoggedRecord
 
 # The fields of a Head that a clear sets back to 0.
 _COUNTERS = (
     *("inserted", "sampled", "deleted", "stale_updates", "refusals", "batches"),
     *("total_sample_age_s", "lead_offset", "allowance_bytes"),
 )
-
-
-class StoredBlock(NamedTuple):
-    """A block whose items are all live. The arrays have an entry for each."""
-
-    schema: Schema
-    block: Block  # with no records or pool, if it was skimmed
-    keys: Ints
-    priorities: Floats  # as logged; see `StoredTable.later_priorities`
-    born_s: float
-    # How many inserts came before its first item, counting later deleted items as earlier. So the
-    # numbers of the live items have no gaps, and end at the count of inserts.
-    first_number: int = 0
-    logged: LoggedRecord | None = None  # with a record's first live block, if it was asked for
-    item_born_s: Floats | None = None  # if its items came in several inserts
-
-    @property
-    def has_gaps(self) -> bool:
-        """Whether any keys between its first and its last are not its own."""
-        return self.keys.item(-1) - self.keys.item(0) != keys.STEP * (len(self.keys) - 1)
-
-    def only(self, rows: Ints) -> "StoredBlock":
-        """`rows` must rise."""
-        block = self.block
-        if len(rows) == block.items:
-            return self
-        if len(block.records):
-            selected = blocks.select(blocks.layout_of(self.schema, block.splits), block, rows)
-        else:
-            selected = block._replace(items=len(rows))
-        if block.runs:
-            selected = selected._replace(runs=joined_runs(single_steps(block)[rows]))
-        return self._replace(
-            block=selected,
-            keys=self.keys[rows],
-            priorities=self.priorities[rows],
-            item_born_s=None if self.item_born_s is None else self.item_born_s[rows],
-        )
-
-    def by_time(self) -> Iterator["StoredBlock"]:
-        """A part for each insert that the block has items of."""
-        if self.item_born_s is None:
-            yield self
-            return
-        edges = np.flatnonzero(np.diff(self.item_born_s)) + 1
-        for rows in np.split(np.arange(len(self.keys)), edges):
-            yield self.only(rows)._replace(born_s=self.item_born_s.item(rows[0]), item_born_s=None)
 
 
 class StoredTable:
@@ -139,13 +88,27 @@ class StoredTable:
         return list(self._state()) if self.is_unserved else []
 
     def live_blocks(
-        self, locates: bool = False, whole_bytes: int | None = None
+        self, locates: bool = False, whole_bytes: int | None = None, joins: bool = False
     ) -> Iterator[StoredBlock]:
         """The live items, oldest first. A queue's leased and returned items are not among them.
 
         For a table that is larger than memory, `locates` fills in `StoredBlock.logged`, and
-        `whole_bytes` lets all but the log's last so many bytes be skimmed.
+        `whole_bytes` lets all but the log's last so many bytes be skimmed. For another table,
+        `joins` makes large blocks of small ones.
         """
+        found = self._records_of_items(whole_bytes)
+        if joins:
+            logged = (each for in_file in found for each in _logged_blocks(in_file.entry))
+            yield from filter(None, map(self._live_part, joined(logged)))
+            return
+        for entry, file, frame in found:
+            live = filter(None, map(self._live_part, _logged_blocks(entry)))
+            if locates and (first := next(live, None)):
+                yield first._replace(logged=records.locate(file, frame, entry))
+            yield from live
+
+    def _records_of_items(self, whole_bytes: int | None) -> Iterator[FileEntry]:
+        """Those since the last clear. It takes note of all else that the log has."""
         self.log = LogWalk(self._files, self._boot_id)
         head = self.head
         for in_file in self.log.every_record(whole_bytes):
@@ -158,7 +121,7 @@ class StoredTable:
                         self.writers.note(receipt.id, receipt.number, items.first_key)
                     if items.first_key >= head.cleared_key:
                         self.schema = records.schema_of(items)
-                        yield from self._live_in(in_file, locates)
+                        yield in_file
                 case "deleted" if not self._are_live(records.keys_of(record.deleted.keys)).any():
                     pass
                 case "leases":
@@ -185,7 +148,7 @@ class StoredTable:
                         self.writers.note(*row)
                 case "leased_items":
                     found = records.keys_of(record.leased_items.keys)
-                    self._leased_copies += _blocks_of(entry, record.leased_items, found)
+                    self._leased_copies += blocks_of(entry, record.leased_items, found)
                 case "leases" if not has_logged_leases:
                     self.leases = record.leases
 
@@ -255,23 +218,16 @@ class StoredTable:
                     head.deleted = max(head.deleted, record.deleted.deleted)
         return np.unique(records.keys_of(b"".join(deleted)))
 
-    def _live_in(self, in_file: FileEntry, locates: bool) -> Iterator[StoredBlock]:
-        entry = in_file.entry
-        items = entry.record.items
-        all_keys = records.item_keys(items, entry.items)
+    def _live_part(self, each: StoredBlock) -> StoredBlock | None:
         deleted = self._deleted_keys
-        for each in _blocks_of(entry, items, all_keys, items.inserted):
-            if len(deleted) or items.first_key < self.head.first_key:
-                rows = self._are_live(each.keys).nonzero()[0]
-                if not len(rows):
-                    continue
-                deleted_later = len(deleted) - deleted.searchsorted(each.keys[rows[0]])
-                number = each.first_number + int(rows[0] + deleted_later)
-                each = each.only(rows)._replace(first_number=number)
-            if locates:
-                each = each._replace(logged=records.locate(in_file.file, in_file.frame, entry))
-                locates = False
-            yield each
+        if not len(deleted) and each.keys.item(0) >= self.head.first_key:
+            return each
+        (rows,) = self._are_live(each.keys).nonzero()
+        if not len(rows):
+            return None
+        deleted_later = len(deleted) - deleted.searchsorted(each.keys[rows[0]])
+        number = each.first_number + int(rows[0] + deleted_later)
+        return each.only(rows)._replace(first_number=number)
 
     def _are_live(self, item_keys: Ints) -> Bools:
         is_live = item_keys >= self.head.first_key
@@ -294,54 +250,11 @@ class StoredTable:
         """The blocks of the records that start below the head's first key."""
         for entry, _, _ in LogWalk(self._quiet_files, self._boot_id).every_record():
             if entry.kind == "items":
-                items = entry.record.items
-                if items.first_key >= self.head.first_key:
+                if entry.record.items.first_key >= self.head.first_key:
                     return
-                yield from _blocks_of(entry, items, records.item_keys(items, entry.items))
+                yield from _logged_blocks(entry)
 
 
-def _blocks_of(
-    entry: Entry, record: Items | LeasedItems, item_keys: Ints, first_number: int = 0
-) -> Iterator[StoredBlock]:
-    schema = records.schema_of(record)
-    priorities = records.priorities_of(record.priorities, len(item_keys))
-    times = records.block_times(record, len(entry.blocks))
-    item_times = None
-    if isinstance(record, Items) and (listed := record.item_born_s):
-        item_times = from_bytes("item_born_s", listed, np.float64)
-    done = 0
-    for block, born_s in zip(entry.blocks, times, strict=True):
-        rows = slice(done, done + block.items)
-        own_times = None if item_times is None else item_times[rows]
-        yield StoredBlock(
-            schema,
-            block,
-            item_keys[rows],
-            priorities[rows],
-            born_s,
-            first_number + done,
-            item_born_s=own_times,
-        )
-        done += block.items
-
-
-def single_steps(block: Block) -> Ints:
-    """For each item of a block of steps, a run that has that step alone."""
-    runs = blocks.runs_of(block)
-    counts = runs[:, COUNT]
-    steps: Ints = runs.repeat(counts, axis=0)
-    places = np.arange(block.items) - (counts.cumsum() - counts).repeat(counts)
-    steps[:, POSITION] += places
-    steps[:, ENDS] &= places == steps[:, COUNT] - 1
-    steps[:, COUNT] = 1
-    return steps
-
-
-def joined_runs(steps: Ints) -> bytes:
-    """Runs of one step each, as `Block.runs` that are as long as they can be."""
-    follows = (np.diff(steps[:, NAME]) == 0) & (np.diff(steps[:, POSITION]) == 1)
-    starts = np.flatnonzero(np.append(True, ~follows | (steps[:-1, ENDS] == 1)))
-    runs: Ints = steps[starts]
-    runs[:, COUNT] = np.diff(starts, append=len(steps))
-    runs[:, ENDS] = steps[starts + runs[:, COUNT] - 1, ENDS]
-    return runs.tobytes()
+def _logged_blocks(entry: Entry) -> Iterator[StoredBlock]:
+    items = entry.record.items
+    return blocks_of(entry, items, records.item_keys(items, entry.items), items.inserted)

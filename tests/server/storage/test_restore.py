@@ -181,6 +181,24 @@ def test_a_table_that_was_larger_than_memory_names_its_ways_out(tmp_path):
         assert ids_in(replay) == list(range(5))
 
 
+@pytest.mark.parametrize("way", ["restore", "data_dir"])
+def test_joined_blocks_keep_their_items_and_stay_a_small_part_of_the_table(tmp_path, way):
+    obs = np.random.default_rng(0).random((12_801, 8), np.float32)
+    with Local(data_dir=tmp_path / "data_dir") as replay, ar.Client(replay) as client:
+        for start in range(0, 12_800, 64):
+            steps = {"obs": obs[start:][:64], "next_obs": obs[start + 1 :][:64]}
+            client.insert(steps, episode=start // 640)
+        client.delete(contents(replay).keys[5::97])
+        expected = contents(replay)
+        episodes = client.info().episodes
+        client.snapshot(tmp_path / "restore")
+    with Local(**{way: tmp_path / way}) as replay, ar.Client(replay) as client:
+        found = contents(replay)
+        assert_same((found.keys, found.data), (expected.keys, expected.data))
+        assert client.info().episodes == episodes
+        assert 32 <= len(replay._shard._shard.tables["replay"].table._parts.store._blocks) < 150
+
+
 # Exact draws
 
 WINDOWS = [None, ar.NStep(3, 0.9), ar.Sequence(4), ar.Sequence(3, whole=True)]
