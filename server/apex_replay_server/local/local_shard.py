@@ -226,7 +226,9 @@ class LocalShard:
             lock.postpone(self.close_quietly)
             return
         errors: list[Exception] = []
-        unstored = [functools.partial(self.store_unstored, name) for name in self._schedules]
+        unstored: list[Callable[[], None]] = [
+            functools.partial(self.store_unstored, name) for name in self._schedules
+        ]
         for finish in [*unstored, *self.closers.values()]:
             try:
                 finish()

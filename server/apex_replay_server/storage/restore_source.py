@@ -65,11 +65,8 @@ def opened(source: RestoreSource, salvage: bool = False) -> Iterator["SourceTabl
     path = Path(source.path)
     try:
         with naming_errors(path):
-            yield (
-                tables := SourceTables(
-                    snapshot_folder.for_reading(path), source.found_at_s, salvage
-                )
-            )
+            tables = SourceTables(snapshot_folder.for_reading(path), source.found_at_s, salvage)
+            yield tables
     except ReplayError:
         _check_not_replaced(source)  # which would look like damage
         raise
@@ -101,8 +98,10 @@ class SourceTables:
         shard = contents.table.shard
         stored = self._stored(table)
         reader: loading.TableReader | None = stored.get(shard.index)
+        resharded = None
         if shard.count != self._shard_count:
-            reader = self._resharded(table, stored, shard.count).parts[shard.index]
+            resharded = Resharded(table, list(stored.values()), shard.count, self._found_at_s)
+            reader = resharded.parts[shard.index]
         contents.params.replace(self._params(stored))
         if reader is None:
             return None
@@ -111,6 +110,8 @@ class SourceTables:
         except InvalidInput as error:
             raise InvalidInput(f"{self._path}, table {table!r}: {error}") from None
         log.info("%s: restored %s items of table %r", self._path, f"{contents.table.size:,}", table)
+        if resharded and shard.index == 0:
+            _warn_of(resharded)
         return reader.head
 
     def shards_with(self, table: str, indices: Iterable[int], count: int) -> list[int]:
@@ -123,7 +124,9 @@ class SourceTables:
         stored = self._stored(table)
         params = self._params(stored)
         if count != self._shard_count:
-            self._resharded(table, stored, count).write(empty, params)
+            resharded = Resharded(table, list(stored.values()), count, self._found_at_s)
+            resharded.write(empty, params)
+            _warn_of(resharded)
             return
         for index, folder in empty.items():
             new = NewTableFolder(folder, stored[index])
@@ -141,9 +144,6 @@ class SourceTables:
                     raise InvalidInput(f"{folder.path} has no sound head, which a restore needs")
                 found[index] = stored
         return found
-
-    def _resharded(self, table: str, stored: dict[int, StoredTable], count: int) -> Resharded:
-        return Resharded(table, list(stored.values()), count, self._found_at_s)
 
     def _params(self, stored: dict[int, StoredTable]) -> StoredParams:
         """Every shard gets the latest of any, as a new version that running actors will take."""
@@ -174,6 +174,11 @@ def warn_of_salvaged(damage: list[Damage]) -> None:
         log.warning("salvaging: %s", each)
 
 
+def _warn_of(resharded: Resharded) -> None:
+    for note in resharded.notes():
+        log.warning("%s", note)
+
+
 def _lack_of_tables(path: Path) -> str:
     if not path.is_dir():
         return "is no folder"
@@ -195,10 +200,8 @@ def _fingerprint(shards: list[Folder]) -> str:
 
 def _check_not_replaced(source: RestoreSource) -> None:
     with contextlib.suppress(ReplayError, Damaged, OSError):
-        if (
-            _fingerprint(resharding.all_shards(snapshot_folder.for_reading(Path(source.path))))
-            == source.fingerprint
-        ):
+        shards = resharding.all_shards(snapshot_folder.for_reading(Path(source.path)))
+        if _fingerprint(shards) == source.fingerprint:
             return
     raise Unavailable(
         f"{source.path} was replaced or removed while it was being restored; start again"
