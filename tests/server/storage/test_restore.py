@@ -4,11 +4,14 @@ import contextlib
 import os
 import shutil
 
+import grpc
 import numpy as np
 import pytest
 
 import apex_replay as ar
 from apex_replay_core import keys
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
 from apex_replay_server import Local, verify
 from apex_replay_server.storage import loading
 from support import ROOT, assert_same, contents, eventually, kill_shard, rows, run_command
@@ -328,3 +331,18 @@ def test_the_command_refuses_a_snapshot_as_a_data_directory(snapshot):
     assert (done.returncode, "--restore" in done.stderr) == (2, True)
     done = run_command("serve", "--port", 0, "--restore", snapshot, "--capacity", 10)
     assert (done.returncode, "--allow-drop" in done.stderr) == (2, True)
+
+
+@pytest.mark.slow
+def test_a_queue_s_batches_that_were_drawn_ahead_are_the_next_ones(serve, tmp_path):
+    server = serve(sampler="fifo", **PLAIN)
+    insert(server.address, range(10))
+    reader = pb.Reader(id=1, lease_s=600)
+    with grpc.insecure_channel(server.address) as channel:
+        list(ReplayStub(channel).Sample(pb.SampleRequest(counts=[4], reader=reader)))
+    folder = take_snapshot(server.address, tmp_path / "snapshot")
+    for data_dir in None, tmp_path / "data":
+        with Local(restore=folder, data_dir=data_dir) as replay, ar.Client(replay) as client:
+            assert client.sample(6).id.tolist() == list(range(6))
+    with Local(data_dir=tmp_path / "data") as replay:
+        assert ids_in(replay) == [6, 7, 8, 9]
