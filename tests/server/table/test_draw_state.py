@@ -9,10 +9,12 @@ import os
 import numpy as np
 import pytest
 
+import apex_replay as ar
 from apex_replay_core import keys, windows
 from apex_replay_core.codec.encoder import Encoder
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
+from apex_replay_server import Local
 from apex_replay_server.table import draw_state, saving
 from apex_replay_server.table.episodes import links
 from apex_replay_server.table.items import Incoming, Wanted
@@ -188,3 +190,38 @@ def test_a_state_that_is_malformed_is_refused():
     for malformed in (b"", b"no archive", state[:-30]):
         with pytest.raises(InvalidInput, match="state of its draws is malformed"):
             saving.Restoring(Driver().table, saving.head_of(real.table), malformed)
+
+
+def draws_of_a_local(folder, kind, stops):
+    """Among inserts of all sizes and deletions. It is stopped and resumed at every ninth."""
+    rng, options = np.random.default_rng(1), {"capacity": 600, "seed": 1, "trim_every": 5}
+    if kind == "cold":
+        options |= {"max_bytes": 300_000, "max_disk_bytes": 10**9, "sampler": "rank"}
+    replay, drawn, inserted = Local(data_dir=folder / "0", **options), [], 0
+    for turn in range(1, 70):
+        with ar.Client(replay) as client:
+            ids = inserted + np.arange(rng.choice([1, 1, 3, 50]))
+            inserted += len(ids)
+            values = rng.integers(256, size=(len(ids), 1000), dtype=np.uint8)
+            if kind == "variable":
+                sizes = rng.choice([5, 50, 20_000], len(ids), p=[0.6, 0.35, 0.05])
+                values = [rng.bytes(size) for size in sizes]
+            client.insert({"id": ids, "value": values}, rng.random(len(ids)))
+            batch = client.sample(8)
+            drawn.append((batch.data["id"].tolist(), batch.probability.tolist()))
+            if rng.random() < 0.3 and inserted > 100:
+                client.delete(batch.key[:3])
+            if not stops or turn % 9:
+                continue
+            client.snapshot(folder / "snapshot", force=True)
+        replay.close()
+        replay = Local(restore=folder / "snapshot", data_dir=folder / str(turn), **options)
+    replay.close()
+    return drawn
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["cold", "variable"])
+def test_the_bytes_that_deleted_items_leave_change_no_draw(tmp_path, kind):
+    stopped = draws_of_a_local(tmp_path / "stopped", kind, stops=True)
+    assert stopped == draws_of_a_local(tmp_path / "straight", kind, stops=False)

@@ -208,3 +208,14 @@ def test_memory_stays_level_while_items_leave_from_anywhere(victims, monkeypatch
     filled.assert_holds(filled.live()[1])
     assert max(held) < 2.8 * 100 * size
     assert max(held[-50:]) < 1.15 * max(held[20:70])
+
+
+@pytest.mark.parametrize(("deleted", "is_due"), [([11, 12, 13], False), ([10, 20, 30], True)])
+def test_a_few_holes_are_compacted_if_their_values_were_large(deleted, is_due):
+    filled = Filled({"value": [bytes([row]) * (5 if row % 10 else 20_000) for row in range(100)]})
+    filled.append(100)
+    size_bytes = filled.store.size_bytes
+    filled.delete(np.array(deleted))
+    assert filled.store.is_compaction_due() == is_due
+    filled.compact()
+    assert (filled.store.size_bytes < size_bytes - 59_000) == is_due

@@ -33,7 +33,8 @@ class FrozenTimes(NamedTuple):
         block_us = round(block_born_s * 1e6)
         half = _PERIOD_US // 2
         later_us = (codes.astype(np.int64) - 1 - block_us + half) % _PERIOD_US - half
-        return (block_us + np.where(codes, later_us, 0)) / 1e6
+        times_s: Floats = (block_us + np.where(codes, later_us, 0)) / 1e6
+        return times_s
 
 
 class ItemTimes:

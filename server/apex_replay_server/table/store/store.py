@@ -208,6 +208,8 @@ class Store:
     def is_compaction_due(self) -> bool:
         if self._compaction or self.index.holes > MOST_HOLES * len(self.index):
             return True
+        if self.log:
+            return False  # the bytes of holes push out no item, and leave as their blocks go cold
         if self.waste.stored_bytes > _MOST_WASTE * self._blocks.segments.max_bytes:
             return True
         value_bytes = self.waste.value_bytes
@@ -331,10 +333,10 @@ class Store:
         return self._tail
 
     def _estimate_decoded_bytes(self) -> float:
-        """Of the live items in memory, from evenly spaced ones."""
+        """Of the live items, from evenly spaced ones."""
         schema = self._used_tail.merger.schema
         step = max(len(self.index.span) // _SAMPLED_ITEMS, 1)
-        numbers = np.arange(self._cold().stop, self.index.span.stop, step)
+        numbers = np.arange(self.index.span.start, self.index.span.stop, step)
         numbers = numbers[~self.index.are_holes(self.index.slots_of(numbers))]
         return step * float((schema.item_bytes + self.locate(numbers).value_bytes(schema)).sum())
 
