@@ -106,14 +106,13 @@ def test_a_live_service_keeps_its_folder_and_a_dead_one_does_not(
     with pytest.raises(ar.InvalidInput, match=f"in use by .*{reason}"):
         claim(**second)
     assert announced(folder) == [first.announcement]
-    # Its port is now that of another server, which tells another id.
-    stranger = claim(peer_count=2, shard_index=1) if job == "7" else None
-    port = (stranger or first).announcement.presence_port
     first.close()
-    if stranger:
-        (folder / stranger.announcement.file_name).unlink()
-    leave_behind(folder, dataclasses.replace(first.announcement, presence_port=port))
-    new = claim(**second)
+    # The dead one's port now belongs to a server of another folder, which tells another id.
+    elsewhere = load({"rendezvous": folder.parent}, {}).service
+    with contextlib.closing(Announcer(folder.parent, elsewhere, LOOPBACK)) as stranger:
+        port = stranger.announcement.presence_port
+        leave_behind(folder, dataclasses.replace(first.announcement, presence_port=port))
+        new = claim(**second)
     assert announced(folder) == [new.announcement]
 
 
@@ -137,7 +136,8 @@ def test_a_file_that_is_removed_comes_back_unless_the_folder_was_taken(
     eventually(path.exists)
     # The second takes the first for dead, as it would if that were suspended.
     first._stopping.set()
-    first._threads[1].join()
+    for thread in first._threads:
+        thread.join()
     monkeypatch.setattr(announcing, "_ANSWER_S", 0.01)
     second = claim()
     monkeypatch.setattr(announcing, "_ANSWER_S", 20)

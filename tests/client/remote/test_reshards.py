@@ -30,6 +30,7 @@ def test_actors_learners_and_idle_clients_carry_on(serve, tmp_path, found_by):
 
         stack.enter_context(sealing_every(7))
         client, idle, other = make(ar.Client), make(ar.Client), make(ar.Client, table="other")
+        late = make(ar.Client)
         actor = make(ar.StepActor)
         learner = make(ar.Learner, batch_size=32)
         mixed = make(ar.Learner, batch_size=12, table={"replay": 0.5, "other": 0.5})
@@ -39,7 +40,7 @@ def test_actors_learners_and_idle_clients_carry_on(serve, tmp_path, found_by):
             actor.flush()
             other.insert(rows(contents(address).data, slice(12)), episode=0)
             old = contents(address).keys
-            learner.sample(), idle.info()
+            learner.sample(), idle.info(), late.info()
             mix = mixed.sample()
             client.snapshot(tmp_path / f"before-{shards}")
             server.close()
@@ -65,6 +66,7 @@ def test_actors_learners_and_idle_clients_carry_on(serve, tmp_path, found_by):
             assert sorted(found.data["obs"]) == list(range(steps))
             assert set(shard_of(found.keys[found.data["obs"] >= steps - 200])) == {*range(shards)}
             assert set(found.priorities) == {1}
+            assert late.update(found.keys, found.priorities) == steps
             eventually(lambda: np.isin(learner.sample().key, found.keys).all())  # noqa: B023
             assert set(shard_of(learner.sample().key)) == {*range(shards)}
             assert (learner.dropped_updates, actor.possible_duplicates) == (0, 0)
