@@ -12,6 +12,9 @@ from apex_replay._recording.steps import Extent
 
 # An id and a number, of which a shard remembers the highest.
 Receipt = tuple[int, int]
+# The number of a receipt that names one block. Any other of a block's is that of a request which
+# had it, and says nothing once the request's blocks have gone separate ways.
+_OF_ONE_BLOCK = 1 << 62
 
 _CUT_BITS = 8
 _EXTENT_BITS = 2
@@ -33,6 +36,14 @@ def mark_of(moment: Moment, extent: Extent) -> int:
 def read_mark(mark: int) -> tuple[Moment, Extent]:
     position, extent = divmod(mark, 1 << _EXTENT_BITS)
     return Moment(*divmod(position, 1 << _CUT_BITS)), Extent(extent)
+
+
+def own_receipts(receipts: list[Receipt]) -> list[Receipt]:
+    return [receipt for receipt in receipts if receipt[1] == _OF_ONE_BLOCK]
+
+
+def new_own_receipt() -> Receipt:
+    return new_id(), _OF_ONE_BLOCK
 
 
 def new_id() -> int:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, ClassVar
 from apex_replay._deadlines import Deadline
 from apex_replay._guard import Urgency
 from apex_replay._recording.backlog import Backlog, PendingBlock
-from apex_replay._recording.marks import new_id
+from apex_replay._recording.marks import new_own_receipt, own_receipts
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, ReplayError
 
@@ -68,13 +68,6 @@ class Writer(abc.ABC):
         """
 
     @abc.abstractmethod
-    def resume(self, blocks: list[PendingBlock], stored: Mapping[int, int], is_held: bool) -> None:
-        """Submits those of a state's blocks that the `stored` receipts do not show in the table.
-
-        `is_held` if they were waiting for the table's readers.
-        """
-
-    @abc.abstractmethod
     def _wake(self) -> None:
         """Tells whatever sends the blocks that their flags have changed."""
 
@@ -101,13 +94,24 @@ class Writer(abc.ABC):
         for block in self._blocks_at_risk():
             # A ShardQueue adds its receipt and then reads these, so one of the two is sure to be
             # both saved here and sent.
-            if not (block.receipts or block.appended_key):
-                block.receipts.append((new_id(), 1))
+            if not own_receipts(block.receipts):
+                block.receipts.append(new_own_receipt())
             copy = dataclasses.replace(block, receipts=block.receipts.copy())
             has_bytes = block.snapshot_at is not None or not block.is_settled()
             if has_bytes and not block.is_abandoned and block.schema is not self.refused_schema:
                 saved.append(copy)
         return saved
+
+    def resume(self, blocks: list[PendingBlock], stored: Mapping[int, int], is_held: bool) -> None:
+        """Submits those of a state's blocks that the `stored` receipts do not show in the table.
+
+        `is_held` if they were waiting for the table's readers.
+        """
+        for block in blocks:
+            if not is_stored(block, stored):
+                block.appended_key = 0
+                block.receipts = own_receipts(block.receipts)
+                self.submit(block)
 
     def ignore_ratio(self) -> None:
         self.backlog.keeps_ratio = False

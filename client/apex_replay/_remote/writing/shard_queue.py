@@ -15,6 +15,7 @@ import numpy as np
 
 from apex_replay._deadlines import log, poll_pause_s
 from apex_replay._recording.backlog import PendingBlock
+from apex_replay._recording.marks import own_receipts
 from apex_replay._remote.writing.calls import Actions, Call, NotSent
 from apex_replay._table_view import ShardView, TableView
 from apex_replay_core import keys
@@ -260,9 +261,8 @@ class ShardQueue:
             if block.mark:
                 # First, so that `Writer.blocks_to_save` misses no receipt in another thread.
                 block.receipts.append((self._writer_id, self._sequence))
-            for receipt_id, number in block.to_note():
-                receipts[receipt_id] = max(number, receipts.get(receipt_id, 0))
-        receipts.pop(self._writer_id, None)  # which the shard notes anyway
+                for receipt_id, number in [block.mark, *own_receipts(block.receipts)]:
+                    receipts[receipt_id] = max(number, receipts.get(receipt_id, 0))
         return receipts
 
     def _message(self, blocks: list[PendingBlock]) -> pb.InsertRequest:

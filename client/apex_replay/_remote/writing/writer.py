@@ -7,14 +7,14 @@ import random
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from apex_replay._deadlines import Deadline, deadline_in
 from apex_replay._recording.backlog import PendingBlock
 from apex_replay._recording.step_sender import StepSender
 from apex_replay._recording.steps import Extent
-from apex_replay._recording.writer import Writer, is_stored
+from apex_replay._recording.writer import Writer
 from apex_replay._remote.threads import Condition, start_thread
 from apex_replay._remote.writing.call_runner import CallRunner
 from apex_replay._remote.writing.delivery import Delivery
@@ -90,12 +90,6 @@ class RemoteWriter(Writer):
             for receipt in answer.receipts:
                 stored[receipt.id] = max(receipt.number, stored.get(receipt.id, 0))
         return stored
-
-    def resume(self, blocks: list[PendingBlock], stored: Mapping[int, int], is_held: bool) -> None:
-        for block in blocks:
-            if not is_stored(block, stored):
-                block.appended_key = 0
-                self.submit(block)
 
     def _blocks_at_risk(self) -> dict[PendingBlock, None]:
         unsettled = self._unsettled.copy()  # first, as a block is kept before it leaves these
