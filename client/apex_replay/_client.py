@@ -190,7 +190,7 @@ class Client(BaseClient):
         """The names of all the service's tables, sorted. This client's own need not be one."""
         deadline = self._begin()
         with self._backend_for_all_tables() as backend:
-            shard, *_ = backend.describe_live(deadline)
+            shard, *_ = backend.describe_reachable(deadline)
             return sorted(shard.description.tables)
 
     def watch(self) -> Iterator[dict[str, Any]]:
