@@ -1,9 +1,11 @@
 """A snapshot of a buffer's own table as arrays of bytes, for a pickle or a state_dict."""
 
 import contextlib
+import mmap
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,7 +30,7 @@ def take(client: ar.Client, size_bytes: int) -> Files:
     """`size_bytes` is about that of the table, or more."""
     with tempfile.TemporaryDirectory(dir=_place_for(size_bytes)) as folder:
         client.snapshot(folder)
-        return {path.name: _mapped(path) for path in sorted(Path(folder).iterdir())}
+        return {path.name: _contents_of(path) for path in sorted(Path(folder).iterdir())}
 
 
 def restore(snapshot: Files | Path, **options: Any) -> Local:
@@ -49,11 +51,13 @@ def _place_for(size_bytes: int) -> Path | None:
     return _MEMORY_FOLDER if has_room else None
 
 
-def _mapped(path: Path) -> NDArray[np.uint8]:
-    """A mapping outlasts its file's name, and pickle writes it out with no copy in memory."""
-    if os.name == "nt" or not path.stat().st_size:  # Windows cannot delete a mapped file
-        return np.fromfile(path, np.uint8)
-    return np.asarray(np.memmap(path, np.uint8, "r"))
+def _contents_of(path: Path) -> NDArray[np.uint8]:
+    """On Linux, a mapping. It outlasts the file's name, and pickle writes it with no copy."""
+    if sys.platform == "linux" and path.stat().st_size:
+        with open(path, "rb") as file:
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE  # which halves the time to write it
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, flags, mmap.PROT_READ), np.uint8)
+    return np.fromfile(path, np.uint8)
 
 
 @contextlib.contextmanager

@@ -200,7 +200,8 @@ class Case:
     def checkpoint(self):
         """Ours is saved and loaded, and must still be as theirs, which went on."""
         how, old = self.rng.choice(["state_dict", "dumps", "torch.save", "deepcopy"]), self.ours
-        self.extend(ends=old.address is not None)  # a shared table's trajectories end at a load
+        # A shared table's trajectories end at a load.
+        self.extend(ends=self.address_for(self.capacity, self.alpha) is not None)
         if how in ("state_dict", "dumps"):
             self.ours = self.new_buffer()
         if how == "state_dict":
