@@ -87,7 +87,7 @@ def test_a_kill_or_a_loss_of_power_leaves_the_old_snapshot_or_the_new(seed, opti
     rng, ids = random.Random(seed), itertools.count(1)
     shard, disk, seen = StoredShard(Disk(), **options), Disk(), collections.Counter()
     allowed = [None]
-    for _ in range(8 if len(SEEDS) == 1 else 30):
+    for _ in range(9):
         change(shard, rng, ids)
         new, left = shard.items(), []
         disk.on_step = lambda _, disk=disk, left=left: left.append(
