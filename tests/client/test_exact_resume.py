@@ -121,6 +121,12 @@ class Job:
         self.learners = [self._learner() for _ in range(rng.choice([1, 1, 2]))]
         self.draw_chance = rng.choice([1, 1, 0.3, 0.02])
         self.event_chance = rng.choice([0, 0.03, 0.1])
+        self.rarity = rng.choice([None] * 5 + ["text", "data_dir", "bias"])
+        for options in self.options.values():
+            if self.is_queue:
+                options["capacity"] = rng.choice([16, 100_000])
+            elif self.rarity == "bias" and self.sampler == "proportional":
+                options["terminal_bias"] = 3
 
     def __repr__(self):
         return repr({name: value for name, value in vars(self).items() if name != "_rng"})
@@ -182,14 +188,17 @@ class Job:
 class Run:
     """A training program. It keeps what each step has shown it in `seen`."""
 
-    def __init__(self, job, seen, checkpoint=None, folder=None):
+    def __init__(self, job, seen, folder, checkpoint=None):
         self.job = job
         self.seen = seen
+        stored = {}
+        if job.rarity == "data_dir":
+            stored = {"data_dir": folder / "data", "allow_drop": True}
         if checkpoint:
-            self.replay = Local(restore=folder)
+            self.replay = Local(restore=folder / "snapshot", **stored)
             self.step, self.envs, states = copy.deepcopy(checkpoint)
         else:
-            self.replay = Local(tables=job.options, seed=job.seed)
+            self.replay = Local(tables=job.options, seed=job.seed, **stored)
             self.step = 0
             self.envs = [
                 Environments([job.seed, index], own["num_envs"], own["autoreset"], job.style)
@@ -265,6 +274,9 @@ class Run:
         step = envs.step()
         priority = envs.column(rng.random(envs.size))
         step["extras"] = {"step": envs.column([self.step] * envs.size)}
+        if self.job.rarity == "text":
+            texts = ["x" * length for length in rng.integers(9, size=envs.size)]
+            step["extras"]["text"] = texts if envs.count else texts[0]
         if kind in ("insert", "episodes"):
             names = [0, "one", 2][: envs.size] if kind == "episodes" else None
             self.writers[index].insert(step, priority, names)
@@ -316,19 +328,19 @@ class Run:
 def check(seed, folder):
     job = Job(seed)
     expected = defaultdict(list)
-    Run(job, expected).finish()
+    Run(job, expected, folder / "straight").finish()
 
     rng = random.Random(-seed)
     seen = defaultdict(list)
-    run = Run(job, seen)
+    run = Run(job, seen, folder)
     stops = sorted(rng.sample(range(job.steps), rng.randint(2, 5)))
     for stop in stops:
         run.go_to(stop)
-        checkpoint = run.checkpoint(folder, is_snapshot_first=rng.random() < 0.5)
+        checkpoint = run.checkpoint(folder / "snapshot", is_snapshot_first=rng.random() < 0.5)
         for _ in range(rng.choice([0, 1, 1, 1, 2])):  # a second resume is from the same checkpoint
             run.go_to(run.step + rng.choice([0, 0, 10]))  # work that the preemption loses
             run.replay.close()
-            run = Run(job, seen, checkpoint, folder)
+            run = Run(job, seen, folder, checkpoint)
     run.finish()
 
     for step, (wanted,) in expected.items():
@@ -351,4 +363,4 @@ def _no_other_thread():
     "seed", [*QUICK_SEEDS, *(pytest.param(seed, marks=pytest.mark.slow) for seed in SLOW_SEEDS)]
 )
 def test_a_resumed_run_draws_what_one_that_never_stopped_does(seed, tmp_path):
-    assert check(seed, tmp_path / "replay")
+    assert check(seed, tmp_path)
