@@ -61,12 +61,8 @@ class LocalWriter(Writer):
 
     def resume(self, blocks: list[PendingBlock], stored: Mapping[int, int], is_held: bool) -> None:
         """A block that a queue has stored but does not show yet still holds this writer back."""
-        for block in blocks:
-            if not is_stored(block, stored):
-                block.appended_key = 0
-                self.submit(block)
-            elif block.appended_key:
-                self.submit(block)
+        self.submit(*(each for each in blocks if each.appended_key and is_stored(each, stored)))
+        super().resume(blocks, stored, is_held)
         self.backlog.progress = self.backlog.progress._replace(is_held=is_held)
 
     def _store_waiting(self) -> None:

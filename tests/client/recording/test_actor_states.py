@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
+from apex_replay._recording.steps import Extent
 from apex_replay_server import Local
 from support import add_counting, assert_same, contents
 
@@ -337,6 +338,31 @@ def test_a_wrong_mode_is_refused_at_the_same_step_however_often_the_actor_stops(
     count, why = steps_until_refused(stops=False)
     assert "same-step" in why
     assert steps_until_refused(stops=True) == (count, why)
+
+
+def test_blocks_that_once_shared_a_request_count_once_if_only_some_are_sent_again():
+    def killed(actor):
+        state = actor.state_dict()
+        actor._guard.holders.clear()
+        actor.close()
+        return state
+
+    with Local() as replay:
+        actor = ar.Actor(replay, n_step=1)
+        for start in (0, 4):
+            add_counting(actor, 4, start=start)
+            actor._sender.seal_if_free(Extent.FLUSH)
+        for block in actor._sender.writer._unsettled:
+            block.receipts.append((7, 1))  # as a service's writer does
+        state = killed(actor)
+    with Local(samples_per_insert=1, ratio_tolerance=2, min_size=1) as replay:
+        actor = ar.Actor(replay, n_step=1)
+        actor.load_state_dict(state)
+        assert first_obs(replay) == [0, 1, 2, 3]
+        state = killed(actor)
+        with ar.Actor(replay, n_step=1) as actor:
+            actor.load_state_dict(state)
+        assert first_obs(replay) == list(range(8))
 
 
 def assert_plain(value):
