@@ -82,9 +82,7 @@ def lineage_of(table: Table) -> Lineage:
 def count_live(table: Table, key_range: range) -> int:
     index = table._parts.index
     numbers = _numbers_in(index, key_range)
-    holes = 0
-    for run in index.slot_runs(numbers) if index.holes else ():
-        holes += int(np.count_nonzero(index.are_holes(slice(run.start, run.stop))))
+    holes = int(np.count_nonzero(index.holes_among(numbers))) if index.holes else 0
     return len(numbers) - holes
 
 

@@ -45,10 +45,7 @@ class FrozenIndex:
     def __init__(self, index: Index) -> None:
         self.numbering = index.numbering.copy()
         self._start = index.span.start
-        self._is_hole = None
-        if index.holes:
-            runs = index.slot_runs(index.span)
-            self._is_hole = np.concatenate([index.are_holes(slice(r.start, r.stop)) for r in runs])
+        self._is_hole = index.holes_among(index.span) if index.holes else None
 
     def live_among(self, numbers: range) -> Ints:
         """The numbers must be of the span."""
