@@ -78,6 +78,7 @@ nav:
       - operations.md
       - monitoring.md
       - storage.md
+      - checkpoints.md
       - growing.md
       - container.md
       - cluster.md

@@ -20,6 +20,7 @@ from support import COMMAND, ROOT, free_port, run_command, running
 # The pages whose Python is run elsewhere, since it needs more than this environment has.
 ELSEWHERE = {
     "docs/agents.md": "tests/slow/test_frameworks.py",
+    "docs/checkpoints.md": "tests/manual/test_checkpoints_page.py",
     "docs/cluster.md": "tests/slow/ray_checks.py",
     "docs/recipes.md": "tests/manual/test_recipes.py",
     **dict.fromkeys(ADAPTER_PAGES, "tests/adapters/test_pages.py"),
