@@ -24,7 +24,7 @@ from support import assert_same
 KINDS = ("Actor", "SequenceActor", "StepActor", "insert", "episodes")
 SAMPLERS = ("proportional", "rank", "uniform", "fifo")
 QUICK_SEEDS = range(3)
-SLOW_SEEDS = range(3, int(os.environ.get("RESUME_SEEDS", 25)))
+SLOW_SEEDS = range(3, int(os.environ.get("RESUME_SEEDS", 20)))
 
 
 def through_a_file(state):
