@@ -282,6 +282,8 @@ def test_clients_follow_peers_that_start_again_and_never_use_half_of_a_new_start
         with ar.Client(f"file:{folder}") as new:
             for each in (new, client):
                 assert_times_out(each, lambda: each.sample(4), "waiting", ar.Unavailable)  # noqa: B023
+            assert new.tables() == ["replay"]  # so that `status` can show which shard is down
+            assert [shard.up for shard in new.info().shards] == [True, False]
         peer(1)
         assert sorted(learner.sample().x) == sorted(client.sample(4).x) == [0, 1, 2, 3]
 
