@@ -107,20 +107,26 @@ def test_a_shared_table_takes_back_its_own_checkpoint_from_between_two_trims():
     assert observations(buffer) == [*range(2, 10)]
 
 
-def test_a_refused_checkpoint_changes_neither_steps_nor_transforms():
+@pytest.mark.parametrize("is_export", [False, True])
+def test_a_refused_checkpoint_changes_neither_steps_nor_transforms(is_export):
     def new(loc, **keywords):
         transform = ObservationNorm(loc, 1.0, ["observation"], standard_normal=False)
         return filled(ReplayBuffer(transform=transform, **keywords), [numbered(9)])
 
-    buffer, state = new(1.0, slice_len=2), new(5.0, slice_len=2).state_dict()
+    def saved(**keywords):
+        return new(5.0, address=Local() if is_export else None, **keywords).state_dict()
+
+    buffer, state = new(1.0, slice_len=2), saved(slice_len=2)
+    damaged = r"checkpoint\.npz" if is_export else "cannot be loaded"
     items = state["_storage"]["items"]
     flipped = items.clone()
-    flipped[items.numpy().tobytes().rindex(b"observation")] ^= 1
+    memory = items.numpy().tobytes()
+    flipped[memory.index(b"observation.npy") + 60 if is_export else memory.rindex(b"observ")] ^= 1
     for wrong, message in [
-        (state | {"_storage": state["_storage"] | {"items": items[:-40]}}, "cannot be loaded"),
-        (state | {"_storage": state["_storage"] | {"items": flipped}}, "cannot be loaded"),
+        (state | {"_storage": state["_storage"] | {"items": items[:-40]}}, damaged),
+        (state | {"_storage": state["_storage"] | {"items": flipped}}, damaged),
         (state | {"_transforms": {}}, "the checkpoint's transforms"),
-        (new(5.0).state_dict(), "saved without slice_len"),
+        (saved(), "saved without slice_len"),
         ({}, "another buffer's"),
         (
             state | {"_storage": filled(their_buffer(), [numbered(1)]).storage.state_dict()},
