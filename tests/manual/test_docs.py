@@ -157,6 +157,7 @@ def test_the_commands(page, serve, folder):
         peers = f"127.0.0.1:{port},127.0.0.1:{free_port()} --port {port}"
         line = re.sub(r"a:50051\S*", peers, line).replace("0.0.0.0", "127.0.0.1")
         line = re.sub(ADDRESS, address, line).replace("8080", "0")
+        line = line.replace("--rendezvous", "--host 127.0.0.1 --rendezvous")
         words = shlex.split(line, comments=True)
         if words[0] == "serve":
             with running([*COMMAND, "serve", "--port", 0, *words[1:]]) as service:
