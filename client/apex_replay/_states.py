@@ -45,7 +45,8 @@ def generator_from(state: Any) -> np.random.Generator:
     bits = np.random.PCG64(0)
     try:
         numbers = {key: int(state[key], 16) for key in _GENERATOR_KEYS}
-        bits.state = {**numbers, "bit_generator": "PCG64", "state": numbers}  # type: ignore[assignment]
+        whole: Any = {**numbers, "bit_generator": "PCG64", "state": numbers}
+        bits.state = whole
     except (LookupError, TypeError, ValueError, OverflowError):
         raise InvalidInput(
             f"state['generator'] is {shown(state)}, which is not as state_dict() made it"

@@ -165,7 +165,7 @@ def _pythons_action() -> bytes | None:
     The only way to see it is to install it. So this borrows for a moment a signal that has no
     handler, and that the process would ignore anyway.
     """
-    for number in (signal.SIGURG, signal.SIGWINCH):
+    for number in (signal.Signals["SIGURG"], signal.Signals["SIGWINCH"]):
         before = _action_of(number)
         if _signal.getsignal(number) == signal.SIG_DFL and not any(_fingerprint(before)[:8]):
             try:
