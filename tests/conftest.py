@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 import signal
@@ -47,6 +48,11 @@ def pytest_collection_modifyitems(items):
         return params.get("transport") == "local" and params.get("shards", 1) > 1
 
     items[:] = [item for item in items if not is_repeat(item)]
+
+
+def pytest_collection_finish():
+    """Many tests collect garbage, which need not walk through pytest's own objects each time."""
+    gc.freeze()
 
 
 @pytest.fixture

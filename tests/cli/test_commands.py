@@ -42,6 +42,7 @@ def test_status_watches_rates_until_ctrl_c(client, address):
     assert 1 < report["sample_age_s"] < 60
 
 
+@pytest.mark.slow
 def test_status_of_no_service_is_an_error():
     result = run_command("status", f"127.0.0.1:{free_port()}", "--timeout", "0.3")
     assert result.returncode == 1

@@ -98,6 +98,7 @@ def test_it_gives_up_at_the_time_limit():
     assert "Reached" not in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("argument", "status", "text"), [("demo", 1, 'pip install ".[demo]"'), ("--help", 0, "demo")]
 )

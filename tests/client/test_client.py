@@ -188,6 +188,7 @@ def test_any_shards_address_finds_the_rest(sharded_client):
             assert [shard.address for shard in client.info().shards] == addresses
 
 
+@pytest.mark.slow
 @pytest.mark.service_only
 def test_a_seed_makes_the_same_calls_give_the_same_batches(serve):
     def run(seed):

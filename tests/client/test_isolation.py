@@ -71,6 +71,7 @@ def test_an_actors_error_is_raised_by_the_actor_and_not_by_a_learner_of_its_thre
     assert contents(address).data["obs"].tolist() == list(range(5))
 
 
+@pytest.mark.slow
 def test_a_writer_that_the_ratio_holds_is_told_when_its_token_is_refused(serve, tmp_path):
     for name in ("old", "new"):
         (tmp_path / name).write_text(name * 8)

@@ -37,6 +37,7 @@ def test_a_deleted_item_is_gone_as_a_trimmed_one_is(serve, shards):
         assert client.delete(batch) == len(set(batch.key))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["proportional", "uniform", "rank"])
 def test_the_law_is_that_of_the_items_that_are_left(serve, sampler):
     address = serve(sampler=sampler, alpha=1, epsilon=0, seed=0).address

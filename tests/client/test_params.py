@@ -103,6 +103,7 @@ def test_versions_rise_across_clear_and_restart(serve):
     assert versions == sorted(set(versions))
 
 
+@pytest.mark.slow
 @pytest.mark.service_only
 def test_params_outlive_their_shard_while_their_learner_runs(serve):
     server = serve(shards=2)

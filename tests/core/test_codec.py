@@ -127,6 +127,7 @@ def test_c_and_numpy_write_the_same_blocks(seed, height, width, depth):
         assert round_trip(obs) == from_c
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @given(
     st.lists(st.tuples(st.binary(min_size=1, max_size=90), st.integers(1, 90)), min_size=1),

@@ -52,6 +52,7 @@ def test_the_readme(serve):
     assert (changes, run_script(script), run_script(moved)) == (1, printed, printed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["Local", pytest.param("service", marks=pytest.mark.slow)])
 def test_the_guide(place):
     script = script_of("docs/guide.md")
@@ -103,6 +104,7 @@ def test_the_page_on_growing():
     assert configured == "['demos', 'replay'] 4000000"
 
 
+@pytest.mark.slow
 def test_the_page_on_windows():
     sequences, hindsight, streams = run_script(script_of("docs/windows.md")).splitlines()
     assert (sequences, streams) == ("(16, 11, 4) (16, 10) True", "(16, 64, 64, 64, 3)")
@@ -132,6 +134,7 @@ def folder(tmp_path, monkeypatch, pems):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_way_in_with_a_token_and_tls(serve, folder):
     address = serve(token_file="token", tls_cert="replay.pem", tls_key="replay.key").address
     assert run_script(script_of("docs/operations.md", address)) == "0\n"

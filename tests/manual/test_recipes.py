@@ -228,6 +228,7 @@ def test_dreamer(recipe):
     assert_distribution(np.bincount(obs[:, 0], minlength=160), (np.arange(160) % 80 <= 16) / 34)
 
 
+@pytest.mark.slow
 def test_rlpd(recipe):
     made = recipe("RLPD: half-and-half batches")
     add_counting(made.actor, 1000, episode=50, priority=lambda t: t)

@@ -66,7 +66,9 @@ def folder(tmp_path):
         yield Path(path)
 
 
-@pytest.mark.parametrize("seed", seeds(6))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=pytest.mark.slow) if n in range(2, 6) else n for n in seeds(6)]
+)
 def test_a_local_does_as_the_model_does(seed, folder):
     run(services.InProcess(folder, seed), seed, 150)
 

@@ -84,6 +84,7 @@ def test_a_program_ends_while_a_daemon_thread_waits_for_room_in_a_queue(serve):
     assert "the queue is full" in log
 
 
+@pytest.mark.slow
 @pytest.mark.service_only
 def test_a_signal_handler_closes_an_actor_that_the_ratio_holds(serve):
     address = serve(samples_per_insert=1, ratio_tolerance=8).address
@@ -106,6 +107,7 @@ def test_a_signal_handler_closes_an_actor_that_the_ratio_holds(serve):
     assert contents(address).data["obs"].tolist() == list(range(int(taken)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extras", [None, 1])  # on the fast path, and off it
 @no_timed_sealing()
 def test_a_signal_handler_may_close_an_actor_at_any_moment(shared_server, extras):

@@ -56,6 +56,7 @@ def check(address, steps_of, envs, make, *settings):
     return owners
 
 
+@pytest.mark.slow
 def test_4096_environments_give_each_one_its_own_items(address):
     with ar.Actor(address, gamma=0.9, num_envs=4096, autoreset="same_step") as actor:
         steps_of = play(actor, 4096, 40)
@@ -73,6 +74,7 @@ def test_the_groups_of_a_seal_leave_out_no_environment(address, monkeypatch, gro
     check(address, steps_of, range(7), sequences, 4, 2, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ratio", [{}, {"samples_per_insert": 1, "ratio_tolerance": "1M"}], ids=str)
 def test_a_table_smaller_than_a_seal_keeps_items_of_every_environment(serve, ratio):
     address = serve(capacity=8000, hard_capacity=8000, **ratio).address

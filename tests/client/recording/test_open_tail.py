@@ -119,6 +119,7 @@ def test_each_draw_has_the_probabilities_of_a_table_that_holds_every_item(
         assert contents(replay).priorities.tolist() == priorities
 
 
+@pytest.mark.slow
 def test_the_newest_steps_are_drawn_as_often_as_their_mass_says():
     size, ages = 40, 4
     counts = np.zeros(ages + 1, int)

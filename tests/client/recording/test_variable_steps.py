@@ -55,6 +55,7 @@ def run(actor, envs, **more):
         actor.add(obs, action, 1.0, next_obs, step % 17 == 0, **others)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("envs", [None, 3])
 @pytest.mark.parametrize("kind", [ar.Actor, ar.SequenceActor, ar.StepActor])
 def test_each_value_stays_with_its_step(client, address, kind, envs):

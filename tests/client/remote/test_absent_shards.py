@@ -75,6 +75,7 @@ def test_a_wait_on_the_ratio_says_that_a_shard_is_down(peers):
             client.sample(7)
 
 
+@pytest.mark.slow
 def test_an_idle_client_uses_a_restarted_shard_at_once(serve, tmp_path, caplog):
     server = serve(shards=2, data_dir=tmp_path)
     with (

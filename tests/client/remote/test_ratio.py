@@ -212,6 +212,7 @@ def test_a_learner_that_has_inserted_demonstrations_waits_for_actors_that_start_
         assert len(learning.result()) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.service_only
 def test_a_wait_that_another_process_can_end_is_no_error(serve):
     address = serve(samples_per_insert=1, ratio_tolerance=8).address

@@ -144,6 +144,7 @@ def test_a_bulk_insert_of_a_gigabyte(serve):
         assert_same(client.get(keys[::37]), rows(data, slice(None, None, 37)))
 
 
+@pytest.mark.slow
 def test_one_item_may_be_larger_than_a_response(client):
     data = {"video": images.noise(np.random.default_rng(0), 3, (9, 1000, 1000))}
     assert_same(client.get(client.insert(data)[::-1]), rows(data, [2, 1, 0]))

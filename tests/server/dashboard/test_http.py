@@ -167,6 +167,7 @@ def test_without_ipv6_the_wildcard_is_ipv4_alone(monkeypatch):
             pass
 
 
+@pytest.mark.slow
 def test_http_is_no_way_round_client_certificates(serve, pems, caplog):
     cert, key = pems["server"]
     server = serve(http_port=0, tls_cert=cert, tls_key=key, tls_client_ca=pems["authority"][0])

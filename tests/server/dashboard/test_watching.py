@@ -152,6 +152,7 @@ def test_observe_is_bounded_and_refuses_bad_requests(server):
             observe(**request)
 
 
+@pytest.mark.slow
 def test_looking_changes_no_seeded_draw(serve):
     def draws(is_watched):
         address, found = serve(seed=1, sampler="rank").address, []
@@ -232,6 +233,7 @@ def test_json_logs_from_the_parent_and_its_shards():
     assert f"cannot listen on {address}" in json.loads(refused.stderr)["message"]
 
 
+@pytest.mark.slow
 def test_counters_start_anew_where_a_data_directory_restores_them(serve, tmp_path):
     with Server(port=0, data_dir=tmp_path) as first, ar.Client(first.address) as client:
         client.insert({"x": np.arange(100)})
@@ -331,6 +333,7 @@ def test_memory_that_is_said_to_be_full_looks_full_though_the_index_takes_most_o
     assert metrics_when(server)["free_bytes", "0", "replay"] == 8e6 - shard["memory_bytes"]
 
 
+@pytest.mark.slow
 def test_a_status_that_has_just_started_knows_the_last_minute_and_still_gives_first_steps(serve):
     with ar.Client(serve().address) as client:
         keys = client.insert({"x": np.arange(10)})

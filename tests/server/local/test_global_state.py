@@ -40,6 +40,7 @@ def run(*parts):
     return done
 
 
+@pytest.mark.slow
 def test_handlers_that_c_code_has_installed_stay_at_every_moment_and_still_run():
     done = run("""
         import faulthandler
@@ -85,6 +86,7 @@ def test_handlers_that_c_code_has_installed_stay_at_every_moment_and_still_run()
     assert "most recent call first" in done.stderr  # which faulthandler printed
 
 
+@pytest.mark.slow
 def test_nothing_else_of_the_process_changes(tmp_path):
     run(f"""
         import asyncio, gc, locale, logging, multiprocessing, random, resource, socket, threading

@@ -42,6 +42,7 @@ def train(replay, steps=400, **options):
     return tuple(seen)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize(
     "options", [{}, {"sampler": "rank"}, {"samples_per_insert": 8, "ratio_tolerance": 200}], ids=str

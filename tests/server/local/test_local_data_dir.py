@@ -15,6 +15,7 @@ from support import add_counting, assert_same, contents, running
 OPTIONS = {"capacity": 150, "alpha": 1, "epsilon": 0}
 
 
+@pytest.mark.slow
 def test_a_local_and_a_service_each_open_what_the_other_wrote(serve, tmp_path):
     before = None
     for turn in range(4):

@@ -141,6 +141,7 @@ def test_writers_that_are_put_off_lose_and_repeat_nothing(serve):
     assert (contents(address).data["obs"] == noise(9, 1)["obs"]).all()
 
 
+@pytest.mark.slow
 def test_connections_beyond_the_limit_are_turned_away_and_the_rest_served():
     script = 'ulimit -n 150 && exec "$@"'  # which leaves 75 for connections
     with running(["sh", "-c", script, "sh", *COMMAND, "serve", "--port", 0]) as process:
@@ -231,6 +232,7 @@ def test_a_third_snapshot_is_refused_until_one_has_ended(address, client):
         )
 
 
+@pytest.mark.slow
 def test_params_that_stall_halfway_are_given_up(serve, tmp_path, monkeypatch):
     hurry = "from apex_replay_core import limits; limits.PARAMS_WAIT_S = 0.3"
     (tmp_path / "sitecustomize.py").write_text(hurry)  # which the shard runs as it starts

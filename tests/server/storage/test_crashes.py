@@ -273,6 +273,7 @@ def test_steps_keep_their_links_and_gain_no_others(seed, options, turns):
     print(f"\ncrash points: {run.points}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options", "seed", "turns"),
     [

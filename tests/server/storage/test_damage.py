@@ -118,6 +118,7 @@ def test_a_file_of_another_table_is_named(name):
         StoredShard(disk)
 
 
+@pytest.mark.slow
 def test_a_salvage_can_be_killed_at_any_step():
     disk, _ = filled()
     segment = entries(disk, "head")["log-00000001"]

@@ -186,6 +186,7 @@ def test_no_default_and_no_change_of_kind_drops_stored_items(tmp_path):
         assert client.info().size == 2_000_100
 
 
+@pytest.mark.slow
 def test_a_default_hard_capacity_drops_no_stored_items(tmp_path):
     with served(tmp_path, capacity=100, hard_capacity=500) as (_, client):
         client.insert(items(0, 300))

@@ -98,6 +98,7 @@ def test_a_file_system_that_cannot_sync_folders_keeps_items_and_snapshots(make_f
             assert contents(server.address).data["id"].tolist() == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_disk_error_in_syncing_a_folder_stops_the_start(make_fail, tmp_path):
     make_fail(FOLDER_FSYNC, "EIO")
     result = run_command("serve", "--port", 0, "--data-dir", tmp_path)

@@ -110,6 +110,7 @@ def test_every_window_is_the_one_from_memory_through_deletions_and_restarts(
             assert info.episodes == theirs.info().episodes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options"), [(ar.Actor, {"n_step": 3}), (ar.SequenceActor, {"length": 8, "period": 4})]
 )
@@ -127,6 +128,7 @@ def test_a_service_serves_cold_items_of_any_actor(serve, tmp_path, kind, options
             assert_same([b.data for b in batches][-1], ours.get(batches[-1].key))
 
 
+@pytest.mark.slow
 def test_a_queue_gives_its_cold_items_once_and_in_order(serve, tmp_path):
     options = {"sampler": "fifo", "capacity": 5000, "data_dir": tmp_path, **COLD}
     with contextlib.closing(serve(**options)) as server, ar.Client(server.address) as client:
@@ -148,6 +150,7 @@ def test_a_queue_at_max_disk_bytes_makes_its_writer_wait(tmp_path):
         assert 300 < client.info().size < 400
 
 
+@pytest.mark.slow
 def test_only_past_max_disk_bytes_do_the_oldest_go(tmp_path, caplog):
     options = {"data_dir": tmp_path, "max_bytes": "300k", "max_disk_bytes": "6M"}
     with Local(**options) as replay:
@@ -180,6 +183,7 @@ def test_a_table_from_memory_can_outgrow_it_and_is_never_cut_back_by_omission(tm
             assert_same(contents(replay).data, noise(range(600)))
 
 
+@pytest.mark.slow
 def test_a_snapshot_an_export_and_a_reshard_have_the_cold_items(serve, tmp_path):
     with ar.Client(serve(data_dir=tmp_path / "data", **COLD).address) as client:
         client.delete(insert_noise(client, range(1000))[1::2])
@@ -216,6 +220,7 @@ def flip_a_bit(file):
     file.write_bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.parametrize(
     ("harm", "named"),
@@ -253,6 +258,7 @@ def test_damage_that_a_start_did_not_read_is_found_by_verify_and_salvaged(tmp_pa
     assert_same(found, noise(found["id"]))
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_anywhere_in_the_log_gives_an_error_or_the_right_items(tmp_path):
     with Local(data_dir=tmp_path, max_bytes="10k", max_disk_bytes="1G") as replay:
         ar.Client(replay).insert(wanted := noise(range(30)))

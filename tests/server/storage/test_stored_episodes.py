@@ -43,6 +43,7 @@ def verified(folder):
     return result.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "second"), [(Local, Server), (Server, Local)])
 def test_a_local_and_a_service_open_each_others_episodes(tmp_path, first, second):
     episodes = make_episodes([1, 23, 40, 2, 17], "stack")

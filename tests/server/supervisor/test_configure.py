@@ -189,6 +189,7 @@ def test_a_queue_keeps_its_items_and_leases_and_a_writer_gets_the_new_room(eithe
         assert client.sample(4990).data["id"].tolist() == list(range(10, 5000))
 
 
+@pytest.mark.slow
 def test_running_clients_take_up_a_ratio_and_drop_it_again(either):
     service, address = either()
     with ar.Client(address, timeout=0.5) as client, ar.Client(address, timeout=0.5) as reader:

@@ -61,6 +61,7 @@ def test_no_shard_outlives_a_parent_whose_fork_lives_on():
         eventually(lambda: is_gone(shard))
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_named(serve):
     port = int(serve().address.split(":")[1])
     result = run_command("serve", "--port", port)

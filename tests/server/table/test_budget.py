@@ -64,6 +64,7 @@ def test_a_table_with_max_bytes_gets_them_and_a_queue_loses_nothing():
         assert share(own) + share(queue) + share(rest) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [("hot", "cold"), ("cold", "hot")], ids="-".join)
 def test_items_that_are_on_the_disk_leave_memory_before_any_is_lost(tmp_path, order):
     tables = {name: {"max_disk_bytes": "1G"} if name == "cold" else {} for name in order}
@@ -76,6 +77,7 @@ def test_items_that_are_on_the_disk_leave_memory_before_any_is_lost(tmp_path, or
         assert 0 < cold.size_bytes - cold.cold_bytes < BUDGET - hot.size_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own", [{}, {"max_bytes": "17M"}], ids=["shared", "own"])
 def test_a_kill_and_a_little_less_memory_leave_full_tables_as_they_were(tmp_path, monkeypatch, own):
     def sizes(replay):

@@ -97,6 +97,7 @@ class Steps:
         }[self.table.settings.sampler]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["proportional", "uniform", "rank"])
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(s, marks=pytest.mark.slow) for s in range(1, 6))]

@@ -153,6 +153,7 @@ def test_a_step_that_is_not_live_is_refused(number, each_kernel):
         episodes.follow(np.array([3, number]), 0, 2)
 
 
+@pytest.mark.slow
 def test_the_memory_that_it_counts_is_what_it_holds_and_falls_with_the_steps(monkeypatch):
     monkeypatch.setattr(run_list, "_MAPPED_FROM_BYTES", np.inf)  # so that tracemalloc sees them
     streams, episodes = 2000, Episodes()

@@ -41,6 +41,7 @@ def draw(table, count, **reader):
     return table.draw(Wanted(np.array([count]), reader=pb.Reader(**reader)), 0).parts
 
 
+@pytest.mark.slow
 @on_linux
 def test_memory_does_not_grow_with_the_items_that_have_come_and_gone():
     before, real = resident_bytes(), Driver(capacity="100M", max_bytes=2 * MB)
@@ -50,6 +51,7 @@ def test_memory_does_not_grow_with_the_items_that_have_come_and_gone():
     assert resident_bytes() - before < 20 * MB
 
 
+@pytest.mark.slow
 @on_linux
 @pytest.mark.parametrize("sampler", ["proportional", "rank", "fifo"])
 def test_a_nearly_empty_table_takes_next_to_no_memory(sampler):
@@ -92,6 +94,7 @@ def test_max_bytes_counts_what_the_sampler_keeps_for_each_item(sampler, item_byt
     assert real.table.stats().size == 1000
 
 
+@pytest.mark.slow
 @on_linux
 def test_killed_readers_of_a_queue_hold_only_their_own_items():
     before, real = resident_bytes(), Driver(10_000, 20 * MB, sampler="fifo")

@@ -24,6 +24,7 @@ def ids(start, stop):
     return {"id": np.arange(start, stop)}
 
 
+@pytest.mark.slow
 def test_items_come_once_in_order_and_are_removed(serve):
     with ar.Client(serve(sampler="fifo", capacity=10).address) as client:
         keys = client.insert(ids(0, 7), np.arange(7))
@@ -182,6 +183,7 @@ def test_an_actor_that_closes_waits_for_a_slow_learner(serve):
         assert seen.result() == list(range(24))
 
 
+@pytest.mark.slow
 @pytest.mark.service_only
 def test_forked_copies_of_a_learner_are_readers_of_their_own(serve):
     address = serve(sampler="fifo", capacity=100).address

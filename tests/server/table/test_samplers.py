@@ -121,6 +121,7 @@ def true_masses(priorities):
     return ranks**-0.7
 
 
+@pytest.mark.slow
 def test_a_large_table_is_reranked_within_the_stated_batches_while_it_changes():
     real, rng = (
         Driver(sampler="rank", alpha=0.7, capacity=60_000, trim_every=7),

@@ -67,6 +67,7 @@ def test_with_no_prefetch_each_batch_reflects_every_update(sharded_client, shard
     assert sharded_client.info().sampled == 40 * 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("prefetch", "most"), [(1, 1), (7, 7), (None, 64)])
 @pytest.mark.service_only
 def test_prefetch_is_bounded(client, address, prefetch, most):

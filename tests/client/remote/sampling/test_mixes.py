@@ -27,6 +27,7 @@ def fill(address):
     return masses
 
 
+@pytest.mark.slow
 @pytest.mark.slow_on_a_service
 @pytest.mark.parametrize("stratified", [True, False])
 @pytest.mark.parametrize("shards", [1, 3])
@@ -133,6 +134,7 @@ def test_a_table_keeps_its_ratio_in_a_mix(serve, shards):
         assert_times_out(learner, learner.sample, "actors to add to table 'online'")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("table", [["online", "demos"], {"online": 1, "demos": 1}])
 def test_windows_are_cut_in_each_table(serve, table):
     address = serve(shards=2, tables=TABLES).address

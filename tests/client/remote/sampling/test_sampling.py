@@ -42,6 +42,7 @@ def test_draws_over_unequal_shards_follow_one_law(
     np.testing.assert_allclose(np.concatenate([b.probability for b in batches]), law[ids], 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shards", [1, 3])
 def test_every_row_of_a_batch_follows_the_law(serve, shards):
     address = serve(shards=shards, alpha=1, epsilon=0).address

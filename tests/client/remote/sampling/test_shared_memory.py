@@ -69,6 +69,7 @@ def test_both_routes_give_what_went_in(sharded_address, routes, shared_memory):
     assert set(routes) == {shared_memory}
 
 
+@pytest.mark.slow
 def test_shares_are_bounded_and_go_with_their_learners(serve, routes):
     server = serve()
     data, (pid,) = fill(server.address), shard_pids(server)
