@@ -23,6 +23,7 @@ from apex_replay_server.storage.resharding import Resharded
 from apex_replay_server.storage.stored_table import StoredTable
 from apex_replay_server.storage.table_files import DamageReport
 from apex_replay_server.storage.verifying import table_folders
+from apex_replay_server.table import saving
 
 log = logging.getLogger("apex_replay_server")
 
@@ -109,6 +110,8 @@ class SourceTables:
             loading.load(contents, reader)
         except InvalidInput as error:
             raise InvalidInput(f"{self._path}, table {table!r}: {error}") from None
+        if self.damage:  # a file whose oldest items are damaged would pass for a trimmed one
+            saving.lineage_of(contents.table).restored_from = None
         log.info("%s: restored %s items of table %r", self._path, f"{contents.table.size:,}", table)
         if resharded and shard.index == 0:
             _warn_of(resharded)

@@ -119,6 +119,20 @@ def test_a_harmed_file_is_named_and_the_next_snapshot_mends_it(tmp_path, kind, h
         assert_holds(tmp_path, replay)
 
 
+def test_a_snapshot_after_a_salvage_keeps_no_damaged_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(live_blocks, "GROUP_BYTES", 1)  # so that each insert is a record
+    with Local() as replay:
+        insert(replay, range(200))
+        insert(replay, range(200, 400))
+        take(replay, tmp_path)
+    with indexed(tmp_path, "items").open("r+b") as file:
+        file.write(b"harm")
+    with Local(restore=tmp_path, salvage=True) as replay:
+        assert contents(replay).data["id"].tolist() == list(range(200, 400))
+        take(replay, tmp_path)
+        assert_holds(tmp_path, replay)
+
+
 def test_force_touches_nothing_that_is_not_a_snapshot_s(tmp_path):
     shutil.copytree(ROOT / "tests/fixtures/snapshot-2", tmp_path / "released")
     (tmp_path / "run").mkdir()
