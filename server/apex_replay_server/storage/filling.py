@@ -6,6 +6,7 @@ shard. In each case the same command can be run again.
 """
 
 import contextlib
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,6 +27,11 @@ UNSERVED = "unserved"
 
 _WORK_PREFIX = "restoring-"
 _OLD_PREFIX = "old-"
+# What a shard puts into its folder, and the hidden files that file systems add.
+_OF_A_SHARD = re.compile(
+    rf"(new-|damaged-[0-9]+-)?({TABLE_PREFIX}|{re.escape(directory.MANIFEST)}).*"
+    rf"|{locking.LOCK}|{UNSERVED}|\..*"
+)
 
 
 def fill(
@@ -50,6 +56,7 @@ def fill(
             old = _to_replace(root, indices, count)
             with contextlib.ExitStack() as old_locks:
                 for name in filter(root.has_folder, old):
+                    _check_only_of_a_shard(root.child(name))
                     old_locks.enter_context(locking.locked(root.path / name))
                 if not allow_drop:
                     _check_no_items(root, old, source)
@@ -83,6 +90,16 @@ def _to_replace(root: Folder, indices: Sequence[int], count: int) -> dict[str, i
             )
         found = [shard for shard in found if shard[0] in indices]
     return {directory.shard_name(*shard): shard[0] for shard in found}
+
+
+def _check_only_of_a_shard(shard: Folder) -> None:
+    """allow_drop is consent to lose items, and not the user's files or the snapshot itself."""
+    for name in shard.names():
+        if not _OF_A_SHARD.fullmatch(name):
+            raise InvalidInput(
+                f"a restore would replace {shard.path}, but {name!r} in it is no part of a data "
+                "directory. Move that elsewhere, or give another data_dir."
+            )
 
 
 def _check_no_items(root: Folder, shards: dict[str, int], source: RestoreSource) -> None:

@@ -78,6 +78,21 @@ def test_no_snapshot_is_filled(snapshot, tmp_path):
     assert sorted(os.listdir(snapshot)) == sorted(os.listdir(other)) == names
 
 
+@pytest.mark.parametrize("shard", ["shard-0-of-1", "shard-2-of-4"])
+def test_allow_drop_removes_nothing_that_is_not_a_shard_s(snapshot, tmp_path, shard):
+    data_dir = tmp_path / "data"
+    filled([9], data_dir=data_dir).close()
+    inner = shutil.copytree(snapshot, data_dir / shard / "backup")
+    for source in snapshot, inner:
+        with pytest.raises(ar.InvalidInput, match=f"{shard}, but 'backup' in it is no part"):
+            Local(restore=source, data_dir=data_dir, allow_drop=True)
+    assert sorted(os.listdir(inner)) == sorted(os.listdir(snapshot))
+    shutil.rmtree(inner)
+    (data_dir / shard / "damaged-1-table-replay").mkdir()
+    (data_dir / shard / "manifest.json.new").touch()
+    assert ids_in(restore=snapshot, data_dir=data_dir, allow_drop=True) == list(range(6))
+
+
 def test_cold_items_are_served_from_the_copy(tmp_path):
     data = {"obs": np.random.default_rng(0).integers(0, 256, (400, 10_000), np.uint8)}
     options = {"max_bytes": "1M", "max_disk_bytes": "1G"}
