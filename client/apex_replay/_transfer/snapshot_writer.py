@@ -24,8 +24,14 @@ _PATH = re.compile(rf"{_NAME}(/{_NAME}){{0,7}}")
 def locked_folder(path: Path, force: bool, wait_s: float) -> Iterator[BasicFolder]:
     """A folder that may take a snapshot, and that no other is being written to."""
     folder = BasicFolder(path)
-    # Other users of the machine could otherwise read here what the token keeps from them.
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        # Other users of the machine could otherwise read here what the token keeps from them.
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except FileExistsError as error:
+        raise InvalidInput(
+            f"{error.filename} is a file or a broken link, but a snapshot needs a folder there; "
+            "name another one"
+        ) from None
     _check_may_write(folder, force)  # before the lock's file is made
     advice = "Wait for that to end, or name another folder."
     with file_lock.locked(path / LOCK, wait_s, "a snapshot that is being written", advice):

@@ -157,6 +157,16 @@ def test_force_touches_nothing_that_is_not_a_snapshot_s(tmp_path):
         Local(data_dir=tmp_path / "copy")
 
 
+def test_a_file_or_a_broken_link_is_no_folder_for_a_snapshot(tmp_path):
+    (tmp_path / "file").write_text("weights")
+    (tmp_path / "link").symlink_to(tmp_path / "purged")
+    with Local() as replay:
+        for name in ("file", "link"):
+            with pytest.raises(ar.InvalidInput, match=f"{name} is a file or a broken link"):
+                take(replay, tmp_path / name)
+    assert files_in(tmp_path) == {tmp_path / "file": b"weights"}
+
+
 def test_a_second_snapshot_into_one_folder_waits_for_the_first(tmp_path):
     with Local() as first, Local() as second:
         insert(first, range(10))
