@@ -52,11 +52,16 @@ def find(path: Path) -> RestoreSource:
                 f"restore is {path}, which {problem}. Name the folder of a snapshot; or, for a job "
                 "that has taken none yet, leave restore out."
             )
-        shards = resharding.all_shards(snapshot_folder.for_reading(path))
+        try:
+            shards = resharding.all_shards(snapshot_folder.for_reading(path))
+            jobs = list(map(resharding.job_of, shards))
+        except Damaged as error:
+            raise InvalidInput(
+                f"{error.damage}, so it cannot be restored, even with --salvage; use another copy"
+            ) from None
         for shard in shards:
             with locking.locked_for_reading(shard.path):  # which refuses a directory in use
                 pass
-        jobs = list(map(resharding.job_of, shards))
         return RestoreSource(str(path), _fingerprint(shards), jobs, time.time())
 
 

@@ -123,6 +123,14 @@ def test_a_salvage_keeps_what_is_intact(snapshot, tmp_path, fills, caplog):
     assert files_in(snapshot) == before
 
 
+def test_a_damaged_manifest_does_not_send_the_user_to_a_salvage_that_fails(snapshot):
+    (manifest,) = [p for p in snapshot.iterdir() if b'"origin"' in p.read_bytes()]
+    manifest.write_bytes(b"x")
+    for salvage in False, True:
+        with pytest.raises(ar.InvalidInput, match=f"{manifest.name} is not JSON.*even with --salv"):
+            Local(restore=snapshot, salvage=salvage)
+
+
 def test_a_snapshot_that_is_replaced_while_it_is_read_is_not_called_damaged(snapshot, monkeypatch):
     load = loading.load
 
