@@ -30,6 +30,10 @@ class Identity(NamedTuple):
     kind: str
     options: dict[str, Any]  # plain values, by the names of the keywords
 
+    def in_table(self, table: str) -> "Identity":
+        """Only that table knows which of the state's items it already has."""
+        return self._replace(options={**self.options, "table": table})
+
 
 def pack(identity: Identity, contents: dict[str, Any] | None) -> dict[str, Any]:
     """`contents` are None for an actor that has had no step."""
@@ -50,7 +54,7 @@ def unpack(identity: Identity, state: Any) -> dict[str, Any] | None:
     (kind, options), contents = msgpack.unpackb(data)
     check_header({**state, "kind": kind}, identity.kind, _VERSION)
     for name, value in identity.options.items():
-        if options[name] != value:
+        if options.get(name, value) != value:  # not every state of version 1 names its table
             raise InvalidInput(
                 f"{name} is {shown(value)}, but the state is of an actor with {name}="
                 f"{shown(options[name])}. Make this actor with the same options, or go on without "

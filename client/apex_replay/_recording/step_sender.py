@@ -55,6 +55,7 @@ class StepSender:
         self.is_due = False  # the log must be sealed before it takes another step
         self.turn = 0  # a Local stores its actors' items in this order, which a state keeps
         self._backend = backend
+        self._identity = recipe.identity.in_table(backend.table)
         self._recorder: Recorder | None = None
         self._fast_path: FastPath = no_fast_path
         self._sealed: Sealed | None = None  # until it is both out of the log and submitted
@@ -158,10 +159,10 @@ class StepSender:
     # Saved states
 
     def state(self) -> dict[str, Any]:
-        return actor_state.pack(self.recipe.identity, self._change(self._contents))
+        return actor_state.pack(self._identity, self._change(self._contents))
 
     def load(self, state: Any) -> None:
-        contents = actor_state.unpack(self.recipe.identity, state)
+        contents = actor_state.unpack(self._identity, state)
         self._change(self._check_has_no_steps)
         if contents is None:
             return

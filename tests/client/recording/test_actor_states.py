@@ -440,6 +440,20 @@ def test_other_options_are_refused_by_name(state, other):
         assert actor._sender.recorder is None
 
 
+def test_the_state_of_another_table_s_actor_is_refused(tmp_path):
+    with Local(tables={"a": {}, "b": {}}) as replay:
+        add_counting(actor := ar.Actor(replay, n_step=3, table="a"), 6)
+        ar.Client(replay, table="a").snapshot(tmp_path)
+        state = actor.state_dict()
+    with Local(restore=tmp_path) as replay:
+        with ar.Actor(replay, n_step=3, table="b") as actor:
+            with pytest.raises(ar.InvalidInput, match=r"^table is 'b', .* table='a'"):
+                actor.load_state_dict(state)
+        with ar.Actor(replay, n_step=3, table="a") as actor:
+            actor.load_state_dict(state)
+        assert [ar.Client(replay, table=name).info().size for name in "ab"] == [6, 0]
+
+
 def test_an_actor_with_steps_or_a_table_with_other_fields_refuses_a_state(state):
     with Local() as replay, ar.Actor(replay, n_step=3) as actor:
         actor.add(0.5, 0, 0, 1.5, True)
