@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from apex_replay._deadlines import Deadline, deadline_in
-from apex_replay._guard import Urgency
+from apex_replay._guard import Urgency, open_guards
 from apex_replay._recording import actor_state
 from apex_replay._recording.arguments import Arguments
 from apex_replay._recording.fast_path import BY_PERMIT, FastPath, no_fast_path
@@ -169,6 +169,7 @@ class StepSender:
         saved = contents["recorder"]
         recorder = self._new_recorder(StepNests.load(saved["nests"]), self._table_schema())
         recorder.load(saved)
+        self._check_has_no_twin(recorder.actor_id)
         blocks = [actor_state.block_from(each, recorder.schema) for each in contents["blocks"]]
         ids = {receipt_id for block in blocks for receipt_id, _ in block.receipts}
         claim = actor_state.claim_of(recorder.position(), blocks)
@@ -233,6 +234,23 @@ class StepSender:
                 "this actor already has steps, or a state; load a state into a new actor, before "
                 "its first add()"
             )
+
+    def _check_has_no_twin(self, actor_id: int) -> None:
+        """Both would store the state's items, and each would take the other's marks for its own."""
+        for other in [holder for guard in list(open_guards) for holder in guard.holders]:
+            if not (isinstance(other, StepSender) and (recorder := other.recorder)):
+                continue
+            if recorder.actor_id != actor_id or other.guard.is_forked:
+                continue
+            deadline = self.guard.deadline()
+            self._backend.find(deadline)
+            other.guard.close_if_dropped()
+            is_open = not other.guard.is_closing
+            if is_open and self._backend.has_same_service(other._backend, deadline):
+                raise InvalidInput(
+                    "another open actor of this table has made or loaded this state, so its items "
+                    "would be stored twice. Give each actor a state of its own, or close that one."
+                )
 
     # The writer's calls
 

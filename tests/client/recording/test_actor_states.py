@@ -454,6 +454,30 @@ def test_the_state_of_another_table_s_actor_is_refused(tmp_path):
         assert [ar.Client(replay, table=name).info().size for name in "ab"] == [6, 0]
 
 
+@pytest.mark.parametrize("where", ["local", slow("service")])
+def test_two_open_actors_of_a_table_cannot_share_a_state(state, where, serve):
+    with Local() as local, Local() as elsewhere, ar.Actor(elsewhere, n_step=3) as other:
+        replay = local if where == "local" else serve().address
+        other.load_state_dict(state)
+        with ar.Actor(replay, n_step=3) as second:
+            with ar.Actor(replay, n_step=3) as first:
+                first.load_state_dict(state)
+                with pytest.raises(ar.InvalidInput, match="a state of its own"):
+                    second.load_state_dict(state)
+            second.load_state_dict(state)
+        assert first_obs(replay) == [0, 1]
+
+
+def test_a_state_may_outlive_an_actor_that_was_dropped():
+    with Local() as replay:
+        add_counting(actor := ar.Actor(replay, n_step=3), 5)
+        state = actor.state_dict()
+        actor = ar.Actor(replay, n_step=3)
+        actor.load_state_dict(state)
+        actor.close()
+        assert first_obs(replay) == list(range(5))
+
+
 def test_an_actor_with_steps_or_a_table_with_other_fields_refuses_a_state(state):
     with Local() as replay, ar.Actor(replay, n_step=3) as actor:
         actor.add(0.5, 0, 0, 1.5, True)
