@@ -85,7 +85,12 @@ class StoredTable:
 
     @functools.cached_property
     def _unserved_state(self) -> list[Entry]:
-        return list(self._state()) if self.is_unserved else []
+        damage = self._files.report.damage
+        faults = len(damage)
+        entries = list(self._state()) if self.is_unserved else []
+        if len(damage) > faults:  # the draw state may lack a chunk, and is of use only whole
+            return [entry for entry in entries if entry.kind != "draw_state"]
+        return entries
 
     def live_blocks(
         self, locates: bool = False, whole_bytes: int | None = None, joins: bool = False

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_core import keys
+from apex_replay_core import keys, limits
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.replay_pb2_grpc import ReplayStub
 from apex_replay_server import Local, verify
@@ -121,6 +121,19 @@ def test_a_salvage_keeps_what_is_intact(snapshot, tmp_path, fills, caplog):
         assert ids_in(replay) == list(range(60))
     assert f"salvaging: {params}" in caplog.text
     assert files_in(snapshot) == before
+
+
+@pytest.mark.parametrize("fills", [False, True])
+def test_a_salvage_does_without_a_state_of_draws_that_lacks_a_chunk(tmp_path, monkeypatch, fills):
+    with Local(**PLAIN) as replay, monkeypatch.context() as patch:
+        insert(replay, range(60))
+        patch.setattr(limits, "CHUNK_BYTES", 200)
+        folder = take_snapshot(replay, tmp_path / "snapshot")
+    (state,) = [p for p in folder.iterdir() if b"fields.npy" in p.read_bytes()]
+    state.write_bytes(state.read_bytes()[:-1])
+    data_dir = tmp_path / "data" if fills else None
+    with Local(restore=folder, data_dir=data_dir, salvage=True) as replay:
+        assert ids_in(replay) == list(range(60))
 
 
 def test_a_damaged_manifest_does_not_send_the_user_to_a_salvage_that_fails(snapshot):
