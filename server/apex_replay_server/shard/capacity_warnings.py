@@ -48,7 +48,7 @@ class CapacityWarnings:
     def _forecast(self) -> None:
         usage = self._usage()
         rooms = {self._limit_name(): usage.limit_bytes}
-        if journal := self._journal:
+        if (journal := self._journal) and journal.free_bytes:  # 0 until the first insert
             rooms["the disk"] = journal.free_bytes + journal.size_bytes
         where = min(rooms, key=rooms.__getitem__)
         fitting = rooms[where] // usage.item_bytes
