@@ -15,7 +15,7 @@ def names_in(episode: Any, rows: int) -> tuple[list[Hashable], Ints]:
     """The distinct names, and for each row the index of its own."""
     if isinstance(episode, list | tuple):
         given = episode
-    elif isinstance(episode, np.ndarray) or hasattr(episode, "shape"):
+    elif hasattr(episode, "shape") and not isinstance(episode, str):  # NumPy's str has one
         array = episode if isinstance(episode, np.ndarray) else to_array("episode", episode)
         if array.shape in ((rows,), (rows, 1)) and array.dtype.kind in "iuU":
             names, indices = np.unique(array.reshape(-1), return_inverse=True)

@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from apex_replay_core import limits, names
 from apex_replay_core import text_files as files
 from apex_replay_core.net import address
+from apex_replay_core.net.rendezvous import folder_in
 from apex_replay_server.config import logs, spelling
 from apex_replay_server.table import samplers
 
@@ -143,6 +144,12 @@ class ServiceSettings(_Settings):
         if mistake := files.escape_in(value):
             raise ValueError(mistake)
         return Path(os.path.abspath(os.path.expanduser(value)))
+
+    @field_validator("rendezvous", mode="before")  # defined later, so it runs first
+    @classmethod
+    def _read_file_address(cls, value: Any) -> Any:
+        """The clients' "file:DIR" names the same folder."""
+        return folder_in(value) or value
 
     @field_validator("token_file", "tls_cert", "tls_key", "tls_client_ca", mode="before")
     @classmethod

@@ -329,3 +329,7 @@ def test_serve_that_was_started_with_sigterm_ignored_stops_only_at_sigint(folder
         process.send_signal(signal.SIGINT)
         assert process.wait(20) == 0
     assert not any(folder.iterdir())
+
+
+def test_the_option_takes_the_clients_address_too(folder):
+    assert load({"rendezvous": f"file:{folder}"}, {}).service.rendezvous == folder

@@ -32,3 +32,11 @@ def test_a_field_of_that_name_is_not_hidden(serve):
         client.insert({"step_key": [7, 8]}, episode=0)
         batch = client.sample(1, window=ar.Sequence(2, whole=True))
         assert batch.step_key.tolist() == batch.apply(np.copy).step_key.tolist() == [[7, 8]]
+
+
+def test_a_numpy_string_names_the_same_episode_as_a_plain_one(client):
+    keys = [
+        *client.insert({"x": [1]}, episode="a"),
+        *client.insert({"x": [2]}, episode=np.str_("a")),
+    ]
+    assert client.sample(1, window=ar.Sequence(2, whole=True)).step_key.tolist() == [keys]
