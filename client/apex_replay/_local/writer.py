@@ -99,6 +99,8 @@ class LocalWriter(Writer):
     def _wait_until(self, is_done: Callable[[], object], deadline: Deadline) -> None:
         def store_and_check() -> object:
             self.start()
+            if self.backlog.progress.is_held and self.backlog.view.is_queue:
+                self._poll(writer_waits=True)  # draws from a queue renew the deadline
             return is_done()
 
         if not store_and_check():
