@@ -22,8 +22,10 @@ test: $(VENV)/dev.installed
 	$(BIN)/pytest $(JOBS)
 
 # Where a test runs against both, the Local stands for the service too, but for windows.
+# Of the long tests that interrupt a Local at every moment, one is enough here.
 test-numpy: $(VENV)/dev.installed
-	APEX_REPLAY_KERNELS=numpy $(BIN)/pytest $(JOBS) -m core -k 'not grpc or windows'
+	APEX_REPLAY_KERNELS=numpy $(BIN)/pytest $(JOBS) -m core \
+		-k '(not grpc or windows) and not (interrupts and slow and not memory)'
 
 # Those in tests/slow build images and clusters, which need the machine to themselves.
 test-slow: $(VENV)/dev.installed test-adapters
