@@ -35,6 +35,12 @@ TABLES = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def with_no_other_thread(monkeypatch):
+    """Other tests' services leave threads, for which a Local's calls would wait."""
+    monkeypatch.setattr("threading.active_count", lambda: 1)
+
+
 class Walk:
     """Environments whose observations count up from a new thousand in each episode."""
 
