@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
+from apex_replay._recording.steps import Extent
 from apex_replay_server import reshard
 from apex_replay_server.supervisor import ports
 from support import add_counting, contents, eventually, rows, sealing_every, shard_of
@@ -57,6 +58,8 @@ def test_actors_learners_and_idle_clients_carry_on(serve, tmp_path, found_by):
             assert idle.update(old, np.full(len(old), 99.0)) == idle.delete(old) == 0
             with pytest.raises(ar.InvalidInput, match="gone"):
                 idle.get(old[-1:])
+            # New shards come up one by one, and an episode stays on the one that it began on.
+            eventually(lambda: len(actor._backend.view.live()) == shards)  # noqa: B023
             add_counting(actor, 200, start=steps + 220, episode=30)
             steps += 420
             actor.flush()
@@ -68,7 +71,7 @@ def test_actors_learners_and_idle_clients_carry_on(serve, tmp_path, found_by):
             assert set(found.priorities) == {1}
             assert late.update(found.keys, found.priorities) == steps
             eventually(lambda: np.isin(learner.sample().key, found.keys).all())  # noqa: B023
-            assert set(shard_of(learner.sample().key)) == {*range(shards)}
+            eventually(lambda: set(shard_of(learner.sample().key)) == {*range(shards)})  # noqa: B023
             assert (learner.dropped_updates, actor.possible_duplicates) == (0, 0)
 
 
@@ -83,6 +86,8 @@ def test_a_block_whose_acknowledgement_was_lost_is_stored_once(serve, tmp_path, 
             actor.flush()
             tunnel.is_losing_answers = True
             add_counting(actor, 1, start=1, episode=1)
+            # The check of resets would hold this step for about as long as a ping may take.
+            assert actor._sender.seal_if_free(Extent.FLUSH, 20)
             with ar.Client(server.address) as client:
                 eventually(lambda: client.info().size == 2)
             tunnel.is_hanging_up = True
