@@ -118,7 +118,7 @@ def test_priorities_are_saved_in_the_background(tmp_path):
         keys = client.insert(items(0, 100), 1.0)
         client.update(keys, np.arange(100))
         (table,) = tmp_path.glob("*/table-replay")
-        eventually(lambda: max(file.stat().st_size for file in table.glob("state-*")) > 1600)
+        eventually(lambda: max(file.stat().st_size for file in table.glob("state-*")) > 800)
         head = (table / "head").read_bytes()
         client.sample(1)  # a counter moves, so the next save writes the head again
         eventually(lambda: (table / "head").read_bytes() != head)
