@@ -150,7 +150,7 @@ class TableSettings(_message.Message):
     def __init__(self, capacity: _Optional[int] = ..., hard_capacity: _Optional[int] = ..., min_size: _Optional[int] = ..., trim_every: _Optional[int] = ..., sampler: _Optional[str] = ..., alpha: _Optional[float] = ..., epsilon: _Optional[float] = ..., priority_clip: _Optional[float] = ..., terminal_bias: _Optional[float] = ..., samples_per_insert: _Optional[float] = ..., ratio_tolerance: _Optional[int] = ..., max_disk_bytes: _Optional[int] = ..., evict: _Optional[str] = ..., max_uses: _Optional[int] = ..., writable: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("shard_index", "instance_id", "size", "mass", "min_mass", "max_priority", "size_bytes", "inserted", "sampled", "trimmed", "stale_updates", "refusals", "total_sample_age_s", "params_version", "schema_id", "writers_wait", "readers_wait", "next_key", "disk_bytes", "disk_problem", "lead_offset", "min_size_share", "episodes", "deleted", "can_lengthen_warm_up", "cold_bytes", "is_read_stalled", "settings_id", "law_id", "uses_alpha", "has_fixed_masses", "params_cleared_version", "used_up", "written", "stale_writes")
+    __slots__ = ("shard_index", "instance_id", "size", "mass", "min_mass", "max_priority", "size_bytes", "inserted", "sampled", "trimmed", "stale_updates", "refusals", "total_sample_age_s", "params_version", "schema_id", "writers_wait", "readers_wait", "next_key", "disk_bytes", "disk_problem", "lead_offset", "min_size_share", "episodes", "deleted", "can_lengthen_warm_up", "cold_bytes", "is_read_stalled", "settings_id", "law_id", "uses_alpha", "has_fixed_masses", "params_cleared_version", "used_up", "written", "stale_writes", "trimmed_for_bytes", "uses_left")
     SHARD_INDEX_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -186,6 +186,8 @@ class Stats(_message.Message):
     USED_UP_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
     STALE_WRITES_FIELD_NUMBER: _ClassVar[int]
+    TRIMMED_FOR_BYTES_FIELD_NUMBER: _ClassVar[int]
+    USES_LEFT_FIELD_NUMBER: _ClassVar[int]
     shard_index: int
     instance_id: int
     size: int
@@ -221,21 +223,25 @@ class Stats(_message.Message):
     used_up: int
     written: int
     stale_writes: int
-    def __init__(self, shard_index: _Optional[int] = ..., instance_id: _Optional[int] = ..., size: _Optional[int] = ..., mass: _Optional[float] = ..., min_mass: _Optional[float] = ..., max_priority: _Optional[float] = ..., size_bytes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., params_version: _Optional[int] = ..., schema_id: _Optional[int] = ..., writers_wait: bool = ..., readers_wait: bool = ..., next_key: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., disk_problem: _Optional[str] = ..., lead_offset: _Optional[float] = ..., min_size_share: _Optional[int] = ..., episodes: _Optional[int] = ..., deleted: _Optional[int] = ..., can_lengthen_warm_up: bool = ..., cold_bytes: _Optional[int] = ..., is_read_stalled: bool = ..., settings_id: _Optional[int] = ..., law_id: _Optional[int] = ..., uses_alpha: bool = ..., has_fixed_masses: bool = ..., params_cleared_version: _Optional[int] = ..., used_up: _Optional[int] = ..., written: _Optional[int] = ..., stale_writes: _Optional[int] = ...) -> None: ...
+    trimmed_for_bytes: int
+    uses_left: int
+    def __init__(self, shard_index: _Optional[int] = ..., instance_id: _Optional[int] = ..., size: _Optional[int] = ..., mass: _Optional[float] = ..., min_mass: _Optional[float] = ..., max_priority: _Optional[float] = ..., size_bytes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., params_version: _Optional[int] = ..., schema_id: _Optional[int] = ..., writers_wait: bool = ..., readers_wait: bool = ..., next_key: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., disk_problem: _Optional[str] = ..., lead_offset: _Optional[float] = ..., min_size_share: _Optional[int] = ..., episodes: _Optional[int] = ..., deleted: _Optional[int] = ..., can_lengthen_warm_up: bool = ..., cold_bytes: _Optional[int] = ..., is_read_stalled: bool = ..., settings_id: _Optional[int] = ..., law_id: _Optional[int] = ..., uses_alpha: bool = ..., has_fixed_masses: bool = ..., params_cleared_version: _Optional[int] = ..., used_up: _Optional[int] = ..., written: _Optional[int] = ..., stale_writes: _Optional[int] = ..., trimmed_for_bytes: _Optional[int] = ..., uses_left: _Optional[int] = ...) -> None: ...
 
 class Reader(_message.Message):
-    __slots__ = ("id", "used", "kept", "lease_s", "sequence")
+    __slots__ = ("id", "used", "kept", "lease_s", "sequence", "skipped")
     ID_FIELD_NUMBER: _ClassVar[int]
     USED_FIELD_NUMBER: _ClassVar[int]
     KEPT_FIELD_NUMBER: _ClassVar[int]
     LEASE_S_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
     id: int
     used: int
     kept: int
     lease_s: int
     sequence: int
-    def __init__(self, id: _Optional[int] = ..., used: _Optional[int] = ..., kept: _Optional[int] = ..., lease_s: _Optional[int] = ..., sequence: _Optional[int] = ...) -> None: ...
+    skipped: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[int] = ..., used: _Optional[int] = ..., kept: _Optional[int] = ..., lease_s: _Optional[int] = ..., sequence: _Optional[int] = ..., skipped: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Sender(_message.Message):
     __slots__ = ("id", "name", "params_version")
@@ -452,8 +458,28 @@ class InsertResponse(_message.Message):
     snapshot_age_s: float
     def __init__(self, sequence: _Optional[int] = ..., first_key: _Optional[int] = ..., refusal: _Optional[str] = ..., unregistered: bool = ..., full: bool = ..., busy: bool = ..., unwritten: _Optional[str] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., snapshot_age_s: _Optional[float] = ...) -> None: ...
 
+class Arrivals(_message.Message):
+    __slots__ = ("after", "counts", "look_ahead")
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    LOOK_AHEAD_FIELD_NUMBER: _ClassVar[int]
+    after: _containers.RepeatedScalarFieldContainer[int]
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    look_ahead: int
+    def __init__(self, after: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., look_ahead: _Optional[int] = ...) -> None: ...
+
+class Arrived(_message.Message):
+    __slots__ = ("marks", "born_us", "searched_to")
+    MARKS_FIELD_NUMBER: _ClassVar[int]
+    BORN_US_FIELD_NUMBER: _ClassVar[int]
+    SEARCHED_TO_FIELD_NUMBER: _ClassVar[int]
+    marks: bytes
+    born_us: bytes
+    searched_to: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, marks: _Optional[bytes] = ..., born_us: _Optional[bytes] = ..., searched_to: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class SampleRequest(_message.Message):
-    __slots__ = ("table", "updates", "counts", "independent", "allow_massless", "plain", "known_schema_id", "distinct", "reader", "writer_waits", "reader_waits", "sender", "share_id", "writer_waited_s", "charged", "warm_up", "features", "window", "ignores_min_size", "lead_offset", "shard_sizes", "wait")
+    __slots__ = ("table", "updates", "counts", "independent", "allow_massless", "plain", "known_schema_id", "distinct", "reader", "writer_waits", "reader_waits", "sender", "share_id", "writer_waited_s", "charged", "warm_up", "features", "window", "ignores_min_size", "lead_offset", "shard_sizes", "wait", "arrivals")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
@@ -476,6 +502,7 @@ class SampleRequest(_message.Message):
     LEAD_OFFSET_FIELD_NUMBER: _ClassVar[int]
     SHARD_SIZES_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
+    ARRIVALS_FIELD_NUMBER: _ClassVar[int]
     table: str
     updates: Updates
     counts: _containers.RepeatedScalarFieldContainer[int]
@@ -498,10 +525,11 @@ class SampleRequest(_message.Message):
     lead_offset: float
     shard_sizes: _containers.RepeatedScalarFieldContainer[int]
     wait: ReaderWait
-    def __init__(self, table: _Optional[str] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ..., counts: _Optional[_Iterable[int]] = ..., independent: bool = ..., allow_massless: bool = ..., plain: bool = ..., known_schema_id: _Optional[int] = ..., distinct: bool = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., writer_waits: bool = ..., reader_waits: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ..., share_id: _Optional[int] = ..., writer_waited_s: _Optional[float] = ..., charged: _Optional[int] = ..., warm_up: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., ignores_min_size: bool = ..., lead_offset: _Optional[float] = ..., shard_sizes: _Optional[_Iterable[int]] = ..., wait: _Optional[_Union[ReaderWait, _Mapping]] = ...) -> None: ...
+    arrivals: Arrivals
+    def __init__(self, table: _Optional[str] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ..., counts: _Optional[_Iterable[int]] = ..., independent: bool = ..., allow_massless: bool = ..., plain: bool = ..., known_schema_id: _Optional[int] = ..., distinct: bool = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., writer_waits: bool = ..., reader_waits: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ..., share_id: _Optional[int] = ..., writer_waited_s: _Optional[float] = ..., charged: _Optional[int] = ..., warm_up: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., ignores_min_size: bool = ..., lead_offset: _Optional[float] = ..., shard_sizes: _Optional[_Iterable[int]] = ..., wait: _Optional[_Union[ReaderWait, _Mapping]] = ..., arrivals: _Optional[_Union[Arrivals, _Mapping]] = ...) -> None: ...
 
 class SampleResponse(_message.Message):
-    __slots__ = ("blocks", "stats", "drawn", "schema", "keys", "priorities", "masses", "shared", "is_share_too_small", "writer_yields", "key_order", "eligible", "has_cut_window", "has_more", "step_keys")
+    __slots__ = ("blocks", "stats", "drawn", "schema", "keys", "priorities", "masses", "shared", "is_share_too_small", "writer_yields", "key_order", "eligible", "has_cut_window", "has_more", "step_keys", "uses", "arrived")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
     DRAWN_FIELD_NUMBER: _ClassVar[int]
@@ -517,6 +545,8 @@ class SampleResponse(_message.Message):
     HAS_CUT_WINDOW_FIELD_NUMBER: _ClassVar[int]
     HAS_MORE_FIELD_NUMBER: _ClassVar[int]
     STEP_KEYS_FIELD_NUMBER: _ClassVar[int]
+    USES_FIELD_NUMBER: _ClassVar[int]
+    ARRIVED_FIELD_NUMBER: _ClassVar[int]
     blocks: _containers.RepeatedCompositeFieldContainer[Block]
     stats: Stats
     drawn: bool
@@ -532,7 +562,9 @@ class SampleResponse(_message.Message):
     has_cut_window: bool
     has_more: bool
     step_keys: bytes
-    def __init__(self, blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., drawn: bool = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., masses: _Optional[bytes] = ..., shared: _Optional[_Iterable[_Union[SharedBlock, _Mapping]]] = ..., is_share_too_small: bool = ..., writer_yields: bool = ..., key_order: _Optional[_Iterable[int]] = ..., eligible: _Optional[_Union[Stats, _Mapping]] = ..., has_cut_window: bool = ..., has_more: bool = ..., step_keys: _Optional[bytes] = ...) -> None: ...
+    uses: bytes
+    arrived: Arrived
+    def __init__(self, blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., drawn: bool = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., masses: _Optional[bytes] = ..., shared: _Optional[_Iterable[_Union[SharedBlock, _Mapping]]] = ..., is_share_too_small: bool = ..., writer_yields: bool = ..., key_order: _Optional[_Iterable[int]] = ..., eligible: _Optional[_Union[Stats, _Mapping]] = ..., has_cut_window: bool = ..., has_more: bool = ..., step_keys: _Optional[bytes] = ..., uses: _Optional[bytes] = ..., arrived: _Optional[_Union[Arrived, _Mapping]] = ...) -> None: ...
 
 class ShareRequest(_message.Message):
     __slots__ = ("for_inserts", "for_writes")
