@@ -9,6 +9,10 @@ DEFAULT_TABLE = "replay"
 ANY_TABLE = "*"  # to Describe, for a caller that knows no name
 SHARE_NAME = "apex-replay"
 QUEUE = "fifo"  # the sampler that makes a table a queue
+# The values of the option `evict`. Stored settings may have "" for the first.
+EVICT_OLDEST = "oldest"
+EVICT_PRIORITY = "priority"
+EVICT_RESERVOIR = "reservoir"
 
 _TABLE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 

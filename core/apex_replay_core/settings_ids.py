@@ -17,5 +17,5 @@ def of_masses(settings: pb.TableSettings) -> int:
 
 
 def _of_values(settings: pb.TableSettings, options: list[str]) -> int:
-    values = [getattr(settings, name) for name in options]
+    values = [getattr(settings, name) for name in options]  # a repeated field prints as a list
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=8).digest(), "little")

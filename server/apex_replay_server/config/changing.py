@@ -22,6 +22,7 @@ _LIMITS = (
     "max_disk_bytes",
     "priority_clip",
     "trim_every",
+    "max_uses",
 )
 _ENDS_IN_A_NUMBER = re.compile(r"=[ \t]*[+-]?\d[\w.+-]*\Z")
 

@@ -26,6 +26,9 @@ class TableKeywords(TypedDict, total=False):
     terminal_bias: _Number
     samples_per_insert: _Number
     ratio_tolerance: _Number
+    evict: Literal["oldest", "priority", "reservoir"] | None
+    max_uses: _Number
+    writable: _Names
 
 
 class LocalKeywords(TableKeywords, total=False):

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -16,9 +17,14 @@ from apex_replay_server.config import logs, spelling
 from apex_replay_server.table import samplers
 
 SAMPLERS = (*samplers.SAMPLERS, names.QUEUE)
+EVICTION_RULES = (names.EVICT_OLDEST, names.EVICT_PRIORITY, names.EVICT_RESERVOIR)
 # No message shows the value of these options, which may be the secret itself, given by mistake.
 SECRET_FILES = ("token_file", "tls_key")
 _LEAST_BYTES = 10_000
+_MOST_USES = 2**16 - 1
+_MOST_WRITABLE = 256
+# Frames are shared between steps, and episodes are linked by their flags.
+_NEVER_WRITABLE = ("obs", "next_obs", "terminated", "truncated")
 
 
 class Conflict(ValueError):
@@ -217,12 +223,13 @@ class TableSettings(_Settings):
     hard_capacity: Count | None = Field(
         None,
         le=2 * _MAX_COUNT,
-        description="An insert that passes this trims at once.  [default: 1.25 x capacity]",
+        description="An insert that passes this trims at once.  [default: 1.25 x capacity, or the "
+        "capacity for a reservoir]",
     )
     max_bytes: Size | None = Field(
         None,
         le=2**62,
-        description="Past this, the oldest items go too.  [default: most of the memory]",
+        description="Past this, items are evicted too.  [default: most of the memory]",
     )
     max_disk_bytes: Size | None = Field(
         None,
@@ -248,6 +255,38 @@ class TableSettings(_Settings):
     ratio_tolerance: Count | None = Field(
         None, le=2**62, description="How far, in sampled items, either side may get ahead."
     )
+    evict: str = Field(
+        names.EVICT_OLDEST, description=f"What a trim removes. One of: {', '.join(EVICTION_RULES)}."
+    )
+    max_uses: Count | None = Field(
+        None, ge=1, le=_MOST_USES, description="An item leaves once it has been drawn so often."
+    )
+    writable: list[str] = Field(
+        [],
+        max_length=_MOST_WRITABLE,
+        description="Fields that may be written to after their insert: policy,extras.latent.",
+    )
+
+    @field_validator("evict")
+    @classmethod
+    def _read_evict(cls, name: str) -> str:
+        return spelling.choice(name, EVICTION_RULES, "rule of eviction")
+
+    @field_validator("writable", mode="before")
+    @classmethod
+    def _read_writable(cls, value: Any) -> list[str]:
+        """Sorted and each once, so that the same fields in another order are no change."""
+        given = value.split(",") if isinstance(value, str) else value
+        if not isinstance(given, Collection) or not all(isinstance(n, str) for n in given):
+            raise ValueError("must be names of fields, such as policy or extras.latent")
+        fields = {name.strip() for name in given} - {""}
+        for name in fields:
+            if (root := name.split(".")[0]) in _NEVER_WRITABLE:
+                raise ValueError(
+                    f"must not name {root}: steps share their observations, and their flags say "
+                    "where episodes end. Store what is to change in a field of its own"
+                )
+        return sorted(fields)
 
     @field_validator("sampler")
     @classmethod
@@ -277,6 +316,26 @@ class TableSettings(_Settings):
                 "sampler",
                 "terminal_bias",
                 "samples_per_insert",
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_leaving(self) -> Self:
+        if self.sampler == names.QUEUE and (self.max_uses or self.evict != names.EVICT_OLDEST):
+            raise Conflict(
+                "a fifo table gives each item once and evicts none, so it takes no max_uses and no "
+                "evict; leave those out, or use another sampler",
+                "sampler",
+                "max_uses",
+                "evict",
+            )
+        ratio = self.samples_per_insert
+        if self.max_uses and ratio and ratio > self.max_uses:
+            raise Conflict(
+                f"samples_per_insert is {ratio:g}, but with max_uses {self.max_uses} an insert "
+                "never gives so many samples; lower samples_per_insert or raise max_uses",
+                "samples_per_insert",
+                "max_uses",
             )
         return self
 
@@ -316,12 +375,15 @@ class TableSettings(_Settings):
     def resolved(self) -> dict[str, Any]:
         """The fields of the protocol's TableSettings."""
         defaults = {"hard_capacity": self.capacity * 5 // 4}
+        if self.evict == names.EVICT_RESERVOIR:  # or the newest items would be there too often
+            defaults["hard_capacity"] = self.capacity
         if ratio := self.samples_per_insert:
             defaults["ratio_tolerance"] = int(max(ratio * max(self.min_size / 10, 256), 2048))
         return defaults | self.model_dump(exclude_none=True, exclude={"max_bytes"})
 
     def summary(self) -> str:
-        return ", ".join(f"{name} {value}" for name, value in sorted(self.resolved().items()))
+        options = sorted(self.resolved().items())
+        return ", ".join(f"{name} {value}" for name, value in options if value != [])
 
 
 OPTION_NAMES = frozenset(ServiceSettings.model_fields | TableSettings.model_fields)

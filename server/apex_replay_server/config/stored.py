@@ -48,6 +48,8 @@ def _chosen_in(head: Head) -> dict[str, Any]:
     fields = head.settings.DESCRIPTOR.fields
     names = [field.name for field in fields if field.number in head.chosen.settings]
     options = {name: getattr(head.settings, name) for name in names}
+    if "writable" in options:
+        options["writable"] = list(head.settings.writable)
     if head.chosen.max_bytes:
         options["max_bytes"] = head.chosen.max_bytes
     return options

@@ -18,6 +18,10 @@ class Counters:
         self.stale_updates = 0
         self.refusals = 0
         self.deleted = 0
+        self.used_up = 0  # items that have left after max_uses draws
+        # For a reservoir: the items that it has chosen among, and the first key that it has not.
+        self.reservoir_seen = 0
+        self.reservoir_key = 0
         self.total_sample_age_s = 0.0
         self.lead_offset = 0.0
         self.min_size_share: int | None = None  # set once the shard has drawn under a ratio

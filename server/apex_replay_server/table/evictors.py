@@ -13,6 +13,8 @@ from typing import Protocol
 
 from apex_replay_core import names
 from apex_replay_core.arrays import Ints
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.table.views import View
 
@@ -30,6 +32,16 @@ class Evictor(Protocol):
 class Oldest:
     def victims(self, items: View, count: int) -> range:
         return items.index.oldest(count)
+
+
+def check(settings: pb.TableSettings, schema: Schema) -> None:
+    """Refuses a rule that these items cannot have."""
+    if schema.has_episodes and settings.evict not in ("", names.EVICT_OLDEST):
+        raise InvalidInput(
+            f"evict is {settings.evict!r}, which would cut holes in episodes, so steps take only "
+            f"{names.EVICT_OLDEST!r}; use that, or store whole items, as an Actor or a "
+            "SequenceActor does"
+        )
 
 
 def evictor_for(settings: pb.TableSettings) -> Evictor | None:

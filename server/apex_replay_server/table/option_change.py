@@ -16,6 +16,7 @@ from apex_replay_core.arrays import Ints
 from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Head
+from apex_replay_server.table import evictors
 from apex_replay_server.table.byte_limits import sampler_item_bytes
 from apex_replay_server.table.parts import TERMINAL, are_terminal, terminated_field
 from apex_replay_server.table.saving import head_of
@@ -69,6 +70,19 @@ class OptionChange:
         schema = self._parts.schema
         if self.options.settings.terminal_bias and schema and terminated_field(schema) is None:
             raise InvalidInput("a terminal_bias needs a field 'terminated', which its items lack")
+        if schema:
+            evictors.check(self.options.settings, schema)
+            self._check_writable()
+
+    def _check_writable(self) -> None:
+        was = list(self._before().settings.writable)
+        now = list(self.options.settings.writable)
+        if was != now:
+            raise InvalidInput(
+                f"writable is {now}, but the table got its fields with writable {was}, and that "
+                "is fixed from the first insert on. Keep it, or `export` the items and import "
+                "them into a new table, or clear() this one"
+            )
 
     def cost(self, memory_bytes: int | None) -> Cost:
         """What `apply` would lose, if the shard's budget left the table so much memory."""
