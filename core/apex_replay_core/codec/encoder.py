@@ -13,6 +13,7 @@ from apex_replay_core.codec import kernels
 from apex_replay_core.codec.blocks import Block, Split, layout_of
 from apex_replay_core.codec.pool import Pool, image_stride
 from apex_replay_core.codec.schema import Schema
+from apex_replay_core.codec.selection import writable_among
 from apex_replay_core.codec.stacks import StackFinder
 
 # Below these sizes, a frame's header and references would cost about what pooling saves.
@@ -92,15 +93,24 @@ class Encoder:
     One thread uses it at a time, with no lock.
     """
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, writable: Sequence[str] = ()) -> None:
         self.schema = schema
+        self.set_writable(writable)
         self._finders: dict[tuple[int, tuple[int, ...]], StackFinder] = {}
-        self._groups = fields_to_pool(schema)
         self._most_frames = limits.FRAMES_PER_ITEM - layout_of(schema, ()).values  # of an item
         # So few items always fit one block, and say little of how well a full one compresses.
         few_items = min(FEWEST_ITEMS_IN_FINAL_BLOCK, _BLOCK_BYTES // schema.item_bytes)
         self._few_items = 0 if schema.variable else few_items
         self._compression = 1.0  # of the last block: its size before, over its size after
+
+    def set_writable(self, names: Sequence[str]) -> None:
+        """The table keeps its writable fields raw, so they are left as they are in the records."""
+        self._raw = writable_among(self.schema, names)
+        groups = (
+            [field for field in group if field not in self._raw]
+            for group in fields_to_pool(self.schema)
+        )
+        self._groups = [group for group in groups if group]
 
     def blocks(
         self, columns: Sequence[Column], items: int, max_items: int, shards: int = 1
@@ -152,6 +162,8 @@ class Encoder:
             _merge_sources(columns, group)
         pooled: dict[Source, dict[int, Ints]] = {}
         for field, column in enumerate(columns):
+            if field in self._raw:
+                continue
             if isinstance(column, Pick) and column.source.array_bytes >= _MIN_SHARED_BYTES:
                 pooled.setdefault(column.source, {})[field] = column.which.reshape(items, -1)
         arrays = [index.shape[1] for picks in pooled.values() for index in picks.values()]
