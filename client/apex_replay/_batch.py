@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from apex_replay._sampling.rounds import Drawn, weights
+from apex_replay._sampling.rounds import Drawn
+from apex_replay._sampling.weighting import weights
 from apex_replay._values.hidden_fields import BATCH_ARRAYS, BATCH_NAMES, RESERVED_NAMES
 from apex_replay._values.tensors import map_arrays, torch_mover
 from apex_replay._values.warn_once import Warn

@@ -1,12 +1,4 @@
-"""A round of sampling: one request to every live shard, for some batches. No I/O.
-
-A batch follows one distribution over all shards. The plan gives each shard a fraction of the batch,
-by its mass as last heard, and the shard draws its count by the masses that it has now. So
-
-    probability = the shard's fraction * the item's mass / the shard's mass
-
-is the chance that the item really had, even if the masses have changed since the plan.
-"""
+"""A round of sampling: one request to every live shard, for some batches. No I/O."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -14,11 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex_replay._sampling import pacing
+from apex_replay._sampling import pacing, splitting, weighting
 from apex_replay._sampling.columns import Columns
 from apex_replay._sampling.reader import Reader, Spec
 from apex_replay._table_view import ShardView, has_several_distributions
-from apex_replay._values.warn_once import Warn
 from apex_replay_core import windows
 from apex_replay_core.arrays import Array, Floats, Ints, check_count
 from apex_replay_core.codec.blocks import Block
@@ -26,9 +17,6 @@ from apex_replay_core.codec.schema import Schema, difference
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.windows import Window
 from apex_replay_proto.v1 import replay_pb2 as pb
-
-_MAX_WEIGHT = float(np.finfo(np.float32).max)
-_MAX_HYPERGEOMETRIC = 10**9  # NumPy's limit
 
 
 class Drawn(NamedTuple):
@@ -146,7 +134,7 @@ class Round:
         counts = self._counts.sum(axis=0).tolist()
         columns = Columns(self._batch_schema(heads, counts), total, reader.recycler)
         # A lone shard has shuffled its own.
-        rows = _destinations(self._counts, reader.rng) if len(counts) > 1 else None
+        rows = splitting.destinations(self._counts, reader.rng) if len(counts) > 1 else None
         for own, count, end in zip(blocks, counts, itertools.accumulate(counts), strict=True):
             columns.fill(own, count, None if rows is None else rows[end - count : end])
 
@@ -162,7 +150,7 @@ class Round:
         if not reader.is_queue:
             masses = _joined("masses", heads, counts, np.float64)
             stats = [_drawable(head) for head in heads]
-            probability = in_rows(_probabilities(self._fractions, masses, stats, counts))
+            probability = in_rows(weighting.probabilities(self._fractions, masses, stats, counts))
         shard_of = np.zeros(0, np.int64)
         if reader.is_mix:
             shard_of = in_rows(np.arange(len(counts)).repeat(counts))
@@ -205,7 +193,7 @@ class Round:
         sizes = np.full((self.batches, 1), spec.batch_size)
         if len(self._memories) > 1:
             shares = np.array([memory.share for memory in self._memories])
-            sizes = _rounded(shares, sizes[:, 0], reader.rng)
+            sizes = splitting.rounded(shares, sizes[:, 0], reader.rng)
         self._counts[:] = 0
         are_comparable = not any(has_several_distributions(table.shards) for table in self._tables)
         for memory, own_sizes in zip(self._memories, sizes.T, strict=True):
@@ -217,7 +205,7 @@ class Round:
                     "share of a batch by its size, and `probability` and `weight` allow for that",
                 )
                 stats = [pb.Stats(size=s.size, mass=s.size if s.mass else 0) for s in stats]
-            plan = split(stats, own_sizes, spec.stratified, spec.replace, reader.rng)
+            plan = splitting.split(stats, own_sizes, spec.stratified, spec.replace, reader.rng)
             self._counts[:, memory.columns] = plan.counts
             self._fractions[memory.columns] = plan.fractions
             self._allows_massless[memory.columns] = [plan.is_massless] * len(stats)
@@ -247,11 +235,13 @@ class Round:
             fractions = self._fractions[memory.columns]
             stats = [_drawable(head) for head in heads[memory.columns]]
             if len(self._memories) == 1:
-                return _relative_probabilities(probability, normalize, fractions, stats)
+                return weighting.relative_probabilities(probability, normalize, fractions, stats)
             is_own = (shard_of >= memory.columns.start) & (shard_of < memory.columns.stop)
             if is_own.any():
                 own = np.where(is_own, probability, np.inf)
-                relative[is_own] = _relative_probabilities(own, normalize, fractions, stats)[is_own]
+                relative[is_own] = weighting.relative_probabilities(
+                    own, normalize, fractions, stats
+                )[is_own]
         return relative
 
     def _batch_schema(self, heads: Sequence[pb.SampleResponse], counts: list[int]) -> Schema:
@@ -286,108 +276,6 @@ class Round:
         if schema is not self._schemas[table]:
             view.schema = schema
         return schema
-
-
-class Plan(NamedTuple):
-    fractions: Floats  # (shards,): each one's expected fraction of a batch
-    counts: Ints  # (batches, shards)
-    is_massless: bool  # every mass was 0, so the fractions go by size
-
-
-def split(
-    stats: Sequence[pb.Stats],
-    sizes: Ints,
-    stratified: bool,
-    replace: bool,
-    rng: np.random.Generator,
-) -> Plan:
-    """Splits batches of these sizes over shards, of which at least one has items, by their mass."""
-    masses = np.array([shard.mass for shard in stats])
-    is_massless = not masses.any()
-    if is_massless:
-        masses = np.array([shard.size for shard in stats], np.float64)
-    fractions = masses / masses.sum()
-    counts = np.zeros((len(sizes), len(stats)), np.int64)
-    # Shards with no fraction are left out, so that no rounding error can give them an item.
-    used = np.flatnonzero(fractions)
-    items = [stats[shard].size for shard in used.tolist()]
-    if not replace and not stratified and sum(items) < _MAX_HYPERGEOMETRIC:
-        counts[:, used] = [rng.multivariate_hypergeometric(items, size) for size in sizes.tolist()]
-    elif stratified or not replace:
-        counts[:, used] = _rounded(fractions[used], sizes, rng)
-    else:
-        counts[:, used] = rng.multinomial(sizes, fractions[used])
-    return Plan(fractions, counts, is_massless)
-
-
-def _rounded(fractions: Floats, sizes: Ints, rng: np.random.Generator) -> Ints:
-    """For each size, its fractions as whole counts: floors or ceilings, with the exact means."""
-    # Systematic rounding: one random offset for all.
-    edges = np.floor(fractions.cumsum() * sizes[:, None] + rng.random((len(sizes), 1)))
-    edges = np.minimum(edges, sizes[:, None])
-    edges[:, -1] = sizes
-    counts: Ints = np.diff(edges, prepend=0).astype(np.int64)
-    return counts
-
-
-def _destinations(counts: Ints, rng: np.random.Generator) -> Ints:
-    """For each shard in turn, the rows that its items take: any of their own batch's, at random."""
-    batches, shards = counts.shape
-    rows = rng.permuted(np.arange(counts.sum()).reshape(batches, -1), axis=1).reshape(-1)
-    owners = np.tile(np.arange(shards, dtype=np.uint16), batches).repeat(counts.reshape(-1))
-    return rows[owners.argsort(kind="stable")]
-
-
-def _probabilities(
-    fractions: Floats, masses: Floats, stats: Sequence[pb.Stats], counts: Sequence[int]
-) -> Floats:
-    """The chance with which one draw gave these items: so many of each shard in turn."""
-    totals = np.array([shard.mass for shard in stats]).repeat(counts)
-    if not totals.all():  # such a shard's items all have the same chance
-        sizes = np.array([shard.size for shard in stats]).repeat(counts)
-        masses = np.where(totals, masses, 1)
-        totals = np.where(totals, totals, sizes)
-    chances: Floats = masses / totals * fractions.repeat(counts)
-    return chances
-
-
-def _relative_probabilities(
-    probability: Floats, normalize: str, fractions: Floats, stats: Sequence[pb.Stats]
-) -> Floats:
-    """`probability`, (batches, batch size), over the probability whose weight is 1.
-
-    (N * p) ** -beta over the largest weight, (N * least) ** -beta, is (p / least) ** -beta. Rows
-    of other memories than these shards' have the probability infinity.
-    """
-    least: Array | float
-    if normalize == "batch":
-        least = probability.min(axis=1, keepdims=True)
-    elif normalize == "memory":
-        has_mass = any(shard.mass for shard in stats)
-        least = min(
-            (shard.min_mass / shard.mass if has_mass else 1 / shard.size) * fraction
-            for fraction, shard in zip(fractions, stats, strict=True)
-            if fraction and shard.size and (shard.mass or not has_mass)
-        )
-    else:
-        least = 1 / sum(shard.size for shard in stats)
-    with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
-        return probability / least
-
-
-def weights(relative_probability: Floats, beta: float, warn: Warn) -> Array:
-    """Always finite: an infinite weight times a TD error of 0 would make the whole loss NaN."""
-    if beta and relative_probability.item(relative_probability.argmin()) < _MAX_WEIGHT ** (
-        -1 / beta
-    ):
-        warn(
-            "weights",
-            f"some weights are too large for float32, and are cut to {_MAX_WEIGHT:.3g}; lower "
-            "alpha or beta, or use normalize='batch'",
-        )
-        with np.errstate(over="ignore", divide="ignore"):
-            return np.minimum(relative_probability**-beta, _MAX_WEIGHT).astype(np.float32)
-    return (relative_probability**-beta).astype(np.float32)
 
 
 def _joined(

@@ -14,7 +14,7 @@ from apex_replay._remote.sampling.queue_lease import QueueLease
 from apex_replay._remote.sampling.update_queue import UpdateQueue
 from apex_replay._remote.writing.calls import Actions
 from apex_replay._remote.writing.shard_queue import ShardQueue
-from apex_replay._sampling import rounds
+from apex_replay._sampling import weighting
 from apex_replay._sampling.reader import Reader
 from apex_replay_server.shard.arbitration import ReaderOrder, SchemaClaim
 from simulation.run import FAULTS, KINDS, run
@@ -117,7 +117,7 @@ MISTAKES = [
     (QueueLease, "note_answer", never_lapsing, "queue", "suspended learner", "handed out twice"),
     (ReaderOrder, "check", nothing, "plain", "lost replies", "applied out of order"),
     (ReaderOrder, "check", nothing, "queue", "lost replies", QUEUE_FAULT),
-    (rounds, "_probabilities", by_the_masses_at_the_draw, "mix", "close", "wrong probabilities"),
+    (weighting, "probabilities", by_the_masses_at_the_draw, "mix", "close", "wrong probabilities"),
     (Reader, "batches", ignoring_the_ratio, "ratio", "slow shard", "learners are too far ahead"),
 ]
 

@@ -18,15 +18,15 @@ from apex_replay._guard import Guard, Urgency
 from apex_replay._other_clients import DeadlockCheck
 from apex_replay._remote.cluster import Cluster
 from apex_replay._remote.link import Link
-from apex_replay._remote.sampling.draw_calls import DrawCalls, Routes
+from apex_replay._remote.sampling.base_driver import BaseDriver
+from apex_replay._remote.sampling.draw_calls import Routes
 from apex_replay._remote.sampling.prefetcher import Prefetcher, Request
 from apex_replay._remote.sampling.update_queue import DELAY_S
-from apex_replay._remote.threads import Condition, start_thread
+from apex_replay._remote.threads import start_thread
 from apex_replay._sampling.reader import Reader, Spec
 from apex_replay._sampling.rounds import Drawn
 from apex_replay._sampling.updates import Updates
 from apex_replay_core.errors import ReplayError, ReplayTimeout, Unavailable
-from apex_replay_proto.v1 import replay_pb2 as pb
 
 _WAKE_S = 0.05  # a waiting caller looks at its deadline this often
 _FIND_S = 4.0  # for one attempt to find the service
@@ -36,89 +36,7 @@ _LAST_ROUND_S = 2.0
 _LAST_REQUEST_S = 1.0
 
 
-class _Driver:
-    """Owns a Prefetcher, which every thread uses under `_lock`. No call is made under that lock."""
-
-    def __init__(
-        self,
-        clusters: list[Cluster],
-        reader: Reader,
-        guard: Guard,
-        deadlock_check: DeadlockCheck,
-        prefetcher: Prefetcher,
-    ) -> None:
-        self.reader = reader
-        self._clusters = clusters
-        self._guard = guard
-        self._deadlock_check = deadlock_check
-        self._prefetcher = prefetcher
-        self._lock = threading.RLock()  # a signal handler may close the client at any moment
-        self._changed = Condition(self._lock)  # callers wait on this
-        for cluster in clusters:
-            cluster.listeners.append(self._note_change)
-
-    def _make(self, request: Request, routes: Routes) -> None:
-        round_, messages = request.plan(self.reader)
-        calls = DrawCalls(self._clusters, round_, routes)
-        calls.send(cast(list[Link], request.shards), messages)
-        calls.read_heads()
-        with self._lock:
-            self._prefetcher.note_heads(request, calls.unanswered, calls.was_kept, time.monotonic())
-            if request.updates:  # which a flush may be waiting for
-                self._changed.notify_all()
-            self._wake_a_thread()
-        drawn = calls.receive()
-        with self._lock:
-            self._prefetcher.note_batches(request, drawn, time.monotonic())
-            self._changed.notify_all()  # this thread looks for the next request itself
-
-    def _announce(self) -> None:
-        """Call it under the lock, after any change that another thread may be waiting for."""
-        self._changed.notify_all()
-        self._wake_a_thread()
-
-    def _wake_a_thread(self) -> None:
-        """A request may be due, for a driver that has threads of its own to make it."""
-
-    def _note_change(self) -> None:
-        """A shard has gone up or down, or the client is closed."""
-        with self._lock:
-            if self._guard.is_closed:
-                self._prefetcher.finish()
-            self._announce()
-
-    def _check_deadline(self, spec: Spec, deadline: Deadline) -> None:
-        def obstacle() -> ReplayError:
-            error = self.reader.obstacle(spec)
-            return self._deadlock_check.explain(error) if waits_for_writers else error
-
-        if waits_for_writers := self.reader.waits_for_writers(spec):
-            self._deadlock_check.send_own_items(deadline.waited_s())
-        deadline.check(obstacle)
-
-    def _give_back(self, deadline: Deadline) -> None:
-        """Returns to a queue whatever this client has fetched and its user has not had."""
-        cluster = self._clusters[0]
-        cluster.wait(
-            self._changed,
-            self._is_quiet,
-            lambda: ReplayTimeout("waiting for the last draw from the queue to end"),
-            deadline,
-        )
-        request = pb.SampleRequest(table=cluster.table, reader=self.reader.progress)
-        cluster.call_all(
-            cluster.shards,
-            lambda link: link.transport.poll(request, deadline.remaining_s()),
-            deadline,
-        )
-
-    def _is_quiet(self) -> bool:
-        """Whether no other thread has calls under way. A signal handler cannot wait for its own."""
-        thread = threading.get_ident()
-        return not any(each.shards and each.maker != thread for each in self._prefetcher.requests)
-
-
-class RemoteBatchSource(_Driver):
+class RemoteBatchSource(BaseDriver):
     """Draws for `Client.sample`, in the caller's own thread. Any number of threads may call it."""
 
     def __init__(
@@ -173,7 +91,7 @@ class RemoteBatchSource(_Driver):
         """A Client draws nothing ahead."""
 
 
-class RemoteFeed(_Driver):
+class RemoteFeed(BaseDriver):
     """Keeps a Learner's batches coming, and its updates going, on background threads.
 
     Each thread makes one request at a time. While one decodes its answer, the next is asking.

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import apex_replay as ar
-from apex_replay._sampling import rounds
+from apex_replay._sampling import splitting
 from apex_replay_proto.v1 import replay_pb2 as pb
 from support import assert_distribution, shard_of
 
@@ -134,7 +134,7 @@ def test_while_masses_move_the_reported_probability_is_the_true_one(
 )
 def test_a_plan_keeps_each_shards_expectation(masses, batch_size, stratified):
     stats = [pb.Stats(mass=mass, size=1) for mass in masses]
-    counts = rounds.split(
+    counts = splitting.split(
         stats, np.full(4000, batch_size), stratified, True, np.random.default_rng(0)
     ).counts
     wanted = np.array(masses) / sum(masses) * batch_size
