@@ -272,7 +272,7 @@ def test_a_shard_that_cannot_start_is_named_and_the_others_stop():
     ("options", "message"),
     [
         ({"capcity": 5}, "'capcity' is not an option"),
-        ({"shards": 2, "sampler": "fifo"}, "needs 1 shard"),
+        ({"shards": 2, "capacity": 1}, "too few for 2 shards"),
         ({"peers": "a,b", "shard_index": 0}, "give only shards"),
         ({"resources": {"CPU": 0}}, "amounts above 0"),
         ({"http_port": 0}, "give a number"),

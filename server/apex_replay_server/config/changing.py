@@ -107,7 +107,7 @@ def _top_level(text: str | None) -> dict[str, Any]:
 
 def _limits(options: Options, table: str) -> dict[str, float]:
     settings = options.tables[table]
-    budget_bytes = shard_memory(options).budget_bytes * options.service.shard_count
+    budget_bytes = shard_memory(options).budget_bytes * settings.sharers(options.service)
     values = settings.resolved() | {"max_bytes": settings.max_bytes or budget_bytes}
     return {name: values.get(name) or math.inf for name in _LIMITS}  # trim_every 0 is never
 

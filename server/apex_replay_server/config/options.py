@@ -160,9 +160,7 @@ def with_stored(source: OptionSources, is_restart: bool = False) -> OptionSource
         if layers.file_names(table):
             continue
         found[table] = _layer(values, _TABLE_OPTIONS, origin)
-        # After a reshard to several shards, a queue waits in the directory for a reshard to one.
-        can_be_served = values.get("sampler") != names.QUEUE or service.shard_count == 1
-        if can_be_served and _folder_name(table) not in taken:
+        if _folder_name(table) not in taken:
             unnamed.append(table)
             taken.add(_folder_name(table))
     return source._replace(stored=found, unnamed=tuple(unnamed))

@@ -13,9 +13,9 @@ from apex_replay_server.storage.folder import Folder
 
 
 def table_plans(options: Options, budget_bytes: int) -> dict[str, TablePlan]:
-    shards = options.service.shard_count
     plans = {}
     for name, table in options.tables.items():
+        shards = table.sharers(options.service)
         max_bytes = table.max_bytes // shards if table.max_bytes else budget_bytes
         settings = pb.TableSettings(**table.resolved())
         plans[name] = TablePlan(settings, max_bytes, tuple(table.given()), table.max_bytes or 0)

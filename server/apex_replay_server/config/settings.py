@@ -281,7 +281,7 @@ class TableSettings(_Settings):
             raise ValueError("must be names of fields, such as policy or extras.latent")
         fields = {name.strip() for name in given} - {""}
         for name in fields:
-            if (root := name.split(".")[0]) in _NEVER_WRITABLE:
+            if (root := re.split(r"[.[]", name)[0]) in _NEVER_WRITABLE:
                 raise ValueError(
                     f"must not name {root}: steps share their observations, and their flags say "
                     "where episodes end. Store what is to change in a field of its own"
@@ -353,15 +353,15 @@ class TableSettings(_Settings):
             )
         return self
 
+    def sharers(self, service: ServiceSettings) -> int:
+        """How many shards have a part of the table. A queue keeps one order, so it has one."""
+        return 1 if self.sampler == names.QUEUE else service.shard_count
+
     def check_service(self, service: ServiceSettings) -> None:
-        count = service.shard_count
+        count = self.sharers(service)
         if self.max_disk_bytes and not service.data_dir:
             raise Conflict(
                 "max_disk_bytes needs a data_dir, from which older items are read", "max_disk_bytes"
-            )
-        if self.sampler == names.QUEUE and count > 1:
-            raise Conflict(
-                f"a fifo table keeps one order, so it needs 1 shard, not {count}", "sampler"
             )
         if self.capacity < count:
             raise Conflict(

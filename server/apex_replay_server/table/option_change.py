@@ -205,7 +205,7 @@ class OptionChange:
 
     def _bytes_to_keep(self, size: int) -> KeepWith:
         """The option under which every shard could hold so many items like this one's."""
-        scale = _SUGGESTED_ROOM * self._table.shard.count
+        scale = _SUGGESTED_ROOM * self._table.shard.sharers
         counted_bytes = self._bytes.counted_bytes(self.options)
         if self.left_out:
             counted_bytes += self._bytes.dropped_bytes

@@ -5,7 +5,10 @@ capacity are *hidden*: they are not counted, and the insert is not acknowledged,
 made room for them. So no size of block or batch can leave both sides waiting.
 
 Drawn items are leased to their reader, and may be returned (leases.py). Returned items are older
-than all others, and are drawn first. A queue has one shard, so the capacity is all its own.
+than all others, and are drawn first.
+
+A queue lives on shard 0, with all of its capacity. On other shards it stays empty, and holds only
+the schema and the params.
 """
 
 from collections.abc import Sequence
@@ -20,7 +23,7 @@ from apex_replay_core.errors import InvalidInput
 from apex_replay_core.in_process import BatchSpec
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import LeaseRecord
-from apex_replay_server.table.items import Found, Stored, Wanted
+from apex_replay_server.table.items import Found, Incoming, Stored, Wanted
 from apex_replay_server.table.leases import Leases, LeaseSnapshot
 from apex_replay_server.table.store.located import Located
 from apex_replay_server.table.table import Table
@@ -44,6 +47,7 @@ class Queue(Table):
         first_serial: int,
         rng: np.random.Generator,
     ) -> None:
+        shard = ShardPosition.of(shard.index, shard.count, options.settings)
         super().__init__(options, shard, first_serial, rng)
         self._leases = Leases()
         self._needed = 0  # the items that the last draw needed
@@ -86,6 +90,13 @@ class Queue(Table):
         if size_bytes <= limit_bytes // 2:
             return True
         return size_bytes + self._leases.copied_bytes() <= limit_bytes
+
+    def check_insert(self, new: Incoming) -> None:
+        if self.shard.index:
+            raise InvalidInput(
+                f"this is shard {self.shard.index}, but the table is a queue, which is on shard 0"
+            )
+        super().check_insert(new)
 
     def is_visible(self, key: int) -> bool:
         index = self._parts.index

@@ -2,8 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+from apex_replay_core import names
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Chosen
 
@@ -16,9 +17,21 @@ INDEX_BYTES = 24
 class ShardPosition:
     index: int
     count: int
+    is_undivided: bool = False  # the table is a queue, all of which is on shard 0
+
+    @classmethod
+    def of(cls, index: int, count: int, settings: pb.TableSettings) -> Self:
+        return cls(index, count, settings.sampler == names.QUEUE)
+
+    @property
+    def sharers(self) -> int:
+        """How many shards have a part of the table."""
+        return 1 if self.is_undivided else self.count
 
     def portion(self, total: int) -> int:
         """This shard's part of a total that all shards divide evenly."""
+        if self.is_undivided:
+            return total
         return total // self.count + (self.index < total % self.count)
 
 

@@ -73,14 +73,11 @@ class Delivery:
 
     def progress(self) -> Progress:
         queues = self._queues
-        stranded = [queue.stranded_items() for queue in queues]
-        can_go_on = any(
-            q.shard.is_up and not items for q, items in zip(queues, stranded, strict=True)
-        )
+        can_go_on = any(q.shard.is_up and not q.stranded_items() for q in self._takers())
         return Progress(
             self._settled_items,
             self._settled_bytes,
-            sum(stranded) if can_go_on else 0,
+            sum(queue.stranded_items() for queue in queues) if can_go_on else 0,
             sum(queue.possible_duplicates for queue in queues),
             self._gate.held_since is not None or any(queue.is_full for queue in queues),
             next(filter(None, (queue.disk_problem() for queue in queues)), ""),
@@ -93,14 +90,14 @@ class Delivery:
             return
         self._queues = self._new_queues()
         self._registration = None
-        by_index = {queue.shard.index: queue for queue in self._queues}
+        by_index = {queue.shard.index: queue for queue in self._takers()}
         for queue in old:
             heir = by_index[next_of(queue.shard.index, list(by_index))]
             self._unassigned.extendleft(reversed(queue.hand_over(heir)))
 
     def _shard_sizes(self, actions: Actions) -> list[int] | None:
         """For an insert that is ready to go: by index, or None while it must wait for them."""
-        if len(self._queues) == 1:
+        if len(self._takers()) == 1:
             return []
         if not self._sizes.refresh(actions):
             return None
@@ -128,8 +125,9 @@ class Delivery:
         for queue in self._queues:
             if queue.is_writable(actions.now) or queue.is_idle():
                 continue
-            others = [other for other in self._queues if other.is_writable(actions.now)]
-            if others or (not queue.shard.is_up and self._view.live()):
+            live = [other for other in self._takers() if other.shard.is_up]
+            others = [other for other in live if other.is_writable(actions.now)]
+            if others or (not queue.shard.is_up and live):
                 self._unassigned.extendleft(reversed(queue.take_back(self._timeout_s, actions)))
 
     def _assign(self, actions: Actions) -> None:
@@ -165,12 +163,18 @@ class Delivery:
         if not self._view.live():
             return []
         self._queues = self._queues or self._new_queues()
-        queues = [queue for queue in self._queues if queue.shard.is_up]
+        queues = [queue for queue in self._takers() if queue.shard.is_up]
         # A shard that is back from a fault gets its part from now on, not all that it missed.
         level = max((queue.load for queue in queues), default=0) - 2 * MAX_BLOCK_ITEMS
         for queue in queues:
             queue.load = max(queue.load, level)
         return [queue for queue in queues if queue.is_writable(now)] or queues
+
+    def _takers(self) -> list[ShardQueue]:
+        """Those whose shards take the table's items. A fifo table lives on shard 0."""
+        if self._view.is_queue:
+            return [queue for queue in self._queues if queue.shard.index == 0]
+        return self._queues
 
     def _new_queues(self) -> list[ShardQueue]:
         view = self._view
