@@ -65,7 +65,7 @@ class Block(_message.Message):
     def __init__(self, pool: _Optional[bytes] = ..., records: _Optional[bytes] = ..., count: _Optional[int] = ..., splits: _Optional[_Iterable[_Union[Split, _Mapping]]] = ..., positions: _Optional[bytes] = ..., runs: _Optional[bytes] = ...) -> None: ...
 
 class Window(_message.Message):
-    __slots__ = ("n_step", "sequence", "hindsight")
+    __slots__ = ("n_step", "sequence", "hindsight", "episode")
     class NStep(_message.Message):
         __slots__ = ("n", "gamma")
         N_FIELD_NUMBER: _ClassVar[int]
@@ -74,14 +74,28 @@ class Window(_message.Message):
         gamma: float
         def __init__(self, n: _Optional[int] = ..., gamma: _Optional[float] = ...) -> None: ...
     class Sequence(_message.Message):
-        __slots__ = ("length", "burn_in", "whole")
+        __slots__ = ("length", "burn_in", "whole", "at")
         LENGTH_FIELD_NUMBER: _ClassVar[int]
         BURN_IN_FIELD_NUMBER: _ClassVar[int]
         WHOLE_FIELD_NUMBER: _ClassVar[int]
+        AT_FIELD_NUMBER: _ClassVar[int]
         length: int
         burn_in: int
         whole: bool
-        def __init__(self, length: _Optional[int] = ..., burn_in: _Optional[int] = ..., whole: bool = ...) -> None: ...
+        at: _containers.RepeatedCompositeFieldContainer[Window.Rows]
+        def __init__(self, length: _Optional[int] = ..., burn_in: _Optional[int] = ..., whole: bool = ..., at: _Optional[_Iterable[_Union[Window.Rows, _Mapping]]] = ...) -> None: ...
+    class Rows(_message.Message):
+        __slots__ = ("field", "rows")
+        FIELD_FIELD_NUMBER: _ClassVar[int]
+        ROWS_FIELD_NUMBER: _ClassVar[int]
+        field: str
+        rows: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, field: _Optional[str] = ..., rows: _Optional[_Iterable[int]] = ...) -> None: ...
+    class Episode(_message.Message):
+        __slots__ = ("max_length",)
+        MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
+        max_length: int
+        def __init__(self, max_length: _Optional[int] = ...) -> None: ...
     class Hindsight(_message.Message):
         __slots__ = ("gamma", "strategy", "share", "achieved", "desired")
         GAMMA_FIELD_NUMBER: _ClassVar[int]
@@ -98,10 +112,41 @@ class Window(_message.Message):
     N_STEP_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     HINDSIGHT_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_FIELD_NUMBER: _ClassVar[int]
     n_step: Window.NStep
     sequence: Window.Sequence
     hindsight: Window.Hindsight
-    def __init__(self, n_step: _Optional[_Union[Window.NStep, _Mapping]] = ..., sequence: _Optional[_Union[Window.Sequence, _Mapping]] = ..., hindsight: _Optional[_Union[Window.Hindsight, _Mapping]] = ...) -> None: ...
+    episode: Window.Episode
+    def __init__(self, n_step: _Optional[_Union[Window.NStep, _Mapping]] = ..., sequence: _Optional[_Union[Window.Sequence, _Mapping]] = ..., hindsight: _Optional[_Union[Window.Hindsight, _Mapping]] = ..., episode: _Optional[_Union[Window.Episode, _Mapping]] = ...) -> None: ...
+
+class Condition(_message.Message):
+    __slots__ = ("field", "low", "high")
+    class Bound(_message.Message):
+        __slots__ = ("integer", "large_integer", "real")
+        INTEGER_FIELD_NUMBER: _ClassVar[int]
+        LARGE_INTEGER_FIELD_NUMBER: _ClassVar[int]
+        REAL_FIELD_NUMBER: _ClassVar[int]
+        integer: int
+        large_integer: int
+        real: float
+        def __init__(self, integer: _Optional[int] = ..., large_integer: _Optional[int] = ..., real: _Optional[float] = ...) -> None: ...
+    FIELD_FIELD_NUMBER: _ClassVar[int]
+    LOW_FIELD_NUMBER: _ClassVar[int]
+    HIGH_FIELD_NUMBER: _ClassVar[int]
+    field: str
+    low: Condition.Bound
+    high: Condition.Bound
+    def __init__(self, field: _Optional[str] = ..., low: _Optional[_Union[Condition.Bound, _Mapping]] = ..., high: _Optional[_Union[Condition.Bound, _Mapping]] = ...) -> None: ...
+
+class Offer(_message.Message):
+    __slots__ = ("counts", "turns", "born_us")
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    TURNS_FIELD_NUMBER: _ClassVar[int]
+    BORN_US_FIELD_NUMBER: _ClassVar[int]
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    turns: bytes
+    born_us: bytes
+    def __init__(self, counts: _Optional[_Iterable[int]] = ..., turns: _Optional[bytes] = ..., born_us: _Optional[bytes] = ...) -> None: ...
 
 class Split(_message.Message):
     __slots__ = ("field", "rows", "outer", "parts")
@@ -150,7 +195,7 @@ class TableSettings(_message.Message):
     def __init__(self, capacity: _Optional[int] = ..., hard_capacity: _Optional[int] = ..., min_size: _Optional[int] = ..., trim_every: _Optional[int] = ..., sampler: _Optional[str] = ..., alpha: _Optional[float] = ..., epsilon: _Optional[float] = ..., priority_clip: _Optional[float] = ..., terminal_bias: _Optional[float] = ..., samples_per_insert: _Optional[float] = ..., ratio_tolerance: _Optional[int] = ..., max_disk_bytes: _Optional[int] = ..., evict: _Optional[str] = ..., max_uses: _Optional[int] = ..., writable: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("shard_index", "instance_id", "size", "mass", "min_mass", "max_priority", "size_bytes", "inserted", "sampled", "trimmed", "stale_updates", "refusals", "total_sample_age_s", "params_version", "schema_id", "writers_wait", "readers_wait", "next_key", "disk_bytes", "disk_problem", "lead_offset", "min_size_share", "episodes", "deleted", "can_lengthen_warm_up", "cold_bytes", "is_read_stalled", "settings_id", "law_id", "uses_alpha", "has_fixed_masses", "params_cleared_version", "used_up", "written", "stale_writes", "trimmed_for_bytes", "uses_left")
+    __slots__ = ("shard_index", "instance_id", "size", "mass", "min_mass", "max_priority", "size_bytes", "inserted", "sampled", "trimmed", "stale_updates", "refusals", "total_sample_age_s", "params_version", "schema_id", "writers_wait", "readers_wait", "next_key", "disk_bytes", "disk_problem", "lead_offset", "min_size_share", "episodes", "deleted", "can_lengthen_warm_up", "cold_bytes", "is_read_stalled", "settings_id", "law_id", "uses_alpha", "has_fixed_masses", "params_cleared_version", "used_up", "written", "stale_writes", "trimmed_for_bytes", "uses_left", "has_unit_masses", "is_ordered", "longest_episode")
     SHARD_INDEX_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -188,6 +233,9 @@ class Stats(_message.Message):
     STALE_WRITES_FIELD_NUMBER: _ClassVar[int]
     TRIMMED_FOR_BYTES_FIELD_NUMBER: _ClassVar[int]
     USES_LEFT_FIELD_NUMBER: _ClassVar[int]
+    HAS_UNIT_MASSES_FIELD_NUMBER: _ClassVar[int]
+    IS_ORDERED_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_EPISODE_FIELD_NUMBER: _ClassVar[int]
     shard_index: int
     instance_id: int
     size: int
@@ -225,7 +273,10 @@ class Stats(_message.Message):
     stale_writes: int
     trimmed_for_bytes: int
     uses_left: int
-    def __init__(self, shard_index: _Optional[int] = ..., instance_id: _Optional[int] = ..., size: _Optional[int] = ..., mass: _Optional[float] = ..., min_mass: _Optional[float] = ..., max_priority: _Optional[float] = ..., size_bytes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., params_version: _Optional[int] = ..., schema_id: _Optional[int] = ..., writers_wait: bool = ..., readers_wait: bool = ..., next_key: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., disk_problem: _Optional[str] = ..., lead_offset: _Optional[float] = ..., min_size_share: _Optional[int] = ..., episodes: _Optional[int] = ..., deleted: _Optional[int] = ..., can_lengthen_warm_up: bool = ..., cold_bytes: _Optional[int] = ..., is_read_stalled: bool = ..., settings_id: _Optional[int] = ..., law_id: _Optional[int] = ..., uses_alpha: bool = ..., has_fixed_masses: bool = ..., params_cleared_version: _Optional[int] = ..., used_up: _Optional[int] = ..., written: _Optional[int] = ..., stale_writes: _Optional[int] = ..., trimmed_for_bytes: _Optional[int] = ..., uses_left: _Optional[int] = ...) -> None: ...
+    has_unit_masses: bool
+    is_ordered: bool
+    longest_episode: int
+    def __init__(self, shard_index: _Optional[int] = ..., instance_id: _Optional[int] = ..., size: _Optional[int] = ..., mass: _Optional[float] = ..., min_mass: _Optional[float] = ..., max_priority: _Optional[float] = ..., size_bytes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., params_version: _Optional[int] = ..., schema_id: _Optional[int] = ..., writers_wait: bool = ..., readers_wait: bool = ..., next_key: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., disk_problem: _Optional[str] = ..., lead_offset: _Optional[float] = ..., min_size_share: _Optional[int] = ..., episodes: _Optional[int] = ..., deleted: _Optional[int] = ..., can_lengthen_warm_up: bool = ..., cold_bytes: _Optional[int] = ..., is_read_stalled: bool = ..., settings_id: _Optional[int] = ..., law_id: _Optional[int] = ..., uses_alpha: bool = ..., has_fixed_masses: bool = ..., params_cleared_version: _Optional[int] = ..., used_up: _Optional[int] = ..., written: _Optional[int] = ..., stale_writes: _Optional[int] = ..., trimmed_for_bytes: _Optional[int] = ..., uses_left: _Optional[int] = ..., has_unit_masses: bool = ..., is_ordered: bool = ..., longest_episode: _Optional[int] = ...) -> None: ...
 
 class Reader(_message.Message):
     __slots__ = ("id", "used", "kept", "lease_s", "sequence", "skipped")
@@ -479,7 +530,7 @@ class Arrived(_message.Message):
     def __init__(self, marks: _Optional[bytes] = ..., born_us: _Optional[bytes] = ..., searched_to: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
-    __slots__ = ("table", "updates", "counts", "independent", "allow_massless", "plain", "known_schema_id", "distinct", "reader", "writer_waits", "reader_waits", "sender", "share_id", "writer_waited_s", "charged", "warm_up", "features", "window", "ignores_min_size", "lead_offset", "shard_sizes", "wait", "arrivals")
+    __slots__ = ("table", "updates", "counts", "independent", "allow_massless", "plain", "known_schema_id", "distinct", "reader", "writer_waits", "reader_waits", "sender", "share_id", "writer_waited_s", "charged", "warm_up", "features", "window", "ignores_min_size", "lead_offset", "shard_sizes", "wait", "arrivals", "where", "wants_offer", "fields")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
@@ -503,6 +554,9 @@ class SampleRequest(_message.Message):
     SHARD_SIZES_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
     ARRIVALS_FIELD_NUMBER: _ClassVar[int]
+    WHERE_FIELD_NUMBER: _ClassVar[int]
+    WANTS_OFFER_FIELD_NUMBER: _ClassVar[int]
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
     table: str
     updates: Updates
     counts: _containers.RepeatedScalarFieldContainer[int]
@@ -526,10 +580,13 @@ class SampleRequest(_message.Message):
     shard_sizes: _containers.RepeatedScalarFieldContainer[int]
     wait: ReaderWait
     arrivals: Arrivals
-    def __init__(self, table: _Optional[str] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ..., counts: _Optional[_Iterable[int]] = ..., independent: bool = ..., allow_massless: bool = ..., plain: bool = ..., known_schema_id: _Optional[int] = ..., distinct: bool = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., writer_waits: bool = ..., reader_waits: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ..., share_id: _Optional[int] = ..., writer_waited_s: _Optional[float] = ..., charged: _Optional[int] = ..., warm_up: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., ignores_min_size: bool = ..., lead_offset: _Optional[float] = ..., shard_sizes: _Optional[_Iterable[int]] = ..., wait: _Optional[_Union[ReaderWait, _Mapping]] = ..., arrivals: _Optional[_Union[Arrivals, _Mapping]] = ...) -> None: ...
+    where: _containers.RepeatedCompositeFieldContainer[Condition]
+    wants_offer: bool
+    fields: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, table: _Optional[str] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ..., counts: _Optional[_Iterable[int]] = ..., independent: bool = ..., allow_massless: bool = ..., plain: bool = ..., known_schema_id: _Optional[int] = ..., distinct: bool = ..., reader: _Optional[_Union[Reader, _Mapping]] = ..., writer_waits: bool = ..., reader_waits: bool = ..., sender: _Optional[_Union[Sender, _Mapping]] = ..., share_id: _Optional[int] = ..., writer_waited_s: _Optional[float] = ..., charged: _Optional[int] = ..., warm_up: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., ignores_min_size: bool = ..., lead_offset: _Optional[float] = ..., shard_sizes: _Optional[_Iterable[int]] = ..., wait: _Optional[_Union[ReaderWait, _Mapping]] = ..., arrivals: _Optional[_Union[Arrivals, _Mapping]] = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., wants_offer: bool = ..., fields: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SampleResponse(_message.Message):
-    __slots__ = ("blocks", "stats", "drawn", "schema", "keys", "priorities", "masses", "shared", "is_share_too_small", "writer_yields", "key_order", "eligible", "has_cut_window", "has_more", "step_keys", "uses", "arrived")
+    __slots__ = ("blocks", "stats", "drawn", "schema", "keys", "priorities", "masses", "shared", "is_share_too_small", "writer_yields", "key_order", "eligible", "has_cut_window", "has_more", "step_keys", "uses", "arrived", "offer")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
     DRAWN_FIELD_NUMBER: _ClassVar[int]
@@ -547,6 +604,7 @@ class SampleResponse(_message.Message):
     STEP_KEYS_FIELD_NUMBER: _ClassVar[int]
     USES_FIELD_NUMBER: _ClassVar[int]
     ARRIVED_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
     blocks: _containers.RepeatedCompositeFieldContainer[Block]
     stats: Stats
     drawn: bool
@@ -564,7 +622,8 @@ class SampleResponse(_message.Message):
     step_keys: bytes
     uses: bytes
     arrived: Arrived
-    def __init__(self, blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., drawn: bool = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., masses: _Optional[bytes] = ..., shared: _Optional[_Iterable[_Union[SharedBlock, _Mapping]]] = ..., is_share_too_small: bool = ..., writer_yields: bool = ..., key_order: _Optional[_Iterable[int]] = ..., eligible: _Optional[_Union[Stats, _Mapping]] = ..., has_cut_window: bool = ..., has_more: bool = ..., step_keys: _Optional[bytes] = ..., uses: _Optional[bytes] = ..., arrived: _Optional[_Union[Arrived, _Mapping]] = ...) -> None: ...
+    offer: Offer
+    def __init__(self, blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., drawn: bool = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., masses: _Optional[bytes] = ..., shared: _Optional[_Iterable[_Union[SharedBlock, _Mapping]]] = ..., is_share_too_small: bool = ..., writer_yields: bool = ..., key_order: _Optional[_Iterable[int]] = ..., eligible: _Optional[_Union[Stats, _Mapping]] = ..., has_cut_window: bool = ..., has_more: bool = ..., step_keys: _Optional[bytes] = ..., uses: _Optional[bytes] = ..., arrived: _Optional[_Union[Arrived, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ...) -> None: ...
 
 class ShareRequest(_message.Message):
     __slots__ = ("for_inserts", "for_writes")
@@ -639,17 +698,25 @@ class WriteRequest(_message.Message):
     def __init__(self, values: _Optional[bytes] = ..., table: _Optional[str] = ..., keys: _Optional[bytes] = ..., fields: _Optional[_Iterable[int]] = ..., schema_id: _Optional[int] = ..., share_id: _Optional[int] = ..., shared_bytes: _Optional[int] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ..., reader: _Optional[_Union[Reader, _Mapping]] = ...) -> None: ...
 
 class GetRequest(_message.Message):
-    __slots__ = ("table", "keys", "plain")
+    __slots__ = ("table", "keys", "plain", "window", "fields", "skips_gone", "where")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     PLAIN_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
+    SKIPS_GONE_FIELD_NUMBER: _ClassVar[int]
+    WHERE_FIELD_NUMBER: _ClassVar[int]
     table: str
     keys: bytes
     plain: bool
-    def __init__(self, table: _Optional[str] = ..., keys: _Optional[bytes] = ..., plain: bool = ...) -> None: ...
+    window: Window
+    fields: _containers.RepeatedScalarFieldContainer[str]
+    skips_gone: bool
+    where: _containers.RepeatedCompositeFieldContainer[Condition]
+    def __init__(self, table: _Optional[str] = ..., keys: _Optional[bytes] = ..., plain: bool = ..., window: _Optional[_Union[Window, _Mapping]] = ..., fields: _Optional[_Iterable[str]] = ..., skips_gone: bool = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ...) -> None: ...
 
 class GetResponse(_message.Message):
-    __slots__ = ("blocks", "schema", "keys", "priorities", "stats", "key_order", "episodes")
+    __slots__ = ("blocks", "schema", "keys", "priorities", "stats", "key_order", "episodes", "episode_ends", "step_keys")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
@@ -657,6 +724,8 @@ class GetResponse(_message.Message):
     STATS_FIELD_NUMBER: _ClassVar[int]
     KEY_ORDER_FIELD_NUMBER: _ClassVar[int]
     EPISODES_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_ENDS_FIELD_NUMBER: _ClassVar[int]
+    STEP_KEYS_FIELD_NUMBER: _ClassVar[int]
     blocks: _containers.RepeatedCompositeFieldContainer[Block]
     schema: Node
     keys: bytes
@@ -664,31 +733,41 @@ class GetResponse(_message.Message):
     stats: Stats
     key_order: _containers.RepeatedScalarFieldContainer[int]
     episodes: bytes
-    def __init__(self, blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., key_order: _Optional[_Iterable[int]] = ..., episodes: _Optional[bytes] = ...) -> None: ...
+    episode_ends: bytes
+    step_keys: bytes
+    def __init__(self, blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., keys: _Optional[bytes] = ..., priorities: _Optional[bytes] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., key_order: _Optional[_Iterable[int]] = ..., episodes: _Optional[bytes] = ..., episode_ends: _Optional[bytes] = ..., step_keys: _Optional[bytes] = ...) -> None: ...
 
 class ScanRequest(_message.Message):
-    __slots__ = ("table", "from_key", "max_items", "plain", "max_bytes", "fields")
+    __slots__ = ("table", "from_key", "max_items", "plain", "max_bytes", "fields", "where", "keys_only", "window")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     FROM_KEY_FIELD_NUMBER: _ClassVar[int]
     MAX_ITEMS_FIELD_NUMBER: _ClassVar[int]
     PLAIN_FIELD_NUMBER: _ClassVar[int]
     MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
+    WHERE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_ONLY_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
     table: str
     from_key: int
     max_items: int
     plain: bool
     max_bytes: int
     fields: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, table: _Optional[str] = ..., from_key: _Optional[int] = ..., max_items: _Optional[int] = ..., plain: bool = ..., max_bytes: _Optional[int] = ..., fields: _Optional[_Iterable[int]] = ...) -> None: ...
+    where: _containers.RepeatedCompositeFieldContainer[Condition]
+    keys_only: bool
+    window: Window
+    def __init__(self, table: _Optional[str] = ..., from_key: _Optional[int] = ..., max_items: _Optional[int] = ..., plain: bool = ..., max_bytes: _Optional[int] = ..., fields: _Optional[_Iterable[int]] = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., keys_only: bool = ..., window: _Optional[_Union[Window, _Mapping]] = ...) -> None: ...
 
 class DeleteRequest(_message.Message):
-    __slots__ = ("table", "keys")
+    __slots__ = ("table", "keys", "episodes")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
     table: str
     keys: bytes
-    def __init__(self, table: _Optional[str] = ..., keys: _Optional[bytes] = ...) -> None: ...
+    episodes: bool
+    def __init__(self, table: _Optional[str] = ..., keys: _Optional[bytes] = ..., episodes: bool = ...) -> None: ...
 
 class ExpireRequest(_message.Message):
     __slots__ = ("table", "field", "real", "integer", "unsigned")
