@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from apex_replay_proto.v1 import replay_pb2 as apex__replay__proto_dot_v1_dot_replay__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"apex_replay_proto/v1/monitor.proto\x12\x0e\x61pex_replay.v1\x1a!apex_replay_proto/v1/replay.proto\"3\n\x0eObserveRequest\x12\x0e\n\x06tables\x18\x01 \x03(\t\x12\x11\n\ttop_items\x18\x02 \x01(\r\"\xe9\x01\n\x0fObserveResponse\x12+\n\x06tables\x18\x01 \x03(\x0b\x32\x1b.apex_replay.v1.Observation\x12\x0e\n\x06time_s\x18\x02 \x01(\x01\x12\x10\n\x08uptime_s\x18\x03 \x01(\x01\x12\x0f\n\x07version\x18\x04 \x01(\t\x12\x0f\n\x07kernels\x18\x05 \x01(\t\x12\x16\n\x0eresident_bytes\x18\x06 \x01(\x04\x12\r\n\x05\x63pu_s\x18\x07 \x01(\x01\x12\x14\n\x0chas_data_dir\x18\x08 \x01(\x08\x12\x16\n\x0ereload_problem\x18\t \x01(\t\x12\x10\n\x08restarts\x18\n \x01(\r\"\x8a\x06\n\x0bObservation\x12\r\n\x05table\x18\x01 \x01(\t\x12$\n\x05stats\x18\x02 \x01(\x0b\x32\x15.apex_replay.v1.Stats\x12\x11\n\tmax_bytes\x18\x03 \x01(\x04\x12\x19\n\x11\x64ropped_for_bytes\x18\x04 \x01(\x04\x12\x1b\n\x0esince_insert_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0esince_sample_s\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12:\n\x08\x61ge_bins\x18\x07 \x03(\x0b\x32(.apex_replay.v1.Observation.AgeBinsEntry\x12\x11\n\tage_sum_s\x18\x08 \x01(\x01\x12&\n\x06survey\x18\t \x01(\x0b\x32\x16.apex_replay.v1.Survey\x12\x13\n\x0b\x61\x63tor_count\x18\n \x01(\r\x12)\n\x06\x61\x63tors\x18\x0b \x03(\x0b\x32\x19.apex_replay.v1.SeenActor\x12*\n\ttop_items\x18\x0c \x03(\x0b\x32\x17.apex_replay.v1.TopItem\x12$\n\x06schema\x18\r \x01(\x0b\x32\x14.apex_replay.v1.Node\x12\'\n\x08\x61t_start\x18\x0e \x01(\x0b\x32\x15.apex_replay.v1.Stats\x12\x16\n\x0erestored_items\x18\x0f \x01(\x04\x12&\n\x06totals\x18\x10 \x01(\x0b\x32\x16.apex_replay.v1.Totals\x12$\n\x05rates\x18\x11 \x01(\x0b\x32\x15.apex_replay.v1.Rates\x12/\n\x08settings\x18\x12 \x01(\x0b\x32\x1d.apex_replay.v1.TableSettings\x12+\n\x0blast_minute\x18\x13 \x01(\x0b\x32\x16.apex_replay.v1.Recent\x12\x12\n\nfree_bytes\x18\x14 \x01(\x04\x1a.\n\x0c\x41geBinsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x11\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x11\n\x0f_since_insert_sB\x11\n\x0f_since_sample_s\"\xcb\x01\n\x06Recent\x12\x15\n\rstale_updates\x18\x01 \x01(\x04\x12\x10\n\x08refusals\x18\x02 \x01(\x04\x12\x19\n\x11\x64ropped_for_bytes\x18\x03 \x01(\x04\x12\x35\n\x08\x61ge_bins\x18\x04 \x03(\x0b\x32#.apex_replay.v1.Recent.AgeBinsEntry\x12\x16\n\x0eparams_version\x18\x05 \x01(\x04\x1a.\n\x0c\x41geBinsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x11\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"e\n\x06Totals\x12\x10\n\x08inserted\x18\x01 \x01(\x04\x12\x0f\n\x07trimmed\x18\x02 \x01(\x04\x12\x15\n\rstale_updates\x18\x03 \x01(\x04\x12\x10\n\x08refusals\x18\x04 \x01(\x04\x12\x0f\n\x07\x64\x65leted\x18\x05 \x01(\x04\"6\n\x05Rates\x12\x16\n\x0einserted_per_s\x18\x01 \x01(\x01\x12\x15\n\rsampled_per_s\x18\x02 \x01(\x01\"\xf2\x01\n\x06Survey\x12\x37\n\titem_bins\x18\x01 \x03(\x0b\x32$.apex_replay.v1.Survey.ItemBinsEntry\x12\x37\n\tmass_bins\x18\x02 \x03(\x0b\x32$.apex_replay.v1.Survey.MassBinsEntry\x12\x14\n\x0csquared_mass\x18\x03 \x01(\x01\x1a/\n\rItemBinsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x11\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a/\n\rMassBinsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x11\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"E\n\tSeenActor\x12&\n\x06sender\x18\x01 \x01(\x0b\x32\x16.apex_replay.v1.Sender\x12\x10\n\x08silent_s\x18\x02 \x01(\x01\"\xb0\x01\n\x07TopItem\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\x10\n\x08priority\x18\x02 \x01(\x01\x12\r\n\x05\x61ge_s\x18\x03 \x01(\x01\x12$\n\x05\x62lock\x18\x04 \x01(\x0b\x32\x15.apex_replay.v1.Block\x12\x0f\n\x07is_cold\x18\x05 \x01(\x08\x12\x14\n\x0csmall_fields\x18\x06 \x03(\r\x12*\n\x0bsmall_block\x18\x07 \x01(\x0b\x32\x15.apex_replay.v1.Block2U\n\x07Monitor\x12J\n\x07Observe\x12\x1e.apex_replay.v1.ObserveRequest\x1a\x1f.apex_replay.v1.ObserveResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"apex_replay_proto/v1/monitor.proto\x12\x0e\x61pex_replay.v1\x1a!apex_replay_proto/v1/replay.proto\"3\n\x0eObserveRequest\x12\x0e\n\x06tables\x18\x01 \x03(\t\x12\x11\n\ttop_items\x18\x02 \x01(\r\"\xe9\x01\n\x0fObserveResponse\x12+\n\x06tables\x18\x01 \x03(\x0b\x32\x1b.apex_replay.v1.Observation\x12\x0e\n\x06time_s\x18\x02 \x01(\x01\x12\x10\n\x08uptime_s\x18\x03 \x01(\x01\x12\x0f\n\x07version\x18\x04 \x01(\t\x12\x0f\n\x07kernels\x18\x05 \x01(\t\x12\x16\n\x0eresident_bytes\x18\x06 \x01(\x04\x12\r\n\x05\x63pu_s\x18\x07 \x01(\x01\x12\x14\n\x0chas_data_dir\x18\x08 \x01(\x08\x12\x16\n\x0ereload_problem\x18\t \x01(\t\x12\x10\n\x08restarts\x18\n \x01(\r\"\xb5\x06\n\x0bObservation\x12\r\n\x05table\x18\x01 \x01(\t\x12$\n\x05stats\x18\x02 \x01(\x0b\x32\x15.apex_replay.v1.Stats\x12\x11\n\tmax_bytes\x18\x03 \x01(\x04\x12\x19\n\x11\x64ropped_for_bytes\x18\x04 \x01(\x04\x12\x1b\n\x0esince_insert_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0esince_sample_s\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12:\n\x08\x61ge_bins\x18\x07 \x03(\x0b\x32(.apex_replay.v1.Observation.AgeBinsEntry\x12\x11\n\tage_sum_s\x18\x08 \x01(\x01\x12&\n\x06survey\x18\t \x01(\x0b\x32\x16.apex_replay.v1.Survey\x12\x13\n\x0b\x61\x63tor_count\x18\n \x01(\r\x12)\n\x06\x61\x63tors\x18\x0b \x03(\x0b\x32\x19.apex_replay.v1.SeenActor\x12*\n\ttop_items\x18\x0c \x03(\x0b\x32\x17.apex_replay.v1.TopItem\x12$\n\x06schema\x18\r \x01(\x0b\x32\x14.apex_replay.v1.Node\x12\'\n\x08\x61t_start\x18\x0e \x01(\x0b\x32\x15.apex_replay.v1.Stats\x12\x16\n\x0erestored_items\x18\x0f \x01(\x04\x12&\n\x06totals\x18\x10 \x01(\x0b\x32\x16.apex_replay.v1.Totals\x12$\n\x05rates\x18\x11 \x01(\x0b\x32\x15.apex_replay.v1.Rates\x12/\n\x08settings\x18\x12 \x01(\x0b\x32\x1d.apex_replay.v1.TableSettings\x12+\n\x0blast_minute\x18\x13 \x01(\x0b\x32\x16.apex_replay.v1.Recent\x12\x12\n\nfree_bytes\x18\x14 \x01(\x04\x12)\n\x05waits\x18\x15 \x03(\x0b\x32\x1a.apex_replay.v1.ReaderWait\x1a.\n\x0c\x41geBinsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x11\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x11\n\x0f_since_insert_sB\x11\n\x0f_since_sample_s\"\x83\x02\n\x06Recent\x12\x15\n\rstale_updates\x18\x01 \x01(\x04\x12\x10\n\x08refusals\x18\x02 \x01(\x04\x12\x19\n\x11\x64ropped_for_bytes\x18\x03 \x01(\x04\x12\x35\n\x08\x61ge_bins\x18\x04 \x03(\x0b\x32#.apex_replay.v1.Recent.AgeBinsEntry\x12\x16\n\x0eparams_version\x18\x05 \x01(\x04\x12\x0f\n\x07used_up\x18\x06 \x01(\x04\x12\x0f\n\x07written\x18\x07 \x01(\x04\x12\x14\n\x0cstale_writes\x18\x08 \x01(\x04\x1a.\n\x0c\x41geBinsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x11\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x9d\x01\n\x06Totals\x12\x10\n\x08inserted\x18\x01 \x01(\x04\x12\x0f\n\x07trimmed\x18\x02 \x01(\x04\x12\x15\n\rstale_updates\x18\x03 \x01(\x04\x12\x10\n\x08refusals\x18\x04 \x01(\x04\x12\x0f\n\x07\x64\x65leted\x18\x05 \x01(\x04\x12\x0f\n\x07used_up\x18\x06 \x01(\x04\x12\x0f\n\x07written\x18\x07 \x01(\x04\x12\x14\n\x0cstale_writes\x18\x08 \x01(\x04\"6\n\x05Rates\x12\x16\n\x0einserted_per_s\x18\x01 \x01(\x01\x12\x15\n\rsampled_per_s\x18\x02 \x01(\x01\"\xf2\x01\n\x06Survey\x12\x37\n\titem_bins\x18\x01 \x03(\x0b\x32$.apex_replay.v1.Survey.ItemBinsEntry\x12\x37\n\tmass_bins\x18\x02 \x03(\x0b\x32$.apex_replay.v1.Survey.MassBinsEntry\x12\x14\n\x0csquared_mass\x18\x03 \x01(\x01\x1a/\n\rItemBinsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x11\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a/\n\rMassBinsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x11\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"E\n\tSeenActor\x12&\n\x06sender\x18\x01 \x01(\x0b\x32\x16.apex_replay.v1.Sender\x12\x10\n\x08silent_s\x18\x02 \x01(\x01\"\xb0\x01\n\x07TopItem\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\x10\n\x08priority\x18\x02 \x01(\x01\x12\r\n\x05\x61ge_s\x18\x03 \x01(\x01\x12$\n\x05\x62lock\x18\x04 \x01(\x0b\x32\x15.apex_replay.v1.Block\x12\x0f\n\x07is_cold\x18\x05 \x01(\x08\x12\x14\n\x0csmall_fields\x18\x06 \x03(\r\x12*\n\x0bsmall_block\x18\x07 \x01(\x0b\x32\x15.apex_replay.v1.Block2U\n\x07Monitor\x12J\n\x07Observe\x12\x1e.apex_replay.v1.ObserveRequest\x1a\x1f.apex_replay.v1.ObserveResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,27 +35,27 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_OBSERVERESPONSE']._serialized_start=143
   _globals['_OBSERVERESPONSE']._serialized_end=376
   _globals['_OBSERVATION']._serialized_start=379
-  _globals['_OBSERVATION']._serialized_end=1157
-  _globals['_OBSERVATION_AGEBINSENTRY']._serialized_start=1073
-  _globals['_OBSERVATION_AGEBINSENTRY']._serialized_end=1119
-  _globals['_RECENT']._serialized_start=1160
-  _globals['_RECENT']._serialized_end=1363
-  _globals['_RECENT_AGEBINSENTRY']._serialized_start=1073
-  _globals['_RECENT_AGEBINSENTRY']._serialized_end=1119
-  _globals['_TOTALS']._serialized_start=1365
-  _globals['_TOTALS']._serialized_end=1466
-  _globals['_RATES']._serialized_start=1468
-  _globals['_RATES']._serialized_end=1522
-  _globals['_SURVEY']._serialized_start=1525
-  _globals['_SURVEY']._serialized_end=1767
-  _globals['_SURVEY_ITEMBINSENTRY']._serialized_start=1671
-  _globals['_SURVEY_ITEMBINSENTRY']._serialized_end=1718
-  _globals['_SURVEY_MASSBINSENTRY']._serialized_start=1720
-  _globals['_SURVEY_MASSBINSENTRY']._serialized_end=1767
-  _globals['_SEENACTOR']._serialized_start=1769
-  _globals['_SEENACTOR']._serialized_end=1838
-  _globals['_TOPITEM']._serialized_start=1841
-  _globals['_TOPITEM']._serialized_end=2017
-  _globals['_MONITOR']._serialized_start=2019
-  _globals['_MONITOR']._serialized_end=2104
+  _globals['_OBSERVATION']._serialized_end=1200
+  _globals['_OBSERVATION_AGEBINSENTRY']._serialized_start=1116
+  _globals['_OBSERVATION_AGEBINSENTRY']._serialized_end=1162
+  _globals['_RECENT']._serialized_start=1203
+  _globals['_RECENT']._serialized_end=1462
+  _globals['_RECENT_AGEBINSENTRY']._serialized_start=1116
+  _globals['_RECENT_AGEBINSENTRY']._serialized_end=1162
+  _globals['_TOTALS']._serialized_start=1465
+  _globals['_TOTALS']._serialized_end=1622
+  _globals['_RATES']._serialized_start=1624
+  _globals['_RATES']._serialized_end=1678
+  _globals['_SURVEY']._serialized_start=1681
+  _globals['_SURVEY']._serialized_end=1923
+  _globals['_SURVEY_ITEMBINSENTRY']._serialized_start=1827
+  _globals['_SURVEY_ITEMBINSENTRY']._serialized_end=1874
+  _globals['_SURVEY_MASSBINSENTRY']._serialized_start=1876
+  _globals['_SURVEY_MASSBINSENTRY']._serialized_end=1923
+  _globals['_SEENACTOR']._serialized_start=1925
+  _globals['_SEENACTOR']._serialized_end=1994
+  _globals['_TOPITEM']._serialized_start=1997
+  _globals['_TOPITEM']._serialized_end=2173
+  _globals['_MONITOR']._serialized_start=2175
+  _globals['_MONITOR']._serialized_end=2260
 # @@protoc_insertion_point(module_scope)

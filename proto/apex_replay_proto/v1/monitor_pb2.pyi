@@ -39,7 +39,7 @@ class ObserveResponse(_message.Message):
     def __init__(self, tables: _Optional[_Iterable[_Union[Observation, _Mapping]]] = ..., time_s: _Optional[float] = ..., uptime_s: _Optional[float] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., has_data_dir: bool = ..., reload_problem: _Optional[str] = ..., restarts: _Optional[int] = ...) -> None: ...
 
 class Observation(_message.Message):
-    __slots__ = ("table", "stats", "max_bytes", "dropped_for_bytes", "since_insert_s", "since_sample_s", "age_bins", "age_sum_s", "survey", "actor_count", "actors", "top_items", "schema", "at_start", "restored_items", "totals", "rates", "settings", "last_minute", "free_bytes")
+    __slots__ = ("table", "stats", "max_bytes", "dropped_for_bytes", "since_insert_s", "since_sample_s", "age_bins", "age_sum_s", "survey", "actor_count", "actors", "top_items", "schema", "at_start", "restored_items", "totals", "rates", "settings", "last_minute", "free_bytes", "waits")
     class AgeBinsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -67,6 +67,7 @@ class Observation(_message.Message):
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     LAST_MINUTE_FIELD_NUMBER: _ClassVar[int]
     FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WAITS_FIELD_NUMBER: _ClassVar[int]
     table: str
     stats: _replay_pb2.Stats
     max_bytes: int
@@ -87,10 +88,11 @@ class Observation(_message.Message):
     settings: _replay_pb2.TableSettings
     last_minute: Recent
     free_bytes: int
-    def __init__(self, table: _Optional[str] = ..., stats: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., max_bytes: _Optional[int] = ..., dropped_for_bytes: _Optional[int] = ..., since_insert_s: _Optional[float] = ..., since_sample_s: _Optional[float] = ..., age_bins: _Optional[_Mapping[int, int]] = ..., age_sum_s: _Optional[float] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., actor_count: _Optional[int] = ..., actors: _Optional[_Iterable[_Union[SeenActor, _Mapping]]] = ..., top_items: _Optional[_Iterable[_Union[TopItem, _Mapping]]] = ..., schema: _Optional[_Union[_replay_pb2.Node, _Mapping]] = ..., at_start: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., restored_items: _Optional[int] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., rates: _Optional[_Union[Rates, _Mapping]] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ..., last_minute: _Optional[_Union[Recent, _Mapping]] = ..., free_bytes: _Optional[int] = ...) -> None: ...
+    waits: _containers.RepeatedCompositeFieldContainer[_replay_pb2.ReaderWait]
+    def __init__(self, table: _Optional[str] = ..., stats: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., max_bytes: _Optional[int] = ..., dropped_for_bytes: _Optional[int] = ..., since_insert_s: _Optional[float] = ..., since_sample_s: _Optional[float] = ..., age_bins: _Optional[_Mapping[int, int]] = ..., age_sum_s: _Optional[float] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., actor_count: _Optional[int] = ..., actors: _Optional[_Iterable[_Union[SeenActor, _Mapping]]] = ..., top_items: _Optional[_Iterable[_Union[TopItem, _Mapping]]] = ..., schema: _Optional[_Union[_replay_pb2.Node, _Mapping]] = ..., at_start: _Optional[_Union[_replay_pb2.Stats, _Mapping]] = ..., restored_items: _Optional[int] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., rates: _Optional[_Union[Rates, _Mapping]] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ..., last_minute: _Optional[_Union[Recent, _Mapping]] = ..., free_bytes: _Optional[int] = ..., waits: _Optional[_Iterable[_Union[_replay_pb2.ReaderWait, _Mapping]]] = ...) -> None: ...
 
 class Recent(_message.Message):
-    __slots__ = ("stale_updates", "refusals", "dropped_for_bytes", "age_bins", "params_version")
+    __slots__ = ("stale_updates", "refusals", "dropped_for_bytes", "age_bins", "params_version", "used_up", "written", "stale_writes")
     class AgeBinsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -103,26 +105,38 @@ class Recent(_message.Message):
     DROPPED_FOR_BYTES_FIELD_NUMBER: _ClassVar[int]
     AGE_BINS_FIELD_NUMBER: _ClassVar[int]
     PARAMS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    USED_UP_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    STALE_WRITES_FIELD_NUMBER: _ClassVar[int]
     stale_updates: int
     refusals: int
     dropped_for_bytes: int
     age_bins: _containers.ScalarMap[int, int]
     params_version: int
-    def __init__(self, stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., dropped_for_bytes: _Optional[int] = ..., age_bins: _Optional[_Mapping[int, int]] = ..., params_version: _Optional[int] = ...) -> None: ...
+    used_up: int
+    written: int
+    stale_writes: int
+    def __init__(self, stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., dropped_for_bytes: _Optional[int] = ..., age_bins: _Optional[_Mapping[int, int]] = ..., params_version: _Optional[int] = ..., used_up: _Optional[int] = ..., written: _Optional[int] = ..., stale_writes: _Optional[int] = ...) -> None: ...
 
 class Totals(_message.Message):
-    __slots__ = ("inserted", "trimmed", "stale_updates", "refusals", "deleted")
+    __slots__ = ("inserted", "trimmed", "stale_updates", "refusals", "deleted", "used_up", "written", "stale_writes")
     INSERTED_FIELD_NUMBER: _ClassVar[int]
     TRIMMED_FIELD_NUMBER: _ClassVar[int]
     STALE_UPDATES_FIELD_NUMBER: _ClassVar[int]
     REFUSALS_FIELD_NUMBER: _ClassVar[int]
     DELETED_FIELD_NUMBER: _ClassVar[int]
+    USED_UP_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    STALE_WRITES_FIELD_NUMBER: _ClassVar[int]
     inserted: int
     trimmed: int
     stale_updates: int
     refusals: int
     deleted: int
-    def __init__(self, inserted: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., deleted: _Optional[int] = ...) -> None: ...
+    used_up: int
+    written: int
+    stale_writes: int
+    def __init__(self, inserted: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., deleted: _Optional[int] = ..., used_up: _Optional[int] = ..., written: _Optional[int] = ..., stale_writes: _Optional[int] = ...) -> None: ...
 
 class Rates(_message.Message):
     __slots__ = ("inserted_per_s", "sampled_per_s")

@@ -26,6 +26,7 @@ _TOP_ITEMS_BYTES = 4 << 20
 _SMALL_FIELD_BYTES = 1024
 _MARK_INTERVAL_S = 5.0
 _MARKS = int(RECENT_S / _MARK_INTERVAL_S) + 1
+_RECENT = ("stale_updates", "refusals", "used_up", "written", "stale_writes")  # of Totals
 
 
 class RecentCounts:
@@ -46,8 +47,7 @@ class RecentCounts:
         first = self._marks[0]
         is_a_minute_old = len(self._marks) == _MARKS
         return monitor_pb2.Recent(
-            stale_updates=seen.totals.stale_updates - first.totals.stale_updates,
-            refusals=seen.totals.refusals - first.totals.refusals,
+            **{name: getattr(seen.totals, name) - getattr(first.totals, name) for name in _RECENT},
             # A clear sets this count to 0.
             dropped_for_bytes=max(seen.dropped_for_bytes - first.dropped_for_bytes, 0),
             age_bins=Counter(dict(seen.age_bins)) - Counter(dict(first.age_bins)),

@@ -1,4 +1,4 @@
-"""What a shard notes as a table is used: its rates, who writes, and the drawn items' ages.
+"""What a shard notes as a table is used: its rates, who writes, who waits, and the items' ages.
 
 This runs on every insert and draw, so it does next to nothing until it is asked.
 """
@@ -20,11 +20,17 @@ _REMEMBERED_ACTORS = 1 << 16
 _LISTED_ACTORS = 1024
 _NAME_LENGTH = 80
 _FORGET_AFTER_S = 60.0
+_REMEMBERED_WAITS = 256
+_LISTED_WAITS = 16
+_REASON_LENGTH = 400
+_LONGEST_WAIT_S = 1e9
+# For this long after a client last said that it waits, the shard says that it does.
+STILL_WAITING_S = 2.0
 _TOTALS = tuple(monitor_pb2.Totals.DESCRIPTOR.fields_by_name)
 
 
 class Traffic:
-    """Owns one table's rates, ages and list of actors. Only the table's thread uses it."""
+    """Owns one table's rates, ages, actors and waiting readers. Only the table's thread uses it."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -37,6 +43,8 @@ class Traffic:
         self._age_sum_s = 0.0
         # By id: its name, its params' version, and when it was heard. The longest silent is first.
         self._actors: OrderedDict[int, tuple[str, int, float]] = OrderedDict()
+        # By the reader's id: its wait, and when that was heard. The longest silent is first.
+        self._waits: OrderedDict[int, tuple[replay_pb2.ReaderWait, float]] = OrderedDict()
 
     def note_start(self, restored: replay_pb2.Stats) -> None:
         self._offsets.subtract({name: getattr(restored, name) for name in _TOTALS})
@@ -68,6 +76,24 @@ class Traffic:
     def forget_actor(self, actor: int) -> None:
         self._actors.pop(actor, None)
 
+    def note_wait(self, wait: replay_pb2.ReaderWait) -> None:
+        kept = replay_pb2.ReaderWait(reader_id=wait.reader_id, reason=wait.reason[:_REASON_LENGTH])
+        if wait.waited_s > 0:  # which NaN is not
+            kept.waited_s = min(wait.waited_s, _LONGEST_WAIT_S)
+        self._waits[wait.reader_id] = (kept, self._clock())
+        self._waits.move_to_end(wait.reader_id)
+        if len(self._waits) > _REMEMBERED_WAITS:
+            self._waits.popitem(last=False)
+
+    def forget_wait(self, reader_id: int) -> None:
+        self._waits.pop(reader_id, None)
+
+    def waits(self) -> list[replay_pb2.ReaderWait]:
+        """The longest of the waits that readers have told of just now."""
+        since = self._clock() - STILL_WAITING_S
+        current = [wait for wait, heard_at in self._waits.values() if heard_at > since]
+        return sorted(current, key=lambda wait: -wait.waited_s)[:_LISTED_WAITS]
+
     def fill_in_counts(self, seen: monitor_pb2.Observation) -> None:
         """Fills in the totals and the ages. `seen` must have its `stats` already."""
         for name in _TOTALS:
@@ -77,8 +103,9 @@ class Traffic:
         seen.age_sum_s = self._age_sum_s
 
     def fill_in_activity(self, seen: monitor_pb2.Observation) -> None:
-        """Fills in the rates and the actors."""
+        """Fills in the rates, the actors and the waits."""
         now = self._clock()
+        seen.waits.extend(self.waits())
         seen.rates.inserted_per_s = self._inserts.per_s(now)
         seen.rates.sampled_per_s = self._draws.per_s(now)
         if (since_s := self._inserts.since_s(now)) is not None:
