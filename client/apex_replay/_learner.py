@@ -1,7 +1,7 @@
 """Learner, the client of a training loop: batches in, TD errors and params out."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Never, Self, cast
 
 from apex_replay import _states
@@ -15,7 +15,7 @@ from apex_replay._values.convert import flag, real_option, whole_option
 from apex_replay._values.mix import Tables, mix_in
 from apex_replay._values.tensors import register_as_dataset
 from apex_replay._windows import Window, is_scheduled, window_at
-from apex_replay_core import limits
+from apex_replay_core import filters, limits
 from apex_replay_core.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -51,14 +51,20 @@ class Learner(BaseClient, _Dataset):
             are one memory. The field `table` then has each row's index among them.
         window: what to cut around each drawn step of a table that holds episodes: an NStep, a
             Sequence or a Hindsight. None gives the items as they are.
+        where: draws as from a table of only the items whose scalar fields have these values, or
+            lie in these ranges, as in {"version": (8, None), "extras.task": 3}. Both ends count.
+        fields: the only ones to fetch, such as ["reward", "obs.state", "mask"].
+        fresh_first: what arrives after the first batch is served once, in order of arrival, ahead
+            of the random rows. The field `fresh` marks those rows, whose weight is 1. A Sequence
+            arrives for every `length` steps of an episode, and for its end.
         batch_size: the items in a batch.
         beta: a number, or a function of the number of batches delivered so far, such as Linear.
         normalize: divides the weights by the largest in the "batch", by the largest that any item
             in the "memory" could get, or by "none".
         stratified: draws one item from each of batch_size equal parts of the mass, rather than
             every item independently. Both give an item the same expected count.
-        replace: False gives no item twice in a batch, and waits for batch_size items. It needs
-            the sampler "uniform" and no terminal bias.
+        replace: False gives no item twice in a batch, and waits for batch_size items. Each is
+            drawn from those that are left, and `probability` is that of a first draw.
         prefetch: the most batches drawn ahead; 0 draws each on demand. A batch does not reflect
             updates made after it was drawn. None keeps about 10 ms of training ahead: 2 batches
             for a step of 5 ms or more, and at most 64. On a Local, none is ever drawn ahead.
@@ -78,6 +84,9 @@ class Learner(BaseClient, _Dataset):
         prefetch: int | None = None,
         shared_memory: bool = True,
         window: Window | None = None,
+        where: Mapping[str, Any] | None = None,
+        fields: str | Iterable[str] | None = None,
+        fresh_first: bool = False,
         table: Tables = "replay",
         token: TokenSource = None,
         tls: TLS | File | bool | None = None,
@@ -86,7 +95,9 @@ class Learner(BaseClient, _Dataset):
         self._window = window
         self._is_scheduled = is_scheduled(window)  # the window changes from batch to batch
         fixed_window = None if self._is_scheduled else window_at(window, None)
-        self._spec = Spec.checked(batch_size, normalize, stratified, replace, fixed_window)
+        self._spec = Spec.checked(
+            batch_size, normalize, stratified, replace, fixed_window, where, fields, fresh_first
+        )
         if prefetch is not None:
             prefetch = whole_option("prefetch", prefetch, 0, MAX_PREFETCH)
         if self._is_scheduled:
@@ -109,16 +120,21 @@ class Learner(BaseClient, _Dataset):
         register_as_dataset(Learner)
         return type(self)
 
-    def sample(self, batch_size: int | None = None) -> Batch:
-        """The next batch. It waits up to `timeout` for min_size or the ratio.
+    def sample(
+        self, batch_size: int | None = None, *, where: Mapping[str, Any] | None = None
+    ) -> Batch:
+        """The next batch. It waits up to `timeout` for min_size, the ratio, or items that match.
 
-        One of another `batch_size` than the Learner's own is drawn on demand, never ahead.
+        A `where` takes the place of the Learner's own, and {} stands for none. A batch of another
+        `batch_size` or `where` than the Learner's own is drawn on demand, never ahead.
         """
         spec = self._spec
         if batch_size is not None:
             batch_size = whole_option("batch_size", batch_size, 1, limits.REQUEST_ITEMS)
             if batch_size != spec.batch_size:
                 spec = spec._replace(batch_size=batch_size)
+        if where is not None:
+            spec = spec._replace(where=filters.checked(where))
         return self._next(spec, waits_while_paced=False)
 
     def __iter__(self) -> Self:

@@ -7,7 +7,7 @@ that has to wait go by the same `Round` as a service's.
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from apex_replay._sampling.updates import Updates
 from apex_replay_core.arrays import Array
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout
+from apex_replay_core.in_process import BatchSpec
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _POLL_S = 0.01
 # A flush costs an item its bootstrap value, so a draw that goes on waiting flushes only this often.
 _FLUSH_EVERY_S = 0.25
+_DIRECT = len(get_args(BatchSpec))
 
 
 class LocalBatchSource:
@@ -78,7 +80,7 @@ class LocalBatchSource:
             return None
         if spec is not self._checked_spec:
             self._check(spec)
-        if not (drawn := self._tail.draw(self._table, spec)):
+        if not (drawn := self._tail.draw(self._table, spec[:_DIRECT])):
             return None
         keys, values, groups, schema, step_keys = drawn
         known_schema, known_size, allocate = self._allocator

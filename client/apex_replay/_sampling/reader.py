@@ -11,8 +11,9 @@ from apex_replay._sampling.columns import Recycler
 from apex_replay._table_view import ShardView, TableView
 from apex_replay._values.convert import choice_option, flag, whole_option
 from apex_replay._values.warn_once import Warn
-from apex_replay_core import limits, windows
+from apex_replay_core import filters, limits, windows
 from apex_replay_core.codec.schema import Schema
+from apex_replay_core.codec.selection import checked_names
 from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -32,6 +33,9 @@ class Spec(NamedTuple):
     stratified: bool
     replace: bool
     window: windows.Window | None = None
+    where: filters.Where | None = None
+    fields: tuple[str, ...] | None = None
+    fresh_first: bool = False
 
     @classmethod
     def checked(
@@ -41,6 +45,9 @@ class Spec(NamedTuple):
         stratified: Any,
         replace: Any,
         window: windows.Window | None,
+        where: Any = None,
+        fields: Any = None,
+        fresh_first: Any = False,
     ) -> "Spec":
         return cls(
             whole_option("batch_size", batch_size, 1, limits.REQUEST_ITEMS),
@@ -48,6 +55,9 @@ class Spec(NamedTuple):
             flag("stratified", stratified),
             flag("replace", replace),
             window,
+            filters.checked(where),
+            None if fields is None else checked_names("fields", fields),
+            flag("fresh_first", fresh_first),
         )
 
 
