@@ -21,6 +21,7 @@ from apex_replay._recording.writer import Writer
 from apex_replay._sampling.reader import Reader, Spec
 from apex_replay._sampling.rounds import Drawn
 from apex_replay._sampling.updates import Updates
+from apex_replay._sampling.writes import Write
 from apex_replay._table_view import ShardView, TableView
 from apex_replay._values.mix import Mix
 from apex_replay_core.codec.blocks import Block
@@ -59,8 +60,11 @@ class Feed(Holder, Protocol):
     def update(self, updates: Updates, table: int) -> None:
         """`table` is an index into the backend's `tables`."""
 
+    def write(self, writes: Mapping[int, Write], deadline: Deadline) -> None:
+        """By the index of their table. Once it returns, the user may change the arrays."""
+
     def flush(self, deadline: Deadline) -> None:
-        """Waits until every update so far is applied, and a queue has heard what was used."""
+        """Waits until every update and write is applied, and a queue has heard what was used."""
 
     def generator(self) -> np.random.Generator | None:
         """The one that splits batches among shards and tables. None if it has not needed one."""
@@ -131,6 +135,10 @@ class Backend(abc.ABC):
         """Refreshes `view` from the shards that are up, once any is. Returns those shards."""
 
     @abc.abstractmethod
+    def describe_table(self, table: int, deadline: Deadline) -> None:
+        """As `describe_live`, for any of `views`. It has no actor store its items."""
+
+    @abc.abstractmethod
     def describe_reachable(self, deadline: Deadline) -> Collection[ShardView]:
         """As `describe_live`, and it also works while a shard has never been reached."""
 
@@ -167,6 +175,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def update(self, requests: Mapping[int, pb.UpdateRequest], deadline: Deadline) -> int:
         """Returns how many distinct keys were live."""
+
+    @abc.abstractmethod
+    def write(self, write: Write, table: int, deadline: Deadline) -> int:
+        """Returns how many distinct keys were live. `table` is an index into `tables`."""
 
     @abc.abstractmethod
     def delete(self, requests: Mapping[int, Removal], deadline: Deadline) -> int:

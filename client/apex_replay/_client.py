@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from apex_replay import _other_clients, _scan, _states, _table_calls
+from apex_replay import _other_clients, _scan, _states, _table_calls, _write_back
 from apex_replay._access import TLS, File, Service, needs_of
 from apex_replay._backend import Backend
 from apex_replay._base_client import BaseClient, TokenSource
@@ -28,6 +28,7 @@ from apex_replay._values.convert import (
     real_option,
     whole_option,
 )
+from apex_replay._values.new_values import NewValues
 from apex_replay._watch import reports
 from apex_replay._windows import Window, window_at
 from apex_replay_core import limits, names
@@ -112,11 +113,27 @@ class Client(BaseClient):
         return weighted(drawn, beta, window, self._backend.tables, self._guard.warn)
 
     def update(self, keys: Any, td_errors: Any) -> int:
-        """Sets the priorities of `keys` (or a Batch). Returns how many distinct keys were live."""
+        """Sets the priorities of `keys` (or a Batch). Returns how many distinct keys were live.
+
+        The keys may have any shape, with `td_errors` to match. A key of -1 is skipped.
+        """
         deadline = self._begin()
         return _table_calls.update(
             self._backend, keys_in(keys, self._backend.table), td_errors, deadline
         )
+
+    def write(self, keys: Any, values: Any) -> int:
+        """Gives stored items new values. Returns how many distinct keys were live.
+
+        Args:
+            keys: of any shape, such as `batch.step_key`; or a Batch. Those whose items are gone are
+                skipped, as is -1. Of repeated keys, the last wins.
+            values: some of the fields that the table's option `writable` names, nested as in its
+                items. Each has the shape of the keys, followed by its own. They are cast as for
+                `insert`.
+        """
+        deadline = self._begin()
+        return _write_back.write(self._backend, keys, NewValues(values), deadline)
 
     def get(self, keys: Any) -> dict[str, Any]:
         """The items with these keys (or a Batch's), in order. One that is gone is InvalidInput."""

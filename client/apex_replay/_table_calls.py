@@ -22,7 +22,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 def update(backend: Backend, keys: Any, td_errors: Any, deadline: Deadline) -> int:
     """Returns how many distinct keys were live."""
     updates = Updates.checked(keys, td_errors, 0)
-    _check_shards_of(updates.keys, backend, deadline)
+    check_shards_of(updates.keys, backend, deadline)
     view = backend.view
     live = 0
     for part in updates.in_requests():
@@ -36,7 +36,7 @@ def update(backend: Backend, keys: Any, td_errors: Any, deadline: Deadline) -> i
 
 def delete(backend: Backend, keys: Ints, deadline: Deadline) -> int:
     key_rules.check(keys, range(limits.SHARDS))
-    _check_shards_of(keys, backend, deadline)
+    check_shards_of(keys, backend, deadline)
     deleted = 0
     for start in range(0, len(keys), limits.REQUEST_ITEMS):
         part = keys[start : start + limits.REQUEST_ITEMS]
@@ -90,14 +90,14 @@ def _params_channels(backend: Backend, deadline: Deadline) -> list[ParamsChannel
     return [other.params for other in others if other.table == backend.table]
 
 
-def _check_shards_of(keys: Ints, backend: Backend, deadline: Deadline) -> None:
+def check_shards_of(keys: Ints, backend: Backend, deadline: Deadline) -> None:
     """A client that has been idle may not know yet of the shards that a reshard has added."""
     backend.find(deadline)
     try:
-        key_rules.check(keys, range(backend.view.most_shards))
+        key_rules.check_or_none(keys, range(backend.view.most_shards))
     except InvalidInput:
         backend.describe_live(deadline)
-        key_rules.check(keys, range(backend.view.most_shards))
+        key_rules.check_or_none(keys, range(backend.view.most_shards))
 
 
 def _below(given: Any) -> dict[str, Any]:

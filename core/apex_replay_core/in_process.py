@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 
 from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.field_values import FieldValues
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.windows import Window
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -142,6 +143,9 @@ class InProcessShard(Protocol):
 
     def try_set_priorities(self, table: str, keys: Array, td_errors: Array) -> bool:
         """The fast path of `set_priorities`, for any arrays. False means that nothing changed."""
+
+    def write(self, table: str, schema_id: int, keys: Ints, values: FieldValues) -> int:
+        """Copies the values to the live items, and returns how many those are. -1 is skipped."""
 
     # For the clients' own state.
 

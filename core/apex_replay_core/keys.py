@@ -15,6 +15,7 @@ from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 STEP = 256
+NONE = -1  # in place of a key, as for the padding of a window
 _LOWEST_SERIAL = 1 << 52
 _CLOCK_START_S = 1_700_000_000
 _SERIALS_PER_S = 1 << 24
@@ -42,6 +43,11 @@ def era_of(stats: pb.Stats) -> int:
 
 def shards_of(keys: Ints) -> Ints:
     return (keys & 0xFF) - 1
+
+
+def check_or_none(keys: Ints, shards: range) -> None:
+    """As `check`, but NONE passes too."""
+    check(np.where(keys == NONE, make(_LOWEST_SERIAL, shards.start), keys), shards)
 
 
 def check(keys: Ints, shards: range) -> None:

@@ -26,6 +26,8 @@ CONNECTIONS = 4096
 CALLS_PER_CONNECTION = 64
 # A shard's shared buffers for readers and for writers, and the size of each.
 SHARES, INSERT_SHARES, SHARE_BYTES = 24, 8, 32 << 20
+# The size of a buffer for new values, and so of most requests that carry them.
+WRITE_SHARE_BYTES = 16 << 20
 SHARE_HEADER_BYTES = 64  # with its secret
 SHARDS = 255
 # Above any float32, and low enough that no sum of masses overflows a float64.

@@ -16,6 +16,7 @@ from apex_replay._local.writer import LocalWriter
 from apex_replay._recording.step_sender import StepSender
 from apex_replay._recording.writer import Writer
 from apex_replay._sampling.reader import Spec
+from apex_replay._sampling.writes import Write
 from apex_replay._table_view import ShardView, TableView, new_sender
 from apex_replay._values.mix import Mix
 from apex_replay_core import names
@@ -111,6 +112,10 @@ class LocalBackend(Backend):
 
     describe_reachable = describe_live
 
+    def describe_table(self, table: int, deadline: Deadline) -> None:
+        self.tail.store_pending(self.tables[table])
+        self._describe(self.views[table])
+
     def first_schema(self, deadline: Deadline) -> Schema | None:
         self._describe(self.view)
         return self.view.schema
@@ -160,6 +165,11 @@ class LocalBackend(Backend):
     def update(self, requests: Mapping[int, pb.UpdateRequest], deadline: Deadline) -> int:
         self.tail.store(self.table)
         return sum(self.shard.update(request).live for request in requests.values())
+
+    def write(self, write: Write, table: int, deadline: Deadline) -> int:
+        name = self.tables[table]
+        self.tail.store_pending(name)  # the actors' other items have no keys yet
+        return self.shard.write(name, write.schema.id, write.keys, write.columns)
 
     def delete(self, requests: Mapping[int, Removal], deadline: Deadline) -> int:
         self.tail.store(self.table)

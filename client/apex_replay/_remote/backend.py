@@ -17,8 +17,10 @@ from apex_replay._remote.link import Link
 from apex_replay._remote.params_channel import RemoteParams
 from apex_replay._remote.sampling.driver import RemoteBatchSource, RemoteFeed
 from apex_replay._remote.threads import start_thread
+from apex_replay._remote.write_calls import WaitingWriter
 from apex_replay._remote.writing.writer import RemoteWriter
 from apex_replay._sampling.reader import Spec
+from apex_replay._sampling.writes import Write
 from apex_replay._values.mix import Mix
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import ReplayError, ReplayTimeout
@@ -55,6 +57,7 @@ class RemoteBackend(Backend):
         self.views = list(self.clusters)
         self.params = RemoteParams(self.cluster)
         self.service = self.address = self.cluster.address
+        self._writers = [WaitingWriter(cluster) for cluster in self.clusters]
         self._stopped_instances: list[int] | None = None  # shards that this process has stopped
 
     # A client's parts
@@ -80,6 +83,9 @@ class RemoteBackend(Backend):
 
     def describe_live(self, deadline: Deadline) -> list[Link]:
         return self.cluster.describe_live(deadline)
+
+    def describe_table(self, table: int, deadline: Deadline) -> None:
+        self.clusters[table].describe_live(deadline)
 
     def describe_reachable(self, deadline: Deadline) -> list[Link]:
         return self.cluster.describe_reachable(deadline)
@@ -152,6 +158,9 @@ class RemoteBackend(Backend):
             return link.transport.update(requests[link.index], deadline.remaining_s())
 
         return sum(answer.live for answer in self._call(_only(requests), send, deadline))
+
+    def write(self, write: Write, table: int, deadline: Deadline) -> int:
+        return self._writers[table].write(write, deadline)
 
     def delete(self, requests: Mapping[int, Removal], deadline: Deadline) -> int:
         first = next(iter(requests.values()))

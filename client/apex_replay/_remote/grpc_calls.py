@@ -81,6 +81,9 @@ class GrpcStream(Generic[Result]):
             raise closed() from None
         return response
 
+    def is_open(self) -> bool:
+        return bool(self._call.is_active())
+
     def close(self) -> None:
         self._call.cancel()
 

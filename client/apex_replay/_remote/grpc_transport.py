@@ -22,6 +22,7 @@ from apex_replay._remote.grpc_calls import (
 from apex_replay._remote.grpc_draws import DirectCall, GrpcDrawStream, PublicCall
 from apex_replay._remote.shared_buffer import InsertBuffer
 from apex_replay_core import names
+from apex_replay_core.arrays import Buffer
 from apex_replay_core.errors import (
     AccessDenied,
     InvalidInput,
@@ -29,7 +30,7 @@ from apex_replay_core.errors import (
     ReplayTimeout,
     Unavailable,
 )
-from apex_replay_core.net import channels, credentials, grpc_options
+from apex_replay_core.net import channels, credentials, framing, grpc_options
 from apex_replay_core.net.address import Address, Place
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -141,11 +142,19 @@ class GrpcTransport:
         """A Sample that asks for no items: to hear the counters, or to return a queue's items."""
         return self._reply("Sample", request, pb.SampleResponse, timeout_s)  # it has one response
 
-    def share(self) -> GrpcStream[pb.ShareResponse]:
-        return self._stream("Share", pb.ShareRequest(), pb.ShareResponse, FOREVER)
+    def share(self, for_writes: bool = False) -> GrpcStream[pb.ShareResponse]:
+        request = pb.ShareRequest(for_writes=for_writes)
+        return self._stream("Share", request, pb.ShareResponse, FOREVER)
 
     def update(self, request: pb.UpdateRequest, timeout_s: float) -> GrpcReply[pb.UpdateResponse]:
         return self._reply("Update", request, pb.UpdateResponse, timeout_s)
+
+    def write(
+        self, request: pb.WriteRequest, values: Buffer, timeout_s: float
+    ) -> GrpcReply[pb.WriteResponse]:
+        message = framing.write_values(values, request)
+        call = self._start("unary_unary", "Write", message, pb.WriteResponse, timeout_s)
+        return GrpcReply(call, functools.partial(self._translate, "Write"))
 
     def get(self, request: pb.GetRequest, timeout_s: float) -> GrpcItems[pb.GetResponse]:
         return GrpcItems(self._serialized("Get", request, timeout_s), pb.GetResponse)

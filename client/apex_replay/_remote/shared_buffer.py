@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from apex_replay._remote.grpc_calls import GrpcStream
 
 # Smaller requests gain too little to take one of a shard's few buffers.
-_MIN_INSERT_BYTES = 512 << 10
+MIN_SHARED_BYTES = 512 << 10
 
 
 class SharedBuffer(NamedTuple):
@@ -67,7 +67,7 @@ class InsertBuffer:
         """Returns the fields that name these blocks, or None if they are to go over gRPC."""
         size = sum(block.size_bytes for block in blocks)
         at = limits.SHARE_HEADER_BYTES
-        if size >= _MIN_INSERT_BYTES and self._may_ask:
+        if size >= MIN_SHARED_BYTES and self._may_ask:
             self._ask()
         if (buffer := self._buffer) is None or at + size > len(buffer.memory):
             return None

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from apex_replay._values.convert import finite_column, key_column
+from apex_replay._values.convert import finite_column, key_array, real_array, real_column
 from apex_replay_core import keys, limits
-from apex_replay_core.arrays import Floats, Ints
+from apex_replay_core.arrays import Array, Floats, Ints
+from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 Shard = TypeVar("Shard")
@@ -19,10 +20,26 @@ class Updates(NamedTuple):
 
     @classmethod
     def checked(cls, item_keys: Any, td_errors: Any, shards: int) -> "Updates":
-        """Copies of the arguments. `shards` is TableView.most_shards, or 0 if that is unknown."""
-        given = key_column(item_keys)
-        keys.check(given, range(shards or limits.SHARDS))
-        return cls(given, finite_column("td_errors", td_errors, len(given)))
+        """Flat copies of the arguments, without the rows whose key is -1.
+
+        `shards` is TableView.most_shards, or 0 if that is unknown.
+        """
+        given = key_array(item_keys)
+        if given.ndim != 1:
+            td_errors = _flat_errors(td_errors, given.shape)
+            given = given.reshape(-1)
+        try:
+            keys.check(given, range(shards or limits.SHARDS))
+        except InvalidInput:  # which is how -1 is found, so that other updates spend no time on it
+            is_kept = given != keys.NONE
+            if is_kept.all():
+                raise
+        else:
+            return cls(given, finite_column("td_errors", td_errors, len(given)))
+        keys.check_or_none(given, range(shards or limits.SHARDS))
+        # The TD error of padding is often NaN.
+        errors = np.where(is_kept, real_column("td_errors", td_errors, len(given)), 0)
+        return cls(given, finite_column("td_errors", errors, len(given))).rows(is_kept)
 
     @classmethod
     def joined(cls, parts: list["Updates"]) -> "Updates":
@@ -37,7 +54,7 @@ class Updates(NamedTuple):
         """Parts that each fit one request. No key is in two of them."""
         if len(self.keys) <= limits.REQUEST_ITEMS:
             return [self]
-        last = len(self.keys) - 1 - np.unique(self.keys[::-1], return_index=True)[1]
+        last = last_rows(self.keys)
         starts = range(0, len(last), limits.REQUEST_ITEMS)
         return [self.rows(last[start : start + limits.REQUEST_ITEMS]) for start in starts]
 
@@ -57,3 +74,19 @@ class Updates(NamedTuple):
 
     def to_proto(self) -> pb.Updates:
         return pb.Updates(keys=self.keys.tobytes(), td_errors=self.td_errors.tobytes())
+
+
+def last_rows(item_keys: Ints) -> Ints:
+    """The last row of each distinct key, in the order of the keys."""
+    return len(item_keys) - 1 - np.unique(item_keys[::-1], return_index=True)[1]
+
+
+def _flat_errors(td_errors: Any, key_shape: tuple[int, ...]) -> Array:
+    """Either the keys or their errors may have a last axis of 1 that the other lacks."""
+    errors = real_array("td_errors", td_errors)
+    shapes = {key_shape, (*key_shape, 1)}
+    if errors.shape not in shapes and (*errors.shape, 1) != key_shape:
+        raise InvalidInput(
+            f"td_errors has shape {errors.shape}, but must have that of the keys, {key_shape}"
+        )
+    return errors.reshape(-1)

@@ -176,12 +176,16 @@ def _column(name: str, array: Array, count: int, broadcast: bool) -> Array:
     raise InvalidInput(f"{name} has shape {array.shape}, but must {wanted}")
 
 
+def real_column(name: str, value: Any, count: int, broadcast: bool = False) -> Array:
+    return _column(name, real_array(name, value), count, broadcast)
+
+
 def finite_column(
     name: str, value: Any, count: int, limit: float = limits.PRIORITY, broadcast: bool = False
 ) -> Floats:
     """A new float64 array of `count` finite values."""
     if not (type(value) is np.ndarray and value.shape == (count,) and value.dtype in _FLOATS):
-        value = _column(name, real_array(name, value), count, broadcast)
+        value = real_column(name, value, count, broadcast)
     column: Floats = value.astype(np.float64)
     priorities.check(name, column, limit)
     return column
@@ -217,13 +221,19 @@ def key_column(value: Any) -> Ints:
     """A new int64 array of keys. Whether they can be keys is for `keys.check` to say."""
     if type(value) is np.ndarray and value.ndim == 1 and value.dtype == _INT64:
         return value.copy()
+    array = key_array(value)
+    return _column("keys", array, len(array) if array.ndim else 1, False)
+
+
+def key_array(value: Any) -> Ints:
+    """As `key_column`, for keys of any shape."""
     array = to_array("keys", value)
     if array.size and (array.dtype.kind not in "iu" or array.dtype.itemsize != 8):
         raise InvalidInput(
             f"keys are {array.dtype}, which cannot hold a key; pass them as they came, in int64. "
             "JAX cuts int64 to 32 bits without a warning, so keep keys off the device."
         )
-    return _column("keys", array, len(array) if array.ndim else 1, False).astype(np.int64)
+    return array.astype(np.int64, order="C")
 
 
 def whole_option(name: str, value: Any, low: int, high: int) -> int:

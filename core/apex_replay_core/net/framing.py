@@ -17,7 +17,7 @@ Response = TypeVar("Response", pb.SampleResponse, pb.GetResponse, Record)
 Carrier = TypeVar("Carrier", pb.SampleResponse, pb.GetResponse, Record, pb.InsertRequest)
 
 # The tags of length-delimited fields 1, 2 and 5.
-_BLOCKS = _POOL = 0x0A
+_BLOCKS = _POOL = _VALUES = 0x0A
 _RECORDS = 0x12
 INSERTED_BLOCKS = 0x2A
 _MAX_LEADING = 4096
@@ -59,6 +59,18 @@ def read_leading(
             block._replace(pool=block.pool or pool or b"", records=block.records or records or b"")
         )
     return blocks, kind.FromString(bytes(rest))
+
+
+def write_values(values: Buffer, rest: pb.WriteRequest) -> bytes:
+    """A serialized WriteRequest: its `values`, and then the rest of it."""
+    return b"".join([_header(_VALUES, len(values)), values, rest.SerializeToString()])
+
+
+def read_values(message: bytes) -> tuple[Buffer, pb.WriteRequest]:
+    """The values of a serialized WriteRequest, as a view if they come first, and the rest of it."""
+    values, rest = _leading_field(memoryview(message), _VALUES)
+    request = pb.WriteRequest.FromString(bytes(rest))
+    return request.values or values or b"", request
 
 
 @functools.lru_cache(maxsize=256)

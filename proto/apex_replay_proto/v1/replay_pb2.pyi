@@ -279,20 +279,22 @@ class Stats(_message.Message):
     def __init__(self, shard_index: _Optional[int] = ..., instance_id: _Optional[int] = ..., size: _Optional[int] = ..., mass: _Optional[float] = ..., min_mass: _Optional[float] = ..., max_priority: _Optional[float] = ..., size_bytes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., params_version: _Optional[int] = ..., schema_id: _Optional[int] = ..., writers_wait: bool = ..., readers_wait: bool = ..., next_key: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., disk_problem: _Optional[str] = ..., lead_offset: _Optional[float] = ..., min_size_share: _Optional[int] = ..., episodes: _Optional[int] = ..., deleted: _Optional[int] = ..., can_lengthen_warm_up: bool = ..., cold_bytes: _Optional[int] = ..., is_read_stalled: bool = ..., settings_id: _Optional[int] = ..., law_id: _Optional[int] = ..., uses_alpha: bool = ..., has_fixed_masses: bool = ..., params_cleared_version: _Optional[int] = ..., used_up: _Optional[int] = ..., written: _Optional[int] = ..., stale_writes: _Optional[int] = ..., trimmed_for_bytes: _Optional[int] = ..., uses_left: _Optional[int] = ..., has_unit_masses: bool = ..., is_ordered: bool = ..., longest_episode: _Optional[int] = ...) -> None: ...
 
 class Reader(_message.Message):
-    __slots__ = ("id", "used", "kept", "lease_s", "sequence", "skipped")
+    __slots__ = ("id", "used", "kept", "lease_s", "sequence", "skipped", "holds_uses")
     ID_FIELD_NUMBER: _ClassVar[int]
     USED_FIELD_NUMBER: _ClassVar[int]
     KEPT_FIELD_NUMBER: _ClassVar[int]
     LEASE_S_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    HOLDS_USES_FIELD_NUMBER: _ClassVar[int]
     id: int
     used: int
     kept: int
     lease_s: int
     sequence: int
     skipped: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[int] = ..., used: _Optional[int] = ..., kept: _Optional[int] = ..., lease_s: _Optional[int] = ..., sequence: _Optional[int] = ..., skipped: _Optional[_Iterable[int]] = ...) -> None: ...
+    holds_uses: bool
+    def __init__(self, id: _Optional[int] = ..., used: _Optional[int] = ..., kept: _Optional[int] = ..., lease_s: _Optional[int] = ..., sequence: _Optional[int] = ..., skipped: _Optional[_Iterable[int]] = ..., holds_uses: bool = ...) -> None: ...
 
 class Sender(_message.Message):
     __slots__ = ("id", "name", "params_version")
@@ -351,7 +353,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ..., claim_for: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., filler: _Optional[int] = ..., reports_loss: bool = ..., is_restored: bool = ..., receipt_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("shard_index", "shard_count", "peers", "service_id", "settings", "schema", "stats", "version", "kernels", "resident_bytes", "cpu_s", "tables", "has_data_dir", "key_order", "claim", "features", "max_bytes", "may_fill", "may_change_settings", "reload_problem", "has_draw", "free_bytes", "extra_item_bytes", "extra_block_bytes", "extra_run_bytes", "job_ids", "origin", "losses", "receipts")
+    __slots__ = ("shard_index", "shard_count", "peers", "service_id", "settings", "schema", "stats", "version", "kernels", "resident_bytes", "cpu_s", "tables", "has_data_dir", "key_order", "claim", "features", "max_bytes", "may_fill", "may_change_settings", "reload_problem", "has_draw", "free_bytes", "extra_item_bytes", "extra_block_bytes", "extra_run_bytes", "job_ids", "origin", "losses", "receipts", "waits")
     SHARD_INDEX_FIELD_NUMBER: _ClassVar[int]
     SHARD_COUNT_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
@@ -381,6 +383,7 @@ class DescribeResponse(_message.Message):
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     LOSSES_FIELD_NUMBER: _ClassVar[int]
     RECEIPTS_FIELD_NUMBER: _ClassVar[int]
+    WAITS_FIELD_NUMBER: _ClassVar[int]
     shard_index: int
     shard_count: int
     peers: _containers.RepeatedScalarFieldContainer[str]
@@ -410,7 +413,8 @@ class DescribeResponse(_message.Message):
     origin: str
     losses: Losses
     receipts: _containers.RepeatedCompositeFieldContainer[Receipt]
-    def __init__(self, shard_index: _Optional[int] = ..., shard_count: _Optional[int] = ..., peers: _Optional[_Iterable[str]] = ..., service_id: _Optional[int] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., tables: _Optional[_Iterable[str]] = ..., has_data_dir: bool = ..., key_order: _Optional[_Iterable[int]] = ..., claim: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., max_bytes: _Optional[int] = ..., may_fill: bool = ..., may_change_settings: bool = ..., reload_problem: _Optional[str] = ..., has_draw: bool = ..., free_bytes: _Optional[int] = ..., extra_item_bytes: _Optional[int] = ..., extra_block_bytes: _Optional[int] = ..., extra_run_bytes: _Optional[int] = ..., job_ids: _Optional[_Iterable[str]] = ..., origin: _Optional[str] = ..., losses: _Optional[_Union[Losses, _Mapping]] = ..., receipts: _Optional[_Iterable[_Union[Receipt, _Mapping]]] = ...) -> None: ...
+    waits: _containers.RepeatedCompositeFieldContainer[ReaderWait]
+    def __init__(self, shard_index: _Optional[int] = ..., shard_count: _Optional[int] = ..., peers: _Optional[_Iterable[str]] = ..., service_id: _Optional[int] = ..., settings: _Optional[_Union[TableSettings, _Mapping]] = ..., schema: _Optional[_Union[Node, _Mapping]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., version: _Optional[str] = ..., kernels: _Optional[str] = ..., resident_bytes: _Optional[int] = ..., cpu_s: _Optional[float] = ..., tables: _Optional[_Iterable[str]] = ..., has_data_dir: bool = ..., key_order: _Optional[_Iterable[int]] = ..., claim: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., max_bytes: _Optional[int] = ..., may_fill: bool = ..., may_change_settings: bool = ..., reload_problem: _Optional[str] = ..., has_draw: bool = ..., free_bytes: _Optional[int] = ..., extra_item_bytes: _Optional[int] = ..., extra_block_bytes: _Optional[int] = ..., extra_run_bytes: _Optional[int] = ..., job_ids: _Optional[_Iterable[str]] = ..., origin: _Optional[str] = ..., losses: _Optional[_Union[Losses, _Mapping]] = ..., receipts: _Optional[_Iterable[_Union[Receipt, _Mapping]]] = ..., waits: _Optional[_Iterable[_Union[ReaderWait, _Mapping]]] = ...) -> None: ...
 
 class Losses(_message.Message):
     __slots__ = ("started_empty_s_ago", "is_restart", "was_reported", "had_items_s_ago")
@@ -696,6 +700,14 @@ class WriteRequest(_message.Message):
     updates: Updates
     reader: Reader
     def __init__(self, values: _Optional[bytes] = ..., table: _Optional[str] = ..., keys: _Optional[bytes] = ..., fields: _Optional[_Iterable[int]] = ..., schema_id: _Optional[int] = ..., share_id: _Optional[int] = ..., shared_bytes: _Optional[int] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ..., reader: _Optional[_Union[Reader, _Mapping]] = ...) -> None: ...
+
+class WriteResponse(_message.Message):
+    __slots__ = ("live", "stats")
+    LIVE_FIELD_NUMBER: _ClassVar[int]
+    STATS_FIELD_NUMBER: _ClassVar[int]
+    live: int
+    stats: Stats
+    def __init__(self, live: _Optional[int] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
 
 class GetRequest(_message.Message):
     __slots__ = ("table", "keys", "plain", "window", "fields", "skips_gone", "where")

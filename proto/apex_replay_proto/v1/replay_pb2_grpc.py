@@ -49,6 +49,11 @@ class ReplayStub(object):
                 request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.UpdateRequest.SerializeToString,
                 response_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.UpdateResponse.FromString,
                 )
+        self.Write = channel.unary_unary(
+                '/apex_replay.v1.Replay/Write',
+                request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.WriteRequest.SerializeToString,
+                response_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.WriteResponse.FromString,
+                )
         self.Get = channel.unary_stream(
                 '/apex_replay.v1.Replay/Get',
                 request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.GetRequest.SerializeToString,
@@ -214,6 +219,9 @@ class ReplayServicer(object):
         A buffer `for_inserts` goes the other way: write blocks into it, after its first 64 bytes, and
         name them in an InsertRequest. Write nothing more until that is answered. If the buffer has
         gone, the Insert ends with UNAVAILABLE.
+
+        So does a buffer `for_writes`, which takes the values of one WriteRequest at a time. After a
+        Write that was not answered, never write to that buffer again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -221,6 +229,20 @@ class ReplayServicer(object):
 
     def Update(self, request, context):
         """Sets priorities. Keys that are gone are skipped and counted. Never waits; safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Write(self, request, context):
+        """Gives items new values for some of their fields, which TableSettings.writable must name. Nothing
+        else of an item changes. Keys that are gone, and -1, are skipped; of duplicate keys, the last
+        wins. Every draw or read sees all of one request's values for an item, or none. They last as
+        priorities do: a stop keeps them all, and a kill may take those of the last seconds.
+
+        If schema_id is not the table's, the write is INVALID_ARGUMENT, unless all of its keys are older
+        than the table's items, as they are if a Clear has overtaken it.
+        It waits only if longer values push items out, and then as Trim does. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -338,6 +360,11 @@ def add_ReplayServicer_to_server(servicer, server):
                     servicer.Update,
                     request_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.UpdateRequest.FromString,
                     response_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.UpdateResponse.SerializeToString,
+            ),
+            'Write': grpc.unary_unary_rpc_method_handler(
+                    servicer.Write,
+                    request_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.WriteRequest.FromString,
+                    response_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.WriteResponse.SerializeToString,
             ),
             'Get': grpc.unary_stream_rpc_method_handler(
                     servicer.Get,
@@ -510,6 +537,23 @@ class Replay(object):
         return grpc.experimental.unary_unary(request, target, '/apex_replay.v1.Replay/Update',
             apex__replay__proto_dot_v1_dot_replay__pb2.UpdateRequest.SerializeToString,
             apex__replay__proto_dot_v1_dot_replay__pb2.UpdateResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Write(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/apex_replay.v1.Replay/Write',
+            apex__replay__proto_dot_v1_dot_replay__pb2.WriteRequest.SerializeToString,
+            apex__replay__proto_dot_v1_dot_replay__pb2.WriteResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

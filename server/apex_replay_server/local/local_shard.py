@@ -12,6 +12,7 @@ from typing import TypeVar, TypeVarTuple
 from apex_replay_core import limits
 from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.field_values import FieldValues
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_core.in_process import BatchSpec, DirectDraw, PendingSource
@@ -19,7 +20,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.plan import ShardPlan, TablePlan
 from apex_replay_server.local.save_schedule import SaveSchedule
 from apex_replay_server.local.shard_lock import ShardLock
-from apex_replay_server.shard import draws, inserts, publishing, reads, reconfiguring, removals
+from apex_replay_server.shard import draws, inserts, publishing, reads, reconfiguring, removals, writes
 from apex_replay_server.shard.operation import Operation, Paused, run_at_once, run_until_pause
 from apex_replay_server.shard.saves import TableSaves
 from apex_replay_server.shard.served_table import ServedTable
@@ -185,6 +186,9 @@ class LocalShard:
         if served := self._in_memory.get(table):
             return self._lock.call_briefly(served.table.try_update, keys, td_errors)
         return False
+
+    def write(self, table: str, schema_id: int, keys: Ints, values: FieldValues) -> int:
+        return self._run(table, writes.write_arrays(self._shard, table, schema_id, keys, values))
 
     # For its clients' own state
 

@@ -26,6 +26,7 @@ from apex_replay_server.rpc.service import ReplayService
 from apex_replay_server.shard.inserts import Insert
 from apex_replay_server.shard.job import OtherJob
 from apex_replay_server.shard.shard import NotFound, Shard
+from apex_replay_server.shard.writes import IncomingWrite
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 # Takes a request or a stream of them. Gives a message, or the serialized messages of a stream.
@@ -54,6 +55,7 @@ def handlers(service: ReplayService) -> dict[str, grpc.GenericRpcHandler]:
         "Draw": service.draw,
         "Share": service.share,
         "Update": service.update,
+        "Write": service.write,
         "Get": service.get,
         "Scan": service.scan,
         "Trim": service.trim,
@@ -158,12 +160,15 @@ class _IncomingCall:
                     await self._write(response)
         return None
 
-    def _parse(self, data: bytes) -> Message | Insert:
-        request: Message | Insert
+    def _parse(self, data: bytes) -> Message | Insert | IncomingWrite:
+        request: Message | Insert | IncomingWrite
         try:
             if self._kind is pb.InsertRequest:
                 blocks, rest = framing.read_leading(data, pb.InsertRequest, framing.INSERTED_BLOCKS)
                 request = Insert(rest, blocks, len(data))
+            elif self._kind is pb.WriteRequest:
+                values, write = framing.read_values(data)
+                request = IncomingWrite(write, values)
             else:
                 request = self._kind.FromString(data)
         except (DecodeError, UnicodeDecodeError):

@@ -17,7 +17,7 @@ from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.rpc.runner import Runner
 from apex_replay_server.rpc.shared_buffers import SharedBuffers
-from apex_replay_server.shard import draws, inserts, publishing, reads, removals
+from apex_replay_server.shard import draws, inserts, publishing, reads, removals, writes
 from apex_replay_server.shard.observer import Observer
 from apex_replay_server.shard.shard import Shard
 from apex_replay_server.table.items import Found
@@ -104,13 +104,18 @@ class ReplayService:
 
     async def share(self, request: pb.ShareRequest) -> AsyncGenerator[bytes, None]:
         buffers = self._insert_buffers if request.for_inserts else self._draw_buffers
-        with buffers.open() as offer:
+        with buffers.open(request.for_writes) as offer:
             if offer:
                 yield offer.SerializeToString()
                 await asyncio.Event().wait()
 
     async def update(self, request: pb.UpdateRequest) -> pb.UpdateResponse:
         return draws.update(self.shard, request)
+
+    async def write(self, write: writes.IncomingWrite) -> pb.WriteResponse:
+        if write.request.share_id:
+            write = write._replace(values=self._draw_buffers.values_of(write.request))
+        return await self._runner.run(writes.write(self.shard, write))
 
     async def get(self, request: pb.GetRequest) -> Iterator[bytes]:
         head, found, schema = await self._runner.run(reads.get(self.shard, request))

@@ -47,9 +47,12 @@ class SharedBuffers:
         self._written_bytes: dict[int, int] = {}
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[pb.ShareResponse | None]:
+    def open(self, for_writes: bool = False) -> Iterator[pb.ShareResponse | None]:
         """Makes a buffer that lasts for the `with` block. Gives None if no more can be made."""
-        if sys.platform != "linux" or len(self._buffers) >= self._most_buffers:
+        size = limits.WRITE_SHARE_BYTES if for_writes else limits.SHARE_BYTES
+        written = size if for_writes else 0  # since its client may fill all of it
+        has_room = sum(self._written_bytes.values()) + written <= self._most_bytes
+        if sys.platform != "linux" or len(self._buffers) >= self._most_buffers or not has_room:
             yield None
             return
         offer = pb.ShareResponse(
@@ -62,12 +65,12 @@ class SharedBuffers:
             with contextlib.suppress(OSError, AttributeError):  # an old C library lacks it too
                 offer.fd = _memfd_create(names.SHARE_NAME)
                 stack.callback(os.close, offer.fd)
-                os.ftruncate(offer.fd, limits.SHARE_BYTES)
-                memory = mmap.mmap(offer.fd, limits.SHARE_BYTES)
+                os.ftruncate(offer.fd, size)
+                memory = mmap.mmap(offer.fd, size)
                 memory[: len(offer.secret)] = offer.secret
                 self._buffers[offer.id] = np.frombuffer(memory, np.uint8)
                 stack.callback(self._buffers.pop, offer.id)
-                self._written_bytes[offer.id] = 0
+                self._written_bytes[offer.id] = written
                 stack.callback(self._written_bytes.pop, offer.id)
             yield offer if offer.id in self._buffers else None
 
@@ -92,6 +95,16 @@ class SharedBuffers:
                 )
             )
         return insert._replace(leading=blocks, size_bytes=insert.size_bytes + end)
+
+    def values_of(self, request: pb.WriteRequest) -> memoryview:
+        if (buffer := self._buffers.get(request.share_id)) is None:
+            raise Unavailable("the shared buffer of this write has gone; send it again")
+        room = buffer.data[limits.SHARE_HEADER_BYTES :]
+        if request.shared_bytes > len(room):
+            raise InvalidInput(
+                f"shared_bytes is {request.shared_bytes:,}, but its buffer holds {len(room):,}"
+            )
+        return room[: request.shared_bytes]
 
     def put(self, share_id: int, parts: list[Found], head: pb.SampleResponse) -> None:
         """Sets `head.shared`, if there is such a buffer and all of the items fit in it."""

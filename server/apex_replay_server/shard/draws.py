@@ -62,7 +62,7 @@ def sample(shard: Shard, request: pb.SampleRequest) -> Operation[SampleAnswer]:
 
 def update(shard: Shard, request: pb.UpdateRequest) -> pb.UpdateResponse:
     served = shard.table(request.table)
-    keys, td_errors = _updates_in(request.updates)
+    keys, td_errors = updates_in(request.updates)
     is_live = set_priorities(served, keys, td_errors)
     return pb.UpdateResponse(live=len(np.unique(keys[is_live])), stats=served.stats())
 
@@ -137,7 +137,7 @@ def _draw(
     if request.reader.sequence:
         served.reader_order.check(request.reader)
     if request.HasField("updates"):
-        set_priorities(served, *_updates_in(request.updates))
+        set_priorities(served, *updates_in(request.updates))
     _add_view(served, wanted.window)
     now_s = served.clock.wall()
     lease_version = _lease_version(served)
@@ -253,7 +253,7 @@ def _wanted_by(request: pb.SampleRequest, oldest: Found | None = None) -> Wanted
     )
 
 
-def _updates_in(updates: pb.Updates) -> tuple[Ints, Floats]:
+def updates_in(updates: pb.Updates) -> tuple[Ints, Floats]:
     """The keys, and their TD errors."""
     keys = keys_in(updates.keys)
     return keys, from_bytes("td_errors", updates.td_errors, np.float64, len(keys))

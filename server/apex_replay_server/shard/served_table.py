@@ -42,6 +42,8 @@ class ServedTable:
         self.fairness = WriterFairness()
         self.writer_waited_at = self.reader_waited_at = -math.inf
         self.waiting_insert_bytes = 0
+        self.written = 0  # as in Stats
+        self.stale_writes = 0
         # The writer's id and the sequence number of the insert that the log is taking.
         self.being_written: tuple[int, int] | None = None
         self.snapshot_began_at: float | None = None  # the last one of this table
@@ -58,6 +60,8 @@ class ServedTable:
         stats.params_cleared_version = self.contents.params.cleared_version
         stats.writers_wait = self.writer_waited_at > since
         stats.readers_wait = self.reader_waited_at > since
+        stats.written = self.written
+        stats.stale_writes = self.stale_writes
         if journal := self.disk.journal:
             stats.disk_bytes = journal.size_bytes
             stats.disk_problem = self.disk.problem
