@@ -104,10 +104,14 @@ class Client(BaseClient):
         stratified: bool = True,
         replace: bool = True,
         window: Window | None = None,
+        where: Mapping[str, Any] | None = None,
+        fields: str | Iterable[str] | None = None,
     ) -> Batch:
         """Draws a batch, once the table holds min_size items. The arguments are as for Learner."""
         deadline = self._begin()
-        spec = Spec.checked(batch_size, normalize, stratified, replace, window_at(window, None))
+        spec = Spec.checked(
+            batch_size, normalize, stratified, replace, window_at(window, None), where, fields
+        )
         beta = real_option("beta", beta, 0, MAX_BETA)
         drawn = self._sampler.draw(spec, deadline)
         return weighted(drawn, beta, window, self._backend.tables, self._guard.warn)

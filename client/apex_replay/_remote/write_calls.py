@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from apex_replay._remote.grpc_transport import FOREVER
 from apex_replay._remote.link import Link
 from apex_replay._remote.shared_buffer import MIN_SHARED_BYTES, SharedBuffer, open_buffer
 from apex_replay._sampling.writes import Write, WriteCall
+from apex_replay._table_view import ShardView
 from apex_replay_core import limits
 from apex_replay_core.errors import InvalidInput, ReplayTimeout, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -123,12 +125,17 @@ class BackgroundWriter:
         self._clusters = clusters
         self._buffers = _WriteBuffers(shared_memory)
 
-    def write(self, calls: Mapping[Link, list[WriteCall]], reader: pb.Reader) -> bool:
+    def write(
+        self, calls: Mapping[ShardView, list[WriteCall]], reader_id: int, sequence: int
+    ) -> bool:
         """Makes each shard's calls in order, the shards side by side. False if a shard has failed.
 
         A write that a shard refuses is given up, and the Learner's next call raises the error.
         """
-        waiting = {link: list(own) for link, own in calls.items()}
+        if not calls:
+            return True
+        reader = pb.Reader(id=reader_id, sequence=sequence)
+        waiting = {cast(Link, shard): list(own) for shard, own in calls.items()}
         have_answered = True
         while waiting:
             replies = {link: self._send(link, own[0], reader) for link, own in waiting.items()}

@@ -118,9 +118,8 @@ def _never_changes(leaf: Any) -> bool:
     """
     if type(leaf) is np.ndarray:
         return False
-    if torch := sys.modules.get("torch"):
-        if isinstance(leaf, torch.Tensor):
-            return bool(leaf.device.type != "cpu")
+    if isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return bool(leaf.device.type != "cpu")
     return isinstance(leaf, getattr(sys.modules.get("jax"), "Array", ()))
 
 

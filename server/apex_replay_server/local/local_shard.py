@@ -20,7 +20,15 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.plan import ShardPlan, TablePlan
 from apex_replay_server.local.save_schedule import SaveSchedule
 from apex_replay_server.local.shard_lock import ShardLock
-from apex_replay_server.shard import draws, inserts, publishing, reads, reconfiguring, removals, writes
+from apex_replay_server.shard import (
+    draws,
+    inserts,
+    publishing,
+    reads,
+    reconfiguring,
+    removals,
+    writes,
+)
 from apex_replay_server.shard.operation import Operation, Paused, run_at_once, run_until_pause
 from apex_replay_server.shard.saves import TableSaves
 from apex_replay_server.shard.served_table import ServedTable

@@ -223,6 +223,11 @@ def _lease_version(served: ServedTable) -> int:
 
 
 def _note_waiting(served: ServedTable, request: pb.SampleRequest, is_drawn: bool) -> None:
+    if request.HasField("wait"):
+        if is_drawn and any(request.counts):
+            served.traffic.forget_wait(request.wait.reader_id)
+        else:
+            served.traffic.note_wait(request.wait)
     if request.writer_waits:
         served.traffic.note_actor(request.sender)
         served.writer_waited_at = served.clock.monotonic()

@@ -7,12 +7,9 @@ from apex_replay_server.shard.arbitration import FillClaim, ReaderOrder, SchemaC
 from apex_replay_server.shard.capacity_warnings import CapacityWarnings
 from apex_replay_server.shard.operation import Clock, Lane, Signal
 from apex_replay_server.shard.table_disk import TableDisk
-from apex_replay_server.shard.traffic import Traffic
+from apex_replay_server.shard.traffic import STILL_WAITING_S, Traffic
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.journal import Journal
-
-# For this long after a client last said that it waits, the stats say that it does.
-_STILL_WAITING_S = 2.0
 
 
 class ServedTable:
@@ -54,7 +51,7 @@ class ServedTable:
 
     def completed(self, stats: pb.Stats) -> pb.Stats:
         """Adds to the table's own stats the fields that only the shard knows."""
-        since = self.clock.monotonic() - _STILL_WAITING_S
+        since = self.clock.monotonic() - STILL_WAITING_S
         stats.instance_id = self._instance_id
         stats.params_version = self.contents.params.version
         stats.params_cleared_version = self.contents.params.cleared_version

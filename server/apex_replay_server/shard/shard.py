@@ -94,6 +94,7 @@ class Shard:
             kernels=kernels.IN_USE,
             resident_bytes=self._process.memory_info().rss,
             cpu_s=time.process_time(),
+            waits=served.traffic.waits(),
         )
         response.MergeFrom(self.budget.room_of(table))
         response.receipts.extend(served.contents.receipts(request.receipt_ids))

@@ -1,12 +1,12 @@
-"""A learner's updates and writes, from the user's call until their shards have applied them. No I/O.
+"""A learner's updates and writes, until their shards have applied them. No I/O.
 
     put -> unsorted -> its shard's backlog -> in flight -> applied
                               ^                   |
                               +--- no answer -----+
 
 Each shard gets them in the order given. The backlog of a shard that is down waits for it, and holds
-up no other's. Updates ride on a request for batches. Writes, with any updates before them, are calls
-of their own, which that request's thread makes first.
+up no other's. Updates ride on a request for batches. Writes, with any updates before them, are
+calls of their own, which that request's thread makes first.
 """
 
 import math
@@ -155,7 +155,7 @@ class UpdateQueue:
             del self._backlogs[shard]
 
     def _sort(self, room: int) -> None:
-        """Moves the oldest changes, up to `room` keys of updates, to the backlogs of their shards."""
+        """Moves the oldest changes, up to `room` keys of updates, to their shards' backlogs."""
         by_table: dict[int, list[Updates]] = {}
         while self._unsorted:
             table, change = self._unsorted[0]
