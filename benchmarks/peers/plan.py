@@ -5,6 +5,7 @@ import json
 from ctypes.util import find_library
 from typing import Any, NamedTuple
 
+from . import dreamer
 from .case import LOOP_BATCH_SIZES
 
 OURS, BASELINE = "apex-replay", "reverb"
@@ -30,12 +31,30 @@ class Timed(NamedTuple):
     baseline: str
     items: dict[str, int]  # by workload
     limits: dict[str, float]  # by system: the most that this project accepts
+    # Systems that are compared with another than the baseline: each with that one, and its limit.
+    others: tuple[tuple[str, str, float], ...] = ()
 
 
 LOCAL = f"{OURS}-local"
 ITEM_TABLE, STEP_TABLE = f"{OURS}-items", f"{OURS}-steps"
 _GROWTH = ("growth_n_step", "growth_sequence", "growth_hindsight")
 _SHAPES = ("extras", "nest", "same_step")
+_LEAVING = {
+    "evict": "An insert of 512, with eviction by priority",
+    "heap": "A batch from a heap",
+    "uses": "A batch and its update, with max_uses=2",
+}
+_CHOOSING = (*_LEAVING, "where", "epoch")
+_FILTERS = ("scattered", "sparse")
+_MILLION = {"tiny": 1_000_000}
+_DREAMER = {"game": 20_000}
+
+
+def _over_plain(limit: float) -> tuple[tuple[str, str, float], ...]:
+    return tuple((name, f"{name}-plain", limit) for name in (OURS, LOCAL))
+
+
+_GROWN = ((f"{OURS}-10x", OURS, 1.5), (f"{LOCAL}-10x", LOCAL, 1.5))
 TIMED = {
     "loop": Timed(
         "Add, draw and update", "cpprb", dict.fromkeys(LOOP_BATCH_SIZES, 50_000), {LOCAL: 1}
@@ -65,6 +84,31 @@ TIMED = {
         )
         for case in _GROWTH
     },
+    "row": Timed("Adding a row of Dreamer's, from 1 stream", "embodied", _DREAMER, {LOCAL: 2}),
+    "rows": Timed("Adding a row of Dreamer's, from 16 streams", "embodied", _DREAMER, {LOCAL: 1}),
+    "write_back": Timed("Dreamer's draw and its write-back", "embodied", _DREAMER, {LOCAL: 1}),
+    "write_wait": Timed("The wait in those, around 100 ms of training", "embodied", _DREAMER, {}),
+    "chunks": Timed("256 action chunks", "numpy", {"game": 50_000, "camera": 50_000}, {LOCAL: 2}),
+    **{
+        case: Timed(
+            title, f"{BASELINE}-choosing", _MILLION, {OURS: 0.2}, (*_over_plain(2), *_GROWN)
+        )
+        for case, title in _LEAVING.items()
+    },
+    "where": Timed(
+        "A batch and its update, with a moving `where`",
+        f"{OURS}-plain",
+        _MILLION,
+        {OURS: 2} | {f"{OURS}-{kind}": 2 for kind in _FILTERS},
+        (_over_plain(2)[1], *_GROWN),
+    ),
+    "epoch": Timed(
+        "A batch of an epoch",
+        f"{OURS}-plain",
+        _MILLION,
+        {OURS: 1.5},
+        (_over_plain(1.5)[1], *_GROWN),
+    ),
 }
 # For each case, the items in the table of each workload.
 CASES = {case: {name: ITEMS[name] for name in targets} for case, targets in TARGETS.items()}
@@ -90,10 +134,32 @@ _LEARNER = ("learner",)
 
 # Another route is another line of the kind "ours", with options for the Learner or with variables.
 SYSTEMS = {
-    OURS: System("ours", "ours", (*TITLES, "robots", "rollouts")),
+    OURS: System("ours", "ours", (*TITLES, "robots", "rollouts", "write_wait", *_CHOOSING)),
     LOCAL: System(
-        "ours", "ours", ("loop", "robots", "slices", "hindsight"), options={"local": True}
+        "ours",
+        "ours",
+        (
+            "loop",
+            "robots",
+            "slices",
+            "hindsight",
+            "row",
+            "rows",
+            "write_back",
+            "chunks",
+            *_CHOOSING,
+        ),
+        options={"local": True},
     ),
+    **{
+        f"{name}-{kind}": System("ours", "ours", _CHOOSING, options={"local": name == LOCAL} | own)
+        for name in (OURS, LOCAL)
+        for kind, own in {"plain": {"plain": True}, "10x": {"times": 10}}.items()
+    },
+    **{
+        f"{OURS}-{kind}": System("ours", "ours", ("where",), options={kind: True})
+        for kind in _FILTERS
+    },
     ITEM_TABLE: System("ours", "ours", ("steps", "n_step")),
     STEP_TABLE: System("ours", "ours", ("steps", "n_step"), options={"steps": True}),
     f"{LOCAL}-small": System("ours", "ours", _GROWTH),
@@ -107,6 +173,11 @@ SYSTEMS = {
         "ours", "ours", ("learner", "robots", "rollouts"), options={"shared_memory": False}
     ),
     BASELINE: System("peer", "reverb", (*TITLES, "rollouts"), "reverb", environment=_FOR_PEERS),
+    f"{BASELINE}-choosing": System(
+        "peer", "reverb_choosing", tuple(_LEAVING), "reverb", None, _FOR_PEERS
+    ),
+    "embodied": System("peer", "embodied", dreamer.CASE_NAMES, "embodied", environment=_FOR_PEERS),
+    "numpy": System("peer", "numpy_gather", ("chunks",), environment=_FOR_PEERS),
     "cpprb": System("peer", "cpprb", ("learner", "loop"), "cpprb", environment=_FOR_PEERS),
     "cpprb-packed": System("peer", "cpprb", ("loop",), "cpprb", {"packed": True}, _FOR_PEERS),
     "sb3": System("peer", "sb3", ("robots", "hindsight"), "sb3", environment=_FOR_PEERS),

@@ -112,19 +112,24 @@ def _times(contests: Contests) -> str:
         for name, row in rows.items():
             times_us = [1e6 / rate for rate in row["items_per_s"]]
             time = f"{1e6 / row['median']:,.2f} ({min(times_us):,.2f} to {max(times_us):,.2f})"
-            figures = ["baseline" if name == timed.baseline else "", "", ""]
-            if (baseline := rows.get(timed.baseline, row)) is not row:
-                turns = zip(baseline["items_per_s"], row["items_per_s"], strict=True)
-                ratios, ratio = (
-                    [other / own for other, own in turns],
-                    baseline["median"] / row["median"],
-                )
-                figures[:2] = f"{ratio:.2f}x", f"{min(ratios):.2f} to {max(ratios):.2f}"
-                if limit := timed.limits.get(name):
-                    figures[2] = f"{limit}x, {'met' if ratio <= limit else '**missed**'}"
-            lines.append([timed.title, workload, name, time, *figures, _bytes(row)])
-    head = ["Case", "Workload", "System", "µs", "Of medians", "Turn by turn", "Limit"]
+            limits = {timed.baseline: timed.limits.get(name)}
+            limits |= {other: limit for own, other, limit in timed.others if own == name}
+            ratios = [
+                _time_over(row, rows[other], limit)
+                for other, limit in limits.items()
+                if other in rows and other != name
+            ]
+            lines.append([timed.title, workload, name, time, "; ".join(ratios), _bytes(row)])
+    head = ["Case", "Workload", "System", "µs", "Of medians (turn by turn)"]
     return _table([*head, "Resident bytes an item"], lines)
+
+
+def _time_over(row: Row, other: Row, limit: float | None) -> str:
+    turns = zip(other["items_per_s"], row["items_per_s"], strict=True)
+    ratios = [others / own for others, own in turns]
+    ratio = other["median"] / row["median"]
+    text = f"{ratio:.3g}x {other['system']} ({min(ratios):.3g} to {max(ratios):.3g})"
+    return f"{text}, limit {limit} {'met' if ratio <= limit else '**missed**'}" if limit else text
 
 
 def _bytes(row: Row) -> str:

@@ -1,5 +1,13 @@
 """apex-replay as it is in this folder."""
 
-from . import ours_rollouts, ours_served, ours_timed, ours_windows
+from . import (
+    ours_choosing,
+    ours_rollouts,
+    ours_served,
+    ours_timed,
+    ours_windows,
+    ours_world_models,
+)
 
 CASES = ours_served.CASES | ours_timed.CASES | ours_windows.CASES | ours_rollouts.CASES
+CASES |= ours_world_models.CASES | ours_choosing.CASES

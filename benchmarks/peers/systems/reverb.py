@@ -16,7 +16,7 @@ from .reverb_writer import Writer
 
 # Writer explains its own settings. Each table is laid out for its own case alone.
 _WRITING = {"layout": "whole", "chunk": None, "history": None, "backlog": 500}
-_READING = _WRITING | {
+READING = _WRITING | {
     "dataset": "TimestepDataset",  # needs the layout "whole"
     "workers": 2,
     "in_flight": 4096,  # samples, for each worker
@@ -24,12 +24,11 @@ _READING = _WRITING | {
     "merge": 8,  # batches whose updates share a call
     "background": True,  # whether that call is made off the loop
 }
-_ROLLOUTS = _READING | {"form": "string", "in_flight": 256}
+_ROLLOUTS = READING | {"form": "string", "in_flight": 256}
 _SETTINGS = {
-    ("learner", "tiny"): _READING,
-    ("learner", "vector"): _READING,
-    ("learner", "atari"): _READING
-    | {"dataset": "TrajectoryDataset", "in_flight": 1024, "merge": 4},
+    ("learner", "tiny"): READING,
+    ("learner", "vector"): READING,
+    ("learner", "atari"): READING | {"dataset": "TrajectoryDataset", "in_flight": 1024, "merge": 4},
     ("actor", "tiny"): _WRITING,
     ("actor", "vector"): _WRITING,
     ("actor", "atari"): _WRITING | {"layout": "shared", "history": 32},
