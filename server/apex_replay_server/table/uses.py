@@ -1,0 +1,238 @@
+"""max_uses: counts each item's draws, and removes an item after its last.
+
+A use counts from the moment of the draw, so no two readers can get the same one. A reader that
+fetches ahead holds it on a lease, and may give it back (use_leases.py). An item with no use left is
+*spent*. While any of its uses is leased it stays in the store, *hidden* from every draw and read,
+and then it is deleted. In a table of steps, an episode's first step has the count of the episode.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from apex_replay_core.arrays import Floats, Ints
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.table.changes import STAMP_BYTES, USES
+from apex_replay_server.table.followers import Follower
+from apex_replay_server.table.slot_columns import SlotColumn
+from apex_replay_server.table.use_leases import UseLeases
+
+if TYPE_CHECKING:
+    from apex_replay_server.table.parts import Parts
+
+# Two counts, the stamp of one, and the flag of a hidden item.
+USES_ITEM_BYTES = 2 + 2 + STAMP_BYTES + 1
+_LEASED = "leased uses"
+_NONE = np.zeros(0, np.int64)
+
+
+class Uses(Follower):
+    """Owns the counts and the leases. It has no lock.
+
+    A draw calls `take` for what it has picked, and then either `hand_out` or `put_back`.
+    """
+
+    def __init__(self, parts: "Parts", limit: int) -> None:
+        self.limit = limit
+        self._parts = parts
+        self._index = parts.index
+        self._counts = parts.columns[USES] = SlotColumn(parts.index, np.uint16)
+        self._leased = parts.columns[_LEASED] = SlotColumn(parts.index, np.uint16)
+        self._leases = UseLeases()
+        self._partly_used = 0  # the sum of the counts of the items that are not spent
+        self._newly_spent: list[Ints] = []  # slots that `take` has yet to hide
+        self._hidden_episodes: dict[int, Ints] = {}  # the keys of each one's steps, by its first
+
+    @property
+    def left(self) -> int:
+        """How many more draws the table's items allow."""
+        return self.limit * self._parts.size - self._partly_used
+
+    def left_of(self, slots: Ints) -> int:
+        return self.limit * len(slots) - int(self._counts.get(slots).sum(dtype=np.int64))
+
+    # A draw
+
+    def take(self, slots: Ints) -> Ints:
+        """Counts these draws in turn. Returns each one's use, or 0 if its item had none left.
+
+        Call `hide_spent` before picking more.
+        """
+        uses = self._counts.get(slots) + _occurrences(slots)
+        is_last = uses == self.limit
+        uses[uses > self.limit] = 0
+        taken = uses.nonzero()[0]
+        self._counts.set(slots[taken], uses[taken])  # of an item's several, the last is the highest
+        spent = slots[is_last]
+        self._partly_used += len(taken) - self.limit * len(spent)
+        if len(spent):
+            self._newly_spent.append(spent)
+        return uses
+
+    def hide_spent(self) -> None:
+        if not len(slots := self._take_newly_spent()):
+            return
+        if self._has_episodes():
+            slots = self._note_hidden_episodes(slots)
+        self._parts.views.hide(slots)
+
+    def put_back(self, slots: Ints) -> None:
+        """Undoes these uses, which `take` has counted."""
+        self.hide_spent()
+        self._uncount(slots)
+
+    def hand_out(self, slots: Ints, item_keys: Ints, reader: pb.Reader | None) -> None:
+        """Ends a draw. Unless the reader holds them on a lease, the uses are final."""
+        self._parts.changes.note(USES, slots)
+        if reader and reader.holds_uses:
+            self.hide_spent()
+            self._leased.set(slots, self._leased.get(slots) + _occurrences(slots))
+            self._leases.grant(reader.id, item_keys)
+            return
+        spent = slots[self._counts.get(slots) == self.limit]
+        if self._has_episodes() or self._leased.get(spent).any():
+            self.hide_spent()
+        self._newly_spent = []  # hiding the others would be wasted work
+        self._remove_spent(slots)
+
+    def settle(self, reader: pb.Reader) -> None:
+        """Takes a reader's report of what it has handed out, and of what it gives back."""
+        final, returned = self._leases.settle(reader)
+        if len(returned):
+            slots = self._end_lease(returned)
+            self._uncount(slots)
+            self._parts.changes.note(USES, slots)
+            self._parts.counters.count_returned(len(returned))
+            self._parts.views.show(self._rest_of_lost_episodes(returned))
+        if len(final):
+            self._remove_spent(self._end_lease(final))
+            self._delete(self._rest_of_lost_episodes(final))
+
+    # New options, and a restore
+
+    def count_past(self, limit: int) -> int:
+        """How many items, of those that are not hidden, a lower limit would remove."""
+        slots = self._with_steps(self._slots_with(limit))
+        return int(np.count_nonzero(self._parts.views.of_all.contains(slots)))
+
+    def change_limit(self, limit: int) -> None:
+        """Removes what is spent under either limit, leased or not. Call it after a restore too."""
+        self._delete(self._with_steps(self._slots_with(min(limit, self.limit))))
+        if held := list(self._hidden_episodes.values()):
+            self._hidden_episodes = {}
+            self._delete(self._live_slots(np.concatenate(held)))
+        self.limit = limit
+        self._partly_used = int(self._counts.get(self._all_slots()).sum(dtype=np.int64))
+
+    def close(self) -> None:
+        """Call `change_limit` first, unless the table is empty."""
+        del self._parts.columns[USES]
+        del self._parts.columns[_LEASED]
+        self._parts.changes.forget(USES)
+
+    # As a follower
+
+    def add(self, slots: Ints) -> None:
+        self._counts.set(slots, 0)
+        self._leased.set(slots, 0)
+
+    def remove(self, oldest: range) -> None:
+        self.delete(self._index.slots_of(self._index.live_among(oldest)))
+
+    def delete(self, slots: Ints) -> None:
+        parts = self._parts
+        counts = self._counts.get(slots)
+        self._partly_used -= int(counts[counts < self.limit].sum(dtype=np.int64))
+        # A hidden item has left already, for all who look, whatever takes it out of the store.
+        shown = int(np.count_nonzero(parts.views.of_all.contains(slots)))
+        parts.counters.used_up += len(slots) - shown
+
+    def _take_newly_spent(self) -> Ints:
+        slots = np.concatenate([_NONE, *self._newly_spent])
+        self._newly_spent = []
+        return slots
+
+    def _end_lease(self, item_keys: Ints) -> Ints:
+        """Returns a slot for each of these uses whose item is still stored."""
+        slots = self._live_slots(item_keys)
+        self._leased.set(slots, self._leased.get(slots) - _occurrences(slots))
+        return slots
+
+    def _uncount(self, slots: Ints) -> None:
+        counts = self._counts.get(slots)
+        spent = np.unique(slots[counts == self.limit])
+        self._counts.set(slots, counts - _occurrences(slots))
+        self._partly_used += self.limit * len(spent) - len(slots)
+        if len(spent):
+            self._parts.views.show(self._release_episodes(spent))
+
+    def _remove_spent(self, slots: Ints) -> None:
+        """Removes those of these items that are spent, and that nobody can give back."""
+        is_gone = (self._counts.get(slots) == self.limit) & (self._leased.get(slots) == 0)
+        self._delete(self._release_episodes(slots[is_gone]))
+
+    def _delete(self, slots: Ints) -> None:
+        if len(slots):
+            parts = self._parts
+            numbers = np.unique(self._index.items_at(slots)[0])
+            used_up = parts.counters.used_up + len(numbers)
+            parts.discard(numbers)
+            parts.counters.used_up = used_up
+            parts.maintain(inserted=len(numbers))  # which takes as much upkeep
+
+    def _has_episodes(self) -> bool:
+        return bool(self._parts.schema and self._parts.schema.has_episodes)
+
+    def _note_hidden_episodes(self, firsts: Ints) -> Ints:
+        """Returns the slots of all the steps. A trim or a deletion may cut them apart later."""
+        index = self._index
+        numbers = np.sort(index.items_at(firsts)[0])
+        steps = [self._parts.store.episodes.steps_of(first) for first in numbers[:, None]]
+        for own in steps:
+            item_keys = index.numbering.keys(own)
+            self._hidden_episodes[item_keys.item(0)] = item_keys
+        return index.slots_of(np.concatenate(steps))
+
+    def _release_episodes(self, slots: Ints) -> Ints:
+        """The slots that were hidden for these spent items."""
+        if not self._hidden_episodes:
+            return slots
+        return self._release(self._index.items_at(slots)[1])
+
+    def _rest_of_lost_episodes(self, item_keys: Ints) -> Ints:
+        """The steps that are still hidden for those of these first steps that have gone."""
+        if not self._hidden_episodes:
+            return _NONE
+        return self._release(item_keys[self._index.live_slots(item_keys)[0] < 0])
+
+    def _release(self, first_keys: Ints) -> Ints:
+        steps = [self._hidden_episodes.pop(key, _NONE) for key in first_keys.tolist()]
+        return self._live_slots(np.concatenate([_NONE, *steps]))
+
+    def _with_steps(self, slots: Ints) -> Ints:
+        if not (len(slots) and self._has_episodes()):
+            return slots
+        index = self._index
+        return index.slots_of(self._parts.store.episodes.steps_of(index.items_at(slots)[0]))
+
+    def _slots_with(self, uses: int) -> Ints:
+        slots = self._all_slots()
+        found: Ints = slots[self._counts.get(slots) >= uses]
+        return found
+
+    def _all_slots(self) -> Ints:
+        return self._index.slots_of(self._index.live_among(self._index.span))
+
+    def _live_slots(self, item_keys: Ints) -> Ints:
+        slots, _ = self._index.live_slots(item_keys)
+        return slots[slots >= 0]
+
+
+def _occurrences(slots: Ints) -> Ints:
+    """For each entry, how often its slot has come so far: [7, 3, 7] gives [1, 1, 2]."""
+    found = np.ones(len(slots), np.int64)
+    ordered = np.sort(slots)
+    if (ordered[1:] == ordered[:-1]).any():
+        found[slots.argsort(kind="stable")] += np.arange(len(slots)) - ordered.searchsorted(ordered)
+    return found
