@@ -1,7 +1,8 @@
 """The windows that a draw can cut from a table of steps."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +14,8 @@ from apex_replay._values.convert import (
     flag_column,
     real_array,
     real_option,
+    shown,
+    to_array,
     whole_option,
 )
 from apex_replay._values.ragged import Ragged
@@ -56,11 +59,46 @@ class Sequence:
 
     Args:
         whole: draws t only where all those steps exist, as from a table that held only such t.
+        at: the only rows to give of some fields or branches, such as {"obs": [0, -1]}. Each is then
+            what `field[:, rows]` would have been, and the other rows are never gathered.
     """
 
     length: int
     burn_in: int = 0
     whole: bool = False
+    at: Mapping[str, Iterable[int]] | None = field(default=None, hash=False)
+
+    def __post_init__(self) -> None:
+        if self.at is not None:  # a copy, which compares with == even if the rows were arrays
+            object.__setattr__(self, "at", {name: list(rows) for name, rows in self._checked_at})
+        window_at(self, None)
+
+    @functools.cached_property
+    def _checked_at(self) -> windows.At:
+        if self.at is None:
+            return ()
+        if not isinstance(self.at, Mapping) or not all(isinstance(name, str) for name in self.at):
+            raise InvalidInput(
+                f"at is {shown(self.at)}, but must be a dict from names of fields to rows, such as "
+                "{'obs': [0, -1]}"
+            )
+        at = tuple(sorted((str(name), _rows_in(name, rows)) for name, rows in self.at.items()))
+        windows.check_at(at)
+        return at
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One whole, finished episode, laid out as a Sequence and padded to the batch's longest.
+
+    It is drawn by the priority of its first step, whose key it has, as from a table that held only
+    such steps. An episode that has lost any step is never drawn.
+
+    Args:
+        max_length: a longer episode is never drawn, whole or in part. A draw warns of the first.
+    """
+
+    max_length: int = 10_000
 
     def __post_init__(self) -> None:
         window_at(self, None)
@@ -102,7 +140,18 @@ class Hindsight:
 
 
 # A user's window. `window_at` checks it, and turns it into the form that a shard is sent.
-Window = NStep | Sequence | Hindsight
+Window = NStep | Sequence | Episode | Hindsight
+
+
+def _rows_in(name: str, given: Any) -> tuple[int, ...]:
+    option = f"at[{name[:100]!r}]"
+    rows = to_array(option, given)
+    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+        raise InvalidInput(
+            f"{option} is {shown(given)}, but must be a list of rows, such as [0] or [0, -1]"
+        )
+    most = windows.MOST_ROWS
+    return tuple(whole_option(f"a row of {option}", row, -most, most) for row in rows.tolist())
 
 
 def _check_function(name: str, value: object) -> None:
@@ -123,6 +172,11 @@ def window_at(window: object, batches: int | None) -> windows.Window | None:
             whole_option("length", window.length, 1, limits.WINDOW),
             whole_option("burn_in", window.burn_in, 0, limits.WINDOW),
             flag("whole", window.whole),
+            window._checked_at,
+        )
+    if isinstance(window, Episode):
+        return windows.Episode(
+            whole_option("max_length", window.max_length, 1, limits.WINDOW_STEPS)
         )
     if isinstance(window, Hindsight):
         return windows.Hindsight(
@@ -134,7 +188,8 @@ def window_at(window: object, batches: int | None) -> windows.Window | None:
         )
     if not isinstance(window, NStep):
         raise InvalidInput(
-            f"window is {window!r:.60}, but must be an NStep, a Sequence, a Hindsight or None"
+            f"window is {window!r:.60}, but must be an NStep, a Sequence, an Episode, a Hindsight "
+            "or None"
         )
     n = window.n
     gamma = window.gamma

@@ -5,14 +5,16 @@ Window in replay.proto says what each kind holds. Clients and shards both get th
 
 import functools
 import math
+from collections.abc import Hashable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from apex_replay_core import limits
-from apex_replay_core.codec.nest import ARRAY, DICT, Nest, sorted_keys
+from apex_replay_core.codec.nest import ARRAY, DICT, Nest, Path, sorted_keys
 from apex_replay_core.codec.schema import Schema, difference
+from apex_replay_core.codec.selection import fields_named
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -20,6 +22,10 @@ STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 STRATEGIES = ("future", "final", "episode")
 FLOAT = Nest(ARRAY, dtype="float32")
 FLAG = Nest(ARRAY, dtype="bool")
+MOST_ROWS = 2 * limits.WINDOW + 1  # of a Sequence's obs
+
+# Names of fields or branches, each with the rows that a Sequence keeps of it.
+At = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,12 @@ class Sequence:
     length: int
     burn_in: int
     whole: bool
+    at: At = ()
+
+
+@dataclass(frozen=True)
+class Episode:
+    max_length: int
 
 
 @dataclass(frozen=True)
@@ -44,12 +56,13 @@ class Hindsight:
     desired: str
 
 
-Window = NStep | Sequence | Hindsight
-_NAMES = {NStep: "n_step", Sequence: "sequence", Hindsight: "hindsight"}
+Window = NStep | Sequence | Episode | Hindsight
+_NAMES = {NStep: "n_step", Sequence: "sequence", Episode: "episode", Hindsight: "hindsight"}
 _RANGES = {
     "n": (1, limits.WINDOW),
     "length": (1, limits.WINDOW),
     "burn_in": (0, limits.WINDOW),
+    "max_length": (1, limits.WINDOW_STEPS),
     "gamma": (0, 1),
     "share": (0, 1),
 }
@@ -57,7 +70,10 @@ _RANGES = {
 
 @functools.lru_cache(maxsize=64)
 def to_proto(window: Window) -> pb.Window:
-    return pb.Window(**{_NAMES[type(window)]: asdict(window)})
+    values = asdict(window)
+    if isinstance(window, Sequence):
+        values["at"] = [pb.Window.Rows(field=name, rows=rows) for name, rows in window.at]
+    return pb.Window(**{_NAMES[type(window)]: values})
 
 
 def from_proto(message: pb.Window) -> Window:
@@ -70,9 +86,43 @@ def from_proto(message: pb.Window) -> Window:
                     raise InvalidInput(f"window.{field} is {values[field]}, not {low} to {high:,}")
             if kind is Hindsight and own.strategy not in STRATEGIES:
                 raise InvalidInput(f"window.strategy is {own.strategy[:40]!r}, not of {STRATEGIES}")
+            if kind is Sequence:
+                values["at"] = tuple((each.field, tuple(each.rows)) for each in own.at)
+                check_at(values["at"])
             window: Window = kind(**values)
             return window
     raise InvalidInput("window is of no kind that this service knows; upgrade it")
+
+
+def check_at(at: At) -> None:
+    """Refuses what would fit no table."""
+    if len(at) > limits.FIELDS:
+        raise InvalidInput(f"at has {len(at):,} names; the limit is {limits.FIELDS:,}")
+    for name, rows in at:
+        if not 1 <= len(rows) <= MOST_ROWS:
+            raise InvalidInput(
+                f"at[{name[:100]!r}] has {len(rows):,} rows, but must have 1 to {MOST_ROWS:,}; to "
+                "leave a field out, name the others in fields="
+            )
+
+
+def selection(window: Window | None) -> Hashable | None:
+    """None if every step has this window. It is equal for windows that the same steps have."""
+    return window if isinstance(window, Episode) else whole_shape(window)
+
+
+def lacking(window: Window) -> str:
+    """What a table needs before it can give a window that has a `selection`."""
+    if isinstance(window, Episode):
+        return f"a whole, finished episode of at most {window.max_length:,} steps"
+    return f"{steps_read(window):,} consecutive steps of one episode"
+
+
+def too_long(window: Episode, longest: int) -> str:
+    return (
+        f"an episode has {longest:,} steps, but Episode has max_length={window.max_length:,}, and "
+        "never draws a longer one; raise max_length, or draw a Sequence"
+    )
 
 
 def whole_shape(window: Window | None) -> tuple[int, int] | None:
@@ -88,6 +138,8 @@ def steps_read(window: Window) -> int:
         return window.burn_in + window.length
     if isinstance(window, NStep):
         return window.n
+    if isinstance(window, Episode):
+        return window.max_length
     return 2  # the drawn step, and the step that gives the new goal
 
 
@@ -98,14 +150,19 @@ def most_draws(schema: Schema, window: Window) -> int:
 
 
 def schema_of(schema: Schema, window: Window) -> Schema:
-    """The schema of the windows. Refuses a window that cannot be cut from such a table."""
+    """The schema of the windows, or for an Episode that of one row of a window.
+
+    It refuses a window that cannot be cut from such a table.
+    """
     if not schema.has_episodes:
         raise InvalidInput(
             f"{type(window).__name__} needs a table that holds episodes, but this one's items are "
             "not in any. Fill a table with a StepActor, or with insert(episode=)."
         )
     if isinstance(window, Sequence):
-        return _sequences(schema, steps_read(window))
+        return _sequences(schema, steps_read(window), window.at)
+    if isinstance(window, Episode):
+        return _rows(schema)
     if isinstance(window, Hindsight):
         return _transitions(schema, (window.achieved, window.desired))
     return _transitions(schema, None)
@@ -115,16 +172,54 @@ def has_step_fields(schema: Schema) -> bool:
     return not _lack_of_step_fields(schema)
 
 
+def has_extra_row(schema: Schema, path: Path) -> bool:
+    """Whether this field of a Sequence or an Episode ends with the last step's next_obs."""
+    return path[0] == "obs" and has_step_fields(schema)
+
+
 @functools.lru_cache(maxsize=64)
-def _sequences(schema: Schema, steps: int) -> Schema:
+def rows_kept(schema: Schema, steps: int, at: At) -> dict[Path, range | tuple[int, ...]]:
+    """For each field of a Sequence of so many steps, the rows that it has, counted from 0."""
+    one_row = _rows(schema)
+    kept: dict[Path, range | tuple[int, ...]] = {}
+    for field in one_row.fields:
+        kept[field.path] = range(steps + has_extra_row(schema, field.path))
+    for name, rows in sorted(at, key=lambda pair: len(pair[0])):
+        if name.split(".")[0] == "next_obs" and has_step_fields(schema):
+            raise InvalidInput(
+                f"at has {name[:100]!r}, but a Sequence has no next_obs: its obs has one more row, "
+                "so take row -1 of that"
+            )
+        for index in fields_named(one_row, [name], "at"):
+            path = one_row.fields[index].path
+            count = steps + has_extra_row(schema, path)
+            if outside := [row for row in rows if not -count <= row < count]:
+                raise InvalidInput(
+                    f"at[{name!r}] has the row {outside[0]:,}, but that field has {count:,} rows "
+                    f"in this window, so each must be from {-count:,} to {count - 1:,}"
+                )
+            kept[path] = tuple(row % count for row in rows)
+    return kept
+
+
+@functools.lru_cache(maxsize=64)
+def _rows(schema: Schema) -> Schema:
+    """The fields of a Sequence or an Episode, with no axis of time."""
     fields = _children(schema.nest)
-    obs = fields.get("obs")
-    fields = {name: nest.with_rows(steps) for name, nest in fields.items()}
-    if obs and has_step_fields(schema):
-        fields["obs"] = obs.with_rows(steps + 1)
+    if has_step_fields(schema):
         del fields["next_obs"]
+    return _with_fields(schema, fields, {"mask": FLAG})
+
+
+@functools.lru_cache(maxsize=64)
+def _sequences(schema: Schema, steps: int, at: At) -> Schema:
+    kept = rows_kept(schema, steps, at)
+
+    def with_rows(path: Path, leaf: Nest) -> Nest:
+        return leaf._replace(shape=(len(kept[path]), *leaf.shape))
+
     try:
-        return _with_fields(schema, fields, {"mask": FLAG.with_rows(steps)})
+        return Schema(_rows(schema).nest.map(with_rows))
     except InvalidInput as error:
         raise InvalidInput(f"for a Sequence of {steps:,} steps, {error}") from None
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from apex_replay._deadlines import Deadline
 from apex_replay._recording.marks import Receipt
 from apex_replay._sampling import pacing
-from apex_replay._table_view import TableView
+from apex_replay._table_view import ShardView, TableView
 from apex_replay_core.arrays import Floats
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.schema import Schema
@@ -96,7 +96,7 @@ def block_items(view: TableView[Any], keeps_ratio: bool, items: int, at_least: i
     """
     most = min(max_items(view, keeps_ratio), MAX_BLOCK_ITEMS)
     shards = len(view.shards)
-    if shards < 2:
+    if shards < 2 or view.is_queue:
         return most
     part = max(view.settings.capacity // shards // 16, 1)
     return min(max(-(-items // shards), at_least), part, most)
@@ -165,14 +165,18 @@ class Backlog:
         view = self.view
         sampled = self.sampled()
         is_draining = view.is_queue and sampled > sampled_before
-        is_paced = view.is_paced and view.live() and not self.progress.disk_problem
+        is_paced = view.is_paced and self._live() and not self.progress.disk_problem
         if is_draining or (waits_while_paced and is_paced):
             deadline.renew()
         return sampled
 
+    def _live(self) -> list[ShardView]:
+        """The shards that are up and can take items. A queue lives on shard 0."""
+        return [shard for shard in self.view.live() if shard.index == 0 or not self.view.is_queue]
+
     def obstacle(self) -> ReplayError:
         view = self.view
-        live = view.live()
+        live = self._live()
         progress = self.progress
         unsent = f"{self.items():,} items not acknowledged"
         if self.needs_shards and not view.shards:

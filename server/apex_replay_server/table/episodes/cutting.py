@@ -3,6 +3,8 @@
 A window is an ordinary item, of the schema that `windows.schema_of` gives. Its record is put
 together from those of its steps, and their frames stay encoded. Only a window whose steps were
 encoded in different ways is decoded here.
+
+An Episode is cut as a window of one step for each of its rows, so that no padding is sent.
 """
 
 import functools
@@ -17,7 +19,8 @@ from apex_replay_core.codec import values
 from apex_replay_core.codec.blocks import Layout, Splits
 from apex_replay_core.codec.nest import Path
 from apex_replay_core.codec.schema import Schema
-from apex_replay_core.windows import Hindsight, NStep, Sequence, Window
+from apex_replay_core.errors import InvalidInput
+from apex_replay_core.windows import Episode, Hindsight, NStep, Sequence, Window
 from apex_replay_server.table import kernels
 from apex_replay_server.table.episodes.links import Episodes
 from apex_replay_server.table.episodes.step_records import Columns, StepRecords
@@ -46,7 +49,30 @@ class WindowSteps(NamedTuple):
     schema: Schema
     located: Located  # the drawn step stands in place of any that does not exist
     exists: Bools  # (windows, steps)
-    keys: Ints | None  # for a Sequence; -1 where there is no step
+    keys: Ints | None  # as SampleResponse.step_keys has them
+
+
+class _SameRows(NamedTuple):
+    """The fields of which a Sequence keeps the same rows."""
+
+    fields: tuple[int, ...]
+    steps: Ints | None  # the step of each row, or the last for obs's extra row; None for all
+    rows: Ints
+    next_obs: tuple[int, ...]  # if the fields are of obs, their twins
+
+
+def check_draws(schema: Schema, window: Window, draws: int, episodes: Episodes) -> None:
+    """Refuses a window that such a table cannot have, or too many of them for one request."""
+    windows.schema_of(schema, window)
+    advice = "use a smaller batch or window"
+    if isinstance(window, Episode):
+        window = Episode(min(window.max_length, max(episodes.longest, 1)))
+        advice = "use a smaller batch or max_length"
+    if draws > (most := windows.most_draws(schema, window)):
+        raise InvalidInput(
+            f"{draws:,} windows of {windows.steps_read(window):,} steps are too much for "
+            f"one draw, which takes {most:,} of them; {advice}"
+        )
 
 
 def steps_for(
@@ -59,6 +85,8 @@ def steps_for(
     rng: np.random.Generator,
 ) -> WindowSteps:
     """Finds the steps of the window around each of these live steps. `cut` then reads them."""
+    if isinstance(window, Episode):
+        return _episode_rows(window, numbers, schema, episodes, locate, keys_of)
     steps = _steps_of(window, numbers, episodes, rng)
     exists = steps >= 0
     live_steps = np.where(exists, steps, numbers[:, None]).reshape(-1)
@@ -67,6 +95,27 @@ def steps_for(
         keys = keys_of(live_steps).reshape(steps.shape)
         keys[~exists] = -1
     return WindowSteps(window, schema, locate(live_steps), exists, keys)
+
+
+def _episode_rows(
+    window: Episode,
+    firsts: Ints,
+    schema: Schema,
+    episodes: Episodes,
+    locate: Callable[[Ints], Located],
+    keys_of: Callable[[Ints], Ints],
+) -> WindowSteps:
+    """In an episode's extra row, which does not exist, its last step stands again."""
+    steps = episodes.onward(firsts, episodes.lengths(firsts) + 1)
+    exists = steps >= 0
+    (extra,) = (~exists).nonzero()
+    steps[extra] = steps[extra - 1]
+    keys = keys_of(steps)
+    keys[extra] = -1
+    if not windows.has_step_fields(schema):
+        steps = steps[exists]
+        exists = exists[exists]
+    return WindowSteps(window, schema, locate(steps), exists[:, None], keys)
 
 
 def cut(steps: WindowSteps, plain: bool) -> list[Windows]:
@@ -93,19 +142,38 @@ def cut(steps: WindowSteps, plain: bool) -> list[Windows]:
 
 
 def _needs_frames(steps: WindowSteps, plain: bool) -> Bools | bool:
-    """The steps whose frames must be read. A transition needs those of its first and last."""
+    """The steps whose frames must be read. A transition, or `at`, leaves out most of them."""
     window, schema, located, exists, _ = steps
     count, n = exists.shape
-    if plain or len(located.layouts) > 1 or not isinstance(window, NStep):
+    if plain or len(located.layouts) > 1 or not isinstance(window, NStep | Sequence):
         return True
-    if not _can_stay_encoded(located.layouts[0], _fields(schema, None), n):
+    layout = located.layouts[0]
+    if not _can_stay_encoded(layout, _fields(schema, None), n):
         return True
     needs = np.zeros_like(exists)
-    needs[:, 0] = needs[np.arange(count), exists.sum(axis=1) - 1] = True
+    needs[np.arange(count), _stops(exists) - 1] = True
+    if isinstance(window, NStep):
+        needs[:, 0] = True
+        return needs.reshape(-1)
+    with_frames = {*layout.pooled, *layout.variable}
+    for group in _same_rows(schema, window):
+        if with_frames.intersection(group.fields):
+            needs[:, slice(None) if group.steps is None else group.steps] = True
     return needs.reshape(-1)
 
 
-def _steps_of(window: Window, numbers: Ints, episodes: Episodes, rng: np.random.Generator) -> Ints:
+def _stops(exists: Bools) -> Ints:
+    """For each window, the row after its last step."""
+    stops: Ints = exists.shape[1] - exists[:, ::-1].argmax(axis=1)
+    return stops
+
+
+def _steps_of(
+    window: NStep | Sequence | Hindsight,
+    numbers: Ints,
+    episodes: Episodes,
+    rng: np.random.Generator,
+) -> Ints:
     """A row of steps for each window, with -1 where there is none."""
     if isinstance(window, NStep):
         return episodes.follow(numbers, 0, window.n)
@@ -132,7 +200,9 @@ def _group(
     else:
         steps = StepRecords.decoded(schema, located)
     if isinstance(window, Sequence):
-        columns = _sequences(steps, fields, exists)
+        columns = _sequences(steps, window, exists)
+    elif isinstance(window, Episode):
+        columns = _episodes(steps, fields, exists[:, 0])
     elif isinstance(window, NStep):
         columns = _n_steps(steps, fields, exists, window.gamma)
     else:
@@ -236,27 +306,65 @@ def _can_stay_encoded(layout: Layout, fields: _Fields, steps: int) -> bool:
     )
 
 
-def _sequences(steps: StepRecords, fields: _Fields, exists: Bools) -> Columns:
-    """Absent steps are zeros. obs gets one more row, for the next_obs of the last step."""
+@functools.lru_cache(maxsize=64)
+def _same_rows(schema: Schema, window: Sequence) -> list[_SameRows]:
+    length = windows.steps_read(window)
+    kept = windows.rows_kept(schema, length, window.at)
+    fields = _fields(schema, None)
+    twins = dict(zip(fields.replaced, fields.replacing, strict=True))
+    groups: dict[tuple[range | tuple[int, ...], bool], list[int]] = {}
+    for index, field in enumerate(schema.fields):
+        if field.path in kept:
+            groups.setdefault((kept[field.path], index in twins), []).append(index)
+    found = []
+    for (rows, is_obs), own in groups.items():
+        steps = None if rows == range(length) else np.minimum(rows, length - 1)
+        next_obs = tuple(twins[field] for field in own) if is_obs else ()
+        found.append(_SameRows(tuple(own), steps, np.array(rows), next_obs))
+    return found
+
+
+def _sequences(steps: StepRecords, window: Sequence, exists: Bools) -> Columns:
+    """Absent steps are zeros. In obs, the next_obs of the last step follows that step's."""
     count, length = exists.shape
-    absent = np.flatnonzero(~exists)
-    described = steps.schema.fields
+    starts = np.arange(0, count * length, length)
+    is_padded = not exists.all()
+    mask_rows = windows.rows_kept(steps.schema, length, window.at)["mask",]
+    columns: Columns = {("mask",): exists if mask_rows == range(length) else exists[:, mask_rows]}
+    for fields, of_rows, rows, next_obs in _same_rows(steps.schema, window):
+        if of_rows is None:
+            own = steps.columns(fields)
+        else:
+            own = steps.columns(fields, (starts[:, None] + of_rows).reshape(-1))
+        if is_padded:
+            is_real = exists if of_rows is None else exists[:, of_rows] & (rows < length)
+            _set_to_zero(steps, fields, own, np.flatnonzero(~is_real))
+        if next_obs:
+            stops = _stops(exists)
+            (after_last,) = (rows == stops[:, None]).reshape(-1).nonzero()
+            lasts = steps.columns(next_obs, (starts + stops - 1)[after_last // len(rows)])
+            for column, last in zip(own.values(), lasts.values(), strict=True):
+                column[after_last] = last
+        for path, column in own.items():
+            columns[path] = column.reshape(count, len(rows), *column.shape[1:])
+    return columns
+
+
+def _episodes(steps: StepRecords, fields: _Fields, exists: Bools) -> Columns:
+    """A row that does not exist is zeros, but for obs, which is its step's next_obs."""
     kept = tuple(field for field in fields.every if field not in fields.next_obs)
     columns = steps.columns(kept)
-    for field, (path, column) in zip(kept, columns.items(), strict=True):
-        if len(absent):
-            column[absent] = steps.zero(field)
-        columns[path] = column.reshape(count, length, *column.shape[1:])
-    rows = np.arange(count)
-    stops = length - exists[:, ::-1].argmax(axis=1)
-    last = steps.columns(fields.next_obs, rows * length + stops - 1)
-    for obs, next_obs in zip(fields.replaced, fields.replacing, strict=True):
-        path = described[obs].path
-        column = columns[path]
-        columns[path] = np.concatenate([column, np.full_like(column[:, :1], steps.zero(obs))], 1)
-        columns[path][rows, stops] = last[described[next_obs].path]
-    columns.setdefault(("mask",), exists)
-    return columns
+    if len(extra := np.flatnonzero(~exists)):
+        _set_to_zero(steps, kept, columns, extra)
+        lasts = steps.columns(fields.replacing, extra)
+        for obs, last in zip(fields.replaced, lasts.values(), strict=True):
+            columns[steps.schema.fields[obs].path][extra] = last
+    return columns | {("mask",): exists}
+
+
+def _set_to_zero(steps: StepRecords, fields: tuple[int, ...], columns: Columns, rows: Ints) -> None:
+    for field, column in zip(fields, columns.values(), strict=True):
+        column[rows] = steps.zero(field)
 
 
 def _n_steps(steps: StepRecords, fields: _Fields, exists: Bools, gamma: float) -> Columns:

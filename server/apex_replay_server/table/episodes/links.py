@@ -8,7 +8,7 @@ Callers give and get the index's numbers. The list has sorted numbers, which dif
 were interleaved (step_order.py). The private methods use only those.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from apex_replay_core.codec.blocks import COUNT, ENDS, NAME, POSITION, RUN_COLUM
 from apex_replay_core.windows import Hindsight
 from apex_replay_server.table import kernels
 from apex_replay_server.table.episodes.episode_index import INDEXED_RUN_BYTES, EpisodeIndex
-from apex_replay_server.table.episodes.run_list import ARRIVAL, ENDED, HOLE, RUN_BYTES, RunList
+from apex_replay_server.table.episodes.run_list import ARRIVAL, CUT, ENDED, HOLE, RUN_BYTES, RunList
 from apex_replay_server.table.episodes.step_order import MOST_SORTED_STEPS, StepOrder
 from apex_replay_server.table.kernels.twin import AHEAD, BACK
 
@@ -27,6 +27,8 @@ from apex_replay_server.table.kernels.twin import AHEAD, BACK
 _MOST_RUNS_WALKED = 64
 # An entry of an OrderedDict, with its two tuples and their integers.
 _OPEN_EPISODE_BYTES = 340
+_ANY_DISTANCE = 1 << 62
+_MOST_LATE_ENDS = 4096
 
 
 class FrozenRuns(NamedTuple):
@@ -63,6 +65,10 @@ class Episodes:
 
     def clear(self) -> None:
         self.count = 0  # of the episodes that have a live step
+        self.longest = 0  # the most steps that an episode has had when it ended
+        # For `fresh_first`, the newest episodes that were ended after their last steps had come:
+        # the table's next key at that time, a serial number, and the key of the last step.
+        self.late_ends: deque[tuple[int, int, int]] = deque(maxlen=_MOST_LATE_ENDS)
         self._runs = RunList()
         self._order = StepOrder()
         self._forgotten_before = 0
@@ -89,9 +95,33 @@ class Episodes:
             runs = runs[1:]
         start = self._runs.append(first_number, runs)
         self.count += len(runs)
+        if len(runs) > 1 or runs.item(0, ENDS):
+            lengths = (runs[:, POSITION] + runs[:, COUNT]) * runs[:, ENDS]
+            self.longest = max(self.longest, lengths.item(lengths.argmax()))
         partial = np.flatnonzero((runs[:, POSITION] > 0) | (runs[:, ENDS] == 0))
         if len(partial):
             self._link(start + partial, runs[partial].tolist())
+
+    def open_lasts(self, runs: Ints) -> Ints:
+        """The live steps that these runs would follow, rising and each once."""
+        found = [self._open.get((name, position)) for name, position in runs[:, :COUNT].tolist()]
+        arrivals = np.array([each[0] for each in found if each], np.int64)
+        if not (len(arrivals) and len(self._runs)):
+            return arrivals[:0]
+        rows, is_live = self._rows_ending_with(arrivals)
+        return np.unique(self._order.to_numbers(self._runs.firsts[rows[is_live] + 1] - 1))
+
+    def mark_ended(self, numbers: Ints) -> None:
+        """Ends the episodes of these live steps, after the fact. No step may follow any of them."""
+        if len(numbers):
+            steps = self._order.to_sorted(numbers)
+            self._forget_open(steps)
+            self._runs.links[self._runs.rows_at(steps), AHEAD] = ENDED
+            self.longest = max(self.longest, int(self._runs.label(steps, POSITION).max()) + 1)
+
+    def note_late_ends(self, next_key: int, last_keys: Ints) -> None:
+        serial = self.late_ends[-1][1] + 1 if self.late_ends else 1
+        self.late_ends += [(next_key, serial + i, key) for i, key in enumerate(last_keys.tolist())]
 
     def sort_newest(self, first_number: int) -> None:
         """Shortens the list, if episodes are interleaved from this number on.
@@ -191,6 +221,52 @@ class Episodes:
         kernels.active.extent(self._runs.for_kernels(), steps, most_before, most_after, found)
         return found
 
+    def ends(self, numbers: Ints) -> Bools:
+        """Whether each live step is the one with which its writer has ended its episode."""
+        runs = self._runs
+        steps = self._order.to_sorted(numbers)
+        rows = runs.rows_at(steps)
+        ends: Bools = (runs.links[rows, AHEAD] == ENDED) & (runs.firsts[rows + 1] == steps + 1)
+        return ends
+
+    def firsts(self, numbers: Ints) -> Ints:
+        """For each live step, the first live step of its episode."""
+        return self._edges(numbers, is_last=False)
+
+    def lasts(self, numbers: Ints) -> Ints:
+        return self._edges(numbers, is_last=True)
+
+    def lengths(self, numbers: Ints) -> Ints:
+        """For each live step, the live steps of its episode from it on."""
+        lengths: Ints = self.extent(numbers, 0, _ANY_DISTANCE)[1] + 1
+        return lengths
+
+    def onward(self, numbers: Ints, lengths: Ints) -> Ints:
+        """For each live step in turn, lengths[i] steps from it on; -1 where there is none."""
+        found = np.empty(lengths.sum(), np.int64)
+        starts = lengths.cumsum() - lengths
+        # The kernel fills a rectangle, so it is given lengths that differ by less than twofold.
+        classes = np.frexp(lengths)[1]
+        for each in np.unique(classes).tolist():
+            (rows,) = (classes == each).nonzero()
+            places = np.arange(lengths[rows].max())
+            is_wanted = places < lengths[rows, None]
+            steps = self.follow(numbers[rows], 0, len(places))
+            found[(starts[rows, None] + places)[is_wanted]] = steps[is_wanted]
+        return found
+
+    def steps_of(self, numbers: Ints) -> Ints:
+        """All the live steps of these live steps' episodes, rising and each once."""
+        found = [numbers[:0]]
+        while len(numbers):
+            # One step of each name, as a walk from every step would take quadratic time. A name
+            # is left for another round only if a gap has split its episode.
+            chosen = np.unique(self.labels(numbers)[:, NAME], return_index=True)[1]
+            firsts = self.firsts(numbers[chosen])
+            found.append(self.onward(firsts, self.lengths(firsts)))
+            numbers = numbers[~np.isin(numbers, found[-1])]
+        return np.sort(np.concatenate(found))
+
     def labels(self, numbers: Ints) -> Ints:
         """For each live step, the name of its episode and its position there."""
         return self._labels(self._order.to_sorted(numbers))
@@ -200,6 +276,15 @@ class Episodes:
         labels = runs.labels[:, :COUNT].copy()
         has_ended = runs.links[:, AHEAD] == ENDED
         return FrozenRuns(runs.firsts.copy(), labels, has_ended, self._order.copy())
+
+    def _edges(self, numbers: Ints, is_last: bool) -> Ints:
+        """The kernel's lowest choice among an episode's steps is the first one."""
+        found = np.empty((len(numbers), 2), np.int64)
+        choices = np.zeros((2, len(numbers)))
+        rule = not is_last, is_last, 1.0
+        steps = self._order.to_sorted(numbers)
+        kernels.active.choose_goals(self._runs.for_kernels(), steps, choices, rule, found)
+        return self._order.to_numbers(found[:, 1].copy())
 
     def _drop_before(self, number: int) -> None:
         runs = self._runs
@@ -224,7 +309,7 @@ class Episodes:
         self._forget_open(numbers[after < 0])
         runs.split(np.setxor1d(numbers, numbers + 1, assume_unique=True))  # at stretches' edges
         runs.links[runs.rows_at(numbers)] = 0, HOLE
-        runs.links[runs.rows_at(lasts), AHEAD] = ENDED
+        runs.links[runs.rows_at(lasts), AHEAD] = CUT
         runs.links[runs.rows_at(firsts), BACK] = 0
         self.count += len(lasts) - int(np.count_nonzero(after < 0))
         if self._index:
@@ -252,16 +337,18 @@ class Episodes:
         if not self._runs.lengthen_last(count, bool(ends)):
             return False
         del self._open[name, position]
-        if not ends:
+        if ends:
+            self.longest = max(self.longest, position + count)
+        else:
             self._open[name, position + count] = last_arrival + count, run_count
         if run_count > _MOST_RUNS_WALKED:
             self._newest_of_long = last_arrival + count
         return True
 
     def _forget_open(self, lasts: Ints) -> None:
-        """Closes the episodes whose last steps these are, since those are about to be deleted."""
+        """No later run will continue the episodes whose last steps these are."""
         runs = self._runs
-        lasts = lasts[runs.links[runs.rows_at(lasts), AHEAD] != ENDED]
+        lasts = lasts[runs.links[runs.rows_at(lasts), AHEAD] == 0]
         arrivals = runs.label(lasts, ARRIVAL).tolist()
         for (name, position), arrival in zip(self._labels(lasts).tolist(), arrivals, strict=True):
             # A later episode may have been given the same name.
@@ -286,8 +373,14 @@ class Episodes:
                     open_episodes.popitem(last=False)
         if pairs:
             arrivals, later = np.array(pairs).T
-            earlier = np.maximum(runs.rows_at_arrivals(arrivals), 0)
-            is_live = runs.labels[earlier, ARRIVAL] + runs.counts(earlier) - 1 == arrivals
-            is_live &= runs.links[earlier, AHEAD] != HOLE
+            earlier, is_live = self._rows_ending_with(arrivals)
             runs.join(earlier[is_live], later[is_live])
             self.count -= int(np.count_nonzero(is_live))
+
+    def _rows_ending_with(self, arrivals: Ints) -> tuple[Ints, Bools]:
+        """The rows of open episodes' last steps, and whether each of those steps is still live."""
+        runs = self._runs
+        rows = np.maximum(runs.rows_at_arrivals(arrivals), 0)
+        is_live = runs.labels[rows, ARRIVAL] + runs.counts(rows) - 1 == arrivals
+        is_live &= runs.links[rows, AHEAD] != HOLE
+        return rows, is_live

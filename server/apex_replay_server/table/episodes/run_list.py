@@ -20,9 +20,11 @@ from apex_replay_core.codec.blocks import COUNT, ENDS, POSITION, RUN_COLUMNS
 from apex_replay_server.table.kernels.twin import AHEAD, BACK, Runs
 from apex_replay_server.table.store import pages
 
-# As links ahead. A HOLE is a spare row, or one of deleted steps.
+# As links ahead. A HOLE is a spare row, or one of deleted steps. An episode has ENDED if its writer
+# has said so, and is CUT if its next step was deleted.
 ENDED = -1
 HOLE = -2
+CUT = -3
 # The labels of a run's first step: NAME, POSITION, the number that the step had on arrival, and its
 # address in an EpisodeIndex. All but NAME rise by one with each step. Arrivals rise with the rows.
 ARRIVAL = 2
@@ -47,7 +49,7 @@ class _Lifted(NamedTuple):
     """Runs that have been copied out of their rows, to be put into others."""
 
     firsts: Ints
-    ends: Array  # ENDED, HOLE or 0
+    ends: Array  # ENDED, HOLE, CUT or 0
     labels: Ints
     # For each link that they have, the arrivals of the two steps that it joins.
     earlier: Ints
