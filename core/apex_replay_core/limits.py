@@ -24,8 +24,10 @@ WINDOW = 10_000
 WINDOW_STEPS, WINDOW_BYTES = 1 << 22, 4 << 30
 CONNECTIONS = 4096
 CALLS_PER_CONNECTION = 64
-# A shard's shared buffers for readers and for writers, and the size of each.
-SHARES, INSERT_SHARES, SHARE_BYTES = 24, 8, 32 << 20
+# A shard's shared buffers for readers and for writers, and the size of each. A reader's takes
+# memory only as far as it is used, and holds a batch of DreamerV3's, which has 55 MB.
+SHARES, SHARE_BYTES = 24, 64 << 20
+INSERT_SHARES, INSERT_SHARE_BYTES = 8, 32 << 20
 # The size of a buffer for new values, and so of most requests that carry them.
 WRITE_SHARE_BYTES = 16 << 20
 SHARE_HEADER_BYTES = 64  # with its secret

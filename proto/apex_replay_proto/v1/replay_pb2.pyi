@@ -279,22 +279,20 @@ class Stats(_message.Message):
     def __init__(self, shard_index: _Optional[int] = ..., instance_id: _Optional[int] = ..., size: _Optional[int] = ..., mass: _Optional[float] = ..., min_mass: _Optional[float] = ..., max_priority: _Optional[float] = ..., size_bytes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., trimmed: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., params_version: _Optional[int] = ..., schema_id: _Optional[int] = ..., writers_wait: bool = ..., readers_wait: bool = ..., next_key: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., disk_problem: _Optional[str] = ..., lead_offset: _Optional[float] = ..., min_size_share: _Optional[int] = ..., episodes: _Optional[int] = ..., deleted: _Optional[int] = ..., can_lengthen_warm_up: bool = ..., cold_bytes: _Optional[int] = ..., is_read_stalled: bool = ..., settings_id: _Optional[int] = ..., law_id: _Optional[int] = ..., uses_alpha: bool = ..., has_fixed_masses: bool = ..., params_cleared_version: _Optional[int] = ..., used_up: _Optional[int] = ..., written: _Optional[int] = ..., stale_writes: _Optional[int] = ..., trimmed_for_bytes: _Optional[int] = ..., uses_left: _Optional[int] = ..., has_unit_masses: bool = ..., is_ordered: bool = ..., longest_episode: _Optional[int] = ...) -> None: ...
 
 class Reader(_message.Message):
-    __slots__ = ("id", "used", "kept", "lease_s", "sequence", "skipped", "holds_uses")
+    __slots__ = ("id", "used", "kept", "lease_s", "sequence", "holds_uses")
     ID_FIELD_NUMBER: _ClassVar[int]
     USED_FIELD_NUMBER: _ClassVar[int]
     KEPT_FIELD_NUMBER: _ClassVar[int]
     LEASE_S_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
-    SKIPPED_FIELD_NUMBER: _ClassVar[int]
     HOLDS_USES_FIELD_NUMBER: _ClassVar[int]
     id: int
     used: int
     kept: int
     lease_s: int
     sequence: int
-    skipped: _containers.RepeatedScalarFieldContainer[int]
     holds_uses: bool
-    def __init__(self, id: _Optional[int] = ..., used: _Optional[int] = ..., kept: _Optional[int] = ..., lease_s: _Optional[int] = ..., sequence: _Optional[int] = ..., skipped: _Optional[_Iterable[int]] = ..., holds_uses: bool = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., used: _Optional[int] = ..., kept: _Optional[int] = ..., lease_s: _Optional[int] = ..., sequence: _Optional[int] = ..., holds_uses: bool = ...) -> None: ...
 
 class Sender(_message.Message):
     __slots__ = ("id", "name", "params_version")

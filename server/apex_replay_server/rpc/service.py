@@ -49,7 +49,7 @@ class ReplayService:
         self.observer = Observer(shard, asyncio.get_running_loop().call_later)
         self._runner = runner
         shared_bytes = shard.plan.shared_bytes
-        insert_bytes = min(shared_bytes // 4, limits.INSERT_SHARES * limits.SHARE_BYTES)
+        insert_bytes = min(shared_bytes // 4, limits.INSERT_SHARES * limits.INSERT_SHARE_BYTES)
         self._insert_buffers = SharedBuffers(insert_bytes, for_inserts=True)
         self._draw_buffers = SharedBuffers(shared_bytes - insert_bytes, for_inserts=False)
         self._snapshots = 0

@@ -42,14 +42,15 @@ class SharedBuffers:
         self._most_bytes = most_bytes
         self._for_inserts = for_inserts
         # A writer may fill all of its buffer. A reader's takes memory only as far as `put` writes.
-        self._most_buffers = most_bytes // limits.SHARE_BYTES if for_inserts else limits.SHARES
+        self._buffer_bytes = limits.INSERT_SHARE_BYTES if for_inserts else limits.SHARE_BYTES
+        self._most_buffers = most_bytes // self._buffer_bytes if for_inserts else limits.SHARES
         self._buffers: dict[int, Bytes] = {}
         self._written_bytes: dict[int, int] = {}
 
     @contextlib.contextmanager
     def open(self, for_writes: bool = False) -> Iterator[pb.ShareResponse | None]:
         """Makes a buffer that lasts for the `with` block. Gives None if no more can be made."""
-        size = limits.WRITE_SHARE_BYTES if for_writes else limits.SHARE_BYTES
+        size = limits.WRITE_SHARE_BYTES if for_writes else self._buffer_bytes
         written = size if for_writes else 0  # since its client may fill all of it
         has_room = sum(self._written_bytes.values()) + written <= self._most_bytes
         if sys.platform != "linux" or len(self._buffers) >= self._most_buffers or not has_room:
