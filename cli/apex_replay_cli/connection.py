@@ -9,7 +9,7 @@ import click
 
 import apex_replay as ar
 
-_DEFAULT_TABLE = "replay"
+DEFAULT_TABLE = "replay"
 
 
 class Connection(NamedTuple):
@@ -42,9 +42,7 @@ def connection_flags(
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Gives a command the argument `connection`."""
     flags = [
-        click.option(
-            "--table", default=_DEFAULT_TABLE, show_default=True, help="The table's name."
-        ),
+        click.option("--table", default=DEFAULT_TABLE, show_default=True, help="The table's name."),
         click.option("--timeout", default=timeout_s, show_default=True, help="Seconds to wait."),
         click.option("--token-file", metavar="FILE", help="Or set APEX_REPLAY_TOKEN."),
         click.option("--tls", is_flag=True, help="Use TLS; implied by the flags below."),
@@ -57,7 +55,7 @@ def connection_flags(
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def run(**options: Any) -> None:
-            options.setdefault("table", _DEFAULT_TABLE)
+            options.setdefault("table", DEFAULT_TABLE)
             connection = Connection(*(options.pop(name) for name in Connection._fields))
             command(connection=connection, **options)
 

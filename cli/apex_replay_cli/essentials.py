@@ -20,9 +20,16 @@ _STYLES = {"failing": "red", "warning": "yellow", "idle": "blue", "healthy": "gr
 def verdict(report: dict[str, Any]) -> Iterator[Text]:
     for finding in report["findings"]:
         title = (f"{finding['title']}.", f"bold {_STYLES[finding['level']]}")
-        yield Text.assemble(title, " ", _printable(finding["detail"].strip()))
+        yield Text.assemble(title, " ", printable(finding["detail"].strip()))
     for purpose, code in report["first_steps"]:
         yield Text.assemble(f"{purpose}:\n", (textwrap.indent(code, "  "), "cyan"))
+
+
+def reasons(report: dict[str, Any]) -> Iterator[Text]:
+    """What learners wait for, and what leaves."""
+    for reason in report["waiting_for"]:
+        yield Text(f"a learner is waiting for {printable(reason)}")
+    yield Text(report["leaving"])
 
 
 def pictures(report: dict[str, Any], rates: Sequence[tuple[float, float]]) -> Table:
@@ -68,6 +75,6 @@ def _bars(heights: Sequence[float]) -> Text:
     return Text("".join(_BARS[math.ceil(8 * (h / top))] for h in heights).ljust(WIDTH), "cyan")
 
 
-def _printable(text: str) -> str:
-    """An actor names itself, and could otherwise send commands to the terminal."""
+def printable(text: str) -> str:
+    """Clients choose names of actors and fields, which could hold commands for the terminal."""
     return "".join(char if char.isprintable() else "?" for char in text)

@@ -10,6 +10,7 @@ from apex_replay._table_view import ShardView, TableView
 from apex_replay_core import pace
 from apex_replay_core.codec.nest import BYTES, OBJECTS, TEXT
 from apex_replay_core.codec.schema import Schema
+from apex_replay_core.health import reasons
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 
@@ -29,6 +30,9 @@ class _Counts:
     episodes: int = 0
     deleted: int = 0
     cold_bytes: int = 0
+    used_up: int = 0
+    written: int = 0
+    stale_writes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +70,11 @@ class TableInfo(_Counts):
         ready: whether that size is reached.
         samples_per_insert: the ratio that the table keeps, if any.
         waiting: the side that is waiting for the other, if any.
+        waiting_for: what each waiting learner lacks, in words; the longest wait first.
+        leaving: the rules by which items leave and how many have, in words.
         inserted, sampled, trimmed, deleted: counts of items.
+        used_up: items that left after max_uses draws. They are not among the trimmed or deleted.
+        written, stale_writes: keys in writes whose items were live, and gone, since the start.
         stale_updates: keys in updates whose items were gone.
         refusals: requests that were refused as invalid.
         total_sample_age_s: the sum, over sampled items, of their age when drawn.
@@ -89,6 +97,8 @@ class TableInfo(_Counts):
         hash=False, default_factory=dict
     )
     options: dict[str, Any] = field(hash=False, default_factory=dict)
+    waiting_for: tuple[str, ...] = ()
+    leaving: str = ""
 
 
 _DTYPES: dict[int, type] = {TEXT: str, BYTES: bytes, OBJECTS: object}
@@ -113,12 +123,18 @@ def table_info(view: TableView[ShardView], answered: Collection[ShardView]) -> T
     totals = {name: sum(getattr(shard, name) for shard in shards) for name in _COUNTS}
     totals["max_priority"] = max(shard.max_priority for shard in shards)
     settings = view.settings
+    stats = [shard.description.stats for shard in answered]
+    waiting = pace.waiting(settings, stats)
+    heard = (wait for shard in answered for wait in shard.description.waits)
+    waits = reasons.notable_waits(heard, waiting)
     return TableInfo(
         capacity=settings.capacity,
         min_size=settings.min_size,
         ready=totals["size"] >= max(settings.min_size, 1),
         samples_per_insert=settings.samples_per_insert or None,
-        waiting=pace.waiting(settings, [shard.description.stats for shard in answered]),
+        waiting=waiting or ("learners" if waits else None),
+        waiting_for=tuple(wait.reason for wait in waits),
+        leaving=reasons.leaving(settings, stats),
         shards=tuple(shards),
         fields=_fields(view.schema) if view.schema else {},
         options=_options(settings, sum(shard.description.max_bytes for shard in answered)),
@@ -142,12 +158,16 @@ def _fields(schema: Schema) -> dict[str, tuple[np.dtype[Any], tuple[int | None, 
 def _options(settings: pb.TableSettings, max_bytes: int) -> dict[str, Any]:
     options = {name: getattr(settings, name) for name in settings.DESCRIPTOR.fields_by_name}
     options["max_bytes"] = max_bytes
+    options["evict"] = settings.evict or "oldest"
+    options["writable"] = list(settings.writable)
     for name in (
         "priority_clip",
         "samples_per_insert",
         "ratio_tolerance",
         "max_bytes",
         "max_disk_bytes",
+        "max_uses",
+        "writable",
     ):
         options[name] = options[name] or None  # 0 stands for none
     return options

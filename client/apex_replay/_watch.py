@@ -55,6 +55,8 @@ def _health(backend: Backend, history: History, needs: advice.Needs) -> Report:
     return {
         "health": findings[0].level,
         "findings": [dataclasses.asdict(finding) for finding in findings],
+        "waiting_for": [wait.reason for wait in report.waits],
+        "longest_wait_s": report.waits[0].waited_s if report.waits else None,
         "effective_sample_size": report.effective_sample_size,
         "sample_age_p50_s": report.age_p50_s,
         "sample_age_p99_s": report.age_p99_s,

@@ -91,6 +91,11 @@ def _check_usable(client: ar.Client, table: str) -> None:
             f"table {table!r} is a queue or keeps a replay ratio, so the load test, which fills it "
             "before any learner starts, would stall; name another table with --table"
         )
+    if info.options["max_uses"] or info.options["writable"]:
+        raise ar.InvalidInput(
+            f"table {table!r} has max_uses or writable fields, but the load test draws its items "
+            "many times and has fields of its own; name another table with --table"
+        )
 
 
 def _text(report: run.Report) -> str:

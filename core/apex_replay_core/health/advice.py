@@ -40,8 +40,9 @@ def first_steps(
     actor = f"with apex_replay.Actor({', '.join(arguments)}) as actor:"
     add = "    actor.add(obs, action, reward, next_obs, terminated, truncated)"
     steps = [("In your program", f"{actor}\n{add}")]
-    # The load test refuses a table that would make its actors wait.
-    if settings.sampler != names.QUEUE and not settings.samples_per_insert:
+    # The load test refuses a table that would make either side wait, or that needs certain fields.
+    is_paced = settings.sampler == names.QUEUE or settings.samples_per_insert or settings.max_uses
+    if not (is_paced or settings.writable):
         purpose = "Or try it with made-up items, after which the table is cleared"
         steps.append((purpose, f"apex-replay loadtest {' '.join(flags)}"))
     return steps

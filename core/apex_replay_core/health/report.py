@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from apex_replay_core import pace
-from apex_replay_core.health import bins
+from apex_replay_core.health import bins, reasons
 from apex_replay_core.health.history import RECENT_S, Change, History, ShardPoll
 from apex_replay_proto.v1 import monitor_pb2
 
@@ -27,6 +27,9 @@ class LastMinute:
     stale_updates: int
     refusals: int
     dropped_for_bytes: int
+    used_up: int
+    written: int
+    stale_writes: int
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class Report:
     since_insert_s: float | None
     since_sample_s: float | None
     waiting: pace.Side | None  # just now
+    waits: list[reasons.Wait]  # of learners, the longest first
+    leaving: str
     # The side that has waited longer recently, and for what fraction of the time.
     held: pace.Side | None
     held_share: float
@@ -75,6 +80,10 @@ def report_of(history: History) -> Report:
             mass_bins[number] = mass_bins.get(number, 0) + mass
     actors = _actors(polls)
     waiting = pace.waiting(history.settings, stats)
+    waits = reasons.notable_waits((wait for each in seen for wait in each.waits), waiting)
+    if waits and not waiting:  # other learners have their batches
+        waiting = "learners"
+    is_by_chance = not any(each.is_ordered for each in stats)
     held_s = max(recent_change.actors_waited_s, recent_change.learners_waited_s)
     held: pace.Side = "actors" if held_s == recent_change.actors_waited_s else "learners"
     rates = [each for each in rates_by_shard(history) if each is not None]
@@ -92,6 +101,8 @@ def report_of(history: History) -> Report:
             (s.since_sample_s for s in seen if s.HasField("since_sample_s")), default=None
         ),
         waiting=waiting,
+        waits=waits,
+        leaving=reasons.leaving(history.settings, stats),
         held=held if held_s else waiting,
         held_share=recent_change.per_s(held_s) or float(waiting is not None),
         lead=pace.total_lead(history.settings, stats),
@@ -100,6 +111,9 @@ def report_of(history: History) -> Report:
             stale_updates=sum(each.stale_updates for each in last_minutes),
             refusals=sum(each.refusals for each in last_minutes),
             dropped_for_bytes=sum(each.dropped_for_bytes for each in last_minutes),
+            used_up=sum(each.used_up for each in last_minutes),
+            written=sum(each.written for each in last_minutes),
+            stale_writes=sum(each.stale_writes for each in last_minutes),
         ),
         age_bins=age_bins,
         age_p50_s=bins.quantile(age_bins, 0.5),
@@ -107,7 +121,7 @@ def report_of(history: History) -> Report:
         item_bins=dict(item_bins),
         mass_bins=mass_bins,
         surveyed_items=item_bins.total(),
-        effective_sample_size=effective_sample_size(surveys),
+        effective_sample_size=effective_sample_size(surveys) if is_by_chance else None,
         params_age_s=_params_age_s(polls),
         actor_count=max([len(actors), *(each.actor_count for each in seen)]),
         actors=actors,

@@ -6,6 +6,7 @@ from typing import Literal
 
 from apex_replay_core import names
 from apex_replay_core.health.history import History, Restarts
+from apex_replay_core.health.reasons import Wait, count_of
 from apex_replay_core.health.report import Report
 
 Level = Literal["failing", "warning", "idle", "healthy"]
@@ -36,7 +37,8 @@ def findings(history: History, report: Report) -> list[Finding]:
         *_restarts(history),
     ]
     if not all(poll.problem for poll in history.polls):
-        found += [*_stalls(history, report), *_skew(history, report), *_waste(history, report)]
+        for rule in _stalls, _skew, _late_changes, _waste:
+            found += rule(history, report)
     if is_new(history, report):
         who = "Learners are waiting" if report.waiting else "The table is empty"
         found.append(Finding("idle", "No items yet", f"{who}. Start an actor."))
@@ -56,7 +58,7 @@ def _outage(history: History) -> Iterator[Finding]:
     reason = first.problem.removeprefix(f"{first.address}: ").rstrip(".")
     sentences = [f"No answer from {first.address}: {reason}."]
     if known := [index for index in down if index in history.last_answers]:
-        held = _count_of(sum(history.last_answers[index].stats.size for index in known), "item")
+        held = count_of(sum(history.last_answers[index].stats.size for index in known), "item")
         sentences.append(f"{_shard_list(known)} held {held} when last heard from.")
     if len(down) < len(polls):
         sentences.append("The figures are of the shards that answer.")
@@ -120,7 +122,7 @@ def _restarts(history: History) -> Iterator[Finding]:
 def _came_back_empty(subject: str, shards: Sequence[Restarts]) -> str:
     is_repeated = any(own.total > 1 for own in shards)
     empty = f"came back empty{' each time' if is_repeated else ''}, since there is no data_dir."
-    lost = _count_of(sum(own.lost_items for own in shards), "item")
+    lost = count_of(sum(own.lost_items for own in shards), "item")
     if all(own.size_before is None for own in shards):
         return f"{subject} {empty}"
     if any(own.unseen for own in shards):
@@ -132,14 +134,14 @@ def _came_back_empty(subject: str, shards: Sequence[Restarts]) -> str:
 
 def _restored(subject: str, shards: Sequence[Restarts]) -> str:
     sizes = [own.size_before for own in shards if own.size_before is not None]
-    count = _count_of(sum(own.restored_items for own in shards), "item")
+    count = count_of(sum(own.restored_items for own in shards), "item")
     words = f"restored {count} from the data directory."
     if len(sizes) == len(shards):
-        words = f"held {_count_of(sum(sizes), 'item')} when last seen before, and {words}"
+        words = f"held {count_of(sum(sizes), 'item')} when last seen before, and {words}"
     if any(own.total > 1 for own in shards):
         subject = f"The last time, {subject.lower()}"
     if lost := sum(own.lost_items for own in shards):
-        return f"{subject} {words} In all, at least {_count_of(lost, 'item')} did not come back."
+        return f"{subject} {words} In all, at least {count_of(lost, 'item')} did not come back."
     return f"{subject} {words}"
 
 
@@ -153,15 +155,27 @@ def _stalls(history: History, report: Report) -> Iterator[Finding]:
     are_actors_missed = waiting == "learners" or (is_sampling and not waiting)
     is_disk_at_fault = any(poll.seen.stats.disk_problem for poll in history.polls)
     if has_inserted and no_insert_s >= _QUIET_S and are_actors_missed and not is_disk_at_fault:
-        drawing = "are emptying the queue" if _is_queue(history) else "keep drawing the same items"
-        effect = "wait for them" if waiting else drawing
+        effect = "keep drawing the same items"
+        if waiting:
+            effect = "wait for them"
+        elif _is_queue(history):
+            effect = "are emptying the queue"
+        elif history.settings.max_uses:
+            effect = "are using up the items"
         yield Finding(
             "warning",
             f"Nothing inserted for {_duration(no_insert_s)}",
             f"The actors have stopped, and the learners {effect}.",
         )
     could_sample = has_sampled and is_inserting and not _is_below_min_size(history, report)
-    if no_sample_s >= _QUIET_S and (waiting == "actors" or could_sample):
+    if wait := _long_wait(history, report):
+        detail = f"It is waiting for {wait.reason}."
+        if waiting == "actors":
+            detail += " The actors are waiting too, for learners to draw."
+        yield Finding(
+            "warning", f"A learner has had no batch for {_duration(wait.waited_s)}", detail
+        )
+    elif no_sample_s >= _QUIET_S and (waiting == "actors" or could_sample):
         detail = {
             "actors": "No learner is drawing, and the actors wait for them.",
             "learners": "The actors keep inserting, but the learners still wait for a batch.",
@@ -171,9 +185,46 @@ def _stalls(history: History, report: Report) -> Iterator[Finding]:
     if behind := [actor for actor in report.actors if actor.is_behind]:
         yield Finding(
             "warning",
-            f"{len(behind):,} of {_count_of(report.actor_count, 'actor')} on old params",
+            f"{len(behind):,} of {count_of(report.actor_count, 'actor')} on old params",
             f"Newer ones have been there for over a minute. {behind[0].name} has those of "
             f"{_duration(behind[0].params_age_s or 0)} ago. Call poll_params more often.",
+        )
+
+
+def _long_wait(history: History, report: Report) -> Wait | None:
+    """A learner's wait that has lasted, and is for more than a table that is filling."""
+    is_filling = _is_below_min_size(history, report) and report.waiting != "actors"
+    if report.waits and report.waits[0].waited_s >= _QUIET_S and not is_filling:
+        return report.waits[0]
+    return None
+
+
+def _late_changes(history: History, report: Report) -> Iterator[Finding]:
+    recent = report.recent
+    max_uses = history.settings.max_uses
+    many_updates = _STALE_FRACTION * max(recent.sampled, _MANY_ITEMS)
+    if recent.stale_updates > many_updates and _is_queue(history):
+        yield Finding(
+            "warning",
+            "Updates to a queue have no effect",
+            f"A queue removes each item that it gives out, so {recent.stale_updates:,.0f} updates "
+            "in the last minute were dropped. Leave out the call to update.",
+        )
+    # The update that follows an item's last use finds it gone, and so may those of the uses before.
+    elif recent.stale_updates > many_updates + max_uses * recent.used_up:
+        yield Finding(
+            "warning",
+            "Many updates come too late",
+            f"In the last minute {recent.stale_updates:,.0f} were for items that were gone, of "
+            f"{recent.sampled:,.0f} sampled. Raise the capacity, or lower the prefetch.",
+        )
+    writes = recent.written + recent.stale_writes
+    if recent.stale_writes > _STALE_FRACTION * max(writes, _MANY_ITEMS) + max_uses * recent.used_up:
+        yield Finding(
+            "warning",
+            "Many writes come too late",
+            f"In the last minute {recent.stale_writes:,.0f} of {writes:,.0f} were for items that "
+            "were gone. Write sooner, or keep the items for longer.",
         )
 
 
@@ -182,23 +233,8 @@ def _waste(history: History, report: Report) -> Iterator[Finding]:
     if recent.refusals:
         yield Finding(
             "warning",
-            f"{_count_of(recent.refusals, 'request')} refused in the last minute",
+            f"{count_of(recent.refusals, 'request')} refused in the last minute",
             "The reason went to the client, as an error.",
-        )
-    are_many_stale = recent.stale_updates > _STALE_FRACTION * max(recent.sampled, _MANY_ITEMS)
-    if are_many_stale and _is_queue(history):
-        yield Finding(
-            "warning",
-            "Updates to a queue have no effect",
-            f"A queue removes each item that it gives out, so {recent.stale_updates:,.0f} updates "
-            "in the last minute were dropped. Leave out the call to update.",
-        )
-    elif are_many_stale:
-        yield Finding(
-            "warning",
-            "Many updates come too late",
-            f"In the last minute {recent.stale_updates:,.0f} were for items that were gone, of "
-            f"{recent.sampled:,.0f} sampled. Raise the capacity, or lower the prefetch.",
         )
     capacity = history.settings.capacity * report.shards_up // len(history.polls)
     if recent.dropped_for_bytes and report.size < capacity:
@@ -210,7 +246,7 @@ def _waste(history: History, report: Report) -> Iterator[Finding]:
         yield Finding(
             "warning",
             f"{what} is full before the capacity is reached",
-            f"The table has room for {report.size:,} items of {capacity:,}, so the oldest go "
+            f"The table has room for {report.size:,} items of {capacity:,}, so items leave "
             f"early. The limit is {limit}.",
         )
 
@@ -232,7 +268,8 @@ def _skew(history: History, report: Report) -> Iterator[Finding]:
     index = min(sizes, key=sizes.__getitem__)
     least = sizes[index]
     most = max(sizes.values())
-    if most >= _MANY_SHARD_ITEMS and least < most / 2:
+    # A queue is all on shard 0.
+    if most >= _MANY_SHARD_ITEMS and least < most / 2 and not _is_queue(history):
         yield Finding(
             "warning",
             "The shards are uneven",
@@ -252,7 +289,7 @@ def _usual_state(history: History, report: Report) -> Finding:
         if report.waiting:
             detail += f" The {report.waiting} are waiting."
         if _is_below_min_size(history, report) and not _is_queue(history):
-            detail += f" Draws start at {_count_of(settings.min_size, 'item')}."
+            detail += f" Draws start at {count_of(settings.min_size, 'item')}."
         return Finding("idle", "Idle", detail)
     if not inserted_per_s:
         return Finding("healthy", "Healthy", f"Learners are drawing stored items.{last_insert}")
@@ -289,7 +326,9 @@ def _quiet_s(report: Report) -> tuple[float, float]:
 
 
 def _is_below_min_size(history: History, report: Report) -> bool:
-    return report.size < history.settings.min_size
+    """Under max_uses, a table that is in steady use may fall below it after every batch."""
+    is_being_used_up = bool(history.settings.max_uses and report.sampled_per_s)
+    return report.size < history.settings.min_size and not is_being_used_up
 
 
 def _is_queue(history: History) -> bool:
@@ -302,10 +341,6 @@ def _shard_list(indices: Sequence[int]) -> str:
         names.append(f"{more} more")
     *others, last = names
     return f"Shards {', '.join(others)} and {last}" if others else f"Shard {last}"
-
-
-def _count_of(count: float, noun: str) -> str:
-    return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
 
 
 def _duration(seconds: float) -> str:

@@ -43,6 +43,9 @@ class _ShardTable(NamedTuple):
     def labels(self) -> list[str]:
         return [self.seen.table, str(self.shard.index)]
 
+    def portion(self, total: int) -> int:
+        return self.shard.portion(total) if self.shard.index < self.shard.sharers else 0
+
     # Prometheus takes any fall of a counter for a fall to 0. So no counter comes from Stats,
     # whose counts fall at a clear, after a crash, and when a queue's items are given back.
     def sampled(self) -> int:
@@ -65,7 +68,7 @@ _OF_TABLES: dict[str, tuple[str, Callable[[_ShardTable], float | None]]] = {
     "episodes": ("Episodes with a live step, in a table of steps.", lambda p: p.stats.episodes),
     "capacity_items": (
         "The shard's equal part. It may hold more while others hold less.",
-        lambda p: p.shard.portion(p.settings.capacity),
+        lambda p: p.portion(p.settings.capacity),
     ),
     "size_bytes": ("Stored size of the live items.", lambda p: p.stats.size_bytes),
     "max_bytes": ("Memory that the table may take on the shard now.", lambda p: p.seen.max_bytes),
@@ -73,7 +76,7 @@ _OF_TABLES: dict[str, tuple[str, Callable[[_ShardTable], float | None]]] = {
     "cold_bytes": ("The part of size_bytes that is not in memory.", lambda p: p.stats.cold_bytes),
     "max_disk_bytes": (
         "The shard's share, or 0 unless the table may be larger than memory.",
-        lambda p: p.shard.portion(p.settings.max_disk_bytes),
+        lambda p: p.portion(p.settings.max_disk_bytes),
     ),
     "disk_bytes": ("Size of the files in the data directory.", lambda p: p.stats.disk_bytes),
     "disk_failing": (
@@ -84,6 +87,12 @@ _OF_TABLES: dict[str, tuple[str, Callable[[_ShardTable], float | None]]] = {
     "sampled_items_total": ("Items drawn.", _ShardTable.sampled),
     "trimmed_items_total": ("Items removed to make room.", lambda p: p.seen.totals.trimmed),
     "deleted_items_total": ("Items deleted or expired.", lambda p: p.seen.totals.deleted),
+    "used_up_items_total": (
+        "Items that left after max_uses draws.",
+        lambda p: p.seen.totals.used_up,
+    ),
+    "written_items_total": ("Writes to stored items.", lambda p: p.seen.totals.written),
+    "stale_writes_total": ("Writes to items that were gone.", lambda p: p.seen.totals.stale_writes),
     "lost_items_total": (
         "Items that the shard held before a restart, and not after it.",
         lambda p: p.history.restarts_of(p.shard.index).lost_items,
@@ -95,11 +104,15 @@ _OF_TABLES: dict[str, tuple[str, Callable[[_ShardTable], float | None]]] = {
     "refusals_total": ("Requests refused as invalid.", lambda p: p.seen.totals.refusals),
     "actors_waiting": ("1 if a writer had to wait just now.", lambda p: p.stats.writers_wait),
     "learners_waiting": ("1 if a reader had to wait just now.", lambda p: p.stats.readers_wait),
+    "longest_learner_wait_seconds": (
+        "How long the reader that has waited longest for its batch has waited; 0 if none waits.",
+        lambda p: max((wait.waited_s for wait in p.seen.waits), default=0.0),
+    ),
     "mass": ("Sum of the live items' masses.", lambda p: p.stats.mass),
     "max_priority": ("Highest priority of a live item.", lambda p: p.stats.max_priority),
     "effective_sample_size": (
         "The square of the sum of masses, over the sum of their squares.",
-        lambda p: effective_sample_size([p.seen.survey]),
+        lambda p: None if p.stats.is_ordered else effective_sample_size([p.seen.survey]),
     ),
     "actors": ("Connected writers. Each writes to every shard.", lambda p: p.seen.actor_count),
     "params_timestamp_seconds": (
@@ -116,7 +129,9 @@ _OF_TABLES: dict[str, tuple[str, Callable[[_ShardTable], float | None]]] = {
 def text(tables: Mapping[str, History], answers: Mapping[int, Answer], shards: int) -> bytes:
     up = {index: answer for index, answer in answers.items() if not isinstance(answer, str)}
     parts = [
-        _ShardTable(ShardPosition(index, shards), tables[seen.table], answer, seen)
+        _ShardTable(
+            ShardPosition.of(index, shards, seen.settings), tables[seen.table], answer, seen
+        )
         for index, answer in up.items()
         for seen in answer.tables
     ]

@@ -27,6 +27,7 @@ _STATS = (
     "cold_bytes",
     "mass",
     "uses_alpha",
+    "is_ordered",
     "disk_bytes",
     "disk_problem",
 )

@@ -43,6 +43,14 @@ def skewed(effective):
     return {"item_bins": {0: 5000}, "mass_bins": {0: 1}, "squared_mass": 1 / effective}
 
 
+def waits(waited_s, reason="a match", reader_id=1):
+    return [{"reader_id": reader_id, "reason": reason, "waited_s": waited_s}]
+
+
+def late_writes(count, **others):
+    return {"stale_writes": count, "written": 9000, **others}
+
+
 WAITING, HELD = {"readers_wait": True}, {"writers_wait": True}
 VERDICTS = [
     ("healthy", "Healthy", lambda t: [shard(t, t, t)], {}),
@@ -87,6 +95,35 @@ VERDICTS = [
         lambda t: [shard(t), shard(t, stats={"size": 20_000})],
         {},
     ),
+    (
+        "healthy",
+        "Healthy",
+        lambda t: [shard(t, stats={"size": 20_000}), shard(t, stats={"size": 0})],
+        {"sampler": "fifo"},
+    ),
+    ("healthy", "Healthy", lambda t: [shard(t, waits=waits(29))], {}),
+    ("warning", "A learner has had no batch for 31 s", lambda t: [shard(t, waits=waits(31))], {}),
+    (
+        "idle",
+        "Filling",
+        lambda t: [shard(t, t, stats=WAITING, since_sample_s=None, waits=waits(99))],
+        {"min_size": 9000},
+    ),
+    ("healthy", "Healthy", lambda t: [shard(t, t, t)], {"min_size": 9000, "max_uses": 2}),
+    (
+        "healthy",
+        "Healthy",
+        lambda t: [shard(t, last_minute=stale(3000) | late_writes(3000, used_up=3000))],
+        {"max_uses": 2},
+    ),
+    (
+        "warning",
+        "Many updates come too late",
+        lambda t: [shard(t, last_minute=stale(3000) | {"used_up": 10})],
+        {"max_uses": 2},
+    ),
+    ("healthy", "Healthy", lambda t: [shard(t, last_minute=late_writes(1000))], {}),
+    ("warning", "Many writes come", lambda t: [shard(t, last_minute=late_writes(1001))], {}),
     ("failing", "Shard 0 cannot write", lambda t: [shard(t, stats={"disk_problem": "full"})], {}),
     ("failing", "Shard 1 is down", lambda t: [shard(t, since_sample_s=31), DOWN], {}),
     ("failing", "2 of 2 shards are down", lambda t: [DOWN, DOWN], {}),
@@ -156,3 +193,30 @@ def test_a_queue_gets_advice_that_fits_a_queue():
     assert stalled.endswith("the learners are emptying the queue.")
     assert updated.startswith("Updates to a queue have no effect")
     assert "capacity" not in updated
+
+
+def test_learners_under_max_uses_do_not_draw_the_same_items():
+    (said,) = words(lambda t: [shard(t, since_insert_s=31)], max_uses=1)
+    assert said.endswith("the learners are using up the items.")
+
+
+def test_a_learner_and_the_actors_may_wait_for_each_other():
+    quiet = {"since_insert_s": 40, "since_sample_s": 40}
+    said = words(
+        lambda t: [shard(t, 9, stats=HELD, waits=waits(40), **quiet)], samples_per_insert=1
+    )
+    assert said == [
+        "A learner has had no batch for 40 s. It is waiting for a match. The actors are waiting "
+        "too, for learners to draw."
+    ]
+
+
+def test_each_reader_and_each_reason_is_listed_once():
+    first = waits(5, "9 of 10") + waits(7, "an episode", 2) + waits(0.5, "a moment", 3)
+    second = waits(4, "8 of 10") + waits(6, "an episode", 4)
+    report = report_of(watched(lambda t: [shard(t, waits=first), shard(t, waits=second)]))
+    assert [(wait.reason, wait.waited_s) for wait in report.waits] == [
+        ("an episode", 7),
+        ("9 of 10", 5),
+    ]
+    assert report.waiting == "learners"

@@ -38,6 +38,14 @@ function firstSteps({ first_steps: steps, shards: [{ address }] }) {
   show("#first-steps", ...parts);
 }
 
+function reasons({ report }) {
+  const row = (term, words) => [html("dt", {}, term), html("dd", {}, words)];
+  const waits = report.waits.flatMap(({ reason, waited_s: waited }) =>
+    row("Waiting", `A learner, for ${reason} (${units.duration(waited)} so far).`),
+  );
+  show("#reasons", ...row("Leaving", report.leaving), ...waits);
+}
+
 // What a sum over the shards leaves out, as words to follow it.
 function coverage({ report: { shards_up: up }, shards }) {
   return up < shards.length ? `on ${up} of ${shards.length} shards` : "";
@@ -123,19 +131,23 @@ function waiting({ report, settings }, time) {
   charts.lanes("#waiting", time, [lane("actors", "learners"), lane("learners", "actors")]);
 }
 
-function priorities({ report, settings, bins }) {
+function priorities({ report, settings, shards, bins }) {
   const effective = report.effective_sample_size;
   const share = units.percent(effective / report.surveyed_items);
-  card(
-    "#priorities",
-    [units.count(effective), small("effective sample size")],
-    effective ? `Draws are as varied as uniform ones from ${share} of the items` : "",
-  );
+  let figure = [units.count(effective), small("effective sample size")];
+  let note = effective ? `Draws are as varied as uniform ones from ${share} of the items` : "";
   const draws = Object.keys(report.mass_bins).length ? report.mass_bins : report.item_bins;
+  const isOrdered = shards.some((shard) => shard.is_ordered);
+  if (isOrdered) {
+    figure = ["Highest first"];
+    note = "Each batch is the highest priorities, and of equals the newest";
+  }
+  card("#priorities", figure, note);
   const series = [
     { name: "items", kind: "faint plain", totals: report.item_bins },
     { name: "draws", kind: "solid learners", totals: draws },
   ];
+  if (isOrdered) series.pop();
   const empty = report.size ? "Counting" : "No items";
   const nothing = settings.sampler === "fifo" ? "A queue ignores priorities" : empty;
   charts.histogram("#priorities", series, bins, units.real, PRIORITY_MARKS, nothing);
@@ -154,12 +166,13 @@ function ages({ report, bins }) {
 }
 
 function waste({ report }, time) {
-  const { stale_updates: stale, refusals, sampled } = report.recent;
+  const { stale_updates: stale, refusals, sampled, written, stale_writes: late } = report.recent;
+  const writes = written || late ? `; ${units.count(written)} writes, ${units.count(late)} stale` : "";
   const share = stale && sampled ? `; ${units.percent(stale / sampled)} of draws` : "";
   card(
     "#waste",
     [units.count(stale), small("stale"), units.count(refusals), small("refused")],
-    `In the last minute${share}`,
+    `In the last minute${share}${writes}`,
   );
   const lane = (name, key, tone, word) => ({
     name,
@@ -184,19 +197,23 @@ function restartsOf({ restarts, lost_items: lost, uptime_s: uptime, problem }) {
 
 function shards({ shards, settings, old_restarts: oldRestarts }) {
   show("#shards .note", oldRestarts ?? "");
-  const mass = sum(shards.map((shard) => shard.mass));
+  // Where no mass decides which shard a draw goes to, its rate tells.
+  const isQueue = settings.sampler === "fifo";
+  const pull = (s) => (isQueue || s.is_ordered ? s.sampled_per_s : s.mass);
+  const share = (s) => pull(s) / sum(shards.map(pull));
+  const sharers = isQueue ? 1 : shards.length;
   const gauge = (value, most, spell, tone) => [
     spell(value),
     small(`of ${spell(most)}`),
     bar(value / most, tone),
   ];
-  const diskLimit = settings.max_disk_bytes / shards.length;
+  const diskLimit = settings.max_disk_bytes / sharers;
   // A shard may hold more than an equal part of the capacity, while others hold less.
-  const fullBar = Math.max(settings.capacity / shards.length, ...shards.map((s) => s.size));
+  const fullBar = Math.max(settings.capacity / sharers, ...shards.map((s) => s.size));
   const columns = [
     ["Items", "", (s) => [units.count(s.size), bar(s.size / fullBar, "actors")]],
     ["In memory", "", (s) => gauge(s.memory_bytes, s.max_bytes, units.size, "plain")],
-    ["Share of draws", "", (s) => [units.percent(s.mass / mass), bar(s.mass / mass, "learners")]],
+    ["Share of draws", "", (s) => [units.percent(share(s)), bar(share(s), "learners")]],
     ["In/s", "number", (s) => [units.count(s.inserted_per_s)]],
     ["Out/s", "number", (s) => [units.count(s.sampled_per_s)]],
     ["Process", "number", (s) => [units.size(s.resident_bytes)]],
@@ -254,5 +271,5 @@ function actors({ report }) {
 }
 
 export const ALL = [
-  firstSteps, fill, rates, waiting, priorities, ages, waste, shards, actors, topItems,
+  firstSteps, reasons, fill, rates, waiting, priorities, ages, waste, shards, actors, topItems,
 ];

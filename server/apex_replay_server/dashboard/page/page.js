@@ -11,7 +11,7 @@ const INTERVAL_MS = 1000;
 const HIDDEN_INTERVAL_MS = 30_000;
 const TIMEOUT_MS = 8000;
 const SPANS = [...document.querySelectorAll("#spans a")];
-const FILLED_IN = ["#tables", "#fill", "#first-steps", ".cards", "#footer"];
+const FILLED_IN = ["#tables", "#fill", "#reasons", "#first-steps", ".cards", "#footer"];
 const BLANKS = FILLED_IN.map((selector) => [selector, find(selector).cloneNode(true)]);
 
 let latest = null;
