@@ -163,6 +163,9 @@ def test_tables_and_options(serve):
         "terminal_bias": 0,
         "samples_per_insert": None,
         "ratio_tolerance": None,
+        "evict": "oldest",
+        "max_uses": None,
+        "writable": None,
     }
     with ar.Client(serve(**options).address) as client:
         assert client.info().options == options
