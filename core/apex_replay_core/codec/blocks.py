@@ -76,6 +76,7 @@ class Layout:
     """
 
     def __init__(self, schema: Schema, splits: Splits) -> None:
+        self.schema = schema
         self.splits = splits
         self.pooled = [split.field for split in splits]
         self.variable = list(schema.variable)
@@ -168,8 +169,13 @@ def check(schema: Schema, *blocks: Block) -> None:
 
 def _references(layout: Layout, block: Block, field: int) -> Array:
     """The references of a variable field, with a row for each item."""
-    at, size = layout.fields[field].tolist()
-    return _table(block)[:, at : at + size].copy().view(np.uint32)
+    return in_records(layout, block, field).copy().view(np.uint32)
+
+
+def in_records(layout: Layout, block: Block, field: int) -> Bytes:
+    """A view of what each record holds of a field: its bytes, or its references."""
+    at, size = layout.in_record[field].tolist()
+    return _table(block)[:, at : at + size]
 
 
 def references_of(layout: Layout, block: Block) -> Array:
@@ -230,19 +236,23 @@ def select(layout: Layout, block: Block, rows: Ints) -> Block:
     """These rising rows of a checked block, which share their frames as they did. No runs."""
     if len(rows) == block.items:
         return block._replace(runs=b"")
-    records = _table(block)[rows]
-    pool = np.empty(len(block.pool), np.uint8)
+    return with_own_frames(layout, _table(block)[rows], block.pool)
+
+
+def with_own_frames(layout: Layout, records: Bytes, source_pool: Buffer) -> Block:
+    """A block of these rows of records, which it changes, and of the frames that they refer to."""
+    pool = np.empty(len(source_pool) if layout.references else 0, np.uint8)
     if layout.references:
         # Gathered as one record that has all of their references, each frame is copied once.
         references = records[:, -REFERENCE_BYTES * layout.references :]
         size = references.size
         moved = np.empty(references.shape, np.uint8)
         place = np.array([[0, 0, size, len(pool)]], np.int64)
-        source = [references.tobytes() + block.pool]
+        source = [references.tobytes() + source_pool]
         count = size // REFERENCE_BYTES
         pool = pool[: kernels.active.gather(source, place, size, count, moved.reshape(-1), pool)[1]]
         references[:] = moved
-    return Block(len(rows), records.reshape(-1).data, pool.data, block.splits)
+    return Block(len(records), records.reshape(-1).data, pool.data, layout.splits)
 
 
 def field_of(schema: Schema, block: Block, field: int) -> Array:
@@ -282,13 +292,23 @@ class Placer:
 
 def to_plain(schema: Schema, blocks: Iterable[Block], items: int) -> Block:
     """The `items` items of these blocks, as one plain block."""
+    return plain_block(schema, decoded_columns(schema, blocks, items), items)
+
+
+def decoded_columns(schema: Schema, blocks: Iterable[Block], items: int) -> list[Array]:
+    """For each field of the `items` items of these blocks, rows of bytes or else cells."""
     columns = byte_columns(schema, items)
     placer = Placer(items)
     for block in blocks:
         if schema.variable:  # whose values are read at the end, when its memory may be in use again
             block = block._replace(pool=bytes(block.pool))
         decode(schema, block, columns, placer.place(block))
-    references, pool = values.frames_of([columns[field].cells() for field in schema.variable], 0)
+    return [column.cells() if isinstance(column, ValueColumn) else column for column in columns]
+
+
+def plain_block(schema: Schema, columns: Sequence[Array], items: int) -> Block:
+    """Takes the columns as `decoded_columns` gives them."""
+    references, pool = values.frames_of([columns[field] for field in schema.variable], 0)
     fixed = [column for field, column in enumerate(columns) if field not in schema.variable]
     records = np.concatenate([*fixed, *(own.view(np.uint8) for own in references)], axis=1)
     return Block(items, records.tobytes(), b"".join(pool))

@@ -4,18 +4,22 @@ A table has two limits. Its own is max_bytes, or max_disk_bytes if it may outgro
 is whatever the shard's budget leaves it (budget.py).
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Head
+from apex_replay_server.table.changes import STAMP_BYTES
 from apex_replay_server.table.parts import Parts
 from apex_replay_server.table.samplers import SAMPLERS
+from apex_replay_server.table.store.store import KEPT_FRACTION
 from apex_replay_server.table.table_options import INDEX_BYTES, TableOptions
 
 # What a filtered view takes for an item: two leaves, their part of the nodes above, and a flag.
 _FILTERED_ITEM_BYTES = 21
 # A view's arrays have a partly used huge page at each end, once they are large.
 _PAGE_SLACK_BYTES = 10 << 20
+_STEPS_TO_FIT = 4
 
 
 class Footprint(NamedTuple):
@@ -26,11 +30,12 @@ class Footprint(NamedTuple):
     views: int
     list_bytes: int  # of the store's lists of blocks, runs and keys
     segment_slack_bytes: int  # the part of the store's segments that no live block uses
+    writable_bytes: int
 
     @property
     def counted_bytes(self) -> int:
         """What counts against max_bytes."""
-        return self.block_bytes + self.view_bytes + self.list_bytes
+        return self.block_bytes + self.view_bytes + self.list_bytes + self.writable_bytes
 
     @property
     def held_bytes(self) -> int:
@@ -98,9 +103,13 @@ class ByteLimits:
             extra_bytes = parts.views.of_all.sampler.extra_item_bytes
         filtered = len(parts.views.filtered)
         item_bytes = INDEX_BYTES + extra_bytes + filtered * (_FILTERED_ITEM_BYTES + extra_bytes)
-        block_bytes, list_bytes, slack_bytes = parts.store.memory()
+        if parts.store.writable:
+            item_bytes += STAMP_BYTES * len(parts.store.writable.fields)
+        block_bytes, list_bytes, slack_bytes, writable_bytes = parts.store.memory()
         view_bytes = len(parts.index.span) * item_bytes
-        return Footprint(block_bytes, view_bytes, 1 + filtered, list_bytes, slack_bytes)
+        return Footprint(
+            block_bytes, view_bytes, 1 + filtered, list_bytes, slack_bytes, writable_bytes
+        )
 
     def counted_bytes(self, options: TableOptions | None = None) -> int:
         """What counts against the table's own limit."""
@@ -126,11 +135,22 @@ class ByteLimits:
         parts = self._parts
         limit = options.limit_bytes(parts.shard) + allowance_bytes
         counted = self.counted_bytes(options)
-        if counted <= limit:
-            return 0
-        if parts.store.log is not None:
-            return self._items_before(parts.store.first_within_disk(limit))
-        return self._items_before(parts.store.first_within(limit, counted))
+        first = parts.index.span.start
+        if parts.store.log is None:
+            if counted > limit:
+                first = parts.store.first_within(limit, counted)
+        else:
+            if counted > limit:
+                first = parts.store.first_within_disk(limit)
+            if parts.store.writable and options.chosen.max_bytes:
+                first = max(first, self._first_with_room_to_write(options))
+        return self._items_before(first) if first > parts.index.span.start else 0
+
+    def _first_with_room_to_write(self, options: TableOptions) -> int:
+        """Writable fields never go cold, so max_bytes must hold those of all the items."""
+        span = self._parts.index.span
+        needed = max(self.footprint(options).of_index().counted_bytes, 1)
+        return span.stop - max(int(len(span) * KEPT_FRACTION * options.max_bytes / needed), 1)
 
     def past_memory(self, memory_bytes: int, options: TableOptions) -> int:
         """How many items this much of the shard's budget has no room for."""
@@ -147,11 +167,13 @@ class ByteLimits:
     def keep_within_own_limit(self) -> None:
         if self.has_own_limit:
             options = self._parts.options
-            self._drop(self.past_own_limit(options, self.allowance_bytes))
+            self._drop_all(lambda: self.past_own_limit(options, self.allowance_bytes))
             self.keep_newest_in_memory(options.max_bytes)
 
     def keep_within_memory(self, memory_bytes: int, options: TableOptions) -> None:
-        self._drop(self.past_memory(memory_bytes, options))
+        self._drop_all(lambda: self.past_memory(memory_bytes, options))
+        if self._parts.store.writable:
+            self._parts.store.drop_spares()
 
     def keep_newest_in_memory(self, memory_bytes: int) -> None:
         """Makes the oldest blocks cold, if the table may be larger than memory."""
@@ -166,6 +188,15 @@ class ByteLimits:
             return 0
         numbers = range(index.span.start, max(first_kept, index.span.start))
         return len(index.live_among(numbers) if index.holes else numbers)
+
+    def _drop_all(self, count_excess: Callable[[], int]) -> None:
+        """The count takes all items to be alike, which writable values of any length are not."""
+        writable = self._parts.store.writable
+        if writable and writable.has_variable:
+            while excess := count_excess():
+                self._drop(-(-excess // _STEPS_TO_FIT))
+        else:
+            self._drop(count_excess())
 
     def _drop(self, count: int) -> None:
         if count:

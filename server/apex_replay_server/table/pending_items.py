@@ -16,6 +16,7 @@ import numpy as np
 
 from apex_replay_core import keys, windows
 from apex_replay_core.arrays import Array, Floats, Ints
+from apex_replay_core.codec.selection import Selection
 from apex_replay_core.in_process import BatchSpec, DirectDraw, PendingSource
 from apex_replay_server.table import drawing, kernels
 from apex_replay_server.table.evictors import Oldest
@@ -60,6 +61,9 @@ class _RowsOfBatch(NamedTuple):
         rows, fields = self
         for column, values in zip(columns, fields, strict=True):
             column[rows] = values
+
+    def only(self, selection: Selection) -> "_RowsOfBatch":
+        return _RowsOfBatch(self.rows, [self.fields[field] for field in selection.fields])
 
 
 class PendingItems:
@@ -129,10 +133,15 @@ class PendingItems:
         parts.counters.count_drawn(len(item_keys), age_us)
         parts.counters.batches += 1
         if item_keys.item(item_keys.argmax()) < room.first_key:
-            return item_keys, values, parts.store.groups(places, layouts), parts.schema, None
+            groups = parts.store.groups(places, layouts, item_keys)
+            return item_keys, values, groups, parts.schema, None
         landed = _pending_rows(item_keys, room.first_key, source)
         places[landed.rows] = room.place
-        return item_keys, values, [*parts.store.groups(places, layouts), landed], parts.schema, None
+        stored_keys = item_keys
+        if parts.store.writable:
+            stored_keys = np.where(item_keys < room.first_key, item_keys, parts.index.first_key)
+        groups = parts.store.groups(places, layouts, stored_keys)
+        return item_keys, values, [*groups, landed], parts.schema, None
 
     def set_aside(self) -> None:
         """Takes their leaves out of the tree until the next `add`. Ctrl-C must not stop this."""

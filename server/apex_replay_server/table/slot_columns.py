@@ -7,7 +7,7 @@ each view's tree, where one kernel sets them with the masses, and the root has t
 
 from collections.abc import Sequence
 
-import numpy as np
+from numpy.typing import DTypeLike
 
 from apex_replay_core.arrays import Array, Ints
 from apex_replay_server.table.index import Index
@@ -17,7 +17,7 @@ from apex_replay_server.table.store.pages import SparseArray
 class SlotColumn:
     """It takes memory only for the slots in use. A slot's value is undefined until it is set."""
 
-    def __init__(self, index: Index, dtype: type[np.generic]) -> None:
+    def __init__(self, index: Index, dtype: DTypeLike) -> None:
         self._index = index
         self._array = SparseArray(index.slot_count, dtype)
 

@@ -5,6 +5,7 @@ and moves its rows just as it does those of any other field.
 """
 
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,26 +37,41 @@ class StepRecords(NamedTuple):
     layout: Layout
     places: Ints  # as in a Located
     segments: tuple[Segment, ...]  # the store's, then an empty value, and zeros for each split
+    stored: Layout  # of the records, which differs from `layout` if some fields are writable
+    written: Mapping[int, Array]  # the columns of those fields
 
     @classmethod
     def as_stored(cls, schema: Schema, layout: Layout, steps: Located) -> "StepRecords":
-        return cls(schema, layout, steps.places, steps.segments + _zero_frames(layout))
+        """`layout` is the one that `steps.layout` gives for them all."""
+        if not (steps.written and len(steps.places)):
+            segments = steps.segments + _zero_frames(layout)
+            return cls(schema, layout, steps.places, segments, layout, {})
+        stored = steps.layouts[steps.layout_numbers.item(0)]
+        layout = steps.written.layout(stored)
+        written, segments = steps.written.columns(steps.segments)
+        return cls(schema, layout, steps.places, segments + _zero_frames(layout), stored, written)
 
     @classmethod
     def decoded(cls, schema: Schema, steps: Located) -> "StepRecords":
         """Decodes steps of any layouts into one block with no frames."""
         plain = blocks.to_plain(schema, steps.blocks(Scratch()), len(steps.places))
         layout = blocks.layout_of(schema, ())
-        return cls(
-            schema,
-            layout,
-            places_in(plain, 0),
-            (b"".join([plain.records, plain.pool]), EMPTY_FRAME),
-        )
+        segments = (b"".join([plain.records, plain.pool]), EMPTY_FRAME)
+        return cls(schema, layout, places_in(plain, 0), segments, layout, {})
 
     def columns(self, fields: tuple[int, ...], rows: Ints | None = None) -> Columns:
         """These fields as new arrays, with a row for each step, or for each of `rows`."""
-        schema, layout, places, segments = self
+        if not self.written:
+            return self._stored_columns(fields, rows)
+        found = self._stored_columns(tuple(f for f in fields if f not in self.written), rows)
+        paths = [self.schema.fields[field].path for field in fields]
+        for field, path in zip(fields, paths, strict=True):
+            if (column := self.written.get(field)) is not None:
+                found[path] = column.copy() if rows is None else column.take(rows, axis=0)
+        return {path: found[path] for path in paths}
+
+    def _stored_columns(self, fields: tuple[int, ...], rows: Ints | None) -> Columns:
+        schema, _, places, segments, layout, _ = self
         places = places if rows is None else places.take(rows, axis=0)
         paths, within, kinds, pooled = _reading(schema, layout, fields)
         count = len(places)

@@ -48,7 +48,9 @@ class FrozenBlocks:
     """Some blocks as they were at one moment, oldest first. Any one thread may use it."""
 
     def __init__(self, rows: Ints, segments: Sequence[Segment], layouts: Sequence[Layout]) -> None:
-        self.layouts = layouts
+        used = (layouts[number] for number in np.unique(rows[:, LAYOUT]).tolist())
+        self.layouts_by_splits = {layout.splits: layout for layout in used}
+        self._layouts = layouts
         self.firsts = rows[:, FIRST]
         self.born_us = rows[:, BORN_US]
         self.counts = _counts(rows)
@@ -60,7 +62,7 @@ class FrozenBlocks:
     def take(self, start: int, stop: int) -> list[Block]:
         """Take them in order. A segment is let go after its last block, so that it can be freed."""
         rows = self._rows[start:stop].tolist()
-        found = [_block_of(row, self._segments[row[SEGMENT]], self.layouts) for row in rows]
+        found = [_block_of(row, self._segments[row[SEGMENT]], self._layouts) for row in rows]
         for number in {row[SEGMENT] for row in rows}:
             if self._last_rows[number] < stop:
                 del self._segments[number]
@@ -73,7 +75,7 @@ class BlockList:
     def __init__(self) -> None:
         self.segments = Segments()
         self.layouts: tuple[Layout, ...] = ()
-        self._layout_numbers: dict[Splits, int] = {}
+        self._layout_numbers: dict[tuple[int, Splits], int] = {}
         self._rows = np.zeros((_MIN_ROWS, BLOCK_COLUMNS), np.int64)
         self._head = self._tail = 0  # the blocks are _rows[_head:_tail]
         self._number_of_row_0 = 0
@@ -93,10 +95,12 @@ class BlockList:
 
     def layout_number(self, layout: Layout) -> int:
         """The layout's index in `layouts`, to which a new one is added."""
-        if layout.splits not in self._layout_numbers:
-            self._layout_numbers[layout.splits] = len(self.layouts)
+        # The log's blocks have another schema than those in memory, if some fields are writable.
+        name = layout.schema.id, layout.splits
+        if name not in self._layout_numbers:
+            self._layout_numbers[name] = len(self.layouts)
             self.layouts += (layout,)
-        return self._layout_numbers[layout.splits]
+        return self._layout_numbers[name]
 
     # Reading
 
@@ -137,10 +141,11 @@ class BlockList:
         rows = rows[max(rows[:, FIRST].searchsorted(numbers.start, "right") - 1, 0) :]
         return FrozenBlocks(rows, self.segments.buffers, self.layouts)
 
-    def first_within(self, size_bytes: int, span: range, all_bytes: int) -> int:
+    def first_within(self, size_bytes: int, span: range, all_bytes: int, cuts_blocks: bool) -> int:
         """The item from which the newest blocks fit this size. The last block always fits.
 
         The span takes `all_bytes` now, and what is not in blocks is spread evenly over its items.
+        If it `cuts_blocks`, a block may lose just some items, and only the last item always fits.
         """
         first, oldest = span.start, self._head
         size = self.segments.used_bytes
@@ -149,8 +154,14 @@ class BlockList:
             if size + (span.stop - first) * extra_item_bytes <= size_bytes:
                 break
             if self._rows.item(row, SEGMENT) != _VACANT:
+                later = self._rows.item(row, FIRST)
+                if cuts_blocks and size + (span.stop - later) * extra_item_bytes <= size_bytes:
+                    break
                 size -= int(_sizes(self._rows[oldest]))
-                first, oldest = self._rows.item(row, FIRST), row
+                first, oldest = later, row
+        if cuts_blocks and extra_item_bytes > 0:
+            fitting = max(int((size_bytes - size) / extra_item_bytes), 1)
+            return max(first, span.stop - fitting)
         return first
 
     # Changing

@@ -5,7 +5,7 @@ once for a group.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +14,14 @@ from apex_replay_core import limits
 from apex_replay_core.arrays import Floats, Ints
 from apex_replay_core.codec import blocks
 from apex_replay_core.codec.blocks import COUNT, REFERENCE_BYTES, Block, Layout, Splits
+from apex_replay_core.codec.schema import Schema
 from apex_replay_server.table.episodes.links import FrozenRuns
 from apex_replay_server.table.index import Index
 from apex_replay_server.table.store.block_list import FrozenBlocks
 from apex_replay_server.table.store.log_view import BORN_US, FIRST_KEY, LAYOUT, LogView
 from apex_replay_server.table.store.merging import MAX_SPREAD_US
+from apex_replay_server.table.store.writable import put_back
+from apex_replay_server.table.store.written import Written
 
 # A limit on bytes evicts whole blocks, so a joined one is at most about this part of its table.
 JOINED_FRACTION = 1 / 32
@@ -27,6 +30,8 @@ JOINED_FRACTION = 1 / 32
 GROUP_BYTES = 1 << 20
 _ITEM_BYTES = 8
 _BLOCK_BYTES = 1 << 10
+# A block is cut where its writable fields take this much, which is well below limits.MESSAGE_BYTES.
+_WRITTEN_BLOCK_BYTES = 4 << 20
 _MOST_DECODED_BYTES = limits.DECODED_BYTES // 2  # of a block that is joined
 
 
@@ -60,7 +65,7 @@ def hot_groups(
 ) -> Iterator[LiveBlocks]:
     """`listed` has all the blocks with items of `wanted`."""
     ends = (listed.sizes + _ITEM_BYTES * listed.counts + _BLOCK_BYTES).cumsum()
-    layouts = {layout.splits: layout for layout in listed.layouts}
+    layouts = listed.layouts_by_splits
     joined_bytes = int(JOINED_FRACTION * listed.sizes.sum()) if joins else 0
     stop = 0
     while stop < len(ends):
@@ -112,6 +117,26 @@ def cold_groups(
             yield LiveBlocks(_with_runs([block], live, runs), born_s, live, keys)
         start = stop
         row += 1
+
+
+def with_written_fields(
+    groups: Iterable[LiveBlocks], stored: Schema, runs: FrozenRuns | None, written: Written
+) -> Iterator[LiveBlocks]:
+    """Gives blocks of the schema `stored` the values that `written` has for their items in turn."""
+    done = 0
+    for group in groups:
+        in_group = 0
+        for block, born_s in zip(group.blocks, group.born_s.tolist(), strict=True):
+            layout = blocks.layout_of(stored, block.splits)
+            own = written.rows(slice(done, done + block.items))
+            done += block.items
+            edges = np.flatnonzero(np.diff(own.item_bytes().cumsum() // _WRITTEN_BLOCK_BYTES)) + 1
+            for rows in np.split(np.arange(block.items), edges):
+                whole = put_back(own.rows(rows), layout, blocks.select(layout, block, rows))
+                numbers = group.numbers[in_group + rows]
+                found = _with_runs([whole], numbers, runs)
+                yield LiveBlocks(found, np.array([born_s]), numbers, group.keys[in_group + rows])
+            in_group += block.items
 
 
 def _joined(

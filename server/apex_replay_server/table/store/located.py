@@ -1,11 +1,12 @@
 """Items whose bytes have been found, and how to gather them into new blocks."""
 
-from collections.abc import Collection, Iterator, Sequence
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from apex_replay_core import limits
+from apex_replay_core import copying, limits
 from apex_replay_core.arrays import Array, Bools, Bytes, Ints, interleave, typed_rows
 from apex_replay_core.codec import kernels
 from apex_replay_core.codec.blocks import (
@@ -17,8 +18,10 @@ from apex_replay_core.codec.blocks import (
 )
 from apex_replay_core.codec.kernels.twin import SEGMENT_SHIFT
 from apex_replay_core.codec.schema import Schema
+from apex_replay_core.codec.selection import Selection, selection_of
 from apex_replay_core.codec.values import Segment, sizes_at
 from apex_replay_server.table.kernels.twin import PLACE_COLUMNS, POOL, RECORD, SEGMENT
+from apex_replay_server.table.store.written import Written
 
 ON_DISK = -1  # in the place of a cold item, for its segment
 NO_POSITIONS = np.zeros(0, np.uint32)
@@ -41,12 +44,15 @@ class Located(NamedTuple):
     """Where some items lie. Their segments stay alive with this, even if the items are removed."""
 
     segments: tuple[Segment, ...]
-    layouts: tuple[Layout, ...]
+    layouts: tuple[Layout, ...]  # as stored; see `layout`
     places: Ints  # a row for each item, with the columns of kernels/twin.py
     layout_numbers: Ints
     born_us: Ints
     segments_freed: int | None = None  # `Store.segments_freed` at the time; None for a private copy
     log: _Log | None = None  # set if any items are cold, which must be `read` before use
+    written: Written | None = (
+        None  # the writable fields; what the records have of those is not used
+    )
 
     @classmethod
     def in_blocks(cls, blocks: Sequence[tuple[Block, Layout, float]]) -> "Located":
@@ -70,7 +76,13 @@ class Located(NamedTuple):
             self.born_us[rows],
             self.segments_freed,
             self.log,
+            self.written and self.written.rows(rows),
         )
+
+    def layout(self, number: int) -> Layout:
+        """That in which a reader gets the items that have this layout number."""
+        stored = self.layouts[number]
+        return self.written.layout(stored) if self.written else stored
 
     def read(self, with_frames: Bools | bool = True) -> "Located":
         """The same items, all in memory. Any thread may call this, and wait for the disk.
@@ -90,18 +102,21 @@ class Located(NamedTuple):
             places[rows] = places_in(block, len(segments))
             segments.append(b"".join([block.records, block.pool]))
             done += block.items
+        layouts = tuple(map(self.layout, range(len(self.layouts))))
         return Located(
-            tuple(segments), self.layouts, places, self.layout_numbers.copy(), self.born_us.copy()
+            tuple(segments), layouts, places, self.layout_numbers.copy(), self.born_us.copy()
         )
 
     def column(self, schema: Schema, field: int) -> Array:
         """One fixed field of these items."""
+        if self.written and field in self.written.arrays:
+            return self.written.of(field)
         described = schema.fields[field]
         return typed_rows(self.field_bytes(schema, field), described.dtype, described.shape)
 
     def field_bytes(self, schema: Schema, field: int, groups: Sequence["Group"] = ()) -> Bytes:
-        """As `column`, with a row of bytes for each item. Pass `groups()` if it is at hand."""
-        groups = groups or self.groups()
+        """A stored field, as a row of bytes for each item. Pass `stored_groups()` if at hand."""
+        groups = groups or self.stored_groups()
         if len(groups) == 1:
             return groups[0].field_bytes(field)
         column = np.empty((len(self.places), schema.field_bytes[field]), np.uint8)
@@ -118,12 +133,27 @@ class Located(NamedTuple):
     def value_bytes(self, schema: Schema, fields: Collection[int] = ()) -> Ints:
         """For each item, the size of its variable fields' values: of these fields, or else all."""
         sizes = np.zeros(len(self.places), np.int64)
-        for group in self.groups() if schema.variable else ():
-            for field in schema.variable.keys() & (fields or schema.variable):
+        wanted = schema.variable.keys() & (fields or schema.variable)
+        if self.written:
+            for field in wanted & self.written.arrays.keys():
+                sizes += self.written.value_bytes(field)
+                wanted.remove(field)
+        for group in self.stored_groups() if wanted else ():
+            for field in wanted:
                 sizes[group.rows] += sizes_at(self.segments, group.frame_places(field)).sum(axis=1)
         return sizes
 
-    def groups(self, first_position: int = 0) -> list["Group"]:
+    def groups(
+        self, first_position: int = 0, selection: Selection | None = None
+    ) -> Sequence["Group | Windows"]:
+        """The items as a reader gets them: with all fields, or with those of the selection."""
+        groups = self.stored_groups(first_position)
+        if self.written:
+            return with_written(groups, self.written, selection, first_position)
+        return [group.only(selection) for group in groups] if selection else groups
+
+    def stored_groups(self, first_position: int = 0) -> list["Group"]:
+        """They lack the writable fields."""
         return groups_of(
             self.segments, self.layouts, self.places, self.layout_numbers, first_position
         )
@@ -184,6 +214,30 @@ class Group(NamedTuple):
     def after(self, items: int) -> "Group":
         return self._replace(places=self.places[items:], positions=self.positions[items:])
 
+    def only(self, selection: Selection) -> "Windows":
+        """Just these fields, of which nothing is decoded yet."""
+        return self.assembled(selection, self.layout, {})
+
+    def assembled(
+        self, selection: Selection, layout: Layout, written: Mapping[int, Array]
+    ) -> "Windows":
+        """As `only`, with the columns of a `Written` and the `layout` that those bring."""
+        narrowed = _narrowed(layout, selection.fields)
+        columns = []
+        for field in narrowed.in_records:
+            _, dtype, shape, _ = layout.schema.fields[field]
+            is_stored = field not in written
+            own = typed_rows(self._in_records(field), dtype, shape) if is_stored else written[field]
+            columns.append(np.ascontiguousarray(own))
+        places = [
+            written[field] if field in written else self.frame_places(field)
+            for field in narrowed.in_frames
+        ]
+        frames = np.concatenate([np.empty((self.items, 0), np.int64), *places], axis=1)
+        return Windows(
+            self.segments, selection.schema, narrowed.splits, columns, frames, self.positions
+        )
+
     def decode(self, columns: Sequence[Any]) -> None:
         """Writes the items to their rows of each field's array or ValueColumn."""
         (segments, layout, places, positions) = self
@@ -212,7 +266,10 @@ class Group(NamedTuple):
 
 
 class Windows(NamedTuple):
-    """Like a Group, but each item is made from several steps. The frames stay in the store."""
+    """Like a Group, but each item is put together: from several steps, or from some fields.
+
+    The frames stay in the store.
+    """
 
     segments: tuple[Segment, ...]
     schema: Schema
@@ -234,6 +291,15 @@ class Windows(NamedTuple):
         positions = self.positions[items:]
         return self._replace(columns=columns, frames=self.frames[items:], positions=positions)
 
+    def only(self, selection: Selection) -> "Windows":
+        narrowed = _narrowed(self.layout, selection.fields)
+        return self._replace(
+            schema=selection_of(self.schema, selection.fields).schema,
+            splits=narrowed.splits,
+            columns=[self.columns[index] for index in narrowed.columns],
+            frames=self.frames.take(narrowed.frame_columns, axis=1),
+        )
+
     def decode(self, columns: Sequence[Any]) -> None:
         layout = self.layout
         has_positions = len(self.positions) > 0
@@ -247,7 +313,14 @@ class Windows(NamedTuple):
         if self.splits:
             pooled = [columns[field] for field in layout.pooled]
             frames = np.ascontiguousarray(frames)
-            kernels.active.decode_places(self.segments, frames, layout.shapes, pooled, rows)
+
+            def decode_frames(part: slice) -> None:
+                shapes = layout.shapes
+                kernels.active.decode_places(
+                    self.segments, frames[part], shapes, pooled, rows[part]
+                )
+
+            copying.in_halves(decode_frames, len(rows), len(rows) * self.schema.item_bytes)
 
     def gathered(self, records: Bytes, pool: Bytes) -> Block:
         size = self.layout.record_bytes
@@ -264,6 +337,45 @@ class Windows(NamedTuple):
             )
         positions = self.positions[:items].tobytes()
         return Block(items, records[: items * size].data, pool[:used].data, self.splits, positions)
+
+
+class _Narrowed(NamedTuple):
+    """Where some of a layout's fields lie, in the order in which `Windows` has them."""
+
+    in_records: list[int]  # those that have a column
+    in_frames: list[int]  # the variable ones, and then the pooled ones
+    splits: Splits  # which number the fields among themselves
+    columns: list[int]  # among the `columns` of Windows that have all the fields
+    frame_columns: Ints  # and likewise among their `frames`
+
+
+@functools.lru_cache(maxsize=256)
+def _narrowed(layout: Layout, fields: tuple[int, ...]) -> _Narrowed:
+    fixed = [field for field in layout.offsets if field not in layout.variable]
+    framed = layout.variable + layout.pooled
+    field_of_frame = np.repeat(framed, layout.in_record[framed, 1] // REFERENCE_BYTES)
+    return _Narrowed(
+        [field for field in fixed if field in fields],
+        [field for field in framed if field in fields],
+        tuple(s._replace(field=fields.index(s.field)) for s in layout.splits if s.field in fields),
+        [index for index, field in enumerate(fixed) if field in fields],
+        np.flatnonzero(np.isin(field_of_frame, fields)),
+    )
+
+
+def with_written(
+    groups: Sequence[Group], written: Written, selection: Selection | None, first_position: int = 0
+) -> list[Windows]:
+    """The stored groups of some items, each with its part of their writable fields."""
+    schema = written.schema
+    selection = selection or Selection(tuple(range(len(schema.fields))), schema, schema)
+    found = []
+    for group in groups:
+        own = written.rows(group.positions - first_position) if len(group.positions) else written
+        columns, segments = own.columns(group.segments, selection.fields)
+        layout = written.layout(group.layout)
+        found.append(group._replace(segments=segments).assembled(selection, layout, columns))
+    return found
 
 
 def blocks_of(groups: Sequence[Group | Windows], scratch: Scratch) -> Iterator[Block]:

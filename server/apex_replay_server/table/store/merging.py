@@ -59,7 +59,7 @@ class Merger:
     def merge(self, items: Located, episodes: Ints | None = None, is_final: bool = True) -> Merged:
         """The items must be in memory. `episodes` names each one's episode, if they are steps."""
         schema = self.schema
-        groups = items.groups()
+        groups = items.stored_groups()
         count = len(items.places)
         model = max(groups, key=lambda group: (_has_stacks(group.layout), group.items)).layout
         pool = Pool(is_final)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from apex_replay_core.arrays import Array
 
@@ -35,10 +36,10 @@ class SparseArray:
     It owns its mapping, and has no lock.
     """
 
-    def __init__(self, count: int, dtype: type[np.generic]) -> None:
+    def __init__(self, count: int, dtype: DTypeLike) -> None:
         self._allocate(count, dtype)
 
-    def _allocate(self, count: int, dtype: type[np.generic]) -> None:
+    def _allocate(self, count: int, dtype: DTypeLike) -> None:
         self._memory = allocate(count * np.dtype(dtype).itemsize, huge_pages=False)
         self.values: Array = np.frombuffer(self._memory, dtype, count)
         self._huge_regions: set[int] = set()  # by their first entry
@@ -46,9 +47,9 @@ class SparseArray:
     def resize(self, count: int, old: Sequence[range], new: Sequence[range]) -> None:
         """Changes the length, and moves the values of the `old` entries to the `new` ones."""
         values = self.values
-        self._allocate(count, values.dtype.type)
+        self._allocate(count, values.dtype)
         for source, target in matching(old, new):
-            if values[source].any():
+            if values[source].view(np.uint8).any():
                 self.values[target] = values[source]
 
     def keep_only(self, used: Sequence[range], region: range | None = None) -> None:

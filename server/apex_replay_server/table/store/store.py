@@ -8,10 +8,12 @@ It knows nothing of priorities or limits. Its parts are:
     item_times.py           when each item of a merged block was inserted
     compaction.py           closes the holes that deleted items leave
     live_blocks.py          the live items at one moment, for a copy
+    writable.py             the writable fields, which are kept out of the blocks
     log_index.py            where the log has each item, if the table may be larger than memory
 
 With a log, only the newest blocks stay in memory. The items before those are *cold*. They are live
 like any others, and differ only in that a `Located` must be read before their bytes are used.
+Their writable fields stay in memory.
 """
 
 import itertools
@@ -35,8 +37,9 @@ from apex_replay_server.table.store.live_blocks import (
     LiveBlocks,
     cold_groups,
     hot_groups,
+    with_written_fields,
 )
-from apex_replay_server.table.store.located import Group, Located, groups_of
+from apex_replay_server.table.store.located import Group, Located, Windows, groups_of, with_written
 from apex_replay_server.table.store.log_index import LogIndex
 from apex_replay_server.table.store.log_view import (
     LogFile,
@@ -44,6 +47,7 @@ from apex_replay_server.table.store.log_view import (
     ReadRanges,
 )
 from apex_replay_server.table.store.tail import Tail
+from apex_replay_server.table.store.writable import WritableFields
 
 # A compaction is due once holes are this fraction of the live items, in number or by the size of
 # their values. Neither depends on how blocks are encoded, since a compaction changes later draws.
@@ -59,7 +63,8 @@ _NO_NUMBERS = np.zeros(0, np.int64)
 class StoreBytes(NamedTuple):
     blocks: int
     lists: int  # of blocks, runs, keys and the log's pieces
-    slack: int  # of the segments, what no block uses
+    slack: int  # of the segments, what no block or writable field uses
+    writable: int
 
 
 class Waste(NamedTuple):
@@ -70,7 +75,10 @@ class Waste(NamedTuple):
 
 
 class Store:
-    """Owns its parts, and has no lock. Others may read `index` and `episodes`, and add to `log`."""
+    """Owns its parts, and has no lock.
+
+    Others may read `index` and `episodes`, add to `log`, and read and write values in `writable`.
+    """
 
     def __init__(self, slot_count: int, first_key: int, has_other_shards: bool = False) -> None:
         self.index = Index(slot_count, first_key)
@@ -100,6 +108,13 @@ class Store:
         self._tail: Tail | None = None  # from the first block on
         self._compaction: Compaction | None = None
         self.waste = Waste()
+        self.writable: WritableFields | None = None
+
+    def use_writable(self, schema: Schema, fields: Sequence[int]) -> None:
+        """Names the writable fields, before the first block. A clear forgets them."""
+        assert self._tail is None
+        has_any = any(schema.field_bytes[field] for field in fields)
+        self.writable = WritableFields(schema, fields, self.index) if has_any else None
 
     # Adding and removing
 
@@ -107,6 +122,8 @@ class Store:
         """Gives the items other slots, among more. Returns the slots that the span had."""
         old_slots = self.index.resize(slot_count)
         self.times.resize(old_slots)
+        if self.writable:
+            self.writable.resize(old_slots)
         return old_slots
 
     def continue_at(self, number: int, key: int) -> None:
@@ -130,6 +147,9 @@ class Store:
         """
         index = self.index
         first = self.index.span.stop
+        if writable := self.writable:
+            schema = writable.stored_schema
+            block, new_values = writable.take_out(block)
         if self._tail is None:
             self._tail = Tail(schema, self._blocks, index, self.episodes, self.times)
         if len(block.records):
@@ -144,6 +164,8 @@ class Store:
         if item_keys is not None:
             index.numbering.jump_to_each(first + skipped, item_keys[skipped:])
         slots = index.add(block.items - skipped, number)
+        if writable:
+            writable.add(slots, new_values, skipped)
         if block.runs:
             self.episodes.add(first, blocks.runs_of(block))
             if skipped:
@@ -161,7 +183,11 @@ class Store:
         holes = self.index.holes
         self.episodes.forget_before(numbers.stop)
         self.times.remove(numbers)
+        if self.writable:
+            self.writable.drop(index.slots_of(index.live_among(numbers)))
         index.remove(numbers)
+        if self.writable and not will_refill:
+            self.writable.shrink()
         if self.log:
             self.log.forget_before(index.first_key)
         if not (self.log and self._cold()):
@@ -189,6 +215,9 @@ class Store:
         self.times.delete(slots)
         edges = self.episodes.delete(numbers) if schema.has_episodes else (_NO_NUMBERS, _NO_NUMBERS)
         self.index.delete(slots)
+        if self.writable:
+            self.writable.drop(slots)
+            self.writable.shrink()
         return edges
 
     def clear(self) -> None:
@@ -223,6 +252,8 @@ class Store:
             parts = self.index, self._blocks, self.episodes, self.times, self._used_tail.merger
             self._compaction = Compaction(*parts)
         moved = self._compaction.step()
+        if self.writable:
+            self.writable.move(*moved)
         if self._compaction.is_over:
             self._compaction = None
         return moved
@@ -240,10 +271,14 @@ class Store:
 
     def drop_spares(self) -> None:
         self._blocks.segments.drop_spares()
+        if self.writable:
+            self.writable.shrink(keeps_spares=False)
 
     def release_memory(self) -> None:
         self.index.release_memory()
         self.times.release_memory()
+        if self.writable:
+            self.writable.release_memory()
 
     # Reading
 
@@ -261,17 +296,27 @@ class Store:
         if in_blocks is None:
             in_blocks = self.index.blocks_of(numbers)
         if self.log and (is_cold := numbers < self._cold().stop).any():
-            return self._locate_with_cold(numbers, in_blocks, is_cold, self.log.view())
-        return self._blocks.locate(in_blocks, numbers)
+            found = self._locate_with_cold(numbers, in_blocks, is_cold, self.log.view())
+        else:
+            found = self._blocks.locate(in_blocks, numbers)
+        if self.writable:
+            return found._replace(written=self.writable.at(self.index.slots_of(numbers)))
+        return found
 
     def for_kernels(self) -> tuple[Ints, int]:
         """For `draw_batch`, which cannot find cold items."""
         return self._blocks.for_kernels()
 
-    def groups(self, places: Ints, layout_numbers: Ints) -> list[Group]:
-        """The items that `draw_batch` has just found."""
+    def groups(
+        self, places: Ints, layout_numbers: Ints, item_keys: Ints | None = None
+    ) -> Sequence[Group | Windows]:
+        """The live items that `draw_batch` has just found."""
         listed = self._blocks
-        return groups_of(listed.segments.buffers, listed.layouts, places, layout_numbers)
+        groups = groups_of(listed.segments.buffers, listed.layouts, places, layout_numbers)
+        if not self.writable:
+            return groups
+        assert item_keys is not None
+        return with_written(groups, self.writable.at(self.index.live_slots(item_keys)[0]), None)
 
     def live_blocks(self, ranges: Sequence[range], joins: bool = False) -> Iterator[LiveBlocks]:
         """The items that are live at this call, in these ranges of the span. No group spans two.
@@ -282,20 +327,34 @@ class Store:
         live = FrozenIndex(self.index)
         runs = self.episodes.frozen() if self.episodes.count else None
         first_hot = self._cold().stop if self.log else 0
+        writable = self.writable
         groups = []
+
+        def add(found: Iterator[LiveBlocks], numbers: range, is_cold: bool) -> None:
+            if writable:
+                written = writable.at(self.index.slots_of(self.index.live_among(numbers)))
+                schema = writable.schema if is_cold else writable.stored_schema
+                found = with_written_fields(found, schema, runs, written)
+            groups.append(found)
+
         for wanted in ranges:
             if self.log and (cold := range(wanted.start, min(wanted.stop, first_hot))):
-                groups.append(cold_groups(live, runs, cold, self.log.view(), self.layouts))
+                add(cold_groups(live, runs, cold, self.log.view(), self.layouts), cold, True)
             if hot := range(max(wanted.start, first_hot), wanted.stop):
-                groups.append(hot_groups(live, runs, hot, self._blocks.frozen(hot), joins))
+                add(hot_groups(live, runs, hot, self._blocks.frozen(hot), joins), hot, False)
         return itertools.chain(*groups)
 
     # Sizes
 
     @property
     def size_bytes(self) -> int:
-        """Of the blocks, in memory or cold."""
-        return self._blocks.segments.used_bytes + self.cold_bytes
+        """Of the blocks, in memory or cold, and of the writable fields."""
+        return self._hot_bytes + self.cold_bytes
+
+    @property
+    def _hot_bytes(self) -> int:
+        block_bytes = self._blocks.segments.used_bytes
+        return block_bytes + self.writable.size_bytes if self.writable else block_bytes
 
     @property
     def cold_bytes(self) -> int:
@@ -303,7 +362,7 @@ class Store:
         if not (self.log and self._cold()):
             return 0
         all_bytes = int(self.log.mean_item_bytes * len(self.index))
-        return max(all_bytes - self._blocks.segments.used_bytes, 1)
+        return max(all_bytes - self._hot_bytes, 1)
 
     def memory(self) -> StoreBytes:
         lists = ROW_BYTES * len(self._blocks) + self.episodes.size_bytes + self.index.size_bytes
@@ -311,7 +370,10 @@ class Store:
         if self.log:
             lists += self.log.size_bytes
         segments = self._blocks.segments
-        return StoreBytes(segments.used_bytes, lists, segments.slack_bytes)
+        if writable := self.writable:
+            slack_bytes = segments.slack_bytes + writable.free_bytes
+            return StoreBytes(segments.used_bytes, lists, slack_bytes, writable.size_bytes)
+        return StoreBytes(segments.used_bytes, lists, segments.slack_bytes, 0)
 
     def disk_bytes(self) -> int:
         """What counts against max_disk_bytes."""
@@ -319,7 +381,8 @@ class Store:
 
     def first_within(self, size_bytes: int, all_bytes: int) -> int:
         """The oldest item that fits this much memory, if all of them now take `all_bytes`."""
-        return self._blocks.first_within(size_bytes, self.index.span, all_bytes)
+        cuts_blocks = self.writable is not None  # whose memory is freed item by item
+        return self._blocks.first_within(size_bytes, self.index.span, all_bytes, cuts_blocks)
 
     def first_within_disk(self, disk_bytes: int) -> int:
         """The oldest item that fits this much of the log. The newest block always fits."""
