@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.table.byte_limits import Footprint, sampler_item_bytes
+from apex_replay_server.table.byte_limits import Footprint, extra_item_bytes
 from apex_replay_server.table.capacity import fair_level
 from apex_replay_server.table.episodes.run_list import RUN_BYTES
 from apex_replay_server.table.queue import Queue
@@ -205,4 +205,4 @@ def _fixed_bytes(member: Member) -> int:
 
 
 def _index_item_bytes(table: Table) -> int:
-    return INDEX_BYTES + sampler_item_bytes(table.settings)
+    return INDEX_BYTES + extra_item_bytes(table.settings)

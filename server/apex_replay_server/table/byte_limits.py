@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Head
+from apex_replay_server.table import evictors
 from apex_replay_server.table.changes import STAMP_BYTES
 from apex_replay_server.table.parts import Parts
 from apex_replay_server.table.samplers import SAMPLERS
 from apex_replay_server.table.store.store import KEPT_FRACTION
 from apex_replay_server.table.table_options import INDEX_BYTES, TableOptions
+from apex_replay_server.table.uses import USES_ITEM_BYTES
 
 # What a filtered view takes for an item: two leaves, their part of the nodes above, and a flag.
 _FILTERED_ITEM_BYTES = 21
@@ -29,7 +31,7 @@ class Footprint(NamedTuple):
     view_bytes: int
     views: int
     list_bytes: int  # of the store's lists of blocks, runs and keys
-    segment_slack_bytes: int  # the part of the store's segments that no live block uses
+    segment_slack_bytes: int  # the part of the store's segments that no live item uses
     writable_bytes: int
 
     @property
@@ -103,13 +105,13 @@ class ByteLimits:
             extra_bytes = parts.views.of_all.sampler.extra_item_bytes
         filtered = len(parts.views.filtered)
         item_bytes = INDEX_BYTES + extra_bytes + filtered * (_FILTERED_ITEM_BYTES + extra_bytes)
+        if options or parts.followers:
+            item_bytes += follower_item_bytes((options or parts.options).settings)
         if parts.store.writable:
             item_bytes += STAMP_BYTES * len(parts.store.writable.fields)
         block_bytes, list_bytes, slack_bytes, writable_bytes = parts.store.memory()
         view_bytes = len(parts.index.span) * item_bytes
-        return Footprint(
-            block_bytes, view_bytes, 1 + filtered, list_bytes, slack_bytes, writable_bytes
-        )
+        return Footprint(block_bytes, view_bytes, 1 + filtered, list_bytes, slack_bytes, writable_bytes)
 
     def counted_bytes(self, options: TableOptions | None = None) -> int:
         """What counts against the table's own limit."""
@@ -128,29 +130,30 @@ class ByteLimits:
             return True  # max_bytes and max_disk_bytes do not count the same things
         if options.limit_bytes(self._parts.shard) < before.max_bytes:
             return True
-        return not now.max_disk_bytes and sampler_item_bytes(now) > sampler_item_bytes(was)
+        return not now.max_disk_bytes and extra_item_bytes(now) > extra_item_bytes(was)
 
     def past_own_limit(self, options: TableOptions, allowance_bytes: int = 0) -> int:
         """How many items max_bytes, or max_disk_bytes, has no room for."""
         parts = self._parts
         limit = options.limit_bytes(parts.shard) + allowance_bytes
         counted = self.counted_bytes(options)
-        first = parts.index.span.start
-        if parts.store.log is None:
+        if parts.store.log is not None:
+            for_disk = 0
             if counted > limit:
-                first = parts.store.first_within(limit, counted)
-        else:
-            if counted > limit:
-                first = parts.store.first_within_disk(limit)
-            if parts.store.writable and options.chosen.max_bytes:
-                first = max(first, self._first_with_room_to_write(options))
-        return self._items_before(first) if first > parts.index.span.start else 0
+                for_disk = self._items_before(parts.store.first_within_disk(limit))
+            return max(for_disk, self._past_room_for_writable(options))
+        if counted <= limit:
+            return 0
+        return self._to_evict(parts.store.first_within(limit, counted))
 
-    def _first_with_room_to_write(self, options: TableOptions) -> int:
+    def _past_room_for_writable(self, options: TableOptions) -> int:
         """Writable fields never go cold, so max_bytes must hold those of all the items."""
+        if not (self._parts.store.writable and options.chosen.max_bytes):
+            return 0
         span = self._parts.index.span
-        needed = max(self.footprint(options).of_index().counted_bytes, 1)
-        return span.stop - max(int(len(span) * KEPT_FRACTION * options.max_bytes / needed), 1)
+        needed_bytes = max(self.footprint(options).of_index().counted_bytes, 1)
+        kept = int(len(span) * KEPT_FRACTION * options.max_bytes / needed_bytes)
+        return self._items_before(span.stop - max(kept, 1))
 
     def past_memory(self, memory_bytes: int, options: TableOptions) -> int:
         """How many items this much of the shard's budget has no room for."""
@@ -159,21 +162,27 @@ class ByteLimits:
         if store.log is not None:
             span = store.index.span
             kept = int(footprint.of_index().fraction_within(memory_bytes) * len(span))
-            return self._items_before(span.stop - max(kept, 1))
+            return self._to_evict(span.stop - max(kept, 1))
         counted = footprint.counted_bytes
         limit = int(footprint.fraction_within(memory_bytes) * counted)
-        return self._items_before(store.first_within(limit, counted))
+        return self._to_evict(store.first_within(limit, counted))
 
     def keep_within_own_limit(self) -> None:
         if self.has_own_limit:
             options = self._parts.options
-            self._drop_all(lambda: self.past_own_limit(options, self.allowance_bytes))
+            has_log = self._parts.store.log is not None
+            self._drop_excess(lambda: self.past_own_limit(options, self.allowance_bytes), has_log)
             self.keep_newest_in_memory(options.max_bytes)
 
     def keep_within_memory(self, memory_bytes: int, options: TableOptions) -> None:
-        self._drop_all(lambda: self.past_memory(memory_bytes, options))
-        if self._parts.store.writable:
-            self._parts.store.drop_spares()
+        store = self._parts.store
+
+        def count_excess() -> int:
+            if store.writable:
+                store.writable.shrink(keeps_spares=False)
+            return self.past_memory(memory_bytes, options)
+
+        self._drop_excess(count_excess)
 
     def keep_newest_in_memory(self, memory_bytes: int) -> None:
         """Makes the oldest blocks cold, if the table may be larger than memory."""
@@ -189,22 +198,43 @@ class ByteLimits:
         numbers = range(index.span.start, max(first_kept, index.span.start))
         return len(index.live_among(numbers) if index.holes else numbers)
 
-    def _drop_all(self, count_excess: Callable[[], int]) -> None:
-        """The count takes all items to be alike, which writable values of any length are not."""
-        writable = self._parts.store.writable
-        if writable and writable.has_variable:
-            while excess := count_excess():
-                self._drop(-(-excess // _STEPS_TO_FIT))
-        else:
-            self._drop(count_excess())
+    def _to_evict(self, first_kept: int) -> int:
+        """How many items the evictor takes, to free about the bytes of those with lower numbers."""
+        parts = self._parts
+        if not (parts.evictor and (count := self._items_before(first_kept))):
+            return 0
+        return parts.evictor.count_for_bytes(parts.views.of_all, count)
 
-    def _drop(self, count: int) -> None:
+    def _drop_excess(self, count_excess: Callable[[], int], is_for_disk: bool = False) -> None:
+        """A count takes all items to be alike. If their writable values vary, it goes by steps."""
+        parts = self._parts
+        if not (parts.store.writable and parts.store.writable.has_variable):
+            self._drop(count_excess(), is_for_disk)
+            return
+        size = None
+        while size != len(parts.index):
+            size = len(parts.index)
+            self._drop(-(-count_excess() // _STEPS_TO_FIT), is_for_disk)
+
+    def _drop(self, count: int, is_for_disk: bool = False) -> None:
         if count:
             counted_bytes = self.counted_bytes()
-            self._parts.evict(count)
+            if is_for_disk:  # the log's files go oldest first, whatever the evictor would choose
+                self._parts.remove(self._parts.index.oldest(count))
+            else:
+                self._parts.evict_for_bytes(count)
             self.dropped_bytes += counted_bytes - self.counted_bytes()
             self.dropped_items += count
             self._parts.maintain()
+
+
+def extra_item_bytes(settings: pb.TableSettings) -> int:
+    """What these options make each item take, beyond INDEX_BYTES."""
+    return sampler_item_bytes(settings) + follower_item_bytes(settings)
+
+
+def follower_item_bytes(settings: pb.TableSettings) -> int:
+    return evictors.item_bytes(settings) + (USES_ITEM_BYTES if settings.max_uses else 0)
 
 
 def sampler_item_bytes(settings: pb.TableSettings) -> int:

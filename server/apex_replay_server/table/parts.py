@@ -4,7 +4,7 @@ Items come in through `append`. They leave through `remove`, at the old end, or 
 which leaves holes for `compact` to close. Nothing here checks its input or applies a limit.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -13,16 +13,20 @@ from apex_replay_core.arrays import Array, Bools, Floats, Ints
 from apex_replay_core.codec import blocks
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.schema import Schema
+from apex_replay_core.codec.selection import writable_fields
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.table import evictors
 from apex_replay_server.table.capacity import Capacity
+from apex_replay_server.table.changes import Changes
 from apex_replay_server.table.counters import Counters
+from apex_replay_server.table.followers import Follower
 from apex_replay_server.table.items import Found
 from apex_replay_server.table.lineage import Lineage
 from apex_replay_server.table.slot_columns import SlotColumn
 from apex_replay_server.table.store.store import Store
 from apex_replay_server.table.table_options import ShardPosition, TableOptions
 from apex_replay_server.table.tree import Tree
+from apex_replay_server.table.uses import Uses
 from apex_replay_server.table.views import View, Views
 
 TERMINAL = "terminal"  # the column of flags that a terminal_bias needs
@@ -35,6 +39,8 @@ _LEAST_SLOTS_PER_ITEM = 1.25
 # at least and at most so many.
 _RELEASE_AFTER_ITEMS = 1 << 13
 _RELEASE_BEFORE_ITEMS = 1 << 16
+# Evictions and spent items pay for a compaction as they go, so that no call waits for a whole one.
+_REMOVALS_PER_SLICE = 1024
 
 
 class Parts:
@@ -61,20 +67,46 @@ class Parts:
         self.store = Store(self._slots_for(settings), first_key, has_other_shards=shard.count > 1)
         self.index = self.store.index
         self.columns: dict[str, SlotColumn] = {}
+        self.changes = Changes(self.index, self.columns)
+        # Each is called after a write, with the slots and the fields.
+        self.write_listeners: list[Callable[[Ints, tuple[int, ...]], None]] = [
+            self.changes.note_written
+        ]
         self.views = self.new_views(settings)
         # While new sampling options are being prepared, every change reaches their views too.
         self.next_views: Views | None = None
         self._turnover = 0  # items that have come or gone since memory was last released
+        self.uses: Uses | None = None  # under max_uses
         self.take_options(options)
 
     def take_options(self, options: TableOptions) -> None:
         settings = options.settings
         self.options = options
-        self.evictor = evictors.evictor_for(settings)
+        self.evictor = evictors.evictor_for(settings, self)
+        self.limit_uses(settings.max_uses)
         self.counters.take_settings(settings)
         # Reading a message's field takes longer than some whole steps of a small draw.
         self.min_size = settings.min_size
         self.epsilon = settings.epsilon
+
+    def limit_uses(self, limit: int) -> None:
+        """Starts or stops counting uses; 0 is no limit. `Uses.change_limit` changes one."""
+        if self.uses and not limit:
+            self.uses.close()
+            self.uses = None
+        elif limit and not self.uses:
+            self.uses = Uses(self, limit)
+        followers = (self.evictor, self.uses)
+        self.followers: list[Follower] = [
+            each for each in followers if each and not isinstance(each, evictors.Oldest)
+        ]
+
+    def register(self, schema: Schema) -> None:
+        """The first schema becomes the table's, and later ones must equal it."""
+        if self.schema is None:
+            self.store.use_writable(schema, writable_fields(schema, self.options.settings.writable))
+            self.schema = schema
+        self.schema.check_same(schema)
 
     def new_views(self, settings: pb.TableSettings) -> Views:
         """Empty ones. It adds any column that they need."""
@@ -110,13 +142,13 @@ class Parts:
         """How many items a trim evicts."""
         if self.evictor is None:
             return 0
-        return self.capacity.past_capacity(settings, len(self.index))
+        return self.capacity.past_capacity(settings, self.views.of_all.size)
 
     def past_hard_capacity(self, settings: pb.TableSettings, new_items: int = 0) -> int:
         """How many items must go at once, if so many more are to be stored."""
         if self.evictor is None:
             return 0
-        return self.capacity.past_hard_capacity(settings, len(self.index) + new_items)
+        return self.capacity.past_hard_capacity(settings, self.views.of_all.size + new_items)
 
     def found_at(self, slots: Ints, view: View | None = None) -> Found:
         """The live items in these slots, with their masses in this view."""
@@ -154,17 +186,22 @@ class Parts:
         """As `append`, if the span has room to grow so much. Returns the items' slots."""
         assert self.schema is not None
         slots = self.store.append(self.schema, block, now_s, skipped, item_keys)
+        self.changes.note_new(slots)
         if TERMINAL in self.columns:
             flags = blocks.field_of(self.schema, block, terminated_field(self.schema) or 0)
             self.columns[TERMINAL].set(slots, are_terminal(flags, block.items)[skipped:])
         for views in self._view_sets():
             views.add(slots, priorities[skipped:])
+        for follower in self.followers:
+            follower.add(slots)
         self._count_turnover(len(slots))
         return slots
 
     def set_priorities(self, slots: Ints, priorities: Floats) -> None:
         for views in self._view_sets():
             views.set_priorities(slots, priorities)
+        for follower in self.followers:
+            follower.note_priorities(slots)
 
     def evict(self, count: int, will_refill: bool = False) -> None:
         """Removes the items that the evictor names. There must be so many."""
@@ -173,13 +210,36 @@ class Parts:
         if isinstance(victims, range):
             self.remove(victims, will_refill)
         else:
-            self.delete(self.index.slots_of(victims))
-            while self.store.is_compaction_due():  # or their bytes would push out ever more items
+            self.discard(victims)
+
+    def evict_for_bytes(self, count: int) -> None:
+        """As `evict`, and it frees the items' bytes at once."""
+        items = self.views.of_all
+        self.evict(min(count, items.size))
+        if not isinstance(self.evictor, evictors.Oldest):
+            while self.index.holes or self.store.is_compacting:
                 self.compact()
+
+    def discard(self, numbers: Ints) -> None:
+        """Deletes live items that the log has yet to hear of, and does any compaction that is due.
+
+        The numbers must rise.
+        """
+        slots = self.index.slots_of(numbers)
+        if self.changes.has_log:
+            self.changes.note_removed(self.index.items_at(slots)[1])
+        self.delete(slots)
+        slices = 1 + len(slots) // _REMOVALS_PER_SLICE
+        # Where a slice ends depends on the clock, so seeded draws must not fall between two.
+        while self.store.is_compaction_due() and (slices > 0 or self.seed is not None):
+            self.compact()
+            slices -= 1
 
     def remove(self, oldest: range, will_refill: bool = False) -> None:
         """Removes the start of the span, as `Index.oldest` gives it."""
         if oldest:
+            for follower in self.followers:
+                follower.remove(oldest)
             for view in self._each_view():
                 view.remove(oldest)
             self.store.remove(oldest, will_refill)
@@ -187,6 +247,8 @@ class Parts:
 
     def delete(self, slots: Ints) -> None:
         """Removes live items from anywhere. They must be distinct, and in order of key."""
+        for follower in self.followers:
+            follower.delete(slots)
         for view in self._each_view():
             view.delete(slots)
         lasts, firsts = self.store.delete(slots)
@@ -209,9 +271,12 @@ class Parts:
         for views in self._view_sets():
             views.clear()
         self.store.clear()
+        self.changes.clear()
         self.schema = None
         self.counters = Counters(self.options.settings, self.shard)
         self.capacity = Capacity(self.shard)
+        self.limit_uses(0)
+        self.take_options(self.options)
         self._release_memory()
 
     def maintain(self, batches: int = 0, inserted: int = 0) -> None:
@@ -227,9 +292,9 @@ class Parts:
         for views in self._view_sets():
             yield from views
 
-    def _per_slot(self) -> list[View | SlotColumn]:
+    def _per_slot(self) -> list[View | SlotColumn | Follower]:
         """Everything beside the store that has an entry for each slot."""
-        return [*self._each_view(), *self.columns.values()]
+        return [*self._each_view(), *self.columns.values(), *self.followers]
 
     def _remove_leading_holes(self) -> None:
         self.remove(self.index.oldest(0))

@@ -38,7 +38,7 @@ def write(parts: Parts, item_keys: Ints, new: FieldValues) -> Ints:
             _check_item_bytes(schema, parts.found_at(slots).items, new, rows)
         writable.write(slots, new, rows)
         for listener in parts.write_listeners:
-            listener(slots, [field for field in new if field in writable.fields])
+            listener(slots, tuple(field for field in new if field in writable.fields))
     return distinct[is_live]
 
 

@@ -1,4 +1,4 @@
-"""The values that the writable fields of some items had at one moment, whatever is written next."""
+"""The values that some items' writable fields had at one moment, whatever is written next."""
 
 import functools
 import itertools
