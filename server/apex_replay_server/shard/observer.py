@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from apex_replay_core.codec.schema import Schema
+from apex_replay_core.codec.selection import Selection
 from apex_replay_core.health.history import RECENT_S
 from apex_replay_core.keys import era_of
 from apex_replay_proto.v1 import monitor_pb2, replay_pb2
 from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import Shard, check_count
 from apex_replay_server.shard.survey import CallLater, Surveyor
-from apex_replay_server.table.episodes.cutting import only
 from apex_replay_server.table.items import Found
 from apex_replay_server.table.kernels.twin import SEGMENT
 from apex_replay_server.table.queue import Queue
@@ -160,7 +160,8 @@ class Observer:
             field for field, size in enumerate(sizes) if 0 < size <= _SMALL_FIELD_BYTES
         )
         if item.small_fields:
-            groups = only(schema, located, tuple(item.small_fields), plain=False)
+            fields = tuple(item.small_fields)
+            groups = located.groups(selection=Selection(fields, schema.only(fields), schema))
             (block,) = blocks_of(groups, self._scratch)
             item.small_block.CopyFrom(block.to_proto())
 
