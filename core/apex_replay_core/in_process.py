@@ -11,6 +11,7 @@ from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.field_values import FieldValues
 from apex_replay_core.codec.schema import Schema
+from apex_replay_core.codec.selection import Selection
 from apex_replay_core.windows import Window
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -22,6 +23,9 @@ class StoredItems(Protocol):
 
     def decode(self, columns: Sequence[Array]) -> None:
         """Writes the items to their rows of each field's column."""
+
+    def only(self, selection: Selection) -> "StoredItems":
+        """The same items, with only some of their fields."""
 
 
 # A batch's size, its normalization, whether it is stratified and with replacement, and its window.

@@ -512,14 +512,16 @@ class InsertResponse(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., first_key: _Optional[int] = ..., refusal: _Optional[str] = ..., unregistered: bool = ..., full: bool = ..., busy: bool = ..., unwritten: _Optional[str] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., snapshot_age_s: _Optional[float] = ...) -> None: ...
 
 class Arrivals(_message.Message):
-    __slots__ = ("after", "counts", "look_ahead")
+    __slots__ = ("after", "counts", "look_ahead", "steps")
     AFTER_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     LOOK_AHEAD_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
     after: _containers.RepeatedScalarFieldContainer[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
     look_ahead: int
-    def __init__(self, after: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., look_ahead: _Optional[int] = ...) -> None: ...
+    steps: int
+    def __init__(self, after: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., look_ahead: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
 
 class Arrived(_message.Message):
     __slots__ = ("marks", "born_us", "searched_to")

@@ -13,10 +13,11 @@ from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_core.in_process import BatchSpec, DirectDraw, PendingSource
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard.operation import Lane, OnDisk, Operation, Stalled
-from apex_replay_server.shard.reads import keys_in
+from apex_replay_server.shard.reads import keys_in, selection_for
 from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import Shard, check_count
 from apex_replay_server.storage.disk_work import DiskWork
+from apex_replay_server.table import selecting
 from apex_replay_server.table.items import Found, Wanted
 from apex_replay_server.table.queue import Queue
 from apex_replay_server.table.store.log_view import Unreadable
@@ -134,6 +135,7 @@ def _draw(
     table = served.table
     wanted = _wanted_by(request, oldest)
     _check_draw(served, wanted)
+    selection = selection_for(served, wanted.window, request.fields)
     if request.reader.sequence:
         served.reader_order.check(request.reader)
     if request.HasField("updates"):
@@ -144,6 +146,8 @@ def _draw(
     parts, stats, eligible = table.draw(wanted, now_s)
     for part in parts or ():
         served.traffic.note_draw(part.items.born_us, now_s)
+    if parts and selection:
+        parts = selecting.only_in_parts(parts, selection, request.plain)
     _note_waiting(served, request, is_drawn=parts is not None)
     response = pb.SampleResponse(
         drawn=parts is not None,

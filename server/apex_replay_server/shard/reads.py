@@ -1,11 +1,14 @@
 """The operations that read items and change nothing: Get, Scan and Snapshot."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from apex_replay_core import windows
 from apex_replay_core.arrays import Ints, from_bytes
 from apex_replay_core.codec.schema import Schema
+from apex_replay_core.codec.selection import Selection, checked_names, select
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard.operation import Operation
@@ -32,6 +35,17 @@ def keys_in(data: bytes) -> Ints:
     keys = from_bytes("keys", data, np.int64)
     check_count("keys", len(keys), "keys")
     return keys
+
+
+def selection_for(
+    served: ServedTable, window: windows.Window | None, names: Sequence[str]
+) -> Selection | None:
+    """What a request's `fields` leave of its items or windows. None if it is to have them whole."""
+    if not names or (schema := served.table.schema) is None:
+        return None
+    if window:
+        schema = windows.schema_of(schema, window)
+    return select(schema, checked_names("fields", list(names)))
 
 
 def get(shard: Shard, request: pb.GetRequest) -> Operation[ReadAnswer]:
