@@ -19,6 +19,7 @@ class Fit:
     clipped: int = 0
     # Options with which this shard would lose nothing. None stands for an option's default.
     keep_with: dict[str, float | None] = field(default_factory=dict)
+    are_oldest: bool = True  # the dropped items
 
 
 Fits = dict[str, Fit]  # of one shard, by table
@@ -67,7 +68,8 @@ def _loss(parts: Sequence[Fit]) -> str:
     size = sum(part.size for part in parts)
     effects = []
     if dropped := sum(part.dropped for part in parts):
-        effects.append(f"drop the oldest {dropped:,}")
+        which = "the oldest " if all(part.are_oldest for part in parts) else ""
+        effects.append(f"drop {which}{dropped:,}")
     if clipped := sum(part.clipped for part in parts):
         effects.append(f"lower the priorities of {clipped:,}")
     remedies = []

@@ -329,6 +329,13 @@ class TableSettings(_Settings):
                 "max_uses",
                 "evict",
             )
+        if self.sampler == "top" and self.terminal_bias:
+            raise Conflict(
+                "the sampler 'top' goes by priorities alone, so it takes no terminal_bias; give "
+                "terminal items higher priorities instead",
+                "sampler",
+                "terminal_bias",
+            )
         ratio = self.samples_per_insert
         if self.max_uses and ratio and ratio > self.max_uses:
             raise Conflict(

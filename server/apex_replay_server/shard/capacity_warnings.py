@@ -3,6 +3,7 @@
 import logging
 import math
 
+from apex_replay_core import names
 from apex_replay_server.shard.operation import Clock
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.journal import Journal
@@ -63,9 +64,12 @@ class CapacityWarnings:
         now = self._clock.monotonic()
         if now > self._warned_at + _WARNING_GAP_S:
             self._warned_at = now
+            table = self._table
+            are_oldest = table.has_log or table.settings.evict == names.EVICT_OLDEST
+            which = "the oldest" if are_oldest else "others"
             self._warn(
                 f"this shard's share of {self._limit_name()}, {self._usage().limit_bytes:,} B, "
-                f"holds only {self._table.size:,} items, so the oldest are dropped before the "
+                f"holds only {self._table.size:,} items, so {which} are dropped before the "
                 "capacity is reached"
             )
 

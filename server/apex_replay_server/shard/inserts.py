@@ -276,7 +276,6 @@ def _store(
             yield from journal.append(new, writer_id, sequence, now_s, receipts)
         finally:
             served.being_written = None
-    oldest_key = table.first_key if journal else 0
     try:
         first_key = table.insert(new, now_s)
     except Exception as error:  # such as memory that the system refuses
@@ -291,7 +290,7 @@ def _store(
     served.items_changed.announce()
     if journal:
         served.disk.note_written()
-        if table.first_key != oldest_key and journal.needs_commit:  # older items were pushed out
+        if journal.needs_commit:  # items were pushed out
             yield from served.disk.try_to(journal.commit())
     return first_key
 

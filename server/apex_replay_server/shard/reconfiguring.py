@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from apex_replay_core import keys
+from apex_replay_core import keys, names
 from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Chosen, Head
@@ -82,7 +82,7 @@ def start(
 def change_tables(
     shard: Shard, plans: dict[str, TablePlan], ask: Consent | None = None
 ) -> Operation[None]:
-    """One at a time. With no `ask`, the oldest items go if the new limits have no room for them.
+    """One at a time. With no `ask`, items are evicted if the new limits have no room for them.
 
     The shard goes on serving meanwhile. An error leaves its tables with the options that they had.
     """
@@ -124,8 +124,8 @@ class ShardChange:
         shard = self._shard
         if shard.folder:
             stored = shard.folder.stored_tables()
-            names = [name for name in self._unopened if name in stored]
-            makers = self._makers(names, self._restore_budget)
+            wanted = [name for name in self._unopened if name in stored]
+            makers = self._makers(wanted, self._restore_budget)
             for name, (contents, journal) in shard.folder.restore(makers).items():
                 self._add_restored(name, contents, journal, journal.opened_head)
         # A restart must not go back to the snapshot, behind the other shards and the clients.
@@ -215,7 +215,10 @@ class ShardChange:
         """It cannot fail: a head that is not written now is written later."""
         dropped = self._changes[served].apply()
         if dropped and is_restored:
-            log.warning("table %r: the oldest %s items are dropped", served.name, f"{dropped:,}")
+            settings = served.table.settings
+            are_oldest = settings.evict == names.EVICT_OLDEST and not settings.max_uses
+            count = f"the oldest {dropped:,}" if are_oldest else f"{dropped:,}"
+            log.warning("table %r: %s items are dropped", served.name, count)
         served.capacity_warnings.start_over()
         served.items_changed.announce()
         if journal := served.disk.journal:
@@ -228,8 +231,8 @@ class ShardChange:
         for served in self._new_tables.values():
             served.contents.discard()
 
-    def _makers(self, names: list[str], budget: Budget) -> dict[str, MakeEmpty]:
-        return {name: functools.partial(self._make_empty, name, budget) for name in names}
+    def _makers(self, tables: list[str], budget: Budget) -> dict[str, MakeEmpty]:
+        return {name: functools.partial(self._make_empty, name, budget) for name in tables}
 
     def _make_empty(self, name: str, budget: Budget) -> Contents:
         plan = self._shard.plan

@@ -77,9 +77,13 @@ class Counters:
     def can_lengthen_warm_up(self) -> bool:
         """True before the first draw, and before the first that follows a deletion.
 
-        At other times the ratio holds, even if one reader lacks the items that it needs.
+        At other times the ratio holds, even if one reader lacks the items that it needs. Under
+        max_uses it is always true: evicted items take their uses along, and an episode gives fewer
+        samples than it has steps, so readers can run dry while the ratio holds the writers.
         """
-        return self.ratio > 0 and (self.min_size_share is None or self.has_deleted)
+        if not self.ratio:
+            return False
+        return self.min_size_share is None or self.has_deleted or self._settings.max_uses > 0
 
     def check_warm_up(self, warm_up: int | None, lead_offset: float | None) -> None:
         if lead_offset is not None and not -limits.PRIORITY <= lead_offset <= 0:

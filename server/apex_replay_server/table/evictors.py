@@ -18,7 +18,7 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.table.followers import Follower
-from apex_replay_server.table.ranking import RANKING_ITEM_BYTES, Ranking
+from apex_replay_server.table.ranking import RANKING_ITEM_BYTES, Ranking, numbers_at
 from apex_replay_server.table.views import View
 
 if TYPE_CHECKING:
@@ -77,8 +77,10 @@ class LowestPriority(Evictor):
         self.add(self._index.slots_of(self._index.live_among(self._index.span)))
 
     def victims(self, items: View, count: int) -> Ints:
-        slots = self._ranking.first(count + len(self._index) - items.size)
-        return np.sort(_shown(items, self._index.items_at(slots)[0])[:count])
+        if not (hidden := len(self._index) - items.size):
+            return self._ranking.first_numbers(count)
+        slots = self._ranking.first(count + hidden)
+        return np.sort(_shown(items, numbers_at(self._index, slots))[:count])
 
     def add(self, slots: Ints) -> None:
         self.note_priorities(slots)

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_core import settings_ids
+from apex_replay_core import names, settings_ids
 from apex_replay_core.arrays import Ints
 from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.table import evictors
-from apex_replay_server.table.byte_limits import sampler_item_bytes
+from apex_replay_server.table.byte_limits import extra_item_bytes
 from apex_replay_server.table.parts import TERMINAL, are_terminal, terminated_field
 from apex_replay_server.table.saving import head_of
 from apex_replay_server.table.table import Table
@@ -39,6 +39,7 @@ class Cost(NamedTuple):
     dropped: int
     clipped: int
     keep_with: KeepWith
+    are_oldest: bool  # the dropped items
 
 
 class OptionChange:
@@ -52,6 +53,8 @@ class OptionChange:
         self._parts = table._parts
         self._bytes = table._bytes
         self._stored = stored
+        if stored is not None and (uses := self._parts.uses):
+            uses.change_limit(uses.limit)  # readers' leases are not stored, so their uses are final
 
     @property
     def needs_more_of_budget(self) -> bool:
@@ -59,7 +62,7 @@ class OptionChange:
         before = self._before()
         if before.chosen.max_bytes and not self.options.chosen.max_bytes:
             return True
-        return sampler_item_bytes(self.options.settings) > sampler_item_bytes(before.settings)
+        return extra_item_bytes(self.options.settings) > extra_item_bytes(before.settings)
 
     @property
     def left_out(self) -> int:
@@ -87,7 +90,7 @@ class OptionChange:
     def cost(self, memory_bytes: int | None) -> Cost:
         """What `apply` would lose, if the shard's budget left the table so much memory."""
         before = self._before()
-        size = self._table.size + self.left_out
+        size = self._parts.views.of_all.size + self.left_out
         keep_with: KeepWith = {}
         if past_capacity := self._past_lower_capacity(before):
             keep_with |= self._capacities_to_keep(before)
@@ -99,7 +102,12 @@ class OptionChange:
         if clipped := len(self._slots_above_new_clip()):
             clip = self._parts.views.clip
             keep_with["priority_clip"] = None if clip == math.inf else clip
-        return Cost(size, self.left_out + max(past_capacity, past_bytes), clipped, keep_with)
+        evicted = max(past_capacity, past_bytes)
+        if spent := self._past_max_uses():
+            keep_with["max_uses"] = before.settings.max_uses
+        are_oldest = not spent and self.options.settings.evict == names.EVICT_OLDEST
+        dropped = min(self.left_out + evicted + spent, size)
+        return Cost(size, dropped, clipped, keep_with, are_oldest)
 
     def reserve(self) -> None:
         """Gets more slots and new views from the system. They take memory only once filled."""
@@ -147,13 +155,16 @@ class OptionChange:
         table = self._table
         parts = self._parts
         before = self._before()
-        size = table.size + self.left_out
+        size = parts.views.of_all.size + self.left_out
         parts.views = parts.next_views or parts.views
         self.abandon()
+        self._take_clip()
+        limit = self.options.settings.max_uses
+        if parts.uses and parts.uses.limit != limit:
+            parts.uses.change_limit(limit or parts.uses.limit)
         parts.take_options(self.options)
         table._note_options()
         self._bytes.note_limits(self._bytes.share_bytes)
-        self._take_clip()
         parts.maintain()
         if self._bytes.is_tighter_than(before, self.options):
             self._bytes.allowance_bytes = 0
@@ -163,7 +174,7 @@ class OptionChange:
         self._bytes.keep_newest_in_memory(self.options.max_bytes)
         if _ratio_options(before.settings) != _ratio_options(table.settings):
             parts.counters.restart_ratio(parts.index.span.stop)
-        return size - table.size
+        return size - parts.views.of_all.size
 
     def _before(self) -> Head:
         return head_of(self._table) if self._stored is None else self._stored
@@ -182,6 +193,12 @@ class OptionChange:
         if was_off and self.options.settings.trim_every:
             return self._parts.past_capacity(self.options.settings)
         return 0
+
+    def _past_max_uses(self) -> int:
+        """How many items have been drawn as often as a lower max_uses allows."""
+        uses = self._parts.uses
+        limit = self.options.settings.max_uses
+        return uses.count_past(limit) if uses and 0 < limit < uses.limit else 0
 
     def _past_bytes(self, before: Head, memory_bytes: int | None) -> int:
         count = 0

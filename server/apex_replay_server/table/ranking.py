@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from apex_replay_core.arrays import Floats, Ints
+from apex_replay_core.arrays import Bools, Floats, Ints
 from apex_replay_server.table.index import Index
 from apex_replay_server.table.kernels.twin import FAN_OUT
 from apex_replay_server.table.tree import Tree
@@ -20,9 +20,10 @@ _LARGE_REMOVAL_ITEMS = 1 << 13
 # priority a score above 0 that is exact, whereas -priority or 1 / priority would not be both.
 _SMALLEST_BITS = np.float64(np.finfo(np.float64).smallest_normal).view(np.int64)
 _LARGEST_BITS = np.float64(np.finfo(np.float64).max).view(np.int64)
-_CHILDREN = np.arange(FAN_OUT)
+_LEAST_SCORE = np.finfo(np.float64).smallest_subnormal
 # A search starts at the lowest level that has no more nodes than this, or than it would visit.
-_LEAST_NODES = 4096
+_LEAST_NODES = 1024
+_SCANNED_FROM = 32  # to find one item in so many, a look at them all is faster
 
 
 class Ranking:
@@ -36,6 +37,15 @@ class Ranking:
     def first(self, count: int) -> Ints:
         """The slots of up to `count` items, in the ranking's order."""
         return best_slots(self._tree, self._index, count, newest_first=not self._is_lowest_first)
+
+    def first_numbers(self, count: int) -> Ints:
+        """The numbers of those items, rising. It is faster than `first` for a large count."""
+        index = self._index
+        if _SCANNED_FROM * count < len(index.span):
+            return np.sort(numbers_at(index, self.first(count)))
+        scores = np.concatenate([self._tree.leaves(run)[0] for run in index.slot_runs(index.span)])
+        ties_from = 1 if self._is_lowest_first else -1
+        return index.span.start + _are_best(scores[::ties_from], count)[::ties_from].nonzero()[0]
 
     def set(self, slots: Ints, priorities: Floats) -> None:
         bits = np.abs(priorities).view(np.int64)
@@ -71,41 +81,62 @@ class Ranking:
 def best_slots(tree: Tree, index: Index, count: int, newest_first: bool) -> Ints:
     """The slots of up to `count` highest priorities above 0 in this tree, highest first.
 
-    They lie under the `count` best nodes of each level. Nodes are in order of age, starting from
-    the one over the oldest item. That one may also be over the newest, so it is always searched.
+    They lie under the `count` best nodes of each level, and the worst of those bounds them from
+    below. That bound alone mostly leaves few enough nodes at the next levels, with no sorting.
     """
-    _, maxs, starts = tree.for_kernels
-    starts = starts.tolist()
+    _, maxs, level_starts = tree.for_kernels
+    starts = level_starts.tolist()
     level = 0
     while starts[level + 1] - starts[level] > max(FAN_OUT * count, _LEAST_NODES):
         level += 1
-    nodes = np.arange(starts[level + 1] - starts[level])
+    scores = maxs[starts[level] : starts[level + 1]]
+    nodes = scores.nonzero()[0]
+    scores = scores.take(nodes)
+    least = _LEAST_SCORE
     oldest_slot = index.span.start % index.slot_count
-    while True:
-        oldest_node = oldest_slot // FAN_OUT**level
-        cut = nodes.searchsorted(oldest_node)
-        by_age = np.concatenate([nodes[cut:], nodes[:cut]])
-        if not level:
-            break
-        others = by_age[1:]
-        best = _best(others, maxs.take(starts[level] + others), count, newest_first)
-        nodes = (np.sort(np.append(best, oldest_node))[:, None] * FAN_OUT + _CHILDREN).reshape(-1)
+    while level:
+        if len(nodes) > 2 * count + 1:
+            # The node over the oldest item may be over the newest too, so it has no place by age.
+            oldest_node = oldest_slot // FAN_OUT**level
+            by_age = _by_age(nodes, oldest_node, newest_first)
+            is_kept = nodes == oldest_node
+            best = by_age[_are_best(scores.take(by_age), count + 1)]
+            is_kept[best] = True
+            least = scores.take(best).min()
+            nodes = nodes[is_kept]
         level -= 1
-    best = _best(by_age, maxs.take(by_age), count, newest_first)
-    return best[(-maxs.take(best)).argsort(kind="stable")]
+        children = maxs[starts[level] : starts[level + 1]].reshape(-1, FAN_OUT).take(nodes, axis=0)
+        (found,) = (children.reshape(-1) >= least).nonzero()
+        parents = found // FAN_OUT
+        nodes = found + FAN_OUT * (nodes.take(parents) - parents)
+        scores = children.take(found)
+    by_age = _by_age(nodes, oldest_slot, newest_first)
+    if len(nodes) > 2 * count:
+        by_age = by_age[_are_best(scores.take(by_age), count)]
+    return nodes.take(by_age.take((-scores.take(by_age)).argsort(kind="stable")[:count]))
 
 
-def _best(by_age: Ints, scores: Floats, count: int, newest_first: bool) -> Ints:
-    """Up to `count` of these nodes, with the highest scores above 0, in the order of ties."""
-    if newest_first:
-        by_age = by_age[::-1]
-        scores = scores[::-1]
+def numbers_at(index: Index, slots: Ints) -> Ints:
+    """For slots of the span. `Index.items_at` takes far longer, as it searches for their keys."""
+    first_slot = index.span.start % index.slot_count
+    return slots + (index.span.start - first_slot) + index.slot_count * (slots < first_slot)
+
+
+def _by_age(nodes: Ints, oldest_node: int, newest_first: bool) -> Ints:
+    """The positions of these rising nodes of one level, in the order in which ties go."""
+    cut = nodes.searchsorted(oldest_node)
+    positions = np.concatenate([np.arange(cut, len(nodes)), np.arange(cut)])
+    return positions[::-1] if newest_first else positions
+
+
+def _are_best(scores: Floats, count: int) -> Bools:
+    """Marks up to `count` highest scores above 0, and of equals the first."""
     if not count:
-        return by_age[:0]
+        return np.zeros(len(scores), np.bool_)
     # Sorting is faster than a partition here, which slows down on many equal scores.
     least = np.sort(scores)[-count] if count < len(scores) else 0.0
-    is_best = scores > least
+    is_best: Bools = scores > least
     if least:
         missing = count - np.count_nonzero(is_best)
         is_best[(scores == least).nonzero()[0][:missing]] = True
-    return by_age[is_best]
+    return is_best

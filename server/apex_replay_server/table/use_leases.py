@@ -1,8 +1,8 @@
 """Which uses each reader may still give back, in a table with max_uses.
 
 Readers report as they do to a queue (Reader in replay.proto). The two differ in what they promise
-of a reader that has gone silent. A queue must lose no item, so its leases lapse, and hold the items'
-bytes. A use must never be granted twice, so these leases never lapse, and hold only keys.
+of a reader that has gone silent. A queue must lose no item, so its leases lapse, and hold the
+items' bytes. A use must never be granted twice, so these leases never lapse, and hold only keys.
 """
 
 from collections import OrderedDict

@@ -6,15 +6,15 @@ fetches ahead holds it on a lease, and may give it back (use_leases.py). An item
 and then it is deleted. In a table of steps, an episode's first step has the count of the episode.
 """
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from apex_replay_core.arrays import Floats, Ints
+from apex_replay_core.arrays import Ints
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.table.changes import STAMP_BYTES, USES
 from apex_replay_server.table.followers import Follower
+from apex_replay_server.table.ranking import numbers_at
 from apex_replay_server.table.slot_columns import SlotColumn
 from apex_replay_server.table.use_leases import UseLeases
 
@@ -175,7 +175,7 @@ class Uses(Follower):
     def _delete(self, slots: Ints) -> None:
         if len(slots):
             parts = self._parts
-            numbers = np.unique(self._index.items_at(slots)[0])
+            numbers = np.unique(numbers_at(self._index, slots))
             used_up = parts.counters.used_up + len(numbers)
             parts.discard(numbers)
             parts.counters.used_up = used_up
@@ -187,7 +187,7 @@ class Uses(Follower):
     def _note_hidden_episodes(self, firsts: Ints) -> Ints:
         """Returns the slots of all the steps. A trim or a deletion may cut them apart later."""
         index = self._index
-        numbers = np.sort(index.items_at(firsts)[0])
+        numbers = np.sort(numbers_at(index, firsts))
         steps = [self._parts.store.episodes.steps_of(first) for first in numbers[:, None]]
         for own in steps:
             item_keys = index.numbering.keys(own)
@@ -214,7 +214,7 @@ class Uses(Follower):
         if not (len(slots) and self._has_episodes()):
             return slots
         index = self._index
-        return index.slots_of(self._parts.store.episodes.steps_of(index.items_at(slots)[0]))
+        return index.slots_of(self._parts.store.episodes.steps_of(numbers_at(index, slots)))
 
     def _slots_with(self, uses: int) -> Ints:
         slots = self._all_slots()

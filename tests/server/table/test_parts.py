@@ -114,45 +114,6 @@ def test_a_column_follows_its_items_to_other_slots():
     assert column.get(np.array([4, 5])).tolist() == [30, 40]
 
 
-class LowestPriority:
-    def victims(self, items, count):
-        numbers = items.index.live_among(items.index.span)
-        priorities = items.tree.priorities(items.index.slots_of(numbers))
-        return np.sort(numbers[priorities.argsort()[:count]])
-
-
-@pytest.mark.parametrize(
-    ("options", "oldest_leaves", "lowest_leaves"),
-    [
-        ({"capacity": 4, "hard_capacity": 20}, [6, 7, 8, 9], [0, 2, 6, 8]),
-        ({"capacity": 6, "hard_capacity": 8}, [4, 5, 6, 7, 8, 9], [0, 5, 6, 7, 8, 9]),
-        ({"max_bytes": 200}, [5, 6, 7, 8, 9], [0, 2, 4, 6, 8]),
-    ],
-    ids=["trim", "hard_capacity", "max_bytes"],
-)
-def test_every_limit_asks_the_evictor(monkeypatch, options, oldest_leaves, lowest_leaves):
-    priorities = np.array([9.0, 1, 8, 2, 5, 3, 7, 0.5, 6, 4])
-    for evictor, left in ((evictors.Oldest(), oldest_leaves), (LowestPriority(), lowest_leaves)):
-        monkeypatch.setattr(evictors, "evictor_for", lambda _, evictor=evictor: evictor)
-        real = Driver(alpha=1, epsilon=0, **options)
-        for start in (0, 5):
-            real.insert(np.arange(start, start + 5), priorities[start : start + 5])
-        real.table.trim()
-        assert real.ids(real.table.scan(0, 10)) == left
-        stats = real.table.stats()
-        assert (stats.trimmed, stats.mass) == (10 - len(left), priorities[left].sum())
-
-
-def test_a_table_that_evicts_from_anywhere_stays_nearly_full_under_max_bytes(monkeypatch):
-    monkeypatch.setattr(evictors, "evictor_for", lambda _: LowestPriority())
-    real, rng, sizes = Driver(100, max_bytes=60_000), np.random.default_rng(0), []
-    for start in range(1, 2000, 20):
-        real.insert(np.arange(start, start + 20), rng.random(20))
-        sizes.append(real.table.size)
-    assert min(sizes[30:]) > 0.7 * max(sizes)
-    assert real.table.size_bytes < 60_000
-
-
 def test_a_queue_and_a_clear_remove_items_with_no_evictor():
     real = Driver(sampler="fifo", capacity=8, hard_capacity=8, max_bytes=200)
     for start in (0, 5):

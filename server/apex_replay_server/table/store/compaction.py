@@ -4,8 +4,10 @@ A pass goes from the newest block to the oldest, and gives their items the highe
 free. So the holes gather in one *gap*, which moves to the start of the span and is removed there.
 Keys and the order of age stay as they are, and between two slices the store may be used in any way.
 
-Only a block that has lost items is written anew, and nothing is decoded for that. If that leaves a
-segment sparse, the other blocks in it are copied out, so that it can be freed.
+Only a block that has lost items is written anew, and nothing is decoded for that. Neighbours that
+have lost some are joined, or a table that evicts from anywhere would come to have a block for every
+few items. If that leaves a segment sparse, the other blocks in it are copied out, so that it can be
+freed.
 
 A pass closes every hole. So the slots that items end in, and with them all later draws, do not
 depend on how the items lie in blocks.
@@ -21,6 +23,7 @@ from apex_replay_server.table.episodes.links import Episodes
 from apex_replay_server.table.index import Index
 from apex_replay_server.table.store.block_list import ROW_BYTES, BlockList, ListedBlock
 from apex_replay_server.table.store.item_times import ItemTimes
+from apex_replay_server.table.store.live_blocks import one_block
 from apex_replay_server.table.store.located import Located
 from apex_replay_server.table.store.merging import MAX_SPREAD_US, Merger
 
@@ -30,6 +33,12 @@ SLICE_BYTES = 8 << 20
 SLICE_BLOCKS = 256
 # Neighbours that have shrunk below this size are merged, since their rows would outweigh them.
 _SMALL_BLOCK_BYTES = 8 * ROW_BYTES
+# Blocks are joined up to this size. One is dropped whole, so it must be a small part of a table.
+_JOINED_BYTES = 256 << 10
+_JOINED_BLOCKS_IN_TABLE = 64
+_JOINED_DECODED_BYTES = 16 << 20
+# Each slice copies the table's jumps of keys, so slices grow once there are more than this.
+_JUMPS_PER_SLICE = 16 * SLICE_ITEMS
 
 
 class Moved(NamedTuple):
@@ -76,11 +85,15 @@ class Compaction:
         found = []
         items = 0
         size_bytes = 0
+        scale = max(len(self._index.numbering.jumps) / _JUMPS_PER_SLICE, 1)
         for listed in self._listed.newest_before(self._row_gap.start):
             found.append(listed)
             items += listed.block.items
             size_bytes += listed.block.size_bytes
-            if items >= SLICE_ITEMS or size_bytes >= SLICE_BYTES or len(found) >= SLICE_BLOCKS:
+            if (
+                max(items / SLICE_ITEMS, size_bytes / SLICE_BYTES, len(found) / SLICE_BLOCKS)
+                >= scale
+            ):
                 break
         return found[::-1]
 
@@ -109,14 +122,14 @@ class Compaction:
 
     def _rewrite(self, old: list[ListedBlock], live: Ints) -> Array:
         """Lists the blocks anew, with only their `live` items. Returns each item's new block."""
-        edges = live.searchsorted([listed.first_number for listed in old[1:]])
+        edges = [0, *live.searchsorted([each.first_number for each in old[1:]]).tolist(), len(live)]
         new = []
-        for listed, own in zip(old, np.split(live, edges), strict=True):
-            if len(own) == listed.block.items:
-                new.append(listed)
+        for group in self._groups(old, edges):
+            own = live[edges[group.start] : edges[group.stop]]
+            if len(group) == 1 and len(own) == old[group.start].block.items:
+                new.append(old[group.start])
             elif len(own):
-                block = blocks.select(listed.layout, listed.block, own - listed.first_number)
-                new.append(listed._replace(block=block, place=None))
+                new.append(self._joined(old[group.start : group.stop], own))
         new = self._with_small_ones_merged(new, live)
         counts = [listed.block.items for listed in new]
         first = self._gap.stop - sum(counts)
@@ -128,6 +141,39 @@ class Compaction:
         numbers = self._listed.replace(range(vacant - len(old), vacant), top, new)
         self._row_gap = range(vacant - len(old), top - len(new))
         return numbers.repeat(np.array(counts, np.int64))
+
+    def _groups(self, old: list[ListedBlock], edges: list[int]) -> list[range]:
+        """Divides the blocks into those to join. old[i] has edges[i + 1] - edges[i] live items."""
+        most_bytes = min(self._listed.segments.used_bytes // _JOINED_BLOCKS_IN_TABLE, _JOINED_BYTES)
+        most_items = _JOINED_DECODED_BYTES // max(self._merger.schema.item_bytes, 1)
+        starts = []
+        first = None  # of the group that may still grow
+        size_bytes = 0.0
+        for at, listed in enumerate(old):
+            kept = (edges[at + 1] - edges[at]) / listed.block.items
+            size_bytes += kept * listed.block.size_bytes
+            may_join = first and kept < 1 and _are_alike(first, listed) and size_bytes <= most_bytes
+            if not (may_join and edges[at + 1] - edges[starts[-1]] <= most_items):
+                starts.append(at)
+                first = listed if kept < 1 else None
+                size_bytes = kept * listed.block.size_bytes
+        return list(map(range, starts, [*starts[1:], len(old)]))
+
+    def _joined(self, group: list[ListedBlock], live: Ints) -> ListedBlock:
+        """One block of the `live` items of these neighbours. It has their mean time."""
+        first = group[0]
+        counts = np.diff(live.searchsorted([each.first_number for each in group]), append=len(live))
+        holders = [each for each, count in zip(group, counts.tolist(), strict=True) if count]
+        counts = counts[counts > 0]
+        starts = np.cumsum([0, *(each.block.items for each in holders[:-1])])
+        rows = live + (starts - [each.first_number for each in holders]).repeat(counts)
+        whole = one_block(first.layout, [each.block for each in holders])
+        born_us = holders[0].born_us
+        if len(holders) > 1:
+            times_us = np.array([each.born_us for each in holders]).repeat(counts)
+            self._times.keep(live, times_us)
+            born_us += int((times_us - born_us).mean())
+        return ListedBlock(blocks.select(first.layout, whole, rows), first.layout, 0, born_us)
 
     def _with_small_ones_merged(self, found: list[ListedBlock], numbers: Ints) -> list[ListedBlock]:
         groups: list[list[ListedBlock]] = []
@@ -146,6 +192,11 @@ class Compaction:
         merged = self._merger.merge(items)
         self._times.keep(numbers, items.born_us)
         return ListedBlock(merged.block, merged.layout, group[0].first_number, merged.born_us)
+
+
+def _are_alike(first: ListedBlock, later: ListedBlock) -> bool:
+    is_near = abs(later.born_us - first.born_us) <= MAX_SPREAD_US
+    return is_near and later.block.splits == first.block.splits
 
 
 def _may_be_merged(first: ListedBlock, later: ListedBlock) -> bool:
