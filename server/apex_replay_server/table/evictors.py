@@ -185,9 +185,9 @@ def item_bytes(settings: pb.TableSettings) -> int:
     return _EVICTORS.get(settings.evict, Oldest).item_bytes
 
 
-def evictor_for(settings: pb.TableSettings, parts: "Parts | None" = None) -> Evictor | None:
+def evictor_for(settings: pb.TableSettings, parts: "Parts") -> Evictor | None:
     """With None, no limit ever removes an item."""
     if settings.sampler == names.QUEUE:
         return None
     kind = _EVICTORS.get(settings.evict)
-    return kind(parts) if kind and parts else Oldest()
+    return kind(parts) if kind else Oldest()

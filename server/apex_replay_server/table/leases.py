@@ -109,6 +109,11 @@ class Leases:
             self.version += 1
         return before - self.returned_count
 
+    def replace_returned(self, position: int, part: Found) -> None:
+        """`part` has the same items as returned[position], with other values."""
+        self.returned[position] = part
+        self.version += 1
+
     def grant(self, reader_id: int, parts: list[Found]) -> None:
         """Adds to the lease of a reader that has just been settled."""
         self._leases[reader_id].parts += parts

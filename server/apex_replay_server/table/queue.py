@@ -18,11 +18,13 @@ import numpy as np
 from apex_replay_core import keys, names
 from apex_replay_core.arrays import Ints
 from apex_replay_core.codec import blocks
+from apex_replay_core.codec.field_values import FieldValues
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.in_process import BatchSpec
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import LeaseRecord
+from apex_replay_server.table import writing
 from apex_replay_server.table.items import Found, Incoming, Stored, Wanted
 from apex_replay_server.table.leases import Leases, LeaseSnapshot
 from apex_replay_server.table.store.located import Located
@@ -157,6 +159,18 @@ class Queue(Table):
         of_returned = self._leases.delete_returned(item_keys)
         self._parts.counters.count_deleted(of_returned, self.size)
         return deleted + of_returned
+
+    def write(self, item_keys: Ints, new: FieldValues) -> Ints:
+        """Returned items are live, as for `delete`. Those that a reader holds have left."""
+        live = super().write(item_keys, new)
+        if self.schema is None:
+            return live
+        for at, part in enumerate(self._leases.returned):
+            part, written = writing.rewritten(part, self.schema, item_keys, new)
+            if len(written):
+                self._leases.replace_returned(at, part)
+                live = np.union1d(live, written)
+        return live
 
     def clear(self) -> None:
         super().clear()
