@@ -230,7 +230,7 @@ def finish_relabelling(window: Hindsight, data: dict[str, Any]) -> None:
     data["discount"][data["terminated"]] = 0
 
 
-def _rows_of(leaf: Any, rows: Array) -> Any:
+def rows_of(leaf: Any, rows: Array) -> Any:
     return leaf._rows(rows) if isinstance(leaf, Ragged) else leaf.take(rows, axis=0)
 
 
@@ -242,7 +242,7 @@ def _call(window: Hindsight, name: str, data: dict[str, Any], rows: Array) -> An
         data.get("extras", {}),
     )
     try:
-        return getattr(window, name)(*map_leaves(lambda leaf: _rows_of(leaf, rows), given))
+        return getattr(window, name)(*map_leaves(lambda leaf: rows_of(leaf, rows), given))
     except StopIteration as error:  # which would end a loop over the Learner with no word
         raise InvalidInput(f"{name} raised StopIteration") from error
     except Exception as error:

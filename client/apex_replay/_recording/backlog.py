@@ -47,12 +47,14 @@ class PendingBlock:
 
     @property
     def items(self) -> int:
-        return self.block.items
+        """A block of end marks has none, but counts as one, so that a flush waits for it."""
+        return self.block.items or 1
 
     def can_share_request(self, other: "PendingBlock") -> bool:
         same_kind = self.are_priorities_final == other.are_priorities_final
         same_names = self.schema.named_id == other.schema.named_id
-        return same_kind and same_names and self.schema.id == other.schema.id
+        have_items = bool(self.block.items and other.block.items)
+        return same_kind and same_names and have_items and self.schema.id == other.schema.id
 
     def to_note(self) -> list[Receipt]:
         """The receipts for its insert to carry."""

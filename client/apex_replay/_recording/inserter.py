@@ -10,18 +10,19 @@ import numpy as np
 from apex_replay._deadlines import Deadline
 from apex_replay._recording.backlog import PendingBlock
 from apex_replay._recording.block_parts import Part, episode_blocks, item_blocks
-from apex_replay._recording.open_episodes import EpisodeRows, OpenEpisodes
+from apex_replay._recording.open_episodes import EpisodeRows, OpenEpisodes, last_row_of_each
 from apex_replay._values import nests
-from apex_replay._values.convert import finite_column
+from apex_replay._values.convert import finite_column, flag_column, shown, to_array
 from apex_replay._values.episode_names import episode_ends, names_in
 from apex_replay._values.hidden_fields import check_not_hidden
 from apex_replay._values.variable import check_typed
 from apex_replay_core import keys
-from apex_replay_core.arrays import Array, Floats, Ints
+from apex_replay_core.arrays import Array, Bools, Floats, Ints
 from apex_replay_core.codec import values
 from apex_replay_core.codec.encoder import Encoder
 from apex_replay_core.codec.nest import Nest
 from apex_replay_core.codec.schema import Schema
+from apex_replay_core.errors import InvalidInput
 
 if TYPE_CHECKING:
     from apex_replay._backend import Backend
@@ -55,10 +56,12 @@ class Inserter:
         deadline: Deadline,
         episode: Any = None,
         positions: Ints | None = None,
+        last: Any = False,
     ) -> Ints:
         """Final priorities are those that a table had, to which epsilon is not added again.
 
         With `positions`, a row follows the last of its episode only if its position is the next.
+        `last` is as for `Client.insert`.
         """
         nest, arrays = nests.flatten_items(data)
         schema = Schema(nest, episode is not None)
@@ -68,14 +71,32 @@ class Inserter:
             given = finite_column("priorities", priorities, items, broadcast=True)
         steps = None
         if episode is not None:
-            steps = EpisodeRows(*names_in(episode, items), episode_ends(schema, arrays), positions)
+            names, sources = names_in(episode, items)
+            ends = episode_ends(schema, arrays)
+            if last is not False:
+                ends |= _last_rows(last, sources)
+            steps = EpisodeRows(names, sources, ends, positions)
+        elif last is not False and to_array("last", last).any():
+            raise InvalidInput(
+                f"last is {shown(last)}, but the rows are in no episode; name theirs with episode="
+            )
         if not items:
             return np.empty(0, np.int64)
         encoder, arrays = self._fit(schema, nest, arrays, priorities is None, deadline)
         if self._view.schema is None and not are_final:  # an export may be of an older table
             check_not_hidden(nest.names)
-        parts = self._steps(encoder, arrays, steps) if steps else self._items(encoder, arrays)
-        return self._send(encoder.schema, parts, given, are_final, deadline)
+        if steps is None:
+            parts = self._items(encoder, arrays)
+            return self._send(encoder.schema, parts, given, are_final, deadline)
+        with self._placing:
+            were_open = self._episodes.open_among(steps.names)
+        try:
+            parts = self._steps(encoder, arrays, steps)
+            return self._send(encoder.schema, parts, given, are_final, deadline)
+        except BaseException:
+            with self._placing:
+                self._episodes.note_failure(steps, were_open)
+            raise
 
     def state(self) -> dict[str, Any]:
         """The open episodes, as plain values."""
@@ -108,7 +129,7 @@ class Inserter:
         encoder = self._encoder
         if encoder is None or (encoder.schema.id, encoder.schema.nest) != (schema.id, schema.nest):
             check_typed(schema.nest)
-            encoder = self._encoder = Encoder(schema)
+            encoder = self._encoder = Encoder(schema, self._view.settings.writable)
         return encoder, arrays
 
     def _items(self, encoder: Encoder, arrays: list[Array]) -> Iterator[Part]:
@@ -173,6 +194,16 @@ class Inserter:
             writer.abandon(pending for pending, _ in sent)
             raise
         return found
+
+
+def _last_rows(last: Any, sources: Ints) -> Bools:
+    """One flag stands for the last row of each name."""
+    flags = flag_column("last", last, len(sources))
+    if to_array("last", last).ndim or not flags.any():
+        return flags
+    is_last = np.zeros(len(sources), np.bool_)
+    is_last[last_row_of_each(sources)] = True
+    return is_last
 
 
 def _check_item_bytes(schema: Schema, arrays: list[Array]) -> None:

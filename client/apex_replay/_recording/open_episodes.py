@@ -4,6 +4,7 @@ import hashlib
 import heapq
 import operator
 import os
+import secrets
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -87,6 +88,34 @@ class OpenEpisodes:
 
         return Placed(runs, shards, remember)
 
+    def to_end(self, lengths: Iterable[tuple[Hashable, int]]) -> dict[int, list[tuple[int, int]]]:
+        """By shard, the name and length of each source's open episode, if it has this length."""
+        if self._shards is not (now := self._view.shards):
+            self._take_shards(now)
+        found: dict[int, list[tuple[int, int]]] = {}
+        for source, length in lengths:
+            own = self._open.get(source)
+            if own and own.position == length and own.shard != _NO_SHARD:
+                found.setdefault(own.shard, []).append((own.name, length))
+        return found
+
+    def open_among(self, sources: Iterable[Hashable]) -> set[Hashable]:
+        return self._open.keys() & sources
+
+    def note_failure(self, rows: EpisodeRows, were_open: set[Hashable]) -> None:
+        """Any of these steps may be stored, and their caller may send them again or go on.
+
+        So a later step of such an episode is linked to no earlier one, and does not have the
+        position 0 either. Only a source that these steps begin and end starts afresh.
+        """
+        last_rows = last_row_of_each(rows.sources)
+        sources = [rows.names[source] for source in rows.sources[last_rows].tolist()]
+        for source, has_ended in zip(sources, rows.ends[last_rows].tolist(), strict=True):
+            self._open.pop(source, None)
+            if source in were_open or not has_ended:
+                self._open[source] = _Open(secrets.randbits(63), 1, _NO_SHARD)
+        self._loads = None
+
     def state(self) -> dict[str, Any]:
         return {
             "shards": self._shard_count,
@@ -140,6 +169,12 @@ def _runs_of(rows: EpisodeRows, seed: bytes) -> tuple[Ints, Ints]:
     if rows.positions is not None:
         runs[:, POSITION] = rows.positions[firsts]
     return runs, sources
+
+
+def last_row_of_each(sources: Ints) -> Ints:
+    """For sources in any order."""
+    rows: Ints = len(sources) - 1 - np.unique(sources[::-1], return_index=True)[1]
+    return rows
 
 
 def _is_last_of_source(sources: Ints) -> Bools:

@@ -109,6 +109,11 @@ class StepLog:
     def total(self) -> int:
         return self.sealed_steps + self._counts[_FRESH]
 
+    @property
+    def has_cut(self) -> bool:
+        """Whether an episode has been ended from outside since the last seal."""
+        return self._has_cut
+
     def has_changed(self) -> bool:
         """Since the last seal."""
         return self._counts[_FRESH] > 0 or self._has_cut
@@ -300,6 +305,11 @@ class StepLog:
 
     def cut_all(self) -> None:
         self.cut(np.arange(len(self._time)))
+
+    def cut_unsent(self) -> None:
+        """Ends the open episodes whose last steps have given no item yet."""
+        (envs,) = (self._last_step != _NO_STEP).nonzero()
+        self.cut(envs[~self._steps["is_sent"][self._last_step[envs]]])
 
     def discard_from_first_ends(self, have_left: bool = False) -> None:
         """Each environment's first step that ends an episode gives no item, and nor do later ones.

@@ -102,6 +102,12 @@ class Steps:
         starts: Ints = is_finished.nonzero()[0]
         return starts
 
+    def cut_after_sending(self) -> list[tuple[int, int]]:
+        """The environment and length of each episode that was ended after its last item's seal."""
+        rows = self.rows
+        (cut,) = (rows["is_sent"] & rows["truncated"]).nonzero()
+        return [(rows["env"].item(row), rows["time"].item(row) + 1) for row in cut.tolist()]
+
     def in_order_of_reads(self, starts: Ints, reads: Sequence[int]) -> Ints | None:
         """The order that these items would have if each read had sealed the log, unless it is this.
 

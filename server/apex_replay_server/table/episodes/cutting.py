@@ -147,7 +147,7 @@ def _needs_frames(steps: WindowSteps, plain: bool) -> Bools | bool:
     count, n = exists.shape
     if plain or len(located.layouts) > 1 or not isinstance(window, NStep | Sequence):
         return True
-    layout = located.layouts[0]
+    layout = located.layout(0)
     if not _can_stay_encoded(layout, _fields(schema, None), n):
         return True
     needs = np.zeros_like(exists)
@@ -194,7 +194,7 @@ def _group(
     goals = (window.achieved, window.desired) if isinstance(window, Hindsight) else None
     fields = _fields(schema, goals)
     result = windows.schema_of(schema, window)
-    layout = None if layout_number is None else located.layouts[layout_number]
+    layout = None if layout_number is None else located.layout(layout_number)
     if layout and _can_stay_encoded(layout, fields, exists.shape[1]):
         steps = StepRecords.as_stored(schema, layout, located)
     else:

@@ -257,15 +257,23 @@ class Episodes:
 
     def steps_of(self, numbers: Ints) -> Ints:
         """All the live steps of these live steps' episodes, rising and each once."""
-        found = [numbers[:0]]
+        return np.sort(self.around(numbers)[0])
+
+    def around(self, numbers: Ints) -> tuple[Ints, Ints]:
+        """`steps_of` in any order, and the distance of each from one given step of its episode."""
+        steps = [numbers[:0]]
+        distances = [numbers[:0]]
         while len(numbers):
             # One step of each name, as a walk from every step would take quadratic time. A name
             # is left for another round only if a gap has split its episode.
-            chosen = np.unique(self.labels(numbers)[:, NAME], return_index=True)[1]
-            firsts = self.firsts(numbers[chosen])
-            found.append(self.onward(firsts, self.lengths(firsts)))
-            numbers = numbers[~np.isin(numbers, found[-1])]
-        return np.sort(np.concatenate(found))
+            chosen = numbers[np.unique(self.labels(numbers)[:, NAME], return_index=True)[1]]
+            before, after = self.extent(chosen, _ANY_DISTANCE, _ANY_DISTANCE)
+            lengths = before + 1 + after
+            steps.append(self.onward(self.firsts(chosen), lengths))
+            chosen_at = lengths.cumsum() - after - 1
+            distances.append(np.abs(np.arange(len(steps[-1])) - chosen_at.repeat(lengths)))
+            numbers = numbers[~np.isin(numbers, steps[-1])]
+        return np.concatenate(steps), np.concatenate(distances)
 
     def labels(self, numbers: Ints) -> Ints:
         """For each live step, the name of its episode and its position there."""
