@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_core import keys
+from apex_replay_core import end_marks, keys
 from apex_replay_core.arrays import Floats, from_bytes
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.schema import Schema
@@ -57,14 +57,22 @@ class Insert(NamedTuple):
         in_message = sum(block.count for block in self.request.blocks)
         return in_message + sum(block.items for block in self.leading)
 
+    @property
+    def blocks(self) -> list[Block]:
+        return [*self.leading, *map(Block.from_proto, self.request.blocks)]
+
+    @property
+    def has_end_marks(self) -> bool:
+        return not self.items and end_marks.are_in(self.blocks)
+
     def incoming(self) -> Incoming:
         """The items as a table takes them. Raises InvalidInput for a malformed request."""
         request = self.request
         items = self.items
-        if not items:
+        if not (items or self.has_end_marks):
             raise InvalidInput("blocks hold no items")
         check_count("blocks", items, "items")
-        blocks = [*self.leading, *map(Block.from_proto, request.blocks)]
+        blocks = self.blocks
         if any(block.positions for block in blocks):
             raise InvalidInput("a block has positions, which are for responses only")
         if data := request.priorities:
@@ -132,7 +140,7 @@ def append(
         new = served.table.pending_items.take(new)
     elif len(served.table.pending_items):  # they have been promised the next keys
         return None
-    if schema is not served.table.schema:
+    if schema is not served.table.schema and not end_marks.are_in(new.blocks):
         served.table.register(schema)
     if not served.table.has_room():
         served.writer_waited_at = shard.clock.monotonic()
@@ -233,7 +241,7 @@ def answer(
         elif not table.has_room():
             response.full = True
             served.writer_waited_at = served.clock.monotonic()
-        elif not (table.schema and table.schema.takes(request.schema_id, request.named_schema_id)):
+        elif not _fits_schema(served, insert):
             response.unregistered = True
         elif is_stalled:
             response.unwritten = served.disk.stall_message(Lane.LOG)
@@ -255,6 +263,28 @@ def answer(
     return response
 
 
+def _fits_schema(served: ServedTable, insert: Insert) -> bool:
+    """End marks need none, so that they cannot give a cleared table its old schema again."""
+    schema = served.table.schema
+    request = insert.request
+    if schema and schema.takes(request.schema_id, request.named_schema_id):
+        return True
+    return insert.has_end_marks
+
+
+def _end_episodes(
+    served: ServedTable, marks: Block, receipts: Sequence[pb.Receipt]
+) -> DiskWork[int]:
+    """It is safe to repeat, so it needs no writer's sequence. Returns the next key."""
+    table = served.table
+    table.end_episodes(marks)
+    served.items_changed.announce()
+    yield from served.disk.commit()
+    for receipt in receipts:
+        served.contents.writers.note(receipt.id, receipt.number, table.next_key)
+    return table.next_key
+
+
 def _store(
     served: ServedTable,
     new: Incoming,
@@ -263,6 +293,8 @@ def _store(
     sequence: int = 0,
 ) -> DiskWork[int]:
     """Checks the items, logs them and stores them. Returns the first key."""
+    if end_marks.are_in(new.blocks):
+        return (yield from _end_episodes(served, new.blocks[0], receipts))
     table = served.table
     journal = served.disk.journal
     now_s = served.clock.wall()
