@@ -89,6 +89,7 @@ class WritableFields:
             self._large[field].reserve_for_write(slots)  # which may fail, so it comes first
         for field in new.keys() & self._columns.keys():
             self._columns[field].write(slots, new[field], rows)
+        self.shrink()  # of what earlier writes took while a slow reader had pinned the cells
 
     def drop(self, slots: Ints) -> None:
         """These items are leaving. Call `shrink` only once the index has lost them."""
