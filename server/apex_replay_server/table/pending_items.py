@@ -192,7 +192,7 @@ class PendingItems:
         """
         parts = self._parts
         view = parts.views.of_all
-        if isinstance(window, windows.Hindsight) or windows.whole_shape(window):
+        if not isinstance(window, windows.NStep | windows.Sequence) or windows.whole_shape(window):
             return None
         # With more pending steps than this, most draws would be taken back.
         if not (self.add(source, len(parts.index) // spec[0]) and view.tree.mass):
