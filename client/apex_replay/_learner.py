@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Any, Never, Self, cast
 from apex_replay import _states
 from apex_replay._access import TLS, File, Service
 from apex_replay._base_client import BaseClient, TokenSource
-from apex_replay._batch import Batch, keys_in, own_array, tables_of_rows, weighted
+from apex_replay._batch import Batch, keys_in, weighted
 from apex_replay._params import pack
 from apex_replay._sampling.reader import MAX_BETA, MAX_PREFETCH, Normalization, Spec
 from apex_replay._sampling.updates import Updates
 from apex_replay._values.convert import flag, real_option, whole_option
 from apex_replay._values.mix import Tables, mix_in
+from apex_replay._values.new_values import NewValues
 from apex_replay._values.tensors import register_as_dataset
 from apex_replay._windows import Window, is_scheduled, window_at
+from apex_replay._write_back import WriteBack
 from apex_replay_core import filters, limits
 from apex_replay_core.errors import InvalidInput
 
@@ -107,11 +109,12 @@ class Learner(BaseClient, _Dataset):
         super().__init__(address, mix_in(table) or cast(str, table), token, tls, timeout)
         self._feed = self._backend.new_feed(self._spec, prefetch, shared_memory)
         self._guard.holders += [self._feed, self._backend.params]
+        self._write_back = WriteBack(self._backend, self._feed)
         self._delivered = 0  # batches, for the schedules
 
     @property
     def dropped_updates(self) -> int:
-        """The number of keys whose updates were dropped because their shard stayed down."""
+        """The number of keys whose updates or writes were dropped, as their shard stayed down."""
         return self._feed.dropped_updates
 
     @property  # type: ignore[misc]
@@ -155,19 +158,31 @@ class Learner(BaseClient, _Dataset):
     def update(self, batch_or_keys: Any, td_errors: Any) -> None:
         """Sets priorities to abs(td_errors) + epsilon. Checks at once, sends in the background.
 
-        `td_errors` is (B,) or (B, 1). Keys whose items are gone are skipped. With a mix of tables,
-        it takes only the batch.
+        Keys may have any shape, with `td_errors` to match; for a batch that is (B,) or (B, 1). Keys
+        whose items are gone are skipped, as is -1. A mix of tables takes the batch, or its step_key.
         """
         self._guard.check()
         backend = self._backend
         if backend.mix:
-            self._update_mix(batch_or_keys, td_errors)
+            self._write_back.update_mix(batch_or_keys, td_errors)
             return
         keys = keys_in(batch_or_keys, backend.table)
         if not self._feed.try_update(keys, td_errors):
             updates = Updates.checked(keys, td_errors, backend.view.most_shards)
             if len(updates.keys):
                 self._feed.update(updates, 0)
+
+    def write(self, batch_or_keys: Any, values: Any) -> None:
+        """As `Client.write`, but it checks at once, and sends in the background with the updates.
+
+        The arrays may be changed as soon as it returns, so for a service it copies them. It need
+        not copy JAX's arrays, or any that nothing else refers to. It waits, up to `timeout`, while
+        256 MiB of earlier writes are on their way.
+        """
+        self._guard.check()
+        new = NewValues(values)
+        del values  # so that an array which only this dict holds is seen to be out of reach
+        self._write_back.write(batch_or_keys, new)
 
     def publish(self, params: Any, step: int | None = None) -> None:
         """Copies a nest of arrays and text, and sends it in the background. The latest wins.
@@ -178,7 +193,7 @@ class Learner(BaseClient, _Dataset):
         self._backend.params.publish(pack(params, step))
 
     def flush(self) -> None:
-        """Waits until every update and publish so far is applied, also on a shard that is down.
+        """Waits until every update, write and publish is applied, also on a shard that is down.
 
         If that shard is not back in time, its updates are dropped, and this raises Unavailable.
         It also waits until a queue knows which batches have been handed out.
@@ -221,16 +236,11 @@ class Learner(BaseClient, _Dataset):
             spec = spec._replace(window=window_at(self._window, self._delivered))
         drawn = self._feed.take(spec, waits_while_paced)
         batch = weighted(drawn, beta, self._window, self._backend.tables, self._guard.warn)
+        if drawn.table is not None:
+            self._write_back.note_mixed_batch(drawn)
         self._delivered += 1
         self._feed.refill()
         return batch
-
-    def _update_mix(self, batch: Any, td_errors: Any) -> None:
-        tables = tables_of_rows(batch, self._backend.tables)
-        shards = max(view.most_shards for view in self._backend.views)
-        updates = Updates.checked(own_array(batch, "key"), td_errors, shards)
-        for table in set(tables.tolist()):
-            self._feed.update(updates.rows(tables == table), table)
 
 
 def _is_in_loader_worker() -> bool:

@@ -6,7 +6,7 @@ that has to wait go by the same `Round` as a service's.
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
@@ -18,6 +18,7 @@ from apex_replay._sampling.columns import data_of
 from apex_replay._sampling.reader import Reader, Spec
 from apex_replay._sampling.rounds import Drawn, Round
 from apex_replay._sampling.updates import Updates
+from apex_replay._sampling.writes import Write
 from apex_replay_core.arrays import Array
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout
@@ -196,6 +197,10 @@ class LocalBatchSource:
 
     def update(self, updates: Updates, table: int) -> None:
         self._tail.update(self._backend.tables[table], updates.keys, updates.td_errors)
+
+    def write(self, writes: Mapping[int, Write], deadline: Deadline) -> None:
+        for table, write in writes.items():
+            self._backend.write(write, table, deadline)
 
     # Nothing is drawn ahead and no update waits, so only a queue's lease is ever held.
 

@@ -8,7 +8,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -23,9 +23,11 @@ from apex_replay._remote.sampling.draw_calls import Routes
 from apex_replay._remote.sampling.prefetcher import Prefetcher, Request
 from apex_replay._remote.sampling.update_queue import DELAY_S
 from apex_replay._remote.threads import start_thread
+from apex_replay._remote.write_calls import BackgroundWriter
 from apex_replay._sampling.reader import Reader, Spec
 from apex_replay._sampling.rounds import Drawn
 from apex_replay._sampling.updates import Updates
+from apex_replay._sampling.writes import Write
 from apex_replay_core.errors import ReplayError, ReplayTimeout, Unavailable
 
 _WAKE_S = 0.05  # a waiting caller looks at its deadline this often
@@ -111,6 +113,7 @@ class RemoteFeed(BaseDriver):
         super().__init__(clusters, reader, guard, deadlock_check, prefetcher)
         self._updates = prefetcher.updates
         self._shared_memory = shared_memory
+        self._writer = BackgroundWriter(clusters, shared_memory)
         self._reported_drops = 0  # those that a flush has raised for
         self._threads: list[threading.Thread] = []
         self._work = threading.Condition(self._lock)  # idle threads wait on this
@@ -142,10 +145,16 @@ class RemoteFeed(BaseDriver):
             self._wait_for_updates(self._updates.has_room, self._guard.deadline())
         with self._lock:
             self._updates.put(updates, table, time.monotonic())
-            if not self._threads:
-                self._start_threads()
-            if self._updates.due_at() < self._wakes_at:
-                self._wake_a_thread()
+            self._see_to_updates()
+
+    def write(self, writes: Mapping[int, Write], deadline: Deadline) -> None:
+        self._wait_for_updates(self._updates.has_room_for_write, deadline)
+        recycler = self.reader.recycler
+        parts = {table: write.copied(recycler).parts() for table, write in writes.items()}
+        with self._lock:
+            for table, own in parts.items():
+                self._updates.put_write(own, table, time.monotonic())
+            self._see_to_updates()
 
     def flush(self, deadline: Deadline) -> None:
         """Raises if any update since the last flush has been dropped."""
@@ -161,7 +170,7 @@ class RemoteFeed(BaseDriver):
                 why = str(error)
             if count := self._updates.dropped - self._reported_drops:
                 self._reported_drops += count
-                raise Unavailable(f"{count:,} priority updates were dropped: {why}")
+                raise Unavailable(f"{count:,} {self._updates.contents} were dropped: {why}")
         self._report_to_queue(deadline)
 
     def generator(self) -> np.random.Generator:
@@ -196,6 +205,25 @@ class RemoteFeed(BaseDriver):
         # If the channel is closed under a call, grpcio may never free its connection.
         with self._changed:
             self._changed.wait_for(self._is_quiet, deadline.remaining_s(_LAST_ROUND_S))
+
+    def _make(self, request: Request, routes: Routes) -> None:
+        """Only one unanswered request has `updates`, and the queue's write calls are that one's."""
+        if request.updates and not self._writer.write(
+            self._updates.write_calls, self.reader.progress.id, request.sequence
+        ):
+            with self._lock:
+                self._prefetcher.note_heads(request, request.shards, False, time.monotonic())
+                self._prefetcher.note_batches(request, [], time.monotonic())
+                self._announce()
+        else:
+            super()._make(request, routes)
+
+    def _see_to_updates(self) -> None:
+        """Call it under the lock, after adding to them."""
+        if not self._threads:
+            self._start_threads()
+        if self._updates.due_at() < self._wakes_at:
+            self._wake_a_thread()
 
     def _wait_for_batch(self, spec: Spec, waits_while_paced: bool) -> Drawn:
         prefetcher = self._prefetcher
@@ -260,12 +288,12 @@ class RemoteFeed(BaseDriver):
     def _update_obstacle(self) -> ReplayError:
         if absent := cast(list[Link], self._updates.absent_shards()):
             return Unavailable(
-                f"waiting to apply priority updates on shard {absent[0].index}, which is down: "
-                f"{absent[0].problem}"
+                f"waiting to apply {self._updates.contents} on shard {absent[0].index}, which is "
+                f"down: {absent[0].problem}"
             )
         if down := next((cluster for cluster in self._clusters if not cluster.live()), None):
             return down.obstacle()
-        return ReplayTimeout("waiting for the service to apply priority updates")
+        return ReplayTimeout(f"waiting for the service to apply {self._updates.contents}")
 
     def _note_change(self) -> None:
         with self._lock:
