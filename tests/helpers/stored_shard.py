@@ -137,6 +137,8 @@ class StoredShard:
         interleaved(self.journal.save_params(), lambda: before_disk_call(False))
         with contextlib.suppress(OSError):  # a full disk has no room for a compacted log
             self._run(self.journal.compact_log(), before_disk_call)
+        with contextlib.suppress(OSError):
+            self._run(self.journal.save_columns(), before_disk_call)
         self._run(self.journal.save(), before_disk_call)
 
     def _run(self, phases, before_disk_call):

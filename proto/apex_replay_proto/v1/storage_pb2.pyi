@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Record(_message.Message):
-    __slots__ = ("blocks", "number", "head", "items", "priorities", "writers", "leased_items", "leases", "params", "deleted", "draw_state", "unstored", "pieces", "blocks_end")
+    __slots__ = ("blocks", "number", "head", "items", "priorities", "writers", "leased_items", "leases", "params", "deleted", "columns", "draw_state", "unstored", "pieces", "blocks_end")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     HEAD_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +18,7 @@ class Record(_message.Message):
     LEASES_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
     DELETED_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
     DRAW_STATE_FIELD_NUMBER: _ClassVar[int]
     UNSTORED_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
@@ -32,11 +33,12 @@ class Record(_message.Message):
     leases: LeaseRecord
     params: _replay_pb2.FetchParamsResponse
     deleted: Deleted
+    columns: Columns
     draw_state: bytes
     unstored: _replay_pb2.UnstoredItems
     pieces: PieceChecksums
     blocks_end: int
-    def __init__(self, blocks: _Optional[_Iterable[_Union[_replay_pb2.Block, _Mapping]]] = ..., number: _Optional[int] = ..., head: _Optional[_Union[Head, _Mapping]] = ..., items: _Optional[_Union[Items, _Mapping]] = ..., priorities: _Optional[_Union[Priorities, _Mapping]] = ..., writers: _Optional[_Union[Writers, _Mapping]] = ..., leased_items: _Optional[_Union[LeasedItems, _Mapping]] = ..., leases: _Optional[_Union[LeaseRecord, _Mapping]] = ..., params: _Optional[_Union[_replay_pb2.FetchParamsResponse, _Mapping]] = ..., deleted: _Optional[_Union[Deleted, _Mapping]] = ..., draw_state: _Optional[bytes] = ..., unstored: _Optional[_Union[_replay_pb2.UnstoredItems, _Mapping]] = ..., pieces: _Optional[_Union[PieceChecksums, _Mapping]] = ..., blocks_end: _Optional[int] = ...) -> None: ...
+    def __init__(self, blocks: _Optional[_Iterable[_Union[_replay_pb2.Block, _Mapping]]] = ..., number: _Optional[int] = ..., head: _Optional[_Union[Head, _Mapping]] = ..., items: _Optional[_Union[Items, _Mapping]] = ..., priorities: _Optional[_Union[Priorities, _Mapping]] = ..., writers: _Optional[_Union[Writers, _Mapping]] = ..., leased_items: _Optional[_Union[LeasedItems, _Mapping]] = ..., leases: _Optional[_Union[LeaseRecord, _Mapping]] = ..., params: _Optional[_Union[_replay_pb2.FetchParamsResponse, _Mapping]] = ..., deleted: _Optional[_Union[Deleted, _Mapping]] = ..., columns: _Optional[_Union[Columns, _Mapping]] = ..., draw_state: _Optional[bytes] = ..., unstored: _Optional[_Union[_replay_pb2.UnstoredItems, _Mapping]] = ..., pieces: _Optional[_Union[PieceChecksums, _Mapping]] = ..., blocks_end: _Optional[int] = ...) -> None: ...
 
 class PieceChecksums(_message.Message):
     __slots__ = ("places", "edges", "checksums")
@@ -60,7 +62,16 @@ class PieceChecksums(_message.Message):
     def __init__(self, places: _Optional[_Iterable[_Union[PieceChecksums.Place, _Mapping]]] = ..., edges: _Optional[bytes] = ..., checksums: _Optional[bytes] = ...) -> None: ...
 
 class Head(_message.Message):
-    __slots__ = ("first_key", "cleared_key", "next_key", "inserted", "sampled", "stale_updates", "refusals", "total_sample_age_s", "batches", "lead_offset", "settings", "max_bytes", "chosen", "allowance_bytes", "deleted", "table_id", "start", "written", "synced", "boot_id", "state_number", "state_bytes", "has_params", "compacted_bytes", "snapshot")
+    __slots__ = ("first_key", "cleared_key", "next_key", "inserted", "sampled", "stale_updates", "refusals", "total_sample_age_s", "batches", "lead_offset", "settings", "max_bytes", "chosen", "allowance_bytes", "deleted", "used_up", "reservoir_seen", "reservoir_key", "writable_id", "table_id", "start", "written", "synced", "boot_id", "state_number", "state_bytes", "has_params", "compacted_bytes", "snapshot", "has_deletions", "columns")
+    class ColumnFiles(_message.Message):
+        __slots__ = ("first", "count", "last_bytes")
+        FIRST_FIELD_NUMBER: _ClassVar[int]
+        COUNT_FIELD_NUMBER: _ClassVar[int]
+        LAST_BYTES_FIELD_NUMBER: _ClassVar[int]
+        first: int
+        count: int
+        last_bytes: int
+        def __init__(self, first: _Optional[int] = ..., count: _Optional[int] = ..., last_bytes: _Optional[int] = ...) -> None: ...
     FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
     CLEARED_KEY_FIELD_NUMBER: _ClassVar[int]
     NEXT_KEY_FIELD_NUMBER: _ClassVar[int]
@@ -76,6 +87,10 @@ class Head(_message.Message):
     CHOSEN_FIELD_NUMBER: _ClassVar[int]
     ALLOWANCE_BYTES_FIELD_NUMBER: _ClassVar[int]
     DELETED_FIELD_NUMBER: _ClassVar[int]
+    USED_UP_FIELD_NUMBER: _ClassVar[int]
+    RESERVOIR_SEEN_FIELD_NUMBER: _ClassVar[int]
+    RESERVOIR_KEY_FIELD_NUMBER: _ClassVar[int]
+    WRITABLE_ID_FIELD_NUMBER: _ClassVar[int]
     TABLE_ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +101,8 @@ class Head(_message.Message):
     HAS_PARAMS_FIELD_NUMBER: _ClassVar[int]
     COMPACTED_BYTES_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    HAS_DELETIONS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
     first_key: int
     cleared_key: int
     next_key: int
@@ -101,6 +118,10 @@ class Head(_message.Message):
     chosen: Chosen
     allowance_bytes: int
     deleted: int
+    used_up: int
+    reservoir_seen: int
+    reservoir_key: int
+    writable_id: int
     table_id: int
     start: Position
     written: Position
@@ -111,21 +132,27 @@ class Head(_message.Message):
     has_params: bool
     compacted_bytes: int
     snapshot: TableCopy
-    def __init__(self, first_key: _Optional[int] = ..., cleared_key: _Optional[int] = ..., next_key: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., batches: _Optional[int] = ..., lead_offset: _Optional[float] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ..., max_bytes: _Optional[int] = ..., chosen: _Optional[_Union[Chosen, _Mapping]] = ..., allowance_bytes: _Optional[int] = ..., deleted: _Optional[int] = ..., table_id: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., written: _Optional[_Union[Position, _Mapping]] = ..., synced: _Optional[_Union[Position, _Mapping]] = ..., boot_id: _Optional[int] = ..., state_number: _Optional[int] = ..., state_bytes: _Optional[int] = ..., has_params: bool = ..., compacted_bytes: _Optional[int] = ..., snapshot: _Optional[_Union[TableCopy, _Mapping]] = ...) -> None: ...
+    has_deletions: bool
+    columns: Head.ColumnFiles
+    def __init__(self, first_key: _Optional[int] = ..., cleared_key: _Optional[int] = ..., next_key: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., stale_updates: _Optional[int] = ..., refusals: _Optional[int] = ..., total_sample_age_s: _Optional[float] = ..., batches: _Optional[int] = ..., lead_offset: _Optional[float] = ..., settings: _Optional[_Union[_replay_pb2.TableSettings, _Mapping]] = ..., max_bytes: _Optional[int] = ..., chosen: _Optional[_Union[Chosen, _Mapping]] = ..., allowance_bytes: _Optional[int] = ..., deleted: _Optional[int] = ..., used_up: _Optional[int] = ..., reservoir_seen: _Optional[int] = ..., reservoir_key: _Optional[int] = ..., writable_id: _Optional[int] = ..., table_id: _Optional[int] = ..., start: _Optional[_Union[Position, _Mapping]] = ..., written: _Optional[_Union[Position, _Mapping]] = ..., synced: _Optional[_Union[Position, _Mapping]] = ..., boot_id: _Optional[int] = ..., state_number: _Optional[int] = ..., state_bytes: _Optional[int] = ..., has_params: bool = ..., compacted_bytes: _Optional[int] = ..., snapshot: _Optional[_Union[TableCopy, _Mapping]] = ..., has_deletions: bool = ..., columns: _Optional[_Union[Head.ColumnFiles, _Mapping]] = ...) -> None: ...
 
 class TableCopy(_message.Message):
     __slots__ = ("item_files", "id", "table_run", "params_version")
     class ItemFile(_message.Message):
-        __slots__ = ("first_key", "last_key", "items", "size_bytes")
+        __slots__ = ("first_key", "last_key", "items", "size_bytes", "mark", "later_bytes")
         FIRST_KEY_FIELD_NUMBER: _ClassVar[int]
         LAST_KEY_FIELD_NUMBER: _ClassVar[int]
         ITEMS_FIELD_NUMBER: _ClassVar[int]
         SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+        MARK_FIELD_NUMBER: _ClassVar[int]
+        LATER_BYTES_FIELD_NUMBER: _ClassVar[int]
         first_key: int
         last_key: int
         items: int
         size_bytes: int
-        def __init__(self, first_key: _Optional[int] = ..., last_key: _Optional[int] = ..., items: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+        mark: int
+        later_bytes: int
+        def __init__(self, first_key: _Optional[int] = ..., last_key: _Optional[int] = ..., items: _Optional[int] = ..., size_bytes: _Optional[int] = ..., mark: _Optional[int] = ..., later_bytes: _Optional[int] = ...) -> None: ...
     ITEM_FILES_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     TABLE_RUN_FIELD_NUMBER: _ClassVar[int]
@@ -183,12 +210,35 @@ class Items(_message.Message):
     def __init__(self, schema: _Optional[bytes] = ..., cleared_key: _Optional[int] = ..., first_key: _Optional[int] = ..., inserted: _Optional[int] = ..., priorities: _Optional[bytes] = ..., born_s: _Optional[float] = ..., writer_id: _Optional[int] = ..., sequence: _Optional[int] = ..., key_order: _Optional[_Iterable[int]] = ..., keys: _Optional[bytes] = ..., block_born_s: _Optional[bytes] = ..., item_born_s: _Optional[bytes] = ..., receipts: _Optional[_Iterable[_Union[_replay_pb2.Receipt, _Mapping]]] = ...) -> None: ...
 
 class Deleted(_message.Message):
-    __slots__ = ("keys", "deleted")
+    __slots__ = ("keys", "deleted", "used_up", "reservoir_seen", "reservoir_key")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     DELETED_FIELD_NUMBER: _ClassVar[int]
+    USED_UP_FIELD_NUMBER: _ClassVar[int]
+    RESERVOIR_SEEN_FIELD_NUMBER: _ClassVar[int]
+    RESERVOIR_KEY_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     deleted: int
-    def __init__(self, keys: _Optional[bytes] = ..., deleted: _Optional[int] = ...) -> None: ...
+    used_up: int
+    reservoir_seen: int
+    reservoir_key: int
+    def __init__(self, keys: _Optional[bytes] = ..., deleted: _Optional[int] = ..., used_up: _Optional[int] = ..., reservoir_seen: _Optional[int] = ..., reservoir_key: _Optional[int] = ...) -> None: ...
+
+class Columns(_message.Message):
+    __slots__ = ("columns", "ends_file")
+    class Column(_message.Message):
+        __slots__ = ("name", "keys", "is_variable")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        KEYS_FIELD_NUMBER: _ClassVar[int]
+        IS_VARIABLE_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        keys: bytes
+        is_variable: bool
+        def __init__(self, name: _Optional[str] = ..., keys: _Optional[bytes] = ..., is_variable: bool = ...) -> None: ...
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    ENDS_FILE_FIELD_NUMBER: _ClassVar[int]
+    columns: _containers.RepeatedCompositeFieldContainer[Columns.Column]
+    ends_file: bool
+    def __init__(self, columns: _Optional[_Iterable[_Union[Columns.Column, _Mapping]]] = ..., ends_file: bool = ...) -> None: ...
 
 class Priorities(_message.Message):
     __slots__ = ("keys", "priorities", "first_key")

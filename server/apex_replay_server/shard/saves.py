@@ -48,7 +48,7 @@ class RepeatedSave:
 
 
 class TableSaves:
-    """The three kinds of save of one table, which may run side by side."""
+    """The four kinds of save of one table, which may run side by side."""
 
     def __init__(self, disk: TableDisk, journal: Journal) -> None:
         def params_phases() -> list[Phase]:
@@ -56,9 +56,10 @@ class TableSaves:
 
         self._params = RepeatedSave(disk, Lane.PARAMS, params_phases, _PARAMS_EVERY_S)
         self._compaction = RepeatedSave(disk, Lane.PARAMS, journal.compact_log, EVERY_S)
+        self._columns = RepeatedSave(disk, Lane.PARAMS, journal.save_columns, EVERY_S)
         self._state = RepeatedSave(disk, Lane.STATE, journal.save, EVERY_S)
-        # The state comes last, as its save puts the other two to use.
-        self.repeated = (self._params, self._compaction, self._state)
+        # The state comes last, as its save puts the others to use.
+        self.repeated = (self._params, self._compaction, self._columns, self._state)
 
     def stop_compacting(self) -> None:
         """A compaction of the log may take long, and a shard that stops has no use for it."""
@@ -67,5 +68,6 @@ class TableSaves:
     def last_save(self) -> Operation[bool]:
         """Run it once the repeated saves have ended. Returns whether all is saved."""
         are_params_saved = yield from self._params.run()
+        are_columns_saved = yield from self._columns.run()
         is_state_saved = yield from self._state.run()
-        return are_params_saved and is_state_saved
+        return are_params_saved and are_columns_saved and is_state_saved

@@ -1,11 +1,13 @@
 """Writes a compacted log: a table's live items, without the dead ones that lay among them."""
 
 import errno
+from collections.abc import Iterator
 
 from apex_replay_core.errors import ReplayError
-from apex_replay_server.storage import copying, directory
+from apex_replay_server.storage import directory
 from apex_replay_server.storage.disk_work import DiskWork, on_disk
 from apex_replay_server.storage.log import Log, Segment
+from apex_replay_server.storage.records import Entry
 from apex_replay_server.table.store.piece_checksums import LoggedRecord
 from apex_replay_server.table.table import Table
 
@@ -16,15 +18,21 @@ _SLICE_BYTES = 16 << 20
 class CompactedLog:
     """Owns the new file until the log starts from it. Only the table's thread uses it."""
 
-    def __init__(self, log: Log, table: Table, cleared_key: int, needed_bytes: int) -> None:
-        """It takes the items that are live now, when the log has just begun a segment."""
+    def __init__(
+        self, log: Log, table: Table, entries: Iterator[Entry], last_stamp: int, needed_bytes: int
+    ) -> None:
+        """The log has just begun a segment. `entries` has the items of all the earlier ones.
+
+        Their columns have no value with a stamp above `last_stamp`.
+        """
         last = log.segments[-1]
         self.file = Segment(last.number, last.first_record, kind=directory.COMPACTED_LOG)
         self.is_written = False
+        self.last_stamp = last_stamp
         self._log = log
         self._table = table
         self._needed_bytes = needed_bytes
-        self._entries = copying.item_entries(table, cleared_key)
+        self._entries = entries
         self._next_key = table.next_key
         self._table_index = table.log_index  # kept here, since a clear gives the table another
         self._own_index = table.log_index.for_compacted() if table.log_index else None

@@ -11,20 +11,23 @@ from apex_replay_core.arrays import from_bytes
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.file_system import replace_file
 from apex_replay_proto.v1.storage_pb2 import Head, LeasedItems, Position, Record, Writers
-from apex_replay_server.storage import directory, records
+from apex_replay_server.storage import column_records, directory, records
 from apex_replay_server.storage.contents import Contents, StoredParams
 from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.log import Segment
 from apex_replay_server.storage.records import Entry
 from apex_replay_server.table import saving
+from apex_replay_server.table.changes import FIRST_STAMP
 from apex_replay_server.table.leases import LeaseSnapshot
 from apex_replay_server.table.queue import Queue
 from apex_replay_server.table.store.located import Scratch
+from apex_replay_server.table.stored_columns import FrozenRows, StoredColumns
 from apex_replay_server.table.table import Table
 
-# The state file of a new folder.
+# The state file of a new folder, and its file of columns.
 STATE_NUMBER = 1
 STATE_NAME = directory.numbered(directory.STATE, STATE_NUMBER)
+COLUMNS_NAME = directory.numbered(directory.COLUMNS, 0)
 
 
 # A table as records. Each of these functions fixes its result when it is called. Any thread may
@@ -36,6 +39,7 @@ def table_entries(contents: Contents, head: Head) -> Iterator[Entry]:
     return itertools.chain(
         [Entry(Record(head=head))],
         item_entries(contents.table),
+        column_records.entries(columns_beside_blocks(contents.table)),
         state_entries(contents),
         params_entries(contents.params.latest),
     )
@@ -49,6 +53,18 @@ def item_entries(
         return iter(())
     groups = saving.stored_now(table, key_ranges)
     return (_items_entry(schema, group, cleared_key) for group in groups)
+
+
+def columns_beside_blocks(table: Table) -> list[FrozenRows]:
+    """The values that `item_entries` lacks."""
+    columns = StoredColumns(table)
+    found = []
+    for name, column in columns.changed().items():
+        if not column.is_in_blocks:
+            found += columns.frozen(
+                name, columns.keys_since(FIRST_STAMP, range(table.next_key))[name]
+            )
+    return found
 
 
 def state_entries(contents: Contents) -> Iterator[Entry]:
@@ -123,6 +139,7 @@ class TableEncoder:
         self._log_bytes = 0
         self._next_record = 0
         self._state_bytes = 0
+        self._column_bytes = 0
         self._has_params = False
 
     def add(self, entry: Entry) -> FilePart:
@@ -132,6 +149,9 @@ class TableEncoder:
         if entry.kind == "params":
             self._has_params = True
             return FilePart(directory.PARAMS, pieces)
+        if entry.kind == "columns":
+            self._column_bytes += sum(map(len, pieces))
+            return FilePart(COLUMNS_NAME, pieces)
         self._state_bytes += sum(map(len, pieces))
         return FilePart(STATE_NAME, pieces)
 
@@ -149,11 +169,13 @@ class TableEncoder:
         )
         head.MergeFrom(self._head)
         head.ClearField("snapshot")
-        return [
-            FilePart(self._segment.name, []),
-            FilePart(STATE_NAME, []),
-            FilePart(directory.HEAD, [records.head_sector(head)]),
-        ]
+        if self._column_bytes:
+            head.columns.count = 1
+            head.columns.last_bytes = self._column_bytes
+        parts = [FilePart(self._segment.name, []), FilePart(STATE_NAME, [])]
+        if writable := records.writable_file(head):
+            parts.append(FilePart(directory.numbered(directory.WRITABLE, writable[0]), writable[1]))
+        return [*parts, FilePart(directory.HEAD, [records.head_sector(head)])]
 
     def _add_to_log(self, entry: Entry) -> FilePart:
         if self._segment.is_full(self._log_bytes):

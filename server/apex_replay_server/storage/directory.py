@@ -17,6 +17,7 @@ from apex_replay_core import VERSION, snapshot_index
 from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_core.file_system import NEW_PREFIX, replace_file
 from apex_replay_core.snapshot_index import checksummed_json, json_checksum
+from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.storage.folder import Folder
 
 log = logging.getLogger("apex_replay_server")
@@ -26,13 +27,15 @@ MANIFEST = "manifest.json"
 TABLE_PREFIX = "table-"
 MARK_PREFIX = "has-"  # an empty file beside a shard's folder, which shows when the folder has gone
 
-# The files of a table's folder. Those of the last four kinds are `numbered`.
+# The files of a table's folder. Those of the last six kinds are `numbered`.
 HEAD = "head"
 PARAMS = "params"
 RESERVE = "reserve"
 LOG = "log"
 STATE = "state"
 COMPACTED_LOG = "base"
+COLUMNS = "columns"
+WRITABLE = "writable"
 ITEMS = "items"  # only in a snapshot, where they stand for the log
 
 _SHARD = re.compile(r"shard-(0|[1-9][0-9]{0,2})-of-([1-9][0-9]{0,2})")
@@ -69,6 +72,16 @@ def numbers_in(table: Folder, kind: str) -> list[int]:
     names = table.names()
     found = (int(m[1]) for name in names if (m := re.fullmatch(rf"{kind}-([0-9]{{8,18}})", name)))
     return sorted({number for number in found if numbered(kind, number) in names})
+
+
+def column_files(head: Head) -> list[tuple[int, str, int | None]]:
+    """The number and name of each, oldest first; and for the last, how many of its bytes count."""
+    listed = head.columns
+    numbers = range(listed.first, listed.first + listed.count)
+    return [
+        (number, numbered(COLUMNS, number), listed.last_bytes if number == numbers[-1] else None)
+        for number in numbers
+    ]
 
 
 # A shard's folder

@@ -10,7 +10,7 @@ to its end. Draws, updates and the other phases of a save may run while it waits
 
 import contextlib
 import errno
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,7 +21,8 @@ from apex_replay_core.arrays import Ints
 from apex_replay_core.file_system import replace_file
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Deleted, Head, Position, Record
-from apex_replay_server.storage import copying, directory, records
+from apex_replay_server.storage import column_records, copying, directory, records
+from apex_replay_server.storage.column_files import ColumnFiles, SavedColumns
 from apex_replay_server.storage.compacted_log import CompactedLog
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.disk_work import DiskWork, on_disk
@@ -29,11 +30,13 @@ from apex_replay_server.storage.log import Log, LogFiles, remove_obsolete_files
 from apex_replay_server.storage.records import Entry
 from apex_replay_server.storage.state_file import StateChanges, StateFile
 from apex_replay_server.table import saving
+from apex_replay_server.table.changes import USES, distinct_keys
 from apex_replay_server.table.items import Incoming
 from apex_replay_server.table.leases import LeaseSnapshot
 from apex_replay_server.table.queue import Queue
+from apex_replay_server.table.stored_columns import StoredColumns
 
-# Inserts leave this much of the disk free, beside room for the state and the params.
+# Inserts leave this much of the disk free, beside room for the state, the columns and the params.
 SPARE_BYTES = 1 << 20
 
 
@@ -54,6 +57,8 @@ class _Save:
     obsolete: int = 0
     obsolete_anyway: int = 0
     compacted: CompactedLog | None = None  # to be put to use, if the changes are saved
+    columns: SavedColumns | None = None  # likewise
+    state: tuple[int, int] | None = None  # the file that has the changes, and its size
     head: Head | None = None  # written, and still to be synced
     failure: OSError | None = None
 
@@ -74,13 +79,24 @@ class Journal:
         self._queue = table if isinstance(table, Queue) else None
         self._log = log
         self._state = StateFile(log.folder, contents, head)
+        self._columns = StoredColumns(table)
+        self._column_files = ColumnFiles(log.folder, table, head)
+        self._saved_columns = self._column_files.saved()  # those that the head names
+        self._changes = self._columns.changes
+        self._changes.has_log = True
+        self._is_logging_changes = False
+        self._counts_uses = head.settings.max_uses > 0
+        self._has_deletions = head.has_deletions
         self._compacting: CompactedLog | None = None
         self._cleared_key = head.cleared_key
-        # For the next head, which may call an item gone only once the log says which reader has it.
+        # For the next head. It may call an item gone only once the log says which reader has it,
+        # and which others went with it.
         self._first_key = table.first_key
+        self._counters = saving.removal_counters(table)
         self._logged_leases: LeaseSnapshot | None = None
         # Restored leases are logged again, as the log's last ones may name items that never left.
         self._logged_lease_version = 0
+        self._copied_leases = 0  # their version
         if self._queue and self._queue.lease_version:
             self._logged_leases = self._queue.lease_snapshot()
         self._params_version = contents.params.latest.version
@@ -93,7 +109,8 @@ class Journal:
 
     @property
     def size_bytes(self) -> int:
-        return self._log.size_bytes + self._state.size_bytes + self._params_bytes
+        later_bytes = self._state.size_bytes + self._column_files.size_bytes
+        return self._log.size_bytes + later_bytes + self._params_bytes
 
     @property
     def free_bytes(self) -> int:
@@ -107,7 +124,7 @@ class Journal:
 
     @property
     def needs_commit(self) -> bool:
-        return self._has_unlogged_leases() or self._head_lags(self._table.first_key)
+        return self._has_unlogged() or self._head_lags(self._table.first_key)
 
     # What a call writes before it is answered
 
@@ -129,6 +146,7 @@ class Journal:
         self._check_synced()
         needed_bytes = sum(block.size_bytes for block in new.blocks) + 2 * self._state.whole_bytes
         needed_bytes += self._contents.params.latest.size_bytes + SPARE_BYTES
+        needed_bytes += self._columns.whole_bytes
         self._note_removals()
         head = self._head()
         priorities = table.priorities_for(new)
@@ -145,7 +163,7 @@ class Journal:
             head,
             needed_bytes,
             with_pieces=table.has_log,
-            keeps_reserve=self._queue is not None,
+            keeps_reserve=self._queue is not None or self._counts_uses,
         )
         if logged and table.log_index:
             table.log_index.add(logged)
@@ -166,9 +184,7 @@ class Journal:
         self._note_removals()
         head = self._head()
         head.deleted += len(item_keys)
-        deleted = Deleted(keys=item_keys.tobytes(), deleted=head.deleted)
-        yield from on_disk(self._log.append, Entry(Record(deleted=deleted)), head)
-        self._deletions_end = self._log.end
+        yield from self._log_deletion(item_keys, head, self._log.append)
 
     def note_priorities(self, item_keys: Ints) -> None:
         """The next save writes these items' priorities."""
@@ -177,6 +193,7 @@ class Journal:
     def commit_clear(self) -> DiskWork[None]:
         """Exclusive. Records that the table has just been cleared."""
         self._cleared_key = self._first_key = self._table.next_key
+        self._counters = saving.removal_counters(self._table)
         self._logged_leases = None
         self._state.needs_rewrite = True
         yield from self.commit()
@@ -185,24 +202,68 @@ class Journal:
         """Exclusive. Records that the table has just taken other settings."""
         self._state.note_clip()
         self._log.head_is_behind = True
+        counted_uses = self._counts_uses
+        self._counts_uses = self._table.settings.max_uses > 0
+        if self._counts_uses and not counted_uses:  # the files may have counts from long before
+            self._columns.note_all(USES)
         yield from self.commit()
 
     def commit(self) -> DiskWork[None]:
-        """Exclusive. Writes which items are live and which are leased, if that has changed."""
+        """Exclusive. Writes which items are live, leased and used, if that has changed."""
         first_key = self._table.first_key
-        if self._queue and self._has_unlogged_leases():
-            leases = self._queue.lease_snapshot()
-            head = self._head()
-            head.first_key = first_key
-            try:
-                yield from on_disk(self._log.append_leases, leases.record, head)
-            except OSError:
-                yield from self._update_head()  # which takes no free space, so a clear still counts
-                raise
-            self._logged_leases = leases
-            self._logged_lease_version = leases.version
+        counters = saving.removal_counters(self._table)
+        try:
+            if self._queue and self._has_unlogged_leases():
+                yield from self._log_leases(self._queue, self._head(first_key, counters))
+            elif self._changes.has_unlogged:
+                yield from self._log_changes(self._head(first_key, counters))
+        except OSError:
+            yield from self._update_head()  # which takes no free space, so a clear still counts
+            raise
         self._first_key = first_key
+        self._counters = counters
         yield from self._update_head()
+
+    def _log_leases(self, queue: Queue, head: Head) -> DiskWork[None]:
+        leases = queue.lease_snapshot()
+        yield from on_disk(
+            self._log.append_or_use_reserve, Entry(Record(leases=leases.record)), head
+        )
+        self._logged_leases = leases
+        self._logged_lease_version = leases.version
+
+    def _log_changes(self, head: Head) -> DiskWork[None]:
+        """`head` is that for after all of them."""
+        append = self._log.append_or_use_reserve
+        unlogged = self._changes.take_unlogged()
+        self._is_logging_changes = True
+        try:
+            frozen = []
+            for name, item_keys in unlogged.changed.items():
+                frozen += self._columns.frozen(name, distinct_keys(item_keys))
+            for entry in column_records.entries(frozen):
+                yield from on_disk(append, entry, self._head() if unlogged.removed else head)
+            if unlogged.removed:
+                yield from self._log_deletion(distinct_keys(unlogged.removed), head, append)
+        except OSError:
+            self._changes.put_back(unlogged)
+            raise
+        finally:
+            self._is_logging_changes = False
+
+    def _log_deletion(
+        self, item_keys: Ints, head: Head, append: Callable[[Entry, Head], object]
+    ) -> DiskWork[None]:
+        deleted = Deleted(
+            keys=item_keys.tobytes(),
+            deleted=head.deleted,
+            used_up=head.used_up,
+            reservoir_seen=head.reservoir_seen,
+            reservoir_key=head.reservoir_key,
+        )
+        head.has_deletions = self._has_deletions = True
+        yield from on_disk(append, Entry(Record(deleted=deleted)), head)
+        self._deletions_end = self._log.end
 
     # What is written in the background
 
@@ -215,6 +276,8 @@ class Journal:
         return [
             Phase(self._plan_save(save), is_exclusive=True),
             Phase(self._sync_and_write_state(save), is_exclusive=False),
+            Phase(self._commit_removals(save), is_exclusive=True),
+            Phase(self._sync_removals(save), is_exclusive=False),
             Phase(self._write_saved_head(save), is_exclusive=True),
             Phase(self._sync_head(save), is_exclusive=False),
         ]
@@ -237,6 +300,14 @@ class Journal:
             while self._compacting and not self._compacting.is_written:
                 yield Phase(self._compact_slice(self._compacting), is_exclusive=False)
 
+    def save_columns(self) -> Iterator[Phase]:
+        """Yields the phases that write the columns' changed values. Run them as those of `save`.
+
+        The next save puts them to use.
+        """
+        for work in self._column_files.slices():
+            yield Phase(work, is_exclusive=False)
+
     def save_params(self) -> DiskWork[None]:
         """Writes the params if they are new. Never run two of these at once."""
         params = self._contents.params.latest
@@ -253,10 +324,15 @@ class Journal:
     def _begin_compacting(self) -> DiskWork[None]:
         table = self._table
         self._compacting = None
+        if not table.size:  # the compacted log would lack the schema
+            return
+        entries = copying.item_entries(table, self._cleared_key)
+        last_stamp = self._changes.last_stamp
+        needed_bytes = table.size_bytes + 4 * self._state.whole_bytes + SPARE_BYTES
+        # The reader counts on finding every item that a later record removes.
+        yield from self.commit()
         yield from on_disk(self._log.begin_segment)
-        if table.size:  # or else the compacted log would lack the schema
-            needed_bytes = table.size_bytes + 4 * self._state.whole_bytes + SPARE_BYTES
-            self._compacting = CompactedLog(self._log, table, self._cleared_key, needed_bytes)
+        self._compacting = CompactedLog(self._log, table, entries, last_stamp, needed_bytes)
 
     def _compact_slice(self, compacting: CompactedLog) -> DiskWork[None]:
         try:
@@ -269,14 +345,17 @@ class Journal:
         if self._failed_sync:
             raise self._failed_sync
         log = self._log
-        # A compacted log lacks the items that a queue had given out, so a commit must follow it.
-        if self._compacting and self._compacting.is_written:
-            save.compacted = self._compacting
+        # These two lack the items that have left, so a commit must follow them.
+        save.columns = self._column_files.saved()
+        compacting = self._compacting
+        # A compacted log lacks the counts of uses, and older values would replace its fields'.
+        if compacting and compacting.is_written and compacting.last_stamp < save.columns.mark:
+            save.compacted = compacting
         try:
             yield from self.commit()
         except OSError as error:
             save.failure = error  # the rest of the save may free some space
-            save.compacted = None
+            save.compacted = save.columns = None
         if 0 < log.segments[-1].next_key <= self._cleared_key:
             with contextlib.suppress(OSError):
                 yield from on_disk(log.begin_segment)
@@ -290,6 +369,10 @@ class Journal:
         if leases and (save.obsolete or save.compacted):
             # A new state file has the leases and their items, so their part of the log can go.
             self._state.needs_rewrite = True
+        if leases and self._table.settings.writable and leases.version != self._copied_leases:
+            # Only a copy has what was written to an item that has left the table.
+            self._state.needs_rewrite = True
+            self._copied_leases = leases.version
         # The state may name only requests and leases that are synced, so this precedes the sync.
         save.changes = self._state.take_changes(leases)
 
@@ -301,15 +384,36 @@ class Journal:
             raise
         try:
             if save.changes:
-                yield from self._state.write(save.changes, self._sync_deletions())
+                save.state = yield from self._state.write(save.changes)
         except OSError as error:
-            save.failure = error
-            save.obsolete = save.obsolete_anyway
-            save.compacted = None
-            self._state.needs_rewrite = True
+            self._give_up_state(save, error)
+
+    def _commit_removals(self, save: _Save) -> DiskWork[None]:
+        """The state lacks the priorities of items that were removed while it was written."""
+        if save.state and self._changes.has_unlogged:
+            try:
+                yield from self.commit()
+            except OSError as error:
+                self._give_up_state(save, error)
+
+    def _sync_removals(self, save: _Save) -> DiskWork[None]:
+        if save.state and self._deletions_end.record > self._synced.record:
+            try:
+                yield from self._sync_log(self._deletions_end)
+            except OSError as error:
+                self._give_up_state(save, error)
+
+    def _give_up_state(self, save: _Save, error: OSError) -> None:
+        save.failure = error
+        save.obsolete = save.obsolete_anyway
+        save.state = save.compacted = save.columns = None
+        self._state.needs_rewrite = True
 
     def _write_saved_head(self, save: _Save) -> DiskWork[None]:
         log = self._log
+        if save.state:
+            self._state.number, self._state.size_bytes = save.state
+        self._saved_columns = save.columns or self._saved_columns
         if save.compacted:
             save.compacted.put_to_use()
             self._compacting = None
@@ -337,11 +441,6 @@ class Journal:
         if save.failure:
             raise save.failure
 
-    def _sync_deletions(self) -> DiskWork[None]:
-        """The state lacks the priorities of items that were deleted while it was written."""
-        if self._deletions_end.record > self._synced.record:
-            yield from self._sync_log(self._deletions_end)
-
     def _sync_log(self, end: Position) -> DiskWork[None]:
         if end == self._synced:
             return
@@ -364,9 +463,13 @@ class Journal:
     # The head
 
     def _note_removals(self) -> None:
-        """Lets the next head name the items that are gone, unless their leases must come first."""
-        if not self._has_unlogged_leases():
+        """Lets the next head name the items that are gone, unless a record must come first."""
+        if not self._has_unlogged():
             self._first_key = self._table.first_key
+            self._counters = saving.removal_counters(self._table)
+
+    def _has_unlogged(self) -> bool:
+        return self._changes.has_unlogged or self._is_logging_changes or self._has_unlogged_leases()
 
     def _has_unlogged_leases(self) -> bool:
         return self._queue is not None and self._queue.lease_version != self._logged_lease_version
@@ -380,10 +483,17 @@ class Journal:
         if self._head_lags(self._first_key):
             yield from on_disk(self._log.write_head, self._head())
 
-    def _head(self) -> Head:
+    def _head(self, first_key: int | None = None, counters: Deleted | None = None) -> Head:
         """The whole head, but for the positions that the Log adds."""
         head = saving.head_of(self._table)
-        head.first_key = self._first_key
+        head.first_key = self._first_key if first_key is None else first_key
+        counters = self._counters if counters is None else counters
+        head.used_up = counters.used_up
+        head.reservoir_seen = counters.reservoir_seen
+        head.reservoir_key = counters.reservoir_key
+        head.has_deletions = self._has_deletions
+        if self._saved_columns.for_head.ByteSize():
+            head.columns.CopyFrom(self._saved_columns.for_head)
         head.cleared_key = self._cleared_key
         head.boot_id = self.opened_head.boot_id
         head.table_id = self._log.table_id

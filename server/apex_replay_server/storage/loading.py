@@ -20,6 +20,7 @@ from apex_replay_server.table.budget import TOLERANCE
 from apex_replay_server.table.items import Stored
 from apex_replay_server.table.queue import Queue
 from apex_replay_server.table.store.store import KEPT_FRACTION
+from apex_replay_server.table.stored_columns import ColumnRows
 from apex_replay_server.table.table_options import INDEX_BYTES
 
 _CHECK_MEMORY_BYTES = 1 << 18  # to count the memory after each block takes a tenth of a restore
@@ -49,6 +50,8 @@ class TableReader(Protocol):
 
     def later_priorities(self) -> Iterator[tuple[Ints, Floats]]: ...
 
+    def later_columns(self) -> Iterator[tuple[int, list[ColumnRows]]]: ...
+
     def leased_blocks(self, spans: bytes) -> list[StoredBlock]: ...
 
 
@@ -73,7 +76,8 @@ def load(
                 budget.make_room({})
 
     whole_bytes = None
-    if table.has_log and may_skim and not table.settings.terminal_bias:  # it needs each item's flag
+    # These options need a field of every item, which a skimmed record lacks.
+    if table.has_log and may_skim and not (table.settings.terminal_bias or table.settings.writable):
         whole_bytes = int(KEPT_FRACTION * table.options.max_bytes)
     unchecked_bytes = 0
     # Several shards need each insert's time, and a limit on bytes evicts whole blocks.
@@ -89,6 +93,8 @@ def load(
     stay_within_memory()
     for item_keys, priorities in stored.later_priorities():
         restoring.set_priorities(item_keys, priorities)
+    for stamp, columns in stored.later_columns():
+        restoring.set_columns(columns, stamp)
     if stored.schema:
         table.register(stored.schema)  # which stays when every item has left
     restoring.finish(stored.head, _next_key(key_by_clock, stored.head))

@@ -17,7 +17,8 @@ import numpy as np
 
 from apex_replay_core.arrays import Bytes
 from apex_replay_core.errors import Unavailable
-from apex_replay_proto.v1.storage_pb2 import Head, LeaseRecord, Position, Record
+from apex_replay_core.file_system import replace_file
+from apex_replay_proto.v1.storage_pb2 import Head, Position
 from apex_replay_server.storage import directory, records
 from apex_replay_server.storage.folder import Folder, Ranges
 from apex_replay_server.storage.records import Entry, Frame
@@ -31,7 +32,8 @@ MIN_SEGMENT_BYTES = 1 << 20
 _MAX_SEGMENT_BYTES = 256 << 20
 _MIN_SEGMENTS_TO_COMPACT = 2
 MIN_UNMERGED_BYTES = 64 << 20
-# A queue must log its draws even when others have filled the disk, so it holds this much back.
+# A queue must log its draws even when others have filled the disk, so it holds this much back. So
+# does a table with max_uses.
 RESERVE_BYTES = 1 << 19
 _PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
@@ -73,7 +75,8 @@ class Segment:
         record = entry.record
         self.size_bytes = end
         self.has_deletions |= record.HasField("deleted")
-        if items := entry.items:
+        if record.HasField("items"):
+            items = entry.items
             self.items += items
             self.block_bytes += record.blocks_end or sum(block.size_bytes for block in entry.blocks)
             self.next_key = records.key_after(record.items, items)
@@ -129,14 +132,14 @@ class Log:
             self._has_reserve = True
         return self.append(entry, head, with_pieces)
 
-    def append_leases(self, leases: LeaseRecord, head: Head) -> None:
+    def append_or_use_reserve(self, entry: Entry, head: Head) -> None:
         """As `append`, but on a full disk it uses the reserve."""
         try:
-            self.append(Entry(Record(leases=leases)), head)
+            self.append(entry, head)
         except OSError:
             self._has_reserve = False
             self.folder.remove(directory.RESERVE)
-            self.append(Entry(Record(leases=leases)), head)
+            self.append(entry, head)
 
     def append(self, entry: Entry, head: Head, with_pieces: bool = False) -> LoggedRecord | None:
         """Writes the record and then the head. If it raises, the log is as it was."""
@@ -177,6 +180,8 @@ class Log:
 
     def write_head(self, head: Head) -> None:
         self.add_positions(head)
+        if head.settings.writable != self.head.settings.writable:
+            write_writable(self.folder, head)
         self.folder.write(directory.HEAD, 0, records.head_sector(head))
         self.head = head
         self.head_is_behind = False
@@ -234,6 +239,14 @@ class Log:
             self._has_partial_write = False
 
 
+def write_writable(folder: Folder, head: Head) -> None:
+    """Adds the head's `writable_file`, if that is missing. Call it before the head is written."""
+    if writable := records.writable_file(head):
+        name = directory.numbered(directory.WRITABLE, writable[0])
+        if name not in folder.names():
+            replace_file(folder, name, writable[1])
+
+
 def remove_obsolete_files(
     folder: Folder, head: Head, being_compacted: int | None = None, in_use: Collection[str] = ()
 ) -> set[str]:
@@ -246,6 +259,7 @@ def remove_obsolete_files(
     first_kept = {
         directory.LOG: start,
         directory.STATE: head.state_number,
+        directory.COLUMNS: head.columns.first,
         directory.COMPACTED_LOG: start if keeps_compacted else start + 1,
     }
     obsolete = [

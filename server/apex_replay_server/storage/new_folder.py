@@ -2,7 +2,7 @@
 
 from apex_replay_core import limits
 from apex_replay_proto.v1.storage_pb2 import Head, LeasedItems, Priorities, Record, Writers
-from apex_replay_server.storage import copying, loading, records
+from apex_replay_server.storage import column_records, copying, loading, records
 from apex_replay_server.storage.contents import StoredParams
 from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.loading import TableReader
@@ -13,6 +13,7 @@ from apex_replay_server.storage.stored_block import StoredBlock
 _OF_THE_FILES = (
     *("table_id", "start", "written", "synced", "boot_id", "cleared_key"),
     *("state_number", "state_bytes", "has_params", "compacted_bytes"),
+    *("has_deletions", "columns"),
 )
 
 
@@ -40,6 +41,9 @@ class NewTableFolder:
         for item_keys, priorities in stored.later_priorities():
             changed = Priorities(keys=item_keys.tobytes(), priorities=priorities.tobytes())
             self._write(Entry(Record(priorities=changed)))
+        for _, columns in stored.later_columns():
+            if columns:
+                self._write(column_records.entry_of(columns))
         self._write(Entry(Record(writers=Writers(progress=stored.writers.progress()))))
         if stored.leases:
             for each in loading.leased_blocks(stored):

@@ -15,7 +15,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from zlib_ng.zlib_ng import crc32  # zlib's own takes 20 times as long
 
-from apex_replay_core import keys, limits
+from apex_replay_core import end_marks, keys, limits
 from apex_replay_core.arrays import Floats, Ints, from_bytes
 from apex_replay_core.codec import blocks
 from apex_replay_core.codec.blocks import Block
@@ -24,6 +24,7 @@ from apex_replay_core.errors import InvalidInput
 from apex_replay_core.net import framing
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import (
+    Columns,
     Head,
     Items,
     LeasedItems,
@@ -45,6 +46,7 @@ _BLOCKS_TAG = Record(blocks=[pb.Block()]).SerializeToString()[:1]
 _BLOCKS_END_TAG = Record(blocks_end=1).SerializeToString()[0]
 _BLOCKS_END = struct.Struct("<BI")  # the last field of a record that has piece checksums
 _MAX_NUMBER = 2**63 - 2**56  # leaves room to add to any counter or key within an int64
+_MAX_COLUMN_FILES = 1 << 20
 _MAX_TIME_S = 2.0**40
 _MAX_PRIORITY_BITS = np.float64(2 * limits.PRIORITY).view(np.uint64)
 
@@ -98,8 +100,20 @@ def framed_entry(table_id: int, entry: Entry, with_pieces: bool = False) -> list
 
 
 def head_sector(head: Head) -> bytes:
-    frame = framed_entry(head.table_id, Entry(Record(head=head)))
-    return b"".join(frame).ljust(HEAD_BYTES, b"\0")
+    """If the head has a `writable_file`, that must be on the disk first."""
+    record = Record(head=head)
+    if writable := writable_file(head):
+        record.head.writable_id = writable[0]
+        record.head.settings.ClearField("writable")
+    return b"".join(framed_entry(head.table_id, Entry(record))).ljust(HEAD_BYTES, b"\0")
+
+
+def writable_file(head: Head) -> tuple[int, list[bytes]] | None:
+    """The number and bytes of the file that holds the option `writable`, if the head needs one."""
+    if not head.settings.writable or head.HasField("snapshot"):
+        return None
+    body = Record(head=Head(settings={"writable": head.settings.writable})).SerializeToString()
+    return crc32(body) or 1, framed(head.table_id, body)
 
 
 # Reading frames
@@ -207,6 +221,14 @@ def parse(frame: Frame, kinds: Collection[str], shard_index: int) -> Entry:
     return entry
 
 
+def writable_in(frame: Frame) -> list[str]:
+    """For the frame of a `writable_file`."""
+    try:
+        return list(Record.FromString(frame.body or b"").head.settings.writable)
+    except (DecodeError, UnicodeDecodeError):
+        return []
+
+
 def head_in(data: bytes, shard_index: int) -> Head | None:
     """For the bytes of a head's file. None if they are not sound."""
     try:
@@ -311,6 +333,9 @@ def block_times(record: Items | LeasedItems, count: int) -> list[float]:
 def check_unstored(entry: Entry) -> None:
     """Raises InvalidInput unless these items could be inserted into a table of their schema."""
     unstored = entry.record.unstored
+    if end_marks.are_in(entry.blocks):
+        end_marks.checked_runs(entry.blocks[0])
+        return
     _require(0 < entry.items <= limits.REQUEST_ITEMS, "its number of items is out of range")
     blocks.check(Schema.from_proto(unstored.schema, tuple(unstored.key_order)), *entry.blocks)
     given = priorities_of(unstored.priorities, entry.items)
@@ -340,7 +365,13 @@ def _check(entry: Entry, shard: range) -> None:
                 _require(are_rising, "its keys do not rise from its first")
         case "deleted":
             _check_keys(keys_of(record.deleted.keys), shard)
-            _require(record.deleted.deleted < _MAX_NUMBER, "its counter is out of range")
+            deleted = record.deleted
+            counters = (deleted.deleted, deleted.used_up, deleted.reservoir_seen)
+            _require(max(counters) < _MAX_NUMBER, "its counter is out of range")
+        case "columns":
+            _require(len(record.columns.columns) == len(entry.blocks), "it lacks some values")
+            for column, block in zip(record.columns.columns, entry.blocks, strict=True):
+                _check_column(column, block, shard)
         case "leased_items":
             _check_items(entry, record.leased_items)
             _check_keys(keys_of(record.leased_items.keys, entry.items), shard)
@@ -366,8 +397,9 @@ def _check_head(head: Head, shard: range) -> None:
     records = [place.record for place in places]
     _require(
         0 <= head.cleared_key <= head.first_key <= head.next_key
-        and max(*counters, head.deleted, *records) < _MAX_NUMBER
-        and max(*segments, head.state_number) < 10**17
+        and max(*counters, head.deleted, head.used_up, head.reservoir_seen, *records) < _MAX_NUMBER
+        and max(*segments, head.state_number, head.columns.first) < 10**17
+        and head.columns.count < _MAX_COLUMN_FILES
         and sum(file.items for file in item_files) <= head.inserted
         and all(file.first_key <= file.last_key for file in item_files)
         and all(one.last_key < after.first_key for one, after in itertools.pairwise(item_files))
@@ -375,6 +407,17 @@ def _check_head(head: Head, shard: range) -> None:
         and (segments, records) == (sorted(segments), sorted(records)),
         "its numbers contradict each other",
     )
+
+
+def _check_column(column: Columns.Column, block: Block, shard: range) -> None:
+    _check_keys(found := keys_of(column.keys, block.items), shard)
+    _require(len(found) and (np.diff(found) > 0).all(), "its keys do not rise")
+    row_bytes, rest = divmod(len(block.records), len(found))
+    _require(not rest, "it has part of a value")
+    if column.is_variable:
+        sizes = from_bytes("sizes", block.records, np.uint32)
+        is_whole = row_bytes % sizes.itemsize == 0 and sizes.sum(dtype=np.int64) == len(block.pool)
+        _require(is_whole, "it has part of a value")
 
 
 def _check_items(entry: Entry, record: Items | LeasedItems) -> None:

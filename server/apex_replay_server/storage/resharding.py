@@ -33,10 +33,12 @@ from apex_replay_server.storage.stored_block import StoredBlock, joined_runs, si
 from apex_replay_server.storage.stored_table import StoredTable
 from apex_replay_server.storage.table_files import DamageReport
 from apex_replay_server.storage.verifying import Census, table_folders
+from apex_replay_server.table.changes import FIRST_STAMP
 from apex_replay_server.table.store.log_index import STATE_BYTES
+from apex_replay_server.table.stored_columns import ColumnRows
 from apex_replay_server.table.table_options import INDEX_BYTES, ShardPosition
 
-_SUMMED = ("sampled", "stale_updates", "refusals", "deleted")
+_SUMMED = ("sampled", "stale_updates", "refusals", "deleted", "used_up")
 # Episodes fill a shard to this fraction of its bytes, as items differ in size.
 _MOST_FILLED = 0.9
 _PIECE_GAP_S = 2e-6  # a table keeps whole microseconds
@@ -114,6 +116,10 @@ class _OldPart:
         self.size = len(all_keys) + sum(len(each.keys) for each in self._returned)
         self.head = stored.head
         self.schema = stored.schema
+        self._old_keys = all_keys
+        self._new_keys = np.full(len(all_keys), -1)  # of those that have been placed
+        # The items that a reservoir has yet to choose among.
+        self.unchosen = len(all_keys) - int(all_keys.searchsorted(self.head.reservoir_key))
 
     def blocks(self) -> Iterator[StoredBlock]:
         """Oldest first, with their latest priorities."""
@@ -123,6 +129,23 @@ class _OldPart:
             latest = self._priorities[done : done + len(each.keys)]
             yield from each._replace(priorities=latest).by_time()
             done += len(each.keys)
+
+    def note_placed(self, old_keys: Ints, new_keys: Ints) -> None:
+        if old_keys.item(0) >= self.head.first_key:  # a queue's returned items have their values
+            self._new_keys[self._old_keys.searchsorted(old_keys)] = new_keys
+
+    def later_columns(self, shard: int) -> Iterator[list[ColumnRows]]:
+        """Those of the items that were placed on this new shard, with their new keys."""
+        for _, columns in self._stored.later_columns() if len(self._old_keys) else ():
+            own = (self._placed_on(shard, rows) for rows in columns)
+            yield [rows for rows in own if len(rows.keys)]
+
+    def _placed_on(self, shard: int, rows: ColumnRows) -> ColumnRows:
+        places = np.minimum(self._old_keys.searchsorted(rows.keys), len(self._old_keys) - 1)
+        new_keys = np.where(self._old_keys[places] == rows.keys, self._new_keys[places], -1)
+        return rows._replace(keys=new_keys).only(
+            (new_keys >= 0) & (keys.shards_of(new_keys) == shard)
+        )
 
 
 class Resharded:
@@ -138,7 +161,7 @@ class Resharded:
         serial = max(source.head.next_key // keys.STEP + 1 for source in sources)
         serial = max(serial, keys.first_serial(table, now_s))
         self.parts = [
-            NewPart(self, index, _first_head(sources, ShardPosition(index, count), serial))
+            NewPart(self, index, _first_head(sources, index, count, serial))
             for index in range(count)
         ]
         self.parts[0].unstored = [entry for old in stored for entry in old.unstored]
@@ -183,17 +206,19 @@ class Resharded:
                 if shard in shards:
                     rows = np.flatnonzero(placed == shard)
                     own = _piece(each, rows, times[rows], steps)
-                    yield shard, self.parts[shard].numbered(own)
+                    numbered_anew = self.parts[shard].numbered(own)
+                    sources[index].note_placed(own.keys, numbered_anew.keys)
+                    yield shard, numbered_anew
+
+    def later_columns(self, shard: int) -> Iterator[list[ColumnRows]]:
+        """Use it once the new shard's blocks have been read."""
+        for source in self._sources:
+            yield from source.later_columns(shard)
 
     def notes(self) -> list[str]:
         """What the user should know, once the blocks have been read."""
         notes = []
         table = f"table {self._table!r}"
-        if self._is_queue and len(self.parts) > 1:
-            notes.append(
-                f"{table} is a queue, which needs 1 shard, so serve without it. Its items are "
-                "kept in order, for a later reshard to 1."
-            )
         if cuts := self._placement.cuts:
             notes.append(f"{table}: {cuts:,} episodes are cut, as their shard was full")
         if held := sum(source.held for source in self._sources):
@@ -235,6 +260,9 @@ class NewPart:
     def later_priorities(self) -> Iterator[tuple[Ints, Floats]]:
         return iter(())
 
+    def later_columns(self) -> Iterator[tuple[int, list[ColumnRows]]]:
+        return zip(itertools.repeat(FIRST_STAMP), self._table.later_columns(self._index))
+
     def leased_blocks(self, spans: bytes) -> list[StoredBlock]:
         return []
 
@@ -258,22 +286,32 @@ def _room(sources: list[_OldPart], shards: int) -> int:
     return int(_MOST_FILLED * limit / item_bytes)
 
 
-def _first_head(sources: list[_OldPart], shard: ShardPosition, serial: int) -> Head:
+def _first_head(sources: list[_OldPart], index: int, count: int, serial: int) -> Head:
     """The head of a new shard with no items yet. It has its portion of each count of what is gone.
 
     It has no max_bytes, so the first start checks that the shard's items fit.
     """
     old = [source.head for source in sources]
-    key = keys.make(serial, shard.index)
-    gone = max(sum(source.head.inserted - source.size for source in sources), 0)
-    head = Head(first_key=key, next_key=key, inserted=shard.portion(gone), settings=old[0].settings)
+    key = keys.make(serial, index)
+    head = Head(first_key=key, next_key=key, settings=old[0].settings)
+    if old[0].HasField("chosen"):
+        head.chosen.CopyFrom(old[0].chosen)
+    shard = ShardPosition.of(index, count, head.settings)
+    if index >= shard.sharers:
+        return head
+    head.inserted = shard.portion(max(sum(each.head.inserted - each.size for each in sources), 0))
     for name in _SUMMED:
         setattr(head, name, shard.portion(sum(getattr(each, name) for each in old)))
     head.batches = max(each.batches for each in old)
-    head.total_sample_age_s = sum(each.total_sample_age_s for each in old) / shard.count
-    head.lead_offset = sum(each.lead_offset for each in old) / shard.count
-    if old[0].HasField("chosen"):
-        head.chosen.CopyFrom(old[0].chosen)
+    head.total_sample_age_s = sum(each.total_sample_age_s for each in old) / shard.sharers
+    head.lead_offset = sum(each.lead_offset for each in old) / shard.sharers
+    if seen := sum(each.reservoir_seen for each in old):
+        # Each new shard's items stand for as many of those that were seen, so all stay as likely.
+        size = sum(source.size for source in sources)
+        unchosen = sum(source.unchosen for source in sources)
+        chosen = shard.portion(size) - shard.portion(unchosen)
+        head.reservoir_key = key + keys.STEP * chosen
+        head.reservoir_seen = seen * chosen // (size - unchosen) if chosen else 0
     return head
 
 

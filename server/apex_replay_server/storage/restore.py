@@ -220,7 +220,14 @@ def _repair(stored: StoredTable, head: Head) -> None:
     for number in directory.numbers_in(folder, directory.COMPACTED_LOG):
         if number > head.start.segment:
             folder.remove(directory.numbered(directory.COMPACTED_LOG, number))
-    folder.remove(directory.PARAMS + UNFINISHED_SUFFIX)
+    for number in directory.numbers_in(folder, directory.COLUMNS):
+        if number >= head.columns.first + head.columns.count:
+            folder.remove(directory.numbered(directory.COLUMNS, number))
+    for _, name, size_bytes in directory.column_files(head)[-1:]:
+        folder.truncate(name, size_bytes or 0)
+    for name in folder.names():
+        if name.endswith(UNFINISHED_SUFFIX):
+            folder.remove(name)
     folder.sync_names()
     folder.truncate(last.name, last.size_bytes)
     for segment in walk.segments:
@@ -229,6 +236,10 @@ def _repair(stored: StoredTable, head: Head) -> None:
     folder.write(directory.HEAD, 0, records.head_sector(head))
     folder.sync_file(directory.HEAD)
     remove_obsolete_files(folder, head)
+    writable = records.writable_file(head)
+    for number in directory.numbers_in(folder, directory.WRITABLE):
+        if writable is None or number != writable[0]:
+            folder.remove(directory.numbered(directory.WRITABLE, number))
 
 
 def _rename(folder: Folder, name: str, new_name: str) -> None:

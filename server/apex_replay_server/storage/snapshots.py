@@ -1,8 +1,9 @@
 """Answers the Snapshot call: a table as records, or as the files that a snapshot lacks.
 
-A snapshot has a table's items in several files, each for a range of keys. Items never change, so a
-later snapshot keeps each file whose items are still live. All that does change, such as priorities,
-is in the state file, which is written anew.
+A snapshot has a table's items in several files, each for a range of keys. A later snapshot keeps
+each file whose items are still live. All that has changed about those is written anew: priorities
+to the state file, and later values to a file of columns. Once those have cost half as much as a
+file of items, that file is written again.
 """
 
 import itertools
@@ -11,16 +12,21 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from apex_replay_core import keys, limits, names
+from apex_replay_core.arrays import Ints
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Record, TableCopy
-from apex_replay_server.storage import copying, directory, records
+from apex_replay_server.storage import column_records, copying, directory, records
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.copying import FilePart
 from apex_replay_server.storage.records import Entry
 from apex_replay_server.table import draw_state, saving
+from apex_replay_server.table.changes import FIRST_STAMP
+from apex_replay_server.table.stored_columns import KEY_BYTES, FrozenRows, StoredColumns
 from apex_replay_server.table.table import Table
 
 ItemFile = TableCopy.ItemFile
@@ -63,6 +69,7 @@ class _Earlier(NamedTuple):
     table_id: int
     item_files: Sequence[ItemFile] = ()
     has_params: bool = False
+    later_values: Sequence[FrozenRows] = ()  # all that its files of items lack
 
 
 class _Copy:
@@ -91,6 +98,8 @@ class _Copy:
 
         kept_keys = [range(file.first_key, file.last_key + 1) for file in self._kept]
         self._items = copying.item_entries(table, key_ranges=_gaps(kept_keys, table))
+        self._mark = StoredColumns(table).changes.mark()
+        self._columns = [*earlier.later_values, *copying.columns_beside_blocks(table)]
         self._params = () if earlier.has_params else copying.params_entries(params)
         self._state = itertools.chain(
             copying.state_entries(contents),
@@ -104,6 +113,11 @@ class _Copy:
         """Those that are not kept. The head is last."""
         head = self._head
         yield from self._item_files()
+        for entry in column_records.entries(self._columns):
+            pieces = records.framed_entry(head.table_id, entry)
+            head.columns.count = 1
+            head.columns.last_bytes += sum(map(len, pieces))
+            yield FilePart(copying.COLUMNS_NAME, pieces)
         for entry in self._params:
             yield FilePart(directory.PARAMS, records.framed_entry(head.table_id, entry))
         for entry in self._state:
@@ -122,7 +136,9 @@ class _Copy:
                 kept_keys.pop()
                 file = None
             if file is None or file.size_bytes >= self._file_bytes:
-                file = self._head.snapshot.item_files.add(first_key=items.first_key)
+                file = self._head.snapshot.item_files.add(
+                    first_key=items.first_key, mark=self._mark
+                )
             pieces = records.framed_entry(self._head.table_id, entry)
             count = entry.items
             file.last_key = records.key_after(items, count) - keys.STEP
@@ -143,8 +159,37 @@ def _keepable(contents: Contents, wanted: pb.SnapshotRequest.Directory) -> _Earl
         for file in head.snapshot.item_files
         if _name_of(file) in present and file.size_bytes >= least_bytes and _is_current(file, table)
     ]
+    if head.snapshot.table_run != saving.lineage_of(table).run:
+        for file in files:  # the table was restored from these, and has stamped all that they lack
+            file.mark = FIRST_STAMP
+    files, later_values = _with_later_values(files, StoredColumns(table))
     has_same_params = head.snapshot.params_version == contents.params.latest.version
-    return _Earlier(head.table_id, files, has_same_params and directory.PARAMS in present)
+    has_params = has_same_params and directory.PARAMS in present
+    return _Earlier(head.table_id, files, has_params, later_values)
+
+
+def _with_later_values(
+    files: list[ItemFile], columns: StoredColumns
+) -> tuple[list[ItemFile], list[FrozenRows]]:
+    """The files that are cheaper to keep than to write again, and the values that those lack."""
+    row_bytes = {
+        name: KEY_BYTES + column.row_bytes
+        for name, column in columns.changed().items()
+        if column.is_in_blocks
+    }
+    if not row_bytes:
+        return files, []
+    kept = []
+    later_keys: dict[str, list[Ints]] = {name: [np.zeros(0, np.int64)] for name in row_bytes}
+    for file in files:
+        changed = columns.keys_since(file.mark, range(file.first_key, file.last_key + 1))
+        file.later_bytes += sum(len(changed[name]) * size for name, size in row_bytes.items())
+        if file.later_bytes <= file.size_bytes // 2:
+            kept.append(file)
+            for name, parts in later_keys.items():
+                parts.append(changed[name])
+    frozen = (columns.frozen(name, np.concatenate(parts)) for name, parts in later_keys.items())
+    return kept, list(itertools.chain.from_iterable(frozen))
 
 
 def _is_current(file: ItemFile, table: Table) -> bool:

@@ -96,8 +96,8 @@ class StateFile:
         self.needs_rewrite = False
         return changes
 
-    def write(self, changes: StateChanges, before_use: DiskWork[None]) -> DiskWork[None]:
-        """`before_use` runs after the last record, and before any head can name the records."""
+    def write(self, changes: StateChanges) -> DiskWork[tuple[int, int]]:
+        """Returns the file's `number` and `size_bytes`. Set those once a head may name them."""
         folder = self._folder
         is_new = changes.starts_new_file
         number = self.number + 1 if is_new else self.number
@@ -112,13 +112,11 @@ class StateFile:
             yield from on_disk(folder.sync_file, name)
             if is_new:
                 yield from on_disk(folder.sync_names)
-            yield from before_use
         except OSError:
             if is_new:
                 yield from on_disk(folder.remove, name)
             raise
-        self.number = number
-        self.size_bytes = size
+        return number, size
 
     def _all_priorities(self) -> Iterator[Entry]:
         key = 0

@@ -9,7 +9,7 @@ deletions, and for a clear that the head has missed. Then it streams the log, le
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -17,8 +17,8 @@ from apex_replay_core.arrays import Bools, Floats, Ints, from_bytes
 from apex_replay_core.codec.nest import params_nest
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
-from apex_replay_proto.v1.storage_pb2 import Head, LeaseRecord
-from apex_replay_server.storage import directory, records
+from apex_replay_proto.v1.storage_pb2 import Deleted, Head, LeaseRecord
+from apex_replay_server.storage import column_records, directory, records
 from apex_replay_server.storage.contents import StoredParams, Writers
 from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.records import Entry
@@ -30,11 +30,14 @@ from apex_replay_server.storage.table_files import (
     TableFiles,
     out_of_place,
 )
+from apex_replay_server.table.changes import FIRST_STAMP
+from apex_replay_server.table.stored_columns import ColumnRows, with_values
 
 # The fields of a Head that a clear sets back to 0.
 _COUNTERS = (
     *("inserted", "sampled", "deleted", "stale_updates", "refusals", "batches"),
     *("total_sample_age_s", "lead_offset", "allowance_bytes"),
+    *("used_up", "reservoir_seen", "reservoir_key"),
 )
 
 
@@ -42,7 +45,8 @@ class StoredTable:
     """Owns what has been read of one table's folder. One thread uses it.
 
     Use `live_blocks` and then `later_priorities`, each to its end. Only then are `head`, `schema`,
-    `writers`, `leases` and `leased_blocks` complete. `live_blocks` may be used again afterwards.
+    `writers`, `leases`, `leased_blocks` and `later_columns` complete. `live_blocks` may be used
+    again afterwards.
     """
 
     def __init__(
@@ -67,6 +71,7 @@ class StoredTable:
         self.leases: LeaseRecord | None = None
         self.log = LogWalk(self._files, boot_id)  # the last pass of `live_blocks`
         self._leased_copies: list[StoredBlock] = []
+        self._logged_columns: list[Entry] = []
         # For the passes that come before and after the one that reports damage.
         quiet = DamageReport(on_bytes=lambda _: report.on_bytes(0))
         self._quiet_files = TableFiles(folder, shard_index, quiet)
@@ -115,6 +120,7 @@ class StoredTable:
     def _records_of_items(self, whole_bytes: int | None) -> Iterator[FileEntry]:
         """Those since the last clear. It takes note of all else that the log has."""
         self.log = LogWalk(self._files, self._boot_id)
+        self._logged_columns = []
         head = self.head
         for in_file in self.log.every_record(whole_bytes):
             record = in_file.entry.record
@@ -131,6 +137,8 @@ class StoredTable:
                     pass
                 case "leases":
                     self.leases = record.leases
+                case "columns":
+                    self._logged_columns.append(in_file.entry)
                 case _:  # a clear or a deletion that the head should have told of
                     self._files.damaged(in_file.file, out_of_place(in_file.frame))
         head.next_key = max(head.next_key, self.log.next_key)
@@ -157,6 +165,24 @@ class StoredTable:
                 case "leases" if not has_logged_leases:
                     self.leases = record.leases
 
+    def later_columns(self) -> Iterator[tuple[int, list[ColumnRows]]]:
+        """Values that replace those in the blocks, and earlier ones of these, a record at a time.
+
+        Each comes with a stamp that tells its file. Some of the keys are no longer live.
+        """
+        return self._columns_in(self._files)
+
+    def _columns_in(self, table_files: TableFiles) -> Iterator[tuple[int, list[ColumnRows]]]:
+        if self.has_head:
+            files = [(name, size) for _, name, size in directory.column_files(self.head)]
+        else:
+            numbers = directory.numbers_in(self.folder, directory.COLUMNS)
+            files = [(directory.numbered(directory.COLUMNS, number), None) for number in numbers]
+        sources = [*itertools.starmap(table_files.read_columns, files), iter(self._logged_columns)]
+        for stamp, entries in enumerate(sources, FIRST_STAMP):
+            for entry in entries:
+                yield stamp, column_records.rows_in(entry)
+
     def leased_blocks(self, spans: bytes) -> list[StoredBlock]:
         """The items that have left a queue and lie in these spans of `leases`, each once.
 
@@ -167,16 +193,35 @@ class StoredTable:
             return []
         firsts = np.sort(edges[:, 0])
         lasts = np.sort(edges[:, 1])
-        found = []
         seen = set[int]()
-        for each in itertools.chain(self._leased_copies, self._front_of_log()):
-            is_wanted = firsts.searchsorted(each.keys, "right") > lasts.searchsorted(each.keys)
-            is_wanted &= (self.head.cleared_key <= each.keys) & (each.keys < self.head.first_key)
-            rows = [row for row in np.flatnonzero(is_wanted) if each.keys.item(row) not in seen]
-            if rows:
-                found.append(each.only(np.array(rows)))
-                seen.update(found[-1].keys.tolist())
-        return sorted(found, key=lambda each: each.keys.item(0))
+
+        def wanted_of(stored: Iterable[StoredBlock]) -> list[StoredBlock]:
+            found = []
+            for each in stored:
+                own = each.keys
+                is_wanted = firsts.searchsorted(own, "right") > lasts.searchsorted(own)
+                is_wanted &= (self.head.cleared_key <= own) & (own < self.head.first_key)
+                if rows := [row for row in np.flatnonzero(is_wanted) if own.item(row) not in seen]:
+                    found.append(each.only(np.array(rows)))
+                    seen.update(found[-1].keys.tolist())
+            return found
+
+        # A copy was made after its item had left the table, so it has the latest values.
+        copied = wanted_of(self._leased_copies)
+        logged = self._with_later_values(wanted_of(self._front_of_log()))
+        return sorted(copied + logged, key=lambda each: each.keys.item(0))
+
+    def _with_later_values(self, found: list[StoredBlock]) -> list[StoredBlock]:
+        if not (found and self.head.settings.writable):
+            return found
+        item_keys = np.concatenate([each.keys for each in found])
+        later = [
+            rows.only(is_theirs)
+            for _, columns in self._columns_in(self._quiet_files)
+            for rows in columns
+            if (is_theirs := np.isin(rows.keys, item_keys)).any()
+        ]
+        return [b._replace(block=with_values(b.schema, b.block, b.keys, later)) for b in found]
 
     def params(self) -> StoredParams | None:
         if not self.head.has_params and directory.PARAMS not in self.folder.names():
@@ -205,8 +250,8 @@ class StoredTable:
         if is_thorough:
             found = walk.every_record()
         else:
-            # If the head counts no deletions, there can be some only among the records it missed.
-            found = walk.without_sure_items(only_last_files=not head.deleted)
+            # If the head knows of no deletions, there can be some only in the records it missed.
+            found = walk.without_sure_items(not (head.deleted or head.has_deletions))
         deleted = []
         for entry, _, _ in found:
             record = entry.record
@@ -220,7 +265,8 @@ class StoredTable:
             elif entry.kind == "deleted":
                 deleted.append(record.deleted.keys)
                 if (records.keys_of(record.deleted.keys) >= head.cleared_key).any():
-                    head.deleted = max(head.deleted, record.deleted.deleted)
+                    _take_counters(head, record.deleted)
+                head.has_deletions = True
         return np.unique(records.keys_of(b"".join(deleted)))
 
     def _live_part(self, each: StoredBlock) -> StoredBlock | None:
@@ -258,6 +304,15 @@ class StoredTable:
                 if entry.record.items.first_key >= self.head.first_key:
                     return
                 yield from _logged_blocks(entry)
+
+
+def _take_counters(head: Head, deleted: Deleted) -> None:
+    """The head may have been written before this record, or after it."""
+    head.deleted = max(head.deleted, deleted.deleted)
+    head.used_up = max(head.used_up, deleted.used_up)
+    if deleted.reservoir_key > head.reservoir_key:
+        head.reservoir_key = deleted.reservoir_key
+        head.reservoir_seen = deleted.reservoir_seen
 
 
 def _logged_blocks(entry: Entry) -> Iterator[StoredBlock]:

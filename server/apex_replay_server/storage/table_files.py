@@ -15,12 +15,20 @@ from apex_replay_core import keys
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head, Position
 from apex_replay_server.storage import directory, records
-from apex_replay_server.storage.directory import COMPACTED_LOG, HEAD, ITEMS, LOG, Damage, Damaged
+from apex_replay_server.storage.directory import (
+    COMPACTED_LOG,
+    HEAD,
+    ITEMS,
+    LOG,
+    WRITABLE,
+    Damage,
+    Damaged,
+)
 from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.log import Segment
 from apex_replay_server.storage.records import HEAD_BYTES, Entry, Frame
 
-_LOG_KINDS = ("items", "leases", "deleted")
+_LOG_KINDS = ("items", "leases", "deleted", "columns")
 
 
 @dataclass
@@ -77,6 +85,16 @@ class TableFiles:
             if end < (1 if size is None else size):
                 self.damaged(name, "is cut short" if end else "is empty")
 
+    def read_columns(self, name: str, size: int | None) -> Iterator[Entry]:
+        """A file of columns: its first `size` bytes, or else up to the record that ends it."""
+        faults = len(self.report.damage)
+        for found in self.read(name, ["columns"], size):
+            if found.entry.record.columns.ends_file:
+                return
+            yield found.entry
+        if size is None and self.head and faults == len(self.report.damage):
+            self.damaged(name, "is cut short")
+
     def parse(self, frame: Frame, kinds: Collection[str]) -> Entry:
         """Raises InvalidInput, with words that can follow the file's name."""
         if frame.body is None:
@@ -124,7 +142,22 @@ class TableFiles:
                 self.damaged(HEAD, str(error))
             else:
                 head.table_id = frame.table_id
+                return self._with_writable(head) if head.writable_id else head
+        return None
+
+    def _with_writable(self, head: Head) -> Head | None:
+        """That option has a file of its own, without which the head is of no use."""
+        number = head.writable_id
+        name = directory.numbered(WRITABLE, number)
+        head.ClearField("writable_id")
+        with self.naming_errors(name), self.folder.open(name) as file:
+            data = file.read()
+            frame = records.read_frame(file, 0, len(data))
+            head.settings.writable.extend(records.writable_in(frame))
+            wanted = records.writable_file(head)
+            if wanted and (number, data) == (wanted[0], b"".join(wanted[1])):
                 return head
+            self.damaged(name, "is not the one that the head names, or fails its checksum")
         return None
 
 

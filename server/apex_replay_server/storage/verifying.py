@@ -49,6 +49,8 @@ def verify_shard(
         census.items[table] += sum(len(each.keys) for each in stored.live_blocks())
         for _ in stored.later_priorities():
             pass
+        for _ in stored.later_columns():
+            pass
         if stored.leases:
             returned = stored.leased_blocks(stored.leases.returned_spans)
             census.items[table] += sum(len(each.keys) for each in returned)

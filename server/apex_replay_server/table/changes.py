@@ -79,15 +79,19 @@ class Changes:
 
     def mark(self) -> int:
         """Returns a time that is above every stamp so far, and at or below every later one."""
-        if self.last_stamp >= self.clock:
-            self.clock = self.last_stamp + 1
+        self.clock += 1
         return self.clock
+
+    def forget(self, column: str) -> None:
+        """The table no longer has this column."""
+        self.stamps.pop(column, None)
+        self._slot_columns.pop(_stamps_name(column), None)
+        self._unlogged.changed.pop(column, None)
 
     def clear(self) -> None:
         """The clock goes on, since earlier marks are still compared with it."""
-        for column in self.stamps:
-            del self._slot_columns[_stamps_name(column)]
-        self.stamps = {}
+        for column in list(self.stamps):
+            self.forget(column)
         self._unlogged = Unlogged([], {})
 
     @property

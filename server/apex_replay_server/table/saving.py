@@ -10,7 +10,7 @@ from apex_replay_core.arrays import Floats, Ints
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
-from apex_replay_proto.v1.storage_pb2 import Head
+from apex_replay_proto.v1.storage_pb2 import Deleted, Head
 from apex_replay_server.table.budget import TOLERANCE
 from apex_replay_server.table.draw_state import Resuming
 from apex_replay_server.table.index import Index
@@ -19,10 +19,14 @@ from apex_replay_server.table.lineage import Lineage
 from apex_replay_server.table.queue import Queue
 from apex_replay_server.table.store.item_times import FrozenTimes
 from apex_replay_server.table.store.live_blocks import FrozenIndex, LiveBlocks
+from apex_replay_server.table.stored_columns import ColumnRows, StoredColumns
 from apex_replay_server.table.table import Table
 from apex_replay_server.table.table_options import clip_of
 
-_COUNTERS = ("sampled", "stale_updates", "refusals", "total_sample_age_s", "batches", "lead_offset")
+_COUNTERS = (
+    *("sampled", "stale_updates", "refusals", "total_sample_age_s", "batches", "lead_offset"),
+    *("used_up", "reservoir_seen", "reservoir_key"),
+)
 _PRIORITIES_AT_ONCE = 1 << 17
 
 
@@ -50,6 +54,16 @@ def head_of(table: Table) -> Head:
         chosen=table.options.chosen,
         allowance_bytes=table._bytes.allowance_bytes,
         **{name: getattr(parts.counters, name) for name in _COUNTERS},
+    )
+
+
+def removal_counters(table: Table) -> Deleted:
+    """Those that must agree with the log's records of which items are gone."""
+    counters = table._parts.counters
+    return Deleted(
+        used_up=counters.used_up,
+        reservoir_seen=counters.reservoir_seen,
+        reservoir_key=counters.reservoir_key,
     )
 
 
@@ -179,7 +193,12 @@ class Restoring:
         self._bytes = table._bytes
         self._has_tighter_limit = self._bytes.is_tighter_than(head, table.options)
         self._parts.views.clip = clip_of(head.settings)
+        # As with the clip, OptionChange goes on from the stored limit. If there was none, any
+        # counts on the disk are from long before, and the table has no column to take them.
+        self._parts.limit_uses(0)
+        self._parts.limit_uses(head.settings.max_uses)
         self._resuming = Resuming(table, drawn)
+        self._columns = StoredColumns(table)
 
     def add(self, schema: Schema, stored: Stored) -> None:
         """Takes checked blocks, oldest first. One with no records is in the log alone."""
@@ -203,6 +222,11 @@ class Restoring:
         is_live = slots >= 0
         self._parts.set_priorities(slots[is_live], priorities[is_live])
 
+    def set_columns(self, columns: list[ColumnRows], stamp: int) -> None:
+        """It skips keys that are not live. Stamps must not fall from one call to the next."""
+        for rows in columns:
+            self._columns.restore(rows, stamp)
+
     def finish(self, head: Head, next_key: int) -> None:
         """Takes the counters from `head`. New items get keys from `next_key`."""
         parts = self._parts
@@ -210,7 +234,9 @@ class Restoring:
         for name in _COUNTERS:
             setattr(parts.counters, name, getattr(head, name))
         # After a loss of power, the head may count deletions that the log has lost.
-        parts.counters.deleted = min(head.deleted, parts.index.span.stop - len(parts.index))
+        gone = parts.index.span.stop - len(parts.index)
+        parts.counters.deleted = min(head.deleted, gone)
+        parts.counters.used_up = min(head.used_up, gone - parts.counters.deleted)
         if head.HasField("snapshot"):
             parts.lineage.restored_from = head.snapshot.id
         if head.batches:

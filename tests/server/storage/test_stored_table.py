@@ -94,6 +94,7 @@ def test_a_head_that_hides_a_deletion_is_damage_which_a_salvage_mends():
         insert(shard, first, first + 15)
     head = shard.journal._log.head
     head.deleted = 0
+    head.has_deletions = False
     table_folder(disk).write("head", 0, records.head_sector(head))
     with pytest.raises(ar.InvalidInput, match="out of place"):
         StoredShard(disk.killed())
