@@ -9,14 +9,15 @@ import numpy as np
 
 from apex_replay_core import windows
 from apex_replay_core.arrays import Floats, Ints
-from apex_replay_core.errors import InvalidInput
 from apex_replay_core.in_process import BatchSpec, DirectDraw
-from apex_replay_server.table import kernels
-from apex_replay_server.table.episodes.cutting import WindowSteps, cut, steps_for
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.table import episode_calls, kernels
+from apex_replay_server.table.episodes.cutting import check_draws, cut
 from apex_replay_server.table.items import Found, Wanted
 from apex_replay_server.table.kernels.twin import PLACE_COLUMNS
 from apex_replay_server.table.parts import Parts
-from apex_replay_server.table.views import View
+from apex_replay_server.table.population import Population
+from apex_replay_server.table.view import View
 
 _LOWEST_IN_BATCH = -1.0  # as the kernel's `least`
 # NumPy's sum would add a third to the time of a small draw.
@@ -27,50 +28,53 @@ KernelTables = tuple[Any, Any, Any]
 
 
 def check(parts: Parts, wanted: Wanted) -> None:
-    """Refuses what the table's sampler, or its items, could never give."""
-    views = parts.views
-    if wanted.distinct and (views.has_bias or not views.of_all.sampler.has_unit_masses):
-        settings = parts.options.settings
-        raise InvalidInput(
-            "replace=False needs equal masses: the sampler 'uniform' and no terminal_bias. "
-            f"This table has {settings.sampler!r} and {settings.terminal_bias:g}."
-        )
-    window = wanted.window
-    if window and parts.schema:
-        windows.schema_of(parts.schema, window)
-        draws = sum(wanted.counts)
-        most = windows.most_draws(parts.schema, window)
-        if draws > most:
-            raise InvalidInput(
-                f"{draws:,} windows of {windows.steps_read(window):,} steps are too much for "
-                f"one draw, which takes {most:,} of them; use a smaller batch or window"
-            )
+    """Refuses windows that the table's items could never give."""
+    if wanted.window and parts.schema:
+        check_draws(parts.schema, wanted.window, sum(wanted.counts), parts.store.episodes)
 
 
-def draw_from(parts: Parts, view: View, wanted: Wanted) -> Found | None:
-    """None if the view cannot give the items now.
-
-    With several shards, clients see to min_size, and say when to draw although there is no mass.
-    """
-    if parts.shard.count == 1:
-        if len(parts.index) < parts.min_size and not wanted.ignores_min_size:
-            return None
-    elif not (view.tree.mass or wanted.allow_massless):
+def draw_from(parts: Parts, items: Population, wanted: Wanted) -> Found | None:
+    """None if there are too few items now. With several shards, clients see to min_size."""
+    is_warming_up = parts.views.of_all.size < parts.min_size and not wanted.ignores_min_size
+    if parts.shard.count == 1 and is_warming_up:
         return None
-    if view.size < (max(wanted.counts) if wanted.distinct else 1):
+    if (chosen := _choose(parts, items, wanted)) is None:
         return None
-    slots = view.select(wanted.counts, wanted.independent, wanted.distinct)
-    found = parts.found_at(slots, view)
-    if not wanted.window:
+    slots, offer = chosen
+    found = parts.found_at(slots, items.view)
+    if offer:
+        offer.born_us = found.items.born_us.tobytes()
+        found = found._replace(offer=offer)
+    if not (wanted.window and len(slots)):
         return found
-    steps = _window_steps(parts, parts.index.items_at(slots)[0], wanted.window)
+    numbers = parts.index.items_at(slots)[0]
+    steps = episode_calls.window_steps(parts, numbers, wanted.window, parts.rng)
+    return episode_calls.with_windows(found, steps, wanted.plain)
 
-    def cut_windows() -> Found:
-        return Found(*found[:4], cut(steps, wanted.plain), step_keys=steps.keys)
 
-    if steps.located.log:
-        return Found(*found[:4], read=cut_windows, step_keys=steps.keys)
-    return cut_windows()
+def _choose(parts: Parts, items: Population, wanted: Wanted) -> tuple[Ints, pb.Offer | None] | None:
+    """The slots of each batch in turn, and any offer less its times; or None if there are too few.
+
+    With several shards, clients say when to draw although there is no mass.
+    """
+    may_draw = items.mass > 0 or wanted.allow_massless or parts.shard.count == 1
+    if wanted.wants_offer:
+        batches, turns = zip(*(items.offer(may_draw * n) for n in wanted.counts), strict=True)
+        offer = pb.Offer(counts=map(len, batches), turns=np.concatenate(turns).tobytes())
+        return np.concatenate(batches), offer
+    is_distinct = wanted.distinct or items.sampler.is_ordered
+    if not may_draw or items.size < (max(wanted.counts) if is_distinct else 1):
+        return None
+    slots = items.select(wanted.counts, wanted.independent, wanted.distinct)
+    if len(slots) < sum(wanted.counts):  # too few of the items have any mass
+        return None
+    return slots, None
+
+
+def count_offered(parts: Parts, found: Found, count: int, now_s: float) -> None:
+    """Counts so many items as drawn, with the mean age of those that were offered."""
+    if len(found.keys):
+        parts.counters.count_drawn(count, count * (now_s * 1e6 - found.items.born_us.mean().item()))
 
 
 def count_items(parts: Parts, found: Found, now_s: float) -> None:
@@ -84,21 +88,22 @@ def count_items(parts: Parts, found: Found, now_s: float) -> None:
     parts.counters.count_drawn(len(born_us), total_age_us)
 
 
-def as_batch(parts: Parts, view: View, found: Found, spec: BatchSpec) -> DirectDraw:
+def as_batch(parts: Parts, items: Population, found: Found, spec: BatchSpec) -> DirectDraw:
     """Adds the probabilities that a service's client would compute. It reads any cold items."""
     assert parts.schema is not None
-    _, normalize, _, _, window = spec
+    normalize = spec[1]
+    window = spec[4]
     if found.read:
         found = found.read()
     values = np.ones((3, len(found.keys)))
     values[0] = found.priorities
-    if view.tree.mass:
-        values[1] = found.masses / view.sampler.shard_mass()
-        least = values[1].min() if normalize == "batch" else _least_probability(view, normalize)
+    if not items.mass:
+        values[1] = 1 / items.size
+    elif not items.sampler.is_ordered:  # which leaves nothing to chance
+        values[1] = found.masses / items.reported_mass
+        least = values[1].min() if normalize == "batch" else _least_probability(items, normalize)
         with np.errstate(over="ignore", divide="ignore"):
             values[2] = values[1] / least
-    else:
-        values[1] = 1 / view.size
     schema = windows.schema_of(parts.schema, window) if window else parts.schema
     return found.keys, values, found.groups(), schema, found.step_keys
 
@@ -111,7 +116,7 @@ def draw_by_kernel(parts: Parts, view: View, spec: BatchSpec, now_s: float) -> D
     parts.counters.count_drawn(len(keys), age_us)
     if window := spec[4]:
         return with_windows(parts, keys, values, parts.index.numbers_of(keys), window)
-    return keys, values, parts.store.groups(places, layouts), parts.schema, None
+    return keys, values, parts.store.groups(places, layouts, keys), parts.schema, None
 
 
 def with_windows(
@@ -119,7 +124,7 @@ def with_windows(
 ) -> DirectDraw:
     """The batch of the windows around the steps that `run_kernel` has drawn."""
     assert parts.schema is not None
-    steps = _window_steps(parts, numbers, window)
+    steps = episode_calls.window_steps(parts, numbers, window, parts.rng)
     schema = windows.schema_of(parts.schema, window)
     return keys, values, cut(steps, plain=False), schema, steps.keys
 
@@ -133,7 +138,7 @@ def run_kernel(
     tables: KernelTables, view: View, spec: BatchSpec, now_s: float, pending_items: int = 0
 ) -> tuple[Ints, Floats, Ints, Ints, float]:
     """Draws a batch, and gives the `out` of the kernel `draw_batch` and the items' total age."""
-    size, normalize, stratified, _, _ = spec
+    size, normalize, stratified = spec[:3]
     least = _LOWEST_IN_BATCH
     if normalize != "batch":
         least = _least_probability(view, normalize, pending_items)
@@ -148,17 +153,8 @@ def run_kernel(
     return keys, values, places, layouts, age_us
 
 
-def _least_probability(view: View, normalize: str, pending_items: int = 0) -> float:
+def _least_probability(items: Population, normalize: str, pending_items: int = 0) -> float:
     """The probability whose weight is 1, under "memory" and "none"."""
     if normalize == "memory":
-        return view.tree.min_mass / view.tree.mass
-    return 1 / (view.size + pending_items)
-
-
-def _window_steps(parts: Parts, numbers: Ints, window: windows.Window) -> WindowSteps:
-    assert parts.schema is not None
-    store = parts.store
-    keys_of = store.index.numbering.keys
-    return steps_for(
-        window, numbers, parts.schema, store.episodes, store.locate, keys_of, parts.rng
-    )
+        return items.min_mass / items.mass
+    return 1 / (items.size + pending_items)

@@ -121,6 +121,16 @@ class Index:
     def are_holes(self, slots: Ints | slice) -> Bools:
         return self._is_hole.values[slots]
 
+    def ages(self, slots: Ints) -> Ints:
+        """For each slot, how many newer ones the span has. Others' are at least its length."""
+        return (self.span.stop - 1 - slots) % self.slot_count
+
+    def are_in_span(self, slots: Ints) -> Bools:
+        runs = self.slot_runs(self.span)
+        if len(runs) == 1:
+            return (slots >= runs[0].start) & (slots < runs[0].stop)
+        return (slots >= runs[0].start) | (slots < runs[1].stop)
+
     def holes_among(self, numbers: range) -> Bools:
         """A flag for each of these numbers of the span."""
         runs = self.slot_runs(numbers)

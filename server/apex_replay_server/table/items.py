@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from apex_replay_core.arrays import Bools, Floats, Ints
 from apex_replay_core.codec.blocks import Block
+from apex_replay_core.filters import Where
 from apex_replay_core.windows import Window
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.table.store.located import Group, Located, Windows
@@ -21,7 +22,8 @@ class Found(NamedTuple):
     # Set if some of the items are cold. It reads them from the disk, and returns a Found that has
     # their bytes. Any thread may call it.
     read: Callable[[], "Found"] | None = None
-    step_keys: Ints | None = None  # for a Sequence, a row for each window
+    step_keys: Ints | None = None  # as in SampleResponse, but for a Sequence a row for each window
+    offer: pb.Offer | None = None  # if the draw was asked for one
 
     def groups(self, first_position: int = 0) -> Sequence[Group | Windows]:
         return self.windows or self.items.groups(first_position)
@@ -81,6 +83,8 @@ class Wanted(NamedTuple):
     warm_up: int | None = None
     lead_offset: float | None = None
     oldest: Found | None = None  # a queue's next items, if they were cold and have been read
+    where: Where | None = None
+    wants_offer: bool = False  # the counts are upper limits; see Offer in replay.proto
 
 
 class Draw(NamedTuple):

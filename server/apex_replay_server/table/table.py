@@ -4,7 +4,7 @@ Every method checks its whole input before it changes anything, but for `insert`
 checks are calls of their own so that the caller can write its log in between.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -12,19 +12,22 @@ from apex_replay_core import keys, limits, settings_ids, windows
 from apex_replay_core import priorities as priority_rule
 from apex_replay_core.arrays import Array, Bools, Floats, Ints
 from apex_replay_core.codec import blocks
+from apex_replay_core.codec.field_values import FieldValues
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
+from apex_replay_core.filters import Where
 from apex_replay_core.in_process import BatchSpec, DirectDraw
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.table import drawing, kernels
+from apex_replay_server.table import drawing, episode_calls, evictors, kernels, writing
 from apex_replay_server.table.byte_limits import ByteLimits
 from apex_replay_server.table.items import Draw, Found, Incoming, Priorities, Wanted
 from apex_replay_server.table.parts import TERMINAL, Parts, terminated_field
 from apex_replay_server.table.pending_items import PendingItems
+from apex_replay_server.table.population import Population
 from apex_replay_server.table.store.log_index import LogIndex
 from apex_replay_server.table.store.log_view import LogFile, ReadRanges
 from apex_replay_server.table.table_options import ShardPosition, TableOptions
-from apex_replay_server.table.views import View
+from apex_replay_server.table.where.filtering import Filtering
 
 _MAX_LAYOUTS = 1024
 
@@ -43,6 +46,7 @@ class Table:
         self._own_shard = range(shard.index, shard.index + 1)
         self._parts = Parts(options, shard, first_serial, rng)
         self._bytes = ByteLimits(self._parts)
+        self._filtering = Filtering(self._parts)
         self.pending_items = PendingItems(self._parts)  # only a Local has any
         self._note_options()
 
@@ -54,7 +58,10 @@ class Table:
         self.settings = parts.options.settings
         # True if Ctrl-C cannot leave `try_update`, or a `draw_batch` that may not evict, half done.
         self.is_safe_to_interrupt = (
-            kernels.IN_USE == "c" and sampler.draws_by_mass and not sampler.needs_upkeep
+            kernels.IN_USE == "c"
+            and sampler.draws_by_mass
+            and not sampler.needs_upkeep
+            and not parts.followers
         )
         self._fixed_stats = pb.Stats(
             shard_index=self.shard.index,
@@ -62,6 +69,8 @@ class Table:
             law_id=settings_ids.of_masses(self.settings),
             uses_alpha=sampler.uses_alpha,
             has_fixed_masses=sampler.has_fixed_masses,
+            has_unit_masses=parts.views.of_all.has_unit_masses,
+            is_ordered=sampler.is_ordered,
         )
 
     def use_log(self, file_named: Callable[[str], LogFile], read_ranges: ReadRanges) -> None:
@@ -150,8 +159,8 @@ class Table:
         parts = self._parts
         if TERMINAL in parts.columns and terminated_field(schema) is None:
             raise InvalidInput("the table has a terminal_bias, so items need a field 'terminated'")
-        parts.schema = parts.schema or schema
-        parts.schema.check_same(schema)
+        evictors.check(self.settings, schema)
+        parts.register(schema)
 
     def has_room(self) -> bool:
         """Whether it takes another insert now. A table evicts to make room, so it always does."""
@@ -199,14 +208,27 @@ class Table:
         for block in new.blocks:
             priorities = self.priorities_for(new, slice(done, done + block.items))
             done += block.items
-            excess = parts.past_hard_capacity(self.settings, block.items)
-            evicted = min(excess, len(parts.index))
-            if evicted:
-                parts.evict(evicted, will_refill=True)
-            parts.append(block, priorities, now_s, skipped=excess - evicted)
+            self._append(block, priorities, now_s)
             self._bytes.keep_within_own_limit()
             parts.maintain(inserted=block.items)
         return first_key
+
+    def _append(self, block: blocks.Block, priorities: Floats, now_s: float) -> None:
+        """Stores a block, and evicts what that puts past the hard capacity."""
+        parts = self._parts
+        excess = parts.past_hard_capacity(self.settings, block.items)
+        if excess and not isinstance(parts.evictor, evictors.Oldest):
+            parts.append(block, priorities, now_s)  # first, since its items may be victims
+            parts.evict(excess)
+            return
+        evicted = min(excess, parts.views.of_all.size)
+        if excess:
+            parts.evict(evicted, will_refill=True)
+        parts.append(block, priorities, now_s, skipped=excess - evicted)
+
+    def end_episodes(self, marks: blocks.Block) -> None:
+        """Ends episodes whose last steps are stored already. See end_marks.py in the core."""
+        episode_calls.end(self._parts, marks)
 
     def note_refusal(self) -> None:
         self._parts.counters.refusals += 1
@@ -248,6 +270,12 @@ class Table:
         views.of_all.set_priorities(slots, priorities)
         return True
 
+    def write(self, item_keys: Ints, new: FieldValues) -> Ints:
+        """Sets writable fields, and returns the distinct live keys. See writing.py."""
+        live_keys = writing.write(self._parts, item_keys, new)
+        self._bytes.keep_within_own_limit()
+        return live_keys
+
     # Draws
 
     def check_draw(self, wanted: Wanted) -> None:
@@ -256,15 +284,24 @@ class Table:
         parts.capacity.check_sizes(wanted.shard_sizes)
         parts.counters.check_warm_up(wanted.warm_up, wanted.lead_offset)
         drawing.check(parts, wanted)
+        if wanted.where:
+            self._filtering.check(wanted.where)
 
-    def add_view(self, window: windows.Window | None) -> bool:
-        """Makes the view that this window needs, if that is missing. Returns whether it was.
+    def prepare_filter(self, where: Where) -> Iterator[Callable[[], None] | None]:
+        """Reads the values that a filter needs, in slices. Else a draw or scan does so at once.
+
+        A function that it yields reads the disk. Call that, on any thread, before going on.
+        """
+        return self._filtering.prepare(where)
+
+    def add_view(self, window: windows.Window | None, where: Where | None = None) -> bool:
+        """Makes what such draws need, if that is missing. Returns whether it was.
 
         It takes time in proportion to the table. In a full table, items are evicted for its memory.
         """
-        if not self._parts.views.lacks_view_for(window):
+        if self._filtering.is_ready_for(window, where):
             return False
-        self._parts.views.view_for(window)
+        self._filtering.population(window, where)
         self._bytes.keep_within_own_limit()
         return True
 
@@ -274,17 +311,16 @@ class Table:
         parts.capacity.note_sizes(wanted.shard_sizes)
         if wanted.lead_offset is not None:
             parts.counters.lengthen_warm_up(wanted.lead_offset)
-        view = parts.views.view_for(wanted.window)
-        found = self._take(view, wanted)
-        for part in found or ():
-            drawing.count_items(parts, part, now_s)
+        items = self._filtering.population(wanted.window, wanted.where)
+        found = self._take(items, wanted)
         if found is not None and len(wanted.counts):
-            moved = 0 if wanted.charged is None else sum(wanted.counts) - wanted.charged
-            parts.counters.charge(moved, wanted.warm_up)
+            self._count_items(found, wanted, now_s)
         eligible = None
-        if view is not parts.views.of_all:
-            mass, min_mass = view.reported_totals()
-            eligible = pb.Stats(size=view.size, mass=mass, min_mass=min_mass)
+        if wanted.where or items is not parts.views.of_all:
+            mass, min_mass = items.reported_totals()
+            eligible = pb.Stats(size=items.size, mass=mass, min_mass=min_mass)
+            if isinstance(wanted.window, windows.Episode):
+                eligible.longest_episode = parts.store.episodes.longest
         drawn = Draw(found, self.stats(), eligible)
         if found is not None:
             self._count_batches(len(wanted.counts))
@@ -295,42 +331,64 @@ class Table:
     def draw_batch(self, spec: BatchSpec, now_s: float, may_evict: bool) -> DirectDraw | None:
         """A Local's fast `draw`, of one batch. It checks its input, and reads cold items itself.
 
-        Returns None, with nothing changed, if min_size or the ratio makes the batch wait, if the
-        window needs `add_view` first, or if a trim is due and it may not evict.
+        Returns None, with nothing changed, if min_size or the ratio makes the batch wait, if it
+        needs `add_view` first, or if it may not evict and a trim is due. If it may not evict, it
+        also declines whatever Ctrl-C could leave half done.
         """
         parts = self._parts
         counters = parts.counters
-        size, _, stratified, replace, window = spec
-        view = parts.views.of_all
-        if window or not replace:
-            self.check_draw(Wanted((size,), distinct=not replace, window=window))
-            if parts.views.lacks_view_for(window):
-                return None
-            view = parts.views.view_for(window)
+        size, _, stratified, replace, window = spec[:5]
+        where = spec[5] if len(spec) > 5 else None
+        items: Population = parts.views.of_all
+        if window:
+            self.check_draw(Wanted((size,), window=window))
+        if isinstance(window, windows.Episode) or self.pending_items.in_tree:
+            return None  # pending items must be set aside first
         if len(parts.index) < parts.min_size or (not may_evict and counters.is_trim_due(1)):
-            return None
-        if self.pending_items.in_tree:  # they must be set aside first
             return None
         if counters.ratio and not counters.allows_batch(parts.index.span.stop, size):
             return None
-        if view.sampler.draws_by_mass and replace and view.tree.mass and parts.store.log is None:
-            batch = drawing.draw_by_kernel(parts, view, spec, now_s)
+        if not (replace or may_evict or parts.views.of_all.has_unit_masses):
+            return None
+        if window or where:
+            if not self._filtering.is_ready_for(window, where):
+                return None
+            items = self._filtering.population(window, where)
+        if (
+            items.sampler.draws_by_mass
+            and replace
+            and not where
+            and items.mass
+            and not self.has_log
+        ):
+            batch = drawing.draw_by_kernel(parts, items.view, spec, now_s)
         else:
-            wanted = Wanted((size,), not stratified, not replace, window=window)
-            if not (found := drawing.draw_from(parts, view, wanted)):
+            wanted = Wanted((size,), not stratified, not replace, window=window, where=where)
+            if not (found := drawing.draw_from(parts, items, wanted)):
                 return None
             drawing.count_items(parts, found, now_s)
-            batch = drawing.as_batch(parts, view, found, spec)
+            batch = drawing.as_batch(parts, items, found, spec)
         if counters.ratio:
             counters.charge()
         self._count_batches(1)
         return batch
 
-    def _take(self, view: View, wanted: Wanted) -> list[Found] | None:
+    def _take(self, items: Population, wanted: Wanted) -> list[Found] | None:
         if not any(wanted.counts):
             return []
-        found = drawing.draw_from(self._parts, view, wanted)
+        found = drawing.draw_from(self._parts, items, wanted)
         return [found] if found else None
+
+    def _count_items(self, found: list[Found], wanted: Wanted, now_s: float) -> None:
+        parts = self._parts
+        sampled = parts.counters.sampled
+        for part in found:
+            if part.offer and wanted.charged is not None:
+                drawing.count_offered(parts, part, wanted.charged, now_s)
+            else:
+                drawing.count_items(parts, part, now_s)
+        moved = 0 if wanted.charged is None else parts.counters.sampled - sampled - wanted.charged
+        parts.counters.charge(moved, wanted.warm_up)
 
     def _count_batches(self, batches: int) -> None:
         parts = self._parts
@@ -351,8 +409,10 @@ class Table:
             )
         return self._parts.found_at(slots)
 
-    def scan(self, from_key: int, max_items: int) -> Found:
-        """The oldest items whose keys are at least `from_key`."""
+    def scan(self, from_key: int, max_items: int, where: Where | None = None) -> Found:
+        """The oldest items whose keys are at least `from_key`, of those that match any filter."""
+        if where:
+            return self._parts.found_at(self._filtering.matching_from(from_key, max_items, where))
         return self._parts.found_at(self._slots_from(from_key, max_items))
 
     def highest(self, count: int) -> Found:
@@ -365,6 +425,18 @@ class Table:
         if not store.episodes.count:
             return np.zeros((0, 2), np.int64)
         return store.episodes.labels(store.index.numbers_of(item_keys))
+
+    def episode_ends(self, item_keys: Ints) -> Bools:
+        """For live steps, whether each has ended its episode. Empty for other items."""
+        return episode_calls.ends(self._parts, item_keys)
+
+    def episode_keys(self, item_keys: Ints) -> Ints:
+        """Of all the steps of these steps' episodes, in the order in which to delete them."""
+        return episode_calls.keys_to_delete(self._parts, self.priorities_of(item_keys).keys)
+
+    def windows_around(self, found: Found, window: windows.Window, plain: bool) -> Found:
+        """For steps that `get` has just found."""
+        return episode_calls.read_windows(self._parts, found, window, plain)
 
     def priorities_of(self, item_keys: Ints) -> Priorities:
         """Of those of these items that are live, each once."""
@@ -427,5 +499,6 @@ class Table:
         return is_due
 
     def clear(self) -> None:
+        self._filtering.clear()
         self._parts.clear()
         self._bytes.reset()

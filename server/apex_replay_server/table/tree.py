@@ -60,10 +60,44 @@ class Tree:
         nodes = np.zeros(1, np.int64)
         # They lie under the `count` highest nodes of each level.
         for start in self._starts[-2::-1].tolist():
-            nodes = (nodes[:, None] * FAN_OUT + np.arange(FAN_OUT)).reshape(-1)
+            nodes = _children_of(nodes)
             nodes = nodes[self._maxs[start + nodes] > 0]
             nodes = nodes[(-self._maxs[start + nodes]).argsort(kind="stable")[:count]]
         return nodes
+
+    def highest_with_ties(self, level: int, nodes: Ints, count: int) -> Ints:
+        """Slots with mass under these nodes: those of the `count` highest priorities, and more."""
+        for start in self._starts[level::-1].tolist():
+            nodes = nodes[self._sums.take(start + nodes) > 0]
+            if len(nodes) > count > 0:
+                highest = self._maxs.take(start + nodes)
+                nodes = nodes[highest >= np.sort(highest)[-count]]
+            if start:
+                nodes = _children_of(nodes)
+        return nodes
+
+    def with_mass(self) -> Ints:
+        """The slots whose masses are above 0, rising. The time goes by how many those are."""
+        nodes = np.zeros(1, np.int64)
+        for start in self._starts[-2::-1].tolist():
+            nodes = _children_of(nodes)
+            nodes = nodes[self._sums.take(start + nodes) > 0]
+        return nodes
+
+    def nodes(self, level: int) -> tuple[Floats, Floats]:
+        """Views of the sums and the least masses of a level above the leaves."""
+        own = slice(self._starts.item(level), self._starts.item(level + 1))
+        return self._sums[own], self._mins[own]
+
+    def set_nodes(self, level: int, nodes: Ints, sums: Floats) -> None:
+        """Gives nodes other sums than their children's, until `set` recomputes them.
+
+        With a sum of 0, `find` passes over a node. `min_mass` means nothing afterwards.
+        """
+        start = self._starts.item(level)
+        maxs = self._maxs[start:]
+        upper = (self._sums[start:], self._mins[start:], maxs, self._starts[level:] - start)
+        kernels.active.tree_set(*upper, nodes, sums, maxs.take(nodes))
 
     def set(self, slots: Ints, masses: Floats, priorities: Floats) -> None:
         """If a slot is given more than once, its last values are kept."""
@@ -111,3 +145,7 @@ class Tree:
         slots = np.empty(len(targets), np.int64)
         kernels.active.tree_find(self._sums, self._starts, targets, slots)
         return slots
+
+
+def _children_of(nodes: Ints) -> Ints:
+    return (nodes[:, None] * FAN_OUT + np.arange(FAN_OUT)).reshape(-1)

@@ -11,7 +11,7 @@ from apex_replay_server.table.samplers.sampler import SAMPLERS
 __all__ = ["SAMPLERS", "SamplerName"]
 
 # A Literal, so that users' type checkers know the names too.
-SamplerName = Literal["proportional", "uniform", "rank"]
+SamplerName = Literal["proportional", "uniform", "rank", "top"]
 
 for _name in get_args(SamplerName):
     if _name not in SAMPLERS:  # sampler.py has the two simplest

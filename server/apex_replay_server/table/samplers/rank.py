@@ -51,7 +51,7 @@ class Rank(Sampler, name="rank"):
         view = self.view
         if self._sort is None and self._sorted_for == (view.index.span, view.size):
             return
-        if len(view.index) <= _ALWAYS_EXACT_ITEMS:
+        if view.size <= _ALWAYS_EXACT_ITEMS:
             for _ in self.refresh():
                 pass
             return
@@ -65,6 +65,9 @@ class Rank(Sampler, name="rank"):
             self._work_due -= work
 
     def refresh(self) -> Iterator[None]:
+        if self.view.size <= _ALWAYS_EXACT_ITEMS < len(self.view.index):
+            self._sort_few()
+            return
         sort = self._new_sort()
         while self._advance(sort) is not None:
             yield
@@ -86,6 +89,18 @@ class Rank(Sampler, name="rank"):
         self._sorted_for = (view.index.span, view.size) if is_sorted else None
         self._ranking = Ranking.from_state(state)
         self._sort = _Sort.from_state(view, state) if "sort" in state else None
+
+    def _sort_few(self) -> None:
+        """For a small view of a large table, whose span a `_Sort` would have to read."""
+        view = self.view
+        slots = view.members()[::-1]
+        negated = -view.tree.priorities(slots)
+        order = negated.argsort(kind="stable")
+        view.set_masses(slots[order], np.arange(1.0, len(slots) + 1) ** -self.alpha)
+        self._ranking = Ranking(negated[order])
+        self._sorted_for = (view.index.span, view.size)
+        self._sort = None
+        self._work_due = 0
 
     def _new_sort(self) -> "_Sort":
         self._sorted_for = (self.view.index.span, self.view.size)

@@ -31,18 +31,25 @@ class Sampler:
     uses_alpha: ClassVar[bool] = False
     # The set of masses is the same whatever the priorities are, so `status` warns of no skew.
     has_fixed_masses: ClassVar[bool] = False
-    # Every mass is 1. That allows replace=False, for which the view draws without `select`.
-    has_unit_masses: ClassVar[bool] = False
+    has_unit_masses: ClassVar[bool] = False  # every mass is 1, which makes replace=False faster
+    # `select` gives the highest priorities, and of equals the newest, and clients merge the shards'.
+    # For any other sampler, replace=False goes by the masses, and does not call `select`.
+    is_ordered: ClassVar[bool] = False
 
     # These follow from the methods that a subclass defines, so it cannot forget to set them.
     draws_by_mass: ClassVar[bool]  # a Local may then draw with one kernel, and skip `select`
     needs_upkeep: ClassVar[bool]
     scales_masses: ClassVar[bool]
+    # It would give an item the same mass among any others, so filters need no sampler of their own.
+    has_independent_masses: ClassVar[bool]
 
     def __init_subclass__(cls, name: str) -> None:
         cls.draws_by_mass = cls.select is Sampler.select
         cls.needs_upkeep = cls.maintain is not Sampler.maintain
         cls.scales_masses = cls.shard_mass is not Sampler.shard_mass
+        cls.has_independent_masses = (cls.draws_by_mass or cls.is_ordered) and not (
+            cls.needs_upkeep or cls.scales_masses or cls.state is not Sampler.state
+        )
         SAMPLERS[name] = cls
 
     def __init__(self, view: "View", alpha: float, rng: np.random.Generator) -> None:

@@ -1,0 +1,359 @@
+"""A view's items in buckets of similar values, so that any bounds can be drawn from with no scan.
+
+Each item has a *position* in a second tree, and a bucket is the positions under one of its nodes.
+A bucket's *box* has the least and the greatest value of each tested field in it. For given bounds,
+a bucket is inside, outside, or at the edge, and only the items of those at the edge are tested.
+The others' masses are then taken out of the tree, by their leaves at the edge and by their nodes
+outside it, and an ordinary draw from the tree is exact.
+
+Where an item lies matters only for speed. New items fill new buckets, which is all that a field
+needs if it rises with age. When too many buckets are at the edge, they are sorted among themselves.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from apex_replay_core.arrays import Array, Bools, Floats, Ints
+from apex_replay_core.filters import HIGHEST_CODE, LOWEST_CODE, CodeRange, Ranges
+from apex_replay_server.table.kernels.twin import FAN_OUT
+from apex_replay_server.table.population import Population
+from apex_replay_server.table.samplers.sampler import random_points
+from apex_replay_server.table.slot_columns import SlotColumn
+from apex_replay_server.table.store.pages import SparseArray
+from apex_replay_server.table.tree import Tree
+from apex_replay_server.table.view import View
+from apex_replay_server.table.where.filter_tracker import FilterTracker
+from apex_replay_server.table.where.tested_fields import TestedFields, in_ranges
+
+# A draw reads every bucket's box, and every item of a few buckets. So large tables have large ones.
+_LEVEL = 3
+_LEVEL_IF_LARGE = 4
+_LARGE_ITEMS = 3_000_000
+_SPARE_BUCKETS = 16
+# To sort a bucket takes about as long as to test it in so many draws. Sorting waits until the tests
+# have cost as much, so it at most doubles their time even where it does not help.
+_TESTS_PER_SORT = 12
+_TREE_BYTES = 20
+_NONE = np.zeros(0, np.int64)
+
+
+class Buckets(FilterTracker, Population):
+    """For one view and some fields. As a Population it has the items that `narrow` last chose.
+
+    It suits a sampler under which an item's mass depends on no other item.
+    """
+
+    def __init__(self, view: View, tested: TestedFields, ranges: Ranges) -> None:
+        super().__init__(view, ranges)
+        self.sampler = view.sampler
+        self._tested = tested
+        self._is_chosen = False  # the tree is masked for `ranges`
+        self._allocate(_LEVEL, _SPARE_BUCKETS)
+
+    @property
+    def item_bytes(self) -> int:
+        """Two positions, the number of its own, and the backlog."""
+        return 2 * (_TREE_BYTES + 8 + 8 * len(self.fields)) + 8 + 8
+
+    def narrow(self, ranges: Ranges) -> Population:
+        was_chosen = self._is_chosen and ranges == self.ranges
+        self._is_chosen = False
+        self.ranges = ranges
+        if self.catch_up() or not was_chosen:
+            self._is_stale = True  # if Ctrl-C stops this
+            self._choose()
+            self._is_stale = False
+        self._is_chosen = True
+        return self
+
+    def note_all(self) -> None:
+        super().note_all()
+        self._allocate(_LEVEL, _SPARE_BUCKETS)  # which frees its memory
+
+    # As a Population
+
+    @property
+    def view(self) -> View:
+        return self.tracked
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    @property
+    def mass(self) -> float:
+        return self._tree.mass
+
+    @property
+    def min_mass(self) -> float:
+        least = self._node_mins[: self._used][self._node_sums[: self._used] > 0]
+        return least.min().item() if len(least) else 0.0
+
+    def contains(self, slots: Ints) -> Bools:
+        return self.view.contains(slots) & self._tested.match(self.ranges, slots)
+
+    def members(self) -> Ints:
+        slots = self._rows(self._slots)[self._is_touched.nonzero()[0]].reshape(-1)
+        slots = slots[slots >= 0]
+        slots = slots[self._tested.match(self.ranges, slots)]
+        return slots[self.view.index.ages(slots).argsort()[::-1]]
+
+    def find(self, points: Floats) -> Ints:
+        return self._slots.take(self._tree.find(points))
+
+    def select_by_sampler(self, counts: Sequence[int], independent: bool) -> Ints:
+        if not self.sampler.is_ordered:
+            return self.find(random_points(self.sampler.rng, counts, independent, self.mass))
+        buckets = self._node_sums[: self._used].nonzero()[0]
+        positions = self._tree.highest_with_ties(self._level, buckets, max(counts))
+        slots = self._slots.take(positions)
+        slots = slots[np.lexsort((self.view.index.ages(slots), -self._tree.priorities(positions)))]
+        return np.concatenate([slots[:count] for count in counts])
+
+    @contextlib.contextmanager
+    def without(self, slots: Ints) -> Iterator[None]:
+        positions = self._position_of.get(slots) - 1
+        self._is_stale = True  # if Ctrl-C stops this
+        self._mask_leaves(positions)
+        yield
+        self._mask_leaves(positions, slots)
+        self._is_stale = False
+
+    # As a Tracker
+
+    def state(self) -> dict[str, Array]:
+        if not (state := super().state()):
+            return {}
+        stop = self._used * self._width
+        progress = [self._level, len(self._counts), self._next_position, self._wasted_tests]
+        return state | {
+            "progress": np.array(progress),
+            "slots": self._slots[:stop].copy(),
+            "codes": np.array([codes[:stop] for codes in self._codes]),
+            "boxes": np.array([self._lows[:, : self._used], self._highs[:, : self._used]]),
+        }
+
+    def take_state(self, state: dict[str, Array]) -> None:
+        level, buckets, next_position, wasted_tests = state["progress"].tolist()
+        self._allocate(level, buckets)
+        self._used = len(state["slots"]) // self._width
+        self._slots[: len(state["slots"])] = state["slots"]
+        positions = np.flatnonzero(state["slots"] >= 0)
+        self._put(positions, state["slots"][positions], state["codes"][:, positions])
+        self._lows[:, : self._used], self._highs[:, : self._used] = state["boxes"]
+        self._next_position = next_position
+        self._wasted_tests = wasted_tests
+        self._mask(*self._classified())
+        self._is_chosen = True
+        super().take_state(state)
+
+    def _build(self, slots: Ints) -> None:
+        level = _LEVEL_IF_LARGE if len(slots) > _LARGE_ITEMS else _LEVEL
+        self._allocate(level, 2 * len(slots) // FAN_OUT**level + _SPARE_BUCKETS)
+        self._add(slots, np.array(self._tested.codes(self.ranges, slots)))
+
+    def _take(self, slots: Ints, is_member: Bools) -> None:
+        self._unmask()
+        positions = self._position_of.get(slots) - 1
+        codes = self._tested.codes(self.ranges, slots)
+        stays = is_member & (positions >= 0)
+        for held, now in zip(self._codes, codes, strict=True):
+            stays &= held.take(positions) == now
+        if stays.all():
+            self._set_masses(positions, slots)
+            return
+        self._set_masses(positions[stays], slots[stays])
+        self._remove(np.unique(positions[~stays & (positions >= 0)]))
+        (new,) = (is_member & ~stays).nonzero()
+        new = new[np.unique(slots[new], return_index=True)[1]]
+        is_oversized = len(self._counts) > 8 * (self.view.size // self._width + _SPARE_BUCKETS)
+        if is_oversized or not self._add(slots[new], np.array(codes)[:, new]):
+            self._build(self.view.members())
+
+    def _release_memory(self) -> None:
+        self._position_of.release_memory()
+
+    # Where items lie
+
+    def _allocate(self, level: int, buckets: int) -> None:
+        """Starts with so many empty buckets, which take memory only once they are used."""
+        self._level = level
+        self._width = FAN_OUT**level
+        positions = buckets * self._width
+        self._tree = Tree(positions)
+        self._node_sums, self._node_mins = self._tree.nodes(level)
+        self._position_of = SlotColumn(self.view.index, np.int64)  # plus 1, and 0 for none
+        self._slots = SparseArray(positions, np.int64).values  # -1 for none, in used buckets
+        self._codes = [SparseArray(positions, np.int64).values for _ in self.fields]
+        self._used = 0  # no later bucket has ever had an item
+        self._next_position = 0  # in the bucket that is being filled, if it is not at its start
+        self._counts = np.zeros(buckets, np.int64)
+        self._masses = np.zeros(buckets)  # whatever is masked
+        # A box may be larger than its items need.
+        self._lows = np.full((len(self.fields), buckets), HIGHEST_CODE)
+        self._highs = np.full((len(self.fields), buckets), LOWEST_CODE)
+        self._wasted_tests = 0
+        self._masked = _NONE  # the positions at the edge whose items do not match
+        self._is_touched = np.zeros(0, np.bool_)  # the buckets that are not outside
+        self._chosen_masses = np.zeros(0)  # of each bucket's items that match
+        self._size = 0
+
+    def _rows(self, array: Array) -> Array:
+        """A row for each bucket."""
+        return array.reshape(-1, self._width)
+
+    def _add(self, slots: Ints, codes: Ints) -> bool:
+        """Puts items in the next free positions. Returns False if there are too few."""
+        if not len(slots):
+            return True
+        width = self._width
+        start = self._next_position
+        positions = np.arange(start, start + min(-start % width, len(slots)))
+        if missing := len(slots) - len(positions):
+            is_free = self._counts == 0
+            is_free[positions[:1] // width] = False
+            buckets = is_free.nonzero()[0][: -(-missing // width)]
+            if len(buckets) * width < missing:
+                return False
+            self._empty(buckets)
+            positions = np.append(positions, self._positions_in(buckets)[:missing])
+        if len(slots) > width:
+            # Fields that must equal a value come first, so that a range of another stays together.
+            order = sorted(range(len(codes)), key=lambda row: _is_point(self.ranges[row]))
+            rows = np.lexsort(codes[order]) if len(order) > 1 else codes[0].argsort(kind="stable")
+            slots = slots[rows]
+            codes = codes[:, rows]
+        self._put(positions, slots, codes)
+        self._next_position = positions.item(-1) + 1
+        return True
+
+    def _positions_in(self, buckets: Ints) -> Ints:
+        return (buckets[:, None] * self._width + np.arange(self._width)).reshape(-1)
+
+    def _empty(self, buckets: Ints) -> None:
+        """For rising buckets whose leaves are 0."""
+        self._rows(self._slots)[buckets] = -1
+        self._counts[buckets] = 0
+        self._lows[:, buckets] = HIGHEST_CODE
+        self._highs[:, buckets] = LOWEST_CODE
+        self._used = max(self._used, buckets.item(-1) + 1)
+
+    def _put(self, positions: Ints, slots: Ints, codes: Ints) -> None:
+        """The positions are free, and those of one bucket are next to each other in the array."""
+        if not len(slots):
+            return
+        self._slots[positions] = slots
+        self._position_of.set(slots, positions + 1)
+        of_each = positions // self._width
+        starts = np.flatnonzero(np.diff(of_each, prepend=-1))
+        buckets = of_each[starts]
+        self._counts[buckets] += np.diff(starts, append=len(slots))
+        for held, new, lows, highs in zip(self._codes, codes, self._lows, self._highs, strict=True):
+            held[positions] = new
+            lows[buckets] = np.minimum(lows[buckets], np.minimum.reduceat(new, starts))
+            highs[buckets] = np.maximum(highs[buckets], np.maximum.reduceat(new, starts))
+        self._set_masses(positions, slots)
+
+    def _remove(self, positions: Ints) -> None:
+        """For distinct positions that have items."""
+        if len(positions):
+            self._position_of.set(self._slots.take(positions), 0)
+            self._slots[positions] = -1
+            np.subtract.at(self._counts, positions // self._width, 1)
+            self._set_masses(positions)
+
+    def _set_masses(self, positions: Ints, slots: Ints | None = None) -> None:
+        """As `_set_leaves`, for good. No leaf may be masked."""
+        self._set_leaves(positions, slots)
+        buckets = positions // self._width
+        self._masses[buckets] = self._node_sums.take(buckets)
+
+    def _set_leaves(self, positions: Ints, slots: Ints | None = None) -> None:
+        """To the values of these items, or else to 0."""
+        if slots is None:
+            zeros = np.zeros(len(positions))
+            self._tree.set(positions, zeros, zeros)
+        else:
+            tree = self.view.tree
+            self._tree.set(positions, tree.masses(slots), tree.priorities(slots))
+
+    def _sort(self, edge: Ints) -> None:
+        """Sorts the buckets that a bound cuts, by the field whose bounds cut the most."""
+        is_cut = [
+            (lows[edge] < low) | (highs[edge] > high)
+            for (_, low, high), lows, highs in zip(
+                self.ranges, self._lows, self._highs, strict=True
+            )
+        ]
+        field = int(np.sum(is_cut, axis=1).argmax())
+        buckets = edge[is_cut[field]]
+        if self._next_position // self._width in buckets:
+            self._next_position = 0
+        positions = self._positions_in(buckets)
+        held = positions[self._slots.take(positions) >= 0]
+        held = held[self._codes[field].take(held).argsort(kind="stable")]
+        slots = self._slots.take(held)
+        codes = np.array([codes.take(held) for codes in self._codes])
+        self._set_masses(positions[len(held) :])
+        self._empty(buckets)
+        self._put(positions[: len(held)], slots, codes)
+
+    # Which items match
+
+    def _choose(self) -> None:
+        self._unmask()
+        is_inside, edge = self._classified()
+        # Sorted items leave one bucket at the edge for each bound.
+        self._wasted_tests += max(len(edge) - 2 * len(self.ranges), 0)
+        if self._wasted_tests > _TESTS_PER_SORT * len(edge) > 0:
+            self._wasted_tests = 0
+            self._sort(edge)
+            is_inside, edge = self._classified()
+        self._mask(is_inside, edge)
+
+    def _classified(self) -> tuple[Bools, Ints]:
+        """Whether each bucket is inside the bounds, and those that are at their edge."""
+        used = self._used
+        is_inside = self._counts[:used] > 0
+        is_touched = is_inside.copy()
+        for row, (_, low, high) in enumerate(self.ranges):
+            lows = self._lows[row, :used]
+            highs = self._highs[row, :used]
+            if low > LOWEST_CODE:
+                is_inside &= lows >= low
+                is_touched &= highs >= low
+            if high < HIGHEST_CODE:
+                is_inside &= highs <= high
+                is_touched &= lows <= high
+        return is_inside, (is_touched ^ is_inside).nonzero()[0]
+
+    def _mask(self, is_inside: Bools, edge: Ints) -> None:
+        """Leaves mass in the tree only for the items that match."""
+        self._is_touched = is_inside
+        self._is_touched[edge] = True
+        fails = ~in_ranges(self.ranges, [self._rows(codes)[edge] for codes in self._codes])
+        fails &= self._rows(self._slots)[edge] >= 0
+        self._masked = self._positions_in(edge)[fails.reshape(-1)]
+        self._size = int(self._counts[: self._used].dot(self._is_touched)) - len(self._masked)
+        self._chosen_masses = self._masses[: self._used] * self._is_touched
+        self._mask_leaves(self._masked)
+
+    def _mask_leaves(self, positions: Ints, slots: Ints | None = None) -> None:
+        """As `_set_leaves`, in buckets that are not outside. It then masks those that are."""
+        self._set_leaves(positions, slots)
+        sums = self._node_sums[: self._used]
+        buckets = positions // self._width
+        self._chosen_masses[buckets] = sums.take(buckets)
+        (buckets,) = (self._chosen_masses != sums).nonzero()
+        self._tree.set_nodes(self._level, buckets, self._chosen_masses.take(buckets))
+
+    def _unmask(self) -> None:
+        if len(self._masked):
+            self._set_leaves(self._masked, self._slots.take(self._masked))
+            self._masked = _NONE
+
+
+def _is_point(condition: CodeRange) -> bool:
+    return condition.low == condition.high

@@ -1,0 +1,24 @@
+"""What a table remembers for a filter."""
+
+from apex_replay_core.filters import Ranges
+from apex_replay_server.table.population import Population
+from apex_replay_server.table.trackers import Tracker
+from apex_replay_server.table.view import View
+
+
+class FilterTracker(Tracker):
+    """Finds the items of one view that match conditions on some fields."""
+
+    def __init__(self, view: View, ranges: Ranges) -> None:
+        super().__init__(view)
+        self.ranges = ranges  # the last that it was asked for
+        self.fields = frozenset(each.field for each in ranges)
+
+    @property
+    def item_bytes(self) -> int:
+        """The most memory that it takes for each item of the table."""
+        raise NotImplementedError
+
+    def narrow(self, ranges: Ranges) -> Population:
+        """The items that match. The result holds until the table changes, or the next call."""
+        raise NotImplementedError

@@ -1,0 +1,120 @@
+"""Finds the items that match a `where`, and keeps what makes that fast."""
+
+from collections.abc import Callable, Hashable, Iterator
+
+import numpy as np
+
+from apex_replay_core import filters, windows
+from apex_replay_core.arrays import Ints
+from apex_replay_core.filters import Ranges, Where
+from apex_replay_server.table.items import Found
+from apex_replay_server.table.parts import Parts
+from apex_replay_server.table.population import Population
+from apex_replay_server.table.view import View
+from apex_replay_server.table.where.buckets import Buckets
+from apex_replay_server.table.where.filter_tracker import FilterTracker
+from apex_replay_server.table.where.matching_view import MatchingView
+from apex_replay_server.table.where.tested_fields import TestedFields, in_ranges
+
+_MOST_SCANNED_AT_ONCE = 1 << 16
+
+
+class Filtering:
+    """Owns the tested fields' columns. The table's `Views` holds the trackers. It has no lock."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._tested = TestedFields(parts)
+        parts.write_listeners.append(self._note_write)
+
+    def check(self, where: Where) -> None:
+        if self._parts.schema:
+            filters.resolved(self._parts.schema, where)
+
+    def prepare(self, where: Where) -> Iterator[Callable[[], None] | None]:
+        """See `TestedFields.fill`."""
+        if self._parts.schema:
+            yield from self._tested.fill(filters.resolved(self._parts.schema, where))
+
+    def population(self, window: windows.Window | None, where: Where | None) -> Population:
+        """What a draw chooses among. It holds until the table changes, or the next call.
+
+        The first call for a window, or for a filter on new fields, takes time in proportion to the
+        table, and so does the memory that it keeps.
+        """
+        parts = self._parts
+        view = parts.views.view_for(window)
+        if not (where and parts.schema):
+            return view
+        ranges = filters.resolved(parts.schema, where)
+        self._fill(ranges)
+        return self.tracker_for(view, ranges).narrow(ranges)
+
+    def is_ready_for(self, window: windows.Window | None, where: Where | None) -> bool:
+        """Whether `population` would keep nothing new."""
+        parts = self._parts
+        views = parts.views
+        if views.lacks_view_for(window):
+            return False
+        if not (where and parts.schema):
+            return True
+        ranges = filters.resolved(parts.schema, where)
+        return _key_of(views.view_for(window), ranges) in views.filters and self._tested.has(ranges)
+
+    def tracker_for(self, view: View, ranges: Ranges) -> FilterTracker:
+        views = self._parts.views
+        key = _key_of(view, ranges)
+        tracker = views.filters.get(key)
+        if tracker is None and view.sampler.has_independent_masses:
+            tracker = Buckets(view, self._tested, ranges)
+        elif tracker is None:
+            tracker = MatchingView(view, self._tested, ranges, views.new_partial_view)
+        views.keep_filter(key, tracker)
+        return tracker
+
+    def matching_from(self, key: int, count: int, where: Where) -> Ints:
+        """The slots of the `count` oldest items that match, and whose keys are at least this."""
+        parts = self._parts
+        index = parts.index
+        found = [np.zeros(0, np.int64)]
+        if parts.schema is None:
+            return found[0]
+        ranges = filters.resolved(parts.schema, where)
+        self._fill(ranges)
+        at_once = min(count, _MOST_SCANNED_AT_ONCE)
+        while count and len(numbers := index.live_from(key, at_once)):
+            slots = index.slots_of(numbers)
+            slots = slots[self._tested.match(ranges, slots) & parts.views.of_all.contains(slots)]
+            found.append(slots[:count])
+            count -= len(found[-1])
+            key = index.numbering.key(numbers.item(-1)) + 1
+            at_once = min(4 * at_once, _MOST_SCANNED_AT_ONCE)
+        return np.concatenate(found)
+
+    def matching_rows(self, found: Found, where: Where) -> Found:
+        """For items in memory that the store no longer has."""
+        schema = self._parts.schema
+        assert schema is not None
+        ranges = filters.resolved(schema, where)
+        codes = [filters.codes_of(found.items.column(schema, each.field)) for each in ranges]
+        return found.rows(in_ranges(ranges, codes).nonzero()[0])
+
+    def clear(self) -> None:
+        self._tested.clear()
+
+    def _fill(self, ranges: Ranges) -> None:
+        for read in self._tested.fill(ranges):
+            if read:
+                read()
+
+    def _note_write(self, slots: Ints, fields: tuple[int, ...]) -> None:
+        for tracker in self._parts.views.filters.values():
+            if not tracker.fields.isdisjoint(fields):
+                tracker.note(slots)
+
+
+def _key_of(view: View, ranges: Ranges) -> Hashable:
+    """Buckets serve any bounds on their fields."""
+    if view.sampler.has_independent_masses:
+        return view, *(each.field for each in ranges)
+    return view, ranges
