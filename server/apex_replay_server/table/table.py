@@ -354,13 +354,8 @@ class Table:
             if not self._filtering.is_ready_for(window, where):
                 return None
             items = self._filtering.population(window, where)
-        if (
-            items.sampler.draws_by_mass
-            and replace
-            and not where
-            and items.mass
-            and not self.has_log
-        ):
+        is_plain = replace and not where and parts.store.log is None
+        if is_plain and items.sampler.draws_by_mass and items.mass:
             batch = drawing.draw_by_kernel(parts, items.view, spec, now_s)
         else:
             wanted = Wanted((size,), not stratified, not replace, window=window, where=where)
@@ -411,9 +406,7 @@ class Table:
 
     def scan(self, from_key: int, max_items: int, where: Where | None = None) -> Found:
         """The oldest items whose keys are at least `from_key`, of those that match any filter."""
-        if where:
-            return self._parts.found_at(self._filtering.matching_from(from_key, max_items, where))
-        return self._parts.found_at(self._slots_from(from_key, max_items))
+        return self._parts.found_at(self._slots_from(from_key, max_items, where))
 
     def highest(self, count: int) -> Found:
         """Up to `count` items of the highest priorities above 0, highest first."""
@@ -442,16 +435,20 @@ class Table:
         """Of those of these items that are live, each once."""
         return self._priorities_at(self._live_slots(item_keys))
 
-    def priorities_from(self, from_key: int, max_items: int) -> Priorities:
+    def priorities_from(
+        self, from_key: int, max_items: int, where: Where | None = None
+    ) -> Priorities:
         """As `scan`, without finding the items' bytes."""
-        return self._priorities_at(self._slots_from(from_key, max_items))
+        return self._priorities_at(self._slots_from(from_key, max_items, where))
 
     def _priorities_at(self, slots: Ints) -> Priorities:
         view = self._parts.views.of_all
         item_keys = view.index.items_at(slots)[1]
         return Priorities(item_keys, view.tree.priorities(slots), view.reported_masses(slots))
 
-    def _slots_from(self, key: int, count: int) -> Ints:
+    def _slots_from(self, key: int, count: int, where: Where | None) -> Ints:
+        if where:
+            return self._filtering.matching_from(key, count, where)
         index = self._parts.index
         return index.slots_of(index.live_from(key, count))
 
