@@ -96,3 +96,8 @@ class Tracker:
         self._backlog = state["backlog"]
         self._behind = len(self._backlog)
         self._is_stale = False
+
+
+def state_under(prefix: str, state: dict[str, Array]) -> dict[str, Array]:
+    """The arrays whose names start so, by the rest of their names."""
+    return {name.removeprefix(prefix): state[name] for name in state if name.startswith(prefix)}

@@ -57,7 +57,7 @@ class Buckets(FilterTracker, Population):
         """Two positions, the number of its own, and the backlog."""
         return 2 * (_TREE_BYTES + 8 + 8 * len(self.fields)) + 8 + 8
 
-    def narrow(self, ranges: Ranges) -> Population:
+    def narrow(self, ranges: Ranges, batches: int) -> Population:
         was_chosen = self._is_chosen and ranges == self.ranges
         self._is_chosen = False
         self.ranges = ranges

@@ -19,6 +19,9 @@ class FilterTracker(Tracker):
         """The most memory that it takes for each item of the table."""
         raise NotImplementedError
 
-    def narrow(self, ranges: Ranges) -> Population:
-        """The items that match. The result holds until the table changes, or the next call."""
+    def narrow(self, ranges: Ranges, batches: int) -> Population:
+        """The items that match. The result holds until the table changes, or the next call.
+
+        `batches` is the table's count of them, by which a sampler's upkeep is paced.
+        """
         raise NotImplementedError

@@ -5,11 +5,12 @@ from collections.abc import Callable, Hashable, Iterator
 import numpy as np
 
 from apex_replay_core import filters, windows
-from apex_replay_core.arrays import Ints
-from apex_replay_core.filters import Ranges, Where
+from apex_replay_core.arrays import Array, Ints
+from apex_replay_core.filters import CodeRange, Ranges, Where
 from apex_replay_server.table.items import Found
 from apex_replay_server.table.parts import Parts
 from apex_replay_server.table.population import Population
+from apex_replay_server.table.trackers import state_under
 from apex_replay_server.table.view import View
 from apex_replay_server.table.where.buckets import Buckets
 from apex_replay_server.table.where.filter_tracker import FilterTracker
@@ -48,7 +49,7 @@ class Filtering:
             return view
         ranges = filters.resolved(parts.schema, where)
         self._fill(ranges)
-        return self.tracker_for(view, ranges).narrow(ranges)
+        return self._tracker_for(view, ranges).narrow(ranges, parts.counters.batches)
 
     def is_ready_for(self, window: windows.Window | None, where: Where | None) -> bool:
         """Whether `population` would keep nothing new."""
@@ -60,17 +61,6 @@ class Filtering:
             return True
         ranges = filters.resolved(parts.schema, where)
         return _key_of(views.view_for(window), ranges) in views.filters and self._tested.has(ranges)
-
-    def tracker_for(self, view: View, ranges: Ranges) -> FilterTracker:
-        views = self._parts.views
-        key = _key_of(view, ranges)
-        tracker = views.filters.get(key)
-        if tracker is None and view.sampler.has_independent_masses:
-            tracker = Buckets(view, self._tested, ranges)
-        elif tracker is None:
-            tracker = MatchingView(view, self._tested, ranges, views.new_partial_view)
-        views.keep_filter(key, tracker)
-        return tracker
 
     def matching_from(self, key: int, count: int, where: Where) -> Ints:
         """The slots of the `count` oldest items that match, and whose keys are at least this."""
@@ -101,6 +91,40 @@ class Filtering:
 
     def clear(self) -> None:
         self._tested.clear()
+
+    def state(self) -> dict[str, Array]:
+        """What later draws depend on. See draw_state.py."""
+        views = self._parts.views
+        state = {}
+        for number, tracker in enumerate(views.filters.values()):
+            own = tracker.state()
+            own["view"] = np.array(list(views).index(tracker.tracked))
+            own["ranges"] = np.array(tracker.ranges)
+            state |= {f"{number}/{name}": array for name, array in own.items()}
+        return state
+
+    def take_state(self, state: dict[str, Array]) -> None:
+        """The table and its views are again as they were at `state`."""
+        views = list(self._parts.views)
+        number = 0
+        while own := state_under(f"{number}/", state):
+            ranges = tuple(map(CodeRange._make, own.pop("ranges").tolist()))
+            self._fill(ranges)
+            tracker = self._tracker_for(views[own.pop("view").item()], ranges)
+            if own:
+                tracker.take_state(own)
+            number += 1
+
+    def _tracker_for(self, view: View, ranges: Ranges) -> FilterTracker:
+        views = self._parts.views
+        key = _key_of(view, ranges)
+        tracker = views.filters.get(key)
+        if tracker is None and view.sampler.has_independent_masses:
+            tracker = Buckets(view, self._tested, ranges)
+        elif tracker is None:
+            tracker = MatchingView(view, self._tested, ranges, views.new_partial_view)
+        views.keep_filter(key, tracker)
+        return tracker
 
     def _fill(self, ranges: Ranges) -> None:
         for read in self._tested.fill(ranges):

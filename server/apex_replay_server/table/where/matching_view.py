@@ -11,6 +11,7 @@ import numpy as np
 from apex_replay_core.arrays import Array, Bools, Ints
 from apex_replay_core.filters import Ranges
 from apex_replay_server.table.population import Population
+from apex_replay_server.table.trackers import state_under
 from apex_replay_server.table.view import PartialView, View
 from apex_replay_server.table.where.filter_tracker import FilterTracker
 from apex_replay_server.table.where.tested_fields import TestedFields
@@ -27,13 +28,16 @@ class MatchingView(FilterTracker):
         self._tested = tested
         self._new_view = new_view
         self._own = new_view()
+        self._batches = 0  # the table's count, at the last upkeep
 
     @property
     def item_bytes(self) -> int:
         return _ITEM_BYTES + self._own.sampler.extra_item_bytes
 
-    def narrow(self, ranges: Ranges) -> Population:
+    def narrow(self, ranges: Ranges, batches: int) -> Population:
         self.catch_up()
+        self._own.sampler.maintain(max(batches - self._batches, 0), 0)
+        self._batches = batches
         return self._own
 
     def state(self) -> dict[str, Array]:
@@ -45,16 +49,16 @@ class MatchingView(FilterTracker):
         leaves = np.array([own.tree.masses(slots), own.tree.priorities(slots)])
         own.moves = self.tracked.moves
         of_sampler = {f"sampler/{name}": array for name, array in own.sampler.state().items()}
-        return state | {"slots": slots, "leaves": leaves} | of_sampler
+        batches = np.array(self._batches)
+        return state | {"slots": slots, "leaves": leaves, "batches": batches} | of_sampler
 
     def take_state(self, state: dict[str, Array]) -> None:
         own = self._own
         own.set_members(state["slots"], True)
         own.tree.set(state["slots"], *state["leaves"])
         own.moves = self.tracked.moves
-        prefix = "sampler/"
-        names = [name for name in state if name.startswith(prefix)]
-        own.sampler.take_state({name.removeprefix(prefix): state[name] for name in names})
+        own.sampler.take_state(state_under("sampler/", state))
+        self._batches = state["batches"].item()
         super().take_state(state)
 
     def _build(self, slots: Ints) -> None:
