@@ -18,6 +18,7 @@ from apex_replay._other_clients import DeadlockCheck, Side
 from apex_replay._params import ParamsChannel
 from apex_replay._recording.step_sender import StepSender
 from apex_replay._recording.writer import Writer
+from apex_replay._sampling.place import Marks
 from apex_replay._sampling.reader import Reader, Spec
 from apex_replay._sampling.rounds import Drawn
 from apex_replay._sampling.updates import Updates
@@ -45,6 +46,8 @@ class BatchSource(Holder, Protocol):
 class Feed(Holder, Protocol):
     """Gives a Learner its batches and takes its updates, in the background if that pays."""
 
+    reader: Reader
+
     @property
     def dropped_updates(self) -> int: ...
 
@@ -69,8 +72,8 @@ class Feed(Holder, Protocol):
     def generator(self) -> np.random.Generator | None:
         """The one that splits batches among shards and tables. None if it has not needed one."""
 
-    def resume(self, generator: np.random.Generator | None) -> None:
-        """Goes on with a saved `generator()`."""
+    def resume(self, generator: np.random.Generator | None, marks: Marks | None) -> None:
+        """Goes on with a saved `generator()`, and under fresh_first from these marks."""
 
 
 class Backend(abc.ABC):

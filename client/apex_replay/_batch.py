@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from apex_replay._sampling.batch_fields import RELABELLED
 from apex_replay._sampling.rounds import Drawn
 from apex_replay._sampling.weighting import weights
 from apex_replay._values.hidden_fields import BATCH_ARRAYS, BATCH_NAMES, RESERVED_NAMES
@@ -49,10 +50,12 @@ class Batch(Generic[Weight]):
         probability: (B,) float64. The chance with which one draw gave each item.
         priority: (B,) float64. Each item's priority when it was drawn.
         data: the items' fields, nested as they went in.
-        step_key: (B, T) int64, for a Sequence window alone. Each step's key, or -1 for padding.
+        step_key: (B, T) int64, for a Sequence or an Episode. Each step's key, or -1 for padding.
+
+    The fields `table`, `fresh` and `uses` stay attributes if `fields=` leaves them out of `data`.
     """
 
-    __slots__ = (*BATCH_NAMES, "step_key", "_hidden", "_drawn_from", "__weakref__")
+    __slots__ = (*BATCH_NAMES, "step_key", "_hidden", "_drawn_from", "_left_out", "__weakref__")
     step_key: NDArray[np.int64]
     __iter__ = None  # or Python would try batch[0], batch[1], ...
 
@@ -70,6 +73,7 @@ class Batch(Generic[Weight]):
         self.priority = priority
         self.data = data
         self._drawn_from: str | MixedRows | None = None  # a str is the table's name
+        self._left_out: dict[str, Any] | None = None
         if not _ARRAY_NAMES.isdisjoint(data):
             # An attribute that is not set leads to __getattr__.
             self._hidden = {name: getattr(self, name) for name in _ARRAY_NAMES.intersection(data)}
@@ -94,6 +98,8 @@ class Batch(Generic[Weight]):
         key, weight, probability, priority = (own_array(self, name) for name in BATCH_ARRAYS)
         batch = Batch(key, function(weight), probability, priority, data)
         batch._drawn_from = self._drawn_from
+        if self._left_out:
+            batch._left_out = map_arrays(function, self._left_out)
         if "step_key" not in data and hasattr(self, "step_key"):
             batch.step_key = self.step_key
         return batch
@@ -114,7 +120,7 @@ class Batch(Generic[Weight]):
         return getattr(self, str(name)) if name in BATCH_NAMES else self.data[name]
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_drawn_from":  # a subclass or an older pickle may not have set it
+        if name in ("_drawn_from", "_left_out"):  # a subclass or an older pickle may lack them
             return None
         if name in BATCH_ARRAYS and name in getattr(self, "_hidden", ()):
             if name in self.data:
@@ -129,6 +135,8 @@ class Batch(Generic[Weight]):
         try:
             return self.data[name]
         except KeyError:
+            if name in (left_out := self._left_out or {}):
+                return left_out[name]
             raise AttributeError(self._no_such(name)) from None
 
     def __dir__(self) -> list[str]:
@@ -150,11 +158,14 @@ class Items:
         key: (n,) int64. Names the items for `delete`, `update` and `get`.
         priority: (n,) float64.
         data: their fields, nested as they went in.
+        episode: (n,) int64, in a table of steps. It numbers the scan's episodes from 0, and holds
+            across its pages.
     """
 
     key: NDArray[np.int64]
     priority: NDArray[np.float64]
     data: dict[Any, Any]
+    episode: NDArray[np.int64] | None = None
 
     def __len__(self) -> int:
         return len(self.key)
@@ -176,29 +187,31 @@ def weighted(
 ) -> Batch:
     """Makes a draw into the user's Batch. It runs the user's functions of a Hindsight window."""
     if isinstance(window, (NStep, Hindsight)):
-        if isinstance(window, Hindsight):
-            finish_relabelling(window, drawn.data)
-        _check_returns(window, drawn)
+        data = drawn.fetched or drawn.data
+        if isinstance(window, Hindsight) and not RELABELLED.isdisjoint(data):
+            finish_relabelling(window, data)
+        _check_returns(window, drawn.key, data)
     weight = weights(drawn.relative_probability, beta, warn)
     batch: Batch = Batch(drawn.key, weight, drawn.probability, drawn.priority, drawn.data)
     batch._drawn_from = tables[0] if drawn.table is None else MixedRows(tables, drawn.table)
+    batch._left_out = drawn.left_out
     if drawn.step_key is not None and "step_key" not in drawn.data:  # a field keeps its name
         batch.step_key = drawn.step_key
     return batch
 
 
-def _check_returns(window: object, drawn: Drawn) -> None:
+def _check_returns(window: object, keys: NDArray[np.int64], data: dict[str, Any]) -> None:
     """Steps may hold NaN, but a transition that is computed from one is of no use to a learner."""
-    reward = drawn.data["reward"]
-    discount = drawn.data["discount"]
+    reward = data.get("reward", 0.0)  # `fields` may have left either out
+    discount = data.get("discount", 0.0)
     # Sums of squares are the quickest test, though large finite values can fail it too.
     if math.isfinite(float(np.vdot(reward, reward)) + float(np.vdot(discount, discount))):
         return
     for name, source in ("reward", "reward"), ("discount", "terminated, truncated, step_discount"):
-        if len(wrong := np.argwhere(~np.isfinite(drawn.data[name]))):
+        if name in data and len(wrong := np.argwhere(~np.isfinite(data[name]))):
             raise InvalidInput(
-                f"the {name} of the {type(window).__name__} window at key {drawn.key[wrong[0, 0]]} "
-                f"is {drawn.data[name][tuple(wrong[0])]}, but must be finite. It is computed from "
+                f"the {name} of the {type(window).__name__} window at key {keys[wrong[0, 0]]} "
+                f"is {data[name][tuple(wrong[0])]}, but must be finite. It is computed from "
                 f"the steps' {source}; delete the steps where that is NaN or infinite, or draw a "
                 "Sequence, which gives steps as they were stored."
             )

@@ -9,6 +9,7 @@ from apex_replay._access import TLS, File, Service
 from apex_replay._base_client import BaseClient, TokenSource
 from apex_replay._batch import Batch, keys_in, weighted
 from apex_replay._params import pack
+from apex_replay._sampling.place import marks_from, marks_state
 from apex_replay._sampling.reader import MAX_BETA, MAX_PREFETCH, Normalization, Spec
 from apex_replay._sampling.updates import Updates
 from apex_replay._values.convert import flag, real_option, whole_option
@@ -17,7 +18,7 @@ from apex_replay._values.new_values import NewValues
 from apex_replay._values.tensors import register_as_dataset
 from apex_replay._windows import Window, is_scheduled, window_at
 from apex_replay._write_back import WriteBack
-from apex_replay_core import filters, limits
+from apex_replay_core import filters, limits, windows
 from apex_replay_core.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -100,6 +101,11 @@ class Learner(BaseClient, _Dataset):
         self._spec = Spec.checked(
             batch_size, normalize, stratified, replace, fixed_window, where, fields, fresh_first
         )
+        if self._is_scheduled and self._spec.fresh_first:
+            # If windows arrived by an n that changes, some would be skipped or served twice.
+            first_window = window_at(window, 0)
+            assert first_window is not None
+            self._spec = self._spec._replace(arrival_steps=windows.steps_read(first_window))
         if prefetch is not None:
             prefetch = whole_option("prefetch", prefetch, 0, MAX_PREFETCH)
         if self._is_scheduled:
@@ -159,7 +165,7 @@ class Learner(BaseClient, _Dataset):
         """Sets priorities to abs(td_errors) + epsilon. Checks at once, sends in the background.
 
         Keys may have any shape, with `td_errors` to match; for a batch that is (B,) or (B, 1). Keys
-        whose items are gone are skipped, as is -1. A mix of tables takes the batch, or its step_key.
+        whose items are gone are skipped, as is -1. A mix takes the batch, or its step_key.
         """
         self._guard.check()
         backend = self._backend
@@ -209,14 +215,18 @@ class Learner(BaseClient, _Dataset):
 
         They are plain Python values, to save beside a snapshot. It makes no call, so it works while
         the service is away, and after `close`. Batches that were drawn ahead are not counted.
+        With `fresh_first` it also has how far the arrivals have been served.
         """
         generator = self._feed.generator()
-        return {
+        state: dict[str, Any] = {
             "kind": "Learner",
             "version": _STATE_VERSION,
             "batches": self._delivered,
             "generator": None if generator is None else _states.generator_state(generator),
         }
+        if self._spec.fresh_first:
+            state["fresh"] = marks_state(self._feed.reader.used.marks)
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a result of `state_dict`. The options stay those of this Learner."""
@@ -224,7 +234,9 @@ class Learner(BaseClient, _Dataset):
         _states.check_header(state, "Learner", _STATE_VERSION)
         batches = whole_option("state['batches']", _states.entry(state, "batches"), 0, 2**63 - 1)
         stored = _states.entry(state, "generator")
-        self._feed.resume(None if stored is None else _states.generator_from(stored))
+        generator = None if stored is None else _states.generator_from(stored)
+        marks = marks_from(state.get("fresh", ())) if self._spec.fresh_first else None
+        self._feed.resume(generator, marks)
         self._delivered = batches
 
     def _next(self, spec: Spec, waits_while_paced: bool) -> Batch:

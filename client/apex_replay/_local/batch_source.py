@@ -1,7 +1,7 @@
 """Draws from a Local and updates it, in the caller's thread.
 
-Most draws need no message, and decode straight from the table's memory. A queue, a mix and a draw
-that has to wait go by the same `Round` as a service's.
+Most draws need no message, and decode straight from the table's memory. A queue, a mix, episodes,
+fresh_first and a draw that has to wait go by the same `Round` as a service's.
 """
 
 import threading
@@ -14,16 +14,19 @@ import numpy as np
 from apex_replay._deadlines import Deadline, deadline_in
 from apex_replay._guard import Urgency
 from apex_replay._other_clients import DeadlockCheck
+from apex_replay._sampling.batch_fields import add_fields
 from apex_replay._sampling.columns import data_of
+from apex_replay._sampling.place import Marks
 from apex_replay._sampling.reader import Reader, Spec
 from apex_replay._sampling.rounds import Drawn, Round
 from apex_replay._sampling.updates import Updates
 from apex_replay._sampling.writes import Write
 from apex_replay_core.arrays import Array
 from apex_replay_core.codec.schema import Schema
+from apex_replay_core.codec.selection import select
 from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout
 from apex_replay_core.in_process import BatchSpec
-from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_core.windows import Episode, Hindsight
 
 if TYPE_CHECKING:
     from apex_replay._local.backend import LocalBackend
@@ -33,12 +36,13 @@ _POLL_S = 0.01
 # A flush costs an item its bootstrap value, so a draw that goes on waiting flushes only this often.
 _FLUSH_EVERY_S = 0.25
 _DIRECT = len(get_args(BatchSpec))
+_USES = 3  # the row of a direct draw's values that has them, under max_uses
 
 
 class LocalBatchSource:
     """Both a Client's BatchSource and a Learner's Feed. Any thread may use it.
 
-    A queue's reader must have one request under way at a time, so there threads take `_queue_turn`.
+    Where each batch goes on from the one before, as on a queue, threads take `_turn` to draw.
     """
 
     dropped_updates = 0
@@ -54,12 +58,13 @@ class LocalBatchSource:
         self._table = backend.table
         self._deadlock_check = deadlock_check
         self._needs_rounds = reader.is_queue or reader.is_mix
-        self._queue_turn = threading.RLock()  # a signal handler may close it during a request
+        self._turn = threading.RLock()  # a signal handler may close it during a request
         self._has_asked_queue = False
         self._queue_drawer: int | None = None  # the thread whose batch is leased, but not counted
         self._generator: np.random.Generator | None = None  # only a mix needs one
         # Kept from the last batch, to save time. Each is replaced whole, so they need no lock.
         self._checked_spec: Spec | None = None
+        self._known_fields: object = None  # the window and the fields that a shard last accepted
         self._allocator: tuple[Schema | None, int, Callable[[], list[Array]]] = (None, 0, list)
 
     # Drawing
@@ -77,13 +82,19 @@ class LocalBatchSource:
 
     def _draw_directly(self, spec: Spec) -> Drawn | None:
         """Returns None, with nothing changed, if the batch must wait or needs a round."""
-        if self._needs_rounds:
+        if self._needs_rounds or spec.fresh_first:
             return None
         if spec is not self._checked_spec:
+            if not self._may_draw_directly(spec):
+                return None
             self._check(spec)
         if not (drawn := self._tail.draw(self._table, spec[:_DIRECT])):
             return None
         keys, values, groups, schema, step_keys = drawn
+        if spec.fields and (names := self.reader.stored_names(spec)):
+            selection = select(schema, names)
+            groups = [group.only(selection) for group in groups]
+            schema = selection.schema
         known_schema, known_size, allocate = self._allocator
         if schema is not known_schema or len(keys) != known_size:
             allocate = self.reader.recycler.allocator(schema, len(keys))
@@ -95,7 +106,22 @@ class LocalBatchSource:
             data = data_of(schema, columns, slice(None), self.reader.recycler)
         else:
             data = schema.build(columns)
-        return Drawn(keys, values[2], values[1], values[0], data, spec.window, None, step_keys)
+        left_out = None
+        if len(values) > _USES:
+            left_out = add_fields(data, {"uses": values[_USES].astype(np.int64)}, spec.fields)
+        return Drawn(
+            keys, values[2], values[1], values[0], data, spec.window, None, step_keys, left_out
+        )
+
+    def _may_draw_directly(self, spec: Spec) -> bool:
+        window = spec.window
+        if spec.where and _DIRECT < 6:
+            return False
+        # A round goes first with new fields, as it refuses a wrong name before it counts the draw.
+        are_known = (window, spec.fields) == self._known_fields
+        if spec.fields and (isinstance(window, Hindsight) or not are_known):
+            return False
+        return not isinstance(window, Episode)
 
     def _check(self, spec: Spec) -> None:
         try:
@@ -109,42 +135,61 @@ class LocalBatchSource:
     def _wait_to_draw(self, spec: Spec, deadline: Deadline) -> Drawn:
         drawn: Drawn | None = None
         flush_at = 0.0
+        began_at = time.monotonic()
 
         def has_drawn() -> bool:
             nonlocal drawn, flush_at
             self._guard.check_open()
-            drawn = self._try_to_draw(spec)
+            held_s = time.monotonic() - began_at if flush_at else 0.0
+            drawn = self._try_to_draw(spec, held_s)
             is_last_try = threading.active_count() == 1 or not deadline.remaining_s()
             if drawn is None and (is_last_try or time.monotonic() >= flush_at):
                 for table in self._backend.tables:
                     self._tail.flush(table)
                 flush_at = time.monotonic() + _FLUSH_EVERY_S
-                drawn = self._try_to_draw(spec)
+                drawn = self._try_to_draw(spec, held_s)
             return drawn is not None
 
         self._backend.wait_for_change(has_drawn, lambda: self._obstacle(spec), deadline, _POLL_S)
         assert drawn is not None
         return drawn
 
-    def _try_to_draw(self, spec: Spec) -> Drawn | None:
+    def _try_to_draw(self, spec: Spec, held_s: float) -> Drawn | None:
         for table in self._backend.tables:
             self._tail.store(table)
         if self.reader.is_queue and not self.reader.is_mix:
-            return self._draw_from_queue(spec)
+            return self._draw_from_queue(spec, held_s)
         if drawn := self._draw_directly(spec):
             return drawn
         # A round for no batch brings the counts: to split a mix by, or to say why a batch waits.
-        self._run_round(spec, is_waiting=False)
-        return self._run_round(spec, is_waiting=True)
+        self._run_round(spec, None)
+        if self.reader.keeps_order(spec):
+            return self._draw_in_order(spec, held_s)
+        return self._run_round(spec, held_s)
 
-    def _draw_from_queue(self, spec: Spec) -> Drawn | None:
+    def _draw_in_order(self, spec: Spec, held_s: float) -> Drawn | None:
+        """For fresh_first and max_uses. Nothing is drawn ahead, so no lease outlasts the call."""
+        reader = self.reader
+        with self._turn:
+            try:
+                drawn = self._run_round(spec, held_s)
+                if drawn and drawn.place:
+                    reader.used = drawn.place
+                    reader.kept = drawn.place
+                return drawn
+            finally:
+                if reader.holds_uses and not self._guard.is_closed:
+                    for view in reader.views:
+                        self._shard.sample(reader.giving_back(view, view.shards[0]))
+
+    def _draw_from_queue(self, spec: Spec, held_s: float) -> Drawn | None:
         """The shard leases the items until the next request, so Ctrl-C loses no batch."""
-        with self._queue_turn:
+        with self._turn:
             self._has_asked_queue = True
             try:
                 self._queue_drawer = threading.get_ident()
                 self._guard.check_open()  # or `finish` may have run already
-                drawn = self._run_round(spec, is_waiting=True)
+                drawn = self._run_round(spec, held_s)
                 if drawn is None or self._guard.is_closing:
                     return None
                 progress = self.reader.progress
@@ -157,15 +202,16 @@ class LocalBatchSource:
                 if self._guard.is_closing:
                     self._give_back()
 
-    def _run_round(self, spec: Spec, is_waiting: bool) -> Drawn | None:
-        """Asks for a batch if the caller `is_waiting` for one and the counts allow it."""
+    def _run_round(self, spec: Spec, held_s: float | None) -> Drawn | None:
+        """Asks for a batch, if the counts allow it. With no `held_s`, it only brings those."""
         reader = self.reader
+        is_waiting = held_s is not None
         shards = reader.live()
         batches = reader.batches(shards, spec, 1, is_fresh=True) if is_waiting else 0
         if batches and reader.is_mix and self._generator is None:
             # From the table, and only now, so that a snapshot or a loaded state decides it.
-            self.resume(np.random.default_rng(self._shard.new_seed(self._table)))
-        round_ = Round(reader, shards, spec, batches, is_waiting)
+            self.resume(np.random.default_rng(self._shard.new_seed(self._table)), None)
+        round_ = Round(reader, shards, spec, batches, is_waiting, held_s or 0.0)
         answers = [self._shard.sample(request) for request in round_.requests()]
         heads = [head for head, _ in answers]
         for view, head in zip(reader.views, heads, strict=True):
@@ -173,6 +219,7 @@ class LocalBatchSource:
             self._backend.note_stats(view, head.stats)
         if not (batches and round_.was_kept(heads)):
             return None
+        self._known_fields = (spec.window, spec.fields)
         return round_.assemble(heads, [blocks for _, blocks in answers])[0]
 
     def _obstacle(self, spec: Spec) -> ReplayError:
@@ -184,7 +231,11 @@ class LocalBatchSource:
     def generator(self) -> np.random.Generator | None:
         return self._generator
 
-    def resume(self, generator: np.random.Generator | None) -> None:
+    def resume(self, generator: np.random.Generator | None, marks: Marks | None) -> None:
+        if marks is not None:
+            with self._turn:
+                self.reader.used = self.reader.used._replace(marks=marks)
+                self.reader.kept = self.reader.used
         self._generator = generator
         if generator is not None:
             self.reader.rng = generator
@@ -224,15 +275,16 @@ class LocalBatchSource:
     def _end_lease(self, deadline: Deadline) -> None:
         if not self._has_asked_queue:
             return
-        if not self._queue_turn.acquire(timeout=deadline.remaining_s(threading.TIMEOUT_MAX)):
+        if not self._turn.acquire(timeout=deadline.remaining_s(threading.TIMEOUT_MAX)):
             raise ReplayTimeout("gave up waiting for another thread's draw to end")
         try:
             self._give_back()
         finally:
-            self._queue_turn.release()
+            self._turn.release()
 
     def _give_back(self) -> None:
         """Ends the lease: the queue forgets what the user has had, and gets the rest back."""
         progress = self.reader.progress
         progress.kept = progress.used
-        self._shard.sample(pb.SampleRequest(table=self._table, reader=progress))
+        view = self.reader.views[0]
+        self._shard.sample(self.reader.giving_back(view, view.shards[0]))

@@ -1,17 +1,20 @@
 """What kind of batch a client wants, from which tables, and whether it can be drawn yet. No I/O."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from apex_replay._sampling import pacing
+from apex_replay._sampling import batch_fields, pacing
+from apex_replay._sampling.arrivals import Listing
 from apex_replay._sampling.columns import Recycler
+from apex_replay._sampling.place import START, ShardName
+from apex_replay._sampling.supply import Memory, Supply, TableShards
 from apex_replay._table_view import ShardView, TableView
 from apex_replay._values.convert import choice_option, flag, whole_option
 from apex_replay._values.warn_once import Warn
 from apex_replay_core import filters, limits, windows
+from apex_replay_core.arrays import Ints
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.codec.selection import checked_names
 from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout
@@ -20,7 +23,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 MAX_BETA = 16.0
 MAX_PREFETCH = 1024
 NORMALIZATIONS = ("batch", "memory", "none")
-_REMEMBERED_COUNTS = 4096
+_NO_ARRIVALS = np.zeros(0, np.int64)
 
 Normalization = Literal["batch", "memory", "none"]
 
@@ -36,6 +39,7 @@ class Spec(NamedTuple):
     where: filters.Where | None = None
     fields: tuple[str, ...] | None = None
     fresh_first: bool = False
+    arrival_steps: int = 0  # for an NStep with a schedule; see Arrivals in replay.proto
 
     @classmethod
     def checked(
@@ -60,36 +64,22 @@ class Spec(NamedTuple):
             flag("fresh_first", fresh_first),
         )
 
-
-class TableShards(NamedTuple):
-    """A table, and those of its shards that a round asks."""
-
-    view: TableView[Any]
-    shards: Sequence[ShardView]
-
-
-class Memory(NamedTuple):
-    """Tables whose items are drawn by one distribution."""
-
-    tables: list[TableShards]
-    columns: slice  # where their shards are among a round's
-    share: float  # of each batch
+    def plain(self) -> "Spec":
+        """With nothing that a table's items could make a shard refuse."""
+        return Spec(self.batch_size, self.normalize, self.stratified, self.replace)
 
     @property
-    def min_size(self) -> int:
-        return max(table.view.settings.min_size for table in self.tables)
-
-    def most_rows(self, spec: Spec) -> int:
-        """The most items that one batch takes from this memory."""
-        return math.ceil(self.share * spec.batch_size - 1e-9)
+    def arrival_kind(self) -> Hashable:
+        """It is equal for Specs under which the same items arrive."""
+        return self.arrival_steps or self.window, self.where
 
 
 class Reader:
     """A client as the reader of one table, or of a mix. A list of shards has each table's in turn.
 
     It owns what the client's rounds share: random numbers, batch memory, what the shards last said
-    of their whole windows, and how far a queue has been read. Threads use it with no lock, since
-    each change is atomic, except that `progress` needs the lock of whoever draws from the queue.
+    they could give, and how far it has read. Threads use it with no lock, since each change is
+    atomic, except that changes of `progress`, `used` and `kept` need the lock of whoever draws.
     """
 
     def __init__(
@@ -107,8 +97,15 @@ class Reader:
         self.is_mix = is_mix
         self.recycler = Recycler()
         self.sent_item_bytes = 0  # in the last round
+        self.supply = Supply()
+        self.listings: dict[ShardView, Listing] = {}
+        self.used = START  # the Place after the last batch that the user has had
+        self.kept = START  # and after the last one that is ready
+        # By table, the rows that a ratio has counted but the user never got, and those of them that
+        # later rounds have made up for. Two counts, as different threads raise them.
+        self.wasted_rows = dict.fromkeys(views, 0)
+        self.refunded_rows = dict.fromkeys(views, 0)
         self._shares = shares
-        self._eligible: dict[tuple[ShardView, tuple[int, int] | None], pb.Stats] = {}
         self.reseed(seed)
 
     def reseed(self, seed: int | None = None) -> None:
@@ -126,12 +123,30 @@ class Reader:
         return any(view.is_paced for view in self.views)
 
     @property
+    def holds_uses(self) -> bool:
+        """Whether its draws count against a max_uses, so that it must give unused ones back."""
+        if not self.is_mix:
+            return self.views[0].settings.max_uses > 0
+        return any(view.settings.max_uses for view in self.views)
+
+    @property
+    def is_lone(self) -> bool:
+        """Whether one shard has all that it may draw."""
+        return not self.is_mix and (len(self.views[0].shards) == 1 or self.views[0].is_queue)
+
+    @property
     def schema(self) -> Schema | None:
         """Of any of the tables, to estimate sizes by."""
         return next((view.schema for view in self.views if view.schema), None)
 
+    def keeps_order(self, spec: Spec) -> bool:
+        """Whether each batch goes on from the one before, so that requests must take turns."""
+        return spec.fresh_first or self.is_queue or self.holds_uses
+
     def live(self) -> list[ShardView]:
         """The shards to ask: none, unless every table has some that are up."""
+        if self.is_queue:  # which lives on shard 0
+            return [shard for shard in self.views[0].shards[:1] if shard.is_up]
         if not self.is_mix:
             return self.views[0].live()
         live = [view.live() for view in self.views]
@@ -162,25 +177,60 @@ class Reader:
                     f"table {view.table!r} is a queue, whose items are not drawn by chance, so it "
                     "cannot be mixed; give it a Learner of its own"
                 )
-        for memory in self.memories([]):
+        if spec.fresh_first and self.is_queue:
+            raise InvalidInput(
+                f"table {self.views[0].table!r} is a queue, which gives every item once and in "
+                "order of arrival already; leave out fresh_first, or use another sampler"
+            )
+        if spec.fields:
+            self.stored_names(spec)
+        for memory in self.memories(self.live() if self.is_mix else []):
+            if len(memory.tables) > 1:
+                _check_one_order(memory)
             # Where several tables are one memory, none has to hold a whole batch by itself.
             is_distinct = not spec.replace and len(memory.tables) == 1
             for table in memory.tables:
                 _check_size(table.view.settings, memory.most_rows(spec), is_distinct)
+
+    def stored_names(self, spec: Spec) -> batch_fields.Names | None:
+        """The Spec's `fields`, less those that the client adds itself."""
+        if spec.fields is None:
+            return None
+        added = {"table": self.is_mix, "fresh": spec.fresh_first, "uses": self.holds_uses}
+        return batch_fields.stored_among(spec.fields, [name for name in added if added[name]])
 
     def batches(self, shards: Sequence[ShardView], spec: Spec, wanted: int, is_fresh: bool) -> int:
         """How many of the wanted batches to ask for. A plan needs stats that are fresh."""
         if not wanted:
             return 0
         self.check(spec)
-        view = self.views[0]
-        if len(view.shards) == 1 and not (view.settings.samples_per_insert or self.is_mix):
+        if wanted > 1 and (self.holds_uses or spec.fresh_first):
+            wanted = min(wanted, *(self._most_batches(m, spec) for m in self.memories(shards)))
+        if self.is_lone and not (self.views[0].settings.samples_per_insert or spec.fresh_first):
             return wanted  # there is nothing to split, and the shard itself knows if it has enough
-        return min(wanted, self._allowed(shards, spec)) if is_fresh else 0
+        if not (is_fresh and self._has_heard(shards, spec)):
+            return 0
+        return min(wanted, self._allowed(shards, spec))
+
+    def waiting(self, memory: Memory, spec: Spec) -> list[Ints] | None:
+        """For each shard, when its unserved items arrived. None if some shard has yet to say."""
+        marks = self.kept.marks
+        found = []
+        for view, shards in memory.tables:
+            for shard in shards:
+                mark = marks.get(ShardName.of(view, shard))
+                born_us: Ints | None = _NO_ARRIVALS
+                if mark and not shard.stats.is_read_stalled:
+                    listing = self.listings.get(shard)
+                    born_us = listing.waiting(spec.arrival_kind, mark) if listing else None
+                if born_us is None:
+                    return None
+                found.append(born_us)
+        return found
 
     def is_held(self, shards: Sequence[ShardView], spec: Spec) -> bool:
         """Whether, as last heard, drawing has to wait for inserts."""
-        return not self._allowed(shards, spec)
+        return self.supply.has_heard(shards, spec) and not self._allowed(shards, spec)
 
     def waits_for_writers(self, spec: Spec) -> bool:
         """Whether this reader is held on a table whose writers may in turn be held by readers."""
@@ -193,84 +243,95 @@ class Reader:
         """The error for a caller whose time to wait for such a batch is up."""
         if not (shards := self.live()):
             return next((view for view in self.views if not view.live()), self.views[0]).obstacle()
+        reason = self.reason(shards, spec) or "the service to send a batch"
+        return ReplayTimeout(f"waiting for {reason}")
+
+    def reason(self, shards: Sequence[ShardView], spec: Spec) -> str:
+        """What such a batch is waiting for, as last heard; or "" if for nothing that is known."""
+        if not self.supply.has_heard(shards, spec):
+            return ""
         for memory in self.memories(shards):
-            if shortage := self._shortage(memory, spec):
-                return ReplayTimeout(f"waiting for {shortage}")
+            if shortage := self.supply.shortage(memory, spec):
+                return shortage
             for table in memory.tables:
-                if not _allowed_by_ratio(table, memory.most_rows(spec)):
+                if not self._allowed_by_ratio(table, memory.most_rows(spec)):
                     ratio = table.view.describe_ratio(list(table.shards))
-                    return ReplayTimeout(
-                        f"waiting for actors to add to table {table.view.table!r}: {ratio}"
-                    )
-        return ReplayTimeout("waiting for the service to send a batch")
+                    return f"actors to add to table {table.view.table!r}: {ratio}"
+        return ""
 
-    def drawable(self, shard: ShardView, spec: Spec) -> pb.Stats:
-        """The size and masses of the items that this shard would draw among, as last heard."""
-        if shard.stats.is_read_stalled:
-            return pb.Stats()
-        if shape := windows.whole_shape(spec.window):
-            return self._eligible.get((shard, shape)) or pb.Stats()
-        return shard.stats
-
-    def note_eligible(self, shard: ShardView, spec: Spec, stats: pb.Stats) -> None:
-        if len(self._eligible) >= _REMEMBERED_COUNTS:
-            self._eligible = {}
-        # A copy, since a part of a message keeps all of it in memory.
-        copy = pb.Stats(size=stats.size, mass=stats.mass)
-        self._eligible[shard, windows.whole_shape(spec.window)] = copy
-
-    def lacks_items(self, shards: Sequence[ShardView], spec: Spec) -> bool:
+    def lacks_items(self, table: TableShards, spec: Spec) -> bool:
         """Whether each of these shards has answered, and they have too few items for a batch."""
-        shape = windows.whole_shape(spec.window)
-        heard = [self._eligible.get((s, shape)) if shape else s.stats for s in shards]
-        sizes = [stats.size for stats in heard if stats is not None]
-        needed = 1 if spec.replace else spec.batch_size
-        return 0 < len(sizes) == len(shards) and sum(sizes) < needed
+        if any(shard.stats.is_read_stalled for shard in table.shards):
+            return False
+        alone = Memory([table], slice(0, len(table.shards)), 1.0)
+        return self.supply.has_heard(table.shards, spec) and self.supply.is_short(alone, spec)
+
+    def note_wasted(self, rows: int, tables: Ints | None) -> None:
+        """For a batch that was drawn and then given up. In a mix, `tables` has each row's."""
+        for index, view in enumerate(self.views):
+            if view.settings.samples_per_insert and not view.settings.max_uses:
+                self.wasted_rows[view] += rows if tables is None else int((tables == index).sum())
+
+    def giving_back(self, view: TableView[Any], shard: ShardView) -> pb.SampleRequest:
+        """The request that ends its lease: it has used what it has, and keeps nothing more."""
+        request = pb.SampleRequest(table=view.table, reader=self.progress)
+        request.reader.kept = request.reader.used
+        if not self.is_queue:
+            request.reader.holds_uses = True
+            request.reader.used = self.used.rows.get(shard, 0)
+            request.reader.kept = request.reader.used
+        return request
+
+    def owed_rows(self, view: TableView[Any]) -> int:
+        """How many rows it may draw that the table's ratio has counted already."""
+        return self.wasted_rows[view] - self.refunded_rows[view]
+
+    def _has_heard(self, shards: Sequence[ShardView], spec: Spec) -> bool:
+        if spec.fresh_first and any(self.waiting(m, spec) is None for m in self.memories(shards)):
+            return False
+        return self.supply.has_heard(shards, spec)
+
+    def _most_batches(self, memory: Memory, spec: Spec) -> int:
+        """In one round."""
+        longest_list = max(map(len, self.waiting(memory, spec) or [_NO_ARRIVALS]))
+        if spec.fresh_first and longest_list >= spec.batch_size:
+            return 1  # a shard lists no more than one batch ahead
+        is_distinct = memory.is_distinct(spec)
+        if spec.fresh_first and longest_list and (is_distinct or memory.has_use_limit):
+            return 1  # a request's fresh items are then left out of all its other rows
+        if self.holds_uses and is_distinct and not self.is_lone:
+            return 1  # only the last rows of an offer can be given back
+        if not memory.has_use_limit:
+            return limits.REQUEST_ITEMS
+        return self.supply.batches_under_use_limit(memory, spec)
 
     def _allowed(self, shards: Sequence[ShardView], spec: Spec) -> int:
         allowed = limits.REQUEST_ITEMS
         for memory in self.memories(shards):
-            if self._shortage(memory, spec):
+            if self.supply.shortage(memory, spec):
                 return 0
             for table in memory.tables:
-                allowed = min(allowed, _allowed_by_ratio(table, memory.most_rows(spec)))
+                allowed = min(allowed, self._allowed_by_ratio(table, memory.most_rows(spec)))
         return allowed
 
-    def _shortage(self, memory: Memory, spec: Spec) -> str:
-        """What this memory must do before it can give its part of a batch; or "" if it can now."""
-        views = [table.view for table in memory.tables]
-        shards = [shard for table in memory.tables for shard in table.shards]
-        distinct = memory.most_rows(spec) if self.is_queue or not spec.replace else 1
-        min_size = max(memory.min_size, 1)
-        size = sum(shard.stats.size for shard in shards)
-        drawable = sum(self.drawable(shard, spec).size for shard in shards)
-        if size < max(min_size, distinct):
-            limit = "its min_size" if min_size >= distinct else "the batch_size"
-            need = f"reach {limit} of {max(min_size, distinct):,} items; it has {size:,}"
-        elif any(view.waits_for_same_options() for view in views):
-            need = "have the same options on all its shards"
-        elif drawable >= distinct:
-            return ""
-        elif stalled := next((shard for shard in shards if shard.stats.is_read_stalled), None):
-            need = f"be readable; shard {stalled.index} {stalled.stats.disk_problem}"
-        elif shape := windows.whole_shape(spec.window):
-            need = (
-                f"hold {'a whole window' if distinct == 1 else f'{distinct} whole windows'} of "
-                f"{sum(shape) + 1:,} steps of one episode (whole=False would pad shorter ones); "
-                f"it has {drawable:,} among its {size:,} steps"
-            )
-        else:  # another thread has brought newer stats between the two sums
-            return ""
-        down = len(views[0].shards) - len(memory.tables[0].shards)
-        absent = f", not counting {down} shards that are down" if down else ""
-        return f"table {' with '.join(repr(view.table) for view in views)} to {need}{absent}"
+    def _allowed_by_ratio(self, table: TableShards, batch_size: int) -> int:
+        view = table.view
+        if not view.settings.samples_per_insert:
+            return limits.REQUEST_ITEMS
+        totals = view.totals(list(table.shards))
+        totals = totals._replace(sampled=totals.sampled - self.owed_rows(view))
+        return pacing.batches_allowed(view.settings, totals, batch_size)
 
 
-def _allowed_by_ratio(table: TableShards, batch_size: int) -> int:
-    view = table.view
-    if not view.settings.samples_per_insert:
-        return limits.REQUEST_ITEMS
-    return pacing.batches_allowed(view.settings, view.totals(list(table.shards)), batch_size)
+def _check_one_order(memory: Memory) -> None:
+    by_kind = {shards[0].stats.is_ordered: view for view, shards in memory.tables if shards}
+    if len(by_kind) > 1:
+        ordered = by_kind[True]
+        raise InvalidInput(
+            f"table {ordered.table!r} has the sampler {ordered.settings.sampler!r}, which leaves "
+            f"nothing to chance, so it cannot be one memory with table {by_kind[False].table!r}; "
+            "give each table a share of the batch, as in table={'a': 1, 'b': 1}"
+        )
 
 
 def _check_size(settings: pb.TableSettings, size: int, is_distinct: bool) -> None:

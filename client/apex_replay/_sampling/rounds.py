@@ -1,22 +1,25 @@
 """A round of sampling: one request to every live shard, for some batches. No I/O."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex_replay._sampling import pacing, splitting, weighting
-from apex_replay._sampling.columns import Columns
+from apex_replay._sampling import batch_fields, pacing, placing, weighting
+from apex_replay._sampling.arrivals import Listing
+from apex_replay._sampling.decoding import Decoder, joined
+from apex_replay._sampling.place import Place, ShardName
+from apex_replay._sampling.placing import Placement
+from apex_replay._sampling.planning import Plan
 from apex_replay._sampling.reader import Reader, Spec
-from apex_replay._table_view import ShardView, has_several_distributions
-from apex_replay_core import windows
-from apex_replay_core.arrays import Array, Floats, Ints, check_count
+from apex_replay._table_view import ShardView
+from apex_replay_core import filters, windows
+from apex_replay_core.arrays import Array, Bools, Floats, Ints
 from apex_replay_core.codec.blocks import Block
-from apex_replay_core.codec.schema import Schema, difference
-from apex_replay_core.errors import InvalidInput
 from apex_replay_core.windows import Window
 from apex_replay_proto.v1 import replay_pb2 as pb
+
+Heads = Sequence[pb.SampleResponse]
 
 
 class Drawn(NamedTuple):
@@ -29,13 +32,18 @@ class Drawn(NamedTuple):
     data: dict[str, Any]
     window: Window | None = None
     table: Ints | None = None  # in a mix, each row's
-    step_key: Ints | None = None  # for a Sequence, a row for each window
+    step_key: Ints | None = None  # for a Sequence or an Episode, a row for each window
+    left_out: dict[str, Array] | None = None  # the client's own fields that are not in `data`
+    fetched: dict[str, Any] | None = (
+        None  # if more was fetched than `data` has, whose arrays it has
+    )
+    place: Place | None = None  # under fresh_first or max_uses: the reader's, after this batch
 
 
 class Round:
     """Owns a plan of how many items of each batch come from each shard. One thread uses it.
 
-    In a mix, a shard has a place in the plan for each table.
+    In a mix, a shard has a column in the plan for each table.
     """
 
     def __init__(
@@ -45,27 +53,37 @@ class Round:
         spec: Spec,
         batches: int,
         is_waiting: bool,
+        held_s: float = 0.0,
     ) -> None:
-        """With 0 batches, a round only applies updates and refreshes the shards' stats.
+        """With 0 batches, a round only applies updates and refreshes what is known of the shards.
 
-        `is_waiting`: a caller is waiting for a batch, which `status` then shows.
+        If a caller `is_waiting`, and has been held for `held_s`, `status` shows that and why.
         """
         self.batches = batches
+        self.holds_uses = reader.holds_uses
         self._reader = reader
         self._shards = shards
         self._spec = spec
+        self._used = reader.used  # first, so that it cannot be past the other
+        self._kept = reader.kept
         self._tables = reader.tables(shards)
         self._memories = reader.memories(shards)
-        self._schemas = [table.view.schema for table in self._tables]
+        self._decoder = Decoder(reader, self._tables, spec)
         # For each shard, the index of its table.
         self._table_of = [index for index, table in enumerate(self._tables) for _ in table.shards]
         self._is_held = is_waiting and not batches and reader.is_held(shards, spec)
+        self._wait = None
+        if (self._is_held or (is_waiting and held_s)) and (reason := reader.reason(shards, spec)):
+            self._wait = pb.ReaderWait(reader_id=reader.progress.id, reason=reason, waited_s=held_s)
         self._planned_for = self._identities(shard.stats for shard in shards)
-        self._counts = np.full((batches, len(shards)), spec.batch_size)
-        self._fractions = np.ones(len(shards))
-        self._allows_massless = [True] * len(shards)
-        if len(shards) > 1 and batches:
-            self._plan()
+        self._plan = Plan(reader, shards, self._memories, spec, batches)
+        self._listings: dict[ShardView, Listing] = {}
+        self._refunds: dict[int, int] = {}  # by the index of a table
+
+    @property
+    def is_merged(self) -> bool:
+        """Whether the shards send more rows than the batches keep."""
+        return bool(self._plan.merges)
 
     def requests(self) -> list[pb.SampleRequest]:
         """One for each shard."""
@@ -74,112 +92,168 @@ class Round:
         views = [table.view for table in self._tables]
         # Only a round that draws is sure to have fresh sizes, and only such a round can trim.
         sizes = [view.shard_sizes() if self.batches else None for view in views]
-        return [
+        requests = [
             pb.SampleRequest(
                 table=views[table].table,
                 counts=counts,
                 independent=not spec.stratified,
                 allow_massless=allows_massless,
-                known_schema_id=_known_id(self._schemas[table]),
+                known_schema_id=self._decoder.known_id(table),
                 distinct=not spec.replace,
                 reader=reader.progress if reader.is_queue else None,
                 reader_waits=self._is_held,
+                wait=self._wait,
                 charged=charge.charged,
                 warm_up=charge.warm_up,
                 lead_offset=charge.lead_offset,
                 window=windows.to_proto(spec.window) if spec.window else None,
+                where=filters.to_proto(spec.where) if spec.where else None,
+                fields=self._decoder.names,
                 ignores_min_size=reader.is_mix,
                 shard_sizes=sizes[table],
             )
             for table, counts, allows_massless, charge in zip(
                 self._table_of,
-                self._counts.T.tolist(),
-                self._allows_massless,
+                self._plan.asked().T.tolist(),
+                self._plan.allows_massless,
                 self._charges(),
                 strict=True,
             )
         ]
+        for merge in self._plan.merges:
+            for request in requests[merge.columns]:
+                request.distinct = True
+                request.wants_offer = True
+        if self.holds_uses:
+            self._add_leases(requests)
+        if spec.fresh_first:
+            self._add_arrivals(requests)
+        return requests
 
     def note_head(self, shard: ShardView, head: pb.SampleResponse) -> None:
+        reader = self._reader
+        spec = self._spec
         if head.HasField("eligible"):
-            self._reader.note_eligible(shard, self._spec, head.eligible)
+            reader.supply.note(shard, spec, head)
+            window = spec.window
+            longest = head.eligible.longest_episode
+            if isinstance(window, windows.Episode) and longest > window.max_length:
+                reader.warn("max_length", windows.too_long(window, longest))
+        if spec.fresh_first and head.HasField("arrived"):
+            after = self._kept.marks.get(self._name_of(self._shards.index(shard)))
+            listing = Listing.of(spec.arrival_kind, after, head.arrived)
+            self._listings[shard] = listing
+            reader.listings[shard] = listing
 
-    def was_kept(self, heads: Sequence[pb.SampleResponse]) -> bool:
+    def was_kept(self, heads: Heads) -> bool:
         """False if a shard did not answer, or they changed so much that the plan does not hold."""
+        plan = self._plan
         if self._identities(head.stats for head in heads) != self._planned_for:
             return False
         if not all(
             head.drawn and shard.is_up for head, shard in zip(heads, self._shards, strict=True)
         ):
             return False
-        if len(self._reader.views[0].shards) == 1 and not self._reader.is_mix:
+        if self._reader.is_lone:
             return True
+        drawn = plan.asked() if plan.fresh is None else plan.asked() - plan.fresh
+        merged = [merge.columns for merge in plan.merges]
         for memory in self._memories:
-            own = heads[memory.columns]
-            if sum(head.stats.size for head in own) < memory.min_size:
+            columns = memory.columns
+            own = heads[columns]
+            size = sum(head.stats.size for head in own)
+            if size < memory.min_size and not memory.has_use_limit:  # whose sizes are from after
                 return False
             # Items of no mass may only be drawn while there are no others.
             masses = np.array([_drawable(head).mass for head in own])
-            if masses.any() and not masses[self._counts[:, memory.columns].any(axis=0)].all():
+            if columns in merged:
+                if masses.any() and plan.allows_massless[columns.start]:
+                    return False
+            elif masses.any() and not masses[drawn[:, columns].any(axis=0)].all():
                 return False
-        return True
+        return all(placing.has_enough(merge, heads) for merge in plan.merges)
 
-    def assemble(
-        self, heads: Sequence[pb.SampleResponse], blocks: Sequence[Iterable[Block]]
-    ) -> list[Drawn]:
+    def assemble(self, heads: Heads, blocks: Sequence[Iterable[Block]]) -> list[Drawn]:
         """Decodes the shards' answers to a plan that was kept."""
         reader = self._reader
-        size = self._spec.batch_size
-        total = self.batches * size
-        counts = self._counts.sum(axis=0).tolist()
-        columns = Columns(self._batch_schema(heads, counts), total, reader.recycler)
-        # A lone shard has shuffled its own.
-        rows = splitting.destinations(self._counts, reader.rng) if len(counts) > 1 else None
-        for own, count, end in zip(blocks, counts, itertools.accumulate(counts), strict=True):
-            columns.fill(own, count, None if rows is None else rows[end - count : end])
-
-        def in_rows(values: Array) -> Array:
-            """`values` are those of each shard in turn."""
-            placed = np.empty_like(values)
-            placed[slice(None) if rows is None else rows] = values
-            return placed
-
-        key = in_rows(_joined("keys", heads, counts, np.int64))
-        priority = in_rows(_joined("priorities", heads, counts, np.float64))
-        probability = np.ones(total)  # in a queue, where nothing is left to chance
-        if not reader.is_queue:
-            masses = _joined("masses", heads, counts, np.float64)
-            stats = [_drawable(head) for head in heads]
-            probability = in_rows(weighting.probabilities(self._fractions, masses, stats, counts))
-        shard_of = np.zeros(0, np.int64)
-        if reader.is_mix:
-            shard_of = in_rows(np.arange(len(counts)).repeat(counts))
-        reader.sent_item_bytes = columns.received_bytes // total
-        relative = self._relative(probability.reshape(-1, size), shard_of.reshape(-1, size), heads)
-        step_keys = self._step_keys(heads, counts)
-        if step_keys is not None and rows is not None:
-            step_keys = in_rows(step_keys)
+        spec = self._spec
+        size = spec.batch_size
+        arrived_us = []
+        if self._plan.fresh is not None:
+            no_times = np.zeros(0, np.int64)
+            listings = map(self._listings.get, self._shards)
+            arrived_us = [listing.born_us if listing else no_times for listing in listings]
+        placement = placing.place(self._plan, heads, arrived_us, reader.rng)
+        items = self._decoder.decode(heads, blocks, placement)
+        key = placement.in_rows(joined("keys", heads, placement.sent, np.int64))
+        priority = placement.in_rows(joined("priorities", heads, placement.sent, np.float64))
+        added = self._added_fields(heads, placement)
+        probability, relative = self._chances(heads, placement, added.get("fresh"))
+        places = self._places(placement)
         drawn = []
-        for batch, start in enumerate(range(0, total, size)):
-            part = slice(start, start + size)
-            data = columns.data(part)
-            table = None
-            if reader.is_mix:
-                table = np.take(self._table_of, shard_of[part])
-                data["table"] = table.copy()
+        for batch, (data, fetched, step_key) in enumerate(items):
+            part = slice(batch * size, (batch + 1) * size)
+            left_out = None
+            if added:
+                own = {name: values[part].copy() for name, values in added.items()}
+                left_out = batch_fields.add_fields(data, own, spec.fields)
+            table = added["table"][part] if reader.is_mix else None
             numbers = (key[part], relative[batch], probability[part], priority[part])
-            step_key = None if step_keys is None else step_keys[part].copy()
-            drawn.append(Drawn(*numbers, data, self._spec.window, table, step_key))
+            extra = (left_out, fetched, places[batch])
+            drawn.append(Drawn(*numbers, data, spec.window, table, step_key, *extra))
+        for table_index, rows in self._refunds.items():
+            reader.refunded_rows[reader.views[table_index]] += rows
         return drawn
 
-    def _step_keys(self, heads: Sequence[pb.SampleResponse], counts: list[int]) -> Ints | None:
-        """A row for each Sequence of each shard in turn; or None, if the shards sent none."""
-        window = self._spec.window
-        if not isinstance(window, windows.Sequence) or not any(head.step_keys for head in heads):
-            return None
-        steps = windows.steps_read(window)
-        sizes = [count * steps for count in counts]
-        return _joined("step_keys", heads, sizes, np.int64).reshape(-1, steps)
+    # Parts of the requests
+
+    def _add_leases(self, requests: list[pb.SampleRequest]) -> None:
+        for shard, request in zip(self._shards, requests, strict=True):
+            request.reader.id = self._reader.progress.id
+            request.reader.holds_uses = True
+            request.reader.used = self._used.rows.get(shard, 0)
+            request.reader.kept = self._kept.rows.get(shard, 0)
+
+    def _add_arrivals(self, requests: list[pb.SampleRequest]) -> None:
+        fresh = self._plan.fresh_in().T.tolist()
+        for column, request in enumerate(requests):
+            request.arrivals.after.extend(self._kept.marks.get(self._name_of(column), ()))
+            request.arrivals.counts.extend(fresh[column])
+            request.arrivals.look_ahead = self._spec.batch_size
+            request.arrivals.steps = self._spec.arrival_steps
+
+    def _charges(self) -> list[pacing.Charge]:
+        """For each shard, what this round does to its part of the ratio's lead."""
+        charges: list[pacing.Charge] = []
+        for index, table in enumerate(self._tables):
+            if self.batches:
+                columns = slice(len(charges), len(charges) + len(table.shards))
+                charges += self._charges_for_draws(index, columns)
+            elif self._is_held and self._reader.lacks_items(table, self._spec):
+                stats = [shard.stats for shard in table.shards]
+                charges += pacing.longer_warm_up(table.view.settings, stats)
+            else:
+                charges += [pacing.Charge()] * len(table.shards)
+        return charges
+
+    def _charges_for_draws(self, table: int, columns: slice) -> list[pacing.Charge]:
+        view, shards = self._tables[table]
+        settings = view.settings
+        owed = self._reader.owed_rows(view)
+        if settings.samples_per_insert and (len(view.shards) > 1 or owed):
+            items = int(self._plan.counts[:, columns].sum())
+            self._refunds[table] = min(owed, items)
+            stats = [shard.stats for shard in shards]
+            charges = pacing.charges(settings, stats, items - self._refunds[table])
+            if settings.max_uses:  # the shard takes the uses that it gets back off its own count
+                return [pacing.Charge(warm_up=charge.warm_up) for charge in charges]
+            return charges
+        if self._plan.merges and not settings.max_uses:
+            return list(map(pacing.Charge, self._plan.counts[:, columns].sum(axis=0).tolist()))
+        return [pacing.Charge()] * len(shards)
+
+    def _name_of(self, column: int) -> ShardName:
+        return ShardName.of(self._tables[self._table_of[column]].view, self._shards[column])
 
     def _identities(self, stats: Iterable[pb.Stats]) -> list[tuple[int, int]]:
         """What must stay the same from a plan to its answers."""
@@ -187,129 +261,90 @@ class Round:
             return [(each.instance_id, 0) for each in stats]
         return [(each.instance_id, each.law_id) for each in stats]
 
-    def _plan(self) -> None:
-        spec = self._spec
-        reader = self._reader
-        sizes = np.full((self.batches, 1), spec.batch_size)
-        if len(self._memories) > 1:
-            shares = np.array([memory.share for memory in self._memories])
-            sizes = splitting.rounded(shares, sizes[:, 0], reader.rng)
-        self._counts[:] = 0
-        are_comparable = not any(has_several_distributions(table.shards) for table in self._tables)
-        for memory, own_sizes in zip(self._memories, sizes.T, strict=True):
-            stats = [reader.drawable(shard, spec) for shard in self._shards[memory.columns]]
-            if not are_comparable:
-                reader.warn(
-                    "laws",
-                    "the shards have different sampling options; until they agree, each gives its "
-                    "share of a batch by its size, and `probability` and `weight` allow for that",
-                )
-                stats = [pb.Stats(size=s.size, mass=s.size if s.mass else 0) for s in stats]
-            plan = splitting.split(stats, own_sizes, spec.stratified, spec.replace, reader.rng)
-            self._counts[:, memory.columns] = plan.counts
-            self._fractions[memory.columns] = plan.fractions
-            self._allows_massless[memory.columns] = [plan.is_massless] * len(stats)
+    # Parts of the batches
 
-    def _charges(self) -> list[pacing.Charge]:
-        """For each shard, what this round does to its part of the ratio's lead."""
-        charges: list[pacing.Charge] = []
-        for view, shards in self._tables:
-            if self.batches and view.settings.samples_per_insert and len(view.shards) > 1:
-                items = int(self._counts[:, len(charges) : len(charges) + len(shards)].sum())
-                charges += pacing.charges(view.settings, [s.stats for s in shards], items)
-            elif self._is_held and self._reader.lacks_items(shards, self._spec):
-                charges += pacing.longer_warm_up(view.settings, [s.stats for s in shards])
-            else:
-                charges += [pacing.Charge()] * len(shards)
-        return charges
-
-    def _relative(
-        self, probability: Floats, shard_of: Ints, heads: Sequence[pb.SampleResponse]
-    ) -> Floats:
-        """Each memory's rows have the weights that it would give them alone."""
-        relative = np.ones_like(probability)
-        if self._reader.is_queue:
-            return relative
-        normalize = self._spec.normalize
-        for memory in self._memories:
-            fractions = self._fractions[memory.columns]
-            stats = [_drawable(head) for head in heads[memory.columns]]
-            if len(self._memories) == 1:
-                return weighting.relative_probabilities(probability, normalize, fractions, stats)
-            is_own = (shard_of >= memory.columns.start) & (shard_of < memory.columns.stop)
-            if is_own.any():
-                own = np.where(is_own, probability, np.inf)
-                relative[is_own] = weighting.relative_probabilities(
-                    own, normalize, fractions, stats
-                )[is_own]
-        return relative
-
-    def _batch_schema(self, heads: Sequence[pb.SampleResponse], counts: list[int]) -> Schema:
-        found: dict[str, Schema] = {}
-        for index, view in enumerate(self._reader.views):
-            own = [shard for shard, table in enumerate(self._table_of) if table == index]
-            drew = [heads[shard] for shard in own if counts[shard]]
-            if known := [heads[shard] for shard in own if heads[shard].stats.schema_id]:
-                schema = self._schema_of(index, drew or known[:1], known)
-                window = self._spec.window
-                found[view.table] = windows.schema_of(schema, window) if window else schema
+    def _added_fields(self, heads: Heads, placement: Placement) -> dict[str, Array]:
+        """The fields that the client adds, for the rows of all the batches."""
+        added = {}
         if self._reader.is_mix:
-            _check_mix(found)
-        return next(iter(found.values()))
+            added["table"] = placement.in_rows(np.repeat(self._table_of, placement.sent))
+        if self._spec.fresh_first:
+            fresh_rows = self._plan.fresh_in().sum(axis=1, keepdims=True)
+            added["fresh"] = (np.arange(self._spec.batch_size) < fresh_rows).reshape(-1)
+        if self.holds_uses or any(head.uses for head in heads):
+            # A mix's tables with no max_uses count none.
+            uses = [
+                joined("uses", [head], [count], np.int64)
+                if head.uses
+                else np.zeros(count, np.int64)
+                for head, count in zip(heads, placement.sent, strict=True)
+            ]
+            added["uses"] = placement.in_rows(np.concatenate(uses))
+        return added
 
-    def _schema_of(
-        self, table: int, drew: list[pb.SampleResponse], heads: list[pb.SampleResponse]
-    ) -> Schema:
-        view = self._reader.views[table]
-        schema = self._schemas[table]
-        schema_id = drew[0].stats.schema_id
-        if any(head.stats.schema_id != schema_id for head in drew):
-            raise InvalidInput(
-                f"the shards of table {view.table!r} hold items of different schemas, as "
-                "after a clear() that did not reach all of them; clear() it again"
+    def _chances(
+        self, heads: Heads, placement: Placement, is_fresh: Bools | None
+    ) -> tuple[Floats, Floats]:
+        """Each row's probability; and by batch, that over the one whose weight is 1.
+
+        Each memory's rows have the weights that it would give them alone. Rows that were not left
+        to chance have 1 for both.
+        """
+        size = self._spec.batch_size
+        normalize = self._spec.normalize
+        sent = placement.sent
+        by_chance = [m for m in self._memories if not heads[m.columns.start].stats.is_ordered]
+        if self._reader.is_queue or not by_chance:
+            return np.ones(placement.total), np.ones((self.batches, size))
+        stats = [_drawable(head) for head in heads]
+        fractions = self._plan.fractions
+        for merge in self._plan.merges:  # whose shards had no fraction fixed beforehand
+            fractions[merge.columns] = weighting.fractions_of(stats[merge.columns])
+        masses = joined("masses", heads, sent, np.float64)
+        probability = placement.in_rows(weighting.probabilities(fractions, masses, stats, sent))
+        by_batch = probability.reshape(-1, size)
+        if len(self._memories) == 1 and self._plan.fresh is None:
+            return probability, weighting.relative_probabilities(
+                by_batch, normalize, fractions, stats
             )
-        # From the lowest shard that has the schema, whichever shards this batch is drawn from.
-        lowest = next(head for head in heads if head.stats.schema_id == schema_id)
-        if schema is None or (lowest.HasField("schema") and lowest.schema != schema.proto):
-            schema = Schema.from_proto(lowest.schema)
-        schema = schema.with_key_order(lowest.key_order)
-        if schema is not self._schemas[table]:
-            view.schema = schema
-        return schema
+        column_of = placement.in_rows(np.arange(len(sent)).repeat(sent))
+        if is_fresh is not None:
+            column_of[is_fresh] = -1
+        column_of = column_of.reshape(-1, size)
+        chances = np.ones_like(by_batch)
+        relative = np.ones_like(by_batch)
+        for _, columns, _ in by_chance:
+            is_own = (column_of >= columns.start) & (column_of < columns.stop)
+            if is_own.any():
+                own = np.where(is_own, by_batch, np.inf)
+                found = weighting.relative_probabilities(
+                    own, normalize, fractions[columns], stats[columns]
+                )
+                chances[is_own] = by_batch[is_own]
+                relative[is_own] = found[is_own]
+        return chances.reshape(-1), relative
 
-
-def _joined(
-    name: str, heads: Sequence[pb.SampleResponse], counts: list[int], dtype: type[np.generic]
-) -> Array:
-    """One field of each shard's answer in turn."""
-    fields = [getattr(head, name) for head in heads]
-    for field, count in zip(fields, counts, strict=True):
-        check_count(name, field, dtype, count)
-    return np.frombuffer(b"".join(fields), dtype)
-
-
-def _known_id(schema: Schema | None) -> int:
-    """The id says nothing of a tuple's names, which may be others after a clear."""
-    return schema.id if schema and not schema.has_tuple_names else 0
+    def _places(self, placement: Placement) -> Sequence[Place | None]:
+        """The reader's Place after each batch."""
+        if not (self.holds_uses or self._spec.fresh_first):
+            return [None] * self.batches
+        place = self._kept
+        places = []
+        served = self._plan.fresh_in().cumsum(axis=0).tolist()
+        for batch, taken in enumerate(placement.taken.tolist()):
+            if self.holds_uses:
+                place = place.with_more_rows(zip(self._shards, taken, strict=True))
+            marks = {}
+            for column, shard in enumerate(self._shards):
+                listing = self._listings.get(shard)
+                if listing and (mark := listing.mark_after(served[batch][column])):
+                    marks[self._name_of(column)] = mark
+            place = place.with_marks(marks)
+            places.append(place)
+        return places
 
 
 def _drawable(head: pb.SampleResponse) -> pb.Stats:
     if head.stats.is_read_stalled and not head.keys:
         return pb.Stats()
     return head.eligible if head.HasField("eligible") else head.stats
-
-
-def _check_mix(schemas: dict[str, Schema]) -> None:
-    (first_name, first), *others = schemas.items()
-    if "table" in first.nest.names:
-        raise InvalidInput(
-            f"a mix adds a field 'table', but the items of table {first_name!r} have one of that "
-            "name; store yours under another"
-        )
-    for name, schema in others:
-        if schema.id != first.id and schema.nest.bare() != first.nest.with_key_order(()):
-            raise InvalidInput(
-                f"table {name!r} cannot be mixed with table {first_name!r}: in its batches, "
-                f"{difference(first.fields, schema.fields, repr(first_name))}"
-            )
-        first.check_tuple_names(schema, f"table {first_name!r}")

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from apex_replay._sampling.weighting import fractions_of
 from apex_replay_core.arrays import Floats, Ints
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 _MAX_HYPERGEOMETRIC = 10**9  # NumPy's limit
 
 
-class Plan(NamedTuple):
+class Split(NamedTuple):
     fractions: Floats  # (shards,): each one's expected fraction of a batch
     counts: Ints  # (batches, shards)
     is_massless: bool  # every mass was 0, so the fractions go by size
@@ -23,13 +24,10 @@ def split(
     stratified: bool,
     replace: bool,
     rng: np.random.Generator,
-) -> Plan:
+) -> Split:
     """Splits batches of these sizes over shards, of which at least one has items, by their mass."""
-    masses = np.array([shard.mass for shard in stats])
-    is_massless = not masses.any()
-    if is_massless:
-        masses = np.array([shard.size for shard in stats], np.float64)
-    fractions = masses / masses.sum()
+    is_massless = not any(shard.mass for shard in stats)
+    fractions = fractions_of(stats)
     counts = np.zeros((len(sizes), len(stats)), np.int64)
     # Shards with no fraction are left out, so that no rounding error can give them an item.
     used = np.flatnonzero(fractions)
@@ -40,7 +38,7 @@ def split(
         counts[:, used] = rounded(fractions[used], sizes, rng)
     else:
         counts[:, used] = rng.multinomial(sizes, fractions[used])
-    return Plan(fractions, counts, is_massless)
+    return Split(fractions, counts, is_massless)
 
 
 def rounded(fractions: Floats, sizes: Ints, rng: np.random.Generator) -> Ints:
@@ -50,6 +48,22 @@ def rounded(fractions: Floats, sizes: Ints, rng: np.random.Generator) -> Ints:
     edges = np.minimum(edges, sizes[:, None])
     edges[:, -1] = sizes
     counts: Ints = np.diff(edges, prepend=0).astype(np.int64)
+    return counts
+
+
+def within(room: Ints, counts: Ints, fractions: Floats, rng: np.random.Generator) -> Ints:
+    """Moves the rows that a shard has no room for to the others, as far as those have room."""
+    counts = counts.copy()
+    room = np.maximum(room, 0)
+    for batch in counts:
+        while (excess := np.maximum(batch - room, 0)).any():
+            takers = np.flatnonzero((batch < room) & (fractions > 0))
+            if not len(takers):
+                break
+            shares = fractions[takers] / fractions[takers].sum()
+            batch -= excess
+            batch[takers] += rounded(shares, excess.sum(keepdims=True), rng)[0]
+        room = np.maximum(room - batch, 0)
     return counts
 
 

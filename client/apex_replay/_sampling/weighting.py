@@ -19,6 +19,15 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 _MAX_WEIGHT = float(np.finfo(np.float32).max)
 
 
+def fractions_of(stats: Sequence[pb.Stats]) -> Floats:
+    """Each shard's part of the mass; or of the items, if none has any. Some shard has items."""
+    masses = np.array([shard.mass for shard in stats])
+    if not masses.any():
+        masses = np.array([shard.size for shard in stats], np.float64)
+    fractions: Floats = masses / masses.sum()
+    return fractions
+
+
 def probabilities(
     fractions: Floats, masses: Floats, stats: Sequence[pb.Stats], counts: Sequence[int]
 ) -> Floats:

@@ -8,6 +8,7 @@ from apex_replay._deadlines import Deadline
 from apex_replay._guard import Guard
 from apex_replay._other_clients import DeadlockCheck
 from apex_replay._remote.cluster import Cluster
+from apex_replay._remote.grpc_calls import GrpcReply
 from apex_replay._remote.link import Link
 from apex_replay._remote.sampling.draw_calls import DrawCalls, Routes
 from apex_replay._remote.sampling.prefetcher import Prefetcher, Request
@@ -78,20 +79,34 @@ class BaseDriver:
         deadline.check(obstacle)
 
     def _give_back(self, deadline: Deadline) -> None:
-        """Returns to a queue whatever this client has fetched and its user has not had."""
-        cluster = self._clusters[0]
-        cluster.wait(
+        """Returns to a queue, or under max_uses, what it has fetched and its user has not had."""
+        self._clusters[0].wait(
             self._changed,
             self._is_quiet,
-            lambda: ReplayTimeout("waiting for the last draw from the queue to end"),
+            lambda: ReplayTimeout("waiting for the last draw to end"),
             deadline,
         )
-        request = pb.SampleRequest(table=cluster.table, reader=self.reader.progress)
-        cluster.call_all(
-            cluster.shards,
-            lambda link: link.transport.poll(request, deadline.remaining_s()),
-            deadline,
-        )
+        if self.reader.is_queue:
+            self._end_leases(self._clusters[0], self._clusters[0].shards[:1], deadline)
+            return
+        for cluster in self._clusters:
+            # A shard that is down may have forgotten the lease, so it is not waited for.
+            self._end_leases(cluster, cluster.live(), deadline)
+
+    def _end_leases(self, cluster: Cluster, links: list[Link], deadline: Deadline) -> None:
+        def call(link: Link) -> GrpcReply[pb.SampleResponse]:
+            request = self.reader.giving_back(cluster, link)
+            return link.transport.poll(request, deadline.remaining_s())
+
+        cluster.call_all(links, call, deadline)
+
+    def _wait_for_shards(self, deadline: Deadline) -> None:
+        """Until there are some to draw from."""
+        for cluster in self._clusters:
+            cluster.wait_for_live(deadline)
+        if self.reader.is_queue:
+            cluster = self._clusters[0]
+            cluster.wait(self._changed, self.reader.live, cluster.obstacle, deadline)
 
     def _is_quiet(self) -> bool:
         """Whether no other thread has calls under way. A signal handler cannot wait for its own."""

@@ -24,6 +24,7 @@ from apex_replay._remote.sampling.prefetcher import Prefetcher, Request
 from apex_replay._remote.sampling.update_queue import DELAY_S
 from apex_replay._remote.threads import start_thread
 from apex_replay._remote.write_calls import BackgroundWriter
+from apex_replay._sampling.place import Marks
 from apex_replay._sampling.reader import Reader, Spec
 from apex_replay._sampling.rounds import Drawn
 from apex_replay._sampling.updates import Updates
@@ -66,7 +67,7 @@ class RemoteBatchSource(BaseDriver):
                     timeout_s = deadline.at_least(_LAST_REQUEST_S).remaining_s()
                     self._make(request, Routes(timeout_s=timeout_s))
                 elif request:
-                    self._clusters[0].wait_for_live(deadline)
+                    self._wait_for_shards(deadline)
                     with self._lock:
                         prefetcher.note_batches(request, [], now)
                 else:
@@ -80,10 +81,10 @@ class RemoteBatchSource(BaseDriver):
                 self._announce()
 
     def finish(self, deadline: Deadline) -> None:
-        """Returns to a queue a batch whose response was lost, or is on its way."""
+        """Gives back a batch whose response was lost, or is on its way."""
         with self._lock:
             self._prefetcher.finish()
-        if self.reader.is_queue and self._deadlock_check.thread:
+        if (self.reader.is_queue or self.reader.holds_uses) and self._deadlock_check.thread:
             self._give_back(deadline)
 
     def store_held(self, deadline: Deadline, urgency: Urgency) -> None:
@@ -176,9 +177,12 @@ class RemoteFeed(BaseDriver):
     def generator(self) -> np.random.Generator:
         return self.reader.rng
 
-    def resume(self, generator: np.random.Generator | None) -> None:
+    def resume(self, generator: np.random.Generator | None, marks: Marks | None) -> None:
         if generator is not None:
             self.reader.rng = generator
+        if marks is not None:
+            with self._lock:
+                self._prefetcher.go_to(marks)
         # The batches that are ready may be of a service that has since been restored. But a ratio
         # has counted them, and would not make up for them.
         if self.reader.is_queue or not self.reader.is_paced:
@@ -189,6 +193,8 @@ class RemoteFeed(BaseDriver):
         self._wait_for_updates(self._is_settled if is_last else self._updates.is_empty, deadline)
         if urgency is Urgency.SNAPSHOT:
             self._report_to_queue(deadline)
+        if urgency in (Urgency.SNAPSHOT, Urgency.LAST) and self.reader.holds_uses:
+            self._give_back_uses(deadline)
 
     def discard_held(self, deadline: Deadline) -> None:
         with self._lock:
@@ -196,11 +202,11 @@ class RemoteFeed(BaseDriver):
             self._announce()
 
     def finish(self, deadline: Deadline) -> None:
-        """Draws no more, applies the updates, and gives a queue its unused batches back."""
+        """Draws no more, applies the updates, and gives back the batches that were not used."""
         with self._lock:
             self._prefetcher.finish()
         self._wait_for_updates(self._is_settled, deadline)
-        if self.reader.is_queue and self._threads:
+        if (self.reader.is_queue or self.reader.holds_uses) and self._threads:
             self._give_back(deadline)
         # If the channel is closed under a call, grpcio may never free its connection.
         with self._changed:
@@ -267,7 +273,7 @@ class RemoteFeed(BaseDriver):
         cluster = self._clusters[0]
 
         def obstacle() -> ReplayError:
-            if not cluster.live():
+            if not self.reader.live():
                 return cluster.obstacle()
             return ReplayTimeout("waiting to tell the queue which batches have been used")
 
@@ -276,6 +282,18 @@ class RemoteFeed(BaseDriver):
             self._wake_a_thread()
             cluster.wait(
                 self._changed, lambda: self._prefetcher.has_reported(used), obstacle, deadline
+            )
+
+    def _give_back_uses(self, deadline: Deadline) -> None:
+        """A snapshot or a data directory would keep the uses of the batches that are ready."""
+        with self._changed:
+            self._prefetcher.stop_drawing_ahead()
+            self._wake_a_thread()
+            self._clusters[0].wait(
+                self._changed,
+                self._prefetcher.has_given_back,
+                lambda: ReplayTimeout("waiting to give back the batches that were drawn ahead"),
+                deadline,
             )
 
     def _is_settled(self) -> bool:
@@ -349,8 +367,7 @@ class RemoteFeed(BaseDriver):
         """Only for a while. A caller who waits keeps the time, and names the cause."""
         with contextlib.suppress(Unavailable):
             if all(cluster.try_to_find(deadline_in(_FIND_S)) for cluster in self._clusters):
-                for cluster in self._clusters:
-                    cluster.wait_for_live(deadline_in(_LIVE_S))
+                self._wait_for_shards(deadline_in(_LIVE_S))
             else:
                 time.sleep(_WAKE_S)
         with self._lock:

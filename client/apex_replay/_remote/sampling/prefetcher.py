@@ -12,33 +12,27 @@ The rules that it keeps:
 - Only the learner's own Spec is drawn ahead. Any other is drawn once a caller waits for it, by the
   masses as they are then, and goes first.
 - Updates ride on requests. Only one unanswered request has any, so shards apply them in order.
-- Under a ratio, each request is planned from the answer to the last. On a queue there is only one
-  request at a time, and the batches that are ready are always the next items of this reader.
+- Under a ratio, each request is planned from the answer to the last.
+- On a queue, under max_uses and with fresh_first, there is only one request at a time, and the
+  batches that are ready are always this reader's next. So they are given up all together.
+- Uses that were counted for rows which will never be handed out are given back at once.
 """
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from apex_replay._deadlines import poll_pause_s
+from apex_replay._remote.sampling.depth import AHEAD_S, MIN_AHEAD, Depth
 from apex_replay._remote.sampling.queue_lease import QueueLease
 from apex_replay._remote.sampling.update_queue import UpdateQueue
+from apex_replay._sampling.place import Marks
 from apex_replay._sampling.reader import Reader, Spec
 from apex_replay._sampling.rounds import Drawn, Round
 from apex_replay._table_view import ShardView
-from apex_replay_core import limits, windows
 from apex_replay_proto.v1 import replay_pb2 as pb
 
-# One thread asks while another decodes. Where requests overlap, two decode at once.
-_THREADS, _OVERLAP_THREADS = 2, 3
-# Left to itself, prefetch covers this much of the learner's own time, within these bounds.
-_AHEAD_S = 0.01
-_MIN_AHEAD, _MAX_AHEAD = 2, 64
-_OVERLAP_AHEAD = 6  # from here on, requests overlap
-_AHEAD_BYTES = 256 << 20
-_ROUND_BYTES = 26 << 20  # as sent: within a shared buffer, with some to spare
 # Masses that were heard longer ago than this are heard again before a batch is split by them.
 _FRESH_S = 0.25
 _POLL_S = 0.02  # the longest pause between looks at a table that cannot be drawn from
@@ -74,16 +68,21 @@ class Request:
     maker: int | None = None  # the caller who makes it in their own thread, if one does
     batches: int = 0  # with 0, it only carries updates and brings stats
     is_awaited: bool = False  # a caller waits for a batch, which `status` then shows
+    held_s: float = 0.0  # for how long the shards have had nothing to give
+    is_merged: bool = False  # the shards send more rows than its batches keep
     updates: dict[ShardView, pb.Updates] = field(default_factory=dict)
     sequence: int = 0  # with it, a shard refuses the request if it arrives after a later one
+    gives_back: bool = False  # it tells the shards of every use that has been given up
     is_answered: bool = False
     is_complete: bool = False  # every shard has answered
     is_stale: bool = False  # its batches must not be handed out
+    is_wasted: bool = False  # nor may a ratio count them
     follows_failure: bool = False  # another request has failed since it began
 
     def plan(self, reader: Reader) -> tuple[Round, list[pb.SampleRequest]]:
         """The round, and a message for each shard. This needs no lock."""
-        round_ = Round(reader, self.shards, self.spec, self.batches, self.is_awaited)
+        round_ = Round(reader, self.shards, self.spec, self.batches, self.is_awaited, self.held_s)
+        self.is_merged = round_.is_merged
         messages = round_.requests()
         for shard, message in zip(self.shards, messages, strict=True):
             if shard in self.updates:
@@ -92,43 +91,6 @@ class Request:
                 message.reader.id = reader.progress.id
                 message.reader.sequence = self.sequence
         return round_, messages
-
-
-class Depth(NamedTuple):
-    """How far ahead to draw."""
-
-    batches: int = 1  # ready or asked for
-    per_round: int = 1
-    overlaps: bool = False  # several requests may be unanswered, so that shards never wait for us
-
-    @property
-    def threads(self) -> int:
-        return _OVERLAP_THREADS if self.overlaps else _THREADS
-
-    @classmethod
-    def of(cls, reader: Reader, spec: Spec, prefetch: int | None, training_s: float) -> "Depth":
-        schema = reader.schema
-        size = spec.batch_size
-        batch_bytes = size * schema.item_bytes if schema else _AHEAD_BYTES
-        if schema and schema.variable:
-            batch_bytes = size * reader.sent_item_bytes or _AHEAD_BYTES
-        most_items = limits.REQUEST_ITEMS
-        if window := spec.window:
-            most_items = min(most_items, windows.most_draws(schema, window)) if schema else size
-            if isinstance(window, windows.Sequence):
-                batch_bytes *= windows.steps_read(window)
-        if prefetch is None:
-            batches = int(min(_AHEAD_S / max(training_s, 1e-6), _AHEAD_BYTES / batch_bytes))
-            batches = min(max(batches, _MIN_AHEAD), _MAX_AHEAD)
-        else:
-            batches = prefetch
-        if reader.is_queue:  # which gives all that is asked for, or nothing
-            return cls(batches)
-        overlaps = prefetch is None and batches >= _OVERLAP_AHEAD and not reader.is_paced
-        sent_bytes = size * reader.sent_item_bytes or batch_bytes
-        threads = _OVERLAP_THREADS if overlaps else _THREADS
-        per_round = min(batches // threads, _ROUND_BYTES // sent_bytes, most_items // size)
-        return cls(batches, max(per_round, 1), overlaps)
 
 
 class Prefetcher:
@@ -150,19 +112,20 @@ class Prefetcher:
         self._callers: dict[int, Demand] = {}
         self._lease = QueueLease()
         self._taken_at = -math.inf
-        self._training_s = _AHEAD_S  # a running mean of the learner's time between batches
+        self._training_s = AHEAD_S  # a running mean of the learner's time between batches
         self._draws_ahead = False  # from the first wait for the learner's own Spec
         self._has_failed = False  # nothing is drawn until a caller waits again
         self._is_finished = False
+        self._has_surplus = False  # a shard counts uses that this reader has given up
 
     # What callers do.
 
     def take(self, spec: Spec, now: float) -> Drawn | None:
         """A batch that was drawn ahead. Without one, call `wait_for`."""
         idle_s = now - self._taken_at
-        self._training_s += (min(idle_s, _AHEAD_S) - self._training_s) / 4
+        self._training_s += (min(idle_s, AHEAD_S) - self._training_s) / 4
         if idle_s > _PAUSE_S:
-            self._drop_surplus()
+            self._drop_old_batches()
         return self._hand_out(self._ahead, now) if spec == self._ahead.spec else None
 
     def wait_for(self, caller: int, spec: Spec, now: float) -> Drawn | None:
@@ -173,19 +136,34 @@ class Prefetcher:
         if demand is self._ahead:
             self._draws_ahead = True
         self._has_failed = False
+        if self._has_surplus and demand is not self._ahead:
+            return None  # this caller may make no further request, and other readers need the items
         return self._hand_out(demand, now)
 
     def stop_waiting(self, caller: int) -> None:
         """Forgets what was drawn for this caller alone, and any request that Ctrl-C cut short."""
+        if any(request.maker == caller and request.batches for request in self.requests):
+            self._note_surplus()
         self.requests = [request for request in self.requests if request.maker != caller]
         demand = self._callers.pop(caller, self._ahead)
         if demand is not self._ahead:
-            self._drop(demand)
+            self._give_up(demand)
 
     def discard(self) -> None:
         """Drops every batch that has been drawn or asked for. A queue gets them back."""
         for demand in [self._ahead, *self._callers.values()]:
             self._drop(demand)
+
+    def go_to(self, marks: Marks) -> None:
+        """Serves the fresh items that follow these marks next."""
+        self.discard()
+        self._reader.used = self._reader.used._replace(marks=marks)
+        self._reader.kept = self._reader.used
+
+    def stop_drawing_ahead(self) -> None:
+        """Gives up the batches that are drawn ahead, until a caller waits for another."""
+        self._draws_ahead = self._ahead in self._callers.values()
+        self._give_up(self._ahead)
 
     def finish(self) -> None:
         """From now on, requests only carry updates."""
@@ -196,6 +174,11 @@ class Prefetcher:
     def has_reported(self, used: int) -> bool:
         """Whether a queue knows that the user has had this many items. True for other tables."""
         return self._lease.has_reported(used)
+
+    def has_given_back(self) -> bool:
+        """Whether the shards have heard of every use that this reader has given up."""
+        is_stale = any(request.is_stale for request in self.requests)
+        return self._is_finished or not (self._has_surplus or is_stale)
 
     def is_learner_active(self, now: float) -> bool:
         return now < self._taken_at + _PAUSE_S
@@ -211,6 +194,8 @@ class Prefetcher:
         ask_at = demand.ask_at if batches else math.inf
         if self.requests and not self._may_ask(demand if batches else None, maker):
             return math.inf
+        if self._has_surplus and not self._is_finished:
+            return -math.inf
         if maker is not None:
             return ask_at
         renew_at = math.inf if self._is_finished else self._lease.due_at(self._reader.progress)
@@ -226,20 +211,24 @@ class Prefetcher:
         if now < self.wake_at(maker):
             return None
         demand, wanted = self._due(maker)
-        # Updates alone must get through, even if the shards refuse the window.
-        spec = demand.spec if wanted else demand.spec._replace(window=None)
+        if self._has_surplus and now < demand.ask_at:
+            wanted = 0
+        # Updates alone must get through, even if the shards refuse the window or the filter.
+        spec = demand.spec if wanted else demand.spec.plain()
         reader.progress.sequence += 1
         request = Request(demand, spec, reader.live(), maker, sequence=reader.progress.sequence)
         if request.shards:
+            if demand is not self._ahead and self._keeps_order():
+                self.stop_drawing_ahead()  # since those batches would have to come first
             fresh_s = _FRESH_S if demand is self._ahead else math.inf
             is_fresh = now - demand.heard_at < fresh_s
             request.batches = reader.batches(request.shards, spec, wanted, is_fresh)
             request.is_awaited = is_fresh and demand in self._callers.values()
+            request.held_s = max(now - demand.held_since, 0.0)
             request.updates = self.updates.take(request.shards)
-            if reader.is_queue and demand is not self._ahead:
-                self._drop(self._ahead)  # which has the queue's oldest items
             if reader.is_queue and maker is None:  # only background threads can renew a lease
                 self._lease.begin_request(reader.progress, now)
+        request.gives_back = self._has_surplus
         self.requests.append(request)
         return request
 
@@ -252,12 +241,15 @@ class Prefetcher:
         if request.updates:
             self.updates.end_request(unanswered)
         if len(unanswered) < len(request.shards):
-            self.answered_at = request.demand.heard_at = now
+            self.answered_at = now
+            if request.spec == request.demand.spec:
+                request.demand.heard_at = now
         if request.batches:
             is_held = not was_kept
         else:
             is_held = bool(unanswered) or self._reader.is_held(request.shards, request.spec)
-        request.demand.note_held(is_held, now)
+        if request.spec == request.demand.spec:
+            request.demand.note_held(is_held, now)
 
     def note_batches(self, request: Request, drawn: list[Drawn], now: float) -> None:
         """Ends a request. `drawn` is empty if its plan did not hold, or a shard failed."""
@@ -269,17 +261,31 @@ class Prefetcher:
                 self._lease.note_answer(now)
             else:
                 self._lease.note_no_answer()
+        if request.gives_back:
+            self._has_surplus = False
         if request.batches and not drawn:
             request.demand.note_held(True, now)
-        elif not request.is_stale:
+            if len(request.shards) > 1 or not request.is_complete:  # so some shard may have drawn
+                self._note_surplus()
+        elif drawn and request.is_stale:
+            self._note_surplus()
+            self._note_wasted(drawn if request.is_wasted else (), request.spec)
+        elif drawn:
             request.demand.ready += drawn
             self._reader.progress.kept += len(drawn) * request.spec.batch_size
+            self._reader.kept = drawn[-1].place or self._reader.kept
+            if request.is_merged:
+                self._note_surplus()
 
     def note_failure(self, request: Request | None, has_service: bool = True) -> bool:
         """Ends a request, or the attempt to begin one. Returns whether to tell the user."""
         is_news = True
         if request:
             self.requests.remove(request)
+            if request.batches:
+                self._note_surplus()
+            else:  # or the same failure could repeat for ever
+                self._has_surplus = False
             is_news = not (request.follows_failure or (request.is_answered and self._is_finished))
             if request.updates and not request.is_answered:
                 # They may be the cause, so they go again only if another request has the blame.
@@ -301,6 +307,8 @@ class Prefetcher:
         drawn = demand.ready[0]
         del demand.ready[0]
         self._reader.progress.used += demand.spec.batch_size
+        if drawn.place is not None:
+            self._reader.used = drawn.place
         self._taken_at = now
         return drawn
 
@@ -308,16 +316,45 @@ class Prefetcher:
         for request in self.requests:
             if request.demand is demand:
                 request.is_stale = True
-        if demand.ready:  # on a queue no other demand has any, and the next request returns these
+        if demand.ready:  # if order matters, no other demand has any
             demand.ready.clear()
             self._reader.progress.kept = self._reader.progress.used
+            self._reader.kept = self._reader.used
+            self._note_surplus()
 
-    def _drop_surplus(self) -> None:
+    def _give_up(self, demand: Demand) -> None:
+        """As `_drop`, for batches of a table that goes on as it was."""
+        self._note_wasted(demand.ready, demand.spec)
+        for request in self.requests:
+            if request.demand is demand:
+                request.is_wasted = True
+        self._drop(demand)
+
+    def _note_wasted(self, batches: Iterable[Drawn], spec: Spec) -> None:
+        """Fresh items are drawn again, and a ratio must not count them twice."""
+        if spec.fresh_first:
+            for drawn in batches:
+                self._reader.note_wasted(spec.batch_size, drawn.table)
+
+    def _note_surplus(self) -> None:
+        if self._reader.holds_uses:
+            self._has_surplus = True
+            for request in self.requests:
+                request.gives_back = False
+
+    def _keeps_order(self) -> bool:
+        return self._reader.keeps_order(self._ahead.spec)
+
+    def _drop_old_batches(self) -> None:
         """Batches that were fetched for a fast loop are out of date once it has paused."""
-        if self._prefetch is None and not self._reader.is_paced:
-            self._ahead.ready = deque(list(self._ahead.ready)[-_MIN_AHEAD:])
-            self._training_s = _AHEAD_S
-            self.depth = Depth(_MIN_AHEAD)
+        if self._prefetch is not None or self._reader.is_paced:
+            return
+        if not self._keeps_order():
+            self._ahead.ready = deque(list(self._ahead.ready)[-MIN_AHEAD:])
+        elif len(self._ahead.ready) > MIN_AHEAD:
+            self._drop(self._ahead)
+        self._training_s = AHEAD_S
+        self.depth = Depth(MIN_AHEAD)
 
     def _due(self, maker: int | None) -> tuple[Demand, int]:
         """Which demand to ask for next, and how many batches."""
@@ -325,7 +362,7 @@ class Prefetcher:
         if self._has_failed or self._is_finished:
             return ahead, 0
         if self._callers and (on_demand := [d for d in self._callers.values() if d is not ahead]):
-            if self._reader.is_queue and any(demand.ready for demand in on_demand):
+            if self._keeps_order() and any(demand.ready for demand in on_demand):
                 return ahead, 0  # its caller must take it first
             if maker is not None:
                 on_demand = [self._callers[maker]] if maker in self._callers else []
@@ -345,9 +382,11 @@ class Prefetcher:
 
     def _may_ask(self, demand: Demand | None, maker: int | None) -> bool:
         """Whether a request for `demand`, or for no batch, may join those that are under way."""
+        if self._keeps_order():
+            return False
         unanswered = [request for request in self.requests if not request.is_answered]
         if not unanswered:
-            return not self._reader.is_queue
+            return True
         if maker is not None:
             return not self._reader.is_paced
         ahead = self._ahead

@@ -29,10 +29,14 @@ def prefetcher_of(prefetch, shards=1, **settings):
     return Prefetcher(Reader([view], never_warn), OWN, prefetch), view
 
 
+class AsBatch(Spec):
+    place = None
+
+
 def answer(prefetcher, request, now):
     """Each batch is just its Spec."""
     prefetcher.note_heads(request, [], True, now)
-    prefetcher.note_batches(request, [request.spec] * request.batches, now)
+    prefetcher.note_batches(request, [AsBatch(*request.spec)] * request.batches, now)
 
 
 def answer_all(prefetcher, now):
