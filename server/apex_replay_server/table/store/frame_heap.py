@@ -9,6 +9,7 @@ with its places, and a cell that a living pin has is neither overwritten nor giv
 
 import itertools
 import weakref
+from collections.abc import Iterator
 from mmap import mmap
 
 import numpy as np
@@ -26,6 +27,7 @@ _LARGE_BYTES = 2048
 _SEGMENTS_IN_HEAP = 16
 _MIN_SEGMENT_BYTES = 128 << 10
 _MAX_SEGMENT_BYTES = 64 << 20
+_ROWS_AT_ONCE = 32  # so that two threads get about equal work
 _OFFSET_MASK = (1 << SEGMENT_SHIFT) - 1
 
 
@@ -94,8 +96,8 @@ class FrameHeap:
         self._header = np.frombuffer(
             HEADER.pack(RAW << KIND_SHIFT | value_bytes, value_bytes, 0), np.uint8
         )
-        self._cells: list[Bytes] = []  # for each segment, a row for each cell
-        self._cell_count = 0
+        self._headers: list[Bytes] = []  # for each segment, a row for each cell
+        self._values: list[Bytes] = []  # likewise
         self._free = FreeList()
         self._pins: set[weakref.ref[Pin]] = set()
         self._retired: list[tuple[weakref.ref[Pin], Ints]] = []  # cells that only a reader has
@@ -125,8 +127,12 @@ class FrameHeap:
             self._add_segment()
 
     def take(self, count: int) -> Ints:
+        """The places of free cells, which get their headers now: an unused cell takes no memory."""
         self.reserve(count)
-        return self._free.pop(count)
+        places = self._free.pop(count)
+        for segment, _, cells in self._by_segment(places):
+            self._headers[segment][cells] = self._header
+        return places
 
     def release(self, places: Ints) -> None:
         """No item has these cells any longer. Each becomes free once no pin has it."""
@@ -140,61 +146,59 @@ class FrameHeap:
 
     def write(self, places: Ints, values: Bytes, rows: Ints) -> None:
         """Copies values[rows[i]] to the cell at places[i]. No pin may have those."""
+        if self._value_bytes < _LARGE_BYTES or not len(rows):
+            for segment, own, cells in self._by_segment(places):
+                self._values[segment][cells] = values[rows[own]]
+            return
+        # A slice of `values` is a view, whereas an array of rows would be a second copy.
         segments = places >> SEGMENT_SHIFT
         cells = (places & _OFFSET_MASK) // self.cell_bytes
-        if self._value_bytes < _LARGE_BYTES:
-            for segment in np.unique(segments).tolist():
-                is_here = segments == segment
-                self._put(segment, cells[is_here], values[rows[is_here]])
-            return
+        is_edge = (rows[1:] != rows[:-1] + 1) | (segments[1:] != segments[:-1])
+        is_edge[_ROWS_AT_ONCE - 1 :: _ROWS_AT_ONCE] = True
+        starts = [0, *(is_edge.nonzero()[0] + 1).tolist()]
+        copies = [
+            (self._values[segments.item(start)], cells[start:stop], rows.item(start))
+            for start, stop in itertools.pairwise([*starts, len(rows)])
+        ]
 
         def copy(part: slice) -> None:
-            # A slice of `values` is a view, whereas an array of rows would be a second copy.
-            own_rows = rows[part]
-            own_segments = segments[part]
-            own_cells = cells[part]
-            is_edge = (own_rows[1:] != own_rows[:-1] + 1) | (own_segments[1:] != own_segments[:-1])
-            edges = [0, *(is_edge.nonzero()[0] + 1).tolist(), len(own_rows)]
-            for start, stop in itertools.pairwise(edges):
-                first = own_rows.item(start)
-                own = values[first : first + stop - start]
-                self._put(own_segments.item(start), own_cells[start:stop], own)
+            for target, own, first in copies[part]:
+                target[own] = values[first : first + len(own)]
 
-        if len(rows):
-            copying.in_halves(copy, len(rows), len(rows) * self._value_bytes)
+        copying.in_halves(copy, len(copies), len(rows) * self._value_bytes)
 
     def first_spare(self, kept_bytes: int) -> int | None:
         """The place from which the last segments could go, leaving so many bytes of free cells."""
         self._reclaim()
         # Retired cells in those segments need no new ones, so this errs on the side of keeping.
         spare = (self.free_bytes - kept_bytes) // self.cell_bytes
-        count = len(self._cells)
-        while count and len(self._cells[count - 1]) <= spare:
+        count = len(self.segments)
+        while count and len(self._values[count - 1]) <= spare:
             count -= 1
-            spare -= len(self._cells[count])
-        return count << SEGMENT_SHIFT if count < len(self._cells) else None
+            spare -= len(self._values[count])
+        return count << SEGMENT_SHIFT if count < len(self.segments) else None
 
     def drop_from(self, first_spare: int, places: Ints) -> Ints:
         """Gives back those segments. `places` are their cells in use; it returns their new ones."""
         self._free.keep_below(first_spare)
         self._retired = [(pin, own[own < first_spare]) for pin, own in self._retired]
-        new_places = self._free.pop(len(places))
-        segments = places >> SEGMENT_SHIFT
-        for segment in np.unique(segments).tolist():
-            is_here = segments == segment
-            cells = (places[is_here] & _OFFSET_MASK) // self.cell_bytes
-            values = self._cells[segment][:, HEADER.size :][:, : self._value_bytes]
-            self.write(new_places[is_here], values, cells)
+        assert len(places) <= len(self._free)
+        new_places = self.take(len(places))
+        for segment, own, cells in self._by_segment(places):
+            self.write(new_places[own], self._values[segment], cells)
         count = first_spare >> SEGMENT_SHIFT
         self.segments = self.segments[:count]
-        del self._cells[count:]
-        self._cell_count = sum(map(len, self._cells))
+        del self._headers[count:]
+        del self._values[count:]
         return new_places
 
-    def _put(self, segment: int, cells: Ints, values: Bytes) -> None:
-        # A header is written with its value, so that an unused cell takes no memory.
-        self._cells[segment][cells, : HEADER.size] = self._header
-        self._cells[segment][cells, HEADER.size : HEADER.size + self._value_bytes] = values
+    def _by_segment(self, places: Ints) -> Iterator[tuple[int, Bools, Ints]]:
+        """Each segment that has some of these places, which those are, and their rows there."""
+        segments = places >> SEGMENT_SHIFT
+        cells = (places & _OFFSET_MASK) // self.cell_bytes
+        for segment in set(segments.tolist()):
+            is_here = segments == segment
+            yield segment, is_here, cells[is_here]
 
     def _living_pins(self) -> list[Pin]:
         return [pin for reference in self._pins.copy() if (pin := reference()) is not None]
@@ -210,15 +214,15 @@ class FrameHeap:
                 self._retired.append((pin, places))
 
     def _add_segment(self) -> None:
-        wanted = self._cell_count * self.cell_bytes // _SEGMENTS_IN_HEAP
+        wanted = sum(map(len, self.segments)) // _SEGMENTS_IN_HEAP
         size = max(min(wanted, _MAX_SEGMENT_BYTES), _MIN_SEGMENT_BYTES)
         size = max(size, _CACHE_LINE_BYTES + self.cell_bytes)
         segment = pages.allocate(size, huge_pages=size >= pages.HUGE_PAGE_BYTES)
         first = _CACHE_LINE_BYTES - HEADER.size  # which is less than a cell
         count = (len(segment) - first) // self.cell_bytes
-        cells = np.frombuffer(segment, np.uint8, count * self.cell_bytes, first)
+        cells = np.frombuffer(segment, np.uint8, count * self.cell_bytes, first).reshape(count, -1)
         start = len(self.segments) << SEGMENT_SHIFT | first
         self.segments += (segment,)
-        self._cells.append(cells.reshape(count, -1))
-        self._cell_count += count
+        self._headers.append(cells[:, : HEADER.size])
+        self._values.append(cells[:, HEADER.size : HEADER.size + self._value_bytes])
         self._free.push(start + self.cell_bytes * np.arange(count))
