@@ -19,6 +19,7 @@ from apex_replay_server.table.uses import USES_ITEM_BYTES
 
 # What a filtered view takes for an item: two leaves, their part of the nodes above, and a flag.
 _FILTERED_ITEM_BYTES = 21
+_TESTED_ITEM_BYTES = 8  # for each field that a filter has tested
 # A view's arrays have a partly used huge page at each end, once they are large.
 _PAGE_SLACK_BYTES = 10 << 20
 _STEPS_TO_FIT = 4
@@ -105,6 +106,9 @@ class ByteLimits:
             extra_bytes = parts.views.of_all.sampler.extra_item_bytes
         filtered = len(parts.views.filtered)
         item_bytes = INDEX_BYTES + extra_bytes + filtered * (_FILTERED_ITEM_BYTES + extra_bytes)
+        item_bytes += _TESTED_ITEM_BYTES * parts.tested_fields
+        for tracker in parts.views.filters.values():
+            item_bytes += tracker.item_bytes
         if options or parts.followers:
             item_bytes += follower_item_bytes((options or parts.options).settings)
         if parts.store.writable:

@@ -67,6 +67,7 @@ class Parts:
         self.store = Store(self._slots_for(settings), first_key, has_other_shards=shard.count > 1)
         self.index = self.store.index
         self.columns: dict[str, SlotColumn] = {}
+        self.tested_fields = 0  # how many of those are for filters; see where/tested_fields.py
         self.changes = Changes(self.index, self.columns)
         # Each is called after a write, with the slots and the fields.
         self.write_listeners: list[Callable[[Ints, tuple[int, ...]], None]] = [
@@ -202,6 +203,11 @@ class Parts:
             views.set_priorities(slots, priorities)
         for follower in self.followers:
             follower.note_priorities(slots)
+
+    def set_hidden(self, slots: Ints, are_hidden: bool) -> None:
+        """A hidden item stays live, but no view counts or draws it. `slots` are distinct."""
+        for view in self._each_view() if len(slots) else ():
+            view.set_hidden(slots, are_hidden)
 
     def evict(self, count: int, will_refill: bool = False) -> None:
         """Removes the items that the evictor names. There must be so many."""

@@ -116,7 +116,7 @@ class PendingItems:
         """`add` and `Table.draw_batch`. It draws nothing if they must be stored first."""
         parts = self._parts
         view = parts.views.of_all
-        _, _, _, replace, window = spec
+        replace, window = spec[3:5]
         if not replace or parts.counters.is_trim_due(1):
             return None
         if window:

@@ -30,11 +30,7 @@ class FrozenTimes(NamedTuple):
         """For items of one block. None if the block's time is that of them all."""
         if self.codes is None or not (codes := self.codes[numbers - self.first_number]).any():
             return None
-        block_us = round(block_born_s * 1e6)
-        half = _PERIOD_US // 2
-        later_us = (codes.astype(np.int64) - 1 - block_us + half) % _PERIOD_US - half
-        times_s: Floats = (block_us + np.where(codes, later_us, 0)) / 1e6
-        return times_s
+        return _times_us(codes, round(block_born_s * 1e6)) / 1e6
 
 
 class ItemTimes:
@@ -60,6 +56,10 @@ class ItemTimes:
         column.set(slots[is_new], born_us[is_new] % _PERIOD_US + 1)
         self._column = column
         self._count += int(np.count_nonzero(is_new))
+
+    def born_us(self, slots: Ints, of_blocks_us: Ints) -> Ints:
+        """When these live items were inserted, given the times of their blocks."""
+        return _times_us(self._column.get(slots), of_blocks_us) if self._column else of_blocks_us
 
     def remove(self, oldest: range) -> None:
         if self._column:
@@ -94,3 +94,10 @@ class ItemTimes:
             return FrozenTimes(span.start, None)
         slots = self._index.slots_of(np.arange(span.start, span.stop))
         return FrozenTimes(span.start, self._column.get(slots))
+
+
+def _times_us(codes: Array, block_us: Ints | int) -> Ints:
+    half = _PERIOD_US // 2
+    later_us = (codes.astype(np.int64) - 1 - block_us + half) % _PERIOD_US - half
+    times_us: Ints = block_us + np.where(codes, later_us, 0)
+    return times_us
