@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 import numpy as np
 
 from apex_replay_core import filters, windows
-from apex_replay_core.arrays import Array, Ints
+from apex_replay_core.arrays import Array, Bools, Ints
 from apex_replay_core.filters import CodeRange, Ranges, Where
 from apex_replay_server.table.items import Found
 from apex_replay_server.table.parts import Parts
@@ -62,19 +62,33 @@ class Filtering:
         ranges = filters.resolved(parts.schema, where)
         return _key_of(views.view_for(window), ranges) in views.filters and self._tested.has(ranges)
 
-    def matching_from(self, key: int, count: int, where: Where) -> Ints:
+    def are_drawable(
+        self, slots: Ints, window: windows.Window | None, where: Where | None
+    ) -> Bools:
+        """Which of these live items such a draw chooses among. It needs no tracker."""
+        parts = self._parts
+        are_members = parts.views.view_for(window).contains(slots)
+        if not (where and parts.schema):
+            return are_members
+        ranges = filters.resolved(parts.schema, where)
+        self._fill(ranges)
+        return are_members & self._tested.match(ranges, slots)
+
+    def matching_from(
+        self, key: int, count: int, where: Where | None, window: windows.Window | None = None
+    ) -> Ints:
         """The slots of the `count` oldest items that match, and whose keys are at least this."""
         parts = self._parts
         index = parts.index
         found = [np.zeros(0, np.int64)]
         if parts.schema is None:
             return found[0]
-        ranges = filters.resolved(parts.schema, where)
-        self._fill(ranges)
+        if where:
+            self.check(where)
         at_once = min(count, _MOST_SCANNED_AT_ONCE)
         while count and len(numbers := index.live_from(key, at_once)):
             slots = index.slots_of(numbers)
-            slots = slots[self._tested.match(ranges, slots) & parts.views.of_all.contains(slots)]
+            slots = slots[self.are_drawable(slots, window, where)]
             found.append(slots[:count])
             count -= len(found[-1])
             key = index.numbering.key(numbers.item(-1)) + 1
