@@ -94,8 +94,9 @@ class Counters:
                 f"{self._settings.min_size:,}"
             )
 
-    def lengthen_warm_up(self, lead_offset: float) -> None:
-        if self.can_lengthen_warm_up:
+    def lengthen_warm_up(self, lead_offset: float, always: bool = False) -> None:
+        """`always` is for a reader with a filter, which may lack items at any time."""
+        if self.can_lengthen_warm_up or (always and self.ratio):
             self.lead_offset = min(self.lead_offset, lead_offset)
 
     def restart_ratio(self, inserted: int) -> None:

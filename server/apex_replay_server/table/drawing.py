@@ -3,7 +3,7 @@
 With one seed, both ways give the same batches.
 """
 
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -27,6 +27,21 @@ _MOST_ADDED_IN_PYTHON = 256
 KernelTables = tuple[Any, Any, Any]
 
 
+class Totals(NamedTuple):
+    """Of a population before a draw, which under max_uses changes it."""
+
+    size: int
+    mass: float
+    min_mass: float
+    reported_mass: float
+    is_ordered: bool
+
+    @classmethod
+    def of(cls, items: Population) -> Self:
+        is_ordered = items.sampler.is_ordered
+        return cls(items.size, items.mass, items.min_mass, items.reported_mass, is_ordered)
+
+
 def check(parts: Parts, wanted: Wanted) -> None:
     """Refuses windows that the table's items could never give."""
     if wanted.window and parts.schema:
@@ -34,25 +49,41 @@ def check(parts: Parts, wanted: Wanted) -> None:
 
 
 def draw_from(parts: Parts, items: Population, wanted: Wanted) -> Found | None:
-    """None if there are too few items now. With several shards, clients see to min_size."""
-    is_warming_up = parts.views.of_all.size < parts.min_size and not wanted.ignores_min_size
-    if parts.shard.count == 1 and is_warming_up:
-        return None
-    if (chosen := _choose(parts, items, wanted)) is None:
+    """None if there are too few items now."""
+    if is_warming_up(parts, wanted) or (chosen := choose(parts, items, wanted)) is None:
         return None
     slots, offer = chosen
-    found = parts.found_at(slots, items.view)
+    return found_for(parts, slots, items.reported_masses(slots), wanted, offer)
+
+
+def is_warming_up(parts: Parts, wanted: Wanted) -> bool:
+    """With several shards, clients see to min_size."""
+    is_short = parts.views.of_all.size < parts.min_size and not wanted.ignores_min_size
+    return is_short and parts.shard.count == 1
+
+
+def found_for(
+    parts: Parts,
+    slots: Ints,
+    masses: Floats,
+    wanted: Wanted,
+    offer: pb.Offer | None,
+    uses: Ints | None = None,
+) -> Found:
+    """The items in the slots that have been chosen, or their windows."""
+    numbers, item_keys, in_blocks = parts.index.items_at(slots)
+    priorities = parts.views.of_all.tree.priorities(slots)
+    found = Found(item_keys, priorities, masses, parts.store.locate(numbers, in_blocks))
     if offer:
         offer.born_us = found.items.born_us.tobytes()
-        found = found._replace(offer=offer)
+    found = found._replace(offer=offer, uses=uses).readable()
     if not (wanted.window and len(slots)):
         return found
-    numbers = parts.index.items_at(slots)[0]
     steps = episode_calls.window_steps(parts, numbers, wanted.window, parts.rng)
     return episode_calls.with_windows(found, steps, wanted.plain)
 
 
-def _choose(parts: Parts, items: Population, wanted: Wanted) -> tuple[Ints, pb.Offer | None] | None:
+def choose(parts: Parts, items: Population, wanted: Wanted) -> tuple[Ints, pb.Offer | None] | None:
     """The slots of each batch in turn, and any offer less its times; or None if there are too few.
 
     With several shards, clients say when to draw although there is no mass.
@@ -88,18 +119,20 @@ def count_items(parts: Parts, found: Found, now_s: float) -> None:
     parts.counters.count_drawn(len(born_us), total_age_us)
 
 
-def as_batch(parts: Parts, items: Population, found: Found, spec: BatchSpec) -> DirectDraw:
+def as_batch(parts: Parts, items: Totals, found: Found, spec: BatchSpec) -> DirectDraw:
     """Adds the probabilities that a service's client would compute. It reads any cold items."""
     assert parts.schema is not None
     normalize = spec[1]
     window = spec[4]
     if found.read:
         found = found.read()
-    values = np.ones((3, len(found.keys)))
+    values = np.ones((3 if found.uses is None else 4, len(found.keys)))
     values[0] = found.priorities
+    if found.uses is not None:
+        values[3] = found.uses
     if not items.mass:
         values[1] = 1 / items.size
-    elif not items.sampler.is_ordered:  # which leaves nothing to chance
+    elif not items.is_ordered:  # which leaves nothing to chance
         values[1] = found.masses / items.reported_mass
         least = values[1].min() if normalize == "batch" else _least_probability(items, normalize)
         with np.errstate(over="ignore", divide="ignore"):
@@ -153,7 +186,7 @@ def run_kernel(
     return keys, values, places, layouts, age_us
 
 
-def _least_probability(items: Population, normalize: str, pending_items: int = 0) -> float:
+def _least_probability(items: Totals | View, normalize: str, pending_items: int = 0) -> float:
     """The probability whose weight is 1, under "memory" and "none"."""
     if normalize == "memory":
         return items.min_mass / items.mass

@@ -115,8 +115,10 @@ class Reservoir(Evictor):
 
     def __init__(self, parts: "Parts") -> None:
         self._parts = parts
+        self._has_evicted = False  # under the present options
 
     def victims(self, items: View, count: int) -> Ints:
+        self._has_evicted = True
         parts = self._parts
         counters = parts.counters
         old_numbers, new = self._old_and_new(items)
@@ -137,7 +139,8 @@ class Reservoir(Evictor):
     def count_for_bytes(self, items: View, count: int) -> int:
         """Such a limit frees more than it must, and new items must not keep that room."""
         new = len(self._old_and_new(items)[1])
-        if new <= 2 * _LEAST_FOR_BYTES * items.size:  # more show that the limit has risen
+        # The limit may have risen if the options are new, or if the table has doubled.
+        if self._has_evicted and 2 * new <= items.size:
             count = max(count, new)
         return super().count_for_bytes(items, count)
 

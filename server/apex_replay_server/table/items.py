@@ -24,6 +24,7 @@ class Found(NamedTuple):
     read: Callable[[], "Found"] | None = None
     step_keys: Ints | None = None  # as in SampleResponse, but for a Sequence a row for each window
     offer: pb.Offer | None = None  # if the draw was asked for one
+    uses: Ints | None = None  # of a draw under max_uses, as in SampleResponse
 
     def groups(self, first_position: int = 0) -> Sequence[Group | Windows]:
         return self.windows or self.items.groups(first_position)
@@ -35,11 +36,13 @@ class Found(NamedTuple):
 
     @classmethod
     def of(cls, keys: Ints, priorities: Floats, masses: Floats, items: Located) -> "Found":
+        return cls(keys, priorities, masses, items).readable()
+
+    def readable(self) -> "Found":
         """Sets `read` if some of the items are cold."""
-        found = cls(keys, priorities, masses, items)
-        if items.log is None:
-            return found
-        return found._replace(read=lambda: found._replace(items=items.read()))
+        if self.items.log is None:
+            return self
+        return self._replace(read=lambda: self._replace(items=self.items.read()))
 
 
 class Incoming(NamedTuple):

@@ -21,16 +21,17 @@ from apex_replay_core.codec import blocks
 from apex_replay_core.codec.field_values import FieldValues
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
+from apex_replay_core.filters import Where
 from apex_replay_core.in_process import BatchSpec
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import LeaseRecord
 from apex_replay_server.table import writing
 from apex_replay_server.table.items import Found, Incoming, Stored, Wanted
 from apex_replay_server.table.leases import Leases, LeaseSnapshot
+from apex_replay_server.table.population import Population
 from apex_replay_server.table.store.located import Located
 from apex_replay_server.table.table import Table
 from apex_replay_server.table.table_options import ShardPosition, TableOptions
-from apex_replay_server.table.views import View
 
 
 def new_table(
@@ -114,13 +115,18 @@ class Queue(Table):
             raise InvalidInput("reader.used is above reader.kept")
         if wanted.window:
             raise InvalidInput("the table is a queue, which holds no episodes to cut a window from")
+        if wanted.where:
+            raise InvalidInput(
+                "the table is a queue, which never evicts, so the items that `where` left out would "
+                "fill it for ever; use another sampler with max_uses=1, or filter the batch"
+            )
         super().check_draw(wanted)
 
     def draw_batch(self, spec: BatchSpec, now_s: float, may_evict: bool) -> None:
         """A queue has no fast draw, since its readers need leases."""
         return
 
-    def _take(self, view: View, wanted: Wanted) -> list[Found] | None:
+    def _take(self, items: Population, wanted: Wanted) -> list[Found] | None:
         parts = self._parts
         leases = self._leases
         if wanted.reader:
@@ -147,12 +153,13 @@ class Queue(Table):
         index = self._parts.index
         return self._parts.found_at(index.slots_of(index.live_among(index.oldest(count))))
 
-    def scan(self, from_key: int, max_items: int) -> Found:
-        for part in self._leases.returned:
-            if part.keys[-1] >= from_key:
+    def scan(self, from_key: int, max_items: int, where: Where | None = None) -> Found:
+        for returned in self._leases.returned:
+            part = self._filtering.matching_rows(returned, where) if where else returned
+            if len(part.keys) and part.keys[-1] >= from_key:
                 start = int(part.keys.searchsorted(from_key))
                 return part.rows(slice(start, start + max_items))
-        return super().scan(from_key, max_items)
+        return super().scan(from_key, max_items, where)
 
     def delete(self, item_keys: Ints) -> int:
         deleted = super().delete(item_keys)

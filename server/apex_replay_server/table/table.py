@@ -4,6 +4,7 @@ Every method checks its whole input before it changes anything, but for `insert`
 checks are calls of their own so that the caller can write its log in between.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -18,7 +19,14 @@ from apex_replay_core.errors import InvalidInput
 from apex_replay_core.filters import Where
 from apex_replay_core.in_process import BatchSpec, DirectDraw
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.table import drawing, episode_calls, evictors, kernels, writing
+from apex_replay_server.table import (
+    drawing,
+    episode_calls,
+    evictors,
+    kernels,
+    limited_draws,
+    writing,
+)
 from apex_replay_server.table.byte_limits import ByteLimits
 from apex_replay_server.table.items import Draw, Found, Incoming, Priorities, Wanted
 from apex_replay_server.table.parts import TERMINAL, Parts, terminated_field
@@ -122,7 +130,8 @@ class Table:
         counters = parts.counters
         view = parts.views.of_all
         inserted = parts.index.span.stop
-        size = len(parts.index)
+        size = view.size
+        used_up = counters.used_up + len(parts.index) - size  # hidden items have left, for clients
         mass, min_mass = view.reported_totals()
         stats = pb.Stats(
             size=size,
@@ -135,7 +144,7 @@ class Table:
             inserted=inserted,
             next_key=parts.index.next_key,
             sampled=counters.sampled,
-            trimmed=max(inserted - size - counters.deleted, 0),
+            trimmed=max(inserted - size - counters.deleted - used_up, 0),
             deleted=counters.deleted,
             stale_updates=counters.stale_updates,
             refusals=counters.refusals,
@@ -145,6 +154,11 @@ class Table:
             can_lengthen_warm_up=counters.can_lengthen_warm_up,
             schema_id=parts.schema.id if parts.schema else 0,
         )
+        if used_up or parts.uses:
+            stats.used_up = used_up
+            stats.uses_left = parts.uses.left if parts.uses else 0
+        if self._bytes.dropped_items:
+            stats.trimmed_for_bytes = self._bytes.dropped_items
         stats.MergeFrom(self._fixed_stats)
         return stats
 
@@ -284,6 +298,8 @@ class Table:
         parts.capacity.check_sizes(wanted.shard_sizes)
         parts.counters.check_warm_up(wanted.warm_up, wanted.lead_offset)
         drawing.check(parts, wanted)
+        if parts.uses:
+            limited_draws.check(parts, wanted)
         if wanted.where:
             self._filtering.check(wanted.where)
 
@@ -310,17 +326,21 @@ class Table:
         parts = self._parts
         parts.capacity.note_sizes(wanted.shard_sizes)
         if wanted.lead_offset is not None:
-            parts.counters.lengthen_warm_up(wanted.lead_offset)
+            parts.counters.lengthen_warm_up(wanted.lead_offset, always=bool(wanted.where))
+        if parts.uses and wanted.reader and wanted.reader.holds_uses:
+            parts.uses.settle(wanted.reader)
         items = self._filtering.population(wanted.window, wanted.where)
-        found = self._take(items, wanted)
-        if found is not None and len(wanted.counts):
-            self._count_items(found, wanted, now_s)
         eligible = None
-        if wanted.where or items is not parts.views.of_all:
+        if wanted.where or parts.uses or items is not parts.views.of_all:
             mass, min_mass = items.reported_totals()
             eligible = pb.Stats(size=items.size, mass=mass, min_mass=min_mass)
             if isinstance(wanted.window, windows.Episode):
                 eligible.longest_episode = parts.store.episodes.longest
+        found = self._take(items, wanted)
+        if found is not None and len(wanted.counts):
+            self._count_items(found, wanted, now_s)
+        if eligible and parts.uses:
+            eligible.uses_left = self._uses_left(wanted, eligible.size, found)
         drawn = Draw(found, self.stats(), eligible)
         if found is not None:
             self._count_batches(len(wanted.counts))
@@ -340,7 +360,7 @@ class Table:
         size, _, stratified, replace, window = spec[:5]
         where = spec[5] if len(spec) > 5 else None
         items: Population = parts.views.of_all
-        if window:
+        if window or parts.uses:
             self.check_draw(Wanted((size,), window=window))
         if isinstance(window, windows.Episode) or self.pending_items.in_tree:
             return None  # pending items must be set aside first
@@ -354,15 +374,16 @@ class Table:
             if not self._filtering.is_ready_for(window, where):
                 return None
             items = self._filtering.population(window, where)
-        is_plain = replace and not where and parts.store.log is None
+        is_plain = replace and not (where or parts.uses) and parts.store.log is None
         if is_plain and items.sampler.draws_by_mass and items.mass:
             batch = drawing.draw_by_kernel(parts, items.view, spec, now_s)
         else:
             wanted = Wanted((size,), not stratified, not replace, window=window, where=where)
-            if not (found := drawing.draw_from(parts, items, wanted)):
+            totals = drawing.Totals.of(items)
+            if not (found := self._take(items, wanted)):
                 return None
-            drawing.count_items(parts, found, now_s)
-            batch = drawing.as_batch(parts, items, found, spec)
+            drawing.count_items(parts, found[0], now_s)
+            batch = drawing.as_batch(parts, totals, found[0], spec)
         if counters.ratio:
             counters.charge()
         self._count_batches(1)
@@ -371,18 +392,31 @@ class Table:
     def _take(self, items: Population, wanted: Wanted) -> list[Found] | None:
         if not any(wanted.counts):
             return []
-        found = drawing.draw_from(self._parts, items, wanted)
+        if self._parts.uses:
+            find_items = functools.partial(self._filtering.population, wanted.window, wanted.where)
+            found = limited_draws.draw(self._parts, find_items, wanted)
+        else:
+            found = drawing.draw_from(self._parts, items, wanted)
         return [found] if found else None
+
+    def _uses_left(self, wanted: Wanted, size_before: int, found: list[Found] | None) -> int:
+        """After a draw under a filter or a window, only a lower bound is cheap enough."""
+        if found and (wanted.where or wanted.window):
+            return max(size_before - len(found[0].keys), 0)
+        items = self._filtering.population(wanted.window, wanted.where)
+        return limited_draws.uses_left(self._parts, items)
 
     def _count_items(self, found: list[Found], wanted: Wanted, now_s: float) -> None:
         parts = self._parts
         sampled = parts.counters.sampled
+        # Under max_uses all that is offered counts, until the reader gives back the rest.
+        charged = None if parts.uses and wanted.wants_offer else wanted.charged
         for part in found:
-            if part.offer and wanted.charged is not None:
-                drawing.count_offered(parts, part, wanted.charged, now_s)
+            if part.offer and charged is not None:
+                drawing.count_offered(parts, part, charged, now_s)
             else:
                 drawing.count_items(parts, part, now_s)
-        moved = 0 if wanted.charged is None else parts.counters.sampled - sampled - wanted.charged
+        moved = 0 if charged is None else parts.counters.sampled - sampled - charged
         parts.counters.charge(moved, wanted.warm_up)
 
     def _count_batches(self, batches: int) -> None:
@@ -397,16 +431,23 @@ class Table:
 
     def get(self, item_keys: Ints) -> Found:
         slots, live_count = self._look_up(item_keys)
+        if self._parts.uses:
+            slots[~self._parts.views.of_all.contains(slots)] = -1
+            live_count = int(np.count_nonzero(slots >= 0))
         if live_count < len(slots):
             raise InvalidInput(
                 f"the item with key {item_keys[slots.argmin()]} is gone: it was trimmed, "
-                "deleted or cleared, or it belongs to another table or to the time before a restart"
+                "deleted, used up or cleared, or it belongs to another table or to the time before "
+                "a restart"
             )
         return self._parts.found_at(slots)
 
     def scan(self, from_key: int, max_items: int, where: Where | None = None) -> Found:
         """The oldest items whose keys are at least `from_key`, of those that match any filter."""
-        return self._parts.found_at(self._slots_from(from_key, max_items, where))
+        items = self._parts.views.of_all
+        hidden = self.size - items.size
+        slots = self._slots_from(from_key, max_items + hidden, where)
+        return self._parts.found_at(slots[items.contains(slots)][:max_items] if hidden else slots)
 
     def highest(self, count: int) -> Found:
         """Up to `count` items of the highest priorities above 0, highest first."""
@@ -482,11 +523,13 @@ class Table:
         """Returns how many were live. Follow it with `compact`, until that returns False."""
         parts = self._parts
         slots = self._live_slots(item_keys)
+        size = parts.views.of_all.size
         if len(slots):
             parts.delete(slots)
             parts.maintain(inserted=len(slots))  # which takes as much upkeep
-        parts.counters.count_deleted(len(slots), len(parts.index))
-        return len(slots)
+        deleted = size - parts.views.of_all.size  # hidden items count as used up
+        parts.counters.count_deleted(deleted, size - deleted)
+        return deleted
 
     def compact(self) -> bool:
         """Frees some of what deleted items take, if enough is wasted. Returns whether it was."""

@@ -47,7 +47,7 @@ class Uses(Follower):
     @property
     def left(self) -> int:
         """How many more draws the table's items allow."""
-        return self.limit * self._parts.size - self._partly_used
+        return self.limit * self._parts.views.of_all.size - self._partly_used
 
     def left_of(self, slots: Ints) -> int:
         return self.limit * len(slots) - int(self._counts.get(slots).sum(dtype=np.int64))
@@ -75,7 +75,7 @@ class Uses(Follower):
             return
         if self._has_episodes():
             slots = self._note_hidden_episodes(slots)
-        self._parts.views.hide(slots)
+        self._parts.set_hidden(slots, True)
 
     def put_back(self, slots: Ints) -> None:
         """Undoes these uses, which `take` has counted."""
@@ -104,7 +104,7 @@ class Uses(Follower):
             self._uncount(slots)
             self._parts.changes.note(USES, slots)
             self._parts.counters.count_returned(len(returned))
-            self._parts.views.show(self._rest_of_lost_episodes(returned))
+            self._parts.set_hidden(self._rest_of_lost_episodes(returned), False)
         if len(final):
             self._remove_spent(self._end_lease(final))
             self._delete(self._rest_of_lost_episodes(final))
@@ -165,7 +165,7 @@ class Uses(Follower):
         self._counts.set(slots, counts - _occurrences(slots))
         self._partly_used += self.limit * len(spent) - len(slots)
         if len(spent):
-            self._parts.views.show(self._release_episodes(spent))
+            self._parts.set_hidden(self._release_episodes(spent), False)
 
     def _remove_spent(self, slots: Ints) -> None:
         """Removes those of these items that are spent, and that nobody can give back."""

@@ -1,0 +1,246 @@
+"""Which items leave a table, against a plain model: evictors, the ranking, and max_uses."""
+
+import os
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from apex_replay_core.errors import InvalidInput
+from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.table import ranking
+from apex_replay_server.table.index import Index
+from apex_replay_server.table.items import Wanted
+from support import assert_distribution
+from table_driver import Driver
+
+SEEDS = range(int(os.environ.get("LEAVING_SEEDS", "2")))
+
+
+def ids_in(real):
+    return real.ids(real.table.scan(0, 10**6))
+
+
+@pytest.mark.parametrize("distinct_priorities", [1, 3, 1000])
+def test_a_ranking_agrees_with_a_sort_wherever_the_ring_starts(monkeypatch, distinct_priorities):
+    monkeypatch.setattr(ranking, "_LEAST_NODES", 8)
+    rng = np.random.default_rng(distinct_priorities)
+    for _ in range(25):
+        slot_count = int(rng.integers(2, 3000))
+        index = Index(slot_count, 1)
+        index.restart_at(int(rng.integers(5 * slot_count)), 1)
+        slots = index.add(int(rng.choice([slot_count, rng.integers(1, slot_count)])), 0)
+        priorities = rng.integers(distinct_priorities, size=len(slots)) * rng.choice([5e-324, 1e55])
+        is_live = rng.random(len(slots)) < 0.9
+        order = priorities.argsort(kind="stable")
+        order = order[is_live[order]]
+        count = int(rng.integers(40))
+        for lowest, wanted in ((True, order[:count]), (False, order[::-1][:count])):
+            ranked = ranking.Ranking(index, lowest)
+            ranked.set(slots, priorities)
+            ranked.delete(slots[~is_live])
+            assert ranked.first(count).tolist() == slots[wanted].tolist()
+            assert ranked.first_numbers(count).tolist() == sorted(index.span.start + wanted)
+
+
+class Model:
+    """A table as a dict, with readers that fetch ahead. Its items are in order of age."""
+
+    def __init__(self, capacity, hard_capacity, evict, max_uses):
+        self.capacity, self.hard_capacity = capacity, hard_capacity
+        self.evict, self.max_uses = evict, max_uses or 10**9
+        self.priorities, self.uses, self.leased = {}, Counter(), Counter()
+
+    def shown(self):
+        return [i for i in self.priorities if self.uses[i] < self.max_uses]
+
+    def insert(self, ids, priorities):
+        self.priorities |= dict(zip(ids, priorities, strict=True))
+        if len(self.shown()) > self.hard_capacity:
+            self.trim()
+
+    def trim(self):
+        shown = self.shown()
+        excess = max(len(shown) - self.capacity, 0)
+        if self.evict == "priority":
+            self.delete(sorted(shown, key=self.priorities.get)[:excess])
+        elif excess:  # with the hidden items among them
+            self.delete([i for i in self.priorities if i < shown[excess]])
+
+    def delete(self, ids):
+        for i in ids:
+            self.priorities.pop(i, None)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    ("evict", "max_uses", "sampler"),
+    [
+        ("priority", None, "proportional"),
+        ("priority", 2, "rank"),
+        ("oldest", 1, "top"),
+        ("oldest", 3, "proportional"),
+    ],
+)
+def test_every_operation_agrees_with_the_model(seed, evict, max_uses, sampler):
+    rng = np.random.default_rng(seed)
+    limits = {"capacity": 40, "hard_capacity": 40 + 10 * (seed % 2), "evict": evict}
+    real = Driver(alpha=1, epsilon=0, trim_every=0, sampler=sampler, max_uses=max_uses, **limits)
+    model = Model(**limits, max_uses=max_uses)
+    readers = {i: pb.Reader(id=i, holds_uses=True) for i in (1, 2)}
+    held = {1: [], 2: []}
+    keys, handed_out = {}, Counter()
+    for _ in range(100):
+        action = rng.choice(["insert", "draw", "draw", "draw", "update", "delete", "trim"])
+        some = rng.permutation(list(model.priorities))[:5].tolist()
+        priorities = rng.integers(1, 5, 30).astype(float)
+        if action == "insert" or not some:
+            ids = np.arange(len(keys), len(keys) + rng.integers(1, 30))
+            keys |= dict(zip(ids.tolist(), real.insert(ids, priorities[: len(ids)]), strict=True))
+            model.insert(ids.tolist(), priorities[: len(ids)])
+        elif action == "update":
+            real.table.update(np.array([keys[i] for i in some]), priorities[: len(some)])
+            model.priorities |= dict(zip(some, priorities, strict=False))
+        elif action == "delete":
+            real.table.delete(np.array([keys[i] for i in some]))
+            model.delete(some)
+        elif action == "trim":
+            real.table.trim()
+            model.trim()
+        else:
+            reader = readers.get(int(rng.integers(3))) if max_uses else None
+            if reader:
+                own = held[reader.id]
+                used, kept = sorted(rng.integers(len(own) + 1, size=2))
+                reader.kept = reader.used + kept
+                reader.used += used
+                handed_out.update(own[:used])
+                model.uses.subtract(own[kept:])
+                model.leased.subtract(own[:used] + own[kept:])
+                held[reader.id] = own[used:kept]
+            counts = rng.integers(1, 8, rng.integers(1, 3)).tolist()
+            distinct = rng.random() < 0.3
+            ids = draw_and_check(real, model, Wanted(counts, distinct=distinct, reader=reader))
+            if reader:
+                held[reader.id] += ids
+                model.leased.update(ids)
+            else:
+                handed_out.update(ids)
+            spent = [i for i in model.priorities if model.uses[i] == model.max_uses]
+            model.delete([i for i in spent if not model.leased[i]])
+        stats = real.table.stats()
+        assert ids_in(real) == model.shown()
+        assert real.table.size == len(model.priorities)
+        assert stats.size == len(model.shown())
+        assert stats.size == stats.inserted - stats.trimmed - stats.deleted - stats.used_up
+        if max_uses:
+            assert stats.uses_left == sum(max_uses - model.uses[i] for i in model.shown())
+    assert max(handed_out.values()) == max_uses or not max_uses
+
+
+def draw_and_check(real, model, wanted):
+    left = sum(model.max_uses - model.uses[i] for i in model.shown())
+    parts = real.table.draw(wanted, 0).parts
+    is_top = real.settings.sampler == "top"
+    if not (wanted.distinct or is_top):
+        assert (parts is not None) == (left >= sum(wanted.counts))
+    elif len(model.shown()) >= sum(wanted.counts):
+        assert parts is not None
+    if parts is None:
+        return []
+    ids = real.ids(parts[0])
+    assert len(ids) == sum(wanted.counts)
+    uses = []
+    for batch in np.split(ids, np.cumsum(wanted.counts)[:-1]):
+        if is_top:
+            best = sorted(model.shown(), key=model.priorities.get)[::-1]
+            assert batch.tolist() == best[: len(batch)]
+        assert len(set(batch)) == len(batch) or not wanted.distinct
+        for i in batch.tolist():
+            assert i in model.shown()
+            model.uses[i] += 1
+            uses.append(model.uses[i])
+    if real.settings.max_uses:
+        assert parts[0].uses.tolist() == uses
+    return ids
+
+
+def test_a_batch_draws_each_item_from_those_that_have_uses_left():
+    """With masses 6, 1 and 1 and two uses each, 0 comes twice in three draws but never thrice."""
+    real = Driver(alpha=1, epsilon=0, max_uses=2)
+    real.insert(np.arange(3), np.array([6.0, 1, 1]))
+    reader = pb.Reader(id=1, holds_uses=True)  # which keeps nothing, so each draw starts afresh
+    counts = np.zeros(4, int)
+    for _ in range(300):
+        found = real.draw(3, independent=True, reader=reader)
+        assert found.masses.tolist() == found.priorities.tolist()
+        counts[np.count_nonzero(found.priorities == 6)] += 1
+    # One of the others can be spent only by the second draw, and then 0 has 6/7 of the third.
+    none = 2 * (1 / 8) ** 2 * (1 / 7) + 2 * (1 / 8) ** 2 * (2 / 8)
+    once = 2 * (6 / 8) * (2 / 8) ** 2 + 2 * (1 / 8) ** 2 * (6 / 7 + 6 / 8)
+    assert counts[3] == 0
+    assert_distribution([counts[:2].sum(), counts[2]], [none + once, 1 - none - once])
+
+
+def test_a_reader_that_is_forgotten_has_used_what_it_held():
+    real = Driver(max_uses=1)
+    real.insert(np.arange(300), np.ones(300))
+    drawn = [real.draw(1, reader=pb.Reader(id=i, holds_uses=True)) for i in range(1, 258)]
+    assert (real.table.size, real.table.stats().size) == (299, 43)
+    for i in (2, 1):  # each gives back all that it has
+        real.table.draw(Wanted([], reader=pb.Reader(id=i, holds_uses=True)), 0)
+    assert real.ids(drawn[0])[0] not in ids_in(real)
+    assert real.ids(drawn[1])[0] in ids_in(real)
+    with pytest.raises(InvalidInput, match=r"used is above reader\.kept"):
+        real.table.check_draw(Wanted([], reader=pb.Reader(id=1, used=1, holds_uses=True)))
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [{"capacity": 1000}, {"capacity": 1000, "hard_capacity": 1700}, {"max_bytes": 60_000}],
+    ids=["always", "at_trims", "max_bytes"],
+)
+def test_a_reservoir_keeps_items_of_every_age_alike(limits):
+    real = Driver(evict="reservoir", **limits)
+    rng = np.random.default_rng(0)
+    edges = np.unique([0, *rng.integers(8000, size=150), 8000])
+    for start, stop in zip(edges[:-1], edges[1:], strict=True):
+        real.insert(np.arange(start, stop), rng.random(stop - start))
+    real.table.trim()
+    ids = np.array(ids_in(real))
+    assert len(ids) == 1000 or "max_bytes" in limits
+    # A limit on bytes acts only now and then, so the newest items may all be there still.
+    assert_distribution(np.bincount(ids // 750)[:10], np.full(10, 0.1))
+
+
+@pytest.mark.parametrize("evict", ["priority", "reservoir"])
+def test_a_table_that_evicts_from_anywhere_stays_nearly_full_under_max_bytes(evict):
+    real, rng, sizes = Driver(100, max_bytes=60_000, evict=evict), np.random.default_rng(0), []
+    for start in range(1, 2000, 20):
+        real.insert(np.arange(start, start + 20), rng.random(20))
+        sizes.append(real.table.size)
+        assert real.table.size_bytes < 60_000
+    assert min(sizes[30:]) > 0.7 * max(sizes)
+
+
+def test_max_bytes_takes_the_lowest_priorities():
+    real = Driver(100, max_bytes=30_000, evict="priority", epsilon=0)
+    priorities = np.random.default_rng(0).random(1000)
+    for start in range(0, 1000, 20):
+        real.insert(np.arange(start, start + 20), priorities[start : start + 20])
+    assert set(priorities.argsort()[-100:]) <= set(ids_in(real))
+    assert real.table.stats().trimmed_for_bytes == 1000 - real.table.size
+
+
+@pytest.mark.parametrize(
+    "options", [{"evict": "priority"}, {"evict": "reservoir"}, {"max_uses": 1, "evict": "priority"}]
+)
+def test_memory_stays_level_through_20_turnovers(options):
+    real, rng, held = Driver(40, capacity=2000, **options), np.random.default_rng(0), []
+    for start in range(0, 40_000, 500):
+        real.insert(np.arange(start, start + 500), rng.random(500) + start / 4000)
+        if "max_uses" in options:
+            real.draw(200)
+        held.append(real.table._bytes.footprint().counted_bytes)
+    assert max(held[40:]) < 1.1 * max(held[:40])
+    assert max(held) < 2 * 2500 * (48 + 24 + 20)
