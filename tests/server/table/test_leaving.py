@@ -1,5 +1,6 @@
 """Which items leave a table, against a plain model: evictors, the ranking, and max_uses."""
 
+import itertools
 import os
 from collections import Counter
 
@@ -204,7 +205,7 @@ def test_a_reservoir_keeps_items_of_every_age_alike(limits):
     real = Driver(evict="reservoir", **limits)
     rng = np.random.default_rng(0)
     edges = np.unique([0, *rng.integers(8000, size=150), 8000])
-    for start, stop in zip(edges[:-1], edges[1:], strict=True):
+    for start, stop in itertools.pairwise(edges):
         real.insert(np.arange(start, stop), rng.random(stop - start))
     real.table.trim()
     ids = np.array(ids_in(real))
