@@ -50,10 +50,10 @@ class Tracker:
         if self._is_stale:
             return
         behind = self._behind + len(slots)
+        if behind > _LEAST_BACKLOG and behind > len(self.tracked.index) // 2:
+            self.note_all()
+            return
         if behind > len(self._backlog):
-            if behind > max(len(self.tracked.index) // 2, _LEAST_BACKLOG):
-                self.note_all()
-                return
             self._backlog = np.resize(self._backlog, 2 * behind)
         self._backlog[self._behind : behind] = slots
         self._behind = behind
