@@ -12,6 +12,7 @@ from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.field_values import FieldValues
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.codec.selection import Selection
+from apex_replay_core.filters import Where
 from apex_replay_core.windows import Window
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -28,8 +29,9 @@ class StoredItems(Protocol):
         """The same items, with only some of their fields."""
 
 
-# A batch's size, its normalization, whether it is stratified and with replacement, and its window.
-BatchSpec = tuple[int, str, bool, bool, Window | None]
+# A batch's size, its normalization, whether it is stratified and with replacement, its window, and
+# its filter.
+BatchSpec = tuple[int, str, bool, bool, Window | None, Where | None]
 # A batch's keys; rows of its priorities, its probabilities, and those over the one whose weight is
 # 1; its items; their schema; and for a Sequence, its steps' keys. A plain tuple, as making a named
 # one would show in a small draw.

@@ -6,14 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_core import windows
+from apex_replay_core import filters, windows
 from apex_replay_core.arrays import Bools, Floats, Ints, from_bytes
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_core.in_process import BatchSpec, DirectDraw, PendingSource
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard.operation import Lane, OnDisk, Operation, Stalled
-from apex_replay_server.shard.reads import keys_in, selection_for
+from apex_replay_server.shard.reads import (
+    add_view,
+    keys_in,
+    prepare_filter,
+    selection_for,
+    window_in,
+)
 from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import Shard, check_count
 from apex_replay_server.storage.disk_work import DiskWork
@@ -49,6 +55,7 @@ def sample(shard: Shard, request: pb.SampleRequest) -> Operation[SampleAnswer]:
     shard.note_sizes(served, request.shard_sizes)
     if isinstance(served.table, Queue):
         return (yield from _take_from_queue(served, request))
+    yield from prepare_filter(served, filters.from_proto(request.where))
     answer: SampleAnswer
     if served.table.has_log and any(request.counts):
         try:
@@ -123,7 +130,9 @@ def _in_own_memory(found: Found) -> Found:
 def _draw_nothing(served: ServedTable, request: pb.SampleRequest) -> SampleAnswer:
     """While cold items cannot be read, a request still has its updates applied."""
     window = request.window if request.HasField("window") else None
-    poll = pb.SampleRequest(updates=request.updates, window=window, reader=request.reader)
+    poll = pb.SampleRequest(
+        updates=request.updates, window=window, where=request.where, reader=request.reader
+    )
     answer = _draw(served, poll)
     answer.response.drawn = False
     return answer
@@ -140,10 +149,11 @@ def _draw(
         served.reader_order.check(request.reader)
     if request.HasField("updates"):
         set_priorities(served, *updates_in(request.updates))
-    _add_view(served, wanted.window)
+    add_view(served, wanted.window, wanted.where)
     now_s = served.clock.wall()
     lease_version = _lease_version(served)
     parts, stats, eligible = table.draw(wanted, now_s)
+    offer = parts[0].offer if parts else None
     for part in parts or ():
         served.traffic.note_draw(part.items.born_us, now_s)
     if parts and selection:
@@ -154,6 +164,7 @@ def _draw(
         stats=served.completed(stats),
         key_order=table.key_order,
         eligible=eligible,
+        offer=offer,
     )
     if writer := request.sender.id:
         now = served.clock.monotonic()
@@ -175,11 +186,12 @@ def draw_batch_and_evict(shard: Shard, table: str, spec: BatchSpec) -> Operation
 
 def draw_batch(served: ServedTable, spec: BatchSpec, may_evict: bool) -> DirectDraw | None:
     """A Local's draw of one batch, with no messages. See `Table.draw_batch`."""
-    size, _, _, replace, window = spec
-    if window and may_evict:  # a new view takes memory, and may push items out
-        _check_draw(served, Wanted((size,), distinct=not replace, window=window))
-        _add_view(served, window)
+    size, _, _, _, window, where = spec
     try:
+        if may_evict and (window or where):
+            wanted = Wanted((size,), window=window, where=where)
+            served.table.check_draw(wanted)
+            add_view(served, wanted.window, wanted.where)
         batch = served.table.draw_batch(spec, served.clock.wall(), may_evict)
     except Unreadable as error:
         served.disk.note_read_error(error)
@@ -195,9 +207,11 @@ def draw_with_pending(
     served: ServedTable, spec: BatchSpec, source: PendingSource
 ) -> DirectDraw | None:
     """`draw_batch`, from the stored items and the source's."""
-    size, _, _, replace, window = spec
+    size, _, _, _, window, where = spec
+    if where:
+        return None
     if window:
-        _check_draw(served, Wanted((size,), distinct=not replace, window=window))
+        _check_draw(served, Wanted((size,), window=window))
     if batch := served.table.pending_items.draw(spec, source, served.clock.wall()):
         served.reader_waited_at = -math.inf
     return batch
@@ -215,11 +229,6 @@ def _naming_table(
 ) -> InvalidInput:
     """An error about a window names the table, since a mix has several."""
     return InvalidInput(f"table {served.name!r}: {error}") if window else error
-
-
-def _add_view(served: ServedTable, window: windows.Window | None) -> None:
-    if served.table.add_view(window):
-        served.keep_within_budget()
 
 
 def _lease_version(served: ServedTable) -> int:
@@ -251,7 +260,7 @@ def _wanted_by(request: pb.SampleRequest, oldest: Found | None = None) -> Wanted
         distinct=request.distinct,
         allow_massless=request.allow_massless,
         reader=request.reader if request.HasField("reader") else None,
-        window=windows.from_proto(request.window) if request.HasField("window") else None,
+        window=window_in(request),
         plain=request.plain,
         ignores_min_size=request.ignores_min_size,
         shard_sizes=request.shard_sizes,
@@ -259,6 +268,8 @@ def _wanted_by(request: pb.SampleRequest, oldest: Found | None = None) -> Wanted
         warm_up=request.warm_up if request.HasField("warm_up") else None,
         lead_offset=request.lead_offset if request.HasField("lead_offset") else None,
         oldest=oldest,
+        where=filters.from_proto(request.where),
+        wants_offer=request.wants_offer,
     )
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_core import windows
+from apex_replay_core import filters, windows
 from apex_replay_core.arrays import Ints, from_bytes
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.codec.selection import Selection, checked_names, select
@@ -16,6 +16,7 @@ from apex_replay_server.shard.served_table import ServedTable
 from apex_replay_server.shard.shard import Shard, check_count
 from apex_replay_server.storage.disk_work import DiskWork, on_disk
 from apex_replay_server.storage.snapshots import snapshot_responses
+from apex_replay_server.table import selecting
 from apex_replay_server.table.episodes.cutting import only
 from apex_replay_server.table.items import Found
 
@@ -48,14 +49,44 @@ def selection_for(
     return select(schema, checked_names("fields", list(names)))
 
 
+def prepare_filter(served: ServedTable, where: filters.Where | None) -> Operation[None]:
+    """Reads the cold items' values that a filter tests, so that the shard waits for no disk."""
+    if where and served.table.has_log:
+        for read in served.table.prepare_filter(where):
+            if read:
+                yield from served.disk.read(served.disk.cold_read(read))
+
+
+def add_view(
+    served: ServedTable, window: windows.Window | None, where: filters.Where | None = None
+) -> None:
+    """A new view takes memory, and may push items out."""
+    if served.table.add_view(window, where):
+        served.keep_within_budget()
+
+
+def window_in(request: pb.SampleRequest | pb.GetRequest | pb.ScanRequest) -> windows.Window | None:
+    return windows.from_proto(request.window) if request.HasField("window") else None
+
+
 def get(shard: Shard, request: pb.GetRequest) -> Operation[ReadAnswer]:
     served = shard.table(request.table)
-    return (yield from served.disk.read(_get(served, keys_in(request.keys))))
+    keys = keys_in(request.keys)
+    if request.skips_gone:
+        yield from _prepare_to_choose(shard, served, request)
+    elif request.where:
+        raise InvalidInput("a Get takes a `where` only with skips_gone")
+    return (yield from served.disk.read(_get(served, keys, request)))
 
 
 def scan(shard: Shard, request: pb.ScanRequest) -> Operation[ReadAnswer]:
     served = shard.table(request.table)
     check_count("max_items", request.max_items, "items")
+    if request.HasField("window") and not request.keys_only:
+        raise InvalidInput("a Scan takes a `window` only with keys_only")
+    yield from _prepare_to_choose(shard, served, request)
+    if request.keys_only:
+        return _list_keys(served, request)
     return (yield from served.disk.read(_scan(served, request)))
 
 
@@ -73,19 +104,51 @@ class Snapshot:
         return self._disk.read(on_disk(lambda: next(self._responses, None)))
 
 
-def _get(served: ServedTable, keys: Ints) -> DiskWork[ReadAnswer]:
+def _prepare_to_choose(
+    shard: Shard, served: ServedTable, request: pb.GetRequest | pb.ScanRequest
+) -> Operation[None]:
+    """Makes what it takes to tell which items have the request's window and meet its `where`."""
+    yield from prepare_filter(served, filters.from_proto(request.where))
+    if (window := window_in(request)) and served.table.schema:
+        windows.schema_of(served.table.schema, window)  # which refuses one that does not fit
+        add_view(served, window)
+        yield from shard.commit_removals()
+
+
+def _get(served: ServedTable, keys: Ints, request: pb.GetRequest) -> DiskWork[ReadAnswer]:
     # The table may change during the read, so all else is taken from it before.
-    found = served.table.get(keys)
-    schema = served.table.schema
+    table = served.table
+    schema = table.schema
+    window = window_in(request)
+    selection = selection_for(served, window, request.fields)
+    if request.skips_gone:
+        keys = keys[table.is_drawable(keys, window, filters.from_proto(request.where))]
+    found = table.get(keys)
     head = _head_of(served, found)
+    if window:
+        found = table.windows_around(found, window, request.plain)
+        if found.step_keys is not None:
+            head.step_keys = found.step_keys.tobytes()
+    if selection and len(keys):
+        found = selecting.only(found, selection, request.plain)
     return ReadAnswer(head, (yield from served.disk.load(found)), schema)
+
+
+def _list_keys(served: ServedTable, request: pb.ScanRequest) -> ReadAnswer:
+    table = served.table
+    where = filters.from_proto(request.where)
+    keys = table.drawable_keys(request.from_key, request.max_items, window_in(request), where)
+    no_items = table.get(keys[:0])
+    head = _head_of(served, no_items)
+    head.keys = keys.tobytes()
+    return ReadAnswer(head, no_items, table.schema)
 
 
 def _scan(served: ServedTable, request: pb.ScanRequest) -> DiskWork[ReadAnswer]:
     table = served.table
     schema = table.schema
     fields = tuple(request.fields)
-    found = table.scan(request.from_key, request.max_items)
+    found = table.scan(request.from_key, request.max_items, filters.from_proto(request.where))
     if schema is None or not len(found.keys):
         return ReadAnswer(_head_of(served, found), found, schema)
     if list(fields) != sorted(set(fields).intersection(range(len(schema.fields)))):
@@ -103,6 +166,7 @@ def _scan(served: ServedTable, request: pb.ScanRequest) -> DiskWork[ReadAnswer]:
         head.keys = found.keys.tobytes()
         head.priorities = found.priorities.tobytes()
         head.episodes = head.episodes[: _LABEL_BYTES * count]
+        head.episode_ends = head.episode_ends[:count]
     if fields:
         found = found._replace(windows=only(schema, found.items, fields, request.plain))
     return ReadAnswer(head, found, schema)
@@ -117,4 +181,5 @@ def _head_of(served: ServedTable, found: Found) -> pb.GetResponse:
         keys=found.keys.tobytes(),
         priorities=found.priorities.tobytes(),
         episodes=table.labels(found.keys).tobytes(),
+        episode_ends=table.episode_ends(found.keys).tobytes(),
     )
