@@ -47,6 +47,7 @@ class SampleAnswer(NamedTuple):
             response.masses = b"".join(part.masses.data for part in parts)
             step_keys = [part.step_keys.data for part in parts if part.step_keys is not None]
             response.step_keys = b"".join(step_keys)
+            response.uses = b"".join(part.uses.data for part in parts if part.uses is not None)
         return response
 
 
@@ -55,7 +56,10 @@ def sample(shard: Shard, request: pb.SampleRequest) -> Operation[SampleAnswer]:
     shard.note_sizes(served, request.shard_sizes)
     if isinstance(served.table, Queue):
         return (yield from _take_from_queue(served, request))
-    yield from prepare_filter(served, filters.from_proto(request.where))
+    if request.where:
+        yield from prepare_filter(served, filters.from_proto(request.where))
+    if served.table.settings.max_uses:
+        _check_log(served, request)
     answer: SampleAnswer
     if served.table.has_log and any(request.counts):
         try:
@@ -64,6 +68,8 @@ def sample(shard: Shard, request: pb.SampleRequest) -> Operation[SampleAnswer]:
             answer = _draw_nothing(served, request)
     else:
         answer = _draw(served, request)
+    if answer.parts and served.disk.journal:
+        yield from _commit_uses(served)
     yield from shard.commit_removals()
     return answer
 
@@ -83,11 +89,25 @@ def set_priorities(served: ServedTable, keys: Ints, td_errors: Floats) -> Bools:
     return is_live
 
 
+def _check_log(served: ServedTable, request: pb.SampleRequest) -> None:
+    """Refuses a draw that would have to be written to a log that has stalled."""
+    if request.counts and Lane.LOG in served.disk.stalled_lanes:
+        raise Unavailable(served.disk.stall_message(Lane.LOG))
+
+
+def _commit_uses(served: ServedTable) -> Operation[None]:
+    """If a draw were answered before this write, a kill could give its uses out again.
+
+    It does not ask `needs_commit`, since another call may have taken the uses and not written them.
+    """
+    if served.disk.journal and served.table.settings.max_uses:
+        yield from served.disk.write(served.disk.commit(), "never")
+
+
 def _take_from_queue(served: ServedTable, request: pb.SampleRequest) -> Operation[SampleAnswer]:
     disk = served.disk
     has_reader = request.HasField("reader")
-    if request.counts and Lane.LOG in disk.stalled_lanes:
-        raise Unavailable(disk.stall_message(Lane.LOG))
+    _check_log(served, request)
     # A reader's requests must keep their order, as each may give items back.
     if served.table.has_log and (has_reader or any(request.counts)):
         answer = yield from disk.read(draw_and_load(served, request), "before it begins")
@@ -179,7 +199,9 @@ def _draw(
 
 def draw_batch_and_evict(shard: Shard, table: str, spec: BatchSpec) -> Operation[DirectDraw | None]:
     """`draw_batch`, with any trim that falls due and any view that its window needs."""
-    batch = draw_batch(shard.table(table), spec, may_evict=True)
+    served = shard.table(table)
+    if batch := draw_batch(served, spec, may_evict=True):
+        yield from _commit_uses(served)
     yield from shard.commit_removals()
     return batch
 
