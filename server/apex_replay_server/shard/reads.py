@@ -8,7 +8,7 @@ import numpy as np
 from apex_replay_core import filters, windows
 from apex_replay_core.arrays import Ints, from_bytes
 from apex_replay_core.codec.schema import Schema
-from apex_replay_core.codec.selection import Selection, checked_names, select
+from apex_replay_core.codec.selection import Selection, checked_names, select, selection_of
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard.operation import Operation
@@ -17,7 +17,6 @@ from apex_replay_server.shard.shard import Shard, check_count
 from apex_replay_server.storage.disk_work import DiskWork, on_disk
 from apex_replay_server.storage.snapshots import snapshot_responses
 from apex_replay_server.table import selecting
-from apex_replay_server.table.episodes.cutting import only
 from apex_replay_server.table.items import Found
 
 _COLD_PAGE_BYTES = 16 << 20  # about the most that one scan reads from the disk
@@ -168,7 +167,7 @@ def _scan(served: ServedTable, request: pb.ScanRequest) -> DiskWork[ReadAnswer]:
         head.episodes = head.episodes[: _LABEL_BYTES * count]
         head.episode_ends = head.episode_ends[:count]
     if fields:
-        found = found._replace(windows=only(schema, found.items, fields, request.plain))
+        found = selecting.only(found, selection_of(schema, fields), request.plain)
     return ReadAnswer(head, found, schema)
 
 
