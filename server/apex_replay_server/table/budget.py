@@ -29,6 +29,8 @@ _LOGGED_ITEM_BYTES = 8
 _LOGGED_RUN_BYTES = 32
 _LOGGED_BLOCK_BYTES = 1024
 _LOGGED_FRACTION = 0.99
+# The most that a writable field takes for an item, beyond what it does in a block.
+_WRITABLE_ITEM_BYTES = 96
 # Against the budget, a new segment and new huge pages count before they are full.
 _BUDGET_SLACK = 1 / 8
 
@@ -158,9 +160,10 @@ class Budget:
         else:
             free_bytes = self.count_free_bytes() - int(_BUDGET_SLACK * self.size_bytes)
             copies = 2  # see Footprint.held_bytes
+        index_bytes = table._bytes.footprint().views * _index_item_bytes(table)
         return pb.DescribeResponse(
             free_bytes=max(free_bytes, 0),
-            extra_item_bytes=copies * table._bytes.footprint().views * _index_item_bytes(table),
+            extra_item_bytes=copies * index_bytes + _WRITABLE_ITEM_BYTES * _writable_count(table),
             extra_block_bytes=copies * ROW_BYTES,
             extra_run_bytes=copies * RUN_BYTES,
         )
@@ -202,6 +205,12 @@ def _fixed_bytes(member: Member) -> int:
     table = member.table
     leased_bytes = table._leases.copied_bytes() if isinstance(table, Queue) else 0
     return member.other_bytes + leased_bytes
+
+
+def _writable_count(table: Table) -> int:
+    """Before the first insert, only the names are known."""
+    writable = table._parts.store.writable
+    return len(writable.fields if writable else table.settings.writable)
 
 
 def _index_item_bytes(table: Table) -> int:

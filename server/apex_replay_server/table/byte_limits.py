@@ -22,7 +22,10 @@ _FILTERED_ITEM_BYTES = 21
 _TESTED_ITEM_BYTES = 8  # for each field that a filter has tested
 # A view's arrays have a partly used huge page at each end, once they are large.
 _PAGE_SLACK_BYTES = 10 << 20
+# While writable values of any length are evicted, each step takes this part of the estimate.
 _STEPS_TO_FIT = 4
+# A full table may count as a little more after a restart.
+_RECOUNTED_FULLNESS = 17 / 16
 
 
 class Footprint(NamedTuple):
@@ -115,7 +118,9 @@ class ByteLimits:
             item_bytes += STAMP_BYTES * len(parts.store.writable.fields)
         block_bytes, list_bytes, slack_bytes, writable_bytes = parts.store.memory()
         view_bytes = len(parts.index.span) * item_bytes
-        return Footprint(block_bytes, view_bytes, 1 + filtered, list_bytes, slack_bytes, writable_bytes)
+        return Footprint(
+            block_bytes, view_bytes, 1 + filtered, list_bytes, slack_bytes, writable_bytes
+        )
 
     def counted_bytes(self, options: TableOptions | None = None) -> int:
         """What counts against the table's own limit."""
@@ -130,6 +135,8 @@ class ByteLimits:
         now = options.settings
         if not (options.chosen.max_bytes or now.max_disk_bytes):
             return False
+        if self._fullness_when_cold(options) > _RECOUNTED_FULLNESS:
+            return True  # `before` has only max_disk_bytes, so the items must tell
         if not before.max_bytes or bool(was.max_disk_bytes) != bool(now.max_disk_bytes):
             return True  # max_bytes and max_disk_bytes do not count the same things
         if options.limit_bytes(self._parts.shard) < before.max_bytes:
@@ -152,12 +159,18 @@ class ByteLimits:
 
     def _past_room_for_writable(self, options: TableOptions) -> int:
         """Writable fields never go cold, so max_bytes must hold those of all the items."""
-        if not (self._parts.store.writable and options.chosen.max_bytes):
+        if (fullness := self._fullness_when_cold(options)) <= 1:
             return 0
         span = self._parts.index.span
-        needed_bytes = max(self.footprint(options).of_index().counted_bytes, 1)
-        kept = int(len(span) * KEPT_FRACTION * options.max_bytes / needed_bytes)
-        return self._items_before(span.stop - max(kept, 1))
+        return self._items_before(span.stop - max(int(len(span) / fullness), 1))
+
+    def _fullness_when_cold(self, options: TableOptions) -> float:
+        """Of max_bytes, if the table has a log and writable fields; or else 0."""
+        store = self._parts.store
+        if not (store.writable and store.log and options.chosen.max_bytes):
+            return 0
+        needed_bytes = self.footprint(options).of_index().counted_bytes
+        return needed_bytes / (KEPT_FRACTION * options.max_bytes)
 
     def past_memory(self, memory_bytes: int, options: TableOptions) -> int:
         """How many items this much of the shard's budget has no room for."""

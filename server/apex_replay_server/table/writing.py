@@ -10,7 +10,6 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_server.table.items import Found
 from apex_replay_server.table.parts import Parts
 from apex_replay_server.table.store.located import Located, Scratch
-from apex_replay_server.table.store.written import Written
 
 _PADDING = -1  # as a key
 
@@ -47,16 +46,6 @@ def last_of_each(item_keys: Ints) -> tuple[Ints, Ints]:
     distinct, from_end = np.unique(item_keys[::-1], return_index=True)
     is_key = distinct != _PADDING
     return distinct[is_key], len(item_keys) - 1 - from_end[is_key]
-
-
-def written_of(parts: Parts, item_keys: Ints) -> tuple[Ints, Written]:
-    """The distinct live keys, rising, and the values that their writable fields have now."""
-    writable = parts.store.writable
-    assert writable is not None
-    distinct = np.unique(item_keys)
-    slots, _ = parts.index.live_slots(distinct)
-    is_live = slots >= 0
-    return distinct[is_live], writable.at(slots[is_live])
 
 
 def rewritten(

@@ -16,7 +16,7 @@ from apex_replay_core.codec.selection import select
 from apex_replay_core.errors import InvalidInput
 from apex_replay_server.table import saving, selecting
 from apex_replay_server.table.items import Incoming, Wanted
-from apex_replay_server.table.store import frame_heap
+from apex_replay_server.table.store import field_columns, frame_heap, writable
 from apex_replay_server.table.store.located import blocks_of
 from stored_shard import runs_of
 from table_driver import SCRATCH, Driver, stored_blocks
@@ -188,6 +188,8 @@ def assert_equal(got, expected):
 @pytest.fixture(autouse=True)
 def small_segments(monkeypatch):
     monkeypatch.setattr(frame_heap, "_MIN_SEGMENT_BYTES", 8 << 10)
+    monkeypatch.setattr(field_columns, "_ALWAYS_KEPT_BYTES", 0)
+    monkeypatch.setattr(writable, "_STRETCH_BYTES", 30_000)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
@@ -288,7 +290,9 @@ def test_a_write_that_does_not_fit_changes_nothing(name, bad, message):
 
 def test_items_that_lack_a_writable_field_are_refused_and_fix_no_schema():
     table = Driver(writable=["extras.latnet"]).table
-    with pytest.raises(InvalidInput, match=r"writable has 'extras.latnet', but the items have only"):
+    with pytest.raises(
+        InvalidInput, match=r"writable has 'extras.latnet', but the items have only"
+    ):
         table.register(SCHEMA)
     assert table.schema is None
 
@@ -320,6 +324,11 @@ def test_strided_values_and_two_threads_give_the_same_bytes(monkeypatch):
         group.only(selection).decode([latents])
     assert_equal({"extras.latent": latents[:, 0]}, steps.expected(found.keys, ["extras.latent"]))
     wide = np.arange(9 * 1200, dtype=np.float32).reshape(9, 1200)
-    for view in (wide[:, :600], wide[:, ::2], wide[::-1, 600:], np.broadcast_to(wide[0, 5], (9, 600))):
+    for view in (
+        wide[:, :600],
+        wide[:, ::2],
+        wide[::-1, 600:],
+        np.broadcast_to(wide[0, 5], (9, 600)),
+    ):
         steps.table.write(item_keys, {NUMBERS["extras.latent"]: view})
         assert (gathered(SCHEMA, steps.table.get(item_keys))["extras.latent"] == view).all()

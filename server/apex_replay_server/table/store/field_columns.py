@@ -21,8 +21,9 @@ from apex_replay_server.table.store.written import is_framed
 _NUMBER_BYTES = 8  # of a place or a handle
 # What a variable value takes beside its bytes: its object, malloc's part, and a pointer to it.
 _CELL_BYTES = sys.getsizeof(b"") + 24
-# Free cells are kept for later inserts while they are at most this part of the others.
+# Free cells are kept for later inserts while they are at most this part of the others, or this size.
 _MOST_FREE = 1 / 4
+_ALWAYS_KEPT_BYTES = 8 << 20
 
 
 class FieldColumn(Protocol):
@@ -119,7 +120,9 @@ class LargeColumn:
 
     def shrink(self, keeps_spares: bool) -> None:
         """Gives back memory if much of it is free. That takes a look at every slot."""
-        most_bytes = int(_MOST_FREE * self.size_bytes) if keeps_spares else 0
+        most_bytes = 0
+        if keeps_spares:
+            most_bytes = max(int(_MOST_FREE * self.size_bytes), _ALWAYS_KEPT_BYTES)
         if self.heap.first_spare(most_bytes) is None:
             return
         first_spare = self.heap.first_spare(most_bytes // 2)

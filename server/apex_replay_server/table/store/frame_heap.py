@@ -90,6 +90,7 @@ class FrameHeap:
 
     def __init__(self, value_bytes: int) -> None:
         self.segments: tuple[mmap, ...] = ()
+        self.freed_count = 0  # of segments
         self._value_bytes = value_bytes
         alignment = _CACHE_LINE_BYTES if value_bytes >= _LARGE_BYTES else 4
         self.cell_bytes = -(-(HEADER.size + value_bytes) // alignment) * alignment
@@ -100,7 +101,7 @@ class FrameHeap:
         self._values: list[Bytes] = []  # likewise
         self._free = FreeList()
         self._pins: set[weakref.ref[Pin]] = set()
-        self._retired: list[tuple[weakref.ref[Pin], Ints]] = []  # cells that only a reader has
+        self._retired: dict[weakref.ref[Pin], list[Ints]] = {}  # cells that only a reader has
 
     @property
     def free_bytes(self) -> int:
@@ -127,18 +128,14 @@ class FrameHeap:
             self._add_segment()
 
     def take(self, count: int) -> Ints:
-        """The places of free cells, which get their headers now: an unused cell takes no memory."""
         self.reserve(count)
-        places = self._free.pop(count)
-        for segment, _, cells in self._by_segment(places):
-            self._headers[segment][cells] = self._header
-        return places
+        return self._labelled(self._free.pop(count))
 
     def release(self, places: Ints) -> None:
         """No item has these cells any longer. Each becomes free once no pin has it."""
         for pin in self._living_pins():
             if (is_pinned := pin.holds(places)).any():
-                self._retired.append((weakref.ref(pin), places[is_pinned]))
+                self._retired.setdefault(weakref.ref(pin), []).append(places[is_pinned])
                 places = places[~is_pinned]
                 if not len(places):
                     break
@@ -181,16 +178,23 @@ class FrameHeap:
     def drop_from(self, first_spare: int, places: Ints) -> Ints:
         """Gives back those segments. `places` are their cells in use; it returns their new ones."""
         self._free.keep_below(first_spare)
-        self._retired = [(pin, own[own < first_spare]) for pin, own in self._retired]
-        assert len(places) <= len(self._free)
-        new_places = self.take(len(places))
+        for retired in self._retired.values():
+            retired[:] = [own[own < first_spare] for own in retired]
+        new_places = self._labelled(self._free.pop(len(places)))
         for segment, own, cells in self._by_segment(places):
             self.write(new_places[own], self._values[segment], cells)
         count = first_spare >> SEGMENT_SHIFT
+        self.freed_count += len(self.segments) - count
         self.segments = self.segments[:count]
         del self._headers[count:]
         del self._values[count:]
         return new_places
+
+    def _labelled(self, places: Ints) -> Ints:
+        """Cells get their headers only when they are taken, so that unused ones take no memory."""
+        for segment, _, cells in self._by_segment(places):
+            self._headers[segment][cells] = self._header
+        return places
 
     def _by_segment(self, places: Ints) -> Iterator[tuple[int, Bools, Ints]]:
         """Each segment that has some of these places, which those are, and their rows there."""
@@ -205,13 +209,8 @@ class FrameHeap:
 
     def _reclaim(self) -> None:
         """Releases again the retired cells whose pin has died, since another may have them too."""
-        retired = self._retired
-        self._retired = []
-        for pin, places in retired:
-            if pin() is None:
-                self.release(places)
-            else:
-                self._retired.append((pin, places))
+        for dead in [pin for pin in self._retired if pin() is None]:
+            self.release(np.concatenate(self._retired.pop(dead)))
 
     def _add_segment(self) -> None:
         wanted = sum(map(len, self.segments)) // _SEGMENTS_IN_HEAP

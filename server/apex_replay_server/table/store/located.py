@@ -107,6 +107,10 @@ class Located(NamedTuple):
             tuple(segments), layouts, places, self.layout_numbers.copy(), self.born_us.copy()
         )
 
+    def with_values_of(self, later: "Located") -> "Located":
+        """These `copied` items, with the writable values of the same items as `later` has them."""
+        return self._replace(written=later.written).copied() if later.written else self
+
     def column(self, schema: Schema, field: int) -> Array:
         """One fixed field of these items."""
         if self.written and field in self.written.arrays:

@@ -29,6 +29,7 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_server.table.episodes.links import Episodes
 from apex_replay_server.table.index import Index
 from apex_replay_server.table.kernels.twin import PLACE_COLUMNS
+from apex_replay_server.table.ranking import numbers_at
 from apex_replay_server.table.store.block_list import ROW_BYTES, BlockList, ListedBlock
 from apex_replay_server.table.store.compaction import Compaction, Moved
 from apex_replay_server.table.store.item_times import ItemTimes
@@ -204,14 +205,8 @@ class Store:
         if not len(slots):
             return _NO_NUMBERS, _NO_NUMBERS
         schema = self._used_tail.merger.schema
-        numbers, _, in_blocks = self.index.items_at(slots)
-        is_hot = numbers >= self._cold().stop
-        value_bytes = self._blocks.locate(in_blocks[is_hot], numbers[is_hot]).value_bytes(schema)
-        mean_bytes = self._blocks.mean_item_bytes(in_blocks[is_hot])
-        self.waste = Waste(
-            self.waste.stored_bytes + np.maximum(mean_bytes, value_bytes).sum().item(),
-            self.waste.value_bytes + value_bytes.sum().item(),
-        )
+        numbers = numbers_at(self.index, slots)
+        self._count_waste(schema, numbers[numbers >= self._cold().stop])
         self.times.delete(slots)
         edges = self.episodes.delete(numbers) if schema.has_episodes else (_NO_NUMBERS, _NO_NUMBERS)
         self.index.delete(slots)
@@ -289,7 +284,8 @@ class Store:
     @property
     def segments_freed(self) -> int:
         """How many segments have been freed. A Located with a lower count keeps some alive."""
-        return self._blocks.segments.freed_count
+        count = self._blocks.segments.freed_count
+        return count + self.writable.segments_freed if self.writable else count
 
     def locate(self, numbers: Ints, in_blocks: Array | None = None) -> Located:
         """Finds live items. Pass their blocks if `index.items_at` has given them already."""
@@ -300,7 +296,8 @@ class Store:
         else:
             found = self._blocks.locate(in_blocks, numbers)
         if self.writable:
-            return found._replace(written=self.writable.at(self.index.slots_of(numbers)))
+            written = self.writable.at(self.index.slots_of(numbers))
+            return found._replace(written=written, segments_freed=self.segments_freed)
         return found
 
     def for_kernels(self) -> tuple[Ints, int]:
@@ -308,14 +305,13 @@ class Store:
         return self._blocks.for_kernels()
 
     def groups(
-        self, places: Ints, layout_numbers: Ints, item_keys: Ints | None = None
+        self, places: Ints, layout_numbers: Ints, item_keys: Ints
     ) -> Sequence[Group | Windows]:
         """The live items that `draw_batch` has just found."""
         listed = self._blocks
         groups = groups_of(listed.segments.buffers, listed.layouts, places, layout_numbers)
         if not self.writable:
             return groups
-        assert item_keys is not None
         return with_written(groups, self.writable.at(self.index.live_slots(item_keys)[0]), None)
 
     def live_blocks(self, ranges: Sequence[range], joins: bool = False) -> Iterator[LiveBlocks]:
@@ -337,7 +333,7 @@ class Store:
                 found = with_written_fields(found, schema, runs, written)
             groups.append(found)
 
-        for wanted in ranges:
+        for wanted in writable.in_stretches(ranges) if writable else ranges:
             if self.log and (cold := range(wanted.start, min(wanted.stop, first_hot))):
                 add(cold_groups(live, runs, cold, self.log.view(), self.layouts), cold, True)
             if hot := range(max(wanted.start, first_hot), wanted.stop):
@@ -394,6 +390,17 @@ class Store:
     def _used_tail(self) -> Tail:
         assert self._tail is not None, "the store has had no block"
         return self._tail
+
+    def _count_waste(self, schema: Schema, numbers: Ints) -> None:
+        """For items in memory that are being deleted."""
+        in_blocks = self.index.blocks_of(numbers)
+        sizes = self._blocks.mean_item_bytes(in_blocks)
+        stored_bytes, value_bytes = self.waste
+        if schema.variable:
+            value_sizes = self._blocks.locate(in_blocks, numbers).value_bytes(schema)
+            sizes = np.maximum(sizes, value_sizes)
+            value_bytes += value_sizes.sum().item()
+        self.waste = Waste(stored_bytes + sizes.sum().item(), value_bytes)
 
     def _estimate_decoded_bytes(self) -> float:
         """Of the live items, from evenly spaced ones."""

@@ -23,6 +23,10 @@ from apex_replay_server.table.store.field_columns import LargeColumn, column_for
 from apex_replay_server.table.store.located import NO_POSITIONS, Group, places_in
 from apex_replay_server.table.store.written import Written
 
+# A copy of the table goes in about so many stretches, if each then has at least this size.
+_STRETCHES = 16
+_STRETCH_BYTES = 64 << 20
+
 
 class WritableFields:
     """Owns a column for each writable field that is not empty. It has no lock."""
@@ -32,6 +36,7 @@ class WritableFields:
         self.fields = tuple(field for field in fields if schema.field_bytes[field])
         self.stored_schema = _stored_schema(schema, self.fields)
         self.has_variable = any(field in schema.variable for field in self.fields)
+        self._index = index
         self._columns = {field: column_for(schema.fields[field], index) for field in self.fields}
         self._large = {
             field: column
@@ -52,6 +57,15 @@ class WritableFields:
             segments += own
         return Written(self.schema, arrays, segments)
 
+    def in_stretches(self, ranges: Sequence[range]) -> list[range]:
+        """Cuts ranges of numbers for a slow copy, which calls `at` for each of the results.
+
+        A write to a pinned value takes new memory, so the copy unpins each stretch that it passes.
+        """
+        item_bytes = sum(column.heap.cell_bytes for column in self._large.values())
+        length = max(len(self._index.span) // _STRETCHES, _STRETCH_BYTES // max(item_bytes, 1), 1)
+        return [own[at : at + length] for own in ranges for at in range(0, len(own), length)]
+
     def values(self, field: int, slots: Ints) -> Array:
         """A copy of one field. For a small one, such as a scalar, that is a single `take`."""
         array, segments = self._columns[field].read(slots)
@@ -65,6 +79,10 @@ class WritableFields:
     def free_bytes(self) -> int:
         """The memory that is held for later items."""
         return sum(column.heap.free_bytes for column in self._large.values())
+
+    @property
+    def segments_freed(self) -> int:
+        return sum(column.heap.freed_count for column in self._large.values())
 
     # Changing
 
@@ -162,7 +180,7 @@ def put_back(written: Written, layout: Layout, block: Block) -> Block:
         block = _without(stored, fields, layout, block)
         layout = blocks.layout_of(stored, block.splits)
     whole = blocks.layout_of(schema, block.splits)
-    columns = dict(written.values())
+    columns = {field: written.of(field) for field in fields}
     variable = [field for field in fields if field in schema.variable]
     references, pieces = values.frames_of([columns[field] for field in variable], len(block.pool))
     columns.update(zip(variable, references, strict=True))

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,6 @@ import numpy as np
 from apex_replay_core.arrays import Array, Ints, typed_rows
 from apex_replay_core.codec import kernels, values
 from apex_replay_core.codec.blocks import Layout, Split, layout_of
-from apex_replay_core.codec.field_values import FieldValues
 from apex_replay_core.codec.kernels.twin import HEADER, SEGMENT_SHIFT
 from apex_replay_core.codec.nest import Field
 from apex_replay_core.codec.schema import Schema
@@ -39,11 +38,8 @@ class Written(NamedTuple):
         arrays = {field: array[rows] for field, array in self.arrays.items()}
         return Written(self.schema, arrays, self.segments)
 
-    def values(self, fields: Iterable[int] | None = None) -> FieldValues:
-        """Of these fields, or else of all. Do not change them."""
-        return {field: self.of(field) for field in (self.arrays if fields is None else fields)}
-
     def of(self, field: int) -> Array:
+        """One field's values, as FieldValues has them. Do not change them."""
         described = self.schema.fields[field]
         array = self.arrays[field]
         if not is_framed(described):
