@@ -130,6 +130,8 @@ def _fitted(backend: Backend, table: int, keys: Ints, new: NewValues) -> Write |
     """None if the table has no items, so that every key is stale."""
     view = backend.views[table]
     if (schema := view.schema) is None:
+        if len(view.live()) < len(view.shards):  # the shard that is down may have items
+            raise view.obstacle()
         return None
     try:
         columns, borrowed = new.fit(schema, keys.shape, backend.guard.warn)

@@ -235,6 +235,28 @@ def test_steps_and_a_window(stub, insert_steps):
     assert (drawn.stats.episodes, drawn.has_cut_window) == (3, True)
 
 
+def test_listing_keys_and_getting_those_that_are_left(stub, insert_steps):
+    keys = insert_steps([1, 2, 3, 4, 5], [[77, 0, 5, 1]]).first_key + 256 * np.arange(5)
+    choice = {
+        "window": pb.Window(sequence={"length": 2, "whole": True}),
+        "where": [pb.Condition(field="id", low={"integer": 2})],
+    }
+    (listed,) = stub.Scan(pb.ScanRequest(max_items=9, keys_only=True, **choice))
+    assert (listed.keys, listed.priorities, len(listed.blocks)) == (keys[1:4].tobytes(), b"", 0)
+    stub.Delete(pb.DeleteRequest(keys=keys[1:2].tobytes()))
+    asked = {"keys": keys[::-1].tobytes(), "fields": ["id"], "plain": True}
+    (got,) = stub.Get(pb.GetRequest(skips_gone=True, **asked, **choice))
+    assert got.keys == keys[[3, 2]].tobytes()
+    assert got.step_keys == keys[[3, 4, 2, 3]].tobytes()
+    assert np.frombuffer(got.blocks[0].records, "<i8").tolist() == [4, 5, 3, 4]
+    (none,) = stub.Get(pb.GetRequest(keys=keys[:2].tobytes(), skips_gone=True, **choice))
+    assert not (none.keys or none.blocks)
+    with pytest.raises(grpc.RpcError, match="only with skips_gone"):
+        list(stub.Get(pb.GetRequest(**asked, **choice)))
+    with pytest.raises(grpc.RpcError, match="only with keys_only"):
+        list(stub.Scan(pb.ScanRequest(max_items=9, **choice)))
+
+
 @pytest.mark.parametrize(
     "runs",
     [

@@ -205,6 +205,23 @@ def check_ragged(client, device):
         assert x[x.lengths.argmax()[None]].padded().tolist() == [[top, 2]]
 
 
+def check_writes(address):
+    """A write is sent later, so neither a change in place nor a donation may reach it."""
+    add_one = jax.jit(lambda x: x + 1, donate_argnums=0)
+    with ar.Client(address) as client, ar.Learner(address) as learner:
+        keys = client.insert({"x": np.zeros((4, 4096), np.float32)})
+        tensor = torch.ones(1, 4096)
+        learner.write(torch.from_numpy(keys[:1]), {"x": tensor})
+        tensor += 10
+        array = add_one(jnp.ones((1, 4096)))
+        learner.write(keys[1:2], {"x": array})
+        add_one(array).block_until_ready()
+        learner.write(keys[2:3], {"x": needing_grad([[3.0] * 4096], "bfloat16")})
+        learner.write(keys[3:], TensorDict({"x": torch.full((1, 4096), 4.0)}, [1]))
+        learner.flush()
+        assert (client.get(keys)["x"].T == [1, 2, 3, 4]).all()
+
+
 def check_all(address):
     with ar.Client(address) as client:
         for dtype in ("float32", "float16", "bfloat16"):
@@ -227,6 +244,9 @@ def main():
     with Server(port=0, alpha=1, epsilon=0) as server, Local(alpha=1, epsilon=0) as replay:
         check_all(server.address)
         check_all(replay)
+    with Server(port=0, writable=["x"]) as server, Local(writable=["x"]) as replay:
+        check_writes(server.address)
+        check_writes(replay)
     print("all checks passed")
 
 

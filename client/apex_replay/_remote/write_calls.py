@@ -81,7 +81,7 @@ class WaitingWriter:
         self._cluster = cluster
         self._buffers = _WriteBuffers(shared_memory=True)
         self._reader = pb.Reader()
-        self._turn = threading.Lock()
+        self._turn = threading.RLock()  # so that a thread which Ctrl-C has left with it can go on
 
     def write(self, write: Write, deadline: Deadline) -> int:
         """Returns how many distinct keys were live. It starts once all of their shards are up."""

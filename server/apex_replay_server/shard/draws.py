@@ -137,7 +137,7 @@ def _load_oldest(served: ServedTable, queue: Queue, count: int) -> DiskWork[Foun
     loaded = None
     while (found := queue.oldest(count)).read:
         if loaded and np.array_equal(loaded.keys, found.keys):
-            return found._replace(items=loaded.items, read=None)
+            return found._replace(items=loaded.items.with_values_of(found.items), read=None)
         loaded = yield from served.disk.cold_read(functools.partial(_in_own_memory, found))
     return None
 

@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
+from apex_replay._sampling.updates import Updates
+from apex_replay._sampling.writes import Write, WriteCall
 from apex_replay._values.nests import flatten_rows
 from apex_replay_core import names, windows
 from apex_replay_core.codec.blocks import Block
@@ -27,6 +29,7 @@ ROUNDS = 10 * int(os.environ.get("FUZZ_ROUNDS", 50))
 REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND)
 DESCRIBE = pb.DescribeRequest().SerializeToString()
 (STEPS,) = make_episodes([20], "picture goals")
+WRITABLE_VALUES = ["id", "meta", "points"]
 WINDOWS = [
     windows.NStep(3, 0.9),
     windows.Sequence(4, 2, whole=False),
@@ -42,6 +45,17 @@ def as_our_clients_send(request):
     return framing.write(blocks, request.SerializeToString(), framing.INSERTED_BLOCKS)
 
 
+def write_request(keys, schema, arrays):
+    names = [field.name for field in schema.fields]
+    columns = {names.index(name): array for name, array in arrays.items()}
+    (part,) = Write(schema, keys, columns, frozenset()).parts()
+    call = WriteCall([Updates(keys, np.ones(len(keys)))], [part])
+    call.pack(values := np.empty(call.size_bytes, np.uint8))
+    request = call.request("", pb.Reader())
+    request.values = values.tobytes()
+    return request
+
+
 def sound_requests(keys, sequence):
     updates = pb.Updates(keys=keys.tobytes(), td_errors=np.ones(len(keys)).tobytes())
     nest = pb.Node(kind=pb.Node.LIST, children=[pb.Node(dtype="int16", shape=[2, 2])])
@@ -51,6 +65,7 @@ def sound_requests(keys, sequence):
         "Insert": insert_request([1, 2, 3, 4], [1, 2, 3, 4], sequence + 1, sequence),
         "Sample": pb.SampleRequest(updates=updates, counts=[2, 1], reader=pb.Reader(id=1)),
         "Update": pb.UpdateRequest(updates=updates),
+        "Write": write_request(keys, SCHEMA, {"id": np.arange(len(keys))}),
         "Get": pb.GetRequest(keys=keys.tobytes()),
         "Scan": pb.ScanRequest(from_key=keys[0], max_items=3, max_bytes=999, fields=[0]),
         "Trim": pb.TrimRequest(),
@@ -74,6 +89,10 @@ def requests_for_steps(rng, keys, sequence, schema):
     found["Insert"].ClearField("blocks")
     found["Insert"].blocks.append(block._replace(runs=runs).to_proto())
     found["Sample"].window.CopyFrom(windows.to_proto(WINDOWS[rng.integers(len(WINDOWS))]))
+    found["Get"].window.CopyFrom(found["Sample"].window)
+    found["Get"].fields.append("reward")
+    rewards = steps["reward"][: len(keys)].astype(schema.nest.children_by_key()["reward"].dtype)
+    found["Write"] = write_request(keys, schema, {"reward": rewards})
     return found
 
 
@@ -84,6 +103,9 @@ def requests_for_variable_fields(keys, sequence, schema):
     found["Insert"].schema_id = schema.id
     found["Insert"].ClearField("blocks")
     found["Insert"].blocks.append(block.to_proto())
+    cells = flatten_rows(variable_columns(len(keys)), (), None)[1]
+    arrays = {field.name: own for field, own in zip(schema.fields, cells, strict=True)}
+    found["Write"] = write_request(keys, schema, {name: arrays[name] for name in WRITABLE_VALUES})
     return found
 
 
@@ -91,12 +113,13 @@ def requests_for_variable_fields(keys, sequence, schema):
 @pytest.mark.timeout(180 + ROUNDS)
 @pytest.mark.parametrize("kind", ["table", "queue", "steps", "variable"])
 def test_no_request_crashes_hangs_or_half_applies(serve, tmp_path, capfd, kind):
-    server, outcomes = (
-        serve(
-            sampler="fifo" if kind == "queue" else "proportional", capacity=100, data_dir=tmp_path
-        ),
-        collections.Counter(),
+    server = serve(
+        sampler="fifo" if kind == "queue" else "proportional",
+        capacity=100,
+        data_dir=tmp_path,
+        writable={"steps": ["reward"], "variable": WRITABLE_VALUES}.get(kind, ["id"]),
     )
+    outcomes = collections.Counter()
     pids, keys = shard_pids(server), None
     methods = [method.name for method in pb.DESCRIPTOR.services_by_name["Replay"].methods]
     methods.remove("Share")  # its request has no fields, and it lasts until it is cancelled
@@ -123,7 +146,7 @@ def test_no_request_crashes_hangs_or_half_applies(serve, tmp_path, capfd, kind):
                     data = variable_columns(20) if kind == "variable" else columns_of(np.arange(20))
                     keys = client.insert(data)[-3:]
                 before = state()
-            method = rng.choice([*methods, *["Insert", "Sample"] * 4])
+            method = rng.choice([*methods, *["Insert", "Sample", "Write"] * 3])
             like = "Sample" if method == "Draw" else method
             if kind == "steps":
                 request = requests_for_steps(rng, keys, seed, client._backend.cluster.schema)[like]
@@ -147,8 +170,8 @@ def test_no_request_crashes_hangs_or_half_applies(serve, tmp_path, capfd, kind):
                 )
             except grpc.RpcError as error:
                 code, details = error.code(), error.details()
-                # An insert that names an unknown shared buffer is told to send its blocks again.
-                assert code in REFUSALS or "buffer of this insert has gone" in details, (seed, code)
+                # A request that names an unknown shared buffer is told to send its data again.
+                assert code in REFUSALS or "has gone; send it again" in details, (seed, code)
                 is_refused = True
             assert not is_refused or state() == before, (seed, method)
             outcomes[is_refused] += 1

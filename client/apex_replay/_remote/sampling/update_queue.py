@@ -39,7 +39,6 @@ class UpdateQueue:
 
     def __init__(self, reader: Reader) -> None:
         self.dropped = 0  # keys
-        self.contents = "priority updates"  # for messages
         # What `take` has last given besides its updates. Each call is marked once it is answered.
         self.write_calls: dict[ShardView, list[WriteCall]] = {}
         self._reader = reader
@@ -50,6 +49,11 @@ class UpdateQueue:
         self._send_at = math.inf  # for the unsorted ones
         self._backlogs: dict[ShardView, deque[_Change]] = {}  # none is empty
         self._in_flight: dict[ShardView, Updates] = {}
+
+    @property
+    def contents(self) -> str:
+        """For messages."""
+        return "updates and writes" if self._has_had_writes else "priority updates"
 
     def has_room(self) -> bool:
         return self._unsorted_keys < _UNSORTED_KEYS
@@ -76,7 +80,6 @@ class UpdateQueue:
 
     def put_write(self, parts: Sequence[WritePart], table: int, now: float) -> None:
         if parts:
-            self.contents = "updates and writes"
             self._has_had_writes = True
             entries = [(table, part) for part in parts]
             held_bytes = _held_bytes(parts)

@@ -146,7 +146,8 @@ def test_a_shard_that_stays_away_loses_its_oldest_writes_and_holds_up_no_other(p
             learner.flush()
 
 
-def test_a_write_that_a_shard_refuses_is_raised_and_spares_the_updates(serve):
+@pytest.mark.parametrize("next_call", ["flush", "close"])
+def test_a_write_that_a_shard_refuses_is_raised_and_spares_the_updates(serve, next_call):
     address = serve(writable=["x"], alpha=1, epsilon=0).address
     with ar.Learner(address) as learner, ar.Client(address) as client:
         learner.write(fill(address, width=2), rows_of(1, 1, width=2))
@@ -156,8 +157,9 @@ def test_a_write_that_a_shard_refuses_is_raised_and_spares_the_updates(serve):
         learner.update(keys, [5, 6])
         learner.write(keys, rows_of(1, 1, width=2))
         with pytest.raises(ar.InvalidInput, match="another schema"):
-            learner.flush()
-        learner.write(keys[:1], rows_of(7, width=3))
+            getattr(learner, next_call)()
+        writer = learner if next_call == "flush" else client
+        writer.write(keys[:1], rows_of(7, width=3))
     assert stored(address, keys) == [7, 0]
     assert contents(address).priorities.tolist() == [5, 6]
 
