@@ -13,7 +13,7 @@ from apex_replay._sequence_actor import SequenceActor
 from apex_replay._step_actor import StepActor
 from apex_replay._values.objects import Objects
 from apex_replay._values.ragged import Ragged
-from apex_replay._windows import Hindsight, NStep, Sequence
+from apex_replay._windows import Episode, Hindsight, NStep, Sequence
 from apex_replay_core import VERSION as __version__
 from apex_replay_core.errors import (
     AccessDenied,
@@ -29,6 +29,7 @@ __all__ = [
     "Actor",
     "Batch",
     "Client",
+    "Episode",
     "Hindsight",
     "InvalidInput",
     "Items",

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from apex_replay import _other_clients, _scan, _states, _table_calls, _write_back
+from apex_replay import _get, _other_clients, _scan, _states, _table_calls, _write_back
 from apex_replay._access import TLS, File, Service, needs_of
 from apex_replay._backend import Backend
 from apex_replay._base_client import BaseClient, TokenSource
@@ -31,7 +31,8 @@ from apex_replay._values.convert import (
 from apex_replay._values.new_values import NewValues
 from apex_replay._watch import reports
 from apex_replay._windows import Window, window_at
-from apex_replay_core import limits, names
+from apex_replay_core import filters, limits, names
+from apex_replay_core.codec.selection import checked_names
 from apex_replay_core.errors import InvalidInput
 
 _Result = TypeVar("_Result")
@@ -74,7 +75,13 @@ class Client(BaseClient):
         self._needs = needs_of(self._token, tls)
 
     def insert(
-        self, data: Any, priorities: Any = None, episode: Any = None, *, ignore_ratio: bool = False
+        self,
+        data: Any,
+        priorities: Any = None,
+        episode: Any = None,
+        *,
+        last: Any = False,
+        ignore_ratio: bool = False,
     ) -> NDArray[np.int64]:
         """Stores items, and returns their keys.
 
@@ -88,12 +95,14 @@ class Client(BaseClient):
             episode: makes the items steps, from which a draw can cut windows. It is a name (an int
                 or a str), or one for each row. This client's rows of one name follow each other,
                 across calls, until one whose field `terminated` or `truncated` is true.
+            last: True ends each of those episodes with its last row here, whatever the fields are.
+                It may also be a flag for each row.
             ignore_ratio: does not wait for the learners of a table with samples_per_insert, as an
                 import does not. An episode goes on only among calls that agree in this.
         """
         deadline = self._begin()
         inserter = self._without_ratio() if flag("ignore_ratio", ignore_ratio) else self._inserter
-        return inserter.insert(data, priorities, False, deadline, episode)
+        return inserter.insert(data, priorities, False, deadline, episode, last=last)
 
     def sample(
         self,
@@ -139,12 +148,28 @@ class Client(BaseClient):
         deadline = self._begin()
         return _write_back.write(self._backend, keys, NewValues(values), deadline)
 
-    def get(self, keys: Any) -> dict[str, Any]:
-        """The items with these keys (or a Batch's), in order. One that is gone is InvalidInput."""
-        deadline = self._begin()
-        return _scan.get(self._backend, self._checked_keys(keys), self._recycler, deadline)
+    def get(
+        self, keys: Any, *, window: Window | None = None, fields: str | Iterable[str] | None = None
+    ) -> dict[str, Any]:
+        """The items with these keys (or a Batch's), in order. One that is gone is InvalidInput.
 
-    def scan(self, page: int = 4096, fields: str | Iterable[str] | None = None) -> Iterator[Items]:
+        Args:
+            window: gives the window around each step, as a draw would. An Episode is the one that
+                has the step. A step that has no such window is InvalidInput.
+            fields: the only ones to fetch, as for Learner.
+        """
+        deadline = self._begin()
+        wanted = () if fields is None else checked_names("fields", fields)
+        checked = self._checked_keys(keys)
+        return _get.get(self._backend, checked, self._recycler, deadline, window, wanted).data
+
+    def scan(
+        self,
+        page: int = 4096,
+        fields: str | Iterable[str] | None = None,
+        *,
+        where: Mapping[str, Any] | None = None,
+    ) -> Iterator[Items]:
         """The items that the table has now, oldest first on each shard. None counts as drawn.
 
         The table may be used meanwhile; items that go before their turn are left out.
@@ -152,20 +177,26 @@ class Client(BaseClient):
         Args:
             page: the most items at a time. A page is from one shard, and ends early at 256 MiB.
             fields: the only ones to fetch, such as ["reward", "obs.state", "extras"].
+            where: gives only the items that meet it, as for Learner.
         """
         page = whole_option("page", page, 1, limits.REQUEST_ITEMS)
+        conditions = filters.checked(where)
         _other_clients.store_held(self._backend, self._begin(), Urgency.PACED)
-        return self._kept_open_for(_scan.Scan(self._backend).items(page, fields))
+        return self._kept_open_for(_scan.Scan(self._backend).items(page, fields, conditions))
 
-    def delete(self, keys: Any) -> int:
+    def delete(self, keys: Any, *, episodes: bool = False) -> int:
         """Removes these items (or those of a Batch) for good. Returns how many were live.
 
         A deleted step ends its episode before it, and the next step starts a new one. Batches that
         a Learner has already drawn ahead may still hold them, if it is in another process or the
         table is a queue or has a ratio.
+
+        Args:
+            episodes: removes every step of these steps' episodes, and counts them all.
         """
         deadline = self._begin()
-        return _table_calls.delete(self._backend, self._checked_keys(keys), deadline)
+        are_whole = flag("episodes", episodes)
+        return _table_calls.delete(self._backend, self._checked_keys(keys), deadline, are_whole)
 
     def expire(self, field: str, below: Any) -> int:
         """Deletes each item whose `field` is less than `below`, and returns how many.

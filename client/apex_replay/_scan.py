@@ -1,6 +1,6 @@
-"""Reads a table's items by key, or all of them in order, rather than by chance."""
+"""Reads all of a table's items in order, rather than by chance."""
 
-import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,14 +8,15 @@ import numpy as np
 
 from apex_replay._backend import Backend
 from apex_replay._batch import Items
-from apex_replay._deadlines import Deadline
+from apex_replay._episode_numbers import EpisodeNumbers
 from apex_replay._sampling.columns import Columns, Recycler
+from apex_replay_core import filters, limits
 from apex_replay_core import keys as key_rules
-from apex_replay_core import limits
-from apex_replay_core.arrays import Floats, Ints, from_bytes
+from apex_replay_core.arrays import Bools, Floats, Ints, from_bytes
 from apex_replay_core.codec.blocks import Block
-from apex_replay_core.codec.nest import Path, path_name
-from apex_replay_core.codec.schema import Schema, listed
+from apex_replay_core.codec.nest import Path
+from apex_replay_core.codec.schema import Schema
+from apex_replay_core.codec.selection import fields_named
 from apex_replay_core.errors import InvalidInput, ReplayError
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -27,48 +28,24 @@ class ScannedPage(NamedTuple):
     priorities: Floats
     columns: Columns
     episodes: Ints | None  # of steps: a row for each, with its episode's name and its position
-
-
-def get(backend: Backend, keys: Ints, recycler: Recycler, deadline: Deadline) -> dict[str, Any]:
-    backend.describe_live(deadline)
-    view = backend.view
-    key_rules.check(keys, range(view.most_shards))
-    shards = len(view.shards)
-    owners = key_rules.shards_of(keys)
-    if (is_gone := owners >= shards).any():
-        row = int(is_gone.argmax())
-        raise InvalidInput(f"keys[{row}] is {keys[row]}, which is gone: a reshard changes all keys")
-    if view.schema is None:
-        raise InvalidInput(f"table {view.table!r} is empty, so every key is gone")
-    columns = Columns(view.schema, len(keys), recycler)
-
-    def decode(rows: Ints, head: pb.GetResponse, blocks: Iterator[Block]) -> None:
-        _check_schema(head, columns.schema)
-        columns.fill(blocks, len(rows), rows)
-
-    for shard in range(shards):
-        own_rows = np.flatnonzero(owners == shard)
-        for start in range(0, len(own_rows), limits.REQUEST_ITEMS):
-            rows = own_rows[start : start + limits.REQUEST_ITEMS]
-            request = pb.GetRequest(table=view.table, keys=keys[rows].tobytes())
-            backend.read(shard, request, functools.partial(decode, rows), deadline)
-    return columns.data()
+    episode_ends: Bools | None  # of steps: whether each has ended its episode
 
 
 def read_page(backend: Backend, shard: int, schema: Schema, request: pb.ScanRequest) -> ScannedPage:
     """`schema` is the table's."""
 
     def decode(head: pb.GetResponse, blocks: Iterator[Block]) -> ScannedPage:
-        _check_schema(head, schema)
+        check_schema(head, schema)
         keys = from_bytes("keys", head.keys, np.int64)
         asked = schema.only(request.fields) if request.fields else schema
         columns = Columns(asked, len(keys), Recycler())
         columns.fill(blocks, len(keys), None)
         priorities = from_bytes("priorities", head.priorities, np.float64, len(keys))
-        episodes = None
+        episodes = ends = None
         if schema.has_episodes:
             episodes = from_bytes("episodes", head.episodes, np.int64, 2 * len(keys)).reshape(-1, 2)
-        return ScannedPage(keys, priorities, columns, episodes)
+            ends = from_bytes("episode_ends", head.episode_ends, np.uint8, len(keys)) != 0
+        return ScannedPage(keys, priorities, columns, episodes, ends)
 
     return backend.read(shard, request, decode, backend.guard.deadline())
 
@@ -87,7 +64,11 @@ class Scan:
         self.schema = backend.view.schema
 
     def pages(
-        self, max_items: int, max_bytes: int, fields: Sequence[int] = ()
+        self,
+        max_items: int,
+        max_bytes: int,
+        fields: Sequence[int] = (),
+        where: filters.Where | None = None,
     ) -> Iterator[tuple[int, ScannedPage, slice]]:
         """Each with its shard's index, and its rows that were there at the start.
 
@@ -106,6 +87,7 @@ class Scan:
                 max_items=min(max_items, at_start[shard].size),
                 max_bytes=max_bytes,
                 fields=fields,
+                where=filters.to_proto(where),
             )
             page = read_page(backend, shard, self.schema, request)
             if key_rules.era_of(backend.view.shards[shard].stats) != key_rules.era_of(
@@ -122,10 +104,14 @@ class Scan:
                 from_key[shard] = int(page.keys[count - 1]) + key_rules.STEP
                 yield shard, page, slice(count)
 
-    def items(self, max_items: int, names_of_fields: Any) -> Iterator[Items]:
+    def items(
+        self, max_items: int, names_of_fields: Any, where: filters.Where | None = None
+    ) -> Iterator[Items]:
         """For `Client.scan`. It checks the names at once."""
         if (schema := self.schema) is None:
             return iter(())
+        if where:
+            filters.resolved(schema, where)
         wanted = None if names_of_fields is None else _fields_named(schema, names_of_fields)
         fields = [] if wanted is None else wanted
         if wanted is not None and not any(schema.field_bytes[field] for field in wanted):
@@ -133,17 +119,20 @@ class Scan:
             sizes = [(i in schema.variable, n, i) for i, n in enumerate(schema.field_bytes) if n]
             fields = sorted([*wanted, min(sizes)[2]])
         paths = [schema.fields[field].path for field in wanted or ()]
+        numbers = EpisodeNumbers(gaps_split=not where)
 
-        def items(page: ScannedPage, rows: slice) -> Items:
+        def items(shard: int, page: ScannedPage, rows: slice) -> Items:
             data = page.columns.data(rows)
             data = data if wanted is None else _only(data, paths)
-            return Items(page.keys[rows].copy(), page.priorities[rows].copy(), data)
+            episode = None
+            if page.episodes is not None and page.episode_ends is not None:
+                episode = numbers.of(shard, page.episodes[rows], page.episode_ends[rows])
+            return Items(page.keys[rows].copy(), page.priorities[rows].copy(), data, episode)
 
-        pages = self.pages(max_items, limits.ITEM_BYTES, fields)
-        return (items(page, rows) for _, page, rows in pages)
+        return itertools.starmap(items, self.pages(max_items, limits.ITEM_BYTES, fields, where))
 
 
-def _check_schema(head: pb.GetResponse, schema: Schema) -> None:
+def check_schema(head: pb.GetResponse, schema: Schema) -> None:
     if head.HasField("schema"):
         Schema.from_proto(head.schema).check_same(schema)
 
@@ -153,18 +142,10 @@ def _fields_named(schema: Schema, wanted: Any) -> list[int]:
     wanted = [wanted] if isinstance(wanted, str) else wanted
     if not isinstance(wanted, Iterable):
         raise InvalidInput(f"fields is {wanted!r:.60}, but must be a list of names, or None")
-    found = set[int]()
-    for name in wanted:
-        own = [
-            index
-            for index, (path, *_) in enumerate(schema.fields)
-            if any(name == path_name(path[:depth]) for depth in range(1, len(path) + 1))
-        ]
-        if not own:
-            known = listed(field.name for field in schema.fields)
-            raise InvalidInput(f"fields has {name!r:.100}, but the table has only {known}")
-        found.update(own)
-    return sorted(found)
+    names = list(wanted)
+    if not all(isinstance(name, str) for name in names):
+        raise InvalidInput(f"fields is {names!r:.60}, but must be a list of names, or None")
+    return list(fields_named(schema, names, "fields"))
 
 
 def _only(data: Any, paths: list[Path]) -> Any:

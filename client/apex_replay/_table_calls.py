@@ -34,7 +34,7 @@ def update(backend: Backend, keys: Any, td_errors: Any, deadline: Deadline) -> i
     return live
 
 
-def delete(backend: Backend, keys: Ints, deadline: Deadline) -> int:
+def delete(backend: Backend, keys: Ints, deadline: Deadline, episodes: bool = False) -> int:
     key_rules.check(keys, range(limits.SHARDS))
     check_shards_of(keys, backend, deadline)
     deleted = 0
@@ -42,7 +42,9 @@ def delete(backend: Backend, keys: Ints, deadline: Deadline) -> int:
         part = keys[start : start + limits.REQUEST_ITEMS]
         owners = key_rules.shards_of(part)
         requests = {
-            shard: pb.DeleteRequest(table=backend.table, keys=part[owners == shard].tobytes())
+            shard: pb.DeleteRequest(
+                table=backend.table, keys=part[owners == shard].tobytes(), episodes=episodes
+            )
             for shard in np.unique(owners).tolist()
         }
         deleted += backend.delete(requests, deadline)

@@ -1,5 +1,6 @@
 """Sends any data as blocks and waits for their keys, for `Client.insert`."""
 
+import functools
 import threading
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
@@ -10,7 +11,7 @@ import numpy as np
 from apex_replay._deadlines import Deadline
 from apex_replay._recording.backlog import PendingBlock
 from apex_replay._recording.block_parts import Part, episode_blocks, item_blocks
-from apex_replay._recording.open_episodes import EpisodeRows, OpenEpisodes, last_row_of_each
+from apex_replay._recording.open_episodes import OpenEpisodes, SourcedSteps, last_row_of_each
 from apex_replay._values import nests
 from apex_replay._values.convert import finite_column, flag_column, shown, to_array
 from apex_replay._values.episode_names import episode_ends, names_in
@@ -31,6 +32,8 @@ _MAX_ROUNDS = 64  # in a page of an export
 # Steps up to this size gain little from their neighbours in a block. Larger ones need long runs.
 _SMALL_ITEM_BYTES = 256
 _LONG_RUN = 32
+# To make a schema would take a tenth of a small insert's time.
+_schema_of = functools.lru_cache(maxsize=16)(Schema)
 
 
 class Inserter:
@@ -64,7 +67,7 @@ class Inserter:
         `last` is as for `Client.insert`.
         """
         nest, arrays = nests.flatten_items(data)
-        schema = Schema(nest, episode is not None)
+        schema = _schema_of(nest, episode is not None)
         items = len(arrays[0]) if arrays else 0
         given = np.full(items, np.nan)
         if priorities is not None:
@@ -75,7 +78,7 @@ class Inserter:
             ends = episode_ends(schema, arrays)
             if last is not False:
                 ends |= _last_rows(last, sources)
-            steps = EpisodeRows(names, sources, ends, positions)
+            steps = SourcedSteps(names, sources, ends, positions)
         elif last is not False and to_array("last", last).any():
             raise InvalidInput(
                 f"last is {shown(last)}, but the rows are in no episode; name theirs with episode="
@@ -137,7 +140,7 @@ class Inserter:
         most = self._writer.backlog.block_items(items)
         return item_blocks(encoder, arrays, items, most, len(self._view.live()))
 
-    def _steps(self, encoder: Encoder, arrays: list[Array], steps: EpisodeRows) -> Iterator[Part]:
+    def _steps(self, encoder: Encoder, arrays: list[Array], steps: SourcedSteps) -> Iterator[Part]:
         """Rows of interleaved episodes are sorted, a stretch at a time, so that runs are long."""
         backlog = self._writer.backlog
         items = len(arrays[0])
@@ -158,7 +161,7 @@ class Inserter:
             positions = None if steps.positions is None else steps.positions[own]
             with self._placing:
                 placed = self._episodes.place(
-                    EpisodeRows(steps.names, steps.sources[own], steps.ends[own], positions)
+                    SourcedSteps(steps.names, steps.sources[own], steps.ends[own], positions)
                 )
                 placed.remember()  # if a block is then lost, the shard sees the gap
             most = backlog.block_items(len(rows), len(rows))

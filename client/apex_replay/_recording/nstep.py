@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from apex_replay._recording import kernels
-from apex_replay._recording.open_episodes import EpisodeRows
+from apex_replay._recording.open_episodes import SourcedSteps
 from apex_replay._recording.steps import Steps, Window
 from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_core.codec.encoder import Column, rows_of
@@ -27,7 +27,7 @@ class Items(NamedTuple):
 
     fields: dict[str, Sequence[Column]]
     priorities: Floats
-    episodes: EpisodeRows | None = None  # if the items are steps
+    episodes: SourcedSteps | None = None  # if the items are steps
 
     def rows(self, rows: Ints) -> "Items":
         """It leaves out the episodes."""

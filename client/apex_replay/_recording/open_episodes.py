@@ -22,7 +22,7 @@ from apex_replay_core.errors import InvalidInput
 _NO_SHARD = -1
 
 
-class EpisodeRows(NamedTuple):
+class SourcedSteps(NamedTuple):
     """What is known of some steps. Those of one source are next to each other, and in order."""
 
     names: Sequence[Hashable]  # of the sources: environments, or the names that a user gave
@@ -53,7 +53,7 @@ class OpenEpisodes:
         self._shards: Sequence[ShardView] = ()  # those that the episodes were placed on
         self._shard_count = 0  # theirs, or that of a loaded state
 
-    def place(self, rows: EpisodeRows, seed: bytes | None = None) -> Placed:
+    def place(self, rows: SourcedSteps, seed: bytes | None = None) -> Placed:
         """New episodes get random names. With a `seed`, the same rows get the same ones again."""
         if self._shards is not (now := self._view.shards):
             self._take_shards(now)
@@ -102,7 +102,7 @@ class OpenEpisodes:
     def open_among(self, sources: Iterable[Hashable]) -> set[Hashable]:
         return self._open.keys() & sources
 
-    def note_failure(self, rows: EpisodeRows, were_open: set[Hashable]) -> None:
+    def note_failure(self, rows: SourcedSteps, were_open: set[Hashable]) -> None:
         """Any of these steps may be stored, and their caller may send them again or go on.
 
         So a later step of such an episode is linked to no earlier one, and does not have the
@@ -153,7 +153,7 @@ def _checked(saved: list[Any], shards: int) -> _Open:
     return own
 
 
-def _runs_of(rows: EpisodeRows, seed: bytes) -> tuple[Ints, Ints]:
+def _runs_of(rows: SourcedSteps, seed: bytes) -> tuple[Ints, Ints]:
     """Runs that each start an episode under a new name, and their sources."""
     is_last = _is_last_of_source(rows.sources) | rows.ends
     if rows.positions is not None:

@@ -30,6 +30,7 @@ from apex_replay._recording.value_table import ValueTable
 from apex_replay._values.convert import finite_column
 from apex_replay._values.variable import check_typed, decode
 from apex_replay._values.warn_once import Warn
+from apex_replay_core import end_marks
 from apex_replay_core.arrays import Floats, Ints, keep_freed_memory
 from apex_replay_core.codec.encoder import Column, Encoder, arrays_of, rows_of
 from apex_replay_core.codec.nest import ARRAY, Nest, dict_nest
@@ -110,6 +111,7 @@ class Recorder:
         self._sealed_mark = 0  # the highest so far
         self._last_cut = Moment(0)
         self._name_seed = os.urandom(16)  # of new episodes
+        self._steps_at_state = -1  # when a state was last made or loaded
 
         self._nests = nests
         obs = nests.obs
@@ -146,7 +148,7 @@ class Recorder:
         self._breaks = python_path.breaks
         self._resets = python_path.resets
         self._episodes = OpenEpisodes(backlog.view)
-        self._encoder = Encoder(self.schema)
+        self._encoder = Encoder(self.schema, backlog.view.settings.writable)
         self._fast_paths = {
             is_trusted: fast_path_into(
                 self.log,
@@ -181,9 +183,15 @@ class Recorder:
         self._autoreset.note_reset_by_caller(envs)
 
     def cut_all(self) -> None:
-        """Ends every open episode, as the actor closes."""
+        """Ends the open episodes, as the actor closes.
+
+        Right after a state, those whose steps are all sent stay open, for the actor that loads it.
+        """
         self._count_cut()
-        self.log.cut_all()
+        if self._maker.has_episodes and self._steps_at_state == self.log.total:
+            self.log.cut_unsent()
+        else:
+            self.log.cut_all()
 
     def _count_cut(self) -> None:
         steps, cuts = self._moment(self.log.total)
@@ -240,8 +248,11 @@ class Recorder:
         mark = max(mark_of(self._moment(total), extent), self._sealed_mark)
         sealed = Sealed([], [lambda: setattr(self, "_sealed_mark", mark)])
         kept = []
+        marks: list[PendingBlock] = []
         for steps in self.log.steps(later):
             starts = steps.finished(extent)
+            if makes_blocks and self._maker.has_episodes and self.log.has_cut:
+                marks += self._end_marks(steps, mark)
             if len(starts):
                 items = self._maker.items(steps, starts, list(self._carried_names))
                 placed = None
@@ -254,14 +265,20 @@ class Recorder:
                 if makes_blocks:
                     sealed.blocks.extend(self._blocks(items, placed, mark))
             kept.append(steps.kept_after(starts))
+        sealed.blocks.extend(marks)
         sealed.changes.append(self.log.removal_of_all_but(kept, extent, later))
         if self.schema.variable:
             sealed.changes.append(lambda: self._values.keep_only(self.log.handles()))
         return sealed
 
     def discard(self) -> None:
-        """Drops every step, so that the next one starts an episode."""
-        self.cut_all()
+        """Drops every step, so that no later item covers one."""
+        if self._maker.has_episodes:
+            # Later steps keep their positions, or the rest of an episode would pass for all of it.
+            self._count_cut()
+            self.log.mark_all_as_sent()
+        else:
+            self.cut_all()
         kept = [steps.kept_after(np.empty(0, np.int64)) for steps in self.log.steps()]
         self.log.removal_of_all_but(kept, Extent.FLUSH)()
         self._episodes = OpenEpisodes(self._backlog.view)
@@ -303,6 +320,17 @@ class Recorder:
                 self.schema, block, priorities, shard=shard, mark=(self.actor_id, mark)
             )
 
+    def _end_marks(self, steps: Steps, mark: int) -> Iterator[PendingBlock]:
+        for shard, episodes in self._episodes.to_end(steps.cut_after_sending()).items():
+            yield PendingBlock(
+                self.schema,
+                end_marks.block_of(episodes),
+                np.zeros(0),
+                shard=shard,
+                mark=(self.actor_id, mark),
+                skips_ratio=True,
+            )
+
     def _call_priority_fn(self, function: PriorityFn, columns: list[Column], items: int) -> Floats:
         arrays: list[Any] = [arrays_of(column) for column in columns]
         for field, variable in self.schema.variable.items():
@@ -321,6 +349,7 @@ class Recorder:
         return (self.actor_id, *self._moment(self.log.total), self._sealed_mark)
 
     def state(self) -> dict[str, Any]:
+        self._steps_at_state = self.log.total
         return {
             "nests": self._nests.state(),
             "actor_id": self.actor_id,
@@ -362,4 +391,5 @@ class Recorder:
                 self._last_cut = moment
             self._sealed_mark = stored_mark
         self._name_seed = os.urandom(16)  # a state may be loaded more than once
+        self._steps_at_state = self.log.total
         self._autoreset.load(state["autoreset"])

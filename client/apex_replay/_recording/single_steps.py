@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from apex_replay._recording.nstep import Items
-from apex_replay._recording.open_episodes import EpisodeRows
+from apex_replay._recording.open_episodes import SourcedSteps
 from apex_replay._recording.steps import Steps, Window
 from apex_replay_core.arrays import Ints
 from apex_replay_core.codec.encoder import Column
@@ -50,5 +50,7 @@ class SingleSteps:
             **{name: steps.carried(name, starts) for name in carried},
         }
         envs = rows["env"].astype(np.int64)
-        episodes = EpisodeRows(range(envs.item(-1) + 1), envs, terminated | truncated, rows["time"])
+        episodes = SourcedSteps(
+            range(envs.item(-1) + 1), envs, terminated | truncated, rows["time"]
+        )
         return Items(fields, rows["priority"].copy(), episodes)

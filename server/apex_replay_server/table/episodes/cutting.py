@@ -215,23 +215,6 @@ def _group(
     return made
 
 
-def only(schema: Schema, items: Located, fields: tuple[int, ...], plain: bool) -> list[Windows]:
-    """The items with only these fields, as `Schema.only` has them."""
-    result = _only(schema, fields)
-    found = []
-    for group in items.groups():
-        if plain:
-            decoded = StepRecords.decoded(schema, items)
-            columns = decoded.columns(fields)
-            return [_assembled(decoded, columns, result, len(items.places), NO_POSITIONS)]
-        own = StepRecords.as_stored(schema, group.layout, items.rows(group.rows))
-        found.append(_assembled(own, own.columns(fields), result, group.items, group.positions))
-    return found
-
-
-_only = functools.lru_cache(maxsize=16)(Schema.only)
-
-
 def _assembled(
     steps: StepRecords, columns: Columns, result: Schema, count: int, positions: Array
 ) -> Windows:
