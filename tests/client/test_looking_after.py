@@ -101,7 +101,7 @@ def test_a_bad_call_is_refused_by_name_and_changes_nothing(client):
         "below is 'a'": lambda: client.expire("v", "a"),
         "field is None": lambda: client.expire(None, 1),
         "keys.1. is 7": lambda: client.delete([keys[0], 7]),
-        "fields has 'ob', but the table has only": lambda: client.scan(fields=["ob"]),
+        "fields has 'ob', but the items have only": lambda: client.scan(fields=["ob"]),
         "page is 0": lambda: client.scan(page=0),
     }.items():
         with pytest.raises(ar.InvalidInput, match=message):
