@@ -1,4 +1,4 @@
-"""Written values reach every kind of reader: of cold items, a queue, and an actor's newest steps."""
+"""Written values reach the readers of cold items, of a queue, and of an actor's newest steps."""
 
 import threading
 
@@ -10,6 +10,7 @@ from apex_replay_server import Local
 from support import assert_same, contents
 
 WRITABLE = ["latent", "note", "reward"]
+FRAMES = np.random.SFC64(0).random_raw((300, 1000)).view(np.uint8)
 
 
 def written(marks, width=1000):
@@ -21,8 +22,7 @@ def written(marks, width=1000):
 
 
 def items(ids):
-    frames = np.random.default_rng(0).integers(256, size=(1000, 8000), dtype=np.uint8)
-    return {"id": ids, "frame": frames[ids]} | written(ids)
+    return {"id": ids, "frame": FRAMES[ids]} | written(ids)
 
 
 def assert_has(data, marks):
@@ -31,7 +31,7 @@ def assert_has(data, marks):
 
 
 @pytest.mark.both
-@pytest.mark.slow_on_a_service
+@pytest.mark.slow
 def test_cold_items_have_their_written_values_also_after_a_restart(serve, tmp_path):
     options = {"writable": WRITABLE, "max_bytes": 2_000_000, "max_disk_bytes": 10**9}
     server = serve(data_dir=tmp_path / "data", **options)
@@ -55,6 +55,7 @@ def test_cold_items_have_their_written_values_also_after_a_restart(serve, tmp_pa
             assert_has(contents(replay).data, marks)
 
 
+@pytest.mark.slow
 def test_max_bytes_must_hold_the_writable_fields_of_cold_items_too(tmp_path):
     options = {"data_dir": tmp_path, "writable": WRITABLE, "max_disk_bytes": 10**9}
     with Local(max_bytes=1_000_000, **options) as replay, ar.Client(replay) as client:

@@ -17,7 +17,7 @@ from apex_replay_core.codec.kernels.twin import HEADER, KIND_SHIFT, SEGMENT_SHIF
 from apex_replay_core.codec.nest import OBJECTS, TEXT, Field, decode_text
 from apex_replay_core.errors import InvalidInput
 
-Segment = mmap | Buffer
+Segment = mmap | bytearray | Buffer
 EMPTY_FRAME = HEADER.pack(VALUE << KIND_SHIFT, 0, 0)
 _CONTENT_CHECKS: dict[int, Callable[[Buffer], object]] = {TEXT: decode_text, OBJECTS: objects.check}
 

@@ -24,8 +24,6 @@ _TESTED_ITEM_BYTES = 8  # for each field that a filter has tested
 _PAGE_SLACK_BYTES = 10 << 20
 # While writable values of any length are evicted, each step takes this part of the estimate.
 _STEPS_TO_FIT = 4
-# A full table may count as a little more after a restart.
-_RECOUNTED_FULLNESS = 17 / 16
 
 
 class Footprint(NamedTuple):
@@ -135,8 +133,10 @@ class ByteLimits:
         now = options.settings
         if not (options.chosen.max_bytes or now.max_disk_bytes):
             return False
-        if self._fullness_when_cold(options) > _RECOUNTED_FULLNESS:
-            return True  # `before` has only max_disk_bytes, so the items must tell
+        # Writable fields never go cold, so with them max_bytes limits a table with a log too.
+        is_limited_in_memory = now.writable and now.max_disk_bytes and options.chosen.max_bytes
+        if is_limited_in_memory and not 0 < before.chosen.max_bytes <= options.chosen.max_bytes:
+            return True
         if not before.max_bytes or bool(was.max_disk_bytes) != bool(now.max_disk_bytes):
             return True  # max_bytes and max_disk_bytes do not count the same things
         if options.limit_bytes(self._parts.shard) < before.max_bytes:
@@ -159,18 +159,16 @@ class ByteLimits:
 
     def _past_room_for_writable(self, options: TableOptions) -> int:
         """Writable fields never go cold, so max_bytes must hold those of all the items."""
-        if (fullness := self._fullness_when_cold(options)) <= 1:
+        if not (self._parts.store.writable and options.chosen.max_bytes):
+            return 0
+        if (fullness := self.memory_when_cold(options) / options.max_bytes) <= 1:
             return 0
         span = self._parts.index.span
         return self._items_before(span.stop - max(int(len(span) / fullness), 1))
 
-    def _fullness_when_cold(self, options: TableOptions) -> float:
-        """Of max_bytes, if the table has a log and writable fields; or else 0."""
-        store = self._parts.store
-        if not (store.writable and store.log and options.chosen.max_bytes):
-            return 0
-        needed_bytes = self.footprint(options).of_index().counted_bytes
-        return needed_bytes / (KEPT_FRACTION * options.max_bytes)
+    def memory_when_cold(self, options: TableOptions) -> int:
+        """The max_bytes that a table with a log needs for what never leaves memory."""
+        return int(self.footprint(options).of_index().counted_bytes / KEPT_FRACTION)
 
     def past_memory(self, memory_bytes: int, options: TableOptions) -> int:
         """How many items this much of the shard's budget has no room for."""

@@ -144,3 +144,14 @@ def test_max_bytes_counts_runs_and_a_full_table_stays_level():
             client.insert({"terminated": np.ones(256, bool)}, episode=np.arange(256))
             sizes.append(client.info().size)
         assert 9_000 < min(sizes[50:]) <= max(sizes) < 1_000_000 / (1 + 24 + 64)
+
+
+@pytest.mark.slow
+def test_writable_fields_count_and_give_their_memory_back_to_another_table():
+    with Local(tables={"written": {"writable": ["noise"]}, "other": {}}) as replay:
+        written, other = (ar.Client(replay, table=name) for name in ("written", "other"))
+        fill(written, 20)
+        assert 0.85 < share(written) <= 1
+        fill(other, 12)
+        assert 0.4 < share(written) <= 0.5
+        assert 0.4 < share(other) <= 0.55

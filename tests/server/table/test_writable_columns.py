@@ -332,3 +332,22 @@ def test_strided_values_and_two_threads_give_the_same_bytes(monkeypatch):
     ):
         steps.table.write(item_keys, {NUMBERS["extras.latent"]: view})
         assert (gathered(SCHEMA, steps.table.get(item_keys))["extras.latent"] == view).all()
+
+
+def test_an_encoder_leaves_writable_fields_in_the_records():
+    arrays = arrays_of(np.arange(5))
+    for writable_names, is_pooled in ((), True), (WRITABLE, False):
+        (block,) = Encoder(SCHEMA, writable_names).blocks(arrays, 5, 5)
+        pooled = blocks.layout_of(SCHEMA, block.splits).pooled
+        assert (NUMBERS["extras.latent"] in pooled) == is_pooled
+        assert NUMBERS["obs"] in pooled
+
+
+def test_a_write_during_the_read_of_a_queues_items_is_not_lost():
+    steps = Steps()
+    item_keys = steps.insert(6)
+    loaded = steps.table.get(item_keys).items.copied()
+    steps.write(item_keys[::2])
+    found = steps.table.get(item_keys)
+    found = found._replace(items=loaded.with_values_of(found.items))
+    assert_equal(gathered(SCHEMA, found), steps.expected(item_keys))

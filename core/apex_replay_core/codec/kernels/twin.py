@@ -33,7 +33,7 @@ _MAX_GAP = 255
 _GROUP = 16
 _WRONG_SIZE = "a reference leads to no frame of its field's size"
 
-Segments = Sequence[mmap | Buffer]
+Segments = Sequence[mmap | bytearray | Buffer]
 
 
 def _require(condition: object, problem: str) -> None:
@@ -41,7 +41,7 @@ def _require(condition: object, problem: str) -> None:
         raise ValueError(problem)
 
 
-def _bytes(data: Buffer | Array | mmap) -> Bytes:
+def _bytes(data: Buffer | Array | mmap | bytearray) -> Bytes:
     return data.reshape(-1) if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
 
 

@@ -21,7 +21,7 @@ from apex_replay_server.table.store.written import is_framed
 _NUMBER_BYTES = 8  # of a place or a handle
 # What a variable value takes beside its bytes: its object, malloc's part, and a pointer to it.
 _CELL_BYTES = sys.getsizeof(b"") + 24
-# Free cells are kept for later inserts while they are at most this part of the others, or this size.
+# Free cells are kept for later inserts, up to this part of the others or else this size.
 _MOST_FREE = 1 / 4
 _ALWAYS_KEPT_BYTES = 8 << 20
 
