@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from apex_replay import _get, _other_clients, _scan, _states, _table_calls, _write_back
+from apex_replay import _epoch, _get, _other_clients, _scan, _states, _table_calls, _write_back
 from apex_replay._access import TLS, File, Service, needs_of
 from apex_replay._backend import Backend
 from apex_replay._base_client import BaseClient, TokenSource
@@ -53,8 +53,8 @@ class Client(BaseClient):
         timeout: the seconds that one call may wait, or None for ever.
 
     A client may be made before its service starts, and shared between threads. `export_to` and
-    `snapshot` first flush the actors and learners that this process has open. So does `scan`, as
-    far as a ratio or a queue allows.
+    `snapshot` first flush the actors and learners that this process has open. So do `scan` and
+    `epoch`, as far as a ratio or a queue allows.
     """
 
     def __init__(
@@ -184,6 +184,34 @@ class Client(BaseClient):
         _other_clients.store_held(self._backend, self._begin(), Urgency.PACED)
         return self._kept_open_for(_scan.Scan(self._backend).items(page, fields, conditions))
 
+    def epoch(
+        self,
+        batch_size: int,
+        *,
+        window: Window | None = None,
+        where: Mapping[str, Any] | None = None,
+        fields: str | Iterable[str] | None = None,
+        seed: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+    ) -> Iterator[Batch]:
+        """Each item that the table has now, once, in shuffled batches. None counts as drawn.
+
+        The weights are 1. Items that go, or stop meeting `where`, before their turn are left out.
+
+        Args:
+            window, where, fields: as for Learner.
+            seed: fixes the order, and each rank's part. Give another for each epoch.
+            rank, world_size: callers with one seed get disjoint parts, and equally many batches.
+        """
+        batch_size = whole_option("batch_size", batch_size, 1, limits.REQUEST_ITEMS)
+        part = _epoch.Part.checked(seed, rank, world_size)
+        wanted = () if fields is None else checked_names("fields", fields)
+        conditions = filters.checked(where)
+        _other_clients.store_held(self._backend, self._begin(), Urgency.PACED)
+        epoch = _epoch.Epoch(self._backend, part, window, conditions, wanted)
+        return self._kept_open_for(epoch.batches(batch_size))
+
     def delete(self, keys: Any, *, episodes: bool = False) -> int:
         """Removes these items (or those of a Batch) for good. Returns how many were live.
 
@@ -206,7 +234,7 @@ class Client(BaseClient):
         return _table_calls.expire(self._backend, field, below, self._begin())
 
     def trim(self) -> int:
-        """Removes the oldest items down to the capacity, and returns their number."""
+        """Removes items down to the capacity, as `evict` says, and returns their number."""
         return _table_calls.trim(self._backend, self._begin())
 
     def clear(self, params: bool = False) -> None:

@@ -119,7 +119,7 @@ def _never_changes(leaf: Any) -> bool:
     if type(leaf) is np.ndarray:
         return False
     if isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return bool(leaf.device.type != "cpu")
+        return not getattr(leaf, "is_cpu", True)
     return isinstance(leaf, getattr(sys.modules.get("jax"), "Array", ()))
 
 
