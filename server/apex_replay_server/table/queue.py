@@ -117,8 +117,8 @@ class Queue(Table):
             raise InvalidInput("the table is a queue, which holds no episodes to cut a window from")
         if wanted.where:
             raise InvalidInput(
-                "the table is a queue, which never evicts, so the items that `where` left out would "
-                "fill it for ever; use another sampler with max_uses=1, or filter the batch"
+                "the table is a queue, which never evicts, so the items that `where` left out "
+                "would fill it for ever; use another sampler with max_uses=1, or filter the batch"
             )
         super().check_draw(wanted)
 

@@ -61,11 +61,10 @@ class Uses(Follower):
         """
         uses = self._counts.get(slots) + _occurrences(slots)
         is_last = uses == self.limit
+        self._counts.set(slots, np.minimum(uses, self.limit))  # an item's last entry is its highest
         uses[uses > self.limit] = 0
-        taken = uses.nonzero()[0]
-        self._counts.set(slots[taken], uses[taken])  # of an item's several, the last is the highest
         spent = slots[is_last]
-        self._partly_used += len(taken) - self.limit * len(spent)
+        self._partly_used += int(np.count_nonzero(uses)) - self.limit * len(spent)
         if len(spent):
             self._newly_spent.append(spent)
         return uses
@@ -90,11 +89,12 @@ class Uses(Follower):
             self._leased.set(slots, self._leased.get(slots) + _occurrences(slots))
             self._leases.grant(reader.id, item_keys)
             return
-        spent = slots[self._counts.get(slots) == self.limit]
-        if self._has_episodes() or self._leased.get(spent).any():
+        has_hidden = self._parts.views.of_all.size < len(self._index)
+        if self._has_episodes() or has_hidden or self._leased.get(slots).any():
             self.hide_spent()
-        self._newly_spent = []  # hiding the others would be wasted work
-        self._remove_spent(slots)
+            self._remove_spent(slots)
+        else:  # the usual case on a Local, where hiding them first would be wasted work
+            self._delete(self._take_newly_spent())
 
     def settle(self, reader: pb.Reader) -> None:
         """Takes a reader's report of what it has handed out, and of what it gives back."""
@@ -145,8 +145,9 @@ class Uses(Follower):
         counts = self._counts.get(slots)
         self._partly_used -= int(counts[counts < self.limit].sum(dtype=np.int64))
         # A hidden item has left already, for all who look, whatever takes it out of the store.
-        shown = int(np.count_nonzero(parts.views.of_all.contains(slots)))
-        parts.counters.used_up += len(slots) - shown
+        items = parts.views.of_all
+        if items.size < len(self._index):
+            parts.counters.used_up += len(slots) - int(np.count_nonzero(items.contains(slots)))
 
     def _take_newly_spent(self) -> Ints:
         slots = np.concatenate([_NONE, *self._newly_spent])
@@ -161,7 +162,7 @@ class Uses(Follower):
 
     def _uncount(self, slots: Ints) -> None:
         counts = self._counts.get(slots)
-        spent = np.unique(slots[counts == self.limit])
+        spent = _distinct(slots[counts == self.limit])
         self._counts.set(slots, counts - _occurrences(slots))
         self._partly_used += self.limit * len(spent) - len(slots)
         if len(spent):
@@ -175,7 +176,7 @@ class Uses(Follower):
     def _delete(self, slots: Ints) -> None:
         if len(slots):
             parts = self._parts
-            numbers = np.unique(numbers_at(self._index, slots))
+            numbers = _distinct(numbers_at(self._index, slots))
             used_up = parts.counters.used_up + len(numbers)
             parts.discard(numbers)
             parts.counters.used_up = used_up
@@ -227,6 +228,12 @@ class Uses(Follower):
     def _live_slots(self, item_keys: Ints) -> Ints:
         slots, _ = self._index.live_slots(item_keys)
         return slots[slots >= 0]
+
+
+def _distinct(values: Ints) -> Ints:
+    """As np.unique, which takes several times as long for a batch."""
+    ordered = np.sort(values)
+    return np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
 
 
 def _occurrences(slots: Ints) -> Ints:
