@@ -228,10 +228,10 @@ class OptionChange:
             counted_bytes += self._bytes.dropped_bytes
         if not self._table.has_log:
             return {"max_bytes": math.ceil(scale * counted_bytes)}
-        if self._bytes.past_own_limit(self.options):
+        if self._bytes.counted_bytes(self.options) > self.options.limit_bytes(self._table.shard):
             return {"max_disk_bytes": math.ceil(scale * counted_bytes)}
-        index_bytes = self._bytes.footprint(self.options).of_index().counted_bytes
-        return {"max_bytes": math.ceil(scale * index_bytes / max(self._table.size, 1) * size)}
+        memory_bytes = self._bytes.memory_when_cold(self.options)
+        return {"max_bytes": math.ceil(scale * memory_bytes / max(self._table.size, 1) * size)}
 
     def _slots_above_new_clip(self) -> Ints:
         clip = clip_of(self.options.settings)

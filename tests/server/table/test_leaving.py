@@ -9,9 +9,12 @@ import pytest
 
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.storage import log
 from apex_replay_server.table import ranking
 from apex_replay_server.table.index import Index
 from apex_replay_server.table.items import Wanted
+from simulated_disk import Disk
+from stored_shard import StoredShard, insert_request
 from support import assert_distribution
 from table_driver import Driver
 
@@ -245,3 +248,20 @@ def test_memory_stays_level_through_20_turnovers(options):
         held.append(real.table._bytes.footprint().counted_bytes)
     assert max(held[40:]) < 1.1 * max(held[:40])
     assert max(held) < 2 * 2500 * (48 + 24 + 20)
+
+
+def test_the_disk_stays_level_through_20_turnovers_and_a_kill_brings_back_no_victim(monkeypatch):
+    monkeypatch.setattr(log, "MIN_SEGMENT_BYTES", 1200)
+    shard = StoredShard(disk := Disk(), evict="priority", capacity=24)
+    rng, sizes = np.random.default_rng(0), []
+    for start in range(0, 480, 12):
+        priorities = rng.random(12) + (100 if start == 0 else start / 50)  # the oldest never leave
+        shard.insert(insert_request(np.arange(start, start + 12), priorities))
+        if start % 120 == 108:
+            assert (
+                StoredShard(disk.killed(), evict="priority", capacity=24).items() == shard.items()
+            )
+        shard.save()
+        sizes.append(shard.journal.size_bytes)
+    assert list(shard.items())[:12] == [*range(12)]
+    assert max(sizes[20:]) < 1.2 * max(sizes[:20])
