@@ -22,7 +22,7 @@ def only(found: Found, selection: Selection, plain: bool, first_position: int = 
         return found._replace(read=lambda: only(read(), selection, plain, first_position))
     if found.windows:  # which have been cut plain, if that was asked for
         return found._replace(windows=[group.only(selection) for group in found.windows])
-    return found._replace(windows=with_fields(found.items, selection, plain, first_position))
+    return found._replace(windows=_with_fields(found.items, selection, plain, first_position))
 
 
 def only_in_parts(parts: Sequence[Found], selection: Selection, plain: bool) -> list[Found]:
@@ -35,7 +35,7 @@ def only_in_parts(parts: Sequence[Found], selection: Selection, plain: bool) -> 
     return found
 
 
-def with_fields(
+def _with_fields(
     items: Located, selection: Selection, plain: bool, first_position: int = 0
 ) -> list[Windows]:
     """The items must be in memory. If `plain`, they come decoded and in order."""

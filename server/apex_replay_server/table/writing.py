@@ -11,15 +11,13 @@ from apex_replay_server.table.items import Found
 from apex_replay_server.table.parts import Parts
 from apex_replay_server.table.store.located import Located, Scratch
 
-_PADDING = -1  # as a key
-
 
 def write(parts: Parts, item_keys: Ints, new: FieldValues) -> Ints:
     """Checks the whole write, and then makes it. Returns the distinct live keys, rising.
 
     Padding and stale keys are skipped. Of repeated keys, the last wins.
     """
-    distinct, rows = last_of_each(item_keys)
+    distinct, rows = _last_of_each(item_keys)
     keys.check(distinct, range(parts.shard.index, parts.shard.index + 1))
     schema = parts.schema
     if schema is None:  # it has been cleared or restarted, so every key is stale
@@ -41,10 +39,10 @@ def write(parts: Parts, item_keys: Ints, new: FieldValues) -> Ints:
     return distinct[is_live]
 
 
-def last_of_each(item_keys: Ints) -> tuple[Ints, Ints]:
+def _last_of_each(item_keys: Ints) -> tuple[Ints, Ints]:
     """The distinct keys but for padding, rising, and the last row that has each."""
     distinct, from_end = np.unique(item_keys[::-1], return_index=True)
-    is_key = distinct != _PADDING
+    is_key = distinct != keys.NONE
     return distinct[is_key], len(item_keys) - 1 - from_end[is_key]
 
 
@@ -55,7 +53,7 @@ def rewritten(
 
     Returns the items afterwards, and the keys of those that were written.
     """
-    distinct, rows = last_of_each(item_keys)
+    distinct, rows = _last_of_each(item_keys)
     written, targets, sources = np.intersect1d(found.keys, distinct, return_indices=True)
     if not len(written):
         return found, written

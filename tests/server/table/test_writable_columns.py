@@ -16,7 +16,7 @@ from apex_replay_core.codec.selection import select
 from apex_replay_core.errors import InvalidInput
 from apex_replay_server.table import saving, selecting
 from apex_replay_server.table.items import Incoming, Wanted
-from apex_replay_server.table.store import field_columns, frame_heap, writable
+from apex_replay_server.table.store import field_columns, frame_heap, live_blocks, writable
 from apex_replay_server.table.store.located import blocks_of
 from stored_shard import runs_of
 from table_driver import SCRATCH, Driver, stored_blocks
@@ -190,6 +190,7 @@ def small_segments(monkeypatch):
     monkeypatch.setattr(frame_heap, "_MIN_SEGMENT_BYTES", 8 << 10)
     monkeypatch.setattr(field_columns, "_ALWAYS_KEPT_BYTES", 0)
     monkeypatch.setattr(writable, "_STRETCH_BYTES", 30_000)
+    monkeypatch.setattr(live_blocks, "_WRITTEN_GROUP_BYTES", 20_000)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
@@ -217,7 +218,7 @@ def test_every_reader_gets_the_values_of_the_moment_when_it_found_its_items(seed
     steps.check()
 
 
-def test_a_restored_copy_has_the_written_values():
+def test_a_restored_copy_has_the_written_values_and_the_whole_episode():
     steps = Steps()
     steps.write(steps.insert(30)[::2])
     copy = Driver(writable=WRITABLE).table
@@ -225,7 +226,7 @@ def test_a_restored_copy_has_the_written_values():
     for stored in stored_blocks(steps.table):
         restoring.add(SCHEMA, stored)
     steps.table = copy
-    assert copy.size == 30
+    assert (copy.size, copy.stats().episodes) == (30, 1)
     steps.check()
 
 

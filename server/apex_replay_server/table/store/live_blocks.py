@@ -30,8 +30,8 @@ JOINED_FRACTION = 1 / 32
 GROUP_BYTES = 1 << 20
 _ITEM_BYTES = 8
 _BLOCK_BYTES = 1 << 10
-# A block is cut where its writable fields take this much, which is well below limits.MESSAGE_BYTES.
-_WRITTEN_BLOCK_BYTES = 4 << 20
+# A group, and if need be a block, is cut where its writable fields take this much.
+_WRITTEN_GROUP_BYTES = 4 << 20
 _MOST_DECODED_BYTES = limits.DECODED_BYTES // 2  # of a block that is joined
 
 
@@ -125,18 +125,22 @@ def with_written_fields(
     """Gives blocks of the schema `stored` the values that `written` has for their items in turn."""
     done = 0
     for group in groups:
-        in_group = 0
-        for block, born_s in zip(group.blocks, group.born_s.tolist(), strict=True):
-            layout = blocks.layout_of(stored, block.splits)
-            own = written.rows(slice(done, done + block.items))
-            done += block.items
-            edges = np.flatnonzero(np.diff(own.item_bytes().cumsum() // _WRITTEN_BLOCK_BYTES)) + 1
-            for rows in np.split(np.arange(block.items), edges):
-                whole = put_back(own.rows(rows), layout, blocks.select(layout, block, rows))
-                numbers = group.numbers[in_group + rows]
-                found = _with_runs([whole], numbers, runs)
-                yield LiveBlocks(found, np.array([born_s]), numbers, group.keys[in_group + rows])
-            in_group += block.items
+        own = written.rows(slice(done, done + len(group.keys)))
+        done += len(group.keys)
+        block_edges = np.cumsum([0, *(block.items for block in group.blocks)])
+        cuts = np.flatnonzero(np.diff(own.item_bytes().cumsum() // _WRITTEN_GROUP_BYTES)) + 1
+        for start, stop in itertools.pairwise([0, *cuts.tolist(), len(group.keys)]):
+            edges = np.unique(block_edges.clip(start, stop))
+            sources = block_edges.searchsorted(edges[:-1], "right") - 1
+            found = []
+            for source, (first, end) in zip(sources, itertools.pairwise(edges), strict=True):
+                layout = blocks.layout_of(stored, group.blocks[source].splits)
+                rows = np.arange(first, end)
+                block = blocks.select(layout, group.blocks[source], rows - block_edges[source])
+                found.append(put_back(own.rows(rows), layout, block))
+            numbers = group.numbers[start:stop]
+            found = _with_runs(found, numbers, runs)
+            yield LiveBlocks(found, group.born_s[sources], numbers, group.keys[start:stop])
 
 
 def _joined(

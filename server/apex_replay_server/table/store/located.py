@@ -50,9 +50,7 @@ class Located(NamedTuple):
     born_us: Ints
     segments_freed: int | None = None  # `Store.segments_freed` at the time; None for a private copy
     log: _Log | None = None  # set if any items are cold, which must be `read` before use
-    written: Written | None = (
-        None  # the writable fields; what the records have of those is not used
-    )
+    written: Written | None = None  # the writable fields, in place of any that the records have
 
     @classmethod
     def in_blocks(cls, blocks: Sequence[tuple[Block, Layout, float]]) -> "Located":
@@ -319,10 +317,8 @@ class Windows(NamedTuple):
             frames = np.ascontiguousarray(frames)
 
             def decode_frames(part: slice) -> None:
-                shapes = layout.shapes
-                kernels.active.decode_places(
-                    self.segments, frames[part], shapes, pooled, rows[part]
-                )
+                decode = kernels.active.decode_places
+                decode(self.segments, frames[part], layout.shapes, pooled, rows[part])
 
             copying.in_halves(decode_frames, len(rows), len(rows) * self.schema.item_bytes)
 
