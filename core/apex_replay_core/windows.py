@@ -177,13 +177,10 @@ def has_extra_row(schema: Schema, path: Path) -> bool:
     return path[0] == "obs" and has_step_fields(schema)
 
 
-@functools.lru_cache(maxsize=64)
-def rows_kept(schema: Schema, steps: int, at: At) -> dict[Path, range | tuple[int, ...]]:
-    """For each field of a Sequence of so many steps, the rows that it has, counted from 0."""
+def rows_chosen(schema: Schema, steps: int, at: At) -> dict[Path, tuple[int, ...]]:
+    """For the fields that `at` names, their rows from 0, in a Sequence of so many steps."""
     one_row = _rows(schema)
-    kept: dict[Path, range | tuple[int, ...]] = {}
-    for field in one_row.fields:
-        kept[field.path] = range(steps + has_extra_row(schema, field.path))
+    chosen = {}
     for name, rows in sorted(at, key=lambda pair: len(pair[0])):
         if name.split(".")[0] == "next_obs" and has_step_fields(schema):
             raise InvalidInput(
@@ -198,8 +195,8 @@ def rows_kept(schema: Schema, steps: int, at: At) -> dict[Path, range | tuple[in
                     f"at[{name!r}] has the row {outside[0]:,}, but that field has {count:,} rows "
                     f"in this window, so each must be from {-count:,} to {count - 1:,}"
                 )
-            kept[path] = tuple(row % count for row in rows)
-    return kept
+            chosen[path] = tuple(row % count for row in rows)
+    return chosen
 
 
 @functools.lru_cache(maxsize=64)
@@ -213,10 +210,11 @@ def _rows(schema: Schema) -> Schema:
 
 @functools.lru_cache(maxsize=64)
 def _sequences(schema: Schema, steps: int, at: At) -> Schema:
-    kept = rows_kept(schema, steps, at)
+    chosen = rows_chosen(schema, steps, at)
 
     def with_rows(path: Path, leaf: Nest) -> Nest:
-        return leaf._replace(shape=(len(kept[path]), *leaf.shape))
+        rows = len(chosen[path]) if path in chosen else steps + has_extra_row(schema, path)
+        return leaf._replace(shape=(rows, *leaf.shape))
 
     try:
         return Schema(_rows(schema).nest.map(with_rows))

@@ -148,7 +148,7 @@ class Recorder:
         self._breaks = python_path.breaks
         self._resets = python_path.resets
         self._episodes = OpenEpisodes(backlog.view)
-        self._encoder = Encoder(self.schema, backlog.view.settings.writable)
+        self._encoder = Encoder(self.schema)
         self._fast_paths = {
             is_trusted: fast_path_into(
                 self.log,
@@ -303,6 +303,8 @@ class Recorder:
     def _blocks(self, items: Items, placed: Placed | None, mark: int) -> Iterator[PendingBlock]:
         count = len(items.priorities)
         columns = self._columns_of(items)
+        if writable := self._backlog.view.settings.writable:  # known once the service is found
+            self._encoder.set_writable(writable)
         parts: Iterator[Part]
         if placed:
             most = self._backlog.block_items(count, count)

@@ -329,7 +329,7 @@ class StepSender:
             with self._locked(deadline):
                 self._submit_sealed()
                 self._seal_last_steps()
-            self.writer.wait_until_stored(deadline)
+            self.writer.wait_to_close(deadline)
         finally:
             guard.failure = earlier or guard.failure
 

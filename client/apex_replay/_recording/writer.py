@@ -150,6 +150,20 @@ class Writer(abc.ABC):
             lambda: self.backlog.is_empty() or self._guard.failure, deadline, waits_while_paced
         )
 
+    def wait_to_close(self, deadline: Deadline) -> None:
+        """As `wait_until_stored`, but an actor whose steps are all stored may outlive its service.
+
+        Its end marks are then lost, so its last episodes stay unfinished.
+        """
+
+        def is_over() -> object:
+            if self.backlog.is_empty() or self._guard.failure:
+                return True
+            has_items = any(pending.block.items for pending in self._unsettled.copy())
+            return not (has_items or self.backlog.view.live())
+
+        self.wait(is_over, deadline)
+
     def wait_for_unsettled(self, urgency: Urgency, deadline: Deadline) -> None:
         """For another client's call. Blocks that are submitted meanwhile do not count."""
         view = self.backlog.view

@@ -9,13 +9,18 @@ import pytest
 
 import apex_replay as ar
 from apex_replay._recording.writer import Writer
+from apex_replay_core import end_marks
+from apex_replay_core.codec.blocks import Block
 from apex_replay_server import Local
 from support import (
+    COMMAND,
     add_counting,
     assert_distribution,
     assert_same,
     eventually,
+    free_port,
     kill_shard,
+    running,
     shard_of,
 )
 
@@ -209,6 +214,20 @@ def test_an_actor_can_end_one_whose_steps_are_all_stored(serve, tmp_path, how):
         assert drawable(replay, "obs") == [[0, 1], [10, 11, 12]]
 
 
+@pytest.mark.slow
+def test_an_actor_with_only_ends_to_send_closes_quietly_once_its_service_is_gone():
+    port = free_port()
+    with running([*COMMAND, "serve", "--port", port]) as process:
+        actor = ar.StepActor(f"127.0.0.1:{port}")
+        add_counting(actor, 3)
+        actor.flush()
+        process.terminate()
+        process.wait()
+    actor.close()
+    with pytest.raises(ar.ReplayError, match="closed"):
+        actor.flush()
+
+
 def test_a_snapshot_has_the_end_that_an_actor_still_holds(tmp_path):
     with Local() as replay, ar.StepActor(replay) as actor:
         add_counting(actor, 3)
@@ -272,6 +291,35 @@ def test_the_rest_of_one_is_not_drawn_after_its_shard_has_lost_it(serve):
         kill_shard(server)
         add_counting(actor, 6, start=2, episode=4)
     assert eventually(lambda: drawable(server.address, "obs")) == [[4, 5, 6, 7]]
+
+
+@pytest.mark.slow
+def test_neither_part_of_one_that_moved_to_another_shard_is_drawn(peers, tmp_path):
+    addresses, start = peers
+    servers = [start(index, data_dir=tmp_path / str(index)) for index in range(3)]
+    address = ",".join(addresses)
+    with ar.Client(address) as client:
+        home = shard_of(client.insert({"id": [0, 1]}, episode="moved"))[0]
+        servers[home].close()
+        assert shard_of(client.insert({"id": [2, 3]}, episode="moved", last=True))[0] != home
+        client.insert({"id": [10, 11]}, episode="whole", last=True)
+    start(home, data_dir=tmp_path / str(home))
+    assert sum(len(page) for page in ar.Client(address).scan()) == 6
+    assert drawable(address) == [[10, 11]]
+
+
+def test_a_batch_of_distinct_ones_over_shards_is_padded_to_its_own_longest(sharded_client):
+    keys = fill(sharded_client)
+    sharded_client.update(keys[FIRSTS], np.where(LENGTHS <= 3, 1e30, 1))
+    batch = sharded_client.sample(3, window=ar.Episode(), replace=False)
+    assert sorted(batch.id.tolist()) == [[10, 0, 0], [21, 22, 0], [23, 24, 25]]
+    assert_same(batch.step_key, np.where(batch.mask, keys[batch.id - 1], -1))
+
+
+@pytest.mark.parametrize("runs", [b"123", np.array([1, 2, 3, 1]).tobytes(), bytes(32)])
+def test_a_block_of_no_items_can_only_end_episodes(runs):
+    with pytest.raises(ar.InvalidInput, match="can only end episodes"):
+        end_marks.checked_runs(Block(0, b"", runs=runs))
 
 
 def test_it_goes_with_a_mix_a_filter_and_written_values():

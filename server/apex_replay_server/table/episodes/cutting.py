@@ -22,6 +22,7 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.windows import Episode, Hindsight, NStep, Sequence, Window
 from apex_replay_server.table import kernels
+from apex_replay_server.table.episodes import sequences
 from apex_replay_server.table.episodes.links import Episodes
 from apex_replay_server.table.episodes.step_records import Columns, StepRecords
 from apex_replay_server.table.store.located import NO_POSITIONS, Located, Windows
@@ -35,7 +36,6 @@ class _Fields(NamedTuple):
     summed: tuple[int, ...] = ()  # the reward, and any step_discount
     of_first: tuple[int, ...] = ()  # a transition takes these from its first step,
     of_last: tuple[int, ...] = ()  # and these from its last
-    next_obs: tuple[int, ...] = ()
     # Values of replacing[i] go into the column of replaced[i]: next_obs into a Sequence's obs, or
     # an achieved goal into a desired one.
     replaced: tuple[int, ...] = ()
@@ -50,15 +50,6 @@ class WindowSteps(NamedTuple):
     located: Located  # the drawn step stands in place of any that does not exist
     exists: Bools  # (windows, steps)
     keys: Ints | None  # as SampleResponse.step_keys has them
-
-
-class _SameRows(NamedTuple):
-    """The fields of which a Sequence keeps the same rows."""
-
-    fields: tuple[int, ...]
-    steps: Ints | None  # the step of each row, or the last for obs's extra row; None for all
-    rows: Ints
-    next_obs: tuple[int, ...]  # if the fields are of obs, their twins
 
 
 def check_draws(schema: Schema, window: Window, draws: int, episodes: Episodes) -> None:
@@ -151,21 +142,12 @@ def _needs_frames(steps: WindowSteps, plain: bool) -> Bools | bool:
     if not _can_stay_encoded(layout, _fields(schema, None), n):
         return True
     needs = np.zeros_like(exists)
-    needs[np.arange(count), _stops(exists) - 1] = True
+    needs[np.arange(count), sequences.stops_of(exists) - 1] = True
     if isinstance(window, NStep):
         needs[:, 0] = True
-        return needs.reshape(-1)
-    with_frames = {*layout.pooled, *layout.variable}
-    for group in _same_rows(schema, window):
-        if with_frames.intersection(group.fields):
-            needs[:, slice(None) if group.steps is None else group.steps] = True
+    else:
+        needs[:, sequences.steps_used(schema, window, layout.pooled + layout.variable)] = True
     return needs.reshape(-1)
-
-
-def _stops(exists: Bools) -> Ints:
-    """For each window, the row after its last step."""
-    stops: Ints = exists.shape[1] - exists[:, ::-1].argmax(axis=1)
-    return stops
 
 
 def _steps_of(
@@ -200,9 +182,9 @@ def _group(
     else:
         steps = StepRecords.decoded(schema, located)
     if isinstance(window, Sequence):
-        columns = _sequences(steps, window, exists)
+        columns = sequences.cut_sequences(steps, window, exists)
     elif isinstance(window, Episode):
-        columns = _episodes(steps, fields, exists[:, 0])
+        columns = sequences.cut_episodes(steps, exists[:, 0])
     elif isinstance(window, NStep):
         columns = _n_steps(steps, fields, exists, window.gamma)
     else:
@@ -255,11 +237,9 @@ def _fields(schema: Schema, goals: tuple[str, str] | None) -> _Fields:
     def named(*names: str) -> tuple[int, ...]:
         return tuple(index for path, index in by_path.items() if path[0] in names)
 
-    pairs = {}
+    pairs = {} if goals else sequences.next_obs_of(schema)
     for (name, *rest), index in by_path.items():
-        if goals is None and name == "obs":
-            pairs[index] = by_path["next_obs", *rest]
-        elif goals and name in ("obs", "next_obs") and rest[0] == goals[1]:
+        if goals and name in ("obs", "next_obs") and rest[0] == goals[1]:
             pairs[index] = by_path["next_obs", goals[0], *rest[1:]]
     summed = named("reward", "step_discount")
     flags = named("terminated", "truncated")
@@ -273,7 +253,6 @@ def _fields(schema: Schema, goals: tuple[str, str] | None) -> _Fields:
         summed=summed,
         of_first=of_first,
         of_last=flags + next_obs,
-        next_obs=next_obs,
         replaced=tuple(pairs),
         replacing=tuple(pairs.values()),
     )
@@ -287,67 +266,6 @@ def _can_stay_encoded(layout: Layout, fields: _Fields, steps: int) -> bool:
         and not cuts.keys() & fields.must_be_decoded
         and list(map(cuts.get, fields.replaced)) == list(map(cuts.get, fields.replacing))
     )
-
-
-@functools.lru_cache(maxsize=64)
-def _same_rows(schema: Schema, window: Sequence) -> list[_SameRows]:
-    length = windows.steps_read(window)
-    kept = windows.rows_kept(schema, length, window.at)
-    fields = _fields(schema, None)
-    twins = dict(zip(fields.replaced, fields.replacing, strict=True))
-    groups: dict[tuple[range | tuple[int, ...], bool], list[int]] = {}
-    for index, field in enumerate(schema.fields):
-        if field.path in kept:
-            groups.setdefault((kept[field.path], index in twins), []).append(index)
-    found = []
-    for (rows, is_obs), own in groups.items():
-        steps = None if rows == range(length) else np.minimum(rows, length - 1)
-        next_obs = tuple(twins[field] for field in own) if is_obs else ()
-        found.append(_SameRows(tuple(own), steps, np.array(rows), next_obs))
-    return found
-
-
-def _sequences(steps: StepRecords, window: Sequence, exists: Bools) -> Columns:
-    """Absent steps are zeros. In obs, the next_obs of the last step follows that step's."""
-    count, length = exists.shape
-    starts = np.arange(0, count * length, length)
-    is_padded = not exists.all()
-    mask_rows = windows.rows_kept(steps.schema, length, window.at)["mask",]
-    columns: Columns = {("mask",): exists if mask_rows == range(length) else exists[:, mask_rows]}
-    for fields, of_rows, rows, next_obs in _same_rows(steps.schema, window):
-        if of_rows is None:
-            own = steps.columns(fields)
-        else:
-            own = steps.columns(fields, (starts[:, None] + of_rows).reshape(-1))
-        if is_padded:
-            is_real = exists if of_rows is None else exists[:, of_rows] & (rows < length)
-            _set_to_zero(steps, fields, own, np.flatnonzero(~is_real))
-        if next_obs:
-            stops = _stops(exists)
-            (after_last,) = (rows == stops[:, None]).reshape(-1).nonzero()
-            lasts = steps.columns(next_obs, (starts + stops - 1)[after_last // len(rows)])
-            for column, last in zip(own.values(), lasts.values(), strict=True):
-                column[after_last] = last
-        for path, column in own.items():
-            columns[path] = column.reshape(count, len(rows), *column.shape[1:])
-    return columns
-
-
-def _episodes(steps: StepRecords, fields: _Fields, exists: Bools) -> Columns:
-    """A row that does not exist is zeros, but for obs, which is its step's next_obs."""
-    kept = tuple(field for field in fields.every if field not in fields.next_obs)
-    columns = steps.columns(kept)
-    if len(extra := np.flatnonzero(~exists)):
-        _set_to_zero(steps, kept, columns, extra)
-        lasts = steps.columns(fields.replacing, extra)
-        for obs, last in zip(fields.replaced, lasts.values(), strict=True):
-            columns[steps.schema.fields[obs].path][extra] = last
-    return columns | {("mask",): exists}
-
-
-def _set_to_zero(steps: StepRecords, fields: tuple[int, ...], columns: Columns, rows: Ints) -> None:
-    for field, column in zip(fields, columns.values(), strict=True):
-        column[rows] = steps.zero(field)
 
 
 def _n_steps(steps: StepRecords, fields: _Fields, exists: Bools, gamma: float) -> Columns:
