@@ -63,7 +63,7 @@ def test_an_export_keeps_its_episodes(serve, address, run_import, tmp_path):
     parts = list({id(part): part for part, _ in live_parts(source, episodes).values()}.values())
     assert run_command("export", source, tmp_path / "steps.npz").returncode == 0
     with np.load("steps.npz") as file:
-        assert json.loads(file["apex_replay_manifest"].tobytes())["version"] == 3
+        assert json.loads(file["apex_replay_manifest"].tobytes())["version"] == 4
         assert len(set(file["episode"].tolist())) == len(parts)
         firsts = np.array([int(episode[0].action) for episode in episodes])
         own_firsts = firsts[firsts.searchsorted(file["action"], "right") - 1]

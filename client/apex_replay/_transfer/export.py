@@ -67,6 +67,8 @@ def _pages(scan: Scan, schema: Schema, progress: Progress) -> Iterator[list[Arra
         if page.episodes is not None:
             # An episode that went on at another shard kept its name, but is a new one.
             arrays += [page.episodes[rows, 0] ^ shard, page.episodes[rows, 1].copy()]
+        if page.episode_ends is not None:
+            arrays.append(page.episode_ends[rows])
         yield arrays
         done += rows.stop
         progress("reading", done / sum(scan.sizes), f"{done:,} items")

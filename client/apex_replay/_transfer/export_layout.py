@@ -1,12 +1,13 @@
 """Which array of an export is which field.
 
 An export has a manifest, since names alone cannot tell a tuple from a dict. It is UTF-8 JSON in an
-array of bytes: {"version": 3, "schema": the protocol's Node, "columns": the array of each field in
+array of bytes: {"version": 4, "schema": the protocol's Node, "columns": the array of each field in
 order, "priority": the array of priorities, and, unless the dicts are sorted, "key_order": as in the
-protocol}. A table of steps adds "episode": the array of each step's episode's name, and "position":
-that of the steps before it there. The array of a variable field holds its values back to back, and
-"lengths" has, for each such field in order, the array of the values' lengths. Versions 1 and 2
-have only a part of this, and are read alike.
+protocol}. A table of steps adds "episode": the array of each step's episode's name; "position":
+that of the steps before it there; and "end": that of the flags of the steps that end their
+episodes. The array of a variable field holds its values back to back, and "lengths" has, for each
+such field in order, the array of the values' lengths. Versions 1 to 3 have only a part of this, and
+are read alike.
 """
 
 import json
@@ -25,7 +26,8 @@ MANIFEST = "apex_replay_manifest"
 PRIORITY = "priority"
 EPISODE = "episode"
 POSITION = "episode_step"
-_VERSION = 3
+END = "episode_end"
+_VERSION = 4
 _NOT_AS_LISTED = "its arrays are not those that its manifest lists"
 
 
@@ -35,20 +37,24 @@ class FileLayout(NamedTuple):
     priority: str
     episode: str | None = None
     position: str | None = None
+    end: str | None = None
     lengths: Sequence[str] = ()  # for each variable field
 
     def arrays(self) -> dict[str, Nest]:
         """One row of each array: the fields, the lengths, and then the others."""
         fields = self.schema.fields
         rows = []
-        for _, dtype, shape, variable in fields:
+        for _, own, shape, variable in fields:
             rows.append(
-                (variable.dtype or "uint8", variable.shape) if variable else (dtype.name, shape)
+                (variable.dtype or "uint8", variable.shape) if variable else (own.name, shape)
             )
         rows += [("int64", fields[field].shape) for field in self.schema.variable]
-        of_steps = [name for name in (self.episode, self.position) if name is not None]
-        rows += [("float64", ()), *[("int64", ())] * len(of_steps)]
-        names = [*self.columns, *self.lengths, self.priority, *of_steps]
+        rows.append(("float64", ()))
+        names = [*self.columns, *self.lengths, self.priority]
+        for name, dtype in ((self.episode, "int64"), (self.position, "int64"), (self.end, "bool")):
+            if name is not None:
+                names.append(name)
+                rows.append((dtype, ()))
         return {n: Nest(ARRAY, dtype=d, shape=s) for n, (d, s) in zip(names, rows, strict=True)}
 
     @classmethod
@@ -63,7 +69,7 @@ class FileLayout(NamedTuple):
             *wanted,
             *lengths,
             PRIORITY,
-            *((EPISODE, POSITION) if schema.has_episodes else ()),
+            *((EPISODE, POSITION, END) if schema.has_episodes else ()),
         ):
             while name in taken:
                 name += "_"
@@ -84,7 +90,7 @@ class FileLayout(NamedTuple):
         if self.schema.key_order:
             fields["key_order"] = self.schema.key_order
         if self.schema.has_episodes:
-            fields |= {"episode": self.episode, "position": self.position}
+            fields |= {"episode": self.episode, "position": self.position, "end": self.end}
         if self.lengths:
             fields["lengths"] = self.lengths
         return json.dumps({"version": _VERSION, **fields}).encode()
@@ -99,6 +105,8 @@ class FileLayout(NamedTuple):
             node = json_format.ParseDict(manifest["schema"], pb.Node())
             schema = Schema.from_proto(node, manifest.get("key_order", ()))
             of_steps = [manifest["episode"], manifest["position"]] if schema.has_episodes else []
+            if schema.has_episodes and "end" in manifest:
+                of_steps.append(manifest["end"])
             layout = cls(schema, manifest["columns"], manifest["priority"], *of_steps)
             layout = layout._replace(lengths=manifest.get("lengths", ()))
             wanted = layout.arrays()
@@ -123,7 +131,8 @@ class FileLayout(NamedTuple):
         is_plain = all(each.kind == DICT for each in schema.nest.containers())
         is_plain &= all(isinstance(step, str) for field in schema.fields for step in field.path)
         is_plain &= self.priority == PRIORITY and self.episode in (None, EPISODE)
-        if schema.variable or not is_plain or self.position not in (None, POSITION):
+        is_plain &= self.position in (None, POSITION) and self.end in (None, END)
+        if schema.variable or not is_plain:
             return "import it as it was written, and then copy what you need with Client.scan"
         kind = "--episodes" if schema.has_episodes else "--no-episodes"
         return f"to change, skip or rename any, add --skip {MANIFEST} {kind}"

@@ -139,9 +139,8 @@ class _Target:
             self._check(page)
             data = self._completed(page)
             deadline = self._backend.guard.deadline()
-            return inserter.insert(
-                data, page.priorities, page.is_exported, deadline, page.episodes, page.positions
-            )
+            steps = (page.episodes, page.positions, False if page.ends is None else page.ends)
+            return inserter.insert(data, page.priorities, page.is_exported, deadline, *steps)
         except InvalidInput as error:
             cause = str(error).replace(RAGGED_ADVICE, "Import it into another table")
             raise InvalidInput(f"{where}{cause}") from None

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex_replay_core.arrays import Array, Ints
+from apex_replay_core.arrays import Array, Bools, Ints
 from apex_replay_core.errors import InvalidInput
 
 PAGE_BYTES = 16 << 20
@@ -19,6 +19,7 @@ class Page(NamedTuple):
     is_exported: bool  # so its priorities are a table's, to which epsilon is not added again
     episodes: Ints | None = None  # if the items are steps, the name of each one's episode
     positions: Ints | None = None  # the steps before each in its episode, if that is known
+    ends: Bools | None = None  # the steps that end their episodes, beside those whose flags say so
     first_row: int = 0  # in the file, for errors
 
 

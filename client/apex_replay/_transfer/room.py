@@ -7,7 +7,8 @@ import numpy as np
 from apex_replay import _scan, _table_calls
 from apex_replay._backend import Backend
 from apex_replay._table_view import ShardView
-from apex_replay_core import keys
+from apex_replay._transfer.page import PAGE_BYTES, page_items
+from apex_replay_core import keys, names
 from apex_replay_core.arrays import Ints
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -113,9 +114,24 @@ class Outcome:
         if trims:
             _table_calls.trim(backend, backend.guard.deadline())
         backend.describe_all(backend.guard.deadline())
-        kept = sum(self._kept(backend.view.shards[index]) for index in self._ranges)
         removed = sum(shard.stats.trimmed - stats.trimmed for shard, stats in self._before.items())
+        if removed and backend.view.settings.evict not in ("", names.EVICT_OLDEST):
+            kept = self._count_by_scan()
+        else:
+            kept = sum(self._kept(backend.view.shards[index]) for index in self._ranges)
         return kept, max(removed - (self.inserted - kept), 0)
+
+    def _count_by_scan(self) -> int:
+        """The import's items that are left, if they may have gone from anywhere."""
+        scan = _scan.Scan(self._backend)
+        if scan.schema is None:
+            return 0
+        smallest = int(np.argmin(scan.schema.field_bytes))
+        kept = 0
+        for shard, page, _ in scan.pages(page_items(1), PAGE_BYTES, [smallest]):
+            edges = [(each.start, each.stop) for each in self._ranges.get(shard, ())]
+            kept += int(np.diff(page.keys.searchsorted(np.reshape(edges, (-1, 2)))).sum())
+        return kept
 
     def _kept(self, shard: ShardView) -> int:
         """Items leave a shard oldest first, so its oldest key says which are left."""

@@ -89,6 +89,8 @@ class ExportReader:
                     episodes = own[layout.episode].astype(np.int64) ^ episode_mask
                     positions = checked_positions(own[layout.position])
                     page = page._replace(episodes=episodes, positions=positions)
+                if layout.end:
+                    page = page._replace(ends=own[layout.end])
                 yield page
             start += count
         for reader in readers.values():

@@ -107,7 +107,8 @@ class UserFileReader:
         first_name = secrets.randbits(62)
         for steps in finder.steps():
             page = self._page(steps.fields, steps.first_row)
-            yield page._replace(episodes=steps.first_rows + first_name, positions=steps.positions)
+            episodes = steps.first_rows + first_name
+            yield page._replace(episodes=episodes, positions=steps.positions, ends=steps.ends)
         self.counts += finder.counts
 
     def _page(self, fields: dict[str, Chunk], first_row: int) -> Page:

@@ -35,6 +35,7 @@ class StepRows(NamedTuple):
     fields: dict[str, Chunk]
     first_rows: Ints  # of each step's episode, which names that within the file
     positions: Ints | None
+    ends: Bools  # the steps with which a marker, an id or the file ends an episode
     first_row: int  # of these steps
 
 
@@ -195,7 +196,8 @@ class EpisodeFinder:
         positions = None
         if Mark.POSITION in rows:
             positions = flat(rows[Mark.POSITION])[kept].astype(np.int64)
-        return StepRows(fields, first_rows, positions, int(links.row[kept[0]]))
+        ends = is_end if plan.makes_next_obs else links.is_cut
+        return StepRows(fields, first_rows, positions, ends[kept], int(links.row[kept[0]]))
 
     def _flag(self, rows: Rows, key: str | Mark) -> Bools:
         """A column of flags, which are all false if the file lacks it."""
