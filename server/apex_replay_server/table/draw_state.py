@@ -5,6 +5,7 @@ is to go on exactly must have each item in its old slot, with the old holes betw
 store has encoded or merged blocks does not matter, as long as no limit on bytes acts.
 
 The state is an .npz file. Its entry "fields" is JSON, and "N/NAME" is an array of view number N.
+The names of the filters' arrays start with "where/".
 """
 
 import io
@@ -24,6 +25,7 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.table.items import Stored
 from apex_replay_server.table.store.store import Waste
 from apex_replay_server.table.table import Table
+from apex_replay_server.table.trackers import state_under
 
 
 class _Fields(NamedTuple):
@@ -64,6 +66,7 @@ def capture(table: Table) -> Callable[[], bytes]:
         arrays["holes"] = np.packbits(index.holes_among(index.span))
     for number, view in enumerate(parts.views):
         arrays |= {f"{number}/{name}": array for name, array in view.state().items()}
+    arrays |= {f"where/{name}": array for name, array in table._filtering.state().items()}
 
     def serialized() -> bytes:
         file = io.BytesIO()
@@ -81,6 +84,7 @@ class Resuming:
 
     def __init__(self, table: Table, state: bytes | None) -> None:
         self._parts = parts = table._parts
+        self._filtering = table._filtering
         self._fields: _Fields | None = None
         self._arrays: dict[str, Array] = {}
         # The numbers of the items that are still to come, and then that of the next new item.
@@ -131,9 +135,8 @@ class Resuming:
         for window in fields.windows:
             parts.views.view_for(windows.from_proto(pb.Window.FromString(bytes.fromhex(window))))
         for number, view in enumerate(parts.views):
-            prefix = f"{number}/"
-            own = [name for name in self._arrays if name.startswith(prefix)]
-            view.take_state({name.removeprefix(prefix): self._arrays[name] for name in own})
+            view.take_state(state_under(f"{number}/", self._arrays))
+        self._filtering.take_state(state_under("where/", self._arrays))
 
     def _next_numbers(self, stored: Stored) -> Ints | None:
         """Those of the block's items and of the next item, if there are holes to put back."""
