@@ -127,6 +127,45 @@ class Job:
                 options["capacity"] = rng.choice([16, 100_000])
             elif self.rarity == "bias" and self.sampler == "proportional":
                 options["terminal_bias"] = 3
+        self.writes = self.filter = self.ends_by_name = self.window = None
+        if seed % 3:
+            self._choose_rules()
+
+    def _choose_rules(self):
+        """What is written to items, which are drawn, and which leave."""
+        rng = self._rng
+        self.writes = rng.random() < 0.6
+        self.ends_by_name = rng.random() < 0.5
+        rules = {}
+        if self.writes:
+            rules["writable"] = ["reward", "extras"]
+        if not self.is_queue:
+            if self.kind != "SequenceActor":  # whose fields are not scalars
+                self.filter = rng.choice([None, None, "recent", "task"])
+            if not self.has_episodes:
+                rules["evict"] = rng.choice(["oldest", "priority", "reservoir"])
+            if rng.random() < 0.4:
+                rules["max_uses"] = rng.choice([1, 2, 5])
+            if self.rarity != "bias" and rng.random() < 0.2:
+                rules["sampler"] = "top"
+        self.window = ar.Episode(60) if self.has_episodes and "max_uses" in rules else None
+        for options in self.options.values():
+            options |= rules
+            if "sampler" in rules:
+                options.pop("alpha", None)
+            if "max_uses" in rules:
+                options.pop("samples_per_insert", None)
+                options.pop("ratio_tolerance", None)
+        for options, _ in self.learners if not self.is_queue else ():
+            options["replace"] = rng.random() < 0.7
+            options["fresh_first"] = rng.random() < 0.3
+            if self.window or (self.has_episodes and rng.random() < 0.3):
+                options["window"] = ar.Episode(60)
+
+    def where(self, step):
+        """A bound that moves at every batch, or a field that writes may change."""
+        filters = {"recent": {"extras.step": (step - 25, None)}, "task": {"extras.task": step % 2}}
+        return filters.get(self.filter)
 
     def __repr__(self):
         return repr({name: value for name, value in vars(self).items() if name != "_rng"})
@@ -256,6 +295,7 @@ class Run:
             client = ar.Client(self.replay, table=table)
             info = client.info()
             self._shown.append(np.array([info.size, info.inserted, info.sampled, info.trimmed]))
+            self._shown.append(np.array(info.used_up))
             self._shown += [(page.priority, page.data) for page in client.scan()]
         self.seen[self.step].append(self._shown)
         self.replay.close()
@@ -274,12 +314,16 @@ class Run:
         step = envs.step()
         priority = envs.column(rng.random(envs.size))
         step["extras"] = {"step": envs.column([self.step] * envs.size)}
+        step["extras"]["task"] = envs.column(rng.integers(2, size=envs.size))
+        if self.job.writes:
+            step["extras"]["latent"] = envs.column(rng.random((envs.size, 20)))
         if self.job.rarity == "text":
             texts = ["x" * length for length in rng.integers(9, size=envs.size)]
             step["extras"]["text"] = texts if envs.count else texts[0]
         if kind in ("insert", "episodes"):
             names = [0, "one", 2][: envs.size] if kind == "episodes" else None
-            self.writers[index].insert(step, priority, names)
+            last = bool(names and self.job.ends_by_name and rng.random() < 0.05)
+            self.writers[index].insert(step, priority, names, last=last)
             return
         if priorities == "priority":
             step["priority"] = priority
@@ -290,14 +334,24 @@ class Run:
         self.writers[index].add(**step)
 
     def _train(self, learner, rng):
-        batch = learner.sample()
+        batch = learner.sample(where=self.job.where(self.step))
         self._note(batch)
         if not self.job.is_queue:
             learner.update(batch, rng.exponential(size=len(batch.key)))
+        if self.job.writes and self.job.kind != "SequenceActor" and not self.job.is_queue:
+            learner.write(batch.key, self._new_values(len(batch.key), rng))
+
+    def _new_values(self, count, rng):
+        extras = {"task": rng.integers(2, size=count), "latent": rng.random((count, 20))}
+        if self.job.rarity == "text":
+            extras["text"] = ["y" * length for length in rng.integers(9, size=count)]
+        some = {name: values for name, values in extras.items() if rng.random() < 0.6}
+        return {"extras": some} if some else {"reward": rng.integers(9, size=count)}
 
     def _note(self, batch):
         """Keys are left out, since a table numbers them from the clock."""
-        self._shown.append((batch.probability, batch.priority, batch.weight, batch.data))
+        marks = tuple(getattr(batch, name, None) for name in ("uses", "fresh"))
+        self._shown.append((batch.probability, batch.priority, batch.weight, batch.data, marks))
 
     def _event(self, rng):
         client = self.client
@@ -305,12 +359,16 @@ class Run:
         is_actor = not isinstance(writer, ar.Client)
         match rng.choice(["sample", "trim", "delete", "expire", "flush", "end", "params", "clear"]):
             case "sample":
-                self._note(client.sample(3))
+                self._note(client.sample(3, window=self.job.window))
             case "trim" if not self.job.is_queue:
                 self._shown.append(np.array(client.trim()))
             case "delete":
                 keys = np.array([key for page in client.scan() for key in page.key], np.int64)
-                self._shown.append(np.array(client.delete(keys[rng.random(len(keys)) < 0.1])))
+                doomed = keys[rng.random(len(keys)) < 0.1]
+                whole = bool(self.job.has_episodes and self.job.ends_by_name)
+                self._shown.append(
+                    np.array(client.delete(doomed[: 1 if whole else None], episodes=whole))
+                )
             case "expire" if self.job.kind != "SequenceActor":
                 self._shown.append(np.array(client.expire("extras.step", self.step - 30)))
             case "flush" if is_actor:

@@ -111,10 +111,13 @@ class StoredShard:
     def draw(self, count, reader=None, commits=True):
         request = pb.SampleRequest(counts=[count] if count else [], reader=reader)
         if commits:
-            drawn = run_at_once(draws.sample(self.shard, request))
+            drawn = self.sample(request)
         else:
             drawn = run_now(draws.draw_and_load(self.served, request))
         return [each for part in drawn.parts for each in ids_of(part)]
+
+    def sample(self, request):
+        return run_at_once(draws.sample(self.shard, request))
 
     def publish(self):
         """Returns the version."""

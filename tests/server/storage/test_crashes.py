@@ -7,9 +7,7 @@ crashed too. CRASH_SEEDS sets the number of runs.
 
 import collections
 import contextlib
-import itertools
 import os
-import random
 
 import numpy as np
 import pytest
@@ -17,8 +15,8 @@ import pytest
 import apex_replay as ar
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard import draws
-from apex_replay_server.storage import log, records, state_file
-from apex_replay_server.table.store import pages, piece_checksums
+from changing_run import ChangingRun
+from crashing import Crashes, use_small_files
 from simulated_disk import Disk
 from stored_shard import StoredShard, insert_request
 
@@ -30,43 +28,7 @@ COLD = {"max_disk_bytes": 2**30, "max_bytes": 4000}
 
 @pytest.fixture(autouse=True)
 def small_files(monkeypatch):
-    monkeypatch.setattr(log, "MIN_SEGMENT_BYTES", 1200)
-    monkeypatch.setattr(records, "MIN_SKIMMED_BYTES", 100)
-    monkeypatch.setattr(piece_checksums, "PIECE_BYTES", 64)
-    monkeypatch.setattr(log, "RESERVE_BYTES", 100)
-    monkeypatch.setattr(state_file, "MIN_REWRITE_BYTES", 100)
-    monkeypatch.setattr(pages.mmap, "MADV_HUGEPAGE", pages.mmap.MADV_NORMAL, raising=False)
-
-
-class Crashes:
-    """A shard, and the disks that a crash at each step since the last look would have left."""
-
-    def __init__(self, seed, options):
-        self.rng, self.options = random.Random(seed), options
-        self.counts, self._left = collections.Counter(), []
-        self.points = 0  # at which a crash was checked
-        self.ids = itertools.count(1)
-        self.start(Disk())
-
-    def start(self, disk):
-        def step(what):
-            self.counts[what] += 1
-            self._left.append((disk.killed(), disk.unpowered(self.rng)))
-
-        self.disk, disk.on_step = disk, step
-        self.shard = StoredShard(disk, **self.options)
-
-    def restarts(self):
-        """Shards started after a kill and after a loss of power, at each step and just now."""
-        self.disk.on_step("rest")
-        left, self._left = self._left, []
-        self.points += len(left)
-        for pair in left:
-            yield tuple(StoredShard(disk, **self.options) for disk in pair)
-
-    def new_request(self, most, writer_id):
-        ids = [next(self.ids) for _ in range(self.rng.randint(1, most))]
-        return ids, insert_request(ids, ids, writer_id, sequence=ids[0])
+    use_small_files(monkeypatch)
 
 
 class TableRun(Crashes):
@@ -293,6 +255,27 @@ def test_deleted_items_stay_gone_and_the_others_stay(kind, options, seed, turns)
         run.rng.choices([run.change, run.save, run.crash], [10, 4, not run.disk.is_full])[0]()
     assert run.deleted
     assert run.counts["compacted"] or seed > 2  # not every run of a long series needs one
+    print(f"\ncrash points: {run.points}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "has_steps", "must_happen"),
+    [
+        pytest.param(RING, False, "cleaned", id="writes"),
+        pytest.param(RING | COLD | {"max_bytes": 6000}, True, "ended", id="cold steps"),
+        pytest.param(RING | {"max_uses": 3}, False, "used", id="uses"),
+        pytest.param(RING | {"evict": "priority", "max_uses": 4}, False, "used", id="priority"),
+        pytest.param(RING | {"evict": "reservoir"}, False, "compacted", id="reservoir"),
+    ],
+)
+@pytest.mark.parametrize("seed", SEEDS[1:])
+def test_what_changes_about_items_lasts_and_is_never_torn(seed, options, has_steps, must_happen):
+    run = ChangingRun(seed, options, has_steps, share=0.1 if seed == 1 else 0.6)
+    for turn in range(60):
+        run.disk.is_full = turn % 30 >= 27
+        run.rng.choices([run.change, run.save, run.crash], [10, 4, not run.disk.is_full])[0]()
+    assert run.counts[must_happen] or seed > 1
     print(f"\ncrash points: {run.points}")
 
 

@@ -12,6 +12,7 @@ import apex_replay as ar
 from apex_replay_server import Local, reshard, verify
 from apex_replay_server.storage.folder import Folder
 from support import ROOT, assert_same, contents, rows, run_command, shard_of
+from waiting import wait_for_all_shards
 
 pytestmark = pytest.mark.slow
 
@@ -144,13 +145,20 @@ def test_a_stream_that_fills_a_ring_stays_whole_on_one_shard(serve, tmp_path):
     assert (found["items"]["id"].tolist(), found["episodes"]) == ([*range(30, 130)], 1)
 
 
-def test_a_queue_keeps_its_order_while_there_are_too_many_shards_for_it(tmp_path):
+def test_a_queue_stays_whole_on_the_first_shard(serve, tmp_path):
     with Local(data_dir=tmp_path / "old", sampler="fifo") as replay:
         ar.Client(replay).insert({"id": np.arange(100)})
-    assert "is a queue, which needs 1" in reshard(tmp_path / "old", tmp_path / "up", 3).notes[0]
-    assert reshard(tmp_path / "up", tmp_path / "down", 1).notes == []
-    with Local(data_dir=tmp_path / "down", sampler="fifo") as replay:
-        assert ar.Client(replay).sample(100).id.tolist() == [*range(100)]
+        ar.Client(replay).sample(10)
+    assert reshard(tmp_path / "old", tmp_path / "up", 3).notes == []
+    server = serve(shards=3, data_dir=tmp_path / "up")
+    with ar.Client(server.address, timeout=30) as client:
+        wait_for_all_shards(client)
+        counts = [(each.size, each.inserted, each.sampled) for each in client.info().shards]
+        assert counts == [(90, 100, 10), (0, 0, 0), (0, 0, 0)]
+        assert client.sample(10).id.tolist() == [*range(10, 20)]
+        client.snapshot(tmp_path / "snapshot")
+    with Local(restore=tmp_path / "snapshot") as replay:
+        assert ar.Client(replay).sample(80).id.tolist() == [*range(20, 100)]
 
 
 def store_noise(folder, item_bytes, episode, **options):
