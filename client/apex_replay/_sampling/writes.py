@@ -9,8 +9,8 @@ import numpy as np
 
 from apex_replay._sampling.columns import Recycler
 from apex_replay._sampling.updates import Updates, last_rows
+from apex_replay_core import copying, limits, write_format
 from apex_replay_core import keys as key_rules
-from apex_replay_core import limits, write_format
 from apex_replay_core.arrays import Array, Bytes, Ints, typed_rows
 from apex_replay_core.codec.schema import Schema
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -37,7 +37,7 @@ class Write(NamedTuple):
             else:
                 memory = recycler.empty(len(self.keys), own.size_bytes)
                 columns[number] = typed_rows(memory, own.dtype, own.shape)
-                columns[number][...] = self.columns[number]
+                _copy(self.columns[number], columns[number])
         return Write(self.schema, self.keys, columns, frozenset())
 
     def parts(self) -> list["WritePart"]:
@@ -135,6 +135,12 @@ def calls_for(changes: Iterable[Updates | WritePart]) -> list[WriteCall]:
         else:
             call.updates.append(change)
     return calls
+
+
+def _copy(source: Array, target: Array) -> None:
+    copying.in_halves(
+        lambda rows: np.copyto(target[rows], source[rows]), len(target), target.nbytes
+    )
 
 
 def _are_alike(one: WritePart, other: WritePart) -> bool:
