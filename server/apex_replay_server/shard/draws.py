@@ -174,8 +174,10 @@ def _draw(
     lease_version = _lease_version(served)
     parts, stats, eligible = table.draw(wanted, now_s)
     offer = parts[0].offer if parts else None
+    # Of an offer, the caller keeps only a part, and says how much of that this shard is to count.
+    counted = wanted.charged if offer else None
     for part in parts or ():
-        served.traffic.note_draw(part.items.born_us, now_s)
+        served.traffic.note_draw(part.items.born_us[:counted], now_s)
     if parts and selection:
         parts = selecting.only_in_parts(parts, selection, request.plain)
     _note_waiting(served, request, is_drawn=parts is not None)

@@ -65,6 +65,12 @@ class ServedTable:
             stats.is_read_stalled = Lane.READS in self.disk.stalled_lanes
         return stats
 
+    def note_clear(self) -> None:
+        """Call it just before the table is cleared."""
+        self.traffic.note_clear(self.stats())
+        self.written = 0
+        self.stale_writes = 0
+
     def keep_within_budget(self) -> None:
         """Call it when the table has grown. It may push items out of any of the shard's tables."""
         self.contents.budget.keep_within(self.contents)
