@@ -94,7 +94,7 @@ class EpisodeRows:
         stride = length + self._extra_rows
         own = slice(self._starts.item(index * size), self._starts.item((index + 1) * size))
         schema = self._columns.schema
-        arrays = []
+        arrays: list[Any] = []
         for field, column, has_extra_row in zip(
             schema.fields, self._columns.arrays, self._has_extra_row, strict=True
         ):

@@ -87,7 +87,8 @@ class StartsWholeEpisode(NamedTuple):
         if not len(lasts):
             return lasts
         firsts = self._firsts(lasts)
-        return firsts[self.episodes.labels(firsts)[:, POSITION] == 0]
+        is_very_first: Bools = self.episodes.labels(firsts)[:, POSITION] == 0
+        return firsts[is_very_first]
 
     def leaving(self, oldest: Ints) -> Iterator[Ints]:
         # An episode's first step is its oldest, and so is removed before any other.
