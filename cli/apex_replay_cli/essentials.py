@@ -26,9 +26,10 @@ def verdict(report: dict[str, Any]) -> Iterator[Text]:
 
 
 def reasons(report: dict[str, Any]) -> Iterator[Text]:
-    """What learners wait for, and what leaves."""
+    """What learners wait for, unless the verdict says it, and what leaves."""
     for reason in report["waiting_for"]:
-        yield Text(f"a learner is waiting for {printable(reason)}")
+        if not any(reason in finding["detail"] for finding in report["findings"]):
+            yield Text(f"a learner is waiting for {printable(reason)}")
     yield Text(report["leaving"])
 
 

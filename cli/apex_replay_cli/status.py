@@ -92,8 +92,8 @@ def command(
                 click.echo(json.dumps(whole, indent=None if watch else 2))
             else:
                 for report in reports:
-                    if report is not reports[0]:
-                        console.rule(style="dim")
+                    if len(reports) > 1:
+                        console.rule(Text(report["table"], "bold"), style="dim")
                     console.print(_view(report, rates[report["table"]]))
                     if not watch:
                         console.print(_contents(report))

@@ -38,9 +38,10 @@ function firstSteps({ first_steps: steps, shards: [{ address }] }) {
   show("#first-steps", ...parts);
 }
 
-function reasons({ report }) {
+function reasons({ report, findings }) {
   const row = (term, words) => [html("dt", {}, term), html("dd", {}, words)];
-  const waits = report.waits.flatMap(({ reason, waited_s: waited }) =>
+  const isNews = ({ reason }) => !findings.some(({ detail }) => detail.includes(reason));
+  const waits = report.waits.filter(isNews).flatMap(({ reason, waited_s: waited }) =>
     row("Waiting", `A learner, for ${reason} (${units.duration(waited)} so far).`),
   );
   show("#reasons", ...row("Leaving", report.leaving), ...waits);
@@ -148,6 +149,7 @@ function priorities({ report, settings, shards, bins }) {
     { name: "draws", kind: "solid learners", totals: draws },
   ];
   if (isOrdered) series.pop();
+  find("#priorities .legend .learners").hidden = isOrdered;
   const empty = report.size ? "Counting" : "No items";
   const nothing = settings.sampler === "fifo" ? "A queue ignores priorities" : empty;
   charts.histogram("#priorities", series, bins, units.real, PRIORITY_MARKS, nothing);
@@ -197,10 +199,10 @@ function restartsOf({ restarts, lost_items: lost, uptime_s: uptime, problem }) {
 
 function shards({ shards, settings, old_restarts: oldRestarts }) {
   show("#shards .note", oldRestarts ?? "");
-  // Where no mass decides which shard a draw goes to, its rate tells.
   const isQueue = settings.sampler === "fifo";
-  const pull = (s) => (isQueue || s.is_ordered ? s.sampled_per_s : s.mass);
-  const share = (s) => pull(s) / sum(shards.map(pull));
+  const pull = (s) => (isQueue ? s.sampled_per_s : s.mass);
+  // Under "top", no shard knows how much of what it offers is taken.
+  const share = (s) => (s.is_ordered ? NaN : pull(s) / sum(shards.map(pull)));
   const sharers = isQueue ? 1 : shards.length;
   const gauge = (value, most, spell, tone) => [
     spell(value),
