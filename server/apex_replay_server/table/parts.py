@@ -23,7 +23,7 @@ from apex_replay_server.table.followers import Follower
 from apex_replay_server.table.items import Found
 from apex_replay_server.table.lineage import Lineage
 from apex_replay_server.table.slot_columns import SlotColumn
-from apex_replay_server.table.store.store import Store
+from apex_replay_server.table.store.store import MOST_HOLES, Store
 from apex_replay_server.table.table_options import ShardPosition, TableOptions
 from apex_replay_server.table.tree import Tree
 from apex_replay_server.table.uses import Uses
@@ -41,6 +41,10 @@ _RELEASE_AFTER_ITEMS = 1 << 13
 _RELEASE_BEFORE_ITEMS = 1 << 16
 # Evictions and spent items pay for a compaction as they go, so that no call waits for a whole one.
 _REMOVALS_PER_SLICE = 1024
+# A compaction moves every item, so a table that removes items all the time allows more holes, if
+# its items are so small that moving them costs more than their memory.
+_SMALL_ITEM_BYTES = 256
+_MOST_SMALL_HOLES = 0.6
 
 
 class Parts:
@@ -237,7 +241,9 @@ class Parts:
         self.delete(slots)
         slices = 1 + len(slots) // _REMOVALS_PER_SLICE
         # Where a slice ends depends on the clock, so seeded draws must not fall between two.
-        while self.store.is_compaction_due() and (slices > 0 or self.seed is not None):
+        while self.store.is_compaction_due(self._most_holes()) and (
+            slices > 0 or self.seed is not None
+        ):
             self.compact()
             slices -= 1
 
@@ -290,6 +296,14 @@ class Parts:
         if self.views.of_all.sampler.needs_upkeep:
             for view in self.views:
                 view.sampler.maintain(batches, inserted)
+
+    def _most_holes(self) -> float:
+        """As a fraction of the live items. Inserts must find free slots during a compaction."""
+        schema = self.schema
+        if schema is None or schema.variable or schema.item_bytes > _SMALL_ITEM_BYTES:
+            return MOST_HOLES
+        spare_slots = self.index.slot_count / max(len(self.index), 1) - 1
+        return max(min(0.75 * spare_slots, _MOST_SMALL_HOLES), MOST_HOLES)
 
     def _view_sets(self) -> tuple[Views, ...]:
         return (self.views, self.next_views) if self.next_views else (self.views,)

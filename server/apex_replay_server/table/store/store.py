@@ -229,8 +229,8 @@ class Store:
     def is_compacting(self) -> bool:
         return self._compaction is not None
 
-    def is_compaction_due(self) -> bool:
-        if self._compaction or self.index.holes > MOST_HOLES * len(self.index):
+    def is_compaction_due(self, most_holes: float = MOST_HOLES) -> bool:
+        if self._compaction or self.index.holes > most_holes * len(self.index):
             return True
         if self.log:
             return False  # the bytes of holes push out no item, and leave as their blocks go cold
