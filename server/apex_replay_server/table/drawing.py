@@ -75,7 +75,7 @@ def found_for(
     priorities = parts.views.of_all.tree.priorities(slots)
     found = Found(item_keys, priorities, masses, parts.store.locate(numbers, in_blocks))
     if offer:
-        offer.born_us = found.items.born_us.tobytes()
+        offer.born_us = parts.store.times.born_us(slots, found.items.born_us).tobytes()
     found = found._replace(offer=offer, uses=uses).readable()
     if not (wanted.window and len(slots)):
         return found
@@ -102,10 +102,19 @@ def choose(parts: Parts, items: Population, wanted: Wanted) -> tuple[Ints, pb.Of
     return slots, None
 
 
-def count_offered(parts: Parts, found: Found, count: int, now_s: float) -> None:
-    """Counts so many items as drawn, with the mean age of those that were offered."""
-    if len(found.keys):
-        parts.counters.count_drawn(count, count * (now_s * 1e6 - found.items.born_us.mean().item()))
+def count_request(parts: Parts, found: list[Found], wanted: Wanted, now_s: float) -> None:
+    """Counts a request's items as sampled, and charges them to the ratio."""
+    counters = parts.counters
+    sampled = counters.sampled
+    # Under max_uses all that is offered counts, until the reader gives back the rest.
+    charged = None if parts.uses and wanted.wants_offer else wanted.charged
+    for part in found:
+        if not part.offer or charged is None:
+            count_items(parts, part, now_s)
+        elif len(part.keys):
+            mean_age_us = now_s * 1e6 - part.items.born_us.mean().item()
+            counters.count_drawn(charged, charged * mean_age_us)
+    counters.charge(0 if charged is None else counters.sampled - sampled - charged, wanted.warm_up)
 
 
 def count_items(parts: Parts, found: Found, now_s: float) -> None:

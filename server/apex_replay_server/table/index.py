@@ -121,9 +121,10 @@ class Index:
     def are_holes(self, slots: Ints | slice) -> Bools:
         return self._is_hole.values[slots]
 
-    def ages(self, slots: Ints) -> Ints:
-        """For each slot, how many newer ones the span has. Others' are at least its length."""
-        return (self.span.stop - 1 - slots) % self.slot_count
+    def numbers_at(self, slots: Ints) -> Ints:
+        """For slots of the span. `items_at` takes far longer, as it searches for their keys."""
+        first_slot = self.span.start % self.slot_count
+        return slots + (self.span.start - first_slot) + self.slot_count * (slots < first_slot)
 
     def are_in_span(self, slots: Ints) -> Bools:
         runs = self.slot_runs(self.span)
@@ -147,6 +148,8 @@ class Index:
         rest = self.span if start is None else range(start, self.span.stop)
         if not self.holes:
             return rest[:count]
+        if not count and rest and not self._is_hole.values.item(rest.start % self.slot_count):
+            return rest[:0]  # as after most deletions
         for chunk in _chunks(rest, count):
             if len(live := self.live_among(chunk)) > count:
                 return range(rest.start, live.item(count))

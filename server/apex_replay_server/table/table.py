@@ -1,15 +1,15 @@
-"""One table on one shard: all that the rest of the server may do to it.
+"""One table on one shard: all that the rest of the server may do to it, beside reading it.
 
 Every method checks its whole input before it changes anything, but for `insert` and `draw`, whose
 checks are calls of their own so that the caller can write its log in between.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from apex_replay_core import keys, limits, settings_ids, windows
+from apex_replay_core import limits, windows
 from apex_replay_core import priorities as priority_rule
 from apex_replay_core.arrays import Array, Bools, Floats, Ints
 from apex_replay_core.codec import blocks
@@ -27,20 +27,18 @@ from apex_replay_server.table import (
     limited_draws,
     writing,
 )
-from apex_replay_server.table.byte_limits import ByteLimits
-from apex_replay_server.table.items import Draw, Found, Incoming, Priorities, Wanted
-from apex_replay_server.table.parts import TERMINAL, Parts, terminated_field
+from apex_replay_server.table.items import Draw, Found, Incoming, Wanted
+from apex_replay_server.table.parts import TERMINAL, terminated_field
 from apex_replay_server.table.pending_items import PendingItems
 from apex_replay_server.table.population import Population
-from apex_replay_server.table.store.log_index import LogIndex
+from apex_replay_server.table.readable_table import ReadableTable
 from apex_replay_server.table.store.log_view import LogFile, ReadRanges
 from apex_replay_server.table.table_options import ShardPosition, TableOptions
-from apex_replay_server.table.where.filtering import Filtering
 
 _MAX_LAYOUTS = 1024
 
 
-class Table:
+class Table(ReadableTable):
     """Draws leave their items in it, and its limits evict some. `queue.new_table` makes one."""
 
     def __init__(
@@ -50,20 +48,13 @@ class Table:
         first_serial: int,
         rng: np.random.Generator,
     ) -> None:
-        self.shard = shard
-        self._own_shard = range(shard.index, shard.index + 1)
-        self._parts = Parts(options, shard, first_serial, rng)
-        self._bytes = ByteLimits(self._parts)
-        self._filtering = Filtering(self._parts)
+        super().__init__(options, shard, first_serial, rng)
         self.pending_items = PendingItems(self._parts)  # only a Local has any
-        self._note_options()
 
     def _note_options(self) -> None:
-        """Works out again what follows from the options."""
+        super()._note_options()
         parts = self._parts
         sampler = parts.views.of_all.sampler
-        self.options = parts.options
-        self.settings = parts.options.settings
         # True if Ctrl-C cannot leave `try_update`, or a `draw_batch` that may not evict, half done.
         self.is_safe_to_interrupt = (
             kernels.IN_USE == "c"
@@ -71,96 +62,10 @@ class Table:
             and not sampler.needs_upkeep
             and not parts.followers
         )
-        self._fixed_stats = pb.Stats(
-            shard_index=self.shard.index,
-            settings_id=settings_ids.of(self.settings),
-            law_id=settings_ids.of_masses(self.settings),
-            uses_alpha=sampler.uses_alpha,
-            has_fixed_masses=sampler.has_fixed_masses,
-            has_unit_masses=parts.views.of_all.has_unit_masses,
-            is_ordered=sampler.is_ordered,
-        )
 
     def use_log(self, file_named: Callable[[str], LogFile], read_ranges: ReadRanges) -> None:
         """Lets an empty table outgrow memory. Add each record to `log_index` before its insert."""
         self._parts.store.use_log(file_named, read_ranges)
-
-    # What it holds
-
-    @property
-    def schema(self) -> Schema | None:
-        return self._parts.schema
-
-    @property
-    def key_order(self) -> list[int]:
-        return self.schema.key_order if self.schema else []
-
-    @property
-    def size(self) -> int:
-        return len(self._parts.index)
-
-    @property
-    def size_bytes(self) -> int:
-        return self._parts.store.size_bytes
-
-    @property
-    def first_key(self) -> int:
-        return self._parts.index.first_key
-
-    @property
-    def next_key(self) -> int:
-        return self._parts.index.next_key
-
-    @property
-    def dropped_for_bytes(self) -> int:
-        return self._bytes.dropped_items
-
-    @property
-    def has_log(self) -> bool:
-        """Whether it may outgrow memory, so that some of its items may be cold."""
-        return self._parts.store.log is not None
-
-    @property
-    def log_index(self) -> LogIndex | None:
-        """Where the log has each item, if it `has_log`. A clear makes a new one."""
-        return self._parts.store.log
-
-    def stats(self) -> pb.Stats:
-        parts = self._parts
-        counters = parts.counters
-        view = parts.views.of_all
-        inserted = parts.index.span.stop
-        size = view.size
-        used_up = counters.used_up + len(parts.index) - size  # hidden items have left, for clients
-        mass, min_mass = view.reported_totals()
-        stats = pb.Stats(
-            size=size,
-            mass=mass,
-            min_mass=min_mass,
-            max_priority=view.tree.max_priority,
-            episodes=parts.store.episodes.count,
-            size_bytes=parts.store.size_bytes,
-            cold_bytes=parts.store.cold_bytes,
-            inserted=inserted,
-            next_key=parts.index.next_key,
-            sampled=counters.sampled,
-            trimmed=max(inserted - size - counters.deleted - used_up, 0),
-            deleted=counters.deleted,
-            stale_updates=counters.stale_updates,
-            refusals=counters.refusals,
-            total_sample_age_s=counters.total_sample_age_s,
-            lead_offset=counters.lead_offset,
-            min_size_share=counters.min_size_share,
-            can_lengthen_warm_up=counters.can_lengthen_warm_up,
-            schema_id=parts.schema.id if parts.schema else 0,
-        )
-        if used_up or parts.uses:
-            stats.used_up = used_up
-            stats.uses_left = parts.uses.left if parts.uses else 0
-        if self._bytes.dropped_items:
-            stats.trimmed_for_bytes = self._bytes.dropped_items
-        stats.MergeFrom(self._fixed_stats)
-        return stats
 
     def new_seed(self) -> int:
         """A seed for a reader's own random numbers, taken from the table's generator."""
@@ -256,7 +161,8 @@ class Table:
         slots, live_count = self._look_up(item_keys)
         is_live = slots >= 0
         if live_count < len(slots):
-            parts.counters.stale_updates += len(np.unique(item_keys[~is_live]))
+            stale = np.sort(item_keys[~is_live])  # several times faster than `unique`
+            parts.counters.stale_updates += 1 + int(np.count_nonzero(stale[1:] != stale[:-1]))
             slots = slots[is_live]
             td_errors = td_errors[is_live]
         parts.set_priorities(slots, parts.final_priorities(td_errors))
@@ -303,19 +209,12 @@ class Table:
         if wanted.where:
             self._filtering.check(wanted.where)
 
-    def prepare_filter(self, where: Where) -> Iterator[Callable[[], None] | None]:
-        """Reads the values that a filter needs, in slices. Else a draw or scan does so at once.
-
-        A function that it yields reads the disk. Call that, on any thread, before going on.
-        """
-        return self._filtering.prepare(where)
-
     def add_view(self, window: windows.Window | None, where: Where | None = None) -> bool:
         """Makes what such draws need, if that is missing. Returns whether it was.
 
         It takes time in proportion to the table. In a full table, items are evicted for its memory.
         """
-        if self._filtering.is_ready_for(window, where):
+        if not (window or where) or self._filtering.ready_population(window, where):
             return False
         self._filtering.population(window, where)
         self._bytes.keep_within_own_limit()
@@ -338,7 +237,7 @@ class Table:
                 eligible.longest_episode = parts.store.episodes.longest
         found = self._take(items, wanted)
         if found is not None and len(wanted.counts):
-            self._count_items(found, wanted, now_s)
+            drawing.count_request(parts, found, wanted, now_s)
         if eligible and parts.uses:
             eligible.uses_left = self._uses_left(wanted, eligible.size, found)
         drawn = Draw(found, self.stats(), eligible)
@@ -357,9 +256,7 @@ class Table:
         """
         parts = self._parts
         counters = parts.counters
-        size, _, stratified, replace, window = spec[:5]
-        where = spec[5] if len(spec) > 5 else None
-        items: Population = parts.views.of_all
+        size, _, stratified, replace, window, where = spec
         if window or parts.uses:
             self.check_draw(Wanted((size,), window=window))
         if isinstance(window, windows.Episode) or self.pending_items.in_tree:
@@ -370,10 +267,11 @@ class Table:
             return None
         if not (replace or may_evict or parts.views.of_all.has_unit_masses):
             return None
+        items: Population | None = parts.views.of_all
         if window or where:
-            if not self._filtering.is_ready_for(window, where):
-                return None
-            items = self._filtering.population(window, where)
+            items = self._filtering.ready_population(window, where)
+        if items is None:
+            return None
         is_plain = replace and not (where or parts.uses) and parts.store.log is None
         if is_plain and items.sampler.draws_by_mass and items.mass:
             batch = drawing.draw_by_kernel(parts, items.view, spec, now_s)
@@ -406,19 +304,6 @@ class Table:
         items = self._filtering.population(wanted.window, wanted.where)
         return limited_draws.uses_left(self._parts, items)
 
-    def _count_items(self, found: list[Found], wanted: Wanted, now_s: float) -> None:
-        parts = self._parts
-        sampled = parts.counters.sampled
-        # Under max_uses all that is offered counts, until the reader gives back the rest.
-        charged = None if parts.uses and wanted.wants_offer else wanted.charged
-        for part in found:
-            if part.offer and charged is not None:
-                drawing.count_offered(parts, part, charged, now_s)
-            else:
-                drawing.count_items(parts, part, now_s)
-        moved = 0 if charged is None else parts.counters.sampled - sampled - charged
-        parts.counters.charge(moved, wanted.warm_up)
-
     def _count_batches(self, batches: int) -> None:
         parts = self._parts
         is_trim_due = parts.counters.is_trim_due(batches)
@@ -426,83 +311,6 @@ class Table:
         if is_trim_due:
             self.trim()
         parts.maintain(batches)
-
-    # Reads, which do not count as sampling
-
-    def get(self, item_keys: Ints) -> Found:
-        slots, live_count = self._look_up(item_keys)
-        if self._parts.uses:
-            slots[~self._parts.views.of_all.contains(slots)] = -1
-            live_count = int(np.count_nonzero(slots >= 0))
-        if live_count < len(slots):
-            raise InvalidInput(
-                f"the item with key {item_keys[slots.argmin()]} is gone: it was trimmed, "
-                "deleted, used up or cleared, or it belongs to another table or to the time before "
-                "a restart"
-            )
-        return self._parts.found_at(slots)
-
-    def scan(self, from_key: int, max_items: int, where: Where | None = None) -> Found:
-        """The oldest items whose keys are at least `from_key`, of those that match any filter."""
-        items = self._parts.views.of_all
-        hidden = self.size - items.size
-        slots = self._slots_from(from_key, max_items + hidden, where)
-        return self._parts.found_at(slots[items.contains(slots)][:max_items] if hidden else slots)
-
-    def highest(self, count: int) -> Found:
-        """Up to `count` items of the highest priorities above 0, highest first."""
-        return self._parts.found_at(self._parts.views.of_all.tree.highest(count))
-
-    def labels(self, item_keys: Ints) -> Ints:
-        """For live steps, each one's episode and its position there. Empty for other items."""
-        store = self._parts.store
-        if not store.episodes.count:
-            return np.zeros((0, 2), np.int64)
-        return store.episodes.labels(store.index.numbers_of(item_keys))
-
-    def episode_ends(self, item_keys: Ints) -> Bools:
-        """For live steps, whether each has ended its episode. Empty for other items."""
-        return episode_calls.ends(self._parts, item_keys)
-
-    def episode_keys(self, item_keys: Ints) -> Ints:
-        """Of all the steps of these steps' episodes, in the order in which to delete them."""
-        return episode_calls.keys_to_delete(self._parts, self.priorities_of(item_keys).keys)
-
-    def windows_around(self, found: Found, window: windows.Window, plain: bool) -> Found:
-        """For steps that `get` has just found."""
-        return episode_calls.read_windows(self._parts, found, window, plain)
-
-    def priorities_of(self, item_keys: Ints) -> Priorities:
-        """Of those of these items that are live, each once."""
-        return self._priorities_at(self._live_slots(item_keys))
-
-    def priorities_from(
-        self, from_key: int, max_items: int, where: Where | None = None
-    ) -> Priorities:
-        """As `scan`, without finding the items' bytes."""
-        return self._priorities_at(self._slots_from(from_key, max_items, where))
-
-    def _priorities_at(self, slots: Ints) -> Priorities:
-        view = self._parts.views.of_all
-        item_keys = view.index.items_at(slots)[1]
-        return Priorities(item_keys, view.tree.priorities(slots), view.reported_masses(slots))
-
-    def _slots_from(self, key: int, count: int, where: Where | None) -> Ints:
-        if where:
-            return self._filtering.matching_from(key, count, where)
-        index = self._parts.index
-        return index.slots_of(index.live_from(key, count))
-
-    def _live_slots(self, item_keys: Ints) -> Ints:
-        """Each once, in order of key."""
-        slots, _ = self._look_up(np.unique(item_keys))
-        return slots[slots >= 0]
-
-    def _look_up(self, item_keys: Ints) -> tuple[Ints, int]:
-        """Each key's slot, or -1 if its item is not live; and how many are."""
-        item_keys = np.ascontiguousarray(item_keys)
-        keys.check(item_keys, self._own_shard)
-        return self._parts.index.live_slots(item_keys)
 
     # Removal
 

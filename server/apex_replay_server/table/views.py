@@ -155,7 +155,9 @@ class Views:
     def add_empty_views_like(self, other: "Views") -> None:
         for predicate in other.filtered:
             self.filtered[predicate] = FilteredView(predicate, *self._arguments)
-        self.hide(other.of_all.hidden_slots())
+        if len(hidden := other.of_all.hidden_slots()):
+            for view in self:
+                view.set_hidden(hidden, True)
 
     def add(self, slots: Ints, priorities: Floats) -> None:
         """For the newest items, once the index and the episodes have them."""
@@ -181,15 +183,6 @@ class Views:
         """For distinct live items that may have come to pass a predicate, or ceased to."""
         for view in self.filtered.values() if len(numbers) else ():
             view.recheck(numbers)
-
-    def hide(self, slots: Ints) -> None:
-        """Keeps these distinct live items out of every view, until `show`."""
-        for view in self if len(slots) else ():
-            view.set_hidden(slots, True)
-
-    def show(self, slots: Ints) -> None:
-        for view in self if len(slots) else ():
-            view.set_hidden(slots, False)
 
     def clipped(self, priorities: Floats) -> Floats:
         return priorities if self.clip == math.inf else np.minimum(priorities, self.clip)

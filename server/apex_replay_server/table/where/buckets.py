@@ -98,7 +98,7 @@ class Buckets(FilterTracker, Population):
         slots = self._rows(self._slots)[self._is_touched.nonzero()[0]].reshape(-1)
         slots = slots[slots >= 0]
         slots = slots[self._tested.match(self.ranges, slots)]
-        return slots[self.view.index.ages(slots).argsort()[::-1]]
+        return slots[self.view.index.numbers_at(slots).argsort()]
 
     def find(self, points: Floats) -> Ints:
         return self._slots.take(self._tree.find(points))
@@ -109,7 +109,8 @@ class Buckets(FilterTracker, Population):
         buckets = self._node_sums[: self._used].nonzero()[0]
         positions = self._tree.highest_with_ties(self._level, buckets, max(counts))
         slots = self._slots.take(positions)
-        slots = slots[np.lexsort((self.view.index.ages(slots), -self._tree.priorities(positions)))]
+        numbers = self.view.index.numbers_at(slots)
+        slots = slots[np.lexsort((numbers, self._tree.priorities(positions)))[::-1]]
         return np.concatenate([slots[:count] for count in counts])
 
     @contextlib.contextmanager

@@ -47,20 +47,23 @@ class Filtering:
         view = parts.views.view_for(window)
         if not (where and parts.schema):
             return view
-        ranges = filters.resolved(parts.schema, where)
-        self._fill(ranges)
-        return self._tracker_for(view, ranges).narrow(ranges, parts.counters.batches)
+        return self._narrowed(view, filters.resolved(parts.schema, where))
 
-    def is_ready_for(self, window: windows.Window | None, where: Where | None) -> bool:
-        """Whether `population` would keep nothing new."""
+    def ready_population(
+        self, window: windows.Window | None, where: Where | None
+    ) -> Population | None:
+        """As `population`, or None if that would keep something new."""
         parts = self._parts
         views = parts.views
-        if views.lacks_view_for(window):
-            return False
+        if window and views.lacks_view_for(window):
+            return None
+        view = views.view_for(window)
         if not (where and parts.schema):
-            return True
+            return view
         ranges = filters.resolved(parts.schema, where)
-        return _key_of(views.view_for(window), ranges) in views.filters and self._tested.has(ranges)
+        if _key_of(view, ranges) in views.filters and self._tested.has(ranges):
+            return self._narrowed(view, ranges)
+        return None
 
     def are_drawable(
         self, slots: Ints, window: windows.Window | None, where: Where | None
@@ -77,7 +80,7 @@ class Filtering:
     def matching_from(
         self, key: int, count: int, where: Where | None, window: windows.Window | None = None
     ) -> Ints:
-        """The slots of the `count` oldest items that match, and whose keys are at least this."""
+        """The slots of the `count` oldest drawable items whose keys are at least this."""
         parts = self._parts
         index = parts.index
         found = [np.zeros(0, np.int64)]
@@ -85,6 +88,8 @@ class Filtering:
             return found[0]
         if where:
             self.check(where)
+        elif not window and parts.views.of_all.size == len(index):
+            return index.slots_of(index.live_from(key, count))
         at_once = min(count, _MOST_SCANNED_AT_ONCE)
         while count and len(numbers := index.live_from(key, at_once)):
             slots = index.slots_of(numbers)
@@ -128,6 +133,10 @@ class Filtering:
             if own:
                 tracker.take_state(own)
             number += 1
+
+    def _narrowed(self, view: View, ranges: Ranges) -> Population:
+        self._fill(ranges)
+        return self._tracker_for(view, ranges).narrow(ranges, self._parts.counters.batches)
 
     def _tracker_for(self, view: View, ranges: Ranges) -> FilterTracker:
         views = self._parts.views
