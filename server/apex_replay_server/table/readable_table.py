@@ -157,6 +157,11 @@ class ReadableTable:
         """The oldest items whose keys are at least `from_key`, of those that match any filter."""
         return self._parts.found_at(self._filtering.matching_from(from_key, max_items, where))
 
+    def stored_from(self, from_key: int, max_items: int) -> Found:
+        """As `scan`, with the hidden items too."""
+        index = self._parts.index
+        return self._parts.found_at(index.slots_of(index.live_from(from_key, max_items)))
+
     def drawable_keys(
         self, from_key: int, max_items: int, window: windows.Window | None, where: Where | None
     ) -> Ints:
