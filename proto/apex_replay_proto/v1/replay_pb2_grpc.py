@@ -137,10 +137,11 @@ class ReplayServicer(object):
         """Stores items. Each request gets exactly one response, in order, and the items are in the table,
         and in the data directory if there is one, when it is sent. A refused request changes nothing
         and leaves the stream open; only a message that does not parse, or an unknown table, ends the
-        stream with a status. Being over capacity is no reason to wait or to refuse: the oldest items
-        are trimmed instead. A full queue makes an insert wait for up to a second, and then answers
-        `full`. If the disk stalls, the request that is being written is answered `busy`, since it may
-        yet be stored (with no writer_id, it waits instead), and other new ones `unwritten`.
+        stream with a status. Being over capacity is no reason to wait or to refuse: items are trimmed
+        instead, which under an `evict` may be the request's own. A full queue makes an insert wait for
+        up to a second, and then answers `full`. If the disk stalls, the request that is being written
+        is answered `busy`, since it may yet be stored (with no writer_id, it waits instead), and other
+        new ones `unwritten`.
 
         If the stream breaks, send the unanswered request again, unchanged, to the same shard. The
         shard remembers each writer's last stored sequence number, and answers a repeat as it did the
@@ -156,7 +157,7 @@ class ReplayServicer(object):
         batches have passed. The first response holds the draws. The items follow in order, in that
         response and in as many more as their size takes, and stay valid even if they are trimmed
         meanwhile. Never waits: a shard that cannot draw answers with `drawn` false, having applied
-        the updates. Safe to repeat, though the counters then count twice.
+        the updates. Safe to repeat, though the counters then count twice, and so do uses; see USES.
 
         With several shards, send every shard a request for every batch, even for 0 items:
         1. share[s] = mass[s] / sum(mass), from the latest Stats. If every mass is 0, take sizes in
@@ -190,8 +191,8 @@ class ReplayServicer(object):
         the disk has stalled before it.
 
         WINDOWS. With a `window`, each drawn step's item is the window that is cut around it; its key,
-        priority and mass stay the step's. If the window is `whole`, take the size, mass and min_mass
-        of steps 1 to 4 from the responses' `eligible`; min_size and the ratio still go by Stats.
+        priority and mass stay the step's. For a `whole` window, an Episode or a `where`, take the size,
+        mass and min_mass of steps 1 to 4 from `eligible`; min_size and the ratio still go by Stats.
         The ratio could hold the writers before there is a whole window, or a batch of distinct items.
         So a reader that lacks those while the lead is above 0 gives one shard that
         can_lengthen_warm_up the `lead_offset` that would bring the lead to 0.
@@ -250,7 +251,8 @@ class ReplayServicer(object):
 
     def Get(self, request, context):
         """Reads items by key, in the order asked, over as many responses as their size takes. A key that
-        is gone is INVALID_ARGUMENT. Never waits, changes nothing.
+        is gone, or has no such `window`, is INVALID_ARGUMENT, unless the request skips_gone. Never
+        waits, and counts as no draw. It changes nothing, except as INDEXES says.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -258,16 +260,16 @@ class ReplayServicer(object):
 
     def Scan(self, request, context):
         """Reads the oldest live items whose keys are from_key or higher, with their keys and priorities,
-        as Get does. It may send fewer than max_items, but none only at the end. Never waits, changes
-        nothing.
+        as Get does. It may send fewer than max_items, but none only at the end. Never waits, and
+        changes as little as Get.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Trim(self, request, context):
-        """Removes the oldest items down to this shard's share of capacity. Waits only for the data
-        directory, and ends with UNAVAILABLE if that fails or stalls. Safe to repeat.
+        """Removes items, as TableSettings.evict says, down to this shard's share of capacity. Waits only
+        for the data directory, and ends with UNAVAILABLE if that fails or stalls. Safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
