@@ -244,6 +244,7 @@ class PendingItems:
             kernels.IN_USE != "c"  # Ctrl-C could stop the NumPy kernels half way
             or type(parts.views.of_all.sampler) not in _STATELESS_SAMPLERS
             or not isinstance(parts.evictor, Oldest)
+            or parts.followers
             or parts.views.has_bias
             or parts.views.filtered
             or parts.counters.ratio
