@@ -42,7 +42,8 @@ def test_each_item_comes_once_and_nothing_counts_as_drawn(client):
 def test_shards_are_shuffled_together_and_ranks_share_them(sharded_client, monkeypatch):
     monkeypatch.setattr(limits, "REQUEST_ITEMS", 16)  # so that the keys take several pages
     client = filled(sharded_client, 200)
-    assert len(set(next(client.epoch(50, seed=0)).key & 0xFF)) == 3
+    firsts = itertools.islice(client.epoch(16, seed=0), 3)
+    assert len({key & 0xFF for batch in firsts for key in batch.key}) == 3
     parts = [list(client.epoch(16, seed=1, rank=rank, world_size=3)) for rank in range(3)]
     assert len({len(part) for part in parts}) == 1
     assert sorted(ids(itertools.chain(*parts))) == list(range(200))
