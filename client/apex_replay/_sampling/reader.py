@@ -296,10 +296,9 @@ class Reader:
         longest_list = max(map(len, self.waiting(memory, spec) or [_NO_ARRIVALS]))
         if spec.fresh_first and longest_list >= spec.batch_size:
             return 1  # a shard lists no more than one batch ahead
-        is_distinct = memory.is_distinct(spec)
-        if spec.fresh_first and longest_list and (is_distinct or memory.has_use_limit):
-            return 1  # a request's fresh items are then left out of all its other rows
-        if self.holds_uses and is_distinct and not self.is_lone:
+        if spec.fresh_first and longest_list and self.holds_uses:
+            return 1  # or one batch could use up the fresh items of the next
+        if self.holds_uses and memory.is_distinct(spec) and not self.is_lone:
             return 1  # only the last rows of an offer can be given back
         if not memory.has_use_limit:
             return limits.REQUEST_ITEMS
