@@ -29,7 +29,6 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_server.table.episodes.links import Episodes
 from apex_replay_server.table.index import Index
 from apex_replay_server.table.kernels.twin import PLACE_COLUMNS
-from apex_replay_server.table.ranking import numbers_at
 from apex_replay_server.table.store.block_list import ROW_BYTES, BlockList, ListedBlock
 from apex_replay_server.table.store.compaction import Compaction, Moved
 from apex_replay_server.table.store.item_times import ItemTimes
@@ -205,7 +204,7 @@ class Store:
         if not len(slots):
             return _NO_NUMBERS, _NO_NUMBERS
         schema = self._used_tail.merger.schema
-        numbers = numbers_at(self.index, slots)
+        numbers = self.index.numbers_at(slots)
         self._count_waste(schema, numbers[numbers >= self._cold().stop])
         self.times.delete(slots)
         edges = self.episodes.delete(numbers) if schema.has_episodes else (_NO_NUMBERS, _NO_NUMBERS)
