@@ -29,6 +29,7 @@ class Tracker:
         self._behind = 0  # the entries of the backlog that are in use
         self._is_stale = True
         self._may_release = False
+        self._has_only_priorities = False  # in the backlog; a new item counts as its priority
 
     # What a subclass defines
 
@@ -40,6 +41,10 @@ class Tracker:
         """These slots may have changed. Some may be repeated. `is_member`: the view has an item."""
         raise NotImplementedError
 
+    def _take_priorities(self, slots: Ints) -> bool:
+        """A faster `_take`, for when no item has left or changed. Returns False to decline."""
+        return False
+
     def _release_memory(self) -> None:
         """Returns to the system the pages in which no slot is live."""
 
@@ -47,6 +52,11 @@ class Tracker:
 
     def note(self, slots: Ints) -> None:
         """These slots are about to change, or have."""
+        self._has_only_priorities = False
+        self.note_priorities(slots)
+
+    def note_priorities(self, slots: Ints) -> None:
+        """As `note`, for slots that only get a priority, perhaps their first."""
         if self._is_stale:
             return
         behind = self._behind + len(slots)
@@ -77,13 +87,15 @@ class Tracker:
         elif self._behind:
             self._is_stale = True
             slots = self._backlog[: self._behind]
-            self._take(slots, view.index.are_in_span(slots) & view.contains(slots))
+            if not (self._has_only_priorities and self._take_priorities(slots)):
+                self._take(slots, view.index.are_in_span(slots) & view.contains(slots))
         else:
             return False
         if self._may_release:
             self._may_release = False
             self._release_memory()
         self._behind = 0
+        self._has_only_priorities = True
         self._is_stale = False
         return True
 

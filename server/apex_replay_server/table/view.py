@@ -112,6 +112,7 @@ class View(Population):
 
     def set_hidden(self, slots: Ints, are_hidden: bool) -> None:
         """For distinct live items."""
+        self._tell_trackers(slots)
         self._set_hidden_flags(slots, are_hidden)
         self._set_for_members(slots, self.tree.priorities(slots))
 
@@ -185,7 +186,7 @@ class View(Population):
     def _set(self, slots: Ints, priorities: Floats, masses: Floats) -> None:
         # Trackers hear first, so that Ctrl-C cannot keep a change from them.
         for tracker in self.trackers:
-            tracker.note(slots)
+            tracker.note_priorities(slots)
         if self._is_terminal:
             masses = self._biased(slots, masses)
         self.tree.set(slots, masses, priorities)
@@ -251,6 +252,7 @@ class PartialView(View):
 
     def set_members(self, slots: Ints, are_members: Bools | bool) -> None:
         """For distinct slots. Follow it with `set_priorities`, which sets their masses."""
+        self._tell_trackers(slots)
         self._size -= int(np.count_nonzero(self.contains(slots)))
         self._is_member.set(slots, are_members)
         self._size += int(np.count_nonzero(self.contains(slots)))

@@ -36,7 +36,6 @@ _SPARE_BUCKETS = 16
 # have cost as much, so it at most doubles their time even where it does not help.
 _TESTS_PER_SORT = 12
 _TREE_BYTES = 20
-_NONE = np.zeros(0, np.int64)
 
 
 class Buckets(FilterTracker, Population):
@@ -88,8 +87,8 @@ class Buckets(FilterTracker, Population):
 
     @property
     def min_mass(self) -> float:
-        least = self._node_mins[: self._used][self._node_sums[: self._used] > 0]
-        return least.min().item() if len(least) else 0.0
+        least = self._node_mins[: self._used][self._chosen_masses > 0]
+        return least.item(least.argmin()) if len(least) else 0.0
 
     def contains(self, slots: Ints) -> Bools:
         return self.view.contains(slots) & self._tested.match(self.ranges, slots)
@@ -155,6 +154,14 @@ class Buckets(FilterTracker, Population):
         self._allocate(level, 2 * len(slots) // FAN_OUT**level + _SPARE_BUCKETS)
         self._add(slots, np.array(self._tested.codes(self.ranges, slots)))
 
+    def _take_priorities(self, slots: Ints) -> bool:
+        positions = self._position_of.get(slots) - 1
+        if positions.item(positions.argmin()) < 0:
+            return False
+        self._unmask()
+        self._set_masses(positions, slots)
+        return True
+
     def _take(self, slots: Ints, is_member: Bools) -> None:
         self._unmask()
         positions = self._position_of.get(slots) - 1
@@ -162,9 +169,6 @@ class Buckets(FilterTracker, Population):
         stays = is_member & (positions >= 0)
         for held, now in zip(self._codes, codes, strict=True):
             stays &= held.take(positions) == now
-        if stays.all():
-            self._set_masses(positions, slots)
-            return
         self._set_masses(positions[stays], slots[stays])
         self._remove(np.unique(positions[~stays & (positions >= 0)]))
         (new,) = (is_member & ~stays).nonzero()
@@ -182,6 +186,7 @@ class Buckets(FilterTracker, Population):
         """Starts with so many empty buckets, which take memory only once they are used."""
         self._level = level
         self._width = FAN_OUT**level
+        self._offsets = np.arange(self._width)
         positions = buckets * self._width
         self._tree = Tree(positions)
         self._node_sums, self._node_mins = self._tree.nodes(level)
@@ -196,7 +201,8 @@ class Buckets(FilterTracker, Population):
         self._lows = np.full((len(self.fields), buckets), HIGHEST_CODE)
         self._highs = np.full((len(self.fields), buckets), LOWEST_CODE)
         self._wasted_tests = 0
-        self._masked = _NONE  # the positions at the edge whose items do not match
+        # The positions at the edge whose items do not match, with their masses and priorities.
+        self._masked: tuple[Ints, Floats, Floats] | None = None
         self._is_touched = np.zeros(0, np.bool_)  # the buckets that are not outside
         self._chosen_masses = np.zeros(0)  # of each bucket's items that match
         self._size = 0
@@ -231,7 +237,7 @@ class Buckets(FilterTracker, Population):
         return True
 
     def _positions_in(self, buckets: Ints) -> Ints:
-        return (buckets[:, None] * self._width + np.arange(self._width)).reshape(-1)
+        return (buckets[:, None] * self._width + self._offsets).reshape(-1)
 
     def _empty(self, buckets: Ints) -> None:
         """For rising buckets whose leaves are 0."""
@@ -334,12 +340,13 @@ class Buckets(FilterTracker, Population):
         """Leaves mass in the tree only for the items that match."""
         self._is_touched = is_inside
         self._is_touched[edge] = True
-        fails = ~in_ranges(self.ranges, [self._rows(codes)[edge] for codes in self._codes])
-        fails &= self._rows(self._slots)[edge] >= 0
-        self._masked = self._positions_in(edge)[fails.reshape(-1)]
-        self._size = int(self._counts[: self._used].dot(self._is_touched)) - len(self._masked)
+        edge_codes = [self._rows(codes).take(edge, axis=0) for codes in self._codes]
+        has_item = self._rows(self._slots).take(edge, axis=0) >= 0
+        masked = self._positions_in(edge)[(has_item & ~in_ranges(self.ranges, edge_codes)).ravel()]
+        self._masked = (masked, self._tree.masses(masked), self._tree.priorities(masked))
+        self._size = int(self._counts[: self._used].dot(self._is_touched)) - len(masked)
         self._chosen_masses = self._masses[: self._used] * self._is_touched
-        self._mask_leaves(self._masked)
+        self._mask_leaves(masked)
 
     def _mask_leaves(self, positions: Ints, slots: Ints | None = None) -> None:
         """As `_set_leaves`, in buckets that are not outside. It then masks those that are."""
@@ -351,9 +358,9 @@ class Buckets(FilterTracker, Population):
         self._tree.set_nodes(self._level, buckets, self._chosen_masses.take(buckets))
 
     def _unmask(self) -> None:
-        if len(self._masked):
-            self._set_leaves(self._masked, self._slots.take(self._masked))
-            self._masked = _NONE
+        if self._masked:
+            self._tree.set(*self._masked)
+            self._masked = None
 
 
 def _is_point(condition: CodeRange) -> bool:
