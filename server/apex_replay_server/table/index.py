@@ -12,7 +12,7 @@ import numpy as np
 
 from apex_replay_core.arrays import Array, Bools, Ints
 from apex_replay_server.table import kernels
-from apex_replay_server.table.numbering import Numbering
+from apex_replay_server.table.numbering import KEY, NUMBER, Numbering
 from apex_replay_server.table.store.pages import SparseArray
 
 _MAX_CHUNK = 1 << 16
@@ -179,7 +179,10 @@ class Index:
     def live_slots(self, keys: Ints) -> tuple[Ints, int]:
         """The slot of each key, or -1 if its item is not live; and the number that are."""
         slots = np.empty(len(keys), np.int64)
-        count = kernels.active.live_slots(keys, *self.live_for_kernels(), slots)
+        jumps, *span = self.live_for_kernels()
+        if self.numbering.are_many(len(keys)):
+            jumps = self.numbering.jumps_around(KEY, keys)
+        count = kernels.active.live_slots(keys, jumps, *span, slots)
         if self.holes:
             slots[self.are_holes(slots)] = -1
             count = int(np.count_nonzero(slots >= 0))
@@ -198,7 +201,10 @@ class Index:
         """The numbers, keys and blocks of the live items in these slots."""
         count = len(slots)
         found = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, np.uint32)
-        kernels.active.items_at(slots, *self.for_kernels(), *found)
+        oldest, jumps, blocks = self.for_kernels()
+        if self.numbering.are_many(count):
+            jumps = self.numbering.jumps_around(NUMBER, self.numbers_at(slots))
+        kernels.active.items_at(slots, oldest, jumps, blocks, *found)
         return found
 
     def numbers_of(self, keys: Ints) -> Ints:
