@@ -7,7 +7,7 @@ fresh_first and a draw that has to wait go by the same `Round` as a service's.
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,7 +25,6 @@ from apex_replay_core.arrays import Array
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.codec.selection import select
 from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout
-from apex_replay_core.in_process import BatchSpec
 from apex_replay_core.windows import Episode, Hindsight
 
 if TYPE_CHECKING:
@@ -35,7 +34,6 @@ if TYPE_CHECKING:
 _POLL_S = 0.01
 # A flush costs an item its bootstrap value, so a draw that goes on waiting flushes only this often.
 _FLUSH_EVERY_S = 0.25
-_DIRECT = len(get_args(BatchSpec))
 _USES = 3  # the row of a direct draw's values that has them, under max_uses
 
 
@@ -88,7 +86,7 @@ class LocalBatchSource:
             if not self._may_draw_directly(spec):
                 return None
             self._check(spec)
-        if not (drawn := self._tail.draw(self._table, spec[:_DIRECT])):
+        if not (drawn := self._tail.draw(self._table, spec[:6])):
             return None
         keys, values, groups, schema, step_keys = drawn
         if spec.fields and (names := self.reader.stored_names(spec)):
@@ -115,8 +113,6 @@ class LocalBatchSource:
 
     def _may_draw_directly(self, spec: Spec) -> bool:
         window = spec.window
-        if spec.where and _DIRECT < 6:
-            return False
         # A round goes first with new fields, as it refuses a wrong name before it counts the draw.
         are_known = (window, spec.fields) == self._known_fields
         if spec.fields and (isinstance(window, Hindsight) or not are_known):

@@ -11,7 +11,7 @@ from apex_replay_core import windows
 from apex_replay_core.arrays import Floats, Ints
 from apex_replay_core.in_process import BatchSpec, DirectDraw
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.table import episode_calls, kernels
+from apex_replay_server.table import episode_calls, fresh, kernels
 from apex_replay_server.table.episodes.cutting import check_draws, cut
 from apex_replay_server.table.items import Found, Wanted
 from apex_replay_server.table.kernels.twin import PLACE_COLUMNS
@@ -75,7 +75,8 @@ def found_for(
     priorities = parts.views.of_all.tree.priorities(slots)
     found = Found(item_keys, priorities, masses, parts.store.locate(numbers, in_blocks))
     if offer:
-        offer.born_us = parts.store.times.born_us(slots, found.items.born_us).tobytes()
+        born_us = parts.store.times.born_us(slots, found.items.born_us)
+        offer.born_us = born_us[fresh.offered_rows(wanted, offer)].tobytes()
     found = found._replace(offer=offer, uses=uses).readable()
     if not (wanted.window and len(slots)):
         return found
@@ -89,6 +90,8 @@ def choose(parts: Parts, items: Population, wanted: Wanted) -> tuple[Ints, pb.Of
     With several shards, clients say when to draw although there is no mass.
     """
     may_draw = items.mass > 0 or wanted.allow_massless or parts.shard.count == 1
+    if wanted.fresh is not None:
+        return fresh.choose(items, wanted, may_draw)
     if wanted.wants_offer:
         batches, turns = zip(*(items.offer(may_draw * n) for n in wanted.counts), strict=True)
         offer = pb.Offer(counts=map(len, batches), turns=np.concatenate(turns).tobytes())

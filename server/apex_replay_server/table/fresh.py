@@ -92,7 +92,9 @@ def _first_arrivals(parts: Parts, items: Population, wanted: Wanted) -> tuple[In
     slots, last_steps = rows[:, _MARK_LENGTH:].T.copy()
     message = pb.Arrived(marks=rows[:, :_MARK_LENGTH].tobytes(), searched_to=searched_to)
     if len(rows):
-        message.born_us = parts.store.locate(last_steps).born_us.tobytes()
+        of_blocks_us = parts.store.locate(last_steps).born_us
+        born_us = parts.store.times.born_us(index.slots_of(last_steps), of_blocks_us)
+        message.born_us = born_us.tobytes()
     return slots, message
 
 

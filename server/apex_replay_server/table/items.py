@@ -88,6 +88,8 @@ class Wanted(NamedTuple):
     oldest: Found | None = None  # a queue's next items, if they were cold and have been read
     where: Where | None = None
     wants_offer: bool = False  # the counts are upper limits; see Offer in replay.proto
+    arrivals: pb.Arrivals | None = None
+    fresh: list[Ints] | None = None  # the slots of each batch's first rows, from `find_arrivals`
 
 
 class Draw(NamedTuple):

@@ -112,7 +112,7 @@ class _Picking:
             if (taken := self._pick(wanted)) is None:
                 return False
             missing -= taken
-            wanted = wanted._replace(counts=[missing])
+            wanted = wanted._replace(counts=[missing], fresh=None)
         return True
 
     def _pick(self, wanted: Wanted) -> int | None:

@@ -23,6 +23,7 @@ from apex_replay_server.table import (
     drawing,
     episode_calls,
     evictors,
+    fresh,
     kernels,
     limited_draws,
     writing,
@@ -204,6 +205,8 @@ class Table(ReadableTable):
         parts.capacity.check_sizes(wanted.shard_sizes)
         parts.counters.check_warm_up(wanted.warm_up, wanted.lead_offset)
         drawing.check(parts, wanted)
+        if wanted.arrivals is not None:
+            fresh.check(parts, wanted)
         if parts.uses:
             limited_draws.check(parts, wanted)
         if wanted.where:
@@ -220,15 +223,24 @@ class Table(ReadableTable):
         self._bytes.keep_within_own_limit()
         return True
 
+    def find_arrivals(self, wanted: Wanted) -> tuple[Wanted, pb.Arrived]:
+        """For a checked request with `arrivals`. `draw` must have the Wanted that it gives next."""
+        items = self._population_for(wanted)
+        return fresh.search(self._parts, items, wanted)
+
+    def _population_for(self, wanted: Wanted) -> Population:
+        """With the items that its reader gives back."""
+        if self._parts.uses and wanted.reader and wanted.reader.holds_uses:
+            self._parts.uses.settle(wanted.reader)
+        return self._filtering.population(wanted.window, wanted.where)
+
     def draw(self, wanted: Wanted, now_s: float) -> Draw:
         """Draws and counts some batches, and then trims if that is due. Call `check_draw` first."""
         parts = self._parts
         parts.capacity.note_sizes(wanted.shard_sizes)
         if wanted.lead_offset is not None:
             parts.counters.lengthen_warm_up(wanted.lead_offset, always=bool(wanted.where))
-        if parts.uses and wanted.reader and wanted.reader.holds_uses:
-            parts.uses.settle(wanted.reader)
-        items = self._filtering.population(wanted.window, wanted.where)
+        items = self._population_for(wanted)
         eligible = None
         if wanted.where or parts.uses or items is not parts.views.of_all:
             mass, min_mass = items.reported_totals()
