@@ -13,7 +13,9 @@ from apex_replay_core.arrays import Ints
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 
-_CONSENT = "or add --keep-newest (keep_newest=True) to let the oldest items go"
+
+def _evicts_oldest(settings: pb.TableSettings) -> bool:
+    return settings.evict in ("", names.EVICT_OLDEST)
 
 
 @dataclass
@@ -42,6 +44,12 @@ class Room:
         self._settings = self._backend.view.settings
         self.least_bytes = min(said.free_bytes for said in self._said)
 
+    @property
+    def _consent(self) -> str:
+        settings = self._settings
+        victims = "the oldest items" if _evicts_oldest(settings) else "what `evict` chooses"
+        return f"or add --keep-newest (keep_newest=True) to let {victims} go"
+
     def with_extras(self, size_bytes: int, items: int, blocks: int, runs: int) -> int:
         """What blocks of this size take, with a shard's own records of them."""
         said = self._said[0]
@@ -56,7 +64,7 @@ class Room:
                 f"the import has {rows:,} rows, but table {self._backend.table!r} has room "
                 f"for {max(capacity - self.size, 0):,}: it holds {self.size:,} items, and its "
                 f"capacity is {capacity:,}. Nothing was imported. Raise the capacity to "
-                f"{self.size + rows:,}, {_CONSENT}."
+                f"{self.size + rows:,}, {self._consent}."
             )
 
     def check(self, needs: ImportNeeds, rows: int) -> None:
@@ -68,7 +76,7 @@ class Room:
                 f"the import's {needs.items:,} items take {needs.shard_bytes:,} bytes of table "
                 f"{self._backend.table!r}{where}, but its {limit} leaves {self.least_bytes:,} "
                 f"beside the {self.size:,} items that it holds. Nothing was imported. Raise "
-                f"{limit}, {_CONSENT}."
+                f"{limit}, {self._consent}."
             )
 
     def check_page(self, items: int, size_bytes: int) -> None:
@@ -115,7 +123,7 @@ class Outcome:
             _table_calls.trim(backend, backend.guard.deadline())
         backend.describe_all(backend.guard.deadline())
         removed = sum(shard.stats.trimmed - stats.trimmed for shard, stats in self._before.items())
-        if removed and backend.view.settings.evict not in ("", names.EVICT_OLDEST):
+        if removed and not _evicts_oldest(backend.view.settings):
             kept = self._count_by_scan()
         else:
             kept = sum(self._kept(backend.view.shards[index]) for index in self._ranges)

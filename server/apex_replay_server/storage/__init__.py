@@ -1,8 +1,10 @@
 """The data directory. docs/storage.md gives its format, and the order of its writes.
 
     directory, folder, locking    which folders and files there are, and every call on a disk
-    records                       what the files hold
-    journal, log, state_file,     keep a table's folder in step with the running table
+    records, column_records,      what the files hold, and the checks of that
+      parsing
+    journal, commits, log,        keep a table's folder in step with the running table
+      state_file, column_files,
       compacted_log
     table_files, stored_table     read a table's folder: its intact records, and its live items
     restore, verifying,           the users of that reader

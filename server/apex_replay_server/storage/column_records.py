@@ -53,7 +53,7 @@ def entry_of(columns: Sequence[ColumnRows]) -> Entry:
 
 
 def rows_in(entry: Entry) -> list[ColumnRows]:
-    """For a record that `records.parse` has checked."""
+    """For a record that `parsing.parse` has checked."""
     found = []
     for column, block in zip(entry.record.columns.columns, entry.blocks, strict=True):
         item_keys = from_bytes("keys", column.keys, np.int64)

@@ -10,7 +10,7 @@ to its end. Draws, updates and the other phases of a save may run while it waits
 
 import contextlib
 import errno
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,9 +20,10 @@ from apex_replay_core import keys
 from apex_replay_core.arrays import Ints
 from apex_replay_core.file_system import replace_file
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_proto.v1.storage_pb2 import Deleted, Head, Position, Record
-from apex_replay_server.storage import column_records, copying, directory, records
+from apex_replay_proto.v1.storage_pb2 import Head, Position, Record
+from apex_replay_server.storage import copying, directory, records
 from apex_replay_server.storage.column_files import ColumnFiles, SavedColumns
+from apex_replay_server.storage.commits import Commits
 from apex_replay_server.storage.compacted_log import CompactedLog
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.disk_work import DiskWork, on_disk
@@ -30,9 +31,8 @@ from apex_replay_server.storage.log import Log, LogFiles, remove_obsolete_files
 from apex_replay_server.storage.records import Entry
 from apex_replay_server.storage.state_file import StateChanges, StateFile
 from apex_replay_server.table import saving
-from apex_replay_server.table.changes import USES, distinct_keys
+from apex_replay_server.table.changes import USES
 from apex_replay_server.table.items import Incoming
-from apex_replay_server.table.leases import LeaseSnapshot
 from apex_replay_server.table.queue import Queue
 from apex_replay_server.table.stored_columns import StoredColumns
 
@@ -76,35 +76,20 @@ class Journal:
         self.opened_head = head  # which has the options that the table was stored with
         self._contents = contents
         self._table = table = contents.table
-        self._queue = table if isinstance(table, Queue) else None
         self._log = log
         self._state = StateFile(log.folder, contents, head)
         self._columns = StoredColumns(table)
         self._column_files = ColumnFiles(log.folder, table, head)
         self._saved_columns = self._column_files.saved()  # those that the head names
-        self._changes = self._columns.changes
-        self._changes.has_log = True
-        self._is_logging_changes = False
+        self._commits = Commits(table, log, head, self._whole_head)
         self._counts_uses = head.settings.max_uses > 0
-        self._has_deletions = head.has_deletions
         self._compacting: CompactedLog | None = None
-        self._cleared_key = head.cleared_key
-        # For the next head. It may call an item gone only once the log says which reader has it,
-        # and which others went with it.
-        self._first_key = table.first_key
-        self._counters = saving.removal_counters(table)
-        self._logged_leases: LeaseSnapshot | None = None
-        # Restored leases are logged again, as the log's last ones may name items that never left.
-        self._logged_lease_version = 0
-        self._copied_leases = 0  # their version
-        if self._queue and self._queue.lease_version:
-            self._logged_leases = self._queue.lease_snapshot()
+        self._copied_lease_version = 0
         self._params_version = contents.params.latest.version
         self._params_bytes = contents.params.latest.size_bytes
         self._synced: Position = head.synced
         self._synced_head = Head()
         self._failed_sync: OSError | None = None
-        self._deletions_end = Position()
         self._still_read: set[str] = set()  # obsolete files that a read of cold items needs
 
     @property
@@ -124,7 +109,7 @@ class Journal:
 
     @property
     def needs_commit(self) -> bool:
-        return self._has_unlogged() or self._head_lags(self._table.first_key)
+        return self._commits.is_due
 
     # What a call writes before it is answered
 
@@ -147,11 +132,11 @@ class Journal:
         needed_bytes = sum(block.size_bytes for block in new.blocks) + 2 * self._state.whole_bytes
         needed_bytes += self._contents.params.latest.size_bytes + SPARE_BYTES
         needed_bytes += self._columns.whole_bytes
-        self._note_removals()
-        head = self._head()
+        self._commits.note_removals()
+        head = self._commits.head()
         priorities = table.priorities_for(new)
         items = records.new_items(table.schema, head.next_key, head.inserted, priorities, now_s)
-        items.cleared_key = self._cleared_key
+        items.cleared_key = self._commits.cleared_key
         items.writer_id = writer_id
         items.sequence = sequence
         items.receipts.extend(receipts)
@@ -163,7 +148,7 @@ class Journal:
             head,
             needed_bytes,
             with_pieces=table.has_log,
-            keeps_reserve=self._queue is not None or self._counts_uses,
+            keeps_reserve=isinstance(table, Queue) or self._counts_uses,
         )
         if logged and table.log_index:
             table.log_index.add(logged)
@@ -181,10 +166,10 @@ class Journal:
     def append_deletion(self, item_keys: Ints) -> DiskWork[None]:
         """Exclusive. As `append`, for live items that the caller then deletes."""
         self._check_synced()
-        self._note_removals()
-        head = self._head()
+        self._commits.note_removals()
+        head = self._commits.head()
         head.deleted += len(item_keys)
-        yield from self._log_deletion(item_keys, head, self._log.append)
+        yield from self._commits.log_deletion(item_keys, head, self._log.append)
 
     def note_priorities(self, item_keys: Ints) -> None:
         """The next save writes these items' priorities."""
@@ -192,9 +177,7 @@ class Journal:
 
     def commit_clear(self) -> DiskWork[None]:
         """Exclusive. Records that the table has just been cleared."""
-        self._cleared_key = self._first_key = self._table.next_key
-        self._counters = saving.removal_counters(self._table)
-        self._logged_leases = None
+        self._commits.note_clear()
         self._state.needs_rewrite = True
         yield from self.commit()
 
@@ -210,60 +193,7 @@ class Journal:
 
     def commit(self) -> DiskWork[None]:
         """Exclusive. Writes which items are live, leased and used, if that has changed."""
-        first_key = self._table.first_key
-        counters = saving.removal_counters(self._table)
-        try:
-            if self._queue and self._has_unlogged_leases():
-                yield from self._log_leases(self._queue, self._head(first_key, counters))
-            elif self._changes.has_unlogged:
-                yield from self._log_changes(self._head(first_key, counters))
-        except OSError:
-            yield from self._update_head()  # which takes no free space, so a clear still counts
-            raise
-        self._first_key = first_key
-        self._counters = counters
-        yield from self._update_head()
-
-    def _log_leases(self, queue: Queue, head: Head) -> DiskWork[None]:
-        leases = queue.lease_snapshot()
-        yield from on_disk(
-            self._log.append_or_use_reserve, Entry(Record(leases=leases.record)), head
-        )
-        self._logged_leases = leases
-        self._logged_lease_version = leases.version
-
-    def _log_changes(self, head: Head) -> DiskWork[None]:
-        """`head` is that for after all of them."""
-        append = self._log.append_or_use_reserve
-        unlogged = self._changes.take_unlogged()
-        self._is_logging_changes = True
-        try:
-            frozen = []
-            for name, item_keys in unlogged.changed.items():
-                frozen += self._columns.frozen(name, distinct_keys(item_keys))
-            for entry in column_records.entries(frozen):
-                yield from on_disk(append, entry, self._head() if unlogged.removed else head)
-            if unlogged.removed:
-                yield from self._log_deletion(distinct_keys(unlogged.removed), head, append)
-        except OSError:
-            self._changes.put_back(unlogged)
-            raise
-        finally:
-            self._is_logging_changes = False
-
-    def _log_deletion(
-        self, item_keys: Ints, head: Head, append: Callable[[Entry, Head], object]
-    ) -> DiskWork[None]:
-        deleted = Deleted(
-            keys=item_keys.tobytes(),
-            deleted=head.deleted,
-            used_up=head.used_up,
-            reservoir_seen=head.reservoir_seen,
-            reservoir_key=head.reservoir_key,
-        )
-        head.has_deletions = self._has_deletions = True
-        yield from on_disk(append, Entry(Record(deleted=deleted)), head)
-        self._deletions_end = self._log.end
+        return self._commits.commit()
 
     # What is written in the background
 
@@ -294,7 +224,7 @@ class Journal:
             or (self._compacting and self._compacting.is_written)
         ):
             return
-        obsolete = self._log.obsolete_files(self._first_key, self._cleared_key)
+        obsolete = self._log.obsolete_files(self._commits.first_key, self._commits.cleared_key)
         if self._log.is_worth_compacting(obsolete, table.size, table.size_bytes):
             yield Phase(self._begin_compacting(), is_exclusive=True)
             while self._compacting and not self._compacting.is_written:
@@ -326,8 +256,8 @@ class Journal:
         self._compacting = None
         if not table.size:  # the compacted log would lack the schema
             return
-        entries = copying.item_entries(table, self._cleared_key)
-        last_stamp = self._changes.last_stamp
+        entries = copying.item_entries(table, self._commits.cleared_key)
+        last_stamp = self._columns.changes.last_stamp
         needed_bytes = table.size_bytes + 4 * self._state.whole_bytes + SPARE_BYTES
         # The reader counts on finding every item that a later record removes.
         yield from self.commit()
@@ -356,23 +286,27 @@ class Journal:
         except OSError as error:
             save.failure = error  # the rest of the save may free some space
             save.compacted = save.columns = None
-        if 0 < log.segments[-1].next_key <= self._cleared_key:
+        if 0 < log.segments[-1].next_key <= self._commits.cleared_key:
             with contextlib.suppress(OSError):
                 yield from on_disk(log.begin_segment)
-        leases = self._logged_leases
+        leases = self._commits.logged_leases
         leased_keys = [int(part.keys[0]) for part in leases.parts] if leases else []
         save.log_end = log.end
-        save.obsolete = log.obsolete_files(self._first_key, self._cleared_key)
+        save.obsolete = log.obsolete_files(self._commits.first_key, self._commits.cleared_key)
         save.obsolete_anyway = log.obsolete_files(
-            min([self._first_key, *leased_keys]), self._cleared_key
+            min([self._commits.first_key, *leased_keys]), self._commits.cleared_key
         )
         if leases and (save.obsolete or save.compacted):
             # A new state file has the leases and their items, so their part of the log can go.
             self._state.needs_rewrite = True
-        if leases and self._table.settings.writable and leases.version != self._copied_leases:
+        if (
+            leases
+            and self._table.settings.writable
+            and leases.version != self._copied_lease_version
+        ):
             # Only a copy has what was written to an item that has left the table.
             self._state.needs_rewrite = True
-            self._copied_leases = leases.version
+            self._copied_lease_version = leases.version
         # The state may name only requests and leases that are synced, so this precedes the sync.
         save.changes = self._state.take_changes(leases)
 
@@ -390,16 +324,17 @@ class Journal:
 
     def _commit_removals(self, save: _Save) -> DiskWork[None]:
         """The state lacks the priorities of items that were removed while it was written."""
-        if save.state and self._changes.has_unlogged:
+        self._commits.note_removals()
+        if save.state and self._columns.changes.has_unlogged:
             try:
                 yield from self.commit()
             except OSError as error:
                 self._give_up_state(save, error)
 
     def _sync_removals(self, save: _Save) -> DiskWork[None]:
-        if save.state and self._deletions_end.record > self._synced.record:
+        if save.state and self._commits.deletions_end.record > self._synced.record:
             try:
-                yield from self._sync_log(self._deletions_end)
+                yield from self._sync_log(self._commits.deletions_end)
             except OSError as error:
                 self._give_up_state(save, error)
 
@@ -421,8 +356,8 @@ class Journal:
             log.forget(min(save.obsolete, log.files_before(self._compacting.file.number)))
         else:
             log.forget(save.obsolete)
-        self._note_removals()  # the state lacks the priorities of items that went during the save
-        head = self._head()
+        self._commits.note_removals()
+        head = self._commits.head()
         log.add_positions(head)
         if head != self._synced_head:
             yield from on_disk(log.write_head, head)
@@ -460,41 +395,10 @@ class Journal:
         if self._failed_sync:
             raise OSError(self._failed_sync.errno, f"{self._failed_sync.strerror} in a sync")
 
-    # The head
-
-    def _note_removals(self) -> None:
-        """Lets the next head name the items that are gone, unless a record must come first."""
-        if not self._has_unlogged():
-            self._first_key = self._table.first_key
-            self._counters = saving.removal_counters(self._table)
-
-    def _has_unlogged(self) -> bool:
-        return self._changes.has_unlogged or self._is_logging_changes or self._has_unlogged_leases()
-
-    def _has_unlogged_leases(self) -> bool:
-        return self._queue is not None and self._queue.lease_version != self._logged_lease_version
-
-    def _head_lags(self, first_key: int) -> bool:
-        written = self._log.head
-        is_same = written.first_key == first_key and written.cleared_key == self._cleared_key
-        return self._log.head_is_behind or not is_same
-
-    def _update_head(self) -> DiskWork[None]:
-        if self._head_lags(self._first_key):
-            yield from on_disk(self._log.write_head, self._head())
-
-    def _head(self, first_key: int | None = None, counters: Deleted | None = None) -> Head:
-        """The whole head, but for the positions that the Log adds."""
+    def _whole_head(self) -> Head:
         head = saving.head_of(self._table)
-        head.first_key = self._first_key if first_key is None else first_key
-        counters = self._counters if counters is None else counters
-        head.used_up = counters.used_up
-        head.reservoir_seen = counters.reservoir_seen
-        head.reservoir_key = counters.reservoir_key
-        head.has_deletions = self._has_deletions
         if self._saved_columns.for_head.ByteSize():
             head.columns.CopyFrom(self._saved_columns.for_head)
-        head.cleared_key = self._cleared_key
         head.boot_id = self.opened_head.boot_id
         head.table_id = self._log.table_id
         head.state_number = self._state.number

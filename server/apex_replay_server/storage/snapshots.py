@@ -20,7 +20,7 @@ from apex_replay_core.codec.blocks import Block
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_proto.v1.storage_pb2 import Record, TableCopy
-from apex_replay_server.storage import column_records, copying, directory, records
+from apex_replay_server.storage import column_records, copying, directory, parsing, records
 from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.copying import FilePart
 from apex_replay_server.storage.records import Entry
@@ -149,7 +149,7 @@ class _Copy:
 
 def _keepable(contents: Contents, wanted: pb.SnapshotRequest.Directory) -> _Earlier:
     table = contents.table
-    head = records.head_in(wanted.old_head, table.shard.index)
+    head = parsing.head_in(wanted.old_head, table.shard.index)
     if head is None or not saving.lineage_of(table).includes(head.snapshot):
         return _Earlier(secrets.randbits(64))
     present = set(wanted.old_files)
@@ -222,7 +222,7 @@ def _unstored_entry(unstored: pb.UnstoredItems) -> Entry:
     entry = Entry(Record(unstored=unstored), [Block.from_proto(each) for each in unstored.blocks])
     entry.record.unstored.ClearField("blocks")
     try:
-        records.check_unstored(entry)
+        parsing.check_unstored(entry)
     except InvalidInput as error:
         raise InvalidInput(f"an entry of `unstored` is no insert: {error}") from None
     return entry

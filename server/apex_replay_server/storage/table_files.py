@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 from apex_replay_core import keys
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Head, Position
-from apex_replay_server.storage import directory, records
+from apex_replay_server.storage import directory, parsing, records
 from apex_replay_server.storage.directory import (
     COMPACTED_LOG,
     HEAD,
@@ -105,7 +105,7 @@ class TableFiles:
             )
         self._table_id = frame.table_id
         try:
-            return records.parse(frame, kinds, self._shard_index)
+            return parsing.parse(frame, kinds, self._shard_index)
         except InvalidInput as error:
             raise InvalidInput(f"has a bad record at byte {frame.offset:,}: {error}") from None
 
@@ -153,7 +153,7 @@ class TableFiles:
         with self.naming_errors(name), self.folder.open(name) as file:
             data = file.read()
             frame = records.read_frame(file, 0, len(data))
-            head.settings.writable.extend(records.writable_in(frame))
+            head.settings.writable.extend(parsing.writable_in(frame))
             wanted = records.writable_file(head)
             if wanted and (number, data) == (wanted[0], b"".join(wanted[1])):
                 return head

@@ -10,7 +10,7 @@ from apex_replay_core.arrays import Floats, Ints
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
-from apex_replay_proto.v1.storage_pb2 import Deleted, Head
+from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.table.budget import TOLERANCE
 from apex_replay_server.table.draw_state import Resuming
 from apex_replay_server.table.index import Index
@@ -41,6 +41,15 @@ class StoredGroup(NamedTuple):
     item_born_s: Floats | None  # if a block has items of several inserts
 
 
+class Removals(NamedTuple):
+    """The fields of a Head that must agree with the log's records of which items are gone."""
+
+    first_key: int
+    used_up: int
+    reservoir_seen: int
+    reservoir_key: int
+
+
 def head_of(table: Table) -> Head:
     """All that a restart needs, beside the items."""
     parts = table._parts
@@ -57,13 +66,10 @@ def head_of(table: Table) -> Head:
     )
 
 
-def removal_counters(table: Table) -> Deleted:
-    """Those that must agree with the log's records of which items are gone."""
+def removals_of(table: Table) -> Removals:
     counters = table._parts.counters
-    return Deleted(
-        used_up=counters.used_up,
-        reservoir_seen=counters.reservoir_seen,
-        reservoir_key=counters.reservoir_key,
+    return Removals(
+        table.first_key, counters.used_up, counters.reservoir_seen, counters.reservoir_key
     )
 
 

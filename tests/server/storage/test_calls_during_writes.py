@@ -53,9 +53,14 @@ def test_a_queue_delivers_each_item_once_whenever_draws_come_between_its_writes(
         if (reader := rng.choice(readers)).id not in unanswered:
             unanswered[reader.id] = shard.draw(2, reader, commits=False)
 
+    def during_insert():
+        if shard.table.stats().inserted == ids[-1]:  # it now commits the draws from meanwhile
+            unused.update(ids)
+        meanwhile()
+
     for start in range(1, 120, 4):
         ids = range(start, start + 4)
-        shard.insert(insert_request(ids, ids, 1, start), meanwhile)
+        shard.insert(insert_request(ids, ids, 1, start), during_insert)
         unused.update(ids)
         if start % 3 == 0:
             shard.save(meanwhile)

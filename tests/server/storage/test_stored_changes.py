@@ -91,6 +91,7 @@ def test_writes_outlast_a_stop_a_snapshot_a_reshard_and_an_export(tmp_path):
         assert_same(by_id(replay), wanted)
 
 
+@pytest.mark.slow
 def test_a_later_snapshot_has_the_writes_and_stays_cheap(tmp_path, small_files):
     folder = tmp_path / "snapshot"
 
@@ -148,6 +149,7 @@ def large_values(state):
 
 @pytest.mark.parametrize(("fields", "row_bytes"), [([1, 2], 138 + 16), ([2], 16)])
 @pytest.mark.parametrize("share", [0.1, 1])
+@pytest.mark.slow
 def test_rewrites_leave_the_directory_level_and_write_little_more_than_changed(
     share, fields, row_bytes, small_files
 ):
@@ -172,6 +174,7 @@ def test_rewrites_leave_the_directory_level_and_write_little_more_than_changed(
 
 
 @pytest.mark.parametrize("evict", ["priority", "reservoir"])
+@pytest.mark.slow
 def test_a_table_that_evicts_from_anywhere_stays_level_on_disk(evict, small_files):
     options = {"evict": evict, "capacity": 50, "hard_capacity": 50}
     shard, disk, keys = filled_shard(50, **options)
@@ -188,6 +191,7 @@ def test_a_table_that_evicts_from_anywhere_stays_level_on_disk(evict, small_file
     assert restarted.table.stats().trimmed == 1000
 
 
+@pytest.mark.slow
 def test_damage_to_a_file_of_columns_or_to_the_option_is_named(small_files):
     shard, disk, keys = filled_shard(40)
     for version, some in enumerate((keys[:20], keys[20:]), 1):
