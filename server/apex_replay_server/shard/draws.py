@@ -172,11 +172,13 @@ def _draw(
     add_view(served, wanted.window, wanted.where)
     now_s = served.clock.wall()
     lease_version = _lease_version(served)
+    arrived = None
+    if request.HasField("arrivals"):
+        wanted, arrived = table.find_arrivals(wanted)
     parts, stats, eligible = table.draw(wanted, now_s)
     offer = parts[0].offer if parts else None
-    # Of an offer, the caller keeps only a part, and says how much of that this shard is to count.
-    counted = wanted.charged if offer else None
     for part in parts or ():
+        counted = _kept_of_offer(served, wanted, part) if offer else None
         served.traffic.note_draw(part.items.born_us[:counted], now_s)
     if parts and selection:
         parts = selecting.only_in_parts(parts, selection, request.plain)
@@ -187,6 +189,7 @@ def _draw(
         key_order=table.key_order,
         eligible=eligible,
         offer=offer,
+        arrived=arrived,
     )
     if writer := request.sender.id:
         now = served.clock.monotonic()
@@ -255,6 +258,13 @@ def _naming_table(
     return InvalidInput(f"table {served.name!r}: {error}") if window else error
 
 
+def _kept_of_offer(served: ServedTable, wanted: Wanted, offered: Found) -> int:
+    """The rows to count for those who watch, since the caller keeps only a part of all offers."""
+    if wanted.charged is not None:
+        return wanted.charged
+    return served.table.shard.portion(len(offered.keys))
+
+
 def _lease_version(served: ServedTable) -> int:
     return served.table.lease_version if isinstance(served.table, Queue) else 0
 
@@ -294,6 +304,7 @@ def _wanted_by(request: pb.SampleRequest, oldest: Found | None = None) -> Wanted
         oldest=oldest,
         where=filters.from_proto(request.where),
         wants_offer=request.wants_offer,
+        arrivals=request.arrivals if request.HasField("arrivals") else None,
     )
 
 

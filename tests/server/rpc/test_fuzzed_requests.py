@@ -27,6 +27,8 @@ from support import map_nest, run_command, shard_pids
 
 ROUNDS = 10 * int(os.environ.get("FUZZ_ROUNDS", 50))
 REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND)
+# For a request that names an unknown shared buffer, or has a sequence number that is too low.
+TO_REPEAT = ("has gone; send it again", "a later request of this reader")
 DESCRIBE = pb.DescribeRequest().SerializeToString()
 (STEPS,) = make_episodes([20], "picture goals")
 WRITABLE_VALUES = ["id", "meta", "points"]
@@ -170,8 +172,7 @@ def test_no_request_crashes_hangs_or_half_applies(serve, tmp_path, capfd, kind):
                 )
             except grpc.RpcError as error:
                 code, details = error.code(), error.details()
-                # A request that names an unknown shared buffer is told to send its data again.
-                assert code in REFUSALS or "has gone; send it again" in details, (seed, code)
+                assert code in REFUSALS or any(why in details for why in TO_REPEAT), (seed, code)
                 is_refused = True
             assert not is_refused or state() == before, (seed, method)
             outcomes[is_refused] += 1
