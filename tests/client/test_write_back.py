@@ -174,7 +174,8 @@ def test_a_writer_follows_a_table_that_is_cleared_and_filled_anew(replay, client
         assert late.write(new, {"extras": {"latent": np.ones((6, 4))}}) == 6
         assert other.write(new, {"value": np.full(6, 2)}) == 6
     got = client.get(new)
-    assert (got["value"] == 2).all() and got["extras"]["latent"].all()
+    assert (got["value"] == 2).all()
+    assert got["extras"]["latent"].all()
 
 
 def test_a_learner_may_reuse_its_arrays_and_its_next_draw_sees_the_write(replay, client):
@@ -189,7 +190,8 @@ def test_a_learner_may_reuse_its_arrays_and_its_next_draw_sees_the_write(replay,
             learner.write(keys[step], {"value": -step})
             latent[:] = own_keys[:] = -1
             batch = learner.sample()
-            assert (batch.id == step).all() and (batch.value == -step).all()
+            assert (batch.id == step).all()
+            assert (batch.value == -step).all()
             assert (batch.extras["latent"] == step).all()
         learner.write(keys, {"note": ["last"] * 6})
     assert set(client.get(keys)["note"]) == {"last"}
@@ -307,7 +309,8 @@ def test_ctrl_c_on_a_local_comes_after_the_whole_write(monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             client.write(keys, {"value": np.ones(6), "note": ["new"] * 6})
         got = client.get(keys)
-        assert set(got["value"]) == {1} and set(got["note"]) == {"new"}
+        assert set(got["value"]) == {1}
+        assert set(got["note"]) == {"new"}
 
 
 @pytest.mark.slow

@@ -250,7 +250,8 @@ def test_listing_keys_and_getting_those_that_are_left(stub, insert_steps):
     assert got.step_keys == keys[[3, 4, 2, 3]].tobytes()
     assert np.frombuffer(got.blocks[0].records, "<i8").tolist() == [4, 5, 3, 4]
     (none,) = stub.Get(pb.GetRequest(keys=keys[:2].tobytes(), skips_gone=True, **choice))
-    assert not (none.keys or none.blocks)
+    assert not none.keys
+    assert not none.blocks
     with pytest.raises(grpc.RpcError, match="only with skips_gone"):
         list(stub.Get(pb.GetRequest(**asked, **choice)))
     with pytest.raises(grpc.RpcError, match="only with keys_only"):
