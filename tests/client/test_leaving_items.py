@@ -207,6 +207,64 @@ def test_uses_last_through_a_restart_and_a_snapshot_and_a_lower_limit_needs_cons
         assert drain(replay) == {i: 2 - seen[i] for i in range(10) if seen[i] < 2}
 
 
+@pytest.mark.parametrize(
+    "options", [{"evict": "reservoir", "hard_capacity": 90}, {"evict": "priority", "max_uses": 2}]
+)
+def test_a_resumed_run_draws_what_one_that_never_stopped_does(tmp_path, options):
+    def run(replay, steps):
+        drawn = []
+        with ar.Client(replay) as client:
+            for step in steps:
+                insert(client, np.arange(20) + 20 * step, np.cos(np.arange(20) + step))
+                batch = client.sample(12)
+                client.update(batch.key, np.sin(batch.id))
+                drawn.append((batch.id.tolist(), batch.weight.tolist()))
+        return drawn
+
+    with Local(capacity=50, seed=0, **options) as replay:
+        run(replay, range(11))
+        with ar.Client(replay) as client:
+            client.snapshot(tmp_path)
+        wanted = run(replay, range(11, 25))
+    with Local(restore=tmp_path) as replay:
+        assert run(replay, range(11, 25)) == wanted
+
+
+def test_an_actors_newest_steps_are_counted_too():
+    with Local(max_uses=1) as replay, ar.Actor(replay, n_step=1) as actor:
+        with ar.Learner(replay, batch_size=2) as learner:
+            drawn = []
+            for step in range(40):
+                actor.add(step, 0, 0.0, step + 1, True)
+                if step > 8 and step % 2:
+                    drawn += learner.sample().obs.tolist()
+        assert len(set(drawn)) == len(drawn) == 32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("evict", ["priority", "reservoir"])
+def test_cold_items_leave_by_the_same_rules(tmp_path, evict):
+    options = {"max_bytes": "200k", "max_disk_bytes": "1G", "capacity": 400, "max_uses": 2}
+    rng, seen = np.random.default_rng(0), Counter()
+    for start in (0, 1500):
+        with Local(data_dir=tmp_path, evict=evict, **options) as replay:
+            client = ar.Client(replay)
+            for first in range(start, start + 1500, 100):
+                ids = np.arange(first, first + 100)
+                noise = rng.integers(256, size=(100, 2000), dtype=np.uint8)
+                noise[:, 0] = ids
+                client.insert({"id": ids, "noise": noise}, rng.random(100))
+                batch = client.sample(50)
+                assert (batch.noise[:, 0] == batch.id % 256).all()
+                seen.update(batch.id.tolist())
+            assert client.info().cold_bytes
+    with Local(data_dir=tmp_path) as replay:
+        last = drain(replay)
+    assert len(last) > 300
+    assert all(seen[i] + last[i] == 2 for i in last)
+    assert max(seen.values()) == 2
+
+
 def test_configure_starts_and_ends_the_counting():
     with Local() as replay, ar.Client(replay) as client:
         insert(client, np.arange(4))

@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 
 from apex_replay_core import limits, names
 from apex_replay_core import text_files as files
+from apex_replay_core.codec.selection import check_writable_names
 from apex_replay_core.net import address
 from apex_replay_core.net.rendezvous import folder_in
 from apex_replay_server.config import logs, spelling
@@ -23,8 +24,6 @@ SECRET_FILES = ("token_file", "tls_key")
 _LEAST_BYTES = 10_000
 _MOST_USES = 2**16 - 1
 _MOST_WRITABLE = 256
-# Frames are shared between steps, and episodes are linked by their flags.
-_NEVER_WRITABLE = ("obs", "next_obs", "terminated", "truncated")
 
 
 class Conflict(ValueError):
@@ -280,12 +279,7 @@ class TableSettings(_Settings):
         if not isinstance(given, Collection) or not all(isinstance(n, str) for n in given):
             raise ValueError("must be names of fields, such as policy or extras.latent")
         fields = {name.strip() for name in given} - {""}
-        for name in fields:
-            if (root := re.split(r"[.[]", name)[0]) in _NEVER_WRITABLE:
-                raise ValueError(
-                    f"must not name {root}: steps share their observations, and their flags say "
-                    "where episodes end. Store what is to change in a field of its own"
-                )
+        check_writable_names(fields)
         return sorted(fields)
 
     @field_validator("sampler")

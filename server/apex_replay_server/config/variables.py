@@ -25,6 +25,9 @@ _SERVICE_LINKS = ("tcp://", "udp://", "sctp://")
 _ACCESS_WORDS = re.compile(r"token|tls|ssl|cert|auth|secret|password|api_?key")
 # difflib's ratio from which a name counts as a misspelt option: DATA does, and SERVER does not.
 _LEAST_LIKENESS = 0.65
+# These options are as close as that to common words: DEVICE, SERVICE, TABLE.
+_LIKE_COMMON_WORDS = frozenset({"evict", "max_uses", "writable"})
+_LEAST_LIKENESS_TO_THOSE = 0.8
 
 
 class EnvironmentVariable(NamedTuple):
@@ -77,7 +80,9 @@ def _is_stray(name: str) -> bool:
 
 
 def _refuse_if_misspelt(name: str, variable: EnvironmentVariable) -> None:
-    if close := difflib.get_close_matches(name, _NAMES, n=1, cutoff=_LEAST_LIKENESS):
+    close = difflib.get_close_matches(name, _LIKE_COMMON_WORDS, 1, _LEAST_LIKENESS_TO_THOSE)
+    close += difflib.get_close_matches(name, _NAMES - _LIKE_COMMON_WORDS, 1, _LEAST_LIKENESS)
+    if close:
         advice = f"Did you mean {_PREFIX}{close[0].upper()}?"
     elif _ACCESS_WORDS.search(name):
         advice = f"To close the service, set {_PREFIX}TOKEN, or token_file or the tls_ options."

@@ -96,7 +96,7 @@ def _trim(served: ServedTable, request: pb.TrimRequest) -> DiskWork[pb.TrimRespo
 
 
 def _clear(served: ServedTable) -> DiskWork[pb.ClearResponse]:
-    served.traffic.note_clear(served.table.stats())
+    served.note_clear()
     served.table.clear()
     served.schema_claim.cancel()
     served.fill_claim.cancel()

@@ -240,8 +240,8 @@ def test_the_images_defaults_rank_below_a_config_file(tmp_path):
         ({"evict": "priorty"}, "did you mean 'priority'"),
         ({"max_uses": 0}, "max_uses is 0: must be greater than or equal to 1"),
         ({"max_uses": 2, "samples_per_insert": 2.5}, "lower samples_per_insert or raise max_uses"),
-        ({"writable": "policy,obs.camera"}, "must not name obs"),
-        ({"writable": ["next_obs[0]"]}, "must not name next_obs"),
+        ({"writable": "policy,obs.camera"}, "has 'obs.camera', but obs, next_obs"),
+        ({"writable": ["next_obs[0]"]}, "cannot be written"),
         ({"writable": [3]}, "must be names of fields"),
         ({"sampler": "fifo", "samples_per_insert": 1}, "gives each item once"),
         ({"ratio_tolerance": 5}, "needs samples_per_insert"),
@@ -398,3 +398,16 @@ def test_a_path_that_an_ascii_locale_cannot_spell_is_refused_by_name(tmp_path, p
         service.terminate()
         assert service.wait(30) == 0
     assert (tmp_path / "caf\xe9" / "shard-0-of-1").is_dir()
+
+
+def test_the_options_of_leaving_come_from_variables_and_files(tmp_path):
+    (config := tmp_path / "replay.toml").write_text('writable = ["policy", "extras.latent"]\n')
+    own = {f"APEX_REPLAY_{name}": "1" for name in ("DEVICE", "SERVICE", "TABLE")}
+    environment = own | {"APEX_REPLAY_EVICT": "Reservoir", "APEX_REPLAY_MAX_USES": "2"}
+    table = load({"config": config, "capacity": 100}, environment).tables["replay"].resolved()
+    assert (table["evict"], table["max_uses"], table["hard_capacity"]) == ("reservoir", 2, 100)
+    assert table["writable"] == ["extras.latent", "policy"]
+    as_flag = load({"writable": "policy, extras.latent,"}, {}).tables["replay"]
+    assert as_flag.writable == table["writable"]
+    with pytest.raises(InvalidInput, match="Did you mean APEX_REPLAY_WRITABLE"):
+        load({}, {"APEX_REPLAY_WRITEABLE": "policy"})

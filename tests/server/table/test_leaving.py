@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from apex_replay_core import windows
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.storage import log
@@ -197,6 +198,38 @@ def test_a_reader_that_is_forgotten_has_used_what_it_held():
     assert real.ids(drawn[1])[0] in ids_in(real)
     with pytest.raises(InvalidInput, match=r"used is above reader\.kept"):
         real.table.check_draw(Wanted([], reader=pb.Reader(id=1, used=1, holds_uses=True)))
+
+
+@pytest.mark.parametrize("is_handed_out", [True, False])
+@pytest.mark.parametrize("lost", [[], [0], [1], [0, 1, 2]])
+def test_a_held_episode_goes_or_returns_whole_whatever_it_has_lost_meanwhile(lost, is_handed_out):
+    shard = StoredShard(disk := Disk(), max_uses=1)
+    labels = [(7, 0, 0), (7, 1, 0), (7, 2, 1), (8, 0, 0)]  # the second episode is unfinished
+    shard.insert(insert_request(range(4), np.ones(4), labels=labels))
+    keys = [key for key, _ in shard.items().values()]
+    reader = pb.Reader(id=1, holds_uses=True)
+    shard.table.draw(Wanted([1], window=windows.Episode(10), reader=reader), 0)
+    assert list(shard.items()) == [3]
+    assert shard.delete([keys[i] for i in lost]) == 0
+    reader.used = reader.kept = int(is_handed_out)
+    shard.draw(0, reader)
+    left = [3] if is_handed_out else [i for i in range(4) if i not in lost]
+    stats = shard.table.stats()
+    assert list(shard.items()) == left
+    assert (shard.table.size, stats.used_up, stats.trimmed) == (len(left), 4 - len(left), 0)
+    assert list(StoredShard(disk.killed(), max_uses=1).items()) == left
+
+
+@pytest.mark.parametrize("max_uses", [2, 5, None])
+def test_a_kill_makes_leased_uses_final_whatever_the_limit_is_next(max_uses):
+    shard = StoredShard(disk := Disk(), max_uses=2, sampler="top")
+    shard.insert(insert_request(range(3), [3, 2, 1]))
+    assert shard.draw(2) == [0, 1]
+    assert shard.draw(1, pb.Reader(id=1, holds_uses=True)) == [0]
+    restored = StoredShard(disk.killed(), max_uses=max_uses, sampler="top")
+    stats = restored.table.stats()
+    assert list(restored.items()) == [1, 2]
+    assert (stats.used_up, stats.uses_left) == (1, 2 * max_uses - 1 if max_uses else 0)
 
 
 @pytest.mark.parametrize(
