@@ -77,7 +77,9 @@ def _expire(served: ServedTable, request: pb.ExpireRequest) -> Operation[int]:
     field = _scalar_field(schema, request.field)
     stop_key = table.next_key
     from_key = deleted = 0
-    while len((found := table.scan(from_key, SLICE_ITEMS)).keys) and found.keys[0] < stop_key:
+    while len((found := table.stored_from(from_key, SLICE_ITEMS)).keys):
+        if found.keys[0] >= stop_key:
+            break
         values = yield from served.disk.read(served.disk.column(found.items, schema, field))
         expired = found.keys[_are_below(values.reshape(-1), below) & (found.keys < stop_key)]
         # Unless earlier trims are written too, a kill could bring back items below the bound.

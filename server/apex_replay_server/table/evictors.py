@@ -18,7 +18,7 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.table.followers import Follower
-from apex_replay_server.table.ranking import RANKING_ITEM_BYTES, Ranking, numbers_at
+from apex_replay_server.table.ranking import RANKING_ITEM_BYTES, Ranking
 from apex_replay_server.table.views import View
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ class LowestPriority(Evictor):
         if not (hidden := len(self._index) - items.size):
             return self._ranking.first_numbers(count)
         slots = self._ranking.first(count + hidden)
-        return np.sort(_shown(items, numbers_at(self._index, slots))[:count])
+        return np.sort(_shown(items, self._index.numbers_at(slots))[:count])
 
     def add(self, slots: Ints) -> None:
         self.note_priorities(slots)

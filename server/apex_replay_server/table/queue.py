@@ -161,6 +161,9 @@ class Queue(Table):
                 return part.rows(slice(start, start + max_items))
         return super().scan(from_key, max_items, where)
 
+    def stored_from(self, from_key: int, max_items: int) -> Found:
+        return self.scan(from_key, max_items)
+
     def delete(self, item_keys: Ints) -> int:
         deleted = super().delete(item_keys)
         of_returned = self._leases.delete_returned(item_keys)

@@ -42,7 +42,7 @@ class Ranking:
         """The numbers of those items, rising. It is faster than `first` for a large count."""
         index = self._index
         if _SCANNED_FROM * count < len(index.span):
-            return np.sort(numbers_at(index, self.first(count)))
+            return np.sort(index.numbers_at(self.first(count)))
         scores = np.concatenate([self._tree.leaves(run)[0] for run in index.slot_runs(index.span)])
         ties_from = 1 if self._is_lowest_first else -1
         return index.span.start + _are_best(scores[::ties_from], count)[::ties_from].nonzero()[0]

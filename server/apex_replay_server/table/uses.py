@@ -14,7 +14,6 @@ from apex_replay_core.arrays import Ints
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.table.changes import STAMP_BYTES, USES
 from apex_replay_server.table.followers import Follower
-from apex_replay_server.table.ranking import numbers_at
 from apex_replay_server.table.slot_columns import SlotColumn
 from apex_replay_server.table.use_leases import UseLeases
 
@@ -176,7 +175,7 @@ class Uses(Follower):
     def _delete(self, slots: Ints) -> None:
         if len(slots):
             parts = self._parts
-            numbers = _distinct(numbers_at(self._index, slots))
+            numbers = _distinct(self._index.numbers_at(slots))
             used_up = parts.counters.used_up + len(numbers)
             parts.discard(numbers)
             parts.counters.used_up = used_up
@@ -188,7 +187,7 @@ class Uses(Follower):
     def _note_hidden_episodes(self, firsts: Ints) -> Ints:
         """Returns the slots of all the steps. A trim or a deletion may cut them apart later."""
         index = self._index
-        numbers = np.sort(numbers_at(index, firsts))
+        numbers = np.sort(index.numbers_at(firsts))
         steps = [self._parts.store.episodes.steps_of(first) for first in numbers[:, None]]
         for own in steps:
             item_keys = index.numbering.keys(own)
@@ -215,7 +214,7 @@ class Uses(Follower):
         if not (len(slots) and self._has_episodes()):
             return slots
         index = self._index
-        return index.slots_of(self._parts.store.episodes.steps_of(numbers_at(index, slots)))
+        return index.slots_of(self._parts.store.episodes.steps_of(index.numbers_at(slots)))
 
     def _slots_with(self, uses: int) -> Ints:
         slots = self._all_slots()

@@ -11,9 +11,12 @@ from apex_replay_core import windows
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.storage import log
-from apex_replay_server.table import ranking
+from apex_replay_server.shard import removals
+from apex_replay_server.shard.operation import run_at_once
+from apex_replay_server.table import numbering, ranking
 from apex_replay_server.table.index import Index
 from apex_replay_server.table.items import Wanted
+from apex_replay_server.table.store import compaction
 from simulated_disk import Disk
 from stored_shard import StoredShard, insert_request
 from support import assert_distribution
@@ -87,7 +90,10 @@ class Model:
         ("oldest", 3, "proportional"),
     ],
 )
-def test_every_operation_agrees_with_the_model(seed, evict, max_uses, sampler):
+def test_every_operation_agrees_with_the_model(monkeypatch, seed, evict, max_uses, sampler):
+    monkeypatch.setattr(compaction, "SLICE_ITEMS", 8)  # so that operations fall within a pass
+    monkeypatch.setattr(numbering, "_MANY_JUMPS", 2)
+    monkeypatch.setattr(numbering, "_MANY_VALUES", 1)
     rng = np.random.default_rng(seed)
     limits = {"capacity": 40, "hard_capacity": 40 + 10 * (seed % 2), "evict": evict}
     real = Driver(alpha=1, epsilon=0, trim_every=0, sampler=sampler, max_uses=max_uses, **limits)
@@ -220,6 +226,16 @@ def test_a_held_episode_goes_or_returns_whole_whatever_it_has_lost_meanwhile(los
     assert list(StoredShard(disk.killed(), max_uses=1).items()) == left
 
 
+def test_an_item_that_expires_while_it_is_held_does_not_come_back():
+    shard = StoredShard(Disk(), max_uses=1)
+    shard.insert(insert_request(range(4), np.ones(4)))
+    reader = pb.Reader(id=1, holds_uses=True)
+    shard.draw(4, reader)
+    run_at_once(removals.delete(shard.shard, pb.ExpireRequest(field="id", integer=2)))
+    shard.draw(0, reader)
+    assert list(shard.items()) == [2, 3]
+
+
 @pytest.mark.parametrize("max_uses", [2, 5, None])
 def test_a_kill_makes_leased_uses_final_whatever_the_limit_is_next(max_uses):
     shard = StoredShard(disk := Disk(), max_uses=2, sampler="top")
@@ -281,6 +297,17 @@ def test_memory_stays_level_through_20_turnovers(options):
         held.append(real.table._bytes.footprint().counted_bytes)
     assert max(held[40:]) < 1.1 * max(held[:40])
     assert max(held) < 2 * 2500 * (48 + 24 + 20)
+
+
+@pytest.mark.parametrize("width", [40, 600])
+def test_blocks_that_have_lost_most_items_are_joined_and_keep_their_bytes(width):
+    real = Driver(width, capacity=8000, evict="priority", epsilon=0)
+    priorities = np.random.default_rng(0).random(48_000)
+    for start in range(0, 48_000, 200):
+        real.insert(np.arange(start, start + 200), priorities[start : start + 200])
+    real.table.trim()
+    assert ids_in(real) == sorted(priorities.argsort()[-8000:])
+    assert len(real.table._parts.store._blocks) < 120
 
 
 def test_the_disk_stays_level_through_20_turnovers_and_a_kill_brings_back_no_victim(monkeypatch):
