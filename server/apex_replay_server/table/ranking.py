@@ -116,12 +116,6 @@ def best_slots(tree: Tree, index: Index, count: int, newest_first: bool) -> Ints
     return nodes.take(by_age.take((-scores.take(by_age)).argsort(kind="stable")[:count]))
 
 
-def numbers_at(index: Index, slots: Ints) -> Ints:
-    """For slots of the span. `Index.items_at` takes far longer, as it searches for their keys."""
-    first_slot = index.span.start % index.slot_count
-    return slots + (index.span.start - first_slot) + index.slot_count * (slots < first_slot)
-
-
 def _by_age(nodes: Ints, oldest_node: int, newest_first: bool) -> Ints:
     """The positions of these rising nodes of one level, in the order in which ties go."""
     cut = nodes.searchsorted(oldest_node)

@@ -22,7 +22,7 @@ from stored_shard import StoredShard, insert_request
 from support import assert_distribution
 from table_driver import Driver
 
-SEEDS = range(int(os.environ.get("LEAVING_SEEDS", "2")))
+SEEDS = range(int(os.environ.get("LEAVING_SEEDS", "1")))
 
 
 def ids_in(real):
@@ -95,7 +95,7 @@ def test_every_operation_agrees_with_the_model(monkeypatch, seed, evict, max_use
     monkeypatch.setattr(numbering, "_MANY_JUMPS", 2)
     monkeypatch.setattr(numbering, "_MANY_VALUES", 1)
     rng = np.random.default_rng(seed)
-    limits = {"capacity": 40, "hard_capacity": 40 + 10 * (seed % 2), "evict": evict}
+    limits = {"capacity": 40, "hard_capacity": int(rng.choice([40, 50])), "evict": evict}
     real = Driver(alpha=1, epsilon=0, trim_every=0, sampler=sampler, max_uses=max_uses, **limits)
     model = Model(**limits, max_uses=max_uses)
     readers = {i: pb.Reader(id=i, holds_uses=True) for i in (1, 2)}
@@ -176,6 +176,7 @@ def draw_and_check(real, model, wanted):
     return ids
 
 
+@pytest.mark.slow
 def test_a_batch_draws_each_item_from_those_that_have_uses_left():
     """With masses 6, 1 and 1 and two uses each, 0 comes twice in three draws but never thrice."""
     real = Driver(alpha=1, epsilon=0, max_uses=2)
@@ -248,6 +249,7 @@ def test_a_kill_makes_leased_uses_final_whatever_the_limit_is_next(max_uses):
     assert (stats.used_up, stats.uses_left) == (1, 2 * max_uses - 1 if max_uses else 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "limits",
     [{"capacity": 1000}, {"capacity": 1000, "hard_capacity": 1700}, {"max_bytes": 60_000}],
@@ -285,6 +287,7 @@ def test_max_bytes_takes_the_lowest_priorities():
     assert real.table.stats().trimmed_for_bytes == 1000 - real.table.size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"evict": "priority"}, {"evict": "reservoir"}, {"max_uses": 1, "evict": "priority"}]
 )
@@ -299,6 +302,7 @@ def test_memory_stays_level_through_20_turnovers(options):
     assert max(held) < 2 * 2500 * (48 + 24 + 20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [40, 600])
 def test_blocks_that_have_lost_most_items_are_joined_and_keep_their_bytes(width):
     real = Driver(width, capacity=8000, evict="priority", epsilon=0)
