@@ -10,9 +10,9 @@ import pytest
 from apex_replay_core import windows
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.storage import log
 from apex_replay_server.shard import removals
 from apex_replay_server.shard.operation import run_at_once
+from apex_replay_server.storage import log
 from apex_replay_server.table import numbering, ranking
 from apex_replay_server.table.index import Index
 from apex_replay_server.table.items import Wanted

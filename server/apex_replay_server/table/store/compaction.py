@@ -146,17 +146,19 @@ class Compaction:
         """Divides the blocks into those to join. old[i] has edges[i + 1] - edges[i] live items."""
         most_bytes = min(self._listed.segments.used_bytes // _JOINED_BLOCKS_IN_TABLE, _JOINED_BYTES)
         most_items = _JOINED_DECODED_BYTES // max(self._merger.schema.item_bytes, 1)
-        starts = []
-        first = None  # of the group that may still grow
+        starts: list[int] = []
+        is_open = False  # the last group may still grow
         size_bytes = 0.0
         for at, listed in enumerate(old):
             kept = (edges[at + 1] - edges[at]) / listed.block.items
             size_bytes += kept * listed.block.size_bytes
-            may_join = first and kept < 1 and _are_alike(first, listed) and size_bytes <= most_bytes
-            if not (may_join and edges[at + 1] - edges[starts[-1]] <= most_items):
-                starts.append(at)
-                first = listed if kept < 1 else None
-                size_bytes = kept * listed.block.size_bytes
+            if is_open and kept < 1 and _are_alike(old[starts[-1]], listed):
+                items = edges[at + 1] - edges[starts[-1]]
+                if size_bytes <= most_bytes and items <= most_items:
+                    continue
+            starts.append(at)
+            is_open = kept < 1
+            size_bytes = kept * listed.block.size_bytes
         return list(map(range, starts, [*starts[1:], len(old)]))
 
     def _joined(self, group: list[ListedBlock], live: Ints) -> ListedBlock:
