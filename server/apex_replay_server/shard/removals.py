@@ -54,10 +54,8 @@ def _delete_keys(served: ServedTable, request: pb.DeleteRequest) -> Operation[in
     item_keys = keys_in(request.keys)
     own_shard = served.table.shard.index
     keys.check(item_keys, range(own_shard, own_shard + 1))
-    if request.episodes:
-        item_keys = served.table.episode_keys(item_keys)
-    else:  # in order, so that a slice is of neighbours
-        item_keys = np.sort(item_keys)
+    # In order, so that a slice is of neighbours.
+    item_keys = served.table.episode_keys(item_keys) if request.episodes else np.sort(item_keys)
     deleted = 0
     for start in range(0, len(item_keys), SLICE_ITEMS):
         some = item_keys[start : start + SLICE_ITEMS]
