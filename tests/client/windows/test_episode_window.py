@@ -139,6 +139,7 @@ def test_one_that_has_lost_a_step_is_not_drawn_even_after_a_restart(
             assert drawable(replay) == [[6, 7, 8]]
 
 
+@pytest.mark.slow
 def test_random_changes_leave_just_the_whole_ones():
     rng = np.random.default_rng(0)
     with Local(capacity=150, sampler="uniform") as replay, ar.Client(replay) as client:

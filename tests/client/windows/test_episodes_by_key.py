@@ -27,7 +27,7 @@ def episodes_in(client, **options):
     return sorted(found.values())
 
 
-@pytest.fixture(params=["local", "three shards"])
+@pytest.fixture(params=["local", pytest.param("three shards", marks=pytest.mark.slow)])
 def service(request):
     if request.param != "local":
         yield request.getfixturevalue("sharded_address")
