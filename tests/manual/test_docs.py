@@ -98,6 +98,23 @@ def test_the_pages_on_data_and_on_tables(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_pages_on_writing_back_and_on_choosing():
+    script = script_of("docs/write_back.md") + script_of("docs/choosing.md")
+    assert run_script(script).splitlines() == [
+        "100",
+        "1.0",
+        "[83 88 93 98]",
+        "[1 1 1 1]",
+        "[2 2 2 2]",
+        "0 4",
+        "[0 2 4]",
+        "[0 4 2] [5 3 1]",
+        "100 100",
+        "[100 101 102]",
+    ]
+
+
+@pytest.mark.slow
 def test_the_page_on_growing():
     cold, configured = run_script(script_of("docs/growing.md")).splitlines()
     np.testing.assert_allclose([*map(float, cold.split())], [1000, 0.9], atol=0.05)
@@ -106,8 +123,9 @@ def test_the_page_on_growing():
 
 @pytest.mark.slow
 def test_the_page_on_windows():
-    sequences, hindsight, streams = run_script(script_of("docs/windows.md")).splitlines()
-    assert (sequences, streams) == ("(16, 11, 4) (16, 10) True", "(16, 64, 64, 64, 3)")
+    *shapes, hindsight, streams, around = run_script(script_of("docs/windows.md")).splitlines()
+    assert shapes == ["(16, 11, 4) (16, 10) True", "(64, 2, 4) (64, 10)", "(2, 3) (6, 3)", "3"]
+    assert (streams, around) == ("(16, 64, 64, 64, 3)", "(4, 6, 4)")
     np.testing.assert_allclose([*map(float, hindsight.split())], [0.8, 0], atol=0.1)
 
 

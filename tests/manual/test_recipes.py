@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -157,7 +158,7 @@ def test_game_over_bias(recipe):
 
 
 def test_r2d2(recipe):
-    made, errors = recipe("R2D2"), np.random.default_rng(0).normal(size=400)
+    made, errors = recipe("R2D2 as in the paper"), np.random.default_rng(0).normal(size=400)
     add_counting(made.actor, 400, episode=400, priority=errors.__getitem__, state=lambda t: t)
     made.actor.flush()
     parts = [np.abs(errors[s : s + 80]) for s in range(0, 400, 40)]
@@ -206,26 +207,179 @@ def test_bbf(recipe):
 
 
 def test_td_mpc2(recipe):
-    made = recipe("TD-MPC2: short whole windows")
-    add_counting(made.actor, 50, episode=5)
-    made.actor.flush()
-    batch, obs = made.learner.sample(), draws(made.learner, 10)
-    assert (batch.action.shape, batch.mask.all()) == ((256, 3), True)
-    assert (obs == obs[:, :1] + np.arange(4)).all()
-    assert_distribution(np.bincount(obs[:, 0], minlength=50), (np.arange(50) % 5 < 3) / 30)
+    made = recipe("TD-MPC2")
+    for start in range(0, 60, 6):
+        obs = start + np.arange(6.0)
+        later = np.where(obs == start, np.nan, obs)
+        made.add(obs, later, -later, np.where(obs == start, np.nan, obs == start + 5))
+    obs, action, reward, terminated = made.sample()
+    assert (obs == obs[0] + np.arange(4)[:, None]).all()
+    assert (action.shape, terminated.shape) == ((3, 256), (3, 256))
+    assert (action == obs[1:]).all()
+    assert (reward == -obs[1:]).all()
+    assert (terminated == (obs[1:] % 6 == 5)).all()
+    starts = draws(made.learner, 10)[:, 0].astype(int)
+    assert_distribution(np.bincount(starts, minlength=60), (np.arange(60) % 6 < 3) / 30)
 
 
 def test_dreamer(recipe):
-    made, envs = recipe("Dreamer: endless streams"), np.arange(2)
-    for t in range(80):
-        is_first, is_last = (t + envs) % 10 == 0, (t + envs) % 10 == 9
-        flags = {"is_first": is_first, "is_last": is_last, "is_terminal": is_last}
-        made.add({"obs": 80 * envs + t, **flags})
-    batch, obs = made.learner.sample(), draws(made.learner, 30)
-    assert batch.is_first.shape == (16, 64)
-    assert (batch.is_first == ((batch.obs + batch.obs // 80) % 10 == 0)).all()
-    assert (obs == obs[:, :1] + np.arange(64)).all()
-    assert_distribution(np.bincount(obs[:, 0], minlength=160), (np.arange(160) % 80 <= 16) / 34)
+    made, envs = recipe("Dreamer"), np.arange(2)
+    latents, seen = np.zeros(1000), []  # by the step's id
+
+    def play(steps):
+        for t in steps:
+            is_last = (t + envs) % 10 == 9
+            flags = {"is_first": (t + envs) % 10 == 0, "is_last": is_last, "is_terminal": is_last}
+            rest = {"action": envs, "reward": envs, "latent": np.zeros((2, 3))}
+            made.add({"image": 500 * envs + t, **flags, **rest})
+
+    def agent(data):
+        ids = data["image"]
+        assert sorted(data) == sorted(made.fields)
+        assert (ids == ids[:, :1] + np.arange(65)).all()
+        assert (data["is_first"] == ((ids + ids // 500) % 10 == 0) | (np.arange(65) == 0)).all()
+        assert data["latent"].shape == (16, 1, 3)
+        assert (data["latent"] == latents[ids[:, :1, None]]).all()
+        seen.append(ids[:, 0].tolist())
+        latents[ids[:, 1:]] = len(seen)
+        return np.full((16, 64, 3), len(seen))
+
+    play(range(70))
+    made.train(agent)
+    play(range(70, 200))
+    for _ in range(5):
+        made.train(agent)
+    assert seen[1][:4] == [65, 565, 130, 630]  # the new windows, in order of arrival
+    stored = contents(made.replay).data
+    assert (stored["latent"] == latents[stored["image"], None]).all()
+    assert (stored["is_first"] == ((stored["image"] + stored["image"] // 500) % 10 == 0)).all()
+
+
+def test_r2d2_with_refreshed_states(recipe):
+    made, states = recipe("R2D2 with refreshed states"), np.arange(300.0) + 1
+    add_counting(made.actor, 300, episode=150, extras=lambda t: {"state": states[t]})
+    made.actor.flush()
+    priorities = np.ones(300)
+
+    def unroll(batch, state):
+        t = batch.obs[:, 40]
+        assert (state == np.where(t % 150 >= 40, states[t - 40], 0)).all()
+        steps, is_real = batch.obs[:, 40:-1], batch.mask[:, 40:]
+        states[steps[is_real]] += 1000
+        priorities[t] = t + 1e-6
+        return np.where(is_real, states[steps * is_real], -1), np.repeat(t[:, None], 80, axis=1)
+
+    for _ in range(3):
+        made.train(unroll)
+    stored = contents(made.replay)
+    assert (stored.data["extras"]["state"] == states).all()
+    np.testing.assert_allclose(stored.priorities, priorities, rtol=1e-6)
+
+
+def test_muzero(recipe):
+    made = recipe("MuZero")
+    add_counting(made.actor, 400, episode=20, extras=lambda t: {"policy": [0.5, 0.5], "value": 0.0})
+    made.actor.flush()
+    made.reanalyse(lambda obs: (np.stack([obs, -obs], axis=1), obs / 2))
+    batch = made.learner.sample()
+    steps = batch.obs + np.arange(16)
+    assert (batch.obs.shape, len(set(batch.key))) == ((256, 1), 256)
+    assert (batch.mask == (steps // 20 == batch.obs // 20)).all()
+    assert (batch.extras["value"] == steps * batch.mask / 2).all()
+    assert (batch.extras["policy"][:, :, 1] == -(steps * batch.mask)[:, :6]).all()
+    made.update(batch, steps[:, :6] + 2)
+    priorities, unrolled = np.ones(400), steps[:, :6][batch.mask[:, :6]]
+    priorities[unrolled] = unrolled + 2 + 1e-6
+    batch = made.learner.sample()
+    batch.data["obs"] = batch.obs[:, 0]
+    assert_formulas(batch, priorities, beta=1)
+
+
+def test_lap(recipe):
+    made, errors = recipe("LAP"), np.linspace(-3, 5, 20)
+    add_counting(made.actor, 20)
+    made.actor.flush()
+    batch = made.learner.sample()
+    made.update(batch, errors[batch.obs])
+    errors[np.bincount(batch.obs, minlength=20) == 0] = 1
+    assert_formulas(made.learner.sample(), np.maximum(np.abs(errors), 1) ** 0.4, beta=0)
+
+
+def test_action_chunks(recipe):
+    made = recipe("Action chunks")
+    for t in range(60):
+        obs, next_obs = ({"wrist": np.full((4, 4), s), "top": np.full(2, -s)} for s in (t, t + 1))
+        made.actor.add(obs, [t, t], t, next_obs, t % 15 == 14)
+    made.actor.flush()
+    batch = made.learner.sample()
+    t = batch.action[:, 0, 0]
+    assert (sorted(batch.data), (t % 15).max()) == (sorted(made.fields), 5)
+    assert (batch.action[:, :, 1] == t[:, None] + np.arange(10)).all()
+    assert (batch.obs["wrist"][:, :, 0, 0] == t[:, None] + [0, 10]).all()
+    assert (batch.obs["top"][:, :, 0] == -t[:, None] - [0, 10]).all()
+    wanted = sum(0.99**i * (t + i) for i in range(10)) + (t % 15 < 5) * 0.99**10 * 7
+    np.testing.assert_allclose(made.target(batch, np.full(256, 7)), wanted)
+
+
+def test_reward_relabelling(recipe):
+    made = recipe("Reward relabelling")
+    add_counting(made.actor, 50, episode=10)
+    made.relabel(lambda obs, action: obs + action / 2)
+    batch = made.learner.sample()
+    steps = batch.obs[:, None] + np.arange(3)
+    rewards = (steps + steps % 2 / 2) * (steps // 10 == steps[:, :1] // 10)
+    np.testing.assert_allclose(batch.reward, rewards @ 0.99 ** np.arange(3), rtol=1e-6)
+
+
+def test_prioritized_level_replay(recipe):
+    made, scores = recipe("Prioritized level replay"), np.random.default_rng(0).random(10_001) + 1
+    for seeds in np.arange(10_000).reshape(10, -1):
+        made.try_new_levels(seeds, scores.__getitem__)
+    best = np.argsort(-scores[:-1])[:4000]
+    assert set(contents(made.replay).data["seed"]) == set(best)
+    masses, batch = np.arange(1, 4001) ** (-1 / 0.3), made.client.sample(100)
+    first = batch.probability[batch.seed == best[0]]
+    np.testing.assert_allclose(first[0], masses[0] / masses.sum())
+    played = []
+    made.replay_levels(1, lambda seeds: played.extend(seeds) or [0.0])
+    made.try_new_levels(np.array([10_000]), lambda _: [0.5])
+    assert set(contents(made.replay).data["seed"]) == {*best, 10_000} - {*played}
+
+
+@pytest.mark.slow
+def test_a_reservoir(recipe):
+    made = recipe("A reservoir")
+    add_counting(made.actor, 50_000)
+    made.actor.flush()
+    kept = contents(made.replay).data["obs"]
+    assert len(set(kept)) == len(kept) == 10_000
+    assert_distribution(np.bincount(kept // 2500), np.full(20, 1 / 20))
+
+
+def test_several_tasks_in_one_table(recipe):
+    made, tasks = recipe("Several tasks in one table"), np.repeat([0, 1, 2], [90, 9, 1])
+    add_counting(made.actor, 100, priority=lambda t: t + 1, extras=lambda t: {"task": tasks[t]})
+    made.actor.flush()
+    for task, batch in enumerate(made.batch_for_each([0, 1, 2])):
+        own = np.flatnonzero(tasks == task)
+        assert batch.extras["task"].tolist() == [task] * 64
+        batch.data["obs"] = batch.obs - own[0]
+        assert_formulas(batch, (own + 1 + 1e-6) ** 0.6, beta=0.4)
+
+
+@pytest.mark.slow
+def test_offline_epochs(recipe):
+    made = recipe("Offline epochs")
+    made.client.insert({"id": np.arange(1025)})
+    ranks = [[batch.id for batch in made.batches(2, rank, 2)] for rank in range(2)]
+    assert len(ranks[0]) == len(ranks[1])
+    half = len(ranks[0]) // 2
+    first, second = (
+        np.concatenate(ranks[0][part] + ranks[1][part]).tolist()
+        for part in (slice(half), slice(half, None))
+    )
+    assert sorted(first) == sorted(second) == list(range(1025))
+    assert (first != second, made.client.info().sampled) == (True, 0)
 
 
 @pytest.mark.slow
@@ -317,6 +471,14 @@ def test_bit_flipping_is_solved_only_with_hindsight():
     assert last_rates[0.8] > 0.9 > 0.05 > last_rates[0]
 
 
+@pytest.mark.slow
+def test_muzero_learns_more_with_reanalyse():
+    script = [sys.executable, ROOT / "examples/muzero_reanalyse.py", "--seeds=1", "--rounds=24"]
+    rows = subprocess.check_output(script, text=True, timeout=150).splitlines()[1:]
+    known = {row[:18].strip(): sum(map(int, row.split()[-6:])) for row in rows}
+    assert known["reanalyse"] > 1.25 * known["none"] > 0
+
+
 def test_a_reward_for_each_agent(recipe):
     made = recipe("A reward for each agent")
     for t in range(3):
@@ -332,14 +494,35 @@ def test_a_reward_for_each_agent(recipe):
 @pytest.mark.slow
 def test_language_model_rollouts(recipe):
     made = recipe("Asynchronous RL on a language model")
-    for version in range(6):
-        tokens = [np.full(10 * row + 1, version + 1) for row in range(8)]
-        made.add_rollouts(f"é{version}", tokens, [-own for own in tokens], np.arange(8.0), version)
-    prompts, tokens, logprobs, mask, advantage = made.next_batch(version=6)
-    assert sorted(prompts) == ["é4"] * 8 + ["é5"] * 8
-    assert (tokens == mask * [[int(prompt[1]) + 1] for prompt in prompts]).all()
-    assert (logprobs == -tokens).all()
-    assert (mask.sum(axis=1) == 10 * (advantage + 3.5) + 1).all()
+
+    def add(name, version, is_graded=True, size=3):
+        tokens = [np.full(10 * row + 1, version) for row in range(size)]
+        keys = made.add_group(name, tokens, [-own for own in tokens], version)
+        if is_graded:
+            made.grade(keys, np.arange(size) * 2.0)
+        return keys
+
+    for name in "éab":
+        add(name, 8)
+    late = add("late", 10, is_graded=False, size=2)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(made.next_batch, 10)
+        eventually(lambda: made.client.info().waiting_for)
+        for _ in range(4):
+            add("straggler", 7)
+        assert not waiting.done()
+        made.grade(late, [0, 2])
+        batch, advantages = waiting.result(20)
+    order = np.argsort(batch.prompt[:, 0])
+    assert batch.prompt[order, 0].tolist() == ["a", "b", "late", "é"]
+    assert advantages[order].tolist() == [[-2, 0, 2], [-2, 0, 2], [-1, 1, 0], [-2, 0, 2]]
+    assert (batch.tokens.lengths.reshape(4, 3) == batch.mask * [1, 11, 21]).all()
+    assert (batch.logprobs.values == -batch.tokens.values).all()
+    assert (batch.uses.tolist(), made.next_batch(10)[0].uses.tolist()) == ([1] * 4, [2] * 4)
+    for name in "wxyz":
+        add(name, 10)
+    assert sorted(made.next_batch(10)[0].prompt[:, 0]) == [*"wxyz"]
+    assert made.client.info().used_up == 11
 
 
 def test_deleting_bad_items(recipe):

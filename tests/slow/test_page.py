@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 from urllib.parse import quote
 
@@ -333,3 +334,19 @@ def test_a_site_that_rebinds_its_name_reads_nothing(browser, serve):
     )
     (text,) = browser.each("body")
     assert text.startswith("The service does not know this host name")
+
+
+def test_the_page_says_what_leaves_and_what_a_learner_waits_for(browser, serve):
+    server = serve(shards=2, http_port=0, sampler="top", max_uses=1)
+    browser.driver.get(server.http_url)
+    with ThreadPoolExecutor(1) as pool, ar.Client(server.address) as client:
+        client.insert({MARKUP: np.arange(10)}, np.arange(10))
+        client.sample(3)
+        batch = pool.submit(client.sample, 1, where={MARKUP: 99})
+        browser.wait_for("#reasons dd", f"{MARKUP} == 99")
+        assert "after its first draw (3 items so far)" in browser.shown("#reasons")
+        assert browser.shown("#priorities .figure") == "Highest first"
+        client.insert({MARKUP: [99]})
+        batch.result(20)
+    eventually(lambda: browser.each("#reasons dt") == ["Leaving"])
+    assert (browser.each("#reasons img"), browser.errors()) == ([], [])
