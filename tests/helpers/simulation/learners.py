@@ -1,5 +1,6 @@
 """The real Prefetcher, driven as driver.py drives it, and what must hold of every batch."""
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -14,7 +15,6 @@ from apex_replay._sampling.updates import Updates
 from apex_replay._values.warn_once import never_warn
 from apex_replay_core import keys
 from apex_replay_core.errors import InvalidInput, Unavailable
-from apex_replay_proto.v1 import replay_pb2 as pb
 from simulation.world import Connection, Process
 
 OWN = Spec(4, "batch", True, True)
@@ -35,8 +35,11 @@ class Origin(NamedTuple):
 class SimulatedLearner:
     """A Learner; or with `has_threads=False`, a Client, whose callers make their own requests."""
 
-    def __init__(self, world, tables, shares, prefetch, has_threads, owns):
-        """`owns(item)` says whether it is this learner that sets an item's priority."""
+    def __init__(self, world, tables, shares, prefetch, has_threads, owns, specs=_SPECS):
+        """`owns(item)` says whether it is this learner that sets an item's priority.
+
+        Its callers ask for any of the `specs`, of which the first is the learner's own.
+        """
         self.items = []  # all that it has handed out, in order
         self.seen = Counter()  # what has happened, so that a test can tell what it has covered
         self.errors = []
@@ -46,11 +49,12 @@ class SimulatedLearner:
         self._prefetch = prefetch
         self._has_threads = has_threads
         self._owns = owns
+        self._specs = specs
         self._connections = [Connection(world, table, self._wake) for table in tables]
         views = [connection.view for connection in self._connections]
         seed = world.rng.getrandbits(32)
         self._reader = Reader(views, never_warn, seed, is_mix=len(views) > 1, shares=shares)
-        self._prefetcher = Prefetcher(self._reader, OWN, prefetch)
+        self._prefetcher = Prefetcher(self._reader, specs[0], prefetch)
         self._training_s = world.rng.choice([0.0005, 0.02, 0.1])
         self._origins = {}  # by the id of a Drawn
         self._requests = 0
@@ -102,7 +106,8 @@ class SimulatedLearner:
             if self.may_sample is not None:
                 return
             # The shortest timeout is a Ctrl-C.
-            drawn = yield from self._sample(caller, rng.choice(_SPECS), rng.choice([0.004, 1, 1]))
+            spec = rng.choice(self._specs)
+            drawn = yield from self._sample(caller, spec, rng.choice([0.004, 1, 1]))
             if drawn and self._has_threads and not self._reader.is_queue:
                 self._update(drawn)
                 if rng.random() < 0.05:
@@ -120,7 +125,7 @@ class SimulatedLearner:
         while not all(caller.is_over for caller in self._callers):
             yield 0.1 if self.may_sample is not None else math.inf
         if self.may_sample:
-            drawn = yield from self._sample(0, OWN, _PATIENCE_S)
+            drawn = yield from self._sample(0, self._specs[0], _PATIENCE_S)
             assert drawn, "a learner hangs"
             if self._has_threads:
                 yield from self._wait(lambda: False, 0.1)  # so that no request for batches is due
@@ -132,9 +137,11 @@ class SimulatedLearner:
         self._prefetcher.finish()
         while self._prefetcher.requests:
             yield math.inf
-        if self._reader.is_queue:
-            progress = self._reader.progress
-            yield from self._connections[0].call_all(lambda: pb.SampleRequest(reader=progress))
+        if self._reader.is_queue or self._reader.holds_uses:
+            connection = self._connections[0]
+            giving_back = functools.partial(self._reader.giving_back, connection.view)
+            shards = connection.view.shards[:1] if self._reader.is_queue else connection.view.live()
+            yield from connection.call_each(shards, giving_back)
         for connection in self._connections:
             connection.is_closed = True
 
@@ -142,7 +149,7 @@ class SimulatedLearner:
         world = self._world
         prefetcher = self._prefetcher
         end = world.now + timeout_s
-        is_on_demand = self._prefetch == 0 or spec != OWN
+        is_on_demand = self._prefetch == 0 or spec != self._specs[0]
         updated = dict(self._updated) if is_on_demand else {}
         drawn = prefetcher.take(spec, world.now)
         while not (drawn := drawn or prefetcher.wait_for(caller, spec, world.now)):
@@ -224,6 +231,9 @@ class SimulatedLearner:
         assert all(isinstance(call.error, Unavailable | None) for call in calls), calls
         answers = [call.response for call in calls if not call.error]
         heads = [answer.head for answer in answers]
+        for call in calls:
+            if not call.error:
+                round_.note_head(call.shard, call.response.head)
         was_kept = round_.was_kept(heads)
         unanswered = [call.shard for call in calls if call.error]
         prefetcher.note_heads(request, unanswered, was_kept, world.now)
@@ -257,13 +267,15 @@ class SimulatedLearner:
         assert held <= (most and max(most, len(self._callers))), "too many batches are drawn ahead"
 
     def _check_drawn(self, drawn, spec, calls, heard_masses):
-        """Its probabilities are those that its rows had, by the shards' own priorities."""
         assert len(drawn.key) == spec.batch_size
         shards = self._world.shards
         found = [shards[key % keys.STEP - 1].items[key] for key in drawn.key.tolist()]
         assert found == _items_of(drawn), "an item has another's key"
-        if self._reader.is_queue:
-            return
+        if not self._reader.is_queue:
+            self._check_chances(drawn, spec, calls, heard_masses)
+
+    def _check_chances(self, drawn, spec, calls, heard_masses):
+        """Its probabilities are those that its rows had, by the shards' own priorities."""
         sizes = sum(call.response.stats.size for call in calls)
         assert sizes >= self._reader.views[0].settings.min_size, "drawn before min_size"
         if len(calls) == 1:

@@ -42,7 +42,7 @@ class Run:
         self.rng = rng = self.world.rng
         self.kind = kind or KINDS[seed % len(KINDS)]
         self.faults = set(faults or (fault for fault in FAULTS if rng.random() < 0.3))
-        count = 1 if self.kind == "queue" else rng.randint(1, 3)
+        count = self._shard_count()
         if self.kind == "mix":  # whose tables must keep one schema
             self.faults.discard("clear")
         if count == 1 or "clear" in self.faults:  # see SHARD_RETURN_S
@@ -82,6 +82,9 @@ class Run:
             self._check_each_item_is_handed_out_once()
         assert "clear" in self.faults or not any(learner.errors for learner in self.learners)
         return self
+
+    def _shard_count(self):
+        return 1 if self.kind == "queue" else self.rng.randint(1, 3)
 
     def _settings(self):
         options = {"capacity": 100, "min_size": self.rng.choice([1, 5]), "alpha": 1, "epsilon": 0}
@@ -209,7 +212,7 @@ class Run:
         assert not sampled or lead >= -tolerance - others, "the learners are too far ahead"
 
     def _check_each_item_is_handed_out_once(self):
-        (shard,) = self.world.shards
+        shard = self.world.shards[0]
         handed_out = Counter(item for learner in self.learners for item in learner.items)
         left = Counter(shard.items[key] for key in shard.priorities("replay"))
         stored = Counter(shard.items.values())
@@ -246,10 +249,10 @@ class Run:
             assert not writer.timeouts
 
 
-def run(seed, kind=None, faults=None):
+def run(seed, kind=None, faults=None, run_class=Run):
     try:
         with mock.patch.object(prefetcher, "_POLL_S", _POLL_S):
-            return Run(seed, kind, faults).finish()
+            return run_class(seed, kind, faults).finish()
     except Exception as error:
         error.add_note(f"in the simulation with seed {seed}")
         raise

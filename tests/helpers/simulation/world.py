@@ -101,11 +101,14 @@ class Connection:
 
     def call_all(self, make_request):
         """Steps of a Process: asks all shards at once, and again where there was no answer."""
-        left = self.view.shards
+        return self.call_each(self.view.shards, lambda _: make_request())
+
+    def call_each(self, left, request_for):
+        """As `call_all`, for these shards."""
         while left:
             while not all(shard.is_up for shard in left):
                 yield math.inf
-            calls = [Call(shard, make_request()) for shard in left]
+            calls = [Call(shard, request_for(shard)) for shard in left]
             for call in calls:
                 self.start(call)
             while not all(call.is_done() for call in calls):
