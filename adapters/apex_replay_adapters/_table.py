@@ -60,7 +60,7 @@ def sampling_options(alpha: float, epsilon: float) -> dict[str, Any]:
 
 
 def alpha_of(info: ar.TableInfo) -> float:
-    """0 if priorities do not matter to the table's draws. Refuses an unknown sampler."""
+    """0 if priorities do not matter to the table's draws. Refuses one that is no plain buffer."""
     sampler = info.options["sampler"]
     if sampler == "fifo":
         raise ar.InvalidInput(
@@ -70,6 +70,16 @@ def alpha_of(info: ar.TableInfo) -> float:
         raise ar.InvalidInput(
             f"the table has the sampler {sampler!r}, but this buffer needs one that draws "
             f"uniformly or by priority; use a table with one of {', '.join(_KNOWN_SAMPLERS)}"
+        )
+    if max_uses := info.options["max_uses"]:
+        raise ar.InvalidInput(
+            f"the table has max_uses={max_uses}, but this buffer draws steps that must stay for "
+            "their neighbours' sake; use a table without max_uses"
+        )
+    if (evict := info.options["evict"]) != "oldest":
+        raise ar.InvalidInput(
+            f"the table has evict={evict!r}, but this buffer needs its steps to leave in order; "
+            "use a table with evict='oldest'"
         )
     return 0.0 if sampler == "uniform" else float(info.options["alpha"])
 

@@ -121,7 +121,7 @@ def count_request(parts: Parts, found: list[Found], wanted: Wanted, now_s: float
 
 
 def count_items(parts: Parts, found: Found, now_s: float) -> None:
-    """Counts drawn items and their ages. `draw_by_kernel` does that by itself."""
+    """Counts drawn items and their ages. `draw_by_mass` does that by itself."""
     born_us = found.items.born_us
     now_us = int(now_s * 1e6)
     if len(born_us) <= _MOST_ADDED_IN_PYTHON:
@@ -153,11 +153,14 @@ def as_batch(parts: Parts, items: Totals, found: Found, spec: BatchSpec) -> Dire
     return found.keys, values, found.groups(), schema, found.step_keys
 
 
-def draw_by_kernel(parts: Parts, view: View, spec: BatchSpec, now_s: float) -> DirectDraw:
+def draw_by_mass(parts: Parts, items: Population, spec: BatchSpec, now_s: float) -> DirectDraw:
     """`draw_from` and `as_batch` in one, for a draw by mass, with replacement, from memory."""
     assert parts.schema is not None
-    tables = kernel_tables(parts, view)
-    keys, values, places, layouts, age_us = run_kernel(tables, view, spec, now_s)
+    if isinstance(items, View):
+        drawn = run_kernel(kernel_tables(parts, items), items, spec, now_s)
+    else:
+        drawn = _run_in_steps(parts, items, spec, now_s)
+    keys, values, places, layouts, age_us = drawn
     parts.counters.count_drawn(len(keys), age_us)
     if window := spec[4]:
         return with_windows(parts, keys, values, parts.index.numbers_of(keys), window)
@@ -198,7 +201,31 @@ def run_kernel(
     return keys, values, places, layouts, age_us
 
 
-def _least_probability(items: Totals | View, normalize: str, pending_items: int = 0) -> float:
+def _run_in_steps(
+    parts: Parts, items: Population, spec: BatchSpec, now_s: float
+) -> tuple[Ints, Floats, Ints, Ints, float]:
+    """As `run_kernel`, for items whose tree is not in order of slot."""
+    size, normalize, stratified = spec[:3]
+    slots = items.select_by_sampler((size,), not stratified)
+    numbers, keys, in_blocks = parts.index.items_at(slots)
+    places = np.empty((size, PLACE_COLUMNS), np.int64)
+    layouts = np.empty(size, np.int64)
+    born_us = np.empty(size, np.int64)
+    kernels.active.locate(*parts.store.for_kernels(), in_blocks, numbers, places, layouts, born_us)
+    tree = items.view.tree
+    values = np.empty((3, size))
+    values[0] = tree.priorities(slots)
+    chances = np.divide(tree.masses(slots), items.mass, out=values[1])
+    if normalize == "batch":
+        least = chances.item(chances.argmin())
+    else:
+        least = _least_probability(items, normalize)
+    with np.errstate(over="ignore", divide="ignore"):
+        np.divide(chances, least, out=values[2])
+    return keys, values, places, layouts, np.add.reduce(now_s * 1e6 - born_us).item()
+
+
+def _least_probability(items: Totals | Population, normalize: str, pending_items: int = 0) -> float:
     """The probability whose weight is 1, under "memory" and "none"."""
     if normalize == "memory":
         return items.min_mass / items.mass

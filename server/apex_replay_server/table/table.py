@@ -284,9 +284,9 @@ class Table(ReadableTable):
             items = self._filtering.ready_population(window, where)
         if items is None:
             return None
-        is_plain = replace and not (where or parts.uses) and parts.store.log is None
+        is_plain = replace and not parts.uses and parts.store.log is None
         if is_plain and items.sampler.draws_by_mass and items.mass:
-            batch = drawing.draw_by_kernel(parts, items.view, spec, now_s)
+            batch = drawing.draw_by_mass(parts, items, spec, now_s)
         else:
             wanted = Wanted((size,), not stratified, not replace, window=window, where=where)
             totals = drawing.Totals.of(items)

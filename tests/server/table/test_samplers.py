@@ -87,8 +87,6 @@ def test_draws_without_replacement(serve, shards, stratified):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "needs equal masses.*'proportional'"),
-        ({"sampler": "uniform", "terminal_bias": 1, "shards": 2}, "needs equal masses"),
         ({"sampler": "uniform", "capacity": 3}, "by its capacity.*reach 3"),
         ({"sampler": "uniform", "samples_per_insert": 4, "ratio_tolerance": 8}, "reach 2"),
     ],

@@ -79,7 +79,10 @@ class Buckets(FilterTracker, Population):
 
     @property
     def size(self) -> int:
-        return self._size
+        positions = self._positions_in(self._edge)
+        is_left_out = (self._slots.take(positions) >= 0) & ~self._matches
+        touched = self._counts[: self._used].dot(self._is_touched)
+        return int(touched) - int(np.count_nonzero(is_left_out))
 
     @property
     def mass(self) -> float:
@@ -116,9 +119,11 @@ class Buckets(FilterTracker, Population):
     def without(self, slots: Ints) -> Iterator[None]:
         positions = self._position_of.get(slots) - 1
         self._is_stale = True  # if Ctrl-C stops this
-        self._mask_leaves(positions)
+        self._set_leaves(positions)
+        self._mask_buckets(positions // self._width)
         yield
-        self._mask_leaves(positions, slots)
+        self._set_leaves(positions, slots)
+        self._mask_buckets(positions // self._width)
         self._is_stale = False
 
     # As a Tracker
@@ -201,11 +206,12 @@ class Buckets(FilterTracker, Population):
         self._lows = np.full((len(self.fields), buckets), HIGHEST_CODE)
         self._highs = np.full((len(self.fields), buckets), LOWEST_CODE)
         self._wasted_tests = 0
-        # The positions at the edge whose items do not match, with their masses and priorities.
-        self._masked: tuple[Ints, Floats, Floats] | None = None
+        # The rest is of the chosen items.
         self._is_touched = np.zeros(0, np.bool_)  # the buckets that are not outside
-        self._chosen_masses = np.zeros(0)  # of each bucket's items that match
-        self._size = 0
+        self._chosen_masses = np.zeros(0)  # of each bucket
+        self._edge = np.zeros(0, np.int64)
+        self._matches = np.zeros(0, np.bool_)  # for each position at the edge
+        self._masked: tuple[Ints, Floats, Floats] | None = None  # those, and their true leaves
 
     def _rows(self, array: Array) -> Array:
         """A row for each bucket."""
@@ -288,12 +294,7 @@ class Buckets(FilterTracker, Population):
 
     def _sort(self, edge: Ints) -> None:
         """Sorts the buckets that a bound cuts, by the field whose bounds cut the most."""
-        is_cut = [
-            (lows[edge] < low) | (highs[edge] > high)
-            for (_, low, high), lows, highs in zip(
-                self.ranges, self._lows, self._highs, strict=True
-            )
-        ]
+        is_cut = self._are_cut(edge)
         field = int(np.sum(is_cut, axis=1).argmax())
         buckets = edge[is_cut[field]]
         if self._next_position // self._width in buckets:
@@ -311,51 +312,60 @@ class Buckets(FilterTracker, Population):
 
     def _choose(self) -> None:
         self._unmask()
-        is_inside, edge = self._classified()
+        is_touched, edge = self._classified()
         # Sorted items leave one bucket at the edge for each bound.
         self._wasted_tests += max(len(edge) - 2 * len(self.ranges), 0)
         if self._wasted_tests > _TESTS_PER_SORT * len(edge) > 0:
             self._wasted_tests = 0
             self._sort(edge)
-            is_inside, edge = self._classified()
-        self._mask(is_inside, edge)
+            is_touched, edge = self._classified()
+        self._mask(is_touched, edge)
 
     def _classified(self) -> tuple[Bools, Ints]:
-        """Whether each bucket is inside the bounds, and those that are at their edge."""
+        """Whether each bucket is not outside the bounds, and those that are at their edge."""
         used = self._used
-        is_inside = self._counts[:used] > 0
-        is_touched = is_inside.copy()
+        is_touched = self._counts[:used] > 0
         for row, (_, low, high) in enumerate(self.ranges):
-            lows = self._lows[row, :used]
-            highs = self._highs[row, :used]
             if low > LOWEST_CODE:
-                is_inside &= lows >= low
-                is_touched &= highs >= low
+                is_touched &= self._highs[row, :used] >= low
             if high < HIGHEST_CODE:
-                is_inside &= highs <= high
-                is_touched &= lows <= high
-        return is_inside, (is_touched ^ is_inside).nonzero()[0]
+                is_touched &= self._lows[row, :used] <= high
+        is_cut, *by_others = self._are_cut(slice(used))
+        for by_other in by_others:
+            is_cut |= by_other
+        is_cut &= is_touched
+        return is_touched, is_cut.nonzero()[0]
 
-    def _mask(self, is_inside: Bools, edge: Ints) -> None:
+    def _are_cut(self, buckets: Ints | slice) -> list[Bools]:
+        """For each condition, whether these buckets' boxes reach beyond its range."""
+        return [
+            (self._lows[row, buckets] < low) | (self._highs[row, buckets] > high)
+            for row, (_, low, high) in enumerate(self.ranges)
+        ]
+
+    def _mask(self, is_touched: Bools, edge: Ints) -> None:
         """Leaves mass in the tree only for the items that match."""
-        self._is_touched = is_inside
-        self._is_touched[edge] = True
-        edge_codes = [self._rows(codes).take(edge, axis=0) for codes in self._codes]
-        has_item = self._rows(self._slots).take(edge, axis=0) >= 0
-        masked = self._positions_in(edge)[(has_item & ~in_ranges(self.ranges, edge_codes)).ravel()]
-        self._masked = (masked, self._tree.masses(masked), self._tree.priorities(masked))
-        self._size = int(self._counts[: self._used].dot(self._is_touched)) - len(masked)
-        self._chosen_masses = self._masses[: self._used] * self._is_touched
-        self._mask_leaves(masked)
+        positions = self._positions_in(edge)
+        matches = in_ranges(self.ranges, [codes.take(positions) for codes in self._codes])
+        masses = self._tree.masses(positions)
+        priorities = self._tree.priorities(positions)
+        self._masked = (positions, masses, priorities)
+        self._edge = edge
+        self._matches = matches
+        self._is_touched = is_touched
+        self._chosen_masses = self._masses[: self._used] * is_touched
+        if self.sampler.is_ordered:
+            priorities = priorities * matches
+        self._tree.set(positions, masses * matches, priorities)
+        self._mask_buckets(edge)
 
-    def _mask_leaves(self, positions: Ints, slots: Ints | None = None) -> None:
-        """As `_set_leaves`, in buckets that are not outside. It then masks those that are."""
-        self._set_leaves(positions, slots)
+    def _mask_buckets(self, with_masked_leaves: Ints) -> None:
+        """Call it after setting any leaves, which gives the nodes above them their true sums."""
         sums = self._node_sums[: self._used]
-        buckets = positions // self._width
-        self._chosen_masses[buckets] = sums.take(buckets)
+        self._chosen_masses[with_masked_leaves] = sums.take(with_masked_leaves)
         (buckets,) = (self._chosen_masses != sums).nonzero()
-        self._tree.set_nodes(self._level, buckets, self._chosen_masses.take(buckets))
+        if len(buckets):
+            self._tree.set_nodes(self._level, buckets, self._chosen_masses.take(buckets))
 
     def _unmask(self) -> None:
         if self._masked:

@@ -39,9 +39,8 @@ class TestedFields:
 
         A function that it yields reads the disk. Call that, on any thread, before going on.
         """
-        index = self._parts.index
         columns = {field: self._used(field) for field in self._in_blocks(ranges)}
-        stop_key = index.next_key
+        stop_key = self._parts.index.next_key
         for field, column in columns.items():
             while column.next_key < stop_key and self._columns.get(field) is column:
                 yield from self._fill_slice(field, column)
