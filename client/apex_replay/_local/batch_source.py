@@ -25,6 +25,7 @@ from apex_replay_core.arrays import Array
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.codec.selection import select
 from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout
+from apex_replay_core.in_process import BatchSpec
 from apex_replay_core.windows import Episode, Hindsight
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class LocalBatchSource:
         self._queue_drawer: int | None = None  # the thread whose batch is leased, but not counted
         self._generator: np.random.Generator | None = None  # only a mix needs one
         # Kept from the last batch, to save time. Each is replaced whole, so they need no lock.
-        self._checked_spec: Spec | None = None
+        self._last_direct: tuple[Spec | None, BatchSpec | None] = (None, None)
         self._known_fields: object = None  # the window and the fields that a shard last accepted
         self._allocator: tuple[Schema | None, int, Callable[[], list[Array]]] = (None, 0, list)
 
@@ -80,13 +81,10 @@ class LocalBatchSource:
 
     def _draw_directly(self, spec: Spec) -> Drawn | None:
         """Returns None, with nothing changed, if the batch must wait or needs a round."""
-        if self._needs_rounds or spec.fresh_first:
-            return None
-        if spec is not self._checked_spec:
-            if not self._may_draw_directly(spec):
-                return None
-            self._check(spec)
-        if not (drawn := self._tail.draw(self._table, spec[:6])):
+        last_spec, batch_spec = self._last_direct
+        if spec is not last_spec:
+            batch_spec = self._for_direct_draw(spec)
+        if not (batch_spec and (drawn := self._tail.draw(self._table, batch_spec))):
             return None
         keys, values, groups, schema, step_keys = drawn
         if spec.fields and (names := self.reader.stored_names(spec)):
@@ -111,13 +109,21 @@ class LocalBatchSource:
             keys, values[2], values[1], values[0], data, spec.window, None, step_keys, left_out
         )
 
-    def _may_draw_directly(self, spec: Spec) -> bool:
+    def _for_direct_draw(self, spec: Spec) -> BatchSpec | None:
+        """Checks the Spec, and returns None if it needs a round."""
         window = spec.window
+        if self._needs_rounds or spec.fresh_first or isinstance(window, Episode):
+            return None
         # A round goes first with new fields, as it refuses a wrong name before it counts the draw.
         are_known = (window, spec.fields) == self._known_fields
         if spec.fields and (isinstance(window, Hindsight) or not are_known):
-            return False
-        return not isinstance(window, Episode)
+            return None
+        last_spec, _ = self._last_direct
+        if not last_spec or spec.batch_size != last_spec.batch_size or not spec.replace:
+            self._check(spec)
+        batch_spec = spec[:6]
+        self._last_direct = (spec, batch_spec)
+        return batch_spec
 
     def _check(self, spec: Spec) -> None:
         try:
@@ -126,7 +132,6 @@ class LocalBatchSource:
             # A direct draw brings no news of the table, whose options may have changed.
             self._backend.describe_all(self._guard.deadline())
             self.reader.check(spec)
-        self._checked_spec = spec
 
     def _wait_to_draw(self, spec: Spec, deadline: Deadline) -> Drawn:
         drawn: Drawn | None = None

@@ -243,7 +243,12 @@ class Reader:
         """The error for a caller whose time to wait for such a batch is up."""
         if not (shards := self.live()):
             return next((view for view in self.views if not view.live()), self.views[0]).obstacle()
-        reason = self.reason(shards, spec) or "the service to send a batch"
+        if reason := self.reason(shards, spec):
+            return ReplayTimeout(f"waiting for {reason}")
+        reason = "the service to send a batch"
+        if not (spec.replace or self.is_queue):  # shards do not say how many items have a mass
+            needed = f"{spec.batch_size:,} items whose priorities are above 0"
+            reason = f"{needed}, as replace=False needs, or for {reason}"
         return ReplayTimeout(f"waiting for {reason}")
 
     def reason(self, shards: Sequence[ShardView], spec: Spec) -> str:

@@ -1,4 +1,4 @@
-"""Runs whose draws choose: fresh_first, max_uses, where, top, replace=False, and a queue's shard."""
+"""Runs with fresh_first, max_uses, where, top, replace=False, or a queue on several shards."""
 
 from collections import Counter
 

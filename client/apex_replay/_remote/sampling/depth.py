@@ -45,8 +45,8 @@ class Depth(NamedTuple):
             batches = prefetch
         if reader.is_queue:  # which gives all that is asked for, or nothing
             return cls(batches)
-        may_overlap = not (reader.is_paced or reader.keeps_order(spec))
-        overlaps = prefetch is None and batches >= _OVERLAP_AHEAD and may_overlap
+        is_fast = prefetch is None and batches >= _OVERLAP_AHEAD
+        overlaps = is_fast and not (reader.is_paced or reader.keeps_order(spec))
         sent_bytes = size * reader.sent_item_bytes or batch_bytes
         threads = _OVERLAP_THREADS if overlaps else _THREADS
         per_round = min(batches // threads, _ROUND_BYTES // sent_bytes, most_items // size)
