@@ -125,12 +125,11 @@ def generate(address: str, seed: int) -> None:
 
 def grade(address: str) -> None:
     """Stands for a reward model, or for tests that run in a sandbox."""
+    texts = ["prompt", "completion"]
     with ar.Client(address) as client:
         while True:
             # A page holds more than the table, so all of a group's rewards go in one write.
-            for rows in client.scan(
-                2 * CAPACITY, ["prompt", "completion"], where={"graded": False}
-            ):
+            for rows in client.scan(page=2 * CAPACITY, fields=texts, where={"graded": False}):
                 rewards = np.float32([*map(score, rows.data["prompt"], rows.data["completion"])])
                 client.write(rows.key, {"reward": rewards, "graded": np.ones(len(rows), bool)})
             time.sleep(POLL_S)
@@ -187,9 +186,8 @@ class Feeder:
         assert batch.uses.tolist() == [self.uses[key] for key in batch.key.tolist()]
         self.ages.update((version - batch.version[:, 0]).tolist())
         if version % REPORT_EVERY == 0:
-            print(
-                f"version {version:3}  reward {batch.reward.mean():.2f}  {exam(policy)}", flush=True
-            )
+            reward = batch.reward.mean()
+            print(f"version {version:3}  reward {reward:.2f}  {exam(policy)}", flush=True)
         return split(batch)
 
     def finish(self, policy: Policy) -> None:
