@@ -52,6 +52,22 @@ def test_both_adapters_refuse_a_sampler_that_they_do_not_know(monkeypatch):
             buffer.sample(4)
 
 
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"sampler": "top"}, "the sampler 'top'"),
+        ({"max_uses": 2}, "max_uses=2"),
+        ({"evict": "reservoir"}, "evict='reservoir'"),
+    ],
+)
+def test_both_adapters_refuse_a_table_that_is_no_plain_buffer(options, reason):
+    with Local(capacity=2000, **options) as replay:
+        with pytest.raises(ar.InvalidInput, match=f"{reason}, but this buffer"):
+            sharing(replay, learning_starts=4).learn(8)
+        with pytest.raises(ar.InvalidInput, match=f"{reason}, but this buffer"):
+            torchrl.ReplayBuffer(replay, None, 4, 0).sample(4)
+
+
 @pytest.mark.parametrize("has_drawn", [False, True])
 @pytest.mark.parametrize("priority", [1.1, 1e30])
 def test_a_table_is_refused_as_soon_as_its_priorities_differ(has_drawn, priority):

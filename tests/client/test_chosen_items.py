@@ -86,6 +86,7 @@ def test_a_filter_gives_the_law_of_a_table_of_just_its_items(client_for, sampler
             assert_allclose(batch.weight, (chances[batch.id] / least) ** -0.5, 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["proportional", "uniform", "rank"])
 def test_without_replacement_each_item_is_drawn_from_those_left(client_for, sampler):
     client, address = client_for(sampler)

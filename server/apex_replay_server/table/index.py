@@ -179,10 +179,10 @@ class Index:
     def live_slots(self, keys: Ints) -> tuple[Ints, int]:
         """The slot of each key, or -1 if its item is not live; and the number that are."""
         slots = np.empty(len(keys), np.int64)
-        jumps, *span = self.live_for_kernels()
+        jumps, start, stop, slot_count = self.live_for_kernels()
         if self.numbering.are_many(len(keys)):
             jumps = self.numbering.jumps_around(KEY, keys)
-        count = kernels.active.live_slots(keys, jumps, *span, slots)
+        count = kernels.active.live_slots(keys, jumps, start, stop, slot_count, slots)
         if self.holes:
             slots[self.are_holes(slots)] = -1
             count = int(np.count_nonzero(slots >= 0))

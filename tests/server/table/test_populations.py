@@ -31,6 +31,7 @@ def small_thresholds(monkeypatch):
     """A small table then has many buckets, sorts them often, and outgrows its backlog."""
     monkeypatch.setattr(buckets, "_LEVEL", 1)
     monkeypatch.setattr(buckets, "_TESTS_PER_SORT", 1)
+    monkeypatch.setattr(buckets, "_MANY_MATCHES", 40)
     monkeypatch.setattr(trackers, "_LEAST_BACKLOG", 150)
     monkeypatch.setattr(tested_fields, "_SLICE_ITEMS", 50)
     monkeypatch.setattr(tested_fields, "MAX_TESTED_FIELDS", 2)
@@ -218,6 +219,7 @@ def test_a_population_has_the_matching_items_and_their_masses(sampler, seed, mon
     assert min(sizes) < 20 < 100 < max(sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sampler", "seed"), cases(["proportional", "rank"]))
 def test_a_restored_table_draws_under_filters_as_one_that_was_not(sampler, seed, monkeypatch):
     monkeypatch.setattr(rank, "_ALWAYS_EXACT_ITEMS", 20)

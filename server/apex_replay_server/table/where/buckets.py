@@ -35,6 +35,7 @@ _SPARE_BUCKETS = 16
 # To sort a bucket takes about as long as to test it in so many draws. Sorting waits until the tests
 # have cost as much, so it at most doubles their time even where it does not help.
 _TESTS_PER_SORT = 12
+_MANY_MATCHES = 1 << 15
 _TREE_BYTES = 20
 
 
@@ -108,11 +109,7 @@ class Buckets(FilterTracker, Population):
     def select_by_sampler(self, counts: Sequence[int], independent: bool) -> Ints:
         if not self.sampler.is_ordered:
             return self.find(random_points(self.sampler.rng, counts, independent, self.mass))
-        buckets = self._node_sums[: self._used].nonzero()[0]
-        positions = self._tree.highest_with_ties(self._level, buckets, max(counts))
-        slots = self._slots.take(positions)
-        numbers = self.view.index.numbers_at(slots)
-        slots = slots[np.lexsort((numbers, self._tree.priorities(positions)))[::-1]]
+        slots = self._highest(max(counts))
         return np.concatenate([slots[:count] for count in counts])
 
     @contextlib.contextmanager
@@ -125,6 +122,20 @@ class Buckets(FilterTracker, Population):
         self._set_leaves(positions, slots)
         self._mask_buckets(positions // self._width)
         self._is_stale = False
+
+    def _highest(self, count: int) -> Ints:
+        """The first items in an ordered sampler's order."""
+        # The tree here knows nothing of age, so a search reads every item that ties. If many items
+        # match, they are mostly found sooner among the first of the whole view.
+        if (size := self.size) > _MANY_MATCHES:
+            slots = self.sampler.select((2 * count * self.view.size // size,), independent=False)
+            if len(slots := slots[self._tested.match(self.ranges, slots)]) >= count:
+                return slots
+        buckets = self._chosen_masses.nonzero()[0]
+        positions = self._tree.highest_with_ties(self._level, buckets, count)
+        slots = self._slots.take(positions)
+        numbers = self.view.index.numbers_at(slots)
+        return slots[np.lexsort((numbers, self._tree.priorities(positions)))[::-1]]
 
     # As a Tracker
 
@@ -190,8 +201,8 @@ class Buckets(FilterTracker, Population):
     def _allocate(self, level: int, buckets: int) -> None:
         """Starts with so many empty buckets, which take memory only once they are used."""
         self._level = level
-        self._width = FAN_OUT**level
-        self._offsets = np.arange(self._width)
+        self._width: int = FAN_OUT**level
+        self._offsets: Ints = np.arange(self._width)
         positions = buckets * self._width
         self._tree = Tree(positions)
         self._node_sums, self._node_mins = self._tree.nodes(level)
@@ -203,8 +214,8 @@ class Buckets(FilterTracker, Population):
         self._counts = np.zeros(buckets, np.int64)
         self._masses = np.zeros(buckets)  # whatever is masked
         # A box may be larger than its items need.
-        self._lows = np.full((len(self.fields), buckets), HIGHEST_CODE)
-        self._highs = np.full((len(self.fields), buckets), LOWEST_CODE)
+        self._lows: Ints = np.full((len(self.fields), buckets), HIGHEST_CODE)
+        self._highs: Ints = np.full((len(self.fields), buckets), LOWEST_CODE)
         self._wasted_tests = 0
         # The rest is of the chosen items.
         self._is_touched = np.zeros(0, np.bool_)  # the buckets that are not outside

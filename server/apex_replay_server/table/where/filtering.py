@@ -114,7 +114,7 @@ class Filtering:
     def state(self) -> dict[str, Array]:
         """What later draws depend on. See draw_state.py."""
         views = self._parts.views
-        state = {}
+        state: dict[str, Array] = {}
         for number, tracker in enumerate(views.filters.values()):
             own = tracker.state()
             own["view"] = np.array(list(views).index(tracker.tracked))
