@@ -78,7 +78,7 @@ def test_a_stored_table_that_cannot_be_served_does_not_stop_a_start_that_leaves_
 ):
     monkeypatch.setattr(stored, "read", lambda *_: {"Replay": {}, "queue": {"sampler": "fifo"}})
     assert list(start().tables) == ["replay", "queue"]
-    assert list(start(shards=2).tables) == ["replay"]
+    assert list(start(shards=2).tables) == ["replay", "queue"]
 
 
 def test_a_reload_cannot_lose_a_table_that_only_the_directory_names(start):
