@@ -235,6 +235,21 @@ def test_steps_and_a_window(stub, insert_steps):
     assert (drawn.stats.episodes, drawn.has_cut_window) == (3, True)
 
 
+@pytest.mark.slow
+def test_a_queue_lists_no_keys_while_some_of_its_items_cannot_be_got(serve):
+    with grpc.insecure_channel(serve(sampler="fifo").address) as channel:
+        stub = replay_pb2_grpc.ReplayStub(channel)
+        schema_id = stub.Register(pb.RegisterRequest(schema=item(ID))).schema_id
+        blocks = [pb.Block(count=3, records=bytes(24))]
+        next(stub.Insert(iter([pb.InsertRequest(schema_id=schema_id, blocks=blocks)])))
+        listing = pb.ScanRequest(max_items=9, keys_only=True)
+        assert len(next(stub.Scan(listing)).keys) == 24
+        for counts in [1], []:  # the second request gives the item back
+            list(stub.Sample(pb.SampleRequest(counts=counts, reader=pb.Reader(id=1))))
+        with pytest.raises(grpc.RpcError, match="given back"):
+            list(stub.Scan(listing))
+
+
 def test_listing_keys_and_getting_those_that_are_left(stub, insert_steps):
     keys = insert_steps([1, 2, 3, 4, 5], [[77, 0, 5, 1]]).first_key + 256 * np.arange(5)
     choice = {
