@@ -136,6 +136,7 @@ class Job:
         rng = self._rng
         self.writes = rng.random() < 0.6
         self.ends_by_name = rng.random() < 0.5
+        self.draw_chance = max(self.draw_chance, 0.3)
         rules = {}
         if self.writes:
             rules["writable"] = ["reward", "extras"]
@@ -143,7 +144,7 @@ class Job:
             if self.kind != "SequenceActor":  # whose fields are not scalars
                 self.filter = rng.choice([None, None, "recent", "task"])
             if not self.has_episodes:
-                rules["evict"] = rng.choice(["oldest", "priority", "reservoir"])
+                rules["evict"] = ("priority", "reservoir", "oldest", "priority")[self.seed % 4]
             if rng.random() < 0.4:
                 rules["max_uses"] = rng.choice([1, 2, 5])
             if self.rarity != "bias" and rng.random() < 0.2:
@@ -160,7 +161,7 @@ class Job:
             options["replace"] = rng.random() < 0.7
             options["fresh_first"] = rng.random() < 0.3
             if self.window or (self.has_episodes and rng.random() < 0.3):
-                options["window"] = ar.Episode(60)
+                options |= {"window": ar.Episode(60), "batch_size": rng.choice([1, 2])}
 
     def where(self, step):
         """A bound that moves at every batch, or a field that writes may change."""
