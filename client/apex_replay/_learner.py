@@ -147,14 +147,8 @@ class Learner(BaseClient, _Dataset):
         return self._next(spec, waits_while_paced=False)
 
     def __iter__(self) -> Self:
-        if _is_in_loader_worker():
-            self._backend.find(self._guard.deadline())
-            if self._backend.view.is_queue:
-                raise InvalidInput(
-                    f"table {self._backend.table!r} is a queue, whose items a DataLoader's workers "
-                    "would lose, as they discard the batches that they have loaded ahead; use "
-                    "num_workers=0, since a Learner already fetches in the background"
-                )
+        if workers := _loader_workers():
+            self._check_loader(workers)
         return self
 
     def __next__(self) -> Batch:
@@ -254,7 +248,26 @@ class Learner(BaseClient, _Dataset):
         self._feed.refill()
         return batch
 
+    def _check_loader(self, workers: int) -> None:
+        """Refuses batches that are counted, since a DataLoader's workers lose or repeat some."""
+        advice = "use num_workers=0, since a Learner already fetches in the background"
+        if self._spec.fresh_first and workers > 1:
+            raise InvalidInput(
+                f"each of a DataLoader's {workers} workers would serve every new item, though "
+                f"fresh_first is to serve it once; {advice}"
+            )
+        self._backend.find(self._guard.deadline())
+        for view in self._backend.views:
+            if view.is_queue or view.settings.max_uses:
+                kind = "is a queue, whose items" if view.is_queue else "has max_uses, whose uses"
+                raise InvalidInput(
+                    f"table {view.table!r} {kind} a DataLoader's workers would lose, as they "
+                    f"discard the batches that they have loaded ahead; {advice}"
+                )
 
-def _is_in_loader_worker() -> bool:
+
+def _loader_workers() -> int:
+    """In a DataLoader's worker, how many it has; elsewhere 0."""
     worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
-    return worker_info is not None and worker_info() is not None
+    info = worker_info() if worker_info else None
+    return 0 if info is None else int(info.num_workers)

@@ -162,26 +162,27 @@ class LocalBatchSource:
             return self._draw_from_queue(spec, held_s)
         if drawn := self._draw_directly(spec):
             return drawn
-        # A round for no batch brings the counts: to split a mix by, or to say why a batch waits.
-        self._run_round(spec, None)
-        if self.reader.keeps_order(spec):
-            return self._draw_in_order(spec, held_s)
-        return self._run_round(spec, held_s)
+        # Even a round for no batch would give back the uses that another thread is drawing.
+        with self._turn:
+            # It brings the counts: to split a mix by, or to say why a batch waits.
+            self._run_round(spec, None)
+            if self.reader.keeps_order(spec):
+                return self._draw_in_order(spec, held_s)
+            return self._run_round(spec, held_s)
 
     def _draw_in_order(self, spec: Spec, held_s: float) -> Drawn | None:
-        """For fresh_first and max_uses. Nothing is drawn ahead, so no lease outlasts the call."""
+        """For fresh_first and max_uses, with `_turn`. No lease outlasts the call."""
         reader = self.reader
-        with self._turn:
-            try:
-                drawn = self._run_round(spec, held_s)
-                if drawn and drawn.place:
-                    reader.used = drawn.place
-                    reader.kept = drawn.place
-                return drawn
-            finally:
-                if reader.holds_uses and not self._guard.is_closed:
-                    for view in reader.views:
-                        self._shard.sample(reader.giving_back(view, view.shards[0]))
+        try:
+            drawn = self._run_round(spec, held_s)
+            if drawn and drawn.place:
+                reader.used = drawn.place
+                reader.kept = drawn.place
+            return drawn
+        finally:
+            if reader.holds_uses and not self._guard.is_closed:
+                for view in reader.views:
+                    self._shard.sample(reader.giving_back(view, view.shards[0]))
 
     def _draw_from_queue(self, spec: Spec, held_s: float) -> Drawn | None:
         """The shard leases the items until the next request, so Ctrl-C loses no batch."""

@@ -86,19 +86,18 @@ class BaseDriver:
             lambda: ReplayTimeout("waiting for the last draw to end"),
             deadline,
         )
-        if self.reader.is_queue:
-            self._end_leases(self._clusters[0], self._clusters[0].shards[:1], deadline)
-            return
         for cluster in self._clusters:
-            # A shard that is down may have forgotten the lease, so it is not waited for.
-            self._end_leases(cluster, cluster.live(), deadline)
+            self._end_leases(cluster, deadline)
 
-    def _end_leases(self, cluster: Cluster, links: list[Link], deadline: Deadline) -> None:
+    def _end_leases(self, cluster: Cluster, deadline: Deadline) -> None:
         def call(link: Link) -> GrpcReply[pb.SampleResponse]:
             request = self.reader.giving_back(cluster, link)
             return link.transport.poll(request, deadline.remaining_s())
 
-        cluster.call_all(links, call, deadline)
+        if self.reader.is_queue:
+            cluster.call_all(cluster.shards[:1], call, deadline)
+        else:  # a shard forgets leases of uses when it restarts, so none is waited for
+            cluster.call_each(cluster.live(), call)
 
     def _wait_for_shards(self, deadline: Deadline) -> None:
         """Until there are some to draw from."""

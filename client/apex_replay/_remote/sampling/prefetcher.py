@@ -248,7 +248,8 @@ class Prefetcher:
             is_held = not was_kept
         else:
             is_held = bool(unanswered) or self._reader.is_held(request.shards, request.spec)
-        if request.spec == request.demand.spec:
+        # After a draw that failed, the request that gives its uses back must not end the pause.
+        if request.spec == request.demand.spec and (request.batches or not request.gives_back):
             request.demand.note_held(is_held, now)
 
     def note_batches(self, request: Request, drawn: list[Drawn], now: float) -> None:

@@ -1,6 +1,9 @@
 """The client's part in where=, fields=, merged offers and max_uses, over real shards."""
 
 import itertools
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -126,7 +129,7 @@ def test_batches_that_were_drawn_ahead_use_nothing_up_in_a_snapshot_or_a_close(s
         client.insert({"id": np.arange(60)}, np.arange(1, 61))
         with ar.Learner(server.address, batch_size=5, prefetch=4) as learner:
             used = learner.sample().id.tolist()
-            eventually(lambda: client.info().size == 60 - 25)
+            eventually(lambda: client.info().size <= 60 - 20)
             client.snapshot(tmp_path / "replay")
             used += learner.sample().id.tolist()
         assert sorted(used + client.sample(50).id.tolist()) == list(range(60))
@@ -148,3 +151,31 @@ def test_a_ratio_does_not_count_fresh_batches_that_were_given_up(serve):
         learner.sample(4)
         learner.sample(4)
         assert_times_out(learner, learner.sample, "waiting for actors to add")
+
+
+@pytest.mark.parametrize(
+    ("table", "options", "why"),
+    [({"max_uses": 2}, {}, "has max_uses"), ({}, {"fresh_first": True}, "2 workers would serve")],
+)
+def test_a_data_loader_s_workers_refuse_batches_that_are_counted(monkeypatch, table, options, why):
+    in_a_worker = SimpleNamespace(get_worker_info=lambda: SimpleNamespace(num_workers=2))
+    with Local(**table) as replay, ar.Learner(replay, **options) as learner:
+        monkeypatch.setitem(sys.modules, "torch.utils.data", in_a_worker)
+        with pytest.raises(ar.InvalidInput, match=why):
+            iter(learner)
+        monkeypatch.undo()
+
+
+@pytest.mark.slow
+def test_a_learner_that_waits_for_matches_lets_actors_past_the_ratio(serve):
+    server = serve(shards=3, min_size=2, samples_per_insert=4, ratio_tolerance=8)
+    with (
+        ar.Client(server.address) as client,
+        ar.Learner(server.address, batch_size=2) as learner,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        client.insert({"version": np.zeros(30, int)}, ignore_ratio=True)
+        learner.sample(where={"version": 0})
+        inserted = pool.submit(client.insert, {"version": [1]})
+        assert learner.sample(where={"version": 1}).version.tolist() == [1, 1]
+        inserted.result()

@@ -155,3 +155,14 @@ def test_a_lost_report_of_a_batch_from_a_queue_is_made_again_at_once():
     prefetcher.note_batches(report, [], 0.1)
     assert answer_all(prefetcher, 0.1) == [0]
     assert prefetcher.wake_at() == math.inf
+
+
+def test_a_failed_draw_gives_its_uses_back_at_once_and_is_repeated_only_after_a_pause():
+    prefetcher, _ = prefetcher_of(1, shards=2, max_uses=2)
+    prefetcher.wait_for(1, OWN, 0)
+    answer(prefetcher, prefetcher.begin_request(0), 0)
+    draw = prefetcher.begin_request(0)
+    prefetcher.note_heads(draw, [], False, 0)
+    prefetcher.note_batches(draw, [], 0)
+    assert answer_all(prefetcher, 0) == [0]
+    assert answer_all(prefetcher, 0.1) == [1]
