@@ -215,3 +215,14 @@ def test_the_memory_of_filters_counts_against_max_bytes():
         size = client.info().size
         assert client.sample(1, where={"id": 59_999}).id.tolist() == [59_999]
         assert client.info().size < 0.7 * size
+
+
+def test_a_filter_narrows_each_table_of_a_mix():
+    with Local(tables={"a": {}, "b": {}}) as replay:
+        for table, ids in ("a", IDS[:20]), ("b", IDS[20:]):
+            with ar.Client(replay, table=table) as client:
+                insert(client, ids)
+        mix = {"a": 0.25, "b": 0.75}
+        with ar.Learner(replay, table=mix, batch_size=400, where={"version": 7}) as learner:
+            counts = np.bincount(learner.sample().id, minlength=len(IDS))
+    assert counts[VERSIONS == 7].tolist() == [50, 50, 75, 75, 75, 75]

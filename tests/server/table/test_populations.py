@@ -246,7 +246,8 @@ def test_a_restored_table_draws_under_filters_as_one_that_was_not(sampler, seed,
 
 
 def test_a_moved_bound_tests_only_a_few_items_and_sorts_none(monkeypatch):
-    monkeypatch.setattr(buckets, "_LEVEL", 2)
+    monkeypatch.setattr(buckets, "_LARGE_ITEMS", 10_000)
+    monkeypatch.setattr(buckets, "_LEVEL_IF_LARGE", 2)
     real = Driver(capacity=20_000)
     real.insert(np.random.default_rng(0).permutation(20_000), np.ones(20_000))
     real.draw(1, where=filters.checked({"id": 0}))
