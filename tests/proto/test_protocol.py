@@ -241,7 +241,8 @@ def test_a_queue_lists_no_keys_while_some_of_its_items_cannot_be_got(serve):
         stub = replay_pb2_grpc.ReplayStub(channel)
         schema_id = stub.Register(pb.RegisterRequest(schema=item(ID))).schema_id
         blocks = [pb.Block(count=3, records=bytes(24))]
-        next(stub.Insert(iter([pb.InsertRequest(schema_id=schema_id, blocks=blocks)])))
+        insert = pb.InsertRequest(writer_id=1, sequence=1, schema_id=schema_id, blocks=blocks)
+        assert next(stub.Insert(iter([insert]))).first_key
         listing = pb.ScanRequest(max_items=9, keys_only=True)
         assert len(next(stub.Scan(listing)).keys) == 24
         for counts in [1], []:  # the second request gives the item back
