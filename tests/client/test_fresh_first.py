@@ -194,6 +194,21 @@ def test_each_table_of_a_mix_keeps_its_share():
         assert [fresh_of(mix) for _ in range(3)] == [[2, 3, 4], [5, 6], []]
 
 
+def test_a_local_s_tables_take_turns_whenever_their_items_came():
+    tables = {"a": {"min_size": 1}, "b": {"min_size": 1}}
+    with (
+        Local(tables=tables) as replay,
+        ar.Client(replay, table="a") as first,
+        ar.Client(replay, table="b") as second,
+        ar.Learner(replay, table=list(tables), batch_size=4, fresh_first=True) as mix,
+    ):
+        first.insert(ids(0, 1))
+        mix.sample()
+        second.insert(ids(10, 13))
+        first.insert(ids(1, 4))
+        assert fresh_of(mix, batches=2) == [1, 10, 2, 11, 3, 12]
+
+
 def test_a_state_resumes_after_the_last_batch_that_was_handed_out(tmp_path):
     def go_on(replay, learner):
         with ar.Client(replay) as client:

@@ -217,6 +217,9 @@ class LocalBatchSource:
         answers = [self._shard.sample(request) for request in round_.requests()]
         heads = [head for head, _ in answers]
         for view, head in zip(reader.views, heads, strict=True):
+            if head.arrived.born_us:
+                # A mix's tables take turns, as going by the clock would make seeded runs differ.
+                head.arrived.born_us = np.arange(len(head.arrived.born_us) // 8).tobytes()
             round_.note_head(view.shards[0], head)
             self._backend.note_stats(view, head.stats)
         if not (batches and round_.was_kept(heads)):
