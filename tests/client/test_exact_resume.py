@@ -159,8 +159,7 @@ class Job:
                 options.pop("ratio_tolerance", None)
         for options, _ in self.learners if not self.is_queue else ():
             options["replace"] = rng.random() < 0.7
-            # The arrivals of a mix's tables are ordered by the clock.
-            options["fresh_first"] = rng.random() < 0.3 and "table" not in options
+            options["fresh_first"] = rng.random() < 0.3
             if self.window or (self.has_episodes and rng.random() < 0.3):
                 options |= {"window": ar.Episode(60), "batch_size": rng.choice([1, 2])}
 
