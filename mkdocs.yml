@@ -64,6 +64,8 @@ nav:
       - recipes.md
   - More kinds of data:
       - windows.md
+      - write_back.md
+      - choosing.md
       - data.md
       - tables.md
       - import.md
