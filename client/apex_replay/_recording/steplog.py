@@ -10,7 +10,6 @@ has the shape of a stack of frames takes a row for each frame, and is named by t
 fast path finds that next_obs is obs moved on by a frame, it writes only the new frame.
 """
 
-import math
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
@@ -21,6 +20,7 @@ import numpy.ma  # or np.unique would, at a moment that a signal handler's seal 
 
 from apex_replay._recording import kernels
 from apex_replay._recording.kernels.twin import NUMBERS, STEP
+from apex_replay._recording.logged_rows import NO_STEP, PlainItems, from_first_ends
 from apex_replay._recording.packer import Packer
 from apex_replay._recording.steps import ZERO_OBS, Extent, Kept, LoggedNest, Steps, Window
 from apex_replay_core.arrays import Array, Bools, Bytes, Floats, Ints
@@ -29,10 +29,7 @@ from apex_replay_core.codec.nest import ARRAY, Nest, Path
 
 # A row of STEP.
 _ONE_STEP = struct.Struct("<6dq3i3?x")
-# Of those, only the priority, the best Q, the time, the environment and the two ends.
-_COUNTED = struct.Struct("<8xd16xd8xqi8x??2x")
 _GROUP_STEPS = 15_000  # two blocks of small items
-_NO_STEP = -1
 _MAX_STACKED_FRAMES = 32
 _MIN_STACKED_FRAME_BYTES = 1024
 # What the log counts: its rows of steps and of observations, its fresh steps, and the most of those
@@ -66,7 +63,6 @@ class StepLog:
         self._kept_items = False  # the last seal may have left complete items behind
         # The rows that it had at each read of a Local since the last seal; see open_tail.py.
         self.reads: list[int] = []
-        self._plain_count: tuple[int, int] | None = (0, 0)  # see count_plain_items: rows and items
         size = room + envs * (window.length + window.before + 1)
         self._counts = np.array([0, self.obs_rows, 0, 0], np.int64).data
         self._steps = np.zeros(size, STEP)
@@ -78,7 +74,7 @@ class StepLog:
             for name, packer in self.carried.items()
         }
         # For each environment: the last step of its open episode, and its last next_obs.
-        self._last_step = np.full(envs, _NO_STEP)
+        self._last_step = np.full(envs, NO_STEP)
         self._last_obs = np.full(envs, ZERO_OBS)
         self._time = np.zeros(envs, np.int64)
         self._fresh_of = np.zeros(envs, np.int64)
@@ -90,6 +86,7 @@ class StepLog:
             self._fresh_of.data,
         )
         self._step_bytes = self._steps.view(np.uint8).data
+        self._plain_items = PlainItems(self._step_bytes, window)
         self._obs_bytes = self._obs_table.reshape(-1).data
         self._table_bytes = {
             name: table.reshape(-1).data for name, table in self.carried_tables.items()
@@ -131,30 +128,8 @@ class StepLog:
         return self._kept_steps + total - self.sealed_steps
 
     def count_plain_items(self, rows: int) -> int | None:
-        """The items that fresh steps in the first `rows` complete; None if any has a priority.
-
-        It is a quick way to the length of `Steps.finished`, which reads each row only once.
-        """
-        if self._plain_count is None:
-            return None
-        start, items = self._plain_count
-        length, period, _ = self.window
-        for at in range(start, rows):
-            row = _COUNTED.unpack_from(self._step_bytes, at * _COUNTED.size)
-            priority, q_best, time, env, terminated, truncated = row
-            if not (math.isnan(priority) and math.isnan(q_best)):
-                self._plain_count = None
-                return None
-            if at < self._kept_steps or env < 0:
-                continue
-            # A step completes the item that ends on it, and an episode's last also any later ones.
-            first = time + 1 - length
-            if terminated or truncated:
-                items += time // period - (max(first, 0) - 1) // period
-            elif first >= 0 and not first % period:
-                items += 1
-        self._plain_count = (rows, items)
-        return items
+        """The items that fresh steps in the first `rows` complete; None if any has a priority."""
+        return self._plain_items.count(rows, self._kept_steps)
 
     def tables(self) -> tuple[Any, ...]:
         """What the fast path writes to. None of them is ever replaced."""
@@ -164,7 +139,7 @@ class StepLog:
     def follows_one(self, obs: bytes) -> tuple[bool, bool]:
         """`follows`, for the only environment."""
         at = self._cells[1][0] * self._obs_row_bytes
-        return obs.startswith(self._obs_bytes[at : at + len(obs)]), self._cells[0][0] != _NO_STEP
+        return obs.startswith(self._obs_bytes[at : at + len(obs)]), self._cells[0][0] != NO_STEP
 
     def add_one(
         self,
@@ -200,7 +175,7 @@ class StepLog:
             *numbers,
             *(time, 0, obs_row, row, terminated, truncated, False),
         )
-        last_step[0] = _NO_STEP if terminated or truncated else at
+        last_step[0] = NO_STEP if terminated or truncated else at
         last_obs[0] = row
         times[0] = time
         counts[_STEPS] = at + 1
@@ -210,7 +185,7 @@ class StepLog:
     def follows(self, envs: Ints, obs: Bytes) -> tuple[Bools, Bools]:
         """For each row: whether obs is its environment's last next_obs, and its episode is open."""
         same = (obs == self._obs_table.take(self._last_obs[envs], axis=0)).all(axis=1)
-        return same, self._last_step[envs] != _NO_STEP
+        return same, self._last_step[envs] != NO_STEP
 
     def has_one_step(self, envs: Ints) -> Bools:
         """For the open episodes of these environments."""
@@ -278,7 +253,7 @@ class StepLog:
         steps["truncated"] = truncated
         steps["is_sent"] = False
         is_over = terminated | truncated | is_reset
-        last_steps = np.where(is_over, _NO_STEP, np.arange(here.start, here.stop))
+        last_steps = np.where(is_over, NO_STEP, np.arange(here.start, here.stop))
         fresh_of = self._fresh_of[envs] + 1
         longest = max(counts[_LONGEST], int(fresh_of.max()))
         self._last_step[envs] = last_steps
@@ -293,22 +268,22 @@ class StepLog:
     def cut(self, envs: Ints) -> None:
         """Ends the open episodes of these environments, as truncated."""
         last = self._last_step[envs]
-        last = last[last != _NO_STEP]
+        last = last[last != NO_STEP]
         if len(last):
             self._has_cut = True
-            self._plain_count = (0, 0)
+            self._plain_items.counted = (0, 0)
         self._steps["truncated"][last] = True
-        self._last_step[envs] = _NO_STEP
+        self._last_step[envs] = NO_STEP
 
     def has_open_episode(self, envs: Ints) -> bool:
-        return bool((self._last_step[envs] != _NO_STEP).any())
+        return bool((self._last_step[envs] != NO_STEP).any())
 
     def cut_all(self) -> None:
         self.cut(np.arange(len(self._time)))
 
     def cut_unsent(self) -> None:
         """Ends the open episodes whose last steps have given no item yet."""
-        (envs,) = (self._last_step != _NO_STEP).nonzero()
+        (envs,) = (self._last_step != NO_STEP).nonzero()
         self.cut(envs[~self._steps["is_sent"][self._last_step[envs]]])
 
     def discard_from_first_ends(self, have_left: bool = False) -> None:
@@ -318,25 +293,17 @@ class StepLog:
         log, none in it gives an item.
         """
         logged = self._steps[: self._counts[_STEPS]]
-        places = np.flatnonzero(logged["env"] >= 0)
-        envs = logged["env"][places]
-        ends = (logged["terminated"] | logged["truncated"])[places] | have_left
-        first_end = np.full(len(self._time), len(logged))
-        np.minimum.at(first_end, envs[ends], places[ends])
-        is_kept = places < first_end[envs]
-        last_kept = np.full(len(self._time), _NO_STEP)
-        np.maximum.at(last_kept, envs[is_kept], places[is_kept])
-        changed = np.flatnonzero(first_end < len(logged))
-        logged["env"][places[~is_kept]] = -1
-        self._last_step[changed] = last_kept[changed]
-        self._plain_count = (0, 0)
+        false_rows, changed, last_kept = from_first_ends(logged, len(self._time), have_left)
+        logged["env"][false_rows] = -1
+        self._last_step[changed] = last_kept
+        self._plain_items.counted = (0, 0)
         self.cut(changed)
 
     def discard_lone_steps(self, envs: Ints) -> None:
         """The open episodes of these environments, which have one step each, give no item."""
         self._steps["env"][self._last_step[envs]] = -1
-        self._last_step[envs] = _NO_STEP
-        self._plain_count = (0, 0)
+        self._last_step[envs] = NO_STEP
+        self._plain_items.counted = (0, 0)
 
     def steps(self, later: int = 0) -> Iterator[Steps]:
         """All but the newest `later`, in groups of whole environments that fit in a cache."""
@@ -411,7 +378,7 @@ class StepLog:
             self._has_cut = False
             self._kept_items = extent is Extent.SETTLED
             self.reads = []
-            self._plain_count = (0, 0)
+            self._plain_items.counted = (0, 0)
 
         return remove
 
