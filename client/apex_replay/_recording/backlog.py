@@ -20,6 +20,8 @@ _MAX_UNPACED_ITEMS = 1 << 17
 # Each seal stores an environment's last observations again, so it should have this many steps.
 _ENV_STEPS = 32
 _SEALS_IN_CAPACITY = 8
+# About what a PendingBlock takes beside its bytes. A slow actor makes many small ones.
+_BLOCK_OVERHEAD_BYTES = 2048
 
 
 @dataclass(eq=False)
@@ -36,6 +38,7 @@ class PendingBlock:
     are_priorities_final: bool = False
     shard: int | None = None  # where its episodes are, if it holds steps
     mark: Receipt | None = None  # of an actor's seal; see marks.py
+    steps: int = 0  # of an actor, that are lost if this block is
     receipts: list[Receipt] = field(default_factory=list)  # a shard that has any has the block
     is_submitted: bool = False
     is_abandoned: bool = False  # its caller has stopped waiting, so it need not be sent
@@ -115,6 +118,7 @@ class Backlog:
         self.progress = Progress()
         self.keeps_ratio = True
         self.envs = 1  # of an actor
+        self.drops = False  # it always has room, since its oldest blocks go
         self.needs_shards = False  # its blocks can be made only once the service has been found
         self.view = view
 
@@ -145,6 +149,8 @@ class Backlog:
         return block_items(self.view, self.keeps_ratio, items, at_least)
 
     def has_room(self) -> bool:
+        if self.drops:
+            return True
         if self.needs_shards and not self.view.shards:
             return False
         progress = self.progress
@@ -154,6 +160,13 @@ class Backlog:
         if self.view.shards and not self.view.is_paced:
             most = max(most, _MAX_UNPACED_ITEMS)
         return items < most and size_bytes - progress.settled_bytes < _MAX_BYTES
+
+    def is_too_much_to_keep(self, items: int, size_bytes: int, blocks: int) -> bool:
+        """For a writer that drops. Few may wait for readers, or all that those get would be old."""
+        most = self.max_items()
+        if not self.progress.is_held:
+            most = max(most, _MAX_UNPACED_ITEMS)
+        return items >= most or size_bytes + blocks * _BLOCK_OVERHEAD_BYTES >= _MAX_BYTES
 
     def sampled(self) -> int:
         return sum(shard.stats.sampled for shard in self.view.shards)

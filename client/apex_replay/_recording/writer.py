@@ -2,25 +2,33 @@
 
 Callers put blocks in a queue and read a Backlog, so one that is interrupted anywhere leaves nothing
 locked or half done.
+
+With when_full="drop", blocks first wait in a spool, and go on a few at a time while the table takes
+them. Only blocks in the spool are dropped. No shard can have seen those, so their count is exact,
+and a caller can drop them however long the writer's thread is held up.
 """
 
 import abc
 import dataclasses
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, ClassVar
 
-from apex_replay._deadlines import Deadline
+from apex_replay._deadlines import Deadline, log
 from apex_replay._guard import Urgency
 from apex_replay._recording.backlog import Backlog, PendingBlock
 from apex_replay._recording.marks import new_own_receipt, own_receipts
 from apex_replay_core.codec.schema import Schema
-from apex_replay_core.errors import InvalidInput, ReplayError
+from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
 
 if TYPE_CHECKING:
     from apex_replay._backend import Backend
     from apex_replay._recording.step_sender import StepSender
+
+# For each shard, the most that leaves the spool at once, unless one block has more.
+_RELEASED_BYTES = 8 << 20
 
 
 class Writer(abc.ABC):
@@ -43,12 +51,16 @@ class Writer(abc.ABC):
         # and all the steps that the actor had taken by then.
         self.pending_items = 0
         self.pending_steps = 0
+        self.dropped_steps = 0
         self._backend = backend
         self._guard = backend.guard
         self._sender = sender
         self._unsettled: dict[PendingBlock, None] = {}  # in order; a dict's methods are atomic
         self._inbox: queue.SimpleQueue[PendingBlock | Callable[[], None]] = queue.SimpleQueue()
         self._submitting = threading.RLock()  # never held to wait
+        # These and `dropped_steps` change under that lock.
+        self._spool: deque[PendingBlock] = deque()
+        self._released = (0, 0)  # the items and bytes that have left the spool for the inbox
 
     @abc.abstractmethod
     def note_first_step(self) -> None:
@@ -77,6 +89,7 @@ class Writer(abc.ABC):
 
     def submit(self, *blocks: PendingBlock) -> None:
         """Call `start` or `wait` next. A block that was submitted before is left alone."""
+        enqueue = self._spool.append if self.backlog.drops else self._inbox.put
         with self._submitting:
             for block in blocks:
                 items, size_bytes = self.backlog.submitted
@@ -86,7 +99,34 @@ class Writer(abc.ABC):
                     # Python runs signal handlers only after a call, so Ctrl-C cannot part these.
                     block.is_submitted = True
                     self.backlog.submitted = submitted
-                    self._inbox.put(block)
+                    enqueue(block)
+        if self._spool:
+            self._wake()
+
+    def drop_oldest(self) -> None:
+        """Makes room in the spool. Items that a Local's draws already count must be stored."""
+        spool = self._spool
+        backlog = self.backlog
+        with self._submitting:
+            while spool and not self.pending_items:
+                block = spool[0]
+                items, size_bytes = backlog.submitted
+                spooled = (items - self._released[0], size_bytes - self._released[1])
+                if not backlog.is_too_much_to_keep(*spooled, len(spool)):
+                    return
+                self._warn_of_dropping()
+                submitted = (items - block.items, size_bytes - block.block.size_bytes)
+                if spool and spool[0] is block:  # unless a signal handler has closed the actor
+                    backlog.submitted = submitted
+                    self.dropped_steps += block.steps
+                    block.is_abandoned = True
+                    del spool[0]
+                    self._unsettled.pop(block, None)
+
+    def count_dropped(self, steps: int) -> None:
+        if self.backlog.drops:
+            with self._submitting:
+                self.dropped_steps += steps
 
     def blocks_to_save(self) -> list[PendingBlock]:
         """Copies of those that a snapshot may lack, in order, each with a receipt to find it by."""
@@ -162,7 +202,12 @@ class Writer(abc.ABC):
             has_items = any(pending.block.items for pending in self._unsettled.copy())
             return not (has_items or self.backlog.view.live())
 
-        self.wait(is_over, deadline)
+        try:
+            self.wait(is_over, deadline)
+        except (ReplayTimeout, Unavailable):
+            if not self.backlog.drops:
+                raise
+            self._give_up()
 
     def wait_for_unsettled(self, urgency: Urgency, deadline: Deadline) -> None:
         """For another client's call. Blocks that are submitted meanwhile do not count."""
@@ -193,8 +238,40 @@ class Writer(abc.ABC):
         """Those that a snapshot may lack, in order."""
         return self._unsettled.copy()
 
+    def _release_spooled(self) -> None:
+        """Moves the spool's oldest blocks to the inbox, once the last ones have been settled."""
+        spool = self._spool
+        if not (spool and (shards := len(self.backlog.view.live()))):
+            return
+        progress = self.backlog.progress
+        with self._submitting:
+            items, size_bytes = self._released
+            if items > progress.settled_items + progress.stranded_items:
+                return
+            most_items = items + self.backlog.max_items()
+            most_bytes = size_bytes + shards * _RELEASED_BYTES
+            while spool and items < most_items and size_bytes < most_bytes:
+                block = spool.popleft()
+                items += block.items
+                size_bytes += block.block.size_bytes
+                self._released = (items, size_bytes)
+                self._inbox.put(block)
+
+    def _warn_of_dropping(self) -> None:
+        if not self.dropped_steps:
+            self._guard.warn("dropping", f"dropping the oldest steps, {self.backlog.obstacle()}")
+
+    def _give_up(self) -> None:
+        """A block that is on its way counts as dropped too, though its shard may yet store it."""
+        with self._submitting:
+            for block in self._unsettled.copy():
+                if not (block.is_abandoned or block.is_settled()):
+                    block.is_abandoned = True
+                    self.dropped_steps += block.steps
+
     def _note_settled(self, block: PendingBlock) -> None:
         if block.error and self._sender:
+            self.count_dropped(block.steps)
             self._fail_actor(block.error, block.schema)
         self._unsettled.pop(block, None)
 
@@ -204,9 +281,14 @@ class Writer(abc.ABC):
         elif schema is not self.refused_schema:
             # The steps in the log are of the same schema, so the actor starts afresh.
             self.refused_schema = schema
-            self._guard.fail(
-                InvalidInput(f"the service refused this actor's steps, which are dropped: {error}")
-            )
+            why = f"the service refused this actor's steps, which are dropped: {error}"
+            known = self.backlog.view.schema
+            if self.backlog.drops and known and known.id != schema.id:
+                # The next step takes the table's dtypes, or raises if it cannot.
+                log.warning("%s", why)
+                self._guard.permit.withdraw()
+            else:
+                self._guard.fail(InvalidInput(why))
 
     def _obstacle(self) -> ReplayError:
         obstacle = self.backlog.obstacle()

@@ -61,6 +61,8 @@ class Registration:
         claims = [Call(shard, request) for shard in view.live()]
         yield from filter(None, (claims[:1], claims[1:]))
         fixed = [call.response for call in claims if call.response.HasField("schema")]
+        if fixed:  # an actor that is refused starts again with this schema
+            view.note_schema(fixed)
         for description in fixed:
             Schema.from_proto(description.schema).check_same(schema)
         key_order = fixed[0].key_order if fixed else schema.key_order

@@ -161,6 +161,7 @@ class RemoteWriter(Writer):
         if (progress := delivery.progress()) != self.backlog.progress:
             self.backlog.progress = progress
             self._changed.announce()
+        self._release_spooled()
         for call in actions.calls:
             runner.start(call)
         return runner.close_if_idle() if self.backlog.is_empty() else actions.wake_at
