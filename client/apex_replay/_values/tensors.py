@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from apex_replay._values.ragged import Ragged
+from apex_replay_core.dtypes import is_narrow, widened
 from apex_replay_core.errors import InvalidInput
 
 
@@ -33,25 +34,43 @@ def map_arrays(function: Callable[[Any], Any], nest: Any) -> Any:
     return map_leaves(change, nest)
 
 
-def torch_mover(device: Any, non_blocking: bool) -> Callable[[Any], Any]:
+def torch_mover(device: Any, non_blocking: bool, dtype: Any = None) -> Callable[[Any], Any]:
+    """With a `dtype`, the result also casts arrays of floats to that."""
     torch = importlib.import_module("torch")
     try:
         kind = None if device is None else torch.device(device).type
     except (TypeError, RuntimeError) as error:
         raise InvalidInput(f"device is {device!r:.60}, which PyTorch refuses: {error}") from error
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise InvalidInput(
+            f"dtype is {dtype!r:.60}, but must be one of PyTorch's floats, such as torch.float32"
+        )
     # A batch's memory is used again once it is dropped. CUDA has read it, or holds on to it, when
     # `to` returns. Apple's "mps" reads it later without holding on to it, and others may too.
     non_blocking = non_blocking and kind == "cuda"
 
     def move(array: Any) -> Any:
-        # `as_tensor` would first copy an array or a tensor to PyTorch's default device.
-        if isinstance(array, np.ndarray):
-            array = torch.from_numpy(array)
-        elif not isinstance(array, torch.Tensor):
-            array = torch.as_tensor(array)
-        return array.to(device=device, non_blocking=non_blocking)
+        tensor = _as_tensor(torch, array)
+        if dtype is None or not tensor.is_floating_point():
+            return tensor.to(device=device, non_blocking=non_blocking)
+        return tensor.to(device=device, dtype=dtype, non_blocking=non_blocking)
 
     return move
+
+
+def _as_tensor(torch: Any, array: Any) -> Any:
+    """With the array's own memory. `torch.as_tensor` would copy it to the default device."""
+    if isinstance(array, torch.Tensor):
+        return array
+    if isinstance(array, np.generic):
+        array = np.asarray(array)
+    if not isinstance(array, np.ndarray):
+        return torch.as_tensor(array)
+    if not is_narrow(array.dtype):
+        return torch.from_numpy(array)
+    if own := getattr(torch, array.dtype.type.__name__, None):
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(own)
+    return torch.from_numpy(widened(array))  # a kind of float8 that only JAX has
 
 
 def register_as_dataset(kind: type) -> None:
