@@ -68,14 +68,10 @@ class LocalWriter(Writer):
     def _store_waiting(self) -> None:
         if self._guard.is_closed:  # by a signal handler, which has stored these same steps
             return
-        while not self._inbox.empty():
-            block = self._inbox.get()
-            assert isinstance(block, PendingBlock)
-            self._waiting.append(block)
         self.backlog.view.settings = self._shard.settings(self._table)
         disk_problem = ""
         try:
-            while self._waiting and self._try_to_settle(self._waiting[0]):
+            while self._has_waiting() and self._try_to_settle(self._waiting[0]):
                 self._remove_first()
         except Unavailable as error:
             disk_problem = f"shard 0 {error}"
@@ -87,6 +83,14 @@ class LocalWriter(Writer):
         self.backlog.progress = self.backlog.progress._replace(
             is_held=is_held, disk_problem=disk_problem
         )
+
+    def _has_waiting(self) -> bool:
+        self._release_spooled()
+        while not self._inbox.empty():
+            block = self._inbox.get()
+            assert isinstance(block, PendingBlock)
+            self._waiting.append(block)
+        return bool(self._waiting)
 
     def drop_pending(self) -> None:
         if self.pending_items:

@@ -137,7 +137,8 @@ class OpenEpisodes:
 
     def _take_shards(self, shards: Sequence[ShardView]) -> None:
         """A reshard has moved the episodes' earlier steps, so each goes on at any new shard."""
-        if self._shards or len(shards) != self._shard_count:
+        # Episodes that began before the service was found are on shard 0, and stay there.
+        if self._shards or self._shard_count not in (0, len(shards)):
             for source, own in list(self._open.items()):
                 self._open[source] = own._replace(shard=_NO_SHARD)
         self._loads = None
@@ -148,7 +149,7 @@ class OpenEpisodes:
 def _checked(saved: list[Any], shards: int) -> _Open:
     own = _Open(*map(operator.index, saved))
     fits = -(2**63) <= own.name < 2**63 and 0 < own.position < 2**62
-    if not (fits and _NO_SHARD <= own.shard < shards):
+    if not (fits and _NO_SHARD <= own.shard < max(shards, 1)):
         raise ValueError(own)
     return own
 
