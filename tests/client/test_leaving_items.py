@@ -241,13 +241,23 @@ def test_an_actors_newest_steps_are_counted_too():
         assert len(set(drawn)) == len(drawn) == 32
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("evict", ["priority", "reservoir"])
-def test_cold_items_leave_by_the_same_rules(tmp_path, evict):
+def test_a_limit_on_the_disk_takes_no_rule_but_the_oldest(tmp_path, evict):
+    refusal = f"evict is '{evict}', but max_disk_bytes can only free the oldest"
+    with pytest.raises(ar.InvalidInput, match=refusal):
+        Local(data_dir=tmp_path, evict=evict, max_disk_bytes="1G")
+    with Local(data_dir=tmp_path, max_disk_bytes="1G") as replay:
+        with pytest.raises(ar.InvalidInput, match=refusal):
+            replay.configure(evict=evict)
+        assert ar.Client(replay).info().options["evict"] == "oldest"
+
+
+@pytest.mark.slow
+def test_cold_items_count_their_uses(tmp_path):
     options = {"max_bytes": "200k", "max_disk_bytes": "1G", "capacity": 400, "max_uses": 2}
     rng, seen = np.random.default_rng(0), Counter()
     for start in (0, 1500):
-        with Local(data_dir=tmp_path, evict=evict, **options) as replay:
+        with Local(data_dir=tmp_path, **options) as replay:
             client = ar.Client(replay)
             for first in range(start, start + 1500, 100):
                 ids = np.arange(first, first + 100)

@@ -323,6 +323,14 @@ class TableSettings(_Settings):
                 "max_uses",
                 "evict",
             )
+        if self.max_disk_bytes and self.evict != names.EVICT_OLDEST:
+            raise Conflict(
+                f"evict is {self.evict!r}, but max_disk_bytes can only free the oldest items, "
+                "which would break that rule; leave out one of them. A data_dir alone keeps the "
+                "table through restarts",
+                "evict",
+                "max_disk_bytes",
+            )
         if self.sampler == "top" and self.terminal_bias:
             raise Conflict(
                 "the sampler 'top' goes by priorities alone, so it takes no terminal_bias; give "

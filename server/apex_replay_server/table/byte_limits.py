@@ -234,7 +234,7 @@ class ByteLimits:
     def _drop(self, count: int, is_for_disk: bool = False) -> None:
         if count:
             counted_bytes = self.counted_bytes()
-            if is_for_disk:  # the log's files go oldest first, whatever the evictor would choose
+            if is_for_disk:  # the log's files go oldest first, hidden items and all
                 self._parts.remove(self._parts.index.oldest(count))
             else:
                 self._parts.evict_for_bytes(count)

@@ -156,7 +156,7 @@ def as_batch(parts: Parts, items: Totals, found: Found, spec: BatchSpec) -> Dire
 def draw_by_mass(parts: Parts, items: Population, spec: BatchSpec, now_s: float) -> DirectDraw:
     """`draw_from` and `as_batch` in one, for a draw by mass, with replacement, from memory."""
     assert parts.schema is not None
-    if isinstance(items, View):
+    if isinstance(items, View) and not parts.index.key_column:
         drawn = run_kernel(kernel_tables(parts, items), items, spec, now_s)
     else:
         drawn = _run_in_steps(parts, items, spec, now_s)
@@ -204,7 +204,7 @@ def run_kernel(
 def _run_in_steps(
     parts: Parts, items: Population, spec: BatchSpec, now_s: float
 ) -> tuple[Ints, Floats, Ints, Ints, float]:
-    """As `run_kernel`, for items whose tree is not in order of slot."""
+    """As `run_kernel`, for a tree that is not in order of slot, or keys that are in a column."""
     size, normalize, stratified = spec[:3]
     slots = items.select_by_sampler((size,), not stratified)
     numbers, keys, in_blocks = parts.index.items_at(slots)

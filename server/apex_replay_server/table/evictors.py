@@ -72,7 +72,7 @@ class LowestPriority(Evictor):
     def __init__(self, parts: "Parts") -> None:
         self._parts = parts
         self._index = parts.index
-        self._ranking = Ranking(self._index, lowest=True)
+        self._ranking = Ranking(self._index)
         self._ranking.release_memory()  # which gives it huge pages
         self.add(self._index.slots_of(self._index.live_among(self._index.span)))
 

@@ -12,10 +12,14 @@ import numpy as np
 
 from apex_replay_core.arrays import Array, Bools, Ints
 from apex_replay_server.table import kernels
-from apex_replay_server.table.numbering import KEY, NUMBER, Numbering
+from apex_replay_server.table.key_column import KEY_ITEM_BYTES, KeyColumn
+from apex_replay_server.table.numbering import Numbering
 from apex_replay_server.table.store.pages import SparseArray
 
 _MAX_CHUNK = 1 << 16
+# With so many jumps, and one for every so many slots, each slot's key is kept too.
+_MANY_JUMPS = 1 << 14
+_SLOTS_PER_JUMP = 32
 
 
 class Index:
@@ -29,6 +33,7 @@ class Index:
         self.numbering = Numbering(0, first_key)
         self._blocks = SparseArray(slot_count, np.uint32)
         self._is_hole = SparseArray(slot_count, np.bool_)
+        self.key_column: KeyColumn | None = None
 
     def __len__(self) -> int:
         return len(self.span) - self.holes
@@ -36,7 +41,8 @@ class Index:
     @property
     def size_bytes(self) -> int:
         """The memory that the index holds beyond the fixed bytes of each slot in the span."""
-        return self.numbering.size_bytes
+        key_bytes = KEY_ITEM_BYTES * len(self.span) if self.key_column else 0
+        return self.numbering.size_bytes + key_bytes
 
     @property
     def first_key(self) -> int:
@@ -56,6 +62,7 @@ class Index:
         assert not self.span
         self.span = range(number, number)
         self.numbering = Numbering(number, key)
+        self.key_column = None
 
     def resize(self, slot_count: int) -> list[range]:
         """Grows the ring, which gives the items other slots. Returns those that the span had."""
@@ -63,6 +70,9 @@ class Index:
         self.slot_count = slot_count
         for array in (self._blocks, self._is_hole):
             array.resize(slot_count, old, self.slot_runs(self.span))
+        if self.key_column:
+            self.key_column.resize(slot_count, old, self.slot_runs(self.span))
+        self._fit_key_column()
         return old
 
     def add(self, count: int, block: int) -> Ints:
@@ -73,6 +83,9 @@ class Index:
         runs = self.slot_runs(range(start, stop))
         for run in runs:
             self._blocks.values[run.start : run.stop] = block
+        if self.key_column or len(self.numbering.jumps) >= _MANY_JUMPS:
+            self._write_keys(range(start, stop))
+            self._fit_key_column()
         if len(runs) == 1:
             return np.arange(runs[0].start, runs[0].stop)
         return np.concatenate([np.arange(run.start, run.stop) for run in runs])
@@ -94,8 +107,11 @@ class Index:
             flags = self._is_hole.values[run.start : run.stop]
             self.holes -= int(np.count_nonzero(flags))
             flags[:] = False
+        self._erase_keys(numbers)
         self.span = range(numbers.stop, self.span.stop)
         self.numbering.forget_before(numbers.stop)
+        if self.key_column:
+            self._fit_key_column()
 
     def delete(self, slots: Ints) -> None:
         """Leaves holes for these distinct live items. Follow it with `remove(oldest(0))`."""
@@ -116,15 +132,30 @@ class Index:
             self._is_hole.values[run.start : run.stop] = True
         self._is_hole.values[slots] = False
         self._blocks.values[slots] = blocks
-        self.numbering.move(numbers, self.numbering.keys(live))
+        if column := self.key_column:
+            keys = column.at(self.slots_of(live))
+            self._erase_keys(numbers)
+            column.set(slots, keys)
+        else:
+            keys = self.numbering.keys(live)
+        self.numbering.move(numbers, keys)
+        self._fit_key_column()
 
-    def are_holes(self, slots: Ints | slice) -> Bools:
-        return self._is_hole.values[slots]
+    def are_holes(self, slots: Ints) -> Bools:
+        return self._is_hole.values.take(slots)
 
     def numbers_at(self, slots: Ints) -> Ints:
-        """For slots of the span. `items_at` takes far longer, as it searches for their keys."""
+        """For slots of the span."""
         first_slot = self.span.start % self.slot_count
-        return slots + (self.span.start - first_slot) + self.slot_count * (slots < first_slot)
+        numbers = slots + (self.span.start - first_slot)
+        if first_slot + len(self.span) > self.slot_count:
+            numbers += self.slot_count * (slots < first_slot)
+        return numbers
+
+    def by_age(self, rising_slots: Ints) -> Ints:
+        """These slots of the span, oldest first."""
+        cut = rising_slots.searchsorted(self.span.start % self.slot_count)
+        return np.concatenate([rising_slots[cut:], rising_slots[:cut]]) if cut else rising_slots
 
     def are_in_span(self, slots: Ints) -> Bools:
         runs = self.slot_runs(self.span)
@@ -178,13 +209,15 @@ class Index:
 
     def live_slots(self, keys: Ints) -> tuple[Ints, int]:
         """The slot of each key, or -1 if its item is not live; and the number that are."""
-        slots = np.empty(len(keys), np.int64)
-        jumps, start, stop, slot_count = self.live_for_kernels()
-        if self.numbering.are_many(len(keys)):
-            jumps = self.numbering.jumps_around(KEY, keys)
-        count = kernels.active.live_slots(keys, jumps, start, stop, slot_count, slots)
+        if self.key_column:
+            slots, is_wrong = self.key_column.guess_slots(keys)
+            (wrong,) = is_wrong.nonzero()
+            slots[wrong], count = self._search_slots(keys.take(wrong))
+            count += len(keys) - len(wrong)
+        else:
+            slots, count = self._search_slots(keys)
         if self.holes:
-            slots[self.are_holes(slots)] = -1
+            slots |= -self.are_holes(slots).view(np.int8)  # far faster than a mask that sets -1
             count = int(np.count_nonzero(slots >= 0))
         return slots, count
 
@@ -199,17 +232,18 @@ class Index:
 
     def items_at(self, slots: Ints) -> tuple[Ints, Ints, Array]:
         """The numbers, keys and blocks of the live items in these slots."""
+        if column := self.key_column:
+            keys = column.at(slots)
+            column.note_read(slots, keys)
+            return self.numbers_at(slots), keys, self._blocks.values.take(slots)
         count = len(slots)
         found = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, np.uint32)
-        oldest, jumps, blocks = self.for_kernels()
-        if self.numbering.are_many(count):
-            jumps = self.numbering.jumps_around(NUMBER, self.numbers_at(slots))
-        kernels.active.items_at(slots, oldest, jumps, blocks, *found)
+        kernels.active.items_at(slots, *self.for_kernels(), *found)
         return found
 
     def numbers_of(self, keys: Ints) -> Ints:
         """The numbers of live items."""
-        return self.items_at(self.live_slots(keys)[0])[0]
+        return self.numbers_at(self.live_slots(keys)[0])
 
     def blocks_of(self, numbers: Ints) -> Array:
         """The block of each of these numbers of the span."""
@@ -227,6 +261,43 @@ class Index:
         """Returns to the system the pages in which no slot is live."""
         for array in (self._blocks, self._is_hole):
             array.keep_only(self.slot_runs(self.span))
+        if self.key_column:
+            self.key_column.release_memory(self.slot_runs(self.span))
+
+    def _search_slots(self, keys: Ints) -> tuple[Ints, int]:
+        """As `live_slots`, but holes count as live."""
+        slots = np.empty(len(keys), np.int64)
+        return slots, kernels.active.live_slots(keys, *self.live_for_kernels(), slots)
+
+    def _fit_key_column(self) -> None:
+        """Makes it or drops it, by the number of jumps."""
+        if len(self.numbering.jumps) < max(_MANY_JUMPS, self.slot_count // _SLOTS_PER_JUMP):
+            self.key_column = None
+        elif not self.key_column:
+            self.key_column = KeyColumn(self.slot_count)
+            self._write_keys(self.span)
+            # In the gap of a compaction, numbers have the keys of items that lie elsewhere.
+            holes = self.span.start + np.flatnonzero(self.holes_among(self.span))
+            self.key_column.set(self.slots_of(holes), 0)
+            self.key_column.release_memory(self.slot_runs(self.span))  # which gives it huge pages
+
+    def _write_keys(self, numbers: range) -> None:
+        if self.key_column:
+            slots = self.slots_of(np.arange(numbers.start, numbers.stop))
+            self.key_column.set(slots, self.numbering.keys_of_run(numbers))
+
+    def _erase_keys(self, numbers: range) -> None:
+        if self.key_column:
+            for run in self.slot_runs(numbers):
+                self.key_column.set(slice(run.start, run.stop), 0)
+
+
+def distinct(values: Ints) -> Ints:
+    """As np.unique, which takes several times as long for a batch."""
+    ordered = np.sort(values)
+    is_first = np.ones(len(ordered), np.bool_)
+    np.not_equal(ordered[1:], ordered[:-1], out=is_first[1:])
+    return ordered.take(is_first.nonzero()[0])
 
 
 def _chunks(numbers: range, wanted: int) -> Iterator[range]:

@@ -131,8 +131,9 @@ class _Picking:
         if self.offer is not None and offer is not None:
             self.offer.counts.extend(offer.counts)
             self.offer.turns += offer.turns
-        uses = self._uses.take(slots)
-        if not uses.all():
+        is_distinct = wanted.distinct or wanted.wants_offer or items.sampler.is_ordered
+        uses = self._uses.take(slots, is_distinct and wanted.fresh is None)
+        if np.count_nonzero(uses) < len(uses):
             slots = slots[uses > 0]
             uses = uses[uses > 0]
         self._picked.append(_Picked(slots, items.view.tree.masses(slots) * self._scale, uses))

@@ -12,9 +12,6 @@ from apex_replay_core.arrays import Ints
 from apex_replay_core.keys import STEP
 
 NUMBER, KEY = range(2)
-# From these sizes on, `jumps_around` saves more than it costs.
-_MANY_JUMPS = 1 << 18
-_MANY_VALUES = 256
 
 
 class Numbering:
@@ -67,24 +64,15 @@ class Numbering:
         found: Ints = keys + STEP * (numbers - firsts)
         return found
 
-    def are_many(self, values: int) -> bool:
-        """Whether a kernel that searches the jumps for so many values should get `jumps_around`."""
-        return len(self.jumps) >= _MANY_JUMPS and values >= _MANY_VALUES
-
-    def jumps_around(self, column: int, values: Ints) -> Ints:
-        """Just the jumps before and after these numbers or keys, which give the same answers.
-
-        A kernel searches for one value at a time, and waits for each miss of the cache. This goes
-        a level at a time for all of them, so that the misses overlap.
-        """
-        entries = self.jumps.reshape(-1)[column:]
-        at = np.zeros(len(values), np.int64)
-        left = len(self.jumps)
-        while half := left // 2:
-            at += (entries[2 * half :].take(at) <= values) * (2 * half)
-            left -= half
-        rows = at // 2
-        return self.jumps.take(np.sort(np.append(rows, rows + 1)), axis=0, mode="clip")
+    def keys_of_run(self, numbers: range) -> Ints:
+        """As `keys`, with no search for each."""
+        first = self._stretch(NUMBER, numbers.start)
+        jumps = self.jumps[first : self._stretch(NUMBER, numbers.stop) + 1]
+        offsets = jumps[:, KEY] - STEP * jumps[:, NUMBER]
+        if len(jumps) > 1:
+            lengths = np.diff(jumps[1:, NUMBER], prepend=numbers.start, append=numbers.stop)
+            offsets = offsets.repeat(lengths)
+        return STEP * np.arange(numbers.start, numbers.stop) + offsets
 
     def first_from(self, key: int) -> int:
         """The lowest number whose key is at least this."""

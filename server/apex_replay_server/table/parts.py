@@ -23,7 +23,7 @@ from apex_replay_server.table.followers import Follower
 from apex_replay_server.table.items import Found
 from apex_replay_server.table.lineage import Lineage
 from apex_replay_server.table.slot_columns import SlotColumn
-from apex_replay_server.table.store.store import MOST_HOLES, Store
+from apex_replay_server.table.store.store import MOST_HOLES, Store, has_small_items
 from apex_replay_server.table.table_options import ShardPosition, TableOptions
 from apex_replay_server.table.tree import Tree
 from apex_replay_server.table.uses import Uses
@@ -39,11 +39,12 @@ _LEAST_SLOTS_PER_ITEM = 1.25
 # at least and at most so many.
 _RELEASE_AFTER_ITEMS = 1 << 13
 _RELEASE_BEFORE_ITEMS = 1 << 16
-# Evictions and spent items pay for a compaction as they go, so that no call waits for a whole one.
-_REMOVALS_PER_SLICE = 1024
+# Items pay for a compaction as they come or go, so that no call waits for a whole one.
+_ITEMS_PER_SLICE = 1024
+# Draws need no more room, so they leave the holes of spent items to the next insert, up to this.
+_MOST_HOLES_IN_DRAWS = 2.0
 # A compaction moves every item, so a table that removes items all the time allows more holes, if
 # its items are so small that moving them costs more than their memory.
-_SMALL_ITEM_BYTES = 256
 _MOST_SMALL_HOLES = 0.6
 
 
@@ -220,7 +221,7 @@ class Parts:
         if isinstance(victims, range):
             self.remove(victims, will_refill)
         else:
-            self.discard(victims)
+            self.discard(self.index.slots_of(victims))
 
     def evict_for_bytes(self, count: int) -> None:
         """As `evict`, and it frees the items' bytes at once."""
@@ -230,18 +231,21 @@ class Parts:
             while self.index.holes or self.store.is_compacting:
                 self.compact()
 
-    def discard(self, numbers: Ints) -> None:
+    def discard(self, slots: Ints, is_for_draw: bool = False) -> None:
         """Deletes live items that the log has yet to hear of, and does any compaction that is due.
 
-        The numbers must rise.
+        The items must be distinct, and in order of key.
         """
-        slots = self.index.slots_of(numbers)
         if self.changes.has_log:
             self.changes.note_removed(self.index.items_at(slots)[1])
         self.delete(slots)
-        slices = 1 + len(slots) // _REMOVALS_PER_SLICE
+        self.compact_for(len(slots), _MOST_HOLES_IN_DRAWS if is_for_draw else None)
+
+    def compact_for(self, items: int, most_holes: float | None = None) -> None:
+        """Does the part of any compaction that falls to so many items that come or go."""
+        slices = 1 + items // _ITEMS_PER_SLICE
         # Where a slice ends depends on the clock, so seeded draws must not fall between two.
-        while self.store.is_compaction_due(self._most_holes()) and (
+        while self.store.is_compaction_due(most_holes or self._most_holes()) and (
             slices > 0 or self.seed is not None
         ):
             self.compact()
@@ -299,8 +303,7 @@ class Parts:
 
     def _most_holes(self) -> float:
         """As a fraction of the live items. Inserts must find free slots during a compaction."""
-        schema = self.schema
-        if schema is None or schema.variable or schema.item_bytes > _SMALL_ITEM_BYTES:
+        if not (self.schema and has_small_items(self.schema)):
             return MOST_HOLES
         spare_slots = self.index.slot_count / max(len(self.index), 1) - 1
         return max(min(0.75 * spare_slots, _MOST_SMALL_HOLES), MOST_HOLES)
@@ -317,7 +320,8 @@ class Parts:
         return [*self._each_view(), *self.columns.values(), *self.followers]
 
     def _remove_leading_holes(self) -> None:
-        self.remove(self.index.oldest(0))
+        if self.index.holes:
+            self.remove(self.index.oldest(0))
 
     def _slots_for(self, settings: pb.TableSettings) -> int:
         return int(_SLOTS_PER_ITEM * self.shard.portion(settings.hard_capacity))

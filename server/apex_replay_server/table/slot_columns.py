@@ -7,6 +7,7 @@ each view's tree, where one kernel sets them with the masses, and the root has t
 
 from collections.abc import Sequence
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from apex_replay_core.arrays import Array, Ints
@@ -26,6 +27,15 @@ class SlotColumn:
 
     def set(self, slots: Ints, values: Array | float) -> None:
         self._array.values[slots] = values
+
+    def count_up(self, slots: Ints) -> None:
+        """Adds 1 for each time that a slot is given."""
+        values = self._array.values
+        np.add.at(values, slots, values.dtype.type(1))
+
+    def count_down(self, slots: Ints) -> None:
+        values = self._array.values
+        np.subtract.at(values, slots, values.dtype.type(1))
 
     def move(self, slots: Ints, new_slots: Ints) -> None:
         """These items now have other slots, which may overlap their old ones."""

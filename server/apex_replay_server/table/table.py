@@ -136,6 +136,8 @@ class Table(ReadableTable):
     def _append(self, block: blocks.Block, priorities: Floats, now_s: float) -> None:
         """Stores a block, and evicts what that puts past the hard capacity."""
         parts = self._parts
+        if parts.uses:
+            parts.compact_for(block.items)
         excess = parts.past_hard_capacity(self.settings, block.items)
         if excess and not isinstance(parts.evictor, evictors.Oldest):
             parts.append(block, priorities, now_s)  # first, since its items may be victims
@@ -162,10 +164,13 @@ class Table(ReadableTable):
         slots, live_count = self._look_up(item_keys)
         is_live = slots >= 0
         if live_count < len(slots):
-            stale = np.sort(item_keys[~is_live])  # several times faster than `unique`
+            # Masks and `unique` would be several times slower if many are stale, as with max_uses.
+            stale = item_keys.take((slots < 0).nonzero()[0])
+            stale.sort()
             parts.counters.stale_updates += 1 + int(np.count_nonzero(stale[1:] != stale[:-1]))
-            slots = slots[is_live]
-            td_errors = td_errors[is_live]
+            (live,) = is_live.nonzero()
+            slots = slots.take(live)
+            td_errors = td_errors.take(live)
         parts.set_priorities(slots, parts.final_priorities(td_errors))
         parts.maintain()
         return is_live

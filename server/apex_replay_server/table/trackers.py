@@ -33,8 +33,8 @@ class Tracker:
 
     # What a subclass defines
 
-    def _build(self, slots: Ints) -> None:
-        """Starts afresh. These are all of the view's items, oldest first."""
+    def _build(self) -> None:
+        """Starts afresh, from the view's items."""
         raise NotImplementedError
 
     def _take(self, slots: Ints, is_member: Bools) -> None:
@@ -82,7 +82,7 @@ class Tracker:
         """Call it before each use. Returns whether anything may have changed."""
         view = self.tracked
         if self._is_stale:
-            self._build(view.members())
+            self._build()
             self._may_release = True
         elif self._behind:
             self._is_stale = True

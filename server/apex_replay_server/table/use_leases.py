@@ -43,6 +43,10 @@ class UseLeases:
     def __init__(self) -> None:
         self._leases: OrderedDict[int, _Lease] = OrderedDict()  # by reader, longest silent first
 
+    @property
+    def has_readers(self) -> bool:
+        return bool(self._leases)
+
     def settle(self, reader: pb.Reader) -> Settled:
         """Ends the lease on what the reader has handed out, and on what it does not keep."""
         start, keys = self._leases.pop(reader.id, _Lease(reader.kept, _NO_KEYS))

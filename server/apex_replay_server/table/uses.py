@@ -14,6 +14,7 @@ from apex_replay_core.arrays import Ints
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.table.changes import STAMP_BYTES, USES
 from apex_replay_server.table.followers import Follower
+from apex_replay_server.table.index import distinct
 from apex_replay_server.table.slot_columns import SlotColumn
 from apex_replay_server.table.use_leases import UseLeases
 
@@ -41,6 +42,7 @@ class Uses(Follower):
         self._leases = UseLeases()
         self._partly_used = 0  # the sum of the counts of the items that are not spent
         self._newly_spent: list[Ints] = []  # slots that `take` has yet to hide
+        self._is_deleting_spent = False  # which needs no look at the counts
         self._hidden_episodes: dict[int, Ints] = {}  # the keys of each one's steps, by its first
 
     @property
@@ -53,19 +55,26 @@ class Uses(Follower):
 
     # A draw
 
-    def take(self, slots: Ints) -> Ints:
+    def take(self, slots: Ints, are_distinct: bool) -> Ints:
         """Counts these draws in turn. Returns each one's use, or 0 if its item had none left.
 
         Call `hide_spent` before picking more.
         """
-        uses = self._counts.get(slots) + _occurrences(slots)
-        is_last = uses == self.limit
-        self._counts.set(slots, np.minimum(uses, self.limit))  # an item's last entry is its highest
-        uses[uses > self.limit] = 0
-        spent = slots[is_last]
-        self._partly_used += int(np.count_nonzero(uses)) - self.limit * len(spent)
-        if len(spent):
-            self._newly_spent.append(spent)
+        limit = self.limit
+        if limit == 1 and are_distinct:  # so each is its item's first use, and its last
+            self._counts.set(slots, 1)
+            self._newly_spent.append(slots)
+            return np.ones(len(slots), np.int64)
+        uses = np.add(self._counts.get(slots), 1, dtype=np.int64)
+        has_repeats = not are_distinct and _add_repeats(slots, uses)
+        spent = slots.take((uses == limit).nonzero()[0])
+        if has_repeats:
+            self._counts.set(slots, np.minimum(uses, limit))  # an item's last entry is its highest
+            uses[uses > limit] = 0
+        else:
+            self._counts.set(slots, uses)
+        self._partly_used += int(np.count_nonzero(uses)) - limit * len(spent)
+        self._newly_spent.append(spent)
         return uses
 
     def hide_spent(self) -> None:
@@ -85,15 +94,18 @@ class Uses(Follower):
         self._parts.changes.note(USES, slots)
         if reader and reader.holds_uses:
             self.hide_spent()
-            self._leased.set(slots, self._leased.get(slots) + _occurrences(slots))
+            self._leased.count_up(slots)
             self._leases.grant(reader.id, item_keys)
             return
         has_hidden = self._parts.views.of_all.size < len(self._index)
-        if self._has_episodes() or has_hidden or self._leased.get(slots).any():
+        is_leased = self._leases.has_readers and self._leased.get(slots).any()
+        if self._has_episodes() or has_hidden or is_leased:
             self.hide_spent()
             self._remove_spent(slots)
-        else:  # the usual case on a Local, where hiding them first would be wasted work
-            self._delete(self._take_newly_spent())
+        elif len(spent := self._take_newly_spent()):
+            self._delete_rising(
+                spent
+            )  # as is usual on a Local; to hide them first would be a waste
 
     def settle(self, reader: pb.Reader) -> None:
         """Takes a reader's report of what it has handed out, and of what it gives back."""
@@ -140,6 +152,8 @@ class Uses(Follower):
         self.delete(self._index.slots_of(self._index.live_among(oldest)))
 
     def delete(self, slots: Ints) -> None:
+        if self._is_deleting_spent:
+            return
         parts = self._parts
         counts = self._counts.get(slots)
         self._partly_used -= int(counts[counts < self.limit].sum(dtype=np.int64))
@@ -149,20 +163,21 @@ class Uses(Follower):
             parts.counters.used_up += len(slots) - int(np.count_nonzero(items.contains(slots)))
 
     def _take_newly_spent(self) -> Ints:
+        """Rising, since a tree changes faster for slots in order."""
         slots = np.concatenate([_NONE, *self._newly_spent])
+        slots.sort()
         self._newly_spent = []
         return slots
 
     def _end_lease(self, item_keys: Ints) -> Ints:
         """Returns a slot for each of these uses whose item is still stored."""
-        slots = self._live_slots(item_keys)
-        self._leased.set(slots, self._leased.get(slots) - _occurrences(slots))
+        slots = np.sort(self._live_slots(item_keys))  # so that memory is read in order
+        self._leased.count_down(slots)
         return slots
 
     def _uncount(self, slots: Ints) -> None:
-        counts = self._counts.get(slots)
-        spent = _distinct(slots[counts == self.limit])
-        self._counts.set(slots, counts - _occurrences(slots))
+        spent = distinct(slots[self._counts.get(slots) == self.limit])
+        self._counts.count_down(slots)
         self._partly_used += self.limit * len(spent) - len(slots)
         if len(spent):
             self._parts.set_hidden(self._release_episodes(spent), False)
@@ -170,16 +185,20 @@ class Uses(Follower):
     def _remove_spent(self, slots: Ints) -> None:
         """Removes those of these items that are spent, and that nobody can give back."""
         is_gone = (self._counts.get(slots) == self.limit) & (self._leased.get(slots) == 0)
-        self._delete(self._release_episodes(slots[is_gone]))
+        self._delete(self._release_episodes(slots.take(is_gone.nonzero()[0])))
 
     def _delete(self, slots: Ints) -> None:
+        """For spent items and their steps, which may be repeated."""
         if len(slots):
-            parts = self._parts
-            numbers = _distinct(self._index.numbers_at(slots))
-            used_up = parts.counters.used_up + len(numbers)
-            parts.discard(numbers)
-            parts.counters.used_up = used_up
-            parts.maintain(inserted=len(numbers))  # which takes as much upkeep
+            self._delete_rising(distinct(slots))
+
+    def _delete_rising(self, slots: Ints) -> None:
+        parts = self._parts
+        self._is_deleting_spent = True
+        parts.discard(self._index.by_age(slots), is_for_draw=True)
+        self._is_deleting_spent = False
+        parts.counters.used_up += len(slots)
+        parts.maintain(inserted=len(slots))  # which takes as much upkeep
 
     def _has_episodes(self) -> bool:
         return bool(self._parts.schema and self._parts.schema.has_episodes)
@@ -225,20 +244,19 @@ class Uses(Follower):
         return self._index.slots_of(self._index.live_among(self._index.span))
 
     def _live_slots(self, item_keys: Ints) -> Ints:
-        slots, _ = self._index.live_slots(item_keys)
-        return slots[slots >= 0]
+        slots, count = self._index.live_slots(item_keys)
+        return slots if count == len(slots) else slots[slots >= 0]
 
 
-def _distinct(values: Ints) -> Ints:
-    """As np.unique, which takes several times as long for a batch."""
-    ordered = np.sort(values)
-    return np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
-
-
-def _occurrences(slots: Ints) -> Ints:
-    """For each entry, how often its slot has come so far: [7, 3, 7] gives [1, 1, 2]."""
-    found = np.ones(len(slots), np.int64)
+def _add_repeats(slots: Ints, uses: Ints) -> bool:
+    """Adds how often each slot has come before: 0, 0, 1 for [7, 3, 7]. Returns whether any has."""
     ordered = np.sort(slots)
-    if (ordered[1:] == ordered[:-1]).any():
-        found[slots.argsort(kind="stable")] += np.arange(len(slots)) - ordered.searchsorted(ordered)
-    return found
+    (repeats,) = (ordered[1:] == ordered[:-1]).nonzero()
+    if not len(repeats):
+        return False
+    repeats += 1
+    # A plain sort of each slot with its row in the low bits is far faster than a stable argsort.
+    bits = len(slots).bit_length()
+    rows = np.sort(slots << bits | np.arange(len(slots))).take(repeats) & ((1 << bits) - 1)
+    uses[rows] += repeats - ordered.searchsorted(ordered.take(repeats))
+    return True

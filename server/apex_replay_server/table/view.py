@@ -71,7 +71,7 @@ class View(Population):
         if self.size < _SPARSE * len(index.span):
             slots = self.tree.with_mass()
             if len(slots) == self.size:
-                return np.roll(slots, -slots.searchsorted(index.span.start % index.slot_count))
+                return index.by_age(slots)
         slots = index.slots_of(np.arange(index.span.start, index.span.stop))
         return slots if self.size == len(slots) else slots[self.contains(slots)]
 
@@ -114,7 +114,11 @@ class View(Population):
         """For distinct live items."""
         self._tell_trackers(slots)
         self._set_hidden_flags(slots, are_hidden)
-        self._set_for_members(slots, self.tree.priorities(slots))
+        priorities = self.tree.priorities(slots)
+        if are_hidden:
+            self.tree.set(slots, np.zeros(len(slots)), priorities)
+        else:
+            self._set_for_members(slots, priorities)
 
     def hidden_slots(self) -> Ints:
         if not (self._is_hidden and self._hidden_count):
@@ -193,9 +197,9 @@ class View(Population):
 
     def _set_for_members(self, slots: Ints, priorities: Floats) -> None:
         """The others get their priorities, but no mass."""
-        is_member = self.contains(slots)
+        (members,) = self.contains(slots).nonzero()
         masses = np.zeros(len(slots))
-        masses[is_member] = self.sampler.masses(priorities[is_member])
+        masses[members] = self.sampler.masses(priorities.take(members))
         self._set(slots, priorities, masses)
 
     def _biased(self, slots: Ints, masses: Floats) -> Floats:

@@ -13,7 +13,8 @@ from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard import removals
 from apex_replay_server.shard.operation import run_at_once
 from apex_replay_server.storage import log
-from apex_replay_server.table import numbering, ranking
+from apex_replay_server.table import index as index_module
+from apex_replay_server.table import ranking
 from apex_replay_server.table.index import Index
 from apex_replay_server.table.items import Wanted
 from apex_replay_server.table.store import compaction
@@ -43,12 +44,11 @@ def test_a_ranking_agrees_with_a_sort_wherever_the_ring_starts(monkeypatch, dist
         order = priorities.argsort(kind="stable")
         order = order[is_live[order]]
         count = int(rng.integers(40))
-        for lowest, wanted in ((True, order[:count]), (False, order[::-1][:count])):
-            ranked = ranking.Ranking(index, lowest)
-            ranked.set(slots, priorities)
-            ranked.delete(slots[~is_live])
-            assert ranked.first(count).tolist() == slots[wanted].tolist()
-            assert ranked.first_numbers(count).tolist() == sorted(index.span.start + wanted)
+        ranked = ranking.Ranking(index)
+        ranked.set(slots, priorities)
+        ranked.delete(slots[~is_live])
+        assert ranked.first(count).tolist() == slots[order[:count]].tolist()
+        assert ranked.first_numbers(count).tolist() == sorted(index.span.start + order[:count])
 
 
 class Model:
@@ -92,8 +92,7 @@ class Model:
 )
 def test_every_operation_agrees_with_the_model(monkeypatch, seed, evict, max_uses, sampler):
     monkeypatch.setattr(compaction, "SLICE_ITEMS", 8)  # so that operations fall within a pass
-    monkeypatch.setattr(numbering, "_MANY_JUMPS", 2)
-    monkeypatch.setattr(numbering, "_MANY_VALUES", 1)
+    monkeypatch.setattr(index_module, "_MANY_JUMPS", 2)
     rng = np.random.default_rng(seed)
     limits = {"capacity": 40, "hard_capacity": int(rng.choice([40, 50])), "evict": evict}
     real = Driver(alpha=1, epsilon=0, trim_every=0, sampler=sampler, max_uses=max_uses, **limits)

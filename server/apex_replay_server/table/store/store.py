@@ -55,6 +55,7 @@ MOST_HOLES = 0.25
 # It is also due once they take this fraction of max_bytes, which is the room of live items.
 _MOST_WASTE = 1 / 16
 _SAMPLED_ITEMS = 256
+_SMALL_ITEM_BYTES = 256
 # Of the memory of a table with a log, the rest is for the open segment and for items being read.
 KEPT_FRACTION = 0.75
 _NO_NUMBERS = np.zeros(0, np.int64)
@@ -72,6 +73,11 @@ class Waste(NamedTuple):
 
     stored_bytes: float = 0.0
     value_bytes: float = 0.0  # of variable fields
+
+
+def has_small_items(schema: Schema) -> bool:
+    """Whether the work for each item outweighs that for its bytes."""
+    return not schema.variable and schema.item_bytes <= _SMALL_ITEM_BYTES
 
 
 class Store:
@@ -204,10 +210,11 @@ class Store:
         if not len(slots):
             return _NO_NUMBERS, _NO_NUMBERS
         schema = self._used_tail.merger.schema
-        numbers = self.index.numbers_at(slots)
-        self._count_waste(schema, numbers[numbers >= self._cold().stop])
+        self._count_waste(schema, slots)
         self.times.delete(slots)
-        edges = self.episodes.delete(numbers) if schema.has_episodes else (_NO_NUMBERS, _NO_NUMBERS)
+        edges = _NO_NUMBERS, _NO_NUMBERS
+        if schema.has_episodes:
+            edges = self.episodes.delete(self.index.numbers_at(slots))
         self.index.delete(slots)
         if self.writable:
             self.writable.drop(slots)
@@ -390,11 +397,17 @@ class Store:
         assert self._tail is not None, "the store has had no block"
         return self._tail
 
-    def _count_waste(self, schema: Schema, numbers: Ints) -> None:
-        """For items in memory that are being deleted."""
+    def _count_waste(self, schema: Schema, slots: Ints) -> None:
+        """For items that are being deleted."""
+        stored_bytes, value_bytes = self.waste
+        if has_small_items(schema):  # whose blocks are alike, so that a mean will do
+            mean_bytes = self._blocks.segments.used_bytes / len(self.index.span)
+            self.waste = Waste(stored_bytes + mean_bytes * len(slots), value_bytes)
+            return
+        numbers = self.index.numbers_at(slots)
+        numbers = numbers[numbers >= self._cold().stop]
         in_blocks = self.index.blocks_of(numbers)
         sizes = self._blocks.mean_item_bytes(in_blocks)
-        stored_bytes, value_bytes = self.waste
         if schema.variable:
             value_sizes = self._blocks.locate(in_blocks, numbers).value_bytes(schema)
             sizes = np.maximum(sizes, value_sizes)

@@ -165,7 +165,8 @@ class Buckets(FilterTracker, Population):
         self._is_chosen = True
         super().take_state(state)
 
-    def _build(self, slots: Ints) -> None:
+    def _build(self) -> None:
+        slots = self.view.members()
         level = _LEVEL_IF_LARGE if len(slots) > _LARGE_ITEMS else _LEVEL
         self._allocate(level, 2 * len(slots) // FAN_OUT**level + _SPARE_BUCKETS)
         self._add(slots, np.array(self._tested.codes(self.ranges, slots)))
@@ -191,7 +192,7 @@ class Buckets(FilterTracker, Population):
         new = new[np.unique(slots[new], return_index=True)[1]]
         is_oversized = len(self._counts) > 8 * (self.view.size // self._width + _SPARE_BUCKETS)
         if is_oversized or not self._add(slots[new], np.array(codes)[:, new]):
-            self._build(self.view.members())
+            self._build()
 
     def _release_memory(self) -> None:
         self._position_of.release_memory()

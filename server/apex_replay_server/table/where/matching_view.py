@@ -61,7 +61,8 @@ class MatchingView(FilterTracker):
         self._batches = state["batches"].item()
         super().take_state(state)
 
-    def _build(self, slots: Ints) -> None:
+    def _build(self) -> None:
+        slots = self.tracked.members()
         own = self._own = self._new_view()
         own.moves = self.tracked.moves
         slots = slots[self._tested.match(self.ranges, slots)]
