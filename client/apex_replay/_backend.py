@@ -28,6 +28,7 @@ from apex_replay._values.mix import Mix
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.health.history import ShardPoll
+from apex_replay_core.in_process import RowHolder
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 Result = TypeVar("Result")
@@ -122,6 +123,12 @@ class Backend(abc.ABC):
         self.guard.on_fork.append(reader.reseed)
         return reader
 
+    def hold_rows(self, schema: Schema, holder: RowHolder) -> None:  # noqa: B027
+        """Opens the holder, if every reader of the table would see its rows. No service would."""
+
+    def store_rows(self) -> None:  # noqa: B027
+        """Has the table store the rows of its open holder."""
+
     def deadlock_check(self, side: Side) -> DeadlockCheck:
         check = DeadlockCheck(self, side)
         self.deadlock_checks.append(check)
@@ -178,6 +185,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def update(self, requests: Mapping[int, pb.UpdateRequest], deadline: Deadline) -> int:
         """Returns how many distinct keys were live."""
+
+    def try_update(self, keys: Any, td_errors: Any) -> bool:
+        """Takes unchecked arguments, if all keys are live and that is quick. Else does nothing."""
+        return False
 
     @abc.abstractmethod
     def write(self, write: Write, table: int, deadline: Deadline) -> int:

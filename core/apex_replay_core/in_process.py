@@ -5,7 +5,7 @@ Clients and the server never import each other, so `Local` and its clients meet 
 
 from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_core.codec.blocks import Block
@@ -54,6 +54,33 @@ class PendingSource(Protocol):
 
     def store_pending(self) -> None:
         """Appends them now. Unlike the other two, it must not be called with the shard's lock."""
+
+
+class RowRoom(NamedTuple):
+    """A table's promise that it will take some rows next, and store them with no refusal."""
+
+    first_key: int
+    rows: int
+    writable: tuple[int, ...]  # the fields that the table keeps outside its blocks
+    stored_schema: Schema  # that of its blocks, in which those fields are empty
+
+
+class SealedRows(NamedTuple):
+    first_key: int
+    block: Block  # of the room's `stored_schema`
+    writable: FieldValues
+    priorities: Floats  # NaN for a row that has none
+    waited_s: float  # since they were inserted
+
+
+class RowHolder(PendingSource, Protocol):
+    """A Client's newest rows, which have keys but are not stored yet. See held_rows.py there."""
+
+    def open(self, room: RowRoom) -> None:
+        """It may take so many rows, until `seal`."""
+
+    def seal(self) -> SealedRows | None:
+        """Takes no more rows, and gives those it has, if any. A repeat gives the same."""
 
 
 class InProcessShard(Protocol):
@@ -108,6 +135,15 @@ class InProcessShard(Protocol):
         key; or None if a queue has no room, or if other items are pending. It raises for a refusal
         or a disk at fault, and nothing is stored then.
         """
+
+    def hold_rows(self, table: str, schema: Schema, holder: RowHolder) -> None:
+        """Opens the holder, if the table has this schema and can promise room.
+
+        Every later call sees the holder's rows, and most calls seal and store them for that.
+        """
+
+    def store_rows(self, table: str) -> None:
+        """Seals and stores the rows of the table's holder, if it has one."""
 
     def store_unstored(self, table: str) -> None:
         """Inserts a restored snapshot's copy of what its actors held. Call it before any read.

@@ -4,6 +4,9 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable, Collection, Generator, Mapping
+from typing import Any
+
+import numpy as np
 
 from apex_replay import _exits
 from apex_replay._backend import ALL_SHARDS, Backend, BatchSource, Decode, Feed, Removal, Result
@@ -23,7 +26,7 @@ from apex_replay_core import names
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, ReplayTimeout
 from apex_replay_core.health.history import ShardPoll
-from apex_replay_core.in_process import InProcessShard
+from apex_replay_core.in_process import InProcessShard, RowHolder
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 
@@ -66,6 +69,12 @@ class LocalBackend(Backend):
         deadlock_check = self.deadlock_check("samples")
         deadlock_check.note_use()
         return LocalBatchSource(self, self.new_reader(), deadlock_check)
+
+    def hold_rows(self, schema: Schema, holder: RowHolder) -> None:
+        self.tail.hold_rows(self.table, schema, holder)
+
+    def store_rows(self) -> None:
+        self.shard.store_rows(self.table)
 
     def wait_for_change(
         self,
@@ -165,6 +174,10 @@ class LocalBackend(Backend):
     def update(self, requests: Mapping[int, pb.UpdateRequest], deadline: Deadline) -> int:
         self.tail.store(self.table)
         return sum(self.shard.update(request).live for request in requests.values())
+
+    def try_update(self, keys: Any, td_errors: Any) -> bool:
+        are_arrays = type(keys) is np.ndarray and type(td_errors) is np.ndarray
+        return are_arrays and self.tail.try_update(self.table, keys, td_errors)
 
     def write(self, write: Write, table: int, deadline: Deadline) -> int:
         name = self.tables[table]

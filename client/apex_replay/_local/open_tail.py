@@ -22,8 +22,9 @@ from apex_replay._recording.step_sender import StepSender
 from apex_replay._recording.steps import Extent
 from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_core.codec.encoder import Column, arrays_of, rows_of
+from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import ReplayError
-from apex_replay_core.in_process import BatchSpec, DirectDraw, InProcessShard
+from apex_replay_core.in_process import BatchSpec, DirectDraw, InProcessShard, RowHolder
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 if TYPE_CHECKING:
@@ -64,6 +65,11 @@ class OpenTail:
             others = [actor for actor in self._actors.get(table, ()) if actor.sender is not sender]
             actors = [*others, _ActorTail(self._shard, table, sender, writer)]
             self._actors[table] = sorted(actors, key=lambda actor: actor.sender.turn)
+
+    def hold_rows(self, table: str, schema: Schema, holder: RowHolder) -> None:
+        """Only in a table with no actors, whose steps would have to come between the rows."""
+        if not self._actors.get(table):
+            self._shard.hold_rows(table, schema, holder)
 
     def remove_closed_actors(self, table: str) -> None:
         closed = [actor for actor in self._actors.get(table, ()) if actor.sender.guard.is_closed]

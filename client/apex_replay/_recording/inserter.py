@@ -11,14 +11,15 @@ import numpy as np
 from apex_replay._deadlines import Deadline
 from apex_replay._recording.backlog import PendingBlock
 from apex_replay._recording.block_parts import Part, episode_blocks, item_blocks
-from apex_replay._recording.open_episodes import OpenEpisodes, SourcedSteps, last_row_of_each
+from apex_replay._recording.held_rows import HeldRows
+from apex_replay._recording.open_episodes import OpenEpisodes, Placed, SourcedSteps
 from apex_replay._values import nests
-from apex_replay._values.convert import finite_column, flag_column, shown, to_array
-from apex_replay._values.episode_names import episode_ends, names_in
+from apex_replay._values.convert import finite_column, shown, to_array
+from apex_replay._values.episode_names import episode_ends, last_rows, names_in
 from apex_replay._values.hidden_fields import check_not_hidden
 from apex_replay._values.variable import check_typed
 from apex_replay_core import keys
-from apex_replay_core.arrays import Array, Bools, Floats, Ints
+from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_core.codec import values
 from apex_replay_core.codec.encoder import Encoder
 from apex_replay_core.codec.nest import Nest
@@ -50,6 +51,9 @@ class Inserter:
         self._encoder: Encoder | None = None
         self._episodes = OpenEpisodes(backend.view)
         self._placing = threading.RLock()
+        # No method, since the HeldRows would then keep this alive in a cycle.
+        self._place = functools.partial(_place, self._episodes, self._placing)
+        self._held: HeldRows | None = None  # for rows like those of the last insert
 
     def insert(
         self,
@@ -66,6 +70,10 @@ class Inserter:
         With `positions`, a row follows the last of its episode only if its position is the next.
         `last` is as for `Client.insert`.
         """
+        held = self._held
+        is_users = positions is None and not are_final
+        if held and is_users and (found := held.add(data, priorities, episode, last)) is not None:
+            return found
         nest, arrays = nests.flatten_items(data)
         schema = _schema_of(nest, episode is not None)
         items = len(arrays[0]) if arrays else 0
@@ -77,7 +85,7 @@ class Inserter:
             names, sources = names_in(episode, items)
             ends = episode_ends(schema, arrays)
             if last is not False:
-                ends |= _last_rows(last, sources)
+                ends |= last_rows(last, sources)
             steps = SourcedSteps(names, sources, ends, positions)
         elif last is not False and to_array("last", last).any():
             raise InvalidInput(
@@ -90,26 +98,44 @@ class Inserter:
             check_not_hidden(nest.names)
         if steps is None:
             parts = self._items(encoder, arrays)
-            return self._send(encoder.schema, parts, given, are_final, deadline)
-        with self._placing:
-            were_open = self._episodes.open_among(steps.names)
-        try:
-            parts = self._steps(encoder, arrays, steps)
-            return self._send(encoder.schema, parts, given, are_final, deadline)
-        except BaseException:
-            with self._placing:
-                self._episodes.note_failure(steps, were_open)
-            raise
+            found = self._send(encoder.schema, parts, given, are_final, deadline)
+        else:
+            found = self._send_steps(encoder, arrays, steps, given, are_final, deadline)
+        if not (held and held.schema is encoder.schema):
+            self._held = HeldRows.of(encoder.schema, self._backend, self._place)
+        return found
 
     def state(self) -> dict[str, Any]:
         """The open episodes, as plain values."""
+        self._backend.store_rows()
         with self._placing:
             return self._episodes.state()
 
     def load(self, state: Any) -> None:
         """Replaces the open episodes. For a damaged state, it raises and changes nothing."""
+        self._backend.store_rows()
         with self._placing:
             self._episodes.load(state)
+
+    def _send_steps(
+        self,
+        encoder: Encoder,
+        arrays: list[Array],
+        steps: SourcedSteps,
+        priorities: Floats,
+        are_final: bool,
+        deadline: Deadline,
+    ) -> Ints:
+        self._backend.store_rows()  # which get their places in their episodes first
+        with self._placing:
+            were_open = self._episodes.open_among(steps.names)
+        try:
+            parts = self._steps(encoder, arrays, steps)
+            return self._send(encoder.schema, parts, priorities, are_final, deadline)
+        except BaseException:
+            with self._placing:
+                self._episodes.note_failure(steps, were_open)
+            raise
 
     def _fit(
         self, schema: Schema, nest: Nest, arrays: list[Array], needs_stats: bool, deadline: Deadline
@@ -159,11 +185,9 @@ class Inserter:
                 ranks = _first_rows(sources) if is_export else sources
                 own = rows = rows[ranks.argsort(kind="stable")]
             positions = None if steps.positions is None else steps.positions[own]
-            with self._placing:
-                placed = self._episodes.place(
-                    SourcedSteps(steps.names, steps.sources[own], steps.ends[own], positions)
-                )
-                placed.remember()  # if a block is then lost, the shard sees the gap
+            placed = self._place(
+                SourcedSteps(steps.names, steps.sources[own], steps.ends[own], positions)
+            )
             most = backlog.block_items(len(rows), len(rows))
             columns = [array[own] for array in arrays]
             for block, part, shard in episode_blocks(encoder, columns, placed, most):
@@ -199,14 +223,11 @@ class Inserter:
         return found
 
 
-def _last_rows(last: Any, sources: Ints) -> Bools:
-    """One flag stands for the last row of each name."""
-    flags = flag_column("last", last, len(sources))
-    if to_array("last", last).ndim or not flags.any():
-        return flags
-    is_last = np.zeros(len(sources), np.bool_)
-    is_last[last_row_of_each(sources)] = True
-    return is_last
+def _place(episodes: OpenEpisodes, lock: "threading.RLock", steps: SourcedSteps) -> Placed:
+    with lock:
+        placed = episodes.place(steps)
+        placed.remember()  # if a block is then lost, the shard sees the gap
+    return placed
 
 
 def _check_item_bytes(schema: Schema, arrays: list[Array]) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 from apex_replay._recording.backlog import MAX_BLOCK_ITEMS
 from apex_replay._table_view import ShardView, TableView
 from apex_replay._values.convert import shown
+from apex_replay._values.episode_names import last_row_of_each
 from apex_replay_core import limits
 from apex_replay_core.arrays import Bools, Ints
 from apex_replay_core.codec.blocks import COUNT, ENDS, NAME, POSITION, RUN_COLUMNS
@@ -170,12 +171,6 @@ def _runs_of(rows: SourcedSteps, seed: bytes) -> tuple[Ints, Ints]:
     if rows.positions is not None:
         runs[:, POSITION] = rows.positions[firsts]
     return runs, sources
-
-
-def last_row_of_each(sources: Ints) -> Ints:
-    """For sources in any order."""
-    rows: Ints = len(sources) - 1 - np.unique(sources[::-1], return_index=True)[1]
-    return rows
 
 
 def _is_last_of_source(sources: Ints) -> Bools:

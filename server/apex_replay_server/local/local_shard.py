@@ -15,7 +15,7 @@ from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.field_values import FieldValues
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, Unavailable
-from apex_replay_core.in_process import BatchSpec, DirectDraw, PendingSource
+from apex_replay_core.in_process import BatchSpec, DirectDraw, PendingSource, RowHolder
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.plan import ShardPlan, TablePlan
 from apex_replay_server.local.save_schedule import SaveSchedule
@@ -38,6 +38,9 @@ from apex_replay_server.table.items import Found
 from apex_replay_server.table.store.located import Scratch, blocks_of
 
 log = logging.getLogger("apex_replay_server")
+
+# Rows that a Client holds are outside the budget, so they may be only this part of it.
+_HELD_FRACTION = 1 / 32
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
@@ -129,6 +132,18 @@ class LocalShard:
         operation = inserts.append(self._shard, table, schema, new, are_pending, receipts)
         return self._run(table, operation)
 
+    def hold_rows(self, table: str, schema: Schema, holder: RowHolder) -> None:
+        served = self._in_memory.get(table)
+        # A held row wakes nobody, and has to come after a snapshot's copy of what actors held.
+        if served and not self.waiters and table not in self._with_unstored:
+            self.store_rows(table)
+            most_bytes = int(_HELD_FRACTION * served.contents.budget.size_bytes)
+            self._lock.call_briefly(served.table.pending_items.hold, schema, holder, most_bytes)
+
+    def store_rows(self, table: str) -> None:
+        if (served := self._in_memory.get(table)) and served.table.pending_items.holder:
+            self._call(None, lambda: None)  # every such call begins by storing them
+
     def store_unstored(self, table: str) -> None:
         if table in self._with_unstored:
             self._run(table, inserts.store_unstored(self._shard, table))
@@ -175,8 +190,11 @@ class LocalShard:
         if self._with_unstored:
             self.store_unstored(table)
         drawn = None
-        if (served := self._in_memory.get(table)) and served.table.is_safe_to_interrupt:
-            drawn = self._lock.call_briefly(draws.draw_batch, served, spec, False)
+        if served := self._in_memory.get(table):
+            if holder := served.table.pending_items.holder:
+                drawn = self._lock.call_briefly(draws.draw_with_pending, served, spec, holder)
+            elif served.table.is_safe_to_interrupt:
+                drawn = self._lock.call_briefly(draws.draw_batch, served, spec, False)
         drawn = drawn or self._run(table, draws.draw_batch_and_evict(self._shard, table, spec))
         if drawn and self.waiters:
             self._wake_waiters()
@@ -191,9 +209,12 @@ class LocalShard:
     def try_set_priorities(self, table: str, keys: Array, td_errors: Array) -> bool:
         if self._with_unstored:
             self.store_unstored(table)
-        if served := self._in_memory.get(table):
-            return self._lock.call_briefly(served.table.try_update, keys, td_errors)
-        return False
+        if not (served := self._in_memory.get(table)):
+            return False
+        pending = served.table.pending_items
+        if (holder := pending.holder) and not self._lock.call_briefly(pending.add, holder):
+            return False
+        return self._lock.call_briefly(served.table.try_update, keys, td_errors)
 
     def write(self, table: str, schema_id: int, keys: Ints, values: FieldValues) -> int:
         return self._run(table, writes.write_arrays(self._shard, table, schema_id, keys, values))
@@ -241,7 +262,9 @@ class LocalShard:
         unstored: list[Callable[[], None]] = [
             functools.partial(self.store_unstored, name) for name in self._schedules
         ]
-        for finish in [*unstored, *self.closers.values()]:
+        # A Client's state_dict() needs the places of its last rows, also after this.
+        held = [functools.partial(self.store_rows, name) for name in self._in_memory]
+        for finish in [*unstored, *held, *self.closers.values()]:
             try:
                 finish()
             except Exception as error:
@@ -286,6 +309,9 @@ class LocalShard:
             # Those of every table, since a change of one may evict items of another.
             for served in self._in_memory.values():
                 served.table.pending_items.set_aside()
+            for served in self._in_memory.values():
+                if served.table.pending_items.holder:
+                    self._store_held_rows(served)
             try:
                 result = function(*arguments)
             except InvalidInput:
@@ -300,6 +326,18 @@ class LocalShard:
             return result
 
         return self._lock.call(call)
+
+    def _store_held_rows(self, served: ServedTable) -> None:
+        """If the system refuses the memory, the rows keep their keys for the next call's try."""
+        table = served.table
+        pending = table.pending_items
+        assert pending.holder is not None
+        assert table.schema is not None
+        if (rows := pending.holder.seal()) and table.next_key == rows.first_key:
+            new = inserts.own_items([pending.block_of(rows)], rows.priorities, are_final=False)
+            arguments = (self._shard, served.name, table.schema, new)
+            run_at_once(inserts.append(*arguments, are_pending=True, waited_s=rows.waited_s))
+        pending.holder = None
 
     def _adopt_tables(self) -> None:
         for name, served in self._shard.tables.items():

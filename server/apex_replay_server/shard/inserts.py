@@ -130,6 +130,7 @@ def append(
     new: Incoming,
     are_pending: bool,
     receipts: Sequence[tuple[int, int]] = (),
+    waited_s: float = 0.0,
 ) -> Operation[int | None]:
     """An insert with no messages, for a writer that never sends the same items again.
 
@@ -146,7 +147,7 @@ def append(
         served.writer_waited_at = shard.clock.monotonic()
         return None
     noted = [pb.Receipt(id=receipt_id, number=number) for receipt_id, number in receipts]
-    first_key = yield from served.disk.write(_store(served, new, noted))
+    first_key = yield from served.disk.write(_store(served, new, noted, waited_s=waited_s))
     served.writer_waited_at = -math.inf
     yield from shard.commit_removals()
     return first_key
@@ -291,13 +292,14 @@ def _store(
     receipts: Sequence[pb.Receipt],
     writer_id: int = 0,
     sequence: int = 0,
+    waited_s: float = 0.0,
 ) -> DiskWork[int]:
     """Checks the items, logs them and stores them. Returns the first key."""
     if end_marks.are_in(new.blocks):
         return (yield from _end_episodes(served, new.blocks[0], receipts))
     table = served.table
     journal = served.disk.journal
-    now_s = served.clock.wall()
+    now_s = served.clock.wall() - waited_s
     table.check_insert(new)
     if journal:
         served.being_written = (writer_id, sequence)

@@ -7,6 +7,9 @@ leaves of those oldest items are 0 meanwhile.
 
 Only `add`, `draw` and `Table.try_update` expect those leaves. Call `set_aside` before anything
 else, and insert nothing but the pending items until they have been taken.
+
+A Client's rows are promised the next keys in the same way (`hold`); see held_rows.py in the client.
+They become pending items when a draw or an update needs them to.
 """
 
 from collections.abc import Sequence
@@ -16,17 +19,29 @@ import numpy as np
 
 from apex_replay_core import keys, windows
 from apex_replay_core.arrays import Array, Floats, Ints
+from apex_replay_core.codec.blocks import Block
+from apex_replay_core.codec.schema import Schema
 from apex_replay_core.codec.selection import Selection
-from apex_replay_core.in_process import BatchSpec, DirectDraw, PendingSource
+from apex_replay_core.in_process import (
+    BatchSpec,
+    DirectDraw,
+    PendingSource,
+    RowHolder,
+    RowRoom,
+    SealedRows,
+)
 from apex_replay_server.table import drawing, kernels
 from apex_replay_server.table.evictors import Oldest
 from apex_replay_server.table.items import Incoming
 from apex_replay_server.table.parts import Parts
 from apex_replay_server.table.samplers.sampler import Proportional, Uniform
+from apex_replay_server.table.store.writable import parted
 
 # Another sampler may keep state when it gives out masses, so it must be asked once for each item.
 _STATELESS_SAMPLERS = (Proportional, Uniform)
 _MAX_ITEMS = 512
+# Far below the number at which a table refuses a block with another layout.
+_MOST_LAYOUTS = 512
 _NONE = np.zeros(0)
 
 
@@ -72,6 +87,7 @@ class PendingItems:
     def __init__(self, parts: Parts) -> None:
         self.in_tree = 0  # all of them, or else none
         self.source: PendingSource | None = None  # while there are any
+        self.holder: RowHolder | None = None  # whose rows are the next to be inserted
         self._aside = _NONE  # their priorities, while they are not in the tree
         self._parts = parts
         self._room: _Room | None = None
@@ -89,8 +105,38 @@ class PendingItems:
             start += self.in_tree
         return jumps, start, stop + self.in_tree, slot_count
 
+    def hold(self, schema: Schema, holder: RowHolder, most_bytes: int) -> None:
+        """Opens the holder for as many rows as have the same effect together as one by one."""
+        parts = self._parts
+        known = parts.schema
+        if not known or (known.id, known.named_id) != (schema.id, schema.named_id):
+            return
+        if self.holder or len(self) or not self._inserts_only_append():
+            return
+        writable = parts.store.writable
+        if (
+            parts.options.chosen.max_bytes  # which evicts by how the rows were encoded
+            or parts.views.filters
+            or parts.next_views
+            or len(parts.store.layouts) >= _MOST_LAYOUTS
+            or (writable and parts.views.has_bias)  # which reads its flags from a whole block
+        ):
+            return
+        rows = min(self._room_in_items(), most_bytes // known.item_bytes)
+        if rows > 0:
+            fields = writable.fields if writable else ()
+            stored_schema = writable.stored_schema if writable else known
+            self.holder = holder
+            holder.open(RowRoom(parts.index.next_key, rows, fields, stored_schema))
+
+    def block_of(self, rows: SealedRows) -> Block:
+        """For the insert of a holder's rows."""
+        return parted(rows.block, rows.writable) if rows.writable else rows.block
+
     def add(self, source: PendingSource, most: int = _MAX_ITEMS) -> bool:
         """Puts all of its complete items in the tree. Returns False if they have to be stored."""
+        if self.holder and self.holder is not source:
+            return False
         room = self._room = self._room or self._find_room()
         if room is None or (count := source.make_pending(min(room.items, most))) is None:
             return False
@@ -235,29 +281,44 @@ class PendingItems:
         self._aside = _NONE
         set_leaves()
 
+    def _inserts_only_append(self) -> bool:
+        """Whether no part of the table could tell one insert of many items from many inserts."""
+        parts = self._parts
+        return (
+            type(parts.views.of_all.sampler) in _STATELESS_SAMPLERS
+            and isinstance(parts.evictor, Oldest)
+            and not (parts.followers or parts.counters.ratio or parts.store.log)
+        )
+
+    def _is_ring(self) -> bool:
+        index = self._parts.index
+        settings = self._parts.options.settings
+        return len(index) == settings.capacity == settings.hard_capacity and not index.holes
+
+    def _room_in_items(self) -> int:
+        """So many new items cause no trim, but for that of a ring, and need no other slots."""
+        index = self._parts.index
+        hard_capacity = self._parts.options.settings.hard_capacity
+        fitting = len(index) - 1 if self._is_ring() else hard_capacity - len(index)
+        return max(min(fitting, index.slot_count - len(index.span)), 0)
+
     def _find_room(self) -> _Room | None:
         """None unless the table's draws go by one kernel, and need nothing but masses."""
         parts = self._parts
         index = parts.index
-        settings = parts.options.settings
         if (
             kernels.IN_USE != "c"  # Ctrl-C could stop the NumPy kernels half way
-            or type(parts.views.of_all.sampler) not in _STATELESS_SAMPLERS
-            or not isinstance(parts.evictor, Oldest)
-            or parts.followers
+            or not self._inserts_only_append()
             or parts.views.has_bias
             or parts.views.filtered
-            or parts.counters.ratio
-            or parts.store.log
             or len(index) < max(parts.min_size, 1)
         ):
             return None
         newest = np.array([index.span.stop - 1])
         if index.holes and index.are_holes(index.slots_of(newest)).any():
             return None
-        is_ring = len(index) == settings.capacity == settings.hard_capacity and not index.holes
-        fitting = len(index) - 1 if is_ring else settings.hard_capacity - len(index)
-        count = max(min(fitting, index.slot_count - len(index.span), _MAX_ITEMS), 0)
+        is_ring = self._is_ring()
+        count = min(self._room_in_items(), _MAX_ITEMS)
         slots = index.prepare_next_slots(count)
         if is_ring:
             oldest = index.slots_of(np.arange(index.span.start, index.span.start + count))

@@ -28,6 +28,21 @@ _STRETCHES = 16
 _STRETCH_BYTES = 64 << 20
 
 
+class PartedBlock(Block):
+    """A block of the `stored_schema`, from a writer in this process, with the values beside it.
+
+    That spares large values the copies into a block's records and out of them.
+    """
+
+    values: FieldValues
+
+
+def parted(block: Block, new: FieldValues) -> Block:
+    found = PartedBlock(*block)
+    found.values = new
+    return found
+
+
 class WritableFields:
     """Owns a column for each writable field that is not empty. It has no lock."""
 
@@ -91,10 +106,12 @@ class WritableFields:
 
         It also gets the memory for those, so that nothing has changed if the system refuses it.
         """
-        layout = blocks.layout_of(self.schema, block.splits)
-        new = {field: _values_in(self.schema, layout, block, field) for field in self.fields}
         for column in self._large.values():
             column.heap.reserve(block.items)
+        if isinstance(block, PartedBlock):
+            return Block(*block), block.values
+        layout = blocks.layout_of(self.schema, block.splits)
+        new = {field: _values_in(self.schema, layout, block, field) for field in self.fields}
         return _without(self.stored_schema, self.fields, layout, block), new
 
     def add(self, slots: Ints, new: FieldValues, skipped: int) -> None:
