@@ -137,7 +137,7 @@ def test_a_mix_refuses_tables_whose_tuples_differ_in_order(serve):
 
 
 def attributes_of_a_batch():
-    names = {name for name in dir(ar.Batch) + dir(ar.Items) if not name.startswith("_")}
+    names = {name for name in dir(ar.Batch) if not name.startswith("_")}
     return sorted(names - {"step_key"})  # which gives way to a field of its name
 
 

@@ -15,7 +15,7 @@ import pytest
 import apex_replay as ar
 from apex_replay._remote import grpc_draws as grpc_draws
 from apex_replay._remote.grpc_draws import DirectCall, PublicCall
-from apex_replay._remote.sampling import prefetcher
+from apex_replay._remote.sampling import depth
 from apex_replay._remote.sampling.draw_calls import DrawCalls
 from apex_replay_core import names
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -122,7 +122,7 @@ def test_requests_that_fail_together_raise_once(client, address, monkeypatch):
             has_raised.wait(20)
         raise ar.InvalidInput("refused")
 
-    monkeypatch.setattr(prefetcher, "_MIN_AHEAD", prefetcher._OVERLAP_AHEAD)
+    monkeypatch.setattr(depth, "MIN_AHEAD", depth._OVERLAP_AHEAD)
     with ar.Learner(address, batch_size=4) as learner:
         with monkeypatch.context() as patch:
             patch.setattr(DrawCalls, "read_heads", fail)
