@@ -27,27 +27,40 @@ class Depth(NamedTuple):
         return _OVERLAP_THREADS if self.overlaps else _THREADS
 
     @classmethod
-    def of(cls, reader: Reader, spec: Spec, prefetch: int | None, training_s: float) -> "Depth":
-        schema = reader.schema
-        size = spec.batch_size
-        batch_bytes = size * schema.item_bytes if schema else _AHEAD_BYTES
-        if (schema and schema.variable) or isinstance(spec.window, windows.Episode):
-            batch_bytes = size * reader.sent_item_bytes or _AHEAD_BYTES
-        most_items = limits.REQUEST_ITEMS
-        if window := spec.window:
-            most_items = min(most_items, windows.most_draws(schema, window)) if schema else size
-            if isinstance(window, windows.Sequence):
-                batch_bytes *= windows.steps_read(window)
+    def of(
+        cls, reader: Reader, spec: Spec, prefetch: int | None, training_s: float, at_once: int = 1
+    ) -> "Depth":
+        """The learner takes `at_once` batches at a time, and trains for `training_s` on each."""
         if prefetch is None:
-            batches = int(min(AHEAD_S / max(training_s, 1e-6), _AHEAD_BYTES / batch_bytes))
-            batches = min(max(batches, MIN_AHEAD), _MAX_AHEAD)
+            wanted = max(min(AHEAD_S / max(training_s, 1e-6), _MAX_AHEAD), at_once)
+            batches = max(int(min(wanted, _AHEAD_BYTES / _batch_bytes(reader, spec))), MIN_AHEAD)
         else:
             batches = prefetch
-        if reader.is_queue:  # which gives all that is asked for, or nothing
-            return cls(batches)
         is_fast = prefetch is None and batches >= _OVERLAP_AHEAD
         overlaps = is_fast and not (reader.is_paced or reader.keeps_order(spec))
-        sent_bytes = size * reader.sent_item_bytes or batch_bytes
         threads = _OVERLAP_THREADS if overlaps else _THREADS
-        per_round = min(batches // threads, _ROUND_BYTES // sent_bytes, most_items // size)
+        per_round = min(batches // threads, most_per_round(reader, spec))
         return cls(batches, max(per_round, 1), overlaps)
+
+
+def most_per_round(reader: Reader, spec: Spec) -> int:
+    if reader.is_queue:  # which gives all that is asked for, or nothing
+        return 1
+    schema = reader.schema
+    size = spec.batch_size
+    most_items = limits.REQUEST_ITEMS
+    if window := spec.window:
+        most_items = min(most_items, windows.most_draws(schema, window)) if schema else size
+    sent_bytes = size * reader.sent_item_bytes or _batch_bytes(reader, spec)
+    return max(min(_ROUND_BYTES // sent_bytes, most_items // size), 1)
+
+
+def _batch_bytes(reader: Reader, spec: Spec) -> int:
+    schema = reader.schema
+    size = spec.batch_size
+    batch_bytes = size * schema.item_bytes if schema else _AHEAD_BYTES
+    if (schema and schema.variable) or isinstance(spec.window, windows.Episode):
+        batch_bytes = size * reader.sent_item_bytes or _AHEAD_BYTES
+    if isinstance(spec.window, windows.Sequence):
+        batch_bytes *= windows.steps_read(spec.window)
+    return batch_bytes

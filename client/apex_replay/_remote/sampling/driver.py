@@ -8,8 +8,8 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -30,6 +30,8 @@ from apex_replay._sampling.rounds import Drawn
 from apex_replay._sampling.updates import Updates
 from apex_replay._sampling.writes import Write
 from apex_replay_core.errors import ReplayError, ReplayTimeout, Unavailable
+
+_Taken = TypeVar("_Taken", Drawn, list[Drawn])
 
 _WAKE_S = 0.05  # a waiting caller looks at its deadline this often
 _FIND_S = 4.0  # for one attempt to find the service
@@ -130,7 +132,17 @@ class RemoteFeed(BaseDriver):
         self._deadlock_check.thread = threading.get_ident()
         with self._lock:
             drawn = self._prefetcher.take(spec, time.monotonic())
-        return drawn or self._wait_for_batch(spec, waits_while_paced)
+        if drawn:
+            return drawn
+        wait_for = self._prefetcher.wait_for
+        return self._wait(lambda caller, now: wait_for(caller, spec, now), spec, waits_while_paced)
+
+    def take_several(self, specs: Sequence[Spec]) -> list[Drawn]:
+        self._deadlock_check.thread = threading.get_ident()
+        with self._lock:
+            self._prefetcher.note_call(len(specs), time.monotonic())
+        wait_for = self._prefetcher.wait_for_several
+        return self._wait(lambda caller, now: wait_for(caller, specs, now), specs[0], False)
 
     def refill(self) -> None:
         """Call it last in `sample`, as a thread that it wakes takes the GIL at once."""
@@ -231,14 +243,17 @@ class RemoteFeed(BaseDriver):
         if self._updates.due_at() < self._wakes_at:
             self._wake_a_thread()
 
-    def _wait_for_batch(self, spec: Spec, waits_while_paced: bool) -> Drawn:
+    def _wait(
+        self, wait_for: Callable[[int, float], _Taken | None], spec: Spec, waits_while_paced: bool
+    ) -> _Taken:
+        """Until `wait_for(caller, now)` gives batches."""
         prefetcher = self._prefetcher
         caller = threading.get_ident()
         deadline = self._guard.deadline()
 
-        def look() -> Drawn | None:
+        def look() -> _Taken | None:
             self._guard.check()  # raises a thread's failure, before `wait_for` would try again
-            return prefetcher.wait_for(caller, spec, time.monotonic())
+            return wait_for(caller, time.monotonic())
 
         try:
             with self._lock:

@@ -11,6 +11,7 @@ The rules that it keeps:
 - A batch goes only to a caller who asks with the Spec that it was drawn by.
 - Only the learner's own Spec is drawn ahead. Any other is drawn once a caller waits for it, by the
   masses as they are then, and goes first.
+- A caller who asks for several batches gets all of them or none.
 - Updates ride on requests. Only one unanswered request has any, so shards apply them in order.
 - Under a ratio, each request is planned from the answer to the last.
 - On a queue, under max_uses and with fresh_first, there is only one request at a time, and the
@@ -18,13 +19,13 @@ The rules that it keeps:
 - Uses that were counted for rows which will never be handed out are given back at once.
 """
 
+import itertools
 import math
-from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from apex_replay._deadlines import poll_pause_s
-from apex_replay._remote.sampling.depth import AHEAD_S, MIN_AHEAD, Depth
+from apex_replay._remote.sampling.depth import AHEAD_S, MIN_AHEAD, Depth, most_per_round
 from apex_replay._remote.sampling.queue_lease import QueueLease
 from apex_replay._remote.sampling.update_queue import UpdateQueue
 from apex_replay._sampling.place import Marks
@@ -41,13 +42,23 @@ _PAUSE_S = 0.5  # a learner that takes no batch for this long has paused
 
 @dataclass(eq=False)
 class Demand:
-    """Batches of one Spec: those that are drawn ahead, or the one that a caller waits for."""
+    """The batches that are drawn ahead, or those that one caller waits for."""
 
-    spec: Spec
-    ready: deque[Drawn] = field(default_factory=deque)
+    spec: Spec  # of the next batch to draw
+    specs: Sequence[Spec] = ()  # of each batch, if its caller waits for several
+    ready: list[Drawn] = field(default_factory=list)
     heard_at: float = -math.inf  # when a request for it was last answered
     held_since: float = math.inf  # since when the shards have had nothing to give
     ask_at: float = -math.inf  # not before this, so that a table that is held is not flooded
+
+    def lacking(self) -> int:
+        """For one caller's: how many batches of `spec` come next."""
+        specs = (self.specs or [self.spec])[len(self.ready) :]
+        return len([*itertools.takewhile(self.spec.__eq__, specs)])
+
+    def note_ready(self) -> None:
+        if len(self.ready) < len(self.specs):
+            self.spec = self.specs[len(self.ready)]
 
     def note_held(self, is_held: bool, now: float) -> None:
         if is_held:
@@ -110,6 +121,8 @@ class Prefetcher:
         self._prefetch = prefetch
         self._ahead = Demand(spec)
         self._callers: dict[int, Demand] = {}
+        self._counts: dict[int, int] = {}  # how many each caller waits for, of those drawn ahead
+        self._at_once = 1  # how many batches the learner last asked for
         self._lease = QueueLease()
         self._taken_at = -math.inf
         self._training_s = AHEAD_S  # a running mean of the learner's time between batches
@@ -122,29 +135,55 @@ class Prefetcher:
 
     def take(self, spec: Spec, now: float) -> Drawn | None:
         """A batch that was drawn ahead. Without one, call `wait_for`."""
-        idle_s = now - self._taken_at
+        self.note_call(1, now)
+        return self._hand_out(self._ahead, now) if spec == self._ahead.spec else None
+
+    def note_call(self, batches: int, now: float) -> None:
+        """The learner has come for so many."""
+        idle_s = (now - self._taken_at) / self._at_once
+        self._at_once = batches
         self._training_s += (min(idle_s, AHEAD_S) - self._training_s) / 4
         if idle_s > _PAUSE_S:
             self._drop_old_batches()
-        return self._hand_out(self._ahead, now) if spec == self._ahead.spec else None
 
     def wait_for(self, caller: int, spec: Spec, now: float) -> Drawn | None:
         """Call it after each change, until it gives the batch; and in any case `stop_waiting`."""
+        demand = self._demand_of(caller, [spec])
+        return self._hand_out(demand, now) if demand else None
+
+    def wait_for_several(self, caller: int, specs: Sequence[Spec], now: float) -> list[Drawn]:
+        """As `wait_for`, after `note_call`. Until it has a batch for each Spec, it gives none."""
+        count = len(specs)
+        demand = self._demand_of(caller, specs)
+        # As in `_hand_out`, there is no call from here on.
+        if not (demand and demand.ready[count - 1 :]) or now > self._lease.lapses_at:
+            return []
+        drawn = demand.ready[:count]
+        del demand.ready[:count]
+        self._reader.progress.used += count * demand.spec.batch_size
+        self._reader.used = drawn[-1].place or self._reader.used
+        self._taken_at = now
+        return drawn
+
+    def _demand_of(self, caller: int, specs: Sequence[Spec]) -> Demand | None:
+        """None if the caller may take no batch yet."""
         if (demand := self._callers.get(caller)) is None:
-            is_ahead = self._prefetch != 0 and spec == self._ahead.spec
-            demand = self._callers[caller] = self._ahead if is_ahead else Demand(spec)
+            is_ahead = self._prefetch != 0 and specs.count(self._ahead.spec) == len(specs)
+            demand = self._callers[caller] = self._ahead if is_ahead else Demand(specs[0], specs)
         if demand is self._ahead:
+            self._counts[caller] = len(specs)
             self._draws_ahead = True
         self._has_failed = False
         if self._has_surplus and demand is not self._ahead:
             return None  # this caller may make no further request, and other readers need the items
-        return self._hand_out(demand, now)
+        return demand
 
     def stop_waiting(self, caller: int) -> None:
         """Forgets what was drawn for this caller alone, and any request that Ctrl-C cut short."""
         if any(request.maker == caller and request.batches for request in self.requests):
             self._note_surplus()
         self.requests = [request for request in self.requests if request.maker != caller]
+        self._counts.pop(caller, None)
         demand = self._callers.pop(caller, self._ahead)
         if demand is not self._ahead:
             self._give_up(demand)
@@ -205,12 +244,15 @@ class Prefetcher:
         """None if no request is due. Raises if the batch or an update does not fit the table."""
         reader = self._reader
         if self._draws_ahead:
-            self.depth = Depth.of(reader, self._ahead.spec, self._prefetch, self._training_s)
+            spec = self._ahead.spec
+            self.depth = Depth.of(reader, spec, self._prefetch, self._training_s, self._at_once)
         if now > self._lease.lapses_at:  # the queue may have given the ready items to another
             self.discard()
         if now < self.wake_at(maker):
             return None
         demand, wanted = self._due(maker)
+        if wanted > (self.depth.per_round if demand is self._ahead else 1):
+            wanted = min(wanted, most_per_round(reader, demand.spec))
         if self._has_surplus and now < demand.ask_at:
             wanted = 0
         # Updates alone must get through, even if the shards refuse the window or the filter.
@@ -273,6 +315,7 @@ class Prefetcher:
             self._note_wasted(drawn if request.is_wasted else (), request.spec)
         elif drawn:
             request.demand.ready += drawn
+            request.demand.note_ready()
             self._reader.progress.kept += len(drawn) * request.spec.batch_size
             self._reader.kept = drawn[-1].place or self._reader.kept
             if request.is_merged:
@@ -319,6 +362,7 @@ class Prefetcher:
                 request.is_stale = True
         if demand.ready:  # if order matters, no other demand has any
             demand.ready.clear()
+            demand.note_ready()
             self._reader.progress.kept = self._reader.progress.used
             self._reader.kept = self._reader.used
             self._note_surplus()
@@ -332,10 +376,9 @@ class Prefetcher:
         self._drop(demand)
 
     def _note_wasted(self, batches: Iterable[Drawn], spec: Spec) -> None:
-        """Fresh items are drawn again, and a ratio must not count them twice."""
-        if spec.fresh_first:
-            for drawn in batches:
-                self._reader.note_wasted(spec.batch_size, drawn.table)
+        """They will be drawn again, and a ratio must not count them twice."""
+        for drawn in batches:
+            self._reader.note_wasted(spec.batch_size, drawn.table)
 
     def _note_surplus(self) -> None:
         if self._reader.holds_uses:
@@ -351,7 +394,7 @@ class Prefetcher:
         if self._prefetch is not None or self._reader.is_paced:
             return
         if not self._keeps_order():
-            self._ahead.ready = deque(list(self._ahead.ready)[-MIN_AHEAD:])
+            del self._ahead.ready[:-MIN_AHEAD]
         elif len(self._ahead.ready) > MIN_AHEAD:
             self._drop(self._ahead)
         self._training_s = AHEAD_S
@@ -363,14 +406,19 @@ class Prefetcher:
         if self._has_failed or self._is_finished:
             return ahead, 0
         if self._callers and (on_demand := [d for d in self._callers.values() if d is not ahead]):
-            if self._keeps_order() and any(demand.ready for demand in on_demand):
-                return ahead, 0  # its caller must take it first
+            if self._keeps_order():  # a caller who has any batches must take them first
+                on_demand = [d for d in on_demand if d.ready] or on_demand
             if maker is not None:
-                on_demand = [self._callers[maker]] if maker in self._callers else []
-            unserved = [d for d in on_demand if not (d.ready or self._coming(d))]
-            return (min(unserved, key=lambda d: d.ask_at), 1) if unserved else (ahead, 0)
+                on_demand = [d for d in on_demand if d is self._callers.get(maker)]
+            unserved = [d for d in on_demand if d.lacking() and not self._coming(d)]
+            first = min(unserved, key=lambda d: d.ask_at, default=ahead)
+            return first, first.lacking() if unserved else 0
         depth = self.depth
-        room = max(depth.batches, len(self._callers)) - len(ahead.ready) - self._coming(ahead)
+        held = len(ahead.ready) + self._coming(ahead)
+        lacking = sum(self._counts.values()) - held
+        room = max(depth.batches - held, lacking)
+        if self._draws_ahead and lacking > 0:
+            return ahead, min(max(lacking, depth.per_round), room)
         # It pays to wait until there is room for a whole round.
         return ahead, depth.per_round if self._draws_ahead and room >= depth.per_round else 0
 

@@ -31,6 +31,7 @@ def prefetcher_of(prefetch, shards=1, **settings):
 
 class AsBatch(Spec):
     place = None
+    table = None
 
 
 def answer(prefetcher, request, now):
