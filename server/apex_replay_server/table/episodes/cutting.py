@@ -260,7 +260,8 @@ def _fields(schema: Schema, goals: tuple[str, str] | None) -> _Fields:
 
 @functools.lru_cache(maxsize=64)
 def _can_stay_encoded(layout: Layout, fields: _Fields, steps: int) -> bool:
-    cuts = dict(zip(layout.pooled, layout.shapes.tolist(), strict=True))
+    sizes = layout.schema.field_bytes
+    cuts = {split.field: (split[1:], sizes[split.field]) for split in layout.splits}
     return (
         layout.references * steps <= limits.FRAMES_PER_ITEM
         and not cuts.keys() & fields.must_be_decoded
