@@ -3,12 +3,19 @@
 from typing import Any, Self, Unpack
 
 from apex_replay._access import TLS, File, Service
-from apex_replay._base_actor import ActorOptions, AutoresetMode, BaseActor, RewardShape, recipe_of
+from apex_replay._base_actor import (
+    ActorOptions,
+    AutoresetMode,
+    BaseActor,
+    RewardShape,
+    WhenFull,
+    recipe_of,
+)
 from apex_replay._base_client import TokenSource
 from apex_replay._recording.arguments import NO_Q_VALUES, checked_reward_shape
 from apex_replay._recording.env_options import options_for
 from apex_replay._recording.nstep import NStepItems
-from apex_replay._recording.recorder import PriorityFn
+from apex_replay._recording.recipe import PriorityFn
 from apex_replay._values.convert import flag, real_option, whole_option
 from apex_replay_core import limits
 from apex_replay_core.errors import InvalidInput
@@ -36,6 +43,11 @@ class Actor(BaseActor):
         num_envs: the size of a vector environment. `add` then takes what its `step` returned.
         autoreset: how the environment resets itself: "next_step", "same_step" or "disabled". A
             vector environment needs it; a single one is taken to be reset by its caller.
+        final_obs: False for a "same_step" simulator that never shows an episode's last observation.
+            A terminated step is stored with the next_obs that it is given. A truncated one is left
+            out, and its episode ends as truncated at the step before.
+        when_full: what `add` does while the service is slow or absent: "wait", or "drop" the oldest
+            unsent steps. `dropped_steps` counts those, and `close` then gives up after `timeout`.
         priority_fn: gives initial priorities to items that have no other. It gets a dict like a
             batch's data, for many items at once, in the thread that calls `add` or `flush`. On a
             Local it also runs in a thread that reads the table, for the items since the last read.
@@ -52,6 +64,8 @@ class Actor(BaseActor):
         gamma: float = 0.99,
         num_envs: int | None = None,
         autoreset: AutoresetMode | None = None,
+        final_obs: bool = True,
+        when_full: WhenFull = "wait",
         priority_fn: PriorityFn | None = None,
         keep_q_values: bool = False,
         reward_shape: RewardShape = (),
@@ -67,12 +81,14 @@ class Actor(BaseActor):
         if maker.reward_shape and keep_q_values:
             raise InvalidInput(f"keep_q_values {NO_Q_VALUES}")
         own = {"n_step": n_step, "gamma": gamma, "keep_q_values": keep_q_values}
-        recipe = recipe_of("Actor", maker, num_envs, autoreset, priority_fn, **own)
+        recipe = recipe_of(
+            "Actor", maker, num_envs, autoreset, final_obs, when_full, priority_fn, **own
+        )
         super().__init__(address, recipe, table, token, tls, timeout)
 
     @classmethod
     def for_env(cls, address: Service, env: Any, **options: Unpack[ActorOptions]) -> Self:
-        """An actor with the num_envs and autoreset of a Gymnasium environment, vector or not."""
+        """An actor with the num_envs, autoreset and dtypes of a Gymnasium environment."""
         return cls(address, **options_for(env, {**options}))
 
     def add(
@@ -90,6 +106,7 @@ class Actor(BaseActor):
         discount: Any = 1.0,
         extras: Any = None,
         info: Any = None,
+        valid: Any = None,
     ) -> None:
         """Copies one step. It waits while the queue is full; if it raises, the step was not taken.
 
@@ -104,9 +121,43 @@ class Actor(BaseActor):
             discount: the environment's own, from 0 to 1. It multiplies this step's gamma.
             extras: any nest of arrays, stored with the item that starts here.
             info: the step's info, for a vector environment or one that resets itself.
+            valid: a bool for each environment. A row that is false is neither checked nor stored,
+                and its episode ends as truncated at the step before.
         """
         arguments = (  # as in fast_path.ARGUMENTS
             obs, action, reward, next_obs, terminated, truncated,
             q_values, next_q_values, priority, discount, extras, None, info,
         )  # fmt: skip
-        self._sender.add(arguments)
+        if valid is None:
+            self._sender.add(arguments)
+        else:
+            self._sender.add_valid(arguments, valid)
+
+    def extend(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = False,
+        *,
+        q_values: Any = None,
+        next_q_values: Any = None,
+        priority: Any = None,
+        discount: Any = 1.0,
+        extras: Any = None,
+        info: Any = None,
+        valid: Any = None,
+    ) -> None:
+        """Copies the steps of a rollout, and makes the items that `add` would for each.
+
+        Each array has a leading axis of time, as in (T, num_envs, ...). A list has a value for each
+        step, and a single number stands for all. Lengths and numbers are checked before any step
+        is taken. If a later step raises, the error says how many were taken.
+        """
+        arguments = (  # as in fast_path.ARGUMENTS
+            obs, action, reward, next_obs, terminated, truncated,
+            q_values, next_q_values, priority, discount, extras, None, info,
+        )  # fmt: skip
+        self._sender.extend(arguments, valid)

@@ -2,22 +2,24 @@
 
 import enum
 from collections.abc import Mapping
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, get_args
 
 from apex_replay._access import TLS, File, Service
 from apex_replay._base_client import BaseClient, TokenSource
 from apex_replay._params import Params
 from apex_replay._recording.actor_state import Identity
 from apex_replay._recording.autoreset import Autoreset
-from apex_replay._recording.recorder import ItemMaker, PriorityFn, Recipe
+from apex_replay._recording.env_options import WithSpaces
+from apex_replay._recording.recipe import ItemMaker, PriorityFn, Recipe
 from apex_replay._recording.step_sender import StepSender
-from apex_replay._values.convert import whole_option
+from apex_replay._values.convert import choice_option, flag, whole_option
 from apex_replay_core.errors import InvalidInput
 
 _MAX_ENVS = 1 << 16
 
 # The Enum is Gymnasium's AutoresetMode.
 AutoresetMode = Literal["next_step", "same_step", "disabled"] | enum.Enum
+WhenFull = Literal["wait", "drop"]
 RewardShape = tuple[int, ...] | list[int] | int | None
 
 
@@ -26,6 +28,8 @@ class StepActorOptions(TypedDict, total=False):
 
     num_envs: int | None
     autoreset: AutoresetMode | None
+    final_obs: bool
+    when_full: WhenFull
     priority_fn: PriorityFn | None
     reward_shape: RewardShape
     table: str
@@ -50,7 +54,9 @@ def recipe_of(
     kind: str,
     maker: ItemMaker,
     num_envs: int | None,
-    autoreset: AutoresetMode | None,
+    autoreset: AutoresetMode | WithSpaces | None,
+    final_obs: bool,
+    when_full: WhenFull,
     priority_fn: PriorityFn | None,
     **own: Any,
 ) -> Recipe:
@@ -59,11 +65,16 @@ def recipe_of(
         raise InvalidInput(f"priority_fn is {priority_fn!r:.60}, but must be a function")
     if num_envs is not None:
         num_envs = whole_option("num_envs", num_envs, 1, _MAX_ENVS)
-    reading = Autoreset(num_envs, autoreset)
+    mode, spaces = autoreset if isinstance(autoreset, WithSpaces) else (autoreset, {})
+    reading = Autoreset(num_envs, mode, flag("final_obs", final_obs))
+    drops = choice_option("when_full", when_full, get_args(WhenFull)) == "drop"
     shape = list(maker.reward_shape)
     options = {**own, "num_envs": num_envs, "autoreset": reading.mode, "reward_shape": shape}
+    options["final_obs"] = reading.has_final_obs
     keeps_q_values = own.get("keep_q_values", False)
-    return Recipe(maker, reading, priority_fn, keeps_q_values, Identity(kind, options))
+    return Recipe(
+        maker, reading, spaces, priority_fn, keeps_q_values, drops, Identity(kind, options)
+    )
 
 
 class BaseActor(BaseClient):
@@ -85,6 +96,11 @@ class BaseActor(BaseClient):
     def possible_duplicates(self) -> int:
         """Items sent to a second shard because the first went silent, and may have kept them."""
         return self._sender.writer.backlog.progress.possible_duplicates
+
+    @property
+    def dropped_steps(self) -> int:
+        """The steps that when_full="drop" has given up. Each environment's step counts as one."""
+        return self._sender.writer.dropped_steps
 
     def end_episode(self, mask: Any = None) -> None:
         """Says that the caller is about to reset: open episodes end here, as truncated.

@@ -8,12 +8,13 @@ from apex_replay._base_actor import (
     BaseActor,
     RewardShape,
     SequenceActorOptions,
+    WhenFull,
     recipe_of,
 )
 from apex_replay._base_client import TokenSource
 from apex_replay._recording.arguments import checked_reward_shape
 from apex_replay._recording.env_options import options_for
-from apex_replay._recording.recorder import PriorityFn
+from apex_replay._recording.recipe import PriorityFn
 from apex_replay._recording.sequences import Sequences
 from apex_replay._values.convert import whole_option
 from apex_replay_core import limits
@@ -31,8 +32,8 @@ class SequenceActor(BaseActor):
         length: the steps to train on.
         period: the steps from the start of one sequence to that of the next.
         burn_in: the steps before those, for warming up the state.
-        address, num_envs, autoreset, priority_fn, reward_shape, table, token, tls, timeout: as for
-            Actor.
+        address, num_envs, autoreset, final_obs, when_full, priority_fn, reward_shape, table, token,
+            tls, timeout: as for Actor.
     """
 
     def __init__(
@@ -44,6 +45,8 @@ class SequenceActor(BaseActor):
         burn_in: int = 0,
         num_envs: int | None = None,
         autoreset: AutoresetMode | None = None,
+        final_obs: bool = True,
+        when_full: WhenFull = "wait",
         priority_fn: PriorityFn | None = None,
         reward_shape: RewardShape = (),
         table: str = "replay",
@@ -58,12 +61,14 @@ class SequenceActor(BaseActor):
             checked_reward_shape(reward_shape),
         )
         own = dict(zip(("length", "period", "burn_in"), maker.window, strict=True))
-        recipe = recipe_of("SequenceActor", maker, num_envs, autoreset, priority_fn, **own)
+        recipe = recipe_of(
+            "SequenceActor", maker, num_envs, autoreset, final_obs, when_full, priority_fn, **own
+        )
         super().__init__(address, recipe, table, token, tls, timeout)
 
     @classmethod
     def for_env(cls, address: Service, env: Any, **options: Unpack[SequenceActorOptions]) -> Self:
-        """An actor with the num_envs and autoreset of a Gymnasium environment, vector or not."""
+        """An actor with the num_envs, autoreset and dtypes of a Gymnasium environment."""
         return cls(address, **options_for(env, {**options}))
 
     def add(
@@ -79,6 +84,7 @@ class SequenceActor(BaseActor):
         priority: Any = None,
         extras: Any = None,
         info: Any = None,
+        valid: Any = None,
     ) -> None:
         """Copies one step, as `Actor.add` does.
 
@@ -88,9 +94,36 @@ class SequenceActor(BaseActor):
                 by `sequence_priority`.
             extras: any nest of arrays, stored for each step.
             info: the step's info, for a vector environment or one that resets itself.
+            valid: a bool for each environment. A row that is false is neither checked nor stored,
+                and its episode ends as truncated at the step before.
         """
         arguments = (  # as in fast_path.ARGUMENTS
             obs, action, reward, next_obs, terminated, truncated,
             None, None, priority, 1.0, extras, state, info,
         )  # fmt: skip
-        self._sender.add(arguments)
+        if valid is None:
+            self._sender.add(arguments)
+        else:
+            self._sender.add_valid(arguments, valid)
+
+    def extend(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = False,
+        *,
+        state: Any = None,
+        priority: Any = None,
+        extras: Any = None,
+        info: Any = None,
+        valid: Any = None,
+    ) -> None:
+        """Copies the steps of a rollout, as `Actor.extend` does."""
+        arguments = (  # as in fast_path.ARGUMENTS
+            obs, action, reward, next_obs, terminated, truncated,
+            None, None, priority, 1.0, extras, state, info,
+        )  # fmt: skip
+        self._sender.extend(arguments, valid)

@@ -70,6 +70,7 @@ def block_state(pending: PendingBlock) -> dict[str, Any]:
         "priorities": pending.priorities.astype(np.float64).tobytes(),
         "shard": pending.shard,
         "mark": pending.mark,
+        "steps": pending.steps,
         "receipts": pending.receipts,
         "appended_key": pending.appended_key,
     }
@@ -83,6 +84,7 @@ def block_from(state: Mapping[str, Any], schema: Schema) -> PendingBlock:
         np.frombuffer(state["priorities"], np.float64).copy(),
         shard=state["shard"],
         mark=(actor_id, mark),
+        steps=state.get("steps", 0),
         receipts=[(receipt_id, number) for receipt_id, number in state["receipts"]],
         appended_key=state["appended_key"],
     )

@@ -40,22 +40,30 @@ class Step(NamedTuple):
     truncated: Any
     priority: Any
     numbers: tuple[Any, ...]  # the discount, chosen Q, best Q and next best Q; NaN if not given
+    # The caller's own objects, even if some rows have been left out of those above.
+    given_obs: Any
+    given_next_obs: Any
     given_info: Any
     info: StepInfo | None  # None for a single environment that its caller resets
     rows: int | None  # None for a single environment
 
 
 def read_step(
-    arguments: Arguments, autoreset: Autoreset, keeps_q_values: bool, has_array_rewards: bool
+    arguments: Arguments,
+    given: Arguments,
+    autoreset: Autoreset,
+    keeps_q_values: bool,
+    has_array_rewards: bool,
 ) -> Step:
+    """`arguments` have the rows to store, of those that were `given`."""
     (
         obs, action, reward, next_obs, terminated, truncated,
-        q_values, next_q_values, priority, discount, extras, state, given_info,
+        q_values, next_q_values, priority, discount, extras, state, own_info,
     ) = arguments  # fmt: skip
     if has_array_rewards and (q_values is not None or next_q_values is not None):
         name = "next_q_values" if q_values is None else "q_values"
         raise InvalidInput(f"{name} {NO_Q_VALUES}")
-    info = None if autoreset.is_plain else autoreset.read(given_info)
+    info = None if autoreset.is_plain else autoreset.read(own_info)
     rows = len(info.envs) if info and autoreset.is_vector else None
     carried = {"action": action}
     if extras is not None:
@@ -74,7 +82,7 @@ def read_step(
     numbers = (_discounts(discount, rows), chosen, best, next_best)
     return Step(
         obs, next_obs, carried, reward, terminated, truncated,
-        priority, numbers, given_info, info, rows,
+        priority, numbers, given[0], given[3], given[-1], info, rows,
     )  # fmt: skip
 
 

@@ -3,6 +3,7 @@
 next_step   An ending row has the true last observation. The environment's next row only resets
             it, ignoring the action, and must give no item.
 same_step   An ending row has the next episode's first observation. The true last one is in `info`.
+            With final_obs=False it is nowhere, and selection.py deals with such rows.
 disabled    An ending row has the true last observation, and the caller resets.
 
 An error here never suggests another mode without saying how to tell that it is the right one: a
@@ -41,11 +42,18 @@ class Autoreset:
     It is used under the actor's lock, except for `read`, which looks at no state.
     """
 
-    def __init__(self, envs: int | None, mode: Any) -> None:
+    def __init__(self, envs: int | None, mode: Any, has_final_obs: bool = True) -> None:
         """`envs` is None for a single environment, whose steps have no axis of rows."""
         if mode is None and envs is not None:
             raise InvalidInput(f"with num_envs, autoreset is required. {WHICH_MODE}")
         self.mode = "disabled" if mode is None else choice_option("autoreset", mode, MODES)
+        if not has_final_obs and self.mode != "same_step":
+            raise InvalidInput(
+                f"final_obs is False, but autoreset is {self.mode!r}, in which a step that ends an "
+                "episode returns its last observation. Only with 'same_step' can that be missing. "
+                f"{WHICH_MODE}"
+            )
+        self.has_final_obs = has_final_obs
         self.envs = envs or 1
         self.is_vector = envs is not None
         self.is_plain = envs is None and self.mode == "disabled"  # one that its caller resets
@@ -53,7 +61,7 @@ class Autoreset:
         # declares its mode, such a reward is more likely the sign of a wrong mode.
         self.is_declared = isinstance(mode, DeclaredMode) and not self.is_plain
         self._all = np.arange(self.envs)
-        # For each environment. The fast path sets both, as `note_rows` does.
+        # For each environment. Both paths set these as they take a step.
         self.has_ended = np.zeros(self.envs, np.bool_)  # its last row ended an episode
         self.has_row = np.zeros(self.envs, np.bool_)  # it has had a row since its caller's reset
 
@@ -143,9 +151,9 @@ class Autoreset:
                 "and keep passing info."
             )
 
-    def note_rows(self, envs: Ints, ended: Bools) -> None:
-        self.has_ended[envs] = ended
-        self.has_row[envs] = self.is_vector  # only partial batches need it
+    def will_reset(self, envs: Ints, ended: Bools) -> Bools:
+        """For rows that are left out: whether each environment's next row only resets it."""
+        return ended & ~self.has_ended[envs] & (self.mode == "next_step")
 
     def note_reset_by_caller(self, envs: Ints) -> None:
         self.has_ended[envs] = self.has_row[envs] = False
@@ -194,6 +202,7 @@ class Autoreset:
             "autoreset is 'same_step' and an episode ended, so next_obs is the next episode's, but "
             f"there is no info entry with the last observation ({names}). Pass the step's info, "
             "and have the environment fill that in: in Isaac Lab, set compute_final_obs=True. "
+            "If it cannot, as in Brax, make the actor with final_obs=False. "
             f"Reading a same-step environment in another mode would link its episodes.{doubt}"
         )
 

@@ -1,15 +1,23 @@
-"""Reads an actor's num_envs and autoreset from an environment, without importing its library."""
+"""Reads an actor's num_envs, autoreset and dtypes from an environment, whatever its library."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from apex_replay._recording.autoreset import MODES, DeclaredMode
+from apex_replay._recording.spaces import Spaces, spaces_of
 from apex_replay._values.convert import choice_option
 from apex_replay_core.errors import InvalidInput
 
 # The wrappers that make a single environment reset itself: Gymnasium's, and its forerunner.
 _WRAPPER_MODES = {"Autoreset": "next_step", "AutoResetWrapper": "same_step"}
 _MAX_WRAPPERS = 1000
+
+
+class WithSpaces(NamedTuple):
+    """What `for_env` gives as `autoreset`, so that the spaces need no keyword of their own."""
+
+    autoreset: Any
+    spaces: Spaces
 
 
 def options_for(env: Any, given: dict[str, Any]) -> dict[str, Any]:
@@ -33,6 +41,8 @@ def options_for(env: Any, given: dict[str, Any]) -> dict[str, Any]:
                 "item of each episode would lead into the next. Leave out autoreset. Only if the "
                 "environment is wrong, make the actor without for_env()."
             )
+    if spaces := spaces_of(env, is_vector=options["num_envs"] is not None):
+        options["autoreset"] = WithSpaces(options["autoreset"], spaces)
     return options
 
 

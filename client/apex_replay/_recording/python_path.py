@@ -59,7 +59,7 @@ class PythonPath:
             self._add_rows(step, step.info)
         else:
             self._add_one(step)
-        self.last_next_obs[0] = step.next_obs
+        self.last_next_obs[0] = step.given_next_obs
         self.is_resuming = False
 
     def _needs_autoreset(self, step: Step) -> bool:
@@ -87,7 +87,7 @@ class PythonPath:
         if ended:
             self._autoreset.check_single_info(_as_row(next_bytes), step.given_info, self._final_obs)
         if is_open and not is_same:
-            given = (obs, next_obs, self.last_next_obs[0])
+            given = (step.given_obs, step.given_next_obs, self.last_next_obs[0])
             self.breaks.check(given, _as_row(obs_bytes), np.zeros(1, np.int64))
         if not log.total:
             self._note_first_step(step, _as_row(obs_bytes), reward)
@@ -126,16 +126,19 @@ class PythonPath:
         ended = terminated | truncated
         follows = is_same, is_open = log.follows(envs, obs)
         if (is_break := is_open & ~is_same).any():
-            given = (step.obs, step.next_obs, self.last_next_obs[0])
+            given = (step.given_obs, step.given_next_obs, self.last_next_obs[0])
             self.breaks.check(given, obs[is_break], envs[is_break])
         check_not_timed_out(terminated, info)
         next_obs = autoreset.last_observations(next_obs, ended, info, self._final_obs)
         if not log.total:
             self._note_first_step(step, obs, reward)
-        if self.is_resuming and autoreset.has_restarted(envs, follows, reward, ended):
+        seems_to_follow = follows
+        if autoreset.mode == "next_step":  # a reset has nothing to follow if the end was left out
+            seems_to_follow = (is_same | log.was_left_out(envs), is_open)
+        if self.is_resuming and autoreset.has_restarted(envs, seems_to_follow, reward, ended):
             autoreset.note_reset_by_caller(np.arange(autoreset.envs))
         has_info = step.given_info is not None
-        is_reset = self.resets.resets(envs, follows, reward, ended, next_obs, has_info)
+        is_reset = self.resets.resets(envs, seems_to_follow, reward, ended, next_obs, has_info)
         is_reset |= autoreset.first_resets(info, obs, step.next_obs)
         *others, next_best = step.numbers
         if autoreset.mode == "same_step":
@@ -145,11 +148,13 @@ class PythonPath:
         log.add_many(
             envs, follows, is_reset, obs, next_obs, carried, numbers, terminated, truncated
         )
-        autoreset.note_rows(envs, ended)
+        # No call comes before these, so Ctrl-C cannot part them from the step.
+        autoreset.has_ended[envs] = ended
+        autoreset.has_row[envs] = autoreset.is_vector  # only partial batches need it
 
     def _note_first_step(self, step: Step, obs_rows: Bytes, reward: Floats | float) -> None:
-        self.resets.note_first_step(step.obs, obs_rows, reward)
-        self.breaks.note_first_step(step.obs, step.next_obs, len(obs_rows))
+        self.resets.note_first_step(step.given_obs, obs_rows, reward)
+        self.breaks.note_first_step(step.given_obs, step.given_next_obs, len(obs_rows))
 
     def _array_rewards(self, step: Step) -> tuple[Bytes, Floats]:
         """Their rows, and for the log's one number, 1 where any of a row is not 0."""

@@ -6,14 +6,12 @@ and what its resets have shown. Steps enter the log by fast_path.py or python_pa
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from apex_replay._recording.actor_state import Identity
-from apex_replay._recording.arguments import Arguments, Step, read_step
-from apex_replay._recording.autoreset import Autoreset
+from apex_replay._recording.arguments import Arguments, Step
 from apex_replay._recording.backlog import Backlog, PendingBlock
 from apex_replay._recording.block_parts import Part, episode_blocks, item_blocks, reordered
 from apex_replay._recording.fast_path import FastPath, Permit, fast_path_into, no_fast_path
@@ -22,10 +20,12 @@ from apex_replay._recording.nstep import Items
 from apex_replay._recording.open_episodes import OpenEpisodes, Placed
 from apex_replay._recording.packer import Packer
 from apex_replay._recording.python_path import PythonPath
+from apex_replay._recording.recipe import PriorityFn, Recipe
 from apex_replay._recording.seal_limits import ENOUGH_STEPS, seal_limits
+from apex_replay._recording.spaces import Casts
 from apex_replay._recording.step_nests import StepNests
 from apex_replay._recording.steplog import StepLog
-from apex_replay._recording.steps import Extent, Steps, Window
+from apex_replay._recording.steps import Extent, Steps
 from apex_replay._recording.value_table import ValueTable
 from apex_replay._values.convert import finite_column
 from apex_replay._values.variable import check_typed, decode
@@ -43,37 +43,6 @@ _MAX_UNLOCKED_BYTES = 1 << 19
 # Steps that may turn out to be false wait so much longer: for one more step, or for some episodes.
 _NEXT_STEP_WAIT_S = 0.5
 _DOUBTFUL_WAIT_S = 3.0
-
-PriorityFn = Callable[[dict[str, Any]], Any]
-
-
-class ItemMaker(Protocol):
-    """All that differs between the kinds of actor: which items are made of the steps."""
-
-    window: Window
-    has_episodes: bool  # the items are steps
-    reward_shape: tuple[int, ...]  # of one step's
-    steps_between_seals: int  # of one environment, where no thread seals them by age
-
-    def nests(self, obs: Nest, carried: Mapping[str, Nest]) -> dict[str, Nest]:
-        """An item's fields, given those of a step."""
-
-    def items(self, steps: Steps, starts: Ints, carried: Sequence[str]) -> Items:
-        """The items that start at these steps."""
-
-
-class Recipe(NamedTuple):
-    """An actor's checked options."""
-
-    maker: ItemMaker
-    autoreset: Autoreset
-    priority_fn: PriorityFn | None
-    keeps_q_values: bool
-    identity: Identity
-
-    def read(self, arguments: Arguments) -> Step:
-        has_array_rewards = bool(self.maker.reward_shape)
-        return read_step(arguments, self.autoreset, self.keeps_q_values, has_array_rewards)
 
 
 class Sealed(NamedTuple):
@@ -129,10 +98,14 @@ class Recorder:
         self._room = self.limits.room_steps
         self.hold_at_most(backlog.seal_items())
         # A full log is sealed by the next step, which completes the count.
-        self._max_env_steps = sys.maxsize if seals_by_age else maker.steps_between_seals - 1
+        env_steps = min(maker.steps_between_seals, self.limits.enough_steps)
+        self._max_env_steps = sys.maxsize if seals_by_age else env_steps - 1
         if self.limits.room_bytes > _LARGE_LOG_BYTES:
             keep_freed_memory()
 
+        self._casts = Casts(recipe.spaces, obs, carried["action"])
+        self._needs_casts = False  # for good, once a step has
+        warn = self._casts.quietly(warn)
         values = self._values = ValueTable(self.schema)
         self.log = StepLog(
             Packer(obs, "obs", values, warn),
@@ -161,7 +134,8 @@ class Recorder:
             )
             for is_trusted in (False, True)
         }
-        self.needs_lock = autoreset.envs * self.log.obs.row_bytes > _MAX_UNLOCKED_BYTES
+        is_large = autoreset.envs * self.log.obs.row_bytes > _MAX_UNLOCKED_BYTES
+        self.needs_lock = is_large or not autoreset.has_final_obs  # see selection.py
 
     # Taking steps
 
@@ -170,10 +144,18 @@ class Recorder:
         """`add` in C, for most steps."""
         if self._python_path.is_resuming:
             return no_fast_path
-        return self._fast_paths[self._resets.is_trusted]
+        add = self._fast_paths[self._resets.is_trusted]
+        if self._needs_casts:
+            return self._casts.before(add, self._python_path.last_next_obs)
+        return add
 
     def add(self, step: Step) -> None:
         self._python_path.add(step)
+        self._needs_casts = self._needs_casts or self._casts.are_needed(step)
+
+    def note_given(self, given: Arguments) -> None:
+        """For a step that the fast path has taken in another form than the caller gave it."""
+        self._python_path.last_next_obs[0] = given[3]
 
     def end_episodes(self, envs: Ints) -> None:
         """The caller is about to reset these environments."""
@@ -181,6 +163,12 @@ class Recorder:
         self._count_cut()
         self.log.cut(envs)
         self._autoreset.note_reset_by_caller(envs)
+
+    def leave_out(self, envs: Ints, is_whole_step: bool) -> None:
+        """Ends the episodes of environments whose rows are not stored. Safe to repeat."""
+        if is_whole_step and self.log.has_open_episode(envs):
+            self._count_cut()
+        self.log.leave_out(envs)
 
     def cut_all(self) -> None:
         """Ends the open episodes, as the actor closes.
@@ -255,15 +243,17 @@ class Recorder:
                 marks += self._end_marks(steps, mark)
             if len(starts):
                 items = self._maker.items(steps, starts, list(self._carried_names))
+                counts = steps.counts(starts) if self._maker.window.period > 1 else None
                 placed = None
                 if items.episodes:
                     placed = self._episodes.place(items.episodes, self._name_seed + b"%d" % mark)
                     sealed.changes.append(placed.remember)
                 if (order := steps.in_order_of_reads(starts, self.log.reads)) is not None:
                     items = items.rows(order)
+                    counts = None if counts is None else counts[order]
                     placed = placed and reordered(placed, order)
                 if makes_blocks:
-                    sealed.blocks.extend(self._blocks(items, placed, mark))
+                    sealed.blocks.extend(self._blocks(items, counts, placed, mark))
             kept.append(steps.kept_after(starts))
         sealed.blocks.extend(marks)
         sealed.changes.append(self.log.removal_of_all_but(kept, extent, later))
@@ -283,6 +273,9 @@ class Recorder:
         self.log.removal_of_all_but(kept, Extent.FLUSH)()
         self._episodes = OpenEpisodes(self._backlog.view)
 
+    def unsent_steps(self) -> int:
+        return sum(int(steps.counts(steps.unsent()).sum()) for steps in self.log.steps())
+
     def complete_items(self) -> tuple[list[Column], Floats]:
         """Their columns and priorities, as a seal would give them. They last until the next one."""
         (steps,) = self.log.steps()
@@ -300,7 +293,10 @@ class Recorder:
             columns[field] = self._values.cells(arrays_of(columns[field]))
         return columns
 
-    def _blocks(self, items: Items, placed: Placed | None, mark: int) -> Iterator[PendingBlock]:
+    def _blocks(
+        self, items: Items, counts: Ints | None, placed: Placed | None, mark: int
+    ) -> Iterator[PendingBlock]:
+        """`counts` are the steps of each item, unless each has one."""
         count = len(items.priorities)
         columns = self._columns_of(items)
         if writable := self._backlog.view.settings.writable:  # known once the service is found
@@ -318,8 +314,9 @@ class Recorder:
                 own = [rows_of(column, rows) for column in columns]
                 found = self._call_priority_fn(self._priority_fn, own, block.items)
                 priorities = np.where(is_missing, found, priorities)
+            steps = block.items if counts is None else int(counts[rows].sum())
             yield PendingBlock(
-                self.schema, block, priorities, shard=shard, mark=(self.actor_id, mark)
+                self.schema, block, priorities, shard=shard, mark=(self.actor_id, mark), steps=steps
             )
 
     def _end_marks(self, steps: Steps, mark: int) -> Iterator[PendingBlock]:

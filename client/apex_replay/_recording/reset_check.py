@@ -76,7 +76,8 @@ class ResetCheck:
         self._values = values
         self._autoreset = autoreset
         self._has_ended = autoreset.has_ended
-        # A same-step mode cannot be wrong unnoticed, as it needs the last observation in info.
+        # A same-step mode cannot be wrong unnoticed, as it needs the last observation in info,
+        # or else the caller's word that there is none.
         self.is_trusted = autoreset.is_declared or autoreset.mode == "same_step"
         self._refusal = ""
         self._ends = 0

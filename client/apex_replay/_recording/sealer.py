@@ -16,10 +16,11 @@ from typing import Any, TypeVar
 
 from apex_replay._deadlines import Deadline
 from apex_replay._guard import Guard, Urgency
-from apex_replay._recording.recorder import Recipe, Recorder, Sealed
+from apex_replay._recording.recipe import Recipe
+from apex_replay._recording.recorder import Recorder, Sealed
 from apex_replay._recording.steps import Extent
 from apex_replay._recording.writer import Writer
-from apex_replay_core.errors import InvalidInput, ReplayTimeout
+from apex_replay_core.errors import InvalidInput, ReplayTimeout, Unavailable
 
 Result = TypeVar("Result")
 
@@ -41,6 +42,7 @@ class Sealer:
         self.writer = writer
         self._backlog = self.writer.backlog
         self._backlog.envs = recipe.autoreset.envs
+        self._backlog.drops = recipe.drops
         guard.hold_steps(self, runs_users_code=recipe.priority_fn is not None)
 
     @property
@@ -105,7 +107,11 @@ class Sealer:
                     self._run_busy(self._seal_last_steps)
                 else:
                     self._run_busy(self._seal, Extent.FLUSH)
-        self.writer.wait_for_unsettled(urgency, deadline)
+        try:
+            self.writer.wait_for_unsettled(urgency, deadline)
+        except (ReplayTimeout, Unavailable):
+            if not (self.recipe.drops and urgency is Urgency.LAST):  # as in its own close()
+                raise
 
     def discard_held(self, deadline: Deadline) -> None:
         """Unfinished items go too, so the next step starts an episode."""
@@ -126,9 +132,16 @@ class Sealer:
             with self._locked(deadline):
                 self._submit_sealed()
                 self._seal_last_steps()
+                self._forget_refused_steps()
             self.writer.wait_to_close(deadline)
         finally:
             guard.failure = earlier or guard.failure
+
+    def _forget_refused_steps(self) -> None:
+        if self._recorder and not self.recorder:
+            steps = self._recorder.unsent_steps()
+            self._recorder = None
+            self.writer.count_dropped(steps)
 
     def _discard_steps(self) -> None:
         if recorder := self.recorder:
@@ -178,6 +191,8 @@ class Sealer:
             else:
                 sealed = recorder.seal(extent)
             self.guard.check_connected()  # a signal handler's close() may have sent these steps
+            if sealed.blocks and self.recipe.drops and not self.guard.is_closing:
+                self.writer.drop_oldest()
             self.is_due = True
             self._sealed = sealed
             self._submit_sealed()

@@ -13,6 +13,8 @@ from apex_replay_core.errors import InvalidInput
 # Gymnasium; and in Stable-Baselines3.
 FINAL_OBS_NAMES = ("final_obs", "final_observation", "terminal_observation")
 TIMED_OUT = "TimeLimit.truncated"
+# What shows an environment's first row in a partial batch: in envpool, and in ale-py.
+FIRST_ROW_NAMES = ("elapsed_step", "episode_frame_number")
 
 
 class StepInfo(NamedTuple):

@@ -5,7 +5,7 @@ If `add` raises, even for Ctrl-C, either the whole step is in the log or none of
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,15 +14,19 @@ from apex_replay._deadlines import Deadline, deadline_in
 from apex_replay._guard import open_guards
 from apex_replay._recording import actor_state
 from apex_replay._recording.arguments import Arguments
+from apex_replay._recording.autoreset import Autoreset
 from apex_replay._recording.fast_path import BY_PERMIT, FastPath, no_fast_path
-from apex_replay._recording.recorder import Recipe, Recorder
+from apex_replay._recording.recipe import Recipe
+from apex_replay._recording.recorder import Recorder
+from apex_replay._recording.rollout import Rollout
 from apex_replay._recording.sealer import Sealer
+from apex_replay._recording.selection import Selection
 from apex_replay._recording.step_nests import StepNests
 from apex_replay._recording.steps import Extent
 from apex_replay._values.convert import flag_column
 from apex_replay_core.arrays import Ints
 from apex_replay_core.codec.schema import Schema
-from apex_replay_core.errors import InvalidInput
+from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 if TYPE_CHECKING:
@@ -30,6 +34,8 @@ if TYPE_CHECKING:
 
 # The first step waits this long for the table's schema, to be refused at once if it does not fit.
 _FIRST_LOOK_S = 2.0
+# An actor that drops takes that look when it is made, and at its first step only this one.
+_GLANCE_S = 0.01
 
 
 class StepSender(Sealer):
@@ -43,6 +49,9 @@ class StepSender(Sealer):
         self._identity = recipe.identity.in_table(backend.table)
         self._fast_path: FastPath = no_fast_path
         super().__init__(backend.guard, backend.new_writer(self), recipe)
+        if recipe.drops:
+            with contextlib.suppress(ReplayError):  # which the first step meets again
+                self._table_schema()
 
     # The actor's calls
 
@@ -51,12 +60,30 @@ class StepSender(Sealer):
         if self._fast_path(BY_PERMIT, arguments):
             return
         self.guard.check()
-        self.guard.adding_thread = self.writer.deadlock_check.thread = threading.get_ident()
-        while True:
-            new = None if self.recorder else self._first_recorder(arguments)
-            if self._change(self._try_to_add, arguments, new):
-                return
-            self._seal_when_room(Extent.SETTLED, self.guard.deadline())
+        self._add_under_lock(Selection.of(arguments, None, self.recipe.autoreset))
+
+    def add_valid(self, arguments: Arguments, valid: Any) -> None:
+        self.guard.check()
+        autoreset = self.recipe.autoreset
+        if autoreset.has_final_obs and _is_all_true(valid, arguments[-1], autoreset):
+            self.add(arguments)
+        else:
+            self._add_under_lock(Selection.of(arguments, valid, autoreset))
+
+    def extend(self, arguments: Arguments, valid: Any) -> None:
+        self.guard.check()
+        for number, (step, own_valid) in enumerate(
+            Rollout(arguments, valid, self.recipe.autoreset)
+        ):
+            try:
+                if own_valid is None:
+                    self.add(step)
+                else:
+                    self.add_valid(step, own_valid)
+            except ReplayError as error:
+                taken = f"took the {number:,} before it" if number else "took none"
+                error.args = (f"extend() stopped at step {number:,}, and {taken}: {error}",)
+                raise
 
     def end_episodes(self, mask: Any) -> None:
         envs = np.flatnonzero(flag_column("mask", mask, self.recipe.autoreset.envs))
@@ -66,14 +93,35 @@ class StepSender(Sealer):
         self._seal_when_room(Extent.FLUSH, deadline)
         self.writer.wait_until_stored(deadline, waits_while_paced=True)
 
-    def _first_recorder(self, arguments: Arguments) -> Recorder:
-        first = self.recipe.read(arguments)
-        table = self._table_schema()
-        return self._new_recorder(StepNests.of(first, table), table)
+    def _add_under_lock(self, rows: Selection) -> None:
+        self.guard.adding_thread = self.writer.deadlock_check.thread = threading.get_ident()
+        try:
+            while True:
+                new = None if self.recorder or not rows.arguments else self._first_recorder(rows)
+                if self._change(self._try_to_add, rows, new):
+                    return
+                self._seal_when_room(Extent.SETTLED, self.guard.deadline())
+        except InvalidInput:
+            rows.check_numbers()
+            raise
 
-    def _table_schema(self) -> Schema | None:
-        wait_s = self.guard.deadline().remaining_s(_FIRST_LOOK_S)
-        return self._backend.first_schema(deadline_in(wait_s))
+    def _first_recorder(self, rows: Selection) -> Recorder:
+        first = self.recipe.read(rows)
+        table = self._table_schema(_GLANCE_S if self.recipe.drops else _FIRST_LOOK_S)
+        nests = StepNests.of(first, table, self.recipe.spaces)
+        may_wait = not (self._backlog.view.shards or self.recipe.drops)
+        if may_wait and nests != StepNests.of(first, table, {}):
+            # The table may hold these steps' own dtypes, and would refuse those of the spaces.
+            with contextlib.suppress(Unavailable, ReplayTimeout):
+                self._backend.find(self.guard.deadline())
+            table = self._backlog.view.schema
+            nests = StepNests.of(first, table, self.recipe.spaces)
+        return self._new_recorder(nests, table)
+
+    def _table_schema(self, most_s: float = _FIRST_LOOK_S) -> Schema | None:
+        """As last heard, if the service does not say in time."""
+        wait_s = self.guard.deadline().remaining_s(most_s)
+        return self._backend.first_schema(deadline_in(wait_s)) or self._backlog.view.schema
 
     def _new_recorder(self, nests: StepNests, table: Schema | None) -> Recorder:
         guard = self.guard
@@ -86,25 +134,53 @@ class StepSender(Sealer):
         """With no `turn`, the actor comes after all those that have begun or resumed so far."""
         self.turn = turn or StepSender._last_turn + 1
         StepSender._last_turn = max(StepSender._last_turn, self.turn)
+        self._forget_refused_steps()
         self.writer.pending_steps = 0
-        self._backlog.needs_shards = self.recipe.maker.has_episodes
+        self._backlog.needs_shards = self.recipe.maker.has_episodes and not self.recipe.drops
         self._recorder = recorder
         self.writer.note_first_step()
 
-    def _try_to_add(self, arguments: Arguments, new: Recorder | None) -> bool:
+    def _try_to_add(self, rows: Selection, new: Recorder | None) -> bool:
         """Returns False, with the step not taken, if the log must be sealed first."""
+        if not len(rows.left_out):
+            return self._try_to_log(rows, new)
+        autoreset = self.recipe.autoreset
+        will_reset = autoreset.will_reset(rows.left_out, rows.ended)
+        recorder = self.recorder or new
+        if recorder and recorder.log.has_open_episode(rows.left_out):
+            self._seal_pending_items()
+        steps = recorder.log.total if recorder else 0
+
+        def leave_out_others() -> None:
+            if rows.arguments and not (recorder and recorder.log.total > steps):
+                return
+            if recorder:
+                recorder.leave_out(rows.left_out, is_whole_step=not rows.arguments)
+            autoreset.has_ended[rows.left_out] = will_reset
+            autoreset.has_row[rows.left_out] = autoreset.is_vector
+
+        try:
+            is_taken = not rows.arguments or self._try_to_log(rows, new)
+            leave_out_others()
+        except BaseException:  # Ctrl-C may come once the other rows are in the log
+            leave_out_others()
+            raise
+        return is_taken
+
+    def _try_to_log(self, rows: Selection, new: Recorder | None) -> bool:
         if recorder := self.recorder:
             if self.is_due:
                 return False
-            if recorder.fast_path(recorder.seal_at, arguments):
+            if recorder.fast_path(recorder.seal_at, rows.arguments):
+                recorder.note_given(rows.given)
                 self._grant_permit(recorder)
             elif recorder.is_full():
                 return False
             else:
                 self._seal_pending_items()
-                recorder.add(self.recipe.read(arguments))
+                recorder.add(self.recipe.read(rows))
         elif recorder := new:
-            recorder.add(self.recipe.read(arguments))
+            recorder.add(self.recipe.read(rows))
             self._begin_with(recorder)
         else:
             return False
@@ -224,3 +300,9 @@ class StepSender(Sealer):
                     "another open actor of this table has made or loaded this state, so its items "
                     "would be stored twice. Give each actor a state of its own, or close that one."
                 )
+
+
+def _is_all_true(valid: Any, info: Any, autoreset: Autoreset) -> bool:
+    """The usual case, in which the step can go by the permit."""
+    is_partial = isinstance(info, Mapping) and "env_id" in info
+    return not is_partial and bool(flag_column("valid", valid, autoreset.envs).all())

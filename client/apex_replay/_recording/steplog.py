@@ -275,6 +275,16 @@ class StepLog:
         self._steps["truncated"][last] = True
         self._last_step[envs] = NO_STEP
 
+    def leave_out(self, envs: Ints) -> None:
+        """These environments have had a row that is not logged. Safe to repeat."""
+        self.cut(envs)
+        self._last_obs[envs] = ZERO_OBS
+
+    def was_left_out(self, envs: Ints) -> Bools:
+        """Whether the log lacks the latest row of each of these environments."""
+        is_unknown: Bools = self._last_obs[envs] == ZERO_OBS
+        return is_unknown
+
     def has_open_episode(self, envs: Ints) -> bool:
         return bool((self._last_step[envs] != NO_STEP).any())
 

@@ -102,6 +102,16 @@ class Steps:
         starts: Ints = is_finished.nonzero()[0]
         return starts
 
+    def unsent(self) -> Ints:
+        """The steps at which an item starts that has not been made, finished or not."""
+        is_start = self.rows["time"] % self._window.period == 0
+        starts: Ints = (is_start & ~self.rows["is_sent"]).nonzero()[0]
+        return starts
+
+    def counts(self, starts: Ints) -> Ints:
+        """The steps that each of these items stands for: those before the next item starts."""
+        return np.minimum(self.remaining.take(starts), self._window.period)
+
     def cut_after_sending(self) -> list[tuple[int, int]]:
         """The environment and length of each episode that was ended after its last item's seal."""
         rows = self.rows
