@@ -16,6 +16,7 @@ from apex_replay._values.objects import Objects
 from apex_replay._values.ragged import Ragged
 from apex_replay_core import limits, priorities
 from apex_replay_core.arrays import Array, Floats
+from apex_replay_core.dtypes import is_float
 from apex_replay_core.errors import InvalidInput
 
 # The arguments of any actor's `add`, in the order of fast_path.ARGUMENTS.
@@ -139,7 +140,7 @@ def _kept_q_values(q_values: Any, next_q_values: Any) -> dict[str, Any]:
     if q_values is None:
         raise InvalidInput("q_values is missing, but keep_q_values stores it with every step")
     values = real_array("q_values", q_values)
-    if values.dtype.kind != "f":  # a first Q of integer 0 must not fix an integer dtype
+    if not is_float(values.dtype):  # a first Q of integer 0 must not fix an integer dtype
         values = values.astype(np.float64)
     # A step without next_q_values is marked as such in the log, so any value can stand in.
     return {"q_values": values, "next_q_values": values if next_q_values is None else next_q_values}

@@ -23,6 +23,7 @@ from apex_replay._recording.steplog import StepLog
 from apex_replay._values.convert import is_dict, to_array, to_dict
 from apex_replay_core import limits
 from apex_replay_core.codec.nest import ARRAY, DICT, NONE, TUPLE, Nest
+from apex_replay_core.dtypes import DTYPES, is_narrow, widened
 
 # A step is a tuple of these. One that a kind of actor does not take has its default.
 ARGUMENTS = (
@@ -95,10 +96,17 @@ def _is_plain(nest: Nest) -> bool:
     return nest.kind != NONE and not nest.variable and all(map(_is_plain, nest.children))
 
 
-def nodes_of(nest: Nest, key: object = None) -> list[tuple[int, object, int, Any]]:
-    """Depth first: each node's kind, its key, its number of children, and an array like it."""
-    like = np.empty(nest.shape, nest.dtype) if nest.kind == ARRAY else None
-    nodes = [((ARRAY, DICT, TUPLE).index(nest.kind), key, len(nest.children), like)]
+def nodes_of(nest: Nest, key: object = None) -> list[tuple[int, object, int, Any, Any]]:
+    """Depth first: each node's kind, key and number of children, an array like it, and `to_bits`.
+
+    NumPy has no buffer for a narrow float, so such a node's values go through its `to_bits` first.
+    """
+    like = np.empty(nest.shape, DTYPES[nest.dtype]) if nest.kind == ARRAY else None
+    to_bits = None
+    if like is not None and is_narrow(like.dtype):
+        to_bits = functools.partial(_to_bits, like.dtype)
+        like = to_bits(like)
+    nodes = [((ARRAY, DICT, TUPLE).index(nest.kind), key, len(nest.children), like, to_bits)]
     for index, child in enumerate(nest.children):
         nodes += nodes_of(child, nest.names[index] if nest.names else None)
     return nodes
@@ -109,6 +117,17 @@ def _tuple_names(packers: list[Packer]) -> set[tuple[str, ...]] | None:
     known = {each.tuple_names for packer in packers for each in packer.nest.containers()} - {()}
     orders = collections.Counter(map(frozenset, known))
     return {names for names in known if orders[frozenset(names)] == 1} if known else None
+
+
+def _to_bits(dtype: np.dtype[Any], value: Any) -> Any:
+    """An array of this narrow float, in a dtype that C copies but takes for no index; or None."""
+    try:
+        array = np.asarray(to_array("", value), order="C")
+    except Exception:  # the Python path will say what is wrong
+        return None
+    if array.dtype != dtype or isinstance(value, tuple):
+        return None
+    return array.view(np.float16 if dtype.itemsize == 2 else np.bool_)
 
 
 def _to_plain(tuple_names: set[tuple[str, ...]] | None, value: Any) -> Any:
@@ -123,6 +142,6 @@ def _to_plain(tuple_names: set[tuple[str, ...]] | None, value: Any) -> Any:
             # As `to_array` does, unless the tensor's dtype is one that NumPy lacks.
             with contextlib.suppress(TypeError):
                 return np.asarray(value.numpy(force=True), order="C")
-        return np.asarray(to_array("", value), order="C")
+        return np.asarray(widened(to_array("", value)), order="C")
     except Exception:  # the Python path will say what is wrong
         return None

@@ -39,7 +39,7 @@ typedef struct {
 enum { ARRAY, DICT, TUPLE };
 
 /* A nest is its nodes, depth first. `like` has an array's dtype and shape. */
-typedef struct { int container; char kind; int64_t children; PyObject *key; Py_buffer like; } Node;
+typedef struct { int container, children; char kind; PyObject *key, *to_bits; Py_buffer like; } Node;
 typedef struct { Node *nodes; int64_t node_count, arrays, row_bytes, *sizes; } Nest;
 
 /* `rows` for a value with no axis of rows. */

@@ -39,15 +39,13 @@ static int read_array(const Reader *reader, PyObject *object, Value *value) {
     return PyBuffer_Release(&value->view), 0;
 }
 
-static PyObject *to_plain(const Reader *reader, PyObject *object) {
-    return PyObject_CallFunctionObjArgs(reader->to_plain, object, NULL);
-}
+#define CALL(function, object) PyObject_CallFunctionObjArgs(function, object, NULL)
 
 Value *read_value(Reader *reader, PyObject *object) {
     Value *value = &reader->values[reader->count];
     if (object == Py_None) return NULL;
     if (!read_number(object, value) && !read_array(reader, object, value)) {
-        PyObject *plain = to_plain(reader, object);
+        PyObject *plain = CALL(reader->to_plain, object);
         int is_read = plain && read_array(reader, plain, value);
         Py_XDECREF(plain);
         if (!is_read) return NULL;
@@ -95,13 +93,15 @@ static int fit(Value *value, const Node *node, int64_t rows) {
 /* Returns the node after this one's last descendant. */
 static const Node *read_node(Reader *reader, const Node *node, PyObject *object, int64_t rows) {
     if (node->container == ARRAY) {
-        Value *value = read_value(reader, object);
+        PyObject *own = node->to_bits == Py_None ? Py_NewRef(object) : CALL(node->to_bits, object);
+        Value *value = own ? read_value(reader, own) : NULL;
+        Py_XDECREF(own);
         return value && fit(value, node, rows) ? node + 1 : NULL;
     }
     int is_dict = node->container == DICT;
     if (!is_dict && !PyTuple_Check(object)) return NULL;
     int is_plain = is_dict ? PyDict_CheckExact(object) : PyTuple_CheckExact(object);
-    if (!(object = is_plain ? Py_NewRef(object) : to_plain(reader, object))) return NULL;
+    if (!(object = is_plain ? Py_NewRef(object) : CALL(reader->to_plain, object))) return NULL;
     int fits = is_dict ? PyDict_CheckExact(object) && PyDict_Size(object) == node->children
                        : PyTuple_CheckExact(object) && PyTuple_Size(object) == node->children;
     const Node *next = fits ? node + 1 : NULL;
@@ -128,17 +128,16 @@ int compile_nest(Nest *nest, PyObject *nodes) {
     if (!nest->nodes || !nest->sizes) return PyErr_NoMemory(), 0;
     for (; nest->node_count < count && missing > 0; nest->node_count++) {
         Node *node = &nest->nodes[nest->node_count];
-        PyObject *key, *like;
-        int children;
-        if (!PyArg_ParseTuple(PyList_GetItem(nodes, nest->node_count), "iOiO", &node->container, &key,
-                              &children, &like))
+        PyObject *key, *like, *to_bits;
+        if (!PyArg_ParseTuple(PyList_GetItem(nodes, nest->node_count), "iOiOO", &node->container,
+                              &key, &node->children, &like, &to_bits))
             return 0;
         if (node->container == ARRAY) {
             if (PyObject_GetBuffer(like, &node->like, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) < 0) return 0;
-            node->kind = kind_of(&node->like), children = 0;
+            node->kind = kind_of(&node->like), node->children = 0;
             nest->row_bytes += nest->sizes[nest->arrays++] = node->like.len;
         }
-        node->key = Py_NewRef(key), node->children = children, missing += children - 1;
+        node->key = Py_NewRef(key), node->to_bits = Py_NewRef(to_bits), missing += node->children - 1;
     }
     return nest->node_count == count && !missing;
 }
@@ -146,7 +145,7 @@ int compile_nest(Nest *nest, PyObject *nodes) {
 void free_nest(Nest *nest) {
     for (Node *node = nest->nodes; node && node < nest->nodes + nest->node_count; node++) {
         PyBuffer_Release(&node->like);
-        Py_XDECREF(node->key);
+        Py_XDECREF(node->key), Py_XDECREF(node->to_bits);
     }
     free(nest->nodes), free(nest->sizes);
 }
