@@ -14,6 +14,7 @@ import numpy as np
 
 from apex_replay_core.arrays import Array, Ints
 from apex_replay_core.codec.schema import Schema, listed
+from apex_replay_core.dtypes import is_float, nearest, widened
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -87,13 +88,14 @@ def resolved(schema: Schema, where: Where) -> Ranges:
             raise InvalidInput(_why_not_scalar(schema, name))
         field = scalars[name]
         dtype = schema.fields[field].dtype
-        ends = _float_ends if dtype.kind == "f" else _integer_ends
+        ends = _float_ends if is_float(dtype) else _integer_ends
         ranges.append(CodeRange(field, *ends(dtype, low, high)))
     return tuple(ranges)
 
 
 def codes_of(values: Array) -> Ints:
     """The code of each value of a scalar field."""
+    values = widened(values)
     if values.dtype == np.uint64:
         return values.astype(np.int64) ^ LOWEST_CODE
     if values.dtype.kind != "f":
@@ -220,8 +222,6 @@ def _float_ends(dtype: np.dtype[Any], low: Number | None, high: Number | None) -
 
 def _float_code(dtype: np.dtype[Any], end: float) -> int:
     """An end is rounded as a stored value is, so that 0.1 finds the float32 that 0.1 became."""
-    size = abs(end)
-    if size <= float(np.finfo(dtype).max):
-        size = float(dtype.type(size)) or size
+    size = nearest(abs(end), dtype) or abs(end)
     bits: int = struct.unpack("q", struct.pack("d", size))[0]
     return -bits if end < 0 else bits

@@ -12,7 +12,7 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, Unavailable
 from apex_replay_core.in_process import BatchSpec, DirectDraw, PendingSource
 from apex_replay_proto.v1 import replay_pb2 as pb
-from apex_replay_server.shard.operation import Lane, OnDisk, Operation, Stalled
+from apex_replay_server.shard.operation import Lane, OnDisk, Operation, Pause, Stalled
 from apex_replay_server.shard.reads import (
     add_view,
     keys_in,
@@ -57,7 +57,7 @@ def sample(shard: Shard, request: pb.SampleRequest) -> Operation[SampleAnswer]:
     if isinstance(served.table, Queue):
         return (yield from _take_from_queue(served, request))
     if request.where:
-        yield from prepare_filter(served, filters.from_proto(request.where))
+        yield from _prepare_to_filter(served, _wanted_by(request))
     if served.table.settings.max_uses:
         _check_log(served, request)
     answer: SampleAnswer
@@ -87,6 +87,22 @@ def set_priorities(served: ServedTable, keys: Ints, td_errors: Floats) -> Bools:
     if journal := served.disk.journal:
         journal.note_priorities(keys)
     return is_live
+
+
+def _prepare_to_filter(served: ServedTable, wanted: Wanted) -> Operation[None]:
+    """A new filter reads and sorts the whole table, so other calls get turns meanwhile."""
+    table = served.table
+    assert wanted.where
+    yield from prepare_filter(served, wanted.where)
+    if table.is_filter_built(wanted.window, wanted.where):
+        return
+    _check_draw(served, wanted)
+    if not table.has_log:
+        for _ in table.prepare_filter(wanted.where):
+            yield Pause()
+    add_view(served, wanted.window, wanted.where)
+    for _ in table.build_filter(wanted.window, wanted.where):
+        yield Pause()
 
 
 def _check_log(served: ServedTable, request: pb.SampleRequest) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from apex_replay_core import keys
 from apex_replay_core.arrays import Array, Bools, Ints
 from apex_replay_core.codec.schema import Schema, listed
+from apex_replay_core.dtypes import is_float, nearest
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard import publishing
@@ -142,10 +143,8 @@ def _scalar_field(schema: Schema, name: str) -> int:
 
 def _are_below(values: Array, below: float) -> Bools:
     """Integers of any size are compared exactly, and a float as the field would store it."""
-    if values.dtype.kind == "f":
-        with np.errstate(over="ignore"):
-            rounded = float(np.float64(below).astype(values.dtype))
-        return values.astype(np.float64) < (rounded if math.isfinite(rounded) else below)
+    if is_float(values.dtype):
+        return values.astype(np.float64) < nearest(below, values.dtype)
     values = values.astype(np.uint64 if values.dtype == np.uint64 else np.int64)
     bounds = np.iinfo(values.dtype)
     if not bounds.min < below <= bounds.max:

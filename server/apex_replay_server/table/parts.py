@@ -41,6 +41,7 @@ _RELEASE_AFTER_ITEMS = 1 << 13
 _RELEASE_BEFORE_ITEMS = 1 << 16
 # Items pay for a compaction as they come or go, so that no call waits for a whole one.
 _ITEMS_PER_SLICE = 1024
+_MOST_SLICES_AT_ONCE = 4
 # Draws need no more room, so they leave the holes of spent items to the next insert, up to this.
 _MOST_HOLES_IN_DRAWS = 2.0
 # A compaction moves every item, so a table that removes items all the time allows more holes, if
@@ -243,7 +244,7 @@ class Parts:
 
     def compact_for(self, items: int, most_holes: float | None = None) -> None:
         """Does the part of any compaction that falls to so many items that come or go."""
-        slices = 1 + items // _ITEMS_PER_SLICE
+        slices = min(1 + items // _ITEMS_PER_SLICE, _MOST_SLICES_AT_ONCE)
         # Where a slice ends depends on the clock, so seeded draws must not fall between two.
         while self.store.is_compaction_due(most_holes or self._most_holes()) and (
             slices > 0 or self.seed is not None

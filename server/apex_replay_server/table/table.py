@@ -5,7 +5,7 @@ checks are calls of their own so that the caller can write its log in between.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -136,7 +136,7 @@ class Table(ReadableTable):
     def _append(self, block: blocks.Block, priorities: Floats, now_s: float) -> None:
         """Stores a block, and evicts what that puts past the hard capacity."""
         parts = self._parts
-        if parts.uses:
+        if parts.followers:  # then items leave from anywhere
             parts.compact_for(block.items)
         excess = parts.past_hard_capacity(self.settings, block.items)
         if excess and not isinstance(parts.evictor, evictors.Oldest):
@@ -222,11 +222,19 @@ class Table(ReadableTable):
 
         It takes time in proportion to the table. In a full table, items are evicted for its memory.
         """
-        if not (window or where) or self._filtering.ready_population(window, where):
+        if not (window or where) or self._filtering.has(window, where):
             return False
-        self._filtering.population(window, where)
+        self._filtering.add(window, where)
         self._bytes.keep_within_own_limit()
         return True
+
+    def is_filter_built(self, window: windows.Window | None, where: Where) -> bool:
+        """If not, the next such draw takes time in proportion to the table."""
+        return self._filtering.is_built(window, where)
+
+    def build_filter(self, window: windows.Window | None, where: Where) -> Iterator[None]:
+        """Does that work ahead, after `add_view`. The table may be used between two steps."""
+        return self._filtering.build(window, where)
 
     def find_arrivals(self, wanted: Wanted) -> tuple[Wanted, pb.Arrived]:
         """For a checked request with `arrivals`. `draw` must have the Wanted that it gives next."""

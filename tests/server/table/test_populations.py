@@ -3,6 +3,7 @@
 POPULATION_SEEDS=100 runs more seeds.
 """
 
+import itertools
 import os
 
 import numpy as np
@@ -16,7 +17,7 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_server.table import draw_state, saving, trackers, views
 from apex_replay_server.table.items import Incoming, Wanted
 from apex_replay_server.table.samplers import rank, sliced_sort
-from apex_replay_server.table.where import buckets, tested_fields
+from apex_replay_server.table.where import bucket_layout, buckets, tested_fields
 from stored_shard import runs_of
 from table_driver import Driver, stored_blocks
 
@@ -29,7 +30,8 @@ FIELDS = {"rising": np.int64, "scattered": np.float32, "task": np.uint8, "writte
 @pytest.fixture(autouse=True)
 def small_thresholds(monkeypatch):
     """A small table then has many buckets, sorts them often, and outgrows its backlog."""
-    monkeypatch.setattr(buckets, "_LEVEL", 1)
+    monkeypatch.setattr(bucket_layout, "_LEVEL", 1)
+    monkeypatch.setattr(bucket_layout, "_PLACED_AT_ONCE", 32)
     monkeypatch.setattr(buckets, "_TESTS_PER_SORT", 1)
     monkeypatch.setattr(buckets, "_MANY_MATCHES", 40)
     monkeypatch.setattr(trackers, "_LEAST_BACKLOG", 150)
@@ -188,6 +190,10 @@ def test_a_population_has_the_matching_items_and_their_masses(sampler, seed, mon
     for _ in range(80 if SEEDS == 1 else 400):
         run.change()
         window, where = run.a_draw()
+        if where and run.rng.random() < 0.5:  # a build in steps, of which it may take only some
+            steps = run.table.build_filter(window, filters.checked(where))
+            for _ in itertools.islice(steps, run.rng.integers(1, 8)):
+                run.change()
         expected = run.matching(window, where)
         slots = run.slots_of(expected)
         priorities = np.array([run.rows[key]["priority"] for key in expected])
@@ -246,8 +252,8 @@ def test_a_restored_table_draws_under_filters_as_one_that_was_not(sampler, seed,
 
 
 def test_a_moved_bound_tests_only_a_few_items_and_sorts_none(monkeypatch):
-    monkeypatch.setattr(buckets, "_LARGE_ITEMS", 10_000)
-    monkeypatch.setattr(buckets, "_LEVEL_IF_LARGE", 2)
+    monkeypatch.setattr(bucket_layout, "_LARGE_ITEMS", 10_000)
+    monkeypatch.setattr(bucket_layout, "_LEVEL_IF_LARGE", 2)
     real = Driver(capacity=20_000)
     real.insert(np.random.default_rng(0).permutation(20_000), np.ones(20_000))
     real.draw(1, where=filters.checked({"id": 0}))

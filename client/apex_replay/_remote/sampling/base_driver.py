@@ -10,8 +10,9 @@ from apex_replay._other_clients import DeadlockCheck
 from apex_replay._remote.cluster import Cluster
 from apex_replay._remote.grpc_calls import GrpcReply
 from apex_replay._remote.link import Link
+from apex_replay._remote.sampling.demands import Request
 from apex_replay._remote.sampling.draw_calls import DrawCalls, Routes
-from apex_replay._remote.sampling.prefetcher import Prefetcher, Request
+from apex_replay._remote.sampling.prefetcher import Prefetcher
 from apex_replay._remote.threads import Condition
 from apex_replay._sampling.reader import Reader, Spec
 from apex_replay_core.errors import ReplayError, ReplayTimeout

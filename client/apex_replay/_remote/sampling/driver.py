@@ -19,8 +19,9 @@ from apex_replay._other_clients import DeadlockCheck
 from apex_replay._remote.cluster import Cluster
 from apex_replay._remote.link import Link
 from apex_replay._remote.sampling.base_driver import BaseDriver
+from apex_replay._remote.sampling.demands import Request
 from apex_replay._remote.sampling.draw_calls import Routes
-from apex_replay._remote.sampling.prefetcher import Prefetcher, Request
+from apex_replay._remote.sampling.prefetcher import Prefetcher
 from apex_replay._remote.sampling.update_queue import DELAY_S
 from apex_replay._remote.threads import start_thread
 from apex_replay._remote.write_calls import BackgroundWriter

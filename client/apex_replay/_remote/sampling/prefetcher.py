@@ -9,8 +9,8 @@ that request, and reports how it went:
 
 The rules that it keeps:
 - A batch goes only to a caller who asks with the Spec that it was drawn by.
-- Only the learner's own Spec is drawn ahead. Any other is drawn once a caller waits for it, by the
-  masses as they are then, and goes first.
+- One Spec is drawn ahead: the learner's own, or that with a `where` which its calls keep giving.
+  Any other is drawn once a caller waits for it, by the masses as they are then, and goes first.
 - A caller who asks for several batches gets all of them or none.
 - Updates ride on requests. Only one unanswered request has any, so shards apply them in order.
 - Under a ratio, each request is planned from the answer to the last.
@@ -19,89 +19,22 @@ The rules that it keeps:
 - Uses that were counted for rows which will never be handed out are given back at once.
 """
 
-import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 
-from apex_replay._deadlines import poll_pause_s
+from apex_replay._remote.sampling.demands import Demand, Request
 from apex_replay._remote.sampling.depth import AHEAD_S, MIN_AHEAD, Depth, most_per_round
 from apex_replay._remote.sampling.queue_lease import QueueLease
 from apex_replay._remote.sampling.update_queue import UpdateQueue
 from apex_replay._sampling.place import Marks
 from apex_replay._sampling.reader import Reader, Spec
-from apex_replay._sampling.rounds import Drawn, Round
+from apex_replay._sampling.rounds import Drawn
 from apex_replay._table_view import ShardView
-from apex_replay_proto.v1 import replay_pb2 as pb
 
 # Masses that were heard longer ago than this are heard again before a batch is split by them.
 _FRESH_S = 0.25
-_POLL_S = 0.02  # the longest pause between looks at a table that cannot be drawn from
 _PAUSE_S = 0.5  # a learner that takes no batch for this long has paused
-
-
-@dataclass(eq=False)
-class Demand:
-    """The batches that are drawn ahead, or those that one caller waits for."""
-
-    spec: Spec  # of the next batch to draw
-    specs: Sequence[Spec] = ()  # of each batch, if its caller waits for several
-    ready: list[Drawn] = field(default_factory=list)
-    heard_at: float = -math.inf  # when a request for it was last answered
-    held_since: float = math.inf  # since when the shards have had nothing to give
-    ask_at: float = -math.inf  # not before this, so that a table that is held is not flooded
-
-    def lacking(self) -> int:
-        """For one caller's: how many batches of `spec` come next."""
-        specs = (self.specs or [self.spec])[len(self.ready) :]
-        return len([*itertools.takewhile(self.spec.__eq__, specs)])
-
-    def note_ready(self) -> None:
-        if len(self.ready) < len(self.specs):
-            self.spec = self.specs[len(self.ready)]
-
-    def note_held(self, is_held: bool, now: float) -> None:
-        if is_held:
-            self.held_since = min(self.held_since, now)
-            self.ask_at = now + poll_pause_s(now - self.held_since, _POLL_S)
-        else:
-            self.held_since = math.inf
-            self.ask_at = -math.inf
-
-
-@dataclass(eq=False)
-class Request:
-    """A round to make. With no `shards`, the driver waits for the service instead, for a while."""
-
-    demand: Demand
-    spec: Spec
-    shards: list[ShardView]
-    maker: int | None = None  # the caller who makes it in their own thread, if one does
-    batches: int = 0  # with 0, it only carries updates and brings stats
-    is_awaited: bool = False  # a caller waits for a batch, which `status` then shows
-    held_s: float = 0.0  # for how long the shards have had nothing to give
-    is_merged: bool = False  # the shards send more rows than its batches keep
-    updates: dict[ShardView, pb.Updates] = field(default_factory=dict)
-    sequence: int = 0  # with it, a shard refuses the request if it arrives after a later one
-    gives_back: bool = False  # it tells the shards of every use that has been given up
-    is_answered: bool = False
-    is_complete: bool = False  # every shard has answered
-    is_stale: bool = False  # its batches must not be handed out
-    is_wasted: bool = False  # nor may a ratio count them
-    follows_failure: bool = False  # another request has failed since it began
-
-    def plan(self, reader: Reader) -> tuple[Round, list[pb.SampleRequest]]:
-        """The round, and a message for each shard. This needs no lock."""
-        round_ = Round(reader, self.shards, self.spec, self.batches, self.is_awaited, self.held_s)
-        self.is_merged = round_.is_merged
-        messages = round_.requests()
-        for shard, message in zip(self.shards, messages, strict=True):
-            if shard in self.updates:
-                message.updates.CopyFrom(self.updates[shard])
-            if shard in self.updates or message.HasField("reader"):
-                message.reader.id = reader.progress.id
-                message.reader.sequence = self.sequence
-        return round_, messages
+_FOLLOWED_FROM = 4  # so many calls in a row with one `where` have it drawn ahead
 
 
 class Prefetcher:
@@ -119,7 +52,10 @@ class Prefetcher:
         self.answered_at = -math.inf  # when a shard last answered
         self._reader = reader
         self._prefetch = prefetch
+        self._own_spec = spec
         self._ahead = Demand(spec)
+        self._last_spec = spec
+        self._calls_alike = 0  # in a row, with `_last_spec`
         self._callers: dict[int, Demand] = {}
         self._counts: dict[int, int] = {}  # how many each caller waits for, of those drawn ahead
         self._at_once = 1  # how many batches the learner last asked for
@@ -136,6 +72,8 @@ class Prefetcher:
     def take(self, spec: Spec, now: float) -> Drawn | None:
         """A batch that was drawn ahead. Without one, call `wait_for`."""
         self.note_call(1, now)
+        if not (spec is self._last_spec is self._own_spec is self._ahead.spec):
+            self._follow(spec)
         return self._hand_out(self._ahead, now) if spec == self._ahead.spec else None
 
     def note_call(self, batches: int, now: float) -> None:
@@ -154,6 +92,8 @@ class Prefetcher:
     def wait_for_several(self, caller: int, specs: Sequence[Spec], now: float) -> list[Drawn]:
         """As `wait_for`, after `note_call`. Until it has a batch for each Spec, it gives none."""
         count = len(specs)
+        if caller not in self._callers:
+            self._follow(specs[0])
         demand = self._demand_of(caller, specs)
         # As in `_hand_out`, there is no call from here on.
         if not (demand and demand.ready[count - 1 :]) or now > self._lease.lapses_at:
@@ -164,6 +104,22 @@ class Prefetcher:
         self._reader.used = drawn[-1].place or self._reader.used
         self._taken_at = now
         return drawn
+
+    def _follow(self, spec: Spec) -> None:
+        """Chooses what to draw ahead, at the start of each call."""
+        self._calls_alike = self._calls_alike + 1 if spec == self._last_spec else 1
+        self._last_spec = spec
+        own = self._own_spec
+        # Once the filter moves on, its batches are wasted. That must cost no samples or uses.
+        is_followed = (
+            self._calls_alike >= _FOLLOWED_FROM
+            and spec._replace(where=own.where) == own
+            and not (self._reader.is_paced or self._keeps_order())
+        )
+        ahead = spec if is_followed else own
+        if ahead != self._ahead.spec and self._ahead not in self._callers.values():
+            self.stop_drawing_ahead()
+            self._ahead = Demand(ahead)
 
     def _demand_of(self, caller: int, specs: Sequence[Spec]) -> Demand | None:
         """None if the caller may take no batch yet."""
@@ -244,8 +200,7 @@ class Prefetcher:
         """None if no request is due. Raises if the batch or an update does not fit the table."""
         reader = self._reader
         if self._draws_ahead:
-            spec = self._ahead.spec
-            self.depth = Depth.of(reader, spec, self._prefetch, self._training_s, self._at_once)
+            self.depth = self._depth_now()
         if now > self._lease.lapses_at:  # the queue may have given the ready items to another
             self.discard()
         if now < self.wake_at(maker):
@@ -342,6 +297,15 @@ class Prefetcher:
             if not has_service:
                 self.updates.clear()
         return is_news
+
+    def _depth_now(self) -> Depth:
+        spec = self._ahead.spec
+        depth = Depth.of(self._reader, spec, self._prefetch, self._training_s, self._at_once)
+        # A filter that has not lasted long may soon move on.
+        most = max(self._calls_alike // 2, 1) * self._at_once
+        if spec == self._own_spec or depth.batches <= most:
+            return depth
+        return Depth.of(self._reader, spec, most, self._training_s, self._at_once)
 
     def _hand_out(self, demand: Demand, now: float) -> Drawn | None:
         # Python runs signal handlers only at calls, and there is none here. So a handler's close()

@@ -1,13 +1,9 @@
-"""A view's items in buckets of similar values, so that any bounds can be drawn from with no scan.
+"""Draws from the items that lie within any bounds, with no scan. See bucket_layout.py first.
 
-Each item has a *position* in a second tree, and a bucket is the positions under one of its nodes.
-A bucket's *box* has the least and the greatest value of each tested field in it. For given bounds,
-a bucket is inside, outside, or at the edge, and only the items of those at the edge are tested.
-The others' masses are then taken out of the tree, by their leaves at the edge and by their nodes
-outside it, and an ordinary draw from the tree is exact.
-
-Where an item lies matters only for speed. New items fill new buckets, which is all that a field
-needs if it rises with age. When too many buckets are at the edge, they are sorted among themselves.
+For given bounds, a bucket is inside, outside, or at the edge, and only the items of those at the
+edge are tested. The others' masses are then taken out of the second tree, by their leaves at the
+edge and by their nodes outside it, and an ordinary draw from that tree is exact. When too many
+buckets are at the edge, they are sorted among themselves.
 """
 
 import contextlib
@@ -16,61 +12,41 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from apex_replay_core.arrays import Array, Bools, Floats, Ints
-from apex_replay_core.filters import HIGHEST_CODE, LOWEST_CODE, CodeRange, Ranges
-from apex_replay_server.table.kernels.twin import FAN_OUT
+from apex_replay_core.filters import HIGHEST_CODE, LOWEST_CODE, Ranges
 from apex_replay_server.table.population import Population
 from apex_replay_server.table.samplers.sampler import random_points
-from apex_replay_server.table.slot_columns import SlotColumn
-from apex_replay_server.table.store.pages import SparseArray
-from apex_replay_server.table.tree import Tree
 from apex_replay_server.table.view import View
-from apex_replay_server.table.where.filter_tracker import FilterTracker
+from apex_replay_server.table.where.bucket_layout import BucketLayout
 from apex_replay_server.table.where.tested_fields import TestedFields, in_ranges
 
-# A draw reads every bucket's box, and every item of a few buckets. So large tables have large ones.
-_LEVEL = 3
-_LEVEL_IF_LARGE = 4
-_LARGE_ITEMS = 3_000_000
-_SPARE_BUCKETS = 16
 # To sort a bucket takes about as long as to test it in so many draws. Sorting waits until the tests
 # have cost as much, so it at most doubles their time even where it does not help.
 _TESTS_PER_SORT = 12
 _MANY_MATCHES = 1 << 15
-_TREE_BYTES = 20
 
 
-class Buckets(FilterTracker, Population):
+class Buckets(BucketLayout, Population):
     """For one view and some fields. As a Population it has the items that `narrow` last chose.
 
     It suits a sampler under which an item's mass depends on no other item.
     """
 
     def __init__(self, view: View, tested: TestedFields, ranges: Ranges) -> None:
-        super().__init__(view, ranges)
+        super().__init__(view, tested, ranges)
         self.sampler = view.sampler
-        self._tested = tested
-        self._is_chosen = False  # the tree is masked for `ranges`
-        self._allocate(_LEVEL, _SPARE_BUCKETS)
-
-    @property
-    def item_bytes(self) -> int:
-        """Two positions, the number of its own, and the backlog."""
-        return 2 * (_TREE_BYTES + 8 + 8 * len(self.fields)) + 8 + 8
 
     def narrow(self, ranges: Ranges, batches: int) -> Population:
         was_chosen = self._is_chosen and ranges == self.ranges
         self._is_chosen = False
         self.ranges = ranges
+        self._finish_build()
         if self.catch_up() or not was_chosen:
+            self._finish_build()
             self._is_stale = True  # if Ctrl-C stops this
             self._choose()
             self._is_stale = False
         self._is_chosen = True
         return self
-
-    def note_all(self) -> None:
-        super().note_all()
-        self._allocate(_LEVEL, _SPARE_BUCKETS)  # which frees its memory
 
     # As a Population
 
@@ -140,7 +116,7 @@ class Buckets(FilterTracker, Population):
     # As a Tracker
 
     def state(self) -> dict[str, Array]:
-        if not (state := super().state()):
+        if self._unplaced or not (state := super().state()):
             return {}
         stop = self._used * self._width
         progress = [self._level, len(self._counts), self._next_position, self._wasted_tests]
@@ -165,160 +141,24 @@ class Buckets(FilterTracker, Population):
         self._is_chosen = True
         super().take_state(state)
 
-    def _build(self) -> None:
-        slots = self.view.members()
-        level = _LEVEL_IF_LARGE if len(slots) > _LARGE_ITEMS else _LEVEL
-        self._allocate(level, 2 * len(slots) // FAN_OUT**level + _SPARE_BUCKETS)
-        self._add(slots, np.array(self._tested.codes(self.ranges, slots)))
-
     def _take_priorities(self, slots: Ints) -> bool:
-        positions = self._position_of.get(slots) - 1
-        if positions.item(positions.argmin()) < 0:
-            return False
         self._unmask()
-        self._set_masses(positions, slots)
-        return True
+        return super()._take_priorities(slots)
 
     def _take(self, slots: Ints, is_member: Bools) -> None:
         self._unmask()
-        positions = self._position_of.get(slots) - 1
-        codes = self._tested.codes(self.ranges, slots)
-        stays = is_member & (positions >= 0)
-        for held, now in zip(self._codes, codes, strict=True):
-            stays &= held.take(positions) == now
-        self._set_masses(positions[stays], slots[stays])
-        self._remove(np.unique(positions[~stays & (positions >= 0)]))
-        (new,) = (is_member & ~stays).nonzero()
-        new = new[np.unique(slots[new], return_index=True)[1]]
-        is_oversized = len(self._counts) > 8 * (self.view.size // self._width + _SPARE_BUCKETS)
-        if is_oversized or not self._add(slots[new], np.array(codes)[:, new]):
-            self._build()
-
-    def _release_memory(self) -> None:
-        self._position_of.release_memory()
-
-    # Where items lie
+        super()._take(slots, is_member)
 
     def _allocate(self, level: int, buckets: int) -> None:
-        """Starts with so many empty buckets, which take memory only once they are used."""
-        self._level = level
-        self._width: int = FAN_OUT**level
-        self._offsets: Ints = np.arange(self._width)
-        positions = buckets * self._width
-        self._tree = Tree(positions)
-        self._node_sums, self._node_mins = self._tree.nodes(level)
-        self._position_of = SlotColumn(self.view.index, np.int64)  # plus 1, and 0 for none
-        self._slots = SparseArray(positions, np.int64).values  # -1 for none, in used buckets
-        self._codes = [SparseArray(positions, np.int64).values for _ in self.fields]
-        self._used = 0  # no later bucket has ever had an item
-        self._next_position = 0  # in the bucket that is being filled, if it is not at its start
-        self._counts = np.zeros(buckets, np.int64)
-        self._masses = np.zeros(buckets)  # whatever is masked
-        # A box may be larger than its items need.
-        self._lows: Ints = np.full((len(self.fields), buckets), HIGHEST_CODE)
-        self._highs: Ints = np.full((len(self.fields), buckets), LOWEST_CODE)
+        super()._allocate(level, buckets)
         self._wasted_tests = 0
+        self._is_chosen = False  # the tree is masked for `ranges`
         # The rest is of the chosen items.
         self._is_touched = np.zeros(0, np.bool_)  # the buckets that are not outside
         self._chosen_masses = np.zeros(0)  # of each bucket
         self._edge = np.zeros(0, np.int64)
         self._matches = np.zeros(0, np.bool_)  # for each position at the edge
         self._masked: tuple[Ints, Floats, Floats] | None = None  # those, and their true leaves
-
-    def _rows(self, array: Array) -> Array:
-        """A row for each bucket."""
-        return array.reshape(-1, self._width)
-
-    def _add(self, slots: Ints, codes: Ints) -> bool:
-        """Puts items in the next free positions. Returns False if there are too few."""
-        if not len(slots):
-            return True
-        width = self._width
-        start = self._next_position
-        positions = np.arange(start, start + min(-start % width, len(slots)))
-        if missing := len(slots) - len(positions):
-            is_free = self._counts == 0
-            is_free[positions[:1] // width] = False
-            buckets = is_free.nonzero()[0][: -(-missing // width)]
-            if len(buckets) * width < missing:
-                return False
-            self._empty(buckets)
-            positions = np.append(positions, self._positions_in(buckets)[:missing])
-        if len(slots) > width:
-            # Fields that must equal a value come first, so that a range of another stays together.
-            order = sorted(range(len(codes)), key=lambda row: _is_point(self.ranges[row]))
-            rows = np.lexsort(codes[order]) if len(order) > 1 else codes[0].argsort(kind="stable")
-            slots = slots[rows]
-            codes = codes[:, rows]
-        self._put(positions, slots, codes)
-        self._next_position = positions.item(-1) + 1
-        return True
-
-    def _positions_in(self, buckets: Ints) -> Ints:
-        return (buckets[:, None] * self._width + self._offsets).reshape(-1)
-
-    def _empty(self, buckets: Ints) -> None:
-        """For rising buckets whose leaves are 0."""
-        self._rows(self._slots)[buckets] = -1
-        self._counts[buckets] = 0
-        self._lows[:, buckets] = HIGHEST_CODE
-        self._highs[:, buckets] = LOWEST_CODE
-        self._used = max(self._used, buckets.item(-1) + 1)
-
-    def _put(self, positions: Ints, slots: Ints, codes: Ints) -> None:
-        """The positions are free, and those of one bucket are next to each other in the array."""
-        if not len(slots):
-            return
-        self._slots[positions] = slots
-        self._position_of.set(slots, positions + 1)
-        of_each = positions // self._width
-        starts = np.flatnonzero(np.diff(of_each, prepend=-1))
-        buckets = of_each[starts]
-        self._counts[buckets] += np.diff(starts, append=len(slots))
-        for held, new, lows, highs in zip(self._codes, codes, self._lows, self._highs, strict=True):
-            held[positions] = new
-            lows[buckets] = np.minimum(lows[buckets], np.minimum.reduceat(new, starts))
-            highs[buckets] = np.maximum(highs[buckets], np.maximum.reduceat(new, starts))
-        self._set_masses(positions, slots)
-
-    def _remove(self, positions: Ints) -> None:
-        """For distinct positions that have items."""
-        if len(positions):
-            self._position_of.set(self._slots.take(positions), 0)
-            self._slots[positions] = -1
-            np.subtract.at(self._counts, positions // self._width, 1)
-            self._set_masses(positions)
-
-    def _set_masses(self, positions: Ints, slots: Ints | None = None) -> None:
-        """As `_set_leaves`, for good. No leaf may be masked."""
-        self._set_leaves(positions, slots)
-        buckets = positions // self._width
-        self._masses[buckets] = self._node_sums.take(buckets)
-
-    def _set_leaves(self, positions: Ints, slots: Ints | None = None) -> None:
-        """To the values of these items, or else to 0."""
-        if slots is None:
-            zeros = np.zeros(len(positions))
-            self._tree.set(positions, zeros, zeros)
-        else:
-            tree = self.view.tree
-            self._tree.set(positions, tree.masses(slots), tree.priorities(slots))
-
-    def _sort(self, edge: Ints) -> None:
-        """Sorts the buckets that a bound cuts, by the field whose bounds cut the most."""
-        is_cut = self._are_cut(edge)
-        field = int(np.sum(is_cut, axis=1).argmax())
-        buckets = edge[is_cut[field]]
-        if self._next_position // self._width in buckets:
-            self._next_position = 0
-        positions = self._positions_in(buckets)
-        held = positions[self._slots.take(positions) >= 0]
-        held = held[self._codes[field].take(held).argsort(kind="stable")]
-        slots = self._slots.take(held)
-        codes = np.array([codes.take(held) for codes in self._codes])
-        self._set_masses(positions[len(held) :])
-        self._empty(buckets)
-        self._put(positions[: len(held)], slots, codes)
 
     # Which items match
 
@@ -329,7 +169,9 @@ class Buckets(FilterTracker, Population):
         self._wasted_tests += max(len(edge) - 2 * len(self.ranges), 0)
         if self._wasted_tests > _TESTS_PER_SORT * len(edge) > 0:
             self._wasted_tests = 0
-            self._sort(edge)
+            is_cut = self._are_cut(edge)
+            field = int(np.sum(is_cut, axis=1).argmax())  # whose bounds cut the most buckets
+            self._sort(edge[is_cut[field]], field)
             is_touched, edge = self._classified()
         self._mask(is_touched, edge)
 
@@ -383,7 +225,3 @@ class Buckets(FilterTracker, Population):
         if self._masked:
             self._tree.set(*self._masked)
             self._masked = None
-
-
-def _is_point(condition: CodeRange) -> bool:
-    return condition.low == condition.high

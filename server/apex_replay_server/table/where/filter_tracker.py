@@ -1,5 +1,7 @@
 """What a table remembers for a filter."""
 
+from collections.abc import Iterator
+
 from apex_replay_core.filters import Ranges
 from apex_replay_server.table.population import Population
 from apex_replay_server.table.trackers import Tracker
@@ -18,6 +20,14 @@ class FilterTracker(Tracker):
     def item_bytes(self) -> int:
         """The most memory that it takes for each item of the table."""
         raise NotImplementedError
+
+    @property
+    def is_built(self) -> bool:
+        return not self._is_stale
+
+    def build(self) -> Iterator[None]:
+        """Does what `narrow` would do first. The table may be used between two steps."""
+        return iter(())
 
     def narrow(self, ranges: Ranges, batches: int) -> Population:
         """The items that match. The result holds until the table changes, or the next call.

@@ -61,9 +61,37 @@ class Filtering:
         if not (where and parts.schema):
             return view
         ranges = filters.resolved(parts.schema, where)
-        if _key_of(view, ranges) in views.filters and self._tested.has(ranges):
-            return self._narrowed(view, ranges)
-        return None
+        return self._narrowed(view, ranges) if self._known_tracker(view, ranges) else None
+
+    def has(self, window: windows.Window | None, where: Where | None) -> bool:
+        """Whether `population` would keep nothing new."""
+        if self._parts.views.lacks_view_for(window):
+            return False
+        if not (where and self._parts.schema):
+            return True
+        return self._known_tracker(*self._view_and_ranges(window, where)) is not None
+
+    def add(self, window: windows.Window | None, where: Where | None) -> None:
+        """Keeps all that `population` would, but leaves a filter's tracker to be built."""
+        self._parts.views.view_for(window)
+        if where and self._parts.schema:
+            view, ranges = self._view_and_ranges(window, where)
+            self._fill(ranges)
+            self._tracker_for(view, ranges)
+
+    def is_built(self, window: windows.Window | None, where: Where) -> bool:
+        if self._parts.schema is None:
+            return True
+        if self._parts.views.lacks_view_for(window):
+            return False
+        tracker = self._known_tracker(*self._view_and_ranges(window, where))
+        return tracker is not None and tracker.is_built
+
+    def build(self, window: windows.Window | None, where: Where) -> Iterator[None]:
+        if self._parts.schema:
+            view, ranges = self._view_and_ranges(window, where)
+            self._fill(ranges)
+            yield from self._tracker_for(view, ranges).build()
 
     def are_drawable(
         self, slots: Ints, window: windows.Window | None, where: Where | None
@@ -133,6 +161,15 @@ class Filtering:
             if own:
                 tracker.take_state(own)
             number += 1
+
+    def _view_and_ranges(self, window: windows.Window | None, where: Where) -> tuple[View, Ranges]:
+        parts = self._parts
+        assert parts.schema is not None
+        return parts.views.view_for(window), filters.resolved(parts.schema, where)
+
+    def _known_tracker(self, view: View, ranges: Ranges) -> FilterTracker | None:
+        tracker = self._parts.views.filters.get(_key_of(view, ranges))
+        return tracker if self._tested.has(ranges) else None
 
     def _narrowed(self, view: View, ranges: Ranges) -> Population:
         self._fill(ranges)

@@ -10,7 +10,7 @@ from apex_replay._sampling.reader import Reader, Spec
 from apex_replay._sampling.updates import Updates
 from apex_replay._table_view import ShardView, TableView
 from apex_replay._values.warn_once import never_warn
-from apex_replay_core import keys, limits
+from apex_replay_core import filters, keys, limits
 from apex_replay_proto.v1 import replay_pb2 as pb
 from simulation.run import OLD
 
@@ -167,3 +167,35 @@ def test_a_failed_draw_gives_its_uses_back_at_once_and_is_repeated_only_after_a_
     prefetcher.note_batches(draw, [], 0)
     assert answer_all(prefetcher, 0) == [0]
     assert answer_all(prefetcher, 0.1) == [1]
+
+
+def filtered(low):
+    return OWN._replace(where=filters.checked({"version": (low, None)}))
+
+
+def sample(prefetcher, spec):
+    """Returns whether the batch had been drawn ahead."""
+    was_ready = (drawn := prefetcher.take(spec, 0)) is not None
+    while not drawn:
+        drawn = prefetcher.wait_for(1, spec, 0)
+        answer_all(prefetcher, 0)
+    prefetcher.stop_waiting(1)
+    answer_all(prefetcher, 0)
+    assert drawn == spec
+    return was_ready
+
+
+def test_a_filter_that_the_calls_keep_giving_is_drawn_ahead_until_it_moves():
+    prefetcher, _ = prefetcher_of(8)
+    for low in (1, 2, 1):
+        assert [sample(prefetcher, filtered(low)) for _ in range(7)] == [False] * 4 + [True] * 3
+        assert len(prefetcher._ahead.ready) == 3  # all that is wasted if it moves now
+    assert [sample(prefetcher, OWN) for _ in range(2)] == [False, True]
+    assert not any(sample(prefetcher, filtered(call % 2)) for call in range(9))
+    assert sample(prefetcher, OWN)
+
+
+@pytest.mark.parametrize(("prefetch", "settings"), [(0, {}), (8, {"max_uses": 2})])
+def test_a_repeated_filter_is_drawn_on_demand_where_waste_would_count(prefetch, settings):
+    prefetcher, _ = prefetcher_of(prefetch, **settings)
+    assert not any(sample(prefetcher, filtered(1)) for _ in range(7))
