@@ -1,6 +1,6 @@
 """Params, which a learner publishes and actors fetch, and how they are packed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +12,7 @@ from apex_replay._values.convert import whole_option
 from apex_replay._values.nests import flatten
 from apex_replay._values.tensors import map_arrays, torch_mover
 from apex_replay_core import limits
+from apex_replay_core.arrays import Array, Buffer, Bytes
 from apex_replay_core.codec.nest import params_nest
 from apex_replay_core.errors import InvalidInput, ReplayTimeout, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -40,21 +41,29 @@ class Params:
 
 
 class PackedParams(NamedTuple):
-    """A checked copy of a user's params."""
+    """A user's params, checked. Until they are `copied`, their bytes may be the user's memory."""
 
     nest: pb.Node
-    data: bytes
+    pieces: list[Bytes]  # joined, they are the bytes of the arrays
     step: int | None
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(map(len, self.pieces))
+
+    def copied(self) -> "PackedParams":
+        """With one piece, which nothing else refers to."""
+        return self._replace(pieces=[np.concatenate([np.empty(0, np.uint8), *self.pieces])])
 
 
 class ParamsChannel(Holder, Protocol):
     """Carries params to and from a backend's table. Any thread may use it."""
 
     def publish_now(self, packed: PackedParams, deadline: Deadline) -> int:
-        """Waits until they are stored, and returns their version."""
+        """Waits until they are stored, and returns their version. It keeps none of the pieces."""
 
     def publish(self, packed: PackedParams) -> None:
-        """Never waits for a service. If earlier params are still unsent, these replace them."""
+        """Copies them, and never waits for a service. They replace any that are still unsent."""
 
     def flush(self, deadline: Deadline) -> None:
         """Waits until the params of the last `publish` are stored."""
@@ -81,30 +90,40 @@ def pack(params: Any, step: Any) -> PackedParams:
         raise InvalidInput(f"params have {size:,} bytes; the limit is {limits.PARAMS_BYTES:,}")
     node = nest.to_proto()
     params_nest(node)  # the shard's check, but at once
-    data = b"".join(np.ascontiguousarray(array).reshape(-1).data for array in arrays)
-    return PackedParams(node, data, step)
+    return PackedParams(node, [_bytes_of(np.ascontiguousarray(each)) for each in arrays], step)
 
 
-def unpack(responses: Iterator[pb.FetchParamsResponse]) -> Params | None:
-    """None if the shard had no newer params to send."""
-    if (first := next(responses, None)) is None:
-        return None
-    nest = params_nest(first.nest)
+def unpack(head: pb.FetchParamsResponse, fill: Callable[[Bytes], object]) -> Params:
+    """Params in new arrays. `fill` is given the memory of each in turn, and writes its bytes."""
+    nest = params_nest(head.nest)
     arrays = [np.empty(field.shape, field.dtype) for field in nest.fields()]
-    chunk = memoryview(first.chunk)
     for array in arrays:
-        space = array.reshape(-1).view(np.uint8).data
+        fill(_bytes_of(array))
+    step = head.step if head.HasField("step") else None
+    return Params(head.version, nest.build(iter(arrays)), step)
+
+
+def _bytes_of(array: Array) -> Bytes:
+    return array.reshape(-1).view(np.uint8)
+
+
+class ChunkReader:
+    """Owns a position in some chunks of bytes. One thread uses it."""
+
+    def __init__(self, chunks: Iterable[Buffer | Bytes]) -> None:
+        self._chunks = iter(chunks)
+        self._rest = np.empty(0, np.uint8)
+
+    def fill(self, space: Bytes) -> None:
         while len(space):
-            if not chunk:
-                if (response := next(responses, None)) is None:
+            if not len(self._rest):
+                if (chunk := next(self._chunks, None)) is None:
                     raise Unavailable("the shard ended its answer before the last chunk")
-                chunk = memoryview(response.chunk)
-            size = min(len(space), len(chunk))
-            space[:size] = chunk[:size]
+                self._rest = np.frombuffer(chunk, np.uint8)
+            size = min(len(space), len(self._rest))
+            space[:size] = self._rest[:size]  # NumPy copies with the GIL released
             space = space[size:]
-            chunk = chunk[size:]
-    step = first.step if first.HasField("step") else None
-    return Params(first.version, nest.build(iter(arrays)), step)
+            self._rest = self._rest[size:]
 
 
 def latest_version(stats: Iterable[pb.Stats]) -> int:

@@ -7,7 +7,8 @@ which they cannot. So code tests with `is_float`, computes with `widened` values
 
 import functools
 import importlib
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -69,16 +70,28 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 def widened(array: Array) -> Array:
     """A narrow float's values in float32, which holds them all exactly. Other arrays stay."""
-    return array.astype(np.float32) if is_narrow(array.dtype) else array
+    if not is_narrow(array.dtype):
+        return array
+    with np.errstate(invalid="ignore"):  # for a signalling NaN
+        return array.astype(np.float32)
 
 
-def bits_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The integers that stand for a narrow float where it has no name, as in an .npy file."""
-    return DTYPES["uint16" if dtype.itemsize == 2 else "uint8"]
+def common_dtype(dtypes: Iterable[np.dtype[Any]]) -> np.dtype[Any]:
+    """As `np.result_type`, which would put two kinds of float8, or a uint8, into one float8."""
+    distinct = set(dtypes)
+    if len(distinct) > 1:
+        distinct = {DTYPES["float32"] if is_narrow(each) else each for each in distinct}
+    return np.result_type(*distinct)
+
+
+def precision_bits(dtype: np.dtype[Any]) -> int:
+    """Of a float: it holds no odd integer above 2 to this power."""
+    finfo = importlib.import_module("ml_dtypes").finfo if is_narrow(dtype) else np.finfo
+    return int(finfo(dtype).nmant) + 1
 
 
 def nearest(number: float, dtype: np.dtype[Any]) -> float:
     """The number as a float of this dtype holds it, or the number itself if it is out of range."""
     with np.errstate(over="ignore", invalid="ignore"):
         rounded = float(np.float64(number).astype(dtype))
-    return rounded if np.isfinite(rounded) else number
+    return rounded if math.isfinite(rounded) else number

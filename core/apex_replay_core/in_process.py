@@ -112,10 +112,13 @@ class InProcessShard(Protocol):
 
     def clear(self, request: pb.ClearRequest) -> pb.ClearResponse: ...
 
-    def publish_params(self, table: str, nest: pb.Node, data: bytes, step: int | None) -> int:
-        """Takes a checked nest and the bytes of its arrays, and returns their version."""
+    def publish_params(self, table: str, nest: pb.Node, data: memoryview, step: int | None) -> int:
+        """Keeps a checked nest and its bytes, which nothing may change. Returns their version."""
 
-    def fetch_params(self, table: str, newer_than: int) -> Iterator[pb.FetchParamsResponse]: ...
+    def fetch_params(
+        self, table: str, newer_than: int
+    ) -> tuple[pb.FetchParamsResponse, memoryview] | None:
+        """A response with no chunk, and the shard's own bytes of the arrays."""
 
     # With no messages, for a training loop.
 

@@ -15,6 +15,7 @@ from apex_replay_core import limits
 from apex_replay_core.codec.nest import ARRAY, DICT, Nest, Path, sorted_keys
 from apex_replay_core.codec.schema import Schema, difference
 from apex_replay_core.codec.selection import fields_named
+from apex_replay_core.dtypes import is_float
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -281,7 +282,7 @@ def _check_goals(obs: Nest, achieved: str, desired: str) -> None:
                 f"Hindsight puts obs[{achieved!r}] in the place of obs[{desired!r}], so they must "
                 f"be of one kind, but are {given} and {taken}"
             )
-        is_rounded = taken.dtype.kind == "f" and given.dtype.kind != "c"
+        is_rounded = is_float(taken.dtype) and given.dtype.kind != "c"
         if not (is_rounded or np.can_cast(given.dtype, taken.dtype)):
             raise InvalidInput(
                 f"Hindsight puts obs[{achieved!r}] in the place of obs[{desired!r}], but its "

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_core.codec.nest import DTYPES
+from apex_replay_core.dtypes import DTYPES
 from gpu import assert_moved, jax_on_gpu, needs_gpu, random_bits, torch
 from support import assert_same
 

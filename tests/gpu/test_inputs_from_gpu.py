@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import apex_replay as ar
-from apex_replay_core.codec.nest import DTYPES
+from apex_replay_core.dtypes import DTYPES
 from gpu import jax_on_gpu, keep_busy, needed, needs_gpu, on_stream, random_bits, torch
 from support import assert_same, contents, map_nest, no_timed_sealing
 

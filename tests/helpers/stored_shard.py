@@ -17,8 +17,8 @@ from apex_replay_server.config.settings import TableSettings
 from apex_replay_server.shard import draws, inserts, reconfiguring, removals
 from apex_replay_server.shard.operation import Clock, run_at_once
 from apex_replay_server.storage import directory
-from apex_replay_server.storage.contents import StoredParams
 from apex_replay_server.storage.disk_work import attempt, run_now
+from apex_replay_server.storage.params import StoredParams
 from apex_replay_server.storage.restore import ShardFolder
 from apex_replay_server.table.store.located import Scratch
 
@@ -123,7 +123,7 @@ class StoredShard:
         """Returns the version."""
         params = self.served.contents.params
         nest = pb.Node(dtype="uint8", shape=[4])
-        params.replace(StoredParams(params.next_version(0), nest, [b"ab", b"cd"]))
+        params.replace(StoredParams(params.next_version(0), nest, memoryview(b"abcd")))
         return params.version
 
     def trim(self):

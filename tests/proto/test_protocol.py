@@ -191,7 +191,7 @@ def test_a_malformed_request_is_invalid_argument(
 )
 def test_an_unknown_table_is_not_found(channel, method):
     request = getattr(pb, method.input_type.name)(table="nope")
-    if method.name == "PublishParams":
+    if method.input_type.name == "PublishParamsRequest":
         request.nest.CopyFrom(ID)
     with pytest.raises(grpc.RpcError) as caught:
         call(channel, method.name, request.SerializeToString())

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 import apex_replay as ar
@@ -12,9 +13,9 @@ _ARRAY, _SCALAR, _DICT, _LIST, _TUPLE = range(5)
 
 
 def to_plain(value: Any, name: str = "info") -> Any:
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcU":
+    if isinstance(value, np.ndarray | np.generic) and (dtype := _spelling(value.dtype)):
         kind = _ARRAY if isinstance(value, np.ndarray) else _SCALAR
-        return [kind, value.dtype.str, list(value.shape), value.tobytes()]
+        return [kind, dtype, list(value.shape), value.tobytes()]
     if isinstance(value, Mapping):
         pairs = ([to_plain(k, name), to_plain(v, f"{name}[{k!r}]")] for k, v in value.items())
         return [_DICT, *pairs]
@@ -26,6 +27,13 @@ def to_plain(value: Any, name: str = "info") -> Any:
         f"copy_info_dict is True, but {name} holds a {type(value).__name__}; only numbers, text, "
         "arrays, dicts, lists and tuples can be stored"
     )
+
+
+def _spelling(dtype: np.dtype[Any]) -> str:
+    """One from which NumPy makes this dtype again, or "" if its arrays cannot be stored."""
+    if dtype.type.__module__ == ml_dtypes.__name__:  # such as bfloat16, whose `str` is only a size
+        return dtype.name
+    return dtype.str if dtype.kind in "biufcU" else ""
 
 
 def from_plain(value: Any) -> Any:

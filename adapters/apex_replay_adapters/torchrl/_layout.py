@@ -3,7 +3,7 @@
 Most keys are fields of the same name. The exceptions:
 
 - A top-level name to which a table gives a meaning of its own is stored under `_torchrl`.
-- A dtype that NumPy lacks is stored as its bits, in a field such as `action._as_bfloat16`.
+- A dtype that tables lack is stored as its bits, in a field such as `action._as_complex32`.
 - A table's fields are fixed, but a key may first come later, as a policy's outputs do after
   `init_random_frames`. The buffer's own table is then rebuilt with a field for it. A table with
   other writers cannot be, so it has a spare field, which holds each step's late keys as a dict.
@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 import apex_replay as ar
-from apex_replay_adapters.torchrl._tensordicts import Key, Leaf, Steps, blank_like
+from apex_replay_adapters.torchrl._tensordicts import Key, Leaf, Steps, blank_like, to_tensor
 
 SPARE = "_late_keys"
 _RENAMED = "_torchrl"
@@ -82,8 +82,8 @@ class Layout:
                 name, suffix = name.rsplit(f".{_BITS}", 1)
                 bits_of = dtype_named(suffix)
             blank: Leaf = np.full(1, None)
-            if dtype.kind in "biufc" and None not in shape:
-                blank = torch.from_numpy(np.zeros((1, *shape), dtype))
+            if dtype.kind not in "OSU" and None not in shape:
+                blank = to_tensor(np.zeros((1, *shape), dtype))
                 blank = blank.view(bits_of or blank.dtype)
             fields[name] = Field(is_renamed, bits_of, dtype.kind == "U", blank)
         return cls(fields, SPARE in described)
@@ -97,7 +97,7 @@ class Layout:
             name = ".".join(key)
             if key[0] in (SPARE, _RENAMED) or f".{_BITS}" in name or name in fields:
                 raise ar.InvalidInput(f"the buffer uses the name {name!r} itself; rename {key}")
-            is_bits = isinstance(leaf, torch.Tensor) and leaf.dtype in _NOT_IN_NUMPY
+            is_bits = isinstance(leaf, torch.Tensor) and leaf.dtype == torch.complex32
             blank = blank_like(leaf, (1, *leaf.shape[1:]))
             fields[name] = Field(key[0] in taken, leaf.dtype if is_bits else None, False, blank)
         return cls(fields, has_spare)

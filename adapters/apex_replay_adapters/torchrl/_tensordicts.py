@@ -70,6 +70,16 @@ def put_together(nest: dict[str, Any], rows: int) -> Any:
     return TensorDict._new_unsafe(entries, torch.Size(batch_size), _CPU, nested=False)
 
 
+def to_tensor(array: Any) -> Any:
+    """As `torch.from_numpy`, also for bfloat16 and float8."""
+    kind = array.dtype.type
+    if kind.__module__ != "ml_dtypes":
+        return torch.from_numpy(array)
+    if own := getattr(torch, kind.__name__, None):
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(own)
+    return torch.from_numpy(array.astype(np.float32))  # a kind of float8 that only JAX has
+
+
 def blank_like(leaf: Leaf, shape: tuple[int, ...]) -> Leaf:
     """What TorchRL's storage has for a step that lacks the key: zeros, or None."""
     return np.full(shape, None) if isinstance(leaf, np.ndarray) else leaf.new_zeros(shape)
@@ -82,7 +92,7 @@ def _entry(name: str, column: Any) -> Any:
         raise ar.InvalidInput(f"the table's {name!r} is a {type(column).__name__}, not an array")
     if column.dtype == object:
         return NonTensorStack(*column)
-    return torch.from_numpy(column)
+    return to_tensor(column)
 
 
 def _leaves(data: Any, path: Key, axes: int, partial: set[Key]) -> dict[Key, Leaf]:

@@ -3,9 +3,9 @@
 import threading
 from typing import TYPE_CHECKING
 
-from apex_replay._deadlines import Deadline
+from apex_replay._deadlines import Deadline, deadline_in
 from apex_replay._guard import Urgency
-from apex_replay._params import PackedParams, Params, no_params_yet, unpack
+from apex_replay._params import ChunkReader, PackedParams, Params, no_params_yet, unpack
 
 if TYPE_CHECKING:
     from apex_replay._local.backend import LocalBackend
@@ -22,10 +22,11 @@ class LocalParams:
         self._version = 0  # of the last params that `poll` returned
 
     def publish_now(self, packed: PackedParams, deadline: Deadline) -> int:
-        return self._shard.publish_params(self._table, *packed)
+        nest, (data,), step = packed.copied()
+        return self._shard.publish_params(self._table, nest, data.data, step)
 
     def publish(self, packed: PackedParams) -> None:
-        self._shard.publish_params(self._table, *packed)
+        self.publish_now(packed, deadline_in(None))
 
     def flush(self, deadline: Deadline) -> None:
         pass
@@ -43,11 +44,17 @@ class LocalParams:
         pass
 
     def fetch(self, newer_than: int, deadline: Deadline) -> Params | None:
-        return unpack(self._shard.fetch_params(self._table, newer_than))
+        return self._fetch(newer_than)
+
+    def _fetch(self, newer_than: int) -> Params | None:
+        if (found := self._shard.fetch_params(self._table, newer_than)) is None:
+            return None
+        head, data = found
+        return unpack(head, ChunkReader([data]).fill)
 
     def poll(self) -> Params | None:
         with self._polling:
-            params = unpack(self._shard.fetch_params(self._table, self._version))
+            params = self._fetch(self._version)
             if params:
                 self._version = params.version
             return params
@@ -56,8 +63,7 @@ class LocalParams:
         backend = self._backend
 
         def has_news() -> object:
-            first_chunk = next(self._shard.fetch_params(self._table, self._version), None)
-            return first_chunk is not None or backend.guard.failure
+            return self._shard.fetch_params(self._table, self._version) or backend.guard.failure
 
         backend.wait_for_change(
             has_news, lambda: no_params_yet(backend.table, self._version), deadline

@@ -152,7 +152,7 @@ class GrpcTransport:
     def write(
         self, request: pb.WriteRequest, values: Buffer, timeout_s: float
     ) -> GrpcReply[pb.WriteResponse]:
-        message = framing.write_values(values, request)
+        message = framing.write_bulk(values, request)
         call = self._start("unary_unary", "Write", message, pb.WriteResponse, timeout_s)
         return GrpcReply(call, functools.partial(self._translate, "Write"))
 
@@ -175,16 +175,21 @@ class GrpcTransport:
         return self._reply("Clear", request, pb.ClearResponse, timeout_s)
 
     def publish_params(
-        self, requests: Iterator[pb.PublishParamsRequest], timeout_s: float
+        self, messages: Iterator[bytes], timeout_s: float
     ) -> GrpcReply[pb.PublishParamsResponse]:
-        method, messages = "PublishParams", (each.SerializeToString() for each in requests)
+        method = "PublishParams"
         call = self._start("stream_unary", method, messages, pb.PublishParamsResponse, timeout_s)
         return GrpcReply(call, functools.partial(self._translate, method))
 
-    def fetch_params(
-        self, request: pb.FetchParamsRequest, timeout_s: float
-    ) -> GrpcStream[pb.FetchParamsResponse]:
-        return self._stream("FetchParams", request, pb.FetchParamsResponse, timeout_s)
+    def publish_shared_params(
+        self, messages: Iterator[bytes], timeout_s: float
+    ) -> GrpcStream[pb.PublishParamsResponse]:
+        method = "PublishSharedParams"
+        call = self._start("stream_stream", method, messages, pb.PublishParamsResponse, timeout_s)
+        return GrpcStream(call, functools.partial(self._translate, method))
+
+    def fetch_params(self, request: pb.FetchParamsRequest, timeout_s: float) -> GrpcStream[bytes]:
+        return self._stream("FetchParams", request, None, timeout_s)
 
     def snapshot(self, request: pb.SnapshotRequest) -> GrpcStream[pb.SnapshotResponse]:
         return self._stream("Snapshot", request, pb.SnapshotResponse, FOREVER)

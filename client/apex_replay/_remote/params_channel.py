@@ -1,17 +1,16 @@
 """Takes a learner's params to a service, and from there to the actors, in the background."""
 
-import contextlib
+import sys
 import time
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from apex_replay._deadlines import Deadline, deadline_in
 from apex_replay._guard import Urgency
-from apex_replay._params import PackedParams, Params, latest_version, no_params_yet, unpack
+from apex_replay._params import PackedParams, Params, latest_version, no_params_yet
+from apex_replay._remote import params_calls
 from apex_replay._remote.cluster import Cluster
 from apex_replay._remote.link import Link
 from apex_replay._remote.threads import Condition, start_thread
-from apex_replay_core import limits
 from apex_replay_core.errors import ReplayError, ReplayTimeout, Unavailable
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -50,6 +49,9 @@ class RemoteParams:
         self._version = 0  # no params up to this one are wanted
         self._polled_at = 0.0
         self._is_watching = False
+        self.shares_memory = sys.platform == "linux"
+        # By link, the instance_id of a shard whose memory this process could not open.
+        self._out_of_reach: dict[Link, int] = {}
         cluster.listeners.append(self._changed.announce)
 
     # Publishing
@@ -61,6 +63,7 @@ class RemoteParams:
         return stored.version
 
     def publish(self, packed: PackedParams) -> None:
+        packed = packed.copied()
         with self._changed:
             self._unsent = packed
             if not self._is_publishing:
@@ -155,12 +158,18 @@ class RemoteParams:
         link = live[0]
         instance_id = link.stats.instance_id
         latest = latest_version(shard.stats for shard in cluster.shards)
-        requests = _requests(packed, cluster.table, latest)
-        link.note_transfer(len(packed.data))
-        answers = cluster.call_each(
-            [link], lambda link: link.transport.publish_params(requests, deadline.remaining_s())
+        first = pb.PublishParamsRequest(
+            table=cluster.table, nest=packed.nest, above_version=latest, step=packed.step
         )
-        return _Stored(packed, answers[link].version, link, instance_id) if answers else None
+        link.note_transfer(packed.size_bytes)
+        try:
+            version = params_calls.publish(
+                link.transport, first, packed.pieces, self.shares_memory, deadline.remaining_s()
+            )
+        except Unavailable as error:
+            cluster.mark_down(link, error)
+            return None
+        return _Stored(packed, version, link, instance_id)
 
     # Fetching
 
@@ -242,26 +251,16 @@ class RemoteParams:
         self, link: Link, newer_than: int, wait_s: float, deadline: Deadline
     ) -> Params | None:
         table = self._cluster.table
+        shard_run = link.stats.instance_id
         request = pb.FetchParamsRequest(table=table, newer_than=newer_than, wait_s=wait_s)
+        request.takes_shared = self.shares_memory and self._out_of_reach.get(link) != shard_run
         link.note_transfer()
-        call = link.transport.fetch_params(request, deadline.remaining_s())
-        with contextlib.closing(call):
-            return unpack(call)
+        try:
+            return params_calls.fetch(link.transport, request, deadline.remaining_s())
+        except params_calls.OutOfReach:
+            self._out_of_reach[link] = shard_run
+            request.takes_shared = False
+            return params_calls.fetch(link.transport, request, deadline.remaining_s())
 
     def _unless_down(self, obstacle: ReplayError) -> ReplayError:
         return obstacle if self._cluster.live() else self._cluster.obstacle()
-
-
-def _requests(
-    packed: PackedParams, table: str, above_version: int
-) -> Iterator[pb.PublishParamsRequest]:
-    size = limits.CHUNK_BYTES
-    yield pb.PublishParamsRequest(
-        chunk=packed.data[:size],
-        table=table,
-        nest=packed.nest,
-        above_version=above_version,
-        step=packed.step,
-    )
-    for start in range(size, len(packed.data), size):
-        yield pb.PublishParamsRequest(chunk=packed.data[start : start + size])

@@ -1,6 +1,7 @@
 """One buffer of memory that a shard on this machine shares. See Share in the .proto."""
 
 import contextlib
+import io
 import mmap
 import os
 import sys
@@ -31,7 +32,10 @@ def open_buffer(call: "GrpcStream[pb.ShareResponse]", for_inserts: bool) -> Shar
     """Waits for the shard's offer. If there is none that this process can use, it ends the call."""
     try:
         offer = next(call, None)
-        if offer and (memory := _opened(offer, for_inserts)):
+        if offer and (file := open_file(offer, for_inserts)):
+            with file:
+                access = mmap.ACCESS_WRITE if for_inserts else mmap.ACCESS_READ
+                memory = memoryview(mmap.mmap(file.fileno(), 0, access=access))
             return SharedBuffer(offer.id, memory, call)
     except (ReplayError, OSError, ValueError):
         pass
@@ -39,15 +43,19 @@ def open_buffer(call: "GrpcStream[pb.ShareResponse]", for_inserts: bool) -> Shar
     return None
 
 
-def _opened(offer: pb.ShareResponse, for_inserts: bool) -> memoryview | None:
-    """On another machine, these numbers lead nowhere, or to some other process's file."""
+def open_file(offer: pb.ShareResponse, for_writing: bool) -> io.FileIO | None:
+    """The offered memory, as a file at the end of its header. None if it is out of reach.
+
+    On another machine, the offer's numbers lead nowhere, or to some other process's file.
+    """
     path = f"/proc/{offer.pid}/fd/{offer.fd}"
-    if not os.readlink(path).startswith(f"/memfd:{names.SHARE_NAME} "):
-        return None
-    with open(path, "r+b" if for_inserts else "rb") as file:
-        access = mmap.ACCESS_WRITE if for_inserts else mmap.ACCESS_READ
-        memory = memoryview(mmap.mmap(file.fileno(), 0, access=access))
-    return memory if offer.secret and memory[: len(offer.secret)] == offer.secret else None
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        if offer.secret and os.readlink(path).startswith(f"/memfd:{names.SHARE_NAME} "):
+            file = stack.enter_context(io.FileIO(path, "r+" if for_writing else "r"))
+            if file.read(limits.SHARE_HEADER_BYTES).startswith(offer.secret):
+                stack.pop_all()
+                return file
+    return None
 
 
 class InsertBuffer:

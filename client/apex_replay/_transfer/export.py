@@ -22,10 +22,11 @@ from numpy.lib import format as npy
 from apex_replay._backend import Backend
 from apex_replay._scan import Scan
 from apex_replay._transfer.export_layout import MANIFEST, FileLayout
+from apex_replay._transfer.files.npz import saved_dtype
 from apex_replay._transfer.import_options import Progress
 from apex_replay._transfer.page import PAGE_BYTES, page_items
 from apex_replay_core.arrays import Array, byte_rows
-from apex_replay_core.codec.nest import DTYPES, Nest
+from apex_replay_core.codec.nest import Nest
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.file_system import try_to_set_group
@@ -149,7 +150,8 @@ def _fill(
         is_small = sum(size for _, size in own.pieces) < _COMPRESSIBLE * own.size_bytes
         archive.compression = zipfile.ZIP_DEFLATED if is_small else zipfile.ZIP_STORED
         with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-            header = {"descr": DTYPES[own.row.dtype].str, "fortran_order": False}
+            descr = npy.dtype_to_descr(saved_dtype(own.row.dtype))
+            header = {"descr": descr, "fortran_order": False}
             npy.write_array_header_1_0(member, header | {"shape": (own.rows, *own.row.shape)})
             for start, size in own.pieces:
                 spool.seek(start)

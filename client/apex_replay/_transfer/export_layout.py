@@ -7,7 +7,7 @@ protocol}. A table of steps adds "episode": the array of each step's episode's n
 that of the steps before it there; and "end": that of the flags of the steps that end their
 episodes. The array of a variable field holds its values back to back, and "lengths" has, for each
 such field in order, the array of the values' lengths. Versions 1 to 3 have only a part of this, and
-are read alike.
+are read alike. An array of bfloat16 or float8 is saved as `npz.saved_dtype` says.
 """
 
 import json

@@ -5,6 +5,7 @@ import math
 import numbers
 import os
 import reprlib
+import sys
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,12 @@ from apex_replay._values.warn_once import Warn
 from apex_replay_core import limits, priorities
 from apex_replay_core import text_files as files
 from apex_replay_core.arrays import Array, Bools, Floats, Ints
-from apex_replay_core.codec.nest import DTYPES
 from apex_replay_core.codec.schema import RAGGED_ADVICE
+from apex_replay_core.dtypes import DTYPES, NAME_OF, NARROW_NAMES, common_dtype, is_narrow, widened
 from apex_replay_core.errors import InvalidInput
 
-_DTYPES = frozenset(DTYPES.values())
 _FLOATS = (DTYPES["float32"], DTYPES["float64"])
 _INT64 = DTYPES["int64"]
-_NARROW_FLOATS = ("bfloat16", "float8")
 # Of nested lists that are read as one array.
 _MAX_LIST_VALUES = 1 << 28
 
@@ -66,7 +65,7 @@ def check_list_size(name: str, value: Any) -> None:
 
 def to_array(name: str, value: Any) -> Array:
     """`value` as an array of a supported dtype, in native byte order. It may share its memory."""
-    if type(value) is np.ndarray and value.dtype in _DTYPES:
+    if type(value) is np.ndarray and value.dtype in NAME_OF:
         return value
     try:
         array = _as_array(name, value)
@@ -74,10 +73,8 @@ def to_array(name: str, value: Any) -> Array:
         raise
     except Exception as error:  # the value's own code has run, and may raise anything
         raise InvalidInput(f"{name} cannot be read as an array: {error}") from error
-    if array.dtype in _DTYPES:  # which spares looking up its name, as that is slow
+    if array.dtype in NAME_OF:  # which spares looking up its name, as that is slow
         return array
-    if array.dtype.name.startswith(_NARROW_FLOATS):
-        return array.astype(np.float32)
     if array.dtype.name not in DTYPES:
         what = f"of dtype {array.dtype}" if array.ndim else f"{shown(value)}"
         raise InvalidInput(f"{name} is {what}, but must hold bools or numbers of up to 64 bits")
@@ -103,8 +100,7 @@ def _as_array(name: str, value: Any) -> Array:
     if is_dict(value):
         raise InvalidInput(f"{name} is {shown(value)}, but must be a number or an array")
     if hasattr(value, "detach"):  # PyTorch, which may need grad or be on a device
-        narrow = str(value.dtype).removeprefix("torch.").startswith(_NARROW_FLOATS)
-        return np.asarray((value.float() if narrow else value).numpy(force=True))
+        return _from_torch(value)
     if not isinstance(value, list | tuple):
         return np.asarray(value)
     check_list_size(name, value)
@@ -113,12 +109,30 @@ def _as_array(name: str, value: Any) -> Array:
     except ValueError as error:
         raise InvalidInput(f"{name} cannot be read as an array: {error} {RAGGED_ADVICE}") from None
     except (TypeError, RuntimeError):
-        return np.asarray([to_array(name, element) for element in value])
+        return _stacked(name, value)
+    if is_narrow(array.dtype):  # NumPy may have rounded elements of other dtypes to it
+        return _stacked(name, value)
     if array.dtype == np.float64 and (np.abs(array) >= 2**53).any():
         exact = np.array(value, object)
         if ((exact != array.astype(object)) & ~np.isnan(array)).any():
             raise InvalidInput(f"{name} holds large integers that share no dtype with the rest")
     return array
+
+
+def _from_torch(tensor: Any) -> Array:
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name not in NARROW_NAMES:
+        return np.asarray(tensor.numpy(force=True))
+    # PyTorch gives NumPy none of these, so their bits cross as integers.
+    dtype = DTYPES[name]
+    integers = getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}")
+    return np.asarray(tensor.detach().view(integers).numpy(force=True)).view(dtype)
+
+
+def _stacked(name: str, elements: Any) -> Array:
+    arrays = [to_array(name, element) for element in elements]
+    dtype = common_dtype(array.dtype for array in arrays)
+    return np.asarray([array.astype(dtype, copy=False) for array in arrays])
 
 
 def cast(name: str, array: Array, dtype: np.dtype[Any], owner: str, warn: Warn) -> Array:
@@ -128,16 +142,22 @@ def cast(name: str, array: Array, dtype: np.dtype[Any], owner: str, warn: Warn) 
     """
     if array.dtype == dtype:
         return array
+    if dtype in _FLOATS and is_narrow(array.dtype):
+        with np.errstate(invalid="ignore"):  # for a signalling NaN
+            return array.astype(dtype)
     with np.errstate(all="ignore"):
-        result = _as_type(array, dtype)
-        back = _as_type(result, array.dtype)
+        given = widened(array)
+        result = _as_type(given, dtype)
+        held = widened(result)
+        back = _as_type(held, given.dtype)
     # A negative integer comes back whole from an unsigned type, but is another number there.
-    kept = (back == array) & ((result.real < 0) == (array.real < 0))
-    kept |= np.isnan(array) & np.isnan(result)
+    kept = (back == given) & ((held.real < 0) == (given.real < 0))
+    # A float8 turns what it cannot hold into NaN, which may by chance come back as that number.
+    kept = np.where(np.isnan(held), np.isnan(given), kept)
     if kept.all():
         return result
-    if array.dtype.kind in "fc" and dtype.kind in "fc":
-        kept |= np.isfinite(result) & ((dtype.kind == "c") | (array.imag == 0))
+    if given.dtype.kind in "fc" and held.dtype.kind in "fc":
+        kept |= np.isfinite(held) & ((dtype.kind == "c") | (given.imag == 0))
     if not kept.all():
         raise InvalidInput(
             f"{name} is {array.dtype}, but {owner} has {dtype}, which cannot hold its value "

@@ -8,6 +8,7 @@ import numpy as np
 from apex_replay._values.convert import flag_column, shown, to_array
 from apex_replay_core.arrays import Array, Bools, Ints
 from apex_replay_core.codec.schema import Schema
+from apex_replay_core.dtypes import is_float
 from apex_replay_core.errors import InvalidInput
 
 END_FLAGS = ("terminated", "truncated")
@@ -88,7 +89,7 @@ def episode_ends(schema: Schema, arrays: Sequence[Array]) -> Bools:
                     f"{field.name} has shape {array.shape}; store that under another name"
                 )
             flags = array.reshape(-1)
-            if flags.dtype.kind == "f":
+            if is_float(flags.dtype):
                 flags = np.where(np.isnan(flags), 0, flags)
             ends |= flag_column(str(name), flags, len(ends))
     return ends

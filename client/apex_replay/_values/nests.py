@@ -13,7 +13,6 @@ from apex_replay_core.arrays import Array
 from apex_replay_core.codec.nest import (
     ARRAY,
     DICT,
-    DTYPES,
     ITEM_NODES,
     LIST,
     NONE,
@@ -29,11 +28,10 @@ from apex_replay_core.codec.nest import (
     variable_nest,
 )
 from apex_replay_core.codec.schema import RAGGED_ADVICE, difference
+from apex_replay_core.dtypes import NAME_OF
 from apex_replay_core.errors import InvalidInput
 
 Form = Literal["item", "rows", "params"]
-
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def flatten(value: Any, path: Path, form: Form = "item") -> tuple[Nest, list[Array]]:
@@ -60,7 +58,7 @@ class _Walk:
         form = self._form
         if len(path) > limits.NEST_DEPTH:
             raise InvalidInput(f"{path_name(path)} is nested over {limits.NEST_DEPTH} levels deep")
-        if type(value) is np.ndarray and value.dtype in _DTYPE_NAMES:
+        if type(value) is np.ndarray and value.dtype in NAME_OF:
             return self._array(value)
         if is_dict(value):
             return self._dict(to_dict(path_name(path) or "data", value), path)
@@ -91,7 +89,7 @@ class _Walk:
 
     def _array(self, array: Array) -> Nest:
         self.arrays.append(array)
-        return Nest(ARRAY, dtype=_DTYPE_NAMES[array.dtype], shape=array.shape)
+        return Nest(ARRAY, dtype=NAME_OF[array.dtype], shape=array.shape)
 
     def _count(self, parts: int) -> None:
         """Counts parts before they are visited, since shared children can add up to billions."""
@@ -270,6 +268,6 @@ def with_dtypes(nest: Nest, arrays: list[Array], path: Path, fields: list[Field]
         array = next(own)
         if (field := known.get(at)) and leaf.variable:
             return leaf._replace(variable=variable.adopted(leaf.variable, field.variable, array))
-        return leaf._replace(dtype=_DTYPE_NAMES[field.dtype]) if field else leaf
+        return leaf._replace(dtype=NAME_OF[field.dtype]) if field else leaf
 
     return nest.map(adopt, path)

@@ -9,7 +9,7 @@ import numpy as np
 from apex_replay._values.convert import cast, shown, to_array, whole_option
 from apex_replay._values.warn_once import never_warn
 from apex_replay_core.arrays import Array, Ints
-from apex_replay_core.codec.nest import DTYPES
+from apex_replay_core.dtypes import DTYPES, common_dtype
 from apex_replay_core.errors import InvalidInput
 
 _ONE_ROW = "for a single environment, give its one row in a list: Ragged([row])"
@@ -95,10 +95,7 @@ class Ragged:
             return self.values[int(starts) : int(stops)]
         lengths = (stops - starts).reshape(-1)
         taken = (stops.reshape(-1) - lengths.cumsum()).repeat(lengths) + np.arange(lengths.sum())
-        values = _indexable(self.values)[taken]
-        if values.dtype != self.values.dtype:
-            values = values.view(self.values.dtype)
-        found = self._of(values, stops - starts)
+        found = self._of(values_at(self.values, taken), stops - starts)
         found.lengths = self.lengths[np.arange(len(self))[index].reshape(-1)]
         return found
 
@@ -149,10 +146,16 @@ class Ragged:
         return moved
 
 
+def values_at(values: Any, index: Any) -> Any:
+    """`values[index]`, for an array of NumPy, JAX or PyTorch of any dtype."""
+    found = _indexable(values)[index]
+    return found if found.dtype == values.dtype else found.view(values.dtype)
+
+
 def _indexable(values: Any) -> Any:
-    """PyTorch cannot index its wider unsigned dtypes by an array, so this views them as signed."""
-    if hasattr(values, "detach") and (name := str(values.dtype)).startswith("torch.uint"):
-        return values.view(getattr(sys.modules["torch"], name.removeprefix("torch.u")))
+    """PyTorch cannot index some unsigned and float8 dtypes by an array, so this views integers."""
+    if hasattr(values, "detach") and str(values.dtype).startswith(("torch.uint", "torch.float8")):
+        return values.view(getattr(sys.modules["torch"], f"int{8 * values.element_size()}"))
     return values
 
 
@@ -165,8 +168,9 @@ def _row(index: int, row: Any) -> Array:
 
 def _dtype(given: Any, rows: list[Array]) -> np.dtype[Any]:
     if given is None:
-        return np.result_type(*{row.dtype for row in rows}) if rows else DTYPES["float64"]
+        return common_dtype(row.dtype for row in rows) if rows else DTYPES["float64"]
     try:
-        return DTYPES[np.dtype(given).name]
+        is_name = isinstance(given, str) and given in DTYPES  # NumPy may not know it yet
+        return DTYPES[given if is_name else np.dtype(given).name]
     except (TypeError, KeyError):
         raise InvalidInput(f"dtype is {given!r}, but must be one of {', '.join(DTYPES)}") from None

@@ -60,12 +60,10 @@ def torch_mover(device: Any, non_blocking: bool, dtype: Any = None) -> Callable[
 
 def _as_tensor(torch: Any, array: Any) -> Any:
     """With the array's own memory. `torch.as_tensor` would copy it to the default device."""
-    if isinstance(array, torch.Tensor):
-        return array
     if isinstance(array, np.generic):
         array = np.asarray(array)
     if not isinstance(array, np.ndarray):
-        return torch.as_tensor(array)
+        return array if isinstance(array, torch.Tensor) else torch.as_tensor(array)
     if not is_narrow(array.dtype):
         return torch.from_numpy(array)
     if own := getattr(torch, array.dtype.type.__name__, None):

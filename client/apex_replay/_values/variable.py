@@ -14,7 +14,6 @@ from apex_replay_core.arrays import Array, Bytes, Ints
 from apex_replay_core.codec import objects
 from apex_replay_core.codec.nest import (
     BYTES,
-    DTYPES,
     OBJECTS,
     RAGGED,
     TEXT,
@@ -25,6 +24,7 @@ from apex_replay_core.codec.nest import (
     encode_text,
 )
 from apex_replay_core.codec.values import ValueColumn, cell_sizes, object_array, split
+from apex_replay_core.dtypes import DTYPES
 from apex_replay_core.errors import InvalidInput
 
 _DECODERS: dict[int, Callable[[bytes], Any]] = {TEXT: decode_text, OBJECTS: objects.unpack}

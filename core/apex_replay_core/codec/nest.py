@@ -13,6 +13,7 @@ import numpy as np
 
 from apex_replay_core import limits
 from apex_replay_core.arrays import Buffer
+from apex_replay_core.dtypes import DTYPES, NAME_OF
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 
@@ -28,14 +29,6 @@ RAGGED = pb.Node.RAGGED
 OBJECTS = pb.Node.OBJECTS
 STRING = pb.Node.STRING
 _VARIABLE_KINDS = {TEXT: "text", BYTES: "bytes", RAGGED: "Ragged", OBJECTS: "Objects"}
-
-DTYPES: dict[str, np.dtype[Any]] = {
-    name: np.dtype(name)
-    for name in (
-        *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-        *("float16", "float32", "float64", "complex64", "complex128"),
-    )
-}
 
 Path = tuple[str | int, ...]
 # The containers and arrays of one item.
@@ -304,7 +297,7 @@ def _read_variable(node: pb.Node, where: str) -> Nest:
 def _dtype(node: pb.Node, where: str) -> str:
     if node.dtype not in DTYPES:
         raise InvalidInput(f"{where} has dtype {node.dtype!r}; use one of {', '.join(DTYPES)}")
-    return node.dtype
+    return NAME_OF[DTYPES[node.dtype]]  # after this, NumPy too knows a narrow float by its name
 
 
 def _shape(sides: Iterable[int], where: str) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Messages that carry blocks, written and read without protobuf copying their bulk.
+"""Messages that carry blocks or other bulk, written and read without protobuf copying their bulk.
 
 protobuf copies a bytes field when it is set, serialized, parsed and read. So the bulk fields are
 framed here, as ordinary protobuf fields at the front of their message, and protobuf does the rest.
@@ -15,9 +15,10 @@ from apex_replay_proto.v1.storage_pb2 import Record
 
 Response = TypeVar("Response", pb.SampleResponse, pb.GetResponse, Record)
 Carrier = TypeVar("Carrier", pb.SampleResponse, pb.GetResponse, Record, pb.InsertRequest)
+Bulky = TypeVar("Bulky", pb.WriteRequest, pb.PublishParamsRequest, pb.FetchParamsResponse)
 
 # The tags of length-delimited fields 1, 2 and 5.
-_BLOCKS = _POOL = _VALUES = 0x0A
+_BLOCKS = _POOL = _BULK = 0x0A
 _RECORDS = 0x12
 INSERTED_BLOCKS = 0x2A
 _MAX_LEADING = 4096
@@ -61,16 +62,17 @@ def read_leading(
     return blocks, kind.FromString(bytes(rest))
 
 
-def write_values(values: Buffer, rest: pb.WriteRequest) -> bytes:
-    """A serialized WriteRequest: its `values`, and then the rest of it."""
-    return b"".join([_header(_VALUES, len(values)), values, rest.SerializeToString()])
+def write_bulk(bulk: Buffer, rest: Bulky) -> bytes:
+    """A serialized message: its `values` or its `chunk`, and then the rest of it."""
+    return b"".join([_header(_BULK, len(bulk)), bulk, rest.SerializeToString()])
 
 
-def read_values(message: bytes) -> tuple[Buffer, pb.WriteRequest]:
-    """The values of a serialized WriteRequest, as a view if they come first, and the rest of it."""
-    values, rest = _leading_field(memoryview(message), _VALUES)
-    request = pb.WriteRequest.FromString(bytes(rest))
-    return request.values or values or b"", request
+def read_bulk(message: bytes, kind: type[Bulky]) -> tuple[Buffer, Bulky]:
+    """A message's `values` or `chunk`, as a view if that comes first, and the rest of it."""
+    leading, serialized = _leading_field(memoryview(message), _BULK)
+    rest = kind.FromString(bytes(serialized))
+    later = rest.values if isinstance(rest, pb.WriteRequest) else rest.chunk
+    return later or leading or b"", rest
 
 
 @functools.lru_cache(maxsize=256)

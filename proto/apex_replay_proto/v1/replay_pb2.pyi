@@ -149,16 +149,18 @@ class Offer(_message.Message):
     def __init__(self, counts: _Optional[_Iterable[int]] = ..., turns: _Optional[bytes] = ..., born_us: _Optional[bytes] = ...) -> None: ...
 
 class Split(_message.Message):
-    __slots__ = ("field", "rows", "outer", "parts")
+    __slots__ = ("field", "rows", "outer", "parts", "scaled")
     FIELD_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     OUTER_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
+    SCALED_FIELD_NUMBER: _ClassVar[int]
     field: int
     rows: int
     outer: int
     parts: int
-    def __init__(self, field: _Optional[int] = ..., rows: _Optional[int] = ..., outer: _Optional[int] = ..., parts: _Optional[int] = ...) -> None: ...
+    scaled: bool
+    def __init__(self, field: _Optional[int] = ..., rows: _Optional[int] = ..., outer: _Optional[int] = ..., parts: _Optional[int] = ..., scaled: bool = ...) -> None: ...
 
 class TableSettings(_message.Message):
     __slots__ = ("capacity", "hard_capacity", "min_size", "trim_every", "sampler", "alpha", "epsilon", "priority_clip", "terminal_bias", "samples_per_insert", "ratio_tolerance", "max_disk_bytes", "evict", "max_uses", "writable")
@@ -836,48 +838,56 @@ class ClearResponse(_message.Message):
     def __init__(self, stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
 
 class PublishParamsRequest(_message.Message):
-    __slots__ = ("chunk", "table", "nest", "above_version", "step")
+    __slots__ = ("chunk", "is_written", "table", "nest", "above_version", "step")
     CHUNK_FIELD_NUMBER: _ClassVar[int]
+    IS_WRITTEN_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     NEST_FIELD_NUMBER: _ClassVar[int]
     ABOVE_VERSION_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     chunk: bytes
+    is_written: bool
     table: str
     nest: Node
     above_version: int
     step: int
-    def __init__(self, chunk: _Optional[bytes] = ..., table: _Optional[str] = ..., nest: _Optional[_Union[Node, _Mapping]] = ..., above_version: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
+    def __init__(self, chunk: _Optional[bytes] = ..., is_written: bool = ..., table: _Optional[str] = ..., nest: _Optional[_Union[Node, _Mapping]] = ..., above_version: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
 
 class PublishParamsResponse(_message.Message):
-    __slots__ = ("version",)
+    __slots__ = ("version", "shared")
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     version: int
-    def __init__(self, version: _Optional[int] = ...) -> None: ...
+    shared: ShareResponse
+    def __init__(self, version: _Optional[int] = ..., shared: _Optional[_Union[ShareResponse, _Mapping]] = ...) -> None: ...
 
 class FetchParamsRequest(_message.Message):
-    __slots__ = ("table", "newer_than", "wait_s")
+    __slots__ = ("table", "newer_than", "wait_s", "takes_shared")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     NEWER_THAN_FIELD_NUMBER: _ClassVar[int]
     WAIT_S_FIELD_NUMBER: _ClassVar[int]
+    TAKES_SHARED_FIELD_NUMBER: _ClassVar[int]
     table: str
     newer_than: int
     wait_s: float
-    def __init__(self, table: _Optional[str] = ..., newer_than: _Optional[int] = ..., wait_s: _Optional[float] = ...) -> None: ...
+    takes_shared: bool
+    def __init__(self, table: _Optional[str] = ..., newer_than: _Optional[int] = ..., wait_s: _Optional[float] = ..., takes_shared: bool = ...) -> None: ...
 
 class FetchParamsResponse(_message.Message):
-    __slots__ = ("chunk", "version", "nest", "step", "is_cleared")
+    __slots__ = ("chunk", "version", "nest", "step", "is_cleared", "shared")
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     NEST_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     IS_CLEARED_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     chunk: bytes
     version: int
     nest: Node
     step: int
     is_cleared: bool
-    def __init__(self, chunk: _Optional[bytes] = ..., version: _Optional[int] = ..., nest: _Optional[_Union[Node, _Mapping]] = ..., step: _Optional[int] = ..., is_cleared: bool = ...) -> None: ...
+    shared: ShareResponse
+    def __init__(self, chunk: _Optional[bytes] = ..., version: _Optional[int] = ..., nest: _Optional[_Union[Node, _Mapping]] = ..., step: _Optional[int] = ..., is_cleared: bool = ..., shared: _Optional[_Union[ShareResponse, _Mapping]] = ...) -> None: ...
 
 class UnstoredItems(_message.Message):
     __slots__ = ("mark", "schema", "key_order", "blocks", "priorities", "priorities_are_final", "receipts")

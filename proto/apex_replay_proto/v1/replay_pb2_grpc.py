@@ -89,6 +89,11 @@ class ReplayStub(object):
                 request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.PublishParamsRequest.SerializeToString,
                 response_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.PublishParamsResponse.FromString,
                 )
+        self.PublishSharedParams = channel.stream_stream(
+                '/apex_replay.v1.Replay/PublishSharedParams',
+                request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.PublishParamsRequest.SerializeToString,
+                response_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.PublishParamsResponse.FromString,
+                )
         self.FetchParams = channel.unary_stream(
                 '/apex_replay.v1.Replay/FetchParams',
                 request_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.FetchParamsRequest.SerializeToString,
@@ -308,10 +313,25 @@ class ReplayServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PublishSharedParams(self, request_iterator, context):
+        """As PublishParams, for a caller that may be on the shard's machine. Send a first request with no
+        chunk, and read a response. If that has `shared`, and you can open it as Share says, write the
+        arrays' bytes to that file, after its first 64. Do not map it, since the shard then seals it
+        against writes. Send a request that `is_written`. Otherwise send the chunks. Then end the
+        stream, and a second response has the version.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def FetchParams(self, request, context):
         """Sends this shard's params if they are newer than the caller's, waiting up to wait_s for that.
         Otherwise the stream ends with no message. All chunks are of one version. Ask the shard with
         the highest Stats.params_version. Changes nothing.
+
+        If the caller `takes_shared`, the only response may have `shared` in place of a chunk. Open that
+        as Share says: the arrays' bytes follow its first 64, and never change. Then cancel the call,
+        which otherwise ends after 60 s. If you cannot open it, ask again without `takes_shared`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -400,6 +420,11 @@ def add_ReplayServicer_to_server(servicer, server):
             ),
             'PublishParams': grpc.stream_unary_rpc_method_handler(
                     servicer.PublishParams,
+                    request_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.PublishParamsRequest.FromString,
+                    response_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.PublishParamsResponse.SerializeToString,
+            ),
+            'PublishSharedParams': grpc.stream_stream_rpc_method_handler(
+                    servicer.PublishSharedParams,
                     request_deserializer=apex__replay__proto_dot_v1_dot_replay__pb2.PublishParamsRequest.FromString,
                     response_serializer=apex__replay__proto_dot_v1_dot_replay__pb2.PublishParamsResponse.SerializeToString,
             ),
@@ -673,6 +698,23 @@ class Replay(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.stream_unary(request_iterator, target, '/apex_replay.v1.Replay/PublishParams',
+            apex__replay__proto_dot_v1_dot_replay__pb2.PublishParamsRequest.SerializeToString,
+            apex__replay__proto_dot_v1_dot_replay__pb2.PublishParamsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def PublishSharedParams(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/apex_replay.v1.Replay/PublishSharedParams',
             apex__replay__proto_dot_v1_dot_replay__pb2.PublishParamsRequest.SerializeToString,
             apex__replay__proto_dot_v1_dot_replay__pb2.PublishParamsResponse.FromString,
             options, channel_credentials,

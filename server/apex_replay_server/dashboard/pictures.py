@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from apex_replay_core.arrays import Array, Bytes
+from apex_replay_core.dtypes import widened
 
 _MIN_SIDE = 16
 _MAX_SIDE = 128
@@ -33,6 +34,7 @@ def picture_of(array: Array) -> Picture | None:
     """None if the array does not look like an image, or like a stack of them."""
     if (height_axis := _height_axis(array)) is None:
         return None
+    array = widened(array)
     # The channels are the last axis that is neither the height nor the width.
     planes = np.moveaxis(array, (height_axis, height_axis + 1), (0, 1))
     channels = planes.shape[-1] if planes.ndim > 2 else 1

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
 from typing import TypeVar, TypeVarTuple
 
-from apex_replay_core import limits
 from apex_replay_core.arrays import Array, Floats, Ints
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.field_values import FieldValues
@@ -104,16 +103,17 @@ class LocalShard:
         self._keep_unstored(request.table, lambda mark: False)
         return self._run(request.table, removals.clear(self._shard, request))
 
-    def publish_params(self, table: str, nest: pb.Node, data: bytes, step: int | None) -> int:
-        size = limits.CHUNK_BYTES
-        chunks = [data[start : start + size] for start in range(0, len(data), size)] or [b""]
-        publish = publishing.publish_params(self._shard, table, nest, chunks, step=step)
+    def publish_params(self, table: str, nest: pb.Node, data: memoryview, step: int | None) -> int:
+        publish = publishing.publish_params(self._shard, table, nest, data, step=step)
         return self._run(table, publish)
 
-    def fetch_params(self, table: str, newer_than: int) -> Iterator[pb.FetchParamsResponse]:
+    def fetch_params(
+        self, table: str, newer_than: int
+    ) -> tuple[pb.FetchParamsResponse, memoryview] | None:
         # A close() that interrupts a brief call is postponed, and so might never get to save.
         call = self._lock.call if self._schedules else self._lock.call_briefly
-        return call(run_at_once, publishing.fetch_params(self._shard, table, newer_than))
+        params = call(run_at_once, publishing.fetch_params(self._shard, table, newer_than))
+        return (params.head(), params.data) if params else None
 
     # The operations of a training loop, with no messages
 

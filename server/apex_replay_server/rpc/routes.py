@@ -22,6 +22,7 @@ from apex_replay_proto.standard.health_pb2 import HealthCheckRequest, HealthChec
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.rpc import reflection
+from apex_replay_server.rpc.params_calls import ParamsPart
 from apex_replay_server.rpc.service import ReplayService
 from apex_replay_server.shard.inserts import Insert
 from apex_replay_server.shard.job import OtherJob
@@ -31,6 +32,7 @@ from apex_replay_server.shard.writes import IncomingWrite
 Context = grpc.aio.ServicerContext[bytes, bytes]
 # Takes a request or a stream of them. Gives a message, or the serialized messages of a stream.
 Method = Callable[[Any], Any]
+Request = Message | Insert | IncomingWrite | ParamsPart
 
 # gRPC replaces longer details with an error about their size.
 _MAX_DETAILS = 1500
@@ -62,8 +64,9 @@ def handlers(service: ReplayService) -> dict[str, grpc.GenericRpcHandler]:
         "Delete": service.delete,
         "Expire": service.delete,
         "Clear": service.clear,
-        "PublishParams": service.publish_params,
-        "FetchParams": service.fetch_params,
+        "PublishParams": service.params.publish,
+        "PublishSharedParams": service.params.publish_shared,
+        "FetchParams": service.params.fetch,
         "Snapshot": service.snapshot,
     }
     services: dict[str, tuple[ModuleType, dict[str, Method]]] = {
@@ -160,15 +163,17 @@ class _IncomingCall:
                     await self._write(response)
         return None
 
-    def _parse(self, data: bytes) -> Message | Insert | IncomingWrite:
-        request: Message | Insert | IncomingWrite
+    def _parse(self, data: bytes) -> Request:
+        request: Request
         try:
             if self._kind is pb.InsertRequest:
                 blocks, rest = framing.read_leading(data, pb.InsertRequest, framing.INSERTED_BLOCKS)
                 request = Insert(rest, blocks, len(data))
             elif self._kind is pb.WriteRequest:
-                values, write = framing.read_values(data)
+                values, write = framing.read_bulk(data, pb.WriteRequest)
                 request = IncomingWrite(write, values)
+            elif self._kind is pb.PublishParamsRequest:
+                request = ParamsPart(*framing.read_bulk(data, pb.PublishParamsRequest))
             else:
                 request = self._kind.FromString(data)
         except (DecodeError, UnicodeDecodeError):

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 
 import numpy as np
@@ -11,20 +10,20 @@ from apex_replay_core import limits
 from apex_replay_core.codec import blocks
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.schema import Schema
-from apex_replay_core.errors import InvalidInput, Unavailable
+from apex_replay_core.errors import Unavailable
 from apex_replay_core.net import framing
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.rpc.params_calls import ParamsCalls
 from apex_replay_server.rpc.runner import Runner
 from apex_replay_server.rpc.shared_buffers import SharedBuffers
-from apex_replay_server.shard import draws, inserts, publishing, reads, removals, writes
+from apex_replay_server.shard import draws, inserts, reads, removals, writes
 from apex_replay_server.shard.observer import Observer
 from apex_replay_server.shard.shard import Shard
 from apex_replay_server.table.items import Found
 from apex_replay_server.table.store.located import Located, Scratch, blocks_of
 
 _HAS_MORE = pb.SampleResponse(has_more=True).SerializeToString()
-_SMALL_CHUNK_BYTES = 4096
 # The protocol documents these fields, so a program on the stubs may read them.
 _CONSTANT_DESCRIPTION = pb.DescribeResponse(
     has_draw=True,
@@ -38,7 +37,7 @@ _LEASE_STEP_S = 0.5
 
 
 class ReplayService:
-    """Has a method for each call, which runs the call's operation.
+    """Has a method for each call but those of `params`, which runs the call's operation.
 
     Owns the shared buffers, and the limits on what calls may hold at once. Only the event loop uses
     it, with no lock.
@@ -47,13 +46,13 @@ class ReplayService:
     def __init__(self, shard: Shard, runner: Runner) -> None:
         self.shard = shard
         self.observer = Observer(shard, asyncio.get_running_loop().call_later)
+        self.params = ParamsCalls(shard, runner)
         self._runner = runner
         shared_bytes = shard.plan.shared_bytes
         insert_bytes = min(shared_bytes // 4, limits.INSERT_SHARES * limits.INSERT_SHARE_BYTES)
         self._insert_buffers = SharedBuffers(insert_bytes, for_inserts=True)
         self._draw_buffers = SharedBuffers(shared_bytes - insert_bytes, for_inserts=False)
         self._snapshots = 0
-        self._arriving_params_bytes = 0
         self._scratch = Scratch()
         self._keep_lapsing_leases()
 
@@ -134,36 +133,6 @@ class ReplayService:
     async def clear(self, request: pb.ClearRequest) -> pb.ClearResponse:
         return await self._runner.run(removals.clear(self.shard, request))
 
-    async def publish_params(
-        self, requests: AsyncIterator[pb.PublishParamsRequest]
-    ) -> pb.PublishParamsResponse:
-        first = await anext(requests, None)
-        if first is None or not first.HasField("nest"):
-            raise InvalidInput("nest is missing from the first request")
-        served = self.shard.table(first.table)
-        nest, size_bytes = publishing.checked_nest(first)
-        if self._arriving_params_bytes + size_bytes > limits.PARAMS_BYTES:
-            raise Unavailable("too many params are arriving at once; try again")
-        self._arriving_params_bytes += size_bytes
-        try:
-            with served.contents.receiving_params(size_bytes):
-                await self._runner.run(self.shard.commit_removals())
-                chunks = await _chunks(first, requests, size_bytes)
-        finally:
-            self._arriving_params_bytes -= size_bytes
-        step = first.step if first.HasField("step") else None
-        publish = publishing.publish_params(
-            self.shard, first.table, nest, chunks, first.above_version, step
-        )
-        return pb.PublishParamsResponse(version=await self._runner.run(publish))
-
-    async def fetch_params(self, request: pb.FetchParamsRequest) -> AsyncGenerator[bytes, None]:
-        fetch = publishing.fetch_params(
-            self.shard, request.table, request.newer_than, request.wait_s
-        )
-        for response in await self._runner.run(fetch):
-            yield response.SerializeToString()
-
     async def snapshot(self, request: pb.SnapshotRequest) -> AsyncGenerator[bytes, None]:
         if self._snapshots >= _MAX_SNAPSHOTS:
             raise Unavailable(f"{_MAX_SNAPSHOTS} snapshots are under way, which is the limit")
@@ -205,27 +174,3 @@ class ReplayService:
         for start, stop in itertools.pairwise([*starts, len(ends)]):
             some = items.rows(slice(start, stop))
             yield blocks.to_plain(schema, some.blocks(self._scratch), len(some.places))
-
-
-async def _chunks(
-    first: pb.PublishParamsRequest, rest: AsyncIterator[pb.PublishParamsRequest], wanted: int
-) -> list[bytes]:
-    chunks = [first.chunk]
-    size = len(first.chunk)
-    started = time.monotonic()
-    try:
-        while size <= wanted:
-            behind_s = max(time.monotonic() - started - size / limits.SLOWEST_BYTES_PER_S, 0)
-            async with asyncio.timeout(limits.PARAMS_WAIT_S - behind_s):
-                if (request := await anext(rest, None)) is None:
-                    break
-            size += len(chunk := request.chunk)
-            if len(chunks[-1]) + len(chunk) <= _SMALL_CHUNK_BYTES:
-                chunks[-1] += chunk
-            elif chunk:
-                chunks.append(chunk)
-    except TimeoutError:
-        raise Unavailable("the caller stopped sending halfway through its params") from None
-    if size != wanted:
-        raise InvalidInput(f"the chunks hold {size} bytes, but the nest needs {wanted}")
-    return chunks

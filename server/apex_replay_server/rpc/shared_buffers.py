@@ -24,14 +24,26 @@ from apex_replay_server.table.items import Found
 from apex_replay_server.table.store.located import gathered_into
 
 _MFD_CLOEXEC = 1
+_MFD_ALLOW_SEALING = 2
 
 
-def _memfd_create(name: str) -> int:
-    """Conda's builds of Python, among others, have no os.memfd_create."""
-    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+def new_offer(size_bytes: int, stack: contextlib.ExitStack) -> pb.ShareResponse:
+    """Makes a file in memory that starts with its secret, and which `stack` will close.
+
+    It raises AttributeError if the C library is too old. Conda's builds of Python, among others,
+    have no os.memfd_create.
+    """
+    create = ctypes.CDLL(None, use_errno=True).memfd_create
+    descriptor = create(names.SHARE_NAME.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), "memfd_create failed")
-    return descriptor
+    stack.callback(os.close, descriptor)
+    secret = secrets.token_bytes(16)
+    os.write(descriptor, secret)
+    os.ftruncate(descriptor, size_bytes)
+    return pb.ShareResponse(
+        id=secrets.randbits(64) or 1, pid=os.getpid(), fd=descriptor, secret=secret
+    )
 
 
 class SharedBuffers:
@@ -56,24 +68,19 @@ class SharedBuffers:
         if sys.platform != "linux" or len(self._buffers) >= self._most_buffers or not has_room:
             yield None
             return
-        offer = pb.ShareResponse(
-            id=secrets.randbits(64) or 1,
-            pid=os.getpid(),
-            secret=secrets.token_bytes(16),
-            for_inserts=self._for_inserts,
-        )
         with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError, AttributeError):  # an old C library lacks it too
-                offer.fd = _memfd_create(names.SHARE_NAME)
-                stack.callback(os.close, offer.fd)
-                os.ftruncate(offer.fd, size)
+            try:
+                offer = new_offer(size, stack)
                 memory = mmap.mmap(offer.fd, size)
-                memory[: len(offer.secret)] = offer.secret
-                self._buffers[offer.id] = np.frombuffer(memory, np.uint8)
-                stack.callback(self._buffers.pop, offer.id)
-                self._written_bytes[offer.id] = written
-                stack.callback(self._written_bytes.pop, offer.id)
-            yield offer if offer.id in self._buffers else None
+            except (OSError, AttributeError):
+                yield None
+                return
+            offer.for_inserts = self._for_inserts
+            self._buffers[offer.id] = np.frombuffer(memory, np.uint8)
+            stack.callback(self._buffers.pop, offer.id)
+            self._written_bytes[offer.id] = written
+            stack.callback(self._written_bytes.pop, offer.id)
+            yield offer
 
     def take(self, insert: Insert, must_copy: bool) -> Insert:
         """The insert with its shared blocks, as views unless they may outlast its answer."""

@@ -1,15 +1,13 @@
 """The operations on a table's params: PublishParams, FetchParams, and their part of Clear."""
 
-from collections.abc import Iterator
-
 from apex_replay_core import limits
 from apex_replay_core.codec.nest import params_nest
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard.operation import Lane, Operation, Wait
 from apex_replay_server.shard.served_table import ServedTable
-from apex_replay_server.shard.shard import Shard, check_count
-from apex_replay_server.storage.contents import StoredParams
+from apex_replay_server.shard.shard import Shard
+from apex_replay_server.storage.params import StoredParams, size_of
 
 
 def check_above_version(above_version: int) -> None:
@@ -20,26 +18,25 @@ def check_above_version(above_version: int) -> None:
 def checked_nest(first: pb.PublishParamsRequest) -> tuple[pb.Node, int]:
     """The nest of the params that this request starts, and the bytes of their arrays."""
     check_above_version(first.above_version)
-    nest = params_nest(first.nest)
-    size_bytes = sum(array.size_bytes for array in nest.fields())
-    check_count("params", size_bytes, "bytes", limits.PARAMS_BYTES)
-    return nest.to_proto(), size_bytes
+    size_bytes = size_of(first.nest)
+    return params_nest(first.nest).to_proto(), size_bytes
 
 
 def publish_params(
     shard: Shard,
     table: str,
     nest: pb.Node,
-    chunks: list[bytes],
+    data: memoryview,
     above_version: int = 0,
     step: int | None = None,
+    shared: pb.ShareResponse | None = None,
 ) -> Operation[int]:
-    """Takes a checked nest with all of its bytes, and returns their version."""
+    """Keeps a checked nest and its bytes, which nothing may change. Returns their version."""
     served = shard.table(table)
     params = served.contents.params
-    with served.contents.receiving_params(sum(map(len, chunks))):
+    with served.contents.receiving_params(len(data)):
         version = params.next_version(above_version)
-        params.replace(StoredParams(version, nest, chunks, step))
+        params.replace(StoredParams(version, nest, data, step, shared=shared))
     served.params_changed.announce()
     yield from shard.commit_removals()
     return version
@@ -55,12 +52,12 @@ def clear_params(served: ServedTable, above_version: int) -> Operation[None]:
 
 def fetch_params(
     shard: Shard, table: str, newer_than: int, wait_s: float = 0.0
-) -> Operation[Iterator[pb.FetchParamsResponse]]:
-    """The latest params, or no response if none are newer by the end of the wait."""
+) -> Operation[StoredParams | None]:
+    """The latest params, or None if none are newer by the end of the wait."""
     served = shard.table(table)
     if not 0 <= wait_s <= limits.PARAMS_WAIT_S:
         raise InvalidInput(f"wait_s is {wait_s}, not 0 to {limits.PARAMS_WAIT_S:g}")
     params = served.contents.params
     if (yield Wait(served.params_changed, lambda: params.version > newer_than, wait_s)):
-        return params.latest.responses()
-    return iter(())
+        return params.latest
+    return None

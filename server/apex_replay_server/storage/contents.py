@@ -1,113 +1,21 @@
 """All that a shard keeps of a table: its items, its latest params and its writers' progress."""
 
 import contextlib
-import time
-import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
 from apex_replay_core import limits
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1 import replay_pb2 as pb
+from apex_replay_server.storage.params import ParamsStore
 from apex_replay_server.storage.records import Entry
 from apex_replay_server.table.budget import Budget
 from apex_replay_server.table.table import Table
 
 # An entry of Writers: one of an OrderedDict, with its tuple and three integers.
 _WRITER_BYTES = 280
-
-
-@dataclass(frozen=True, eq=False)
-class StoredParams:
-    """One version of a table's params, or the mark that a clear has left in their place.
-
-    The mark has a version too, by which a learner sees that its params were not merely lost.
-    """
-
-    version: int
-    nest: pb.Node
-    chunks: list[bytes]
-    step: int | None = None
-    is_cleared: bool = False
-
-    @classmethod
-    def cleared(cls, version: int) -> "StoredParams":
-        return cls(version, pb.Node(kind=pb.Node.NONE), [b""], is_cleared=True)
-
-    @classmethod
-    def from_responses(cls, parts: Sequence[pb.FetchParamsResponse]) -> "StoredParams":
-        first = parts[0]
-        step = first.step if first.HasField("step") else None
-        chunks = [part.chunk for part in parts]
-        return cls(first.version, first.nest, chunks, step, first.is_cleared)
-
-    @property
-    def size_bytes(self) -> int:
-        return sum(map(len, self.chunks))
-
-    def responses(self) -> Iterator[pb.FetchParamsResponse]:
-        """One for each chunk. The first also has all the rest."""
-        for index, chunk in enumerate(self.chunks):
-            response = pb.FetchParamsResponse(chunk=chunk)
-            if index == 0:
-                response.version = self.version
-                response.nest.CopyFrom(self.nest)
-                response.is_cleared = self.is_cleared
-                if self.step is not None:
-                    response.step = self.step
-            yield response
-
-
-def latest_of(stored: Iterable[StoredParams | None]) -> StoredParams | None:
-    """Of each shard's params, the ones that an actor would fetch."""
-    found = [params for params in stored if params]
-    return max(found, key=lambda params: (not params.is_cleared, params.version), default=None)
-
-
-def restored(params: StoredParams | None, began_at: float) -> StoredParams:
-    """A snapshot's params, as if they had been published when its restore began.
-
-    Actors that are still running then take them in place of any from after the snapshot, and a
-    learner that is still running does not publish those again.
-    """
-    version = int(began_at * 1e6)
-    if params is None:
-        return StoredParams.cleared(version)
-    return replace(params, version=max(version, params.version + 1))
-
-
-class ParamsStore:
-    """Owns the latest params, which are replaced and never changed. The table's thread uses it."""
-
-    def __init__(self) -> None:
-        self.latest = StoredParams(0, pb.Node(), [])
-        # As in Stats: one is the version of `latest`, and the other is 0.
-        self.version = 0
-        self.cleared_version = 0
-        self.arriving_bytes = 0
-        self._latest_bytes = 0
-        # The sizes of earlier versions, for as long as a fetch or a save still reads them.
-        self._earlier = weakref.WeakKeyDictionary[StoredParams, int]()
-
-    @property
-    def held_bytes(self) -> int:
-        """The memory of the params, always with room for the next version to arrive."""
-        others = self.arriving_bytes + (sum(self._earlier.values()) if self._earlier else 0)
-        return self._latest_bytes + max(others, self._latest_bytes)
-
-    def next_version(self, above_version: int) -> int:
-        # The clock makes versions rise across restarts, with nothing stored.
-        return max(time.time_ns() // 1000, self.latest.version + 1, above_version + 1)
-
-    def replace(self, params: StoredParams) -> None:
-        self._earlier[self.latest] = self._latest_bytes
-        self.latest = params
-        self._latest_bytes = params.size_bytes
-        self.version = 0 if params.is_cleared else params.version
-        self.cleared_version = params.version if params.is_cleared else 0
 
 
 class Writers:

@@ -12,9 +12,10 @@ from apex_replay_core.codec.schema import Schema
 from apex_replay_core.file_system import replace_file
 from apex_replay_proto.v1.storage_pb2 import Head, LeasedItems, Position, Record, Writers
 from apex_replay_server.storage import column_records, directory, records
-from apex_replay_server.storage.contents import Contents, StoredParams
+from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.log import Segment
+from apex_replay_server.storage.params import StoredParams
 from apex_replay_server.storage.records import Entry
 from apex_replay_server.table import saving
 from apex_replay_server.table.changes import FIRST_STAMP

@@ -240,16 +240,19 @@ class Journal:
 
     def save_params(self) -> DiskWork[None]:
         """Writes the params if they are new. Never run two of these at once."""
-        params = self._contents.params.latest
-        if params.version != self._params_version:
+        store = self._contents.params
+        version = store.latest.version
+        size_bytes = store.latest.size_bytes
+        if version != self._params_version:
+            # Only this holds the params, so replaced ones are freed before the file is synced.
             pieces = (
                 piece
-                for entry in copying.params_entries(params)
+                for entry in copying.params_entries(store.for_saving())
                 for piece in records.framed_entry(self._log.table_id, entry)
             )
             yield from on_disk(replace_file, self.folder, directory.PARAMS, pieces)
-            self._params_version = params.version
-            self._params_bytes = params.size_bytes
+            self._params_version = version
+            self._params_bytes = size_bytes
 
     def _begin_compacting(self) -> DiskWork[None]:
         table = self._table

@@ -3,9 +3,9 @@
 from apex_replay_core import limits
 from apex_replay_proto.v1.storage_pb2 import Head, LeasedItems, Priorities, Record, Writers
 from apex_replay_server.storage import column_records, copying, loading, records
-from apex_replay_server.storage.contents import StoredParams
 from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.loading import TableReader
+from apex_replay_server.storage.params import StoredParams
 from apex_replay_server.storage.records import Entry
 from apex_replay_server.storage.stored_block import StoredBlock
 

@@ -23,10 +23,11 @@ from apex_replay_core.errors import InvalidInput
 from apex_replay_core.file_system import NEW_PREFIX
 from apex_replay_proto.v1.storage_pb2 import Head, LeaseRecord
 from apex_replay_server.storage import directory, locking, modes
-from apex_replay_server.storage.contents import StoredParams, Writers, latest_of
+from apex_replay_server.storage.contents import Writers
 from apex_replay_server.storage.directory import TABLE_PREFIX, Damage, Damaged, Manifest
 from apex_replay_server.storage.folder import Folder
 from apex_replay_server.storage.new_folder import NewTableFolder
+from apex_replay_server.storage.params import StoredParams, latest_of
 from apex_replay_server.storage.placement import Placement
 from apex_replay_server.storage.records import Entry
 from apex_replay_server.storage.stored_block import StoredBlock, joined_runs, single_steps

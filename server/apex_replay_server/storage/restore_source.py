@@ -15,10 +15,11 @@ from typing import NamedTuple
 from apex_replay_core.errors import InvalidInput, ReplayError, Unavailable
 from apex_replay_proto.v1.storage_pb2 import Head
 from apex_replay_server.storage import directory, loading, locking, resharding, snapshot_folder
-from apex_replay_server.storage.contents import Contents, StoredParams, latest_of, restored
+from apex_replay_server.storage.contents import Contents
 from apex_replay_server.storage.directory import Damage, Damaged
 from apex_replay_server.storage.folder import Folder, boot_id
 from apex_replay_server.storage.new_folder import NewTableFolder
+from apex_replay_server.storage.params import StoredParams, latest_of, restored
 from apex_replay_server.storage.resharding import Resharded
 from apex_replay_server.storage.stored_table import StoredTable
 from apex_replay_server.storage.table_files import DamageReport

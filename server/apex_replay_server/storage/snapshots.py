@@ -89,7 +89,7 @@ class _Copy:
 
         self._head = head = saving.head_of(table)
         head.table_id = earlier.table_id
-        head.has_params = bool(params.chunks)
+        head.has_params = bool(params.version)
         head.state_number = copying.STATE_NUMBER
         head.snapshot.id = secrets.randbits(64)
         head.snapshot.table_run = saving.lineage_of(table).run

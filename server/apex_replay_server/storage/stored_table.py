@@ -14,13 +14,13 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from apex_replay_core.arrays import Bools, Floats, Ints, from_bytes
-from apex_replay_core.codec.nest import params_nest
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput
 from apex_replay_proto.v1.storage_pb2 import Deleted, Head, LeaseRecord
 from apex_replay_server.storage import column_records, directory, records
-from apex_replay_server.storage.contents import StoredParams, Writers
+from apex_replay_server.storage.contents import Writers
 from apex_replay_server.storage.folder import Folder
+from apex_replay_server.storage.params import StoredParams
 from apex_replay_server.storage.records import Entry
 from apex_replay_server.storage.stored_block import StoredBlock, blocks_of, joined
 from apex_replay_server.storage.table_files import (
@@ -226,22 +226,16 @@ class StoredTable:
     def params(self) -> StoredParams | None:
         if not self.head.has_params and directory.PARAMS not in self.folder.names():
             return None
-        parts = [
+        parts = (
             each.entry.record.params for each in self._files.read(directory.PARAMS, ["params"])
-        ]
-        if not parts:
+        )
+        if (first := next(parts, None)) is None:
             return None
-        params = StoredParams.from_responses(parts)
         try:
-            fields = params_nest(params.nest).fields()
-            if params.size_bytes != sum(field.size_bytes for field in fields):
-                raise InvalidInput("it lacks some of its arrays' bytes")
-            if not 0 < params.version < 2**63:
-                raise InvalidInput("its version is out of range")
+            return StoredParams.from_responses(first, parts)
         except InvalidInput as error:
             self._files.damaged(directory.PARAMS, f"is damaged: {error}")
             return None
-        return params
 
     def _look_ahead(self, is_thorough: bool) -> Ints:
         """Brings the head up to date with the log, and returns the deleted keys, rising."""

@@ -7,7 +7,7 @@ import pytest
 
 import apex_replay as ar
 import images
-from apex_replay_core.codec.nest import DTYPES
+from apex_replay_core.dtypes import DTYPES
 from reference import Step, assert_stored, transitions
 from support import assert_same, contents, rows
 

@@ -83,7 +83,7 @@ def test_no_disk_call_runs_on_the_event_loop(sampler, monkeypatch):
             request = pb.SampleRequest(counts=[3], reader=reader)
             assert (await runner.run(draws.sample(shard.shard, request))).parts
         nest = pb.Node(dtype="uint8", shape=[2])
-        await runner.run(publishing.publish_params(shard.shard, "", nest, [b"ab"]))
+        await runner.run(publishing.publish_params(shard.shard, "", nest, memoryview(b"ab")))
         await runner.run(removals.trim(shard.shard, pb.TrimRequest()))
         await runner.run(removals.clear(shard.shard, pb.ClearRequest()))
         stopped.set()

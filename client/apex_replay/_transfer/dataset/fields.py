@@ -12,7 +12,6 @@ from apex_replay._values.variable import Encoded
 from apex_replay_core.arrays import Array, byte_rows
 from apex_replay_core.codec import values
 from apex_replay_core.codec.nest import (
-    DTYPES,
     OBJECTS,
     RAGGED,
     TEXT,
@@ -23,6 +22,7 @@ from apex_replay_core.codec.nest import (
     path_name,
 )
 from apex_replay_core.codec.schema import RAGGED_ADVICE, Schema, difference
+from apex_replay_core.dtypes import DTYPES, common_dtype, precision_bits
 from apex_replay_core.errors import InvalidInput
 
 
@@ -90,14 +90,14 @@ class CommonFields:
             return None
         if not (ours.variable and theirs.variable):
             # An episode whose rewards were all 0 may have been saved with integers.
-            return ours._replace(dtype=np.promote_types(ours.dtype, theirs.dtype))
+            return ours._replace(dtype=common_dtype([ours.dtype, theirs.dtype]))
         if {ours.variable.kind, theirs.variable.kind} == {TEXT, OBJECTS}:
             return ours._replace(variable=Variable(OBJECTS))
         if ours.variable._replace(dtype="") != theirs.variable._replace(dtype=""):
             return None
         if ours.variable.kind != RAGGED:
             return ours
-        dtype = np.promote_types(ours.variable.dtype, theirs.variable.dtype)
+        dtype = common_dtype([DTYPES[ours.variable.dtype], DTYPES[theirs.variable.dtype]])
         return ours._replace(variable=ours.variable._replace(dtype=dtype.name))
 
     def _fitted(self, template: Any, data: Any, path: Path) -> Any:
@@ -144,7 +144,7 @@ def _converted(chunk: Chunk, field: Field) -> Chunk:
 def _cast(array: Array, dtype: np.dtype[Any], path: Path) -> Array:
     if array.dtype.kind in "iu" and dtype.kind in "fc" and array.size:
         largest = max(int(array.max()), -int(array.min()))
-        if largest > 2 ** (np.finfo(dtype).nmant + 1):
+        if largest > 2 ** precision_bits(dtype):
             raise InvalidInput(
                 f"{path_name(path)} has integers too large for {dtype}, which the other files "
                 "make it; save it with one dtype in all of them"

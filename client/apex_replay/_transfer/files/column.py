@@ -12,8 +12,9 @@ from apex_replay._transfer.page import page_items
 from apex_replay._values.variable import Encoded
 from apex_replay_core import limits
 from apex_replay_core.arrays import Array
-from apex_replay_core.codec.nest import ARRAY, DTYPES, Nest
+from apex_replay_core.codec.nest import ARRAY, Nest
 from apex_replay_core.codec.values import cell_sizes
+from apex_replay_core.dtypes import DTYPES
 from apex_replay_core.errors import InvalidInput
 
 # Some rows of a column: numbers, or the values of a variable field.

@@ -31,7 +31,8 @@ from apex_replay._values.variable import Encoded
 from apex_replay_core import limits
 from apex_replay_core.arrays import Array
 from apex_replay_core.codec import values
-from apex_replay_core.codec.nest import BYTES, DTYPES, RAGGED, TEXT, Field, Variable, variable_nest
+from apex_replay_core.codec.nest import BYTES, RAGGED, TEXT, Field, Variable, variable_nest
+from apex_replay_core.dtypes import DTYPES
 from apex_replay_core.errors import InvalidInput
 
 DAMAGE = (OSError, RuntimeError, KeyError, ValueError, TypeError)

@@ -14,7 +14,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -26,6 +26,7 @@ from apex_replay._values import variable
 from apex_replay_core import limits
 from apex_replay_core.arrays import Array
 from apex_replay_core.codec.nest import BYTES, TEXT, Variable, variable_nest
+from apex_replay_core.dtypes import DTYPES, NARROW_NAMES
 from apex_replay_core.errors import InvalidInput
 
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, tokenize.TokenError, SyntaxError)
@@ -38,8 +39,28 @@ _READ_BYTES = 64 << 10
 _WINDOW_CHUNKS = 4
 # A pickled object up to this size is taken for a setting, such as a seed of None.
 _SMALL_PICKLE_BYTES = 1024
+# What numpy.savez makes of narrow floats, and the way to save them.
+_UNNAMED_FLOATS = {
+    "void16": 'save bfloat16 as array.view([("bfloat16", "<u2")])',
+    "void8": 'save a float8 by its name, as in array.view([("float8_e4m3fn", "u1")])',
+}
 # NumPy parses a header with `ast`, which fails in Python 3.11 if two threads use it at once.
 _parsing = threading.Lock()
+
+
+def saved_dtype(name: str) -> np.dtype[Any]:
+    """How an .npy file holds a dtype. It has no name for a narrow float, so those are records.
+
+    The one field of a record has the dtype's name and its bits, as in [("bfloat16", "<u2")].
+    """
+    dtype = DTYPES[name]
+    return np.dtype([(name, f"<u{dtype.itemsize}")]) if name in NARROW_NAMES else dtype
+
+
+def _meant_dtype(saved: np.dtype[Any]) -> np.dtype[Any]:
+    """The inverse of `saved_dtype`."""
+    name = saved.names[0] if saved.names else ""
+    return DTYPES[name] if name in NARROW_NAMES and saved == saved_dtype(name) else saved
 
 
 @contextlib.contextmanager
@@ -79,6 +100,9 @@ def _column(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Column:
         problem = f"has dtype {dtype} and {PICKLED} (save a dict as the arrays {name}/KEY)"
         rows = column.rows if is_setting or not column.is_scalar else 1
         return dataclasses.replace(column, rows=rows, is_scalar=is_setting, problem=problem)
+    if way := _UNNAMED_FLOATS.get(dtype.name):
+        problem = f"has dtype {dtype}, which does not say what it holds ({way})"
+        return dataclasses.replace(column, problem=problem)
     is_text = dtype.kind in "US" and dtype.itemsize and 0 not in row_shape
     if is_text and len(row_shape) <= limits.DIMENSIONS:
         row = variable_nest(Variable(TEXT if dtype.kind == "U" else BYTES), row_shape)
@@ -98,12 +122,13 @@ class _Array:
                 is_first = npy.read_magic(stream) == (1, 0)
                 read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
                 with _parsing:
-                    self.shape, is_fortran, self.dtype = read(stream)
+                    self.shape, is_fortran, saved = read(stream)
                 if min(self.shape, default=0) < 0:
                     raise ValueError(f"its shape is {self.shape}")
             except (ValueError, TypeError) as error:
                 raise InvalidInput(f"{self.name!r} is not a NumPy array: {error}") from None
             self.start = stream.tell()
+        self.dtype = _meant_dtype(saved)
         self._rows = self.shape[0] if self.shape else 1
         self._row_bytes = self.dtype.itemsize * math.prod(self.shape[1:])
         self._is_fortran = is_fortran and len(self.shape) > 1 and math.prod(self.shape) > 0

@@ -58,7 +58,7 @@ def signs_in(plan: StepPlan) -> Sign:
     lasts = [*terminated, plan.marks[Mark.LAST]] if Mark.LAST in plan.marks else terminated
     given = plan.survey.columns
     found = {
-        Sign.INTEGER_ACTIONS: not any(column.row.dtype.startswith("float") for column in action),
+        Sign.INTEGER_ACTIONS: not any("float" in column.row.dtype for column in action),
         Sign.DREAMER_V3_STEPID: "stepid" in given,
         Sign.RLDS_OBSERVATION: any(
             field_names.matches("observation(/.*)?", name) for name in given

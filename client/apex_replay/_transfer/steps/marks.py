@@ -11,6 +11,7 @@ from apex_replay._transfer.files.column import numbers as number_column
 from apex_replay._transfer.steps import field_names
 from apex_replay._values.variable import Encoded
 from apex_replay_core.arrays import Bools, Ints
+from apex_replay_core.dtypes import is_float, precision_bits
 from apex_replay_core.errors import InvalidInput
 
 
@@ -141,9 +142,9 @@ class Ids:
 
 def _checked_ids(name: str, chunk: Chunk) -> list[Hashable]:
     values = flat(chunk)
-    if not isinstance(chunk, Encoded) and values.dtype.kind == "f":
+    if not isinstance(chunk, Encoded) and is_float(values.dtype):
         # Past this, neighbouring ids have been rounded to one.
-        largest = 2.0 ** (np.finfo(values.dtype).nmant + 1)
+        largest = 2.0 ** precision_bits(values.dtype)
         if (is_wrong := ~(np.abs(values) < largest) | (np.floor(values) != values)).any():
             raise InvalidInput(
                 f"{name!r} says where each step belongs, but has the {values.dtype} value "

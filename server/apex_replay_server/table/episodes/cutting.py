@@ -19,6 +19,7 @@ from apex_replay_core.codec import values
 from apex_replay_core.codec.blocks import Layout, Splits
 from apex_replay_core.codec.nest import Path
 from apex_replay_core.codec.schema import Schema
+from apex_replay_core.dtypes import is_float
 from apex_replay_core.errors import InvalidInput
 from apex_replay_core.windows import Episode, Hindsight, NStep, Sequence, Window
 from apex_replay_server.table import kernels
@@ -306,7 +307,7 @@ def _flatten_flags(columns: Columns, gammas: Array, rows: Ints) -> None:
     """
     for path in ("terminated",), ("truncated",):
         flags = columns[path].reshape(-1)
-        if flags.dtype.kind == "f":
+        if is_float(flags.dtype):
             is_unknown = np.isnan(flags)
             gammas[rows[is_unknown]] = np.nan
             flags = np.where(is_unknown, 0, flags)
