@@ -7,7 +7,7 @@ requests, which replay.proto describes, and deals with shards that are down.
 """
 
 import abc
-from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -25,10 +25,13 @@ from apex_replay._sampling.updates import Updates
 from apex_replay._sampling.writes import Write
 from apex_replay._table_view import ShardView, TableView
 from apex_replay._values.mix import Mix
+from apex_replay_core.arrays import Ints
 from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.schema import Schema
+from apex_replay_core.filters import Where
 from apex_replay_core.health.history import ShardPoll
-from apex_replay_core.in_process import RowHolder
+from apex_replay_core.in_process import DirectGet, RowHolder
+from apex_replay_core.windows import Window
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 Result = TypeVar("Result")
@@ -36,6 +39,8 @@ ALL_SHARDS = slice(None)
 Removal = pb.DeleteRequest | pb.ExpireRequest
 # Decodes the answer to a get or a scan.
 Decode = Callable[[pb.GetResponse, Iterator[Block]], Result]
+# A shard's index, its request, and what takes its answer.
+GetCall = tuple[int, pb.GetRequest, Decode[None]]
 
 
 class BatchSource(Holder, Protocol):
@@ -54,6 +59,9 @@ class Feed(Holder, Protocol):
 
     def take(self, spec: Spec, waits_while_paced: bool) -> Drawn:
         """The next batch. With `waits_while_paced`, the timeout counts only a service's silence."""
+
+    def take_several(self, specs: Sequence[Spec]) -> list[Drawn]:
+        """The rows of a batch for each Spec; a Drawn may have those of several. All, or none."""
 
     def refill(self) -> None:
         """Starts to draw ahead. Call it last, since its threads then take the GIL at once."""
@@ -181,6 +189,17 @@ class Backend(abc.ABC):
         deadline: Deadline,
     ) -> Result:
         """`decode` runs again if the shard fails in the middle of its answer."""
+
+    def get_each(self, asked: Sequence[GetCall], deadline: Deadline) -> None:
+        """As `read` for each, in order. A service's shards work on them side by side."""
+        for shard, request, decode in asked:
+            self.read(shard, request, decode, deadline)
+
+    def get_directly(
+        self, keys: Ints, window: Window | None, where: Where | None, skips_gone: bool
+    ) -> DirectGet | None:
+        """Finds items with no message, if it can. If not, `get_each` has the answer."""
+        return None
 
     @abc.abstractmethod
     def update(self, requests: Mapping[int, pb.UpdateRequest], deadline: Deadline) -> int:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +11,13 @@ from numpy.typing import NDArray
 from apex_replay._sampling.batch_fields import RELABELLED
 from apex_replay._sampling.rounds import Drawn
 from apex_replay._sampling.weighting import weights
+from apex_replay._values.convert import shown, to_array
 from apex_replay._values.hidden_fields import BATCH_ARRAYS, BATCH_NAMES, RESERVED_NAMES
-from apex_replay._values.tensors import map_arrays, torch_mover
+from apex_replay._values.ragged import Ragged, values_at
+from apex_replay._values.tensors import map_arrays, map_leaves, torch_mover
 from apex_replay._values.warn_once import Warn
 from apex_replay._windows import Hindsight, NStep, finish_relabelling
+from apex_replay_core.arrays import Array, Ints
 from apex_replay_core.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -38,6 +41,10 @@ class MixedRows(NamedTuple):
 
 class Batch(Generic[Weight]):
     """Sampled items, one row each. Fields of `data` are also attributes and items: `batch.obs`.
+
+    `batch[rows]` is a Batch with copies of those rows, for a slice, an array of indices or a mask.
+    From `sample(batches=K)`, every array has a first axis of K more, which is then its `len`; and
+    `batch[k, :]` is one of the K. A Batch can be pickled, and the copy serves for `update` too.
 
     Every array is C-contiguous and writable, and never changes while anything refers to it.
 
@@ -80,29 +87,29 @@ class Batch(Generic[Weight]):
             for name in self._hidden:
                 delattr(self, name)
 
-    def to(self, device: Any, *, non_blocking: bool = False) -> "Batch[Any]":
-        """This batch with `data` and `weight` as PyTorch tensors on `device`, in their own dtypes.
+    def to(self, device: Any, dtype: Any = None, *, non_blocking: bool = False) -> "Batch[Any]":
+        """This batch with `data` and `weight` as PyTorch tensors on `device`.
 
-        On the CPU they share its memory. The rest stays in NumPy, so `update` takes either batch.
-        So do text and objects, while a Ragged's `values` and `lengths` move. `non_blocking` applies
-        to CUDA devices alone.
+        With a `dtype`, such as torch.float32, floats are cast to it; other fields keep their own.
+        On the CPU, a tensor that is not cast shares the batch's memory. The rest stays in NumPy, so
+        `update` takes either batch. So do text and objects, while a Ragged's `values` and `lengths`
+        move. `non_blocking` applies to CUDA devices alone.
         """
-        return self.apply(torch_mover(device, non_blocking))
+        return self.apply(torch_mover(device, non_blocking, dtype))
 
     def apply(self, function: Callable[[Any], Any]) -> "Batch[Any]":
         """This batch with `function` applied to `weight` and to each array of numbers in `data`.
 
         The rest stays in NumPy, so that `batch.apply(jax.device_put)` leaves the keys whole.
         """
-        data = map_arrays(function, self.data)
-        key, weight, probability, priority = (own_array(self, name) for name in BATCH_ARRAYS)
-        batch = Batch(key, function(weight), probability, priority, data)
-        batch._drawn_from = self._drawn_from
-        if self._left_out:
-            batch._left_out = map_arrays(function, self._left_out)
-        if "step_key" not in data and hasattr(self, "step_key"):
-            batch.step_key = self.step_key
-        return batch
+        parts = self._parts()
+        return _batch_of(
+            *parts._replace(
+                data=map_arrays(function, parts.data),
+                weight=function(parts.weight),
+                left_out=map_arrays(function, parts.left_out),
+            )
+        )
 
     def pin_memory(self) -> "Batch[Any]":
         """As `to("cpu")`, in page-locked memory. A DataLoader with `pin_memory=True` calls it."""
@@ -114,10 +121,26 @@ class Batch(Generic[Weight]):
     def __contains__(self, name: str | int) -> bool:
         return name in BATCH_NAMES or name in self.data
 
-    def __getitem__(self, name: str | int) -> Any:
+    @overload
+    def __getitem__(self, index: slice, /) -> "Batch[Weight]": ...
+
+    @overload
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+    def __getitem__(self, index: Any, /) -> Any:
+        if not isinstance(index, str | int | np.integer):
+            return self._rows(index)
+        name = index if isinstance(index, str) else int(index)
         if name not in self:
-            raise KeyError(self._no_such(name))
+            advice = ""
+            if isinstance(name, int):
+                rows = f"{name}, :" if own_array(self, "key").ndim > 1 else f"[{name}]"
+                advice = f". For a Batch of rows, write batch[{rows}]"
+            raise KeyError(self._no_such(name) + advice)
         return getattr(self, str(name)) if name in BATCH_NAMES else self.data[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _batch_of, tuple(self._parts())
 
     def __getattr__(self, name: str) -> Any:
         if name in ("_drawn_from", "_left_out"):  # a subclass or an older pickle may lack them
@@ -143,11 +166,87 @@ class Batch(Generic[Weight]):
         return [*RESERVED_NAMES, *(name for name in self.data if isinstance(name, str))]
 
     def __repr__(self) -> str:
-        return f"Batch({len(self)} items with {', '.join(map(str, self.data))})"
+        size = " x ".join(map(str, np.shape(own_array(self, "key"))))
+        return f"Batch({size} items with {', '.join(map(str, self.data))})"
+
+    def _parts(self) -> "_Parts":
+        key, weight, probability, priority = (own_array(self, name) for name in BATCH_ARRAYS)
+        step_key = None if "step_key" in self.data else getattr(self, "step_key", None)
+        others = (self.data, step_key, self._left_out, self._drawn_from)
+        return _Parts(key, weight, probability, priority, *others)
+
+    def _rows(self, rows: Any) -> "Batch[Any]":
+        """Copies, since a view would keep all the rows in memory, and a tensor's in its pickle."""
+        *arrays, drawn_from = self._parts()
+        shape = np.shape(own_array(self, "key"))
+        index = np.unravel_index(_positions(rows, shape), shape)
+
+        def take(leaf: Any) -> Any:
+            own_shape = leaf._shape if isinstance(leaf, Ragged) else getattr(leaf, "shape", ())
+            if tuple(own_shape[: len(shape)]) != shape:
+                raise InvalidInput(
+                    f"the batch's keys have shape {shape}, but its data holds {shown(leaf)}, which "
+                    "has no row for each of them; take the rows before you change the data"
+                )
+            return leaf._rows(index) if isinstance(leaf, Ragged) else values_at(leaf, index)
+
+        if isinstance(drawn_from, MixedRows):
+            drawn_from = drawn_from._replace(table=take(drawn_from.table))
+        return _batch_of(*map_leaves(take, arrays), drawn_from)  # type: ignore[call-arg]
 
     def _no_such(self, name: str | int) -> str:
         names = ", ".join([*map(str, self.data), *BATCH_NAMES])
         return f"the batch has no field {name!r}; it has {names}"
+
+
+class _Parts(NamedTuple):
+    """All that a Batch holds, as `_batch_of` takes it."""
+
+    key: Ints
+    weight: Any
+    probability: Array
+    priority: Array
+    data: dict[Any, Any]
+    step_key: Ints | None
+    left_out: dict[str, Any] | None
+    drawn_from: str | MixedRows | None
+
+
+def _batch_of(
+    key: Ints,
+    weight: Any,
+    probability: Array,
+    priority: Array,
+    data: dict[Any, Any],
+    step_key: Ints | None,
+    left_out: dict[str, Any] | None,
+    drawn_from: str | MixedRows | None,
+) -> Batch[Any]:
+    batch = Batch(key, weight, probability, priority, data)
+    batch._drawn_from = drawn_from
+    batch._left_out = left_out
+    if step_key is not None and "step_key" not in data:  # a field keeps its name
+        batch.step_key = step_key
+    return batch
+
+
+def _positions(rows: Any, shape: tuple[int, ...]) -> Ints:
+    """The flat position of each row that this index picks among keys of this shape."""
+
+    def on_host(part: Any) -> Any:
+        return to_array("rows", part) if hasattr(part, "shape") else part
+
+    index = tuple(map(on_host, rows)) if isinstance(rows, tuple) else on_host(rows)
+    try:
+        positions: Ints = np.arange(math.prod(shape)).reshape(shape)[index]
+    except (IndexError, TypeError, ValueError) as error:
+        raise IndexError(
+            f"rows is {shown(rows)}, but must be a slice, an array of indices or a mask, for keys "
+            f"of shape {shape}: {error}"
+        ) from None
+    if not positions.ndim:
+        raise IndexError(f"rows is {shown(rows)}, which is one item; put an index in a list")
+    return np.ascontiguousarray(positions)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -185,19 +284,25 @@ def own_array(batch: Batch[Any], name: str) -> Any:
 def weighted(
     drawn: Drawn, beta: float, window: object, tables: tuple[str, ...], warn: Warn
 ) -> Batch:
-    """Makes a draw into the user's Batch. It runs the user's functions of a Hindsight window."""
+    """Makes a draw into the user's Batch."""
+    if window is not None:
+        finish_window(drawn, window)
+    return with_weights(drawn, weights(drawn.relative_probability, beta, warn), tables)
+
+
+def finish_window(drawn: Drawn, window: object) -> None:
+    """Runs the user's functions of a Hindsight window, and checks the returns."""
     if isinstance(window, (NStep, Hindsight)):
         data = drawn.fetched or drawn.data
         if isinstance(window, Hindsight) and not RELABELLED.isdisjoint(data):
             finish_relabelling(window, data)
         _check_returns(window, drawn.key, data)
-    weight = weights(drawn.relative_probability, beta, warn)
-    batch: Batch = Batch(drawn.key, weight, drawn.probability, drawn.priority, drawn.data)
-    batch._drawn_from = tables[0] if drawn.table is None else MixedRows(tables, drawn.table)
-    batch._left_out = drawn.left_out
-    if drawn.step_key is not None and "step_key" not in drawn.data:  # a field keeps its name
-        batch.step_key = drawn.step_key
-    return batch
+
+
+def with_weights(drawn: Drawn, weight: Array, tables: tuple[str, ...]) -> Batch:
+    key, _, probability, priority, data, _, table, step_key, left_out, _, _ = drawn
+    drawn_from = tables[0] if table is None else MixedRows(tables, table)
+    return _batch_of(key, weight, probability, priority, data, step_key, left_out, drawn_from)
 
 
 def _check_returns(window: object, keys: NDArray[np.int64], data: dict[str, Any]) -> None:
@@ -243,12 +348,13 @@ def tables_of_rows(batch: Any, tables: tuple[str, ...]) -> NDArray[np.int64]:
             "this Learner mixes tables, and a key alone does not say which is its; give update() "
             "the batch that sample() returned"
         )
+    shape = np.shape(own_array(batch, "key"))
     if isinstance(drawn_from, str):
-        drawn_from = MixedRows((drawn_from,), np.zeros(len(batch), np.int64))
+        drawn_from = MixedRows((drawn_from,), np.zeros(shape, np.int64))
     if others := [name for name in drawn_from.tables if name not in tables]:
         raise InvalidInput(
             f"the batch was drawn from table {others[0]!r}, but this Learner is for {list(tables)}"
         )
-    if len(drawn_from.table) != len(batch):
+    if drawn_from.table.shape != shape:
         raise InvalidInput("the batch has other keys than it was drawn with")
     return np.take([tables.index(name) for name in drawn_from.tables], drawn_from.table)

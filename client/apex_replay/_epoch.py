@@ -11,7 +11,7 @@ import numpy as np
 
 from apex_replay import _get
 from apex_replay._backend import Backend
-from apex_replay._batch import Batch, weighted
+from apex_replay._batch import Batch, finish_window, with_weights
 from apex_replay._sampling.columns import Recycler
 from apex_replay._sampling.rounds import Drawn
 from apex_replay._values.convert import whole_option
@@ -83,7 +83,8 @@ class Epoch:
             ranks = _ranks_of((keys - eras) // key_rules.STEP, key_rules.shards_of(keys), part)
             self._largest_part = int(np.bincount(ranks, minlength=1).max())
             keys = keys[ranks == part.rank]
-        self._keys = np.random.default_rng(part.seed).permutation(keys)
+        np.random.default_rng(part.seed).shuffle(keys)
+        self._keys = keys
         self._keeps_empty_batches = part.world_size > 1  # or the ranks would fall out of step
 
     def batches(self, batch_size: int) -> Iterator[Batch]:
@@ -128,13 +129,12 @@ class Epoch:
         )
         if len(backend.view.shards) != self._shard_count:
             raise ReplayError("a reshard has changed all keys during the epoch; start another")
-        ones = np.ones(len(got.keys))
-        drawn = Drawn(
-            got.keys, ones, ones / self._size, got.priorities, got.data, step_key=got.step_key
-        )
-        # `get` has relabelled already.
-        window = None if isinstance(self._window, Hindsight) else self._window
-        return weighted(drawn, 0, window, backend.tables, guard.warn)
+        ones = np.ones(len(got.keys), np.float32)
+        chances = np.full(len(ones), 1 / max(self._size, 1))
+        drawn = Drawn(got.keys, ones, chances, got.priorities, got.data, step_key=got.step_key)
+        if not isinstance(self._window, Hindsight):  # `get` has relabelled already
+            finish_window(drawn, self._window)
+        return with_weights(drawn, ones, backend.tables)
 
 
 def _keys_in(head: pb.GetResponse, _: object) -> Ints:

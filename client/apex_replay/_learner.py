@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any, Never, Self, cast
 from apex_replay import _states
 from apex_replay._access import TLS, File, Service
 from apex_replay._base_client import BaseClient, TokenSource
-from apex_replay._batch import Batch, keys_in, weighted
+from apex_replay._batch import Batch, finish_window, keys_in, weighted, with_weights
 from apex_replay._params import pack
 from apex_replay._sampling.place import marks_from, marks_state
 from apex_replay._sampling.reader import MAX_BETA, MAX_PREFETCH, Normalization, Spec
+from apex_replay._sampling.stacking import stacked
 from apex_replay._sampling.updates import Updates
+from apex_replay._sampling.weighting import weights_by_batch
 from apex_replay._values.convert import flag, real_option, whole_option
 from apex_replay._values.mix import Tables, mix_in
 from apex_replay._values.new_values import NewValues
@@ -33,6 +35,7 @@ else:
     _Dataset = object
 
 _STATE_VERSION = 1
+_MAX_BATCHES = 1 << 16  # in one call of `sample`
 
 
 class Learner(BaseClient, _Dataset):
@@ -71,8 +74,8 @@ class Learner(BaseClient, _Dataset):
         prefetch: the most batches drawn ahead; 0 draws each on demand. A batch does not reflect
             updates made after it was drawn. None keeps about 10 ms of training ahead: 2 batches
             for a step of 5 ms or more, and at most 64. On a Local, none is ever drawn ahead.
-        shared_memory: takes items through shared memory from shards that run on this Linux machine
-            as this user, and over gRPC from any others. False takes them all over gRPC.
+        shared_memory: takes items, and publishes params, through shared memory if the shard runs
+            on this Linux machine as this user, and otherwise over gRPC. False always uses gRPC.
     """
 
     def __init__(
@@ -130,12 +133,20 @@ class Learner(BaseClient, _Dataset):
         return type(self)
 
     def sample(
-        self, batch_size: int | None = None, *, where: Mapping[str, Any] | None = None
+        self,
+        batch_size: int | None = None,
+        *,
+        where: Mapping[str, Any] | None = None,
+        batches: int | None = None,
     ) -> Batch:
         """The next batch. It waits up to `timeout` for min_size, the ratio, or items that match.
 
         A `where` takes the place of the Learner's own, and {} stands for none. A batch of another
         `batch_size` or `where` than the Learner's own is drawn on demand, never ahead.
+
+        With `batches=K`, the result holds the next K batches, and every array has the shape
+        (K, batch_size, ...), as `lax.scan` takes it. Each has the strata, mix and weights of a
+        batch of its own, and counts for the schedules. If time runs out, none is used up.
         """
         spec = self._spec
         if batch_size is not None:
@@ -144,6 +155,8 @@ class Learner(BaseClient, _Dataset):
                 spec = spec._replace(batch_size=batch_size)
         if where is not None:
             spec = spec._replace(where=filters.checked(where))
+        if batches is not None:
+            return self._next_several(spec, whole_option("batches", batches, 1, _MAX_BATCHES))
         return self._next(spec, waits_while_paced=False)
 
     def __iter__(self) -> Self:
@@ -158,8 +171,9 @@ class Learner(BaseClient, _Dataset):
     def update(self, batch_or_keys: Any, td_errors: Any) -> None:
         """Sets priorities to abs(td_errors) + epsilon. Checks at once, sends in the background.
 
-        Keys may have any shape, with `td_errors` to match; for a batch that is (B,) or (B, 1). Keys
-        whose items are gone are skipped, as is -1. A mix takes the batch, or its step_key.
+        Keys may have any shape, with `td_errors` to match; for a batch that is (B,) or (B, 1), and
+        for K batches (K, B). Keys whose items are gone are skipped, as is -1. A mix takes the
+        batch, or its step_key.
         """
         self._guard.check()
         backend = self._backend
@@ -237,7 +251,7 @@ class Learner(BaseClient, _Dataset):
         self._guard.check()
         beta = self._beta
         if callable(beta):
-            beta = real_option(f"beta({self._delivered})", beta(self._delivered), 0, MAX_BETA)
+            beta = _beta_at(beta, self._delivered)
         if self._is_scheduled:
             spec = spec._replace(window=window_at(self._window, self._delivered))
         drawn = self._feed.take(spec, waits_while_paced)
@@ -247,6 +261,26 @@ class Learner(BaseClient, _Dataset):
         self._delivered += 1
         self._feed.refill()
         return batch
+
+    def _next_several(self, spec: Spec, count: int) -> Batch:
+        self._guard.check()
+        numbers = range(self._delivered, self._delivered + count)
+        beta = self._beta
+        betas = [_beta_at(beta, number) for number in numbers] if callable(beta) else [beta] * count
+        specs = [spec] * count
+        if self._is_scheduled:
+            specs = [spec._replace(window=window_at(self._window, number)) for number in numbers]
+        draws = self._feed.take_several(specs)
+        for each in draws:
+            finish_window(each, self._window)
+        reader = self._feed.reader
+        drawn = stacked(draws, count, reader.schema, reader.recycler)
+        weight = weights_by_batch(drawn.relative_probability, betas, self._guard.warn)
+        if drawn.table is not None:
+            self._write_back.note_mixed_batch(drawn)
+        self._delivered += count
+        self._feed.refill()
+        return with_weights(drawn, weight, self._backend.tables)
 
     def _check_loader(self, workers: int) -> None:
         """Refuses batches that are counted, since a DataLoader's workers lose or repeat some."""
@@ -264,6 +298,10 @@ class Learner(BaseClient, _Dataset):
                     f"table {view.table!r} {kind} a DataLoader's workers would lose, as they "
                     f"discard the batches that they have loaded ahead; {advice}"
                 )
+
+
+def _beta_at(schedule: Callable[[int], float], batches: int) -> float:
+    return real_option(f"beta({batches})", schedule(batches), 0, MAX_BETA)
 
 
 def _loader_workers() -> int:

@@ -133,7 +133,7 @@ class Scan:
 
 
 def check_schema(head: pb.GetResponse, schema: Schema) -> None:
-    if head.HasField("schema"):
+    if head.HasField("schema") and head.schema != schema.proto:
         Schema.from_proto(head.schema).check_same(schema)
 
 

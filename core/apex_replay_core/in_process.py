@@ -36,6 +36,8 @@ BatchSpec = tuple[int, str, bool, bool, Window | None, Where | None]
 # 1; its items; their schema; and for a Sequence, its steps' keys. A plain tuple, as making a named
 # one would show in a small draw.
 DirectDraw = tuple[Ints, Floats, Sequence[StoredItems], Schema, Ints | None]
+# As a DirectDraw, for items that were read by key. Its second entry is just their priorities.
+DirectGet = tuple[Ints, Floats, Sequence[StoredItems], Schema, Ints | None]
 
 
 class PendingSource(Protocol):
@@ -182,6 +184,11 @@ class InProcessShard(Protocol):
 
         It is not for queues, whose readers need leases.
         """
+
+    def get_directly(
+        self, table: str, keys: Ints, window: Window | None, where: Where | None, skips_gone: bool
+    ) -> DirectGet | None:
+        """As `get`, for any window but an Episode. If it returns None, `get` has the answer."""
 
     def set_priorities(self, table: str, keys: Ints, td_errors: Floats) -> None:
         """Sets the priorities of those keys that are live. It may keep the arrays."""

@@ -23,10 +23,13 @@ from apex_replay._sampling.writes import Write
 from apex_replay._table_view import ShardView, TableView, new_sender
 from apex_replay._values.mix import Mix
 from apex_replay_core import names
+from apex_replay_core.arrays import Ints
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, ReplayTimeout
+from apex_replay_core.filters import Where
 from apex_replay_core.health.history import ShardPoll
-from apex_replay_core.in_process import InProcessShard, RowHolder
+from apex_replay_core.in_process import DirectGet, InProcessShard, RowHolder
+from apex_replay_core.windows import Window
 from apex_replay_proto.v1 import replay_pb2 as pb
 
 
@@ -170,6 +173,12 @@ class LocalBackend(Backend):
         if head.HasField("stats"):
             self.note_stats(self.view, head.stats)
         return decode(head, blocks)
+
+    def get_directly(
+        self, keys: Ints, window: Window | None, where: Where | None, skips_gone: bool
+    ) -> DirectGet | None:
+        self.tail.store(self.table)
+        return self.shard.get_directly(self.table, keys, window, where, skips_gone)
 
     def update(self, requests: Mapping[int, pb.UpdateRequest], deadline: Deadline) -> int:
         self.tail.store(self.table)

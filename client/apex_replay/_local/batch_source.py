@@ -4,15 +4,17 @@ Most draws need no message, and decode straight from the table's memory. A queue
 fresh_first and a draw that has to wait go by the same `Round` as a service's.
 """
 
+import itertools
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from apex_replay._deadlines import Deadline, deadline_in
 from apex_replay._guard import Urgency
+from apex_replay._local.joined_draws import joined
 from apex_replay._other_clients import DeadlockCheck
 from apex_replay._sampling.batch_fields import add_fields
 from apex_replay._sampling.columns import data_of
@@ -21,11 +23,12 @@ from apex_replay._sampling.reader import Reader, Spec
 from apex_replay._sampling.rounds import Drawn, Round
 from apex_replay._sampling.updates import Updates
 from apex_replay._sampling.writes import Write
+from apex_replay_core import limits
 from apex_replay_core.arrays import Array
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.codec.selection import select
 from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout
-from apex_replay_core.in_process import BatchSpec
+from apex_replay_core.in_process import BatchSpec, DirectDraw
 from apex_replay_core.windows import Episode, Hindsight
 
 if TYPE_CHECKING:
@@ -36,6 +39,7 @@ _POLL_S = 0.01
 # A flush costs an item its bootstrap value, so a draw that goes on waiting flushes only this often.
 _FLUSH_EVERY_S = 0.25
 _USES = 3  # the row of a direct draw's values that has them, under max_uses
+_VALUES, _SCHEMA = 1, 3  # entries of a DirectDraw
 
 
 class LocalBatchSource:
@@ -79,13 +83,92 @@ class LocalBatchSource:
         deadline = deadline_in(None) if waits_while_paced else self._guard.deadline()
         return self._wait_to_draw(spec, deadline)
 
-    def _draw_directly(self, spec: Spec) -> Drawn | None:
-        """Returns None, with nothing changed, if the batch must wait or needs a round."""
+    def take_several(self, specs: Sequence[Spec]) -> list[Drawn]:
+        self._deadlock_check.note_use()
+        deadline = self._guard.deadline()
+        reader = self.reader
+        for table, view in enumerate(reader.views):  # a direct draw brings no news of options
+            if self._shard.settings(view.table) != view.settings:
+                self._backend.describe_table(table, deadline)
+        if reader.keeps_order(specs[0]):
+            return self._take_in_order(specs, deadline)
+        return self._draw_each(specs, deadline)
+
+    def _take_in_order(self, specs: Sequence[Spec], deadline: Deadline) -> list[Drawn]:
+        """The batches stay leased until the last is drawn, so that all can be given back."""
+        reader = self.reader
+        progress = reader.progress
+        with self._turn:
+            self._has_asked_queue |= reader.is_queue
+            try:
+                self._queue_drawer = threading.get_ident()
+                draws = self._draw_each(specs, deadline)
+                self._guard.check_open()  # or `finish` has given them back already
+                progress.used = progress.kept
+                reader.used = reader.kept
+                return draws
+            finally:
+                self._queue_drawer = None
+                is_cut_short = progress.kept != progress.used
+                progress.kept = progress.used
+                reader.kept = reader.used
+                if reader.is_queue:
+                    must_give_back = is_cut_short or self._guard.is_closing
+                else:
+                    must_give_back = reader.holds_uses and not self._guard.is_closed
+                if must_give_back:
+                    self._give_back()
+
+    def _draw_each(self, specs: Sequence[Spec], deadline: Deadline) -> list[Drawn]:
+        draws: list[Drawn] = []
+        try:
+            for spec, equal_specs in itertools.groupby(specs):
+                rows = spec.batch_size * len([*equal_specs])
+                while rows:
+                    found = self._draw_some(spec, rows // spec.batch_size, deadline)
+                    draws += found
+                    rows -= sum(len(drawn.key) for drawn in found)
+        except BaseException:
+            for drawn in draws:  # so that a ratio makes up for them
+                self.reader.note_wasted(len(drawn.key), drawn.table)
+            raise
+        return draws
+
+    def _draw_some(self, spec: Spec, most: int, deadline: Deadline) -> list[Drawn]:
+        """At least one batch. If order matters, they are kept but not yet used."""
+        reader = self.reader
+        keeps_order = reader.keeps_order(spec)
+        if not (keeps_order or reader.is_mix):
+            return [self._draw_directly(spec, most) or self._wait_to_draw(spec, deadline)]
+        batches = min(most, limits.REQUEST_ITEMS // spec.batch_size)
+        if reader.is_queue or spec.window:  # whose requests have limits of their own
+            batches = 1
+
+        def attempt(spec: Spec, held_s: float) -> list[Drawn]:
+            self._store()
+            with self._turn:
+                if not reader.is_queue:
+                    self._run_round(spec, None)
+                draws = self._run_round(spec, held_s, batches)
+                if draws and keeps_order:
+                    reader.progress.kept += len(draws) * spec.batch_size
+                    reader.kept = draws[-1].place or reader.kept
+                return draws
+
+        return self._wait_for(attempt, spec, deadline)
+
+    def _draw_directly(self, spec: Spec, most: int = 1) -> Drawn | None:
+        """The rows of up to `most` batches.
+
+        Returns None, with nothing changed, if the first must wait or needs a round.
+        """
         last_spec, batch_spec = self._last_direct
         if spec is not last_spec:
             batch_spec = self._for_direct_draw(spec)
         if not (batch_spec and (drawn := self._tail.draw(self._table, batch_spec))):
             return None
+        if most > 1:
+            drawn = self._with_more_draws(drawn, batch_spec, most)
         keys, values, groups, schema, step_keys = drawn
         if spec.fields and (names := self.reader.stored_names(spec)):
             selection = select(schema, names)
@@ -108,6 +191,15 @@ class LocalBatchSource:
         return Drawn(
             keys, values[2], values[1], values[0], data, spec.window, None, step_keys, left_out
         )
+
+    def _with_more_draws(self, first: DirectDraw, spec: BatchSpec, most: int) -> DirectDraw:
+        draws = [first]
+        while len(draws) < most and (drawn := self._tail.draw(self._table, spec)):
+            has_same_rows = len(drawn[_VALUES]) == len(draws[0][_VALUES])
+            if not (has_same_rows and drawn[_SCHEMA] is draws[0][_SCHEMA]):
+                draws = []  # another thread has cleared the table, or set max_uses
+            draws.append(drawn)
+        return joined(draws)
 
     def _for_direct_draw(self, spec: Spec) -> BatchSpec | None:
         """Checks the Spec, and returns None if it needs a round."""
@@ -134,7 +226,13 @@ class LocalBatchSource:
             self.reader.check(spec)
 
     def _wait_to_draw(self, spec: Spec, deadline: Deadline) -> Drawn:
-        drawn: Drawn | None = None
+        return self._wait_for(self._try_to_draw, spec, deadline)[0]
+
+    def _wait_for(
+        self, attempt: Callable[[Spec, float], list[Drawn]], spec: Spec, deadline: Deadline
+    ) -> list[Drawn]:
+        """Until `attempt(spec, held_s)` gives batches."""
+        drawn: list[Drawn] = []
         flush_at = 0.0
         began_at = time.monotonic()
 
@@ -142,26 +240,29 @@ class LocalBatchSource:
             nonlocal drawn, flush_at
             self._guard.check_open()
             held_s = time.monotonic() - began_at if flush_at else 0.0
-            drawn = self._try_to_draw(spec, held_s)
+            drawn = attempt(spec, held_s)
             is_last_try = threading.active_count() == 1 or not deadline.remaining_s()
-            if drawn is None and (is_last_try or time.monotonic() >= flush_at):
+            if not drawn and (is_last_try or time.monotonic() >= flush_at):
                 for table in self._backend.tables:
                     self._tail.flush(table)
                 flush_at = time.monotonic() + _FLUSH_EVERY_S
-                drawn = self._try_to_draw(spec, held_s)
-            return drawn is not None
+                drawn = attempt(spec, held_s)
+            return bool(drawn)
 
         self._backend.wait_for_change(has_drawn, lambda: self._obstacle(spec), deadline, _POLL_S)
-        assert drawn is not None
         return drawn
 
-    def _try_to_draw(self, spec: Spec, held_s: float) -> Drawn | None:
+    def _store(self) -> None:
         for table in self._backend.tables:
             self._tail.store(table)
+
+    def _try_to_draw(self, spec: Spec, held_s: float) -> list[Drawn]:
+        """One batch, or none."""
+        self._store()
         if self.reader.is_queue and not self.reader.is_mix:
             return self._draw_from_queue(spec, held_s)
         if drawn := self._draw_directly(spec):
-            return drawn
+            return [drawn]
         # Even a round for no batch would give back the uses that another thread is drawing.
         with self._turn:
             # It brings the counts: to split a mix by, or to say why a batch waits.
@@ -170,21 +271,20 @@ class LocalBatchSource:
                 return self._draw_in_order(spec, held_s)
             return self._run_round(spec, held_s)
 
-    def _draw_in_order(self, spec: Spec, held_s: float) -> Drawn | None:
+    def _draw_in_order(self, spec: Spec, held_s: float) -> list[Drawn]:
         """For fresh_first and max_uses, with `_turn`. No lease outlasts the call."""
         reader = self.reader
         try:
             drawn = self._run_round(spec, held_s)
-            if drawn and drawn.place:
-                reader.used = drawn.place
-                reader.kept = drawn.place
+            if drawn and (place := drawn[0].place):
+                reader.used = place
+                reader.kept = place
             return drawn
         finally:
             if reader.holds_uses and not self._guard.is_closed:
-                for view in reader.views:
-                    self._shard.sample(reader.giving_back(view, view.shards[0]))
+                self._give_back()
 
-    def _draw_from_queue(self, spec: Spec, held_s: float) -> Drawn | None:
+    def _draw_from_queue(self, spec: Spec, held_s: float) -> list[Drawn]:
         """The shard leases the items until the next request, so Ctrl-C loses no batch."""
         with self._turn:
             self._has_asked_queue = True
@@ -192,8 +292,8 @@ class LocalBatchSource:
                 self._queue_drawer = threading.get_ident()
                 self._guard.check_open()  # or `finish` may have run already
                 drawn = self._run_round(spec, held_s)
-                if drawn is None or self._guard.is_closing:
-                    return None
+                if not drawn or self._guard.is_closing:
+                    return []
                 progress = self.reader.progress
                 progress.used += spec.batch_size
                 progress.kept = progress.used
@@ -204,12 +304,12 @@ class LocalBatchSource:
                 if self._guard.is_closing:
                     self._give_back()
 
-    def _run_round(self, spec: Spec, held_s: float | None) -> Drawn | None:
-        """Asks for a batch, if the counts allow it. With no `held_s`, it only brings those."""
+    def _run_round(self, spec: Spec, held_s: float | None, wanted: int = 1) -> list[Drawn]:
+        """Asks for batches, if the counts allow it. With no `held_s`, it only brings those."""
         reader = self.reader
         is_waiting = held_s is not None
         shards = reader.live()
-        batches = reader.batches(shards, spec, 1, is_fresh=True) if is_waiting else 0
+        batches = reader.batches(shards, spec, wanted, is_fresh=True) if is_waiting else 0
         if batches and reader.is_mix and self._generator is None:
             # From the table, and only now, so that a snapshot or a loaded state decides it.
             self.resume(np.random.default_rng(self._shard.new_seed(self._table)), None)
@@ -223,9 +323,9 @@ class LocalBatchSource:
             round_.note_head(view.shards[0], head)
             self._backend.note_stats(view, head.stats)
         if not (batches and round_.was_kept(heads)):
-            return None
+            return []
         self._known_fields = (spec.window, spec.fields)
-        return round_.assemble(heads, [blocks for _, blocks in answers])[0]
+        return round_.assemble(heads, [blocks for _, blocks in answers])
 
     def _obstacle(self, spec: Spec) -> ReplayError:
         obstacle = self.reader.obstacle(spec)
@@ -288,8 +388,8 @@ class LocalBatchSource:
             self._turn.release()
 
     def _give_back(self) -> None:
-        """Ends the lease: the queue forgets what the user has had, and gets the rest back."""
+        """Ends the leases: a table forgets what the user has had, and gets the rest back."""
         progress = self.reader.progress
         progress.kept = progress.used
-        view = self.reader.views[0]
-        self._shard.sample(self.reader.giving_back(view, view.shards[0]))
+        for view in self.reader.views:
+            self._shard.sample(self.reader.giving_back(view, view.shards[0]))

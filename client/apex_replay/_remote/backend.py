@@ -2,16 +2,25 @@
 
 import _thread
 import contextlib
-from collections.abc import Callable, Collection, Generator, Mapping
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 
-from apex_replay._backend import ALL_SHARDS, Backend, BatchSource, Decode, Feed, Removal, Result
+from apex_replay._backend import (
+    ALL_SHARDS,
+    Backend,
+    BatchSource,
+    Decode,
+    Feed,
+    GetCall,
+    Removal,
+    Result,
+)
 from apex_replay._deadlines import Deadline, deadline_in
 from apex_replay._guard import Guard
 from apex_replay._recording.step_sender import StepSender
 from apex_replay._recording.writer import Writer
 from apex_replay._remote.cluster import Answer, Cluster
 from apex_replay._remote.discovery import Given
-from apex_replay._remote.grpc_calls import GrpcReply
+from apex_replay._remote.grpc_calls import GrpcItems, GrpcReply
 from apex_replay._remote.grpc_transport import Dial, JobIds
 from apex_replay._remote.link import Link
 from apex_replay._remote.params_channel import RemoteParams
@@ -23,7 +32,7 @@ from apex_replay._sampling.reader import Spec
 from apex_replay._sampling.writes import Write
 from apex_replay._values.mix import Mix
 from apex_replay_core.codec.schema import Schema
-from apex_replay_core.errors import ReplayError, ReplayTimeout
+from apex_replay_core.errors import InvalidInput, ReplayError, ReplayTimeout, Unavailable
 from apex_replay_core.health.history import ShardPoll
 from apex_replay_proto.v1 import monitor_pb2
 from apex_replay_proto.v1 import replay_pb2 as pb
@@ -37,6 +46,13 @@ _Choose = Callable[[list[Link]], list[Link]]
 def _only(indices: Collection[int]) -> _Choose:
     """For calls by key. The keys of a shard that a reshard has removed are stale."""
     return lambda links: [link for link in links if link.index in indices]
+
+
+def _read_to_the_end(call: GrpcItems[pb.GetResponse]) -> None:
+    """A call that is closed before its end would keep its connection open."""
+    with contextlib.suppress(ReplayError):
+        for _ in call.blocks():
+            pass
 
 
 class RemoteBackend(Backend):
@@ -70,6 +86,7 @@ class RemoteBackend(Backend):
         return RemoteBatchSource(self.clusters, self.new_reader(), self.guard, deadlock_check)
 
     def new_feed(self, spec: Spec, prefetch: int | None, shared_memory: bool) -> Feed:
+        self.params.shares_memory &= shared_memory
         reader = self.new_reader()
         deadlock_check = self.deadlock_check("samples")
         return RemoteFeed(
@@ -144,13 +161,47 @@ class RemoteBackend(Backend):
                 call = link.transport.get(request, deadline.remaining_s())
             else:
                 call = link.transport.scan(request, deadline.remaining_s())
-            with contextlib.closing(call):
-                head = call.head()
-                if head.HasField("stats"):
-                    self.cluster.note_stats(link, head.stats)
-                return decode(head, call.blocks())
+            return self._read_answer(link, call, decode)
 
         return self.cluster.persist(link, attempt, deadline)
+
+    def get_each(self, asked: Sequence[GetCall], deadline: Deadline) -> None:
+        self.guard.check_connected()
+        links = [self._link(shard) for shard, _, _ in asked]
+        calls: dict[Link, GrpcItems[pb.GetResponse]] = {}
+        try:
+            for link, (_, request, _) in zip(links, asked, strict=True):
+                if link.is_up and link not in calls:
+                    link.note_transfer()
+                    calls[link] = link.transport.get(request, deadline.remaining_s())
+            for link, (shard, request, decode) in zip(links, asked, strict=True):
+                if call := calls.pop(link, None):
+                    try:
+                        self._read_answer(link, call, decode)
+                        continue
+                    except Unavailable as error:
+                        self.cluster.mark_down(link, error)
+                self.read(shard, request, decode, deadline)
+        except Exception:
+            for call in calls.values():
+                _read_to_the_end(call)
+            raise
+        finally:
+            for call in calls.values():
+                call.close()
+
+    def _read_answer(
+        self, link: Link, call: GrpcItems[pb.GetResponse], decode: Decode[Result]
+    ) -> Result:
+        with contextlib.closing(call):
+            head = call.head()
+            if head.HasField("stats"):
+                self.cluster.note_stats(link, head.stats)
+            try:
+                return decode(head, call.blocks())
+            except InvalidInput:
+                _read_to_the_end(call)
+                raise
 
     def update(self, requests: Mapping[int, pb.UpdateRequest], deadline: Deadline) -> int:
         def send(link: Link) -> GrpcReply[pb.UpdateResponse]:

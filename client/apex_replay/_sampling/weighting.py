@@ -78,3 +78,11 @@ def weights(relative_probability: Floats, beta: float, warn: Warn) -> Array:
         with np.errstate(over="ignore", divide="ignore"):
             return np.minimum(relative_probability**-beta, _MAX_WEIGHT).astype(np.float32)
     return (relative_probability**-beta).astype(np.float32)
+
+
+def weights_by_batch(relative_probability: Floats, betas: Sequence[float], warn: Warn) -> Array:
+    """For (batches, batch size), with a beta for each batch."""
+    if len(set(betas)) == 1:
+        return weights(relative_probability, betas[0], warn)
+    pairs = zip(relative_probability, betas, strict=True)
+    return np.array([weights(batch, beta, warn) for batch, beta in pairs])

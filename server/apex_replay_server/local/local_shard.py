@@ -14,7 +14,9 @@ from apex_replay_core.codec.blocks import Block
 from apex_replay_core.codec.field_values import FieldValues
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.errors import InvalidInput, Unavailable
-from apex_replay_core.in_process import BatchSpec, DirectDraw, PendingSource, RowHolder
+from apex_replay_core.filters import Where
+from apex_replay_core.in_process import BatchSpec, DirectDraw, DirectGet, PendingSource, RowHolder
+from apex_replay_core.windows import Window
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.config.plan import ShardPlan, TablePlan
 from apex_replay_server.local.save_schedule import SaveSchedule
@@ -199,6 +201,17 @@ class LocalShard:
         if drawn and self.waiters:
             self._wake_waiters()
         return drawn
+
+    def get_directly(
+        self, table: str, keys: Ints, window: Window | None, where: Where | None, skips_gone: bool
+    ) -> DirectGet | None:
+        self.store_rows(table)
+        if (served := self._in_memory.get(table)) and not where:
+            got = self._lock.call_briefly(reads.get_if_all_there, served, keys, window)
+            if got or not skips_gone:
+                return got
+        operation = reads.get_directly(self._shard, table, keys, window, where, skips_gone)
+        return self._run(table, operation)
 
     def set_priorities(self, table: str, keys: Ints, td_errors: Floats) -> None:
         if not self.try_set_priorities(table, keys, td_errors):

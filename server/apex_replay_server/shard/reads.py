@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from apex_replay_core import filters, windows
+from apex_replay_core import filters, limits, windows
 from apex_replay_core.arrays import Ints, from_bytes
 from apex_replay_core.codec.schema import Schema
 from apex_replay_core.codec.selection import Selection, checked_names, select, selection_of
 from apex_replay_core.errors import InvalidInput
+from apex_replay_core.in_process import DirectGet
 from apex_replay_proto.v1 import replay_pb2 as pb
 from apex_replay_server.shard.operation import Operation
 from apex_replay_server.shard.served_table import ServedTable
@@ -19,6 +20,7 @@ from apex_replay_server.storage.snapshots import snapshot_responses
 from apex_replay_server.table import selecting
 from apex_replay_server.table.items import Found
 from apex_replay_server.table.queue import Queue
+from apex_replay_server.table.table import Table
 
 _COLD_PAGE_BYTES = 16 << 20  # about the most that one scan reads from the disk
 _LABEL_BYTES = 16  # for each item, in GetResponse.episodes
@@ -73,10 +75,45 @@ def get(shard: Shard, request: pb.GetRequest) -> Operation[ReadAnswer]:
     served = shard.table(request.table)
     keys = keys_in(request.keys)
     if request.skips_gone:
-        yield from _prepare_to_choose(shard, served, request)
+        where = filters.from_proto(request.where)
+        yield from _prepare_to_choose(shard, served, window_in(request), where)
     elif request.where:
         raise InvalidInput("a Get takes a `where` only with skips_gone")
     return (yield from served.disk.read(_get(served, keys, request)))
+
+
+def get_directly(
+    shard: Shard,
+    table: str,
+    keys: Ints,
+    window: windows.Window | None,
+    where: filters.Where | None,
+    skips_gone: bool,
+) -> Operation[DirectGet | None]:
+    """A Local's `get`, with no messages. None if it finds no item, or they are too many."""
+    served = shard.table(table)
+    if skips_gone:
+        yield from _prepare_to_choose(shard, served, window, where)
+        keys = keys[served.table.is_drawable(keys, window, where)]
+    if not (finding := _find(served.table, keys, window)):
+        return None
+    found, schema = finding
+    found = yield from served.disk.read(served.disk.load(found))
+    return found.keys, found.priorities, found.groups(), schema, found.step_keys
+
+
+def get_if_all_there(
+    served: ServedTable, keys: Ints, window: windows.Window | None
+) -> DirectGet | None:
+    """`get_directly` for a table in memory, or None in place of a refusal. It changes nothing."""
+    try:
+        finding = _find(served.table, keys, window)
+    except InvalidInput:
+        return None
+    if not finding:
+        return None
+    found, schema = finding
+    return found.keys, found.priorities, found.groups(), schema, found.step_keys
 
 
 def scan(shard: Shard, request: pb.ScanRequest) -> Operation[ReadAnswer]:
@@ -84,7 +121,8 @@ def scan(shard: Shard, request: pb.ScanRequest) -> Operation[ReadAnswer]:
     check_count("max_items", request.max_items, "items")
     if request.HasField("window") and not request.keys_only:
         raise InvalidInput("a Scan takes a `window` only with keys_only")
-    yield from _prepare_to_choose(shard, served, request)
+    where = filters.from_proto(request.where)
+    yield from _prepare_to_choose(shard, served, window_in(request), where)
     if request.keys_only:
         return _list_keys(served, request)
     return (yield from served.disk.read(_scan(served, request)))
@@ -105,14 +143,27 @@ class Snapshot:
 
 
 def _prepare_to_choose(
-    shard: Shard, served: ServedTable, request: pb.GetRequest | pb.ScanRequest
+    shard: Shard, served: ServedTable, window: windows.Window | None, where: filters.Where | None
 ) -> Operation[None]:
-    """Makes what it takes to tell which items have the request's window and meet its `where`."""
-    yield from prepare_filter(served, filters.from_proto(request.where))
-    if (window := window_in(request)) and served.table.schema:
+    """Makes what it takes to tell which items have the window and meet the filter."""
+    yield from prepare_filter(served, where)
+    if window and served.table.schema:
         windows.schema_of(served.table.schema, window)  # which refuses one that does not fit
         add_view(served, window)
         yield from shard.commit_removals()
+
+
+def _find(table: Table, keys: Ints, window: windows.Window | None) -> tuple[Found, Schema] | None:
+    """The items or their windows, and the schema of those."""
+    schema = table.schema
+    if schema is None or not 0 < len(keys) <= limits.REQUEST_ITEMS:
+        return None
+    if window is None:
+        return table.get(keys), schema
+    if len(keys) > windows.most_draws(schema, window):
+        return None
+    found = table.windows_around(table.get(keys), window, plain=False)
+    return found, windows.schema_of(schema, window)
 
 
 def _get(served: ServedTable, keys: Ints, request: pb.GetRequest) -> DiskWork[ReadAnswer]:
