@@ -22,6 +22,7 @@ class Counters:
         # For a reservoir: the items that it has chosen among, and the first key that it has not.
         self.reservoir_seen = 0
         self.reservoir_key = 0
+        self.resharded_key = 0  # the first that a reshard gave
         self.total_sample_age_s = 0.0
         self.lead_offset = 0.0
         self.min_size_share: int | None = None  # set once the shard has drawn under a ratio
